@@ -1,0 +1,283 @@
+//! What REST takes and gives, which is also what `--json` prints.
+
+use std::{collections::BTreeMap, fmt, path::PathBuf, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::{
+    ending::{Ending, Owner},
+    ids::{ClusterId, GpuUuid, JobId, NodeName, RoleName, UserName},
+    mistake::{Mistake, quoted},
+    refusal::Wait,
+    spec::{Identity, JobSpec},
+    time::Timestamp,
+    units::{Bytes, Cpus},
+};
+
+/// The class of every job.
+pub const DEFAULT_CLASS: &str = "default";
+
+/// An enum that is one lower-case word in JSON and on screen.
+macro_rules! words {
+    ($name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal,)+ }) => {
+        #[derive(
+            Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
+        )]
+        #[serde(rename_all = "snake_case")]
+        pub enum $name {
+            $($(#[$doc])* $variant,)+
+        }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant,)+];
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self { $(Self::$variant => $word,)+ })
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Mistake;
+
+            fn from_str(text: &str) -> Result<Self, Mistake> {
+                match text.to_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err(Mistake::new(format!(
+                        "{} is none of: {}", quoted(text), [$($word,)+].join(", ")
+                    ))),
+                }
+            }
+        }
+    };
+}
+
+words!(JobState {
+    Pending = "pending",
+    Starting = "starting",
+    Running = "running",
+    Succeeded = "succeeded",
+    Failed = "failed",
+    Cancelled = "cancelled",
+});
+
+impl JobState {
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Cancelled)
+    }
+}
+
+words!(NodeState {
+    Ready = "ready",
+    /// It answers, but can start no job.
+    Faulty = "faulty",
+    /// It has been silent for a while. Its jobs may well be running.
+    Suspect = "suspect",
+    Lost = "lost",
+});
+
+words!(GpuState {
+    Free = "free",
+    Allocated = "allocated",
+    Unavailable = "unavailable",
+});
+
+words!(AccessRole {
+    User = "user",
+    Admin = "admin",
+});
+
+words!(LogFormat {
+    /// Frames, which keep stdout and stderr apart.
+    Frames = "frames",
+    /// Both streams, merged.
+    Text = "text",
+});
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Submission {
+    pub job: JobSpec,
+    pub origin: Option<Origin>,
+    /// Queue the job even if no known node could hold it.
+    #[serde(default)]
+    pub wait_for_nodes: bool,
+}
+
+/// The shell that a job comes from. It counts only if `hostname` is a cluster machine.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Origin {
+    pub hostname: String,
+    #[schema(value_type = Option<String>)]
+    pub folder: Option<PathBuf>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Submitted {
+    pub id: JobId,
+    /// What the submitter may not expect.
+    pub notes: Vec<String>,
+}
+
+/// A job as understood, with every default filled in.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Plan {
+    #[serde(flatten)]
+    pub job: JobSpec,
+    pub user: UserName,
+    pub class: String,
+    /// The node whose size gave the default CPUs and memory. Another node may give others.
+    pub sized_for: Option<NodeName>,
+    /// Names only.
+    pub inherited_env: Vec<String>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct JobSummary {
+    pub id: JobId,
+    pub name: String,
+    pub user: UserName,
+    pub class: String,
+    pub state: JobState,
+    /// Why it waits, what it is doing, or why it ended.
+    pub reason: Option<String>,
+    pub exit_code: Option<i32>,
+    pub waiting: Option<Wait>,
+    pub ending: Option<Ending>,
+    pub ending_owner: Option<Owner>,
+    /// Asked for, by all tasks together.
+    pub gpu_count: u32,
+    pub nodes: Vec<NodeName>,
+    pub submitted_at: Timestamp,
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct JobView {
+    #[serde(flatten)]
+    pub summary: JobSummary,
+    pub tasks: Vec<TaskView>,
+    /// Only for the job's user and for admins.
+    pub spec: Option<JobSpec>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct TaskView {
+    pub role: RoleName,
+    pub index: u32,
+    pub state: JobState,
+    /// The latest attempt, counting from 1, or 0 before the first.
+    pub attempt: u32,
+    pub node: Option<NodeName>,
+    pub gpus: Vec<GpuUuid>,
+    pub cpus: Option<Cpus>,
+    pub memory_bytes: Option<Bytes>,
+    pub exit_code: Option<i32>,
+    /// All that it wrote, once it has ended.
+    pub log_bytes: Option<Bytes>,
+}
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields, default)]
+#[into_params(parameter_in = Query)]
+pub struct JobFilter {
+    /// Everyone's jobs, not only the caller's.
+    pub all: bool,
+    /// Finished jobs too.
+    pub finished: bool,
+    /// Only jobs with a higher id: the last id of the page before.
+    pub after: Option<u64>,
+    /// The size of a page: 1,000 at most, and by default.
+    pub limit: Option<usize>,
+}
+
+pub const JOBS_PER_PAGE: usize = 1000;
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields, default)]
+#[into_params(parameter_in = Query)]
+pub struct LogQuery {
+    /// Bytes of output to skip.
+    pub offset: u64,
+    /// Keep sending until the job ends.
+    pub follow: bool,
+    /// `text` by default.
+    #[param(inline)]
+    pub format: Option<LogFormat>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct NodeView {
+    pub name: NodeName,
+    pub state: NodeState,
+    /// What is wrong, or why it has no GPUs.
+    pub reason: Option<String>,
+    /// From 0 to 100. Load from outside remuda and failed starts lower it.
+    pub score: u32,
+    pub gpus_total: u32,
+    pub gpus_free: u32,
+    pub cpus_total: Cpus,
+    pub cpus_free: Cpus,
+    pub memory_total_bytes: Bytes,
+    pub memory_free_bytes: Bytes,
+    pub fake: bool,
+    pub driver_version: Option<String>,
+    pub warnings: Vec<String>,
+    pub jobs: Vec<JobId>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct GpuView {
+    pub uuid: GpuUuid,
+    pub node: NodeName,
+    pub index: u32,
+    pub model: Option<String>,
+    pub memory_bytes: Option<Bytes>,
+    pub state: GpuState,
+    pub reason: Option<String>,
+    pub jobs: Vec<JobId>,
+    pub fake: bool,
+    pub memory_used_bytes: Option<Bytes>,
+    pub utilization_percent: Option<u32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Totals {
+    /// By state. Final states count since the cluster began.
+    pub jobs: BTreeMap<JobState, u64>,
+    pub nodes: BTreeMap<NodeState, u64>,
+    pub gpus: BTreeMap<GpuState, u64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Status {
+    pub cluster: ClusterId,
+    pub version: String,
+    /// The caller.
+    pub user: UserName,
+    #[serde(flatten)]
+    pub totals: Totals,
+    /// What needs an admin's attention.
+    pub problems: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct User {
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub role: AccessRole,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct NewToken {
+    pub user: UserName,
+    /// Shown this once. The cluster keeps only its hash.
+    pub token: String,
+}

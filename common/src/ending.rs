@@ -1,0 +1,114 @@
+//! How attempts and jobs end.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{
+    ids::{NodeName, UserName},
+    units::{Bytes, Span},
+};
+
+/// What became of one attempt, as its node saw it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Exit {
+    /// The command ended of its own accord.
+    Finished {
+        code: i32,
+    },
+    OutOfMemory {
+        code: i32,
+    },
+    /// Something outside the container ended it. Only the coordinator knows if it asked for that.
+    Interrupted {
+        code: Option<i32>,
+    },
+    ImageMissing {
+        detail: String,
+    },
+    /// It never ran, and would not on another node either.
+    CannotStart {
+        detail: String,
+    },
+    /// It never ran, through the node's fault.
+    NodeFault {
+        detail: String,
+    },
+    /// The coordinator gave up on hearing from the node.
+    NodeLost,
+}
+
+impl Exit {
+    pub fn code(&self) -> Option<i32> {
+        match *self {
+            Self::Finished { code } | Self::OutOfMemory { code } => Some(code),
+            Self::Interrupted { code } => code,
+            _ => None,
+        }
+    }
+}
+
+/// Why a job ended.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Ending {
+    Exited { code: i32 },
+    OutOfMemory { limit_bytes: Bytes },
+    TimeLimit { limit_s: Span },
+    Cancelled { by: UserName },
+    ImageMissing { image: String, detail: String },
+    CannotStart { detail: String },
+    NodeFault { node: NodeName, attempts: u32, detail: String },
+    Interrupted { node: NodeName },
+    NodeLost { node: NodeName },
+}
+
+/// Whose doing an ending is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Owner {
+    Job,
+    Node,
+    Limit,
+    Person,
+}
+
+impl Ending {
+    pub fn owner(&self) -> Owner {
+        match self {
+            Self::Exited { .. } | Self::ImageMissing { .. } | Self::CannotStart { .. } => {
+                Owner::Job
+            }
+            Self::OutOfMemory { .. } | Self::TimeLimit { .. } => Owner::Limit,
+            Self::Cancelled { .. } => Owner::Person,
+            Self::NodeFault { .. } | Self::Interrupted { .. } | Self::NodeLost { .. } => {
+                Owner::Node
+            }
+        }
+    }
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exited { code } => write!(f, "exited with code {code}"),
+            Self::OutOfMemory { limit_bytes } => write!(f, "out of memory (limit {limit_bytes})"),
+            Self::TimeLimit { limit_s } => write!(f, "reached its time limit of {limit_s}"),
+            Self::Cancelled { by } => write!(f, "cancelled by {by}"),
+            Self::ImageMissing { image, detail } => {
+                write!(f, "image missing: {image} could not be pulled: {detail}")
+            }
+            Self::CannotStart { detail } => write!(f, "could not start: {detail}"),
+            Self::NodeFault { node, attempts, detail } => {
+                write!(f, "nodes failed to start it {attempts} times, last {node}: {detail}")
+            }
+            Self::Interrupted { node } => write!(
+                f,
+                "stopped on {node} from outside remuda, as by a reboot or a restart of Docker"
+            ),
+            Self::NodeLost { node } => write!(f, "node lost: {node} stopped answering"),
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! What a node has to offer. It changes rarely, so the journal keeps it.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{
+    ids::GpuUuid,
+    units::{Bytes, Cpus},
+};
+
+#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Inventory {
+    pub hostname: String,
+    /// What jobs may use, after the host's reserve.
+    pub cpus: Cpus,
+    /// What jobs may use, after the host's reserve.
+    #[serde(rename = "memory_bytes")]
+    pub memory: Bytes,
+    pub gpus: Vec<Gpu>,
+    pub driver_version: Option<String>,
+    /// The GPUs, CPUs and memory are pretended.
+    pub fake: bool,
+    /// Why some or all GPUs are not listed.
+    pub gpu_fault: Option<String>,
+    /// Why the node can start no job.
+    pub fault: Option<String>,
+    /// What jobs here must do without.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Gpu {
+    pub uuid: GpuUuid,
+    /// NVML's index, for people to read. It can change at a reboot.
+    pub index: u32,
+    pub model: Option<String>,
+    #[serde(rename = "memory_bytes")]
+    pub memory: Option<Bytes>,
+    /// Why it takes no job.
+    pub fault: Option<String>,
+}
+
+fn words(text: &str) -> impl Iterator<Item = String> {
+    text.split(|c: char| !c.is_alphanumeric())
+        .filter(|word| !word.is_empty())
+        .map(str::to_lowercase)
+}
+
+impl Gpu {
+    /// Matches whole words, alone or run together: `a10` is no A100, and `rtx4090` is an RTX 4090.
+    pub fn is_model(&self, wanted: Option<&str>) -> bool {
+        let Some(wanted) = wanted else { return true };
+        let own: Vec<String> = words(self.model.as_deref().unwrap_or_default()).collect();
+        words(wanted).all(|word| {
+            (1..=own.len()).flat_map(|run| own.windows(run)).any(|run| run.concat() == word)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn models_match_by_whole_words() {
+        for (model, wanted, matches) in [
+            ("NVIDIA H100 80GB HBM3", "h100", true),
+            ("NVIDIA A100-SXM4-80GB", "A100-80gb", true),
+            ("NVIDIA A100-SXM4-40GB", "a100-80gb", false),
+            ("NVIDIA A100-SXM4-80GB", "a10", false),
+            ("NVIDIA GeForce RTX 4090", "rtx4090", true),
+            ("NVIDIA L40S", "l4", false),
+        ] {
+            let uuid = "GPU-1".parse().unwrap();
+            let gpu = Gpu { uuid, index: 0, model: Some(model.into()), memory: None, fault: None };
+            assert_eq!(gpu.is_model(Some(wanted)), matches, "{wanted} in {model}");
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Reads a job file, YAML or JSON, into a draft.
+
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::collections::BTreeSet;
+
+use tree::{Node, Value};
+
+use crate::{
+    draft::{Draft, Setting},
+    limits,
+    mistake::{Mistake, closest, quoted},
+    spec,
+    units::Bytes,
+};
+
+#[derive(Clone, Copy)]
+enum Key {
+    Single(Setting),
+    Command,
+    Env,
+    Mounts,
+    Roles,
+}
+
+const JOB_KEYS: [(&str, Key); 5] = [
+    ("name", Key::Single(Setting::Name)),
+    ("time", Key::Single(Setting::Time)),
+    ("grace", Key::Single(Setting::Grace)),
+    ("output", Key::Single(Setting::Output)),
+    ("roles", Key::Roles),
+];
+
+const ROLE_KEYS: [(&str, Key); 9] = [
+    ("image", Key::Single(Setting::Image)),
+    ("command", Key::Command),
+    ("env", Key::Env),
+    ("gpus", Key::Single(Setting::Gpus)),
+    ("cpus", Key::Single(Setting::Cpus)),
+    ("memory", Key::Single(Setting::Memory)),
+    ("mounts", Key::Mounts),
+    ("workdir", Key::Single(Setting::Workdir)),
+    ("replicas", Key::Single(Setting::Replicas)),
+];
+
+/// What other schedulers call the same things.
+const FOREIGN_KEYS: [(&str, &str); 9] = [
+    ("args", "command"),
+    ("cmd", "command"),
+    ("cwd", "workdir"),
+    ("environment", "env"),
+    ("job_name", "name"),
+    ("ram", "memory"),
+    ("script", "command"),
+    ("volumes", "mounts"),
+    ("walltime", "time"),
+];
+
+pub fn read(bytes: &[u8], draft: &mut Draft) -> Result<(), Mistake> {
+    if Bytes::of(bytes.len()) > limits::JOB_FILE {
+        return Err(Mistake::new(format!("a job file is at most {}", limits::JOB_FILE))
+            .hint("keep data in files that the job reads"));
+    }
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+    if malformed || text.contains('\0') {
+        let line = text.lines().take_while(|line| !line.contains(['\u{fffd}', '\0'])).count() + 1;
+        return Err(Mistake::new(format!("line {line}: this is not UTF-8 text"))
+            .hint("save the file as UTF-8"));
+    }
+    let root = tree::parse(&text)?
+        .ok_or_else(|| Mistake::new("the file is empty").hint("start with `command: ...`"))?;
+    read_keys(&root, &[&JOB_KEYS[..], &ROLE_KEYS[..]].concat(), draft)
+}
+
+fn pairs(node: &Node) -> Result<&[(Node, Node)], Mistake> {
+    match &*node.value {
+        Value::Map(pairs) => Ok(pairs),
+        _ => Err(Mistake::new("expected keys with values")
+            .hint("write `key: value`, with a space after the colon")
+            .at(node.place)),
+    }
+}
+
+fn given_twice(key: &Node, name: &str) -> Mistake {
+    Mistake::new(format!("{} is given twice", quoted(name))).hint("keep one").at(key.place)
+}
+
+fn read_keys(node: &Node, known: &[(&str, Key)], draft: &mut Draft) -> Result<(), Mistake> {
+    let mut seen = BTreeSet::new();
+    let mut entries = Vec::new();
+    for (key, value) in pairs(node)? {
+        let name = key.text()?.trim().to_lowercase().replace('-', "_");
+        let &(name, meaning) = known
+            .iter()
+            .find(|(known, _)| *known == name)
+            .ok_or_else(|| unknown_key(&name, known).at(key.place))?;
+        if !seen.insert(name) {
+            return Err(given_twice(key, name));
+        }
+        if !value.is_null() {
+            entries.push((meaning, value));
+        }
+    }
+    // A role overrides the keys at the top, wherever it stands in the file.
+    entries.sort_by_key(|(meaning, _)| matches!(meaning, Key::Roles));
+    entries.into_iter().try_for_each(|(meaning, value)| read_value(meaning, value, draft))
+}
+
+fn unknown_key(name: &str, known: &[(&str, Key)]) -> Mistake {
+    let names: Vec<&str> = known.iter().map(|(name, _)| *name).collect();
+    let foreign = FOREIGN_KEYS.iter().find(|(theirs, _)| *theirs == name).map(|(_, ours)| *ours);
+    let hint = match foreign.or_else(|| closest(name, names.iter().copied())) {
+        _ if JOB_KEYS.iter().any(|(job_key, _)| *job_key == name) => {
+            "it belongs at the top of the file, not in a role".to_owned()
+        }
+        Some(likely) => format!("did you mean `{likely}`? The keys are {}", names.join(", ")),
+        None => format!("the keys are {}", names.join(", ")),
+    };
+    Mistake::new(format!("unknown key {}", quoted(name))).hint(hint)
+}
+
+fn read_value(key: Key, node: &Node, draft: &mut Draft) -> Result<(), Mistake> {
+    let mut set = |setting, node: &Node| {
+        draft.set(setting, node.text()?).map_err(|mistake| mistake.at(node.place))
+    };
+    match (key, &*node.value) {
+        (Key::Single(setting), _) => set(setting, node),
+        (Key::Command, Value::List(words)) => {
+            let words = words.iter().map(|word| word.text().map(str::to_owned));
+            draft.set_command(words.collect::<Result<_, _>>()?);
+            Ok(())
+        }
+        (Key::Command, _) => set(Setting::Script, node),
+        (Key::Mounts, Value::List(items)) => items.iter().try_for_each(|m| set(Setting::Mount, m)),
+        (Key::Mounts, _) => set(Setting::Mount, node),
+        (Key::Env, Value::List(items)) => items.iter().try_for_each(|v| set(Setting::Variable, v)),
+        (Key::Env, _) => read_variables(node, draft),
+        (Key::Roles, _) => {
+            let roles = pairs(node)?;
+            spec::check_task_count(roles.len() as u64).map_err(|m| m.at(node.place))?;
+            roles.iter().try_for_each(|(name, role)| {
+                draft.role.name = name.text()?.parse().map_err(|m: Mistake| m.at(name.place))?;
+                read_keys(role, &ROLE_KEYS, draft)
+            })
+        }
+    }
+}
+
+fn read_variables(node: &Node, draft: &mut Draft) -> Result<(), Mistake> {
+    let mut seen = BTreeSet::new();
+    for (key, value) in pairs(node)? {
+        let name = key.text()?;
+        if !seen.insert(name) {
+            return Err(given_twice(key, name));
+        }
+        let text = if value.is_null() { "" } else { value.text()? };
+        draft.set_variable(name, text).map_err(|mistake| mistake.at(key.place))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,133 @@
+use super::*;
+use crate::{
+    draft::Whereabouts,
+    spec::{JobSpec, Mount, RoleSpec},
+    units::{Cpus, Span},
+};
+
+const CLEAN: &str = "\
+name: resnet
+image: pytorch/pytorch:2.5.1
+command: [python, train.py, --lr, 1e-3]
+env: {EPOCHS: 090, RESUME: no}
+gpus: h100:2
+cpus: 4
+memory: 16G
+time: 12h
+grace: 5m
+mounts: [../data:/data:ro]
+workdir: ~/run
+output: out.log
+";
+
+fn job(bytes: impl AsRef<[u8]>) -> Result<JobSpec, Mistake> {
+    let here = Whereabouts { folder: "/home/u/work".into(), home: Some("/home/u".into()) };
+    let mut draft = Draft::new(here);
+    read(bytes.as_ref(), &mut draft)?;
+    draft.finish()
+}
+
+#[test]
+fn i4_every_key_reaches_the_job() {
+    let role = RoleSpec {
+        image: Some("pytorch/pytorch:2.5.1".into()),
+        command: ["python", "train.py", "--lr", "1e-3"].map(String::from).into(),
+        env: [("EPOCHS", "090"), ("RESUME", "no")].map(|(k, v)| (k.into(), v.into())).into(),
+        gpus: 2,
+        gpu_model: Some("h100".into()),
+        cpus: Some(Cpus::whole(4)),
+        memory: Some(Bytes::gib(16)),
+        mounts: vec![Mount {
+            source: "/home/u/data".into(),
+            target: "/data".into(),
+            read_only: true,
+        }],
+        workdir: Some("/home/u/run".into()),
+        ..RoleSpec::default()
+    };
+    let expected = JobSpec {
+        name: "resnet".into(),
+        time_limit: Some(Span(43_200)),
+        grace: Span(300),
+        output: Some("/home/u/work/out.log".into()),
+        roles: vec![role],
+    };
+    assert_eq!(job(CLEAN), Ok(expected));
+}
+
+#[test]
+fn a_file_as_people_save_it_means_the_same() {
+    let utf16 = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let saved: [Vec<u8>; 9] = [
+        utf16,
+        format!("\u{feff}{CLEAN}").into(),
+        CLEAN.replace('\n', "\r\n").into(),
+        CLEAN.replace('\n', "  # why\n\n").into(),
+        format!("# title\n---\n{CLEAN}...\n").into(),
+        CLEAN.replace("16G", "16 GiB").replace("cpus: 4", "cpus: '4'").into(),
+        CLEAN.replace("16G", "\"16gb\"").replace("cpus: 4", "cpus: 4.0").into(),
+        CLEAN.replace("gpus: h100", "GPUs: H100").replace("name:", "Name:").into(),
+        CLEAN.replace("{EPOCHS: 090, RESUME: no}", "\n  - EPOCHS=090\n  - RESUME=no").into(),
+    ];
+    for bytes in saved {
+        assert_eq!(job(&bytes), job(CLEAN), "{}", String::from_utf8_lossy(&bytes));
+    }
+}
+
+#[test]
+fn json_is_a_job_file() {
+    let json = "{\n\t\"command\":[\"true\"],\n\t\"gpus\":1,\n\t\"image\":null\n}";
+    assert_eq!(job(json).unwrap(), job("command: [true]\ngpus: 1").unwrap());
+}
+
+#[test]
+fn a_role_overrides_the_top_wherever_it_stands() {
+    let spec = job("roles:\n  worker: {gpus: 2, command: python a.py}\ngpus: 1\ncpus: 3").unwrap();
+    let role = &spec.roles[0];
+    assert_eq!((role.name.as_str(), role.gpus, role.cpus), ("worker", 2, Some(Cpus::whole(3))));
+    assert_eq!(role.command, ["/bin/sh", "-c", "python a.py"]);
+    assert_eq!(spec.name, "a.py");
+}
+
+#[test]
+fn i2_i4_a_mistake_has_its_place_and_a_suggestion() {
+    for (line, message, hint) in [
+        ("memroy: 1G", "line 2, column 1: unknown key `memroy`", "did you mean `memory`?"),
+        ("volumes: []", "line 2, column 1: unknown key `volumes`", "did you mean `mounts`?"),
+        ("memory: 16", "line 2, column 9: the size `16` has no unit", "`16G`"),
+        ("time: 24:00:00", "line 2, column 7: the duration `24:00:00` has no unit", "`1d`"),
+        ("time: '24:00:00'", "line 2, column 7: the duration `24:00:00` has no unit", "`1d`"),
+        ("gpus: -1", "line 2, column 7: `-1` is negative", "such as `2`"),
+        ("gpus: 1.5", "line 2, column 7: `1.5` is not a whole number", "such as `2`"),
+        ("gpus: 99999", "line 2, column 7: 99999 is too large", "from 0 to 1024"),
+        ("cpus: 0", "line 2, column 7: 0 is too small", "from 0.01"),
+        ("time: 9999w", "line 2, column 7: 69993d is too large", "to 3650d"),
+        ("Command: b", "line 2, column 1: `command` is given twice", "keep one"),
+        ("env: {NVIDIA_VISIBLE_DEVICES: all}", "line 2, column 7: a job cannot set", "--gpus"),
+        ("image: ../../containers/x", "line 2, column 8: `../../containers/x` is not", "NAME"),
+        ("---\ncommand: b", "line 2, column 1: a second document", "one job"),
+        ("replicas: 4", "line 2, column 11: a job has one task", "one replica"),
+    ] {
+        let mistake = job(format!("command: a\n{line}\n")).unwrap_err();
+        assert!(mistake.message.starts_with(message), "{line}: {mistake}");
+        assert!(mistake.hint.as_ref().unwrap().contains(hint), "{line}: {mistake}");
+    }
+}
+
+#[test]
+fn files_past_the_limits_are_refused() {
+    let mut laughs = "env:\n  a0: &a0 [x, x, x, x, x, x, x, x]\n".to_owned();
+    for level in 1..12 {
+        laughs += &format!("  a{level}: &a{level} [{}]\n", format!("*a{},", level - 1).repeat(8));
+    }
+    for (bytes, message) in [
+        (laughs.into_bytes(), "passes 50000 values"),
+        (format!("command: {}{}", "[".repeat(99), "]".repeat(99)).into(), "nested more than 16"),
+        (vec![b'#'; (1 << 20) + 1], "at most 1 MiB"),
+        (b"command: a\nname: caf\xe9".to_vec(), "line 2: this is not UTF-8"),
+        (b"# nothing".to_vec(), "empty"),
+    ] {
+        let mistake = job(bytes).unwrap_err();
+        assert!(mistake.message.contains(message), "{mistake}");
+    }
+}

@@ -1,0 +1,24 @@
+//! The vocabulary that remuda's parts share: ids, units, the job spec and messages. No I/O.
+//!
+//! Internal to remuda. Other programs rely on the CLI, REST and the NATS subjects instead.
+
+pub mod api;
+pub mod control;
+pub mod draft;
+pub mod ending;
+pub mod environment;
+pub mod folders;
+pub mod ids;
+pub mod inventory;
+pub mod job_file;
+pub mod limits;
+pub mod mistake;
+pub mod refusal;
+pub mod spec;
+pub mod subjects;
+pub mod telemetry;
+pub mod time;
+pub mod units;
+
+/// The version of this build, as heartbeats and `remuda status` show it.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

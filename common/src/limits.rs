@@ -1,0 +1,28 @@
+//! Limits on what people may bring. docs/jobs.md lists them.
+
+use crate::units::{Bytes, Cpus, Span};
+
+pub const JOB_FILE: Bytes = Bytes::mib(1);
+pub const JOB_FILE_NESTING: usize = 16;
+/// Counted after aliases are expanded.
+pub const JOB_FILE_VALUES: usize = 50_000;
+/// A job as JSON, with its command and inherited environment. It must fit one journal record.
+pub const JOB: Bytes = Bytes::kib(384);
+pub const ENVIRONMENT: Bytes = Bytes::kib(256);
+/// Linux refuses to start a program with a longer argument or variable.
+pub const ARGUMENT: Bytes = Bytes(128 * 1024 - 1);
+pub const JOB_NAME_CHARACTERS: usize = 128;
+pub const PATH_BYTES: usize = 4096;
+pub const MOUNTS: usize = 64;
+pub const GPUS: u32 = 1024;
+pub const LEAST_CPUS: Cpus = Cpus::from_millis(10);
+pub const CPUS: Cpus = Cpus::whole(65_536);
+/// Docker starts no container with less.
+pub const LEAST_MEMORY: Bytes = Bytes::mib(6);
+pub const MEMORY: Bytes = Bytes::gib(1024 * 1024);
+pub const TIME: Span = Span::days(3650);
+pub const GRACE: Span = Span::days(1);
+/// Bounds the size of a node's desired set and of its reports.
+pub const ATTEMPTS_PER_NODE: usize = 512;
+/// How much is kept of an error from Docker or NVML.
+pub const DETAIL_CHARACTERS: usize = 400;
