@@ -1,0 +1,158 @@
+use remuda_common::{
+    api::{
+        JobState::{Cancelled, Failed, Pending, Running, Starting, Succeeded},
+        NodeState,
+    },
+    control::{Ended, Observed},
+    ending::Exit,
+    spec::JobSpec,
+    time::Timestamp,
+    units::{Bytes, Span},
+};
+
+use super::scenario::{Scenario, gpus, machine, name};
+use crate::Input;
+
+const TERMINATED: Exit = Exit::Interrupted { code: Some(143) };
+
+fn node_fault() -> Exit {
+    Exit::NodeFault { detail: "no runtime".into() }
+}
+
+#[test]
+fn a_finished_job_says_why_it_ended() {
+    for (exit, state, reason) in [
+        (Exit::Finished { code: 0 }, Succeeded, "exited with code 0"),
+        (Exit::Finished { code: 137 }, Failed, "exited with code 137"),
+        (Exit::OutOfMemory { code: 137 }, Failed, "out of memory (limit 32 GiB)"),
+        (Exit::ImageMissing { detail: "denied".into() }, Failed, "image missing"),
+        (Exit::Interrupted { code: Some(0) }, Failed, "stopped on a from outside remuda"),
+    ] {
+        let mut cluster = Scenario::with_gpus(&[1]);
+        let id = cluster.submit(gpus(1));
+        cluster.exit(id, exit);
+        assert_eq!(cluster.state(id), state);
+        assert!(cluster.reason(id).starts_with(reason), "{}", cluster.reason(id));
+    }
+}
+
+#[test]
+fn s4_a_cancel_in_any_state_leaves_nothing_held() {
+    let mut cluster = Scenario::with_gpus(&[3]);
+    let jobs @ [done, starting, running, _] = [1, 1, 1, 3].map(|n| cluster.submit(gpus(n)));
+    cluster.start(running);
+    cluster.exit(done, Exit::Finished { code: 0 });
+    assert_eq!(jobs.map(|id| cluster.state(id)), [Succeeded, Starting, Running, Pending]);
+
+    jobs.iter().for_each(|id| cluster.cancel(*id));
+    let written = cluster.journal.len();
+    jobs.iter().for_each(|id| cluster.cancel(*id));
+    assert_eq!(cluster.journal.len(), written, "a second cancel changes nothing");
+    assert_eq!(cluster.scheduler.nodes()[0].gpus_free, 1, "GPUs stay held until the exit");
+
+    cluster.exit(starting, Exit::Interrupted { code: None });
+    cluster.exit(running, TERMINATED);
+    assert_eq!(jobs.map(|id| cluster.state(id)), [Succeeded, Cancelled, Cancelled, Cancelled]);
+    assert_eq!(cluster.reason(running), "cancelled by admin");
+    let node = &cluster.scheduler.nodes()[0];
+    assert_eq!((node.gpus_free, node.cpus_free), (3, node.cpus_total));
+    assert_eq!(node.memory_free_bytes, node.memory_total_bytes);
+}
+
+#[test]
+fn a_time_limit_counts_from_the_start_and_survives_a_restart() {
+    let mut cluster = Scenario::with_gpus(&[1]);
+    let id = cluster.submit(JobSpec { time_limit: Some(Span(60)), ..gpus(1) });
+    cluster.pass(100);
+    cluster.start(id);
+    cluster.restart();
+    cluster.pass(59);
+    assert!(!cluster.scheduler.assignments(&name("a"))[0].stop);
+    cluster.pass(1);
+    assert!(cluster.scheduler.assignments(&name("a"))[0].stop);
+    cluster.exit(id, TERMINATED);
+    assert_eq!(cluster.reason(id), "reached its time limit of 1m");
+}
+
+#[test]
+fn late_news_of_a_success_beats_a_time_limit() {
+    let mut cluster = Scenario::with_gpus(&[1]);
+    let id = cluster.submit(JobSpec { time_limit: Some(Span(60)), ..gpus(1) });
+    cluster.start(id);
+    cluster.pass(90);
+    let skewed = Timestamp::from_millis(1 << 40);
+    let ran = Some((skewed, skewed + Span(10)));
+    let ended = Ended { exit: Exit::Finished { code: 0 }, ran, log_bytes: Bytes(0) };
+    cluster.report(id, Observed::Ended(ended));
+    assert_eq!(cluster.state(id), Succeeded);
+    assert_eq!(cluster.view(id).summary.finished_at, Some(Timestamp::from_millis(10_000)));
+}
+
+#[test]
+fn a_failed_start_moves_the_job_to_another_node() {
+    let mut cluster = Scenario::with_gpus(&[1, 1]);
+    let id = cluster.submit(gpus(1));
+    cluster.exit(id, node_fault());
+    assert_eq!((cluster.node_of(id).as_str(), cluster.view(id).tasks[0].attempt), ("b", 2));
+    assert_eq!(cluster.scheduler.nodes()[0].state, NodeState::Faulty);
+}
+
+#[test]
+fn g3_failed_starts_back_off_and_do_not_go_on_for_ever() {
+    let mut cluster = Scenario::with_gpus(&[1]);
+    let id = cluster.submit(gpus(1));
+    for rest in [1, 2, 4, 8] {
+        cluster.exit(id, node_fault());
+        cluster.pass(rest - 1);
+        assert!(cluster.reason(id).ends_with("a rests after a failed start: no runtime"));
+        cluster.pass(1);
+        assert_eq!(cluster.state(id), Starting);
+    }
+    cluster.exit(id, node_fault());
+    assert_eq!(cluster.reason(id), "nodes failed to start it 5 times, last a: no runtime");
+}
+
+#[test]
+fn a_silent_node_is_suspect_and_then_lost() {
+    let mut cluster = Scenario::with_gpus(&[2]);
+    let running = cluster.submit(gpus(1));
+    cluster.start(running);
+    cluster.beating.clear();
+    cluster.pass(20);
+    let waiting = cluster.submit(gpus(1));
+    cluster.pass(279);
+    assert_eq!([cluster.state(running), cluster.state(waiting)], [Running, Pending]);
+    assert_eq!(cluster.scheduler.nodes()[0].state, NodeState::Suspect);
+
+    cluster.pass(1);
+    assert_eq!(cluster.reason(running), "node lost: a stopped answering");
+    cluster.describe("a", machine("a", "NVIDIA A100", 2));
+    cluster.exit(running, Exit::Finished { code: 0 });
+    assert_eq!([cluster.state(running), cluster.state(waiting)], [Failed, Starting]);
+}
+
+#[test]
+fn silence_does_not_count_while_the_scheduler_could_not_hear() {
+    let deafness: [fn(&mut Scenario); 2] = [Scenario::restart, |c| c.input(Input::Listening)];
+    for resume in deafness {
+        let mut cluster = Scenario::with_gpus(&[1]);
+        let id = cluster.submit(gpus(1));
+        cluster.beating.clear();
+        cluster.now = cluster.now + Span::days(1);
+        resume(&mut cluster);
+        cluster.pass(299);
+        assert_eq!(cluster.state(id), Starting);
+        cluster.pass(1);
+        assert_eq!(cluster.state(id), Failed);
+    }
+}
+
+#[test]
+fn a_node_cannot_report_on_the_attempts_of_another() {
+    let mut cluster = Scenario::with_gpus(&[1, 1]);
+    let id = cluster.submit(gpus(1));
+    let attempt = cluster.scheduler.assignments(&name("a"))[0].id;
+    let attempts = vec![(attempt, Observed::Ended(Ended::without_running(TERMINATED)))];
+    cluster.input(Input::Report { node: name("b"), attempts });
+    assert_eq!(cluster.state(id), Starting);
+}

@@ -1,0 +1,4 @@
+mod lifecycle;
+mod placement;
+mod properties;
+mod scenario;

@@ -1,0 +1,152 @@
+use remuda_common::{
+    api::JobState::{Pending, Starting},
+    ending::Exit,
+    spec::RoleSpec,
+    telemetry::{GpuReading, HostUsage},
+    units::{Bytes, Cpus},
+};
+
+use super::scenario::{Scenario, gpus, job, machine, name};
+use crate::{Input, Load};
+
+#[test]
+fn unstated_cpus_and_memory_are_a_fair_part_of_the_node() {
+    for (gpus, cpus, expected) in
+        [(1, None, (4, 32)), (3, None, (12, 96)), (0, None, (1, 8)), (0, Some(2), (2, 16))]
+    {
+        let mut cluster = Scenario::with_gpus(&[4]);
+        let cpus = cpus.map(Cpus::whole);
+        let id = cluster.submit(job(RoleSpec { gpus, cpus, ..RoleSpec::default() }));
+        let task = &cluster.view(id).tasks[0];
+        assert_eq!(task.cpus, Some(Cpus::whole(expected.0)));
+        assert_eq!(task.memory_bytes, Some(Bytes::gib(expected.1)));
+    }
+}
+
+#[test]
+fn s6_staggered_jobs_never_share_a_gpu() {
+    let mut cluster = Scenario::with_gpus(&[4]);
+    let first = cluster.submit(gpus(2));
+    cluster.pass(7);
+    let second = cluster.submit(gpus(2));
+    let wide = cluster.submit(gpus(4));
+    assert_eq!([cluster.held(first), cluster.held(second)], [["a-0", "a-1"], ["a-2", "a-3"]]);
+
+    cluster.exit(first, Exit::Finished { code: 0 });
+    assert_eq!(cluster.reason(wide), "waiting for room: a has 2 GPUs free, of 4 wanted");
+    cluster.exit(second, Exit::Finished { code: 0 });
+    assert_eq!(cluster.held(wide).len(), 4);
+}
+
+#[test]
+fn a_later_job_leaves_alone_only_the_nodes_that_an_earlier_one_needs() {
+    let mut cluster = Scenario::with_gpus(&[4, 1]);
+    cluster.submit(gpus(2));
+    let wide = cluster.submit(gpus(4));
+    let [beside, behind] = [(); 2].map(|()| cluster.submit(gpus(1)));
+    assert_eq!(cluster.node_of(beside), "b");
+    assert_eq!(cluster.reason(behind), format!("waiting for room: a goes first to job {wide}"));
+    cluster.cancel(wide);
+    assert_eq!(cluster.node_of(behind), "a");
+}
+
+#[test]
+fn small_jobs_pack_and_cpu_work_avoids_idle_gpus() {
+    let mut cluster = Scenario::with_gpus(&[4, 4, 0]);
+    let jobs = [0, 1, 1, 4].map(|count| cluster.submit(gpus(count)));
+    assert_eq!(jobs.map(|id| cluster.node_of(id)), ["c", "a", "a", "b"]);
+}
+
+#[test]
+fn load_from_outside_steers_work_away() {
+    let mut cluster = Scenario::with_gpus(&[2, 2]);
+    let host = HostUsage { cpu_percent: Some(90), ..HostUsage::default() };
+    cluster.input(Input::Load { node: name("a"), load: Load { host, gpus: Vec::new() } });
+    let first = GpuReading::unmeasured(machine("b", "NVIDIA A100", 1).gpus.remove(0));
+    let busy = GpuReading { memory_used_bytes: Some(Bytes::gib(40)), ..first };
+    let load = Load { gpus: vec![busy], ..Load::default() };
+    cluster.input(Input::Load { node: name("b"), load });
+
+    let id = cluster.submit(gpus(1));
+    assert_eq!(cluster.held(id), ["b-1"]);
+    assert_eq!(cluster.scheduler.nodes().iter().map(|n| n.score).collect::<Vec<_>>(), [10, 100]);
+}
+
+#[test]
+fn a_model_picks_its_gpus_on_a_mixed_node() {
+    let mut cluster = Scenario::with_gpus(&[]);
+    let mut mixed = machine("a", "NVIDIA A100", 3);
+    mixed.gpus[2].model = Some("Tesla T4".into());
+    cluster.describe("a", mixed);
+    let t4 = || job(RoleSpec { gpus: 1, gpu_model: Some("t4".into()), ..RoleSpec::default() });
+    let [first, second] = [t4(), t4()].map(|spec| cluster.submit(spec));
+    assert_eq!(cluster.held(first), ["a-2"]);
+    assert_eq!(cluster.state(second), Pending);
+}
+
+#[test]
+fn i5_an_impossible_shape_is_refused_with_the_nearest_that_fits() {
+    let one = RoleSpec { gpus: 1, ..RoleSpec::default() };
+    for (role, cause, nearest) in [
+        (RoleSpec { gpus: 12, ..one.clone() }, "b has 8 of the 12 GPUs wanted", "`--gpus 8`"),
+        (
+            RoleSpec { gpu_model: Some("h100".into()), ..one.clone() },
+            "has no h100 GPU (the cluster has NVIDIA A100)",
+            "`--gpus 1`",
+        ),
+        (
+            RoleSpec { memory: Some(Bytes::gib(999)), ..one.clone() },
+            "b has 256 GiB of the 999 GiB of memory wanted",
+            "`--gpus 1 --memory 256GiB`",
+        ),
+        (
+            RoleSpec { cpus: Some(Cpus::whole(64)), ..one.clone() },
+            "b has 32 of the 64 CPUs wanted",
+            "`--gpus 1 --cpus 32`",
+        ),
+    ] {
+        let mistake = Scenario::with_gpus(&[4, 8]).try_submit(job(role), false).unwrap_err();
+        assert!(mistake.message.ends_with(cause), "{mistake}");
+        assert!(mistake.hint.as_ref().unwrap().contains(nearest), "{mistake}");
+    }
+}
+
+#[test]
+fn a_job_that_waits_for_nodes_blocks_nobody_and_starts_when_one_joins() {
+    let mut cluster = Scenario::with_gpus(&[4]);
+    let wide = cluster.try_submit(gpus(8), true).unwrap();
+    let small = cluster.submit(gpus(1));
+    assert_eq!([cluster.state(wide), cluster.state(small)], [Pending, Starting]);
+    cluster.describe("b", machine("b", "NVIDIA H100", 8));
+    assert_eq!(cluster.node_of(wide), "b");
+}
+
+#[test]
+fn g5_a_failed_probe_stops_placements_and_forgets_no_gpu() {
+    let mut cluster = Scenario::with_gpus(&[2]);
+    let running = cluster.submit(gpus(1));
+    let mut broken = machine("a", "NVIDIA A100", 2);
+    (broken.gpus, broken.gpu_fault) = (Vec::new(), Some("versions differ".into()));
+    cluster.describe("a", broken);
+
+    let waiting = cluster.submit(gpus(1));
+    assert!(cluster.reason(waiting).ends_with("has 0 GPUs working, of 1 wanted: versions differ"));
+    assert_eq!(cluster.state(running), Starting);
+    let written = cluster.journal.len();
+    cluster.pass(30);
+    assert_eq!(cluster.journal.len(), written, "steady heartbeats write nothing");
+
+    cluster.describe("a", machine("a", "NVIDIA A100", 2));
+    assert_eq!(cluster.held(waiting), ["a-1"]);
+}
+
+#[test]
+fn a_long_queue_starts_over_several_passes() {
+    let mut cluster = Scenario::with_gpus(&[]);
+    let tiny = job(RoleSpec { cpus: Some(Cpus(10)), ..RoleSpec::default() });
+    for _ in 0..300 {
+        cluster.try_submit(tiny.clone(), true).unwrap();
+    }
+    cluster.describe("a", machine("a", "none", 0));
+    assert_eq!(cluster.scheduler.totals().jobs[&Starting], 300);
+}
