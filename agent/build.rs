@@ -1,0 +1,28 @@
+//! Compiles the init as a static program, to be carried inside the one binary. Cargo cannot yet
+//! build a dependency with its own linking options, so this calls rustc itself.
+
+use std::{env, error::Error, process::Command};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=init/src");
+    let out = env::var("OUT_DIR")?;
+    let library = format!("{out}/libremuda_init.rlib");
+    rustc(&["init/src/lib.rs", "--crate-name=remuda_init", "--crate-type=rlib", "-o", &library])?;
+    let (uses, program) = (format!("--extern=remuda_init={library}"), format!("{out}/init"));
+    rustc(&["init/src/main.rs", &uses, "-Clto", "-Cstrip=symbols", "-o", &program])
+}
+
+fn rustc(arguments: &[&str]) -> Result<(), Box<dyn Error>> {
+    let status = Command::new(env::var("RUSTC")?)
+        .args(["--edition=2024", "--target", &env::var("TARGET")?])
+        .args(["-Copt-level=s", "-Cpanic=abort", "-Ctarget-feature=+crt-static"])
+        .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
+        .args(arguments)
+        .status()?;
+    if !status.success() {
+        return Err("the init did not build; it needs the static C library \
+                    (libc6-dev on Debian and Ubuntu, glibc-static on Fedora and RHEL)"
+            .into());
+    }
+    Ok(())
+}

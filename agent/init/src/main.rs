@@ -1,0 +1,164 @@
+//! PID 1 of every container. It runs the command, forwards signals, reaps, and writes the log.
+//!
+//! `init LOG_FOLDER LOG_LIMIT WORKDIR OUTPUT COMMAND...`, where OUTPUT may be empty.
+
+mod signals;
+
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+    fs::{self, File},
+    io::{self, Read, Write},
+    os::unix::process::ExitStatusExt,
+    path::Path,
+    process::{self, Child, Command, Stdio},
+    sync::{Mutex, PoisonError},
+    thread,
+};
+
+use remuda_init::{
+    frame::{self, Stream},
+    verdict,
+    writer::Writer,
+};
+use signals::{Reaped, SIGCHLD, SIGKILL, SIGTERM};
+
+/// As a shell has them.
+const CANNOT_RUN: i32 = 126;
+const NOT_FOUND: i32 = 127;
+
+struct Output {
+    log: Writer,
+    copy: Option<File>,
+}
+
+impl Output {
+    fn write(&mut self, stream: Stream, bytes: &[u8]) {
+        self.log.write(stream, bytes);
+        if let Some(Err(error)) = self.copy.as_mut().map(|file| file.write_all(bytes)) {
+            self.copy = None;
+            self.complain(&format!("stopped writing the output file: {error}"));
+        }
+    }
+
+    fn complain(&mut self, message: &str) {
+        self.write(Stream::Stderr, format!("remuda: {message}\n").as_bytes());
+    }
+}
+
+struct Outcome {
+    code: i32,
+    interrupted: bool,
+}
+
+fn main() {
+    signals::hold_all();
+    let arguments: Vec<OsString> = env::args_os().skip(1).collect();
+    let limit = arguments.get(1).and_then(|limit| limit.to_str()?.parse().ok());
+    // Anywhere but at PID 1, a broadcast would reach all of the user's processes.
+    let (1, Some(limit), [folder, _, workdir, copy, program, rest @ ..]) =
+        (process::id(), limit, &arguments[..])
+    else {
+        eprintln!("this program is only for remuda's agent to run, as PID 1 of a container");
+        process::exit(CANNOT_RUN);
+    };
+    let mut output = Output { log: Writer::new(folder.into(), limit), copy: None };
+    let outcome = match spawn(&mut output, workdir.as_ref(), copy.as_ref(), program, rest) {
+        Ok(child) => run(child, &mut output),
+        Err((code, message)) => {
+            output.complain(&message);
+            Outcome { code, interrupted: false }
+        }
+    };
+    if !outcome.interrupted
+        && let Err(error) = verdict::record(folder.as_ref(), outcome.code)
+    {
+        output.complain(&format!("cannot record exit code {}: {error}", outcome.code));
+    }
+    process::exit(outcome.code);
+}
+
+fn spawn(
+    output: &mut Output,
+    workdir: &Path,
+    copy: &Path,
+    program: &OsStr,
+    arguments: &[OsString],
+) -> Result<Child, (i32, String)> {
+    if let Some(parent) = copy.parent() {
+        let file = fs::create_dir_all(parent).and_then(|()| File::create(copy));
+        let refused = |error| (CANNOT_RUN, format!("cannot write {}: {error}", copy.display()));
+        output.copy = Some(file.map_err(refused)?);
+    }
+    env::set_current_dir(workdir).map_err(|error| {
+        let hint = "a job sees only the folders on the allow-list, and its mounts";
+        (CANNOT_RUN, format!("cannot start in {}: {error}; {hint}", workdir.display()))
+    })?;
+    let mut command = Command::new(program);
+    command.args(arguments).env("PWD", workdir);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    signals::release_for(&mut command);
+    command.spawn().map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => (NOT_FOUND, format!("{}: command not found", program.display())),
+        _ => (CANNOT_RUN, format!("cannot run {}: {error}", program.display())),
+    })
+}
+
+fn run(mut child: Child, output: &mut Output) -> Outcome {
+    let output = &Mutex::new(output);
+    thread::scope(|scope| {
+        if let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) {
+            scope.spawn(move || pump(stdout, Stream::Stdout, output));
+            scope.spawn(move || pump(stderr, Stream::Stderr, output));
+        }
+        let outcome = supervise(child.id());
+        // Whatever is left holds the pipes open, and the pumps end only when those close.
+        signals::broadcast(SIGKILL);
+        outcome
+    })
+}
+
+fn pump(mut pipe: impl Read, stream: Stream, output: &Mutex<&mut Output>) {
+    let lock = || output.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut buffer = vec![0; frame::LONGEST];
+    loop {
+        match pipe.read(&mut buffer) {
+            Ok(0) => return,
+            Ok(length) => lock().write(stream, &buffer[..length]),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return lock().complain(&format!("cannot read the output: {error}")),
+        }
+    }
+}
+
+/// Signals go to the main process alone, so that its workers live to write a checkpoint.
+fn supervise(main: u32) -> Outcome {
+    let (mut code, mut interrupted) = (None, false);
+    loop {
+        let signal = signals::next();
+        if signal.number != SIGCHLD {
+            if code.is_none() {
+                interrupted |= signal.number == SIGTERM && signal.from_outside;
+                signals::send(main, signal.number);
+            }
+            continue;
+        }
+        loop {
+            match (signals::reap(), code) {
+                (Reaped::Child(pid, status), None) if pid == main => {
+                    let exit = status.code().unwrap_or(128 + status.signal().unwrap_or(0));
+                    if !interrupted {
+                        return Outcome { code: exit, interrupted };
+                    }
+                    // A wrapping shell dies at once and passes nothing on. What it started still
+                    // gets the signal, and the rest of the grace period.
+                    code = Some(exit);
+                    signals::broadcast(SIGTERM);
+                }
+                (Reaped::Child(..), _) => {}
+                (Reaped::NoneLeft, Some(code)) => return Outcome { code, interrupted },
+                (Reaped::NoneReady | Reaped::NoneLeft, _) => break,
+            }
+        }
+    }
+}

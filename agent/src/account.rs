@@ -1,0 +1,69 @@
+//! A job's user as this node knows them.
+
+use std::{ffi::CString, fs, io, path::Path};
+
+use nix::unistd::{Gid, Group, Uid, User, getgrouplist, setfsgid, setfsuid};
+use remuda_common::spec::Identity;
+
+pub(crate) struct Account<'a> {
+    pub identity: &'a Identity,
+    /// Looked up at each start, so a group that was revoked is gone from the next job.
+    pub groups: Vec<Gid>,
+}
+
+impl<'a> Account<'a> {
+    pub fn look_up(identity: &'a Identity) -> io::Result<Self> {
+        let gid = Gid::from_raw(identity.gid);
+        let groups = match User::from_uid(Uid::from_raw(identity.uid))? {
+            Some(local) => getgrouplist(&CString::new(local.name)?, gid)?,
+            None => vec![gid],
+        };
+        Ok(Self { identity, groups })
+    }
+
+    pub fn runs_the_agent(&self) -> bool {
+        nix::unistd::geteuid().as_raw() == self.identity.uid
+    }
+
+    /// The container's /etc/passwd and /etc/group. The user's own line is first, so that it wins.
+    pub fn files(&self, home: &Path, with_image: bool) -> io::Result<(String, String)> {
+        let Identity { name, uid, gid, .. } = self.identity;
+        let shell = if with_image { "/bin/sh" } else { "/bin/bash" };
+        let mut passwd = format!("{name}:x:{uid}:{gid}::{}:{shell}\n", home.display());
+        let mut group = String::new();
+        for &gid in &self.groups {
+            let own = Group::from_gid(gid)?.map_or_else(|| name.to_string(), |group| group.name);
+            group += &format!("{own}:x:{gid}:{name}\n");
+        }
+        if with_image {
+            passwd += "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n";
+            group += "root:x:0:\nnogroup:x:65534:\n";
+        } else {
+            passwd += &String::from_utf8_lossy(&fs::read("/etc/passwd")?);
+            group += &String::from_utf8_lossy(&fs::read("/etc/group")?);
+        }
+        Ok((passwd, group))
+    }
+
+    /// Runs `work` with the user's file permissions, on a thread that ends with it.
+    pub fn act<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+        if self.runs_the_agent() {
+            return Ok(work());
+        }
+        let as_user = || {
+            // The C library's setgroups would change every thread of the agent.
+            let groups = self.groups.iter().map(|gid| rustix::thread::Gid::from_raw(gid.as_raw()));
+            rustix::thread::set_thread_groups(&groups.collect::<Vec<_>>())?;
+            let (uid, gid) = (Uid::from_raw(self.identity.uid), Gid::from_raw(self.identity.gid));
+            setfsgid(gid);
+            setfsuid(uid);
+            // These calls report no failure, only the id that was in force before.
+            if (setfsuid(uid), setfsgid(gid)) != (uid, gid) {
+                return Err(io::Error::other(format!("cannot act as uid {uid}")));
+            }
+            Ok(work())
+        };
+        std::thread::scope(|scope| scope.spawn(as_user).join())
+            .map_err(|_| io::Error::other("the thread that acted as the user panicked"))?
+    }
+}

@@ -1,0 +1,101 @@
+//! The agent's configuration file. docs/operations.md explains each key.
+
+use std::path::PathBuf;
+
+use remuda_common::{
+    control::BusLogin,
+    ids::NodeName,
+    mistake::Mistake,
+    units::{Bytes, Cpus, Span, typed},
+};
+use serde::Deserialize;
+
+use crate::gpus::FakeGpus;
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub name: Option<NodeName>,
+    pub state_dir: PathBuf,
+    pub nats: BusLogin,
+    pub docker_socket: Option<PathBuf>,
+    pub nvml_library: Option<PathBuf>,
+    /// Files and folders that no job may see, besides `state_dir`.
+    #[serde(default)]
+    pub hidden: Vec<PathBuf>,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(skip)]
+    pub fake_gpus: Option<FakeGpus>,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Limits {
+    #[serde(deserialize_with = "typed::<_, Cpus, _>")]
+    pub reserve_cpus: Option<Cpus>,
+    #[serde(deserialize_with = "typed::<_, Bytes, _>")]
+    pub reserve_memory: Option<Bytes>,
+    #[serde(deserialize_with = "typed::<_, Bytes, _>")]
+    pub log_size: Bytes,
+    #[serde(deserialize_with = "typed::<_, Bytes, _>")]
+    pub least_free_disk: Bytes,
+    #[serde(deserialize_with = "typed::<_, Span, _>")]
+    pub heartbeat_every: Span,
+    #[serde(deserialize_with = "typed::<_, Span, _>")]
+    pub usage_every: Span,
+    #[serde(deserialize_with = "typed::<_, Span, _>")]
+    pub probe_deadline: Span,
+    #[serde(deserialize_with = "typed::<_, Span, _>")]
+    pub pull_stall: Span,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            reserve_cpus: None,
+            reserve_memory: None,
+            log_size: Bytes::mib(64),
+            least_free_disk: Bytes::mib(64),
+            heartbeat_every: Span(5),
+            usage_every: Span(15),
+            probe_deadline: Span(30),
+            pull_stall: Span::minutes(5),
+        }
+    }
+}
+
+impl Config {
+    pub(crate) fn check(&self) -> Result<(), Mistake> {
+        let limits = self.limits;
+        for (key, span) in [
+            ("heartbeat_every", limits.heartbeat_every),
+            ("usage_every", limits.usage_every),
+            ("probe_deadline", limits.probe_deadline),
+            ("pull_stall", limits.pull_stall),
+        ] {
+            if !(Span(1)..=Span::days(1)).contains(&span) {
+                return Err(Mistake::new(format!("limits.{key} must be from 1s to 1d")));
+            }
+        }
+        if limits.log_size < Bytes::kib(8) {
+            return Err(Mistake::new("limits.log_size must be at least 8K"));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn node_name(&self) -> Result<NodeName, Mistake> {
+        self.name.clone().map_or_else(crate::default_node_name, Ok)
+    }
+
+    pub(crate) fn docker_socket(&self) -> Result<PathBuf, Mistake> {
+        match (&self.docker_socket, std::env::var("DOCKER_HOST").unwrap_or_default().as_str()) {
+            (Some(socket), _) => Ok(socket.clone()),
+            (None, "") => Ok("/var/run/docker.sock".into()),
+            (None, host) => host.strip_prefix("unix://").map(PathBuf::from).ok_or_else(|| {
+                Mistake::new(format!("DOCKER_HOST is {host}, which is not a local socket"))
+                    .hint("remuda needs this machine's own Docker; unset DOCKER_HOST")
+            }),
+        }
+    }
+}

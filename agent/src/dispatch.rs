@@ -1,0 +1,208 @@
+//! The agent's main loop: hears the coordinator, runs the reconciler's actions, and reports.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use futures_util::StreamExt;
+use remuda_common::{
+    VERSION,
+    control::{Assignment, DesiredSet, Report},
+    ids::AttemptId,
+    inventory::Inventory,
+    mistake::Mistake,
+    subjects,
+    telemetry::{AgentId, Heartbeat, SCHEMA},
+};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+    time::{MissedTickBehavior, interval, sleep},
+};
+
+use crate::{
+    Node,
+    docker::{self, Owner},
+    off_thread,
+    reconciler::{Action, Order, Reconciler},
+    supervisor::{News, Supervisor},
+    usage::Running,
+};
+
+/// Catches a container that Docker made late, after its attempt was given up.
+const SURVEY_EVERY: Duration = Duration::from_secs(60);
+const RETRY_SURVEY_AFTER: Duration = Duration::from_millis(500);
+
+struct Dispatch {
+    node: Arc<Node>,
+    agent: AgentId,
+    /// Known once a coordinator has spoken.
+    owner: Option<Owner>,
+    reconciler: Reconciler,
+    orders: BTreeMap<AttemptId, watch::Sender<Order>>,
+    tasks: JoinSet<()>,
+    news: mpsc::Sender<News>,
+    surveys: mpsc::Sender<Vec<Assignment>>,
+}
+
+pub(crate) async fn run(
+    node: &Arc<Node>,
+    mut inventory: watch::Receiver<Option<Inventory>>,
+    running: watch::Sender<Running>,
+) -> anyhow::Result<()> {
+    let mut desired = node.bus.subscribe(subjects::DESIRED.of(&node.name)).await?;
+    let mut roll_calls = node.bus.subscribe(subjects::ROLL_CALL.to_owned()).await?;
+    let (news, mut all_news) = mpsc::channel(256);
+    let (surveys, mut surveyed) = mpsc::channel(1);
+    let mut this = Dispatch {
+        node: node.clone(),
+        agent: AgentId {
+            install: node.store.install.clone(),
+            run: uuid::Uuid::new_v4().to_string(),
+        },
+        owner: None,
+        reconciler: Reconciler::default(),
+        orders: BTreeMap::new(),
+        tasks: JoinSet::new(),
+        news,
+        surveys,
+    };
+    let mut beat = interval(node.config.limits.heartbeat_every.duration());
+    beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut last_report = None;
+    loop {
+        let mut speak_up = false;
+        tokio::select! {
+            Some(message) = desired.next() => this.hear(&message.payload).await?,
+            Some(news) = all_news.recv() => this.take(news),
+            Some(found) = surveyed.recv() => this.reconciler.survey(found),
+            Some(ended) = this.tasks.join_next() => ended.context("a supervisor failed")?,
+            Some(_) = roll_calls.next() => speak_up = true,
+            Ok(()) = inventory.changed() => speak_up = true,
+            () = node.bus.reconnected.notified() => speak_up = true,
+            _ = beat.tick() => speak_up = true,
+        }
+        while let Ok(news) = all_news.try_recv() {
+            this.take(news);
+        }
+        this.act();
+        running.send_replace(this.running());
+
+        let Some(current) = inventory.borrow().clone() else { continue };
+        if speak_up {
+            node.bus.publish(subjects::HEARTBEAT, &this.heartbeat(current)).await;
+        }
+        let report = Some(this.report());
+        if speak_up || report != last_report {
+            node.bus.publish(subjects::REPORT, &report).await;
+            last_report = report;
+        }
+    }
+}
+
+impl Dispatch {
+    async fn hear(&mut self, payload: &[u8]) -> anyhow::Result<()> {
+        let set: DesiredSet = match serde_json::from_slice(payload) {
+            Ok(set) => set,
+            Err(error) => {
+                tracing::warn!("cannot read a desired set: {error}");
+                return Ok(());
+            }
+        };
+        if set.agent.install != self.agent.install {
+            let fault = format!("another machine has joined as {}", self.node.name);
+            return Err(Mistake::new(fault).hint("give this one its own `name`").into());
+        }
+        if set.agent != self.agent {
+            return Ok(());
+        }
+        if self.owner.as_ref().is_none_or(|owner| owner.cluster != set.cluster) {
+            let (node, cluster) = (self.node.clone(), set.cluster.clone());
+            off_thread(move || node.store.belong_to(&cluster)).await?;
+            let owner = Owner { cluster: set.cluster.clone(), node: self.node.name.clone() };
+            self.tasks.spawn(survey(self.node.clone(), owner.clone(), self.surveys.clone()));
+            self.owner = Some(owner);
+        }
+        self.reconciler.desire(set);
+        Ok(())
+    }
+
+    fn take(&mut self, news: News) {
+        match news {
+            News::Observed(id, observed) => self.reconciler.observe(id, observed),
+            News::Removed(id) => {
+                self.reconciler.removed(id);
+                self.orders.remove(&id);
+            }
+        }
+    }
+
+    fn act(&mut self) {
+        let Some(owner) = &self.owner else { return };
+        for action in self.reconciler.plan() {
+            match action {
+                Action::Supervise(assignment) => {
+                    let (order, orders) = watch::channel(Order::Run);
+                    self.orders.insert(assignment.id, order);
+                    let (node, news) = (self.node.clone(), self.news.clone());
+                    self.tasks.spawn(
+                        Supervisor::new(node, owner.clone(), assignment, orders, news).run(),
+                    );
+                }
+                Action::Order(id, order) => {
+                    if let Some(orders) = self.orders.get(&id) {
+                        orders.send_replace(order);
+                    }
+                }
+            }
+        }
+    }
+
+    fn running(&self) -> Running {
+        let running = self.reconciler.running().into_iter();
+        let named = |(id, gpus)| Some((id, self.owner.as_ref()?.container_name(id), gpus));
+        running.filter_map(named).collect()
+    }
+
+    fn heartbeat(&self, inventory: Inventory) -> Heartbeat {
+        Heartbeat {
+            schema: SCHEMA,
+            node: self.node.name.clone(),
+            time: crate::now(),
+            version: VERSION.to_owned(),
+            agent: self.agent.clone(),
+            inventory,
+        }
+    }
+
+    fn report(&self) -> Report {
+        Report {
+            agent: self.agent.clone(),
+            generation: self.reconciler.generation(),
+            attempts: self.reconciler.report(),
+            logs: self.node.logs.kept(),
+        }
+    }
+}
+
+async fn survey(node: Arc<Node>, owner: Owner, surveys: mpsc::Sender<Vec<Assignment>>) {
+    let look = async || -> anyhow::Result<Vec<Assignment>> {
+        let mut found = node.engine.list(&owner).await?;
+        let for_thread = node.clone();
+        let folders = off_thread(move || for_thread.store.attempts()).await?;
+        found
+            .extend(folders.into_iter().filter(|id| !node.logs.is_kept(*id)).map(docker::leftover));
+        Ok(found)
+    };
+    loop {
+        match look().await {
+            Ok(found) => match surveys.send(found).await {
+                Ok(()) => sleep(SURVEY_EVERY).await,
+                Err(_agent_has_stopped) => return,
+            },
+            Err(error) => {
+                tracing::debug!("cannot list this node's containers: {error:#}");
+                sleep(RETRY_SURVEY_AFTER).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Gets an image onto the node: by pulling, or by making the one for jobs that name none.
+
+use std::{collections::BTreeMap, fs, io, path::Path};
+
+use bollard::{models::ImageConfig, query_parameters::CreateImageOptions};
+use futures_util::TryStreamExt;
+use remuda_common::{
+    control::Progress,
+    folders::SYSTEM,
+    units::{Bytes, Span},
+};
+use tokio::{sync::Mutex, time::timeout};
+
+use super::{Engine, Error, if_found};
+use crate::failure::Failure;
+
+pub(crate) struct Image {
+    pub name: String,
+    pub config: ImageConfig,
+}
+
+/// A registry's refusal is about the image. Trouble with the disk or with Docker is the node's.
+fn pull_failure(error: Error) -> Failure {
+    match error {
+        Error::Refused { message, .. } if !message.contains("no space left on device") => {
+            Failure::Image(message)
+        }
+        other => Failure::Node(other.to_string()),
+    }
+}
+
+/// With no tag, Docker's API would pull every tag that the image has.
+fn with_tag(name: &str) -> String {
+    let tagged = name.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
+    if tagged { name.to_owned() } else { format!("{name}:latest") }
+}
+
+impl Engine {
+    async fn find_image(&self, name: &str) -> Result<Option<Image>, Error> {
+        let found = self.client()?.inspect_image(name).await;
+        let found = if_found(found.map_err(|error| self.explain(error)))?;
+        Ok(found.map(|i| Image { name: name.to_owned(), config: i.config.unwrap_or_default() }))
+    }
+
+    /// Pulls only what is not here. A pull may take any time, as long as it keeps moving.
+    pub async fn image(
+        &self,
+        name: &str,
+        stall: Span,
+        mut show: impl FnMut(Progress),
+    ) -> Result<Image, Failure> {
+        if let Some(image) = self.find_image(name).await.map_err(pull_failure)? {
+            return Ok(image);
+        }
+        let options = CreateImageOptions { from_image: Some(with_tag(name)), ..Default::default() };
+        let client = self.client().map_err(pull_failure)?;
+        let mut frames = std::pin::pin!(client.create_image(Some(options), None, None));
+        let mut layers: BTreeMap<String, (u64, u64)> = BTreeMap::new();
+        loop {
+            let (done, total) = layers.values().fold((0, 0), |all, l| (all.0 + l.0, all.1 + l.1));
+            show(Progress::Pulling { done: Bytes(done), total: Bytes(total) });
+            let frame = timeout(stall.duration(), frames.try_next()).await;
+            let frame =
+                frame.map_err(|_| Failure::Node(format!("the pull stalled for {stall}")))?;
+            let Some(frame) = frame.map_err(|error| pull_failure(self.explain(error)))? else {
+                break;
+            };
+            let layer = layers.entry(frame.id.unwrap_or_default()).or_default();
+            let bytes = |count: Option<i64>| count.unwrap_or(0).clamp(0, 1 << 48).unsigned_abs();
+            match (frame.status.as_deref(), frame.progress_detail) {
+                (Some("Downloading"), Some(detail)) => {
+                    *layer = (bytes(detail.current), bytes(detail.total));
+                }
+                (Some("Download complete"), _) => layer.0 = layer.1,
+                _ => {}
+            }
+        }
+        let image = self.find_image(name).await.map_err(pull_failure)?;
+        image.ok_or_else(|| Failure::Image("the pull ended, and Docker still lacks it".to_owned()))
+    }
+
+    /// A nearly empty image, over which the node's own folders are mounted.
+    pub async fn node_image(&self) -> Result<Image, Failure> {
+        static IMPORTING: Mutex<()> = Mutex::const_new(());
+        let fault = |error: Error| Failure::Node(error.to_string());
+        let archive = crate::off_thread(node_archive).await?;
+        let name = format!("remuda-node:{:08x}", crc32fast::hash(&archive));
+        let _alone = IMPORTING.lock().await;
+        if let Some(image) = self.find_image(&name).await.map_err(fault)? {
+            return Ok(image);
+        }
+        let (from_src, repo) = (Some("-".to_owned()), Some(name.clone()));
+        let options = CreateImageOptions { from_src, repo, ..Default::default() };
+        let body = Some(bollard::body_full(archive.into()));
+        let frames = self.client().map_err(fault)?.create_image(Some(options), body, None);
+        frames.try_collect::<Vec<_>>().await.map_err(|error| fault(self.explain(error)))?;
+        Ok(Image { name, config: ImageConfig::default() })
+    }
+}
+
+fn node_archive() -> io::Result<Vec<u8>> {
+    let header = |kind, mode| {
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(kind);
+        header.set_mode(mode);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_size(0);
+        header
+    };
+    let mut archive = tar::Builder::new(Vec::new());
+    for (folder, mode) in [("run", 0o755), ("var", 0o755), ("var/tmp", 0o1777)] {
+        archive.append_data(&mut header(tar::EntryType::Directory, mode), folder, io::empty())?;
+    }
+    for link in SYSTEM.iter().filter(|folder| Path::new(folder).is_symlink()) {
+        let mut header = header(tar::EntryType::Symlink, 0o777);
+        archive.append_link(&mut header, link.trim_start_matches('/'), fs::read_link(link)?)?;
+    }
+    archive.into_inner()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_registry_port_is_not_a_tag() {
+        assert_eq!(with_tag("host:5000/team/app"), "host:5000/team/app:latest");
+        assert_eq!(with_tag("app:1"), "app:1");
+        assert_eq!(with_tag("app@sha256:00"), "app@sha256:00");
+    }
+}

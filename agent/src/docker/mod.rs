@@ -1,0 +1,191 @@
+//! The Docker engine.
+
+pub(crate) mod images;
+pub(crate) mod request;
+
+use std::{collections::HashMap, path::PathBuf, sync::OnceLock};
+
+use bollard::{
+    Docker,
+    models::{ContainerCreateBody, ContainerState, ContainerStatsResponse, SystemInfo},
+    query_parameters::{
+        CreateContainerOptions, KillContainerOptions, ListContainersOptions,
+        RemoveContainerOptions, StatsOptions,
+    },
+};
+use futures_util::TryStreamExt;
+use remuda_common::{
+    control::Assignment,
+    ids::{AttemptId, ClusterId, NodeName},
+    spec::DEFAULT_GRACE,
+    units::Span,
+};
+
+const REQUEST_SECONDS: u64 = 120;
+const NOT_FOUND: u16 = 404;
+pub(crate) const CONFLICT: u16 = 409;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("Docker refused: {message}")]
+    Refused { status: u16, message: String },
+    /// What was asked may or may not have happened.
+    #[error("Docker does not answer at {socket}: {cause}")]
+    NoAnswer { socket: PathBuf, cause: String },
+}
+
+impl Error {
+    pub fn is(&self, wanted: u16) -> bool {
+        matches!(self, Self::Refused { status, .. } if *status == wanted)
+    }
+}
+
+/// Treats Docker's "no such thing" as no value.
+fn if_found<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
+        Err(error) if error.is(NOT_FOUND) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Names and labels that mark containers as one node's in one cluster.
+#[derive(Clone)]
+pub(crate) struct Owner {
+    pub cluster: ClusterId,
+    pub node: NodeName,
+}
+
+impl Owner {
+    pub fn container_name(&self, attempt: AttemptId) -> String {
+        format!("remuda-{}-{}-{attempt}", self.cluster, self.node)
+    }
+
+    fn own_labels(&self) -> [(&'static str, String); 2] {
+        [("remuda.cluster", self.cluster.to_string()), ("remuda.node", self.node.to_string())]
+    }
+
+    pub fn labels(&self, assignment: &Assignment) -> HashMap<String, String> {
+        let of_attempt = [
+            ("remuda.job", assignment.id.job.to_string()),
+            ("remuda.attempt", assignment.id.to_string()),
+            ("remuda.gpus", request::comma_separated(&assignment.gpus)),
+            ("remuda.grace", assignment.grace.to_string()),
+        ];
+        self.own_labels().into_iter().chain(of_attempt).map(|(k, v)| (k.to_owned(), v)).collect()
+    }
+}
+
+/// What is left of an attempt that the coordinator may no longer want.
+pub(crate) fn leftover(id: AttemptId) -> Assignment {
+    Assignment { id, gpus: Vec::new(), started: true, stop: true, grace: DEFAULT_GRACE }
+}
+
+fn from_labels(labels: &HashMap<String, String>) -> Option<Assignment> {
+    let gpus = labels.get("remuda.gpus")?.split(',').filter_map(|gpu| gpu.parse().ok()).collect();
+    let grace: Span = labels.get("remuda.grace")?.parse().ok()?;
+    Some(Assignment { gpus, grace, ..leftover(labels.get("remuda.attempt")?.parse().ok()?) })
+}
+
+pub(crate) struct Engine {
+    socket: PathBuf,
+    /// Made on first use, because the socket is not there while Docker is down.
+    client: OnceLock<Docker>,
+}
+
+impl Engine {
+    pub fn new(socket: PathBuf) -> Self {
+        Self { socket, client: OnceLock::new() }
+    }
+
+    fn client(&self) -> Result<&Docker, Error> {
+        if let Some(client) = self.client.get() {
+            return Ok(client);
+        }
+        let socket = self.socket.to_string_lossy();
+        let client =
+            Docker::connect_with_unix(&socket, REQUEST_SECONDS, bollard::API_DEFAULT_VERSION);
+        let client = client.map_err(|error| self.explain(error))?;
+        Ok(self.client.get_or_init(|| client))
+    }
+
+    fn explain(&self, error: bollard::errors::Error) -> Error {
+        use bollard::errors::Error::{DockerResponseServerError, DockerStreamError};
+        match error {
+            DockerResponseServerError { status_code: status, message } => {
+                Error::Refused { status, message }
+            }
+            DockerStreamError { error: message } => Error::Refused { status: 500, message },
+            other => self.no_answer(anyhow::Error::from(other).root_cause()),
+        }
+    }
+
+    pub fn no_answer(&self, cause: impl ToString) -> Error {
+        Error::NoAnswer { socket: self.socket.clone(), cause: cause.to_string() }
+    }
+
+    pub async fn ping(&self) -> Result<(), Error> {
+        self.client()?.ping().await.map(drop).map_err(|error| self.explain(error))
+    }
+
+    pub async fn info(&self) -> Result<SystemInfo, Error> {
+        self.client()?.info().await.map_err(|error| self.explain(error))
+    }
+
+    pub async fn list(&self, owner: &Owner) -> Result<Vec<Assignment>, Error> {
+        let labels = owner.own_labels().map(|(key, value)| format!("{key}={value}"));
+        let filters = Some(HashMap::from([("label".to_owned(), labels.to_vec())]));
+        let options = ListContainersOptions { all: true, filters, ..Default::default() };
+        let found = self.client()?.list_containers(Some(options)).await;
+        let found = found.map_err(|error| self.explain(error))?;
+        Ok(found.iter().filter_map(|container| from_labels(container.labels.as_ref()?)).collect())
+    }
+
+    pub async fn create(&self, name: &str, body: ContainerCreateBody) -> Result<(), Error> {
+        let options = CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
+        let created = self.client()?.create_container(Some(options), body).await;
+        created.map(drop).map_err(|error| self.explain(error))
+    }
+
+    pub async fn start(&self, name: &str) -> Result<(), Error> {
+        self.client()?.start_container(name, None).await.map_err(|error| self.explain(error))
+    }
+
+    pub async fn inspect(&self, name: &str) -> Result<Option<ContainerState>, Error> {
+        let found = self.client()?.inspect_container(name, None).await;
+        let found = if_found(found.map_err(|error| self.explain(error)))?;
+        Ok(found.map(|container| container.state.unwrap_or_default()))
+    }
+
+    /// Returns once the container is not running. Inspect it to learn more.
+    pub async fn wait(&self, name: &str) -> Result<(), Error> {
+        use bollard::errors::Error::DockerContainerWaitError;
+        match std::pin::pin!(self.client()?.wait_container(name, None)).try_next().await {
+            Ok(Some(_)) | Err(DockerContainerWaitError { .. }) => Ok(()),
+            Ok(None) => Err(self.no_answer("it hung up")),
+            Err(error) => if_found(Err::<(), _>(self.explain(error))).map(drop),
+        }
+    }
+
+    /// A container that has already exited counts as signalled.
+    pub async fn signal(&self, name: &str, signal: &str) -> Result<(), Error> {
+        let options = KillContainerOptions { signal: signal.to_owned() };
+        let sent = self.client()?.kill_container(name, Some(options)).await;
+        match if_found(sent.map_err(|error| self.explain(error))) {
+            Err(error) if !error.is(CONFLICT) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Never forced, so a container that turns out to be running is left to run.
+    pub async fn remove(&self, name: &str) -> Result<(), Error> {
+        let options = RemoveContainerOptions { v: true, ..Default::default() };
+        let removed = self.client()?.remove_container(name, Some(options)).await;
+        if_found(removed.map_err(|error| self.explain(error))).map(drop)
+    }
+
+    pub async fn stats(&self, name: &str) -> Result<Option<ContainerStatsResponse>, Error> {
+        let options = StatsOptions { stream: false, one_shot: true };
+        let mut samples = std::pin::pin!(self.client()?.stats(name, Some(options)));
+        samples.try_next().await.map_err(|error| self.explain(error))
+    }
+}

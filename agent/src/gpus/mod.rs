@@ -1,0 +1,89 @@
+//! This machine's GPUs.
+
+mod fake;
+mod nvml;
+
+use std::{ffi::OsStr, path::Path, process::Stdio};
+
+use remuda_common::{
+    limits::DETAIL_CHARACTERS, mistake::excerpt, telemetry::GpuReading, units::Span,
+};
+use serde::{Deserialize, Serialize};
+use tokio::{io::AsyncReadExt, process::Child};
+
+pub use self::{fake::FakeGpus, nvml::read as read_nvml};
+
+/// The hidden subcommand of this binary that calls [`read_nvml`] and prints the result.
+pub const PROBE_SUBCOMMAND: &str = "read-nvml";
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Probe {
+    pub driver_version: Option<String>,
+    pub gpus: Vec<GpuReading>,
+    /// Why some or all GPUs are not listed.
+    pub fault: Option<String>,
+}
+
+impl Probe {
+    pub(crate) fn failed(fault: &str) -> Self {
+        Self { fault: Some(excerpt(fault, DETAIL_CHARACTERS)), ..Self::default() }
+    }
+}
+
+/// Probes in a fresh child process each time. A hung driver can block a caller beyond even
+/// SIGKILL, and only a fresh process notices a driver that was installed or upgraded.
+#[derive(Default)]
+pub struct Prober {
+    /// A child that has missed its deadline. No other starts until it has died.
+    stuck: Option<Child>,
+}
+
+impl Prober {
+    pub async fn probe(&mut self, library: Option<&Path>, deadline: Span) -> Probe {
+        match self.run_child(library, deadline).await {
+            Ok(Some(probe)) => probe,
+            Ok(None) => Probe::failed(&format!(
+                "NVML did not answer within {deadline}; the NVIDIA driver may be hung"
+            )),
+            Err(error) => Probe::failed(&format!("the GPU probe failed: {error:#}")),
+        }
+    }
+
+    async fn run_child(
+        &mut self,
+        library: Option<&Path>,
+        deadline: Span,
+    ) -> anyhow::Result<Option<Probe>> {
+        if let Some(stuck) = &mut self.stuck
+            && stuck.try_wait()?.is_none()
+        {
+            return Ok(None);
+        }
+        // This path still leads to the running program after an upgrade has replaced its file.
+        let mut child = tokio::process::Command::new("/proc/self/exe")
+            .arg0("remuda")
+            .arg(PROBE_SUBCOMMAND)
+            .args(library.iter().flat_map(|path| [OsStr::new("--"), path.as_os_str()]))
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()?;
+        let mut output = Vec::new();
+        let finish = async {
+            if let Some(stdout) = child.stdout.as_mut() {
+                stdout.take(16 << 20).read_to_end(&mut output).await?;
+            }
+            child.wait().await
+        };
+        let Ok(status) = tokio::time::timeout(deadline.duration(), finish).await else {
+            child.start_kill()?;
+            self.stuck = Some(child);
+            return Ok(None);
+        };
+        let status = status?;
+        anyhow::ensure!(status.success(), "it ended with {status}");
+        // The driver's library may print notices of its own first.
+        let last_line = output.trim_ascii_end().rsplit(|byte| *byte == b'\n').next();
+        Ok(Some(serde_json::from_slice(last_line.unwrap_or_default())?))
+    }
+}

@@ -1,0 +1,123 @@
+//! What this node can offer, and what keeps it from starting jobs.
+
+use std::{
+    path::Path,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use remuda_common::{
+    inventory::Inventory,
+    limits::DETAIL_CHARACTERS,
+    mistake::excerpt,
+    units::{Bytes, Cpus},
+};
+use tokio::{sync::watch, time::timeout};
+
+use crate::{Node, config::Limits, gpus::Probe, off_thread};
+
+const PING_DEADLINE: Duration = Duration::from_secs(10);
+const RECHECK_A_FAULT_EVERY: Duration = Duration::from_secs(1);
+
+/// What jobs may use of a host. CPUs can be shared in a pinch and memory cannot, so a small
+/// machine keeps back only memory.
+pub(crate) fn after_reserve(cpus: u64, memory: Bytes, limits: &Limits) -> (Cpus, Bytes) {
+    let usual_memory = memory.share(1, 20).clamp(Bytes::mib(512), Bytes::gib(16));
+    (
+        Cpus::whole(cpus) - limits.reserve_cpus.unwrap_or(Cpus::whole((cpus / 16).min(2))),
+        memory - limits.reserve_memory.unwrap_or(usual_memory),
+    )
+}
+
+/// Keeps `inventory` current. It runs apart from the heartbeats, which must not wait for Docker.
+pub(crate) async fn watch(
+    node: &Arc<Node>,
+    (cpus, memory): (Cpus, Bytes),
+    inventory: &watch::Sender<Option<Inventory>>,
+) -> anyhow::Result<()> {
+    let every = node.config.limits.heartbeat_every.duration();
+    let hostname = gethostname::gethostname().to_string_lossy().into_owned();
+    let mut probes = node.probe.subscribe();
+    // A node that spoke before its first probe would seem, for a moment, to have no GPUs.
+    if timeout(every, probes.wait_for(Option::is_some)).await.is_err() {
+        tracing::warn!("the first probe of the GPUs is slow");
+    }
+    loop {
+        let (fault, warnings) = (fault(node).await, warnings(node).await);
+        let probe = probes.borrow_and_update().clone();
+        let probe = probe.unwrap_or_else(|| Probe::failed(crate::STILL_PROBING));
+        let pause = if fault.is_some() { RECHECK_A_FAULT_EVERY } else { every };
+        let current = Inventory {
+            hostname: hostname.clone(),
+            cpus,
+            memory,
+            gpus: probe.gpus.into_iter().map(|reading| reading.gpu).collect(),
+            driver_version: probe.driver_version,
+            fake: node.config.fake_gpus.is_some(),
+            gpu_fault: probe.fault,
+            fault,
+            warnings,
+        };
+        inventory.send_if_modified(|known| {
+            let before = known.replace(current.clone());
+            let said = before.iter().flat_map(troubles).collect::<Vec<_>>();
+            for trouble in troubles(&current).filter(|trouble| !said.contains(trouble)) {
+                tracing::warn!("{}: {trouble}", node.name);
+            }
+            before != *known
+        });
+        tokio::select! {
+            () = tokio::time::sleep(pause) => {}
+            () = node.recheck.notified() => {}
+            changed = probes.changed() => changed?,
+        }
+    }
+}
+
+fn troubles(inventory: &Inventory) -> impl Iterator<Item = &String> {
+    inventory.fault.iter().chain(&inventory.gpu_fault).chain(&inventory.warnings)
+}
+
+async fn fault(node: &Arc<Node>) -> Option<String> {
+    let ping = timeout(PING_DEADLINE, node.engine.ping()).await;
+    if let Err(error) = ping.unwrap_or_else(|late| Err(node.engine.no_answer(late))) {
+        return Some(excerpt(&error.to_string(), DETAIL_CHARACTERS));
+    }
+    let (least, folder) = (node.config.limits.least_free_disk, node.store.root.display());
+    let for_thread = node.clone();
+    match off_thread(move || for_thread.store.free_space()).await {
+        Ok(free) if free >= least => None,
+        Ok(_) => Some(format!("the disk of {folder} is full (less than {least} is free)")),
+        Err(error) => Some(format!("cannot use {folder}: {error}")),
+    }
+}
+
+async fn warnings(node: &Node) -> Vec<String> {
+    // Docker mounts its own over these, and cannot make them in a read-only /etc.
+    let needed = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"].into_iter();
+    let missing = needed.filter(|file| Path::new(file).symlink_metadata().is_err());
+    let missing =
+        missing.map(|file| format!("{file} is missing, so only jobs with an image can start"));
+    let mut warnings: Vec<String> = off_thread(move || missing.collect()).await;
+    if node.memlock_refused.load(Ordering::Relaxed) {
+        warnings.push(
+            "Docker refuses unlimited locked memory, so jobs get its own limit; \
+             NCCL may fall back from InfiniBand to TCP"
+                .to_owned(),
+        );
+    }
+    warnings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_reserve_grows_with_the_host_up_to_a_cap() {
+        let left = |cpus, gib| after_reserve(cpus, Bytes::gib(gib), &Limits::default());
+        assert_eq!(left(2, 4), (Cpus::whole(2), Bytes::mib(3584)));
+        assert_eq!(left(16, 100), (Cpus::whole(15), Bytes::gib(95)));
+        assert_eq!(left(128, 2048), (Cpus::whole(126), Bytes::gib(2032)));
+    }
+}

@@ -1,0 +1,107 @@
+//! The agent: probes a machine, runs its share of the cluster's work in Docker, and reports.
+//!
+//! Internal to remuda.
+
+mod account;
+mod bus;
+mod config;
+mod devices;
+mod dispatch;
+mod docker;
+mod failure;
+pub mod gpus;
+mod health;
+mod launcher;
+mod logs;
+mod mounts;
+mod reconciler;
+mod store;
+mod supervisor;
+mod usage;
+
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::SystemTime,
+};
+
+use anyhow::Context;
+use remuda_common::{ids::NodeName, mistake::Mistake, subjects, time::Timestamp, units::Cpus};
+use tokio::sync::{Notify, OnceCell, watch};
+
+pub use crate::config::{Config, Limits};
+
+/// A node's reason for having no GPUs, until its first probe has ended.
+pub const STILL_PROBING: &str = "the first probe of the GPUs has not ended yet";
+
+/// What the agent's tasks share.
+struct Node {
+    name: NodeName,
+    config: Config,
+    store: store::Store,
+    bus: bus::Bus,
+    engine: docker::Engine,
+    logs: logs::Logs,
+    probe: watch::Sender<Option<gpus::Probe>>,
+    engine_cpus: OnceCell<Cpus>,
+    memlock_refused: AtomicBool,
+    /// Asks for the node's health to be checked at once.
+    recheck: Notify,
+}
+
+/// Runs until it is dropped or cannot go on. Either way, containers are left running.
+pub async fn run(config: Config) -> anyhow::Result<()> {
+    config.check()?;
+    let name = config.node_name()?;
+    let state_dir = config.state_dir.clone();
+    let store = off_thread(move || {
+        store::Store::open(&state_dir)
+            .with_context(|| format!("cannot use {}", state_dir.display()))
+    });
+    let host = off_thread(usage::Host::new).await?;
+    let capacity = match (&config.fake_gpus, host.size()) {
+        (Some(fake), _) => fake.capacity(),
+        (None, (cpus, memory)) => health::after_reserve(cpus, memory, &config.limits),
+    };
+    let node = Arc::new(Node {
+        store: store.await?,
+        engine: docker::Engine::new(config.docker_socket()?),
+        bus: bus::Bus::connect(&config.nats, &name).await?,
+        logs: logs::Logs::new().context("cannot watch log files")?,
+        probe: watch::Sender::new(None),
+        engine_cpus: OnceCell::new(),
+        memlock_refused: AtomicBool::new(false),
+        recheck: Notify::new(),
+        name,
+        config,
+    });
+    let log_requests = node.bus.subscribe(subjects::LOG.of(&node.name)).await?;
+    let (inventory, running) = (watch::Sender::new(None), watch::Sender::default());
+    tokio::try_join!(
+        health::watch(&node, capacity, &inventory),
+        usage::publish(&node, host, running.subscribe()),
+        usage::probe_gpus(&node),
+        dispatch::run(&node, inventory.subscribe(), running.clone()),
+        logs::serve(&node, log_requests),
+        node.logs.wake_followers(),
+    )?;
+    Ok(())
+}
+
+/// The host name, without its domain.
+pub fn default_node_name() -> Result<NodeName, Mistake> {
+    let hostname = gethostname::gethostname();
+    hostname.to_string_lossy().split('.').next().unwrap_or_default().parse()
+}
+
+fn now() -> Timestamp {
+    SystemTime::now().into()
+}
+
+/// Runs work that blocks away from the async runtime.
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(result) => result,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(_runtime_is_stopping)) => std::future::pending().await,
+    }
+}

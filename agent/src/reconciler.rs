@@ -1,0 +1,212 @@
+//! Turns what the coordinator wants and what is observed into actions. No I/O, and no clock.
+
+use std::collections::BTreeMap;
+
+use remuda_common::{
+    control::{Assignment, DesiredSet, Generation, Observed, Progress},
+    ids::{AttemptId, GpuUuid},
+};
+
+/// Results carry error texts, so a report takes only so many. The rest follow as these are taken.
+const ENDINGS_PER_REPORT: usize = 32;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Action {
+    /// Take charge of an attempt: adopt its container if there is one, and else start it.
+    Supervise(Assignment),
+    Order(AttemptId, Order),
+}
+
+/// What a supervisor is to do. Orders only ever move forward.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Order {
+    Run,
+    Stop,
+    Remove,
+}
+
+struct Tracked {
+    gpus: Vec<GpuUuid>,
+    observed: Observed,
+    order: Order,
+}
+
+impl Tracked {
+    fn has_ended(&self) -> bool {
+        matches!(self.observed, Observed::Ended(_))
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Reconciler {
+    generation: Option<Generation>,
+    desired: BTreeMap<AttemptId, Assignment>,
+    tracked: BTreeMap<AttemptId, Tracked>,
+    /// Containers that Docker has listed and nobody supervises yet.
+    found: Vec<Assignment>,
+    /// Until Docker has been asked once, any GPU may be in use.
+    surveyed: bool,
+}
+
+impl Reconciler {
+    pub fn generation(&self) -> Option<Generation> {
+        self.generation
+    }
+
+    pub fn desire(&mut self, set: DesiredSet) {
+        if Some(set.generation) >= self.generation {
+            self.generation = Some(set.generation);
+            self.desired = set.attempts.into_iter().map(|wanted| (wanted.id, wanted)).collect();
+        }
+    }
+
+    /// What is on the node, by the containers' labels and the attempts' folders.
+    pub fn survey(&mut self, found: Vec<Assignment>) {
+        self.found = found;
+        self.surveyed = true;
+    }
+
+    pub fn observe(&mut self, id: AttemptId, observed: Observed) {
+        if let Some(tracked) = self.tracked.get_mut(&id) {
+            tracked.observed = observed;
+        }
+    }
+
+    pub fn removed(&mut self, id: AttemptId) {
+        self.tracked.remove(&id);
+    }
+
+    pub fn plan(&mut self) -> Vec<Action> {
+        let mut actions = Vec::new();
+        if !self.surveyed || self.generation.is_none() {
+            return actions;
+        }
+        for found in std::mem::take(&mut self.found) {
+            // Found with no GPUs, it is at most a folder, and must wait its turn like a new one.
+            let wanted = self.desired.get(&found.id);
+            if wanted.is_none() || !found.gpus.is_empty() {
+                actions.extend(self.track(wanted.cloned().unwrap_or(found)));
+            }
+        }
+        let untracked = self.desired.values().filter(|new| !self.tracked.contains_key(&new.id));
+        for wanted in untracked.cloned().collect::<Vec<_>>() {
+            if wanted.started || wanted.stop || !self.holds_any(&wanted.gpus) {
+                actions.extend(self.track(wanted));
+            }
+        }
+        for (id, tracked) in &mut self.tracked {
+            // An exited container stays until the coordinator has journalled its result.
+            let order = match self.desired.get(id) {
+                None if tracked.has_ended() => Order::Remove,
+                Some(wanted) if !wanted.stop => Order::Run,
+                _ => Order::Stop,
+            };
+            if order > tracked.order {
+                tracked.order = order;
+                actions.push(Action::Order(*id, order));
+            }
+        }
+        actions
+    }
+
+    fn track(&mut self, assignment: Assignment) -> Option<Action> {
+        if self.tracked.contains_key(&assignment.id) {
+            return None;
+        }
+        let observed = Observed::Preparing(Progress::Starting);
+        let tracked = Tracked { gpus: assignment.gpus.clone(), observed, order: Order::Run };
+        self.tracked.insert(assignment.id, tracked);
+        Some(Action::Supervise(assignment))
+    }
+
+    fn holds_any(&self, gpus: &[GpuUuid]) -> bool {
+        let live = self.tracked.values().filter(|tracked| !tracked.has_ended());
+        live.flat_map(|tracked| &tracked.gpus).any(|gpu| gpus.contains(gpu))
+    }
+
+    pub fn running(&self) -> Vec<(AttemptId, Vec<GpuUuid>)> {
+        let running = self.tracked.iter();
+        let running = running.filter(|(_, t)| matches!(t.observed, Observed::Running { .. }));
+        running.map(|(id, tracked)| (*id, tracked.gpus.clone())).collect()
+    }
+
+    pub fn report(&self) -> Vec<(AttemptId, Observed)> {
+        let waiting =
+            if self.surveyed { Progress::WaitingForGpus } else { Progress::WaitingForDocker };
+        let all = self.desired.keys().map(|id| match self.tracked.get(id) {
+            Some(tracked) => (*id, tracked.observed.clone()),
+            None => (*id, Observed::Preparing(waiting.clone())),
+        });
+        let (mut ended, live): (Vec<_>, Vec<_>) =
+            all.partition(|(_, observed)| matches!(observed, Observed::Ended(_)));
+        ended.truncate(ENDINGS_PER_REPORT);
+        [ended, live].concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use remuda_common::{control::Ended, ending::Exit, telemetry::AgentId, units::Span};
+
+    use super::*;
+
+    fn attempt(job: u64, gpu: &str) -> Assignment {
+        let (id, gpus) = (format!("{job}-0-1").parse().unwrap(), vec![gpu.parse().unwrap()]);
+        Assignment { id, gpus, started: false, stop: false, grace: Span(30) }
+    }
+
+    fn set(sequence: u64, attempts: &[&Assignment]) -> DesiredSet {
+        DesiredSet {
+            cluster: "c".parse().unwrap(),
+            agent: AgentId { install: String::new(), run: String::new() },
+            generation: Generation { incarnation: 1, sequence },
+            attempts: attempts.iter().copied().cloned().collect(),
+        }
+    }
+
+    fn exited() -> Observed {
+        Observed::Ended(Ended::without_running(Exit::Finished { code: 0 }))
+    }
+
+    #[test]
+    fn repeated_and_late_sets_start_nothing_twice() {
+        let (mut node, job) = (Reconciler::default(), attempt(1, "g0"));
+        node.desire(set(5, &[&job]));
+        assert_eq!(node.plan(), [], "nothing starts before Docker has been asked");
+        node.survey(Vec::new());
+        assert_eq!(node.plan(), [Action::Supervise(job.clone())]);
+
+        node.observe(job.id, exited());
+        node.desire(set(5, &[&job]));
+        assert_eq!(node.plan(), [], "the result stays until it is acknowledged");
+        node.desire(set(6, &[]));
+        assert_eq!(node.plan(), [Action::Order(job.id, Order::Remove)]);
+        node.removed(job.id);
+        node.desire(set(5, &[&job]));
+        assert_eq!(node.plan(), []);
+    }
+
+    #[test]
+    fn s6_a_gpu_is_not_given_again_until_its_container_has_exited() {
+        let (mut node, old, new) = (Reconciler::default(), attempt(1, "g0"), attempt(2, "g0"));
+        node.desire(set(9, &[&new]));
+        node.survey(vec![old.clone()]);
+        assert_eq!(
+            node.plan(),
+            [Action::Supervise(old.clone()), Action::Order(old.id, Order::Stop)]
+        );
+        assert_eq!(node.report(), [(new.id, Observed::Preparing(Progress::WaitingForGpus))]);
+
+        node.observe(old.id, exited());
+        assert_eq!(node.plan(), [Action::Supervise(new), Action::Order(old.id, Order::Remove)]);
+    }
+
+    #[test]
+    fn nothing_is_stopped_before_the_coordinator_has_spoken() {
+        let (mut node, job) = (Reconciler::default(), attempt(1, "g0"));
+        node.survey(vec![job.clone()]);
+        assert_eq!(node.plan(), []);
+        node.desire(set(1, &[&job]));
+        assert_eq!(node.plan(), [Action::Supervise(job)]);
+    }
+}

@@ -1,0 +1,258 @@
+//! Sees one attempt through, from whatever state its container is in.
+//!
+//! No reply from Docker is taken as the truth about a container: a call can fail after it has
+//! worked. Each step ends by inspecting, and an engine that does not answer means "unknown".
+
+use std::{future::pending, sync::Arc, time::Duration};
+
+use bollard::models::{ContainerState, ContainerStateStatusEnum as Status};
+use remuda_common::{
+    control::{Assignment, Ended, Observed, Progress},
+    ending::Exit,
+    ids::AttemptId,
+    time::Timestamp,
+};
+use remuda_init::verdict::{self, Verdict};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, sleep, sleep_until},
+};
+
+use crate::{
+    Node,
+    docker::{self, Owner},
+    failure::Failure,
+    launcher, off_thread,
+    reconciler::Order,
+    store::{AttemptFolder, if_present},
+};
+
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+const PROGRESS_EVERY: Duration = Duration::from_millis(250);
+const MOST_STARTS: u32 = 3;
+
+pub(crate) enum News {
+    Observed(AttemptId, Observed),
+    Removed(AttemptId),
+}
+
+pub(crate) struct Supervisor {
+    node: Arc<Node>,
+    owner: Owner,
+    assignment: Assignment,
+    orders: watch::Receiver<Order>,
+    news: mpsc::Sender<News>,
+    name: String,
+    folder: AttemptFolder,
+    /// How often this run of the agent has tried to start it, and why the last try failed.
+    starts: u32,
+    failure: Option<Failure>,
+    /// Set once SIGTERM has been sent.
+    kill_at: Option<Instant>,
+}
+
+fn moment(text: Option<&String>) -> Option<Timestamp> {
+    text?.parse().ok()
+}
+
+impl Supervisor {
+    pub fn new(
+        node: Arc<Node>,
+        owner: Owner,
+        assignment: Assignment,
+        orders: watch::Receiver<Order>,
+        news: mpsc::Sender<News>,
+    ) -> Self {
+        let (name, folder) =
+            (owner.container_name(assignment.id), node.store.attempt(assignment.id));
+        Self {
+            node,
+            owner,
+            assignment,
+            orders,
+            news,
+            name,
+            folder,
+            starts: 0,
+            failure: None,
+            kill_at: None,
+        }
+    }
+
+    pub async fn run(mut self) {
+        let ended = self.until_done(Self::step).await;
+        if matches!(ended.exit, Exit::NodeFault { .. }) {
+            tracing::warn!(attempt = %self.assignment.id, "could not start: {:?}", ended.exit);
+            self.node.recheck.notify_one();
+        }
+        let has_log = ended.log_bytes.0 > 0;
+        self.tell(Observed::Ended(ended)).await;
+        self.ordered(Order::Remove).await;
+        self.until_done(async |this| Ok(Some(this.node.engine.remove(&this.name).await?))).await;
+
+        let folder = self.folder.clone();
+        let cleared =
+            off_thread(move || folder.clear().and(if has_log { Ok(()) } else { folder.remove() }));
+        if let Err(error) = cleared.await {
+            tracing::warn!(attempt = %self.assignment.id, "cannot remove its files: {error}");
+        }
+        if has_log {
+            self.node.logs.keep(self.assignment.id);
+        }
+        self.send(News::Removed(self.assignment.id)).await;
+    }
+
+    async fn until_done<T>(
+        &mut self,
+        step: impl AsyncFn(&mut Self) -> anyhow::Result<Option<T>>,
+    ) -> T {
+        let mut last_error = String::new();
+        loop {
+            match step(self).await {
+                Ok(Some(done)) => return done,
+                Ok(None) => last_error.clear(),
+                Err(error) => {
+                    if std::mem::replace(&mut last_error, format!("{error:#}")) != last_error {
+                        tracing::warn!(attempt = %self.assignment.id, "will try again: {last_error}");
+                        self.node.recheck.notify_one();
+                    }
+                    sleep(RETRY_AFTER).await;
+                }
+            }
+        }
+    }
+
+    async fn step(&mut self) -> anyhow::Result<Option<Ended>> {
+        let state = match self.node.engine.inspect(&self.name).await {
+            Ok(state) => state,
+            Err(error) => return self.engine_failed(error).await.map(Some),
+        };
+        let Some(state) = state else { return self.without_container().await };
+        match state.status {
+            Some(Status::CREATED) => {
+                // Its pins may not have survived, so it is made afresh.
+                self.node.engine.remove(&self.name).await?;
+                let log = self.folder.log();
+                off_thread(move || if_present(verdict::withdraw(&log))).await?;
+            }
+            Some(Status::EXITED | Status::DEAD | Status::REMOVING) => {
+                return self.exited(Some(&state)).await.map(Some);
+            }
+            _ => {
+                let since = moment(state.started_at.as_ref()).unwrap_or_else(crate::now);
+                self.tell(Observed::Running { since }).await;
+                self.watch().await?;
+            }
+        }
+        Ok(None)
+    }
+
+    /// An attempt that surely never ran goes back to the queue. Any other waits for Docker.
+    async fn engine_failed(&mut self, error: docker::Error) -> anyhow::Result<Ended> {
+        if !self.assignment.started && self.verdict().await? == Verdict::NeverStarted {
+            return Ok(Ended::without_running(Failure::Node(error.to_string()).into()));
+        }
+        Err(error.into())
+    }
+
+    async fn verdict(&self) -> std::io::Result<Verdict> {
+        let log = self.folder.log();
+        off_thread(move || verdict::read(&log)).await
+    }
+
+    async fn without_container(&mut self) -> anyhow::Result<Option<Ended>> {
+        let stopped = self.assignment.stop || *self.orders.borrow() >= Order::Stop;
+        if stopped || self.assignment.started || self.verdict().await? != Verdict::NeverStarted {
+            return self.exited(None).await.map(Some);
+        }
+        match self.failure.take() {
+            Some(Failure::Passing(_)) | None if self.starts < MOST_STARTS => {}
+            failure => {
+                let vanished = || Failure::Node("its container keeps disappearing".to_owned());
+                return Ok(Some(Ended::without_running(failure.unwrap_or_else(vanished).into())));
+            }
+        }
+        self.starts += 1;
+        self.failure = self.launch().await.err();
+        Ok(None)
+    }
+
+    async fn launch(&self) -> Result<(), Failure> {
+        let mut shown: Option<Instant> = None;
+        let show = |progress| {
+            let news = News::Observed(self.assignment.id, Observed::Preparing(progress));
+            // Progress that does not fit is dropped: newer progress will follow.
+            if shown.is_none_or(|at| at.elapsed() >= PROGRESS_EVERY)
+                && self.news.try_send(news).is_ok()
+            {
+                shown = Some(Instant::now());
+            }
+        };
+        let (node, owner, assignment) = (&self.node, &self.owner, &self.assignment);
+        let prepared = tokio::select! {
+            prepared = launcher::prepare(node, owner, assignment, show) => prepared?,
+            () = self.ordered(Order::Stop) => return Ok(()),
+        };
+        if shown.is_some() {
+            self.tell(Observed::Preparing(Progress::Starting)).await;
+        }
+        launcher::start(node, owner, assignment, prepared).await
+    }
+
+    /// Until the container exits, or until one step of stopping it has been taken.
+    async fn watch(&mut self) -> Result<(), docker::Error> {
+        let engine = &self.node.engine;
+        let next_signal = async {
+            match self.kill_at {
+                None => self.ordered(Order::Stop).await,
+                Some(kill_at) => sleep_until(kill_at).await,
+            }
+        };
+        tokio::select! {
+            exited = engine.wait(&self.name) => return exited,
+            () = next_signal => {}
+        }
+        let (signal, patience) = match self.kill_at {
+            None => ("SIGTERM", self.assignment.grace.duration()),
+            Some(_) => ("SIGKILL", Duration::from_secs(10)),
+        };
+        engine.signal(&self.name, signal).await?;
+        self.kill_at = Some(Instant::now() + patience);
+        Ok(())
+    }
+
+    async fn exited(&self, state: Option<&ContainerState>) -> anyhow::Result<Ended> {
+        let out_of_memory = state.is_some_and(|state| state.oom_killed == Some(true));
+        let code = state.and_then(|state| state.exit_code?.try_into().ok());
+        let exit = match (self.verdict().await?, code) {
+            // A job may lose a worker to its memory limit, recover, and end well or be cancelled.
+            (Verdict::Finished(code @ 1..), _) if out_of_memory => Exit::OutOfMemory { code },
+            (Verdict::Finished(code), _) => Exit::Finished { code },
+            (_, Some(code)) if out_of_memory && self.kill_at.is_none() => {
+                Exit::OutOfMemory { code }
+            }
+            (_, code) => Exit::Interrupted { code },
+        };
+        let ran =
+            state.and_then(|s| moment(s.started_at.as_ref()).zip(moment(s.finished_at.as_ref())));
+        let folder = self.folder.clone();
+        Ok(Ended { exit, ran, log_bytes: off_thread(move || folder.log_bytes()).await? })
+    }
+
+    /// Never returns once the agent is shutting down, which must leave containers as they are.
+    async fn ordered(&self, order: Order) {
+        if self.orders.clone().wait_for(|given| *given >= order).await.is_err() {
+            pending::<()>().await;
+        }
+    }
+
+    async fn tell(&self, observed: Observed) {
+        self.send(News::Observed(self.assignment.id, observed)).await;
+    }
+
+    async fn send(&self, news: News) {
+        if self.news.send(news).await.is_err() {
+            pending::<()>().await;
+        }
+    }
+}
