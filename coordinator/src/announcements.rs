@@ -1,0 +1,72 @@
+//! Tells monitoring tools what has changed, and how the cluster stands.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use remuda_common::{
+    api::JobState,
+    ending::Exit,
+    subjects,
+    telemetry::{ClusterUsage, JobEvent, NodeEvent, SCHEMA},
+    time::Timestamp,
+};
+use remuda_scheduler::{Event, Job, Scheduler};
+
+use crate::{
+    bus::Bus,
+    fold::Change,
+    leader::{Clock, Handle},
+};
+
+const TOTALS_EVERY: Duration = Duration::from_secs(15);
+
+/// Taken from the event and not from the job, which may have moved on within the same round.
+fn change_of_state(event: &Event, job: &Job) -> Option<(JobState, String)> {
+    Some(match event {
+        Event::JobSubmitted { .. } => (JobState::Pending, "submitted".to_owned()),
+        Event::JobPlaced { grants, .. } => {
+            let nodes: Vec<&str> = grants.iter().map(|grant| grant.node.as_str()).collect();
+            (JobState::Starting, format!("placed on {}", nodes.join(", ")))
+        }
+        Event::AttemptStarted { .. } => (JobState::Running, "started".to_owned()),
+        Event::AttemptEnded { ending: Some(ending), .. } | Event::JobWithdrawn { ending, .. } => {
+            (job.state(), ending.to_string())
+        }
+        Event::AttemptEnded { exit: Exit::NodeFault { detail }, .. } => {
+            (JobState::Pending, format!("requeued: {detail}"))
+        }
+        _ => return None,
+    })
+}
+
+pub(crate) async fn publish(bus: &Bus, scheduler: &Scheduler, time: Timestamp, changes: &[Change]) {
+    let mut nodes = BTreeSet::new();
+    for change in changes {
+        let Change::Decided { event, .. } = change else { continue };
+        nodes.extend(event.node());
+        if let Some(job) = event.job().and_then(|id| scheduler.state().job(id))
+            && let Some((state, reason)) = change_of_state(event, job)
+        {
+            let user = job.accepted.user.name.clone();
+            let message = JobEvent { schema: SCHEMA, time, job: job.id, user, state, reason };
+            bus.publish(subjects::job_events(job.id), &message).await;
+        }
+    }
+    for view in nodes.into_iter().filter_map(|name| scheduler.node(name)) {
+        let subject = subjects::NODE_EVENTS.of(&view.name);
+        let (node, state, reason) = (view.name, view.state, view.reason);
+        bus.publish(subject, &NodeEvent { schema: SCHEMA, time, node, state, reason }).await;
+    }
+}
+
+pub(crate) async fn publish_totals(bus: Bus, leader: Handle, clock: Clock) -> anyhow::Result<()> {
+    loop {
+        match leader.read(|cluster| cluster.scheduler.totals()).await {
+            Ok(totals) => {
+                let message = ClusterUsage { schema: SCHEMA, time: clock.now(), totals };
+                bus.publish(subjects::CLUSTER_USAGE.to_owned(), &message).await;
+            }
+            Err(error) => tracing::debug!("no totals this time: {error}"),
+        }
+        tokio::time::sleep(TOTALS_EVERY).await;
+    }
+}

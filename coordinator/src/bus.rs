@@ -1,0 +1,87 @@
+//! The coordinator's connection to NATS.
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use async_nats::{Client, ConnectOptions, Event, connection::State};
+use remuda_common::{control::BusLogin, units::Bytes};
+use serde::Serialize;
+use tokio::sync::Notify;
+
+use crate::nats_config::{LEAST_VERSION, is_new_enough};
+
+/// A node's largest desired set, and one frame of a log, must each fit one message.
+const LEAST_MAX_PAYLOAD: Bytes = Bytes::kib(128);
+const LARGEST_RECORD: Bytes = Bytes::kib(512);
+
+#[derive(Clone)]
+pub(crate) struct Bus {
+    pub client: Client,
+    pub reconnected: Arc<Notify>,
+    url: Arc<str>,
+}
+
+impl Bus {
+    pub async fn connect(login: &BusLogin) -> anyhow::Result<Self> {
+        let reconnected = Arc::new(Notify::new());
+        let notify = reconnected.clone();
+        let client =
+            ConnectOptions::with_user_and_password(login.user.clone(), login.password.clone())
+                .name("remuda coordinator")
+                .ping_interval(Duration::from_secs(5))
+                .reconnect_delay_callback(|tries| Duration::from_millis(100 * tries.min(5) as u64))
+                .event_callback(move |event| {
+                    match event {
+                        Event::Connected => notify.notify_one(),
+                        Event::ClientError(error) => tracing::debug!("NATS: {error}"),
+                        other => tracing::warn!("NATS: {other}"),
+                    }
+                    std::future::ready(())
+                })
+                .connect(&login.url)
+                .await
+                .with_context(|| format!("cannot connect to NATS at {}", login.url))?;
+        let (version, [major, minor, patch]) = (client.server_info().version, LEAST_VERSION);
+        ensure!(
+            is_new_enough(&version),
+            "nats-server {version} is too old: remuda needs {major}.{minor}.{patch} or later"
+        );
+        ensure!(
+            Bytes::of(client.max_payload()) >= LEAST_MAX_PAYLOAD,
+            "nats-server's max_payload is too small: remuda needs at least {LEAST_MAX_PAYLOAD}"
+        );
+        Ok(Self { client, reconnected, url: login.url.as_str().into() })
+    }
+
+    /// Why nothing can be sent, if that is so.
+    pub fn outage(&self) -> Option<String> {
+        (self.client.connection_state() != State::Connected)
+            .then(|| format!("NATS is down: the coordinator cannot reach it at {}", self.url))
+    }
+
+    pub fn times_connected(&self) -> u64 {
+        self.client.statistics().connects.load(Ordering::Relaxed)
+    }
+
+    /// What one stored message may hold, with room left for its envelope. The server drops the
+    /// connection of a client that sends more than its `max_payload`.
+    pub fn record_room(&self) -> usize {
+        LARGEST_RECORD.length().min(self.client.max_payload()).saturating_sub(4096)
+    }
+
+    /// For messages that may be lost: they are repeated, or are only news.
+    pub async fn publish(&self, subject: String, message: &impl Serialize) {
+        let send = async {
+            let payload = serde_json::to_vec(message)?;
+            anyhow::Ok(self.client.publish(subject.clone(), payload.into()).await?)
+        };
+        if self.outage().is_none()
+            && let Err(error) = send.await
+        {
+            tracing::warn!("cannot publish on {subject}: {error}");
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! All that the leader knows, and the changes that people ask of it. No I/O.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use remuda_common::{
+    api::User,
+    control::{Observed, Report},
+    ids::{IdempotencyKey, JobId, NodeName},
+    mistake::Mistake,
+    spec::Accepted,
+    telemetry::Heartbeat,
+    time::Timestamp,
+    units::Bytes,
+};
+use remuda_scheduler::{Input, Job, Scheduler};
+use tokio::sync::watch;
+
+use crate::{
+    accounts::TokenHash,
+    agents::Agents,
+    fold::{Change, Receipt, Registry},
+};
+
+/// All unfinished jobs together. Three snapshots of them must fit their stream.
+const QUEUE_LIMIT: Bytes = Bytes::mib(512);
+/// About what a job's record adds to its spec.
+const JOB_OVERHEAD: usize = 1024;
+
+pub(crate) struct Cluster {
+    pub scheduler: Scheduler,
+    pub registry: Registry,
+    pub agents: Agents,
+    /// Applied here, and not yet in the journal.
+    unwritten: Vec<Change>,
+    /// Dropping a sender wakes those who watch its job.
+    watchers: BTreeMap<JobId, watch::Sender<()>>,
+    /// Jobs whose watchers are to be woken once this round is written.
+    stirred: BTreeSet<JobId>,
+    queue_size: Bytes,
+}
+
+/// A submission that has passed the checks that need no state.
+pub(crate) struct Ticket {
+    pub accepted: Arc<Accepted>,
+    pub wait_for_nodes: bool,
+    /// With the checksum of the request.
+    pub key: Option<(IdempotencyKey, u32)>,
+}
+
+pub(crate) fn stored_size(accepted: &Accepted) -> Bytes {
+    Bytes::of(serde_json::to_vec(accepted).map_or(0, |json| json.len()) + JOB_OVERHEAD)
+}
+
+impl Cluster {
+    pub fn new(scheduler: Scheduler, registry: Registry, agents: Agents) -> Self {
+        let jobs = scheduler.state().jobs_after(JobId(0));
+        let queue_size = Bytes(jobs.map(|job| stored_size(&job.accepted).0).sum());
+        let (unwritten, watchers, stirred) = Default::default();
+        Self { scheduler, registry, agents, unwritten, watchers, stirred, queue_size }
+    }
+
+    pub fn submit(&mut self, now: Timestamp, ticket: Ticket) -> Result<JobId, Mistake> {
+        let user = ticket.accepted.user.name.clone();
+        if let Some((key, checksum)) = &ticket.key
+            && let Some(receipt) = self.registry.receipts.find(&user, key)
+        {
+            if receipt.checksum != *checksum {
+                let fault =
+                    format!("the key {key} was used for job {}, which differs", receipt.job);
+                return Err(Mistake::new(fault).hint("give each job a key of its own"));
+            }
+            return Ok(receipt.job);
+        }
+        if self.queue_size >= QUEUE_LIMIT {
+            return Err(Mistake::new(format!("the queue is full: its jobs take {QUEUE_LIMIT}"))
+                .hint("wait for some to end, or cancel some"));
+        }
+        let size = stored_size(&ticket.accepted);
+        let job = self.scheduler.submit(now, ticket.accepted, ticket.wait_for_nodes)?;
+        self.queue_size += size;
+        self.collect(ticket.key.map(|(key, checksum)| Receipt { user, key, checksum, job }));
+        Ok(job)
+    }
+
+    pub fn handle(&mut self, now: Timestamp, input: Input) {
+        self.scheduler.handle(now, input);
+        self.collect(None);
+    }
+
+    pub fn advance(&mut self, now: Timestamp) {
+        self.scheduler.advance(now);
+        self.collect(None);
+    }
+
+    pub fn heartbeat(&mut self, now: Timestamp, node: NodeName, heartbeat: Heartbeat) {
+        if self.agents.admit(now, &node, &heartbeat.agent) {
+            self.handle(now, Input::Heartbeat { node, inventory: heartbeat.inventory });
+        }
+    }
+
+    pub fn report(&mut self, now: Timestamp, node: NodeName, report: Report) {
+        if self.agents.admit(now, &node, &report.agent) {
+            self.agents.acknowledged(&node, report.generation);
+            let preparing = report.attempts.iter();
+            let preparing = preparing.filter(|(_, seen)| matches!(seen, Observed::Preparing(_)));
+            self.stirred.extend(preparing.map(|(attempt, _)| attempt.job));
+            self.handle(now, Input::Report { node, attempts: report.attempts });
+        }
+    }
+
+    pub fn set_user(&mut self, user: User, token: TokenHash) {
+        self.record(Change::UserSet { user, token });
+    }
+
+    /// Drops the first `count` jobs ever to finish, which history now holds.
+    pub fn forget_finished(&mut self, count: u64) {
+        let is_copied = |job: &&Job| job.finish.as_ref().is_some_and(|end| end.ordinal <= count);
+        for job in self.scheduler.state().finished_jobs().take_while(is_copied) {
+            self.queue_size -= stored_size(&job.accepted);
+        }
+        self.scheduler.forget_finished(count);
+    }
+
+    /// A receiver that closes when the job next changes. A finished job never does.
+    pub fn watch(&mut self, id: JobId) -> Option<watch::Receiver<()>> {
+        self.scheduler.state().job(id).filter(|job| job.finish.is_none())?;
+        Some(self.watchers.entry(id).or_default().subscribe())
+    }
+
+    pub fn take_unwritten(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.unwritten)
+    }
+
+    pub fn wake_watchers(&mut self) {
+        for job in std::mem::take(&mut self.stirred) {
+            self.watchers.remove(&job);
+        }
+    }
+
+    /// Called after each step, while a job that has been requeued still names the node it left.
+    fn collect(&mut self, mut receipt: Option<Receipt>) {
+        for event in self.scheduler.take_events() {
+            if let Some(job) = event.job().and_then(|id| self.scheduler.state().job(id)) {
+                self.stirred.insert(job.id);
+                job.attempts.iter().for_each(|attempt| self.agents.changed(&attempt.grant.node));
+            }
+            self.record(Change::Decided { event, receipt: receipt.take() });
+        }
+    }
+
+    fn record(&mut self, change: Change) {
+        self.registry.apply(&change);
+        self.unwritten.push(change);
+    }
+}

@@ -1,0 +1,190 @@
+//! Finished jobs. They are copied, in the order that they finished, to a stream, and SQLite
+//! indexes that stream. The index holds nothing of its own, so it can always be deleted.
+
+use std::{
+    path::Path,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use anyhow::Context;
+use futures_util::TryStreamExt;
+use remuda_common::{
+    ids::{JobId, UserName},
+    units::Bytes,
+};
+use remuda_scheduler::Job;
+use rusqlite::{Connection, params};
+
+use crate::{
+    bus::Bus,
+    leader::Handle,
+    stream::{Stream, Superseded, WhenFull, pack, seal, unseal},
+};
+
+const LIMIT: Bytes = Bytes::gib(2);
+const JOBS_PER_COPY: usize = 1024;
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+const SCHEMA: &str = "
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = NORMAL;
+    PRAGMA user_version = 1;
+    CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, user TEXT NOT NULL, job TEXT NOT NULL);
+    CREATE INDEX IF NOT EXISTS jobs_by_user ON jobs (user, id);
+    CREATE TABLE IF NOT EXISTS progress (sequence INTEGER NOT NULL, ordinal INTEGER NOT NULL);
+    INSERT INTO progress SELECT 0, 0 WHERE NOT EXISTS (SELECT * FROM progress);
+";
+
+/// How far the index has read the stream, and the ordinal of the last job there.
+#[derive(Clone, Copy)]
+struct Progress {
+    sequence: u64,
+    ordinal: u64,
+}
+
+pub(crate) struct History {
+    stream: Stream,
+    index: Arc<Mutex<Connection>>,
+}
+
+fn ordinal(job: &Job) -> u64 {
+    job.finish.as_ref().map_or(0, |finish| finish.ordinal)
+}
+
+fn as_key(id: JobId) -> i64 {
+    id.0.try_into().unwrap_or(i64::MAX)
+}
+
+impl History {
+    pub async fn open(bus: &Bus, path: &Path) -> anyhow::Result<Self> {
+        let stream = Stream::open(bus, "history", LIMIT, WhenFull::DropOldest).await?;
+        let file = path.to_owned();
+        let open = tokio::task::spawn_blocking(move || {
+            let index = Connection::open(file)?;
+            index.execute_batch(SCHEMA).map(|()| index)
+        });
+        let index = open.await?.with_context(|| {
+            format!(
+                "cannot open {}; if it is damaged, delete it to have it rebuilt",
+                path.display()
+            )
+        })?;
+        let history = Self { stream, index: Arc::new(Mutex::new(index)) };
+        history.catch_up().await.context("cannot index the history")?;
+        Ok(history)
+    }
+
+    async fn with_index<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Connection) -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let index = self.index.clone();
+        let work = move || work(&mut index.lock().unwrap_or_else(PoisonError::into_inner));
+        tokio::task::spawn_blocking(work).await?
+    }
+
+    pub async fn job(&self, id: JobId) -> anyhow::Result<Option<Job>> {
+        let next = self.jobs(None, JobId(id.0.saturating_sub(1)), 1, |job| job).await?;
+        Ok(next.into_iter().find(|job| job.id == id))
+    }
+
+    /// Jobs with an id above `after`, in order, each cut down by `keep`.
+    pub async fn jobs<T: Send + 'static>(
+        &self,
+        user: Option<UserName>,
+        after: JobId,
+        limit: usize,
+        keep: fn(Job) -> T,
+    ) -> anyhow::Result<Vec<T>> {
+        self.with_index(move |index| {
+            let whose = if user.is_some() { "user = ?1" } else { "?1 IS NULL" };
+            let query =
+                format!("SELECT job FROM jobs WHERE {whose} AND id > ?2 ORDER BY id LIMIT ?3");
+            let mut query = index.prepare_cached(&query)?;
+            let values =
+                params![user.as_ref().map(UserName::as_str), as_key(after), i64::try_from(limit)?];
+            let rows = query.query_map(values, |row| row.get::<_, String>(0))?;
+            rows.map(|json| Ok(keep(serde_json::from_str(&json?)?))).collect()
+        })
+        .await
+    }
+
+    async fn catch_up(&self) -> anyhow::Result<Progress> {
+        let read = |row: &rusqlite::Row<'_>| {
+            let [sequence, ordinal] = [row.get(0)?, row.get(1)?].map(i64::unsigned_abs);
+            Ok(Progress { sequence, ordinal })
+        };
+        let query = "SELECT sequence, ordinal FROM progress";
+        let mut progress =
+            self.with_index(move |index| Ok(index.query_row(query, [], read)?)).await?;
+        let (first, last) = self.stream.bounds().await?;
+        let mut records = self.stream.read(first.max(progress.sequence + 1)..=last);
+        while let Some((sequence, sealed)) = records.try_next().await? {
+            progress = self.with_index(move |index| add_record(index, sequence, &sealed)).await?;
+        }
+        Ok(progress)
+    }
+
+    /// Moves finished jobs out of the leader's state, for ever.
+    pub async fn archive(&self, leader: &Handle) -> anyhow::Result<()> {
+        loop {
+            match self.archive_some(leader).await {
+                Ok(0) => leader.job_finished.notified().await,
+                Ok(_) => {}
+                Err(error) if error.is::<Superseded>() => return Err(error),
+                Err(error) => {
+                    if leader.trouble().is_none() {
+                        tracing::warn!("cannot copy finished jobs to history yet: {error:#}");
+                    }
+                    tokio::time::sleep(RETRY_AFTER).await;
+                }
+            }
+        }
+    }
+
+    async fn archive_some(&self, leader: &Handle) -> anyhow::Result<usize> {
+        let finished = leader.read(|cluster| {
+            cluster.scheduler.state().finished_jobs().take(JOBS_PER_COPY).cloned().collect()
+        });
+        let mut jobs: Vec<Job> = finished.await?;
+        let count = jobs.len();
+        if count == 0 {
+            return Ok(0);
+        }
+        // After a restart the journal brings back jobs that were copied already.
+        let Progress { mut sequence, ordinal: copied } = self.catch_up().await?;
+        jobs.retain(|job| ordinal(job) > copied);
+        let mut encoded = Vec::new();
+        for mut job in jobs {
+            // It often holds secrets, and nothing needs it any more.
+            Arc::make_mut(&mut job.accepted).inherited_env.clear();
+            encoded.push(serde_json::to_string(&job)?);
+        }
+        for record in pack(encoded, self.stream.bus.record_room()) {
+            sequence = self.stream.append("jobs", sequence, seal(record.as_bytes())).await?;
+        }
+        let indexed = self.catch_up().await?.ordinal;
+        leader.tell(move |cluster, _| cluster.forget_finished(indexed)).await?;
+        Ok(count)
+    }
+}
+
+fn add_record(index: &mut Connection, sequence: u64, sealed: &[u8]) -> anyhow::Result<Progress> {
+    let content =
+        unseal(sealed).with_context(|| format!("history record {sequence} is damaged"))?;
+    let jobs: Vec<Job> = serde_json::from_slice(content)?;
+    let ordinal = jobs.last().map_or(0, ordinal);
+    let transaction = index.transaction()?;
+    for job in &jobs {
+        let values =
+            params![as_key(job.id), job.accepted.user.name.as_str(), serde_json::to_string(job)?];
+        transaction
+            .prepare_cached("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)")?
+            .execute(values)?;
+    }
+    let values = [i64::try_from(sequence)?, i64::try_from(ordinal)?];
+    transaction.execute("UPDATE progress SET sequence = ?, ordinal = ?", values)?;
+    transaction.commit()?;
+    Ok(Progress { sequence, ordinal })
+}

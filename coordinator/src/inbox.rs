@@ -1,0 +1,122 @@
+//! Hears the agents. A message is from the node that its subject names, whatever it says inside.
+
+use std::sync::Arc;
+
+use async_nats::{Message, Subscriber};
+use futures_util::StreamExt;
+use remuda_common::{
+    control::{Launch, Report},
+    ids::{AttemptId, NodeName},
+    subjects::{self, PerNode},
+    telemetry::{Heartbeat, NodeUsage},
+};
+use remuda_scheduler::{Input, Load, State};
+use serde::de::DeserializeOwned;
+
+use crate::{Services, config::Config, intake, stream::Superseded};
+
+const LAUNCHES_AT_ONCE: usize = 256;
+
+/// Made before the leader calls the roll, so that no answer is missed.
+pub(crate) struct Inbox {
+    heartbeats: Subscriber,
+    reports: Subscriber,
+    usage: Subscriber,
+    launches: Subscriber,
+    roll_calls: Subscriber,
+}
+
+fn decode<T: DeserializeOwned>(family: PerNode, message: &Message) -> Option<(NodeName, T)> {
+    let subject = &message.subject;
+    let body = serde_json::from_slice(&message.payload);
+    let body =
+        body.inspect_err(|error| tracing::warn!("cannot read a message on {subject}: {error}"));
+    family.node_in(subject).zip(body.ok())
+}
+
+impl Inbox {
+    pub async fn open(client: &async_nats::Client) -> anyhow::Result<Self> {
+        Ok(Self {
+            heartbeats: client.subscribe(subjects::HEARTBEAT.all()).await?,
+            reports: client.subscribe(subjects::REPORT.all()).await?,
+            usage: client.subscribe(subjects::NODE_USAGE.all()).await?,
+            launches: client.subscribe(subjects::LAUNCH.all()).await?,
+            roll_calls: client.subscribe(subjects::ROLL_CALL).await?,
+        })
+    }
+
+    pub async fn run(mut self, services: Arc<Services>, epoch: u64) -> anyhow::Result<()> {
+        let (leader, services) = (&services.leader, &services);
+        let news = async {
+            loop {
+                tokio::select! {
+                    Some(message) = self.heartbeats.next() => {
+                        if let Some((node, beat)) = decode::<Heartbeat>(subjects::HEARTBEAT, &message) {
+                            leader.tell(|cluster, now| cluster.heartbeat(now, node, beat)).await?;
+                        }
+                    }
+                    Some(message) = self.reports.next() => {
+                        if let Some((node, report)) = decode::<Report>(subjects::REPORT, &message) {
+                            services.logs.collect(&node, &report.logs);
+                            leader.tell(|cluster, now| cluster.report(now, node, report)).await?;
+                        }
+                    }
+                    Some(message) = self.usage.next() => {
+                        if let Some((node, usage)) = decode::<NodeUsage>(subjects::NODE_USAGE, &message) {
+                            let input = Input::Load { node, load: Load { host: usage.host, gpus: usage.gpus } };
+                            leader.tell(|cluster, now| cluster.handle(now, input)).await?;
+                        }
+                    }
+                    // The journal would say so too, but only when this coordinator next writes.
+                    Some(call) = self.roll_calls.next() => {
+                        if serde_json::from_slice(&call.payload).is_ok_and(|theirs: u64| theirs > epoch) {
+                            return Err(Superseded.into());
+                        }
+                    }
+                    else => return Ok(()),
+                }
+            }
+        };
+        let answer = |request| answer_launch(services, request);
+        tokio::select! {
+            stopped = news => stopped,
+            () = self.launches.for_each_concurrent(LAUNCHES_AT_ONCE, answer) => Ok(()),
+        }
+    }
+}
+
+async fn answer_launch(services: &Arc<Services>, request: Message) {
+    let attempt = str::from_utf8(&request.payload).ok().and_then(|id| id.parse().ok());
+    let asked = subjects::LAUNCH.node_in(&request.subject).zip(attempt).zip(request.reply);
+    // The server does not check reply subjects, so a node could have its answer sent anywhere.
+    let is_own_inbox = |((node, _), reply): &((NodeName, _), async_nats::Subject)| {
+        reply.starts_with(&format!("{}.", subjects::NODE_INBOX.of(node)))
+    };
+    let Some(((node, attempt), reply)) = asked.filter(is_own_inbox) else {
+        tracing::warn!("ignoring a malformed request on {}", request.subject);
+        return;
+    };
+    let config = services.config.clone();
+    let found = services.leader.read(move |c| launch(c.scheduler.state(), &config, &node, attempt));
+    match found.await {
+        Ok(launch) => services.bus.publish(reply.into_string(), &launch).await,
+        Err(error) => tracing::debug!(%attempt, "its agent will ask again: {error}"),
+    }
+}
+
+fn launch(state: &State, config: &Config, node: &NodeName, id: AttemptId) -> Option<Launch> {
+    let (job, attempt) = state.live_attempt(id).filter(|(_, live)| live.grant.node == *node)?;
+    let accepted = &job.accepted;
+    let (role, index) = accepted.spec.tasks().nth(id.task as usize)?;
+    Some(Launch {
+        user: accepted.user.clone(),
+        role: role.clone(),
+        index,
+        inherited_env: accepted.inherited_env.clone(),
+        cpus: attempt.grant.cpus,
+        memory: attempt.grant.memory,
+        grace: accepted.spec.grace,
+        output: accepted.spec.output_of(job.id),
+        allowed: intake::allow_list(config, &accepted.user),
+    })
+}

@@ -1,0 +1,153 @@
+//! The coordinator: keeps the journal, hears the agents, runs the scheduler and serves REST.
+//!
+//! Internal to remuda.
+
+mod accounts;
+mod agents;
+mod announcements;
+mod bus;
+mod cluster;
+mod config;
+mod fold;
+mod history;
+mod inbox;
+mod intake;
+mod journal;
+mod leader;
+mod log_store;
+pub mod nats_config;
+mod rest;
+mod snapshots;
+mod stream;
+
+use std::{
+    fs::{self, DirBuilder},
+    io::{self, Write},
+    net::SocketAddr,
+    os::unix::fs::DirBuilderExt,
+    path::Path,
+    sync::Arc,
+};
+
+use anyhow::Context;
+use remuda_common::{
+    api::{AccessRole, User},
+    ids::{ClusterId, UserName},
+    mistake::Mistake,
+    spec::Identity,
+};
+use remuda_scheduler::Scheduler;
+use tokio::{net::TcpListener, task::JoinSet};
+
+pub use crate::config::{Config, DEFAULT_PORT, Limits};
+use crate::{
+    accounts::TokenHash,
+    agents::Agents,
+    bus::Bus,
+    cluster::Cluster,
+    history::History,
+    inbox::Inbox,
+    leader::{Clock, Handle, Leader},
+    log_store::LogStore,
+};
+
+/// What request handlers share.
+struct Services {
+    config: Arc<Config>,
+    cluster: ClusterId,
+    /// The admin whose token is kept in the state folder.
+    founder: UserName,
+    bus: Bus,
+    leader: Handle,
+    history: History,
+    logs: Arc<LogStore>,
+}
+
+/// A running coordinator. Dropping it stops it, and no job notices.
+pub struct Coordinator {
+    pub address: SocketAddr,
+    pub admin_token: String,
+    tasks: JoinSet<anyhow::Result<()>>,
+}
+
+pub async fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    match TcpListener::bind(address).await {
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+            let fault = format!("port {} is already in use on {}", address.port(), address.ip());
+            Err(Mistake::new(fault).hint("stop what holds it, or choose another port").into())
+        }
+        other => other.with_context(|| format!("cannot listen on {address}")),
+    }
+}
+
+impl Coordinator {
+    /// `founder` becomes an admin, with the token that the state folder holds.
+    pub async fn start(
+        config: Config,
+        listener: TcpListener,
+        founder: Identity,
+    ) -> anyhow::Result<Self> {
+        config.check()?;
+        let state_dir = config.state_dir.clone();
+        let admin_token = tokio::task::spawn_blocking(move || admin_token(&state_dir)).await?;
+        let admin_token =
+            admin_token.with_context(|| format!("cannot use {}", config.state_dir.display()))?;
+
+        let bus = Bus::connect(&config.nats).await?;
+        let found = journal::take_over(&bus).await?;
+        let index = config.state_dir.join(format!("history-{}.sqlite", found.cluster));
+        let history = History::open(&bus, &index).await?;
+        let logs = Arc::new(LogStore::open(&bus, config.limits.log_store).await?);
+        let inbox = Inbox::open(&bus.client).await?;
+
+        let (clock, limits, epoch) = (Clock::start(), config.limits, found.journal.sequence);
+        let scheduler = Scheduler::new(clock.now(), config.settings(), found.state);
+        let agents = Agents::new(found.cluster.clone(), found.incarnation, limits.suspect_after);
+        let cluster = Cluster::new(scheduler, found.registry, agents);
+        let (leader, handle) = Leader::new(cluster, found.journal, clock);
+        let services = Arc::new(Services {
+            config: Arc::new(config),
+            cluster: found.cluster,
+            founder: founder.name.clone(),
+            bus: bus.clone(),
+            leader: handle.clone(),
+            history,
+            logs,
+        });
+
+        let mut tasks = JoinSet::new();
+        tasks.spawn(leader.run(found.snapshots, limits.snapshot_every));
+        tasks.spawn(inbox.run(services.clone(), epoch));
+        let (admin, token) =
+            (User { identity: founder, role: AccessRole::Admin }, TokenHash::of(&admin_token));
+        if handle.accounts.borrow().holder_of(&token) != Some(&admin) {
+            handle.change(|cluster, _| cluster.set_user(admin, token)).await?;
+        }
+        let address = listener.local_addr()?;
+        tasks.spawn(announcements::publish_totals(bus, handle, clock));
+        tasks.spawn(rest::serve(listener, services.clone()));
+        tasks.spawn(async move { services.history.archive(&services.leader).await });
+        Ok(Self { address, admin_token, tasks })
+    }
+
+    /// Waits until the coordinator cannot go on.
+    pub async fn failure(&mut self) -> anyhow::Error {
+        match self.tasks.join_next().await {
+            Some(Ok(Err(error))) => error,
+            Some(Err(panic)) => panic.into(),
+            _ => anyhow::anyhow!("the connection to NATS was closed"),
+        }
+    }
+}
+
+fn admin_token(state_dir: &Path) -> io::Result<String> {
+    DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
+    let path = state_dir.join("admin.token");
+    if !path.try_exists()? {
+        let mut file = tempfile::NamedTempFile::new_in(state_dir)?;
+        file.write_all(accounts::new_token().as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(&path)?;
+    }
+    Ok(fs::read_to_string(path)?.trim().to_owned())
+}

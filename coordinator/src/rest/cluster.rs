@@ -1,0 +1,70 @@
+//! Nodes, GPUs and the cluster as a whole.
+
+use axum::{Json, extract::State, http::StatusCode};
+use remuda_common::{
+    VERSION,
+    api::{GpuView, NodeState, NodeView, Status},
+    mistake::Mistake,
+};
+
+use super::{ApiError, Shared, access::Caller};
+use crate::Services;
+
+/// List the nodes
+#[utoipa::path(get, path = "/nodes", responses((status = 200, body = Vec<NodeView>)))]
+pub(super) async fn nodes(
+    State(services): Shared,
+    _: Caller,
+) -> Result<Json<Vec<NodeView>>, ApiError> {
+    Ok(Json(services.leader.read(|cluster| cluster.scheduler.nodes()).await?))
+}
+
+/// List the GPUs
+#[utoipa::path(get, path = "/gpus", responses((status = 200, body = Vec<GpuView>)))]
+pub(super) async fn gpus(
+    State(services): Shared,
+    _: Caller,
+) -> Result<Json<Vec<GpuView>>, ApiError> {
+    Ok(Json(services.leader.read(|cluster| cluster.scheduler.gpus()).await?))
+}
+
+/// Sum up the cluster
+#[utoipa::path(get, path = "/status", responses((status = 200, body = Status)))]
+pub(super) async fn status(
+    State(services): Shared,
+    caller: Caller,
+) -> Result<Json<Status>, ApiError> {
+    let look =
+        services.leader.read(|cluster| (cluster.scheduler.totals(), cluster.scheduler.nodes()));
+    let (totals, nodes) = look.await?;
+    let of_nodes = nodes.into_iter().filter_map(|node| match node.state {
+        // A machine that never had a GPU is no problem.
+        NodeState::Ready if node.gpus_total == 0 => None,
+        NodeState::Ready => Some(format!("{}: {}", node.name, node.reason?)),
+        _ => node.reason,
+    });
+    let full_disk = require_disk_space(&services).await.err().map(|error| error.1.message);
+    Ok(Json(Status {
+        cluster: services.cluster.clone(),
+        version: VERSION.to_owned(),
+        user: caller.name().clone(),
+        totals,
+        problems: services.leader.trouble().into_iter().chain(full_disk).chain(of_nodes).collect(),
+    }))
+}
+
+/// A full disk disables JetStream, so the last of the space is kept for work already accepted.
+pub(super) async fn require_disk_space(services: &Services) -> Result<(), ApiError> {
+    let (folder, least) =
+        (services.config.state_dir.clone(), services.config.limits.least_free_disk);
+    let measure = tokio::task::spawn_blocking(move || nix::sys::statvfs::statvfs(&folder));
+    let disk = async { anyhow::Ok(measure.await??) }.await?;
+    if disk.blocks_available().saturating_mul(disk.fragment_size()) >= least.0 {
+        return Ok(());
+    }
+    let folder = services.config.state_dir.display();
+    let mistake =
+        Mistake::new(format!("the coordinator's disk is full: {folder} has under {least} free"))
+            .hint("free some space; running jobs go on meanwhile");
+    Err(ApiError(StatusCode::INSUFFICIENT_STORAGE, mistake))
+}

@@ -1,0 +1,275 @@
+//! Submitting, listing, showing, watching and cancelling jobs.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use axum::{
+    Json,
+    body::Body,
+    extract::{
+        Path, Query, State,
+        rejection::{JsonRejection, PathRejection, QueryRejection},
+    },
+    http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+};
+use futures_util::stream;
+use remuda_common::{
+    api::{
+        DEFAULT_CLASS, JOBS_PER_PAGE, JobFilter, JobSummary, JobView, Plan, Submission, Submitted,
+    },
+    ids::JobId,
+    limits,
+    mistake::Mistake,
+    spec::Accepted,
+    units::Bytes,
+};
+use remuda_scheduler::{Input, Job, Scheduler};
+use tokio::sync::watch;
+
+use super::{ApiError, Shared, access::Caller, cluster::require_disk_space};
+use crate::{Services, cluster::Ticket, intake::Intake};
+
+/// Why a job waits can change with no event of its own. This also shows that the stream is alive.
+const REPEAT_AFTER: Duration = Duration::from_secs(2);
+
+pub(super) type JobPath = Result<Path<JobId>, PathRejection>;
+
+/// Closes when its job next changes.
+pub(super) struct NextChange(Option<watch::Receiver<()>>);
+
+impl NextChange {
+    pub async fn arrives(self) {
+        match self.0 {
+            Some(mut receiver) => drop(receiver.changed().await),
+            None => std::future::pending().await,
+        }
+    }
+}
+
+/// The leader is asked first: a job leaves it only once history has it.
+pub(super) async fn find<T: Send + 'static>(
+    services: &Services,
+    id: JobId,
+    describe: fn(&Job, Option<&Scheduler>) -> T,
+) -> Result<(T, NextChange), ApiError> {
+    let live = services.leader.read(move |cluster| {
+        let found = describe(cluster.scheduler.state().job(id)?, Some(&cluster.scheduler));
+        Some((found, NextChange(cluster.watch(id))))
+    });
+    if let Some(found) = live.await? {
+        return Ok(found);
+    }
+    let job = services.history.job(id).await?.ok_or_else(|| {
+        let hint = "`remuda jobs --finished` lists your jobs";
+        ApiError(StatusCode::NOT_FOUND, Mistake::new(format!("there is no job {id}")).hint(hint))
+    })?;
+    Ok((describe(&job, None), NextChange(None)))
+}
+
+async fn view(
+    services: &Services,
+    caller: &Caller,
+    id: JobId,
+) -> Result<(JobView, NextChange), ApiError> {
+    let describe = |job: &Job, live: Option<&Scheduler>| match live {
+        Some(scheduler) => scheduler.viewer().view(job),
+        None => job.view(),
+    };
+    let (mut view, change) = find(services, id, describe).await?;
+    view.spec.take_if(|_| !caller.acts_for(&view.summary.user));
+    Ok((view, change))
+}
+
+async fn accept(
+    services: &Services,
+    caller: Caller,
+    submission: Submission,
+) -> Result<(Accepted, Vec<String>), ApiError> {
+    let config = &services.config;
+    let from_cluster_machine =
+        match submission.origin.as_ref().map(|origin| origin.hostname.clone()) {
+            None => false,
+            Some(host)
+                if gethostname::gethostname() == *host || config.login_hosts.contains(&host) =>
+            {
+                true
+            }
+            Some(host) => {
+                services.leader.read(move |c| c.scheduler.state().has_hostname(&host)).await?
+            }
+        };
+    let largest = limits::JOB.min(Bytes::of(services.bus.record_room()).share(4, 5));
+    Ok(Intake { config, from_cluster_machine, largest }.accept(caller.0.identity, submission)?)
+}
+
+/// Submit a job
+///
+/// It is on disk when the answer comes. Repeating a request with its key makes no second job.
+#[utoipa::path(
+    post, path = "/jobs", request_body = Submission,
+    params(("Idempotency-Key" = Option<String>, Header)),
+    responses(
+        (status = 200, body = Submitted),
+        (status = 400, body = Mistake),
+        (status = 503, body = Mistake, description = "The outcome is unknown. Repeat the request."),
+    )
+)]
+pub(super) async fn submit(
+    State(services): Shared,
+    caller: Caller,
+    headers: HeaderMap,
+    body: Result<Json<Submission>, JsonRejection>,
+) -> Result<Json<Submitted>, ApiError> {
+    let Json(submission) = body?;
+    let key =
+        headers.get("idempotency-key").map(|key| String::from_utf8_lossy(key.as_bytes()).parse());
+    let checksum =
+        crc32fast::hash(&serde_json::to_vec(&submission.job).context("cannot encode a job")?);
+    let (key, wait_for_nodes) =
+        (key.transpose()?.map(|key| (key, checksum)), submission.wait_for_nodes);
+    let (accepted, notes) = accept(&services, caller, submission).await?;
+    require_disk_space(&services).await?;
+    let ticket = Ticket { accepted: Arc::new(accepted), wait_for_nodes, key };
+    let id = services.leader.change(|cluster, now| cluster.submit(now, ticket)).await??;
+    Ok(Json(Submitted { id, notes }))
+}
+
+/// Show how a job would be understood, and submit nothing
+#[utoipa::path(
+    post, path = "/jobs/plan", request_body = Submission,
+    responses((status = 200, body = Plan), (status = 400, body = Mistake))
+)]
+pub(super) async fn plan(
+    State(services): Shared,
+    caller: Caller,
+    body: Result<Json<Submission>, JsonRejection>,
+) -> Result<Json<Plan>, ApiError> {
+    let Json(submission) = body?;
+    let wait_for_nodes = submission.wait_for_nodes;
+    let (Accepted { user, spec, inherited_env }, notes) =
+        accept(&services, caller, submission).await?;
+    let plan = services.leader.read(move |cluster| {
+        cluster.scheduler.admit(&spec, wait_for_nodes)?;
+        let (mut job, mut sized_for) = (spec, None);
+        for role in job.roles.iter_mut().filter(|role| role.cpus.zip(role.memory).is_none()) {
+            if let Some((node, cpus, memory)) = cluster.scheduler.likely_size(&role.demand()) {
+                (sized_for, role.cpus, role.memory) = (Some(node), Some(cpus), Some(memory));
+            }
+        }
+        let (class, inherited_env) =
+            (DEFAULT_CLASS.to_owned(), inherited_env.into_keys().collect());
+        Ok::<_, Mistake>(Plan { job, user: user.name, class, sized_for, inherited_env, notes })
+    });
+    Ok(Json(plan.await??))
+}
+
+/// List jobs, by id
+#[utoipa::path(
+    get, path = "/jobs", operation_id = "list_jobs", params(JobFilter),
+    responses((status = 200, body = Vec<JobSummary>))
+)]
+pub(super) async fn list(
+    State(services): Shared,
+    caller: Caller,
+    filter: Result<Query<JobFilter>, QueryRejection>,
+) -> Result<Json<Vec<JobSummary>>, ApiError> {
+    let Query(JobFilter { all, finished, after, limit }) = filter?;
+    let (after, limit) = (JobId(after.unwrap_or(0)), limit.unwrap_or(JOBS_PER_PAGE));
+    if limit > JOBS_PER_PAGE {
+        return Err(Mistake::new(format!("a page holds at most {JOBS_PER_PAGE} jobs")).into());
+    }
+    let user = (!all).then(|| caller.name().clone());
+    let whose = user.clone();
+    let live = services.leader.read(move |cluster| {
+        let viewer = cluster.scheduler.viewer();
+        (cluster.scheduler.state().jobs_after(after))
+            .filter(|job| whose.as_ref().is_none_or(|user| job.accepted.user.name == *user))
+            .filter(|job| finished || job.finish.is_none())
+            .take(limit)
+            .map(|job| (job.id, viewer.summary(job)))
+            .collect()
+    });
+    let mut jobs: BTreeMap<JobId, JobSummary> = live.await?;
+    if finished {
+        jobs.extend(
+            services.history.jobs(user, after, limit, |job| (job.id, job.summary())).await?,
+        );
+    }
+    Ok(Json(jobs.into_values().take(limit).collect()))
+}
+
+/// Show a job
+#[utoipa::path(
+    get, path = "/jobs/{id}", params(("id" = u64, Path)),
+    responses((status = 200, body = JobView), (status = 404, body = Mistake))
+)]
+pub(super) async fn show(
+    State(services): Shared,
+    caller: Caller,
+    id: JobPath,
+) -> Result<Json<JobView>, ApiError> {
+    Ok(Json(view(&services, &caller, id?.0).await?.0))
+}
+
+/// Watch a job
+///
+/// One line of JSON at once, at each change and at least every few seconds, until the job ends.
+#[utoipa::path(
+    get, path = "/jobs/{id}/watch", params(("id" = u64, Path)),
+    responses((status = 200, body = JobView, content_type = "application/x-ndjson"))
+)]
+pub(super) async fn watch(
+    State(services): Shared,
+    caller: Caller,
+    id: JobPath,
+) -> Result<Response, ApiError> {
+    enum Next {
+        Known(Box<(JobView, NextChange)>),
+        After(NextChange),
+        End,
+    }
+    let id = id?.0;
+    let first = Next::Known(Box::new(view(&services, &caller, id).await?));
+    let lines =
+        stream::try_unfold((services, caller, first), move |(services, caller, next)| async move {
+            let (job, change) = match next {
+                Next::Known(known) => *known,
+                Next::After(change) => {
+                    tokio::select! {
+                        () = change.arrives() => {}
+                        () = tokio::time::sleep(REPEAT_AFTER) => {}
+                    }
+                    view(&services, &caller, id).await?
+                }
+                Next::End => return Ok::<_, ApiError>(None),
+            };
+            let line = serde_json::to_string(&job).context("cannot encode a job")? + "\n";
+            let next = if job.summary.state.is_final() { Next::End } else { Next::After(change) };
+            Ok(Some((line, (services, caller, next))))
+        });
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response())
+}
+
+/// Cancel a job
+///
+/// Its tasks get SIGTERM, then SIGKILL after its grace period. Cancelling again changes nothing.
+#[utoipa::path(
+    post, path = "/jobs/{id}/cancel", params(("id" = u64, Path)),
+    responses((status = 200, body = JobView), (status = 403, body = Mistake))
+)]
+pub(super) async fn cancel(
+    State(services): Shared,
+    caller: Caller,
+    id: JobPath,
+) -> Result<Json<JobView>, ApiError> {
+    let job = id?.0;
+    let (owner, _) = find(&services, job, |job, _| job.accepted.user.name.clone()).await?;
+    caller.require_owner(&owner, "cancel this job")?;
+    let by = caller.name().clone();
+    services
+        .leader
+        .change(move |cluster, now| cluster.handle(now, Input::Cancel { job, by }))
+        .await?;
+    Ok(Json(view(&services, &caller, job).await?.0))
+}

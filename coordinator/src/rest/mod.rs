@@ -1,0 +1,91 @@
+//! REST under /api/v1. The OpenAPI document is generated from the handlers.
+
+mod access;
+mod cluster;
+mod error;
+mod jobs;
+mod logs;
+mod users;
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    extract::{DefaultBodyLimit, State},
+    http::StatusCode,
+    routing::get,
+    serve::ListenerExt,
+};
+use remuda_common::{mistake::Mistake, telemetry, units::Bytes};
+use tokio::net::TcpListener;
+use utoipa::{
+    OpenApi,
+    openapi::security::{Http, HttpAuthScheme, SecurityScheme},
+};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use self::error::ApiError;
+use crate::Services;
+
+const LARGEST_BODY: Bytes = Bytes::mib(1);
+
+type Shared = State<Arc<Services>>;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(
+        title = "remuda",
+        description = "A GPU cluster scheduler. Every error has a `Mistake` as its body. \
+                       The schemas also describe the messages on NATS."
+    ),
+    security(("token" = [])),
+    components(schemas(
+        Mistake,
+        telemetry::Heartbeat,
+        telemetry::NodeUsage,
+        telemetry::ClusterUsage,
+        telemetry::JobEvent,
+        telemetry::NodeEvent,
+    ))
+)]
+struct Document;
+
+pub(crate) async fn serve(listener: TcpListener, services: Arc<Services>) -> anyhow::Result<()> {
+    let api = OpenApiRouter::new()
+        .routes(routes!(jobs::list, jobs::submit))
+        .routes(routes!(jobs::plan))
+        .routes(routes!(jobs::show))
+        .routes(routes!(jobs::watch))
+        .routes(routes!(jobs::cancel))
+        .routes(routes!(logs::log))
+        .routes(routes!(cluster::nodes))
+        .routes(routes!(cluster::gpus))
+        .routes(routes!(cluster::status))
+        .routes(routes!(users::list, users::add))
+        .routes(routes!(users::replace_token));
+    let (router, mut document) =
+        OpenApiRouter::with_openapi(Document::openapi()).nest("/api/v1", api).split_for_parts();
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+
+    let router = router
+        .route("/api/v1/openapi.json", get(async || Json(document)))
+        .route("/healthz", get(health))
+        .fallback(async || {
+            let mistake = Mistake::new("no such path").hint("see /api/v1/openapi.json");
+            ApiError(StatusCode::NOT_FOUND, mistake)
+        })
+        .layer(DefaultBodyLimit::max(LARGEST_BODY.length()))
+        .with_state(services);
+    // Streams send small pieces, which Nagle's algorithm would hold back for 40 ms.
+    let listener = listener.tap_io(|connection| {
+        if let Err(error) = connection.set_nodelay(true) {
+            tracing::debug!("cannot set TCP_NODELAY: {error}");
+        }
+    });
+    Ok(axum::serve(listener, router).await?)
+}
+
+async fn health(State(services): Shared) -> Result<&'static str, ApiError> {
+    services.leader.trouble().map_or(Ok("ok\n"), |trouble| Err(ApiError::unavailable(trouble)))
+}
