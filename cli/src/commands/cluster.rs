@@ -1,0 +1,77 @@
+//! `nodes`, `gpus` and `status`.
+
+use std::{collections::BTreeMap, fmt::Display};
+
+use remuda_common::api::{GpuState, GpuView, NodeView, Status};
+
+use crate::{
+    client::Client,
+    output::{self, Format, joined, or_dash},
+};
+
+pub async fn nodes(client: &Client, format: Format) -> anyhow::Result<()> {
+    let nodes: Vec<NodeView> = client.call(client.get("nodes")).await?;
+    format.print(&nodes, |nodes| {
+        let rows = nodes.iter().map(|node| {
+            let fake = node.fake.then(|| "fake".to_owned());
+            [
+                node.name.to_string(),
+                node.state.to_string(),
+                node.score.to_string(),
+                format!("{}/{}", node.gpus_free, node.gpus_total),
+                format!("{}/{}", node.cpus_free, node.cpus_total),
+                format!("{}/{}", node.memory_free_bytes, node.memory_total_bytes),
+                node.jobs.len().to_string(),
+                joined(fake.iter().chain(&node.reason).chain(&node.warnings), "; "),
+            ]
+        });
+        let header =
+            ["NODE", "STATE", "SCORE", "FREE GPUS", "FREE CPUS", "FREE MEMORY", "JOBS", "NOTES"];
+        output::table(header, rows)
+    })
+}
+
+pub async fn gpus(client: &Client, only_free: bool, format: Format) -> anyhow::Result<()> {
+    let mut gpus: Vec<GpuView> = client.call(client.get("gpus")).await?;
+    gpus.retain(|gpu| !only_free || gpu.state == GpuState::Free);
+    format.print(&gpus, |gpus| {
+        let rows = gpus.iter().map(|gpu| {
+            [
+                format!("{}:{}", gpu.node, gpu.index),
+                or_dash(gpu.model.as_ref()) + if gpu.fake { " (fake)" } else { "" },
+                or_dash(gpu.memory_bytes),
+                or_dash(gpu.memory_used_bytes),
+                or_dash(gpu.utilization_percent.map(|percent| format!("{percent}%"))),
+                gpu.state.to_string(),
+                joined(&gpu.jobs, ","),
+                gpu.uuid.to_string(),
+                gpu.reason.clone().unwrap_or_default(),
+            ]
+        });
+        output::table(
+            ["GPU", "MODEL", "MEMORY", "USED", "BUSY", "STATE", "JOBS", "UUID", "REASON"],
+            rows,
+        )
+    })
+}
+
+fn counts(by_state: &BTreeMap<impl Display, u64>) -> String {
+    let present = by_state.iter().filter(|(_, count)| **count > 0);
+    joined(present.map(|(state, count)| format!("{count} {state}")), ", ")
+}
+
+pub async fn status(client: &Client, format: Format) -> anyhow::Result<()> {
+    let status: Status = client.call(client.get("status")).await?;
+    format.print(&status, |status| {
+        let rows = [
+            ("cluster", format!("{} at {}", status.cluster, client.login.url)),
+            ("version", status.version.clone()),
+            ("you are", status.user.to_string()),
+            ("nodes", counts(&status.totals.nodes)),
+            ("gpus", counts(&status.totals.gpus)),
+            ("jobs", counts(&status.totals.jobs)),
+        ];
+        let problems = status.problems.iter().map(|problem| ("problem", problem.clone()));
+        output::fields(rows.into_iter().chain(problems))
+    })
+}

@@ -1,0 +1,128 @@
+//! `jobs`, `show` and `cancel`.
+
+use std::time::SystemTime;
+
+use remuda_common::{
+    api::{JOBS_PER_PAGE, JobFilter, JobState, JobSummary, JobView},
+    ids::JobId,
+    spec::JobSpec,
+    units::Span,
+};
+
+use crate::{
+    client::Client,
+    output::{self, Format, joined, or_dash},
+};
+
+fn run_time(job: &JobSummary) -> Option<Span> {
+    let end = job.finished_at.unwrap_or_else(|| SystemTime::now().into());
+    Some(end.since(job.started_at?).into())
+}
+
+pub async fn list(
+    client: &Client,
+    all: bool,
+    finished: bool,
+    format: Format,
+) -> anyhow::Result<()> {
+    let mut jobs: Vec<JobSummary> = Vec::new();
+    loop {
+        let filter =
+            JobFilter { all, finished, after: jobs.last().map(|job| job.id.0), limit: None };
+        let page: Vec<JobSummary> = client.call(client.get("jobs").query(&filter)).await?;
+        let is_last = page.len() < JOBS_PER_PAGE;
+        jobs.extend(page);
+        if is_last {
+            break;
+        }
+    }
+    format.print(&jobs, |jobs| {
+        let rows = jobs.iter().map(|job| {
+            [
+                job.id.to_string(),
+                job.name.clone(),
+                job.user.to_string(),
+                job.state.to_string(),
+                job.gpu_count.to_string(),
+                joined(&job.nodes, ","),
+                or_dash(run_time(job)),
+                job.reason.clone().unwrap_or_default(),
+            ]
+        });
+        output::table(["ID", "NAME", "USER", "STATE", "GPUS", "NODE", "TIME", "REASON"], rows)
+    })
+}
+
+pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
+    let or = |stated: Option<String>, default: &str| stated.unwrap_or_else(|| default.to_owned());
+    let mut rows = Vec::new();
+    for role in &spec.roles {
+        let command = Some(shell_words::join(&role.command)).filter(|line| !line.is_empty());
+        let model = role.gpu_model.as_ref().map(|model| format!("{model}:")).unwrap_or_default();
+        let workdir = role.workdir.as_ref().map(|path| path.display().to_string());
+        rows.extend([
+            ("image", or(role.image.clone(), "none: the node's own software")),
+            ("command", or(command, "the image's own")),
+            ("gpus", format!("{model}{}", role.gpus)),
+            ("cpus", or(role.cpus.map(|cpus| cpus.to_string()), "its part of the node")),
+            ("memory", or(role.memory.map(|size| size.to_string()), "its part of the node")),
+            ("workdir", or(workdir, if role.image.is_some() { "the image's own" } else { "home" })),
+        ]);
+        rows.extend(role.mounts.iter().map(|mount| ("mount", mount.to_string())));
+        rows.extend(role.env.iter().map(|(name, value)| ("env", format!("{name}={value}"))));
+    }
+    rows.push(("time limit", or(spec.time_limit.map(|limit| limit.to_string()), "none")));
+    rows.push(("grace", spec.grace.to_string()));
+    rows.extend(spec.output.iter().map(|path| ("output", path.display().to_string())));
+    rows
+}
+
+pub async fn show(client: &Client, id: JobId, format: Format) -> anyhow::Result<()> {
+    let view: JobView = client.call(client.get(&format!("jobs/{id}"))).await?;
+    format.print(&view, |JobView { summary: job, tasks, spec }| {
+        let mut rows = vec![
+            ("job", job.id.to_string()),
+            ("name", job.name.clone()),
+            ("user", job.user.to_string()),
+            ("class", job.class.clone()),
+            ("state", job.state.to_string()),
+            ("reason", or_dash(job.reason.as_ref())),
+            ("submitted", job.submitted_at.to_string()),
+            ("started", or_dash(job.started_at)),
+            ("finished", or_dash(job.finished_at)),
+            ("run time", or_dash(run_time(job))),
+        ];
+        rows.extend(spec.iter().flat_map(spec_fields));
+        let tasks = tasks.iter().map(|task| {
+            [
+                format!("{}.{}", task.role, task.index),
+                task.state.to_string(),
+                task.attempt.to_string(),
+                or_dash(task.node.as_ref()),
+                or_dash(task.cpus),
+                or_dash(task.memory_bytes),
+                or_dash(task.exit_code),
+                joined(&task.gpus, ","),
+            ]
+        });
+        let header = ["TASK", "STATE", "ATTEMPT", "NODE", "CPUS", "MEMORY", "EXIT", "GPUS"];
+        format!("{}\n\n{}", output::fields(rows), output::table(header, tasks))
+    })
+}
+
+/// One id that cannot be cancelled does not spare the rest.
+pub async fn cancel(client: &Client, ids: &[JobId]) -> anyhow::Result<()> {
+    let mut failure = None;
+    for id in ids {
+        match client.call::<JobView>(client.post(&format!("jobs/{id}/cancel"))).await {
+            Ok(JobView { summary: job, .. }) => match job.state {
+                JobState::Succeeded | JobState::Failed => {
+                    output::note(format_args!("job {id} had already {}", job.state));
+                }
+                _ => output::note(format_args!("job {id}: {}", or_dash(job.reason))),
+            },
+            Err(error) => failure.replace(error).into_iter().for_each(output::note),
+        }
+    }
+    failure.map_or(Ok(()), |error| Err(error.into()))
+}

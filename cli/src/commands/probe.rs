@@ -1,0 +1,61 @@
+//! `probe`.
+
+use std::path::PathBuf;
+
+use remuda_agent::{
+    Limits,
+    gpus::{self, Prober},
+};
+
+use crate::output::{self, Format, joined, or_dash};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// NVML's library, where it is not libnvidia-ml.so.1 on the usual path
+    #[arg(long, value_name = "PATH")]
+    nvml_library: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub async fn show(args: Args) -> anyhow::Result<()> {
+    let deadline = Limits::default().probe_deadline;
+    let probe = Prober::default().probe(args.nvml_library.as_deref(), deadline).await;
+    args.format.print(&probe, |probe| {
+        let rows = probe.gpus.iter().map(|reading| {
+            let with_unit = |value: Option<u32>, unit| or_dash(value.map(|n| format!("{n}{unit}")));
+            [
+                reading.gpu.index.to_string(),
+                or_dash(reading.gpu.model.as_ref()),
+                or_dash(reading.gpu.memory),
+                or_dash(reading.memory_used_bytes),
+                with_unit(reading.utilization_percent, "%"),
+                with_unit(reading.temperature_celsius, " °C"),
+                with_unit(reading.power_watts.map(|watts| watts.round() as u32), " W"),
+                joined(reading.processes.iter().flatten().map(|process| process.pid), ","),
+                or_dash(reading.minor),
+                reading.gpu.uuid.to_string(),
+            ]
+        });
+        let header =
+            ["GPU", "MODEL", "MEMORY", "USED", "BUSY", "HEAT", "POWER", "PIDS", "MINOR", "UUID"];
+        let mut lines = match probe.gpus.is_empty() {
+            true => vec![format!("no GPUs: {}", or_dash(probe.fault.as_ref()))],
+            false => [output::table(header, rows)].into_iter().chain(probe.fault.clone()).collect(),
+        };
+        for reading in &probe.gpus {
+            let remarks = reading.gpu.fault.iter().chain(&reading.unread);
+            lines.extend(remarks.map(|remark| format!("GPU {}: {remark}", reading.gpu.index)));
+        }
+        lines.extend(probe.driver_version.iter().map(|version| format!("driver {version}")));
+        lines.join("\n")
+    })
+}
+
+/// The child's side of [`Prober`].
+pub fn read_nvml(library: Option<PathBuf>) -> anyhow::Result<()> {
+    output::print(format_args!(
+        "\n{}",
+        serde_json::to_string(&gpus::read_nvml(library.as_deref()))?
+    ))
+}

@@ -1,0 +1,83 @@
+//! `submit` and `run`.
+
+use std::time::Duration;
+
+use remuda_common::{
+    api::{Plan, Submission, Submitted},
+    mistake::{Mistake, counted},
+};
+use tokio::time::{Instant, sleep};
+
+use super::{attach, jobs::spec_fields};
+use crate::{
+    client::{self, Client},
+    job_args::JobArgs,
+    output::{self, Format},
+};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub async fn submit(args: JobArgs) -> anyhow::Result<()> {
+    let (submission, client) = (args.submission()?, Client::from_login()?);
+    if args.dry_run {
+        return show_plan(&client, &submission, args.format).await;
+    }
+    args.format.print(&send(&client, &submission).await?, |submitted| submitted.id.to_string())
+}
+
+pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
+    if args.dry_run {
+        return submit(args).await.map(|()| 0);
+    }
+    if args.format.json {
+        let mistake = Mistake::new("`run` prints the job's own output, so it has no --json");
+        return Err(mistake.hint("use `submit --json`, or add --dry-run").into());
+    }
+    let (submission, client) = (args.submission()?, Client::from_login()?);
+    // Caught from before the submission, so that an early Ctrl-C cannot leave a job behind.
+    let interrupts = attach::Interrupts::catch()?;
+    let job = send(&client, &submission).await?.id;
+    attach::run(&client, job, interrupts).await
+}
+
+/// Repeats a request whose reply was lost. Its key keeps that from making a second job.
+async fn send(client: &Client, submission: &Submission) -> anyhow::Result<Submitted> {
+    let key = uuid::Uuid::new_v4().to_string();
+    let mut doubt: Option<Instant> = None;
+    loop {
+        let request = client.post("jobs").header("Idempotency-Key", &key).json(submission);
+        match (client.call::<Submitted>(request).await, doubt) {
+            (Ok(submitted), _) => {
+                submitted.notes.iter().for_each(output::note);
+                return Ok(submitted);
+            }
+            (Err(error @ client::Error::Interrupted(_)), None) => {
+                output::note(format_args!("{error}; trying again"));
+                doubt = Some(Instant::now());
+            }
+            (Err(error), Some(since)) if error.may_pass() => anyhow::ensure!(
+                since.elapsed() < PATIENCE,
+                "{error}\nhint: the job is not confirmed; check `remuda jobs` before you submit it again"
+            ),
+            (Err(error), _) => return Err(error.into()),
+        }
+        sleep(attach::RETRY_AFTER).await;
+    }
+}
+
+async fn show_plan(client: &Client, submission: &Submission, format: Format) -> anyhow::Result<()> {
+    let plan: Plan = client.call(client.post("jobs/plan").json(submission)).await?;
+    plan.notes.iter().for_each(output::note);
+    format.print(&plan, |plan| {
+        let mut rows = vec![
+            ("name", plan.job.name.clone()),
+            ("user", plan.user.to_string()),
+            ("class", plan.class.clone()),
+        ];
+        rows.extend(spec_fields(&plan.job));
+        rows.push(("inherits", counted(plan.inherited_env.len(), "variable")));
+        let sized = |node| ("defaults", format!("unstated CPUs and memory are its part of {node}"));
+        rows.extend(plan.sized_for.as_ref().map(sized));
+        output::fields(rows)
+    })
+}

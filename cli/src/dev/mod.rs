@@ -1,0 +1,203 @@
+//! `dev`: NATS, a coordinator and agents on one machine, on loopback.
+
+mod folder;
+mod nats;
+
+use std::{
+    env,
+    net::{Ipv4Addr, SocketAddr, TcpListener},
+    path::PathBuf,
+    time::Duration,
+};
+
+use futures_util::future::try_join_all;
+use remuda_agent::{STILL_PROBING, gpus::FakeGpus};
+use remuda_common::{
+    api::{NodeState, NodeView},
+    control::BusLogin,
+    folders::check_shareable,
+    ids::NodeName,
+    mistake::{Mistake, counted},
+};
+use remuda_coordinator::{Coordinator, DEFAULT_PORT, nats_config};
+
+use self::{
+    folder::Folder,
+    nats::{Program, Server},
+};
+use crate::{
+    client::Client,
+    commands::{attach::Interrupts, daemons::start_logging},
+    files,
+    login::{self, Login},
+    output,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to keep the state. By default, ~/.local/state/remuda/dev
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// The port for REST; 0 picks a free one
+    #[arg(long, default_value_t = DEFAULT_PORT)]
+    port: u16,
+    /// Pretend that each node has GPUs: `4`, or `A100:80G:4,T4:16G:1`
+    #[arg(long, value_name = "SPEC")]
+    fake_gpus: Option<FakeGpus>,
+    /// How many nodes to pretend, each with 4 GPUs unless --fake-gpus says otherwise
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
+    fake_nodes: Option<u8>,
+    /// Run nats-server from this Docker image, even if one is installed
+    #[arg(long, value_name = "IMAGE")]
+    nats_image: Option<String>,
+}
+
+fn loopback(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+/// The port of the last start, or 0 if that has been taken.
+fn if_free(port: u16) -> u16 {
+    if TcpListener::bind(loopback(port)).is_ok() { port } else { 0 }
+}
+
+struct Dev {
+    folder: Folder,
+    nodes: Vec<NodeName>,
+    fake_gpus: Option<FakeGpus>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    start_logging();
+    let root = args.dir.or_else(login::default_dev_folder);
+    let root = root.ok_or_else(|| Mistake::new("there is no home folder").hint("give --dir"))?;
+    let default_fakes = args.fake_nodes.map(|_| "4".parse()).transpose()?;
+    let fake_gpus = args.fake_gpus.or(default_fakes);
+    let nodes = match fake_gpus {
+        Some(_) => {
+            (1..=args.fake_nodes.unwrap_or(1)).map(|n| format!("fake-{n}").parse()).collect()
+        }
+        None => remuda_agent::default_node_name().map(|name| vec![name]),
+    };
+    let mut dev = Dev { folder: Folder::open(&root)?, nodes: nodes?, fake_gpus };
+
+    let remembered = &mut dev.folder.remembered;
+    let port = if args.port == 0 { if_free(remembered.port) } else { args.port };
+    let listener = remuda_coordinator::listen(loopback(port)).await?;
+    remembered.port = listener.local_addr()?.port();
+    remembered.nats_port = if_free(remembered.nats_port);
+    let program = Program::find(args.nats_image, format!("remuda-nats-{}", remembered.id)).await;
+    dev.folder.save()?;
+    let nats_config = dev.write_nats_config()?;
+    let mut server = Server::start(&program, &nats_config).await?;
+    // From here on, a restart of the server keeps the port that it has just been given.
+    dev.folder.remembered.nats_port = server.address.port();
+    dev.folder.save()?;
+    dev.write_nats_config()?;
+
+    let mut interrupts = Interrupts::catch()?;
+    let stopped = tokio::select! {
+        stopped = dev.serve(listener) => stopped,
+        stopped = server.keep_running(&program, &nats_config) => stopped,
+        () = interrupts.next() => {
+            output::note("stopping; jobs that are running go on, and the next `remuda dev` here adopts them");
+            Ok(())
+        }
+    };
+    server.stop(&program).await?;
+    dev.folder.withdraw()?;
+    stopped
+}
+
+impl Dev {
+    fn bus_login(&self, user: &str) -> BusLogin {
+        let remembered = &self.folder.remembered;
+        let is_monitor = user == nats_config::MONITOR;
+        BusLogin {
+            url: format!("nats://{}", loopback(remembered.nats_port)),
+            user: user.to_owned(),
+            password: if is_monitor { &remembered.monitor_password } else { &remembered.password }
+                .clone(),
+        }
+    }
+
+    fn write_nats_config(&self) -> anyhow::Result<PathBuf> {
+        let (listen, store) =
+            (loopback(self.folder.remembered.nats_port), self.folder.state("nats"));
+        let config =
+            nats_config::render(listen, &store, &self.nodes, |user| self.bus_login(user).password);
+        let path = store.join("server.conf");
+        files::write_private(&path, &serde_json::to_string_pretty(&config)?)?;
+        Ok(path)
+    }
+
+    async fn serve(&self, listener: tokio::net::TcpListener) -> anyhow::Result<()> {
+        let founder = login::own_identity()?;
+        let folders = [founder.home.clone(), Some(env::temp_dir()), env::current_dir().ok()];
+        let folders =
+            folders.into_iter().flatten().flat_map(|path| [path.canonicalize().ok(), Some(path)]);
+        let config = remuda_coordinator::Config {
+            listen: listener.local_addr()?,
+            state_dir: self.folder.state("coordinator"),
+            nats: self.bus_login(nats_config::COORDINATOR),
+            shared: folders.flatten().filter(|folder| check_shareable(folder).is_ok()).collect(),
+            homes: true,
+            login_hosts: Vec::new(),
+            limits: remuda_coordinator::Limits::default(),
+            allow_root: founder.uid == 0,
+        };
+        let mut coordinator = Coordinator::start(config, listener, founder).await?;
+        let client = Client::new(Login::local(coordinator.address, &coordinator.admin_token))?;
+        let agents = self.nodes.iter().map(|node| {
+            remuda_agent::run(remuda_agent::Config {
+                name: Some(node.clone()),
+                state_dir: self.folder.state("nodes").join(node.as_str()),
+                nats: self.bus_login(&nats_config::node_user(node)),
+                docker_socket: None,
+                nvml_library: None,
+                hidden: self.folder.hidden(),
+                limits: remuda_agent::Limits::default(),
+                fake_gpus: self.fake_gpus.clone(),
+            })
+        });
+        tokio::select! {
+            error = coordinator.failure() => Err(error),
+            Err(error) = try_join_all(agents) => Err(error),
+            Err(error) = self.announce(&client) => Err(error),
+        }
+    }
+
+    /// Waits until every node has said what it has, then publishes the logins.
+    async fn announce(&self, client: &Client) -> anyhow::Result<()> {
+        let has_spoken = |node: &NodeView| {
+            self.nodes.contains(&node.name)
+                && matches!(node.state, NodeState::Ready | NodeState::Faulty)
+                && node.reason.as_deref() != Some(STILL_PROBING)
+        };
+        let mut nodes: Vec<NodeView> = Vec::new();
+        while nodes.len() < self.nodes.len() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            nodes = client.call(client.get("nodes")).await?;
+            nodes.retain(has_spoken);
+        }
+        let monitor = toml::to_string(&self.bus_login(nats_config::MONITOR))?;
+        files::write_private(&self.folder.monitor_file(), &monitor)?;
+        if let Err(error) = self.folder.advertise() {
+            tracing::warn!("commands will need REMUDA_CONFIG to find this cluster: {error}");
+        }
+        files::write_private(&self.folder.client_file(), &toml::to_string(&client.login)?)?;
+
+        let gpus: u32 = nodes.iter().map(|node| node.gpus_total).sum();
+        let kind = if self.fake_gpus.is_some() { "fake GPU" } else { "GPU" };
+        let (nodes, url) = (counted(nodes.len(), "node"), &client.login.url);
+        output::note(format_args!("ready at {url}, with {nodes} and {}", counted(gpus, kind)));
+        output::note(format_args!("its login is {}", self.folder.client_file().display()));
+        output::note(match gpus {
+            0 => {
+                "in another terminal, try `remuda run -- hostname`; --fake-gpus 4 would pretend GPUs"
+            }
+            _ => "in another terminal, try `remuda run --gpus 1 -- printenv REMUDA_GPUS`",
+        });
+        Ok(())
+    }
+}

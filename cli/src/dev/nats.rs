@@ -1,0 +1,143 @@
+//! The nats-server that `remuda dev` runs as its child.
+
+use std::{
+    env,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+use nix::{
+    sys::{prctl::set_pdeathsig, signal::Signal},
+    unistd::{getegid, geteuid},
+};
+use remuda_coordinator::nats_config::{LEAST_VERSION, is_new_enough};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader, Lines},
+    process::{Child, ChildStderr, Command},
+};
+
+pub const OFFICIAL_IMAGE: &str = "nats:2.10.27";
+const RESTART_AFTER: Duration = Duration::from_millis(500);
+
+pub enum Program {
+    Installed(PathBuf),
+    Image { image: String, container: String },
+}
+
+impl Program {
+    /// An image that was asked for, else an installed server that is new enough, else the official image.
+    pub async fn find(image: Option<String>, container: String) -> Self {
+        if let Some(image) = image {
+            return Self::Image { image, container };
+        }
+        let mut folders: Vec<PathBuf> =
+            env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
+        folders.extend(["/usr/local/bin", "/usr/sbin"].map(PathBuf::from));
+        folders.extend(env::home_dir().map(|home| home.join(".local/bin")));
+        for path in folders.iter().map(|folder| folder.join("nats-server")) {
+            let Ok(output) = Command::new(&path).arg("--version").output().await else { continue };
+            if String::from_utf8_lossy(&output.stdout).split_whitespace().any(is_new_enough) {
+                return Self::Installed(path);
+            }
+        }
+        let [major, minor, patch] = LEAST_VERSION;
+        tracing::info!(
+            "no nats-server {major}.{minor}.{patch} or later is installed; using {OFFICIAL_IMAGE}"
+        );
+        Self::Image { image: OFFICIAL_IMAGE.to_owned(), container }
+    }
+
+    fn command(&self, folder: &Path) -> Command {
+        let (image, container) = match self {
+            Self::Installed(path) => return Command::new(path),
+            Self::Image { image, container } => (image, container),
+        };
+        let mut command = Command::new("docker");
+        let (folder, user) = (folder.display(), format!("--user={}:{}", geteuid(), getegid()));
+        command.args(["run", "--rm", "--network=host", "--name", container, &user]);
+        command.args([&format!("--volume={folder}:{folder}"), "--", image]);
+        command
+    }
+
+    /// A container can outlive the `docker run` that started it, and two servers must never
+    /// share one store.
+    async fn remove_container(&self) -> anyhow::Result<()> {
+        if let Self::Image { container, .. } = self {
+            let removed = Command::new("docker").args(["rm", "--force", container]).output().await;
+            let said =
+                removed.context("cannot run `docker`, and no nats-server is installed")?.stderr;
+            tracing::debug!("docker rm: {}", String::from_utf8_lossy(&said));
+        }
+        Ok(())
+    }
+}
+
+pub struct Server {
+    pub address: SocketAddr,
+    child: Child,
+    log: Lines<BufReader<ChildStderr>>,
+}
+
+impl Server {
+    /// Call this from the main thread: the server is signalled when the calling thread ends.
+    pub async fn start(program: &Program, config: &Path) -> anyhow::Result<Self> {
+        program.remove_container().await?;
+        let mut command = program.command(config.parent().unwrap_or(config));
+        command.arg("--config").arg(config).stdin(Stdio::null()).stdout(Stdio::null());
+        // A group of its own, so that Ctrl-C reaches it only after the coordinator has stopped.
+        command.stderr(Stdio::piped()).process_group(0).kill_on_drop(true);
+        // `docker run` passes SIGTERM on, and could not pass SIGKILL.
+        let signal = if matches!(program, Program::Image { .. }) {
+            Signal::SIGTERM
+        } else {
+            Signal::SIGKILL
+        };
+        // SAFETY: prctl is safe to call between fork and exec.
+        #[allow(unsafe_code)]
+        unsafe {
+            command.pre_exec(move || Ok(set_pdeathsig(signal)?));
+        }
+        let mut child = command.spawn().context("cannot start nats-server")?;
+        let mut log = BufReader::new(child.stderr.take().context("no stderr")?).lines();
+
+        let (mut address, mut last_words) = (None, Vec::new());
+        while let Some(line) = log.next_line().await? {
+            if let Some((_, listening)) = line.split_once("Listening for client connections on ") {
+                address = listening.trim().parse().ok();
+            } else if let Some(address) = address.filter(|_| line.contains("Server is ready")) {
+                return Ok(Self { address, child, log });
+            } else if !line.contains("[INF]") && last_words.len() < 20 {
+                last_words.push(line);
+            }
+        }
+        bail!("nats-server did not start:\n{}", last_words.join("\n"))
+    }
+
+    /// Passes on the server's warnings, and starts it again if it dies.
+    pub async fn keep_running(&mut self, program: &Program, config: &Path) -> anyhow::Result<()> {
+        loop {
+            while let Some(line) = self.log.next_line().await? {
+                if !line.contains("[INF]") {
+                    tracing::warn!("nats-server: {line}");
+                }
+            }
+            tracing::warn!(
+                "nats-server ended with {}; starting it again",
+                self.child.wait().await?
+            );
+            tokio::time::sleep(RESTART_AFTER).await;
+            *self = Self::start(program, config).await?;
+        }
+    }
+
+    /// Every acknowledged write is already on disk, so there is nothing to wait for.
+    pub async fn stop(mut self, program: &Program) -> anyhow::Result<()> {
+        if self.child.try_wait()?.is_none() {
+            self.child.kill().await?;
+        }
+        program.remove_container().await
+    }
+}

@@ -1,0 +1,50 @@
+//! Small files that people write, and secret ones that remuda writes for them.
+
+use std::{
+    fs::File,
+    io::{Read, Write},
+    path::Path,
+};
+
+use anyhow::Context;
+use remuda_common::{mistake::Mistake, units::Bytes};
+use serde::de::DeserializeOwned;
+
+const LARGEST_CONFIG: Bytes = Bytes::mib(1);
+
+/// Reads one byte past the limit, so that a caller can tell that it was passed.
+pub fn read_up_to(path: &Path, limit: Bytes) -> Result<Vec<u8>, Mistake> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(limit.0 + 1).read_to_end(&mut bytes));
+    read.map_err(|error| Mistake::new(format!("cannot read {}: {error}", path.display())))?;
+    Ok(bytes)
+}
+
+pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T, Mistake> {
+    let bytes = read_up_to(path, LARGEST_CONFIG)?;
+    if Bytes::of(bytes.len()) > LARGEST_CONFIG {
+        return Err(Mistake::new(format!("larger than {LARGEST_CONFIG}")).at(path.display()));
+    }
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed {
+        return Err(Mistake::new("not UTF-8 text").hint("save it as UTF-8").at(path.display()));
+    }
+    // The parser's own message would quote the line, which may hold a password.
+    toml::from_str(&text).map_err(|error| {
+        let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
+        let line = before.matches('\n').count() + 1;
+        Mistake::new(error.message()).at(format_args!("{}: line {line}", path.display()))
+    })
+}
+
+/// Whole or not at all, and readable by its owner alone.
+pub fn write_private(path: &Path, content: &str) -> anyhow::Result<()> {
+    let write = || {
+        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        file.write_all(content.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        anyhow::Ok(())
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,147 @@
+//! A job, from flags and a file.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+use remuda_common::{
+    api::{Origin, Submission},
+    draft::{Draft, Setting, Whereabouts},
+    environment::{self, Environment},
+    job_file, limits,
+    mistake::Mistake,
+    spec::JobSpec,
+};
+
+use crate::{files, output};
+
+#[derive(clap::Args)]
+pub struct JobArgs {
+    /// A job file, YAML or JSON; `-` reads standard input. Flags override it
+    file: Option<PathBuf>,
+    /// The command, after `--`
+    #[arg(last = true)]
+    command: Vec<String>,
+    /// By default, the script's or program's name
+    #[arg(long)]
+    name: Option<String>,
+    /// A Docker image. Without one, the job runs the node's own software
+    #[arg(long)]
+    image: Option<String>,
+    /// A count, or a model and a count: `2`, `h100:2`
+    #[arg(long, allow_hyphen_values = true)]
+    gpus: Option<String>,
+    /// By default, the GPUs' part of the node, or 1
+    #[arg(long, allow_hyphen_values = true)]
+    cpus: Option<String>,
+    /// Such as `16G`. By default, the GPUs' or CPUs' part of the node
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    memory: Option<String>,
+    /// A time limit, such as `90m` or `2d`. By default there is none
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    time: Option<String>,
+    /// The time between SIGTERM and SIGKILL. By default, 30s
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    grace: Option<String>,
+    /// Set a variable. `NAME` alone passes on its value here
+    #[arg(short, long, value_name = "NAME=VALUE")]
+    env: Vec<String>,
+    /// Inherit no variables from this shell
+    #[arg(long)]
+    clean_env: bool,
+    /// Mount a folder or file that is on the allow-list
+    #[arg(long, value_name = "SRC:DST[:ro]")]
+    mount: Vec<String>,
+    /// Where the job starts. By default, here, if this folder is on the allow-list
+    #[arg(long, value_name = "PATH")]
+    workdir: Option<String>,
+    /// Also write the log to this file on the node; %j is the job's id and %x its name
+    #[arg(short, long, value_name = "PATH")]
+    output: Option<String>,
+    /// Queue the job even if no node could hold it yet
+    #[arg(long)]
+    wait_for_nodes: bool,
+    /// Show the job as understood, with every default, and submit nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub format: output::Format,
+}
+
+/// The working folder, by way of the home's usual path where the home is behind a link.
+fn whereabouts() -> Result<Whereabouts, Mistake> {
+    let real = env::current_dir()
+        .map_err(|error| Mistake::new(format!("cannot tell the working folder: {error}")))?;
+    let home = env::home_dir();
+    let in_home = home.as_ref().and_then(|home| {
+        let rest = real.strip_prefix(home.canonicalize().ok()?).ok()?;
+        Some(home.components().chain(rest.components()).collect())
+    });
+    Ok(Whereabouts { folder: in_home.unwrap_or(real), home })
+}
+
+impl JobArgs {
+    pub fn submission(&self) -> Result<Submission, Mistake> {
+        let here = whereabouts()?;
+        let job = self.spec(here.clone())?;
+        let inherits = !self.clean_env && job.roles.iter().any(|role| role.image.is_none());
+        let env = if inherits { own_environment() } else { Environment::new() };
+        environment::check_size(job.roles.iter().map(|role| &role.env).chain([&env]))?;
+        let hostname = gethostname::gethostname().to_string_lossy().into_owned();
+        let folder = Some(here.folder).filter(|folder| folder.to_str().is_some());
+        let origin = Some(Origin { hostname, folder, env });
+        Ok(Submission { job, origin, wait_for_nodes: self.wait_for_nodes })
+    }
+
+    fn spec(&self, here: Whereabouts) -> Result<JobSpec, Mistake> {
+        let mut draft = Draft::new(here);
+        if let Some(file) = &self.file {
+            let path = if file == Path::new("-") { Path::new("/dev/stdin") } else { file };
+            let bytes = files::read_up_to(path, limits::JOB_FILE).map_err(|mistake| {
+                mistake.hint("a command goes after `--`: `remuda run -- python a.py`")
+            })?;
+            job_file::read(&bytes, &mut draft).map_err(|mistake| mistake.at(file.display()))?;
+        }
+        let variables = self.env.iter().map(|stated| match env::var(stated) {
+            Ok(value) if !stated.contains('=') => format!("{stated}={value}"),
+            _ => stated.clone(),
+        });
+        let variables: Vec<String> = variables.collect();
+        for (flag, setting, values) in [
+            ("--name", Setting::Name, self.name.as_slice()),
+            ("--image", Setting::Image, self.image.as_slice()),
+            ("--gpus", Setting::Gpus, self.gpus.as_slice()),
+            ("--cpus", Setting::Cpus, self.cpus.as_slice()),
+            ("--memory", Setting::Memory, self.memory.as_slice()),
+            ("--time", Setting::Time, self.time.as_slice()),
+            ("--grace", Setting::Grace, self.grace.as_slice()),
+            ("--workdir", Setting::Workdir, self.workdir.as_slice()),
+            ("--output", Setting::Output, self.output.as_slice()),
+            ("--mount", Setting::Mount, &self.mount),
+            ("--env", Setting::Variable, &variables),
+        ] {
+            for value in values {
+                draft.set(setting, value).map_err(|mistake| mistake.at(flag))?;
+            }
+        }
+        if !self.command.is_empty() {
+            draft.set_command(self.command.clone());
+        }
+        draft.finish()
+    }
+}
+
+fn own_environment() -> Environment {
+    let variables = env::vars_os().filter_map(|(name, value)| {
+        let text = name.to_str().zip(value.to_str());
+        if text.is_none() {
+            output::note(format_args!(
+                "{} is not UTF-8, so the job does not inherit it",
+                name.display()
+            ));
+        }
+        text.map(|(name, value)| (name.to_owned(), value.to_owned()))
+    });
+    variables.filter(|(name, _)| environment::is_inherited(name)).collect()
+}
