@@ -1,1 +1,51 @@
+//! Real clusters for tests and benchmarks: the binary, nats-server and Docker.
+//!
+//! Internal to remuda.
 
+mod cli;
+mod cluster;
+mod dev;
+mod docker;
+mod process;
+pub mod proxy;
+mod sandbox;
+
+use std::time::{Duration, Instant};
+
+pub use crate::{
+    cli::{Cli, Outcome},
+    cluster::{AgentSetup, Cluster, Setup, USER_ID},
+    dev::Dev,
+    docker::{Image, docker},
+    process::Process,
+    sandbox::{Sandbox, stand_in_nvml},
+};
+
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Waits for a value. The deadline only keeps a broken test from hanging.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(40));
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(what, || holds().then_some(()));
+}
+
+/// Asserts that a text, or a JSON string, holds another, and shows it if not.
+#[macro_export]
+macro_rules! assert_has {
+    ($whole:expr, $part:expr) => {{
+        let (whole, part) = ($whole.to_string(), $part.to_string());
+        assert!(whole.contains(&part), "expected {part:?} in:\n{whole}");
+    }};
+}

@@ -1,0 +1,245 @@
+//! A cluster of separate processes: nats-server, a coordinator, and agents that reach Docker
+//! through a fault proxy and their GPUs through the stand-in NVML.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    net::{Ipv4Addr, SocketAddr},
+    os::unix::fs::chown,
+    path::PathBuf,
+    process::Command,
+    sync::atomic::{AtomicU8, Ordering},
+};
+
+use remuda_common::ids::NodeName;
+use remuda_coordinator::nats_config;
+use serde_json::Value;
+use stand_in_nvml::{SCRIPT_VARIABLE, Script};
+use tokio::runtime::Runtime;
+
+use crate::{Cli, Process, Sandbox, proxy::Proxy, stand_in_nvml, until};
+
+/// The uid of `alice`, who has no account on the machine.
+pub const USER_ID: u32 = 42_420;
+
+pub struct AgentSetup {
+    pub name: &'static str,
+    pub gpus: Script,
+}
+
+#[derive(Default)]
+pub struct Setup {
+    pub agents: Vec<AgentSetup>,
+    /// Lines for the `[limits]` tables.
+    pub agent_limits: &'static str,
+    pub coordinator_limits: &'static str,
+    pub max_payload: Option<u64>,
+}
+
+impl Setup {
+    /// Nodes `a`, `b`, ... with so many GPUs each.
+    pub fn with_gpus(counts: &[u32]) -> Self {
+        let agent = |(name, &count)| AgentSetup { name, gpus: Script::with_gpus(name, count) };
+        Self {
+            agents: ["a", "b", "c"].into_iter().zip(counts).map(agent).collect(),
+            ..Self::default()
+        }
+    }
+}
+
+/// Fields are dropped in order, so the processes end before their folder is cleaned.
+pub struct Cluster {
+    pub agents: BTreeMap<&'static str, Process>,
+    pub coordinator: Process,
+    pub nats: Process,
+    pub docker: Proxy,
+    pub admin: Cli,
+    /// An ordinary user, whose working folder is shared with jobs.
+    pub alice: Cli,
+    pub runtime: Runtime,
+    pub sandbox: Sandbox,
+    host: Ipv4Addr,
+    setup: Setup,
+}
+
+const NATS_PORT: u16 = 24_222;
+const REST_PORT: u16 = 27_460;
+
+/// A loopback address of its own lets a server come back on its port, which nobody else can take.
+fn own_address() -> Ipv4Addr {
+    static NEXT: AtomicU8 = AtomicU8::new(1);
+    let [.., high, low] = std::process::id().to_be_bytes();
+    Ipv4Addr::new(127, high | 1, low, NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
+fn password(user: &str) -> String {
+    format!("password-of-{user}")
+}
+
+fn nats_table(host: Ipv4Addr, user: &str) -> String {
+    format!(
+        "[nats]\nurl = 'nats://{host}:{NATS_PORT}'\nuser = '{user}'\npassword = '{}'\n",
+        password(user)
+    )
+}
+
+fn spawn_nats(sandbox: &Sandbox) -> Process {
+    let mut command = Command::new("nats-server");
+    command.arg("--config").arg(sandbox.path("nats.conf"));
+    let mut nats = Process::spawn(&mut command, &sandbox.folder("daemons"), "nats-server");
+    nats.until_it_says("Server is ready");
+    nats
+}
+
+fn spawn_daemon(sandbox: &Sandbox, verb: &str, name: &str) -> Process {
+    let config = sandbox.path(&format!("{name}.toml"));
+    let cli = sandbox.cli(None).with_env(SCRIPT_VARIABLE, sandbox.path(&format!("{name}.gpus")));
+    let mut command = cli.command(&[verb, "--config", config.to_str().unwrap()]);
+    Process::spawn(&mut command, &sandbox.folder("daemons"), name)
+}
+
+impl Cluster {
+    pub fn start(sandbox: Sandbox, setup: Setup) -> Self {
+        assert!(nix::unistd::geteuid().is_root(), "agents run as root; use tests/run");
+        let (host, runtime) = (own_address(), Runtime::new().unwrap());
+        let docker = Proxy::start(runtime.handle(), sandbox.path("docker.sock"));
+
+        let nodes: Vec<NodeName> =
+            setup.agents.iter().map(|agent| agent.name.parse().unwrap()).collect();
+        let listen = SocketAddr::from((host, NATS_PORT));
+        let mut config = nats_config::render(listen, &sandbox.folder("nats"), &nodes, password);
+        if let Some(limit) = setup.max_payload {
+            config["max_payload"] = limit.into();
+        }
+        sandbox.write("nats.conf", serde_json::to_string_pretty(&config).unwrap());
+        let nats = spawn_nats(&sandbox);
+
+        let config = format!(
+            "listen = '{host}:{REST_PORT}'\nstate_dir = {:?}\nshared = [{:?}]\n{}[limits]\n{}",
+            sandbox.path("coordinator"),
+            sandbox.folder("shared"),
+            nats_table(host, nats_config::COORDINATOR),
+            setup.coordinator_limits,
+        );
+        sandbox.write("coordinator.toml", config);
+        let mut coordinator = spawn_daemon(&sandbox, "coordinator", "coordinator");
+        coordinator.until_it_says("serving");
+
+        let admin = sandbox.cli(Some(sandbox.path("coordinator/client.toml")));
+        let (agents, alice) = (BTreeMap::new(), admin.clone());
+        let mut cluster =
+            Self { agents, coordinator, nats, docker, admin, alice, runtime, sandbox, host, setup };
+        cluster.alice = cluster.add_user("alice", USER_ID);
+        for agent in &cluster.setup.agents {
+            cluster.script_gpus(agent.name, &agent.gpus);
+            cluster.write_agent_config(agent.name, agent.name);
+        }
+        for name in cluster.setup.agents.iter().map(|agent| agent.name).collect::<Vec<_>>() {
+            cluster.start_agent(name);
+        }
+        until("every node has joined", || {
+            let joined = cluster.admin.json(&["nodes"]);
+            let probed = !joined.to_string().contains("first probe");
+            joined.as_array().unwrap().len() == nodes.len() && probed
+        });
+        cluster
+    }
+
+    /// The state is inside the shared folder, so that every job tests its masking.
+    pub fn agent_state(&self, file_name: &str) -> PathBuf {
+        self.sandbox.path(&format!("shared/state-{file_name}"))
+    }
+
+    pub fn write_agent_config(&self, file_name: &str, node: &str) {
+        // CPUs and memory are a real machine's, so that tests see real limits.
+        let config = format!(
+            "name = '{node}'\nstate_dir = {:?}\ndocker_socket = {:?}\nnvml_library = {:?}\n{}\
+             [limits]\nheartbeat_every = '1s'\nusage_every = '1s'\n{}",
+            self.agent_state(file_name),
+            self.docker.socket,
+            stand_in_nvml(),
+            nats_table(self.host, &format!("node.{node}")),
+            self.setup.agent_limits,
+        );
+        self.sandbox.write(&format!("{file_name}.toml"), config);
+    }
+
+    pub fn script_gpus(&self, node: &str, script: &Script) {
+        self.sandbox.write(&format!("{node}.gpus"), serde_json::to_vec(script).unwrap());
+    }
+
+    pub fn add_user(&self, name: &str, uid: u32) -> Cli {
+        let home = self.sandbox.path(&format!("home-{name}"));
+        fs::create_dir(&home).unwrap();
+        chown(&home, Some(uid), Some(uid)).unwrap();
+        let add =
+            ["user", "add", name, "--uid", &uid.to_string(), "--home", home.to_str().unwrap()];
+        let login = self.sandbox.write(&format!("{name}-login.toml"), self.admin.call(&add).ok());
+        self.sandbox.cli(Some(login)).with_env("HOME", home)
+    }
+
+    pub fn start_agent(&mut self, name: &'static str) {
+        self.agents.insert(name, spawn_daemon(&self.sandbox, "agent", name));
+    }
+
+    pub fn kill_agent(&mut self, name: &str) {
+        self.agents.remove(name).unwrap().kill();
+    }
+
+    pub fn spawn_coordinator(&self) -> Process {
+        spawn_daemon(&self.sandbox, "coordinator", "coordinator")
+    }
+
+    pub fn start_coordinator(&mut self) {
+        self.coordinator = self.spawn_coordinator();
+        self.coordinator.until_it_says("serving");
+    }
+
+    pub fn start_nats(&mut self) {
+        self.nats = spawn_nats(&self.sandbox);
+    }
+
+    pub fn shared(&self, name: &str) -> PathBuf {
+        self.sandbox.path("shared").join(name)
+    }
+
+    /// Lets go of the jobs that wait for a file of this name in the shared folder.
+    pub fn open_gate(&self, name: &str) {
+        fs::write(self.shared(name), "").unwrap();
+    }
+
+    pub fn rest_address(&self) -> SocketAddr {
+        (self.host, REST_PORT).into()
+    }
+
+    pub fn token(&self, user: &str) -> String {
+        let login = fs::read_to_string(self.sandbox.path(&format!("{user}-login.toml"))).unwrap();
+        login.parse::<toml::Table>().unwrap()["token"].as_str().unwrap().to_owned()
+    }
+
+    /// GETs a path, or POSTs a body to it. Gives the status and the answer.
+    pub fn rest(
+        &self,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: Option<&Value>,
+    ) -> (u16, String) {
+        let http = reqwest::Client::builder().no_proxy().build().unwrap();
+        let url = format!("http://{}{path}", self.rest_address());
+        let request = body.map_or_else(|| http.get(&url), |body| http.post(&url).json(body));
+        let request =
+            headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        self.runtime.block_on(async {
+            let response = request.send().await.unwrap();
+            (response.status().as_u16(), response.text().await.unwrap())
+        })
+    }
+
+    pub fn nats_url(&self) -> String {
+        format!("nats://{}:{NATS_PORT}", self.host)
+    }
+
+    pub fn nats_options(&self, user: &str) -> async_nats::ConnectOptions {
+        async_nats::ConnectOptions::with_user_and_password(user.to_owned(), password(user))
+    }
+}

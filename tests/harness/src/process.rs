@@ -1,0 +1,87 @@
+//! A child process that dies with its test.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
+use crate::{Outcome, eventually, until};
+
+pub struct Process {
+    child: Child,
+    stdout: PathBuf,
+    stderr: PathBuf,
+}
+
+impl Process {
+    /// Its output goes to new files in `folder`.
+    pub fn spawn(command: &mut Command, folder: &Path, name: &str) -> Self {
+        let stem = folder.join(format!("{name}-{}", uuid::Uuid::new_v4().simple()));
+        let (stdout, stderr) = (stem.with_extension("out"), stem.with_extension("err"));
+        command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
+        let child = command.stdin(Stdio::null()).spawn();
+        Self { child: child.unwrap_or_else(|e| panic!("cannot start {name}: {e}")), stdout, stderr }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn stdout(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stdout).unwrap()).into_owned()
+    }
+
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stderr).unwrap()).into_owned()
+    }
+
+    #[track_caller]
+    pub fn until_it_says(&mut self, words: &str) {
+        until(&format!("a process says {words:?}"), || {
+            let ended = self.has_ended();
+            let said = self.stderr() + &self.stdout();
+            assert!(said.contains(words) || !ended, "it ended without saying {words:?}:\n{said}");
+            said.contains(words)
+        });
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.id().cast_signed()), signal).unwrap();
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+
+    #[track_caller]
+    pub fn finish(&mut self) -> Outcome {
+        let status = eventually("a process ends", || self.child.try_wait().unwrap());
+        let [stdout_bytes, stderr_bytes] =
+            [&self.stdout, &self.stderr].map(|f| fs::read(f).unwrap());
+        Outcome {
+            code: status.code(),
+            stdout: self.stdout(),
+            stderr: self.stderr(),
+            stdout_bytes,
+            stderr_bytes,
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}

@@ -1,0 +1,174 @@
+//! Stands in front of the real Docker socket. It records requests, injects faults, and strips the
+//! GPU requests that a machine without GPUs would refuse.
+
+use std::{
+    error::Error,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
+
+use bytes::Bytes;
+use futures_util::stream;
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::{
+    Request, Response,
+    body::{Frame, Incoming},
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+use tokio::{
+    net::{UnixListener, UnixStream},
+    runtime::Handle,
+    sync::mpsc,
+    task::{JoinHandle, JoinSet},
+};
+
+type Failure = Box<dyn Error + Send + Sync>;
+type Body = UnsyncBoxBody<Bytes, Failure>;
+
+pub enum Fault {
+    /// Answer with this, and leave Docker out of it.
+    Answer(u16, Value),
+    /// Let Docker do it, and then claim to have failed with this status.
+    Deny(u16),
+    /// Answer 200, then send whatever the test feeds in.
+    Feed(mpsc::Receiver<Value>),
+}
+
+impl Fault {
+    pub fn error(status: u16, message: &str) -> Self {
+        Self::Answer(status, json!({ "message": message }))
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    /// Each is used once, on the next request whose path ends so.
+    faults: Vec<(&'static str, Fault)>,
+    creates: Vec<Value>,
+    keeps_memlock: bool,
+}
+
+pub struct Proxy {
+    pub socket: PathBuf,
+    shared: Arc<Mutex<Shared>>,
+    runtime: Handle,
+    server: Option<JoinHandle<()>>,
+}
+
+impl Proxy {
+    pub(crate) fn start(runtime: &Handle, socket: PathBuf) -> Self {
+        let mut proxy =
+            Self { socket, shared: Arc::default(), runtime: runtime.clone(), server: None };
+        proxy.open();
+        proxy
+    }
+
+    pub fn open(&mut self) {
+        let _inside = self.runtime.enter();
+        let (listener, shared) = (UnixListener::bind(&self.socket).unwrap(), self.shared.clone());
+        self.server = Some(tokio::spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((connection, _)) = listener.accept().await {
+                let shared = shared.clone();
+                let service = service_fn(move |request| handle(shared.clone(), request));
+                let server = hyper::server::conn::http1::Builder::new();
+                connections.spawn(server.serve_connection(TokioIo::new(connection), service));
+            }
+        }));
+    }
+
+    /// Removes the socket and breaks every connection, as a Docker that stops does.
+    pub fn close(&mut self) {
+        std::fs::remove_file(&self.socket).unwrap();
+        self.server.take().unwrap().abort();
+    }
+
+    pub fn inject(&self, path_end: &'static str, fault: Fault) {
+        self.shared.lock().unwrap().faults.push((path_end, fault));
+    }
+
+    pub fn faults_left(&self) -> usize {
+        self.shared.lock().unwrap().faults.len()
+    }
+
+    /// Answers the next pull with frames that the test sends.
+    pub fn feed_pull(&self) -> mpsc::Sender<Value> {
+        let (frames, fed) = mpsc::channel(16);
+        self.inject("/images/create", Fault::Feed(fed));
+        frames
+    }
+
+    /// By default it is stripped, so that no test depends on whether this engine allows it.
+    pub fn keep_memlock(&self) {
+        self.shared.lock().unwrap().keeps_memlock = true;
+    }
+
+    /// Each request for a container, as the agent sent it.
+    pub fn creates(&self) -> Vec<Value> {
+        self.shared.lock().unwrap().creates.clone()
+    }
+}
+
+fn answer(status: u16, body: &Value) -> Response<Body> {
+    let body = Full::new(Bytes::from(format!("{body}\n"))).map_err(Failure::from).boxed_unsync();
+    Response::builder()
+        .status(status)
+        .header("content-type", "application/json")
+        .body(body)
+        .unwrap()
+}
+
+async fn handle(
+    shared: Arc<Mutex<Shared>>,
+    request: Request<Incoming>,
+) -> Result<Response<Body>, Failure> {
+    let (mut head, body) = request.into_parts();
+    let mut body = body.collect().await?.to_bytes();
+    let fault = {
+        let (mut shared, path) = (shared.lock().unwrap(), head.uri.path());
+        if path.ends_with("/containers/create") {
+            let asked: Value = serde_json::from_slice(&body)?;
+            body = runnable_here(asked.clone(), shared.keeps_memlock).to_string().into();
+            head.headers.remove("content-length");
+            shared.creates.push(asked);
+        }
+        let position = shared.faults.iter().position(|(end, _)| path.ends_with(end));
+        position.map(|position| shared.faults.remove(position).1)
+    };
+    let request = Request::from_parts(head, Full::new(body));
+    Ok(match fault {
+        None => forward(request).await?.map(|body| body.map_err(Failure::from).boxed_unsync()),
+        Some(Fault::Answer(status, body)) => answer(status, &body),
+        Some(Fault::Deny(status)) => {
+            assert!(forward(request).await?.status().is_success());
+            answer(status, &json!({ "message": "injected" }))
+        }
+        Some(Fault::Feed(mut fed)) => {
+            let as_frame = |frame: Value| Ok(Frame::data(Bytes::from(format!("{frame}\r\n"))));
+            let frames =
+                stream::poll_fn(move |context| fed.poll_recv(context).map(|f| f.map(as_frame)));
+            Response::new(StreamBody::new(frames).boxed_unsync())
+        }
+    })
+}
+
+fn runnable_here(mut create: Value, keeps_memlock: bool) -> Value {
+    let host = &mut create["HostConfig"];
+    (host["Devices"], host["DeviceRequests"]) = (Value::Null, Value::Null);
+    if let Some(limits) = host["Ulimits"].as_array_mut() {
+        limits.retain(|limit| keeps_memlock || limit["Name"] != "memlock");
+    }
+    create
+}
+
+async fn forward(request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Failure> {
+    let host = std::env::var("DOCKER_HOST").unwrap_or_default();
+    let socket =
+        UnixStream::connect(host.strip_prefix("unix://").unwrap_or("/var/run/docker.sock")).await?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
+    tokio::spawn(connection);
+    Ok(sender.send_request(request).await?)
+}

@@ -1,0 +1,174 @@
+//! A Docker that fails, lies or stalls.
+
+use std::{fs, time::Duration};
+
+use remuda_harness::{Cluster, Image, Setup, assert_has, docker, proxy::Fault, until};
+use serde_json::json;
+
+use crate::{cluster, cluster_with, gate};
+
+fn runs_exactly_once(cluster: &Cluster) {
+    let job = cluster.alice.submit("", "echo ran >> runs; echo log");
+    assert_eq!(cluster.alice.call(&["logs", "-f", &job]).ok(), "log\n");
+    assert_eq!(cluster.alice.show(&job)["state"], "succeeded");
+    assert_eq!(cluster.docker.faults_left(), 0, "the fault was met");
+    until("no container is left", || cluster.sandbox.containers().is_empty());
+    assert_eq!(fs::read_to_string(cluster.shared("runs")).unwrap(), "ran\n");
+    fs::remove_file(cluster.shared("runs")).unwrap();
+}
+
+#[test]
+fn d3_a_name_that_is_taken_does_not_block_a_start() {
+    let cluster = cluster(&[0]);
+    for fault in [Fault::Deny(409), Fault::error(409, "Conflict. The name is already in use")] {
+        cluster.docker.inject("/containers/create", fault);
+        runs_exactly_once(&cluster);
+    }
+}
+
+#[test]
+fn d9_a_call_that_fails_after_it_has_worked_runs_the_job_once() {
+    let cluster = cluster(&[0]);
+    for path in ["/start", "/containers/create", "/wait"] {
+        cluster.docker.inject(path, Fault::Deny(500));
+        if path == "/wait" {
+            let job = cluster.alice.submit("", &gate("go"));
+            until("the wait has failed", || cluster.docker.faults_left() == 0);
+            cluster.open_gate("go");
+            cluster.alice.call(&["wait", &job]).ok();
+        }
+        runs_exactly_once(&cluster);
+    }
+}
+
+#[test]
+fn d9_only_this_nodes_own_strays_are_swept() {
+    let image = Image::with_shell(&[]);
+    let mut cluster = cluster(&[0]);
+    let own = cluster.alice.json(&["status"])["cluster"].as_str().unwrap().to_owned();
+    let volume = format!("--volume={}:/shared", cluster.shared("").display());
+    let stray = |cluster: &str, node: &str| {
+        let name = format!("remuda-{cluster}-{node}-99-0-1");
+        let labels = [
+            ("cluster", cluster),
+            ("node", node),
+            ("attempt", "99-0-1"),
+            ("gpus", ""),
+            ("grace", "0s"),
+        ];
+        let labels = labels.map(|(key, value)| format!("--label=remuda.{key}={value}"));
+        let labels: Vec<&str> = labels.iter().map(String::as_str).collect();
+        docker(
+            &[&["run", "-di", "--name", &name, &volume], &labels[..], &[&image.name, "cat"]]
+                .concat(),
+        );
+        name
+    };
+    cluster.kill_agent("a");
+    let ours = stray(&own, "a");
+    let others = [stray(&own, "b"), stray(&format!("x{own}"), "a")];
+    cluster.start_agent("a");
+    until("the stray is gone", || !cluster.sandbox.containers().contains(&ours));
+    for name in others {
+        assert_eq!(docker(&["inspect", "--format={{.State.Running}}", &name]), "true\n");
+    }
+}
+
+#[test]
+fn a_start_that_the_node_fails_is_tried_elsewhere() {
+    let cluster = cluster(&[1, 1]);
+    cluster.docker.inject("/start", Fault::error(500, "could not select device driver"));
+    assert_eq!(cluster.alice.run("--gpus 1", "echo $REMUDA_ATTEMPT").ok(), "2\n");
+    let nodes: Vec<_> =
+        cluster.docker.creates().iter().map(|c| c["Labels"]["remuda.node"].clone()).collect();
+    assert_ne!(nodes[0], nodes[1]);
+}
+
+#[test]
+fn with_docker_down_a_job_waits_and_is_told_why() {
+    let mut cluster = cluster(&[0]);
+    cluster.docker.close();
+    let mut run = cluster.alice.script("run", "", "echo at last");
+    run.until_it_says("a cannot start jobs: Docker does not answer at");
+    cluster.docker.open();
+    assert_eq!(run.finish().ok(), "at last\n");
+}
+
+#[test]
+fn d4_a_pull_that_fails_after_its_200_has_failed() {
+    let cluster = cluster(&[0]);
+    let error =
+        json!({ "errorDetail": { "message": "unexpected EOF" }, "error": "unexpected EOF" });
+    for (last_frame, cause) in
+        [(error, "unexpected EOF"), (json!({ "status": "Done" }), "Docker still lacks it")]
+    {
+        cluster.docker.feed_pull().try_send(last_frame).unwrap();
+        let said =
+            cluster.alice.run(&format!("--image {}", Image::unused_name()), "true").fails_with(125);
+        assert_has!(said, "image missing");
+        assert_has!(said, cause);
+    }
+    assert!(cluster.docker.creates().is_empty());
+}
+
+#[test]
+fn d5_a_pull_may_be_slow_but_may_not_stall() {
+    let (source, wanted) = (Image::with_shell(&[]), Image::unused_name());
+    let cluster =
+        cluster_with(Setup { agent_limits: "pull_stall = '3s'", ..Setup::with_gpus(&[0]) });
+    let _stalled = cluster.docker.feed_pull();
+    let slow = cluster.docker.feed_pull();
+    let mut run = cluster.alice.script("run", &format!("--image {wanted}"), "echo $REMUDA_ATTEMPT");
+    run.until_it_says("the pull stalled for 3s");
+    until("the second pull has begun", || cluster.docker.faults_left() == 0);
+
+    // The pace is the subject here: these frames take twice as long as a stall may.
+    for gib in 1..=12u64 {
+        let detail = json!({ "current": gib << 30, "total": 12u64 << 30 });
+        slow.blocking_send(
+            json!({ "status": "Downloading", "id": "layer", "progressDetail": detail }),
+        )
+        .unwrap();
+        std::thread::sleep(Duration::from_millis(500));
+    }
+    cluster.alice.until_job("1", "reason", " GiB of 12 GiB) on a");
+    docker(&["tag", &source.name, &wanted]);
+    let _pulled = Image { name: wanted };
+    drop(slow);
+    assert_eq!(run.finish().ok(), "2\n");
+}
+
+#[test]
+fn d10_locked_memory_is_unlimited_or_the_node_warns() {
+    let cluster = cluster(&[0]);
+    cluster.docker.keep_memlock();
+    let limit = cluster.alice.run("", "ulimit -l").ok();
+    let asked = cluster.docker.creates()[0]["HostConfig"]["Ulimits"][0].take();
+    assert_eq!(asked, json!({ "Name": "memlock", "Soft": -1, "Hard": -1 }));
+    if limit == "unlimited\n" {
+        assert_eq!(cluster.alice.json(&["nodes"])[0]["warnings"], json!([]));
+        cluster.docker.inject(
+            "/start",
+            Fault::error(400, "error setting rlimit type 8: operation not permitted"),
+        );
+        runs_exactly_once(&cluster);
+    }
+    cluster.alice.until_node("warnings", "Docker refuses unlimited locked memory");
+}
+
+#[test]
+fn d11_odd_statistics_never_fail_a_job() {
+    let cluster = cluster(&[0]);
+    let job = cluster.alice.submit("", &gate("go"));
+    let mut usage = crate::bus::Monitor::new(&cluster, "remuda.metrics.node.a");
+    for odd in [
+        json!({}),
+        json!({ "memory_stats": "soon" }),
+        json!({ "new": 1, "memory_stats": { "usage": 4242, "new": [] } }),
+    ] {
+        cluster.docker.inject("/stats", Fault::Answer(200, odd));
+    }
+    usage.until(|message| message["attempts"][0]["memory_used_bytes"] == 4242);
+    cluster.open_gate("go");
+    cluster.alice.call(&["wait", &job]).ok();
+}
