@@ -26,12 +26,23 @@ use crate::{
     off_thread,
 };
 
+/// Docker's words for a mount that does not suit its target, or a limit too small to start under.
+const OF_THE_JOB: [&str; 5] =
+    ["not a directory", "is a directory", "duplicate mount point", "oom-killed", "memory limit"];
+
 fn docker_failure(error: docker::Error) -> Failure {
+    let text = error.to_string();
     match error {
-        docker::Error::Refused { status, .. } if status != CONFLICT => {
-            Failure::Node(error.to_string())
+        docker::Error::NoAnswer { .. } | docker::Error::Refused { status: CONFLICT, .. } => {
+            Failure::Passing(text)
         }
-        _ => Failure::Passing(error.to_string()),
+        _ if OF_THE_JOB.iter().any(|words| text.to_lowercase().contains(words)) => {
+            // The cause is at the end, behind the name of every layer that passed it on.
+            let of_mount =
+                text.split_once("to rootfs at ").map(|(_, end)| format!("cannot mount at {end}"));
+            Failure::Job(of_mount.unwrap_or(text))
+        }
+        _ => Failure::Node(text),
     }
 }
 
@@ -140,6 +151,12 @@ fn lay_out(
     mounts::unpin_all(&folder.pins)?;
     let hidden = [node.config.hidden.as_slice(), std::slice::from_ref(&node.store.root)].concat();
     let view = View::build(launch, &account, &hidden, &folder.pins)?;
+    // Docker would make these as root, and an agent that is not root could never remove them.
+    for inside in
+        view.binds.iter().filter_map(|bind| bind.target.parent()?.strip_prefix("/tmp").ok())
+    {
+        std::fs::create_dir_all(folder.scratch("tmp").join(inside))?;
+    }
 
     // An image gets a spare home, or packages in the real one would override the image's.
     let is_mounted =

@@ -13,6 +13,7 @@ use std::{
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, chown},
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use anyhow::Context;
@@ -23,7 +24,7 @@ use remuda_common::{
     spec::Identity,
     units::Bytes,
 };
-use remuda_init::reader::Reader;
+use remuda_init::{frame::Frames, reader::Reader};
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
@@ -150,10 +151,21 @@ impl AttemptFolder {
         Ok(Bytes(end.flatten().unwrap_or(0)))
     }
 
+    pub fn first_words(&self) -> io::Result<String> {
+        let read = self.log_reader()?.map(|mut reader| reader.read(0, 0)).transpose()?;
+        let frames = read.unwrap_or_default().0;
+        Ok(Frames(&frames).map(|frame| String::from_utf8_lossy(frame.bytes)).collect())
+    }
+
     /// Removes all but the log.
     pub fn clear(&self) -> io::Result<()> {
         crate::mounts::unpin_all(&self.pins)?;
-        if_present(fs::remove_dir_all(self.root.join("scratch"))).map(drop)
+        let scratch = self.root.join("scratch");
+        // Root is not held up by the read-only folders that Go and others leave.
+        if !nix::unistd::geteuid().is_root() && scratch.exists() {
+            Command::new("chmod").args(["-fR", "u+rwX"]).arg(&scratch).status()?;
+        }
+        if_present(fs::remove_dir_all(scratch)).map(drop)
     }
 
     pub fn remove(&self) -> io::Result<()> {

@@ -24,7 +24,7 @@ use crate::{
     failure::Failure,
     launcher, off_thread,
     reconciler::Order,
-    store::{AttemptFolder, if_present},
+    store::AttemptFolder,
 };
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
@@ -128,18 +128,18 @@ impl Supervisor {
             Err(error) => return self.engine_failed(error).await.map(Some),
         };
         let Some(state) = state else { return self.without_container().await };
+        // Docker dates the start of a container that has had none to the year 1.
+        let since = moment(state.started_at.as_ref()).filter(|at| *at > Timestamp::from_millis(0));
+        let never_ran = state.status == Some(Status::CREATED)
+            || (since.is_none() && state.running != Some(true));
         match state.status {
-            Some(Status::CREATED) => {
-                // Its pins may not have survived, so it is made afresh.
-                self.node.engine.remove(&self.name).await?;
-                let log = self.folder.log();
-                off_thread(move || if_present(verdict::withdraw(&log))).await?;
-            }
+            // Its pins may not have survived, so it is made afresh.
+            _ if never_ran => self.node.engine.remove(&self.name).await?,
             Some(Status::EXITED | Status::DEAD | Status::REMOVING) => {
                 return self.exited(Some(&state)).await.map(Some);
             }
             _ => {
-                let since = moment(state.started_at.as_ref()).unwrap_or_else(crate::now);
+                let since = since.unwrap_or_else(crate::now);
                 self.tell(Observed::Running { since }).await;
                 self.watch().await?;
             }
@@ -227,6 +227,11 @@ impl Supervisor {
         let exit = match (self.verdict().await?, code) {
             // A job may lose a worker to its memory limit, recover, and end well or be cancelled.
             (Verdict::Finished(code @ 1..), _) if out_of_memory => Exit::OutOfMemory { code },
+            (Verdict::Unable, _) => {
+                let folder = self.folder.clone();
+                let said = off_thread(move || folder.first_words()).await?;
+                Failure::Job(said.trim_start_matches("remuda: ").to_owned()).into()
+            }
             (Verdict::Finished(code), _) => Exit::Finished { code },
             (_, Some(code)) if out_of_memory && self.kill_at.is_none() => {
                 Exit::OutOfMemory { code }

@@ -10,16 +10,21 @@ use remuda_common::{
     draft::{Draft, Setting, Whereabouts},
     environment::{self, Environment},
     job_file, limits,
-    mistake::Mistake,
+    mistake::{Mistake, quoted},
     spec::JobSpec,
 };
 
 use crate::{files, output};
 
+const COMMAND_HINT: &str = "a command goes after `--`: `remuda run -- python train.py`";
+
 #[derive(clap::Args)]
 pub struct JobArgs {
     /// A job file, YAML or JSON; `-` reads standard input. Flags override it
     file: Option<PathBuf>,
+    /// Caught only to say that a command goes after `--`.
+    #[arg(hide = true)]
+    stray_words: Vec<String>,
     /// The command, after `--`
     #[arg(last = true)]
     command: Vec<String>,
@@ -95,12 +100,15 @@ impl JobArgs {
     }
 
     fn spec(&self, here: Whereabouts) -> Result<JobSpec, Mistake> {
+        if let Some(word) = self.stray_words.first() {
+            return Err(Mistake::new(format!("{} is no flag, and no job file", quoted(word)))
+                .hint(COMMAND_HINT));
+        }
         let mut draft = Draft::new(here);
         if let Some(file) = &self.file {
             let path = if file == Path::new("-") { Path::new("/dev/stdin") } else { file };
-            let bytes = files::read_up_to(path, limits::JOB_FILE).map_err(|mistake| {
-                mistake.hint("a command goes after `--`: `remuda run -- python a.py`")
-            })?;
+            let bytes = files::read_up_to(path, limits::JOB_FILE)
+                .map_err(|mistake| mistake.hint(COMMAND_HINT))?;
             job_file::read(&bytes, &mut draft).map_err(|mistake| mistake.at(file.display()))?;
         }
         let variables = self.env.iter().map(|stated| match env::var(stated) {

@@ -10,6 +10,9 @@ use crate::{
     units::{Bytes, Span},
 };
 
+/// The code of a process that SIGKILL ended.
+const KILLED: i32 = 137;
+
 /// What became of one attempt, as its node saw it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -54,15 +57,38 @@ impl Exit {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Ending {
-    Exited { code: i32 },
-    OutOfMemory { limit_bytes: Bytes },
-    TimeLimit { limit_s: Span },
-    Cancelled { by: UserName },
-    ImageMissing { image: String, detail: String },
-    CannotStart { detail: String },
-    NodeFault { node: NodeName, attempts: u32, detail: String },
-    Interrupted { node: NodeName },
-    NodeLost { node: NodeName },
+    Exited {
+        code: i32,
+    },
+    /// The kernel killed one of its processes, and it then failed with this code.
+    OutOfMemory {
+        limit_bytes: Bytes,
+        code: i32,
+    },
+    TimeLimit {
+        limit_s: Span,
+    },
+    Cancelled {
+        by: UserName,
+    },
+    ImageMissing {
+        image: String,
+        detail: String,
+    },
+    CannotStart {
+        detail: String,
+    },
+    NodeFault {
+        node: NodeName,
+        attempts: u32,
+        detail: String,
+    },
+    Interrupted {
+        node: NodeName,
+    },
+    NodeLost {
+        node: NodeName,
+    },
 }
 
 /// Whose doing an ending is.
@@ -94,7 +120,13 @@ impl fmt::Display for Ending {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Exited { code } => write!(f, "exited with code {code}"),
-            Self::OutOfMemory { limit_bytes } => write!(f, "out of memory (limit {limit_bytes})"),
+            Self::OutOfMemory { limit_bytes, code: KILLED } => {
+                write!(f, "out of memory (limit {limit_bytes})")
+            }
+            Self::OutOfMemory { limit_bytes, code } => write!(
+                f,
+                "exited with code {code}, after one of its processes ran out of memory (limit {limit_bytes})"
+            ),
             Self::TimeLimit { limit_s } => write!(f, "reached its time limit of {limit_s}"),
             Self::Cancelled { by } => write!(f, "cancelled by {by}"),
             Self::ImageMissing { image, detail } => {

@@ -98,13 +98,13 @@ impl fmt::Display for Refusal {
         match self {
             Self::NoSuchModel { wanted } => write!(f, "has no {wanted} GPU"),
             Self::TooFewGpus { wanted, total } => {
-                write!(f, "has {total} of the {} wanted", counted(wanted, "GPU"))
+                write!(f, "has {}, of {wanted} wanted", counted(total, "GPU"))
             }
             Self::TooFewCpus { wanted, total } => {
-                write!(f, "has {total} of the {} wanted", counted(wanted, "CPU"))
+                write!(f, "has {}, of {wanted} wanted", counted(total, "CPU"))
             }
             Self::TooLittleMemory { wanted_bytes, total_bytes } => {
-                write!(f, "has {total_bytes} of the {wanted_bytes} of memory wanted")
+                write!(f, "has {total_bytes} of memory, of {wanted_bytes} wanted")
             }
             Self::Silent => f.write_str("is not answering"),
             Self::NodeFault { detail } => write!(f, "cannot start jobs: {detail}"),

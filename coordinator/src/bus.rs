@@ -5,8 +5,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, ensure};
-use async_nats::{Client, ConnectOptions, Event, connection::State};
+use anyhow::{bail, ensure};
+use async_nats::{
+    Client,
+    ConnectErrorKind::{Dns, Io, TimedOut},
+    ConnectOptions, Event,
+    connection::State,
+};
 use remuda_common::{control::BusLogin, units::Bytes};
 use serde::Serialize;
 use tokio::sync::Notify;
@@ -28,7 +33,7 @@ impl Bus {
     pub async fn connect(login: &BusLogin) -> anyhow::Result<Self> {
         let reconnected = Arc::new(Notify::new());
         let notify = reconnected.clone();
-        let client =
+        let options =
             ConnectOptions::with_user_and_password(login.user.clone(), login.password.clone())
                 .name("remuda coordinator")
                 .ping_interval(Duration::from_secs(5))
@@ -40,10 +45,24 @@ impl Bus {
                         other => tracing::warn!("NATS: {other}"),
                     }
                     std::future::ready(())
-                })
-                .connect(&login.url)
-                .await
-                .with_context(|| format!("cannot connect to NATS at {}", login.url))?;
+                });
+        let mut said = false;
+        let client = loop {
+            match options.clone().connect(&login.url).await {
+                Ok(client) => break client,
+                // Machines and services come up in any order.
+                Err(error) if matches!(error.kind(), Io | TimedOut | Dns) => {
+                    if !std::mem::replace(&mut said, true) {
+                        tracing::warn!(
+                            "cannot connect to NATS at {}: {error}; waiting for it",
+                            login.url
+                        );
+                    }
+                    tokio::time::sleep(Duration::from_millis(500)).await;
+                }
+                Err(error) => bail!("cannot connect to NATS at {}: {error}", login.url),
+            }
+        };
         let (version, [major, minor, patch]) = (client.server_info().version, LEAST_VERSION);
         ensure!(
             is_new_enough(&version),

@@ -54,7 +54,7 @@ impl LogStore {
             answer.map_err(|_| anyhow!("the log is on {node}, which is not answering"))?.payload;
         match answer.first().and_then(|byte| LogStatus::from_byte(*byte)).context("no status")? {
             LogStatus::Failed => {
-                bail!("{node} cannot read the log: {}", String::from_utf8_lossy(&answer[1..]))
+                bail!("{node} has trouble with the log: {}", String::from_utf8_lossy(&answer[1..]))
             }
             status => Ok((status, answer.slice(1..))),
         }

@@ -74,7 +74,7 @@ fn compare(title: &str, sandbox: &Sandbox, mut commands: [Command; 2]) {
     for pair in 0..=PAIRS {
         for side in [pair % 2, 1 - pair % 2] {
             until("the cluster is idle", || sandbox.containers().is_empty());
-            fs::write(sandbox.path("attempt/log/unfinished"), "").unwrap();
+            fs::write(sandbox.path("attempt/log/expected"), "").unwrap();
             let start = Instant::now();
             let output = commands[side].output().unwrap();
             // The first pair only warms caches.

@@ -19,8 +19,8 @@ fn python_runs_from_an_activated_virtual_environment_as_an_ordinary_user() {
     fs::copy(&cluster.sandbox.binary, &remuda).unwrap();
     let mut shell: Cli =
         cluster.alice.with_env("PATH", "/usr/bin:/bin").with_env("CUDA_VISIBLE_DEVICES", "7");
-    (shell.binary, shell.folder, shell.uid) =
-        (PathBuf::from("/bin/bash"), home.clone(), Some(USER_ID));
+    (shell.binary, shell.folder, shell.ids) =
+        (PathBuf::from("/bin/bash"), home.clone(), Some((USER_ID, USER_ID)));
     let program = "import getpass, os, sys, only_here\n\
                    print(sys.prefix, getpass.getuser(), os.getuid(), os.getcwd(), only_here.NAME)\n\
                    print(os.environ['HOME'], os.environ.get('CUDA_VISIBLE_DEVICES'), os.environ.get('REMUDA_CONFIG'))\n\

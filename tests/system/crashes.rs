@@ -1,8 +1,8 @@
 //! Running work outlives remuda, and nothing that was acknowledged is lost.
 
-use std::fs;
+use std::{fs, time::Duration};
 
-use remuda_harness::{Cluster, Sandbox, Setup, assert_has, docker, until};
+use remuda_harness::{Cluster, Sandbox, Setup, assert_has, docker, proxy::Fault, until};
 use serde_json::Value;
 
 use crate::{cluster, cluster_with, gate, sandbox};
@@ -101,6 +101,42 @@ fn a_container_pruned_behind_the_agents_back_keeps_its_result_and_is_not_run_aga
     assert_eq!(cluster.alice.call(&["logs", &job]).ok(), "up\n");
 }
 
+#[test]
+fn a_job_whose_start_a_crash_cut_short_still_runs() {
+    let mut cluster = cluster(&[0]);
+    for was_removed in [false, true] {
+        let (_never_answered, answer) = tokio::sync::mpsc::channel(1);
+        cluster.docker.inject("/start", Fault::Feed(answer));
+        let job = cluster.alice.submit("", "echo ran");
+        until("the start is under way", || cluster.docker.faults_left() == 0);
+        cluster.kill_agent("a");
+        if was_removed {
+            let name =
+                cluster.sandbox.containers().into_iter().find(|name| name.ends_with("-2-0-1"));
+            docker(&["rm", &name.unwrap()]);
+        }
+        cluster.start_agent("a");
+        assert_eq!(cluster.alice.call(&["logs", "-f", &job]).ok(), "ran\n");
+    }
+}
+
+#[test]
+fn every_job_runs_once_however_often_the_agent_is_killed() {
+    let mut cluster = cluster(&[0]);
+    cluster.docker.keep_memlock();
+    let jobs: Vec<String> = (0..16)
+        .map(|_| cluster.alice.submit("--cpus 0.4", "echo $REMUDA_JOB_ID >> runs"))
+        .collect();
+    // The pauses are the subject: they land the kills at different steps of a start.
+    for pause in (1..=16).map(|step| Duration::from_millis(step * 37)) {
+        std::thread::sleep(pause);
+        cluster.kill_agent("a");
+        cluster.start_agent("a");
+    }
+    jobs.iter().for_each(|job| drop(cluster.alice.call(&["wait", job]).ok()));
+    assert_eq!(fs::read_to_string(cluster.shared("runs")).unwrap().lines().count(), 16);
+}
+
 fn stream_info(cluster: &Cluster, name: &str) -> async_nats::jetstream::stream::State {
     cluster.runtime.block_on(async {
         let client = cluster.nats_options("coordinator").connect(cluster.nats_url()).await.unwrap();
@@ -185,7 +221,10 @@ fn with_nats_down_the_cause_is_named_and_nothing_is_half_done() {
     cluster.coordinator.kill();
     assert_has!(cluster.alice.call(&["jobs"]).fails_with(1), "cannot reach the coordinator at");
     cluster.nats.kill();
-    assert_has!(cluster.spawn_coordinator().finish().fails_with(1), "cannot connect to NATS at");
+    let mut coordinator = cluster.spawn_coordinator();
+    coordinator.until_it_says("cannot connect to NATS at");
+    cluster.start_nats();
+    coordinator.until_it_says("serving");
 }
 
 fn fill(sandbox: &Sandbox, folder: &str) -> std::path::PathBuf {

@@ -1,12 +1,12 @@
 //! `remuda dev`.
 
-use std::{fs, net::TcpListener, process::Command};
+use std::{fs, net::TcpListener, os::unix::fs::MetadataExt, process::Command};
 
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use remuda_harness::{Dev, Image, assert_has, until};
+use remuda_harness::{Dev, Image, USER_ID, assert_has, until};
 use serde_json::json;
 
 use crate::{gate, sandbox};
@@ -102,4 +102,23 @@ fn nats_can_run_from_an_image() {
     until("the server's container is gone", || {
         !sandbox.containers().iter().any(|name| name.contains("nats"))
     });
+}
+
+#[test]
+fn an_ordinary_user_can_run_dev_and_it_cleans_up_after_their_jobs() {
+    let image = Image::of(&["/bin/sh", "/bin/mkdir"], &[]);
+    let mut sandbox = sandbox();
+    let copy = sandbox.path("remuda");
+    fs::copy(std::mem::replace(&mut sandbox.binary, copy.clone()), copy).unwrap();
+    let docker_group = fs::metadata("/var/run/docker.sock").unwrap().gid();
+    let dev = Dev::start_as(&sandbox, Some((USER_ID, docker_group)), &["--fake-gpus", "1"]);
+
+    let script = "mkdir $HOME/cache; echo $USER";
+    assert_eq!(
+        dev.cli.run(&format!("--image {}", image.name), script).ok(),
+        format!("uid{USER_ID}\n")
+    );
+    dev.cli.run("--mount .:/tmp/deep/er", "mkdir -p /tmp/a/b && chmod 555 /tmp/a").ok();
+    let attempts = sandbox.path("shared/dev/state/nodes/fake-1/attempts");
+    until("nothing is left", || fs::read_dir(&attempts).unwrap().next().is_none());
 }

@@ -26,6 +26,7 @@ fn i2_i4_a_mistake_exits_with_2_before_any_cluster_is_needed() {
         (&["--env", "UNSET", "--", "a"], "--env: `UNSET` has no value"),
         (&["/dev/zero"], "a job file is at most 1 MiB"),
         (&["python"], "a command goes after `--`"),
+        (&["python", "train.py"], "a command goes after `--`"),
         (&[], "the job has no command"),
         (&["--", "a"], "start one on this machine with `remuda dev`"),
     ] {
@@ -41,7 +42,7 @@ fn i2_i4_a_mistake_exits_with_2_before_any_cluster_is_needed() {
 fn i5_an_impossible_shape_is_explained_at_submission() {
     let cluster = cluster(&[8]);
     let said = cluster.alice.run("--gpus 12", "true").fails_with(2);
-    assert_has!(said, "a has 8 of the 12 GPUs wanted\nhint: the nearest that fits is `--gpus 8`");
+    assert_has!(said, "a has 8 GPUs, of 12 wanted\nhint: the nearest that fits is `--gpus 8`");
     assert_eq!(cluster.alice.json(&["jobs", "--finished"]), json!([]));
     let job = cluster.alice.submit("--gpus 12 --wait-for-nodes", "true");
     assert_eq!(

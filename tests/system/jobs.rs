@@ -115,7 +115,7 @@ fn s4_cancelling_in_every_state_frees_everything() {
         said.ok();
     }
     for (job, code) in [(&pending, 130), (&starting, 130), (&running, 143)] {
-        assert_has!(alice.call(&["wait", job]).fails_with(code), "cancelled: cancelled by root");
+        assert_has!(alice.call(&["wait", job]).fails_with(code), "was cancelled by root");
     }
     let node = &alice.json(&["nodes"])[0];
     assert_eq!((&node["gpus_free"], &node["cpus_free"]), (&json!(3), &node["cpus_total"]));
@@ -136,7 +136,7 @@ fn ctrl_c_cancels_and_a_wrapped_program_still_gets_its_grace() {
     cluster.open_gate("disk");
     let ran = run.finish();
     assert_eq!(ran.stdout, "up\nsaved\n");
-    assert_has!(ran.fails_with(143), "job 1 cancelled: cancelled by alice");
+    assert_has!(ran.fails_with(143), "job 1 was cancelled by alice");
 }
 
 #[test]
@@ -149,6 +149,15 @@ fn a_finished_job_says_truthfully_why_it_ended() {
         ("--memory 32M", "tail /dev/zero", 137, "out of memory (limit 32 MiB)", "limit"),
         ("--time 2s", "trap 'exit 0' TERM; sleep 1000 & wait", 124, "time limit of 2s", "limit"),
         ("--time 2s --grace 1s", "trap '' TERM; sleep 1000", 137, "time limit of 2s", "limit"),
+        (
+            "--memory 32M",
+            "tail /dev/zero; sleep 1; exit 7",
+            7,
+            "code 7, after one of its processes ran out",
+            "limit",
+        ),
+        ("--workdir /nope", "true", 125, "could not start: cannot enter /nope", "job"),
+        ("--mount .:/etc/hosts", "true", 125, "could not start: cannot mount at", "job"),
         (&missing, "true", 125, "image missing: 127.0.0.1:1/remuda-test", "job"),
         ("--mount nowhere:/data", "true", 125, "could not start: cannot mount", "job"),
     ] {
@@ -156,6 +165,7 @@ fn a_finished_job_says_truthfully_why_it_ended() {
         assert_has!(cluster.alice.call(&["wait", &id]).fails_with(code), reason);
         let job = cluster.alice.show(&id);
         assert_eq!((&job["state"], &job["ending_owner"]), (&json!("failed"), &json!(owner)));
+        assert_eq!(job["tasks"][0]["attempt"], 1);
     }
     assert_has!(
         cluster.alice.call(&["run", "--", "pyhton"]).fails_with(127),

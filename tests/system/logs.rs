@@ -101,3 +101,10 @@ fn a_run_whose_reader_has_gone_cancels_its_job() {
     assert_eq!(shell.call(&["-c", &line]).ok(), "y\n");
     cluster.alice.until_job("1", "state", "cancelled");
 }
+
+#[test]
+fn what_outlives_the_command_may_finish_writing_but_cannot_keep_the_job() {
+    let cluster = cluster(&[0]);
+    let script = "sleep 1000 & exec > >(sleep 0.3; tee copy); echo last";
+    assert_eq!(cluster.alice.call(&["run", "--", "bash", "-c", script]).ok(), "last\n");
+}

@@ -5,6 +5,7 @@
 mod signals;
 
 use std::{
+    convert::Infallible,
     env,
     ffi::{OsStr, OsString},
     fs::{self, File},
@@ -12,13 +13,14 @@ use std::{
     os::unix::process::ExitStatusExt,
     path::Path,
     process::{self, Child, Command, Stdio},
-    sync::{Mutex, PoisonError},
+    sync::{Mutex, PoisonError, mpsc},
     thread,
+    time::Duration,
 };
 
 use remuda_init::{
     frame::{self, Stream},
-    verdict,
+    verdict::{self, Verdict},
     writer::Writer,
 };
 use signals::{Reaped, SIGCHLD, SIGKILL, SIGTERM};
@@ -26,6 +28,8 @@ use signals::{Reaped, SIGCHLD, SIGKILL, SIGTERM};
 /// As a shell has them.
 const CANNOT_RUN: i32 = 126;
 const NOT_FOUND: i32 = 127;
+/// What outlives the command, such as the `tee` of `exec > >(tee log)`, has this long to finish.
+const LAST_WORDS: Duration = Duration::from_secs(3);
 
 struct Output {
     log: Writer,
@@ -48,7 +52,16 @@ impl Output {
 
 struct Outcome {
     code: i32,
-    interrupted: bool,
+    verdict: Verdict,
+}
+
+impl Outcome {
+    fn of_command(code: i32, interrupted: bool) -> Self {
+        Self {
+            code,
+            verdict: if interrupted { Verdict::Unfinished } else { Verdict::Finished(code) },
+        }
+    }
 }
 
 fn main() {
@@ -62,38 +75,43 @@ fn main() {
         eprintln!("this program is only for remuda's agent to run, as PID 1 of a container");
         process::exit(CANNOT_RUN);
     };
+    if let Err(error) = verdict::claim(folder.as_ref()) {
+        eprintln!("this attempt has run before, or was never meant to: {error}");
+        process::exit(CANNOT_RUN);
+    }
     let mut output = Output { log: Writer::new(folder.into(), limit), copy: None };
-    let outcome = match spawn(&mut output, workdir.as_ref(), copy.as_ref(), program, rest) {
-        Ok(child) => run(child, &mut output),
-        Err((code, message)) => {
+    let outcome = match prepare(&mut output, workdir.as_ref(), copy.as_ref()) {
+        Err(message) => {
             output.complain(&message);
-            Outcome { code, interrupted: false }
+            Outcome { code: CANNOT_RUN, verdict: Verdict::Unable }
         }
+        Ok(()) => match spawn(workdir, program, rest) {
+            Ok(child) => run(child, &mut output),
+            Err((code, message)) => {
+                output.complain(&message);
+                Outcome::of_command(code, false)
+            }
+        },
     };
-    if !outcome.interrupted
-        && let Err(error) = verdict::record(folder.as_ref(), outcome.code)
-    {
+    if let Err(error) = verdict::record(folder.as_ref(), outcome.verdict) {
         output.complain(&format!("cannot record exit code {}: {error}", outcome.code));
     }
     process::exit(outcome.code);
 }
 
-fn spawn(
-    output: &mut Output,
-    workdir: &Path,
-    copy: &Path,
-    program: &OsStr,
-    arguments: &[OsString],
-) -> Result<Child, (i32, String)> {
+fn prepare(output: &mut Output, workdir: &Path, copy: &Path) -> Result<(), String> {
     if let Some(parent) = copy.parent() {
         let file = fs::create_dir_all(parent).and_then(|()| File::create(copy));
-        let refused = |error| (CANNOT_RUN, format!("cannot write {}: {error}", copy.display()));
-        output.copy = Some(file.map_err(refused)?);
+        output.copy =
+            Some(file.map_err(|error| format!("cannot write {}: {error}", copy.display()))?);
     }
     env::set_current_dir(workdir).map_err(|error| {
         let hint = "a job sees only the folders on the allow-list, and its mounts";
-        (CANNOT_RUN, format!("cannot start in {}: {error}; {hint}", workdir.display()))
-    })?;
+        format!("cannot enter {}: {error}; {hint}", workdir.display())
+    })
+}
+
+fn spawn(workdir: &OsStr, program: &OsStr, arguments: &[OsString]) -> Result<Child, (i32, String)> {
     let mut command = Command::new(program);
     command.args(arguments).env("PWD", workdir);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -106,19 +124,27 @@ fn spawn(
 
 fn run(mut child: Child, output: &mut Output) -> Outcome {
     let output = &Mutex::new(output);
+    let (pumping, pumps) = mpsc::channel::<Infallible>();
     thread::scope(|scope| {
         if let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) {
-            scope.spawn(move || pump(stdout, Stream::Stdout, output));
-            scope.spawn(move || pump(stderr, Stream::Stderr, output));
+            let also_pumping = pumping.clone();
+            scope.spawn(move || pump(stdout, Stream::Stdout, output, pumping));
+            scope.spawn(move || pump(stderr, Stream::Stderr, output, also_pumping));
         }
         let outcome = supervise(child.id());
-        // Whatever is left holds the pipes open, and the pumps end only when those close.
+        // This returns as soon as both pipes have closed, which is usually at once.
+        let Err(_closed_or_late) = pumps.recv_timeout(LAST_WORDS);
         signals::broadcast(SIGKILL);
         outcome
     })
 }
 
-fn pump(mut pipe: impl Read, stream: Stream, output: &Mutex<&mut Output>) {
+fn pump(
+    mut pipe: impl Read,
+    stream: Stream,
+    output: &Mutex<&mut Output>,
+    _while_open: mpsc::Sender<Infallible>,
+) {
     let lock = || output.lock().unwrap_or_else(PoisonError::into_inner);
     let mut buffer = vec![0; frame::LONGEST];
     loop {
@@ -148,7 +174,7 @@ fn supervise(main: u32) -> Outcome {
                 (Reaped::Child(pid, status), None) if pid == main => {
                     let exit = status.code().unwrap_or(128 + status.signal().unwrap_or(0));
                     if !interrupted {
-                        return Outcome { code: exit, interrupted };
+                        return Outcome::of_command(exit, false);
                     }
                     // A wrapping shell dies at once and passes nothing on. What it started still
                     // gets the signal, and the rest of the grace period.
@@ -156,7 +182,7 @@ fn supervise(main: u32) -> Outcome {
                     signals::broadcast(SIGTERM);
                 }
                 (Reaped::Child(..), _) => {}
-                (Reaped::NoneLeft, Some(code)) => return Outcome { code, interrupted },
+                (Reaped::NoneLeft, Some(code)) => return Outcome::of_command(code, true),
                 (Reaped::NoneReady | Reaped::NoneLeft, _) => break,
             }
         }

@@ -1,12 +1,14 @@
-//! Whether a command ended of its own accord, which an exit code cannot say: a job that saves a
-//! checkpoint on SIGTERM exits with 0 too.
+//! Whether a command began, and whether it ended of its own accord, which an exit code cannot
+//! say: a job that saves a checkpoint on SIGTERM exits with 0 too.
 //!
-//! The agent makes one empty file before the start, and the init renames it. A rename needs no
-//! disk space, and the verdict outlives a container that someone prunes.
+//! The agent makes one empty file before the start, and the init renames it at each step. A rename
+//! needs no disk space, and the verdict outlives a container that someone prunes.
 
 use std::{fs, io, path::Path};
 
+const EXPECTED: &str = "expected";
 const UNFINISHED: &str = "unfinished";
+const UNABLE: &str = "unable";
 const FINISHED: &str = "finished-with-";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -14,21 +16,28 @@ pub enum Verdict {
     NeverStarted,
     /// It may be running. If its container has exited, something outside ended it.
     Unfinished,
+    /// The init could not get as far as the command. The log says why.
+    Unable,
     Finished(i32),
 }
 
-/// Called just before a container starts.
 pub fn expect(folder: &Path) -> io::Result<()> {
-    fs::File::create_new(folder.join(UNFINISHED)).map(drop)
+    fs::File::create(folder.join(EXPECTED)).map(drop)
 }
 
-/// Called when Docker has said that the container never ran.
-pub fn withdraw(folder: &Path) -> io::Result<()> {
-    fs::remove_file(folder.join(UNFINISHED))
+/// Works once, so a container that someone starts again by hand runs nothing.
+pub fn claim(folder: &Path) -> io::Result<()> {
+    fs::rename(folder.join(EXPECTED), folder.join(UNFINISHED))
 }
 
-pub fn record(folder: &Path, code: i32) -> io::Result<()> {
-    fs::rename(folder.join(UNFINISHED), folder.join(format!("{FINISHED}{code}")))
+pub fn record(folder: &Path, verdict: Verdict) -> io::Result<()> {
+    let name = match verdict {
+        Verdict::NeverStarted => EXPECTED.to_owned(),
+        Verdict::Unfinished => UNFINISHED.to_owned(),
+        Verdict::Unable => UNABLE.to_owned(),
+        Verdict::Finished(code) => format!("{FINISHED}{code}"),
+    };
+    fs::rename(folder.join(UNFINISHED), folder.join(name))
 }
 
 pub fn read(folder: &Path) -> io::Result<Verdict> {
@@ -38,7 +47,8 @@ pub fn read(folder: &Path) -> io::Result<Verdict> {
     };
     Ok(match names.iter().find_map(|name| name.strip_prefix(FINISHED)?.parse().ok()) {
         Some(code) => Verdict::Finished(code),
-        None if names.is_empty() => Verdict::NeverStarted,
+        None if names.iter().all(|name| name == EXPECTED) => Verdict::NeverStarted,
+        None if names.iter().any(|name| name == UNABLE) => Verdict::Unable,
         None => Verdict::Unfinished,
     })
 }

@@ -44,12 +44,8 @@ fn exit_code(job: &JobSummary) -> u8 {
 }
 
 fn report_end(job: &JobSummary) {
-    output::note(format_args!(
-        "job {} {}: {}",
-        job.id,
-        job.state,
-        output::or_dash(job.reason.as_ref())
-    ));
+    let lead = if job.state == JobState::Cancelled { "was" } else { "failed:" };
+    output::note(format_args!("job {} {lead} {}", job.id, output::or_dash(job.reason.as_ref())));
 }
 
 /// Says once that the cluster is away, and paces the retries.

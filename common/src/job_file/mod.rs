@@ -155,8 +155,8 @@ fn read_variables(node: &Node, draft: &mut Draft) -> Result<(), Mistake> {
         if !seen.insert(name) {
             return Err(given_twice(key, name));
         }
-        let text = if value.is_null() { "" } else { value.text()? };
-        draft.set_variable(name, text).map_err(|mistake| mistake.at(key.place))?;
+
+        draft.set_variable(name, value.text()?).map_err(|mistake| mistake.at(key.place))?;
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ const CLEAN: &str = "\
 name: resnet
 image: pytorch/pytorch:2.5.1
 command: [python, train.py, --lr, 1e-3]
-env: {EPOCHS: 090, RESUME: no}
+env: {EPOCHS: 090, RESUME: null}
 gpus: h100:2
 cpus: 4
 memory: 16G
@@ -32,7 +32,7 @@ fn i4_every_key_reaches_the_job() {
     let role = RoleSpec {
         image: Some("pytorch/pytorch:2.5.1".into()),
         command: ["python", "train.py", "--lr", "1e-3"].map(String::from).into(),
-        env: [("EPOCHS", "090"), ("RESUME", "no")].map(|(k, v)| (k.into(), v.into())).into(),
+        env: [("EPOCHS", "090"), ("RESUME", "null")].map(|(k, v)| (k.into(), v.into())).into(),
         gpus: 2,
         gpu_model: Some("h100".into()),
         cpus: Some(Cpus::whole(4)),
@@ -67,7 +67,7 @@ fn a_file_as_people_save_it_means_the_same() {
         CLEAN.replace("16G", "16 GiB").replace("cpus: 4", "cpus: '4'").into(),
         CLEAN.replace("16G", "\"16gb\"").replace("cpus: 4", "cpus: 4.0").into(),
         CLEAN.replace("gpus: h100", "GPUs: H100").replace("name:", "Name:").into(),
-        CLEAN.replace("{EPOCHS: 090, RESUME: no}", "\n  - EPOCHS=090\n  - RESUME=no").into(),
+        CLEAN.replace("{EPOCHS: 090, RESUME: null}", "\n  - EPOCHS=090\n  - RESUME=null").into(),
     ];
     for bytes in saved {
         assert_eq!(job(&bytes), job(CLEAN), "{}", String::from_utf8_lossy(&bytes));
@@ -78,6 +78,12 @@ fn a_file_as_people_save_it_means_the_same() {
 fn json_is_a_job_file() {
     let json = "{\n\t\"command\":[\"true\"],\n\t\"gpus\":1,\n\t\"image\":null\n}";
     assert_eq!(job(json).unwrap(), job("command: [true]\ngpus: 1").unwrap());
+    assert_eq!(job(r#"{"command": ["\ud83d\ude80"]}"#).unwrap().roles[0].command, ["🚀"]);
+}
+
+#[test]
+fn a_variable_with_no_value_is_empty() {
+    assert_eq!(job("command: a\nenv:\n  A:\n").unwrap().roles[0].env["A"], "");
 }
 
 #[test]
@@ -102,6 +108,7 @@ fn i2_i4_a_mistake_has_its_place_and_a_suggestion() {
         ("gpus: 99999", "line 2, column 7: 99999 is too large", "from 0 to 1024"),
         ("cpus: 0", "line 2, column 7: 0 is too small", "from 0.01"),
         ("time: 9999w", "line 2, column 7: 69993d is too large", "to 3650d"),
+        ("env:\n\tA: b", "line 3, column 2: not valid YAML", "not tabs"),
         ("Command: b", "line 2, column 1: `command` is given twice", "keep one"),
         ("env: {NVIDIA_VISIBLE_DEVICES: all}", "line 2, column 7: a job cannot set", "--gpus"),
         ("image: ../../containers/x", "line 2, column 8: `../../containers/x` is not", "NAME"),

@@ -65,6 +65,7 @@ struct Weight {
 }
 
 struct Reader<'a> {
+    text: &'a str,
     parser: Parser<'a, StrInput<'a>>,
     anchors: BTreeMap<usize, (Node, Weight)>,
     weight: Weight,
@@ -72,7 +73,13 @@ struct Reader<'a> {
 
 /// The file's one document, if it is not empty.
 pub(super) fn parse(text: &str) -> Result<Option<Node>, Mistake> {
+    // JSON spells an emoji as two escapes, which YAML refuses.
+    let json = text.contains("\\ud") || text.contains("\\uD");
+    let json = json.then(|| serde_json::from_str::<serde_json::Value>(text).ok()).flatten();
+    let respelt = json.map(|value| format!("{value:#}"));
+    let text = respelt.as_deref().unwrap_or(text);
     let mut reader = Reader {
+        text,
         parser: Parser::new_from_str(text),
         anchors: BTreeMap::new(),
         weight: Weight::default(),
@@ -95,12 +102,26 @@ pub(super) fn parse(text: &str) -> Result<Option<Node>, Mistake> {
     }
 }
 
+fn likely_slip(text: &str) -> &'static str {
+    let starts =
+        |with: &str| text.lines().any(|line| line.trim_start_matches(' ').starts_with(with));
+    match () {
+        () if starts("```") => "remove the ``` lines around the text",
+        () if text.contains('\u{a0}') => {
+            "the file has no-break spaces, as from a web page; retype them"
+        }
+        () if starts("//") => "start a comment with `#`, not `//`",
+        () if starts("\t") => "indent with spaces, not tabs",
+        () => "check the indentation, and put quotes around a value that holds `: `",
+    }
+}
+
 impl<'a> Reader<'a> {
     fn next(&mut self) -> Result<(Event<'a>, Place), Mistake> {
         match self.parser.next_event() {
             Some(Ok((event, span))) => Ok((event, (&span.start).into())),
             Some(Err(error)) => Err(Mistake::new(format!("not valid YAML: {}", error.info()))
-                .hint("indent with spaces, not tabs, and put quotes around a value that holds `: `")
+                .hint(likely_slip(self.text))
                 .at(Place::from(error.marker()))),
             None => Err(Mistake::new("the file ends too early")),
         }

@@ -25,7 +25,9 @@ fn ending(job: &Job, attempt: &Attempt, exit: &Exit) -> Option<Ending> {
     Some(match (exit, &job.stopping) {
         // These two beat a request to stop: the request came too late to be the cause.
         (Exit::Finished { code }, _) => Ending::Exited { code: *code },
-        (Exit::OutOfMemory { .. }, _) => Ending::OutOfMemory { limit_bytes: attempt.grant.memory },
+        (Exit::OutOfMemory { code }, _) => {
+            Ending::OutOfMemory { limit_bytes: attempt.grant.memory, code: *code }
+        }
         (Exit::NodeLost, None | Some(Ending::TimeLimit { .. })) => Ending::NodeLost { node },
         (_, Some(requested)) => requested.clone(),
         (Exit::Interrupted { .. }, None) => Ending::Interrupted { node },

@@ -36,7 +36,8 @@ pub struct Cli {
     pub binary: PathBuf,
     pub folder: PathBuf,
     pub env: Vec<(OsString, OsString)>,
-    pub uid: Option<u32>,
+    /// The uid and gid to run with.
+    pub ids: Option<(u32, u32)>,
     outputs: PathBuf,
 }
 
@@ -47,7 +48,7 @@ impl Cli {
         env.extend(login.map(|file| ("REMUDA_CONFIG".into(), file.into())));
         env.extend(std::env::var_os("DOCKER_HOST").map(|host| ("DOCKER_HOST".into(), host)));
         let (folder, outputs) = (sandbox.folder("shared"), sandbox.folder("outputs"));
-        Self { binary: sandbox.binary.clone(), folder, env, uid: None, outputs }
+        Self { binary: sandbox.binary.clone(), folder, env, ids: None, outputs }
     }
 
     #[must_use]
@@ -60,8 +61,8 @@ impl Cli {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.binary);
         command.args(arguments).env_clear().envs(self.env.clone()).current_dir(&self.folder);
-        if let Some(uid) = self.uid {
-            command.uid(uid).gid(uid);
+        if let Some((uid, gid)) = self.ids {
+            command.uid(uid).gid(gid);
         }
         command
     }

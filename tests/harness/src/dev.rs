@@ -10,8 +10,13 @@ pub struct Dev {
 
 impl Dev {
     pub fn start(sandbox: &Sandbox, flags: &[&str]) -> Self {
+        Self::start_as(sandbox, None, flags)
+    }
+
+    pub fn start_as(sandbox: &Sandbox, ids: Option<(u32, u32)>, flags: &[&str]) -> Self {
         // Else every other test's folder would be on the allow-list.
-        let cli = sandbox.cli(None).with_env("TMPDIR", sandbox.folder("tmp"));
+        let mut cli = sandbox.cli(None).with_env("TMPDIR", sandbox.folder("tmp"));
+        cli.ids = ids;
         let dir = sandbox.path("shared/dev");
         let mut command = cli.command(&["dev", "--port", "0", "--dir", dir.to_str().unwrap()]);
         let mut process = Process::spawn(command.args(flags), &sandbox.folder("daemons"), "dev");

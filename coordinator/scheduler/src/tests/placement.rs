@@ -88,7 +88,7 @@ fn a_model_picks_its_gpus_on_a_mixed_node() {
 fn i5_an_impossible_shape_is_refused_with_the_nearest_that_fits() {
     let one = RoleSpec { gpus: 1, ..RoleSpec::default() };
     for (role, cause, nearest) in [
-        (RoleSpec { gpus: 12, ..one.clone() }, "b has 8 of the 12 GPUs wanted", "`--gpus 8`"),
+        (RoleSpec { gpus: 12, ..one.clone() }, "b has 8 GPUs, of 12 wanted", "`--gpus 8`"),
         (
             RoleSpec { gpu_model: Some("h100".into()), ..one.clone() },
             "has no h100 GPU (the cluster has NVIDIA A100)",
@@ -96,12 +96,12 @@ fn i5_an_impossible_shape_is_refused_with_the_nearest_that_fits() {
         ),
         (
             RoleSpec { memory: Some(Bytes::gib(999)), ..one.clone() },
-            "b has 256 GiB of the 999 GiB of memory wanted",
+            "b has 256 GiB of memory, of 999 GiB wanted",
             "`--gpus 1 --memory 256GiB`",
         ),
         (
             RoleSpec { cpus: Some(Cpus::whole(64)), ..one.clone() },
-            "b has 32 of the 64 CPUs wanted",
+            "b has 32 CPUs, of 64 wanted",
             "`--gpus 1 --cpus 32`",
         ),
     ] {
