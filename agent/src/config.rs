@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use remuda_common::{
     control::BusLogin,
     ids::NodeName,
+    inventory::{Labels, check_labels},
     mistake::Mistake,
     units::{Bytes, Cpus, Span, typed},
 };
@@ -20,6 +21,8 @@ pub struct Config {
     pub nats: BusLogin,
     pub docker_socket: Option<PathBuf>,
     pub nvml_library: Option<PathBuf>,
+    #[serde(default)]
+    pub labels: Labels,
     /// Files and folders that no job may see, besides `state_dir`.
     #[serde(default)]
     pub hidden: Vec<PathBuf>,
@@ -67,6 +70,7 @@ impl Default for Limits {
 
 impl Config {
     pub(crate) fn check(&self) -> Result<(), Mistake> {
+        check_labels(&self.labels)?;
         let limits = self.limits;
         for (key, span) in [
             ("heartbeat_every", limits.heartbeat_every),

@@ -52,6 +52,7 @@ pub(crate) async fn watch(
             cpus,
             memory,
             gpus: probe.gpus.into_iter().map(|reading| reading.gpu).collect(),
+            labels: node.config.labels.clone(),
             driver_version: probe.driver_version,
             fake: node.config.fake_gpus.is_some(),
             gpu_fault: probe.fault,

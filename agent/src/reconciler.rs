@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use remuda_common::{
     control::{Assignment, DesiredSet, Generation, Observed, Progress},
     ids::{AttemptId, GpuUuid},
+    units::Gpus,
 };
 
 /// Results carry error texts, so a report takes only so many. The rest follow as these are taken.
@@ -27,6 +28,7 @@ pub(crate) enum Order {
 
 struct Tracked {
     gpus: Vec<GpuUuid>,
+    gpu_share: Gpus,
     observed: Observed,
     order: Order,
 }
@@ -90,7 +92,7 @@ impl Reconciler {
         }
         let untracked = self.desired.values().filter(|new| !self.tracked.contains_key(&new.id));
         for wanted in untracked.cloned().collect::<Vec<_>>() {
-            if wanted.started || wanted.stop || !self.holds_any(&wanted.gpus) {
+            if wanted.started || wanted.stop || self.has_room_for(&wanted) {
                 actions.extend(self.track(wanted));
             }
         }
@@ -114,14 +116,25 @@ impl Reconciler {
             return None;
         }
         let observed = Observed::Preparing(Progress::Starting);
-        let tracked = Tracked { gpus: assignment.gpus.clone(), observed, order: Order::Run };
+        let tracked = Tracked {
+            gpus: assignment.gpus.clone(),
+            gpu_share: assignment.gpu_share,
+            observed,
+            order: Order::Run,
+        };
         self.tracked.insert(assignment.id, tracked);
         Some(Action::Supervise(assignment))
     }
 
-    fn holds_any(&self, gpus: &[GpuUuid]) -> bool {
-        let live = self.tracked.values().filter(|tracked| !tracked.has_ended());
-        live.flat_map(|tracked| &tracked.gpus).any(|gpu| gpus.contains(gpu))
+    fn has_room_for(&self, wanted: &Assignment) -> bool {
+        wanted.gpus.iter().all(|gpu| {
+            let holders = self
+                .tracked
+                .values()
+                .filter(|other| !other.has_ended() && other.gpus.contains(gpu));
+            holders.map(|other| other.gpu_share).chain([wanted.gpu_share]).sum::<Gpus>()
+                <= Gpus::whole(1)
+        })
     }
 
     pub fn running(&self) -> Vec<(AttemptId, Vec<GpuUuid>)> {
@@ -152,7 +165,14 @@ mod tests {
 
     fn attempt(job: u64, gpu: &str) -> Assignment {
         let (id, gpus) = (format!("{job}-0-1").parse().unwrap(), vec![gpu.parse().unwrap()]);
-        Assignment { id, gpus, started: false, stop: false, grace: Span(30) }
+        Assignment {
+            id,
+            gpus,
+            gpu_share: Gpus::whole(1),
+            started: false,
+            stop: false,
+            grace: Span(30),
+        }
     }
 
     fn set(sequence: u64, attempts: &[&Assignment]) -> DesiredSet {
@@ -199,6 +219,16 @@ mod tests {
 
         node.observe(old.id, exited());
         assert_eq!(node.plan(), [Action::Supervise(new), Action::Order(old.id, Order::Remove)]);
+    }
+
+    #[test]
+    fn fractions_share_a_gpu_up_to_the_whole_of_it() {
+        let mut node = Reconciler::default();
+        let [a, b, c] = [(1, 600), (2, 500), (3, 400)]
+            .map(|(job, share)| Assignment { gpu_share: Gpus(share), ..attempt(job, "g0") });
+        node.desire(set(1, &[&a, &b, &c]));
+        node.survey(Vec::new());
+        assert_eq!(node.plan(), [Action::Supervise(a), Action::Supervise(c)]);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::{
     env,
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use remuda_common::{
@@ -12,6 +13,7 @@ use remuda_common::{
     job_file, limits,
     mistake::{Mistake, quoted},
     spec::JobSpec,
+    time::TimeZone,
 };
 
 use crate::{files, output};
@@ -34,9 +36,36 @@ pub struct JobArgs {
     /// A Docker image. Without one, the job runs the node's own software
     #[arg(long)]
     image: Option<String>,
-    /// A count, or a model and a count: `2`, `h100:2`
+    /// For each task: a count or a fraction, perhaps of a model: `2`, `0.25`, `h100:2`
     #[arg(long, allow_hyphen_values = true)]
     gpus: Option<String>,
+    /// Alone, a part of one GPU with so much memory. With --gpus, the least that each must have
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    gpu_memory: Option<String>,
+    /// Run one task on each of so many nodes, all at once; `2..8` takes as many as are free
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    nodes: Option<String>,
+    /// Run so many tasks, all at once; they may share nodes
+    #[arg(long, value_name = "N", conflicts_with = "nodes", allow_hyphen_values = true)]
+    replicas: Option<String>,
+    /// How tasks lie over racks and nodes: `pack`, the default, `spread` or `any`
+    #[arg(long)]
+    locality: Option<String>,
+    /// Only nodes with this label
+    #[arg(long, value_name = "KEY=VALUE")]
+    label: Vec<String>,
+    /// Only these nodes, such as `gpu[01-08]`
+    #[arg(long, value_name = "NODES")]
+    hosts: Option<String>,
+    /// Never these nodes
+    #[arg(long, value_name = "NODES")]
+    exclude: Option<String>,
+    /// Higher goes first; one point is worth a day of waiting. By default, 0
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    priority: Option<String>,
+    /// When it should have finished: `36h` from now, or `2031-05-17 09:00`
+    #[arg(long, value_name = "WHEN")]
+    deadline: Option<String>,
     /// By default, the GPUs' part of the node, or 1
     #[arg(long, allow_hyphen_values = true)]
     cpus: Option<String>,
@@ -61,7 +90,7 @@ pub struct JobArgs {
     /// Where the job starts. By default, here, if this folder is on the allow-list
     #[arg(long, value_name = "PATH")]
     workdir: Option<String>,
-    /// Also write the log to this file on the node; %j is the job's id and %x its name
+    /// Also write the log to this file on the node; %j is the job's id, %x its name, %t the task
     #[arg(short, long, value_name = "PATH")]
     output: Option<String>,
     /// Queue the job even if no node could hold it yet
@@ -83,7 +112,12 @@ fn whereabouts() -> Result<Whereabouts, Mistake> {
         let rest = real.strip_prefix(home.canonicalize().ok()?).ok()?;
         Some(home.components().chain(rest.components()).collect())
     });
-    Ok(Whereabouts { folder: in_home.unwrap_or(real), home })
+    Ok(Whereabouts {
+        folder: in_home.unwrap_or(real),
+        home,
+        now: SystemTime::now().into(),
+        zone: TimeZone::system(),
+    })
 }
 
 impl JobArgs {
@@ -120,6 +154,15 @@ impl JobArgs {
             ("--name", Setting::Name, self.name.as_slice()),
             ("--image", Setting::Image, self.image.as_slice()),
             ("--gpus", Setting::Gpus, self.gpus.as_slice()),
+            ("--gpu-memory", Setting::GpuMemory, self.gpu_memory.as_slice()),
+            ("--nodes", Setting::Nodes, self.nodes.as_slice()),
+            ("--replicas", Setting::Replicas, self.replicas.as_slice()),
+            ("--locality", Setting::Locality, self.locality.as_slice()),
+            ("--label", Setting::Label, self.label.as_slice()),
+            ("--hosts", Setting::Hosts, self.hosts.as_slice()),
+            ("--exclude", Setting::Exclude, self.exclude.as_slice()),
+            ("--priority", Setting::Priority, self.priority.as_slice()),
+            ("--deadline", Setting::Deadline, self.deadline.as_slice()),
             ("--cpus", Setting::Cpus, self.cpus.as_slice()),
             ("--memory", Setting::Memory, self.memory.as_slice()),
             ("--time", Setting::Time, self.time.as_slice()),
@@ -130,10 +173,11 @@ impl JobArgs {
             ("--env", Setting::Variable, &variables),
         ] {
             for value in values {
-                draft.set(setting, value).map_err(|mistake| mistake.at(flag))?;
+                draft.set_everywhere(setting, value).map_err(|mistake| mistake.at(flag))?;
             }
         }
         if !self.command.is_empty() {
+            draft.require_one_role().map_err(|mistake| mistake.at("the command"))?;
             draft.set_command(self.command.clone());
         }
         draft.finish()

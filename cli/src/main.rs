@@ -15,7 +15,7 @@ use remuda_common::{ids::JobId, mistake::Mistake};
 
 use crate::{
     client::Client,
-    commands::{attach, cluster, daemons, jobs, probe, submit, users},
+    commands::{attach, cluster, daemons, jobs, probe, simulate, submit, users, why},
     job_args::JobArgs,
     output::Format,
 };
@@ -49,6 +49,9 @@ enum Command {
         /// Go on until the job ends
         #[arg(short, long)]
         follow: bool,
+        /// Only this task or role, such as `worker.0`. With several, each line names its task
+        #[arg(long)]
+        task: Option<String>,
     },
     /// Cancel jobs: SIGTERM, then SIGKILL after the grace period
     Cancel {
@@ -72,6 +75,12 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Say why a job waits, what would let it start, and when it should
+    Why {
+        id: JobId,
+        #[command(flatten)]
+        format: Format,
+    },
     /// List the nodes
     Nodes(Format),
     /// List the GPUs
@@ -89,6 +98,9 @@ enum Command {
     User(users::Command),
     /// Show this machine's GPUs. Needs neither Docker nor NATS
     Probe(probe::Args),
+    /// Try the scheduler on a trace. Needs no cluster
+    #[command(subcommand)]
+    Simulate(simulate::Command),
     /// Run a whole cluster on this machine, in the foreground
     Dev(dev::Args),
     /// Run the coordinator
@@ -145,7 +157,11 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::Run(args) => return submit::run(args).await,
         Command::Wait { ids } => return attach::wait(&client()?, &ids).await,
         Command::Submit(args) => submit::submit(args).await,
-        Command::Logs { id, follow } => attach::logs(&client()?, id, follow).await,
+        Command::Logs { id, follow, task } => {
+            attach::logs(&client()?, id, task.as_deref(), follow).await
+        }
+        Command::Why { id, format } => why::show(&client()?, id, format).await,
+        Command::Simulate(command) => simulate::run(command).await,
         Command::Cancel { ids } => jobs::cancel(&client()?, &ids).await,
         Command::Jobs { all, finished, format } => {
             jobs::list(&client()?, all, finished, format).await

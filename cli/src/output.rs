@@ -53,7 +53,7 @@ pub fn joined(values: impl IntoIterator<Item = impl Display>, separator: &str) -
 }
 
 /// Cells hold other people's text, so control characters are taken out.
-fn columns(rows: impl Iterator<Item = Vec<String>>) -> String {
+pub fn columns(rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_style(NOTHING);
     table.add_rows(rows.map(|row| row.into_iter().map(|cell| excerpt(&cell, 2000))));

@@ -12,7 +12,7 @@ use crate::{
     refusal::Wait,
     spec::{Identity, JobSpec},
     time::Timestamp,
-    units::{Bytes, Cpus},
+    units::{Bytes, Cpus, Gpus, Span},
 };
 
 /// The class of every job.
@@ -89,6 +89,14 @@ words!(AccessRole {
     Admin = "admin",
 });
 
+words!(Locality {
+    /// As few racks and nodes as will do.
+    Pack = "pack",
+    /// As many racks and nodes as can be had.
+    Spread = "spread",
+    Any = "any",
+});
+
 words!(LogFormat {
     /// Frames, which keep stdout and stderr apart.
     Frames = "frames",
@@ -152,7 +160,9 @@ pub struct JobSummary {
     pub ending: Option<Ending>,
     pub ending_owner: Option<Owner>,
     /// Asked for, by all tasks together.
-    pub gpu_count: u32,
+    pub gpu_count: Gpus,
+    pub priority: i32,
+    pub deadline: Option<Timestamp>,
     pub nodes: Vec<NodeName>,
     pub submitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
@@ -177,6 +187,8 @@ pub struct TaskView {
     pub attempt: u32,
     pub node: Option<NodeName>,
     pub gpus: Vec<GpuUuid>,
+    /// Of each of those GPUs: 1, or a fraction.
+    pub gpu_share: Option<Gpus>,
     pub cpus: Option<Cpus>,
     pub memory_bytes: Option<Bytes>,
     pub exit_code: Option<i32>,
@@ -204,6 +216,8 @@ pub const JOBS_PER_PAGE: usize = 1000;
 #[serde(deny_unknown_fields, default)]
 #[into_params(parameter_in = Query)]
 pub struct LogQuery {
+    /// The task's position in the job's `tasks`.
+    pub task: u32,
     /// Bytes of output to skip.
     pub offset: u64,
     /// Keep sending until the job ends.
@@ -229,6 +243,7 @@ pub struct NodeView {
     pub memory_free_bytes: Bytes,
     pub fake: bool,
     pub driver_version: Option<String>,
+    pub labels: BTreeMap<String, String>,
     pub warnings: Vec<String>,
     pub jobs: Vec<JobId>,
 }
@@ -243,6 +258,8 @@ pub struct GpuView {
     pub state: GpuState,
     pub reason: Option<String>,
     pub jobs: Vec<JobId>,
+    /// From 0 to 1: what a job that asks for a fraction could still have.
+    pub share_free: Gpus,
     pub fake: bool,
     pub memory_used_bytes: Option<Bytes>,
     pub utilization_percent: Option<u32>,
@@ -280,4 +297,27 @@ pub struct NewToken {
     pub user: UserName,
     /// Shown this once. The cluster keeps only its hash.
     pub token: String,
+}
+
+/// A finished job, with what is needed to simulate it again.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct PastJob {
+    pub id: JobId,
+    pub user: UserName,
+    /// With no variables or mounts, and a range fixed at the size that it ran with.
+    pub spec: JobSpec,
+    pub submitted_at: Timestamp,
+    /// Null if it never ran.
+    pub run_ms: Option<u64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct HistoryQuery {
+    /// Jobs submitted within so many seconds before now.
+    #[param(value_type = u64)]
+    pub within_s: Span,
+    /// Only jobs with a higher id: the last id of the page before.
+    pub after: Option<u64>,
 }

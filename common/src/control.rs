@@ -12,7 +12,7 @@ use crate::{
     spec::{Identity, RoleSpec},
     telemetry::AgentId,
     time::Timestamp,
-    units::{Bytes, Cpus, Span},
+    units::{Bytes, Cpus, Gpus, Span},
 };
 
 /// Orders desired sets.
@@ -37,6 +37,8 @@ pub struct DesiredSet {
 pub struct Assignment {
     pub id: AttemptId,
     pub gpus: Vec<GpuUuid>,
+    /// Of each of those GPUs.
+    pub gpu_share: Gpus,
     /// The journal knows that it began, so it must never begin again.
     pub started: bool,
     pub stop: bool,
@@ -109,6 +111,8 @@ pub struct Launch {
     pub user: Identity,
     pub role: RoleSpec,
     pub index: u32,
+    /// How many tasks the role has.
+    pub replicas: u32,
     pub inherited_env: Environment,
     pub cpus: Cpus,
     pub memory: Bytes,

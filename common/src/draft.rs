@@ -3,17 +3,22 @@
 use std::path::{Component, Path, PathBuf};
 
 use crate::{
-    environment, folders,
+    environment, folders, hostlist,
+    inventory::check_labels,
+    limits,
     mistake::{Mistake, quoted},
-    spec::{self, DEFAULT_GRACE, JobSpec, Mount, RoleSpec},
-    units::{Span, plain_number},
+    spec::{self, JobSpec, Mount, RoleSpec},
+    time::{TimeZone, Timestamp},
+    units::{Gpus, plain_number},
 };
 
-/// Where the person is, which gives meaning to relative paths and `~`.
+/// Where and when the person is, which gives meaning to relative paths, `~` and deadlines.
 #[derive(Debug, Clone)]
 pub struct Whereabouts {
     pub folder: PathBuf,
     pub home: Option<PathBuf>,
+    pub now: Timestamp,
+    pub zone: TimeZone,
 }
 
 impl Whereabouts {
@@ -41,12 +46,22 @@ pub enum Setting {
     Time,
     Grace,
     Output,
+    Priority,
+    Deadline,
+    Locality,
     Image,
     Gpus,
+    GpuMemory,
     Cpus,
     Memory,
     Workdir,
     Replicas,
+    /// Replicas with a node each: `4` or `2..8`.
+    Nodes,
+    /// Adds `KEY=VALUE`, or several with commas.
+    Label,
+    Hosts,
+    Exclude,
     /// Adds a mount, or replaces the one with the same target.
     Mount,
     /// `NAME=VALUE`.
@@ -58,36 +73,90 @@ pub enum Setting {
 #[derive(Debug, Clone)]
 pub struct Draft {
     whereabouts: Whereabouts,
-    name: Option<String>,
-    time_limit: Option<Span>,
-    grace: Span,
-    output: Option<PathBuf>,
+    /// The roles here are those before the one being set.
+    job: JobSpec,
     pub(crate) role: RoleSpec,
+    /// A name taken from a line for the shell, whose words the command no longer shows.
+    script_name: Option<String>,
+}
+
+impl Setting {
+    fn is_of_a_role(self) -> bool {
+        use Setting::{Deadline, Grace, Locality, Name, Output, Priority, Time};
+        !matches!(self, Name | Time | Grace | Output | Priority | Deadline | Locality)
+    }
 }
 
 impl Draft {
     pub fn new(whereabouts: Whereabouts) -> Self {
-        Self {
-            whereabouts,
-            name: None,
-            time_limit: None,
-            grace: DEFAULT_GRACE,
-            output: None,
-            role: RoleSpec::default(),
+        Self { whereabouts, job: JobSpec::default(), role: RoleSpec::default(), script_name: None }
+    }
+
+    /// Keeps the role being set, and goes on with another.
+    pub(crate) fn next_role(&mut self, role: RoleSpec) {
+        self.job.roles.push(std::mem::replace(&mut self.role, role));
+    }
+
+    /// For a flag. One that would override a different value in each role is refused.
+    pub fn set_everywhere(&mut self, setting: Setting, text: &str) -> Result<(), Mistake> {
+        use Setting::{Cpus, GpuMemory, Gpus, Memory, Nodes, Replicas};
+        if matches!(setting, Gpus | GpuMemory | Cpus | Memory | Nodes | Replicas) {
+            self.require_one_role()?;
+        }
+        for position in (0..self.job.roles.len()).filter(|_| setting.is_of_a_role()) {
+            std::mem::swap(&mut self.role, &mut self.job.roles[position]);
+            let outcome = self.set(setting, text);
+            std::mem::swap(&mut self.role, &mut self.job.roles[position]);
+            outcome?;
+        }
+        self.set(setting, text)
+    }
+
+    pub fn require_one_role(&self) -> Result<(), Mistake> {
+        match self.job.roles.is_empty() {
+            true => Ok(()),
+            false => Err(Mistake::new("the job has several roles, and this is of one")
+                .hint("set it under that role in the job file")),
         }
     }
 
-    pub fn set(&mut self, setting: Setting, text: &str) -> Result<(), Mistake> {
+    pub(crate) fn set(&mut self, setting: Setting, text: &str) -> Result<(), Mistake> {
         let trimmed = text.trim();
         let path = || self.whereabouts.resolve(Path::new(trimmed));
         match setting {
             Setting::Name => {
                 spec::check_name(trimmed)?;
-                self.name = Some(trimmed.to_owned());
+                self.job.name = trimmed.to_owned();
             }
-            Setting::Time => self.time_limit = Some(spec::check_time(text.parse()?)?),
-            Setting::Grace => self.grace = spec::check_grace(text.parse()?)?,
-            Setting::Output => self.output = Some(path()?),
+            Setting::Time => self.job.time_limit = Some(spec::check_time(text.parse()?)?),
+            Setting::Grace => self.job.grace = spec::check_grace(text.parse()?)?,
+            Setting::Output => self.job.output = Some(path()?),
+            Setting::Priority => self.job.priority = priority(trimmed)?,
+            Setting::Deadline => {
+                let Whereabouts { now, zone, .. } = &self.whereabouts;
+                self.job.deadline = Some(Timestamp::typed(text, *now, zone)?);
+            }
+            Setting::Locality => {
+                self.job.locality =
+                    trimmed.parse().map_err(|m: Mistake| m.hint("`pack` is the default"))?
+            }
+            Setting::GpuMemory => {
+                self.role.gpu_memory = Some(spec::check_gpu_memory(text.parse()?)?)
+            }
+            Setting::Nodes => {
+                let (least, most) = range(trimmed)?;
+                self.role.max_replicas = Some(most).filter(|most| *most != least);
+                (self.role.replicas, self.role.one_per_node) = (least, true);
+            }
+            Setting::Label => {
+                let pairs = text.split(',').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+                self.role
+                    .labels
+                    .extend(pairs.map(|(key, value)| (key.trim().into(), value.trim().into())));
+                check_labels(&self.role.labels)?;
+            }
+            Setting::Hosts => self.role.hosts = hostlist::expand(text)?.into_iter().collect(),
+            Setting::Exclude => self.role.exclude = hostlist::expand(text)?.into_iter().collect(),
             Setting::Image => {
                 spec::check_image(trimmed)?;
                 self.role.image = Some(trimmed.to_owned());
@@ -96,7 +165,11 @@ impl Draft {
             Setting::Cpus => self.role.cpus = Some(spec::check_cpus(text.parse()?)?),
             Setting::Memory => self.role.memory = Some(spec::check_memory(text.parse()?)?),
             Setting::Workdir => self.role.workdir = Some(path()?),
-            Setting::Replicas => spec::check_task_count(whole_number(text, "replicas")?.into())?,
+            Setting::Replicas => {
+                self.role.replicas = task_count(text)
+                    .map_err(|m| m.hint("write a count; for a range, use `nodes: 2..8`"))?;
+                (self.role.max_replicas, self.role.one_per_node) = (None, false);
+            }
             Setting::Mount => self.add_mount(text.parse()?)?,
             Setting::Variable => {
                 let (name, value) = text.split_once('=').ok_or_else(|| {
@@ -111,7 +184,7 @@ impl Draft {
                     command: text.split_whitespace().take(16).map(str::to_owned).collect(),
                     ..RoleSpec::default()
                 };
-                self.name.get_or_insert_with(|| spec::default_name(&first_words));
+                self.script_name.get_or_insert_with(|| spec::default_name(&first_words));
                 self.role.command = ["/bin/sh", "-c", trimmed].map(str::to_owned).into();
             }
         }
@@ -119,7 +192,7 @@ impl Draft {
     }
 
     pub fn set_command(&mut self, command: Vec<String>) {
-        self.role.command = command;
+        (self.role.command, self.script_name) = (command, None);
     }
 
     pub fn set_variable(&mut self, name: &str, value: &str) -> Result<(), Mistake> {
@@ -140,36 +213,66 @@ impl Draft {
     }
 
     pub fn finish(self) -> Result<JobSpec, Mistake> {
-        let spec = JobSpec {
-            name: self.name.unwrap_or_else(|| spec::default_name(&self.role)),
-            time_limit: self.time_limit,
-            grace: self.grace,
-            output: self.output,
-            roles: vec![self.role],
-        };
-        spec.check()?;
-        Ok(spec)
-    }
-}
-
-fn whole_number(text: &str, what: &str) -> Result<u32, Mistake> {
-    match plain_number(text)? {
-        number if number > f64::from(u32::MAX) => {
-            Err(Mistake::new(format!("{} is too large for a number of {what}", quoted(text))))
+        let mut job = self.job;
+        if job.name.is_empty() {
+            job.name = self.script_name.unwrap_or_else(|| spec::default_name(&self.role));
         }
-        number if number.fract() == 0.0 => Ok(number as u32),
-        _ => Err(Mistake::new(format!("{} is not a whole number of {what}", quoted(text)))),
+        job.roles.push(self.role);
+        job.check()?;
+        Ok(job)
     }
 }
 
-/// `2` or `h100:2`.
-fn gpus(text: &str) -> Result<(Option<String>, u32), Mistake> {
+fn whole_number(text: &str) -> Result<i64, Mistake> {
+    match plain_number(text)? {
+        number if number.fract() == 0.0 => Ok(number as i64),
+        _ => Err(Mistake::new(format!("{} is not a whole number", quoted(text)))),
+    }
+}
+
+fn task_count(text: &str) -> Result<u32, Mistake> {
+    let count = whole_number(text)?.unsigned_abs();
+    spec::check_task_count(count).map(|()| count as u32)
+}
+
+/// `4`, `2..8`, or `2-8` as Slurm has it.
+fn range(text: &str) -> Result<(u32, u32), Mistake> {
+    let ends = text
+        .split_once("..")
+        .or_else(|| text.split_once('-').filter(|(least, _)| !least.is_empty()));
+    let (least, most) = ends.unwrap_or((text, text));
+    let read = || match (task_count(least)?, task_count(most)?) {
+        (least, most) if least <= most => Ok((least, most)),
+        _ => Err(Mistake::new(format!("the range {} runs backwards", quoted(text)))),
+    };
+    read().map_err(|mistake| mistake.hint(format!("write `4` or `2..8`, up to {}", limits::TASKS)))
+}
+
+fn priority(text: &str) -> Result<i32, Mistake> {
+    let number = match text.strip_prefix(['-', '−']) {
+        Some(size) => whole_number(size).map(|size| -size),
+        None => whole_number(text.trim_start_matches('+')),
+    };
+    spec::check_priority(
+        number.map_err(|m| m.hint("write a number; higher goes first, and 0 is usual"))?,
+    )
+}
+
+/// `2`, `0.25` or `h100:2`.
+fn gpus(text: &str) -> Result<(Option<String>, Gpus), Mistake> {
+    const HINT: &str =
+        "write a count such as `2`, a fraction such as `0.25`, or a model too: `h100:2`";
     let (model, count) = match text.rsplit_once(':') {
         Some((model, count)) => (Some(model.trim().to_lowercase()), count),
         None => (None, text),
     };
     model.as_deref().map(spec::check_gpu_model).transpose()?;
-    let count = whole_number(count, "GPUs")
-        .map_err(|mistake| mistake.hint("write a count such as `2`, or a model too: `h100:2`"))?;
-    Ok((model, spec::check_gpus(count)?))
+    let count = plain_number(count).map_err(|mistake| mistake.hint(HINT))?;
+    if count > 0.0 && count < 0.001 {
+        return Err(
+            Mistake::new(format!("{} is less than a thousandth of a GPU", quoted(text))).hint(HINT)
+        );
+    }
+    // Rounded down, so that six tasks of 0.1666 share one GPU.
+    Ok((model, spec::check_gpus(Gpus((count * 1000.0 + 1e-6) as u64))?))
 }

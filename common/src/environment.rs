@@ -19,13 +19,15 @@ pub const DEVICE_GRANTS: [&str; 4] = [
     "NVIDIA_IMEX_CHANNELS",
 ];
 
-const SET_FOR_EVERY_TASK: [&str; 6] = [
+const SET_FOR_EVERY_TASK: [&str; 8] = [
     "REMUDA_JOB_ID",
     "REMUDA_ROLE",
     "REMUDA_TASK_INDEX",
     "REMUDA_ATTEMPT",
     "REMUDA_NODE",
     "REMUDA_GPUS",
+    "REMUDA_GPU_SHARE",
+    "REMUDA_REPLICAS",
 ];
 
 /// These describe the submitter's devices, login session or shell, none of which a task has.

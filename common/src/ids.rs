@@ -79,6 +79,11 @@ impl RoleName {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 pub struct JobId(pub u64);
 
+impl JobId {
+    /// Ids count from 1.
+    pub const NONE: Self = Self(0);
+}
+
 impl fmt::Display for JobId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)

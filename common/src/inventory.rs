@@ -1,12 +1,35 @@
 //! What a node has to offer. It changes rarely, so the journal keeps it.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
     ids::GpuUuid,
+    limits::LABELS,
+    mistake::{Mistake, excerpt, quoted},
     units::{Bytes, Cpus},
 };
+
+pub type Labels = BTreeMap<String, String>;
+
+pub const RACK: &str = "rack";
+
+pub fn check_labels(labels: &Labels) -> Result<(), Mistake> {
+    let is_word =
+        |text: &str| !text.is_empty() && excerpt(text, 63) == text && !text.contains([',', '=']);
+    match labels.iter().find(|(key, value)| !is_word(key) || !is_word(value)) {
+        Some((key, value)) => {
+            Err(Mistake::new(format!("{} is not a label", quoted(&format!("{key}={value}"))))
+                .hint("write `KEY=VALUE`, each of 1 to 63 characters with no `,` or `=`"))
+        }
+        None if labels.len() > LABELS => {
+            Err(Mistake::new(format!("there are more than {LABELS} labels")))
+        }
+        None => Ok(()),
+    }
+}
 
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Inventory {
@@ -17,6 +40,8 @@ pub struct Inventory {
     #[serde(rename = "memory_bytes")]
     pub memory: Bytes,
     pub gpus: Vec<Gpu>,
+    /// Set by the admin. `rack` says which nodes are near each other.
+    pub labels: BTreeMap<String, String>,
     pub driver_version: Option<String>,
     /// The GPUs, CPUs and memory are pretended.
     pub fake: bool,
@@ -48,12 +73,14 @@ fn words(text: &str) -> impl Iterator<Item = String> {
 
 impl Gpu {
     /// Matches whole words, alone or run together: `a10` is no A100, and `rtx4090` is an RTX 4090.
+    /// `a100|h100` matches either.
     pub fn is_model(&self, wanted: Option<&str>) -> bool {
         let Some(wanted) = wanted else { return true };
         let own: Vec<String> = words(self.model.as_deref().unwrap_or_default()).collect();
-        words(wanted).all(|word| {
+        let has = |word: String| {
             (1..=own.len()).flat_map(|run| own.windows(run)).any(|run| run.concat() == word)
-        })
+        };
+        wanted.split('|').any(|model| words(model).all(has))
     }
 }
 
@@ -70,6 +97,7 @@ mod tests {
             ("NVIDIA A100-SXM4-80GB", "a10", false),
             ("NVIDIA GeForce RTX 4090", "rtx4090", true),
             ("NVIDIA L40S", "l4", false),
+            ("Tesla T4", "a10|t4", true),
         ] {
             let uuid = "GPU-1".parse().unwrap();
             let gpu = Gpu { uuid, index: 0, model: Some(model.into()), memory: None, fault: None };

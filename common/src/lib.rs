@@ -8,6 +8,7 @@ pub mod draft;
 pub mod ending;
 pub mod environment;
 pub mod folders;
+pub mod hostlist;
 pub mod ids;
 pub mod inventory;
 pub mod job_file;
@@ -19,6 +20,7 @@ pub mod subjects;
 pub mod telemetry;
 pub mod time;
 pub mod units;
+pub mod why;
 
 /// The version of this build, as heartbeats and `remuda status` show it.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

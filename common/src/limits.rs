@@ -1,6 +1,6 @@
 //! Limits on what people may bring. docs/jobs.md lists them.
 
-use crate::units::{Bytes, Cpus, Span};
+use crate::units::{Bytes, Cpus, Gpus, Span};
 
 pub const JOB_FILE: Bytes = Bytes::mib(1);
 pub const JOB_FILE_NESTING: usize = 16;
@@ -14,15 +14,21 @@ pub const ARGUMENT: Bytes = Bytes(128 * 1024 - 1);
 pub const JOB_NAME_CHARACTERS: usize = 128;
 pub const PATH_BYTES: usize = 4096;
 pub const MOUNTS: usize = 64;
-pub const GPUS: u32 = 1024;
-pub const LEAST_CPUS: Cpus = Cpus::from_millis(10);
-pub const CPUS: Cpus = Cpus::whole(65_536);
+pub const GPUS: Gpus = Gpus::whole(1024);
+/// A gang is placed by one journal record.
+pub const TASKS: u64 = 1024;
+pub const ROLES: usize = 32;
+pub const HOSTS: usize = 10_000;
+pub const LABELS: usize = 64;
+pub const PRIORITY: i32 = 1000;
+pub const LEAST_CPUS: Cpus = Cpus(10);
+pub const CPUS: Cpus = Cpus::whole(1 << 20);
 /// Docker starts no container with less.
 pub const LEAST_MEMORY: Bytes = Bytes::mib(6);
 pub const MEMORY: Bytes = Bytes::gib(1024 * 1024);
 pub const TIME: Span = Span::days(3650);
 pub const GRACE: Span = Span::days(1);
 /// Bounds the size of a node's desired set and of its reports.
-pub const ATTEMPTS_PER_NODE: usize = 512;
+pub const ATTEMPTS_PER_NODE: u32 = 512;
 /// How much is kept of an error from Docker or NVML.
 pub const DETAIL_CHARACTERS: usize = 400;

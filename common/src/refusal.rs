@@ -6,15 +6,24 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
-    ids::{JobId, NodeName},
+    ids::{JobId, NodeName, RoleName},
     mistake::counted,
     time::Timestamp,
-    units::{Bytes, Cpus},
+    units::{Bytes, Cpus, Gpus},
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Refusal {
+    Excluded,
+    LacksLabel {
+        key: String,
+        value: String,
+    },
+    GpuTooSmall {
+        wanted_bytes: Bytes,
+        largest_bytes: Bytes,
+    },
     NoSuchModel {
         wanted: String,
     },
@@ -47,6 +56,11 @@ pub enum Refusal {
         wanted: u32,
         free: u32,
     },
+    /// A fraction must fit on one GPU.
+    ShareBusy {
+        wanted: Gpus,
+        most_free: Gpus,
+    },
     CpusBusy {
         wanted: Cpus,
         free: Cpus,
@@ -58,9 +72,10 @@ pub enum Refusal {
     TooManyTasks {
         most: usize,
     },
-    /// An earlier job waits for this node.
-    Behind {
+    /// What is free is reserved for a job that has waited, and this one might delay it.
+    HeldFor {
         job: JobId,
+        until: Option<Timestamp>,
     },
 }
 
@@ -75,7 +90,10 @@ pub enum Remedy {
 impl Refusal {
     pub fn remedy(&self) -> Remedy {
         match self {
-            Self::NoSuchModel { .. }
+            Self::Excluded
+            | Self::LacksLabel { .. }
+            | Self::NoSuchModel { .. }
+            | Self::GpuTooSmall { .. }
             | Self::TooFewGpus { .. }
             | Self::TooFewCpus { .. }
             | Self::TooLittleMemory { .. } => Remedy::OtherHardware,
@@ -87,7 +105,8 @@ impl Refusal {
             | Self::CpusBusy { .. }
             | Self::MemoryBusy { .. }
             | Self::TooManyTasks { .. }
-            | Self::Behind { .. } => Remedy::Waiting,
+            | Self::ShareBusy { .. }
+            | Self::HeldFor { .. } => Remedy::Waiting,
         }
     }
 }
@@ -96,6 +115,11 @@ impl Refusal {
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Excluded => f.write_str("is not among the job's hosts"),
+            Self::LacksLabel { key, value } => write!(f, "lacks the label {key}={value}"),
+            Self::GpuTooSmall { wanted_bytes, largest_bytes } => {
+                write!(f, "has GPUs of at most {largest_bytes}, of {wanted_bytes} wanted")
+            }
             Self::NoSuchModel { wanted } => write!(f, "has no {wanted} GPU"),
             Self::TooFewGpus { wanted, total } => {
                 write!(f, "has {}, of {wanted} wanted", counted(total, "GPU"))
@@ -122,25 +146,45 @@ impl fmt::Display for Refusal {
                 write!(f, "has {free_bytes} of memory free, of {wanted_bytes} wanted")
             }
             Self::TooManyTasks { most } => write!(f, "already runs its limit of {most} tasks"),
-            Self::Behind { job } => write!(f, "goes first to job {job}"),
+            Self::HeldFor { job, until: None } => write!(f, "is held for job {job}"),
+            Self::HeldFor { job, until: Some(until) } => {
+                write!(f, "is reserved for job {job} from {until:#}")
+            }
+            Self::ShareBusy { wanted, most_free } => {
+                write!(f, "has at most {most_free} of a GPU free, of {wanted} wanted")
+            }
         }
     }
 }
 
-/// Why a job waits: what the most promising node said.
+/// The short form of why a job waits.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Wait {
-    pub node: NodeName,
-    pub refusal: Refusal,
+    /// The role that is furthest from having room.
+    pub role: RoleName,
+    pub tasks: u32,
+    pub room_for: u32,
+    /// The most promising node that takes none of its tasks, and what that node says.
+    pub node: Option<NodeName>,
+    pub refusal: Option<Refusal>,
 }
 
 impl fmt::Display for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lead = match self.refusal.remedy() {
-            Remedy::OtherHardware => "waiting for a node that can hold it",
-            Remedy::Repair => "waiting for a node to recover",
-            Remedy::Waiting => "waiting for room",
-        };
-        write!(f, "{lead}: {} {}", self.node, self.refusal)
+        let Self { role, tasks, room_for, node, refusal } = self;
+        f.write_str(match refusal.as_ref().map(Refusal::remedy) {
+            _ if room_for >= tasks => {
+                return f.write_str("waiting for room for all its tasks at once");
+            }
+            Some(Remedy::OtherHardware) if *room_for == 0 => "waiting for a node that can hold it",
+            Some(Remedy::Repair) => "waiting for a node to recover",
+            _ => "waiting for room",
+        })?;
+        if *tasks > 1 {
+            write!(f, " ({room_for} of {tasks} {role} tasks fit)")?;
+        }
+        node.as_ref()
+            .zip(refusal.as_ref())
+            .map_or(Ok(()), |(node, refusal)| write!(f, ": {node} {refusal}"))
     }
 }

@@ -1,7 +1,7 @@
 //! What a job asks for.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     path::{Path, PathBuf},
     str::FromStr,
@@ -11,12 +11,15 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
+    api::Locality,
     environment::{self, Environment},
     folders,
-    ids::{JobId, RoleName, UserName},
+    ids::{JobId, NodeName, RoleName, UserName},
+    inventory::{Labels, check_labels},
     limits,
     mistake::{Mistake, excerpt, quoted},
-    units::{Bytes, Cpus, Span},
+    time::Timestamp,
+    units::{Bytes, Cpus, Gpus, Span},
 };
 
 pub const DEFAULT_GRACE: Span = Span(30);
@@ -31,10 +34,21 @@ pub struct JobSpec {
     /// How long a task has between SIGTERM and SIGKILL.
     #[serde(rename = "grace_s", default = "default_grace")]
     pub grace: Span,
-    /// A file on the node that gets the log too. `%j` is the job's id and `%x` its name.
+    /// A file on the node that gets the log too. `%j` is the job's id, `%x` its name and `%t` the task.
     #[schema(value_type = Option<String>)]
     pub output: Option<PathBuf>,
+    /// Higher goes first. One point is worth a day of waiting.
+    #[serde(default)]
+    pub priority: i32,
+    /// When it should have finished. It is never stopped for missing this.
+    pub deadline: Option<Timestamp>,
+    #[serde(default = "default_locality")]
+    pub locality: Locality,
     pub roles: Vec<RoleSpec>,
+}
+
+fn default_locality() -> Locality {
+    Locality::Pack
 }
 
 fn default_grace() -> Span {
@@ -46,13 +60,26 @@ fn default_grace() -> Span {
 pub struct RoleSpec {
     pub name: RoleName,
     pub replicas: u32,
+    /// With this, the role takes as many up to it as are free at the start.
+    pub max_replicas: Option<u32>,
+    pub one_per_node: bool,
     /// Without it, the task runs the node's own software.
     pub image: Option<String>,
     /// Empty for the image's own command.
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
-    pub gpus: u32,
+    /// A whole number, or a fraction of one GPU.
+    pub gpus: Gpus,
+    /// `h100`, or `a100|h100`.
     pub gpu_model: Option<String>,
+    /// With whole GPUs, the least that each must have. Otherwise, the task's part of one.
+    #[serde(rename = "gpu_memory_bytes")]
+    pub gpu_memory: Option<Bytes>,
+    /// A node must have all of these.
+    pub labels: BTreeMap<String, String>,
+    /// If there are any, only these nodes.
+    pub hosts: BTreeSet<NodeName>,
+    pub exclude: BTreeSet<NodeName>,
     /// Without it, the task's part of the node.
     pub cpus: Option<Cpus>,
     /// Without it, the task's part of the node.
@@ -71,8 +98,14 @@ impl Default for RoleSpec {
             image: None,
             command: Vec::new(),
             env: BTreeMap::new(),
-            gpus: 0,
+            max_replicas: None,
+            one_per_node: false,
+            gpus: Gpus(0),
             gpu_model: None,
+            gpu_memory: None,
+            labels: Labels::new(),
+            hosts: BTreeSet::new(),
+            exclude: BTreeSet::new(),
             cpus: None,
             memory: None,
             mounts: Vec::new(),
@@ -81,13 +114,28 @@ impl Default for RoleSpec {
     }
 }
 
-/// Everything about a task that placement looks at.
+/// Everything about a role that placement looks at.
 #[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Demand {
-    pub gpus: u32,
+    pub gpus: Gpus,
     pub gpu_model: Option<String>,
+    pub gpu_memory: Option<Bytes>,
     pub cpus: Option<Cpus>,
     pub memory: Option<Bytes>,
+    pub replicas: u32,
+    pub max_replicas: u32,
+    pub one_per_node: bool,
+    pub labels: Labels,
+    pub hosts: BTreeSet<NodeName>,
+    pub exclude: BTreeSet<NodeName>,
+}
+
+impl Demand {
+    /// How many GPUs each task is on, wholly or in part.
+    pub fn devices(&self) -> u32 {
+        let whole = u32::try_from(self.gpus.0.div_ceil(1000)).unwrap_or(u32::MAX);
+        whole.max(self.gpu_memory.is_some().into())
+    }
 }
 
 /// Who a job runs as.
@@ -156,8 +204,23 @@ where
         .hint(format!("give an amount from {least} to {most}")))
 }
 
-pub(crate) fn check_gpus(count: u32) -> Result<u32, Mistake> {
-    within(count, 0, limits::GPUS, "a task's GPUs")
+pub(crate) fn check_gpus(gpus: Gpus) -> Result<Gpus, Mistake> {
+    if gpus > Gpus::whole(1) && !gpus.is_whole() {
+        return Err(Mistake::new(format!(
+            "{gpus} is neither a whole number of GPUs nor a part of one"
+        ))
+        .hint("write a count such as `2`, or a fraction such as `0.25`"));
+    }
+    within(gpus, Gpus(0), limits::GPUS, "a task's GPUs")
+}
+
+pub(crate) fn check_gpu_memory(memory: Bytes) -> Result<Bytes, Mistake> {
+    within(memory, Bytes::mib(1), limits::MEMORY, "a task's GPU memory")
+}
+
+pub(crate) fn check_priority(priority: i64) -> Result<i32, Mistake> {
+    let most = i64::from(limits::PRIORITY);
+    within(priority, -most, most, "a priority").map(|priority| priority as i32)
 }
 
 pub(crate) fn check_cpus(cpus: Cpus) -> Result<Cpus, Mistake> {
@@ -181,11 +244,11 @@ pub(crate) fn check_mount_count(count: usize) -> Result<(), Mistake> {
 }
 
 pub(crate) fn check_task_count(count: u64) -> Result<(), Mistake> {
-    if count == 1 {
-        return Ok(());
-    }
-    Err(Mistake::new(format!("a job has one task, and this one has {count}"))
-        .hint("give it one role with one replica"))
+    within(count, 1, limits::TASKS, "the number of tasks").map(drop)
+}
+
+pub(crate) fn check_role_count(count: usize) -> Result<(), Mistake> {
+    within(count, 1, limits::ROLES, "the number of roles").map(drop)
 }
 
 pub(crate) fn check_name(name: &str) -> Result<(), Mistake> {
@@ -197,7 +260,8 @@ pub(crate) fn check_name(name: &str) -> Result<(), Mistake> {
 }
 
 pub(crate) fn check_gpu_model(model: &str) -> Result<(), Mistake> {
-    if model.contains(|c: char| c.is_ascii_alphanumeric()) && excerpt(model, 64) == model {
+    let is_name = |name: &str| name.contains(|c: char| c.is_ascii_alphanumeric());
+    if model.split('|').all(is_name) && excerpt(model, 256) == model {
         return Ok(());
     }
     Err(Mistake::new(format!("{} is not a GPU model", quoted(model)))
@@ -227,12 +291,23 @@ pub(crate) fn check_argument(text: &str) -> Result<(), Mistake> {
 }
 
 impl RoleSpec {
+    pub fn most_replicas(&self) -> u32 {
+        self.max_replicas.unwrap_or(self.replicas)
+    }
+
     pub fn demand(&self) -> Demand {
         Demand {
             gpus: self.gpus,
             gpu_model: self.gpu_model.clone(),
+            gpu_memory: self.gpu_memory,
             cpus: self.cpus,
             memory: self.memory,
+            replicas: self.replicas,
+            max_replicas: self.most_replicas(),
+            one_per_node: self.one_per_node,
+            labels: self.labels.clone(),
+            hosts: self.hosts.clone(),
+            exclude: self.exclude.clone(),
         }
     }
 
@@ -241,7 +316,7 @@ impl RoleSpec {
             return Err(Mistake::new("the job has no command")
                 .hint("put it after `--`, or under `command` in the job file"));
         }
-        if self.gpu_model.is_some() && self.gpus == 0 {
+        if self.gpu_model.is_some() && self.gpus == Gpus(0) && self.gpu_memory.is_none() {
             return Err(Mistake::new("the job names a GPU model and asks for no GPU")
                 .hint("write `MODEL:COUNT`, as in `h100:2`"));
         }
@@ -249,6 +324,14 @@ impl RoleSpec {
         self.image.as_deref().map(check_image).transpose()?;
         self.gpu_model.as_deref().map(check_gpu_model).transpose()?;
         check_gpus(self.gpus)?;
+        self.gpu_memory.map(check_gpu_memory).transpose()?;
+        check_task_count(self.replicas.into())?;
+        if self.most_replicas() < self.replicas {
+            return Err(Mistake::new("the range of replicas runs backwards")
+                .hint("put the smaller number first"));
+        }
+        check_labels(&self.labels)?;
+        within(self.hosts.len().max(self.exclude.len()), 0, limits::HOSTS, "the number of hosts")?;
         self.cpus.map(check_cpus).transpose()?;
         self.memory.map(check_memory).transpose()?;
         self.env.iter().try_for_each(|(name, value)| environment::check_stated(name, value))?;
@@ -265,12 +348,37 @@ impl RoleSpec {
     }
 }
 
+impl Default for JobSpec {
+    fn default() -> Self {
+        Self {
+            name: String::new(),
+            time_limit: None,
+            grace: DEFAULT_GRACE,
+            output: None,
+            priority: 0,
+            deadline: None,
+            locality: default_locality(),
+            roles: Vec::new(),
+        }
+    }
+}
+
 impl JobSpec {
     /// Checks all that can be checked without knowing the cluster.
     pub fn check(&self) -> Result<(), Mistake> {
-        check_task_count(self.roles.iter().map(|role| u64::from(role.replicas)).sum())?;
-        check_task_count(self.roles.len() as u64)?;
-        self.roles.iter().try_for_each(RoleSpec::check)?;
+        check_role_count(self.roles.len())?;
+        for (position, role) in self.roles.iter().enumerate() {
+            let place = |mistake: Mistake| match self.roles.len() {
+                1 => mistake,
+                _ => mistake.at(format_args!("role {}", role.name)),
+            };
+            role.check().map_err(place)?;
+            if self.roles[..position].iter().any(|other| other.name == role.name) {
+                return Err(Mistake::new(format!("two roles are named {}", role.name)));
+            }
+        }
+        check_task_count(self.most_tasks())?;
+        check_priority(self.priority.into())?;
         check_name(&self.name)?;
         self.time_limit.map(check_time).transpose()?;
         check_grace(self.grace)?;
@@ -278,22 +386,21 @@ impl JobSpec {
         Ok(())
     }
 
-    /// The output file, with `%j` and `%x` filled in.
-    pub fn output_of(&self, job: JobId) -> Option<PathBuf> {
+    pub fn most_tasks(&self) -> u64 {
+        self.roles.iter().map(|role| u64::from(role.most_replicas())).sum()
+    }
+
+    /// One task's output file. Several tasks never share one: without `%t`, it is added.
+    pub fn output_of(&self, job: JobId, role: &RoleName, index: u32) -> Option<PathBuf> {
         // A name must not lead to another folder.
         let name = self.name.replace('/', "_").replace("..", "__");
-        let pattern = self.output.as_ref()?.to_string_lossy();
-        Some(pattern.replace("%j", &job.to_string()).replace("%x", &name).into())
-    }
-
-    /// What the job's one task needs.
-    pub fn demand(&self) -> Demand {
-        self.roles.first().map(RoleSpec::demand).unwrap_or_default()
-    }
-
-    /// Each task's role and its index in that role, in the order that attempt ids count them.
-    pub fn tasks(&self) -> impl Iterator<Item = (&RoleSpec, u32)> {
-        self.roles.iter().flat_map(|role| (0..role.replicas).map(move |index| (role, index)))
+        let mut pattern = self.output.as_ref()?.to_string_lossy().into_owned();
+        if self.most_tasks() > 1 && !pattern.contains("%t") {
+            pattern += ".%t";
+        }
+        let path =
+            pattern.replace("%j", &job.to_string()).replace("%t", &format!("{role}.{index}"));
+        Some(path.replace("%x", &name).into())
     }
 }
 

@@ -7,10 +7,15 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+use jiff::civil::DateTime;
+pub use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::units::Span;
+use crate::{
+    mistake::{Mistake, quoted},
+    units::Span,
+};
 
 /// A moment, to the millisecond. RFC 3339 in JSON.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -21,6 +26,23 @@ pub struct Timestamp(i64);
 impl Timestamp {
     pub const fn from_millis(millis: i64) -> Self {
         Self(millis)
+    }
+
+    pub const fn millis(self) -> i64 {
+        self.0
+    }
+
+    /// A duration from `now`, or a date and time, which is local unless it has an offset.
+    pub fn typed(text: &str, now: Self, zone: &TimeZone) -> Result<Self, Mistake> {
+        let text = text.trim();
+        let local = || zone.to_timestamp(text.replace('/', "-").parse::<DateTime>()?);
+        if let Ok(moment) = text.parse().or_else(|_| local().map(|at| Self(at.as_millisecond()))) {
+            return Ok(moment);
+        }
+        text.trim_start_matches('+').parse::<Span>().map(|span| now + span).map_err(|_| {
+            Mistake::new(format!("{} is neither a time nor a duration", quoted(text)))
+                .hint("write `36h` for so long from now, or the year first: `2031-05-17 09:00`")
+        })
     }
 
     /// Zero if `earlier` is later.
@@ -51,10 +73,11 @@ impl From<SystemTime> for Timestamp {
     }
 }
 
+/// `{:#}` leaves out the milliseconds.
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let moment = jiff::Timestamp::from_millisecond(self.0).unwrap_or(jiff::Timestamp::MAX);
-        write!(f, "{moment:.3}")
+        if f.alternate() { write!(f, "{moment:.0}") } else { write!(f, "{moment:.3}") }
     }
 }
 

@@ -14,7 +14,7 @@ use crate::mistake::{Mistake, quoted};
 
 macro_rules! amount {
     ($(#[$extra:meta])* $name:ident) => {
-        #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ToSchema)]
+        #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, ToSchema)]
         $(#[$extra])*
         pub struct $name(pub u64);
 
@@ -24,6 +24,12 @@ macro_rules! amount {
             pub fn share(self, part: u64, whole: u64) -> Self {
                 let exact = u128::from(self.0) * u128::from(part) / u128::from(whole.max(1));
                 Self(exact.try_into().unwrap_or(u64::MAX))
+            }
+        }
+
+        impl std::iter::Sum for $name {
+            fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
+                Self(amounts.fold(0, |sum, amount| sum.saturating_add(amount.0)))
             }
         }
 
@@ -60,10 +66,63 @@ amount!(
     #[derive(Serialize, Deserialize)]
     Span
 );
-amount!(
+
+/// An amount that is counted in thousandths, and is a plain number in JSON and on screen.
+macro_rules! thousandths {
+    ($(#[$doc:meta])* $name:ident) => {
+        amount!($(#[$doc])* #[schema(value_type = f64)] $name);
+
+        impl $name {
+            pub const fn whole(count: u64) -> Self {
+                Self(count * 1000)
+            }
+
+            pub fn from_count(count: f64) -> Self {
+                Self((count * 1000.0).round() as u64)
+            }
+
+            pub fn count(self) -> f64 {
+                self.0 as f64 / 1000.0
+            }
+
+            pub fn is_whole(self) -> bool {
+                self.0.is_multiple_of(1000)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.count().fmt(f)
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                match self.is_whole() {
+                    true => serializer.serialize_u64(self.0 / 1000),
+                    false => serializer.serialize_f64(self.count()),
+                }
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                match f64::deserialize(deserializer)? {
+                    count if count == 0.0 || count >= 0.0005 => Ok(Self::from_count(count)),
+                    _ => Err(de::Error::custom("expected 0, or at least 0.001")),
+                }
+            }
+        }
+    };
+}
+
+thousandths!(
     /// A number of CPUs, to a thousandth.
-    #[schema(value_type = f64)]
     Cpus
+);
+thousandths!(
+    /// A number of GPUs, to a thousandth.
+    Gpus
 );
 
 /// Splits `1.5 GiB` into the number and the rest.
@@ -155,24 +214,6 @@ impl fmt::Display for Bytes {
     }
 }
 
-impl Cpus {
-    pub const fn whole(count: u64) -> Self {
-        Self(count * 1000)
-    }
-
-    pub const fn from_millis(millis: u64) -> Self {
-        Self(millis)
-    }
-
-    pub fn from_count(count: f64) -> Self {
-        Self((count * 1000.0).round() as u64)
-    }
-
-    pub fn count(self) -> f64 {
-        self.0 as f64 / 1000.0
-    }
-}
-
 impl FromStr for Cpus {
     type Err = Mistake;
 
@@ -182,31 +223,6 @@ impl FromStr for Cpus {
             None => plain_number(text),
         };
         count.map(Self::from_count).map_err(|m| or_hint(m, "write a number such as `4` or `0.5`"))
-    }
-}
-
-impl fmt::Display for Cpus {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.count().fmt(f)
-    }
-}
-
-impl Serialize for Cpus {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if self.0.is_multiple_of(1000) {
-            serializer.serialize_u64(self.0 / 1000)
-        } else {
-            serializer.serialize_f64(self.count())
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for Cpus {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match f64::deserialize(deserializer)? {
-            count if count >= 0.0 => Ok(Self::from_count(count)),
-            _ => Err(de::Error::custom("a number of CPUs cannot be negative")),
-        }
     }
 }
 

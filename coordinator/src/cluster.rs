@@ -26,8 +26,10 @@ use crate::{
 
 /// All unfinished jobs together. Three snapshots of them must fit their stream.
 const QUEUE_LIMIT: Bytes = Bytes::mib(512);
-/// About what a job's record adds to its spec.
+/// About what a job's record adds to its spec, once it has run.
 const JOB_OVERHEAD: usize = 1024;
+const TASK_OVERHEAD: usize = 360;
+const GPU_OVERHEAD: usize = 44;
 
 pub(crate) struct Cluster {
     pub scheduler: Scheduler,
@@ -51,7 +53,15 @@ pub(crate) struct Ticket {
 }
 
 pub(crate) fn stored_size(accepted: &Accepted) -> Bytes {
-    Bytes::of(serde_json::to_vec(accepted).map_or(0, |json| json.len()) + JOB_OVERHEAD)
+    let attempts = accepted.spec.roles.iter().map(|role| {
+        role.most_replicas() as usize
+            * (TASK_OVERHEAD + GPU_OVERHEAD * role.demand().devices() as usize)
+    });
+    Bytes::of(
+        serde_json::to_vec(accepted).map_or(0, |json| json.len())
+            + JOB_OVERHEAD
+            + attempts.sum::<usize>(),
+    )
 }
 
 impl Cluster {
@@ -143,10 +153,8 @@ impl Cluster {
     /// Called after each step, while a job that has been requeued still names the node it left.
     fn collect(&mut self, mut receipt: Option<Receipt>) {
         for event in self.scheduler.take_events() {
-            if let Some(job) = event.job().and_then(|id| self.scheduler.state().job(id)) {
-                self.stirred.insert(job.id);
-                job.attempts.iter().for_each(|attempt| self.agents.changed(&attempt.grant.node));
-            }
+            self.stirred.extend(event.job());
+            event.agents(self.scheduler.state()).for_each(|node| self.agents.changed(node));
             self.record(Change::Decided { event, receipt: receipt.take() });
         }
     }

@@ -61,7 +61,7 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        let Settings { suspect_after, lost_after } = Settings::default();
+        let Settings { suspect_after, lost_after, .. } = Settings::default();
         Self {
             suspect_after,
             lost_after,
@@ -89,6 +89,10 @@ impl Config {
     }
 
     pub(crate) fn settings(&self) -> Settings {
-        Settings { suspect_after: self.limits.suspect_after, lost_after: self.limits.lost_after }
+        Settings {
+            suspect_after: self.limits.suspect_after,
+            lost_after: self.limits.lost_after,
+            ..Settings::default()
+        }
     }
 }

@@ -107,16 +107,22 @@ async fn answer_launch(services: &Arc<Services>, request: Message) {
 fn launch(state: &State, config: &Config, node: &NodeName, id: AttemptId) -> Option<Launch> {
     let (job, attempt) = state.live_attempt(id).filter(|(_, live)| live.grant.node == *node)?;
     let accepted = &job.accepted;
-    let (role, index) = accepted.spec.tasks().nth(id.task as usize)?;
+    let (role, index) = (accepted.spec.roles.get(attempt.grant.role)?, attempt.index);
     Some(Launch {
         user: accepted.user.clone(),
         role: role.clone(),
         index,
-        inherited_env: accepted.inherited_env.clone(),
+        replicas: job.attempts.iter().filter(|other| other.grant.role == attempt.grant.role).count()
+            as u32,
+        inherited_env: if role.image.is_none() {
+            accepted.inherited_env.clone()
+        } else {
+            Default::default()
+        },
         cpus: attempt.grant.cpus,
         memory: attempt.grant.memory,
         grace: accepted.spec.grace,
-        output: accepted.spec.output_of(job.id),
+        output: accepted.spec.output_of(job.id, &role.name, index),
         allowed: intake::allow_list(config, &accepted.user),
     })
 }

@@ -69,7 +69,7 @@ impl Intake<'_> {
         let size = stored_size(&accepted);
         if size > self.largest {
             return Err(Mistake::new(format!("the job is {size}; the limit is {}", self.largest))
-                .hint("put long scripts and values in files, or use `--clean-env`"));
+                .hint("put long scripts and values in files, use `--clean-env`, or ask for fewer tasks"));
         }
         Ok((accepted, notes))
     }

@@ -58,6 +58,7 @@ struct Services {
     /// The admin whose token is kept in the state folder.
     founder: UserName,
     bus: Bus,
+    clock: Clock,
     leader: Handle,
     history: History,
     logs: Arc<LogStore>,
@@ -110,6 +111,7 @@ impl Coordinator {
             cluster: found.cluster,
             founder: founder.name.clone(),
             bus: bus.clone(),
+            clock,
             leader: handle.clone(),
             history,
             logs,

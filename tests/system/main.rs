@@ -13,6 +13,8 @@ mod input;
 mod jobs;
 mod logs;
 mod rest;
+mod scheduling;
+mod simulate;
 
 use remuda_harness::{Cluster, Sandbox, Setup};
 

@@ -30,7 +30,7 @@ fn every_documented_operation_needs_a_token() {
             operations += 1;
         }
     }
-    assert_eq!(operations, 13);
+    assert_eq!(operations, 15);
     for reference in document.to_string().split("#/components/schemas/").skip(1) {
         let name = reference.split('"').next().unwrap();
         assert!(document["components"]["schemas"][name].is_object(), "{name} is not defined");
@@ -64,7 +64,7 @@ fn a_program_can_run_a_job_with_rest_alone() {
             "/api/v1/jobs/plan",
             Some(&json!({ "job": { "name": "n", "roles": [] } })),
             400,
-            "one task",
+            "number of roles",
         ),
         ("/api/v1/jobs", Some(&huge), 413, "at most 1 MiB"),
         ("/api/v1/jobs/2", None, 404, "there is no job 2"),

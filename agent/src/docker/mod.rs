@@ -18,7 +18,7 @@ use remuda_common::{
     control::Assignment,
     ids::{AttemptId, ClusterId, NodeName},
     spec::DEFAULT_GRACE,
-    units::Span,
+    units::{Gpus, Span},
 };
 
 const REQUEST_SECONDS: u64 = 120;
@@ -69,6 +69,7 @@ impl Owner {
             ("remuda.job", assignment.id.job.to_string()),
             ("remuda.attempt", assignment.id.to_string()),
             ("remuda.gpus", request::comma_separated(&assignment.gpus)),
+            ("remuda.gpu-share", assignment.gpu_share.to_string()),
             ("remuda.grace", assignment.grace.to_string()),
         ];
         self.own_labels().into_iter().chain(of_attempt).map(|(k, v)| (k.to_owned(), v)).collect()
@@ -77,13 +78,28 @@ impl Owner {
 
 /// What is left of an attempt that the coordinator may no longer want.
 pub(crate) fn leftover(id: AttemptId) -> Assignment {
-    Assignment { id, gpus: Vec::new(), started: true, stop: true, grace: DEFAULT_GRACE }
+    Assignment {
+        id,
+        gpus: Vec::new(),
+        gpu_share: Gpus::whole(1),
+        started: true,
+        stop: true,
+        grace: DEFAULT_GRACE,
+    }
 }
 
 fn from_labels(labels: &HashMap<String, String>) -> Option<Assignment> {
     let gpus = labels.get("remuda.gpus")?.split(',').filter_map(|gpu| gpu.parse().ok()).collect();
     let grace: Span = labels.get("remuda.grace")?.parse().ok()?;
-    Some(Assignment { gpus, grace, ..leftover(labels.get("remuda.attempt")?.parse().ok()?) })
+    let gpu_share = Gpus::from_count(
+        labels.get("remuda.gpu-share").and_then(|share| share.parse().ok()).unwrap_or(1.0),
+    );
+    Some(Assignment {
+        gpus,
+        gpu_share,
+        grace,
+        ..leftover(labels.get("remuda.attempt")?.parse().ok()?)
+    })
 }
 
 pub(crate) struct Engine {

@@ -128,6 +128,12 @@ impl Container<'_> {
         ];
         let mut all: Environment =
             defaults.into_iter().filter(|(name, _)| !image_sets(name)).map(owned).collect();
+        let share = self.assignment.gpu_share;
+        if !share.is_whole() {
+            // Left alone, these two take most of a GPU's memory at once, whoever shares it.
+            all.insert("XLA_PYTHON_CLIENT_MEM_FRACTION".to_owned(), share.share(9, 10).to_string());
+            all.insert("TF_FORCE_GPU_ALLOW_GROWTH".to_owned(), "true".to_owned());
+        }
         all.extend(launch.inherited_env.clone());
         let (user, home) = (launch.user.name.as_str(), text(&self.home));
         all.extend([("USER", user), ("LOGNAME", user), ("HOME", &home)].map(owned));
@@ -144,6 +150,8 @@ impl Container<'_> {
                 ("REMUDA_JOB_ID", &id.job.to_string()),
                 ("REMUDA_ROLE", launch.role.name.as_str()),
                 ("REMUDA_TASK_INDEX", &launch.index.to_string()),
+                ("REMUDA_REPLICAS", &launch.replicas.to_string()),
+                ("REMUDA_GPU_SHARE", &share.to_string()),
                 ("REMUDA_ATTEMPT", &id.number.to_string()),
                 ("REMUDA_NODE", self.owner.node.as_str()),
                 ("REMUDA_GPUS", &gpus),

@@ -6,19 +6,21 @@ use std::{
     time::Duration,
 };
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use remuda_common::{
-    api::{JobState, JobSummary, JobView, LogFormat, LogQuery},
+    api::{JobState, JobSummary, JobView},
     ending::Ending,
     ids::JobId,
 };
-use remuda_init::frame::{Frame, Frames, Stream, gap_notice};
+
 use tokio::{
-    io::{AsyncWrite, AsyncWriteExt},
     signal::unix::{Signal, SignalKind, signal},
+    sync::oneshot,
     time::{Instant, sleep},
 };
 
+use super::log_copy::LogCopy;
 use crate::{
     client::{self, Client},
     output,
@@ -27,6 +29,9 @@ use crate::{
 pub const RETRY_AFTER: Duration = Duration::from_millis(250);
 /// How long to keep asking for the rest of the log of a job that has ended.
 const LOG_PATIENCE: Duration = Duration::from_secs(60);
+
+/// Each takes a connection.
+const TASKS_AT_ONCE: usize = 128;
 
 const TIMED_OUT: u8 = 124;
 const NO_CODE: u8 = 125;
@@ -82,7 +87,7 @@ impl Outage {
 async fn until_ended(
     client: &Client,
     id: JobId,
-    mut show: impl FnMut(&JobSummary),
+    mut show: impl FnMut(&JobView),
 ) -> Result<JobSummary, client::Error> {
     let outage = Outage::default();
     loop {
@@ -93,10 +98,10 @@ async fn until_ended(
                 outage.end();
                 pending.extend(chunk);
                 while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
-                    let job = client.decode::<JobView>(pending.drain(..=end).as_slice())?.summary;
+                    let job = client.decode::<JobView>(pending.drain(..=end).as_slice())?;
                     show(&job);
-                    if job.state.is_final() {
-                        return Ok(job);
+                    if job.summary.state.is_final() {
+                        return Ok(job.summary);
                     }
                 }
             }
@@ -109,97 +114,79 @@ async fn until_ended(
     }
 }
 
-/// Writes a log's frames to this process's own two streams, each byte once.
-#[derive(Default)]
-struct LogCopy {
-    offset: u64,
-}
-
-impl LogCopy {
-    async fn write(&mut self, frames: &[Frame<'_>]) -> io::Result<()> {
-        for run in frames.chunk_by(|a, b| a.stream == b.stream && a.end() == b.offset) {
-            if run[0].offset > self.offset {
-                emit(tokio::io::stderr(), gap_notice(run[0].offset - self.offset).as_bytes())
-                    .await?;
-            }
-            let new = run.iter().filter_map(|frame| frame.from_offset(self.offset));
-            let bytes = new.map(|frame| frame.bytes).collect::<Vec<_>>().concat();
-            match run[0].stream {
-                _ if bytes.is_empty() => {}
-                Stream::Stdout => emit(tokio::io::stdout(), &bytes).await?,
-                Stream::Stderr => emit(tokio::io::stderr(), &bytes).await?,
-            }
-            self.offset = run.iter().map(Frame::end).fold(self.offset, u64::max);
-        }
-        Ok(())
-    }
-
-    async fn resume(
-        &mut self,
-        client: &Client,
-        id: JobId,
-        follow: bool,
-        mut on_data: impl FnMut(bool),
-    ) -> anyhow::Result<()> {
-        let query = LogQuery { offset: self.offset, follow, format: Some(LogFormat::Frames) };
-        let mut response = client.send(client.get(&format!("jobs/{id}/log")).query(&query)).await?;
-        let mut pending = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(|error| client.broken(error))? {
-            pending.extend(chunk);
-            let mut frames = Frames(&pending);
-            let whole: Vec<Frame<'_>> = frames.by_ref().collect();
-            let used = pending.len() - frames.0.len();
-            on_data(whole.iter().any(|frame| !frame.bytes.is_empty()));
-            self.write(&whole).await?;
-            pending.drain(..used);
-        }
-        Ok(())
-    }
-}
-
-async fn emit(mut to: impl AsyncWrite + Unpin, bytes: &[u8]) -> io::Result<()> {
-    to.write_all(bytes).await?;
-    to.flush().await
-}
-
-/// Streams the log until the job has ended and all of it is written.
+/// Streams the logs until the job has ended and all of them are written. Also gives the error that
+/// cut one short, if any did.
 async fn follow(
     client: &Client,
     id: JobId,
-    show: impl FnMut(&JobSummary),
+    task: Option<&str>,
+    mut show: impl FnMut(&JobSummary),
     before_output: impl Fn(),
 ) -> anyhow::Result<(JobSummary, Option<client::Error>)> {
-    let ended = Cell::new(false);
+    let (ended, (tell, begun)) = (Cell::new(false), oneshot::channel());
     let watch = async {
-        let job = until_ended(client, id, show).await?;
+        let mut tell = Some(tell);
+        let job = until_ended(client, id, |job| {
+            show(&job.summary);
+            // Only now is it certain which tasks it has.
+            let has_begun = !matches!(job.summary.state, JobState::Pending | JobState::Starting);
+            tell.take_if(|_| has_begun).map(|tell| tell.send(LogCopy::of(job, task)));
+        });
+        let job = job.await?;
         ended.set(true);
         anyhow::Ok(job)
     };
-    let copy = async {
-        let (mut copy, outage) = (LogCopy::default(), Outage::default());
+    let copy_one = async |mut copy: LogCopy| {
+        let outage = Outage::default();
         let on_data = |has_output| {
             outage.end();
             if has_output {
                 before_output();
             }
         };
-        while let Err(error) = copy.resume(client, id, true, on_data).await {
+        while let Err(error) = copy.resume(client, true, on_data).await {
             match error.downcast::<client::Error>()? {
                 error @ client::Error::Failed(_) => return Ok(Some(error)),
                 error if ended.get() && outage.length() > LOG_PATIENCE => return Ok(Some(error)),
                 error => outage.sit_out(error).await?,
             }
         }
-        Ok(None)
+        anyhow::Ok(None)
     };
-    tokio::try_join!(watch, copy)
+    let copy_all = async {
+        let copies = begun.await??;
+        if copies.len() > TASKS_AT_ONCE {
+            output::note(format_args!(
+                "following {TASKS_AT_ONCE} tasks at a time; `logs -f --task` picks one"
+            ));
+        }
+        let errors: Vec<_> = stream::iter(copies)
+            .map(copy_one)
+            .buffer_unordered(TASKS_AT_ONCE)
+            .try_collect()
+            .await?;
+        Ok(errors.into_iter().flatten().next())
+    };
+    tokio::try_join!(watch, copy_all)
 }
 
-pub async fn logs(client: &Client, id: JobId, keep_following: bool) -> anyhow::Result<()> {
-    if !keep_following {
-        return LogCopy::default().resume(client, id, false, drop).await;
+pub async fn logs(
+    client: &Client,
+    id: JobId,
+    task: Option<&str>,
+    keep_following: bool,
+) -> anyhow::Result<()> {
+    if keep_following {
+        let (_, cut_short) = follow(client, id, task, |_| {}, || {}).await?;
+        return cut_short.map_or(Ok(()), |error| Err(error.into()));
     }
-    let (_, cut_short) = follow(client, id, |_| {}, || {}).await?;
+    // One node that does not answer must not hide the logs of the others.
+    let mut cut_short = None;
+    for mut copy in LogCopy::of(&client.call(client.get(&format!("jobs/{id}"))).await?, task)? {
+        if let Err(error) = copy.resume(client, false, drop).await {
+            cut_short = Some(error.downcast::<client::Error>()?);
+        }
+    }
     cut_short.map_or(Ok(()), |error| Err(error.into()))
 }
 
@@ -223,12 +210,18 @@ struct Waiting {
 
 impl Waiting {
     fn show(&self, job: &JobSummary) {
-        let reason =
-            job.reason.as_deref().filter(|_| job.started_at.is_none() && !job.state.is_final());
+        let reason = job
+            .reason
+            .as_deref()
+            .filter(|_| matches!(job.state, JobState::Pending | JobState::Starting));
         let Some(reason) = reason else { return self.clear() };
         self.spinner.set_message(format!("job {}: {reason}", job.id));
-        let gist =
-            reason.split(" (").next().unwrap_or(reason).split(" on ").next().unwrap_or(reason);
+        // A pull's figures change all the time.
+        let gist = if job.state == JobState::Pending {
+            reason
+        } else {
+            reason.split(' ').next().unwrap_or(reason)
+        };
         if !io::stderr().is_terminal()
             && gist != "starting"
             && self.said.replace(gist.to_owned()) != gist
@@ -272,7 +265,7 @@ pub async fn run(client: &Client, id: JobId, mut interrupts: Interrupts) -> anyh
     let waiting = Waiting { spinner: ProgressBar::new_spinner(), said: RefCell::default() };
     waiting.spinner.enable_steady_tick(Duration::from_millis(120));
     let to_the_end = async {
-        let followed = follow(client, id, |job| waiting.show(job), || waiting.clear()).await;
+        let followed = follow(client, id, None, |job| waiting.show(job), || waiting.clear()).await;
         // Nobody reads the output any more, which ends a command in any other pipeline too.
         if followed.as_ref().is_err_and(output::is_broken_pipe) {
             cancel(client, id).await?;

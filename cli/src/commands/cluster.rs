@@ -22,11 +22,21 @@ pub async fn nodes(client: &Client, format: Format) -> anyhow::Result<()> {
                 format!("{}/{}", node.cpus_free, node.cpus_total),
                 format!("{}/{}", node.memory_free_bytes, node.memory_total_bytes),
                 node.jobs.len().to_string(),
+                joined(node.labels.iter().map(|(key, value)| format!("{key}={value}")), ","),
                 joined(fake.iter().chain(&node.reason).chain(&node.warnings), "; "),
             ]
         });
-        let header =
-            ["NODE", "STATE", "SCORE", "FREE GPUS", "FREE CPUS", "FREE MEMORY", "JOBS", "NOTES"];
+        let header = [
+            "NODE",
+            "STATE",
+            "SCORE",
+            "FREE GPUS",
+            "FREE CPUS",
+            "FREE MEMORY",
+            "JOBS",
+            "LABELS",
+            "NOTES",
+        ];
         output::table(header, rows)
     })
 }
@@ -42,7 +52,11 @@ pub async fn gpus(client: &Client, only_free: bool, format: Format) -> anyhow::R
                 or_dash(gpu.memory_bytes),
                 or_dash(gpu.memory_used_bytes),
                 or_dash(gpu.utilization_percent.map(|percent| format!("{percent}%"))),
-                gpu.state.to_string(),
+                gpu.state.to_string()
+                    + &Some(gpu.share_free)
+                        .filter(|free| !free.is_whole())
+                        .map(|free| format!(", {free} free"))
+                        .unwrap_or_default(),
                 joined(&gpu.jobs, ","),
                 gpu.uuid.to_string(),
                 gpu.reason.clone().unwrap_or_default(),

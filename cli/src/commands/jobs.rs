@@ -44,7 +44,13 @@ pub async fn list(
                 job.user.to_string(),
                 job.state.to_string(),
                 job.gpu_count.to_string(),
-                joined(&job.nodes, ","),
+                joined(job.nodes.iter().take(3), ",")
+                    + &job
+                        .nodes
+                        .len()
+                        .checked_sub(4)
+                        .map(|more| format!(",+{}", more + 1))
+                        .unwrap_or_default(),
                 or_dash(run_time(job)),
                 job.reason.clone().unwrap_or_default(),
             ]
@@ -60,6 +66,11 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
         let command = Some(shell_words::join(&role.command)).filter(|line| !line.is_empty());
         let model = role.gpu_model.as_ref().map(|model| format!("{model}:")).unwrap_or_default();
         let workdir = role.workdir.as_ref().map(|path| path.display().to_string());
+        if spec.most_tasks() > 1 {
+            let range = role.max_replicas.map(|most| format!(" to {most}")).unwrap_or_default();
+            let apart = if role.one_per_node { ", one on each node" } else { "" };
+            rows.push(("role", format!("{}: {}{range} tasks{apart}", role.name, role.replicas)));
+        }
         rows.extend([
             ("image", or(role.image.clone(), "none: the node's own software")),
             ("command", or(command, "the image's own")),
@@ -68,11 +79,19 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
             ("memory", or(role.memory.map(|size| size.to_string()), "its part of the node")),
             ("workdir", or(workdir, if role.image.is_some() { "the image's own" } else { "home" })),
         ]);
+        rows.extend(role.gpu_memory.map(|size| ("gpu memory", size.to_string())));
+        rows.extend(role.labels.iter().map(|(key, value)| ("label", format!("{key}={value}"))));
+        for (label, nodes) in [("hosts", &role.hosts), ("exclude", &role.exclude)] {
+            rows.extend((!nodes.is_empty()).then(|| (label, joined(nodes, ","))));
+        }
         rows.extend(role.mounts.iter().map(|mount| ("mount", mount.to_string())));
         rows.extend(role.env.iter().map(|(name, value)| ("env", format!("{name}={value}"))));
     }
     rows.push(("time limit", or(spec.time_limit.map(|limit| limit.to_string()), "none")));
     rows.push(("grace", spec.grace.to_string()));
+    rows.push(("priority", spec.priority.to_string()));
+    rows.extend(spec.deadline.map(|at| ("deadline", format!("{at:#}"))));
+    rows.extend((spec.most_tasks() > 1).then(|| ("locality", spec.locality.to_string())));
     rows.extend(spec.output.iter().map(|path| ("output", path.display().to_string())));
     rows
 }
@@ -102,7 +121,11 @@ pub async fn show(client: &Client, id: JobId, format: Format) -> anyhow::Result<
                 or_dash(task.cpus),
                 or_dash(task.memory_bytes),
                 or_dash(task.exit_code),
-                joined(&task.gpus, ","),
+                task.gpu_share
+                    .filter(|share| !share.is_whole())
+                    .map(|share| format!("{share} of "))
+                    .unwrap_or_default()
+                    + &joined(&task.gpus, ","),
             ]
         });
         let header = ["TASK", "STATE", "ATTEMPT", "NODE", "CPUS", "MEMORY", "EXIT", "GPUS"];

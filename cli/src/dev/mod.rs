@@ -17,6 +17,7 @@ use remuda_common::{
     control::BusLogin,
     folders::check_shareable,
     ids::NodeName,
+    inventory::Labels,
     mistake::{Mistake, counted},
 };
 use remuda_coordinator::{Coordinator, DEFAULT_PORT, nats_config};
@@ -155,6 +156,7 @@ impl Dev {
                 nats: self.bus_login(&nats_config::node_user(node)),
                 docker_socket: None,
                 nvml_library: None,
+                labels: Labels::new(),
                 hidden: self.folder.hidden(),
                 limits: remuda_agent::Limits::default(),
                 fake_gpus: self.fake_gpus.clone(),

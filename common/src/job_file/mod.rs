@@ -22,18 +22,24 @@ enum Key {
     Command,
     Env,
     Mounts,
+    Labels,
+    /// A list of nodes, as one text or as a list.
+    Hosts(Setting),
     Roles,
 }
 
-const JOB_KEYS: [(&str, Key); 5] = [
+const JOB_KEYS: [(&str, Key); 8] = [
     ("name", Key::Single(Setting::Name)),
     ("time", Key::Single(Setting::Time)),
     ("grace", Key::Single(Setting::Grace)),
     ("output", Key::Single(Setting::Output)),
+    ("priority", Key::Single(Setting::Priority)),
+    ("deadline", Key::Single(Setting::Deadline)),
+    ("locality", Key::Single(Setting::Locality)),
     ("roles", Key::Roles),
 ];
 
-const ROLE_KEYS: [(&str, Key); 9] = [
+const ROLE_KEYS: [(&str, Key); 14] = [
     ("image", Key::Single(Setting::Image)),
     ("command", Key::Command),
     ("env", Key::Env),
@@ -43,6 +49,11 @@ const ROLE_KEYS: [(&str, Key); 9] = [
     ("mounts", Key::Mounts),
     ("workdir", Key::Single(Setting::Workdir)),
     ("replicas", Key::Single(Setting::Replicas)),
+    ("nodes", Key::Single(Setting::Nodes)),
+    ("gpu_memory", Key::Single(Setting::GpuMemory)),
+    ("labels", Key::Labels),
+    ("hosts", Key::Hosts(Setting::Hosts)),
+    ("exclude", Key::Hosts(Setting::Exclude)),
 ];
 
 /// What other schedulers call the same things.
@@ -99,6 +110,10 @@ fn read_keys(node: &Node, known: &[(&str, Key)], draft: &mut Draft) -> Result<()
         if !seen.insert(name) {
             return Err(given_twice(key, name));
         }
+        if seen.contains("nodes") && seen.contains("replicas") {
+            return Err(Mistake::new("`nodes` and `replicas` both give the number of tasks")
+                .hint("keep `nodes` for one task on each node, or `replicas` to let tasks share nodes").at(key.place));
+        }
         if !value.is_null() {
             entries.push((meaning, value));
         }
@@ -137,15 +152,35 @@ fn read_value(key: Key, node: &Node, draft: &mut Draft) -> Result<(), Mistake> {
         (Key::Mounts, _) => set(Setting::Mount, node),
         (Key::Env, Value::List(items)) => items.iter().try_for_each(|v| set(Setting::Variable, v)),
         (Key::Env, _) => read_variables(node, draft),
-        (Key::Roles, _) => {
-            let roles = pairs(node)?;
-            spec::check_task_count(roles.len() as u64).map_err(|m| m.at(node.place))?;
-            roles.iter().try_for_each(|(name, role)| {
-                draft.role.name = name.text()?.parse().map_err(|m: Mistake| m.at(name.place))?;
-                read_keys(role, &ROLE_KEYS, draft)
-            })
+        (Key::Labels, Value::List(items)) => items.iter().try_for_each(|l| set(Setting::Label, l)),
+        (Key::Labels, Value::Map(pairs)) => pairs.iter().try_for_each(|(key, value)| {
+            let label = format!("{}={}", key.text()?, value.text()?);
+            draft.set(Setting::Label, &label).map_err(|mistake| mistake.at(key.place))
+        }),
+        (Key::Labels, _) => set(Setting::Label, node),
+        (Key::Hosts(setting), Value::List(items)) => {
+            let list = items.iter().map(Node::text).collect::<Result<Vec<_>, _>>()?.join(",");
+            draft.set(setting, &list).map_err(|mistake| mistake.at(node.place))
+        }
+        (Key::Hosts(setting), _) => set(setting, node),
+        (Key::Roles, _) => read_roles(node, draft),
+    }
+}
+
+fn read_roles(node: &Node, draft: &mut Draft) -> Result<(), Mistake> {
+    let (roles, from_the_top) = (pairs(node)?, draft.role.clone());
+    spec::check_role_count(roles.len()).map_err(|mistake| mistake.at(node.place))?;
+    for (position, (name, role)) in roles.iter().enumerate() {
+        if position > 0 {
+            draft.next_role(from_the_top.clone());
+        }
+        draft.role.name =
+            name.text()?.parse().map_err(|mistake: Mistake| mistake.at(name.place))?;
+        if !role.is_null() {
+            read_keys(role, &ROLE_KEYS, draft)?;
         }
     }
+    Ok(())
 }
 
 fn read_variables(node: &Node, draft: &mut Draft) -> Result<(), Mistake> {

@@ -1,8 +1,10 @@
 use super::*;
 use crate::{
+    api::Locality,
     draft::Whereabouts,
     spec::{JobSpec, Mount, RoleSpec},
-    units::{Cpus, Span},
+    time::{TimeZone, Timestamp},
+    units::{Cpus, Gpus, Span},
 };
 
 const CLEAN: &str = "\
@@ -21,7 +23,12 @@ output: out.log
 ";
 
 fn job(bytes: impl AsRef<[u8]>) -> Result<JobSpec, Mistake> {
-    let here = Whereabouts { folder: "/home/u/work".into(), home: Some("/home/u".into()) };
+    let here = Whereabouts {
+        folder: "/home/u/work".into(),
+        home: Some("/home/u".into()),
+        now: Timestamp::from_millis(0),
+        zone: TimeZone::fixed(jiff::tz::offset(2)),
+    };
     let mut draft = Draft::new(here);
     read(bytes.as_ref(), &mut draft)?;
     draft.finish()
@@ -33,7 +40,7 @@ fn i4_every_key_reaches_the_job() {
         image: Some("pytorch/pytorch:2.5.1".into()),
         command: ["python", "train.py", "--lr", "1e-3"].map(String::from).into(),
         env: [("EPOCHS", "090"), ("RESUME", "null")].map(|(k, v)| (k.into(), v.into())).into(),
-        gpus: 2,
+        gpus: Gpus::whole(2),
         gpu_model: Some("h100".into()),
         cpus: Some(Cpus::whole(4)),
         memory: Some(Bytes::gib(16)),
@@ -51,6 +58,7 @@ fn i4_every_key_reaches_the_job() {
         grace: Span(300),
         output: Some("/home/u/work/out.log".into()),
         roles: vec![role],
+        ..JobSpec::default()
     };
     assert_eq!(job(CLEAN), Ok(expected));
 }
@@ -90,7 +98,10 @@ fn a_variable_with_no_value_is_empty() {
 fn a_role_overrides_the_top_wherever_it_stands() {
     let spec = job("roles:\n  worker: {gpus: 2, command: python a.py}\ngpus: 1\ncpus: 3").unwrap();
     let role = &spec.roles[0];
-    assert_eq!((role.name.as_str(), role.gpus, role.cpus), ("worker", 2, Some(Cpus::whole(3))));
+    assert_eq!(
+        (role.name.as_str(), role.gpus, role.cpus),
+        ("worker", Gpus::whole(2), Some(Cpus::whole(3)))
+    );
     assert_eq!(role.command, ["/bin/sh", "-c", "python a.py"]);
     assert_eq!(spec.name, "a.py");
 }
@@ -104,7 +115,7 @@ fn i2_i4_a_mistake_has_its_place_and_a_suggestion() {
         ("time: 24:00:00", "line 2, column 7: the duration `24:00:00` has no unit", "`1d`"),
         ("time: '24:00:00'", "line 2, column 7: the duration `24:00:00` has no unit", "`1d`"),
         ("gpus: -1", "line 2, column 7: `-1` is negative", "such as `2`"),
-        ("gpus: 1.5", "line 2, column 7: `1.5` is not a whole number", "such as `2`"),
+        ("gpus: 1.5", "line 2, column 7: 1.5 is neither a whole number", "such as `2`"),
         ("gpus: 99999", "line 2, column 7: 99999 is too large", "from 0 to 1024"),
         ("cpus: 0", "line 2, column 7: 0 is too small", "from 0.01"),
         ("time: 9999w", "line 2, column 7: 69993d is too large", "to 3650d"),
@@ -113,7 +124,12 @@ fn i2_i4_a_mistake_has_its_place_and_a_suggestion() {
         ("env: {NVIDIA_VISIBLE_DEVICES: all}", "line 2, column 7: a job cannot set", "--gpus"),
         ("image: ../../containers/x", "line 2, column 8: `../../containers/x` is not", "NAME"),
         ("---\ncommand: b", "line 2, column 1: a second document", "one job"),
-        ("replicas: 4", "line 2, column 11: a job has one task", "one replica"),
+        ("nodes: 8..2", "line 2, column 8: the range `8..2` runs backwards", "`2..8`"),
+        ("nodes: 2\nreplicas: 2", "line 3, column 1: `nodes` and `replicas` both", "keep `nodes`"),
+        ("gpus: 0.0001", "line 2, column 7: `0.0001` is less than a thousandth", "`0.25`"),
+        ("deadline: 05/06/2031", "line 2, column 11: `05/06/2031` is neither", "the year first"),
+        ("labels: [ssd]", "line 2, column 10: `ssd=` is not a label", "KEY=VALUE"),
+        ("priority: high", "line 2, column 11: `high` does not", "higher goes first"),
     ] {
         let mistake = job(format!("command: a\n{line}\n")).unwrap_err();
         assert!(mistake.message.starts_with(message), "{line}: {mistake}");
@@ -136,5 +152,48 @@ fn files_past_the_limits_are_refused() {
     ] {
         let mistake = job(bytes).unwrap_err();
         assert!(mistake.message.contains(message), "{mistake}");
+    }
+}
+
+#[test]
+fn a_gang_has_roles_that_each_start_from_the_top() {
+    let spec = job("priority: -3\nlocality: Spread\ncommand: [a]\nlabels: {net: ib}\nroles:
+  ps: {replicas: 2, gpus: 0.1666, hosts: 'n[1-2]', labels: [ssd=yes]}
+  worker: {nodes: 2..8, gpu-memory: 10G, exclude: [n1, n3]}")
+    .unwrap();
+    assert_eq!((spec.priority, spec.locality), (-3, Locality::Spread));
+    let names = |list: &str| list.split(' ').map(|name| name.parse().unwrap()).collect();
+    let top = RoleSpec {
+        command: vec!["a".into()],
+        labels: [("net".into(), "ib".into())].into(),
+        ..RoleSpec::default()
+    };
+    let mut ps = RoleSpec {
+        name: "ps".parse().unwrap(),
+        replicas: 2,
+        gpus: Gpus(166),
+        hosts: names("n1 n2"),
+        ..top.clone()
+    };
+    ps.labels.insert("ssd".into(), "yes".into());
+    let worker = RoleSpec {
+        name: "worker".parse().unwrap(),
+        replicas: 2,
+        max_replicas: Some(8),
+        one_per_node: true,
+        gpu_memory: Some(Bytes::gib(10)),
+        exclude: names("n1 n3"),
+        ..top
+    };
+    assert_eq!(spec.roles, [ps, worker]);
+}
+
+#[test]
+fn a_deadline_is_a_duration_or_a_local_time() {
+    for typed in
+        ["36h", "+1d12h", "1970-01-02T12:00:00Z", "1970-01-02 14:00", "1970/01/02 14:00:00"]
+    {
+        let deadline = job(format!("command: a\ndeadline: {typed}")).unwrap().deadline;
+        assert_eq!(deadline, Some(Timestamp::from_millis(36 * 3_600_000)), "{typed}");
     }
 }

@@ -1,41 +1,56 @@
-//! Refuses a job that no node could ever hold, and finds the nearest one that would fit.
+//! Refuses a job that the cluster could never hold, and finds the nearest one that would fit.
 
-use std::collections::BTreeSet;
+use std::{borrow::Cow, collections::BTreeSet};
 
 use remuda_common::{
-    ids::NodeName,
-    mistake::Mistake,
+    ids::{JobId, NodeName},
+    mistake::{Mistake, closest, counted},
     refusal::Refusal,
-    spec::{Demand, JobSpec},
-    units::{Bytes, Cpus},
+    spec::{Demand, JobSpec, RoleSpec},
+    time::Timestamp,
+    units::{Bytes, Cpus, Gpus},
 };
 
 use crate::{
     Scheduler,
-    placement::{Host, count, size},
-    queue::Claims,
+    fleet::Machine,
+    gang::{Gang, Shape},
+    reservation::Access,
+    scoring::Scorer,
+    want::Want,
 };
 
 const WAIT_ANYWAY: &str = "`--wait-for-nodes` queues it anyway";
 
 /// The demand cut down to what a node has.
-fn trimmed(demand: &Demand, host: Host<'_>) -> Demand {
-    let mut fitting = demand.clone();
-    if host.matching_gpus(demand).next().is_none() {
-        fitting.gpu_model = None;
-    }
-    fitting.gpus = demand.gpus.min(count(host.matching_gpus(&fitting)));
-    fitting.cpus = demand.cpus.map(|cpus| cpus.min(host.inventory().cpus));
-    fitting.memory = demand.memory.map(|memory| memory.min(host.inventory().memory));
+fn trimmed(demand: &Demand, machine: &Machine) -> Demand {
+    let (mut fitting, gpus) = (demand.clone(), &machine.inventory.gpus);
+    fitting.gpu_model.take_if(|model| !gpus.iter().any(|gpu| gpu.is_model(Some(model))));
+    let of_model = || gpus.iter().filter(|gpu| gpu.is_model(fitting.gpu_model.as_deref()));
+    let largest = of_model().filter_map(|gpu| gpu.memory).max();
+    let gpu_memory = demand.gpu_memory.zip(largest).map(|(wanted, largest)| wanted.min(largest));
+    let count = of_model().filter(|gpu| gpu.memory >= gpu_memory).count() as u64;
+    (fitting.gpus, fitting.gpu_memory) = (demand.gpus.min(Gpus::whole(count)), gpu_memory);
+    fitting.cpus = demand.cpus.map(|cpus| cpus.min(machine.idle.cpus));
+    fitting.memory = demand.memory.map(|memory| memory.min(machine.idle.memory));
     fitting
 }
 
-fn as_flags(demand: &Demand) -> String {
+pub(crate) fn size_flag(flag: &str, size: Bytes) -> String {
+    format!("--{flag} {}", size.to_string().replace(' ', ""))
+}
+
+pub(crate) fn gpus_flag(demand: &Demand) -> String {
     let model = demand.gpu_model.as_ref().map(|model| format!("{model}:")).unwrap_or_default();
+    format!("--gpus {model}{}", demand.gpus)
+}
+
+fn as_flags(demand: &Demand) -> String {
     let flags = [
-        Some(format!("--gpus {model}{}", demand.gpus)),
+        Some(gpus_flag(demand)).filter(|_| demand.gpus.0 > 0 || demand.gpu_memory.is_none()),
+        demand.gpu_memory.map(|memory| size_flag("gpu-memory", memory)),
         demand.cpus.map(|cpus| format!("--cpus {cpus}")),
-        demand.memory.map(|memory| format!("--memory {}", memory.to_string().replace(' ', ""))),
+        demand.memory.map(|memory| size_flag("memory", memory)),
     ];
     flags.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
@@ -43,37 +58,106 @@ fn as_flags(demand: &Demand) -> String {
 impl Scheduler {
     pub fn admit(&self, spec: &JobSpec, wait_for_nodes: bool) -> Result<(), Mistake> {
         spec.check()?;
-        let demand = spec.demand();
         if wait_for_nodes {
             return Ok(());
         }
-        let mut refusals = Vec::new();
-        for host in self.hosts() {
-            match host.could_hold(&demand) {
-                Ok(()) => return Ok(()),
-                Err(refusal) => refusals.push((host, refusal, trimmed(&demand, host))),
-            }
+        let gang = Gang::new(&spec.into(), &self.fleet.kinds);
+        let rooms =
+            self.fleet.machines.iter().map(|machine| Cow::Owned(machine.as_built())).enumerate();
+        if gang.fits(&Scorer::new(None, &self.fleet, &self.mix.lessons), rooms) {
+            return Ok(());
         }
-        let nearest = refusals.into_iter().rev().max_by_key(|(_, _, fitting)| {
-            (fitting.gpu_model.is_some(), fitting.gpus, fitting.memory, fitting.cpus)
+        let mut of_roles = spec.roles.iter().zip(&gang.wants).filter_map(|(role, want)| {
+            let mistake = self.impossibility(role, want)?;
+            Some(if spec.roles.len() > 1 {
+                mistake.at(format_args!("role {}", role.name))
+            } else {
+                mistake
+            })
         });
-        let Some((host, refusal, fitting)) = nearest else {
-            return Err(Mistake::new("no node has joined the cluster yet").hint(WAIT_ANYWAY));
+        let mut mistake = of_roles.next().unwrap_or_else(|| {
+            Mistake::new("the cluster could hold each role of this job, but not all at once")
+                .hint("ask for fewer tasks")
+        });
+        mistake.hint = Some(
+            mistake.hint.map_or(WAIT_ANYWAY.to_owned(), |hint| format!("{hint}; {WAIT_ANYWAY}")),
+        );
+        Err(mistake)
+    }
+
+    fn impossibility(&self, role: &RoleSpec, want: &Want) -> Option<Mistake> {
+        let (demand, machines) = (&want.demand, &self.fleet.machines);
+        let room_for: u32 =
+            machines.iter().filter_map(|machine| want.could_hold(machine).ok()).sum();
+        if room_for >= demand.replicas {
+            return None;
+        }
+        if let Some(unknown) = role.hosts.iter().find(|host| self.fleet.position(host).is_none()) {
+            let likely =
+                closest(unknown.as_str(), machines.iter().map(|machine| machine.name.as_str()));
+            let hint = likely.map_or("`remuda nodes` lists them".to_owned(), |name| {
+                format!("did you mean {name}?")
+            });
+            return Some(Mistake::new(format!("there is no node {unknown}")).hint(hint));
+        }
+        if room_for > 0 {
+            let (fault, flag) = match demand.one_per_node {
+                true => (
+                    format!(
+                        "only {} could hold one of its {} tasks",
+                        counted(room_for, "node"),
+                        demand.replicas
+                    ),
+                    "nodes",
+                ),
+                false => (
+                    format!(
+                        "the cluster could hold only {room_for} of its {} tasks",
+                        demand.replicas
+                    ),
+                    "replicas",
+                ),
+            };
+            return Some(
+                Mistake::new(fault).hint(format!("the nearest that fits is `--{flag} {room_for}`")),
+            );
+        }
+        let refusals = machines.iter().filter_map(|machine| {
+            let refusal = want.could_hold(machine).err()?;
+            let allowed = !matches!(refusal, Refusal::Excluded | Refusal::LacksLabel { .. });
+            Some((machine, refusal, Some(trimmed(demand, machine)).filter(|_| allowed)))
+        });
+        let nearest = refusals.rev().max_by_key(|(_, _, fitting)| {
+            fitting.as_ref().map(|fit| {
+                (fit.gpu_model.is_some(), fit.gpus, fit.gpu_memory, fit.memory, fit.cpus)
+            })
+        });
+        let Some((machine, refusal, fitting)) = nearest else {
+            return Some(Mistake::new("no node has joined the cluster yet"));
         };
-        let cause = match (&refusal, &host.inventory().gpu_fault) {
+        let cause = match (&refusal, &machine.inventory.gpu_fault) {
             (Refusal::TooFewGpus { .. } | Refusal::NoSuchModel { .. }, Some(fault)) => {
                 format!(" ({fault})")
             }
             (Refusal::NoSuchModel { .. }, None) => self.known_models(),
             _ => String::new(),
         };
-        let name = host.name;
-        Err(Mistake::new(format!("no node could ever hold this job: {name} {refusal}{cause}"))
-            .hint(format!("the nearest that fits is `{}`; {WAIT_ANYWAY}", as_flags(&fitting))))
+        let mistake = Mistake::new(format!(
+            "no node could ever hold this job: {} {refusal}{cause}",
+            machine.name
+        ));
+        Some(match fitting {
+            Some(fitting) => mistake.hint(format!(
+                "the nearest that fits is `{}`{}",
+                as_flags(&fitting),
+                spread_out(demand, &fitting)
+            )),
+            None => mistake.hint("`remuda nodes` lists the nodes and their labels"),
+        })
     }
 
     fn known_models(&self) -> String {
-        let gpus = self.hosts().flat_map(|host| &host.inventory().gpus);
+        let gpus = self.fleet.machines.iter().flat_map(|machine| &machine.inventory.gpus);
         let models: BTreeSet<&str> = gpus.filter_map(|gpu| gpu.model.as_deref()).collect();
         match models.is_empty() {
             true => String::new(),
@@ -81,14 +165,40 @@ impl Scheduler {
         }
     }
 
-    /// The CPUs and memory that a task would get on the node where it would most likely start.
-    pub fn likely_size(&self, demand: &Demand) -> Option<(NodeName, Cpus, Bytes)> {
-        let best = self.best_offer(&Claims::default(), self.state.next_job_id(), demand);
-        let host = match best {
-            Some(grant) => self.host(&grant.node),
-            None => self.hosts().find(|host| host.could_hold(demand).is_ok()),
-        }?;
-        let (cpus, memory) = size(demand, host.inventory());
-        Some((host.name.clone(), cpus, memory))
+    /// The CPUs and memory that a role's task would get on the node where it would most likely start.
+    pub fn likely_size(
+        &self,
+        now: Timestamp,
+        spec: &JobSpec,
+        role: usize,
+    ) -> Option<(NodeName, Cpus, Bytes)> {
+        let (shape, machines) = (Shape::from(spec), &self.fleet.machines);
+        let gang = Gang::new(&shape, &self.fleet.kinds);
+        let rooms = Access::new(&self.fleet, &self.reservations, JobId::NONE, &shape, now)
+            .rooms(0..machines.len());
+        let seats = gang.seat(
+            &mut Scorer::new(Some(self.settings.placement), &self.fleet, &self.mix.lessons),
+            &rooms,
+        );
+        let want = gang.wants.get(role)?;
+        let machine = match seats.into_iter().flatten().find(|seat| seat.role == role) {
+            Some(seat) => &machines[seat.node],
+            None => machines.iter().find(|machine| want.could_hold(machine).is_ok())?,
+        };
+        let (cpus, memory) = want.size(machine);
+        Some((machine.name.clone(), cpus, memory))
+    }
+}
+
+/// Resources are per task, which people who come from Slurm's `--gpus` do not expect.
+fn spread_out(demand: &Demand, fitting: &Demand) -> String {
+    match fitting.gpus.0 {
+        each if each > 0 && each < demand.gpus.0 && demand.replicas == 1 => {
+            format!(
+                ", and `--nodes {}` would run one such task on each",
+                demand.gpus.0.div_ceil(each)
+            )
+        }
+        _ => String::new(),
     }
 }

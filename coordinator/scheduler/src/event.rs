@@ -8,19 +8,45 @@ use remuda_common::{
     inventory::Inventory,
     spec::Accepted,
     time::Timestamp,
-    units::{Bytes, Cpus},
+    units::{Bytes, Cpus, Gpus, Span},
 };
 use serde::{Deserialize, Serialize};
 
-use crate::node::{Liveness, Strikes};
+use crate::{
+    State,
+    job::Stop,
+    node::{Liveness, Strikes},
+};
 
 /// What one attempt holds. It stays the same for the whole attempt.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
+    /// The role's position in the job.
+    pub role: usize,
     pub node: NodeName,
     pub gpus: Vec<GpuUuid>,
+    /// Of each of those GPUs.
+    pub gpu_share: Gpus,
     pub cpus: Cpus,
     pub memory: Bytes,
+}
+
+impl Grant {
+    pub fn gpu_amount(&self) -> Gpus {
+        self.gpu_share.share(self.gpus.len() as u64, 1)
+    }
+}
+
+/// What one attempt's end means for its job.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sequel {
+    /// Other tasks still hold resources, and nothing changes for them.
+    GoOn,
+    StopTheRest(Stop),
+    /// It was the last, and the job goes back to its place in the queue.
+    Requeue,
+    Finish(Ending),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +56,7 @@ pub enum Event {
         at: Timestamp,
         job: JobId,
         accepted: Arc<Accepted>,
+        predicted: Span,
     },
     /// One grant for each task, in the order of the job's tasks.
     JobPlaced {
@@ -46,13 +73,13 @@ pub enum Event {
         job: JobId,
         ending: Ending,
     },
-    /// Without an `ending` the job goes back to its place in the queue.
+
     AttemptEnded {
         at: Timestamp,
         attempt: AttemptId,
         exit: Exit,
         log_bytes: Bytes,
-        ending: Option<Ending>,
+        then: Sequel,
     },
     /// A job that held nothing has ended.
     JobWithdrawn {
@@ -62,7 +89,7 @@ pub enum Event {
     },
     NodeDescribed {
         node: NodeName,
-        inventory: Inventory,
+        inventory: Arc<Inventory>,
     },
     NodeLiveness {
         node: NodeName,
@@ -97,6 +124,38 @@ impl Event {
             | Self::NodeStrikes { node, .. } => Some(node),
             _ => None,
         }
+    }
+
+    /// The nodes whose record or ledger it changed, given the state just after it.
+    pub(crate) fn nodes<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a NodeName> {
+        let (grants, attempt) = match self {
+            Self::JobPlaced { grants, .. } => (&grants[..], None),
+            Self::AttemptStarted { attempt, .. } | Self::AttemptEnded { attempt, .. } => {
+                (&[][..], state.job(attempt.job).and_then(|job| job.attempt(*attempt)))
+            }
+            _ => (&[][..], None),
+        };
+        grants
+            .iter()
+            .chain(attempt.map(|attempt| &attempt.grant))
+            .map(|grant| &grant.node)
+            .chain(self.node())
+    }
+
+    /// The nodes whose desired set it changes, given the state just after it.
+    pub fn agents<'a>(&self, state: &'a State) -> impl Iterator<Item = &'a NodeName> + use<'a> {
+        let only = match self {
+            Self::AttemptEnded { then: Sequel::StopTheRest(_), .. } => None,
+            Self::AttemptStarted { attempt, .. } | Self::AttemptEnded { attempt, .. } => {
+                Some(attempt.task)
+            }
+            _ => None,
+        };
+        let attempts =
+            self.job().and_then(|job| state.job(job)).into_iter().flat_map(|job| &job.attempts);
+        attempts
+            .filter(move |attempt| only.is_none_or(|task| task == attempt.id.task))
+            .map(|attempt| &attempt.grant.node)
     }
 
     pub(crate) fn may_let_a_job_start(&self) -> bool {

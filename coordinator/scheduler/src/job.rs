@@ -6,9 +6,9 @@ use remuda_common::{
     api::JobState,
     ending::{Ending, Exit},
     ids::{AttemptId, JobId},
-    spec::{Accepted, Demand},
+    spec::Accepted,
     time::Timestamp,
-    units::Bytes,
+    units::{Bytes, Span},
 };
 use serde::{Deserialize, Serialize};
 
@@ -19,11 +19,22 @@ pub struct Job {
     pub id: JobId,
     pub accepted: Arc<Accepted>,
     pub submitted_at: Timestamp,
+    /// Its run time, as predicted when it was submitted.
+    pub predicted: Span,
     /// Each task's latest attempt. Empty until the job is first placed.
     pub attempts: Vec<Attempt>,
     /// Set once its tasks have been told to stop.
-    pub stopping: Option<Ending>,
+    pub stopping: Option<Stop>,
     pub finish: Option<Finish>,
+}
+
+/// What follows once all of a job's tasks have stopped.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stop {
+    End(Ending),
+    /// One member of the gang could not be started.
+    Requeue,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +49,8 @@ pub struct Finish {
 pub struct Attempt {
     pub id: AttemptId,
     pub grant: Grant,
+    /// Among the tasks of its role.
+    pub index: u32,
     pub placed_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub exit: Option<Exit>,
@@ -51,7 +64,9 @@ impl Job {
             Some(Ending::Cancelled { .. }) => JobState::Cancelled,
             Some(_) => JobState::Failed,
             None if self.live_attempts().next().is_none() => JobState::Pending,
-            None if self.started_at().is_some() => JobState::Running,
+            None if self.attempts.iter().all(|attempt| attempt.started_at.is_some()) => {
+                JobState::Running
+            }
             None => JobState::Starting,
         }
     }
@@ -65,12 +80,33 @@ impl Job {
         self.attempts.get(id.task as usize).filter(|attempt| attempt.id == id)
     }
 
+    /// Of its first task. A job that is back in the queue has not started.
     pub fn started_at(&self) -> Option<Timestamp> {
-        self.attempts.iter().filter_map(|attempt| attempt.started_at).min()
+        let starts = self.attempts.iter().filter_map(|attempt| attempt.started_at);
+        starts.min().filter(|_| self.state() != JobState::Pending)
     }
 
-    pub(crate) fn demand(&self) -> Demand {
-        self.accepted.spec.demand()
+    fn began_at(&self) -> Timestamp {
+        let placed_at = self.attempts.first().map(|attempt| attempt.placed_at);
+        self.started_at().or(placed_at).unwrap_or(self.submitted_at)
+    }
+
+    /// When a placed job is sure to have given everything back.
+    pub(crate) fn latest_end(&self) -> Option<Timestamp> {
+        let spec = &self.accepted.spec;
+        spec.time_limit.map(|limit| self.began_at() + limit + spec.grace)
+    }
+
+    /// A job that has outrun its prediction is taken to be half way through.
+    pub(crate) fn likely_end(&self, now: Timestamp) -> Timestamp {
+        let (began_at, predicted) = (self.began_at(), self.began_at() + self.predicted);
+        let likely = if predicted > now { predicted } else { now + now.since(began_at) };
+        let latest = if self.stopping.is_some() {
+            Some(now + self.accepted.spec.grace)
+        } else {
+            self.latest_end()
+        };
+        latest.map_or(likely, |latest| likely.min(latest)).max(now)
     }
 
     /// When it must be told to stop, if it is running and has not been told.

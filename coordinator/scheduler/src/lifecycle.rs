@@ -10,8 +10,8 @@ use remuda_common::{
 
 use crate::{
     Scheduler,
-    event::Event,
-    job::{Attempt, Job},
+    event::{Event, Sequel},
+    job::{Attempt, Job, Stop},
     node::{Rest, Strikes},
 };
 
@@ -19,47 +19,76 @@ use crate::{
 const MOST_ATTEMPTS: u32 = 5;
 const LONGEST_REST: Span = Span::minutes(5);
 
-/// How a job ends after this exit, or nothing if it should try again.
-fn ending(job: &Job, attempt: &Attempt, exit: &Exit) -> Option<Ending> {
+/// What an exit means for a job that nobody has asked to stop. A success means nothing yet.
+fn verdict(job: &Job, attempt: &Attempt, exit: &Exit) -> Option<Stop> {
     let node = attempt.grant.node.clone();
-    Some(match (exit, &job.stopping) {
-        // These two beat a request to stop: the request came too late to be the cause.
-        (Exit::Finished { code }, _) => Ending::Exited { code: *code },
-        (Exit::OutOfMemory { code }, _) => {
+    Some(Stop::End(match exit {
+        Exit::Finished { code: 0 } => return None,
+        Exit::Finished { code } => Ending::Exited { code: *code },
+        Exit::OutOfMemory { code } => {
             Ending::OutOfMemory { limit_bytes: attempt.grant.memory, code: *code }
         }
-        (Exit::NodeLost, None | Some(Ending::TimeLimit { .. })) => Ending::NodeLost { node },
-        (_, Some(requested)) => requested.clone(),
-        (Exit::Interrupted { .. }, None) => Ending::Interrupted { node },
-        (Exit::ImageMissing { detail }, None) => {
-            let (role, _) = job.accepted.spec.tasks().nth(attempt.id.task as usize)?;
-            let image = role.image.clone().unwrap_or_default();
-            Ending::ImageMissing { image, detail: detail.clone() }
+        Exit::NodeLost => Ending::NodeLost { node },
+        Exit::Interrupted { .. } => Ending::Interrupted { node },
+        Exit::ImageMissing { detail } => {
+            let image =
+                job.accepted.spec.roles.get(attempt.grant.role).and_then(|role| role.image.clone());
+            Ending::ImageMissing { image: image.unwrap_or_default(), detail: detail.clone() }
         }
-        (Exit::CannotStart { detail }, None) => Ending::CannotStart { detail: detail.clone() },
-        (Exit::NodeFault { .. }, None)
+        Exit::CannotStart { detail } => Ending::CannotStart { detail: detail.clone() },
+        Exit::NodeFault { .. }
             if attempt.id.number < MOST_ATTEMPTS && attempt.started_at.is_none() =>
         {
-            return None;
+            return Some(Stop::Requeue);
         }
-        (Exit::NodeFault { detail }, None) => {
+        Exit::NodeFault { detail } => {
             Ending::NodeFault { node, attempts: attempt.id.number, detail: detail.clone() }
         }
-    })
+    }))
+}
+
+/// The first failure decides how a gang ends, and stops the rest of it.
+fn sequel(job: &Job, attempt: &Attempt, exit: &Exit) -> Sequel {
+    let others = || job.attempts.iter().filter(|other| other.id != attempt.id);
+    if others().any(|other| other.exit.is_none()) {
+        let stop = verdict(job, attempt, exit).filter(|_| job.stopping.is_none());
+        return stop.map_or(Sequel::GoOn, Sequel::StopTheRest);
+    }
+    let exits = || {
+        others().filter_map(|other| Some((other, other.exit.as_ref()?))).chain([(attempt, exit)])
+    };
+    let by_themselves =
+        exits().all(|(_, exit)| matches!(exit, Exit::Finished { .. } | Exit::OutOfMemory { .. }));
+    let requested = job.stopping.clone().filter(|stop| match stop {
+        // The request came too late to be the cause.
+        Stop::End(Ending::Cancelled { .. }) => !by_themselves,
+        Stop::End(Ending::TimeLimit { .. }) => !by_themselves && *exit != Exit::NodeLost,
+        _ => true,
+    });
+    match requested
+        .or_else(|| exits().rev().find_map(|(attempt, exit)| verdict(job, attempt, exit)))
+    {
+        Some(Stop::Requeue) => Sequel::Requeue,
+        Some(Stop::End(ending)) => Sequel::Finish(ending),
+        None => Sequel::Finish(Ending::Exited { code: 0 }),
+    }
 }
 
 impl Scheduler {
     pub(crate) fn cancel(&mut self, now: Timestamp, id: JobId, by: UserName) {
         let Some(job) = self.state.job(id) else { return };
-        if job.finish.is_some() || job.stopping.is_some() {
+        if job.finish.is_some() || matches!(job.stopping, Some(Stop::End(_))) {
             return;
         }
         let ending = Ending::Cancelled { by };
         let holds_nothing = job.live_attempts().next().is_none();
-        self.decide(match holds_nothing {
-            true => Event::JobWithdrawn { at: now, job: id, ending },
-            false => Event::StopRequested { job: id, ending },
-        });
+        self.decide(
+            now,
+            match holds_nothing {
+                true => Event::JobWithdrawn { at: now, job: id, ending },
+                false => Event::StopRequested { job: id, ending },
+            },
+        );
     }
 
     pub(crate) fn enforce_time_limits(&mut self, now: Timestamp) {
@@ -67,7 +96,7 @@ impl Scheduler {
         let limits =
             due.filter_map(|&(_, id)| Some((id, self.state.job(id)?.accepted.spec.time_limit?)));
         for (job, limit_s) in limits.collect::<Vec<_>>() {
-            self.decide(Event::StopRequested { job, ending: Ending::TimeLimit { limit_s } });
+            self.decide(now, Event::StopRequested { job, ending: Ending::TimeLimit { limit_s } });
         }
     }
 
@@ -104,9 +133,9 @@ impl Scheduler {
         // The node's clock is believed only where it could be right.
         let at = if (attempt.placed_at..=now).contains(&since) { since } else { now };
         let node = attempt.grant.node.clone();
-        self.decide(Event::AttemptStarted { at, attempt: id });
+        self.decide(now, Event::AttemptStarted { at, attempt: id });
         if self.host(&node).is_some_and(|host| host.node.strikes != Strikes::default()) {
-            self.decide(Event::NodeStrikes { node, strikes: Strikes::default() });
+            self.decide(now, Event::NodeStrikes { node, strikes: Strikes::default() });
         }
     }
 
@@ -116,9 +145,9 @@ impl Scheduler {
         // News of an exit can be hours late, and a job is not charged for that.
         let at = ran.zip(attempt.started_at);
         let at = at.map_or(now, |((from, to), started)| now.min(started + to.since(from)));
-        let ending = ending(job, attempt, &exit);
+        let then = sequel(job, attempt, &exit);
         self.progress.remove(&id);
-        self.decide(Event::AttemptEnded { at, attempt: id, exit, log_bytes, ending });
+        self.decide(now, Event::AttemptEnded { at, attempt: id, exit, log_bytes, then });
     }
 
     fn strike(&mut self, now: Timestamp, node: &NodeName, detail: &str) {
@@ -130,14 +159,14 @@ impl Scheduler {
         let until = now + Span(2u64.saturating_pow(count)).min(LONGEST_REST);
         let rest = Some(Rest { until, detail: detail.to_owned() });
         let strikes = Strikes { count: count.saturating_add(1), rest };
-        self.decide(Event::NodeStrikes { node: node.clone(), strikes });
+        self.decide(now, Event::NodeStrikes { node: node.clone(), strikes });
     }
 
     pub(crate) fn end_rests(&mut self, now: Timestamp) {
         let due = self.state.index().rests.iter().take_while(|(until, _)| *until <= now);
         let rested = due.filter_map(|(_, n)| Some((n.clone(), self.host(n)?.node.strikes.count)));
         for (node, count) in rested.collect::<Vec<_>>() {
-            self.decide(Event::NodeStrikes { node, strikes: Strikes { count, rest: None } });
+            self.decide(now, Event::NodeStrikes { node, strikes: Strikes { count, rest: None } });
         }
     }
 }

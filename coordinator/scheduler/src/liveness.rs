@@ -13,7 +13,7 @@ use remuda_common::{
 use crate::{Scheduler, event::Event, node::Liveness};
 
 /// When each node was last heard, and when its silence is next judged.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub(crate) struct Hearing {
     nodes: BTreeMap<NodeName, Silence>,
     deadlines: BTreeSet<(Timestamp, NodeName)>,
@@ -34,6 +34,11 @@ impl Hearing {
 
     pub fn next_deadline(&self) -> Option<Timestamp> {
         self.deadlines.first().map(|(at, _)| *at)
+    }
+
+    /// For a forecast, in which nodes go on as they are.
+    pub fn stop_judging(&mut self) {
+        self.deadlines.clear();
     }
 
     fn set(&mut self, node: &NodeName, silence: Silence) {
@@ -61,7 +66,7 @@ impl Scheduler {
     }
 
     pub(crate) fn heartbeat(&mut self, now: Timestamp, node: NodeName, mut inventory: Inventory) {
-        self.worth_a_pass |= !self.hearing.is_answering(&node);
+        let was_answering = self.hearing.is_answering(&node);
         let deadline = now + self.settings.suspect_after;
         self.hearing.set(&node, Silence { since: now, deadline, answering: true });
 
@@ -78,16 +83,21 @@ impl Scheduler {
         }
         let returned = host.is_some_and(|host| host.node.liveness != Liveness::Alive);
         if host.is_none_or(|host| *host.inventory() != inventory) {
-            self.decide(Event::NodeDescribed { node: node.clone(), inventory });
+            self.decide(
+                now,
+                Event::NodeDescribed { node: node.clone(), inventory: inventory.into() },
+            );
         }
         if returned {
-            self.decide(Event::NodeLiveness { node, liveness: Liveness::Alive });
+            self.decide(now, Event::NodeLiveness { node, liveness: Liveness::Alive });
+        } else if !was_answering {
+            self.node_changed(&node);
         }
     }
 
     pub(crate) fn judge_silence(&mut self, now: Timestamp) {
         while let Some((node, Silence { since, .. })) = self.hearing.take_due(now) {
-            self.loads.remove(&node);
+            self.samples.remove(&node);
             let deadline = since + self.settings.lost_after;
             let liveness = if now < deadline {
                 self.hearing.set(&node, Silence { since, deadline, answering: false });
@@ -100,7 +110,7 @@ impl Scheduler {
                 Liveness::Lost
             };
             if self.host(&node).is_some_and(|host| host.node.liveness != liveness) {
-                self.decide(Event::NodeLiveness { node, liveness });
+                self.decide(now, Event::NodeLiveness { node, liveness });
             }
         }
     }

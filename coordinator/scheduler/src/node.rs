@@ -1,12 +1,15 @@
 //! The record of one node, and the ledger of what it has granted.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use remuda_common::{
     ids::{AttemptId, GpuUuid},
     inventory::Inventory,
     time::Timestamp,
-    units::{Bytes, Cpus},
+    units::{Bytes, Cpus, Gpus},
 };
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +17,7 @@ use crate::job::Attempt;
 
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Node {
-    pub inventory: Inventory,
+    pub inventory: Arc<Inventory>,
     pub liveness: Liveness,
     pub strikes: Strikes,
 }
@@ -46,7 +49,7 @@ pub struct Rest {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Ledger {
     pub attempts: BTreeSet<AttemptId>,
-    pub gpus: BTreeMap<GpuUuid, AttemptId>,
+    pub gpus: BTreeMap<GpuUuid, BTreeMap<AttemptId, Gpus>>,
     pub cpus: Cpus,
     pub memory: Bytes,
 }
@@ -56,16 +59,25 @@ impl Ledger {
         Self { attempts: BTreeSet::new(), gpus: BTreeMap::new(), cpus: Cpus(0), memory: Bytes(0) }
     }
 
+    pub fn share_of(&self, gpu: &GpuUuid) -> Gpus {
+        self.gpus.get(gpu).into_iter().flat_map(BTreeMap::values).copied().sum()
+    }
+
     pub fn add(&mut self, attempt: &Attempt) {
         self.attempts.insert(attempt.id);
-        self.gpus.extend(attempt.grant.gpus.iter().map(|gpu| (gpu.clone(), attempt.id)));
+        for gpu in &attempt.grant.gpus {
+            self.gpus.entry(gpu.clone()).or_default().insert(attempt.id, attempt.grant.gpu_share);
+        }
         self.cpus += attempt.grant.cpus;
         self.memory += attempt.grant.memory;
     }
 
     pub fn remove(&mut self, attempt: &Attempt) {
         self.attempts.remove(&attempt.id);
-        self.gpus.retain(|_, holder| *holder != attempt.id);
+        self.gpus.retain(|_, holders| {
+            holders.remove(&attempt.id);
+            !holders.is_empty()
+        });
         self.cpus -= attempt.grant.cpus;
         self.memory -= attempt.grant.memory;
     }

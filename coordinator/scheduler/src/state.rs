@@ -4,18 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
     api::JobState,
-    ending::Ending,
+    ending::{Ending, Owner},
     ids::{AttemptId, JobId, NodeName},
-    spec::Demand,
     time::Timestamp,
     units::Bytes,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    event::Event,
-    job::{Attempt, Finish, Job},
+    event::{Event, Sequel},
+    job::{Attempt, Finish, Job, Stop},
     node::{Ledger, Node},
+    prediction::Predictor,
 };
 
 /// An event that does not follow from the events before it.
@@ -31,12 +31,11 @@ pub struct Records {
     last_job: u64,
     /// How many jobs have ever reached each final state.
     pub(crate) finished: BTreeMap<JobState, u64>,
+    predictor: Predictor,
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub(crate) struct Index {
-    /// Waiting jobs by shape, so that a pass costs by shapes and not by jobs.
-    pub queue: BTreeMap<Demand, BTreeSet<JobId>>,
     ledgers: BTreeMap<NodeName, Ledger>,
     pub time_limits: BTreeSet<(Timestamp, JobId)>,
     pub rests: BTreeSet<(Timestamp, NodeName)>,
@@ -53,7 +52,10 @@ pub struct State {
 impl From<Records> for State {
     fn from(records: Records) -> Self {
         let mut index = Index::default();
-        records.jobs.values().for_each(|job| index.add(job));
+        for job in records.jobs.values() {
+            index.add(job);
+            job.live_attempts().for_each(|attempt| index.hold(attempt));
+        }
         for (name, node) in &records.nodes {
             index.rests.extend(node.strikes.rest.iter().map(|rest| (rest.until, name.clone())));
         }
@@ -63,34 +65,26 @@ impl From<Records> for State {
 
 impl Index {
     fn add(&mut self, job: &Job) {
-        if job.state() == JobState::Pending {
-            self.queue.entry(job.demand()).or_default().insert(job.id);
-        }
-        for attempt in job.live_attempts() {
-            self.ledgers.entry(attempt.grant.node.clone()).or_insert_with(Ledger::new).add(attempt);
-        }
         self.time_limits.extend(job.time_limit_at().map(|at| (at, job.id)));
         self.finished.extend(job.finish.iter().map(|finish| (finish.ordinal, job.id)));
     }
 
     fn remove(&mut self, job: &Job) {
-        let demand = job.demand();
-        if let Some(waiting) = self.queue.get_mut(&demand) {
-            waiting.remove(&job.id);
-            if waiting.is_empty() {
-                self.queue.remove(&demand);
-            }
-        }
-        for attempt in job.live_attempts() {
-            if let Some(ledger) = self.ledgers.get_mut(&attempt.grant.node) {
-                ledger.remove(attempt);
-                if ledger.attempts.is_empty() {
-                    self.ledgers.remove(&attempt.grant.node);
-                }
-            }
-        }
         if let Some(at) = job.time_limit_at() {
             self.time_limits.remove(&(at, job.id));
+        }
+    }
+
+    fn hold(&mut self, attempt: &Attempt) {
+        self.ledgers.entry(attempt.grant.node.clone()).or_insert_with(Ledger::new).add(attempt);
+    }
+
+    fn release(&mut self, attempt: &Attempt) {
+        if let Some(ledger) = self.ledgers.get_mut(&attempt.grant.node) {
+            ledger.remove(attempt);
+            if ledger.attempts.is_empty() {
+                self.ledgers.remove(&attempt.grant.node);
+            }
         }
     }
 }
@@ -128,6 +122,10 @@ impl State {
         &self.index
     }
 
+    pub(crate) fn predictor(&self) -> &Predictor {
+        &self.records.predictor
+    }
+
     pub(crate) fn next_job_id(&self) -> JobId {
         JobId(self.records.last_job + 1)
     }
@@ -145,11 +143,12 @@ impl State {
 
     pub fn apply(&mut self, event: &Event) -> Result<(), Corrupt> {
         match event {
-            Event::JobSubmitted { at, job, accepted } => {
+            Event::JobSubmitted { at, job, accepted, predicted } => {
                 let record = Job {
                     id: *job,
                     accepted: accepted.clone(),
                     submitted_at: *at,
+                    predicted: *predicted,
                     attempts: Vec::new(),
                     stopping: None,
                     finish: None,
@@ -158,31 +157,42 @@ impl State {
                 self.records.jobs.insert(*job, record);
                 self.records.last_job = job.0;
             }
-            Event::JobPlaced { at, job, grants } => self.change_job(*job, |job| {
+            Event::JobPlaced { at, job, grants } => self.change_job(*job, |job, index| {
                 let number = job.attempts.first().map_or(1, |attempt| attempt.id.number + 1);
-                let attempts = grants.iter().zip(0..).map(|(grant, task)| Attempt {
+                let of_roles =
+                    grants.chunk_by(|a, b| a.role == b.role).flat_map(|role| role.iter().zip(0..));
+                let attempts = of_roles.zip(0..).map(|((grant, index), task)| Attempt {
                     id: AttemptId { job: job.id, task, number },
                     grant: grant.clone(),
+                    index,
                     placed_at: *at,
                     started_at: None,
                     exit: None,
                     log_bytes: Bytes(0),
                 });
-                job.attempts = attempts.collect();
+                job.attempts = attempts.inspect(|attempt| index.hold(attempt)).collect();
             })?,
             Event::AttemptStarted { at, attempt } => {
-                self.change_attempt(*attempt, |attempt| attempt.started_at = Some(*at))?;
+                self.change_attempt(*attempt, |attempt, _| attempt.started_at = Some(*at))?;
             }
             Event::StopRequested { job, ending } => {
-                self.change_job(*job, |job| job.stopping = Some(ending.clone()))?;
+                self.change_job(*job, |job, _| job.stopping = Some(Stop::End(ending.clone())))?;
             }
-            Event::AttemptEnded { at, attempt, exit, log_bytes, ending } => {
-                self.change_attempt(*attempt, |attempt| {
+            Event::AttemptEnded { at, attempt, exit, log_bytes, then } => {
+                self.change_attempt(*attempt, |attempt, index| {
+                    index.release(attempt);
                     attempt.exit = Some(exit.clone());
                     attempt.log_bytes = *log_bytes;
                 })?;
-                if let Some(ending) = ending {
-                    self.finish(*at, attempt.job, ending)?;
+                match then {
+                    Sequel::GoOn => {}
+                    Sequel::StopTheRest(stop) => {
+                        self.change_job(attempt.job, |job, _| job.stopping = Some(stop.clone()))?
+                    }
+                    Sequel::Requeue => {
+                        self.change_job(attempt.job, |job, _| job.stopping = None)?
+                    }
+                    Sequel::Finish(ending) => self.finish(*at, attempt.job, ending)?,
                 }
             }
             Event::JobWithdrawn { at, job, ending } => self.finish(*at, *job, ending)?,
@@ -205,11 +215,11 @@ impl State {
     fn change_job<T>(
         &mut self,
         id: JobId,
-        change: impl FnOnce(&mut Job) -> T,
+        change: impl FnOnce(&mut Job, &mut Index) -> T,
     ) -> Result<T, Corrupt> {
         let job = self.records.jobs.get_mut(&id).ok_or_else(|| Corrupt(format!("job {id}")))?;
         self.index.remove(job);
-        let result = change(job);
+        let result = change(job, &mut self.index);
         self.index.add(job);
         Ok(result)
     }
@@ -217,18 +227,24 @@ impl State {
     fn change_attempt(
         &mut self,
         id: AttemptId,
-        change: impl FnOnce(&mut Attempt),
+        change: impl FnOnce(&mut Attempt, &mut Index),
     ) -> Result<(), Corrupt> {
-        self.change_job(id.job, |job| job.attempts.iter_mut().find(|a| a.id == id).map(change))?
-            .ok_or_else(|| Corrupt(format!("attempt {id}")))
+        self.change_job(id.job, |job, index| {
+            job.attempts.get_mut(id.task as usize).filter(|a| a.id == id).map(|a| change(a, index))
+        })?
+        .ok_or_else(|| Corrupt(format!("attempt {id}")))
     }
 
     fn finish(&mut self, at: Timestamp, id: JobId, ending: &Ending) -> Result<(), Corrupt> {
         let ordinal = self.records.finished.values().sum::<u64>() + 1;
-        let state = self.change_job(id, |job| {
+        let (state, started_at, accepted) = self.change_job(id, |job, _| {
             job.finish = Some(Finish { at, ending: ending.clone(), ordinal });
-            job.state()
+            (job.state(), job.started_at(), job.accepted.clone())
         })?;
+        // A run that its node cut short says nothing about the job.
+        if let Some(started_at) = started_at.filter(|_| ending.owner() != Owner::Node) {
+            self.records.predictor.learn(&accepted, at.since(started_at).into());
+        }
         *self.records.finished.entry(state).or_default() += 1;
         Ok(())
     }

@@ -24,7 +24,7 @@ use remuda_common::{
     spec::Accepted,
     units::Bytes,
 };
-use remuda_scheduler::{Input, Job, Scheduler};
+use remuda_scheduler::{Input, Job};
 use tokio::sync::watch;
 
 use super::{ApiError, Shared, access::Caller, cluster::require_disk_space};
@@ -47,14 +47,20 @@ impl NextChange {
     }
 }
 
+/// Sums up a job, with what only the leader knows if the leader still has it.
+pub(super) type Summarise<'a> = &'a dyn Fn(&Job) -> JobSummary;
+
 /// The leader is asked first: a job leaves it only once history has it.
 pub(super) async fn find<T: Send + 'static>(
     services: &Services,
     id: JobId,
-    describe: fn(&Job, Option<&Scheduler>) -> T,
+    describe: impl Fn(&Job, Summarise<'_>) -> T + Copy + Send + 'static,
 ) -> Result<(T, NextChange), ApiError> {
+    let now = services.clock.now();
     let live = services.leader.read(move |cluster| {
-        let found = describe(cluster.scheduler.state().job(id)?, Some(&cluster.scheduler));
+        let found = describe(cluster.scheduler.state().job(id)?, &|job| {
+            cluster.scheduler.viewer(now).summary(job)
+        });
         Some((found, NextChange(cluster.watch(id))))
     });
     if let Some(found) = live.await? {
@@ -64,7 +70,7 @@ pub(super) async fn find<T: Send + 'static>(
         let hint = "`remuda jobs --finished` lists your jobs";
         ApiError(StatusCode::NOT_FOUND, Mistake::new(format!("there is no job {id}")).hint(hint))
     })?;
-    Ok((describe(&job, None), NextChange(None)))
+    Ok((describe(&job, &Job::summary), NextChange(None)))
 }
 
 async fn view(
@@ -72,11 +78,8 @@ async fn view(
     caller: &Caller,
     id: JobId,
 ) -> Result<(JobView, NextChange), ApiError> {
-    let describe = |job: &Job, live: Option<&Scheduler>| match live {
-        Some(scheduler) => scheduler.viewer().view(job),
-        None => job.view(),
-    };
-    let (mut view, change) = find(services, id, describe).await?;
+    let (mut view, change) =
+        find(services, id, |job, summary| JobView { summary: summary(job), ..job.view() }).await?;
     view.spec.take_if(|_| !caller.acts_for(&view.summary.user));
     Ok((view, change))
 }
@@ -128,10 +131,15 @@ pub(super) async fn submit(
         crc32fast::hash(&serde_json::to_vec(&submission.job).context("cannot encode a job")?);
     let (key, wait_for_nodes) =
         (key.transpose()?.map(|key| (key, checksum)), submission.wait_for_nodes);
-    let (accepted, notes) = accept(&services, caller, submission).await?;
+    let (accepted, mut notes) = accept(&services, caller, submission).await?;
     require_disk_space(&services).await?;
     let ticket = Ticket { accepted: Arc::new(accepted), wait_for_nodes, key };
-    let id = services.leader.change(|cluster, now| cluster.submit(now, ticket)).await??;
+    let submit = services.leader.change(|cluster, now| {
+        let too_late = cluster.scheduler.deadline_warning(now, &ticket.accepted);
+        cluster.submit(now, ticket).map(|id| (id, too_late))
+    });
+    let (id, too_late) = submit.await??;
+    notes.extend(too_late);
     Ok(Json(Submitted { id, notes }))
 }
 
@@ -147,13 +155,18 @@ pub(super) async fn plan(
 ) -> Result<Json<Plan>, ApiError> {
     let Json(submission) = body?;
     let wait_for_nodes = submission.wait_for_nodes;
-    let (Accepted { user, spec, inherited_env }, notes) =
-        accept(&services, caller, submission).await?;
+    let ((accepted, mut notes), now) =
+        (accept(&services, caller, submission).await?, services.clock.now());
     let plan = services.leader.read(move |cluster| {
-        cluster.scheduler.admit(&spec, wait_for_nodes)?;
-        let (mut job, mut sized_for) = (spec, None);
-        for role in job.roles.iter_mut().filter(|role| role.cpus.zip(role.memory).is_none()) {
-            if let Some((node, cpus, memory)) = cluster.scheduler.likely_size(&role.demand()) {
+        cluster.scheduler.admit(&accepted.spec, wait_for_nodes)?;
+        notes.extend(cluster.scheduler.deadline_warning(now, &accepted));
+        let Accepted { user, spec, inherited_env } = accepted;
+        let (mut job, mut sized_for) = (spec.clone(), None);
+        for (position, role) in job.roles.iter_mut().enumerate() {
+            if role.cpus.zip(role.memory).is_none()
+                && let Some((node, cpus, memory)) =
+                    cluster.scheduler.likely_size(now, &spec, position)
+            {
                 (sized_for, role.cpus, role.memory) = (Some(node), Some(cpus), Some(memory));
             }
         }
@@ -180,9 +193,9 @@ pub(super) async fn list(
         return Err(Mistake::new(format!("a page holds at most {JOBS_PER_PAGE} jobs")).into());
     }
     let user = (!all).then(|| caller.name().clone());
-    let whose = user.clone();
+    let (whose, now) = (user.clone(), services.clock.now());
     let live = services.leader.read(move |cluster| {
-        let viewer = cluster.scheduler.viewer();
+        let mut viewer = cluster.scheduler.viewer(now);
         (cluster.scheduler.state().jobs_after(after))
             .filter(|job| whose.as_ref().is_none_or(|user| job.accepted.user.name == *user))
             .filter(|job| finished || job.finish.is_none())

@@ -14,19 +14,19 @@ use axum::{
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use remuda_common::{
-    api::{LogFormat, LogQuery},
+    api::{JobState, LogFormat, LogQuery},
     control::{LOG_WAIT, LogRequest, LogStatus},
     ending::Exit,
     ids::JobId,
     mistake::Mistake,
 };
 use remuda_init::frame::{Frame, Frames, gap_notice};
-use remuda_scheduler::Attempt;
+use remuda_scheduler::{Attempt, Job};
 
 use super::{
     ApiError, Shared,
     access::Caller,
-    jobs::{JobPath, NextChange, find},
+    jobs::{JobPath, NextChange, Summarise, find},
 };
 use crate::{Services, log_store::end_of};
 
@@ -47,12 +47,29 @@ pub(super) async fn log(
     id: JobPath,
     query: Result<Query<LogQuery>, QueryRejection>,
 ) -> Result<Response, ApiError> {
-    let (job, Query(LogQuery { offset, follow, format })) = (id?.0, query?);
-    let (owner, _) = find(&services, job, |job, _| job.accepted.user.name.clone()).await?;
+    let (job, Query(LogQuery { task, offset, follow, format })) = (id?.0, query?);
+    let ((owner, tasks), _) = find(&services, job, |job, _| {
+        (job.accepted.user.name.clone(), job.accepted.spec.most_tasks())
+    })
+    .await?;
     caller.require_owner(&owner, "read this job's log")?;
+    if u64::from(task) >= tasks {
+        return Err(Mistake::new(format!("job {job} has no task {task}"))
+            .hint("tasks count from 0")
+            .into());
+    }
 
     let format = format.unwrap_or(LogFormat::Text);
-    let mut reader = Reader { services, job, offset, follow, format, cursor: 0, done: false };
+    let mut reader = Reader {
+        services,
+        job,
+        task: task as usize,
+        offset,
+        follow,
+        format,
+        cursor: 0,
+        done: false,
+    };
     // The first piece comes before the headers, so that a failure can still have a status.
     let first = reader.next().await?;
     let rest = stream::try_unfold(reader, |mut reader| async {
@@ -65,6 +82,7 @@ pub(super) async fn log(
 struct Reader {
     services: Arc<Services>,
     job: JobId,
+    task: usize,
     offset: u64,
     follow: bool,
     format: LogFormat,
@@ -84,8 +102,14 @@ impl Reader {
         if self.done {
             return Ok(None);
         }
-        let describe = |job: &remuda_scheduler::Job, _: Option<&_>| {
-            let ran = job.attempts.first().filter(|a| a.started_at.is_some() || a.log_bytes.0 > 0);
+        let task = self.task;
+        let describe = move |job: &Job, _: Summarise<'_>| {
+            // Until all of a gang has started it may be requeued, and its logs would begin again.
+            let is_for_good = job.state() == JobState::Running || job.finish.is_some();
+            let ran = job
+                .attempts
+                .get(task)
+                .filter(|a| is_for_good && (a.started_at.is_some() || a.log_bytes.0 > 0));
             (ran.cloned(), job.finish.is_some())
         };
         let ((attempt, finished), change) = find(&self.services, self.job, describe).await?;

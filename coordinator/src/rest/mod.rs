@@ -3,6 +3,7 @@
 mod access;
 mod cluster;
 mod error;
+mod insight;
 mod jobs;
 mod logs;
 mod users;
@@ -57,6 +58,8 @@ pub(crate) async fn serve(listener: TcpListener, services: Arc<Services>) -> any
         .routes(routes!(jobs::show))
         .routes(routes!(jobs::watch))
         .routes(routes!(jobs::cancel))
+        .routes(routes!(insight::why))
+        .routes(routes!(insight::history))
         .routes(routes!(logs::log))
         .routes(routes!(cluster::nodes))
         .routes(routes!(cluster::gpus))

@@ -153,7 +153,7 @@ impl Cluster {
     pub fn write_agent_config(&self, file_name: &str, node: &str) {
         // CPUs and memory are a real machine's, so that tests see real limits.
         let config = format!(
-            "name = '{node}'\nstate_dir = {:?}\ndocker_socket = {:?}\nnvml_library = {:?}\n{}\
+            "name = '{node}'\nstate_dir = {:?}\ndocker_socket = {:?}\nnvml_library = {:?}\nlabels = {{ rack = 'of-{file_name}' }}\n{}\
              [limits]\nheartbeat_every = '1s'\nusage_every = '1s'\n{}",
             self.agent_state(file_name),
             self.docker.socket,

@@ -93,7 +93,7 @@ fn a_failed_start_moves_the_job_to_another_node() {
     let mut cluster = Scenario::with_gpus(&[1, 1]);
     let id = cluster.submit(gpus(1));
     cluster.exit(id, node_fault());
-    assert_eq!((cluster.node_of(id).as_str(), cluster.view(id).tasks[0].attempt), ("b", 2));
+    assert_eq!((cluster.nodes_of(id).as_str(), cluster.view(id).tasks[0].attempt), ("b", 2));
     assert_eq!(cluster.scheduler.nodes()[0].state, NodeState::Faulty);
 }
 

@@ -3,11 +3,11 @@ use remuda_common::{
     ending::Exit,
     spec::RoleSpec,
     telemetry::{GpuReading, HostUsage},
-    units::{Bytes, Cpus},
+    units::{Bytes, Cpus, Gpus},
 };
 
-use super::scenario::{Scenario, gpus, job, machine, name};
-use crate::{Input, Load};
+use super::scenario::{Scenario, gpus, job, machine, name, tasks};
+use crate::{Input, Load, Placement, Settings};
 
 #[test]
 fn unstated_cpus_and_memory_are_a_fair_part_of_the_node() {
@@ -16,7 +16,7 @@ fn unstated_cpus_and_memory_are_a_fair_part_of_the_node() {
     {
         let mut cluster = Scenario::with_gpus(&[4]);
         let cpus = cpus.map(Cpus::whole);
-        let id = cluster.submit(job(RoleSpec { gpus, cpus, ..RoleSpec::default() }));
+        let id = cluster.submit(job(RoleSpec { cpus, ..tasks(1, gpus) }));
         let task = &cluster.view(id).tasks[0];
         assert_eq!(task.cpus, Some(Cpus::whole(expected.0)));
         assert_eq!(task.memory_bytes, Some(Bytes::gib(expected.1)));
@@ -33,28 +33,93 @@ fn s6_staggered_jobs_never_share_a_gpu() {
     assert_eq!([cluster.held(first), cluster.held(second)], [["a-0", "a-1"], ["a-2", "a-3"]]);
 
     cluster.exit(first, Exit::Finished { code: 0 });
-    assert_eq!(cluster.reason(wide), "waiting for room: a has 2 GPUs free, of 4 wanted");
+    assert!(cluster.reason(wide).starts_with("waiting for room: a has 2 GPUs free, of 4 wanted"));
     cluster.exit(second, Exit::Finished { code: 0 });
     assert_eq!(cluster.held(wide).len(), 4);
 }
 
+fn share(thousandths: u64) -> RoleSpec {
+    RoleSpec { gpus: Gpus(thousandths), ..RoleSpec::default() }
+}
+
 #[test]
-fn a_later_job_leaves_alone_only_the_nodes_that_an_earlier_one_needs() {
-    let mut cluster = Scenario::with_gpus(&[4, 1]);
-    cluster.submit(gpus(2));
-    let wide = cluster.submit(gpus(4));
-    let [beside, behind] = [(); 2].map(|()| cluster.submit(gpus(1)));
-    assert_eq!(cluster.node_of(beside), "b");
-    assert_eq!(cluster.reason(behind), format!("waiting for room: a goes first to job {wide}"));
-    cluster.cancel(wide);
-    assert_eq!(cluster.node_of(behind), "a");
+fn fractions_share_one_gpu_and_never_span_two() {
+    let mut cluster = Scenario::with_gpus(&[2]);
+    let jobs = [600, 600, 400, 500].map(|part| cluster.submit(job(share(part))));
+    assert_eq!(jobs.map(|id| cluster.held(id).concat()), ["a-0", "a-1", "a-0", ""]);
+    assert!(cluster.reason(jobs[3]).contains("a has at most 0.4 of a GPU free, of 0.5 wanted"));
+    assert_eq!(cluster.view(jobs[0]).tasks[0].cpus, Some(Cpus(2400)), "its part of the node");
+    assert_eq!(cluster.scheduler.gpus()[0].jobs, [jobs[0], jobs[2]]);
+}
+
+#[test]
+fn gpu_memory_is_a_share_of_whichever_gpu_it_lands_on() {
+    let mut cluster = Scenario::with_gpus(&[]);
+    let mut mixed = machine("a", "NVIDIA A100", 2);
+    mixed.gpus[0].memory = Some(Bytes::gib(16));
+    cluster.describe("a", mixed);
+    let of = |gib, gpus| job(RoleSpec { gpu_memory: Some(Bytes::gib(gib)), ..tasks(1, gpus) });
+    let refusal = cluster.try_submit(of(81, 0), false).unwrap_err().to_string();
+    assert!(
+        refusal.contains("at most 80 GiB, of 81 GiB wanted")
+            && refusal.contains("`--gpu-memory 80GiB`")
+    );
+
+    let whole = cluster.submit(of(20, 1));
+    let part = cluster.submit(of(10, 0));
+    cluster.finish(whole);
+    let large_part = cluster.submit(of(20, 0));
+    let got = [whole, part, large_part]
+        .map(|id| (cluster.held(id).concat(), cluster.view(id).tasks[0].gpu_share.unwrap().0));
+    assert_eq!(
+        got,
+        [("a-1", 1000), ("a-0", 625), ("a-1", 250)].map(|(gpu, share)| (gpu.to_owned(), share))
+    );
+}
+
+#[test]
+fn the_named_placements_differ() {
+    for (placement, second) in
+        [(Placement::BestFit, "a"), (Placement::Fgd, "a"), (Placement::Spread, "b")]
+    {
+        let mut cluster = Scenario::under(Settings { placement, ..Settings::default() }, &[4, 4]);
+        let [_, id] = [(); 2].map(|()| cluster.submit(gpus(1)));
+        assert_eq!(cluster.nodes_of(id), second, "{placement:?}");
+    }
+}
+
+#[test]
+fn a_model_that_others_insist_on_is_left_for_them() {
+    let mut cluster = Scenario::with_gpus(&[8]);
+    cluster.describe("b", machine("b", "Tesla T4", 2));
+    let before = cluster.submit(gpus(1));
+    assert_eq!(cluster.nodes_of(before), "b", "the tighter fit, while nobody has asked for a T4");
+    cluster.finish(before);
+    cluster.submit(job(RoleSpec { gpu_model: Some("t4".into()), ..tasks(1, 1) }));
+    let after = cluster.submit(gpus(1));
+    assert_eq!(cluster.nodes_of(after), "a");
+}
+
+#[test]
+fn a_task_does_not_take_the_cpus_that_idle_gpus_will_need() {
+    let mut cluster = Scenario::with_gpus(&[2]);
+    cluster.describe(
+        "b",
+        remuda_common::inventory::Inventory {
+            cpus: Cpus::whole(64),
+            ..machine("b", "NVIDIA A100", 4)
+        },
+    );
+    (0..3).for_each(|_| cluster.has_run(gpus(1), 1));
+    let hungry = cluster.submit(job(RoleSpec { cpus: Some(Cpus::whole(8)), ..tasks(1, 1) }));
+    assert_eq!(cluster.nodes_of(hungry), "b");
 }
 
 #[test]
 fn small_jobs_pack_and_cpu_work_avoids_idle_gpus() {
     let mut cluster = Scenario::with_gpus(&[4, 4, 0]);
     let jobs = [0, 1, 1, 4].map(|count| cluster.submit(gpus(count)));
-    assert_eq!(jobs.map(|id| cluster.node_of(id)), ["c", "a", "a", "b"]);
+    assert_eq!(jobs.map(|id| cluster.nodes_of(id)), ["c", "a", "a", "b"]);
 }
 
 #[test]
@@ -78,7 +143,9 @@ fn a_model_picks_its_gpus_on_a_mixed_node() {
     let mut mixed = machine("a", "NVIDIA A100", 3);
     mixed.gpus[2].model = Some("Tesla T4".into());
     cluster.describe("a", mixed);
-    let t4 = || job(RoleSpec { gpus: 1, gpu_model: Some("t4".into()), ..RoleSpec::default() });
+    let t4 = || {
+        job(RoleSpec { gpus: Gpus::whole(1), gpu_model: Some("t4".into()), ..RoleSpec::default() })
+    };
     let [first, second] = [t4(), t4()].map(|spec| cluster.submit(spec));
     assert_eq!(cluster.held(first), ["a-2"]);
     assert_eq!(cluster.state(second), Pending);
@@ -86,9 +153,13 @@ fn a_model_picks_its_gpus_on_a_mixed_node() {
 
 #[test]
 fn i5_an_impossible_shape_is_refused_with_the_nearest_that_fits() {
-    let one = RoleSpec { gpus: 1, ..RoleSpec::default() };
+    let one = RoleSpec { gpus: Gpus::whole(1), ..RoleSpec::default() };
     for (role, cause, nearest) in [
-        (RoleSpec { gpus: 12, ..one.clone() }, "b has 8 GPUs, of 12 wanted", "`--gpus 8`"),
+        (
+            RoleSpec { gpus: Gpus::whole(12), ..one.clone() },
+            "b has 8 GPUs, of 12 wanted",
+            "`--gpus 8`",
+        ),
         (
             RoleSpec { gpu_model: Some("h100".into()), ..one.clone() },
             "has no h100 GPU (the cluster has NVIDIA A100)",
@@ -118,7 +189,7 @@ fn a_job_that_waits_for_nodes_blocks_nobody_and_starts_when_one_joins() {
     let small = cluster.submit(gpus(1));
     assert_eq!([cluster.state(wide), cluster.state(small)], [Pending, Starting]);
     cluster.describe("b", machine("b", "NVIDIA H100", 8));
-    assert_eq!(cluster.node_of(wide), "b");
+    assert_eq!(cluster.nodes_of(wide), "b");
 }
 
 #[test]

@@ -1,0 +1,452 @@
+//! `simulate`.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+use clap::ValueEnum;
+use indicatif::ProgressBar;
+use remuda_common::{
+    api::{GpuView, HistoryQuery, NodeView, PastJob},
+    hostlist,
+    ids::NodeName,
+    mistake::{Mistake, counted},
+    units::{Bytes, Cpus, Span},
+};
+use remuda_scheduler::{Placement, Queueing};
+use remuda_simulator::{Metrics, Nodes, Packing, Sizing, Source, Trace, Waits, synth::Workload};
+use serde::Serialize;
+use tokio::task::spawn_blocking;
+
+use crate::{
+    client::Client,
+    output::{self, Format, or_dash},
+};
+
+const GROUPS_SHOWN: usize = 12;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Replay a trace, or this cluster's history, through the scheduler
+    Replay(Box<ReplayArgs>),
+    /// Fill nodes with pods that never end, and say how much of the GPUs gets allocated
+    Pack(PackArgs),
+    /// Print the jobs that a Hadoop SLS SYNTH file describes
+    Generate {
+        file: PathBuf,
+        /// In place of the file's `rand_seed`
+        #[arg(long)]
+        seed: Option<u64>,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Preset {
+    /// The policy that a new cluster has
+    Default,
+    /// In order of arrival, with no backfill
+    Fifo,
+    /// Shortest first, knowing each run time, with no backfill
+    Sjf,
+    /// In order of arrival, with backfill around the first blocked job
+    Easy,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PlacementName {
+    #[value(alias = "default")]
+    LeastWaste,
+    BestFit,
+    Spread,
+    Fgd,
+}
+
+impl From<Preset> for Queueing {
+    fn from(preset: Preset) -> Self {
+        match preset {
+            Preset::Default => Self::Default,
+            Preset::Fifo => Self::Fifo,
+            Preset::Sjf => Self::Sjf,
+            Preset::Easy => Self::Easy,
+        }
+    }
+}
+
+impl From<PlacementName> for Placement {
+    fn from(name: PlacementName) -> Self {
+        match name {
+            PlacementName::LeastWaste => Self::LeastWaste,
+            PlacementName::BestFit => Self::BestFit,
+            PlacementName::Spread => Self::Spread,
+            PlacementName::Fgd => Self::Fgd,
+        }
+    }
+}
+
+fn name_of(value: impl ValueEnum) -> String {
+    or_dash(value.to_possible_value().as_ref().map(clap::builder::PossibleValue::get_name))
+}
+
+#[derive(clap::Args)]
+pub struct PackArgs {
+    /// Alibaba's node list
+    #[arg(long, value_name = "FILE")]
+    nodes: PathBuf,
+    /// Alibaba's pod list
+    #[arg(long, value_name = "FILE")]
+    pods: PathBuf,
+    /// How many random orders to take the mean of
+    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    seeds: u32,
+    /// Several, with commas, are compared
+    #[arg(long, value_delimiter = ',', default_value = "least-waste")]
+    placement: Vec<PlacementName>,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(clap::Args)]
+pub struct ReplayArgs {
+    /// SYNTH JSON, SWF, `sacct --parsable2`, a Helios job CSV or Alibaba's pod list; may be gzipped
+    #[arg(required_unless_present = "history")]
+    trace: Option<PathBuf>,
+    /// In place of a trace, this cluster's jobs of the last so long, such as `30d`
+    #[arg(long, value_name = "DURATION", conflicts_with_all = ["trace", "seed"])]
+    history: Option<Span>,
+    /// Several, with commas, are compared
+    #[arg(long, value_delimiter = ',', default_value = "default")]
+    preset: Vec<Preset>,
+    /// Several, with commas, are compared. By default least-waste, and best-fit for a classic preset
+    #[arg(long, value_delimiter = ',')]
+    placement: Vec<PlacementName>,
+    /// How many nodes there are, or a file that lists them or the virtual clusters
+    #[arg(long, value_name = "N|FILE")]
+    nodes: Option<String>,
+    #[arg(long, value_name = "N")]
+    gpus_per_node: Option<u64>,
+    #[arg(long, value_name = "N")]
+    cpus_per_node: Option<Cpus>,
+    #[arg(long, value_name = "SIZE")]
+    memory_per_node: Option<Bytes>,
+    /// Add so many copies of the node with the most GPUs
+    #[arg(long, value_name = "N")]
+    add_nodes: Option<u32>,
+    /// Copy this node instead
+    #[arg(long, value_name = "NODE", requires = "add_nodes")]
+    like: Option<NodeName>,
+    /// Leave these nodes out, such as `gpu[01-02]`
+    #[arg(long, value_name = "NODES")]
+    remove_nodes: Option<String>,
+    /// In place of a SYNTH file's `rand_seed`
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Write charts of utilisation, queue length and waits to this SVG file
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
+}
+
+/// One policy's figures.
+#[derive(Serialize)]
+struct Named<T> {
+    #[serde(skip)]
+    name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    preset: Option<Preset>,
+    placement: PlacementName,
+    #[serde(flatten)]
+    figures: T,
+}
+
+/// One policy is an object, and a comparison is an array of them.
+fn print<T: Serialize>(
+    format: Format,
+    results: &[Named<T>],
+    for_people: String,
+) -> anyhow::Result<()> {
+    match results {
+        [only] => format.print(only, |_| for_people),
+        _ => format.print(&results, |_| for_people),
+    }
+}
+
+fn source(path: &Path) -> Result<Source, Mistake> {
+    let file = File::open(path)
+        .map_err(|error| Mistake::new(format!("cannot read {}: {error}", path.display())))?;
+    Source::read(&path.display().to_string(), file)
+}
+
+pub async fn run(command: Command) -> anyhow::Result<()> {
+    let history = match &command {
+        Command::Replay(args) if let Some(within_s) = args.history => {
+            Some(fetch_history(within_s).await?)
+        }
+        _ => None,
+    };
+    let work = move || match command {
+        Command::Replay(args) => replay(&args, history),
+        Command::Pack(args) => pack(&args),
+        Command::Generate { file, seed, format } => {
+            generate(&Workload::generate(&source(&file)?, seed)?, format)
+        }
+    };
+    spawn_blocking(work).await?
+}
+
+fn generate(workload: &Workload, format: Format) -> anyhow::Result<()> {
+    workload.notes().iter().for_each(output::note);
+    format.print(workload, |workload| {
+        let seconds = |ms: u64| format!("{}s", ms as f64 / 1000.0);
+        let rows = workload.jobs.iter().map(|job| {
+            let kinds = job.tasks.chunk_by(|a, b| {
+                (&a.kind, a.memory_mb, a.vcores, a.gpus) == (&b.kind, b.memory_mb, b.vcores, b.gpus)
+            });
+            let tasks = kinds.map(|alike| {
+                let task = &alike[0];
+                let gpus = if task.gpus.0 > 0 {
+                    format!(", {}", counted(task.gpus, "GPU"))
+                } else {
+                    String::new()
+                };
+                format!(
+                    "{} {} ({} MB, {}{gpus})",
+                    alike.len(),
+                    task.kind,
+                    task.memory_mb,
+                    counted(task.vcores, "core")
+                )
+            });
+            let (submit, deadline) =
+                (seconds(job.submit_ms), or_dash(job.deadline_ms.map(seconds)));
+            let (total, tasks) = (seconds(job.total_task_time_ms), output::joined(tasks, "; "));
+            [job.name.clone(), job.user.clone(), job.queue.clone(), submit, deadline, total, tasks]
+        });
+        let table = output::table(
+            ["JOB", "USER", "QUEUE", "SUBMIT", "DEADLINE", "TASK TIME", "TASKS"],
+            rows,
+        );
+        let (tasks, time) = workload
+            .jobs
+            .iter()
+            .fold((0, 0), |all, job| (all.0 + job.tasks.len(), all.1 + job.total_task_time_ms));
+        let counts = [
+            (workload.jobs.len() as u64, "job"),
+            (tasks as u64, "task"),
+            (workload.nodes, "node"),
+            (workload.racks, "rack"),
+        ];
+        let [jobs, tasks, nodes, racks] = counts.map(|(count, noun)| counted(count, noun));
+        format!(
+            "{table}\n\n{jobs} with {tasks} and {} of task time, for {nodes} in {racks}",
+            seconds(time)
+        )
+    })
+}
+
+fn pack(args: &PackArgs) -> anyhow::Result<()> {
+    let packing = Packing::read(&source(&args.nodes)?, &source(&args.pods)?)?;
+    if packing.skipped.count() > 0 {
+        output::note(&packing.skipped);
+    }
+    let progress = ProgressBar::new(
+        packing.pods_per_seed() * u64::from(args.seeds) * args.placement.len() as u64,
+    );
+    let results = args.placement.iter().map(|&placement| {
+        let figures = packing.run(placement.into(), args.seeds, &|| progress.inc(1))?;
+        Ok(Named { name: name_of(placement), preset: None, placement, figures })
+    });
+    let results = results.collect::<Result<Vec<_>, Mistake>>()?;
+    progress.finish_and_clear();
+    if let Some(first) = results.first().filter(|first| first.figures.too_large > 0) {
+        output::note(format_args!(
+            "no node could ever hold {}",
+            counted(first.figures.too_large, "pod")
+        ));
+    }
+    let rows = results.iter().map(|Named { name, figures, .. }| {
+        [
+            name.clone(),
+            format!("{:.2}%", figures.allocated_at_100),
+            format!("{:.2}%", figures.allocated_at_130),
+        ]
+    });
+    print(args.format, &results, output::table(["PLACEMENT", "ALLOCATED AT 100%", "AT 130%"], rows))
+}
+
+type History = (Vec<PastJob>, Vec<NodeView>, Vec<GpuView>);
+
+async fn fetch_history(within_s: Span) -> anyhow::Result<History> {
+    let (client, mut jobs) = (Client::from_login()?, Vec::<PastJob>::new());
+    loop {
+        let query = HistoryQuery { within_s, after: jobs.last().map(|job| job.id.0) };
+        let page: Vec<PastJob> = client.call(client.get("history").query(&query)).await?;
+        if page.is_empty() {
+            return Ok((
+                jobs,
+                client.call(client.get("nodes")).await?,
+                client.call(client.get("gpus")).await?,
+            ));
+        }
+        jobs.extend(page);
+    }
+}
+
+impl ReplayArgs {
+    /// With its title.
+    fn trace(&self, history: Option<History>) -> Result<(String, Trace), Mistake> {
+        let nodes = |text: &String| {
+            text.parse().map(Nodes::Count).or_else(|_| source(text.as_ref()).map(Nodes::List))
+        };
+        let sizing = Sizing {
+            nodes: self
+                .nodes
+                .as_ref()
+                .map(nodes)
+                .transpose()
+                .map_err(|mistake| mistake.at("--nodes"))?,
+            gpus_per_node: self.gpus_per_node,
+            cpus_per_node: self.cpus_per_node,
+            memory_per_node: self.memory_per_node,
+            add_nodes: self.add_nodes.unwrap_or(0),
+            like: self.like.clone(),
+            remove_nodes: hostlist::expand(self.remove_nodes.as_deref().unwrap_or_default())?,
+        };
+        if let Some((jobs, nodes, gpus)) = history {
+            let title = format!("The last {}", or_dash(self.history));
+            return Ok((title, remuda_simulator::from_history(jobs, &nodes, &gpus, &sizing)?));
+        }
+        let path = self.trace.clone().unwrap_or_default();
+        let title = or_dash(path.file_name().map(std::ffi::OsStr::display));
+        Ok((title, remuda_simulator::read_trace(&source(&path)?, &sizing, self.seed)?))
+    }
+
+    fn policies(&self) -> Vec<(String, Preset, PlacementName)> {
+        let of_preset = |&preset: &Preset| match (&self.placement[..], preset) {
+            ([], Preset::Default) => vec![(name_of(preset), preset, PlacementName::LeastWaste)],
+            ([], _) => vec![(name_of(preset), preset, PlacementName::BestFit)],
+            (stated, _) => stated
+                .iter()
+                .map(|&one| (format!("{}/{}", name_of(preset), name_of(one)), preset, one))
+                .collect(),
+        };
+        self.preset.iter().flat_map(of_preset).collect()
+    }
+}
+
+fn replay(args: &ReplayArgs, history: Option<History>) -> anyhow::Result<()> {
+    let ((title, trace), policies) = (args.trace(history)?, args.policies());
+    trace.notes.iter().for_each(output::note);
+    if trace.skipped.count() > 0 {
+        output::note(&trace.skipped);
+    }
+    let progress = ProgressBar::new((trace.job_count() * policies.len()) as u64);
+    let (mut runs, mut results) = (Vec::new(), Vec::new());
+    for (name, preset, placement) in policies {
+        let run =
+            remuda_simulator::replay(&trace, preset.into(), placement.into(), &|| progress.inc(1))?;
+        results.push(Named {
+            name: name.clone(),
+            preset: Some(preset),
+            placement,
+            figures: run.metrics(&trace),
+        });
+        runs.push((name, run));
+    }
+    progress.finish_and_clear();
+    if let Some(Named { figures, .. }) = results.first() {
+        if let Some(first) = &figures.first_too_large {
+            output::note(format_args!(
+                "left out {} that the cluster cannot hold; the first: {first}",
+                counted(figures.too_large, "job")
+            ));
+        }
+        if figures.cut_at_time_limit > 0 {
+            output::note(format_args!(
+                "cut {} short at the time limit",
+                counted(figures.cut_at_time_limit, "job")
+            ));
+        }
+    }
+    let tables = [
+        totals(&results),
+        waits(&results, "QUEUE", |m| &m.by_queue),
+        waits(&results, "USER", |m| &m.by_user),
+    ];
+    print(args.format, &results, tables.join("\n\n"))?;
+    args.report.iter().try_for_each(|path| {
+        fs::write(path, remuda_simulator::chart(&title, &trace, &runs))
+            .with_context(|| format!("cannot write {}", path.display()))
+    })
+}
+
+fn duration(seconds: f64) -> String {
+    if seconds < 10.0 {
+        format!("{}s", (seconds * 1000.0).round() / 1000.0)
+    } else {
+        Span(seconds.round() as u64).to_string()
+    }
+}
+
+fn totals(results: &[Named<Metrics>]) -> String {
+    let rows = results.iter().map(|Named { name, figures, .. }| {
+        [
+            name.clone(),
+            figures.jobs.to_string(),
+            duration(figures.mean_completion_s),
+            duration(figures.mean_wait_s),
+            duration(figures.max_wait_s),
+            format!("{:.2}", figures.mean_bounded_slowdown),
+            format!("{:.1}%", figures.utilization * 100.0),
+            or_dash(
+                (figures.deadlines > 0)
+                    .then(|| format!("{}/{}", figures.deadlines_met, figures.deadlines)),
+            ),
+        ]
+    });
+    let header = [
+        "POLICY",
+        "JOBS",
+        "MEAN COMPLETION",
+        "MEAN WAIT",
+        "LONGEST WAIT",
+        "SLOWDOWN",
+        "UTILISATION",
+        "DEADLINES MET",
+    ];
+    output::table(header, rows)
+}
+
+/// The groups with the most jobs, and their waits under each policy.
+fn waits(
+    results: &[Named<Metrics>],
+    title: &str,
+    groups: fn(&Metrics) -> &BTreeMap<String, Waits>,
+) -> String {
+    let mut names: Vec<(&String, &Waits)> =
+        results.iter().take(1).flat_map(|first| groups(&first.figures)).collect();
+    names.sort_by_key(|(_, waits)| std::cmp::Reverse(waits.jobs));
+    let policies = results.iter().map(|result| format!("{}: MEAN, LONGEST WAIT", result.name));
+    let header = [title.to_owned(), "JOBS".to_owned()].into_iter().chain(policies).collect();
+    let rows = names.iter().take(GROUPS_SHOWN).map(|(name, first)| {
+        let each = results.iter().map(|result| {
+            let waits = groups(&result.figures).get(*name);
+            or_dash(waits.map(|waits| {
+                format!("{}, {}", duration(waits.mean_wait_s), duration(waits.max_wait_s))
+            }))
+        });
+        [(*name).clone(), first.jobs.to_string()].into_iter().chain(each).collect()
+    });
+    let table = output::columns([header].into_iter().chain(rows));
+    match names.len().saturating_sub(GROUPS_SHOWN) {
+        0 => table,
+        more => format!("{table}\nand {more} more, in --json"),
+    }
+}

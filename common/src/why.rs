@@ -1,0 +1,71 @@
+//! The answer to "why does my job wait, and until when?"
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{
+    api::JobState,
+    ids::{JobId, NodeName, RoleName, UserName},
+    refusal::Refusal,
+    time::Timestamp,
+    units::{Bytes, Cpus, Gpus, Span},
+};
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Why {
+    pub job: JobId,
+    pub state: JobState,
+    /// The most telling first.
+    pub reasons: Vec<Reason>,
+    /// Waiting jobs that are tried before it.
+    pub jobs_ahead: usize,
+    /// Running jobs on the nodes that could hold it: the first to end, and the number of them all.
+    pub holders: Vec<Holder>,
+    pub holder_count: usize,
+    /// Flags with which it would start now. Each is enough by itself.
+    pub would_start_with: Vec<String>,
+    pub reservation: Option<ReservationView>,
+    /// From running the scheduler forward, with no new jobs.
+    pub expected_start: Option<Timestamp>,
+    /// The forecast rests on jobs that have no time limit.
+    pub is_guess: bool,
+    #[serde(rename = "expected_run_s")]
+    pub expected_run: Span,
+    /// Null without a deadline.
+    pub meets_deadline: Option<bool>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Reason {
+    pub message: String,
+    pub role: Option<RoleName>,
+    /// How many nodes refuse in this way.
+    pub nodes: usize,
+    /// That of the node which is nearest to taking a task.
+    pub refusal: Option<Refusal>,
+}
+
+impl Reason {
+    pub fn plain(message: String) -> Self {
+        Self { message, role: None, nodes: 0, refusal: None }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Holder {
+    pub job: JobId,
+    pub user: UserName,
+    pub nodes: Vec<NodeName>,
+    pub gpus: Gpus,
+    pub cpus: Cpus,
+    pub memory_bytes: Bytes,
+    pub expected_end: Timestamp,
+    pub has_time_limit: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct ReservationView {
+    pub nodes: Vec<NodeName>,
+    /// Null where the nodes run jobs with no time limit, and so are simply held.
+    pub latest_start: Option<Timestamp>,
+}

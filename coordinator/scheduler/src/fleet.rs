@@ -1,0 +1,277 @@
+//! The nodes as placement sees them: numbered, with what is free on each. Derived from the state.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use remuda_common::{
+    ids::NodeName,
+    inventory::{Gpu, Inventory, RACK},
+    units::{Bytes, Cpus},
+};
+
+use crate::{event::Grant, host::Host};
+
+/// One GPU, in the thousandths that shares are counted in.
+pub(crate) const WHOLE: u16 = 1000;
+
+/// A machine's position in the fleet.
+pub(crate) type NodeIndex = usize;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Device {
+    pub free: u16,
+    /// Its model and memory, as a position in [`Fleet::kinds`].
+    pub kind: usize,
+    /// Load from outside remuda, in percent.
+    pub busy: u8,
+}
+
+/// What is free on a node, now or at some time to come.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub(crate) struct Room {
+    pub cpus: Cpus,
+    pub memory: Bytes,
+    pub tasks: u32,
+    /// In the order of the node's inventory.
+    pub gpus: Vec<Device>,
+}
+
+/// A place for one task.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Seat {
+    pub role: usize,
+    pub node: NodeIndex,
+    pub gpus: Vec<usize>,
+    pub share: u16,
+    pub cpus: Cpus,
+    pub memory: Bytes,
+}
+
+impl Room {
+    pub fn free_gpus(&self) -> i64 {
+        self.gpus.iter().map(|gpu| i64::from(gpu.free)).sum()
+    }
+
+    pub fn holds(&self, seat: &Seat) -> bool {
+        let has = |&gpu: &usize| self.gpus.get(gpu).is_some_and(|gpu| gpu.free >= seat.share);
+        self.tasks > 0
+            && self.cpus >= seat.cpus
+            && self.memory >= seat.memory
+            && seat.gpus.iter().all(has)
+    }
+
+    /// The room must hold the seat.
+    pub fn take(&mut self, seat: &Seat) {
+        self.cpus -= seat.cpus;
+        self.memory -= seat.memory;
+        self.tasks -= 1;
+        seat.gpus.iter().for_each(|&gpu| self.gpus[gpu].free -= seat.share);
+    }
+
+    pub fn give_back(&mut self, grant: &Grant, inventory: &Inventory) {
+        self.cpus += grant.cpus;
+        self.memory += grant.memory;
+        // A node may have shrunk below what it granted.
+        (self.cpus, self.memory) =
+            (self.cpus.min(inventory.cpus), self.memory.min(inventory.memory));
+        self.tasks = self.tasks.saturating_add(1);
+        for (device, gpu) in self.gpus.iter_mut().zip(&inventory.gpus) {
+            if gpu.fault.is_none() && grant.gpus.contains(&gpu.uuid) {
+                device.free = WHOLE.min(device.free + grant.gpu_share.0 as u16);
+            }
+        }
+    }
+
+    /// What is free in both.
+    #[must_use]
+    pub fn and(&self, other: &Self) -> Self {
+        let gpus = self.gpus.iter().zip(&other.gpus);
+        Self {
+            cpus: self.cpus.min(other.cpus),
+            memory: self.memory.min(other.memory),
+            tasks: self.tasks.min(other.tasks),
+            gpus: gpus
+                .map(|(own, other)| Device { free: own.free.min(other.free), ..*own })
+                .collect(),
+        }
+    }
+
+    fn has_more_than(&self, other: &Self) -> bool {
+        (self.cpus > other.cpus || self.memory > other.memory || self.tasks > other.tasks)
+            || self.gpus.iter().zip(&other.gpus).any(|(own, other)| own.free > other.free)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Machine {
+    pub name: NodeName,
+    pub inventory: Arc<Inventory>,
+    /// Nodes with no `rack` label count as one rack.
+    pub rack: usize,
+    pub open: bool,
+    /// 100 less the node's score.
+    pub handicap: u8,
+    pub room: Room,
+    /// The room that it would have with nothing running.
+    pub idle: Room,
+    /// Rises at every change.
+    pub version: u64,
+}
+
+impl Machine {
+    /// The room that it would have with nothing running and nothing broken.
+    pub fn as_built(&self) -> Room {
+        let gpus = self.idle.gpus.iter().map(|gpu| Device { free: WHOLE, ..*gpu }).collect();
+        Room { gpus, ..self.idle }
+    }
+
+    pub fn grant(&self, seat: &Seat) -> Grant {
+        Grant {
+            role: seat.role,
+            node: self.name.clone(),
+            gpus: seat.gpus.iter().map(|&gpu| self.inventory.gpus[gpu].uuid.clone()).collect(),
+            gpu_share: remuda_common::units::Gpus(seat.share.into()),
+            cpus: seat.cpus,
+            memory: seat.memory,
+        }
+    }
+}
+
+#[derive(Default, Clone)]
+pub(crate) struct Fleet {
+    pub machines: Vec<Machine>,
+    positions: BTreeMap<NodeName, NodeIndex>,
+    racks: BTreeMap<Option<String>, usize>,
+    /// One example of each model and memory size that has been seen.
+    pub kinds: Vec<Gpu>,
+    /// For each kind, how many are untouched.
+    pub untouched: Vec<i64>,
+    pub total: Size,
+    pub largest: Size,
+    /// Rises when a node opens, closes or changes its hardware.
+    pub layout: u64,
+    /// The nodes that have lately gained room, in order, after `forgotten` earlier gains.
+    gains: Vec<NodeIndex>,
+    forgotten: usize,
+}
+
+#[derive(Default, Clone, Copy)]
+pub(crate) struct Size {
+    pub gpus: u64,
+    pub cpus: Cpus,
+    pub memory: Bytes,
+}
+
+impl Fleet {
+    pub fn position(&self, node: &NodeName) -> Option<NodeIndex> {
+        self.positions.get(node).copied()
+    }
+
+    pub fn racks(&self) -> usize {
+        self.racks.len()
+    }
+
+    /// The nodes that have gained room since `mark`, unless that is too long ago to say.
+    pub fn gains_since(&self, mark: usize) -> Option<&[NodeIndex]> {
+        self.gains.get(mark.checked_sub(self.forgotten)?..)
+    }
+
+    pub fn mark(&self) -> usize {
+        self.forgotten + self.gains.len()
+    }
+
+    /// Brings one machine up to date. If it has opened, closed or been rebuilt, gives its position.
+    pub fn update(&mut self, host: Host<'_>, tasks_per_node: u32) -> Option<NodeIndex> {
+        let position = self.position(host.name).unwrap_or(self.machines.len());
+        let known = self.machines.get(position).cloned();
+        let same_hardware = known.clone().filter(|known| {
+            let (old, new) = (&known.inventory, &host.node.inventory);
+            Arc::ptr_eq(old, new)
+                || (&old.gpus, old.cpus, old.memory, &old.labels)
+                    == (&new.gpus, new.cpus, new.memory, &new.labels)
+        });
+        let rebuilt = same_hardware.is_none();
+        let mut machine = same_hardware.unwrap_or_else(|| self.describe(host, tasks_per_node));
+        machine.open = host.is_open().is_ok();
+        machine.handicap = 100 - host.score();
+        machine.room = room(host, &machine.idle);
+        machine.version = known.as_ref().map_or(0, |known| known.version + 1);
+
+        let changed = rebuilt || known.as_ref().is_some_and(|known| known.open != machine.open);
+        self.layout += u64::from(changed);
+        if changed || known.as_ref().is_some_and(|known| machine.room.has_more_than(&known.room)) {
+            self.gain(position);
+        }
+        self.count(&machine, 1);
+        match known {
+            Some(known) => {
+                self.count(&known, -1);
+                self.machines[position] = machine;
+            }
+            None => {
+                self.positions.insert(machine.name.clone(), position);
+                self.machines.push(machine);
+            }
+        }
+        changed.then_some(position)
+    }
+
+    fn describe(&mut self, host: Host<'_>, tasks: u32) -> Machine {
+        let inventory = host.node.inventory.clone();
+        let gpus = inventory.gpus.iter().map(|gpu| {
+            let free = if gpu.fault.is_none() { WHOLE } else { 0 };
+            Device { free, kind: self.kind_of(gpu), busy: 0 }
+        });
+        let idle =
+            Room { cpus: inventory.cpus, memory: inventory.memory, tasks, gpus: gpus.collect() };
+        self.largest.gpus = self.largest.gpus.max(idle.gpus.len() as u64);
+        self.largest.cpus = self.largest.cpus.max(idle.cpus);
+        let next_rack = self.racks.len();
+        let rack = *self.racks.entry(inventory.labels.get(RACK).cloned()).or_insert(next_rack);
+        let (name, room) = (host.name.clone(), Room::default());
+        Machine { name, inventory, rack, open: false, handicap: 0, room, idle, version: 0 }
+    }
+
+    fn kind_of(&mut self, gpu: &Gpu) -> usize {
+        let is_alike = |kind: &Gpu| (&kind.model, kind.memory) == (&gpu.model, gpu.memory);
+        self.kinds.iter().position(is_alike).unwrap_or_else(|| {
+            self.kinds.push(gpu.clone());
+            self.untouched.push(0);
+            self.kinds.len() - 1
+        })
+    }
+
+    fn count(&mut self, machine: &Machine, sign: i64) {
+        let add = |total: &mut u64, part: u64| {
+            *total = total.saturating_add_signed(sign * part.cast_signed())
+        };
+        add(&mut self.total.gpus, machine.idle.gpus.len() as u64);
+        add(&mut self.total.cpus.0, machine.idle.cpus.0);
+        add(&mut self.total.memory.0, machine.idle.memory.0);
+        for gpu in machine.room.gpus.iter().filter(|gpu| machine.open && gpu.free == WHOLE) {
+            self.untouched[gpu.kind] += sign;
+        }
+    }
+
+    fn gain(&mut self, node: NodeIndex) {
+        // Past this length, looking at every node is cheaper than reading the list.
+        let kept = self.machines.len() + 64;
+        if self.gains.len() >= 2 * kept {
+            self.forgotten += self.gains.drain(..kept).count();
+        }
+        self.gains.push(node);
+    }
+}
+
+fn room(host: Host<'_>, idle: &Room) -> Room {
+    let gpus = idle.gpus.iter().zip(&host.inventory().gpus).map(|(device, gpu)| Device {
+        free: device.free.saturating_sub(host.ledger.share_of(&gpu.uuid).0 as u16),
+        busy: host.outside_load_of(&gpu.uuid),
+        ..*device
+    });
+    Room {
+        cpus: idle.cpus - host.ledger.cpus,
+        memory: idle.memory - host.ledger.memory,
+        tasks: idle.tasks.saturating_sub(host.ledger.attempts.len() as u32),
+        gpus: gpus.collect(),
+    }
+}

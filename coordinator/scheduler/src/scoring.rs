@@ -1,0 +1,186 @@
+//! What it costs to put a task on a node, under each placement policy. The lowest cost wins, and
+//! of equal costs the first node.
+
+use remuda_common::units::{Bytes, Cpus};
+
+use crate::{
+    fleet::{Device, Fleet, Machine, NodeIndex, Room, Seat, WHOLE},
+    mix::Lessons,
+    policy::Placement,
+    want::Want,
+};
+
+/// Outside load counts in steps of so many percent, so that noise does not undo packing.
+const LOAD_STEP: u8 = 25;
+/// Waste counts in hundredths of a GPU. Finer differences are noise, and the tighter fit wins.
+const WASTE_STEP: f64 = 10.0;
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Cost {
+    load: u8,
+    /// In order of weight.
+    policy: [i64; 3],
+}
+
+pub(crate) struct Scorer<'a> {
+    /// Without one, the first place that fits.
+    placement: Option<Placement>,
+    pub fleet: &'a Fleet,
+    lessons: &'a Lessons,
+    scarcity: Vec<f64>,
+    /// The GPUs of the seat last priced, best first.
+    chosen: Vec<usize>,
+    after: Vec<Device>,
+}
+
+/// The node before and after one more task.
+struct Change<'a> {
+    machine: &'a Machine,
+    room: &'a Room,
+    gpus: &'a [Device],
+    cpus: Cpus,
+    memory: Bytes,
+}
+
+impl<'a> Scorer<'a> {
+    pub fn new(placement: Option<Placement>, fleet: &'a Fleet, lessons: &'a Lessons) -> Self {
+        let scarcity = lessons.scarcity(fleet);
+        Self { placement, fleet, lessons, scarcity, chosen: Vec::new(), after: Vec::new() }
+    }
+
+    #[must_use]
+    pub fn first_fit(&self) -> Self {
+        Self::new(None, self.fleet, self.lessons)
+    }
+
+    /// The room must have a slot.
+    pub fn seat(&mut self, role: usize, want: &Want, node: NodeIndex, room: &Room) -> Seat {
+        let machine = &self.fleet.machines[node];
+        self.cost(want, machine, room);
+        let mut gpus = self.chosen.clone();
+        gpus.sort_unstable();
+        let share = gpus.first().map_or(0, |&gpu| want.takes[room.gpus[gpu].kind]);
+        let (cpus, memory) = want.size(machine);
+        Seat { role, node, gpus, share, cpus, memory }
+    }
+
+    /// The room must have a slot.
+    pub fn cost(&mut self, want: &Want, machine: &Machine, room: &Room) -> Cost {
+        let before = self.measure(machine, &room.gpus, room.cpus, room.memory);
+        let mut chosen = std::mem::take(&mut self.chosen);
+        chosen.clear();
+        chosen.extend((0..room.gpus.len()).filter(|&gpu| want.take_of(&room.gpus[gpu]).is_some()));
+        let cost = if want.devices == 1 {
+            let mut best: Option<((Cost, i32), usize)> = None;
+            for (position, &gpu) in chosen.iter().enumerate() {
+                let device = room.gpus[gpu];
+                if chosen[..position].iter().all(|&earlier| room.gpus[earlier] != device) {
+                    let sign = if self.placement == Some(Placement::Spread) { -1 } else { 1 };
+                    let rank = (
+                        self.price(want, machine, room, &[gpu], before),
+                        sign * i32::from(device.free),
+                    );
+                    best = best.filter(|(known, _)| *known <= rank).or(Some((rank, gpu)));
+                }
+            }
+            chosen.clear();
+            chosen.extend(best.map(|(_, gpu)| gpu));
+            best.map(|((cost, _), _)| cost).unwrap_or_default()
+        } else {
+            let order = |&gpu: &usize| {
+                let Device { busy, kind, .. } = room.gpus[gpu];
+                (busy / LOAD_STEP, (self.scarcity[kind] * 100.0) as u8, kind)
+            };
+            chosen.sort_by_key(order);
+            chosen.truncate(want.devices as usize);
+            self.price(want, machine, room, &chosen, before)
+        };
+        self.chosen = chosen;
+        cost
+    }
+
+    fn price(
+        &mut self,
+        want: &Want,
+        machine: &Machine,
+        room: &Room,
+        gpus: &[usize],
+        before: f64,
+    ) -> Cost {
+        let mut after = std::mem::take(&mut self.after);
+        after.clone_from(&room.gpus);
+        gpus.iter().for_each(|&gpu| after[gpu].free -= want.takes[after[gpu].kind]);
+        let (cpus, memory) = want.size(machine);
+        let change = Change {
+            machine,
+            room,
+            gpus: &after,
+            cpus: room.cpus - cpus,
+            memory: room.memory - memory,
+        };
+        let busiest = gpus.iter().map(|&gpu| room.gpus[gpu].busy).max().unwrap_or(0);
+        let cost = match self.placement {
+            None => Cost::default(),
+            Some(placement) => Cost {
+                load: machine.handicap / LOAD_STEP + busiest / LOAD_STEP,
+                policy: self.by_policy(placement, &change, before),
+            },
+        };
+        self.after = after;
+        cost
+    }
+
+    fn by_policy(&self, placement: Placement, change: &Change<'_>, before: f64) -> [i64; 3] {
+        let Change { machine, room, gpus, cpus, memory } = *change;
+        let gpus_left: i64 = gpus.iter().map(|gpu| i64::from(gpu.free)).sum();
+        let growth = self.measure(machine, gpus, cpus, memory) - before;
+        match placement {
+            Placement::LeastWaste => {
+                let taken = room.gpus.iter().zip(gpus);
+                let scarce: f64 = taken
+                    .map(|(was, is)| f64::from(was.free - is.free) * self.scarcity[is.kind])
+                    .sum();
+                [((growth + scarce) / WASTE_STEP).round() as i64, gpus_left, cpus.0.cast_signed()]
+            }
+            Placement::Spread => [-gpus_left, -cpus.0.cast_signed(), 0],
+            // These two are whole points out of 100, as published. Their ties pack the first nodes.
+            Placement::BestFit => {
+                let largest = self.fleet.largest;
+                let left = cpus.0 as f64 / largest.cpus.0.max(1) as f64
+                    + gpus_left as f64 / (f64::from(WHOLE) * largest.gpus.max(1) as f64);
+                [-((100.0 - 50.0 * left) as i64), 0, 0]
+            }
+            Placement::Fgd => [-((100.0 / (1.0 + (growth / f64::from(WHOLE)).exp())) as i64), 0, 0],
+        }
+    }
+
+    /// Thousandths of a GPU that are free here and will probably go unused.
+    fn measure(&self, machine: &Machine, gpus: &[Device], cpus: Cpus, memory: Bytes) -> f64 {
+        let free: f64 = gpus.iter().map(|gpu| f64::from(gpu.free)).sum();
+        match self.placement {
+            Some(Placement::LeastWaste) => {
+                let slivers: f64 =
+                    gpus.iter().map(|gpu| self.lessons.sliver(gpu.kind, gpu.free)).sum();
+                let starved = free - slivers - self.lessons.feeds(machine, cpus, memory);
+                slivers + starved.max(0.0)
+            }
+            Some(Placement::Fgd) => free - self.usable_by_typical(gpus, cpus),
+            _ => 0.0,
+        }
+    }
+
+    fn usable_by_typical(&self, gpus: &[Device], cpus: Cpus) -> f64 {
+        let usable = self.lessons.typical.iter().map(|(want, sizes)| {
+            let suitable = gpus
+                .iter()
+                .filter(|gpu| gpu.kind < want.takes.len() && want.take_of(gpu).is_some());
+            let (count, free) =
+                suitable.fold((0, 0), |(count, free), gpu| (count + 1, free + u32::from(gpu.free)));
+            let fitting = sizes
+                .iter()
+                .take_while(|(wanted, _)| count >= want.devices.max(1) && *wanted <= cpus);
+            f64::from(free) * fitting.map(|(_, part)| part).sum::<f64>()
+        });
+        usable.sum()
+    }
+}

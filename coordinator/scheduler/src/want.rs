@@ -1,0 +1,184 @@
+//! How many of a role's tasks fit in a node's room. Placement, reservations, admission and every
+//! explanation ask this one function.
+
+use remuda_common::{
+    inventory::Gpu,
+    limits,
+    refusal::Refusal,
+    spec::Demand,
+    units::{Bytes, Cpus, Gpus},
+};
+
+use crate::fleet::{Device, Machine, Room, WHOLE};
+
+/// What ran out. It is cheap to make; [`Want::refusal`] adds the numbers when someone asks.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Lack {
+    Host,
+    Label,
+    Gpus,
+    Cpus,
+    Memory,
+    Tasks,
+}
+
+/// A demand, worked out for the kinds of GPU that the fleet has.
+#[derive(Debug, Clone)]
+pub(crate) struct Want {
+    pub demand: Demand,
+    /// For each kind, how much of such a GPU a task takes, or 0 if it will not do.
+    pub takes: Vec<u16>,
+    pub devices: u32,
+}
+
+fn take(demand: &Demand, gpu: &Gpu) -> u16 {
+    let by_memory = demand.gpu_memory.map_or(0, |wanted| {
+        let total = gpu.memory.filter(|total| *total >= wanted);
+        total.map_or(u64::MAX, |total| {
+            wanted.0.saturating_mul(WHOLE.into()).div_ceil(total.0.max(1))
+        })
+    });
+    match demand.gpus.0.min(WHOLE.into()).max(by_memory) {
+        share if share <= WHOLE.into() && gpu.is_model(demand.gpu_model.as_deref()) => share as u16,
+        _ => 0,
+    }
+}
+
+impl Want {
+    pub fn new(demand: Demand, kinds: &[Gpu]) -> Self {
+        let mut want = Self { devices: demand.devices(), demand, takes: Vec::new() };
+        want.learn(kinds);
+        want
+    }
+
+    /// Kinds are only ever added.
+    pub fn learn(&mut self, kinds: &[Gpu]) {
+        self.takes.extend(kinds[self.takes.len()..].iter().map(|gpu| take(&self.demand, gpu)));
+    }
+
+    /// What a task would take of this device, if it has that much free.
+    pub fn take_of(&self, device: &Device) -> Option<u16> {
+        Some(self.takes[device.kind]).filter(|&take| take > 0 && take <= device.free)
+    }
+
+    /// In thousandths. Asked for by memory, it is a smaller part of a larger GPU.
+    fn least_take(&self, room: &Room) -> u64 {
+        let takes = room.gpus.iter().map(|gpu| self.takes[gpu.kind]).filter(|take| *take > 0);
+        u64::from(takes.min().unwrap_or(0))
+    }
+
+    /// A task's CPUs and memory on a node. What it leaves unstated is its fair part.
+    pub fn size(&self, machine: &Machine) -> (Cpus, Bytes) {
+        let (demand, node) = (&self.demand, &machine.idle);
+        if let Some(stated) = demand.cpus.zip(demand.memory) {
+            return stated;
+        }
+        let asked = u64::from(self.devices) * self.least_take(node);
+        let all = u64::from(WHOLE) * node.gpus.len() as u64;
+        let cpus = demand.cpus.unwrap_or_else(|| match asked {
+            0 => Cpus::whole(1).min(node.cpus),
+            _ => node.cpus.share(asked, all),
+        });
+        let memory = demand.memory.unwrap_or_else(|| match asked {
+            0 => node.memory.share(cpus.0, node.cpus.0),
+            _ => node.memory.share(asked, all),
+        });
+        (cpus.max(limits::LEAST_CPUS), memory.max(limits::LEAST_MEMORY))
+    }
+
+    fn missing_label(&self, machine: &Machine) -> Option<(&String, &String)> {
+        self.demand
+            .labels
+            .iter()
+            .find(|(key, value)| machine.inventory.labels.get(*key) != Some(value))
+    }
+
+    fn gpu_slots(&self, room: &Room) -> u32 {
+        room.gpus.iter().filter_map(|gpu| Some(u32::from(gpu.free / self.take_of(gpu)?))).sum()
+    }
+
+    /// At least one, or what is lacking for even one.
+    pub fn slots(&self, machine: &Machine, room: &Room) -> Result<u32, Lack> {
+        let Demand { hosts, exclude, one_per_node, .. } = &self.demand;
+        if exclude.contains(&machine.name) || !(hosts.is_empty() || hosts.contains(&machine.name)) {
+            return Err(Lack::Host);
+        }
+        if self.missing_label(machine).is_some() {
+            return Err(Lack::Label);
+        }
+        let at_least_one = |slots: u64, lack| if slots > 0 { Ok(slots) } else { Err(lack) };
+        let by_gpus = match self.devices {
+            0 => u64::MAX,
+            devices => at_least_one((self.gpu_slots(room) / devices).into(), Lack::Gpus)?,
+        };
+        let (cpus, memory) = self.size(machine);
+        let by_cpus = at_least_one(room.cpus.0 / cpus.0.max(1), Lack::Cpus)?;
+        let by_memory = at_least_one(room.memory.0 / memory.0.max(1), Lack::Memory)?;
+        let most = at_least_one(room.tasks.into(), Lack::Tasks)?;
+        let most = if *one_per_node { 1 } else { most.min(limits::TASKS) };
+        Ok(by_gpus.min(by_cpus).min(by_memory).min(most) as u32)
+    }
+
+    /// Whether the hardware could hold a task, were it idle and sound.
+    pub fn could_hold(&self, machine: &Machine) -> Result<u32, Refusal> {
+        let room = machine.as_built();
+        let (cpus, wanted_bytes) = self.size(machine);
+        self.slots(machine, &room).map_err(|lack| match lack {
+            Lack::Gpus => self.unsuitable_gpus(machine, self.gpu_slots(&room)),
+            Lack::Cpus => Refusal::TooFewCpus { wanted: cpus, total: room.cpus },
+            Lack::Memory => Refusal::TooLittleMemory { wanted_bytes, total_bytes: room.memory },
+            other => self.refusal(other, machine, &room),
+        })
+    }
+
+    fn unsuitable_gpus(&self, machine: &Machine, total: u32) -> Refusal {
+        let Demand { gpu_model, gpu_memory, .. } = &self.demand;
+        let of_model =
+            machine.inventory.gpus.iter().filter(|gpu| gpu.is_model(gpu_model.as_deref()));
+        match (of_model.map(|gpu| gpu.memory.unwrap_or_default()).max(), gpu_model, *gpu_memory) {
+            (None, Some(model), _) => Refusal::NoSuchModel { wanted: model.clone() },
+            (Some(largest_bytes), _, Some(wanted_bytes)) if total == 0 => {
+                Refusal::GpuTooSmall { wanted_bytes, largest_bytes }
+            }
+            _ => Refusal::TooFewGpus { wanted: self.devices, total },
+        }
+    }
+
+    /// Whether enough of the node's GPUs work.
+    pub fn has_sound_gpus(&self, machine: &Machine) -> Result<u32, Refusal> {
+        self.slots(machine, &machine.idle).map_err(|_| {
+            let detail =
+                machine.inventory.gpus.iter().find_map(|gpu| gpu.fault.clone()).unwrap_or_default();
+            Refusal::GpusFaulty {
+                wanted: self.devices,
+                working: self.gpu_slots(&machine.idle),
+                detail,
+            }
+        })
+    }
+
+    pub fn refusal(&self, lack: Lack, machine: &Machine, room: &Room) -> Refusal {
+        let (cpus, wanted_bytes) = self.size(machine);
+        match lack {
+            Lack::Host => Refusal::Excluded,
+            Lack::Label => self.missing_label(machine).map_or(Refusal::Excluded, |(key, value)| {
+                Refusal::LacksLabel { key: key.clone(), value: value.clone() }
+            }),
+            Lack::Gpus if self.least_take(room) < WHOLE.into() => {
+                let suitable = room.gpus.iter().filter(|gpu| self.takes[gpu.kind] > 0);
+                let nearest =
+                    suitable.min_by_key(|gpu| self.takes[gpu.kind].saturating_sub(gpu.free));
+                let [wanted, most_free] =
+                    nearest.map_or([0; 2], |gpu| [self.takes[gpu.kind], gpu.free]);
+                Refusal::ShareBusy {
+                    wanted: Gpus(wanted.into()),
+                    most_free: Gpus(most_free.into()),
+                }
+            }
+            Lack::Gpus => Refusal::GpusBusy { wanted: self.devices, free: self.gpu_slots(room) },
+            Lack::Cpus => Refusal::CpusBusy { wanted: cpus, free: room.cpus },
+            Lack::Memory => Refusal::MemoryBusy { wanted_bytes, free_bytes: room.memory },
+            Lack::Tasks => Refusal::TooManyTasks { most: machine.idle.tasks as usize },
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! Runs the real scheduler in virtual time, on recorded or generated workloads.
+//!
+//! Internal to remuda.
+
+mod chart;
+mod machines;
+mod metrics;
+mod pack;
+mod readers;
+mod replay;
+mod sample;
+pub mod synth;
+mod table;
+#[cfg(test)]
+mod tests;
+mod text;
+mod trace;
+
+pub use crate::{
+    chart::chart,
+    machines::{Nodes, Sizing},
+    metrics::{Metrics, Waits},
+    pack::{Packing, PackingResult},
+    readers::{from_history, read_trace},
+    replay::{Replay, replay},
+    text::Source,
+    trace::{Skipped, Trace},
+};
+
+/// Called once for each job or pod that has been dealt with.
+pub type Tick<'a> = &'a (dyn Fn() + Sync);

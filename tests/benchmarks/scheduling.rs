@@ -1,0 +1,226 @@
+//! Every figure about scheduling in docs/benchmarks.md. Arguments pick sections by name.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64;
+use remuda_common::{
+    control::{Ended, Observed},
+    ending::Exit,
+    ids::JobId,
+    inventory::{Gpu, Inventory},
+    spec::{Accepted, Identity, JobSpec, RoleSpec},
+    time::Timestamp,
+    units::{Bytes, Cpus, Gpus, Span},
+};
+use remuda_scheduler::{Event, Input, Placement, Queueing, Scheduler, Settings, State};
+use remuda_simulator::{Nodes, Packing, Sizing, Source, read_trace, replay};
+
+fn data(name: &str) -> Source {
+    let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
+    let path = std::env::var_os("REMUDA_TRACES").map_or(usual, Into::into).join(name);
+    Source::read(
+        name,
+        File::open(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display())),
+    )
+    .unwrap()
+}
+
+fn queues() {
+    println!("| Trace | Preset | Mean completion, s | Mean wait, s | Longest wait, s | Slowdown |");
+    let (kth, venus) = ("swf/KTH-SP2.swf.gz", "helios-venus/venus_sept_jobs.csv.gz");
+    let split = || Some(Nodes::List(data("helios-venus/vc_nodes.csv")));
+    for (title, file, nodes, queueing, placement) in [
+        ("KTH", kth, None, Queueing::Easy, Placement::BestFit),
+        ("KTH", kth, None, Queueing::Default, Placement::LeastWaste),
+        ("Venus, split", venus, split(), Queueing::Sjf, Placement::BestFit),
+        ("Venus, split", venus, split(), Queueing::Default, Placement::LeastWaste),
+        ("Venus, one pool", venus, Some(Nodes::Count(135)), Queueing::Fifo, Placement::BestFit),
+        (
+            "Venus, one pool",
+            venus,
+            Some(Nodes::Count(135)),
+            Queueing::Default,
+            Placement::LeastWaste,
+        ),
+    ] {
+        let trace = read_trace(&data(file), &Sizing { nodes, ..Sizing::default() }, None).unwrap();
+        let got = replay(&trace, queueing, placement, &|| {}).unwrap().metrics(&trace);
+        println!(
+            "| {title} | {queueing:?} | {:.0} | {:.0} | {:.0} | {:.2} |",
+            got.mean_completion_s, got.mean_wait_s, got.max_wait_s, got.mean_bounded_slowdown
+        );
+    }
+}
+
+fn packing() {
+    println!("| List | Placement | At 100% | At 130% |");
+    let nodes = data("alibaba-gpu-2023/openb_node_list_gpu_node.csv");
+    let others = ["cpu200", "gpushare60", "gpuspec20", "multigpu30"]
+        .map(|list| (list, Placement::LeastWaste));
+    let default = [Placement::BestFit, Placement::Fgd, Placement::LeastWaste]
+        .map(|placement| ("default", placement));
+    for (list, placement) in default.into_iter().chain(others) {
+        let pods = data(&format!("alibaba-gpu-2023/openb_pod_list_{list}.csv.gz"));
+        let got = Packing::read(&nodes, &pods).unwrap().run(placement, 10, &|| {}).unwrap();
+        println!(
+            "| {list} | {placement:?} | {:.2} | {:.2} |",
+            got.allocated_at_100, got.allocated_at_130
+        );
+    }
+}
+
+const TASKS_PER_JOB: u32 = 10;
+const DECISIONS: usize = 2000;
+
+/// A full cluster with a long queue, in which each job that ends is replaced by a new one.
+struct Churn {
+    scheduler: Scheduler,
+    now: Timestamp,
+    random: Pcg64,
+    running: Vec<JobId>,
+    /// Without it, no two jobs are alike.
+    shapes: Option<u64>,
+    submitted: u64,
+}
+
+impl Churn {
+    fn new(nodes: u32, shapes: Option<u64>) -> Self {
+        let (now, never) = (Timestamp::from_millis(0), Span(u64::MAX));
+        let settings = Settings { suspect_after: never, lost_after: never, ..Settings::default() };
+        let scheduler = Scheduler::new(now, settings, State::default());
+        let mut churn = Self {
+            scheduler,
+            now,
+            random: Pcg64::seed_from_u64(1),
+            running: Vec::new(),
+            shapes,
+            submitted: 0,
+        };
+        for node in 0..nodes {
+            let gpu = |index| Gpu {
+                uuid: format!("g{node}-{index}").parse().unwrap(),
+                index,
+                model: None,
+                memory: None,
+                fault: None,
+            };
+            let labels = BTreeMap::from([("rack".to_owned(), (node / 40).to_string())]);
+            let (cpus, memory, gpus) =
+                (Cpus::whole(96), Bytes::gib(768), (0..8).map(gpu).collect());
+            let inventory = Inventory { cpus, memory, gpus, labels, ..Inventory::default() };
+            churn.scheduler.handle(
+                now,
+                Input::Heartbeat { node: format!("n{node}").parse().unwrap(), inventory },
+            );
+        }
+        // A hundred tasks wait for each node.
+        while churn.submitted - (churn.running.len() as u64)
+            < u64::from(nodes * 100 / TASKS_PER_JOB)
+        {
+            (0..nodes).for_each(|_| churn.submit());
+            churn.settle();
+        }
+        churn
+    }
+
+    fn submit(&mut self) {
+        self.submitted += 1;
+        let shape = self.random.random_range(0..self.shapes.unwrap_or(1000));
+        let gpus = [250, 500, 1000, 1000, 1000, 1000, 2000, 2000, 4000, 8000][shape as usize % 10];
+        let distinct = if self.shapes.is_none() { self.submitted } else { 0 };
+        let role = RoleSpec {
+            replicas: TASKS_PER_JOB,
+            gpus: Gpus(gpus),
+            cpus: Some(Cpus(gpus * (3 + shape / 10 % 10))),
+            memory: Some(Bytes(
+                Bytes::mib(gpus * (40 + shape / 100 * 4 + shape % 10)).0 + distinct,
+            )),
+            command: vec!["train".to_owned()],
+            ..RoleSpec::default()
+        };
+        let time_limit = Some(Span::minutes(60 * (1 + shape % 23)));
+        let spec =
+            JobSpec { name: "job".to_owned(), time_limit, roles: vec![role], ..JobSpec::default() };
+        let name = format!("user{}", self.random.random_range(0..500)).parse().unwrap();
+        let user = Identity { name, uid: 1, gid: 1, home: None };
+        self.scheduler
+            .submit(
+                self.now,
+                Arc::new(Accepted { user, spec, inherited_env: BTreeMap::new() }),
+                false,
+            )
+            .unwrap();
+    }
+
+    fn report(&mut self, job: JobId, observed: &Observed) {
+        for attempt in self.scheduler.state().job(job).unwrap().attempts.clone() {
+            let attempts = vec![(attempt.id, observed.clone())];
+            self.scheduler.handle(self.now, Input::Report { node: attempt.grant.node, attempts });
+        }
+    }
+
+    fn settle(&mut self) {
+        while self.scheduler.next_deadline(self.now).is_some_and(|at| at <= self.now) {
+            self.scheduler.advance(self.now);
+        }
+        for event in self.scheduler.take_events() {
+            if let Event::JobPlaced { job, .. } = event {
+                self.report(job, &Observed::Running { since: self.now });
+                self.running.push(job);
+            }
+        }
+    }
+
+    /// One decision: a job ends, a job arrives, and the scheduler does all that follows from that.
+    fn decide(&mut self) -> Duration {
+        self.now = self.now + Span(1);
+        let job = self.running.swap_remove(self.random.random_range(0..self.running.len()));
+        let start = Instant::now();
+        self.report(job, &Observed::Ended(Ended::without_running(Exit::Finished { code: 0 })));
+        self.submit();
+        self.settle();
+        start.elapsed()
+    }
+}
+
+fn decisions() {
+    println!(
+        "| Shapes | 1,000 nodes: mean, median | 10,000 nodes: mean, median | Ratio of means |"
+    );
+    for (title, shapes, count) in
+        [("1,000", Some(1000), DECISIONS), ("all distinct", None, DECISIONS / 10)]
+    {
+        let [small, large] = [1000, 10_000].map(|nodes| {
+            let mut churn = Churn::new(nodes, shapes);
+            let mut times: Vec<Duration> = (0..count).map(|_| churn.decide()).collect();
+            times.sort();
+            [times.iter().sum::<Duration>() / count as u32, times[count / 2]]
+                .map(|time| time.as_secs_f64() * 1000.0)
+        });
+        let ratio = large[0] / small[0];
+        println!(
+            "| {title} | {:.2} ms, {:.2} ms | {:.2} ms, {:.2} ms | {ratio:.1} |",
+            small[0], small[1], large[0], large[1]
+        );
+    }
+}
+
+fn main() {
+    let picked: Vec<String> =
+        std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    for (name, section) in
+        [("queues", queues as fn()), ("packing", packing), ("decisions", decisions)]
+    {
+        if picked.is_empty() || picked.iter().any(|word| word == name) {
+            section();
+            println!();
+        }
+    }
+}
