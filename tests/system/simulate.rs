@@ -77,7 +77,9 @@ fn the_clusters_own_history_shows_what_another_node_would_do() {
     until("history has them all", || figures(&cluster.admin, "replay --history 1h")["jobs"] == 3);
     assert!(figures(&cluster.admin, "replay --history 1h")["max_wait_s"].as_f64() > Some(0.5));
     assert_eq!(figures(&cluster.admin, "replay --history 1h --add-nodes 2")["max_wait_s"], 0.0);
-    assert_eq!(figures(&cluster.admin, "replay --history 1h --remove-nodes a")["too_large"], 3);
+    let without =
+        cluster.admin.call(&["simulate", "replay", "--history", "1h", "--remove-nodes", "a"]);
+    assert_has!(without.fails_with(2), "can hold none of the jobs");
     assert_has!(
         cluster.alice.call(&["simulate", "replay", "--history", "1h"]).fails_with(2),
         "only an admin"

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use remuda_common::{
     api::{JOBS_PER_PAGE, JobFilter, JobState, JobSummary, JobView},
     ids::JobId,
+    mistake::counted,
     spec::JobSpec,
     units::Span,
 };
@@ -69,7 +70,14 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
         if spec.most_tasks() > 1 {
             let range = role.max_replicas.map(|most| format!(" to {most}")).unwrap_or_default();
             let apart = if role.one_per_node { ", one on each node" } else { "" };
-            rows.push(("role", format!("{}: {}{range} tasks{apart}", role.name, role.replicas)));
+            rows.push((
+                "role",
+                format!(
+                    "{}: {}{apart}",
+                    role.name,
+                    counted(format_args!("{}{range}", role.replicas), "task")
+                ),
+            ));
         }
         rows.extend([
             ("image", or(role.image.clone(), "none: the node's own software")),

@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, File},
+    fs::File,
+    io::Write,
     path::{Path, PathBuf},
 };
 
@@ -343,6 +344,11 @@ impl ReplayArgs {
 
 fn replay(args: &ReplayArgs, history: Option<History>) -> anyhow::Result<()> {
     let ((title, trace), policies) = (args.trace(history)?, args.policies());
+    let create = |path: &PathBuf| {
+        File::create(path)
+            .map_err(|error| Mistake::new(format!("cannot write {}: {error}", path.display())))
+    };
+    let report = args.report.as_ref().map(create).transpose()?;
     trace.notes.iter().for_each(output::note);
     if trace.skipped.count() > 0 {
         output::note(&trace.skipped);
@@ -363,9 +369,21 @@ fn replay(args: &ReplayArgs, history: Option<History>) -> anyhow::Result<()> {
     progress.finish_and_clear();
     if let Some(Named { figures, .. }) = results.first() {
         if let Some(first) = &figures.first_too_large {
+            if figures.jobs == 0 {
+                return Err(Mistake::new(format!(
+                    "this cluster can hold none of the jobs; the first: {first}"
+                ))
+                .into());
+            }
             output::note(format_args!(
                 "left out {} that the cluster cannot hold; the first: {first}",
                 counted(figures.too_large, "job")
+            ));
+        }
+        if figures.max_task_wait_s > figures.max_wait_s {
+            let [mean, longest] = [figures.mean_task_wait_s, figures.max_task_wait_s].map(duration);
+            output::note(format_args!(
+                "a job's wait ends when its first task starts; tasks waited {mean} on average, and {longest} at most"
             ));
         }
         if figures.cut_at_time_limit > 0 {
@@ -381,9 +399,9 @@ fn replay(args: &ReplayArgs, history: Option<History>) -> anyhow::Result<()> {
         waits(&results, "USER", |m| &m.by_user),
     ];
     print(args.format, &results, tables.join("\n\n"))?;
-    args.report.iter().try_for_each(|path| {
-        fs::write(path, remuda_simulator::chart(&title, &trace, &runs))
-            .with_context(|| format!("cannot write {}", path.display()))
+    report.into_iter().try_for_each(|mut file| {
+        file.write_all(remuda_simulator::chart(&title, &trace, &runs).as_bytes())
+            .context("cannot write the report")
     })
 }
 

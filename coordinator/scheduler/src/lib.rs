@@ -144,7 +144,7 @@ impl Scheduler {
         let run = self.predict(job);
         let deadline = job.spec.deadline.filter(|deadline| now + run > *deadline)?;
         Some(format!(
-            "it cannot make its deadline of {deadline:#} if it runs for {run}, as expected; it is queued anyway"
+            "it cannot make its deadline of {deadline:#} if it runs for {run}, as expected"
         ))
     }
 

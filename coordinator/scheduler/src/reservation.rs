@@ -219,9 +219,9 @@ impl Scheduler {
         let timed = self.first_fit_in_time(gang, (&nodes, is_usable), ends, Some(&seats));
         let (at, seats, spare): (_, _, BTreeMap<_, _>) = match timed {
             Some((at, seats, mut rooms)) => {
-                seats.iter().for_each(|seat| {
-                    drop(rooms.entry(seat.node).and_modify(|room| room.take(seat)))
-                });
+                for seat in &seats {
+                    rooms.entry(seat.node).and_modify(|room| room.take(seat));
+                }
                 let spare = seats.iter().map(|seat| {
                     (seat.node, Some(machines[seat.node].room.and(&rooms[&seat.node])))
                 });

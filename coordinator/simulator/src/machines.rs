@@ -9,7 +9,7 @@ use remuda_common::{
 };
 
 use crate::{
-    table::{Table, unusable},
+    table::{Row, Table, Unusable, unusable},
     text::Source,
     trace::{Machine, Pool, Skipped},
 };
@@ -70,6 +70,14 @@ pub(crate) fn copies(
         .collect()
 }
 
+fn not_a_total(row: &Row<'_>, name_column: &str) -> Result<(), Unusable> {
+    let name = row.text(name_column).trim_end_matches(':').to_lowercase();
+    match ["total", "totals", "grand total", "sum"].contains(&name.as_str()) {
+        true => unusable("it is a row of totals"),
+        false => Ok(()),
+    }
+}
+
 pub(crate) fn read_node_list(
     source: &Source,
     skipped: &mut Skipped,
@@ -81,6 +89,10 @@ pub(crate) fn read_node_list(
     table.require(&["cpu_milli", "memory_mib", "gpu"])?;
     let mut names = std::collections::BTreeSet::new();
     table.read(skipped, |row| {
+        not_a_total(row, "sn")?;
+        if table.has("sn") && row.text("sn").is_empty() {
+            return unusable("the node has no name");
+        }
         let (cpus, memory, gpus) =
             (Cpus(row.count("cpu_milli")?), row.count("memory_mib")?, row.count("gpu")?);
         if gpus > MOST_GPUS_PER_NODE
@@ -195,12 +207,11 @@ fn virtual_clusters(
     skipped: &mut Skipped,
 ) -> Result<Vec<Pool>, Mistake> {
     let sizes = table.read(skipped, |row| {
+        not_a_total(row, "vc")?;
         let nodes = row.count("nodes")?;
         if table.has("gpus") && row.count("gpus")? != nodes * usual.gpus.len() as u64 {
             let fault = format!("its GPUs are not {} for each node", usual.gpus.len());
-            return Err(crate::table::Unusable::File(
-                Mistake::new(fault).hint("give `--gpus-per-node`"),
-            ));
+            return Err(Unusable::File(Mistake::new(fault).hint("give `--gpus-per-node`")));
         }
         Ok((row.text("vc").to_owned(), nodes as usize))
     })?;

@@ -20,6 +20,9 @@ pub struct Metrics {
     pub mean_completion_s: f64,
     pub mean_wait_s: f64,
     pub max_wait_s: f64,
+    /// A SYNTH job has started once its first task has. These count each task's own wait.
+    pub mean_task_wait_s: f64,
+    pub max_task_wait_s: f64,
     pub mean_bounded_slowdown: f64,
     /// From 0 to 1, between the first arrival and the last end. Of GPUs, or of CPUs if no job has one.
     pub utilization: f64,
@@ -102,6 +105,8 @@ impl Replay {
             .usage(trace)
             .map(|(held, part)| (held.until_ms - held.from_ms) as f64 * part)
             .sum();
+        let mut of_tasks = Waits::default();
+        self.holdings.iter().for_each(|held| of_tasks.add(seconds(held.waited_ms)));
         let in_time =
             self.each_job(trace).filter(|(job, outcome)| Some(outcome.end_ms) <= job.deadline_ms);
         Metrics {
@@ -109,6 +114,8 @@ impl Replay {
             mean_completion_s: completion_s / count,
             mean_wait_s: waits.mean_wait_s,
             max_wait_s: waits.max_wait_s,
+            mean_task_wait_s: of_tasks.mean_wait_s,
+            max_task_wait_s: of_tasks.max_wait_s,
             mean_bounded_slowdown: slowdown / count,
             utilization: busy_ms.abs() / (last - first).max(1) as f64,
             deadlines: trace.jobs.iter().filter(|job| job.deadline_ms.is_some()).count() as u64,

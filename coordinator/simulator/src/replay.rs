@@ -34,6 +34,7 @@ pub(crate) struct Outcome {
 
 /// Resources, in thousandths, that one part held.
 pub(crate) struct Holding {
+    pub waited_ms: i64,
     pub from_ms: i64,
     pub until_ms: i64,
     pub gpus: u64,
@@ -168,7 +169,16 @@ impl Run<'_> {
                         .iter()
                         .fold((0, 0), |all, one| (all.0 + one.gpu_amount().0, all.1 + one.cpus.0));
                     let until_ms = self.start(now, job);
-                    self.result.holdings.push(Holding { from_ms: now_ms, until_ms, gpus, cpus });
+                    let queued =
+                        self.scheduler.state().job(job).map(|job| job.submitted_at.millis());
+                    let waited_ms = now_ms - queued.unwrap_or(now_ms);
+                    self.result.holdings.push(Holding {
+                        waited_ms,
+                        from_ms: now_ms,
+                        until_ms,
+                        gpus,
+                        cpus,
+                    });
                 }
             }
             self.scheduler.forget_finished(u64::MAX);

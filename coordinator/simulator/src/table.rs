@@ -1,7 +1,7 @@
 //! Delimited files as spreadsheets save them: any separator, a title above the header, columns in
 //! any order and letter case, and numbers and dates in the local spelling.
 
-use std::{cell::OnceCell, collections::BTreeMap};
+use std::{cell::OnceCell, collections::BTreeMap, ops::Range};
 
 use csv::{ReaderBuilder, StringRecord, Trim};
 use jiff::civil::DateTime;
@@ -16,6 +16,10 @@ const HEADER_WITHIN: usize = 50;
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// Above any count, size in megabytes or time in seconds that a trace has.
 const LARGEST_NUMBER: f64 = 1e13;
+/// The years 1982 to 2091, as the days that a spreadsheet counts in.
+const DAY_NUMBERS: Range<f64> = 30_000.0..70_000.0;
+const MONTHS: [&str; 12] =
+    ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
 
 pub(crate) enum Unusable {
     /// Counted under this reason.
@@ -108,6 +112,28 @@ impl<'a> Table<'a> {
         }
     }
 
+    /// A spreadsheet saves an unformatted date as a count of days, which would pass for seconds.
+    pub fn refuse_day_numbers(&self, column: &str) -> Result<(), Mistake> {
+        let mut has_long_fraction = false;
+        let mut rows = records(self.body, self.separator).map(|cells| Row { table: self, cells });
+        let all_in_range = rows.all(|row| {
+            let Ok(number) = row.number(column) else {
+                return date_fields(row.text(column)).is_none();
+            };
+            has_long_fraction |= ((number * 1000.0).round() / 1000.0 - number).abs() > 1e-7;
+            DAY_NUMBERS.contains(&number)
+        });
+        if all_in_range && has_long_fraction {
+            let fault = format!(
+                "`{column}` in {} could be seconds, or a spreadsheet's day numbers",
+                self.name
+            );
+            return Err(Mistake::new(fault)
+                .hint("format it as 2031-05-17 09:00:00, or as whole seconds, and save it again"));
+        }
+        Ok(())
+    }
+
     /// Every row that is not empty is either read or counted in `skipped`.
     pub fn read<T>(
         &self,
@@ -125,9 +151,19 @@ impl<'a> Table<'a> {
         {
             let line = self.lines_above + cells.position().map_or(0, csv::Position::line);
             let too_long = cells.iter().skip(self.width).any(|cell| !cell.is_empty());
-            let row = match too_long {
-                true => unusable("it has more cells than the header"),
-                false => read(&Row { table: self, cells }),
+            let holds_a_row = |cell: &str| {
+                cell.lines()
+                    .skip(1)
+                    .any(|line| line.matches(char::from(self.separator)).count() + 1 >= self.width)
+            };
+            let row = if cells.iter().any(holds_a_row) {
+                Err(Unusable::File(Mistake::new(
+                    "a quote mark is not closed, and hides the rows after it",
+                )))
+            } else if too_long {
+                unusable("it has more cells than the header")
+            } else {
+                read(&Row { table: self, cells })
             };
             match row {
                 Ok(row) => rows.push(row),
@@ -163,6 +199,7 @@ pub(crate) fn too_many_rows(name: &str) -> Mistake {
 
 pub(crate) fn some_rows<T>(name: &str, rows: Vec<T>, skipped: &Skipped) -> Result<Vec<T>, Mistake> {
     match rows.is_empty() {
+        true if skipped.count() == 0 => Err(Mistake::new(format!("{name} has no rows"))),
         true => Err(Mistake::new(format!("{name} has no usable row: {skipped}"))),
         false => Ok(rows),
     }
@@ -170,14 +207,18 @@ pub(crate) fn some_rows<T>(name: &str, rows: Vec<T>, skipped: &Skipped) -> Resul
 
 /// The numbers of a date and time, in the order written.
 fn date_fields(text: &str) -> Option<Vec<i16>> {
+    let fields = text.split(|c: char| !c.is_ascii_digit()).filter(|field| !field.is_empty());
+    let mut fields =
+        fields.take(6).map(|field| field.parse().ok()).collect::<Option<Vec<i16>>>()?;
+    let lower = text.to_lowercase();
+    if let Some((month, _)) = (1..).zip(MONTHS).find(|(_, name)| lower.contains(name)) {
+        let [one, other, ..] = fields[..] else { return None };
+        fields.splice(..2, [one.max(other), month, one.min(other)]);
+        return Some(fields);
+    }
     let day_part = text.split([' ', 'T']).next()?;
     let is_date = day_part.matches(['-', '/', '.']).count() == 2 && day_part.len() <= 10;
-    let fields = text.split(|c: char| !c.is_ascii_digit()).filter(|field| !field.is_empty());
-    fields
-        .take(6)
-        .map(|field| field.parse().ok())
-        .collect::<Option<Vec<_>>>()
-        .filter(|all| is_date && all.len() >= 3)
+    (is_date && fields.len() >= 3).then_some(fields)
 }
 
 pub(crate) struct Row<'a> {
@@ -210,7 +251,14 @@ impl Row<'_> {
                 Mistake::new(format!("{} in `{column}` {why}", quoted(typed))).hint(hint),
             ))
         };
-        if text.contains("E+") {
+        if let Some((digits, power)) = text.split_once("E+") {
+            let is_exact = power.parse().is_ok_and(|power: usize| digits.len() >= power + 2);
+            let number = text.replace(',', ".").parse().ok();
+            if let Some(number) =
+                number.filter(|number| is_exact && (0.0..LARGEST_NUMBER).contains(number))
+            {
+                return Ok(number);
+            }
             return doubtful(
                 "has been rounded by a spreadsheet",
                 "format the column as a number, and save it again",
@@ -247,9 +295,12 @@ impl Row<'_> {
         }
     }
 
-    /// In milliseconds, from seconds or from a date and time. Time zones are not read.
+    /// In milliseconds, from seconds or from a date and time. A time with no offset is taken as UTC.
     pub fn moment(&self, column: &str) -> Result<i64, Unusable> {
         let text = self.text(column);
+        if let Ok(moment) = text.replace(" +", "+").replace(" -", "-").parse::<jiff::Timestamp>() {
+            return Ok(moment.as_second() * 1000);
+        }
         let is_date = |fields: &Vec<i16>| {
             fields.len() > 3 || fields[0].max(fields[2]) >= 1000 || !text.contains('.')
         };

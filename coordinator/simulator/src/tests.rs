@@ -144,7 +144,10 @@ fn a_trace_saved_by_a_spreadsheet_is_the_same_trace() {
         .lines()
         .map(|line| line.rsplit(',').collect::<Vec<_>>().join("\t") + "\n")
         .collect::<String>();
-    let saved: [Vec<u8>; 9] = [
+    let saved: [Vec<u8>; 12] = [
+        JOBS.replace("2020-09-13", "13 Sep 2020").into(),
+        JOBS.replace("13:00:00", "15:00:00+02:00").into(),
+        JOBS.replace(",1000", ",1.000E+03").into(),
         gzip.finish().unwrap(),
         reversed.into(),
         format!("\u{feff}{}", JOBS.replace('\n', "\r\n")).into(),
@@ -176,6 +179,17 @@ fn what_is_ambiguous_or_missing_is_named() {
         (JOBS.replace("2020-09-13", "01/02/2020"), "line 2: the order of day, month and year"),
         (JOBS.replace(',', ";").replace("1000", "1.000"), "could be thousands or a fraction"),
         (JOBS.replace("1000", "1.23E+07"), "rounded by a spreadsheet"),
+        (JOBS.replace("1,ann", "1,\"ann"), "line 2: a quote mark is not closed"),
+        (
+            "gpu_num,submit_time,duration\n1,44087,5\n1,44087.0011574,5".to_owned(),
+            "a spreadsheet's day numbers",
+        ),
+        ("JobID,Submit,Elapsed,NCPUS\n1,0,1:30,1".to_owned(), "could be hours or minutes"),
+        (
+            "JobID,Submit,Elapsed,NCPUS,Timelimit\n1,0,01:30,1,2 days".to_owned(),
+            "`Timelimit` is not a duration",
+        ),
+        ("gpu_num,submit_time,duration\n".to_owned(), "has no rows"),
         (JOBS.replace("duration", "length"), "no column `duration`"),
         (JOBS.replace("job_id", "duration"), "two columns `duration`"),
         ("hello".to_owned(), "no format that can be replayed"),
@@ -197,6 +211,15 @@ fn unusable_rows_and_jobs_too_large_are_counted() {
         "{}",
         got.skipped
     );
+}
+
+#[test]
+fn jobs_are_cut_to_the_listed_nodes_and_a_row_of_totals_is_no_node() {
+    let list = "sn,cpu_milli,memory_mib,gpu\na,9000,9000,4\nb,9000,9000,4\nc,9000,9000,4\nTotal,27000,27000,12";
+    let trace = read(JOBS, &Sizing { nodes: Some(Nodes::List(source(list))), ..Sizing::default() })
+        .unwrap();
+    let got = metrics(&trace, Queueing::Fifo);
+    assert_eq!((got.jobs, got.skipped_rows, got.max_wait_s), (3, 1, 900.0));
 }
 
 #[test]
@@ -304,6 +327,7 @@ fn synth_tasks_run_by_stage_execution_type_and_priority_and_streams_repeat() {
         run.holdings.iter().map(|held| held.gpus).collect::<Vec<_>>(),
         [4000, 3000, 2000, 1000]
     );
+    assert_eq!((run.metrics(&trace).max_wait_s, run.metrics(&trace).max_task_wait_s), (0.0, 50.0));
     assert_eq!(
         (run.metrics(&trace).mean_completion_s, run.metrics(&trace).deadlines_met),
         (100.0, 1)

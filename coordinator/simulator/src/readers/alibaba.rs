@@ -39,6 +39,7 @@ pub(super) fn read(table: &Table<'_>, sizing: &Sizing) -> Result<Trace, Mistake>
         mistake.hint("a list with no times can only be given to `simulate pack`")
     };
     table.require(&["creation_time", "deletion_time"]).map_err(no_times)?;
+    table.refuse_day_numbers("creation_time")?;
     let mut skipped = Skipped::default();
     let jobs = table.read(&mut skipped, |row| {
         if table.has("scheduled_time") && row.text("scheduled_time").is_empty() {

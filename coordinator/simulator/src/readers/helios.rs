@@ -16,14 +16,18 @@ use crate::{
 
 pub(super) fn read(table: &Table<'_>, sizing: &Sizing) -> Result<Trace, Mistake> {
     table.require(&["gpu_num", "submit_time", "duration"])?;
-    let (per_node, counts_cpus) = (sizing.gpus_per_node(), sizing.cpus_per_node.is_some());
+    table.refuse_day_numbers("submit_time")?;
+    let mut skipped = Skipped::default();
+    let pools = sizing.pools(Vec::new(), &gpu_box(sizing.gpus_per_node()), &mut skipped)?;
+    let sizes =
+        pools.iter().flat_map(|pool| &pool.machines).map(|(_, node)| node.gpus.len() as u64);
+    let (per_node, counts_cpus) = (sizes.max().unwrap_or(0), sizing.cpus_per_node.is_some());
     if per_node == 0 {
         return Err(Mistake::new("this trace needs nodes with GPUs"));
     }
     if counts_cpus {
         table.require(&["cpu_num"])?;
     }
-    let mut skipped = Skipped::default();
     let jobs = table.read(&mut skipped, |row| {
         let gpus = row.count("gpu_num")?;
         let cpus = counts_cpus.then(|| row.number("cpu_num").map(Cpus::from_count)).transpose()?;
@@ -55,6 +59,6 @@ pub(super) fn read(table: &Table<'_>, sizing: &Sizing) -> Result<Trace, Mistake>
         );
         Ok(TraceJob::single(row.text("user"), row.text("vc"), row.moment("submit_time")?, part))
     })?;
-    let pools = sizing.pools(Vec::new(), &gpu_box(per_node), &mut skipped)?;
+
     Ok(Trace { jobs, pools, skipped, notes: Vec::new() })
 }

@@ -24,6 +24,7 @@ const XDMOD: &str = "jobid jobidraw cluster partition qos account group gid user
 const WHAT_TO_DUMP: &str = "make the dump with `sacct --allusers --allocations --parsable2 \
     --format=JobID,User,Partition,JobName,Submit,Start,Elapsed,Timelimit,NNodes,NCPUS,AllocTRES,NodeList`";
 const CPU_COLUMNS: [&str; 3] = ["NCPUS", "AllocCPUS", "ReqCPUS"];
+const NO_LIMIT: [&str; 4] = ["UNLIMITED", "INFINITE", "Partition_Limit", "INVALID"];
 /// Real dumps hold overflowed sizes.
 const MOST_MEMORY_PER_NODE: Bytes = Bytes::gib(64 * 1024);
 
@@ -61,6 +62,18 @@ fn duration(text: &str) -> Option<Span> {
     Some(Span(
         days * 86_400 + fields.iter().zip(sizes).map(|(count, size)| count * size).sum::<u64>(),
     ))
+}
+
+/// Slurm pads its fields. `1:30` is a spreadsheet's work, and may be hours and minutes.
+fn duration_in(row: &Row<'_>, column: &str) -> Result<Span, Unusable> {
+    let text = row.text(column);
+    if text.len() == 4 && text.find(':') == Some(1) {
+        let fault = format!("`{text}` in `{column}` could be hours or minutes");
+        return Err(Unusable::File(
+            Mistake::new(fault).hint("save it with hours, minutes and seconds"),
+        ));
+    }
+    duration(text).map_or_else(|| unusable(&format!("`{column}` is not a duration")), Ok)
 }
 
 /// Megabytes, unless it has a unit.
@@ -138,18 +151,17 @@ fn job(table: &Table<'_>, row: &Row<'_>) -> Result<(TraceJob, Ran), Unusable> {
     let submit_ms = row.moment("Submit")?;
     let from_ms = if never { submit_ms } else { row.moment("Start")? };
     let for_ms = match row.first_of(&["ElapsedRaw", "Elapsed"]) {
-        Some("Elapsed") => {
-            duration(row.text("Elapsed"))
-                .map_or_else(|| unusable("`Elapsed` is not a duration"), Ok)?
-                .0
-                * 1000
-        }
+        Some("Elapsed") => duration_in(row, "Elapsed")?.0 * 1000,
         Some(raw) => row.count(raw)? * 1000,
         None => (row.moment("End")? - from_ms)
             .try_into()
             .or_else(|_| unusable("it ends before it starts"))?,
     };
-    let limit = duration(row.text(row.first_of(&["Timelimit"]).unwrap_or("TimelimitRaw")));
+    let limit = row
+        .first_of(&["Timelimit", "TimelimitRaw"])
+        .filter(|column| !NO_LIMIT.iter().any(|word| word.eq_ignore_ascii_case(row.text(column))))
+        .map(|column| duration_in(row, column))
+        .transpose()?;
     let (nodes, share) = share(row)?;
     let role = RoleSpec {
         replicas: nodes.try_into().unwrap_or(u32::MAX),
@@ -201,6 +213,7 @@ fn machines(runs: &[Ran]) -> Vec<Machine> {
 pub(super) fn read(table: &Table<'_>, sizing: &Sizing) -> Result<Trace, Mistake> {
     let has_any = |columns: &[&str]| columns.iter().any(|column| table.has(column));
     table.require(&["Submit"]).map_err(|mistake| mistake.hint(WHAT_TO_DUMP))?;
+    table.refuse_day_numbers("Submit")?;
     if !has_any(&["Elapsed", "ElapsedRaw", "End"])
         || !(has_any(&CPU_COLUMNS) || has_any(&["AllocTRES", "ReqTRES"]))
     {

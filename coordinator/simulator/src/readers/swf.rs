@@ -77,7 +77,8 @@ pub(super) fn read(source: &Source, sizing: &Sizing) -> Result<Trace, Mistake> {
             // A title, or a row of column names.
             Err(_)
                 if jobs.is_empty()
-                    && !line.trim_start().starts_with(|c: char| c.is_ascii_digit()) => {}
+                    && !line.trim_start().starts_with(|c: char| c.is_ascii_digit())
+                    && line.matches(char::is_numeric).count() < FIELDS - 1 => {}
             Err(reason) => skipped.add(reason, Some(number)),
         }
         if jobs.len() > MOST_ROWS {
