@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use remuda_common::{
-    control::{Assignment, DesiredSet, Generation, Observed, Progress},
+    control::{Assignment, DesiredSet, Generation, Halt, Observed, Progress},
     ids::{AttemptId, GpuUuid},
     units::Gpus,
 };
@@ -19,11 +19,21 @@ pub(crate) enum Action {
 }
 
 /// What a supervisor is to do. Orders only ever move forward.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Order {
     Run,
-    Stop,
+    Stop(Halt),
     Remove,
+}
+
+impl Order {
+    pub fn halt(self) -> Option<Halt> {
+        match self {
+            Self::Run => None,
+            Self::Stop(halt) => Some(halt),
+            Self::Remove => Some(Halt::PLAIN),
+        }
+    }
 }
 
 struct Tracked {
@@ -92,7 +102,7 @@ impl Reconciler {
         }
         let untracked = self.desired.values().filter(|new| !self.tracked.contains_key(&new.id));
         for wanted in untracked.cloned().collect::<Vec<_>>() {
-            if wanted.started || wanted.stop || self.has_room_for(&wanted) {
+            if wanted.started || wanted.stop.is_some() || self.has_room_for(&wanted) {
                 actions.extend(self.track(wanted));
             }
         }
@@ -100,10 +110,13 @@ impl Reconciler {
             // An exited container stays until the coordinator has journalled its result.
             let order = match self.desired.get(id) {
                 None if tracked.has_ended() => Order::Remove,
-                Some(wanted) if !wanted.stop => Order::Run,
-                _ => Order::Stop,
+                None => Order::Stop(Halt::PLAIN),
+                Some(wanted) => wanted.stop.map_or(Order::Run, Order::Stop),
             };
-            if order > tracked.order {
+            if matches!(
+                (tracked.order, order),
+                (Order::Run, Order::Stop(_)) | (Order::Run | Order::Stop(_), Order::Remove)
+            ) {
                 tracked.order = order;
                 actions.push(Action::Order(*id, order));
             }
@@ -170,7 +183,7 @@ mod tests {
             gpus,
             gpu_share: Gpus::whole(1),
             started: false,
-            stop: false,
+            stop: None,
             grace: Span(30),
         }
     }
@@ -213,7 +226,7 @@ mod tests {
         node.survey(vec![old.clone()]);
         assert_eq!(
             node.plan(),
-            [Action::Supervise(old.clone()), Action::Order(old.id, Order::Stop)]
+            [Action::Supervise(old.clone()), Action::Order(old.id, Order::Stop(Halt::PLAIN))]
         );
         assert_eq!(node.report(), [(new.id, Observed::Preparing(Progress::WaitingForGpus))]);
 

@@ -10,7 +10,7 @@
 
 use std::{
     fs::{self, DirBuilder, File, Permissions},
-    io::{self, Write},
+    io::{self, Read, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, chown},
     path::{Path, PathBuf},
     process::Command,
@@ -27,6 +27,17 @@ use remuda_common::{
 use remuda_init::{frame::Frames, reader::Reader};
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
+
+/// Both are in an attempt's log folder, which is the job's to write, and so trusted in nothing.
+pub(crate) const WARNING: &str = "warning";
+pub(crate) const REMAINING: &str = "remaining";
+
+fn open_untrusted(path: &Path) -> io::Result<File> {
+    File::options()
+        .read(true)
+        .custom_flags((OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits())
+        .open(path)
+}
 
 pub(crate) struct Store {
     pub root: PathBuf,
@@ -136,14 +147,29 @@ impl AttemptFolder {
         fs::set_permissions(self.scratch(name), Permissions::from_mode(0o644))
     }
 
+    /// Anything that is there already stays, so no link is followed.
+    pub fn write_warning(&self, text: &str) -> io::Result<()> {
+        match File::create_new(self.log().join(WARNING)) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            made => {
+                let mut file = made?;
+                file.write_all(text.as_bytes())?;
+                file.set_permissions(Permissions::from_mode(0o644))
+            }
+        }
+    }
+
+    /// None unless the task has written a number there.
+    pub fn remaining_work(&self) -> Option<f64> {
+        let text =
+            io::read_to_string(open_untrusted(&self.log().join(REMAINING)).ok()?.take(64)).ok()?;
+        text.trim().parse().ok().filter(|left: &f64| left.is_finite() && *left >= 0.0)
+    }
+
     pub fn log_reader(&self) -> io::Result<Option<Reader>> {
         let limit = if_present(fs::read_to_string(self.root.join("log-limit")))?;
-        let open = |path: &Path| {
-            let untrusted = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
-            File::options().read(true).custom_flags(untrusted.bits()).open(path)
-        };
         let limit = limit.and_then(|limit| limit.parse().ok());
-        Ok(limit.map(|limit| Reader::new(self.log(), limit, open)))
+        Ok(limit.map(|limit| Reader::new(self.log(), limit, open_untrusted)))
     }
 
     pub fn log_bytes(&self) -> io::Result<Bytes> {

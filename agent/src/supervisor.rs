@@ -7,7 +7,7 @@ use std::{future::pending, sync::Arc, time::Duration};
 
 use bollard::models::{ContainerState, ContainerStateStatusEnum as Status};
 use remuda_common::{
-    control::{Assignment, Ended, Observed, Progress},
+    control::{Assignment, Ended, Halt, Observed, Progress},
     ending::Exit,
     ids::AttemptId,
     time::Timestamp,
@@ -47,7 +47,7 @@ pub(crate) struct Supervisor {
     /// How often this run of the agent has tried to start it, and why the last try failed.
     starts: u32,
     failure: Option<Failure>,
-    /// Set once SIGTERM has been sent.
+    /// Set once it has been asked to stop.
     kill_at: Option<Instant>,
 }
 
@@ -87,7 +87,7 @@ impl Supervisor {
         }
         let has_log = ended.log_bytes.0 > 0;
         self.tell(Observed::Ended(ended)).await;
-        self.ordered(Order::Remove).await;
+        self.ordered(|order| (order == Order::Remove).then_some(())).await;
         self.until_done(async |this| Ok(Some(this.node.engine.remove(&this.name).await?))).await;
 
         let folder = self.folder.clone();
@@ -161,7 +161,7 @@ impl Supervisor {
     }
 
     async fn without_container(&mut self) -> anyhow::Result<Option<Ended>> {
-        let stopped = self.assignment.stop || *self.orders.borrow() >= Order::Stop;
+        let stopped = self.assignment.stop.or(self.orders.borrow().halt()).is_some();
         if stopped || self.assignment.started || self.verdict().await? != Verdict::NeverStarted {
             return self.exited(None).await.map(Some);
         }
@@ -191,7 +191,7 @@ impl Supervisor {
         let (node, owner, assignment) = (&self.node, &self.owner, &self.assignment);
         let prepared = tokio::select! {
             prepared = launcher::prepare(node, owner, assignment, show) => prepared?,
-            () = self.ordered(Order::Stop) => return Ok(()),
+            _ = self.ordered(Order::halt) => return Ok(()),
         };
         if shown.is_some() {
             self.tell(Observed::Preparing(Progress::Starting)).await;
@@ -204,21 +204,37 @@ impl Supervisor {
         let engine = &self.node.engine;
         let next_signal = async {
             match self.kill_at {
-                None => self.ordered(Order::Stop).await,
-                Some(kill_at) => sleep_until(kill_at).await,
+                None => Some(self.ordered(Order::halt).await),
+                Some(kill_at) => {
+                    sleep_until(kill_at).await;
+                    None
+                }
             }
         };
-        tokio::select! {
+        let halt = tokio::select! {
             exited = engine.wait(&self.name) => return exited,
-            () = next_signal => {}
-        }
-        let (signal, patience) = match self.kill_at {
-            None => ("SIGTERM", self.assignment.grace.duration()),
-            Some(_) => ("SIGKILL", Duration::from_secs(10)),
+            halt = next_signal => halt,
         };
-        engine.signal(&self.name, signal).await?;
+        let (signal, patience) = match halt {
+            Some(halt) => {
+                self.warn(halt).await;
+                (format!("SIG{}", halt.signal), self.assignment.grace.duration())
+            }
+            None => ("SIGKILL".to_owned(), Duration::from_secs(10)),
+        };
+        engine.signal(&self.name, &signal).await?;
         self.kill_at = Some(Instant::now() + patience);
         Ok(())
+    }
+
+    /// Before the signal, so that a handler can read why it has come.
+    async fn warn(&self, halt: Halt) {
+        let (folder, deadline) = (self.folder.clone(), crate::now() + self.assignment.grace);
+        let text =
+            format!("{}\n", serde_json::json!({ "cause": halt.cause, "deadline": deadline }));
+        if let Err(error) = off_thread(move || folder.write_warning(&text)).await {
+            tracing::warn!(attempt = %self.assignment.id, "it gets its signal, but no warning file: {error}");
+        }
     }
 
     async fn exited(&self, state: Option<&ContainerState>) -> anyhow::Result<Ended> {
@@ -245,9 +261,16 @@ impl Supervisor {
     }
 
     /// Never returns once the agent is shutting down, which must leave containers as they are.
-    async fn ordered(&self, order: Order) {
-        if self.orders.clone().wait_for(|given| *given >= order).await.is_err() {
-            pending::<()>().await;
+    async fn ordered<T>(&self, wanted: impl Fn(Order) -> Option<T>) -> T {
+        let given = self
+            .orders
+            .clone()
+            .wait_for(|given| wanted(*given).is_some())
+            .await
+            .map(|given| *given);
+        match given.ok().and_then(wanted) {
+            Some(found) => found,
+            None => pending().await,
         }
     }
 

@@ -113,11 +113,18 @@ async fn sample_attempts(
         let stats = stats.unwrap_or_else(|late| Err(node.engine.no_answer(late)));
         let stats =
             stats.inspect_err(|error| tracing::debug!(attempt = %id, "no figures: {error}"));
-        (id, gpus, stats.ok().flatten().unwrap_or_default(), Instant::now())
+        let (at, folder) = (Instant::now(), node.store.attempt(id));
+        (
+            id,
+            gpus,
+            stats.ok().flatten().unwrap_or_default(),
+            at,
+            off_thread(move || folder.remaining_work()).await,
+        )
     };
     let samples: Vec<_> = stream::iter(running).map(sample).buffered(8).collect().await;
     let before = std::mem::take(cpu_times);
-    let usage = samples.into_iter().map(|(id, gpus, stats, at)| {
+    let usage = samples.into_iter().map(|(id, gpus, stats, at, remaining_work)| {
         let nanos = stats.cpu_stats.as_ref().and_then(|cpu| cpu.cpu_usage.as_ref()?.total_usage);
         cpu_times.extend(nanos.map(|nanos| (id, (at, nanos))));
         let cpus_used = nanos.zip(before.get(&id)).map(|(nanos, (then, earlier))| {
@@ -131,6 +138,7 @@ async fn sample_attempts(
             attempt: id.number,
             gpus,
             cpus_used,
+            remaining_work,
             memory_used_bytes,
         }
     });

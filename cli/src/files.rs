@@ -20,15 +20,25 @@ pub fn read_up_to(path: &Path, limit: Bytes) -> Result<Vec<u8>, Mistake> {
     Ok(bytes)
 }
 
-pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T, Mistake> {
-    let bytes = read_up_to(path, LARGEST_CONFIG)?;
-    if Bytes::of(bytes.len()) > LARGEST_CONFIG {
-        return Err(Mistake::new(format!("larger than {LARGEST_CONFIG}")).at(path.display()));
+/// `-` is standard input.
+pub fn or_stdin(path: &Path) -> &Path {
+    if path == Path::new("-") { Path::new("/dev/stdin") } else { path }
+}
+
+pub fn read_text(path: &Path, limit: Bytes) -> Result<String, Mistake> {
+    let bytes = read_up_to(path, limit)?;
+    if Bytes::of(bytes.len()) > limit {
+        return Err(Mistake::new(format!("larger than {limit}")).at(path.display()));
     }
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
         return Err(Mistake::new("not UTF-8 text").hint("save it as UTF-8").at(path.display()));
     }
+    Ok(text.into_owned())
+}
+
+pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T, Mistake> {
+    let text = read_text(path, LARGEST_CONFIG)?;
     // The parser's own message would quote the line, which may hold a password.
     toml::from_str(&text).map_err(|error| {
         let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();

@@ -1,10 +1,6 @@
 //! A job, from flags and a file.
 
-use std::{
-    env,
-    path::{Path, PathBuf},
-    time::SystemTime,
-};
+use std::{env, path::PathBuf, time::SystemTime};
 
 use remuda_common::{
     api::{Origin, Submission},
@@ -20,7 +16,7 @@ use crate::{files, output};
 
 const COMMAND_HINT: &str = "a command goes after `--`: `remuda run -- python train.py`";
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub struct JobArgs {
     /// A job file, YAML or JSON; `-` reads standard input. Flags override it
     file: Option<PathBuf>,
@@ -45,9 +41,30 @@ pub struct JobArgs {
     /// Run one task on each of so many nodes, all at once; `2..8` takes as many as are free
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     nodes: Option<String>,
-    /// Run so many tasks, all at once; they may share nodes
+    /// Run so many tasks, all at once; they may share nodes. `2..16` grows and shrinks with its share
     #[arg(long, value_name = "N", conflicts_with = "nodes", allow_hyphen_values = true)]
     replicas: Option<String>,
+    /// Run one task for each index: `0-999`, `1,4,10-20:2`, or `0-999%8` for at most 8 at once
+    #[arg(long, value_name = "INDEXES", allow_hyphen_values = true)]
+    array: Option<String>,
+    /// By default, your usual one. `remuda classes` lists them
+    #[arg(long)]
+    class: Option<String>,
+    /// A pool of nodes that the class permits. By default, the class's own
+    #[arg(long)]
+    pool: Option<String>,
+    /// Run on the machines of this booking, from `remuda reserve`
+    #[arg(long, value_name = "ID", alias = "reservation")]
+    booking: Option<String>,
+    /// Use only idle capacity, count against no share, and be the first to be preempted
+    #[arg(long)]
+    opportunistic: bool,
+    /// Never be preempted. This needs an allotment, and counts against it
+    #[arg(long)]
+    no_preempt: bool,
+    /// What it gets at a preemption or its time limit: TERM, the default, INT, HUP, QUIT, USR1 or USR2
+    #[arg(long)]
+    signal: Option<String>,
     /// How tasks lie over racks and nodes: `pack`, the default, `spread` or `any`
     #[arg(long)]
     locality: Option<String>,
@@ -60,7 +77,7 @@ pub struct JobArgs {
     /// Never these nodes
     #[arg(long, value_name = "NODES")]
     exclude: Option<String>,
-    /// Higher goes first; one point is worth a day of waiting. By default, 0
+    /// Higher goes first among your jobs; one point is worth a day of waiting. By default, 0
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     priority: Option<String>,
     /// When it should have finished: `36h` from now, or `2031-05-17 09:00`
@@ -75,7 +92,7 @@ pub struct JobArgs {
     /// A time limit, such as `90m` or `2d`. By default there is none
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     time: Option<String>,
-    /// The time between SIGTERM and SIGKILL. By default, 30s
+    /// The time between being told to stop and SIGKILL. By default, 30s
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     grace: Option<String>,
     /// Set a variable. `NAME` alone passes on its value here
@@ -121,6 +138,11 @@ fn whereabouts() -> Result<Whereabouts, Mistake> {
 }
 
 impl JobArgs {
+    /// One task on each of so many nodes, or a job file as it stands.
+    pub fn for_nodes(file: Option<PathBuf>, command: Vec<String>, nodes: u32) -> Self {
+        Self { nodes: file.is_none().then(|| nodes.to_string()), file, command, ..Self::default() }
+    }
+
     pub fn submission(&self) -> Result<Submission, Mistake> {
         let here = whereabouts()?;
         let job = self.spec(here.clone())?;
@@ -140,8 +162,7 @@ impl JobArgs {
         }
         let mut draft = Draft::new(here);
         if let Some(file) = &self.file {
-            let path = if file == Path::new("-") { Path::new("/dev/stdin") } else { file };
-            let bytes = files::read_up_to(path, limits::JOB_FILE)
+            let bytes = files::read_up_to(files::or_stdin(file), limits::JOB_FILE)
                 .map_err(|mistake| mistake.hint(COMMAND_HINT))?;
             job_file::read(&bytes, &mut draft).map_err(|mistake| mistake.at(file.display()))?;
         }
@@ -150,8 +171,17 @@ impl JobArgs {
             _ => stated.clone(),
         });
         let variables: Vec<String> = variables.collect();
+        let [opportunistic, no_preempt] =
+            [self.opportunistic, self.no_preempt].map(|is_set| is_set.then(|| "yes".to_owned()));
         for (flag, setting, values) in [
             ("--name", Setting::Name, self.name.as_slice()),
+            ("--array", Setting::Array, self.array.as_slice()),
+            ("--class", Setting::Class, self.class.as_slice()),
+            ("--pool", Setting::Pool, self.pool.as_slice()),
+            ("--booking", Setting::Booking, self.booking.as_slice()),
+            ("--signal", Setting::Signal, self.signal.as_slice()),
+            ("--opportunistic", Setting::Opportunistic, opportunistic.as_slice()),
+            ("--no-preempt", Setting::NoPreempt, no_preempt.as_slice()),
             ("--image", Setting::Image, self.image.as_slice()),
             ("--gpus", Setting::Gpus, self.gpus.as_slice()),
             ("--gpu-memory", Setting::GpuMemory, self.gpu_memory.as_slice()),

@@ -15,7 +15,10 @@ use remuda_common::{ids::JobId, mistake::Mistake};
 
 use crate::{
     client::Client,
-    commands::{attach, cluster, daemons, jobs, probe, simulate, submit, users, why},
+    commands::{
+        attach, cluster, daemons, jobs, policy, probe, reserve, shares, simulate, submit, users,
+        why,
+    },
     job_args::JobArgs,
     output::Format,
 };
@@ -49,7 +52,7 @@ enum Command {
         /// Go on until the job ends
         #[arg(short, long)]
         follow: bool,
-        /// Only this task or role, such as `worker.0`. With several, each line names its task
+        /// Only this task or role, such as `worker.0`, or index of an array. With several, each line names its task
         #[arg(long)]
         task: Option<String>,
     },
@@ -72,6 +75,9 @@ enum Command {
     /// Show one job
     Show {
         id: JobId,
+        /// List an array's tasks from this index on, 1,024 at a time
+        #[arg(long, value_name = "INDEX", default_value_t = 0)]
+        from: u32,
         #[command(flatten)]
         format: Format,
     },
@@ -93,6 +99,16 @@ enum Command {
     },
     /// Sum up the cluster, and what needs attention
     Status(Format),
+    /// List the classes, with their terms, entitlement, use and queue
+    Classes(Format),
+    /// Sum up GPU-hours
+    Usage(shares::UsageArgs),
+    /// Show and change how the cluster is shared
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Book whole machines for a window of time
+    #[command(subcommand)]
+    Reserve(reserve::Command),
     /// Add and list users
     #[command(subcommand)]
     User(users::Command),
@@ -166,10 +182,14 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::Jobs { all, finished, format } => {
             jobs::list(&client()?, all, finished, format).await
         }
-        Command::Show { id, format } => jobs::show(&client()?, id, format).await,
+        Command::Show { id, from, format } => jobs::show(&client()?, id, from, format).await,
         Command::Nodes(format) => cluster::nodes(&client()?, format).await,
         Command::Gpus { free, format } => cluster::gpus(&client()?, free, format).await,
         Command::Status(format) => cluster::status(&client()?, format).await,
+        Command::Classes(format) => shares::classes(&client()?, format).await,
+        Command::Usage(args) => shares::usage(&client()?, args).await,
+        Command::Policy(command) => policy::run(&client()?, command).await,
+        Command::Reserve(command) => reserve::run(&client()?, command).await,
         Command::User(command) => users::run(&client()?, command).await,
         Command::Probe(args) => probe::show(args).await,
         Command::Dev(args) => dev::run(args).await,

@@ -9,7 +9,7 @@ use comfy_table::{Table, presets::NOTHING};
 use remuda_common::mistake::excerpt;
 use serde::Serialize;
 
-#[derive(clap::Args, Clone, Copy)]
+#[derive(Default, clap::Args, Clone, Copy)]
 pub struct Format {
     /// Print JSON
     #[arg(long)]

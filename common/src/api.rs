@@ -1,58 +1,19 @@
 //! What REST takes and gives, which is also what `--json` prints.
 
-use std::{collections::BTreeMap, fmt, path::PathBuf, str::FromStr};
+use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
     ending::{Ending, Owner},
-    ids::{ClusterId, GpuUuid, JobId, NodeName, RoleName, UserName},
-    mistake::{Mistake, quoted},
+    ids::{ClassName, ClusterId, GpuUuid, JobId, NodeName, PoolName, RoleName, UserName},
     refusal::Wait,
+    shares::Share,
     spec::{Identity, JobSpec},
     time::Timestamp,
     units::{Bytes, Cpus, Gpus, Span},
 };
-
-/// The class of every job.
-pub const DEFAULT_CLASS: &str = "default";
-
-/// An enum that is one lower-case word in JSON and on screen.
-macro_rules! words {
-    ($name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal,)+ }) => {
-        #[derive(
-            Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
-        )]
-        #[serde(rename_all = "snake_case")]
-        pub enum $name {
-            $($(#[$doc])* $variant,)+
-        }
-
-        impl $name {
-            pub const ALL: &[Self] = &[$(Self::$variant,)+];
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(match self { $(Self::$variant => $word,)+ })
-            }
-        }
-
-        impl FromStr for $name {
-            type Err = Mistake;
-
-            fn from_str(text: &str) -> Result<Self, Mistake> {
-                match text.to_lowercase().as_str() {
-                    $($word => Ok(Self::$variant),)+
-                    _ => Err(Mistake::new(format!(
-                        "{} is none of: {}", quoted(text), [$($word,)+].join(", ")
-                    ))),
-                }
-            }
-        }
-    };
-}
 
 words!(JobState {
     Pending = "pending",
@@ -97,6 +58,15 @@ words!(Locality {
     Any = "any",
 });
 
+words!(Signal {
+    Term = "TERM",
+    Int = "INT",
+    Hup = "HUP",
+    Quit = "QUIT",
+    Usr1 = "USR1",
+    Usr2 = "USR2",
+});
+
 words!(LogFormat {
     /// Frames, which keep stdout and stderr apart.
     Frames = "frames",
@@ -138,7 +108,6 @@ pub struct Plan {
     #[serde(flatten)]
     pub job: JobSpec,
     pub user: UserName,
-    pub class: String,
     /// The node whose size gave the default CPUs and memory. Another node may give others.
     pub sized_for: Option<NodeName>,
     /// Names only.
@@ -151,7 +120,7 @@ pub struct JobSummary {
     pub id: JobId,
     pub name: String,
     pub user: UserName,
-    pub class: String,
+    pub class: ClassName,
     pub state: JobState,
     /// Why it waits, what it is doing, or why it ended.
     pub reason: Option<String>,
@@ -159,8 +128,11 @@ pub struct JobSummary {
     pub waiting: Option<Wait>,
     pub ending: Option<Ending>,
     pub ending_owner: Option<Owner>,
-    /// Asked for, by all tasks together.
-    pub gpu_count: Gpus,
+    /// Held by all its tasks together, or else asked for. Null for a part of a GPU that is not chosen yet.
+    pub gpu_count: Option<Gpus>,
+    /// How often it, or one of its tasks, has been preempted.
+    pub preemptions: u32,
+    pub array: Option<ArrayCounts>,
     pub priority: i32,
     pub deadline: Option<Timestamp>,
     pub nodes: Vec<NodeName>,
@@ -169,10 +141,21 @@ pub struct JobSummary {
     pub finished_at: Option<Timestamp>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct ArrayCounts {
+    pub tasks: u32,
+    /// Those that have ever been placed. They are the first so many.
+    pub begun: u32,
+    pub running: u32,
+    pub succeeded: u32,
+    pub failed: u32,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct JobView {
     #[serde(flatten)]
     pub summary: JobSummary,
+    /// Of an array, a page of up to 1,024.
     pub tasks: Vec<TaskView>,
     /// Only for the job's user and for admins.
     pub spec: Option<JobSpec>,
@@ -180,6 +163,8 @@ pub struct JobView {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct TaskView {
+    /// Among all the tasks that the job may have. In an array, the same as `index`.
+    pub id: u32,
     pub role: RoleName,
     pub index: u32,
     pub state: JobState,
@@ -211,13 +196,24 @@ pub struct JobFilter {
 }
 
 pub const JOBS_PER_PAGE: usize = 1000;
+pub const TASKS_PER_PAGE: usize = 1024;
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields, default)]
+#[into_params(parameter_in = Query)]
+pub struct TaskPage {
+    /// In an array, the index at which `tasks` begins.
+    pub from: u32,
+}
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields, default)]
 #[into_params(parameter_in = Query)]
 pub struct LogQuery {
-    /// The task's position in the job's `tasks`.
-    pub task: u32,
+    /// The task's `id`. By default, the job's first.
+    pub task: Option<u32>,
+    /// Counts from 1. By default, the latest.
+    pub attempt: Option<u32>,
     /// Bytes of output to skip.
     pub offset: u64,
     /// Keep sending until the job ends.
@@ -235,6 +231,7 @@ pub struct NodeView {
     pub reason: Option<String>,
     /// From 0 to 100. Load from outside remuda and failed starts lower it.
     pub score: u32,
+    pub pool: PoolName,
     pub gpus_total: u32,
     pub gpus_free: u32,
     pub cpus_total: Cpus,
@@ -271,6 +268,7 @@ pub struct Totals {
     pub jobs: BTreeMap<JobState, u64>,
     pub nodes: BTreeMap<NodeState, u64>,
     pub gpus: BTreeMap<GpuState, u64>,
+    pub classes: BTreeMap<ClassName, Share>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -307,7 +305,7 @@ pub struct PastJob {
     /// With no variables or mounts, and a range fixed at the size that it ran with.
     pub spec: JobSpec,
     pub submitted_at: Timestamp,
-    /// Null if it never ran.
+    /// Null if it never ran. For an array, the mean of its tasks.
     pub run_ms: Option<u64>,
 }
 

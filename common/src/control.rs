@@ -5,6 +5,7 @@ use std::{fmt, path::PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    api::Signal,
     ending::Exit,
     environment::Environment,
     folders::AllowList,
@@ -41,8 +42,26 @@ pub struct Assignment {
     pub gpu_share: Gpus,
     /// The journal knows that it began, so it must never begin again.
     pub started: bool,
-    pub stop: bool,
+    pub stop: Option<Halt>,
     pub grace: Span,
+}
+
+/// How an attempt is asked to stop.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Halt {
+    pub signal: Signal,
+    pub cause: HaltCause,
+}
+
+words!(HaltCause {
+    Preempted = "preempted",
+    TimeLimit = "time-limit",
+    /// By a person, or because the rest of its gang has gone.
+    Stopped = "stopped",
+});
+
+impl Halt {
+    pub const PLAIN: Self = Self { signal: Signal::Term, cause: HaltCause::Stopped };
 }
 
 /// Everything that is on a node.
@@ -116,7 +135,9 @@ pub struct Launch {
     pub inherited_env: Environment,
     pub cpus: Cpus,
     pub memory: Bytes,
+    pub enforce_memory: bool,
     pub grace: Span,
+    pub signal: Signal,
     pub output: Option<PathBuf>,
     pub allowed: AllowList,
 }

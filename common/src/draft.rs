@@ -5,11 +5,12 @@ use std::path::{Component, Path, PathBuf};
 use crate::{
     environment, folders, hostlist,
     inventory::check_labels,
+    job_file::{JOB_KEYS, Key},
     limits,
     mistake::{Mistake, quoted},
     spec::{self, JobSpec, Mount, RoleSpec},
     time::{TimeZone, Timestamp},
-    units::{Gpus, plain_number},
+    units::{Gpus, plain_number, yes_or_no},
 };
 
 /// Where and when the person is, which gives meaning to relative paths, `~` and deadlines.
@@ -43,6 +44,13 @@ impl Whereabouts {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Setting {
     Name,
+    Class,
+    Pool,
+    Booking,
+    Array,
+    Opportunistic,
+    NoPreempt,
+    Signal,
     Time,
     Grace,
     Output,
@@ -55,6 +63,7 @@ pub enum Setting {
     Cpus,
     Memory,
     Workdir,
+    /// `4`, or `2..16` for an elastic role.
     Replicas,
     /// Replicas with a node each: `4` or `2..8`.
     Nodes,
@@ -82,8 +91,7 @@ pub struct Draft {
 
 impl Setting {
     fn is_of_a_role(self) -> bool {
-        use Setting::{Deadline, Grace, Locality, Name, Output, Priority, Time};
-        !matches!(self, Name | Time | Grace | Output | Priority | Deadline | Locality)
+        !JOB_KEYS.iter().any(|(_, key)| *key == Key::Single(self))
     }
 }
 
@@ -128,6 +136,15 @@ impl Draft {
                 spec::check_name(trimmed)?;
                 self.job.name = trimmed.to_owned();
             }
+            Setting::Class => self.job.class = Some(trimmed.parse()?),
+            Setting::Pool => self.job.pool = Some(trimmed.parse()?),
+            Setting::Booking => self.job.booking = Some(trimmed.parse()?),
+            Setting::Array => self.job.array = Some(trimmed.parse()?),
+            Setting::Opportunistic => self.job.opportunistic = yes_or_no(trimmed)?,
+            Setting::NoPreempt => self.job.no_preempt = yes_or_no(trimmed)?,
+            Setting::Signal => {
+                self.job.signal = trimmed.to_uppercase().trim_start_matches("SIG").parse()?
+            }
             Setting::Time => self.job.time_limit = Some(spec::check_time(text.parse()?)?),
             Setting::Grace => self.job.grace = spec::check_grace(text.parse()?)?,
             Setting::Output => self.job.output = Some(path()?),
@@ -143,10 +160,11 @@ impl Draft {
             Setting::GpuMemory => {
                 self.role.gpu_memory = Some(spec::check_gpu_memory(text.parse()?)?)
             }
-            Setting::Nodes => {
+            Setting::Nodes | Setting::Replicas => {
                 let (least, most) = range(trimmed)?;
+                (self.role.replicas, self.role.one_per_node) = (least, setting == Setting::Nodes);
                 self.role.max_replicas = Some(most).filter(|most| *most != least);
-                (self.role.replicas, self.role.one_per_node) = (least, true);
+                self.role.elastic = setting == Setting::Replicas && most != least;
             }
             Setting::Label => {
                 let pairs = text.split(',').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
@@ -165,11 +183,6 @@ impl Draft {
             Setting::Cpus => self.role.cpus = Some(spec::check_cpus(text.parse()?)?),
             Setting::Memory => self.role.memory = Some(spec::check_memory(text.parse()?)?),
             Setting::Workdir => self.role.workdir = Some(path()?),
-            Setting::Replicas => {
-                self.role.replicas = task_count(text)
-                    .map_err(|m| m.hint("write a count; for a range, use `nodes: 2..8`"))?;
-                (self.role.max_replicas, self.role.one_per_node) = (None, false);
-            }
             Setting::Mount => self.add_mount(text.parse()?)?,
             Setting::Variable => {
                 let (name, value) = text.split_once('=').ok_or_else(|| {
@@ -223,7 +236,7 @@ impl Draft {
     }
 }
 
-fn whole_number(text: &str) -> Result<i64, Mistake> {
+pub(crate) fn whole_number(text: &str) -> Result<i64, Mistake> {
     match plain_number(text)? {
         number if number.fract() == 0.0 => Ok(number as i64),
         _ => Err(Mistake::new(format!("{} is not a whole number", quoted(text)))),
@@ -248,7 +261,7 @@ fn range(text: &str) -> Result<(u32, u32), Mistake> {
     read().map_err(|mistake| mistake.hint(format!("write `4` or `2..8`, up to {}", limits::TASKS)))
 }
 
-fn priority(text: &str) -> Result<i32, Mistake> {
+pub(crate) fn priority(text: &str) -> Result<i32, Mistake> {
     let number = match text.strip_prefix(['-', '−']) {
         Some(size) => whole_number(size).map(|size| -size),
         None => whole_number(text.trim_start_matches('+')),
@@ -259,7 +272,7 @@ fn priority(text: &str) -> Result<i32, Mistake> {
 }
 
 /// `2`, `0.25` or `h100:2`.
-fn gpus(text: &str) -> Result<(Option<String>, Gpus), Mistake> {
+pub fn gpus(text: &str) -> Result<(Option<String>, Gpus), Mistake> {
     const HINT: &str =
         "write a count such as `2`, a fraction such as `0.25`, or a model too: `h100:2`";
     let (model, count) = match text.rsplit_once(':') {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
-    ids::{NodeName, UserName},
+    ids::{BookingId, NodeName, UserName},
     units::{Bytes, Span},
 };
 
@@ -89,6 +89,18 @@ pub enum Ending {
     NodeLost {
         node: NodeName,
     },
+    /// Of an array. Tasks are `unstarted` where its first ones all failed at once.
+    TasksFailed {
+        failed: u32,
+        tasks: u32,
+        unstarted: u32,
+        first_task: u32,
+        #[schema(no_recursion)]
+        first: Box<Ending>,
+    },
+    BookingEnded {
+        booking: BookingId,
+    },
 }
 
 /// Whose doing an ending is.
@@ -107,7 +119,10 @@ impl Ending {
             Self::Exited { .. } | Self::ImageMissing { .. } | Self::CannotStart { .. } => {
                 Owner::Job
             }
-            Self::OutOfMemory { .. } | Self::TimeLimit { .. } => Owner::Limit,
+            Self::OutOfMemory { .. } | Self::TimeLimit { .. } | Self::BookingEnded { .. } => {
+                Owner::Limit
+            }
+            Self::TasksFailed { first, .. } => first.owner(),
             Self::Cancelled { .. } => Owner::Person,
             Self::NodeFault { .. } | Self::Interrupted { .. } | Self::NodeLost { .. } => {
                 Owner::Node
@@ -140,6 +155,17 @@ impl fmt::Display for Ending {
                 f,
                 "stopped on {node} from outside remuda, as by a reboot or a restart of Docker"
             ),
+            Self::TasksFailed { failed, tasks, unstarted, first_task, first } => {
+                match unstarted {
+                    0 => write!(f, "{failed} of its {tasks} tasks failed")?,
+                    _ => write!(
+                        f,
+                        "its first {failed} failed at once, so {unstarted} of its {tasks} tasks never ran"
+                    )?,
+                }
+                write!(f, "; task {first_task}: {first}")
+            }
+            Self::BookingEnded { booking } => write!(f, "booking {booking} ended"),
             Self::NodeLost { node } => write!(f, "node lost: {node} stopped answering"),
         }
     }

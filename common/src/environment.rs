@@ -19,7 +19,7 @@ pub const DEVICE_GRANTS: [&str; 4] = [
     "NVIDIA_IMEX_CHANNELS",
 ];
 
-const SET_FOR_EVERY_TASK: [&str; 8] = [
+const SET_FOR_EVERY_TASK: [&str; 10] = [
     "REMUDA_JOB_ID",
     "REMUDA_ROLE",
     "REMUDA_TASK_INDEX",
@@ -28,6 +28,8 @@ const SET_FOR_EVERY_TASK: [&str; 8] = [
     "REMUDA_GPUS",
     "REMUDA_GPU_SHARE",
     "REMUDA_REPLICAS",
+    "REMUDA_WARNING_FILE",
+    "REMUDA_REMAINING_FILE",
 ];
 
 /// These describe the submitter's devices, login session or shell, none of which a task has.

@@ -7,6 +7,11 @@ use crate::{
 };
 
 pub fn expand(text: &str) -> Result<Vec<NodeName>, Mistake> {
+    expand_ranges(text)?.into_iter().map(NodeName::try_from).collect()
+}
+
+/// Whatever else the words hold is left as it is.
+pub(crate) fn expand_ranges(text: &str) -> Result<Vec<String>, Mistake> {
     let malformed = || {
         Mistake::new(format!("{} is not a list of up to {} nodes", quoted(text), limits::HOSTS))
             .hint("write names with commas, or ranges such as `gpu[01-08,12]`")
@@ -20,7 +25,7 @@ pub fn expand(text: &str) -> Result<Vec<NodeName>, Mistake> {
     for pattern in patterns.filter(|pattern| !pattern.is_empty()) {
         names.extend(expand_one(pattern, limits::HOSTS - names.len()).ok_or_else(malformed)?);
     }
-    names.into_iter().map(NodeName::try_from).collect()
+    Ok(names)
 }
 
 fn expand_one(mut pattern: &str, most: usize) -> Option<Vec<String>> {

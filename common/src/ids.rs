@@ -59,6 +59,8 @@ fn check_name(text: &str, what: &str, longest: usize, punctuation: &str) -> Resu
 checked_name!(NodeName, "node name", 63, "-_");
 checked_name!(UserName, "user name", 64, "-_.@");
 checked_name!(RoleName, "role name", 32, "-_");
+checked_name!(ClassName, "class name", 64, "-_");
+checked_name!(PoolName, "pool name", 64, "-_");
 checked_name!(GpuUuid, "GPU UUID", 128, "-_");
 checked_name!(
     /// Made when a journal begins. It tells one cluster's containers from another's.
@@ -68,6 +70,22 @@ checked_name!(
     /// Chosen by a client, so that a submission that it repeats makes one job.
     IdempotencyKey, "idempotency key", 128, "-_.:"
 );
+
+const DEFAULT: &str = "default";
+
+/// The one class of a cluster with no policy.
+impl Default for ClassName {
+    fn default() -> Self {
+        Self(DEFAULT.to_owned())
+    }
+}
+
+/// The pool of the nodes that no other pool takes.
+impl Default for PoolName {
+    fn default() -> Self {
+        Self(DEFAULT.to_owned())
+    }
+}
 
 impl RoleName {
     /// The role of a job that names none.
@@ -101,12 +119,32 @@ impl FromStr for JobId {
     }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+pub struct BookingId(pub u64);
+
+impl fmt::Display for BookingId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl FromStr for BookingId {
+    type Err = Mistake;
+
+    fn from_str(text: &str) -> Result<Self, Mistake> {
+        text.parse().map(Self).map_err(|_| {
+            Mistake::new(format!("{} is not a booking's id", quoted(text)))
+                .hint("`remuda reserve list` has them")
+        })
+    }
+}
+
 /// One try at one task, and so one container. Written `JOB-TASK-NUMBER`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct AttemptId {
     pub job: JobId,
-    /// The task's position among all tasks of the job.
+    /// The task's position among all that the job may have, or its index in an array.
     pub task: u32,
     /// Counts from 1.
     pub number: u32,

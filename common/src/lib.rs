@@ -2,7 +2,12 @@
 //!
 //! Internal to remuda. Other programs rely on the CLI, REST and the NATS subjects instead.
 
+#[macro_use]
+mod words;
+
 pub mod api;
+pub mod array;
+pub mod booking;
 pub mod control;
 pub mod draft;
 pub mod ending;
@@ -14,7 +19,11 @@ pub mod inventory;
 pub mod job_file;
 pub mod limits;
 pub mod mistake;
+pub mod policy;
 pub mod refusal;
+pub mod resources;
+pub mod restraint;
+pub mod shares;
 pub mod spec;
 pub mod subjects;
 pub mod telemetry;

@@ -17,6 +17,13 @@ pub const MOUNTS: usize = 64;
 pub const GPUS: Gpus = Gpus::whole(1024);
 /// A gang is placed by one journal record.
 pub const TASKS: u64 = 1024;
+pub const ARRAY_TASKS: u32 = 10_000_000;
+pub const ARRAY_RANGES: usize = 1000;
+pub const BOOKINGS: usize = 1000;
+/// It must fit one journal record.
+pub const POLICY: Bytes = Bytes::kib(256);
+pub const CLASSES: usize = 256;
+pub const POOLS: usize = 256;
 pub const ROLES: usize = 32;
 pub const HOSTS: usize = 10_000;
 pub const LABELS: usize = 64;

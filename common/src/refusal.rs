@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
-    ids::{JobId, NodeName, RoleName},
+    ids::{BookingId, JobId, NodeName, PoolName, RoleName},
     mistake::counted,
+    restraint::Restraint,
     time::Timestamp,
     units::{Bytes, Cpus, Gpus},
 };
@@ -16,6 +17,12 @@ use crate::{
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Refusal {
     Excluded,
+    OutsidePool {
+        pool: PoolName,
+    },
+    OutsideBooking {
+        booking: BookingId,
+    },
     LacksLabel {
         key: String,
         value: String,
@@ -72,6 +79,16 @@ pub enum Refusal {
     TooManyTasks {
         most: usize,
     },
+    /// The job's class takes whole machines.
+    NotIdle {
+        tasks: u32,
+    },
+    /// The job might not have left by the start.
+    Booked {
+        booking: BookingId,
+        start: Timestamp,
+        end: Timestamp,
+    },
     /// What is free is reserved for a job that has waited, and this one might delay it.
     HeldFor {
         job: JobId,
@@ -88,9 +105,22 @@ pub enum Remedy {
 }
 
 impl Refusal {
+    /// The job was never meant for this node, whatever its size.
+    pub fn rules_it_out(&self) -> bool {
+        matches!(
+            self,
+            Self::Excluded
+                | Self::OutsidePool { .. }
+                | Self::OutsideBooking { .. }
+                | Self::LacksLabel { .. }
+        )
+    }
+
     pub fn remedy(&self) -> Remedy {
         match self {
             Self::Excluded
+            | Self::OutsidePool { .. }
+            | Self::OutsideBooking { .. }
             | Self::LacksLabel { .. }
             | Self::NoSuchModel { .. }
             | Self::GpuTooSmall { .. }
@@ -106,6 +136,8 @@ impl Refusal {
             | Self::MemoryBusy { .. }
             | Self::TooManyTasks { .. }
             | Self::ShareBusy { .. }
+            | Self::NotIdle { .. }
+            | Self::Booked { .. }
             | Self::HeldFor { .. } => Remedy::Waiting,
         }
     }
@@ -115,7 +147,18 @@ impl Refusal {
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Excluded => f.write_str("is not among the job's hosts"),
+            Self::Excluded => f.write_str("is ruled out by the job's --hosts or --exclude"),
+            Self::OutsidePool { pool } => write!(f, "is not in pool {pool}"),
+            Self::OutsideBooking { booking } => write!(f, "is not in booking {booking}"),
+            Self::NotIdle { tasks } => {
+                write!(f, "runs {}, and the job takes whole machines", counted(tasks, "task"))
+            }
+            Self::Booked { booking, start, end } => {
+                write!(f, "is in booking {booking} from {start:#} to {end:#}")
+            }
+            Self::ShareBusy { wanted, most_free: Gpus(0) } => {
+                write!(f, "has no part of a GPU free, of {wanted} wanted")
+            }
             Self::LacksLabel { key, value } => write!(f, "lacks the label {key}={value}"),
             Self::GpuTooSmall { wanted_bytes, largest_bytes } => {
                 write!(f, "has GPUs of at most {largest_bytes}, of {wanted_bytes} wanted")
@@ -167,11 +210,16 @@ pub struct Wait {
     /// The most promising node that takes none of its tasks, and what that node says.
     pub node: Option<NodeName>,
     pub refusal: Option<Refusal>,
+    /// What keeps it waiting whatever the nodes say.
+    pub restraint: Option<Restraint>,
 }
 
 impl fmt::Display for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { role, tasks, room_for, node, refusal } = self;
+        let Self { role, tasks, room_for, node, refusal, restraint } = self;
+        if let Some(restraint) = restraint {
+            return restraint.fmt(f);
+        }
         f.write_str(match refusal.as_ref().map(Refusal::remedy) {
             _ if room_for >= tasks => {
                 return f.write_str("waiting for room for all its tasks at once");

@@ -11,10 +11,11 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
-    api::Locality,
+    api::{Locality, Signal},
+    array::Array,
     environment::{self, Environment},
     folders,
-    ids::{JobId, NodeName, RoleName, UserName},
+    ids::{BookingId, ClassName, JobId, NodeName, PoolName, RoleName, UserName},
     inventory::{Labels, check_labels},
     limits,
     mistake::{Mistake, excerpt, quoted},
@@ -28,16 +29,33 @@ pub const DEFAULT_GRACE: Span = Span(30);
 #[serde(deny_unknown_fields)]
 pub struct JobSpec {
     pub name: String,
+    /// Without it, the user's usual class. A job that has been accepted always has one.
+    pub class: Option<ClassName>,
+    /// Without it, the class's own.
+    pub pool: Option<PoolName>,
+    pub booking: Option<BookingId>,
+    /// One task for each index, such as `0-999%8`. They start, end and are preempted one by one.
+    #[schema(value_type = Option<String>)]
+    pub array: Option<Array>,
+    /// It uses only idle capacity, counts against no share or quota, and is preempted first.
+    #[serde(default)]
+    pub opportunistic: bool,
+    /// Opts out of preemption, and so counts against its user's allotment.
+    #[serde(default)]
+    pub no_preempt: bool,
+    /// What its tasks get at a preemption or a time limit.
+    #[serde(default = "default_signal")]
+    pub signal: Signal,
     /// How long the job may run. Without it, for ever.
     #[serde(rename = "time_limit_s")]
     pub time_limit: Option<Span>,
-    /// How long a task has between SIGTERM and SIGKILL.
+    /// How long a task has between being asked to stop and SIGKILL.
     #[serde(rename = "grace_s", default = "default_grace")]
     pub grace: Span,
     /// A file on the node that gets the log too. `%j` is the job's id, `%x` its name and `%t` the task.
     #[schema(value_type = Option<String>)]
     pub output: Option<PathBuf>,
-    /// Higher goes first. One point is worth a day of waiting.
+    /// Higher goes first, among its user's jobs. One point is worth a day of waiting.
     #[serde(default)]
     pub priority: i32,
     /// When it should have finished. It is never stopped for missing this.
@@ -51,6 +69,10 @@ fn default_locality() -> Locality {
     Locality::Pack
 }
 
+fn default_signal() -> Signal {
+    Signal::Term
+}
+
 fn default_grace() -> Span {
     DEFAULT_GRACE
 }
@@ -62,6 +84,8 @@ pub struct RoleSpec {
     pub replicas: u32,
     /// With this, the role takes as many up to it as are free at the start.
     pub max_replicas: Option<u32>,
+    /// In place of that, it starts with `replicas`, and then grows and shrinks with its share.
+    pub elastic: bool,
     pub one_per_node: bool,
     /// Without it, the task runs the node's own software.
     pub image: Option<String>,
@@ -99,6 +123,7 @@ impl Default for RoleSpec {
             command: Vec::new(),
             env: BTreeMap::new(),
             max_replicas: None,
+            elastic: false,
             one_per_node: false,
             gpus: Gpus(0),
             gpu_model: None,
@@ -295,6 +320,7 @@ impl RoleSpec {
         self.max_replicas.unwrap_or(self.replicas)
     }
 
+    /// To start with.
     pub fn demand(&self) -> Demand {
         Demand {
             gpus: self.gpus,
@@ -303,7 +329,7 @@ impl RoleSpec {
             cpus: self.cpus,
             memory: self.memory,
             replicas: self.replicas,
-            max_replicas: self.most_replicas(),
+            max_replicas: if self.elastic { self.replicas } else { self.most_replicas() },
             one_per_node: self.one_per_node,
             labels: self.labels.clone(),
             hosts: self.hosts.clone(),
@@ -330,6 +356,11 @@ impl RoleSpec {
             return Err(Mistake::new("the range of replicas runs backwards")
                 .hint("put the smaller number first"));
         }
+        if self.elastic && (self.one_per_node || self.most_replicas() == self.replicas) {
+            return Err(Mistake::new(
+                "an elastic role has a range of replicas, which may share nodes",
+            ));
+        }
         check_labels(&self.labels)?;
         within(self.hosts.len().max(self.exclude.len()), 0, limits::HOSTS, "the number of hosts")?;
         self.cpus.map(check_cpus).transpose()?;
@@ -352,6 +383,13 @@ impl Default for JobSpec {
     fn default() -> Self {
         Self {
             name: String::new(),
+            class: None,
+            pool: None,
+            booking: None,
+            array: None,
+            opportunistic: false,
+            no_preempt: false,
+            signal: default_signal(),
             time_limit: None,
             grace: DEFAULT_GRACE,
             output: None,
@@ -378,6 +416,7 @@ impl JobSpec {
             }
         }
         check_task_count(self.most_tasks())?;
+        self.check_kind()?;
         check_priority(self.priority.into())?;
         check_name(&self.name)?;
         self.time_limit.map(check_time).transpose()?;
@@ -386,8 +425,54 @@ impl JobSpec {
         Ok(())
     }
 
+    fn check_kind(&self) -> Result<(), Mistake> {
+        let fault = match () {
+            () if self.array.is_some() && self.most_tasks() > 1 => {
+                "each index of an array is one task, with no replicas, nodes or other roles"
+            }
+            () if self.roles.iter().filter(|role| role.elastic).count() > 1 => {
+                "only one role of a job may be elastic"
+            }
+            () if self.opportunistic && self.no_preempt => {
+                "an opportunistic job cannot opt out of preemption"
+            }
+            () if self.booking.is_some() && (self.opportunistic || self.pool.is_some()) => {
+                "a job in a booking has no pool, and is not opportunistic"
+            }
+            () => return Ok(()),
+        };
+        Err(Mistake::new(fault))
+    }
+
+    /// Of an array, those of one index.
     pub fn most_tasks(&self) -> u64 {
         self.roles.iter().map(|role| u64::from(role.most_replicas())).sum()
+    }
+
+    /// A role's tasks have the ids from this one on.
+    pub fn first_task_of(&self, role: usize) -> u32 {
+        self.roles.iter().take(role).map(RoleSpec::most_replicas).sum()
+    }
+
+    /// Every task that it may have, in order: its id, its role and its index there.
+    pub fn tasks(&self) -> Box<dyn Iterator<Item = (u32, &RoleSpec, u32)> + '_> {
+        if let Some((array, role)) = self.array.as_ref().zip(self.roles.first()) {
+            return Box::new(array.indexes_from(0).map(move |index| (index, role, index)));
+        }
+        let tasks = self
+            .roles
+            .iter()
+            .flat_map(|role| (0..role.most_replicas()).map(move |index| (role, index)));
+        Box::new(tasks.zip(0..).map(|((role, index), id)| (id, role, index)))
+    }
+
+    pub fn has_task(&self, id: u32) -> bool {
+        self.array.as_ref().map_or(u64::from(id) < self.most_tasks(), |array| array.contains(id))
+    }
+
+    /// The role whose tasks are placed one by one, with its position: an array's, or an elastic one.
+    pub fn growing_role(&self) -> Option<(usize, &RoleSpec)> {
+        self.roles.iter().enumerate().find(|(_, role)| role.elastic || self.array.is_some())
     }
 
     /// One task's output file. Several tasks never share one: without `%t`, it is added.
@@ -395,7 +480,7 @@ impl JobSpec {
         // A name must not lead to another folder.
         let name = self.name.replace('/', "_").replace("..", "__");
         let mut pattern = self.output.as_ref()?.to_string_lossy().into_owned();
-        if self.most_tasks() > 1 && !pattern.contains("%t") {
+        if (self.most_tasks() > 1 || self.array.is_some()) && !pattern.contains("%t") {
             pattern += ".%t";
         }
         let path =

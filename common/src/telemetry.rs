@@ -96,6 +96,8 @@ pub struct AttemptUsage {
     pub gpus: Vec<GpuUuid>,
     /// CPUs kept busy since the previous sample.
     pub cpus_used: Option<Cpus>,
+    /// The items of work that its job has left, as the task last wrote to `REMUDA_REMAINING_FILE`.
+    pub remaining_work: Option<f64>,
     pub memory_used_bytes: Option<Bytes>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    ops::Add,
+    ops::{Add, Sub},
     str::FromStr,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
@@ -34,14 +34,34 @@ impl Timestamp {
 
     /// A duration from `now`, or a date and time, which is local unless it has an offset.
     pub fn typed(text: &str, now: Self, zone: &TimeZone) -> Result<Self, Mistake> {
+        Self::typed_with(text, zone, "from now", |span| now + span)
+    }
+
+    /// As [`Self::typed`], but a duration counts back.
+    pub fn typed_past(text: &str, now: Self, zone: &TimeZone) -> Result<Self, Mistake> {
+        Self::typed_with(text, zone, "ago", |span| now - span)
+    }
+
+    fn typed_with(
+        text: &str,
+        zone: &TimeZone,
+        whence: &str,
+        from_now: impl Fn(Span) -> Self,
+    ) -> Result<Self, Mistake> {
         let text = text.trim();
         let local = || zone.to_timestamp(text.replace('/', "-").parse::<DateTime>()?);
         if let Ok(moment) = text.parse().or_else(|_| local().map(|at| Self(at.as_millisecond()))) {
             return Ok(moment);
         }
-        text.trim_start_matches('+').parse::<Span>().map(|span| now + span).map_err(|_| {
-            Mistake::new(format!("{} is neither a time nor a duration", quoted(text)))
-                .hint("write `36h` for so long from now, or the year first: `2031-05-17 09:00`")
+        let span = if text.eq_ignore_ascii_case("now") {
+            Ok(Span(0))
+        } else {
+            text.trim_start_matches('+').parse()
+        };
+        span.map(from_now).map_err(|_| {
+            Mistake::new(format!("{} is neither a time nor a duration", quoted(text))).hint(
+                format!("write `36h` for so long {whence}, or the year first: `2031-05-17 09:00`"),
+            )
         })
     }
 
@@ -64,6 +84,15 @@ impl Add<Span> for Timestamp {
 
     fn add(self, span: Span) -> Self {
         self + span.duration()
+    }
+}
+
+/// Stops at the start of 1970.
+impl Sub<Span> for Timestamp {
+    type Output = Self;
+
+    fn sub(self, span: Span) -> Self {
+        Self(self.0.saturating_sub_unsigned(span.0.saturating_mul(1000)).max(0))
     }
 }
 

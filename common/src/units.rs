@@ -152,6 +152,14 @@ pub fn plain_number(text: &str) -> Result<f64, Mistake> {
     }
 }
 
+pub fn yes_or_no(text: &str) -> Result<bool, Mistake> {
+    match text.trim().to_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err(Mistake::new(format!("{} is neither true nor false", quoted(text)))),
+    }
+}
+
 fn or_hint(mistake: Mistake, hint: &str) -> Mistake {
     if mistake.hint.is_some() { mistake } else { mistake.hint(hint) }
 }
@@ -177,6 +185,12 @@ impl Bytes {
 
     pub fn length(self) -> usize {
         self.0.try_into().unwrap_or(usize::MAX)
+    }
+
+    /// In the largest unit that loses nothing.
+    pub fn exactly(self) -> String {
+        let power = (self.0.trailing_zeros() as usize / 10).min(SIZE_UNITS.len() - 1);
+        format!("{}{}", self.0 >> (10 * power), SIZE_UNITS[power])
     }
 }
 

@@ -7,6 +7,8 @@ use crate::{
     api::JobState,
     ids::{JobId, NodeName, RoleName, UserName},
     refusal::Refusal,
+    restraint::Restraint,
+    shares::Share,
     time::Timestamp,
     units::{Bytes, Cpus, Gpus, Span},
 };
@@ -17,8 +19,11 @@ pub struct Why {
     pub state: JobState,
     /// The most telling first.
     pub reasons: Vec<Reason>,
-    /// Waiting jobs that are tried before it.
+    /// Waiting jobs that are tried before it: its user's own, and one for each user who goes first.
     pub jobs_ahead: usize,
+    /// Of its class, and of its user in that class, while it has a task in the queue.
+    pub class_share: Option<Share>,
+    pub user_share: Option<Share>,
     /// Running jobs on the nodes that could hold it: the first to end, and the number of them all.
     pub holders: Vec<Holder>,
     pub holder_count: usize,
@@ -43,11 +48,18 @@ pub struct Reason {
     pub nodes: usize,
     /// That of the node which is nearest to taking a task.
     pub refusal: Option<Refusal>,
+    pub restraint: Option<Restraint>,
 }
 
 impl Reason {
     pub fn plain(message: String) -> Self {
-        Self { message, role: None, nodes: 0, refusal: None }
+        Self { message, role: None, nodes: 0, refusal: None, restraint: None }
+    }
+}
+
+impl From<Restraint> for Reason {
+    fn from(restraint: Restraint) -> Self {
+        Self { restraint: Some(restraint.clone()), ..Self::plain(restraint.to_string()) }
     }
 }
 

@@ -1,19 +1,15 @@
 //! Tells monitoring tools what has changed, and how the cluster stands.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use remuda_common::{
     api::JobState,
     ending::Exit,
-    ids::AttemptId,
     subjects,
     telemetry::{ClusterUsage, JobEvent, NodeEvent, SCHEMA},
     time::Timestamp,
 };
-use remuda_scheduler::{Event, Job, Scheduler, Sequel};
+use remuda_scheduler::{Decision, Event, Scheduler, Sequel, Stop};
 
 use crate::{
     bus::Bus,
@@ -23,57 +19,61 @@ use crate::{
 
 const TOTALS_EVERY: Duration = Duration::from_secs(15);
 
-/// Taken from the event and not from the job, which may have moved on within the same round.
-fn change_of_state(
-    event: &Event,
-    job: &Job,
-    last_to_start: Option<&AttemptId>,
-) -> Option<(JobState, String)> {
-    Some(match event {
-        Event::JobSubmitted { .. } => (JobState::Pending, "submitted".to_owned()),
-        Event::JobPlaced { grants, .. } => {
-            let nodes =
-                Vec::from_iter(BTreeSet::from_iter(grants.iter().map(|grant| grant.node.as_str())));
-            (JobState::Starting, format!("placed on {}", nodes.join(", ")))
-        }
-        Event::AttemptStarted { attempt, .. }
-            if last_to_start == Some(attempt)
-                && job.attempts.iter().all(|a| a.started_at.is_some()) =>
-        {
-            (JobState::Running, "started".to_owned())
-        }
+/// Taken from the decision and not from the job, which may have moved on within the same round.
+pub(crate) fn of_job(
+    scheduler: &Scheduler,
+    time: Timestamp,
+    decision: &Decision,
+) -> Option<JobEvent> {
+    let (state, job) = (decision.became?, scheduler.state().job(decision.event.job()?)?);
+    let reason = match &decision.event {
+        Event::JobSubmitted { .. } => "submitted".to_owned(),
+        Event::JobPlaced { .. } => format!(
+            "placed on {}",
+            Vec::from_iter(decision.nodes.iter().map(|node| node.as_str())).join(", ")
+        ),
         Event::AttemptEnded { then: Sequel::Finish(ending), .. }
-        | Event::JobWithdrawn { ending, .. } => (job.state(), ending.to_string()),
-        Event::AttemptEnded { then: Sequel::Requeue, exit, .. } => match exit {
-            Exit::NodeFault { detail } => (JobState::Pending, format!("requeued: {detail}")),
-            _ => {
-                (JobState::Pending, "requeued: a node could not start one of its tasks".to_owned())
-            }
-        },
+        | Event::JobEnded { ending, .. } => ending.to_string(),
+        Event::AttemptEnded { then: Sequel::OfTask(Stop::End(_)), .. } if job.finish.is_some() => {
+            return None;
+        }
+        Event::AttemptEnded { then: Sequel::OfTask(Stop::End(_)), .. } => {
+            "its next tasks wait".to_owned()
+        }
+        Event::AttemptEnded { exit: Exit::NodeFault { detail }, .. } => {
+            format!("requeued: {detail}")
+        }
+        Event::AttemptEnded { then: Sequel::Requeue(stop) | Sequel::OfTask(stop), .. } => {
+            format!("requeued: {stop}")
+        }
+        _ if state == JobState::Running => "started".to_owned(),
         _ => return None,
+    };
+    Some(JobEvent {
+        schema: SCHEMA,
+        time,
+        job: job.id,
+        user: job.accepted.user.name.clone(),
+        state,
+        reason,
     })
 }
 
-pub(crate) async fn publish(bus: &Bus, scheduler: &Scheduler, time: Timestamp, changes: &[Change]) {
-    let starts = changes.iter().filter_map(|change| match change {
-        Change::Decided { event: Event::AttemptStarted { attempt, .. }, .. } => {
-            Some((attempt.job, *attempt))
-        }
+pub(crate) async fn publish(
+    bus: &Bus,
+    scheduler: &Scheduler,
+    time: Timestamp,
+    changes: &[Change],
+    of_jobs: Vec<JobEvent>,
+) {
+    for message in of_jobs {
+        bus.publish(subjects::job_events(message.job), &message).await;
+    }
+    let nodes = changes.iter().filter_map(|change| match change {
+        Change::Decided { event, .. } => event.node(),
         _ => None,
     });
-    let (last_to_start, mut nodes) = (BTreeMap::from_iter(starts), BTreeSet::new());
-    for change in changes {
-        let Change::Decided { event, .. } = change else { continue };
-        nodes.extend(event.node());
-        if let Some(job) = event.job().and_then(|id| scheduler.state().job(id))
-            && let Some((state, reason)) = change_of_state(event, job, last_to_start.get(&job.id))
-        {
-            let user = job.accepted.user.name.clone();
-            let message = JobEvent { schema: SCHEMA, time, job: job.id, user, state, reason };
-            bus.publish(subjects::job_events(job.id), &message).await;
-        }
-    }
-    for view in nodes.into_iter().filter_map(|name| scheduler.node(name)) {
+    for view in BTreeSet::from_iter(nodes).into_iter().filter_map(|name| scheduler.node(name)) {
         let subject = subjects::NODE_EVENTS.of(&view.name);
         let (node, state, reason) = (view.name, view.state, view.reason);
         bus.publish(subject, &NodeEvent { schema: SCHEMA, time, node, state, reason }).await;

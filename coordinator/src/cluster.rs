@@ -1,9 +1,6 @@
 //! All that the leader knows, and the changes that people ask of it. No I/O.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
     api::User,
@@ -11,7 +8,7 @@ use remuda_common::{
     ids::{IdempotencyKey, JobId, NodeName},
     mistake::Mistake,
     spec::Accepted,
-    telemetry::Heartbeat,
+    telemetry::{Heartbeat, JobEvent},
     time::Timestamp,
     units::Bytes,
 };
@@ -21,6 +18,7 @@ use tokio::sync::watch;
 use crate::{
     accounts::TokenHash,
     agents::Agents,
+    announcements,
     fold::{Change, Receipt, Registry},
 };
 
@@ -37,6 +35,8 @@ pub(crate) struct Cluster {
     pub agents: Agents,
     /// Applied here, and not yet in the journal.
     unwritten: Vec<Change>,
+    /// For monitors, once those are.
+    unannounced: Vec<JobEvent>,
     /// Dropping a sender wakes those who watch its job.
     watchers: BTreeMap<JobId, watch::Sender<()>>,
     /// Jobs whose watchers are to be woken once this round is written.
@@ -46,7 +46,7 @@ pub(crate) struct Cluster {
 
 /// A submission that has passed the checks that need no state.
 pub(crate) struct Ticket {
-    pub accepted: Arc<Accepted>,
+    pub accepted: Accepted,
     pub wait_for_nodes: bool,
     /// With the checksum of the request.
     pub key: Option<(IdempotencyKey, u32)>,
@@ -68,11 +68,16 @@ impl Cluster {
     pub fn new(scheduler: Scheduler, registry: Registry, agents: Agents) -> Self {
         let jobs = scheduler.state().jobs_after(JobId(0));
         let queue_size = Bytes(jobs.map(|job| stored_size(&job.accepted).0).sum());
-        let (unwritten, watchers, stirred) = Default::default();
-        Self { scheduler, registry, agents, unwritten, watchers, stirred, queue_size }
+        let (unwritten, unannounced, watchers, stirred) = Default::default();
+        Self { scheduler, registry, agents, unwritten, unannounced, watchers, stirred, queue_size }
     }
 
-    pub fn submit(&mut self, now: Timestamp, ticket: Ticket) -> Result<JobId, Mistake> {
+    /// With notes for its submitter.
+    pub fn submit(
+        &mut self,
+        now: Timestamp,
+        mut ticket: Ticket,
+    ) -> Result<(JobId, Vec<String>), Mistake> {
         let user = ticket.accepted.user.name.clone();
         if let Some((key, checksum)) = &ticket.key
             && let Some(receipt) = self.registry.receipts.find(&user, key)
@@ -82,27 +87,33 @@ impl Cluster {
                     format!("the key {key} was used for job {}, which differs", receipt.job);
                 return Err(Mistake::new(fault).hint("give each job a key of its own"));
             }
-            return Ok(receipt.job);
+            return Ok((receipt.job, Vec::new()));
         }
         if self.queue_size >= QUEUE_LIMIT {
             return Err(Mistake::new(format!("the queue is full: its jobs take {QUEUE_LIMIT}"))
                 .hint("wait for some to end, or cancel some"));
         }
-        let size = stored_size(&ticket.accepted);
+        self.scheduler.apply_terms(&mut ticket.accepted)?;
+        let (size, notes) =
+            (stored_size(&ticket.accepted), self.scheduler.notes(now, &ticket.accepted));
         let job = self.scheduler.submit(now, ticket.accepted, ticket.wait_for_nodes)?;
         self.queue_size += size;
-        self.collect(ticket.key.map(|(key, checksum)| Receipt { user, key, checksum, job }));
-        Ok(job)
+        self.collect(now, ticket.key.map(|(key, checksum)| Receipt { user, key, checksum, job }));
+        Ok((job, notes))
+    }
+
+    pub fn decide<T>(&mut self, now: Timestamp, step: impl FnOnce(&mut Scheduler) -> T) -> T {
+        let outcome = step(&mut self.scheduler);
+        self.collect(now, None);
+        outcome
     }
 
     pub fn handle(&mut self, now: Timestamp, input: Input) {
-        self.scheduler.handle(now, input);
-        self.collect(None);
+        self.decide(now, |scheduler| scheduler.handle(now, input));
     }
 
     pub fn advance(&mut self, now: Timestamp) {
-        self.scheduler.advance(now);
-        self.collect(None);
+        self.decide(now, |scheduler| scheduler.advance(now));
     }
 
     pub fn heartbeat(&mut self, now: Timestamp, node: NodeName, heartbeat: Heartbeat) {
@@ -125,7 +136,7 @@ impl Cluster {
         self.record(Change::UserSet { user, token });
     }
 
-    /// Drops the first `count` jobs ever to finish, which history now holds.
+    /// Drops all up to this ordinal, which history now holds.
     pub fn forget_finished(&mut self, count: u64) {
         let is_copied = |job: &&Job| job.finish.as_ref().is_some_and(|end| end.ordinal <= count);
         for job in self.scheduler.state().finished_jobs().take_while(is_copied) {
@@ -140,8 +151,8 @@ impl Cluster {
         Some(self.watchers.entry(id).or_default().subscribe())
     }
 
-    pub fn take_unwritten(&mut self) -> Vec<Change> {
-        std::mem::take(&mut self.unwritten)
+    pub fn take_unwritten(&mut self) -> (Vec<Change>, Vec<JobEvent>) {
+        (std::mem::take(&mut self.unwritten), std::mem::take(&mut self.unannounced))
     }
 
     pub fn wake_watchers(&mut self) {
@@ -150,12 +161,14 @@ impl Cluster {
         }
     }
 
-    /// Called after each step, while a job that has been requeued still names the node it left.
-    fn collect(&mut self, mut receipt: Option<Receipt>) {
-        for event in self.scheduler.take_events() {
-            self.stirred.extend(event.job());
-            event.agents(self.scheduler.state()).for_each(|node| self.agents.changed(node));
-            self.record(Change::Decided { event, receipt: receipt.take() });
+    fn collect(&mut self, now: Timestamp, mut receipt: Option<Receipt>) {
+        for decision in self.scheduler.take_decisions() {
+            self.unannounced.extend(announcements::of_job(&self.scheduler, now, &decision));
+            if let Some(job) = decision.event.job() {
+                self.stirred.insert(job);
+                decision.nodes.iter().for_each(|node| self.agents.changed(node));
+            }
+            self.record(Change::Decided { event: decision.event, receipt: receipt.take() });
         }
     }
 

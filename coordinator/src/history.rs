@@ -1,4 +1,4 @@
-//! Finished jobs. They are copied, in the order that they finished, to a stream, and SQLite
+//! Finished jobs, attempts and bookings. They are copied, in order, to a stream, and SQLite
 //! indexes that stream. The index holds nothing of its own, so it can always be deleted.
 
 use std::{
@@ -13,17 +13,19 @@ use remuda_common::{
     ids::{JobId, UserName},
     units::Bytes,
 };
-use remuda_scheduler::Job;
+use remuda_scheduler::{Job, Spent, State};
 use rusqlite::{Connection, params};
+use serde::{Deserialize, Serialize};
 
 use crate::{
     bus::Bus,
     leader::Handle,
+    spending,
     stream::{Stream, Superseded, WhenFull, pack, seal, unseal},
 };
 
 const LIMIT: Bytes = Bytes::gib(2);
-const JOBS_PER_COPY: usize = 1024;
+const ENTRIES_PER_COPY: usize = 1024;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 const SCHEMA: &str = "
@@ -36,7 +38,7 @@ const SCHEMA: &str = "
     INSERT INTO progress SELECT 0, 0 WHERE NOT EXISTS (SELECT * FROM progress);
 ";
 
-/// How far the index has read the stream, and the ordinal of the last job there.
+/// How far the index has read the stream, and the ordinal of the last entry there.
 #[derive(Clone, Copy)]
 struct Progress {
     sequence: u64,
@@ -48,11 +50,34 @@ pub(crate) struct History {
     index: Arc<Mutex<Connection>>,
 }
 
-fn ordinal(job: &Job) -> u64 {
-    job.finish.as_ref().map_or(0, |finish| finish.ordinal)
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Entry {
+    Job(Box<Job>),
+    Spent(Box<Spent>),
 }
 
-fn as_key(id: JobId) -> i64 {
+impl Entry {
+    fn ordinal(&self) -> u64 {
+        match self {
+            Self::Job(job) => job.finish.as_ref().map_or(0, |finish| finish.ordinal),
+            Self::Spent(spent) => spent.ordinal,
+        }
+    }
+
+    fn oldest_of(state: &State) -> Vec<Self> {
+        let jobs =
+            state.finished_jobs().take(ENTRIES_PER_COPY).map(|job| Self::Job(job.clone().into()));
+        let spent =
+            state.spent().take(ENTRIES_PER_COPY).map(|spent| Self::Spent(spent.clone().into()));
+        let mut entries = Vec::from_iter(jobs.chain(spent));
+        entries.sort_by_key(Self::ordinal);
+        entries.truncate(ENTRIES_PER_COPY);
+        entries
+    }
+}
+
+pub(crate) fn as_key(id: JobId) -> i64 {
     id.0.try_into().unwrap_or(i64::MAX)
 }
 
@@ -62,7 +87,7 @@ impl History {
         let file = path.to_owned();
         let open = tokio::task::spawn_blocking(move || {
             let index = Connection::open(file)?;
-            index.execute_batch(SCHEMA).map(|()| index)
+            index.execute_batch(&[SCHEMA, spending::SCHEMA].concat()).map(|()| index)
         });
         let index = open.await?.with_context(|| {
             format!(
@@ -75,7 +100,7 @@ impl History {
         Ok(history)
     }
 
-    async fn with_index<T: Send + 'static>(
+    pub async fn with_index<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Connection) -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
@@ -130,7 +155,7 @@ impl History {
     pub async fn archive(&self, leader: &Handle) -> anyhow::Result<()> {
         loop {
             match self.archive_some(leader).await {
-                Ok(0) => leader.job_finished.notified().await,
+                Ok(0) => leader.has_history.notified().await,
                 Ok(_) => {}
                 Err(error) if error.is::<Superseded>() => return Err(error),
                 Err(error) => {
@@ -144,22 +169,22 @@ impl History {
     }
 
     async fn archive_some(&self, leader: &Handle) -> anyhow::Result<usize> {
-        let finished = leader.read(|cluster| {
-            cluster.scheduler.state().finished_jobs().take(JOBS_PER_COPY).cloned().collect()
-        });
-        let mut jobs: Vec<Job> = finished.await?;
-        let count = jobs.len();
+        let mut entries =
+            leader.read(|cluster| Entry::oldest_of(cluster.scheduler.state())).await?;
+        let count = entries.len();
         if count == 0 {
             return Ok(0);
         }
         // After a restart the journal brings back jobs that were copied already.
         let Progress { mut sequence, ordinal: copied } = self.catch_up().await?;
-        jobs.retain(|job| ordinal(job) > copied);
+        entries.retain(|entry| entry.ordinal() > copied);
         let mut encoded = Vec::new();
-        for mut job in jobs {
-            // It often holds secrets, and nothing needs it any more.
-            Arc::make_mut(&mut job.accepted).inherited_env.clear();
-            encoded.push(serde_json::to_string(&job)?);
+        for mut entry in entries {
+            if let Entry::Job(job) = &mut entry {
+                // It often holds secrets, and nothing needs it any more.
+                Arc::make_mut(&mut job.accepted).inherited_env.clear();
+            }
+            encoded.push(serde_json::to_string(&entry)?);
         }
         for record in pack(encoded, self.stream.bus.record_room()) {
             sequence = self.stream.append("jobs", sequence, seal(record.as_bytes())).await?;
@@ -173,15 +198,23 @@ impl History {
 fn add_record(index: &mut Connection, sequence: u64, sealed: &[u8]) -> anyhow::Result<Progress> {
     let content =
         unseal(sealed).with_context(|| format!("history record {sequence} is damaged"))?;
-    let jobs: Vec<Job> = serde_json::from_slice(content)?;
-    let ordinal = jobs.last().map_or(0, ordinal);
+    let entries: Vec<Entry> = serde_json::from_slice(content)?;
+    let ordinal = entries.last().map_or(0, Entry::ordinal);
     let transaction = index.transaction()?;
-    for job in &jobs {
-        let values =
-            params![as_key(job.id), job.accepted.user.name.as_str(), serde_json::to_string(job)?];
-        transaction
-            .prepare_cached("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)")?
-            .execute(values)?;
+    for entry in &entries {
+        match entry {
+            Entry::Job(job) => {
+                let values = params![
+                    as_key(job.id),
+                    job.accepted.user.name.as_str(),
+                    serde_json::to_string(job)?
+                ];
+                transaction
+                    .prepare_cached("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)")?
+                    .execute(values)?;
+            }
+            Entry::Spent(spent) => spending::add(&transaction, spent)?,
+        }
     }
     let values = [i64::try_from(sequence)?, i64::try_from(ordinal)?];
     transaction.execute("UPDATE progress SET sequence = ?, ordinal = ?", values)?;

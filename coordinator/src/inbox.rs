@@ -34,6 +34,13 @@ fn decode<T: DeserializeOwned>(family: PerNode, message: &Message) -> Option<(No
     family.node_in(subject).zip(body.ok())
 }
 
+fn load(NodeUsage { host, gpus, attempts, .. }: NodeUsage) -> Load {
+    let said = attempts.into_iter().filter_map(|own| {
+        Some((AttemptId { job: own.job, task: own.task, number: own.attempt }, own.remaining_work?))
+    });
+    Load { host, gpus, remaining_work: said.collect() }
+}
+
 impl Inbox {
     pub async fn open(client: &async_nats::Client) -> anyhow::Result<Self> {
         Ok(Self {
@@ -63,7 +70,7 @@ impl Inbox {
                     }
                     Some(message) = self.usage.next() => {
                         if let Some((node, usage)) = decode::<NodeUsage>(subjects::NODE_USAGE, &message) {
-                            let input = Input::Load { node, load: Load { host: usage.host, gpus: usage.gpus } };
+                            let input = Input::Load { node, load: load(usage) };
                             leader.tell(|cluster, now| cluster.handle(now, input)).await?;
                         }
                     }
@@ -112,8 +119,16 @@ fn launch(state: &State, config: &Config, node: &NodeName, id: AttemptId) -> Opt
         user: accepted.user.clone(),
         role: role.clone(),
         index,
-        replicas: job.attempts.iter().filter(|other| other.grant.role == attempt.grant.role).count()
-            as u32,
+        replicas: match &accepted.spec.array {
+            Some(array) => array.count(),
+            None => job
+                .attempts()
+                .filter(|other| {
+                    other.grant.role == attempt.grant.role
+                        && (!other.is_alone || other.exit.is_none())
+                })
+                .count() as u32,
+        },
         inherited_env: if role.image.is_none() {
             accepted.inherited_env.clone()
         } else {
@@ -121,7 +136,13 @@ fn launch(state: &State, config: &Config, node: &NodeName, id: AttemptId) -> Opt
         },
         cpus: attempt.grant.cpus,
         memory: attempt.grant.memory,
+        enforce_memory: state
+            .policy()
+            .classes
+            .get(&job.class())
+            .is_none_or(|class| class.enforce_memory),
         grace: accepted.spec.grace,
+        signal: accepted.spec.signal,
         output: accepted.spec.output_of(job.id, &role.name, index),
         allowed: intake::allow_list(config, &accepted.user),
     })

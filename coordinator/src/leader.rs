@@ -60,7 +60,7 @@ pub(crate) struct Handle {
     journal: Stream,
     /// As the journal has them, so that checking a token needs no round.
     pub accounts: watch::Receiver<Arc<Accounts>>,
-    pub job_finished: Arc<Notify>,
+    pub has_history: Arc<Notify>,
 }
 
 impl Handle {
@@ -140,7 +140,7 @@ pub(crate) struct Leader {
     clock: Clock,
     requests: mpsc::Receiver<Request>,
     accounts: watch::Sender<Arc<Accounts>>,
-    job_finished: Arc<Notify>,
+    has_history: Arc<Notify>,
 }
 
 impl Leader {
@@ -151,10 +151,10 @@ impl Leader {
             requests: sender,
             journal: journal.stream.clone(),
             accounts: accounts.subscribe(),
-            job_finished: Arc::default(),
+            has_history: Arc::default(),
         };
-        let (bus, job_finished) = (journal.stream.bus.clone(), handle.job_finished.clone());
-        (Self { cluster, journal, bus, clock, requests, accounts, job_finished }, handle)
+        let (bus, has_history) = (journal.stream.bus.clone(), handle.has_history.clone());
+        (Self { cluster, journal, bus, clock, requests, accounts, has_history }, handle)
     }
 
     pub async fn run(mut self, snapshots: Snapshots, snapshot_every: Bytes) -> anyhow::Result<()> {
@@ -195,7 +195,7 @@ impl Leader {
     }
 
     async fn conclude(&mut self, now: Timestamp, answers: Vec<Answer>) -> anyhow::Result<()> {
-        let changes = self.cluster.take_unwritten();
+        let (changes, of_jobs) = self.cluster.take_unwritten();
         self.journal.append(&changes).await?;
 
         let cluster = &mut self.cluster;
@@ -205,9 +205,12 @@ impl Leader {
         self.accounts.send_replace(cluster.registry.accounts.clone());
         cluster.wake_watchers();
         answers.into_iter().for_each(|answer| answer(cluster));
-        announcements::publish(&self.bus, &cluster.scheduler, now, &changes).await;
-        if !changes.is_empty() && cluster.scheduler.state().finished_jobs().next().is_some() {
-            self.job_finished.notify_one();
+        announcements::publish(&self.bus, &cluster.scheduler, now, &changes, of_jobs).await;
+        let state = cluster.scheduler.state();
+        if !changes.is_empty()
+            && (state.finished_jobs().next().is_some() || state.spent().next().is_some())
+        {
+            self.has_history.notify_one();
         }
         Ok(())
     }

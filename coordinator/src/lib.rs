@@ -18,6 +18,7 @@ mod log_store;
 pub mod nats_config;
 mod rest;
 mod snapshots;
+mod spending;
 mod stream;
 
 use std::{

@@ -2,9 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    fs::File,
-    path::Path,
-    sync::Arc,
+    fs::{self, File},
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
@@ -15,16 +14,21 @@ use remuda_common::{
     ending::Exit,
     ids::JobId,
     inventory::{Gpu, Inventory},
+    policy::{Placement, Policy},
     spec::{Accepted, Identity, JobSpec, RoleSpec},
     time::Timestamp,
     units::{Bytes, Cpus, Gpus, Span},
 };
-use remuda_scheduler::{Event, Input, Placement, Queueing, Scheduler, Settings, State};
-use remuda_simulator::{Nodes, Packing, Sizing, Source, read_trace, replay};
+use remuda_scheduler::{Event, Input, Scheduler, Settings, State};
+use remuda_simulator::{Nodes, Packing, Sizing, Source, Trial, read_trace, replay};
+
+fn path_of(name: &str) -> PathBuf {
+    let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
+    std::env::var_os("REMUDA_TRACES").map_or(usual, Into::into).join(name)
+}
 
 fn data(name: &str) -> Source {
-    let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
-    let path = std::env::var_os("REMUDA_TRACES").map_or(usual, Into::into).join(name);
+    let path = path_of(name);
     Source::read(
         name,
         File::open(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display())),
@@ -32,29 +36,54 @@ fn data(name: &str) -> Source {
     .unwrap()
 }
 
+/// Each virtual cluster is a class, weighted by its nodes.
+fn venus_classes(preempt: &str, checkpoint_every: Option<Span>) -> Trial {
+    let list = fs::read_to_string(path_of("helios-venus/vc_nodes.csv")).unwrap();
+    let classes = list.lines().skip(1).map(|line| {
+        let cells = Vec::from_iter(line.split(','));
+        format!("classes.{}.weight = {}\n", cells[0], cells[1])
+    });
+    let policy =
+        Policy::read(&format!("preempt = '{preempt}'\n{}", String::from_iter(classes))).unwrap().0;
+    Trial { checkpoint_every, ..policy.into() }
+}
+
 fn queues() {
-    println!("| Trace | Preset | Mean completion, s | Mean wait, s | Longest wait, s | Slowdown |");
-    let (kth, venus) = ("swf/KTH-SP2.swf.gz", "helios-venus/venus_sept_jobs.csv.gz");
-    let split = || Some(Nodes::List(data("helios-venus/vc_nodes.csv")));
-    for (title, file, nodes, queueing, placement) in [
-        ("KTH", kth, None, Queueing::Easy, Placement::BestFit),
-        ("KTH", kth, None, Queueing::Default, Placement::LeastWaste),
-        ("Venus, split", venus, split(), Queueing::Sjf, Placement::BestFit),
-        ("Venus, split", venus, split(), Queueing::Default, Placement::LeastWaste),
-        ("Venus, one pool", venus, Some(Nodes::Count(135)), Queueing::Fifo, Placement::BestFit),
-        (
-            "Venus, one pool",
-            venus,
-            Some(Nodes::Count(135)),
-            Queueing::Default,
-            Placement::LeastWaste,
-        ),
+    println!(
+        "| Trace | Policy | Mean completion, s | Mean wait, s | Longest wait, s | Slowdown | Preemptions | GPU-hours lost |"
+    );
+    let venus = |nodes| {
+        read_trace(
+            &data("helios-venus/venus_sept_jobs.csv.gz"),
+            &Sizing { nodes: Some(nodes), ..Sizing::default() },
+            None,
+        )
+        .unwrap()
+    };
+    let kth = ("KTH", read_trace(&data("swf/KTH-SP2.swf.gz"), &Sizing::default(), None).unwrap());
+    let split = ("Venus, split", venus(Nodes::List(data("helios-venus/vc_nodes.csv"))));
+    let pool = ("Venus, one pool", venus(Nodes::Count(135)));
+    for ((title, trace), name, trial) in [
+        (&kth, "`easy`", Trial::easy()),
+        (&kth, "default", Trial::default()),
+        (&split, "`sjf`", Trial::sjf()),
+        (&split, "default", Trial::default()),
+        (&pool, "`fifo`", Trial::fifo()),
+        (&pool, "default", Trial::default()),
+        (&pool, "15 classes", venus_classes("priority", None)),
+        (&pool, "15 classes that preempt", venus_classes("share", None)),
+        (&pool, "the same, saving every 30m", venus_classes("share", Some(Span::minutes(30)))),
     ] {
-        let trace = read_trace(&data(file), &Sizing { nodes, ..Sizing::default() }, None).unwrap();
-        let got = replay(&trace, queueing, placement, &|| {}).unwrap().metrics(&trace);
+        let got = replay(trace, &trial, &|| {}).unwrap().metrics(trace);
+        assert_eq!(got.too_large, 0);
         println!(
-            "| {title} | {queueing:?} | {:.0} | {:.0} | {:.0} | {:.2} |",
-            got.mean_completion_s, got.mean_wait_s, got.max_wait_s, got.mean_bounded_slowdown
+            "| {title} | {name} | {:.0} | {:.0} | {:.0} | {:.2} | {} | {:.0} |",
+            got.mean_completion_s,
+            got.mean_wait_s,
+            got.max_wait_s,
+            got.mean_bounded_slowdown,
+            got.preemptions,
+            got.gpu_hours_lost
         );
     }
 }
@@ -70,7 +99,7 @@ fn packing() {
         let pods = data(&format!("alibaba-gpu-2023/openb_pod_list_{list}.csv.gz"));
         let got = Packing::read(&nodes, &pods).unwrap().run(placement, 10, &|| {}).unwrap();
         println!(
-            "| {list} | {placement:?} | {:.2} | {:.2} |",
+            "| {list} | {placement} | {:.2} | {:.2} |",
             got.allocated_at_100, got.allocated_at_130
         );
     }
@@ -151,16 +180,12 @@ impl Churn {
         let name = format!("user{}", self.random.random_range(0..500)).parse().unwrap();
         let user = Identity { name, uid: 1, gid: 1, home: None };
         self.scheduler
-            .submit(
-                self.now,
-                Arc::new(Accepted { user, spec, inherited_env: BTreeMap::new() }),
-                false,
-            )
+            .submit(self.now, Accepted { user, spec, inherited_env: BTreeMap::new() }, false)
             .unwrap();
     }
 
     fn report(&mut self, job: JobId, observed: &Observed) {
-        for attempt in self.scheduler.state().job(job).unwrap().attempts.clone() {
+        for attempt in Vec::from_iter(self.scheduler.state().attempts_of(job, None).cloned()) {
             let attempts = vec![(attempt.id, observed.clone())];
             self.scheduler.handle(self.now, Input::Report { node: attempt.grant.node, attempts });
         }
@@ -170,8 +195,8 @@ impl Churn {
         while self.scheduler.next_deadline(self.now).is_some_and(|at| at <= self.now) {
             self.scheduler.advance(self.now);
         }
-        for event in self.scheduler.take_events() {
-            if let Event::JobPlaced { job, .. } = event {
+        for decision in self.scheduler.take_decisions() {
+            if let Event::JobPlaced { job, .. } = decision.event {
                 self.report(job, &Observed::Running { since: self.now });
                 self.running.push(job);
             }

@@ -105,8 +105,7 @@ fn a_container_pruned_behind_the_agents_back_keeps_its_result_and_is_not_run_aga
 fn a_job_whose_start_a_crash_cut_short_still_runs() {
     let mut cluster = cluster(&[0]);
     for was_removed in [false, true] {
-        let (_never_answered, answer) = tokio::sync::mpsc::channel(1);
-        cluster.docker.inject("/start", Fault::Feed(answer));
+        cluster.docker.inject("/start", Fault::Hang);
         let job = cluster.alice.submit("", "echo ran");
         until("the start is under way", || cluster.docker.faults_left() == 0);
         cluster.kill_agent("a");

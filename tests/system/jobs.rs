@@ -34,7 +34,7 @@ fn a_gpu_job_runs_and_its_output_and_code_come_back() {
         .for_each(|(key, value)| assert_eq!(job["tasks"][0][key], *value));
     assert_has!(cluster.alice.call(&["wait", "1"]).fails_with(7), "exited with code 7");
     assert_eq!(cluster.alice.json(&["jobs"]), json!([]));
-    assert_has!(cluster.alice.call(&["jobs", "--finished"]).ok(), "first  alice  failed");
+    assert_has!(cluster.alice.call(&["jobs", "--finished"]).ok(), "first  alice  default  failed");
     until("its container is removed", || cluster.sandbox.containers().is_empty());
 }
 

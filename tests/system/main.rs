@@ -2,6 +2,7 @@
 //!
 //! A name that starts with a code such as `g3` or `d9` is a fault that another scheduler has met.
 
+mod arrays;
 mod bus;
 mod containers;
 mod crashes;
@@ -14,6 +15,7 @@ mod jobs;
 mod logs;
 mod rest;
 mod scheduling;
+mod sharing;
 mod simulate;
 
 use remuda_harness::{Cluster, Sandbox, Setup};

@@ -1,6 +1,7 @@
 //! PID 1 of every container. It runs the command, forwards signals, reaps, and writes the log.
 //!
-//! `init LOG_FOLDER LOG_LIMIT WORKDIR OUTPUT COMMAND...`, where OUTPUT may be empty.
+//! `init LOG_FOLDER LOG_LIMIT STOP_SIGNAL WORKDIR OUTPUT append|replace COMMAND...`, where OUTPUT may
+//! be empty.
 
 mod signals;
 
@@ -68,9 +69,14 @@ fn main() {
     signals::hold_all();
     let arguments: Vec<OsString> = env::args_os().skip(1).collect();
     let limit = arguments.get(1).and_then(|limit| limit.to_str()?.parse().ok());
+    let stop_signal = arguments.get(2).and_then(|number| number.to_str()?.parse().ok());
     // Anywhere but at PID 1, a broadcast would reach all of the user's processes.
-    let (1, Some(limit), [folder, _, workdir, copy, program, rest @ ..]) =
-        (process::id(), limit, &arguments[..])
+    let (
+        1,
+        Some(limit),
+        Some(stop_signal),
+        [folder, _, _, workdir, copy, mode, program, rest @ ..],
+    ) = (process::id(), limit, stop_signal, &arguments[..])
     else {
         eprintln!("this program is only for remuda's agent to run, as PID 1 of a container");
         process::exit(CANNOT_RUN);
@@ -80,13 +86,13 @@ fn main() {
         process::exit(CANNOT_RUN);
     }
     let mut output = Output { log: Writer::new(folder.into(), limit), copy: None };
-    let outcome = match prepare(&mut output, workdir.as_ref(), copy.as_ref()) {
+    let outcome = match prepare(&mut output, workdir.as_ref(), copy.as_ref(), mode == "append") {
         Err(message) => {
             output.complain(&message);
             Outcome { code: CANNOT_RUN, verdict: Verdict::Unable }
         }
         Ok(()) => match spawn(workdir, program, rest) {
-            Ok(child) => run(child, &mut output),
+            Ok(child) => run(child, stop_signal, &mut output),
             Err((code, message)) => {
                 output.complain(&message);
                 Outcome::of_command(code, false)
@@ -99,9 +105,11 @@ fn main() {
     process::exit(outcome.code);
 }
 
-fn prepare(output: &mut Output, workdir: &Path, copy: &Path) -> Result<(), String> {
+fn prepare(output: &mut Output, workdir: &Path, copy: &Path, appends: bool) -> Result<(), String> {
     if let Some(parent) = copy.parent() {
-        let file = fs::create_dir_all(parent).and_then(|()| File::create(copy));
+        let file = fs::create_dir_all(parent).and_then(|()| {
+            File::options().create(true).write(true).append(appends).truncate(!appends).open(copy)
+        });
         output.copy =
             Some(file.map_err(|error| format!("cannot write {}: {error}", copy.display()))?);
     }
@@ -122,7 +130,7 @@ fn spawn(workdir: &OsStr, program: &OsStr, arguments: &[OsString]) -> Result<Chi
     })
 }
 
-fn run(mut child: Child, output: &mut Output) -> Outcome {
+fn run(mut child: Child, stop_signal: i32, output: &mut Output) -> Outcome {
     let output = &Mutex::new(output);
     let (pumping, pumps) = mpsc::channel::<Infallible>();
     thread::scope(|scope| {
@@ -131,7 +139,7 @@ fn run(mut child: Child, output: &mut Output) -> Outcome {
             scope.spawn(move || pump(stdout, Stream::Stdout, output, pumping));
             scope.spawn(move || pump(stderr, Stream::Stderr, output, also_pumping));
         }
-        let outcome = supervise(child.id());
+        let outcome = supervise(child.id(), stop_signal);
         // This returns as soon as both pipes have closed, which is usually at once.
         let Err(_closed_or_late) = pumps.recv_timeout(LAST_WORDS);
         signals::broadcast(SIGKILL);
@@ -158,13 +166,15 @@ fn pump(
 }
 
 /// Signals go to the main process alone, so that its workers live to write a checkpoint.
-fn supervise(main: u32) -> Outcome {
-    let (mut code, mut interrupted) = (None, false);
+fn supervise(main: u32, stop_signal: i32) -> Outcome {
+    let (mut code, mut stopped_by) = (None, None);
     loop {
         let signal = signals::next();
         if signal.number != SIGCHLD {
             if code.is_none() {
-                interrupted |= signal.number == SIGTERM && signal.from_outside;
+                let is_stop =
+                    [SIGTERM, stop_signal].contains(&signal.number) && signal.from_outside;
+                stopped_by = stopped_by.or(is_stop.then_some(signal.number));
                 signals::send(main, signal.number);
             }
             continue;
@@ -173,13 +183,11 @@ fn supervise(main: u32) -> Outcome {
             match (signals::reap(), code) {
                 (Reaped::Child(pid, status), None) if pid == main => {
                     let exit = status.code().unwrap_or(128 + status.signal().unwrap_or(0));
-                    if !interrupted {
-                        return Outcome::of_command(exit, false);
-                    }
+                    let Some(stop) = stopped_by else { return Outcome::of_command(exit, false) };
                     // A wrapping shell dies at once and passes nothing on. What it started still
                     // gets the signal, and the rest of the grace period.
                     code = Some(exit);
-                    signals::broadcast(SIGTERM);
+                    signals::broadcast(stop);
                 }
                 (Reaped::Child(..), _) => {}
                 (Reaped::NoneLeft, Some(code)) => return Outcome::of_command(code, true),

@@ -15,7 +15,7 @@ use bollard::{
 };
 use futures_util::TryStreamExt;
 use remuda_common::{
-    control::Assignment,
+    control::{Assignment, Halt},
     ids::{AttemptId, ClusterId, NodeName},
     spec::DEFAULT_GRACE,
     units::{Gpus, Span},
@@ -83,7 +83,7 @@ pub(crate) fn leftover(id: AttemptId) -> Assignment {
         gpus: Vec::new(),
         gpu_share: Gpus::whole(1),
         started: true,
-        stop: true,
+        stop: Some(Halt::PLAIN),
         grace: DEFAULT_GRACE,
     }
 }

@@ -7,6 +7,7 @@ use bollard::models::{
     HostConfigLogConfig, Mount, MountBindOptions, MountBindOptionsPropagationEnum, MountType,
     ResourcesUlimits,
 };
+use nix::sys::signal::Signal;
 use remuda_common::{
     control::{Assignment, Launch},
     environment::{DEVICE_GRANTS, Environment},
@@ -20,7 +21,7 @@ use crate::{
     devices::{GpuAccess, cdi_name},
     failure::Failure,
     mounts::View,
-    store::AttemptFolder,
+    store::{AttemptFolder, REMAINING, WARNING},
 };
 
 /// What CUDA libraries expect.
@@ -109,8 +110,18 @@ impl Container<'_> {
         let of_image = image.working_dir.as_deref().filter(|dir| !dir.is_empty()).map(Path::new);
         let workdir = role.workdir.as_deref().or(of_image).unwrap_or(&self.home);
         let output = self.launch.output.as_deref().map(text).unwrap_or_default();
-        let settings =
-            vec![text(&private("log")), self.log_limit.0.to_string(), text(workdir), output];
+        let mode = if self.assignment.id.number > 1 { "append" } else { "replace" }.to_owned();
+        let signal: Signal = format!("SIG{}", self.launch.signal)
+            .parse()
+            .map_err(|error| Failure::Job(format!("unknown signal: {error}")))?;
+        let settings = vec![
+            text(&private("log")),
+            self.log_limit.0.to_string(),
+            (signal as i32).to_string(),
+            text(workdir),
+            output,
+            mode,
+        ];
         Ok([settings, command].concat())
     }
 
@@ -125,6 +136,8 @@ impl Container<'_> {
             ("NVIDIA_DRIVER_CAPABILITIES", "compute,utility"),
             // Python holds output back when it goes to a pipe, and the log would not be live.
             ("PYTHONUNBUFFERED", "1"),
+            // torchrun would kill workers that are still saving after 30 seconds.
+            ("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", &launch.grace.0.to_string()),
         ];
         let mut all: Environment =
             defaults.into_iter().filter(|(name, _)| !image_sets(name)).map(owned).collect();
@@ -155,6 +168,8 @@ impl Container<'_> {
                 ("REMUDA_ATTEMPT", &id.number.to_string()),
                 ("REMUDA_NODE", self.owner.node.as_str()),
                 ("REMUDA_GPUS", &gpus),
+                ("REMUDA_WARNING_FILE", &text(&private("log").join(WARNING))),
+                ("REMUDA_REMAINING_FILE", &text(&private("log").join(REMAINING))),
             ]
             .map(owned),
         );
@@ -163,6 +178,7 @@ impl Container<'_> {
 
     fn host_config(&self) -> HostConfig {
         let memory = self.launch.memory;
+        let limit = signed(memory.0).filter(|_| self.launch.enforce_memory);
         let ulimit = |name: &str, limit| ResourcesUlimits {
             name: Some(name.to_owned()),
             soft: limit,
@@ -176,8 +192,8 @@ impl Container<'_> {
             init: Some(false),
             log_config: Some(HostConfigLogConfig { typ: Some("none".to_owned()), config: None }),
             nano_cpus: signed(self.launch.cpus.min(self.engine_cpus).0 * 1_000_000),
-            memory: signed(memory.0),
-            memory_swap: signed(memory.0),
+            memory: limit,
+            memory_swap: limit,
             shm_size: signed(memory.share(1, 2).max(LEAST_SHARED_MEMORY).0),
             ulimits: Some(memlock.into_iter().chain([ulimit("stack", signed(STACK.0))]).collect()),
             mounts: Some(self.mounts()),

@@ -42,10 +42,15 @@ fn exit_code(job: &JobSummary) -> u8 {
     match (job.exit_code.and_then(|code| u8::try_from(code).ok()), &job.ending) {
         (Some(code @ 1..), _) => code,
         _ if job.state == JobState::Succeeded => 0,
-        (_, Some(Ending::TimeLimit { .. })) => TIMED_OUT,
+        (_, Some(Ending::TimeLimit { .. } | Ending::BookingEnded { .. })) => TIMED_OUT,
         (_, Some(Ending::Cancelled { .. })) => CANCELLED,
         _ => NO_CODE,
     }
+}
+
+/// Later tasks have no log.
+fn tasks_begun(job: &JobSummary) -> u32 {
+    job.array.map_or(u32::MAX, |counts| counts.begun)
 }
 
 fn report_end(job: &JobSummary) {
@@ -123,17 +128,21 @@ async fn follow(
     mut show: impl FnMut(&JobSummary),
     before_output: impl Fn(),
 ) -> anyhow::Result<(JobSummary, Option<client::Error>)> {
-    let (ended, (tell, begun)) = (Cell::new(false), oneshot::channel());
+    let (ended, begun_tasks, (tell, begun)) =
+        (Cell::new(false), Cell::new(u32::MAX), oneshot::channel());
     let watch = async {
         let mut tell = Some(tell);
         let job = until_ended(client, id, |job| {
             show(&job.summary);
-            // Only now is it certain which tasks it has.
             let has_begun = !matches!(job.summary.state, JobState::Pending | JobState::Starting);
-            tell.take_if(|_| has_begun).map(|tell| tell.send(LogCopy::of(job, task)));
+            if let Some(tell) = tell.take_if(|_| has_begun) {
+                // The copy may have failed and gone; its error is reported where it is awaited.
+                drop(tell.send(job.clone()));
+            }
         });
         let job = job.await?;
         ended.set(true);
+        begun_tasks.set(tasks_begun(&job));
         anyhow::Ok(job)
     };
     let copy_one = async |mut copy: LogCopy| {
@@ -154,18 +163,17 @@ async fn follow(
         anyhow::Ok(None)
     };
     let copy_all = async {
-        let copies = begun.await??;
-        if copies.len() > TASKS_AT_ONCE {
+        let job = begun.await?;
+        if LogCopy::of(&job, task)?.nth(TASKS_AT_ONCE).is_some() {
             output::note(format_args!(
                 "following {TASKS_AT_ONCE} tasks at a time; `logs -f --task` picks one"
             ));
         }
-        let errors: Vec<_> = stream::iter(copies)
-            .map(copy_one)
-            .buffer_unordered(TASKS_AT_ONCE)
-            .try_collect()
-            .await?;
-        Ok(errors.into_iter().flatten().next())
+        let copies =
+            LogCopy::of(&job, task)?.take_while(|(position, _)| *position < begun_tasks.get());
+        let errors =
+            stream::iter(copies).map(|(_, copy)| copy_one(copy)).buffer_unordered(TASKS_AT_ONCE);
+        errors.try_fold(None, async |first: Option<_>, error| Ok(first.or(error))).await
     };
     tokio::try_join!(watch, copy_all)
 }
@@ -182,7 +190,10 @@ pub async fn logs(
     }
     // One node that does not answer must not hide the logs of the others.
     let mut cut_short = None;
-    for mut copy in LogCopy::of(&client.call(client.get(&format!("jobs/{id}"))).await?, task)? {
+    let job: JobView = client.call(client.get(&format!("jobs/{id}"))).await?;
+    for (_, mut copy) in
+        LogCopy::of(&job, task)?.take_while(|(position, _)| *position < tasks_begun(&job.summary))
+    {
         if let Err(error) = copy.resume(client, false, drop).await {
             cut_short = Some(error.downcast::<client::Error>()?);
         }

@@ -17,6 +17,7 @@ pub async fn nodes(client: &Client, format: Format) -> anyhow::Result<()> {
             [
                 node.name.to_string(),
                 node.state.to_string(),
+                node.pool.to_string(),
                 node.score.to_string(),
                 format!("{}/{}", node.gpus_free, node.gpus_total),
                 format!("{}/{}", node.cpus_free, node.cpus_total),
@@ -29,6 +30,7 @@ pub async fn nodes(client: &Client, format: Format) -> anyhow::Result<()> {
         let header = [
             "NODE",
             "STATE",
+            "POOL",
             "SCORE",
             "FREE GPUS",
             "FREE CPUS",

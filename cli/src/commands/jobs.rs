@@ -3,10 +3,10 @@
 use std::time::SystemTime;
 
 use remuda_common::{
-    api::{JOBS_PER_PAGE, JobFilter, JobState, JobSummary, JobView},
+    api::{JOBS_PER_PAGE, JobFilter, JobState, JobSummary, JobView, TaskPage},
     ids::JobId,
-    mistake::counted,
-    spec::JobSpec,
+    mistake::{Mistake, counted},
+    spec::{JobSpec, RoleSpec},
     units::Span,
 };
 
@@ -43,8 +43,9 @@ pub async fn list(
                 job.id.to_string(),
                 job.name.clone(),
                 job.user.to_string(),
+                job.class.to_string(),
                 job.state.to_string(),
-                job.gpu_count.to_string(),
+                job.gpu_count.map_or("a part".to_owned(), |gpus| gpus.to_string()),
                 joined(job.nodes.iter().take(3), ",")
                     + &job
                         .nodes
@@ -56,7 +57,10 @@ pub async fn list(
                 job.reason.clone().unwrap_or_default(),
             ]
         });
-        output::table(["ID", "NAME", "USER", "STATE", "GPUS", "NODE", "TIME", "REASON"], rows)
+        output::table(
+            ["ID", "NAME", "USER", "CLASS", "STATE", "GPUS", "NODE", "TIME", "REASON"],
+            rows,
+        )
     })
 }
 
@@ -69,7 +73,11 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
         let workdir = role.workdir.as_ref().map(|path| path.display().to_string());
         if spec.most_tasks() > 1 {
             let range = role.max_replicas.map(|most| format!(" to {most}")).unwrap_or_default();
-            let apart = if role.one_per_node { ", one on each node" } else { "" };
+            let apart = match role {
+                RoleSpec { one_per_node: true, .. } => ", one on each node",
+                RoleSpec { elastic: true, .. } => ", elastic",
+                _ => "",
+            };
             rows.push((
                 "role",
                 format!(
@@ -96,7 +104,12 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
         rows.extend(role.env.iter().map(|(name, value)| ("env", format!("{name}={value}"))));
     }
     rows.push(("time limit", or(spec.time_limit.map(|limit| limit.to_string()), "none")));
-    rows.push(("grace", spec.grace.to_string()));
+    rows.push(("grace", format!("{}, after SIG{}", spec.grace, spec.signal)));
+    rows.extend(spec.array.iter().map(|array| ("array", array.to_string())));
+    rows.extend(spec.pool.iter().map(|pool| ("pool", pool.to_string())));
+    rows.extend(spec.booking.map(|booking| ("booking", booking.to_string())));
+    rows.extend(spec.opportunistic.then(|| ("preempted", "first: it is opportunistic".to_owned())));
+    rows.extend(spec.no_preempt.then(|| ("preempted", "never".to_owned())));
     rows.push(("priority", spec.priority.to_string()));
     rows.extend(spec.deadline.map(|at| ("deadline", format!("{at:#}"))));
     rows.extend((spec.most_tasks() > 1).then(|| ("locality", spec.locality.to_string())));
@@ -104,14 +117,28 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
     rows
 }
 
-pub async fn show(client: &Client, id: JobId, format: Format) -> anyhow::Result<()> {
-    let view: JobView = client.call(client.get(&format!("jobs/{id}"))).await?;
+pub async fn show(client: &Client, id: JobId, from: u32, format: Format) -> anyhow::Result<()> {
+    let view: JobView =
+        client.call(client.get(&format!("jobs/{id}")).query(&TaskPage { from })).await?;
+    match view.summary.array {
+        Some(counts) if counts.tasks as usize > view.tasks.len() => {
+            output::note(format_args!(
+                "these are {} of its {} tasks; `--from INDEX` shows others",
+                view.tasks.len(),
+                counts.tasks
+            ));
+        }
+        None if from > 0 => {
+            return Err(Mistake::new(format!("job {id} is no array, so it has no pages")).into());
+        }
+        _ => {}
+    }
     format.print(&view, |JobView { summary: job, tasks, spec }| {
         let mut rows = vec![
             ("job", job.id.to_string()),
             ("name", job.name.clone()),
             ("user", job.user.to_string()),
-            ("class", job.class.clone()),
+            ("class", job.class.to_string()),
             ("state", job.state.to_string()),
             ("reason", or_dash(job.reason.as_ref())),
             ("submitted", job.submitted_at.to_string()),
@@ -119,6 +146,7 @@ pub async fn show(client: &Client, id: JobId, format: Format) -> anyhow::Result<
             ("finished", or_dash(job.finished_at)),
             ("run time", or_dash(run_time(job))),
         ];
+        rows.extend((job.preemptions > 0).then(|| ("preemptions", job.preemptions.to_string())));
         rows.extend(spec.iter().flat_map(spec_fields));
         let tasks = tasks.iter().map(|task| {
             [

@@ -1,4 +1,4 @@
-//! Copies one task's log to this process's own two streams, each byte once.
+//! Copies the logs of one task's attempts to this process's own two streams, each byte once.
 
 use std::io;
 
@@ -8,6 +8,7 @@ use remuda_common::{
     mistake::{Mistake, quoted},
 };
 use remuda_init::frame::{self, Frame, Frames, Stream, gap_notice};
+use reqwest::{Response, StatusCode};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use crate::{client::Client, output};
@@ -15,7 +16,11 @@ use crate::{client::Client, output};
 pub struct LogCopy {
     job: JobId,
     task: u32,
+    /// The one being copied, and how far.
+    attempt: u32,
     offset: u64,
+    /// An earlier attempt has written something.
+    follows_output: bool,
     /// Where several tasks share the streams, each line starts with this.
     prefix: Option<String>,
     /// For stdout and stderr, a line that is not whole yet.
@@ -23,30 +28,57 @@ pub struct LogCopy {
 }
 
 impl LogCopy {
-    /// `wanted` is `ROLE.INDEX`, a role, or an index.
-    pub fn of(job: &JobView, wanted: Option<&str>) -> Result<Vec<Self>, Mistake> {
-        let names = job.tasks.iter().map(|task| format!("{}.{}", task.role, task.index));
-        let is_wanted = |name: &String| {
-            wanted.is_none_or(|it| name == it || name.split('.').any(|part| part == it))
+    /// `wanted` is `ROLE.INDEX`, a role, or an index. Each comes with its position in the job.
+    pub fn of<'a>(
+        job: &'a JobView,
+        wanted: Option<&'a str>,
+    ) -> Result<impl Iterator<Item = (u32, Self)> + 'a, Mistake> {
+        let id = job.summary.id;
+        let spec = job.spec.as_ref().ok_or_else(|| {
+            Mistake::new(format!("only {} or an admin may read this job's log", job.summary.user))
+        })?;
+        let (role, index) = match wanted.map(|it| it.split_once('.').unwrap_or((it, it))) {
+            Some((role, index)) if wanted == Some(role) => {
+                index.parse().map_or((Some(role), None), |index: u32| (None, Some(Some(index))))
+            }
+            Some((role, index)) => (Some(role), Some(index.parse().ok())),
+            None => (None, None),
         };
-        let tasks: Vec<(u32, String)> =
-            (0..).zip(names.clone()).filter(|(_, name)| is_wanted(name)).collect();
-        if tasks.is_empty() {
-            let fault = format!(
-                "job {} has no task {}",
-                job.summary.id,
+        let tasks = move || {
+            (0..).zip(spec.tasks()).filter(move |(_, (_, own_role, own_index))| {
+                role.is_none_or(|role| role == own_role.name.as_str())
+                    && index.is_none_or(|index| index == Some(*own_index))
+            })
+        };
+        if tasks().next().is_none() {
+            let names =
+                job.tasks.iter().take(8).map(|task| format!("{}.{}", task.role, task.index));
+            let known = spec
+                .array
+                .as_ref()
+                .map_or_else(|| output::joined(names, ", "), ToString::to_string);
+            return Err(Mistake::new(format!(
+                "job {id} has no task {}",
                 quoted(wanted.unwrap_or_default())
-            );
-            return Err(
-                Mistake::new(fault).hint(format!("it has {}", output::joined(names.take(8), ", ")))
-            );
+            ))
+            .hint(format!("it has {known}")));
         }
-        let several = tasks.len() > 1;
-        let copy = |(task, name)| {
-            let prefix = several.then(|| format!("[{name}] "));
-            Self { job: job.summary.id, task, offset: 0, prefix, unfinished: Default::default() }
-        };
-        Ok(tasks.into_iter().map(copy).collect())
+        let several = tasks().nth(1).is_some();
+        Ok(tasks().map(move |(position, (task, role, index))| {
+            let prefix = several.then(|| format!("[{}.{index}] ", role.name));
+            (
+                position,
+                Self {
+                    job: id,
+                    task,
+                    attempt: 1,
+                    offset: 0,
+                    follows_output: false,
+                    prefix,
+                    unfinished: Default::default(),
+                },
+            )
+        }))
     }
 
     /// Goes on from where it stopped. `on_data` hears of each piece, and whether it has output.
@@ -56,21 +88,46 @@ impl LogCopy {
         follow: bool,
         mut on_data: impl FnMut(bool),
     ) -> anyhow::Result<()> {
-        let query = LogQuery {
-            task: self.task,
-            offset: self.offset,
-            follow,
-            format: Some(LogFormat::Frames),
-        };
-        let mut response =
-            client.send(client.get(&format!("jobs/{}/log", self.job)).query(&query)).await?;
+        loop {
+            let query = LogQuery {
+                task: Some(self.task),
+                attempt: Some(self.attempt),
+                offset: self.offset,
+                follow,
+                format: Some(LogFormat::Frames),
+            };
+            let response =
+                client.send(client.get(&format!("jobs/{}/log", self.job)).query(&query)).await?;
+            if response.status() == StatusCode::NO_CONTENT {
+                return Ok(());
+            }
+            self.copy(client, response, &mut on_data).await?;
+            self.follows_output |= self.offset > 0;
+            (self.attempt, self.offset) = (self.attempt + 1, 0);
+        }
+    }
+
+    async fn copy(
+        &mut self,
+        client: &Client,
+        mut response: Response,
+        on_data: &mut impl FnMut(bool),
+    ) -> anyhow::Result<()> {
         let mut pending = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(|error| client.broken(error))? {
             pending.extend(chunk);
             let mut frames = Frames(&pending);
             let whole: Vec<Frame<'_>> = frames.by_ref().collect();
             let used = pending.len() - frames.0.len();
-            on_data(whole.iter().any(|frame| !frame.bytes.is_empty()));
+            let has_output = whole.iter().any(|frame| !frame.bytes.is_empty());
+            on_data(has_output);
+            if has_output && std::mem::take(&mut self.follows_output) {
+                self.emit(
+                    Stream::Stderr,
+                    format!("remuda: attempt {} begins\n", self.attempt).as_bytes(),
+                )
+                .await?;
+            }
             self.write(&whole).await?;
             pending.drain(..used);
         }

@@ -14,16 +14,21 @@ use remuda_common::{
     api::{GpuView, HistoryQuery, NodeView, PastJob},
     hostlist,
     ids::NodeName,
+    limits,
     mistake::{Mistake, counted},
+    policy::{Placement, Policy},
     units::{Bytes, Cpus, Span},
 };
-use remuda_scheduler::{Placement, Queueing};
-use remuda_simulator::{Metrics, Nodes, Packing, Sizing, Source, Trace, Waits, synth::Workload};
+
+use remuda_simulator::{
+    Metrics, Nodes, Packing, Sizing, Source, Trace, Trial, Waits, synth::Workload,
+};
 use serde::Serialize;
 use tokio::task::spawn_blocking;
 
 use crate::{
     client::Client,
+    files,
     output::{self, Format, or_dash},
 };
 
@@ -59,34 +64,13 @@ pub enum Preset {
     Easy,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum PlacementName {
-    #[value(alias = "default")]
-    LeastWaste,
-    BestFit,
-    Spread,
-    Fgd,
-}
-
-impl From<Preset> for Queueing {
+impl From<Preset> for Trial {
     fn from(preset: Preset) -> Self {
         match preset {
-            Preset::Default => Self::Default,
-            Preset::Fifo => Self::Fifo,
-            Preset::Sjf => Self::Sjf,
-            Preset::Easy => Self::Easy,
-        }
-    }
-}
-
-impl From<PlacementName> for Placement {
-    fn from(name: PlacementName) -> Self {
-        match name {
-            PlacementName::LeastWaste => Self::LeastWaste,
-            PlacementName::BestFit => Self::BestFit,
-            PlacementName::Spread => Self::Spread,
-            PlacementName::Fgd => Self::Fgd,
+            Preset::Default => Self::default(),
+            Preset::Fifo => Self::fifo(),
+            Preset::Sjf => Self::sjf(),
+            Preset::Easy => Self::easy(),
         }
     }
 }
@@ -106,9 +90,9 @@ pub struct PackArgs {
     /// How many random orders to take the mean of
     #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=1000))]
     seeds: u32,
-    /// Several, with commas, are compared
+    /// `least-waste`, `best-fit`, `spread` or `fgd`. Several, with commas, are compared
     #[arg(long, value_delimiter = ',', default_value = "least-waste")]
-    placement: Vec<PlacementName>,
+    placement: Vec<Placement>,
     #[command(flatten)]
     format: Format,
 }
@@ -122,11 +106,17 @@ pub struct ReplayArgs {
     #[arg(long, value_name = "DURATION", conflicts_with_all = ["trace", "seed"])]
     history: Option<Span>,
     /// Several, with commas, are compared
-    #[arg(long, value_delimiter = ',', default_value = "default")]
-    preset: Vec<Preset>,
-    /// Several, with commas, are compared. By default least-waste, and best-fit for a classic preset
     #[arg(long, value_delimiter = ',')]
-    placement: Vec<PlacementName>,
+    preset: Vec<Preset>,
+    /// A policy file. A job is of the class that has its queue's name. Several are compared, with any presets
+    #[arg(long, value_name = "FILE")]
+    policy: Vec<PathBuf>,
+    /// How often jobs save their work. By default, one that is preempted starts over
+    #[arg(long, value_name = "DURATION")]
+    checkpoint_every: Option<Span>,
+    /// In place of the policy's: `least-waste`, `best-fit`, `spread` or `fgd`. Several, with commas, are compared
+    #[arg(long, value_delimiter = ',')]
+    placement: Vec<Placement>,
     /// How many nodes there are, or a file that lists them or the virtual clusters
     #[arg(long, value_name = "N|FILE")]
     nodes: Option<String>,
@@ -158,11 +148,11 @@ pub struct ReplayArgs {
 /// One policy's figures.
 #[derive(Serialize)]
 struct Named<T> {
-    #[serde(skip)]
+    #[serde(rename = "policy")]
     name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     preset: Option<Preset>,
-    placement: PlacementName,
+    placement: Placement,
     #[serde(flatten)]
     figures: T,
 }
@@ -261,8 +251,8 @@ fn pack(args: &PackArgs) -> anyhow::Result<()> {
         packing.pods_per_seed() * u64::from(args.seeds) * args.placement.len() as u64,
     );
     let results = args.placement.iter().map(|&placement| {
-        let figures = packing.run(placement.into(), args.seeds, &|| progress.inc(1))?;
-        Ok(Named { name: name_of(placement), preset: None, placement, figures })
+        let figures = packing.run(placement, args.seeds, &|| progress.inc(1))?;
+        Ok(Named { name: placement.to_string(), preset: None, placement, figures })
     });
     let results = results.collect::<Result<Vec<_>, Mistake>>()?;
     progress.finish_and_clear();
@@ -329,21 +319,40 @@ impl ReplayArgs {
         Ok((title, remuda_simulator::read_trace(&source(&path)?, &sizing, self.seed)?))
     }
 
-    fn policies(&self) -> Vec<(String, Preset, PlacementName)> {
-        let of_preset = |&preset: &Preset| match (&self.placement[..], preset) {
-            ([], Preset::Default) => vec![(name_of(preset), preset, PlacementName::LeastWaste)],
-            ([], _) => vec![(name_of(preset), preset, PlacementName::BestFit)],
-            (stated, _) => stated
-                .iter()
-                .map(|&one| (format!("{}/{}", name_of(preset), name_of(one)), preset, one))
-                .collect(),
+    fn trials(&self) -> Result<Vec<(String, Option<Preset>, Trial)>, Mistake> {
+        let presets = if self.preset.is_empty() && self.policy.is_empty() {
+            &[Preset::Default][..]
+        } else {
+            &self.preset
         };
-        self.preset.iter().flat_map(of_preset).collect()
+        let mut trials = Vec::from_iter(
+            presets.iter().map(|&preset| (name_of(preset), Some(preset), Trial::from(preset))),
+        );
+        for path in &self.policy {
+            let (policy, _) = Policy::read(&files::read_text(path, limits::POLICY)?)
+                .map_err(|mistake| mistake.at(path.display()))?;
+            trials.push((
+                or_dash(path.file_name().map(std::ffi::OsStr::display)),
+                None,
+                policy.into(),
+            ));
+        }
+        trials.iter_mut().for_each(|(_, _, trial)| trial.checkpoint_every = self.checkpoint_every);
+        let with_each_placement = trials.iter().flat_map(|(name, preset, trial)| {
+            self.placement.iter().map(move |&placement| {
+                (
+                    format!("{name}/{placement}"),
+                    *preset,
+                    Trial { policy: Policy { placement, ..trial.policy.clone() }, ..*trial },
+                )
+            })
+        });
+        Ok(if self.placement.is_empty() { trials } else { with_each_placement.collect() })
     }
 }
 
 fn replay(args: &ReplayArgs, history: Option<History>) -> anyhow::Result<()> {
-    let ((title, trace), policies) = (args.trace(history)?, args.policies());
+    let (policies, (title, trace)) = (args.trials()?, args.trace(history)?);
     let create = |path: &PathBuf| {
         File::create(path)
             .map_err(|error| Mistake::new(format!("cannot write {}: {error}", path.display())))
@@ -355,43 +364,22 @@ fn replay(args: &ReplayArgs, history: Option<History>) -> anyhow::Result<()> {
     }
     let progress = ProgressBar::new((trace.job_count() * policies.len()) as u64);
     let (mut runs, mut results) = (Vec::new(), Vec::new());
-    for (name, preset, placement) in policies {
-        let run =
-            remuda_simulator::replay(&trace, preset.into(), placement.into(), &|| progress.inc(1))?;
+    for (name, preset, trial) in policies {
+        let run = remuda_simulator::replay(&trace, &trial, &|| progress.inc(1))?;
         results.push(Named {
             name: name.clone(),
-            preset: Some(preset),
-            placement,
+            preset,
+            placement: trial.policy.placement,
             figures: run.metrics(&trace),
         });
         runs.push((name, run));
     }
     progress.finish_and_clear();
-    if let Some(Named { figures, .. }) = results.first() {
-        if let Some(first) = &figures.first_too_large {
-            if figures.jobs == 0 {
-                return Err(Mistake::new(format!(
-                    "this cluster can hold none of the jobs; the first: {first}"
-                ))
-                .into());
-            }
-            output::note(format_args!(
-                "left out {} that the cluster cannot hold; the first: {first}",
-                counted(figures.too_large, "job")
-            ));
-        }
-        if figures.max_task_wait_s > figures.max_wait_s {
-            let [mean, longest] = [figures.mean_task_wait_s, figures.max_task_wait_s].map(duration);
-            output::note(format_args!(
-                "a job's wait ends when its first task starts; tasks waited {mean} on average, and {longest} at most"
-            ));
-        }
-        if figures.cut_at_time_limit > 0 {
-            output::note(format_args!(
-                "cut {} short at the time limit",
-                counted(figures.cut_at_time_limit, "job")
-            ));
-        }
+    for Named { name, figures, .. } in &results {
+        let whose = if results.len() > 1 { format!("{name}: ") } else { String::new() };
+        remarks(figures)?
+            .into_iter()
+            .for_each(|remark| output::note(format_args!("{whose}{remark}")));
     }
     let tables = [
         totals(&results),
@@ -403,6 +391,22 @@ fn replay(args: &ReplayArgs, history: Option<History>) -> anyhow::Result<()> {
         file.write_all(remuda_simulator::chart(&title, &trace, &runs).as_bytes())
             .context("cannot write the report")
     })
+}
+
+fn remarks(figures: &Metrics) -> Result<Vec<String>, Mistake> {
+    let first = or_dash(figures.first_too_large.as_ref());
+    if figures.jobs == 0 {
+        return Err(Mistake::new(format!(
+            "this cluster can hold none of the jobs; the first: {first}"
+        )));
+    }
+    let [mean, longest] = [figures.mean_task_wait_s, figures.max_task_wait_s].map(duration);
+    let remarks = [
+        (figures.too_large > 0).then(|| format!("left out {} that the cluster cannot hold or the policy refuses; the first: {first}", counted(figures.too_large, "job"))),
+        (figures.max_task_wait_s > figures.max_wait_s).then(|| format!("a job's wait ends when its first task starts; tasks waited {mean} on average, and {longest} at most")),
+        (figures.cut_at_time_limit > 0).then(|| format!("cut {} short at the time limit", counted(figures.cut_at_time_limit, "job"))),
+    ];
+    Ok(remarks.into_iter().flatten().collect())
 }
 
 fn duration(seconds: f64) -> String {
@@ -423,6 +427,8 @@ fn totals(results: &[Named<Metrics>]) -> String {
             duration(figures.max_wait_s),
             format!("{:.2}", figures.mean_bounded_slowdown),
             format!("{:.1}%", figures.utilization * 100.0),
+            figures.preemptions.to_string(),
+            format!("{:.1}", figures.gpu_hours_lost),
             or_dash(
                 (figures.deadlines > 0)
                     .then(|| format!("{}/{}", figures.deadlines_met, figures.deadlines)),
@@ -437,6 +443,8 @@ fn totals(results: &[Named<Metrics>]) -> String {
         "LONGEST WAIT",
         "SLOWDOWN",
         "UTILISATION",
+        "PREEMPTED",
+        "GPU-HOURS LOST",
         "DEADLINES MET",
     ];
     output::table(header, rows)

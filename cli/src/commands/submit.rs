@@ -41,7 +41,7 @@ pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
 }
 
 /// Repeats a request whose reply was lost. Its key keeps that from making a second job.
-async fn send(client: &Client, submission: &Submission) -> anyhow::Result<Submitted> {
+pub async fn send(client: &Client, submission: &Submission) -> anyhow::Result<Submitted> {
     let key = uuid::Uuid::new_v4().to_string();
     let mut doubt: Option<Instant> = None;
     loop {
@@ -72,7 +72,7 @@ async fn show_plan(client: &Client, submission: &Submission, format: Format) -> 
         let mut rows = vec![
             ("name", plan.job.name.clone()),
             ("user", plan.user.to_string()),
-            ("class", plan.class.clone()),
+            ("class", output::or_dash(plan.job.class.as_ref())),
         ];
         rows.extend(spec_fields(&plan.job));
         rows.push(("inherits", counted(plan.inherited_env.len(), "variable")));

@@ -2,7 +2,10 @@
 
 use std::time::SystemTime;
 
-use remuda_common::{api::JobState, ids::JobId, time::Timestamp, units::Span, why::Why};
+use remuda_common::{
+    api::JobState, ids::JobId, resources::Resource, shares::Share, time::Timestamp, units::Span,
+    why::Why,
+};
 
 use crate::{
     client::Client,
@@ -18,7 +21,13 @@ pub async fn show(client: &Client, id: JobId, format: Format) -> anyhow::Result<
     format.print(&why, |why| {
         let mut rows = vec![("state", why.state.to_string())];
         rows.extend(why.reasons.iter().map(|reason| ("reason", reason.message.clone())));
-        if why.state != JobState::Pending {
+        for (label, share) in [("its class", why.class_share), ("its user", why.user_share)] {
+            rows.extend(share.map(|Share { held, entitled_gpus, entitled_cpus, .. }| {
+                let [gpus, cpus] = [Resource::Gpus, Resource::Cpus].map(|resource| held.describe(resource));
+                (label, format!("holds {gpus} and {cpus}, and is entitled to {entitled_gpus} and {entitled_cpus}"))
+            }));
+        }
+if why.state != JobState::Pending {
             return output::fields(rows);
         }
         rows.push(("jobs ahead", why.jobs_ahead.to_string()));

@@ -16,8 +16,8 @@ use crate::{
     units::Bytes,
 };
 
-#[derive(Clone, Copy)]
-enum Key {
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Key {
     Single(Setting),
     Command,
     Env,
@@ -28,8 +28,15 @@ enum Key {
     Roles,
 }
 
-const JOB_KEYS: [(&str, Key); 8] = [
+pub(crate) const JOB_KEYS: [(&str, Key); 15] = [
     ("name", Key::Single(Setting::Name)),
+    ("class", Key::Single(Setting::Class)),
+    ("pool", Key::Single(Setting::Pool)),
+    ("booking", Key::Single(Setting::Booking)),
+    ("array", Key::Single(Setting::Array)),
+    ("opportunistic", Key::Single(Setting::Opportunistic)),
+    ("no_preempt", Key::Single(Setting::NoPreempt)),
+    ("signal", Key::Single(Setting::Signal)),
     ("time", Key::Single(Setting::Time)),
     ("grace", Key::Single(Setting::Grace)),
     ("output", Key::Single(Setting::Output)),

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, collections::BTreeSet};
 
 use remuda_common::{
-    ids::{JobId, NodeName},
+    ids::NodeName,
     mistake::{Mistake, closest, counted},
     refusal::Refusal,
     spec::{Demand, JobSpec, RoleSpec},
@@ -13,9 +13,9 @@ use remuda_common::{
 
 use crate::{
     Scheduler,
+    access::Leave,
     fleet::Machine,
     gang::{Gang, Shape},
-    reservation::Access,
     scoring::Scorer,
     want::Want,
 };
@@ -61,7 +61,7 @@ impl Scheduler {
         if wait_for_nodes {
             return Ok(());
         }
-        let gang = Gang::new(&spec.into(), &self.fleet.kinds);
+        let gang = Gang::new(&Shape::new(spec, false, &self.rules), &self.fleet.kinds);
         let rooms =
             self.fleet.machines.iter().map(|machine| Cow::Owned(machine.as_built())).enumerate();
         if gang.fits(&Scorer::new(None, &self.fleet, &self.mix.lessons), rooms) {
@@ -85,7 +85,7 @@ impl Scheduler {
         Err(mistake)
     }
 
-    fn impossibility(&self, role: &RoleSpec, want: &Want) -> Option<Mistake> {
+    pub(crate) fn impossibility(&self, role: &RoleSpec, want: &Want) -> Option<Mistake> {
         let (demand, machines) = (&want.demand, &self.fleet.machines);
         let room_for: u32 =
             machines.iter().filter_map(|machine| want.could_hold(machine).ok()).sum();
@@ -124,13 +124,16 @@ impl Scheduler {
         }
         let refusals = machines.iter().filter_map(|machine| {
             let refusal = want.could_hold(machine).err()?;
-            let allowed = !matches!(refusal, Refusal::Excluded | Refusal::LacksLabel { .. });
+            let allowed = !refusal.rules_it_out();
             Some((machine, refusal, Some(trimmed(demand, machine)).filter(|_| allowed)))
         });
-        let nearest = refusals.rev().max_by_key(|(_, _, fitting)| {
-            fitting.as_ref().map(|fit| {
-                (fit.gpu_model.is_some(), fit.gpus, fit.gpu_memory, fit.memory, fit.cpus)
-            })
+        let nearest = refusals.rev().max_by_key(|(machine, _, fitting)| {
+            (
+                want.is_in_scope(machine),
+                fitting.as_ref().map(|fit| {
+                    (fit.gpu_model.is_some(), fit.gpus, fit.gpu_memory, fit.memory, fit.cpus)
+                }),
+            )
         });
         let Some((machine, refusal, fitting)) = nearest else {
             return Some(Mistake::new("no node has joined the cluster yet"));
@@ -172,14 +175,10 @@ impl Scheduler {
         spec: &JobSpec,
         role: usize,
     ) -> Option<(NodeName, Cpus, Bytes)> {
-        let (shape, machines) = (Shape::from(spec), &self.fleet.machines);
+        let (shape, machines) = (Shape::new(spec, false, &self.rules), &self.fleet.machines);
         let gang = Gang::new(&shape, &self.fleet.kinds);
-        let rooms = Access::new(&self.fleet, &self.reservations, JobId::NONE, &shape, now)
-            .rooms(0..machines.len());
-        let seats = gang.seat(
-            &mut Scorer::new(Some(self.settings.placement), &self.fleet, &self.mix.lessons),
-            &rooms,
-        );
+        let rooms = self.access(now, &shape, Leave::default()).rooms(0..machines.len());
+        let seats = gang.seat(&mut self.scorer(), &rooms);
         let want = gang.wants.get(role)?;
         let machine = match seats.into_iter().flatten().find(|seat| seat.role == role) {
             Some(seat) => &machines[seat.node],

@@ -1,11 +1,15 @@
 //! Decisions, as the journal keeps them. Applying one never asks a policy anything.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use remuda_common::{
+    api::JobState,
+    booking::Booking,
     ending::{Ending, Exit},
-    ids::{AttemptId, GpuUuid, JobId, NodeName},
+    ids::{AttemptId, BookingId, GpuUuid, JobId, NodeName},
     inventory::Inventory,
+    policy::Policy,
+    resources::Resources,
     spec::Accepted,
     time::Timestamp,
     units::{Bytes, Cpus, Gpus, Span},
@@ -14,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     State,
-    job::Stop,
+    job::{Claim, Stop},
     node::{Liveness, Strikes},
 };
 
@@ -27,6 +31,8 @@ pub struct Grant {
     pub gpus: Vec<GpuUuid>,
     /// Of each of those GPUs.
     pub gpu_share: Gpus,
+    /// Its part of all their memory.
+    pub gpu_memory: Bytes,
     pub cpus: Cpus,
     pub memory: Bytes,
 }
@@ -34,6 +40,15 @@ pub struct Grant {
 impl Grant {
     pub fn gpu_amount(&self) -> Gpus {
         self.gpu_share.share(self.gpus.len() as u64, 1)
+    }
+
+    pub fn resources(&self) -> Resources {
+        Resources {
+            gpus: self.gpu_amount(),
+            gpu_memory: self.gpu_memory,
+            cpus: self.cpus,
+            memory: self.memory,
+        }
     }
 }
 
@@ -45,8 +60,10 @@ pub enum Sequel {
     GoOn,
     StopTheRest(Stop),
     /// It was the last, and the job goes back to its place in the queue.
-    Requeue,
+    Requeue(Stop),
     Finish(Ending),
+    /// What becomes of one task of an array. The others go on.
+    OfTask(Stop),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,22 +75,24 @@ pub enum Event {
         accepted: Arc<Accepted>,
         predicted: Span,
     },
-    /// One grant for each task, in the order of the job's tasks.
+    /// One grant for each task of the unit, in order.
     JobPlaced {
         at: Timestamp,
         job: JobId,
+        task: Option<u32>,
         grants: Vec<Grant>,
+        sheltered_until: Option<Timestamp>,
     },
     AttemptStarted {
         at: Timestamp,
         attempt: AttemptId,
     },
-    /// `ending` is how the job ends if the request reaches its tasks in time.
+    /// `stop` is what follows if the request reaches the tasks in time. With no `task`, it is for all.
     StopRequested {
         job: JobId,
-        ending: Ending,
+        task: Option<u32>,
+        stop: Stop,
     },
-
     AttemptEnded {
         at: Timestamp,
         attempt: AttemptId,
@@ -82,10 +101,32 @@ pub enum Event {
         then: Sequel,
     },
     /// A job that held nothing has ended.
-    JobWithdrawn {
+    JobEnded {
         at: Timestamp,
         job: JobId,
         ending: Ending,
+    },
+    JobWidened {
+        job: JobId,
+        width: u32,
+    },
+    RoomClaimed {
+        job: JobId,
+        claim: Claim,
+    },
+    ClaimDropped {
+        job: JobId,
+        position: usize,
+    },
+    PolicySet {
+        policy: Arc<Policy>,
+    },
+    Booked {
+        booking: Booking,
+    },
+    BookingClosed {
+        at: Timestamp,
+        booking: BookingId,
     },
     NodeDescribed {
         node: NodeName,
@@ -101,19 +142,30 @@ pub enum Event {
     },
 }
 
+/// An event, with what others need to know of its effect.
+#[derive(Debug, Clone)]
+pub struct Decision {
+    pub event: Event,
+    /// Those whose room or desired set it may have changed.
+    pub nodes: Vec<NodeName>,
+    /// Its job's state, if that is new.
+    pub became: Option<JobState>,
+}
+
 impl Event {
     pub fn job(&self) -> Option<JobId> {
         match self {
             Self::JobSubmitted { job, .. }
             | Self::JobPlaced { job, .. }
             | Self::StopRequested { job, .. }
-            | Self::JobWithdrawn { job, .. } => Some(*job),
+            | Self::JobEnded { job, .. }
+            | Self::JobWidened { job, .. }
+            | Self::RoomClaimed { job, .. }
+            | Self::ClaimDropped { job, .. } => Some(*job),
             Self::AttemptStarted { attempt, .. } | Self::AttemptEnded { attempt, .. } => {
                 Some(attempt.job)
             }
-            Self::NodeDescribed { .. } | Self::NodeLiveness { .. } | Self::NodeStrikes { .. } => {
-                None
-            }
+            _ => None,
         }
     }
 
@@ -126,42 +178,59 @@ impl Event {
         }
     }
 
-    /// The nodes whose record or ledger it changed, given the state just after it.
-    pub(crate) fn nodes<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a NodeName> {
-        let (grants, attempt) = match self {
-            Self::JobPlaced { grants, .. } => (&grants[..], None),
-            Self::AttemptStarted { attempt, .. } | Self::AttemptEnded { attempt, .. } => {
-                (&[][..], state.job(attempt.job).and_then(|job| job.attempt(*attempt)))
+    /// The unit whose attempts it changes.
+    pub(crate) fn unit(&self) -> Option<(JobId, Option<u32>)> {
+        match self {
+            Self::JobPlaced { job, task, .. } | Self::StopRequested { job, task, .. } => {
+                Some((*job, *task))
             }
-            _ => (&[][..], None),
-        };
-        grants
-            .iter()
-            .chain(attempt.map(|attempt| &attempt.grant))
-            .map(|grant| &grant.node)
-            .chain(self.node())
-    }
-
-    /// The nodes whose desired set it changes, given the state just after it.
-    pub fn agents<'a>(&self, state: &'a State) -> impl Iterator<Item = &'a NodeName> + use<'a> {
-        let only = match self {
-            Self::AttemptEnded { then: Sequel::StopTheRest(_), .. } => None,
+            Self::AttemptEnded { attempt, then: Sequel::StopTheRest(_), .. } => {
+                Some((attempt.job, None))
+            }
             Self::AttemptStarted { attempt, .. } | Self::AttemptEnded { attempt, .. } => {
-                Some(attempt.task)
+                Some((attempt.job, Some(attempt.task)))
             }
             _ => None,
+        }
+    }
+
+    /// The nodes that it touches, given the state just before it.
+    pub(crate) fn nodes(&self, state: &State) -> Vec<NodeName> {
+        let claims = self.job().and_then(|job| state.job(job)).map_or(&[][..], |job| &job.claims);
+        let (new, dropped) = match self {
+            Self::JobPlaced { grants, .. }
+            | Self::RoomClaimed { claim: Claim { grants, .. }, .. } => (&grants[..], &[][..]),
+            Self::ClaimDropped { position, .. } => {
+                (&[][..], claims.get(*position..=*position).unwrap_or_default())
+            }
+            Self::AttemptEnded { then: Sequel::GoOn | Sequel::OfTask(_), .. }
+            | Self::AttemptStarted { .. } => Default::default(),
+            _ => (&[][..], claims),
         };
-        let attempts =
-            self.job().and_then(|job| state.job(job)).into_iter().flat_map(|job| &job.attempts);
-        attempts
-            .filter(move |attempt| only.is_none_or(|task| task == attempt.id.task))
-            .map(|attempt| &attempt.grant.node)
+        let booked = match self {
+            Self::Booked { booking } => Some(booking),
+            Self::BookingClosed { booking, .. } => state.records().bookings.get(booking),
+            _ => None,
+        };
+        let held = self
+            .unit()
+            .into_iter()
+            .flat_map(|(job, task)| state.attempts_of(job, task))
+            .map(|attempt| &attempt.grant);
+        let grants = new.iter().chain(dropped.iter().flat_map(|claim| &claim.grants)).chain(held);
+        let others =
+            self.node().into_iter().chain(booked.into_iter().flat_map(|booking| &booking.nodes));
+        let nodes: BTreeSet<&NodeName> = grants.map(|grant| &grant.node).chain(others).collect();
+        nodes.into_iter().cloned().collect()
     }
 
     pub(crate) fn may_let_a_job_start(&self) -> bool {
         !matches!(
             self,
-            Self::JobPlaced { .. } | Self::AttemptStarted { .. } | Self::StopRequested { .. }
+            Self::JobPlaced { .. }
+                | Self::AttemptStarted { .. }
+                | Self::StopRequested { .. }
+                | Self::RoomClaimed { .. }
         )
     }
 }

@@ -1,26 +1,29 @@
-//! Why a job waits, who holds what it needs, and what change would let it start now.
+//! Why a job waits, and who holds what it needs.
 
-use std::{borrow::Cow, cmp::Reverse, collections::BTreeSet, mem::discriminant};
+use std::{cmp::Reverse, collections::BTreeSet, mem::discriminant};
 
 use remuda_common::{
     api::JobState,
-    ids::JobId,
+    ids::{JobId, RoleName},
     mistake::counted,
+    policy::{Order, Preempt},
     refusal::{Refusal, Wait},
-    spec::Demand,
+    resources::{Resource, Resources},
+    restraint::Restraint,
+    shares::Share,
     time::Timestamp,
-    units::{Bytes, Cpus, Gpus, Span},
+    units::Span,
     why::{Holder, Reason, ReservationView, Why},
 };
 
 use crate::{
     Scheduler,
-    admission::{gpus_flag, size_flag},
-    fleet::{Machine, NodeIndex},
+    access::{Access, Leave},
+    fleet::{Machine, NodeIndex, ungranted},
     gang::{Gang, Shape},
     job::Job,
-    reservation::Access,
-    scoring::Scorer,
+    queue::Entry,
+    rules::Kind,
     want::Want,
 };
 
@@ -33,6 +36,14 @@ struct Answers<'a> {
     refusals: Vec<(&'a Machine, Refusal)>,
 }
 
+#[derive(Clone)]
+pub(crate) struct NodeAnswer {
+    /// The one that is furthest from having room.
+    role: usize,
+    wait: Wait,
+    charge: Resources,
+}
+
 impl Scheduler {
     /// The node's slots for the role, or the first thing in the way.
     fn ask(&self, want: &Want, node: NodeIndex, access: Access<'_>) -> Result<u32, Refusal> {
@@ -42,17 +53,31 @@ impl Scheduler {
             self.host(&machine.name).map_or(Ok(()), |host| host.is_open())?;
         }
         want.has_sound_gpus(machine)?;
-        let slots = want
-            .slots(machine, &machine.room)
-            .map_err(|lack| want.refusal(lack, machine, &machine.room))?;
+        if let Some(window) = access.barred_by(node) {
+            return Err(Refusal::Booked {
+                booking: window.booking,
+                start: window.start,
+                end: window.end,
+            });
+        }
+        let slots = want.slots(machine, &machine.room).map_err(|lack| {
+            let is_free = || {
+                self.host(&machine.name).is_some_and(|host| {
+                    want.slots(machine, &ungranted(host, &machine.idle)).is_ok()
+                })
+            };
+            match self.state.claims_on(&machine.name).next().filter(|_| is_free()) {
+                Some((job, _)) => Refusal::HeldFor { job, until: None },
+                None => want.refusal(lack, machine, &machine.room),
+            }
+        })?;
         let Some(held) = access.bound_by(node) else { return Ok(slots) };
         let spare = access.room(node).and_then(|room| want.slots(machine, room).ok());
-        spare.ok_or(Refusal::HeldFor { job: held.job, until: held.plan.at })
+        spare.ok_or(Refusal::HeldFor { job: held.entry.job(), until: held.plan.at })
     }
 
-    fn answers(&self, now: Timestamp, job: &Job) -> Vec<Answers<'_>> {
-        let shape = Shape::from(&job.accepted.spec);
-        let access = Access::new(&self.fleet, &self.reservations, job.id, &shape, now);
+    fn answers(&self, now: Timestamp, shape: &Shape, leave: Leave) -> Vec<Answers<'_>> {
+        let access = self.access(now, shape, leave);
         let of_role = |want: &Want| {
             let mut answers = Answers { room_for: 0, refusals: Vec::new() };
             for (node, machine) in self.fleet.machines.iter().enumerate() {
@@ -66,18 +91,24 @@ impl Scheduler {
                 Reverse((
                     refusal.remedy(),
                     is_held,
-                    *refusal != Refusal::Excluded,
+                    !refusal.rules_it_out(),
                     machine.room.free_gpus(),
                 ))
             });
             answers
         };
-        Gang::new(&shape, &self.fleet.kinds).wants.iter().map(of_role).collect()
+        Gang::new(shape, &self.fleet.kinds).wants.iter().map(of_role).collect()
     }
 
-    pub(crate) fn wait(&self, now: Timestamp, job: &Job) -> Option<Wait> {
-        let roles = job.accepted.spec.roles.iter().zip(self.answers(now, job));
-        let (role, answers) = roles.min_by_key(|(role, answers)| {
+    /// What the nodes say, which is the same for all jobs of one shape and leave.
+    pub(crate) fn node_answer(
+        &self,
+        now: Timestamp,
+        shape: &Shape,
+        leave: Leave,
+    ) -> Option<NodeAnswer> {
+        let roles = shape.roles.iter().zip(self.answers(now, shape, leave)).enumerate();
+        let (position, (role, answers)) = roles.min_by_key(|(_, (role, answers))| {
             u64::from(answers.room_for) * 1000 / u64::from(role.replicas)
         })?;
         let nearest = answers
@@ -85,44 +116,114 @@ impl Scheduler {
             .into_iter()
             .next()
             .map(|(machine, refusal)| (machine.name.clone(), refusal));
-        let (node, refusal) = nearest.unzip();
-        Some(Wait {
-            role: role.name.clone(),
+        let ((node, refusal), gang) =
+            (nearest.unzip(), Gang::new(shape, &self.fleet.kinds).least());
+        let has_room = answers.room_for >= role.replicas;
+        let seats = has_room.then(|| {
+            gang.seat(
+                &mut self.scorer(),
+                &self.access(now, shape, leave).rooms(0..self.fleet.machines.len()),
+            )
+        });
+        let charge = seats
+            .flatten()
+            .map_or_else(|| gang.least_charge(&self.fleet), |seats| self.fleet.charge(&seats));
+        let wait = Wait {
+            role: RoleName::main(),
             tasks: role.replicas,
             room_for: answers.room_for,
             node,
             refusal,
-        })
+            restraint: None,
+        };
+        Some(NodeAnswer { role: shape.first_role + position, wait, charge })
+    }
+
+    pub(crate) fn wait(
+        &self,
+        now: Timestamp,
+        job: &Job,
+        entry: &Entry,
+        answer: NodeAnswer,
+    ) -> Wait {
+        let NodeAnswer { role, wait, charge } = answer;
+        let (has_room, is_leaving) = (wait.room_for >= wait.tasks, |id: &JobId| {
+            self.state.job(*id).is_some_and(|job| job.live.leaving > 0)
+        });
+        let victims = BTreeSet::from_iter(
+            job.claims.iter().flat_map(|claim| claim.victims.iter().copied()).filter(is_leaving),
+        );
+        let quota = self.restraint_of(&self.headroom_of(entry, self.leave(now, entry)), charge);
+        let blocker = self
+            .verdicts
+            .blockers
+            .get(&self.tree_of(entry))
+            .filter(|first| has_room && **first != job.id);
+        let restraints = [
+            self.rules.policy.paused.then_some(Restraint::Paused),
+            (!job.claims.is_empty())
+                .then(|| Restraint::Preempting { jobs: victims.into_iter().collect() }),
+            self.allowance(now, job).restraint.filter(|_| !entry.is_listed),
+            quota.filter(|quota| has_room || matches!(quota, Restraint::OverQuota { .. })),
+            blocker.map(|&job| Restraint::Behind { job }),
+        ];
+        Wait {
+            role: job.accepted.spec.roles[role].name.clone(),
+            restraint: restraints.into_iter().flatten().next(),
+            ..wait
+        }
     }
 
     pub(crate) fn reservation_of(&self, job: JobId) -> Option<ReservationView> {
-        let plan = &self.reservations.iter().find(|own| own.job == job)?.plan;
+        let plan =
+            &self.reservations.iter().find(|own| own.entry.job() == job && !own.is_private)?.plan;
         let nodes = plan.spare.keys().map(|&node| self.fleet.machines[node].name.clone());
         Some(ReservationView { nodes: nodes.collect(), latest_start: plan.at })
     }
 
     /// This runs the scheduler forward, and so uses it up. Call it on a clone, away from the loop.
-    pub fn why(self, now: Timestamp, id: JobId) -> Option<Why> {
+    pub fn why(mut self, now: Timestamp, id: JobId) -> Option<Why> {
+        self.verdicts.entitlements = self.entitlements();
         let job = self.state.job(id)?.clone();
-        let mut why = job.why_not_waiting(self.viewer(now).summary(&job).reason);
-        if job.state() != JobState::Pending {
-            return Some(why);
+        let summary = self.viewer(now).summary(&job);
+        let mut why = job.why_not_waiting(summary.reason);
+        let Some(entry) = self.queue.entry(id) else { return Some(why) };
+        let (shape, restraint) = (
+            self.queue.lane(entry.lane)?.shape.clone(),
+            summary.waiting.and_then(|wait| wait.restraint),
+        );
+        let is_of_its_making = restraint.as_ref().is_none_or(|it| {
+            matches!(it, Restraint::OverQuota { .. } | Restraint::QuotaHeldFor { .. })
+        });
+        why.reasons = Vec::from_iter(restraint.map(Reason::from));
+        if entry.is_listed {
+            self.add_reasons(now, &job, &entry, &shape, &mut why.reasons);
         }
-        why.reasons = self.reasons(now, &job);
-        why.jobs_ahead =
-            self.queue.entry(id).map_or(0, |(own, _)| self.queue.jobs_before(own.ticket));
-        why.holders = self.holders(now, &job);
+        if entry.line.group.kind == Kind::Regular {
+            let (class, user) = self.shares_of(entry.payer.account);
+            why.reasons.extend(self.share_reason(&entry, user).filter(|_| is_of_its_making));
+            (why.class_share, why.user_share) = (Some(class), Some(user));
+        }
+        why.jobs_ahead = self.jobs_ahead(now, &entry);
+        why.holders = self.holders(now, id, &shape);
         why.holder_count = why.holders.len();
         why.is_guess = why.holders.iter().any(|holder| !holder.has_time_limit);
         why.holders.truncate(HOLDERS_SHOWN);
-        why.would_start_with = self.changes_that_start(now, &job);
         why.reservation = self.reservation_of(id);
+        if job.state() != JobState::Pending {
+            return Some(why);
+        }
+        if is_of_its_making {
+            why.would_start_with = self.changes_that_start(now, &job, &entry, &shape);
+        }
         why.expected_run = self.state.predictor().predict(&job.accepted);
 
         let forecast = self.forecast(now, id);
         why.expected_start = forecast.start;
         why.is_guess |= forecast.is_guess;
-        if why.reservation.as_ref().is_some_and(|own| own.latest_start.is_some()) {
+        if !job.claims.is_empty()
+            || why.reservation.as_ref().is_some_and(|own| own.latest_start.is_some())
+        {
             why.is_guess = false;
         }
         if let Some(deadline) = job.accepted.spec.deadline {
@@ -138,20 +239,64 @@ impl Scheduler {
         Some(why)
     }
 
-    fn reasons(&self, now: Timestamp, job: &Job) -> Vec<Reason> {
-        let (spec, mut reasons) = (&job.accepted.spec, Vec::new());
-        let short = spec
-            .roles
-            .iter()
-            .zip(self.answers(now, job))
-            .filter(|(role, answers)| answers.room_for < role.replicas);
-        for (role, Answers { room_for, refusals }) in short {
+    /// Where others compete, how its user stands and what follows from that.
+    fn share_reason(&self, entry: &Entry, share: Share) -> Option<Reason> {
+        let (account, policy) = (entry.payer.account, &self.rules.policy);
+        self.books
+            .accounts
+            .keys()
+            .find(|other| **other != account && other.group.kind == Kind::Regular)?;
+        let entitled = Resources {
+            gpus: share.entitled_gpus,
+            cpus: share.entitled_cpus,
+            ..Resources::default()
+        };
+        let resource = if entry.ask.gpus.0 > 0 { Resource::Gpus } else { Resource::Cpus };
+        let so = match (self.is_within_share(entry), policy.preempt) {
+            (false, _) if policy.order == Order::Fair => {
+                "with this job that would be over their share, so those who hold less go first"
+                    .to_owned()
+            }
+            (false, _) => "with this job that would be over their share".to_owned(),
+            (true, Preempt::Share) => format!(
+                "this job may preempt work that is over its share, once that has run for {}",
+                policy.min_run
+            ),
+            (true, _) => {
+                "this job is within that share, but the policy preempts nothing to even out shares"
+                    .to_owned()
+            }
+        };
+        let (user, class) =
+            (self.books.name(account.user), &self.rules.classes[account.group.class].0);
+        let [held, entitled] = [share.held, entitled].map(|of| of.describe(resource));
+        Some(Reason::plain(format!(
+            "{user} holds {held} in class {class}, and is entitled to {entitled}; {so}"
+        )))
+    }
+
+    fn add_reasons(
+        &self,
+        now: Timestamp,
+        job: &Job,
+        entry: &Entry,
+        shape: &Shape,
+        reasons: &mut Vec<Reason>,
+    ) {
+        let spec = &job.accepted.spec;
+        let roles = spec.roles[shape.first_role..].iter().zip(&shape.roles).zip(self.answers(
+            now,
+            shape,
+            self.leave(now, entry),
+        ));
+        let short = roles.filter(|((_, demand), answers)| answers.room_for < demand.replicas);
+        for ((role, demand), Answers { room_for, refusals }) in short {
             let of_role =
                 |message| Reason { role: Some(role.name.clone()), ..Reason::plain(message) };
-            if spec.most_tasks() > 1 {
+            if shape.roles.len() > 1 || demand.replicas > 1 {
                 reasons.push(of_role(format!(
                     "there is room for {room_for} of its {}",
-                    counted(role.replicas, &format!("{} task", role.name))
+                    counted(demand.replicas, &format!("{} task", role.name))
                 )));
             }
             let mut told = Vec::new();
@@ -184,18 +329,22 @@ impl Scheduler {
             };
             reasons.push(Reason::plain(cause.to_owned()));
         }
-        if let Some(at) = self.earns_reservation_at(job.id).filter(|at| *at > now) {
+        if let Some(at) = self.earns_reservation_at(entry).filter(|at| *at > now) {
             reasons.push(Reason::plain(format!(
                 "later jobs may pass it until it earns a reservation, in {}",
                 Span::from(at.since(now))
             )));
         }
-        reasons
+        if entry.line.group.kind == Kind::Opportunistic {
+            reasons.push(Reason::plain(
+                "it is opportunistic, so it goes last and uses only what is idle".to_owned(),
+            ));
+        }
     }
 
     /// The first to end come first.
-    fn holders(&self, now: Timestamp, job: &Job) -> Vec<Holder> {
-        let gang = Gang::new(&Shape::from(&job.accepted.spec), &self.fleet.kinds);
+    fn holders(&self, now: Timestamp, but_for: JobId, shape: &Shape) -> Vec<Holder> {
+        let gang = Gang::new(shape, &self.fleet.kinds);
         let suits =
             |machine: &&Machine| gang.wants.iter().any(|want| want.could_hold(machine).is_ok());
         let attempts = self
@@ -204,7 +353,8 @@ impl Scheduler {
             .iter()
             .filter(suits)
             .flat_map(|m| &self.state.ledger(&m.name).attempts);
-        let jobs: BTreeSet<JobId> = attempts.map(|attempt| attempt.job).collect();
+        let jobs: BTreeSet<JobId> =
+            attempts.map(|attempt| attempt.job).filter(|job| *job != but_for).collect();
         let holders = jobs.into_iter().filter_map(|id| self.state.job(id)).map(|holder| {
             let grants = || holder.live_attempts().map(|attempt| &attempt.grant);
             Holder {
@@ -216,7 +366,11 @@ impl Scheduler {
                 gpus: grants().map(|grant| grant.gpu_amount()).sum(),
                 cpus: grants().map(|grant| grant.cpus).sum(),
                 memory_bytes: grants().map(|grant| grant.memory).sum(),
-                expected_end: holder.likely_end(now),
+                expected_end: holder
+                    .live_attempts()
+                    .map(|attempt| holder.likely_end(attempt, now))
+                    .min()
+                    .unwrap_or(now),
                 has_time_limit: holder.accepted.spec.time_limit.is_some(),
             }
         });
@@ -224,129 +378,28 @@ impl Scheduler {
         holders.sort_by_key(|holder| holder.expected_end);
         holders
     }
-
-    /// Each is tried against the same rooms and reservations as a real pass would meet.
-    fn changes_that_start(&self, now: Timestamp, job: &Job) -> Vec<String> {
-        let (spec, shape) = (&job.accepted.spec, Shape::from(&job.accepted.spec));
-        let scorer = Scorer::new(None, &self.fleet, &self.mix.lessons);
-        let starts = |shape: &Shape| {
-            let rooms = Access::new(&self.fleet, &self.reservations, job.id, shape, now)
-                .rooms(0..self.fleet.machines.len());
-            Gang::new(shape, &self.fleet.kinds)
-                .fits(&scorer, rooms.into_iter().map(|(node, room)| (node, Cow::Borrowed(room))))
-        };
-        let ends = self
-            .reservations
-            .iter()
-            .filter_map(|held| held.plan.at)
-            .map(|at| at.since(now).as_secs())
-            .max();
-        let with_limit =
-            |limit: u64| Shape { longest: Some(Span(limit + spec.grace.0)), ..shape.clone() };
-        // In whole minutes, so that it still holds by the time that someone has typed it.
-        let minutes =
-            largest(ends.unwrap_or(0) / 60, |minutes| starts(&with_limit(minutes * 60 + 60)));
-        let mut changes =
-            Vec::from_iter(minutes.map(|minutes| format!("--time {}", Span::minutes(minutes))));
-
-        for (position, role) in spec.roles.iter().enumerate() {
-            let with = |demand: &Demand| {
-                let mut changed = shape.clone();
-                changed.roles[position] = demand.clone();
-                starts(&changed)
-            };
-            let place = if spec.roles.len() > 1 {
-                format!(" for role {}", role.name)
-            } else {
-                String::new()
-            };
-            changes.extend(
-                smaller_demands(&shape.roles[position], with).into_iter().map(|flag| flag + &place),
-            );
-        }
-        changes
-    }
-}
-
-/// The largest number from 1 to `most` that works, given that all below one that works do.
-fn largest(most: u64, works: impl Fn(u64) -> bool) -> Option<u64> {
-    let (mut good, mut bad) = (0, most + 1);
-    while bad - good > 1 {
-        let middle = good.midpoint(bad);
-        *(if works(middle) { &mut good } else { &mut bad }) = middle;
-    }
-    (good > 0).then_some(good)
-}
-
-fn smaller_demands(asked: &Demand, starts: impl Fn(&Demand) -> bool) -> Vec<String> {
-    // Less of one thing, in round steps, with all else as it was.
-    let less = |amount: u64, step: u64, set: &dyn Fn(&mut Demand, u64)| {
-        let with = |steps: u64| {
-            let mut demand = asked.clone();
-            set(&mut demand, steps * step);
-            demand
-        };
-        largest(amount.saturating_sub(1) / step, |steps| starts(&with(steps))).map(with)
-    };
-    let (gib, stated) = (Bytes::gib(1).0, |size: Option<Bytes>| size.unwrap_or_default());
-    let tasks = less(asked.replicas.into(), 1, &|demand, count| {
-        (demand.replicas, demand.max_replicas) = (count as u32, count as u32)
-    });
-    let gpus = [1000, 50].into_iter().find_map(|step| {
-        less(
-            if step == 1000 { asked.gpus.0 } else { asked.gpus.0.min(1000) },
-            step,
-            &|demand, gpus| demand.gpus = Gpus(gpus),
-        )
-    });
-    let any_model = Demand { gpu_model: None, ..asked.clone() };
-    let anywhere = Demand {
-        labels: <_>::default(),
-        hosts: <_>::default(),
-        exclude: <_>::default(),
-        ..asked.clone()
-    };
-    let changes = [
-        tasks.map(|demand| {
-            format!(
-                "--{} {}",
-                if asked.one_per_node { "nodes" } else { "replicas" },
-                demand.replicas
-            )
-        }),
-        gpus.map(|demand| gpus_flag(&demand)),
-        (any_model != *asked && starts(&any_model)).then(|| gpus_flag(&any_model)),
-        less(stated(asked.gpu_memory).0, gib, &|demand, size| {
-            demand.gpu_memory = Some(Bytes(size))
-        })
-        .map(|demand| size_flag("gpu-memory", stated(demand.gpu_memory))),
-        less(asked.cpus.unwrap_or(Cpus::whole(1024)).0, 1000, &|demand, cpus| {
-            demand.cpus = Some(Cpus(cpus))
-        })
-        .map(|demand| format!("--cpus {}", demand.cpus.unwrap_or_default())),
-        less(asked.memory.unwrap_or(Bytes::gib(65_536)).0, gib, &|demand, size| {
-            demand.memory = Some(Bytes(size))
-        })
-        .map(|demand| size_flag("memory", stated(demand.memory))),
-        (anywhere != *asked && starts(&anywhere))
-            .then(|| "no --label, --hosts or --exclude".to_owned()),
-    ];
-    changes.into_iter().flatten().collect()
 }
 
 impl Job {
+    /// Whether any of its tasks is in the queue.
+    pub fn is_waiting(&self) -> bool {
+        self.waiting_units().is_some()
+    }
+
     /// All that there is to say of a job that is not in the queue.
     pub fn why_not_waiting(&self, reason: Option<String>) -> Why {
         let end = self
             .finish
             .as_ref()
             .map(|finish| finish.at)
-            .or(self.started_at().map(|at| at + self.predicted));
+            .or(self.started_at.map(|at| at + self.predicted));
         Why {
             job: self.id,
             state: self.state(),
             reasons: reason.into_iter().map(Reason::plain).collect(),
             jobs_ahead: 0,
+            class_share: None,
+            user_share: None,
             holders: Vec::new(),
             holder_count: 0,
             would_start_with: Vec::new(),

@@ -3,12 +3,20 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use remuda_common::{
-    ids::NodeName,
+    ids::{BookingId, NodeName},
     inventory::{Gpu, Inventory, RACK},
-    units::{Bytes, Cpus},
+    resources::Resources,
+    time::Timestamp,
+    units::{Bytes, Cpus, Gpus},
 };
 
-use crate::{event::Grant, host::Host};
+use crate::{
+    State,
+    event::Grant,
+    host::Host,
+    node::Liveness,
+    rules::{PoolIndex, Rules},
+};
 
 /// One GPU, in the thousandths that shares are counted in.
 pub(crate) const WHOLE: u16 = 1000;
@@ -81,6 +89,21 @@ impl Room {
         }
     }
 
+    /// Keeps a grant clear, as far as any of it is free yet.
+    pub fn withhold(&mut self, grant: &Grant, inventory: &Inventory) {
+        self.cpus -= grant.cpus;
+        self.memory -= grant.memory;
+        self.tasks = self.tasks.saturating_sub(1);
+        for (device, _) in self
+            .gpus
+            .iter_mut()
+            .zip(&inventory.gpus)
+            .filter(|(_, gpu)| grant.gpus.contains(&gpu.uuid))
+        {
+            device.free = device.free.saturating_sub(grant.gpu_share.0 as u16);
+        }
+    }
+
     /// What is free in both.
     #[must_use]
     pub fn and(&self, other: &Self) -> Self {
@@ -101,6 +124,16 @@ impl Room {
     }
 }
 
+/// A booking, as its nodes know it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Window {
+    pub booking: BookingId,
+    pub start: Timestamp,
+    pub end: Timestamp,
+    /// Of its class.
+    pub priority: i32,
+}
+
 #[derive(Clone)]
 pub(crate) struct Machine {
     pub name: NodeName,
@@ -108,8 +141,15 @@ pub(crate) struct Machine {
     /// Nodes with no `rack` label count as one rack.
     pub rack: usize,
     pub open: bool,
+    pub is_lost: bool,
+    pub pool: PoolIndex,
+    pub quantum: Bytes,
+    pub windows: Vec<Window>,
+    /// All of it that works.
+    pub size: Resources,
     /// 100 less the node's score.
     pub handicap: u8,
+    /// Less what is claimed.
     pub room: Room,
     /// The room that it would have with nothing running.
     pub idle: Room,
@@ -124,12 +164,24 @@ impl Machine {
         Room { gpus, ..self.idle }
     }
 
-    pub fn grant(&self, seat: &Seat) -> Grant {
+    pub fn charge(&self, seat: &Seat) -> Resources {
+        let memory =
+            seat.gpus.iter().filter_map(|&gpu| self.inventory.gpus[gpu].memory).sum::<Bytes>();
+        Resources {
+            gpus: Gpus(u64::from(seat.share) * seat.gpus.len() as u64),
+            gpu_memory: memory.share(seat.share.into(), WHOLE.into()),
+            cpus: seat.cpus,
+            memory: seat.memory,
+        }
+    }
+
+    pub fn grant(&self, seat: &Seat, first_role: usize) -> Grant {
         Grant {
-            role: seat.role,
+            role: first_role + seat.role,
             node: self.name.clone(),
             gpus: seat.gpus.iter().map(|&gpu| self.inventory.gpus[gpu].uuid.clone()).collect(),
-            gpu_share: remuda_common::units::Gpus(seat.share.into()),
+            gpu_share: Gpus(seat.share.into()),
+            gpu_memory: self.charge(seat).gpu_memory,
             cpus: seat.cpus,
             memory: seat.memory,
         }
@@ -145,9 +197,8 @@ pub(crate) struct Fleet {
     pub kinds: Vec<Gpu>,
     /// For each kind, how many are untouched.
     pub untouched: Vec<i64>,
-    pub total: Size,
     pub largest: Size,
-    /// Rises when a node opens, closes or changes its hardware.
+    /// Rises when a node opens, closes, or changes its hardware, pool or bookings.
     pub layout: u64,
     /// The nodes that have lately gained room, in order, after `forgotten` earlier gains.
     gains: Vec<NodeIndex>,
@@ -158,10 +209,30 @@ pub(crate) struct Fleet {
 pub(crate) struct Size {
     pub gpus: u64,
     pub cpus: Cpus,
-    pub memory: Bytes,
 }
 
 impl Fleet {
+    pub fn charge(&self, seats: &[Seat]) -> Resources {
+        seats.iter().map(|seat| self.machines[seat.node].charge(seat)).sum()
+    }
+
+    /// The seat that a grant stands for, unless its node has changed.
+    pub fn seat_of(&self, grant: &Grant) -> Option<Seat> {
+        let node = self.position(&grant.node)?;
+        let gpus = grant.gpus.iter().map(|uuid| {
+            self.machines[node].inventory.gpus.iter().position(|gpu| gpu.uuid == *uuid)
+        });
+        let Grant { role, cpus, memory, .. } = *grant;
+        Some(Seat {
+            role,
+            node,
+            gpus: gpus.collect::<Option<_>>()?,
+            share: grant.gpu_share.0 as u16,
+            cpus,
+            memory,
+        })
+    }
+
     pub fn position(&self, node: &NodeName) -> Option<NodeIndex> {
         self.positions.get(node).copied()
     }
@@ -180,7 +251,13 @@ impl Fleet {
     }
 
     /// Brings one machine up to date. If it has opened, closed or been rebuilt, gives its position.
-    pub fn update(&mut self, host: Host<'_>, tasks_per_node: u32) -> Option<NodeIndex> {
+    pub fn update(
+        &mut self,
+        host: Host<'_>,
+        state: &State,
+        rules: &Rules,
+        tasks_per_node: u32,
+    ) -> Option<NodeIndex> {
         let position = self.position(host.name).unwrap_or(self.machines.len());
         let known = self.machines.get(position).cloned();
         let same_hardware = known.clone().filter(|known| {
@@ -193,10 +270,26 @@ impl Fleet {
         let mut machine = same_hardware.unwrap_or_else(|| self.describe(host, tasks_per_node));
         machine.open = host.is_open().is_ok();
         machine.handicap = 100 - host.score();
-        machine.room = room(host, &machine.idle);
+        machine.is_lost = host.node.liveness == Liveness::Lost;
+        machine.room = ungranted(host, &machine.idle);
+        state
+            .claims_on(host.name)
+            .for_each(|(_, grant)| machine.room.withhold(grant, &machine.inventory));
+        machine.pool = rules.pool_of(host.name, &machine.inventory.labels);
+        machine.quantum = rules.pools[machine.pool].quantum;
+        let windows = state.bookings_on(host.name).map(|booking| Window {
+            booking: booking.id,
+            start: booking.start,
+            end: booking.end,
+            priority: rules.class(&booking.class).1.priority,
+        });
+        machine.windows = windows.collect();
         machine.version = known.as_ref().map_or(0, |known| known.version + 1);
 
-        let changed = rebuilt || known.as_ref().is_some_and(|known| known.open != machine.open);
+        let standing =
+            |of: &Machine| (of.open, of.is_lost, of.pool, of.quantum, of.windows.clone());
+        let changed =
+            rebuilt || known.as_ref().is_some_and(|known| standing(known) != standing(&machine));
         self.layout += u64::from(changed);
         if changed || known.as_ref().is_some_and(|known| machine.room.has_more_than(&known.room)) {
             self.gain(position);
@@ -228,7 +321,27 @@ impl Fleet {
         let next_rack = self.racks.len();
         let rack = *self.racks.entry(inventory.labels.get(RACK).cloned()).or_insert(next_rack);
         let (name, room) = (host.name.clone(), Room::default());
-        Machine { name, inventory, rack, open: false, handicap: 0, room, idle, version: 0 }
+        let working = inventory.gpus.iter().filter(|gpu| gpu.fault.is_none());
+        let (gpus, gpu_memory) = (
+            Gpus::whole(working.clone().count() as u64),
+            working.filter_map(|gpu| gpu.memory).sum(),
+        );
+        let size = Resources { gpus, gpu_memory, cpus: idle.cpus, memory: idle.memory };
+        Machine {
+            name,
+            inventory,
+            rack,
+            open: false,
+            is_lost: false,
+            pool: 0,
+            quantum: Bytes(0),
+            windows: Vec::new(),
+            size,
+            handicap: 0,
+            room,
+            idle,
+            version: 0,
+        }
     }
 
     fn kind_of(&mut self, gpu: &Gpu) -> usize {
@@ -241,12 +354,6 @@ impl Fleet {
     }
 
     fn count(&mut self, machine: &Machine, sign: i64) {
-        let add = |total: &mut u64, part: u64| {
-            *total = total.saturating_add_signed(sign * part.cast_signed())
-        };
-        add(&mut self.total.gpus, machine.idle.gpus.len() as u64);
-        add(&mut self.total.cpus.0, machine.idle.cpus.0);
-        add(&mut self.total.memory.0, machine.idle.memory.0);
         for gpu in machine.room.gpus.iter().filter(|gpu| machine.open && gpu.free == WHOLE) {
             self.untouched[gpu.kind] += sign;
         }
@@ -262,7 +369,8 @@ impl Fleet {
     }
 }
 
-fn room(host: Host<'_>, idle: &Room) -> Room {
+/// What no attempt holds, claimed or not.
+pub(crate) fn ungranted(host: Host<'_>, idle: &Room) -> Room {
     let gpus = idle.gpus.iter().zip(&host.inventory().gpus).map(|(device, gpu)| Device {
         free: device.free.saturating_sub(host.ledger.share_of(&gpu.uuid).0 as u16),
         busy: host.outside_load_of(&gpu.uuid),

@@ -1,16 +1,14 @@
 //! When a job will start: the scheduler itself, run forward with every job taking as long as
 //! predicted, and no new ones.
 
-use std::collections::BTreeSet;
-
 use remuda_common::{
-    control::Ended,
+    control::{Ended, Observed},
     ending::Exit,
-    ids::{AttemptId, JobId},
+    ids::JobId,
     time::Timestamp,
 };
 
-use crate::{Scheduler, event::Event};
+use crate::{Scheduler, agenda::Agenda, event::Event, job::Stop};
 
 /// Further ahead than this, a forecast is worth neither the wait nor the trust.
 const MOST_STEPS: usize = 20_000;
@@ -27,37 +25,56 @@ impl Scheduler {
         self.hearing.stop_judging();
         // The ends that it makes up must teach it nothing.
         let predictor = self.state.predictor().clone();
-        let placed = self.ends.in_order().filter_map(|(_, id)| self.state.job(id));
-        let mut ends: BTreeSet<_> = placed.map(|job| (job.likely_end(now), job.id)).collect();
-        let mut forecast = Forecast::default();
+        let (mut ends, mut forecast) = (Agenda::default(), Forecast::default());
+        for (job, attempt) in self.ends.in_order().filter_map(|(_, id)| self.state.live_attempt(id))
+        {
+            ends.set(attempt.id, Some(job.likely_end(attempt, now)));
+        }
         for _ in 0..MOST_STEPS {
             self.advance(now);
-            for event in self.take_events() {
-                let Event::JobPlaced { job, .. } = event else { continue };
+            for decision in self.take_decisions() {
+                let (Event::JobPlaced { job, task, .. } | Event::StopRequested { job, task, .. }) =
+                    decision.event
+                else {
+                    continue;
+                };
+                let Some(record) = self.state.job(job) else { continue };
                 if job == wanted {
                     return Forecast { start: Some(now), ..forecast };
                 }
-                if let Some(record) = self.state.job(job) {
-                    forecast.is_guess |= record.accepted.spec.time_limit.is_none();
-                    ends.insert((now + predictor.predict(&record.accepted), job));
+                forecast.is_guess |= record.accepted.spec.time_limit.is_none();
+                let mut starts = Vec::new();
+                for attempt in record.attempts_of(task) {
+                    let is_of_its_own =
+                        attempt.is_staying() && (task.is_none() || record.is_array());
+                    let end = if is_of_its_own {
+                        now + predictor.predict(&record.accepted)
+                    } else {
+                        record.likely_end(attempt, now)
+                    };
+                    ends.set(attempt.id, Some(end));
+                    starts.push((attempt.grant.node.clone(), attempt.id));
                 }
+                starts.into_iter().for_each(|(node, id)| {
+                    self.observe(now, &node, id, Observed::Running { since: now })
+                });
             }
-            let Some(next) =
-                self.next_deadline(now).into_iter().chain(ends.first().map(|end| end.0)).min()
-            else {
+            self.forget_finished(u64::MAX);
+            let Some(next) = self.next_deadline(now).into_iter().chain(ends.next()).min() else {
                 break;
             };
             now = now.max(next);
-            while let Some((_, job)) = ends.first().copied().filter(|(at, _)| *at <= now) {
-                ends.pop_first();
-                let live = self.state.job(job).into_iter().flat_map(|job| job.live_attempts());
-                for attempt in live.map(|attempt| attempt.id).collect::<Vec<AttemptId>>() {
-                    self.end_attempt(
-                        now,
-                        attempt,
-                        Ended::without_running(Exit::Finished { code: 0 }),
-                    );
-                }
+            while let Some(id) = ends.take_due(now) {
+                let is_preempted = self
+                    .state
+                    .live_attempt(id)
+                    .is_some_and(|(_, attempt)| matches!(attempt.stop, Some(Stop::Preempt(_))));
+                let exit = if is_preempted {
+                    Exit::Interrupted { code: None }
+                } else {
+                    Exit::Finished { code: 0 }
+                };
+                self.end_attempt(now, id, Ended::without_running(exit));
             }
         }
         forecast

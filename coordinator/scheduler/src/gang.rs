@@ -5,12 +5,14 @@ use std::{borrow::Cow, collections::BTreeMap};
 use remuda_common::{
     api::Locality,
     inventory::Gpu,
+    resources::Resources,
     spec::{Demand, JobSpec, RoleSpec},
     units::Span,
 };
 
 use crate::{
     fleet::{Fleet, NodeIndex, Room, Seat},
+    rules::{Rules, Scope},
     scoring::{Cost, Scorer},
     want::Want,
 };
@@ -20,18 +22,35 @@ use crate::{
 pub(crate) struct Shape {
     pub roles: Vec<Demand>,
     pub locality: Locality,
-    pub priority: i32,
+    /// The position in the job of the first of those roles.
+    pub first_role: usize,
+    pub scope: Scope,
     /// Its time limit and its grace period.
     pub longest: Option<Span>,
+    /// For a job that a booking of a higher class priority may evict: its own class priority, and the
+    /// least time for which it is worth starting.
+    pub yields: Option<(i32, Span)>,
 }
 
-impl From<&JobSpec> for Shape {
-    fn from(spec: &JobSpec) -> Self {
+impl Shape {
+    /// Of the job's gang, or else of one more task of its growing role.
+    pub fn new(spec: &JobSpec, is_alone: bool, rules: &Rules) -> Self {
+        let (first_role, roles) = match spec.growing_role().filter(|_| is_alone) {
+            Some((position, role)) => {
+                (position, vec![Demand { replicas: 1, max_replicas: 1, ..role.demand() }])
+            }
+            None => (0, spec.roles.iter().map(RoleSpec::demand).collect()),
+        };
+        let min_run = if spec.opportunistic { Span(0) } else { rules.policy.min_run };
         Self {
-            roles: spec.roles.iter().map(RoleSpec::demand).collect(),
+            roles,
             locality: spec.locality,
-            priority: spec.priority,
+            first_role,
+            scope: rules.scope_of(spec),
             longest: spec.time_limit.map(|limit| Span(limit.0 + spec.grace.0)),
+            yields: rules
+                .yields_above(spec)
+                .map(|priority| (priority, Span(min_run.0 + spec.grace.0))),
         }
     }
 }
@@ -44,7 +63,10 @@ pub(crate) struct Gang {
 
 impl Gang {
     pub fn new(shape: &Shape, kinds: &[Gpu]) -> Self {
-        let wants = shape.roles.iter().map(|demand| Want::new(demand.clone(), kinds));
+        let wants = shape
+            .roles
+            .iter()
+            .map(|demand| Want { scope: shape.scope.clone(), ..Want::new(demand.clone(), kinds) });
         Self { wants: wants.collect(), locality: shape.locality }
     }
 
@@ -60,6 +82,26 @@ impl Gang {
 
     pub fn has_enough(&self, slots: &[u64]) -> bool {
         self.wants.iter().zip(slots).all(|(want, slots)| *slots >= want.demand.replicas.into())
+    }
+
+    /// The least that its tasks could be charged, on the nodes that could hold them.
+    pub fn least_charge(&self, fleet: &Fleet) -> Resources {
+        let of_role = |want: &Want| {
+            let suitable =
+                fleet.machines.iter().filter(|machine| want.slots(machine, &machine.idle).is_ok());
+            let least =
+                suitable.map(|machine| want.charge(machine)).reduce(|a, b| a.combine(b, u64::min));
+            least.unwrap_or_default().times(want.demand.replicas)
+        };
+        self.wants.iter().map(of_role).sum()
+    }
+
+    /// The same, with each range fixed at its least size.
+    #[must_use]
+    pub fn least(&self) -> Self {
+        let mut least = self.clone();
+        least.wants.iter_mut().for_each(|want| want.demand.max_replicas = want.demand.replicas);
+        least
     }
 
     /// Seats in the order of the roles.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use remuda_common::{
-    ids::{GpuUuid, NodeName},
+    ids::{AttemptId, GpuUuid, NodeName},
     inventory::Inventory,
     refusal::Refusal,
     telemetry::{GpuReading, HostUsage},
@@ -20,6 +20,8 @@ use crate::{
 pub struct Load {
     pub host: HostUsage,
     pub gpus: Vec<GpuReading>,
+    /// What tasks say is left of their job's work.
+    pub remaining_work: Vec<(AttemptId, f64)>,
 }
 
 /// A sample, less what the node had granted when it was taken. A node must not lose score for
@@ -36,7 +38,7 @@ fn percent(value: u64) -> u8 {
 }
 
 impl Sample {
-    pub fn new(Load { host: usage, gpus }: Load, host: Host<'_>) -> Self {
+    pub fn new(Load { host: usage, gpus, .. }: Load, host: Host<'_>) -> Self {
         let granted_cpus = host.ledger.cpus.share(100, host.inventory().cpus.0).0;
         let cpus = u64::from(usage.cpu_percent.unwrap_or(0)).saturating_sub(granted_cpus);
         let memory =

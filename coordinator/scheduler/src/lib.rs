@@ -5,15 +5,25 @@
 //!
 //! Internal to remuda.
 
+mod access;
 mod admission;
-mod ends;
+mod agenda;
+mod bookings;
+mod books;
+mod brakes;
+mod census;
+mod class_views;
+mod entitlement;
 mod event;
 mod explain;
+mod filing;
 mod fleet;
 mod forecast;
 mod gang;
+mod growth;
 mod host;
 mod job;
+mod job_views;
 mod lifecycle;
 mod liveness;
 mod mix;
@@ -22,21 +32,33 @@ mod order;
 mod pass;
 mod policy;
 mod prediction;
+mod preemption;
 mod queue;
+mod quota;
+mod remedies;
 mod reservation;
+mod reserving;
+mod rules;
 mod scoring;
+mod settings;
+mod starting;
 mod state;
+mod terms;
 #[cfg(test)]
 mod tests;
+mod turns;
+mod usage;
+mod victims;
 mod views;
 mod want;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use remuda_common::{
-    api::JobState,
+    booking::Booking,
     control::{Observed, Progress},
-    ids::{AttemptId, JobId, NodeName, UserName},
+    ending::Ending,
+    ids::{AttemptId, BookingId, JobId, NodeName, UserName},
     inventory::Inventory,
     mistake::Mistake,
     spec::{Accepted, JobSpec},
@@ -44,13 +66,15 @@ use remuda_common::{
     units::Span,
 };
 
+use crate::agenda::Agenda;
 pub use crate::{
-    event::{Event, Grant, Sequel},
+    event::{Decision, Event, Grant, Sequel},
     host::Load,
     job::{Attempt, Job, Stop},
-    policy::{Placement, Queueing, Settings},
+    job_views::Viewer,
+    settings::Settings,
     state::{Corrupt, Records, State},
-    views::Viewer,
+    usage::Spent,
 };
 
 #[derive(Debug, Clone)]
@@ -80,18 +104,31 @@ pub struct Scheduler {
     state: State,
     settings: Settings,
     /// Decided and applied, but not yet taken by the caller.
-    decided: Vec<Event>,
+    decided: Vec<Decision>,
 
     // What agents last said. They repeat it, so it is not journalled.
     hearing: liveness::Hearing,
     samples: BTreeMap<NodeName, host::Sample>,
     progress: BTreeMap<AttemptId, Progress>,
+    work: BTreeMap<JobId, brakes::Work>,
 
     // Derived from the state and the settings, and made afresh at a restart.
+    rules: rules::Rules,
     fleet: fleet::Fleet,
+    census: census::Census,
+    books: books::Books,
     queue: queue::Queue,
     mix: mix::Mix,
-    ends: ends::Ends,
+    /// When each attempt will give its resources back, and when it must leave for a booking.
+    ends: Agenda<AttemptId>,
+    evictions: Agenda<AttemptId>,
+    /// When time alone next changes something for a job, and for a booking.
+    reviews: Agenda<JobId>,
+    windows: Agenda<BookingId>,
+    verdicts: pass::Verdicts,
+    /// Rises whenever a lane that has found no room might find some.
+    sweep: u64,
+    searches_rest_until: Timestamp,
     reservations: Vec<reservation::Reservation>,
     /// Set when something has happened that might let a waiting job start.
     pass: Option<pass::Pass>,
@@ -102,6 +139,7 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(now: Timestamp, settings: Settings, state: State) -> Self {
         let mut scheduler = Self {
+            rules: rules::Rules::new(state.records().policy.clone()),
             state,
             settings,
             decided: Vec::new(),
@@ -111,22 +149,25 @@ impl Scheduler {
             fleet: fleet::Fleet::default(),
             queue: queue::Queue::default(),
             mix: mix::Mix::default(),
-            ends: ends::Ends::default(),
+            ends: Agenda::default(),
+            evictions: Agenda::default(),
+            reviews: Agenda::default(),
+            windows: Agenda::default(),
+            work: BTreeMap::new(),
+            census: census::Census::default(),
+            books: books::Books::default(),
+            verdicts: pass::Verdicts::default(),
+            sweep: 0,
+            searches_rest_until: now,
             reservations: Vec::new(),
             pass: None,
             pass_due_at: None,
         };
         scheduler.restart_grace(now);
-        let records = scheduler.state.records();
-        let (nodes, jobs) = (
-            Vec::from_iter(records.nodes.keys().cloned()),
-            Vec::from_iter(records.jobs.keys().copied()),
-        );
-        nodes.iter().for_each(|node| scheduler.node_changed(node));
-        for job in jobs {
-            scheduler.add_to_mix(job);
-            scheduler.job_changed(now, job);
-        }
+        scheduler.file_everything(now);
+        Vec::from_iter(scheduler.state.records().jobs.keys().copied())
+            .into_iter()
+            .for_each(|job| scheduler.add_to_mix(job));
         scheduler
     }
 
@@ -139,37 +180,33 @@ impl Scheduler {
         self.state.predictor().predict(job)
     }
 
-    /// What to tell someone whose job would miss its deadline even if it started now.
-    pub fn deadline_warning(&self, now: Timestamp, job: &Accepted) -> Option<String> {
-        let run = self.predict(job);
-        let deadline = job.spec.deadline.filter(|deadline| now + run > *deadline)?;
-        Some(format!(
-            "it cannot make its deadline of {deadline:#} if it runs for {run}, as expected"
-        ))
-    }
-
-    /// Queues a job, unless it is malformed or the known nodes could never hold it.
+    /// Queues a job, unless it is malformed, its class forbids it, or the known nodes could never hold it.
     pub fn submit(
         &mut self,
         now: Timestamp,
-        accepted: Arc<Accepted>,
+        accepted: Accepted,
         wait_for_nodes: bool,
     ) -> Result<JobId, Mistake> {
-        let predicted = self.predict(&accepted);
-        self.submit_predicted(now, accepted, wait_for_nodes, predicted)
+        self.submit_predicted(now, accepted, wait_for_nodes, None)
     }
 
-    /// As [`Self::submit`], for a simulation that grants the scheduler knowledge of the run time.
+    /// As [`Self::submit`], for a simulation that may grant the scheduler knowledge of the run time.
     pub fn submit_predicted(
         &mut self,
         now: Timestamp,
-        accepted: Arc<Accepted>,
+        mut accepted: Accepted,
         wait_for_nodes: bool,
-        predicted: Span,
+        known: Option<Span>,
     ) -> Result<JobId, Mistake> {
+        self.retake_census(now);
+        self.apply_terms(&mut accepted)?;
         self.admit(&accepted.spec, wait_for_nodes)?;
-        let job = self.state.next_job_id();
-        self.decide(now, Event::JobSubmitted { at: now, job, accepted, predicted });
+        let (job, predicted) =
+            (self.state.next_job_id(), known.unwrap_or_else(|| self.predict(&accepted)));
+        self.decide(
+            now,
+            Event::JobSubmitted { at: now, job, accepted: Arc::new(accepted), predicted },
+        );
         self.add_to_mix(job);
         Ok(job)
     }
@@ -183,9 +220,10 @@ impl Scheduler {
     /// Takes in news. Inputs that are late, repeated or about nothing known change nothing.
     pub fn handle(&mut self, now: Timestamp, input: Input) {
         match input {
-            Input::Cancel { job, by } => self.cancel(now, job, by),
+            Input::Cancel { job, by } => self.end_job(now, job, Ending::Cancelled { by }),
             Input::Heartbeat { node, inventory } => self.heartbeat(now, node, inventory),
             Input::Load { node, load } => {
+                self.hear_of_work(now, &node, &load);
                 if let Some(sample) = self.host(&node).map(|host| host::Sample::new(load, host)) {
                     self.samples.insert(node.clone(), sample);
                     self.node_changed(&node);
@@ -205,9 +243,14 @@ impl Scheduler {
         self.judge_silence(now);
         self.end_rests(now);
         self.enforce_time_limits(now);
-        while let Some((_, job)) = self.queue.next_change().filter(|(at, _)| *at <= now) {
-            self.job_changed(now, job);
-            self.begin_pass();
+        self.schedule(now);
+    }
+
+    fn schedule(&mut self, now: Timestamp) {
+        self.retake_census(now);
+        self.keep_bookings(now);
+        while let Some(job) = self.reviews.take_due(now) {
+            self.review_job(now, job);
         }
         if self.pass_due_at.take_if(|at| *at <= now).is_some() {
             self.begin_pass();
@@ -219,9 +262,11 @@ impl Scheduler {
     pub fn next_deadline(&self, now: Timestamp) -> Option<Timestamp> {
         let index = self.state.index();
         let deadlines = [
-            self.pass.map(|_| now),
+            self.pass.as_ref().map(|_| now),
             self.pass_due_at,
-            self.queue.next_change().map(|(at, _)| at),
+            self.reviews.next(),
+            self.windows.next(),
+            self.evictions.next(),
             self.hearing.next_deadline(),
             index.time_limits.first().map(|(at, _)| *at),
             index.rests.first().map(|(at, _)| *at),
@@ -231,54 +276,50 @@ impl Scheduler {
 
     /// The decisions since the last call, in order. Every prefix of them is a sound state, so a
     /// journal may split them between records.
-    pub fn take_events(&mut self) -> Vec<Event> {
+    pub fn take_decisions(&mut self) -> Vec<Decision> {
         std::mem::take(&mut self.decided)
     }
 
-    /// Drops finished jobs that history now holds: the first `count` ever to finish.
+    /// Drops what history now holds: finished jobs and what was spent, up to this ordinal.
     pub fn forget_finished(&mut self, count: u64) {
         self.state.forget_finished(count);
     }
 
     fn decide(&mut self, now: Timestamp, event: Event) {
+        let state_of_job = |state: &State| Some(state.job(event.job()?)?.state());
+        let attempts = |state: &State| {
+            Vec::from_iter(
+                event
+                    .unit()
+                    .into_iter()
+                    .flat_map(|(job, unit)| state.attempts_of(job, unit))
+                    .map(|attempt| attempt.id),
+            )
+        };
+        let (nodes, was, live_before) =
+            (event.nodes(&self.state), state_of_job(&self.state), attempts(&self.state));
         self.state.apply(&event).expect("a decision is made from the state that it changes");
-        for node in event.nodes(&self.state).cloned().collect::<Vec<_>>() {
-            self.node_changed(&node);
-        }
-        if let Some(job) = event.job() {
-            self.job_changed(now, job);
+        nodes.iter().for_each(|node| self.node_changed(node));
+        let changed = if live_before.is_empty() { attempts(&self.state) } else { live_before };
+        changed.into_iter().for_each(|attempt| self.attempt_changed(now, attempt));
+        match &event {
+            Event::PolicySet { .. } => self.file_everything(now),
+            Event::Booked { booking: Booking { id, .. } }
+            | Event::BookingClosed { booking: id, .. } => {
+                self.booking_changed(now, *id);
+                nodes.iter().for_each(|node| self.file_attempts_on(now, node));
+            }
+            _ => event.job().into_iter().for_each(|job| self.job_changed(now, job)),
         }
         if event.may_let_a_job_start() {
             self.begin_pass();
         }
-        self.decided.push(event);
+        let became = state_of_job(&self.state).filter(|is| Some(*is) != was);
+        self.decided.push(Decision { event, nodes, became });
     }
 
     fn begin_pass(&mut self) {
         self.pass = Some(pass::Pass::default());
-    }
-
-    fn node_changed(&mut self, name: &NodeName) {
-        let host = host::Host::find(name, &self.state, &self.hearing, &self.samples);
-        if let Some(node) =
-            host.and_then(|host| self.fleet.update(host, self.settings.tasks_per_node))
-        {
-            // Seats on a node that has closed or been rebuilt mean nothing.
-            self.reservations.retain(|held| !held.plan.spare.contains_key(&node));
-            self.begin_pass();
-        }
-    }
-
-    fn job_changed(&mut self, now: Timestamp, id: JobId) {
-        let Some(job) = self.state.job(id) else { return };
-        self.ends.update(job, now);
-        self.queue.remove(id);
-        if job.state() == JobState::Pending {
-            let standing = order::standing(job, self.settings.queueing, self.fleet.total, now);
-            self.queue.add(standing, (&job.accepted.spec).into(), &self.fleet);
-        } else {
-            self.reservations.retain(|held| held.job != id);
-        }
     }
 
     fn add_to_mix(&mut self, job: JobId) {

@@ -3,7 +3,7 @@
 use remuda_common::{
     control::{Ended, Observed},
     ending::{Ending, Exit},
-    ids::{AttemptId, JobId, NodeName, UserName},
+    ids::{AttemptId, JobId, NodeName},
     time::Timestamp,
     units::Span,
 };
@@ -28,6 +28,12 @@ fn verdict(job: &Job, attempt: &Attempt, exit: &Exit) -> Option<Stop> {
         Exit::OutOfMemory { code } => {
             Ending::OutOfMemory { limit_bytes: attempt.grant.memory, code: *code }
         }
+        // An elastic role can do without a task that it has added.
+        Exit::NodeLost | Exit::Interrupted { .. } | Exit::NodeFault { .. }
+            if attempt.is_alone && !job.is_array() =>
+        {
+            return None;
+        }
         Exit::NodeLost => Ending::NodeLost { node },
         Exit::Interrupted { .. } => Ending::Interrupted { node },
         Exit::ImageMissing { detail } => {
@@ -37,66 +43,84 @@ fn verdict(job: &Job, attempt: &Attempt, exit: &Exit) -> Option<Stop> {
         }
         Exit::CannotStart { detail } => Ending::CannotStart { detail: detail.clone() },
         Exit::NodeFault { .. }
-            if attempt.id.number < MOST_ATTEMPTS && attempt.started_at.is_none() =>
+            if attempt.failed_starts + 1 < MOST_ATTEMPTS && attempt.started_at.is_none() =>
         {
             return Some(Stop::Requeue);
         }
         Exit::NodeFault { detail } => {
-            Ending::NodeFault { node, attempts: attempt.id.number, detail: detail.clone() }
+            Ending::NodeFault { node, attempts: attempt.failed_starts + 1, detail: detail.clone() }
         }
     }))
 }
 
+fn is_its_own(exit: &Exit) -> bool {
+    matches!(exit, Exit::Finished { .. } | Exit::OutOfMemory { .. })
+}
+
+/// The stop that was asked for, unless the request came too late to be the cause.
+fn in_time(stop: Option<&Stop>, by_themselves: bool, exit: &Exit) -> Option<Stop> {
+    stop.cloned().filter(|stop| match stop {
+        Stop::End(Ending::Cancelled { .. } | Ending::BookingEnded { .. }) | Stop::Preempt(_) => {
+            !by_themselves
+        }
+        Stop::End(Ending::TimeLimit { .. }) => !by_themselves && *exit != Exit::NodeLost,
+        _ => true,
+    })
+}
+
 /// The first failure decides how a gang ends, and stops the rest of it.
 fn sequel(job: &Job, attempt: &Attempt, exit: &Exit) -> Sequel {
-    let others = || job.attempts.iter().filter(|other| other.id != attempt.id);
-    if others().any(|other| other.exit.is_none()) {
+    const SUCCESS: Stop = Stop::End(Ending::Exited { code: 0 });
+    if job.is_array() {
+        let requested = in_time(attempt.stop.as_ref(), is_its_own(exit), exit);
+        return Sequel::OfTask(
+            requested.or_else(|| verdict(job, attempt, exit)).unwrap_or(SUCCESS),
+        );
+    }
+    if job.live.tasks > 1 {
         let stop = verdict(job, attempt, exit).filter(|_| job.stopping.is_none());
         return stop.map_or(Sequel::GoOn, Sequel::StopTheRest);
     }
     let exits = || {
-        others().filter_map(|other| Some((other, other.exit.as_ref()?))).chain([(attempt, exit)])
+        job.attempts()
+            .filter_map(|other| Some((other, other.exit.as_ref()?)))
+            .chain([(attempt, exit)])
     };
-    let by_themselves =
-        exits().all(|(_, exit)| matches!(exit, Exit::Finished { .. } | Exit::OutOfMemory { .. }));
-    let requested = job.stopping.clone().filter(|stop| match stop {
-        // The request came too late to be the cause.
-        Stop::End(Ending::Cancelled { .. }) => !by_themselves,
-        Stop::End(Ending::TimeLimit { .. }) => !by_themselves && *exit != Exit::NodeLost,
-        _ => true,
-    });
+    let was_shed = |other: &Attempt| other.is_alone && other.stop != job.stopping;
+    let by_themselves = exits().all(|(other, exit)| is_its_own(exit) || was_shed(other));
+    let requested = in_time(job.stopping.as_ref(), by_themselves, exit);
     match requested
         .or_else(|| exits().rev().find_map(|(attempt, exit)| verdict(job, attempt, exit)))
+        .unwrap_or(SUCCESS)
     {
-        Some(Stop::Requeue) => Sequel::Requeue,
-        Some(Stop::End(ending)) => Sequel::Finish(ending),
-        None => Sequel::Finish(Ending::Exited { code: 0 }),
+        Stop::End(ending) => Sequel::Finish(ending),
+        again => Sequel::Requeue(again),
     }
 }
 
 impl Scheduler {
-    pub(crate) fn cancel(&mut self, now: Timestamp, id: JobId, by: UserName) {
+    pub(crate) fn end_job(&mut self, now: Timestamp, id: JobId, ending: Ending) {
         let Some(job) = self.state.job(id) else { return };
         if job.finish.is_some() || matches!(job.stopping, Some(Stop::End(_))) {
             return;
         }
-        let ending = Ending::Cancelled { by };
-        let holds_nothing = job.live_attempts().next().is_none();
-        self.decide(
-            now,
-            match holds_nothing {
-                true => Event::JobWithdrawn { at: now, job: id, ending },
-                false => Event::StopRequested { job: id, ending },
-            },
-        );
+        let event = match job.live.tasks {
+            0 => Event::JobEnded { at: now, job: id, ending },
+            _ => Event::StopRequested { job: id, task: None, stop: Stop::End(ending) },
+        };
+        self.decide(now, event);
     }
 
     pub(crate) fn enforce_time_limits(&mut self, now: Timestamp) {
-        let due = self.state.index().time_limits.iter().take_while(|(at, _)| *at <= now);
-        let limits =
-            due.filter_map(|&(_, id)| Some((id, self.state.job(id)?.accepted.spec.time_limit?)));
-        for (job, limit_s) in limits.collect::<Vec<_>>() {
-            self.decide(now, Event::StopRequested { job, ending: Ending::TimeLimit { limit_s } });
+        while let Some(&(_, id)) =
+            self.state.index().time_limits.first().filter(|(at, _)| *at <= now)
+            && let Some(job) = self.state.job(id.job)
+        {
+            let stop = Stop::End(Ending::TimeLimit {
+                limit_s: job.accepted.spec.time_limit.unwrap_or_default(),
+            });
+            let task = job.is_array().then_some(id.task);
+            self.decide(now, Event::StopRequested { job: id.job, task, stop });
         }
     }
 
@@ -146,8 +170,13 @@ impl Scheduler {
         let at = ran.zip(attempt.started_at);
         let at = at.map_or(now, |((from, to), started)| now.min(started + to.since(from)));
         let then = sequel(job, attempt, &exit);
+        let (is_array, ran_for) = (job.is_array(), at.since(attempt.started_at.unwrap_or(at)));
+        self.prove(now, id, (exit != Exit::Finished { code: 0 }).then_some(ran_for));
         self.progress.remove(&id);
         self.decide(now, Event::AttemptEnded { at, attempt: id, exit, log_bytes, then });
+        if is_array {
+            self.review_job(now, id.job);
+        }
     }
 
     fn strike(&mut self, now: Timestamp, node: &NodeName, detail: &str) {

@@ -1,14 +1,12 @@
-//! A waiting job's place in the queue. The place is a moment in time: its arrival, moved later for
+//! A waiting job's place in its line. The place is a moment in time: its arrival, moved later for
 //! a large job and earlier for an urgent one. So jobs age with no re-sorting, since every later
 //! arrival starts from a later moment.
 
-use remuda_common::{ids::JobId, time::Timestamp, units::Span};
-
-use crate::{
-    fleet::{Size, WHOLE},
-    job::Job,
-    policy::Queueing,
+use remuda_common::{
+    ids::JobId, policy::Order, resources::Resources, time::Timestamp, units::Span,
 };
+
+use crate::{census::dominant, job::Job};
 
 const DAY_MS: i64 = 86_400_000;
 const MOST_URGENCY: u32 = 16;
@@ -17,49 +15,99 @@ const MOST_URGENCY: u32 = 16;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Ticket {
     place: i64,
+    /// Of the cluster, in billionths.
+    held: u64,
     pub job: JobId,
+}
+
+impl Ticket {
+    pub const FIRST: Self = Self { place: i64::MIN, held: 0, job: JobId::NONE };
+
+    pub fn is_for_growth(self) -> bool {
+        self.held > 0
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Standing {
     pub ticket: Ticket,
+    pub submitted_at: Timestamp,
     /// From then on, no new job of its priority can go before it.
     pub due_at: Timestamp,
-    /// When its slack next halves.
+    pub expected_run: Span,
+    /// Where the order heeds them, its priority, and that with its urgency.
+    pub priority: i32,
+    pub points: i32,
     pub changes_at: Option<Timestamp>,
 }
 
-pub(crate) fn standing(job: &Job, queueing: Queueing, cluster: Size, now: Timestamp) -> Standing {
-    let (urgency, changes_at) =
-        if queueing == Queueing::Default { urgency(job, now) } else { (0, None) };
-    let place = match queueing {
-        Queueing::Default => job.submitted_at.millis() + handicap(job, cluster),
-        Queueing::Fifo | Queueing::Easy => job.submitted_at.millis(),
-        Queueing::Sjf => job.predicted.0.cast_signed() * 1000,
-    };
-    let points = i64::from(job.accepted.spec.priority) + i64::from(urgency);
-    Standing {
-        ticket: Ticket { place: place - points * DAY_MS, job: job.id },
-        due_at: Timestamp::from_millis(place - i64::from(urgency) * DAY_MS),
-        changes_at,
+impl Standing {
+    /// A day of waiting is worth a point, so no priority keeps a job waiting for ever.
+    pub fn aged_priority(&self, now: Timestamp) -> i64 {
+        i64::from(self.priority) + (now.millis() - self.submitted_at.millis()) / DAY_MS
     }
+}
+
+pub(crate) fn standing(
+    job: &Job,
+    order: Order,
+    cluster: Resources,
+    held: Resources,
+    now: Timestamp,
+) -> Standing {
+    let (submitted_at, arrival) = (job.submitted_at, job.submitted_at.millis());
+    let plain = |place, due_at| Standing {
+        ticket: Ticket { place, held: 0, job: job.id },
+        submitted_at,
+        due_at,
+        expected_run: expected_run(job),
+        priority: 0,
+        points: 0,
+        changes_at: None,
+    };
+    let due = match order {
+        Order::FirstCome => return plain(arrival, submitted_at),
+        Order::Shortest => {
+            return plain(job.predicted.0.cast_signed(), submitted_at + Span::days(1));
+        }
+        Order::Fair | Order::Priority => arrival + handicap(job, cluster),
+    };
+    // Jobs that want to grow come after those that hold nothing, and the one with the least first.
+    let tomorrow = (!held.is_zero()).then(|| (now.millis().div_euclid(DAY_MS) + 1) * DAY_MS);
+    let (urgency, slack_halves_at) = urgency(job, now);
+    let priority = job.accepted.spec.priority;
+    let points = priority + urgency.cast_signed();
+    let place = tomorrow.map_or(due, |tomorrow| tomorrow + DAY_MS) - i64::from(points) * DAY_MS;
+    Standing {
+        ticket: Ticket { place, held: (dominant(held, cluster) * 1e9) as u64, job: job.id },
+        priority,
+        points,
+        changes_at: tomorrow.map(Timestamp::from_millis).into_iter().chain(slack_halves_at).min(),
+        ..plain(due, Timestamp::from_millis(due))
+    }
+}
+
+/// A prediction can be far too short and a limit far too long, so this is between the two.
+fn expected_run(job: &Job) -> Span {
+    Span(
+        job.predicted
+            .0
+            .saturating_mul(job.accepted.spec.time_limit.unwrap_or(job.predicted).0)
+            .isqrt(),
+    )
 }
 
 /// Under a day. It grows with the logarithm of how long the job would keep the whole cluster busy,
 /// from nothing for a second or less to a day for a day or more.
-fn handicap(job: &Job, cluster: Size) -> i64 {
+fn handicap(job: &Job, cluster: Resources) -> i64 {
     let part = |asked: u64, all: u64| asked as f64 / all.max(1) as f64;
     let of_roles = job.accepted.spec.roles.iter().map(|role| {
-        let gpus = part(role.gpus.0, cluster.gpus * u64::from(WHOLE));
+        let gpus = part(role.gpus.0, cluster.gpus.0);
         let cpus = part(role.cpus.map_or(1000, |cpus| cpus.0), cluster.cpus.0);
         let memory = part(role.memory.unwrap_or_default().0, cluster.memory.0);
         gpus.max(cpus).max(memory) * f64::from(role.replicas)
     });
-    // A prediction can be far too short and a limit far too long, so this is between the two.
-    let run = (job.predicted.0 as f64
-        * job.accepted.spec.time_limit.unwrap_or(job.predicted).0 as f64)
-        .sqrt();
-    let seconds = of_roles.sum::<f64>().min(1.0) * run;
+    let seconds = of_roles.sum::<f64>().min(1.0) * expected_run(job).0 as f64;
     let fraction = seconds.ln_1p() / (Span::days(1).0 as f64).ln_1p();
     ((fraction * DAY_MS as f64) as i64).min(DAY_MS - 1)
 }

@@ -1,200 +1,208 @@
-//! One pass over the queue: reserved jobs first, then the head of each lane in order.
+//! One pass over the queue: claims first, and then, from the highest class priority down, reserved
+//! jobs and every line in its turn.
 
-use std::borrow::Cow;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
+};
 
-use remuda_common::{ids::JobId, time::Timestamp, units::Span};
+use remuda_common::{ids::JobId, time::Timestamp};
 
 use crate::{
     Scheduler,
-    event::Event,
-    fleet::Seat,
+    books::Account,
+    entitlement::Entitlements,
     order::Ticket,
-    policy::Queueing,
-    queue::LaneId,
-    reservation::{Access, Reservation, all_held},
-    scoring::Scorer,
+    queue::{Entry, LaneId},
+    quota::Hold,
+    rules::{Kind, PoolIndex, Tier},
+    starting::Block,
+    turns::{Turn, Turns},
 };
 
-/// Steps in one go, so that heartbeats and requests are not held up. Looking at a lane is one step.
-const BUDGET: usize = 4096;
-const STEPS_PER_START: usize = 16;
-const NODES_PER_STEP: usize = 64;
-/// Where jobs are short, waiting hours for a reservation would be absurd.
-const MOST_RUNS_TO_EARN: u64 = 10;
-const FIRST_REVIEW: Span = Span::minutes(10);
+/// Steps in one go, so that heartbeats and requests are not held up. Passing over a job is one step.
+const BUDGET: usize = 65_536;
+const STEPS_PER_TRY: usize = 8;
+const STEPS_PER_START: usize = 256;
+const NODES_PER_STEP: usize = 4;
+/// After so many turns, a line's later jobs are tried only in lanes that have not failed yet.
+const THOROUGH_TURNS: usize = 1024;
+const THOROUGH_LOOKS: u32 = 2;
 
 /// How far the current pass has come.
-#[derive(Default, Clone, Copy)]
+#[derive(Default, Clone)]
 pub(crate) struct Pass {
-    after: Option<Ticket>,
-    /// A job of this priority needs nodes that are reserved. If later jobs could go on reserving,
-    /// it might never get them all.
-    next_to_reserve: Option<i32>,
-    /// When a job that it has seen will have earned a reservation.
-    earned_at: Option<Timestamp>,
+    turns: Option<Turns>,
+    turns_taken: usize,
+    /// The tier whose reservations have been served.
+    served: Option<Tier>,
+    /// How many lanes have found no room, in which sweep.
+    pub failed_lanes: (u64, usize),
+    /// Attempts that searches for victims have looked at.
+    pub examined: usize,
+    /// The trees in which a job needs nodes that are reserved.
+    pub awaits_nodes: BTreeSet<PoolIndex>,
+    wake_at: Option<Timestamp>,
+}
+
+impl Pass {
+    /// Time alone will let a job do more by then.
+    pub fn wake_by(&mut self, at: Timestamp) {
+        self.wake_at = Some(self.wake_at.map_or(at, |known| known.min(at)));
+    }
+}
+
+/// What the latest pass has found. Explanations go by it too.
+#[derive(Default, Clone)]
+pub(crate) struct Verdicts {
+    pub entitlements: Entitlements,
+    /// These last from pass to pass, the oldest first.
+    pub holds: Vec<Hold>,
+    /// Until when a user may reserve again while over their share.
+    pub floors: BTreeMap<Account, Timestamp>,
+    /// With backfill off, the job that nothing in its tree may pass.
+    pub blockers: BTreeMap<PoolIndex, JobId>,
 }
 
 impl Scheduler {
+    pub(crate) fn tree_of(&self, entry: &Entry) -> PoolIndex {
+        self.rules.pools[entry.line.group.pool].tree
+    }
+
     /// Goes on with the current pass, as far as its budget allows.
     pub(crate) fn run_pass(&mut self, now: Timestamp) {
-        let Some(mut pass) = self.pass.take() else { return };
+        let Some(mut pass) = self.pass.take().filter(|_| !self.rules.policy.paused) else { return };
         self.mix.learn(&self.fleet.kinds);
-        if pass.after.is_none() {
-            self.serve_reservations(now);
-        }
+        let mut turns = pass.turns.take().unwrap_or_else(|| self.open_pass(now, &mut pass));
         let mut steps = 0;
-        while let Some((ticket, lane)) = self.queue.head_after(pass.after) {
+        while let Some(turn) = turns.next() {
             if steps >= BUDGET {
-                self.pass = Some(pass);
+                self.pass.get_or_insert(Pass { turns: Some(turns), ..pass });
                 return;
             }
-            pass.after = Some(ticket);
-            steps += 1 + self.queue.lane(lane).map_or(0, |lane| lane.nodes_behind(&self.fleet))
-                / NODES_PER_STEP;
-            if self.try_to_start(now, ticket.job, lane) {
+            let tier = turn.line.group.tier();
+            if pass.served.replace(tier) != Some(tier)
+                && self.serve_reservations(now, tier, &mut pass)
+            {
+                // The turns are out of date.
+                return self.begin_pass();
+            }
+            steps += STEPS_PER_TRY
+                + self.queue.lane(turn.lane).map_or(0, |lane| lane.nodes_behind(&self.fleet))
+                    / NODES_PER_STEP;
+            pass.turns_taken += 1;
+            let entry = self.queue.entry(turn.ticket.job).filter(|entry| entry.is_listed);
+            if entry.is_some_and(|entry| self.take_turn(now, &entry, &mut pass)) {
                 steps += STEPS_PER_START;
-            } else if self.settings.queueing.reservations() > 0 {
-                self.try_to_reserve(now, ticket.job, lane, &mut pass);
-            } else if self.is_possible(lane) {
-                break;
+                let next = self
+                    .queue
+                    .lines
+                    .get(&turn.line)
+                    .and_then(|line| line.heads(Bound::Included(turn.ticket)).next());
+                turns.move_on(next, Some(self.ranks(now, turn.line)));
+            } else {
+                turns.move_on(self.next_in_line(turn, &pass, &mut steps), None);
             }
         }
         self.pass_due_at =
-            self.reservations.iter().map(|held| held.review_at).chain(pass.earned_at).min();
+            self.reservations.iter().map(|held| held.review_at).chain(pass.wake_at).min();
     }
 
-    fn try_to_start(&mut self, now: Timestamp, job: JobId, lane: LaneId) -> bool {
-        let Some(seats) = self.seats_now(now, job, lane) else { return false };
-        let grants = seats.iter().map(|seat| self.fleet.machines[seat.node].grant(seat)).collect();
-        self.decide(now, Event::JobPlaced { at: now, job, grants });
+    fn open_pass(&mut self, now: Timestamp, pass: &mut Pass) -> Turns {
+        self.sweep += 1;
+        let entitlements =
+            if self.queue.lines.is_empty() { Entitlements::default() } else { self.entitlements() };
+        (self.verdicts.entitlements, self.verdicts.blockers) = (entitlements, BTreeMap::new());
+        self.verdicts.floors.retain(|_, until| *until > now);
+        self.drop_lapsed_holds();
+        self.drop_lapsed_reservations(now);
         self.retime_reservations(now);
-        true
+        self.serve_claims(now, pass);
+        self.turns(now)
     }
 
-    fn seats_now(&mut self, now: Timestamp, job: JobId, lane: LaneId) -> Option<Vec<Seat>> {
-        let lane = self.queue.current_lane(lane, &self.fleet)?;
-        let access = Access::new(&self.fleet, &self.reservations, job, &lane.shape, now);
-        if !lane.has_slots(&self.fleet, |node| access.room(node)) {
+    fn next_in_line(&self, turn: Turn, pass: &Pass, steps: &mut usize) -> Option<(Ticket, LaneId)> {
+        let mut heads = self.queue.lines.get(&turn.line)?.heads(Bound::Excluded(turn.ticket));
+        if self.verdicts.blockers.contains_key(&self.rules.pools[turn.line.group.pool].tree) {
             return None;
         }
-        let mut scorer = Scorer::new(Some(self.settings.placement), &self.fleet, &self.mix.lessons);
-        // Seating is greedy, and may miss an arrangement that the job's reservation has found.
-        let reserved = || {
-            let seats = &self.reservations.iter().find(|own| own.job == job)?.plan.seats;
-            all_held(seats, |node| access.room(node)).then(|| seats.clone())
+        if pass.turns_taken < THOROUGH_TURNS || turn.looks + 1 < THOROUGH_LOOKS {
+            return heads.next();
+        }
+        let is_any_left = pass.failed_lanes < (self.sweep, self.queue.listed_lanes);
+        let has_failed = |lane| {
+            self.queue
+                .lane(lane)
+                .and_then(|lane| lane.failed)
+                .is_some_and(|(sweep, _)| sweep == self.sweep)
         };
-        lane.gang.seat(&mut scorer, &access.rooms(lane.promising_nodes())).or_else(reserved)
+        is_any_left.then(|| heads.inspect(|_| *steps += 1).find(|(_, lane)| !has_failed(*lane)))?
     }
 
-    fn serve_reservations(&mut self, now: Timestamp) {
-        self.retime_reservations(now);
-        for job in self.reservations.iter().map(|reservation| reservation.job).collect::<Vec<_>>() {
-            if let Some((_, lane)) = self.queue.entry(job)
-                && !self.try_to_start(now, job, lane)
-            {
-                self.review(now, job, lane);
-            }
-        }
-    }
-
-    fn retime_reservations(&mut self, now: Timestamp) {
-        for position in 0..self.reservations.len() {
-            let Reservation { job, plan, .. } = &self.reservations[position];
-            if !plan.is_current(&self.fleet)
-                && let Some((_, lane)) = self.queue.entry(*job)
-                && let Some(gang) =
-                    self.queue.current_lane(lane, &self.fleet).map(|lane| lane.gang.clone())
-            {
-                self.reservations[position].plan = self.time_seats(now, &gang, plan.seats.clone());
-            }
-        }
-    }
-
-    /// Moves a reservation to nodes that have become a better bet. Reviews grow further apart, so a
-    /// job whose nodes are only held ends up waiting for one set of them.
-    fn review(&mut self, now: Timestamp, job: JobId, lane: LaneId) {
-        let is_due = |own: &Reservation| own.job == job && own.review_at <= now;
-        let Some(position) = self.reservations.iter().position(is_due) else { return };
-        self.ends.revise(&self.state, now);
-        let found = self
-            .queue
-            .lane(lane)
-            .and_then(|lane| self.plan(now, job, &lane.gang, &lane.promising_nodes()));
-        let own = &mut self.reservations[position];
-        own.review_at = now + now.since(own.earned_at).max(FIRST_REVIEW.duration());
-        if let Some(plan) =
-            found.filter(|plan| own.plan.at.is_none_or(|at| plan.at.is_some_and(|new| new < at)))
+    /// Whether any of them started.
+    fn serve_reservations(&mut self, now: Timestamp, tier: Tier, pass: &mut Pass) -> bool {
+        let of_tier = self.reservations.iter().filter(|held| held.entry.line.group.tier() == tier);
+        let mut any_started = false;
+        for (job, is_private) in
+            Vec::from_iter(of_tier.map(|held| (held.entry.job(), held.is_private)))
         {
-            own.plan = plan;
+            let Some(entry) = self.queue.entry(job) else { continue };
+            any_started |= !is_private && self.try_to_start(now, &entry, pass).is_ok();
+            self.review_reservation(now, &entry);
+        }
+        if !any_started {
+            self.reserve_for_the_oldest(now, tier, pass);
+        }
+        any_started
+    }
+
+    /// Whether it has got its room, now or for when its victims have left.
+    fn take_turn(&mut self, now: Timestamp, entry: &Entry, pass: &mut Pass) -> bool {
+        let (tree, kind) = (self.tree_of(entry), entry.line.group.kind);
+        if self.verdicts.blockers.contains_key(&tree) {
+            return false;
+        }
+        let Err(block) = self.try_to_start(now, entry, pass) else { return true };
+        if self.try_to_preempt(now, entry, pass) {
+            return true;
+        }
+        match block {
+            Block::Room if self.rules.policy.backfill => self.try_to_reserve(now, entry, pass),
+            Block::Room if kind != Kind::Booked && self.is_possible(entry.lane) => {
+                self.verdicts.blockers.insert(tree, entry.job());
+            }
+            Block::Room => {}
+            Block::Quota => self.try_to_hold_quota(now, entry, pass),
+        }
+        false
+    }
+
+    fn drop_lapsed_holds(&mut self) {
+        for hold in std::mem::take(&mut self.verdicts.holds) {
+            if let Some(entry) = self.queue.entry(hold.job).filter(|entry| entry.is_listed)
+                && !self.is_over_share(&entry, self.books.held(entry.payer.account))
+                && self.headroom(entry.payer).could_allow(hold.amount)
+                && self.is_possible(entry.lane)
+            {
+                self.verdicts.holds.push(hold);
+            }
         }
     }
 
-    /// A job that only other hardware or a repair could start holds up nobody.
-    fn is_possible(&mut self, lane: LaneId) -> bool {
-        let fleet = &self.fleet;
-        let Some(lane) = self.queue.current_lane(lane, fleet) else { return false };
-        if lane.possible.is_none_or(|(layout, _)| layout != fleet.layout) {
-            let open = fleet.machines.iter().enumerate().filter(|(_, machine)| machine.open);
-            let rooms = open.map(|(node, machine)| (node, Cow::Borrowed(&machine.idle)));
-            lane.possible = Some((
-                fleet.layout,
-                lane.gang.fits(&Scorer::new(None, fleet, &self.mix.lessons), rooms),
-            ));
-        }
-        lane.possible.is_some_and(|(_, possible)| possible)
-    }
-
-    /// Draining nodes idles them, so a job first waits for luck: until no new job could go before
-    /// it, or for some typical runs. It does not wait if lower priorities would take its place.
-    pub(crate) fn earns_reservation_at(&self, job: JobId) -> Option<Timestamp> {
-        let (record, (standing, _)) = (self.state.job(job)?, self.queue.entry(job)?);
-        let outranks = self.queue.lowest_priority() < Some(record.accepted.spec.priority);
-        let at_once = outranks || self.settings.queueing == Queueing::Easy;
-        let patience = if at_once {
-            Span(0)
-        } else {
-            self.state.predictor().typical().share(MOST_RUNS_TO_EARN, 1)
+    /// Small jobs would otherwise take each piece of a quota as it came free.
+    fn try_to_hold_quota(&mut self, now: Timestamp, entry: &Entry, pass: &mut Pass) {
+        let (amount, payer, headroom) =
+            (self.least_charge(entry.lane), entry.payer, self.headroom(entry.payer));
+        let Some(full) = headroom.first_full(amount).filter(|_| headroom.could_allow(amount))
+        else {
+            return;
         };
-        Some(standing.due_at.min(record.submitted_at + patience))
-    }
-
-    fn try_to_reserve(&mut self, now: Timestamp, job: JobId, lane: LaneId, pass: &mut Pass) {
-        let Some(priority) = self.queue.lane(lane).map(|lane| lane.shape.priority) else { return };
-        let as_strong = self.reservations.iter().filter(|other| other.priority >= priority);
-        if as_strong.count() >= self.settings.queueing.reservations()
-            || pass.next_to_reserve >= Some(priority)
-            || self.reservations.iter().any(|own| own.job == job)
+        let is_as_strong = |hold: &Hold| hold.payer.account.group.tier() <= entry.line.group.tier();
+        if !self.verdicts.holds.iter().any(|hold| hold.only == Some(full) && is_as_strong(hold))
+            && (!self.rules.policy.backfill || self.has_earned(now, entry, pass))
+            && self.is_possible(entry.lane)
         {
-            return;
-        }
-        if let Some(earned_at) = self.earns_reservation_at(job).filter(|at| *at > now) {
-            pass.earned_at = Some(pass.earned_at.map_or(earned_at, |known| known.min(earned_at)));
-            return;
-        }
-        if !self.is_possible(lane) {
-            return;
-        }
-        // Those that it outranks make way, and may earn another later in this pass.
-        self.reservations.retain(|other| other.priority >= priority);
-        self.ends.revise(&self.state, now);
-        let Some(lane) = self.queue.lane(lane) else { return };
-        let unreserved =
-            (0..self.fleet.machines.len()).filter(|node| self.is_unreserved(*node, job));
-        let idle = unreserved.map(|node| (node, Cow::Borrowed(&self.fleet.machines[node].idle)));
-        let has_nodes = lane.gang.fits(&Scorer::new(None, &self.fleet, &self.mix.lessons), idle);
-        match has_nodes.then(|| self.plan(now, job, &lane.gang, &lane.promising_nodes())).flatten()
-        {
-            Some(plan) => {
-                let review_at = now + FIRST_REVIEW;
-                self.reservations.push(Reservation {
-                    job,
-                    priority,
-                    earned_at: now,
-                    review_at,
-                    plan,
-                });
-            }
-            None => pass.next_to_reserve = Some(priority),
+            self.verdicts.holds.push(Hold { job: entry.job(), payer, amount, only: Some(full) });
         }
     }
 }

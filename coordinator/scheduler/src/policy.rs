@@ -1,61 +1,121 @@
-//! The choices that shape scheduling.
+//! Changes the policy while jobs run.
 
-use remuda_common::{limits, units::Span};
+use std::{collections::BTreeSet, sync::Arc};
 
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum Queueing {
-    /// Small and short jobs first, within a day. A blocked job earns a reservation by waiting.
-    #[default]
-    Default,
-    /// In order of arrival. Nothing passes a blocked job.
-    Fifo,
-    /// By predicted run time. Nothing passes a blocked job.
-    Sjf,
-    /// In order of arrival, with backfill around the first blocked job.
-    Easy,
-}
+use remuda_common::{
+    mistake::Mistake,
+    policy::{Fault, Policy, PolicyEffect},
+    time::Timestamp,
+};
 
-impl Queueing {
-    /// Each reservation idles GPUs while it waits, so only a few jobs have one.
-    pub(crate) fn reservations(self) -> usize {
-        match self {
-            Self::Default => 3,
-            Self::Easy => 1,
-            Self::Fifo | Self::Sjf => 0,
+use crate::{Scheduler, event::Event, job::Stop, rules::Rules, terms::listed};
+
+/// What a change starts at once is reported up to about so many passes' worth.
+const MOST_PASSES: usize = 64;
+
+impl Scheduler {
+    fn check_against_cluster(&self, rules: &Rules) -> Result<(), Fault> {
+        let policy = &rules.policy;
+        let jobs = || self.state.records().jobs.values().filter(|job| job.finish.is_none());
+        let in_use = |what: String, jobs: Vec<_>, bookings: Vec<_>| {
+            let lists = [("jobs", jobs), ("bookings", bookings)]
+                .into_iter()
+                .filter(|(_, ids): &(_, Vec<u64>)| !ids.is_empty());
+            let users = Vec::from_iter(lists.map(|(noun, ids)| format!("{noun} {}", listed(ids))))
+                .join(", and ");
+            let mistake = Mistake::new(format!("{what} cannot be removed: it has {users}"))
+                .hint("keep it until they have ended; `users = []` closes a class to new jobs");
+            if users.is_empty() { Ok(()) } else { Err(Fault { key: String::new(), mistake }) }
+        };
+        for class in
+            self.rules.policy.classes.keys().filter(|class| !policy.classes.contains_key(class))
+        {
+            let own = jobs()
+                .filter(|job| job.accepted.spec.class.as_ref() == Some(class))
+                .map(|job| job.id.0);
+            let bookings = self
+                .state
+                .bookings()
+                .filter(|booking| booking.class == *class)
+                .map(|booking| booking.id.0);
+            in_use(format!("class {class}"), own.collect(), bookings.collect())?;
         }
+        for pool in self.rules.policy.pools.keys().filter(|pool| !policy.pools.contains_key(pool)) {
+            let own = jobs()
+                .filter(|job| job.accepted.spec.pool.as_ref() == Some(pool))
+                .map(|job| job.id.0);
+            in_use(format!("pool {pool}"), own.collect(), Vec::new())?;
+        }
+        for machine in &self.fleet.machines {
+            if let [first, second, ..] =
+                Vec::from_iter(rules.pools_that_take(&machine.name, &machine.inventory.labels))[..]
+            {
+                return Err(Fault::in_two_pools(
+                    &machine.name,
+                    &rules.pools[first].name,
+                    &rules.pools[second].name,
+                ));
+            }
+        }
+        Ok(())
     }
-}
 
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum Placement {
-    /// Wastes the least GPU, judged by the mix of recent requests.
-    #[default]
-    LeastWaste,
-    BestFit,
-    Spread,
-    /// Fragmentation gradient descent, of Weng et al., USENIX ATC 2023.
-    Fgd,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub struct Settings {
-    /// After this much silence a node gets no new work.
-    pub suspect_after: Span,
-    /// After this much silence its jobs end.
-    pub lost_after: Span,
-    pub tasks_per_node: u32,
-    pub queueing: Queueing,
-    pub placement: Placement,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            suspect_after: Span(20),
-            lost_after: Span::minutes(5),
-            tasks_per_node: limits::ATTEMPTS_PER_NODE,
-            queueing: Queueing::default(),
-            placement: Placement::default(),
+    fn policy_notes(&mut self) -> Vec<String> {
+        let (policy, mut notes) = (self.rules.policy.clone(), Vec::new());
+        for pool in
+            self.rules.pools.iter().filter(|pool| self.census.size_of(pool.reach.clone()).is_zero())
+        {
+            let is_used = policy.classes.values().any(|class| policy.permits(class, &pool.name));
+            notes.extend(is_used.then(|| format!("pool {} has no nodes yet", pool.name)));
         }
+        if !policy.classes.contains_key(&policy.default_class) {
+            notes.push(
+                "there is no default class, so a user who is not in exactly one needs `--class`"
+                    .to_owned(),
+            );
+        }
+        let waiting = Vec::from_iter(
+            self.state.records().jobs.keys().filter_map(|job| self.queue.entry(*job)),
+        );
+        let stuck = waiting.into_iter().filter(|entry| {
+            let headroom = self.headroom(entry.payer);
+            !self.is_possible(entry.lane)
+                || !(headroom.is_unlimited() || headroom.could_allow(self.least_charge(entry.lane)))
+        });
+        let stuck = Vec::from_iter(stuck.map(|entry| entry.job()));
+        notes.extend((!stuck.is_empty()).then(|| {
+            format!("these jobs stay queued, and fit no node or quota: {}", listed(stuck))
+        }));
+        notes
+    }
+
+    /// Nothing changes unless all of it is sound. For a dry run, call this on a clone.
+    pub fn set_policy(&mut self, now: Timestamp, policy: Policy) -> Result<PolicyEffect, Fault> {
+        policy.check()?;
+        let policy = Arc::new(policy);
+        self.check_against_cluster(&Rules::new(policy.clone()))?;
+        let (changes, before) = (policy.changes_from(&self.rules.policy), self.decided.len());
+        if policy != self.rules.policy {
+            self.decide(now, Event::PolicySet { policy });
+        }
+        for _ in 0..MOST_PASSES {
+            if self.next_deadline(now).is_some_and(|at| at <= now) {
+                self.schedule(now);
+            }
+        }
+        let (mut start, mut preempt) = (BTreeSet::new(), BTreeSet::new());
+        for decision in &self.decided[before..] {
+            match decision.event {
+                Event::JobPlaced { job, .. } | Event::RoomClaimed { job, .. } => start.insert(job),
+                Event::StopRequested { job, stop: Stop::Preempt(_), .. } => preempt.insert(job),
+                _ => false,
+            };
+        }
+        Ok(PolicyEffect {
+            changes,
+            start: Vec::from_iter(start),
+            preempt: Vec::from_iter(preempt),
+            notes: self.policy_notes(),
+        })
     }
 }

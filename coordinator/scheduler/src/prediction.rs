@@ -56,8 +56,11 @@ impl Predictor {
     }
 
     pub fn predict(&self, job: &Accepted) -> Span {
+        // A limit says more about a job with a new name than its user's other jobs do.
+        let keys_to_try = if job.spec.time_limit.is_some() { 2 } else { 3 };
         let learnt = keys(job)
             .into_iter()
+            .take(keys_to_try)
             .find_map(|key| self.runs(key))
             .map(|[a, b]| Span((a.0 + b.0) / 2));
         let of_anyone = if self.finished > 0 { self.typical() } else { WITH_NOTHING_TO_GO_BY };

@@ -1,6 +1,7 @@
-//! The waiting jobs, in lanes of one shape. Only the head of a lane is ever tried, and only on the
-//! nodes that have gained room since it was last tried. So a pass costs by shapes and by change,
-//! not by jobs or nodes.
+//! The waiting jobs. Each stands in a line, which says when its turn comes, and in a lane of one
+//! shape, which says where it fits. Of a line's jobs in one lane only the first is ever tried, and
+//! only on the nodes that have gained room since that lane was last tried. So a pass costs by users,
+//! shapes and change, not by jobs or nodes.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,110 +9,203 @@ use std::{
     sync::Arc,
 };
 
-use remuda_common::{ids::JobId, time::Timestamp};
+use remuda_common::{ids::JobId, resources::Resources};
 
 use crate::{
+    access::Leave,
+    books::{Account, Payer, UserIndex},
     fleet::{Fleet, NodeIndex, Room},
     gang::{Gang, Shape},
     order::{Standing, Ticket},
+    rules::Group,
 };
 
-pub(crate) type LaneId = u64;
+pub(crate) type LaneId = usize;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Line {
+    pub group: Group,
+    /// Without one, the line is shared, and goes before the users' own.
+    pub user: Option<UserIndex>,
+}
+
+impl Line {
+    pub fn new(account: Account, is_shared: bool) -> Self {
+        Self { group: account.group, user: (!is_shared).then_some(account.user) }
+    }
+}
+
+/// The next unit of a job.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Entry {
+    pub standing: Standing,
+    pub line: Line,
+    pub lane: LaneId,
+    pub payer: Payer,
+    /// What it counts for in a share.
+    pub ask: Resources,
+    /// Otherwise it gets no turn: a brake is on, or it has claimed all the room that it needs.
+    pub is_listed: bool,
+}
+
+impl Entry {
+    pub fn job(&self) -> JobId {
+        self.standing.ticket.job
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct Lane {
     pub shape: Arc<Shape>,
     pub gang: Gang,
-    tickets: BTreeSet<Ticket>,
+    entries: usize,
+    listed: usize,
     /// For each role, all the nodes that had room for it at the fleet's `mark`, and maybe more.
     promising: Vec<BTreeSet<NodeIndex>>,
     mark: Option<usize>,
     /// Whether the open nodes could hold it if they were idle, at one of the fleet's layouts.
     pub possible: Option<(u64, bool)>,
+    /// The least that it could be charged, likewise.
+    pub least: Option<(u64, Resources)>,
+    /// The last sweep in which it found no room, and the reservations that it could then pass.
+    pub failed: Option<(u64, Leave)>,
 }
 
 #[derive(Default, Clone)]
-pub(crate) struct Queue {
-    lanes: BTreeMap<LaneId, Lane>,
-    by_shape: BTreeMap<Arc<Shape>, LaneId>,
+pub(crate) struct Members {
+    all: BTreeSet<(LaneId, Ticket)>,
+    /// The first of each lane.
     heads: BTreeMap<Ticket, LaneId>,
-    entries: BTreeMap<JobId, (Standing, LaneId)>,
-    changes: BTreeSet<(Timestamp, JobId)>,
-    /// How many lanes have each priority.
+    /// How many have each priority.
     priorities: BTreeMap<i32, usize>,
-    last_lane: LaneId,
 }
 
-impl Queue {
-    pub fn add(&mut self, standing: Standing, shape: Shape, fleet: &Fleet) {
-        let id = self.by_shape.get(&shape).copied().unwrap_or(self.last_lane + 1);
-        let lane = self.lanes.entry(id).or_insert_with(|| {
-            let (gang, shape) = (Gang::new(&shape, &fleet.kinds), Arc::new(shape));
-            self.last_lane = id;
-            self.by_shape.insert(shape.clone(), id);
-            *self.priorities.entry(shape.priority).or_default() += 1;
-            let promising = vec![BTreeSet::new(); gang.wants.len()];
-            Lane { shape, gang, tickets: BTreeSet::new(), promising, mark: None, possible: None }
-        });
-        if lane.tickets.first().is_none_or(|head| standing.ticket < *head) {
-            lane.tickets.first().and_then(|head| self.heads.remove(head));
-            self.heads.insert(standing.ticket, id);
-        }
-        lane.tickets.insert(standing.ticket);
-        self.entries.insert(standing.ticket.job, (standing, id));
-        self.changes.extend(standing.changes_at.map(|at| (at, standing.ticket.job)));
+impl Members {
+    fn head_of(&self, lane: LaneId) -> Option<Ticket> {
+        self.all
+            .range((lane, Ticket::FIRST)..)
+            .next()
+            .filter(|(own, _)| *own == lane)
+            .map(|(_, ticket)| *ticket)
     }
 
-    pub fn remove(&mut self, job: JobId) {
-        let Some((standing, id)) = self.entries.remove(&job) else { return };
-        standing.changes_at.map(|at| self.changes.remove(&(at, job)));
-        self.heads.remove(&standing.ticket);
-        let Some(lane) = self.lanes.get_mut(&id) else { return };
-        lane.tickets.remove(&standing.ticket);
-        if let Some(head) = lane.tickets.first() {
-            self.heads.insert(*head, id);
-            return;
+    fn change(&mut self, entry: &Entry, joins: bool) {
+        let (member, priority) = ((entry.lane, entry.standing.ticket), entry.standing.priority);
+        self.head_of(entry.lane).and_then(|head| self.heads.remove(&head));
+        let count = self.priorities.entry(priority).or_default();
+        if joins {
+            *count += usize::from(self.all.insert(member));
+        } else {
+            *count -= usize::from(self.all.remove(&member));
         }
-        self.by_shape.remove(&lane.shape);
-        let priority = lane.shape.priority;
-        self.priorities.entry(priority).and_modify(|lanes| *lanes -= 1);
-        if self.priorities.get(&priority) == Some(&0) {
+        if *count == 0 {
             self.priorities.remove(&priority);
         }
-        self.lanes.remove(&id);
+        self.heads.extend(self.head_of(entry.lane).map(|head| (head, entry.lane)));
     }
 
-    pub fn head_after(&self, ticket: Option<Ticket>) -> Option<(Ticket, LaneId)> {
-        let from = ticket.map_or(Bound::Unbounded, Bound::Excluded);
-        self.heads.range((from, Bound::Unbounded)).next().map(|(ticket, lane)| (*ticket, *lane))
+    pub fn heads(&self, from: Bound<Ticket>) -> impl Iterator<Item = (Ticket, LaneId)> {
+        self.heads.range((from, Bound::Unbounded)).map(|(ticket, lane)| (*ticket, *lane))
     }
 
-    pub fn entry(&self, job: JobId) -> Option<(Standing, LaneId)> {
-        self.entries.get(&job).copied()
-    }
-
-    pub fn lane(&self, id: LaneId) -> Option<&Lane> {
-        self.lanes.get(&id)
-    }
-
-    /// A lane that knows of every kind of GPU and every gain of room so far.
-    pub fn current_lane(&mut self, id: LaneId, fleet: &Fleet) -> Option<&mut Lane> {
-        let lane = self.lanes.get_mut(&id)?;
-        lane.catch_up(fleet);
-        Some(lane)
+    pub fn before(&self, ticket: Ticket) -> usize {
+        self.all.iter().filter(|(_, other)| *other < ticket).count()
     }
 
     pub fn lowest_priority(&self) -> Option<i32> {
         self.priorities.keys().next().copied()
     }
+}
 
-    /// The first job whose place will change, and when.
-    pub fn next_change(&self) -> Option<(Timestamp, JobId)> {
-        self.changes.first().copied()
+#[derive(Default, Clone)]
+pub(crate) struct Queue {
+    lanes: Vec<Option<Box<Lane>>>,
+    unused_lanes: Vec<LaneId>,
+    by_shape: BTreeMap<Arc<Shape>, LaneId>,
+    /// How many lanes have a job in a line.
+    pub listed_lanes: usize,
+    pub lines: BTreeMap<Line, Members>,
+    entries: BTreeMap<JobId, Entry>,
+}
+
+impl Queue {
+    /// Puts a job in afresh, or takes it out. The entry's lane is set here.
+    pub fn file(&mut self, job: JobId, new: Option<(Entry, Shape)>, fleet: &Fleet) {
+        // The new lane is found first, so that a job that stays in its lane keeps what that knows.
+        let new = new.map(|(entry, shape)| Entry { lane: self.open_lane(shape, fleet), ..entry });
+        if let Some(old) = self.entries.remove(&job) {
+            self.list(&old, false);
+            self.leave_lane(old.lane);
+        }
+        if let Some(new) = new {
+            self.list(&new, true);
+            self.entries.insert(job, new);
+        }
     }
 
-    pub fn jobs_before(&self, ticket: Ticket) -> usize {
-        self.entries.values().filter(|(standing, _)| standing.ticket < ticket).count()
+    fn open_lane(&mut self, shape: Shape, fleet: &Fleet) -> LaneId {
+        let id =
+            self.by_shape.get(&shape).copied().or_else(|| self.unused_lanes.pop()).unwrap_or_else(
+                || {
+                    self.lanes.push(None);
+                    self.lanes.len() - 1
+                },
+            );
+        let lane = self.lanes[id].get_or_insert_with(|| {
+            let (gang, shape) = (Gang::new(&shape, &fleet.kinds), Arc::new(shape));
+            self.by_shape.insert(shape.clone(), id);
+            let promising = vec![BTreeSet::new(); gang.wants.len()];
+            Box::new(Lane {
+                shape,
+                gang,
+                entries: 0,
+                listed: 0,
+                promising,
+                mark: None,
+                possible: None,
+                least: None,
+                failed: None,
+            })
+        });
+        lane.entries += 1;
+        id
+    }
+
+    fn leave_lane(&mut self, id: LaneId) {
+        self.lanes[id].iter_mut().for_each(|lane| lane.entries -= 1);
+        if let Some(lane) = self.lanes[id].take_if(|lane| lane.entries == 0) {
+            self.by_shape.remove(&lane.shape);
+            self.unused_lanes.push(id);
+        }
+    }
+
+    fn list(&mut self, entry: &Entry, joins: bool) {
+        let Some(lane) = self.lanes[entry.lane].as_mut().filter(|_| entry.is_listed) else {
+            return;
+        };
+        self.listed_lanes -= usize::from(lane.listed > 0);
+        lane.listed = if joins { lane.listed + 1 } else { lane.listed - 1 };
+        self.listed_lanes += usize::from(lane.listed > 0);
+        let members = self.lines.entry(entry.line).or_default();
+        members.change(entry, joins);
+        if members.all.is_empty() {
+            self.lines.remove(&entry.line);
+        }
+    }
+
+    pub fn entry(&self, job: JobId) -> Option<Entry> {
+        self.entries.get(&job).copied()
+    }
+
+    pub fn lane(&self, id: LaneId) -> Option<&Lane> {
+        self.lanes.get(id)?.as_deref()
+    }
+
+    /// A lane that knows of every kind of GPU and every gain of room so far.
+    pub fn current_lane(&mut self, id: LaneId, fleet: &Fleet) -> Option<&mut Lane> {
+        let lane = self.lanes.get_mut(id)?.as_deref_mut()?;
+        lane.catch_up(fleet);
+        Some(lane)
     }
 }
 
@@ -176,14 +270,22 @@ impl Lane {
 impl Queue {
     /// Checks that every index agrees with the entries, and gives the waiting jobs.
     pub fn check(&self, fleet: &Fleet) -> Vec<JobId> {
-        let firsts = self.lanes.iter().map(|(id, lane)| (*lane.tickets.first().unwrap(), *id));
-        assert_eq!(self.heads, firsts.collect());
-        assert_eq!(
-            self.lanes.values().map(|lane| lane.tickets.len()).sum::<usize>(),
-            self.entries.len()
-        );
-        assert_eq!([self.by_shape.len(), self.priorities.values().sum()], [self.lanes.len(); 2]);
-        for lane in self.lanes.values() {
+        let mut fresh = Self::default();
+        for (job, entry) in &self.entries {
+            fresh.file(
+                *job,
+                Some((*entry, Shape::clone(&self.lane(entry.lane).unwrap().shape))),
+                fleet,
+            );
+        }
+        let outline = |queue: &Self| {
+            let lines = queue.lines.iter().map(|(line, members)| {
+                (*line, Vec::from_iter(members.heads.keys().copied()), members.priorities.clone())
+            });
+            (Vec::from_iter(lines), queue.listed_lanes, queue.by_shape.len())
+        };
+        assert_eq!(outline(self), outline(&fresh));
+        for lane in self.lanes.iter().flatten().map(Box::as_ref) {
             let (mut kept, mut fresh) = (lane.clone(), Lane { mark: None, ..lane.clone() });
             kept.catch_up(fleet);
             fresh.catch_up(fleet);

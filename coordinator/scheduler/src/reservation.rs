@@ -6,20 +6,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use remuda_common::{ids::JobId, time::Timestamp};
+use remuda_common::{ids::AttemptId, policy::Placement, resources::Resources, time::Timestamp};
 
 use crate::{
     Scheduler,
     fleet::{Fleet, NodeIndex, Room, Seat},
-    gang::{Gang, Shape},
-    policy::Placement,
+    gang::Gang,
+    queue::Entry,
     scoring::Scorer,
 };
 
 #[derive(Clone)]
 pub(crate) struct Reservation {
-    pub job: JobId,
-    pub priority: i32,
+    /// As it was when it earned this, and what its user then held.
+    pub entry: Entry,
+    pub held_then: Resources,
+    /// It binds only its user's own jobs of lower priority, and promises nothing.
+    pub is_private: bool,
+    /// It was earned in the turn that its user's last reservation won, and wins no further turn.
+    pub follows_on: bool,
     pub earned_at: Timestamp,
     /// When to look for better nodes.
     pub review_at: Timestamp,
@@ -40,53 +45,6 @@ pub(crate) struct Plan {
 impl Plan {
     pub fn is_current(&self, fleet: &Fleet) -> bool {
         self.version == self.spare.keys().map(|&node| fleet.machines[node].version).sum::<u64>()
-    }
-}
-
-/// What one job may use of the fleet, given the reservations.
-#[derive(Clone, Copy)]
-pub(crate) struct Access<'a> {
-    fleet: &'a Fleet,
-    reservations: &'a [Reservation],
-    job: JobId,
-    priority: i32,
-    latest_end: Option<Timestamp>,
-}
-
-impl<'a> Access<'a> {
-    pub fn new(
-        fleet: &'a Fleet,
-        reservations: &'a [Reservation],
-        job: JobId,
-        shape: &Shape,
-        now: Timestamp,
-    ) -> Self {
-        let latest_end = shape.longest.map(|longest| now + longest);
-        Self { fleet, reservations, job, priority: shape.priority, latest_end }
-    }
-
-    /// The reservation that the job could delay on this node. Only a higher priority may do that.
-    pub fn bound_by(self, node: NodeIndex) -> Option<&'a Reservation> {
-        self.reservations.iter().find(|reservation| {
-            let is_over_in_time =
-                self.latest_end.zip(reservation.plan.at).is_some_and(|(end, at)| end <= at);
-            (reservation.job != self.job
-                && reservation.priority >= self.priority
-                && !is_over_in_time)
-                && reservation.plan.spare.contains_key(&node)
-        })
-    }
-
-    pub fn room(self, node: NodeIndex) -> Option<&'a Room> {
-        let machine = self.fleet.machines.get(node).filter(|machine| machine.open)?;
-        match self.bound_by(node) {
-            Some(reservation) => reservation.plan.spare.get(&node)?.as_ref(),
-            None => Some(&machine.room),
-        }
-    }
-
-    pub fn rooms(self, nodes: impl IntoIterator<Item = NodeIndex>) -> Vec<(NodeIndex, &'a Room)> {
-        nodes.into_iter().filter_map(|node| Some((node, self.room(node)?))).collect()
     }
 }
 
@@ -135,13 +93,13 @@ impl Future<'_> {
 }
 
 impl Scheduler {
-    /// The first time at which the gang fits, as the given jobs end in turn, with the rooms then.
+    /// The first time at which the gang fits, as the given attempts end in turn, with the rooms then.
     /// `known` seats win a tie, and so a plan that is worked out again is never later.
     fn first_fit_in_time(
         &self,
         gang: &Gang,
         (nodes, is_usable): (&[NodeIndex], impl Fn(NodeIndex) -> bool),
-        ends: impl Iterator<Item = (Timestamp, JobId)>,
+        ends: impl Iterator<Item = (Timestamp, Option<AttemptId>)>,
         known: Option<&[Seat]>,
     ) -> Option<(Timestamp, Vec<Seat>, BTreeMap<NodeIndex, Room>)> {
         let fleet = &self.fleet;
@@ -150,15 +108,14 @@ impl Scheduler {
         nodes.iter().filter(|node| is_usable(**node)).for_each(|&node| future.change(node, |_| {}));
         let mut scorer = Scorer::new(Some(Placement::BestFit), fleet, &self.mix.lessons);
         let mut ends = ends.peekable();
-        while let Some((at, job)) = ends.next() {
-            for attempt in self.state.job(job).into_iter().flat_map(|job| job.live_attempts()) {
-                if let Some(node) =
+        while let Some((at, id)) = ends.next() {
+            if let Some((_, attempt)) = id.and_then(|id| self.state.live_attempt(id))
+                && let Some(node) =
                     fleet.position(&attempt.grant.node).filter(|node| is_usable(*node))
-                {
-                    future.change(node, |room| {
-                        room.give_back(&attempt.grant, &fleet.machines[node].inventory)
-                    });
-                }
+            {
+                future.change(node, |room| {
+                    room.give_back(&attempt.grant, &fleet.machines[node].inventory)
+                });
             }
             // Jobs that end together all add to what is spare. That matters only once nodes are chosen.
             let has_company = known.is_some() && ends.peek().is_some_and(|(next, _)| *next == at);
@@ -177,27 +134,18 @@ impl Scheduler {
         None
     }
 
-    /// A plan on the nodes that will be ready first, among those that no other job has reserved.
+    /// A plan on the usable nodes that will be ready first. A range is promised only its least size.
     pub(crate) fn plan(
         &self,
         now: Timestamp,
-        job: JobId,
         gang: &Gang,
         promising: &[NodeIndex],
+        is_usable: impl Fn(NodeIndex) -> bool,
     ) -> Option<Plan> {
-        let is_usable = |node| self.is_unreserved(node, job);
-        // A range is promised only its least size.
-        let mut least = gang.clone();
-        least.wants.iter_mut().for_each(|want| want.demand.max_replicas = want.demand.replicas);
+        let ends = self.ends.in_order().map(|(at, id)| (at, Some(id)));
         let (_, seats, _) =
-            self.first_fit_in_time(&least, (promising, is_usable), self.ends.in_order(), None)?;
+            self.first_fit_in_time(&gang.least(), (promising, is_usable), ends, None)?;
         Some(self.time_seats(now, gang, seats))
-    }
-
-    pub(crate) fn is_unreserved(&self, node: NodeIndex, but_for: JobId) -> bool {
-        let has_it =
-            |other: &Reservation| other.job != but_for && other.plan.spare.contains_key(&node);
-        self.fleet.machines[node].open && !self.reservations.iter().any(has_it)
     }
 
     /// Works out, from time limits alone, when the gang can have these seats or others on their nodes.
@@ -205,17 +153,14 @@ impl Scheduler {
         let machines = &self.fleet.machines;
         let nodes: Vec<NodeIndex> =
             BTreeSet::from_iter(seats.iter().map(|seat| seat.node)).into_iter().collect();
-        let attempts =
-            nodes.iter().flat_map(|&node| &self.state.ledger(&machines[node].name).attempts);
-        let jobs: BTreeSet<JobId> = attempts.map(|attempt| attempt.job).collect();
-        let ends: BTreeSet<_> = jobs
-            .into_iter()
-            .filter_map(|id| Some((self.state.job(id)?.latest_end()?, id)))
+        let attempts = nodes.iter().flat_map(|&node| self.state.attempts_on(&machines[node].name));
+        let ends: BTreeSet<_> = attempts
+            .filter_map(|(job, attempt)| Some((job.latest_end(attempt)?, Some(attempt.id))))
             .collect();
         let is_usable = |node| nodes.binary_search(&node).is_ok();
 
         // The seats may be free already, and another reserved job may be served first.
-        let ends = [(now, JobId::NONE)].into_iter().chain(ends);
+        let ends = [(now, None)].into_iter().chain(ends);
         let timed = self.first_fit_in_time(gang, (&nodes, is_usable), ends, Some(&seats));
         let (at, seats, spare): (_, _, BTreeMap<_, _>) = match timed {
             Some((at, seats, mut rooms)) => {

@@ -1,12 +1,14 @@
 //! What it costs to put a task on a node, under each placement policy. The lowest cost wins, and
 //! of equal costs the first node.
 
-use remuda_common::units::{Bytes, Cpus};
+use remuda_common::{
+    policy::Placement,
+    units::{Bytes, Cpus},
+};
 
 use crate::{
     fleet::{Device, Fleet, Machine, NodeIndex, Room, Seat, WHOLE},
     mix::Lessons,
-    policy::Placement,
     want::Want,
 };
 
@@ -17,6 +19,8 @@ const WASTE_STEP: f64 = 10.0;
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Cost {
+    /// A sub-pool is for when the job's own is full.
+    is_spilled: bool,
     load: u8,
     /// In order of weight.
     policy: [i64; 3],
@@ -61,6 +65,18 @@ impl<'a> Scorer<'a> {
         gpus.sort_unstable();
         let share = gpus.first().map_or(0, |&gpu| want.takes[room.gpus[gpu].kind]);
         let (cpus, memory) = want.size(machine);
+        if want.scope.whole_machines {
+            let gpus =
+                Vec::from_iter((0..room.gpus.len()).filter(|&gpu| room.gpus[gpu].free == WHOLE));
+            return Seat {
+                role,
+                node,
+                share: if gpus.is_empty() { 0 } else { WHOLE },
+                gpus,
+                cpus,
+                memory,
+            };
+        }
         Seat { role, node, gpus, share, cpus, memory }
     }
 
@@ -121,7 +137,12 @@ impl<'a> Scorer<'a> {
         let busiest = gpus.iter().map(|&gpu| room.gpus[gpu].busy).max().unwrap_or(0);
         let cost = match self.placement {
             None => Cost::default(),
+            Some(_) if want.scope.whole_machines => Cost {
+                policy: [machine.size.gpus.0, machine.size.cpus.0, 0].map(u64::cast_signed),
+                ..Cost::default()
+            },
             Some(placement) => Cost {
+                is_spilled: want.scope.sub_pools > 0 && machine.pool != want.scope.pool,
                 load: machine.handicap / LOAD_STEP + busiest / LOAD_STEP,
                 policy: self.by_policy(placement, &change, before),
             },

@@ -1,21 +1,27 @@
 //! The fold of events, and the indexes that are derived from it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+};
 
 use remuda_common::{
     api::JobState,
-    ending::{Ending, Owner},
-    ids::{AttemptId, JobId, NodeName},
+    booking::Booking,
+    ending::{Ending, Exit},
+    ids::{AttemptId, BookingId, ClassName, JobId, NodeName, UserName},
+    policy::Policy,
     time::Timestamp,
     units::Bytes,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    event::{Event, Sequel},
+    event::{Event, Grant, Sequel},
     job::{Attempt, Finish, Job, Stop},
     node::{Ledger, Node},
     prediction::Predictor,
+    usage::{Recent, Spent},
 };
 
 /// An event that does not follow from the events before it.
@@ -32,12 +38,24 @@ pub struct Records {
     /// How many jobs have ever reached each final state.
     pub(crate) finished: BTreeMap<JobState, u64>,
     predictor: Predictor,
+    pub(crate) policy: Arc<Policy>,
+    pub(crate) bookings: BTreeMap<BookingId, Booking>,
+    pub(crate) last_booking: u64,
+    /// For each class, of them all and of each user.
+    pub(crate) recent: BTreeMap<ClassName, (Recent, BTreeMap<UserName, Recent>)>,
+    pub(crate) spent: VecDeque<Spent>,
+    /// Finished jobs and what was spent are numbered together, from 1.
+    pub(crate) last_ordinal: u64,
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub(crate) struct Index {
     ledgers: BTreeMap<NodeName, Ledger>,
-    pub time_limits: BTreeSet<(Timestamp, JobId)>,
+    /// Of the attempts that have not been told to stop.
+    pub time_limits: BTreeSet<(Timestamp, AttemptId)>,
+    pub claimants: BTreeSet<JobId>,
+    pub claimants_on: BTreeMap<NodeName, BTreeSet<JobId>>,
+    booked: BTreeSet<(NodeName, BookingId)>,
     pub rests: BTreeSet<(Timestamp, NodeName)>,
     /// Finished jobs that are still here, by ordinal.
     finished: BTreeMap<u64, JobId>,
@@ -53,33 +71,51 @@ impl From<Records> for State {
     fn from(records: Records) -> Self {
         let mut index = Index::default();
         for job in records.jobs.values() {
-            index.add(job);
+            index.add_claims(job);
             job.live_attempts().for_each(|attempt| index.hold(attempt));
+            index.finished.extend(job.finish.iter().map(|finish| (finish.ordinal, job.id)));
         }
         for (name, node) in &records.nodes {
             index.rests.extend(node.strikes.rest.iter().map(|rest| (rest.until, name.clone())));
         }
+        records.bookings.values().for_each(|booking| index.booked.extend(nodes_of(booking)));
         Self { records, index }
     }
 }
 
+fn nodes_of(booking: &Booking) -> impl Iterator<Item = (NodeName, BookingId)> {
+    booking.nodes.iter().map(|node| (node.clone(), booking.id))
+}
+
 impl Index {
-    fn add(&mut self, job: &Job) {
-        self.time_limits.extend(job.time_limit_at().map(|at| (at, job.id)));
-        self.finished.extend(job.finish.iter().map(|finish| (finish.ordinal, job.id)));
+    fn add_claims(&mut self, job: &Job) {
+        for grant in job.claims.iter().flat_map(|claim| &claim.grants) {
+            self.claimants.insert(job.id);
+            self.claimants_on.entry(grant.node.clone()).or_default().insert(job.id);
+        }
     }
 
-    fn remove(&mut self, job: &Job) {
-        if let Some(at) = job.time_limit_at() {
-            self.time_limits.remove(&(at, job.id));
+    fn remove_claims(&mut self, job: &Job) {
+        for grant in job.claims.iter().flat_map(|claim| &claim.grants) {
+            self.claimants.remove(&job.id);
+            if self
+                .claimants_on
+                .get_mut(&grant.node)
+                .is_some_and(|jobs| jobs.remove(&job.id) && jobs.is_empty())
+            {
+                self.claimants_on.remove(&grant.node);
+            }
         }
     }
 
     fn hold(&mut self, attempt: &Attempt) {
+        self.time_limits
+            .extend(attempt.limit_at.filter(|_| attempt.is_staying()).map(|at| (at, attempt.id)));
         self.ledgers.entry(attempt.grant.node.clone()).or_insert_with(Ledger::new).add(attempt);
     }
 
     fn release(&mut self, attempt: &Attempt) {
+        attempt.limit_at.map(|at| self.time_limits.remove(&(at, attempt.id)));
         if let Some(ledger) = self.ledgers.get_mut(&attempt.grant.node) {
             ledger.remove(attempt);
             if ledger.attempts.is_empty() {
@@ -115,7 +151,48 @@ impl State {
     /// An attempt that holds resources, with its job.
     pub fn live_attempt(&self, id: AttemptId) -> Option<(&Job, &Attempt)> {
         let job = self.job(id.job)?;
-        Some((job, job.attempt(id).filter(|attempt| attempt.exit.is_none())?))
+        Some((job, job.attempts_of(Some(id.task)).find(|attempt| attempt.id == id)?))
+    }
+
+    pub fn attempts_of(&self, job: JobId, unit: Option<u32>) -> impl Iterator<Item = &Attempt> {
+        self.job(job).into_iter().flat_map(move |job| job.attempts_of(unit))
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.records.policy
+    }
+
+    pub fn bookings(&self) -> impl Iterator<Item = &Booking> {
+        self.records.bookings.values()
+    }
+
+    pub(crate) fn bookings_on(&self, node: &NodeName) -> impl Iterator<Item = &Booking> {
+        let own = self
+            .index
+            .booked
+            .range((node.clone(), BookingId(0))..=(node.clone(), BookingId(u64::MAX)));
+        own.filter_map(|(_, id)| self.records.bookings.get(id))
+    }
+
+    /// The attempts that hold resources on a node, with their jobs.
+    pub(crate) fn attempts_on(
+        &self,
+        node: &NodeName,
+    ) -> impl Iterator<Item = (&Job, &Attempt)> + use<'_> {
+        self.ledger(node).attempts.iter().filter_map(|id| self.live_attempt(*id))
+    }
+
+    /// What is held on a node for jobs that have preempted others.
+    pub(crate) fn claims_on<'a>(
+        &'a self,
+        node: &'a NodeName,
+    ) -> impl Iterator<Item = (JobId, &'a Grant)> {
+        let jobs =
+            self.index.claimants_on.get(node).into_iter().flatten().filter_map(|id| self.job(*id));
+        let grants = jobs.flat_map(|job| {
+            job.claims.iter().flat_map(|claim| &claim.grants).map(|grant| (job.id, grant))
+        });
+        grants.filter(move |(_, grant)| grant.node == *node)
     }
 
     pub(crate) fn index(&self) -> &Index {
@@ -139,63 +216,67 @@ impl State {
         while let Some(entry) = self.index.finished.first_entry().filter(|e| *e.key() <= count) {
             self.records.jobs.remove(&entry.remove());
         }
+        let copied = self.records.spent.partition_point(|spent| spent.ordinal <= count);
+        self.records.spent.drain(..copied);
     }
 
     pub fn apply(&mut self, event: &Event) -> Result<(), Corrupt> {
         match event {
             Event::JobSubmitted { at, job, accepted, predicted } => {
-                let record = Job {
-                    id: *job,
-                    accepted: accepted.clone(),
-                    submitted_at: *at,
-                    predicted: *predicted,
-                    attempts: Vec::new(),
-                    stopping: None,
-                    finish: None,
-                };
-                self.index.add(&record);
-                self.records.jobs.insert(*job, record);
+                self.records.jobs.insert(*job, Job::new(*job, accepted.clone(), *at, *predicted));
                 self.records.last_job = job.0;
             }
-            Event::JobPlaced { at, job, grants } => self.change_job(*job, |job, index| {
-                let number = job.attempts.first().map_or(1, |attempt| attempt.id.number + 1);
-                let of_roles =
-                    grants.chunk_by(|a, b| a.role == b.role).flat_map(|role| role.iter().zip(0..));
-                let attempts = of_roles.zip(0..).map(|((grant, index), task)| Attempt {
-                    id: AttemptId { job: job.id, task, number },
-                    grant: grant.clone(),
-                    index,
-                    placed_at: *at,
-                    started_at: None,
-                    exit: None,
-                    log_bytes: Bytes(0),
-                });
-                job.attempts = attempts.inspect(|attempt| index.hold(attempt)).collect();
-            })?,
-            Event::AttemptStarted { at, attempt } => {
-                self.change_attempt(*attempt, |attempt, _| attempt.started_at = Some(*at))?;
+            Event::JobPlaced { at, job, task, grants, sheltered_until } => {
+                self.change_job(*job, Some(*task), |job| {
+                    job.place(*at, *task, grants, *sheltered_until)
+                })?;
             }
-            Event::StopRequested { job, ending } => {
-                self.change_job(*job, |job, _| job.stopping = Some(Stop::End(ending.clone())))?;
+            Event::AttemptStarted { at, attempt } => {
+                self.require_live(*attempt)?;
+                self.change_job(attempt.job, Some(Some(attempt.task)), |job| {
+                    job.start(*at, attempt.task)
+                })?;
+            }
+            Event::StopRequested { job, task, stop } => {
+                self.change_job(*job, Some(*task), |job| job.stop(*task, stop))?
             }
             Event::AttemptEnded { at, attempt, exit, log_bytes, then } => {
-                self.change_attempt(*attempt, |attempt, index| {
-                    index.release(attempt);
-                    attempt.exit = Some(exit.clone());
-                    attempt.log_bytes = *log_bytes;
-                })?;
-                match then {
-                    Sequel::GoOn => {}
-                    Sequel::StopTheRest(stop) => {
-                        self.change_job(attempt.job, |job, _| job.stopping = Some(stop.clone()))?
-                    }
-                    Sequel::Requeue => {
-                        self.change_job(attempt.job, |job, _| job.stopping = None)?
-                    }
-                    Sequel::Finish(ending) => self.finish(*at, attempt.job, ending)?,
-                }
+                self.end_attempt(*at, *attempt, (exit.clone(), *log_bytes), then)?;
             }
-            Event::JobWithdrawn { at, job, ending } => self.finish(*at, *job, ending)?,
+            Event::JobEnded { at, job, ending } => self.finish(*at, *job, ending)?,
+            Event::JobWidened { job, width } => {
+                self.change_job(*job, None, |job| job.widen(*width))?
+            }
+            Event::RoomClaimed { job, claim } => {
+                self.change_job(*job, None, |job| job.claims.push(claim.clone()))?
+            }
+            Event::ClaimDropped { job, position } => {
+                let drop_it = |job: &mut Job| {
+                    (*position < job.claims.len()).then(|| job.claims.remove(*position))
+                };
+                self.change_job(*job, None, drop_it)?
+                    .ok_or_else(|| Corrupt(format!("a claim of job {job}")))?;
+            }
+            Event::PolicySet { policy } => {
+                self.records.policy = policy.clone();
+                self.records.recent.retain(|class, _| policy.classes.contains_key(class));
+            }
+            Event::Booked { booking } => {
+                self.records.bookings.insert(booking.id, booking.clone());
+                self.index.booked.extend(nodes_of(booking));
+                self.records.last_booking = booking.id.0;
+            }
+            Event::BookingClosed { at, booking } => {
+                let closed = self
+                    .records
+                    .bookings
+                    .remove(booking)
+                    .ok_or_else(|| Corrupt(format!("booking {booking}")))?;
+                for node in nodes_of(&closed) {
+                    self.index.booked.remove(&node);
+                }
+                self.record(Spent::by_booking(&closed, *at));
+            }
             Event::NodeDescribed { node, inventory } => {
                 self.records.nodes.entry(node.clone()).or_default().inventory = inventory.clone();
             }
@@ -211,40 +292,86 @@ impl State {
         Ok(())
     }
 
-    /// The only way that a job changes, so no index can fall out of step with it.
+    /// The only way that a job changes, so no index can fall out of step with it. `unit` is the one
+    /// whose attempts change, if any do.
     fn change_job<T>(
         &mut self,
         id: JobId,
-        change: impl FnOnce(&mut Job, &mut Index) -> T,
+        unit: Option<Option<u32>>,
+        change: impl FnOnce(&mut Job) -> T,
     ) -> Result<T, Corrupt> {
         let job = self.records.jobs.get_mut(&id).ok_or_else(|| Corrupt(format!("job {id}")))?;
-        self.index.remove(job);
-        let result = change(job, &mut self.index);
-        self.index.add(job);
+        self.index.remove_claims(job);
+        unit.into_iter()
+            .flat_map(|unit| job.attempts_of(unit))
+            .for_each(|attempt| self.index.release(attempt));
+        let result = change(job);
+        unit.into_iter()
+            .flat_map(|unit| job.attempts_of(unit))
+            .for_each(|attempt| self.index.hold(attempt));
+        self.index.add_claims(job);
         Ok(result)
     }
 
-    fn change_attempt(
+    fn require_live(&self, id: AttemptId) -> Result<(), Corrupt> {
+        self.live_attempt(id).map(drop).ok_or_else(|| Corrupt(format!("attempt {id}")))
+    }
+
+    fn end_attempt(
         &mut self,
+        at: Timestamp,
         id: AttemptId,
-        change: impl FnOnce(&mut Attempt, &mut Index),
+        result: (Exit, Bytes),
+        then: &Sequel,
     ) -> Result<(), Corrupt> {
-        self.change_job(id.job, |job, index| {
-            job.attempts.get_mut(id.task as usize).filter(|a| a.id == id).map(|a| change(a, index))
-        })?
-        .ok_or_else(|| Corrupt(format!("attempt {id}")))
+        self.require_live(id)?;
+        let unit = (!matches!(then, Sequel::StopTheRest(_))).then_some(id.task);
+        let ended =
+            self.change_job(id.job, Some(unit), |job| job.end(at, id.task, result, then))?;
+        let Some((job, attempt)) = self.records.jobs.get(&id.job).zip(ended) else { return Ok(()) };
+        let whole_run = match then {
+            Sequel::Finish(ending) if job.preemptions == 0 => {
+                job.started_at.map(|start| (start, ending))
+            }
+            Sequel::OfTask(Stop::End(ending)) if id.number == 1 => {
+                attempt.started_at.map(|start| (start, ending))
+            }
+            _ => None,
+        };
+        // A run that was cut short says nothing about how long the job takes.
+        if let Some((start, Ending::Exited { code: 0 } | Ending::TimeLimit { .. })) = whole_run {
+            self.records.predictor.learn(&job.accepted, at.since(start).into());
+        }
+        let spent = Spent::by_attempt(job, attempt, at);
+        if !job.accepted.spec.opportunistic {
+            let (all, users) =
+                self.records.recent.entry(job.class()).or_insert((Recent::NONE, BTreeMap::new()));
+            for recent in [all, users.entry(job.accepted.user.name.clone()).or_insert(Recent::NONE)]
+            {
+                recent.add(&spent, self.records.policy.half_life);
+            }
+        }
+        self.record(spent);
+        match then {
+            Sequel::Finish(ending) => self.finish(at, id.job, ending),
+            _ => Ok(()),
+        }
+    }
+
+    fn record(&mut self, spent: Spent) {
+        self.records.last_ordinal += 1;
+        self.records.spent.push_back(Spent { ordinal: self.records.last_ordinal, ..spent });
     }
 
     fn finish(&mut self, at: Timestamp, id: JobId, ending: &Ending) -> Result<(), Corrupt> {
-        let ordinal = self.records.finished.values().sum::<u64>() + 1;
-        let (state, started_at, accepted) = self.change_job(id, |job, _| {
+        let ordinal = self.records.last_ordinal + 1;
+        let state = self.change_job(id, None, |job| {
             job.finish = Some(Finish { at, ending: ending.clone(), ordinal });
-            (job.state(), job.started_at(), job.accepted.clone())
+            job.claims.clear();
+            job.state()
         })?;
-        // A run that its node cut short says nothing about the job.
-        if let Some(started_at) = started_at.filter(|_| ending.owner() != Owner::Node) {
-            self.records.predictor.learn(&accepted, at.since(started_at).into());
-        }
+        self.records.last_ordinal = ordinal;
+        self.index.finished.insert(ordinal, id);
         *self.records.finished.entry(state).or_default() += 1;
         Ok(())
     }

@@ -1,202 +1,26 @@
-//! The state as people, programs and agents are shown it.
+//! Nodes and GPUs as people, programs and agents are shown them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
-    api::{
-        DEFAULT_CLASS, GpuState, GpuView, JobState, JobSummary, JobView, NodeState, NodeView,
-        TaskView, Totals,
-    },
-    control::Assignment,
-    ending::{Ending, Exit},
+    api::{GpuState, GpuView, JobState, NodeState, NodeView, Totals},
+    control::{Assignment, Halt, HaltCause},
+    ending::Ending,
     ids::{AttemptId, JobId, NodeName},
     inventory::Gpu,
-    refusal::Wait,
-    spec::RoleSpec,
-    time::Timestamp,
     units::Gpus,
 };
 
 use crate::{
     Scheduler,
     host::Host,
-    job::{Attempt, Job, Stop},
+    job::{Job, Stop},
     node::Liveness,
-    queue::LaneId,
+    rules::Rules,
 };
 
 fn count<T>(items: impl Iterator<Item = T>) -> u32 {
     items.count().try_into().unwrap_or(u32::MAX)
-}
-
-impl Job {
-    /// Whole for a finished job. [`Viewer`] adds what only a live scheduler knows.
-    pub fn summary(&self) -> JobSummary {
-        let ending = self.finish.as_ref().map(|finish| finish.ending.clone());
-        let pending = self.state() == JobState::Pending;
-        let attempts = self.attempts.iter().filter(|_| !pending);
-        JobSummary {
-            id: self.id,
-            name: self.accepted.spec.name.clone(),
-            user: self.accepted.user.name.clone(),
-            class: DEFAULT_CLASS.to_owned(),
-            state: self.state(),
-            reason: ending.as_ref().map(Ending::to_string),
-            exit_code: ending.as_ref().and_then(|ending| self.exit_code(ending)),
-            waiting: None,
-            ending_owner: ending.as_ref().map(Ending::owner),
-            ending,
-            gpu_count: match attempts.clone().next() {
-                Some(_) => attempts.clone().map(|attempt| attempt.grant.gpu_amount()).sum(),
-                None => self
-                    .accepted
-                    .spec
-                    .roles
-                    .iter()
-                    .map(|role| role.gpus.share(role.replicas.into(), 1))
-                    .sum(),
-            },
-            priority: self.accepted.spec.priority,
-            deadline: self.accepted.spec.deadline,
-            nodes: BTreeSet::from_iter(attempts.map(|attempt| attempt.grant.node.clone()))
-                .into_iter()
-                .collect(),
-            submitted_at: self.submitted_at,
-            started_at: self.started_at(),
-            finished_at: self.finish.as_ref().map(|finish| finish.at),
-        }
-    }
-
-    /// That of the task which decided the ending, and else the worst.
-    fn exit_code(&self, ending: &Ending) -> Option<i32> {
-        match ending {
-            Ending::Exited { code } | Ending::OutOfMemory { code, .. } => Some(*code),
-            Ending::TimeLimit { .. } | Ending::Cancelled { .. } | Ending::Interrupted { .. } => {
-                self.attempts.iter().filter_map(|attempt| attempt.exit.as_ref()?.code()).max()
-            }
-            _ => None,
-        }
-    }
-
-    fn task_state(&self, attempt: &Attempt) -> JobState {
-        match &attempt.exit {
-            None if attempt.started_at.is_some() => JobState::Running,
-            None => JobState::Starting,
-            Some(Exit::Finished { code: 0 }) => JobState::Succeeded,
-            Some(Exit::Finished { .. } | Exit::OutOfMemory { .. }) => JobState::Failed,
-            Some(_) if matches!(self.stopping, Some(Stop::End(Ending::Cancelled { .. }))) => {
-                JobState::Cancelled
-            }
-            Some(_) => JobState::Failed,
-        }
-    }
-
-    fn unplaced_task(&self, role: &RoleSpec, index: u32) -> TaskView {
-        TaskView {
-            role: role.name.clone(),
-            index,
-            state: self.state(),
-            attempt: self.attempts.first().map_or(0, |attempt| attempt.id.number),
-            node: None,
-            gpus: Vec::new(),
-            gpu_share: None,
-            cpus: None,
-            memory_bytes: None,
-            exit_code: None,
-            log_bytes: None,
-        }
-    }
-
-    fn placed_task(&self, attempt: &Attempt) -> Option<TaskView> {
-        let (grant, exit) =
-            (&attempt.grant, attempt.exit.as_ref().filter(|exit| **exit != Exit::NodeLost));
-        Some(TaskView {
-            role: self.accepted.spec.roles.get(grant.role)?.name.clone(),
-            index: attempt.index,
-            state: self.task_state(attempt),
-            attempt: attempt.id.number,
-            node: Some(grant.node.clone()),
-            gpus: grant.gpus.clone(),
-            gpu_share: grant.gpus.first().map(|_| grant.gpu_share),
-            cpus: Some(grant.cpus),
-            memory_bytes: Some(grant.memory),
-            exit_code: exit.and_then(Exit::code),
-            log_bytes: exit.map(|_| attempt.log_bytes),
-        })
-    }
-
-    pub fn view(&self) -> JobView {
-        let spec = &self.accepted.spec;
-        let tasks = if self.attempts.is_empty() || self.state() == JobState::Pending {
-            let tasks = spec
-                .roles
-                .iter()
-                .flat_map(|role| (0..role.replicas).map(move |index| (role, index)));
-            tasks.map(|(role, index)| self.unplaced_task(role, index)).collect()
-        } else {
-            self.attempts.iter().filter_map(|attempt| self.placed_task(attempt)).collect()
-        };
-        JobView { summary: self.summary(), tasks, spec: Some(spec.clone()) }
-    }
-}
-
-/// Describes jobs at one moment. Jobs of one shape wait for one reason, so that is found once.
-pub struct Viewer<'a> {
-    scheduler: &'a Scheduler,
-    now: Timestamp,
-    waits: BTreeMap<(LaneId, Option<JobId>), Option<Wait>>,
-}
-
-impl Viewer<'_> {
-    pub fn summary(&mut self, job: &Job) -> JobSummary {
-        let (mut summary, scheduler, now) = (job.summary(), self.scheduler, self.now);
-        if let Some((_, lane)) = scheduler.queue.entry(job.id) {
-            let reservation = scheduler.reservation_of(job.id);
-            let wait = self.waits.entry((lane, reservation.as_ref().map(|_| job.id)));
-            summary.waiting = wait.or_insert_with(|| scheduler.wait(now, job)).clone();
-            let parts = [
-                summary.waiting.as_ref().map(Wait::to_string),
-                reservation.map(|own| match own.latest_start {
-                    Some(at) => format!("it starts by {at:#}"),
-                    None => "nodes are held for it".to_owned(),
-                }),
-                summary
-                    .deadline
-                    .filter(|at| now + job.predicted > *at)
-                    .map(|_| "it cannot make its deadline".to_owned()),
-            ];
-            summary.reason = Some(parts.into_iter().flatten().collect::<Vec<_>>().join("; "));
-        } else if !summary.state.is_final() {
-            summary.reason = self.activity(job);
-        }
-        summary
-    }
-
-    pub fn view(&mut self, job: &Job) -> JobView {
-        JobView { summary: self.summary(job), ..job.view() }
-    }
-
-    fn activity(&self, job: &Job) -> Option<String> {
-        let stop = job.stopping.as_ref().map(|stop| match stop {
-            Stop::End(ending) => format!("stopping: {ending}"),
-            Stop::Requeue => {
-                "stopping, to be requeued: one of its tasks could not be started".to_owned()
-            }
-        });
-        let mut nodes = job.live_attempts().map(|attempt| &attempt.grant.node);
-        let silence = nodes
-            .find(|node| !self.scheduler.hearing.is_answering(node))
-            .map(|node| format!("{node} is not answering"));
-        match (stop, silence) {
-            (Some(stop), Some(silence)) => Some(format!("{stop}; {silence}")),
-            (Some(only), None) | (None, Some(only)) => Some(only),
-            (None, None) => {
-                let attempt = job.live_attempts().find(|attempt| attempt.started_at.is_none())?;
-                let progress = self.scheduler.progress.get(&attempt.id).cloned();
-                Some(format!("{} on {}", progress.unwrap_or_default(), attempt.grant.node))
-            }
-        }
-    }
 }
 
 impl Host<'_> {
@@ -223,8 +47,17 @@ impl Host<'_> {
         self.is_open().err().map(|refusal| format!("{} {refusal}", self.name))
     }
 
-    fn view(self) -> NodeView {
+    fn view(self, rules: &Rules) -> NodeView {
         let inventory = self.inventory();
+        let pool = rules.pools[rules.pool_of(self.name, &inventory.labels)].name.clone();
+        let other_pools = rules.pools_that_take(self.name, &inventory.labels).skip(1);
+        let in_two = other_pools.map(|other| {
+            format!(
+                "the policy puts it in pool {} too; it counts as in {pool}",
+                rules.pools[other].name
+            )
+        });
+        let warnings = inventory.warnings.iter().cloned().chain(in_two).collect();
         let gpu_fault = || {
             let of_one = |gpu: &Gpu| Some(format!("GPU {}: {}", gpu.index, gpu.fault.as_ref()?));
             inventory.gpu_fault.clone().or_else(|| inventory.gpus.iter().find_map(of_one))
@@ -243,7 +76,8 @@ impl Host<'_> {
             memory_free_bytes: inventory.memory - self.ledger.memory,
             fake: inventory.fake,
             driver_version: inventory.driver_version.clone(),
-            warnings: inventory.warnings.clone(),
+            warnings,
+            pool,
             jobs: jobs_of(&self.ledger.attempts),
         }
     }
@@ -282,16 +116,12 @@ fn tally<S: Ord + Copy>(all: &[S], states: impl Iterator<Item = S>) -> BTreeMap<
 }
 
 impl Scheduler {
-    pub fn viewer(&self, now: Timestamp) -> Viewer<'_> {
-        Viewer { scheduler: self, now, waits: BTreeMap::new() }
-    }
-
     pub fn node(&self, name: &NodeName) -> Option<NodeView> {
-        self.host(name).map(Host::view)
+        self.host(name).map(|host| host.view(&self.rules))
     }
 
     pub fn nodes(&self) -> Vec<NodeView> {
-        self.hosts().map(Host::view).collect()
+        self.hosts().map(|host| host.view(&self.rules)).collect()
     }
 
     pub fn gpus(&self) -> Vec<GpuView> {
@@ -309,6 +139,7 @@ impl Scheduler {
         jobs.extend(&records.finished);
         Totals {
             jobs,
+            classes: self.class_shares(),
             nodes: tally(NodeState::ALL, self.hosts().map(Host::state)),
             gpus: tally(GpuState::ALL, self.each_gpu().map(|(host, gpu)| host.gpu_state(gpu))),
         }
@@ -316,15 +147,23 @@ impl Scheduler {
 
     /// Everything that should be on a node.
     pub fn assignments(&self, node: &NodeName) -> Vec<Assignment> {
-        let attempts = self.state.ledger(node).attempts.iter();
-        let assignments = attempts.filter_map(|id| self.state.live_attempt(*id));
-        assignments
+        self.state
+            .attempts_on(node)
             .map(|(job, attempt)| Assignment {
                 id: attempt.id,
                 gpus: attempt.grant.gpus.clone(),
                 gpu_share: attempt.grant.gpu_share,
                 started: attempt.started_at.is_some(),
-                stop: job.stopping.is_some(),
+                stop: attempt.stop.as_ref().map(|stop| {
+                    let signal = job.accepted.spec.signal;
+                    match stop {
+                        Stop::Preempt(_) => Halt { signal, cause: HaltCause::Preempted },
+                        Stop::End(Ending::TimeLimit { .. } | Ending::BookingEnded { .. }) => {
+                            Halt { signal, cause: HaltCause::TimeLimit }
+                        }
+                        _ => Halt::PLAIN,
+                    }
+                }),
                 grace: job.accepted.spec.grace,
             })
             .collect()

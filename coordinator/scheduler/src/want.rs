@@ -5,21 +5,27 @@ use remuda_common::{
     inventory::Gpu,
     limits,
     refusal::Refusal,
+    resources::Resources,
     spec::Demand,
     units::{Bytes, Cpus, Gpus},
 };
 
-use crate::fleet::{Device, Machine, Room, WHOLE};
+use crate::{
+    fleet::{Device, Machine, Room, WHOLE},
+    rules::Scope,
+};
 
 /// What ran out. It is cheap to make; [`Want::refusal`] adds the numbers when someone asks.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Lack {
+    Scope,
     Host,
     Label,
     Gpus,
     Cpus,
     Memory,
     Tasks,
+    Idleness,
 }
 
 /// A demand, worked out for the kinds of GPU that the fleet has.
@@ -29,6 +35,7 @@ pub(crate) struct Want {
     /// For each kind, how much of such a GPU a task takes, or 0 if it will not do.
     pub takes: Vec<u16>,
     pub devices: u32,
+    pub scope: Scope,
 }
 
 fn take(demand: &Demand, gpu: &Gpu) -> u16 {
@@ -46,7 +53,8 @@ fn take(demand: &Demand, gpu: &Gpu) -> u16 {
 
 impl Want {
     pub fn new(demand: Demand, kinds: &[Gpu]) -> Self {
-        let mut want = Self { devices: demand.devices(), demand, takes: Vec::new() };
+        let mut want =
+            Self { devices: demand.devices(), demand, takes: Vec::new(), scope: Scope::default() };
         want.learn(kinds);
         want
     }
@@ -69,6 +77,50 @@ impl Want {
 
     /// A task's CPUs and memory on a node. What it leaves unstated is its fair part.
     pub fn size(&self, machine: &Machine) -> (Cpus, Bytes) {
+        let (cpus, memory) = self.unrounded_size(machine);
+        let (node, quantum) = (&machine.idle, machine.quantum.0);
+        match self.demand.memory {
+            _ if self.scope.whole_machines => (cpus.max(node.cpus), memory.max(node.memory)),
+            Some(_) if quantum > 0 => {
+                (cpus, Bytes(memory.0.next_multiple_of(quantum)).min(node.memory).max(memory))
+            }
+            _ => (cpus, memory),
+        }
+    }
+
+    /// The least that a task would be charged on a node.
+    pub fn charge(&self, machine: &Machine) -> Resources {
+        if self.scope.whole_machines {
+            return machine.size;
+        }
+        let gpus = machine
+            .idle
+            .gpus
+            .iter()
+            .zip(&machine.inventory.gpus)
+            .filter(|(device, _)| self.takes[device.kind] > 0);
+        let memories = gpus.map(|(device, gpu)| {
+            gpu.memory.unwrap_or_default().share(self.takes[device.kind].into(), WHOLE.into())
+        });
+        let (gpus, (cpus, memory)) =
+            (Gpus(self.least_take(&machine.idle) * u64::from(self.devices)), self.size(machine));
+        Resources {
+            gpus,
+            gpu_memory: memories.min().unwrap_or_default().share(self.devices.into(), 1),
+            cpus,
+            memory,
+        }
+    }
+
+    pub fn is_in_scope(&self, machine: &Machine) -> bool {
+        let Scope { pool, sub_pools, booking, .. } = self.scope;
+        match booking {
+            Some(own) => machine.windows.iter().any(|window| window.booking == own),
+            None => (pool..=pool + sub_pools).contains(&machine.pool),
+        }
+    }
+
+    fn unrounded_size(&self, machine: &Machine) -> (Cpus, Bytes) {
         let (demand, node) = (&self.demand, &machine.idle);
         if let Some(stated) = demand.cpus.zip(demand.memory) {
             return stated;
@@ -99,12 +151,18 @@ impl Want {
 
     /// At least one, or what is lacking for even one.
     pub fn slots(&self, machine: &Machine, room: &Room) -> Result<u32, Lack> {
+        if !self.is_in_scope(machine) {
+            return Err(Lack::Scope);
+        }
         let Demand { hosts, exclude, one_per_node, .. } = &self.demand;
         if exclude.contains(&machine.name) || !(hosts.is_empty() || hosts.contains(&machine.name)) {
             return Err(Lack::Host);
         }
         if self.missing_label(machine).is_some() {
             return Err(Lack::Label);
+        }
+        if self.scope.whole_machines && room.tasks < machine.idle.tasks {
+            return Err(Lack::Idleness);
         }
         let at_least_one = |slots: u64, lack| if slots > 0 { Ok(slots) } else { Err(lack) };
         let by_gpus = match self.devices {
@@ -160,6 +218,11 @@ impl Want {
     pub fn refusal(&self, lack: Lack, machine: &Machine, room: &Room) -> Refusal {
         let (cpus, wanted_bytes) = self.size(machine);
         match lack {
+            Lack::Scope => match self.scope.booking {
+                Some(booking) => Refusal::OutsideBooking { booking },
+                None => Refusal::OutsidePool { pool: self.scope.pool_name.clone() },
+            },
+            Lack::Idleness => Refusal::NotIdle { tasks: machine.idle.tasks - room.tasks },
             Lack::Host => Refusal::Excluded,
             Lack::Label => self.missing_label(machine).map_or(Refusal::Excluded, |(key, value)| {
                 Refusal::LacksLabel { key: key.clone(), value: value.clone() }

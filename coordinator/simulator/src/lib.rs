@@ -15,6 +15,7 @@ mod table;
 mod tests;
 mod text;
 mod trace;
+mod trial;
 
 pub use crate::{
     chart::chart,
@@ -25,6 +26,7 @@ pub use crate::{
     replay::{Replay, replay},
     text::Source,
     trace::{Skipped, Trace},
+    trial::Trial,
 };
 
 /// Called once for each job or pod that has been dealt with.

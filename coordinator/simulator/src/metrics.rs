@@ -26,6 +26,9 @@ pub struct Metrics {
     pub mean_bounded_slowdown: f64,
     /// From 0 to 1, between the first arrival and the last end. Of GPUs, or of CPUs if no job has one.
     pub utilization: f64,
+    pub preemptions: u64,
+    /// Work that preempted jobs had to do again.
+    pub gpu_hours_lost: f64,
     pub deadlines: u64,
     pub deadlines_met: u64,
     pub by_queue: BTreeMap<String, Waits>,
@@ -91,8 +94,8 @@ impl Replay {
             (BTreeMap::<String, Waits>::new(), BTreeMap::<String, Waits>::new());
         for (job, outcome) in self.each_job(trace) {
             let (wait_s, run_s) = (
-                seconds(outcome.start_ms - job.submit_ms),
-                seconds(outcome.end_ms - outcome.start_ms),
+                seconds(outcome.start_ms - job.submit_ms + outcome.requeued_ms),
+                seconds(outcome.end_ms - outcome.start_ms - outcome.requeued_ms),
             );
             waits.add(wait_s);
             by_queue.entry(job.queue.clone()).or_default().add(wait_s);
@@ -118,6 +121,8 @@ impl Replay {
             max_task_wait_s: of_tasks.max_wait_s,
             mean_bounded_slowdown: slowdown / count,
             utilization: busy_ms.abs() / (last - first).max(1) as f64,
+            preemptions: self.preemptions,
+            gpu_hours_lost: self.lost_gpu_hours,
             deadlines: trace.jobs.iter().filter(|job| job.deadline_ms.is_some()).count() as u64,
             deadlines_met: in_time.count() as u64,
             by_queue,

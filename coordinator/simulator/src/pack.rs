@@ -6,13 +6,18 @@ use std::{num::NonZero, thread};
 use rand::{RngExt, SeedableRng, seq::SliceRandom};
 use rand_pcg::Pcg64;
 use remuda_common::{
-    api::JobState, ids::UserName, mistake::Mistake, spec::JobSpec, time::Timestamp,
+    api::JobState,
+    ids::UserName,
+    mistake::Mistake,
+    policy::{Placement, Policy},
+    spec::JobSpec,
+    time::Timestamp,
 };
-use remuda_scheduler::{Input, Placement, Queueing};
+use remuda_scheduler::Input;
 use serde::Serialize;
 
 use crate::{
-    Skipped, Source, Tick,
+    Skipped, Source, Tick, Trial,
     machines::read_node_list,
     readers::alibaba::{POD_COLUMNS, pod},
     replay::{accepted, scheduler_of},
@@ -96,7 +101,7 @@ impl Packing {
         let user: UserName = "user".parse()?;
         let seeds: Vec<u64> = (FIRST_SEED..).take(seeds.max(1) as usize).collect();
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
-        let mut by_seed = vec![[0.0; 2]; seeds.len()];
+        let mut by_seed = vec![Ok([0.0; 2]); seeds.len()];
         let each = seeds.len().div_ceil(threads);
         thread::scope(|scope| {
             for (seeds, results) in seeds.chunks(each).zip(by_seed.chunks_mut(each)) {
@@ -108,10 +113,11 @@ impl Packing {
                 });
             }
         });
+        let by_seed = by_seed.into_iter().collect::<Result<Vec<_>, Mistake>>()?;
         let mean = |load: usize| {
             by_seed.iter().map(|figures| figures[load]).sum::<f64>() / by_seed.len() as f64
         };
-        let idle = scheduler_of(&self.machines, Queueing::Fifo, placement);
+        let idle = scheduler_of(&self.machines, &Policy::default())?;
         Ok(PackingResult {
             allocated_at_100: mean(0),
             allocated_at_130: mean(1),
@@ -144,12 +150,18 @@ impl Packing {
         }
     }
 
-    fn once(&self, placement: Placement, seed: u64, user: &UserName, tick: Tick<'_>) -> [f64; 2] {
+    fn once(
+        &self,
+        placement: Placement,
+        seed: u64,
+        user: &UserName,
+        tick: Tick<'_>,
+    ) -> Result<[f64; 2], Mistake> {
         let (mut random, now) = (Pcg64::seed_from_u64(seed), Timestamp::from_millis(0));
         let pods = self.arrivals(&mut random);
         let mut machines = self.machines.clone();
         machines.shuffle(&mut random);
-        let mut scheduler = scheduler_of(&machines, Queueing::Fifo, placement);
+        let mut scheduler = scheduler_of(&machines, &Policy { placement, ..Trial::fifo().policy })?;
         // As published. No other placement is told.
         if placement == Placement::Fgd {
             scheduler.foretell(&self.pods);
@@ -167,7 +179,7 @@ impl Packing {
                     _ => scheduler.handle(now, Input::Cancel { job, by: user.clone() }),
                 }
             }
-            scheduler.take_events();
+            scheduler.take_decisions();
             for (load, (at, before)) in LOADS.into_iter().zip(&mut readings) {
                 match (percent(asked).round() as u64).cmp(&load) {
                     std::cmp::Ordering::Less => *before = percent(allocated),
@@ -177,10 +189,8 @@ impl Packing {
             }
             tick();
         }
-        readings.map(
-            |(at, before)| {
-                if at.is_empty() { before } else { at.iter().sum::<f64>() / at.len() as f64 }
-            },
-        )
+        Ok(readings.map(|(at, before)| {
+            if at.is_empty() { before } else { at.iter().sum::<f64>() / at.len() as f64 }
+        }))
     }
 }

@@ -3,23 +3,23 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BinaryHeap},
-    sync::Arc,
     time::Duration,
 };
 
 use remuda_common::{
     control::{Ended, Observed},
     ending::Exit,
-    ids::{JobId, UserName},
+    ids::{AttemptId, ClassName, JobId, UserName},
     mistake::Mistake,
+    policy::{Lines, Policy},
     spec::{Accepted, Identity, JobSpec},
     time::Timestamp,
     units::Span,
 };
-use remuda_scheduler::{Event, Input, Placement, Queueing, Scheduler, Settings, State};
+use remuda_scheduler::{Event, Grant, Input, Scheduler, Settings, State, Stop};
 
 use crate::{
-    Tick, Trace,
+    Tick, Trace, Trial,
     trace::{Machine, TraceJob},
 };
 
@@ -30,6 +30,8 @@ pub(crate) struct Outcome {
     pub job: usize,
     pub start_ms: i64,
     pub end_ms: i64,
+    /// Back in the queue after its start.
+    pub requeued_ms: i64,
 }
 
 /// Resources, in thousandths, that one part held.
@@ -49,40 +51,29 @@ pub struct Replay {
     pub(crate) too_large: u64,
     pub(crate) first_too_large: Option<String>,
     pub(crate) cut_at_limit: u64,
+    pub(crate) preemptions: u64,
+    /// Work that had to be done again.
+    pub(crate) lost_gpu_hours: f64,
 }
 
 /// Its nodes never fall silent.
-pub(crate) fn scheduler_of(
-    machines: &[Machine],
-    queueing: Queueing,
-    placement: Placement,
-) -> Scheduler {
+pub(crate) fn scheduler_of(machines: &[Machine], policy: &Policy) -> Result<Scheduler, Mistake> {
     let (now, never) = (Timestamp::from_millis(0), Span(u64::MAX));
-    let settings = Settings {
-        suspect_after: never,
-        lost_after: never,
-        tasks_per_node: u32::MAX,
-        queueing,
-        placement,
-    };
+    let settings = Settings { suspect_after: never, lost_after: never, tasks_per_node: u32::MAX };
     let mut scheduler = Scheduler::new(now, settings, State::default());
     for (node, inventory) in machines.iter().cloned() {
         scheduler.handle(now, Input::Heartbeat { node, inventory });
     }
-    scheduler
+    scheduler.set_policy(now, policy.clone()).map_err(|fault| Lines::default().place(fault))?;
+    Ok(scheduler)
 }
 
-pub(crate) fn accepted(user: UserName, spec: JobSpec) -> Arc<Accepted> {
+pub(crate) fn accepted(user: UserName, spec: JobSpec) -> Accepted {
     let user = Identity { name: user, uid: 1, gid: 1, home: None };
-    Arc::new(Accepted { user, spec, inherited_env: BTreeMap::new() })
+    Accepted { user, spec, inherited_env: BTreeMap::new() }
 }
 
-pub fn replay(
-    trace: &Trace,
-    queueing: Queueing,
-    placement: Placement,
-    tick: Tick<'_>,
-) -> Result<Replay, Mistake> {
+pub fn replay(trace: &Trace, trial: &Trial, tick: Tick<'_>) -> Result<Replay, Mistake> {
     let mut result = Replay::default();
     let mut of_pools: Vec<Vec<usize>> = vec![Vec::new(); trace.pools.len()];
     let pools: BTreeMap<_, usize> =
@@ -98,8 +89,9 @@ pub fn replay(
     for (pool, positions) in trace.pools.iter().zip(of_pools) {
         let run = Run {
             jobs: &trace.jobs,
-            scheduler: scheduler_of(&pool.machines, queueing, placement),
-            knows_run_times: queueing == Queueing::Sjf,
+            scheduler: scheduler_of(&pool.machines, &trial.policy)?,
+            trial,
+            units: BTreeMap::new(),
             users: BTreeMap::new(),
             active: BTreeMap::new(),
             parts: BTreeMap::new(),
@@ -122,20 +114,31 @@ impl Replay {
 /// A job of the trace that has arrived and not ended.
 struct Active {
     start_ms: Option<i64>,
+    requeued_ms: i64,
     unfinished: usize,
     late_parts_submitted: bool,
+}
+
+/// A gang, or a task of an array, that has started and is not done.
+#[derive(Default)]
+struct Unit {
+    saved_ms: u64,
+    /// The position of its latest holding.
+    holding: usize,
 }
 
 struct Run<'a> {
     jobs: &'a [TraceJob],
     scheduler: Scheduler,
-    knows_run_times: bool,
+    trial: &'a Trial,
     /// A trace's names need not be valid user names.
     users: BTreeMap<&'a str, UserName>,
     active: BTreeMap<usize, Active>,
     /// For each of the scheduler's jobs, the trace's job and part.
     parts: BTreeMap<JobId, (usize, usize)>,
-    ends: BinaryHeap<Reverse<(i64, JobId)>>,
+    units: BTreeMap<(JobId, Option<u32>), Unit>,
+    /// Each unit's first attempt, and whether it is then preempted.
+    ends: BinaryHeap<Reverse<(i64, bool, AttemptId)>>,
     result: &'a mut Replay,
     tick: Tick<'a>,
 }
@@ -153,9 +156,11 @@ impl Run<'_> {
             let Some(next) = next.into_iter().flatten().min() else { break };
             let now_ms = wake_ms.map_or(next, |wake: i64| wake.min(next));
             let now = Timestamp::from_millis(now_ms);
-            while let Some(&Reverse((_, id))) = self.ends.peek().filter(|end| end.0.0 <= now_ms) {
+            while let Some(&Reverse((_, is_preempted, id))) =
+                self.ends.peek().filter(|end| end.0.0 <= now_ms)
+            {
                 self.ends.pop();
-                self.end(now, id)?;
+                self.end(now, id, is_preempted)?;
             }
             while let Some(job) = arrivals.next_if(|&job| jobs[job].submit_ms <= now_ms) {
                 self.arrive(now, job)?;
@@ -163,44 +168,42 @@ impl Run<'_> {
             while self.scheduler.next_deadline(now).is_some_and(|at| at <= now) {
                 self.scheduler.advance(now);
             }
-            for event in self.scheduler.take_events() {
-                if let Event::JobPlaced { job, grants, .. } = event {
-                    let (gpus, cpus) = grants
-                        .iter()
-                        .fold((0, 0), |all, one| (all.0 + one.gpu_amount().0, all.1 + one.cpus.0));
-                    let until_ms = self.start(now, job);
-                    let queued =
-                        self.scheduler.state().job(job).map(|job| job.submitted_at.millis());
-                    let waited_ms = now_ms - queued.unwrap_or(now_ms);
-                    self.result.holdings.push(Holding {
-                        waited_ms,
-                        from_ms: now_ms,
-                        until_ms,
-                        gpus,
-                        cpus,
-                    });
+            for decision in self.scheduler.take_decisions() {
+                match decision.event {
+                    Event::JobPlaced { job, task, grants, .. } => {
+                        self.start(now, job, task, &grants)
+                    }
+                    Event::StopRequested { job, task, stop: Stop::Preempt(_) } => {
+                        let first = self.scheduler.state().attempts_of(job, task).next();
+                        self.ends.extend(first.map(|attempt| Reverse((now_ms, true, attempt.id))));
+                    }
+                    _ => {}
                 }
             }
             self.scheduler.forget_finished(u64::MAX);
             wake_ms = self.scheduler.next_deadline(now).map(Timestamp::millis);
         }
-        self.active
-            .values()
-            .for_each(|_| self.result.refuse("it could not be started even on the idle cluster"));
+        self.active.values().for_each(|_| {
+            self.result
+                .refuse("it could not be started even on the idle cluster, as the policy stands")
+        });
         Ok(())
     }
 
     fn arrive(&mut self, now: Timestamp, job: usize) -> Result<(), Mistake> {
-        let parts = &self.jobs[job].parts;
-        if let Some(mistake) =
-            parts.iter().find_map(|part| self.scheduler.admit(&part.spec, false).err())
-        {
+        let admitted = (0..self.jobs[job].parts.len()).try_for_each(|part| {
+            let accepted = self.accepted(job, part)?;
+            self.scheduler.admit(&accepted.spec, false)
+        });
+        if let Err(mistake) = admitted {
             self.result.refuse(&mistake.message);
             (self.tick)();
             return Ok(());
         }
-        self.active
-            .insert(job, Active { start_ms: None, unfinished: 0, late_parts_submitted: false });
+        self.active.insert(
+            job,
+            Active { start_ms: None, requeued_ms: 0, unfinished: 0, late_parts_submitted: false },
+        );
         self.submit_stage(now, job, false)?;
         self.move_on(now, job)
     }
@@ -212,29 +215,42 @@ impl Run<'_> {
             .try_for_each(|part| self.submit(now, job, part))
     }
 
-    fn submit(&mut self, now: Timestamp, job: usize, part: usize) -> Result<(), Mistake> {
-        let TraceJob { user, deadline_ms, parts, .. } = &self.jobs[job];
-        let new_name: UserName = format!("user{}", self.users.len()).parse()?;
-        let spec = JobSpec {
+    /// A job is of the class that has its queue's name, if there is one.
+    fn accepted(&mut self, job: usize, part: usize) -> Result<Accepted, Mistake> {
+        let (TraceJob { user, queue, deadline_ms, parts, .. }, policy) =
+            (&self.jobs[job], &self.trial.policy);
+        let name = user.parse().or_else(|_| format!("_{}", self.users.len()).parse())?;
+        let is_named = |class: &&ClassName| class.as_str().eq_ignore_ascii_case(queue);
+        let mut spec = JobSpec {
+            class: policy.classes.keys().find(is_named).cloned(),
             deadline: deadline_ms.map(Timestamp::from_millis),
             ..parts[part].spec.clone()
         };
-        let accepted = accepted(self.users.entry(user).or_insert(new_name).clone(), spec);
-        let predicted = match self.knows_run_times {
-            true => Duration::from_millis(parts[part].run_ms).into(),
-            false => self.scheduler.predict(&accepted),
-        };
+        // History was made under another policy.
+        spec.pool.take_if(|pool| !policy.pools.contains_key(pool));
+        let mut accepted = accepted(self.users.entry(user).or_insert(name).clone(), spec);
+        let class =
+            accepted.spec.class.as_ref().unwrap_or_else(|| policy.usual_class(&accepted.user.name));
+        accepted.spec.no_preempt &= policy
+            .class(class)
+            .is_ok_and(|class| policy.has_explicit_allotment(&accepted.user.name, class));
+        self.scheduler.apply_terms(&mut accepted).map(|()| accepted)
+    }
+
+    fn submit(&mut self, now: Timestamp, job: usize, part: usize) -> Result<(), Mistake> {
+        let (accepted, run) =
+            (self.accepted(job, part)?, Duration::from_millis(self.jobs[job].parts[part].run_ms));
+        let known = self.trial.knows_run_times.then(|| run.into());
         self.parts
-            .insert(self.scheduler.submit_predicted(now, accepted, true, predicted)?, (job, part));
+            .insert(self.scheduler.submit_predicted(now, accepted, true, known)?, (job, part));
         self.active.entry(job).and_modify(|active| active.unfinished += 1);
         Ok(())
     }
 
-    fn report(&mut self, now: Timestamp, id: JobId, observed: &Observed) {
-        let attempts =
-            self.scheduler.state().job(id).into_iter().flat_map(|job| job.live_attempts());
+    fn report(&mut self, now: Timestamp, id: JobId, task: Option<u32>, observed: &Observed) {
+        let attempts = self.scheduler.state().attempts_of(id, task);
         for (node, attempt) in
-            attempts.map(|attempt| (attempt.grant.node.clone(), attempt.id)).collect::<Vec<_>>()
+            Vec::from_iter(attempts.map(|attempt| (attempt.grant.node.clone(), attempt.id)))
         {
             self.scheduler
                 .handle(now, Input::Report { node, attempts: vec![(attempt, observed.clone())] });
@@ -246,28 +262,71 @@ impl Run<'_> {
         Some(self.active.get(&job)?.start_ms? + self.jobs[job].repeats_for_ms?.cast_signed())
     }
 
-    /// Gives the time at which it will end.
-    fn start(&mut self, now: Timestamp, id: JobId) -> i64 {
-        self.report(now, id, &Observed::Running { since: now });
-        let (job, part) = self.parts[&id];
-        self.active
-            .entry(job)
-            .and_modify(|active| active.start_ms = active.start_ms.or(Some(now.millis())));
-        let part = &self.jobs[job].parts[part];
+    fn start(&mut self, now: Timestamp, id: JobId, task: Option<u32>, grants: &[Grant]) {
+        self.report(now, id, task, &Observed::Running { since: now });
+        let (Some(record), (job, part), now_ms) =
+            (self.scheduler.state().job(id), self.parts[&id], now.millis())
+        else {
+            return;
+        };
+        let left_at =
+            self.units.get(&(id, task)).map(|unit| self.result.holdings[unit.holding].until_ms);
+        let waited_ms = now_ms - left_at.unwrap_or(record.submitted_at.millis());
+        let is_whole_job = task.is_none() && self.jobs[job].parts.len() == 1;
+        self.active.entry(job).and_modify(|active| {
+            active.start_ms.get_or_insert(now_ms);
+            active.requeued_ms += if is_whole_job && left_at.is_some() { waited_ms } else { 0 };
+        });
+        let unit = self.units.entry((id, task)).or_default();
+        unit.holding = self.result.holdings.len();
+        let left_ms = self.jobs[job].parts[part].run_ms.saturating_sub(unit.saved_ms);
         let run_ms =
-            part.spec.time_limit.map_or(part.run_ms, |limit| part.run_ms.min(limit.0 * 1000));
-        self.result.cut_at_limit += u64::from(run_ms < part.run_ms);
-        let end_ms = now.millis() + run_ms.cast_signed();
-        let end_ms = self
+            record.accepted.spec.time_limit.map_or(left_ms, |limit| left_ms.min(limit.0 * 1000));
+        self.result.cut_at_limit += u64::from(run_ms < left_ms && left_at.is_none());
+        let end_ms = now_ms + run_ms.cast_signed();
+        let until_ms = self
             .repeats_until(job)
-            .map_or(end_ms, |until| (end_ms.max(now.millis() + 1)).min(until.max(now.millis())));
-        self.ends.push(Reverse((end_ms, id)));
-        end_ms
+            .map_or(end_ms, |until| end_ms.max(now_ms + 1).min(until.max(now_ms)));
+        self.ends.extend(
+            record.attempts_of(task).next().map(|first| Reverse((until_ms, false, first.id))),
+        );
+        let (gpus, cpus) =
+            grants.iter().fold((0, 0), |all, one| (all.0 + one.gpu_amount().0, all.1 + one.cpus.0));
+        self.result.holdings.push(Holding { waited_ms, from_ms: now_ms, until_ms, gpus, cpus });
     }
 
-    fn end(&mut self, now: Timestamp, id: JobId) -> Result<(), Mistake> {
-        self.report(now, id, &Observed::Ended(Ended::without_running(Exit::Finished { code: 0 })));
-        let Some((job, part)) = self.parts.remove(&id) else { return Ok(()) };
+    fn lose_work(&mut self, now: Timestamp, id: JobId, task: Option<u32>) {
+        let unit = self.units.entry((id, task)).or_default();
+        let holding = &mut self.result.holdings[unit.holding];
+        holding.until_ms = now.millis();
+        let ran_ms = (holding.until_ms - holding.from_ms).unsigned_abs();
+        let lost_ms = self
+            .trial
+            .checkpoint_every
+            .map_or(ran_ms, |every| ran_ms.checked_rem(every.0.saturating_mul(1000)).unwrap_or(0));
+        unit.saved_ms += ran_ms - lost_ms;
+        self.result.lost_gpu_hours += holding.gpus as f64 / 1000.0 * lost_ms as f64 / 3_600_000.0;
+        self.result.preemptions += 1;
+    }
+
+    fn end(&mut self, now: Timestamp, first: AttemptId, is_preempted: bool) -> Result<(), Mistake> {
+        let Some((_, attempt)) = self.scheduler.state().live_attempt(first) else { return Ok(()) };
+        let (id, task) = (first.job, attempt.unit());
+        let exit = if is_preempted {
+            Exit::Interrupted { code: None }
+        } else {
+            Exit::Finished { code: 0 }
+        };
+        self.report(now, id, task, &Observed::Ended(Ended::without_running(exit)));
+        if is_preempted {
+            self.lose_work(now, id, task);
+            return Ok(());
+        }
+        self.units.remove(&(id, task));
+        let has_ended = self.scheduler.state().job(id).is_none_or(|job| job.finish.is_some());
+        let Some((job, part)) = has_ended.then(|| self.parts.remove(&id)).flatten() else {
+            return Ok(());
+        };
         self.active.entry(job).and_modify(|active| active.unfinished -= 1);
         if self.repeats_until(job).is_some_and(|until| now.millis() < until) {
             self.submit(now, job, part)?;
@@ -284,9 +343,9 @@ impl Run<'_> {
             self.submit_stage(now, job, true)?;
             return self.move_on(now, job);
         }
-        let start_ms =
-            self.active.remove(&job).and_then(|active| active.start_ms).unwrap_or(now.millis());
-        self.result.outcomes.push(Outcome { job, start_ms, end_ms: now.millis() });
+        let (start_ms, requeued_ms) = (active.start_ms.unwrap_or(now.millis()), active.requeued_ms);
+        self.active.remove(&job);
+        self.result.outcomes.push(Outcome { job, start_ms, end_ms: now.millis(), requeued_ms });
         (self.tick)();
         Ok(())
     }

@@ -24,7 +24,6 @@ const DEEPEST: usize = 64;
 /// The size of a node in Hadoop's simulator.
 const NODE: (Cpus, Bytes) = (Cpus::whole(10), Bytes::mib(10_240));
 const LEAST_MEMORY_MB: u64 = 1024;
-const OPPORTUNISTIC_PRIORITY: i32 = -1000;
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Workload {
@@ -357,15 +356,10 @@ impl Job {
             let mut part =
                 Part::new(&format!("{} {}", self.class, task.kind), vec![role], None, task.time_ms);
             part.is_late = is_late(task);
-            part.spec.priority = match task.execution_type.as_str() {
-                "OPPORTUNISTIC" => OPPORTUNISTIC_PRIORITY,
-                _ => {
-                    -(levels
-                        .range((part.is_late, 0)..(part.is_late, task.priority))
-                        .take(999)
-                        .count() as i32)
-                }
-            };
+            part.spec.opportunistic = task.execution_type == "OPPORTUNISTIC";
+            part.spec.priority =
+                -(levels.range((part.is_late, 0)..(part.is_late, task.priority)).take(999).count()
+                    as i32);
             part
         };
         TraceJob {

@@ -1,10 +1,15 @@
 use std::{fs::File, io::Write, path::Path};
 
 use flate2::{Compression, write::GzEncoder};
-use remuda_common::{mistake::Mistake, units::Gpus};
-use remuda_scheduler::{Placement, Queueing};
+use remuda_common::{
+    mistake::Mistake,
+    policy::{Placement, Policy},
+    units::{Gpus, Span},
+};
 
-use crate::{Metrics, Nodes, Packing, Sizing, Source, Trace, read_trace, replay, synth::Workload};
+use crate::{
+    Metrics, Nodes, Packing, Sizing, Source, Trace, Trial, read_trace, replay, synth::Workload,
+};
 
 /// The public traces are not part of the project. docs/simulator.md says where to get them.
 fn public(name: &str) -> Option<Source> {
@@ -30,10 +35,8 @@ fn read(text: impl AsRef<[u8]>, sizing: &Sizing) -> Result<Trace, Mistake> {
     read_trace(&source(text), sizing, None)
 }
 
-fn metrics(trace: &Trace, queueing: Queueing) -> Metrics {
-    let placement =
-        if queueing == Queueing::Default { Placement::LeastWaste } else { Placement::BestFit };
-    replay(trace, queueing, placement, &|| {}).unwrap().metrics(trace)
+fn metrics(trace: &Trace, trial: Trial) -> Metrics {
+    replay(trace, &trial, &|| {}).unwrap().metrics(trace)
 }
 
 #[track_caller]
@@ -45,10 +48,10 @@ fn assert_within(got: f64, expected: f64, room: f64) {
 fn kth_under_easy_gives_the_published_slowdown_and_the_default_beats_it() {
     let Some(log) = public("swf/KTH-SP2.swf.gz") else { return };
     let trace = read_trace(&log, &Sizing::default(), None).unwrap();
-    let easy = metrics(&trace, Queueing::Easy);
+    let easy = metrics(&trace, Trial::easy());
     assert_eq!((easy.jobs, easy.skipped_rows), (28_481, 0));
     assert_within(easy.mean_bounded_slowdown, 92.58, 0.9258);
-    let own = metrics(&trace, Queueing::Default);
+    let own = metrics(&trace, Trial::default());
     assert!(own.mean_bounded_slowdown <= 60.0 && own.max_wait_s <= 393_000.0, "{own:?}");
 }
 
@@ -58,10 +61,37 @@ fn venus_under_sjf_gives_the_reference_completion_time() {
     let nodes = public("helios-venus/vc_nodes.csv").map(Nodes::List);
     let got = metrics(
         &read_trace(&jobs, &Sizing { nodes, ..Sizing::default() }, None).unwrap(),
-        Queueing::Sjf,
+        Trial::sjf(),
     );
     assert_eq!(got.jobs, 23_859);
     assert_within(got.mean_completion_s, 21_095.0, 210.95);
+}
+
+#[test]
+fn venus_as_one_pool_hardly_waits() {
+    let Some(jobs) = public("helios-venus/venus_sept_jobs.csv.gz") else { return };
+    let got = metrics(&read_trace(&jobs, &on(135), None).unwrap(), Trial::default());
+    assert!(
+        got.mean_wait_s <= 150.0 && got.max_wait_s <= 50_000.0,
+        "{} {}",
+        got.mean_wait_s,
+        got.max_wait_s
+    );
+}
+
+#[test]
+fn a_policy_makes_classes_of_queues_and_preemption_loses_what_was_not_saved() {
+    let trace =
+        read("user,vc,gpu_num,submit_time,duration\nann,low,8,0,7200\nbo,HIGH,8,5400,600", &on(1))
+            .unwrap();
+    let policy = Policy::read("[classes.low]\n[classes.high]\npriority = 1").unwrap().0;
+    for (checkpoint_every, lost, ann_ends) in
+        [(None, 12.0, 13_200.0), (Some(Span(3600)), 4.0, 9600.0)]
+    {
+        let got = metrics(&trace, Trial { checkpoint_every, ..policy.clone().into() });
+        assert_eq!((got.preemptions, got.gpu_hours_lost, got.max_wait_s), (1, lost, 600.0));
+        assert_eq!(got.mean_completion_s, (ann_ends + 600.0) / 2.0);
+    }
 }
 
 fn alibaba(placement: Placement) -> Option<f64> {
@@ -84,7 +114,7 @@ fn alibaba_under_fgd_gives_the_published_allocation() {
 #[test]
 fn real_sacct_dumps_are_read_whole() {
     let Some(dump) = public("sacct/xdmod-phillips.log.gz") else { return };
-    let got = metrics(&read_trace(&dump, &Sizing::default(), None).unwrap(), Queueing::Default);
+    let got = metrics(&read_trace(&dump, &Sizing::default(), None).unwrap(), Trial::default());
     assert_eq!((got.jobs + got.skipped_rows, got.too_large, got.by_user.len()), (4285, 0, 4));
     assert!(got.jobs > 4000);
 
@@ -112,7 +142,7 @@ fn hadoops_own_synth_files_generate_and_replay() {
     for name in ["sls/syn.json", "sls/syn_generic.json"] {
         let trace = read_trace(&public(name).unwrap(), &Sizing::default(), None).unwrap();
         assert_eq!(
-            (metrics(&trace, Queueing::Default).jobs, trace.notes.len()),
+            (metrics(&trace, Trial::default()).jobs, trace.notes.len()),
             (10, 0),
             "{:?}",
             trace.notes
@@ -129,7 +159,7 @@ job_id,user,vc,gpu_num,submit_time,duration
 
 #[test]
 fn a_small_trace_gives_the_figures_worked_out_by_hand() {
-    let got = metrics(&read(JOBS, &on(2)).unwrap(), Queueing::Fifo);
+    let got = metrics(&read(JOBS, &on(2)).unwrap(), Trial::fifo());
     assert_eq!((got.jobs, got.mean_wait_s, got.max_wait_s), (3, 300.0, 900.0));
     assert_eq!((got.mean_completion_s, got.mean_bounded_slowdown), (4500.5 / 3.0, 4.0));
     assert_within(got.utilization, (8000.0 + 1200.0 + 2500.5) / (16.0 * 49_300.5), 1e-9);
@@ -204,7 +234,7 @@ fn unusable_rows_and_jobs_too_large_are_counted() {
     let text = format!(
         "{JOBS}4,bo,a,,5,5\n5,bo,a,1,5,-1\n6,bo,a,n/a,5,5\n7,bo,a,17,5,5\n8,bo,a,9999999999,5,5\n"
     );
-    let got = metrics(&read(text, &on(2)).unwrap(), Queueing::Fifo);
+    let got = metrics(&read(text, &on(2)).unwrap(), Trial::fifo());
     assert_eq!((got.jobs, got.skipped_rows, got.too_large), (3, 3, 2));
     assert!(
         got.skipped.to_string().contains("1: `gpu_num` is empty (first on line 5)"),
@@ -218,7 +248,7 @@ fn jobs_are_cut_to_the_listed_nodes_and_a_row_of_totals_is_no_node() {
     let list = "sn,cpu_milli,memory_mib,gpu\na,9000,9000,4\nb,9000,9000,4\nc,9000,9000,4\nTotal,27000,27000,12";
     let trace = read(JOBS, &Sizing { nodes: Some(Nodes::List(source(list))), ..Sizing::default() })
         .unwrap();
-    let got = metrics(&trace, Queueing::Fifo);
+    let got = metrics(&trace, Trial::fifo());
     assert_eq!((got.jobs, got.skipped_rows, got.max_wait_s), (3, 1, 900.0));
 }
 
@@ -236,8 +266,8 @@ fn an_swf_log_is_backfilled_by_requested_time() {
     );
     for log in [log.clone(), format!("A title\n{}", log.replace(' ', ";").replace('\n', "\r\n"))] {
         let trace = read(log, &Sizing::default()).unwrap();
-        let waits = [Queueing::Fifo, Queueing::Easy]
-            .map(|queueing| metrics(&trace, queueing).mean_wait_s * 4.0);
+        let waits =
+            [Trial::fifo(), Trial::easy()].map(|trial| metrics(&trace, trial).mean_wait_s * 4.0);
         assert_eq!(waits, [99.0 + 148.0 + 147.0, 99.0 + 147.0]);
     }
 }
@@ -255,7 +285,7 @@ fn a_sacct_dump_brings_its_gangs_its_gpus_and_its_nodes() {
         trace.pools[0].machines.iter().map(|(_, node)| node.gpus.len()).collect::<Vec<_>>(),
         [8, 4]
     );
-    assert_eq!(metrics(&trace, Queueing::Fifo).max_wait_s, 0.0);
+    assert_eq!(metrics(&trace, Trial::fifo()).max_wait_s, 0.0);
 
     let smaller = Sizing {
         remove_nodes: vec!["g1".parse().unwrap()],
@@ -263,7 +293,7 @@ fn a_sacct_dump_brings_its_gangs_its_gpus_and_its_nodes() {
         like: "g2".parse().ok(),
         ..Sizing::default()
     };
-    assert_eq!(metrics(&read(dump, &smaller).unwrap(), Queueing::Fifo).max_wait_s, 3000.0);
+    assert_eq!(metrics(&read(dump, &smaller).unwrap(), Trial::fifo()).max_wait_s, 3000.0);
 }
 
 fn synth(class: &str, jobs: u32) -> String {
@@ -322,7 +352,7 @@ fn synth_tasks_run_by_stage_execution_type_and_priority_and_streams_repeat() {
     ];
     let tasks = tasks.map(|(kind, more)| task(kind, &format!(r#""count": 1, {more}"#))).join(",");
     let trace = read(synth(&format!(r#""tasks": [{tasks}]"#), 1), &Sizing::default()).unwrap();
-    let run = replay(&trace, Queueing::Default, Placement::LeastWaste, &|| {}).unwrap();
+    let run = replay(&trace, &Trial::default(), &|| {}).unwrap();
     assert_eq!(
         run.holdings.iter().map(|held| held.gpus).collect::<Vec<_>>(),
         [4000, 3000, 2000, 1000]
@@ -335,13 +365,7 @@ fn synth_tasks_run_by_stage_execution_type_and_priority_and_streams_repeat() {
 
     let stream =
         synth(&format!(r#""type": "stream", "tasks": [{}]"#, task("stream", r#""count": 1"#)), 1);
-    let run = replay(
-        &read(stream, &Sizing::default()).unwrap(),
-        Queueing::Fifo,
-        Placement::BestFit,
-        &|| {},
-    )
-    .unwrap();
+    let run = replay(&read(stream, &Sizing::default()).unwrap(), &Trial::fifo(), &|| {}).unwrap();
     assert_eq!(
         run.holdings.iter().map(|held| held.until_ms - held.from_ms).collect::<Vec<_>>(),
         [25_000, 25_000, 10_000]

@@ -34,9 +34,15 @@ pub(super) async fn status(
     State(services): Shared,
     caller: Caller,
 ) -> Result<Json<Status>, ApiError> {
-    let look =
-        services.leader.read(|cluster| (cluster.scheduler.totals(), cluster.scheduler.nodes()));
-    let (totals, nodes) = look.await?;
+    let look = services.leader.read(|cluster| {
+        (
+            cluster.scheduler.totals(),
+            cluster.scheduler.nodes(),
+            cluster.scheduler.state().policy().paused,
+        )
+    });
+    let (totals, nodes, is_paused) = look.await?;
+    let paused = is_paused.then(|| "the scheduler is paused, so nothing starts".to_owned());
     let of_nodes = nodes.into_iter().filter_map(|node| match node.state {
         // A machine that never had a GPU is no problem.
         NodeState::Ready if node.gpus_total == 0 => None,
@@ -49,7 +55,14 @@ pub(super) async fn status(
         version: VERSION.to_owned(),
         user: caller.name().clone(),
         totals,
-        problems: services.leader.trouble().into_iter().chain(full_disk).chain(of_nodes).collect(),
+        problems: services
+            .leader
+            .trouble()
+            .into_iter()
+            .chain(full_disk)
+            .chain(paused)
+            .chain(of_nodes)
+            .collect(),
     }))
 }
 

@@ -6,12 +6,13 @@ use axum::{
     extract::{Query, State, rejection::QueryRejection},
 };
 use remuda_common::{
-    api::{HistoryQuery, JOBS_PER_PAGE, JobState, PastJob},
+    api::{HistoryQuery, JOBS_PER_PAGE, PastJob},
     ids::JobId,
     mistake::Mistake,
+    time::Timestamp,
     why::Why,
 };
-use remuda_scheduler::Job;
+use remuda_scheduler::{Job, Scheduler};
 use tokio::sync::Semaphore;
 
 use super::{
@@ -20,8 +21,23 @@ use super::{
     jobs::{JobPath, find},
 };
 
+use crate::Services;
+
 /// Each forecast has its own copy of the scheduler.
 static FORECASTS: Semaphore = Semaphore::const_new(2);
+
+/// Away from the leader's loop.
+pub(super) async fn on_a_copy<T: Send + 'static>(
+    services: &Services,
+    work: impl FnOnce(Scheduler, Timestamp) -> T + Send + 'static,
+) -> Result<T, ApiError> {
+    let turn = FORECASTS.acquire().await.context("forecasts have stopped")?;
+    let (copy, now) =
+        (services.leader.read(|cluster| cluster.scheduler.clone()).await?, services.clock.now());
+    Ok(tokio::task::spawn_blocking(move || (work(copy, now), turn).0)
+        .await
+        .context("the forecast failed")?)
+}
 
 /// Explain why a job waits, and forecast its start
 #[utoipa::path(
@@ -35,19 +51,15 @@ pub(super) async fn why(
 ) -> Result<Json<Why>, ApiError> {
     let id = id?.0;
     loop {
-        let (plain, _) =
-            find(&services, id, |job, summary| job.why_not_waiting(summary(job).reason)).await?;
-        if plain.state != JobState::Pending {
+        let (plain, _) = find(&services, id, |job, summary| {
+            (!job.is_waiting()).then(|| job.why_not_waiting(summary(job).reason))
+        })
+        .await?;
+        if let Some(plain) = plain {
             return Ok(Json(plain));
         }
-        let turn = FORECASTS.acquire().await.context("forecasts have stopped")?;
-        let (copy, now) = (
-            services.leader.read(|cluster| cluster.scheduler.clone()).await?,
-            services.clock.now(),
-        );
-        let work = tokio::task::spawn_blocking(move || (copy.why(now, id), turn).0);
         // Without an answer, it has just gone into history.
-        if let Some(why) = work.await.context("the forecast failed")? {
+        if let Some(why) = on_a_copy(&services, move |copy, now| copy.why(now, id)).await? {
             return Ok(Json(why));
         }
     }
@@ -79,14 +91,19 @@ pub(super) async fn history(
 fn past(job: Job) -> PastJob {
     let mut spec = job.accepted.spec.clone();
     for (position, role) in spec.roles.iter_mut().enumerate() {
-        let tasks =
-            job.attempts.iter().filter(|attempt| attempt.grant.role == position).count() as u32;
-        (role.replicas, role.max_replicas) = (tasks.max(role.replicas), None);
+        let tasks = job.attempts().filter(|attempt| attempt.grant.role == position).count() as u32;
+        (role.replicas, role.max_replicas, role.elastic) = (tasks.max(role.replicas), None, false);
         (role.env, role.mounts) = Default::default();
     }
-    let ran =
-        job.started_at().zip(job.finish.as_ref()).map(|(start, finish)| finish.at.since(start));
-    let run_ms = ran.map(|ran| ran.as_millis().try_into().unwrap_or(u64::MAX));
+    if let Some((array, counts)) = spec.array.as_mut().zip(job.array_counts()) {
+        array.truncate(counts.begun);
+    }
+    let ran = job.started_at.zip(job.finish.as_ref()).map(|(start, finish)| finish.at.since(start));
+    let run_ms = if job.is_array() {
+        job.mean_task_ms()
+    } else {
+        ran.map(|ran| ran.as_millis().try_into().unwrap_or(u64::MAX))
+    };
     PastJob {
         id: job.id,
         user: job.accepted.user.name.clone(),

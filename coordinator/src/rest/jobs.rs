@@ -1,6 +1,6 @@
 //! Submitting, listing, showing, watching and cancelling jobs.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
 use anyhow::Context;
 use axum::{
@@ -15,20 +15,18 @@ use axum::{
 };
 use futures_util::stream;
 use remuda_common::{
-    api::{
-        DEFAULT_CLASS, JOBS_PER_PAGE, JobFilter, JobSummary, JobView, Plan, Submission, Submitted,
-    },
+    api::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, Plan, Submission, Submitted, TaskPage},
     ids::JobId,
     limits,
     mistake::Mistake,
     spec::Accepted,
     units::Bytes,
 };
-use remuda_scheduler::{Input, Job};
+use remuda_scheduler::{Attempt, Input, Job};
 use tokio::sync::watch;
 
 use super::{ApiError, Shared, access::Caller, cluster::require_disk_space};
-use crate::{Services, cluster::Ticket, intake::Intake};
+use crate::{Services, cluster::Ticket, intake::Intake, spending};
 
 /// Why a job waits can change with no event of its own. This also shows that the stream is alive.
 const REPEAT_AFTER: Duration = Duration::from_secs(2);
@@ -73,13 +71,53 @@ pub(super) async fn find<T: Send + 'static>(
     Ok((describe(&job, &Job::summary), NextChange(None)))
 }
 
+/// The ended attempts of some of a job's tasks, perhaps more than once each.
+pub(super) async fn ended_attempts(
+    services: &Services,
+    job: JobId,
+    tasks: RangeInclusive<u32>,
+) -> Result<Vec<Attempt>, ApiError> {
+    let wanted = tasks.clone();
+    let unrecorded = services.leader.read(move |cluster| {
+        let attempts = cluster.scheduler.state().spent().filter_map(|spent| spent.attempt.as_ref());
+        Vec::from_iter(
+            attempts
+                .filter(|attempt| attempt.id.job == job && wanted.contains(&attempt.id.task))
+                .cloned(),
+        )
+    });
+    let unrecorded = unrecorded.await?;
+    Ok([
+        services.history.with_index(move |index| spending::attempts(index, job, tasks)).await?,
+        unrecorded,
+    ]
+    .concat())
+}
+
+/// An array's tasks are listed only with a `page`.
 async fn view(
     services: &Services,
     caller: &Caller,
     id: JobId,
+    page: Option<u32>,
 ) -> Result<(JobView, NextChange), ApiError> {
-    let (mut view, change) =
-        find(services, id, |job, summary| JobView { summary: summary(job), ..job.view() }).await?;
+    let describe = move |job: &Job, summary: Summarise<'_>| {
+        let tasks = if job.is_array() && page.is_none() {
+            Vec::new()
+        } else {
+            job.tasks(page.unwrap_or(0))
+        };
+        let to_fill_in = tasks.iter().any(|task| job.is_done_with(task.id)).then(|| job.outline());
+        (
+            JobView { summary: summary(job), tasks, spec: Some(job.accepted.spec.clone()) },
+            to_fill_in,
+        )
+    };
+    let ((mut view, to_fill_in), change) = find(services, id, describe).await?;
+    if let (Some(job), [first @ last] | [first, .., last]) = (to_fill_in, &view.tasks[..]) {
+        let ended = ended_attempts(services, id, first.id..=last.id).await?;
+        job.fill_in(&mut view.tasks, ended.into_iter());
+    }
     view.spec.take_if(|_| !caller.acts_for(&view.summary.user));
     Ok((view, change))
 }
@@ -133,13 +171,10 @@ pub(super) async fn submit(
         (key.transpose()?.map(|key| (key, checksum)), submission.wait_for_nodes);
     let (accepted, mut notes) = accept(&services, caller, submission).await?;
     require_disk_space(&services).await?;
-    let ticket = Ticket { accepted: Arc::new(accepted), wait_for_nodes, key };
-    let submit = services.leader.change(|cluster, now| {
-        let too_late = cluster.scheduler.deadline_warning(now, &ticket.accepted);
-        cluster.submit(now, ticket).map(|id| (id, too_late))
-    });
-    let (id, too_late) = submit.await??;
-    notes.extend(too_late);
+    let ticket = Ticket { accepted, wait_for_nodes, key };
+    let (id, more_notes) =
+        services.leader.change(|cluster, now| cluster.submit(now, ticket)).await??;
+    notes.extend(more_notes);
     Ok(Json(Submitted { id, notes }))
 }
 
@@ -155,11 +190,12 @@ pub(super) async fn plan(
 ) -> Result<Json<Plan>, ApiError> {
     let Json(submission) = body?;
     let wait_for_nodes = submission.wait_for_nodes;
-    let ((accepted, mut notes), now) =
+    let ((mut accepted, mut notes), now) =
         (accept(&services, caller, submission).await?, services.clock.now());
     let plan = services.leader.read(move |cluster| {
+        cluster.scheduler.apply_terms(&mut accepted)?;
         cluster.scheduler.admit(&accepted.spec, wait_for_nodes)?;
-        notes.extend(cluster.scheduler.deadline_warning(now, &accepted));
+        notes.extend(cluster.scheduler.notes(now, &accepted));
         let Accepted { user, spec, inherited_env } = accepted;
         let (mut job, mut sized_for) = (spec.clone(), None);
         for (position, role) in job.roles.iter_mut().enumerate() {
@@ -170,9 +206,8 @@ pub(super) async fn plan(
                 (sized_for, role.cpus, role.memory) = (Some(node), Some(cpus), Some(memory));
             }
         }
-        let (class, inherited_env) =
-            (DEFAULT_CLASS.to_owned(), inherited_env.into_keys().collect());
-        Ok::<_, Mistake>(Plan { job, user: user.name, class, sized_for, inherited_env, notes })
+        let inherited_env = inherited_env.into_keys().collect();
+        Ok::<_, Mistake>(Plan { job, user: user.name, sized_for, inherited_env, notes })
     });
     Ok(Json(plan.await??))
 }
@@ -214,20 +249,22 @@ pub(super) async fn list(
 
 /// Show a job
 #[utoipa::path(
-    get, path = "/jobs/{id}", params(("id" = u64, Path)),
+    get, path = "/jobs/{id}", params(("id" = u64, Path), TaskPage),
     responses((status = 200, body = JobView), (status = 404, body = Mistake))
 )]
 pub(super) async fn show(
     State(services): Shared,
     caller: Caller,
     id: JobPath,
+    page: Result<Query<TaskPage>, QueryRejection>,
 ) -> Result<Json<JobView>, ApiError> {
-    Ok(Json(view(&services, &caller, id?.0).await?.0))
+    Ok(Json(view(&services, &caller, id?.0, Some(page?.from)).await?.0))
 }
 
 /// Watch a job
 ///
 /// One line of JSON at once, at each change and at least every few seconds, until the job ends.
+/// An array's tasks are left out.
 #[utoipa::path(
     get, path = "/jobs/{id}/watch", params(("id" = u64, Path)),
     responses((status = 200, body = JobView, content_type = "application/x-ndjson"))
@@ -243,7 +280,7 @@ pub(super) async fn watch(
         End,
     }
     let id = id?.0;
-    let first = Next::Known(Box::new(view(&services, &caller, id).await?));
+    let first = Next::Known(Box::new(view(&services, &caller, id, None).await?));
     let lines =
         stream::try_unfold((services, caller, first), move |(services, caller, next)| async move {
             let (job, change) = match next {
@@ -253,7 +290,7 @@ pub(super) async fn watch(
                         () = change.arrives() => {}
                         () = tokio::time::sleep(REPEAT_AFTER) => {}
                     }
-                    view(&services, &caller, id).await?
+                    view(&services, &caller, id, None).await?
                 }
                 Next::End => return Ok::<_, ApiError>(None),
             };
@@ -284,5 +321,5 @@ pub(super) async fn cancel(
         .leader
         .change(move |cluster, now| cluster.handle(now, Input::Cancel { job, by }))
         .await?;
-    Ok(Json(view(&services, &caller, job).await?.0))
+    Ok(Json(view(&services, &caller, job, None).await?.0))
 }

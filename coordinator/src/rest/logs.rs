@@ -21,12 +21,12 @@ use remuda_common::{
     mistake::Mistake,
 };
 use remuda_init::frame::{Frame, Frames, gap_notice};
-use remuda_scheduler::{Attempt, Job};
+use remuda_scheduler::{Attempt, Job, Stop};
 
 use super::{
     ApiError, Shared,
     access::Caller,
-    jobs::{JobPath, NextChange, Summarise, find},
+    jobs::{JobPath, NextChange, Summarise, ended_attempts, find},
 };
 use crate::{Services, log_store::end_of};
 
@@ -37,6 +37,7 @@ use crate::{Services, log_store::end_of};
     get, path = "/jobs/{id}/log", params(("id" = u64, Path), LogQuery),
     responses(
         (status = 200, content_type = "application/octet-stream"),
+        (status = 204, description = "The task has had no such attempt, and with `follow` never will."),
         (status = 410, body = Mistake, description = "The log went with a lost node."),
         (status = 503, body = Mistake, description = "The node that has the log is not answering."),
     )
@@ -47,15 +48,13 @@ pub(super) async fn log(
     id: JobPath,
     query: Result<Query<LogQuery>, QueryRejection>,
 ) -> Result<Response, ApiError> {
-    let (job, Query(LogQuery { task, offset, follow, format })) = (id?.0, query?);
-    let ((owner, tasks), _) = find(&services, job, |job, _| {
-        (job.accepted.user.name.clone(), job.accepted.spec.most_tasks())
-    })
-    .await?;
-    caller.require_owner(&owner, "read this job's log")?;
-    if u64::from(task) >= tasks {
+    let (job, Query(LogQuery { task, attempt, offset, follow, format })) = (id?.0, query?);
+    let (accepted, _) = find(&services, job, |job, _| job.accepted.clone()).await?;
+    caller.require_owner(&accepted.user.name, "read this job's log")?;
+    let task = task.or_else(|| Some(accepted.spec.tasks().next()?.0)).unwrap_or(0);
+    if !accepted.spec.has_task(task) {
         return Err(Mistake::new(format!("job {job} has no task {task}"))
-            .hint("tasks count from 0")
+            .hint("give the `id` of one of its `tasks`")
             .into());
     }
 
@@ -63,7 +62,9 @@ pub(super) async fn log(
     let mut reader = Reader {
         services,
         job,
-        task: task as usize,
+        task,
+        number: attempt,
+        ended: None,
         offset,
         follow,
         format,
@@ -72,6 +73,9 @@ pub(super) async fn log(
     };
     // The first piece comes before the headers, so that a failure can still have a status.
     let first = reader.next().await?;
+    if first.is_none() && attempt.is_some() {
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    }
     let rest = stream::try_unfold(reader, |mut reader| async {
         Ok::<_, ApiError>(reader.next().await?.map(|piece| (piece, reader)))
     });
@@ -82,13 +86,26 @@ pub(super) async fn log(
 struct Reader {
     services: Arc<Services>,
     job: JobId,
-    task: usize,
+    task: u32,
+    /// Without it, the latest.
+    number: Option<u32>,
+    /// The attempt, once it can no longer change.
+    ended: Option<Attempt>,
     offset: u64,
     follow: bool,
     format: LogFormat,
     /// Its place in the store.
     cursor: u64,
     done: bool,
+}
+
+enum Found {
+    Running(Box<Attempt>, NextChange),
+    Ended(Box<Attempt>),
+    /// It wrote nothing that counts, and a later one may have.
+    Nothing,
+    NotYet(NextChange),
+    Never,
 }
 
 fn end_mark(offset: u64) -> Bytes {
@@ -98,31 +115,70 @@ fn end_mark(offset: u64) -> Bytes {
 }
 
 impl Reader {
+    async fn find(&mut self) -> Result<Found, ApiError> {
+        if let Some(ended) = &self.ended {
+            return Ok(Found::Ended(ended.clone().into()));
+        }
+        let (task, number) = (self.task, self.number);
+        let describe = move |job: &Job, _: Summarise<'_>| {
+            (job.latest_attempt(task).cloned(), job.is_done_with(task), job.state())
+        };
+        let ((latest, is_done, state), change) = find(&self.services, self.job, describe).await?;
+        let is_wanted = |attempt: &Attempt| number.is_none_or(|number| number == attempt.id.number);
+        let attempt = match latest {
+            // Until all of a gang has started it may be rolled back.
+            Some(latest)
+                if is_wanted(&latest) && state == JobState::Starting && !latest.is_alone =>
+            {
+                return Ok(Found::NotYet(change));
+            }
+            Some(latest) if is_wanted(&latest) => latest,
+            _ if is_done
+                || latest.as_ref().is_some_and(|latest| Some(latest.id.number) > number) =>
+            {
+                let mut all = ended_attempts(&self.services, self.job, task..=task).await?;
+                all.sort_by_key(|attempt| attempt.id.number);
+                let has_later =
+                    latest.iter().chain(&all).any(|attempt| Some(attempt.id.number) > number);
+                match all.into_iter().rfind(is_wanted) {
+                    Some(attempt) => attempt,
+                    None => return Ok(if has_later { Found::Nothing } else { Found::Never }),
+                }
+            }
+            _ => return Ok(if state.is_final() { Found::Never } else { Found::NotYet(change) }),
+        };
+        let has_run = attempt.stop != Some(Stop::Requeue)
+            && (attempt.started_at.is_some() || attempt.log_bytes.0 > 0);
+        if has_run {
+            self.number = Some(attempt.id.number);
+            self.ended = attempt.exit.is_some().then(|| attempt.clone());
+        }
+        Ok(match (has_run, &attempt.exit) {
+            (true, Some(_)) => Found::Ended(attempt.into()),
+            (true, None) => Found::Running(attempt.into(), change),
+            (false, Some(_)) if number.is_some() || is_done || state.is_final() => Found::Nothing,
+            (false, _) => Found::NotYet(change),
+        })
+    }
+
     async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
         if self.done {
             return Ok(None);
         }
-        let task = self.task;
-        let describe = move |job: &Job, _: Summarise<'_>| {
-            // Until all of a gang has started it may be requeued, and its logs would begin again.
-            let is_for_good = job.state() == JobState::Running || job.finish.is_some();
-            let ran = job
-                .attempts
-                .get(task)
-                .filter(|a| is_for_good && (a.started_at.is_some() || a.log_bytes.0 > 0));
-            (ran.cloned(), job.finish.is_some())
-        };
-        let ((attempt, finished), change) = find(&self.services, self.job, describe).await?;
-        let frames = match attempt {
-            Some(attempt) if attempt.exit.is_some() => self.of_ended(&attempt).await?,
-            Some(attempt) => self.of_running(&attempt, change).await?,
-            None if finished || !self.follow => return Ok(None),
-            None => {
+        let frames = match self.find().await? {
+            Found::Ended(attempt) => self.of_ended(&attempt).await?,
+            Found::Running(attempt, change) => self.of_running(&attempt, change).await?,
+            Found::Nothing => {
+                self.done = true;
+                Bytes::new()
+            }
+            Found::NotYet(change) if self.follow => {
                 tokio::select! {
                     () = change.arrives() => Bytes::new(),
                     () = tokio::time::sleep(LOG_WAIT.duration()) => Bytes::new(),
                 }
             }
+            Found::NotYet(_) | Found::Never => return Ok(None),
         };
         let from = self.offset;
         self.offset = end_of(&frames).map_or(from, |end| end.max(from));

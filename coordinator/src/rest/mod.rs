@@ -1,11 +1,13 @@
 //! REST under /api/v1. The OpenAPI document is generated from the handlers.
 
 mod access;
+mod bookings;
 mod cluster;
 mod error;
 mod insight;
 mod jobs;
 mod logs;
+mod policy;
 mod users;
 
 use std::sync::Arc;
@@ -64,6 +66,12 @@ pub(crate) async fn serve(listener: TcpListener, services: Arc<Services>) -> any
         .routes(routes!(cluster::nodes))
         .routes(routes!(cluster::gpus))
         .routes(routes!(cluster::status))
+        .routes(routes!(policy::show, policy::apply))
+        .routes(routes!(policy::set))
+        .routes(routes!(policy::classes))
+        .routes(routes!(policy::usage))
+        .routes(routes!(bookings::list, bookings::book))
+        .routes(routes!(bookings::cancel))
         .routes(routes!(users::list, users::add))
         .routes(routes!(users::replace_token));
     let (router, mut document) =

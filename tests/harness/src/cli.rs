@@ -78,7 +78,8 @@ impl Cli {
 
     #[track_caller]
     pub fn json(&self, arguments: &[&str]) -> Value {
-        let arguments = [&arguments[..1], &["--json"], &arguments[1..]].concat();
+        let flags_end = arguments.iter().position(|word| *word == "--").unwrap_or(arguments.len());
+        let arguments = [&arguments[..flags_end], &["--json"], &arguments[flags_end..]].concat();
         serde_json::from_str(&self.call(&arguments).ok()).unwrap()
     }
 

@@ -208,6 +208,12 @@ impl Cluster {
         fs::write(self.shared(name), "").unwrap();
     }
 
+    #[track_caller]
+    pub fn apply_policy(&self, text: &str) {
+        fs::write(self.shared("policy.toml"), text).unwrap();
+        self.admin.call(&["policy", "apply", "policy.toml"]).ok();
+    }
+
     pub fn rest_address(&self) -> SocketAddr {
         (self.host, REST_PORT).into()
     }

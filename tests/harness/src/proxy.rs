@@ -34,6 +34,8 @@ pub enum Fault {
     Deny(u16),
     /// Answer 200, then send whatever the test feeds in.
     Feed(mpsc::Receiver<Value>),
+    /// Never answer, and leave Docker out of it.
+    Hang,
 }
 
 impl Fault {
@@ -141,6 +143,7 @@ async fn handle(
     Ok(match fault {
         None => forward(request).await?.map(|body| body.map_err(Failure::from).boxed_unsync()),
         Some(Fault::Answer(status, body)) => answer(status, &body),
+        Some(Fault::Hang) => std::future::pending().await,
         Some(Fault::Deny(status)) => {
             assert!(forward(request).await?.status().is_success());
             answer(status, &json!({ "message": "injected" }))

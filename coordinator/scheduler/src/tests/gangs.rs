@@ -42,7 +42,9 @@ fn s2_two_whole_cluster_gangs_take_turns_and_a_failed_start_rolls_back() {
 
     cluster.report_task(first, 0, Observed::Running { since: cluster.now });
     cluster.report_task(first, 1, ended(Exit::NodeFault { detail: "no runtime".into() }));
-    assert!(["a", "c"].iter().all(|node| cluster.scheduler.assignments(&name(node))[0].stop));
+    assert!(
+        ["a", "c"].iter().all(|node| cluster.scheduler.assignments(&name(node))[0].stop.is_some())
+    );
     cluster.exit(first, Exit::Interrupted { code: Some(143) });
     assert_eq!([cluster.state(first), cluster.state(second)], [Pending, Pending]);
     assert!(cluster.scheduler.nodes().iter().all(|node| node.jobs.is_empty()));

@@ -67,9 +67,9 @@ fn a_time_limit_counts_from_the_start_and_survives_a_restart() {
     cluster.start(id);
     cluster.restart();
     cluster.pass(59);
-    assert!(!cluster.scheduler.assignments(&name("a"))[0].stop);
+    assert!(cluster.scheduler.assignments(&name("a"))[0].stop.is_none());
     cluster.pass(1);
-    assert!(cluster.scheduler.assignments(&name("a"))[0].stop);
+    assert!(cluster.scheduler.assignments(&name("a"))[0].stop.is_some());
     cluster.exit(id, TERMINATED);
     assert_eq!(cluster.reason(id), "reached its time limit of 1m");
 }

@@ -1,7 +1,13 @@
+mod bookings;
+mod classes;
 mod gangs;
+mod growth;
+mod invariants;
 mod lifecycle;
 mod placement;
+mod preemption;
 mod properties;
 mod queue;
 mod scenario;
+mod shares;
 mod why;

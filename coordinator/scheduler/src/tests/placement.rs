@@ -7,7 +7,7 @@ use remuda_common::{
 };
 
 use super::scenario::{Scenario, gpus, job, machine, name, tasks};
-use crate::{Input, Load, Placement, Settings};
+use crate::{Input, Load};
 
 #[test]
 fn unstated_cpus_and_memory_are_a_fair_part_of_the_node() {
@@ -79,10 +79,8 @@ fn gpu_memory_is_a_share_of_whichever_gpu_it_lands_on() {
 
 #[test]
 fn the_named_placements_differ() {
-    for (placement, second) in
-        [(Placement::BestFit, "a"), (Placement::Fgd, "a"), (Placement::Spread, "b")]
-    {
-        let mut cluster = Scenario::under(Settings { placement, ..Settings::default() }, &[4, 4]);
+    for (placement, second) in [("best-fit", "a"), ("fgd", "a"), ("spread", "b")] {
+        let mut cluster = Scenario::under(&format!("placement = '{placement}'"), &[4, 4]);
         let [_, id] = [(); 2].map(|()| cluster.submit(gpus(1)));
         assert_eq!(cluster.nodes_of(id), second, "{placement:?}");
     }
@@ -126,7 +124,7 @@ fn small_jobs_pack_and_cpu_work_avoids_idle_gpus() {
 fn load_from_outside_steers_work_away() {
     let mut cluster = Scenario::with_gpus(&[2, 2]);
     let host = HostUsage { cpu_percent: Some(90), ..HostUsage::default() };
-    cluster.input(Input::Load { node: name("a"), load: Load { host, gpus: Vec::new() } });
+    cluster.input(Input::Load { node: name("a"), load: Load { host, ..Load::default() } });
     let first = GpuReading::unmeasured(machine("b", "NVIDIA A100", 1).gpus.remove(0));
     let busy = GpuReading { memory_used_bytes: Some(Bytes::gib(40)), ..first };
     let load = Load { gpus: vec![busy], ..Load::default() };

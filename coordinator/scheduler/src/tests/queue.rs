@@ -2,6 +2,7 @@ use std::collections::VecDeque;
 
 use remuda_common::{
     api::JobState::{Pending, Running, Starting},
+    ending::Exit,
     spec::{JobSpec, RoleSpec},
     units::{Bytes, Span},
 };
@@ -105,6 +106,33 @@ fn a_higher_priority_goes_first_and_takes_a_reservation_over() {
 }
 
 #[test]
+fn endless_jobs_of_a_higher_priority_do_not_keep_a_wide_job_waiting_for_ever() {
+    let mut cluster = Scenario::with_gpus(&[2]);
+    let small = JobSpec { priority: 1, ..limited(gpus(1), 9 * HOUR) };
+    let mut smalls = VecDeque::from([cluster.run(small.clone()), cluster.run(small.clone())]);
+    let wide = cluster.submit(gpus(2));
+    while cluster.state(wide) == Pending {
+        assert!(cluster.now.millis() < 72 * 3_600_000);
+        smalls.push_back(cluster.submit(small.clone()));
+        cluster.pass(4 * HOUR);
+        cluster.finish(smalls.pop_front().unwrap());
+        smalls.iter().for_each(|&id| cluster.start(id));
+    }
+}
+
+#[test]
+fn a_run_that_failed_teaches_nothing_and_a_new_name_goes_by_its_limit() {
+    let mut cluster = Scenario::with_gpus(&[1]);
+    cluster.has_run(named("train", gpus(1)), HOUR);
+    let crash = cluster.run(named("train", gpus(1)));
+    cluster.exit(crash, Exit::Finished { code: 1 });
+    cluster.run(gpus(1));
+    let jobs = [named("train", gpus(1)), named("new", limited(gpus(1), 9 * HOUR))]
+        .map(|spec| cluster.submit(spec));
+    assert_eq!(jobs.map(|id| cluster.why(id).expected_run), [Span(HOUR), Span(9 * HOUR)]);
+}
+
+#[test]
 fn a_day_of_waiting_is_worth_a_point_of_priority() {
     for (waited, first_is_older) in [(23 * HOUR, false), (25 * HOUR, true)] {
         let mut cluster = Scenario::with_gpus(&[1]);
@@ -173,13 +201,13 @@ fn a_pass_that_runs_out_of_budget_goes_on_where_it_stopped() {
         .unwrap()
         .accepted
         .clone();
-    for size in 0..5000 {
+    for size in 0..10_000 {
         let spec = job(RoleSpec { memory: Some(Bytes::mib(100 + size)), ..tasks(1, 2) });
         cluster
             .scheduler
             .submit(
                 cluster.now,
-                remuda_common::spec::Accepted { spec, ..(*template).clone() }.into(),
+                remuda_common::spec::Accepted { spec, ..(*template).clone() },
                 false,
             )
             .unwrap();

@@ -1,9 +1,6 @@
 //! The vocabulary of the scheduler's tests. Every step checks the invariants.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::BTreeMap;
 
 use remuda_common::{
     api::{JobState, JobView},
@@ -12,13 +9,14 @@ use remuda_common::{
     ids::{JobId, NodeName},
     inventory::{Gpu, Inventory},
     mistake::Mistake,
+    policy::{Policy, PolicyEffect},
     spec::{Accepted, Identity, JobSpec, RoleSpec},
     time::Timestamp,
     units::{Bytes, Cpus, Gpus, Span},
     why::Why,
 };
 
-use crate::{Event, Input, Scheduler, Settings, State};
+use crate::{Attempt, Event, Input, Scheduler, Settings, State};
 
 pub fn name(node: &str) -> NodeName {
     node.parse().unwrap()
@@ -66,34 +64,155 @@ pub fn limited(spec: JobSpec, seconds: u64) -> JobSpec {
     JobSpec { time_limit: Some(Span(seconds)), ..spec }
 }
 
+pub fn of_class(class: &str, spec: JobSpec) -> JobSpec {
+    JobSpec { class: class.parse().ok(), ..spec }
+}
+
+pub fn array(indexes: &str, spec: JobSpec) -> JobSpec {
+    JobSpec { array: Some(indexes.parse().unwrap()), ..spec }
+}
+
+pub fn elastic(least: u32, most: u32) -> JobSpec {
+    job(RoleSpec { max_replicas: Some(most), elastic: true, ..tasks(least, 1) })
+}
+
+pub fn opportunistic(spec: JobSpec) -> JobSpec {
+    JobSpec { opportunistic: true, ..spec }
+}
+
 pub struct Scenario {
     pub scheduler: Scheduler,
     pub now: Timestamp,
     /// The nodes that send heartbeats as time passes.
     pub beating: BTreeMap<NodeName, Inventory>,
     pub journal: Vec<Event>,
-    replayed: State,
+    pub(super) replayed: State,
+    /// Whose the next jobs are.
+    user: String,
 }
 
 impl Scenario {
     /// Nodes `a`, `b`, ... with so many GPUs each.
     pub fn with_gpus(counts: &[u32]) -> Self {
-        Self::under(Settings::default(), counts)
+        Self::under("", counts)
     }
 
-    pub fn under(settings: Settings, counts: &[u32]) -> Self {
+    pub fn under(policy: &str, counts: &[u32]) -> Self {
         let now = Timestamp::from_millis(0);
         let mut scenario = Self {
-            scheduler: Scheduler::new(now, settings, State::default()),
+            scheduler: Scheduler::new(now, Settings::default(), State::default()),
             now,
             beating: BTreeMap::new(),
             journal: Vec::new(),
             replayed: State::default(),
+            user: "user".to_owned(),
         };
-        for (node, &count) in ["a", "b", "c", "d", "e", "f"].iter().zip(counts) {
-            scenario.describe(node, machine(node, "NVIDIA A100", count));
+        scenario.apply(policy).unwrap();
+        for (node, &count) in ('a'..='z').map(String::from).zip(counts) {
+            scenario.describe(&node, machine(&node, "NVIDIA A100", count));
         }
         scenario
+    }
+
+    pub fn by(&mut self, user: &str) -> &mut Self {
+        user.clone_into(&mut self.user);
+        self
+    }
+
+    pub fn apply(&mut self, text: &str) -> Result<PolicyEffect, Mistake> {
+        let (policy, lines) = Policy::read(text)?;
+        let effect =
+            self.scheduler.set_policy(self.now, policy).map_err(|fault| lines.place(fault));
+        self.settle();
+        effect
+    }
+
+    pub fn set(&mut self, key: &str, value: &str) -> PolicyEffect {
+        let mut policy = self.scheduler.state().policy().clone();
+        policy.set(key, value).unwrap();
+        self.apply(&policy.to_toml()).unwrap()
+    }
+
+    pub fn live(&self) -> Vec<Attempt> {
+        self.scheduler
+            .state()
+            .records()
+            .jobs
+            .values()
+            .flat_map(|job| job.live_attempts().cloned())
+            .collect()
+    }
+
+    pub fn tasks_of(&self, job: JobId) -> usize {
+        self.scheduler.state().attempts_of(job, None).count()
+    }
+
+    pub fn report_on(&mut self, attempt: &Attempt, observed: Observed) {
+        self.input(Input::Report {
+            node: attempt.grant.node.clone(),
+            attempts: vec![(attempt.id, observed)],
+        });
+    }
+
+    /// Agents start all that is placed, and stop all that they are told to, until nothing is left to do.
+    pub fn obey(&mut self) {
+        for _ in 0..1000 {
+            let Some(attempt) = self
+                .live()
+                .into_iter()
+                .find(|attempt| attempt.stop.is_some() || attempt.started_at.is_none())
+            else {
+                return;
+            };
+            let stopped =
+                Observed::Ended(Ended::without_running(Exit::Interrupted { code: Some(143) }));
+            self.report_on(
+                &attempt,
+                if attempt.stop.is_some() {
+                    stopped
+                } else {
+                    Observed::Running { since: self.now }
+                },
+            );
+        }
+        panic!("decisions do not settle");
+    }
+
+    /// Lets time pass with agents that obey at once.
+    pub fn live_for(&mut self, seconds: u64) {
+        self.obey();
+        for _ in 0..seconds.div_ceil(10) {
+            self.pass(10);
+            self.obey();
+        }
+    }
+
+    /// The jobs that have a task that has been told to stop.
+    pub fn stopping(&self) -> Vec<JobId> {
+        let mut jobs = Vec::from_iter(
+            self.live()
+                .iter()
+                .filter(|attempt| attempt.stop.is_some())
+                .map(|attempt| attempt.id.job),
+        );
+        jobs.dedup();
+        jobs
+    }
+
+    pub fn preemptions(&self) -> u32 {
+        self.scheduler.state().records().jobs.values().map(|job| job.preemptions).sum()
+    }
+
+    /// In whole GPUs.
+    pub fn held_by(&self, user: &str) -> u64 {
+        let own = self
+            .scheduler
+            .state()
+            .records()
+            .jobs
+            .values()
+            .filter(|job| job.accepted.user.name.as_str() == user);
+        own.map(|job| job.live.granted.gpus.0).sum::<u64>() / 1000
     }
 
     pub fn describe(&mut self, node: &str, inventory: Inventory) {
@@ -107,8 +226,8 @@ impl Scenario {
     }
 
     pub fn try_submit(&mut self, spec: JobSpec, wait_for_nodes: bool) -> Result<JobId, Mistake> {
-        let user = Identity { name: "user".parse().unwrap(), uid: 1000, gid: 1000, home: None };
-        let accepted = Arc::new(Accepted { user, spec, inherited_env: BTreeMap::new() });
+        let user = Identity { name: self.user.parse().unwrap(), uid: 1000, gid: 1000, home: None };
+        let accepted = Accepted { user, spec, inherited_env: BTreeMap::new() };
         let id = self.scheduler.submit(self.now, accepted, wait_for_nodes);
         self.settle();
         id
@@ -123,22 +242,20 @@ impl Scenario {
     }
 
     pub fn report_task(&mut self, job: JobId, task: usize, observed: Observed) {
-        if let Some(attempt) = self.scheduler.state().job(job).and_then(|j| j.attempts.get(task)) {
-            let node = attempt.grant.node.clone();
-            self.input(Input::Report { node, attempts: vec![(attempt.id, observed)] });
+        if let Some(attempt) =
+            self.scheduler.state().job(job).and_then(|job| job.latest_attempt(task as u32)).cloned()
+        {
+            self.report_on(&attempt, observed);
         }
     }
 
     /// Every node of the job's latest attempts reports on them.
     pub fn report(&mut self, job: JobId, observed: Observed) {
-        for attempt in
-            self.scheduler.state().job(job).map(|job| job.attempts.clone()).unwrap_or_default()
-        {
-            self.input(Input::Report {
-                node: attempt.grant.node,
-                attempts: vec![(attempt.id, observed.clone())],
-            });
-        }
+        let attempts =
+            self.scheduler.state().job(job).into_iter().flat_map(|job| job.attempts().cloned());
+        Vec::from_iter(attempts)
+            .iter()
+            .for_each(|attempt| self.report_on(attempt, observed.clone()));
     }
 
     pub fn run(&mut self, spec: JobSpec) -> JobId {
@@ -215,10 +332,14 @@ impl Scenario {
     }
 
     pub fn settle(&mut self) {
+        let mut rounds = 0..10_000;
         while self.scheduler.next_deadline(self.now).is_some_and(|at| at <= self.now) {
+            assert!(rounds.next().is_some(), "the scheduler spins");
             self.scheduler.advance(self.now);
         }
-        let events = self.scheduler.take_events();
+        let events = Vec::from_iter(
+            self.scheduler.take_decisions().into_iter().map(|decision| decision.event),
+        );
         for event in &events {
             let stored = serde_json::to_string(event).unwrap();
             self.replayed.apply(&serde_json::from_str(&stored).unwrap()).unwrap();
@@ -227,50 +348,5 @@ impl Scenario {
             self.check();
         }
         self.journal.extend(events);
-    }
-
-    fn check(&self) {
-        let state = self.scheduler.state();
-        assert_eq!(*state, self.replayed, "the journal replays to the same state");
-        assert_eq!(*state, State::from(state.records().clone()), "indexes agree with records");
-        let jobs = || state.records().jobs.values();
-        let waiting = jobs().filter(|job| job.state() == JobState::Pending).map(|job| job.id);
-        assert_eq!(self.scheduler.queue.check(&self.scheduler.fleet), Vec::from_iter(waiting));
-        let fresh = Scheduler::new(self.now, self.scheduler.settings, state.clone()).fleet;
-        for machine in &self.scheduler.fleet.machines {
-            let (kept, fresh) =
-                (&machine.room, &fresh.machines[fresh.position(&machine.name).unwrap()].room);
-            assert_eq!(
-                (kept.cpus, kept.memory, kept.tasks),
-                (fresh.cpus, fresh.memory, fresh.tasks)
-            );
-            assert!(kept.gpus.iter().map(|gpu| gpu.free).eq(fresh.gpus.iter().map(|gpu| gpu.free)));
-        }
-
-        let mut held = BTreeMap::<_, Gpus>::new();
-        for grant in jobs().flat_map(|job| job.live_attempts()).map(|attempt| &attempt.grant) {
-            grant.gpus.iter().for_each(|gpu| *held.entry(gpu).or_default() += grant.gpu_share);
-        }
-        assert!(held.values().all(|share| *share <= Gpus::whole(1)), "a GPU is overcommitted");
-        for job in jobs().filter(|job| !job.attempts.is_empty()) {
-            for (position, role) in job.accepted.spec.roles.iter().enumerate() {
-                let grants = job
-                    .attempts
-                    .iter()
-                    .map(|attempt| &attempt.grant)
-                    .filter(|grant| grant.role == position);
-                let nodes: Vec<&NodeName> = grants.map(|grant| &grant.node).collect();
-                assert!(
-                    (role.replicas..=role.most_replicas()).contains(&(nodes.len() as u32)),
-                    "a gang is partial"
-                );
-                assert!(!role.one_per_node || BTreeSet::from_iter(&nodes).len() == nodes.len());
-                assert!(nodes.iter().all(|node| !role.exclude.contains(node)));
-            }
-        }
-        for host in self.scheduler.hosts() {
-            assert!(host.ledger.cpus <= host.inventory().cpus, "CPUs are overcommitted");
-            assert!(host.ledger.memory <= host.inventory().memory, "memory is overcommitted");
-        }
     }
 }

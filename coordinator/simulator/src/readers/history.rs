@@ -27,10 +27,15 @@ pub fn from_history(
             continue;
         };
         let deadline_ms = spec.deadline.map(|at| at.millis());
-        let part = Part { spec: JobSpec { grace: Span(0), ..spec }, run_ms, is_late: false };
+        let class = spec.class.clone().unwrap_or_default();
+        let part = Part {
+            spec: JobSpec { grace: Span(0), booking: None, ..spec },
+            run_ms,
+            is_late: false,
+        };
         jobs.push(TraceJob {
             deadline_ms,
-            ..TraceJob::single(user.as_str(), "default", submitted_at.millis(), part)
+            ..TraceJob::single(user.as_str(), class.as_str(), submitted_at.millis(), part)
         });
     }
     let mut jobs = some_rows("the history of that period", jobs, &skipped)?;

@@ -1,0 +1,182 @@
+//! `classes` and `usage`.
+
+use std::{io, time::SystemTime};
+
+use remuda_common::{
+    resources::Resource,
+    shares::{ClassView, Consumer, Share, Usage, UsageBy, UsageQuery},
+    time::{TimeZone, Timestamp},
+};
+
+use crate::{
+    client::Client,
+    output::{self, Format, joined, or_dash},
+};
+
+const SHARE_HEADER: [&str; 5] = ["ENTITLED GPUS", "HELD GPUS", "HELD CPUS", "RUNNING", "WAITING"];
+
+fn share_cells(share: &Share) -> [String; 5] {
+    let entitled = (share.entitled_gpus.count() * 10.0).round() / 10.0;
+    [
+        entitled.to_string(),
+        share.held.gpus.to_string(),
+        share.held.cpus.to_string(),
+        share.running_jobs.to_string(),
+        share.waiting_jobs.to_string(),
+    ]
+}
+
+fn terms(class: &ClassView) -> [String; 9] {
+    let quotas = Resource::ALL.iter().filter(|resource| class.quota.amount(**resource) > 0);
+    [
+        class.name.to_string(),
+        class.policy.to_string(),
+        class.pool.to_string(),
+        class.priority.to_string(),
+        class.weight.to_string(),
+        or_dash(class.default_time_s),
+        or_dash(class.max_time_s),
+        joined(quotas.map(|resource| class.quota.describe(*resource)), ", "),
+        class.authorised_users.as_ref().map_or("everyone".to_owned(), |users| joined(users, ",")),
+    ]
+}
+
+pub async fn classes(client: &Client, format: Format) -> anyhow::Result<()> {
+    let classes: Vec<ClassView> = client.call(client.get("classes")).await?;
+    format.print(&classes, |classes| {
+        let header = [
+            "CLASS",
+            "POLICY",
+            "POOL",
+            "PRIORITY",
+            "WEIGHT",
+            "DEFAULT TIME",
+            "MAX TIME",
+            "QUOTA",
+            "USERS",
+        ];
+        let shares = classes.iter().flat_map(|class| {
+            let row = |name: String, share, last: String| {
+                [name].into_iter().chain(share_cells(share)).chain([last]).collect()
+            };
+            let users = class.users.iter().map(move |own| {
+                row(format!("{}/{}", class.name, own.user), &own.share, String::new())
+            });
+            [row(class.name.to_string(), &class.share, class.opportunistic_gpus.to_string())]
+                .into_iter()
+                .chain(users)
+        });
+        let share_header = ["CLASS/USER"]
+            .into_iter()
+            .chain(SHARE_HEADER)
+            .chain(["OPPORTUNISTIC GPUS"])
+            .map(str::to_owned)
+            .collect();
+        format!(
+            "{}\n\n{}",
+            output::table(header, classes.iter().map(terms)),
+            output::columns([share_header].into_iter().chain(shares))
+        )
+    })
+}
+
+#[derive(clap::Args)]
+pub struct UsageArgs {
+    /// `user`, `class` or `job`
+    #[arg(long, default_value = "user")]
+    by: UsageBy,
+    /// So long ago, such as `7d`, or a date. By default, from the beginning
+    #[arg(long, value_name = "WHEN")]
+    since: Option<String>,
+    /// Likewise. By default, now
+    #[arg(long, value_name = "WHEN")]
+    until: Option<String>,
+    /// Print CSV
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+/// A spreadsheet would run what starts like a formula, and turn `007` or `mar-1` into a number or a date.
+fn as_text(name: String) -> String {
+    let letters = name.chars().take_while(|c| c.is_alphabetic()).collect::<String>().to_lowercase();
+    let months = [
+        "january",
+        "february",
+        "march",
+        "april",
+        "may",
+        "june",
+        "july",
+        "august",
+        "september",
+        "october",
+        "november",
+        "december",
+    ];
+    let is_date = letters.len() >= 3
+        && name.contains(char::is_numeric)
+        && months.iter().any(|month| month.starts_with(&letters));
+    let is_truth = ["true", "false"].contains(&name.to_lowercase().as_str());
+    if (letters.is_empty() && !name.is_empty()) || is_date || is_truth {
+        format!("'{name}")
+    } else {
+        name
+    }
+}
+
+pub async fn usage(client: &Client, args: UsageArgs) -> anyhow::Result<()> {
+    let moment = |flag: &str, text: &Option<String>| {
+        let typed = text
+            .as_ref()
+            .map(|text| Timestamp::typed_past(text, SystemTime::now().into(), &TimeZone::system()));
+        typed.transpose().map_err(|mistake| mistake.at(flag))
+    };
+    let query = UsageQuery {
+        by: args.by,
+        since: moment("--since", &args.since)?,
+        until: moment("--until", &args.until)?,
+    };
+    let rows: Vec<Usage> = client.call(client.get("usage").query(&query)).await?;
+    let columns = match args.by {
+        UsageBy::Job => 0..5,
+        UsageBy::User => 3..4,
+        UsageBy::Class => 4..5,
+    };
+    let names = ["job", "booking", "name", "user", "class"];
+    let header =
+        names[columns.clone()].iter().chain(&["gpu_hours", "preempted_gpu_hours", "cpu_hours"]);
+    let cells = |usage: &Usage, guard: fn(String) -> String, decimals: usize| {
+        let Consumer { job, booking, name, user, class } = usage.consumer.clone();
+        let texts = [name, user.map(|user| user.to_string()), class.map(|class| class.to_string())]
+            .map(|text| text.map(guard));
+        let all = Vec::from_iter(
+            [job.map(|id| id.to_string()), booking.map(|id| id.to_string())]
+                .into_iter()
+                .chain(texts),
+        );
+        let hours = [usage.gpu_hours, usage.preempted_gpu_hours, usage.cpu_hours]
+            .map(|hours| format!("{hours:.decimals$}"));
+        Vec::from_iter(
+            all[columns.clone()].iter().cloned().map(Option::unwrap_or_default).chain(hours),
+        )
+    };
+    if args.csv {
+        // With no quotes, a spreadsheet that splits at semicolons would find a new cell inside a name.
+        let mut writer = csv::WriterBuilder::new()
+            .quote_style(csv::QuoteStyle::NonNumeric)
+            .from_writer(Vec::new());
+        writer.write_record(header)?;
+        rows.iter().try_for_each(|usage| writer.write_record(cells(usage, as_text, 4)))?;
+        return Ok(io::Write::write_all(&mut io::stdout().lock(), &writer.into_inner()?)?);
+    }
+    args.format.print(&rows, |rows| {
+        let header = header
+            .map(|name| name.to_uppercase().replace("_HOURS", "-HOURS").replace('_', " "))
+            .collect();
+        output::columns(
+            [header].into_iter().chain(rows.iter().map(|usage| cells(usage, |name| name, 2))),
+        )
+    })
+}

@@ -1,0 +1,155 @@
+//! The indexes of an array's tasks, as Slurm writes them: `0-999`, `1,3,10-20:2`, `0-999%8`.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    limits,
+    mistake::{Mistake, quoted},
+};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Array {
+    /// In order, and apart.
+    runs: Vec<Run>,
+    /// How many tasks may run at once.
+    pub limit: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Run {
+    first: u32,
+    step: u32,
+    count: u32,
+}
+
+impl Run {
+    fn last(self) -> u32 {
+        self.first + (self.count - 1) * self.step
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let number = |text: &str| text.trim().parse::<u32>().ok();
+        let (range, step) = text.split_once(':').unwrap_or((text, "1"));
+        let ends = range.split_once("..").or_else(|| range.split_once(['-', '–']));
+        let (first, last) = ends.unwrap_or((range, range));
+        let (first, step) = (number(first)?, number(step)?);
+        let count = number(last)?.checked_sub(first)?.checked_div(step)?.saturating_add(1);
+        Some(Self { first, step, count })
+    }
+}
+
+impl Array {
+    pub fn count(&self) -> u32 {
+        self.runs.iter().fold(0, |count, run| count.saturating_add(run.count))
+    }
+
+    /// The index of the task that has so many before it.
+    pub fn nth(&self, mut before: u32) -> Option<u32> {
+        for run in &self.runs {
+            match before.checked_sub(run.count) {
+                Some(rest) => before = rest,
+                None => return Some(run.first + before * run.step),
+            }
+        }
+        None
+    }
+
+    /// How many tasks have a lower index.
+    pub fn before(&self, index: u32) -> u32 {
+        let of_run = |run: &Run| index.saturating_sub(run.first).div_ceil(run.step).min(run.count);
+        self.runs.iter().map(of_run).sum()
+    }
+
+    /// Keeps so many of its first tasks, and at least one.
+    pub fn truncate(&mut self, count: u32) {
+        let mut left = count.max(1);
+        self.runs.retain_mut(|run| {
+            run.count = run.count.min(left);
+            left -= run.count;
+            run.count > 0
+        });
+    }
+
+    pub fn contains(&self, index: u32) -> bool {
+        self.nth(self.before(index)) == Some(index)
+    }
+
+    pub fn indexes_from(&self, index: u32) -> impl Iterator<Item = u32> {
+        (self.before(index)..).map_while(|before| self.nth(before))
+    }
+}
+
+impl FromStr for Array {
+    type Err = Mistake;
+
+    fn from_str(text: &str) -> Result<Self, Mistake> {
+        let malformed = || {
+            Mistake::new(format!("{} is not a list of indexes", quoted(text)))
+                .hint("write `0-99`, `1,4,10-20:2`, or `0-99%8` to run at most 8 at once")
+        };
+        let (list, limit) = text.split_once('%').map_or((text, None), |(a, b)| (a, Some(b)));
+        let limit = limit.map(|limit| limit.trim().parse().ok().filter(|limit| *limit > 0));
+        let runs: Option<Vec<Run>> = list.split(',').map(Run::parse).collect();
+        let mut array = Self {
+            runs: runs.ok_or_else(malformed)?,
+            limit: limit.map(|limit| limit.ok_or_else(malformed)).transpose()?,
+        };
+        if array.count() > limits::ARRAY_TASKS || array.runs.len() > limits::ARRAY_RANGES {
+            let (tasks, ranges) = (limits::ARRAY_TASKS, limits::ARRAY_RANGES);
+            return Err(Mistake::new(format!(
+                "an array has at most {tasks} tasks, in {ranges} ranges"
+            )));
+        }
+        array.runs.sort_by_key(|run| run.first);
+        match array.runs.windows(2).find(|pair| pair[0].last() >= pair[1].first) {
+            Some(pair) => Err(Mistake::new(format!("two ranges overlap at {}", pair[1].first))),
+            None => Ok(array),
+        }
+    }
+}
+
+impl fmt::Display for Array {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let runs = self.runs.iter().map(|run| match (run.count, run.step) {
+            (1, _) => run.first.to_string(),
+            (_, 1) => format!("{}-{}", run.first, run.last()),
+            (_, step) => format!("{}-{}:{step}", run.first, run.last()),
+        });
+        f.write_str(&runs.collect::<Vec<_>>().join(","))?;
+        self.limit.iter().try_for_each(|limit| write!(f, "%{limit}"))
+    }
+}
+
+impl TryFrom<String> for Array {
+    type Error = Mistake;
+
+    fn try_from(text: String) -> Result<Self, Mistake> {
+        text.parse()
+    }
+}
+
+impl From<Array> for String {
+    fn from(array: Array) -> Self {
+        array.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn indexes_come_in_order_from_any_point() {
+        let array: Array = "20, 1..3,10-15:2 % 4".parse().unwrap();
+        assert_eq!(array.to_string(), "1-3,10-14:2,20%4");
+        assert_eq!(Vec::from_iter(array.indexes_from(0)), [1, 2, 3, 10, 12, 14, 20]);
+        assert_eq!(Vec::from_iter(array.indexes_from(11)), [12, 14, 20]);
+        assert_eq!([11, 12, 21].map(|index| array.contains(index)), [false, true, false]);
+        for bad in ["", "5-1", "1-5:0", "0-9%0", "1,1", "0-5,3", "-1", "0-4294967295", "a"] {
+            assert!(bad.parse::<Array>().is_err(), "{bad}");
+        }
+    }
+}

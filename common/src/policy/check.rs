@@ -1,0 +1,143 @@
+//! What makes a policy unsound, whatever cluster it is for.
+
+use std::fmt::Display;
+
+use super::{Class, Policy, Selector, keys::unknown};
+use crate::{
+    ids::{ClassName, PoolName},
+    limits,
+    mistake::Mistake,
+    units::Span,
+};
+
+/// A mistake, and the dotted key that it is in.
+#[derive(Debug)]
+pub struct Fault {
+    pub key: String,
+    pub mistake: Mistake,
+}
+
+impl Fault {
+    pub fn in_two_pools(node: impl Display, first: &PoolName, second: &PoolName) -> Self {
+        let mistake = Mistake::new(format!("{node} is in two pools, {first} and {second}"))
+            .hint("a node has one pool; fair-share work of a parent uses its sub-pools anyway");
+        Self { key: format!("pools.{second}.nodes"), mistake }
+    }
+}
+
+fn fault<T>(key: impl Into<String>, mistake: Mistake) -> Result<T, Fault> {
+    Err(Fault { key: key.into(), mistake })
+}
+
+fn within<T: PartialOrd + Display>(key: &str, value: T, least: T, most: T) -> Result<(), Fault> {
+    match value >= least && value <= most {
+        true => Ok(()),
+        false => {
+            fault(key, Mistake::new(format!("it is {value}, and must be from {least} to {most}")))
+        }
+    }
+}
+
+impl Policy {
+    pub fn check(&self) -> Result<(), Fault> {
+        self.check_size().or_else(|mistake| fault("", mistake))?;
+        within("reservations", self.reservations, 1, 100)?;
+        within("patience", self.patience, 0, 1_000_000)?;
+        within("min_run", self.min_run, Span(0), limits::TIME)?;
+        within("half_life", self.half_life, Span(1), limits::TIME)?;
+        // With no class of that name, a job must name its own.
+        if self.default_class != ClassName::default() {
+            self.require_class("default_class", &self.default_class)?;
+        }
+        self.check_pools()?;
+        self.classes.iter().try_for_each(|(name, class)| self.check_class(name, class))?;
+        for (user, terms) in &self.users {
+            let (key, Some(name)) = (format!("users.{user}.class"), &terms.class) else { continue };
+            if !self.require_class(&key, name)?.authorises(user) {
+                return fault(
+                    key,
+                    Mistake::new(format!("{user} is not among the users of class {name}")),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub fn class(&self, name: &ClassName) -> Result<&Class, Mistake> {
+        let known = self.classes.keys().map(ClassName::as_str);
+        self.classes.get(name).ok_or_else(|| unknown("class", name.as_str(), known))
+    }
+
+    fn require_class(&self, key: &str, name: &ClassName) -> Result<&Class, Fault> {
+        self.class(name).or_else(|mistake| fault(key, mistake))
+    }
+
+    fn require_pool(&self, key: &str, name: &PoolName) -> Result<(), Fault> {
+        match self.pools.contains_key(name) {
+            true => Ok(()),
+            false => {
+                fault(key, unknown("pool", name.as_str(), self.pools.keys().map(PoolName::as_str)))
+            }
+        }
+    }
+
+    fn check_pools(&self) -> Result<(), Fault> {
+        let mut earlier: Vec<(&PoolName, Selector)> = Vec::new();
+        for (name, pool) in &self.pools {
+            let key = |key: &str| format!("pools.{name}.{key}");
+            pool.parent.iter().try_for_each(|parent| self.require_pool(&key("parent"), parent))?;
+            if let Some(length) = self.lineage(name).skip(1).position(|above| above == name) {
+                let cycle: Vec<&str> =
+                    self.lineage(name).take(length + 2).map(PoolName::as_str).collect();
+                return fault(
+                    key("parent"),
+                    Mistake::new(format!("the pools form a cycle: {}", cycle.join(" > "))),
+                );
+            }
+            within(&key("quantum"), pool.quantum, Default::default(), limits::MEMORY)?;
+            let own = Selector::new(pool).or_else(|mistake| fault(key("nodes"), mistake))?;
+            if earlier.iter().map(|(_, other)| other.names.len()).sum::<usize>() + own.names.len()
+                > 2 * limits::HOSTS
+            {
+                return fault(
+                    key("nodes"),
+                    Mistake::new(format!("the pools name more than {} nodes", 2 * limits::HOSTS)),
+                );
+            }
+            for (first, other) in &earlier {
+                let shared = |a: &Selector, b: &Selector| {
+                    a.names.iter().chain(&a.patterns).find(|word| b.takes_name(word)).cloned()
+                };
+                if let Some(node) = shared(&own, other).or_else(|| shared(other, &own)) {
+                    return Err(Fault::in_two_pools(node, first, name));
+                }
+                if other.takes_labels(&pool.labels) || own.takes_labels(&self.pools[*first].labels)
+                {
+                    return Err(Fault {
+                        key: key("labels"),
+                        ..Fault::in_two_pools("a node with these labels", first, name)
+                    });
+                }
+            }
+            earlier.push((name, own));
+        }
+        Ok(())
+    }
+
+    fn check_class(&self, name: &ClassName, class: &Class) -> Result<(), Fault> {
+        let key = |key: &str| format!("classes.{name}.{key}");
+        self.require_pool(&key("pool"), &class.pool)?;
+        class
+            .other_pools
+            .iter()
+            .try_for_each(|pool| self.require_pool(&key("other_pools"), pool))?;
+        within(&key("weight"), class.weight, 1, 1_000_000)?;
+        within(&key("keep_percent"), class.keep_percent, 0, 90)?;
+        let longest = class.max_time.unwrap_or(limits::TIME);
+        within(&key("max_time"), longest, Span(1), limits::TIME)?;
+        within(&key("default_time"), class.default_time.unwrap_or(longest), Span(1), longest)?;
+        within(&key("brakes.initial_cap"), class.brakes.initial_cap, 0, limits::ARRAY_TASKS)?;
+        within(&key("brakes.prove_after"), class.brakes.prove_after, Span(1), limits::TIME)?;
+        within(&key("brakes.fudge"), class.brakes.fudge, Span(0), limits::TIME)
+    }
+}

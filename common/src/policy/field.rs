@@ -1,0 +1,129 @@
+//! How each type of value is read from a policy and shown in one.
+
+use std::collections::BTreeSet;
+
+use toml::Value;
+
+use super::{ClassPolicy, Order, Placement, Preempt};
+use crate::{
+    draft::{priority, whole_number},
+    ids::{ClassName, PoolName, UserName},
+    inventory::{Labels, check_labels},
+    mistake::{Mistake, quoted},
+    units::{Bytes, Cpus, Gpus, Span, plain_number, yes_or_no},
+};
+
+const EVERYONE: &str = "*";
+
+/// Every value is read as text, so `8` and `"8"` are the same. A list's items have commas between them.
+pub(super) trait Field {
+    fn read(&mut self, text: &str) -> Result<(), Mistake>;
+    fn show(&self) -> Value;
+
+    fn is_list(&self) -> bool {
+        matches!(self.show(), Value::Array(_) | Value::Table(_))
+    }
+}
+
+macro_rules! field {
+    ($($type:ty),+; |$text:ident| $read:expr; |$own:ident| $show:expr) => {$(
+        impl Field for $type {
+            fn read(&mut self, $text: &str) -> Result<(), Mistake> {
+                *self = $read;
+                Ok(())
+            }
+
+            fn show(&self) -> Value {
+                let $own = self;
+                $show.into()
+            }
+        }
+    )+};
+}
+
+fn items(text: &str) -> impl Iterator<Item = &str> {
+    let mut in_range = false;
+    let items = text.split(move |c: char| {
+        in_range = (in_range || c == '[') && c != ']';
+        !in_range && (c == ',' || c == ';' || c.is_whitespace())
+    });
+    items.filter(|item| !item.is_empty())
+}
+
+fn texts(items: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
+    items.into_iter().map(|item| item.to_string()).collect()
+}
+
+fn is_nothing(text: &str) -> bool {
+    ["", "0", "none", "unlimited"].iter().any(|word| word.eq_ignore_ascii_case(text))
+}
+
+/// A number that rounds to 0 would mean the opposite: unlimited.
+fn thousandths(text: &str) -> Result<u64, Mistake> {
+    match if is_nothing(text) { 0.0 } else { plain_number(text)? } {
+        count if count == 0.0 || (0.001..1e12).contains(&count) => {
+            Ok((count * 1000.0).round() as u64)
+        }
+        _ => Err(Mistake::new(format!("{} is too small or too large", quoted(text)))),
+    }
+}
+
+fn number(thousandths: u64) -> Value {
+    match thousandths.is_multiple_of(1000) {
+        true => (thousandths / 1000).cast_signed().into(),
+        false => (thousandths as f64 / 1000.0).into(),
+    }
+}
+
+fn labels(text: &str) -> Result<Labels, Mistake> {
+    let pairs = text.split(',').filter(|pair| !pair.trim().is_empty());
+    let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+    let labels = pairs.map(|(key, value)| (key.trim().into(), value.trim().into())).collect();
+    check_labels(&labels).map(|()| labels)
+}
+
+field!(Order, Placement, Preempt, ClassPolicy, ClassName, PoolName; |text| text.parse()?; |own| own.to_string());
+field!(bool; |text| yes_or_no(text)?; |own| *own);
+field!(u32; |text| whole_number(text)?.try_into().unwrap_or(u32::MAX); |own| *own);
+field!(i32; |text| priority(text)?; |own| *own);
+field!(Span; |text| if text == "0" { Span(0) } else { text.parse()? }; |own| own.to_string());
+field!(Gpus, Cpus; |text| Self(thousandths(text)?); |own| number(own.0));
+field!(
+    Bytes;
+    |text| if is_nothing(text) { Bytes(0) } else { text.parse()? };
+    |own| if own.0 == 0 { Value::from(0) } else { own.exactly().into() }
+);
+field!(
+    Option<Span>;
+    |text| (!is_nothing(text)).then(|| text.parse()).transpose()?.filter(|span| *span > Span(0));
+    |own| own.map_or("none".to_owned(), |span| span.to_string())
+);
+field!(
+    Option<PoolName>, Option<ClassName>;
+    |text| (!text.is_empty()).then(|| text.parse()).transpose()?;
+    |own| own.as_ref().map(ToString::to_string).unwrap_or_default()
+);
+field!(
+    Option<Gpus>, Option<Cpus>, Option<Bytes>;
+    |text| match text.eq_ignore_ascii_case("inherit") {
+        true => None,
+        false => Some(read_new(text)?),
+    };
+    |own| own.as_ref().map_or("inherit".into(), Field::show)
+);
+field!(Vec<String>; |text| texts(items(text)); |own| own.clone());
+field!(BTreeSet<PoolName>; |text| items(text).map(str::parse).collect::<Result<_, _>>()?; |own| texts(own));
+field!(
+    Option<BTreeSet<UserName>>;
+    |text| match items(text).any(|item| item == EVERYONE) {
+        true => None,
+        false => Some(items(text).map(str::parse).collect::<Result<_, _>>()?),
+    };
+    |own| own.as_ref().map_or(texts([EVERYONE]), texts)
+);
+field!(Labels; |text| labels(text)?; |own| own.clone());
+
+fn read_new<T: Field + Default>(text: &str) -> Result<T, Mistake> {
+    let mut value = T::default();
+    value.read(text).map(|()| value)
+}

@@ -1,0 +1,167 @@
+use super::{ClassPolicy, Order, Policy, Selector};
+use crate::units::{Bytes, Gpus, Span};
+
+const TEAMS: &str = r#"
+order = "first-come"
+allotment.gpus = 8
+
+[pools.big]
+nodes = ["gpu[01-02,05]", "dgx-*-?"]
+labels = { tier = "fast" }
+quantum = "1536M"
+parent = "default"
+
+[classes.vision]
+users = ["ann", "b.o"]
+weight = 200
+max_time = "2d"
+quota = { gpus = 16, memory = "1T" }
+
+[classes.serving]
+policy = "fixed-share"
+allotment.gpus = 2
+
+[users."b.o"]
+allotment.gpus = 0
+"#;
+
+fn read(text: &str) -> Policy {
+    Policy::read(text).unwrap().0
+}
+
+#[test]
+fn what_is_shown_has_every_default_and_reads_back_the_same() {
+    let shipped = [
+        include_str!("../../../deploy/policies/lab.toml"),
+        include_str!("../../../deploy/policies/company.toml"),
+    ];
+    for policy in [TEAMS, ""].into_iter().chain(shipped).map(read) {
+        assert_eq!(read(&policy.to_toml()), policy);
+    }
+    assert_eq!(read(""), Policy::default());
+    let shown = read(TEAMS).to_json();
+    assert_eq!(shown["classes"]["serving"]["brakes"]["fudge"], "1m");
+    assert_eq!(shown["pools"]["big"]["quantum"], "1536MiB");
+}
+
+#[test]
+fn other_spellings_are_the_same_policy() {
+    let typed = TEAMS
+        .replace("first-come", "First Come")
+        .replace("max_time", "Max-Time")
+        .replace("[classes.", "[Classes.")
+        .replace("200", "\"200\"")
+        .replace("16", "16.0")
+        .replace(r#"["ann", "b.o"]"#, "'ann, b.o'")
+        .replace(r#"{ tier = "fast" }"#, "['tier=fast']")
+        .replace('\n', "\r\n");
+    assert_eq!(read(&typed), read(TEAMS));
+}
+
+#[test]
+fn an_unsound_policy_is_refused_with_its_line() {
+    for (from, to, said) in [
+        (
+            "weight = 200",
+            "wieght = 200",
+            "line 13: unknown key `wieght`\nhint: did you mean `weight`?",
+        ),
+        (
+            "weight = 200",
+            "weight = 0",
+            "line 13: classes.vision.weight: it is 0, and must be from 1",
+        ),
+        ("weight = 200", "weight = -1", "line 13: classes.vision.weight: `-1` is negative"),
+        ("weight = 200", "weight = [1]", "line 13: classes.vision.weight: expected one value"),
+        (
+            "weight = 200",
+            "weight = 1\nWeight = 2",
+            "line 14: `classes.vision.weight` is given twice",
+        ),
+        ("weight = 200", "pool = 'bog'", "line 13: classes.vision.pool: unknown pool `bog`"),
+        ("weight = 200", "default_time = '3d'", "line 13: classes.vision.default_time: it is 3d"),
+        ("\"2d\"", "2d", "line 14: "),
+        ("\"1T\"", "64", "line 15: classes.vision.quota.memory: the size `64` has no unit"),
+        ("[classes.serving]", "[[classes.serving]]", "line 17: `classes.serving` is a table"),
+        (
+            "\"default\"",
+            "'low'\n[pools.low]\nparent = 'big'",
+            "line 9: pools.big.parent: the pools form a cycle: big > low > big",
+        ),
+        (
+            "\"default\"",
+            "''\n[pools.low]\nnodes = 'gpu05'",
+            "line 11: pools.low.nodes: gpu05 is in two pools, big and low",
+        ),
+        (
+            "\"default\"",
+            "''\n[pools.low]\nnodes = 'dgx-a-1'",
+            "line 11: pools.low.nodes: dgx-a-1 is in two pools",
+        ),
+        (
+            "\"default\"",
+            "''\n[pools.low]\nlabels.tier = 'fast'",
+            "line 11: pools.low.labels: a node with these labels is in two",
+        ),
+    ] {
+        let mistake = Policy::read(&TEAMS.replace(from, to)).unwrap_err().to_string();
+        assert!(mistake.starts_with(said), "{mistake}");
+    }
+}
+
+#[test]
+fn every_key_that_is_shown_can_be_set() {
+    let (teams, mut table) = (read(TEAMS), String::new());
+    let mut built = read("[pools.big]\n[classes.vision]\n[classes.serving]");
+    for line in teams.to_toml().lines().filter(|line| !line.is_empty()) {
+        match line.split_once(" = ") {
+            Some((key, value)) => built.set(&format!("{table}{key}"), value).unwrap(),
+            None => table = format!("{}.", line.trim_matches(['[', ']'])),
+        }
+    }
+    assert_eq!(built, teams);
+
+    built.set("classes.vision.max_time", "90m").unwrap();
+    built.set("order", "priority").unwrap();
+    assert_eq!(
+        (built.order, built.classes[&"vision".parse().unwrap()].max_time),
+        (Order::Priority, Some(Span(5400)))
+    );
+    assert_eq!(
+        built.changes_from(&teams),
+        [r#"classes.vision.max_time: "2d" -> "1h30m""#, r#"order: "first-come" -> "priority""#]
+    );
+    assert!(
+        built
+            .set("classes.vison.weight", "1")
+            .unwrap_err()
+            .to_string()
+            .contains("did you mean `vision`")
+    );
+}
+
+#[test]
+fn a_users_allotment_overrides_a_classs_which_overrides_the_clusters() {
+    let policy = read(TEAMS);
+    let gpus = |user: &str, class: &str| {
+        policy.allotment_of(&user.parse().unwrap(), &policy.classes[&class.parse().unwrap()]).gpus
+    };
+    assert_eq!(
+        [gpus("ann", "vision"), gpus("ann", "serving"), gpus("b.o", "serving")],
+        [8, 2, 0].map(Gpus::whole)
+    );
+    assert_eq!(
+        policy.classes[policy.usual_class(&"ann".parse().unwrap())].policy,
+        ClassPolicy::FairShare
+    );
+}
+
+#[test]
+fn a_pool_takes_nodes_by_name_pattern_or_label() {
+    let pool = &read(TEAMS).pools[&"big".parse().unwrap()];
+    let (selector, fast) = (Selector::new(pool).unwrap(), [("tier".into(), "fast".into())].into());
+    let by_name = ["gpu05", "gpu03", "dgx-a-b-1", "dgx--1", "dgx-a-12"]
+        .map(|node| selector.takes(&node.parse().unwrap(), &<_>::default()));
+    assert_eq!(by_name, [true, false, true, true, false]);
+    assert!(selector.takes(&"gpu03".parse().unwrap(), &fast) && pool.quantum == Bytes::mib(1536));
+}

@@ -1,0 +1,33 @@
+/// An enum that is one word in JSON, in files and on screen. It is read in any letter case.
+macro_rules! words {
+    ($name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal,)+ }) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+        #[derive(serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
+        pub enum $name {
+            $($(#[$doc])* #[serde(rename = $word)] $variant,)+
+        }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant,)+];
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(match self { $(Self::$variant => $word,)+ })
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::mistake::Mistake;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                let plain = |word: &str| word.to_lowercase().replace(['-', '_', ' '], "");
+                let found = Self::ALL.iter().find(|own| plain(&own.to_string()) == plain(text));
+                found.copied().ok_or_else(|| {
+                    let (text, words) = ($crate::mistake::quoted(text), [$($word,)+].join(", "));
+                    Self::Err::new(format!("{text} is none of: {words}"))
+                })
+            }
+        }
+    };
+}

@@ -1,0 +1,283 @@
+//! Whole machines, booked for a window of time.
+
+use remuda_common::{
+    booking::{Booking, BookingRequest},
+    ids::{BookingId, ClassName, UserName},
+    inventory::check_labels,
+    limits,
+    mistake::{Mistake, counted},
+    policy::ClassPolicy,
+    spec::{JobSpec, RoleSpec},
+    time::Timestamp,
+    units::Span,
+};
+
+use crate::{
+    Scheduler,
+    books::Payer,
+    event::Event,
+    fleet::Machine,
+    gang::{Gang, Shape},
+    job::{Attempt, Job, Preemptor, Stop},
+    rules::Kind,
+    terms::listed,
+};
+
+/// A start that was typed as `now` has passed by the time that it arrives.
+const JUST_NOW: Span = Span::minutes(5);
+
+impl Scheduler {
+    pub(crate) fn booking_payer(&mut self, booking: &Booking) -> Payer {
+        let first = booking.nodes.first().and_then(|node| self.fleet.position(node));
+        let pool = first.map(|node| self.fleet.machines[node].pool);
+        let group = self.rules.group(Kind::Regular, self.rules.class(&booking.class).0, pool);
+        self.payer(&booking.user, group, true)
+    }
+
+    /// When an attempt must be told to stop, to be gone by the start of a booking.
+    pub(crate) fn eviction_of(
+        &self,
+        job: &Job,
+        attempt: &Attempt,
+    ) -> Option<(Timestamp, BookingId)> {
+        let windows = &self.fleet.machines[self.fleet.position(&attempt.grant.node)?].windows;
+        let spec = &job.accepted.spec;
+        let in_the_way = windows.iter().filter(|window| {
+            attempt.is_staying()
+                && job.latest_end(attempt).is_none_or(|end| end > window.start)
+                && self.rules.yields_above(spec).is_some_and(|own| own < window.priority)
+        });
+        in_the_way.map(|window| (window.start - spec.grace, window.booking)).min()
+    }
+
+    pub(crate) fn keep_bookings(&mut self, now: Timestamp) {
+        while let Some(id) = self.windows.take_due(now) {
+            match self.state.records().bookings.get(&id) {
+                Some(booking) if booking.end <= now => {
+                    self.decide(now, Event::BookingClosed { at: now, booking: id })
+                }
+                _ => self.booking_changed(now, id),
+            }
+        }
+        while let Some(id) = self.evictions.take_due(now) {
+            if let Some((job, attempt)) = self.state.live_attempt(id)
+                && let Some((_, booking)) = self.eviction_of(job, attempt)
+            {
+                let stop = Stop::Preempt(Preemptor::Booking(booking));
+                self.decide(now, Event::StopRequested { job: id.job, task: attempt.unit(), stop });
+            }
+        }
+    }
+
+    fn booking_class(
+        &self,
+        user: &UserName,
+        named: Option<&ClassName>,
+        is_admin: bool,
+    ) -> Result<ClassName, Mistake> {
+        let classes =
+            self.rules.classes.iter().filter(|(_, class)| class.policy == ClassPolicy::Reserve);
+        let usable = Vec::from_iter(
+            classes.filter(|(_, class)| is_admin || class.authorises(user)).map(|(name, _)| name),
+        );
+        match (named, &usable[..]) {
+            (Some(name), _) if usable.contains(&name) => Ok(name.clone()),
+            (None, [only]) => Ok((*only).clone()),
+            (_, []) => Err(Mistake::new(format!("{user} has no class in which to book machines"))
+                .hint("an admin adds one to the policy, with `policy = \"reserve\"`")),
+            _ => Err(Mistake::new(format!(
+                "{user} may book machines in these classes: {}",
+                listed(usable)
+            ))
+            .hint("pick one with `--class`")),
+        }
+    }
+
+    fn window_of(
+        &self,
+        now: Timestamp,
+        request: &BookingRequest,
+        class: &ClassName,
+    ) -> Result<(Timestamp, Timestamp), Mistake> {
+        let (terms, start) = (self.rules.class(class).1, request.start.unwrap_or(now));
+        if start + JUST_NOW < now || start > now + limits::TIME {
+            return Err(Mistake::new(format!(
+                "its start, {start:#}, is past or over {} away",
+                limits::TIME
+            )));
+        }
+        let length = request.length.or(terms.default_time).or(terms.max_time);
+        let length = length
+            .ok_or_else(|| Mistake::new("the booking has no length").hint("give `--time`"))?;
+        let longest = terms.max_time.unwrap_or(limits::TIME);
+        if !(Span(1)..=longest).contains(&length) {
+            return Err(Mistake::new(format!(
+                "a booking in class {class} lasts from 1s to {longest}, not {length}"
+            )));
+        }
+        Ok((start.max(now), start.max(now) + length))
+    }
+
+    /// Why a node is not sure to be free for the window, or else how many tasks it would evict.
+    fn evictions_for(
+        &self,
+        now: Timestamp,
+        machine: &Machine,
+        (start, end): (Timestamp, Timestamp),
+        priority: i32,
+    ) -> Result<usize, String> {
+        if let Some(other) =
+            machine.windows.iter().find(|other| other.start < end && start < other.end)
+        {
+            return Err(format!("is in booking {} until {:#}", other.booking, other.end));
+        }
+        if let Some(refusal) = self
+            .host(&machine.name)
+            .and_then(|host| host.is_open().err())
+            .filter(|_| machine.is_lost || start <= now)
+        {
+            return Err(refusal.to_string());
+        }
+        if let Some((job, _)) = self.state.claims_on(&machine.name).next() {
+            return Err(format!("is held for job {job}"));
+        }
+        let is_gone = |(job, attempt): &(&Job, &Attempt)| {
+            let booked_until = job
+                .accepted
+                .spec
+                .booking
+                .and_then(|id| self.state.records().bookings.get(&id))
+                .map(|own| own.end);
+            !attempt.is_staying()
+                || job.latest_end(attempt).into_iter().chain(booked_until).any(|end| end <= start)
+        };
+        let staying =
+            Vec::from_iter(self.state.attempts_on(&machine.name).filter(|held| !is_gone(held)));
+        let must_stay = |(job, attempt): &&(&Job, &Attempt)| {
+            let spec = &job.accepted.spec;
+            let is_young =
+                !spec.opportunistic && attempt.began_at() + self.rules.policy.min_run > start;
+            is_young || self.rules.yields_above(spec).is_none_or(|own| own >= priority)
+        };
+        match staying.iter().find(must_stay) {
+            Some((job, _)) => Err(format!(
+                "runs job {}, which may not have ended or be preempted by then",
+                job.id
+            )),
+            None => Ok(staying.len()),
+        }
+    }
+
+    /// A booking is a promise, so it is refused unless its nodes are sure to be free.
+    pub fn book(
+        &mut self,
+        now: Timestamp,
+        user: UserName,
+        request: BookingRequest,
+        is_admin: bool,
+    ) -> Result<Booking, Mistake> {
+        self.retake_census(now);
+        if self.state.records().bookings.len() >= limits::BOOKINGS
+            || request.guests.len().max(request.hosts.len()) > limits::TASKS as usize
+        {
+            let (bookings, each) = (limits::BOOKINGS, limits::TASKS);
+            return Err(Mistake::new(format!(
+                "there are at most {bookings} bookings, each of {each} nodes and guests"
+            )));
+        }
+        check_labels(&request.labels)?;
+        let class = self.booking_class(&user, request.class.as_ref(), is_admin)?;
+        let window = self.window_of(now, &request, &class)?;
+        let BookingRequest { guests, pool, nodes, hosts, labels, gpus, gpu_model, .. } = request;
+        let count = nodes.unwrap_or(hosts.len().max(1) as u32);
+        let command = vec!["booking".to_owned()];
+        let role = RoleSpec {
+            replicas: count,
+            one_per_node: true,
+            gpus,
+            gpu_model,
+            hosts,
+            labels,
+            command,
+            ..RoleSpec::default()
+        };
+        let like_a_job = JobSpec {
+            name: "booking".to_owned(),
+            class: Some(class.clone()),
+            pool,
+            roles: vec![role],
+            ..JobSpec::default()
+        };
+        self.check_pool(&like_a_job)?;
+        like_a_job.check()?;
+        let gang = Gang::new(&Shape::new(&like_a_job, false, &self.rules), &self.fleet.kinds);
+        if let Some(mistake) = self.impossibility(&like_a_job.roles[0], &gang.wants[0]) {
+            return Err(mistake);
+        }
+
+        let (priority, mut free, mut refusal) =
+            (self.rules.class(&class).1.priority, Vec::new(), String::new());
+        for machine in self
+            .fleet
+            .machines
+            .iter()
+            .filter(|machine| gang.wants[0].slots(machine, &machine.idle).is_ok())
+        {
+            match self.evictions_for(now, machine, window, priority) {
+                Ok(evictions) => {
+                    free.push((machine.size.gpus, evictions, &machine.name, machine.size))
+                }
+                Err(cause) => refusal = format!(": {} {cause}", machine.name),
+            }
+        }
+        if free.len() < count as usize {
+            let (free, start) = (counted(free.len(), "node"), window.0);
+            return Err(Mistake::new(format!(
+                "only {free} of {count} would surely be free from {start:#}{refusal}"
+            ))
+            .hint("try a later `--start`, or fewer nodes"));
+        }
+        free.sort_by_key(|(gpus, evictions, name, _)| (*gpus, *evictions, *name));
+        free.truncate(count as usize);
+        let (nodes, charge) = (
+            free.iter().map(|(_, _, name, _)| (*name).clone()).collect(),
+            free.iter().map(|(.., size)| *size).sum(),
+        );
+        let id = BookingId(self.state.records().last_booking + 1);
+        let booking =
+            Booking { id, user, guests, class, nodes, start: window.0, end: window.1, charge };
+        let payer = self.booking_payer(&booking);
+        if let Some(restraint) = self.restraint_of(&self.headroom(payer).of_its_own(), charge) {
+            return Err(Mistake::new(format!("the booking would be {restraint}")));
+        }
+        self.decide(now, Event::Booked { booking: booking.clone() });
+        Ok(booking)
+    }
+
+    pub fn booking(&self, id: BookingId) -> Result<&Booking, Mistake> {
+        let missing = || {
+            Mistake::new(format!("there is no booking {id}"))
+                .hint("`remuda reserve list` has those that have not ended")
+        };
+        self.state.records().bookings.get(&id).ok_or_else(missing)
+    }
+
+    pub fn cancel_booking(&mut self, now: Timestamp, id: BookingId) -> Result<(), Mistake> {
+        self.booking(id)?;
+        let jobs = self
+            .state
+            .records()
+            .jobs
+            .values()
+            .filter(|job| job.finish.is_none() && job.accepted.spec.booking == Some(id));
+        let jobs = Vec::from_iter(
+            jobs.filter(|job| !matches!(job.stopping, Some(Stop::End(_)))).map(|job| job.id),
+        );
+        if !jobs.is_empty() {
+            return Err(Mistake::new(format!("booking {id} still has jobs: {}", listed(jobs)))
+                .hint("cancel them first"));
+        }
+        self.decide(now, Event::BookingClosed { at: now, booking: id });
+        Ok(())
+    }
+}

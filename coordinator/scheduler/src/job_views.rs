@@ -1,0 +1,261 @@
+//! Jobs as people and programs are shown them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use remuda_common::{
+    api::{JobState, JobSummary, JobView, TASKS_PER_PAGE, TaskView},
+    ending::{Ending, Exit},
+    spec::RoleSpec,
+    time::Timestamp,
+    units::Gpus,
+};
+
+use crate::{
+    Scheduler,
+    access::Leave,
+    explain::NodeAnswer,
+    job::{Attempt, Job, Stop},
+    queue::LaneId,
+};
+
+impl Job {
+    /// Whole for a finished job. [`Viewer`] adds what only a live scheduler knows.
+    pub fn summary(&self) -> JobSummary {
+        let (spec, state) = (&self.accepted.spec, self.state());
+        let ending = self.finish.as_ref().map(|finish| finish.ending.clone());
+        let attempts = self.attempts().filter(|attempt| match self.growth {
+            Some(_) if !state.is_final() => attempt.exit.is_none(),
+            _ => state != JobState::Pending,
+        });
+        let asked = |role: &RoleSpec| {
+            (role.gpus.0 > 0 || role.gpu_memory.is_none())
+                .then(|| role.gpus.share(role.replicas.into(), 1))
+        };
+        JobSummary {
+            id: self.id,
+            name: spec.name.clone(),
+            user: self.accepted.user.name.clone(),
+            class: self.class(),
+            state,
+            reason: ending.as_ref().map(Ending::to_string),
+            exit_code: ending.as_ref().and_then(|ending| self.exit_code(ending)),
+            waiting: None,
+            ending_owner: ending.as_ref().map(Ending::owner),
+            ending,
+            gpu_count: match attempts.clone().next() {
+                Some(_) => Some(attempts.clone().map(|attempt| attempt.grant.gpu_amount()).sum()),
+                None => spec.roles.iter().map(asked).sum::<Option<Gpus>>(),
+            },
+            preemptions: self.preemptions,
+            array: self.array_counts(),
+            priority: spec.priority,
+            deadline: spec.deadline,
+            nodes: BTreeSet::from_iter(attempts.map(|attempt| &attempt.grant.node))
+                .into_iter()
+                .cloned()
+                .collect(),
+            submitted_at: self.submitted_at,
+            started_at: self.started_at,
+            finished_at: self.finish.as_ref().map(|finish| finish.at),
+        }
+    }
+
+    /// That of the task which decided the ending, and else the worst.
+    fn exit_code(&self, ending: &Ending) -> Option<i32> {
+        match ending {
+            Ending::Exited { code } | Ending::OutOfMemory { code, .. } => Some(*code),
+            Ending::TasksFailed { first, .. } => self.exit_code(first),
+            Ending::TimeLimit { .. }
+            | Ending::Cancelled { .. }
+            | Ending::Interrupted { .. }
+            | Ending::BookingEnded { .. } => {
+                self.attempts().filter_map(|attempt| attempt.exit.as_ref()?.code()).max()
+            }
+            _ => None,
+        }
+    }
+
+    /// Of a task that is not placed.
+    fn state_at_rest(&self) -> JobState {
+        match self.state() {
+            state if state.is_final() && self.growth.is_none() => state,
+            state if state.is_final() => JobState::Cancelled,
+            _ => JobState::Pending,
+        }
+    }
+
+    fn task_state(&self, attempt: &Attempt) -> JobState {
+        match (&attempt.exit, &attempt.stop) {
+            (None, _) if attempt.started_at.is_some() => JobState::Running,
+            (None, _) => JobState::Starting,
+            (Some(Exit::Finished { code: 0 }), _) => JobState::Succeeded,
+            (Some(Exit::Finished { .. } | Exit::OutOfMemory { .. }), _) => JobState::Failed,
+            (_, Some(Stop::End(Ending::Cancelled { .. }))) => JobState::Cancelled,
+            (_, Some(Stop::Preempt(_) | Stop::Requeue)) => self.state_at_rest(),
+            _ => JobState::Failed,
+        }
+    }
+
+    fn task_view(
+        &self,
+        (id, role, index): (u32, &RoleSpec, u32),
+        latest: Option<&Attempt>,
+    ) -> TaskView {
+        let is_current = |attempt: &&Attempt| {
+            self.is_array() || (attempt.round == self.round && self.state() != JobState::Pending)
+        };
+        let placed = latest.filter(is_current);
+        let (grant, exit) = (
+            placed.map(|attempt| &attempt.grant),
+            placed.and_then(|attempt| attempt.exit.as_ref()),
+        );
+        let exit = exit.filter(|exit| **exit != Exit::NodeLost);
+        TaskView {
+            id,
+            role: role.name.clone(),
+            index,
+            state: placed.map_or_else(|| self.state_at_rest(), |attempt| self.task_state(attempt)),
+            attempt: latest.map_or(0, |attempt| attempt.id.number),
+            node: grant.map(|grant| grant.node.clone()),
+            gpus: grant.map(|grant| grant.gpus.clone()).unwrap_or_default(),
+            gpu_share: grant.filter(|grant| !grant.gpus.is_empty()).map(|grant| grant.gpu_share),
+            cpus: grant.map(|grant| grant.cpus),
+            memory_bytes: grant.map(|grant| grant.memory),
+            exit_code: exit.and_then(Exit::code),
+            log_bytes: exit.and(placed).map(|attempt| attempt.log_bytes),
+        }
+    }
+
+    /// An array's page begins at the index `from`.
+    pub fn tasks(&self, from: u32) -> Vec<TaskView> {
+        let spec = &self.accepted.spec;
+        let tasks: Vec<_> = match spec.array.as_ref().zip(spec.roles.first()) {
+            Some((array, role)) => array
+                .indexes_from(from)
+                .take(TASKS_PER_PAGE)
+                .map(|index| (index, role, index))
+                .collect(),
+            None => spec
+                .tasks()
+                .filter(|(id, role, index)| {
+                    *index < role.replicas || self.latest_attempt(*id).is_some()
+                })
+                .collect(),
+        };
+        tasks.into_iter().map(|task| self.task_view(task, self.latest_attempt(task.0))).collect()
+    }
+
+    /// Fills in a page with the tasks of an array that are done, and that its record has dropped.
+    pub fn fill_in(&self, page: &mut [TaskView], ended: impl Iterator<Item = Attempt>) {
+        for attempt in ended {
+            if let Ok(position) = page.binary_search_by_key(&attempt.id.task, |task| task.id)
+                && page[position].attempt < attempt.id.number
+                && let Some(role) = self.accepted.spec.roles.first()
+            {
+                page[position] =
+                    self.task_view((attempt.id.task, role, attempt.index), Some(&attempt));
+            }
+        }
+    }
+}
+
+/// Describes jobs at one moment. The nodes say the same to jobs of one shape, so that is found once.
+pub struct Viewer<'a> {
+    scheduler: &'a Scheduler,
+    now: Timestamp,
+    answers: BTreeMap<(LaneId, Leave), Option<NodeAnswer>>,
+}
+
+impl Scheduler {
+    pub fn viewer(&self, now: Timestamp) -> Viewer<'_> {
+        Viewer { scheduler: self, now, answers: BTreeMap::new() }
+    }
+}
+
+impl Viewer<'_> {
+    pub fn summary(&mut self, job: &Job) -> JobSummary {
+        let (mut summary, scheduler, now) = (job.summary(), self.scheduler, self.now);
+        if summary.state.is_final() {
+            return summary;
+        }
+        summary.waiting = scheduler.queue.entry(job.id).and_then(|entry| {
+            let (leave, shape) =
+                (scheduler.leave(now, &entry), &scheduler.queue.lane(entry.lane)?.shape);
+            let answer = self
+                .answers
+                .entry((entry.lane, leave))
+                .or_insert_with(|| scheduler.node_answer(now, shape, leave));
+            Some(scheduler.wait(now, job, &entry, answer.clone()?))
+        });
+        let is_pending = summary.state == JobState::Pending;
+        let requeued = job
+            .attempts()
+            .find_map(|attempt| attempt.stop.as_ref())
+            .filter(|stop| is_pending && matches!(stop, Stop::Preempt(_)));
+        let progress = summary.array.filter(|counts| counts.begun > 0).map(|counts| {
+            let failed = if counts.failed > 0 {
+                format!(", {} failed", counts.failed)
+            } else {
+                String::new()
+            };
+            format!(
+                "{} of {} done{failed}, {} running",
+                counts.succeeded + counts.failed,
+                counts.tasks,
+                counts.running
+            )
+        });
+        let parts = [
+            progress,
+            self.activity(job),
+            requeued.map(Stop::to_string),
+            summary.waiting.as_ref().map(|wait| match wait.restraint {
+                None if !is_pending => format!("more tasks are {wait}"),
+                _ => wait.to_string(),
+            }),
+            scheduler.reservation_of(job.id).filter(|_| is_pending).map(|own| {
+                match own.latest_start {
+                    Some(at) => format!("it starts by {at:#}"),
+                    None => "nodes are held for it".to_owned(),
+                }
+            }),
+            summary
+                .deadline
+                .filter(|at| is_pending && now + job.predicted > *at)
+                .map(|_| "it cannot make its deadline".to_owned()),
+        ];
+        summary.reason = parts.into_iter().flatten().reduce(|all, part| format!("{all}; {part}"));
+        summary
+    }
+
+    pub fn view(&mut self, job: &Job) -> JobView {
+        JobView {
+            summary: self.summary(job),
+            tasks: job.tasks(0),
+            spec: Some(job.accepted.spec.clone()),
+        }
+    }
+
+    fn activity(&self, job: &Job) -> Option<String> {
+        let stop = job.stopping.as_ref().map(|stop| match stop {
+            Stop::End(_) => format!("stopping: {stop}"),
+            Stop::Requeue | Stop::Preempt(_) => format!("stopping, to be requeued: {stop}"),
+        });
+        let mut nodes = job.live_attempts().map(|attempt| &attempt.grant.node);
+        let silence = nodes
+            .find(|node| !self.scheduler.hearing.is_answering(node))
+            .map(|node| format!("{node} is not answering"));
+        match (stop, silence) {
+            (Some(stop), Some(silence)) => Some(format!("{stop}; {silence}")),
+            (Some(only), None) | (None, Some(only)) => Some(only),
+            (None, None) => {
+                let is_starting = job.state() == JobState::Starting;
+                let attempt = job
+                    .live_attempts()
+                    .find(|attempt| is_starting && attempt.started_at.is_none())?;
+                let progress = self.scheduler.progress.get(&attempt.id).cloned();
+                Some(format!("{} on {}", progress.unwrap_or_default(), attempt.grant.node))
+            }
+        }
+    }
+}

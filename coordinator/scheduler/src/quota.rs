@@ -1,0 +1,184 @@
+//! Quotas, allotments, and the room that is kept for a class.
+
+use remuda_common::{
+    ids::JobId,
+    resources::Resources,
+    restraint::{Quota, Restraint},
+    units::Gpus,
+};
+
+use crate::{
+    Scheduler,
+    books::{Meter, Payer},
+    rules::{ClassIndex, Kind},
+};
+
+/// Quota that is held for a job that has waited.
+#[derive(Clone, Copy)]
+pub(crate) struct Hold {
+    pub job: JobId,
+    pub payer: Payer,
+    pub amount: Resources,
+    /// Without it, it is held on every meter that counts the job.
+    pub only: Option<Meter>,
+}
+
+#[derive(Clone)]
+struct Limit {
+    meter: Meter,
+    /// Whose work the meter leaves out.
+    but_for: Option<ClassIndex>,
+    most: Resources,
+    held: Resources,
+    /// Beside that, with the first job that it is held for.
+    promised: (Resources, Option<JobId>),
+}
+
+impl Limit {
+    fn counts(&self, payer: Payer) -> bool {
+        payer.meters().any(|meter| meter == self.meter)
+            && self.but_for != Some(payer.account.group.class)
+    }
+
+    fn refuses(&self, wanted: Resources) -> bool {
+        self.most.exceeded_by(self.held + self.promised.0, wanted).is_some()
+    }
+}
+
+/// The limits that one payer is under.
+#[derive(Default, Clone)]
+pub(crate) struct Headroom(Vec<Limit>);
+
+impl Headroom {
+    pub fn is_unlimited(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Without the room that is kept for other classes, which depends on what runs at the time.
+    #[must_use]
+    pub fn of_its_own(mut self) -> Self {
+        self.0.retain(|limit| limit.but_for.is_none());
+        self
+    }
+
+    /// As it would be with nothing held.
+    #[must_use]
+    pub fn emptied(mut self) -> Self {
+        self.0.iter_mut().for_each(|limit| limit.held = Resources::default());
+        self
+    }
+
+    pub fn allows(&self, wanted: Resources) -> bool {
+        !self.0.iter().any(|limit| limit.refuses(wanted))
+    }
+
+    /// The narrowest that is too full by itself.
+    pub fn first_full(&self, wanted: Resources) -> Option<Meter> {
+        self.0
+            .iter()
+            .find(|limit| limit.most.exceeded_by(limit.held, wanted).is_some())
+            .map(|limit| limit.meter)
+    }
+
+    /// Whether it would, if nothing else were held.
+    pub fn could_allow(&self, wanted: Resources) -> bool {
+        self.0.iter().all(|limit| limit.most.exceeded_by(Resources::default(), wanted).is_none())
+    }
+
+    /// Whether this payer's work is part of what stands in the way.
+    pub fn is_filled_by(&self, payer: Payer, held: Resources, wanted: Resources) -> bool {
+        self.0.iter().filter(|limit| limit.counts(payer)).any(|limit| {
+            limit
+                .most
+                .exceeded_by(limit.held + limit.promised.0, wanted)
+                .is_some_and(|resource| held.amount(resource) > 0)
+        })
+    }
+
+    pub fn release(&mut self, payer: Payer, amount: Resources) {
+        self.0
+            .iter_mut()
+            .filter(|limit| limit.counts(payer))
+            .for_each(|limit| limit.held -= amount);
+    }
+
+    pub fn promise(&mut self, hold: Hold) {
+        for limit in self.0.iter_mut().filter(|limit| {
+            limit.counts(hold.payer) && hold.only.is_none_or(|only| only == limit.meter)
+        }) {
+            limit.promised = (limit.promised.0 + hold.amount, limit.promised.1.or(Some(hold.job)));
+        }
+    }
+}
+
+impl Scheduler {
+    /// Whole GPUs.
+    pub(crate) fn kept_for(&self, class: ClassIndex) -> Resources {
+        let part =
+            self.census.total().gpus.share(self.rules.classes[class].1.keep_percent.into(), 100);
+        Resources { gpus: Gpus::whole(part.0 / 1000), ..Resources::default() }
+    }
+
+    pub(crate) fn headroom(&self, payer: Payer) -> Headroom {
+        let group = payer.account.group;
+        let (class, charged) =
+            (&self.rules.classes[group.class].1, |meter| self.books.metered(meter).charged);
+        let allotment = |meter| {
+            (
+                meter,
+                None,
+                self.rules.policy.allotment_of(self.books.name(payer.account.user), class),
+            )
+        };
+        let keepers = self
+            .rules
+            .keepers
+            .iter()
+            .filter(|&&keeper| keeper != group.class && !self.kept_for(keeper).is_zero());
+        let beside = keepers.map(|&keeper| {
+            let gpus = self.census.total().gpus - self.kept_for(keeper).gpus;
+            (Meter::All, Some(keeper), Resources { gpus, ..Resources::default() })
+        });
+        let all = payer
+            .allotment
+            .map(allotment)
+            .into_iter()
+            .chain([(Meter::Class(group.class), None, class.quota)])
+            .chain(beside);
+        let limits = all.filter(|(_, _, most)| group.kind == Kind::Regular && !most.is_zero()).map(
+            |(meter, but_for, most)| {
+                let held = charged(meter)
+                    - but_for.map(|keeper| charged(Meter::Class(keeper))).unwrap_or_default();
+                Limit { meter, but_for, most, held, promised: Default::default() }
+            },
+        );
+        Headroom(limits.collect())
+    }
+
+    pub(crate) fn restraint_of(&self, headroom: &Headroom, wanted: Resources) -> Option<Restraint> {
+        let quota = |limit: &Limit| {
+            let name = |class: ClassIndex| self.rules.classes[class].0.clone();
+            match limit.meter {
+                Meter::Allotment(user, _) => {
+                    Quota::Allotment { user: self.books.name(user).clone() }
+                }
+                Meter::Class(class) => Quota::Class { class: name(class) },
+                Meter::All => Quota::Beside { class: name(limit.but_for.unwrap_or_default()) },
+            }
+        };
+        let over = headroom.0.iter().find_map(|limit| {
+            let resource = limit.most.exceeded_by(limit.held, wanted)?;
+            Some(Restraint::OverQuota {
+                quota: quota(limit),
+                resource,
+                limit: limit.most,
+                held: limit.held,
+                wanted,
+            })
+        });
+        over.or_else(|| {
+            let limit = headroom.0.iter().find(|limit| limit.refuses(wanted))?;
+            Some(Restraint::QuotaHeldFor { quota: quota(limit), job: limit.promised.1? })
+        })
+    }
+}

@@ -1,0 +1,194 @@
+//! The policy as decisions read it: pools and classes by number, and each job's terms.
+
+use std::{cmp::Reverse, ops::Range, sync::Arc};
+
+use remuda_common::{
+    ids::{BookingId, ClassName, NodeName, PoolName},
+    inventory::Labels,
+    policy::{Class, ClassPolicy, Policy, Preempt, Selector},
+    spec::JobSpec,
+    units::Bytes,
+};
+
+/// Pools are numbered depth first, so a pool and all under it are a range.
+pub(crate) type PoolIndex = usize;
+pub(crate) type ClassIndex = usize;
+
+#[derive(Clone)]
+pub(crate) struct PoolRules {
+    pub name: PoolName,
+    pub reach: Range<PoolIndex>,
+    pub depth: usize,
+    /// Its topmost ancestor. Trees are scheduled apart.
+    pub tree: PoolIndex,
+    pub quantum: Bytes,
+    selector: Selector,
+}
+
+#[derive(Clone)]
+pub(crate) struct Rules {
+    pub policy: Arc<Policy>,
+    pub pools: Vec<PoolRules>,
+    /// By name.
+    pub classes: Vec<(ClassName, Class)>,
+    /// The classes for which room is kept.
+    pub keepers: Vec<ClassIndex>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Kind {
+    Booked,
+    Regular,
+    Opportunistic,
+}
+
+/// Lower goes first, whatever anyone holds.
+pub(crate) type Tier = (Kind, Reverse<i32>);
+
+/// Work that is served together. The first three fields give the order, and so the classes of a
+/// sub-pool go before those that only spill into it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Group {
+    pub kind: Kind,
+    pub priority: Reverse<i32>,
+    pub depth: Reverse<usize>,
+    /// The pool that its share is of.
+    pub pool: PoolIndex,
+    pub class: ClassIndex,
+}
+
+impl Group {
+    pub fn tier(self) -> Tier {
+        (self.kind, self.priority)
+    }
+}
+
+/// The nodes that a job may use, and how.
+#[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Scope {
+    pub pool_name: PoolName,
+    pub pool: PoolIndex,
+    /// How many pools after that one it spills into.
+    pub sub_pools: usize,
+    /// In place of any pool.
+    pub booking: Option<BookingId>,
+    pub whole_machines: bool,
+}
+
+impl Rules {
+    /// The policy must have passed its check.
+    pub fn new(policy: Arc<Policy>) -> Self {
+        let path_of = |name| {
+            let mut path = Vec::from_iter(policy.lineage(name));
+            path.reverse();
+            path
+        };
+        let mut paths: Vec<Vec<&PoolName>> = policy.pools.keys().map(path_of).collect();
+        paths.sort();
+        let pools = paths.iter().enumerate().filter_map(|(position, path)| {
+            let (&name, mut above) =
+                (path.last()?, path.iter().rev().filter_map(|name| policy.pools.get(name)));
+            Some(PoolRules {
+                name: name.clone(),
+                reach: position
+                    ..position
+                        + paths[position..]
+                            .iter()
+                            .take_while(|other| other.starts_with(path))
+                            .count(),
+                depth: path.len(),
+                tree: paths.partition_point(|other| other[0] < path[0]),
+                quantum: above
+                    .find(|pool| pool.quantum.0 > 0)
+                    .map_or(Bytes(0), |pool| pool.quantum),
+                selector: Selector::new(policy.pools.get(name)?).unwrap_or_default(),
+            })
+        });
+        let (pools, classes) = (pools.collect(), Vec::from_iter(policy.classes.clone()));
+        let keepers =
+            (0..classes.len()).filter(|&class| classes[class].1.keep_percent > 0).collect();
+        Self { policy, pools, classes, keepers }
+    }
+
+    pub fn pool(&self, name: &PoolName) -> PoolIndex {
+        self.pools.iter().position(|pool| pool.name == *name).unwrap_or(0)
+    }
+
+    /// More than one is a fault of the policy.
+    pub fn pools_that_take(
+        &self,
+        node: &NodeName,
+        labels: &Labels,
+    ) -> impl Iterator<Item = PoolIndex> {
+        (0..self.pools.len()).filter(move |&pool| self.pools[pool].selector.takes(node, labels))
+    }
+
+    pub fn pool_of(&self, node: &NodeName, labels: &Labels) -> PoolIndex {
+        self.pools_that_take(node, labels).next().unwrap_or_else(|| self.pool(&PoolName::default()))
+    }
+
+    /// A class that has jobs or bookings cannot be removed, so theirs is always found.
+    pub fn class(&self, name: &ClassName) -> (ClassIndex, &Class) {
+        let position = self.classes.binary_search_by_key(&name, |(name, _)| name).unwrap_or(0);
+        (position, &self.classes[position].1)
+    }
+
+    pub fn class_of(&self, spec: &JobSpec) -> (ClassIndex, &Class) {
+        self.class(spec.class.as_ref().unwrap_or(&self.policy.default_class))
+    }
+
+    pub fn group(&self, kind: Kind, class: ClassIndex, chosen: Option<PoolIndex>) -> Group {
+        let terms = &self.classes[class].1;
+        let own = self.pool(&terms.pool);
+        // Picking a sub-pool must not win a second share.
+        let is_apart = |pool: &PoolIndex| {
+            terms.policy != ClassPolicy::FairShare || !self.pools[own].reach.contains(pool)
+        };
+        let pool = chosen.filter(is_apart).unwrap_or(own);
+        Group {
+            kind,
+            priority: Reverse(terms.priority),
+            depth: Reverse(self.pools[pool].depth),
+            pool,
+            class,
+        }
+    }
+
+    pub fn group_of(&self, spec: &JobSpec) -> Group {
+        let kind = match spec {
+            JobSpec { booking: Some(_), .. } => Kind::Booked,
+            JobSpec { opportunistic: true, .. } => Kind::Opportunistic,
+            _ => Kind::Regular,
+        };
+        self.group(kind, self.class_of(spec).0, spec.pool.as_ref().map(|pool| self.pool(pool)))
+    }
+
+    pub fn scope_of(&self, spec: &JobSpec) -> Scope {
+        let class = self.class_of(spec).1;
+        let pool_name = spec.pool.as_ref().unwrap_or(&class.pool).clone();
+        let (pool, spills) = (self.pool(&pool_name), self.is_preemptible(spec));
+        Scope {
+            pool_name,
+            pool,
+            sub_pools: if spills { self.pools[pool].reach.len() - 1 } else { 0 },
+            booking: spec.booking,
+            whole_machines: class.policy == ClassPolicy::Reserve
+                && spec.booking.is_none()
+                && !spec.opportunistic,
+        }
+    }
+
+    pub fn is_preemptible(&self, spec: &JobSpec) -> bool {
+        let is_fair = self.class_of(spec).1.policy == ClassPolicy::FairShare;
+        spec.opportunistic || (is_fair && !spec.no_preempt && spec.booking.is_none())
+    }
+
+    /// A class of a higher priority than this displaces the job.
+    pub fn yields_above(&self, spec: &JobSpec) -> Option<i32> {
+        let by_priority = self.policy.preempt >= Preempt::Priority && self.is_preemptible(spec);
+        match spec.opportunistic {
+            true => Some(i32::MIN),
+            false => by_priority.then(|| self.class_of(spec).1.priority),
+        }
+    }
+}

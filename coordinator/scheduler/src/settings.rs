@@ -1,0 +1,22 @@
+//! What the coordinator's configuration decides. All else is in the policy.
+
+use remuda_common::{limits, units::Span};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    /// After this much silence a node gets no new work.
+    pub suspect_after: Span,
+    /// After this much silence its jobs end.
+    pub lost_after: Span,
+    pub tasks_per_node: u32,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            suspect_after: Span(20),
+            lost_after: Span::minutes(5),
+            tasks_per_node: limits::ATTEMPTS_PER_NODE,
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Holds a new job to the terms of its class, and says what its submitter may not expect.
+
+use std::fmt::Display;
+
+use remuda_common::{
+    ids::{ClassName, UserName},
+    mistake::Mistake,
+    policy::{ClassPolicy, Order},
+    spec::{Accepted, DEFAULT_GRACE, JobSpec},
+    time::Timestamp,
+};
+
+use crate::{
+    Scheduler,
+    gang::{Gang, Shape},
+};
+
+const MOST_LISTED: usize = 20;
+
+pub(crate) fn listed(items: Vec<impl Display>) -> String {
+    let first = Vec::from_iter(items.iter().take(MOST_LISTED).map(ToString::to_string)).join(", ");
+    match items.len().saturating_sub(MOST_LISTED) {
+        0 => first,
+        more => format!("{first} and {more} more"),
+    }
+}
+
+impl Scheduler {
+    fn class_for(&self, user: &UserName, named: Option<&ClassName>) -> Result<ClassName, Mistake> {
+        let policy = &self.rules.policy;
+        let name = named.unwrap_or_else(|| policy.usual_class(user));
+        let fault = match (policy.classes.get(name), named) {
+            (Some(class), _) if class.authorises(user) => return Ok(name.clone()),
+            (Some(_), Some(_)) => format!("{user} may not use class {name}"),
+            (None, Some(_)) => format!("there is no class {name}"),
+            (_, None) => "the job needs a `--class`".to_owned(),
+        };
+        let usable = Vec::from_iter(
+            policy.classes.iter().filter(|(_, class)| class.authorises(user)).map(|(name, _)| name),
+        );
+        Err(Mistake::new(fault).hint(match usable.is_empty() {
+            true => format!("no class has {user} among its users; ask an admin"),
+            false => format!("{user} may use: {}", listed(usable)),
+        }))
+    }
+
+    pub(crate) fn check_pool(&self, spec: &JobSpec) -> Result<(), Mistake> {
+        let (policy, (position, class)) = (&self.rules.policy, self.rules.class_of(spec));
+        let Some(pool) = spec.pool.as_ref().filter(|pool| !policy.permits(class, pool)) else {
+            return Ok(());
+        };
+        let (name, permitted) = (
+            &self.rules.classes[position].0,
+            policy.pools.keys().filter(|pool| policy.permits(class, pool)),
+        );
+        Err(Mistake::new(format!("class {name} has no pool {pool}"))
+            .hint(format!("it may use: {}", listed(permitted.collect()))))
+    }
+
+    /// Fills in its class and the class's defaults. Doing this again changes nothing.
+    pub fn apply_terms(&self, Accepted { user, spec, .. }: &mut Accepted) -> Result<(), Mistake> {
+        let user = &user.name;
+        let name = match spec.booking.map(|id| self.booking(id)).transpose()? {
+            None => self.class_for(user, spec.class.as_ref())?,
+            Some(booking) if booking.user != *user && !booking.guests.contains(user) => {
+                return Err(Mistake::new(format!(
+                    "booking {} is {}'s, and {user} is not its guest",
+                    booking.id, booking.user
+                )));
+            }
+            Some(booking) if spec.class.as_ref().is_some_and(|class| *class != booking.class) => {
+                return Err(Mistake::new(format!(
+                    "booking {} is of class {}",
+                    booking.id, booking.class
+                ))
+                .hint("leave out `--class`"));
+            }
+            Some(booking) => booking.class.clone(),
+        };
+        spec.class = Some(name.clone());
+        self.check_pool(spec)?;
+        let class = self.rules.class(&name).1;
+        if spec.booking.is_none() {
+            spec.time_limit = spec.time_limit.or(class.default_time).or(class.max_time);
+        }
+        if spec.grace == DEFAULT_GRACE {
+            spec.grace = spec.grace.min(class.max_grace.unwrap_or(DEFAULT_GRACE));
+        }
+        for (what, asked, most) in [
+            ("time limit", spec.time_limit, class.max_time),
+            ("grace period", Some(spec.grace), class.max_grace),
+        ] {
+            if let Some((asked, most)) = asked.zip(most).filter(|(asked, most)| asked > most) {
+                return Err(Mistake::new(format!(
+                    "class {name} allows a {what} of at most {most}, not {asked}"
+                ))
+                .hint("`remuda classes` has each class's terms"));
+            }
+        }
+        if spec.opportunistic && !class.allow_opportunistic {
+            return Err(Mistake::new(format!("class {name} allows no opportunistic jobs")));
+        }
+        if spec.no_preempt
+            && class.policy == ClassPolicy::FairShare
+            && !self.rules.policy.has_explicit_allotment(user, class)
+        {
+            return Err(Mistake::new(format!(
+                "{user} has no allotment, and so cannot opt out of preemption"
+            ))
+            .hint(format!(
+                "an admin gives one with `remuda policy set 'users.\"{user}\".allotment.gpus' N`"
+            )));
+        }
+        Ok(())
+    }
+
+    /// For a job whose terms have been applied.
+    pub fn notes(&mut self, now: Timestamp, job: &Accepted) -> Vec<String> {
+        let (spec, payer) = (&job.spec, self.payer_of(&job.user.name, &job.spec));
+        let (policy, run) = (&self.rules.policy, self.predict(job));
+        let late = spec.deadline.and_then(|deadline| match spec.time_limit {
+            _ if now + run > deadline => Some(format!(
+                "it cannot make its deadline of {deadline:#} if it runs for {run}, as expected"
+            )),
+            Some(limit) if now + limit > deadline => Some(format!(
+                "it will miss its deadline of {deadline:#} if it needs all of its {limit}"
+            )),
+            _ => None,
+        });
+        let is_unheeded = (spec.priority != 0 || spec.deadline.is_some())
+            && matches!(policy.order, Order::FirstCome | Order::Shortest);
+        let headroom = self.headroom(payer);
+        let too_large = (!headroom.is_unlimited())
+            .then(|| {
+                Gang::new(&Shape::new(spec, false, &self.rules), &self.fleet.kinds)
+                    .least_charge(&self.fleet)
+            })
+            .and_then(|least| self.restraint_of(&headroom.emptied(), least));
+        let notes = [
+            late,
+            is_unheeded.then(|| {
+                format!(
+                    "the queue's order is {}, so a priority or deadline does not move it",
+                    policy.order
+                )
+            }),
+            too_large.map(|restraint| {
+                format!("it waits until the policy changes, since by itself it is {restraint}")
+            }),
+            policy.paused.then(|| "the scheduler is paused, so it waits".to_owned()),
+        ];
+        notes.into_iter().flatten().collect()
+    }
+}

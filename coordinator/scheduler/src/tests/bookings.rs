@@ -1,0 +1,102 @@
+use remuda_common::{
+    api::JobState::{Failed, Pending, Running, Starting},
+    booking::{Booking, BookingRequest},
+    mistake::Mistake,
+    spec::JobSpec,
+    units::Span,
+};
+
+use super::scenario::{Scenario, gpus, limited, of_class};
+
+const POLICY: &str = "
+    min_run = '1m'
+    classes.default = {}
+    classes.fixed.policy = 'fixed-share'
+    classes.booked = { policy = 'reserve', priority = 1, max_time = '1h', allotment.gpus = 4 }";
+
+fn book(
+    cluster: &mut Scenario,
+    user: &str,
+    after_s: u64,
+    length_s: u64,
+) -> Result<Booking, Mistake> {
+    let request = BookingRequest {
+        start: Some(cluster.now + Span(after_s)),
+        length: Some(Span(length_s)),
+        ..BookingRequest::default()
+    };
+    let booking = cluster.scheduler.book(cluster.now, user.parse().unwrap(), request, false);
+    cluster.settle();
+    booking
+}
+
+#[test]
+fn a_booked_machine_is_lent_until_its_window_and_is_then_its_owners_alone() {
+    let mut cluster = Scenario::under(POLICY, &[4]);
+    let booking = book(&mut cluster, "ann", 600, 600).unwrap();
+    let inside = JobSpec { booking: Some(booking.id), ..gpus(1) };
+    let own = cluster.by("ann").submit(inside.clone());
+    assert_eq!(cluster.reason(own), "booking 1 starts at 1970-01-01T00:10:00Z");
+    assert!(
+        cluster.by("bo").try_submit(inside, false).unwrap_err().message.contains("not its guest")
+    );
+
+    let lent = cluster.run(JobSpec { grace: Span(30), ..gpus(1) });
+    cluster.run(of_class("fixed", limited(gpus(1), 300)));
+    let too_long = cluster.submit(of_class("fixed", limited(gpus(1), 601)));
+    assert!(cluster.reason(too_long).contains("a is in booking 1 from"));
+    cluster.restart();
+    cluster.live_for(560);
+    cluster.pass(10);
+    assert_eq!(cluster.reason(lent), "stopping, to be requeued: preempted for booking 1");
+    cluster.live_for(30);
+    assert_eq!([own, lent, too_long].map(|id| cluster.state(id)), [Running, Pending, Pending]);
+    assert_eq!(cluster.scheduler.totals().classes[&booking.class].held.gpus.count(), 4.0);
+
+    cluster.live_for(600);
+    assert_eq!([own, lent, too_long].map(|id| cluster.state(id)), [Failed, Running, Running]);
+    assert_eq!(cluster.reason(own), "booking 1 ended");
+    let charged =
+        cluster.scheduler.state().spent().filter(|spent| spent.consumer.user == "ann".parse().ok());
+    assert_eq!(
+        Vec::from_iter(charged.filter_map(|spent| Some((
+            spent.charge?.gpus.count(),
+            spent.until.since(spent.from).as_secs()
+        )))),
+        [(4.0, 600)]
+    );
+}
+
+#[test]
+fn a_booking_that_could_not_be_kept_is_refused() {
+    let mut cluster = Scenario::under(POLICY, &[4, 4]);
+    cluster.run(of_class("fixed", limited(gpus(1), 900)));
+    book(&mut cluster, "ann", 0, 600).unwrap();
+    for (user, after_s, length_s, said) in [
+        ("bo", 300, 600, "only 0 nodes of 1 would surely be free"),
+        ("bo", 1000, 7200, "lasts from 1s to 1h"),
+        ("ann", 1000, 600, "over the allotment of ann"),
+    ] {
+        let mistake = book(&mut cluster, user, after_s, length_s).unwrap_err();
+        assert!(mistake.message.contains(said), "{mistake}");
+    }
+    assert!(cluster.apply("classes.fixed = {}").unwrap_err().message.contains("it has bookings 1"));
+    book(&mut cluster, "bo", 600, 600).unwrap();
+}
+
+#[test]
+fn cancelling_a_booking_frees_its_machine_once_it_has_no_jobs() {
+    let mut cluster = Scenario::under(POLICY, &[4]);
+    let booking = book(&mut cluster, "user", 0, 600).unwrap().id;
+    let own = cluster.run(JobSpec { booking: Some(booking), ..gpus(1) });
+    let other = cluster.submit(gpus(1));
+    assert_eq!(
+        cluster.scheduler.cancel_booking(cluster.now, booking).unwrap_err().message,
+        "booking 1 still has jobs: 1"
+    );
+    cluster.finish(own);
+    assert_eq!(cluster.state(other), Pending);
+    cluster.scheduler.cancel_booking(cluster.now, booking).unwrap();
+    cluster.settle();
+    assert_eq!(cluster.state(other), Starting);
+}

@@ -1,0 +1,79 @@
+//! What must hold after every step of every scenario.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use remuda_common::{ids::NodeName, resources::Resources, units::Gpus};
+
+use super::scenario::Scenario;
+use crate::{Job, Scheduler, State, fleet::Room};
+
+impl Scenario {
+    pub(super) fn check(&self) {
+        let state = self.scheduler.state();
+        assert_eq!(*state, self.replayed, "the journal replays to the same state");
+        assert_eq!(*state, State::from(state.records().clone()), "indexes agree with records");
+        self.check_derived(&Scheduler::new(self.now, self.scheduler.settings, state.clone()));
+        state.records().jobs.values().for_each(check_job);
+
+        let mut held = BTreeMap::<_, Gpus>::new();
+        for grant in self.live().into_iter().map(|attempt| attempt.grant) {
+            grant.gpus.into_iter().for_each(|gpu| *held.entry(gpu).or_default() += grant.gpu_share);
+        }
+        assert!(held.values().all(|share| *share <= Gpus::whole(1)), "a GPU is overcommitted");
+        for host in self.scheduler.hosts() {
+            assert!(host.ledger.cpus <= host.inventory().cpus, "CPUs are overcommitted");
+            assert!(host.ledger.memory <= host.inventory().memory, "memory is overcommitted");
+        }
+    }
+
+    fn check_derived(&self, fresh: &Scheduler) {
+        let kept = &self.scheduler;
+        let waiting = kept.state.records().jobs.values().filter(|job| job.is_waiting());
+        assert_eq!(kept.queue.check(&kept.fleet), Vec::from_iter(waiting.map(|job| job.id)));
+        let outline = |room: &Room| {
+            (
+                room.cpus,
+                room.memory,
+                room.tasks,
+                Vec::from_iter(room.gpus.iter().map(|gpu| gpu.free)),
+            )
+        };
+        for machine in &kept.fleet.machines {
+            let other = &fresh.fleet.machines[fresh.fleet.position(&machine.name).unwrap()];
+            assert_eq!(
+                (outline(&machine.room), &machine.windows),
+                (outline(&other.room), &other.windows)
+            );
+        }
+        let books = |of: &Scheduler| {
+            let accounts = of.books.accounts.iter().map(|(account, tally)| {
+                ((account.group, of.books.name(account.user).clone()), (tally.held, tally.charged))
+            });
+            BTreeMap::from_iter(accounts)
+        };
+        assert_eq!(books(kept), books(fresh), "a share or a quota has leaked");
+        let ends = BTreeSet::from_iter(kept.ends.in_order().map(|(_, id)| id));
+        assert_eq!(ends, self.live().iter().map(|attempt| attempt.id).collect());
+    }
+}
+
+fn check_job(job: &Job) {
+    let granted: Resources = job.live_attempts().map(|attempt| attempt.grant.resources()).sum();
+    let leaving = job.live_attempts().filter(|attempt| !attempt.is_staying()).count();
+    assert_eq!(
+        (job.live.granted, job.live.tasks as usize, job.live.leaving as usize),
+        (granted, job.live_attempts().count(), leaving)
+    );
+    let limit = job.accepted.spec.array.as_ref().and_then(|array| array.limit);
+    assert!(limit.is_none_or(|limit| job.live.tasks <= limit), "an array is over its limit");
+    for (position, role) in job.accepted.spec.roles.iter().enumerate().filter(|_| job.round > 0) {
+        let of_role = job.attempts().filter(|attempt| attempt.grant.role == position);
+        let nodes: Vec<&NodeName> = of_role.map(|attempt| &attempt.grant.node).collect();
+        assert!(
+            (role.replicas..=role.most_replicas()).contains(&(nodes.len() as u32)),
+            "a gang is partial"
+        );
+        assert!(!role.one_per_node || BTreeSet::from_iter(&nodes).len() == nodes.len());
+        assert!(nodes.iter().all(|node| !role.exclude.contains(node)));
+    }
+}

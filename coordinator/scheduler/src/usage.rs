@@ -1,0 +1,111 @@
+//! What has been used: each attempt and booking for history, and a fading sum for fair share.
+
+use remuda_common::{
+    booking::Booking, ending::Exit, resources::Resources, shares::Consumer, time::Timestamp,
+    units::Span,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    State,
+    job::{Attempt, Job, Stop},
+};
+
+/// One attempt or booking, from its beginning to its end.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spent {
+    /// History is copied in this order.
+    pub ordinal: u64,
+    pub consumer: Consumer,
+    pub from: Timestamp,
+    pub until: Timestamp,
+    /// None for a job in a booking, which is not charged again.
+    pub charge: Option<Resources>,
+    pub attempt: Option<Attempt>,
+}
+
+impl Spent {
+    pub(crate) fn by_attempt(job: &Job, attempt: Attempt, until: Timestamp) -> Self {
+        let (spec, user) = (&job.accepted.spec, Some(job.accepted.user.name.clone()));
+        Self {
+            ordinal: 0,
+            consumer: Consumer {
+                job: Some(job.id),
+                booking: None,
+                name: Some(spec.name.clone()),
+                user,
+                class: Some(job.class()),
+            },
+            from: attempt.placed_at,
+            until,
+            charge: spec.booking.is_none().then(|| attempt.grant.resources()),
+            attempt: Some(attempt),
+        }
+    }
+
+    pub(crate) fn by_booking(booking: &Booking, until: Timestamp) -> Self {
+        let (user, class) = (Some(booking.user.clone()), Some(booking.class.clone()));
+        Self {
+            ordinal: 0,
+            consumer: Consumer { booking: Some(booking.id), user, class, ..Consumer::default() },
+            from: booking.start,
+            until: until.clamp(booking.start, booking.end),
+            charge: Some(booking.charge),
+            attempt: None,
+        }
+    }
+
+    pub fn was_preempted(&self) -> bool {
+        self.attempt.as_ref().is_some_and(|attempt| {
+            matches!(
+                (&attempt.stop, &attempt.exit),
+                (Some(Stop::Preempt(_)), Some(Exit::Interrupted { .. }))
+            )
+        })
+    }
+}
+
+/// Seconds of thousandths of a GPU and of a CPU, as they stood at one time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Recent {
+    at: Timestamp,
+    amounts: [u64; 2],
+}
+
+impl Recent {
+    pub const NONE: Self = Self { at: Timestamp::from_millis(0), amounts: [0; 2] };
+
+    pub fn faded(self, now: Timestamp, half_life: Span) -> [f64; 2] {
+        let left = (-now.since(self.at).div_duration_f64(half_life.duration())).exp2();
+        self.amounts.map(|amount| amount as f64 * left)
+    }
+
+    pub fn add(&mut self, spent: &Spent, half_life: Span) {
+        let (charge, seconds) =
+            (spent.charge.unwrap_or_default(), spent.until.since(spent.from).as_secs_f64());
+        let [gpus, cpus] = self.faded(spent.until, half_life);
+        self.amounts =
+            [gpus + charge.gpus.0 as f64 * seconds, cpus + charge.cpus.0 as f64 * seconds]
+                .map(|sum| sum as u64);
+        self.at = self.at.max(spent.until);
+    }
+}
+
+impl State {
+    /// What has ended, and is not yet forgotten, in order.
+    pub fn spent(&self) -> impl DoubleEndedIterator<Item = &Spent> {
+        self.records().spent.iter()
+    }
+
+    /// All use that history may lack, what goes on now included. History has the rest, which is all
+    /// up to the ordinal that comes with it.
+    pub fn unrecorded_use(&self, now: Timestamp) -> (u64, Vec<Spent>) {
+        let records = self.records();
+        let recorded = self.spent().next().map_or(records.last_ordinal, |first| first.ordinal - 1);
+        let attempts = records.jobs.values().flat_map(|job| {
+            job.live_attempts().map(move |attempt| Spent::by_attempt(job, attempt.clone(), now))
+        });
+        let bookings = records.bookings.values().map(|booking| Spent::by_booking(booking, now));
+        (recorded, self.spent().cloned().chain(attempts).chain(bookings).collect())
+    }
+}

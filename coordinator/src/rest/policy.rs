@@ -1,0 +1,139 @@
+//! The policy, and the shares and usage that follow from it.
+
+use std::collections::BTreeSet;
+
+use anyhow::Context;
+use axum::{
+    Json,
+    extract::{
+        Query, State,
+        rejection::{JsonRejection, QueryRejection},
+    },
+};
+use remuda_common::{
+    ids::UserName,
+    mistake::Mistake,
+    policy::{Lines, Policy, PolicyEffect, PolicyFile, PolicySetting, PolicyView},
+    shares::{ClassView, Usage, UsageQuery},
+    time::Timestamp,
+};
+use remuda_scheduler::Scheduler;
+
+use super::{ApiError, Shared, access::Caller, insight::on_a_copy};
+use crate::{Services, spending};
+
+/// Show the policy, with every default
+#[utoipa::path(get, path = "/policy", operation_id = "show_policy", responses((status = 200, body = PolicyView)))]
+pub(super) async fn show(State(services): Shared, _: Caller) -> Result<Json<PolicyView>, ApiError> {
+    let policy = services.leader.read(|cluster| cluster.scheduler.state().policy().clone()).await?;
+    Ok(Json(PolicyView { text: policy.to_toml(), policy: policy.to_json() }))
+}
+
+/// `new` is given the policy as it stands within the change, so that two changes at once both count.
+async fn change(
+    services: &Services,
+    dry_run: bool,
+    new: impl FnOnce(&Policy) -> Result<(Policy, Lines), Mistake> + Send + 'static,
+) -> Result<Json<PolicyEffect>, ApiError> {
+    let accounts = services.leader.accounts.borrow().clone();
+    let set = move |scheduler: &mut Scheduler, now| {
+        let (policy, lines) = new(scheduler.state().policy())?;
+        let named = policy
+            .classes
+            .values()
+            .flat_map(|class| class.users.iter().flatten())
+            .chain(policy.users.keys());
+        let unknown = BTreeSet::from_iter(
+            named.filter(|user| accounts.user(user).is_none()).map(UserName::as_str),
+        );
+        let note = (!unknown.is_empty()).then(|| {
+            format!(
+                "the policy names users who have not been added: {}",
+                Vec::from_iter(unknown).join(", ")
+            )
+        });
+        let mut effect = scheduler.set_policy(now, policy).map_err(|fault| lines.place(fault))?;
+        effect.notes.extend(note);
+        Ok::<_, Mistake>(effect)
+    };
+    Ok(Json(match dry_run {
+        true => on_a_copy(services, |mut copy, now| set(&mut copy, now)).await??,
+        false => {
+            services
+                .leader
+                .change(|cluster, now| cluster.decide(now, |scheduler| set(scheduler, now)))
+                .await??
+        }
+    }))
+}
+
+/// Replace the policy
+///
+/// One with any mistake is refused whole, and the old one stays.
+#[utoipa::path(post, path = "/policy", request_body = PolicyFile, responses((status = 200, body = PolicyEffect), (status = 400, body = Mistake)))]
+pub(super) async fn apply(
+    State(services): Shared,
+    caller: Caller,
+    body: Result<Json<PolicyFile>, JsonRejection>,
+) -> Result<Json<PolicyEffect>, ApiError> {
+    caller.require_admin("change the policy")?;
+    let Json(PolicyFile { text, dry_run }) = body?;
+    let read = tokio::task::spawn_blocking(move || Policy::read(&text))
+        .await
+        .context("cannot read the policy")??;
+    change(&services, dry_run, |_| Ok(read)).await
+}
+
+/// Set one key of the policy
+#[utoipa::path(post, path = "/policy/set", request_body = PolicySetting, responses((status = 200, body = PolicyEffect), (status = 400, body = Mistake)))]
+pub(super) async fn set(
+    State(services): Shared,
+    caller: Caller,
+    body: Result<Json<PolicySetting>, JsonRejection>,
+) -> Result<Json<PolicyEffect>, ApiError> {
+    caller.require_admin("change the policy")?;
+    let Json(PolicySetting { key, value, dry_run }) = body?;
+    let new = move |old: &Policy| {
+        let mut policy = old.clone();
+        policy.set(&key, &value).map(|()| (policy, Lines::default()))
+    };
+    change(&services, dry_run, new).await
+}
+
+/// List the classes, with their terms, entitlement, use and queue
+#[utoipa::path(get, path = "/classes", responses((status = 200, body = Vec<ClassView>)))]
+pub(super) async fn classes(
+    State(services): Shared,
+    _: Caller,
+) -> Result<Json<Vec<ClassView>>, ApiError> {
+    let now = services.clock.now();
+    Ok(Json(services.leader.read(move |cluster| cluster.scheduler.classes(now)).await?))
+}
+
+/// Sum up GPU-hours and CPU-hours
+#[utoipa::path(get, path = "/usage", params(UsageQuery), responses((status = 200, body = Vec<Usage>)))]
+pub(super) async fn usage(
+    State(services): Shared,
+    _: Caller,
+    query: Result<Query<UsageQuery>, QueryRejection>,
+) -> Result<Json<Vec<Usage>>, ApiError> {
+    let (Query(UsageQuery { by, since, until }), now) = (query?, services.clock.now());
+    let period = [since.unwrap_or(Timestamp::from_millis(0)), until.unwrap_or(now)];
+    if period[0] > period[1] {
+        return Err(Mistake::new(format!(
+            "the period starts at {:#}, after its end at {:#}",
+            period[0], period[1]
+        ))
+        .into());
+    }
+    let rest =
+        services.leader.read(move |cluster| cluster.scheduler.state().unrecorded_use(now)).await?;
+    let rows =
+        services.history.with_index(move |index| spending::usage(index, by, period, rest)).await?;
+    if rows.len() > spending::MOST_ROWS {
+        return Err(Mistake::new(format!("that is more than {} rows", spending::MOST_ROWS))
+            .hint("ask for a shorter period")
+            .into());
+    }
+    Ok(Json(rows))
+}
