@@ -5,7 +5,7 @@ use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
     process::Stdio,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, bail};
@@ -21,6 +21,7 @@ use tokio::{
 
 pub const OFFICIAL_IMAGE: &str = "nats:2.10.27";
 const RESTART_AFTER: Duration = Duration::from_millis(500);
+const REMOVED_WITHIN: Duration = Duration::from_secs(30);
 
 pub enum Program {
     Installed(PathBuf),
@@ -65,13 +66,23 @@ impl Program {
     /// A container can outlive the `docker run` that started it, and two servers must never
     /// share one store.
     async fn remove_container(&self) -> anyhow::Result<()> {
-        if let Self::Image { container, .. } = self {
-            let removed = Command::new("docker").args(["rm", "--force", container]).output().await;
-            let said =
-                removed.context("cannot run `docker`, and no nats-server is installed")?.stderr;
-            tracing::debug!("docker rm: {}", String::from_utf8_lossy(&said));
+        let Self::Image { container, .. } = self else { return Ok(()) };
+        let docker = async |arguments: &[&str]| {
+            let output = Command::new("docker").args(arguments).arg(container).output().await;
+            output.context("cannot run `docker`, and no nats-server is installed")
+        };
+        let give_up_at = Instant::now() + REMOVED_WITHIN;
+        loop {
+            // This does not wait for a removal that `--rm` has already begun.
+            let said = docker(&["rm", "--force"]).await?.stderr;
+            if !docker(&["container", "inspect"]).await?.status.success() {
+                return Ok(());
+            }
+            if Instant::now() > give_up_at {
+                bail!("cannot remove {container}: {}", String::from_utf8_lossy(&said).trim());
+            }
+            tokio::time::sleep(RESTART_AFTER).await;
         }
-        Ok(())
     }
 }
 
