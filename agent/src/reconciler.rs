@@ -27,6 +27,15 @@ pub(crate) enum Order {
 }
 
 impl Order {
+    fn stage(self) -> u8 {
+        match self {
+            Self::Run => 0,
+            Self::Stop(halt) if halt != Halt::KILL => 1,
+            Self::Stop(_) => 2,
+            Self::Remove => 3,
+        }
+    }
+
     pub fn halt(self) -> Option<Halt> {
         match self {
             Self::Run => None,
@@ -113,10 +122,7 @@ impl Reconciler {
                 None => Order::Stop(Halt::PLAIN),
                 Some(wanted) => wanted.stop.map_or(Order::Run, Order::Stop),
             };
-            if matches!(
-                (tracked.order, order),
-                (Order::Run, Order::Stop(_)) | (Order::Run | Order::Stop(_), Order::Remove)
-            ) {
+            if order.stage() > tracked.order.stage() {
                 tracked.order = order;
                 actions.push(Action::Order(*id, order));
             }

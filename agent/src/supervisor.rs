@@ -49,6 +49,7 @@ pub(crate) struct Supervisor {
     failure: Option<Failure>,
     /// Set once it has been asked to stop.
     kill_at: Option<Instant>,
+    is_killed: bool,
 }
 
 fn moment(text: Option<&String>) -> Option<Timestamp> {
@@ -76,6 +77,7 @@ impl Supervisor {
             starts: 0,
             failure: None,
             kill_at: None,
+            is_killed: false,
         }
     }
 
@@ -204,10 +206,15 @@ impl Supervisor {
         let engine = &self.node.engine;
         let next_signal = async {
             match self.kill_at {
-                None => Some(self.ordered(Order::halt).await),
+                None => Some(self.ordered(Order::halt).await).filter(|halt| *halt != Halt::KILL),
                 Some(kill_at) => {
-                    sleep_until(kill_at).await;
-                    None
+                    let cut_short = self.ordered(|order| {
+                        (order == Order::Stop(Halt::KILL) && !self.is_killed).then_some(())
+                    });
+                    tokio::select! {
+                        () = sleep_until(kill_at) => None,
+                        () = cut_short => None,
+                    }
                 }
             }
         };
@@ -223,7 +230,7 @@ impl Supervisor {
             None => ("SIGKILL".to_owned(), Duration::from_secs(10)),
         };
         engine.signal(&self.name, &signal).await?;
-        self.kill_at = Some(Instant::now() + patience);
+        (self.kill_at, self.is_killed) = (Some(Instant::now() + patience), halt.is_none());
         Ok(())
     }
 

@@ -60,6 +60,9 @@ enum Command {
     Cancel {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<JobId>,
+        /// SIGKILL at once, even if the grace period has begun
+        #[arg(long)]
+        kill: bool,
     },
     /// List your jobs
     Jobs {
@@ -178,7 +181,7 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         }
         Command::Why { id, format } => why::show(&client()?, id, format).await,
         Command::Simulate(command) => simulate::run(command).await,
-        Command::Cancel { ids } => jobs::cancel(&client()?, &ids).await,
+        Command::Cancel { ids, kill } => jobs::cancel(&client()?, &ids, kill).await,
         Command::Jobs { all, finished, format } => {
             jobs::list(&client()?, all, finished, format).await
         }

@@ -30,15 +30,21 @@ impl Run {
         self.first + (self.count - 1) * self.step
     }
 
-    fn parse(text: &str) -> Option<Self> {
-        let number = |text: &str| text.trim().parse::<u32>().ok();
+    fn parse(text: &str) -> Result<Self, String> {
         let (range, step) = text.split_once(':').unwrap_or((text, "1"));
         let ends = range.split_once("..").or_else(|| range.split_once(['-', '–']));
         let (first, last) = ends.unwrap_or((range, range));
-        let (first, step) = (number(first)?, number(step)?);
-        let count = number(last)?.checked_sub(first)?.checked_div(step)?.saturating_add(1);
-        Some(Self { first, step, count })
+        let (first, last, step) = (number(first)?, number(last)?, number(step)?);
+        let span =
+            last.checked_sub(first).ok_or_else(|| format!("{first}-{last} runs backwards"))?;
+        let count = span.checked_div(step).ok_or("its step is 0")?.saturating_add(1);
+        Ok(Self { first, step, count })
     }
+}
+
+fn number(text: &str) -> Result<u32, String> {
+    let fault = |_| format!("{} is not a whole number up to {}", quoted(text.trim()), u32::MAX);
+    text.trim().parse().map_err(fault)
 }
 
 impl Array {
@@ -86,17 +92,16 @@ impl FromStr for Array {
     type Err = Mistake;
 
     fn from_str(text: &str) -> Result<Self, Mistake> {
-        let malformed = || {
-            Mistake::new(format!("{} is not a list of indexes", quoted(text)))
+        let malformed = |cause: String| {
+            Mistake::new(format!("{} is not a list of indexes: {cause}", quoted(text)))
                 .hint("write `0-99`, `1,4,10-20:2`, or `0-99%8` to run at most 8 at once")
         };
         let (list, limit) = text.split_once('%').map_or((text, None), |(a, b)| (a, Some(b)));
-        let limit = limit.map(|limit| limit.trim().parse().ok().filter(|limit| *limit > 0));
-        let runs: Option<Vec<Run>> = list.split(',').map(Run::parse).collect();
-        let mut array = Self {
-            runs: runs.ok_or_else(malformed)?,
-            limit: limit.map(|limit| limit.ok_or_else(malformed)).transpose()?,
-        };
+        let runs = list.split(',').map(Run::parse).collect::<Result<_, _>>().map_err(malformed)?;
+        let mut array = Self { runs, limit: limit.map(number).transpose().map_err(malformed)? };
+        if array.limit == Some(0) {
+            return Err(malformed("with `%0`, no task could run".to_owned()));
+        }
         if array.count() > limits::ARRAY_TASKS || array.runs.len() > limits::ARRAY_RANGES {
             let (tasks, ranges) = (limits::ARRAY_TASKS, limits::ARRAY_RANGES);
             return Err(Mistake::new(format!(
@@ -148,8 +153,20 @@ mod tests {
         assert_eq!(Vec::from_iter(array.indexes_from(0)), [1, 2, 3, 10, 12, 14, 20]);
         assert_eq!(Vec::from_iter(array.indexes_from(11)), [12, 14, 20]);
         assert_eq!([11, 12, 21].map(|index| array.contains(index)), [false, true, false]);
-        for bad in ["", "5-1", "1-5:0", "0-9%0", "1,1", "0-5,3", "-1", "0-4294967295", "a"] {
-            assert!(bad.parse::<Array>().is_err(), "{bad}");
+        for (bad, cause) in [
+            ("", "not a whole number"),
+            ("a", "not a whole number"),
+            ("-1", "not a whole number"),
+            ("0-99999999999", "up to 4294967295"),
+            ("5-1", "5-1 runs backwards"),
+            ("1-5:0", "its step is 0"),
+            ("0-9%0", "no task could run"),
+            ("1,1", "overlap at 1"),
+            ("0-5,3", "overlap at 3"),
+            ("0-4294967295", "an array has at most"),
+        ] {
+            let mistake = bad.parse::<Array>().unwrap_err();
+            assert!(mistake.message.contains(cause), "{mistake}");
         }
     }
 }

@@ -58,10 +58,13 @@ words!(HaltCause {
     TimeLimit = "time-limit",
     /// By a person, or because the rest of its gang has gone.
     Stopped = "stopped",
+    /// With no grace period, or no more of it.
+    Killed = "killed",
 });
 
 impl Halt {
     pub const PLAIN: Self = Self { signal: Signal::Term, cause: HaltCause::Stopped };
+    pub const KILL: Self = Self { cause: HaltCause::Killed, ..Self::PLAIN };
 }
 
 /// Everything that is on a node.

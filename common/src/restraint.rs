@@ -22,6 +22,8 @@ pub enum Quota {
     /// Of work that is never preempted.
     Allotment {
         user: UserName,
+        /// If it is counted for this class alone.
+        class: Option<ClassName>,
     },
     /// What all other classes may hold together, so that this one finds room.
     Beside {
@@ -33,7 +35,10 @@ impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Class { class } => write!(f, "the quota of class {class}"),
-            Self::Allotment { user } => write!(f, "the allotment of {user}"),
+            Self::Allotment { user, class: None } => write!(f, "the allotment of {user}"),
+            Self::Allotment { user, class: Some(class) } => {
+                write!(f, "the allotment of {user} in class {class}")
+            }
             Self::Beside { class } => write!(f, "the quota that keeps room for class {class}"),
         }
     }

@@ -24,7 +24,8 @@ pub struct Why {
     /// Of its class, and of its user in that class, while it has a task in the queue.
     pub class_share: Option<Share>,
     pub user_share: Option<Share>,
-    /// Running jobs on the nodes that could hold it: the first to end, and the number of them all.
+    /// Running jobs that fill its quota, or else those on the nodes that could hold it: the first to
+    /// end, and the number of them all.
     pub holders: Vec<Holder>,
     pub holder_count: usize,
     /// Flags with which it would start now. Each is enough by itself.

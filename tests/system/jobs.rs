@@ -129,7 +129,7 @@ fn ctrl_c_cancels_and_a_wrapped_program_still_gets_its_grace() {
     let inner =
         format!("trap '{}; echo saved; exit 0' TERM; echo up; sleep 1000 & wait", gate("disk"));
     fs::write(cluster.shared("train.sh"), inner).unwrap();
-    let mut run = cluster.alice.script("run", "--grace 1h", "sh train.sh; echo unreachable");
+    let mut run = cluster.alice.script("run", "--grace 15m", "sh train.sh; echo unreachable");
     run.until_it_says("up");
     run.signal(Signal::SIGINT);
     cluster.alice.until_job("1", "reason", "stopping: cancelled by alice");
@@ -137,6 +137,24 @@ fn ctrl_c_cancels_and_a_wrapped_program_still_gets_its_grace() {
     let ran = run.finish();
     assert_eq!(ran.stdout, "up\nsaved\n");
     assert_has!(ran.fails_with(143), "job 1 was cancelled by alice");
+}
+
+#[test]
+fn cancel_with_kill_allows_no_grace_even_where_it_has_begun() {
+    let cluster = cluster(&[0]);
+    let stubborn = "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done";
+    for (id, output) in [("1", "up\n"), ("2", "up\nasked\n")] {
+        let mut run = cluster.alice.script("run", "--grace 15m", stubborn);
+        run.until_it_says("up");
+        if output.contains("asked") {
+            cluster.alice.call(&["cancel", id]).ok();
+            run.until_it_says("asked");
+        }
+        cluster.alice.call(&["cancel", "--kill", id]).ok();
+        let ran = run.finish();
+        assert_eq!(ran.stdout, output);
+        assert_has!(ran.fails_with(137), "was cancelled by alice");
+    }
 }
 
 #[test]

@@ -68,7 +68,7 @@ fn s7_a_worker_has_the_whole_grace_period_to_save() {
         sh -c 'trap "sleep 33; touch saved; exit" TERM; echo ready; while :; do sleep 0.1; done' & worker=$!
         trap 'kill $worker; (sleep ${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-30}; kill -9 $worker) & wait $worker; exit' TERM
         wait"#;
-    let victim = cluster.alice.submit("--gpus 1 --opportunistic --grace 10m", script);
+    let victim = cluster.alice.submit("--gpus 1 --opportunistic --grace 2m", script);
     cluster.alice.until_log(&victim, "ready");
     cluster.alice.run("--gpus 1", "test -e saved").ok();
 }

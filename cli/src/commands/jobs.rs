@@ -170,10 +170,10 @@ pub async fn show(client: &Client, id: JobId, from: u32, format: Format) -> anyh
 }
 
 /// One id that cannot be cancelled does not spare the rest.
-pub async fn cancel(client: &Client, ids: &[JobId]) -> anyhow::Result<()> {
+pub async fn cancel(client: &Client, ids: &[JobId], kill: bool) -> anyhow::Result<()> {
     let mut failure = None;
     for id in ids {
-        match client.call::<JobView>(client.post(&format!("jobs/{id}/cancel"))).await {
+        match client.call::<JobView>(client.post(&format!("jobs/{id}/cancel?kill={kill}"))).await {
             Ok(JobView { summary: job, .. }) => match job.state {
                 JobState::Succeeded | JobState::Failed => {
                     output::note(format_args!("job {id} had already {}", job.state));

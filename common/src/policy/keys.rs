@@ -56,12 +56,13 @@ macro_rules! table {
 }
 
 table!(Policy =>
-    [order, placement, paused, backfill, reservations, patience, preempt, min_run, half_life, default_class]
+    [order, placement, paused, backfill, reservations, patience, preempt, min_run, half_life, default_class,
+     proportional_allotments]
     [allotment, pools, classes, users]);
 table!(Pool => [parent, nodes, labels, quantum] []);
 table!(Class =>
     [policy, pool, other_pools, priority, weight, users, default_time, max_time, max_grace,
-     enforce_memory, queue_jumping, allow_opportunistic, keep_percent]
+     max_opportunistic_grace, max_ahead, enforce_memory, queue_jumping, allow_opportunistic, keep_percent]
     [quota, allotment, brakes]);
 table!(Brakes => [initial_cap, prove_after, doubling, predict, fudge] []);
 table!(Resources, Overrides => [gpus, gpu_memory, cpus, memory] []);

@@ -69,6 +69,8 @@ pub struct Policy {
     pub half_life: Span,
     pub default_class: ClassName,
     pub allotment: Resources,
+    /// Whether an allotment of GPUs also caps the CPUs and memory that it leaves unlimited.
+    pub proportional_allotments: bool,
     /// The default pool is always among them.
     pub pools: BTreeMap<PoolName, Pool>,
     pub classes: BTreeMap<ClassName, Class>,
@@ -98,6 +100,9 @@ pub struct Class {
     pub default_time: Option<Span>,
     pub max_time: Option<Span>,
     pub max_grace: Option<Span>,
+    pub max_opportunistic_grace: Span,
+    /// How long before its start a booking may be made.
+    pub max_ahead: Span,
     pub enforce_memory: bool,
     /// Whether a job's priority and deadline count against other users of the class.
     pub queue_jumping: bool,
@@ -148,6 +153,7 @@ impl Default for Policy {
             half_life: Span::days(7),
             default_class: ClassName::default(),
             allotment: Resources::default(),
+            proportional_allotments: false,
             pools: [Default::default()].into(),
             classes: [Default::default()].into(),
             users: BTreeMap::new(),
@@ -166,7 +172,9 @@ impl Default for Class {
             users: None,
             default_time: None,
             max_time: None,
-            max_grace: None,
+            max_grace: Some(Span::minutes(15)),
+            max_opportunistic_grace: Span::minutes(2),
+            max_ahead: Span::days(30),
             enforce_memory: true,
             queue_jumping: false,
             allow_opportunistic: true,
@@ -227,11 +235,15 @@ impl Policy {
         self.overrides_of(user).over(class.allotment.over(self.allotment))
     }
 
-    /// The unlimited allotment that everyone has by default does not count.
+    /// The part of the allotment that the user's own terms set, which spans all classes.
+    pub fn own_allotment(&self, user: &UserName) -> Resources {
+        self.overrides_of(user).over(Resources::default())
+    }
+
+    /// An unlimited one counts only where it says so of GPUs.
     pub fn has_explicit_allotment(&self, user: &UserName, class: &Class) -> bool {
-        self.overrides_of(user).is_stated()
-            || class.allotment.is_stated()
-            || !self.allotment.is_zero()
+        self.overrides_of(user).gpus.or(class.allotment.gpus).is_some()
+            || !self.allotment_of(user, class).is_zero()
     }
 
     /// The user's own setting; else the one fair-share class that names them; else the default.

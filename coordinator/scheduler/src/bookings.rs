@@ -26,6 +26,21 @@ use crate::{
 /// A start that was typed as `now` has passed by the time that it arrives.
 const JUST_NOW: Span = Span::minutes(5);
 
+/// What must leave a node for a booking. Less is better.
+#[derive(Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Evictions {
+    tasks: usize,
+    /// The longest of their grace periods.
+    notice: Span,
+}
+
+fn unbooked(machine: &Machine, start: Timestamp, end: Timestamp) -> Result<(), String> {
+    let other = machine.windows.iter().find(|other| other.start < end && start < other.end);
+    other.map_or(Ok(()), |other| {
+        Err(format!("is in booking {} until {:#}", other.booking, other.end))
+    })
+}
+
 impl Scheduler {
     pub(crate) fn booking_payer(&mut self, booking: &Booking) -> Payer {
         let first = booking.nodes.first().and_then(|node| self.fleet.position(node));
@@ -48,6 +63,17 @@ impl Scheduler {
                 && self.rules.yields_above(spec).is_some_and(|own| own < window.priority)
         });
         in_the_way.map(|window| (window.start - spec.grace, window.booking)).min()
+    }
+
+    /// When a job in a booking must be told to stop, to be gone by its end.
+    pub(crate) fn leaves_booking_at(
+        &self,
+        now: Timestamp,
+        job: &Job,
+    ) -> Option<(Timestamp, BookingId)> {
+        let id = job.accepted.spec.booking?;
+        let booking = self.state.records().bookings.get(&id);
+        Some((booking.map_or(now, |booking| booking.end - job.grace()), id))
     }
 
     pub(crate) fn keep_bookings(&mut self, now: Timestamp) {
@@ -98,12 +124,16 @@ impl Scheduler {
         now: Timestamp,
         request: &BookingRequest,
         class: &ClassName,
+        is_admin: bool,
     ) -> Result<(Timestamp, Timestamp), Mistake> {
         let (terms, start) = (self.rules.class(class).1, request.start.unwrap_or(now));
-        if start + JUST_NOW < now || start > now + limits::TIME {
+        if start + JUST_NOW < now {
+            return Err(Mistake::new(format!("its start, {start:#}, is past")));
+        }
+        let ahead = if is_admin { limits::TIME } else { terms.max_ahead };
+        if start > now + ahead {
             return Err(Mistake::new(format!(
-                "its start, {start:#}, is past or over {} away",
-                limits::TIME
+                "a booking in class {class} starts at most {ahead} from now, not at {start:#}"
             )));
         }
         let length = request.length.or(terms.default_time).or(terms.max_time);
@@ -118,19 +148,16 @@ impl Scheduler {
         Ok((start.max(now), start.max(now) + length))
     }
 
-    /// Why a node is not sure to be free for the window, or else how many tasks it would evict.
+    /// Why a node is not sure to be free for the window, or else what must leave it. A window that
+    /// starts now may move by the notice.
     fn evictions_for(
         &self,
         now: Timestamp,
         machine: &Machine,
         (start, end): (Timestamp, Timestamp),
         priority: i32,
-    ) -> Result<usize, String> {
-        if let Some(other) =
-            machine.windows.iter().find(|other| other.start < end && start < other.end)
-        {
-            return Err(format!("is in booking {} until {:#}", other.booking, other.end));
-        }
+    ) -> Result<Evictions, String> {
+        unbooked(machine, start, end)?;
         if let Some(refusal) = self
             .host(&machine.name)
             .and_then(|host| host.is_open().err())
@@ -141,31 +168,31 @@ impl Scheduler {
         if let Some((job, _)) = self.state.claims_on(&machine.name).next() {
             return Err(format!("is held for job {job}"));
         }
-        let is_gone = |(job, attempt): &(&Job, &Attempt)| {
-            let booked_until = job
-                .accepted
-                .spec
-                .booking
-                .and_then(|id| self.state.records().bookings.get(&id))
-                .map(|own| own.end);
-            !attempt.is_staying()
-                || job.latest_end(attempt).into_iter().chain(booked_until).any(|end| end <= start)
-        };
-        let staying =
-            Vec::from_iter(self.state.attempts_on(&machine.name).filter(|held| !is_gone(held)));
-        let must_stay = |(job, attempt): &&(&Job, &Attempt)| {
+        let mut evictions = Evictions::default();
+        for (job, attempt) in self.state.attempts_on(&machine.name) {
             let spec = &job.accepted.spec;
+            let booking = spec.booking.and_then(|id| self.state.records().bookings.get(&id));
+            let ends = job.latest_end(attempt).into_iter().chain(booking.map(|own| own.end));
+            if ends.min().is_some_and(|end| end <= start) {
+                continue;
+            }
             let is_young =
                 !spec.opportunistic && attempt.began_at() + self.rules.policy.min_run > start;
-            is_young || self.rules.yields_above(spec).is_none_or(|own| own >= priority)
-        };
-        match staying.iter().find(must_stay) {
-            Some((job, _)) => Err(format!(
-                "runs job {}, which may not have ended or be preempted by then",
-                job.id
-            )),
-            None => Ok(staying.len()),
+            let must_stay =
+                is_young || self.rules.yields_above(spec).is_none_or(|own| own >= priority);
+            if must_stay && attempt.is_staying() {
+                return Err(format!(
+                    "runs job {}, which may not have ended or be preempted by then",
+                    job.id
+                ));
+            }
+            if start > now && now + job.grace() > start {
+                return Err(format!("runs job {}, which may take {} to stop", job.id, job.grace()));
+            }
+            evictions.tasks += usize::from(attempt.is_staying());
+            evictions.notice = evictions.notice.max(job.grace());
         }
+        Ok(evictions)
     }
 
     /// A booking is a promise, so it is refused unless its nodes are sure to be free.
@@ -187,9 +214,13 @@ impl Scheduler {
         }
         check_labels(&request.labels)?;
         let class = self.booking_class(&user, request.class.as_ref(), is_admin)?;
-        let window = self.window_of(now, &request, &class)?;
+        let window = self.window_of(now, &request, &class, is_admin)?;
         let BookingRequest { guests, pool, nodes, hosts, labels, gpus, gpu_model, .. } = request;
         let count = nodes.unwrap_or(hosts.len().max(1) as u32);
+        if !(1..=limits::TASKS).contains(&count.into()) {
+            let most = limits::TASKS;
+            return Err(Mistake::new(format!("a booking has from 1 to {most} nodes, not {count}")));
+        }
         let command = vec!["booking".to_owned()];
         let role = RoleSpec {
             replicas: count,
@@ -211,6 +242,18 @@ impl Scheduler {
         self.check_pool(&like_a_job)?;
         like_a_job.check()?;
         let gang = Gang::new(&Shape::new(&like_a_job, false, &self.rules), &self.fleet.kinds);
+        let suitable = self
+            .fleet
+            .machines
+            .iter()
+            .filter(|node| gang.wants[0].could_hold(node).is_ok())
+            .count();
+        if (1..count as usize).contains(&suitable) {
+            let suitable = counted(suitable, "node");
+            return Err(Mistake::new(format!(
+                "only {suitable} could be booked so, of {count} wanted"
+            )));
+        }
         if let Some(mistake) = self.impossibility(&like_a_job.roles[0], &gang.wants[0]) {
             return Err(mistake);
         }
@@ -224,9 +267,7 @@ impl Scheduler {
             .filter(|machine| gang.wants[0].slots(machine, &machine.idle).is_ok())
         {
             match self.evictions_for(now, machine, window, priority) {
-                Ok(evictions) => {
-                    free.push((machine.size.gpus, evictions, &machine.name, machine.size))
-                }
+                Ok(evictions) => free.push((evictions, machine)),
                 Err(cause) => refusal = format!(": {} {cause}", machine.name),
             }
         }
@@ -237,15 +278,24 @@ impl Scheduler {
             ))
             .hint("try a later `--start`, or fewer nodes"));
         }
-        free.sort_by_key(|(gpus, evictions, name, _)| (*gpus, *evictions, *name));
+        free.sort_by_key(|(evictions, machine)| (machine.size.gpus, *evictions, &machine.name));
         free.truncate(count as usize);
+        let notice = free.iter().map(|(evictions, _)| evictions.notice).max().unwrap_or_default();
+        let start = window.0.max(now + notice);
+        let end = start + window.1.since(window.0);
+        for (_, machine) in &free {
+            unbooked(machine, start, end).map_err(|cause| {
+                let name = &machine.name;
+                Mistake::new(format!("it could start only at {start:#}, and {name} {cause}"))
+                    .hint("try a shorter `--time`")
+            })?;
+        }
         let (nodes, charge) = (
-            free.iter().map(|(_, _, name, _)| (*name).clone()).collect(),
-            free.iter().map(|(.., size)| *size).sum(),
+            free.iter().map(|(_, machine)| machine.name.clone()).collect(),
+            free.iter().map(|(_, machine)| machine.size).sum(),
         );
         let id = BookingId(self.state.records().last_booking + 1);
-        let booking =
-            Booking { id, user, guests, class, nodes, start: window.0, end: window.1, charge };
+        let booking = Booking { id, user, guests, class, nodes, start, end, charge };
         let payer = self.booking_payer(&booking);
         if let Some(restraint) = self.restraint_of(&self.headroom(payer).of_its_own(), charge) {
             return Err(Mistake::new(format!("the booking would be {restraint}")));

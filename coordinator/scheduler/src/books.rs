@@ -32,6 +32,8 @@ pub(crate) enum Meter {
     Class(ClassIndex),
     /// In one class that has an allotment of its own, or else in all that have none.
     Allotment(UserIndex, Option<ClassIndex>),
+    /// All of a user's work that is never preempted.
+    OwnAllotment(UserIndex),
 }
 
 impl Payer {
@@ -40,6 +42,7 @@ impl Payer {
         [Meter::All, Meter::Class(class)]
             .into_iter()
             .chain(self.allotment)
+            .chain(self.allotment.map(|_| Meter::OwnAllotment(self.account.user)))
             .filter(move |_| kind == Kind::Regular)
     }
 }
@@ -134,8 +137,12 @@ impl Books {
         }
     }
 
+    pub fn of(&self, holder: Holder) -> Option<(Payer, Tally)> {
+        self.filed.get(&holder).copied()
+    }
+
     pub fn of_job(&self, job: JobId) -> Option<(Payer, Tally)> {
-        self.filed.get(&Holder::Job(job)).copied()
+        self.of(Holder::Job(job))
     }
 
     pub fn held(&self, account: Account) -> Resources {

@@ -103,18 +103,21 @@ impl Scheduler {
         let growth = job.growth.as_ref()?;
         let horizon = Duration::from_millis(growth.startup_ms / u64::from(growth.starts.max(1)))
             + self.brakes(job).fudge.duration();
-        let (left, as_of) = match job.mean_task_ms() {
+        let (left, as_of, trusted_for) = match job.mean_task_ms() {
             Some(each) => {
-                let all = each.saturating_mul((waiting + job.live.tasks).into());
-                (Duration::from_millis(all) / growth.peak.max(1), growth.last_success?)
+                let (tasks, width) = ((waiting + job.live.tasks).max(1), growth.peak.max(1));
+                let all = Duration::from_millis(each.saturating_mul(tasks.into()));
+                // Tasks that take longer than this would not all end in time.
+                let longest = (horizon / tasks).saturating_mul(width).min(horizon);
+                (all / width, growth.last_success?, longest)
             }
             None => {
-                self.work.get(&job.id).and_then(|work| Some((work.time_left()?, work.latest.0)))?
+                let work = self.work.get(&job.id)?;
+                let left = work.time_left()?;
+                (left, work.latest.0, if left.is_zero() { Duration::MAX } else { horizon })
             }
         };
-        let nothing_is_left = left.is_zero() && !job.is_array();
-        let trusted_for = if nothing_is_left { Duration::MAX } else { horizon };
-        (left <= horizon).then(|| (left.into(), as_of + trusted_for))
+        (left <= horizon).then(|| (Span::from(left).max(Span(1)), as_of + trusted_for))
     }
 
     /// The width that a proof would give it now, if that is any gain.

@@ -20,13 +20,15 @@ pub(crate) struct Census {
     /// For each pool, its own nodes that are not lost.
     pub pools: Vec<Resources>,
     pub rates: Rates,
+    /// The most that any node has for each of its GPUs.
+    pub richest_gpu: Resources,
 }
 
 /// A task counts for the same wherever it runs, and while it waits. What it leaves unstated counts
 /// at the cluster's mean.
 #[derive(Default, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Rates {
-    of_gpu: Resources,
+    pub of_gpu: Resources,
     memory_of_cpu: Bytes,
     of_node: Resources,
 }
@@ -46,7 +48,12 @@ impl Census {
             memory_of_cpu: all.memory.share(1000, all.cpus.0),
             of_node: each(all, fleet.machines.len() as u64),
         };
-        Self { layout: Some(fleet.layout), pools, rates }
+        let sizes =
+            fleet.machines.iter().map(|machine| machine.size).filter(|size| size.gpus.0 > 0);
+        let richest_gpu = sizes
+            .map(|size| each(size, size.gpus.0 / u64::from(WHOLE)))
+            .fold(Resources::default(), |most, own| most.combine(own, u64::max));
+        Self { layout: Some(fleet.layout), pools, rates, richest_gpu }
     }
 
     pub fn size_of(&self, pools: Range<PoolIndex>) -> Resources {

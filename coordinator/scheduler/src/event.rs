@@ -93,6 +93,10 @@ pub enum Event {
         task: Option<u32>,
         stop: Stop,
     },
+    /// A job that has been told to stop loses the rest of its grace period.
+    JobKilled {
+        job: JobId,
+    },
     AttemptEnded {
         at: Timestamp,
         attempt: AttemptId,
@@ -158,6 +162,7 @@ impl Event {
             Self::JobSubmitted { job, .. }
             | Self::JobPlaced { job, .. }
             | Self::StopRequested { job, .. }
+            | Self::JobKilled { job }
             | Self::JobEnded { job, .. }
             | Self::JobWidened { job, .. }
             | Self::RoomClaimed { job, .. }
@@ -184,6 +189,7 @@ impl Event {
             Self::JobPlaced { job, task, .. } | Self::StopRequested { job, task, .. } => {
                 Some((*job, *task))
             }
+            Self::JobKilled { job } => Some((*job, None)),
             Self::AttemptEnded { attempt, then: Sequel::StopTheRest(_), .. } => {
                 Some((attempt.job, None))
             }

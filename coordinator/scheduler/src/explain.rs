@@ -6,11 +6,9 @@ use remuda_common::{
     api::JobState,
     ids::{JobId, RoleName},
     mistake::counted,
-    policy::{Order, Preempt},
     refusal::{Refusal, Wait},
-    resources::{Resource, Resources},
+    resources::Resources,
     restraint::Restraint,
-    shares::Share,
     time::Timestamp,
     units::Span,
     why::{Holder, Reason, ReservationView, Why},
@@ -19,15 +17,17 @@ use remuda_common::{
 use crate::{
     Scheduler,
     access::{Access, Leave},
+    books,
     fleet::{Machine, NodeIndex, ungranted},
     gang::{Gang, Shape},
     job::Job,
+    preemption::CLAIM_MARGIN,
     queue::Entry,
     rules::Kind,
     want::Want,
 };
 
-const HOLDERS_SHOWN: usize = 10;
+pub(crate) const HOLDERS_SHOWN: usize = 10;
 
 /// What the nodes say to one role.
 struct Answers<'a> {
@@ -195,17 +195,37 @@ impl Scheduler {
         let is_of_its_making = restraint.as_ref().is_none_or(|it| {
             matches!(it, Restraint::OverQuota { .. } | Restraint::QuotaHeldFor { .. })
         });
+        let over_quota = match restraint {
+            Some(Restraint::OverQuota { wanted, .. }) => Some((self.headroom(entry.payer), wanted)),
+            _ => None,
+        };
+        let fills_quota = |holder| {
+            over_quota.as_ref().zip(self.books.of(holder)).is_some_and(
+                |((headroom, wanted), (payer, _))| headroom.is_blocked_by(payer, *wanted),
+            )
+        };
         why.reasons = Vec::from_iter(restraint.map(Reason::from));
+        why.reasons.extend(self.booking_reasons(now, fills_quota));
         if entry.is_listed {
             self.add_reasons(now, &job, &entry, &shape, &mut why.reasons);
         }
         if entry.line.group.kind == Kind::Regular {
             let (class, user) = self.shares_of(entry.payer.account);
-            why.reasons.extend(self.share_reason(&entry, user).filter(|_| is_of_its_making));
+            if is_of_its_making {
+                why.reasons.extend(self.priority_reasons(&entry));
+                why.reasons.extend(self.share_reason(&entry, user));
+            }
             (why.class_share, why.user_share) = (Some(class), Some(user));
         }
         why.jobs_ahead = self.jobs_ahead(now, &entry);
-        why.holders = self.holders(now, id, &shape);
+        let holders = match over_quota {
+            Some(_) => {
+                let running = self.ends.in_order().map(|(_, attempt)| attempt.job);
+                running.filter(|job| fills_quota(books::Holder::Job(*job))).collect()
+            }
+            None => self.jobs_in_the_way(&shape),
+        };
+        why.holders = self.holders(now, id, holders);
         why.holder_count = why.holders.len();
         why.is_guess = why.holders.iter().any(|holder| !holder.has_time_limit);
         why.holders.truncate(HOLDERS_SHOWN);
@@ -218,7 +238,11 @@ impl Scheduler {
         }
         why.expected_run = self.state.predictor().predict(&job.accepted);
 
-        let forecast = self.forecast(now, id);
+        let mut forecast = self.forecast(now, id);
+        if let Some(claim) = job.claims.first() {
+            // Victims may use all of their grace, however soon they were expected to end.
+            forecast.start = Some(now.max(claim.until - CLAIM_MARGIN));
+        }
         why.expected_start = forecast.start;
         why.is_guess |= forecast.is_guess;
         if !job.claims.is_empty()
@@ -237,42 +261,6 @@ impl Scheduler {
             why.reasons.extend((end > deadline).then_some(late));
         }
         Some(why)
-    }
-
-    /// Where others compete, how its user stands and what follows from that.
-    fn share_reason(&self, entry: &Entry, share: Share) -> Option<Reason> {
-        let (account, policy) = (entry.payer.account, &self.rules.policy);
-        self.books
-            .accounts
-            .keys()
-            .find(|other| **other != account && other.group.kind == Kind::Regular)?;
-        let entitled = Resources {
-            gpus: share.entitled_gpus,
-            cpus: share.entitled_cpus,
-            ..Resources::default()
-        };
-        let resource = if entry.ask.gpus.0 > 0 { Resource::Gpus } else { Resource::Cpus };
-        let so = match (self.is_within_share(entry), policy.preempt) {
-            (false, _) if policy.order == Order::Fair => {
-                "with this job that would be over their share, so those who hold less go first"
-                    .to_owned()
-            }
-            (false, _) => "with this job that would be over their share".to_owned(),
-            (true, Preempt::Share) => format!(
-                "this job may preempt work that is over its share, once that has run for {}",
-                policy.min_run
-            ),
-            (true, _) => {
-                "this job is within that share, but the policy preempts nothing to even out shares"
-                    .to_owned()
-            }
-        };
-        let (user, class) =
-            (self.books.name(account.user), &self.rules.classes[account.group.class].0);
-        let [held, entitled] = [share.held, entitled].map(|of| of.describe(resource));
-        Some(Reason::plain(format!(
-            "{user} holds {held} in class {class}, and is entitled to {entitled}; {so}"
-        )))
     }
 
     fn add_reasons(
@@ -342,8 +330,7 @@ impl Scheduler {
         }
     }
 
-    /// The first to end come first.
-    fn holders(&self, now: Timestamp, but_for: JobId, shape: &Shape) -> Vec<Holder> {
+    fn jobs_in_the_way(&self, shape: &Shape) -> BTreeSet<JobId> {
         let gang = Gang::new(shape, &self.fleet.kinds);
         let suits =
             |machine: &&Machine| gang.wants.iter().any(|want| want.could_hold(machine).is_ok());
@@ -353,8 +340,12 @@ impl Scheduler {
             .iter()
             .filter(suits)
             .flat_map(|m| &self.state.ledger(&m.name).attempts);
-        let jobs: BTreeSet<JobId> =
-            attempts.map(|attempt| attempt.job).filter(|job| *job != but_for).collect();
+        attempts.map(|attempt| attempt.job).collect()
+    }
+
+    /// The first to end come first.
+    fn holders(&self, now: Timestamp, but_for: JobId, mut jobs: BTreeSet<JobId>) -> Vec<Holder> {
+        jobs.remove(&but_for);
         let holders = jobs.into_iter().filter_map(|id| self.state.job(id)).map(|holder| {
             let grants = || holder.live_attempts().map(|attempt| &attempt.grant);
             Holder {

@@ -164,7 +164,7 @@ impl Scheduler {
             let line = Line::new(payer.account, is_shared);
             (Entry { standing, line, lane: 0, payer, ask, is_listed: unclaimed > 0 }, shape)
         });
-        let booking = spec.booking.filter(|_| job.finish.is_none() && job.stopping.is_none());
+        let is_to_end = job.finish.is_none() && !matches!(job.stopping, Some(Stop::End(_)));
         let reviews = [
             filed.as_ref().and_then(|(entry, _)| entry.standing.changes_at),
             allowance.changes_at,
@@ -172,9 +172,7 @@ impl Scheduler {
             job.claims.iter().map(|claim| claim.until).min(),
             (claims > allowance.units).then_some(now),
             self.end_of_array(job).map(|_| now),
-            booking.map(|booking| {
-                self.state.records().bookings.get(&booking).map_or(now, |booking| booking.end)
-            }),
+            self.leaves_booking_at(now, job).filter(|_| is_to_end).map(|(at, _)| at),
         ];
         self.reviews.set(id, reviews.into_iter().flatten().min());
         self.books.file(Holder::Job(id), job.finish.is_none().then_some((payer, tally)));
@@ -211,11 +209,9 @@ impl Scheduler {
 
     /// Does all that has fallen due for one job.
     pub(crate) fn review_job(&mut self, now: Timestamp, id: JobId) {
-        let is_over = |booking: &BookingId| {
-            self.state.records().bookings.get(booking).is_none_or(|booking| booking.end <= now)
-        };
-        if let Some(booking) =
-            self.state.job(id).and_then(|job| job.accepted.spec.booking).filter(is_over)
+        if let Some((at, booking)) =
+            self.state.job(id).and_then(|job| self.leaves_booking_at(now, job))
+            && at <= now
         {
             self.end_job(now, id, Ending::BookingEnded { booking });
         }

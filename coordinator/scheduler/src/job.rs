@@ -36,6 +36,8 @@ pub struct Job {
     pub started_at: Option<Timestamp>,
     /// Set once all its tasks have been told to stop.
     pub stopping: Option<Stop>,
+    /// It was cancelled with no grace period.
+    pub(crate) is_killed: bool,
     pub finish: Option<Finish>,
     pub(crate) preemptions: u32,
     failed_starts: u32,
@@ -154,6 +156,7 @@ impl Job {
             round: 0,
             started_at: None,
             stopping: None,
+            is_killed: false,
             finish: None,
             preemptions: 0,
             failed_starts: 0,
@@ -173,6 +176,10 @@ impl Job {
 
     pub fn class(&self) -> ClassName {
         self.accepted.spec.class.clone().unwrap_or_default()
+    }
+
+    pub(crate) fn grace(&self) -> Span {
+        if self.is_killed { Span(0) } else { self.accepted.spec.grace }
     }
 
     pub fn is_array(&self) -> bool {
@@ -230,7 +237,7 @@ impl Job {
         let predicted = began_at + self.predicted;
         let likely = if predicted > now { predicted } else { now + now.since(began_at) };
         let latest = match attempt.stop {
-            Some(_) => Some(now + self.accepted.spec.grace),
+            Some(_) => Some(now + self.grace()),
             None => self.latest_end(attempt),
         };
         latest.map_or(likely, |latest| likely.min(latest)).max(now)

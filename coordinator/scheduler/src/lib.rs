@@ -41,6 +41,7 @@ mod reserving;
 mod rules;
 mod scoring;
 mod settings;
+mod standing_reasons;
 mod starting;
 mod state;
 mod terms;
@@ -82,6 +83,10 @@ pub enum Input {
     Cancel {
         job: JobId,
         by: UserName,
+    },
+    /// Ends the grace period of a job that is stopping for good.
+    Kill {
+        job: JobId,
     },
     Heartbeat {
         node: NodeName,
@@ -221,6 +226,7 @@ impl Scheduler {
     pub fn handle(&mut self, now: Timestamp, input: Input) {
         match input {
             Input::Cancel { job, by } => self.end_job(now, job, Ending::Cancelled { by }),
+            Input::Kill { job } => self.kill(now, job),
             Input::Heartbeat { node, inventory } => self.heartbeat(now, node, inventory),
             Input::Load { node, load } => {
                 self.hear_of_work(now, &node, &load);

@@ -111,6 +111,14 @@ impl Scheduler {
         self.decide(now, event);
     }
 
+    pub(crate) fn kill(&mut self, now: Timestamp, id: JobId) {
+        if self.state.job(id).is_some_and(|job| {
+            job.live.tasks > 0 && !job.is_killed && matches!(job.stopping, Some(Stop::End(_)))
+        }) {
+            self.decide(now, Event::JobKilled { job: id });
+        }
+    }
+
     pub(crate) fn enforce_time_limits(&mut self, now: Timestamp) {
         while let Some(&(_, id)) =
             self.state.index().time_limits.first().filter(|(at, _)| *at <= now)

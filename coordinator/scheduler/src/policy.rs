@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use remuda_common::{
     mistake::Mistake,
-    policy::{Fault, Policy, PolicyEffect},
+    policy::{Class, ClassPolicy, Fault, Policy, PolicyEffect, Preempt},
     time::Timestamp,
 };
 
@@ -60,6 +60,29 @@ impl Scheduler {
         Ok(())
     }
 
+    /// A job that has no end, and cannot be preempted for a booking, keeps off its nodes.
+    fn classes_that_bookings_bar(&self) -> impl Iterator<Item = String> {
+        let (policy, classes) = (&self.rules.policy, &self.rules.classes);
+        classes.iter().filter_map(move |(name, class)| {
+            let is_fair = class.policy == ClassPolicy::FairShare;
+            let bars = |other: &Class| {
+                let yields = is_fair
+                    && policy.preempt >= Preempt::Priority
+                    && class.priority < other.priority;
+                let shares_nodes = class.pool == other.pool
+                    || (is_fair && policy.lineage(&other.pool).any(|pool| *pool == class.pool));
+                other.policy == ClassPolicy::Reserve && shares_nodes && !yields
+            };
+            let (booked, _) = classes.iter().find(|(other, terms)| other != name && bars(terms))?;
+            class.default_time.or(class.max_time).is_none().then(|| {
+                format!(
+                    "class {name} has no time limit and is not preempted for class {booked}, so \
+                     its jobs without `--time` keep off a node from the moment that it is booked"
+                )
+            })
+        })
+    }
+
     fn policy_notes(&mut self) -> Vec<String> {
         let (policy, mut notes) = (self.rules.policy.clone(), Vec::new());
         for pool in
@@ -74,6 +97,7 @@ impl Scheduler {
                     .to_owned(),
             );
         }
+        notes.extend(self.classes_that_bookings_bar());
         let waiting = Vec::from_iter(
             self.state.records().jobs.keys().filter_map(|job| self.queue.entry(*job)),
         );

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Beyond their grace period, for victims to be killed and reported.
-const CLAIM_MARGIN: Span = Span::minutes(2);
+pub(crate) const CLAIM_MARGIN: Span = Span::minutes(2);
 const CLAIMS_PER_JOB: usize = 256;
 /// A pass whose searches have looked at so many attempts makes no more, and nor does any for a while.
 const MOST_EXAMINED: usize = 50_000;
@@ -372,8 +372,7 @@ impl Scheduler {
             return false;
         };
         let victims = search.taken.iter().map(|(victim, _)| &search.victims.all[*victim]);
-        let grace =
-            victims.clone().map(|victim| victim.job.accepted.spec.grace).max().unwrap_or_default();
+        let grace = victims.clone().map(|victim| victim.job.grace()).max().unwrap_or_default();
         // Sorted, a gang comes before the tasks that go with it.
         let units = BTreeSet::from_iter(victims.map(|victim| (victim.job.id, victim.unit)));
         let jobs = BTreeSet::from_iter(units.iter().map(|(job, _)| *job)).into_iter().collect();

@@ -4,14 +4,17 @@ use remuda_common::{
     ids::JobId,
     resources::Resources,
     restraint::{Quota, Restraint},
-    units::Gpus,
+    units::Bytes,
 };
 
 use crate::{
     Scheduler,
-    books::{Meter, Payer},
+    books::{Account, Meter, Payer},
     rules::{ClassIndex, Kind},
 };
+
+/// A job may well want more memory or CPUs than come with its GPUs.
+const PROPORTIONAL_SLACK: u64 = 2;
 
 /// Quota that is held for a job that has waited.
 #[derive(Clone, Copy)]
@@ -80,6 +83,11 @@ impl Headroom {
             .map(|limit| limit.meter)
     }
 
+    /// Whether this payer's work counts against a limit that is too full.
+    pub fn is_blocked_by(&self, payer: Payer, wanted: Resources) -> bool {
+        self.0.iter().any(|limit| limit.counts(payer) && limit.refuses(wanted))
+    }
+
     /// Whether it would, if nothing else were held.
     pub fn could_allow(&self, wanted: Resources) -> bool {
         self.0.iter().all(|limit| limit.most.exceeded_by(Resources::default(), wanted).is_none())
@@ -112,37 +120,50 @@ impl Headroom {
 }
 
 impl Scheduler {
-    /// Whole GPUs.
+    /// Whole GPUs, and the CPUs and memory that come with them.
     pub(crate) fn kept_for(&self, class: ClassIndex) -> Resources {
         let part =
             self.census.total().gpus.share(self.rules.classes[class].1.keep_percent.into(), 100);
-        Resources { gpus: Gpus::whole(part.0 / 1000), ..Resources::default() }
+        let kept = self.census.rates.of_gpu.times((part.0 / 1000) as u32);
+        Resources { gpu_memory: Bytes(0), ..kept }
+    }
+
+    /// What the user's own terms set, and the rest.
+    fn allotments(&self, payer: Payer) -> Option<[(Meter, Resources); 2]> {
+        let (meter, Account { user, group }) = (payer.allotment?, payer.account);
+        let (policy, name) = (&self.rules.policy, self.books.name(user));
+        let whole = policy.allotment_of(name, &self.rules.classes[group.class].1);
+        let own = policy.own_allotment(name);
+        Some([(meter, whole - own), (Meter::OwnAllotment(user), own)].map(|(meter, mut part)| {
+            let (richest, gpus) = (self.census.richest_gpu, PROPORTIONAL_SLACK * part.gpus.0);
+            if policy.proportional_allotments && whole.cpus.0 == 0 {
+                part.cpus = richest.cpus.share(gpus, 1000);
+            }
+            if policy.proportional_allotments && whole.memory.0 == 0 {
+                part.memory = richest.memory.share(gpus, 1000);
+            }
+            (meter, part)
+        }))
     }
 
     pub(crate) fn headroom(&self, payer: Payer) -> Headroom {
         let group = payer.account.group;
         let (class, charged) =
             (&self.rules.classes[group.class].1, |meter| self.books.metered(meter).charged);
-        let allotment = |meter| {
-            (
-                meter,
-                None,
-                self.rules.policy.allotment_of(self.books.name(payer.account.user), class),
-            )
-        };
         let keepers = self
             .rules
             .keepers
             .iter()
             .filter(|&&keeper| keeper != group.class && !self.kept_for(keeper).is_zero());
         let beside = keepers.map(|&keeper| {
-            let gpus = self.census.total().gpus - self.kept_for(keeper).gpus;
-            (Meter::All, Some(keeper), Resources { gpus, ..Resources::default() })
+            let rest = self.census.total() - self.kept_for(keeper);
+            (Meter::All, Some(keeper), Resources { gpu_memory: Bytes(0), ..rest })
         });
-        let all = payer
-            .allotment
-            .map(allotment)
+        let all = self
+            .allotments(payer)
             .into_iter()
+            .flatten()
+            .map(|(meter, most)| (meter, None, most))
             .chain([(Meter::Class(group.class), None, class.quota)])
             .chain(beside);
         let limits = all.filter(|(_, _, most)| group.kind == Kind::Regular && !most.is_zero()).map(
@@ -159,8 +180,11 @@ impl Scheduler {
         let quota = |limit: &Limit| {
             let name = |class: ClassIndex| self.rules.classes[class].0.clone();
             match limit.meter {
-                Meter::Allotment(user, _) => {
-                    Quota::Allotment { user: self.books.name(user).clone() }
+                Meter::Allotment(user, class) => {
+                    Quota::Allotment { user: self.books.name(user).clone(), class: class.map(name) }
+                }
+                Meter::OwnAllotment(user) => {
+                    Quota::Allotment { user: self.books.name(user).clone(), class: None }
                 }
                 Meter::Class(class) => Quota::Class { class: name(class) },
                 Meter::All => Quota::Beside { class: name(limit.but_for.unwrap_or_default()) },

@@ -240,6 +240,7 @@ impl State {
             Event::StopRequested { job, task, stop } => {
                 self.change_job(*job, Some(*task), |job| job.stop(*task, stop))?
             }
+            Event::JobKilled { job } => self.change_job(*job, None, |job| job.is_killed = true)?,
             Event::AttemptEnded { at, attempt, exit, log_bytes, then } => {
                 self.end_attempt(*at, *attempt, (exit.clone(), *log_bytes), then)?;
             }

@@ -8,6 +8,7 @@ use remuda_common::{
     policy::{ClassPolicy, Order},
     spec::{Accepted, DEFAULT_GRACE, JobSpec},
     time::Timestamp,
+    units::Span,
 };
 
 use crate::{
@@ -60,7 +61,8 @@ impl Scheduler {
     /// Fills in its class and the class's defaults. Doing this again changes nothing.
     pub fn apply_terms(&self, Accepted { user, spec, .. }: &mut Accepted) -> Result<(), Mistake> {
         let user = &user.name;
-        let name = match spec.booking.map(|id| self.booking(id)).transpose()? {
+        let booking = spec.booking.map(|id| self.booking(id)).transpose()?;
+        let name = match booking {
             None => self.class_for(user, spec.class.as_ref())?,
             Some(booking) if booking.user != *user && !booking.guests.contains(user) => {
                 return Err(Mistake::new(format!(
@@ -83,19 +85,28 @@ impl Scheduler {
         if spec.booking.is_none() {
             spec.time_limit = spec.time_limit.or(class.default_time).or(class.max_time);
         }
-        if spec.grace == DEFAULT_GRACE {
-            spec.grace = spec.grace.min(class.max_grace.unwrap_or(DEFAULT_GRACE));
+        let too_long = |what: &str, asked: Span, most: Span| {
+            Mistake::new(format!("class {name} allows {what} of at most {most}, not {asked}"))
+                .hint("`remuda policy show` has each class's terms")
+        };
+        if let Some((asked, most)) = spec.time_limit.zip(class.max_time).filter(|(a, b)| a > b) {
+            return Err(too_long("a time limit", asked, most));
         }
-        for (what, asked, most) in [
-            ("time limit", spec.time_limit, class.max_time),
-            ("grace period", Some(spec.grace), class.max_grace),
-        ] {
-            if let Some((asked, most)) = asked.zip(most).filter(|(asked, most)| asked > most) {
-                return Err(Mistake::new(format!(
-                    "class {name} allows a {what} of at most {most}, not {asked}"
-                ))
-                .hint("`remuda classes` has each class's terms"));
+        let half_of_booking =
+            booking.map(|booking| Span(booking.end.since(booking.start).as_secs() / 2));
+        let graces = [
+            class.max_grace.map(|most| (most, "a grace period")),
+            spec.opportunistic
+                .then_some((class.max_opportunistic_grace, "opportunistic jobs a grace period")),
+            half_of_booking.map(|most| (most, "jobs in this booking a grace period")),
+        ];
+        if let Some((most, what)) = graces.into_iter().flatten().min()
+            && spec.grace > most
+        {
+            if spec.grace != DEFAULT_GRACE {
+                return Err(too_long(what, spec.grace, most));
             }
+            spec.grace = most;
         }
         if spec.opportunistic && !class.allow_opportunistic {
             return Err(Mistake::new(format!("class {name} allows no opportunistic jobs")));

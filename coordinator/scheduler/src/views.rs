@@ -157,6 +157,7 @@ impl Scheduler {
                 stop: attempt.stop.as_ref().map(|stop| {
                     let signal = job.accepted.spec.signal;
                     match stop {
+                        _ if job.is_killed => Halt::KILL,
                         Stop::Preempt(_) => Halt { signal, cause: HaltCause::Preempted },
                         Stop::End(Ending::TimeLimit { .. } | Ending::BookingEnded { .. }) => {
                             Halt { signal, cause: HaltCause::TimeLimit }

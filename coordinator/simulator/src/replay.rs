@@ -64,6 +64,9 @@ pub(crate) fn scheduler_of(machines: &[Machine], policy: &Policy) -> Result<Sche
     for (node, inventory) in machines.iter().cloned() {
         scheduler.handle(now, Input::Heartbeat { node, inventory });
     }
+    if policy.paused {
+        return Err(Mistake::new("the policy has `paused = true`, so nothing would start"));
+    }
     scheduler.set_policy(now, policy.clone()).map_err(|fault| Lines::default().place(fault))?;
     Ok(scheduler)
 }

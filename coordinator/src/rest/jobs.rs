@@ -301,25 +301,40 @@ pub(super) async fn watch(
     Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response())
 }
 
+#[derive(serde::Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Cancelling {
+    /// SIGKILL at once, even if its grace period has begun.
+    #[serde(default)]
+    kill: bool,
+}
+
 /// Cancel a job
 ///
 /// Its tasks get SIGTERM, then SIGKILL after its grace period. Cancelling again changes nothing.
 #[utoipa::path(
-    post, path = "/jobs/{id}/cancel", params(("id" = u64, Path)),
+    post, path = "/jobs/{id}/cancel", params(("id" = u64, Path), Cancelling),
     responses((status = 200, body = JobView), (status = 403, body = Mistake))
 )]
 pub(super) async fn cancel(
     State(services): Shared,
     caller: Caller,
     id: JobPath,
+    how: Result<Query<Cancelling>, QueryRejection>,
 ) -> Result<Json<JobView>, ApiError> {
-    let job = id?.0;
+    let (job, kill) = (id?.0, how?.kill);
     let (owner, _) = find(&services, job, |job, _| job.accepted.user.name.clone()).await?;
     caller.require_owner(&owner, "cancel this job")?;
     let by = caller.name().clone();
     services
         .leader
-        .change(move |cluster, now| cluster.handle(now, Input::Cancel { job, by }))
+        .change(move |cluster, now| {
+            cluster.handle(now, Input::Cancel { job, by });
+            if kill {
+                cluster.handle(now, Input::Kill { job });
+            }
+        })
         .await?;
     Ok(Json(view(&services, &caller, job, None).await?.0))
 }

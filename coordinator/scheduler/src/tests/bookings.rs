@@ -100,3 +100,63 @@ fn cancelling_a_booking_frees_its_machine_once_it_has_no_jobs() {
     cluster.settle();
     assert_eq!(cluster.state(other), Starting);
 }
+
+#[test]
+fn a_booking_is_made_only_so_far_ahead_and_an_admin_is_told_whom_it_bars() {
+    let mut cluster = Scenario::under("", &[4]);
+    let notes = cluster.apply(POLICY).unwrap().notes;
+    assert_eq!(notes.len(), 1);
+    assert!(
+        notes[0].starts_with("class fixed has no time limit and is not preempted for class booked")
+    );
+    let mistake = book(&mut cluster, "ann", 31 * 86_400, 1).unwrap_err();
+    assert!(mistake.message.contains("starts at most 30d from now"), "{mistake}");
+    book(&mut cluster, "ann", 30 * 86_400, 1).unwrap();
+}
+
+#[test]
+fn a_jobs_grace_period_lies_within_its_booking() {
+    let mut cluster = Scenario::under(POLICY, &[4]);
+    let booking = Some(book(&mut cluster, "user", 0, 600).unwrap().id);
+    let with_grace = |seconds| JobSpec { booking, grace: Span(seconds), ..gpus(1) };
+    let mistake = cluster.try_submit(with_grace(301), false).unwrap_err();
+    assert!(
+        mistake.message.ends_with("this booking a grace period of at most 5m, not 5m1s"),
+        "{mistake}"
+    );
+    let own = cluster.run(with_grace(200));
+    book(&mut cluster, "bo", 600, 600).unwrap();
+    cluster.pass(399);
+    assert_eq!(cluster.stopping(), []);
+    cluster.pass(1);
+    assert_eq!(cluster.stopping(), [own]);
+}
+
+#[test]
+fn a_booking_starts_only_once_its_victims_are_sure_to_be_gone() {
+    let mut cluster = Scenario::under(POLICY, &[4]);
+    let victim = cluster.run(JobSpec { grace: Span(300), ..gpus(1) });
+    cluster.pass(60);
+    let mistake = book(&mut cluster, "ann", 299, 60).unwrap_err();
+    assert!(mistake.message.ends_with("a runs job 1, which may take 5m to stop"), "{mistake}");
+    book(&mut cluster, "bo", 400, 60).unwrap();
+    let mistake = book(&mut cluster, "ann", 0, 101).unwrap_err();
+    assert!(mistake.message.contains("a is in booking 1 until"), "{mistake}");
+    let booking = book(&mut cluster, "ann", 0, 100).unwrap();
+    assert_eq!([booking.start, booking.end], [300, 400].map(|after| cluster.now + Span(after)));
+    assert_eq!(cluster.stopping(), [victim]);
+}
+
+#[test]
+fn why_names_the_booking_that_fills_an_allotment() {
+    let mut cluster = Scenario::under(POLICY, &[4, 4]);
+    cluster.by("bo").run(gpus(1));
+    book(&mut cluster, "ann", 7200, 600).unwrap();
+    let id = cluster.by("ann").submit(of_class("booked", gpus(1)));
+    let why = cluster.why(id);
+    assert!(why.reasons[0].message.starts_with("over the allotment of ann in class booked"));
+    assert_eq!(
+        (why.reasons[1].message.as_str(), why.holder_count),
+        ("booking 1 counts against that until 1970-01-01T02:10:00Z, though it has not begun", 0)
+    );
+}

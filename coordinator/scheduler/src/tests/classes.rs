@@ -6,11 +6,17 @@ use remuda_common::{
 
 use super::scenario::{Scenario, array, gpus, job, limited, of_class, opportunistic, tasks};
 
+const LAB: &str = include_str!("../../../../deploy/policies/lab.toml");
+const COMPANY: &str = include_str!("../../../../deploy/policies/company.toml");
 const POOLS: &str = "
     pools.fast = { parent = 'default', nodes = 'b', quantum = '15G' }
     pools.apart.nodes = 'c'
     classes.default = {}
     classes.fixed = { policy = 'fixed-share', other_pools = 'apart' }";
+
+fn cpus(count: u64) -> JobSpec {
+    job(RoleSpec { cpus: Some(Cpus::whole(count)), ..tasks(1, 0) })
+}
 
 fn in_pool(pool: &str, spec: JobSpec) -> JobSpec {
     JobSpec { pool: pool.parse().ok(), ..spec }
@@ -50,6 +56,7 @@ fn a_job_is_held_to_the_terms_of_its_class() {
     let policy = "
         classes.team = { users = 'ann', default_time = '1h', max_time = '2h', max_grace = '10s', allow_opportunistic = false }
         classes.open = {}
+        users.ann.allotment.cpus = 0
         classes.secret.users = 'cy'";
     let mut cluster = Scenario::under(policy, &[4]);
     let spec = cluster.by("ann").submit(JobSpec { grace: Span(30), ..gpus(1) });
@@ -71,6 +78,16 @@ fn a_job_is_held_to_the_terms_of_its_class() {
             "ann",
             JobSpec { grace: Span(60), ..gpus(1) },
             "class team allows a grace period of at most 10s",
+        ),
+        (
+            "bo",
+            of_class("open", JobSpec { grace: Span(901), ..gpus(1) }),
+            "class open allows a grace period of at most 15m",
+        ),
+        (
+            "bo",
+            of_class("open", JobSpec { grace: Span(121), ..opportunistic(gpus(1)) }),
+            "class open allows opportunistic jobs a grace period of at most 2m",
         ),
         ("ann", opportunistic(gpus(1)), "class team allows no opportunistic jobs"),
         ("ann", JobSpec { no_preempt: true, ..gpus(1) }, "ann has no allotment"),
@@ -155,6 +172,48 @@ fn an_allotment_spans_all_work_that_is_never_preempted_unless_overridden() {
 }
 
 #[test]
+fn a_users_own_allotment_is_one_total_over_all_classes() {
+    let policy = "
+        users.ann.allotment.gpus = 2
+        classes.default = {}
+        classes.small = { policy = 'fixed-share', allotment = { gpus = 1, cpus = 12 } }";
+    let mut cluster = Scenario::under(policy, &[8]);
+    cluster.by("ann").run(of_class("small", gpus(2)));
+    let kept = cluster.submit(JobSpec { no_preempt: true, ..gpus(1) });
+    assert!(cluster.reason(kept).starts_with("over the allotment of ann, which is 2 GPUs"));
+    let wide = cluster.submit(of_class("small", cpus(5)));
+    assert!(
+        cluster
+            .reason(wide)
+            .starts_with("over the allotment of ann in class small, which is 12 CPUs")
+    );
+}
+
+#[test]
+fn in_the_shipped_policies_work_without_gpus_is_held_to_an_allotment_too() {
+    for (policy, spec, most) in [
+        (LAB, of_class("interactive", cpus(8)), 1),
+        (COMPANY, of_class("research", JobSpec { no_preempt: true, ..cpus(8) }), 8),
+    ] {
+        let mut cluster = Scenario::under(policy, &[8; 4]);
+        for _ in 0..most {
+            cluster.run(spec.clone());
+        }
+        let over = cluster.submit(spec);
+        assert!(cluster.reason(over).starts_with("over the allotment of user"));
+        assert!(cluster.apply(policy).unwrap().notes.iter().all(|note| !note.contains("booked")));
+    }
+}
+
+#[test]
+fn room_that_is_kept_has_the_cpus_that_its_gpus_need() {
+    let mut cluster = Scenario::under(LAB, &[10]);
+    let hogs = [(); 10].map(|()| cluster.submit(cpus(4)));
+    assert!(cluster.reason(hogs[9]).contains("keeps room for class interactive"));
+    cluster.by("bo").run(of_class("interactive", gpus(1)));
+}
+
+#[test]
 fn a_reserve_class_takes_whole_idle_machines_and_is_charged_for_them() {
     let mut cluster = Scenario::under(
         "classes.default = {}\nclasses.whole = { policy = 'reserve', quota.gpus = 8 }",
@@ -176,8 +235,7 @@ fn a_reserve_class_takes_whole_idle_machines_and_is_charged_for_them() {
 
 #[test]
 fn the_lab_policy_keeps_room_for_interactive_work() {
-    let mut cluster =
-        Scenario::under(include_str!("../../../../deploy/policies/lab.toml"), &[8, 8, 4]);
+    let mut cluster = Scenario::under(LAB, &[8, 8, 4]);
     let sweep = cluster.by("ann").submit(array("0-99", gpus(1)));
     cluster.live_for(100);
     assert_eq!(cluster.tasks_of(sweep), 18);

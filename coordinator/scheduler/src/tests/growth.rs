@@ -92,7 +92,8 @@ fn an_array_does_not_grow_where_its_work_will_end_first_unless_that_proves_wrong
         "{}",
         cluster.reason(id)
     );
-    assert_eq!(widths(&mut cluster, id), [2, 2, 2, 2, 2, 2, 4, 8]);
+    // With no more successes, it grows to what could still end the work in time.
+    assert_eq!(widths(&mut cluster, id), [2, 4, 7]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use remuda_common::{
     why::Why,
 };
 
-use super::scenario::{Scenario, gpus, job, limited, machine, tasks};
+use super::scenario::{Scenario, gpus, job, limited, machine, of_class, tasks};
 
 fn messages(why: &Why) -> Vec<&str> {
     why.reasons.iter().map(|reason| reason.message.as_str()).collect()
@@ -97,4 +97,30 @@ fn each_change_that_it_suggests_does_start_the_job() {
         cluster.cancel(id);
         cluster.run(changed);
     }
+}
+
+#[test]
+fn it_tells_each_side_of_a_preemption_of_class_priority_and_allows_for_grace() {
+    let policy =
+        "preempt = 'share'\nmin_run = '1m'\n[classes.default]\n[classes.high]\npriority = 1";
+    let mut cluster = Scenario::under(policy, &[1]);
+    cluster.has_run(gpus(1), 70);
+    let low = cluster.run(JobSpec { grace: Span(600), ..gpus(1) });
+    let high = cluster.by("ann").submit(of_class("high", gpus(1)));
+    assert!(messages(&cluster.why(high)).last().unwrap().ends_with("of a lower priority: default"));
+    cluster.pass(60);
+    assert_eq!(cluster.why(high).expected_start, Some(cluster.now + Span(600)));
+    cluster.obey();
+    assert_eq!(
+        messages(&cluster.why(low)).last(),
+        Some(&"work of a higher class priority goes first: high")
+    );
+}
+
+#[test]
+fn the_holders_of_a_job_over_its_quota_are_those_that_fill_it() {
+    let mut cluster = Scenario::under("classes.default = {}\nclasses.small.quota.gpus = 1", &[4]);
+    cluster.run(gpus(1));
+    let [first, second] = [(); 2].map(|()| cluster.submit(of_class("small", gpus(1))));
+    assert_eq!(Vec::from_iter(cluster.why(second).holders.iter().map(|it| it.job)), [first]);
 }
