@@ -255,7 +255,13 @@ impl Scheduler {
             )));
         }
         if let Some(mistake) = self.impossibility(&like_a_job.roles[0], &gang.wants[0]) {
-            return Err(mistake);
+            // A hint about tasks means nothing here.
+            let has_hosts = !like_a_job.roles[0].hosts.is_empty();
+            return Err(if has_hosts {
+                mistake
+            } else {
+                mistake.hint("`remuda nodes` lists the nodes")
+            });
         }
 
         let (priority, mut free, mut refusal) =

@@ -128,10 +128,7 @@ impl Scheduler {
             let wanted = tally.held + tally.waiting;
             let part = match class.policy {
                 ClassPolicy::FairShare => 1.0,
-                _ => within(
-                    wanted,
-                    self.rules.policy.allotment_of(self.books.name(account.user), class),
-                ),
+                _ => within(wanted, self.allotments(account).into_iter().sum()),
             };
             let user = (account, amounts(tally.fixed), amounts(wanted).map(|amount| amount * part));
             match contenders.last_mut().filter(|last| last.group == group) {

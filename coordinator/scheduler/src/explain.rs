@@ -348,6 +348,8 @@ impl Scheduler {
         jobs.remove(&but_for);
         let holders = jobs.into_iter().filter_map(|id| self.state.job(id)).map(|holder| {
             let grants = || holder.live_attempts().map(|attempt| &attempt.grant);
+            let booked_until =
+                holder.accepted.spec.booking.and_then(|id| self.booking(id).ok()).map(|it| it.end);
             Holder {
                 job: holder.id,
                 user: holder.accepted.user.name.clone(),
@@ -360,9 +362,10 @@ impl Scheduler {
                 expected_end: holder
                     .live_attempts()
                     .map(|attempt| holder.likely_end(attempt, now))
+                    .chain(booked_until)
                     .min()
                     .unwrap_or(now),
-                has_time_limit: holder.accepted.spec.time_limit.is_some(),
+                has_time_limit: holder.accepted.spec.time_limit.is_some() || booked_until.is_some(),
             }
         });
         let mut holders: Vec<Holder> = holders.collect();

@@ -10,6 +10,7 @@ use remuda_common::{
 use crate::{
     Scheduler,
     books::{Account, Meter, Payer},
+    fleet::WHOLE,
     rules::{ClassIndex, Kind},
 };
 
@@ -128,22 +129,21 @@ impl Scheduler {
         Resources { gpu_memory: Bytes(0), ..kept }
     }
 
-    /// What the user's own terms set, and the rest.
-    fn allotments(&self, payer: Payer) -> Option<[(Meter, Resources); 2]> {
-        let (meter, Account { user, group }) = (payer.allotment?, payer.account);
+    /// What the class or the whole policy sets, and what the user's own terms set in place of that.
+    pub(crate) fn allotments(&self, Account { user, group }: Account) -> [Resources; 2] {
         let (policy, name) = (&self.rules.policy, self.books.name(user));
         let whole = policy.allotment_of(name, &self.rules.classes[group.class].1);
         let own = policy.own_allotment(name);
-        Some([(meter, whole - own), (Meter::OwnAllotment(user), own)].map(|(meter, mut part)| {
+        [whole - own, own].map(|mut part| {
             let (richest, gpus) = (self.census.richest_gpu, PROPORTIONAL_SLACK * part.gpus.0);
             if policy.proportional_allotments && whole.cpus.0 == 0 {
-                part.cpus = richest.cpus.share(gpus, 1000);
+                part.cpus = richest.cpus.share(gpus, WHOLE.into());
             }
             if policy.proportional_allotments && whole.memory.0 == 0 {
-                part.memory = richest.memory.share(gpus, 1000);
+                part.memory = richest.memory.share(gpus, WHOLE.into());
             }
-            (meter, part)
-        }))
+            part
+        })
     }
 
     pub(crate) fn headroom(&self, payer: Payer) -> Headroom {
@@ -159,10 +159,11 @@ impl Scheduler {
             let rest = self.census.total() - self.kept_for(keeper);
             (Meter::All, Some(keeper), Resources { gpu_memory: Bytes(0), ..rest })
         });
-        let all = self
-            .allotments(payer)
-            .into_iter()
-            .flatten()
+        let allotments = payer.allotment.into_iter().flat_map(|meter| {
+            let meters = [meter, Meter::OwnAllotment(payer.account.user)];
+            meters.into_iter().zip(self.allotments(payer.account))
+        });
+        let all = allotments
             .map(|(meter, most)| (meter, None, most))
             .chain([(Meter::Class(group.class), None, class.quota)])
             .chain(beside);

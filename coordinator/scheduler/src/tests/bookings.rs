@@ -126,6 +126,9 @@ fn a_jobs_grace_period_lies_within_its_booking() {
     );
     let own = cluster.run(with_grace(200));
     book(&mut cluster, "bo", 600, 600).unwrap();
+    let other = cluster.by("cy").submit(gpus(1));
+    let holder = cluster.why(other).holders.remove(0);
+    assert_eq!((holder.expected_end, holder.has_time_limit), (cluster.now + Span(600), true));
     cluster.pass(399);
     assert_eq!(cluster.stopping(), []);
     cluster.pass(1);

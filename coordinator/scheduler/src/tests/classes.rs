@@ -206,6 +206,13 @@ fn in_the_shipped_policies_work_without_gpus_is_held_to_an_allotment_too() {
 }
 
 #[test]
+fn an_entitlement_ends_at_a_proportional_allotment() {
+    let mut cluster = Scenario::under(LAB, &[8]);
+    let id = cluster.submit(of_class("interactive", cpus(32)));
+    assert_eq!(cluster.why(id).user_share.unwrap().entitled_cpus, Cpus::whole(8));
+}
+
+#[test]
 fn room_that_is_kept_has_the_cpus_that_its_gpus_need() {
     let mut cluster = Scenario::under(LAB, &[10]);
     let hogs = [(); 10].map(|()| cluster.submit(cpus(4)));
