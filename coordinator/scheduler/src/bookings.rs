@@ -72,8 +72,7 @@ impl Scheduler {
         job: &Job,
     ) -> Option<(Timestamp, BookingId)> {
         let id = job.accepted.spec.booking?;
-        let booking = self.state.records().bookings.get(&id);
-        Some((booking.map_or(now, |booking| booking.end - job.grace()), id))
+        Some((self.state.booking_of(job).map_or(now, |booking| booking.end - job.grace()), id))
     }
 
     pub(crate) fn keep_bookings(&mut self, now: Timestamp) {
@@ -171,8 +170,8 @@ impl Scheduler {
         let mut evictions = Evictions::default();
         for (job, attempt) in self.state.attempts_on(&machine.name) {
             let spec = &job.accepted.spec;
-            let booking = spec.booking.and_then(|id| self.state.records().bookings.get(&id));
-            let ends = job.latest_end(attempt).into_iter().chain(booking.map(|own| own.end));
+            let booked_until = self.state.booking_of(job).map(|own| own.end);
+            let ends = job.latest_end(attempt).into_iter().chain(booked_until);
             if ends.min().is_some_and(|end| end <= start) {
                 continue;
             }
@@ -326,9 +325,7 @@ impl Scheduler {
             .jobs
             .values()
             .filter(|job| job.finish.is_none() && job.accepted.spec.booking == Some(id));
-        let jobs = Vec::from_iter(
-            jobs.filter(|job| !matches!(job.stopping, Some(Stop::End(_)))).map(|job| job.id),
-        );
+        let jobs = Vec::from_iter(jobs.filter(|job| !job.is_ending()).map(|job| job.id));
         if !jobs.is_empty() {
             return Err(Mistake::new(format!("booking {id} still has jobs: {}", listed(jobs)))
                 .hint("cancel them first"));

@@ -57,8 +57,7 @@ impl Scheduler {
     pub(crate) fn allowance(&self, now: Timestamp, job: &Job) -> Allowance {
         let (unit, waiting) = job.waiting_units().unwrap_or_default();
         let spec = &job.accepted.spec;
-        let booking = spec.booking.and_then(|id| self.state.records().bookings.get(&id));
-        if let Some(booking) = booking.filter(|booking| booking.start > now) {
+        if let Some(booking) = self.state.booking_of(job).filter(|booking| booking.start > now) {
             let restraint =
                 Some(Restraint::BeforeBooking { booking: booking.id, start: booking.start });
             return Allowance { units: 0, restraint, changes_at: Some(booking.start) };

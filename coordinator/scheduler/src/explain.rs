@@ -19,6 +19,7 @@ use crate::{
     access::{Access, Leave},
     books,
     fleet::{Machine, NodeIndex, ungranted},
+    forecast::Forecast,
     gang::{Gang, Shape},
     job::Job,
     preemption::CLAIM_MARGIN,
@@ -238,11 +239,13 @@ impl Scheduler {
         }
         why.expected_run = self.state.predictor().predict(&job.accepted);
 
-        let mut forecast = self.forecast(now, id);
-        if let Some(claim) = job.claims.first() {
+        let forecast = match job.claims.first() {
             // Victims may use all of their grace, however soon they were expected to end.
-            forecast.start = Some(now.max(claim.until - CLAIM_MARGIN));
-        }
+            Some(claim) => {
+                Forecast { start: Some(now.max(claim.until - CLAIM_MARGIN)), is_guess: false }
+            }
+            None => self.forecast(now, id),
+        };
         why.expected_start = forecast.start;
         why.is_guess |= forecast.is_guess;
         if !job.claims.is_empty()
@@ -348,8 +351,7 @@ impl Scheduler {
         jobs.remove(&but_for);
         let holders = jobs.into_iter().filter_map(|id| self.state.job(id)).map(|holder| {
             let grants = || holder.live_attempts().map(|attempt| &attempt.grant);
-            let booked_until =
-                holder.accepted.spec.booking.and_then(|id| self.booking(id).ok()).map(|it| it.end);
+            let booked_until = self.state.booking_of(holder).map(|it| it.end);
             Holder {
                 job: holder.id,
                 user: holder.accepted.user.name.clone(),

@@ -17,7 +17,7 @@ use crate::{
     event::Event,
     gang::Shape,
     host::Host,
-    job::{Job, Stop},
+    job::Job,
     order,
     queue::{Entry, Line},
     rules::{Group, Rules},
@@ -143,7 +143,7 @@ impl Scheduler {
                 .map(|own| shares[own.grant.role])
                 .sum(),
         });
-        let returning = leaving.times((!matches!(job.stopping, Some(Stop::End(_)))).into());
+        let returning = leaving.times((!job.is_ending()).into());
         let held = staying + ask.times(claims);
         let unclaimed = allowance.units.saturating_sub(claims);
         let tally = Tally {
@@ -164,7 +164,7 @@ impl Scheduler {
             let line = Line::new(payer.account, is_shared);
             (Entry { standing, line, lane: 0, payer, ask, is_listed: unclaimed > 0 }, shape)
         });
-        let is_to_end = job.finish.is_none() && !matches!(job.stopping, Some(Stop::End(_)));
+        let goes_on = job.finish.is_none() && !job.is_ending();
         let reviews = [
             filed.as_ref().and_then(|(entry, _)| entry.standing.changes_at),
             allowance.changes_at,
@@ -172,7 +172,7 @@ impl Scheduler {
             job.claims.iter().map(|claim| claim.until).min(),
             (claims > allowance.units).then_some(now),
             self.end_of_array(job).map(|_| now),
-            self.leaves_booking_at(now, job).filter(|_| is_to_end).map(|(at, _)| at),
+            self.leaves_booking_at(now, job).filter(|_| goes_on).map(|(at, _)| at),
         ];
         self.reviews.set(id, reviews.into_iter().flatten().min());
         self.books.file(Holder::Job(id), job.finish.is_none().then_some((payer, tally)));

@@ -178,6 +178,11 @@ impl Job {
         self.accepted.spec.class.clone().unwrap_or_default()
     }
 
+    /// It has been told to stop, and will not return to the queue.
+    pub(crate) fn is_ending(&self) -> bool {
+        matches!(self.stopping, Some(Stop::End(_)))
+    }
+
     pub(crate) fn grace(&self) -> Span {
         if self.is_killed { Span(0) } else { self.accepted.spec.grace }
     }

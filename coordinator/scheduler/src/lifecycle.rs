@@ -101,7 +101,7 @@ fn sequel(job: &Job, attempt: &Attempt, exit: &Exit) -> Sequel {
 impl Scheduler {
     pub(crate) fn end_job(&mut self, now: Timestamp, id: JobId, ending: Ending) {
         let Some(job) = self.state.job(id) else { return };
-        if job.finish.is_some() || matches!(job.stopping, Some(Stop::End(_))) {
+        if job.finish.is_some() || job.is_ending() {
             return;
         }
         let event = match job.live.tasks {
@@ -112,9 +112,11 @@ impl Scheduler {
     }
 
     pub(crate) fn kill(&mut self, now: Timestamp, id: JobId) {
-        if self.state.job(id).is_some_and(|job| {
-            job.live.tasks > 0 && !job.is_killed && matches!(job.stopping, Some(Stop::End(_)))
-        }) {
+        if self
+            .state
+            .job(id)
+            .is_some_and(|job| job.live.tasks > 0 && !job.is_killed && job.is_ending())
+        {
             self.decide(now, Event::JobKilled { job: id });
         }
     }

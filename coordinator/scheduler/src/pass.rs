@@ -66,7 +66,7 @@ pub(crate) struct Verdicts {
 
 impl Scheduler {
     pub(crate) fn tree_of(&self, entry: &Entry) -> PoolIndex {
-        self.rules.pools[entry.line.group.pool].tree
+        self.rules.tree_of(entry.line.group)
     }
 
     /// Goes on with the current pass, as far as its budget allows.
@@ -123,7 +123,7 @@ impl Scheduler {
 
     fn next_in_line(&self, turn: Turn, pass: &Pass, steps: &mut usize) -> Option<(Ticket, LaneId)> {
         let mut heads = self.queue.lines.get(&turn.line)?.heads(Bound::Excluded(turn.ticket));
-        if self.verdicts.blockers.contains_key(&self.rules.pools[turn.line.group.pool].tree) {
+        if self.verdicts.blockers.contains_key(&self.rules.tree_of(turn.line.group)) {
             return None;
         }
         if pass.turns_taken < THOROUGH_TURNS || turn.looks + 1 < THOROUGH_LOOKS {

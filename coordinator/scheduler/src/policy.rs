@@ -4,7 +4,8 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use remuda_common::{
     mistake::Mistake,
-    policy::{Class, ClassPolicy, Fault, Policy, PolicyEffect, Preempt},
+    policy::{Class, ClassPolicy, Fault, Policy, PolicyEffect},
+    spec::JobSpec,
     time::Timestamp,
 };
 
@@ -62,16 +63,15 @@ impl Scheduler {
 
     /// A job that has no end, and cannot be preempted for a booking, keeps off its nodes.
     fn classes_that_bookings_bar(&self) -> impl Iterator<Item = String> {
-        let (policy, classes) = (&self.rules.policy, &self.rules.classes);
+        let (rules, classes) = (&self.rules, &self.rules.classes);
         classes.iter().filter_map(move |(name, class)| {
-            let is_fair = class.policy == ClassPolicy::FairShare;
+            let job = JobSpec { class: Some(name.clone()), ..JobSpec::default() };
+            let (pools, yields_above) =
+                (self.reach_of(rules.group_of(&job)), rules.yields_above(&job));
             let bars = |other: &Class| {
-                let yields = is_fair
-                    && policy.preempt >= Preempt::Priority
-                    && class.priority < other.priority;
-                let shares_nodes = class.pool == other.pool
-                    || (is_fair && policy.lineage(&other.pool).any(|pool| *pool == class.pool));
-                other.policy == ClassPolicy::Reserve && shares_nodes && !yields
+                other.policy == ClassPolicy::Reserve
+                    && pools.contains(&rules.pool(&other.pool))
+                    && yields_above.is_none_or(|own| own >= other.priority)
             };
             let (booked, _) = classes.iter().find(|(other, terms)| other != name && bars(terms))?;
             class.default_time.or(class.max_time).is_none().then(|| {

@@ -154,6 +154,10 @@ impl Rules {
         }
     }
 
+    pub fn tree_of(&self, group: Group) -> PoolIndex {
+        self.pools[group.pool].tree
+    }
+
     pub fn group_of(&self, spec: &JobSpec) -> Group {
         let kind = match spec {
             JobSpec { booking: Some(_), .. } => Kind::Booked,

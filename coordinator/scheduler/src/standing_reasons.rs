@@ -20,10 +20,12 @@ impl Scheduler {
     /// Where other classes in its tree of pools go before or after it.
     pub(crate) fn priority_reasons(&self, entry: &Entry) -> Vec<Reason> {
         let (own, policy) = (entry.payer.account.group, &self.rules.policy);
-        let tree = |group: &Group| self.rules.pools[group.pool].tree;
+        let tree = self.rules.tree_of(own);
         let classes = |is_wanted: &dyn Fn(&Group, &Tally) -> bool| {
             let groups = self.books.groups.iter().filter(|(group, tally)| {
-                group.kind == Kind::Regular && tree(group) == tree(&own) && is_wanted(group, tally)
+                group.kind == Kind::Regular
+                    && self.rules.tree_of(**group) == tree
+                    && is_wanted(group, tally)
             });
             let mut names = Vec::from_iter(groups.map(|(it, _)| &self.rules.classes[it.class].0));
             names.sort();

@@ -166,6 +166,11 @@ impl State {
         self.records.bookings.values()
     }
 
+    /// The one that the job runs in, until that has closed.
+    pub(crate) fn booking_of(&self, job: &Job) -> Option<&Booking> {
+        self.records.bookings.get(&job.accepted.spec.booking?)
+    }
+
     pub(crate) fn bookings_on(&self, node: &NodeName) -> impl Iterator<Item = &Booking> {
         let own = self
             .index

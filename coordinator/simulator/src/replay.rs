@@ -58,14 +58,14 @@ pub struct Replay {
 
 /// Its nodes never fall silent.
 pub(crate) fn scheduler_of(machines: &[Machine], policy: &Policy) -> Result<Scheduler, Mistake> {
+    if policy.paused {
+        return Err(Mistake::new("the policy has `paused = true`, so nothing would start"));
+    }
     let (now, never) = (Timestamp::from_millis(0), Span(u64::MAX));
     let settings = Settings { suspect_after: never, lost_after: never, tasks_per_node: u32::MAX };
     let mut scheduler = Scheduler::new(now, settings, State::default());
     for (node, inventory) in machines.iter().cloned() {
         scheduler.handle(now, Input::Heartbeat { node, inventory });
-    }
-    if policy.paused {
-        return Err(Mistake::new("the policy has `paused = true`, so nothing would start"));
     }
     scheduler.set_policy(now, policy.clone()).map_err(|fault| Lines::default().place(fault))?;
     Ok(scheduler)
