@@ -202,7 +202,9 @@ impl Scheduler {
         };
         let fills_quota = |holder| {
             over_quota.as_ref().zip(self.books.of(holder)).is_some_and(
-                |((headroom, wanted), (payer, _))| headroom.is_blocked_by(payer, *wanted),
+                |((headroom, wanted), (payer, tally))| {
+                    headroom.is_filled_by(payer, tally.charged, *wanted)
+                },
             )
         };
         why.reasons = Vec::from_iter(restraint.map(Reason::from));

@@ -84,11 +84,6 @@ impl Headroom {
             .map(|limit| limit.meter)
     }
 
-    /// Whether this payer's work counts against a limit that is too full.
-    pub fn is_blocked_by(&self, payer: Payer, wanted: Resources) -> bool {
-        self.0.iter().any(|limit| limit.counts(payer) && limit.refuses(wanted))
-    }
-
     /// Whether it would, if nothing else were held.
     pub fn could_allow(&self, wanted: Resources) -> bool {
         self.0.iter().all(|limit| limit.most.exceeded_by(Resources::default(), wanted).is_none())

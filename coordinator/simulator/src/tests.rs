@@ -94,6 +94,14 @@ fn a_policy_makes_classes_of_queues_and_preemption_loses_what_was_not_saved() {
     }
 }
 
+#[test]
+fn a_paused_policy_is_refused_by_name() {
+    let trace = read("gpu_num,submit_time,duration\n1,0,60", &on(1)).unwrap();
+    let paused = Policy { paused: true, ..Policy::default() };
+    let refusal = replay(&trace, &paused.into(), &|| {}).err().unwrap();
+    assert!(refusal.message.contains("`paused = true`"), "{refusal}");
+}
+
 fn alibaba(placement: Placement) -> Option<f64> {
     let nodes = public("alibaba-gpu-2023/openb_node_list_gpu_node.csv")?;
     let packing =

@@ -3,7 +3,7 @@ use remuda_common::{
     booking::{Booking, BookingRequest},
     mistake::Mistake,
     spec::JobSpec,
-    units::Span,
+    units::{Gpus, Span},
 };
 
 use super::scenario::{Scenario, gpus, limited, of_class};
@@ -162,4 +162,23 @@ fn why_names_the_booking_that_fills_an_allotment() {
         (why.reasons[1].message.as_str(), why.holder_count),
         ("booking 1 counts against that until 1970-01-01T02:10:00Z, though it has not begun", 0)
     );
+}
+
+#[test]
+fn a_booking_of_an_impossible_size_is_refused_in_terms_of_nodes() {
+    let mut cluster = Scenario::under(POLICY, &[4, 4]);
+    for (nodes, gpus, said) in [
+        (0, 0, "a booking has from 1 to 1024 nodes, not 0"),
+        (3, 0, "only 2 nodes could be booked so, of 3 wanted"),
+        (1, 9, "has 4 GPUs, of 9 wanted\nhint: `remuda nodes` lists the nodes"),
+    ] {
+        let request = BookingRequest {
+            nodes: Some(nodes),
+            gpus: Gpus::whole(gpus),
+            ..BookingRequest::default()
+        };
+        let refused = cluster.scheduler.book(cluster.now, "ann".parse().unwrap(), request, false);
+        let mistake = refused.unwrap_err().to_string();
+        assert!(mistake.ends_with(said), "{mistake}");
+    }
 }

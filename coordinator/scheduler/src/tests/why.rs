@@ -121,6 +121,7 @@ fn it_tells_each_side_of_a_preemption_of_class_priority_and_allows_for_grace() {
 fn the_holders_of_a_job_over_its_quota_are_those_that_fill_it() {
     let mut cluster = Scenario::under("classes.default = {}\nclasses.small.quota.gpus = 1", &[4]);
     cluster.run(gpus(1));
+    cluster.run(of_class("small", gpus(0)));
     let [first, second] = [(); 2].map(|()| cluster.submit(of_class("small", gpus(1))));
     assert_eq!(Vec::from_iter(cluster.why(second).holders.iter().map(|it| it.job)), [first]);
 }
