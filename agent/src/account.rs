@@ -1,8 +1,16 @@
 //! A job's user as this node knows them.
 
-use std::{ffi::CString, fs, io, path::Path};
+use std::{
+    ffi::CString,
+    fs::{self, File},
+    io,
+    path::Path,
+};
 
-use nix::unistd::{Gid, Group, Uid, User, getgrouplist, setfsgid, setfsuid};
+use nix::{
+    sched::{CloneFlags, unshare},
+    unistd::{Gid, Group, Uid, User, fchdir, getgrouplist, setfsgid, setfsuid},
+};
 use remuda_common::spec::Identity;
 
 pub(crate) struct Account<'a> {
@@ -50,20 +58,41 @@ impl<'a> Account<'a> {
         if self.runs_the_agent() {
             return Ok(work());
         }
-        let as_user = || {
-            // The C library's setgroups would change every thread of the agent.
-            let groups = self.groups.iter().map(|gid| rustix::thread::Gid::from_raw(gid.as_raw()));
-            rustix::thread::set_thread_groups(&groups.collect::<Vec<_>>())?;
-            let (uid, gid) = (Uid::from_raw(self.identity.uid), Gid::from_raw(self.identity.gid));
-            setfsgid(gid);
-            setfsuid(uid);
-            // These calls report no failure, only the id that was in force before.
-            if (setfsuid(uid), setfsgid(gid)) != (uid, gid) {
-                return Err(io::Error::other(format!("cannot act as uid {uid}")));
-            }
+        self.on_own_thread(|| Ok(work()))
+    }
+
+    /// The same, with `folder` for the thread's working folder. The user need not be able to reach
+    /// that by its path.
+    pub fn act_in<T: Send>(&self, folder: &File, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+        self.on_own_thread(|| {
+            unshare(CloneFlags::CLONE_FS)?;
+            fchdir(folder)?;
             Ok(work())
+        })
+    }
+
+    fn on_own_thread<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+        let as_user = || {
+            if !self.runs_the_agent() {
+                self.take_file_permissions()?;
+            }
+            work()
         };
         std::thread::scope(|scope| scope.spawn(as_user).join())
             .map_err(|_| io::Error::other("the thread that acted as the user panicked"))?
+    }
+
+    fn take_file_permissions(&self) -> io::Result<()> {
+        // The C library's setgroups would change every thread of the agent.
+        let groups = self.groups.iter().map(|gid| rustix::thread::Gid::from_raw(gid.as_raw()));
+        rustix::thread::set_thread_groups(&groups.collect::<Vec<_>>())?;
+        let (uid, gid) = (Uid::from_raw(self.identity.uid), Gid::from_raw(self.identity.gid));
+        setfsgid(gid);
+        setfsuid(uid);
+        // These calls report no failure, only the id that was in force before.
+        if (setfsuid(uid), setfsgid(gid)) != (uid, gid) {
+            return Err(io::Error::other(format!("cannot act as uid {uid}")));
+        }
+        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Context;
 use async_nats::{Client, ConnectOptions, Event, Subscriber, connection::State};
 use remuda_common::{
-    control::{BusLogin, Launch},
+    control::{BusLogin, LaunchAnswer},
     ids::{AttemptId, NodeName},
     subjects,
 };
@@ -79,8 +79,8 @@ impl Bus {
     }
 
     /// Asks until a coordinator answers.
-    pub async fn fetch_launch(&self, attempt: AttemptId) -> Option<Launch> {
-        let ask = async || -> anyhow::Result<Option<Launch>> {
+    pub async fn fetch_launch(&self, attempt: AttemptId) -> LaunchAnswer {
+        let ask = async || -> anyhow::Result<LaunchAnswer> {
             anyhow::ensure!(self.client.connection_state() == State::Connected, "NATS is away");
             let subject = subjects::LAUNCH.of(&self.node);
             let answer = self.client.request(subject, attempt.to_string().into()).await?;

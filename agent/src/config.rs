@@ -1,9 +1,10 @@
 //! The agent's configuration file. docs/operations.md explains each key.
 
-use std::path::PathBuf;
+use std::{net::IpAddr, path::PathBuf};
 
 use remuda_common::{
     control::BusLogin,
+    environment::{self, Environment},
     ids::NodeName,
     inventory::{Labels, check_labels},
     mistake::Mistake,
@@ -21,6 +22,13 @@ pub struct Config {
     pub nats: BusLogin,
     pub docker_socket: Option<PathBuf>,
     pub nvml_library: Option<PathBuf>,
+    /// Where tasks on other nodes reach this one's.
+    pub address: Option<IpAddr>,
+    /// The folder of the InfiniBand devices.
+    pub infiniband: Option<PathBuf>,
+    /// For every task here, such as `NCCL_SOCKET_IFNAME`.
+    #[serde(default)]
+    pub env: Environment,
     #[serde(default)]
     pub labels: Labels,
     /// Files and folders that no job may see, besides `state_dir`.
@@ -42,6 +50,8 @@ pub struct Limits {
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub log_size: Bytes,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
+    pub cache_size: Bytes,
+    #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub least_free_disk: Bytes,
     #[serde(deserialize_with = "typed::<_, Span, _>")]
     pub heartbeat_every: Span,
@@ -59,6 +69,7 @@ impl Default for Limits {
             reserve_cpus: None,
             reserve_memory: None,
             log_size: Bytes::mib(64),
+            cache_size: Bytes::gib(20),
             least_free_disk: Bytes::mib(64),
             heartbeat_every: Span(5),
             usage_every: Span(15),
@@ -71,6 +82,7 @@ impl Default for Limits {
 impl Config {
     pub(crate) fn check(&self) -> Result<(), Mistake> {
         check_labels(&self.labels)?;
+        self.env.iter().try_for_each(|(name, value)| environment::check_stated(name, value))?;
         let limits = self.limits;
         for (key, span) in [
             ("heartbeat_every", limits.heartbeat_every),

@@ -1,11 +1,16 @@
 //! How a container gets its GPUs.
 
-use std::{fs, io, os::unix::fs::MetadataExt, path::Path, process::Command};
+use std::{
+    fs, io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use nix::sys::stat::{major, minor};
 use remuda_common::ids::GpuUuid;
 
-use crate::{failure::Failure, gpus::Probe};
+use crate::{failure::Failure, gpus::Probe, store::if_present};
 
 pub(crate) enum GpuAccess {
     None,
@@ -65,4 +70,22 @@ fn link_for_systemd(file: &str) -> io::Result<()> {
         return Ok(());
     }
     std::os::unix::fs::symlink(file, link)
+}
+
+/// Each with its path in a container. This blocks.
+pub(crate) fn infiniband(folder: Option<&Path>) -> io::Result<Vec<(PathBuf, PathBuf)>> {
+    let usual = Path::new("/dev/infiniband");
+    let mut devices = Vec::new();
+    for entry in if_present(fs::read_dir(folder.unwrap_or(usual)))?.into_iter().flatten() {
+        let entry = entry?;
+        // The others manage the fabric.
+        if entry
+            .file_name()
+            .to_str()
+            .is_some_and(|name| name.starts_with("uverbs") || name == "rdma_cm")
+        {
+            devices.push((entry.path(), usual.join(entry.file_name())));
+        }
+    }
+    Ok(devices)
 }

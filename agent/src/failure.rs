@@ -6,6 +6,7 @@ use remuda_common::{ending::Exit, limits::DETAIL_CHARACTERS, mistake::excerpt};
 pub(crate) enum Failure {
     Job(String),
     Image(String),
+    Staging(String),
     Node(String),
     /// Another try on this node may well work.
     Passing(String),
@@ -22,6 +23,7 @@ impl From<Failure> for Exit {
         let brief = |detail: String| excerpt(&detail, DETAIL_CHARACTERS);
         match failure {
             Failure::Job(detail) => Self::CannotStart { detail: brief(detail) },
+            Failure::Staging(detail) => Self::StagingFailed { detail: brief(detail) },
             Failure::Image(detail) => Self::ImageMissing { detail: brief(detail) },
             Failure::Node(detail) | Failure::Passing(detail) => {
                 Self::NodeFault { detail: brief(detail) }

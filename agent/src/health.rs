@@ -14,7 +14,7 @@ use remuda_common::{
 };
 use tokio::{sync::watch, time::timeout};
 
-use crate::{Node, config::Limits, gpus::Probe, off_thread};
+use crate::{Node, config::Limits, gpus::Probe, network, off_thread};
 
 const PING_DEADLINE: Duration = Duration::from_secs(10);
 const RECHECK_A_FAULT_EVERY: Duration = Duration::from_secs(1);
@@ -37,18 +37,33 @@ pub(crate) async fn watch(
 ) -> anyhow::Result<()> {
     let every = node.config.limits.heartbeat_every.duration();
     let hostname = gethostname::gethostname().to_string_lossy().into_owned();
-    let mut probes = node.probe.subscribe();
+    let (mut probes, mut address) = (node.probe.subscribe(), None);
     // A node that spoke before its first probe would seem, for a moment, to have no GPUs.
     if timeout(every, probes.wait_for(Option::is_some)).await.is_err() {
         tracing::warn!("the first probe of the GPUs is slow");
     }
     loop {
-        let (fault, warnings) = (fault(node).await, warnings(node).await);
+        let (fault, mut warnings) = (fault(node).await, warnings(node).await);
+        if address.is_none() {
+            let node = node.clone();
+            // A name server may be slow, and the node can work without an address.
+            address =
+                timeout(PING_DEADLINE, off_thread(move || network::own_address(&node.config)))
+                    .await
+                    .ok()
+                    .flatten();
+        }
+        warnings.extend(
+            address
+                .is_none()
+                .then(|| "it has no address that other nodes can reach; set `address`".to_owned()),
+        );
         let probe = probes.borrow_and_update().clone();
         let probe = probe.unwrap_or_else(|| Probe::failed(crate::STILL_PROBING));
         let pause = if fault.is_some() { RECHECK_A_FAULT_EVERY } else { every };
         let current = Inventory {
             hostname: hostname.clone(),
+            address,
             cpus,
             memory,
             gpus: probe.gpus.into_iter().map(|reading| reading.gpu).collect(),
@@ -86,7 +101,7 @@ async fn fault(node: &Arc<Node>) -> Option<String> {
     }
     let (least, folder) = (node.config.limits.least_free_disk, node.store.root.display());
     let for_thread = node.clone();
-    match off_thread(move || for_thread.store.free_space()).await {
+    match off_thread(move || crate::store::free_space(&for_thread.store.root)).await {
         Ok(free) if free >= least => None,
         Ok(_) => Some(format!("the disk of {folder} is full (less than {least} is free)")),
         Err(error) => Some(format!("cannot use {folder}: {error}")),

@@ -1,16 +1,19 @@
 //! Makes and starts one attempt's container.
 
 use std::{
+    fs::File,
     path::Path,
     sync::{Arc, atomic::Ordering},
 };
 
 use bollard::models::ContainerCreateBody;
+use remuda_bundles::make_folders;
 use remuda_common::{
-    control::{Assignment, Launch, Progress},
+    control::{Assignment, Launch, LaunchAnswer, Main, Progress},
+    files::WORKSPACE,
     units::Cpus,
 };
-use remuda_init::verdict;
+use remuda_init::{setup::STEP_KEY, verdict};
 
 use crate::{
     Node,
@@ -18,12 +21,14 @@ use crate::{
     devices::{self, GpuAccess, cdi_name},
     docker::{
         self, CONFLICT, Owner,
-        images::Image,
+        images::{Image, pull_failure},
         request::{Container, private},
     },
     failure::Failure,
-    mounts::{self, View},
-    off_thread,
+    files,
+    mounts::View,
+    network, off_thread,
+    trace::Trace,
 };
 
 /// Docker's words for a mount that does not suit its target, or a limit too small to start under.
@@ -46,21 +51,65 @@ fn docker_failure(error: docker::Error) -> Failure {
     }
 }
 
+pub(crate) struct Prepared {
+    launch: Arc<Launch>,
+    image: Image,
+    borrowed: files::Borrowed,
+    trace: Trace,
+}
+
+/// An image that somebody pulled with their login is not for others just because it is here.
+async fn image_for(
+    node: &Arc<Node>,
+    launch: &Launch,
+    trace: &Trace,
+    show: impl FnMut(Progress),
+) -> Result<Image, Failure> {
+    let Some(name) = &launch.role.image else { return node.engine.node_image().await };
+    let (user, login) = (launch.user.name.clone(), launch.registry_login.as_ref());
+    if let Some(image) = node.engine.find_image(name).await.map_err(pull_failure)? {
+        let asked = (node.clone(), image.id.clone(), user.clone());
+        if off_thread(move || asked.0.store.may_use_image(&asked.1, &asked.2)).await? {
+            trace.say(format!("the node has the image {name}")).await;
+            return Ok(image);
+        }
+    }
+    trace.say(format!("pulling {name}")).await;
+    let image = node.engine.pull(name, login, node.config.limits.pull_stall, show).await?;
+    let pulled = (node.clone(), image.id.clone(), login.is_some());
+    off_thread(move || pulled.0.store.note_pull(&pulled.1, &user, pulled.2)).await?;
+    Ok(image)
+}
+
 /// Everything up to the request for the container. This may be abandoned at any point.
 pub(crate) async fn prepare(
     node: &Arc<Node>,
     owner: &Owner,
     assignment: &Assignment,
-    show: impl FnMut(Progress),
-) -> Result<(Launch, Image), Failure> {
-    let launch = node.bus.fetch_launch(assignment.id).await;
-    let launch =
-        launch.ok_or_else(|| Failure::Node(format!("it is no longer {}'s", owner.node)))?;
-    let image = match &launch.role.image {
-        Some(name) => node.engine.image(name, node.config.limits.pull_stall, show).await?,
-        None => node.engine.node_image().await?,
+    mut show: impl FnMut(Progress),
+) -> Result<Prepared, Failure> {
+    let launch: Arc<Launch> = match node.bus.fetch_launch(assignment.id).await {
+        LaunchAnswer::Go(launch) => launch.into(),
+        LaunchAnswer::Gone => {
+            return Err(Failure::Node(format!("it is no longer {}'s", owner.node)));
+        }
+        LaunchAnswer::Refused(why) => return Err(Failure::Job(why)),
     };
-    Ok((launch, image))
+    let own_uid = nix::unistd::geteuid();
+    if own_uid.as_raw() != launch.user.uid && !own_uid.is_root() {
+        return Err(Failure::Job(format!(
+            "the agent on {} is not root, so it runs the jobs of its own user only",
+            owner.node
+        )));
+    }
+    let trace = Trace::new(&launch.link, launch.is_traced);
+    let image = image_for(node, &launch, &trace, &mut show).await?;
+
+    let (folder, log_limit) = (node.store.attempt(assignment.id), node.config.limits.log_size);
+    let made = (folder.clone(), launch.user.clone());
+    off_thread(move || made.0.create(&made.1, log_limit)).await?;
+    let borrowed = files::stage(node, &folder, &launch, &trace, show).await?;
+    Ok(Prepared { launch, image, borrowed, trace })
 }
 
 /// After a failure the container may exist and may even run. Only inspecting it can tell.
@@ -68,8 +117,9 @@ pub(crate) async fn start(
     node: &Arc<Node>,
     owner: &Owner,
     assignment: &Assignment,
-    (launch, image): (Launch, Image),
+    Prepared { launch, image, borrowed, trace }: Prepared,
 ) -> Result<(), Failure> {
+    trace.say("making its container".to_owned()).await;
     let name = owner.container_name(assignment.id);
     let log = node.store.attempt(assignment.id).log();
     let lock_memory = !node.memlock_refused.load(Ordering::Relaxed);
@@ -79,7 +129,8 @@ pub(crate) async fn start(
         lock_memory,
     };
     let work = (node.clone(), owner.clone(), assignment.clone());
-    let request = off_thread(move || lay_out(&work.0, &work.1, &work.2, &launch, &image, facts));
+    let request =
+        off_thread(move || lay_out(&work.0, &work.1, &work.2, &launch, &image, facts, borrowed));
     node.engine.create(&name, request.await?).await.map_err(docker_failure)?;
     off_thread(move || verdict::expect(&log)).await?;
     node.engine.start(&name).await.map_err(|error| {
@@ -126,14 +177,9 @@ fn lay_out(
     launch: &Launch,
     image: &Image,
     facts: Facts,
+    borrowed: files::Borrowed,
 ) -> Result<ContainerCreateBody, Failure> {
     let account = Account::look_up(&launch.user)?;
-    if !account.runs_the_agent() && !nix::unistd::geteuid().is_root() {
-        return Err(Failure::Job(format!(
-            "the agent on {} is not root, so it runs the jobs of its own user only",
-            owner.node
-        )));
-    }
     let with_image = launch.role.image.is_some();
     let gpu_access = match () {
         () if assignment.gpus.is_empty() || node.config.fake_gpus.is_some() => GpuAccess::None,
@@ -146,16 +192,21 @@ fn lay_out(
     };
 
     let folder = node.store.attempt(assignment.id);
-    let log_limit = node.config.limits.log_size;
-    folder.create(&launch.user, log_limit)?;
-    mounts::unpin_all(&folder.pins)?;
-    let hidden = [node.config.hidden.as_slice(), std::slice::from_ref(&node.store.root)].concat();
-    let view = View::build(launch, &account, &hidden, &folder.pins)?;
+    let view = View::build(launch, &account, &node.hidden(), &folder.pins)?;
+    files::plan_saving(&folder, launch, &view, borrowed)?;
     // Docker would make these as root, and an agent that is not root could never remove them.
     for inside in
         view.binds.iter().filter_map(|bind| bind.target.parent()?.strip_prefix("/tmp").ok())
     {
         std::fs::create_dir_all(folder.scratch("tmp").join(inside))?;
+    }
+
+    let inside =
+        view.binds.iter().filter_map(|bind| bind.target.parent()?.strip_prefix(WORKSPACE).ok());
+    for inside in inside.filter(|_| launch.has_workspace()) {
+        let made = account
+            .act_in(&File::open(folder.workspace())?, || make_folders(".".as_ref(), inside))?;
+        made.map_err(|error| Failure::Job(format!("cannot mount in {WORKSPACE}: {error}")))?;
     }
 
     // An image gets a spare home, or packages in the real one would override the image's.
@@ -165,8 +216,22 @@ fn lay_out(
         launch.user.home.clone().filter(|home| launch.allowed.allows(home) && is_mounted(home));
     let home = home.unwrap_or_else(|| private("home"));
     let (passwd, group) = account.files(&home, with_image)?;
-    folder.write_scratch("passwd", &passwd)?;
-    folder.write_scratch("group", &group)?;
+    folder.write_scratch("passwd", &passwd, 0o644)?;
+    folder.write_scratch("group", &group, 0o644)?;
+    if let Some(network) = &launch.network {
+        network::require_free(network.ports)?;
+        folder.write_scratch("hosts", &network::hosts_file(network, &owner.node)?, 0o644)?;
+    }
+    let mut secrets =
+        Vec::from_iter(launch.secrets.iter().map(|(name, value)| (name.as_str(), value)));
+    if let Main::Slurm { script, step_key, .. } = &launch.main {
+        secrets.push((STEP_KEY, step_key));
+        folder.write_scratch("script", script.as_ref().map_or("", |(text, _)| text), 0o755)?;
+    }
+    folder.write_secrets(
+        &launch.user,
+        &String::from_iter(secrets.iter().map(|(name, value)| format!("{name}={}\0", value.0))),
+    )?;
 
     let container = Container {
         owner,
@@ -179,7 +244,9 @@ fn lay_out(
         groups: account.groups.iter().map(ToString::to_string).collect(),
         folder: &folder,
         init: &node.store.init,
-        log_limit,
+        node_env: &node.config.env,
+        infiniband: devices::infiniband(node.config.infiniband.as_deref())?,
+        log_limit: node.config.limits.log_size,
         engine_cpus: facts.engine_cpus,
         lock_memory: facts.lock_memory,
     };

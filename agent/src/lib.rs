@@ -9,29 +9,37 @@ mod devices;
 mod dispatch;
 mod docker;
 mod failure;
+mod files;
 pub mod gpus;
 mod health;
 mod launcher;
 mod logs;
 mod mounts;
+mod network;
 mod reconciler;
+mod sessions;
+mod slurm;
 mod store;
 mod supervisor;
+mod trace;
 mod usage;
 
 use std::{
+    path::PathBuf,
     sync::{Arc, atomic::AtomicBool},
     time::SystemTime,
 };
 
 use anyhow::Context;
 use remuda_common::{ids::NodeName, mistake::Mistake, subjects, time::Timestamp, units::Cpus};
-use tokio::sync::{Notify, OnceCell, watch};
+use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 
 pub use crate::config::{Config, Limits};
 
 /// A node's reason for having no GPUs, until its first probe has ended.
 pub const STILL_PROBING: &str = "the first probe of the GPUs has not ended yet";
+
+const TRANSFERS_AT_ONCE: usize = 8;
 
 /// What the agent's tasks share.
 struct Node {
@@ -41,11 +49,21 @@ struct Node {
     bus: bus::Bus,
     engine: docker::Engine,
     logs: logs::Logs,
+    cache: files::Cache,
+    /// Each transfer to or from the store holds a few chunks in memory.
+    transfers: Semaphore,
     probe: watch::Sender<Option<gpus::Probe>>,
     engine_cpus: OnceCell<Cpus>,
     memlock_refused: AtomicBool,
     /// Asks for the node's health to be checked at once.
     recheck: Notify,
+}
+
+impl Node {
+    /// What no job may see.
+    fn hidden(&self) -> Vec<PathBuf> {
+        self.config.hidden.iter().chain([&self.store.root]).cloned().collect()
+    }
 }
 
 /// Runs until it is dropped or cannot go on. Either way, containers are left running.
@@ -62,8 +80,14 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         (Some(fake), _) => fake.capacity(),
         (None, (cpus, memory)) => health::after_reserve(cpus, memory, &config.limits),
     };
+    let (store, cache_size) = (store.await?, config.limits.cache_size);
+    let cache = store.root.join("cache");
     let node = Arc::new(Node {
-        store: store.await?,
+        store,
+        cache: off_thread(move || files::Cache::open(cache, cache_size))
+            .await
+            .context("cannot use the cache")?,
+        transfers: Semaphore::new(TRANSFERS_AT_ONCE),
         engine: docker::Engine::new(config.docker_socket()?),
         bus: bus::Bus::connect(&config.nats, &name).await?,
         logs: logs::Logs::new().context("cannot watch log files")?,
@@ -75,6 +99,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         config,
     });
     let log_requests = node.bus.subscribe(subjects::LOG.of(&node.name)).await?;
+    let dials = node.bus.subscribe(subjects::DIAL.of(&node.name)).await?;
     let (inventory, running) = (watch::Sender::new(None), watch::Sender::default());
     tokio::try_join!(
         health::watch(&node, capacity, &inventory),
@@ -83,6 +108,8 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         dispatch::run(&node, inventory.subscribe(), running.clone()),
         logs::serve(&node, log_requests),
         node.logs.wake_followers(),
+        sessions::serve(&node, dials),
+        files::forget_unsaved(&node),
     )?;
     Ok(())
 }

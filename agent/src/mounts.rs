@@ -18,6 +18,7 @@ use nix::{
 };
 use remuda_common::{
     control::Launch,
+    files::WORKSPACE,
     folders::{AllowList, SYSTEM},
     spec::Mount,
 };
@@ -41,6 +42,50 @@ pub(crate) struct Mask {
     pub is_folder: bool,
 }
 
+/// An allow-list, as this node has it.
+pub(crate) struct Reachable {
+    /// Each with where it really is.
+    roots: Vec<(PathBuf, PathBuf)>,
+    pub hidden: Vec<PathBuf>,
+}
+
+impl Reachable {
+    pub fn new(allowed: &AllowList, hidden: &[PathBuf]) -> Self {
+        let mut this = Self {
+            roots: Vec::new(),
+            hidden: hidden.iter().filter_map(|path| path.canonicalize().ok()).collect(),
+        };
+        // A root that this node lacks is left out. A job that needs it is told so by its path.
+        let roots = allowed
+            .roots()
+            .iter()
+            .filter_map(|root| Some((root.clone(), root.canonicalize().ok()?)));
+        this.roots = roots.filter(|(_, real)| !this.hides(real)).collect();
+        this
+    }
+
+    fn hides(&self, path: &Path) -> bool {
+        self.hidden.iter().any(|own| path.starts_with(own))
+    }
+
+    /// A handle on a place, and where that really is. The inner error is the job's own.
+    pub fn open(
+        &self,
+        account: &Account<'_>,
+        path: &Path,
+    ) -> io::Result<io::Result<(File, PathBuf)>> {
+        let handle = match account.act(|| open_place(path))? {
+            Ok(handle) => handle,
+            Err(error) => return Ok(Err(error)),
+        };
+        let real = fs::read_link(path_of(&handle))?;
+        Ok(match self.roots.iter().any(|(_, root)| real.starts_with(root)) && !self.hides(&real) {
+            true => Ok((handle, real)),
+            false => Err(io::Error::other(format!("{} is not on the allow-list", real.display()))),
+        })
+    }
+}
+
 pub(crate) struct View {
     pub binds: Vec<Bind>,
     pub masks: Vec<Mask>,
@@ -53,27 +98,19 @@ impl View {
         hidden: &[PathBuf],
         pins: &Path,
     ) -> Result<Self, Failure> {
-        let hidden: Vec<PathBuf> = hidden.iter().filter_map(|p| p.canonicalize().ok()).collect();
-        let is_hidden = |path: &Path| hidden.iter().any(|own| path.starts_with(own));
-        // A root that this node lacks is left out. A job that needs it is told so by its path.
-        let roots: Vec<(&PathBuf, PathBuf)> = (launch.allowed.roots().iter())
-            .filter_map(|root| Some((root, root.canonicalize().ok().filter(|r| !is_hidden(r))?)))
-            .collect();
-        let allowed = AllowList::new(roots.iter().map(|(_, real)| real.clone()));
-
+        let reachable = Reachable::new(&launch.allowed, hidden);
         let mut view = Self { binds: Vec::new(), masks: Vec::new() };
         if launch.role.image.is_none() {
-            view.add_node_folders(&roots)?;
+            view.add_node_folders(&reachable.roots)?;
+            view.binds
+                .retain(|bind| !(launch.has_workspace() && bind.target.starts_with(WORKSPACE)));
         }
         for (number, wanted) in wanted_mounts(launch, account)?.into_iter().enumerate() {
             let cannot = |why: &dyn std::fmt::Display| {
                 Failure::Job(format!("cannot mount {}: {why}", wanted.source.display()))
             };
-            let handle = account.act(|| open_place(&wanted.source))?.map_err(|e| cannot(&e))?;
-            let real = fs::read_link(path_of(&handle))?;
-            if !allowed.allows(&real) || is_hidden(&real) {
-                return Err(cannot(&format!("{} is not on the allow-list", real.display())));
-            }
+            let (handle, real) =
+                reachable.open(account, &wanted.source)?.map_err(|error| cannot(&error))?;
             // Docker would make a missing target itself, as root, in the host's folder.
             if let Some(place) = view.on_host(&wanted.target)
                 && let Err(error) = account.act(|| open_place(&place))?
@@ -92,16 +129,16 @@ impl View {
             view.binds.retain(|bind| bind.target != target);
             view.binds.push(Bind { source, target, read_only, follows_host: false, real });
         }
-        view.mask(&hidden);
+        view.mask(&reachable.hidden);
         Ok(view)
     }
 
-    fn add_node_folders(&mut self, roots: &[(&PathBuf, PathBuf)]) -> io::Result<()> {
+    fn add_node_folders(&mut self, roots: &[(PathBuf, PathBuf)]) -> io::Result<()> {
         let mount_table = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
         // The node image repeats system folders that are links, such as /bin.
         let system = SYSTEM.iter().map(PathBuf::from).filter(|f| f.is_dir() && !f.is_symlink());
         let system = system.map(|folder| (folder.clone(), folder, true));
-        let shared = roots.iter().map(|(root, real)| ((*root).clone(), real.clone(), false));
+        let shared = roots.iter().map(|(root, real)| (root.clone(), real.clone(), false));
         for (target, real, read_only) in system.chain(shared) {
             let follows_host = !read_only && propagates(&mount_table, &real);
             self.binds.push(Bind { source: real.clone(), target, read_only, follows_host, real });
@@ -132,16 +169,23 @@ impl View {
 }
 
 /// The job's own mounts, outermost first. A job with an image sees no roots, so it also gets its
-/// working folder and the folder of its output file.
+/// working folder, and the folders of its output files and its checkpoint.
 fn wanted_mounts(launch: &Launch, account: &Account<'_>) -> Result<Vec<Mount>, Failure> {
-    let mut mounts = launch.role.mounts.clone();
-    let output_folder = launch.output.as_deref().and_then(Path::parent);
-    let implied = [launch.role.workdir.as_deref(), output_folder].into_iter().flatten();
+    let (mut mounts, workdir) = (launch.role.mounts.clone(), launch.role.workdir.as_deref());
+    let outputs =
+        launch.output.iter().flat_map(|output| [&output.path].into_iter().chain(&output.errors));
+    let checkpoint = launch.checkpoint();
+    let implied = workdir
+        .into_iter()
+        .chain(outputs.filter_map(|file| file.parent()))
+        .chain(checkpoint.as_deref());
     for folder in implied.filter(|f| launch.role.image.is_some() && launch.allowed.allows(f)) {
-        if mounts.iter().any(|mount| folder.starts_with(&mount.target)) {
+        if mounts.iter().any(|mount| folder.starts_with(&mount.target))
+            || (launch.has_workspace() && folder.starts_with(WORKSPACE))
+        {
             continue;
         }
-        if Some(folder) == output_folder {
+        if Some(folder) != workdir {
             let cannot = |error| Failure::Job(format!("cannot make {}: {error}", folder.display()));
             account.act(|| fs::create_dir_all(folder))?.map_err(cannot)?;
         }
@@ -156,7 +200,7 @@ fn open_place(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(OFlag::O_PATH.bits()).open(path)
 }
 
-fn path_of(handle: &File) -> PathBuf {
+pub(crate) fn path_of(handle: &File) -> PathBuf {
     format!("/proc/self/fd/{}", handle.as_raw_fd()).into()
 }
 

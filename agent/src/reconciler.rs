@@ -18,10 +18,12 @@ pub(crate) enum Action {
     Order(AttemptId, Order),
 }
 
-/// What a supervisor is to do. Orders only ever move forward.
+/// What a supervisor is to do. Orders never go back to an earlier stage.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Order {
     Run,
+    /// Its time limit is near. An extension takes that back.
+    Warn,
     Stop(Halt),
     Remove,
 }
@@ -29,7 +31,7 @@ pub(crate) enum Order {
 impl Order {
     fn stage(self) -> u8 {
         match self {
-            Self::Run => 0,
+            Self::Run | Self::Warn => 0,
             Self::Stop(halt) if halt != Halt::KILL => 1,
             Self::Stop(_) => 2,
             Self::Remove => 3,
@@ -38,7 +40,7 @@ impl Order {
 
     pub fn halt(self) -> Option<Halt> {
         match self {
-            Self::Run => None,
+            Self::Run | Self::Warn => None,
             Self::Stop(halt) => Some(halt),
             Self::Remove => Some(Halt::PLAIN),
         }
@@ -120,9 +122,13 @@ impl Reconciler {
             let order = match self.desired.get(id) {
                 None if tracked.has_ended() => Order::Remove,
                 None => Order::Stop(Halt::PLAIN),
-                Some(wanted) => wanted.stop.map_or(Order::Run, Order::Stop),
+                Some(wanted) => wanted
+                    .stop
+                    .map_or(if wanted.warn { Order::Warn } else { Order::Run }, Order::Stop),
             };
-            if order.stage() > tracked.order.stage() {
+            if order.stage() > tracked.order.stage()
+                || (tracked.order.stage() == 0 && order != tracked.order)
+            {
                 tracked.order = order;
                 actions.push(Action::Order(*id, order));
             }
@@ -189,6 +195,7 @@ mod tests {
             gpus,
             gpu_share: Gpus::whole(1),
             started: false,
+            warn: false,
             stop: None,
             grace: Span(30),
         }

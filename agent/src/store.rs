@@ -4,7 +4,11 @@
 //! install, cluster        who this agent is, and whose
 //! init-CHECKSUM           PID 1 for containers
 //! attempts/ID/log/        the job's to write; kept until the coordinator has stored it
-//! attempts/ID/scratch/    its /tmp, spare home, passwd and group
+//! attempts/ID/scratch/    its workspace, /tmp, scratch space, spare home, and the init's socket
+//! attempts/ID/to-save     what to send to the store when it has ended
+//! cache/                  chunks and downloads
+//! private-images/ID/USER  who has shown that they may pull an image that was pulled with a login
+//! unsaved/ID/             workspaces whose outputs the store did not take
 //! pins/ID/N               its mounts; apart, so that no recursive delete ever enters one
 //! ```
 
@@ -19,18 +23,20 @@ use std::{
 use anyhow::Context;
 use nix::fcntl::OFlag;
 use remuda_common::{
-    ids::{AttemptId, ClusterId},
+    ids::{AttemptId, ClusterId, UserName},
     mistake::Mistake,
     spec::Identity,
     units::Bytes,
 };
-use remuda_init::{frame::Frames, reader::Reader};
+use remuda_init::{frame::Frames, reader::Reader, setup::SECRETS};
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
 /// Both are in an attempt's log folder, which is the job's to write, and so trusted in nothing.
 pub(crate) const WARNING: &str = "warning";
 pub(crate) const REMAINING: &str = "remaining";
+
+pub(crate) const UNSAVED: &str = "unsaved";
 
 fn open_untrusted(path: &Path) -> io::Result<File> {
     File::options()
@@ -54,6 +60,28 @@ pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+pub(crate) fn free_space(folder: &Path) -> io::Result<Bytes> {
+    let disk = nix::sys::statvfs::statvfs(folder)?;
+    Ok(Bytes(disk.blocks_available().saturating_mul(disk.fragment_size())))
+}
+
+/// Of a folder that a job has had.
+pub(crate) fn remove_tree(folder: &Path) -> io::Result<()> {
+    // Root is not held up by the read-only folders that Go and others leave.
+    if !nix::unistd::geteuid().is_root() && folder.exists() {
+        Command::new("chmod").args(["-fR", "u+rwX"]).arg(folder).status()?;
+    }
+    if_present(fs::remove_dir_all(folder)).map(drop)
+}
+
+fn give(path: &Path, user: &Identity) -> io::Result<()> {
+    if nix::unistd::geteuid().is_root() {
+        chown(path, Some(user.uid), Some(user.gid))
+    } else {
+        Ok(())
+    }
+}
+
 /// Makes a file, whole or not at all, unless it is already there.
 fn keep(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     if path.try_exists()? {
@@ -69,7 +97,7 @@ fn keep(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
 
 impl Store {
     pub fn open(root: &Path) -> anyhow::Result<Self> {
-        for folder in ["attempts", "pins"] {
+        for folder in ["attempts", "cache", "pins", "private-images", UNSAVED] {
             DirBuilder::new().recursive(true).mode(0o700).create(root.join(folder))?;
         }
         let root = root.canonicalize()?;
@@ -99,9 +127,19 @@ impl Store {
         Ok(())
     }
 
-    pub fn free_space(&self) -> io::Result<Bytes> {
-        let disk = nix::sys::statvfs::statvfs(&self.root)?;
-        Ok(Bytes(disk.blocks_available().saturating_mul(disk.fragment_size())))
+    /// Whether a user may run an image that is here without pulling it.
+    pub fn may_use_image(&self, id: &str, user: &UserName) -> io::Result<bool> {
+        let allowed = self.root.join("private-images").join(id);
+        Ok(!allowed.try_exists()? || allowed.join(user.as_str()).try_exists()?)
+    }
+
+    pub fn note_pull(&self, id: &str, user: &UserName, had_login: bool) -> io::Result<()> {
+        let allowed = self.root.join("private-images").join(id);
+        if had_login {
+            fs::create_dir_all(allowed.join(user.as_str()))
+        } else {
+            if_present(fs::remove_dir_all(allowed)).map(drop)
+        }
     }
 
     pub fn attempts(&self) -> io::Result<Vec<AttemptId>> {
@@ -112,7 +150,7 @@ impl Store {
 
     pub fn attempt(&self, id: AttemptId) -> AttemptFolder {
         let own = |kind: &str| self.root.join(kind).join(id.to_string());
-        AttemptFolder { root: own("attempts"), pins: own("pins") }
+        AttemptFolder { root: own("attempts"), pins: own("pins"), unsaved: own(UNSAVED) }
     }
 }
 
@@ -120,6 +158,7 @@ impl Store {
 pub(crate) struct AttemptFolder {
     root: PathBuf,
     pub pins: PathBuf,
+    pub unsaved: PathBuf,
 }
 
 impl AttemptFolder {
@@ -131,20 +170,48 @@ impl AttemptFolder {
         self.root.join("scratch").join(name)
     }
 
+    pub fn workspace(&self) -> PathBuf {
+        self.scratch("workspace")
+    }
+
+    pub fn to_save(&self) -> PathBuf {
+        self.root.join("to-save")
+    }
+
+    /// Afresh, apart from the log.
     pub fn create(&self, user: &Identity, log_limit: Bytes) -> io::Result<()> {
-        for folder in [self.log(), self.scratch("home"), self.scratch("tmp")] {
+        self.clear()?;
+        for folder in ["home", "run", "space", "tmp", "workspace"]
+            .map(|name| self.scratch(name))
+            .into_iter()
+            .chain([self.log()])
+        {
             fs::create_dir_all(&folder)?;
-            if nix::unistd::geteuid().is_root() {
-                chown(folder, Some(user.uid), Some(user.gid))?;
-            }
+            give(&folder, user)?;
         }
         fs::set_permissions(self.scratch("tmp"), Permissions::from_mode(0o1777))?;
         fs::write(self.root.join("log-limit"), log_limit.0.to_string())
     }
 
-    pub fn write_scratch(&self, name: &str, content: &str) -> io::Result<()> {
+    pub fn write_scratch(&self, name: &str, content: &str, mode: u32) -> io::Result<()> {
         fs::write(self.scratch(name), content)?;
-        fs::set_permissions(self.scratch(name), Permissions::from_mode(0o644))
+        fs::set_permissions(self.scratch(name), Permissions::from_mode(mode))
+    }
+
+    pub fn write_secrets(&self, user: &Identity, content: &str) -> io::Result<()> {
+        let path = self.scratch("run").join(SECRETS);
+        File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&path)?
+            .write_all(content.as_bytes())?;
+        give(&path, user)
+    }
+
+    /// It is then set aside when the folder is cleared.
+    pub fn mark_unsaved(&self) -> io::Result<()> {
+        File::create(self.scratch(UNSAVED)).map(drop)
     }
 
     /// Anything that is there already stays, so no link is followed.
@@ -186,12 +253,13 @@ impl AttemptFolder {
     /// Removes all but the log.
     pub fn clear(&self) -> io::Result<()> {
         crate::mounts::unpin_all(&self.pins)?;
-        let scratch = self.root.join("scratch");
-        // Root is not held up by the read-only folders that Go and others leave.
-        if !nix::unistd::geteuid().is_root() && scratch.exists() {
-            Command::new("chmod").args(["-fR", "u+rwX"]).arg(&scratch).status()?;
+        if self.scratch(UNSAVED).try_exists()? && self.workspace().try_exists()? {
+            // In a folder of its own, whose time says when that was.
+            fs::create_dir_all(&self.unsaved)?;
+            fs::rename(self.workspace(), self.unsaved.join("workspace"))?;
         }
-        if_present(fs::remove_dir_all(scratch)).map(drop)
+        if_present(fs::remove_file(self.to_save()))?;
+        remove_tree(&self.root.join("scratch"))
     }
 
     pub fn remove(&self) -> io::Result<()> {

@@ -12,7 +12,10 @@ use remuda_common::{
     ids::AttemptId,
     time::Timestamp,
 };
-use remuda_init::verdict::{self, Verdict};
+use remuda_init::{
+    setup::WARN_SIGNAL,
+    verdict::{self, Verdict},
+};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, sleep, sleep_until},
@@ -22,7 +25,7 @@ use crate::{
     Node,
     docker::{self, Owner},
     failure::Failure,
-    launcher, off_thread,
+    files, launcher, off_thread,
     reconciler::Order,
     store::AttemptFolder,
 };
@@ -50,6 +53,7 @@ pub(crate) struct Supervisor {
     /// Set once it has been asked to stop.
     kill_at: Option<Instant>,
     is_killed: bool,
+    is_warned: bool,
 }
 
 fn moment(text: Option<&String>) -> Option<Timestamp> {
@@ -78,11 +82,13 @@ impl Supervisor {
             failure: None,
             kill_at: None,
             is_killed: false,
+            is_warned: false,
         }
     }
 
     pub async fn run(mut self) {
-        let ended = self.until_done(Self::step).await;
+        let mut ended = self.until_done(Self::step).await;
+        self.save(&mut ended).await;
         if matches!(ended.exit, Exit::NodeFault { .. }) {
             tracing::warn!(attempt = %self.assignment.id, "could not start: {:?}", ended.exit);
             self.node.recheck.notify_one();
@@ -179,26 +185,38 @@ impl Supervisor {
         Ok(None)
     }
 
-    async fn launch(&self) -> Result<(), Failure> {
+    /// Progress that does not fit is dropped: newer progress will follow.
+    fn reporter(&self, describe: impl Fn(Progress) -> Observed) -> impl FnMut(Progress) {
         let mut shown: Option<Instant> = None;
-        let show = |progress| {
-            let news = News::Observed(self.assignment.id, Observed::Preparing(progress));
-            // Progress that does not fit is dropped: newer progress will follow.
+        move |progress| {
+            let news = News::Observed(self.assignment.id, describe(progress));
             if shown.is_none_or(|at| at.elapsed() >= PROGRESS_EVERY)
                 && self.news.try_send(news).is_ok()
             {
                 shown = Some(Instant::now());
             }
-        };
+        }
+    }
+
+    async fn launch(&self) -> Result<(), Failure> {
         let (node, owner, assignment) = (&self.node, &self.owner, &self.assignment);
         let prepared = tokio::select! {
-            prepared = launcher::prepare(node, owner, assignment, show) => prepared?,
+            prepared = launcher::prepare(node, owner, assignment, self.reporter(Observed::Preparing)) => prepared?,
             _ = self.ordered(Order::halt) => return Ok(()),
         };
-        if shown.is_some() {
-            self.tell(Observed::Preparing(Progress::Starting)).await;
-        }
+        self.tell(Observed::Preparing(Progress::Starting)).await;
         launcher::start(node, owner, assignment, prepared).await
+    }
+
+    /// The attempt keeps its place on the node until this is done. A kill cuts it short.
+    async fn save(&self, ended: &mut Ended) {
+        let since = ended.ran.map_or_else(crate::now, |(since, _)| since);
+        let show = self.reporter(|progress| Observed::Saving { since, progress });
+        tokio::select! {
+            biased;
+            () = self.ordered(|order| (order == Order::Stop(Halt::KILL)).then_some(())) => {}
+            () = files::save(&self.node, &self.folder, ended, show) => {}
+        }
     }
 
     /// Until the container exits, or until one step of stopping it has been taken.
@@ -218,8 +236,18 @@ impl Supervisor {
                 }
             }
         };
+        let warning_changes = self.ordered(|order| {
+            (order == if self.is_warned { Order::Run } else { Order::Warn }).then_some(())
+        });
         let halt = tokio::select! {
             exited = engine.wait(&self.name) => return exited,
+            () = warning_changes => {
+                if !self.is_warned {
+                    engine.signal(&self.name, WARN_SIGNAL.0).await?;
+                }
+                self.is_warned = !self.is_warned;
+                return Ok(());
+            }
             halt = next_signal => halt,
         };
         let (signal, patience) = match halt {
@@ -264,7 +292,12 @@ impl Supervisor {
         let ran =
             state.and_then(|s| moment(s.started_at.as_ref()).zip(moment(s.finished_at.as_ref())));
         let folder = self.folder.clone();
-        Ok(Ended { exit, ran, log_bytes: off_thread(move || folder.log_bytes()).await? })
+        Ok(Ended {
+            exit,
+            ran,
+            log_bytes: off_thread(move || folder.log_bytes()).await?,
+            saved: None,
+        })
     }
 
     /// Never returns once the agent is shutting down, which must leave containers as they are.

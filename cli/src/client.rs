@@ -2,7 +2,13 @@
 
 use std::time::Duration;
 
-use remuda_common::mistake::{Mistake, excerpt, quoted};
+use remuda_bundles::Remote;
+use remuda_common::{
+    control::Link,
+    ids::UserName,
+    mistake::{Mistake, excerpt, quoted},
+    secrets::Secret,
+};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
 
@@ -28,6 +34,10 @@ impl Error {
     }
 }
 
+/// A transfer outlasts a restart of the coordinator.
+const STORE_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
     pub login: Login,
@@ -44,17 +54,19 @@ impl Client {
             return Err(Mistake::new(fault).hint("write `http://HOST:PORT`").into());
         }
         login.url.truncate(login.url.trim_end_matches('/').len());
-        let http = reqwest::Client::builder()
-            // A site's web proxy cannot reach the cluster, and should not see the token.
-            .no_proxy()
-            .connect_timeout(Duration::from_secs(10))
-            // The coordinator's streams say something every few seconds.
-            .read_timeout(Duration::from_secs(30))
-            .build()?;
-        Ok(Self { http, login })
+        Ok(Self { http: remuda_bundles::cluster_client()?, login })
     }
 
-    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+    /// The store, for this user or for the one that an admin names.
+    pub fn store(&self, user: Option<&UserName>) -> anyhow::Result<Remote> {
+        let link =
+            Link { url: self.login.url.clone(), token: Secret(self.login.token.trim().to_owned()) };
+        let mut remote = Remote::new(link, STORE_PATIENCE)?;
+        remote.query.extend(user.map(|user| ("user", user.to_string())));
+        Ok(remote)
+    }
+
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let url = format!("{}/api/v1/{path}", self.login.url);
         self.http.request(method, url).bearer_auth(self.login.token.trim())
     }
@@ -84,7 +96,7 @@ impl Client {
     pub async fn send(&self, request: RequestBuilder) -> Result<Response, Error> {
         let response = request.send().await.map_err(|error| self.broken(error))?;
         let status = response.status();
-        if status.is_success() {
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         let body = response.text().await.map_err(|error| self.broken(error))?;

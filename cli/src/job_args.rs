@@ -6,8 +6,11 @@ use remuda_common::{
     api::{Origin, Submission},
     draft::{Draft, Setting, Whereabouts},
     environment::{self, Environment},
+    ids::UserName,
     job_file, limits,
     mistake::{Mistake, quoted},
+    pipeline::Condition,
+    slurm::{self, Batch, Export, Reading},
     spec::JobSpec,
     time::TimeZone,
 };
@@ -18,9 +21,9 @@ const COMMAND_HINT: &str = "a command goes after `--`: `remuda run -- python tra
 
 #[derive(Default, clap::Args)]
 pub struct JobArgs {
-    /// A job file, YAML or JSON; `-` reads standard input. Flags override it
+    /// A job file, YAML or JSON, or a Slurm script; `-` reads standard input. Flags override it
     file: Option<PathBuf>,
-    /// Caught only to say that a command goes after `--`.
+    /// The arguments of a Slurm script. Else caught only to say that a command goes after `--`.
     #[arg(hide = true)]
     stray_words: Vec<String>,
     /// The command, after `--`
@@ -110,14 +113,96 @@ pub struct JobArgs {
     /// Also write the log to this file on the node; %j is the job's id, %x its name, %t the task
     #[arg(short, long, value_name = "PATH")]
     output: Option<String>,
+    /// Give each task a whole node
+    #[arg(long)]
+    exclusive: bool,
+    /// Only nodes with these features, each a label or a GPU model: `nvlink&a100|h100`
+    #[arg(long, value_name = "FEATURES")]
+    constraint: Vec<String>,
+    /// Give the job one of your secrets, as the variable of its name
+    #[arg(long, value_name = "NAME")]
+    secret: Vec<String>,
+    /// Forward this port of the job to this machine's loopback, while you are attached
+    #[arg(long)]
+    port: Vec<String>,
+    /// For admins: submit it as this user
+    #[arg(long, value_name = "NAME")]
+    pub user: Option<UserName>,
+    /// Record its scheduling and staging in detail, for `remuda trace`
+    #[arg(long)]
+    trace: bool,
     /// Queue the job even if no node could hold it yet
     #[arg(long)]
     wait_for_nodes: bool,
     /// Show the job as understood, with every default, and submit nothing
     #[arg(long)]
     pub dry_run: bool,
+    #[arg(skip)]
+    pub is_shell: bool,
     #[command(flatten)]
     pub format: output::Format,
+    #[command(flatten)]
+    pub files: FileArgs,
+    #[command(flatten)]
+    pipeline: PipelineArgs,
+}
+
+#[derive(Default, clap::Args)]
+#[command(next_help_heading = "Files")]
+pub struct FileArgs {
+    /// Run in a copy of this folder, without what .gitignore names
+    #[arg(long, value_name = "FOLDER")]
+    upload: Option<String>,
+    /// Do not upload this folder, even if the command names a file in it and the nodes lack it
+    #[arg(long, conflicts_with = "upload")]
+    pub no_upload: bool,
+    /// Run in a clone of this repository
+    #[arg(long, value_name = "URL", conflicts_with = "upload", allow_hyphen_values = true)]
+    git: Option<String>,
+    /// Its branch, tag or commit
+    #[arg(long = "ref", value_name = "REF", allow_hyphen_values = true)]
+    git_ref: Option<String>,
+    /// Your secret that holds a token for it, or `USER:PASSWORD`
+    #[arg(long, value_name = "NAME")]
+    git_secret: Option<String>,
+    /// A local path, a URL or `job:ID` to put in the workspace; add `,to=PATH`, `,sha256=HEX` or `,unpack`
+    #[arg(long, value_name = "SOURCE")]
+    input: Vec<String>,
+    /// A file or folder to collect for `remuda fetch`, however the job ends. It may have `*`
+    #[arg(long, value_name = "PATH")]
+    outputs: Vec<String>,
+    /// A folder that survives from one attempt to the next
+    #[arg(long, value_name = "FOLDER")]
+    checkpoint: Option<String>,
+}
+
+#[derive(Default, clap::Args)]
+#[command(next_help_heading = "Pipelines")]
+struct PipelineArgs {
+    /// Start when these jobs have succeeded
+    #[arg(long, value_name = "IDS")]
+    after_ok: Vec<String>,
+    /// Start when these jobs have ended
+    #[arg(long, value_name = "IDS")]
+    after_any: Vec<String>,
+    /// Start when these jobs have failed or been cancelled
+    #[arg(long, value_name = "IDS")]
+    after_failed: Vec<String>,
+    /// Start again after a failure, up to so many times
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    retries: Option<String>,
+    /// The pause before the first retry, which then doubles. By default, 10s
+    #[arg(long, value_name = "DURATION")]
+    retry_delay: Option<String>,
+    /// Give a straggler of an array one duplicate. The first of the two to succeed counts
+    #[arg(long)]
+    speculate: bool,
+    /// Wait in the queue until `remuda release`
+    #[arg(long)]
+    hold: bool,
+    /// POST the job here when it has ended
+    #[arg(long, value_name = "URL")]
+    webhook: Option<String>,
 }
 
 /// The working folder, by way of the home's usual path where the home is behind a link.
@@ -145,34 +230,60 @@ impl JobArgs {
 
     pub fn submission(&self) -> Result<Submission, Mistake> {
         let here = whereabouts()?;
-        let job = self.spec(here.clone())?;
+        let (job, Reading { export, hold, warnings }) = self.spec(here.clone())?;
+        warnings.iter().for_each(output::note);
         let inherits = !self.clean_env && job.roles.iter().any(|role| role.image.is_none());
-        let env = if inherits { own_environment() } else { Environment::new() };
+        let mut env = if inherits { own_environment() } else { Environment::new() };
+        if let Export::Only(names) = export {
+            env.retain(|name, _| names.contains(name));
+        }
         environment::check_size(job.roles.iter().map(|role| &role.env).chain([&env]))?;
-        let hostname = gethostname::gethostname().to_string_lossy().into_owned();
-        let folder = Some(here.folder).filter(|folder| folder.to_str().is_some());
-        let origin = Some(Origin { hostname, folder, env });
-        Ok(Submission { job, origin, wait_for_nodes: self.wait_for_nodes })
+        let origin =
+            Some(origin(Some(here.folder).filter(|folder| folder.to_str().is_some()), env));
+        let (user, hold) = (self.user.clone(), hold || self.pipeline.hold);
+        Ok(Submission { job, origin, wait_for_nodes: self.wait_for_nodes, user, hold })
     }
 
-    fn spec(&self, here: Whereabouts) -> Result<JobSpec, Mistake> {
-        if let Some(word) = self.stray_words.first() {
-            return Err(Mistake::new(format!("{} is no flag, and no job file", quoted(word)))
-                .hint(COMMAND_HINT));
-        }
+    /// Gives what a Slurm script says besides, if that is what the file is.
+    fn read_file(&self, draft: &mut Draft) -> Result<Option<Reading>, Mistake> {
+        let stray = self.stray_words.first().map(|word| {
+            Mistake::new(format!("{} is no flag, and no job file", quoted(word))).hint(COMMAND_HINT)
+        });
+        let Some(file) = &self.file else { return Ok(None) };
+        let bytes = files::read_up_to(files::or_stdin(file), limits::JOB_FILE);
+        let bytes =
+            bytes.map_err(|mistake| stray.clone().unwrap_or_else(|| mistake.hint(COMMAND_HINT)))?;
+        let name = file
+            .file_name()
+            .filter(|name| *name != "-")
+            .map_or("sbatch".into(), |name| name.to_string_lossy());
+        let read = job_file::decode(&bytes).and_then(|text| {
+            match (Batch::is_script(&name, &text), stray) {
+                (true, _) => slurm::read(&name, &text, draft).map(Some),
+                (false, Some(stray)) => Err(stray),
+                (false, None) => job_file::read(&bytes, draft).map(|()| None),
+            }
+        });
+        read.map_err(|mistake| mistake.at(file.display()))
+    }
+
+    fn spec(&self, here: Whereabouts) -> Result<(JobSpec, Reading), Mistake> {
         let mut draft = Draft::new(here);
-        if let Some(file) = &self.file {
-            let bytes = files::read_up_to(files::or_stdin(file), limits::JOB_FILE)
-                .map_err(|mistake| mistake.hint(COMMAND_HINT))?;
-            job_file::read(&bytes, &mut draft).map_err(|mistake| mistake.at(file.display()))?;
+        if self.is_shell {
+            draft.make_shell();
+            env::var("TERM").iter().try_for_each(|kind| draft.set_variable("TERM", kind))?;
         }
+        let reading = self.read_file(&mut draft)?;
         let variables = self.env.iter().map(|stated| match env::var(stated) {
             Ok(value) if !stated.contains('=') => format!("{stated}={value}"),
             _ => stated.clone(),
         });
         let variables: Vec<String> = variables.collect();
-        let [opportunistic, no_preempt] =
-            [self.opportunistic, self.no_preempt].map(|is_set| is_set.then(|| "yes".to_owned()));
+        let (files, pipeline) = (&self.files, &self.pipeline);
+        let switches =
+            [self.opportunistic, self.no_preempt, self.exclusive, self.trace, pipeline.speculate];
+        let [opportunistic, no_preempt, exclusive, trace, speculate] =
+            switches.map(|is_set| is_set.then(|| "yes".to_owned()));
         for (flag, setting, values) in [
             ("--name", Setting::Name, self.name.as_slice()),
             ("--array", Setting::Array, self.array.as_slice()),
@@ -201,20 +312,44 @@ impl JobArgs {
             ("--output", Setting::Output, self.output.as_slice()),
             ("--mount", Setting::Mount, &self.mount),
             ("--env", Setting::Variable, &variables),
+            ("--exclusive", Setting::Exclusive, exclusive.as_slice()),
+            ("--constraint", Setting::Constraint, &self.constraint),
+            ("--secret", Setting::Secret, &self.secret),
+            ("--port", Setting::Port, &self.port),
+            ("--trace", Setting::Trace, trace.as_slice()),
+            ("--upload", Setting::Upload, files.upload.as_slice()),
+            ("--git", Setting::Git, files.git.as_slice()),
+            ("--ref", Setting::GitRef, files.git_ref.as_slice()),
+            ("--git-secret", Setting::GitSecret, files.git_secret.as_slice()),
+            ("--input", Setting::Input, &files.input),
+            ("--outputs", Setting::Outputs, &files.outputs),
+            ("--checkpoint", Setting::Checkpoint, files.checkpoint.as_slice()),
+            ("--after-ok", Setting::AfterJobs(Condition::Ok), &pipeline.after_ok),
+            ("--after-any", Setting::AfterJobs(Condition::Any), &pipeline.after_any),
+            ("--after-failed", Setting::AfterJobs(Condition::Failed), &pipeline.after_failed),
+            ("--retries", Setting::Retries, pipeline.retries.as_slice()),
+            ("--retry-delay", Setting::RetryDelay, pipeline.retry_delay.as_slice()),
+            ("--speculate", Setting::Speculate, speculate.as_slice()),
+            ("--webhook", Setting::Webhook, pipeline.webhook.as_slice()),
         ] {
             for value in values {
                 draft.set_everywhere(setting, value).map_err(|mistake| mistake.at(flag))?;
             }
         }
-        if !self.command.is_empty() {
+        let command = [&self.stray_words[..], &self.command].concat();
+        if !command.is_empty() {
             draft.require_one_role().map_err(|mistake| mistake.at("the command"))?;
-            draft.set_command(self.command.clone());
+            draft.set_command(command);
         }
-        draft.finish()
+        Ok((draft.finish()?, reading.unwrap_or_default()))
     }
 }
 
-fn own_environment() -> Environment {
+pub fn origin(folder: Option<PathBuf>, env: Environment) -> Origin {
+    Origin { hostname: gethostname::gethostname().to_string_lossy().into_owned(), folder, env }
+}
+
+pub fn own_environment() -> Environment {
     let variables = env::vars_os().filter_map(|(name, value)| {
         let text = name.to_str().zip(value.to_str());
         if text.is_none() {

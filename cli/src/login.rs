@@ -10,7 +10,7 @@ use crate::files;
 
 pub const FILE: &str = "client.toml";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Login {
     pub url: String,

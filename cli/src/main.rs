@@ -7,17 +7,21 @@ mod files;
 mod job_args;
 mod login;
 mod output;
+mod session;
+mod tasks;
+mod terminal;
+mod upload;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
-use clap::{Parser, Subcommand};
-use remuda_common::{ids::JobId, mistake::Mistake};
+use clap::{CommandFactory, Parser, Subcommand};
+use remuda_common::{draft::Port, ids::JobId, mistake::Mistake};
 
 use crate::{
     client::Client,
     commands::{
-        attach, cluster, daemons, jobs, policy, probe, reserve, shares, simulate, submit, users,
-        why,
+        changes, cluster, daemons, fetch, follow, interactive, jobs, load, policy, probe, reserve,
+        secrets, shares, simulate, ssh, stored, submit, users, why,
     },
     job_args::JobArgs,
     output::Format,
@@ -41,6 +45,26 @@ enum Command {
     Run(JobArgs),
     /// Queue a job and print its id
     Submit(JobArgs),
+    /// Get a terminal on a node, as a job. If the connection drops, it goes on
+    Shell(JobArgs),
+    /// Resume a shell, or follow another job and forward its ports. Leaving does not stop the job
+    Attach {
+        id: JobId,
+        /// Forward this port too
+        #[arg(long)]
+        port: Vec<Port>,
+    },
+    /// Run a command inside a running job
+    Exec(interactive::ExecArgs),
+    /// Print the lines for ~/.ssh/config that let ssh, rsync and VS Code enter your jobs
+    SshConfig,
+    /// Bring a job's outputs here
+    Fetch(fetch::Args),
+    /// Show what your jobs keep in the store, or delete it
+    Files(stored::Args),
+    /// Store tokens and registry logins for your jobs
+    #[command(subcommand)]
+    Secret(secrets::Command),
     /// Wait for jobs to end, and exit with the code of the first that did not succeed
     Wait {
         #[arg(required = true, value_name = "ID")]
@@ -58,12 +82,20 @@ enum Command {
     },
     /// Cancel jobs: SIGTERM, then SIGKILL after the grace period
     Cancel {
-        #[arg(required = true, value_name = "ID")]
-        ids: Vec<JobId>,
+        #[command(flatten)]
+        jobs: changes::Selection,
         /// SIGKILL at once, even if the grace period has begun
         #[arg(long)]
         kill: bool,
     },
+    /// Keep jobs from starting
+    Hold(changes::Selection),
+    /// Let jobs that are held start
+    Release(changes::Selection),
+    /// Change the priority, time limit or class of jobs
+    Update(changes::UpdateArgs),
+    /// Run a finished job again, and print the new job's id
+    Retry(changes::RetryArgs),
     /// List your jobs
     Jobs {
         /// Everyone's jobs
@@ -86,6 +118,12 @@ enum Command {
     },
     /// Say why a job waits, what would let it start, and when it should
     Why {
+        id: JobId,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show how a job with `--trace` was scheduled and staged
+    Trace {
         id: JobId,
         #[command(flatten)]
         format: Format,
@@ -120,6 +158,10 @@ enum Command {
     /// Try the scheduler on a trace. Needs no cluster
     #[command(subcommand)]
     Simulate(simulate::Command),
+    /// Submit a SYNTH workload to this cluster as real containers, with time compressed
+    Load(load::Args),
+    /// Print completions for a shell, as in `source <(remuda completions bash)`
+    Completions { shell: clap_complete::Shell },
     /// Run a whole cluster on this machine, in the foreground
     Dev(dev::Args),
     /// Run the coordinator
@@ -134,6 +176,8 @@ enum Command {
     },
     #[command(name = remuda_agent::gpus::PROBE_SUBCOMMAND, hide = true)]
     ReadNvml { library: Option<PathBuf> },
+    #[command(name = ssh::PROXY_SUBCOMMAND, hide = true)]
+    SshProxy { host: String },
 }
 
 fn main() -> ExitCode {
@@ -145,13 +189,29 @@ fn main() -> ExitCode {
         return ExitCode::from(BROKEN_PIPE);
     }
     output::to_stderr(format_args!("error: {error:#}"));
-    let is_mistake = |cause: &(dyn std::error::Error + 'static)| {
+    if is_mistake(&error) { ExitCode::from(MISTAKE) } else { ExitCode::FAILURE }
+}
+
+fn is_mistake(error: &anyhow::Error) -> bool {
+    error.chain().any(|cause| {
         cause.is::<Mistake>() || matches!(cause.downcast_ref(), Some(client::Error::Mistake(_)))
-    };
-    if error.chain().any(is_mistake) { ExitCode::from(MISTAKE) } else { ExitCode::FAILURE }
+    })
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "remuda", &mut script);
+    output::print(String::from_utf8(script)?)
 }
 
 fn block_on(command: Command) -> anyhow::Result<u8> {
+    #[expect(
+        deprecated,
+        reason = "the other provider is a large C library, and NATS needs ring anyway"
+    )]
+    rustls::crypto::ring::default_provider()
+        .install_default()
+        .map_err(|_| anyhow::anyhow!("TLS is set up twice"))?;
     let runtime = runtime_for(&command)?;
     let result = runtime.block_on(run(command));
     // A write to a stalled pipe or disk must not keep the process from ending.
@@ -174,14 +234,34 @@ async fn run(command: Command) -> anyhow::Result<u8> {
     let client = Client::from_login;
     match command {
         Command::Run(args) => return submit::run(args).await,
-        Command::Wait { ids } => return attach::wait(&client()?, &ids).await,
+        Command::Wait { ids } => return follow::wait(&client()?, &ids).await,
+        Command::Shell(mut args) => {
+            args.is_shell = true;
+            return submit::run(args).await;
+        }
+        Command::Attach { id, port } => return interactive::attach(&client()?, id, &port).await,
+        Command::Exec(args) => return interactive::exec(&client()?, args).await,
+        Command::Load(args) => return load::run(&client()?, args).await,
+        Command::SshConfig => ssh::print_config(),
+        Command::SshProxy { host } => ssh::proxy(client()?, &host).await,
+        Command::Fetch(args) => fetch::run(&client()?, args).await,
+        Command::Files(args) => stored::run(&client()?, args).await,
+        Command::Secret(command) => secrets::run(&client()?, command).await,
+        Command::Hold(jobs) => jobs.apply(&client()?, "hold").await,
+        Command::Release(jobs) => jobs.apply(&client()?, "release").await,
+        Command::Update(args) => changes::update(&client()?, args).await,
+        Command::Retry(args) => changes::retry(&client()?, args).await,
+        Command::Trace { id, format } => jobs::trace(&client()?, id, format).await,
+        Command::Completions { shell } => completions(shell),
         Command::Submit(args) => submit::submit(args).await,
         Command::Logs { id, follow, task } => {
-            attach::logs(&client()?, id, task.as_deref(), follow).await
+            follow::logs(&client()?, id, task.as_deref(), follow).await
         }
         Command::Why { id, format } => why::show(&client()?, id, format).await,
         Command::Simulate(command) => simulate::run(command).await,
-        Command::Cancel { ids, kill } => jobs::cancel(&client()?, &ids, kill).await,
+        Command::Cancel { jobs, kill } => {
+            jobs.apply(&client()?, &format!("cancel?kill={kill}")).await
+        }
         Command::Jobs { all, finished, format } => {
             jobs::list(&client()?, all, finished, format).await
         }

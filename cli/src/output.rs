@@ -6,8 +6,10 @@ use std::{
 };
 
 use comfy_table::{Table, presets::NOTHING};
-use remuda_common::mistake::excerpt;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use remuda_common::{mistake::excerpt, units::Bytes};
 use serde::Serialize;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 #[derive(Default, clap::Args, Clone, Copy)]
 pub struct Format {
@@ -73,4 +75,20 @@ pub fn table<const N: usize>(
 /// Labels on the left and values on the right.
 pub fn fields<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
     columns(rows.into_iter().map(|(label, value)| vec![label.to_owned(), value]))
+}
+
+/// It shows only on a terminal.
+pub fn transfer_bar(what: String, total: Bytes) -> anyhow::Result<ProgressBar> {
+    let style = ProgressStyle::with_template(
+        "{msg} {wide_bar} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}",
+    )?;
+    Ok(ProgressBar::new(total.0)
+        .with_style(style)
+        .with_message(what)
+        .with_finish(ProgressFinish::AndClear))
+}
+
+pub async fn write_now(mut to: impl AsyncWrite + Unpin, bytes: &[u8]) -> io::Result<()> {
+    to.write_all(bytes).await?;
+    to.flush().await
 }

@@ -7,7 +7,10 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::{
     ending::{Ending, Owner},
-    ids::{ClassName, ClusterId, GpuUuid, JobId, NodeName, PoolName, RoleName, UserName},
+    ids::{
+        ClassName, ClusterId, GpuUuid, IdempotencyKey, JobId, NodeName, PoolName, RoleName,
+        UserName,
+    },
     refusal::Wait,
     shares::Share,
     spec::{Identity, JobSpec},
@@ -82,6 +85,11 @@ pub struct Submission {
     /// Queue the job even if no known node could hold it.
     #[serde(default)]
     pub wait_for_nodes: bool,
+    /// For admins: whose job it is to be.
+    pub user: Option<UserName>,
+    /// It waits until it is released.
+    #[serde(default)]
+    pub hold: bool,
 }
 
 /// The shell that a job comes from. It counts only if `hostname` is a cluster machine.
@@ -113,6 +121,8 @@ pub struct Plan {
     /// Names only.
     pub inherited_env: Vec<String>,
     pub notes: Vec<String>,
+    /// Whether the nodes have the folder that it comes from.
+    pub shares_folder: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -132,6 +142,9 @@ pub struct JobSummary {
     pub gpu_count: Option<Gpus>,
     /// How often it, or one of its tasks, has been preempted.
     pub preemptions: u32,
+    /// How often it, or one of its tasks, has started again after failing.
+    pub retries: u32,
+    pub held_by: Option<UserName>,
     pub array: Option<ArrayCounts>,
     pub priority: i32,
     pub deadline: Option<Timestamp>,
@@ -179,6 +192,8 @@ pub struct TaskView {
     pub exit_code: Option<i32>,
     /// All that it wrote, once it has ended.
     pub log_bytes: Option<Bytes>,
+    /// What could not be saved of its outputs or its checkpoint.
+    pub notes: Vec<String>,
 }
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
@@ -318,4 +333,45 @@ pub struct HistoryQuery {
     pub within_s: Span,
     /// Only jobs with a higher id: the last id of the page before.
     pub after: Option<u64>,
+}
+
+/// One step in the scheduling or staging of a job that is traced.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct TraceLine {
+    pub time: Timestamp,
+    /// The node that took it. Null for the scheduler.
+    pub node: Option<NodeName>,
+    pub message: String,
+}
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields, default)]
+#[into_params(parameter_in = Query)]
+pub struct SessionQuery {
+    /// The task's `id`. By default, the first that is running.
+    pub task: Option<u32>,
+    /// Refuse even an admin, unless the job is theirs.
+    pub as_owner: bool,
+}
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields, default)]
+#[into_params(parameter_in = Query)]
+pub struct Whose {
+    /// For admins. By default, the caller's.
+    #[param(value_type = Option<String>)]
+    pub user: Option<UserName>,
+}
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields, default)]
+#[into_params(parameter_in = Query)]
+pub struct ChunkQuery {
+    /// For admins. By default, the caller's.
+    #[param(value_type = Option<String>)]
+    pub user: Option<UserName>,
+    /// Any name that the client makes up. The chunk is kept until that upload is closed, or has been
+    /// idle for an hour.
+    #[param(value_type = Option<String>)]
+    pub upload: Option<IdempotencyKey>,
 }

@@ -48,6 +48,33 @@ fn number(text: &str) -> Result<u32, String> {
 }
 
 impl Array {
+    /// From indexes in rising order. None if there are none, or if they make too many ranges.
+    pub fn of(indexes: impl IntoIterator<Item = u32>, limit: Option<u32>) -> Option<Self> {
+        let mut runs: Vec<Run> = Vec::new();
+        for index in indexes {
+            match runs.last_mut() {
+                Some(run) if run.count == 1 => (run.step, run.count) = (index - run.first, 2),
+                Some(run) if index - run.last() == run.step => run.count += 1,
+                _ => runs.push(Run { first: index, step: 1, count: 1 }),
+            }
+        }
+        (1..=limits::ARRAY_RANGES).contains(&runs.len()).then_some(Self { runs, limit })
+    }
+
+    pub fn without(&self, other: &Self) -> Option<Self> {
+        let mut others = other.indexes_from(0).peekable();
+        let is_kept = |index: &u32| {
+            while others.next_if(|other| other < index).is_some() {}
+            others.peek() != Some(index)
+        };
+        Self::of(self.indexes_from(0).filter(is_kept), self.limit)
+    }
+
+    /// The least and the greatest index.
+    pub fn bounds(&self) -> (u32, u32) {
+        (self.runs.first().map_or(0, |run| run.first), self.runs.last().map_or(0, |run| run.last()))
+    }
+
     pub fn count(&self) -> u32 {
         self.runs.iter().fold(0, |count, run| count.saturating_add(run.count))
     }
@@ -84,7 +111,10 @@ impl Array {
     }
 
     pub fn indexes_from(&self, index: u32) -> impl Iterator<Item = u32> {
-        (self.before(index)..).map_while(|before| self.nth(before))
+        self.runs.iter().flat_map(move |run| {
+            (index.saturating_sub(run.first).div_ceil(run.step)..run.count)
+                .map(|nth| run.first + nth * run.step)
+        })
     }
 }
 

@@ -1,15 +1,20 @@
 //! Messages between the coordinator and agents. Any of them may be lost, repeated or late.
 
-use std::{fmt, path::PathBuf};
+use std::{collections::BTreeMap, fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
     api::Signal,
+    bundle::{Bundle, Saved},
     ending::Exit,
     environment::Environment,
+    files::{Checkpoint, Files, InnerPath, WORKSPACE},
     folders::AllowList,
-    ids::{AttemptId, ClusterId, GpuUuid},
+    ids::{AttemptId, ClusterId, GpuUuid, SecretName},
+    network::Ports,
+    secrets::Secret,
+    slurm::Warning,
     spec::{Identity, RoleSpec},
     telemetry::AgentId,
     time::Timestamp,
@@ -42,6 +47,8 @@ pub struct Assignment {
     pub gpu_share: Gpus,
     /// The journal knows that it began, so it must never begin again.
     pub started: bool,
+    /// Its time limit is near, and it has asked to be told.
+    pub warn: bool,
     pub stop: Option<Halt>,
     pub grace: Span,
 }
@@ -82,7 +89,14 @@ pub struct Report {
 #[serde(rename_all = "snake_case")]
 pub enum Observed {
     Preparing(Progress),
-    Running { since: Timestamp },
+    Running {
+        since: Timestamp,
+    },
+    /// Its command has ended, and its files are on their way to the store.
+    Saving {
+        since: Timestamp,
+        progress: Progress,
+    },
     Ended(Ended),
 }
 
@@ -93,11 +107,12 @@ pub struct Ended {
     pub ran: Option<(Timestamp, Timestamp)>,
     /// All that it wrote, dropped parts included.
     pub log_bytes: Bytes,
+    pub saved: Option<Box<Saved>>,
 }
 
 impl Ended {
     pub fn without_running(exit: Exit) -> Self {
-        Self { exit, ran: None, log_bytes: Bytes(0) }
+        Self { exit, ran: None, log_bytes: Bytes(0), saved: None }
     }
 }
 
@@ -112,6 +127,15 @@ pub enum Progress {
         done: Bytes,
         total: Bytes,
     },
+    Cloning,
+    Staging {
+        done: Bytes,
+        total: Bytes,
+    },
+    Saving {
+        done: Bytes,
+        total: Bytes,
+    },
 }
 
 impl fmt::Display for Progress {
@@ -120,14 +144,17 @@ impl fmt::Display for Progress {
             Self::Starting => f.write_str("starting"),
             Self::WaitingForGpus => f.write_str("waiting for another container to leave its GPUs"),
             Self::WaitingForDocker => f.write_str("waiting for Docker to answer"),
+            Self::Cloning => f.write_str("cloning its repository"),
+            Self::Staging { done, total: Bytes(0) } => write!(f, "fetching its files ({done})"),
+            Self::Staging { done, total } => write!(f, "fetching its files ({done} of {total})"),
+            Self::Saving { done, total } => write!(f, "saving its files ({done} of {total})"),
             Self::Pulling { total: Bytes(0), .. } => f.write_str("pulling the image"),
             Self::Pulling { done, total } => write!(f, "pulling the image ({done} of {total})"),
         }
     }
 }
 
-/// What an agent needs to make an attempt's container. It asks for this by attempt id, and gets
-/// `null` for an attempt that is no longer its own.
+/// What an agent needs to make an attempt's container. It asks for this by attempt id.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Launch {
     pub user: Identity,
@@ -141,9 +168,116 @@ pub struct Launch {
     pub enforce_memory: bool,
     pub grace: Span,
     pub signal: Signal,
-    pub output: Option<PathBuf>,
+    pub output: Option<Output>,
     pub allowed: AllowList,
+    /// What its gang and its frameworks need to know. The job's own variables override these.
+    pub gang_env: Environment,
+    pub secrets: BTreeMap<SecretName, Secret>,
+    /// `USER:PASSWORD` for its image's registry.
+    pub registry_login: Option<Secret>,
+    /// Without it, the task has a network of its own.
+    pub network: Option<Network>,
+    pub main: Main,
+    pub staging: Option<Staging>,
+    pub link: Link,
+    pub is_traced: bool,
 }
+
+impl Launch {
+    pub fn has_workspace(&self) -> bool {
+        self.staging.as_ref().is_some_and(|staging| staging.files.has_workspace(&self.role))
+    }
+
+    /// Its folder, as the task sees it.
+    pub fn checkpoint(&self) -> Option<PathBuf> {
+        let files = &self.staging.as_ref()?.files;
+        Some(match files.checkpoint.as_ref()? {
+            Checkpoint::Shared(folder) => folder.clone(),
+            Checkpoint::Relative(folder) => {
+                files.shared_base(&self.role).unwrap_or(WORKSPACE.as_ref()).join(folder.path())
+            }
+        })
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LaunchAnswer {
+    Go(Box<Launch>),
+    /// The attempt is no longer this node's.
+    Gone,
+    /// It can start nowhere.
+    Refused(String),
+}
+
+/// Files that get the log too.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Output {
+    /// Relative ones start from the working folder.
+    pub path: PathBuf,
+    /// If stderr has one of its own.
+    pub errors: Option<PathBuf>,
+    pub appends: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Network {
+    pub ports: Ports,
+    /// Lines for /etc/hosts.
+    pub hosts: String,
+}
+
+/// What the init runs.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Main {
+    Command,
+    /// The command, or else a shell, on a terminal.
+    Terminal,
+    Slurm {
+        /// On the first node. The others only wait for steps.
+        script: Option<(String, Vec<String>)>,
+        /// Proves to the other nodes that a step is of this job.
+        step_key: Secret,
+        warning: Option<Warning>,
+    },
+}
+
+/// The files to fetch before an attempt, and to save after it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Staging {
+    /// Its patterns are filled in.
+    pub files: Files,
+    pub git_login: Option<Secret>,
+    pub largest_checkpoint: Bytes,
+}
+
+/// Outputs and checkpoints of other attempts, for one attempt's workspace. There may be very many, so
+/// an agent asks for them over HTTP.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Inheritance {
+    /// Each with its folder.
+    pub outputs: Vec<(InnerPath, Bundle)>,
+    /// Each with whether it is the same task's.
+    pub checkpoints: Vec<(Bundle, bool)>,
+}
+
+/// How to reach the coordinator's HTTP, for one purpose.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Link {
+    pub url: String,
+    pub token: Secret,
+}
+
+/// Asks an agent to connect an attempt's init to the coordinator. The answer is empty, or says why not.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Dial {
+    pub attempt: AttemptId,
+    pub link: Link,
+}
+
+/// The `Upgrade` of a connection that leads to an init.
+pub const SESSION_PROTOCOL: &str = "remuda-session";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
+    api::JobState,
     ids::{BookingId, NodeName, UserName},
+    pipeline::{Condition, Dependency},
     units::{Bytes, Span},
 };
 
@@ -33,6 +35,14 @@ pub enum Exit {
     },
     /// It never ran, and would not on another node either.
     CannotStart {
+        detail: String,
+    },
+    /// The command succeeded, but the store did not take its outputs.
+    OutputsLost {
+        detail: String,
+    },
+    /// It never ran, because its files could not be fetched.
+    StagingFailed {
         detail: String,
     },
     /// It never ran, through the node's fault.
@@ -101,6 +111,20 @@ pub enum Ending {
     BookingEnded {
         booking: BookingId,
     },
+    StagingFailed {
+        detail: String,
+    },
+    /// Its command succeeded, but the store did not take its outputs.
+    OutputsLost {
+        detail: String,
+    },
+    /// The other job has ended in this state.
+    DependencyFailed {
+        dependency: Dependency,
+        state: JobState,
+    },
+    /// It was not to be requeued.
+    Preempted,
 }
 
 /// Whose doing an ending is.
@@ -116,12 +140,16 @@ pub enum Owner {
 impl Ending {
     pub fn owner(&self) -> Owner {
         match self {
-            Self::Exited { .. } | Self::ImageMissing { .. } | Self::CannotStart { .. } => {
-                Owner::Job
-            }
-            Self::OutOfMemory { .. } | Self::TimeLimit { .. } | Self::BookingEnded { .. } => {
-                Owner::Limit
-            }
+            Self::Exited { .. }
+            | Self::ImageMissing { .. }
+            | Self::CannotStart { .. }
+            | Self::StagingFailed { .. }
+            | Self::DependencyFailed { .. } => Owner::Job,
+            Self::OutOfMemory { .. }
+            | Self::TimeLimit { .. }
+            | Self::BookingEnded { .. }
+            | Self::OutputsLost { .. }
+            | Self::Preempted => Owner::Limit,
             Self::TasksFailed { first, .. } => first.owner(),
             Self::Cancelled { .. } => Owner::Person,
             Self::NodeFault { .. } | Self::Interrupted { .. } | Self::NodeLost { .. } => {
@@ -165,6 +193,23 @@ impl fmt::Display for Ending {
                 }
                 write!(f, "; task {first_task}: {first}")
             }
+            Self::StagingFailed { detail } => write!(f, "could not get its files: {detail}"),
+            Self::OutputsLost { detail } => write!(f, "its outputs could not be stored: {detail}"),
+            Self::DependencyFailed { dependency, state } => {
+                write!(f, "ended, since its dependency can never be met: it waited for ")?;
+                match dependency.condition {
+                    Condition::SameIndexOk => write!(
+                        f,
+                        "the same indexes of job {}, and none is known to have succeeded",
+                        dependency.job
+                    ),
+                    _ if *state == JobState::Cancelled => {
+                        write!(f, "{dependency}, and that was cancelled")
+                    }
+                    _ => write!(f, "{dependency}, and that has {state}"),
+                }
+            }
+            Self::Preempted => f.write_str("preempted, and not to be requeued"),
             Self::BookingEnded { booking } => write!(f, "booking {booking} ended"),
             Self::NodeLost { node } => write!(f, "node lost: {node} stopped answering"),
         }

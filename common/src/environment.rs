@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
+    ids::SecretName,
     limits,
     mistake::{Mistake, quoted},
     spec::check_argument,
@@ -19,7 +20,12 @@ pub const DEVICE_GRANTS: [&str; 4] = [
     "NVIDIA_IMEX_CHANNELS",
 ];
 
-const SET_FOR_EVERY_TASK: [&str; 10] = [
+const SET_FOR_EVERY_TASK: [&str; 15] = [
+    "REMUDA_ADDRESS",
+    "REMUDA_PORT",
+    "REMUDA_SCRATCH",
+    "REMUDA_WORKSPACE",
+    "REMUDA_CHECKPOINT",
     "REMUDA_JOB_ID",
     "REMUDA_ROLE",
     "REMUDA_TASK_INDEX",
@@ -72,7 +78,7 @@ pub fn check_variable(name: &str, value: &str) -> Result<(), Mistake> {
 }
 
 /// Checks a variable that a job sets itself.
-pub(crate) fn check_stated(name: &str, value: &str) -> Result<(), Mistake> {
+pub fn check_stated(name: &str, value: &str) -> Result<(), Mistake> {
     if DEVICE_GRANTS.contains(&name) {
         return Err(Mistake::new(format!("a job cannot set {name}"))
             .hint("ask for GPUs with `--gpus`; the job then sees those and no others"));
@@ -81,6 +87,15 @@ pub(crate) fn check_stated(name: &str, value: &str) -> Result<(), Mistake> {
         return Err(Mistake::new(format!("remuda sets {name} itself")).hint("use another name"));
     }
     check_variable(name, value)
+}
+
+/// A secret that a job asks for becomes the variable of its name.
+pub fn check_secret_name(name: &SecretName) -> Result<(), Mistake> {
+    if name.as_str().contains(['-', '.', ':']) {
+        return Err(Mistake::new(format!("the secret {name} cannot be a variable"))
+            .hint("use letters, digits and `_`"));
+    }
+    check_stated(name.as_str(), "")
 }
 
 pub fn check_size<'a>(parts: impl IntoIterator<Item = &'a Environment>) -> Result<(), Mistake> {

@@ -61,6 +61,7 @@ checked_name!(UserName, "user name", 64, "-_.@");
 checked_name!(RoleName, "role name", 32, "-_");
 checked_name!(ClassName, "class name", 64, "-_");
 checked_name!(PoolName, "pool name", 64, "-_");
+checked_name!(SecretName, "name for a secret", 128, "_-.:");
 checked_name!(GpuUuid, "GPU UUID", 128, "-_");
 checked_name!(
     /// Made when a journal begins. It tells one cluster's containers from another's.

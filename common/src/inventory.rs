@@ -1,6 +1,6 @@
 //! What a node has to offer. It changes rarely, so the journal keeps it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -9,7 +9,7 @@ use crate::{
     ids::GpuUuid,
     limits::LABELS,
     mistake::{Mistake, excerpt, quoted},
-    units::{Bytes, Cpus},
+    units::{Bytes, Cpus, yes_or_no},
 };
 
 pub type Labels = BTreeMap<String, String>;
@@ -34,6 +34,9 @@ pub fn check_labels(labels: &Labels) -> Result<(), Mistake> {
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Inventory {
     pub hostname: String,
+    /// Where tasks on other nodes reach its tasks.
+    #[schema(value_type = Option<String>)]
+    pub address: Option<IpAddr>,
     /// What jobs may use, after the host's reserve.
     pub cpus: Cpus,
     /// What jobs may use, after the host's reserve.
@@ -69,6 +72,18 @@ fn words(text: &str) -> impl Iterator<Item = String> {
     text.split(|c: char| !c.is_alphanumeric())
         .filter(|word| !word.is_empty())
         .map(str::to_lowercase)
+}
+
+impl Inventory {
+    /// A feature is a label's key, one of the words of a label's value, or a GPU model. `a|b` is either.
+    pub fn has_feature(&self, wanted: &str) -> bool {
+        let in_label = |(key, value): (&String, &String), name: &str| {
+            (key == name && yes_or_no(value) != Ok(false))
+                || value.split_whitespace().any(|word| word == name)
+        };
+        wanted.split('|').any(|name| self.labels.iter().any(|label| in_label(label, name)))
+            || self.gpus.iter().any(|gpu| gpu.is_model(Some(wanted)))
+    }
 }
 
 impl Gpu {

@@ -18,7 +18,7 @@ pub const GPUS: Gpus = Gpus::whole(1024);
 /// A gang is placed by one journal record.
 pub const TASKS: u64 = 1024;
 pub const ARRAY_TASKS: u32 = 10_000_000;
-pub const ARRAY_RANGES: usize = 1000;
+pub const ARRAY_RANGES: usize = FAILED_TASKS + 1;
 pub const BOOKINGS: usize = 1000;
 /// It must fit one journal record.
 pub const POLICY: Bytes = Bytes::kib(256);
@@ -39,3 +39,19 @@ pub const GRACE: Span = Span::days(1);
 pub const ATTEMPTS_PER_NODE: u32 = 512;
 /// How much is kept of an error from Docker or NVML.
 pub const DETAIL_CHARACTERS: usize = 400;
+
+pub const RETRIES: u32 = 1000;
+pub const DEPENDENCIES: usize = 1000;
+/// Beyond so many, an array no longer knows which of its tasks have failed.
+pub const FAILED_TASKS: usize = 10_000;
+pub const PORTS: usize = 32;
+pub const URL_BYTES: usize = 4096;
+pub const INPUTS: usize = 256;
+pub const OUTPUTS: usize = 64;
+/// One upload, download or unpacked archive, or one attempt's outputs.
+pub const BUNDLE: Bytes = Bytes::gib(48);
+pub const FILES_PER_BUNDLE: usize = 2_000_000;
+/// A job's secrets reach its node in one message.
+pub const SECRET: Bytes = Bytes::kib(16);
+pub const SECRETS_PER_JOB: usize = 16;
+pub const SECRETS_PER_USER: usize = 256;

@@ -27,6 +27,9 @@ pub enum Refusal {
         key: String,
         value: String,
     },
+    LacksFeature {
+        feature: String,
+    },
     GpuTooSmall {
         wanted_bytes: Bytes,
         largest_bytes: Bytes,
@@ -113,6 +116,7 @@ impl Refusal {
                 | Self::OutsidePool { .. }
                 | Self::OutsideBooking { .. }
                 | Self::LacksLabel { .. }
+                | Self::LacksFeature { .. }
         )
     }
 
@@ -122,6 +126,7 @@ impl Refusal {
             | Self::OutsidePool { .. }
             | Self::OutsideBooking { .. }
             | Self::LacksLabel { .. }
+            | Self::LacksFeature { .. }
             | Self::NoSuchModel { .. }
             | Self::GpuTooSmall { .. }
             | Self::TooFewGpus { .. }
@@ -159,6 +164,7 @@ impl fmt::Display for Refusal {
             Self::ShareBusy { wanted, most_free: Gpus(0) } => {
                 write!(f, "has no part of a GPU free, of {wanted} wanted")
             }
+            Self::LacksFeature { feature } => write!(f, "has no label or GPU model {feature}"),
             Self::LacksLabel { key, value } => write!(f, "lacks the label {key}={value}"),
             Self::GpuTooSmall { wanted_bytes, largest_bytes } => {
                 write!(f, "has GPUs of at most {largest_bytes}, of {wanted_bytes} wanted")

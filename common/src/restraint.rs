@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 use crate::{
     ids::{BookingId, ClassName, JobId, UserName},
     mistake::counted,
+    pipeline::Dependency,
     resources::{Resource, Resources},
     time::Timestamp,
     units::Span,
@@ -48,6 +49,18 @@ impl fmt::Display for Quota {
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Restraint {
     Paused,
+    Held {
+        by: UserName,
+    },
+    /// Those that are not met yet.
+    After {
+        jobs: Vec<Dependency>,
+        any_one: bool,
+    },
+    /// It has failed, and tries again then.
+    BackOff {
+        until: Timestamp,
+    },
     OverQuota {
         quota: Quota,
         resource: Resource,
@@ -91,6 +104,16 @@ pub enum Restraint {
 impl fmt::Display for Restraint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Held { by } => write!(f, "held by {by}, until `remuda release`"),
+            Self::After { jobs, any_one } => {
+                let first = Vec::from_iter(jobs.iter().take(5).map(ToString::to_string));
+                write!(f, "waiting for {}", first.join(if *any_one { ", or " } else { ", and " }))?;
+                match jobs.len() - first.len() {
+                    0 => Ok(()),
+                    more => write!(f, ", among {more} others"),
+                }
+            }
+            Self::BackOff { until } => write!(f, "it tries again at {until:#}"),
             Self::Paused => f.write_str("the scheduler is paused"),
             Self::OverQuota { quota, resource, limit, held, wanted } => {
                 let [limit, held, wanted] = [limit, held, wanted].map(|of| of.describe(*resource));

@@ -38,6 +38,7 @@ pub const REPORT: PerNode = PerNode("remuda.control.report");
 pub const LAUNCH: PerNode = PerNode("remuda.control.launch");
 pub const DESIRED: PerNode = PerNode("remuda.control.desired");
 pub const LOG: PerNode = PerNode("remuda.control.log");
+pub const DIAL: PerNode = PerNode("remuda.control.dial");
 pub const NODE_INBOX: PerNode = PerNode("_INBOX.node");
 /// A coordinator that has just started asks every agent to speak.
 pub const ROLL_CALL: &str = "remuda.control.roll-call";

@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    ops::{AddAssign, Sub, SubAssign},
+    ops::{Add, AddAssign, Sub, SubAssign},
     str::FromStr,
     time::Duration,
 };
@@ -34,6 +34,14 @@ macro_rules! amount {
         }
 
         /// Stops at zero: a node may shrink below what it has already granted.
+        impl Add for $name {
+            type Output = Self;
+
+            fn add(self, other: Self) -> Self {
+                Self(self.0.saturating_add(other.0))
+            }
+        }
+
         impl Sub for $name {
             type Output = Self;
 

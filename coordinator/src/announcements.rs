@@ -40,6 +40,12 @@ pub(crate) fn of_job(
         Event::AttemptEnded { then: Sequel::OfTask(Stop::End(_)), .. } => {
             "its next tasks wait".to_owned()
         }
+        Event::AttemptEnded { then: Sequel::Requeue(Stop::NextStage), .. } => {
+            "its next roles wait".to_owned()
+        }
+        Event::AttemptEnded { then: Sequel::Withdrawn, .. } => {
+            "another copy of a task counts".to_owned()
+        }
         Event::AttemptEnded { exit: Exit::NodeFault { detail }, .. } => {
             format!("requeued: {detail}")
         }

@@ -11,8 +11,9 @@ use remuda_common::{
     telemetry::{Heartbeat, JobEvent},
     time::Timestamp,
     units::Bytes,
+    web::WebUrl,
 };
-use remuda_scheduler::{Input, Job, Scheduler};
+use remuda_scheduler::{Entrance, Input, Job, Scheduler};
 use tokio::sync::watch;
 
 use crate::{
@@ -47,7 +48,7 @@ pub(crate) struct Cluster {
 /// A submission that has passed the checks that need no state.
 pub(crate) struct Ticket {
     pub accepted: Accepted,
-    pub wait_for_nodes: bool,
+    pub entrance: Entrance,
     /// With the checksum of the request.
     pub key: Option<(IdempotencyKey, u32)>,
 }
@@ -93,13 +94,54 @@ impl Cluster {
             return Err(Mistake::new(format!("the queue is full: its jobs take {QUEUE_LIMIT}"))
                 .hint("wait for some to end, or cancel some"));
         }
+        self.check_references(&ticket.accepted)?;
         self.scheduler.apply_terms(&mut ticket.accepted)?;
         let (size, notes) =
             (stored_size(&ticket.accepted), self.scheduler.notes(now, &ticket.accepted));
-        let job = self.scheduler.submit(now, ticket.accepted, ticket.wait_for_nodes)?;
+        let job = self.scheduler.submit_with(now, ticket.accepted, ticket.entrance)?;
         self.queue_size += size;
         self.collect(now, ticket.key.map(|(key, checksum)| Receipt { user, key, checksum, job }));
         Ok((job, notes))
+    }
+
+    /// Its secrets must exist, and its webhook be allowed.
+    pub fn check_references(&self, Accepted { user, spec, .. }: &Accepted) -> Result<(), Mistake> {
+        let mut names =
+            spec.secrets.iter().chain(spec.files.git().and_then(|git| git.secret.as_ref()));
+        if let Some(name) = names.find(|name| self.registry.secret(&user.name, name).is_none()) {
+            return Err(Mistake::new(format!("{} has no secret {name}", user.name))
+                .hint(format!("store it with `remuda secret set {name}`")));
+        }
+        spec.webhook.iter().try_for_each(|url| self.check_webhook(url))
+    }
+
+    pub fn check_webhook(&self, url: &WebUrl) -> Result<(), Mistake> {
+        let hosts = &self.scheduler.state().policy().webhook_hosts;
+        if url.is_among(hosts) {
+            return Ok(());
+        }
+        Err(Mistake::new(format!("the policy allows no webhook to {url}")).hint(
+            match hosts.is_empty() {
+                true => "an admin allows hosts with the policy's `webhook_hosts`".to_owned(),
+                false => format!("it allows {}", hosts.join(", ")),
+            },
+        ))
+    }
+
+    /// A change that alters what a job's record takes.
+    pub fn amend(
+        &mut self,
+        now: Timestamp,
+        job: JobId,
+        step: impl FnOnce(&mut Scheduler) -> Result<(), Mistake>,
+    ) -> Result<(), Mistake> {
+        let size = |this: &Self| {
+            this.scheduler.state().job(job).map_or(Bytes(0), |job| stored_size(&job.accepted))
+        };
+        let before = size(self);
+        self.decide(now, step)?;
+        self.queue_size = self.queue_size - before + size(self);
+        Ok(())
     }
 
     pub fn decide<T>(&mut self, now: Timestamp, step: impl FnOnce(&mut Scheduler) -> T) -> T {
@@ -126,7 +168,9 @@ impl Cluster {
         if self.agents.admit(now, &node, &report.agent) {
             self.agents.acknowledged(&node, report.generation);
             let preparing = report.attempts.iter();
-            let preparing = preparing.filter(|(_, seen)| matches!(seen, Observed::Preparing(_)));
+            let preparing = preparing.filter(|(_, seen)| {
+                matches!(seen, Observed::Preparing(_) | Observed::Saving { .. })
+            });
             self.stirred.extend(preparing.map(|(attempt, _)| attempt.job));
             self.handle(now, Input::Report { node, attempts: report.attempts });
         }
@@ -172,7 +216,7 @@ impl Cluster {
         }
     }
 
-    fn record(&mut self, change: Change) {
+    pub fn record(&mut self, change: Change) {
         self.registry.apply(&change);
         self.unwritten.push(change);
     }

@@ -5,8 +5,11 @@ use std::{net::SocketAddr, path::PathBuf};
 use remuda_common::{
     control::BusLogin,
     folders::check_shareable,
+    limits,
     mistake::Mistake,
+    network::Ports,
     units::{Bytes, Span, typed},
+    web::WebUrl,
 };
 use remuda_scheduler::Settings;
 use serde::Deserialize;
@@ -18,6 +21,8 @@ pub const DEFAULT_PORT: u16 = 7460;
 pub struct Config {
     #[serde(default = "loopback")]
     pub listen: SocketAddr,
+    /// How agents reach `listen`.
+    pub url: Option<String>,
     pub state_dir: PathBuf,
     pub nats: BusLogin,
     /// Folders that every job may use.
@@ -29,6 +34,10 @@ pub struct Config {
     /// Machines with no agent that share the nodes' folders and software.
     #[serde(default)]
     pub login_hosts: Vec<String>,
+    /// The first and the last that tasks on the nodes' own networks are given.
+    pub ports: Option<[u16; 2]>,
+    #[serde(default)]
+    pub store: StoreConfig,
     #[serde(default)]
     pub limits: Limits,
     /// Only a `remuda dev` that root started sets this.
@@ -72,9 +81,100 @@ impl Default for Limits {
     }
 }
 
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct StoreConfig {
+    /// With neither of these, files are kept in JetStream.
+    pub folder: Option<PathBuf>,
+    pub s3: Option<S3Config>,
+    #[serde(deserialize_with = "typed::<_, Bytes, _>")]
+    pub size: Bytes,
+    #[serde(deserialize_with = "typed::<_, Bytes, _>")]
+    pub quota: Bytes,
+    #[serde(deserialize_with = "typed::<_, Span, _>")]
+    pub retention: Span,
+    #[serde(deserialize_with = "typed::<_, Bytes, _>")]
+    pub largest_checkpoint: Bytes,
+    #[serde(deserialize_with = "typed::<_, Bytes, _>")]
+    pub keep_free: Bytes,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct S3Config {
+    pub endpoint: WebUrl,
+    pub bucket: String,
+    pub region: Option<String>,
+    pub access_key: String,
+    pub secret_key: String,
+}
+
+impl Default for StoreConfig {
+    fn default() -> Self {
+        Self {
+            folder: None,
+            s3: None,
+            size: Bytes::gib(200),
+            quota: Bytes::gib(50),
+            retention: Span::days(30),
+            largest_checkpoint: Bytes::gib(8),
+            keep_free: Bytes::gib(1),
+        }
+    }
+}
+
+impl StoreConfig {
+    fn check(&self) -> Result<(), Mistake> {
+        let rule = match () {
+            () if self.folder.is_some() && self.s3.is_some() => "store has either a folder or s3",
+            () if self.folder.as_ref().is_some_and(|folder| folder.is_relative()) => {
+                "store.folder must be an absolute path"
+            }
+            () if !(Span(1)..=limits::TIME).contains(&self.retention) => {
+                "store.retention must be from 1s to 3650d"
+            }
+            () if self.size > Bytes::gib(1 << 30) => "store.size is too large",
+            () if self.largest_checkpoint > limits::BUNDLE => {
+                return Err(Mistake::new(format!(
+                    "store.largest_checkpoint must be at most {}",
+                    limits::BUNDLE
+                )));
+            }
+            () => return Ok(()),
+        };
+        Err(Mistake::new(rule))
+    }
+}
+
 impl Config {
+    pub(crate) fn url_for_agents(&self, bound: SocketAddr) -> String {
+        match &self.url {
+            Some(url) => url.trim_end_matches('/').to_owned(),
+            None if bound.ip().is_unspecified() => {
+                format!("http://{}:{}", gethostname::gethostname().display(), bound.port())
+            }
+            None => format!("http://{bound}"),
+        }
+    }
+
     pub(crate) fn check(&self) -> Result<(), Mistake> {
         self.shared.iter().try_for_each(|folder| check_shareable(folder))?;
+        self.store.check()?;
+        if self
+            .url
+            .as_ref()
+            .is_some_and(|url| !url.starts_with("http://") || url.parse::<WebUrl>().is_err())
+        {
+            return Err(Mistake::new("url must be `http://HOST:PORT`"));
+        }
+        let needed = limits::ATTEMPTS_PER_NODE * u32::from(Ports::COUNT);
+        if self.ports.is_some_and(|[first, last]| {
+            first < 1024 || u32::from(last) + 1 < u32::from(first) + needed
+        }) {
+            return Err(Mistake::new(format!(
+                "ports must start at 1024 or above, and span at least {needed}"
+            )));
+        }
         let limits = self.limits;
         let rule = match () {
             () if limits.suspect_after < Span(1) => "suspect_after must be at least 1s",
@@ -92,6 +192,7 @@ impl Config {
         Settings {
             suspect_after: self.limits.suspect_after,
             lost_after: self.limits.lost_after,
+            ports: self.ports.unwrap_or(Settings::default().ports),
             ..Settings::default()
         }
     }

@@ -1,18 +1,22 @@
 //! What the journal holds, and the state that it folds into.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
 };
 
 use remuda_common::{
     api::User,
-    ids::{ClusterId, IdempotencyKey, JobId, UserName},
+    ids::{ClusterId, IdempotencyKey, JobId, SecretName, UserName},
+    time::Timestamp,
 };
 use remuda_scheduler::Event;
 use serde::{Deserialize, Serialize};
 
-use crate::accounts::{Accounts, TokenHash};
+use crate::{
+    accounts::{Accounts, TokenHash},
+    vault::Sealed,
+};
 
 const RECEIPTS_KEPT: usize = 100_000;
 
@@ -28,6 +32,22 @@ pub(crate) enum Change {
     UserSet {
         user: User,
         token: TokenHash,
+    },
+    /// With no value, it is removed.
+    SecretSet {
+        user: UserName,
+        name: SecretName,
+        value: Option<Sealed>,
+    },
+    /// `until` is when they would have expired.
+    FilesDeleted {
+        at: Timestamp,
+        job: JobId,
+        until: Timestamp,
+    },
+    /// It has been called, or given up.
+    WebhookSettled {
+        job: JobId,
     },
     /// A submission and its receipt are one change, so that neither is stored without the other.
     Decided {
@@ -92,6 +112,11 @@ pub(crate) struct Registry {
     pub identity: Option<(ClusterId, u32)>,
     pub accounts: Arc<Accounts>,
     pub receipts: Receipts,
+    pub secrets: Arc<BTreeMap<UserName, BTreeMap<SecretName, Sealed>>>,
+    /// Jobs whose files are no longer kept, each until they would have expired anyway.
+    pub deleted_files: BTreeMap<JobId, Timestamp>,
+    /// Jobs whose webhooks are still to be called.
+    pub webhooks: BTreeSet<JobId>,
 }
 
 impl Registry {
@@ -103,8 +128,26 @@ impl Registry {
             Change::UserSet { user, token } => {
                 Arc::make_mut(&mut self.accounts).set(user.clone(), token.clone());
             }
-            Change::Decided { receipt: Some(receipt), .. } => self.receipts.add(receipt.clone()),
-            Change::Decided { receipt: None, .. } => {}
+            Change::SecretSet { user, name, value } => {
+                let own = Arc::make_mut(&mut self.secrets).entry(user.clone()).or_default();
+                own.remove(name);
+                own.extend(value.clone().map(|value| (name.clone(), value)));
+            }
+            Change::FilesDeleted { at, job, until } => {
+                self.deleted_files.retain(|_, until| *until > *at);
+                self.deleted_files.insert(*job, *until);
+            }
+            Change::WebhookSettled { job } => drop(self.webhooks.remove(job)),
+            Change::Decided { event, receipt } => {
+                receipt.iter().for_each(|receipt| self.receipts.add(receipt.clone()));
+                if let Event::JobSubmitted { job, accepted, .. } = event {
+                    self.webhooks.extend(accepted.spec.webhook.as_ref().map(|_| *job));
+                }
+            }
         }
+    }
+
+    pub fn secret(&self, user: &UserName, name: &SecretName) -> Option<&Sealed> {
+        self.secrets.get(user)?.get(name)
     }
 }

@@ -21,6 +21,7 @@ use crate::{
     bus::Bus,
     leader::Handle,
     spending,
+    store::holdings,
     stream::{Stream, Superseded, WhenFull, pack, seal, unseal},
 };
 
@@ -87,7 +88,9 @@ impl History {
         let file = path.to_owned();
         let open = tokio::task::spawn_blocking(move || {
             let index = Connection::open(file)?;
-            index.execute_batch(&[SCHEMA, spending::SCHEMA].concat()).map(|()| index)
+            index
+                .execute_batch(&[SCHEMA, spending::SCHEMA, holdings::SCHEMA].concat())
+                .map(|()| index)
         });
         let index = open.await?.with_context(|| {
             format!(
@@ -204,6 +207,7 @@ fn add_record(index: &mut Connection, sequence: u64, sealed: &[u8]) -> anyhow::R
     for entry in &entries {
         match entry {
             Entry::Job(job) => {
+                holdings::add(&transaction, &job.accepted.user.name, holdings::of_job(job))?;
                 let values = params![
                     as_key(job.id),
                     job.accepted.user.name.as_str(),
@@ -213,7 +217,14 @@ fn add_record(index: &mut Connection, sequence: u64, sealed: &[u8]) -> anyhow::R
                     .prepare_cached("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)")?
                     .execute(values)?;
             }
-            Entry::Spent(spent) => spending::add(&transaction, spent)?,
+            Entry::Spent(spent) => {
+                spending::add(&transaction, spent)?;
+                if let Some((user, attempt)) =
+                    spent.consumer.user.as_ref().zip(spent.attempt.as_ref())
+                {
+                    holdings::add(&transaction, user, holdings::of_attempt(attempt))?;
+                }
+            }
         }
     }
     let values = [i64::try_from(sequence)?, i64::try_from(ordinal)?];

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use async_nats::{Message, Subscriber};
 use futures_util::StreamExt;
 use remuda_common::{
-    control::{Launch, Report},
+    control::{LaunchAnswer, Report},
     ids::{AttemptId, NodeName},
     subjects::{self, PerNode},
     telemetry::{Heartbeat, NodeUsage},
 };
-use remuda_scheduler::{Input, Load, State};
+use remuda_scheduler::{Input, Load};
 use serde::de::DeserializeOwned;
 
-use crate::{Services, config::Config, intake, stream::Superseded};
+use crate::{Services, launch, stream::Superseded};
 
 const LAUNCHES_AT_ONCE: usize = 256;
 
@@ -103,47 +103,25 @@ async fn answer_launch(services: &Arc<Services>, request: Message) {
         tracing::warn!("ignoring a malformed request on {}", request.subject);
         return;
     };
-    let config = services.config.clone();
-    let found = services.leader.read(move |c| launch(c.scheduler.state(), &config, &node, attempt));
-    match found.await {
-        Ok(launch) => services.bus.publish(reply.into_string(), &launch).await,
+    let for_leader = services.clone();
+    match services
+        .leader
+        .read(move |cluster| launch::answer(&for_leader, cluster, &node, attempt))
+        .await
+    {
+        Ok(answer)
+            if serde_json::to_vec(&answer)
+                .is_ok_and(|json| json.len() <= services.bus.client.max_payload()) =>
+        {
+            services.bus.publish(reply.into_string(), &answer).await;
+        }
+        Ok(_) => {
+            let refusal = LaunchAnswer::Refused(
+                "with its secrets and its peers, it is larger than nats-server's max_payload"
+                    .to_owned(),
+            );
+            services.bus.publish(reply.into_string(), &refusal).await;
+        }
         Err(error) => tracing::debug!(%attempt, "its agent will ask again: {error}"),
     }
-}
-
-fn launch(state: &State, config: &Config, node: &NodeName, id: AttemptId) -> Option<Launch> {
-    let (job, attempt) = state.live_attempt(id).filter(|(_, live)| live.grant.node == *node)?;
-    let accepted = &job.accepted;
-    let (role, index) = (accepted.spec.roles.get(attempt.grant.role)?, attempt.index);
-    Some(Launch {
-        user: accepted.user.clone(),
-        role: role.clone(),
-        index,
-        replicas: match &accepted.spec.array {
-            Some(array) => array.count(),
-            None => job
-                .attempts()
-                .filter(|other| {
-                    other.grant.role == attempt.grant.role
-                        && (!other.is_alone || other.exit.is_none())
-                })
-                .count() as u32,
-        },
-        inherited_env: if role.image.is_none() {
-            accepted.inherited_env.clone()
-        } else {
-            Default::default()
-        },
-        cpus: attempt.grant.cpus,
-        memory: attempt.grant.memory,
-        enforce_memory: state
-            .policy()
-            .classes
-            .get(&job.class())
-            .is_none_or(|class| class.enforce_memory),
-        grace: accepted.spec.grace,
-        signal: accepted.spec.signal,
-        output: accepted.spec.output_of(job.id, &role.name, index),
-        allowed: intake::allow_list(config, &accepted.user),
-    })
 }

@@ -1,11 +1,14 @@
 //! Turns a submission into a job: whose it is, what it inherits, and which folders it may use.
 
+use std::path::Path;
+
 use remuda_common::{
-    api::{Origin, Submission},
+    api::Origin,
     environment::{self, Environment},
+    files::{Checkpoint, Git, WORKSPACE},
     folders::{self, AllowList},
     mistake::Mistake,
-    spec::{Accepted, Identity},
+    spec::{Accepted, Identity, JobSpec, RoleSpec},
     units::Bytes,
 };
 
@@ -23,46 +26,54 @@ pub(crate) struct Intake<'a> {
     pub largest: Bytes,
 }
 
+#[derive(Clone)]
+pub(crate) struct Taken {
+    pub accepted: Accepted,
+    /// What the submitter may not expect.
+    pub notes: Vec<String>,
+    pub shares_folder: bool,
+}
+
 impl Intake<'_> {
-    /// Also gives notes on what the submitter may not expect.
     pub fn accept(
         &self,
         user: Identity,
-        submission: Submission,
-    ) -> Result<(Accepted, Vec<String>), Mistake> {
+        mut spec: JobSpec,
+        origin: Option<Origin>,
+    ) -> Result<Taken, Mistake> {
         check_identity(&user, self.config.allow_root)?;
-        let mut spec = submission.job;
         spec.check()?;
         let allowed = allow_list(self.config, &user);
         let (mut notes, mut inherited_env) = (Vec::new(), Environment::new());
+        let folder = origin.as_ref().and_then(|origin| origin.folder.as_deref());
+        let shares_folder =
+            self.from_cluster_machine && folder.is_some_and(|folder| allowed.allows(folder));
 
-        if let Some(origin) = submission.origin {
+        if let Some(origin) = origin {
             let own_software = spec.roles.iter().any(|role| role.image.is_none());
+            let (wants_folder, has_command) =
+                (!spec.files.fill_a_workspace(), spec.shell || spec.slurm.is_some());
             if self.from_cluster_machine {
                 // An image's own command expects the image's own working folder.
-                let roles = spec.roles.iter_mut();
-                for role in roles.filter(|role| role.workdir.is_none() && !role.command.is_empty())
-                {
+                let roles =
+                    spec.roles.iter_mut().filter(|role| wants_folder && role.workdir.is_none());
+                for role in roles.filter(|role| has_command || !role.command.is_empty()) {
                     role.workdir = starting_folder(&origin, &allowed, &mut notes);
                 }
                 if own_software {
                     inherited_env = inherit(origin.env)?;
                 }
-            } else if own_software {
+            } else if own_software && wants_folder {
                 notes.push(format!(
                     "{} is no cluster machine, so the job gets neither this folder nor this environment",
                     origin.hostname
                 ));
             }
         }
+        collect_script_output(&mut spec, &mut notes);
         for role in &spec.roles {
             environment::check_size([&role.env, &inherited_env])?;
-            role.mounts.iter().try_for_each(|mount| allowed.require(&mount.source))?;
-            if let Some(output) = &spec.output
-                && !role.mounts.iter().any(|mount| output.starts_with(&mount.target))
-            {
-                allowed.require(output.parent().unwrap_or(output))?;
-            }
+            check_folders(&spec, role, &allowed)?;
         }
 
         let accepted = Accepted { user, spec, inherited_env };
@@ -71,8 +82,64 @@ impl Intake<'_> {
             return Err(Mistake::new(format!("the job is {size}; the limit is {}", self.largest))
                 .hint("put long scripts and values in files, use `--clean-env`, or ask for fewer tasks"));
         }
-        Ok((accepted, notes))
+        notes.dedup();
+        Ok(Taken { accepted, notes, shares_folder })
     }
+}
+
+/// A Slurm script with no shared folder runs in a workspace, where its output files would be lost.
+fn collect_script_output(spec: &mut JobSpec, notes: &mut Vec<String>) {
+    let Some((batch, role)) = spec.slurm.as_mut().zip(spec.roles.first()) else { return };
+    if spec.files.shared_base(role).is_some() {
+        return;
+    }
+    let Ok(start) = role.workdir.as_deref().unwrap_or(WORKSPACE.as_ref()).strip_prefix(WORKSPACE)
+    else {
+        return;
+    };
+    batch.submit_dir = Some(WORKSPACE.into());
+    for output in
+        batch.output_patterns().filter_map(|pattern| start.join(pattern).to_str()?.parse().ok())
+    {
+        if !spec.files.outputs.contains(&output) {
+            notes.push(format!("it runs in {WORKSPACE}, so `remuda fetch` brings {output} back"));
+            spec.files.outputs.push(output);
+        }
+    }
+}
+
+fn check_folders(spec: &JobSpec, role: &RoleSpec, allowed: &AllowList) -> Result<(), Mistake> {
+    let files = &spec.files;
+    let require = |folder: &Path| {
+        let is_own = folder.starts_with(WORKSPACE) && files.has_workspace(role);
+        if is_own || role.mounts.iter().any(|mount| folder.starts_with(&mount.target)) {
+            Ok(())
+        } else {
+            allowed.require(folder)
+        }
+    };
+    role.mounts.iter().try_for_each(|mount| allowed.require(&mount.source))?;
+    files.git().and_then(Git::folder).map(|folder| allowed.require(folder)).transpose()?;
+    let of_script =
+        spec.slurm.iter().flat_map(|batch| batch.stdout.iter().chain(&batch.stderr)).map(Path::new);
+    for output in spec
+        .output
+        .as_deref()
+        .into_iter()
+        .chain(of_script)
+        .filter(|path| path.is_absolute() && *path != Path::new("/dev/null"))
+    {
+        if role.mounts.iter().all(|mount| mount.target != output) {
+            require(output.parent().unwrap_or(output))?;
+        }
+    }
+    if let Some(Checkpoint::Shared(folder)) = &files.checkpoint {
+        require(folder)?;
+    }
+    let base = files.shared_base(role).filter(|_| !files.is_empty());
+    base.map_or(Ok(()), require).map_err(|mistake| {
+        mistake.at("the working folder must outlast the task, to hold its outputs or checkpoint")
+    })
 }
 
 fn starting_folder(

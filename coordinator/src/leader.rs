@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use remuda_common::{subjects, time::Timestamp, units::Bytes};
+use remuda_common::{api::TraceLine, subjects, time::Timestamp, units::Bytes};
 use remuda_scheduler::Input;
 use tokio::{
     sync::{Notify, mpsc, oneshot, watch},
@@ -19,9 +19,11 @@ use crate::{
     announcements,
     bus::Bus,
     cluster::Cluster,
+    fold::Change,
     journal::Journal,
     snapshots::{Snapshot, Snapshots},
     stream::Stream,
+    traces,
 };
 
 const REQUESTS_PER_ROUND: usize = 1024;
@@ -61,6 +63,8 @@ pub(crate) struct Handle {
     /// As the journal has them, so that checking a token needs no round.
     pub accounts: watch::Receiver<Arc<Accounts>>,
     pub has_history: Arc<Notify>,
+    /// Marked when a job has ended whose webhook is to be called.
+    pub has_webhook: Arc<Notify>,
 }
 
 impl Handle {
@@ -141,10 +145,17 @@ pub(crate) struct Leader {
     requests: mpsc::Receiver<Request>,
     accounts: watch::Sender<Arc<Accounts>>,
     has_history: Arc<Notify>,
+    has_webhook: Arc<Notify>,
+    traces: traces::Sender,
 }
 
 impl Leader {
-    pub fn new(cluster: Cluster, journal: Journal, clock: Clock) -> (Self, Handle) {
+    pub fn new(
+        cluster: Cluster,
+        journal: Journal,
+        clock: Clock,
+        traces: traces::Sender,
+    ) -> (Self, Handle) {
         let (sender, requests) = mpsc::channel(4 * REQUESTS_PER_ROUND);
         let accounts = watch::Sender::new(cluster.registry.accounts.clone());
         let handle = Handle {
@@ -152,9 +163,24 @@ impl Leader {
             journal: journal.stream.clone(),
             accounts: accounts.subscribe(),
             has_history: Arc::default(),
+            has_webhook: Arc::default(),
         };
         let (bus, has_history) = (journal.stream.bus.clone(), handle.has_history.clone());
-        (Self { cluster, journal, bus, clock, requests, accounts, has_history }, handle)
+        let has_webhook = handle.has_webhook.clone();
+        (
+            Self {
+                cluster,
+                journal,
+                bus,
+                clock,
+                requests,
+                accounts,
+                has_history,
+                has_webhook,
+                traces,
+            },
+            handle,
+        )
     }
 
     pub async fn run(mut self, snapshots: Snapshots, snapshot_every: Bytes) -> anyhow::Result<()> {
@@ -206,6 +232,16 @@ impl Leader {
         cluster.wake_watchers();
         answers.into_iter().for_each(|answer| answer(cluster));
         announcements::publish(&self.bus, &cluster.scheduler, now, &changes, of_jobs).await;
+        for (job, time, message) in cluster.scheduler.take_trace() {
+            self.traces.add(job, TraceLine { time, node: None, message });
+        }
+        let mut ended = changes.iter().filter_map(|change| match change {
+            Change::Decided { event, .. } => event.finished_job(),
+            _ => None,
+        });
+        if ended.any(|job| cluster.registry.webhooks.contains(&job)) {
+            self.has_webhook.notify_one();
+        }
         let state = cluster.scheduler.state();
         if !changes.is_empty()
             && (state.finished_jobs().next().is_some() || state.spent().next().is_some())

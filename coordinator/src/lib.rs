@@ -13,15 +13,21 @@ mod history;
 mod inbox;
 mod intake;
 mod journal;
+mod launch;
 mod leader;
 mod log_store;
 pub mod nats_config;
 mod rest;
 mod snapshots;
 mod spending;
+mod store;
 mod stream;
+mod traces;
+mod vault;
+mod webhooks;
 
 use std::{
+    collections::BTreeSet,
     fs::{self, DirBuilder},
     io::{self, Write},
     net::SocketAddr,
@@ -33,14 +39,17 @@ use std::{
 use anyhow::Context;
 use remuda_common::{
     api::{AccessRole, User},
-    ids::{ClusterId, UserName},
+    ids::{AttemptId, ClusterId, JobId, UserName},
     mistake::Mistake,
     spec::Identity,
+    time::Timestamp,
+    units::Bytes,
+    web::WebUrl,
 };
 use remuda_scheduler::Scheduler;
 use tokio::{net::TcpListener, task::JoinSet};
 
-pub use crate::config::{Config, DEFAULT_PORT, Limits};
+pub use crate::config::{Config, DEFAULT_PORT, Limits, StoreConfig};
 use crate::{
     accounts::TokenHash,
     agents::Agents,
@@ -50,6 +59,9 @@ use crate::{
     inbox::Inbox,
     leader::{Clock, Handle, Leader},
     log_store::LogStore,
+    store::Store,
+    traces::Traces,
+    vault::Vault,
 };
 
 /// What request handlers share.
@@ -63,6 +75,15 @@ struct Services {
     leader: Handle,
     history: History,
     logs: Arc<LogStore>,
+    store: Store,
+    traces: Traces,
+    vault: Vault,
+    dials: rest::Dials,
+    /// How agents reach this coordinator.
+    url: String,
+    started_at: Timestamp,
+    /// The attempts with files that were live then.
+    found_running: BTreeSet<AttemptId>,
 }
 
 /// A running coordinator. Dropping it stops it, and no job notices.
@@ -91,24 +112,42 @@ impl Coordinator {
     ) -> anyhow::Result<Self> {
         config.check()?;
         let state_dir = config.state_dir.clone();
-        let admin_token = tokio::task::spawn_blocking(move || admin_token(&state_dir)).await?;
-        let admin_token =
-            admin_token.with_context(|| format!("cannot use {}", config.state_dir.display()))?;
+        let keys = tokio::task::spawn_blocking(move || {
+            io::Result::Ok((
+                kept_token(&state_dir, "admin.token")?,
+                kept_token(&state_dir, vault::KEY_FILE)?,
+            ))
+        });
+        let (admin_token, key) =
+            keys.await?.with_context(|| format!("cannot use {}", config.state_dir.display()))?;
 
         let bus = Bus::connect(&config.nats).await?;
         let found = journal::take_over(&bus).await?;
         let index = config.state_dir.join(format!("history-{}.sqlite", found.cluster));
         let history = History::open(&bus, &index).await?;
         let logs = Arc::new(LogStore::open(&bus, config.limits.log_store).await?);
+        let (traces, trace_writer) = Traces::open(&bus).await?;
         let inbox = Inbox::open(&bus.client).await?;
 
         let (clock, limits, epoch) = (Clock::start(), config.limits, found.journal.sequence);
+        let with_files =
+            found.state.jobs_after(JobId::NONE).filter(|job| !job.accepted.spec.files.is_empty());
+        let found_running =
+            with_files.flat_map(|job| job.live_attempts().map(|attempt| attempt.id)).collect();
         let scheduler = Scheduler::new(clock.now(), config.settings(), found.state);
         let agents = Agents::new(found.cluster.clone(), found.incarnation, limits.suspect_after);
         let cluster = Cluster::new(scheduler, found.registry, agents);
-        let (leader, handle) = Leader::new(cluster, found.journal, clock);
+        let (leader, handle) = Leader::new(cluster, found.journal, clock, traces.sender.clone());
+        let (config, address) = (Arc::new(config), listener.local_addr()?);
         let services = Arc::new(Services {
-            config: Arc::new(config),
+            store: Store::new(config.clone(), found.cluster.clone(), clock),
+            traces,
+            vault: Vault::new(&key, &found.cluster)?,
+            dials: rest::Dials::default(),
+            url: config.url_for_agents(address),
+            started_at: clock.now(),
+            found_running,
+            config,
             cluster: found.cluster,
             founder: founder.name.clone(),
             bus: bus.clone(),
@@ -126,7 +165,9 @@ impl Coordinator {
         if handle.accounts.borrow().holder_of(&token) != Some(&admin) {
             handle.change(|cluster, _| cluster.set_user(admin, token)).await?;
         }
-        let address = listener.local_addr()?;
+        tasks.spawn(trace_writer);
+        tasks.spawn(webhooks::call_all(services.clone()));
+        tasks.spawn(store::upkeep::sweep_for_ever(services.clone()));
         tasks.spawn(announcements::publish_totals(bus, handle, clock));
         tasks.spawn(rest::serve(listener, services.clone()));
         tasks.spawn(async move { services.history.archive(&services.leader).await });
@@ -143,9 +184,22 @@ impl Coordinator {
     }
 }
 
-fn admin_token(state_dir: &Path) -> io::Result<String> {
+async fn free_space(folder: &Path) -> anyhow::Result<Bytes> {
+    let folder = folder.to_owned();
+    let disk = tokio::task::spawn_blocking(move || nix::sys::statvfs::statvfs(&folder)).await??;
+    Ok(Bytes(disk.blocks_available().saturating_mul(disk.fragment_size())))
+}
+
+/// Building it reads the machine's certificates, if the URL needs them, and so blocks.
+fn web_client(url: &WebUrl) -> reqwest::ClientBuilder {
+    let builder = reqwest::Client::builder().connect_timeout(std::time::Duration::from_secs(10));
+    if url.is_encrypted() { builder } else { builder.tls_certs_only([]) }
+}
+
+/// It is made if it is not there.
+fn kept_token(state_dir: &Path, name: &str) -> io::Result<String> {
     DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
-    let path = state_dir.join("admin.token");
+    let path = state_dir.join(name);
     if !path.try_exists()? {
         let mut file = tempfile::NamedTempFile::new_in(state_dir)?;
         file.write_all(accounts::new_token().as_bytes())?;

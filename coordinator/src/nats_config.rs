@@ -37,6 +37,7 @@ pub fn render(
         let hears = [
             subjects::DESIRED.of(node),
             subjects::LOG.of(node),
+            subjects::DIAL.of(node),
             subjects::ROLL_CALL.to_owned(),
             format!("{}.>", subjects::NODE_INBOX.of(node)),
         ];

@@ -7,17 +7,26 @@ mod bus;
 mod containers;
 mod crashes;
 mod dev;
+mod distributed;
 mod docker_faults;
+mod examples;
+mod files;
 mod gpus;
 mod hardware;
 mod input;
+mod interactive;
 mod jobs;
 mod logs;
+mod pipelines;
 mod rest;
 mod scheduling;
+mod secrets;
 mod sharing;
 mod simulate;
+mod slurm;
+mod store;
 
+use remuda_common::bundle::Digest;
 use remuda_harness::{Cluster, Sandbox, Setup};
 
 fn sandbox() -> Sandbox {
@@ -36,4 +45,14 @@ fn cluster(gpus: &[u32]) -> Cluster {
 /// Shell that waits until the test has made this file in the working folder.
 fn gate(name: &str) -> String {
     format!("until [ -e {name} ]; do sleep 0.05; done")
+}
+
+/// So that many tasks fit a small machine.
+const SMALL: &str = "--cpus 0.1 --memory 128M";
+
+/// Bytes that neither compress nor repeat.
+fn noise(seed: u32, length: usize) -> Vec<u8> {
+    let blocks = (0u32..)
+        .flat_map(|block| Digest::of(&[seed.to_be_bytes(), block.to_be_bytes()].concat()).0);
+    blocks.take(length).collect()
 }

@@ -1,9 +1,12 @@
-//! What the init inside a container leaves for the agent outside it: a log and a verdict.
+//! What the init inside a container shares with the programs outside it: its arguments, its log,
+//! its verdict, and the sessions that it serves.
 //!
 //! Internal to remuda.
 
 pub mod frame;
 pub mod reader;
+pub mod session;
+pub mod setup;
 pub mod verdict;
 pub mod writer;
 

@@ -1,54 +1,47 @@
-//! PID 1 of every container. It runs the command, forwards signals, reaps, and writes the log.
-//!
-//! `init LOG_FOLDER LOG_LIMIT STOP_SIGNAL WORKDIR OUTPUT append|replace COMMAND...`, where OUTPUT may
-//! be empty.
+//! PID 1 of every container. It runs the command, forwards signals, reaps, writes the log, and
+//! serves sessions. Under their names, it is also the Slurm commands that scripts call.
 
-mod signals;
+mod children;
+mod console;
+mod output;
+mod sessions;
+mod slurm;
+mod system;
 
 use std::{
     convert::Infallible,
     env,
     ffi::{OsStr, OsString},
     fs::{self, File},
-    io::{self, Read, Write},
-    os::unix::process::ExitStatusExt,
+    io::{self, Read},
+    os::unix::{ffi::OsStrExt, net::UnixListener},
     path::Path,
-    process::{self, Child, Command, Stdio},
-    sync::{Mutex, PoisonError, mpsc},
+    process,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering, mpsc},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use remuda_init::{
     frame::{self, Stream},
+    session::{Exec, Size},
+    setup::{Mode, RUN, SECRETS, SLURM_FOLDER, SOCKET, Setup, WARN_SIGNAL},
     verdict::{self, Verdict},
-    writer::Writer,
 };
-use signals::{Reaped, SIGCHLD, SIGKILL, SIGTERM};
 
-/// As a shell has them.
-const CANNOT_RUN: i32 = 126;
-const NOT_FOUND: i32 = 127;
+use crate::{
+    children::{CANNOT_RUN, Child, Children, Kind},
+    console::Console,
+    output::Output,
+    sessions::Host,
+    system::{SIGCHLD, SIGHUP, SIGKILL, SIGPIPE, SIGTERM},
+};
+
 /// What outlives the command, such as the `tee` of `exec > >(tee log)`, has this long to finish.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 
-struct Output {
-    log: Writer,
-    copy: Option<File>,
-}
-
-impl Output {
-    fn write(&mut self, stream: Stream, bytes: &[u8]) {
-        self.log.write(stream, bytes);
-        if let Some(Err(error)) = self.copy.as_mut().map(|file| file.write_all(bytes)) {
-            self.copy = None;
-            self.complain(&format!("stopped writing the output file: {error}"));
-        }
-    }
-
-    fn complain(&mut self, message: &str) {
-        self.write(Stream::Stderr, format!("remuda: {message}\n").as_bytes());
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct Outcome {
@@ -66,133 +59,179 @@ impl Outcome {
 }
 
 fn main() {
-    signals::hold_all();
-    let arguments: Vec<OsString> = env::args_os().skip(1).collect();
-    let limit = arguments.get(1).and_then(|limit| limit.to_str()?.parse().ok());
-    let stop_signal = arguments.get(2).and_then(|number| number.to_str()?.parse().ok());
+    let arguments = Vec::from_iter(env::args_os());
+    if let Some((program, rest)) = arguments.split_first()
+        && let Some(code) = slurm::run_as(Path::new(program), rest)
+    {
+        process::exit(code);
+    }
+    system::hold_all();
+    let arguments =
+        Vec::from_iter(arguments.iter().skip(1).map(|word| word.to_string_lossy().into_owned()));
     // Anywhere but at PID 1, a broadcast would reach all of the user's processes.
-    let (
-        1,
-        Some(limit),
-        Some(stop_signal),
-        [folder, _, _, workdir, copy, mode, program, rest @ ..],
-    ) = (process::id(), limit, stop_signal, &arguments[..])
-    else {
+    let (1, Some(setup)) = (process::id(), Setup::from_arguments(&arguments)) else {
         eprintln!("this program is only for remuda's agent to run, as PID 1 of a container");
         process::exit(CANNOT_RUN);
     };
-    if let Err(error) = verdict::claim(folder.as_ref()) {
+    if let Err(error) = verdict::claim(setup.log.as_ref()) {
         eprintln!("this attempt has run before, or was never meant to: {error}");
         process::exit(CANNOT_RUN);
     }
-    let mut output = Output { log: Writer::new(folder.into(), limit), copy: None };
-    let outcome = match prepare(&mut output, workdir.as_ref(), copy.as_ref(), mode == "append") {
-        Err(message) => {
-            output.complain(&message);
-            Outcome { code: CANNOT_RUN, verdict: Verdict::Unable }
-        }
-        Ok(()) => match spawn(workdir, program, rest) {
-            Ok(child) => run(child, stop_signal, &mut output),
-            Err((code, message)) => {
-                output.complain(&message);
-                Outcome::of_command(code, false)
-            }
-        },
-    };
-    if let Err(error) = verdict::record(folder.as_ref(), outcome.verdict) {
-        output.complain(&format!("cannot record exit code {}: {error}", outcome.code));
+
+    let output = Mutex::new(Output::new(&setup));
+    let outcome = run(&setup, &output).unwrap_or_else(|message| {
+        lock(&output).complain(&message);
+        Outcome { code: CANNOT_RUN, verdict: Verdict::Unable }
+    });
+    if let Err(error) = verdict::record(setup.log.as_ref(), outcome.verdict) {
+        lock(&output).complain(&format!("cannot record exit code {}: {error}", outcome.code));
     }
     process::exit(outcome.code);
 }
 
-fn prepare(output: &mut Output, workdir: &Path, copy: &Path, appends: bool) -> Result<(), String> {
-    if let Some(parent) = copy.parent() {
-        let file = fs::create_dir_all(parent).and_then(|()| {
-            File::options().create(true).write(true).append(appends).truncate(!appends).open(copy)
-        });
-        output.copy =
-            Some(file.map_err(|error| format!("cannot write {}: {error}", copy.display()))?);
+/// The variables that Docker has not been told of.
+fn own_variables(setup: &Setup) -> io::Result<Vec<OsString>> {
+    let file = Path::new(RUN).join(SECRETS);
+    let secrets = fs::read(&file)?;
+    fs::remove_file(file)?;
+    let mut all = Vec::from_iter(
+        secrets.split(|byte| *byte == 0).map(|pair| OsStr::from_bytes(pair).to_owned()),
+    );
+    if setup.mode == Mode::Slurm {
+        let mut path = OsString::from(format!("PATH={SLURM_FOLDER}:"));
+        path.push(env::var_os("PATH").unwrap_or_default());
+        all.push(path);
     }
-    env::set_current_dir(workdir).map_err(|error| {
+    Ok(all)
+}
+
+fn run(setup: &Setup, output: &Mutex<Output>) -> Result<Outcome, String> {
+    let variables =
+        own_variables(setup).map_err(|error| format!("cannot read its secrets: {error}"))?;
+
+    env::set_current_dir(&setup.workdir).map_err(|error| {
         let hint = "a job sees only the folders on the allow-list, and its mounts";
-        format!("cannot enter {}: {error}; {hint}", workdir.display())
-    })
-}
+        format!("cannot enter {}: {error}; {hint}", setup.workdir)
+    })?;
+    lock(output).open_copies(setup)?;
+    if let Some(folder) = &setup.checkpoint {
+        fs::create_dir_all(folder).map_err(|error| format!("cannot make {folder}: {error}"))?;
+    }
+    let children = Arc::new(Children::new(variables, (&setup.workdir).into()));
+    let no_sessions = |error| format!("cannot take sessions: {error}");
+    let listener = UnixListener::bind(Path::new(RUN).join(SOCKET)).map_err(no_sessions)?;
+    if setup.mode == Mode::Slurm {
+        slurm::take_steps(&children)?;
+    }
 
-fn spawn(workdir: &OsStr, program: &OsStr, arguments: &[OsString]) -> Result<Child, (i32, String)> {
-    let mut command = Command::new(program);
-    command.args(arguments).env("PWD", workdir);
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    signals::release_for(&mut command);
-    command.spawn().map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => (NOT_FOUND, format!("{}: command not found", program.display())),
-        _ => (CANNOT_RUN, format!("cannot run {}: {error}", program.display())),
-    })
-}
-
-fn run(mut child: Child, stop_signal: i32, output: &mut Output) -> Outcome {
-    let output = &Mutex::new(output);
-    let (pumping, pumps) = mpsc::channel::<Infallible>();
-    thread::scope(|scope| {
-        if let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) {
-            let also_pumping = pumping.clone();
-            scope.spawn(move || pump(stdout, Stream::Stdout, output, pumping));
-            scope.spawn(move || pump(stderr, Stream::Stderr, output, also_pumping));
+    let terminal = (setup.mode == Mode::Terminal).then_some(Size::USUAL);
+    let exec = Exec {
+        command: setup.command.iter().map(Into::into).collect(),
+        terminal,
+        ..Exec::default()
+    };
+    let only_waits = setup.mode == Mode::Slurm && setup.command.is_empty();
+    let mut main = match (!only_waits).then(|| children.spawn(Kind::Main, &exec)).transpose() {
+        Ok(main) => main,
+        Err((code, message)) => {
+            lock(output).complain(&message);
+            return Ok(Outcome::of_command(code, false));
         }
-        let outcome = supervise(child.id(), stop_signal);
-        // This returns as soon as both pipes have closed, which is usually at once.
+    };
+    let keyboard = main.as_ref().filter(|_| terminal.is_some()).map(|main| main.input.try_clone());
+    let console =
+        keyboard.transpose().map_err(no_sessions)?.map(|terminal| Arc::new(Console::new(terminal)));
+    sessions::serve_visitors(
+        listener,
+        Host { children: children.clone(), console: console.clone() },
+    )
+    .map_err(no_sessions)?;
+
+    let (pumping, pumps) = mpsc::channel::<Infallible>();
+    let outcome = thread::scope(|scope| {
+        for (stream, pipe) in main.iter_mut().flat_map(|main| main.outputs.drain(..)) {
+            let (console, pumping) = (console.as_deref(), pumping.clone());
+            scope.spawn(move || (pump(pipe, stream, output, console), drop(pumping)));
+        }
+        drop(pumping);
+        let outcome = supervise(main.as_ref(), setup, &children);
+        // This returns as soon as the pipes have closed, which is usually at once.
         let Err(_closed_or_late) = pumps.recv_timeout(LAST_WORDS);
-        signals::broadcast(SIGKILL);
+        system::broadcast(SIGKILL);
         outcome
-    })
+    });
+    let give_up_at = Instant::now() + LAST_WORDS;
+    while sessions::UNREPORTED.load(Ordering::Relaxed) > 0 && Instant::now() < give_up_at {
+        children.reap();
+        thread::sleep(Duration::from_millis(10));
+    }
+    console.iter().for_each(|console| console.close(outcome.code));
+    Ok(outcome)
 }
 
-fn pump(
-    mut pipe: impl Read,
-    stream: Stream,
-    output: &Mutex<&mut Output>,
-    _while_open: mpsc::Sender<Infallible>,
-) {
-    let lock = || output.lock().unwrap_or_else(PoisonError::into_inner);
+fn pump(mut pipe: File, stream: Stream, output: &Mutex<Output>, console: Option<&Console>) {
     let mut buffer = vec![0; frame::LONGEST];
     loop {
         match pipe.read(&mut buffer) {
             Ok(0) => return,
-            Ok(length) => lock().write(stream, &buffer[..length]),
+            Ok(length) => {
+                lock(output).write(stream, &buffer[..length]);
+                console.iter().for_each(|console| console.show(&buffer[..length]));
+            }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return lock().complain(&format!("cannot read the output: {error}")),
+            // A terminal gives an error in place of the end.
+            Err(_) if console.is_some() => return,
+            Err(error) => {
+                return lock(output).complain(&format!("cannot read the output: {error}"));
+            }
         }
     }
 }
 
-/// Signals go to the main process alone, so that its workers live to write a checkpoint.
-fn supervise(main: u32, stop_signal: i32) -> Outcome {
+/// Signals go to the main process alone, so that its workers live to write a checkpoint. Slurm's
+/// scripts and interactive shells pass nothing on, so there a stop reaches every process.
+fn supervise(main: Option<&Child>, setup: &Setup, children: &Children) -> Outcome {
     let (mut code, mut stopped_by) = (None, None);
     loop {
-        let signal = signals::next();
-        if signal.number != SIGCHLD {
-            if code.is_none() {
-                let is_stop =
-                    [SIGTERM, stop_signal].contains(&signal.number) && signal.from_outside;
-                stopped_by = stopped_by.or(is_stop.then_some(signal.number));
-                signals::send(main, signal.number);
+        let signal = system::next();
+        let running = main.filter(|_| code.is_none()).map(|main| main.id);
+        let to_main = |number| running.into_iter().for_each(|id| system::send(id, number));
+        let (number, is_from_outside) = (signal.number, signal.sender == 0);
+        let is_stop = is_from_outside && [SIGTERM, setup.stop_signal].contains(&number);
+        stopped_by = stopped_by.or(is_stop.then_some(number));
+        match (setup.mode, setup.warning) {
+            _ if [SIGCHLD, SIGPIPE].contains(&number) => {}
+            (_, Some((warning, true))) if is_from_outside && number == WARN_SIGNAL.1 => {
+                to_main(warning)
             }
-            continue;
+            (_, Some((warning, false))) if is_from_outside && number == WARN_SIGNAL.1 => {
+                children.of_kind(Kind::Step).into_iter().for_each(|id| system::send(id, warning));
+            }
+            (Mode::Slurm, _) if is_stop => system::broadcast(number),
+            (Mode::Terminal, _) if is_stop => {
+                system::broadcast(number);
+                to_main(SIGHUP);
+            }
+            _ => to_main(number),
         }
-        loop {
-            match (signals::reap(), code) {
-                (Reaped::Child(pid, status), None) if pid == main => {
-                    let exit = status.code().unwrap_or(128 + status.signal().unwrap_or(0));
-                    let Some(stop) = stopped_by else { return Outcome::of_command(exit, false) };
-                    // A wrapping shell dies at once and passes nothing on. What it started still
-                    // gets the signal, and the rest of the grace period.
-                    code = Some(exit);
-                    signals::broadcast(stop);
-                }
-                (Reaped::Child(..), _) => {}
-                (Reaped::NoneLeft, Some(code)) => return Outcome::of_command(code, true),
-                (Reaped::NoneReady | Reaped::NoneLeft, _) => break,
+
+        let none_left = children.reap();
+        let ended = main.map_or(stopped_by.map(|_| 0), |main| main.exit.try_recv().ok());
+        if let Some(exit) = ended.filter(|_| code.is_none()) {
+            let Some(stop) = stopped_by else { return Outcome::of_command(exit, false) };
+            code = Some(exit);
+            // A wrapping shell dies at once and passes nothing on. What it started still gets the
+            // signal, and the rest of the grace period.
+            if setup.mode == Mode::Command {
+                system::broadcast(stop);
             }
+            children
+                .of_kind(Kind::Visitor)
+                .into_iter()
+                .for_each(|id| children.signal_group(id, SIGHUP));
+        }
+        if let Some(code) = code.filter(|_| none_left) {
+            return Outcome::of_command(code, true);
         }
     }
 }

@@ -84,3 +84,34 @@ fn forged_files_yield_nothing() {
     File::create(folder.path().join("9.log")).unwrap().set_len(1 << 40).unwrap();
     assert_eq!(read_all(&mut reader(folder.path()), 0), []);
 }
+
+#[test]
+fn messages_read_back_and_no_part_of_one_passes_for_it() {
+    use crate::session::{Exec, Message, Size};
+    let command = vec!["echo".into(), "".into(), "a 'b' $c\n".into()];
+    let exec = Exec {
+        command,
+        env: vec!["A=é".into()],
+        folder: Some("/a".into()),
+        terminal: Some(Size::USUAL),
+    };
+    for message in
+        [Message::Exec(exec), Message::Attach(Size::USUAL, 7), Message::Connect(8888), Message::Eof]
+    {
+        let bytes = message.encode();
+        assert_eq!(Message::read(&mut &bytes[..]).unwrap(), message);
+        assert!((0..bytes.len()).all(|cut| Message::read(&mut &bytes[..cut]).is_err()));
+    }
+    assert!(Message::read(&mut &b"1\xff\xff\xff\xff"[..]).is_err());
+}
+
+#[test]
+fn a_command_is_never_taken_for_a_setting() {
+    use crate::setup::Setup;
+    let setup = Setup {
+        command: ["output=x", "--", ""].map(String::from).into(),
+        warning: Some((10, true)),
+        ..Setup::default()
+    };
+    assert_eq!(Setup::from_arguments(&setup.to_arguments()), Some(setup));
+}

@@ -2,11 +2,12 @@
 
 use std::{collections::BTreeMap, fs, io, path::Path};
 
-use bollard::{models::ImageConfig, query_parameters::CreateImageOptions};
+use bollard::{auth::DockerCredentials, models::ImageConfig, query_parameters::CreateImageOptions};
 use futures_util::TryStreamExt;
 use remuda_common::{
     control::Progress,
     folders::SYSTEM,
+    secrets::{self, Secret},
     units::{Bytes, Span},
 };
 use tokio::{sync::Mutex, time::timeout};
@@ -16,11 +17,13 @@ use crate::failure::Failure;
 
 pub(crate) struct Image {
     pub name: String,
+    /// Empty for the node image.
+    pub id: String,
     pub config: ImageConfig,
 }
 
 /// A registry's refusal is about the image. Trouble with the disk or with Docker is the node's.
-fn pull_failure(error: Error) -> Failure {
+pub(crate) fn pull_failure(error: Error) -> Failure {
     match error {
         Error::Refused { message, .. } if !message.contains("no space left on device") => {
             Failure::Image(message)
@@ -36,25 +39,35 @@ fn with_tag(name: &str) -> String {
 }
 
 impl Engine {
-    async fn find_image(&self, name: &str) -> Result<Option<Image>, Error> {
+    pub async fn find_image(&self, name: &str) -> Result<Option<Image>, Error> {
         let found = self.client()?.inspect_image(name).await;
         let found = if_found(found.map_err(|error| self.explain(error)))?;
-        Ok(found.map(|i| Image { name: name.to_owned(), config: i.config.unwrap_or_default() }))
+        Ok(found.map(|i| Image {
+            name: name.to_owned(),
+            id: i.id.unwrap_or_default(),
+            config: i.config.unwrap_or_default(),
+        }))
     }
 
-    /// Pulls only what is not here. A pull may take any time, as long as it keeps moving.
-    pub async fn image(
+    /// A pull may take any time, as long as it keeps moving.
+    pub async fn pull(
         &self,
         name: &str,
+        login: Option<&Secret>,
         stall: Span,
         mut show: impl FnMut(Progress),
     ) -> Result<Image, Failure> {
-        if let Some(image) = self.find_image(name).await.map_err(pull_failure)? {
-            return Ok(image);
-        }
+        let login = login.and_then(|login| login.0.split_once(':')).map(|(user, password)| {
+            DockerCredentials {
+                username: Some(user.to_owned()),
+                password: Some(password.to_owned()),
+                serveraddress: Some(secrets::registry_of(name).to_owned()),
+                ..Default::default()
+            }
+        });
         let options = CreateImageOptions { from_image: Some(with_tag(name)), ..Default::default() };
         let client = self.client().map_err(pull_failure)?;
-        let mut frames = std::pin::pin!(client.create_image(Some(options), None, None));
+        let mut frames = std::pin::pin!(client.create_image(Some(options), None, login));
         let mut layers: BTreeMap<String, (u64, u64)> = BTreeMap::new();
         loop {
             let (done, total) = layers.values().fold((0, 0), |all, l| (all.0 + l.0, all.1 + l.1));
@@ -94,7 +107,7 @@ impl Engine {
         let body = Some(bollard::body_full(archive.into()));
         let frames = self.client().map_err(fault)?.create_image(Some(options), body, None);
         frames.try_collect::<Vec<_>>().await.map_err(|error| fault(self.explain(error)))?;
-        Ok(Image { name, config: ImageConfig::default() })
+        Ok(Image { name, id: String::new(), config: ImageConfig::default() })
     }
 }
 

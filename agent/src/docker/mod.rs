@@ -83,6 +83,7 @@ pub(crate) fn leftover(id: AttemptId) -> Assignment {
         gpus: Vec::new(),
         gpu_share: Gpus::whole(1),
         started: true,
+        warn: false,
         stop: Some(Halt::PLAIN),
         grace: DEFAULT_GRACE,
     }

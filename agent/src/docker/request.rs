@@ -9,18 +9,22 @@ use bollard::models::{
 };
 use nix::sys::signal::Signal;
 use remuda_common::{
-    control::{Assignment, Launch},
+    control::{Assignment, Launch, Main},
     environment::{DEVICE_GRANTS, Environment},
+    files::WORKSPACE,
     folders::PRIVATE,
     ids::GpuUuid,
     units::{Bytes, Cpus},
 };
+
+use remuda_init::setup::{Mode, RUN, Setup};
 
 use super::{Owner, images::Image};
 use crate::{
     devices::{GpuAccess, cdi_name},
     failure::Failure,
     mounts::View,
+    slurm,
     store::{AttemptFolder, REMAINING, WARNING},
 };
 
@@ -54,6 +58,14 @@ fn bind(source: &Path, target: &Path, read_only: bool) -> Mount {
     }
 }
 
+fn device(on_host: &str, inside: &str) -> DeviceMapping {
+    DeviceMapping {
+        path_on_host: Some(on_host.to_owned()),
+        path_in_container: Some(inside.to_owned()),
+        cgroup_permissions: Some("rw".to_owned()),
+    }
+}
+
 pub(crate) struct Container<'a> {
     pub owner: &'a Owner,
     pub assignment: &'a Assignment,
@@ -65,6 +77,9 @@ pub(crate) struct Container<'a> {
     pub groups: Vec<String>,
     pub folder: &'a AttemptFolder,
     pub init: &'a Path,
+    pub node_env: &'a Environment,
+    /// Each with its path in the container.
+    pub infiniband: Vec<(PathBuf, PathBuf)>,
     pub log_limit: Bytes,
     /// Docker refuses a limit above this, which a fake node would ask for.
     pub engine_cpus: Cpus,
@@ -82,7 +97,7 @@ impl Container<'_> {
             labels: Some(self.owner.labels(self.assignment)),
             user: Some(format!("{}:{}", user.uid, user.gid)),
             entrypoint: Some(vec![text(&private("init"))]),
-            cmd: Some(self.init_arguments()?),
+            cmd: Some(self.setup()?.to_arguments()),
             env: Some(environment.map(|(name, value)| format!("{name}={value}")).collect()),
             // Docker would make this folder as root. The init enters the real one as the user.
             working_dir: Some("/".to_owned()),
@@ -98,31 +113,66 @@ impl Container<'_> {
         })
     }
 
-    /// The image's entry point runs first, as it does under `docker run`.
-    fn init_arguments(&self) -> Result<Vec<String>, Failure> {
+    /// The image's entry point runs first, as it does under `docker run`. A bare shell and a Slurm
+    /// script, as under pyxis, go without it.
+    fn command(&self) -> Result<(Mode, Vec<String>), Failure> {
         let (role, image) = (&self.launch.role, &self.image.config);
         let own =
             if role.command.is_empty() { image.cmd.clone() } else { Some(role.command.clone()) };
         let command = [image.entrypoint.clone(), own].map(Option::unwrap_or_default).concat();
-        if command.is_empty() {
-            return Err(Failure::Job("neither the job nor its image has a command".to_owned()));
-        }
-        let of_image = image.working_dir.as_deref().filter(|dir| !dir.is_empty()).map(Path::new);
-        let workdir = role.workdir.as_deref().or(of_image).unwrap_or(&self.home);
-        let output = self.launch.output.as_deref().map(text).unwrap_or_default();
-        let mode = if self.assignment.id.number > 1 { "append" } else { "replace" }.to_owned();
-        let signal: Signal = format!("SIG{}", self.launch.signal)
-            .parse()
-            .map_err(|error| Failure::Job(format!("unknown signal: {error}")))?;
-        let settings = vec![
-            text(&private("log")),
-            self.log_limit.0.to_string(),
-            (signal as i32).to_string(),
-            text(workdir),
-            output,
+        Ok(match &self.launch.main {
+            Main::Slurm { script, .. } => (
+                Mode::Slurm,
+                script
+                    .iter()
+                    .flat_map(|(_, arguments)| slurm::command(arguments, role.image.is_some()))
+                    .collect(),
+            ),
+            Main::Terminal => {
+                (Mode::Terminal, if role.command.is_empty() { Vec::new() } else { command })
+            }
+            Main::Command if command.first().is_none_or(String::is_empty) => {
+                return Err(Failure::Job("neither the job nor its image has a command".to_owned()));
+            }
+            Main::Command => (Mode::Command, command),
+        })
+    }
+
+    fn setup(&self) -> Result<Setup, Failure> {
+        let (launch, (mode, command)) = (self.launch, self.command()?);
+        let of_image =
+            self.image.config.working_dir.as_deref().filter(|dir| !dir.is_empty()).map(Path::new);
+        // An image's own command expects the image's own working folder.
+        let is_images_own =
+            mode == Mode::Command && launch.role.command.is_empty() && of_image.is_some();
+        let workspace = (launch.has_workspace() && !is_images_own).then_some(Path::new(WORKSPACE));
+        let number = |signal| {
+            let known = format!("SIG{signal}").parse::<Signal>();
+            known
+                .map(|signal| signal as i32)
+                .map_err(|error| Failure::Job(format!("unknown signal: {error}")))
+        };
+        let warning = match &launch.main {
+            Main::Slurm { warning: Some(warning), .. } => {
+                Some((number(warning.signal)?, warning.to_shell))
+            }
+            _ => None,
+        };
+        Ok(Setup {
             mode,
-        ];
-        Ok([settings, command].concat())
+            log: text(&private("log")),
+            log_limit: self.log_limit.0,
+            stop_signal: number(launch.signal)?,
+            workdir: text(
+                launch.role.workdir.as_deref().or(workspace).or(of_image).unwrap_or(&self.home),
+            ),
+            checkpoint: launch.checkpoint().as_deref().map(text),
+            output: launch.output.as_ref().map(|output| text(&output.path)),
+            errors: launch.output.as_ref().and_then(|output| output.errors.as_deref()).map(text),
+            appends: launch.output.as_ref().is_some_and(|output| output.appends),
+            warning,
+            command,
+        })
     }
 
     fn environment(&self) -> Environment {
@@ -150,7 +200,12 @@ impl Container<'_> {
         all.extend(launch.inherited_env.clone());
         let (user, home) = (launch.user.name.as_str(), text(&self.home));
         all.extend([("USER", user), ("LOGNAME", user), ("HOME", &home)].map(owned));
+        all.extend(self.node_env.clone());
+        all.extend(launch.gang_env.clone());
+        all.extend(matches!(launch.main, Main::Slurm { .. }).then(slurm::fallback_variable));
         all.extend(launch.role.env.clone());
+        all.extend(launch.has_workspace().then(|| owned(("REMUDA_WORKSPACE", WORKSPACE))));
+        all.extend(launch.checkpoint().map(|folder| owned(("REMUDA_CHECKPOINT", &text(&folder)))));
 
         // Last, so that neither the job nor its image can widen what it is given.
         all.extend(DEVICE_GRANTS.iter().filter(|n| image_sets(n)).map(|name| owned((name, ""))));
@@ -168,6 +223,7 @@ impl Container<'_> {
                 ("REMUDA_ATTEMPT", &id.number.to_string()),
                 ("REMUDA_NODE", self.owner.node.as_str()),
                 ("REMUDA_GPUS", &gpus),
+                ("REMUDA_SCRATCH", &text(&private("scratch"))),
                 ("REMUDA_WARNING_FILE", &text(&private("log").join(WARNING))),
                 ("REMUDA_REMAINING_FILE", &text(&private("log").join(REMAINING))),
             ]
@@ -185,7 +241,15 @@ impl Container<'_> {
             hard: limit,
         };
         let memlock = self.lock_memory.then(|| ulimit("memlock", Some(-1)));
+        let mut devices = self.devices();
+        let infiniband =
+            self.infiniband.iter().map(|(on_host, inside)| device(&text(on_host), &text(inside)));
+        devices.devices =
+            Some(Vec::from_iter(devices.devices.into_iter().flatten().chain(infiniband)))
+                .filter(|all| !all.is_empty());
         HostConfig {
+            cap_add: (!self.infiniband.is_empty()).then(|| vec!["IPC_LOCK".to_owned()]),
+            network_mode: self.launch.network.as_ref().map(|_| "host".to_owned()),
             cap_drop: Some(vec!["ALL".to_owned()]),
             security_opt: Some(vec!["no-new-privileges".to_owned()]),
             group_add: Some(self.groups.clone()),
@@ -197,7 +261,7 @@ impl Container<'_> {
             shm_size: signed(memory.share(1, 2).max(LEAST_SHARED_MEMORY).0),
             ulimits: Some(memlock.into_iter().chain([ulimit("stack", signed(STACK.0))]).collect()),
             mounts: Some(self.mounts()),
-            ..self.devices()
+            ..devices
         }
     }
 
@@ -216,11 +280,7 @@ impl Container<'_> {
                 by_request("nvidia", gpus.map(ToString::to_string).collect(), capabilities)
             }
             GpuAccess::DeviceFiles(files) => {
-                let devices = files.iter().map(|file| DeviceMapping {
-                    path_on_host: Some(file.clone()),
-                    path_in_container: Some(file.clone()),
-                    cgroup_permissions: Some("rw".to_owned()),
-                });
+                let devices = files.iter().map(|file| device(file, file));
                 HostConfig { devices: Some(devices.collect()), ..Default::default() }
             }
         }
@@ -228,7 +288,9 @@ impl Container<'_> {
 
     fn mounts(&self) -> Vec<Mount> {
         let scratch = |name| self.folder.scratch(name);
-        let own = [
+        let mut own = vec![
+            (scratch("run"), RUN.into(), false),
+            (scratch("space"), private("scratch"), false),
             (self.init.to_owned(), private("init"), true),
             (self.folder.log(), private("log"), false),
             (scratch("home"), private("home"), false),
@@ -236,6 +298,20 @@ impl Container<'_> {
             (scratch("passwd"), "/etc/passwd".into(), true),
             (scratch("group"), "/etc/group".into(), true),
         ];
+        own.extend(
+            self.launch.has_workspace().then(|| (self.folder.workspace(), WORKSPACE.into(), false)),
+        );
+        own.extend(
+            self.launch.network.as_ref().map(|_| (scratch("hosts"), "/etc/hosts".into(), true)),
+        );
+        if let Main::Slurm { .. } = self.launch.main {
+            own.push((scratch("script"), private("script"), true));
+            own.extend(
+                slurm::command_paths(self.launch.role.image.is_some())
+                    .into_iter()
+                    .map(|path| (self.init.to_owned(), path, true)),
+            );
+        }
         let own = own
             .iter()
             .filter(|(_, target, _)| self.view.binds.iter().all(|bind| bind.target != *target))

@@ -8,7 +8,7 @@ use std::{
 use remuda_coordinator::Coordinator;
 use tracing_subscriber::EnvFilter;
 
-use super::attach::Interrupts;
+use super::follow::Interrupts;
 use crate::{
     files,
     login::{self, Login},

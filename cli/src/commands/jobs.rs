@@ -1,15 +1,15 @@
-//! `jobs`, `show` and `cancel`.
+//! `jobs`, `show` and `trace`.
 
 use std::time::SystemTime;
 
 use remuda_common::{
-    api::{JOBS_PER_PAGE, JobFilter, JobState, JobSummary, JobView, TaskPage},
+    api::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage, TraceLine},
     ids::JobId,
-    mistake::{Mistake, counted},
-    spec::{JobSpec, RoleSpec},
+    mistake::Mistake,
     units::Span,
 };
 
+use super::spec_fields::spec_fields;
 use crate::{
     client::Client,
     output::{self, Format, joined, or_dash},
@@ -20,12 +20,11 @@ fn run_time(job: &JobSummary) -> Option<Span> {
     Some(end.since(job.started_at?).into())
 }
 
-pub async fn list(
+pub async fn fetch_all(
     client: &Client,
     all: bool,
     finished: bool,
-    format: Format,
-) -> anyhow::Result<()> {
+) -> anyhow::Result<Vec<JobSummary>> {
     let mut jobs: Vec<JobSummary> = Vec::new();
     loop {
         let filter =
@@ -34,10 +33,18 @@ pub async fn list(
         let is_last = page.len() < JOBS_PER_PAGE;
         jobs.extend(page);
         if is_last {
-            break;
+            return Ok(jobs);
         }
     }
-    format.print(&jobs, |jobs| {
+}
+
+pub async fn list(
+    client: &Client,
+    all: bool,
+    finished: bool,
+    format: Format,
+) -> anyhow::Result<()> {
+    format.print(&fetch_all(client, all, finished).await?, |jobs| {
         let rows = jobs.iter().map(|job| {
             [
                 job.id.to_string(),
@@ -62,59 +69,6 @@ pub async fn list(
             rows,
         )
     })
-}
-
-pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
-    let or = |stated: Option<String>, default: &str| stated.unwrap_or_else(|| default.to_owned());
-    let mut rows = Vec::new();
-    for role in &spec.roles {
-        let command = Some(shell_words::join(&role.command)).filter(|line| !line.is_empty());
-        let model = role.gpu_model.as_ref().map(|model| format!("{model}:")).unwrap_or_default();
-        let workdir = role.workdir.as_ref().map(|path| path.display().to_string());
-        if spec.most_tasks() > 1 {
-            let range = role.max_replicas.map(|most| format!(" to {most}")).unwrap_or_default();
-            let apart = match role {
-                RoleSpec { one_per_node: true, .. } => ", one on each node",
-                RoleSpec { elastic: true, .. } => ", elastic",
-                _ => "",
-            };
-            rows.push((
-                "role",
-                format!(
-                    "{}: {}{apart}",
-                    role.name,
-                    counted(format_args!("{}{range}", role.replicas), "task")
-                ),
-            ));
-        }
-        rows.extend([
-            ("image", or(role.image.clone(), "none: the node's own software")),
-            ("command", or(command, "the image's own")),
-            ("gpus", format!("{model}{}", role.gpus)),
-            ("cpus", or(role.cpus.map(|cpus| cpus.to_string()), "its part of the node")),
-            ("memory", or(role.memory.map(|size| size.to_string()), "its part of the node")),
-            ("workdir", or(workdir, if role.image.is_some() { "the image's own" } else { "home" })),
-        ]);
-        rows.extend(role.gpu_memory.map(|size| ("gpu memory", size.to_string())));
-        rows.extend(role.labels.iter().map(|(key, value)| ("label", format!("{key}={value}"))));
-        for (label, nodes) in [("hosts", &role.hosts), ("exclude", &role.exclude)] {
-            rows.extend((!nodes.is_empty()).then(|| (label, joined(nodes, ","))));
-        }
-        rows.extend(role.mounts.iter().map(|mount| ("mount", mount.to_string())));
-        rows.extend(role.env.iter().map(|(name, value)| ("env", format!("{name}={value}"))));
-    }
-    rows.push(("time limit", or(spec.time_limit.map(|limit| limit.to_string()), "none")));
-    rows.push(("grace", format!("{}, after SIG{}", spec.grace, spec.signal)));
-    rows.extend(spec.array.iter().map(|array| ("array", array.to_string())));
-    rows.extend(spec.pool.iter().map(|pool| ("pool", pool.to_string())));
-    rows.extend(spec.booking.map(|booking| ("booking", booking.to_string())));
-    rows.extend(spec.opportunistic.then(|| ("preempted", "first: it is opportunistic".to_owned())));
-    rows.extend(spec.no_preempt.then(|| ("preempted", "never".to_owned())));
-    rows.push(("priority", spec.priority.to_string()));
-    rows.extend(spec.deadline.map(|at| ("deadline", format!("{at:#}"))));
-    rows.extend((spec.most_tasks() > 1).then(|| ("locality", spec.locality.to_string())));
-    rows.extend(spec.output.iter().map(|path| ("output", path.display().to_string())));
-    rows
 }
 
 pub async fn show(client: &Client, id: JobId, from: u32, format: Format) -> anyhow::Result<()> {
@@ -147,7 +101,12 @@ pub async fn show(client: &Client, id: JobId, from: u32, format: Format) -> anyh
             ("run time", or_dash(run_time(job))),
         ];
         rows.extend((job.preemptions > 0).then(|| ("preemptions", job.preemptions.to_string())));
+        rows.extend((job.retries > 0).then(|| ("retried", job.retries.to_string())));
+        rows.extend(job.held_by.iter().map(|by| ("held by", by.to_string())));
         rows.extend(spec.iter().flat_map(spec_fields));
+        rows.extend(tasks.iter().flat_map(|task| {
+            task.notes.iter().map(|note| ("note", format!("{}.{}: {note}", task.role, task.index)))
+        }));
         let tasks = tasks.iter().map(|task| {
             [
                 format!("{}.{}", task.role, task.index),
@@ -169,19 +128,21 @@ pub async fn show(client: &Client, id: JobId, from: u32, format: Format) -> anyh
     })
 }
 
-/// One id that cannot be cancelled does not spare the rest.
-pub async fn cancel(client: &Client, ids: &[JobId], kill: bool) -> anyhow::Result<()> {
-    let mut failure = None;
-    for id in ids {
-        match client.call::<JobView>(client.post(&format!("jobs/{id}/cancel?kill={kill}"))).await {
-            Ok(JobView { summary: job, .. }) => match job.state {
-                JobState::Succeeded | JobState::Failed => {
-                    output::note(format_args!("job {id} had already {}", job.state));
-                }
-                _ => output::note(format_args!("job {id}: {}", or_dash(job.reason))),
-            },
-            Err(error) => failure.replace(error).into_iter().for_each(output::note),
-        }
+pub async fn trace(client: &Client, id: JobId, format: Format) -> anyhow::Result<()> {
+    let lines: Vec<TraceLine> = client.call(client.get(&format!("jobs/{id}/trace"))).await?;
+    if lines.is_empty() {
+        output::note(format_args!("job {id} has no trace; `--trace` at submission records one"));
     }
-    failure.map_or(Ok(()), |error| Err(error.into()))
+    format.print(&lines, |lines| {
+        let rows = lines.iter().map(|line| {
+            let by = line.node.as_ref().map_or("scheduler".to_owned(), ToString::to_string);
+            [
+                line.time.to_string(),
+                format!("{:.3}s", line.time.since(lines[0].time).as_secs_f64()),
+                by,
+                line.message.clone(),
+            ]
+        });
+        output::table(["TIME", "AFTER", "WHERE", "WHAT"], rows)
+    })
 }

@@ -5,13 +5,12 @@ use std::io;
 use remuda_common::{
     api::{JobView, LogFormat, LogQuery},
     ids::JobId,
-    mistake::{Mistake, quoted},
+    mistake::Mistake,
 };
 use remuda_init::frame::{self, Frame, Frames, Stream, gap_notice};
 use reqwest::{Response, StatusCode};
-use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use crate::{client::Client, output};
+use crate::{client::Client, output::write_now, tasks};
 
 pub struct LogCopy {
     job: JobId,
@@ -28,57 +27,31 @@ pub struct LogCopy {
 }
 
 impl LogCopy {
-    /// `wanted` is `ROLE.INDEX`, a role, or an index. Each comes with its position in the job.
+    /// Each comes with its task's position in the job.
     pub fn of<'a>(
         job: &'a JobView,
         wanted: Option<&'a str>,
     ) -> Result<impl Iterator<Item = (u32, Self)> + 'a, Mistake> {
-        let id = job.summary.id;
-        let spec = job.spec.as_ref().ok_or_else(|| {
-            Mistake::new(format!("only {} or an admin may read this job's log", job.summary.user))
-        })?;
-        let (role, index) = match wanted.map(|it| it.split_once('.').unwrap_or((it, it))) {
-            Some((role, index)) if wanted == Some(role) => {
-                index.parse().map_or((Some(role), None), |index: u32| (None, Some(Some(index))))
-            }
-            Some((role, index)) => (Some(role), Some(index.parse().ok())),
-            None => (None, None),
-        };
-        let tasks = move || {
-            (0..).zip(spec.tasks()).filter(move |(_, (_, own_role, own_index))| {
-                role.is_none_or(|role| role == own_role.name.as_str())
-                    && index.is_none_or(|index| index == Some(*own_index))
-            })
-        };
-        if tasks().next().is_none() {
-            let names =
-                job.tasks.iter().take(8).map(|task| format!("{}.{}", task.role, task.index));
-            let known = spec
-                .array
-                .as_ref()
-                .map_or_else(|| output::joined(names, ", "), ToString::to_string);
-            return Err(Mistake::new(format!(
-                "job {id} has no task {}",
-                quoted(wanted.unwrap_or_default())
-            ))
-            .hint(format!("it has {known}")));
-        }
-        let several = tasks().nth(1).is_some();
-        Ok(tasks().map(move |(position, (task, role, index))| {
-            let prefix = several.then(|| format!("[{}.{index}] ", role.name));
+        let several = tasks::named(job, wanted)?.nth(1).is_some();
+        Ok(tasks::named(job, wanted)?.map(move |task| {
+            let prefix = several.then(|| format!("[{}.{}] ", task.role, task.index));
             (
-                position,
-                Self {
-                    job: id,
-                    task,
-                    attempt: 1,
-                    offset: 0,
-                    follows_output: false,
-                    prefix,
-                    unfinished: Default::default(),
-                },
+                task.position,
+                Self { task: task.id, prefix, ..Self::of_first_task(job.summary.id, 1, 0) },
             )
         }))
+    }
+
+    pub fn of_first_task(job: JobId, attempt: u32, offset: u64) -> Self {
+        Self {
+            job,
+            task: 0,
+            attempt,
+            offset,
+            follows_output: false,
+            prefix: None,
+            unfinished: Default::default(),
+        }
     }
 
     /// Goes on from where it stopped. `on_data` hears of each piece, and whether it has output.
@@ -182,9 +155,4 @@ fn whole_lines(prefix: &str, unfinished: &mut Vec<u8>, bytes: &[u8]) -> Vec<u8> 
         }
     }
     lines
-}
-
-async fn write_now(mut to: impl AsyncWrite + Unpin, bytes: &[u8]) -> io::Result<()> {
-    to.write_all(bytes).await?;
-    to.flush().await
 }

@@ -18,6 +18,7 @@ use crate::{
     client::Client,
     job_args::JobArgs,
     output::{self, Format, joined},
+    upload::Uploads,
 };
 
 #[derive(clap::Subcommand)]
@@ -140,7 +141,15 @@ async fn create(client: &Client, args: CreateArgs) -> anyhow::Result<()> {
             .iter_mut()
             .filter(|_| !has_file)
             .for_each(|role| role.gpus = Gpus::whole(gpus.unwrap_or(0).into()));
-        match submit::send(client, &submission).await {
+        let queue = async {
+            let uploads = Uploads::plan(client, &mut submission, true).await?;
+            uploads
+                .send_for(client, &mut submission, async |whole| {
+                    submit::send(client, "jobs", whole).await
+                })
+                .await
+        };
+        match queue.await {
             Ok(submitted) => job = Some(submitted.id),
             Err(error) => return cancel(client, *id).await.and(Err(error)),
         }

@@ -169,7 +169,7 @@ fn print<T: Serialize>(
     }
 }
 
-fn source(path: &Path) -> Result<Source, Mistake> {
+pub fn source(path: &Path) -> Result<Source, Mistake> {
     let file = File::open(path)
         .map_err(|error| Mistake::new(format!("cannot read {}: {error}", path.display())))?;
     Source::read(&path.display().to_string(), file)

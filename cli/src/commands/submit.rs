@@ -6,46 +6,73 @@ use remuda_common::{
     api::{Plan, Submission, Submitted},
     mistake::{Mistake, counted},
 };
+use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
-use super::{attach, jobs::spec_fields};
+use super::{follow, forward, interactive, spec_fields::spec_fields};
 use crate::{
     client::{self, Client},
     job_args::JobArgs,
     output::{self, Format},
+    upload::Uploads,
 };
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
+async fn prepare(args: &JobArgs) -> anyhow::Result<(Client, Submission, Uploads)> {
+    let (mut submission, client) = (args.submission()?, Client::from_login()?);
+    let uploads = Uploads::plan(&client, &mut submission, !args.files.no_upload).await?;
+    Ok((client, submission, uploads))
+}
+
 pub async fn submit(args: JobArgs) -> anyhow::Result<()> {
-    let (submission, client) = (args.submission()?, Client::from_login()?);
+    let (client, mut submission, uploads) = prepare(&args).await?;
     if args.dry_run {
         return show_plan(&client, &submission, args.format).await;
     }
-    args.format.print(&send(&client, &submission).await?, |submitted| submitted.id.to_string())
+    let submitted = uploads
+        .send_for(&client, &mut submission, async |whole| send(&client, "jobs", whole).await)
+        .await?;
+    if !submission.job.ports.is_empty() {
+        output::note(format_args!("`remuda attach {}` forwards its ports", submitted.id));
+    }
+    args.format.print(&submitted, |submitted| submitted.id.to_string())
 }
 
+/// `run` and `shell`.
 pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
     if args.dry_run {
         return submit(args).await.map(|()| 0);
     }
     if args.format.json {
-        let mistake = Mistake::new("`run` prints the job's own output, so it has no --json");
+        let mistake = Mistake::new("this prints the job's own output, so it has no --json");
         return Err(mistake.hint("use `submit --json`, or add --dry-run").into());
     }
-    let (submission, client) = (args.submission()?, Client::from_login()?);
+    let (client, mut submission, uploads) = prepare(&args).await?;
+    if args.user.is_some() && !submission.job.ports.is_empty() {
+        return Err(Mistake::new("only a job's own user may reach its ports")
+            .hint("use `submit`, and have them `remuda attach`")
+            .into());
+    }
     // Caught from before the submission, so that an early Ctrl-C cannot leave a job behind.
-    let interrupts = attach::Interrupts::catch()?;
-    let job = send(&client, &submission).await?.id;
-    attach::run(&client, job, interrupts).await
+    let queue = async |whole: &Submission| {
+        anyhow::Ok((follow::Interrupts::catch()?, send(&client, "jobs", whole).await?.id))
+    };
+    let (interrupts, job) = uploads.send_for(&client, &mut submission, queue).await?;
+    let _forwarding = forward::start(&client, job, &submission.job.ports).await?;
+    if args.is_shell {
+        interactive::enter_new(&client, job, interrupts).await
+    } else {
+        follow::run(&client, job, interrupts).await
+    }
 }
 
 /// Repeats a request whose reply was lost. Its key keeps that from making a second job.
-pub async fn send(client: &Client, submission: &Submission) -> anyhow::Result<Submitted> {
+pub async fn send(client: &Client, path: &str, body: &impl Serialize) -> anyhow::Result<Submitted> {
     let key = uuid::Uuid::new_v4().to_string();
     let mut doubt: Option<Instant> = None;
     loop {
-        let request = client.post("jobs").header("Idempotency-Key", &key).json(submission);
+        let request = client.post(path).header("Idempotency-Key", &key).json(body);
         match (client.call::<Submitted>(request).await, doubt) {
             (Ok(submitted), _) => {
                 submitted.notes.iter().for_each(output::note);
@@ -61,7 +88,7 @@ pub async fn send(client: &Client, submission: &Submission) -> anyhow::Result<Su
             ),
             (Err(error), _) => return Err(error.into()),
         }
-        sleep(attach::RETRY_AFTER).await;
+        sleep(follow::RETRY_AFTER).await;
     }
 }
 

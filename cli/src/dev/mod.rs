@@ -28,7 +28,7 @@ use self::{
 };
 use crate::{
     client::Client,
-    commands::{attach::Interrupts, daemons::start_logging},
+    commands::{daemons::start_logging, follow::Interrupts},
     files,
     login::{self, Login},
     output,
@@ -144,6 +144,9 @@ impl Dev {
             shared: folders.flatten().filter(|folder| check_shareable(folder).is_ok()).collect(),
             homes: true,
             login_hosts: Vec::new(),
+            url: None,
+            ports: None,
+            store: remuda_coordinator::StoreConfig::default(),
             limits: remuda_coordinator::Limits::default(),
             allow_root: founder.uid == 0,
         };
@@ -156,6 +159,9 @@ impl Dev {
                 nats: self.bus_login(&nats_config::node_user(node)),
                 docker_socket: None,
                 nvml_library: None,
+                address: Some(Ipv4Addr::LOCALHOST.into()),
+                infiniband: None,
+                env: Default::default(),
                 labels: Labels::new(),
                 hidden: self.folder.hidden(),
                 limits: remuda_agent::Limits::default(),

@@ -1,10 +1,11 @@
 //! Reads a job file, YAML or JSON, into a draft.
 
+mod files;
 #[cfg(test)]
 mod tests;
 mod tree;
 
-use std::collections::BTreeSet;
+use std::{borrow::Cow, collections::BTreeSet};
 
 use tree::{Node, Value};
 
@@ -12,6 +13,7 @@ use crate::{
     draft::{Draft, Setting},
     limits,
     mistake::{Mistake, closest, quoted},
+    pipeline::Condition,
     spec,
     units::Bytes,
 };
@@ -19,16 +21,31 @@ use crate::{
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Key {
     Single(Setting),
+    /// One value, or a list of them.
+    Many(Setting),
     Command,
     Env,
-    Mounts,
     Labels,
+    Workspace,
+    Inputs,
     /// A list of nodes, as one text or as a list.
     Hosts(Setting),
     Roles,
 }
 
-pub(crate) const JOB_KEYS: [(&str, Key); 15] = [
+impl Key {
+    pub(crate) fn settings(self) -> Vec<Setting> {
+        match self {
+            Self::Single(setting) | Self::Many(setting) | Self::Hosts(setting) => vec![setting],
+            Self::Command => vec![Setting::Script],
+            Self::Env => vec![Setting::Variable],
+            Self::Labels => vec![Setting::Label],
+            Self::Workspace | Self::Inputs | Self::Roles => Vec::new(),
+        }
+    }
+}
+
+const JOB_KEYS: [(&str, Key); 32] = [
     ("name", Key::Single(Setting::Name)),
     ("class", Key::Single(Setting::Class)),
     ("pool", Key::Single(Setting::Pool)),
@@ -43,17 +60,34 @@ pub(crate) const JOB_KEYS: [(&str, Key); 15] = [
     ("priority", Key::Single(Setting::Priority)),
     ("deadline", Key::Single(Setting::Deadline)),
     ("locality", Key::Single(Setting::Locality)),
+    ("exclusive", Key::Single(Setting::Exclusive)),
+    ("lead", Key::Single(Setting::Lead)),
+    ("after_ok", Key::Many(Setting::AfterJobs(Condition::Ok))),
+    ("after_any", Key::Many(Setting::AfterJobs(Condition::Any))),
+    ("after_failed", Key::Many(Setting::AfterJobs(Condition::Failed))),
+    ("retries", Key::Single(Setting::Retries)),
+    ("retry_delay", Key::Single(Setting::RetryDelay)),
+    ("requeue", Key::Single(Setting::Requeue)),
+    ("speculate", Key::Single(Setting::Speculate)),
+    ("secrets", Key::Many(Setting::Secret)),
+    ("ports", Key::Many(Setting::Port)),
+    ("webhook", Key::Single(Setting::Webhook)),
+    ("trace", Key::Single(Setting::Trace)),
+    ("workspace", Key::Workspace),
+    ("inputs", Key::Inputs),
+    ("outputs", Key::Many(Setting::Outputs)),
+    ("checkpoint", Key::Single(Setting::Checkpoint)),
     ("roles", Key::Roles),
 ];
 
-const ROLE_KEYS: [(&str, Key); 14] = [
+pub(crate) const ROLE_KEYS: [(&str, Key); 17] = [
     ("image", Key::Single(Setting::Image)),
     ("command", Key::Command),
     ("env", Key::Env),
     ("gpus", Key::Single(Setting::Gpus)),
     ("cpus", Key::Single(Setting::Cpus)),
     ("memory", Key::Single(Setting::Memory)),
-    ("mounts", Key::Mounts),
+    ("mounts", Key::Many(Setting::Mount)),
     ("workdir", Key::Single(Setting::Workdir)),
     ("replicas", Key::Single(Setting::Replicas)),
     ("nodes", Key::Single(Setting::Nodes)),
@@ -61,10 +95,16 @@ const ROLE_KEYS: [(&str, Key); 14] = [
     ("labels", Key::Labels),
     ("hosts", Key::Hosts(Setting::Hosts)),
     ("exclude", Key::Hosts(Setting::Exclude)),
+    ("constraint", Key::Many(Setting::Constraint)),
+    ("auxiliary", Key::Single(Setting::Auxiliary)),
+    ("after", Key::Many(Setting::After)),
 ];
 
 /// What other schedulers call the same things.
-const FOREIGN_KEYS: [(&str, &str); 9] = [
+const FOREIGN_KEYS: [(&str, &str); 12] = [
+    ("depends_on", "after"),
+    ("is_ps", "auxiliary"),
+    ("max_retries", "retries"),
     ("args", "command"),
     ("cmd", "command"),
     ("cwd", "workdir"),
@@ -76,7 +116,7 @@ const FOREIGN_KEYS: [(&str, &str); 9] = [
     ("walltime", "time"),
 ];
 
-pub fn read(bytes: &[u8], draft: &mut Draft) -> Result<(), Mistake> {
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Mistake> {
     if Bytes::of(bytes.len()) > limits::JOB_FILE {
         return Err(Mistake::new(format!("a job file is at most {}", limits::JOB_FILE))
             .hint("keep data in files that the job reads"));
@@ -87,7 +127,11 @@ pub fn read(bytes: &[u8], draft: &mut Draft) -> Result<(), Mistake> {
         return Err(Mistake::new(format!("line {line}: this is not UTF-8 text"))
             .hint("save the file as UTF-8"));
     }
-    let root = tree::parse(&text)?
+    Ok(text)
+}
+
+pub fn read(bytes: &[u8], draft: &mut Draft) -> Result<(), Mistake> {
+    let root = tree::parse(&decode(bytes)?)?
         .ok_or_else(|| Mistake::new("the file is empty").hint("start with `command: ...`"))?;
     read_keys(&root, &[&JOB_KEYS[..], &ROLE_KEYS[..]].concat(), draft)
 }
@@ -101,11 +145,24 @@ fn pairs(node: &Node) -> Result<&[(Node, Node)], Mistake> {
     }
 }
 
+/// One value counts as a list of one. Empty items are left out.
+fn items(node: &Node) -> impl Iterator<Item = &Node> {
+    let all = match &*node.value {
+        Value::List(items) => &items[..],
+        _ => std::slice::from_ref(node),
+    };
+    all.iter().filter(|item| !item.is_null())
+}
+
 fn given_twice(key: &Node, name: &str) -> Mistake {
     Mistake::new(format!("{} is given twice", quoted(name))).hint("keep one").at(key.place)
 }
 
-fn read_keys(node: &Node, known: &[(&str, Key)], draft: &mut Draft) -> Result<(), Mistake> {
+/// The keys of a map that have a value, each with its meaning.
+fn known_entries<'a, T: Copy>(
+    node: &'a Node,
+    known: &[(&str, T)],
+) -> Result<Vec<(T, &'a Node)>, Mistake> {
     let mut seen = BTreeSet::new();
     let mut entries = Vec::new();
     for (key, value) in pairs(node)? {
@@ -125,17 +182,22 @@ fn read_keys(node: &Node, known: &[(&str, Key)], draft: &mut Draft) -> Result<()
             entries.push((meaning, value));
         }
     }
+    Ok(entries)
+}
+
+fn read_keys(node: &Node, known: &[(&str, Key)], draft: &mut Draft) -> Result<(), Mistake> {
+    let mut entries = known_entries(node, known)?;
     // A role overrides the keys at the top, wherever it stands in the file.
     entries.sort_by_key(|(meaning, _)| matches!(meaning, Key::Roles));
     entries.into_iter().try_for_each(|(meaning, value)| read_value(meaning, value, draft))
 }
 
-fn unknown_key(name: &str, known: &[(&str, Key)]) -> Mistake {
+fn unknown_key<T>(name: &str, known: &[(&str, T)]) -> Mistake {
     let names: Vec<&str> = known.iter().map(|(name, _)| *name).collect();
     let foreign = FOREIGN_KEYS.iter().find(|(theirs, _)| *theirs == name).map(|(_, ours)| *ours);
     let hint = match foreign.or_else(|| closest(name, names.iter().copied())) {
         _ if JOB_KEYS.iter().any(|(job_key, _)| *job_key == name) => {
-            "it belongs at the top of the file, not in a role".to_owned()
+            "it belongs at the top of the file".to_owned()
         }
         Some(likely) => format!("did you mean `{likely}`? The keys are {}", names.join(", ")),
         None => format!("the keys are {}", names.join(", ")),
@@ -155,8 +217,9 @@ fn read_value(key: Key, node: &Node, draft: &mut Draft) -> Result<(), Mistake> {
             Ok(())
         }
         (Key::Command, _) => set(Setting::Script, node),
-        (Key::Mounts, Value::List(items)) => items.iter().try_for_each(|m| set(Setting::Mount, m)),
-        (Key::Mounts, _) => set(Setting::Mount, node),
+        (Key::Many(setting), _) => items(node).try_for_each(|item| set(setting, item)),
+        (Key::Workspace, _) => files::read_workspace(node, draft),
+        (Key::Inputs, _) => items(node).try_for_each(|input| files::read_input(input, draft)),
         (Key::Env, Value::List(items)) => items.iter().try_for_each(|v| set(Setting::Variable, v)),
         (Key::Env, _) => read_variables(node, draft),
         (Key::Labels, Value::List(items)) => items.iter().try_for_each(|l| set(Setting::Label, l)),

@@ -197,3 +197,48 @@ fn a_deadline_is_a_duration_or_a_local_time() {
         assert_eq!(deadline, Some(Timestamp::from_millis(36 * 3_600_000)), "{typed}");
     }
 }
+
+#[test]
+fn files_are_read_as_maps_or_as_one_line_each() {
+    let sum = "ab".repeat(32);
+    let long = job(format!(
+        "command: run\nworkspace: {{Ref: main, git: 'https://example.org/r.git'}}\noutputs: [/workspace/model/]\ninputs:
+        - {{upload: data.csv}}
+        - {{url: 'https://example.org/a,b.tgz', sha256: {sum}, unpack: yes, to: set}}
+        - {{job: 41, to: prepared}}"
+    ));
+    let short = job(format!(
+        "command: run\nworkspace: {{git: 'https://example.org/r.git', ref: main}}\noutputs: ./model\ninputs:
+        - data.csv
+        - https://example.org/a,b.tgz,to=set,sha256=SHA256:{sum},unpack
+        - job:41,to=prepared"
+    ));
+    assert_eq!(long, short);
+    let inputs = long.unwrap().files.inputs;
+    assert_eq!(
+        Vec::from_iter(inputs.iter().map(|input| input.to.to_string())),
+        ["data.csv", "set", "prepared"]
+    );
+}
+
+#[test]
+fn what_leads_outside_or_looks_like_an_option_is_refused() {
+    for (line, says) in [
+        ("outputs: [../model]", "leads outside"),
+        ("outputs: /etc", "leads outside"),
+        ("inputs: [{upload: a, to: ../a}]", "leads outside"),
+        ("inputs: [a/x, b/x]", "the same name"),
+        ("inputs: ['file:///etc/passwd']", "not a web address"),
+        ("workspace: {git: '--upload-pack=x'}", "looks like an option"),
+        ("workspace: {git: 'ssh://-oProxyCommand=x/y'}", "looks like an option"),
+        ("workspace: {git: 'ext::sh -c x'}", "not a git URL"),
+        ("workspace: {git: 'git@example.org:r', ref: '--output=x'}", "looks like an option"),
+        ("workspace: {upload: ., ref: main}", "only for a workspace from git"),
+        ("workspace: .", "either uploaded or from git"),
+        ("after_ok: ''", "this is empty"),
+        ("speculate: yes", "only an array"),
+    ] {
+        let message = job(format!("command: run\n{line}")).unwrap_err().message;
+        assert!(message.contains(says), "{line}: {message}");
+    }
+}

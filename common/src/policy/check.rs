@@ -136,6 +136,8 @@ impl Policy {
         let longest = class.max_time.unwrap_or(limits::TIME);
         within(&key("max_time"), longest, Span(1), limits::TIME)?;
         within(&key("default_time"), class.default_time.unwrap_or(longest), Span(1), longest)?;
+        within(&key("max_shell_time"), class.max_shell_time, Span(1), limits::TIME)?;
+        within(&key("default_shell_time"), class.default_shell_time, Span(1), limits::TIME)?;
         within(&key("max_ahead"), class.max_ahead, Span(0), limits::TIME)?;
         within(&key("brakes.initial_cap"), class.brakes.initial_cap, 0, limits::ARRAY_TASKS)?;
         within(&key("brakes.prove_after"), class.brakes.prove_after, Span(1), limits::TIME)?;

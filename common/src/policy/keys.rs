@@ -57,12 +57,13 @@ macro_rules! table {
 
 table!(Policy =>
     [order, placement, paused, backfill, reservations, patience, preempt, min_run, half_life, default_class,
-     proportional_allotments]
+     proportional_allotments, webhook_hosts]
     [allotment, pools, classes, users]);
 table!(Pool => [parent, nodes, labels, quantum] []);
 table!(Class =>
     [policy, pool, other_pools, priority, weight, users, default_time, max_time, max_grace,
-     max_opportunistic_grace, max_ahead, enforce_memory, queue_jumping, allow_opportunistic, keep_percent]
+     max_opportunistic_grace, max_ahead, enforce_memory, queue_jumping, allow_opportunistic, keep_percent,
+     default_shell_time, max_shell_time, partitions, accounts, qos]
     [quota, allotment, brakes]);
 table!(Brakes => [initial_cap, prove_after, doubling, predict, fudge] []);
 table!(Resources, Overrides => [gpus, gpu_memory, cpus, memory] []);

@@ -13,7 +13,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub use self::{check::Fault, file::Lines, selector::Selector};
+pub use self::{
+    check::Fault,
+    file::Lines,
+    selector::{Selector, is_like},
+};
 use crate::{
     ids::{ClassName, JobId, PoolName, UserName},
     inventory::Labels,
@@ -71,6 +75,8 @@ pub struct Policy {
     pub allotment: Resources,
     /// Whether an allotment of GPUs also caps the CPUs and memory that it leaves unlimited.
     pub proportional_allotments: bool,
+    /// Hosts, perhaps with `*` and a port, that a job may call when it ends.
+    pub webhook_hosts: Vec<String>,
     /// The default pool is always among them.
     pub pools: BTreeMap<PoolName, Pool>,
     pub classes: BTreeMap<ClassName, Class>,
@@ -99,6 +105,8 @@ pub struct Class {
     pub users: Option<BTreeSet<UserName>>,
     pub default_time: Option<Span>,
     pub max_time: Option<Span>,
+    pub default_shell_time: Span,
+    pub max_shell_time: Span,
     pub max_grace: Option<Span>,
     pub max_opportunistic_grace: Span,
     /// How long before its start a booking may be made.
@@ -109,6 +117,10 @@ pub struct Class {
     pub allow_opportunistic: bool,
     /// Of the GPUs, which other classes leave free.
     pub keep_percent: u32,
+    /// The names by which Slurm scripts ask for this class.
+    pub partitions: Vec<String>,
+    pub accounts: Vec<String>,
+    pub qos: Vec<String>,
     pub quota: Resources,
     pub allotment: Overrides,
     pub brakes: Brakes,
@@ -154,6 +166,7 @@ impl Default for Policy {
             default_class: ClassName::default(),
             allotment: Resources::default(),
             proportional_allotments: false,
+            webhook_hosts: Vec::new(),
             pools: [Default::default()].into(),
             classes: [Default::default()].into(),
             users: BTreeMap::new(),
@@ -172,6 +185,8 @@ impl Default for Class {
             users: None,
             default_time: None,
             max_time: None,
+            default_shell_time: Span::minutes(480),
+            max_shell_time: Span::days(2),
             max_grace: Some(Span::minutes(15)),
             max_opportunistic_grace: Span::minutes(2),
             max_ahead: Span::days(30),
@@ -179,6 +194,9 @@ impl Default for Class {
             queue_jumping: false,
             allow_opportunistic: true,
             keep_percent: 0,
+            partitions: Vec::new(),
+            accounts: Vec::new(),
+            qos: Vec::new(),
             quota: Resources::default(),
             allotment: Overrides::default(),
             brakes: Brakes {

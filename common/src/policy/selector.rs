@@ -22,7 +22,7 @@ pub struct Selector {
 }
 
 /// `*` stands for any text, and `?` for one character.
-fn is_like(pattern: &str, name: &str) -> bool {
+pub fn is_like(pattern: &str, name: &str) -> bool {
     // Which beginnings of the name the pattern so far can stand for.
     let mut reached: Vec<bool> = (0..=name.len()).map(|length| length == 0).collect();
     for wanted in pattern.bytes() {

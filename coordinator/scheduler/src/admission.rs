@@ -61,13 +61,18 @@ impl Scheduler {
         if wait_for_nodes {
             return Ok(());
         }
-        let gang = Gang::new(&Shape::new(spec, false, &self.rules), &self.fleet.kinds);
+        (0..=spec.last_stage()).try_for_each(|stage| self.admit_stage(spec, stage))
+    }
+
+    fn admit_stage(&self, spec: &JobSpec, stage: u32) -> Result<(), Mistake> {
+        let shape = Shape::of_stage(spec, stage, &self.rules);
+        let gang = Gang::new(&shape, &self.fleet.kinds);
         let rooms =
             self.fleet.machines.iter().map(|machine| Cow::Owned(machine.as_built())).enumerate();
         if gang.fits(&Scorer::new(None, &self.fleet, &self.mix.lessons), rooms) {
             return Ok(());
         }
-        let mut of_roles = spec.roles.iter().zip(&gang.wants).filter_map(|(role, want)| {
+        let mut of_roles = shape.pick(&spec.roles).zip(&gang.wants).filter_map(|(role, want)| {
             let mistake = self.impossibility(role, want)?;
             Some(if spec.roles.len() > 1 {
                 mistake.at(format_args!("role {}", role.name))
@@ -175,7 +180,10 @@ impl Scheduler {
         spec: &JobSpec,
         role: usize,
     ) -> Option<(NodeName, Cpus, Bytes)> {
-        let (shape, machines) = (Shape::new(spec, false, &self.rules), &self.fleet.machines);
+        let stage =
+            (0..=spec.last_stage()).find(|stage| spec.roles_of_stage(*stage).contains(&role))?;
+        let (shape, machines) = (Shape::of_stage(spec, stage, &self.rules), &self.fleet.machines);
+        let role = shape.positions.iter().position(|position| *position == role)?;
         let gang = Gang::new(&shape, &self.fleet.kinds);
         let rooms = self.access(now, &shape, Leave::default()).rooms(0..machines.len());
         let seats = gang.seat(&mut self.scorer(), &rooms);

@@ -240,7 +240,7 @@ impl Scheduler {
         };
         self.check_pool(&like_a_job)?;
         like_a_job.check()?;
-        let gang = Gang::new(&Shape::new(&like_a_job, false, &self.rules), &self.fleet.kinds);
+        let gang = Gang::new(&Shape::of_stage(&like_a_job, 0, &self.rules), &self.fleet.kinds);
         let suitable = self
             .fleet
             .machines

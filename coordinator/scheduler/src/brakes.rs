@@ -57,6 +57,9 @@ impl Scheduler {
     pub(crate) fn allowance(&self, now: Timestamp, job: &Job) -> Allowance {
         let (unit, waiting) = job.waiting_units().unwrap_or_default();
         let spec = &job.accepted.spec;
+        if let restraint @ Some(_) = job.gate() {
+            return Allowance { units: 0, restraint, changes_at: None };
+        }
         if let Some(booking) = self.state.booking_of(job).filter(|booking| booking.start > now) {
             let restraint =
                 Some(Restraint::BeforeBooking { booking: booking.id, start: booking.start });
@@ -70,7 +73,7 @@ impl Scheduler {
         let proof = match (growth.width, brakes.initial_cap) {
             (0, tasks @ 1..) => {
                 let restraint = Restraint::InitialCap { tasks, prove_after_s: brakes.prove_after };
-                Some((tasks.saturating_sub(growth.failed), restraint))
+                Some((tasks.saturating_sub(growth.failed + job.back_offs.len() as u32), restraint))
             }
             (tasks, _) => brakes
                 .doubling

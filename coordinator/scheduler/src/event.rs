@@ -4,10 +4,14 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use remuda_common::{
     api::JobState,
+    array::Array,
     booking::Booking,
+    bundle::Saved,
     ending::{Ending, Exit},
+    ids::UserName,
     ids::{AttemptId, BookingId, GpuUuid, JobId, NodeName},
     inventory::Inventory,
+    network::Ports,
     policy::Policy,
     resources::Resources,
     spec::Accepted,
@@ -18,6 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     State,
+    dependencies::Outcome,
     job::{Claim, Stop},
     node::{Liveness, Strikes},
 };
@@ -64,6 +69,8 @@ pub enum Sequel {
     Finish(Ending),
     /// What becomes of one task of an array. The others go on.
     OfTask(Stop),
+    /// It was one of two copies of a task, and the other counts.
+    Withdrawn,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,6 +81,46 @@ pub enum Event {
         job: JobId,
         accepted: Arc<Accepted>,
         predicted: Span,
+        held_by: Option<UserName>,
+        /// Of the jobs that it depends on and that have ended already.
+        outcomes: Vec<Outcome>,
+    },
+    JobAmended {
+        job: JobId,
+        accepted: Arc<Accepted>,
+        predicted: Span,
+    },
+    JobHeld {
+        job: JobId,
+        by: UserName,
+    },
+    JobReleased {
+        at: Timestamp,
+        job: JobId,
+    },
+    /// With the indexes that are left, if its array follows another task by task.
+    DependenciesMet {
+        at: Timestamp,
+        job: JobId,
+        array: Option<Array>,
+    },
+    /// Every unit whose back-off has passed is in the queue again.
+    BackOffEnded {
+        at: Timestamp,
+        job: JobId,
+    },
+    TaskDuplicated {
+        at: Timestamp,
+        job: JobId,
+        task: u32,
+        grant: Grant,
+    },
+    /// Its room is wanted.
+    DuplicateDropped {
+        attempt: AttemptId,
+    },
+    AttemptWarned {
+        attempt: AttemptId,
     },
     /// One grant for each task of the unit, in order.
     JobPlaced {
@@ -81,6 +128,8 @@ pub enum Event {
         job: JobId,
         task: Option<u32>,
         grants: Vec<Grant>,
+        /// For each grant, if the tasks must reach each other.
+        ports: Vec<Ports>,
         sheltered_until: Option<Timestamp>,
     },
     AttemptStarted {
@@ -102,6 +151,7 @@ pub enum Event {
         attempt: AttemptId,
         exit: Exit,
         log_bytes: Bytes,
+        saved: Option<Box<Saved>>,
         then: Sequel,
     },
     /// A job that held nothing has ended.
@@ -165,13 +215,29 @@ impl Event {
             | Self::JobKilled { job }
             | Self::JobEnded { job, .. }
             | Self::JobWidened { job, .. }
+            | Self::JobAmended { job, .. }
+            | Self::JobHeld { job, .. }
+            | Self::JobReleased { job, .. }
+            | Self::DependenciesMet { job, .. }
+            | Self::BackOffEnded { job, .. }
+            | Self::TaskDuplicated { job, .. }
             | Self::RoomClaimed { job, .. }
             | Self::ClaimDropped { job, .. } => Some(*job),
-            Self::AttemptStarted { attempt, .. } | Self::AttemptEnded { attempt, .. } => {
-                Some(attempt.job)
-            }
+            Self::AttemptStarted { attempt, .. }
+            | Self::AttemptEnded { attempt, .. }
+            | Self::DuplicateDropped { attempt }
+            | Self::AttemptWarned { attempt } => Some(attempt.job),
             _ => None,
         }
+    }
+
+    pub fn finished_job(&self) -> Option<JobId> {
+        self.job().filter(|_| {
+            matches!(
+                self,
+                Self::JobEnded { .. } | Self::AttemptEnded { then: Sequel::Finish(_), .. }
+            )
+        })
     }
 
     pub fn node(&self) -> Option<&NodeName> {
@@ -189,13 +255,15 @@ impl Event {
             Self::JobPlaced { job, task, .. } | Self::StopRequested { job, task, .. } => {
                 Some((*job, *task))
             }
-            Self::JobKilled { job } => Some((*job, None)),
+            Self::JobKilled { job } | Self::JobAmended { job, .. } => Some((*job, None)),
+            Self::TaskDuplicated { job, task, .. } => Some((*job, Some(*task))),
             Self::AttemptEnded { attempt, then: Sequel::StopTheRest(_), .. } => {
                 Some((attempt.job, None))
             }
-            Self::AttemptStarted { attempt, .. } | Self::AttemptEnded { attempt, .. } => {
-                Some((attempt.job, Some(attempt.task)))
-            }
+            Self::AttemptStarted { attempt, .. }
+            | Self::AttemptEnded { attempt, .. }
+            | Self::DuplicateDropped { attempt }
+            | Self::AttemptWarned { attempt } => Some((attempt.job, Some(attempt.task))),
             _ => None,
         }
     }
@@ -206,6 +274,7 @@ impl Event {
         let (new, dropped) = match self {
             Self::JobPlaced { grants, .. }
             | Self::RoomClaimed { claim: Claim { grants, .. }, .. } => (&grants[..], &[][..]),
+            Self::TaskDuplicated { grant, .. } => (std::slice::from_ref(grant), &[][..]),
             Self::ClaimDropped { position, .. } => {
                 (&[][..], claims.get(*position..=*position).unwrap_or_default())
             }
@@ -237,6 +306,9 @@ impl Event {
                 | Self::AttemptStarted { .. }
                 | Self::StopRequested { .. }
                 | Self::RoomClaimed { .. }
+                | Self::TaskDuplicated { .. }
+                | Self::DuplicateDropped { .. }
+                | Self::AttemptWarned { .. }
         )
     }
 }

@@ -137,7 +137,7 @@ impl Scheduler {
             refusal,
             restraint: None,
         };
-        Some(NodeAnswer { role: shape.first_role + position, wait, charge })
+        Some(NodeAnswer { role: shape.positions[position], wait, charge })
     }
 
     pub(crate) fn wait(
@@ -246,6 +246,7 @@ impl Scheduler {
             Some(claim) => {
                 Forecast { start: Some(now.max(claim.until - CLAIM_MARGIN)), is_guess: false }
             }
+            None if job.held_by.is_some() => Forecast::default(),
             None => self.forecast(now, id),
         };
         why.expected_start = forecast.start;
@@ -268,7 +269,7 @@ impl Scheduler {
         Some(why)
     }
 
-    fn add_reasons(
+    pub(crate) fn add_reasons(
         &self,
         now: Timestamp,
         job: &Job,
@@ -277,7 +278,7 @@ impl Scheduler {
         reasons: &mut Vec<Reason>,
     ) {
         let spec = &job.accepted.spec;
-        let roles = spec.roles[shape.first_role..].iter().zip(&shape.roles).zip(self.answers(
+        let roles = shape.pick(&spec.roles).zip(&shape.roles).zip(self.answers(
             now,
             shape,
             self.leave(now, entry),

@@ -89,6 +89,12 @@ impl Scheduler {
                 job.latest_end(attempt).unwrap_or_else(|| job.likely_end(attempt, now))
             }),
         );
+        let warning = live
+            .filter(|(_, attempt)| attempt.is_staying() && !attempt.is_warned)
+            .and_then(|(job, attempt)| {
+                Some(attempt.limit_at? - job.accepted.spec.slurm.as_ref()?.warning?.before)
+            });
+        self.warnings.set(id, warning);
         let eviction = live.and_then(|(job, attempt)| self.eviction_of(job, attempt));
         self.evictions.set(id, eviction.map(|(at, _)| at));
     }
@@ -124,11 +130,10 @@ impl Scheduler {
         let Some(job) = self.state.job(id) else { return };
         let (allowance, shares, claims) =
             (self.allowance(now, job), self.task_shares(spec), job.claims.len() as u32);
-        let next =
-            job.waiting_units().map(|(unit, _)| Shape::new(spec, unit.is_some(), &self.rules));
+        let next = job.waiting_units().map(|(unit, _)| Shape::of(job, unit.is_some(), &self.rules));
         let ask: Resources = next
             .iter()
-            .flat_map(|shape| shape.roles.iter().zip(&shares[shape.first_role..]))
+            .flat_map(|shape| shape.roles.iter().zip(shape.pick(&shares)))
             .map(|(role, share)| share.times(role.replicas))
             .sum();
         let [staying, leaving] = [true, false].map(|stays| match job.is_array() {
@@ -172,12 +177,23 @@ impl Scheduler {
             job.claims.iter().map(|claim| claim.until).min(),
             (claims > allowance.units).then_some(now),
             self.end_of_array(job).map(|_| now),
+            job.dependency_verdict(now).map(|_| now),
+            job.back_offs.first().filter(|_| goes_on).map(|(at, _)| *at),
             self.leaves_booking_at(now, job).filter(|_| goes_on).map(|(at, _)| at),
         ];
         self.reviews.set(id, reviews.into_iter().flatten().min());
         self.books.file(Holder::Job(id), job.finish.is_none().then_some((payer, tally)));
         if job.live.tasks == 0 {
             self.work.remove(&id);
+        }
+        if job.finish.is_some() {
+            self.speculators.remove(&id);
+            self.traces.jobs.remove(&id);
+        } else if !self.is_forecast {
+            self.speculators.extend(spec.speculate.then_some(id));
+            if spec.trace {
+                self.traces.jobs.entry(id).or_default();
+            }
         }
         if filed.as_ref().is_none_or(|(entry, _)| !entry.is_listed) {
             self.reservations.retain(|held| held.entry.job() != id);
@@ -214,6 +230,17 @@ impl Scheduler {
             && at <= now
         {
             self.end_job(now, id, Ending::BookingEnded { booking });
+        }
+        if let Some(verdict) = self.state.job(id).and_then(|job| job.dependency_verdict(now)) {
+            self.decide(now, verdict);
+        }
+        let back_off = self
+            .state
+            .job(id)
+            .filter(|job| job.finish.is_none())
+            .and_then(|job| job.back_offs.first());
+        if back_off.is_some_and(|(at, _)| *at <= now) {
+            self.decide(now, Event::BackOffEnded { at: now, job: id });
         }
         if self.state.job(id).and_then(|job| self.proves_at(job)).is_some_and(|at| at <= now) {
             self.widen(now, id);

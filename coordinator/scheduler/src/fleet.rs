@@ -175,9 +175,9 @@ impl Machine {
         }
     }
 
-    pub fn grant(&self, seat: &Seat, first_role: usize) -> Grant {
+    pub fn grant(&self, seat: &Seat, role: usize) -> Grant {
         Grant {
-            role: first_role + seat.role,
+            role,
             node: self.name.clone(),
             gpus: seat.gpus.iter().map(|&gpu| self.inventory.gpus[gpu].uuid.clone()).collect(),
             gpu_share: Gpus(seat.share.into()),

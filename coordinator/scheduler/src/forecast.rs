@@ -23,6 +23,9 @@ pub(crate) struct Forecast {
 impl Scheduler {
     pub(crate) fn forecast(mut self, mut now: Timestamp, wanted: JobId) -> Forecast {
         self.hearing.stop_judging();
+        self.is_forecast = true;
+        self.speculators.clear();
+        self.traces.jobs.clear();
         // The ends that it makes up must teach it nothing.
         let predictor = self.state.predictor().clone();
         let (mut ends, mut forecast) = (Agenda::default(), Forecast::default());
@@ -65,10 +68,9 @@ impl Scheduler {
             };
             now = now.max(next);
             while let Some(id) = ends.take_due(now) {
-                let is_preempted = self
-                    .state
-                    .live_attempt(id)
-                    .is_some_and(|(_, attempt)| matches!(attempt.stop, Some(Stop::Preempt(_))));
+                let is_preempted = self.state.live_attempt(id).is_some_and(|(_, attempt)| {
+                    matches!(attempt.stop, Some(Stop::Preempt(_) | Stop::Superseded))
+                });
                 let exit = if is_preempted {
                     Exit::Interrupted { code: None }
                 } else {

@@ -6,12 +6,13 @@ use remuda_common::{
     api::Locality,
     inventory::Gpu,
     resources::Resources,
-    spec::{Demand, JobSpec, RoleSpec},
+    spec::{Demand, JobSpec},
     units::Span,
 };
 
 use crate::{
     fleet::{Fleet, NodeIndex, Room, Seat},
+    job::Job,
     rules::{Rules, Scope},
     scoring::{Cost, Scorer},
     want::Want,
@@ -22,8 +23,8 @@ use crate::{
 pub(crate) struct Shape {
     pub roles: Vec<Demand>,
     pub locality: Locality,
-    /// The position in the job of the first of those roles.
-    pub first_role: usize,
+    /// Their positions in the job.
+    pub positions: Vec<usize>,
     pub scope: Scope,
     /// Its time limit and its grace period.
     pub longest: Option<Span>,
@@ -34,18 +35,36 @@ pub(crate) struct Shape {
 
 impl Shape {
     /// Of the job's gang, or else of one more task of its growing role.
-    pub fn new(spec: &JobSpec, is_alone: bool, rules: &Rules) -> Self {
-        let (first_role, roles) = match spec.growing_role().filter(|_| is_alone) {
-            Some((position, role)) => {
-                (position, vec![Demand { replicas: 1, max_replicas: 1, ..role.demand() }])
-            }
-            None => (0, spec.roles.iter().map(RoleSpec::demand).collect()),
-        };
+    pub fn of(job: &Job, is_alone: bool, rules: &Rules) -> Self {
+        let spec = &job.accepted.spec;
+        match spec.growing_role().filter(|_| is_alone) {
+            Some((position, role)) => Self::new(
+                spec,
+                vec![position],
+                vec![Demand { replicas: 1, max_replicas: 1, ..role.demand() }],
+                rules,
+            ),
+            None => Self::of_stage(spec, job.stage, rules),
+        }
+    }
+
+    pub fn of_stage(spec: &JobSpec, stage: u32, rules: &Rules) -> Self {
+        let positions = spec.roles_of_stage(stage);
+        let roles = positions.iter().map(|position| spec.roles[*position].demand()).collect();
+        Self::new(spec, positions, roles, rules)
+    }
+
+    /// Of all the job's roles, those that this is of.
+    pub fn pick<'a, T>(&'a self, of_roles: &'a [T]) -> impl Iterator<Item = &'a T> {
+        self.positions.iter().map(|position| &of_roles[*position])
+    }
+
+    fn new(spec: &JobSpec, positions: Vec<usize>, roles: Vec<Demand>, rules: &Rules) -> Self {
         let min_run = if spec.opportunistic { Span(0) } else { rules.policy.min_run };
         Self {
             roles,
             locality: spec.locality,
-            first_role,
+            positions,
             scope: rules.scope_of(spec),
             longest: spec.time_limit.map(|limit| Span(limit.0 + spec.grace.0)),
             yields: rules

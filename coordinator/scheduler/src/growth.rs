@@ -1,15 +1,19 @@
 //! How an array or an elastic role has grown, and which of its tasks comes next.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use remuda_common::{
     api::ArrayCounts,
+    array::Array,
     ending::{Ending, Exit},
+    limits,
     time::Timestamp,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::job::{Attempt, Job, Stop};
+
+const RECENT_RUNS: usize = 101;
 
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Growth {
@@ -36,6 +40,12 @@ pub(crate) struct Growth {
     pub again: BTreeSet<u32>,
     pub failed: u32,
     pub first_failure: Option<(u32, Ending)>,
+    /// Tasks that have ended for good without success, up to one past the limit.
+    pub unsuccessful: BTreeSet<u32>,
+    /// Tasks that have had their one duplicate, with its number.
+    pub duplicated: BTreeMap<u32, u32>,
+    /// If it speculates, how long its latest successes took.
+    pub recent_ms: VecDeque<u64>,
 }
 
 fn millis(from: Timestamp, to: Timestamp) -> u64 {
@@ -69,6 +79,9 @@ impl Job {
             let next = growth.again.first().copied().or_else(|| array.nth(growth.begun))?;
             return Some((Some(next), array.count() - growth.begun + growth.again.len() as u32));
         }
+        if !spec.roles_of_stage(self.stage).contains(&position) {
+            return None;
+        }
         // A worker that has finished has found no more work.
         let first = spec.first_task_of(position);
         let mut absent = (first + role.replicas..first + role.most_replicas())
@@ -93,6 +106,16 @@ impl Job {
             succeeded,
             failed,
         })
+    }
+
+    /// Of an array that has ended. None if there are none, or too many to know.
+    pub fn unsuccessful_tasks(&self) -> Option<Array> {
+        let (array, growth) = self.accepted.spec.array.as_ref().zip(self.growth.as_ref())?;
+        let mut begun = &growth.unsuccessful | &growth.again;
+        begun.extend(self.back_offs.iter().filter_map(|(_, task)| *task));
+        let rest = array.nth(growth.begun).into_iter().flat_map(|next| array.indexes_from(next));
+        (growth.unsuccessful.len() <= limits::FAILED_TASKS)
+            .then(|| Array::of(begun.into_iter().chain(rest), array.limit))?
     }
 
     /// Of the tasks of an array that have succeeded.
@@ -135,18 +158,29 @@ impl Job {
         let Some(growth) = self.growth.as_mut().filter(|_| is_growing) else { return };
         growth.newest.remove(&(attempt.began_at(), task));
         match &attempt.stop {
+            Some(Stop::Superseded) => {}
             _ if attempt.exit == Some(Exit::Finished { code: 0 }) => {
+                let ran = millis(attempt.began_at(), at);
                 growth.succeeded += 1;
-                growth.run_ms += millis(attempt.began_at(), at);
+                growth.run_ms += ran;
                 growth.last_success = Some(at);
+                growth.duplicated.remove(&task);
+                growth.recent_ms.extend(self.accepted.spec.speculate.then_some(ran));
+                growth.recent_ms.drain(..growth.recent_ms.len().saturating_sub(RECENT_RUNS));
             }
-            None | Some(Stop::End(Ending::Cancelled { .. })) => {}
-            Some(_) if !is_array => {}
+            _ if !is_array => {}
             Some(Stop::End(ending)) => {
-                growth.failed += 1;
-                growth.first_failure.get_or_insert_with(|| (task, ending.clone()));
+                growth.duplicated.remove(&task);
+                growth
+                    .unsuccessful
+                    .extend((growth.unsuccessful.len() <= limits::FAILED_TASKS).then_some(task));
+                if !matches!(ending, Ending::Cancelled { .. }) {
+                    growth.failed += 1;
+                    growth.first_failure.get_or_insert_with(|| (task, ending.clone()));
+                }
             }
             Some(Stop::Requeue | Stop::Preempt(_)) => drop(growth.again.insert(task)),
+            None | Some(Stop::Retry { .. } | Stop::NextStage) => {}
         }
     }
 }

@@ -3,12 +3,20 @@
 //! A job is placed and preempted in units. Its gang is one unit. Each task of an array is one, and
 //! so is each task that an elastic role adds. Where a `task` is optional, none means the gang.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    ops::RangeInclusive,
+    sync::Arc,
+};
 
 use remuda_common::{
     api::JobState,
-    ending::{Ending, Exit},
+    bundle::Saved,
+    ending::{Ending, Exit, Owner},
+    ids::UserName,
     ids::{AttemptId, BookingId, ClassName, JobId},
+    network::Ports,
     resources::Resources,
     spec::Accepted,
     time::Timestamp,
@@ -16,20 +24,24 @@ use remuda_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    event::{Grant, Sequel},
-    growth::Growth,
-};
+use crate::{dependencies::Outcome, event::Grant, growth::Growth};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
     pub id: JobId,
     pub accepted: Arc<Accepted>,
     pub submitted_at: Timestamp,
+    /// From when its wait counts: a job does not age while it is held, or waits for other jobs.
+    pub(crate) eligible_at: Timestamp,
     /// Its run time, or that of one task of an array, as predicted when it was submitted.
     pub predicted: Span,
     /// Each task's latest attempt. An array drops those of tasks that are done.
     pub(crate) attempts: BTreeMap<u32, Box<Attempt>>,
+    /// By task, the second of two copies that run at once: a duplicate, or the one that has lost.
+    pub(crate) twins: BTreeMap<u32, Box<Attempt>>,
+    /// Which of its gangs runs, or is next.
+    pub stage: u32,
+    pub(crate) first_stage_started_at: Option<Timestamp>,
     /// How often its gang has been placed.
     pub(crate) round: u32,
     /// Of its first task. A gang that is back in the queue has not started.
@@ -40,7 +52,16 @@ pub struct Job {
     pub(crate) is_killed: bool,
     pub finish: Option<Finish>,
     pub(crate) preemptions: u32,
-    failed_starts: u32,
+    pub(crate) failed_starts: u32,
+    /// The retries that its gang has used up.
+    pub(crate) failures: u32,
+    /// How often any unit has gone back to the queue after failing.
+    pub(crate) retries: u32,
+    /// When each unit that has failed is back in the queue.
+    pub(crate) back_offs: BTreeSet<(Timestamp, Option<u32>)>,
+    pub held_by: Option<UserName>,
+    /// Until its dependencies are met, how those jobs have ended.
+    pub(crate) outcomes: Option<BTreeMap<JobId, Outcome>>,
     pub(crate) claims: Vec<Claim>,
     pub(crate) growth: Option<Box<Growth>>,
     pub(crate) live: Live,
@@ -63,6 +84,23 @@ pub enum Stop {
     /// A node could not start one of them.
     Requeue,
     Preempt(Preemptor),
+    Retry {
+        after: Ending,
+        at: Timestamp,
+    },
+    /// The roles that the next stage waits for have finished.
+    NextStage,
+    /// Another copy of the task counts in its place.
+    Superseded,
+}
+
+impl Stop {
+    pub(crate) const SUCCESS: Self = Self::End(Ending::Exited { code: 0 });
+
+    /// A node's fault costs no retry.
+    pub(crate) fn uses_a_retry(&self) -> bool {
+        matches!(self, Self::Retry { after, .. } if after.owner() != Owner::Node)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,7 +113,11 @@ pub enum Preemptor {
 impl fmt::Display for Stop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::End(ending) => ending.fmt(f),
+            Self::End(Ending::Exited { code: 0 }) | Self::NextStage => {
+                f.write_str("the roles that do the work have finished")
+            }
+            Self::End(ending) | Self::Retry { after: ending, .. } => ending.fmt(f),
+            Self::Superseded => f.write_str("another copy of the task counts"),
             Self::Requeue => f.write_str("one of its tasks could not be started"),
             Self::Preempt(Preemptor::Job(job)) => write!(f, "preempted for job {job}"),
             Self::Preempt(Preemptor::Booking(booking)) => {
@@ -114,6 +156,9 @@ pub struct Attempt {
     pub(crate) wave: u32,
     /// Of its unit, before this one.
     pub(crate) failed_starts: u32,
+    pub(crate) failures: u32,
+    pub ports: Option<Ports>,
+    pub(crate) is_warned: bool,
     pub placed_at: Timestamp,
     /// Until then, being over its share does not get it preempted.
     pub(crate) sheltered_until: Option<Timestamp>,
@@ -123,6 +168,7 @@ pub struct Attempt {
     pub stop: Option<Stop>,
     pub exit: Option<Exit>,
     pub log_bytes: Bytes,
+    pub saved: Option<Box<Saved>>,
 }
 
 impl Attempt {
@@ -149,10 +195,19 @@ impl Job {
         Self {
             id,
             growth: accepted.spec.growing_role().map(|_| Box::default()),
+            outcomes: (!accepted.spec.after.jobs.is_empty()).then(BTreeMap::new),
             accepted,
             submitted_at,
+            eligible_at: submitted_at,
             predicted,
             attempts: BTreeMap::new(),
+            twins: BTreeMap::new(),
+            stage: 0,
+            first_stage_started_at: None,
+            failures: 0,
+            retries: 0,
+            back_offs: BTreeSet::new(),
+            held_by: None,
             round: 0,
             started_at: None,
             stopping: None,
@@ -196,7 +251,7 @@ impl Job {
             || self.attempts().all(|attempt| attempt.is_alone || attempt.started_at.is_some());
         match self.finish.as_ref().map(|finish| &finish.ending) {
             Some(Ending::Exited { code: 0 }) => JobState::Succeeded,
-            Some(Ending::Cancelled { .. }) => JobState::Cancelled,
+            Some(Ending::Cancelled { .. } | Ending::DependencyFailed { .. }) => JobState::Cancelled,
             Some(_) => JobState::Failed,
             None if self.live.tasks == 0 => JobState::Pending,
             None if self.started_at.is_some() && (self.is_array() || gang_is_up()) => {
@@ -208,7 +263,8 @@ impl Job {
 
     /// Each task's latest, since its gang was last placed.
     pub fn attempts(&self) -> impl DoubleEndedIterator<Item = &Attempt> + Clone {
-        self.attempts.values().map(Box::as_ref).filter(|attempt| attempt.round == self.round)
+        let all = self.attempts.values().chain(self.twins.values());
+        all.map(Box::as_ref).filter(|attempt| attempt.round == self.round)
     }
 
     /// The attempts that hold resources.
@@ -218,7 +274,7 @@ impl Job {
 
     /// Those that hold resources, and go when the unit goes.
     pub fn attempts_of(&self, unit: Option<u32>) -> impl Iterator<Item = &Attempt> {
-        let tasks = self.attempts.range(unit.unwrap_or(0)..=unit.unwrap_or(u32::MAX));
+        let tasks = self.attempts.range(tasks_of(unit)).chain(self.twins.range(tasks_of(unit)));
         tasks.map(|(_, attempt)| attempt.as_ref()).filter(|attempt| attempt.exit.is_none())
     }
 
@@ -247,103 +303,8 @@ impl Job {
         };
         latest.map_or(likely, |latest| likely.min(latest)).max(now)
     }
+}
 
-    pub(crate) fn place(
-        &mut self,
-        at: Timestamp,
-        unit: Option<u32>,
-        grants: &[Grant],
-        sheltered_until: Option<Timestamp>,
-    ) {
-        if unit.is_none() {
-            self.round += 1;
-            self.growth.iter_mut().for_each(|growth| **growth = Growth::default());
-        }
-        let of_roles =
-            grants.chunk_by(|a, b| a.role == b.role).flat_map(|role| role.iter().zip(0..));
-        for (grant, index) in of_roles {
-            let first = self.accepted.spec.first_task_of(grant.role);
-            let task = unit.unwrap_or(first + index);
-            let (number, failed_starts) = match (unit, self.attempts.get(&task)) {
-                (None, _) => (self.round, self.failed_starts),
-                (_, None) => (1, 0),
-                (_, Some(last)) => (
-                    last.id.number + 1,
-                    last.failed_starts + u32::from(last.stop == Some(Stop::Requeue)),
-                ),
-            };
-            let attempt = Attempt {
-                id: AttemptId { job: self.id, task, number },
-                grant: grant.clone(),
-                index: task.saturating_sub(first),
-                is_alone: unit.is_some(),
-                round: self.round,
-                wave: self.growth.as_ref().map_or(0, |growth| growth.wave),
-                failed_starts,
-                placed_at: at,
-                sheltered_until,
-                started_at: None,
-                limit_at: None,
-                stop: None,
-                exit: None,
-                log_bytes: Bytes(0),
-            };
-            self.live.tasks += 1;
-            self.live.granted += grant.resources();
-            self.note_placed(task);
-            self.attempts.insert(task, Box::new(attempt));
-        }
-    }
-
-    pub(crate) fn start(&mut self, at: Timestamp, task: u32) {
-        let first = self.started_at.map_or(at, |first| first.min(at));
-        let counts_from = if self.is_array() { at } else { first };
-        let Some(attempt) = self.attempts.get_mut(&task) else { return };
-        (self.started_at, attempt.started_at) = (Some(first), Some(at));
-        attempt.limit_at = self.accepted.spec.time_limit.map(|limit| counts_from + limit);
-        self.note_started(task);
-    }
-
-    pub(crate) fn stop(&mut self, unit: Option<u32>, stop: &Stop) {
-        let tasks = self.attempts.range_mut(unit.unwrap_or(0)..=unit.unwrap_or(u32::MAX));
-        for (_, attempt) in tasks.filter(|(_, attempt)| attempt.exit.is_none()) {
-            self.live.leaving += u32::from(attempt.stop.replace(stop.clone()).is_none());
-        }
-        self.preemptions += u32::from(matches!(stop, Stop::Preempt(_)));
-        if unit.is_none() {
-            self.stopping = Some(stop.clone());
-            self.claims.clear();
-        }
-    }
-
-    /// Gives the attempt as it has ended.
-    pub(crate) fn end(
-        &mut self,
-        at: Timestamp,
-        task: u32,
-        (exit, log_bytes): (Exit, Bytes),
-        then: &Sequel,
-    ) -> Option<Attempt> {
-        let attempt = self.attempts.get_mut(&task)?;
-        self.live.tasks -= 1;
-        self.live.leaving -= u32::from(attempt.stop.is_some());
-        self.live.granted -= attempt.grant.resources();
-        (attempt.exit, attempt.log_bytes) = (Some(exit), log_bytes);
-        if let Sequel::StopTheRest(stop) | Sequel::Requeue(stop) | Sequel::OfTask(stop) = then {
-            attempt.stop = Some(stop.clone());
-        }
-        let attempt = Attempt::clone(attempt);
-        self.note_ended(at, &attempt);
-        match then {
-            Sequel::StopTheRest(stop) => self.stop(None, stop),
-            Sequel::Requeue(stop) => {
-                (self.stopping, self.started_at) = (None, None);
-                self.failed_starts += u32::from(*stop == Stop::Requeue);
-                self.claims.clear();
-            }
-            Sequel::OfTask(Stop::End(_)) => drop(self.attempts.remove(&task)),
-            _ => {}
-        }
-        Some(attempt)
-    }
+pub(crate) fn tasks_of(unit: Option<u32>) -> RangeInclusive<u32> {
+    unit.unwrap_or(0)..=unit.unwrap_or(u32::MAX)
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
     api::{JobState, JobSummary, JobView, TASKS_PER_PAGE, TaskView},
+    control::Progress,
     ending::{Ending, Exit},
     spec::RoleSpec,
     time::Timestamp,
@@ -44,9 +45,15 @@ impl Job {
             ending,
             gpu_count: match attempts.clone().next() {
                 Some(_) => Some(attempts.clone().map(|attempt| attempt.grant.gpu_amount()).sum()),
-                None => spec.roles.iter().map(asked).sum::<Option<Gpus>>(),
+                None => spec
+                    .roles_of_stage(self.stage)
+                    .into_iter()
+                    .map(|role| asked(&spec.roles[role]))
+                    .sum::<Option<Gpus>>(),
             },
             preemptions: self.preemptions,
+            retries: self.retries,
+            held_by: self.held_by.clone().filter(|_| !state.is_final()),
             array: self.array_counts(),
             priority: spec.priority,
             deadline: spec.deadline,
@@ -55,7 +62,7 @@ impl Job {
                 .cloned()
                 .collect(),
             submitted_at: self.submitted_at,
-            started_at: self.started_at,
+            started_at: self.first_stage_started_at.or(self.started_at),
             finished_at: self.finish.as_ref().map(|finish| finish.at),
         }
     }
@@ -78,7 +85,7 @@ impl Job {
     /// Of a task that is not placed.
     fn state_at_rest(&self) -> JobState {
         match self.state() {
-            state if state.is_final() && self.growth.is_none() => state,
+            state if state.is_final() && self.growth.is_none() && self.round == 0 => state,
             state if state.is_final() => JobState::Cancelled,
             _ => JobState::Pending,
         }
@@ -89,7 +96,13 @@ impl Job {
             (None, _) if attempt.started_at.is_some() => JobState::Running,
             (None, _) => JobState::Starting,
             (Some(Exit::Finished { code: 0 }), _) => JobState::Succeeded,
+            (_, Some(Stop::Retry { .. })) if self.is_array() => self.state_at_rest(),
             (Some(Exit::Finished { .. } | Exit::OutOfMemory { .. }), _) => JobState::Failed,
+            (_, Some(Stop::NextStage | Stop::End(Ending::Exited { code: 0 }))) => {
+                let spec = &self.accepted.spec;
+                let has_served = spec.slurm.is_some() || spec.roles[attempt.grant.role].auxiliary;
+                if has_served { JobState::Succeeded } else { JobState::Cancelled }
+            }
             (_, Some(Stop::End(Ending::Cancelled { .. }))) => JobState::Cancelled,
             (_, Some(Stop::Preempt(_) | Stop::Requeue)) => self.state_at_rest(),
             _ => JobState::Failed,
@@ -102,7 +115,11 @@ impl Job {
         latest: Option<&Attempt>,
     ) -> TaskView {
         let is_current = |attempt: &&Attempt| {
-            self.is_array() || (attempt.round == self.round && self.state() != JobState::Pending)
+            let is_of_an_earlier_stage =
+                || !self.accepted.spec.roles_of_stage(self.stage).contains(&attempt.grant.role);
+            self.is_array()
+                || (attempt.round == self.round && self.state() != JobState::Pending)
+                || is_of_an_earlier_stage()
         };
         let placed = latest.filter(is_current);
         let (grant, exit) = (
@@ -122,6 +139,10 @@ impl Job {
             cpus: grant.map(|grant| grant.cpus),
             memory_bytes: grant.map(|grant| grant.memory),
             exit_code: exit.and_then(Exit::code),
+            notes: latest
+                .and_then(|attempt| attempt.saved.as_ref())
+                .map(|saved| saved.notes.clone())
+                .unwrap_or_default(),
             log_bytes: exit.and(placed).map(|attempt| attempt.log_bytes),
         }
     }
@@ -147,7 +168,7 @@ impl Job {
 
     /// Fills in a page with the tasks of an array that are done, and that its record has dropped.
     pub fn fill_in(&self, page: &mut [TaskView], ended: impl Iterator<Item = Attempt>) {
-        for attempt in ended {
+        for attempt in ended.filter(|attempt| attempt.stop != Some(Stop::Superseded)) {
             if let Ok(position) = page.binary_search_by_key(&attempt.id.task, |task| task.id)
                 && page[position].attempt < attempt.id.number
                 && let Some(role) = self.accepted.spec.roles.first()
@@ -191,7 +212,7 @@ impl Viewer<'_> {
         let requeued = job
             .attempts()
             .find_map(|attempt| attempt.stop.as_ref())
-            .filter(|stop| is_pending && matches!(stop, Stop::Preempt(_)));
+            .filter(|stop| is_pending && matches!(stop, Stop::Preempt(_) | Stop::Retry { .. }));
         let progress = summary.array.filter(|counts| counts.begun > 0).map(|counts| {
             let failed = if counts.failed > 0 {
                 format!(", {} failed", counts.failed)
@@ -209,6 +230,9 @@ impl Viewer<'_> {
             progress,
             self.activity(job),
             requeued.map(Stop::to_string),
+            job.back_offs.first().and_then(|(at, task)| {
+                task.map(|task| format!("task {task} tries again at {at:#}"))
+            }),
             summary.waiting.as_ref().map(|wait| match wait.restraint {
                 None if !is_pending => format!("more tasks are {wait}"),
                 _ => wait.to_string(),
@@ -238,8 +262,10 @@ impl Viewer<'_> {
 
     fn activity(&self, job: &Job) -> Option<String> {
         let stop = job.stopping.as_ref().map(|stop| match stop {
-            Stop::End(_) => format!("stopping: {stop}"),
-            Stop::Requeue | Stop::Preempt(_) => format!("stopping, to be requeued: {stop}"),
+            Stop::End(_) | Stop::NextStage | Stop::Superseded => format!("stopping: {stop}"),
+            Stop::Requeue | Stop::Preempt(_) | Stop::Retry { .. } => {
+                format!("stopping, to be requeued: {stop}")
+            }
         });
         let mut nodes = job.live_attempts().map(|attempt| &attempt.grant.node);
         let silence = nodes
@@ -248,14 +274,32 @@ impl Viewer<'_> {
         match (stop, silence) {
             (Some(stop), Some(silence)) => Some(format!("{stop}; {silence}")),
             (Some(only), None) | (None, Some(only)) => Some(only),
-            (None, None) => {
-                let is_starting = job.state() == JobState::Starting;
-                let attempt = job
-                    .live_attempts()
-                    .find(|attempt| is_starting && attempt.started_at.is_none())?;
-                let progress = self.scheduler.progress.get(&attempt.id).cloned();
-                Some(format!("{} on {}", progress.unwrap_or_default(), attempt.grant.node))
-            }
+            (None, None) => self.progress(job).or_else(|| {
+                let is_failure = |attempt: &&Attempt| {
+                    attempt.exit.as_ref().is_some_and(|exit| {
+                        exit.code() != Some(0) && job.leaves_it_to_the_lead(attempt, exit)
+                    })
+                };
+                let failed = job
+                    .attempts()
+                    .take_while(|_| job.live.tasks > 0 && !job.is_array())
+                    .find(is_failure)?;
+                Some(format!(
+                    "{}.{} has failed, and the lead goes on",
+                    job.accepted.spec.roles[failed.grant.role].name, failed.index
+                ))
+            }),
         }
+    }
+
+    /// Of a task that is not up yet, or that is saving its files.
+    fn progress(&self, job: &Job) -> Option<String> {
+        let is_starting = job.state() == JobState::Starting;
+        job.live_attempts().find_map(|attempt| {
+            let progress = self.scheduler.progress.get(&attempt.id).cloned().unwrap_or_default();
+            let is_shown = (is_starting && attempt.started_at.is_none())
+                || matches!(progress, Progress::Saving { .. });
+            is_shown.then(|| format!("{progress} on {}", attempt.grant.node))
+        })
     }
 }

@@ -8,11 +8,13 @@
 mod access;
 mod admission;
 mod agenda;
+mod amending;
 mod bookings;
 mod books;
 mod brakes;
 mod census;
 mod class_views;
+mod dependencies;
 mod entitlement;
 mod event;
 mod explain;
@@ -23,6 +25,7 @@ mod gang;
 mod growth;
 mod host;
 mod job;
+mod job_changes;
 mod job_views;
 mod lifecycle;
 mod liveness;
@@ -31,6 +34,7 @@ mod node;
 mod order;
 mod pass;
 mod policy;
+mod ports;
 mod prediction;
 mod preemption;
 mod queue;
@@ -40,20 +44,27 @@ mod reservation;
 mod reserving;
 mod rules;
 mod scoring;
+mod sequel;
 mod settings;
+mod slurm_terms;
+mod speculation;
 mod standing_reasons;
 mod starting;
 mod state;
 mod terms;
 #[cfg(test)]
 mod tests;
+mod tracing;
 mod turns;
 mod usage;
 mod victims;
 mod views;
 mod want;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use remuda_common::{
     booking::Booking,
@@ -69,6 +80,7 @@ use remuda_common::{
 
 use crate::agenda::Agenda;
 pub use crate::{
+    dependencies::Outcome,
     event::{Decision, Event, Grant, Sequel},
     host::Load,
     job::{Attempt, Job, Stop},
@@ -104,6 +116,17 @@ pub enum Input {
     Listening,
 }
 
+/// What comes with a job at its submission.
+#[derive(Debug, Default)]
+pub struct Entrance {
+    pub wait_for_nodes: bool,
+    pub held_by: Option<UserName>,
+    /// Of the jobs that it depends on and that the scheduler has forgotten.
+    pub outcomes: BTreeMap<JobId, Outcome>,
+    /// For a simulation that grants the scheduler knowledge of the run time.
+    pub known_run: Option<Span>,
+}
+
 #[derive(Clone)]
 pub struct Scheduler {
     state: State,
@@ -127,6 +150,14 @@ pub struct Scheduler {
     /// When each attempt will give its resources back, and when it must leave for a booking.
     ends: Agenda<AttemptId>,
     evictions: Agenda<AttemptId>,
+    /// When it is to be told that its time limit is near.
+    warnings: Agenda<AttemptId>,
+    /// Unfinished arrays that speculate.
+    speculators: BTreeSet<JobId>,
+    traces: tracing::Traces,
+    /// Counts the ports given out, so that they go round.
+    port_turn: u64,
+    is_forecast: bool,
     /// When time alone next changes something for a job, and for a booking.
     reviews: Agenda<JobId>,
     windows: Agenda<BookingId>,
@@ -156,6 +187,11 @@ impl Scheduler {
             mix: mix::Mix::default(),
             ends: Agenda::default(),
             evictions: Agenda::default(),
+            warnings: Agenda::default(),
+            speculators: BTreeSet::new(),
+            traces: tracing::Traces::default(),
+            port_turn: now.millis().unsigned_abs(),
+            is_forecast: false,
             reviews: Agenda::default(),
             windows: Agenda::default(),
             work: BTreeMap::new(),
@@ -192,25 +228,29 @@ impl Scheduler {
         accepted: Accepted,
         wait_for_nodes: bool,
     ) -> Result<JobId, Mistake> {
-        self.submit_predicted(now, accepted, wait_for_nodes, None)
+        self.submit_with(now, accepted, Entrance { wait_for_nodes, ..Entrance::default() })
     }
 
-    /// As [`Self::submit`], for a simulation that may grant the scheduler knowledge of the run time.
-    pub fn submit_predicted(
+    pub fn submit_with(
         &mut self,
         now: Timestamp,
         mut accepted: Accepted,
-        wait_for_nodes: bool,
-        known: Option<Span>,
+        entrance: Entrance,
     ) -> Result<JobId, Mistake> {
+        let Entrance { wait_for_nodes, held_by, mut outcomes, known_run } = entrance;
         self.retake_census(now);
         self.apply_terms(&mut accepted)?;
+        self.settle_dependencies(&mut accepted, &mut outcomes)?;
         self.admit(&accepted.spec, wait_for_nodes)?;
+        if accepted.spec.trace {
+            self.check_trace_room(&accepted.user.name)?;
+        }
         let (job, predicted) =
-            (self.state.next_job_id(), known.unwrap_or_else(|| self.predict(&accepted)));
+            (self.state.next_job_id(), known_run.unwrap_or_else(|| self.predict(&accepted)));
+        let (accepted, outcomes) = (Arc::new(accepted), outcomes.into_values().collect());
         self.decide(
             now,
-            Event::JobSubmitted { at: now, job, accepted: Arc::new(accepted), predicted },
+            Event::JobSubmitted { at: now, job, accepted, predicted, held_by, outcomes },
         );
         self.add_to_mix(job);
         Ok(job)
@@ -273,6 +313,7 @@ impl Scheduler {
             self.reviews.next(),
             self.windows.next(),
             self.evictions.next(),
+            self.warnings.next(),
             self.hearing.next_deadline(),
             index.time_limits.first().map(|(at, _)| *at),
             index.rests.first().map(|(at, _)| *at),
@@ -304,9 +345,10 @@ impl Scheduler {
         };
         let (nodes, was, live_before) =
             (event.nodes(&self.state), state_of_job(&self.state), attempts(&self.state));
+        let dependents = self.state.dependents_of(event.finished_job());
         self.state.apply(&event).expect("a decision is made from the state that it changes");
         nodes.iter().for_each(|node| self.node_changed(node));
-        let changed = if live_before.is_empty() { attempts(&self.state) } else { live_before };
+        let changed = BTreeSet::from_iter(live_before.into_iter().chain(attempts(&self.state)));
         changed.into_iter().for_each(|attempt| self.attempt_changed(now, attempt));
         match &event {
             Event::PolicySet { .. } => self.file_everything(now),
@@ -317,6 +359,8 @@ impl Scheduler {
             }
             _ => event.job().into_iter().for_each(|job| self.job_changed(now, job)),
         }
+        dependents.into_iter().for_each(|job| self.job_changed(now, job));
+        self.trace_event(now, &event);
         if event.may_let_a_job_start() {
             self.begin_pass();
         }

@@ -10,93 +10,13 @@ use remuda_common::{
 
 use crate::{
     Scheduler,
-    event::{Event, Sequel},
-    job::{Attempt, Job, Stop},
+    event::Event,
+    job::Stop,
     node::{Rest, Strikes},
+    sequel::sequel,
 };
 
-/// A job that this many nodes could not start is probably the cause itself.
-const MOST_ATTEMPTS: u32 = 5;
 const LONGEST_REST: Span = Span::minutes(5);
-
-/// What an exit means for a job that nobody has asked to stop. A success means nothing yet.
-fn verdict(job: &Job, attempt: &Attempt, exit: &Exit) -> Option<Stop> {
-    let node = attempt.grant.node.clone();
-    Some(Stop::End(match exit {
-        Exit::Finished { code: 0 } => return None,
-        Exit::Finished { code } => Ending::Exited { code: *code },
-        Exit::OutOfMemory { code } => {
-            Ending::OutOfMemory { limit_bytes: attempt.grant.memory, code: *code }
-        }
-        // An elastic role can do without a task that it has added.
-        Exit::NodeLost | Exit::Interrupted { .. } | Exit::NodeFault { .. }
-            if attempt.is_alone && !job.is_array() =>
-        {
-            return None;
-        }
-        Exit::NodeLost => Ending::NodeLost { node },
-        Exit::Interrupted { .. } => Ending::Interrupted { node },
-        Exit::ImageMissing { detail } => {
-            let image =
-                job.accepted.spec.roles.get(attempt.grant.role).and_then(|role| role.image.clone());
-            Ending::ImageMissing { image: image.unwrap_or_default(), detail: detail.clone() }
-        }
-        Exit::CannotStart { detail } => Ending::CannotStart { detail: detail.clone() },
-        Exit::NodeFault { .. }
-            if attempt.failed_starts + 1 < MOST_ATTEMPTS && attempt.started_at.is_none() =>
-        {
-            return Some(Stop::Requeue);
-        }
-        Exit::NodeFault { detail } => {
-            Ending::NodeFault { node, attempts: attempt.failed_starts + 1, detail: detail.clone() }
-        }
-    }))
-}
-
-fn is_its_own(exit: &Exit) -> bool {
-    matches!(exit, Exit::Finished { .. } | Exit::OutOfMemory { .. })
-}
-
-/// The stop that was asked for, unless the request came too late to be the cause.
-fn in_time(stop: Option<&Stop>, by_themselves: bool, exit: &Exit) -> Option<Stop> {
-    stop.cloned().filter(|stop| match stop {
-        Stop::End(Ending::Cancelled { .. } | Ending::BookingEnded { .. }) | Stop::Preempt(_) => {
-            !by_themselves
-        }
-        Stop::End(Ending::TimeLimit { .. }) => !by_themselves && *exit != Exit::NodeLost,
-        _ => true,
-    })
-}
-
-/// The first failure decides how a gang ends, and stops the rest of it.
-fn sequel(job: &Job, attempt: &Attempt, exit: &Exit) -> Sequel {
-    const SUCCESS: Stop = Stop::End(Ending::Exited { code: 0 });
-    if job.is_array() {
-        let requested = in_time(attempt.stop.as_ref(), is_its_own(exit), exit);
-        return Sequel::OfTask(
-            requested.or_else(|| verdict(job, attempt, exit)).unwrap_or(SUCCESS),
-        );
-    }
-    if job.live.tasks > 1 {
-        let stop = verdict(job, attempt, exit).filter(|_| job.stopping.is_none());
-        return stop.map_or(Sequel::GoOn, Sequel::StopTheRest);
-    }
-    let exits = || {
-        job.attempts()
-            .filter_map(|other| Some((other, other.exit.as_ref()?)))
-            .chain([(attempt, exit)])
-    };
-    let was_shed = |other: &Attempt| other.is_alone && other.stop != job.stopping;
-    let by_themselves = exits().all(|(other, exit)| is_its_own(exit) || was_shed(other));
-    let requested = in_time(job.stopping.as_ref(), by_themselves, exit);
-    match requested
-        .or_else(|| exits().rev().find_map(|(attempt, exit)| verdict(job, attempt, exit)))
-        .unwrap_or(SUCCESS)
-    {
-        Stop::End(ending) => Sequel::Finish(ending),
-        again => Sequel::Requeue(again),
-    }
-}
 
 impl Scheduler {
     pub(crate) fn end_job(&mut self, now: Timestamp, id: JobId, ending: Ending) {
@@ -122,6 +42,9 @@ impl Scheduler {
     }
 
     pub(crate) fn enforce_time_limits(&mut self, now: Timestamp) {
+        while let Some(attempt) = self.warnings.take_due(now) {
+            self.decide(now, Event::AttemptWarned { attempt });
+        }
         while let Some(&(_, id)) =
             self.state.index().time_limits.first().filter(|(at, _)| *at <= now)
             && let Some(job) = self.state.job(id.job)
@@ -147,6 +70,10 @@ impl Scheduler {
         match seen {
             Observed::Preparing(progress) => drop(self.progress.insert(id, progress)),
             Observed::Running { since } => self.note_start(now, id, since),
+            Observed::Saving { since, progress } => {
+                self.note_start(now, id, since);
+                self.progress.insert(id, progress);
+            }
             Observed::Ended(ended) => {
                 if let Some((since, _)) = ended.ran {
                     self.note_start(now, id, since);
@@ -175,15 +102,15 @@ impl Scheduler {
 
     pub(crate) fn end_attempt(&mut self, now: Timestamp, id: AttemptId, ended: Ended) {
         let Some((job, attempt)) = self.state.live_attempt(id) else { return };
-        let Ended { exit, ran, log_bytes } = ended;
+        let Ended { exit, ran, log_bytes, saved } = ended;
         // News of an exit can be hours late, and a job is not charged for that.
         let at = ran.zip(attempt.started_at);
         let at = at.map_or(now, |((from, to), started)| now.min(started + to.since(from)));
-        let then = sequel(job, attempt, &exit);
+        let then = sequel(now, job, attempt, &exit);
         let (is_array, ran_for) = (job.is_array(), at.since(attempt.started_at.unwrap_or(at)));
         self.prove(now, id, (exit != Exit::Finished { code: 0 }).then_some(ran_for));
         self.progress.remove(&id);
-        self.decide(now, Event::AttemptEnded { at, attempt: id, exit, log_bytes, then });
+        self.decide(now, Event::AttemptEnded { at, attempt: id, exit, log_bytes, saved, then });
         if is_array {
             self.review_job(now, id.job);
         }

@@ -55,7 +55,7 @@ pub(crate) fn standing(
     held: Resources,
     now: Timestamp,
 ) -> Standing {
-    let (submitted_at, arrival) = (job.submitted_at, job.submitted_at.millis());
+    let (submitted_at, arrival) = (job.eligible_at, job.eligible_at.millis());
     let plain = |place, due_at| Standing {
         ticket: Ticket { place, held: 0, job: job.id },
         submitted_at,

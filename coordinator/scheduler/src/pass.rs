@@ -104,6 +104,8 @@ impl Scheduler {
                 turns.move_on(self.next_in_line(turn, &pass, &mut steps), None);
             }
         }
+        self.speculate(now, &mut pass);
+        self.trace_waits(now, &mut pass);
         self.pass_due_at =
             self.reservations.iter().map(|held| held.review_at).chain(pass.wake_at).min();
     }
@@ -163,6 +165,9 @@ impl Scheduler {
             return false;
         }
         let Err(block) = self.try_to_start(now, entry, pass) else { return true };
+        if self.displace_duplicates(now, entry) {
+            return false;
+        }
         if self.try_to_preempt(now, entry, pass) {
             return true;
         }

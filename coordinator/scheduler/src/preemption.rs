@@ -238,8 +238,7 @@ impl Search<'_> {
             .filter(|(_, ground)| *ground == Ground::Move)
             .map(|(victim, _)| &self.victims.all[*victim]);
         moved.all(|victim| {
-            let shape =
-                Shape::new(&victim.job.accepted.spec, victim.unit.is_some(), &scheduler.rules);
+            let shape = Shape::of(victim.job, victim.unit.is_some(), &scheduler.rules);
             let access = scheduler.access(now, &shape, Leave::default());
             let elsewhere = (0..scheduler.fleet.machines.len())
                 .filter(|node| seats.iter().all(|seat| seat.node != *node));
@@ -317,11 +316,9 @@ impl Scheduler {
             .filter(|_| may_move)
             .map(|job| self.task_shares(&job.accepted.spec));
         let largest = tasks
-            .into_iter()
-            .flatten()
-            .skip(lane.shape.first_role)
-            .take(gang.wants.len())
-            .map(|task| dominant(task, self.census.total()));
+            .iter()
+            .flat_map(|tasks| lane.shape.pick(tasks))
+            .map(|task| dominant(*task, self.census.total()));
         let victims = Victims::new(self, now, *entry, largest.fold(0.0, f64::max));
         let slots = vec![0; gang.wants.len()];
         let mut search = Search {

@@ -53,9 +53,7 @@ impl Scheduler {
         let mut changes =
             Vec::from_iter(minutes.map(|minutes| format!("--time {}", Span::minutes(minutes))));
 
-        for (position, role) in
-            spec.roles[shape.first_role..].iter().take(shape.roles.len()).enumerate()
-        {
+        for (position, role) in shape.pick(&spec.roles).enumerate() {
             let with = |demand: &Demand| {
                 let mut changed = shape.clone();
                 changed.roles[position] = demand.clone();
@@ -108,6 +106,7 @@ fn smaller_demands(asked: &Demand, starts: impl Fn(&Demand) -> bool) -> Vec<Stri
     let any_model = Demand { gpu_model: None, ..asked.clone() };
     let anywhere = Demand {
         labels: <_>::default(),
+        features: <_>::default(),
         hosts: <_>::default(),
         exclude: <_>::default(),
         ..asked.clone()
@@ -135,7 +134,7 @@ fn smaller_demands(asked: &Demand, starts: impl Fn(&Demand) -> bool) -> Vec<Stri
         })
         .map(|demand| size_flag("memory", stated(demand.memory))),
         (anywhere != *asked && starts(&anywhere))
-            .then(|| "no --label, --hosts or --exclude".to_owned()),
+            .then(|| "no --label, --constraint, --hosts or --exclude".to_owned()),
     ];
     changes.into_iter().flatten().collect()
 }

@@ -176,15 +176,16 @@ impl Rules {
             pool,
             sub_pools: if spills { self.pools[pool].reach.len() - 1 } else { 0 },
             booking: spec.booking,
-            whole_machines: class.policy == ClassPolicy::Reserve
-                && spec.booking.is_none()
-                && !spec.opportunistic,
+            whole_machines: spec.exclusive
+                || (class.policy == ClassPolicy::Reserve
+                    && spec.booking.is_none()
+                    && !spec.opportunistic),
         }
     }
 
     pub fn is_preemptible(&self, spec: &JobSpec) -> bool {
         let is_fair = self.class_of(spec).1.policy == ClassPolicy::FairShare;
-        spec.opportunistic || (is_fair && !spec.no_preempt && spec.booking.is_none())
+        spec.opportunistic || (is_fair && !spec.no_preempt && !spec.shell && spec.booking.is_none())
     }
 
     /// A class of a higher priority than this displaces the job.

@@ -1,6 +1,8 @@
 //! What it costs to put a task on a node, under each placement policy. The lowest cost wins, and
 //! of equal costs the first node.
 
+use std::fmt;
+
 use remuda_common::{
     policy::Placement,
     units::{Bytes, Cpus},
@@ -24,6 +26,13 @@ pub(crate) struct Cost {
     load: u8,
     /// In order of weight.
     policy: [i64; 3],
+}
+
+impl fmt::Display for Cost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pool = if self.is_spilled { "in a sub-pool, " } else { "" };
+        write!(f, "{pool}load {}, cost {:?}", self.load, self.policy)
+    }
 }
 
 pub(crate) struct Scorer<'a> {

@@ -9,6 +9,8 @@ pub struct Settings {
     /// After this much silence its jobs end.
     pub lost_after: Span,
     pub tasks_per_node: u32,
+    /// The first and the last that tasks on the host's network may be given.
+    pub ports: [u16; 2],
 }
 
 impl Default for Settings {
@@ -17,6 +19,7 @@ impl Default for Settings {
             suspect_after: Span(20),
             lost_after: Span::minutes(5),
             tasks_per_node: limits::ATTEMPTS_PER_NODE,
+            ports: [20_000, 23_999],
         }
     }
 }

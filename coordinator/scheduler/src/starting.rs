@@ -104,7 +104,7 @@ impl Scheduler {
     pub(crate) fn grants(&self, lane: &Lane, seats: &[Seat]) -> Vec<Grant> {
         seats
             .iter()
-            .map(|seat| self.fleet.machines[seat.node].grant(seat, lane.shape.first_role))
+            .map(|seat| self.fleet.machines[seat.node].grant(seat, lane.shape.positions[seat.role]))
             .collect()
     }
 
@@ -129,8 +129,10 @@ impl Scheduler {
         self.verdicts
             .floors
             .extend(turn_ends_at.filter(outlasts_the_job).map(|until| (account, until)));
+        self.trace_choice(now, entry);
         self.give_up_reservation(entry);
-        self.decide(now, Event::JobPlaced { at: now, job, task, grants, sheltered_until });
+        let ports = self.ports_for(job, &grants);
+        self.decide(now, Event::JobPlaced { at: now, job, task, grants, ports, sheltered_until });
         self.retime_reservations(now);
     }
 

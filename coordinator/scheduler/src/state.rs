@@ -8,6 +8,7 @@ use std::{
 use remuda_common::{
     api::JobState,
     booking::Booking,
+    bundle::Saved,
     ending::{Ending, Exit},
     ids::{AttemptId, BookingId, ClassName, JobId, NodeName, UserName},
     policy::Policy,
@@ -56,6 +57,8 @@ pub(crate) struct Index {
     pub claimants: BTreeSet<JobId>,
     pub claimants_on: BTreeMap<NodeName, BTreeSet<JobId>>,
     booked: BTreeSet<(NodeName, BookingId)>,
+    /// An unfinished job, and one that has yet to hear of its end.
+    dependents: BTreeSet<(JobId, JobId)>,
     pub rests: BTreeSet<(Timestamp, NodeName)>,
     /// Finished jobs that are still here, by ordinal.
     finished: BTreeMap<u64, JobId>,
@@ -71,6 +74,7 @@ impl From<Records> for State {
     fn from(records: Records) -> Self {
         let mut index = Index::default();
         for job in records.jobs.values() {
+            index.dependents.extend(job.unheard().map(|other| (other, job.id)));
             index.add_claims(job);
             job.live_attempts().for_each(|attempt| index.hold(attempt));
             index.finished.extend(job.finish.iter().map(|finish| (finish.ordinal, job.id)));
@@ -227,27 +231,53 @@ impl State {
 
     pub fn apply(&mut self, event: &Event) -> Result<(), Corrupt> {
         match event {
-            Event::JobSubmitted { at, job, accepted, predicted } => {
-                self.records.jobs.insert(*job, Job::new(*job, accepted.clone(), *at, *predicted));
+            Event::JobSubmitted { at, job, accepted, predicted, held_by, outcomes } => {
+                let mut new = Job::new(*job, accepted.clone(), *at, *predicted);
+                new.held_by.clone_from(held_by);
+                outcomes.iter().for_each(|outcome| new.hear(outcome.clone()));
+                self.index.dependents.extend(new.unheard().map(|other| (other, *job)));
+                self.records.jobs.insert(*job, new);
                 self.records.last_job = job.0;
             }
-            Event::JobPlaced { at, job, task, grants, sheltered_until } => {
+            Event::JobAmended { job, accepted, predicted } => {
+                self.change_job(*job, Some(None), |job| job.amend(accepted.clone(), *predicted))?
+            }
+            Event::JobHeld { job, by } => {
+                self.change_job(*job, None, |job| job.held_by = Some(by.clone()))?
+            }
+            Event::JobReleased { at, job } => {
+                self.change_job(*job, None, |job| (job.held_by, job.eligible_at) = (None, *at))?
+            }
+            Event::DependenciesMet { at, job, array } => {
+                self.stop_listening(*job);
+                self.change_job(*job, None, |job| job.clear_to_start(*at, array.clone()))?;
+            }
+            Event::BackOffEnded { at, job } => {
+                self.change_job(*job, None, |job| job.end_back_off(*at))?
+            }
+            Event::JobPlaced { at, job, task, grants, ports, sheltered_until } => {
                 self.change_job(*job, Some(*task), |job| {
-                    job.place(*at, *task, grants, *sheltered_until)
+                    job.place(*at, *task, (grants, ports), *sheltered_until)
                 })?;
             }
+            Event::TaskDuplicated { at, job, task, grant } => {
+                self.change_job(*job, Some(Some(*task)), |job| job.duplicate(*at, *task, grant))?
+            }
+            Event::DuplicateDropped { attempt } => {
+                self.change_attempt(*attempt, |job| job.supersede(attempt.task))?
+            }
+            Event::AttemptWarned { attempt } => {
+                self.change_attempt(*attempt, |job| job.warn(*attempt))?
+            }
             Event::AttemptStarted { at, attempt } => {
-                self.require_live(*attempt)?;
-                self.change_job(attempt.job, Some(Some(attempt.task)), |job| {
-                    job.start(*at, attempt.task)
-                })?;
+                self.change_attempt(*attempt, |job| job.start(*at, *attempt))?
             }
             Event::StopRequested { job, task, stop } => {
                 self.change_job(*job, Some(*task), |job| job.stop(*task, stop))?
             }
             Event::JobKilled { job } => self.change_job(*job, None, |job| job.is_killed = true)?,
-            Event::AttemptEnded { at, attempt, exit, log_bytes, then } => {
-                self.end_attempt(*at, *attempt, (exit.clone(), *log_bytes), then)?;
+            Event::AttemptEnded { at, attempt, exit, log_bytes, saved, then } => {
+                self.end_attempt(*at, *attempt, (exit.clone(), *log_bytes, saved.clone()), then)?;
             }
             Event::JobEnded { at, job, ending } => self.finish(*at, *job, ending)?,
             Event::JobWidened { job, width } => {
@@ -319,6 +349,29 @@ impl State {
         Ok(result)
     }
 
+    fn change_attempt(
+        &mut self,
+        id: AttemptId,
+        change: impl FnOnce(&mut Job),
+    ) -> Result<(), Corrupt> {
+        self.require_live(id)?;
+        self.change_job(id.job, Some(Some(id.task)), change)
+    }
+
+    /// The jobs that have yet to hear of this one's end.
+    pub(crate) fn dependents_of(&self, job: Option<JobId>) -> Vec<JobId> {
+        let pairs = job.into_iter().flat_map(|job| {
+            self.index.dependents.range((job, JobId::NONE)..=(job, JobId(u64::MAX)))
+        });
+        pairs.map(|(_, dependent)| *dependent).collect()
+    }
+
+    fn stop_listening(&mut self, id: JobId) {
+        for other in self.records.jobs.get(&id).into_iter().flat_map(Job::unheard) {
+            self.index.dependents.remove(&(other, id));
+        }
+    }
+
     fn require_live(&self, id: AttemptId) -> Result<(), Corrupt> {
         self.live_attempt(id).map(drop).ok_or_else(|| Corrupt(format!("attempt {id}")))
     }
@@ -327,16 +380,15 @@ impl State {
         &mut self,
         at: Timestamp,
         id: AttemptId,
-        result: (Exit, Bytes),
+        result: (Exit, Bytes, Option<Box<Saved>>),
         then: &Sequel,
     ) -> Result<(), Corrupt> {
         self.require_live(id)?;
         let unit = (!matches!(then, Sequel::StopTheRest(_))).then_some(id.task);
-        let ended =
-            self.change_job(id.job, Some(unit), |job| job.end(at, id.task, result, then))?;
+        let ended = self.change_job(id.job, Some(unit), |job| job.end(at, id, result, then))?;
         let Some((job, attempt)) = self.records.jobs.get(&id.job).zip(ended) else { return Ok(()) };
         let whole_run = match then {
-            Sequel::Finish(ending) if job.preemptions == 0 => {
+            Sequel::Finish(ending) if job.preemptions + job.retries == 0 => {
                 job.started_at.map(|start| (start, ending))
             }
             Sequel::OfTask(Stop::End(ending)) if id.number == 1 => {
@@ -370,6 +422,7 @@ impl State {
     }
 
     fn finish(&mut self, at: Timestamp, id: JobId, ending: &Ending) -> Result<(), Corrupt> {
+        self.stop_listening(id);
         let ordinal = self.records.last_ordinal + 1;
         let state = self.change_job(id, None, |job| {
             job.finish = Some(Finish { at, ending: ending.clone(), ordinal });
@@ -379,6 +432,16 @@ impl State {
         self.records.last_ordinal = ordinal;
         self.index.finished.insert(ordinal, id);
         *self.records.finished.entry(state).or_default() += 1;
+        // Within this one event, since history may take the job away before any other.
+        for dependent in self.dependents_of(Some(id)) {
+            self.index.dependents.remove(&(id, dependent));
+            let outcome = self.job(id).zip(self.job(dependent)).and_then(|(job, dependent)| {
+                job.outcome(dependent.accepted.spec.after.are_by_task())
+            });
+            self.change_job(dependent, None, |job| {
+                outcome.into_iter().for_each(|it| job.hear(it))
+            })?;
+        }
         Ok(())
     }
 

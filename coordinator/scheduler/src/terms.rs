@@ -61,6 +61,8 @@ impl Scheduler {
     /// Fills in its class and the class's defaults. Doing this again changes nothing.
     pub fn apply_terms(&self, Accepted { user, spec, .. }: &mut Accepted) -> Result<(), Mistake> {
         let user = &user.name;
+        spec.check()?;
+        self.map_slurm_names(user, spec)?;
         let booking = spec.booking.map(|id| self.booking(id)).transpose()?;
         let name = match booking {
             None => self.class_for(user, spec.class.as_ref())?,
@@ -82,6 +84,12 @@ impl Scheduler {
         spec.class = Some(name.clone());
         self.check_pool(spec)?;
         let class = self.rules.class(&name).1;
+        self.divide_slurm_job(spec);
+        let longest_shell =
+            class.max_time.map_or(class.max_shell_time, |most| most.min(class.max_shell_time));
+        if spec.shell {
+            spec.time_limit = spec.time_limit.or(Some(class.default_shell_time.min(longest_shell)));
+        }
         if spec.booking.is_none() {
             spec.time_limit = spec.time_limit.or(class.default_time).or(class.max_time);
         }
@@ -91,6 +99,9 @@ impl Scheduler {
         };
         if let Some((asked, most)) = spec.time_limit.zip(class.max_time).filter(|(a, b)| a > b) {
             return Err(too_long("a time limit", asked, most));
+        }
+        if let Some(asked) = spec.time_limit.filter(|asked| spec.shell && *asked > longest_shell) {
+            return Err(too_long("shells a time limit", asked, longest_shell));
         }
         let half_of_booking =
             booking.map(|booking| Span(booking.end.since(booking.start).as_secs() / 2));
@@ -143,7 +154,7 @@ impl Scheduler {
         let headroom = self.headroom(payer);
         let too_large = (!headroom.is_unlimited())
             .then(|| {
-                Gang::new(&Shape::new(spec, false, &self.rules), &self.fleet.kinds)
+                Gang::new(&Shape::of_stage(spec, 0, &self.rules), &self.fleet.kinds)
                     .least_charge(&self.fleet)
             })
             .and_then(|least| self.restraint_of(&headroom.emptied(), least));
@@ -158,6 +169,12 @@ impl Scheduler {
             too_large.map(|restraint| {
                 format!("it waits until the policy changes, since by itself it is {restraint}")
             }),
+            self.unmapped_slurm_names(spec),
+            spec.slurm
+                .as_ref()
+                .and_then(|batch| batch.warning)
+                .filter(|_| spec.time_limit.is_none())
+                .map(|_| "it has no time limit, so --signal changes nothing".to_owned()),
             policy.paused.then(|| "the scheduler is paused, so it waits".to_owned()),
         ];
         notes.into_iter().flatten().collect()

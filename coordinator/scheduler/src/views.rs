@@ -154,10 +154,12 @@ impl Scheduler {
                 gpus: attempt.grant.gpus.clone(),
                 gpu_share: attempt.grant.gpu_share,
                 started: attempt.started_at.is_some(),
+                warn: attempt.is_warned,
                 stop: attempt.stop.as_ref().map(|stop| {
                     let signal = job.accepted.spec.signal;
                     match stop {
                         _ if job.is_killed => Halt::KILL,
+                        Stop::Superseded => Halt::KILL,
                         Stop::Preempt(_) => Halt { signal, cause: HaltCause::Preempted },
                         Stop::End(Ending::TimeLimit { .. } | Ending::BookingEnded { .. }) => {
                             Halt { signal, cause: HaltCause::TimeLimit }

@@ -145,6 +145,10 @@ impl Want {
             .find(|(key, value)| machine.inventory.labels.get(*key) != Some(value))
     }
 
+    fn missing_feature(&self, machine: &Machine) -> Option<&String> {
+        self.demand.features.iter().find(|feature| !machine.inventory.has_feature(feature))
+    }
+
     fn gpu_slots(&self, room: &Room) -> u32 {
         room.gpus.iter().filter_map(|gpu| Some(u32::from(gpu.free / self.take_of(gpu)?))).sum()
     }
@@ -158,7 +162,7 @@ impl Want {
         if exclude.contains(&machine.name) || !(hosts.is_empty() || hosts.contains(&machine.name)) {
             return Err(Lack::Host);
         }
-        if self.missing_label(machine).is_some() {
+        if self.missing_label(machine).is_some() || self.missing_feature(machine).is_some() {
             return Err(Lack::Label);
         }
         if self.scope.whole_machines && room.tasks < machine.idle.tasks {
@@ -224,9 +228,14 @@ impl Want {
             },
             Lack::Idleness => Refusal::NotIdle { tasks: machine.idle.tasks - room.tasks },
             Lack::Host => Refusal::Excluded,
-            Lack::Label => self.missing_label(machine).map_or(Refusal::Excluded, |(key, value)| {
-                Refusal::LacksLabel { key: key.clone(), value: value.clone() }
-            }),
+            Lack::Label => match (self.missing_label(machine), self.missing_feature(machine)) {
+                (Some((key, value)), _) => {
+                    Refusal::LacksLabel { key: key.clone(), value: value.clone() }
+                }
+                (_, feature) => {
+                    Refusal::LacksFeature { feature: feature.cloned().unwrap_or_default() }
+                }
+            },
             Lack::Gpus if self.least_take(room) < WHOLE.into() => {
                 let suitable = room.gpus.iter().filter(|gpu| self.takes[gpu.kind] > 0);
                 let nearest =

@@ -16,7 +16,7 @@ use remuda_common::{
     time::Timestamp,
     units::Span,
 };
-use remuda_scheduler::{Event, Grant, Input, Scheduler, Settings, State, Stop};
+use remuda_scheduler::{Entrance, Event, Grant, Input, Scheduler, Settings, State, Stop};
 
 use crate::{
     Tick, Trace, Trial,
@@ -62,7 +62,12 @@ pub(crate) fn scheduler_of(machines: &[Machine], policy: &Policy) -> Result<Sche
         return Err(Mistake::new("the policy has `paused = true`, so nothing would start"));
     }
     let (now, never) = (Timestamp::from_millis(0), Span(u64::MAX));
-    let settings = Settings { suspect_after: never, lost_after: never, tasks_per_node: u32::MAX };
+    let settings = Settings {
+        suspect_after: never,
+        lost_after: never,
+        tasks_per_node: u32::MAX,
+        ..Settings::default()
+    };
     let mut scheduler = Scheduler::new(now, settings, State::default());
     for (node, inventory) in machines.iter().cloned() {
         scheduler.handle(now, Input::Heartbeat { node, inventory });
@@ -244,8 +249,14 @@ impl Run<'_> {
         let (accepted, run) =
             (self.accepted(job, part)?, Duration::from_millis(self.jobs[job].parts[part].run_ms));
         let known = self.trial.knows_run_times.then(|| run.into());
-        self.parts
-            .insert(self.scheduler.submit_predicted(now, accepted, true, known)?, (job, part));
+        self.parts.insert(
+            self.scheduler.submit_with(
+                now,
+                accepted,
+                Entrance { wait_for_nodes: true, known_run: known, ..Entrance::default() },
+            )?,
+            (job, part),
+        );
         self.active.entry(job).and_modify(|active| active.unfinished += 1);
         Ok(())
     }

@@ -68,11 +68,8 @@ pub(super) async fn status(
 
 /// A full disk disables JetStream, so the last of the space is kept for work already accepted.
 pub(super) async fn require_disk_space(services: &Services) -> Result<(), ApiError> {
-    let (folder, least) =
-        (services.config.state_dir.clone(), services.config.limits.least_free_disk);
-    let measure = tokio::task::spawn_blocking(move || nix::sys::statvfs::statvfs(&folder));
-    let disk = async { anyhow::Ok(measure.await??) }.await?;
-    if disk.blocks_available().saturating_mul(disk.fragment_size()) >= least.0 {
+    let least = services.config.limits.least_free_disk;
+    if crate::free_space(&services.config.state_dir).await? >= least {
         return Ok(());
     }
     let folder = services.config.state_dir.display();

@@ -15,6 +15,15 @@ use crate::leader::Unavailable;
 pub(super) struct ApiError(pub StatusCode, pub Mistake);
 
 impl ApiError {
+    pub fn not_found(mistake: Mistake) -> Self {
+        Self(StatusCode::NOT_FOUND, mistake)
+    }
+
+    /// Of the store, which may well come back.
+    pub fn away(error: anyhow::Error) -> Self {
+        Self::unavailable(format!("{error:#}"))
+    }
+
     /// Worth trying again.
     pub fn unavailable(cause: impl ToString) -> Self {
         Self(StatusCode::SERVICE_UNAVAILABLE, Mistake::new(cause.to_string()))

@@ -6,9 +6,10 @@ use axum::{
     extract::{Query, State, rejection::QueryRejection},
 };
 use remuda_common::{
-    api::{HistoryQuery, JOBS_PER_PAGE, PastJob},
+    api::{HistoryQuery, JOBS_PER_PAGE, PastJob, TraceLine},
     ids::JobId,
     mistake::Mistake,
+    spec::JobSpec,
     time::Timestamp,
     why::Why,
 };
@@ -18,7 +19,7 @@ use tokio::sync::Semaphore;
 use super::{
     ApiError, Shared,
     access::Caller,
-    jobs::{JobPath, find},
+    jobs::{JobPath, find, require_own},
 };
 
 use crate::Services;
@@ -65,6 +66,20 @@ pub(super) async fn why(
     }
 }
 
+/// Read a job's trace
+///
+/// Only a job with `trace` has one, except that every call of a webhook is in it.
+#[utoipa::path(get, path = "/jobs/{id}/trace", params(("id" = u64, Path)), responses((status = 200, body = Vec<TraceLine>), (status = 404, body = Mistake)))]
+pub(super) async fn trace(
+    State(services): Shared,
+    caller: Caller,
+    id: JobPath,
+) -> Result<Json<Vec<TraceLine>>, ApiError> {
+    let job = id?.0;
+    require_own(&services, &caller, job, "read this job's trace").await?;
+    Ok(Json(services.traces.read(job).await.map_err(ApiError::away)?))
+}
+
 /// List everyone's finished jobs, with what a simulation needs
 ///
 /// In pages, by id. An empty page is the last.
@@ -95,6 +110,9 @@ fn past(job: Job) -> PastJob {
         (role.replicas, role.max_replicas, role.elastic) = (tasks.max(role.replicas), None, false);
         (role.env, role.mounts) = Default::default();
     }
+    // A simulation has no use for these, and they lead to its user's files and to other jobs.
+    let JobSpec { files, secrets, after, webhook, .. } = &mut spec;
+    (*files, *secrets, *after, *webhook) = Default::default();
     if let Some((array, counts)) = spec.array.as_mut().zip(job.array_counts()) {
         array.truncate(counts.begun);
     }

@@ -8,25 +8,22 @@ use axum::{
     body::Body,
     extract::{
         Path, Query, State,
-        rejection::{JsonRejection, PathRejection, QueryRejection},
+        rejection::{PathRejection, QueryRejection},
     },
-    http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
+    http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
 use futures_util::stream;
 use remuda_common::{
-    api::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, Plan, Submission, Submitted, TaskPage},
-    ids::JobId,
-    limits,
+    api::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage},
+    ids::{JobId, UserName},
     mistake::Mistake,
-    spec::Accepted,
-    units::Bytes,
 };
 use remuda_scheduler::{Attempt, Input, Job};
 use tokio::sync::watch;
 
-use super::{ApiError, Shared, access::Caller, cluster::require_disk_space};
-use crate::{Services, cluster::Ticket, intake::Intake, spending};
+use super::{ApiError, Shared, access::Caller};
+use crate::{Services, spending};
 
 /// Why a job waits can change with no event of its own. This also shows that the stream is alive.
 const REPEAT_AFTER: Duration = Duration::from_secs(2);
@@ -95,7 +92,7 @@ pub(super) async fn ended_attempts(
 }
 
 /// An array's tasks are listed only with a `page`.
-async fn view(
+pub(super) async fn view(
     services: &Services,
     caller: &Caller,
     id: JobId,
@@ -122,94 +119,15 @@ async fn view(
     Ok((view, change))
 }
 
-async fn accept(
+/// A job's user, given that the caller acts for them.
+pub(super) async fn require_own(
     services: &Services,
-    caller: Caller,
-    submission: Submission,
-) -> Result<(Accepted, Vec<String>), ApiError> {
-    let config = &services.config;
-    let from_cluster_machine =
-        match submission.origin.as_ref().map(|origin| origin.hostname.clone()) {
-            None => false,
-            Some(host)
-                if gethostname::gethostname() == *host || config.login_hosts.contains(&host) =>
-            {
-                true
-            }
-            Some(host) => {
-                services.leader.read(move |c| c.scheduler.state().has_hostname(&host)).await?
-            }
-        };
-    let largest = limits::JOB.min(Bytes::of(services.bus.record_room()).share(4, 5));
-    Ok(Intake { config, from_cluster_machine, largest }.accept(caller.0.identity, submission)?)
-}
-
-/// Submit a job
-///
-/// It is on disk when the answer comes. Repeating a request with its key makes no second job.
-#[utoipa::path(
-    post, path = "/jobs", request_body = Submission,
-    params(("Idempotency-Key" = Option<String>, Header)),
-    responses(
-        (status = 200, body = Submitted),
-        (status = 400, body = Mistake),
-        (status = 503, body = Mistake, description = "The outcome is unknown. Repeat the request."),
-    )
-)]
-pub(super) async fn submit(
-    State(services): Shared,
-    caller: Caller,
-    headers: HeaderMap,
-    body: Result<Json<Submission>, JsonRejection>,
-) -> Result<Json<Submitted>, ApiError> {
-    let Json(submission) = body?;
-    let key =
-        headers.get("idempotency-key").map(|key| String::from_utf8_lossy(key.as_bytes()).parse());
-    let checksum =
-        crc32fast::hash(&serde_json::to_vec(&submission.job).context("cannot encode a job")?);
-    let (key, wait_for_nodes) =
-        (key.transpose()?.map(|key| (key, checksum)), submission.wait_for_nodes);
-    let (accepted, mut notes) = accept(&services, caller, submission).await?;
-    require_disk_space(&services).await?;
-    let ticket = Ticket { accepted, wait_for_nodes, key };
-    let (id, more_notes) =
-        services.leader.change(|cluster, now| cluster.submit(now, ticket)).await??;
-    notes.extend(more_notes);
-    Ok(Json(Submitted { id, notes }))
-}
-
-/// Show how a job would be understood, and submit nothing
-#[utoipa::path(
-    post, path = "/jobs/plan", request_body = Submission,
-    responses((status = 200, body = Plan), (status = 400, body = Mistake))
-)]
-pub(super) async fn plan(
-    State(services): Shared,
-    caller: Caller,
-    body: Result<Json<Submission>, JsonRejection>,
-) -> Result<Json<Plan>, ApiError> {
-    let Json(submission) = body?;
-    let wait_for_nodes = submission.wait_for_nodes;
-    let ((mut accepted, mut notes), now) =
-        (accept(&services, caller, submission).await?, services.clock.now());
-    let plan = services.leader.read(move |cluster| {
-        cluster.scheduler.apply_terms(&mut accepted)?;
-        cluster.scheduler.admit(&accepted.spec, wait_for_nodes)?;
-        notes.extend(cluster.scheduler.notes(now, &accepted));
-        let Accepted { user, spec, inherited_env } = accepted;
-        let (mut job, mut sized_for) = (spec.clone(), None);
-        for (position, role) in job.roles.iter_mut().enumerate() {
-            if role.cpus.zip(role.memory).is_none()
-                && let Some((node, cpus, memory)) =
-                    cluster.scheduler.likely_size(now, &spec, position)
-            {
-                (sized_for, role.cpus, role.memory) = (Some(node), Some(cpus), Some(memory));
-            }
-        }
-        let inherited_env = inherited_env.into_keys().collect();
-        Ok::<_, Mistake>(Plan { job, user: user.name, sized_for, inherited_env, notes })
-    });
-    Ok(Json(plan.await??))
+    caller: &Caller,
+    job: JobId,
+    to: &str,
+) -> Result<UserName, ApiError> {
+    let (owner, _) = find(services, job, |job, _| job.accepted.user.name.clone()).await?;
+    caller.require_owner(&owner, to).map(|()| owner)
 }
 
 /// List jobs, by id
@@ -324,8 +242,7 @@ pub(super) async fn cancel(
     how: Result<Query<Cancelling>, QueryRejection>,
 ) -> Result<Json<JobView>, ApiError> {
     let (job, kill) = (id?.0, how?.kill);
-    let (owner, _) = find(&services, job, |job, _| job.accepted.user.name.clone()).await?;
-    caller.require_owner(&owner, "cancel this job")?;
+    require_own(&services, &caller, job, "cancel this job").await?;
     let by = caller.name().clone();
     services
         .leader

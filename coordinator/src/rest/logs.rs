@@ -140,6 +140,7 @@ impl Reader {
                 all.sort_by_key(|attempt| attempt.id.number);
                 let has_later =
                     latest.iter().chain(&all).any(|attempt| Some(attempt.id.number) > number);
+                all.retain(|attempt| number.is_some() || attempt.stop != Some(Stop::Superseded));
                 match all.into_iter().rfind(is_wanted) {
                     Some(attempt) => attempt,
                     None => return Ok(if has_later { Found::Nothing } else { Found::Never }),

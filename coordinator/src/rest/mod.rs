@@ -1,13 +1,20 @@
 //! REST under /api/v1. The OpenAPI document is generated from the handlers.
 
 mod access;
+mod agents;
 mod bookings;
+mod changes;
 mod cluster;
 mod error;
 mod insight;
 mod jobs;
 mod logs;
+mod outputs;
 mod policy;
+mod secrets;
+mod sessions;
+mod store;
+mod submission;
 mod users;
 
 use std::sync::Arc;
@@ -16,7 +23,7 @@ use axum::{
     Json,
     extract::{DefaultBodyLimit, State},
     http::StatusCode,
-    routing::get,
+    routing::{get, post},
     serve::ListenerExt,
 };
 use remuda_common::{mistake::Mistake, telemetry, units::Bytes};
@@ -28,6 +35,7 @@ use utoipa::{
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use self::error::ApiError;
+pub(crate) use self::sessions::Dials;
 use crate::Services;
 
 const LARGEST_BODY: Bytes = Bytes::mib(1);
@@ -55,11 +63,24 @@ struct Document;
 
 pub(crate) async fn serve(listener: TcpListener, services: Arc<Services>) -> anyhow::Result<()> {
     let api = OpenApiRouter::new()
-        .routes(routes!(jobs::list, jobs::submit))
-        .routes(routes!(jobs::plan))
+        .routes(routes!(jobs::list, submission::submit))
+        .routes(routes!(submission::plan))
         .routes(routes!(jobs::show))
         .routes(routes!(jobs::watch))
         .routes(routes!(jobs::cancel))
+        .routes(routes!(changes::update))
+        .routes(routes!(changes::hold))
+        .routes(routes!(changes::release))
+        .routes(routes!(submission::retry))
+        .routes(routes!(sessions::open))
+        .routes(routes!(outputs::list))
+        .routes(routes!(store::delete_files))
+        .routes(routes!(store::show))
+        .routes(routes!(store::has, store::get, store::put))
+        .routes(routes!(store::close_upload))
+        .routes(routes!(secrets::list))
+        .routes(routes!(secrets::set, secrets::remove))
+        .routes(routes!(insight::trace))
         .routes(routes!(insight::why))
         .routes(routes!(insight::history))
         .routes(routes!(logs::log))
@@ -82,6 +103,10 @@ pub(crate) async fn serve(listener: TcpListener, services: Arc<Services>) -> any
     let router = router
         .route("/api/v1/openapi.json", get(async || Json(document)))
         .route("/healthz", get(health))
+        // These are between coordinators and agents, and may change in any release.
+        .route("/api/v1/agent/inheritance", get(agents::inheritance))
+        .route("/api/v1/agent/trace", post(agents::trace))
+        .route("/api/v1/agent/session", get(sessions::answer))
         .fallback(async || {
             let mistake = Mistake::new("no such path").hint("see /api/v1/openapi.json");
             ApiError(StatusCode::NOT_FOUND, mistake)

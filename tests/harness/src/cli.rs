@@ -1,7 +1,13 @@
 //! The `remuda` command, as one user would type it.
 
-use std::{ffi::OsString, os::unix::process::CommandExt, path::PathBuf, process::Command};
+use std::{
+    ffi::OsString, fs, io::Write, os::unix::process::CommandExt, path::PathBuf, process::Command,
+};
 
+use nix::{
+    sched::{CloneFlags, unshare},
+    unistd::sethostname,
+};
 use serde_json::Value;
 
 use crate::{Process, Sandbox, eventually};
@@ -38,6 +44,8 @@ pub struct Cli {
     pub env: Vec<(OsString, OsString)>,
     /// The uid and gid to run with.
     pub ids: Option<(u32, u32)>,
+    /// It has another host name, so it is no cluster machine.
+    is_laptop: bool,
     outputs: PathBuf,
 }
 
@@ -48,7 +56,7 @@ impl Cli {
         env.extend(login.map(|file| ("REMUDA_CONFIG".into(), file.into())));
         env.extend(std::env::var_os("DOCKER_HOST").map(|host| ("DOCKER_HOST".into(), host)));
         let (folder, outputs) = (sandbox.folder("shared"), sandbox.folder("outputs"));
-        Self { binary: sandbox.binary.clone(), folder, env, ids: None, outputs }
+        Self { binary: sandbox.binary.clone(), folder, env, ids: None, is_laptop: false, outputs }
     }
 
     #[must_use]
@@ -58,9 +66,55 @@ impl Cli {
         cli
     }
 
+    /// The same user, in a folder that no node has.
+    #[must_use]
+    pub fn on_laptop(&self, sandbox: &Sandbox) -> Self {
+        Self { folder: sandbox.folder("laptop"), is_laptop: true, ..self.clone() }
+    }
+
+    /// Into its working folder.
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.folder.join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path
+    }
+
+    #[track_caller]
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.folder.join(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
+    }
+
+    #[track_caller]
+    pub fn call_with_input(&self, arguments: &[&str], input: impl AsRef<[u8]>) -> Outcome {
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(input.as_ref()).unwrap();
+        Process::spawn_reading(
+            &mut self.command(arguments),
+            file.reopen().unwrap().into(),
+            &self.outputs,
+            "cli",
+        )
+        .finish()
+    }
+
+    /// Another program, in the same place.
+    pub fn other(&self, program: &str, arguments: &[&str]) -> Process {
+        Self { binary: program.into(), ..self.clone() }.spawn(arguments)
+    }
+
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.binary);
         command.args(arguments).env_clear().envs(self.env.clone()).current_dir(&self.folder);
+        if self.is_laptop {
+            // SAFETY: both are plain system calls.
+            #[allow(unsafe_code)]
+            unsafe {
+                command.pre_exec(|| {
+                    Ok(unshare(CloneFlags::CLONE_NEWUTS).and_then(|()| sethostname("laptop"))?)
+                })
+            };
+        }
         if let Some((uid, gid)) = self.ids {
             command.uid(uid).gid(gid);
         }

@@ -34,6 +34,9 @@ pub struct Setup {
     pub agent_limits: &'static str,
     pub coordinator_limits: &'static str,
     pub max_payload: Option<u64>,
+    /// Lines for the top of each agent's file, and for the coordinator's `[store]` table.
+    pub agent_keys: String,
+    pub store: String,
 }
 
 impl Setup {
@@ -115,11 +118,12 @@ impl Cluster {
         let nats = spawn_nats(&sandbox);
 
         let config = format!(
-            "listen = '{host}:{REST_PORT}'\nstate_dir = {:?}\nshared = [{:?}]\n{}[limits]\n{}",
+            "listen = '{host}:{REST_PORT}'\nstate_dir = {:?}\nshared = [{:?}]\n{}[limits]\n{}\n[store]\n{}",
             sandbox.path("coordinator"),
             sandbox.folder("shared"),
             nats_table(host, nats_config::COORDINATOR),
             setup.coordinator_limits,
+            setup.store
         );
         sandbox.write("coordinator.toml", config);
         let mut coordinator = spawn_daemon(&sandbox, "coordinator", "coordinator");
@@ -153,11 +157,13 @@ impl Cluster {
     pub fn write_agent_config(&self, file_name: &str, node: &str) {
         // CPUs and memory are a real machine's, so that tests see real limits.
         let config = format!(
-            "name = '{node}'\nstate_dir = {:?}\ndocker_socket = {:?}\nnvml_library = {:?}\nlabels = {{ rack = 'of-{file_name}' }}\n{}\
+            "name = '{node}'\nstate_dir = {:?}\ndocker_socket = {:?}\nnvml_library = {:?}\nlabels = {{ rack = 'of-{file_name}' }}\naddress = '{}'\n{}{}\
              [limits]\nheartbeat_every = '1s'\nusage_every = '1s'\n{}",
             self.agent_state(file_name),
             self.docker.socket,
             stand_in_nvml(),
+            self.host,
+            self.setup.agent_keys,
             nats_table(self.host, &format!("node.{node}")),
             self.setup.agent_limits,
         );
@@ -230,7 +236,10 @@ impl Cluster {
         headers: &[(&str, &str)],
         body: Option<&Value>,
     ) -> (u16, String) {
-        let http = reqwest::Client::builder().no_proxy().build().unwrap();
+        // It fails only where another test has done this already.
+        #[expect(deprecated, reason = "as in the binary")]
+        drop(rustls::crypto::ring::default_provider().install_default());
+        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
         let url = format!("http://{}{path}", self.rest_address());
         let request = body.map_or_else(|| http.get(&url), |body| http.post(&url).json(body));
         let request =

@@ -9,6 +9,8 @@ mod docker;
 mod process;
 pub mod proxy;
 mod sandbox;
+mod terminal;
+pub mod web;
 
 use std::time::{Duration, Instant};
 
@@ -19,6 +21,7 @@ pub use crate::{
     docker::{Image, docker},
     process::Process,
     sandbox::{Sandbox, stand_in_nvml},
+    terminal::Terminal,
 };
 
 const PATIENCE: Duration = Duration::from_secs(90);

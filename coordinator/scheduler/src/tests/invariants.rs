@@ -21,6 +21,10 @@ impl Scenario {
         }
         assert!(held.values().all(|share| *share <= Gpus::whole(1)), "a GPU is overcommitted");
         for host in self.scheduler.hosts() {
+            let ports = Vec::from_iter(
+                state.attempts_on(host.name).filter_map(|(_, attempt)| attempt.ports),
+            );
+            assert_eq!(BTreeSet::from_iter(&ports).len(), ports.len(), "two tasks have one port");
             assert!(host.ledger.cpus <= host.inventory().cpus, "CPUs are overcommitted");
             assert!(host.ledger.memory <= host.inventory().memory, "memory is overcommitted");
         }
@@ -66,7 +70,11 @@ fn check_job(job: &Job) {
     );
     let limit = job.accepted.spec.array.as_ref().and_then(|array| array.limit);
     assert!(limit.is_none_or(|limit| job.live.tasks <= limit), "an array is over its limit");
-    for (position, role) in job.accepted.spec.roles.iter().enumerate().filter(|_| job.round > 0) {
+    for (position, role) in job.accepted.spec.roles.iter().enumerate().filter(|(position, _)| {
+        job.round > 0
+            && job.live.tasks > 0
+            && job.accepted.spec.roles_of_stage(job.stage).contains(position)
+    }) {
         let of_role = job.attempts().filter(|attempt| attempt.grant.role == position);
         let nodes: Vec<&NodeName> = of_role.map(|attempt| &attempt.grant.node).collect();
         assert!(

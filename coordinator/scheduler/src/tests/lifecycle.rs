@@ -82,7 +82,7 @@ fn late_news_of_a_success_beats_a_time_limit() {
     cluster.pass(90);
     let skewed = Timestamp::from_millis(1 << 40);
     let ran = Some((skewed, skewed + Span(10)));
-    let ended = Ended { exit: Exit::Finished { code: 0 }, ran, log_bytes: Bytes(0) };
+    let ended = Ended { exit: Exit::Finished { code: 0 }, ran, log_bytes: Bytes(0), saved: None };
     cluster.report(id, Observed::Ended(ended));
     assert_eq!(cluster.state(id), Succeeded);
     assert_eq!(cluster.view(id).summary.finished_at, Some(Timestamp::from_millis(10_000)));

@@ -97,7 +97,7 @@ fn any_spec() -> impl Strategy<Value = JobSpec> {
     let class = select(vec![
         "default", "default", "default", "team", "team", "sub", "high", "fixed", "whole",
     ]);
-    (spec(), class, 0..10usize, -1..2i32, option::weighted(0.2, 0..900_000i64)).prop_map(
+    (spec(), class, 0..12usize, -1..2i32, option::weighted(0.2, 0..900_000i64)).prop_map(
         |(mut spec, class, kind, priority, deadline)| {
             let first = spec.roles[0].clone();
             match kind {
@@ -109,6 +109,14 @@ fn any_spec() -> impl Strategy<Value = JobSpec> {
                         gang(&[RoleSpec { replicas: 1, max_replicas: None, ..first }]),
                     )
                 }
+                6 => {
+                    let earlier = [spec.roles[0].name.clone()].into();
+                    let later =
+                        RoleSpec { name: "later".parse().unwrap(), after: earlier, ..first };
+                    spec.roles.iter_mut().skip(1).for_each(|role| role.auxiliary = true);
+                    spec.roles.push(later);
+                }
+                7 => spec.lead = Some(first.name),
                 4 | 5 => {
                     spec.roles[0] = RoleSpec {
                         elastic: true,
@@ -119,6 +127,8 @@ fn any_spec() -> impl Strategy<Value = JobSpec> {
                 }
                 _ => {}
             }
+            spec.speculate = spec.array.is_some();
+            spec.retries.count = priority.unsigned_abs();
             JobSpec {
                 priority,
                 deadline: deadline.map(Timestamp::from_millis),

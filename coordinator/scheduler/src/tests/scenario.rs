@@ -18,6 +18,9 @@ use remuda_common::{
 
 use crate::{Attempt, Event, Input, Scheduler, Settings, State};
 
+pub const UNBRAKED: &str =
+    "classes.default.brakes = { initial_cap = 0, doubling = false, predict = false }";
+
 pub fn name(node: &str) -> NodeName {
     node.parse().unwrap()
 }
@@ -287,6 +290,19 @@ impl Scenario {
             .iter()
             .filter_map(|task| Some(task.node.as_ref()?.to_string()))
             .collect()
+    }
+
+    /// One task's latest attempt ends of its own accord.
+    pub fn end_task(&mut self, job: JobId, task: usize, code: i32) {
+        self.report_task(
+            job,
+            task,
+            Observed::Ended(Ended::without_running(Exit::Finished { code })),
+        );
+    }
+
+    pub fn task_states(&self, job: JobId) -> Vec<JobState> {
+        self.view(job).tasks.iter().map(|task| task.state).collect()
     }
 
     pub fn start(&mut self, job: JobId) {

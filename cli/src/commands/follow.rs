@@ -7,7 +7,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use indicatif::ProgressBar;
+use indicatif::{ProgressBar, ProgressFinish};
 use remuda_common::{
     api::{JobState, JobSummary, JobView},
     ending::Ending,
@@ -35,7 +35,7 @@ const TASKS_AT_ONCE: usize = 128;
 
 const TIMED_OUT: u8 = 124;
 const NO_CODE: u8 = 125;
-const CANCELLED: u8 = 130;
+pub const CANCELLED: u8 = 130;
 
 /// A job that was stopped has not succeeded, whatever code it chose to leave with.
 fn exit_code(job: &JobSummary) -> u8 {
@@ -43,7 +43,7 @@ fn exit_code(job: &JobSummary) -> u8 {
         (Some(code @ 1..), _) => code,
         _ if job.state == JobState::Succeeded => 0,
         (_, Some(Ending::TimeLimit { .. } | Ending::BookingEnded { .. })) => TIMED_OUT,
-        (_, Some(Ending::Cancelled { .. })) => CANCELLED,
+        _ if job.state == JobState::Cancelled => CANCELLED,
         _ => NO_CODE,
     }
 }
@@ -60,13 +60,13 @@ fn report_end(job: &JobSummary) {
 
 /// Says once that the cluster is away, and paces the retries.
 #[derive(Default)]
-struct Outage {
+pub struct Outage {
     since: Cell<Option<Instant>>,
     said: Cell<bool>,
 }
 
 impl Outage {
-    fn end(&self) {
+    pub fn end(&self) {
         self.since.set(None);
         self.said.set(false);
     }
@@ -75,7 +75,7 @@ impl Outage {
         self.since.get().map_or(Duration::ZERO, |since| since.elapsed())
     }
 
-    async fn sit_out(&self, error: client::Error) -> Result<(), client::Error> {
+    pub async fn sit_out(&self, error: client::Error) -> Result<(), client::Error> {
         if !error.may_pass() {
             return Err(error);
         }
@@ -89,11 +89,34 @@ impl Outage {
     }
 }
 
-async fn until_ended(
+pub async fn until_ended(
     client: &Client,
     id: JobId,
     mut show: impl FnMut(&JobView),
 ) -> Result<JobSummary, client::Error> {
+    let never = |job: &JobView| {
+        show(job);
+        false
+    };
+    Ok(until(client, id, never).await?.summary)
+}
+
+/// Shows what the job waits for, until it runs or has ended.
+pub async fn until_begun(client: &Client, id: JobId) -> Result<JobView, client::Error> {
+    let waiting = Waiting::new();
+    let has_begun = |job: &JobView| {
+        waiting.show(&job.summary);
+        job.summary.state == JobState::Running
+    };
+    until(client, id, has_begun).await
+}
+
+/// Until the job has ended, or `holds` of it.
+async fn until(
+    client: &Client,
+    id: JobId,
+    mut holds: impl FnMut(&JobView) -> bool,
+) -> Result<JobView, client::Error> {
     let outage = Outage::default();
     loop {
         let watch = async {
@@ -104,9 +127,8 @@ async fn until_ended(
                 pending.extend(chunk);
                 while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
                     let job = client.decode::<JobView>(pending.drain(..=end).as_slice())?;
-                    show(&job);
-                    if job.summary.state.is_final() {
-                        return Ok(job.summary);
+                    if holds(&job) || job.summary.state.is_final() {
+                        return Ok(job);
                     }
                 }
             }
@@ -220,6 +242,12 @@ struct Waiting {
 }
 
 impl Waiting {
+    fn new() -> Self {
+        let spinner = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
+        spinner.enable_steady_tick(Duration::from_millis(120));
+        Self { spinner, said: RefCell::default() }
+    }
+
     fn show(&self, job: &JobSummary) {
         let reason = job
             .reason
@@ -264,7 +292,7 @@ impl Interrupts {
     }
 }
 
-async fn cancel(client: &Client, id: JobId) -> Result<(), client::Error> {
+pub async fn cancel(client: &Client, id: JobId) -> Result<(), client::Error> {
     let outage = Outage::default();
     while let Err(error) = client.send(client.post(&format!("jobs/{id}/cancel"))).await {
         outage.sit_out(error).await?;
@@ -273,8 +301,7 @@ async fn cancel(client: &Client, id: JobId) -> Result<(), client::Error> {
 }
 
 pub async fn run(client: &Client, id: JobId, mut interrupts: Interrupts) -> anyhow::Result<u8> {
-    let waiting = Waiting { spinner: ProgressBar::new_spinner(), said: RefCell::default() };
-    waiting.spinner.enable_steady_tick(Duration::from_millis(120));
+    let waiting = Waiting::new();
     let to_the_end = async {
         let followed = follow(client, id, None, |job| waiting.show(job), || waiting.clear()).await;
         // Nobody reads the output any more, which ends a command in any other pipeline too.
@@ -296,11 +323,24 @@ pub async fn run(client: &Client, id: JobId, mut interrupts: Interrupts) -> anyh
         followed = to_the_end => followed?,
         left = interrupted_twice => return Ok(left.map(|()| CANCELLED)?),
     };
+    Ok(conclude(&job, cut_short))
+}
+
+/// As `run`, except that nothing here stops the job.
+pub async fn look_on(client: &Client, id: JobId) -> anyhow::Result<u8> {
+    let waiting = Waiting::new();
+    let (job, cut_short) =
+        follow(client, id, None, |job| waiting.show(job), || waiting.clear()).await?;
+    Ok(conclude(&job, cut_short))
+}
+
+/// Says what the output has not, and gives the exit code.
+pub fn conclude(job: &JobSummary, cut_short: Option<client::Error>) -> u8 {
     if let Some(error) = cut_short {
         output::note(format_args!("the output above is not whole: {error}"));
     }
     if !matches!(job.ending, Some(Ending::Exited { .. })) {
-        report_end(&job);
+        report_end(job);
     }
-    Ok(exit_code(&job))
+    exit_code(job)
 }

@@ -1,13 +1,24 @@
 //! A job while it is put together from a file and flags, which both speak in the same settings.
 
-use std::path::{Component, Path, PathBuf};
+mod files;
+
+use std::{
+    path::{Component, Path, PathBuf},
+    str::FromStr,
+};
+
+pub(crate) use self::files::InputParts;
 
 use crate::{
-    environment, folders, hostlist,
+    environment,
+    files::{Git, Upload, Workspace},
+    folders, hostlist,
+    ids::{RoleName, SecretName},
     inventory::check_labels,
-    job_file::{JOB_KEYS, Key},
+    job_file::ROLE_KEYS,
     limits,
     mistake::{Mistake, quoted},
+    pipeline::{Condition, Dependency},
     spec::{self, JobSpec, Mount, RoleSpec},
     time::{TimeZone, Timestamp},
     units::{Gpus, plain_number, yes_or_no},
@@ -23,7 +34,7 @@ pub struct Whereabouts {
 }
 
 impl Whereabouts {
-    fn resolve(&self, path: &Path) -> Result<PathBuf, Mistake> {
+    pub(crate) fn resolve(&self, path: &Path) -> Result<PathBuf, Mistake> {
         let whole = match (path.strip_prefix("~"), &self.home) {
             (Ok(rest), Some(home)) => home.join(rest),
             _ => self.folder.join(path),
@@ -77,13 +88,40 @@ pub enum Setting {
     Variable,
     /// A line for the shell.
     Script,
+    Exclusive,
+    /// Adds `a&b`.
+    Constraint,
+    Auxiliary,
+    /// Adds roles that this one waits for.
+    After,
+    Lead,
+    /// Adds jobs, with commas.
+    AfterJobs(Condition),
+    Retries,
+    RetryDelay,
+    Requeue,
+    Speculate,
+    /// These two add one, or several with commas.
+    Secret,
+    Port,
+    Webhook,
+    Trace,
+    Upload,
+    Git,
+    GitRef,
+    GitSecret,
+    /// Adds `SOURCE[,to=PATH][,sha256=HEX][,unpack]`.
+    Input,
+    /// Adds one.
+    Outputs,
+    Checkpoint,
 }
 
 #[derive(Debug, Clone)]
 pub struct Draft {
-    whereabouts: Whereabouts,
+    pub(crate) whereabouts: Whereabouts,
     /// The roles here are those before the one being set.
-    job: JobSpec,
+    pub(crate) job: JobSpec,
     pub(crate) role: RoleSpec,
     /// A name taken from a line for the shell, whose words the command no longer shows.
     script_name: Option<String>,
@@ -91,7 +129,7 @@ pub struct Draft {
 
 impl Setting {
     fn is_of_a_role(self) -> bool {
-        !JOB_KEYS.iter().any(|(_, key)| *key == Key::Single(self))
+        ROLE_KEYS.iter().any(|(_, key)| key.settings().contains(&self))
     }
 }
 
@@ -110,6 +148,8 @@ impl Draft {
         use Setting::{Cpus, GpuMemory, Gpus, Memory, Nodes, Replicas};
         if matches!(setting, Gpus | GpuMemory | Cpus | Memory | Nodes | Replicas) {
             self.require_one_role()?;
+            // A flag says what each node has, so nothing is left to divide.
+            self.job.slurm.iter_mut().for_each(|batch| batch.divide = None);
         }
         for position in (0..self.job.roles.len()).filter(|_| setting.is_of_a_role()) {
             std::mem::swap(&mut self.role, &mut self.job.roles[position]);
@@ -191,6 +231,62 @@ impl Draft {
                 })?;
                 self.set_variable(name, value)?;
             }
+            Setting::Exclusive => self.job.exclusive = yes_or_no(trimmed)?,
+            Setting::Constraint => {
+                for feature in text.split(['&', ',']).map(str::trim) {
+                    spec::check_feature(feature)?;
+                    self.role.features.insert(feature.to_owned());
+                }
+            }
+            Setting::Auxiliary => self.role.auxiliary = yes_or_no(trimmed)?,
+            Setting::After => {
+                self.role.after.extend(list::<RoleName>(text).map_err(|mistake| {
+                    mistake.hint("name a role; `after_ok` waits for another job")
+                })?)
+            }
+            Setting::Lead => self.job.lead = Some(trimmed.parse()?),
+            Setting::AfterJobs(condition) => {
+                let jobs = list(&text.replace(':', ","))?;
+                self.job
+                    .after
+                    .jobs
+                    .extend(jobs.into_iter().map(|job| Dependency { job, condition }));
+            }
+            Setting::Retries => {
+                self.job.retries.count = spec::within(
+                    whole_number(trimmed)?,
+                    0,
+                    limits::RETRIES.into(),
+                    "the number of retries",
+                )? as u32
+            }
+            Setting::RetryDelay => self.job.retries.delay = text.parse()?,
+            Setting::Requeue => self.job.retries.requeue = Some(yes_or_no(trimmed)?),
+            Setting::Speculate => self.job.speculate = yes_or_no(trimmed)?,
+            // What follows `=` would be the secret itself, so it stays out of the message.
+            Setting::Secret if text.contains('=') => {
+                return Err(Mistake::new("this takes a secret's name, and no value")
+                    .hint("store the value with `remuda secret set NAME`"));
+            }
+            Setting::Secret => self.job.secrets.extend(list::<SecretName>(text)?),
+            Setting::Port => {
+                self.job.ports.extend(list::<Port>(text)?.into_iter().map(|port| port.0))
+            }
+            Setting::Webhook => self.job.webhook = Some(text.parse()?),
+            Setting::Trace => self.job.trace = yes_or_no(trimmed)?,
+            Setting::Upload => {
+                self.job.files.workspace =
+                    Some(Workspace::Upload(Upload { path: path()?, bundle: None }))
+            }
+            Setting::Git => self.set_git(trimmed)?,
+            Setting::GitRef => {
+                Git::check_reference(trimmed)?;
+                self.git()?.reference = Some(trimmed.to_owned());
+            }
+            Setting::GitSecret => self.git()?.secret = Some(trimmed.parse()?),
+            Setting::Input => self.add_input(InputParts::of_flag(trimmed))?,
+            Setting::Outputs => self.job.files.outputs.push(files::in_workspace(trimmed)?),
+            Setting::Checkpoint => self.set_checkpoint(trimmed)?,
             Setting::Script => {
                 spec::check_argument(text)?;
                 let first_words = RoleSpec {
@@ -204,7 +300,17 @@ impl Draft {
         Ok(())
     }
 
+    pub fn make_shell(&mut self) {
+        self.job.shell = true;
+    }
+
+    /// For a Slurm script, its arguments.
     pub fn set_command(&mut self, command: Vec<String>) {
+        if let Some(batch) = &mut self.job.slurm {
+            batch.arguments = command;
+            return;
+        }
+
         (self.role.command, self.script_name) = (command, None);
     }
 
@@ -227,12 +333,40 @@ impl Draft {
 
     pub fn finish(self) -> Result<JobSpec, Mistake> {
         let mut job = self.job;
+        if job.name.is_empty() && job.shell && self.role.command.is_empty() {
+            "shell".clone_into(&mut job.name);
+        }
         if job.name.is_empty() {
             job.name = self.script_name.unwrap_or_else(|| spec::default_name(&self.role));
         }
         job.roles.push(self.role);
         job.check()?;
         Ok(job)
+    }
+}
+
+/// Items with commas or spaces between them, and at least one.
+fn list<T: FromStr<Err = Mistake>>(text: &str) -> Result<Vec<T>, Mistake> {
+    let items = text.split([',', ' ']).filter(|item| !item.is_empty());
+    match items.map(str::parse).collect::<Result<Vec<T>, _>>()? {
+        // As from a variable that is not set.
+        items if items.is_empty() => Err(Mistake::new("this is empty")),
+        items => Ok(items),
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Port(pub u16);
+
+impl FromStr for Port {
+    type Err = Mistake;
+
+    fn from_str(text: &str) -> Result<Self, Mistake> {
+        let number = text.trim().parse().ok().filter(|port| *port > 0);
+        number.map(Self).ok_or_else(|| {
+            Mistake::new(format!("{} is not a port", quoted(text)))
+                .hint("give the one that the job listens on, such as `8888`")
+        })
     }
 }
 
@@ -249,7 +383,7 @@ fn task_count(text: &str) -> Result<u32, Mistake> {
 }
 
 /// `4`, `2..8`, or `2-8` as Slurm has it.
-fn range(text: &str) -> Result<(u32, u32), Mistake> {
+pub(crate) fn range(text: &str) -> Result<(u32, u32), Mistake> {
     let ends = text
         .split_once("..")
         .or_else(|| text.split_once('-').filter(|(least, _)| !least.is_empty()));
@@ -261,7 +395,7 @@ fn range(text: &str) -> Result<(u32, u32), Mistake> {
     read().map_err(|mistake| mistake.hint(format!("write `4` or `2..8`, up to {}", limits::TASKS)))
 }
 
-pub(crate) fn priority(text: &str) -> Result<i32, Mistake> {
+pub fn priority(text: &str) -> Result<i32, Mistake> {
     let number = match text.strip_prefix(['-', '−']) {
         Some(size) => whole_number(size).map(|size| -size),
         None => whole_number(text.trim_start_matches('+')),

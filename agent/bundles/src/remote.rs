@@ -1,0 +1,137 @@
+//! The store, as the coordinator's HTTP offers it.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use remuda_common::{
+    bundle::{Bundle, Digest, Manifest},
+    control::Link,
+    mistake::{Mistake, excerpt},
+};
+use reqwest::{Client, Method, RequestBuilder, StatusCode};
+use tokio::time::{Instant, sleep};
+
+use crate::Error;
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// For the coordinator.
+pub fn cluster_client() -> reqwest::Result<Client> {
+    Client::builder()
+        // A site's web proxy cannot reach the cluster, and should not see the token.
+        .no_proxy()
+        .tls_certs_only([])
+        .connect_timeout(Duration::from_secs(10))
+        // The coordinator's streams say something every few seconds.
+        .read_timeout(Duration::from_secs(30))
+        .build()
+}
+
+pub fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(cause) = error.source() {
+        error = cause;
+    }
+    error.to_string()
+}
+
+#[derive(Clone)]
+pub struct Remote {
+    http: Client,
+    link: Link,
+    /// For every request about chunks.
+    pub query: Vec<(&'static str, String)>,
+    /// How long the store may be away.
+    patience: Duration,
+}
+
+impl Remote {
+    pub fn new(link: Link, patience: Duration) -> Result<Self, Error> {
+        let builder = Client::builder()
+            .no_proxy()
+            .tls_certs_only([])
+            .connect_timeout(Duration::from_secs(10));
+        // This covers the sending of a whole chunk, over however slow a line.
+        let http = builder
+            .read_timeout(Duration::from_secs(300))
+            .build()
+            .map_err(std::io::Error::other)?;
+        Ok(Self { http, link, query: Vec::new(), patience })
+    }
+
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.http
+            .request(method, format!("{}/api/v1/{path}", self.link.url))
+            .bearer_auth(&self.link.token.0)
+    }
+
+    /// None for what is not there. It tries again while the store is away.
+    pub async fn call(&self, request: impl Fn() -> RequestBuilder) -> Result<Option<Bytes>, Error> {
+        let (start, url) = (Instant::now(), &self.link.url);
+        loop {
+            let exchange = async {
+                let response = request().send().await?;
+                Ok::<_, reqwest::Error>((response.status(), response.bytes().await?))
+            };
+            let trouble = match exchange.await {
+                Ok((status, body)) if status.is_success() => return Ok(Some(body)),
+                Ok((StatusCode::NOT_FOUND, _)) => return Ok(None),
+                Ok((status, body)) => {
+                    let unexplained = || {
+                        Mistake::new(format!(
+                            "{url} answered {status}: {}",
+                            excerpt(&String::from_utf8_lossy(&body), 200)
+                        ))
+                    };
+                    let mistake = serde_json::from_slice(&body).unwrap_or_else(|_| unexplained());
+                    if !status.is_server_error() || status == StatusCode::INSUFFICIENT_STORAGE {
+                        return Err(mistake.into());
+                    }
+                    mistake.message
+                }
+                Err(error) => {
+                    format!("cannot reach the coordinator at {url}: {}", root_cause(&error))
+                }
+            };
+            if start.elapsed() >= self.patience {
+                return Err(Error::Unreachable(trouble));
+            }
+            sleep((start.elapsed() / 4).clamp(Duration::from_millis(100), LONGEST_PAUSE)).await;
+        }
+    }
+
+    fn about(&self, method: Method, chunk: Digest) -> RequestBuilder {
+        self.request(method, &format!("store/chunks/{chunk}")).query(&self.query)
+    }
+
+    /// If it has, it keeps the chunk for this upload.
+    pub(crate) async fn has(&self, chunk: Digest) -> Result<bool, Error> {
+        match self.call(|| self.about(Method::HEAD, chunk)).await {
+            // The answer has no body to say why. Sending the chunk gets one that has.
+            Err(Error::Refused(_)) => Ok(false),
+            found => Ok(found?.is_some()),
+        }
+    }
+
+    pub(crate) async fn put(&self, chunk: Digest, content: Bytes) -> Result<(), Error> {
+        let stored = self.call(|| self.about(Method::PUT, chunk).body(content.clone())).await?;
+        stored
+            .map(drop)
+            .ok_or_else(|| Mistake::new(format!("{} has no store", self.link.url)).into())
+    }
+
+    pub async fn chunk(&self, chunk: Digest) -> Result<Bytes, Error> {
+        match self.call(|| self.about(Method::GET, chunk)).await? {
+            Some(content) if Digest::of(&content) == chunk => Ok(content),
+            Some(_) => Err(Mistake::new(format!("chunk {chunk} is damaged in the store")).into()),
+            None => Err(Mistake::new("the store no longer has these files")
+                .hint("they have been deleted, or kept for longer than its retention period")
+                .into()),
+        }
+    }
+
+    pub async fn manifest(&self, bundle: Bundle) -> Result<Manifest, Error> {
+        let manifest = Manifest::decode(&self.chunk(bundle.manifest).await?);
+        manifest
+            .ok_or_else(|| Mistake::new(format!("chunk {} is no manifest", bundle.manifest)).into())
+    }
+}

@@ -1,0 +1,59 @@
+//! The terminal of a shell. It outlives any client, and the one that attached last has it.
+
+use std::{collections::VecDeque, fs::File, io, sync::Mutex, time::Duration};
+
+use remuda_init::session::{Message, Size};
+
+use crate::{lock, sessions::Peer, system};
+
+const SCROLLBACK: usize = 64 << 10;
+/// A client that takes nothing for so long is detached, so that it cannot hold up the shell.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Console {
+    pub terminal: File,
+    screen: Mutex<Screen>,
+}
+
+#[derive(Default)]
+struct Screen {
+    recent: VecDeque<u8>,
+    written: u64,
+    client: Option<Peer>,
+}
+
+impl Console {
+    pub fn new(terminal: File) -> Self {
+        Self { terminal, screen: Mutex::default() }
+    }
+
+    pub fn show(&self, bytes: &[u8]) {
+        let mut screen = lock(&self.screen);
+        screen.written += bytes.len() as u64;
+        screen.recent.extend(bytes);
+        let excess = screen.recent.len().saturating_sub(SCROLLBACK);
+        screen.recent.drain(..excess);
+        screen.client.take_if(|client| client.send(&Message::Data(bytes.to_vec())).is_err());
+    }
+
+    pub fn attach(&self, client: &Peer, size: Size, seen: u64) -> io::Result<()> {
+        client.set_patience(PATIENCE)?;
+        let mut screen = lock(&self.screen);
+        if let Some(earlier) = screen.client.replace(client.clone()) {
+            earlier.end_with(&Message::Refused("another terminal has attached to it".to_owned()));
+        }
+        let missed = screen.written.saturating_sub(seen).min(screen.recent.len() as u64);
+        client.send(&Message::Ready(screen.written - missed))?;
+        let replay = screen.recent.range(screen.recent.len() - missed as usize..);
+        client.send(&Message::Data(replay.copied().collect()))?;
+        // A change of size makes a full-screen program draw itself again.
+        system::resize(&self.terminal, Size { rows: size.rows ^ 1, ..size })?;
+        system::resize(&self.terminal, size)
+    }
+
+    pub fn close(&self, code: i32) {
+        if let Some(client) = lock(&self.screen).client.take() {
+            client.end_with(&Message::Exit(code as u8));
+        }
+    }
+}

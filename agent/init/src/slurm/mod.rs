@@ -1,0 +1,118 @@
+//! The Slurm commands that batch scripts call, and the init's side of them.
+
+mod layout;
+mod ledger;
+mod options;
+mod step;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    env,
+    ffi::OsString,
+    io::{self, Write},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    os::unix::ffi::OsStrExt,
+    path::Path,
+    str::FromStr,
+    sync::Arc,
+};
+
+use remuda_init::setup::STEP_KEY;
+
+use crate::{children::Children, sessions};
+
+/// A range of hosts stands for no more than this.
+const MOST_HOSTS: usize = 100_000;
+
+fn variable<T: FromStr>(name: &str) -> Option<T> {
+    env::var(name).ok()?.parse().ok()
+}
+
+fn required<T: FromStr>(name: &str) -> Result<T, String> {
+    variable(name).ok_or_else(|| format!("{name} is unset, or has been changed"))
+}
+
+/// Where each node of the job takes steps.
+fn peers() -> Result<Vec<SocketAddr>, String> {
+    let list = required::<String>("REMUDA_STEP_PEERS")?;
+    list.split(',').map(|peer| peer.parse().map_err(|_| format!("{peer} is no address"))).collect()
+}
+
+pub fn take_steps(children: &Arc<Children>) -> Result<(), String> {
+    let mut own =
+        *peers()?.get(required::<usize>("SLURM_NODEID")?).ok_or("SLURM_NODEID has been changed")?;
+    // The address that others use need not be one that this node can bind.
+    match own.ip() {
+        address if address.is_loopback() => {}
+        IpAddr::V4(_) => own.set_ip(Ipv4Addr::UNSPECIFIED.into()),
+        IpAddr::V6(_) => own.set_ip(Ipv6Addr::UNSPECIFIED.into()),
+    }
+    let key = children
+        .env
+        .iter()
+        .find_map(|pair| pair.as_bytes().strip_prefix(format!("{STEP_KEY}=").as_bytes()));
+    let key = key.ok_or("it has no key for steps")?.to_vec();
+    let serving = TcpListener::bind(own)
+        .and_then(|listener| sessions::serve_steps(listener, key, children.clone()));
+    serving.map_err(|error| format!("cannot take steps at {own}: {error}"))
+}
+
+/// The exit code, if the program is one of Slurm's.
+pub fn run_as(program: &Path, arguments: &[OsString]) -> Option<i32> {
+    let name = program.file_name()?.to_str()?;
+    let outcome = match name {
+        "srun" => step::run(arguments),
+        "scontrol" => scontrol(arguments),
+        _ => return None,
+    };
+    Some(outcome.unwrap_or_else(|message| {
+        eprintln!("{name}: error: {message}");
+        1
+    }))
+}
+
+fn scontrol(arguments: &[OsString]) -> Result<i32, String> {
+    let words = Vec::from_iter(arguments.iter().map(|word| word.to_str().unwrap_or_default()));
+    let list = match words[..] {
+        ["show", "hostname" | "hostnames"] => required("SLURM_JOB_NODELIST")?,
+        ["show", "hostname" | "hostnames", list] => list.to_owned(),
+        _ => {
+            return Err(format!(
+                "remuda has only `scontrol show hostnames`, not `{}`",
+                words.join(" ")
+            ));
+        }
+    };
+    let lines = String::from_iter(host_names(&list)?.into_iter().map(|name| name + "\n"));
+    match io::stdout().write_all(lines.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.to_string()),
+        _ => Ok(0),
+    }
+}
+
+/// `gpu[01-03,07],head`.
+fn host_names(list: &str) -> Result<Vec<String>, String> {
+    let mut is_inside = false;
+    let items = list.split(|c| {
+        is_inside = c == '[' || (is_inside && c != ']');
+        c == ',' && !is_inside
+    });
+    let expand = |item: &str| {
+        let Some((prefix, rest)) = item.split_once('[') else { return Some(vec![item.to_owned()]) };
+        let ((ranges, suffix), mut names) = (rest.split_once(']')?, Vec::new());
+        for range in ranges.split(',') {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let (numbers, width) = (first.parse::<u64>().ok()?..=last.parse().ok()?, first.len());
+            names.extend(
+                numbers
+                    .take(MOST_HOSTS + 1)
+                    .map(|number| format!("{prefix}{number:0width$}{suffix}")),
+            );
+            (names.len() <= MOST_HOSTS).then_some(())?;
+        }
+        Some(names)
+    };
+    let names: Option<Vec<_>> = items.filter(|item| !item.is_empty()).map(expand).collect();
+    names.map(|names| names.concat()).ok_or_else(|| format!("`{list}` is not a list of hosts"))
+}

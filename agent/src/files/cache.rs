@@ -1,0 +1,134 @@
+//! Chunks and downloads that this node has had, by user and SHA-256. Those used longest ago go first.
+//! Readers check the content, so nothing is synced. Everything here blocks.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, File},
+    io,
+    path::PathBuf,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::SystemTime,
+};
+
+use remuda_common::{bundle::Digest, ids::UserName, units::Bytes};
+use tempfile::NamedTempFile;
+
+use crate::store::{free_space, if_present};
+
+/// The cache does not grow into this much of its disk.
+const LEFT_FREE: Bytes = Bytes::gib(1);
+
+pub(crate) struct Cache {
+    folder: PathBuf,
+    pub limit: Bytes,
+    index: Mutex<Index>,
+}
+
+#[derive(Default)]
+struct Index {
+    entries: BTreeMap<String, (SystemTime, Bytes)>,
+    by_use: BTreeSet<(SystemTime, String)>,
+    total: Bytes,
+}
+
+impl Index {
+    fn remove(&mut self, name: &str) -> Option<Bytes> {
+        let (used_at, size) = self.entries.remove(name)?;
+        self.by_use.remove(&(used_at, name.to_owned()));
+        self.total -= size;
+        Some(size)
+    }
+
+    fn add(&mut self, name: String, used_at: SystemTime, size: Bytes) {
+        self.remove(&name);
+        self.by_use.insert((used_at, name.clone()));
+        self.entries.insert(name, (used_at, size));
+        self.total += size;
+    }
+}
+
+fn name(user: &UserName, digest: Digest) -> String {
+    format!("{user}-{digest}")
+}
+
+impl Cache {
+    pub fn open(folder: PathBuf, limit: Bytes) -> io::Result<Self> {
+        let mut index = Index::default();
+        for entry in fs::read_dir(&folder)? {
+            let entry = entry?;
+            let (name, facts) =
+                (entry.file_name().to_string_lossy().into_owned(), entry.metadata()?);
+            // Drafts start with a dot, and no user's name does.
+            if name.starts_with('.') {
+                fs::remove_file(entry.path())?
+            } else {
+                index.add(name, facts.modified()?, Bytes(facts.len()))
+            }
+        }
+        let cache = Self { folder, limit, index: Mutex::new(index) };
+        cache.shrink().map(|()| cache)
+    }
+
+    fn index(&self) -> MutexGuard<'_, Index> {
+        self.index.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn shrink(&self) -> io::Result<()> {
+        let mut index = self.index();
+        while index.total > self.limit
+            && let Some((_, oldest)) = index.by_use.first().cloned()
+        {
+            index.remove(&oldest);
+            if_present(fs::remove_file(self.folder.join(oldest)))?;
+        }
+        Ok(())
+    }
+
+    pub fn find(&self, user: &UserName, digest: Digest) -> io::Result<Option<File>> {
+        let (name, now, mut index) = (name(user, digest), SystemTime::now(), self.index());
+        let Some((size, file)) =
+            index.remove(&name).zip(if_present(File::open(self.folder.join(&name)))?)
+        else {
+            return Ok(None);
+        };
+        index.add(name, now, size);
+        file.set_modified(now).map(|()| Some(file))
+    }
+
+    /// None if there is no room for so much.
+    pub fn draft(&self, size: Bytes) -> io::Result<Option<NamedTempFile>> {
+        let has_room = size <= self.limit && free_space(&self.folder)? >= LEFT_FREE + size + size;
+        has_room.then(|| NamedTempFile::new_in(&self.folder)).transpose()
+    }
+
+    pub fn keep(&self, user: &UserName, digest: Digest, draft: NamedTempFile) -> io::Result<()> {
+        let name = name(user, digest);
+        let size = Bytes(draft.persist(self.folder.join(&name))?.metadata()?.len());
+        self.index().add(name, SystemTime::now(), size);
+        self.shrink()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_was_used_longest_ago_goes_first() {
+        let (folder, user) = (tempfile::tempdir().unwrap(), "ann".parse().unwrap());
+        let open = |limit| Cache::open(folder.path().into(), Bytes(limit)).unwrap();
+        let (cache, digest) = (open(20), |number| Digest([number; 32]));
+        let has = |cache: &Cache, number| cache.find(&user, digest(number)).unwrap().is_some();
+        for number in 1..=3 {
+            let draft = NamedTempFile::new_in(&folder).unwrap();
+            draft.as_file().set_len(10).unwrap();
+            cache.keep(&user, digest(number), draft).unwrap();
+            assert!(has(&cache, 1));
+        }
+        assert_eq!([2, 3].map(|number| has(&cache, number)), [false, true]);
+        assert!(cache.find(&"bo".parse().unwrap(), digest(3)).unwrap().is_none());
+        assert!(cache.draft(Bytes(21)).unwrap().is_none());
+        drop(open(10));
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    }
+}

@@ -1,0 +1,265 @@
+//! Fills a workspace: the code, the inputs, what other tasks have left, and the checkpoint.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::stream;
+use remuda_bundles::{Error, Remote, Stamp, consume, make_folders, unpack};
+use remuda_common::{
+    bundle::{Bundle, Digest},
+    control::{Inheritance, Launch, Progress, Staging},
+    files::{CONTENT, InnerPath, Input, Source, Upload, Workspace},
+    mistake::Mistake,
+    units::Bytes,
+};
+use reqwest::Method;
+
+use super::{Desk, git, inputs};
+use crate::{Node, failure::Failure, off_thread, store::AttemptFolder, trace::Trace};
+
+/// After this, another node may have a better way to the store.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+/// Files of the checkpoint that other tasks of the gang have saved. Unless they change, this task
+/// does not save them again, or no file could ever be deleted from a checkpoint.
+pub(crate) type Borrowed = BTreeMap<PathBuf, Stamp>;
+
+fn failure(what: impl Display) -> impl FnOnce(Error) -> Failure {
+    move |error| match error {
+        Error::Io(error) if error.kind() == io::ErrorKind::StorageFull => {
+            Failure::Node(format!("{what}: {error}"))
+        }
+        Error::Unreachable(cause) => Failure::Node(cause),
+        Error::Refused(mistake) => Failure::Staging(format!("{what}: {}", mistake.message)),
+        Error::Io(error) => Failure::Staging(format!("{what}: {error}")),
+    }
+}
+
+fn bundle_of(upload: &Upload) -> Result<Bundle, Error> {
+    Ok(upload.bundle.ok_or_else(|| Mistake::new("it was never uploaded"))?)
+}
+
+struct Stager<'a, Show> {
+    node: &'a Arc<Node>,
+    desk: Desk,
+    remote: Remote,
+    trace: &'a Trace,
+    show: Show,
+    done: Bytes,
+    total: Bytes,
+}
+
+pub(crate) async fn stage(
+    node: &Arc<Node>,
+    folder: &AttemptFolder,
+    launch: &Arc<Launch>,
+    trace: &Trace,
+    show: impl FnMut(Progress),
+) -> Result<Borrowed, Failure> {
+    let Some(Staging { files, git_login, .. }) = &launch.staging else {
+        return Ok(Borrowed::new());
+    };
+    let remote = Remote::new(launch.link.clone(), PATIENCE).map_err(failure("the store"))?;
+    let desk = Desk { user: launch.user.clone(), folder: folder.workspace() };
+    let mut stager = Stager { node, desk, remote, trace, show, done: Bytes(0), total: Bytes(0) };
+    // Asked even where nothing is expected, so that no job runs whose outputs could not be sent.
+    let Inheritance { outputs, checkpoints } =
+        stager.inheritance().await.map_err(failure("its inputs"))?;
+    let uploads = files.uploads().into_iter().filter_map(|upload| upload.bundle);
+    stager.total = uploads
+        .chain(outputs.iter().map(|it| it.1))
+        .chain(checkpoints.iter().map(|it| it.0))
+        .map(|bundle| bundle.size)
+        .sum();
+
+    match &files.workspace {
+        Some(Workspace::Git(source)) => {
+            (stager.show)(Progress::Cloning);
+            git::clone(node, &stager.desk, launch, source, git_login.as_ref())
+                .await
+                .map_err(failure(format!("cannot clone {source}")))?;
+            trace.say(format!("cloned {source}")).await;
+        }
+        Some(Workspace::Upload(upload)) => {
+            let staged = async {
+                stager.unpack("the workspace", bundle_of(upload)?, InnerPath::default()).await
+            };
+            staged.await.map_err(failure("the workspace"))?;
+        }
+        None => {}
+    }
+    for input in &files.inputs {
+        stager.input(input).await.map_err(failure(&input.source))?;
+    }
+    for (to, bundle) in outputs {
+        let what = format!("earlier outputs, for {to}");
+        stager.unpack(&what, bundle, to).await.map_err(failure(&what))?;
+    }
+    stager.checkpoints(checkpoints).await.map_err(failure("its checkpoint"))
+}
+
+impl<Show: FnMut(Progress)> Stager<'_, Show> {
+    async fn inheritance(&mut self) -> Result<Inheritance, Error> {
+        (self.show)(Progress::Staging { done: Bytes(0), total: Bytes(0) });
+        let answer =
+            self.remote.call(|| self.remote.request(Method::GET, "agent/inheritance")).await?;
+        let answer = answer
+            .ok_or_else(|| Mistake::new("a job that it takes outputs from is no longer known"))?;
+        Ok(serde_json::from_slice(&answer).map_err(io::Error::other)?)
+    }
+
+    /// With whether the node had it.
+    async fn chunk(
+        &mut self,
+        digest: Digest,
+        may_cache: bool,
+    ) -> Result<(bytes::Bytes, bool), Error> {
+        let (node, user) = (self.node.clone(), self.desk.user.name.clone());
+        let of_thread = (node.clone(), user.clone());
+        let cached = off_thread(move || {
+            let mut content = Vec::new();
+            of_thread
+                .0
+                .cache
+                .find(&of_thread.1, digest)?
+                .map(|mut file| file.read_to_end(&mut content))
+                .transpose()?;
+            io::Result::Ok(Some(content).filter(|content| Digest::of(content) == digest))
+        });
+        if let Some(content) = cached.await? {
+            return Ok((content.into(), true));
+        }
+        let content = self.remote.chunk(digest).await?;
+        let copy = content.clone();
+        let keep = move || {
+            let Some(mut draft) = node.cache.draft(Bytes::of(copy.len()))? else { return Ok(()) };
+            draft.write_all(&copy)?;
+            node.cache.keep(&user, digest, draft)
+        };
+        if may_cache && let Err(error) = off_thread(keep).await {
+            tracing::warn!("cannot cache a chunk: {error}");
+        }
+        Ok((content, false))
+    }
+
+    /// `work` reads the bundle as the user, in the workspace.
+    async fn read<T: Send + 'static>(
+        &mut self,
+        what: &str,
+        bundle: Bundle,
+        work: impl FnOnce(&mut dyn Read) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let _turn = self.node.transfers.acquire().await.map_err(io::Error::other)?;
+        let (desk, trace, mut cached) = (self.desk.clone(), self.trace, Bytes(0));
+        // One that does not fit would only push all else out.
+        let (may_cache, chunks) = (
+            bundle.size <= self.node.cache.limit,
+            self.remote.manifest(bundle).await?.0.into_iter(),
+        );
+        let pieces = stream::try_unfold(
+            (self, chunks, &mut cached),
+            |(this, mut chunks, cached)| async move {
+                let Some((digest, _)) = chunks.next() else { return Ok(None) };
+                let (content, was_cached) = this.chunk(digest, may_cache).await?;
+                *cached += Bytes::of(content.len() * usize::from(was_cached));
+                this.done += Bytes::of(content.len());
+                (this.show)(Progress::Staging { done: this.done, total: this.total });
+                Ok(Some((content, (this, chunks, cached))))
+            },
+        );
+        let result = consume(pieces, move |content| desk.work(|| work(content))).await?;
+        trace
+            .say(format!("staged {what}: {}, with {cached} from the node's cache", bundle.size))
+            .await;
+        Ok(result)
+    }
+
+    async fn unpack(&mut self, what: &str, bundle: Bundle, to: InnerPath) -> Result<(), Error> {
+        self.read(what, bundle, move |content| {
+            unpack(content, &make_folders(".".as_ref(), to.path())?, |path, _| Some(path.into()))
+        })
+        .await
+    }
+
+    async fn input(&mut self, input: &Input) -> Result<(), Error> {
+        let (what, own) = (input.source.to_string(), input.clone());
+        match &input.source {
+            Source::Job(_) => Ok(()),
+            Source::Url(url) => {
+                let was_cached =
+                    inputs::download(self.node, &self.desk, url, input, &mut self.show).await?;
+                self.trace
+                    .say(format!(
+                        "{} {url}",
+                        if was_cached { "the node's cache has" } else { "downloaded" }
+                    ))
+                    .await;
+                Ok(())
+            }
+            Source::Upload(upload) if input.unpack || input.sha256.is_some() => {
+                let work = move |content: &mut dyn Read| {
+                    let mut archive = tar::Archive::new(content);
+                    let first = archive
+                        .entries()?
+                        .raw(true)
+                        .next()
+                        .transpose()?
+                        .filter(|entry| entry.header().entry_type().is_file());
+                    inputs::place(
+                        &mut first.ok_or_else(|| {
+                            Mistake::new("it is no single file, to check or to unpack")
+                        })?,
+                        &own,
+                        None,
+                    )
+                };
+                self.read(&what, bundle_of(upload)?, work).await
+            }
+            Source::Upload(upload) => {
+                let place = move |path: &Path, _| {
+                    Some(PathBuf::from_iter(
+                        own.to.path().iter().chain(path.strip_prefix(CONTENT).ok()?),
+                    ))
+                };
+                self.read(&what, bundle_of(upload)?, |content| unpack(content, ".".as_ref(), place))
+                    .await
+            }
+        }
+    }
+
+    /// Every task gets what all have saved. Of two files with one path, the newer counts.
+    async fn checkpoints(&mut self, mut bundles: Vec<(Bundle, bool)>) -> Result<Borrowed, Error> {
+        let mut placed = BTreeMap::<PathBuf, (Stamp, bool)>::new();
+        // Its own comes first, and so wins a tie.
+        bundles.sort_by_key(|(_, is_own)| !is_own);
+        for (bundle, is_own) in bundles {
+            let work = move |content: &mut dyn Read| {
+                let place = |path: &Path, stamp: Option<Stamp>| {
+                    let is_newer = |new: Stamp| {
+                        placed.get(path).is_none_or(|(old, _)| old.modified < new.modified)
+                    };
+
+                    let counts = stamp.is_none_or(is_newer);
+                    placed.extend(
+                        stamp.filter(|_| counts).map(|stamp| (path.to_owned(), (stamp, is_own))),
+                    );
+                    counts.then(|| path.to_owned())
+                };
+                unpack(content, ".".as_ref(), place).map(|()| placed)
+            };
+            placed = self.read("a checkpoint", bundle, work).await?;
+        }
+        // A name that is not text could not be written down, so that file is saved again.
+        Ok(placed
+            .into_iter()
+            .filter(|(path, (_, is_own))| !is_own && path.to_str().is_some())
+            .map(|(path, (stamp, _))| (path, stamp))
+            .collect())
+    }
+}

@@ -1,0 +1,51 @@
+//! The node's own network, which the tasks of a gang use. Everything here blocks.
+
+use std::{
+    fs, io,
+    net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket},
+};
+
+use async_nats::ServerAddr;
+use remuda_common::{control::Network, ids::NodeName, network::Ports};
+
+use crate::{Config, failure::Failure};
+
+/// Set aside for documentation, so the route to it is the default one.
+const ANYWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), 9);
+
+/// Connecting a UDP socket chooses a route, and sends nothing.
+fn address_towards(other: SocketAddr) -> Option<IpAddr> {
+    let socket = UdpSocket::bind(if other.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
+    socket.connect(other).ok()?;
+    Some(socket.local_addr().ok()?.ip()).filter(|address| !address.is_loopback())
+}
+
+/// The one that NATS sees or, where that runs on this machine, that of the default route.
+pub(crate) fn own_address(config: &Config) -> Option<IpAddr> {
+    config.address.or_else(|| {
+        let nats: ServerAddr = config.nats.url.parse().ok()?;
+        (nats.host(), nats.port())
+            .to_socket_addrs()
+            .ok()?
+            .chain([ANYWHERE])
+            .find_map(address_towards)
+    })
+}
+
+/// The next attempt gets other ports.
+pub(crate) fn require_free(Ports(first): Ports) -> Result<(), Failure> {
+    for port in (first..).take(Ports::COUNT.into()) {
+        TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
+            .map_err(|error| Failure::Node(format!("cannot give the task port {port}: {error}")))?;
+    }
+    Ok(())
+}
+
+/// The node's own file often has its name on loopback, which frameworks would then tell their peers.
+pub(crate) fn hosts_file(network: &Network, node: &NodeName) -> io::Result<String> {
+    let of_node = crate::store::if_present(fs::read("/etc/hosts"))?.unwrap_or_default();
+    let of_node = String::from_utf8_lossy(&of_node);
+    let others =
+        of_node.lines().filter(|line| line.split_whitespace().all(|name| name != node.as_str()));
+    Ok(format!("127.0.0.1 localhost\n{}{}\n", network.hosts, Vec::from_iter(others).join("\n")))
+}

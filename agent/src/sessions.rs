@@ -1,0 +1,103 @@
+//! Connects the init of a running task to the coordinator, when that asks.
+
+use std::{
+    fs::File,
+    io,
+    os::unix::fs::{FileTypeExt, OpenOptionsExt},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, ensure};
+use futures_util::StreamExt;
+use nix::fcntl::OFlag;
+use remuda_bundles::root_cause;
+use remuda_common::control::{Dial, SESSION_PROTOCOL};
+use remuda_init::setup::SOCKET;
+use reqwest::{
+    Client, StatusCode, Upgraded,
+    header::{CONNECTION, UPGRADE},
+};
+use tokio::{
+    io::copy_bidirectional,
+    net::UnixStream,
+    time::{Instant, sleep},
+};
+
+use crate::{Node, mounts::path_of, off_thread};
+
+const AT_ONCE: usize = 2048;
+/// A container counts as running a moment before its init listens.
+const INIT_LISTENS_WITHIN: Duration = Duration::from_secs(5);
+
+pub(crate) async fn serve(node: &Arc<Node>, dials: async_nats::Subscriber) -> anyhow::Result<()> {
+    let http = remuda_bundles::cluster_client()?;
+    let handle = async |message: async_nats::Message| {
+        let joined =
+            async { join(node, &http, serde_json::from_slice(&message.payload)?).await }.await;
+        if let Some(reply) = message.reply {
+            let refusal =
+                joined.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
+            node.bus.send(reply.into_string(), refusal.into()).await;
+        }
+        if let Ok((mut init, mut coordinator)) = joined
+            && let Err(error) = copy_bidirectional(&mut init, &mut coordinator).await
+        {
+            tracing::debug!("a session has ended: {error}");
+        }
+    };
+    dials.for_each_concurrent(AT_ONCE, handle).await;
+    anyhow::bail!("the connection to NATS was closed")
+}
+
+/// The job can put anything in the socket's place, such as a link to Docker's.
+fn open_socket(folder: &Path) -> io::Result<File> {
+    let handle = File::options()
+        .read(true)
+        .custom_flags((OFlag::O_PATH | OFlag::O_NOFOLLOW).bits())
+        .open(folder.join(SOCKET))?;
+    match handle.metadata()?.file_type().is_socket() {
+        true => Ok(handle),
+        false => Err(io::Error::other("its socket has been replaced")),
+    }
+}
+
+async fn join(
+    node: &Node,
+    http: &Client,
+    Dial { attempt, link }: Dial,
+) -> anyhow::Result<(UnixStream, Upgraded)> {
+    let (folder, give_up_at) =
+        (node.store.attempt(attempt).scratch("run"), Instant::now() + INIT_LISTENS_WITHIN);
+    let connect = async || {
+        let folder = folder.clone();
+        let handle = off_thread(move || open_socket(&folder)).await?;
+        UnixStream::connect(path_of(&handle)).await
+    };
+    let init = loop {
+        match connect().await {
+            Err(error)
+                if error.kind() == io::ErrorKind::NotFound && Instant::now() < give_up_at =>
+            {
+                sleep(Duration::from_millis(20)).await
+            }
+            connected => {
+                break connected.context("the task takes no session, and has probably ended")?;
+            }
+        }
+    };
+    let request = http.get(format!("{}/api/v1/agent/session", link.url)).bearer_auth(&link.token.0);
+    let response =
+        request.header(CONNECTION, "upgrade").header(UPGRADE, SESSION_PROTOCOL).send().await;
+    let response = response.map_err(|error| {
+        anyhow!("cannot reach the coordinator at {}: {}", link.url, root_cause(&error))
+    })?;
+    ensure!(
+        response.status() == StatusCode::SWITCHING_PROTOCOLS,
+        "{} answered {}",
+        link.url,
+        response.status()
+    );
+    Ok((init, response.upgrade().await?))
+}

@@ -1,0 +1,138 @@
+//! `fetch`.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use remuda_bundles::{Error, Reach, Stamp, consume, make_folders, reach, unpack};
+use remuda_common::{
+    api::JobView,
+    bundle::TaskOutputs,
+    files::InnerPath,
+    ids::JobId,
+    mistake::{Mistake, counted, excerpt},
+    units::Bytes,
+};
+
+use crate::{client::Client, output, tasks};
+
+#[derive(clap::Args)]
+pub struct Args {
+    id: JobId,
+    /// Where to put them. By default, `outputs-ID`. Each index of an array gets a folder there
+    folder: Option<PathBuf>,
+    /// Only this task or role, such as `worker.0`, or index of an array
+    #[arg(long)]
+    task: Option<String>,
+}
+
+#[derive(Default)]
+struct Tally {
+    files: BTreeMap<PathBuf, Stamp>,
+    /// Paths at which a later task has left something else.
+    clashes: BTreeSet<PathBuf>,
+    unmatched: Vec<InnerPath>,
+}
+
+impl Tally {
+    /// Whether it is the first at its place.
+    fn admit(&mut self, folder: &InnerPath, path: &Path, stamp: Option<Stamp>) -> bool {
+        self.unmatched
+            .retain(|pattern| reach(pattern.filled("*", "*").path(), path) != Reach::Inside);
+        let place = folder.path().join(path);
+        let Some(first) = self.files.get(&place) else {
+            self.files.extend(stamp.map(|stamp| (place, stamp)));
+            return true;
+        };
+        self.clashes.extend((Some(*first) != stamp).then_some(place));
+        false
+    }
+}
+
+pub async fn run(client: &Client, Args { id, folder, task }: Args) -> anyhow::Result<()> {
+    let job: JobView = client.call(client.get(&format!("jobs/{id}"))).await?;
+    let wanted = tasks::named(&job, task.as_deref())?.map(|task| task.id);
+    let wanted = task.is_some().then(|| BTreeSet::from_iter(wanted));
+    let declared = job.spec.as_ref().map(|spec| spec.files.outputs.clone()).unwrap_or_default();
+    if declared.is_empty() {
+        return Err(Mistake::new(format!("job {id} declares no outputs"))
+            .hint("name them with `--outputs PATH`, or under `outputs` in the job file")
+            .into());
+    }
+    let mut all: Vec<TaskOutputs> = client.call(client.get(&format!("jobs/{id}/outputs"))).await?;
+    all.retain(|outputs| wanted.as_ref().is_none_or(|wanted| wanted.contains(&outputs.task)));
+    for TaskOutputs { role, index, notes, .. } in &all {
+        notes
+            .iter()
+            .for_each(|note| output::note(format_args!("{role}.{index}: {}", excerpt(note, 1000))));
+    }
+    let (state, total) = (
+        job.summary.state,
+        all.iter().filter_map(|outputs| outputs.bundle).map(|bundle| bundle.size).sum::<Bytes>(),
+    );
+    match (total, state.is_final()) {
+        (Bytes(0), true) => {
+            anyhow::bail!("job {id} has left nothing of {}", output::joined(&declared, ", "))
+        }
+        (Bytes(0), false) => {
+            return Err(Mistake::new(format!(
+                "job {id} is {state}, and outputs are collected when a task ends"
+            ))
+            .hint(format!("`remuda wait {id}` waits for that"))
+            .into());
+        }
+        (_, false) => output::note(format_args!(
+            "job {id} is {state}; these are from the attempts that have ended"
+        )),
+        (_, true) => {}
+    }
+
+    let root = folder.unwrap_or_else(|| format!("outputs-{id}").into());
+    fs::create_dir_all(&root).with_context(|| format!("cannot make {}", root.display()))?;
+    let (remote, bar) = (
+        client.store(Some(&job.summary.user))?,
+        output::transfer_bar(format!("fetching job {id}"), total)?,
+    );
+    let mut tally = Tally { unmatched: declared, ..Tally::default() };
+    for TaskOutputs { role, index, folder, bundle, .. } in all {
+        let Some(bundle) = bundle else { continue };
+        let (root, folder): (_, InnerPath) = (root.clone(), folder.unwrap_or_default().parse()?);
+        let fetch = async {
+            let chunks = stream::iter(remote.manifest(bundle).await?.0)
+                .then(|(digest, _)| remote.chunk(digest));
+            let work = move |content: &mut (dyn std::io::Read + Send)| {
+                unpack(content, &make_folders(&root, folder.path())?, |path, stamp| {
+                    tally.admit(&folder, path, stamp).then(|| path.into())
+                })
+                .map(|()| tally)
+            };
+            consume(chunks.inspect_ok(|chunk| bar.inc(chunk.len() as u64)), work).await
+        };
+        tally = fetch.await.map_err(|error: Error| {
+            anyhow::anyhow!("cannot fetch the outputs of {role}.{index}: {error}")
+        })?;
+    }
+    drop(bar);
+    tally
+        .unmatched
+        .iter()
+        .for_each(|pattern| output::note(format_args!("nothing was left of {pattern}")));
+    if let Some(first) = tally.clashes.first() {
+        let (count, first) =
+            (counted(tally.clashes.len(), "path"), excerpt(&first.to_string_lossy(), 200));
+        output::note(format_args!(
+            "several tasks have left {count}, such as {first}; these are the first task's, and `--task` fetches another's"
+        ));
+    }
+    let size = Bytes(tally.files.values().map(|stamp| stamp.size).sum());
+    output::note(format_args!(
+        "fetched {} ({size}) into {}",
+        counted(tally.files.len(), "file"),
+        root.display()
+    ));
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! `--port`: a port on this machine's loopback that leads into a job.
+
+use std::{
+    collections::BTreeSet,
+    convert::Infallible,
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use anyhow::ensure;
+use remuda_common::{api::SessionQuery, ids::JobId};
+use remuda_init::session::Message;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+};
+
+use crate::{client::Client, output, session::Session};
+
+const AT_ONCE: usize = 256;
+
+/// It goes on until the result is dropped. A port that is taken here is replaced by a free one.
+pub async fn start(
+    client: &Client,
+    job: JobId,
+    ports: &BTreeSet<u16>,
+) -> anyhow::Result<JoinSet<Infallible>> {
+    let mut listeners = JoinSet::new();
+    for &port in ports {
+        let listener = TcpListener::bind(
+            &[port, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))[..],
+        )
+        .await?;
+        output::note(format_args!(
+            "port {port} of job {job} is at http://{}",
+            listener.local_addr()?
+        ));
+        listeners.spawn(serve(client.clone(), job, port, listener));
+    }
+    Ok(listeners)
+}
+
+async fn serve(client: Client, job: JobId, port: u16, listener: TcpListener) -> Infallible {
+    let (mut connections, mut last_trouble) = (JoinSet::new(), String::new());
+    loop {
+        let trouble = tokio::select! {
+            accepted = listener.accept(), if connections.len() < AT_ONCE => match accepted {
+                Ok((local, _)) => {
+                    connections.spawn(join(client.clone(), job, port, local));
+                    continue;
+                }
+                Err(error) => {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    error.to_string()
+                }
+            },
+            Some(ended) = connections.join_next() => match ended {
+                Ok(Ok(())) => continue,
+                Ok(Err(error)) => format!("{error:#}"),
+                Err(error) => error.to_string(),
+            },
+        };
+        // A browser tries again and again.
+        if std::mem::replace(&mut last_trouble, trouble) != last_trouble {
+            output::note(format_args!("port {port}: {last_trouble}"));
+        }
+    }
+}
+
+async fn join(client: Client, job: JobId, port: u16, local: TcpStream) -> anyhow::Result<()> {
+    let (theirs, ours) = (local.peer_addr()?.port(), local.local_addr()?.port());
+    let uid = tokio::task::spawn_blocking(move || uid_of(theirs, ours)).await??;
+    // Others on a login node can reach its loopback too.
+    ensure!(
+        uid == Some(nix::unistd::geteuid().as_raw()),
+        "refused a connection that is not from your own account"
+    );
+    local.set_nodelay(true)?;
+    let session = Session::open(
+        &client,
+        job,
+        &SessionQuery { task: None, as_owner: true },
+        &Message::Connect(port),
+    )
+    .await?;
+    // Either end may drop a connection at any time, and each tells its own user.
+    drop(session.carry(local).await);
+    Ok(())
+}
+
+/// Of the socket that has connected from one loopback port to another. This blocks.
+fn uid_of(from: u16, to: u16) -> io::Result<Option<u32>> {
+    // A socket that has been closed is shown as root's, in no process's inode.
+    let is_open = |inode: &str| inode != "0";
+    let address =
+        |port: u16| format!("{:08X}:{port:04X}", u32::from_ne_bytes(Ipv4Addr::LOCALHOST.octets()));
+    for table in ["/proc/net/tcp", "/proc/net/tcp6"]
+        .into_iter()
+        .filter(|table| std::path::Path::new(table).exists())
+    {
+        for line in std::fs::read_to_string(table)?.lines() {
+            if let [_, local, remote, _, _, _, _, uid, _, inode, ..] =
+                Vec::from_iter(line.split_whitespace())[..]
+                && local.ends_with(&address(from))
+                && remote.ends_with(&address(to))
+                && is_open(inode)
+            {
+                return Ok(uid.parse().ok());
+            }
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,60 @@
+//! This process's own terminal.
+
+use std::io::{self, IsTerminal, Read};
+
+use remuda_init::session::{PIECE, Size};
+use rustix::termios::{LocalModes, OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
+use tokio::sync::mpsc;
+
+/// Puts the terminal back as it was when it is dropped. With no terminal, it does nothing.
+pub struct Mode(Option<Termios>);
+
+impl Mode {
+    fn change(edit: impl FnOnce(&mut Termios)) -> io::Result<Self> {
+        if !io::stdin().is_terminal() {
+            return Ok(Self(None));
+        }
+        let before = tcgetattr(io::stdin())?;
+        let mut after = before.clone();
+        edit(&mut after);
+        tcsetattr(io::stdin(), OptionalActions::Now, &after)?;
+        Ok(Self(Some(before)))
+    }
+
+    /// Every key arrives as it is, Ctrl-C too.
+    pub fn raw() -> io::Result<Self> {
+        Self::change(Termios::make_raw)
+    }
+
+    pub fn without_echo() -> io::Result<Self> {
+        Self::change(|terminal| terminal.local_modes.remove(LocalModes::ECHO))
+    }
+}
+
+impl Drop for Mode {
+    fn drop(&mut self) {
+        // A terminal that has hung up cannot be put back, and nobody looks at it.
+        let _hung_up =
+            self.0.as_ref().map(|before| tcsetattr(io::stdin(), OptionalActions::Now, before));
+    }
+}
+
+pub fn size() -> Size {
+    let window = tcgetwinsize(io::stdin())
+        .or_else(|_| tcgetwinsize(io::stdout()))
+        .ok()
+        .filter(|window| window.ws_row > 0);
+    window.map_or(Size::USUAL, |window| Size { rows: window.ws_row, columns: window.ws_col })
+}
+
+/// Standard input, read on a thread of its own so that no key is lost between sessions.
+pub fn input() -> mpsc::Receiver<Vec<u8>> {
+    let (sender, receiver) = mpsc::channel(1);
+    std::thread::spawn(move || {
+        let mut piece = vec![0; PIECE];
+        while let Ok(length @ 1..) = io::stdin().read(&mut piece)
+            && sender.blocking_send(piece[..length].to_vec()).is_ok()
+        {}
+    });
+    receiver
+}

@@ -1,0 +1,177 @@
+//! Turns a script's directives into a draft.
+
+use std::path::Path;
+
+use super::{
+    Batch,
+    directives::{self, Directive},
+    resources::{Per, Request},
+    values,
+};
+use crate::{
+    draft::{Draft, Setting, range},
+    mistake::{Mistake, excerpt, quoted},
+    spec::check_name,
+};
+
+/// Which of the submitter's variables the job gets.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub enum Export {
+    #[default]
+    All,
+    Only(Vec<String>),
+}
+
+/// What a script says that is no part of its job.
+#[derive(Debug, Default)]
+pub struct Reading {
+    pub export: Export,
+    pub hold: bool,
+    pub warnings: Vec<String>,
+}
+
+struct Reader<'a> {
+    draft: &'a mut Draft,
+    batch: Batch,
+    request: Request,
+    reading: Reading,
+}
+
+pub fn read(file_name: &str, text: &str, draft: &mut Draft) -> Result<Reading, Mistake> {
+    // A shell would take a carriage return for part of a word.
+    let text = text.replace("\r\n", "\n");
+    let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
+    let (found, warnings) = directives::find(&text)?;
+    let script = match text.trim_start() {
+        script if script.starts_with("#!") => script.to_owned(),
+        _ => format!("#!/bin/bash\n{text}"),
+    };
+    if script.lines().all(|line| line.trim().is_empty() || line.trim().starts_with('#')) {
+        return Err(Mistake::new("the script has no command"));
+    }
+    let submit_dir =
+        Some(draft.whereabouts.folder.clone()).filter(|folder| folder.to_str().is_some());
+    let name = excerpt(file_name, 100);
+    draft.job.name = if check_name(&name).is_ok() { name } else { "sbatch".to_owned() };
+    let mut reader = Reader {
+        draft,
+        batch: Batch { script, submit_dir, ..Batch::default() },
+        request: Request::default(),
+        reading: Reading { warnings, ..Reading::default() },
+    };
+    for directive in &found {
+        reader.take(directive).map_err(|mistake| mistake.at(directive.place()))?;
+    }
+    let Reader { draft, mut batch, request, reading } = reader;
+    draft.job.exclusive |= request.apply(&mut batch, &mut draft.role)?;
+    draft.job.slurm = Some(batch.into());
+    Ok(reading)
+}
+
+impl Reader<'_> {
+    fn take(&mut self, directive: &Directive) -> Result<(), Mistake> {
+        let (draft, batch, value) = (&mut *self.draft, &mut self.batch, directive.value.as_str());
+        let mut gpus = |(model, count): (Option<String>, u32)| {
+            draft.role.gpu_model = model.or(draft.role.gpu_model.take());
+            Some(count)
+        };
+        match directive.name {
+            "gres" => self.request.gpus_per_node = gpus(values::gres(value)?),
+            "gpus-per-node" => self.request.gpus_per_node = gpus(values::gpus(value)?),
+            "gpus" => self.request.gpus_in_all = gpus(values::gpus(value)?),
+            "gpus-per-task" => batch.gpus_per_task = gpus(values::gpus(value)?),
+            "nodes" => self.request.nodes = Some(range(value)?),
+            "ntasks" => batch.ntasks = Some(values::count(value)?),
+            "ntasks-per-node" | "tasks-per-node" => {
+                batch.ntasks_per_node = Some(values::count(value)?)
+            }
+            "cpus-per-task" => batch.cpus_per_task = Some(values::count(value)?),
+            "cpus-per-gpu" => self.request.cpus_per_gpu = Some(values::count(value)?),
+            "mem" => self.set_memory(Per::Node, value)?,
+            "mem-per-cpu" => self.set_memory(Per::Cpu, value)?,
+            "mem-per-gpu" => self.set_memory(Per::Gpu, value)?,
+            "time" => draft.job.time_limit = values::time(value)?,
+            "array" => draft.set(Setting::Array, value)?,
+            "dependency" => {
+                draft.job.after = values::dependencies(value)?;
+                let is_later = draft.job.after.are_by_task();
+                self.reading.warnings.extend(is_later.then(|| {
+                    format!(
+                        "{}: with aftercorr, no task starts until all of the other array has ended",
+                        directive.place()
+                    )
+                }));
+            }
+            "signal" => batch.warning = Some(values::warning(value)?),
+            "output" => batch.stdout = Some(value.to_owned()),
+            "error" => batch.stderr = Some(value.to_owned()),
+            "open-mode" => {
+                batch.append = Some(match value.to_lowercase().as_str() {
+                    "append" => true,
+                    "truncate" => false,
+                    _ => {
+                        return Err(Mistake::new(format!(
+                            "{} is neither append nor truncate",
+                            quoted(value)
+                        )));
+                    }
+                });
+            }
+            "job-name" => draft.set(Setting::Name, value)?,
+            "partition" => batch.partitions = value.split(',').map(str::to_owned).collect(),
+            "account" => batch.account = Some(value.to_owned()),
+            "qos" => batch.qos = Some(value.to_owned()),
+            "reservation" => draft.set(Setting::Booking, value)?,
+            "constraint" => {
+                draft.role.features.clear();
+                draft.set(Setting::Constraint, value)?;
+            }
+            "nodelist" => draft.set(Setting::Hosts, value)?,
+            "exclude" if value.is_empty() => draft.role.exclude.clear(),
+            "exclude" => draft.set(Setting::Exclude, value)?,
+            "export" => self.export(value)?,
+            "chdir" | "workdir" | "container-workdir" if Path::new(value) == Path::new(".") => {}
+            "chdir" | "workdir" | "container-workdir" => draft.set(Setting::Workdir, value)?,
+            "container-image" => draft.set(Setting::Image, &values::image(value)?)?,
+            "container-mounts" => {
+                value.split(',').try_for_each(|mount| draft.set(Setting::Mount, mount))?
+            }
+            _ if !value.is_empty() => {
+                return Err(Mistake::new(format!(
+                    "remuda does not support it with {}",
+                    quoted(value)
+                )));
+            }
+            "exclusive" => draft.job.exclusive = true,
+            "requeue" => draft.job.retries.requeue = Some(true),
+            "no-requeue" => draft.job.retries.requeue = Some(false),
+            "hold" => self.reading.hold = true,
+            _ => return Err(Mistake::new("remuda does not support it")),
+        }
+        Ok(())
+    }
+
+    fn set_memory(&mut self, per: Per, value: &str) -> Result<(), Mistake> {
+        match self.request.memory.replace((per, values::size(value)?)) {
+            Some((earlier, _)) if earlier != per => {
+                Err(Mistake::new("--mem, --mem-per-cpu and --mem-per-gpu exclude each other"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Without `ALL`, only what is listed.
+    fn export(&mut self, list: &str) -> Result<(), Mistake> {
+        let (mut has_all, mut names) = (false, Vec::new());
+        for item in list.split(',').filter(|item| !item.is_empty()) {
+            match item.to_uppercase().as_str() {
+                "ALL" => has_all = true,
+                "NONE" | "NIL" => {}
+                _ if item.contains('=') => self.draft.set(Setting::Variable, item)?,
+                _ => names.push(item.to_owned()),
+            }
+        }
+        self.reading.export = if has_all { Export::All } else { Export::Only(names) };
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! From what a script asks for the whole job, each task or each node, to what each node must have.
+
+use super::{Batch, Division};
+use crate::{
+    mistake::Mistake,
+    spec::RoleSpec,
+    units::{Bytes, Cpus, Gpus},
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Per {
+    Job,
+    Node,
+    Task,
+    Cpu,
+    Gpu,
+}
+
+#[derive(Default)]
+pub(super) struct Request {
+    pub nodes: Option<(u32, u32)>,
+    pub gpus_in_all: Option<u32>,
+    pub gpus_per_node: Option<u32>,
+    pub cpus_per_gpu: Option<u32>,
+    pub memory: Option<(Per, Bytes)>,
+}
+
+impl Request {
+    /// Where the script gives no way to count them, the job is put on one, to be divided later.
+    fn nodes(&self, batch: &Batch, role: &RoleSpec) -> Result<Option<(u32, u32)>, Mistake> {
+        let by_tasks =
+            batch.ntasks.zip(batch.ntasks_per_node).map(|(all, each)| all.div_ceil(each));
+        let by_gpus = self
+            .gpus_in_all
+            .zip(self.gpus_per_node)
+            .map(|(all, each)| all.div_ceil(each.max(1)).max(1));
+        let listed = Some(role.hosts.len() as u32).filter(|count| *count > 0);
+        let Some((least, most)) =
+            self.nodes.or(by_tasks.or(by_gpus).or(listed).map(|count| (count, count)))
+        else {
+            return Ok(None);
+        };
+        let fault = match () {
+            () if listed.is_some_and(|listed| listed < least) => {
+                "--nodelist must name at least as many nodes as the job has"
+            }
+            () if by_tasks.is_some_and(|needed| needed > most) => {
+                "--ntasks is more than --nodes times --ntasks-per-node"
+            }
+            () if batch.ntasks.is_some_and(|tasks| tasks < least) => {
+                "--ntasks is less than --nodes"
+            }
+            () if self.gpus_in_all.is_some_and(|gpus| gpus > 0 && gpus < least) => {
+                "--gpus is for the whole job, and is less than --nodes"
+            }
+            // Totals are shared out among the least, so more nodes would only be wasted.
+            () if batch.ntasks.or(self.gpus_in_all).is_some() => {
+                let count = least.max(by_tasks.unwrap_or(0));
+                return Ok(Some((count, count)));
+            }
+            () => return Ok(Some((least, most))),
+        };
+        Err(Mistake::new(fault))
+    }
+
+    /// Says whether the job wants all of a node's memory.
+    pub fn apply(&self, batch: &mut Batch, role: &mut RoleSpec) -> Result<bool, Mistake> {
+        if let (None, None, Some((all, each))) =
+            (batch.ntasks, batch.ntasks_per_node, self.gpus_in_all.zip(batch.gpus_per_task))
+        {
+            batch.ntasks = Some((all / each.max(1)).max(1));
+        }
+        let stated = self.nodes(batch, role)?;
+        let (nodes, most) = stated.unwrap_or((1, 1));
+        (role.replicas, role.max_replicas, role.one_per_node) =
+            (nodes, Some(most).filter(|most| *most > nodes), true);
+
+        let tasks = batch.ntasks_per_node.or(batch.ntasks.map(|all| all.div_ceil(nodes)));
+        let of_tasks = |each: u32| u64::from(each) * u64::from(tasks.unwrap_or(1));
+        let (gpus_are_per, gpus) = match (self.gpus_per_node, self.gpus_in_all, batch.gpus_per_task)
+        {
+            (Some(each), ..) => (Per::Node, each.into()),
+            (_, Some(all), _) => (Per::Job, all.div_ceil(nodes).into()),
+            (.., each) => (Per::Task, of_tasks(each.unwrap_or(0))),
+        };
+        let gpus_are_divided = gpus_are_per != Per::Node;
+        let (cpus_are_divided, cpus) = match (batch.cpus_per_task, self.cpus_per_gpu) {
+            (Some(_), Some(_)) => {
+                return Err(Mistake::new("--cpus-per-task and --cpus-per-gpu exclude each other"));
+            }
+            (_, Some(each)) => (gpus_are_divided, Some(u64::from(each) * gpus.max(1))),
+            (None, _) if tasks.is_none() && !matches!(self.memory, Some((Per::Cpu, _))) => {
+                (false, None)
+            }
+            (each, _) => (batch.ntasks.is_some(), Some(of_tasks(each.unwrap_or(1)))),
+        };
+        let (memory_is_divided, memory) = match self.memory {
+            Some((Per::Gpu, _)) if gpus == 0 => {
+                return Err(Mistake::new("--mem-per-gpu needs GPUs"));
+            }
+            Some((Per::Gpu, each)) => (gpus_are_divided, Some(each.share(gpus, 1))),
+            Some((Per::Cpu, each)) => (cpus_are_divided, Some(each.share(cpus.unwrap_or(1), 1))),
+            other => (false, other.map(|(_, size)| size)),
+        };
+        (role.gpus, role.cpus) = (Gpus::whole(gpus), cpus.map(Cpus::whole));
+        role.memory = memory.filter(|size| size.0 > 0);
+
+        let parts =
+            batch.ntasks.or(self.gpus_in_all).filter(|parts| stated.is_none() && *parts > 1);
+        batch.divide = parts.map(|parts| Division {
+            parts,
+            gpus: gpus_are_divided,
+            cpus: cpus_are_divided,
+            memory: memory_is_divided,
+        });
+        Ok(memory == Some(Bytes(0)))
+    }
+}

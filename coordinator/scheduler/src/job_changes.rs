@@ -1,0 +1,235 @@
+//! How events change the record of a job.
+
+use std::sync::Arc;
+
+use remuda_common::{
+    bundle::Saved,
+    ending::{Ending, Exit},
+    ids::AttemptId,
+    network::Ports,
+    spec::Accepted,
+    time::Timestamp,
+    units::{Bytes, Span},
+};
+
+use crate::{
+    event::{Grant, Sequel},
+    growth::Growth,
+    job::{Attempt, Job, Stop, tasks_of},
+};
+
+impl Job {
+    fn attempt_mut(&mut self, id: AttemptId) -> Option<&mut Attempt> {
+        let copies =
+            self.attempts.get_mut(&id.task).into_iter().chain(self.twins.get_mut(&id.task));
+        copies.map(Box::as_mut).find(|attempt| attempt.id == id)
+    }
+
+    fn new_attempt(&mut self, at: Timestamp, task: u32, is_alone: bool, grant: &Grant) -> Attempt {
+        let last = self.latest_attempt(task);
+        let of_duplicate = self.growth.as_ref().and_then(|growth| growth.duplicated.get(&task));
+        let number = last.map(|last| last.id.number).max(of_duplicate.copied()).unwrap_or(0) + 1;
+        let (failed_starts, failures) = match last {
+            _ if !is_alone => (self.failed_starts, self.failures),
+            None => (0, 0),
+            Some(last) => (
+                last.failed_starts + u32::from(last.stop == Some(Stop::Requeue)),
+                last.failures + u32::from(last.stop.as_ref().is_some_and(Stop::uses_a_retry)),
+            ),
+        };
+        self.live.tasks += 1;
+        self.live.granted += grant.resources();
+        Attempt {
+            id: AttemptId { job: self.id, task, number },
+            grant: grant.clone(),
+            index: task.saturating_sub(self.accepted.spec.first_task_of(grant.role)),
+            is_alone,
+            round: self.round,
+            wave: self.growth.as_ref().map_or(0, |growth| growth.wave),
+            failed_starts,
+            failures,
+            ports: None,
+            is_warned: false,
+            placed_at: at,
+            sheltered_until: None,
+            started_at: None,
+            limit_at: None,
+            stop: None,
+            exit: None,
+            log_bytes: Bytes(0),
+            saved: None,
+        }
+    }
+
+    pub(crate) fn place(
+        &mut self,
+        at: Timestamp,
+        unit: Option<u32>,
+        (grants, ports): (&[Grant], &[Ports]),
+        sheltered_until: Option<Timestamp>,
+    ) {
+        if unit.is_none() {
+            self.round += 1;
+            self.growth.iter_mut().for_each(|growth| **growth = Growth::default());
+        }
+        let of_roles =
+            grants.chunk_by(|a, b| a.role == b.role).flat_map(|role| role.iter().zip(0..));
+        for (position, (grant, index)) in of_roles.enumerate() {
+            let task = unit.unwrap_or(self.accepted.spec.first_task_of(grant.role) + index);
+            let ports = ports.get(position).copied();
+            let attempt = Attempt {
+                ports,
+                sheltered_until,
+                ..self.new_attempt(at, task, unit.is_some(), grant)
+            };
+            self.note_placed(task);
+            self.attempts.insert(task, Box::new(attempt));
+        }
+    }
+
+    pub(crate) fn duplicate(&mut self, at: Timestamp, task: u32, grant: &Grant) {
+        let twin = self.new_attempt(at, task, true, grant);
+        if let Some(growth) = &mut self.growth {
+            growth.duplicated.insert(task, twin.id.number);
+        }
+        self.twins.insert(task, Box::new(twin));
+    }
+
+    pub(crate) fn supersede(&mut self, task: u32) {
+        if let Some(twin) = self.twins.get_mut(&task) {
+            self.live.leaving += u32::from(twin.stop.replace(Stop::Superseded).is_none());
+        }
+    }
+
+    /// Under a time limit, when the attempt must end.
+    pub(crate) fn limit_of(&self, attempt: &Attempt, limit: Option<Span>) -> Option<Timestamp> {
+        let own = attempt.started_at?;
+        Some(self.started_at.filter(|_| !self.is_array()).unwrap_or(own) + limit?)
+    }
+
+    fn set_limit(&mut self, id: AttemptId) {
+        let attempt = self.attempts_of(Some(id.task)).find(|attempt| attempt.id == id);
+        let limit_at =
+            attempt.and_then(|attempt| self.limit_of(attempt, self.accepted.spec.time_limit));
+        if let Some(attempt) = self.attempt_mut(id) {
+            attempt.is_warned &= limit_at <= attempt.limit_at;
+            attempt.limit_at = limit_at;
+        }
+    }
+
+    pub(crate) fn start(&mut self, at: Timestamp, id: AttemptId) {
+        self.started_at = Some(self.started_at.map_or(at, |first| first.min(at)));
+        if let Some(attempt) = self.attempt_mut(id) {
+            attempt.started_at = Some(at);
+        }
+        self.set_limit(id);
+        if self.latest_attempt(id.task).is_some_and(|latest| latest.id == id) {
+            self.note_started(id.task);
+        }
+    }
+
+    pub(crate) fn warn(&mut self, id: AttemptId) {
+        self.attempt_mut(id).into_iter().for_each(|attempt| attempt.is_warned = true);
+    }
+
+    /// What its attempts hold stays as it is.
+    pub(crate) fn amend(&mut self, accepted: Arc<Accepted>, predicted: Span) {
+        (self.accepted, self.predicted) = (accepted, predicted);
+        self.claims.clear();
+        let staying = self.live_attempts().filter(|attempt| attempt.is_staying());
+        Vec::from_iter(staying.map(|attempt| attempt.id))
+            .into_iter()
+            .for_each(|id| self.set_limit(id));
+    }
+
+    pub(crate) fn end_back_off(&mut self, at: Timestamp) {
+        while let Some((_, unit)) = self.back_offs.first().copied().filter(|(due, _)| *due <= at) {
+            self.back_offs.pop_first();
+            self.growth.iter_mut().for_each(|growth| growth.again.extend(unit));
+        }
+    }
+
+    pub(crate) fn stop(&mut self, unit: Option<u32>, stop: &Stop) {
+        let tasks =
+            self.attempts.range_mut(tasks_of(unit)).chain(self.twins.range_mut(tasks_of(unit)));
+        for (_, attempt) in tasks {
+            if attempt.exit.is_none() && attempt.stop != Some(Stop::Superseded) {
+                self.live.leaving += u32::from(attempt.stop.replace(stop.clone()).is_none());
+            }
+        }
+        self.preemptions += u32::from(matches!(stop, Stop::Preempt(_)));
+        if unit.is_none() {
+            self.stopping = Some(stop.clone());
+            self.claims.clear();
+        }
+    }
+
+    /// Leaves the copy that counts as the task's latest attempt, and the other as its twin.
+    fn rank_copies(&mut self, id: AttemptId, counts: bool) {
+        if let Some((latest, twin)) =
+            self.attempts.get_mut(&id.task).zip(self.twins.get_mut(&id.task))
+            && (latest.id == id) != counts
+        {
+            std::mem::swap(latest, twin);
+        }
+    }
+
+    /// Gives the attempt as it has ended.
+    pub(crate) fn end(
+        &mut self,
+        at: Timestamp,
+        id: AttemptId,
+        (exit, log_bytes, saved): (Exit, Bytes, Option<Box<Saved>>),
+        then: &Sequel,
+    ) -> Option<Attempt> {
+        self.rank_copies(id, *then != Sequel::Withdrawn);
+        let attempt = self.attempt_mut(id)?;
+        let was_leaving = attempt.stop.is_some();
+        (attempt.exit, attempt.log_bytes, attempt.saved) = (Some(exit), log_bytes, saved);
+        match then {
+            Sequel::StopTheRest(stop) | Sequel::Requeue(stop) | Sequel::OfTask(stop) => {
+                attempt.stop = Some(stop.clone())
+            }
+            Sequel::Withdrawn => attempt.stop = Some(Stop::Superseded),
+            Sequel::GoOn | Sequel::Finish(_) => {}
+        }
+        let attempt = attempt.clone();
+        self.live.tasks -= 1;
+        self.live.leaving -= u32::from(was_leaving);
+        self.live.granted -= attempt.grant.resources();
+        self.note_ended(at, &attempt);
+        match then {
+            Sequel::StopTheRest(stop) => self.stop(None, stop),
+            Sequel::Requeue(stop) => self.requeue(stop),
+            Sequel::OfTask(Stop::End(ending)) => {
+                self.attempts.remove(&id.task);
+                if *ending == (Ending::Exited { code: 0 }) {
+                    self.supersede(id.task);
+                }
+            }
+            Sequel::OfTask(Stop::Retry { at, .. }) => self.back_off(*at, Some(id.task)),
+            Sequel::Withdrawn => drop(self.twins.remove(&id.task)),
+            _ => {}
+        }
+        Some(attempt)
+    }
+
+    fn back_off(&mut self, until: Timestamp, unit: Option<u32>) {
+        self.retries += 1;
+        self.back_offs.insert((until, unit));
+    }
+
+    fn requeue(&mut self, stop: &Stop) {
+        match stop {
+            Stop::Retry { at, .. } => self.back_off(*at, None),
+            Stop::NextStage => {
+                self.first_stage_started_at = self.first_stage_started_at.or(self.started_at);
+                (self.stage, self.failed_starts) = (self.stage + 1, 0);
+            }
+            _ => self.failed_starts += u32::from(*stop == Stop::Requeue),
+        }
+        self.failures += u32::from(stop.uses_a_retry());
+        (self.stopping, self.started_at) = (None, None);
+        self.claims.clear();
+    }
+}

@@ -1,0 +1,77 @@
+//! Updating, holding and releasing a job.
+
+use axum::{
+    Json,
+    extract::{State, rejection::JsonRejection},
+};
+use remuda_common::{
+    api::JobView, ids::JobId, mistake::Mistake, pipeline::Update, time::Timestamp,
+};
+use remuda_scheduler::Scheduler;
+
+use super::{
+    ApiError, Shared,
+    access::Caller,
+    jobs::{JobPath, require_own, view},
+};
+use crate::Services;
+
+async fn change(
+    services: &Services,
+    caller: &Caller,
+    id: JobPath,
+    step: impl FnOnce(&mut Scheduler, Timestamp, JobId) -> Result<(), Mistake> + Send + 'static,
+) -> Result<Json<JobView>, ApiError> {
+    let job = id?.0;
+    require_own(services, caller, job, "change this job").await?;
+    services
+        .leader
+        .change(move |cluster, now| cluster.amend(now, job, |scheduler| step(scheduler, now, job)))
+        .await??;
+    Ok(Json(view(services, caller, job, None).await?.0))
+}
+
+/// Change a job's priority, time limit or class
+///
+/// Tasks that run keep their nodes and GPUs.
+#[utoipa::path(
+    post, path = "/jobs/{id}/update", params(("id" = u64, Path)), request_body = Update,
+    responses((status = 200, body = JobView), (status = 400, body = Mistake))
+)]
+pub(super) async fn update(
+    State(services): Shared,
+    caller: Caller,
+    id: JobPath,
+    body: Result<Json<Update>, JsonRejection>,
+) -> Result<Json<JobView>, ApiError> {
+    let (Json(update), is_admin) = (body?, caller.is_admin());
+    change(&services, &caller, id, move |scheduler, now, job| {
+        scheduler.update(now, job, update, is_admin)
+    })
+    .await
+}
+
+/// Hold a job
+///
+/// Tasks that run go on, and no other starts.
+#[utoipa::path(post, path = "/jobs/{id}/hold", params(("id" = u64, Path)), responses((status = 200, body = JobView), (status = 400, body = Mistake)))]
+pub(super) async fn hold(
+    State(services): Shared,
+    caller: Caller,
+    id: JobPath,
+) -> Result<Json<JobView>, ApiError> {
+    let by = caller.name().clone();
+    change(&services, &caller, id, |scheduler, now, job| scheduler.hold(now, job, by)).await
+}
+
+/// Release a job that is held
+#[utoipa::path(post, path = "/jobs/{id}/release", params(("id" = u64, Path)), responses((status = 200, body = JobView), (status = 400, body = Mistake)))]
+pub(super) async fn release(
+    State(services): Shared,
+    caller: Caller,
+    id: JobPath,
+) -> Result<Json<JobView>, ApiError> {
+    let is_admin = caller.is_admin();
+    change(&services, &caller, id, move |scheduler, now, job| scheduler.release(now, job, is_admin))
+        .await
+}

@@ -1,0 +1,169 @@
+//! Joins a client to the init of a running task. Agents listen on no port, so the coordinator asks
+//! one over NATS to call back, and splices the two connections.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use axum::{
+    extract::{Query, Request, State, rejection::QueryRejection},
+    http::{
+        StatusCode,
+        header::{CONNECTION, UPGRADE},
+    },
+    response::{IntoResponse, Response},
+};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use remuda_common::{
+    api::SessionQuery,
+    control::{Dial, Link, SESSION_PROTOCOL},
+    ids::{AttemptId, NodeName, UserName},
+    mistake::{Mistake, excerpt},
+    secrets::Secret,
+    subjects,
+};
+use remuda_init::session::CONNECT;
+use remuda_scheduler::Job;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
+    sync::{Semaphore, oneshot},
+    time::timeout,
+};
+
+use super::{
+    ApiError, Shared,
+    access::{Caller, bearer, forbidden},
+    jobs::{JobPath, find},
+};
+use crate::{Services, accounts::new_token};
+
+const PER_USER: usize = 512;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(crate) struct Dials {
+    /// By the token that the agent has been given.
+    awaited: Mutex<BTreeMap<String, oneshot::Sender<OnUpgrade>>>,
+    allowances: Mutex<BTreeMap<UserName, Arc<Semaphore>>>,
+}
+
+fn switched() -> Response {
+    (StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, SESSION_PROTOCOL)])
+        .into_response()
+}
+
+fn running_task(job: &Job, task: Option<u32>) -> Result<(AttemptId, NodeName), Mistake> {
+    let mut running = job.live_attempts().filter(|attempt| attempt.started_at.is_some());
+    let found = running.find(|attempt| task.is_none_or(|task| task == attempt.id.task));
+    found.map(|attempt| (attempt.id, attempt.grant.node.clone())).ok_or_else(|| match job.state() {
+        state if state.is_final() => Mistake::new(format!("job {} has ended", job.id)),
+        _ if task.is_some() => Mistake::new(format!("that task of job {} is not running", job.id)),
+        _ => Mistake::new(format!("job {} is not running yet", job.id)),
+    })
+}
+
+async fn dial(
+    services: &Services,
+    node: &NodeName,
+    attempt: AttemptId,
+) -> anyhow::Result<OnUpgrade> {
+    let (token, (sender, called_back)) = (new_token(), oneshot::channel());
+    {
+        let mut awaited = services.dials.awaited.lock().unwrap_or_else(PoisonError::into_inner);
+        awaited.retain(|_, sender| !sender.is_closed());
+        awaited.insert(token.clone(), sender);
+    }
+    let dial = Dial { attempt, link: Link { url: services.url.clone(), token: Secret(token) } };
+    let request = async_nats::Request::new()
+        .payload(serde_json::to_vec(&dial)?.into())
+        .timeout(Some(PATIENCE * 2));
+    let answer = services.bus.client.send_request(subjects::DIAL.of(node), request).await;
+    let answer = answer.ok().with_context(|| format!("{node} is not answering"))?.payload;
+    ensure!(answer.is_empty(), "{node}: {}", excerpt(&String::from_utf8_lossy(&answer), 400));
+    timeout(PATIENCE, called_back)
+        .await
+        .ok()
+        .and_then(Result::ok)
+        .with_context(|| format!("{node} has not called back"))
+}
+
+async fn splice(client: OnUpgrade, agent: OnUpgrade, is_owner: bool) -> anyhow::Result<()> {
+    let (mut client, mut agent) = (TokioIo::new(client.await?), TokioIo::new(agent.await?));
+    let kind = timeout(PATIENCE, client.read_u8()).await??;
+    ensure!(is_owner || kind != CONNECT, "only a job's owner may reach its ports");
+    agent.write_u8(kind).await?;
+    copy_bidirectional(&mut client, &mut agent).await?;
+    Ok(())
+}
+
+/// Open a session in a running task
+///
+/// For the CLI's `exec`, `attach`, `--port` and ssh. What follows the upgrade may change in any release.
+#[utoipa::path(
+    get, path = "/jobs/{id}/session", operation_id = "open_session", params(("id" = u64, Path), SessionQuery),
+    responses((status = 101), (status = 403, body = Mistake), (status = 409, body = Mistake, description = "The task is not running."))
+)]
+pub(super) async fn open(
+    State(services): Shared,
+    caller: Caller,
+    id: JobPath,
+    query: Result<Query<SessionQuery>, QueryRejection>,
+    mut request: Request,
+) -> Result<Response, ApiError> {
+    let (id, Query(SessionQuery { task, as_owner })) = (id?.0, query?);
+    let ((owner, running), _) = find(&services, id, move |job, _| {
+        (job.accepted.user.name.clone(), running_task(job, task))
+    })
+    .await?;
+    let is_owner = owner == *caller.name();
+    if as_owner && !is_owner {
+        return Err(forbidden(format!("only {owner} may reach job {id} in this way")));
+    }
+    caller.require_owner(&owner, "enter this job")?;
+    let (attempt, node) = running.map_err(|mistake| ApiError(StatusCode::CONFLICT, mistake))?;
+    if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != SESSION_PROTOCOL) {
+        return Err(Mistake::new(format!("this needs `Upgrade: {SESSION_PROTOCOL}`")).into());
+    }
+    let allowance = {
+        let mut all = services.dials.allowances.lock().unwrap_or_else(PoisonError::into_inner);
+        all.entry(caller.name().clone()).or_insert_with(|| Semaphore::new(PER_USER).into()).clone()
+    };
+    let too_many = |_| {
+        ApiError(
+            StatusCode::TOO_MANY_REQUESTS,
+            Mistake::new(format!("a user has at most {PER_USER} sessions at once")),
+        )
+    };
+    let place = allowance.try_acquire_owned().map_err(too_many)?;
+    let (agent, client) = (
+        dial(&services, &node, attempt).await.map_err(ApiError::away)?,
+        hyper::upgrade::on(&mut request),
+    );
+    tokio::spawn(async move {
+        if let Err(error) = splice(client, agent, is_owner).await {
+            tracing::debug!(%attempt, "a session has ended: {error}");
+        }
+        drop(place);
+    });
+    Ok(switched())
+}
+
+/// An agent calls back.
+pub(super) async fn answer(
+    State(services): Shared,
+    mut request: Request,
+) -> Result<Response, ApiError> {
+    let take =
+        |token| services.dials.awaited.lock().unwrap_or_else(PoisonError::into_inner).remove(token);
+    let waiting = bearer(request.headers()).and_then(take);
+    match waiting.map(|waiting| waiting.send(hyper::upgrade::on(&mut request))) {
+        Some(Ok(())) => Ok(switched()),
+        _ => {
+            Err(ApiError(StatusCode::UNAUTHORIZED, Mistake::new("no session waits for this token")))
+        }
+    }
+}

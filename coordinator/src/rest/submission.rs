@@ -1,0 +1,284 @@
+//! Submitting a job, planning one, and running one again.
+
+use std::collections::BTreeMap;
+
+use anyhow::Context;
+use axum::{
+    Json,
+    extract::{State, rejection::JsonRejection},
+    http::HeaderMap,
+};
+use remuda_common::{
+    api::{JobState, Origin, Plan, Submission, Submitted},
+    ending::Ending,
+    ids::JobId,
+    limits,
+    mistake::Mistake,
+    pipeline::{Dependencies, Retry},
+    spec::{Accepted, JobSpec},
+    units::Bytes,
+};
+use remuda_scheduler::{Entrance, Job, Outcome};
+
+use super::{
+    ApiError, Shared,
+    access::Caller,
+    cluster::require_disk_space,
+    jobs::{JobPath, find, require_own},
+};
+use crate::{
+    Services,
+    cluster::Ticket,
+    intake::{Intake, Taken},
+};
+
+async fn accept(
+    services: &Services,
+    caller: &Caller,
+    submission: Submission,
+) -> Result<Taken, ApiError> {
+    let (config, Submission { job, mut origin, user, .. }) = (&services.config, submission);
+    let user = caller.or_named(services, user.as_ref(), "submit as them")?;
+    // An admin's variables are not for another user's job to see.
+    origin.iter_mut().filter(|_| user.name != *caller.name()).for_each(|origin| origin.env.clear());
+    let from_cluster_machine = match origin.as_ref().map(|origin| origin.hostname.clone()) {
+        None => false,
+        Some(host) if gethostname::gethostname() == *host || config.login_hosts.contains(&host) => {
+            true
+        }
+        Some(host) => {
+            services.leader.read(move |c| c.scheduler.state().has_hostname(&host)).await?
+        }
+    };
+    let largest = limits::JOB.min(Bytes::of(services.bus.record_room()).share(4, 5));
+    let taken = Intake { config, from_cluster_machine, largest }.accept(user, job, origin)?;
+    for source in taken.accepted.spec.files.source_jobs() {
+        let (other, _) = find(services, source, |job, _| job.accepted.clone()).await?;
+        if other.user.name != taken.accepted.user.name {
+            return Err(Mistake::new(format!(
+                "job {source} is {}'s, and so are its outputs",
+                other.user.name
+            ))
+            .into());
+        }
+        if other.spec.files.outputs.is_empty() {
+            return Err(Mistake::new(format!("job {source} declares no outputs to take"))
+                .hint("give that job `--outputs PATH`")
+                .into());
+        }
+    }
+    Ok(taken)
+}
+
+/// Of the jobs that it waits for, those that history has.
+async fn past_outcomes(
+    services: &Services,
+    spec: &JobSpec,
+) -> Result<BTreeMap<JobId, Outcome>, ApiError> {
+    let mut outcomes = BTreeMap::new();
+    for id in
+        spec.after.jobs.iter().map(|dependency| dependency.job).chain(spec.files.source_jobs())
+    {
+        let outcome =
+            services.history.job(id).await?.and_then(|job| job.outcome(spec.after.are_by_task()));
+        outcomes.extend(outcome.map(|outcome| (id, outcome)));
+    }
+    Ok(outcomes)
+}
+
+async fn require_uploads(
+    services: &Services,
+    Accepted { user, spec, .. }: &Accepted,
+) -> Result<(), ApiError> {
+    for upload in spec.files.uploads() {
+        let is_stored = match upload.bundle {
+            Some(bundle) => {
+                services.store.has_whole(&user.name, bundle).await.map_err(ApiError::away)?
+            }
+            None => false,
+        };
+        if !is_stored {
+            let fault = format!("the store does not have the upload of {}", upload.path.display());
+            return Err(Mistake::new(fault)
+                .hint("it may have expired or been deleted; `remuda submit` sends it again")
+                .into());
+        }
+    }
+    Ok(())
+}
+
+async fn enter(
+    services: &Services,
+    caller: &Caller,
+    headers: &HeaderMap,
+    submission: Submission,
+) -> Result<Json<Submitted>, ApiError> {
+    let key =
+        headers.get("idempotency-key").map(|key| String::from_utf8_lossy(key.as_bytes()).parse());
+    let checksum =
+        crc32fast::hash(&serde_json::to_vec(&submission.job).context("cannot encode a job")?);
+    let key = key.transpose()?.map(|key| (key, checksum));
+    let (wait_for_nodes, held_by) =
+        (submission.wait_for_nodes, submission.hold.then(|| caller.name().clone()));
+    let Taken { accepted, mut notes, .. } = accept(services, caller, submission).await?;
+    require_disk_space(services).await?;
+    require_uploads(services, &accepted).await?;
+
+    let mut outcomes = past_outcomes(services, &accepted.spec).await?;
+    loop {
+        let entrance = Entrance {
+            wait_for_nodes,
+            held_by: held_by.clone(),
+            outcomes: outcomes.clone(),
+            known_run: None,
+        };
+        let ticket = Ticket { accepted: accepted.clone(), entrance, key: key.clone() };
+        match services.leader.change(|cluster, now| cluster.submit(now, ticket)).await? {
+            Ok((id, more_notes)) => {
+                notes.extend(more_notes);
+                return Ok(Json(Submitted { id, notes }));
+            }
+            // A job that it waits for may have moved to history in between.
+            Err(mistake) => match past_outcomes(services, &accepted.spec).await? {
+                more if more.len() > outcomes.len() => outcomes = more,
+                _ => return Err(mistake.into()),
+            },
+        }
+    }
+}
+
+/// Submit a job
+///
+/// It is on disk when the answer comes. Repeating a request with its key makes no second job.
+#[utoipa::path(
+    post, path = "/jobs", request_body = Submission,
+    params(("Idempotency-Key" = Option<String>, Header)),
+    responses(
+        (status = 200, body = Submitted),
+        (status = 400, body = Mistake),
+        (status = 503, body = Mistake, description = "The outcome is unknown. Repeat the request."),
+    )
+)]
+pub(super) async fn submit(
+    State(services): Shared,
+    caller: Caller,
+    headers: HeaderMap,
+    body: Result<Json<Submission>, JsonRejection>,
+) -> Result<Json<Submitted>, ApiError> {
+    enter(&services, &caller, &headers, body?.0).await
+}
+
+/// Show how a job would be understood, and submit nothing
+#[utoipa::path(
+    post, path = "/jobs/plan", request_body = Submission,
+    responses((status = 200, body = Plan), (status = 400, body = Mistake))
+)]
+pub(super) async fn plan(
+    State(services): Shared,
+    caller: Caller,
+    body: Result<Json<Submission>, JsonRejection>,
+) -> Result<Json<Plan>, ApiError> {
+    let Json(submission) = body?;
+    let wait_for_nodes = submission.wait_for_nodes;
+    let taken = accept(&services, &caller, submission).await?;
+    let mut outcomes = past_outcomes(&services, &taken.accepted.spec).await?;
+    loop {
+        let (Taken { mut accepted, mut notes, shares_folder }, mut known, now) =
+            (taken.clone(), outcomes.clone(), services.clock.now());
+        let plan = services.leader.read(move |cluster| {
+            cluster.check_references(&accepted)?;
+            cluster.scheduler.apply_terms(&mut accepted)?;
+            cluster.scheduler.settle_dependencies(&mut accepted, &mut known)?;
+            cluster.scheduler.admit(&accepted.spec, wait_for_nodes)?;
+            notes.extend(cluster.scheduler.notes(now, &accepted));
+            let Accepted { user, spec, inherited_env } = accepted;
+            let (mut job, mut sized_for) = (spec.clone(), None);
+            for (position, role) in job.roles.iter_mut().enumerate() {
+                if role.cpus.zip(role.memory).is_none()
+                    && let Some((node, cpus, memory)) =
+                        cluster.scheduler.likely_size(now, &spec, position)
+                {
+                    (sized_for, role.cpus, role.memory) = (Some(node), Some(cpus), Some(memory));
+                }
+            }
+            let inherited_env = inherited_env.into_keys().collect();
+            Ok::<_, Mistake>(Plan {
+                job,
+                user: user.name,
+                sized_for,
+                inherited_env,
+                notes,
+                shares_folder,
+            })
+        });
+        match plan.await? {
+            Ok(plan) => return Ok(Json(plan)),
+            Err(mistake) => match past_outcomes(&services, &taken.accepted.spec).await? {
+                more if more.len() > outcomes.len() => outcomes = more,
+                _ => return Err(mistake.into()),
+            },
+        }
+    }
+}
+
+fn again(job: &Job, only_failed: bool) -> Result<JobSpec, Mistake> {
+    let (id, mut spec) = (job.id, job.accepted.spec.clone());
+    let has_succeeded = job.state() == JobState::Succeeded;
+    match job.finish.as_ref().map(|finish| &finish.ending) {
+        None => {
+            return Err(Mistake::new(format!("job {id} has not ended yet"))
+                .hint(format!("`remuda wait {id}` waits for that")));
+        }
+        Some(Ending::DependencyFailed { dependency, .. }) => {
+            return Err(Mistake::new(format!("job {id} never ran: it waited for {dependency}"))
+                .hint("submit it again, after the job that takes the place of that one"));
+        }
+        Some(_) if only_failed && has_succeeded => {
+            return Err(Mistake::new(format!("nothing of job {id} has failed")));
+        }
+        Some(_) => {}
+    }
+    if only_failed && job.is_array() {
+        let unknown = || {
+            Mistake::new(format!(
+                "no task of job {id} has failed, or over {} have, which it does not keep track of",
+                limits::FAILED_TASKS
+            ))
+        };
+        spec.array = Some(job.unsuccessful_tasks().ok_or_else(unknown)?);
+    }
+    Ok(JobSpec {
+        after: Dependencies::default(),
+        retry_of: spec.retry_of.or(Some(id)).filter(|_| !has_succeeded),
+        ..spec
+    })
+}
+
+/// Run a finished job again, as a new job
+///
+/// It has the same files, and goes on from the checkpoint of one that did not succeed.
+#[utoipa::path(
+    post, path = "/jobs/{id}/retry", request_body = Retry,
+    params(("id" = u64, Path), ("Idempotency-Key" = Option<String>, Header)),
+    responses((status = 200, body = Submitted), (status = 400, body = Mistake))
+)]
+pub(super) async fn retry(
+    State(services): Shared,
+    caller: Caller,
+    id: JobPath,
+    headers: HeaderMap,
+    body: Result<Json<Retry>, JsonRejection>,
+) -> Result<Json<Submitted>, ApiError> {
+    let (id, Json(Retry { failed, origin })) = (id?.0, body?);
+    let owner = require_own(&services, &caller, id, "retry this job").await?;
+    let (job, _) = find(&services, id, move |job, _| again(job, failed)).await?;
+    // It starts where the first one did.
+    let origin = origin.map(|origin| Origin { folder: None, ..origin });
+    enter(
+        &services,
+        &caller,
+        &headers,
+        Submission { job: job?, origin, wait_for_nodes: false, user: Some(owner), hold: false },
+    )
+    .await
+}

@@ -1,0 +1,110 @@
+//! Chunks in a stream of their own. Each is a run of messages on one subject.
+
+use anyhow::{Context as _, anyhow};
+use async_nats::jetstream::{
+    self, Context,
+    stream::{Config, DirectGetErrorKind, DiscardPolicy, Stream},
+};
+use bytes::Bytes;
+use futures_util::TryStreamExt;
+use remuda_common::{control::BusLogin, ids::UserName, units};
+
+use super::backend::{Found, Name};
+use crate::bus::Bus;
+
+const SUBJECT: &str = "remuda.store.files";
+
+pub(super) struct JetStream {
+    /// Its own, so that no heartbeat and no write to the journal waits behind files.
+    bus: Bus,
+    context: Context,
+    stream: Stream,
+}
+
+/// A user's name may have dots.
+fn subject(user: &UserName, name: Name) -> String {
+    format!("{SUBJECT}.{}.{name}", hex::encode(user.as_str()))
+}
+
+impl JetStream {
+    pub async fn open(login: &BusLogin, size: units::Bytes) -> anyhow::Result<Self> {
+        let bus = Bus::connect(login).await?;
+        let context = jetstream::new(bus.client.clone());
+        let config = Config {
+            name: "REMUDA_FILES".to_owned(),
+            subjects: vec![format!("{SUBJECT}.>")],
+            // With room for the subjects, and for chunks that are about to be deleted.
+            max_bytes: (size + size.share(1, 50) + units::Bytes::mib(64)).0.try_into()?,
+            discard: DiscardPolicy::New,
+            allow_direct: true,
+            ..Default::default()
+        };
+        let open = async {
+            context.create_or_update_stream(config.clone()).await?;
+            anyhow::Ok(context.get_stream(&config.name).await?)
+        };
+        let stream = open.await.context("JetStream refuses its stream; nats-server's max_file_store must have room for store.size")?;
+        Ok(Self { bus, context, stream })
+    }
+
+    pub fn part_size(&self) -> usize {
+        self.bus.record_room()
+    }
+
+    fn require_connection(&self) -> anyhow::Result<()> {
+        self.bus.outage().map_or(Ok(()), |outage| Err(anyhow!(outage)))
+    }
+
+    pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
+        let read = |subject: &str, count: usize| {
+            let (user, name) = subject.strip_prefix(SUBJECT)?.strip_prefix('.')?.split_once('.')?;
+            let name: Name = name.parse().ok()?;
+            Some((
+                String::from_utf8(hex::decode(user).ok()?).ok()?.parse().ok()?,
+                name,
+                count == usize::from(name.parts),
+            ))
+        };
+        let subjects = self.stream.info_with_subjects(format!("{SUBJECT}.>")).await?;
+        Ok(subjects
+            .try_filter_map(async |(subject, count)| Ok(read(&subject, count)))
+            .try_collect()
+            .await?)
+    }
+
+    pub async fn put(&self, user: &UserName, name: Name, mut content: Bytes) -> anyhow::Result<()> {
+        self.require_connection()?;
+        let each = content.len().div_ceil(name.parts.into());
+        for _ in 0..name.parts {
+            self.context
+                .publish(subject(user, name), content.split_to(each.min(content.len())))
+                .await?
+                .await?;
+        }
+        Ok(())
+    }
+
+    pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
+        self.require_connection()?;
+        let (mut content, mut from) = (Vec::with_capacity(name.size as usize), 1);
+        for _ in 0..name.parts {
+            let part = match self
+                .stream
+                .direct_get_next_for_subject(subject(user, name), Some(from))
+                .await
+            {
+                Err(error) if error.kind() == DirectGetErrorKind::NotFound => return Ok(None),
+                other => other?,
+            };
+            content.extend_from_slice(&part.payload);
+            from = part.sequence + 1;
+        }
+        Ok(Some(content.into()))
+    }
+
+    pub async fn delete(&self, user: &UserName, name: Name) -> anyhow::Result<()> {
+        self.require_connection()?;
+        self.stream.purge().filter(subject(user, name)).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! Chunks as objects in an S3 bucket, under `CLUSTER/USER/NAME`.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use bytes::Bytes;
+use remuda_common::{
+    ids::{ClusterId, UserName},
+    mistake::excerpt,
+};
+use reqwest::{Client, RequestBuilder, StatusCode};
+use rusty_s3::{Bucket, Credentials, S3Action, UrlStyle, actions::ListObjectsV2};
+
+use super::backend::{Found, Name};
+use crate::config::S3Config;
+
+const SIGNED_FOR: Duration = Duration::from_secs(900);
+
+pub(super) struct S3 {
+    http: Client,
+    bucket: Bucket,
+    login: Credentials,
+    prefix: String,
+}
+
+impl S3 {
+    pub async fn open(config: &S3Config, cluster: &ClusterId) -> anyhow::Result<Self> {
+        let builder = crate::web_client(&config.endpoint).timeout(Duration::from_secs(120));
+        let region = config.region.clone().unwrap_or_else(|| "us-east-1".to_owned());
+        Ok(Self {
+            http: tokio::task::spawn_blocking(|| builder.build()).await??,
+            bucket: Bucket::new(
+                config.endpoint.whole().parse()?,
+                UrlStyle::Path,
+                config.bucket.clone(),
+                region,
+            )?,
+            login: Credentials::new(&config.access_key, &config.secret_key),
+            prefix: format!("{cluster}/"),
+        })
+    }
+
+    fn key(&self, user: &UserName, name: Name) -> String {
+        format!("{}{user}/{name}", self.prefix)
+    }
+
+    /// None if there is no such object. No error has the URL, which is signed.
+    async fn call(&self, request: RequestBuilder) -> anyhow::Result<Option<Bytes>> {
+        let exchange = async {
+            let response = request.send().await?;
+            Ok::<_, reqwest::Error>((response.status(), response.bytes().await?))
+        };
+        let unreachable = |error: reqwest::Error| {
+            anyhow!("cannot reach S3: {}", anyhow::Error::from(error.without_url()).root_cause())
+        };
+        let (status, body) = exchange.await.map_err(unreachable)?;
+        if status.is_success() {
+            return Ok(Some(body));
+        }
+        let text = String::from_utf8_lossy(&body);
+        let code = text
+            .split_once("<Code>")
+            .and_then(|(_, rest)| rest.split('<').next())
+            .unwrap_or_default();
+        if status == StatusCode::NOT_FOUND && code == "NoSuchKey" {
+            return Ok(None);
+        }
+        bail!("S3 answers {status} for the bucket {}: {}", self.bucket.name(), excerpt(code, 80))
+    }
+
+    pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
+        let (mut found, mut next) = (Vec::new(), None::<String>);
+        loop {
+            let mut action = self.bucket.list_objects_v2(Some(&self.login));
+            action.with_prefix(self.prefix.as_str());
+            next.into_iter().for_each(|token| action.with_continuation_token(token));
+            let page = self
+                .call(self.http.get(action.sign(SIGNED_FOR)))
+                .await?
+                .context("S3 gives no listing")?;
+            let page = ListObjectsV2::parse_response(str::from_utf8(&page)?)
+                .context("cannot read the listing of S3")?;
+            found.extend(page.contents.iter().filter_map(|object| {
+                // The listing is asked for with its keys encoded as in a URL.
+                let key = String::from_iter(
+                    url::form_urlencoded::parse(object.key.as_bytes()).map(|(key, _)| key),
+                );
+                let (user, name) = key.strip_prefix(&self.prefix)?.split_once('/')?;
+                Some((user.parse().ok()?, name.parse().ok()?, true))
+            }));
+            next = page.next_continuation_token.filter(|token| !token.is_empty());
+            if next.is_none() {
+                return Ok(found);
+            }
+        }
+    }
+
+    pub async fn put(&self, user: &UserName, name: Name, content: Bytes) -> anyhow::Result<()> {
+        let url = self.bucket.put_object(Some(&self.login), &self.key(user, name)).sign(SIGNED_FOR);
+        self.call(self.http.put(url).body(content))
+            .await?
+            .context("S3 does not take the object")
+            .map(drop)
+    }
+
+    pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
+        let url = self.bucket.get_object(Some(&self.login), &self.key(user, name)).sign(SIGNED_FOR);
+        self.call(self.http.get(url)).await
+    }
+
+    pub async fn delete(&self, user: &UserName, name: Name) -> anyhow::Result<()> {
+        let url =
+            self.bucket.delete_object(Some(&self.login), &self.key(user, name)).sign(SIGNED_FOR);
+        self.call(self.http.delete(url)).await.map(drop)
+    }
+}

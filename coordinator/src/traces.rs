@@ -1,0 +1,84 @@
+//! Keeps the traces of jobs in a stream that drops its oldest when full.
+
+use std::collections::BTreeMap;
+
+use remuda_common::{api::TraceLine, ids::JobId, mistake::excerpt, units::Bytes};
+use tokio::sync::mpsc;
+
+use crate::{
+    bus::Bus,
+    stream::{Stream, WhenFull, pack, seal, unseal},
+};
+
+const LIMIT: Bytes = Bytes::mib(256);
+const WAITING_LINES: usize = 16_384;
+const LONGEST_LINE: usize = 2000;
+/// Of one job, the first so many are read.
+const MOST_LINES: usize = 100_000;
+
+#[derive(Clone)]
+pub(crate) struct Sender(mpsc::Sender<(JobId, TraceLine)>);
+
+impl Sender {
+    /// It never waits, so tracing cannot hold up what it traces.
+    pub fn add(&self, job: JobId, line: TraceLine) {
+        if self
+            .0
+            .try_send((job, TraceLine { message: excerpt(&line.message, LONGEST_LINE), ..line }))
+            .is_err()
+        {
+            tracing::debug!(%job, "a line of its trace is dropped");
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Traces {
+    stream: Stream,
+    pub sender: Sender,
+}
+
+impl Traces {
+    /// With the task that writes them.
+    pub async fn open(
+        bus: &Bus,
+    ) -> anyhow::Result<(Self, impl Future<Output = anyhow::Result<()>> + use<>)> {
+        let (stream, (sender, receiver)) = (
+            Stream::open(bus, "traces", LIMIT, WhenFull::DropOldest).await?,
+            mpsc::channel(WAITING_LINES),
+        );
+        Ok((Self { stream: stream.clone(), sender: Sender(sender) }, write(stream, receiver)))
+    }
+
+    pub async fn read(&self, job: JobId) -> anyhow::Result<Vec<TraceLine>> {
+        let (mut lines, mut from) = (Vec::new(), 1);
+        while lines.len() < MOST_LINES
+            && let Some((sequence, sealed)) = self.stream.next_of(&job.to_string(), from).await?
+        {
+            lines.extend(serde_json::from_slice::<Vec<TraceLine>>(unseal(&sealed)?)?);
+            from = sequence + 1;
+        }
+        Ok(lines)
+    }
+}
+
+async fn write(
+    stream: Stream,
+    mut receiver: mpsc::Receiver<(JobId, TraceLine)>,
+) -> anyhow::Result<()> {
+    let mut lines = Vec::new();
+    while receiver.recv_many(&mut lines, WAITING_LINES).await > 0 {
+        let mut by_job = BTreeMap::<JobId, Vec<String>>::new();
+        for (job, line) in lines.drain(..) {
+            by_job.entry(job).or_default().push(serde_json::to_string(&line)?);
+        }
+        for (job, lines) in by_job {
+            for record in pack(lines, stream.bus.record_room()) {
+                if let Err(error) = stream.add(&job.to_string(), seal(record.as_bytes())).await {
+                    tracing::warn!(%job, "a part of its trace is lost: {error:#}");
+                }
+            }
+        }
+    }
+    Ok(())
+}

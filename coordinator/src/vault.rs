@@ -1,0 +1,128 @@
+//! The coordinator's key. It encrypts users' secrets, and signs what agents are given.
+
+use anyhow::{Context, anyhow};
+use remuda_common::{
+    ids::{AttemptId, ClusterId, JobId, SecretName, UserName},
+    secrets::Secret,
+    time::Timestamp,
+};
+use ring::{
+    aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
+    hmac,
+    rand::{SecureRandom, SystemRandom},
+};
+use serde::{Deserialize, Serialize};
+
+/// In the state folder.
+pub(crate) const KEY_FILE: &str = "secrets.key";
+const ATTEMPT: &str = "attempt";
+
+/// A secret as the journal has it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Sealed {
+    pub set_at: Timestamp,
+    /// In hexadecimal: the nonce, then the ChaCha20-Poly1305 of the value.
+    content: String,
+}
+
+pub(crate) struct Vault {
+    cipher: LessSafeKey,
+    signer: hmac::Key,
+}
+
+/// So that a sealed value cannot be moved to another user or name.
+fn bound_to(user: &UserName, name: &SecretName) -> Aad<String> {
+    Aad::from(format!("{user}/{name}"))
+}
+
+impl Vault {
+    pub fn new(key: &str, cluster: &ClusterId) -> anyhow::Result<Self> {
+        let derive = |purpose: &str| {
+            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes()), purpose.as_bytes())
+        };
+        let cipher = UnboundKey::new(&CHACHA20_POLY1305, derive("secrets").as_ref())
+            .ok()
+            .context("the key has the wrong size")?;
+        let signer =
+            hmac::Key::new(hmac::HMAC_SHA256, derive(&format!("tokens of {cluster}")).as_ref());
+        Ok(Self { cipher: LessSafeKey::new(cipher), signer })
+    }
+
+    pub fn seal(
+        &self,
+        user: &UserName,
+        name: &SecretName,
+        value: Secret,
+        set_at: Timestamp,
+    ) -> anyhow::Result<Sealed> {
+        let (mut nonce, mut content) = ([0; NONCE_LEN], value.0.into_bytes());
+        let sealed = SystemRandom::new().fill(&mut nonce).and_then(|()| {
+            self.cipher.seal_in_place_append_tag(
+                Nonce::assume_unique_for_key(nonce),
+                bound_to(user, name),
+                &mut content,
+            )
+        });
+        sealed.map_err(|_| anyhow!("cannot encrypt the secret"))?;
+        Ok(Sealed { set_at, content: hex::encode([&nonce[..], &content].concat()) })
+    }
+
+    /// None if it was sealed with another key.
+    pub fn open(&self, user: &UserName, name: &SecretName, sealed: &Sealed) -> Option<Secret> {
+        let mut bytes = hex::decode(&sealed.content).ok()?;
+        let (nonce, content) = bytes.split_first_chunk_mut()?;
+        let value = self
+            .cipher
+            .open_in_place(Nonce::assume_unique_for_key(*nonce), bound_to(user, name), content)
+            .ok()?;
+        String::from_utf8(value.to_vec()).ok().map(Secret)
+    }
+
+    /// With it, an agent reaches the files of an attempt's user, for as long as that attempt lives.
+    pub fn attempt_token(&self, attempt: AttemptId) -> Secret {
+        let claim = format!("{ATTEMPT}.{attempt}");
+        Secret(format!("{claim}.{}", hex::encode(hmac::sign(&self.signer, claim.as_bytes()))))
+    }
+
+    pub fn attempt_of(&self, token: &str) -> Option<AttemptId> {
+        let (claim, signature) = token.rsplit_once('.')?;
+        hmac::verify(&self.signer, claim.as_bytes(), &hex::decode(signature).ok()?).ok()?;
+        claim.strip_prefix(ATTEMPT)?.strip_prefix('.')?.parse().ok()
+    }
+
+    pub fn step_key(&self, job: JobId) -> Secret {
+        Secret(hex::encode(hmac::sign(&self.signer, format!("steps.{job}").as_bytes())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn vault(key: &str) -> Vault {
+        Vault::new(key, &"c".parse().unwrap()).unwrap()
+    }
+
+    #[test]
+    fn a_secret_opens_only_with_its_key_for_its_user() {
+        let ([ann, bo], name) =
+            (["ann", "bo"].map(|name| name.parse().unwrap()), "TOKEN".parse().unwrap());
+        let sealed = vault("k")
+            .seal(&ann, &name, Secret("hunter2".into()), Timestamp::from_millis(0))
+            .unwrap();
+        assert!(!sealed.content.contains(&hex::encode("hunter2")));
+        assert_eq!(vault("k").open(&ann, &name, &sealed), Some(Secret("hunter2".into())));
+        assert_eq!(
+            [vault("k").open(&bo, &name, &sealed), vault("other").open(&ann, &name, &sealed)],
+            [None, None]
+        );
+    }
+
+    #[test]
+    fn a_token_stands_for_one_attempt() {
+        let attempt = "4-0-1".parse().unwrap();
+        let Secret(token) = vault("k").attempt_token(attempt);
+        assert_eq!(vault("k").attempt_of(&token), Some(attempt));
+        assert_eq!(vault("k").attempt_of(&token.replace("4-0-1", "5-0-1")), None);
+    }
+}

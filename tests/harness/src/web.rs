@@ -1,0 +1,73 @@
+//! A web server on loopback, to stand in for a download site, a webhook, a registry or S3.
+
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::{net::TcpListener, runtime::Runtime};
+
+pub type Request = hyper::Request<Bytes>;
+pub type Response = hyper::Response<Full<Bytes>>;
+
+pub fn answer(status: u16, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Response {
+    let response = headers
+        .iter()
+        .fold(hyper::Response::builder(), |all, (name, value)| all.header(*name, *value));
+    response.status(status).body(Full::new(body.into())).unwrap()
+}
+
+pub struct Server {
+    pub address: SocketAddr,
+    heard: Arc<Mutex<Vec<Request>>>,
+}
+
+impl Server {
+    /// It stops with the runtime.
+    pub fn start(
+        runtime: &Runtime,
+        respond: impl Fn(&Request) -> Response + Send + Sync + 'static,
+    ) -> Self {
+        let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
+        let server = Self { address: listener.local_addr().unwrap(), heard: Arc::default() };
+        let (heard, respond) = (server.heard.clone(), Arc::new(respond));
+        let service = service_fn(move |request: hyper::Request<Incoming>| {
+            let (heard, respond, (head, body)) =
+                (heard.clone(), respond.clone(), request.into_parts());
+            async move {
+                let request = Request::from_parts(head, body.collect().await.unwrap().to_bytes());
+                let response = respond(&request);
+                heard.lock().unwrap().push(request);
+                Ok::<_, Infallible>(response)
+            }
+        });
+        runtime.spawn(async move {
+            while let Ok((connection, _)) = listener.accept().await {
+                tokio::spawn(
+                    http1::Builder::new()
+                        .serve_connection(TokioIo::new(connection), service.clone()),
+                );
+            }
+        });
+        server
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("http://{}{path}", self.address)
+    }
+
+    /// The body of each request for this path.
+    pub fn heard(&self, path: &str) -> Vec<Bytes> {
+        let heard = self.heard.lock().unwrap();
+        heard
+            .iter()
+            .filter(|request| request.uri().path() == path)
+            .map(|request| request.body().clone())
+            .collect()
+    }
+}
