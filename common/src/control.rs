@@ -145,6 +145,7 @@ impl fmt::Display for Progress {
             Self::WaitingForGpus => f.write_str("waiting for another container to leave its GPUs"),
             Self::WaitingForDocker => f.write_str("waiting for Docker to answer"),
             Self::Cloning => f.write_str("cloning its repository"),
+            Self::Staging { done: Bytes(0), .. } => f.write_str("fetching its files"),
             Self::Staging { done, total: Bytes(0) } => write!(f, "fetching its files ({done})"),
             Self::Staging { done, total } => write!(f, "fetching its files ({done} of {total})"),
             Self::Saving { done, total } => write!(f, "saving its files ({done} of {total})"),

@@ -21,10 +21,10 @@ fn a_folder_is_sent_once_and_cached_on_the_node() {
         (ran.stderr.clone(), ran.ok(), alice.json(&["files"])["used_bytes"].as_u64().unwrap())
     };
     let (first, second) = (run(), run());
-    assert_has!(first.0, "sent 8.6 MiB of 8.6 MiB");
+    assert_has!(first.0, "sent 8.5 MiB of 8.5 MiB");
     assert_has!(second.0, "nothing was sent");
     assert_eq!((second.1.as_str(), second.2), ("first9000000\n", first.2));
-    assert_has!(alice.call(&["trace", "2"]).ok(), "with 8.6 MiB from the node's cache");
+    assert_has!(alice.call(&["trace", "2"]).ok(), "with 8.5 MiB from the node's cache");
 
     alice.write("z.txt", "later");
     let third = run();

@@ -172,7 +172,8 @@ fn load_plays_a_workload_as_containers() {
     let workload = format!(
         r#"{{"num_nodes": 2, "nodes_per_rack": 2, "num_jobs": 2, "rand_seed": 1, "workloads": [{{"workload_name": "w", "workload_weight": 1, "queue_name": "q",
             "time_distribution": [{{"time": 1, "weight": 1}}, {{"time": 60, "weight": 0}}],
-            "job_classes": [{{"class_name": "c", "user_name": "u", "class_weight": 1, "dur_avg": 60, "dur_stddev": 1, "tasks": [{}, {}]}}]}}]}}"#,
+            "job_classes": [{{"class_name": "c", "user_name": "u", "class_weight": 1, "duration": {{"val": 60}},
+            "reservation": {{"val": 0}}, "deadline_factor": {{"val": 10}}, "tasks": [{}, {}]}}]}}]}}"#,
         task("map", 2),
         task("reduce", 1)
     );

@@ -159,7 +159,10 @@ async fn handle(
 
 fn runnable_here(mut create: Value, keeps_memlock: bool) -> Value {
     let host = &mut create["HostConfig"];
-    (host["Devices"], host["DeviceRequests"]) = (Value::Null, Value::Null);
+    host["DeviceRequests"] = Value::Null;
+    if let Some(devices) = host["Devices"].as_array_mut() {
+        devices.retain(|device| device["PathInContainer"].to_string().contains("infiniband"));
+    }
     if let Some(limits) = host["Ulimits"].as_array_mut() {
         limits.retain(|limit| keeps_memlock || limit["Name"] != "memlock");
     }
