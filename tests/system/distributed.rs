@@ -155,6 +155,7 @@ fn torchrun_spans_two_nodes_is_preempted_and_resumes() {
         [&resumed["weights"], &undisturbed["resumed_at"]],
         [&undisturbed["weights"], &Value::from(0)]
     );
-    assert!(resumed["loss"].as_f64().unwrap() < 0.01, "{resumed}");
+    let [before, after] = ["untrained_loss", "loss"].map(|key| resumed[key].as_f64().unwrap());
+    assert!(after < before / 10.0, "{resumed}");
     println!("{resumed}");
 }

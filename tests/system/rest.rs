@@ -19,18 +19,33 @@ fn every_documented_operation_needs_a_token() {
     let mut operations = 0;
     for (path, methods) in document["paths"].as_object().unwrap() {
         for method in methods.as_object().unwrap().keys() {
-            let (path, body) = (path.replace("{id}", "1").replace("{name}", "alice"), json!({}));
+            let path = path.replace("{id}", "1").replace(['{', '}'], "");
             for headers in [&[][..], &[("authorization", "Bearer wrong")]] {
                 assert_eq!(
-                    cluster.rest(&path, headers, (method == "post").then_some(&body)).0,
+                    cluster.request(&method.to_uppercase(), &path, headers, None).0,
                     401,
-                    "{path}"
+                    "{method} {path}"
                 );
             }
             operations += 1;
         }
     }
-    assert_eq!(operations, 23);
+    assert_eq!(operations, 39);
+    for (method, path) in [("GET", "inheritance"), ("POST", "trace"), ("GET", "session")] {
+        let as_user = format!("Bearer {}", cluster.token("alice"));
+        assert_eq!(
+            cluster
+                .request(
+                    method,
+                    &format!("/api/v1/agent/{path}"),
+                    &[("authorization", &as_user)],
+                    None
+                )
+                .0,
+            401,
+            "{path}"
+        );
+    }
     for reference in document.to_string().split("#/components/schemas/").skip(1) {
         let name = reference.split('"').next().unwrap();
         assert!(document["components"]["schemas"][name].is_object(), "{name} is not defined");

@@ -1,6 +1,7 @@
 """Trains a small network on every process that torchrun starts, and can be stopped at any step."""
 
 import argparse
+import copy
 import hashlib
 import json
 import os
@@ -27,6 +28,7 @@ rank, world = dist.get_rank(), dist.get_world_size()
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 1)).to(device)
+untrained = copy.deepcopy(model)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 checkpoint, first = Path(os.environ["REMUDA_CHECKPOINT"], "state.pt"), 0
 if checkpoint.exists():
@@ -64,6 +66,7 @@ for step in range(first + 1, options.steps + 1):
 if rank == 0:
     torch.save(model.state_dict(), "model.pt")
     weights = hashlib.sha256(str([part.tolist() for part in model.parameters()]).encode())
-    result = {"resumed_at": first, "loss": loss_on(model, 0).item(), "weights": weights.hexdigest()}
+    losses = {"untrained_loss": loss_on(untrained, 0).item(), "loss": loss_on(model, 0).item()}
+    result = {"resumed_at": first, "weights": weights.hexdigest(), **losses}
     Path("result.json").write_text(json.dumps(result))
 dist.destroy_process_group()

@@ -236,12 +236,24 @@ impl Cluster {
         headers: &[(&str, &str)],
         body: Option<&Value>,
     ) -> (u16, String) {
+        self.request(if body.is_some() { "POST" } else { "GET" }, path, headers, body)
+    }
+
+    pub fn request(
+        &self,
+        method: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: Option<&Value>,
+    ) -> (u16, String) {
         // It fails only where another test has done this already.
         #[expect(deprecated, reason = "as in the binary")]
         drop(rustls::crypto::ring::default_provider().install_default());
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
         let url = format!("http://{}{path}", self.rest_address());
-        let request = body.map_or_else(|| http.get(&url), |body| http.post(&url).json(body));
+        let request = body
+            .into_iter()
+            .fold(http.request(method.parse().unwrap(), url), |request, body| request.json(body));
         let request =
             headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         self.runtime.block_on(async {

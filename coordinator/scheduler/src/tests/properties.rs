@@ -228,8 +228,13 @@ proptest! {
         cluster.beating = everyone;
         cluster.pass(400);
         cluster.apply(&policy.replace("gpus = 4", "gpus = 0").replace("gpus = 5", "gpus = 0")).unwrap();
-        while let Some(&job) = placed(&cluster, &jobs).first() {
-            cluster.finish(job);
+        loop {
+            let backs_off = |id: &JobId| cluster.scheduler.state().job(*id).is_some_and(|job| job.finish.is_none() && !job.back_offs.is_empty());
+            match placed(&cluster, &jobs).first() {
+                Some(&job) => cluster.finish(job),
+                None if jobs.iter().any(backs_off) => cluster.pass(60),
+                None => break,
+            }
         }
         prop_assert!(jobs.iter().all(|job| cluster.state(*job).is_final()));
         prop_assert!(cluster.scheduler.books.accounts.is_empty(), "a share or a quota has leaked");
