@@ -8,7 +8,7 @@
 //! attempts/ID/to-save     what to send to the store when it has ended
 //! cache/                  chunks and downloads
 //! private-images/ID/USER  who has shown that they may pull an image that was pulled with a login
-//! unsaved/ID/             workspaces whose outputs the store did not take
+//! unsaved/JOB-TASK/       a workspace whose results are not all in the store
 //! pins/ID/N               its mounts; apart, so that no recursive delete ever enters one
 //! ```
 
@@ -28,7 +28,7 @@ use remuda_common::{
     spec::Identity,
     units::Bytes,
 };
-use remuda_init::{frame::Frames, reader::Reader, setup::SECRETS};
+use remuda_init::{frame::Frames, reader::Reader, setup::SECRETS, writer};
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
@@ -150,7 +150,9 @@ impl Store {
 
     pub fn attempt(&self, id: AttemptId) -> AttemptFolder {
         let own = |kind: &str| self.root.join(kind).join(id.to_string());
-        AttemptFolder { root: own("attempts"), pins: own("pins"), unsaved: own(UNSAVED) }
+        // One for each task, so that one that is preempted often does not fill the disk.
+        let unsaved = self.root.join(UNSAVED).join(format!("{}-{}", id.job, id.task));
+        AttemptFolder { root: own("attempts"), pins: own("pins"), unsaved, id }
     }
 }
 
@@ -159,6 +161,7 @@ pub(crate) struct AttemptFolder {
     root: PathBuf,
     pub pins: PathBuf,
     pub unsaved: PathBuf,
+    pub id: AttemptId,
 }
 
 impl AttemptFolder {
@@ -244,6 +247,14 @@ impl AttemptFolder {
         Ok(Bytes(end.flatten().unwrap_or(0)))
     }
 
+    /// After the task has ended. Gives the new end.
+    pub fn add_to_log(&self, end: Bytes, text: &str) -> io::Result<Bytes> {
+        if !text.is_empty() {
+            writer::add_last_words(&self.log(), end.0, text.as_bytes())?;
+        }
+        Ok(end + Bytes::of(text.len()))
+    }
+
     pub fn first_words(&self) -> io::Result<String> {
         let read = self.log_reader()?.map(|mut reader| reader.read(0, 0)).transpose()?;
         let frames = read.unwrap_or_default().0;
@@ -255,6 +266,7 @@ impl AttemptFolder {
         crate::mounts::unpin_all(&self.pins)?;
         if self.scratch(UNSAVED).try_exists()? && self.workspace().try_exists()? {
             // In a folder of its own, whose time says when that was.
+            remove_tree(&self.unsaved)?;
             fs::create_dir_all(&self.unsaved)?;
             fs::rename(self.workspace(), self.unsaved.join("workspace"))?;
         }

@@ -234,6 +234,7 @@ impl JobArgs {
         warnings.iter().for_each(output::note);
         let inherits = !self.clean_env && job.roles.iter().any(|role| role.image.is_none());
         let mut env = if inherits { own_environment() } else { Environment::new() };
+        job.secret_names().for_each(|name| drop(env.remove(name.as_str())));
         if let Export::Only(names) = export {
             env.retain(|name, _| names.contains(name));
         }

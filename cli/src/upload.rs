@@ -2,6 +2,8 @@
 
 use std::{
     env,
+    fs::File,
+    io::{self, BufRead, BufReader},
     path::{Path, PathBuf},
     process::Stdio,
     time::Duration,
@@ -11,6 +13,7 @@ use anyhow::Context;
 use remuda_bundles::{Error, IGNORE_FILE, Listing, Remote};
 use remuda_common::{
     api::{Plan, Submission},
+    bundle::Digest,
     files::{Git, Source, Upload, WORKSPACE, Workspace},
     limits,
     mistake::{Mistake, quoted},
@@ -18,6 +21,7 @@ use remuda_common::{
     units::Bytes,
 };
 use reqwest::Method;
+use ring::digest::SHA256;
 use tokio::{process::Command, task::spawn_blocking, time::timeout};
 
 use crate::{client::Client, output};
@@ -124,6 +128,19 @@ async fn pin(git: &mut Git) -> Result<(), Mistake> {
     Ok(())
 }
 
+fn checksum(path: &Path) -> io::Result<Digest> {
+    let (mut file, mut hash) = (
+        BufReader::with_capacity(256 << 10, File::open(path)?),
+        ring::digest::Context::new(&SHA256),
+    );
+    while let piece @ [_, ..] = file.fill_buf()? {
+        hash.update(piece);
+        let length = piece.len();
+        file.consume(length);
+    }
+    hash.finish().as_ref().try_into().map(Digest).map_err(io::Error::other)
+}
+
 fn refusal(path: &Path, hint: Option<String>) -> impl FnOnce(Error) -> anyhow::Error {
     move |error| match error {
         Error::Refused(Mistake { message, hint: own }) => Mistake { message, hint: own.or(hint) }
@@ -159,7 +176,7 @@ impl Uploads {
                         *workdir = Path::new(WORKSPACE).iter().chain(inside).collect();
                     }
                 }
-                let (most, hint) = match guessed {
+                let (most, hint) = match &guessed {
                     Some(_) => (
                         LARGEST_UNASKED,
                         format!(
@@ -177,6 +194,15 @@ impl Uploads {
             }
             None => {}
         }
+        if let Some((_, file)) = guessed.filter(|(_, file)| {
+            !listings.iter().any(|listing| {
+                listing.has(Path::new(file).strip_prefix(".").unwrap_or(file.as_ref()))
+            })
+        }) {
+            output::note(format_args!(
+                "{file} is left out, by .gitignore or {IGNORE_FILE}; `--input {file}` sends it"
+            ));
+        }
         for input in &job.files.inputs {
             let Source::Upload(Upload { path, .. }) = &input.source else { continue };
             if path.is_dir() && (input.unpack || input.sha256.is_some()) {
@@ -185,6 +211,17 @@ impl Uploads {
                     path.display()
                 ))
                 .into());
+            }
+            if let Some(wanted) = input.sha256 {
+                let file = path.clone();
+                let found = spawn_blocking(move || checksum(&file))
+                    .await?
+                    .map_err(|error| Mistake::new(error.to_string()).at(path.display()))?;
+                if found != wanted {
+                    return Err(Mistake::new(format!("its SHA-256 is {found}, not {wanted}"))
+                        .at(path.display())
+                        .into());
+                }
             }
             let (source, hint) = (path.clone(), "keep so much data in a shared folder".to_owned());
             listings.push(

@@ -251,6 +251,10 @@ pub struct Staging {
     pub files: Files,
     pub git_login: Option<Secret>,
     pub largest_checkpoint: Bytes,
+    /// Even if it succeeds, its gang may start again, or a later stage take its checkpoint.
+    pub job_goes_on: bool,
+    /// Other tasks are not expected to leave the outputs in its place.
+    pub owes_outputs: bool,
 }
 
 /// Outputs and checkpoints of other attempts, for one attempt's workspace. There may be very many, so

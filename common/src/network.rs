@@ -119,6 +119,8 @@ impl Gang<'_> {
                             "PET_NNODES",
                             format!("{}:{}", fixed + role.replicas, fixed + role.most_replicas()),
                         ),
+                        // Losing a task costs one, and by default there are none.
+                        ("PET_MAX_RESTARTS", "10".to_owned()),
                         ("PET_RDZV_BACKEND", "c10d".to_owned()),
                         ("PET_RDZV_ENDPOINT", first.socket(Purpose::Torch)),
                         ("PET_RDZV_ID", self.job.to_string()),

@@ -73,7 +73,19 @@ impl Dependencies {
             return Err(Mistake::new("`singleton` and `aftercorr` cannot be alternatives")
                 .hint("join them with `,`"));
         }
-        within(self.jobs.len(), 0, limits::DEPENDENCIES, "the number of dependencies").map(drop)
+        within(self.jobs.len(), 0, limits::DEPENDENCIES, "the number of dependencies")?;
+        let must_succeed = |job| self.jobs.contains(&Dependency { job, condition: Condition::Ok });
+        match self
+            .jobs
+            .iter()
+            .find(|it| !self.any_one && it.condition == Condition::Failed && must_succeed(it.job))
+        {
+            Some(both) => {
+                Err(Mistake::new(format!("job {} cannot both succeed and fail", both.job))
+                    .hint("`--after-any` waits for either"))
+            }
+            None => Ok(()),
+        }
     }
 }
 
@@ -134,6 +146,9 @@ impl Update {
 pub struct Retry {
     /// Of an array, only the tasks that have not succeeded.
     pub failed: bool,
-    /// A finished job's inherited variables are not kept, so it gets these.
+    /// In place of the first job's.
+    #[serde(rename = "time_limit_s")]
+    pub time_limit: Option<Span>,
+    /// Of a finished job's inherited variables only the names are kept, so it gets their values from here.
     pub origin: Option<Origin>,
 }

@@ -1,7 +1,8 @@
 //! URLs that users give, for inputs and webhooks.
 
-use std::{fmt, str::FromStr};
+use std::{borrow::Cow, fmt, str::FromStr};
 
+use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use url::Url;
 use utoipa::ToSchema;
@@ -31,8 +32,9 @@ impl WebUrl {
         self.0.host_str().unwrap_or_default()
     }
 
-    pub fn file_name(&self) -> Option<&str> {
-        self.0.path_segments()?.rfind(|segment| !segment.is_empty())
+    pub fn file_name(&self) -> Option<Cow<'_, str>> {
+        let last = self.0.path_segments()?.rfind(|segment| !segment.is_empty())?;
+        Some(percent_decode_str(last).decode_utf8_lossy())
     }
 
     /// A pattern is `HOST:PORT`, or `HOST` for the scheme's usual port, and may have `*`.
@@ -102,6 +104,18 @@ mod tests {
         ] {
             assert_eq!(url.parse::<WebUrl>().unwrap().is_among(&patterns), is_allowed, "{url}");
         }
+    }
+
+    #[test]
+    fn a_file_has_its_own_name() {
+        assert_eq!(
+            "https://example.org/a/my%20file+1.csv?x=y"
+                .parse::<WebUrl>()
+                .unwrap()
+                .file_name()
+                .unwrap(),
+            "my file+1.csv"
+        );
     }
 
     #[test]

@@ -106,8 +106,7 @@ impl Cluster {
 
     /// Its secrets must exist, and its webhook be allowed.
     pub fn check_references(&self, Accepted { user, spec, .. }: &Accepted) -> Result<(), Mistake> {
-        let mut names =
-            spec.secrets.iter().chain(spec.files.git().and_then(|git| git.secret.as_ref()));
+        let mut names = spec.secret_names();
         if let Some(name) = names.find(|name| self.registry.secret(&user.name, name).is_none()) {
             return Err(Mistake::new(format!("{} has no secret {name}", user.name))
                 .hint(format!("store it with `remuda secret set {name}`")));

@@ -184,8 +184,8 @@ impl History {
         let mut encoded = Vec::new();
         for mut entry in entries {
             if let Entry::Job(job) = &mut entry {
-                // It often holds secrets, and nothing needs it any more.
-                Arc::make_mut(&mut job.accepted).inherited_env.clear();
+                // They are often secrets. The names tell a retry what to inherit.
+                Arc::make_mut(&mut job.accepted).inherited_env.values_mut().for_each(String::clear);
             }
             encoded.push(serde_json::to_string(&entry)?);
         }

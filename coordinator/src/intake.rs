@@ -62,6 +62,8 @@ impl Intake<'_> {
                 }
                 if own_software {
                     inherited_env = inherit(origin.env)?;
+                    // A shell often has the same value, which would then be stored unencrypted.
+                    spec.secret_names().for_each(|name| drop(inherited_env.remove(name.as_str())));
                 }
             } else if own_software && wants_folder {
                 notes.push(format!(
@@ -130,7 +132,9 @@ fn check_folders(spec: &JobSpec, role: &RoleSpec, allowed: &AllowList) -> Result
         .filter(|path| path.is_absolute() && *path != Path::new("/dev/null"))
     {
         if role.mounts.iter().all(|mount| mount.target != output) {
-            require(output.parent().unwrap_or(output))?;
+            require(output.parent().unwrap_or(output)).map_err(|mistake| {
+                mistake.at("--output writes the log on the node, and `--outputs` collects files")
+            })?;
         }
     }
     if let Some(Checkpoint::Shared(folder)) = &files.checkpoint {

@@ -107,6 +107,12 @@ fn launch(
         ),
         git_login: spec.files.git().and_then(|git| git.secret.as_ref()).map(secret).transpose()?,
         largest_checkpoint: services.config.store.largest_checkpoint,
+        job_goes_on: peers.len() > 1 || job.stage < spec.last_stage(),
+        owes_outputs: spec.last_stage() == 0
+            && peers
+                .iter()
+                .find(|peer| spec.is_awaited(0, peer.role, peer.index))
+                .is_none_or(|first| first == own),
     };
     Ok(Launch {
         user: user.clone(),

@@ -75,6 +75,55 @@ fn a_gang_restarts_together_from_the_checkpoint_of_its_first_task() {
 }
 
 #[test]
+fn what_one_task_replaces_in_a_checkpoint_no_other_brings_back() {
+    let cluster = cluster(&[0, 0]);
+    let (alice, up) =
+        (cluster.alice.on_laptop(&cluster.sandbox), cluster.shared("up").display().to_string());
+    let script = format!(
+        "n=$REMUDA_ATTEMPT; [ $n = 4 ] && exec echo ck/* $(cat ck/latest/w)
+         [ $NODE_RANK = 1 ] && touch {up}$n && exec sleep 600
+         {}; rm -rf ck/step-*; mkdir ck/step-$n; echo $n > ck/step-$n/w; ln -sfn step-$n ck/latest; exit 1",
+        gate(&format!("{up}$n"))
+    );
+    let ran = alice
+        .run(&format!("{SMALL} --nodes 2 --retries 3 --retry-delay 0s --checkpoint ck"), &script)
+        .ok();
+    for task in 0..2 {
+        assert_has!(ran, format!("[main.{task}] ck/latest ck/step-3 3\n"));
+    }
+}
+
+#[test]
+fn a_later_stage_gets_the_last_checkpoint_and_what_each_task_has_written() {
+    let cluster = cluster(&[0]);
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    for name in ["out/0", "out/1", "out/ps"] {
+        alice.write(name, "old\n");
+    }
+    alice.write("job.yaml", r#"
+workspace: {upload: .}
+checkpoint: ck
+outputs: out
+cpus: 0.1
+memory: 64M
+roles:
+  first: {command: echo final > ck/w}
+  write: {after: first, replicas: 2, command: "echo new > out/$REMUDA_TASK_INDEX; ln -s $REMUDA_TASK_INDEX out/best"}
+  read: {after: write, replicas: 2, command: "[ $NODE_RANK = 0 ] || cat ck/w out/0 out/1 > out/seen"}
+"#);
+    alice.call(&["run", "job.yaml"]).ok();
+    assert_has!(
+        alice.call(&["fetch", "1", "got"]).stderr,
+        "several tasks have left 1 path, such as out/best"
+    );
+    assert_eq!(
+        ["0", "1", "ps", "seen"].map(|name| alice.read(&format!("got/out/{name}"))),
+        ["new\n", "new\n", "old\n", "final\nnew\nnew\n"]
+    );
+    assert_eq!(fs::read_link(alice.folder.join("got/out/best")).unwrap().as_os_str(), "0");
+}
+
+#[test]
 fn a_task_gets_its_nodes_infiniband_devices_and_variables() {
     let devices = tempfile::tempdir().unwrap();
     for name in ["uverbs0", "rdma_cm", "umad0"] {

@@ -1,10 +1,13 @@
 //! Workspaces, inputs and outputs.
 
-use std::{fs, os::unix::fs::symlink};
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+};
 
 use remuda_common::bundle::Digest;
 use remuda_harness::{
-    Image, assert_has,
+    Image, assert_has, until,
     web::{Server, answer},
 };
 
@@ -77,6 +80,11 @@ fn inputs_arrive_checked_and_unpacked_and_a_failed_download_is_the_jobs() {
         assert_has!(with(&input, "true").fails_with(125), words);
     }
     assert_eq!(alice.show("6")["ending_owner"], "job");
+    fs::set_permissions(alice.write("x.sh", "echo runs"), fs::Permissions::from_mode(0o755))
+        .unwrap();
+    assert_eq!(with(&format!("x.sh,sha256={}", Digest::of(b"echo runs")), "./x.sh").ok(), "runs\n");
+    assert_has!(with(&format!("x.sh,sha256={digest}"), "true").fails_with(2), "its SHA-256 is");
+    assert_has!(with("set.zip,unpack", "true").fails_with(2), "no .zip");
     assert_eq!(alice.json(&["nodes"])[0]["state"], "ready");
 }
 
@@ -154,6 +162,26 @@ fn outputs_come_back_from_a_failed_job_and_nothing_from_outside_their_folder() {
     );
     fs::File::create(alice.folder.join("huge")).unwrap().set_len(49 << 30).unwrap();
     assert_has!(alice.run("--input huge", "true").fails_with(2), "over the limit of 48 GiB");
+}
+
+#[test]
+fn a_success_that_leaves_no_outputs_says_so_and_passes_off_no_earlier_ones() {
+    let cluster = cluster(&[0]);
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    let script = "[ $REMUDA_ATTEMPT = 2 ] && exec touch modle; echo partial > model; exit 1";
+    let ran = alice.run("--retries 1 --retry-delay 0s --outputs model", script);
+    for said in [ran.stderr, alice.call(&["wait", "1"]).stderr] {
+        assert_has!(said, "it has left nothing at model; an admin finds its workspace");
+    }
+    assert_has!(alice.call(&["fetch", "1"]).fails_with(1), "has left nothing of model");
+    until("the workspace is set aside", || {
+        cluster.agent_state("a").join("unsaved/1-0/workspace/modle").exists()
+    });
+
+    alice.run("--outputs model", "echo partial > model; exit 1").fails_with(1);
+    assert_has!(alice.run("--input job:2", "true").fails_with(130), "can never be met");
+    assert_eq!(alice.run("--input job:2 --after-any 2", "cat model").ok(), "partial\n");
+    assert_has!(alice.run("--after-ok 2 --after-failed 2", "true").fails_with(2), "cannot both");
 }
 
 #[test]

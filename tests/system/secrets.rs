@@ -23,7 +23,7 @@ fn a_secret_reaches_its_users_tasks_and_is_written_nowhere() {
     cluster.coordinator.kill();
     cluster.start_coordinator();
 
-    let job = alice.submit(
+    let job = alice.with_env("HF_TOKEN", &value).submit(
         "--secret HF_TOKEN --trace",
         &format!("printf %s \"$HF_TOKEN\" | sha256sum; {}", gate("go")),
     );

@@ -139,12 +139,15 @@ fn a_quota_or_a_full_store_refuses_files_loses_none_and_stops_no_other_job() {
 
     let said = alice.run("--outputs out", "head -c 3000000 /dev/urandom > out").fails_with(125);
     assert_has!(said, "its outputs could not be stored: alice's files would be over their quota");
-    let kept = cluster.agent_state("a").join("unsaved/2-0-1");
+    let kept = cluster.agent_state("a").join("unsaved/2-0");
     assert_has!(said, kept.display());
     until("the node has set them aside", || {
         fs::metadata(kept.join("workspace/out")).is_ok_and(|file| file.len() == 3_000_000)
     });
-    alice.run("--checkpoint saved", "head -c 2000000 /dev/zero > saved/big; false").fails_with(1);
+    let said = alice
+        .run("--checkpoint saved", "head -c 2000000 /dev/zero > saved/big; false")
+        .fails_with(1);
+    assert_has!(said, "remuda: its checkpoint is not stored");
     assert_has!(alice.show("3")["tasks"][0]["notes"], "over the limit of 1 MiB");
     assert_eq!(alice.run("", "echo goes on").ok(), "goes on\n");
 

@@ -1,12 +1,16 @@
 //! Which files go into a bundle. Everything here blocks.
 
 use std::{
+    collections::BTreeSet,
+    ffi::OsStr,
     fs, io,
-    os::unix::fs::MetadataExt,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
+    process::Command,
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use ignore::WalkBuilder;
+use ignore::{WalkBuilder, gitignore::Gitignore};
 use remuda_common::{
     files::{CONTENT, InnerPath},
     limits,
@@ -23,7 +27,8 @@ const MOST_NOTES: usize = 4;
 pub(crate) enum Kind {
     Folder,
     File,
-    Link(PathBuf),
+    /// With its time.
+    Link(PathBuf, u64),
 }
 
 pub struct Listing {
@@ -35,6 +40,8 @@ pub struct Listing {
     /// An upload has no times, so that its content alone decides what is sent. And it is whole
     /// or refused, where of a job's outputs as much as can be is kept.
     pub(crate) is_upload: bool,
+    /// What has not changed since then, its task was only given.
+    given_at: Option<SystemTime>,
     pub size: Bytes,
     notes: Vec<String>,
     left_out: usize,
@@ -46,6 +53,29 @@ fn walk(root: &Path) -> WalkBuilder {
     walk
 }
 
+type Found = Result<(fs::Metadata, PathBuf), ignore::Error>;
+
+fn entries(walk: &WalkBuilder) -> impl Iterator<Item = Found> {
+    walk.build().map(|entry| entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path()))))
+}
+
+/// As after `git add --force`. Where git cannot say, there are none.
+fn tracked_though_ignored(root: &Path) -> BTreeSet<PathBuf> {
+    let listed = Command::new("git")
+        .args(["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"])
+        .current_dir(root)
+        .output();
+    let (listed, (own, _)) = (
+        listed.map(|listed| listed.stdout).unwrap_or_default(),
+        Gitignore::new(root.join(IGNORE_FILE)),
+    );
+    let paths = listed
+        .split(|byte| *byte == 0)
+        .filter(|name| !name.is_empty())
+        .map(|name| root.join(OsStr::from_bytes(name)));
+    paths.filter(|path| !own.matched_path_or_any_parents(path, false).is_ignore()).collect()
+}
+
 impl Listing {
     fn new(root: &Path, name: &str, is_upload: bool) -> Self {
         Self {
@@ -53,9 +83,19 @@ impl Listing {
             name: name.into(),
             entries: Vec::new(),
             is_upload,
+            given_at: None,
             size: Bytes(0),
             notes: Vec::new(),
             left_out: 0,
+        }
+    }
+
+    pub(crate) fn time_of(&self, facts: &fs::Metadata) -> u64 {
+        let changed_at =
+            UNIX_EPOCH + Duration::new(facts.ctime().unsigned_abs(), facts.ctime_nsec() as u32);
+        match self.is_upload || Some(changed_at) <= self.given_at {
+            true => 0,
+            false => facts.mtime().max(1).unsigned_abs(),
         }
     }
 
@@ -74,7 +114,16 @@ impl Listing {
         walk.git_exclude(true).git_global(is_in_repository).current_dir(&root);
         walk.add_custom_ignore_filename(IGNORE_FILE)
             .filter_entry(|entry| entry.file_name() != ".git");
-        Self::new(&root, "", true).fill(&walk, &[root.clone(), folder.into()], most, |_, _| true)
+        let tracked =
+            if is_in_repository { tracked_though_ignored(&root) } else { BTreeSet::new() };
+        // One may have been deleted since it was added.
+        let added = tracked
+            .iter()
+            .filter_map(|path| Some(Ok((fs::symlink_metadata(path).ok()?, path.clone()))));
+        let found = entries(&walk)
+            .filter(|found| !found.as_ref().is_ok_and(|(_, path)| tracked.contains(path)))
+            .chain(added);
+        Self::new(&root, "", true).fill(found, &[root.clone(), folder.into()], most, |_, _| true)
     }
 
     /// A file or a folder, whole.
@@ -84,7 +133,7 @@ impl Listing {
         let mut walk = walk(&root);
         walk.add_custom_ignore_filename(IGNORE_FILE);
         Self::new(&root, CONTENT, true).fill(
-            &walk,
+            entries(&walk),
             &[root.clone(), path.into()],
             limits::BUNDLE,
             |_, _| true,
@@ -92,13 +141,14 @@ impl Listing {
     }
 
     /// What matches under the working folder, which the job knew as `seen_as`. Paths in `hidden` are
-    /// not entered, and a file for which `is_new` is false is left out.
+    /// not entered, and what is not `is_own` is left out. A folder has no stamp.
     pub fn of_results(
         patterns: &[InnerPath],
         seen_as: &Path,
         hidden: &[PathBuf],
         most: Bytes,
-        is_new: impl Fn(&Path, Stamp) -> bool,
+        given_at: Option<SystemTime>,
+        is_own: impl Fn(&Path, Option<Stamp>) -> bool,
     ) -> Result<Self, Error> {
         let (root, patterns, hidden) = (Path::new("."), patterns.to_vec(), hidden.to_vec());
         let reach_of = move |path: &Path| {
@@ -109,15 +159,15 @@ impl Listing {
         walk.filter_entry(move |entry| {
             of_entry(entry.path().strip_prefix(".").unwrap_or(entry.path())) > Reach::Apart
         });
-        Self::new(root, "", false).fill(
-            &walk,
+        Self { given_at, ..Self::new(root, "", false) }.fill(
+            entries(&walk),
             &[seen_as.into()],
             most,
             |path, facts| match reach_of(path) {
-                Reach::Inside => {
-                    !facts.is_file()
-                        || is_new(path, Stamp { size: facts.len(), modified: facts.mtime() })
-                }
+                Reach::Inside => is_own(
+                    path,
+                    (!facts.is_dir()).then(|| Stamp { size: facts.len(), modified: facts.mtime() }),
+                ),
                 // What lies behind it is not collected, which must not pass in silence.
                 _ => facts.is_symlink() && path.is_dir(),
             },
@@ -126,30 +176,30 @@ impl Listing {
 
     fn fill(
         mut self,
-        walk: &WalkBuilder,
+        found: impl Iterator<Item = Found>,
         roots: &[PathBuf],
         most: Bytes,
         is_wanted: impl Fn(&Path, &fs::Metadata) -> bool,
     ) -> Result<Self, Error> {
-        for entry in walk.build() {
-            let (entry, facts) = match entry.and_then(|entry| Ok((entry.metadata()?, entry))) {
-                Ok((facts, entry)) => (entry, facts),
+        for entry in found {
+            let (facts, whole) = match entry {
+                Ok(found) => found,
                 Err(error) => {
                     self.leave_out(Mistake::new(error.to_string()))?;
                     continue;
                 }
             };
-            let path = entry.path().strip_prefix(&self.root).map_err(io::Error::other)?.to_owned();
+            let path = whole.strip_prefix(&self.root).map_err(io::Error::other)?.to_owned();
             let kind = match () {
                 () if !is_wanted(&path, &facts)
-                    || (entry.depth() == 0 && self.name.as_os_str().is_empty()) =>
+                    || (whole == self.root && self.name.as_os_str().is_empty()) =>
                 {
                     continue;
                 }
                 () if facts.is_dir() => Kind::Folder,
                 () if facts.is_file() => Kind::File,
                 () if facts.is_symlink() => {
-                    let target = fs::read_link(entry.path()).map_err(at(&path))?;
+                    let target = fs::read_link(&whole).map_err(at(&path))?;
                     let Some(inner) = inner_link(&path, &target, roots) else {
                         let fault = format!(
                             "the link {} leads outside its folder, to {}",
@@ -159,12 +209,12 @@ impl Listing {
                         self.leave_out(Mistake::new(fault).hint(format!("name it in .gitignore or {IGNORE_FILE}; `--input` sends a file from elsewhere")))?;
                         continue;
                     };
-                    Kind::Link(inner)
+                    Kind::Link(inner, self.time_of(&facts))
                 }
-                () if entry.depth() == 0 => {
+                () if whole == self.root => {
                     return Err(Mistake::new(format!(
                         "{} is neither a file nor a folder",
-                        shown(entry.path())
+                        shown(&whole)
                     ))
                     .into());
                 }
@@ -193,6 +243,10 @@ impl Listing {
         self.notes
             .extend((self.left_out <= MOST_NOTES).then(|| format!("refused: {}", fault.message)));
         Ok(())
+    }
+
+    pub fn has(&self, pattern: &Path) -> bool {
+        self.entries.iter().any(|(path, _)| reach(pattern, path) == Reach::Inside)
     }
 
     pub fn is_empty(&self) -> bool {

@@ -47,7 +47,8 @@ impl Listing {
                     header.set_entry_type(EntryType::Directory);
                     archive.append_data(&mut header, name, io::empty())?;
                 }
-                Kind::Link(target) => {
+                Kind::Link(target, time) => {
+                    header.set_mtime(time);
                     header.set_entry_type(EntryType::Symlink);
                     archive.append_link(&mut header, name, target)?;
                 }
@@ -83,7 +84,7 @@ impl Listing {
     ) -> io::Result<()> {
         header.set_size(facts.len());
         header.set_mode(facts.mode() & 0o777);
-        header.set_mtime(if self.is_upload { 0 } else { facts.mtime().max(0).unsigned_abs() });
+        header.set_mtime(self.time_of(facts));
         let mut content = io::BufReader::with_capacity(64 << 10, file).take(facts.len());
         archive.append_data(&mut header, name, &mut content)?;
         if content.limit() == 0 {

@@ -49,7 +49,10 @@ fn a_workspace_comes_back_without_what_git_ignores() {
         Some(path.into())
     })
     .unwrap();
-    assert_eq!(files, [".env.example", ".gitignore", ".remudaignore", &long, "keep.log", "run.sh"]);
+    assert_eq!(
+        files,
+        [".env.example", ".gitignore", ".remudaignore", &long, "deep/link", "keep.log", "run.sh"]
+    );
     assert_eq!(fs::read_link(copy.path().join("deep/link")).unwrap(), Path::new("../run.sh"));
     assert_eq!(
         fs::metadata(copy.path().join("run.sh")).unwrap().permissions().mode() & 0o100,
@@ -60,6 +63,32 @@ fn a_workspace_comes_back_without_what_git_ignores() {
         .set_modified(std::time::UNIX_EPOCH)
         .unwrap();
     assert_eq!(packed(copy.path()), packed(source.path()), "times and places are no part of it");
+}
+
+#[test]
+fn what_git_tracks_is_sent_though_it_is_ignored() {
+    let source = folder(&[
+        (".gitignore", "*.json"),
+        (".remudaignore", "big/"),
+        ("a.json", ""),
+        ("b.json", ""),
+        ("big/c.json", ""),
+    ]);
+    for arguments in [&["init", "--quiet"][..], &["add", "--force", "a.json", "big/c.json"]] {
+        assert!(
+            std::process::Command::new("git")
+                .args(arguments)
+                .current_dir(&source)
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+    let listing = Listing::of_workspace(source.path(), limits::BUNDLE).unwrap();
+    assert_eq!(
+        ["a.json", "b.json", "big"].map(|name| listing.has(name.as_ref())),
+        [true, false, false]
+    );
 }
 
 #[test]

@@ -4,12 +4,18 @@
 use std::{
     cell::Cell,
     fs::{self, File},
-    io::{self, Read},
+    io::{self, Read, Write},
     os::unix::fs::{OpenOptionsExt, symlink},
     path::{Component, Path, PathBuf},
-    time::{Duration, UNIX_EPOCH},
 };
 
+use nix::{
+    fcntl::AT_FDCWD,
+    sys::{
+        stat::{UtimensatFlags, utimensat},
+        time::TimeSpec,
+    },
+};
 use remuda_common::{limits, mistake::Mistake};
 use serde::{Deserialize, Serialize};
 use tar::{Archive, Entry, EntryType};
@@ -18,13 +24,18 @@ use crate::{Error, at, paths::inner_link, shown};
 
 /// For one entry's headers, which are read into memory.
 const LONGEST_HEADERS: u64 = 1 << 20;
-/// A file has this name until it is whole.
-const PARTIAL: &str = ".remuda-partial";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub size: u64,
+    /// 0 for an upload, and for an output that its task was given and did not change.
     pub modified: i64,
+}
+
+impl Stamp {
+    pub fn is_written(self) -> bool {
+        self.modified != 0
+    }
 }
 
 struct Metered<'a>(&'a mut dyn Read, &'a Cell<u64>);
@@ -73,14 +84,15 @@ pub fn make_folders(root: &Path, path: &Path) -> Result<PathBuf, Error> {
 
 /// The whole path of a file, and a free name beside it to write it under first.
 pub fn make_room(root: &Path, path: &Path) -> Result<(PathBuf, PathBuf), Error> {
-    let partial = make_folders(root, path.parent().unwrap_or(path))?.join(PARTIAL);
+    let partial = make_folders(root, path.parent().unwrap_or(path))?
+        .join(format!(".remuda-partial-{}", std::process::id()));
     match fs::remove_file(&partial) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at(&partial)(error).into()),
         _ => Ok((root.join(path), partial)),
     }
 }
 
-/// `place` gives each entry's path under `root`, or none to pass it over. A file comes with its stamp.
+/// `place` gives each entry's path under `root`, or none to pass it over. Files and symbolic links come with their stamps.
 /// It must not move an entry up, or a link that stayed inside the archive could lead out.
 pub fn unpack(
     from: &mut dyn Read,
@@ -109,18 +121,27 @@ pub fn unpack(
         allowance.set(entry.size());
         let (kind, name) = (entry.header().entry_type(), inner(&entry.path()?)?);
         let modified = entry.header().mtime().unwrap_or(0).min(1 << 36).cast_signed();
-        let stamp = (kind.is_file() || kind.is_gnu_sparse() || kind.is_contiguous())
-            .then_some(Stamp { size: entry.size(), modified });
+        let is_file = kind.is_file() || kind.is_gnu_sparse() || kind.is_contiguous();
+        let size = entry
+            .link_name_bytes()
+            .filter(|_| kind.is_symlink())
+            .map_or(entry.size(), |target| target.len() as u64);
+        let stamp = (is_file || kind.is_symlink()).then_some(Stamp { size, modified });
         let path = (!kind.is_pax_global_extensions()).then(|| place(&name, stamp)).flatten();
         match path {
             Some(path) if kind.is_dir() => drop(make_folders(root, &path)?),
             Some(path) => {
                 let (whole, partial) = make_room(root, &path)?;
-                match stamp {
-                    Some(stamp) => write_file(&mut entry, &partial, stamp).map_err(at(&whole))?,
-                    None => make_link(&entry, &name, &partial, |target| {
+                match is_file {
+                    true => write_file(&mut entry, &partial).map_err(at(&whole))?,
+                    false => make_link(&entry, &name, &partial, |target| {
                         place(target, None).map(|path| (root, path))
                     })?,
+                }
+                if stamp.is_some_and(Stamp::is_written) {
+                    let time = TimeSpec::new(modified, 0);
+                    utimensat(AT_FDCWD, &partial, &time, &time, UtimensatFlags::NoFollowSymlink)
+                        .map_err(|error| at(&whole)(error.into()))?;
                 }
                 fs::rename(&partial, &whole).map_err(at(&whole))?;
             }
@@ -132,18 +153,14 @@ pub fn unpack(
     Ok(())
 }
 
-fn write_file(entry: &mut Entry<'_, impl Read>, path: &Path, stamp: Stamp) -> io::Result<()> {
+fn write_file(entry: &mut Entry<'_, impl Read>, path: &Path) -> io::Result<()> {
     let mode = entry.header().mode().unwrap_or(0o644) & 0o777 | 0o600;
     let file = File::options().write(true).create_new(true).mode(mode).open(path)?;
     let mut writer = io::BufWriter::with_capacity(256 << 10, file);
-    if io::copy(entry, &mut writer)? != stamp.size {
+    if io::copy(entry, &mut writer)? != entry.size() {
         return Err(io::Error::other("the archive ends in the middle of it"));
     }
-    let file = writer.into_inner()?;
-    match stamp.modified {
-        0 => Ok(()),
-        seconds => file.set_modified(UNIX_EPOCH + Duration::from_secs(seconds.unsigned_abs())),
-    }
+    writer.flush()
 }
 
 fn make_link<'a>(

@@ -20,6 +20,13 @@ pub(crate) fn segment_size(limit: u64) -> u64 {
     (limit / SEGMENTS as u64).max(1024)
 }
 
+/// On stderr, in a file of their own, at the end of a log that is closed. No link is followed.
+pub fn add_last_words(folder: &Path, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    let mut frame = Vec::new();
+    Frame { stream: Stream::Stderr, offset, bytes }.encode(&mut frame);
+    File::create_new(segment_path(folder, offset))?.write_all(&frame)
+}
+
 pub struct Writer {
     folder: PathBuf,
     segment_size: u64,

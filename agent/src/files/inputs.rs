@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, BufRead, BufReader, Read, Write},
+    os::unix::fs::OpenOptionsExt,
     path::Path,
     sync::Arc,
     time::Duration,
@@ -23,6 +24,7 @@ use crate::{Node, off_thread};
 
 const GZIP: [u8; 2] = [0x1f, 0x8b];
 const TRIES: u64 = 3;
+const DOWNLOADED: u32 = 0o644;
 
 struct Checked<'a> {
     from: &'a mut dyn Read,
@@ -45,7 +47,12 @@ impl Read for Checked<'_> {
 }
 
 /// Into the working folder. This blocks.
-pub(super) fn place(from: &mut dyn Read, input: &Input, copy: Option<&File>) -> Result<(), Error> {
+pub(super) fn place(
+    from: &mut dyn Read,
+    input: &Input,
+    mode: u32,
+    copy: Option<&File>,
+) -> Result<(), Error> {
     let (here, to) = (Path::new("."), input.to.path());
     let mut content = BufReader::with_capacity(
         256 << 10,
@@ -60,7 +67,14 @@ pub(super) fn place(from: &mut dyn Read, input: &Input, copy: Option<&File>) -> 
         io::copy(&mut content, &mut io::sink())?;
     } else {
         let (whole, partial) = make_room(here, to)?;
-        io::copy(&mut content, &mut File::create_new(&partial)?)?;
+        io::copy(
+            &mut content,
+            &mut File::options()
+                .write(true)
+                .create_new(true)
+                .mode(mode & 0o777 | 0o600)
+                .open(&partial)?,
+        )?;
         fs::rename(partial, whole)?;
     }
     match (Digest(content.into_inner().hash.finalize().into()), input.sha256) {
@@ -95,7 +109,7 @@ pub(super) async fn download(
         io::copy(&mut BufReader::with_capacity(256 << 10, &mut check), &mut io::sink())?;
         let is_sound = Some(Digest(check.hash.finalize().into())) == input.sha256;
         io::Seek::rewind(&mut file)?;
-        Ok(is_sound && desk.work(|| place(&mut file, &input, None)).is_ok())
+        Ok(is_sound && desk.work(|| place(&mut file, &input, DOWNLOADED, None)).is_ok())
     });
     if is_cached.await? {
         return Ok(true);
@@ -162,7 +176,9 @@ async fn download_once(
             .map(|_| node.cache.draft(total.unwrap_or_default()))
             .transpose()?
             .flatten();
-        desk.work(|| place(content, &input, draft.as_ref().map(|draft| draft.as_file())))?;
+        desk.work(|| {
+            place(content, &input, DOWNLOADED, draft.as_ref().map(|draft| draft.as_file()))
+        })?;
         draft.zip(input.sha256).map_or(Ok(()), |(draft, digest)| {
             Ok(node.cache.keep(&desk.user.name, digest, draft)?)
         })

@@ -7,10 +7,20 @@ mod inputs;
 mod saving;
 mod staging;
 
-use std::{fs, fs::File, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    fs::{self, File},
+    io,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use remuda_bundles::Error;
-use remuda_common::{spec::Identity, units::Span};
+use remuda_common::{
+    spec::Identity,
+    units::{Bytes, Span},
+};
 
 pub(crate) use self::{
     cache::Cache,
@@ -21,7 +31,7 @@ use crate::{
     Node,
     account::Account,
     off_thread,
-    store::{UNSAVED, remove_tree},
+    store::{UNSAVED, free_space, remove_tree},
 };
 
 const UNSAVED_KEPT: Span = Span::days(7);
@@ -42,17 +52,20 @@ impl Desk {
 
 pub(crate) async fn forget_unsaved(node: &Arc<Node>) -> anyhow::Result<()> {
     loop {
-        let folder = node.store.root.join(UNSAVED);
+        let (folder, least_free) =
+            (node.store.root.join(UNSAVED), node.config.limits.least_free_disk + Bytes::gib(1));
         let removed = off_thread(move || {
-            for entry in fs::read_dir(folder)? {
-                let entry = entry?;
-                if entry
-                    .metadata()?
-                    .modified()?
-                    .elapsed()
-                    .is_ok_and(|age| age > UNSAVED_KEPT.duration())
+            let dated = |entry: io::Result<fs::DirEntry>| {
+                entry.and_then(|entry| Ok((entry.metadata()?.modified()?, entry.path())))
+            };
+            for (since, path) in
+                fs::read_dir(&folder)?.map(dated).collect::<io::Result<BTreeSet<_>>>()?
+            {
+                if since.elapsed().is_ok_and(|age| age > UNSAVED_KEPT.duration())
+                    || free_space(&folder)? < least_free
                 {
-                    remove_tree(&entry.path())?;
+                    tracing::info!("removing {}, for its age or for lack of room", path.display());
+                    remove_tree(&path)?;
                 }
             }
             io::Result::Ok(())
@@ -60,6 +73,6 @@ pub(crate) async fn forget_unsaved(node: &Arc<Node>) -> anyhow::Result<()> {
         if let Err(error) = removed.await {
             tracing::warn!("cannot remove old workspaces: {error}");
         }
-        tokio::time::sleep(Duration::from_secs(3600)).await;
+        tokio::time::sleep(Duration::from_secs(60)).await;
     }
 }

@@ -3,9 +3,9 @@
 use std::{
     fs::{self, File},
     io,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use remuda_bundles::{Error, Listing, Remote};
@@ -50,8 +50,12 @@ struct Plan {
     /// With the most that it may hold.
     checkpoint: Option<(InnerPath, Bytes)>,
     borrowed: Borrowed,
-    /// If it succeeds, others of its gang may yet fail and have it start again.
-    has_peers: bool,
+    job_goes_on: bool,
+    owes_outputs: bool,
+    /// An earlier attempt may have left outputs.
+    is_repeated: bool,
+    /// All in a workspace that has not changed since then was staged.
+    staged_at: Option<SystemTime>,
 }
 
 /// This blocks.
@@ -85,7 +89,10 @@ pub(crate) fn plan_saving(
         outputs: files.outputs.clone(),
         checkpoint,
         borrowed,
-        has_peers: launch.network.is_some(),
+        job_goes_on: staging.job_goes_on,
+        owes_outputs: staging.owes_outputs,
+        is_repeated: folder.id.number > 1,
+        staged_at: base.is_none().then(SystemTime::now),
     };
     let file = File::create(folder.to_save())?;
     io::Write::write_all(&mut &file, &serde_json::to_vec(&plan).map_err(io::Error::other)?)?;
@@ -122,37 +129,40 @@ impl Saver {
         account.act_in(&handle, || work(&hidden))?
     }
 
-    /// Outputs that match nothing make no bundle. An empty checkpoint does, to replace the last.
-    async fn send(
-        &self,
-        is_checkpoint: bool,
-        notes: &mut Vec<String>,
-        show: &mut impl FnMut(Progress),
-    ) -> Result<Option<Bundle>, Error> {
+    async fn list(&self, is_checkpoint: bool) -> Result<Listing, Error> {
         let (this, plan) = (self.clone(), self.plan.clone());
-        let listing = off_thread(move || {
-            this.work(|hidden| match plan.checkpoint.as_ref().filter(|_| is_checkpoint) {
-                Some((folder, most)) => Listing::of_results(
-                    std::slice::from_ref(folder),
-                    &plan.seen_as,
-                    hidden,
-                    *most,
-                    |path, stamp| plan.borrowed.get(path) != Some(&stamp),
-                ),
+        let list =
+            move |hidden: &[PathBuf]| match plan.checkpoint.as_ref().filter(|_| is_checkpoint) {
+                Some((folder, most)) => {
+                    let is_own = |path: &Path, stamp| plan.borrowed.get(path) != Some(&stamp);
+                    Listing::of_results(
+                        std::slice::from_ref(folder),
+                        &plan.seen_as,
+                        hidden,
+                        *most,
+                        None,
+                        is_own,
+                    )
+                }
                 None => Listing::of_results(
                     &plan.outputs,
                     &plan.seen_as,
                     hidden,
                     limits::BUNDLE,
+                    plan.staged_at,
                     |_, _| true,
                 ),
-            })
-        });
-        let mut listing = listing.await?;
-        if listing.is_empty() && !is_checkpoint {
-            notes.extend(listing.notes());
-            return Ok(None);
-        }
+            };
+        off_thread(move || this.work(list)).await
+    }
+
+    async fn send(
+        &self,
+        what: &str,
+        mut listing: Listing,
+        notes: &mut Vec<String>,
+        show: &mut impl FnMut(Progress),
+    ) -> Result<Bundle, Error> {
         let (this, total, mut done) = (self.clone(), listing.size, Bytes(0));
         show(Progress::Saving { done, total });
         let _turn = self.node.transfers.acquire().await.map_err(io::Error::other)?;
@@ -165,25 +175,69 @@ impl Saver {
             .send(move |to| this.work(|_| listing.pack(to).map(|()| listing.notes())), on_chunk)
             .await?;
         notes.extend(left_out);
-        let what = if is_checkpoint { "checkpoint" } else { "outputs" };
         Trace::new(&self.plan.link, self.plan.is_traced)
             .say(format!("saved its {what}: {}, of which {} were new", sent.bundle.size, sent.new))
             .await;
-        Ok(Some(sent.bundle))
+        Ok(sent.bundle)
+    }
+
+    /// An empty one is stored too, to replace the last.
+    async fn checkpoint(&self, saved: &mut Saved, show: &mut impl FnMut(Progress)) {
+        let sent =
+            async { self.send("checkpoint", self.list(true).await?, &mut saved.notes, show).await };
+        match sent.await {
+            Ok(bundle) => saved.checkpoint = Some(bundle),
+            Err(error) => saved.notes.push(format!(
+                "its checkpoint is not stored: {}; {}",
+                reason(error),
+                self.set_aside().await
+            )),
+        }
+    }
+
+    async fn outputs(
+        &self,
+        has_succeeded: bool,
+        saved: &mut Saved,
+        show: &mut impl FnMut(Progress),
+    ) -> Result<(), Error> {
+        let (listing, plan) = (self.list(false).await?, &self.plan);
+        let missing = plan
+            .outputs
+            .iter()
+            .filter(|pattern| has_succeeded && plan.owes_outputs && !listing.has(pattern.path()));
+        // The results may well be there, under another name.
+        if let Some(missing) =
+            missing.map(ToString::to_string).reduce(|all, name| format!("{all}, {name}"))
+        {
+            saved.notes.push(format!(
+                "it has left nothing at {}; {}",
+                excerpt(&missing, 100),
+                self.set_aside().await
+            ));
+        }
+        // What a failed attempt has left must not pass for the outputs of a success.
+        match listing.is_empty() && !(has_succeeded && plan.is_repeated) {
+            true => saved.notes.extend(listing.notes()),
+            false => {
+                saved.outputs = Some(self.send("outputs", listing, &mut saved.notes, show).await?)
+            }
+        }
+        Ok(())
     }
 
     /// Says where the files still are.
     async fn set_aside(&self) -> String {
         let (folder, node) = (self.folder.clone(), &self.node.name);
         if self.plan.shared.is_some() {
-            return format!("they are still in {}", self.plan.seen_as.display());
+            return format!("its files are in {}", self.plan.seen_as.display());
         }
         match off_thread(move || folder.mark_unsaved()).await {
             Ok(()) => format!(
-                "an admin finds them on {node} for {UNSAVED_KEPT}, in {}",
+                "an admin finds its workspace on {node} for up to {UNSAVED_KEPT}, in {}",
                 self.folder.unsaved.display()
             ),
-            Err(error) => format!("{node} cannot keep them either: {error}"),
+            Err(error) => format!("{node} cannot keep its workspace either: {error}"),
         }
     }
 }
@@ -214,21 +268,11 @@ pub(crate) async fn save(
         Err(error) => Some(format!("{} cannot tell what to save: {error}", node.name)),
         Ok(Some(plan)) => {
             let saver = Saver { node: node.clone(), folder: folder.clone(), plan: plan.into() };
-            if saver.plan.checkpoint.is_some() && (!has_succeeded || saver.plan.has_peers) {
-                match saver.send(true, &mut saved.notes, &mut show).await {
-                    Ok(bundle) => saved.checkpoint = bundle,
-                    Err(error) => saved.notes.push(format!(
-                        "its checkpoint's files are not stored: {}; {}",
-                        reason(error),
-                        saver.set_aside().await
-                    )),
-                }
+            if saver.plan.checkpoint.is_some() && (!has_succeeded || saver.plan.job_goes_on) {
+                saver.checkpoint(&mut saved, &mut show).await;
             }
-            match saver.send(false, &mut saved.notes, &mut show).await {
-                Ok(bundle) => {
-                    saved.outputs = bundle;
-                    None
-                }
+            match saver.outputs(has_succeeded, &mut saved, &mut show).await {
+                Ok(()) => None,
                 Err(error) => Some(format!("{}; {}", reason(error), saver.set_aside().await)),
             }
         }
@@ -240,5 +284,15 @@ pub(crate) async fn save(
     }
     // It has held its GPUs meanwhile.
     ended.ran = ended.ran.map(|(from, until)| (from, until + began.elapsed()));
+
+    let (folder, end, text) = (
+        folder.clone(),
+        ended.log_bytes,
+        String::from_iter(saved.notes.iter().map(|note| format!("remuda: {note}\n"))),
+    );
     ended.saved = Some(saved.into());
+    match off_thread(move || folder.add_to_log(end, &text)).await {
+        Ok(end) => ended.log_bytes = end,
+        Err(error) => tracing::warn!("the notes on an attempt's files are not in its log: {error}"),
+    }
 }

@@ -1,7 +1,7 @@
 //! Fills a workspace: the code, the inputs, what other tasks have left, and the checkpoint.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt::Display,
     io::{self, Read, Write},
     path::{Path, PathBuf},
@@ -26,9 +26,9 @@ use crate::{Node, failure::Failure, off_thread, store::AttemptFolder, trace::Tra
 /// After this, another node may have a better way to the store.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-/// Files of the checkpoint that other tasks of the gang have saved. Unless they change, this task
+/// Files, links and folders of the checkpoint that other tasks of the gang have saved. Unless they change, this task
 /// does not save them again, or no file could ever be deleted from a checkpoint.
-pub(crate) type Borrowed = BTreeMap<PathBuf, Stamp>;
+pub(crate) type Borrowed = BTreeMap<PathBuf, Option<Stamp>>;
 
 fn failure(what: impl Display) -> impl FnOnce(Error) -> Failure {
     move |error| match error {
@@ -87,9 +87,9 @@ pub(crate) async fn stage(
             trace.say(format!("cloned {source}")).await;
         }
         Some(Workspace::Upload(upload)) => {
-            let staged = async {
-                stager.unpack("the workspace", bundle_of(upload)?, InnerPath::default()).await
-            };
+            let work =
+                |content: &mut dyn Read| unpack(content, ".".as_ref(), |path, _| Some(path.into()));
+            let staged = async { stager.read("the workspace", bundle_of(upload)?, work).await };
             staged.await.map_err(failure("the workspace"))?;
         }
         None => {}
@@ -97,10 +97,7 @@ pub(crate) async fn stage(
     for input in &files.inputs {
         stager.input(input).await.map_err(failure(&input.source))?;
     }
-    for (to, bundle) in outputs {
-        let what = format!("earlier outputs, for {to}");
-        stager.unpack(&what, bundle, to).await.map_err(failure(&what))?;
-    }
+    stager.outputs(outputs).await.map_err(failure("the outputs that it takes"))?;
     stager.checkpoints(checkpoints).await.map_err(failure("its checkpoint"))
 }
 
@@ -180,11 +177,24 @@ impl<Show: FnMut(Progress)> Stager<'_, Show> {
         Ok(result)
     }
 
-    async fn unpack(&mut self, what: &str, bundle: Bundle, to: InnerPath) -> Result<(), Error> {
-        self.read(what, bundle, move |content| {
-            unpack(content, &make_folders(".".as_ref(), to.path())?, |path, _| Some(path.into()))
-        })
-        .await
+    /// Later ones replace earlier ones, except that what a task was only given does not replace what
+    /// another has written.
+    async fn outputs(&mut self, bundles: Vec<(InnerPath, Bundle)>) -> Result<(), Error> {
+        let mut written = BTreeSet::new();
+        for (to, bundle) in bundles {
+            let what = format!("earlier outputs, for {to}");
+            let work = move |content: &mut dyn Read| {
+                let place = |path: &Path, stamp: Option<Stamp>| {
+                    let whole = to.path().join(path);
+                    let counts = stamp.is_none_or(Stamp::is_written) || !written.contains(&whole);
+                    written.extend(stamp.is_some_and(Stamp::is_written).then_some(whole));
+                    counts.then(|| path.to_owned())
+                };
+                unpack(content, &make_folders(".".as_ref(), to.path())?, place).map(|()| written)
+            };
+            written = self.read(&what, bundle, work).await?;
+        }
+        Ok(())
     }
 
     async fn input(&mut self, input: &Input) -> Result<(), Error> {
@@ -211,13 +221,11 @@ impl<Show: FnMut(Progress)> Stager<'_, Show> {
                         .next()
                         .transpose()?
                         .filter(|entry| entry.header().entry_type().is_file());
-                    inputs::place(
-                        &mut first.ok_or_else(|| {
-                            Mistake::new("it is no single file, to check or to unpack")
-                        })?,
-                        &own,
-                        None,
-                    )
+                    let mut file = first.ok_or_else(|| {
+                        Mistake::new("it is no single file, to check or to unpack")
+                    })?;
+                    let mode = file.header().mode()?;
+                    inputs::place(&mut file, &own, mode, None)
                 };
                 self.read(&what, bundle_of(upload)?, work).await
             }
@@ -235,20 +243,15 @@ impl<Show: FnMut(Progress)> Stager<'_, Show> {
 
     /// Every task gets what all have saved. Of two files with one path, the newer counts.
     async fn checkpoints(&mut self, mut bundles: Vec<(Bundle, bool)>) -> Result<Borrowed, Error> {
-        let mut placed = BTreeMap::<PathBuf, (Stamp, bool)>::new();
+        let mut placed = BTreeMap::<PathBuf, (Option<Stamp>, bool)>::new();
         // Its own comes first, and so wins a tie.
         bundles.sort_by_key(|(_, is_own)| !is_own);
         for (bundle, is_own) in bundles {
             let work = move |content: &mut dyn Read| {
                 let place = |path: &Path, stamp: Option<Stamp>| {
-                    let is_newer = |new: Stamp| {
-                        placed.get(path).is_none_or(|(old, _)| old.modified < new.modified)
-                    };
-
-                    let counts = stamp.is_none_or(is_newer);
-                    placed.extend(
-                        stamp.filter(|_| counts).map(|stamp| (path.to_owned(), (stamp, is_own))),
-                    );
+                    let time = |stamp: Option<Stamp>| stamp.map(|stamp| stamp.modified);
+                    let counts = placed.get(path).is_none_or(|(old, _)| time(*old) < time(stamp));
+                    placed.extend(counts.then(|| (path.to_owned(), (stamp, is_own))));
                     counts.then(|| path.to_owned())
                 };
                 unpack(content, ".".as_ref(), place).map(|()| placed)

@@ -151,19 +151,23 @@ pub struct RetryArgs {
     /// Of an array, only the tasks that have not succeeded
     #[arg(long)]
     failed: bool,
-    /// Inherit no variables from this shell
-    #[arg(long)]
-    clean_env: bool,
+    /// In place of its time limit
+    #[arg(long, value_name = "DURATION")]
+    time: Option<Span>,
     #[command(flatten)]
     format: Format,
 }
 
 pub async fn retry(
     client: &Client,
-    RetryArgs { id, failed, clean_env, format }: RetryArgs,
+    RetryArgs { id, failed, time, format }: RetryArgs,
 ) -> anyhow::Result<()> {
-    let origin = (!clean_env).then(|| job_args::origin(None, job_args::own_environment()));
-    let submitted =
-        submit::send(client, &format!("jobs/{id}/retry"), &Retry { failed, origin }).await?;
+    let origin = Some(job_args::origin(None, job_args::own_environment()));
+    let submitted = submit::send(
+        client,
+        &format!("jobs/{id}/retry"),
+        &Retry { failed, time_limit: time, origin },
+    )
+    .await?;
     format.print(&submitted, |submitted| submitted.id.to_string())
 }

@@ -33,23 +33,35 @@ pub struct Args {
 #[derive(Default)]
 struct Tally {
     files: BTreeMap<PathBuf, Stamp>,
-    /// Paths at which a later task has left something else.
+    /// Paths at which a later task has written too.
     clashes: BTreeSet<PathBuf>,
     unmatched: Vec<InnerPath>,
+    /// The tasks ran in one folder, and have each collected the same files.
+    is_shared: bool,
 }
 
 impl Tally {
-    /// Whether it is the first at its place.
+    /// Whether it counts, at its place.
     fn admit(&mut self, folder: &InnerPath, path: &Path, stamp: Option<Stamp>) -> bool {
         self.unmatched
             .retain(|pattern| reach(pattern.filled("*", "*").path(), path) != Reach::Inside);
         let place = folder.path().join(path);
-        let Some(first) = self.files.get(&place) else {
-            self.files.extend(stamp.map(|stamp| (place, stamp)));
-            return true;
-        };
-        self.clashes.extend((Some(*first) != stamp).then_some(place));
-        false
+        // What a task was only given yields to what another has written.
+        match (self.files.get(&place), stamp) {
+            (Some(first), Some(later))
+                if !later.is_written() || (self.is_shared && *first == later) =>
+            {
+                false
+            }
+            (Some(first), later) if first.is_written() || later.is_none() => {
+                self.clashes.insert(place);
+                false
+            }
+            _ => {
+                self.files.extend(stamp.map(|stamp| (place, stamp)));
+                true
+            }
+        }
     }
 }
 
@@ -97,7 +109,9 @@ pub async fn run(client: &Client, Args { id, folder, task }: Args) -> anyhow::Re
         client.store(Some(&job.summary.user))?,
         output::transfer_bar(format!("fetching job {id}"), total)?,
     );
-    let mut tally = Tally { unmatched: declared, ..Tally::default() };
+    let is_shared =
+        job.spec.iter().any(|spec| spec.roles.iter().any(|role| !spec.files.has_workspace(role)));
+    let mut tally = Tally { unmatched: declared.clone(), is_shared, ..Tally::default() };
     for TaskOutputs { role, index, folder, bundle, .. } in all {
         let Some(bundle) = bundle else { continue };
         let (root, folder): (_, InnerPath) = (root.clone(), folder.unwrap_or_default().parse()?);
@@ -117,6 +131,11 @@ pub async fn run(client: &Client, Args { id, folder, task }: Args) -> anyhow::Re
         })?;
     }
     drop(bar);
+    anyhow::ensure!(
+        tally.unmatched != declared,
+        "job {id} has left nothing of {}",
+        output::joined(&declared, ", ")
+    );
     tally
         .unmatched
         .iter()

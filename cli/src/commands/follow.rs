@@ -223,10 +223,21 @@ pub async fn logs(
     cut_short.map_or(Ok(()), |error| Err(error.into()))
 }
 
+/// For a reader who does not see the log, which has the same notes.
+pub async fn end_with_notes(client: &Client, id: JobId) -> Result<JobSummary, client::Error> {
+    let JobView { summary, tasks, spec } = until(client, id, |_| false).await?;
+    for task in tasks.iter().filter(|_| spec.is_some()) {
+        task.notes.iter().for_each(|note| {
+            output::note(format_args!("job {id}, {}.{}: {note}", task.role, task.index))
+        });
+    }
+    Ok(summary)
+}
+
 pub async fn wait(client: &Client, ids: &[JobId]) -> anyhow::Result<u8> {
     let mut code = 0;
     for &id in ids {
-        let job = until_ended(client, id, |_| {}).await?;
+        let job = end_with_notes(client, id).await?;
         if job.state != JobState::Succeeded {
             report_end(&job);
         }

@@ -200,7 +200,7 @@ async fn use_shell(
             Ok(None) => return Ok(None),
             Ok(Some(_)) => {
                 return Ok(Some(follow::conclude(
-                    &follow::until_ended(client, id, |_| {}).await?,
+                    &follow::end_with_notes(client, id).await?,
                     None,
                 )));
             }

@@ -150,7 +150,7 @@ impl Args {
                         .filter(|_| is_late)
                         .map(|&job| Dependency { job, condition: Condition::Any }),
                 );
-                let id = submit::send(client, "jobs", &submission)
+                let id = submit::send_quietly(client, "jobs", &submission)
                     .await
                     .map_err(|error| error.context(format!("cannot submit {}", job.name)))?
                     .id;

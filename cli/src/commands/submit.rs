@@ -67,17 +67,24 @@ pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
     }
 }
 
-/// Repeats a request whose reply was lost. Its key keeps that from making a second job.
 pub async fn send(client: &Client, path: &str, body: &impl Serialize) -> anyhow::Result<Submitted> {
+    send_quietly(client, path, body)
+        .await
+        .inspect(|submitted| submitted.notes.iter().for_each(output::note))
+}
+
+/// Repeats a request whose reply was lost. Its key keeps that from making a second job.
+pub async fn send_quietly(
+    client: &Client,
+    path: &str,
+    body: &impl Serialize,
+) -> anyhow::Result<Submitted> {
     let key = uuid::Uuid::new_v4().to_string();
     let mut doubt: Option<Instant> = None;
     loop {
         let request = client.post(path).header("Idempotency-Key", &key).json(body);
         match (client.call::<Submitted>(request).await, doubt) {
-            (Ok(submitted), _) => {
-                submitted.notes.iter().for_each(output::note);
-                return Ok(submitted);
-            }
+            (Ok(submitted), _) => return Ok(submitted),
             (Err(error @ client::Error::Interrupted(_)), None) => {
                 output::note(format_args!("{error}; trying again"));
                 doubt = Some(Instant::now());

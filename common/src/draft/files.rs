@@ -81,12 +81,21 @@ impl Draft {
             },
         };
         let own_name = match &source {
-            Source::Url(url) if !unpack => url.file_name(),
-            Source::Upload(upload) if !unpack => {
-                upload.path.file_name().and_then(|name| name.to_str())
+            Source::Url(url) => url.file_name(),
+            Source::Upload(upload) => {
+                upload.path.file_name().and_then(|name| name.to_str()).map(Into::into)
             }
-            _ => None,
+            Source::Job(_) => None,
         };
+        let ends_with =
+            |end: &str| own_name.as_ref().is_some_and(|name| name.to_lowercase().ends_with(end));
+        if let Some(kind) =
+            [".zip", ".xz", ".bz2", ".zst", ".7z"].into_iter().find(|end| unpack && ends_with(end))
+        {
+            return Err(Mistake::new(format!("`unpack` takes tar, gzipped or not, and no {kind}"))
+                .hint("unpack it in the job's command"));
+        }
+        let own_name = own_name.as_deref().filter(|_| !unpack);
         let to = match (to.map(str::trim), own_name) {
             (Some(folder), Some(name)) if folder.ends_with('/') || folder == "." => {
                 in_workspace(&format!("{folder}/{name}"))?

@@ -239,6 +239,10 @@ impl JobSpec {
         Err(Mistake::new(fault))
     }
 
+    pub fn secret_names(&self) -> impl Iterator<Item = &SecretName> {
+        self.secrets.iter().chain(self.files.git().and_then(|git| git.secret.as_ref()))
+    }
+
     /// Of an array, those of one index.
     pub fn most_tasks(&self) -> u64 {
         self.roles.iter().map(|role| u64::from(role.most_replicas())).sum()

@@ -123,10 +123,10 @@ impl Scheduler {
                 namesakes.map(|other| Dependency { job: other.id, condition: Condition::Any }),
             );
         }
-        // Outputs are whole only when their job has ended.
+        // Outputs are whole only when their job has succeeded.
         for source in Vec::from_iter(spec.files.source_jobs()) {
             if spec.after.jobs.iter().all(|dependency| dependency.job != source) {
-                spec.after.jobs.push(Dependency { job: source, condition: Condition::Any });
+                spec.after.jobs.push(Dependency { job: source, condition: Condition::Ok });
             }
         }
         spec.after.jobs.sort();

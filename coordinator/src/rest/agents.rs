@@ -48,7 +48,11 @@ pub(super) async fn inheritance(
     if is_in_workspace && spec.last_stage() > 0 {
         let (stage, _) = find(&services, id.job, |job, _| job.stage).await?;
         let current = Vec::from_iter(
-            spec.roles_of_stage(stage).into_iter().map(|role| &spec.roles[role].name),
+            spec.roles_of_stage(stage)
+                .into_iter()
+                .map(|role| &spec.roles[role])
+                .filter(|role| !role.auxiliary)
+                .map(|role| &role.name),
         );
         let mut tasks = outputs::of_job(&of(Some(id.job)).await?, id.job, spec, BTreeMap::new())?;
         tasks.retain(|task| !current.contains(&&task.role));

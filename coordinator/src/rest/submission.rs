@@ -13,8 +13,8 @@ use remuda_common::{
     ending::Ending,
     ids::JobId,
     limits,
-    mistake::Mistake,
-    pipeline::{Dependencies, Retry},
+    mistake::{Mistake, excerpt},
+    pipeline::{Condition, Dependencies, Dependency, Retry},
     spec::{Accepted, JobSpec},
     units::Bytes,
 };
@@ -247,11 +247,36 @@ fn again(job: &Job, only_failed: bool) -> Result<JobSpec, Mistake> {
         };
         spec.array = Some(job.unsuccessful_tasks().ok_or_else(unknown)?);
     }
-    Ok(JobSpec {
-        after: Dependencies::default(),
-        retry_of: spec.retry_of.or(Some(id)).filter(|_| !has_succeeded),
-        ..spec
-    })
+    // It has waited once. The jobs whose outputs it takes would otherwise have to have succeeded.
+    let jobs =
+        spec.files.source_jobs().map(|job| Dependency { job, condition: Condition::Any }).collect();
+    let retry_of = spec.retry_of.or(Some(id)).filter(|_| !has_succeeded);
+    Ok(JobSpec { after: Dependencies { jobs, ..Dependencies::default() }, retry_of, ..spec })
+}
+
+/// The variables that the first job inherited, with the values that they have in `origin` now.
+fn inherited_again(
+    first: &Accepted,
+    origin: Option<Origin>,
+    is_own: bool,
+) -> (Option<Origin>, Option<String>) {
+    let names = &first.inherited_env;
+    // It starts where the first one did.
+    let mut origin = origin
+        .filter(|_| is_own && !names.is_empty())
+        .map(|origin| Origin { folder: None, ..origin });
+    origin.iter_mut().for_each(|origin| origin.env.retain(|name, _| names.contains_key(name)));
+    let lacking = names
+        .keys()
+        .filter(|name| origin.as_ref().is_none_or(|origin| !origin.env.contains_key(*name)));
+    let lacking = Vec::from_iter(lacking.map(String::as_str)).join(", ");
+    let note = (!lacking.is_empty()).then(|| {
+        format!(
+            "inherited values are not kept, and this shell does not give it: {}",
+            excerpt(&lacking, 400)
+        )
+    });
+    (origin, note)
 }
 
 /// Run a finished job again, as a new job
@@ -269,16 +294,17 @@ pub(super) async fn retry(
     headers: HeaderMap,
     body: Result<Json<Retry>, JsonRejection>,
 ) -> Result<Json<Submitted>, ApiError> {
-    let (id, Json(Retry { failed, origin })) = (id?.0, body?);
+    let (id, Json(Retry { failed, time_limit, origin })) = (id?.0, body?);
     let owner = require_own(&services, &caller, id, "retry this job").await?;
-    let (job, _) = find(&services, id, move |job, _| again(job, failed)).await?;
-    // It starts where the first one did.
-    let origin = origin.map(|origin| Origin { folder: None, ..origin });
-    enter(
-        &services,
-        &caller,
-        &headers,
-        Submission { job: job?, origin, wait_for_nodes: false, user: Some(owner), hold: false },
-    )
-    .await
+    let ((job, first), _) =
+        find(&services, id, move |job, _| (again(job, failed), job.accepted.clone())).await?;
+    let (mut job, (origin, note)) =
+        (job?, inherited_again(&first, origin, owner == *caller.name()));
+    job.time_limit = time_limit.or(job.time_limit);
+    job.deadline.take_if(|deadline| *deadline <= services.clock.now());
+    let submission =
+        Submission { job, origin, wait_for_nodes: false, user: Some(owner), hold: false };
+    let mut submitted = enter(&services, &caller, &headers, submission).await?;
+    submitted.notes.extend(note);
+    Ok(submitted)
 }
