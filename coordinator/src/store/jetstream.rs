@@ -3,7 +3,7 @@
 use anyhow::{Context as _, anyhow};
 use async_nats::jetstream::{
     self, Context,
-    stream::{Config, DirectGetErrorKind, DiscardPolicy, Stream},
+    stream::{Config, DirectGetErrorKind, Stream},
 };
 use bytes::Bytes;
 use futures_util::TryStreamExt;
@@ -30,16 +30,25 @@ impl JetStream {
     pub async fn open(login: &BusLogin, size: units::Bytes) -> anyhow::Result<Self> {
         let bus = Bus::connect(login).await?;
         let context = jetstream::new(bus.client.clone());
+        // The server holds a few of a stream's blocks in memory, and makes them half as large where
+        // the stream is limited by subject and not by bytes. The coordinator keeps to `size` itself.
         let config = Config {
             name: "REMUDA_FILES".to_owned(),
             subjects: vec![format!("{SUBJECT}.>")],
-            // With room for the subjects, and for chunks that are about to be deleted.
-            max_bytes: (size + size.share(1, 50) + units::Bytes::mib(64)).0.try_into()?,
-            discard: DiscardPolicy::New,
+            max_messages_per_subject: u16::MAX.into(),
             allow_direct: true,
             ..Default::default()
         };
+        // So this empty one claims that room, or files could take what the server has promised the journal.
+        let room = Config {
+            name: "REMUDA_FILES_ROOM".to_owned(),
+            subjects: vec![format!("{SUBJECT}-room")],
+            // With some for the subjects, and for chunks that are about to be deleted.
+            max_bytes: (size + size.share(1, 50) + units::Bytes::mib(64)).0.try_into()?,
+            ..Default::default()
+        };
         let open = async {
+            context.create_or_update_stream(room).await?;
             context.create_or_update_stream(config.clone()).await?;
             anyhow::Ok(context.get_stream(&config.name).await?)
         };
