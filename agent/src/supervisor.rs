@@ -284,6 +284,7 @@ impl Supervisor {
                 Failure::Job(said.trim_start_matches("remuda: ").to_owned()).into()
             }
             (Verdict::Finished(code), _) => Exit::Finished { code },
+            (Verdict::Requeue, _) => Exit::AskedToRequeue,
             (_, Some(code)) if out_of_memory && self.kill_at.is_none() => {
                 Exit::OutOfMemory { code }
             }

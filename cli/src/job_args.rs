@@ -230,13 +230,22 @@ impl JobArgs {
 
     pub fn submission(&self) -> Result<Submission, Mistake> {
         let here = whereabouts()?;
-        let (job, Reading { export, hold, warnings }) = self.spec(here.clone())?;
+        let (mut job, Reading { export, hold, warnings }) = self.spec(here.clone())?;
         warnings.iter().for_each(output::note);
         let inherits = !self.clean_env && job.roles.iter().any(|role| role.image.is_none());
         let mut env = if inherits { own_environment() } else { Environment::new() };
         job.secret_names().for_each(|name| drop(env.remove(name.as_str())));
         if let Export::Only(names) = export {
             env.retain(|name, _| names.contains(name));
+            // A job with an image inherits nothing, so there they are stated.
+            for role in job.roles.iter_mut().filter(|role| role.image.is_some()) {
+                let values =
+                    names.iter().filter_map(|name| Some((name.clone(), env::var(name).ok()?)));
+                role.env = values
+                    .filter(|(name, _)| environment::is_inherited(name))
+                    .chain(std::mem::take(&mut role.env))
+                    .collect();
+            }
         }
         environment::check_size(job.roles.iter().map(|role| &role.env).chain([&env]))?;
         let origin =
@@ -260,6 +269,10 @@ impl JobArgs {
             .map_or("sbatch".into(), |name| name.to_string_lossy());
         let read = job_file::decode(&bytes).and_then(|text| {
             match (Batch::is_script(&name, &text), stray) {
+                (true, Some(_)) if has_flag_after(&self.stray_words) => Err(Mistake::new(
+                    "flags follow the script's arguments, and may be meant for it or for remuda",
+                )
+                .hint("put the script's own after `--`")),
                 (true, _) => slurm::read(&name, &text, draft).map(Some),
                 (false, Some(stray)) => Err(stray),
                 (false, None) => job_file::read(&bytes, draft).map(|()| None),
@@ -344,6 +357,12 @@ impl JobArgs {
         }
         Ok((draft.finish()?, reading.unwrap_or_default()))
     }
+}
+
+fn has_flag_after(words: &[String]) -> bool {
+    let rest =
+        env::args_os().skip_while(|word| words.first().is_none_or(|first| word != first.as_str()));
+    rest.take_while(|word| word != "--").any(|word| word.as_encoded_bytes().starts_with(b"-"))
 }
 
 pub fn origin(folder: Option<PathBuf>, env: Environment) -> Origin {

@@ -200,7 +200,11 @@ fn is_mistake(error: &anyhow::Error) -> bool {
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "remuda", &mut script);
+    let all = Cli::command();
+    let mut shown = clap::Command::new("remuda")
+        .version(remuda_common::VERSION)
+        .subcommands(all.get_subcommands().filter(|command| !command.is_hide_set()));
+    clap_complete::generate(shell, &mut shown, "remuda", &mut script);
     output::print(String::from_utf8(script)?)
 }
 

@@ -33,7 +33,8 @@ const GIT_PATIENCE: Duration = Duration::from_secs(15);
 /// What is to be sent, in the order of the job's uploads.
 pub struct Uploads(Vec<Listing>);
 
-/// The first word of a command or script that is a file under `folder`, or a Python module there.
+/// The first word of a command that is a file under `folder`, or a Python module there. A Slurm
+/// script counts on being in that folder, so for one a folder will do too.
 fn local_file(job: &JobSpec, folder: &Path) -> Option<String> {
     let script = job
         .slurm
@@ -59,7 +60,10 @@ fn local_file(job: &JobSpec, folder: &Path) -> Option<String> {
         path.is_relative()
             && !path.starts_with("..")
             && !is_given(path)
-            && folder.join(path).is_file()
+            && (folder.join(path).is_file()
+                || (job.slurm.is_some()
+                    && folder.join(path).is_dir()
+                    && path.file_name().is_some()))
     })
 }
 
@@ -69,16 +73,27 @@ async fn needed_folder(
     submission: &Submission,
 ) -> anyhow::Result<Option<(PathBuf, String)>> {
     let job = &submission.job;
-    let is_open =
-        job.files.workspace.is_none() && job.roles.iter().all(|role| role.workdir.is_none());
-    let folder =
-        submission.origin.as_ref().and_then(|origin| origin.folder.clone()).filter(|_| is_open);
-    let Some((file, folder)) = folder.and_then(|folder| Some((local_file(job, &folder)?, folder)))
-    else {
+    let Some(folder) = submission.origin.as_ref().and_then(|origin| origin.folder.clone()) else {
         return Ok(None);
     };
+    let workdir = job.roles.iter().find_map(|role| role.workdir.as_deref());
+    let of_script = |script: &str| match workdir {
+        Some(workdir) => {
+            Some(Path::new(".").join(workdir.strip_prefix(&folder).ok()?).display().to_string())
+        }
+        None => ["SLURM_SUBMIT_DIR", "$PWD", "$(pwd)"]
+            .iter()
+            .any(|name| script.contains(name))
+            .then(|| ".".to_owned()),
+    };
+    let file = local_file(job, &folder)
+        .filter(|_| workdir.is_none())
+        .or_else(|| of_script(&job.slurm.as_ref()?.script));
+    let Some(file) = file.filter(|_| job.files.workspace.is_none()) else { return Ok(None) };
+    let mut trial = submission.clone();
+    trial.job.roles.iter_mut().for_each(|role| role.workdir = None);
     if !job.files.fill_a_workspace()
-        && client.call::<Plan>(client.post("jobs/plan").json(submission)).await?.shares_folder
+        && client.call::<Plan>(client.post("jobs/plan").json(&trial)).await?.shares_folder
     {
         return Ok(None);
     }
@@ -161,7 +176,7 @@ impl Uploads {
         let (job, mut listings) = (&mut submission.job, Vec::new());
         if let Some((path, file)) = guessed.clone() {
             output::note(format_args!(
-                "uploading {}, since the job would not find {file} otherwise",
+                "uploading {}, since the job would not find `{file}` otherwise",
                 path.display()
             ));
             job.files.workspace = Some(Workspace::Upload(Upload { path, bundle: None }));

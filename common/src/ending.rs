@@ -49,6 +49,8 @@ pub enum Exit {
     NodeFault {
         detail: String,
     },
+    /// With `scontrol requeue`.
+    AskedToRequeue,
     /// The coordinator gave up on hearing from the node.
     NodeLost,
 }
@@ -123,8 +125,9 @@ pub enum Ending {
         dependency: Dependency,
         state: JobState,
     },
-    /// It was not to be requeued.
+    /// In these two cases, it was not to be requeued.
     Preempted,
+    AskedToRequeue,
 }
 
 /// Whose doing an ending is.
@@ -144,7 +147,8 @@ impl Ending {
             | Self::ImageMissing { .. }
             | Self::CannotStart { .. }
             | Self::StagingFailed { .. }
-            | Self::DependencyFailed { .. } => Owner::Job,
+            | Self::DependencyFailed { .. }
+            | Self::AskedToRequeue => Owner::Job,
             Self::OutOfMemory { .. }
             | Self::TimeLimit { .. }
             | Self::BookingEnded { .. }
@@ -209,6 +213,7 @@ impl fmt::Display for Ending {
                     _ => write!(f, "{dependency}, and that has {state}"),
                 }
             }
+            Self::AskedToRequeue => f.write_str("it asked to be requeued"),
             Self::Preempted => f.write_str("preempted, and not to be requeued"),
             Self::BookingEnded { booking } => write!(f, "booking {booking} ended"),
             Self::NodeLost { node } => write!(f, "node lost: {node} stopped answering"),

@@ -100,6 +100,11 @@ fn collect_script_output(spec: &mut JobSpec, notes: &mut Vec<String>) {
         return;
     };
     batch.submit_dir = Some(WORKSPACE.into());
+    if !spec.files.fill_a_workspace() {
+        notes.push(format!(
+            "it starts in an empty {WORKSPACE}; `--upload .` would send this folder"
+        ));
+    }
     for output in
         batch.output_patterns().filter_map(|pattern| start.join(pattern).to_str()?.parse().ok())
     {

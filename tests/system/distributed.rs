@@ -45,7 +45,7 @@ roles:
 ",
     );
     let ran = alice.call(&["run", "job.yaml"]);
-    assert_has!(ran.stderr, "since the job would not find talk.py");
+    assert_has!(ran.stderr, "since the job would not find `talk.py`");
     assert_eq!(ran.ok(), "[report.0] ps heard worker 0 of 2\n[report.0] ps heard worker 1 of 2\n");
     let tasks = alice.show("1")["tasks"].take();
     assert_ne!(tasks[1]["node"], tasks[2]["node"]);

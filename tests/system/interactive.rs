@@ -54,14 +54,17 @@ fn a_shell_has_a_real_terminal_and_outlasts_its_connections() {
 
     let mut terminal = Terminal::start(alice.command(&["attach", "1"]));
     terminal.expect("again 42");
+    terminal.type_in("printf 'as vim:\\33[?1049h\\33[6n:'\r");
+    terminal.expect("as vim:\x1b[?1049h\x1b[6n:");
     terminal.type_in("\x1d");
+    terminal.expect("\x1b[?1049l");
     terminal.expect("`remuda attach 1` resumes it");
     assert_has!(
         cluster.add_user("bob", 42_421).call(&["attach", "1"]).fails_with(2),
         "only alice or an admin"
     );
     let mut terminal = Terminal::start(alice.command(&["attach", "1"]));
-    terminal.expect("again 42");
+    terminal.expect("as vim:\x1b[?1049h\0\0\0\0:");
     terminal.type_in("exit $kept\r");
     assert_eq!(terminal.finish(), Some(42));
 }
@@ -107,6 +110,11 @@ fn exec_passes_arguments_streams_and_codes_unchanged() {
     );
     assert!(ran.stdout_bytes == data);
     assert_eq!(ran.fails_with(5), "1 42420\n");
+    let mut stubborn =
+        alice.spawn(&["exec", &job, "--", "sh", "-c", "trap '' INT; echo up; sleep 600"]);
+    stubborn.until_it_says("up");
+    stubborn.signal(Signal::SIGTERM);
+    stubborn.finish().fails_with(143);
     assert_has!(alice.call(&["exec", &job, "--", "no-such"]).fails_with(127), "command not found");
 
     let mut terminal =

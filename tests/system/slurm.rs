@@ -70,6 +70,29 @@ fn from_a_laptop_an_array_loads_a_module_and_its_output_is_fetched() {
 }
 
 #[test]
+fn a_step_ends_with_its_tasks_and_a_script_requeues_itself() {
+    let cluster = cluster(&[0]);
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    alice.write("sub/name", "of the folder");
+    alice.write("again.sbatch", r#"#!/bin/bash
+#SBATCH -D sub --export=NONE
+[ -n "$SLURM_RESTART_COUNT" ] && exec echo $(cat name) at $HOME, start $SLURM_RESTART_COUNT
+srun bash -c '(while :; do echo -n . >&2; sleep 0.05; done) & echo $! > /tmp/chatty; exec > >(sleep 1; cat); echo late'
+while kill -0 $(cat /tmp/chatty) 2>/dev/null; do sleep 0.05; done
+scontrol requeue $SLURM_JOB_ID; sleep 600
+"#);
+    let home = cluster.sandbox.path("home-alice");
+    assert_eq!(
+        alice.call(&["run", "again.sbatch", "--retry-delay", "0s"]).ok(),
+        format!("late\nof the folder at {}, start 1\n", home.display())
+    );
+    assert_has!(
+        alice.call(&["submit", "again.sbatch", "in.txt", "--name", "model"]).fails_with(2),
+        "after `--`"
+    );
+}
+
+#[test]
 fn a_signal_comes_before_the_time_limit_and_a_stop_reaches_each_step_once() {
     let cluster = cluster(&[0, 0]);
     let alice = &cluster.alice;

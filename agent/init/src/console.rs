@@ -19,7 +19,20 @@ pub struct Console {
 struct Screen {
     recent: VecDeque<u8>,
     written: u64,
+    /// How much of that a client has had.
+    shown: u64,
     client: Option<Peer>,
+}
+
+/// A terminal would answer these again, and the shell take that for typing. NULs keep the offsets.
+fn blank_queries(output: &mut [u8]) {
+    const QUERIES: [&[u8]; 7] =
+        [b"\x1b[6n", b"\x1b[c", b"\x1b[0c", b"\x1b[>c", b"\x1b[>0c", b"\x1b]10;?", b"\x1b]11;?"];
+    for start in 0..output.len() {
+        if let Some(query) = QUERIES.iter().find(|query| output[start..].starts_with(query)) {
+            output[start..start + query.len()].fill(0);
+        }
+    }
 }
 
 impl Console {
@@ -34,6 +47,9 @@ impl Console {
         let excess = screen.recent.len().saturating_sub(SCROLLBACK);
         screen.recent.drain(..excess);
         screen.client.take_if(|client| client.send(&Message::Data(bytes.to_vec())).is_err());
+        if screen.client.is_some() {
+            screen.shown = screen.written;
+        }
     }
 
     pub fn attach(&self, client: &Peer, size: Size, seen: u64) -> io::Result<()> {
@@ -44,8 +60,12 @@ impl Console {
         }
         let missed = screen.written.saturating_sub(seen).min(screen.recent.len() as u64);
         client.send(&Message::Ready(screen.written - missed))?;
-        let replay = screen.recent.range(screen.recent.len() - missed as usize..);
-        client.send(&Message::Data(replay.copied().collect()))?;
+        let mut replay =
+            Vec::from_iter(screen.recent.range(screen.recent.len() - missed as usize..).copied());
+        let repeated = missed.saturating_sub(screen.written - screen.shown);
+        blank_queries(&mut replay[..repeated as usize]);
+        client.send(&Message::Data(replay))?;
+        screen.shown = screen.written;
         // A change of size makes a full-screen program draw itself again.
         system::resize(&self.terminal, Size { rows: size.rows ^ 1, ..size })?;
         system::resize(&self.terminal, size)

@@ -40,6 +40,9 @@ use crate::{
 /// What outlives the command, such as the `tee` of `exec > >(tee log)`, has this long to finish.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 
+/// As Slurm gives by default.
+const REQUEUE_GRACE: Duration = Duration::from_secs(30);
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -191,7 +194,7 @@ fn pump(mut pipe: File, stream: Stream, output: &Mutex<Output>, console: Option<
 /// Signals go to the main process alone, so that its workers live to write a checkpoint. Slurm's
 /// scripts and interactive shells pass nothing on, so there a stop reaches every process.
 fn supervise(main: Option<&Child>, setup: &Setup, children: &Children) -> Outcome {
-    let (mut code, mut stopped_by) = (None, None);
+    let (mut code, mut stopped_by, mut requeues) = (None, None, false);
     loop {
         let signal = system::next();
         let running = main.filter(|_| code.is_none()).map(|main| main.id);
@@ -206,6 +209,16 @@ fn supervise(main: Option<&Child>, setup: &Setup, children: &Children) -> Outcom
             }
             (_, Some((warning, false))) if is_from_outside && number == WARN_SIGNAL.1 => {
                 children.of_kind(Kind::Step).into_iter().for_each(|id| system::send(id, warning));
+            }
+            (Mode::Slurm, _) if number == slurm::REQUEUE_SIGNAL => {
+                if stopped_by.is_none() {
+                    (stopped_by, requeues) = (Some(SIGTERM), true);
+                    system::broadcast(SIGTERM);
+                    thread::spawn(|| {
+                        thread::sleep(REQUEUE_GRACE);
+                        system::broadcast(SIGKILL);
+                    });
+                }
             }
             (Mode::Slurm, _) if is_stop => system::broadcast(number),
             (Mode::Terminal, _) if is_stop => {
@@ -231,7 +244,11 @@ fn supervise(main: Option<&Child>, setup: &Setup, children: &Children) -> Outcom
                 .for_each(|id| children.signal_group(id, SIGHUP));
         }
         if let Some(code) = code.filter(|_| none_left) {
-            return Outcome::of_command(code, true);
+            return if requeues {
+                Outcome { code, verdict: Verdict::Requeue }
+            } else {
+                Outcome::of_command(code, true)
+            };
         }
     }
 }

@@ -10,12 +10,12 @@ use std::{
         unix::net::{UnixListener, UnixStream},
     },
     sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, AtomicUsize, Ordering},
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicUsize, Ordering},
         mpsc,
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use remuda_init::{
@@ -24,6 +24,7 @@ use remuda_init::{
 };
 
 use crate::{
+    LAST_WORDS,
     children::{Child, Children, Kind},
     console::Console,
     lock,
@@ -32,8 +33,9 @@ use crate::{
 
 /// On each of the two listeners.
 const AT_ONCE: usize = 1024;
-/// After a process has ended, its output is over once nothing has come for so long.
-const QUIET_MS: i32 = 500;
+const LOOK_EVERY_MS: i32 = 100;
+/// No pipe holds more.
+const PIPE: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Peer {
@@ -176,16 +178,16 @@ fn pass_input(peer: &Peer, input: File, is_terminal: bool, signal: impl Fn(i32))
     }
 }
 
-/// What the process has left in the background may hold its output open, and is not waited for.
-fn pass_output(peer: &Peer, stream: Stream, mut output: File, has_ended: &AtomicBool) {
-    let mut piece = vec![0; PIECE];
-    loop {
-        let had_ended = has_ended.load(Ordering::Acquire);
-        if !system::is_readable(&output, QUIET_MS) {
-            if had_ended {
-                return;
-            }
-            continue;
+/// What the process has left in the background may hold its output open. After `until`, only what has
+/// been written already is passed on, however slowly the peer takes it.
+fn pass_output(peer: &Peer, stream: Stream, mut output: File, until: &OnceLock<Instant>) {
+    let (mut piece, mut left) = (vec![0; PIECE], PIPE / PIECE);
+    while left > 0 {
+        let is_late = until.get().is_some_and(|until| *until <= Instant::now());
+        match system::is_readable(&output, if is_late { 0 } else { LOOK_EVERY_MS }) {
+            true => left -= usize::from(is_late),
+            false if is_late => return,
+            false => continue,
         }
         // A terminal gives an error in place of the end.
         let Ok(length @ 1..) = output.read(&mut piece) else { return };
@@ -224,12 +226,12 @@ fn run(peer: &Peer, children: &Arc<Children>, kind: Kind, exec: &Exec) -> io::Re
         family.signal_group(id, at_hang_up);
     })?;
 
-    let (has_ended, count) = (&AtomicBool::new(false), usize::from(kind == Kind::Step));
+    let (until, count) = (&OnceLock::new(), usize::from(kind == Kind::Step));
     UNREPORTED.fetch_add(count, Ordering::Relaxed);
     let code = thread::scope(|scope| {
         for (stream, output) in outputs {
             thread::Builder::new()
-                .spawn_scoped(scope, move || pass_output(peer, stream, output, has_ended))?;
+                .spawn_scoped(scope, move || pass_output(peer, stream, output, until))?;
         }
         let code = loop {
             match exit.recv_timeout(PING_EVERY) {
@@ -238,9 +240,13 @@ fn run(peer: &Peer, children: &Arc<Children>, kind: Kind, exec: &Exec) -> io::Re
                 Err(_) => children.signal_group(id, at_hang_up),
             }
         };
-        has_ended.store(true, Ordering::Release);
+        until.get_or_init(|| Instant::now() + LAST_WORDS);
         io::Result::Ok(code)
     });
+    if kind == Kind::Step {
+        // Its GPUs are about to go to another step.
+        system::send_to_group(id, SIGKILL);
+    }
     let sent = code.map(|code| peer.end_with(&Message::Exit(code as u8)));
     UNREPORTED.fetch_sub(count, Ordering::Relaxed);
     sent

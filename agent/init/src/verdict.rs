@@ -9,6 +9,7 @@ use std::{fs, io, path::Path};
 const EXPECTED: &str = "expected";
 const UNFINISHED: &str = "unfinished";
 const UNABLE: &str = "unable";
+const REQUEUE: &str = "requeue";
 const FINISHED: &str = "finished-with-";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -18,6 +19,8 @@ pub enum Verdict {
     Unfinished,
     /// The init could not get as far as the command. The log says why.
     Unable,
+    /// It has asked to be queued again.
+    Requeue,
     Finished(i32),
 }
 
@@ -35,6 +38,7 @@ pub fn record(folder: &Path, verdict: Verdict) -> io::Result<()> {
         Verdict::NeverStarted => EXPECTED.to_owned(),
         Verdict::Unfinished => UNFINISHED.to_owned(),
         Verdict::Unable => UNABLE.to_owned(),
+        Verdict::Requeue => REQUEUE.to_owned(),
         Verdict::Finished(code) => format!("{FINISHED}{code}"),
     };
     fs::rename(folder.join(UNFINISHED), folder.join(name))
@@ -49,6 +53,7 @@ pub fn read(folder: &Path) -> io::Result<Verdict> {
         Some(code) => Verdict::Finished(code),
         None if names.iter().all(|name| name == EXPECTED) => Verdict::NeverStarted,
         None if names.iter().any(|name| name == UNABLE) => Verdict::Unable,
+        None if names.iter().any(|name| name == REQUEUE) => Verdict::Requeue,
         None => Verdict::Unfinished,
     })
 }

@@ -17,7 +17,7 @@ use remuda_common::{
 };
 use remuda_init::session::{Exec, Message};
 use tokio::{
-    signal::unix::{SignalKind, signal},
+    signal::unix::{Signal, SignalKind, signal},
     sync::mpsc,
     time::sleep,
 };
@@ -38,6 +38,7 @@ use crate::{
 const DETACH: u8 = 0x1d;
 const CTRL_D: u8 = 4;
 const SIGINT: u8 = 2;
+const TERMINATED: u8 = 143;
 
 #[derive(clap::Args)]
 pub struct ExecArgs {
@@ -71,13 +72,18 @@ impl Keyboard {
     async fn type_into(
         &mut self,
         mut outgoing: Outgoing,
-        mut interrupts: Option<Interrupts>,
+        mut interrupts: Option<Signal>,
     ) -> io::Result<()> {
         let mut resizes = signal(SignalKind::window_change())?;
         loop {
             let message = tokio::select! {
                 typed = self.input.recv(), if !self.has_ended => match typed {
-                    Some(keys) if self.detaches && keys.contains(&DETACH) => return Ok(()),
+                    Some(keys) if self.detaches && keys.contains(&DETACH) => {
+                        let before = keys.into_iter().take_while(|key| *key != DETACH).collect();
+                        // It detaches whether or not they get through.
+                        drop(outgoing.send(&Message::Data(before)).await);
+                        return Ok(());
+                    }
                     Some(keys) => Some(Message::Data(keys)),
                     None => {
                         self.has_ended = true;
@@ -86,7 +92,7 @@ impl Keyboard {
                 },
                 () = sleep(Duration::from_secs(1)), if self.has_ended => self.at_end.clone(),
                 _ = resizes.recv() => Some(Message::Resize(terminal::size())),
-                Some(()) = OptionFuture::from(interrupts.as_mut().map(Interrupts::next)) => Some(Message::Signal(SIGINT)),
+                Some(_) = OptionFuture::from(interrupts.as_mut().map(Signal::recv)) => Some(Message::Signal(SIGINT)),
             };
             if let Some(message) = message
                 && outgoing.send(&message).await.is_err()
@@ -104,6 +110,7 @@ async fn show(mut incoming: Incoming, shown: &mut u64) -> anyhow::Result<u8> {
             Message::Data(bytes) => {
                 write_now(tokio::io::stdout(), &bytes).await?;
                 *shown += bytes.len() as u64;
+                terminal::watch(&bytes);
             }
             Message::Errors(bytes) => write_now(tokio::io::stderr(), &bytes).await?,
             Message::Exit(code) => return Ok(code),
@@ -147,18 +154,21 @@ pub async fn exec(
         &Message::Exec(Exec { command, env, folder: None, terminal }),
     )
     .await?;
-    let (mut interrupts, _raw) =
-        (Interrupts::catch()?, terminal.map(|_| terminal::Mode::raw()).transpose()?);
+    let (mut interrupts, mut terminations) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let _raw = terminal.map(|_| terminal::Mode::raw()).transpose()?;
     let interrupted_twice = async {
-        interrupts.next().await;
-        interrupts.next().await;
+        interrupts.recv().await;
+        interrupts.recv().await;
     };
     let (mut keyboard, mut shown) = (Keyboard::new(false, Some(Message::Eof)), 0);
-    tokio::select! {
-        code = show(session.incoming, &mut shown) => code.map_err(|error| error.context(format!("lost the command in job {id}, which may have ended"))),
-        Err(error) = keyboard.type_into(session.outgoing, Some(Interrupts::catch()?)) => Err(error.into()),
-        () = interrupted_twice => Ok(CANCELLED),
-    }
+    let code = tokio::select! {
+            code = show(session.incoming, &mut shown) => code.map_err(|error| error.context(format!("lost the command in job {id}, which may have ended"))),
+            Err(error) = keyboard.type_into(session.outgoing, Some(signal(SignalKind::interrupt())?)) => Err(error.into()),
+            () = interrupted_twice => Ok(CANCELLED),
+    _ = terminations.recv() => Ok(TERMINATED), };
+    terminal::switch_back();
+    code
 }
 
 /// Attaches again whenever the connection drops. None if the person has detached.
@@ -226,11 +236,9 @@ async fn until_detached(
 ) -> anyhow::Result<u8> {
     let (mut interrupts, mut hang_ups) = (Interrupts::catch()?, signal(SignalKind::hangup())?);
     let code = tokio::select! {
-        code = attached => code?,
-        () = interrupts.next() => None,
-        _ = hang_ups.recv() => None,
-    };
-    Ok(code.unwrap_or_else(|| {
+    code = attached => code, () = interrupts.next() => Ok(None), _ = hang_ups.recv() => Ok(None), };
+    terminal::switch_back();
+    Ok(code?.unwrap_or_else(|| {
         output::to_stderr("");
         output::note(format_args!(
             "detached; job {id} goes on, and `remuda attach {id}` resumes it"

@@ -149,7 +149,11 @@ impl Draft {
         if matches!(setting, Gpus | GpuMemory | Cpus | Memory | Nodes | Replicas) {
             self.require_one_role()?;
             // A flag says what each node has, so nothing is left to divide.
-            self.job.slurm.iter_mut().for_each(|batch| batch.divide = None);
+            if let Some(batch) = &mut self.job.slurm {
+                batch.divide = None;
+                batch.gpus_per_task.take_if(|_| setting == Gpus);
+                batch.cpus_per_task.take_if(|_| setting == Cpus);
+            }
         }
         for position in (0..self.job.roles.len()).filter(|_| setting.is_of_a_role()) {
             std::mem::swap(&mut self.role, &mut self.job.roles[position]);

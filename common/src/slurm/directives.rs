@@ -55,7 +55,7 @@ const HONOURED: [(&str, Option<char>, Takes); 38] = [
 ];
 
 /// The job would run no differently with these.
-const WITHOUT_EFFECT: [(&str, Option<char>, Takes); 13] = [
+const WITHOUT_EFFECT: [(&str, Option<char>, Takes); 15] = [
     ("comment", None, Value),
     ("get-user-env", None, Nothing),
     ("gres-flags", None, Value),
@@ -63,9 +63,11 @@ const WITHOUT_EFFECT: [(&str, Option<char>, Takes); 13] = [
     ("kill-on-invalid-dep", None, Value),
     ("mail-type", None, Value),
     ("mail-user", None, Value),
+    ("ntasks-per-core", None, Value),
     ("oversubscribe", Some('s'), Nothing),
     ("parsable", None, Nothing),
     ("quiet", Some('Q'), Nothing),
+    ("threads-per-core", None, Value),
     ("time-min", None, Value),
     ("verbose", Some('v'), Nothing),
     ("wckey", None, Value),

@@ -62,10 +62,39 @@ pub fn read(file_name: &str, text: &str, draft: &mut Draft) -> Result<Reading, M
     for directive in &found {
         reader.take(directive).map_err(|mistake| mistake.at(directive.place()))?;
     }
-    let Reader { draft, mut batch, request, reading } = reader;
+    let Reader { draft, mut batch, request, mut reading } = reader;
     draft.job.exclusive |= request.apply(&mut batch, &mut draft.role)?;
+    let is_narrowed = request.nodes.is_some_and(|(least, _)| least > draft.role.replicas);
+    reading
+        .warnings
+        .extend(is_narrowed.then(|| {
+            "--ntasks is less than --nodes, so it gets one node for each task".to_owned()
+        }));
+    let lacks_gpus = draft.job.exclusive && draft.role.gpus.0 == 0;
+    reading.warnings.extend(lacks_gpus.then(|| {
+        "a whole node comes with only the GPUs that are asked for, and the script asks for none"
+            .to_owned()
+    }));
     draft.job.slurm = Some(batch.into());
     Ok(reading)
+}
+
+fn in_home(pattern: &str, draft: &Draft) -> Result<String, Mistake> {
+    match pattern.starts_with("~/") {
+        true => Ok(draft.whereabouts.resolve(pattern.as_ref())?.display().to_string()),
+        false => Ok(pattern.to_owned()),
+    }
+}
+
+/// Of enroot's flags, only `ro` changes anything here.
+fn plain_mount(mount: &str) -> String {
+    match Vec::from_iter(mount.splitn(3, ':'))[..] {
+        [source, target, flags] => format!(
+            "{source}:{target}:{}",
+            if flags.split('+').any(|flag| flag == "ro") { "ro" } else { "rw" }
+        ),
+        _ => mount.to_owned(),
+    }
 }
 
 impl Reader<'_> {
@@ -103,8 +132,8 @@ impl Reader<'_> {
                 }));
             }
             "signal" => batch.warning = Some(values::warning(value)?),
-            "output" => batch.stdout = Some(value.to_owned()),
-            "error" => batch.stderr = Some(value.to_owned()),
+            "output" => batch.stdout = Some(in_home(value, draft)?),
+            "error" => batch.stderr = Some(in_home(value, draft)?),
             "open-mode" => {
                 batch.append = Some(match value.to_lowercase().as_str() {
                     "append" => true,
@@ -133,9 +162,9 @@ impl Reader<'_> {
             "chdir" | "workdir" | "container-workdir" if Path::new(value) == Path::new(".") => {}
             "chdir" | "workdir" | "container-workdir" => draft.set(Setting::Workdir, value)?,
             "container-image" => draft.set(Setting::Image, &values::image(value)?)?,
-            "container-mounts" => {
-                value.split(',').try_for_each(|mount| draft.set(Setting::Mount, mount))?
-            }
+            "container-mounts" => value
+                .split(',')
+                .try_for_each(|mount| draft.set(Setting::Mount, &plain_mount(mount)))?,
             _ if !value.is_empty() => {
                 return Err(Mistake::new(format!(
                     "remuda does not support it with {}",

@@ -28,8 +28,13 @@ pub(super) struct Request {
 impl Request {
     /// Where the script gives no way to count them, the job is put on one, to be divided later.
     fn nodes(&self, batch: &Batch, role: &RoleSpec) -> Result<Option<(u32, u32)>, Mistake> {
+        let fed = self
+            .gpus_per_node
+            .zip(batch.gpus_per_task)
+            .and_then(|(of_node, each)| of_node.checked_div(each))
+            .filter(|tasks| *tasks > 0);
         let by_tasks =
-            batch.ntasks.zip(batch.ntasks_per_node).map(|(all, each)| all.div_ceil(each));
+            batch.ntasks.zip(batch.ntasks_per_node.or(fed)).map(|(all, each)| all.div_ceil(each));
         let by_gpus = self
             .gpus_in_all
             .zip(self.gpus_per_node)
@@ -45,17 +50,21 @@ impl Request {
                 "--nodelist must name at least as many nodes as the job has"
             }
             () if by_tasks.is_some_and(|needed| needed > most) => {
-                "--ntasks is more than --nodes times --ntasks-per-node"
+                "--ntasks is more than --nodes can hold, by --ntasks-per-node or by their GPUs"
             }
-            () if batch.ntasks.is_some_and(|tasks| tasks < least) => {
-                "--ntasks is less than --nodes"
+            () if by_gpus.is_some_and(|needed| needed > most) => {
+                "--gpus is more than --nodes times the GPUs of each"
+            }
+            // As in Slurm, no node is left without a task.
+            () if let Some(tasks) = batch.ntasks.filter(|tasks| *tasks < least) => {
+                return Ok(Some((tasks, tasks)));
             }
             () if self.gpus_in_all.is_some_and(|gpus| gpus > 0 && gpus < least) => {
                 "--gpus is for the whole job, and is less than --nodes"
             }
             // Totals are shared out among the least, so more nodes would only be wasted.
             () if batch.ntasks.or(self.gpus_in_all).is_some() => {
-                let count = least.max(by_tasks.unwrap_or(0));
+                let count = least.max(by_tasks.max(by_gpus).unwrap_or(0));
                 return Ok(Some((count, count)));
             }
             () => return Ok(Some((least, most))),
@@ -75,7 +84,7 @@ impl Request {
         (role.replicas, role.max_replicas, role.one_per_node) =
             (nodes, Some(most).filter(|most| *most > nodes), true);
 
-        let tasks = batch.ntasks_per_node.or(batch.ntasks.map(|all| all.div_ceil(nodes)));
+        let tasks = batch.ntasks.map(|all| all.div_ceil(nodes)).or(batch.ntasks_per_node);
         let of_tasks = |each: u32| u64::from(each) * u64::from(tasks.unwrap_or(1));
         let (gpus_are_per, gpus) = match (self.gpus_per_node, self.gpus_in_all, batch.gpus_per_task)
         {
@@ -83,6 +92,11 @@ impl Request {
             (_, Some(all), _) => (Per::Job, all.div_ceil(nodes).into()),
             (.., each) => (Per::Task, of_tasks(each.unwrap_or(0))),
         };
+        if of_tasks(batch.gpus_per_task.unwrap_or(0)) > gpus {
+            return Err(Mistake::new(format!(
+                "by --gpus-per-task, a node's tasks need more than its {gpus} GPUs"
+            )));
+        }
         let gpus_are_divided = gpus_are_per != Per::Node;
         let (cpus_are_divided, cpus) = match (batch.cpus_per_task, self.cpus_per_gpu) {
             (Some(_), Some(_)) => {

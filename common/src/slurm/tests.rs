@@ -76,6 +76,9 @@ fn resources_are_for_the_job_a_node_a_task_or_a_cpu_as_in_slurm() {
             Some(12_288),
         ),
         ("-N 2 -n 5", 2, 0, Some(3), None),
+        ("-N 2 -n 1", 1, 0, Some(1), None),
+        ("--ntasks=2 --ntasks-per-node=8 -c 6 --threads-per-core=1", 1, 0, Some(12), None),
+        ("--gres=gpu:2 --gpus-per-task=1 -n 4", 2, 2, Some(2), None),
         ("-w gpu[01-03] --cpus-per-t=2", 3, 0, Some(2), None),
     ] {
         let role = with(options).unwrap().roles.remove(0);
@@ -121,6 +124,8 @@ fn what_is_not_supported_is_refused_by_name() {
         ("--exclusive=user", "--exclusive: remuda does not support it with `user`"),
         ("--mem=1G --mem-per-cpu=1G", "exclude each other"),
         ("-C [a|b]", "is not a feature"),
+        ("--gres=gpu:1 --gpus=4 -N1", "--gpus is more than"),
+        ("--gres=gpu:1 --gpus-per-task=1 --ntasks-per-node=2", "need more than its 1 GPUs"),
         ("–-time=5", "is not an option"),
         ("--time", "--time needs a value"),
     ] {

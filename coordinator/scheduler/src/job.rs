@@ -97,9 +97,9 @@ pub enum Stop {
 impl Stop {
     pub(crate) const SUCCESS: Self = Self::End(Ending::Exited { code: 0 });
 
-    /// A node's fault costs no retry.
+    /// A node's fault costs no retry, and nor does a job's own request.
     pub(crate) fn uses_a_retry(&self) -> bool {
-        matches!(self, Self::Retry { after, .. } if after.owner() != Owner::Node)
+        matches!(self, Self::Retry { after, .. } if after.owner() != Owner::Node && *after != Ending::AskedToRequeue)
     }
 }
 

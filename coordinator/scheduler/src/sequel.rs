@@ -30,6 +30,7 @@ fn verdict(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<
             return None;
         }
         Exit::NodeLost => Ending::NodeLost { node },
+        Exit::AskedToRequeue => Ending::AskedToRequeue,
         Exit::Interrupted { .. } => Ending::Interrupted { node },
         Exit::ImageMissing { detail } => {
             let image = spec.roles.get(attempt.grant.role).and_then(|role| role.image.clone());
@@ -53,6 +54,7 @@ fn verdict(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<
             spec.retries.requeue.unwrap_or(spec.retries.count > 0)
         }
         Ending::CannotStart { .. } | Ending::OutputsLost { .. } | Ending::NodeFault { .. } => false,
+        Ending::AskedToRequeue => spec.retries.requeue.unwrap_or(true),
         _ => failures < spec.retries.count,
     };
     match tries_again {

@@ -20,8 +20,10 @@ use std::{
 
 use remuda_init::setup::STEP_KEY;
 
-use crate::{children::Children, sessions};
+use crate::{children::Children, sessions, system};
 
+/// From inside, this asks the init to end the attempt and have it queued again. No program uses it.
+pub const REQUEUE_SIGNAL: i32 = 16;
 /// A range of hosts stands for no more than this.
 const MOST_HOSTS: usize = 100_000;
 
@@ -72,14 +74,25 @@ pub fn run_as(program: &Path, arguments: &[OsString]) -> Option<i32> {
     }))
 }
 
+fn is_own_id(id: &str) -> bool {
+    let of = |name| variable::<String>(name).unwrap_or_default();
+    [of("SLURM_JOB_ID"), format!("{}_{}", of("SLURM_ARRAY_JOB_ID"), of("SLURM_ARRAY_TASK_ID"))]
+        .iter()
+        .any(|own| own == id)
+}
+
 fn scontrol(arguments: &[OsString]) -> Result<i32, String> {
     let words = Vec::from_iter(arguments.iter().map(|word| word.to_str().unwrap_or_default()));
     let list = match words[..] {
         ["show", "hostname" | "hostnames"] => required("SLURM_JOB_NODELIST")?,
         ["show", "hostname" | "hostnames", list] => list.to_owned(),
+        ["requeue", id] if is_own_id(id) => {
+            system::send(1, REQUEUE_SIGNAL);
+            return Ok(0);
+        }
         _ => {
             return Err(format!(
-                "remuda has only `scontrol show hostnames`, not `{}`",
+                "remuda has only `scontrol show hostnames` and `scontrol requeue $SLURM_JOB_ID`, not `{}`",
                 words.join(" ")
             ));
         }

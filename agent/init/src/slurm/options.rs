@@ -1,6 +1,6 @@
 //! The options of `srun`.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, path::Path};
 
 use super::host_names;
 
@@ -44,7 +44,9 @@ const FLAGS: [&str; 11] = [
     "whole",
 ];
 /// They tune a step inside what the job has, which here is not divided further.
-const WITHOUT_EFFECT: [&str; 14] = [
+const WITHOUT_EFFECT: [&str; 16] = [
+    "cpus-per-gpu",
+    "ntasks-per-core",
     "accel-bind",
     "cpu-bind",
     "cpu_bind",
@@ -149,6 +151,7 @@ impl Options {
             let number = text.parse().ok().filter(|number| (least..=MOST).contains(number));
             number.ok_or_else(|| format!("`{value}` is not a number from {least} to {MOST}"))
         };
+        let file = || Some(if value == "none" { "/dev/null" } else { value }.to_owned());
         let gpus = || number(value.rsplit(':').next().unwrap_or(value), 0);
         match name {
             "nodes" => self.nodes = Some(number(value.split('-').next().unwrap_or(value), 1)?),
@@ -162,7 +165,10 @@ impl Options {
             "gpus-per-node" => self.gpus = Some(Gpus::PerNode(gpus()?)),
             "gres" if value.eq_ignore_ascii_case("none") => self.gpus = Some(Gpus::PerNode(0)),
             "gres" if value.split(':').next() == Some("gpu") => {
-                self.gpus = Some(Gpus::PerNode(gpus().unwrap_or(1)))
+                // `gpu` and `gpu:MODEL` are one.
+                self.gpus = Some(Gpus::PerNode(gpus().or_else(|fault| {
+                    if value.split(':').count() < 3 { Ok(1) } else { Err(fault) }
+                })?));
             }
             "nodelist" => self.hosts = host_names(value)?,
             "exclude" => self.exclude = host_names(value)?,
@@ -175,9 +181,12 @@ impl Options {
             "kill-on-bad-exit" => self.kills_on_bad_exit = value != "0",
             "wait" => self.wait = Some(number(value, 0)? as u64).filter(|seconds| *seconds > 0),
             "export" => self.export = Some(value.to_owned()),
+            "chdir" if !Path::new(value).is_dir() => {
+                return Err(format!("{value} is not a folder"));
+            }
             "chdir" => self.folder = Some(value.to_owned()),
-            "output" => self.output = Some(value.to_owned()),
-            "error" => self.errors = Some(value.to_owned()),
+            "output" => self.output = file(),
+            "error" => self.errors = file(),
             "open-mode" => self.appends = value.eq_ignore_ascii_case("append"),
             "quiet" => self.is_quiet = true,
             // These ask for what every step does.

@@ -156,8 +156,7 @@ impl Step {
         let is_kept = |name: &str| {
             has_all
                 || name.starts_with("SLURM")
-                || name == "PATH"
-                || name == STEP_KEY
+                || ["HOME", "LOGNAME", "PATH", "USER", STEP_KEY].contains(&name)
                 || items.contains(&name)
         };
         let stated = items
