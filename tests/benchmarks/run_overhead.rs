@@ -74,6 +74,9 @@ fn compare(title: &str, sandbox: &Sandbox, mut commands: [Command; 2]) {
     for pair in 0..=PAIRS {
         for side in [pair % 2, 1 - pair % 2] {
             until("the cluster is idle", || sandbox.containers().is_empty());
+            // What the agent would make afresh for each start.
+            fs::remove_dir_all(sandbox.folder("attempt/scratch/run")).unwrap();
+            fs::write(sandbox.folder("attempt/scratch/run").join("secrets"), "").unwrap();
             fs::write(sandbox.path("attempt/log/expected"), "").unwrap();
             let start = Instant::now();
             let output = commands[side].output().unwrap();
