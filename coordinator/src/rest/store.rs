@@ -32,7 +32,7 @@ use crate::{
     store::{
         Pin,
         holdings::Holdings,
-        upkeep::{release, sweep},
+        upkeep::{make_room, release},
     },
 };
 
@@ -135,7 +135,7 @@ pub(super) async fn put(
             services.store.put(&user, &pin, digest, content.clone()).await.map_err(ApiError::away)
         };
         if put().await?.is_err() {
-            sweep(&services, &user).await.map_err(ApiError::away)?;
+            make_room(&services, &user).await.map_err(ApiError::away)?;
             put().await?.map_err(|full| ApiError(StatusCode::INSUFFICIENT_STORAGE, full))?;
         }
         Ok(StatusCode::NO_CONTENT)

@@ -2,7 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use remuda_common::{bundle::Digest, ids::UserName, time::Timestamp, units::Span};
+use remuda_common::{
+    bundle::{Digest, LARGEST_CHUNK},
+    ids::UserName,
+    time::Timestamp,
+    units::{Bytes, Span},
+};
 
 use super::{Pin, holdings::Holdings, shelf::IDLE};
 use crate::Services;
@@ -43,7 +48,7 @@ pub(crate) async fn release(services: &Services, user: &UserName) -> anyhow::Res
     Ok(())
 }
 
-pub(crate) async fn sweep(services: &Services, user: &UserName) -> anyhow::Result<()> {
+async fn sweep(services: &Services, user: &UserName) -> anyhow::Result<()> {
     release(services, user).await?;
     let (store, backend) = (&services.store, services.store.backend().await?);
     while let Some(name) = store.with_shelf(user, |shelf| shelf.litter.last().copied()) {
@@ -55,20 +60,32 @@ pub(crate) async fn sweep(services: &Services, user: &UserName) -> anyhow::Resul
     Ok(())
 }
 
+async fn sweep_all(services: &Services) -> anyhow::Result<()> {
+    services.store.backend().await?;
+    for user in services.store.with_shelves(|all| Vec::from_iter(all.keys().cloned())) {
+        sweep(services, &user).await?;
+    }
+    Ok(())
+}
+
+/// For a user whose chunk has been refused. If the whole store is full, it may be of what others no
+/// longer want.
+pub(crate) async fn make_room(services: &Services, user: &UserName) -> anyhow::Result<()> {
+    let total: Bytes =
+        services.store.with_shelves(|all| all.values().map(|(shelf, _)| shelf.used).sum());
+    match total + Bytes::of(LARGEST_CHUNK) > services.config.store.size {
+        true => sweep_all(services).await,
+        false => sweep(services, user).await,
+    }
+}
+
 pub(crate) async fn sweep_for_ever(services: Arc<Services>) -> anyhow::Result<()> {
     loop {
         tokio::select! {
             () = tokio::time::sleep(SWEEP_EVERY.min(services.config.store.retention).duration()) => {}
             () = services.store.wants_sweep.notified() => {}
         }
-        let sweep_all = async {
-            services.store.backend().await?;
-            for user in services.store.with_shelves(|all| Vec::from_iter(all.keys().cloned())) {
-                sweep(&services, &user).await?;
-            }
-            anyhow::Ok(())
-        };
-        if let Err(error) = sweep_all.await {
+        if let Err(error) = sweep_all(&services).await {
             tracing::warn!("expired files stay for now: {error:#}");
         }
     }
