@@ -26,18 +26,18 @@ srun -K sh -c '[ $SLURM_PROCID = 3 ] && exit 9; sleep 600'
     let submitted = alice.call(&["submit", "old.sbatch", "a '$b'"]);
     assert_has!(submitted.stderr, "--mail-type");
     alice.call(&["wait", submitted.ok().trim()]).fails_with(9);
-    assert_eq!(
-        sorted(&alice.read("logs/two-1.out")),
-        [
-            "0.0 a a 0 a '$b'",
-            "0: piped",
-            "1.1 a a 1 a '$b'",
-            "2.0 b b 0 a '$b'",
-            "3.1 b b 1 a '$b'",
-            "hosts a b 4"
-        ]
+    let tasks = alice.show("1")["tasks"].take();
+    let [first, second] = [0, 1].map(|task| tasks[task]["node"].as_str().unwrap());
+    let expected = format!(
+        "0.0 {first} {first} 0 a '$b'\n1.1 {first} {first} 1 a '$b'\n\
+         2.0 {second} {second} 0 a '$b'\n3.1 {second} {second} 1 a '$b'\n\
+         0: piped\nhosts {first} {second} 4"
     );
-    assert_eq!(alice.read("logs/two-1.err"), "srun: error: b: task 3: Exited with exit code 9\n");
+    assert_eq!(sorted(&alice.read("logs/two-1.out")), sorted(&expected));
+    assert_eq!(
+        alice.read("logs/two-1.err"),
+        format!("srun: error: {second}: task 3: Exited with exit code 9\n")
+    );
     assert_eq!(alice.show("1")["spec"]["time_limit_s"], 240);
     assert_eq!(alice.run("", "env | grep -c SLURM; command -v srun scontrol").stdout, "0\n");
 }
