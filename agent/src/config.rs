@@ -1,6 +1,9 @@
 //! The agent's configuration file. docs/operations.md explains each key.
 
-use std::{net::IpAddr, path::PathBuf};
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+};
 
 use remuda_common::{
     control::BusLogin,
@@ -8,6 +11,7 @@ use remuda_common::{
     ids::NodeName,
     inventory::{Labels, check_labels},
     mistake::Mistake,
+    score::{NodeScoring, Points},
     units::{Bytes, Cpus, Span, typed},
 };
 use serde::Deserialize;
@@ -34,15 +38,47 @@ pub struct Config {
     /// Files and folders that no job may see, besides `state_dir`.
     #[serde(default)]
     pub hidden: Vec<PathBuf>,
+    /// Where Prometheus scrapes it. Without this, it listens on no port.
+    pub metrics: Option<SocketAddr>,
+    pub check: Option<Check>,
+    /// Programs that, like display servers, withhold no GPU.
+    #[serde(default)]
+    pub gpu_services: Vec<String>,
+    #[serde(default)]
+    pub score: NodeScoring,
     #[serde(default)]
     pub limits: Limits,
     #[serde(skip)]
     pub fake_gpus: Option<FakeGpus>,
 }
 
+/// The admin's own test of the node.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Check {
+    /// For /bin/sh.
+    pub command: String,
+    #[serde(default = "usual_check_every", deserialize_with = "typed::<_, Span, _>")]
+    pub every: Span,
+    #[serde(default = "usual_check_deadline", deserialize_with = "typed::<_, Span, _>")]
+    pub deadline: Span,
+}
+
+fn usual_check_every() -> Span {
+    Span::minutes(1)
+}
+
+fn usual_check_deadline() -> Span {
+    Span(30)
+}
+
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
+    pub subtract_outside_use: bool,
+    /// On Docker's own disk.
+    #[serde(deserialize_with = "typed::<_, Bytes, _>")]
+    pub least_free_for_pulls: Bytes,
     #[serde(deserialize_with = "typed::<_, Cpus, _>")]
     pub reserve_cpus: Option<Cpus>,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
@@ -66,6 +102,8 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
+            subtract_outside_use: true,
+            least_free_for_pulls: Bytes::gib(1),
             reserve_cpus: None,
             reserve_memory: None,
             log_size: Bytes::mib(64),
@@ -84,15 +122,30 @@ impl Config {
         check_labels(&self.labels)?;
         self.env.iter().try_for_each(|(name, value)| environment::check_stated(name, value))?;
         let limits = self.limits;
-        for (key, span) in [
-            ("heartbeat_every", limits.heartbeat_every),
-            ("usage_every", limits.usage_every),
-            ("probe_deadline", limits.probe_deadline),
-            ("pull_stall", limits.pull_stall),
-        ] {
+        let of_check = self
+            .check
+            .iter()
+            .flat_map(|check| [("check.every", check.every), ("check.deadline", check.deadline)]);
+        let of_limits = [
+            ("limits.heartbeat_every", limits.heartbeat_every),
+            ("limits.usage_every", limits.usage_every),
+            ("limits.probe_deadline", limits.probe_deadline),
+            ("limits.pull_stall", limits.pull_stall),
+        ];
+        for (key, span) in of_check.chain(of_limits) {
             if !(Span(1)..=Span::days(1)).contains(&span) {
-                return Err(Mistake::new(format!("limits.{key} must be from 1s to 1d")));
+                return Err(Mistake::new(format!("{key} must be from 1s to 1d")));
             }
+        }
+        if !(Points::LEAST..=Points::MOST).contains(&self.score.initial) {
+            return Err(Mistake::new("score.initial must be from -10 to 10"));
+        }
+        if self
+            .score
+            .throttle
+            .is_some_and(|throttle| !(Points(0)..=Points::MOST_THROTTLE).contains(&throttle))
+        {
+            return Err(Mistake::new("score.throttle must be from 0 to 1000"));
         }
         if limits.log_size < Bytes::kib(8) {
             return Err(Mistake::new("limits.log_size must be at least 8K"));

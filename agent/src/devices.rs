@@ -1,6 +1,7 @@
 //! How a container gets its GPUs.
 
 use std::{
+    collections::BTreeSet,
     fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -8,7 +9,7 @@ use std::{
 };
 
 use nix::sys::stat::{major, minor};
-use remuda_common::ids::GpuUuid;
+use remuda_common::{ids::GpuUuid, telemetry::GpuReading, units::Cpus};
 
 use crate::{failure::Failure, gpus::Probe, store::if_present};
 
@@ -17,7 +18,8 @@ pub(crate) enum GpuAccess {
     /// For a job without an image, which has the node's own driver libraries.
     DeviceFiles(Vec<String>),
     Cdi,
-    NvidiaRuntime,
+    /// With the device files too, or systemd would not know that the container may use them.
+    NvidiaRuntime(Vec<String>),
 }
 
 pub(crate) fn cdi_name(gpu: &GpuUuid) -> String {
@@ -26,6 +28,7 @@ pub(crate) fn cdi_name(gpu: &GpuUuid) -> String {
 
 /// Under WSL this one file stands for every GPU.
 const WSL: &str = "/dev/dxg";
+const CAPABILITIES: &str = "/proc/driver/nvidia/capabilities";
 const UNIFIED_MEMORY: [&str; 2] = ["/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"];
 
 /// The device files of these GPUs. Minor numbers change at a reboot, so each is found by UUID.
@@ -36,13 +39,21 @@ pub(crate) fn device_files(gpus: &[GpuUuid], probe: &Probe) -> Result<Vec<String
     }
     let mut files = vec!["/dev/nvidiactl".to_owned()];
     for uuid in gpus {
-        let reading = probe.gpus.iter().find(|reading| reading.gpu.uuid == *uuid);
+        let reading = probe.reading(uuid);
         let minor = reading.and_then(|reading| reading.minor).ok_or_else(|| {
             Failure::Node(format!(
                 "NVML gives no minor number for {uuid}, so it has no device file"
             ))
         })?;
         files.push(format!("/dev/nvidia{minor}"));
+        if let Some([gpu, compute]) = reading.and_then(|reading| reading.instance) {
+            let folder = format!("{CAPABILITIES}/gpu{minor}/mig/gi{gpu}");
+            for access in [format!("{folder}/access"), format!("{folder}/ci{compute}/access")] {
+                files.extend(capability_file(&access).map_err(|error| {
+                    Failure::Node(format!("cannot give a MIG slice by {access}: {error}"))
+                })?);
+            }
+        }
     }
     // After a boot these are missing until something has used CUDA.
     if Path::new(&files[0]).exists() && !Path::new(UNIFIED_MEMORY[0]).exists() {
@@ -60,6 +71,36 @@ pub(crate) fn device_files(gpus: &[GpuUuid], probe: &Probe) -> Result<Vec<String
         }
     }
     Ok(files)
+}
+
+/// The device file that opens a MIG instance, unless the driver is one that has no such files.
+fn capability_file(access: &str) -> io::Result<Option<String>> {
+    let Some(text) = if_present(fs::read_to_string(access))? else { return Ok(None) };
+    let minor = text
+        .lines()
+        .find_map(|line| line.strip_prefix("DeviceFileMinor:")?.trim().parse::<u32>().ok());
+    let file = format!("/dev/nvidia-caps/nvidia-cap{}", minor.ok_or(io::ErrorKind::InvalidData)?);
+    if !Path::new(&file).exists() {
+        Command::new("nvidia-modprobe").args(["-f", access]).status()?;
+    }
+    Ok(Some(file))
+}
+
+/// The CPUs to keep a task on, as Docker wants them. A task that has more than its GPUs' part of those
+/// near them is not kept anywhere, since it and its neighbours would not get what they were granted.
+pub(crate) fn near_cpus(gpus: &[GpuUuid], probe: &Probe, granted: Cpus) -> Option<String> {
+    let near = |reading: &GpuReading| {
+        BTreeSet::from_iter(
+            reading.gpu.topology.near_cpus.iter().flat_map(|[first, last]| *first..=*last),
+        )
+    };
+    let own = gpus.iter().map(|gpu| probe.reading(gpu).map(near).filter(|cpus| !cpus.is_empty()));
+    let own = BTreeSet::from_iter(own.collect::<Option<Vec<_>>>()?.into_iter().flatten());
+    let rivals = probe.gpus.iter().filter(|reading| !near(reading).is_disjoint(&own)).count();
+    let part = Cpus::whole(own.len() as u64).share(gpus.len() as u64, rivals.max(1) as u64);
+    // Where all GPUs are equally near, there is nothing to gain.
+    let is_worth_it = rivals < probe.gpus.len() && granted <= part;
+    is_worth_it.then(|| Vec::from_iter(own.iter().map(u32::to_string)).join(","))
 }
 
 /// Older runc tells systemd of a device by its link under /dev/char, and the driver makes none.

@@ -25,7 +25,7 @@ use crate::{
     off_thread,
     reconciler::{Action, Order, Reconciler},
     supervisor::{News, Supervisor},
-    usage::Running,
+    usage::{Running, Task},
 };
 
 /// Catches a container that Docker made late, after its attempt was given up.
@@ -47,7 +47,6 @@ struct Dispatch {
 pub(crate) async fn run(
     node: &Arc<Node>,
     mut inventory: watch::Receiver<Option<Inventory>>,
-    running: watch::Sender<Running>,
 ) -> anyhow::Result<()> {
     let mut desired = node.bus.subscribe(subjects::DESIRED.of(&node.name)).await?;
     let mut roll_calls = node.bus.subscribe(subjects::ROLL_CALL.to_owned()).await?;
@@ -69,6 +68,7 @@ pub(crate) async fn run(
     let mut beat = interval(node.config.limits.heartbeat_every.duration());
     beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut last_report = None;
+    let mut incidents = node.incidents.subscribe();
     loop {
         let mut speak_up = false;
         tokio::select! {
@@ -76,6 +76,7 @@ pub(crate) async fn run(
             Some(news) = all_news.recv() => this.take(news),
             Some(found) = surveyed.recv() => this.reconciler.survey(found),
             Some(ended) = this.tasks.join_next() => ended.context("a supervisor failed")?,
+            Ok(()) = incidents.changed() => {}
             Some(_) = roll_calls.next() => speak_up = true,
             Ok(()) = inventory.changed() => speak_up = true,
             () = node.bus.reconnected.notified() => speak_up = true,
@@ -85,9 +86,12 @@ pub(crate) async fn run(
             this.take(news);
         }
         this.act();
-        running.send_replace(this.running());
+        node.running.send_replace(this.running());
+        node.present.send_replace(this.reconciler.present());
+        // What explains an ending goes out before it.
+        speak_up |= inventory.has_changed()?;
 
-        let Some(current) = inventory.borrow().clone() else { continue };
+        let Some(current) = inventory.borrow_and_update().clone() else { continue };
         if speak_up {
             node.bus.publish(subjects::HEARTBEAT, &this.heartbeat(current)).await;
         }
@@ -122,6 +126,9 @@ impl Dispatch {
             self.tasks.spawn(survey(self.node.clone(), owner.clone(), self.surveys.clone()));
             self.owner = Some(owner);
         }
+        self.node
+            .incidents
+            .send_if_modified(|incidents| incidents.forget_up_to(set.incidents_heard));
         self.reconciler.desire(set);
         Ok(())
     }
@@ -158,9 +165,14 @@ impl Dispatch {
     }
 
     fn running(&self) -> Running {
-        let running = self.reconciler.running().into_iter();
-        let named = |(id, gpus)| Some((id, self.owner.as_ref()?.container_name(id), gpus));
-        running.filter_map(named).collect()
+        let task = |(assignment, since): (&Assignment, _)| {
+            Some(Task {
+                container: self.owner.as_ref()?.container_name(assignment.id),
+                assignment: assignment.clone(),
+                since,
+            })
+        };
+        self.reconciler.running().filter_map(task).collect()
     }
 
     fn heartbeat(&self, inventory: Inventory) -> Heartbeat {
@@ -179,6 +191,7 @@ impl Dispatch {
             agent: self.agent.clone(),
             generation: self.reconciler.generation(),
             attempts: self.reconciler.report(),
+            incidents: self.node.incidents.borrow().to_report(),
             logs: self.node.logs.kept(),
         }
     }

@@ -61,7 +61,11 @@ pub(crate) async fn watch(
         let probe = probes.borrow_and_update().clone();
         let probe = probe.unwrap_or_else(|| Probe::failed(crate::STILL_PROBING));
         let pause = if fault.is_some() { RECHECK_A_FAULT_EVERY } else { every };
+        let (outside_cpus, outside_memory_bytes) = *node.outside.borrow();
         let current = Inventory {
+            outside_cpus,
+            outside_memory_bytes,
+            scoring: node.config.score,
             hostname: hostname.clone(),
             address,
             cpus,
@@ -95,6 +99,9 @@ fn troubles(inventory: &Inventory) -> impl Iterator<Item = &String> {
 }
 
 async fn fault(node: &Arc<Node>) -> Option<String> {
+    if let failure @ Some(_) = node.check_failure.borrow().clone() {
+        return failure;
+    }
     let ping = timeout(PING_DEADLINE, node.engine.ping()).await;
     if let Err(error) = ping.unwrap_or_else(|late| Err(node.engine.no_answer(late))) {
         return Some(excerpt(&error.to_string(), DETAIL_CHARACTERS));
@@ -115,6 +122,10 @@ async fn warnings(node: &Node) -> Vec<String> {
     let missing =
         missing.map(|file| format!("{file} is missing, so only jobs with an image can start"));
     let mut warnings: Vec<String> = off_thread(move || missing.collect()).await;
+    warnings.extend(node.deafness.borrow().clone());
+    if node.has_fragile_gpus.load(Ordering::Relaxed) {
+        warnings.push("Docker has no CDI names for the GPUs, and their device files are not known, so `systemctl daemon-reload` may cut jobs off from them; run `nvidia-ctk cdi generate`".to_owned());
+    }
     if node.memlock_refused.load(Ordering::Relaxed) {
         warnings.push(
             "Docker refuses unlimited locked memory, so jobs get its own limit; \

@@ -11,7 +11,7 @@ use remuda_bundles::make_folders;
 use remuda_common::{
     control::{Assignment, Launch, LaunchAnswer, Main, Progress},
     files::WORKSPACE,
-    units::Cpus,
+    units::{Bytes, Cpus},
 };
 use remuda_init::{setup::STEP_KEY, verdict};
 
@@ -28,6 +28,7 @@ use crate::{
     files,
     mounts::View,
     network, off_thread,
+    store::free_space,
     trace::Trace,
 };
 
@@ -38,9 +39,8 @@ const OF_THE_JOB: [&str; 5] =
 fn docker_failure(error: docker::Error) -> Failure {
     let text = error.to_string();
     match error {
-        docker::Error::NoAnswer { .. } | docker::Error::Refused { status: CONFLICT, .. } => {
-            Failure::Passing(text)
-        }
+        docker::Error::NoAnswer { .. } => error.into(),
+        docker::Error::Refused { status: CONFLICT, .. } => Failure::Passing(text),
         _ if OF_THE_JOB.iter().any(|words| text.to_lowercase().contains(words)) => {
             // The cause is at the end, behind the name of every layer that passed it on.
             let of_mount =
@@ -56,6 +56,30 @@ pub(crate) struct Prepared {
     image: Image,
     borrowed: files::Borrowed,
     trace: Trace,
+}
+
+impl Prepared {
+    pub fn memory(&self) -> Bytes {
+        self.launch.memory
+    }
+}
+
+/// A pull that fills Docker's disk harms the jobs that run.
+async fn require_room_to_pull(node: &Node) -> Result<(), Failure> {
+    let Some(folder) = node.engine.info().await?.docker_root_dir else { return Ok(()) };
+    let least = node.config.limits.least_free_for_pulls;
+    // An agent that is not root, or that runs in a container, may not see the folder.
+    match off_thread({
+        let folder = folder.clone();
+        move || free_space(folder.as_ref())
+    })
+    .await
+    {
+        Ok(free) if free < least => Err(Failure::Node(format!(
+            "the disk of {folder} is too full for a pull: less than {least} is free"
+        ))),
+        _ => Ok(()),
+    }
 }
 
 /// An image that somebody pulled with their login is not for others just because it is here.
@@ -74,6 +98,7 @@ async fn image_for(
             return Ok(image);
         }
     }
+    require_room_to_pull(node).await?;
     trace.say(format!("pulling {name}")).await;
     let image = node.engine.pull(name, login, node.config.limits.pull_stall, show).await?;
     let pulled = (node.clone(), image.id.clone(), login.is_some());
@@ -109,6 +134,17 @@ pub(crate) async fn prepare(
     let made = (folder.clone(), launch.user.clone());
     off_thread(move || made.0.create(&made.1, log_limit)).await?;
     let borrowed = files::stage(node, &folder, &launch, &trace, show).await?;
+    let staged = (node.clone(), launch.clone());
+    let note = move || {
+        let (node, Launch { user, staging, .. }) = (&staged.0, &*staged.1);
+        staging
+            .iter()
+            .flat_map(|staging| staging.files.digests())
+            .try_for_each(|digest| node.cache.note_whole(&user.name, digest))
+    };
+    if let Err(error) = off_thread(note).await {
+        tracing::warn!("cannot note what is cached: {error}");
+    }
     Ok(Prepared { launch, image, borrowed, trace })
 }
 
@@ -181,16 +217,17 @@ fn lay_out(
 ) -> Result<ContainerCreateBody, Failure> {
     let account = Account::look_up(&launch.user)?;
     let with_image = launch.role.image.is_some();
+    let probe = node.probe.borrow().clone().unwrap_or_default();
     let gpu_access = match () {
         () if assignment.gpus.is_empty() || node.config.fake_gpus.is_some() => GpuAccess::None,
         () if facts.has_cdi => GpuAccess::Cdi,
-        () if with_image => GpuAccess::NvidiaRuntime,
-        () => {
-            let probe = node.probe.borrow().clone().unwrap_or_default();
-            GpuAccess::DeviceFiles(devices::device_files(&assignment.gpus, &probe)?)
+        () if with_image => {
+            let files = devices::device_files(&assignment.gpus, &probe);
+            node.has_fragile_gpus.store(files.is_err(), Ordering::Relaxed);
+            GpuAccess::NvidiaRuntime(files.unwrap_or_default())
         }
+        () => GpuAccess::DeviceFiles(devices::device_files(&assignment.gpus, &probe)?),
     };
-
     let folder = node.store.attempt(assignment.id);
     let view = View::build(launch, &account, &node.hidden(), &folder.pins)?;
     files::plan_saving(&folder, launch, &view, borrowed)?;
@@ -239,6 +276,7 @@ fn lay_out(
         launch,
         image,
         gpu_access,
+        near_cpus: devices::near_cpus(&assignment.gpus, &probe, launch.cpus),
         view,
         home,
         groups: account.groups.iter().map(ToString::to_string).collect(),

@@ -4,6 +4,7 @@
 
 mod account;
 mod bus;
+mod check;
 mod config;
 mod devices;
 mod dispatch;
@@ -11,11 +12,15 @@ mod docker;
 mod failure;
 mod files;
 pub mod gpus;
+mod handover;
 mod health;
 mod launcher;
 mod logs;
+mod meter;
+mod metrics;
 mod mounts;
 mod network;
+mod outside;
 mod reconciler;
 mod sessions;
 mod slurm;
@@ -25,13 +30,24 @@ mod trace;
 mod usage;
 
 use std::{
+    collections::BTreeSet,
     path::PathBuf,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64},
+    },
     time::SystemTime,
 };
 
 use anyhow::Context;
-use remuda_common::{ids::NodeName, mistake::Mistake, subjects, time::Timestamp, units::Cpus};
+use remuda_common::{
+    ids::{AttemptId, NodeName},
+    mistake::Mistake,
+    subjects,
+    telemetry::NodeUsage,
+    time::Timestamp,
+    units::{Bytes, Cpus},
+};
 use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 
 pub use crate::config::{Config, Limits};
@@ -53,6 +69,19 @@ struct Node {
     /// Each transfer to or from the store holds a few chunks in memory.
     transfers: Semaphore,
     probe: watch::Sender<Option<gpus::Probe>>,
+    probes_begun: AtomicU64,
+    probe_now: Notify,
+    incidents: watch::Sender<gpus::incidents::Incidents>,
+    /// Why Xid events are not heard, and why the admin's check does not pass.
+    deafness: watch::Sender<Option<String>>,
+    check_failure: watch::Sender<Option<String>>,
+    running: watch::Sender<usage::Running>,
+    /// The attempts that have not ended, whether or not they run.
+    present: watch::Sender<BTreeSet<AttemptId>>,
+    usage: watch::Sender<Option<NodeUsage>>,
+    outside: watch::Sender<(Cpus, Bytes)>,
+    /// A task has been given GPUs in a way that systemd can undo.
+    has_fragile_gpus: AtomicBool,
     engine_cpus: OnceCell<Cpus>,
     memlock_refused: AtomicBool,
     /// Asks for the node's health to be checked at once.
@@ -82,6 +111,10 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     };
     let (store, cache_size) = (store.await?, config.limits.cache_size);
     let cache = store.root.join("cache");
+    let root = store.root.clone();
+    let incidents = off_thread(move || gpus::incidents::Incidents::open(&root))
+        .await
+        .context("cannot read the GPUs' incidents")?;
     let node = Arc::new(Node {
         store,
         cache: off_thread(move || files::Cache::open(cache, cache_size))
@@ -92,6 +125,16 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         bus: bus::Bus::connect(&config.nats, &name).await?,
         logs: logs::Logs::new().context("cannot watch log files")?,
         probe: watch::Sender::new(None),
+        probes_begun: AtomicU64::new(0),
+        probe_now: Notify::new(),
+        incidents: watch::Sender::new(incidents),
+        deafness: watch::Sender::new(None),
+        check_failure: watch::Sender::new(config.check.as_ref().map(|_| check::NOT_YET.to_owned())),
+        running: watch::Sender::default(),
+        present: watch::Sender::default(),
+        usage: watch::Sender::new(None),
+        outside: watch::Sender::default(),
+        has_fragile_gpus: AtomicBool::new(false),
         engine_cpus: OnceCell::new(),
         memlock_refused: AtomicBool::new(false),
         recheck: Notify::new(),
@@ -100,12 +143,16 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     });
     let log_requests = node.bus.subscribe(subjects::LOG.of(&node.name)).await?;
     let dials = node.bus.subscribe(subjects::DIAL.of(&node.name)).await?;
-    let (inventory, running) = (watch::Sender::new(None), watch::Sender::default());
+    let inventory = watch::Sender::new(None);
     tokio::try_join!(
         health::watch(&node, capacity, &inventory),
-        usage::publish(&node, host, running.subscribe()),
-        usage::probe_gpus(&node),
-        dispatch::run(&node, inventory.subscribe(), running.clone()),
+        usage::publish(&node, host, capacity),
+        gpus::lookout::run(&node, capacity.1),
+        gpus::events::listen(&node),
+        gpus::incidents::keep_on_disk(&node),
+        check::run_for_ever(&node),
+        metrics::serve(&node),
+        dispatch::run(&node, inventory.subscribe()),
         logs::serve(&node, log_requests),
         node.logs.wake_followers(),
         sessions::serve(&node, dials),

@@ -1,10 +1,11 @@
 //! Turns what the coordinator wants and what is observed into actions. No I/O, and no clock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
     control::{Assignment, DesiredSet, Generation, Halt, Observed, Progress},
-    ids::{AttemptId, GpuUuid},
+    ids::AttemptId,
+    time::Timestamp,
     units::Gpus,
 };
 
@@ -48,8 +49,7 @@ impl Order {
 }
 
 struct Tracked {
-    gpus: Vec<GpuUuid>,
-    gpu_share: Gpus,
+    assignment: Assignment,
     observed: Observed,
     order: Order,
 }
@@ -113,7 +113,10 @@ impl Reconciler {
         }
         let untracked = self.desired.values().filter(|new| !self.tracked.contains_key(&new.id));
         for wanted in untracked.cloned().collect::<Vec<_>>() {
-            if wanted.started || wanted.stop.is_some() || self.has_room_for(&wanted) {
+            if wanted.started
+                || wanted.stop.is_some()
+                || (wanted.may_start && self.has_room_for(&wanted))
+            {
                 actions.extend(self.track(wanted));
             }
         }
@@ -141,38 +144,43 @@ impl Reconciler {
             return None;
         }
         let observed = Observed::Preparing(Progress::Starting);
-        let tracked = Tracked {
-            gpus: assignment.gpus.clone(),
-            gpu_share: assignment.gpu_share,
-            observed,
-            order: Order::Run,
-        };
+        let tracked = Tracked { assignment: assignment.clone(), observed, order: Order::Run };
         self.tracked.insert(assignment.id, tracked);
         Some(Action::Supervise(assignment))
     }
 
+    /// Its supervisor waits for the attempt that it follows, once all else is prepared.
     fn has_room_for(&self, wanted: &Assignment) -> bool {
+        let followed = wanted.follows.map(|handover| handover.from);
+        let others =
+            self.tracked.values().filter(|other| !other.has_ended()).map(|other| &other.assignment);
         wanted.gpus.iter().all(|gpu| {
-            let holders = self
-                .tracked
-                .values()
-                .filter(|other| !other.has_ended() && other.gpus.contains(gpu));
+            let holders = others
+                .clone()
+                .filter(|other| Some(other.id) != followed && other.gpus.contains(gpu));
             holders.map(|other| other.gpu_share).chain([wanted.gpu_share]).sum::<Gpus>()
                 <= Gpus::whole(1)
         })
     }
 
-    pub fn running(&self) -> Vec<(AttemptId, Vec<GpuUuid>)> {
-        let running = self.tracked.iter();
-        let running = running.filter(|(_, t)| matches!(t.observed, Observed::Running { .. }));
-        running.map(|(id, tracked)| (*id, tracked.gpus.clone())).collect()
+    /// Each with its start.
+    pub fn running(&self) -> impl Iterator<Item = (&Assignment, Timestamp)> {
+        self.tracked.values().filter_map(|tracked| match tracked.observed {
+            Observed::Running { since } => Some((&tracked.assignment, since)),
+            _ => None,
+        })
+    }
+
+    pub fn present(&self) -> BTreeSet<AttemptId> {
+        self.tracked.iter().filter(|(_, tracked)| !tracked.has_ended()).map(|(id, _)| *id).collect()
     }
 
     pub fn report(&self) -> Vec<(AttemptId, Observed)> {
         let waiting =
             if self.surveyed { Progress::WaitingForGpus } else { Progress::WaitingForDocker };
-        let all = self.desired.keys().map(|id| match self.tracked.get(id) {
+        let all = self.desired.iter().map(|(id, wanted)| match self.tracked.get(id) {
             Some(tracked) => (*id, tracked.observed.clone()),
+            None if !wanted.may_start => (*id, Observed::Preparing(Progress::WaitingItsTurn)),
             None => (*id, Observed::Preparing(waiting.clone())),
         });
         let (mut ended, live): (Vec<_>, Vec<_>) =
@@ -194,6 +202,10 @@ mod tests {
             id,
             gpus,
             gpu_share: Gpus::whole(1),
+            gpu_memory_limit: None,
+            user: None,
+            may_start: true,
+            follows: None,
             started: false,
             warn: false,
             stop: None,
@@ -207,6 +219,7 @@ mod tests {
             agent: AgentId { install: String::new(), run: String::new() },
             generation: Generation { incarnation: 1, sequence },
             attempts: attempts.iter().copied().cloned().collect(),
+            incidents_heard: 0,
         }
     }
 

@@ -6,6 +6,9 @@
 //! attempts/ID/log/        the job's to write; kept until the coordinator has stored it
 //! attempts/ID/scratch/    its workspace, /tmp, scratch space, spare home, and the init's socket
 //! attempts/ID/to-save     what to send to the store when it has ended
+//! attempts/ID/used        what it has used so far
+//! attempts/ID/excess      the GPU memory for which it was stopped
+//! incidents               what has happened to GPUs, until the coordinator has it
 //! cache/                  chunks and downloads
 //! private-images/ID/USER  who has shown that they may pull an image that was pulled with a login
 //! unsaved/JOB-TASK/       a workspace whose results are not all in the store
@@ -29,6 +32,8 @@ use remuda_common::{
     units::Bytes,
 };
 use remuda_init::{frame::Frames, reader::Reader, setup::SECRETS, writer};
+
+use crate::meter::Meter;
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
@@ -90,6 +95,15 @@ fn keep(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     file.write_all(content)?;
     file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(())
+}
+
+/// Gives a file new content, whole or not at all.
+pub(crate) fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    file.write_all(content)?;
     file.as_file().sync_all()?;
     file.persist(path)?;
     Ok(())
@@ -234,6 +248,27 @@ impl AttemptFolder {
         let text =
             io::read_to_string(open_untrusted(&self.log().join(REMAINING)).ok()?.take(64)).ok()?;
         text.trim().parse().ok().filter(|left: &f64| left.is_finite() && *left >= 0.0)
+    }
+
+    /// None if it has not been sampled, or a crash has spoilt the figures.
+    pub fn meter(&self) -> Option<Meter> {
+        serde_json::from_slice(&fs::read(self.root.join("used")).ok()?).ok()
+    }
+
+    pub fn keep_meter(&self, meter: &Meter) -> io::Result<()> {
+        let draft = self.root.join("used.new");
+        fs::write(&draft, serde_json::to_vec(meter)?)?;
+        fs::rename(draft, self.root.join("used"))
+    }
+
+    pub fn note_excess(&self, used: Bytes) -> io::Result<()> {
+        fs::write(self.root.join("excess"), used.0.to_string())
+    }
+
+    pub fn excess(&self) -> io::Result<Option<Bytes>> {
+        Ok(if_present(fs::read_to_string(self.root.join("excess")))?
+            .and_then(|text| text.parse().ok())
+            .map(Bytes))
     }
 
     pub fn log_reader(&self) -> io::Result<Option<Reader>> {

@@ -25,7 +25,9 @@ use crate::{
     Node,
     docker::{self, Owner},
     failure::Failure,
-    files, launcher, off_thread,
+    files,
+    gpus::lookout,
+    handover, launcher, off_thread,
     reconciler::Order,
     store::AttemptFolder,
 };
@@ -88,6 +90,11 @@ impl Supervisor {
 
     pub async fn run(mut self) {
         let mut ended = self.until_done(Self::step).await;
+        let has_real_gpus =
+            !self.assignment.gpus.is_empty() && self.node.config.fake_gpus.is_none();
+        if has_real_gpus && ended.ran.is_some() && ended.exit != (Exit::Finished { code: 0 }) {
+            ended.leaves_processes = lookout::look_after(&self.node, self.assignment.id).await;
+        }
         self.save(&mut ended).await;
         if matches!(ended.exit, Exit::NodeFault { .. }) {
             tracing::warn!(attempt = %self.assignment.id, "could not start: {:?}", ended.exit);
@@ -158,7 +165,7 @@ impl Supervisor {
     /// An attempt that surely never ran goes back to the queue. Any other waits for Docker.
     async fn engine_failed(&mut self, error: docker::Error) -> anyhow::Result<Ended> {
         if !self.assignment.started && self.verdict().await? == Verdict::NeverStarted {
-            return Ok(Ended::without_running(Failure::Node(error.to_string()).into()));
+            return Ok(Ended::without_running(Failure::from(error).into()));
         }
         Err(error.into())
     }
@@ -174,7 +181,8 @@ impl Supervisor {
             return self.exited(None).await.map(Some);
         }
         match self.failure.take() {
-            Some(Failure::Passing(_)) | None if self.starts < MOST_STARTS => {}
+            Some(Failure::Passing(_) | Failure::Unreachable(_)) | None
+                if self.starts < MOST_STARTS => {}
             failure => {
                 let vanished = || Failure::Node("its container keeps disappearing".to_owned());
                 return Ok(Some(Ended::without_running(failure.unwrap_or_else(vanished).into())));
@@ -204,6 +212,13 @@ impl Supervisor {
             prepared = launcher::prepare(node, owner, assignment, self.reporter(Observed::Preparing)) => prepared?,
             _ = self.ordered(Order::halt) => return Ok(()),
         };
+        if assignment.follows.is_some() {
+            self.tell(Observed::Preparing(Progress::WaitingForGpus)).await;
+            tokio::select! {
+                () = handover::wait(node, assignment, prepared.memory()) => {}
+                _ = self.ordered(Order::halt) => return Ok(()),
+            }
+        }
         self.tell(Observed::Preparing(Progress::Starting)).await;
         launcher::start(node, owner, assignment, prepared).await
     }
@@ -275,7 +290,16 @@ impl Supervisor {
     async fn exited(&self, state: Option<&ContainerState>) -> anyhow::Result<Ended> {
         let out_of_memory = state.is_some_and(|state| state.oom_killed == Some(true));
         let code = state.and_then(|state| state.exit_code?.try_into().ok());
+        let folder = self.folder.clone();
+        let excess =
+            off_thread(move || folder.excess()).await?.zip(self.assignment.gpu_memory_limit);
         let exit = match (self.verdict().await?, code) {
+            (verdict, _)
+                if let Some((used, limit)) = excess
+                    && verdict != Verdict::Finished(0) =>
+            {
+                Exit::OverGpuMemory { used, limit }
+            }
             // A job may lose a worker to its memory limit, recover, and end well or be cancelled.
             (Verdict::Finished(code @ 1..), _) if out_of_memory => Exit::OutOfMemory { code },
             (Verdict::Unable, _) => {
@@ -293,12 +317,9 @@ impl Supervisor {
         let ran =
             state.and_then(|s| moment(s.started_at.as_ref()).zip(moment(s.finished_at.as_ref())));
         let folder = self.folder.clone();
-        Ok(Ended {
-            exit,
-            ran,
-            log_bytes: off_thread(move || folder.log_bytes()).await?,
-            saved: None,
-        })
+        let (log_bytes, meter) = off_thread(move || (folder.log_bytes(), folder.meter())).await;
+        let used = meter.map(|meter| Box::new(meter.footprint));
+        Ok(Ended { ran, log_bytes: log_bytes?, used, ..Ended::without_running(exit) })
     }
 
     /// Never returns once the agent is shutting down, which must leave containers as they are.

@@ -5,23 +5,33 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use bollard::models::ContainerStatsResponse;
 use futures_util::{StreamExt, stream};
 use remuda_common::{
+    cached::{Fingerprint, MOST_TOLD},
+    control::Assignment,
     ids::{AttemptId, GpuUuid},
     subjects,
-    telemetry::{AttemptUsage, HostUsage, NodeUsage, SCHEMA},
+    telemetry::{
+        AttemptUsage, GpuReading, GpuUse, HostUsage, NodeUsage, ProcessOwner, SCHEMA, TaskSample,
+    },
+    time::Timestamp,
     units::{Bytes, Cpus},
 };
 use sysinfo::System;
-use tokio::{
-    sync::watch,
-    time::{Instant, MissedTickBehavior, interval, timeout},
-};
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Node, gpus::Prober, off_thread};
+use crate::{Node, meter::Meter, off_thread, outside::Outside};
 
 const STATS_DEADLINE: Duration = Duration::from_secs(5);
+/// Over a shorter time a rate would be mostly noise.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(900);
 
-/// A running attempt's container and GPUs.
-pub(crate) type Running = Vec<(AttemptId, String, Vec<GpuUuid>)>;
+#[derive(Clone)]
+pub(crate) struct Task {
+    pub assignment: Assignment,
+    pub container: String,
+    pub since: Timestamp,
+}
+
+pub(crate) type Running = Vec<Task>;
 
 pub(crate) struct Host {
     system: System,
@@ -43,8 +53,7 @@ impl Host {
 
     fn sample(&mut self) -> HostUsage {
         self.system.refresh_memory();
-        // Over a shorter time the figure would be mostly noise, and the agent's own start.
-        let cpu_percent = (self.sampled.elapsed() >= Duration::from_millis(900)).then(|| {
+        let cpu_percent = (self.sampled.elapsed() >= SHORTEST_INTERVAL).then(|| {
             self.system.refresh_cpu_usage();
             self.sampled = Instant::now();
             self.system.global_cpu_usage().round() as u32
@@ -55,38 +64,22 @@ impl Host {
     }
 }
 
-/// Apart from [`publish`], so that a hung driver does not stop the host's figures too.
-pub(crate) async fn probe_gpus(node: &Node) -> anyhow::Result<()> {
-    let (config, mut prober) = (&node.config, Prober::default());
-    loop {
-        let probe = match &config.fake_gpus {
-            Some(fake) => fake.probe(&node.name),
-            None => {
-                prober.probe(config.nvml_library.as_deref(), config.limits.probe_deadline).await
-            }
-        };
-        node.probe.send_replace(Some(probe));
-        tokio::time::sleep(config.limits.usage_every.duration()).await;
-    }
-}
-
+/// After each probe of the GPUs, and without one if the driver is hung.
 pub(crate) async fn publish(
     node: &Arc<Node>,
     mut host: Host,
-    running: watch::Receiver<Running>,
+    capacity: (Cpus, Bytes),
 ) -> anyhow::Result<()> {
-    let mut probes = node.probe.subscribe();
-    let mut overdue = interval(node.config.limits.usage_every.duration() + Duration::from_secs(2));
-    overdue.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut cpu_times = BTreeMap::new();
+    let (mut probes, limits, size) = (node.probe.subscribe(), node.config.limits, host.size());
+    let overdue = limits.usage_every.duration() + Duration::from_secs(2);
+    let (mut accounts, mut outside) = (BTreeMap::new(), Outside::new(capacity, limits.usage_every));
+    let (mut cached, mut listed_at) = (Vec::new(), None::<Instant>);
     loop {
-        overdue.reset();
-        let gpus = tokio::select! {
-            changed = probes.changed() => {
-                changed?;
-                probes.borrow_and_update().clone().unwrap_or_default().gpus
+        let gpus = match timeout(overdue, probes.changed()).await {
+            Ok(changed) => {
+                changed.map(|()| probes.borrow_and_update().clone().unwrap_or_default().gpus)?
             }
-            _ = overdue.tick() => Vec::new(),
+            Err(_late) => Vec::new(),
         };
         let usage;
         (host, usage) = off_thread(move || {
@@ -94,53 +87,184 @@ pub(crate) async fn publish(
             (host, usage)
         })
         .await;
-        let running = running.borrow().clone();
-        let attempts = sample_attempts(node, running, &mut cpu_times).await;
-        let (name, time) = (node.name.clone(), crate::now());
-        let message = NodeUsage { schema: SCHEMA, node: name, time, host: usage, gpus, attempts };
+        let attempts = sample_tasks(node, &gpus, size, &mut accounts).await;
+        if let Some((cpus, memory)) = beyond_tasks(usage, &attempts, size, capacity)
+            .filter(|_| limits.subtract_outside_use && node.config.fake_gpus.is_none())
+        {
+            let taken = outside.add(crate::now(), cpus, memory);
+            if node.outside.send_replace(taken) != taken {
+                node.recheck.notify_one();
+            }
+        }
+        if listed_at.is_none_or(|at| at.elapsed() >= limits.usage_every.duration()) {
+            (cached, listed_at) = (list_cached(node).await, Some(Instant::now()));
+        }
+        let (name, time, cached) = (node.name.clone(), crate::now(), cached.clone());
+        let message =
+            NodeUsage { schema: SCHEMA, node: name, time, host: usage, gpus, attempts, cached };
         node.bus.publish(subjects::NODE_USAGE, &message).await;
+        node.usage.send_replace(Some(message));
+        sleep(SHORTEST_INTERVAL).await;
+    }
+}
+
+/// What is in use beyond the tasks and the host's reserve, if all of that is known.
+fn beyond_tasks(
+    host: HostUsage,
+    tasks: &[AttemptUsage],
+    (cpus, memory): (u64, Bytes),
+    capacity: (Cpus, Bytes),
+) -> Option<(Cpus, Bytes)> {
+    let (all, of_tasks) = (Cpus::whole(cpus), tasks.iter().map(|task| &task.now));
+    // A task with no rate yet is new, and what is new is too brief to count.
+    let busy = all.share(host.cpu_percent?.into(), 100)
+        - of_tasks.clone().map(|task| task.cpus_used.unwrap_or(all)).sum();
+    let filled = host.memory_used_bytes
+        - of_tasks.map(|task| task.memory_used_bytes).sum::<Option<Bytes>>()?;
+    Some((busy - (all - capacity.0), filled - (memory - capacity.1)))
+}
+
+async fn list_cached(node: &Arc<Node>) -> Vec<Fingerprint> {
+    let listed = timeout(STATS_DEADLINE, node.engine.image_names()).await;
+    let listed = listed.unwrap_or_else(|late| Err(node.engine.no_answer(late)));
+    let images = listed
+        .inspect_err(|error| tracing::debug!("cannot list images: {error}"))
+        .unwrap_or_default();
+    let for_thread = node.clone();
+    let inputs = off_thread(move || for_thread.cache.whole_inputs(MOST_TOLD)).await;
+    images.iter().take(MOST_TOLD).map(|name| Fingerprint::of_image(name)).chain(inputs).collect()
+}
+
+/// A task's own part of what is on a GPU.
+pub(crate) fn use_of(task: &Task, reading: &GpuReading) -> GpuUse {
+    let (id, is_whole) = (Some(task.assignment.id), task.assignment.gpu_share.is_whole());
+    let Some(processes) = &reading.processes else {
+        return GpuUse {
+            utilization_percent: reading.utilization_percent.filter(|_| is_whole),
+            ..GpuUse::default()
+        };
+    };
+    let own = processes.iter().filter(|process| process.attempt == id);
+    let has_company = processes.iter().any(|process| {
+        process.attempt != id
+            && !matches!(process.owner, ProcessOwner::Service | ProcessOwner::Unknown)
+    });
+    // An unknown process may be its own, so that it cannot be said to use nothing.
+    let is_in_doubt = processes.iter().any(|process| process.owner == ProcessOwner::Unknown);
+    let utilization_percent = match (has_company, is_in_doubt) {
+        (false, false) => reading.utilization_percent,
+        (false, true) => reading.utilization_percent.filter(|_| is_whole),
+        (true, false) => own
+            .clone()
+            .map(|process| process.utilization_percent)
+            .sum::<Option<u32>>()
+            .map(|sum| sum.min(100)),
+        (true, true) => None,
+    };
+    let memory = own.clone().map(|process| process.memory_bytes).sum::<Option<Bytes>>();
+    let is_sound = |sum: &Bytes| {
+        reading.gpu.memory.is_none_or(|total| *sum <= total) && (own.count() > 0 || !is_in_doubt)
+    };
+    GpuUse { utilization_percent, memory_bytes: memory.filter(is_sound), has_company }
+}
+
+/// What is remembered of a task from one sample to the next.
+struct Account {
+    meter: Meter,
+    /// CPU time in nanoseconds, bytes received and bytes sent.
+    counters: Option<(Instant, [Option<u64>; 3])>,
+}
+
+fn counters(stats: &ContainerStatsResponse) -> [Option<u64>; 3] {
+    let networks = stats.networks.as_ref().map(|networks| networks.values());
+    [
+        stats.cpu_stats.as_ref().and_then(|cpu| cpu.cpu_usage.as_ref()?.total_usage),
+        networks.clone().and_then(|all| all.map(|network| network.rx_bytes).sum()),
+        networks.and_then(|all| all.map(|network| network.tx_bytes).sum()),
+    ]
+}
+
+impl Account {
+    /// Per second. A counter that has gone back gives none.
+    fn rates(&mut self, at: Instant, counters: [Option<u64>; 3]) -> [Option<f64>; 3] {
+        let Some((then, before)) = self.counters.replace((at, counters)) else { return [None; 3] };
+        let rate = |counter: usize| {
+            Some(
+                counters[counter]?.checked_sub(before[counter]?)? as f64
+                    / (at - then).as_secs_f64(),
+            )
+        };
+        [0, 1, 2].map(rate)
     }
 }
 
 /// Figures that Docker does not give are left out. They are never a job's concern.
-async fn sample_attempts(
+async fn sample_tasks(
     node: &Node,
-    running: Running,
-    cpu_times: &mut BTreeMap<AttemptId, (Instant, u64)>,
+    gpus: &[GpuReading],
+    (cpus, memory): (u64, Bytes),
+    accounts: &mut BTreeMap<AttemptId, Account>,
 ) -> Vec<AttemptUsage> {
-    let sample = async |(id, container, gpus): (AttemptId, String, _)| {
-        let stats = timeout(STATS_DEADLINE, node.engine.stats(&container)).await;
+    let (running, mut before) = (node.running.borrow().clone(), std::mem::take(accounts));
+    let sample = async |(task, account): (Task, Option<Account>)| {
+        let (id, folder) = (task.assignment.id, node.store.attempt(task.assignment.id));
+        let stats = timeout(STATS_DEADLINE, node.engine.stats(&task.container)).await;
         let stats = stats.unwrap_or_else(|late| Err(node.engine.no_answer(late)));
         let stats =
             stats.inspect_err(|error| tracing::debug!(attempt = %id, "no figures: {error}"));
-        let (at, folder) = (Instant::now(), node.store.attempt(id));
-        (
-            id,
-            gpus,
-            stats.ok().flatten().unwrap_or_default(),
-            at,
-            off_thread(move || folder.remaining_work()).await,
-        )
+        let (stats, at) = (stats.ok().flatten().unwrap_or_default(), Instant::now());
+        let on_gpu = |uuid: &GpuUuid| {
+            gpus.iter()
+                .find(|reading| reading.gpu.uuid == *uuid)
+                .map(|reading| use_of(&task, reading))
+        };
+        let on_gpus =
+            task.assignment.gpus.iter().map(|uuid| on_gpu(uuid).unwrap_or_default()).collect();
+        let gpus = task.assignment.gpus.clone();
+        off_thread(move || {
+            let mut account = account.unwrap_or_else(|| Account {
+                meter: folder.meter().unwrap_or_default(),
+                counters: None,
+            });
+            let [nanos, received, sent] = account.rates(at, counters(&stats));
+            let now = TaskSample {
+                cpus_used: nanos
+                    .map(|nanos| Cpus::from_count(nanos / 1e9))
+                    .filter(|used| *used <= Cpus::whole(2 * cpus)),
+                memory_used_bytes: memory_used(&stats).filter(|used| *used <= memory),
+                received_bytes_per_s: received.map(|rate| Bytes(rate as u64)),
+                sent_bytes_per_s: sent.map(|rate| Bytes(rate as u64)),
+                on_gpus,
+            };
+            account.meter.add(crate::now(), &now);
+            if let Err(error) = folder.keep_meter(&account.meter) {
+                tracing::debug!(attempt = %id, "cannot keep its figures: {error}");
+            }
+            let (so_far, remaining_work) =
+                (account.meter.footprint.clone(), folder.remaining_work());
+            (
+                AttemptUsage {
+                    job: id.job,
+                    task: id.task,
+                    attempt: id.number,
+                    gpus,
+                    now,
+                    remaining_work,
+                    so_far,
+                },
+                account,
+            )
+        })
+        .await
     };
-    let samples: Vec<_> = stream::iter(running).map(sample).buffered(8).collect().await;
-    let before = std::mem::take(cpu_times);
-    let usage = samples.into_iter().map(|(id, gpus, stats, at, remaining_work)| {
-        let nanos = stats.cpu_stats.as_ref().and_then(|cpu| cpu.cpu_usage.as_ref()?.total_usage);
-        cpu_times.extend(nanos.map(|nanos| (id, (at, nanos))));
-        let cpus_used = nanos.zip(before.get(&id)).map(|(nanos, (then, earlier))| {
-            let busy = Duration::from_nanos(nanos.saturating_sub(*earlier));
-            Cpus::from_count(busy.div_duration_f64(at - *then))
-        });
-        let memory_used_bytes = memory_used(&stats);
-        AttemptUsage {
-            job: id.job,
-            task: id.task,
-            attempt: id.number,
-            gpus,
-            cpus_used,
-            remaining_work,
-            memory_used_bytes,
-        }
+    let tasks = Vec::from_iter(running.into_iter().map(|task| {
+        let account = before.remove(&task.assignment.id);
+        (task, account)
+    }));
+    let samples: Vec<_> = stream::iter(tasks).map(sample).buffered(8).collect().await;
+    let usage = samples.into_iter().map(|(usage, account)| {
+        accounts.insert(usage.id(), account);
+        usage
     });
     usage.collect()
 }

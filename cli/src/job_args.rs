@@ -38,7 +38,7 @@ pub struct JobArgs {
     /// For each task: a count or a fraction, perhaps of a model: `2`, `0.25`, `h100:2`
     #[arg(long, allow_hyphen_values = true)]
     gpus: Option<String>,
-    /// Alone, a part of one GPU with so much memory. With --gpus, the least that each must have
+    /// Alone, a part of one GPU with so much memory, or `auto`. With --gpus, the least that each must have
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     gpu_memory: Option<String>,
     /// Run one task on each of so many nodes, all at once; `2..8` takes as many as are free
@@ -89,7 +89,7 @@ pub struct JobArgs {
     /// By default, the GPUs' part of the node, or 1
     #[arg(long, allow_hyphen_values = true)]
     cpus: Option<String>,
-    /// Such as `16G`. By default, the GPUs' or CPUs' part of the node
+    /// Such as `16G`, or `auto` to go by earlier runs. By default, the GPUs' or CPUs' part of the node
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     memory: Option<String>,
     /// A time limit, such as `90m` or `2d`. By default there is none

@@ -20,8 +20,8 @@ use remuda_common::{draft::Port, ids::JobId, mistake::Mistake};
 use crate::{
     client::Client,
     commands::{
-        changes, cluster, daemons, fetch, follow, interactive, jobs, load, policy, probe, reserve,
-        secrets, shares, simulate, ssh, stored, submit, users, why,
+        changes, cluster, daemons, events, fetch, follow, interactive, jobs, load, policy, predict,
+        probe, reserve, secrets, shares, simulate, ssh, stored, submit, top, users, why,
     },
     job_args::JobArgs,
     output::Format,
@@ -45,6 +45,8 @@ enum Command {
     Run(JobArgs),
     /// Queue a job and print its id
     Submit(JobArgs),
+    /// Say what a job is likely to use, and for how long, from earlier runs
+    Predict(JobArgs),
     /// Get a terminal on a node, as a job. If the connection drops, it goes on
     Shell(JobArgs),
     /// Resume a shell, or follow another job and forward its ports. Leaving does not stop the job
@@ -128,8 +130,18 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Watch what the running tasks really use
+    Top(top::Args),
+    /// List what has happened to jobs, nodes and GPUs
+    Events(events::Args),
     /// List the nodes
     Nodes(Format),
+    /// For admins: put quarantined GPUs, or whole nodes, back into service
+    Resume {
+        /// A node, several such as `gpu[01-08]`, or one GPU such as `gpu01:3`
+        #[arg(required = true, value_name = "NODE[:GPU]")]
+        targets: Vec<String>,
+    },
     /// List the GPUs
     Gpus {
         /// Only those that a job could have now
@@ -176,6 +188,8 @@ enum Command {
     },
     #[command(name = remuda_agent::gpus::PROBE_SUBCOMMAND, hide = true)]
     ReadNvml { library: Option<PathBuf> },
+    #[command(name = remuda_agent::gpus::WATCH_SUBCOMMAND, hide = true)]
+    WatchNvml { library: Option<PathBuf> },
     #[command(name = ssh::PROXY_SUBCOMMAND, hide = true)]
     SshProxy { host: String },
 }
@@ -283,6 +297,11 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::Coordinator { config } => daemons::coordinator(&config).await,
         Command::Agent { config } => daemons::agent(&config).await,
         Command::ReadNvml { library } => probe::read_nvml(library),
+        Command::WatchNvml { library } => remuda_agent::gpus::watch_nvml(library.as_deref()),
+        Command::Predict(args) => predict::run(args).await,
+        Command::Top(args) => top::run(&client()?, args).await,
+        Command::Events(args) => events::run(&client()?, args).await,
+        Command::Resume { targets } => cluster::resume(&client()?, &targets).await,
     }
     .map(|()| 0)
 }

@@ -7,13 +7,17 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::{
     ending::{Ending, Owner},
+    footprint::Footprint,
+    health::Quarantine,
     ids::{
         ClassName, ClusterId, GpuUuid, IdempotencyKey, JobId, NodeName, PoolName, RoleName,
         UserName,
     },
     refusal::Wait,
+    score::{Points, ScoreParts},
     shares::Share,
     spec::{Identity, JobSpec},
+    telemetry::GpuProcess,
     time::Timestamp,
     units::{Bytes, Cpus, Gpus, Span},
 };
@@ -170,6 +174,8 @@ pub struct JobView {
     pub summary: JobSummary,
     /// Of an array, a page of up to 1,024.
     pub tasks: Vec<TaskView>,
+    /// What it has used, against what it asked for. Of an array, by this page.
+    pub verdicts: Vec<String>,
     /// Only for the job's user and for admins.
     pub spec: Option<JobSpec>,
 }
@@ -192,7 +198,11 @@ pub struct TaskView {
     pub exit_code: Option<i32>,
     /// All that it wrote, once it has ended.
     pub log_bytes: Option<Bytes>,
-    /// What could not be saved of its outputs or its checkpoint.
+    /// What it has used so far, or in all.
+    pub used: Option<Footprint>,
+    /// What its node scored when it was chosen.
+    pub score_parts: Option<ScoreParts>,
+    /// Errors and outsiders on its GPUs, and what could not be saved of its files.
     pub notes: Vec<String>,
 }
 
@@ -244,8 +254,12 @@ pub struct NodeView {
     pub state: NodeState,
     /// What is wrong, or why it has no GPUs.
     pub reason: Option<String>,
-    /// From 0 to 100. Load from outside remuda and failed starts lower it.
-    pub score: u32,
+    /// From -10 to 10, as learnt from how its starts have gone. 0 is neutral.
+    pub score: Points,
+    pub score_parts: ScoreParts,
+    pub starts_in_flight: u32,
+    pub starts_allowed: u32,
+    pub back_off_until: Option<Timestamp>,
     pub pool: PoolName,
     pub gpus_total: u32,
     pub gpus_free: u32,
@@ -253,6 +267,9 @@ pub struct NodeView {
     pub cpus_free: Cpus,
     pub memory_total_bytes: Bytes,
     pub memory_free_bytes: Bytes,
+    /// What processes outside remuda take. It is not free.
+    pub outside_cpus: Cpus,
+    pub outside_memory_bytes: Bytes,
     pub fake: bool,
     pub driver_version: Option<String>,
     pub labels: BTreeMap<String, String>,
@@ -275,6 +292,13 @@ pub struct GpuView {
     pub fake: bool,
     pub memory_used_bytes: Option<Bytes>,
     pub utilization_percent: Option<u32>,
+    /// For a MIG slice, its card.
+    pub slice_of: Option<GpuUuid>,
+    /// Quarantined, missing or broken, and not merely in use outside remuda.
+    pub is_faulty: bool,
+    pub quarantine: Option<Quarantine>,
+    /// Processes on it that are no running task's.
+    pub outsiders: Vec<GpuProcess>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

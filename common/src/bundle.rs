@@ -78,6 +78,13 @@ pub struct Bundle {
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Manifest(pub Vec<(Digest, u32)>);
 
+impl Bundle {
+    pub fn read_manifest(self, chunk: &[u8]) -> Result<Manifest, Mistake> {
+        Manifest::decode(chunk)
+            .ok_or_else(|| Mistake::new(format!("chunk {} is no manifest", self.manifest)))
+    }
+}
+
 impl Manifest {
     pub fn encode(&self) -> Vec<u8> {
         self.0

@@ -11,7 +11,9 @@ use crate::{
     environment::Environment,
     files::{Checkpoint, Files, InnerPath, WORKSPACE},
     folders::AllowList,
-    ids::{AttemptId, ClusterId, GpuUuid, SecretName},
+    footprint::Footprint,
+    health::Incident,
+    ids::{AttemptId, ClusterId, GpuUuid, SecretName, UserName},
     network::Ports,
     secrets::Secret,
     slurm::Warning,
@@ -37,6 +39,8 @@ pub struct DesiredSet {
     pub agent: AgentId,
     pub generation: Generation,
     pub attempts: Vec<Assignment>,
+    /// The number of the node's latest incident that the journal has.
+    pub incidents_heard: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,12 +49,27 @@ pub struct Assignment {
     pub gpus: Vec<GpuUuid>,
     /// Of each of those GPUs.
     pub gpu_share: Gpus,
+    /// Of its GPU's memory, if it has only a part.
+    pub gpu_memory_limit: Option<Bytes>,
+    /// Null for a container that nobody has asked for.
+    pub user: Option<UserName>,
+    /// Until this is set, it waits its turn among the starts.
+    pub may_start: bool,
+    pub follows: Option<Handover>,
     /// The journal knows that it began, so it must never begin again.
     pub started: bool,
     /// Its time limit is near, and it has asked to be told.
     pub warn: bool,
     pub stop: Option<Halt>,
     pub grace: Span,
+}
+
+/// The attempt that is winding down on the same GPU.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Handover {
+    pub from: AttemptId,
+    /// What the newcomer should need. Without it, the two never run at once.
+    pub gpu_memory: Option<Bytes>,
 }
 
 /// How an attempt is asked to stop.
@@ -81,6 +100,8 @@ pub struct Report {
     /// Of the newest desired set that the agent has.
     pub generation: Option<Generation>,
     pub attempts: Vec<(AttemptId, Observed)>,
+    /// They are taken in before `attempts`, whose endings they may explain.
+    pub incidents: Vec<Incident>,
     /// Some of the finished logs that the node keeps until the coordinator has stored them.
     pub logs: Vec<AttemptId>,
 }
@@ -108,11 +129,21 @@ pub struct Ended {
     /// All that it wrote, dropped parts included.
     pub log_bytes: Bytes,
     pub saved: Option<Box<Saved>>,
+    pub used: Option<Box<Footprint>>,
+    /// Some of its processes are still on its GPUs.
+    pub leaves_processes: bool,
 }
 
 impl Ended {
     pub fn without_running(exit: Exit) -> Self {
-        Self { exit, ran: None, log_bytes: Bytes(0), saved: None }
+        Self {
+            exit,
+            ran: None,
+            log_bytes: Bytes(0),
+            saved: None,
+            used: None,
+            leaves_processes: false,
+        }
     }
 }
 
@@ -121,6 +152,7 @@ impl Ended {
 pub enum Progress {
     #[default]
     Starting,
+    WaitingItsTurn,
     WaitingForGpus,
     WaitingForDocker,
     Pulling {
@@ -143,6 +175,7 @@ impl fmt::Display for Progress {
         match self {
             Self::Starting => f.write_str("starting"),
             Self::WaitingForGpus => f.write_str("waiting for another container to leave its GPUs"),
+            Self::WaitingItsTurn => f.write_str("waiting its turn to start"),
             Self::WaitingForDocker => f.write_str("waiting for Docker to answer"),
             Self::Cloning => f.write_str("cloning its repository"),
             Self::Staging { done: Bytes(0), .. } => f.write_str("fetching its files"),

@@ -9,6 +9,7 @@ use crate::{
     api::JobState,
     ids::{BookingId, NodeName, UserName},
     pipeline::{Condition, Dependency},
+    resources::Resource,
     units::{Bytes, Span},
 };
 
@@ -25,6 +26,11 @@ pub enum Exit {
     },
     OutOfMemory {
         code: i32,
+    },
+    /// The agent stopped it for taking more than its part of a GPU.
+    OverGpuMemory {
+        used: Bytes,
+        limit: Bytes,
     },
     /// Something outside the container ended it. Only the coordinator knows if it asked for that.
     Interrupted {
@@ -48,11 +54,21 @@ pub enum Exit {
     /// It never ran, through the node's fault.
     NodeFault {
         detail: String,
+        lapse: Lapse,
     },
     /// With `scontrol requeue`.
     AskedToRequeue,
     /// The coordinator gave up on hearing from the node.
     NodeLost,
+}
+
+/// How a node has failed a start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Lapse {
+    Fault,
+    RefusedConnection,
+    TimedOut,
 }
 
 impl Exit {
@@ -76,6 +92,32 @@ pub enum Ending {
     OutOfMemory {
         limit_bytes: Bytes,
         code: i32,
+    },
+    OverGpuMemory {
+        used_bytes: Bytes,
+        limit_bytes: Bytes,
+    },
+    /// It asked for `auto`, ran out, and now asks for more. No job ends with this.
+    Outgrew {
+        resource: Resource,
+        had_bytes: Bytes,
+        asks_bytes: Bytes,
+    },
+    /// Its GPU was found faulty, and it was not to be requeued.
+    GpuFault {
+        node: NodeName,
+        gpu: u32,
+        detail: String,
+    },
+    /// An error spoilt its data on a GPU that is sound.
+    GpuError {
+        node: NodeName,
+        gpu: u32,
+        detail: String,
+    },
+    /// It held GPUs without using them, while other jobs waited.
+    Idle {
+        idle_s: Span,
     },
     TimeLimit {
         limit_s: Span,
@@ -153,12 +195,17 @@ impl Ending {
             | Self::TimeLimit { .. }
             | Self::BookingEnded { .. }
             | Self::OutputsLost { .. }
+            | Self::OverGpuMemory { .. }
+            | Self::Outgrew { .. }
+            | Self::Idle { .. }
             | Self::Preempted => Owner::Limit,
             Self::TasksFailed { first, .. } => first.owner(),
             Self::Cancelled { .. } => Owner::Person,
-            Self::NodeFault { .. } | Self::Interrupted { .. } | Self::NodeLost { .. } => {
-                Owner::Node
-            }
+            Self::NodeFault { .. }
+            | Self::Interrupted { .. }
+            | Self::GpuFault { .. }
+            | Self::GpuError { .. }
+            | Self::NodeLost { .. } => Owner::Node,
         }
     }
 }
@@ -175,6 +222,23 @@ impl fmt::Display for Ending {
                 "exited with code {code}, after one of its processes ran out of memory (limit {limit_bytes})"
             ),
             Self::TimeLimit { limit_s } => write!(f, "reached its time limit of {limit_s}"),
+            Self::OverGpuMemory { used_bytes, limit_bytes } => write!(
+                f,
+                "stopped for using {used_bytes} of GPU memory, when its share is {limit_bytes}"
+            ),
+            Self::Outgrew { resource, had_bytes, asks_bytes } => {
+                let what = if *resource == Resource::GpuMemory { "GPU memory" } else { "memory" };
+                write!(f, "outgrew its {had_bytes} of {what}, and now asks for {asks_bytes}")
+            }
+            Self::GpuFault { node, gpu, detail } => {
+                write!(f, "GPU {node}:{gpu} failed under it: {detail}")
+            }
+            Self::GpuError { node, gpu, detail } => {
+                write!(f, "an error on GPU {node}:{gpu} spoilt its data: {detail}")
+            }
+            Self::Idle { idle_s } => {
+                write!(f, "stopped, since its GPUs were idle for {idle_s} while other jobs waited")
+            }
             Self::Cancelled { by } => write!(f, "cancelled by {by}"),
             Self::ImageMissing { image, detail } => {
                 write!(f, "image missing: {image} could not be pulled: {detail}")

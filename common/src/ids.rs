@@ -88,6 +88,13 @@ impl Default for PoolName {
     }
 }
 
+impl UserName {
+    /// Who is said to have done what the scheduler does of its own accord.
+    pub fn scheduler() -> Self {
+        Self("remuda".to_owned())
+    }
+}
+
 impl RoleName {
     /// The role of a job that names none.
     pub fn main() -> Self {

@@ -9,6 +9,7 @@ use crate::{
     ids::GpuUuid,
     limits::LABELS,
     mistake::{Mistake, excerpt, quoted},
+    score::NodeScoring,
     units::{Bytes, Cpus, yes_or_no},
 };
 
@@ -42,6 +43,10 @@ pub struct Inventory {
     /// What jobs may use, after the host's reserve.
     #[serde(rename = "memory_bytes")]
     pub memory: Bytes,
+    /// The parts of those two that processes outside remuda keep taking.
+    pub outside_cpus: Cpus,
+    pub outside_memory_bytes: Bytes,
+    pub scoring: NodeScoring,
     pub gpus: Vec<Gpu>,
     /// Set by the admin. `rack` says which nodes are near each other.
     pub labels: BTreeMap<String, String>,
@@ -64,8 +69,26 @@ pub struct Gpu {
     pub model: Option<String>,
     #[serde(rename = "memory_bytes")]
     pub memory: Option<Bytes>,
-    /// Why it takes no job.
+    /// What is wrong with it, so that it takes no job.
     pub fault: Option<String>,
+    /// Who else is on it, so that it takes no new job.
+    pub withheld: Option<String>,
+    /// For a MIG slice, its card, whose index it has too.
+    pub slice_of: Option<GpuUuid>,
+    /// Its memory is the host's.
+    pub is_unified: bool,
+    pub topology: Topology,
+}
+
+/// Other GPUs are given by index.
+#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Topology {
+    pub nvlink_peers: Vec<u32>,
+    /// Those that it reaches through PCIe switches alone.
+    pub switch_peers: Vec<u32>,
+    pub numa_node: Option<u32>,
+    /// Ranges of the CPUs nearest to it, each from its first to its last.
+    pub near_cpus: Vec<[u32; 2]>,
 }
 
 fn words(text: &str) -> impl Iterator<Item = String> {
@@ -75,6 +98,11 @@ fn words(text: &str) -> impl Iterator<Item = String> {
 }
 
 impl Inventory {
+    /// What jobs may use as things are.
+    pub fn usable(&self) -> (Cpus, Bytes) {
+        (self.cpus - self.outside_cpus, self.memory - self.outside_memory_bytes)
+    }
+
     /// A feature is a label's key, one of the words of a label's value, or a GPU model. `a|b` is either.
     pub fn has_feature(&self, wanted: &str) -> bool {
         let in_label = |(key, value): (&String, &String), name: &str| {
@@ -87,6 +115,31 @@ impl Inventory {
 }
 
 impl Gpu {
+    pub fn new(uuid: GpuUuid, index: u32, model: Option<String>, memory: Option<Bytes>) -> Self {
+        let topology = Topology::default();
+        Self {
+            uuid,
+            index,
+            model,
+            memory,
+            fault: None,
+            withheld: None,
+            slice_of: None,
+            is_unified: false,
+            topology,
+        }
+    }
+
+    /// The physical device. Faults are its, and so strike all its slices.
+    pub fn card(&self) -> &GpuUuid {
+        self.slice_of.as_ref().unwrap_or(&self.uuid)
+    }
+
+    /// Why it takes no new job.
+    pub fn hindrance(&self) -> Option<&String> {
+        self.fault.as_ref().or(self.withheld.as_ref())
+    }
+
     /// Matches whole words, alone or run together: `a10` is no A100, and `rtx4090` is an RTX 4090.
     /// `a100|h100` matches either.
     pub fn is_model(&self, wanted: Option<&str>) -> bool {
@@ -115,7 +168,7 @@ mod tests {
             ("Tesla T4", "a10|t4", true),
         ] {
             let uuid = "GPU-1".parse().unwrap();
-            let gpu = Gpu { uuid, index: 0, model: Some(model.into()), memory: None, fault: None };
+            let gpu = Gpu::new(uuid, 0, Some(model.into()), None);
             assert_eq!(gpu.is_model(Some(wanted)), matches, "{wanted} in {model}");
         }
     }

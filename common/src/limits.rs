@@ -7,7 +7,7 @@ pub const JOB_FILE_NESTING: usize = 16;
 /// Counted after aliases are expanded.
 pub const JOB_FILE_VALUES: usize = 50_000;
 /// A job as JSON, with its command and inherited environment. It must fit one journal record.
-pub const JOB: Bytes = Bytes::kib(384);
+pub const JOB: Bytes = Bytes::kib(512);
 pub const ENVIRONMENT: Bytes = Bytes::kib(256);
 /// Linux refuses to start a program with a longer argument or variable.
 pub const ARGUMENT: Bytes = Bytes(128 * 1024 - 1);

@@ -62,6 +62,16 @@ pub enum Refusal {
         working: u32,
         detail: String,
     },
+    /// Processes that are no task's are on them.
+    GpusWithheld {
+        wanted: u32,
+        left: u32,
+        detail: String,
+    },
+    UsedOutside {
+        cpus: Cpus,
+        memory_bytes: Bytes,
+    },
     GpusBusy {
         wanted: u32,
         free: u32,
@@ -138,6 +148,8 @@ impl Refusal {
             | Self::GpusFaulty { .. } => Remedy::Repair,
             Self::GpusBusy { .. }
             | Self::CpusBusy { .. }
+            | Self::GpusWithheld { .. }
+            | Self::UsedOutside { .. }
             | Self::MemoryBusy { .. }
             | Self::TooManyTasks { .. }
             | Self::ShareBusy { .. }
@@ -185,6 +197,14 @@ impl fmt::Display for Refusal {
             Self::GpusFaulty { wanted, working, detail } => {
                 write!(f, "has {} working, of {wanted} wanted: {detail}", counted(working, "GPU"))
             }
+            Self::GpusWithheld { wanted, left, detail } => {
+                write!(f, "has {} left, of {wanted} wanted: one is {detail}", counted(left, "GPU"))
+            }
+            Self::UsedOutside { cpus, memory_bytes } => write!(
+                f,
+                "has {} and {memory_bytes} of memory in use outside remuda",
+                counted(cpus, "CPU")
+            ),
             Self::GpusBusy { wanted, free } => {
                 write!(f, "has {} free, of {wanted} wanted", counted(free, "GPU"))
             }

@@ -95,5 +95,9 @@ pub struct Usage {
     pub gpu_hours: f64,
     /// The part of those in attempts that were preempted.
     pub preempted_gpu_hours: f64,
+    /// The part of `gpu_hours` for which there are readings of utilisation.
+    pub measured_gpu_hours: f64,
+    /// Those hours, weighted by the utilisation.
+    pub used_gpu_hours: f64,
     pub cpu_hours: f64,
 }

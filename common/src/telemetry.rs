@@ -1,11 +1,13 @@
-//! The messages that monitoring tools may subscribe to. docs/api.md describes them.
+//! The messages that monitoring tools may subscribe to. docs/monitoring.md describes them.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
     api::{JobState, NodeState, Totals},
-    ids::{GpuUuid, JobId, NodeName, UserName},
+    cached::Fingerprint,
+    footprint::Footprint,
+    ids::{AttemptId, GpuUuid, JobId, NodeName, UserName},
     inventory::{Gpu, Inventory},
     time::Timestamp,
     units::{Bytes, Cpus},
@@ -41,6 +43,8 @@ pub struct NodeUsage {
     pub host: HostUsage,
     pub gpus: Vec<GpuReading>,
     pub attempts: Vec<AttemptUsage>,
+    /// Its images, and the inputs in its cache.
+    pub cached: Vec<Fingerprint>,
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -63,6 +67,10 @@ pub struct GpuReading {
     pub temperature_celsius: Option<u32>,
     pub power_watts: Option<f64>,
     pub processes: Option<Vec<GpuProcess>>,
+    /// The GPU instance and the compute instance of a MIG slice.
+    pub instance: Option<[u32; 2]>,
+    #[serde(flatten)]
+    pub vitals: Vitals,
     /// Each missing reading, with the cause.
     pub unread: Vec<String>,
 }
@@ -77,28 +85,153 @@ impl GpuReading {
             temperature_celsius: None,
             power_watts: None,
             processes: None,
+            instance: None,
+            vitals: Vitals::default(),
             unread: Vec::new(),
         }
     }
 }
 
+/// Readings that many models lack. Counts are since the driver was loaded.
+#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Vitals {
+    pub pci_bus_id: Option<String>,
+    pub memory_busy_percent: Option<u32>,
+    pub encoder_percent: Option<u32>,
+    pub decoder_percent: Option<u32>,
+    pub sm_clock_mhz: Option<u32>,
+    pub memory_clock_mhz: Option<u32>,
+    pub memory_temperature_celsius: Option<u32>,
+    pub energy_millijoules: Option<u64>,
+    pub corrected_ecc_errors: Option<u64>,
+    pub uncorrected_ecc_errors: Option<u64>,
+    pub remapped_rows: Option<RemappedRows>,
+    /// What slows it down, other than idleness or its power limit.
+    pub throttled_by: Vec<Throttle>,
+}
+
+words!(Throttle {
+    Heat = "heat",
+    PowerBrake = "power-brake",
+    Hardware = "hardware",
+});
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct RemappedRows {
+    pub correctable: u32,
+    pub uncorrectable: u32,
+    /// It takes effect at the next reset.
+    pub is_pending: bool,
+    pub has_failed: bool,
+}
+
+words!(ProcessOwner {
+    Task = "task",
+    /// Of a task that has ended.
+    Leftover = "leftover",
+    Outsider = "outsider",
+    /// A display server, a desktop's program, or MPS.
+    Service = "service",
+    /// The host has no such process, or its container could not be asked about.
+    Unknown = "unknown",
+});
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct GpuProcess {
     pub pid: u32,
     pub memory_bytes: Option<Bytes>,
+    pub utilization_percent: Option<u32>,
+    pub owner: ProcessOwner,
+    /// As `JOB-TASK-NUMBER`.
+    #[schema(value_type = Option<String>)]
+    pub attempt: Option<AttemptId>,
+    /// These two are of processes outside remuda.
+    pub user: Option<String>,
+    pub command: Option<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+impl GpuProcess {
+    pub fn unknown(pid: u32, memory_bytes: Option<Bytes>) -> Self {
+        let owner = ProcessOwner::Unknown;
+        Self {
+            pid,
+            memory_bytes,
+            utilization_percent: None,
+            owner,
+            attempt: None,
+            user: None,
+            command: None,
+        }
+    }
+}
+
+impl std::fmt::Display for GpuProcess {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match (self.attempt, self.user.as_ref().zip(self.command.as_ref())) {
+            (Some(id), _) => write!(f, "job {} (pid {})", id.job, self.pid),
+            (_, Some((user, command))) => write!(f, "{user} ({command}, pid {})", self.pid),
+            _ => write!(f, "an unknown process (pid {})", self.pid),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct AttemptUsage {
     pub job: JobId,
     pub task: u32,
     pub attempt: u32,
     pub gpus: Vec<GpuUuid>,
-    /// CPUs kept busy since the previous sample.
-    pub cpus_used: Option<Cpus>,
+    #[serde(flatten)]
+    pub now: TaskSample,
     /// The items of work that its job has left, as the task last wrote to `REMUDA_REMAINING_FILE`.
     pub remaining_work: Option<f64>,
+    pub so_far: Footprint,
+}
+
+impl AttemptUsage {
+    pub fn id(&self) -> AttemptId {
+        AttemptId { job: self.job, task: self.task, number: self.attempt }
+    }
+}
+
+/// One task at one moment. Rates are since the previous sample. Null is what could not be measured.
+#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct TaskSample {
+    pub cpus_used: Option<Cpus>,
     pub memory_used_bytes: Option<Bytes>,
+    /// Null for a task on the host's network.
+    pub received_bytes_per_s: Option<Bytes>,
+    pub sent_bytes_per_s: Option<Bytes>,
+    /// Its own use of each of its GPUs, in their order.
+    pub on_gpus: Vec<GpuUse>,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct GpuUse {
+    pub utilization_percent: Option<u32>,
+    pub memory_bytes: Option<Bytes>,
+    /// Another task or an outsider is on it too.
+    pub has_company: bool,
+}
+
+impl TaskSample {
+    fn each_gpu_percent(&self) -> Option<Vec<u32>> {
+        self.on_gpus.iter().map(|gpu| gpu.utilization_percent).collect()
+    }
+
+    /// Like the next two, only if every one of its GPUs was read.
+    pub fn mean_gpu_percent(&self) -> Option<u32> {
+        let each = self.each_gpu_percent()?;
+        each.iter().map(|percent| percent.min(&100)).sum::<u32>().checked_div(each.len() as u32)
+    }
+
+    pub fn highest_gpu_percent(&self) -> Option<u32> {
+        self.each_gpu_percent()?.into_iter().max()
+    }
+
+    pub fn gpu_memory(&self) -> Option<Bytes> {
+        self.on_gpus.first().and(self.on_gpus.iter().map(|gpu| gpu.memory_bytes).sum())
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -116,6 +249,8 @@ pub struct JobEvent {
     pub job: JobId,
     pub user: UserName,
     pub state: JobState,
+    /// Those that the change is on.
+    pub nodes: Vec<NodeName>,
     pub reason: String,
 }
 
@@ -125,5 +260,17 @@ pub struct NodeEvent {
     pub time: Timestamp,
     pub node: NodeName,
     pub state: NodeState,
+    pub kind: NodeEventKind,
+    /// The card that it is about.
+    pub gpu: Option<GpuUuid>,
     pub reason: Option<String>,
 }
+
+words!(NodeEventKind {
+/// Its state, or the reason for that, has changed.
+State = "state",
+/// An Xid or another symptom, whatever follows from it.
+GpuError = "gpu-error",
+Quarantined = "quarantined",
+Resumed = "resumed",
+});

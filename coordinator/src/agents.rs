@@ -88,6 +88,7 @@ impl Agents {
                 agent: session.agent.clone(),
                 generation: *session.generation.get_or_insert(newest),
                 attempts: scheduler.assignments(&node),
+                incidents_heard: scheduler.state().incidents_heard(&node),
             };
             Some((node, set))
         });

@@ -1,33 +1,95 @@
 //! Tells monitoring tools what has changed, and how the cluster stands.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use remuda_common::{
-    api::JobState,
+    api::{JobState, NodeState},
     ending::Exit,
+    ids::{GpuUuid, NodeName},
+    monitoring::News,
     subjects,
-    telemetry::{ClusterUsage, JobEvent, NodeEvent, SCHEMA},
+    telemetry::{ClusterUsage, JobEvent, NodeEvent, NodeEventKind, SCHEMA},
     time::Timestamp,
 };
 use remuda_scheduler::{Decision, Event, Scheduler, Sequel, Stop};
 
-use crate::{
-    bus::Bus,
-    fold::Change,
-    leader::{Clock, Handle},
-};
+use crate::{Services, bus::Bus};
 
 const TOTALS_EVERY: Duration = Duration::from_secs(15);
 
+/// Turns decisions into news. No I/O.
+#[derive(Default)]
+pub(crate) struct Announcer {
+    news: Vec<News>,
+    touched: BTreeSet<NodeName>,
+    announced: BTreeMap<NodeName, (NodeState, Option<String>)>,
+}
+
+impl Announcer {
+    pub fn hear(&mut self, scheduler: &Scheduler, time: Timestamp, decision: &Decision) {
+        self.news.extend(of_job(scheduler, time, decision).map(News::Job));
+        self.news.extend(of_gpu(scheduler, time, &decision.event).map(News::Node));
+        self.touched.extend(decision.event.node().cloned());
+    }
+
+    pub fn take(&mut self, scheduler: &Scheduler, time: Timestamp) -> Vec<News> {
+        for view in std::mem::take(&mut self.touched).iter().filter_map(|name| scheduler.node(name))
+        {
+            let standing = (view.state, view.reason.clone());
+            if self.announced.insert(view.name.clone(), standing.clone()) != Some(standing) {
+                let (node, state, reason, kind) =
+                    (view.name, view.state, view.reason, NodeEventKind::State);
+                self.news.push(News::Node(NodeEvent {
+                    schema: SCHEMA,
+                    time,
+                    node,
+                    state,
+                    kind,
+                    gpu: None,
+                    reason,
+                }));
+            }
+        }
+        std::mem::take(&mut self.news)
+    }
+}
+
+fn of_gpu(scheduler: &Scheduler, time: Timestamp, event: &Event) -> Option<NodeEvent> {
+    let (kind, card, what): (_, &GpuUuid, _) = match event {
+        Event::IncidentHeard { incident, .. } => {
+            (NodeEventKind::GpuError, &incident.card, incident.symptom.to_string())
+        }
+        Event::GpuQuarantined { card, quarantine, .. } => {
+            (NodeEventKind::Quarantined, card, quarantine.to_string())
+        }
+        Event::GpuResumed { card, .. } => {
+            (NodeEventKind::Resumed, card, "resumed by an admin".to_owned())
+        }
+        _ => return None,
+    };
+    let view = scheduler.node(event.node()?)?;
+    let name = scheduler
+        .index_of(&view.name, card)
+        .map_or_else(|| card.to_string(), |index| format!("GPU {index}"));
+    let (gpu, reason) = (Some(card.clone()), Some(format!("{name}: {what}")));
+    Some(NodeEvent { schema: SCHEMA, time, node: view.name, state: view.state, kind, gpu, reason })
+}
+
 /// Taken from the decision and not from the job, which may have moved on within the same round.
-pub(crate) fn of_job(
-    scheduler: &Scheduler,
-    time: Timestamp,
-    decision: &Decision,
-) -> Option<JobEvent> {
-    let (state, job) = (decision.became?, scheduler.state().job(decision.event.job()?)?);
+fn of_job(scheduler: &Scheduler, time: Timestamp, decision: &Decision) -> Option<JobEvent> {
+    let job = scheduler.state().job(decision.event.job()?)?;
+    let state = match &decision.event {
+        Event::IdleWarning { at: Some(_), .. } | Event::JobHeld { .. } => job.state(),
+        _ => decision.became?,
+    };
     let reason = match &decision.event {
         Event::JobSubmitted { .. } => "submitted".to_owned(),
+        Event::IdleWarning { .. } => scheduler.idle_warning(job)?,
+        Event::JobHeld { by, .. } => format!("held by {by}"),
         Event::JobPlaced { .. } => format!(
             "placed on {}",
             Vec::from_iter(decision.nodes.iter().map(|node| node.as_str())).join(", ")
@@ -46,7 +108,7 @@ pub(crate) fn of_job(
         Event::AttemptEnded { then: Sequel::Withdrawn, .. } => {
             "another copy of a task counts".to_owned()
         }
-        Event::AttemptEnded { exit: Exit::NodeFault { detail }, .. } => {
+        Event::AttemptEnded { exit: Exit::NodeFault { detail, .. }, .. } => {
             format!("requeued: {detail}")
         }
         Event::AttemptEnded { then: Sequel::Requeue(stop) | Sequel::OfTask(stop), .. } => {
@@ -61,36 +123,29 @@ pub(crate) fn of_job(
         job: job.id,
         user: job.accepted.user.name.clone(),
         state,
+        nodes: decision.nodes.clone(),
         reason,
     })
 }
 
-pub(crate) async fn publish(
-    bus: &Bus,
-    scheduler: &Scheduler,
-    time: Timestamp,
-    changes: &[Change],
-    of_jobs: Vec<JobEvent>,
-) {
-    for message in of_jobs {
-        bus.publish(subjects::job_events(message.job), &message).await;
-    }
-    let nodes = changes.iter().filter_map(|change| match change {
-        Change::Decided { event, .. } => event.node(),
-        _ => None,
-    });
-    for view in BTreeSet::from_iter(nodes).into_iter().filter_map(|name| scheduler.node(name)) {
-        let subject = subjects::NODE_EVENTS.of(&view.name);
-        let (node, state, reason) = (view.name, view.state, view.reason);
-        bus.publish(subject, &NodeEvent { schema: SCHEMA, time, node, state, reason }).await;
+pub(crate) async fn publish(bus: &Bus, news: &News) {
+    match news {
+        News::Job(event) => bus.publish(subjects::job_events(event.job), event).await,
+        News::Node(event) => bus.publish(subjects::NODE_EVENTS.of(&event.node), event).await,
     }
 }
 
-pub(crate) async fn publish_totals(bus: Bus, leader: Handle, clock: Clock) -> anyhow::Result<()> {
+/// The pools' history grows at the same times.
+pub(crate) async fn publish_totals(bus: Bus, services: Arc<Services>) -> anyhow::Result<()> {
     loop {
-        match leader.read(|cluster| cluster.scheduler.totals()).await {
+        let time = services.clock.now();
+        let totals = services.leader.read(move |cluster| {
+            cluster.recent.add_pools(time, cluster.scheduler.pools());
+            cluster.scheduler.totals()
+        });
+        match totals.await {
             Ok(totals) => {
-                let message = ClusterUsage { schema: SCHEMA, time: clock.now(), totals };
+                let message = ClusterUsage { schema: SCHEMA, time, totals };
                 bus.publish(subjects::CLUSTER_USAGE.to_owned(), &message).await;
             }
             Err(error) => tracing::debug!("no totals this time: {error}"),

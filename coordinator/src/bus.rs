@@ -20,7 +20,15 @@ use crate::nats_config::{LEAST_VERSION, is_new_enough};
 
 /// A node's largest desired set, and one frame of a log, must each fit one message.
 const LEAST_MAX_PAYLOAD: Bytes = Bytes::kib(128);
-const LARGEST_RECORD: Bytes = Bytes::kib(512);
+const LARGEST_RECORD: Bytes = Bytes::kib(768);
+
+/// Each has its own connection, so that neither ever waits behind the other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Traffic {
+    Control,
+    /// Usage samples and events.
+    Monitoring,
+}
 
 #[derive(Clone)]
 pub(crate) struct Bus {
@@ -30,18 +38,24 @@ pub(crate) struct Bus {
 }
 
 impl Bus {
-    pub async fn connect(login: &BusLogin) -> anyhow::Result<Self> {
+    pub async fn connect(login: &BusLogin, traffic: Traffic) -> anyhow::Result<Self> {
         let reconnected = Arc::new(Notify::new());
         let notify = reconnected.clone();
+        let (name, waiting_messages) = match traffic {
+            Traffic::Control => ("remuda coordinator", 65_536),
+            Traffic::Monitoring => ("remuda coordinator's monitoring", 8192),
+        };
         let options =
             ConnectOptions::with_user_and_password(login.user.clone(), login.password.clone())
-                .name("remuda coordinator")
+                .name(name)
+                .subscription_capacity(waiting_messages)
                 .ping_interval(Duration::from_secs(5))
                 .reconnect_delay_callback(|tries| Duration::from_millis(100 * tries.min(5) as u64))
                 .event_callback(move |event| {
                     match event {
                         Event::Connected => notify.notify_one(),
                         Event::ClientError(error) => tracing::debug!("NATS: {error}"),
+                        other if traffic == Traffic::Monitoring => tracing::debug!("NATS: {other}"),
                         other => tracing::warn!("NATS: {other}"),
                     }
                     std::future::ready(())

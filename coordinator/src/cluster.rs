@@ -7,37 +7,40 @@ use remuda_common::{
     control::{Observed, Report},
     ids::{IdempotencyKey, JobId, NodeName},
     mistake::Mistake,
+    monitoring::{News, TaskPoint},
     spec::Accepted,
-    telemetry::{Heartbeat, JobEvent},
+    telemetry::{Heartbeat, NodeUsage},
     time::Timestamp,
     units::Bytes,
     web::WebUrl,
 };
-use remuda_scheduler::{Entrance, Input, Job, Scheduler};
+use remuda_scheduler::{Entrance, Event, Input, Job, Load, Scheduler};
 use tokio::sync::watch;
 
 use crate::{
     accounts::TokenHash,
     agents::Agents,
-    announcements,
+    announcements::Announcer,
     fold::{Change, Receipt, Registry},
+    recent::Recent,
 };
 
 /// All unfinished jobs together. Three snapshots of them must fit their stream.
 const QUEUE_LIMIT: Bytes = Bytes::mib(512);
 /// About what a job's record adds to its spec, once it has run.
 const JOB_OVERHEAD: usize = 1024;
-const TASK_OVERHEAD: usize = 360;
+const TASK_OVERHEAD: usize = 500;
 const GPU_OVERHEAD: usize = 44;
 
 pub(crate) struct Cluster {
     pub scheduler: Scheduler,
     pub registry: Registry,
     pub agents: Agents,
+    pub recent: Recent,
     /// Applied here, and not yet in the journal.
     unwritten: Vec<Change>,
     /// For monitors, once those are.
-    unannounced: Vec<JobEvent>,
+    announcer: Announcer,
     /// Dropping a sender wakes those who watch its job.
     watchers: BTreeMap<JobId, watch::Sender<()>>,
     /// Jobs whose watchers are to be woken once this round is written.
@@ -69,8 +72,18 @@ impl Cluster {
     pub fn new(scheduler: Scheduler, registry: Registry, agents: Agents) -> Self {
         let jobs = scheduler.state().jobs_after(JobId(0));
         let queue_size = Bytes(jobs.map(|job| stored_size(&job.accepted).0).sum());
-        let (unwritten, unannounced, watchers, stirred) = Default::default();
-        Self { scheduler, registry, agents, unwritten, unannounced, watchers, stirred, queue_size }
+        let (recent, unwritten, announcer, watchers, stirred) = Default::default();
+        Self {
+            scheduler,
+            registry,
+            agents,
+            recent,
+            unwritten,
+            announcer,
+            watchers,
+            stirred,
+            queue_size,
+        }
     }
 
     /// With notes for its submitter.
@@ -96,8 +109,9 @@ impl Cluster {
         }
         self.check_references(&ticket.accepted)?;
         self.scheduler.apply_terms(&mut ticket.accepted)?;
-        let (size, notes) =
-            (stored_size(&ticket.accepted), self.scheduler.notes(now, &ticket.accepted));
+        let mut notes = self.scheduler.size_by_history(&mut ticket.accepted);
+        notes.extend(self.scheduler.notes(now, &ticket.accepted));
+        let size = stored_size(&ticket.accepted);
         let job = self.scheduler.submit_with(now, ticket.accepted, ticket.entrance)?;
         self.queue_size += size;
         self.collect(now, ticket.key.map(|(key, checksum)| Receipt { user, key, checksum, job }));
@@ -171,8 +185,24 @@ impl Cluster {
                 matches!(seen, Observed::Preparing(_) | Observed::Saving { .. })
             });
             self.stirred.extend(preparing.map(|(attempt, _)| attempt.job));
+            // A task that has died of its GPU must be known for that before its exit is.
+            for incident in report.incidents {
+                self.handle(now, Input::Incident { node: node.clone(), incident });
+            }
             self.handle(now, Input::Report { node, attempts: report.attempts });
         }
+    }
+
+    pub fn usage(&mut self, now: Timestamp, node: NodeName, usage: NodeUsage) {
+        let NodeUsage { host, gpus, mut attempts, cached, .. } = usage;
+        let state = self.scheduler.state();
+        attempts.retain(|own| {
+            state.live_attempt(own.id()).is_some_and(|(_, live)| live.grant.node == node)
+        });
+        for own in &attempts {
+            self.recent.add_task(own.id(), TaskPoint { time: now, figures: (&own.now).into() });
+        }
+        self.handle(now, Input::Load { node, load: Load { host, gpus, attempts, cached } });
     }
 
     pub fn set_user(&mut self, user: User, token: TokenHash) {
@@ -194,8 +224,8 @@ impl Cluster {
         Some(self.watchers.entry(id).or_default().subscribe())
     }
 
-    pub fn take_unwritten(&mut self) -> (Vec<Change>, Vec<JobEvent>) {
-        (std::mem::take(&mut self.unwritten), std::mem::take(&mut self.unannounced))
+    pub fn take_unwritten(&mut self, now: Timestamp) -> (Vec<Change>, Vec<News>) {
+        (std::mem::take(&mut self.unwritten), self.announcer.take(&self.scheduler, now))
     }
 
     pub fn wake_watchers(&mut self) {
@@ -205,8 +235,12 @@ impl Cluster {
     }
 
     fn collect(&mut self, now: Timestamp, mut receipt: Option<Receipt>) {
+        self.scheduler.take_stirred_nodes().iter().for_each(|node| self.agents.changed(node));
         for decision in self.scheduler.take_decisions() {
-            self.unannounced.extend(announcements::of_job(&self.scheduler, now, &decision));
+            self.announcer.hear(&self.scheduler, now, &decision);
+            if let Event::IncidentHeard { node, .. } = &decision.event {
+                self.agents.changed(node);
+            }
             if let Some(job) = decision.event.job() {
                 self.stirred.insert(job);
                 decision.nodes.iter().for_each(|node| self.agents.changed(node));

@@ -6,11 +6,11 @@ use async_nats::{Message, Subscriber};
 use futures_util::StreamExt;
 use remuda_common::{
     control::{LaunchAnswer, Report},
-    ids::{AttemptId, NodeName},
+    ids::NodeName,
     subjects::{self, PerNode},
-    telemetry::{Heartbeat, NodeUsage},
+    telemetry::Heartbeat,
 };
-use remuda_scheduler::{Input, Load};
+
 use serde::de::DeserializeOwned;
 
 use crate::{Services, launch, stream::Superseded};
@@ -21,12 +21,15 @@ const LAUNCHES_AT_ONCE: usize = 256;
 pub(crate) struct Inbox {
     heartbeats: Subscriber,
     reports: Subscriber,
-    usage: Subscriber,
+
     launches: Subscriber,
     roll_calls: Subscriber,
 }
 
-fn decode<T: DeserializeOwned>(family: PerNode, message: &Message) -> Option<(NodeName, T)> {
+pub(crate) fn decode<T: DeserializeOwned>(
+    family: PerNode,
+    message: &Message,
+) -> Option<(NodeName, T)> {
     let subject = &message.subject;
     let body = serde_json::from_slice(&message.payload);
     let body =
@@ -34,19 +37,12 @@ fn decode<T: DeserializeOwned>(family: PerNode, message: &Message) -> Option<(No
     family.node_in(subject).zip(body.ok())
 }
 
-fn load(NodeUsage { host, gpus, attempts, .. }: NodeUsage) -> Load {
-    let said = attempts.into_iter().filter_map(|own| {
-        Some((AttemptId { job: own.job, task: own.task, number: own.attempt }, own.remaining_work?))
-    });
-    Load { host, gpus, remaining_work: said.collect() }
-}
-
 impl Inbox {
     pub async fn open(client: &async_nats::Client) -> anyhow::Result<Self> {
         Ok(Self {
             heartbeats: client.subscribe(subjects::HEARTBEAT.all()).await?,
             reports: client.subscribe(subjects::REPORT.all()).await?,
-            usage: client.subscribe(subjects::NODE_USAGE.all()).await?,
+
             launches: client.subscribe(subjects::LAUNCH.all()).await?,
             roll_calls: client.subscribe(subjects::ROLL_CALL).await?,
         })
@@ -66,12 +62,6 @@ impl Inbox {
                         if let Some((node, report)) = decode::<Report>(subjects::REPORT, &message) {
                             services.logs.collect(&node, &report.logs);
                             leader.tell(|cluster, now| cluster.report(now, node, report)).await?;
-                        }
-                    }
-                    Some(message) = self.usage.next() => {
-                        if let Some((node, usage)) = decode::<NodeUsage>(subjects::NODE_USAGE, &message) {
-                            let input = Input::Load { node, load: load(usage) };
-                            leader.tell(|cluster, now| cluster.handle(now, input)).await?;
                         }
                     }
                     // The journal would say so too, but only when this coordinator next writes.

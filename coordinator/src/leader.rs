@@ -16,9 +16,9 @@ use tokio::{
 
 use crate::{
     accounts::Accounts,
-    announcements,
     bus::Bus,
     cluster::Cluster,
+    event_log::EventLog,
     fold::Change,
     journal::Journal,
     snapshots::{Snapshot, Snapshots},
@@ -147,6 +147,7 @@ pub(crate) struct Leader {
     has_history: Arc<Notify>,
     has_webhook: Arc<Notify>,
     traces: traces::Sender,
+    events: EventLog,
 }
 
 impl Leader {
@@ -155,6 +156,7 @@ impl Leader {
         journal: Journal,
         clock: Clock,
         traces: traces::Sender,
+        events: EventLog,
     ) -> (Self, Handle) {
         let (sender, requests) = mpsc::channel(4 * REQUESTS_PER_ROUND);
         let accounts = watch::Sender::new(cluster.registry.accounts.clone());
@@ -178,6 +180,7 @@ impl Leader {
                 has_history,
                 has_webhook,
                 traces,
+                events,
             },
             handle,
         )
@@ -221,7 +224,7 @@ impl Leader {
     }
 
     async fn conclude(&mut self, now: Timestamp, answers: Vec<Answer>) -> anyhow::Result<()> {
-        let (changes, of_jobs) = self.cluster.take_unwritten();
+        let (changes, news) = self.cluster.take_unwritten(now);
         self.journal.append(&changes).await?;
 
         let cluster = &mut self.cluster;
@@ -229,9 +232,10 @@ impl Leader {
             self.bus.publish(subjects::DESIRED.of(&node), &set).await;
         }
         self.accounts.send_replace(cluster.registry.accounts.clone());
+        self.events.add(news);
         cluster.wake_watchers();
         answers.into_iter().for_each(|answer| answer(cluster));
-        announcements::publish(&self.bus, &cluster.scheduler, now, &changes, of_jobs).await;
+
         for (job, time, message) in cluster.scheduler.take_trace() {
             self.traces.add(job, TraceLine { time, node: None, message });
         }

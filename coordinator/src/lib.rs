@@ -8,6 +8,7 @@ mod announcements;
 mod bus;
 mod cluster;
 mod config;
+mod event_log;
 mod fold;
 mod history;
 mod inbox;
@@ -16,8 +17,11 @@ mod journal;
 mod launch;
 mod leader;
 mod log_store;
+mod metrics;
 pub mod nats_config;
+mod recent;
 mod rest;
+mod samples;
 mod snapshots;
 mod spending;
 mod store;
@@ -42,6 +46,7 @@ use remuda_common::{
     ids::{AttemptId, ClusterId, JobId, UserName},
     mistake::Mistake,
     spec::Identity,
+    subjects,
     time::Timestamp,
     units::Bytes,
     web::WebUrl,
@@ -53,8 +58,9 @@ pub use crate::config::{Config, DEFAULT_PORT, Limits, StoreConfig};
 use crate::{
     accounts::TokenHash,
     agents::Agents,
-    bus::Bus,
+    bus::{Bus, Traffic},
     cluster::Cluster,
+    event_log::EventLog,
     history::History,
     inbox::Inbox,
     leader::{Clock, Handle, Leader},
@@ -77,6 +83,8 @@ struct Services {
     logs: Arc<LogStore>,
     store: Store,
     traces: Traces,
+    events: EventLog,
+    metrics: metrics::Latest,
     vault: Vault,
     dials: rest::Dials,
     /// How agents reach this coordinator.
@@ -121,7 +129,8 @@ impl Coordinator {
         let (admin_token, key) =
             keys.await?.with_context(|| format!("cannot use {}", config.state_dir.display()))?;
 
-        let bus = Bus::connect(&config.nats).await?;
+        let bus = Bus::connect(&config.nats, Traffic::Control).await?;
+        let monitoring = Bus::connect(&config.nats, Traffic::Monitoring).await?;
         let found = journal::take_over(&bus).await?;
         let index = config.state_dir.join(format!("history-{}.sqlite", found.cluster));
         let history = History::open(&bus, &index).await?;
@@ -130,6 +139,8 @@ impl Coordinator {
         let inbox = Inbox::open(&bus.client).await?;
 
         let (clock, limits, epoch) = (Clock::start(), config.limits, found.journal.sequence);
+        let (events, event_writer) = EventLog::open(&monitoring, clock.now()).await?;
+        let usage = monitoring.client.subscribe(subjects::NODE_USAGE.all()).await?;
         let with_files =
             found.state.jobs_after(JobId::NONE).filter(|job| !job.accepted.spec.files.is_empty());
         let found_running =
@@ -137,11 +148,14 @@ impl Coordinator {
         let scheduler = Scheduler::new(clock.now(), config.settings(), found.state);
         let agents = Agents::new(found.cluster.clone(), found.incarnation, limits.suspect_after);
         let cluster = Cluster::new(scheduler, found.registry, agents);
-        let (leader, handle) = Leader::new(cluster, found.journal, clock, traces.sender.clone());
+        let (leader, handle) =
+            Leader::new(cluster, found.journal, clock, traces.sender.clone(), events.clone());
         let (config, address) = (Arc::new(config), listener.local_addr()?);
         let services = Arc::new(Services {
             store: Store::new(config.clone(), found.cluster.clone(), clock),
             traces,
+            events,
+            metrics: metrics::Latest::default(),
             vault: Vault::new(&key, &found.cluster)?,
             dials: rest::Dials::default(),
             url: config.url_for_agents(address),
@@ -150,7 +164,7 @@ impl Coordinator {
             config,
             cluster: found.cluster,
             founder: founder.name.clone(),
-            bus: bus.clone(),
+            bus,
             clock,
             leader: handle.clone(),
             history,
@@ -168,7 +182,9 @@ impl Coordinator {
         tasks.spawn(trace_writer);
         tasks.spawn(webhooks::call_all(services.clone()));
         tasks.spawn(store::upkeep::sweep_for_ever(services.clone()));
-        tasks.spawn(announcements::publish_totals(bus, handle, clock));
+        tasks.spawn(event_writer);
+        tasks.spawn(samples::hear(usage, services.clone()));
+        tasks.spawn(announcements::publish_totals(monitoring, services.clone()));
         tasks.spawn(rest::serve(listener, services.clone()));
         tasks.spawn(async move { services.history.archive(&services.leader).await });
         Ok(Self { address, admin_token, tasks })

@@ -20,14 +20,15 @@ pub(crate) const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS spent (
         ordinal INTEGER PRIMARY KEY, job INTEGER, booking INTEGER, name TEXT, user TEXT, class TEXT,
         from_ms INTEGER NOT NULL, until_ms INTEGER NOT NULL, gpus REAL, cpus REAL,
-        preempted INTEGER NOT NULL, task INTEGER, attempt TEXT
-    );
+        preempted INTEGER NOT NULL, task INTEGER, attempt TEXT,
+        measured REAL NOT NULL, used REAL NOT NULL);
     CREATE INDEX IF NOT EXISTS spent_by_task ON spent (job, task);
     CREATE INDEX IF NOT EXISTS spent_by_end ON spent (until_ms);
 ";
 
 pub(crate) fn add(index: &Connection, spent: &Spent) -> anyhow::Result<()> {
     let Consumer { job, booking, name, user, class } = &spent.consumer;
+    let [measured, used] = spent.gpu_use();
     let values = params![
         i64::try_from(spent.ordinal)?,
         job.map(as_key),
@@ -42,10 +43,12 @@ pub(crate) fn add(index: &Connection, spent: &Spent) -> anyhow::Result<()> {
         spent.was_preempted(),
         spent.attempt.as_ref().map(|attempt| attempt.id.task),
         spent.attempt.as_ref().map(serde_json::to_string).transpose()?,
+        measured,
+        used,
     ];
     index
         .prepare_cached(
-            "INSERT OR REPLACE INTO spent VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT OR REPLACE INTO spent VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         )?
         .execute(values)?;
     Ok(())
@@ -90,33 +93,47 @@ pub(crate) fn usage(
         UsageBy::Job => "job, booking, name, user, class",
     };
     let mut query = index.prepare_cached(&format!(
-        "SELECT {columns}, total(gpus * ms), total(gpus * ms * preempted), total(cpus * ms)
+        "SELECT {columns}, total(gpus * ms), total(gpus * ms * preempted), total(cpus * ms),
+                total(gpus * ms * measured), total(gpus * ms * used)
          FROM (SELECT *, min(until_ms, ?2) - max(from_ms, ?1) AS ms FROM spent WHERE until_ms > ?1 AND ordinal <= ?3)
          WHERE ms > 0 AND gpus IS NOT NULL GROUP BY 1, 2, 3, 4, 5 LIMIT {}",
         MOST_ROWS + 1
     ))?;
     let mut rows =
         query.query(params![since.millis(), until.millis(), i64::try_from(recorded)?])?;
-    let mut sums = BTreeMap::<Consumer, [f64; 3]>::new();
+    let mut sums = BTreeMap::<Consumer, [f64; 5]>::new();
     while let Some(row) = rows.next()? {
-        sums.insert(consumer(row)?, [row.get(5)?, row.get(6)?, row.get(7)?]);
+        sums.insert(
+            consumer(row)?,
+            [row.get(5)?, row.get(6)?, row.get(7)?, row.get(8)?, row.get(9)?],
+        );
     }
     for spent in rest {
         let ms = spent.until.min(until).since(spent.from.max(since)).as_millis() as f64;
         let Some(charge) = spent.charge.filter(|_| ms > 0.0) else { continue };
         let (gpus, preempted) =
             (charge.gpus.0 as f64 * ms, f64::from(u8::from(spent.was_preempted())));
+        let [measured, used] = spent.gpu_use();
         let sum = sums.entry(match by {
             UsageBy::User => Consumer { user: spent.consumer.user, ..Consumer::default() },
             UsageBy::Class => Consumer { class: spent.consumer.class, ..Consumer::default() },
             UsageBy::Job => spent.consumer,
         });
-        let sum = sum.or_default();
-        *sum = [sum[0] + gpus, sum[1] + gpus * preempted, sum[2] + charge.cpus.0 as f64 * ms];
+        let parts =
+            [gpus, gpus * preempted, charge.cpus.0 as f64 * ms, gpus * measured, gpus * used];
+        sum.or_default().iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
     }
     let rows = sums.into_iter().map(|(consumer, sums)| {
-        let [gpu_hours, preempted_gpu_hours, cpu_hours] = sums.map(|sum| sum / ONE_HOUR);
-        Usage { consumer, gpu_hours, preempted_gpu_hours, cpu_hours }
+        let [gpu_hours, preempted_gpu_hours, cpu_hours, measured_gpu_hours, used_gpu_hours] =
+            sums.map(|sum| sum / ONE_HOUR);
+        Usage {
+            consumer,
+            gpu_hours,
+            preempted_gpu_hours,
+            measured_gpu_hours,
+            used_gpu_hours,
+            cpu_hours,
+        }
     });
     Ok(rows.collect())
 }

@@ -133,13 +133,8 @@ impl Churn {
             submitted: 0,
         };
         for node in 0..nodes {
-            let gpu = |index| Gpu {
-                uuid: format!("g{node}-{index}").parse().unwrap(),
-                index,
-                model: None,
-                memory: None,
-                fault: None,
-            };
+            let gpu =
+                |index| Gpu::new(format!("g{node}-{index}").parse().unwrap(), index, None, None);
             let labels = BTreeMap::from([("rack".to_owned(), (node / 40).to_string())]);
             let (cpus, memory, gpus) =
                 (Cpus::whole(96), Bytes::gib(768), (0..8).map(gpu).collect());

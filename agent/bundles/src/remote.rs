@@ -130,8 +130,6 @@ impl Remote {
     }
 
     pub async fn manifest(&self, bundle: Bundle) -> Result<Manifest, Error> {
-        let manifest = Manifest::decode(&self.chunk(bundle.manifest).await?);
-        manifest
-            .ok_or_else(|| Mistake::new(format!("chunk {} is no manifest", bundle.manifest)).into())
+        Ok(bundle.read_manifest(&self.chunk(bundle.manifest).await?)?)
     }
 }

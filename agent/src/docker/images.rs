@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeMap, fs, io, path::Path};
 
-use bollard::{auth::DockerCredentials, models::ImageConfig, query_parameters::CreateImageOptions};
+use bollard::{
+    auth::DockerCredentials,
+    models::ImageConfig,
+    query_parameters::{CreateImageOptions, ListImagesOptions},
+};
 use futures_util::TryStreamExt;
 use remuda_common::{
     control::Progress,
@@ -25,10 +29,14 @@ pub(crate) struct Image {
 /// A registry's refusal is about the image. Trouble with the disk or with Docker is the node's.
 pub(crate) fn pull_failure(error: Error) -> Failure {
     match error {
-        Error::Refused { message, .. } if !message.contains("no space left on device") => {
+        Error::Refused { message, .. }
+            if !["no space left on device", "disk quota exceeded"]
+                .iter()
+                .any(|words| message.contains(words)) =>
+        {
             Failure::Image(message)
         }
-        other => Failure::Node(other.to_string()),
+        other => other.into(),
     }
 }
 
@@ -47,6 +55,16 @@ impl Engine {
             id: i.id.unwrap_or_default(),
             config: i.config.unwrap_or_default(),
         }))
+    }
+
+    /// Each tag and digest, of the newest image first.
+    pub async fn image_names(&self) -> Result<Vec<String>, Error> {
+        let listed = self.client()?.list_images(None::<ListImagesOptions>).await;
+        let images = listed.map_err(|error| self.explain(error))?;
+        Ok(images
+            .into_iter()
+            .flat_map(|image| [image.repo_tags, image.repo_digests].concat())
+            .collect())
     }
 
     /// A pull may take any time, as long as it keeps moving.
@@ -74,7 +92,7 @@ impl Engine {
             show(Progress::Pulling { done: Bytes(done), total: Bytes(total) });
             let frame = timeout(stall.duration(), frames.try_next()).await;
             let frame =
-                frame.map_err(|_| Failure::Node(format!("the pull stalled for {stall}")))?;
+                frame.map_err(|_| Failure::TimedOut(format!("the pull stalled for {stall}")))?;
             let Some(frame) = frame.map_err(|error| pull_failure(self.explain(error)))? else {
                 break;
             };
@@ -95,7 +113,7 @@ impl Engine {
     /// A nearly empty image, over which the node's own folders are mounted.
     pub async fn node_image(&self) -> Result<Image, Failure> {
         static IMPORTING: Mutex<()> = Mutex::const_new(());
-        let fault = |error: Error| Failure::Node(error.to_string());
+        let fault = <Failure as From<Error>>::from;
         let archive = crate::off_thread(node_archive).await?;
         let name = format!("remuda-node:{:08x}", crc32fast::hash(&archive));
         let _alone = IMPORTING.lock().await;

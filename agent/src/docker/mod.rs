@@ -31,7 +31,7 @@ pub(crate) enum Error {
     Refused { status: u16, message: String },
     /// What was asked may or may not have happened.
     #[error("Docker does not answer at {socket}: {cause}")]
-    NoAnswer { socket: PathBuf, cause: String },
+    NoAnswer { socket: PathBuf, cause: String, is_late: bool },
 }
 
 impl Error {
@@ -82,6 +82,10 @@ pub(crate) fn leftover(id: AttemptId) -> Assignment {
         id,
         gpus: Vec::new(),
         gpu_share: Gpus::whole(1),
+        gpu_memory_limit: None,
+        user: None,
+        may_start: true,
+        follows: None,
         started: true,
         warn: false,
         stop: Some(Halt::PLAIN),
@@ -101,6 +105,13 @@ fn from_labels(labels: &HashMap<String, String>) -> Option<Assignment> {
         grace,
         ..leftover(labels.get("remuda.attempt")?.parse().ok()?)
     })
+}
+
+/// Whose a container is.
+#[derive(Clone, Copy)]
+pub(crate) enum Tenant {
+    Attempt { id: AttemptId, is_running: bool },
+    Other,
 }
 
 pub(crate) struct Engine {
@@ -132,12 +143,17 @@ impl Engine {
                 Error::Refused { status, message }
             }
             DockerStreamError { error: message } => Error::Refused { status: 500, message },
+            late @ bollard::errors::Error::RequestTimeoutError => Error::NoAnswer {
+                socket: self.socket.clone(),
+                cause: late.to_string(),
+                is_late: true,
+            },
             other => self.no_answer(anyhow::Error::from(other).root_cause()),
         }
     }
 
     pub fn no_answer(&self, cause: impl ToString) -> Error {
-        Error::NoAnswer { socket: self.socket.clone(), cause: cause.to_string() }
+        Error::NoAnswer { socket: self.socket.clone(), cause: cause.to_string(), is_late: false }
     }
 
     pub async fn ping(&self) -> Result<(), Error> {
@@ -171,6 +187,16 @@ impl Engine {
         let found = self.client()?.inspect_container(name, None).await;
         let found = if_found(found.map_err(|error| self.explain(error)))?;
         Ok(found.map(|container| container.state.unwrap_or_default()))
+    }
+
+    pub async fn tenant(&self, container: &str, node: &NodeName) -> Result<Tenant, Error> {
+        let found = self.client()?.inspect_container(container, None).await;
+        let found = if_found(found.map_err(|error| self.explain(error)))?.unwrap_or_default();
+        let labels = found.config.and_then(|config| config.labels).unwrap_or_default();
+        let is_running = found.state.is_some_and(|state| state.running == Some(true));
+        let own = from_labels(&labels)
+            .filter(|_| labels.get("remuda.node").is_some_and(|name| name == node.as_str()));
+        Ok(own.map_or(Tenant::Other, |own| Tenant::Attempt { id: own.id, is_running }))
     }
 
     /// Returns once the container is not running. Inspect it to learn more.

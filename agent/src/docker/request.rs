@@ -72,6 +72,7 @@ pub(crate) struct Container<'a> {
     pub launch: &'a Launch,
     pub image: &'a Image,
     pub gpu_access: GpuAccess,
+    pub near_cpus: Option<String>,
     pub view: View,
     pub home: PathBuf,
     pub groups: Vec<String>,
@@ -211,7 +212,7 @@ impl Container<'_> {
         all.extend(DEVICE_GRANTS.iter().filter(|n| image_sets(n)).map(|name| owned((name, ""))));
         let gpus = comma_separated(&self.assignment.gpus);
         let visible =
-            if matches!(self.gpu_access, GpuAccess::NvidiaRuntime) { &gpus } else { "void" };
+            if matches!(self.gpu_access, GpuAccess::NvidiaRuntime(_)) { &gpus } else { "void" };
         all.extend(
             [
                 ("NVIDIA_VISIBLE_DEVICES", visible),
@@ -256,6 +257,7 @@ impl Container<'_> {
             init: Some(false),
             log_config: Some(HostConfigLogConfig { typ: Some("none".to_owned()), config: None }),
             nano_cpus: signed(self.launch.cpus.min(self.engine_cpus).0 * 1_000_000),
+            cpuset_cpus: self.near_cpus.clone(),
             memory: limit,
             memory_swap: limit,
             shm_size: signed(memory.share(1, 2).max(LEAST_SHARED_MEMORY).0),
@@ -272,16 +274,19 @@ impl Container<'_> {
             let request = DeviceRequest { driver, device_ids, capabilities, ..Default::default() };
             HostConfig { device_requests: Some(vec![request]), ..Default::default() }
         };
+        let mapped = |files: &[String]| Some(files.iter().map(|file| device(file, file)).collect());
         match &self.gpu_access {
             GpuAccess::None => HostConfig::default(),
             GpuAccess::Cdi => by_request("cdi", gpus.map(cdi_name).collect(), None),
-            GpuAccess::NvidiaRuntime => {
+            GpuAccess::NvidiaRuntime(files) => {
                 let capabilities = Some(vec![vec!["gpu".to_owned()]]);
-                by_request("nvidia", gpus.map(ToString::to_string).collect(), capabilities)
+                HostConfig {
+                    devices: mapped(files),
+                    ..by_request("nvidia", gpus.map(ToString::to_string).collect(), capabilities)
+                }
             }
             GpuAccess::DeviceFiles(files) => {
-                let devices = files.iter().map(|file| device(file, file));
-                HostConfig { devices: Some(devices.collect()), ..Default::default() }
+                HostConfig { devices: mapped(files), ..Default::default() }
             }
         }
     }

@@ -10,13 +10,16 @@ use std::{
     time::SystemTime,
 };
 
-use remuda_common::{bundle::Digest, ids::UserName, units::Bytes};
+use remuda_common::{bundle::Digest, cached::Fingerprint, ids::UserName, units::Bytes};
 use tempfile::NamedTempFile;
 
 use crate::store::{free_space, if_present};
 
 /// The cache does not grow into this much of its disk.
 const LEFT_FREE: Bytes = Bytes::gib(1);
+
+/// Ends the name of an empty entry, which says that the entry of that name is a whole input, or lists one.
+const WHOLE: &str = ".whole";
 
 pub(crate) struct Cache {
     folder: PathBuf,
@@ -93,6 +96,27 @@ impl Cache {
         };
         index.add(name, now, size);
         file.set_modified(now).map(|()| Some(file))
+    }
+
+    /// After an input has been staged. A bundle's list is read before its chunks, and so goes first.
+    pub fn note_whole(&self, user: &UserName, digest: Digest) -> io::Result<()> {
+        let (name, mut index) = (name(user, digest), self.index());
+        if index.entries.contains_key(&name) {
+            File::create(self.folder.join(name.clone() + WHOLE))?;
+            index.add(name + WHOLE, SystemTime::now(), Bytes(0));
+        }
+        Ok(())
+    }
+
+    /// Those used last come first.
+    pub fn whole_inputs(&self, most: usize) -> Vec<Fingerprint> {
+        let index = self.index();
+        let names = index.by_use.iter().rev().filter_map(|(_, name)| name.strip_suffix(WHOLE));
+        let inputs = names.filter(|name| index.entries.contains_key(*name)).filter_map(|name| {
+            let (user, digest) = name.rsplit_once('-')?;
+            Some(Fingerprint::of_input(&user.parse().ok()?, digest.parse().ok()?))
+        });
+        inputs.take(most).collect()
     }
 
     /// None if there is no room for so much.

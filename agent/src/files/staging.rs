@@ -155,10 +155,9 @@ impl<Show: FnMut(Progress)> Stager<'_, Show> {
         let _turn = self.node.transfers.acquire().await.map_err(io::Error::other)?;
         let (desk, trace, mut cached) = (self.desk.clone(), self.trace, Bytes(0));
         // One that does not fit would only push all else out.
-        let (may_cache, chunks) = (
-            bundle.size <= self.node.cache.limit,
-            self.remote.manifest(bundle).await?.0.into_iter(),
-        );
+        let may_cache = bundle.size <= self.node.cache.limit;
+        let chunks =
+            bundle.read_manifest(&self.chunk(bundle.manifest, may_cache).await?.0)?.0.into_iter();
         let pieces = stream::try_unfold(
             (self, chunks, &mut cached),
             |(this, mut chunks, cached)| async move {

@@ -52,7 +52,7 @@ impl FakeGpus {
         let gpus = self.0.iter().zip(0..).filter_map(|((model, memory), index)| {
             let uuid = format!("GPU-{node}-{index}").parse().ok()?;
             let (model, memory) = (Some(model.clone()), Some(*memory));
-            Some(GpuReading::unmeasured(Gpu { uuid, index, model, memory, fault: None }))
+            Some(GpuReading::unmeasured(Gpu::new(uuid, index, model, memory)))
         });
         Probe { gpus: gpus.collect(), ..Probe::default() }
     }

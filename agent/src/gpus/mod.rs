@@ -1,20 +1,36 @@
 //! This machine's GPUs.
 
+pub(crate) mod events;
 mod fake;
+pub(crate) mod incidents;
+pub(crate) mod lookout;
 mod nvml;
+mod owners;
+mod symptoms;
 
 use std::{ffi::OsStr, path::Path, process::Stdio};
 
 use remuda_common::{
-    limits::DETAIL_CHARACTERS, mistake::excerpt, telemetry::GpuReading, units::Span,
+    health::Symptom,
+    ids::GpuUuid,
+    limits::DETAIL_CHARACTERS,
+    mistake::excerpt,
+    telemetry::{GpuProcess, GpuReading},
+    units::Span,
 };
 use serde::{Deserialize, Serialize};
 use tokio::{io::AsyncReadExt, process::Child};
 
-pub use self::{fake::FakeGpus, nvml::read as read_nvml};
+pub use self::{
+    fake::FakeGpus,
+    nvml::{read as read_nvml, watch as watch_nvml},
+    owners::describe_outsiders,
+};
 
 /// The hidden subcommand of this binary that calls [`read_nvml`] and prints the result.
 pub const PROBE_SUBCOMMAND: &str = "read-nvml";
+/// The one that calls [`watch_nvml`].
+pub const WATCH_SUBCOMMAND: &str = "watch-nvml";
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Probe {
@@ -22,9 +38,37 @@ pub struct Probe {
     pub gpus: Vec<GpuReading>,
     /// Why some or all GPUs are not listed.
     pub fault: Option<String>,
+    /// Every card that is not listed is known to be gone.
+    pub is_complete: bool,
+    /// What the readings themselves show to be wrong with cards.
+    pub symptoms: Vec<(GpuUuid, Symptom)>,
+    /// Counts an agent's probes, as they begin.
+    #[serde(skip)]
+    pub(crate) number: u64,
+}
+
+/// Runs a hidden subcommand of this program.
+fn spawn(subcommand: &str, library: Option<&Path>) -> std::io::Result<Child> {
+    // This path still leads to the running program after an upgrade has replaced its file.
+    tokio::process::Command::new("/proc/self/exe")
+        .arg0("remuda")
+        .arg(subcommand)
+        .args(library.iter().flat_map(|path| [OsStr::new("--"), path.as_os_str()]))
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()
 }
 
 impl Probe {
+    pub(crate) fn reading(&self, gpu: &GpuUuid) -> Option<&GpuReading> {
+        self.gpus.iter().find(|reading| reading.gpu.uuid == *gpu)
+    }
+
+    pub(crate) fn processes(&self) -> impl Iterator<Item = &GpuProcess> {
+        self.gpus.iter().flat_map(|reading| reading.processes.iter().flatten())
+    }
+
     pub(crate) fn failed(fault: &str) -> Self {
         Self { fault: Some(excerpt(fault, DETAIL_CHARACTERS)), ..Self::default() }
     }
@@ -59,15 +103,7 @@ impl Prober {
         {
             return Ok(None);
         }
-        // This path still leads to the running program after an upgrade has replaced its file.
-        let mut child = tokio::process::Command::new("/proc/self/exe")
-            .arg0("remuda")
-            .arg(PROBE_SUBCOMMAND)
-            .args(library.iter().flat_map(|path| [OsStr::new("--"), path.as_os_str()]))
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .kill_on_drop(true)
-            .spawn()?;
+        let mut child = spawn(PROBE_SUBCOMMAND, library)?;
         let mut output = Vec::new();
         let finish = async {
             if let Some(stdout) = child.stdout.as_mut() {

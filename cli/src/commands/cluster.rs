@@ -1,30 +1,51 @@
-//! `nodes`, `gpus` and `status`.
+//! `nodes`, `gpus`, `status` and `resume`.
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use remuda_common::api::{GpuState, GpuView, NodeView, Status};
+use remuda_common::{
+    api::{GpuState, GpuView, NodeView, Status},
+    health::Resumption,
+    hostlist,
+    ids::NodeName,
+};
 
 use crate::{
     client::Client,
     output::{self, Format, joined, or_dash},
 };
 
+fn notes(node: &NodeView) -> impl Iterator<Item = String> {
+    let (cpus, memory) = (node.outside_cpus, node.outside_memory_bytes);
+    let outside = [
+        (cpus.0 > 0).then(|| format!("{cpus} CPUs")),
+        (memory.0 > 0).then(|| format!("{memory} of memory")),
+    ];
+    let outside = Vec::from_iter(outside.into_iter().flatten()).join(" and ");
+    let notes = [
+        node.fake.then(|| "fake".to_owned()),
+        node.reason.clone(),
+        node.back_off_until.map(|until| format!("starts nothing until {until}")),
+        (!outside.is_empty()).then(|| format!("{outside} in use outside remuda")),
+    ];
+    notes.into_iter().flatten().chain(node.warnings.clone())
+}
+
 pub async fn nodes(client: &Client, format: Format) -> anyhow::Result<()> {
     let nodes: Vec<NodeView> = client.call(client.get("nodes")).await?;
     format.print(&nodes, |nodes| {
         let rows = nodes.iter().map(|node| {
-            let fake = node.fake.then(|| "fake".to_owned());
             [
                 node.name.to_string(),
                 node.state.to_string(),
                 node.pool.to_string(),
-                node.score.to_string(),
+                node.score_parts.to_string(),
+                format!("{}/{}", node.starts_in_flight, node.starts_allowed),
                 format!("{}/{}", node.gpus_free, node.gpus_total),
                 format!("{}/{}", node.cpus_free, node.cpus_total),
                 format!("{}/{}", node.memory_free_bytes, node.memory_total_bytes),
                 node.jobs.len().to_string(),
                 joined(node.labels.iter().map(|(key, value)| format!("{key}={value}")), ","),
-                joined(fake.iter().chain(&node.reason).chain(&node.warnings), "; "),
+                joined(notes(node), "; "),
             ]
         });
         let header = [
@@ -32,6 +53,7 @@ pub async fn nodes(client: &Client, format: Format) -> anyhow::Result<()> {
             "STATE",
             "POOL",
             "SCORE",
+            "STARTS",
             "FREE GPUS",
             "FREE CPUS",
             "FREE MEMORY",
@@ -53,7 +75,7 @@ pub async fn gpus(client: &Client, only_free: bool, format: Format) -> anyhow::R
                 or_dash(gpu.model.as_ref()) + if gpu.fake { " (fake)" } else { "" },
                 or_dash(gpu.memory_bytes),
                 or_dash(gpu.memory_used_bytes),
-                or_dash(gpu.utilization_percent.map(|percent| format!("{percent}%"))),
+                output::percent(gpu.utilization_percent),
                 gpu.state.to_string()
                     + &Some(gpu.share_free)
                         .filter(|free| !free.is_whole())
@@ -90,4 +112,28 @@ pub async fn status(client: &Client, format: Format) -> anyhow::Result<()> {
         let problems = status.problems.iter().map(|problem| ("problem", problem.clone()));
         output::fields(rows.into_iter().chain(problems))
     })
+}
+
+pub async fn resume(client: &Client, targets: &[String]) -> anyhow::Result<()> {
+    let mut resumptions: Vec<(NodeName, Resumption)> = Vec::new();
+    for target in targets {
+        let (nodes, gpu) = target
+            .split_once(':')
+            .map_or((&target[..], None), |(nodes, gpu)| (nodes, Some(gpu.to_owned())));
+        resumptions.extend(
+            hostlist::expand(nodes)?
+                .into_iter()
+                .map(|node| (node, Resumption { gpu: gpu.clone() })),
+        );
+    }
+    for (name, resumption) in resumptions {
+        let node: NodeView =
+            client.call(client.post(&format!("nodes/{name}/resume")).json(&resumption)).await?;
+        let summary = format!(
+            "{name} is {}, with {} of {} GPUs free",
+            node.state, node.gpus_free, node.gpus_total
+        );
+        output::note(joined([summary].into_iter().chain(node.reason), ": "));
+    }
+    Ok(())
 }

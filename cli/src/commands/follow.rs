@@ -225,7 +225,7 @@ pub async fn logs(
 
 /// For a reader who does not see the log, which has the same notes.
 pub async fn end_with_notes(client: &Client, id: JobId) -> Result<JobSummary, client::Error> {
-    let JobView { summary, tasks, spec } = until(client, id, |_| false).await?;
+    let JobView { summary, tasks, spec, .. } = until(client, id, |_| false).await?;
     for task in tasks.iter().filter(|_| spec.is_some()) {
         task.notes.iter().for_each(|note| {
             output::note(format_args!("job {id}, {}.{}: {note}", task.role, task.index))

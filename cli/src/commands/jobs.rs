@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use remuda_common::{
-    api::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage, TraceLine},
+    api::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage, TaskView, TraceLine},
     ids::JobId,
     mistake::Mistake,
     units::Span,
@@ -71,6 +71,23 @@ pub async fn list(
     })
 }
 
+fn peaks(tasks: &[TaskView]) -> Option<String> {
+    let rows = tasks.iter().filter_map(|task| {
+        let used = task.used.as_ref()?;
+        Some([
+            format!("{}.{}", task.role, task.index),
+            or_dash(used.peak_cpus),
+            or_dash(used.peak_memory_bytes),
+            or_dash(used.peak_gpu_memory_bytes),
+            output::percent(used.peak_gpu_percent),
+            output::percent(used.mean_gpu_percent),
+        ])
+    });
+    let header =
+        ["TASK", "PEAK CPUS", "PEAK MEMORY", "PEAK GPU MEMORY", "PEAK GPU USE", "MEAN GPU USE"];
+    rows.clone().next().map(|_| output::table(header, rows))
+}
+
 pub async fn show(client: &Client, id: JobId, from: u32, format: Format) -> anyhow::Result<()> {
     let view: JobView =
         client.call(client.get(&format!("jobs/{id}")).query(&TaskPage { from })).await?;
@@ -87,7 +104,7 @@ pub async fn show(client: &Client, id: JobId, from: u32, format: Format) -> anyh
         }
         _ => {}
     }
-    format.print(&view, |JobView { summary: job, tasks, spec }| {
+    format.print(&view, |JobView { summary: job, tasks, spec, verdicts }| {
         let mut rows = vec![
             ("job", job.id.to_string()),
             ("name", job.name.clone()),
@@ -107,12 +124,15 @@ pub async fn show(client: &Client, id: JobId, from: u32, format: Format) -> anyh
         rows.extend(tasks.iter().flat_map(|task| {
             task.notes.iter().map(|note| ("note", format!("{}.{}: {note}", task.role, task.index)))
         }));
+        rows.extend(verdicts.iter().map(|verdict| ("verdict", verdict.clone())));
+        let peaks = peaks(tasks);
         let tasks = tasks.iter().map(|task| {
             [
                 format!("{}.{}", task.role, task.index),
                 task.state.to_string(),
                 task.attempt.to_string(),
                 or_dash(task.node.as_ref()),
+                or_dash(task.score_parts),
                 or_dash(task.cpus),
                 or_dash(task.memory_bytes),
                 or_dash(task.exit_code),
@@ -123,8 +143,12 @@ pub async fn show(client: &Client, id: JobId, from: u32, format: Format) -> anyh
                     + &joined(&task.gpus, ","),
             ]
         });
-        let header = ["TASK", "STATE", "ATTEMPT", "NODE", "CPUS", "MEMORY", "EXIT", "GPUS"];
-        format!("{}\n\n{}", output::fields(rows), output::table(header, tasks))
+        let header =
+            ["TASK", "STATE", "ATTEMPT", "NODE", "NODE'S SCORE", "CPUS", "MEMORY", "EXIT", "GPUS"];
+        joined(
+            [output::fields(rows), output::table(header, tasks)].into_iter().chain(peaks),
+            "\n\n",
+        )
     })
 }
 

@@ -20,7 +20,8 @@ pub struct Args {
 
 pub async fn show(args: Args) -> anyhow::Result<()> {
     let deadline = Limits::default().probe_deadline;
-    let probe = Prober::default().probe(args.nvml_library.as_deref(), deadline).await;
+    let mut probe = Prober::default().probe(args.nvml_library.as_deref(), deadline).await;
+    gpus::describe_outsiders(&mut probe);
     args.format.print(&probe, |probe| {
         let rows = probe.gpus.iter().map(|reading| {
             let with_unit = |value: Option<u32>, unit| or_dash(value.map(|n| format!("{n}{unit}")));
@@ -32,19 +33,48 @@ pub async fn show(args: Args) -> anyhow::Result<()> {
                 with_unit(reading.utilization_percent, "%"),
                 with_unit(reading.temperature_celsius, " °C"),
                 with_unit(reading.power_watts.map(|watts| watts.round() as u32), " W"),
-                joined(reading.processes.iter().flatten().map(|process| process.pid), ","),
+                joined(&reading.gpu.topology.nvlink_peers, ","),
+                or_dash(reading.gpu.topology.numa_node),
                 or_dash(reading.minor),
                 reading.gpu.uuid.to_string(),
             ]
         });
-        let header =
-            ["GPU", "MODEL", "MEMORY", "USED", "BUSY", "HEAT", "POWER", "PIDS", "MINOR", "UUID"];
+        let header = [
+            "GPU",
+            "MODEL",
+            "MEMORY",
+            "USED",
+            "BUSY",
+            "HEAT",
+            "POWER",
+            "NVLINK TO",
+            "NUMA",
+            "MINOR",
+            "UUID",
+        ];
         let mut lines = match probe.gpus.is_empty() {
             true => vec![format!("no GPUs: {}", or_dash(probe.fault.as_ref()))],
             false => [output::table(header, rows)].into_iter().chain(probe.fault.clone()).collect(),
         };
         for reading in &probe.gpus {
-            let remarks = reading.gpu.fault.iter().chain(&reading.unread);
+            let symptoms = probe
+                .symptoms
+                .iter()
+                .filter(|(card, _)| card == reading.gpu.card())
+                .map(|(_, symptom)| symptom.to_string());
+            let processes =
+                reading.processes.iter().flatten().map(|process| format!("in use by {process}"));
+            let throttles =
+                reading.vitals.throttled_by.iter().map(|cause| format!("throttled: {cause}"));
+            let remarks = reading
+                .gpu
+                .fault
+                .iter()
+                .chain(&reading.unread)
+                .cloned()
+                .chain(symptoms)
+                .chain(throttles)
+                .chain(processes);
             lines.extend(remarks.map(|remark| format!("GPU {}: {remark}", reading.gpu.index)));
         }
         lines.extend(probe.driver_version.iter().map(|version| format!("driver {version}")));

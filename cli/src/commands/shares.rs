@@ -145,8 +145,13 @@ pub async fn usage(client: &Client, args: UsageArgs) -> anyhow::Result<()> {
         UsageBy::Class => 4..5,
     };
     let names = ["job", "booking", "name", "user", "class"];
-    let header =
-        names[columns.clone()].iter().chain(&["gpu_hours", "preempted_gpu_hours", "cpu_hours"]);
+    let header = names[columns.clone()].iter().chain(&[
+        "gpu_hours",
+        "measured_gpu_hours",
+        "used_gpu_hours",
+        "preempted_gpu_hours",
+        "cpu_hours",
+    ]);
     let cells = |usage: &Usage, guard: fn(String) -> String, decimals: usize| {
         let Consumer { job, booking, name, user, class } = usage.consumer.clone();
         let texts = [name, user.map(|user| user.to_string()), class.map(|class| class.to_string())]
@@ -156,8 +161,14 @@ pub async fn usage(client: &Client, args: UsageArgs) -> anyhow::Result<()> {
                 .into_iter()
                 .chain(texts),
         );
-        let hours = [usage.gpu_hours, usage.preempted_gpu_hours, usage.cpu_hours]
-            .map(|hours| format!("{hours:.decimals$}"));
+        let hours = [
+            usage.gpu_hours,
+            usage.measured_gpu_hours,
+            usage.used_gpu_hours,
+            usage.preempted_gpu_hours,
+            usage.cpu_hours,
+        ]
+        .map(|hours| format!("{hours:.decimals$}"));
         Vec::from_iter(
             all[columns.clone()].iter().cloned().map(Option::unwrap_or_default).chain(hours),
         )

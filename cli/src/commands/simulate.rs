@@ -21,7 +21,7 @@ use remuda_common::{
 };
 
 use remuda_simulator::{
-    Metrics, Nodes, Packing, Sizing, Source, Trace, Trial, Waits, synth::Workload,
+    Accuracy, Errors, Metrics, Nodes, Packing, Sizing, Source, Trace, Trial, Waits, synth::Workload,
 };
 use serde::Serialize;
 use tokio::task::spawn_blocking;
@@ -40,6 +40,8 @@ pub enum Command {
     Replay(Box<ReplayArgs>),
     /// Fill nodes with pods that never end, and say how much of the GPUs gets allocated
     Pack(PackArgs),
+    /// Let some nodes fail their starts, and compare host scores with none
+    Faults(super::drill::Args),
     /// Print the jobs that a Hadoop SLS SYNTH file describes
     Generate {
         file: PathBuf,
@@ -175,6 +177,11 @@ pub fn source(path: &Path) -> Result<Source, Mistake> {
     Source::read(&path.display().to_string(), file)
 }
 
+pub fn read_policy(path: &Path) -> Result<Policy, Mistake> {
+    let read = Policy::read(&files::read_text(path, limits::POLICY)?);
+    read.map(|(policy, _)| policy).map_err(|mistake| mistake.at(path.display()))
+}
+
 pub async fn run(command: Command) -> anyhow::Result<()> {
     let history = match &command {
         Command::Replay(args) if let Some(within_s) = args.history => {
@@ -185,6 +192,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
     let work = move || match command {
         Command::Replay(args) => replay(&args, history),
         Command::Pack(args) => pack(&args),
+        Command::Faults(args) => super::drill::run(&args),
         Command::Generate { file, seed, format } => {
             generate(&Workload::generate(&source(&file)?, seed)?, format)
         }
@@ -329,8 +337,7 @@ impl ReplayArgs {
             presets.iter().map(|&preset| (name_of(preset), Some(preset), Trial::from(preset))),
         );
         for path in &self.policy {
-            let (policy, _) = Policy::read(&files::read_text(path, limits::POLICY)?)
-                .map_err(|mistake| mistake.at(path.display()))?;
+            let policy = read_policy(path)?;
             trials.push((
                 or_dash(path.file_name().map(std::ffi::OsStr::display)),
                 None,
@@ -386,7 +393,11 @@ fn replay(args: &ReplayArgs, history: Option<History>) -> anyhow::Result<()> {
         waits(&results, "QUEUE", |m| &m.by_queue),
         waits(&results, "USER", |m| &m.by_user),
     ];
-    print(args.format, &results, tables.join("\n\n"))?;
+    print(
+        args.format,
+        &results,
+        output::joined(tables.into_iter().chain(accuracy(&results)), "\n\n"),
+    )?;
     report.into_iter().try_for_each(|mut file| {
         file.write_all(remuda_simulator::chart(&title, &trace, &runs).as_bytes())
             .context("cannot write the report")
@@ -409,7 +420,7 @@ fn remarks(figures: &Metrics) -> Result<Vec<String>, Mistake> {
     Ok(remarks.into_iter().flatten().collect())
 }
 
-fn duration(seconds: f64) -> String {
+pub fn duration(seconds: f64) -> String {
     if seconds < 10.0 {
         format!("{}s", (seconds * 1000.0).round() / 1000.0)
     } else {
@@ -448,6 +459,19 @@ fn totals(results: &[Named<Metrics>]) -> String {
         "DEADLINES MET",
     ];
     output::table(header, rows)
+}
+
+fn accuracy(results: &[Named<Metrics>]) -> Option<String> {
+    let errors = |errors: Errors| {
+        format!("{}, x{:.2}", duration(errors.mean_absolute_s), errors.typical_factor)
+    };
+    let rows = results.iter().filter_map(|Named { name, figures, .. }| {
+        let Accuracy { jobs, predicted, mean_of_last_two } = figures.run_times?;
+        Some([name.clone(), jobs.to_string(), errors(predicted), errors(mean_of_last_two)])
+    });
+    let header =
+        ["POLICY", "JOBS PREDICTED", "MEAN ERROR, TYPICAL FACTOR", "BY THE USER'S LAST TWO"];
+    rows.clone().next().map(|_| output::table(header, rows))
 }
 
 /// The groups with the most jobs, and their waits under each policy.

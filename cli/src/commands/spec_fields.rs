@@ -4,9 +4,18 @@ use remuda_common::{
     files::{Input, WORKSPACE},
     mistake::counted,
     spec::{JobSpec, RoleSpec},
+    units::Bytes,
 };
 
 use crate::output::joined;
+
+fn sized(size: Option<Bytes>, is_auto: bool) -> Option<String> {
+    match (size, is_auto) {
+        (Some(size), true) => Some(format!("auto: {size}")),
+        (None, true) => Some("auto, with no earlier run to go by".to_owned()),
+        (size, false) => size.map(|size| size.to_string()),
+    }
+}
 
 pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
     let or = |stated: Option<String>, default: &str| stated.unwrap_or_else(|| default.to_owned());
@@ -46,7 +55,7 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
             ),
             ("gpus", format!("{model}{}", role.gpus)),
             ("cpus", or(role.cpus.map(|cpus| cpus.to_string()), "its part of the node")),
-            ("memory", or(role.memory.map(|size| size.to_string()), "its part of the node")),
+            ("memory", or(sized(role.memory, role.auto_memory), "its part of the node")),
             (
                 "workdir",
                 or(
@@ -67,7 +76,7 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
         rows.extend(
             (!role.features.is_empty()).then(|| ("constraint", joined(&role.features, "&"))),
         );
-        rows.extend(role.gpu_memory.map(|size| ("gpu memory", size.to_string())));
+        rows.extend(sized(role.gpu_memory, role.auto_gpu_memory).map(|size| ("gpu memory", size)));
         rows.extend(role.labels.iter().map(|(key, value)| ("label", format!("{key}={value}"))));
         for (label, nodes) in [("hosts", &role.hosts), ("exclude", &role.exclude)] {
             rows.extend((!nodes.is_empty()).then(|| (label, joined(nodes, ","))));

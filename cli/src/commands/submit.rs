@@ -19,7 +19,7 @@ use crate::{
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
-async fn prepare(args: &JobArgs) -> anyhow::Result<(Client, Submission, Uploads)> {
+pub async fn prepare(args: &JobArgs) -> anyhow::Result<(Client, Submission, Uploads)> {
     let (mut submission, client) = (args.submission()?, Client::from_login()?);
     let uploads = Uploads::plan(&client, &mut submission, !args.files.no_upload).await?;
     Ok((client, submission, uploads))

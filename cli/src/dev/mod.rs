@@ -164,6 +164,10 @@ impl Dev {
                 env: Default::default(),
                 labels: Labels::new(),
                 hidden: self.folder.hidden(),
+                metrics: None,
+                check: None,
+                gpu_services: Vec::new(),
+                score: Default::default(),
                 limits: remuda_agent::Limits::default(),
                 fake_gpus: self.fake_gpus.clone(),
             })

@@ -21,7 +21,7 @@ use crate::{
     pipeline::{Condition, Dependency},
     spec::{self, JobSpec, Mount, RoleSpec},
     time::{TimeZone, Timestamp},
-    units::{Gpus, plain_number, yes_or_no},
+    units::{Bytes, Gpus, plain_number, yes_or_no},
 };
 
 /// Where and when the person is, which gives meaning to relative paths, `~` and deadlines.
@@ -202,7 +202,8 @@ impl Draft {
                     trimmed.parse().map_err(|m: Mistake| m.hint("`pack` is the default"))?
             }
             Setting::GpuMemory => {
-                self.role.gpu_memory = Some(spec::check_gpu_memory(text.parse()?)?)
+                (self.role.auto_gpu_memory, self.role.gpu_memory) =
+                    size_or_auto(trimmed, spec::check_gpu_memory)?;
             }
             Setting::Nodes | Setting::Replicas => {
                 let (least, most) = range(trimmed)?;
@@ -225,7 +226,10 @@ impl Draft {
             }
             Setting::Gpus => (self.role.gpu_model, self.role.gpus) = gpus(trimmed)?,
             Setting::Cpus => self.role.cpus = Some(spec::check_cpus(text.parse()?)?),
-            Setting::Memory => self.role.memory = Some(spec::check_memory(text.parse()?)?),
+            Setting::Memory => {
+                (self.role.auto_memory, self.role.memory) =
+                    size_or_auto(trimmed, spec::check_memory)?;
+            }
             Setting::Workdir => self.role.workdir = Some(path()?),
             Setting::Mount => self.add_mount(text.parse()?)?,
             Setting::Variable => {
@@ -426,4 +430,14 @@ pub fn gpus(text: &str) -> Result<(Option<String>, Gpus), Mistake> {
     }
     // Rounded down, so that six tasks of 0.1666 share one GPU.
     Ok((model, spec::check_gpus(Gpus((count * 1000.0 + 1e-6) as u64))?))
+}
+
+fn size_or_auto(
+    text: &str,
+    check: fn(Bytes) -> Result<Bytes, Mistake>,
+) -> Result<(bool, Option<Bytes>), Mistake> {
+    match text.eq_ignore_ascii_case("auto") {
+        true => Ok((true, None)),
+        false => Ok((false, Some(check(text.parse()?)?))),
+    }
 }

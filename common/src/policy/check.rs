@@ -7,6 +7,7 @@ use crate::{
     ids::{ClassName, PoolName},
     limits,
     mistake::Mistake,
+    score::Points,
     units::Span,
 };
 
@@ -49,6 +50,8 @@ impl Policy {
         if self.default_class != ClassName::default() {
             self.require_class("default_class", &self.default_class)?;
         }
+        self.check_scores()?;
+        self.check_health()?;
         self.check_pools()?;
         self.classes.iter().try_for_each(|(name, class)| self.check_class(name, class))?;
         for (user, terms) in &self.users {
@@ -124,6 +127,45 @@ impl Policy {
         Ok(())
     }
 
+    fn check_scores(&self) -> Result<(), Fault> {
+        let (scores, worst, none) = (&self.scores, Points::whole(-20), Points(0));
+        for (key, value, least, most) in [
+            ("success", scores.success, none, Points::MOST),
+            ("node_fault", scores.node_fault, worst, none),
+            ("refused_connection", scores.refused_connection, worst, none),
+            ("timeout", scores.timeout, worst, none),
+            ("slow_start", scores.slow_start, worst, none),
+            ("in_flight", scores.in_flight, Points::LEAST, none),
+            ("cached", scores.cached, none, Points::MOST),
+            ("throttle", scores.throttle, none, Points::MOST_THROTTLE),
+            ("back_off_base", scores.back_off_base, Points::whole(1), Points::MOST),
+        ] {
+            within(&format!("scores.{key}"), value, least, most)?;
+        }
+        within("scores.slow_after", scores.slow_after, Span(1), Span::days(1))?;
+        within("scores.half_life", scores.half_life, Span(1), Span::days(30))?;
+        within("scores.longest_back_off", scores.longest_back_off, Span(0), Span::days(1))
+    }
+
+    fn check_health(&self) -> Result<(), Fault> {
+        let health = &self.health;
+        let in_two = health
+            .quarantine_xids
+            .intersection(&health.fail_job_xids)
+            .map(|xid| ("fail_job_xids", xid));
+        let graver = health.quarantine_xids.union(&health.fail_job_xids);
+        let ignored =
+            graver.filter(|xid| health.ignore_xids.contains(xid)).map(|xid| ("ignore_xids", xid));
+        if let Some((key, xid)) = in_two.chain(ignored).next() {
+            return fault(
+                format!("health.{key}"),
+                Mistake::new(format!("Xid {xid} is in two lists")),
+            );
+        }
+        within("health.hold_after", health.hold_after, 0, 1000)?;
+        within("health.most_quarantined_percent", health.most_quarantined_percent, 0, 100)
+    }
+
     fn check_class(&self, name: &ClassName, class: &Class) -> Result<(), Fault> {
         let key = |key: &str| format!("classes.{name}.{key}");
         self.require_pool(&key("pool"), &class.pool)?;
@@ -139,6 +181,17 @@ impl Policy {
         within(&key("max_shell_time"), class.max_shell_time, Span(1), limits::TIME)?;
         within(&key("default_shell_time"), class.default_shell_time, Span(1), limits::TIME)?;
         within(&key("max_ahead"), class.max_ahead, Span(0), limits::TIME)?;
+        within(&key("packing.under_percent"), class.packing.under_percent, 10, 200)?;
+        within(&key("idle.below_percent"), class.idle.below_percent, 1, 100)?;
+        if class
+            .idle
+            .stop_after
+            .is_some_and(|stop| class.idle.warn_after.is_none_or(|warn| warn >= stop))
+        {
+            let mistake = Mistake::new("a job is warned before it is stopped")
+                .hint("set `idle.warn_after` to less than this");
+            return fault(key("idle.stop_after"), mistake);
+        }
         within(&key("brakes.initial_cap"), class.brakes.initial_cap, 0, limits::ARRAY_TASKS)?;
         within(&key("brakes.prove_after"), class.brakes.prove_after, Span(1), limits::TIME)?;
         within(&key("brakes.fudge"), class.brakes.fudge, Span(0), limits::TIME)

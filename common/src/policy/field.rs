@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 
 use toml::Value;
 
-use super::{ClassPolicy, Order, Placement, Preempt};
+use super::{Choice, ClassPolicy, Order, Placement, Preempt};
 use crate::{
     draft::{priority, whole_number},
     ids::{ClassName, PoolName, UserName},
     inventory::{Labels, check_labels},
     mistake::{Mistake, quoted},
+    score::Points,
     units::{Bytes, Cpus, Gpus, Span, plain_number, yes_or_no},
 };
 
@@ -68,6 +69,13 @@ fn thousandths(text: &str) -> Result<u64, Mistake> {
     }
 }
 
+fn signed_number(text: &str) -> Result<f64, Mistake> {
+    match text.strip_prefix(['-', '−']) {
+        Some(size) => Ok(-plain_number(size)?),
+        None => plain_number(text.trim_start_matches('+')),
+    }
+}
+
 fn number(thousandths: u64) -> Value {
     match thousandths.is_multiple_of(1000) {
         true => (thousandths / 1000).cast_signed().into(),
@@ -82,7 +90,7 @@ fn labels(text: &str) -> Result<Labels, Mistake> {
     check_labels(&labels).map(|()| labels)
 }
 
-field!(Order, Placement, Preempt, ClassPolicy, ClassName, PoolName; |text| text.parse()?; |own| own.to_string());
+field!(Choice, Order, Placement, Preempt, ClassPolicy, ClassName, PoolName; |text| text.parse()?; |own| own.to_string());
 field!(bool; |text| yes_or_no(text)?; |own| *own);
 field!(u32; |text| whole_number(text)?.try_into().unwrap_or(u32::MAX); |own| *own);
 field!(i32; |text| priority(text)?; |own| *own);
@@ -120,6 +128,12 @@ field!(
         false => Some(items(text).map(str::parse).collect::<Result<_, _>>()?),
     };
     |own| own.as_ref().map_or(texts([EVERYONE]), texts)
+);
+field!(Points; |text| signed_number(text)?.into(); |own| f64::from(*own));
+field!(
+    BTreeSet<u32>;
+    |text| items(text).map(read_new).collect::<Result<_, _>>()?;
+    |own| Vec::from_iter(own.iter().copied())
 );
 field!(Labels; |text| labels(text)?; |own| own.clone());
 

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use toml::Value;
 
-use super::{Brakes, Class, Overrides, Policy, Pool, UserTerms, field::Field};
+use super::{
+    Brakes, Class, Health, Idle, Overrides, Packing, Policy, Pool, Scores, UserTerms, field::Field,
+};
 use crate::{
     limits,
     mistake::{Mistake, closest, quoted},
@@ -58,13 +60,20 @@ macro_rules! table {
 table!(Policy =>
     [order, placement, paused, backfill, reservations, patience, preempt, min_run, half_life, default_class,
      proportional_allotments, webhook_hosts]
-    [allotment, pools, classes, users]);
+    [allotment, scores, health, pools, classes, users]);
 table!(Pool => [parent, nodes, labels, quantum] []);
 table!(Class =>
     [policy, pool, other_pools, priority, weight, users, default_time, max_time, max_grace,
      max_opportunistic_grace, max_ahead, enforce_memory, queue_jumping, allow_opportunistic, keep_percent,
      default_shell_time, max_shell_time, partitions, accounts, qos]
-    [quota, allotment, brakes]);
+    [quota, allotment, brakes, packing, idle]);
+table!(Scores => [learn, choice, success, node_fault, refused_connection, timeout, slow_start,
+    slow_after, in_flight, cached, half_life, throttle, back_off_base, longest_back_off, most_starts,
+    most_transfers] []);
+table!(Health => [quarantine_xids, fail_job_xids, ignore_xids, most_quarantined_percent,
+    hold_after] []);
+table!(Packing => [by_use, under_percent, overlap] []);
+table!(Idle => [warn_after, stop_after, below_percent] []);
 table!(Brakes => [initial_cap, prove_after, doubling, predict, fudge] []);
 table!(Resources, Overrides => [gpus, gpu_memory, cpus, memory] []);
 table!(UserTerms => [class] [allotment]);

@@ -4,6 +4,7 @@ mod check;
 mod field;
 mod file;
 mod keys;
+mod measured;
 mod selector;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use utoipa::ToSchema;
 pub use self::{
     check::Fault,
     file::Lines,
+    measured::{Choice, Health, Idle, Packing, Scores},
     selector::{Selector, is_like},
 };
 use crate::{
@@ -77,6 +79,8 @@ pub struct Policy {
     pub proportional_allotments: bool,
     /// Hosts, perhaps with `*` and a port, that a job may call when it ends.
     pub webhook_hosts: Vec<String>,
+    pub scores: Scores,
+    pub health: Health,
     /// The default pool is always among them.
     pub pools: BTreeMap<PoolName, Pool>,
     pub classes: BTreeMap<ClassName, Class>,
@@ -124,6 +128,8 @@ pub struct Class {
     pub quota: Resources,
     pub allotment: Overrides,
     pub brakes: Brakes,
+    pub packing: Packing,
+    pub idle: Idle,
 }
 
 /// On arrays and elastic roles.
@@ -167,6 +173,8 @@ impl Default for Policy {
             allotment: Resources::default(),
             proportional_allotments: false,
             webhook_hosts: Vec::new(),
+            scores: Scores::default(),
+            health: Health::default(),
             pools: [Default::default()].into(),
             classes: [Default::default()].into(),
             users: BTreeMap::new(),
@@ -199,6 +207,8 @@ impl Default for Class {
             qos: Vec::new(),
             quota: Resources::default(),
             allotment: Overrides::default(),
+            packing: Packing::default(),
+            idle: Idle::default(),
             brakes: Brakes {
                 initial_cap: 2,
                 prove_after: Span(10),

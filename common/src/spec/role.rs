@@ -58,6 +58,11 @@ pub struct RoleSpec {
     /// Without it, the task's part of the node.
     #[serde(rename = "memory_bytes")]
     pub memory: Option<Bytes>,
+    /// These two are predicted where they are null, and raised if the task runs out.
+    pub auto_memory: bool,
+    pub auto_gpu_memory: bool,
+    /// It takes an empty GPU if it can, though it asks for a part. Packing by measured use sets this.
+    pub prefers_empty_gpu: bool,
     pub mounts: Vec<Mount>,
     #[schema(value_type = Option<String>)]
     pub workdir: Option<PathBuf>,
@@ -85,6 +90,9 @@ impl Default for RoleSpec {
             exclude: BTreeSet::new(),
             cpus: None,
             memory: None,
+            auto_memory: false,
+            auto_gpu_memory: false,
+            prefers_empty_gpu: false,
             mounts: Vec::new(),
             workdir: None,
         }
@@ -102,6 +110,7 @@ pub struct Demand {
     pub replicas: u32,
     pub max_replicas: u32,
     pub one_per_node: bool,
+    pub prefers_empty_gpu: bool,
     pub labels: Labels,
     pub features: BTreeSet<String>,
     pub hosts: BTreeSet<NodeName>,
@@ -167,6 +176,7 @@ impl RoleSpec {
             replicas: self.replicas,
             max_replicas: if self.elastic { self.replicas } else { self.most_replicas() },
             one_per_node: self.one_per_node,
+            prefers_empty_gpu: self.prefers_empty_gpu,
             labels: self.labels.clone(),
             features: self.features.clone(),
             hosts: self.hosts.clone(),
@@ -179,7 +189,7 @@ impl RoleSpec {
             return Err(Mistake::new("the job has no command")
                 .hint("put it after `--`, or under `command` in the job file"));
         }
-        if self.gpu_model.is_some() && self.gpus == Gpus(0) && self.gpu_memory.is_none() {
+        if self.gpu_model.is_some() && self.demand().devices() == 0 && !self.auto_gpu_memory {
             return Err(Mistake::new("the job names a GPU model and asks for no GPU")
                 .hint("write `MODEL:COUNT`, as in `h100:2`"));
         }

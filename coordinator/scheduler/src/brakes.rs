@@ -173,9 +173,9 @@ impl Scheduler {
             holders.flat_map(|all| all.keys().copied()).filter(has_started).collect();
         users.into_iter().for_each(|attempt| self.prove(now, attempt, None));
 
-        for &(id, left) in
-            load.remaining_work.iter().filter(|(_, left)| left.is_finite() && *left >= 0.0)
-        {
+        let said =
+            load.attempts.iter().filter_map(|usage| Some((usage.id(), usage.remaining_work?)));
+        for (id, left) in said.filter(|(_, left)| left.is_finite() && *left >= 0.0) {
             let Some((job, attempt)) = self.state.live_attempt(id) else { continue };
             if job.is_array() || job.growth.is_none() || attempt.grant.node != *node {
                 continue;

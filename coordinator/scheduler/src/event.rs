@@ -7,13 +7,17 @@ use remuda_common::{
     array::Array,
     booking::Booking,
     bundle::Saved,
+    control::Handover,
     ending::{Ending, Exit},
+    footprint::Footprint,
+    health::{Incident, Quarantine},
     ids::UserName,
     ids::{AttemptId, BookingId, GpuUuid, JobId, NodeName},
     inventory::Inventory,
     network::Ports,
     policy::Policy,
     resources::Resources,
+    score::ScoreParts,
     spec::Accepted,
     time::Timestamp,
     units::{Bytes, Cpus, Gpus, Span},
@@ -24,7 +28,8 @@ use crate::{
     State,
     dependencies::Outcome,
     job::{Claim, Stop},
-    node::{Liveness, Strikes},
+    node::Liveness,
+    reputation::{Reputation, Score},
 };
 
 /// What one attempt holds. It stays the same for the whole attempt.
@@ -40,6 +45,12 @@ pub struct Grant {
     pub gpu_memory: Bytes,
     pub cpus: Cpus,
     pub memory: Bytes,
+    /// What the node scored when it was chosen.
+    #[serde(with = "crate::compact")]
+    pub score: ScoreParts,
+    /// The attempt whose room it takes over, and which still has that for now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub follows: Option<Handover>,
 }
 
 impl Grant {
@@ -132,9 +143,23 @@ pub enum Event {
         ports: Vec<Ports>,
         sheltered_until: Option<Timestamp>,
     },
+    /// With its node's new score.
     AttemptStarted {
         at: Timestamp,
         attempt: AttemptId,
+        score: Option<Score>,
+    },
+    /// With no time, the unit has used its GPUs again.
+    IdleWarning {
+        job: JobId,
+        task: Option<u32>,
+        at: Option<Timestamp>,
+    },
+    /// A card or a node has gone bad under it.
+    JobHarmed {
+        at: Timestamp,
+        job: JobId,
+        to: String,
     },
     /// `stop` is what follows if the request reaches the tasks in time. With no `task`, it is for all.
     StopRequested {
@@ -152,6 +177,8 @@ pub enum Event {
         exit: Exit,
         log_bytes: Bytes,
         saved: Option<Box<Saved>>,
+        #[serde(with = "crate::compact")]
+        used: Option<Box<Footprint>>,
         then: Sequel,
     },
     /// A job that held nothing has ended.
@@ -190,9 +217,24 @@ pub enum Event {
         node: NodeName,
         liveness: Liveness,
     },
-    NodeStrikes {
+    NodeScored {
         node: NodeName,
-        strikes: Strikes,
+        reputation: Reputation,
+    },
+    /// With the attempts that get a note of it.
+    IncidentHeard {
+        node: NodeName,
+        incident: Incident,
+        noted: Vec<AttemptId>,
+    },
+    GpuQuarantined {
+        node: NodeName,
+        card: GpuUuid,
+        quarantine: Quarantine,
+    },
+    GpuResumed {
+        node: NodeName,
+        card: GpuUuid,
     },
 }
 
@@ -215,6 +257,8 @@ impl Event {
             | Self::JobKilled { job }
             | Self::JobEnded { job, .. }
             | Self::JobWidened { job, .. }
+            | Self::IdleWarning { job, .. }
+            | Self::JobHarmed { job, .. }
             | Self::JobAmended { job, .. }
             | Self::JobHeld { job, .. }
             | Self::JobReleased { job, .. }
@@ -244,7 +288,10 @@ impl Event {
         match self {
             Self::NodeDescribed { node, .. }
             | Self::NodeLiveness { node, .. }
-            | Self::NodeStrikes { node, .. } => Some(node),
+            | Self::NodeScored { node, .. }
+            | Self::IncidentHeard { node, .. }
+            | Self::GpuQuarantined { node, .. }
+            | Self::GpuResumed { node, .. } => Some(node),
             _ => None,
         }
     }
@@ -309,6 +356,9 @@ impl Event {
                 | Self::TaskDuplicated { .. }
                 | Self::DuplicateDropped { .. }
                 | Self::AttemptWarned { .. }
+                | Self::IdleWarning { .. }
+                | Self::JobHarmed { .. }
+                | Self::IncidentHeard { .. }
         )
     }
 }

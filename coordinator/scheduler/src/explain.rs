@@ -53,7 +53,7 @@ impl Scheduler {
         if !machine.open {
             self.host(&machine.name).map_or(Ok(()), |host| host.is_open())?;
         }
-        want.has_sound_gpus(machine)?;
+        want.has_enough_left(machine)?;
         if let Some(window) = access.barred_by(node) {
             return Err(Refusal::Booked {
                 booking: window.booking,

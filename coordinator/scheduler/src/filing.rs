@@ -72,6 +72,8 @@ impl Scheduler {
             self.reservations.retain(|held| !held.plan.spare.contains_key(&node));
             self.begin_pass();
         }
+        self.flights.look_again(name);
+        self.rescore(name);
     }
 
     pub(crate) fn file_attempts_on(&mut self, now: Timestamp, node: &NodeName) {
@@ -82,6 +84,8 @@ impl Scheduler {
 
     /// An attempt with a time limit is filed under that, and any other under a guess.
     pub(crate) fn attempt_changed(&mut self, now: Timestamp, id: AttemptId) {
+        self.line_up(id);
+        self.file_overlap(id);
         let live = self.state.live_attempt(id);
         self.ends.set(
             id,

@@ -1,11 +1,16 @@
 //! The nodes as placement sees them: numbered, with what is free on each. Derived from the state.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use remuda_common::{
+    cached::Fingerprint,
     ids::{BookingId, NodeName},
     inventory::{Gpu, Inventory, RACK},
     resources::Resources,
+    score::ScoreParts,
     time::Timestamp,
     units::{Bytes, Cpus, Gpus},
 };
@@ -15,7 +20,9 @@ use crate::{
     event::Grant,
     host::Host,
     node::Liveness,
+    reputation::Score,
     rules::{PoolIndex, Rules},
+    topology::Links,
 };
 
 /// One GPU, in the thousandths that shares are counted in.
@@ -29,7 +36,7 @@ pub(crate) struct Device {
     pub free: u16,
     /// Its model and memory, as a position in [`Fleet::kinds`].
     pub kind: usize,
-    /// Load from outside remuda, in percent.
+    /// Load from outside remuda in percent, or what else makes it a poor choice.
     pub busy: u8,
 }
 
@@ -79,11 +86,11 @@ impl Room {
         self.cpus += grant.cpus;
         self.memory += grant.memory;
         // A node may have shrunk below what it granted.
-        (self.cpus, self.memory) =
-            (self.cpus.min(inventory.cpus), self.memory.min(inventory.memory));
+        let (cpus, memory) = inventory.usable();
+        (self.cpus, self.memory) = (self.cpus.min(cpus), self.memory.min(memory));
         self.tasks = self.tasks.saturating_add(1);
         for (device, gpu) in self.gpus.iter_mut().zip(&inventory.gpus) {
-            if gpu.fault.is_none() && grant.gpus.contains(&gpu.uuid) {
+            if gpu.hindrance().is_none() && grant.gpus.contains(&gpu.uuid) {
                 device.free = WHOLE.min(device.free + grant.gpu_share.0 as u16);
             }
         }
@@ -147,8 +154,12 @@ pub(crate) struct Machine {
     pub windows: Vec<Window>,
     /// All of it that works.
     pub size: Resources,
-    /// 100 less the node's score.
-    pub handicap: u8,
+    pub learnt: Score,
+    pub score: ScoreParts,
+    pub cached: Option<Arc<BTreeSet<Fingerprint>>>,
+    pub links: Option<Links>,
+    /// Its GPUs' memory is the host's.
+    pub is_unified: bool,
     /// Less what is claimed.
     pub room: Room,
     /// The room that it would have with nothing running.
@@ -158,10 +169,15 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    /// The room that it would have with nothing running and nothing broken.
+    /// The room that it would have with nothing running, nothing broken, and no use from outside.
     pub fn as_built(&self) -> Room {
         let gpus = self.idle.gpus.iter().map(|gpu| Device { free: WHOLE, ..*gpu }).collect();
-        Room { gpus, ..self.idle }
+        Room { gpus, cpus: self.inventory.cpus, memory: self.inventory.memory, ..self.idle }
+    }
+
+    /// How many of these it has cached.
+    pub fn has_of(&self, wanted: &BTreeSet<Fingerprint>) -> u32 {
+        self.cached.as_ref().map_or(0, |cached| cached.intersection(wanted).count() as u32)
     }
 
     pub fn charge(&self, seat: &Seat) -> Resources {
@@ -182,6 +198,8 @@ impl Machine {
             gpus: seat.gpus.iter().map(|&gpu| self.inventory.gpus[gpu].uuid.clone()).collect(),
             gpu_share: Gpus(seat.share.into()),
             gpu_memory: self.charge(seat).gpu_memory,
+            score: self.score,
+            follows: None,
             cpus: seat.cpus,
             memory: seat.memory,
         }
@@ -263,13 +281,13 @@ impl Fleet {
         let same_hardware = known.clone().filter(|known| {
             let (old, new) = (&known.inventory, &host.node.inventory);
             Arc::ptr_eq(old, new)
-                || (&old.gpus, old.cpus, old.memory, &old.labels)
-                    == (&new.gpus, new.cpus, new.memory, &new.labels)
+                || (&old.gpus, old.cpus, old.memory, old.usable(), &old.labels)
+                    == (&new.gpus, new.cpus, new.memory, new.usable(), &new.labels)
         });
         let rebuilt = same_hardware.is_none();
         let mut machine = same_hardware.unwrap_or_else(|| self.describe(host, tasks_per_node));
         machine.open = host.is_open().is_ok();
-        machine.handicap = 100 - host.score();
+        machine.cached = host.cached().cloned();
         machine.is_lost = host.node.liveness == Liveness::Lost;
         machine.room = ungranted(host, &machine.idle);
         state
@@ -311,24 +329,26 @@ impl Fleet {
     fn describe(&mut self, host: Host<'_>, tasks: u32) -> Machine {
         let inventory = host.node.inventory.clone();
         let gpus = inventory.gpus.iter().map(|gpu| {
-            let free = if gpu.fault.is_none() { WHOLE } else { 0 };
+            let free = if gpu.hindrance().is_none() { WHOLE } else { 0 };
             Device { free, kind: self.kind_of(gpu), busy: 0 }
         });
-        let idle =
-            Room { cpus: inventory.cpus, memory: inventory.memory, tasks, gpus: gpus.collect() };
+        let (cpus, memory) = inventory.usable();
+        let idle = Room { cpus, memory, tasks, gpus: gpus.collect() };
         self.largest.gpus = self.largest.gpus.max(idle.gpus.len() as u64);
         self.largest.cpus = self.largest.cpus.max(idle.cpus);
         let next_rack = self.racks.len();
         let rack = *self.racks.entry(inventory.labels.get(RACK).cloned()).or_insert(next_rack);
         let (name, room) = (host.name.clone(), Room::default());
-        let working = inventory.gpus.iter().filter(|gpu| gpu.fault.is_none());
+        let working = inventory.gpus.iter().filter(|gpu| gpu.hindrance().is_none());
         let (gpus, gpu_memory) = (
             Gpus::whole(working.clone().count() as u64),
             working.filter_map(|gpu| gpu.memory).sum(),
         );
-        let size = Resources { gpus, gpu_memory, cpus: idle.cpus, memory: idle.memory };
+        let size = Resources { gpus, gpu_memory, cpus: inventory.cpus, memory: inventory.memory };
         Machine {
             name,
+            links: Links::among(&inventory.gpus),
+            is_unified: inventory.gpus.iter().any(|gpu| gpu.is_unified),
             inventory,
             rack,
             open: false,
@@ -337,7 +357,9 @@ impl Fleet {
             quantum: Bytes(0),
             windows: Vec::new(),
             size,
-            handicap: 0,
+            learnt: Score::default(),
+            score: ScoreParts::default(),
+            cached: None,
             room,
             idle,
             version: 0,
@@ -345,7 +367,10 @@ impl Fleet {
     }
 
     fn kind_of(&mut self, gpu: &Gpu) -> usize {
-        let is_alike = |kind: &Gpu| (&kind.model, kind.memory) == (&gpu.model, gpu.memory);
+        let is_alike = |kind: &Gpu| {
+            (&kind.model, kind.memory, kind.slice_of.is_some())
+                == (&gpu.model, gpu.memory, gpu.slice_of.is_some())
+        };
         self.kinds.iter().position(is_alike).unwrap_or_else(|| {
             self.kinds.push(gpu.clone());
             self.untouched.push(0);
@@ -373,7 +398,7 @@ impl Fleet {
 pub(crate) fn ungranted(host: Host<'_>, idle: &Room) -> Room {
     let gpus = idle.gpus.iter().zip(&host.inventory().gpus).map(|(device, gpu)| Device {
         free: device.free.saturating_sub(host.ledger.share_of(&gpu.uuid).0 as u16),
-        busy: host.outside_load_of(&gpu.uuid),
+        busy: host.drawback_of(gpu),
         ..*device
     });
     Room {

@@ -1,6 +1,8 @@
 //! When a job will start: the scheduler itself, run forward with every job taking as long as
 //! predicted, and no new ones.
 
+use std::collections::BTreeMap;
+
 use remuda_common::{
     control::{Ended, Observed},
     ending::Exit,
@@ -28,6 +30,7 @@ impl Scheduler {
         self.traces.jobs.clear();
         // The ends that it makes up must teach it nothing.
         let predictor = self.state.predictor().clone();
+        let mut predicted = BTreeMap::new();
         let (mut ends, mut forecast) = (Agenda::default(), Forecast::default());
         for (job, attempt) in self.ends.in_order().filter_map(|(_, id)| self.state.live_attempt(id))
         {
@@ -51,7 +54,9 @@ impl Scheduler {
                     let is_of_its_own =
                         attempt.is_staying() && (task.is_none() || record.is_array());
                     let end = if is_of_its_own {
-                        now + predictor.predict(&record.accepted)
+                        now + *predicted
+                            .entry(job)
+                            .or_insert_with(|| predictor.predict(&record.accepted))
                     } else {
                         record.likely_end(attempt, now)
                     };
@@ -69,7 +74,10 @@ impl Scheduler {
             now = now.max(next);
             while let Some(id) = ends.take_due(now) {
                 let is_preempted = self.state.live_attempt(id).is_some_and(|(_, attempt)| {
-                    matches!(attempt.stop, Some(Stop::Preempt(_) | Stop::Superseded))
+                    matches!(
+                        attempt.stop,
+                        Some(Stop::Preempt(_) | Stop::Superseded | Stop::Withdrawn)
+                    )
                 });
                 let exit = if is_preempted {
                     Exit::Interrupted { code: None }

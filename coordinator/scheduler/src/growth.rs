@@ -179,7 +179,9 @@ impl Job {
                     growth.first_failure.get_or_insert_with(|| (task, ending.clone()));
                 }
             }
-            Some(Stop::Requeue | Stop::Preempt(_)) => drop(growth.again.insert(task)),
+            Some(Stop::Requeue | Stop::Withdrawn | Stop::Preempt(_)) => {
+                growth.again.insert(task);
+            }
             None | Some(Stop::Retry { .. } | Stop::NextStage) => {}
         }
     }

@@ -1,18 +1,26 @@
 //! A node with all that is known of it: its record, its ledger, and what its agent last said.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use remuda_common::{
+    cached::Fingerprint,
     ids::{AttemptId, GpuUuid, NodeName},
-    inventory::Inventory,
+    inventory::{Gpu, Inventory},
     refusal::Refusal,
-    telemetry::{GpuReading, HostUsage},
+    score::{Points, ScoreParts},
+    telemetry::{AttemptUsage, GpuReading, HostUsage},
+    units::Span,
 };
 
 use crate::{
     Scheduler, State,
     liveness::Hearing,
     node::{Ledger, Node},
+    reputation::starts_allowed,
+    scoring::LOAD_STEP,
 };
 
 /// A node's latest usage sample.
@@ -20,8 +28,8 @@ use crate::{
 pub struct Load {
     pub host: HostUsage,
     pub gpus: Vec<GpuReading>,
-    /// What tasks say is left of their job's work.
-    pub remaining_work: Vec<(AttemptId, f64)>,
+    pub attempts: Vec<AttemptUsage>,
+    pub cached: Vec<Fingerprint>,
 }
 
 /// A sample, less what the node had granted when it was taken. A node must not lose score for
@@ -29,16 +37,22 @@ pub struct Load {
 #[derive(Clone)]
 pub(crate) struct Sample {
     readings: Vec<GpuReading>,
+    attempts: Vec<AttemptUsage>,
+    cached: Arc<BTreeSet<Fingerprint>>,
     outside: u8,
     outside_on_gpus: BTreeMap<GpuUuid, u8>,
 }
+
+const DRIFT_EVERY: Span = Span(10);
+/// A hardware slowdown halves the clocks.
+const THROTTLED: u8 = 50;
 
 fn percent(value: u64) -> u8 {
     value.min(100) as u8
 }
 
 impl Sample {
-    pub fn new(Load { host: usage, gpus, .. }: Load, host: Host<'_>) -> Self {
+    pub fn new(Load { host: usage, gpus, attempts, cached }: Load, host: Host<'_>) -> Self {
         let granted_cpus = host.ledger.cpus.share(100, host.inventory().cpus.0).0;
         let cpus = u64::from(usage.cpu_percent.unwrap_or(0)).saturating_sub(granted_cpus);
         let memory =
@@ -57,6 +71,8 @@ impl Sample {
             outside: percent(cpus.max(memory.0)),
             outside_on_gpus: on_gpus.collect(),
             readings: gpus,
+            attempts,
+            cached: Arc::new(cached.into_iter().collect()),
         }
     }
 }
@@ -73,6 +89,50 @@ pub(crate) struct Host<'a> {
 impl Scheduler {
     pub(crate) fn hosts(&self) -> impl Iterator<Item = Host<'_>> {
         self.state.records().nodes.keys().filter_map(|name| self.host(name))
+    }
+
+    pub(crate) fn score_parts(&self, host: Host<'_>) -> ScoreParts {
+        let (policy, count) = (&self.rules.policy.scores, self.flights.count(host.name));
+        let [starts, pulls, transfers] = [count.starts, count.pulls, count.transfers]
+            .map(|count| policy.in_flight.times(count.into()));
+        let outside = host.sample.map_or(0, |sample| sample.outside);
+        ScoreParts {
+            learnt: host.node.reputation.score.at(self.clock, policy),
+            starts,
+            pulls,
+            transfers,
+            load: Points::from(-f64::from(outside) / f64::from(LOAD_STEP)),
+            cached: Points(0),
+        }
+    }
+
+    pub(crate) fn starts_allowed(&self, host: Host<'_>) -> u32 {
+        let (policy, reputation) = (&self.rules.policy.scores, &host.node.reputation);
+        let throttle = host.inventory().scoring.throttle.unwrap_or(policy.throttle);
+        match reputation.rest {
+            Some(_) => 0,
+            None => starts_allowed(reputation.score.at(self.clock, policy), throttle),
+        }
+    }
+
+    /// A score changes which node is best, and never whether a job fits.
+    pub(crate) fn rescore(&mut self, name: &NodeName) {
+        if let Some((host, position)) = self.host(name).zip(self.fleet.position(name)) {
+            let scores = (host.node.reputation.score, self.score_parts(host));
+            let machine = &mut self.fleet.machines[position];
+            (machine.learnt, machine.score) = scores;
+        }
+    }
+
+    pub(crate) fn let_scores_drift(&mut self) {
+        if self.drifted_at + DRIFT_EVERY <= self.clock {
+            self.drifted_at = self.clock;
+            for machine in
+                self.fleet.machines.iter_mut().filter(|machine| machine.score.learnt.0 != 0)
+            {
+                machine.score.learnt = machine.learnt.at(self.clock, &self.rules.policy.scores);
+            }
+        }
     }
 
     pub(crate) fn host(&self, name: &NodeName) -> Option<Host<'_>> {
@@ -101,8 +161,27 @@ impl<'a> Host<'a> {
         self.sample?.readings.iter().find(|reading| reading.gpu.uuid == *gpu)
     }
 
-    pub fn outside_load_of(self, gpu: &GpuUuid) -> u8 {
-        self.sample.and_then(|sample| sample.outside_on_gpus.get(gpu).copied()).unwrap_or(0)
+    pub fn usage_of(self, id: AttemptId) -> Option<&'a AttemptUsage> {
+        self.sample?.attempts.iter().find(|usage| usage.id() == id)
+    }
+
+    pub fn cached(self) -> Option<&'a Arc<BTreeSet<Fingerprint>>> {
+        self.sample.map(|sample| &sample.cached)
+    }
+
+    pub fn has_image(self, image: &str) -> bool {
+        self.cached().is_some_and(|cached| cached.contains(&Fingerprint::of_image(image)))
+    }
+
+    /// How much less a task would get of it than of an idle and sound one, in percent.
+    pub fn drawback_of(self, gpu: &Gpu) -> u8 {
+        if self.node.quarantines.contains_key(gpu.card()) {
+            return u8::MAX;
+        }
+        let outside = self.sample.and_then(|sample| sample.outside_on_gpus.get(&gpu.uuid).copied());
+        let is_throttled =
+            self.reading(&gpu.uuid).is_some_and(|it| !it.vitals.throttled_by.is_empty());
+        outside.unwrap_or(0).max(if is_throttled { THROTTLED } else { 0 })
     }
 
     /// Whether the node would start any task at all.
@@ -113,17 +192,11 @@ impl<'a> Host<'a> {
         if let Some(detail) = &self.inventory().fault {
             return Err(Refusal::NodeFault { detail: detail.clone() });
         }
-        match &self.node.strikes.rest {
+        match &self.node.reputation.rest {
             Some(rest) => {
                 Err(Refusal::BackingOff { until: rest.until, detail: rest.detail.clone() })
             }
             None => Ok(()),
         }
-    }
-
-    /// From 0 to 100.
-    pub fn score(self) -> u8 {
-        let unloaded = 100 - self.sample.map_or(0, |sample| sample.outside);
-        percent(u64::from(unloaded) / (u64::from(self.node.strikes.count) + 1))
     }
 }

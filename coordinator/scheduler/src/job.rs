@@ -14,6 +14,8 @@ use remuda_common::{
     api::JobState,
     bundle::Saved,
     ending::{Ending, Exit, Owner},
+    footprint::Footprint,
+    health::Symptom,
     ids::UserName,
     ids::{AttemptId, BookingId, ClassName, JobId},
     network::Ports,
@@ -62,6 +64,8 @@ pub struct Job {
     pub held_by: Option<UserName>,
     /// Until its dependencies are met, how those jobs have ended.
     pub(crate) outcomes: Option<BTreeMap<JobId, Outcome>>,
+    /// The cards and nodes that have lately gone bad under it, and when.
+    pub(crate) harms: BTreeMap<String, Timestamp>,
     pub(crate) claims: Vec<Claim>,
     pub(crate) growth: Option<Box<Growth>>,
     pub(crate) live: Live,
@@ -83,6 +87,8 @@ pub enum Stop {
     End(Ending),
     /// A node could not start one of them.
     Requeue,
+    /// It had not started, and is better off back in the queue.
+    Withdrawn,
     Preempt(Preemptor),
     Retry {
         after: Ending,
@@ -97,9 +103,9 @@ pub enum Stop {
 impl Stop {
     pub(crate) const SUCCESS: Self = Self::End(Ending::Exited { code: 0 });
 
-    /// A node's fault costs no retry, and nor does a job's own request.
+    /// A node's fault costs no retry, and nor does a job's own request or a size that was predicted.
     pub(crate) fn uses_a_retry(&self) -> bool {
-        matches!(self, Self::Retry { after, .. } if after.owner() != Owner::Node && *after != Ending::AskedToRequeue)
+        matches!(self, Self::Retry { after, .. } if after.owner() != Owner::Node && !matches!(after, Ending::AskedToRequeue | Ending::Outgrew { .. }))
     }
 }
 
@@ -117,6 +123,7 @@ impl fmt::Display for Stop {
                 f.write_str("the roles that do the work have finished")
             }
             Self::End(ending) | Self::Retry { after: ending, .. } => ending.fmt(f),
+            Self::Withdrawn => f.write_str("its place was not ready for it"),
             Self::Superseded => f.write_str("another copy of the task counts"),
             Self::Requeue => f.write_str("one of its tasks could not be started"),
             Self::Preempt(Preemptor::Job(job)) => write!(f, "preempted for job {job}"),
@@ -169,6 +176,13 @@ pub struct Attempt {
     pub exit: Option<Exit>,
     pub log_bytes: Bytes,
     pub saved: Option<Box<Saved>>,
+    #[serde(with = "crate::compact")]
+    pub used: Option<Box<Footprint>>,
+    /// The first few errors on its GPUs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) symptoms: Vec<Symptom>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) idle_warned_at: Option<Timestamp>,
 }
 
 impl Attempt {
@@ -215,6 +229,7 @@ impl Job {
             finish: None,
             preemptions: 0,
             failed_starts: 0,
+            harms: BTreeMap::new(),
             claims: Vec::new(),
             live: Live::default(),
         }
@@ -236,6 +251,10 @@ impl Job {
     /// It has been told to stop, and will not return to the queue.
     pub(crate) fn is_ending(&self) -> bool {
         matches!(self.stopping, Some(Stop::End(_)))
+    }
+
+    pub(crate) fn is_held_for_harm(&self) -> bool {
+        self.held_by == Some(UserName::scheduler()) && !self.harms.is_empty()
     }
 
     pub(crate) fn grace(&self) -> Span {

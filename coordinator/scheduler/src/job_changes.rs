@@ -5,6 +5,8 @@ use std::sync::Arc;
 use remuda_common::{
     bundle::Saved,
     ending::{Ending, Exit},
+    footprint::Footprint,
+    health::Symptom,
     ids::AttemptId,
     network::Ports,
     spec::Accepted,
@@ -15,8 +17,14 @@ use remuda_common::{
 use crate::{
     event::{Grant, Sequel},
     growth::Growth,
+    health::HARM_COUNTS_FOR,
     job::{Attempt, Job, Stop, tasks_of},
 };
+
+const MOST_SYMPTOMS: usize = 8;
+
+/// What an attempt leaves: its exit, the size of its log, its files, and what it has used.
+pub(crate) type Remains = (Exit, Bytes, Option<Box<Saved>>, Option<Box<Footprint>>);
 
 impl Job {
     fn attempt_mut(&mut self, id: AttemptId) -> Option<&mut Attempt> {
@@ -58,6 +66,9 @@ impl Job {
             exit: None,
             log_bytes: Bytes(0),
             saved: None,
+            used: None,
+            symptoms: Vec::new(),
+            idle_warned_at: None,
         }
     }
 
@@ -132,6 +143,33 @@ impl Job {
         self.attempt_mut(id).into_iter().for_each(|attempt| attempt.is_warned = true);
     }
 
+    pub(crate) fn note_symptom(&mut self, id: AttemptId, symptom: Symptom) {
+        if let Some(Attempt { symptoms, .. }) = self.attempt_mut(id)
+            && symptoms.len() < MOST_SYMPTOMS
+            && !symptoms.contains(&symptom)
+        {
+            symptoms.push(symptom);
+        }
+    }
+
+    pub(crate) fn warn_of_idleness(&mut self, unit: Option<u32>, at: Option<Timestamp>) {
+        let tasks =
+            self.attempts.range_mut(tasks_of(unit)).chain(self.twins.range_mut(tasks_of(unit)));
+        tasks.for_each(|(_, attempt)| attempt.idle_warned_at = at);
+    }
+
+    pub(crate) fn harm(&mut self, at: Timestamp, to: &str) {
+        self.harms.retain(|_, then| *then + HARM_COUNTS_FOR > at);
+        self.harms.insert(to.to_owned(), at);
+    }
+
+    pub(crate) fn release(&mut self, at: Timestamp) {
+        if self.is_held_for_harm() {
+            self.harms.clear();
+        }
+        (self.held_by, self.eligible_at) = (None, at);
+    }
+
     /// What its attempts hold stays as it is.
     pub(crate) fn amend(&mut self, accepted: Arc<Accepted>, predicted: Span) {
         (self.accepted, self.predicted) = (accepted, predicted);
@@ -179,13 +217,14 @@ impl Job {
         &mut self,
         at: Timestamp,
         id: AttemptId,
-        (exit, log_bytes, saved): (Exit, Bytes, Option<Box<Saved>>),
+        (exit, log_bytes, saved, used): Remains,
         then: &Sequel,
     ) -> Option<Attempt> {
         self.rank_copies(id, *then != Sequel::Withdrawn);
         let attempt = self.attempt_mut(id)?;
         let was_leaving = attempt.stop.is_some();
         (attempt.exit, attempt.log_bytes, attempt.saved) = (Some(exit), log_bytes, saved);
+        attempt.used = used;
         match then {
             Sequel::StopTheRest(stop) | Sequel::Requeue(stop) | Sequel::OfTask(stop) => {
                 attempt.stop = Some(stop.clone())

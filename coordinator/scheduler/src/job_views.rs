@@ -14,10 +14,19 @@ use remuda_common::{
 use crate::{
     Scheduler,
     access::Leave,
+    appraisal::verdicts,
     explain::NodeAnswer,
     job::{Attempt, Job, Stop},
     queue::LaneId,
+    terms::listed,
 };
+
+impl Attempt {
+    fn notes(&self) -> Vec<String> {
+        let of_gpus = self.symptoms.iter().map(|symptom| format!("on its GPU: {symptom}"));
+        of_gpus.chain(self.saved.iter().flat_map(|saved| saved.notes.clone())).collect()
+    }
+}
 
 impl Job {
     /// Whole for a finished job. [`Viewer`] adds what only a live scheduler knows.
@@ -97,14 +106,17 @@ impl Job {
             (None, _) => JobState::Starting,
             (Some(Exit::Finished { code: 0 }), _) => JobState::Succeeded,
             (_, Some(Stop::Retry { .. })) if self.is_array() => self.state_at_rest(),
-            (Some(Exit::Finished { .. } | Exit::OutOfMemory { .. }), _) => JobState::Failed,
+            (
+                Some(Exit::Finished { .. } | Exit::OutOfMemory { .. } | Exit::OverGpuMemory { .. }),
+                _,
+            ) => JobState::Failed,
             (_, Some(Stop::NextStage | Stop::End(Ending::Exited { code: 0 }))) => {
                 let spec = &self.accepted.spec;
                 let has_served = spec.slurm.is_some() || spec.roles[attempt.grant.role].auxiliary;
                 if has_served { JobState::Succeeded } else { JobState::Cancelled }
             }
             (_, Some(Stop::End(Ending::Cancelled { .. }))) => JobState::Cancelled,
-            (_, Some(Stop::Preempt(_) | Stop::Requeue)) => self.state_at_rest(),
+            (_, Some(Stop::Preempt(_) | Stop::Requeue | Stop::Withdrawn)) => self.state_at_rest(),
             _ => JobState::Failed,
         }
     }
@@ -139,10 +151,9 @@ impl Job {
             cpus: grant.map(|grant| grant.cpus),
             memory_bytes: grant.map(|grant| grant.memory),
             exit_code: exit.and_then(Exit::code),
-            notes: latest
-                .and_then(|attempt| attempt.saved.as_ref())
-                .map(|saved| saved.notes.clone())
-                .unwrap_or_default(),
+            used: placed.and_then(|attempt| attempt.used.as_deref().cloned()),
+            score_parts: grant.map(|grant| grant.score),
+            notes: latest.map(Attempt::notes).unwrap_or_default(),
             log_bytes: exit.and(placed).map(|attempt| attempt.log_bytes),
         }
     }
@@ -229,6 +240,10 @@ impl Viewer<'_> {
         let parts = [
             progress,
             self.activity(job),
+            scheduler.idle_warning(job).filter(|_| job.stopping.is_none()),
+            job.is_held_for_harm().then(|| {
+                format!("these went bad under it: {}", listed(job.harms.keys().collect()))
+            }),
             requeued.map(Stop::to_string),
             job.back_offs.first().and_then(|(at, task)| {
                 task.map(|task| format!("task {task} tries again at {at:#}"))
@@ -253,17 +268,39 @@ impl Viewer<'_> {
     }
 
     pub fn view(&mut self, job: &Job) -> JobView {
+        let tasks = self.tasks(job, 0);
         JobView {
             summary: self.summary(job),
-            tasks: job.tasks(0),
+            verdicts: verdicts(&tasks),
+            tasks,
             spec: Some(job.accepted.spec.clone()),
         }
+    }
+
+    /// With what the running ones have used so far, and who else is on their GPUs.
+    pub fn tasks(&self, job: &Job, from: u32) -> Vec<TaskView> {
+        let mut tasks = job.tasks(from);
+        for task in &mut tasks {
+            let attempt = job.latest_attempt(task.id).filter(|attempt| attempt.exit.is_none());
+            let Some((attempt, host)) =
+                attempt.and_then(|own| Some((own, self.scheduler.host(&own.grant.node)?)))
+            else {
+                continue;
+            };
+            task.used = host.usage_of(attempt.id).map(|usage| usage.so_far.clone());
+            let own =
+                host.inventory().gpus.iter().filter(|gpu| attempt.grant.gpus.contains(&gpu.uuid));
+            task.notes.extend(own.filter_map(|gpu| {
+                Some(format!("its GPU {} is also {}", gpu.index, gpu.withheld.as_ref()?))
+            }));
+        }
+        tasks
     }
 
     fn activity(&self, job: &Job) -> Option<String> {
         let stop = job.stopping.as_ref().map(|stop| match stop {
             Stop::End(_) | Stop::NextStage | Stop::Superseded => format!("stopping: {stop}"),
-            Stop::Requeue | Stop::Preempt(_) | Stop::Retry { .. } => {
+            Stop::Requeue | Stop::Withdrawn | Stop::Preempt(_) | Stop::Retry { .. } => {
                 format!("stopping, to be requeued: {stop}")
             }
         });
@@ -296,7 +333,7 @@ impl Viewer<'_> {
     fn progress(&self, job: &Job) -> Option<String> {
         let is_starting = job.state() == JobState::Starting;
         job.live_attempts().find_map(|attempt| {
-            let progress = self.scheduler.progress.get(&attempt.id).cloned().unwrap_or_default();
+            let progress = self.scheduler.flights.progress(&attempt.grant.node, attempt.id);
             let is_shown = (is_starting && attempt.started_at.is_none())
                 || matches!(progress, Progress::Saving { .. });
             is_shown.then(|| format!("{progress} on {}", attempt.grant.node))

@@ -9,21 +9,26 @@ mod access;
 mod admission;
 mod agenda;
 mod amending;
+mod appraisal;
 mod bookings;
 mod books;
 mod brakes;
 mod census;
 mod class_views;
+mod compact;
 mod dependencies;
 mod entitlement;
 mod event;
 mod explain;
 mod filing;
 mod fleet;
+mod flights;
 mod forecast;
 mod gang;
 mod growth;
+mod health;
 mod host;
+mod idleness;
 mod job;
 mod job_changes;
 mod job_views;
@@ -32,20 +37,24 @@ mod liveness;
 mod mix;
 mod node;
 mod order;
+mod overlap;
 mod pass;
 mod policy;
+mod pool_views;
 mod ports;
 mod prediction;
 mod preemption;
 mod queue;
 mod quota;
 mod remedies;
+mod reputation;
 mod reservation;
 mod reserving;
 mod rules;
 mod scoring;
 mod sequel;
 mod settings;
+mod sizing;
 mod slurm_terms;
 mod speculation;
 mod standing_reasons;
@@ -54,6 +63,7 @@ mod state;
 mod terms;
 #[cfg(test)]
 mod tests;
+mod topology;
 mod tracing;
 mod turns;
 mod usage;
@@ -68,11 +78,13 @@ use std::{
 
 use remuda_common::{
     booking::Booking,
-    control::{Observed, Progress},
+    control::Observed,
     ending::Ending,
+    health::Incident,
     ids::{AttemptId, BookingId, JobId, NodeName, UserName},
     inventory::Inventory,
     mistake::Mistake,
+    prediction::Prediction,
     spec::{Accepted, JobSpec},
     time::Timestamp,
     units::Span,
@@ -80,6 +92,7 @@ use remuda_common::{
 
 use crate::agenda::Agenda;
 pub use crate::{
+    appraisal::verdicts,
     dependencies::Outcome,
     event::{Decision, Event, Grant, Sequel},
     host::Load,
@@ -112,6 +125,10 @@ pub enum Input {
         node: NodeName,
         attempts: Vec<(AttemptId, Observed)>,
     },
+    Incident {
+        node: NodeName,
+        incident: Incident,
+    },
     /// The caller could not hear nodes until now, so their silence so far means nothing.
     Listening,
 }
@@ -137,7 +154,8 @@ pub struct Scheduler {
     // What agents last said. They repeat it, so it is not journalled.
     hearing: liveness::Hearing,
     samples: BTreeMap<NodeName, host::Sample>,
-    progress: BTreeMap<AttemptId, Progress>,
+    flights: flights::Flights,
+    idle_since: BTreeMap<AttemptId, idleness::IdleSpell>,
     work: BTreeMap<JobId, brakes::Work>,
 
     // Derived from the state and the settings, and made afresh at a restart.
@@ -152,6 +170,14 @@ pub struct Scheduler {
     evictions: Agenda<AttemptId>,
     /// When it is to be told that its time limit is near.
     warnings: Agenda<AttemptId>,
+    /// When it should be done with its GPU, and until when it may wait for another's.
+    wind_downs: Agenda<AttemptId>,
+    handovers: Agenda<AttemptId>,
+    /// The latest time that it has been told, and when the fleet's scores last drifted.
+    clock: Timestamp,
+    drifted_at: Timestamp,
+    /// Counts them, for the lots that nodes are drawn by.
+    placements: u64,
     /// Unfinished arrays that speculate.
     speculators: BTreeSet<JobId>,
     traces: tracing::Traces,
@@ -181,7 +207,13 @@ impl Scheduler {
             decided: Vec::new(),
             hearing: liveness::Hearing::default(),
             samples: BTreeMap::new(),
-            progress: BTreeMap::new(),
+            flights: flights::Flights::default(),
+            idle_since: BTreeMap::new(),
+            wind_downs: Agenda::default(),
+            handovers: Agenda::default(),
+            clock: now,
+            drifted_at: now,
+            placements: now.millis().unsigned_abs(),
             fleet: fleet::Fleet::default(),
             queue: queue::Queue::default(),
             mix: mix::Mix::default(),
@@ -221,6 +253,10 @@ impl Scheduler {
         self.state.predictor().predict(job)
     }
 
+    pub fn prediction(&self, job: &Accepted) -> Prediction {
+        self.state.predictor().prediction(job)
+    }
+
     /// Queues a job, unless it is malformed, its class forbids it, or the known nodes could never hold it.
     pub fn submit(
         &mut self,
@@ -240,6 +276,7 @@ impl Scheduler {
         let Entrance { wait_for_nodes, held_by, mut outcomes, known_run } = entrance;
         self.retake_census(now);
         self.apply_terms(&mut accepted)?;
+        self.size_by_history(&mut accepted);
         self.settle_dependencies(&mut accepted, &mut outcomes)?;
         self.admit(&accepted.spec, wait_for_nodes)?;
         if accepted.spec.trace {
@@ -264,12 +301,14 @@ impl Scheduler {
 
     /// Takes in news. Inputs that are late, repeated or about nothing known change nothing.
     pub fn handle(&mut self, now: Timestamp, input: Input) {
+        self.clock = now;
         match input {
             Input::Cancel { job, by } => self.end_job(now, job, Ending::Cancelled { by }),
             Input::Kill { job } => self.kill(now, job),
             Input::Heartbeat { node, inventory } => self.heartbeat(now, node, inventory),
             Input::Load { node, load } => {
                 self.hear_of_work(now, &node, &load);
+                self.watch_idleness(now, &node, &load);
                 if let Some(sample) = self.host(&node).map(|host| host::Sample::new(load, host)) {
                     self.samples.insert(node.clone(), sample);
                     self.node_changed(&node);
@@ -280,15 +319,18 @@ impl Scheduler {
                     self.observe(now, &node, attempt, observed);
                 }
             }
+            Input::Incident { node, incident } => self.hear_of_incident(now, &node, incident),
             Input::Listening => self.restart_grace(now),
         }
     }
 
     /// Acts on every deadline that has come, then starts what it can within one pass's budget.
     pub fn advance(&mut self, now: Timestamp) {
+        self.clock = now;
         self.judge_silence(now);
         self.end_rests(now);
         self.enforce_time_limits(now);
+        self.give_up_handovers(now);
         self.schedule(now);
     }
 
@@ -301,7 +343,9 @@ impl Scheduler {
         if self.pass_due_at.take_if(|at| *at <= now).is_some() {
             self.begin_pass();
         }
+        self.let_scores_drift();
         self.run_pass(now);
+        self.give_turns();
     }
 
     /// When [`Self::advance`] next has something to do, if no input comes first.
@@ -309,6 +353,8 @@ impl Scheduler {
         let index = self.state.index();
         let deadlines = [
             self.pass.as_ref().map(|_| now),
+            self.flights.is_due().then_some(now),
+            self.handovers.next(),
             self.pass_due_at,
             self.reviews.next(),
             self.windows.next(),
@@ -333,6 +379,7 @@ impl Scheduler {
     }
 
     fn decide(&mut self, now: Timestamp, event: Event) {
+        self.clock = now;
         let state_of_job = |state: &State| Some(state.job(event.job()?)?.state());
         let attempts = |state: &State| {
             Vec::from_iter(

@@ -5,18 +5,9 @@ use remuda_common::{
     ending::{Ending, Exit},
     ids::{AttemptId, JobId, NodeName},
     time::Timestamp,
-    units::Span,
 };
 
-use crate::{
-    Scheduler,
-    event::Event,
-    job::Stop,
-    node::{Rest, Strikes},
-    sequel::sequel,
-};
-
-const LONGEST_REST: Span = Span::minutes(5);
+use crate::{Scheduler, event::Event, job::Stop, sequel::sequel};
 
 impl Scheduler {
     pub(crate) fn end_job(&mut self, now: Timestamp, id: JobId, ending: Ending) {
@@ -68,20 +59,24 @@ impl Scheduler {
             return;
         }
         match seen {
-            Observed::Preparing(progress) => drop(self.progress.insert(id, progress)),
+            Observed::Preparing(progress) => self.note_progress(now, node, id, progress),
             Observed::Running { since } => self.note_start(now, id, since),
             Observed::Saving { since, progress } => {
                 self.note_start(now, id, since);
-                self.progress.insert(id, progress);
+                self.note_progress(now, node, id, progress);
             }
             Observed::Ended(ended) => {
                 if let Some((since, _)) = ended.ran {
                     self.note_start(now, id, since);
                 }
-                if let Exit::NodeFault { detail } = &ended.exit {
-                    self.strike(now, node, detail);
+                if ended.leaves_processes {
+                    self.note_harm(now, id.job, node.to_string());
                 }
+                let exit = ended.exit.clone();
                 self.end_attempt(now, id, ended);
+                if let Exit::NodeFault { detail, lapse } = exit {
+                    self.blame(now, node, lapse, Some(&detail));
+                }
             }
         }
     }
@@ -94,45 +89,30 @@ impl Scheduler {
         // The node's clock is believed only where it could be right.
         let at = if (attempt.placed_at..=now).contains(&since) { since } else { now };
         let node = attempt.grant.node.clone();
-        self.decide(now, Event::AttemptStarted { at, attempt: id });
-        if self.host(&node).is_some_and(|host| host.node.strikes != Strikes::default()) {
-            self.decide(now, Event::NodeStrikes { node, strikes: Strikes::default() });
-        }
+        let score = self.score_after_start(now, &node, self.flights.making_for(&node, id, at));
+        self.flights.land(&node, id);
+        self.decide(now, Event::AttemptStarted { at, attempt: id, score });
     }
 
     pub(crate) fn end_attempt(&mut self, now: Timestamp, id: AttemptId, ended: Ended) {
+        let Ended { exit, ran, log_bytes, saved, used, .. } = ended;
+        self.size_up(now, id, &exit);
         let Some((job, attempt)) = self.state.live_attempt(id) else { return };
-        let Ended { exit, ran, log_bytes, saved } = ended;
+        let node = attempt.grant.node.clone();
         // News of an exit can be hours late, and a job is not charged for that.
         let at = ran.zip(attempt.started_at);
         let at = at.map_or(now, |((from, to), started)| now.min(started + to.since(from)));
         let then = sequel(now, job, attempt, &exit);
         let (is_array, ran_for) = (job.is_array(), at.since(attempt.started_at.unwrap_or(at)));
         self.prove(now, id, (exit != Exit::Finished { code: 0 }).then_some(ran_for));
-        self.progress.remove(&id);
-        self.decide(now, Event::AttemptEnded { at, attempt: id, exit, log_bytes, saved, then });
+        self.flights.land(&node, id);
+        self.idle_since.remove(&id);
+        self.decide(
+            now,
+            Event::AttemptEnded { at, attempt: id, exit, log_bytes, saved, used, then },
+        );
         if is_array {
             self.review_job(now, id.job);
-        }
-    }
-
-    fn strike(&mut self, now: Timestamp, node: &NodeName, detail: &str) {
-        // Starts that fail together are one strike.
-        let Some(host) = self.host(node).filter(|host| host.node.strikes.rest.is_none()) else {
-            return;
-        };
-        let count = host.node.strikes.count;
-        let until = now + Span(2u64.saturating_pow(count)).min(LONGEST_REST);
-        let rest = Some(Rest { until, detail: detail.to_owned() });
-        let strikes = Strikes { count: count.saturating_add(1), rest };
-        self.decide(now, Event::NodeStrikes { node: node.clone(), strikes });
-    }
-
-    pub(crate) fn end_rests(&mut self, now: Timestamp) {
-        let due = self.state.index().rests.iter().take_while(|(until, _)| *until <= now);
-        let rested = due.filter_map(|(_, n)| Some((n.clone(), self.host(n)?.node.strikes.count)));
-        for (node, count) in rested.collect::<Vec<_>>() {
-            self.decide(now, Event::NodeStrikes { node, strikes: Strikes { count, rest: None } });
         }
     }
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
     control::Ended,
-    ending::Exit,
+    ending::{Exit, Lapse},
     ids::NodeName,
-    inventory::{Gpu, Inventory},
+    inventory::Inventory,
     time::Timestamp,
 };
 
@@ -73,20 +73,22 @@ impl Scheduler {
         let mut listed = BTreeSet::new();
         inventory.gpus.retain(|gpu| listed.insert(gpu.uuid.clone()));
         let host = self.host(&node);
-        // A probe that failed says nothing about what is installed, and a held GPU must stay seen.
-        for gpu in host.iter().flat_map(|host| &host.inventory().gpus) {
-            let held = host.is_some_and(|host| host.ledger.gpus.contains_key(&gpu.uuid));
-            if !listed.contains(&gpu.uuid) && (held || inventory.gpu_fault.is_some()) {
-                let fault = inventory.gpu_fault.as_deref().unwrap_or("NVML no longer lists it");
-                inventory.gpus.push(Gpu { fault: Some(fault.to_owned()), ..gpu.clone() });
-            }
-        }
+        host.iter().for_each(|host| host.node.remember_missing(host.ledger, &mut inventory));
         let returned = host.is_some_and(|host| host.node.liveness != Liveness::Alive);
-        if host.is_none_or(|host| *host.inventory() != inventory) {
+        let is_mended =
+            host.is_some_and(|host| host.inventory().fault.is_some() && inventory.fault.is_none());
+        let is_new =
+            host.is_none_or(|host| host.inventory().scoring.initial != inventory.scoring.initial);
+        if host.is_none_or(|host| *host.node.described != inventory) {
             self.decide(
                 now,
                 Event::NodeDescribed { node: node.clone(), inventory: inventory.into() },
             );
+        }
+        if is_new {
+            self.start_afresh(now, &node);
+        } else if is_mended {
+            self.end_rest(now, &node);
         }
         if returned {
             self.decide(now, Event::NodeLiveness { node, liveness: Liveness::Alive });
@@ -107,6 +109,7 @@ impl Scheduler {
                 for attempt in self.state.ledger(&node).attempts.clone() {
                     self.end_attempt(now, attempt, Ended::without_running(Exit::NodeLost));
                 }
+                self.blame(now, &node, Lapse::TimedOut, None);
                 Liveness::Lost
             };
             if self.host(&node).is_some_and(|host| host.node.liveness != liveness) {

@@ -6,20 +6,84 @@ use std::{
 };
 
 use remuda_common::{
+    health::Quarantine,
     ids::{AttemptId, GpuUuid},
-    inventory::Inventory,
-    time::Timestamp,
+    inventory::{Gpu, Inventory},
     units::{Bytes, Cpus, Gpus},
 };
 use serde::{Deserialize, Serialize};
 
-use crate::job::Attempt;
+use crate::{job::Attempt, reputation::Reputation};
 
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Node {
+    /// As its agent has it, and with the GPUs that have gone missing.
+    pub described: Arc<Inventory>,
+    /// The same, with each quarantine as a fault. Everything is decided by this one.
     pub inventory: Arc<Inventory>,
+    /// By card.
+    pub quarantines: BTreeMap<GpuUuid, Quarantine>,
+    pub incidents_heard: u64,
     pub liveness: Liveness,
-    pub strikes: Strikes,
+    pub reputation: Reputation,
+}
+
+const MISSING: &str = "NVML no longer lists it";
+
+impl Node {
+    /// Adds the GPUs that it should have, and that its agent no longer lists.
+    pub fn remember_missing(&self, ledger: &Ledger, new: &mut Inventory) {
+        let cards =
+            |of: &Inventory| BTreeSet::from_iter(of.gpus.iter().map(|gpu| gpu.card().clone()));
+        let listed = cards(new);
+        let are_replaced =
+            new.fake || self.described.fake || listed.len() >= cards(&self.described).len();
+        for gpu in &self.described.gpus {
+            // A card that is there in another form has had its MIG slices changed.
+            let is_missing = !are_replaced && !listed.contains(gpu.card());
+            if (is_missing || ledger.gpus.contains_key(&gpu.uuid))
+                && new.gpus.iter().all(|own| own.uuid != gpu.uuid)
+            {
+                let fault = Some(
+                    new.gpu_fault
+                        .as_ref()
+                        .map_or(MISSING.to_owned(), |cause| format!("{MISSING}: {cause}")),
+                );
+                new.gpus.push(Gpu { fault, withheld: None, ..gpu.clone() });
+            }
+        }
+    }
+
+    pub fn is_out_of_service(&self, card: &GpuUuid) -> bool {
+        self.quarantines.contains_key(card)
+            || self.described.gpus.iter().any(|gpu| gpu.card() == card && is_missing(gpu))
+    }
+
+    pub fn resume(&mut self, card: &GpuUuid, ledger: &Ledger) {
+        self.quarantines.remove(card);
+        let stays = |gpu: &Gpu| {
+            gpu.card() != card || !is_missing(gpu) || ledger.gpus.contains_key(&gpu.uuid)
+        };
+        Arc::make_mut(&mut self.described).gpus.retain(stays);
+        self.apply_quarantines();
+    }
+
+    pub fn apply_quarantines(&mut self) {
+        let described = &self.described;
+        self.quarantines.retain(|card, _| described.gpus.iter().any(|gpu| gpu.card() == card));
+        self.inventory = described.clone();
+        for (card, quarantine) in self.quarantines.iter().filter(|(_, it)| it.is_enforced) {
+            for gpu in
+                Arc::make_mut(&mut self.inventory).gpus.iter_mut().filter(|gpu| gpu.card() == card)
+            {
+                gpu.fault = Some(quarantine.to_string());
+            }
+        }
+    }
+}
+
+fn is_missing(gpu: &Gpu) -> bool {
+    gpu.fault.as_ref().is_some_and(|fault| fault.starts_with(MISSING))
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,20 +93,6 @@ pub enum Liveness {
     Alive,
     Suspect,
     Lost,
-}
-
-/// Starts that a node has failed in a row.
-#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Strikes {
-    pub count: u32,
-    pub rest: Option<Rest>,
-}
-
-/// A pause in new work, so that a node that fails every start cannot swallow the queue.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Rest {
-    pub until: Timestamp,
-    pub detail: String,
 }
 
 /// The sum of a node's live attempts.

@@ -168,7 +168,9 @@ impl Scheduler {
         if self.displace_duplicates(now, entry) {
             return false;
         }
-        if self.try_to_preempt(now, entry, pass) {
+        if (matches!(block, Block::Room) && self.try_to_overlap(now, entry, pass))
+            || self.try_to_preempt(now, entry, pass)
+        {
             return true;
         }
         match block {

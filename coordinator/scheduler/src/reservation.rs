@@ -110,6 +110,7 @@ impl Scheduler {
         let mut ends = ends.peekable();
         while let Some((at, id)) = ends.next() {
             if let Some((_, attempt)) = id.and_then(|id| self.state.live_attempt(id))
+                && !self.state.overlaps(attempt)
                 && let Some(node) =
                     fleet.position(&attempt.grant.node).filter(|node| is_usable(*node))
             {

@@ -1,21 +1,30 @@
 //! What it costs to put a task on a node, under each placement policy. The lowest cost wins, and
 //! of equal costs the first node.
 
-use std::fmt;
+use std::{
+    collections::BTreeSet,
+    fmt,
+    hash::{DefaultHasher, Hash, Hasher},
+};
 
 use remuda_common::{
+    cached::Fingerprint,
     policy::Placement,
+    score::Points,
     units::{Bytes, Cpus},
 };
 
 use crate::{
     fleet::{Device, Fleet, Machine, NodeIndex, Room, Seat, WHOLE},
     mix::Lessons,
+    topology::Link,
     want::Want,
 };
 
 /// Outside load counts in steps of so many percent, so that noise does not undo packing.
-const LOAD_STEP: u8 = 25;
+pub(crate) const LOAD_STEP: u8 = 25;
+/// Above this, a learnt score is as good as neutral.
+const TRUSTED_ABOVE: Points = Points(-250);
 /// Waste counts in hundredths of a GPU. Finer differences are noise, and the tighter fit wins.
 const WASTE_STEP: f64 = 10.0;
 
@@ -23,16 +32,37 @@ const WASTE_STEP: f64 = 10.0;
 pub(crate) struct Cost {
     /// A sub-pool is for when the job's own is full.
     is_spilled: bool,
-    load: u8,
-    /// In order of weight.
-    policy: [i64; 3],
+    /// A task that is packed by its measured use shares a GPU only if it must.
+    is_crowded: bool,
+    /// Whole points lost for failed starts and outside load.
+    handicap: u8,
+    link: Link,
+    /// In order of weight: the policy's main measure, what is cached, its other two, and the score.
+    ranks: [i64; 5],
 }
 
 impl fmt::Display for Cost {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pool = if self.is_spilled { "in a sub-pool, " } else { "" };
-        write!(f, "{pool}load {}, cost {:?}", self.load, self.policy)
+        write!(f, "{pool}handicap {}, cost {:?}", self.handicap, self.ranks)
     }
+}
+
+/// What one job likes in a node, besides room.
+#[derive(Default)]
+pub(crate) struct Taste {
+    pub cacheable: BTreeSet<Fingerprint>,
+    pub for_each_cached: Points,
+    /// With this, nodes are drawn by weight.
+    pub lot: Option<u64>,
+}
+
+/// The lowest of these over all nodes is each node's in proportion to its weight.
+fn draw(lot: u64, machine: &Machine, room: &Room, score: Points) -> i64 {
+    let mut hasher = DefaultHasher::new();
+    (lot, machine.name.as_str(), room.tasks).hash(&mut hasher);
+    let chance = (hasher.finish() as f64 + 1.0) / (u64::MAX as f64);
+    (-chance.ln() / score.weight() * 1e9) as i64
 }
 
 pub(crate) struct Scorer<'a> {
@@ -41,9 +71,17 @@ pub(crate) struct Scorer<'a> {
     pub fleet: &'a Fleet,
     lessons: &'a Lessons,
     scarcity: Vec<f64>,
+    pub taste: Taste,
     /// The GPUs of the seat last priced, best first.
     chosen: Vec<usize>,
     after: Vec<Device>,
+}
+
+fn distrust(machine: &Machine) -> u8 {
+    match machine.score.learnt {
+        learnt if learnt > TRUSTED_ABOVE => 0,
+        learnt => learnt.0.unsigned_abs().div_ceil(1000) as u8,
+    }
 }
 
 /// The node before and after one more task.
@@ -58,7 +96,15 @@ struct Change<'a> {
 impl<'a> Scorer<'a> {
     pub fn new(placement: Option<Placement>, fleet: &'a Fleet, lessons: &'a Lessons) -> Self {
         let scarcity = lessons.scarcity(fleet);
-        Self { placement, fleet, lessons, scarcity, chosen: Vec::new(), after: Vec::new() }
+        Self {
+            placement,
+            fleet,
+            lessons,
+            scarcity,
+            taste: Taste::default(),
+            chosen: Vec::new(),
+            after: Vec::new(),
+        }
     }
 
     #[must_use]
@@ -108,8 +154,17 @@ impl<'a> Scorer<'a> {
                     best = best.filter(|(known, _)| *known <= rank).or(Some((rank, gpu)));
                 }
             }
+            let gpu = best.map(|(_, gpu)| {
+                let alike =
+                    chosen.iter().copied().filter(|other| room.gpus[*other] == room.gpus[gpu]);
+                machine
+                    .links
+                    .as_ref()
+                    .and_then(|links| links.loneliest(alike, &chosen))
+                    .unwrap_or(gpu)
+            });
             chosen.clear();
-            chosen.extend(best.map(|(_, gpu)| gpu));
+            chosen.extend(gpu);
             best.map(|((cost, _), _)| cost).unwrap_or_default()
         } else {
             let order = |&gpu: &usize| {
@@ -117,8 +172,19 @@ impl<'a> Scorer<'a> {
                 (busy / LOAD_STEP, (self.scarcity[kind] * 100.0) as u8, kind)
             };
             chosen.sort_by_key(order);
-            chosen.truncate(want.devices as usize);
-            self.price(want, machine, room, &chosen, before)
+            let count = want.devices as usize;
+            let link = match &machine.links {
+                _ if count == 0 || self.placement.is_none() => Link::default(),
+                Some(links) => {
+                    // A GPU that is under suspicion is left out if it can be.
+                    let sound = chosen.iter().filter(|gpu| room.gpus[**gpu].busy < u8::MAX).count();
+                    chosen.truncate(sound.max(count));
+                    links.keep_closest(&mut chosen, count)
+                }
+                None => Link::Far,
+            };
+            chosen.truncate(count);
+            Cost { link, ..self.price(want, machine, room, &chosen, before) }
         };
         self.chosen = chosen;
         cost
@@ -147,17 +213,51 @@ impl<'a> Scorer<'a> {
         let cost = match self.placement {
             None => Cost::default(),
             Some(_) if want.scope.whole_machines => Cost {
-                policy: [machine.size.gpus.0, machine.size.cpus.0, 0].map(u64::cast_signed),
+                ranks: [machine.size.gpus.0, machine.size.cpus.0, 0, 0, 0].map(u64::cast_signed),
+                handicap: distrust(machine),
                 ..Cost::default()
             },
             Some(placement) => Cost {
                 is_spilled: want.scope.sub_pools > 0 && machine.pool != want.scope.pool,
-                load: machine.handicap / LOAD_STEP + busiest / LOAD_STEP,
-                policy: self.by_policy(placement, &change, before),
+                is_crowded: want.demand.prefers_empty_gpu
+                    && gpus.iter().any(|&gpu| room.gpus[gpu].free < WHOLE),
+                ..self.weigh(
+                    placement,
+                    &change,
+                    self.by_policy(placement, &change, before),
+                    busiest,
+                )
             },
         };
         self.after = after;
         cost
+    }
+
+    fn weigh(
+        &self,
+        placement: Placement,
+        change: &Change<'_>,
+        [fit, second, third]: [i64; 3],
+        busiest: u8,
+    ) -> Cost {
+        let machine = change.machine;
+        let cached = self.taste.for_each_cached.times(machine.has_of(&self.taste.cacheable).into());
+        let (score, on_gpus) = (machine.score.total(), busiest / LOAD_STEP);
+        let Some(lot) = self.taste.lot else {
+            let handicap = distrust(machine) + (-machine.score.load.0 / 1000) as u8 + on_gpus;
+            let ranks = [fit, -i64::from(cached.0), second, third, -i64::from(score.0 / 1000)];
+            return Cost { handicap, ranks, ..Cost::default() };
+        };
+        let units_per_point = match placement {
+            Placement::LeastWaste => 50.0,
+            Placement::BestFit | Placement::Fgd => 25.0,
+            Placement::Spread => 4000.0,
+        };
+        let of_task = Points::from(-(fit as f64) / units_per_point - f64::from(on_gpus));
+        Cost {
+            ranks: [draw(lot, machine, change.room, score + cached + of_task), 0, 0, 0, 0],
+            ..Cost::default()
+        }
     }
 
     fn by_policy(&self, placement: Placement, change: &Change<'_>, before: f64) -> [i64; 3] {

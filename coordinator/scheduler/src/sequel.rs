@@ -8,6 +8,7 @@ use remuda_common::{
 use crate::{
     event::Sequel,
     job::{Attempt, Job, Stop},
+    sizing::outgrown,
 };
 
 /// A job that this many nodes could not start is probably the cause itself.
@@ -17,11 +18,17 @@ const SUCCEEDED: Exit = Exit::Finished { code: 0 };
 /// What an exit means for a job that nobody has asked to stop. A success means nothing yet.
 fn verdict(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<Stop> {
     let (spec, node) = (&job.accepted.spec, attempt.grant.node.clone());
+    if let Some(after) = outgrown(job, attempt, exit) {
+        return Some(Stop::Retry { after, at: now });
+    }
     let ending = match exit.clone() {
         Exit::Finished { code: 0 } => return None,
         Exit::Finished { code } => Ending::Exited { code },
         Exit::OutOfMemory { code } => {
             Ending::OutOfMemory { limit_bytes: attempt.grant.memory, code }
+        }
+        Exit::OverGpuMemory { used, limit } => {
+            Ending::OverGpuMemory { used_bytes: used, limit_bytes: limit }
         }
         // An elastic role can do without a task that it has added.
         Exit::NodeLost | Exit::Interrupted { .. } | Exit::NodeFault { .. }
@@ -44,7 +51,7 @@ fn verdict(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<
         {
             return Some(Stop::Requeue);
         }
-        Exit::NodeFault { detail } => {
+        Exit::NodeFault { detail, .. } => {
             Ending::NodeFault { node, attempts: attempt.failed_starts + 1, detail }
         }
     };
@@ -65,7 +72,13 @@ fn verdict(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<
 }
 
 fn is_its_own(exit: &Exit) -> bool {
-    matches!(exit, Exit::Finished { .. } | Exit::OutOfMemory { .. } | Exit::OutputsLost { .. })
+    matches!(
+        exit,
+        Exit::Finished { .. }
+            | Exit::OutOfMemory { .. }
+            | Exit::OverGpuMemory { .. }
+            | Exit::OutputsLost { .. }
+    )
 }
 
 impl Job {
@@ -96,12 +109,22 @@ impl Job {
 }
 
 /// The stop that was asked for, unless the request came too late to be the cause.
-fn in_time(stop: Option<&Stop>, by_themselves: bool, exit: &Exit) -> Option<Stop> {
+fn in_time(
+    stop: Option<&Stop>,
+    by_themselves: bool,
+    has_succeeded: bool,
+    exit: &Exit,
+) -> Option<Stop> {
     stop.cloned().filter(|stop| match stop {
-        Stop::End(Ending::Cancelled { .. } | Ending::BookingEnded { .. }) | Stop::Preempt(_) => {
-            !by_themselves
-        }
+        Stop::End(Ending::Cancelled { .. } | Ending::BookingEnded { .. } | Ending::Idle { .. })
+        | Stop::Preempt(_)
+        | Stop::Withdrawn => !by_themselves,
         Stop::End(Ending::TimeLimit { .. }) => !by_themselves && *exit != Exit::NodeLost,
+        Stop::End(why) | Stop::Retry { after: why, .. }
+            if matches!(why, Ending::GpuFault { .. } | Ending::GpuError { .. }) =>
+        {
+            !has_succeeded
+        }
         _ => true,
     })
 }
@@ -115,7 +138,7 @@ fn of_task(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Sequel 
     if is_superseded(attempt) || (has_rival && *exit != SUCCEEDED) {
         return Sequel::Withdrawn;
     }
-    let requested = in_time(attempt.stop.as_ref(), is_its_own(exit), exit);
+    let requested = in_time(attempt.stop.as_ref(), is_its_own(exit), *exit == SUCCEEDED, exit);
     let stop = requested.or_else(|| verdict(now, job, attempt, exit));
     Sequel::OfTask(job.final_word(stop.unwrap_or(Stop::SUCCESS)))
 }
@@ -143,7 +166,7 @@ pub(crate) fn sequel(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) 
     let was_shed = |other: &Attempt| other.is_alone && other.stop != job.stopping;
     let counted = || exits().filter(|(other, _)| !is_done || job.awaits(other));
     let by_themselves = counted().all(|(other, exit)| is_its_own(exit) || was_shed(other));
-    let stop = in_time(job.stopping.as_ref(), by_themselves, exit)
+    let stop = in_time(job.stopping.as_ref(), by_themselves, is_done, exit)
         .or_else(|| counted().rev().find_map(|(attempt, exit)| verdict(now, job, attempt, exit)));
     match job.final_word(stop.unwrap_or(success)) {
         Stop::End(ending) => Sequel::Finish(ending),

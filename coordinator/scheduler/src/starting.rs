@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use remuda_common::{resources::Resources, time::Timestamp, units::Span};
+use remuda_common::{policy::Choice, resources::Resources, time::Timestamp, units::Span};
 
 use crate::{
-    Scheduler,
+    Scheduler, State,
     access::{Access, Leave},
     event::{Event, Grant},
     fleet::{NodeIndex, Seat, ungranted},
@@ -13,7 +13,7 @@ use crate::{
     queue::{Entry, Lane, LaneId},
     quota::{Headroom, Hold},
     reservation::all_held,
-    scoring::Scorer,
+    scoring::{Scorer, Taste},
 };
 
 const LONGEST_TURN: Span = Span::days(1);
@@ -21,6 +21,15 @@ const LONGEST_TURN: Span = Span::days(1);
 pub(crate) enum Block {
     Quota,
     Room,
+}
+
+pub(crate) fn taste_of(state: &State, entry: &Entry, placements: u64) -> Taste {
+    let policy = &state.policy().scores;
+    Taste {
+        cacheable: state.job(entry.job()).map(|job| job.accepted.cacheable()).unwrap_or_default(),
+        for_each_cached: policy.cached,
+        lot: (policy.choice == Choice::WeightedRandom).then_some(placements),
+    }
 }
 
 impl Scheduler {
@@ -112,7 +121,7 @@ impl Scheduler {
         Scorer::new(Some(self.rules.policy.placement), &self.fleet, &self.mix.lessons)
     }
 
-    fn place(&mut self, now: Timestamp, entry: &Entry, grants: Vec<Grant>) {
+    pub(crate) fn place(&mut self, now: Timestamp, entry: &Entry, mut grants: Vec<Grant>) {
         let job = entry.job();
         let Some((task, _)) = self.state.job(job).and_then(|job| job.waiting_units()) else {
             return;
@@ -130,6 +139,15 @@ impl Scheduler {
             .floors
             .extend(turn_ends_at.filter(outlasts_the_job).map(|until| (account, until)));
         self.trace_choice(now, entry);
+        let taste = taste_of(&self.state, entry, self.placements);
+        for grant in grants.iter_mut().filter(|_| !taste.cacheable.is_empty()) {
+            let has = self
+                .fleet
+                .position(&grant.node)
+                .map_or(0, |node| self.fleet.machines[node].has_of(&taste.cacheable));
+            grant.score.cached = taste.for_each_cached.times(has.into());
+        }
+        self.placements = self.placements.wrapping_add(1);
         self.give_up_reservation(entry);
         let ports = self.ports_for(job, &grants);
         self.decide(now, Event::JobPlaced { at: now, job, task, grants, ports, sheltered_until });
@@ -166,6 +184,7 @@ impl Scheduler {
         let seats = lane.has_slots(&self.fleet, |node| access.room(node)).then(|| {
             let mut scorer =
                 Scorer::new(Some(self.rules.policy.placement), &self.fleet, &self.mix.lessons);
+            scorer.taste = taste_of(&self.state, entry, self.placements);
             lane.gang.seat(&mut scorer, &access.rooms(lane.promising_nodes())).or_else(reserved)
         });
         if !matches!(seats, Some(Some(_))) {

@@ -8,18 +8,18 @@ use std::{
 use remuda_common::{
     api::JobState,
     booking::Booking,
-    bundle::Saved,
-    ending::{Ending, Exit},
+    ending::Ending,
     ids::{AttemptId, BookingId, ClassName, JobId, NodeName, UserName},
     policy::Policy,
     time::Timestamp,
-    units::Bytes,
+    units::Gpus,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
     event::{Event, Grant, Sequel},
-    job::{Attempt, Finish, Job, Stop},
+    job::{Attempt, Finish, Job},
+    job_changes::Remains,
     node::{Ledger, Node},
     prediction::Predictor,
     usage::{Recent, Spent},
@@ -80,7 +80,7 @@ impl From<Records> for State {
             index.finished.extend(job.finish.iter().map(|finish| (finish.ordinal, job.id)));
         }
         for (name, node) in &records.nodes {
-            index.rests.extend(node.strikes.rest.iter().map(|rest| (rest.until, name.clone())));
+            index.rests.extend(node.reputation.rest.iter().map(|rest| (rest.until, name.clone())));
         }
         records.bookings.values().for_each(|booking| index.booked.extend(nodes_of(booking)));
         Self { records, index }
@@ -184,11 +184,23 @@ impl State {
     }
 
     /// The attempts that hold resources on a node, with their jobs.
-    pub(crate) fn attempts_on(
+    pub fn attempts_on(
         &self,
         node: &NodeName,
     ) -> impl Iterator<Item = (&Job, &Attempt)> + use<'_> {
         self.ledger(node).attempts.iter().filter_map(|id| self.live_attempt(*id))
+    }
+
+    /// Whether it has its GPU together with the attempt that it follows, or that follows it. Its end
+    /// then frees nothing.
+    pub(crate) fn overlaps(&self, attempt: &Attempt) -> bool {
+        let Grant { gpus, node, .. } = &attempt.grant;
+        matches!(&gpus[..], [gpu] if self.ledger(node).share_of(gpu) > Gpus::whole(1))
+    }
+
+    /// The number of the node's latest incident that has been dealt with.
+    pub fn incidents_heard(&self, node: &NodeName) -> u64 {
+        self.records.nodes.get(node).map_or(0, |node| node.incidents_heard)
     }
 
     /// What is held on a node for jobs that have preempted others.
@@ -246,7 +258,7 @@ impl State {
                 self.change_job(*job, None, |job| job.held_by = Some(by.clone()))?
             }
             Event::JobReleased { at, job } => {
-                self.change_job(*job, None, |job| (job.held_by, job.eligible_at) = (None, *at))?
+                self.change_job(*job, None, |job| job.release(*at))?
             }
             Event::DependenciesMet { at, job, array } => {
                 self.stop_listening(*job);
@@ -269,15 +281,30 @@ impl State {
             Event::AttemptWarned { attempt } => {
                 self.change_attempt(*attempt, |job| job.warn(*attempt))?
             }
-            Event::AttemptStarted { at, attempt } => {
-                self.change_attempt(*attempt, |job| job.start(*at, *attempt))?
+            Event::AttemptStarted { at, attempt, score } => {
+                self.change_attempt(*attempt, |job| job.start(*at, *attempt))?;
+                let node = self.live_attempt(*attempt).map(|(_, own)| own.grant.node.clone());
+                if let Some((node, score)) = node.zip(*score) {
+                    self.node_mut(&node)?.reputation.score = score;
+                }
+            }
+            Event::IdleWarning { job, task, at } => {
+                self.change_job(*job, None, |job| job.warn_of_idleness(*task, *at))?
+            }
+            Event::JobHarmed { at, job, to } => {
+                self.change_job(*job, None, |job| job.harm(*at, to))?
             }
             Event::StopRequested { job, task, stop } => {
                 self.change_job(*job, Some(*task), |job| job.stop(*task, stop))?
             }
             Event::JobKilled { job } => self.change_job(*job, None, |job| job.is_killed = true)?,
-            Event::AttemptEnded { at, attempt, exit, log_bytes, saved, then } => {
-                self.end_attempt(*at, *attempt, (exit.clone(), *log_bytes, saved.clone()), then)?;
+            Event::AttemptEnded { at, attempt, exit, log_bytes, saved, used, then } => {
+                self.end_attempt(
+                    *at,
+                    *attempt,
+                    (exit.clone(), *log_bytes, saved.clone(), used.clone()),
+                    then,
+                )?;
             }
             Event::JobEnded { at, job, ending } => self.finish(*at, *job, ending)?,
             Event::JobWidened { job, width } => {
@@ -314,15 +341,35 @@ impl State {
                 self.record(Spent::by_booking(&closed, *at));
             }
             Event::NodeDescribed { node, inventory } => {
-                self.records.nodes.entry(node.clone()).or_default().inventory = inventory.clone();
+                let node = self.records.nodes.entry(node.clone()).or_default();
+                node.described = inventory.clone();
+                node.apply_quarantines();
             }
             Event::NodeLiveness { node, liveness } => self.node_mut(node)?.liveness = *liveness,
-            Event::NodeStrikes { node, strikes } => {
-                let before = std::mem::replace(&mut self.node_mut(node)?.strikes, strikes.clone());
+            Event::NodeScored { node, reputation } => {
+                let before =
+                    std::mem::replace(&mut self.node_mut(node)?.reputation, reputation.clone());
                 if let Some(rest) = before.rest {
                     self.index.rests.remove(&(rest.until, node.clone()));
                 }
-                self.index.rests.extend(strikes.rest.iter().map(|rest| (rest.until, node.clone())));
+                self.index
+                    .rests
+                    .extend(reputation.rest.iter().map(|rest| (rest.until, node.clone())));
+            }
+            Event::IncidentHeard { node, incident, noted } => {
+                self.node_mut(node)?.incidents_heard = incident.number;
+                for id in noted {
+                    self.change_job(id.job, None, |job| job.note_symptom(*id, incident.symptom))?;
+                }
+            }
+            Event::GpuQuarantined { node, card, quarantine } => {
+                let node = self.node_mut(node)?;
+                node.quarantines.insert(card.clone(), quarantine.clone());
+                node.apply_quarantines();
+            }
+            Event::GpuResumed { node, card } => {
+                let ledger = self.ledger(node).clone();
+                self.node_mut(node)?.resume(card, &ledger);
             }
         }
         Ok(())
@@ -380,26 +427,14 @@ impl State {
         &mut self,
         at: Timestamp,
         id: AttemptId,
-        result: (Exit, Bytes, Option<Box<Saved>>),
+        result: Remains,
         then: &Sequel,
     ) -> Result<(), Corrupt> {
         self.require_live(id)?;
         let unit = (!matches!(then, Sequel::StopTheRest(_))).then_some(id.task);
         let ended = self.change_job(id.job, Some(unit), |job| job.end(at, id, result, then))?;
         let Some((job, attempt)) = self.records.jobs.get(&id.job).zip(ended) else { return Ok(()) };
-        let whole_run = match then {
-            Sequel::Finish(ending) if job.preemptions + job.retries == 0 => {
-                job.started_at.map(|start| (start, ending))
-            }
-            Sequel::OfTask(Stop::End(ending)) if id.number == 1 => {
-                attempt.started_at.map(|start| (start, ending))
-            }
-            _ => None,
-        };
-        // A run that was cut short says nothing about how long the job takes.
-        if let Some((start, Ending::Exited { code: 0 } | Ending::TimeLimit { .. })) = whole_run {
-            self.records.predictor.learn(&job.accepted, at.since(start).into());
-        }
+        self.records.predictor.learn_from(job, &attempt, then, at);
         let spent = Spent::by_attempt(job, attempt, at);
         if !job.accepted.spec.opportunistic {
             let (all, users) =

@@ -123,6 +123,7 @@ impl Scheduler {
             .access(now, &lane.shape, self.leave(now, entry))
             .rooms(0..self.fleet.machines.len());
         let mut scorer = self.scorer();
+        scorer.taste = crate::starting::taste_of(&self.state, entry, self.placements);
         let lines = lane.gang.wants.iter().map(|want| {
             let offers = rooms.iter().filter_map(|&(node, room)| {
                 let machine = &self.fleet.machines[node];

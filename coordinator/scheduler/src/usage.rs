@@ -55,6 +55,24 @@ impl Spent {
         }
     }
 
+    /// The parts of its GPU time that were measured, and that were used.
+    pub fn gpu_use(&self) -> [f64; 2] {
+        let of_attempt = self
+            .attempt
+            .as_ref()
+            .and_then(|attempt| Some((&attempt.grant, attempt.used.as_ref()?)));
+        let Some((grant, used)) = of_attempt.filter(|(grant, _)| grant.gpu_amount().0 > 0) else {
+            return [0.0; 2];
+        };
+        let held_ms = (self.until.since(self.from).as_millis() as f64 * grant.gpus.len() as f64)
+            .max(used.measured_gpu_ms.max(1) as f64);
+        // A task with a part of a GPU can keep more than that part busy.
+        [
+            used.measured_gpu_ms as f64 / held_ms,
+            used.used_gpu_ms as f64 / held_ms / grant.gpu_share.count(),
+        ]
+    }
+
     pub fn was_preempted(&self) -> bool {
         self.attempt.as_ref().is_some_and(|attempt| {
             matches!(

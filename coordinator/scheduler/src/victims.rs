@@ -83,7 +83,9 @@ impl<'a> Victims<'a> {
         let (scheduler, now) = (self.scheduler, self.now);
         let unit = if attempt.is_staying() { attempt.unit() } else { Some(attempt.id.task) };
         let (payer, _) = scheduler.books.of_job(job.id)?;
-        if attempt.is_staying() && (payer.allotment.is_some() || job.id == self.asker.job()) {
+        let is_spared =
+            attempt.is_staying() && (payer.allotment.is_some() || job.id == self.asker.job());
+        if is_spared || scheduler.state.overlaps(attempt) {
             return None;
         }
         Some(*self.known.entry((job.id, unit)).or_insert_with(|| {

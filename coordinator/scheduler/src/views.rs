@@ -6,8 +6,9 @@ use remuda_common::{
     api::{GpuState, GpuView, JobState, NodeState, NodeView, Totals},
     control::{Assignment, Halt, HaltCause},
     ending::Ending,
-    ids::{AttemptId, JobId, NodeName},
+    ids::{AttemptId, GpuUuid, JobId, NodeName},
     inventory::Gpu,
+    telemetry::ProcessOwner,
     units::Gpus,
 };
 
@@ -16,7 +17,6 @@ use crate::{
     host::Host,
     job::{Job, Stop},
     node::Liveness,
-    rules::Rules,
 };
 
 fn count<T>(items: impl Iterator<Item = T>) -> u32 {
@@ -36,7 +36,7 @@ impl Host<'_> {
     fn gpu_state(self, gpu: &Gpu) -> GpuState {
         if self.ledger.gpus.contains_key(&gpu.uuid) {
             GpuState::Allocated
-        } else if gpu.fault.is_some() || self.is_open().is_err() {
+        } else if gpu.hindrance().is_some() || self.is_open().is_err() {
             GpuState::Unavailable
         } else {
             GpuState::Free
@@ -47,8 +47,41 @@ impl Host<'_> {
         self.is_open().err().map(|refusal| format!("{} {refusal}", self.name))
     }
 
-    fn view(self, rules: &Rules) -> NodeView {
-        let inventory = self.inventory();
+    /// What is amiss with GPUs that still take jobs, or that a job still has.
+    fn gpu_warnings(self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for gpu in &self.inventory().gpus {
+            let vitals = self.reading(&gpu.uuid).map(|reading| &reading.vitals);
+            let remarks = [
+                self.node
+                    .quarantines
+                    .get(gpu.card())
+                    .filter(|it| !it.is_enforced)
+                    .map(ToString::to_string),
+                gpu.withheld
+                    .as_ref()
+                    .filter(|_| self.ledger.gpus.contains_key(&gpu.uuid))
+                    .map(|by| format!("a job has it, and it is also {by}")),
+                vitals
+                    .and_then(|it| it.throttled_by.first())
+                    .map(|cause| format!("throttled ({cause})")),
+                vitals
+                    .and_then(|it| it.remapped_rows)
+                    .filter(|rows| rows.is_pending)
+                    .map(|_| "a memory row is replaced at its next reset".to_owned()),
+            ];
+            warnings.extend(
+                remarks.into_iter().flatten().map(|remark| format!("GPU {}: {remark}", gpu.index)),
+            );
+        }
+        warnings.dedup();
+        warnings
+    }
+
+    fn view(self, scheduler: &Scheduler) -> NodeView {
+        let (inventory, rules, score_parts) =
+            (self.inventory(), &scheduler.rules, scheduler.score_parts(self));
+        let (cpus, memory) = inventory.usable();
         let pool = rules.pools[rules.pool_of(self.name, &inventory.labels)].name.clone();
         let other_pools = rules.pools_that_take(self.name, &inventory.labels).skip(1);
         let in_two = other_pools.map(|other| {
@@ -57,23 +90,40 @@ impl Host<'_> {
                 rules.pools[other].name
             )
         });
-        let warnings = inventory.warnings.iter().cloned().chain(in_two).collect();
+        let warnings =
+            inventory.warnings.iter().cloned().chain(in_two).chain(self.gpu_warnings()).collect();
         let gpu_fault = || {
             let of_one = |gpu: &Gpu| Some(format!("GPU {}: {}", gpu.index, gpu.fault.as_ref()?));
-            inventory.gpu_fault.clone().or_else(|| inventory.gpus.iter().find_map(of_one))
+            let withheld =
+                |gpu: &Gpu| Some(format!("GPU {} is {}", gpu.index, gpu.withheld.as_ref()?));
+            let of_each =
+                inventory.gpus.iter().filter_map(|gpu| of_one(gpu).or_else(|| withheld(gpu)));
+            let mut troubles = Vec::from_iter(of_each);
+            // The slices of a card have one index, and one fate.
+            troubles.dedup();
+            inventory
+                .gpu_fault
+                .clone()
+                .or_else(|| troubles.into_iter().reduce(|all, next| format!("{all}; {next}")))
         };
         NodeView {
             name: self.name.clone(),
             state: self.state(),
             reason: self.trouble().or_else(gpu_fault),
-            score: self.score().into(),
+            score: score_parts.learnt,
+            score_parts,
+            starts_in_flight: scheduler.flights.count(self.name).starts,
+            starts_allowed: scheduler.starts_allowed(self),
+            back_off_until: self.node.reputation.rest.as_ref().map(|rest| rest.until),
             labels: inventory.labels.clone(),
             gpus_total: count(inventory.gpus.iter()),
             gpus_free: count(inventory.gpus.iter().filter(|g| self.gpu_state(g) == GpuState::Free)),
             cpus_total: inventory.cpus,
-            cpus_free: inventory.cpus - self.ledger.cpus,
+            cpus_free: cpus - self.ledger.cpus,
             memory_total_bytes: inventory.memory,
-            memory_free_bytes: inventory.memory - self.ledger.memory,
+            memory_free_bytes: memory - self.ledger.memory,
+            outside_cpus: inventory.outside_cpus,
+            outside_memory_bytes: inventory.outside_memory_bytes,
             fake: inventory.fake,
             driver_version: inventory.driver_version.clone(),
             warnings,
@@ -84,6 +134,7 @@ impl Host<'_> {
 
     fn gpu_view(self, gpu: &Gpu) -> GpuView {
         let reading = self.reading(&gpu.uuid);
+        let processes = reading.into_iter().flat_map(|reading| reading.processes.iter().flatten());
         GpuView {
             uuid: gpu.uuid.clone(),
             node: self.name.clone(),
@@ -91,15 +142,22 @@ impl Host<'_> {
             model: gpu.model.clone(),
             memory_bytes: gpu.memory,
             state: self.gpu_state(gpu),
-            reason: gpu.fault.clone().or_else(|| self.trouble()),
+            reason: gpu.hindrance().cloned().or_else(|| self.trouble()),
             jobs: jobs_of(self.ledger.gpus.get(&gpu.uuid).into_iter().flat_map(BTreeMap::keys)),
-            share_free: match gpu.fault.is_none() && self.is_open().is_ok() {
+            share_free: match gpu.hindrance().is_none() && self.is_open().is_ok() {
                 true => Gpus::whole(1) - self.ledger.share_of(&gpu.uuid),
                 false => Gpus(0),
             },
             fake: self.inventory().fake,
             memory_used_bytes: reading.and_then(|reading| reading.memory_used_bytes),
             utilization_percent: reading.and_then(|reading| reading.utilization_percent),
+            slice_of: gpu.slice_of.clone(),
+            is_faulty: gpu.fault.is_some() || self.node.quarantines.contains_key(gpu.card()),
+            quarantine: self.node.quarantines.get(gpu.card()).cloned(),
+            outsiders: processes
+                .filter(|process| process.owner != ProcessOwner::Task)
+                .cloned()
+                .collect(),
         }
     }
 }
@@ -117,11 +175,15 @@ fn tally<S: Ord + Copy>(all: &[S], states: impl Iterator<Item = S>) -> BTreeMap<
 
 impl Scheduler {
     pub fn node(&self, name: &NodeName) -> Option<NodeView> {
-        self.host(name).map(|host| host.view(&self.rules))
+        self.host(name).map(|host| host.view(self))
+    }
+
+    pub fn index_of(&self, node: &NodeName, card: &GpuUuid) -> Option<u32> {
+        self.host(node)?.inventory().gpus.iter().find(|gpu| gpu.card() == card).map(|gpu| gpu.index)
     }
 
     pub fn nodes(&self) -> Vec<NodeView> {
-        self.hosts().map(|host| host.view(&self.rules)).collect()
+        self.hosts().map(|host| host.view(self)).collect()
     }
 
     pub fn gpus(&self) -> Vec<GpuView> {
@@ -130,6 +192,11 @@ impl Scheduler {
 
     fn each_gpu(&self) -> impl Iterator<Item = (Host<'_>, &Gpu)> {
         self.hosts().flat_map(|host| host.inventory().gpus.iter().map(move |gpu| (host, gpu)))
+    }
+
+    /// Whether it waits for room, and not for a person, a time or another job.
+    pub fn is_queued(&self, job: JobId) -> bool {
+        self.queue.entry(job).is_some()
     }
 
     pub fn totals(&self) -> Totals {
@@ -153,6 +220,11 @@ impl Scheduler {
                 id: attempt.id,
                 gpus: attempt.grant.gpus.clone(),
                 gpu_share: attempt.grant.gpu_share,
+                gpu_memory_limit: Some(attempt.grant.gpu_memory)
+                    .filter(|part| part.0 > 0 && attempt.grant.gpu_share < Gpus::whole(1)),
+                user: Some(job.accepted.user.name.clone()),
+                may_start: self.flights.may_start(node, attempt.id),
+                follows: attempt.grant.follows,
                 started: attempt.started_at.is_some(),
                 warn: attempt.is_warned,
                 stop: attempt.stop.as_ref().map(|stop| {
@@ -160,7 +232,9 @@ impl Scheduler {
                     match stop {
                         _ if job.is_killed => Halt::KILL,
                         Stop::Superseded => Halt::KILL,
-                        Stop::Preempt(_) => Halt { signal, cause: HaltCause::Preempted },
+                        Stop::Preempt(_) | Stop::End(Ending::Idle { .. }) => {
+                            Halt { signal, cause: HaltCause::Preempted }
+                        }
                         Stop::End(Ending::TimeLimit { .. } | Ending::BookingEnded { .. }) => {
                             Halt { signal, cause: HaltCause::TimeLimit }
                         }

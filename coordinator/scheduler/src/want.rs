@@ -39,6 +39,10 @@ pub(crate) struct Want {
 }
 
 fn take(demand: &Demand, gpu: &Gpu) -> u16 {
+    // CUDA shows a process only one MIG slice.
+    if gpu.slice_of.is_some() && demand.devices() > 1 {
+        return 0;
+    }
     let by_memory = demand.gpu_memory.map_or(0, |wanted| {
         let total = gpu.memory.filter(|total| *total >= wanted);
         total.map_or(u64::MAX, |total| {
@@ -79,6 +83,10 @@ impl Want {
     pub fn size(&self, machine: &Machine) -> (Cpus, Bytes) {
         let (cpus, memory) = self.unrounded_size(machine);
         let (node, quantum) = (&machine.idle, machine.quantum.0);
+        // A part of the node has its part of a unified GPU in it. A stated size does not.
+        let is_apart =
+            machine.is_unified && self.demand.memory.is_some() && self.demand.gpus < Gpus::whole(1);
+        let memory = memory + self.demand.gpu_memory.filter(|_| is_apart).unwrap_or_default();
         match self.demand.memory {
             _ if self.scope.whole_machines => (cpus.max(node.cpus), memory.max(node.memory)),
             Some(_) if quantum > 0 => {
@@ -206,15 +214,21 @@ impl Want {
         }
     }
 
-    /// Whether enough of the node's GPUs work.
-    pub fn has_sound_gpus(&self, machine: &Machine) -> Result<u32, Refusal> {
-        self.slots(machine, &machine.idle).map_err(|_| {
-            let detail =
-                machine.inventory.gpus.iter().find_map(|gpu| gpu.fault.clone()).unwrap_or_default();
-            Refusal::GpusFaulty {
-                wanted: self.devices,
-                working: self.gpu_slots(&machine.idle),
-                detail,
+    /// Whether enough is left of the node, beside what is broken or used outside remuda.
+    pub fn has_enough_left(&self, machine: &Machine) -> Result<u32, Refusal> {
+        let (inventory, wanted) = (&machine.inventory, self.devices);
+        self.slots(machine, &machine.idle).map_err(|lack| {
+            let left = self.gpu_slots(&machine.idle);
+            let fault = inventory.gpus.iter().find_map(|gpu| gpu.fault.clone());
+            match (lack, fault, inventory.gpus.iter().find_map(|gpu| gpu.withheld.clone())) {
+                (Lack::Gpus, _, Some(detail)) => Refusal::GpusWithheld { wanted, left, detail },
+                (Lack::Gpus, Some(detail), _) => {
+                    Refusal::GpusFaulty { wanted, working: left, detail }
+                }
+                _ => Refusal::UsedOutside {
+                    cpus: inventory.outside_cpus,
+                    memory_bytes: inventory.outside_memory_bytes,
+                },
             }
         })
     }

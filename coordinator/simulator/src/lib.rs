@@ -2,7 +2,9 @@
 //!
 //! Internal to remuda.
 
+mod accuracy;
 mod chart;
+mod drill;
 mod machines;
 mod metrics;
 mod pack;
@@ -18,7 +20,9 @@ mod trace;
 mod trial;
 
 pub use crate::{
+    accuracy::{Accuracy, Errors},
     chart::chart,
+    drill::{Drill, DrillResult},
     machines::{Nodes, Sizing},
     metrics::{Metrics, Waits},
     pack::{Packing, PackingResult},

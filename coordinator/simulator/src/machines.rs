@@ -39,13 +39,7 @@ pub struct Sizing {
 pub(crate) fn inventory(cpus: Cpus, memory: Bytes, gpus: u64, model: &str) -> Inventory {
     let model = Some(model.to_owned()).filter(|model| !model.is_empty());
     let gpus = (0..gpus.min(MOST_GPUS_PER_NODE) as u32).filter_map(|index| {
-        Some(Gpu {
-            uuid: format!("g{index}").parse().ok()?,
-            index,
-            model: model.clone(),
-            memory: None,
-            fault: None,
-        })
+        Some(Gpu::new(format!("g{index}").parse().ok()?, index, model.clone(), None))
     });
     Inventory { cpus, memory, gpus: gpus.collect(), ..Inventory::default() }
 }

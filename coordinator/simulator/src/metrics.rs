@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::{
-    Replay, Skipped, Trace,
+    Accuracy, Replay, Skipped, Trace,
     replay::{Holding, Outcome},
     trace::TraceJob,
 };
@@ -31,6 +31,8 @@ pub struct Metrics {
     pub gpu_hours_lost: f64,
     pub deadlines: u64,
     pub deadlines_met: u64,
+    /// Each job is predicted at its submission, from those that had finished by then.
+    pub run_times: Option<Accuracy>,
     pub by_queue: BTreeMap<String, Waits>,
     pub by_user: BTreeMap<String, Waits>,
     pub too_large: u64,
@@ -125,6 +127,7 @@ impl Replay {
             gpu_hours_lost: self.lost_gpu_hours,
             deadlines: trace.jobs.iter().filter(|job| job.deadline_ms.is_some()).count() as u64,
             deadlines_met: in_time.count() as u64,
+            run_times: self.run_times.accuracy(),
             by_queue,
             by_user,
             too_large: self.too_large,

@@ -20,6 +20,7 @@ use remuda_scheduler::{Entrance, Event, Grant, Input, Scheduler, Settings, State
 
 use crate::{
     Tick, Trace, Trial,
+    accuracy::Tally,
     trace::{Machine, TraceJob},
 };
 
@@ -54,6 +55,7 @@ pub struct Replay {
     pub(crate) preemptions: u64,
     /// Work that had to be done again.
     pub(crate) lost_gpu_hours: f64,
+    pub(crate) run_times: Tally,
 }
 
 /// Its nodes never fall silent.
@@ -95,6 +97,7 @@ pub fn replay(trace: &Trace, trial: &Trial, tick: Tick<'_>) -> Result<Replay, Mi
         }
     }
     for (pool, positions) in trace.pools.iter().zip(of_pools) {
+        result.run_times.begin_pool();
         let run = Run {
             jobs: &trace.jobs,
             scheduler: scheduler_of(&pool.machines, &trial.policy)?,
@@ -249,14 +252,13 @@ impl Run<'_> {
         let (accepted, run) =
             (self.accepted(job, part)?, Duration::from_millis(self.jobs[job].parts[part].run_ms));
         let known = self.trial.knows_run_times.then(|| run.into());
-        self.parts.insert(
-            self.scheduler.submit_with(
-                now,
-                accepted,
-                Entrance { wait_for_nodes: true, known_run: known, ..Entrance::default() },
-            )?,
-            (job, part),
-        );
+        let entrance = Entrance { wait_for_nodes: true, known_run: known, ..Entrance::default() };
+        let id = self.scheduler.submit_with(now, accepted, entrance)?;
+        self.parts.insert(id, (job, part));
+        if let Some(record) = self.scheduler.state().job(id).filter(|_| known.is_none()) {
+            let Accepted { user, spec, .. } = &*record.accepted;
+            self.result.run_times.submitted(id, &user.name, record.predicted, spec.time_limit);
+        }
         self.active.entry(job).and_modify(|active| active.unfinished += 1);
         Ok(())
     }
@@ -324,8 +326,10 @@ impl Run<'_> {
     }
 
     fn end(&mut self, now: Timestamp, first: AttemptId, is_preempted: bool) -> Result<(), Mistake> {
-        let Some((_, attempt)) = self.scheduler.state().live_attempt(first) else { return Ok(()) };
-        let (id, task) = (first.job, attempt.unit());
+        let Some((record, attempt)) = self.scheduler.state().live_attempt(first) else {
+            return Ok(());
+        };
+        let (id, task, accepted) = (first.job, attempt.unit(), record.accepted.clone());
         let exit = if is_preempted {
             Exit::Interrupted { code: None }
         } else {
@@ -341,6 +345,9 @@ impl Run<'_> {
         let Some((job, part)) = has_ended.then(|| self.parts.remove(&id)).flatten() else {
             return Ok(());
         };
+        let limit_s = accepted.spec.time_limit.map_or(f64::MAX, |limit| limit.0 as f64);
+        let ran_s = (self.jobs[job].parts[part].run_ms as f64 / 1000.0).min(limit_s);
+        self.result.run_times.ended(id, &accepted.user.name, ran_s);
         self.active.entry(job).and_modify(|active| active.unfinished -= 1);
         if self.repeats_until(job).is_some_and(|until| now.millis() < until) {
             self.submit(now, job, part)?;

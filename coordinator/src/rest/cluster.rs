@@ -1,9 +1,18 @@
 //! Nodes, GPUs and the cluster as a whole.
 
-use axum::{Json, extract::State, http::StatusCode};
+use axum::{
+    Json,
+    extract::{
+        Path, State,
+        rejection::{JsonRejection, PathRejection},
+    },
+    http::StatusCode,
+};
 use remuda_common::{
     VERSION,
     api::{GpuView, NodeState, NodeView, Status},
+    health::Resumption,
+    ids::NodeName,
     mistake::Mistake,
 };
 
@@ -17,6 +26,49 @@ pub(super) async fn nodes(
     _: Caller,
 ) -> Result<Json<Vec<NodeView>>, ApiError> {
     Ok(Json(services.leader.read(|cluster| cluster.scheduler.nodes()).await?))
+}
+
+async fn node(services: &Services, name: NodeName) -> Result<NodeView, ApiError> {
+    let unknown =
+        Mistake::new(format!("there is no node {name}")).hint("`remuda nodes` lists them");
+    services
+        .leader
+        .read(move |cluster| cluster.scheduler.node(&name))
+        .await?
+        .ok_or(ApiError::not_found(unknown))
+}
+
+pub(super) async fn require_node(
+    services: &Services,
+    name: Option<NodeName>,
+) -> Result<(), ApiError> {
+    match name {
+        Some(name) => node(services, name).await.map(drop),
+        None => Ok(()),
+    }
+}
+
+/// Put a node's GPUs back into service
+///
+/// It ends their quarantines and forgets those that are missing. A whole node also loses its back-off.
+#[utoipa::path(
+    post, path = "/nodes/{name}/resume", params(("name" = String, Path)), request_body = Resumption,
+    responses((status = 200, body = NodeView), (status = 404, body = Mistake))
+)]
+pub(super) async fn resume(
+    State(services): Shared,
+    caller: Caller,
+    name: Result<Path<NodeName>, PathRejection>,
+    body: Result<Json<Resumption>, JsonRejection>,
+) -> Result<Json<NodeView>, ApiError> {
+    caller.require_admin("resume a node")?;
+    let (Path(name), Json(Resumption { gpu })) = (name?, body?);
+    let own = name.clone();
+    let resumed = services.leader.change(move |cluster, now| {
+        cluster.decide(now, |scheduler| scheduler.resume(now, &own, gpu.as_deref()))
+    });
+    resumed.await?.map_err(ApiError::not_found)?;
+    Ok(Json(node(&services, name).await?))
 }
 
 /// List the GPUs

@@ -52,8 +52,8 @@ pub(super) async fn why(
 ) -> Result<Json<Why>, ApiError> {
     let id = id?.0;
     loop {
-        let (plain, _) = find(&services, id, |job, summary| {
-            (!job.is_waiting()).then(|| job.why_not_waiting(summary(job).reason))
+        let (plain, _) = find(&services, id, |job, lens| {
+            (!job.is_waiting()).then(|| job.why_not_waiting(lens.summary(job).reason))
         })
         .await?;
         if let Some(plain) = plain {

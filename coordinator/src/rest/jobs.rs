@@ -15,11 +15,12 @@ use axum::{
 };
 use futures_util::stream;
 use remuda_common::{
-    api::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage},
+    api::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage, TaskView},
     ids::{JobId, UserName},
     mistake::Mistake,
+    time::Timestamp,
 };
-use remuda_scheduler::{Attempt, Input, Job};
+use remuda_scheduler::{Attempt, Input, Job, Scheduler, verdicts};
 use tokio::sync::watch;
 
 use super::{ApiError, Shared, access::Caller};
@@ -42,20 +43,33 @@ impl NextChange {
     }
 }
 
-/// Sums up a job, with what only the leader knows if the leader still has it.
-pub(super) type Summarise<'a> = &'a dyn Fn(&Job) -> JobSummary;
+/// Describes a job, with what only the leader knows if the leader still has it.
+#[derive(Clone, Copy)]
+pub(super) struct Lens<'a>(Option<(&'a Scheduler, Timestamp)>);
+
+impl Lens<'_> {
+    pub fn summary(self, job: &Job) -> JobSummary {
+        self.0.map_or_else(|| job.summary(), |(scheduler, now)| scheduler.viewer(now).summary(job))
+    }
+
+    fn tasks(self, job: &Job, from: u32) -> Vec<TaskView> {
+        self.0.map_or_else(
+            || job.tasks(from),
+            |(scheduler, now)| scheduler.viewer(now).tasks(job, from),
+        )
+    }
+}
 
 /// The leader is asked first: a job leaves it only once history has it.
 pub(super) async fn find<T: Send + 'static>(
     services: &Services,
     id: JobId,
-    describe: impl Fn(&Job, Summarise<'_>) -> T + Copy + Send + 'static,
+    describe: impl Fn(&Job, Lens<'_>) -> T + Copy + Send + 'static,
 ) -> Result<(T, NextChange), ApiError> {
     let now = services.clock.now();
     let live = services.leader.read(move |cluster| {
-        let found = describe(cluster.scheduler.state().job(id)?, &|job| {
-            cluster.scheduler.viewer(now).summary(job)
-        });
+        let found =
+            describe(cluster.scheduler.state().job(id)?, Lens(Some((&cluster.scheduler, now))));
         Some((found, NextChange(cluster.watch(id))))
     });
     if let Some(found) = live.await? {
@@ -65,7 +79,7 @@ pub(super) async fn find<T: Send + 'static>(
         let hint = "`remuda jobs --finished` lists your jobs";
         ApiError(StatusCode::NOT_FOUND, Mistake::new(format!("there is no job {id}")).hint(hint))
     })?;
-    Ok((describe(&job, &Job::summary), NextChange(None)))
+    Ok((describe(&job, Lens(None)), NextChange(None)))
 }
 
 /// The ended attempts of some of a job's tasks, perhaps more than once each.
@@ -98,15 +112,20 @@ pub(super) async fn view(
     id: JobId,
     page: Option<u32>,
 ) -> Result<(JobView, NextChange), ApiError> {
-    let describe = move |job: &Job, summary: Summarise<'_>| {
+    let describe = move |job: &Job, lens: Lens<'_>| {
         let tasks = if job.is_array() && page.is_none() {
             Vec::new()
         } else {
-            job.tasks(page.unwrap_or(0))
+            lens.tasks(job, page.unwrap_or(0))
         };
         let to_fill_in = tasks.iter().any(|task| job.is_done_with(task.id)).then(|| job.outline());
         (
-            JobView { summary: summary(job), tasks, spec: Some(job.accepted.spec.clone()) },
+            JobView {
+                summary: lens.summary(job),
+                tasks,
+                verdicts: Vec::new(),
+                spec: Some(job.accepted.spec.clone()),
+            },
             to_fill_in,
         )
     };
@@ -115,6 +134,7 @@ pub(super) async fn view(
         let ended = ended_attempts(services, id, first.id..=last.id).await?;
         job.fill_in(&mut view.tasks, ended.into_iter());
     }
+    view.verdicts = verdicts(&view.tasks);
     view.spec.take_if(|_| !caller.acts_for(&view.summary.user));
     Ok((view, change))
 }

@@ -26,7 +26,7 @@ use remuda_scheduler::{Attempt, Job, Stop};
 use super::{
     ApiError, Shared,
     access::Caller,
-    jobs::{JobPath, NextChange, Summarise, ended_attempts, find},
+    jobs::{JobPath, Lens, NextChange, ended_attempts, find},
 };
 use crate::{Services, log_store::end_of};
 
@@ -120,7 +120,7 @@ impl Reader {
             return Ok(Found::Ended(ended.clone().into()));
         }
         let (task, number) = (self.task, self.number);
-        let describe = move |job: &Job, _: Summarise<'_>| {
+        let describe = move |job: &Job, _: Lens<'_>| {
             (job.latest_attempt(task).cloned(), job.is_done_with(task), job.state())
         };
         let ((latest, is_done, state), change) = find(&self.services, self.job, describe).await?;
@@ -148,7 +148,7 @@ impl Reader {
             }
             _ => return Ok(if state.is_final() { Found::Never } else { Found::NotYet(change) }),
         };
-        let has_run = attempt.stop != Some(Stop::Requeue)
+        let has_run = !matches!(attempt.stop, Some(Stop::Requeue | Stop::Withdrawn))
             && (attempt.started_at.is_some() || attempt.log_bytes.0 > 0);
         if has_run {
             self.number = Some(attempt.id.number);

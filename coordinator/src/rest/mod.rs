@@ -9,6 +9,7 @@ mod error;
 mod insight;
 mod jobs;
 mod logs;
+mod monitoring;
 mod outputs;
 mod policy;
 mod secrets;
@@ -86,6 +87,12 @@ pub(crate) async fn serve(listener: TcpListener, services: Arc<Services>) -> any
         .routes(routes!(logs::log))
         .routes(routes!(cluster::nodes))
         .routes(routes!(cluster::gpus))
+        .routes(routes!(cluster::resume))
+        .routes(routes!(submission::predict))
+        .routes(routes!(monitoring::tasks))
+        .routes(routes!(monitoring::job_usage))
+        .routes(routes!(monitoring::pool_usage))
+        .routes(routes!(monitoring::events))
         .routes(routes!(cluster::status))
         .routes(routes!(policy::show, policy::apply))
         .routes(routes!(policy::set))
@@ -103,6 +110,7 @@ pub(crate) async fn serve(listener: TcpListener, services: Arc<Services>) -> any
     let router = router
         .route("/api/v1/openapi.json", get(async || Json(document)))
         .route("/healthz", get(health))
+        .route("/metrics", get(monitoring::metrics))
         // These are between coordinators and agents, and may change in any release.
         .route("/api/v1/agent/inheritance", get(agents::inheritance))
         .route("/api/v1/agent/trace", post(agents::trace))

@@ -126,8 +126,7 @@ pub(super) async fn usage(
         ))
         .into());
     }
-    let rest =
-        services.leader.read(move |cluster| cluster.scheduler.state().unrecorded_use(now)).await?;
+    let rest = services.leader.read(move |cluster| cluster.scheduler.unrecorded_use(now)).await?;
     let rows =
         services.history.with_index(move |index| spending::usage(index, by, period, rest)).await?;
     if rows.len() > spending::MOST_ROWS {

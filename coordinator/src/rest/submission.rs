@@ -15,6 +15,7 @@ use remuda_common::{
     limits,
     mistake::{Mistake, excerpt},
     pipeline::{Condition, Dependencies, Dependency, Retry},
+    prediction::Prediction,
     spec::{Accepted, JobSpec},
     units::Bytes,
 };
@@ -188,6 +189,7 @@ pub(super) async fn plan(
         let plan = services.leader.read(move |cluster| {
             cluster.check_references(&accepted)?;
             cluster.scheduler.apply_terms(&mut accepted)?;
+            notes.extend(cluster.scheduler.size_by_history(&mut accepted));
             cluster.scheduler.settle_dependencies(&mut accepted, &mut known)?;
             cluster.scheduler.admit(&accepted.spec, wait_for_nodes)?;
             notes.extend(cluster.scheduler.notes(now, &accepted));
@@ -219,6 +221,26 @@ pub(super) async fn plan(
             },
         }
     }
+}
+
+/// Predict what a job would use, and for how long, and submit nothing
+#[utoipa::path(
+    post, path = "/jobs/predict", request_body = Submission,
+    responses((status = 200, body = Prediction), (status = 400, body = Mistake))
+)]
+pub(super) async fn predict(
+    State(services): Shared,
+    caller: Caller,
+    body: Result<Json<Submission>, JsonRejection>,
+) -> Result<Json<Prediction>, ApiError> {
+    let mut accepted = accept(&services, &caller, body?.0).await?.accepted;
+    let prediction = services.leader.read(move |cluster| {
+        cluster
+            .scheduler
+            .apply_terms(&mut accepted)
+            .map(|()| cluster.scheduler.prediction(&accepted))
+    });
+    Ok(Json(prediction.await??))
 }
 
 fn again(job: &Job, only_failed: bool) -> Result<JobSpec, Mistake> {

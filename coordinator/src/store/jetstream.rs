@@ -10,7 +10,7 @@ use futures_util::TryStreamExt;
 use remuda_common::{control::BusLogin, ids::UserName, units};
 
 use super::backend::{Found, Name};
-use crate::bus::Bus;
+use crate::bus::{Bus, Traffic};
 
 const SUBJECT: &str = "remuda.store.files";
 
@@ -28,7 +28,7 @@ fn subject(user: &UserName, name: Name) -> String {
 
 impl JetStream {
     pub async fn open(login: &BusLogin, size: units::Bytes) -> anyhow::Result<Self> {
-        let bus = Bus::connect(login).await?;
+        let bus = Bus::connect(login, Traffic::Control).await?;
         let context = jetstream::new(bus.client.clone());
         // The server holds a few of a stream's blocks in memory, and makes them half as large where
         // the stream is limited by subject and not by bytes. The coordinator keeps to `size` itself.

@@ -41,7 +41,7 @@ fn s2_two_whole_cluster_gangs_take_turns_and_a_failed_start_rolls_back() {
     assert_eq!([cluster.nodes_of(first), cluster.nodes_of(second)], ["abc", ""]);
 
     cluster.report_task(first, 0, Observed::Running { since: cluster.now });
-    cluster.report_task(first, 1, ended(Exit::NodeFault { detail: "no runtime".into() }));
+    cluster.report_task(first, 1, ended(super::scenario::node_fault()));
     assert!(
         ["a", "c"].iter().all(|node| cluster.scheduler.assignments(&name(node))[0].stop.is_some())
     );

@@ -102,10 +102,11 @@ fn an_elastic_role_does_not_grow_where_its_file_says_that_little_is_left() {
         let mut cluster = Scenario::with_gpus(&[8]);
         let id = cluster.run(elastic(2, 8));
         for left in left {
-            let remaining_work = vec![(cluster.live()[0].id, left)];
+            let mut usage = super::scenario::usage_of(&cluster.live()[0], Default::default());
+            usage.remaining_work = Some(left);
             cluster.input(Input::Load {
                 node: name("a"),
-                load: Load { remaining_work, ..Load::default() },
+                load: Load { attempts: vec![usage], ..Load::default() },
             });
             cluster.pass(5);
         }

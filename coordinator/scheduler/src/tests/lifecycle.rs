@@ -7,17 +7,13 @@ use remuda_common::{
     ending::Exit,
     spec::JobSpec,
     time::Timestamp,
-    units::{Bytes, Span},
+    units::Span,
 };
 
-use super::scenario::{Scenario, gpus, machine, name};
+use super::scenario::{Scenario, gpus, machine, name, node_fault};
 use crate::Input;
 
 const TERMINATED: Exit = Exit::Interrupted { code: Some(143) };
-
-fn node_fault() -> Exit {
-    Exit::NodeFault { detail: "no runtime".into() }
-}
 
 #[test]
 fn a_finished_job_says_why_it_ended() {
@@ -82,7 +78,7 @@ fn late_news_of_a_success_beats_a_time_limit() {
     cluster.pass(90);
     let skewed = Timestamp::from_millis(1 << 40);
     let ran = Some((skewed, skewed + Span(10)));
-    let ended = Ended { exit: Exit::Finished { code: 0 }, ran, log_bytes: Bytes(0), saved: None };
+    let ended = Ended { ran, ..Ended::without_running(Exit::Finished { code: 0 }) };
     cluster.report(id, Observed::Ended(ended));
     assert_eq!(cluster.state(id), Succeeded);
     assert_eq!(cluster.view(id).summary.finished_at, Some(Timestamp::from_millis(10_000)));

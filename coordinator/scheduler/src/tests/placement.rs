@@ -132,7 +132,10 @@ fn load_from_outside_steers_work_away() {
 
     let id = cluster.submit(gpus(1));
     assert_eq!(cluster.held(id), ["b-1"]);
-    assert_eq!(cluster.scheduler.nodes().iter().map(|n| n.score).collect::<Vec<_>>(), [10, 100]);
+    assert_eq!(
+        Vec::from_iter(cluster.scheduler.nodes().iter().map(|node| node.score_parts.to_string())),
+        ["-3.6 (load -3.6)", "-0.2 (starts -0.2)"]
+    );
 }
 
 #[test]

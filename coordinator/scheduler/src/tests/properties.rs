@@ -188,7 +188,7 @@ fn step() -> impl Strategy<Value = Step> {
         Exit::Finished { code: 0 },
         Exit::Finished { code: 1 },
         Exit::Interrupted { code: None },
-        Exit::NodeFault { detail: String::new() },
+        super::scenario::node_fault(),
     ]);
     prop_oneof![
         8 => (select(&USERS[..]), any_spec()).prop_map(|(user, spec)| Step::Submit(user, spec.into())),

@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use remuda_common::{
     api::{JobState, JobView},
     control::{Ended, Observed},
-    ending::Exit,
+    ending::{Exit, Lapse},
+    footprint::Footprint,
     ids::{JobId, NodeName},
     inventory::{Gpu, Inventory},
     mistake::Mistake,
     policy::{Policy, PolicyEffect},
     spec::{Accepted, Identity, JobSpec, RoleSpec},
+    telemetry::{AttemptUsage, TaskSample},
     time::Timestamp,
     units::{Bytes, Cpus, Gpus, Span},
     why::Why,
@@ -27,12 +29,13 @@ pub fn name(node: &str) -> NodeName {
 
 /// Four CPUs and 32 GiB for each GPU, or for none.
 pub fn machine(node: &str, model: &str, gpus: u32) -> Inventory {
-    let gpu = |index| Gpu {
-        uuid: format!("{node}-{index}").parse().unwrap(),
-        index,
-        model: Some(model.to_owned()),
-        memory: Some(Bytes::gib(80)),
-        fault: None,
+    let gpu = |index| {
+        Gpu::new(
+            format!("{node}-{index}").parse().unwrap(),
+            index,
+            Some(model.to_owned()),
+            Some(Bytes::gib(80)),
+        )
     };
     Inventory {
         cpus: Cpus::whole(4 * u64::from(gpus.max(1))),
@@ -81,6 +84,23 @@ pub fn elastic(least: u32, most: u32) -> JobSpec {
 
 pub fn opportunistic(spec: JobSpec) -> JobSpec {
     JobSpec { opportunistic: true, ..spec }
+}
+
+pub fn node_fault() -> Exit {
+    Exit::NodeFault { detail: "no runtime".into(), lapse: Lapse::Fault }
+}
+
+pub fn usage_of(attempt: &Attempt, now: TaskSample) -> AttemptUsage {
+    let (id, gpus) = (attempt.id, attempt.grant.gpus.clone());
+    AttemptUsage {
+        job: id.job,
+        task: id.task,
+        attempt: id.number,
+        gpus,
+        now,
+        remaining_work: None,
+        so_far: Footprint::default(),
+    }
 }
 
 pub struct Scenario {

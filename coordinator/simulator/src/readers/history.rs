@@ -42,13 +42,10 @@ pub fn from_history(
     jobs.sort_by_key(|job| job.submit_ms);
 
     let machine = |node: &NodeView| {
-        let own = gpus.iter().filter(|gpu| gpu.node == node.name).map(|gpu| Gpu {
-            uuid: gpu.uuid.clone(),
-            index: gpu.index,
-            model: gpu.model.clone(),
-            memory: gpu.memory_bytes,
-            fault: None,
-        });
+        let own = gpus
+            .iter()
+            .filter(|gpu| gpu.node == node.name)
+            .map(|gpu| Gpu::new(gpu.uuid.clone(), gpu.index, gpu.model.clone(), gpu.memory_bytes));
         let (cpus, memory, labels) =
             (node.cpus_total, node.memory_total_bytes, node.labels.clone());
         (

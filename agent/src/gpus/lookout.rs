@@ -1,0 +1,184 @@
+//! Probes the GPUs again and again, and acts on what it sees.
+
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use remuda_common::{
+    health::{CONTAINED_ECC_XID, Symptom},
+    ids::{AttemptId, GpuUuid},
+    telemetry::{GpuProcess, ProcessOwner},
+    units::{Bytes, Span},
+};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Probe, Prober, incidents, owners::Owners, symptoms::Baseline};
+use crate::{
+    Node, off_thread,
+    usage::{Running, Task, use_of},
+};
+
+/// While a task is new or has only a part of its GPU, and while something is left on a GPU.
+const CLOSELY: Duration = Duration::from_secs(2);
+const NEW_FOR: Span = Span::minutes(1);
+const TICK: Duration = Duration::from_millis(250);
+const KILL_DEADLINE: Duration = Duration::from_secs(5);
+/// So long an ended attempt is kept back, while its processes leave its GPUs.
+const LEAVING_TIME: Duration = Duration::from_secs(5);
+/// A contained error is counted as uncorrectable too.
+const XID_EXPLAINS_FOR: Span = Span::minutes(2);
+
+/// `capacity` is the host's memory for jobs.
+pub(crate) async fn run(node: &Arc<Node>, capacity: Bytes) -> anyhow::Result<()> {
+    let mut lookout =
+        Lookout { node, capacity, prober: Prober::default(), owners: Owners::default() };
+    let (mut baseline, mut doubts) = (Baseline::default(), BTreeSet::new());
+    loop {
+        let mut probe = lookout.look().await;
+        // One odd reading proves nothing: a process may just have ended between two calls.
+        let first_excess = excesses(&probe, &node.running.borrow());
+        let is_odd = !baseline.clone().advance(&probe).is_empty()
+            || !first_excess.is_empty()
+            || !unknown_pids(&probe).is_subset(&doubts);
+        if is_odd {
+            sleep(TICK).await;
+            probe = lookout.look().await;
+        }
+        doubts = unknown_pids(&probe);
+        for (card, symptom) in baseline.advance(&probe) {
+            let contained = node
+                .incidents
+                .borrow()
+                .xids
+                .get(&(card.clone(), CONTAINED_ECC_XID))
+                .map(|(_, at)| *at);
+            let recently = Span(XID_EXPLAINS_FOR.0 + node.config.limits.usage_every.0);
+            if symptom != Symptom::UncorrectableEcc
+                || contained.is_none_or(|at| at + recently < crate::now())
+            {
+                incidents::raise(node, card, None, symptom);
+            }
+        }
+        let excess = excesses(&probe, &node.running.borrow());
+        withhold(&mut probe, &node.running.borrow());
+        let has_leftovers =
+            probe.processes().any(|process| process.owner == ProcessOwner::Leftover);
+        node.probe.send_replace(Some(probe));
+        for (task, used) in excess {
+            if first_excess.iter().any(|(first, _)| first.assignment.id == task.assignment.id) {
+                stop_for_memory(node, &task, used).await;
+            }
+        }
+        pause(node, has_leftovers).await;
+    }
+}
+
+struct Lookout<'a> {
+    node: &'a Node,
+    capacity: Bytes,
+    prober: Prober,
+    owners: Owners,
+}
+
+impl Lookout<'_> {
+    async fn look(&mut self) -> Probe {
+        let (node, config) = (self.node, &self.node.config);
+        let number = node.probes_begun.fetch_add(1, Ordering::Relaxed) + 1;
+        let mut probe = match &config.fake_gpus {
+            Some(fake) => fake.probe(&node.name),
+            None => {
+                self.prober
+                    .probe(config.nvml_library.as_deref(), config.limits.probe_deadline)
+                    .await
+            }
+        };
+        self.owners.attribute(node, &mut probe).await;
+        for reading in probe.gpus.iter_mut().filter(|reading| reading.gpu.is_unified) {
+            reading.gpu.memory = Some(self.capacity);
+        }
+        Probe { number, ..probe }
+    }
+}
+
+async fn pause(node: &Node, has_leftovers: bool) {
+    let (began, usual) = (Instant::now(), node.config.limits.usage_every.duration());
+    let needs_watching = |task: &Task| {
+        task.assignment.gpu_memory_limit.is_some() || crate::now() < task.since + NEW_FOR
+    };
+    let is_close = || has_leftovers || node.running.borrow().iter().any(needs_watching);
+    while began.elapsed() < if is_close() { CLOSELY.min(usual) } else { usual } {
+        if timeout(TICK, node.probe_now.notified()).await.is_ok() {
+            return;
+        }
+    }
+}
+
+fn unknown_pids(probe: &Probe) -> BTreeSet<u32> {
+    probe
+        .processes()
+        .filter(|process| process.owner == ProcessOwner::Unknown)
+        .map(|process| process.pid)
+        .collect()
+}
+
+/// The tasks that have more of their GPU's memory than their share, with how much.
+fn excesses(probe: &Probe, running: &Running) -> Vec<(Task, Bytes)> {
+    let over = running.iter().filter_map(|task| {
+        let (limit, gpu) = task.assignment.gpu_memory_limit.zip(task.assignment.gpus.first())?;
+        let used = use_of(task, probe.reading(gpu)?).memory_bytes.filter(|used| *used > limit)?;
+        Some((task.clone(), used))
+    });
+    over.collect()
+}
+
+async fn stop_for_memory(node: &Node, task: &Task, used: Bytes) {
+    let folder = node.store.attempt(task.assignment.id);
+    let stop = async {
+        off_thread(move || folder.note_excess(used)).await?;
+        anyhow::Ok(timeout(KILL_DEADLINE, node.engine.signal(&task.container, "SIGKILL")).await??)
+    };
+    if let Err(error) = stop.await {
+        tracing::warn!(attempt = %task.assignment.id, "it is over its GPU memory, and cannot be stopped yet: {error:#}");
+    }
+}
+
+/// On a GPU that a task has, an unknown process may well be that task's.
+fn withhold(probe: &mut Probe, running: &Running) {
+    let is_assigned = |gpu: &GpuUuid| running.iter().any(|task| task.assignment.gpus.contains(gpu));
+    for reading in &mut probe.gpus {
+        let reason = |process: &GpuProcess| match process.owner {
+            ProcessOwner::Leftover => Some(format!("held by what is left of {process}")),
+            ProcessOwner::Outsider => Some(format!("used outside remuda by {process}")),
+            ProcessOwner::Unknown if !is_assigned(&reading.gpu.uuid) => {
+                Some(format!("used by {process}"))
+            }
+            _ => None,
+        };
+        reading.gpu.withheld = reading.processes.iter().flatten().find_map(reason);
+    }
+}
+
+/// Looks at the GPUs after an attempt has ended badly, so that a fault that was the cause is reported
+/// before the ending. Says whether processes of the attempt stay on them.
+pub(crate) async fn look_after(node: &Node, id: AttemptId) -> bool {
+    let (mut probes, mut stay) = (node.probe.subscribe(), false);
+    let look = async {
+        loop {
+            let begun = node.probes_begun.load(Ordering::Relaxed);
+            node.probe_now.notify_one();
+            let fresh = probes
+                .wait_for(|probe| probe.as_ref().is_some_and(|probe| probe.number > begun))
+                .await;
+            stay = fresh.is_ok_and(|probe| {
+                probe.iter().flat_map(Probe::processes).any(|process| process.attempt == Some(id))
+            });
+            if !stay {
+                return;
+            }
+            sleep(2 * TICK).await;
+        }
+    };
+    timeout(LEAVING_TIME, look).await.is_err() && stay
+}

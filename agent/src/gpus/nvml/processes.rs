@@ -1,0 +1,50 @@
+//! The processes on a GPU, as NVML lists them.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use nvml_wrapper::{Device, enums::device::UsedGpuMemory, error::NvmlError};
+use remuda_common::{
+    telemetry::{GpuProcess, ProcessOwner},
+    units::Bytes,
+};
+
+const PROCESSES_PER_GPU: usize = 64;
+/// The driver keeps its samples of processes for some seconds.
+const SAMPLES_SINCE: Duration = Duration::from_secs(3);
+
+/// One that only draws is taken for a desktop's, unless it turns out to be a task's.
+pub fn read(device: &Device<'_>, total: Option<Bytes>) -> Result<Vec<GpuProcess>, NvmlError> {
+    let computing = match device.running_compute_processes() {
+        Err(NvmlError::FailedToLoadSymbol(_)) => device.running_compute_processes_v2(),
+        other => other,
+    }?;
+    let mut drawing = device.running_graphics_processes().unwrap_or_default();
+    drawing.retain(|process| computing.iter().all(|other| other.pid != process.pid));
+    let since = SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default()
+        .saturating_sub(SAMPLES_SINCE);
+    let samples = match device.process_utilization_stats(since.as_micros() as u64) {
+        // No process has done any work in that time.
+        Err(NvmlError::NotFound) => Some(Vec::new()),
+        other => other.ok().filter(|samples| samples.iter().all(|sample| sample.sm_util <= 100)),
+    };
+    let all = computing
+        .iter()
+        .map(|it| (it, ProcessOwner::Unknown))
+        .chain(drawing.iter().map(|it| (it, ProcessOwner::Service)));
+    let processes = all.take(PROCESSES_PER_GPU).map(|(process, owner)| {
+        let memory = match process.used_gpu_memory {
+            UsedGpuMemory::Used(bytes) => {
+                Some(Bytes(bytes)).filter(|used| total.is_none_or(|total| *used <= total))
+            }
+            UsedGpuMemory::Unavailable => None,
+        };
+        let utilization_percent = samples.as_ref().map(|samples| {
+            let own = samples.iter().filter(|sample| sample.pid == process.pid);
+            own.map(|sample| sample.sm_util).max().unwrap_or(0)
+        });
+        GpuProcess { owner, utilization_percent, ..GpuProcess::unknown(process.pid, memory) }
+    });
+    Ok(processes.collect())
+}

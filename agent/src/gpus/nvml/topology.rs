@@ -1,0 +1,44 @@
+//! How a GPU is connected to the others, and to the CPUs.
+
+use std::ffi::c_ulong;
+
+use nvml_wrapper::{
+    Device, Nvml,
+    enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus, TopologyLevel},
+};
+use remuda_common::inventory::Topology;
+
+use super::raw;
+
+const MOST_CPUS: u32 = 4096;
+
+fn ranges(mask: &[c_ulong]) -> Vec<[u32; 2]> {
+    let is_set = |cpu: &u32| {
+        mask.get((cpu / c_ulong::BITS) as usize)
+            .is_some_and(|word| word >> (cpu % c_ulong::BITS) & 1 == 1)
+    };
+    let cpus = Vec::from_iter((0..MOST_CPUS).filter(is_set));
+    cpus.chunk_by(|a, b| a + 1 == *b).map(|run| [run[0], run[run.len() - 1]]).collect()
+}
+
+pub fn read(nvml: &Nvml, device: &Device<'_>, index: u32, count: u32) -> Topology {
+    let mask = device.cpu_affinity((MOST_CPUS / c_ulong::BITS) as usize).unwrap_or_default();
+    let mut topology = Topology {
+        numa_node: raw::numa_node(nvml, device),
+        near_cpus: ranges(&mask),
+        ..Topology::default()
+    };
+    for peer in (0..count).filter(|peer| *peer != index) {
+        let Ok(other) = nvml.device_by_index(peer) else { continue };
+        let has_nvlink =
+            matches!(device.p2p_status(&other, P2pCapabilitiesIndex::NvLink), Ok(P2pStatus::Ok));
+        let ancestor = device.topology_common_ancestor(other);
+        let shares_a_switch = matches!(
+            ancestor,
+            Ok(TopologyLevel::Internal | TopologyLevel::Single | TopologyLevel::Multiple)
+        );
+        topology.nvlink_peers.extend(has_nvlink.then_some(peer));
+        topology.switch_peers.extend(shares_a_switch.then_some(peer));
+    }
+    topology
+}

@@ -1,0 +1,67 @@
+//! Readings that many models lack, so that their absence is worth no remark.
+
+use nvml_wrapper::{
+    Device, Nvml,
+    bitmasks::device::ThrottleReasons,
+    enum_wrappers::device::{Clock, EccCounter, MemoryError},
+    enums::device::SampleValue,
+    structs::device::FieldId,
+    sys_exports::field_id::NVML_FI_DEV_MEMORY_TEMP,
+};
+use remuda_common::telemetry::{Throttle, Vitals};
+
+use super::{HOTTEST_CELSIUS, raw};
+
+fn throttles(reasons: ThrottleReasons) -> Vec<Throttle> {
+    let named = [
+        (
+            ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN,
+            Throttle::Heat,
+        ),
+        (ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN, Throttle::PowerBrake),
+        (ThrottleReasons::HW_SLOWDOWN, Throttle::Hardware),
+    ];
+    named
+        .into_iter()
+        .filter(|(bits, _)| reasons.intersects(*bits))
+        .map(|(_, throttle)| throttle)
+        .collect()
+}
+
+fn memory_temperature(device: &Device<'_>) -> Option<u32> {
+    match device
+        .field_values_for(&[FieldId(NVML_FI_DEV_MEMORY_TEMP)])
+        .ok()?
+        .pop()?
+        .ok()?
+        .value
+        .ok()?
+    {
+        SampleValue::U32(celsius @ 1..=HOTTEST_CELSIUS) => Some(celsius),
+        _ => None,
+    }
+}
+
+pub fn read(nvml: &Nvml, device: &Device<'_>) -> Vitals {
+    let percent = |value: Option<u32>| value.filter(|percent| *percent <= 100);
+    let errors = |kind| {
+        device
+            .total_ecc_errors(kind, EccCounter::Volatile)
+            .ok()
+            .filter(|count| *count < u32::MAX.into())
+    };
+    Vitals {
+        pci_bus_id: device.pci_info().ok().map(|pci| pci.bus_id),
+        memory_busy_percent: percent(device.utilization_rates().ok().map(|rates| rates.memory)),
+        encoder_percent: percent(device.encoder_utilization().ok().map(|it| it.utilization)),
+        decoder_percent: percent(device.decoder_utilization().ok().map(|it| it.utilization)),
+        sm_clock_mhz: device.clock_info(Clock::SM).ok(),
+        memory_clock_mhz: device.clock_info(Clock::Memory).ok(),
+        memory_temperature_celsius: memory_temperature(device),
+        energy_millijoules: device.total_energy_consumption().ok(),
+        corrected_ecc_errors: errors(MemoryError::Corrected),
+        uncorrected_ecc_errors: errors(MemoryError::Uncorrected),
+        remapped_rows: raw::remapped_rows(nvml, device).ok(),
+        throttled_by: device.current_throttle_reasons().map(throttles).unwrap_or_default(),
+    }
+}

@@ -1,0 +1,37 @@
+//! What has gone wrong from one probe to the next. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use remuda_common::{health::Symptom, ids::GpuUuid};
+
+use super::Probe;
+
+#[derive(Default, Clone)]
+pub(crate) struct Baseline {
+    /// Each card that has been seen and has not vanished, with its count of uncorrectable errors.
+    cards: BTreeMap<GpuUuid, Option<u64>>,
+    standing: Vec<(GpuUuid, Symptom)>,
+}
+
+impl Baseline {
+    /// A probe that has failed shows nothing to be gone.
+    pub fn advance(&mut self, probe: &Probe) -> Vec<(GpuUuid, Symptom)> {
+        let mut found = probe.symptoms.clone();
+        found.retain(|symptom| !self.standing.contains(symptom));
+        let listed = BTreeSet::from_iter(probe.gpus.iter().map(|reading| reading.gpu.card()));
+        self.standing.retain(|(card, _)| !listed.contains(card));
+        self.standing.extend(probe.symptoms.clone());
+        let gone = self.cards.extract_if(.., |card, _| probe.is_complete && !listed.contains(card));
+        found.extend(gone.map(|(card, _)| (card, Symptom::Vanished)));
+        for reading in &probe.gpus {
+            let (card, errors) = (reading.gpu.card(), reading.vitals.uncorrected_ecc_errors);
+            let known = self.cards.entry(card.clone()).or_insert(errors);
+            found.extend(
+                (known.is_some() && errors > *known)
+                    .then(|| (card.clone(), Symptom::UncorrectableEcc)),
+            );
+            *known = errors.or(*known);
+        }
+        found
+    }
+}

@@ -1,0 +1,110 @@
+//! `top`.
+
+use std::{
+    cmp::Reverse,
+    io::{self, IsTerminal},
+    time::Duration,
+};
+
+use remuda_common::{
+    ids::{JobId, NodeName, UserName},
+    monitoring::{RunningTask, TaskFilter},
+};
+
+use crate::{
+    client::Client,
+    output::{self, Format, or_dash},
+};
+
+const REDRAW_EVERY: Duration = Duration::from_secs(2);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only this job's tasks
+    #[arg(value_name = "ID")]
+    job: Option<JobId>,
+    /// Only this user's
+    #[arg(long, value_name = "NAME")]
+    user: Option<UserName>,
+    /// Only those on this node
+    #[arg(long, value_name = "NAME")]
+    node: Option<NodeName>,
+    /// Print once and end, as it does when the output is no terminal
+    #[arg(long)]
+    once: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+fn table(tasks: &[RunningTask]) -> String {
+    let rows = tasks.iter().map(|task| {
+        let (held, used) = (task.held, task.figures);
+        let rate = |bytes: Option<_>| or_dash(bytes.map(|bytes| format!("{bytes}/s")));
+        [
+            task.job.to_string(),
+            task.name.clone(),
+            task.user.to_string(),
+            format!("{}.{}", task.role, task.index),
+            task.node.to_string(),
+            held.gpus.to_string(),
+            output::percent(used.gpu_percent),
+            or_dash(used.gpu_memory_used_bytes),
+            format!("{}/{}", or_dash(used.cpus_used), held.cpus),
+            format!("{}/{}", or_dash(used.memory_used_bytes), held.memory),
+            rate(used.received_bytes_per_s),
+            rate(used.sent_bytes_per_s),
+        ]
+    });
+    output::table(
+        [
+            "JOB",
+            "NAME",
+            "USER",
+            "TASK",
+            "NODE",
+            "GPUS",
+            "BUSY",
+            "GPU MEMORY",
+            "CPUS",
+            "MEMORY",
+            "IN",
+            "OUT",
+        ],
+        rows,
+    )
+}
+
+/// Where not all fit, those that hold most GPUs.
+fn screen(mut tasks: Vec<RunningTask>) -> String {
+    let height = rustix::termios::tcgetwinsize(io::stdout()).map_or(0, |size| size.ws_row);
+    let (room, count) = (usize::from(height).saturating_sub(3), tasks.len());
+    if room == 0 || count <= room {
+        return table(&tasks);
+    }
+    tasks.sort_by_key(|task| Reverse(task.held.gpus));
+    format!("{}\nand {} more; `--once` lists all", table(&tasks[..room]), count - room)
+}
+
+pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
+    let filter = TaskFilter { job: args.job, user: args.user, node: args.node };
+    let fetch = || client.call::<Vec<RunningTask>>(client.get("tasks").query(&filter));
+    let mut tasks = Ok(fetch().await?);
+    if let Ok(tasks) = &tasks
+        && (args.once || args.format.json || !io::stdout().is_terminal())
+    {
+        return args.format.print(tasks, |tasks| table(tasks));
+    }
+    loop {
+        let text = match tasks {
+            Ok(tasks) => screen(tasks),
+            Err(error) if crate::client::Error::may_pass(&error) => {
+                format!("{error}; trying again")
+            }
+            Err(error) => return Err(error.into()),
+        };
+        output::print(format_args!("{CLEAR_SCREEN}{text}"))?;
+        tokio::time::sleep(REDRAW_EVERY).await;
+        tasks = fetch().await;
+    }
+}

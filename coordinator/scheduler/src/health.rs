@@ -1,0 +1,155 @@
+//! What follows from an incident on a GPU: a note, a failed task, or a quarantine.
+
+use std::collections::BTreeSet;
+
+use remuda_common::{
+    ending::Ending,
+    health::{Gravity, Incident, Quarantine, Symptom},
+    ids::{AttemptId, GpuUuid, JobId, NodeName, UserName},
+    inventory::Gpu,
+    mistake::{Mistake, quoted},
+    time::Timestamp,
+    units::Span,
+};
+
+use crate::{Scheduler, event::Event, job::Stop};
+
+/// Harm that lies further apart than this is bad luck, which a long and large job is sure to have.
+pub(crate) const HARM_COUNTS_FOR: Span = Span::minutes(60);
+
+impl Scheduler {
+    /// Should a crash cut these events short, the agent repeats the incident, and they are finished.
+    pub(crate) fn hear_of_incident(&mut self, now: Timestamp, node: &NodeName, incident: Incident) {
+        let Some(host) = self.host(node).filter(|host| incident.number > host.node.incidents_heard)
+        else {
+            return;
+        };
+        let gravity = self.rules.policy.health.gravity(incident.symptom);
+        let slice = incident.slice.as_ref().filter(|_| gravity < Gravity::Quarantine);
+        let is_struck = |gpu: &&Gpu| {
+            *gpu.card() == incident.card && slice.is_none_or(|slice| *slice == gpu.uuid)
+        };
+        let struck = host.inventory().gpus.iter().filter(is_struck);
+        let index = struck.clone().next().map(|gpu| gpu.index);
+        let holders = struck
+            .filter_map(|gpu| host.ledger.gpus.get(&gpu.uuid))
+            .flat_map(|all| all.keys().copied());
+        let (holders, detail) = (BTreeSet::from_iter(holders), incident.symptom.to_string());
+        let known = host.node.quarantines.get(&incident.card).map(|known| known.is_enforced);
+
+        let (name, gpu) = (node.clone(), index.unwrap_or(0));
+        let has_started = |id: &AttemptId| {
+            self.state.live_attempt(*id).is_some_and(|(_, own)| own.started_at.is_some())
+        };
+        // On a shared GPU, nothing says whose data was spoilt.
+        let is_one_running = holders.len() == 1 && holders.iter().all(has_started);
+        if gravity == Gravity::Quarantine && index.is_some() {
+            let is_enforced = incident.symptom == Symptom::Vanished || self.may_quarantine();
+            if known < Some(is_enforced) {
+                let quarantine = Quarantine { since: now, cause: detail.clone(), is_enforced };
+                self.decide(
+                    now,
+                    Event::GpuQuarantined {
+                        node: name.clone(),
+                        card: incident.card.clone(),
+                        quarantine,
+                    },
+                );
+            }
+            let ending = Ending::GpuFault { node: name, gpu, detail };
+            let jobs = BTreeSet::from_iter(
+                holders.iter().filter(|_| known != Some(true)).map(|id| id.job),
+            );
+            jobs.into_iter().for_each(|job| self.note_harm(now, job, incident.card.to_string()));
+            holders.iter().for_each(|id| self.stop_for_its_gpu(now, *id, ending.clone()));
+        } else if gravity == Gravity::Contained && is_one_running {
+            let ending = Ending::GpuError { node: name, gpu, detail };
+            holders.iter().for_each(|id| self.stop_for_its_gpu(now, *id, ending.clone()));
+        }
+        let noted = Vec::from_iter(holders.into_iter().filter(|_| gravity > Gravity::Notice));
+        self.decide(now, Event::IncidentHeard { node: node.clone(), incident, noted });
+    }
+
+    fn may_quarantine(&self) -> bool {
+        let (mut cards, mut quarantined) = (0, 0);
+        for node in self.state.records().nodes.values() {
+            cards += BTreeSet::from_iter(node.inventory.gpus.iter().map(Gpu::card)).len();
+            quarantined += node.quarantines.values().filter(|it| it.is_enforced).count();
+        }
+        let percent = self.rules.policy.health.most_quarantined_percent as usize;
+        percent > 0 && quarantined < (cards * percent / 100).max(1)
+    }
+
+    fn stop_for_its_gpu(&mut self, now: Timestamp, id: AttemptId, ending: Ending) {
+        let Some((job, attempt)) = self.state.live_attempt(id) else { return };
+        // Its peers on other nodes may have been the first to fail of it.
+        let is_open = attempt.stop.as_ref().is_none_or(|stop| match stop {
+            Stop::End(why) | Stop::Retry { after: why, .. } => match why {
+                Ending::Exited { code } => *code != 0,
+                Ending::GpuError { .. } => matches!(ending, Ending::GpuFault { .. }),
+                _ => false,
+            },
+            _ => false,
+        });
+        let (spec, task) = (&job.accepted.spec, attempt.unit());
+        let by_default = matches!(ending, Ending::GpuFault { .. }) || spec.retries.count > 0;
+        let is_added = attempt.is_alone && !job.is_array();
+        let stop = match is_added || (spec.retries.requeue.unwrap_or(by_default) && !spec.shell) {
+            true => Stop::Retry { after: ending, at: now },
+            false => Stop::End(ending),
+        };
+        if is_open {
+            self.decide(now, Event::StopRequested { job: id.job, task, stop });
+        }
+    }
+
+    /// A GPU or a node has gone bad under the job. One that does this again and again is held.
+    pub(crate) fn note_harm(&mut self, now: Timestamp, job: JobId, to: String) {
+        let most = self.rules.policy.health.hold_after as usize;
+        if most == 0 {
+            return;
+        }
+        self.decide(now, Event::JobHarmed { at: now, job, to });
+        let is_due = self.state.job(job).is_some_and(|job| {
+            job.harms.len() >= most && !job.is_held_for_harm() && !job.is_ending()
+        });
+        if is_due {
+            self.decide(now, Event::JobHeld { job, by: UserName::scheduler() });
+        }
+    }
+
+    /// Ends quarantines, and forgets missing GPUs. For a whole node, it ends a back-off too.
+    pub fn resume(
+        &mut self,
+        now: Timestamp,
+        node: &NodeName,
+        gpu: Option<&str>,
+    ) -> Result<(), Mistake> {
+        let host = self.host(node).ok_or_else(|| {
+            Mistake::new(format!("there is no node {node}")).hint("`remuda nodes` lists them")
+        })?;
+        let is_meant = |own: &&Gpu| {
+            gpu.is_none_or(|gpu| {
+                gpu.parse() == Ok(own.index)
+                    || [&own.uuid, own.card()]
+                        .iter()
+                        .any(|uuid| uuid.as_str().eq_ignore_ascii_case(gpu))
+            })
+        };
+        let cards: BTreeSet<GpuUuid> =
+            host.inventory().gpus.iter().filter(is_meant).map(|own| own.card().clone()).collect();
+        if let Some(gpu) = gpu.filter(|_| cards.is_empty()) {
+            return Err(Mistake::new(format!("{node} has no GPU {}", quoted(gpu)))
+                .hint("`remuda gpus` lists them"));
+        }
+        for card in
+            Vec::from_iter(cards.into_iter().filter(|card| host.node.is_out_of_service(card)))
+        {
+            self.decide(now, Event::GpuResumed { node: node.clone(), card });
+        }
+        if gpu.is_none() {
+            self.start_afresh(now, node);
+        }
+        Ok(())
+    }
+}

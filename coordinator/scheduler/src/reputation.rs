@@ -1,0 +1,165 @@
+//! Learnt host scores, after Karajan's. Each result is applied when it is known, to the node that it
+//! is of, so results that come together are neither lost nor repeated.
+
+use std::time::Duration;
+
+use remuda_common::{
+    ending::Lapse, ids::NodeName, policy::Scores, score::Points, time::Timestamp, units::Span,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{Scheduler, event::Event};
+
+const BACK_OFF_UNIT: Duration = Duration::from_millis(100);
+/// A long back-off pays only if other nodes take the work. Once more than one node in so many
+/// would be resting, the cause is more likely a job or a registry, and the back-off stays short.
+const FEW_RESTING_IN: usize = 4;
+const SHORT_BACK_OFF: Span = Span(15);
+
+/// A score as it stood at one time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Score {
+    points: Points,
+    at: Timestamp,
+}
+
+impl Default for Score {
+    fn default() -> Self {
+        Self { points: Points(0), at: Timestamp::from_millis(0) }
+    }
+}
+
+impl Score {
+    pub(crate) fn at(self, now: Timestamp, policy: &Scores) -> Points {
+        if !policy.learn || self.points.0 == 0 {
+            return Points(0);
+        }
+        self.points
+            .times((-now.since(self.at).div_duration_f64(policy.half_life.duration())).exp2())
+    }
+
+    #[must_use]
+    pub(crate) fn moved(self, by: Points, now: Timestamp, policy: &Scores) -> Self {
+        Self { points: (self.at(now, policy) + by).clamp(Points::LEAST, Points::MOST), at: now }
+    }
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reputation {
+    pub score: Score,
+    pub rest: Option<Rest>,
+    /// When its latest rest began and ended.
+    last_rest: Option<[Timestamp; 2]>,
+}
+
+/// A pause in new work, so that a node that fails its starts cannot swallow the queue.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rest {
+    pub until: Timestamp,
+    pub detail: String,
+}
+
+pub(crate) fn starts_allowed(learnt: Points, throttle: Points) -> u32 {
+    (f64::from(throttle) * learnt.weight()) as u32 + 1
+}
+
+impl Reputation {
+    /// The score drifts up during a long rest. So a node that fails again soon after one rests for
+    /// as long again, and does not work its way down afresh at its jobs' expense.
+    fn back_off(&self, now: Timestamp, policy: &Scores) -> Duration {
+        let deficit = -f64::from(self.score.at(now, policy));
+        let by_score = match deficit > 0.0 {
+            true => BACK_OFF_UNIT.mul_f64(f64::from(policy.back_off_base).powf(deficit)),
+            false => Duration::ZERO,
+        };
+        let recent = self.last_rest.filter(|[_, until]| now < *until + policy.half_life);
+        let before = recent.map_or(Duration::ZERO, |[from, until]| until.since(from));
+        by_score.max(before).min(policy.longest_back_off.duration())
+    }
+}
+
+impl Scheduler {
+    fn reputation(&self, node: &NodeName) -> Option<&Reputation> {
+        self.state
+            .records()
+            .nodes
+            .get(node)
+            .map(|node| &node.reputation)
+            .filter(|_| self.rules.policy.scores.learn)
+    }
+
+    /// `took` is for making its container, if that is known.
+    pub(crate) fn score_after_start(
+        &self,
+        now: Timestamp,
+        node: &NodeName,
+        took: Option<Duration>,
+    ) -> Option<Score> {
+        let policy = &self.rules.policy.scores;
+        let is_slow = took.is_some_and(|took| took > policy.slow_after.duration());
+        let by = if is_slow { policy.slow_start } else { policy.success };
+        Some(self.reputation(node)?.score.moved(by, now, policy))
+    }
+
+    /// With a `detail`, the node also backs off.
+    pub(crate) fn blame(
+        &mut self,
+        now: Timestamp,
+        node: &NodeName,
+        lapse: Lapse,
+        detail: Option<&str>,
+    ) {
+        let policy = &self.rules.policy.scores;
+        let Some(mut reputation) = self.reputation(node).cloned() else { return };
+        reputation.score = reputation.score.moved(policy.for_lapse(lapse), now, policy);
+        // Starts that fail together cause one rest.
+        if let Some(detail) = detail.filter(|_| reputation.rest.is_none()) {
+            let resting = self.state.index().rests.len() + 1;
+            let length = match resting * FEW_RESTING_IN > self.fleet.machines.len() {
+                true => reputation.back_off(now, policy).min(SHORT_BACK_OFF.duration()),
+                false => reputation.back_off(now, policy),
+            };
+            if !length.is_zero() {
+                reputation.rest = Some(Rest { until: now + length, detail: detail.to_owned() });
+                reputation.last_rest = Some([now, now + length]);
+            }
+        }
+        let rests = reputation.rest.is_some();
+        self.decide(now, Event::NodeScored { node: node.clone(), reputation });
+        if rests {
+            self.withdraw_waiting_starts(now, node);
+        }
+    }
+
+    /// Its configured initial score, and no back-off.
+    pub(crate) fn start_afresh(&mut self, now: Timestamp, node: &NodeName) {
+        let Some(record) = self.state.records().nodes.get(node) else { return };
+        let initial = record.inventory.scoring.initial;
+        let mut reputation = Reputation::default();
+        if initial.0 != 0 {
+            reputation.score = reputation.score.moved(initial, now, &self.rules.policy.scores);
+        }
+        if reputation != record.reputation {
+            self.decide(now, Event::NodeScored { node: node.clone(), reputation });
+        }
+    }
+
+    pub(crate) fn end_rest(&mut self, now: Timestamp, node: &NodeName) {
+        let Some(old) = self.state.records().nodes.get(node).map(|node| &node.reputation) else {
+            return;
+        };
+        if old.rest.is_some() {
+            let last_rest = old.last_rest.map(|[from, until]| [from, until.min(now)]);
+            let reputation = Reputation { score: old.score, rest: None, last_rest };
+            self.decide(now, Event::NodeScored { node: node.clone(), reputation });
+        }
+    }
+
+    pub(crate) fn end_rests(&mut self, now: Timestamp) {
+        while let Some((_, node)) =
+            self.state.index().rests.first().filter(|(at, _)| *at <= now).cloned()
+        {
+            self.end_rest(now, &node);
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! The latest events of jobs and of nodes. Publishing and storing each follow it at their own pace,
+//! so the leader waits for neither.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use futures_util::TryStreamExt;
+use remuda_common::{
+    monitoring::{EventFilter, LoggedEvent, News},
+    time::Timestamp,
+    units::Bytes,
+};
+use tokio::sync::watch;
+
+use crate::{
+    announcements,
+    bus::Bus,
+    stream::{Stream, WhenFull, pack, seal, unseal},
+};
+
+/// Of each of the two kinds, so that a busy queue cannot push out what has happened to the nodes.
+const KEPT: usize = 50_000;
+const STORED: Bytes = Bytes::mib(16);
+const RECORDS_READ_AT_START: u64 = 2000;
+/// Each write is synced, and the journal's must not queue behind many of them.
+const STORE_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+struct Rings {
+    of_kind: [VecDeque<Arc<LoggedEvent>>; 2],
+    last_number: u64,
+}
+
+fn kind(news: &News) -> usize {
+    usize::from(matches!(news, News::Node(_)))
+}
+
+fn is_wanted(filter: &EventFilter, news: &News) -> bool {
+    let (nodes, job) = match news {
+        News::Job(event) => (&event.nodes[..], Some(event.job)),
+        News::Node(event) => (std::slice::from_ref(&event.node), None),
+    };
+    filter.node.as_ref().is_none_or(|node| nodes.contains(node))
+        && filter.job.is_none_or(|wanted| job == Some(wanted))
+}
+
+impl Rings {
+    fn push(&mut self, event: LoggedEvent) {
+        self.last_number = self.last_number.max(event.number);
+        let ring = &mut self.of_kind[kind(&event.news)];
+        if ring.len() == KEPT {
+            ring.pop_front();
+        }
+        ring.push_back(event.into());
+    }
+
+    fn find(&self, filter: &EventFilter) -> Vec<Arc<LoggedEvent>> {
+        let (limit, mut found) = (filter.limit.unwrap_or(usize::MAX), Vec::new());
+        for ring in &self.of_kind {
+            let first = ring.partition_point(|event| Some(event.number) <= filter.after);
+            let wanted =
+                ring.range(first..).filter(|event| is_wanted(filter, &event.news)).cloned();
+            match filter.after {
+                Some(_) => found.extend(wanted.take(limit)),
+                None => found.extend(wanted.rev().take(limit)),
+            }
+        }
+        found.sort_by_key(|event| event.number);
+        match filter.after {
+            Some(_) => found.truncate(limit),
+            None => drop(found.drain(..found.len().saturating_sub(limit))),
+        }
+        found
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct EventLog(watch::Sender<Rings>);
+
+struct Follower {
+    log: watch::Receiver<Rings>,
+    after: u64,
+}
+
+impl Follower {
+    async fn next(&mut self) -> anyhow::Result<Vec<Arc<LoggedEvent>>> {
+        let rings = self.log.wait_for(|rings| rings.last_number > self.after).await?;
+        let after = Some(std::mem::replace(&mut self.after, rings.last_number));
+        Ok(rings.find(&EventFilter { after, ..EventFilter::default() }))
+    }
+}
+
+impl EventLog {
+    /// With the task that publishes and stores what is added.
+    pub async fn open(
+        bus: &Bus,
+        now: Timestamp,
+    ) -> anyhow::Result<(Self, impl Future<Output = anyhow::Result<()>> + use<>)> {
+        let open = |name| Stream::open(bus, name, STORED, WhenFull::DropOldest);
+        let (streams, mut rings) =
+            ([open("job_events").await?, open("node_events").await?], Rings::default());
+        for stream in &streams {
+            if let Err(error) = load(stream, &mut rings).await {
+                tracing::warn!("some earlier events cannot be read: {error:#}");
+            }
+        }
+        // A client may have seen numbers that were never stored.
+        rings.last_number = rings.last_number.max(now.millis().unsigned_abs() * 1000);
+        let (after, log, bus) = (rings.last_number, watch::Sender::new(rings), bus.clone());
+        let [to_publish, to_store] = [(); 2].map(|()| Follower { log: log.subscribe(), after });
+        let task = async move {
+            tokio::try_join!(publish(bus, to_publish), store(streams, to_store)).map(drop)
+        };
+        Ok((Self(log), task))
+    }
+
+    pub fn add(&self, all: Vec<News>) {
+        if !all.is_empty() {
+            self.0.send_modify(|rings| {
+                for news in all {
+                    rings.push(LoggedEvent { number: rings.last_number + 1, news });
+                }
+            });
+        }
+    }
+
+    pub fn find(&self, filter: &EventFilter) -> Vec<Arc<LoggedEvent>> {
+        self.0.borrow().find(filter)
+    }
+}
+
+async fn load(stream: &Stream, rings: &mut Rings) -> anyhow::Result<()> {
+    let (first, last) = stream.bounds().await?;
+    let mut records = stream.read(first.max(last.saturating_sub(RECORDS_READ_AT_START))..=last);
+    while let Some((_, sealed)) = records.try_next().await? {
+        serde_json::from_slice::<Vec<LoggedEvent>>(unseal(&sealed)?)?
+            .into_iter()
+            .for_each(|event| rings.push(event));
+    }
+    Ok(())
+}
+
+async fn publish(bus: Bus, mut follower: Follower) -> anyhow::Result<()> {
+    loop {
+        for event in follower.next().await? {
+            announcements::publish(&bus, &event.news).await;
+        }
+    }
+}
+
+async fn store(streams: [Stream; 2], mut follower: Follower) -> anyhow::Result<()> {
+    loop {
+        let mut of_kind = [Vec::new(), Vec::new()];
+        for event in follower.next().await? {
+            of_kind[kind(&event.news)].push(serde_json::to_string(&event)?);
+        }
+        for (stream, events) in streams.iter().zip(of_kind) {
+            for record in pack(events, stream.bus.record_room()) {
+                if let Err(error) = stream.add("all", seal(record.as_bytes())).await {
+                    tracing::warn!("some events will not outlast this coordinator: {error:#}");
+                }
+            }
+        }
+        tokio::time::sleep(STORE_EVERY).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use remuda_common::{
+        api::{JobState, NodeState},
+        ids::JobId,
+        telemetry::{JobEvent, NodeEvent, NodeEventKind},
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_flood_of_job_events_pushes_out_none_of_a_node() {
+        let (mut rings, time, node) =
+            (Rings::default(), Timestamp::from_millis(0), "gpu07".parse().unwrap());
+        let lost = NodeEvent {
+            schema: 1,
+            time,
+            node,
+            state: NodeState::Lost,
+            kind: NodeEventKind::State,
+            gpu: None,
+            reason: None,
+        };
+        let of_node = EventFilter { node: Some(lost.node.clone()), ..EventFilter::default() };
+        rings.push(LoggedEvent { number: 1, news: News::Node(lost) });
+        let last = KEPT as u64 + 11;
+        for number in 2..=last {
+            let (user, state) = ("ada".parse().unwrap(), JobState::Pending);
+            let event = JobEvent {
+                schema: 1,
+                time,
+                job: JobId(number),
+                user,
+                state,
+                nodes: Vec::new(),
+                reason: String::new(),
+            };
+            rings.push(LoggedEvent { number, news: News::Job(event) });
+        }
+        let numbers = |filter| Vec::from_iter(rings.find(&filter).iter().map(|event| event.number));
+        assert_eq!(numbers(of_node), [1]);
+        assert_eq!(
+            numbers(EventFilter { after: Some(0), limit: Some(2), ..EventFilter::default() }),
+            [1, 12]
+        );
+        assert_eq!(
+            numbers(EventFilter { limit: Some(2), ..EventFilter::default() }),
+            [last - 1, last]
+        );
+    }
+}

@@ -1,0 +1,124 @@
+//! A bounded history of what pools and tasks have used. It is in memory alone. No I/O.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::Duration,
+};
+
+use remuda_common::{
+    ids::{AttemptId, JobId, PoolName},
+    monitoring::{PoolFigures, PoolHistory, PoolPoint, TaskHistory, TaskPoint},
+    time::Timestamp,
+};
+
+/// A day's.
+const POINTS_PER_POOL: usize = 5760;
+const POINTS_PER_ATTEMPT: usize = 120;
+const ATTEMPTS_KEPT: usize = 10_000;
+
+/// Points over a whole attempt, which grow further apart as it goes on. The last is the latest.
+#[derive(Default)]
+struct Series {
+    points: Vec<TaskPoint>,
+    spacing: Duration,
+}
+
+impl Series {
+    fn add(&mut self, point: TaskPoint) {
+        if let [.., before, latest] = self.points[..]
+            && latest.time.since(before.time) < self.spacing
+        {
+            self.points.pop();
+        }
+        if self.points.len() == POINTS_PER_ATTEMPT {
+            self.points = self.points.iter().step_by(2).copied().collect();
+            self.spacing = point.time.since(self.points[0].time) / self.points.len() as u32;
+        }
+        self.points.push(point);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Recent {
+    pools: BTreeMap<PoolName, VecDeque<PoolPoint>>,
+    attempts: BTreeMap<AttemptId, Series>,
+    by_latest_point: BTreeSet<(Timestamp, AttemptId)>,
+}
+
+impl Recent {
+    pub fn add_pools(&mut self, time: Timestamp, pools: BTreeMap<PoolName, PoolFigures>) {
+        self.pools.retain(|name, _| pools.contains_key(name));
+        for (name, figures) in pools {
+            let points = self.pools.entry(name).or_default();
+            if points.len() == POINTS_PER_POOL {
+                points.pop_front();
+            }
+            points.push_back(PoolPoint { time, figures });
+        }
+    }
+
+    pub fn add_task(&mut self, id: AttemptId, point: TaskPoint) {
+        let series = self.attempts.entry(id).or_default();
+        if let Some(latest) = series.points.last() {
+            self.by_latest_point.remove(&(latest.time, id));
+        }
+        series.add(point);
+        self.by_latest_point.insert((point.time, id));
+        if self.attempts.len() > ATTEMPTS_KEPT
+            && let Some((_, stalest)) = self.by_latest_point.pop_first()
+        {
+            self.attempts.remove(&stalest);
+        }
+    }
+
+    pub fn of_pools(&self, only: Option<&PoolName>, since: Timestamp) -> Vec<PoolHistory> {
+        let pools = self.pools.iter().filter(|(name, _)| only.is_none_or(|only| only == *name));
+        let histories = pools.map(|(name, points)| PoolHistory {
+            pool: name.clone(),
+            points: points.iter().filter(|point| point.time >= since).copied().collect(),
+        });
+        histories.collect()
+    }
+
+    pub fn of_job(&self, job: JobId, from_task: u32, most: usize) -> Vec<TaskHistory> {
+        let attempts = self.attempts.range(AttemptId { job, task: from_task, number: 0 }..);
+        let own = attempts.take_while(|(id, _)| id.job == job).take(most);
+        own.map(|(id, series)| TaskHistory {
+            task: id.task,
+            attempt: id.number,
+            points: series.points.clone(),
+        })
+        .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(seconds: i64) -> TaskPoint {
+        TaskPoint { time: Timestamp::from_millis(seconds * 1000), figures: Default::default() }
+    }
+
+    #[test]
+    fn a_run_of_weeks_is_covered_evenly_by_few_points() {
+        let (mut series, end) = (Series::default(), 21 * 86_400);
+        (0..=end).step_by(15).for_each(|seconds| series.add(at(seconds)));
+        let points = &series.points;
+        assert!((POINTS_PER_ATTEMPT / 2..=POINTS_PER_ATTEMPT).contains(&points.len()));
+        assert_eq!((points[0].time, points[points.len() - 1].time), (at(0).time, at(end).time));
+        let widest = points.windows(2).map(|pair| pair[1].time.since(pair[0].time)).max().unwrap();
+        assert!(widest.as_secs() < end as u64 / 50, "{widest:?}");
+    }
+
+    #[test]
+    fn the_attempt_that_was_heard_of_longest_ago_is_dropped() {
+        let (mut recent, id) =
+            (Recent::default(), |job| AttemptId { job: JobId(job), task: 0, number: 1 });
+        for job in 2..=ATTEMPTS_KEPT as u64 + 1 {
+            recent.add_task(id(1), at(job as i64));
+            recent.add_task(id(job), at(job as i64));
+        }
+        assert_eq!([1, 2, 3].map(|job| recent.of_job(JobId(job), 0, 9).len()), [1, 0, 1]);
+    }
+}

@@ -1,0 +1,117 @@
+//! Live and recent usage, events, and the page for Prometheus.
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    extract::{Query, State, rejection::QueryRejection},
+    http::header::CONTENT_TYPE,
+    response::IntoResponse,
+};
+use remuda_common::{
+    api::{TASKS_PER_PAGE, TaskPage},
+    exposition,
+    mistake::Mistake,
+    monitoring::{
+        EVENTS_PER_PAGE, EventFilter, LoggedEvent, PoolFilter, PoolHistory, RunningTask,
+        TaskFilter, TaskHistory,
+    },
+    units::Span,
+};
+
+use super::{
+    ApiError, Shared,
+    access::Caller,
+    cluster::require_node,
+    jobs::{JobPath, find},
+};
+
+/// List the running tasks, with what each holds and uses now
+#[utoipa::path(get, path = "/tasks", params(TaskFilter), responses((status = 200, body = Vec<RunningTask>)))]
+pub(super) async fn tasks(
+    State(services): Shared,
+    _: Caller,
+    filter: Result<Query<TaskFilter>, QueryRejection>,
+) -> Result<Json<Vec<RunningTask>>, ApiError> {
+    let Query(TaskFilter { job, user, node }) = filter?;
+    require_node(&services, node.clone()).await?;
+    let is_wanted = move |task: &RunningTask| {
+        job.is_none_or(|job| job == task.job)
+            && user.as_ref().is_none_or(|user| *user == task.user)
+            && node.as_ref().is_none_or(|node| *node == task.node)
+    };
+    let mut tasks: Vec<_> = services
+        .leader
+        .read(|cluster| cluster.scheduler.running_tasks().filter(is_wanted).collect())
+        .await?;
+    tasks.sort_by_key(|task| (task.job, task.task));
+    Ok(Json(tasks))
+}
+
+/// Show a job's usage over time
+///
+/// Up to 120 points for each attempt, and 1,024 attempts from the task `from` on.
+#[utoipa::path(
+    get, path = "/jobs/{id}/usage", params(("id" = u64, Path), TaskPage),
+    responses((status = 200, body = Vec<TaskHistory>), (status = 404, body = Mistake))
+)]
+pub(super) async fn job_usage(
+    State(services): Shared,
+    _: Caller,
+    id: JobPath,
+    page: Result<Query<TaskPage>, QueryRejection>,
+) -> Result<Json<Vec<TaskHistory>>, ApiError> {
+    let (job, from) = (id?.0, page?.from);
+    find(&services, job, |_, _| ()).await?;
+    Ok(Json(
+        services
+            .leader
+            .read(move |cluster| cluster.recent.of_job(job, from, TASKS_PER_PAGE))
+            .await?,
+    ))
+}
+
+/// Show the pools' usage over time
+///
+/// A point for every 15 seconds of the last day.
+#[utoipa::path(get, path = "/pools/usage", params(PoolFilter), responses((status = 200, body = Vec<PoolHistory>), (status = 404, body = Mistake)))]
+pub(super) async fn pool_usage(
+    State(services): Shared,
+    _: Caller,
+    filter: Result<Query<PoolFilter>, QueryRejection>,
+) -> Result<Json<Vec<PoolHistory>>, ApiError> {
+    let Query(PoolFilter { pool, since }) = filter?;
+    let since = since.unwrap_or(services.clock.now() - Span::minutes(60));
+    let found = services.leader.read(move |cluster| match pool {
+        Some(pool) if !cluster.scheduler.pools().contains_key(&pool) => {
+            Err(Mistake::new(format!("there is no pool {pool}")))
+        }
+        _ => Ok(cluster.recent.of_pools(pool.as_ref(), since)),
+    });
+    Ok(Json(found.await?.map_err(ApiError::not_found)?))
+}
+
+/// List recent events of jobs and nodes, oldest first
+#[utoipa::path(get, path = "/events", params(EventFilter), responses((status = 200, body = Vec<LoggedEvent>)))]
+pub(super) async fn events(
+    State(services): Shared,
+    _: Caller,
+    filter: Result<Query<EventFilter>, QueryRejection>,
+) -> Result<Json<Vec<Arc<LoggedEvent>>>, ApiError> {
+    let Query(mut filter) = filter?;
+    if *filter.limit.get_or_insert(EVENTS_PER_PAGE) > EVENTS_PER_PAGE {
+        return Err(Mistake::new(format!("a page holds at most {EVENTS_PER_PAGE} events")).into());
+    }
+    let found = services.events.find(&filter);
+    if found.is_empty() && filter.after.is_none() {
+        require_node(&services, filter.node).await?;
+        if let Some(job) = filter.job {
+            find(&services, job, |_, _| ()).await?;
+        }
+    }
+    Ok(Json(found))
+}
+
+pub(super) async fn metrics(State(services): Shared) -> Result<impl IntoResponse, ApiError> {
+    Ok(([(CONTENT_TYPE, exposition::CONTENT_TYPE)], crate::metrics::text(&services).await?))
+}

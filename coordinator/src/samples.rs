@@ -1,0 +1,56 @@
+//! Hears the nodes' usage. Only the latest of each node waits, and the leader is handed a few at a
+//! time, so a flood of samples delays no heartbeat and no dispatch.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use async_nats::Subscriber;
+use futures_util::StreamExt;
+use remuda_common::{subjects, telemetry::NodeUsage};
+use tokio::sync::Notify;
+
+use crate::{Services, inbox::decode};
+
+const NODES_PER_ROUND: usize = 32;
+const PAUSE: Duration = Duration::from_millis(200);
+
+pub(crate) async fn hear(mut samples: Subscriber, services: Arc<Services>) -> anyhow::Result<()> {
+    let (latest, arrived) = (Mutex::new(BTreeMap::new()), Notify::new());
+    let latest = || latest.lock().unwrap_or_else(PoisonError::into_inner);
+    let collect = async {
+        while let Some(message) = samples.next().await {
+            latest().insert(message.subject.clone(), message);
+            arrived.notify_one();
+        }
+        Ok(())
+    };
+    let hand_over = async {
+        loop {
+            arrived.notified().await;
+            let mut messages = std::mem::take(&mut *latest()).into_values().peekable();
+            while messages.peek().is_some() {
+                let some = Vec::from_iter(messages.by_ref().take(NODES_PER_ROUND));
+                let read = move || {
+                    Vec::from_iter(
+                        some.iter().filter_map(|it| decode::<NodeUsage>(subjects::NODE_USAGE, it)),
+                    )
+                };
+                let read = tokio::task::spawn_blocking(read).await?;
+                let taken = services.leader.change(|cluster, now| {
+                    read.into_iter().for_each(|(node, usage)| cluster.usage(now, node, usage));
+                });
+                if let Err(error) = taken.await {
+                    tracing::debug!("some usage samples are dropped: {error}");
+                }
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+    };
+    tokio::select! {
+        stopped = collect => stopped,
+        stopped = hand_over => stopped,
+    }
+}
