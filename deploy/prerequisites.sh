@@ -107,3 +107,20 @@ need_nats() {
     rm -rf "$work"
     has_nats
 }
+
+# Unpacked and not installed, since the package would start a server of its own.
+need_prometheus() {
+    has prometheus && has promtool && return
+    has apt-get || fail "install prometheus and promtool, then run this again"
+    say "fetching prometheus"
+    apt_update
+    local work target=/usr/local/bin
+    [ "$(id -u)" -eq 0 ] || target=$HOME/.local/bin
+    work=$(mktemp -d)
+    mkdir -p "$target"
+    # Later releases have promtool in a package of its own.
+    (cd "$work" && apt-get -qq "-oAPT::Sandbox::User=$(id -un)" download '?name(^prom(etheus|tool)$)')
+    find "$work" -name '*.deb' -exec dpkg -x {} "$work/unpacked" \;
+    install "$work"/unpacked/usr/bin/{prometheus,promtool} "$target/"
+    rm -rf "$work"
+}

@@ -172,3 +172,29 @@ fn d11_odd_statistics_never_fail_a_job() {
     cluster.open_gate("go");
     cluster.alice.call(&["wait", &job]).ok();
 }
+
+#[test]
+fn d8_a_pull_that_runs_out_of_space_blames_the_node_and_moves_on() {
+    let cluster = cluster(&[0, 0]);
+    let full = json!({ "errorDetail": { "message": "write /var/lib/docker/tmp/layer: no space left on device" } });
+    cluster.docker.feed_pull().blocking_send(full).unwrap();
+    let second_pull = cluster.docker.feed_pull();
+    let job = cluster.alice.submit(&format!("--image {}", Image::unused_name()), "true");
+    let task = cluster.alice.until_job(&job, "nodes", "b")["tasks"][0].take();
+    assert_eq!(task["attempt"], 2);
+    assert!(cluster.alice.json(&["nodes"])[0]["score"].as_f64() < Some(-2.0));
+    assert_has!(cluster.alice.call(&["events", "--node", "a"]).ok(), "no space left");
+    drop(second_pull);
+}
+
+#[test]
+fn d8_no_pull_begins_on_a_disk_that_is_too_full() {
+    let cluster = cluster(&[0]);
+    let disk = cluster.sandbox.small_disk("images", "1m");
+    cluster.docker.inject("/info", Fault::Answer(200, json!({ "DockerRootDir": disk })));
+    let _pull = cluster.docker.feed_pull();
+    cluster.alice.submit(&format!("--image {}", Image::unused_name()), "true");
+    until("the node is blamed", || {
+        cluster.alice.call(&["events"]).ok().contains("too full for a pull")
+    });
+}

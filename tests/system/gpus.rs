@@ -2,13 +2,11 @@
 
 use std::{fs, path::Path};
 
-use remuda_harness::{
-    AgentSetup, Cluster, Image, Sandbox, Setup, assert_has, proxy::Fault, stand_in_nvml, until,
-};
+use remuda_harness::{Image, Sandbox, assert_has, proxy::Fault, stand_in_nvml, until};
 use serde_json::{Value, json};
 use stand_in_nvml::{self as nvml, Script};
 
-use crate::{cluster, cluster_with, gate, sandbox};
+use crate::{NO_SUCH_PID, cluster, gate, node_with, sandbox};
 
 fn probe(sandbox: &Sandbox, library: &Path, script: &Script) -> Value {
     let script = sandbox.write("gpus", serde_json::to_vec(script).unwrap());
@@ -18,17 +16,9 @@ fn probe(sandbox: &Sandbox, library: &Path, script: &Script) -> Value {
     cli.with_env(nvml::SCRIPT_VARIABLE, script).json(&["probe"])
 }
 
-fn node_with(gpus: Script, agent_limits: &'static str) -> Cluster {
-    cluster_with(Setup {
-        agents: vec![AgentSetup { name: "a", gpus }],
-        agent_limits,
-        ..Setup::default()
-    })
-}
-
 fn busy_gpu() -> Script {
     let mut script = Script::with_gpus("a", 1);
-    (script.gpus[0].minor, script.gpus[0].processes) = (5, vec![(4321, 1 << 30)]);
+    (script.gpus[0].minor, script.gpus[0].processes) = (5, vec![(NO_SUCH_PID, 1 << 30)]);
     script
 }
 
@@ -37,22 +27,32 @@ fn full_reading() -> Value {
         "uuid": "GPU-a0", "index": 0, "minor": 5, "model": "NVIDIA H100 80GB HBM3", "fault": null,
         "memory_bytes": 85_899_345_920u64, "memory_used_bytes": 3_145_728, "utilization_percent": 2,
         "temperature_celsius": 41, "power_watts": 68.5,
-        "processes": [{ "pid": 4321, "memory_bytes": 1_073_741_824 }], "unread": [],
+        "unread": [], "withheld": null, "slice_of": null, "instance": null, "is_unified": false,
+        "processes": [{
+            "pid": NO_SUCH_PID, "memory_bytes": 1_073_741_824, "utilization_percent": 0,
+            "owner": "unknown", "attempt": null, "user": null, "command": null,
+        }],
+        "topology": { "nvlink_peers": [], "switch_peers": [], "numa_node": null, "near_cpus": [] },
+        "pci_bus_id": null, "memory_busy_percent": 0, "encoder_percent": null,
+        "decoder_percent": null, "sm_clock_mhz": null, "memory_clock_mhz": null,
+        "memory_temperature_celsius": null, "energy_millijoules": null, "throttled_by": [],
+        "corrected_ecc_errors": 0, "uncorrected_ecc_errors": 0,
+        "remapped_rows": { "correctable": 0, "uncorrectable": 0, "is_pending": false, "has_failed": false },
+
     })
 }
 
 #[test]
 fn g8_any_one_reading_may_be_missing() {
     let sandbox = sandbox();
-    let expected =
-        json!({ "driver_version": "570.86.15", "gpus": [full_reading()], "fault": null });
+    let expected = json!({ "driver_version": "570.86.15", "gpus": [full_reading()], "fault": null, "is_complete": true, "symptoms": [] });
     assert_eq!(probe(&sandbox, &stand_in_nvml(), &busy_gpu()), expected);
 
     for (call, keys) in [
         ("nvmlDeviceGetName", &["model"][..]),
         ("nvmlDeviceGetMinorNumber", &["minor"]),
         ("nvmlDeviceGetMemoryInfo_v2", &["memory_bytes", "memory_used_bytes"]),
-        ("nvmlDeviceGetUtilizationRates", &["utilization_percent"]),
+        ("nvmlDeviceGetUtilizationRates", &["utilization_percent", "memory_busy_percent"]),
         ("nvmlDeviceGetTemperature", &["temperature_celsius"]),
         ("nvmlDeviceGetPowerUsage", &["power_watts"]),
         ("nvmlDeviceGetComputeRunningProcesses_v3", &["processes"]),
@@ -63,6 +63,7 @@ fn g8_any_one_reading_may_be_missing() {
         assert_has!(std::mem::replace(&mut read["unread"], json!([])), "not available");
         let mut expected = full_reading();
         keys.iter().for_each(|key| expected[key] = Value::Null);
+        expected["is_unified"] = call.contains("Memory").into();
         assert_eq!(read, expected, "{call}");
     }
 }
@@ -114,9 +115,9 @@ fn g3_a_lost_gpu_does_not_take_its_neighbours_with_it() {
 #[test]
 fn a_gpu_in_mig_mode_is_not_offered_whole() {
     let mut script = Script::with_gpus("a", 2);
-    script.gpus[0].mig = true;
+    script.gpus[0].slices = Some(0);
     let cluster = node_with(script, "");
-    assert_eq!(cluster.alice.json(&["gpus"])[0]["reason"], "MIG mode is on");
+    assert_eq!(cluster.alice.json(&["gpus"])[0]["reason"], "MIG mode is on, and it has no slices");
     assert_eq!(cluster.alice.run("--gpus 1", "echo $REMUDA_GPUS").ok(), "GPU-a1\n");
 }
 
@@ -211,7 +212,7 @@ fn d1_a_job_that_asks_for_no_gpu_sees_none() {
 }
 
 #[test]
-fn a_job_with_an_image_gets_its_gpus_by_uuid_through_cdi_or_the_runtime() {
+fn g12_a_job_with_an_image_gets_its_gpus_by_uuid_through_cdi_or_the_runtime() {
     let (cluster, image) = (cluster(&[1]), Image::with_shell(&[]));
     cluster.alice.run("", "true").ok();
     let cdi = json!([{ "Source": "cdi", "ID": "nvidia.com/gpu=GPU-a0" }]);
@@ -228,9 +229,44 @@ fn a_job_with_an_image_gets_its_gpus_by_uuid_through_cdi_or_the_runtime() {
             .inject("/info", Fault::Answer(200, json!({ "DiscoveredDevices": discovered })));
         let flags = format!("--gpus 1 --image {}", image.name);
         assert_eq!(cluster.alice.run(&flags, "echo $NVIDIA_VISIBLE_DEVICES").ok(), visible);
+        let host = cluster.docker.creates().pop().unwrap()["HostConfig"].take();
+        assert_eq!(host["DeviceRequests"], json!([request]));
+        // What only the runtime's hook has granted, systemd takes away at its next reload.
         assert_eq!(
-            cluster.docker.creates().pop().unwrap()["HostConfig"]["DeviceRequests"],
-            json!([request])
+            host["Devices"].to_string().contains("/dev/nvidia0"),
+            request["Driver"] == "nvidia"
         );
+    }
+}
+
+#[test]
+fn g7_unified_memory_is_one_pool() {
+    let mut script = Script::with_gpus("a", 1);
+    script.gpus[0].failing.insert("nvmlDeviceGetMemoryInfo_v2".into(), nvml::NOT_SUPPORTED);
+    let cluster = node_with(script, "");
+    let all = cluster.alice.json(&["nodes"])[0]["memory_total_bytes"].as_u64().unwrap();
+    assert_eq!(cluster.alice.json(&["gpus"])[0]["memory_bytes"], all);
+    let job = cluster.alice.submit("--gpus 0.5 --memory 128M --cpus 0.1", &gate("go"));
+    cluster.alice.until_job(&job, "state", "running");
+    let free = cluster.alice.json(&["nodes"])[0]["memory_free_bytes"].as_u64().unwrap();
+    assert!(free <= all / 2 + (1 << 20), "its half of the GPU is half of the host's {all}: {free}");
+}
+
+#[test]
+fn several_gpus_are_the_best_connected_and_come_with_the_cpus_near_them() {
+    let mut script = Script::with_gpus("a", 6);
+    for (index, gpu) in script.gpus.iter_mut().enumerate() {
+        (gpu.numa_nodes, gpu.near_cpus) = (1 << (index % 2), 1 << (index % 2));
+    }
+    (script.gpus[3].nvlink_peers, script.gpus[5].nvlink_peers) = (vec![5], vec![3]);
+    (script.gpus[2].switch_peers, script.gpus[4].switch_peers) = (vec![4], vec![2]);
+    let cluster = node_with(script, "");
+    for (gpus, cpus) in [(["GPU-a3", "GPU-a5"], json!("1")), (["GPU-a2", "GPU-a4"], json!("0"))] {
+        let job = cluster.alice.submit(&format!("--gpus 2 {}", crate::SMALL), &gate("go"));
+        assert_eq!(
+            cluster.alice.until_job(&job, "state", "running")["tasks"][0]["gpus"],
+            json!(gpus)
+        );
+        assert_eq!(cluster.docker.creates().pop().unwrap()["HostConfig"]["CpusetCpus"], cpus);
     }
 }

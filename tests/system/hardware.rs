@@ -1,14 +1,20 @@
 //! For a machine with NVIDIA GPUs: `tests/run --hardware`.
 
-use std::process::Command;
+use std::{collections::BTreeSet, process::Command, time::Duration};
 
-use remuda_harness::Dev;
+use remuda_harness::{Cli, Dev, Sandbox, until};
 use serde_json::Value;
 
 use crate::sandbox;
 
 const QUERY: &str = "--query-gpu=uuid,name,driver_version,memory.total,memory.used,utilization.gpu,\
                      temperature.gpu,power.draw";
+
+fn on_this_machine(sandbox: &Sandbox) -> Cli {
+    sandbox
+        .cli(None)
+        .with_env("LD_LIBRARY_PATH", std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default())
+}
 
 fn nvidia_smi(arguments: &[&str]) -> String {
     let output =
@@ -21,8 +27,7 @@ fn nvidia_smi(arguments: &[&str]) -> String {
 #[ignore = "needs idle NVIDIA GPUs"]
 fn the_probe_agrees_with_nvidia_smi() {
     let sandbox = sandbox();
-    let loader_path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let probe = sandbox.cli(None).with_env("LD_LIBRARY_PATH", loader_path).json(&["probe"]);
+    let probe = on_this_machine(&sandbox).json(&["probe"]);
     let listing = nvidia_smi(&[QUERY, "--format=csv,noheader,nounits"]);
     let gpus = probe["gpus"].as_array().unwrap();
     assert_eq!(probe["fault"], Value::Null);
@@ -67,4 +72,85 @@ fn a_job_sees_its_own_gpu_and_no_other() {
     let (given, seen) = printed.split_once('\n').unwrap();
     assert_eq!(seen.trim(), given);
     assert!(!dev.cli.run("", "nvidia-smi -L").stdout.contains("GPU-"));
+}
+
+#[test]
+#[ignore = "needs NVIDIA GPUs"]
+fn every_gpu_can_be_registered_for_xid_events() {
+    let sandbox = sandbox();
+    let mut watcher = on_this_machine(&sandbox).spawn(&["watch-nvml"]);
+    watcher.until_it_says("]}}");
+    let said: Value =
+        serde_json::from_str(watcher.stdout().trim().lines().last().unwrap()).unwrap();
+    let cards = BTreeSet::from_iter(
+        said["watching"]["cards"].as_array().unwrap().iter().map(|card| card.as_str().unwrap()),
+    );
+    let listed = nvidia_smi(&["--query-gpu=uuid", "--format=csv,noheader"]);
+    assert_eq!(cards, listed.lines().collect(), "{said}");
+    // Long enough for several waits for an event to time out.
+    std::thread::sleep(Duration::from_secs(2));
+    assert!(!watcher.has_ended(), "{}", watcher.stderr());
+}
+
+#[test]
+#[ignore = "needs NVIDIA GPUs"]
+fn the_topology_agrees_with_nvidia_smi() {
+    let sandbox = sandbox();
+    let probe = on_this_machine(&sandbox).json(&["probe"]);
+    let (gpus, matrix) = (probe["gpus"].as_array().unwrap(), nvidia_smi(&["topo", "--matrix"]));
+    for gpu in gpus {
+        let row = matrix
+            .lines()
+            .find(|line| line.starts_with(&format!("GPU{}\t", gpu["index"])))
+            .unwrap();
+        let (cells, ours) = (Vec::from_iter(row.split_whitespace().skip(1)), &gpu["topology"]);
+        for (peer, link) in cells.iter().enumerate().take(gpus.len()) {
+            let has = |key: &str| ours[key].as_array().unwrap().contains(&peer.into());
+            assert_eq!(has("nvlink_peers"), link.starts_with("NV"), "{row}");
+            assert!(
+                link.starts_with("NV") || has("switch_peers") == ["PIX", "PXB"].contains(link),
+                "{row}"
+            );
+        }
+        // The links are followed by the CPUs, and then by the NUMA node.
+        let mut affinity =
+            cells.iter().skip_while(|cell| !cell.starts_with(|c: char| c.is_ascii_digit()));
+        let ranges =
+            ours["near_cpus"].as_array().unwrap().iter().map(|range| match range[0] == range[1] {
+                true => range[0].to_string(),
+                false => format!("{}-{}", range[0], range[1]),
+            });
+        assert_eq!(Vec::from_iter(ranges).join(","), *affinity.next().unwrap_or(&""), "{row}");
+        if let Some(node) = affinity.next().and_then(|node| node.parse::<u64>().ok()) {
+            assert_eq!(ours["numa_node"], node, "{row}");
+        }
+    }
+}
+
+/// Takes 1 GiB of the first GPU that it sees, with nothing but the driver.
+const HOLD_A_GIB: &str = "
+import ctypes, time
+cuda, handle = ctypes.CDLL('libcuda.so.1'), ctypes.c_void_p()
+assert cuda.cuInit(0) == 0 and cuda.cuCtxCreate_v2(ctypes.byref(handle), 0, 0) == 0
+assert cuda.cuMemAlloc_v2(ctypes.byref(handle), ctypes.c_size_t(1 << 30)) == 0
+print('holding', flush=True)
+time.sleep(300)";
+
+#[test]
+#[ignore = "needs idle NVIDIA GPUs"]
+fn a_process_is_its_jobs_or_else_an_outsiders() {
+    let sandbox = sandbox();
+    let dev = Dev::start(&sandbox, &[]);
+    let job = dev.cli.call(&["submit", "--gpus", "1", "--", "python3", "-c", HOLD_A_GIB]).ok();
+    until("the job is charged", || {
+        dev.cli.json(&["top"])[0]["gpu_memory_used_bytes"].as_u64() >= Some(1 << 30)
+    });
+    assert!(!dev.cli.call(&["gpus"]).ok().contains("pid"));
+    dev.cli.call(&["cancel", "--kill", job.trim()]).ok();
+
+    let mut outsider = on_this_machine(&sandbox).other("python3", &["-c", HOLD_A_GIB]);
+    outsider.until_it_says("holding");
+    until("its GPU is withheld", || {
+        dev.cli.call(&["gpus"]).ok().contains(&format!("(python3, pid {})", outsider.id()))
+    });
 }

@@ -13,10 +13,14 @@ mod examples;
 mod files;
 mod gpus;
 mod hardware;
+mod health;
 mod input;
 mod interactive;
 mod jobs;
 mod logs;
+mod measuring;
+mod monitoring;
+mod outsiders;
 mod pipelines;
 mod rest;
 mod scheduling;
@@ -27,7 +31,8 @@ mod slurm;
 mod store;
 
 use remuda_common::bundle::Digest;
-use remuda_harness::{Cluster, Sandbox, Setup};
+use remuda_harness::{AgentSetup, Cluster, Sandbox, Setup};
+use stand_in_nvml::Script;
 
 fn sandbox() -> Sandbox {
     Sandbox::new(env!("CARGO_BIN_EXE_remuda"))
@@ -41,6 +46,17 @@ fn cluster_with(setup: Setup) -> Cluster {
 fn cluster(gpus: &[u32]) -> Cluster {
     cluster_with(Setup::with_gpus(gpus))
 }
+
+fn node_with(gpus: Script, agent_limits: &'static str) -> Cluster {
+    cluster_with(Setup {
+        agents: vec![AgentSetup { name: "a", gpus }],
+        agent_limits,
+        ..Setup::default()
+    })
+}
+
+/// Above the highest that Linux gives.
+const NO_SUCH_PID: u32 = 5_000_000;
 
 /// Shell that waits until the test has made this file in the working folder.
 fn gate(name: &str) -> String {

@@ -30,7 +30,7 @@ fn every_documented_operation_needs_a_token() {
             operations += 1;
         }
     }
-    assert_eq!(operations, 39);
+    assert_eq!(operations, 45);
     for (method, path) in [("GET", "inheritance"), ("POST", "trace"), ("GET", "session")] {
         let as_user = format!("Bearer {}", cluster.token("alice"));
         assert_eq!(

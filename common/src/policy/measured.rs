@@ -57,7 +57,7 @@ impl Default for Scores {
             half_life: Span::minutes(10),
             throttle: Points::whole(7),
             back_off_base: Points::whole(3),
-            longest_back_off: Span::minutes(30),
+            longest_back_off: Span::minutes(45),
             most_starts: 0,
             most_transfers: 0,
         }

@@ -19,7 +19,6 @@ use crate::{
     Scheduler, State,
     liveness::Hearing,
     node::{Ledger, Node},
-    reputation::starts_allowed,
     scoring::LOAD_STEP,
 };
 
@@ -109,10 +108,7 @@ impl Scheduler {
     pub(crate) fn starts_allowed(&self, host: Host<'_>) -> u32 {
         let (policy, reputation) = (&self.rules.policy.scores, &host.node.reputation);
         let throttle = host.inventory().scoring.throttle.unwrap_or(policy.throttle);
-        match reputation.rest {
-            Some(_) => 0,
-            None => starts_allowed(reputation.score.at(self.clock, policy), throttle),
-        }
+        reputation.starts_allowed(self.clock, policy, throttle)
     }
 
     /// A score changes which node is best, and never whether a job fits.

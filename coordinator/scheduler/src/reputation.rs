@@ -15,6 +15,8 @@ const BACK_OFF_UNIT: Duration = Duration::from_millis(100);
 /// would be resting, the cause is more likely a job or a registry, and the back-off stays short.
 const FEW_RESTING_IN: usize = 4;
 const SHORT_BACK_OFF: Span = Span(15);
+/// A node that fails half its starts has one chance in 256 of so many in a row.
+const GOOD_STARTS_TO_PROVE: u32 = 8;
 
 /// A score as it stood at one time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,8 +50,15 @@ impl Score {
 pub struct Reputation {
     pub score: Score,
     pub rest: Option<Rest>,
-    /// When its latest rest began and ended.
-    last_rest: Option<[Timestamp; 2]>,
+    probation: Option<Probation>,
+}
+
+/// From a back-off until the node has proved itself. A score drifts up during a long rest, so by that
+/// alone a node that is still faulty would work its way down afresh, at its jobs' expense.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+struct Probation {
+    rested: Duration,
+    good_starts: u32,
 }
 
 /// A pause in new work, so that a node that fails its starts cannot swallow the queue.
@@ -59,21 +68,33 @@ pub struct Rest {
     pub detail: String,
 }
 
-pub(crate) fn starts_allowed(learnt: Points, throttle: Points) -> u32 {
-    (f64::from(throttle) * learnt.weight()) as u32 + 1
-}
-
 impl Reputation {
-    /// The score drifts up during a long rest. So a node that fails again soon after one rests for
-    /// as long again, and does not work its way down afresh at its jobs' expense.
+    pub(crate) fn starts_allowed(&self, now: Timestamp, policy: &Scores, throttle: Points) -> u32 {
+        let by_score = (f64::from(throttle) * self.score.at(now, policy).weight()) as u32 + 1;
+        match self.probation.filter(|_| policy.learn) {
+            _ if self.rest.is_some() => 0,
+            Some(probation) => by_score.min(probation.good_starts / 2 + 1),
+            None => by_score,
+        }
+    }
+
+    pub(crate) fn note_start(&mut self, score: Score) {
+        self.score = score;
+        self.probation.take_if(|probation| {
+            probation.good_starts += 1;
+            probation.good_starts >= GOOD_STARTS_TO_PROVE
+        });
+    }
+
     fn back_off(&self, now: Timestamp, policy: &Scores) -> Duration {
         let deficit = -f64::from(self.score.at(now, policy));
         let by_score = match deficit > 0.0 {
             true => BACK_OFF_UNIT.mul_f64(f64::from(policy.back_off_base).powf(deficit)),
             false => Duration::ZERO,
         };
-        let recent = self.last_rest.filter(|[_, until]| now < *until + policy.half_life);
-        let before = recent.map_or(Duration::ZERO, |[from, until]| until.since(from));
+        let before = self
+            .probation
+            .map_or(Duration::ZERO, |it| it.rested.mul_f64(policy.back_off_base.into()));
         by_score.max(before).min(policy.longest_back_off.duration())
     }
 }
@@ -121,7 +142,7 @@ impl Scheduler {
             };
             if !length.is_zero() {
                 reputation.rest = Some(Rest { until: now + length, detail: detail.to_owned() });
-                reputation.last_rest = Some([now, now + length]);
+                reputation.probation = Some(Probation { rested: length, good_starts: 0 });
             }
         }
         let rests = reputation.rest.is_some();
@@ -149,8 +170,7 @@ impl Scheduler {
             return;
         };
         if old.rest.is_some() {
-            let last_rest = old.last_rest.map(|[from, until]| [from, until.min(now)]);
-            let reputation = Reputation { score: old.score, rest: None, last_rest };
+            let reputation = Reputation { rest: None, ..old.clone() };
             self.decide(now, Event::NodeScored { node: node.clone(), reputation });
         }
     }

@@ -15,6 +15,7 @@ use crate::{
 };
 
 const FIRST_REVIEW: Span = Span::minutes(10);
+const LONG_OVERDUE: Span = Span::days(1);
 
 /// A user has one, so that splitting work earns no more of them.
 fn is_own(entry: &Entry, held: &Reservation) -> bool {
@@ -149,9 +150,8 @@ impl Scheduler {
             && self.verdicts.entitlements.of(account).is_exceeded(entry.ask, entry.ask)
     }
 
-    /// Shares decide who may have a reservation, and age decides who gets it. In the order of turns, a
-    /// heavy user's wide job would lose it to lighter users again and again.
-    pub(crate) fn reserve_for_the_oldest(&mut self, now: Timestamp, tier: Tier, pass: &mut Pass) {
+    /// Each user's first job, if no new job could go before it. The longest overdue comes first.
+    fn overdue(&self, now: Timestamp, tier: Tier) -> Vec<Entry> {
         let lines = self
             .queue
             .lines
@@ -167,7 +167,30 @@ impl Scheduler {
         };
         let mut due = Vec::from_iter(heads.filter(is_due));
         due.sort_unstable_by_key(|entry| (entry.standing.due_at, entry.job()));
-        for entry in due {
+        due
+    }
+
+    /// A wide job cannot reserve nodes that another has reserved. So one that is long overdue has first
+    /// pick of the gap before that start, which narrow jobs would otherwise take piece by piece.
+    pub(crate) fn backfill_the_oldest(
+        &mut self,
+        now: Timestamp,
+        tier: Tier,
+        pass: &mut Pass,
+    ) -> bool {
+        self.reservations.iter().any(|held| !held.is_private)
+            && self.overdue(now, tier).iter().any(|entry| {
+                entry.standing.due_at + LONG_OVERDUE <= now
+                    && self.as_strong(now, entry).any(|held| !held.is_private)
+                    && !self.is_over_share(entry, self.books.held(entry.payer.account))
+                    && self.try_to_start(now, entry, pass).is_ok()
+            })
+    }
+
+    /// Shares decide who may have a reservation, and age decides who gets it. In the order of turns, a
+    /// heavy user's wide job would lose it to lighter users again and again.
+    pub(crate) fn reserve_for_the_oldest(&mut self, now: Timestamp, tier: Tier, pass: &mut Pass) {
+        for entry in self.overdue(now, tier) {
             if self.has_a_free_reservation(now, &entry, pass)
                 && self.lacks_only_room(now, &entry, pass)
             {

@@ -184,10 +184,7 @@ impl State {
     }
 
     /// The attempts that hold resources on a node, with their jobs.
-    pub fn attempts_on(
-        &self,
-        node: &NodeName,
-    ) -> impl Iterator<Item = (&Job, &Attempt)> + use<'_> {
+    pub fn attempts_on(&self, node: &NodeName) -> impl Iterator<Item = (&Job, &Attempt)> + use<'_> {
         self.ledger(node).attempts.iter().filter_map(|id| self.live_attempt(*id))
     }
 
@@ -285,7 +282,7 @@ impl State {
                 self.change_attempt(*attempt, |job| job.start(*at, *attempt))?;
                 let node = self.live_attempt(*attempt).map(|(_, own)| own.grant.node.clone());
                 if let Some((node, score)) = node.zip(*score) {
-                    self.node_mut(&node)?.reputation.score = score;
+                    self.node_mut(&node)?.reputation.note_start(score);
                 }
             }
             Event::IdleWarning { job, task, at } => {

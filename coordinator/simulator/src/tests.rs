@@ -8,7 +8,8 @@ use remuda_common::{
 };
 
 use crate::{
-    Metrics, Nodes, Packing, Sizing, Source, Trace, Trial, read_trace, replay, synth::Workload,
+    Accuracy, Drill, Metrics, Nodes, Packing, Sizing, Source, Trace, Trial, read_trace, replay,
+    synth::Workload,
 };
 
 /// The public traces are not part of the project. docs/simulator.md says where to get them.
@@ -44,6 +45,41 @@ fn assert_within(got: f64, expected: f64, room: f64) {
     assert!((got - expected).abs() <= room, "{got} is not within {room} of {expected}");
 }
 
+#[track_caller]
+fn assert_predicts_better_than_the_last_two(got: &Metrics) {
+    let Accuracy { jobs, predicted, mean_of_last_two } = got.run_times.unwrap();
+    assert!(jobs > got.jobs * 9 / 10);
+    assert!(predicted.mean_absolute_s < mean_of_last_two.mean_absolute_s, "{:?}", got.run_times);
+    assert!(predicted.typical_factor < mean_of_last_two.typical_factor, "{:?}", got.run_times);
+}
+
+#[test]
+fn a_run_time_is_judged_by_what_had_finished_before_its_submission() {
+    let rows = "user,gpu_num,submit_time,duration\na,1,0,100\na,1,50,300\na,1,200,400\na,1,500,200";
+    let got = metrics(&read(rows, &on(1)).unwrap(), Trial::default()).run_times.unwrap();
+    // The third is taken for 100 s, and the fourth for 200 s.
+    assert_eq!((got.jobs, got.mean_of_last_two.mean_absolute_s), (2, 150.0));
+    assert_within(got.mean_of_last_two.typical_factor, 2.0, 1e-9);
+}
+
+#[test]
+fn scores_spare_most_failed_starts_take_repaired_nodes_back_and_blame_no_node_for_a_job() {
+    let drill = Drill {
+        nodes: 100,
+        faulty_percent: 5,
+        failing_percent: 50,
+        load_percent: 85,
+        mean_run: Span::minutes(30),
+        repair_after: Span::days(1),
+        seed: 1,
+    };
+    let [with, without] = ["", "scores.learn = false"]
+        .map(|policy| drill.run(&Policy::read(policy).unwrap().0).unwrap());
+    assert!(with.failed_starts * 5 <= without.failed_starts, "{with:?} {without:?}");
+    assert!(with.back_in_full_use_s.is_some_and(|after| after <= Span::minutes(60)), "{with:?}");
+    assert!(with.jobs_that_exited_1 > 1000 && with.lowest_score_of_a_sound_node.0 == 0, "{with:?}");
+}
+
 #[test]
 fn kth_under_easy_gives_the_published_slowdown_and_the_default_beats_it() {
     let Some(log) = public("swf/KTH-SP2.swf.gz") else { return };
@@ -53,6 +89,7 @@ fn kth_under_easy_gives_the_published_slowdown_and_the_default_beats_it() {
     assert_within(easy.mean_bounded_slowdown, 92.58, 0.9258);
     let own = metrics(&trace, Trial::default());
     assert!(own.mean_bounded_slowdown <= 60.0 && own.max_wait_s <= 393_000.0, "{own:?}");
+    assert_predicts_better_than_the_last_two(&own);
 }
 
 #[test]
@@ -77,6 +114,7 @@ fn venus_as_one_pool_hardly_waits() {
         got.mean_wait_s,
         got.max_wait_s
     );
+    assert_predicts_better_than_the_last_two(&got);
 }
 
 #[test]

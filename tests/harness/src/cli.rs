@@ -179,6 +179,17 @@ impl Cli {
         })
     }
 
+    /// Waits until a key of one GPU, by its position in the list, holds these words.
+    #[track_caller]
+    pub fn until_gpu(&self, position: usize, key: &str, words: &str) -> Value {
+        eventually(&format!("GPU {position}'s {key} has {words:?}"), || {
+            self.json(&["gpus"])
+                .get(position)
+                .filter(|gpu| gpu[key].to_string().contains(words))
+                .cloned()
+        })
+    }
+
     /// Waits until a job has written these words, and so is well under way.
     #[track_caller]
     pub fn until_log(&self, job: &str, words: &str) {

@@ -14,7 +14,7 @@ use std::{
 use remuda_common::ids::NodeName;
 use remuda_coordinator::nats_config;
 use serde_json::Value;
-use stand_in_nvml::{SCRIPT_VARIABLE, Script};
+use stand_in_nvml::{SCRIPT_VARIABLE, Script, XIDS_SUFFIX};
 use tokio::runtime::Runtime;
 
 use crate::{Cli, Process, Sandbox, proxy::Proxy, stand_in_nvml, until};
@@ -37,6 +37,9 @@ pub struct Setup {
     /// Lines for the top of each agent's file, and for the coordinator's `[store]` table.
     pub agent_keys: String,
     pub store: String,
+    pub subtracts_outside_use: bool,
+    /// The agents serve their metrics, at [`Cluster::metrics_address`].
+    pub serves_metrics: bool,
 }
 
 impl Setup {
@@ -67,6 +70,7 @@ pub struct Cluster {
 
 const NATS_PORT: u16 = 24_222;
 const REST_PORT: u16 = 27_460;
+const METRICS_PORT: u16 = 27_500;
 
 /// A loopback address of its own lets a server come back on its port, which nobody else can take.
 fn own_address() -> Ipv4Addr {
@@ -155,23 +159,67 @@ impl Cluster {
     }
 
     pub fn write_agent_config(&self, file_name: &str, node: &str) {
+        let metrics = self
+            .setup
+            .serves_metrics
+            .then(|| format!("metrics = '{}'\n", self.metrics_address(node)));
         // CPUs and memory are a real machine's, so that tests see real limits.
         let config = format!(
             "name = '{node}'\nstate_dir = {:?}\ndocker_socket = {:?}\nnvml_library = {:?}\nlabels = {{ rack = 'of-{file_name}' }}\naddress = '{}'\n{}{}\
-             [limits]\nheartbeat_every = '1s'\nusage_every = '1s'\n{}",
+             [limits]\nheartbeat_every = '1s'\nusage_every = '1s'\n{}\n{}",
             self.agent_state(file_name),
             self.docker.socket,
             stand_in_nvml(),
             self.host,
-            self.setup.agent_keys,
+            metrics.unwrap_or_default() + &self.setup.agent_keys,
             nats_table(self.host, &format!("node.{node}")),
             self.setup.agent_limits,
+            // Tests run side by side, and each is outside use to the others.
+            format_args!("subtract_outside_use = {}", self.setup.subtracts_outside_use),
         );
         self.sandbox.write(&format!("{file_name}.toml"), config);
     }
 
     pub fn script_gpus(&self, node: &str, script: &Script) {
         self.sandbox.write(&format!("{node}.gpus"), serde_json::to_vec(script).unwrap());
+    }
+
+    /// Each is a GPU's index and an Xid. It returns when the node's agent is listening and has them.
+    pub fn raise_xids(&self, node: &str, xids: &[(usize, u64)]) {
+        let file = self
+            .sandbox
+            .write(&format!("{node}.gpus{XIDS_SUFFIX}"), serde_json::to_vec(xids).unwrap());
+        until("the Xids are taken", || !file.exists());
+    }
+
+    pub fn metrics_address(&self, node: &str) -> SocketAddr {
+        (self.host, METRICS_PORT + u16::from(node.as_bytes()[0])).into()
+    }
+
+    /// For a server of the test's own.
+    pub fn spare_address(&self) -> SocketAddr {
+        (self.host, METRICS_PORT).into()
+    }
+
+    /// The host's id of the first process of a job's latest container.
+    pub fn pid_of(&self, job: &str) -> u32 {
+        self.admin.until_job(job, "state", "running");
+        let is_its = |name: &String| name.contains(&format!("-{job}-0-"));
+        let container = self.sandbox.containers().into_iter().find(is_its).unwrap();
+        crate::docker(&["inspect", "--format", "{{.State.Pid}}", &container])
+            .trim()
+            .parse()
+            .unwrap()
+    }
+
+    /// GETs from the API, as alice.
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Value {
+        let token = format!("Bearer {}", self.token("alice"));
+        let (status, body) =
+            self.rest(&format!("/api/v1/{path}"), &[("authorization", &token)], None);
+        assert_eq!(status, 200, "{body}");
+        serde_json::from_str(&body).unwrap()
     }
 
     pub fn add_user(&self, name: &str, uid: u32) -> Cli {
@@ -246,19 +294,29 @@ impl Cluster {
         headers: &[(&str, &str)],
         body: Option<&Value>,
     ) -> (u16, String) {
+        self.fetch(method, &format!("http://{}{path}", self.rest_address()), headers, body).unwrap()
+    }
+
+    /// None where nothing answers.
+    pub fn fetch(
+        &self,
+        method: &str,
+        url: &str,
+        headers: &[(&str, &str)],
+        body: Option<&Value>,
+    ) -> Option<(u16, String)> {
         // It fails only where another test has done this already.
         #[expect(deprecated, reason = "as in the binary")]
         drop(rustls::crypto::ring::default_provider().install_default());
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-        let url = format!("http://{}{path}", self.rest_address());
         let request = body
             .into_iter()
             .fold(http.request(method.parse().unwrap(), url), |request, body| request.json(body));
         let request =
             headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         self.runtime.block_on(async {
-            let response = request.send().await.unwrap();
-            (response.status().as_u16(), response.text().await.unwrap())
+            let response = request.send().await.ok()?;
+            Some((response.status().as_u16(), response.text().await.unwrap()))
         })
     }
 

@@ -6,20 +6,26 @@
 use std::{
     collections::BTreeMap,
     ffi::{c_char, c_uint},
-    sync::OnceLock,
+    fs,
+    sync::{Mutex, OnceLock},
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 
 pub const SCRIPT_VARIABLE: &str = "STAND_IN_NVML_SCRIPT";
+/// Added to the script's path. That file lists GPU indexes with Xids, and whoever waits for events takes it.
+pub const XIDS_SUFFIX: &str = ".xids";
 
 /// `nvmlReturn_t`.
 pub type Code = c_uint;
 const SUCCESS: Code = 0;
 const INVALID_ARGUMENT: Code = 2;
 pub const NOT_SUPPORTED: Code = 3;
+const NOT_FOUND: Code = 6;
 const INSUFFICIENT_SIZE: Code = 7;
 pub const DRIVER_NOT_LOADED: Code = 9;
+const TIMEOUT: Code = 10;
 pub const GPU_IS_LOST: Code = 15;
 pub const VERSION_MISMATCH: Code = 18;
 pub const UNKNOWN: Code = 999;
@@ -45,9 +51,24 @@ pub struct Gpu {
     pub uuid: String,
     pub model: String,
     pub minor: u32,
-    pub mig: bool,
+    /// With this, MIG mode is on.
+    pub slices: Option<u32>,
     /// Each process's id and memory.
     pub processes: Vec<(u32, u64)>,
+    pub drawing: Vec<(u32, u64)>,
+    /// Each process's id and utilisation.
+    pub busy: Vec<(u32, u32)>,
+    pub utilization: u32,
+    pub uncorrected_errors: u64,
+    pub has_failed_remap: bool,
+    pub throttle_reasons: u64,
+    pub fabric_state: u8,
+    /// By index.
+    pub nvlink_peers: Vec<usize>,
+    pub switch_peers: Vec<usize>,
+    /// Bit masks.
+    pub numa_nodes: u64,
+    pub near_cpus: u64,
     pub failing: BTreeMap<String, Code>,
 }
 
@@ -58,6 +79,7 @@ impl Script {
             uuid: format!("GPU-{prefix}{minor}"),
             model: "NVIDIA H100 80GB HBM3".to_owned(),
             minor,
+            utilization: UTILIZATION,
             ..Gpu::default()
         };
         Self { gpus: (0..count).map(gpu).collect(), failing: BTreeMap::new() }
@@ -74,7 +96,7 @@ fn script() -> &'static Script {
     static SCRIPT: OnceLock<Script> = OnceLock::new();
     SCRIPT.get_or_init(|| {
         let path = std::env::var(SCRIPT_VARIABLE).expect("a script is named");
-        serde_json::from_slice(&std::fs::read(path).expect("it exists")).expect("it is a script")
+        serde_json::from_slice(&fs::read(path).expect("it exists")).expect("it is a script")
     })
 }
 
@@ -92,10 +114,51 @@ fn unless_failing(
     }
 }
 
-/// A handle is a GPU's index plus one, so that none is null.
+/// A card's handle is its index plus one, so that none is null. Each of its slices has so much more
+/// than the one before.
+const SLICE_STEP: usize = 1000;
+
 fn on_gpu(handle: usize, call: &str, answer: impl FnOnce(&Gpu) -> Code) -> Code {
-    let gpu = script().gpus.get(handle.wrapping_sub(1));
-    gpu.map_or(INVALID_ARGUMENT, |gpu| unless_failing(&gpu.failing, call, || answer(gpu)))
+    let Some(card) = script().gpus.get((handle % SLICE_STEP).wrapping_sub(1)) else {
+        return INVALID_ARGUMENT;
+    };
+    let slice = (handle / SLICE_STEP).checked_sub(1).map(|position| Gpu {
+        uuid: format!("{}-{position}", card.uuid.replace("GPU", "MIG")),
+        model: format!("{} MIG 1g.10gb", card.model),
+        ..card.clone()
+    });
+    unless_failing(&card.failing, call, || answer(slice.as_ref().unwrap_or(card)))
+}
+
+/// `nvmlEventData_t`.
+#[repr(C)]
+pub struct Event {
+    device: usize,
+    kind: u64,
+    xid: u64,
+    instances: [c_uint; 2],
+}
+
+const XID_EVENTS: u64 = 8;
+static REGISTERED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+
+fn next_event(out: &mut Event) -> Code {
+    static WAITING: Mutex<Vec<(usize, u64)>> = Mutex::new(Vec::new());
+    let mut waiting = WAITING.lock().expect("nothing has panicked");
+    let path = std::env::var(SCRIPT_VARIABLE).expect("a script is named") + XIDS_SUFFIX;
+    if let Ok(json) = fs::read(&path) {
+        fs::remove_file(path).expect("it is there");
+        waiting.extend(serde_json::from_slice::<Vec<(usize, u64)>>(&json).expect("it lists Xids"));
+    }
+    waiting.retain(|(index, _)| {
+        REGISTERED.lock().expect("nothing has panicked").contains(&(index + 1))
+    });
+    if waiting.is_empty() {
+        std::thread::sleep(Duration::from_millis(50));
+        return TIMEOUT;
+    }
+    let (index, xid) = waiting.remove(0);
+    put(out, Event { device: index + 1, kind: XID_EVENTS, xid, instances: [c_uint::MAX; 2] })
 }
 
 fn put<T>(out: &mut T, value: T) -> Code {
@@ -125,20 +188,36 @@ pub struct Process {
     instances: [c_uint; 2],
 }
 
-/// A caller's buffer for processes.
-#[repr(transparent)]
-pub struct Processes(*mut Process);
+#[repr(C)]
+pub struct ProcessSample {
+    pid: c_uint,
+    time: u64,
+    percents: [c_uint; 4],
+}
 
-fn list_processes(gpu: &Gpu, count: &mut c_uint, out: &Processes) -> Code {
-    let capacity = std::mem::replace(count, gpu.processes.len() as c_uint);
-    if capacity < *count {
-        return INSUFFICIENT_SIZE;
+/// A caller's buffer for a list.
+#[repr(transparent)]
+pub struct List<T>(*mut T);
+
+impl<T> List<T> {
+    fn put(self, count: &mut c_uint, items: impl ExactSizeIterator<Item = T>) -> Code {
+        let capacity = std::mem::replace(count, items.len() as c_uint);
+        if capacity < *count {
+            return INSUFFICIENT_SIZE;
+        }
+        for (slot, item) in items.enumerate() {
+            // SAFETY: the caller gave room for `capacity` of them.
+            unsafe { self.0.add(slot).write(item) };
+        }
+        SUCCESS
     }
-    for (slot, &(pid, memory)) in gpu.processes.iter().enumerate() {
-        // SAFETY: the caller gave room for `capacity` of them.
-        unsafe { out.0.add(slot).write(Process { pid, memory, instances: [c_uint::MAX; 2] }) };
-    }
-    SUCCESS
+}
+
+fn list_processes(all: &[(u32, u64)], count: &mut c_uint, out: List<Process>) -> Code {
+    out.put(
+        count,
+        all.iter().map(|&(pid, memory)| Process { pid, memory, instances: [c_uint::MAX; 2] }),
+    )
 }
 
 macro_rules! system_calls {
@@ -169,6 +248,25 @@ system_calls! {
         let handle = index as usize + 1;
         on_gpu(handle, "nvmlDeviceGetHandleByIndex_v2", |_| put(out, handle))
     }
+    nvmlDeviceGetMigDeviceHandleByIndex(card: usize, position: c_uint, out: &mut usize) {
+        on_gpu(card, "nvmlDeviceGetMigDeviceHandleByIndex", |gpu| match Some(position) < gpu.slices {
+            true => put(out, card + SLICE_STEP * (position as usize + 1)),
+            false => NOT_FOUND,
+        })
+    }
+    nvmlDeviceGetGpuInstanceId(slice: usize, out: &mut c_uint) {
+        put(out, (slice / SLICE_STEP) as c_uint)
+    }
+    nvmlEventSetCreate(out: &mut usize) { put(out, 1) }
+    nvmlEventSetFree(_set: usize) { SUCCESS }
+    nvmlEventSetWait_v2(_set: usize, out: &mut Event, _wait_ms: c_uint) { next_event(out) }
+    nvmlDeviceRegisterEvents(handle: usize, kinds: u64, _set: usize) {
+        on_gpu(handle, "nvmlDeviceRegisterEvents", |_| {
+            let mut registered = REGISTERED.lock().expect("nothing has panicked");
+            registered.extend((kinds & XID_EVENTS != 0).then_some(handle));
+            SUCCESS
+        })
+    }
 }
 
 gpu_calls! {
@@ -182,17 +280,49 @@ gpu_calls! {
         let version = out[0];
         put(out, [version, MEMORY_TOTAL, 0, MEMORY_TOTAL - MEMORY_USED, MEMORY_USED])
     }
-    nvmlDeviceGetUtilizationRates(_, out: &mut [c_uint; 2]) { put(out, [UTILIZATION, 0]) }
+    nvmlDeviceGetUtilizationRates(gpu, out: &mut [c_uint; 2]) { put(out, [gpu.utilization, 0]) }
     nvmlDeviceGetTemperature(_, _sensor: c_uint, out: &mut c_uint) { put(out, TEMPERATURE) }
     nvmlDeviceGetPowerUsage(_, out: &mut c_uint) { put(out, MILLIWATTS) }
     nvmlDeviceGetMigMode(gpu, current: &mut c_uint, pending: &mut c_uint) {
-        *pending = gpu.mig.into();
-        put(current, gpu.mig.into())
+        *pending = gpu.slices.is_some().into();
+        put(current, gpu.slices.is_some().into())
     }
-    nvmlDeviceGetComputeRunningProcesses_v2(gpu, count: &mut c_uint, out: Processes) {
-        list_processes(gpu, count, &out)
+    nvmlDeviceGetComputeRunningProcesses_v2(gpu, count: &mut c_uint, out: List<Process>) {
+        list_processes(&gpu.processes, count, out)
     }
-    nvmlDeviceGetComputeRunningProcesses_v3(gpu, count: &mut c_uint, out: Processes) {
-        list_processes(gpu, count, &out)
+    nvmlDeviceGetComputeRunningProcesses_v3(gpu, count: &mut c_uint, out: List<Process>) {
+        list_processes(&gpu.processes, count, out)
+    }
+    nvmlDeviceGetGraphicsRunningProcesses_v3(gpu, count: &mut c_uint, out: List<Process>) {
+        list_processes(&gpu.drawing, count, out)
+    }
+    nvmlDeviceGetProcessUtilization(gpu, out: List<ProcessSample>, count: &mut c_uint, time: u64) {
+        let sample = |&(pid, percent)| ProcessSample { pid, time, percents: [percent, 0, 0, 0] };
+        if gpu.busy.is_empty() { NOT_FOUND } else { out.put(count, gpu.busy.iter().map(sample)) }
+    }
+    nvmlDeviceGetMaxMigDeviceCount(_, out: &mut c_uint) { put(out, 7) }
+    nvmlDeviceGetComputeInstanceId(_, out: &mut c_uint) { put(out, 0) }
+    nvmlDeviceGetTotalEccErrors(gpu, is_uncorrected: c_uint, _counter: c_uint, out: &mut u64) {
+        put(out, gpu.uncorrected_errors * u64::from(is_uncorrected))
+    }
+    nvmlDeviceGetRemappedRows(
+        gpu, _corrected: usize, _uncorrected: usize, _pending: usize, failed: &mut c_uint
+    ) {
+        put(failed, gpu.has_failed_remap.into())
+    }
+    nvmlDeviceGetCurrentClocksThrottleReasons(gpu, out: &mut u64) { put(out, gpu.throttle_reasons) }
+    nvmlDeviceGetGpuFabricInfo(gpu, out: &mut [u8; 25]) { put(&mut out[24], gpu.fabric_state) }
+    nvmlDeviceGetMemoryAffinity(gpu, _words: c_uint, out: &mut u64, _scope: c_uint) {
+        put(out, gpu.numa_nodes)
+    }
+    nvmlDeviceGetCpuAffinity(gpu, _words: c_uint, out: &mut u64) { put(out, gpu.near_cpus) }
+    nvmlDeviceGetP2PStatus(gpu, other: usize, capability: c_uint, out: &mut c_uint) {
+        let (nvlink, ok, not_supported) = (2, 0, 5);
+        let has_it = capability == nvlink && gpu.nvlink_peers.contains(&(other - 1));
+        put(out, if has_it { ok } else { not_supported })
+    }
+    nvmlDeviceGetTopologyCommonAncestor(gpu, other: usize, out: &mut c_uint) {
+        let (one_switch, whole_system) = (10, 50);
+        put(out, if gpu.switch_peers.contains(&(other - 1)) { one_switch } else { whole_system })
     }
 }

@@ -120,8 +120,9 @@ pub(super) fn estimate<'a>(
             (below >= part * total).then_some(*value)
         })
     };
+    // Between two runs of like weight, a plain median would jump from one to the other.
     Some(Estimate {
-        likely: quantile(0.5)?,
+        likely: (quantile(0.4)?.max(1.0) * quantile(0.6)?.max(1.0)).sqrt().min(quantile(0.6)?),
         low: quantile(0.1)?,
         high: quantile(0.9)?,
         runs: runs.len() as u32,

@@ -49,7 +49,7 @@ fn s2_two_whole_cluster_gangs_take_turns_and_a_failed_start_rolls_back() {
     assert_eq!([cluster.state(first), cluster.state(second)], [Pending, Pending]);
     assert!(cluster.scheduler.nodes().iter().all(|node| node.jobs.is_empty()));
 
-    cluster.pass(1);
+    cluster.pass(3);
     assert_eq!((cluster.view(first).tasks[2].attempt, cluster.state(second)), (2, Pending));
     cluster.finish(first);
     assert_eq!(cluster.nodes_of(second), "abc");

@@ -16,7 +16,14 @@ impl Scenario {
         state.records().jobs.values().for_each(check_job);
 
         let mut held = BTreeMap::<_, Gpus>::new();
-        for grant in self.live().into_iter().map(|attempt| attempt.grant) {
+        // One that takes over a GPU has the room of the one that is leaving it.
+        let own_room = Vec::from_iter(
+            self.live()
+                .into_iter()
+                .filter(|attempt| !state.overlaps(attempt))
+                .map(|attempt| attempt.grant),
+        );
+        for grant in own_room.clone() {
             grant.gpus.into_iter().for_each(|gpu| *held.entry(gpu).or_default() += grant.gpu_share);
         }
         assert!(held.values().all(|share| *share <= Gpus::whole(1)), "a GPU is overcommitted");
@@ -25,8 +32,19 @@ impl Scenario {
                 state.attempts_on(host.name).filter_map(|(_, attempt)| attempt.ports),
             );
             assert_eq!(BTreeSet::from_iter(&ports).len(), ports.len(), "two tasks have one port");
-            assert!(host.ledger.cpus <= host.inventory().cpus, "CPUs are overcommitted");
-            assert!(host.ledger.memory <= host.inventory().memory, "memory is overcommitted");
+            let granted: Resources = own_room
+                .iter()
+                .filter(|grant| grant.node == *host.name)
+                .map(|grant| grant.resources())
+                .sum();
+            assert!(granted.cpus <= host.inventory().cpus, "CPUs are overcommitted");
+            assert!(granted.memory <= host.inventory().memory, "memory is overcommitted");
+            let unstarted =
+                state.attempts_on(host.name).filter(|(_, own)| own.started_at.is_none());
+            assert!(
+                self.scheduler.flights.count(host.name).starts as usize <= unstarted.count(),
+                "a start in flight has leaked"
+            );
         }
     }
 

@@ -97,7 +97,7 @@ fn a_failed_start_moves_the_job_to_another_node() {
 fn g3_failed_starts_back_off_and_do_not_go_on_for_ever() {
     let mut cluster = Scenario::with_gpus(&[1]);
     let id = cluster.submit(gpus(1));
-    for rest in [1, 2, 4, 8] {
+    for rest in [3, 15, 15, 15] {
         cluster.exit(id, node_fault());
         cluster.pass(rest - 1);
         assert!(cluster.reason(id).ends_with("a rests after a failed start: no runtime"));

@@ -202,7 +202,11 @@ fn g5_a_failed_probe_stops_placements_and_forgets_no_gpu() {
     cluster.describe("a", broken);
 
     let waiting = cluster.submit(gpus(1));
-    assert!(cluster.reason(waiting).ends_with("has 0 GPUs working, of 1 wanted: versions differ"));
+    assert!(
+        cluster
+            .reason(waiting)
+            .ends_with("has 0 GPUs working, of 1 wanted: NVML no longer lists it: versions differ")
+    );
     assert_eq!(cluster.state(running), Starting);
     let written = cluster.journal.len();
     cluster.pass(30);

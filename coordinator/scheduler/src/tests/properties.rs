@@ -82,7 +82,9 @@ fn policy() -> impl Strategy<Value = String> {
             format!(
                 "{queueing}preempt = '{preempt}'\nmin_run = '{min_run}'\nallotment.gpus = 4
             pools.sub = {{ parent = 'default', nodes = 'b', quantum = '3G' }}
-            classes.default = {{}}
+            classes.default.idle = {{ warn_after = '10s', stop_after = '20s' }}
+                 scores = {{ throttle = 1, most_starts = 5 }}
+                 health.hold_after = 0
             classes.team = {{ weight = {weight}, quota.gpus = 5, queue_jumping = true }}
             classes.sub.pool = 'sub'
             classes.high.priority = 1
@@ -180,6 +182,8 @@ enum Step {
     Cancel(u64),
     Pass(u64),
     Silence(&'static str),
+    Xid(&'static str, u32),
+    Sample(u64, Option<u32>),
     Restart,
 }
 
@@ -200,6 +204,8 @@ fn step() -> impl Strategy<Value = Step> {
         2 => (1..200u64).prop_map(Step::Pass),
         1 => select(vec!["a", "b"]).prop_map(Step::Silence),
         1 => Just(Step::Restart),
+        1 => (select(vec!["a-0", "a-3", "b-1", "c-0"]), select(vec![13, 94, 95])).prop_map(|(gpu, xid)| Step::Xid(gpu, xid)),
+        3 => (1..16u64, option::of(0..8u32)).prop_map(|(job, percent)| Step::Sample(job, percent)),
     ]
 }
 
@@ -225,8 +231,9 @@ proptest! {
         for &job in &jobs {
             prop_assert!(cluster.state(job) != JobState::Pending || !cluster.why(job).reasons.is_empty());
         }
-        cluster.beating = everyone;
+        cluster.beating = everyone.clone();
         cluster.pass(400);
+        everyone.keys().for_each(|node| cluster.scheduler.resume(cluster.now, node, None).unwrap());
         cluster.apply(&policy.replace("gpus = 4", "gpus = 0").replace("gpus = 5", "gpus = 0")).unwrap();
         loop {
             let backs_off = |id: &JobId| cluster.scheduler.state().job(*id).is_some_and(|job| job.finish.is_none() && !job.back_offs.is_empty());
@@ -283,6 +290,8 @@ fn take(cluster: &mut Scenario, step: Step, jobs: &mut Vec<JobId>) {
         Step::Pass(seconds) => cluster.pass(seconds),
         Step::Silence(node) => drop(cluster.beating.remove(&name(node))),
         Step::Restart => cluster.restart(),
+        Step::Xid(gpu, xid) => cluster.xid(gpu, xid),
+        Step::Sample(job, percent) => cluster.sample(JobId(job), percent),
     }
 }
 

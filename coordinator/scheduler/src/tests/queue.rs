@@ -178,7 +178,7 @@ fn what_is_predicted_to_be_short_goes_first_and_is_never_stopped_for_running_lon
     cluster.pass(1);
     let blocker = cluster.run(gpus(1));
     let [train, eval] = ["train", "eval"].map(|name| cluster.submit(named(name, gpus(1))));
-    assert_eq!([train, eval].map(|id| cluster.why(id).expected_run), [Span(4 * HOUR), Span(90)]);
+    assert_eq!([train, eval].map(|id| cluster.why(id).expected_run), [Span(4 * HOUR), Span(85)]);
 
     cluster.finish(blocker);
     cluster.start(eval);
@@ -214,4 +214,18 @@ fn a_pass_that_runs_out_of_budget_goes_on_where_it_stopped() {
     }
     let last = cluster.submit(JobSpec { priority: -5, ..limited(gpus(1), 60) });
     assert_eq!(cluster.state(last), Starting);
+}
+
+#[test]
+fn a_long_overdue_wide_job_has_first_pick_of_the_gap_before_a_reservation() {
+    let mut cluster = Scenario::with_gpus(&[4]);
+    cluster.by("ann").run(limited(gpus(1), 96 * HOUR));
+    let blocker = cluster.by("bo").run(limited(gpus(3), 72 * HOUR));
+    cluster.by("cy").submit(limited(gpus(4), HOUR));
+    cluster.pass(24 * HOUR);
+    let wide = cluster.by("bo").submit(limited(gpus(3), HOUR));
+    cluster.pass(47 * HOUR);
+    let narrow = cluster.by("di").submit(limited(gpus(1), 20 * HOUR));
+    cluster.finish(blocker);
+    assert_eq!([cluster.nodes_of(wide), cluster.nodes_of(narrow)], ["a", ""]);
 }

@@ -7,18 +7,19 @@ use remuda_common::{
     control::{Ended, Observed},
     ending::{Exit, Lapse},
     footprint::Footprint,
+    health::{Incident, Symptom},
     ids::{JobId, NodeName},
     inventory::{Gpu, Inventory},
     mistake::Mistake,
     policy::{Policy, PolicyEffect},
     spec::{Accepted, Identity, JobSpec, RoleSpec},
-    telemetry::{AttemptUsage, TaskSample},
+    telemetry::{AttemptUsage, GpuUse, TaskSample},
     time::Timestamp,
     units::{Bytes, Cpus, Gpus, Span},
     why::Why,
 };
 
-use crate::{Attempt, Event, Input, Scheduler, Settings, State};
+use crate::{Attempt, Event, Input, Load, Scheduler, Settings, State};
 
 pub const UNBRAKED: &str =
     "classes.default.brakes = { initial_cap = 0, doubling = false, predict = false }";
@@ -297,6 +298,30 @@ impl Scenario {
         let job = self.run(spec);
         self.pass(seconds);
         self.finish(job);
+    }
+
+    /// Its node says that each of a job's GPUs is so busy.
+    pub fn sample(&mut self, job: JobId, utilization_percent: Option<u32>) {
+        for attempt in self.live().into_iter().filter(|attempt| attempt.id.job == job) {
+            let on_gpus =
+                vec![GpuUse { utilization_percent, ..GpuUse::default() }; attempt.grant.gpus.len()];
+            let attempts =
+                vec![usage_of(&attempt, TaskSample { on_gpus, ..TaskSample::default() })];
+            self.input(Input::Load {
+                node: attempt.grant.node,
+                load: Load { attempts, ..Load::default() },
+            });
+        }
+    }
+
+    pub fn xid(&mut self, gpu: &str, xid: u32) {
+        let incident = Incident {
+            number: self.journal.len() as u64,
+            card: gpu.parse().unwrap(),
+            slice: None,
+            symptom: Symptom::Xid(xid),
+        };
+        self.input(Input::Incident { node: name(&gpu[..1]), incident });
     }
 
     pub fn why(&self, job: JobId) -> Why {

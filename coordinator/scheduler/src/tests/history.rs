@@ -1,0 +1,146 @@
+//! Predictions, and what is sized and packed by them.
+
+use std::collections::BTreeMap;
+
+use remuda_common::{
+    api::JobState::{Failed, Pending, Running, Starting},
+    control::{Ended, Observed},
+    ending::Exit,
+    footprint::Footprint,
+    prediction::{Basis, Prediction},
+    spec::{Accepted, Identity, JobSpec},
+    units::{Bytes, Cpus, Span},
+};
+
+use super::scenario::{Scenario, gpus, job, tasks};
+
+fn command(name: &str, line: &str) -> JobSpec {
+    let mut spec = JobSpec { name: name.to_owned(), ..gpus(1) };
+    spec.roles[0].command = line.split(' ').map(str::to_owned).collect();
+    spec
+}
+
+fn using(percent: u32, gpu_gib: u64) -> Footprint {
+    Footprint {
+        peak_cpus: Some(Cpus::whole(1)),
+        peak_memory_bytes: Some(Bytes::gib(4)),
+        peak_gpu_memory_bytes: Some(Bytes::gib(gpu_gib)),
+        mean_gpu_percent: Some(percent),
+        before_busy_s: Some(Span(30)),
+        after_busy_s: Some(Span(60)),
+        ..Footprint::default()
+    }
+}
+
+fn has_used(cluster: &mut Scenario, spec: JobSpec, seconds: u64, used: Footprint) {
+    let id = cluster.run(spec);
+    cluster.pass(seconds);
+    let ended =
+        Ended { used: Some(used.into()), ..Ended::without_running(Exit::Finished { code: 0 }) };
+    cluster.report(id, Observed::Ended(ended));
+}
+
+fn predict(cluster: &Scenario, spec: JobSpec) -> Prediction {
+    let user = Identity { name: "user".parse().unwrap(), uid: 1000, gid: 1000, home: None };
+    cluster.scheduler.prediction(&Accepted { user, spec, inherited_env: BTreeMap::new() })
+}
+
+#[test]
+fn a_prediction_follows_a_numeric_flag_to_a_value_that_no_run_had() {
+    let mut cluster = Scenario::with_gpus(&[1]);
+    for (seed, batch) in [16, 32, 64, 128].into_iter().enumerate() {
+        let spec = command("train", &format!("train.py --seed {seed} --batch-size={batch}"));
+        has_used(&mut cluster, spec, 25_600 / batch, using(80, 2 + batch / 4));
+    }
+    cluster.restart();
+    let prediction = predict(&cluster, command("train", "train.py --seed 9 --batch_size 256"));
+    let (total, memory) =
+        (prediction.total_s.unwrap(), prediction.roles[0].gpu_memory_bytes.clone().unwrap());
+    assert_eq!(
+        (total.likely, total.runs, total.follows),
+        (100.0, 4, vec!["batch-size".to_owned()])
+    );
+    assert_eq!((memory.likely / Bytes::gib(1).0 as f64).round(), 66.0);
+    let busy = prediction.roles[0].gpu_percent.clone().unwrap();
+    assert_eq!((busy.likely, busy.follows.len()), (80.0, 0));
+}
+
+#[test]
+fn a_prediction_says_what_is_behind_it_and_one_odd_run_only_widens_its_range() {
+    let mut cluster = Scenario::with_gpus(&[1]);
+    let failed = cluster.run(command("train", "x"));
+    cluster.exit(failed, Exit::Finished { code: 1 });
+    let nothing = predict(&cluster, command("train", "x"));
+    assert_eq!((nothing.basis, nothing.total_s), (Basis::Nothing, None));
+
+    for seconds in [100, 100, 100, 9000] {
+        has_used(&mut cluster, command("train", "x"), seconds, using(80, 8));
+    }
+    let total = predict(&cluster, command("train", "x")).total_s.unwrap();
+    assert_eq!([total.low, total.likely, total.high], [100.0, 100.0, 9000.0]);
+    let other = predict(&cluster, command("eval", "y"));
+    assert_eq!((other.basis, &other.roles[0].memory_bytes), (Basis::OtherJobs, &None));
+}
+
+#[test]
+fn automatic_gpu_memory_doubles_until_a_whole_gpu_is_too_little() {
+    let mut cluster = Scenario::with_gpus(&[1]);
+    let mut spec = job(tasks(1, 0));
+    spec.roles[0].auto_gpu_memory = true;
+    has_used(&mut cluster, spec.clone(), 10, using(50, 16));
+    let id = cluster.run(spec);
+    for gib in [20, 40, 80] {
+        let limit = cluster.live()[0].grant.gpu_memory;
+        assert_eq!(limit, Bytes::gib(gib));
+        cluster.exit(id, Exit::OverGpuMemory { used: limit + Bytes(1), limit });
+    }
+    assert_eq!(cluster.state(id), Failed);
+}
+
+#[test]
+fn jobs_are_packed_by_use_while_their_utilisations_sum_to_under_130() {
+    for (policy, percents, state) in [
+        ("classes.default.packing.by_use = true", [60, 69], Starting),
+        ("classes.default.packing.by_use = true", [60, 70], Pending),
+        ("", [20, 20], Pending),
+    ] {
+        let mut cluster = Scenario::under(policy, &[1]);
+        let specs = ["a", "b"].map(|name| command(name, "x"));
+        for (spec, percent) in specs.iter().zip(percents) {
+            has_used(&mut cluster, spec.clone(), 10, using(percent, 8));
+        }
+        let [_, second] = specs.map(|spec| cluster.submit(spec));
+        assert_eq!(cluster.state(second), state, "{percents:?}");
+    }
+}
+
+#[test]
+fn packed_jobs_take_empty_gpus_first_and_must_fit_in_gpu_memory() {
+    let mut cluster = Scenario::under("classes.default.packing.by_use = true", &[2]);
+    has_used(&mut cluster, command("light", "x"), 10, using(20, 8));
+    has_used(&mut cluster, command("large", "x"), 10, using(20, 60));
+    let [first, second, large] =
+        ["light", "light", "large"].map(|name| cluster.submit(command(name, "x")));
+    assert_ne!(cluster.held(first), cluster.held(second));
+    assert_eq!(cluster.state(large), Pending);
+}
+
+#[test]
+fn the_next_job_prepares_as_the_last_winds_down_and_gives_up_if_that_runs_on() {
+    let mut cluster = Scenario::under("classes.default.packing.overlap = true", &[1]);
+    has_used(&mut cluster, gpus(1), 1000, using(90, 8));
+    let [last, next] = [cluster.run(gpus(1)), cluster.submit(gpus(1))];
+    // The last one's 60 s of winding down, the next one's 30 s of warming up, and 15 s to start.
+    cluster.pass(894);
+    assert_eq!(cluster.state(next), Pending);
+    cluster.pass(1);
+    cluster.restart();
+    assert_eq!([cluster.state(last), cluster.state(next)], [Running, Starting]);
+
+    cluster.pass(225);
+    assert_eq!(cluster.stopping(), [next]);
+    cluster.obey();
+    assert_eq!([cluster.state(last), cluster.state(next)], [Running, Pending]);
+    cluster.finish(last);
+    assert_eq!(cluster.state(next), Starting);
+}
