@@ -20,7 +20,7 @@ use remuda_common::{
     units::{Bytes, Cpus, Gpus, Span},
 };
 use remuda_scheduler::{Event, Input, Scheduler, Settings, State};
-use remuda_simulator::{Nodes, Packing, Sizing, Source, Trial, read_trace, replay};
+use remuda_simulator::{Accuracy, Nodes, Packing, Sizing, Source, Trial, read_trace, replay};
 
 fn path_of(name: &str) -> PathBuf {
     let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
@@ -85,6 +85,11 @@ fn queues() {
             got.preemptions,
             got.gpu_hours_lost
         );
+        if let Some(Accuracy { jobs, predicted, mean_of_last_two }) =
+            got.run_times.filter(|_| name == "default")
+        {
+            println!("  run times of {jobs} jobs: {predicted:.2?}, against {mean_of_last_two:.2?}");
+        }
     }
 }
 

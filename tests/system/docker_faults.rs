@@ -180,10 +180,10 @@ fn d8_a_pull_that_runs_out_of_space_blames_the_node_and_moves_on() {
     cluster.docker.feed_pull().blocking_send(full).unwrap();
     let second_pull = cluster.docker.feed_pull();
     let job = cluster.alice.submit(&format!("--image {}", Image::unused_name()), "true");
-    let task = cluster.alice.until_job(&job, "nodes", "b")["tasks"][0].take();
-    assert_eq!(task["attempt"], 2);
-    assert!(cluster.alice.json(&["nodes"])[0]["score"].as_f64() < Some(-2.0));
-    assert_has!(cluster.alice.call(&["events", "--node", "a"]).ok(), "no space left");
+    let task = cluster.alice.until_job(&job, "tasks", "\"attempt\":2")["tasks"][0].take();
+    let (position, blamed) = if task["node"] == "a" { (1, "b") } else { (0, "a") };
+    assert!(cluster.alice.json(&["nodes"])[position]["score"].as_f64() < Some(-2.0));
+    assert_has!(cluster.alice.call(&["events", "--node", blamed]).ok(), "no space left");
     drop(second_pull);
 }
 

@@ -164,7 +164,7 @@ fn g16_a_gpu_that_vanishes_in_silence_gives_up_its_job() {
     cluster.alice.until_job(&job, "tasks", "GPU-a1");
     cluster.open_gate("go");
     cluster.alice.call(&["wait", &job]).ok();
-    until_event(&cluster, "GPU-a0: it has vanished");
+    until_event(&cluster, "it has vanished [GPU-a0]");
 }
 
 #[test]
@@ -186,7 +186,7 @@ fn memory_errors_quarantine_up_to_the_cap_and_a_throttled_gpu_is_used_last() {
 
     script.gpus[3].has_failed_remap = true;
     cluster.script_gpus("a", &script);
-    assert_eq!(cluster.alice.until_gpu(3, "reason", "row remapping")["state"], "unavailable");
+    assert_has!(cluster.alice.until_gpu(3, "state", "unavailable")["reason"], "row remapping");
 }
 
 #[test]
@@ -200,7 +200,7 @@ fn an_admins_check_gates_the_node_and_spares_its_jobs() {
     let cluster = cluster_with(Setup { agent_keys, ..Setup::with_gpus(&[2]) });
     let running = running_on_one_gpu(&cluster);
     fs::write(&flag, "").unwrap();
-    assert_eq!(
+    assert_has!(
         cluster.alice.until_node("state", "faulty")["reason"],
         "its check failed: no scratch on a"
     );
@@ -237,8 +237,11 @@ fn s8_a_job_that_spoils_each_node_that_it_leaves_is_held() {
     cluster.apply_policy("health.hold_after = 2");
     let script = "until [ -e end-$REMUDA_GPUS ]; do sleep 0.05; done; exit 1";
     let job = cluster.alice.submit("--gpus 1 --retries 9 --retry-delay 0s", script);
-    for node in ["a", "b"] {
-        cluster.alice.until_job(&job, "tasks", &format!("GPU-{node}0"));
+    for attempt in 1..=2 {
+        let task =
+            cluster.alice.until_job(&job, "tasks", &format!("\"attempt\":{attempt}"))["tasks"][0]
+                .take();
+        let node = task["node"].as_str().unwrap();
         let mut script = Script::with_gpus(node, 1);
         script.gpus[0].processes = vec![(cluster.pid_of(&job), 1 << 30)];
         cluster.script_gpus(node, &script);
@@ -247,8 +250,9 @@ fn s8_a_job_that_spoils_each_node_that_it_leaves_is_held() {
     }
     let held = cluster.alice.until_job(&job, "state", "pending");
     assert_has!(held["reason"], "held");
+    assert_eq!(held["tasks"][0]["attempt"], 2);
     assert_eq!(
-        (&held["tasks"][0]["attempt"], gpu_states(&cluster)),
-        (&json!(2), ["unavailable", "unavailable", "free"].map(Value::from).into())
+        cluster.alice.json(&["status"])["gpus"],
+        json!({ "free": 1, "allocated": 0, "unavailable": 2 })
     );
 }

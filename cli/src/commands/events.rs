@@ -47,8 +47,12 @@ fn line(event: &LoggedEvent) -> String {
                 NodeEventKind::State => event.state.to_string(),
                 kind => kind.to_string(),
             };
-            let detail = event.gpu.iter().map(ToString::to_string).chain(event.reason.clone());
-            (event.time, format!("node {}", event.node), what, Vec::from_iter(detail).join(": "))
+            let detail = event
+                .reason
+                .clone()
+                .into_iter()
+                .chain(event.gpu.iter().map(|uuid| format!("[{uuid}]")));
+            (event.time, format!("node {}", event.node), what, Vec::from_iter(detail).join(" "))
         }
     };
     excerpt(format!("{time}  {subject:<20}  {what:<11}  {detail}").trim_end(), 2000)

@@ -132,6 +132,13 @@ impl Host<'_> {
         }
     }
 
+    fn why_used_last(self, gpu: &Gpu) -> Option<String> {
+        let throttle = || {
+            Some(format!("throttled: {}", self.reading(&gpu.uuid)?.vitals.throttled_by.first()?))
+        };
+        self.node.quarantines.get(gpu.card()).map(ToString::to_string).or_else(throttle)
+    }
+
     fn gpu_view(self, gpu: &Gpu) -> GpuView {
         let reading = self.reading(&gpu.uuid);
         let processes = reading.into_iter().flat_map(|reading| reading.processes.iter().flatten());
@@ -142,7 +149,11 @@ impl Host<'_> {
             model: gpu.model.clone(),
             memory_bytes: gpu.memory,
             state: self.gpu_state(gpu),
-            reason: gpu.hindrance().cloned().or_else(|| self.trouble()),
+            reason: gpu
+                .hindrance()
+                .cloned()
+                .or_else(|| self.trouble())
+                .or_else(|| self.why_used_last(gpu)),
             jobs: jobs_of(self.ledger.gpus.get(&gpu.uuid).into_iter().flat_map(BTreeMap::keys)),
             share_free: match gpu.hindrance().is_none() && self.is_open().is_ok() {
                 true => Gpus::whole(1) - self.ledger.share_of(&gpu.uuid),
@@ -232,8 +243,9 @@ impl Scheduler {
                     match stop {
                         _ if job.is_killed => Halt::KILL,
                         Stop::Superseded => Halt::KILL,
-                        Stop::Preempt(_) | Stop::End(Ending::Idle { .. }) => {
-                            Halt { signal, cause: HaltCause::Preempted }
+                        Stop::Preempt(_) => Halt { signal, cause: HaltCause::Preempted },
+                        Stop::End(Ending::Idle { .. }) => {
+                            Halt { signal, cause: HaltCause::Stopped }
                         }
                         Stop::End(Ending::TimeLimit { .. } | Ending::BookingEnded { .. }) => {
                             Halt { signal, cause: HaltCause::TimeLimit }

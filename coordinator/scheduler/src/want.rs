@@ -86,7 +86,14 @@ impl Want {
         // A part of the node has its part of a unified GPU in it. A stated size does not.
         let is_apart =
             machine.is_unified && self.demand.memory.is_some() && self.demand.gpus < Gpus::whole(1);
-        let memory = memory + self.demand.gpu_memory.filter(|_| is_apart).unwrap_or_default();
+        let on_gpu = || {
+            machine
+                .inventory
+                .memory
+                .share(self.demand.gpus.0, 1000)
+                .max(self.demand.gpu_memory.unwrap_or_default())
+        };
+        let memory = if is_apart { memory + on_gpu() } else { memory };
         match self.demand.memory {
             _ if self.scope.whole_machines => (cpus.max(node.cpus), memory.max(node.memory)),
             Some(_) if quantum > 0 => {

@@ -203,8 +203,8 @@ impl Cluster {
 
     /// The host's id of the first process of a job's latest container.
     pub fn pid_of(&self, job: &str) -> u32 {
-        self.admin.until_job(job, "state", "running");
-        let is_its = |name: &String| name.contains(&format!("-{job}-0-"));
+        let attempt = self.admin.until_job(job, "state", "running")["tasks"][0]["attempt"].take();
+        let is_its = |name: &String| name.ends_with(&format!("-{job}-0-{attempt}"));
         let container = self.sandbox.containers().into_iter().find(is_its).unwrap();
         crate::docker(&["inspect", "--format", "{{.State.Pid}}", &container])
             .trim()

@@ -11,7 +11,7 @@ fn faulty(cluster: &Scenario) -> Vec<String> {
         .scheduler
         .gpus()
         .iter()
-        .filter(|gpu| gpu.is_faulty)
+        .filter(|gpu| gpu.state == remuda_common::api::GpuState::Unavailable)
         .map(|gpu| gpu.uuid.to_string())
         .collect()
 }
