@@ -119,7 +119,7 @@ need_prometheus() {
     work=$(mktemp -d)
     mkdir -p "$target"
     # Later releases have promtool in a package of its own.
-    (cd "$work" && apt-get -qq "-oAPT::Sandbox::User=$(id -un)" download '?name(^prom(etheus|tool)$)')
+    (cd "$work" && apt-get -qq "-oAPT::Sandbox::User=$(id -un)" download '?exact-name(prometheus)' '?exact-name(promtool)')
     find "$work" -name '*.deb' -exec dpkg -x {} "$work/unpacked" \;
     install "$work"/unpacked/usr/bin/{prometheus,promtool} "$target/"
     rm -rf "$work"

@@ -167,7 +167,21 @@ pub(crate) async fn start(
     let work = (node.clone(), owner.clone(), assignment.clone());
     let request =
         off_thread(move || lay_out(&work.0, &work.1, &work.2, &launch, &image, facts, borrowed));
-    node.engine.create(&name, request.await?).await.map_err(docker_failure)?;
+    let request = request.await?;
+    let is_pinned = request.host_config.as_ref().is_some_and(|host| host.cpuset_cpus.is_some());
+    // Docker may be confined to other CPUs than those near the GPUs.
+    let failure = |error: docker::Error| {
+        let text = error.to_string();
+        if is_pinned
+            && ["CPUs are not available", "cpuset"].iter().any(|words| text.contains(words))
+        {
+            tracing::warn!("tasks will not be kept near their GPUs: {text}");
+            node.pinning_refused.store(true, Ordering::Relaxed);
+            return Failure::Passing(text);
+        }
+        docker_failure(error)
+    };
+    node.engine.create(&name, request).await.map_err(failure)?;
     off_thread(move || verdict::expect(&log)).await?;
     node.engine.start(&name).await.map_err(|error| {
         if lock_memory && error.to_string().contains("rlimit") {
@@ -175,7 +189,7 @@ pub(crate) async fn start(
             node.recheck.notify_one();
             return Failure::Passing(error.to_string());
         }
-        docker_failure(error)
+        failure(error)
     })
 }
 
@@ -276,7 +290,8 @@ fn lay_out(
         launch,
         image,
         gpu_access,
-        near_cpus: devices::near_cpus(&assignment.gpus, &probe, launch.cpus),
+        near_cpus: devices::near_cpus(&assignment.gpus, &probe, launch.cpus)
+            .filter(|_| !node.pinning_refused.load(Ordering::Relaxed)),
         view,
         home,
         groups: account.groups.iter().map(ToString::to_string).collect(),

@@ -84,6 +84,7 @@ struct Node {
     has_fragile_gpus: AtomicBool,
     engine_cpus: OnceCell<Cpus>,
     memlock_refused: AtomicBool,
+    pinning_refused: AtomicBool,
     /// Asks for the node's health to be checked at once.
     recheck: Notify,
 }
@@ -112,9 +113,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let (store, cache_size) = (store.await?, config.limits.cache_size);
     let cache = store.root.join("cache");
     let root = store.root.clone();
-    let incidents = off_thread(move || gpus::incidents::Incidents::open(&root))
-        .await
-        .context("cannot read the GPUs' incidents")?;
+    let incidents = off_thread(move || gpus::incidents::Incidents::open(&root)).await;
     let node = Arc::new(Node {
         store,
         cache: off_thread(move || files::Cache::open(cache, cache_size))
@@ -137,6 +136,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         has_fragile_gpus: AtomicBool::new(false),
         engine_cpus: OnceCell::new(),
         memlock_refused: AtomicBool::new(false),
+        pinning_refused: AtomicBool::new(false),
         recheck: Notify::new(),
         name,
         config,

@@ -203,6 +203,7 @@ mod tests {
             gpus,
             gpu_share: Gpus::whole(1),
             gpu_memory_limit: None,
+            has_guessed_memory: false,
             user: None,
             may_start: true,
             follows: None,

@@ -300,6 +300,9 @@ impl Supervisor {
             {
                 Exit::OverGpuMemory { used, limit }
             }
+            (Verdict::Finished(0), _) if out_of_memory && self.assignment.has_guessed_memory => {
+                Exit::OutOfMemory { code: 0 }
+            }
             // A job may lose a worker to its memory limit, recover, and end well or be cancelled.
             (Verdict::Finished(code @ 1..), _) if out_of_memory => Exit::OutOfMemory { code },
             (Verdict::Unable, _) => {

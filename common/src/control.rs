@@ -51,6 +51,8 @@ pub struct Assignment {
     pub gpu_share: Gpus,
     /// Of its GPU's memory, if it has only a part.
     pub gpu_memory_limit: Option<Bytes>,
+    /// Its memory was predicted, so running out of it counts even if the job then exits with 0.
+    pub has_guessed_memory: bool,
     /// Null for a container that nobody has asked for.
     pub user: Option<UserName>,
     /// Until this is set, it waits its turn among the starts.

@@ -135,6 +135,13 @@ impl Gpu {
         self.slice_of.as_ref().unwrap_or(&self.uuid)
     }
 
+    /// Whether a request is for such a MIG slice, and not merely for its card's model.
+    pub fn is_profile(&self, wanted: &str) -> bool {
+        let card = self.model.as_deref().and_then(|model| model.split(" MIG ").next());
+        let card = Self { model: card.map(str::to_owned), ..self.clone() };
+        wanted.split('|').any(|one| self.is_model(Some(one)) && !card.is_model(Some(one)))
+    }
+
     /// Why it takes no new job.
     pub fn hindrance(&self) -> Option<&String> {
         self.fault.as_ref().or(self.withheld.as_ref())

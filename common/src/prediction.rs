@@ -8,7 +8,8 @@ use crate::ids::RoleName;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Estimate {
     pub likely: f64,
-    /// Four in five of the runs that are most like it lie from `low` to `high`.
+    /// Four in five of the runs that are most like it lie from `low` to `high`. No run has
+    /// had more memory or GPU memory than `high`.
     pub low: f64,
     pub high: f64,
     pub runs: u32,

@@ -200,6 +200,9 @@ impl fmt::Display for Refusal {
             Self::GpusWithheld { wanted, left, detail } => {
                 write!(f, "has {} left, of {wanted} wanted: one is {detail}", counted(left, "GPU"))
             }
+            Self::UsedOutside { cpus: Cpus(0), memory_bytes } => {
+                write!(f, "has {memory_bytes} of memory in use outside remuda")
+            }
             Self::UsedOutside { cpus, memory_bytes } => write!(
                 f,
                 "has {} and {memory_bytes} of memory in use outside remuda",

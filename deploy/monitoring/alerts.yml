@@ -20,7 +20,7 @@ groups:
         annotations:
           summary: "{{ $labels.node }} starts no jobs. `remuda nodes` says why."
       - alert: RemudaNodeFailsStarts
-        expr: avg_over_time(remuda_node_score[1h]) < -2
+        expr: avg_over_time((remuda_node_starts_allowed == bool 0)[1h:1m]) > 0.25
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.node }} keeps failing its starts. See `remuda events --node {{ $labels.node }}`."

@@ -20,7 +20,9 @@ use remuda_common::{
     units::{Bytes, Cpus, Gpus, Span},
 };
 use remuda_scheduler::{Event, Input, Scheduler, Settings, State};
-use remuda_simulator::{Accuracy, Nodes, Packing, Sizing, Source, Trial, read_trace, replay};
+use remuda_simulator::{
+    Accuracy, Drill, DrillResult, Nodes, Packing, Sizing, Source, Trial, read_trace, replay,
+};
 
 fn path_of(name: &str) -> PathBuf {
     let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
@@ -90,6 +92,50 @@ fn queues() {
         {
             println!("  run times of {jobs} jobs: {predicted:.2?}, against {mean_of_last_two:.2?}");
         }
+    }
+}
+
+fn faults() {
+    println!(
+        "| Load | Mean run | Failed starts | Without | Cut | Worst seed | Slowest back | Mean wait, s | Without | Jobs lost | Without |"
+    );
+    for (load_percent, minutes) in [(60, 30), (85, 30), (100, 30), (85, 5), (85, 240)] {
+        let [with, without] = ["", "scores.learn = false"].map(|policy| {
+            let drill = |seed| Drill {
+                nodes: 100,
+                faulty_percent: 5,
+                failing_percent: 50,
+                load_percent,
+                mean_run: Span::minutes(minutes),
+                repair_after: Span::days(1),
+                seed,
+            };
+            Vec::from_iter(
+                (1..=12).map(|seed| drill(seed).run(&Policy::read(policy).unwrap().0).unwrap()),
+            )
+        });
+        let sums = |of: fn(&DrillResult) -> f64| {
+            [&with, &without].map(|all| all.iter().map(of).sum::<f64>())
+        };
+        let ([failed, failed_without], [lost, lost_without]) =
+            (sums(|it| it.failed_starts as f64), sums(|it| it.jobs_lost as f64));
+        let [wait, wait_without] = sums(|it| it.mean_wait_s / 12.0);
+        let cut = |with: f64, without: f64| 100.0 - 100.0 * with / without;
+        let worst = with
+            .iter()
+            .zip(&without)
+            .map(|(on, off)| cut(on.failed_starts as f64, off.failed_starts as f64))
+            .fold(100.0, f64::min);
+        let slowest = with
+            .iter()
+            .map(|it| it.back_in_full_use_s.unwrap_or(Span::minutes(180)))
+            .max()
+            .unwrap();
+        assert!(with.iter().all(|it| it.lowest_score_of_a_sound_node.0 == 0));
+        println!(
+            "| {load_percent}% | {minutes}m | {failed} | {failed_without} | {:.1}% | {worst:.1}% | {slowest} | {wait:.0} | {wait_without:.0} | {lost} | {lost_without} |",
+            cut(failed, failed_without)
+        );
     }
 }
 
@@ -240,9 +286,12 @@ fn decisions() {
 fn main() {
     let picked: Vec<String> =
         std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    for (name, section) in
-        [("queues", queues as fn()), ("packing", packing), ("decisions", decisions)]
-    {
+    for (name, section) in [
+        ("queues", queues as fn()),
+        ("packing", packing),
+        ("faults", faults),
+        ("decisions", decisions),
+    ] {
         if picked.is_empty() || picked.iter().any(|word| word == name) {
             section();
             println!();

@@ -63,6 +63,9 @@ fn g8_any_one_reading_may_be_missing() {
         assert_has!(std::mem::replace(&mut read["unread"], json!([])), "not available");
         let mut expected = full_reading();
         keys.iter().for_each(|key| expected[key] = Value::Null);
+        if call.contains("Utilization") {
+            expected["processes"][0]["utilization_percent"] = Value::Null;
+        }
         expected["is_unified"] = call.contains("Memory").into();
         assert_eq!(read, expected, "{call}");
     }
@@ -269,4 +272,22 @@ fn several_gpus_are_the_best_connected_and_come_with_the_cpus_near_them() {
         );
         assert_eq!(cluster.docker.creates().pop().unwrap()["HostConfig"]["CpusetCpus"], cpus);
     }
+}
+
+#[test]
+fn a_task_runs_on_any_cpus_where_docker_lacks_the_near_ones() {
+    let mut script = Script::with_gpus("a", 2);
+    (script.gpus[0].near_cpus, script.gpus[1].near_cpus) = (1 << 62, 1 << 63);
+    let cluster = node_with(script, "");
+    cluster
+        .docker
+        .inject("/containers/create", Fault::error(400, "Requested CPUs are not available"));
+    cluster.alice.run(&format!("--gpus 1 {}", crate::SMALL), "true").ok();
+    let pinned = Vec::from_iter(
+        cluster.docker.creates().iter().map(|it| it["HostConfig"]["CpusetCpus"].is_string()),
+    );
+    assert_eq!(
+        (pinned, &cluster.alice.show("1")["tasks"][0]["attempt"]),
+        (vec![true, false], &json!(1))
+    );
 }

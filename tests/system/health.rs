@@ -256,3 +256,21 @@ fn s8_a_job_that_spoils_each_node_that_it_leaves_is_held() {
         json!({ "free": 1, "allocated": 0, "unavailable": 2 })
     );
 }
+
+#[test]
+fn errors_from_while_the_agent_was_down_count_and_a_driver_that_lists_nothing_quarantines_nothing()
+{
+    let mut cluster = cluster(&[2]);
+    let job = running_on_one_gpu(&cluster);
+    cluster.script_gpus("a", &Script::default());
+    cluster.alice.until_node("reason", "finds no GPU");
+
+    cluster.kill_agent("a");
+    let mut script = Script::with_gpus("a", 2);
+    script.gpus[1].uncorrected_errors = 3;
+    cluster.script_gpus("a", &script);
+    cluster.start_agent("a");
+    cluster.alice.until_gpu(1, "reason", "uncorrectable");
+    cluster.alice.until_gpu(0, "state", "allocated");
+    assert_eq!(cluster.alice.until_job(&job, "state", "running")["tasks"][0]["attempt"], 1);
+}

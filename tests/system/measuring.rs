@@ -6,10 +6,10 @@ use stand_in_nvml::Script;
 
 use crate::{SMALL, cluster, gate};
 
-/// Shell that keeps so many MB in memory.
+/// Shell that keeps so many MB in memory, and exits with 0 even if that is killed.
 fn holding(megabytes: u32) -> String {
     format!(
-        "exec /usr/bin/python3 -c 'import time; kept = b\"x\" * {megabytes}_000_000; time.sleep(4)'"
+        "/usr/bin/python3 -c 'import time; kept = b\"x\" * {megabytes}_000_000; time.sleep(4)'; true"
     )
 }
 

@@ -41,6 +41,10 @@ fn g19_an_outsider_withholds_its_gpu_and_is_left_alone_while_services_withhold_n
     assert_has!(cluster.alice.show(&all)["reason"], "root (trainer");
     assert!(!trainer.has_ended());
 
+    script.gpus[2].drawing = vec![(browser.id(), 40 << 30)];
+    cluster.script_gpus("a", &script);
+    cluster.alice.until_gpu(2, "reason", "root (browser");
+
     cluster.script_gpus("a", &Script::with_gpus("a", 3));
     cluster.alice.call(&["wait", &all]).ok();
 }
@@ -58,6 +62,12 @@ fn an_outsider_on_a_jobs_gpu_is_reported_and_not_charged_to_it() {
     cluster.alice.until_job(&job, "tasks", "root (trainer");
     let task = cluster.alice.json(&["top"])[0].take();
     assert_eq!([&task["gpu_percent"], &task["gpu_memory_used_bytes"]], [20, 2u64 << 30]);
+
+    script.gpus[0].busy.clear();
+    cluster.script_gpus("a", &script);
+    until("a busy GPU with no samples of processes is no reading", || {
+        cluster.alice.json(&["top"])[0]["gpu_percent"].is_null()
+    });
     cluster.open_gate("go");
     cluster.alice.call(&["wait", &job]).ok();
 }

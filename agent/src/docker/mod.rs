@@ -83,6 +83,7 @@ pub(crate) fn leftover(id: AttemptId) -> Assignment {
         gpus: Vec::new(),
         gpu_share: Gpus::whole(1),
         gpu_memory_limit: None,
+        has_guessed_memory: false,
         user: None,
         may_start: true,
         follows: None,

@@ -33,7 +33,7 @@ pub(crate) async fn listen(node: &Arc<Node>) -> anyhow::Result<()> {
                 Err(error) => Err(anyhow::anyhow!("{error}")),
             };
             match outcome {
-                Ok(()) => sleep(AGAIN_AFTER_A_REFUSAL).await,
+                Ok(()) => std::future::pending().await,
                 Err(error) => {
                     complain(node, Some(format!("{error:#}")));
                     sleep(AGAIN_AFTER_AN_END).await;
@@ -41,15 +41,24 @@ pub(crate) async fn listen(node: &Arc<Node>) -> anyhow::Result<()> {
             }
         };
         tokio::select! {
-            () = heard => {}
-            changed = one_more => changed?,
-        }
+                    () = heard => {}
+                    changed = one_more => changed?,
+        () = refused_for_long(node) => {}
+                }
         // A hung driver keeps it alive, and then no other may start.
         if let Ok(child) = &mut child {
             child.kill().await?;
         }
     }
     Ok(())
+}
+
+/// A card that has refused is asked again, though the others are heard.
+async fn refused_for_long(node: &Node) {
+    sleep(AGAIN_AFTER_A_REFUSAL).await;
+    if node.deafness.borrow().is_none() {
+        std::future::pending().await
+    }
 }
 
 fn complain(node: &Node, cause: Option<String>) {

@@ -30,6 +30,8 @@ const REPEATS_AFTER: Duration = Duration::from_secs(1);
 pub(crate) struct Incidents {
     last_number: u64,
     unheard: Vec<Incident>,
+    /// As last read, so that errors are noticed that came while the agent was down.
+    pub uncorrectable_errors: BTreeMap<GpuUuid, u64>,
     /// By card and code, how often each Xid has come since the agent started, and when it last did.
     #[serde(skip)]
     pub xids: BTreeMap<(GpuUuid, u32), (u64, Timestamp)>,
@@ -41,9 +43,19 @@ fn file(root: &Path) -> PathBuf {
 
 impl Incidents {
     /// This blocks.
-    pub fn open(root: &Path) -> io::Result<Self> {
-        let stored = if_present(fs::read(file(root)))?;
-        Ok(stored.map(|json| serde_json::from_slice(&json)).transpose()?.unwrap_or_default())
+    pub fn open(root: &Path) -> Self {
+        let read = || -> io::Result<Option<Self>> {
+            Ok(if_present(fs::read(file(root)))?
+                .map(|json| serde_json::from_slice(&json))
+                .transpose()?)
+        };
+        let stored = read().inspect_err(|error| {
+            tracing::warn!(
+                "a GPU's incident may be lost: cannot read {}: {error}",
+                file(root).display()
+            )
+        });
+        stored.ok().flatten().unwrap_or_default()
     }
 
     pub fn to_report(&self) -> Vec<Incident> {

@@ -35,6 +35,7 @@ pub(crate) async fn run(node: &Arc<Node>, capacity: Bytes) -> anyhow::Result<()>
     let mut lookout =
         Lookout { node, capacity, prober: Prober::default(), owners: Owners::default() };
     let (mut baseline, mut doubts) = (Baseline::default(), BTreeSet::new());
+    baseline.uncorrectable_errors = node.incidents.borrow().uncorrectable_errors.clone();
     loop {
         let mut probe = lookout.look().await;
         // One odd reading proves nothing: a process may just have ended between two calls.
@@ -61,6 +62,10 @@ pub(crate) async fn run(node: &Arc<Node>, capacity: Bytes) -> anyhow::Result<()>
                 incidents::raise(node, card, None, symptom);
             }
         }
+        node.incidents.send_if_modified(|kept| {
+            let counts = baseline.uncorrectable_errors.clone();
+            std::mem::replace(&mut kept.uncorrectable_errors, counts) != kept.uncorrectable_errors
+        });
         let excess = excesses(&probe, &node.running.borrow());
         withhold(&mut probe, &node.running.borrow());
         let has_leftovers =

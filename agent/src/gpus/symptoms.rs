@@ -8,8 +8,9 @@ use super::Probe;
 
 #[derive(Default, Clone)]
 pub(crate) struct Baseline {
-    /// Each card that has been seen and has not vanished, with its count of uncorrectable errors.
-    cards: BTreeMap<GpuUuid, Option<u64>>,
+    /// Those that have been seen and have not vanished.
+    cards: BTreeSet<GpuUuid>,
+    pub uncorrectable_errors: BTreeMap<GpuUuid, u64>,
     standing: Vec<(GpuUuid, Symptom)>,
 }
 
@@ -21,16 +22,17 @@ impl Baseline {
         let listed = BTreeSet::from_iter(probe.gpus.iter().map(|reading| reading.gpu.card()));
         self.standing.retain(|(card, _)| !listed.contains(card));
         self.standing.extend(probe.symptoms.clone());
-        let gone = self.cards.extract_if(.., |card, _| probe.is_complete && !listed.contains(card));
-        found.extend(gone.map(|(card, _)| (card, Symptom::Vanished)));
+        let gone = self.cards.extract_if(.., |card| probe.is_complete && !listed.contains(card));
+        found.extend(gone.map(|card| (card, Symptom::Vanished)));
         for reading in &probe.gpus {
             let (card, errors) = (reading.gpu.card(), reading.vitals.uncorrected_ecc_errors);
-            let known = self.cards.entry(card.clone()).or_insert(errors);
+            self.cards.insert(card.clone());
+            let known =
+                errors.and_then(|errors| self.uncorrectable_errors.insert(card.clone(), errors));
             found.extend(
-                (known.is_some() && errors > *known)
+                (known.is_some() && errors > known)
                     .then(|| (card.clone(), Symptom::UncorrectableEcc)),
             );
-            *known = errors.or(*known);
         }
         found
     }

@@ -29,10 +29,10 @@ fn describe(prediction: &Prediction, name: &str) -> String {
     let basis = match prediction.basis {
         Basis::SameName => format!("From earlier runs named {name}."),
         Basis::OtherJobs => format!(
-            "No run named {name} has finished. The time is from {runs} of the same user's other jobs."
+            "No run named {name} has succeeded. The time is from {runs} of the same user's other jobs."
         ),
         Basis::Nothing => {
-            return "No job of this user's has finished, so there is nothing to predict from."
+            return "There is nothing to go by: no job of this user's with this name, or with this time limit, has succeeded."
                 .to_owned();
         }
     };

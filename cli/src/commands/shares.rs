@@ -161,7 +161,7 @@ pub async fn usage(client: &Client, args: UsageArgs) -> anyhow::Result<()> {
                 .into_iter()
                 .chain(texts),
         );
-        let hours = [
+        let mut hours = [
             usage.gpu_hours,
             usage.measured_gpu_hours,
             usage.used_gpu_hours,
@@ -169,6 +169,10 @@ pub async fn usage(client: &Client, args: UsageArgs) -> anyhow::Result<()> {
             usage.cpu_hours,
         ]
         .map(|hours| format!("{hours:.decimals$}"));
+        // What was never measured must not read as idle.
+        if usage.measured_gpu_hours == 0.0 {
+            hours[2].clear();
+        }
         Vec::from_iter(
             all[columns.clone()].iter().cloned().map(Option::unwrap_or_default).chain(hours),
         )

@@ -29,7 +29,12 @@ fn trimmed(demand: &Demand, machine: &Machine) -> Demand {
     let of_model = || gpus.iter().filter(|gpu| gpu.is_model(fitting.gpu_model.as_deref()));
     let largest = of_model().filter_map(|gpu| gpu.memory).max();
     let gpu_memory = demand.gpu_memory.zip(largest).map(|(wanted, largest)| wanted.min(largest));
-    let count = of_model().filter(|gpu| gpu.memory >= gpu_memory).count() as u64;
+    let large_enough = || of_model().filter(|gpu| gpu.memory >= gpu_memory);
+    // A task has one MIG slice at most.
+    let count = large_enough()
+        .filter(|gpu| gpu.slice_of.is_none())
+        .count()
+        .max(large_enough().take(1).count()) as u64;
     (fitting.gpus, fitting.gpu_memory) = (demand.gpus.min(Gpus::whole(count)), gpu_memory);
     fitting.cpus = demand.cpus.map(|cpus| cpus.min(machine.idle.cpus));
     fitting.memory = demand.memory.map(|memory| memory.min(machine.idle.memory));

@@ -49,3 +49,7 @@ pub(crate) fn serialize<S: Serializer>(value: &impl Listed, to: S) -> Result<S::
 pub(crate) fn deserialize<'de, T: Listed, D: Deserializer<'de>>(from: D) -> Result<T, D::Error> {
     T::unlist(from)
 }
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -208,6 +208,7 @@ impl Scheduler {
             )
         };
         why.reasons = Vec::from_iter(restraint.map(Reason::from));
+        why.reasons.extend(job.harm_done().map(Reason::plain));
         why.reasons.extend(self.booking_reasons(now, fills_quota));
         if entry.is_listed {
             self.add_reasons(now, &job, &entry, &shape, &mut why.reasons);

@@ -242,7 +242,7 @@ impl Scheduler {
         }
     }
 
-    /// Sends an attempt that has not started back to the queue, with its gang, at no cost.
+    /// Sends an attempt back to the queue, with its gang, at no cost.
     pub(crate) fn withdraw(&mut self, now: Timestamp, id: AttemptId) {
         let Some((job, attempt)) = self.state.live_attempt(id).filter(|(_, own)| own.is_staying())
         else {

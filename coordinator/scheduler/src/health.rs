@@ -6,7 +6,7 @@ use remuda_common::{
     ending::Ending,
     health::{Gravity, Incident, Quarantine, Symptom},
     ids::{AttemptId, GpuUuid, JobId, NodeName, UserName},
-    inventory::Gpu,
+    inventory::{Gpu, Inventory},
     mistake::{Mistake, quoted},
     time::Timestamp,
     units::Span,
@@ -57,14 +57,17 @@ impl Scheduler {
                 );
             }
             let ending = Ending::GpuFault { node: name, gpu, detail };
-            let jobs = BTreeSet::from_iter(
-                holders.iter().filter(|_| known != Some(true)).map(|id| id.job),
-            );
-            jobs.into_iter().for_each(|job| self.note_harm(now, job, incident.card.to_string()));
-            holders.iter().for_each(|id| self.stop_for_its_gpu(now, *id, ending.clone()));
+            for id in holders.iter().copied() {
+                // One fault can strike several of a job's GPUs, and counts once.
+                if self.stop_for_its_gpu(now, id, ending.clone()) && known != Some(true) {
+                    self.note_harm(now, id.job, format!("{node}:{gpu} in attempt {}", id.number));
+                }
+            }
         } else if gravity == Gravity::Contained && is_one_running {
             let ending = Ending::GpuError { node: name, gpu, detail };
-            holders.iter().for_each(|id| self.stop_for_its_gpu(now, *id, ending.clone()));
+            for id in &holders {
+                self.stop_for_its_gpu(now, *id, ending.clone());
+            }
         }
         let noted = Vec::from_iter(holders.into_iter().filter(|_| gravity > Gravity::Notice));
         self.decide(now, Event::IncidentHeard { node: node.clone(), incident, noted });
@@ -73,15 +76,21 @@ impl Scheduler {
     fn may_quarantine(&self) -> bool {
         let (mut cards, mut quarantined) = (0, 0);
         for node in self.state.records().nodes.values() {
-            cards += BTreeSet::from_iter(node.inventory.gpus.iter().map(Gpu::card)).len();
-            quarantined += node.quarantines.values().filter(|it| it.is_enforced).count();
+            let own = node.cards();
+            cards += own.len();
+            quarantined += node
+                .quarantines
+                .iter()
+                .filter(|(card, it)| it.is_enforced && own.contains(card))
+                .count();
         }
         let percent = self.rules.policy.health.most_quarantined_percent as usize;
         percent > 0 && quarantined < (cards * percent / 100).max(1)
     }
 
-    fn stop_for_its_gpu(&mut self, now: Timestamp, id: AttemptId, ending: Ending) {
-        let Some((job, attempt)) = self.state.live_attempt(id) else { return };
+    /// False if it was stopping for another cause, or for this one already.
+    fn stop_for_its_gpu(&mut self, now: Timestamp, id: AttemptId, ending: Ending) -> bool {
+        let Some((job, attempt)) = self.state.live_attempt(id) else { return false };
         // Its peers on other nodes may have been the first to fail of it.
         let is_open = attempt.stop.as_ref().is_none_or(|stop| match stop {
             Stop::End(why) | Stop::Retry { after: why, .. } => match why {
@@ -101,6 +110,7 @@ impl Scheduler {
         if is_open {
             self.decide(now, Event::StopRequested { job: id.job, task, stop });
         }
+        is_open
     }
 
     /// A GPU or a node has gone bad under the job. One that does this again and again is held.
@@ -116,6 +126,38 @@ impl Scheduler {
         if is_due {
             self.decide(now, Event::JobHeld { job, by: UserName::scheduler() });
         }
+    }
+
+    /// Their jobs run on: they were placed after the fault.
+    fn enforce_what_the_cap_allows(&mut self, now: Timestamp) {
+        let waiting = self.hosts().flat_map(|host| {
+            let own = host.node.quarantines.iter().filter(|(_, it)| !it.is_enforced);
+            own.map(move |(card, it)| {
+                (host.name.clone(), card.clone(), Quarantine { is_enforced: true, ..it.clone() })
+            })
+        });
+        for (node, card, quarantine) in Vec::from_iter(waiting) {
+            if self.may_quarantine() {
+                self.decide(now, Event::GpuQuarantined { node, card, quarantine });
+            }
+        }
+    }
+
+    /// A card that has been moved to a known node brings its quarantine along.
+    pub(crate) fn follow_moved_cards(&mut self, now: Timestamp, node: &NodeName, new: &Inventory) {
+        let Some(known) = self.host(node).map(|host| host.node.cards()) else { return };
+        let arrived = BTreeSet::from_iter(
+            new.gpus.iter().map(Gpu::card).filter(|card| !known.contains(card)),
+        );
+        let marked = arrived.into_iter().filter_map(|card| {
+            let quarantine = self.hosts().find_map(|host| host.node.quarantines.get(card))?;
+            Some(Event::GpuQuarantined {
+                node: node.clone(),
+                card: card.clone(),
+                quarantine: quarantine.clone(),
+            })
+        });
+        Vec::from_iter(marked).into_iter().for_each(|event| self.decide(now, event));
     }
 
     /// Ends quarantines, and forgets missing GPUs. For a whole node, it ends a back-off too.
@@ -150,6 +192,7 @@ impl Scheduler {
         if gpu.is_none() {
             self.start_afresh(now, node);
         }
+        self.enforce_what_the_cap_allows(now);
         Ok(())
     }
 }

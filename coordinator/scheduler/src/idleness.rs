@@ -1,10 +1,16 @@
 //! Reclaims GPUs that are held and not used, while other jobs wait for them.
 
-use std::{ops::Bound, time::Duration};
+use std::{
+    borrow::Cow,
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
+    time::Duration,
+};
 
 use remuda_common::{
     ending::Ending,
-    ids::{AttemptId, NodeName},
+    ids::{JobId, NodeName},
     time::Timestamp,
     units::Span,
 };
@@ -12,10 +18,36 @@ use remuda_common::{
 use crate::{
     Scheduler,
     event::Event,
+    fleet::{NodeIndex, Room},
     gang::Gang,
     host::Load,
     job::{Attempt, Job, Stop},
+    queue::Entry,
+    scoring::Scorer,
 };
+
+const REVIEW_EVERY: Span = Span(5);
+/// Of the jobs that have waited longest.
+const WAITERS_HEARD: usize = 64;
+
+/// A unit that has been idle for long enough to be warned.
+struct Idler<'a> {
+    job: &'a Job,
+    task: Option<u32>,
+    idle: Duration,
+    warned_at: Option<Timestamp>,
+    /// Its notice is over.
+    is_due: bool,
+}
+
+/// A waiting job, and the nodes that it may use.
+struct Waiter {
+    gang: Gang,
+    nodes: Vec<NodeIndex>,
+}
+
+/// The rooms that differ from what they are now.
+type Freed = BTreeMap<NodeIndex, Room>;
 
 /// What a task did in a longer gap between two samples is not known.
 const LONGEST_GAP: Span = Span::minutes(5);
@@ -42,9 +74,22 @@ impl Scheduler {
                 self.idle_since.remove(&id).filter(|[_, latest]| now <= *latest + LONGEST_GAP);
             self.idle_since
                 .extend(is_idle.then(|| (id, [before.map_or(now, |[first, _]| first), now])));
-            if let Some(event) = self.idle_verdict(now, id) {
-                self.decide(now, event);
+            let warned = self
+                .state
+                .live_attempt(id)
+                .filter(|(_, own)| own.idle_warned_at.is_some() && own.is_staying());
+            if let Some((job, attempt)) = warned
+                && self.idler(now, job, attempt.unit()).is_none()
+            {
+                self.decide(
+                    now,
+                    Event::IdleWarning { job: id.job, task: attempt.unit(), at: None },
+                );
             }
+        }
+        if !self.idle_since.is_empty() && self.idlers_reviewed_at + REVIEW_EVERY <= now {
+            self.idlers_reviewed_at = now;
+            self.review_idlers(now).into_iter().for_each(|event| self.decide(now, event));
         }
     }
 
@@ -60,52 +105,162 @@ impl Scheduler {
         spells.min()?
     }
 
-    fn idle_verdict(&self, now: Timestamp, id: AttemptId) -> Option<Event> {
-        let (job, attempt) = self.state.live_attempt(id).filter(|(_, own)| own.is_staying())?;
-        let (policy, task) = (self.rules.class_of(&job.accepted.spec).1.idle, attempt.unit());
-        let spell = self.idle_for(now, job, task).zip(policy.warn_after);
-        let Some((idle, warn_after)) = spell.filter(|(idle, least)| *idle >= least.duration())
-        else {
-            return attempt.idle_warned_at.map(|_| Event::IdleWarning {
-                job: job.id,
-                task,
-                at: None,
-            });
-        };
-        let event = match attempt.idle_warned_at {
-            None => Event::IdleWarning { job: job.id, task, at: Some(now) },
-            // However long it was idle with nobody waiting, it gets its whole notice.
-            Some(at) if now >= at + (policy.stop_after? - warn_after) => Event::StopRequested {
-                job: job.id,
-                task,
-                stop: Stop::End(Ending::Idle { idle_s: idle.into() }),
-            },
-            Some(_) => return None,
-        };
-        self.is_waited_for(job, attempt).then_some(event)
+    fn idler<'a>(&self, now: Timestamp, job: &'a Job, task: Option<u32>) -> Option<Idler<'a>> {
+        let policy = self.rules.class_of(&job.accepted.spec).1.idle;
+        let (idle, warn_after) = self.idle_for(now, job, task).zip(policy.warn_after)?;
+        let warned_at = job.attempts_of(task).find_map(|attempt| attempt.idle_warned_at);
+        // However long it was idle with nobody waiting, it gets its whole notice.
+        let is_due = warned_at
+            .zip(policy.stop_after)
+            .is_some_and(|(at, after)| now >= at + (after - warn_after));
+        (idle >= warn_after.duration()).then_some(Idler { job, task, idle, warned_at, is_due })
     }
 
-    /// Whether another job that its quota would let start could use such GPUs on this node.
-    fn is_waited_for(&self, job: &Job, attempt: &Attempt) -> bool {
-        let Some(machine) =
-            self.fleet.position(&attempt.grant.node).map(|node| &self.fleet.machines[node])
-        else {
-            return false;
-        };
-        let heads = self.queue.lines.values().flat_map(|line| line.heads(Bound::Unbounded));
-        let mut others = heads.filter(|(ticket, _)| ticket.job != job.id);
-        !self.rules.policy.paused
-            && machine.open
-            && others.any(|(ticket, lane)| {
-                self.queue.entry(ticket.job).zip(self.queue.lane(lane)).is_some_and(
-                    |(entry, lane)| {
-                        let gang = Gang::new(&lane.shape, &self.fleet.kinds);
-                        gang.wants.iter().any(|want| {
-                            want.devices > 0 && want.slots(machine, &machine.idle).is_ok()
-                        }) && self.headroom(entry.payer).allows(gang.least_charge(&self.fleet))
-                    },
-                )
+    /// All are warned whose room would help a waiting job to start. Only as many are stopped as one needs.
+    fn review_idlers(&self, now: Timestamp) -> Vec<Event> {
+        let staying = self
+            .idle_since
+            .keys()
+            .filter_map(|id| self.state.live_attempt(*id))
+            .filter(|(_, own)| own.is_staying());
+        let units: BTreeSet<(JobId, Option<u32>)> =
+            staying.map(|(job, own)| (job.id, own.unit())).collect();
+        let mut idlers = Vec::from_iter(
+            units.into_iter().filter_map(|(job, task)| self.idler(now, self.state.job(job)?, task)),
+        );
+        if idlers.is_empty() {
+            return Vec::new();
+        }
+        idlers.sort_by_key(|idler| Reverse(idler.idle));
+        let leaving = self
+            .hosts()
+            .flat_map(|host| self.state.attempts_on(host.name))
+            .map(|(_, own)| own)
+            .filter(|own| !own.is_staying());
+        let soon = self.without(Freed::new(), leaving);
+        let emptied = self.without_idlers(&soon, &idlers);
+        let mut waiters = self.waiters(now, &idlers);
+        waiters.retain(|waiter| self.fits(waiter, &emptied) && !self.fits(waiter, &Freed::new()));
+
+        // Room that is on its way must first have been taken.
+        let is_settled = waiters.iter().all(|waiter| !self.fits(waiter, &soon));
+        let mut served = waiters.iter().filter(|_| is_settled).filter_map(|waiter| {
+            self.fewest(
+                waiter,
+                &soon,
+                idlers
+                    .iter()
+                    .filter(|idler| idler.is_due && self.is_in_the_way(idler, waiter, &emptied)),
+            )
+        });
+        let stops = served.next().into_iter().flatten().map(|idler| Event::StopRequested {
+            job: idler.job.id,
+            task: idler.task,
+            stop: Stop::End(Ending::Idle { idle_s: idler.idle.into() }),
+        });
+        let warnings = idlers.iter().filter_map(|idler| {
+            let is_wanted =
+                waiters.iter().any(|waiter| self.is_in_the_way(idler, waiter, &emptied));
+            (is_wanted != idler.warned_at.is_some()).then(|| Event::IdleWarning {
+                job: idler.job.id,
+                task: idler.task,
+                at: is_wanted.then_some(now),
             })
+        });
+        warnings.chain(stops).collect()
+    }
+
+    /// Those that want GPUs, that their quotas would let start, and that are not idle themselves.
+    fn waiters(&self, now: Timestamp, idlers: &[Idler<'_>]) -> Vec<Waiter> {
+        let heads = self.queue.lines.values().flat_map(|line| line.heads(Bound::Unbounded));
+        let mut entries: Vec<Entry> =
+            heads.filter_map(|(ticket, _)| self.queue.entry(ticket.job)).collect();
+        let idle = BTreeSet::from_iter(idlers.iter().map(|idler| idler.job.id));
+        entries.retain(|entry| {
+            entry.ask.gpus.0 > 0 && !idle.contains(&entry.job()) && !self.rules.policy.paused
+        });
+        entries.sort_by_key(|entry| entry.standing.submitted_at);
+        let waiters = entries.iter().take(WAITERS_HEARD).filter_map(|entry| {
+            let shape = &self.queue.lane(entry.lane)?.shape;
+            let (gang, access) = (
+                Gang::new(shape, &self.fleet.kinds),
+                self.access(now, shape, self.leave(now, entry)),
+            );
+            let nodes = (0..self.fleet.machines.len())
+                .filter(|node| self.fleet.machines[*node].open && access.admits(*node));
+            self.headroom(entry.payer)
+                .allows(gang.least_charge(&self.fleet))
+                .then(|| Waiter { gang, nodes: nodes.collect() })
+        });
+        waiters.collect()
+    }
+
+    fn without<'a>(&self, mut freed: Freed, attempts: impl Iterator<Item = &'a Attempt>) -> Freed {
+        for (attempt, node) in
+            attempts.filter_map(|own| Some((own, self.fleet.position(&own.grant.node)?)))
+        {
+            let machine = &self.fleet.machines[node];
+            freed
+                .entry(node)
+                .or_insert_with(|| machine.room.clone())
+                .give_back(&attempt.grant, &machine.inventory);
+        }
+        freed
+    }
+
+    fn without_idlers<'a>(
+        &self,
+        freed: &Freed,
+        idlers: impl IntoIterator<Item = &'a Idler<'a>>,
+    ) -> Freed {
+        self.without(
+            freed.clone(),
+            idlers.into_iter().flat_map(|idler| idler.job.attempts_of(idler.task)),
+        )
+    }
+
+    fn fits(&self, waiter: &Waiter, freed: &Freed) -> bool {
+        let room = |node: &NodeIndex| {
+            (*node, Cow::Borrowed(freed.get(node).unwrap_or(&self.fleet.machines[*node].room)))
+        };
+        waiter
+            .gang
+            .fits(&Scorer::new(None, &self.fleet, &self.mix.lessons), waiter.nodes.iter().map(room))
+    }
+
+    fn is_in_the_way(&self, idler: &Idler<'_>, waiter: &Waiter, emptied: &Freed) -> bool {
+        let mut nodes = idler
+            .job
+            .attempts_of(idler.task)
+            .filter_map(|own| self.fleet.position(&own.grant.node));
+        nodes.any(|node| {
+            waiter.nodes.binary_search(&node).is_ok()
+                && emptied.get(&node).is_some_and(|room| {
+                    waiter.gang.slots(&self.fleet, node, room).any(|slots| slots > 0)
+                })
+        })
+    }
+
+    /// The first that together make room, less any that the rest can do without.
+    fn fewest<'a>(
+        &self,
+        waiter: &Waiter,
+        soon: &Freed,
+        mut idlers: impl Iterator<Item = &'a Idler<'a>>,
+    ) -> Option<Vec<&'a Idler<'a>>> {
+        let (mut chosen, mut freed) = (Vec::new(), soon.clone());
+        while !self.fits(waiter, &freed) {
+            let next = idlers.next()?;
+            freed = self.without(freed, next.job.attempts_of(next.task));
+            chosen.push(next);
+        }
+        for position in (0..chosen.len()).rev() {
+            let spared = chosen.remove(position);
+            if !self.fits(waiter, &self.without_idlers(soon, chosen.iter().copied())) {
+                chosen.insert(position, spared);
+            }
+        }
+        Some(chosen)
     }
 
     /// What a job that has been warned is told.

@@ -26,7 +26,7 @@ use remuda_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{dependencies::Outcome, event::Grant, growth::Growth};
+use crate::{compact::is_default, dependencies::Outcome, event::Grant, growth::Growth};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
@@ -157,31 +157,39 @@ pub struct Attempt {
     /// Among the tasks of its role.
     pub index: u32,
     /// It is a unit by itself.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub is_alone: bool,
     /// The job's round and wave when it was placed.
     pub(crate) round: u32,
     pub(crate) wave: u32,
     /// Of its unit, before this one.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) failed_starts: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) failures: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub ports: Option<Ports>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) is_warned: bool,
     pub placed_at: Timestamp,
     /// Until then, being over its share does not get it preempted.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) sheltered_until: Option<Timestamp>,
     pub started_at: Option<Timestamp>,
     /// When its time limit is reached.
     pub(crate) limit_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub stop: Option<Stop>,
     pub exit: Option<Exit>,
     pub log_bytes: Bytes,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub saved: Option<Box<Saved>>,
     #[serde(with = "crate::compact")]
     pub used: Option<Box<Footprint>>,
     /// The first few errors on its GPUs.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) symptoms: Vec<Symptom>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) idle_warned_at: Option<Timestamp>,
 }
 
@@ -251,6 +259,16 @@ impl Job {
     /// It has been told to stop, and will not return to the queue.
     pub(crate) fn is_ending(&self) -> bool {
         matches!(self.stopping, Some(Stop::End(_)))
+    }
+
+    /// If that is why it is held.
+    pub(crate) fn harm_done(&self) -> Option<String> {
+        self.is_held_for_harm().then(|| {
+            format!(
+                "these went bad under it: {}",
+                crate::terms::listed(self.harms.keys().collect())
+            )
+        })
     }
 
     pub(crate) fn is_held_for_harm(&self) -> bool {

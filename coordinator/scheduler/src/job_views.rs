@@ -18,7 +18,6 @@ use crate::{
     explain::NodeAnswer,
     job::{Attempt, Job, Stop},
     queue::LaneId,
-    terms::listed,
 };
 
 impl Attempt {
@@ -241,9 +240,7 @@ impl Viewer<'_> {
             progress,
             self.activity(job),
             scheduler.idle_warning(job).filter(|_| job.stopping.is_none()),
-            job.is_held_for_harm().then(|| {
-                format!("these went bad under it: {}", listed(job.harms.keys().collect()))
-            }),
+            job.harm_done(),
             requeued.map(Stop::to_string),
             job.back_offs.first().and_then(|(at, task)| {
                 task.map(|task| format!("task {task} tries again at {at:#}"))

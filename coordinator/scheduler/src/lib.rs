@@ -98,6 +98,7 @@ pub use crate::{
     host::Load,
     job::{Attempt, Job, Stop},
     job_views::Viewer,
+    scoring::TRUSTED_ABOVE,
     settings::Settings,
     state::{Corrupt, Records, State},
     usage::Spent,
@@ -156,6 +157,7 @@ pub struct Scheduler {
     samples: BTreeMap<NodeName, host::Sample>,
     flights: flights::Flights,
     idle_since: BTreeMap<AttemptId, idleness::IdleSpell>,
+    idlers_reviewed_at: Timestamp,
     work: BTreeMap<JobId, brakes::Work>,
 
     // Derived from the state and the settings, and made afresh at a restart.
@@ -209,6 +211,7 @@ impl Scheduler {
             samples: BTreeMap::new(),
             flights: flights::Flights::default(),
             idle_since: BTreeMap::new(),
+            idlers_reviewed_at: now,
             wind_downs: Agenda::default(),
             handovers: Agenda::default(),
             clock: now,

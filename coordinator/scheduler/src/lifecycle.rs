@@ -95,7 +95,10 @@ impl Scheduler {
     }
 
     pub(crate) fn end_attempt(&mut self, now: Timestamp, id: AttemptId, ended: Ended) {
-        let Ended { exit, ran, log_bytes, saved, used, .. } = ended;
+        let Ended { exit, ran, log_bytes, saved, mut used, .. } = ended;
+        if let (Exit::OverGpuMemory { used: taken, .. }, Some(used)) = (&exit, &mut used) {
+            used.peak_gpu_memory_bytes = used.peak_gpu_memory_bytes.max(Some(*taken));
+        }
         self.size_up(now, id, &exit);
         let Some((job, attempt)) = self.state.live_attempt(id) else { return };
         let node = attempt.grant.node.clone();

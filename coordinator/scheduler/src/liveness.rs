@@ -80,6 +80,7 @@ impl Scheduler {
         let is_new =
             host.is_none_or(|host| host.inventory().scoring.initial != inventory.scoring.initial);
         if host.is_none_or(|host| *host.node.described != inventory) {
+            self.follow_moved_cards(now, &node, &inventory);
             self.decide(
                 now,
                 Event::NodeDescribed { node: node.clone(), inventory: inventory.into() },

@@ -21,7 +21,7 @@ pub(crate) struct Node {
     pub described: Arc<Inventory>,
     /// The same, with each quarantine as a fault. Everything is decided by this one.
     pub inventory: Arc<Inventory>,
-    /// By card.
+    /// By card. That of one that has been taken out stays, in case it is put back.
     pub quarantines: BTreeMap<GpuUuid, Quarantine>,
     pub incidents_heard: u64,
     pub liveness: Liveness,
@@ -54,6 +54,10 @@ impl Node {
         }
     }
 
+    pub fn cards(&self) -> BTreeSet<&GpuUuid> {
+        self.described.gpus.iter().map(Gpu::card).collect()
+    }
+
     pub fn is_out_of_service(&self, card: &GpuUuid) -> bool {
         self.quarantines.contains_key(card)
             || self.described.gpus.iter().any(|gpu| gpu.card() == card && is_missing(gpu))
@@ -69,9 +73,7 @@ impl Node {
     }
 
     pub fn apply_quarantines(&mut self) {
-        let described = &self.described;
-        self.quarantines.retain(|card, _| described.gpus.iter().any(|gpu| gpu.card() == card));
-        self.inventory = described.clone();
+        self.inventory = self.described.clone();
         for (card, quarantine) in self.quarantines.iter().filter(|(_, it)| it.is_enforced) {
             for gpu in
                 Arc::make_mut(&mut self.inventory).gpus.iter_mut().filter(|gpu| gpu.card() == card)

@@ -21,7 +21,7 @@ use crate::{
 
 /// For making the newcomer's container.
 const LEAD: Span = Span(15);
-/// After the predicted end, a newcomer waits for so long and then goes back to the queue.
+/// After the predicted end, a newcomer has so long, started or not, before it goes back to the queue.
 const PATIENCE: Span = Span::minutes(2);
 
 fn seconds(estimate: Option<&Estimate>) -> Span {
@@ -50,8 +50,7 @@ impl Scheduler {
             let after_busy = prediction.roles.first()?.after_busy_s.as_ref()?;
             Some(predicted_end(job, attempt) - seconds(Some(after_busy)))
         });
-        let waiting =
-            live.filter(|(_, own)| own.started_at.is_none()).and_then(|(_, own)| own.grant.follows);
+        let waiting = live.and_then(|(_, own)| own.grant.follows);
         let gives_up = waiting.and_then(|handover| self.state.live_attempt(handover.from));
         let gives_up = gives_up.map(|(job, attempt)| predicted_end(job, attempt) + PATIENCE);
         self.wind_downs.set(id, winds_down);
@@ -82,6 +81,10 @@ impl Scheduler {
 
     fn handover_for(&self, now: Timestamp, entry: &Entry, pass: &mut Pass) -> Option<Grant> {
         let job = self.state.job(entry.job()).filter(|job| self.may_overlap(&job.accepted.spec))?;
+        // It may have to give the GPU back.
+        if job.accepted.spec.no_preempt || job.accepted.spec.retries.requeue == Some(false) {
+            return None;
+        }
         let (lane, leave) = (self.queue.lane(entry.lane)?, self.leave(now, entry));
         let (access, prediction) =
             (self.access(now, &lane.shape, leave), self.prediction(&job.accepted));

@@ -8,7 +8,7 @@ use remuda_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Scheduler, event::Event};
+use crate::{Scheduler, event::Event, fleet::Machine};
 
 const BACK_OFF_UNIT: Duration = Duration::from_millis(100);
 /// A long back-off pays only if other nodes take the work. Once more than one node in so many
@@ -122,6 +122,17 @@ impl Scheduler {
         Some(self.reputation(node)?.score.moved(by, now, policy))
     }
 
+    /// Of the nodes in its pool that have its kind of GPU, counting it.
+    fn are_many_resting(&self, node: &NodeName) -> bool {
+        let sort =
+            |machine: &Machine| (machine.pool, machine.idle.gpus.first().map(|gpu| gpu.kind));
+        let of =
+            |name| self.fleet.position(name).map(|position| sort(&self.fleet.machines[position]));
+        let alike = self.fleet.machines.iter().filter(|machine| Some(sort(machine)) == of(node));
+        let resting = self.state.index().rests.iter().filter(|(_, other)| of(other) == of(node));
+        (resting.count() + 1) * FEW_RESTING_IN > alike.count()
+    }
+
     /// With a `detail`, the node also backs off.
     pub(crate) fn blame(
         &mut self,
@@ -135,8 +146,7 @@ impl Scheduler {
         reputation.score = reputation.score.moved(policy.for_lapse(lapse), now, policy);
         // Starts that fail together cause one rest.
         if let Some(detail) = detail.filter(|_| reputation.rest.is_none()) {
-            let resting = self.state.index().rests.len() + 1;
-            let length = match resting * FEW_RESTING_IN > self.fleet.machines.len() {
+            let length = match self.are_many_resting(node) {
                 true => reputation.back_off(now, policy).min(SHORT_BACK_OFF.duration()),
                 false => reputation.back_off(now, policy),
             };

@@ -10,7 +10,7 @@ use std::{
 use remuda_common::{
     cached::Fingerprint,
     policy::Placement,
-    score::Points,
+    score::{Points, ScoreParts},
     units::{Bytes, Cpus},
 };
 
@@ -24,7 +24,7 @@ use crate::{
 /// Outside load counts in steps of so many percent, so that noise does not undo packing.
 pub(crate) const LOAD_STEP: u8 = 25;
 /// Above this, a learnt score is as good as neutral.
-const TRUSTED_ABOVE: Points = Points(-250);
+pub const TRUSTED_ABOVE: Points = Points(-250);
 /// Waste counts in hundredths of a GPU. Finer differences are noise, and the tighter fit wins.
 const WASTE_STEP: f64 = 10.0;
 
@@ -32,9 +32,10 @@ const WASTE_STEP: f64 = 10.0;
 pub(crate) struct Cost {
     /// A sub-pool is for when the job's own is full.
     is_spilled: bool,
-    /// A task that is packed by its measured use shares a GPU only if it must.
+    /// A task that is packed by its measured use shares a GPU only if it must, and one that states no
+    /// memory takes a MIG slice only then.
     is_crowded: bool,
-    /// Whole points lost for failed starts and outside load.
+    /// Whole points lost for failed starts, outside load, and pulls and transfers in flight.
     handicap: u8,
     link: Link,
     /// In order of weight: the policy's main measure, what is cached, its other two, and the score.
@@ -219,8 +220,11 @@ impl<'a> Scorer<'a> {
             },
             Some(placement) => Cost {
                 is_spilled: want.scope.sub_pools > 0 && machine.pool != want.scope.pool,
-                is_crowded: want.demand.prefers_empty_gpu
-                    && gpus.iter().any(|&gpu| room.gpus[gpu].free < WHOLE),
+                is_crowded: gpus.iter().any(|&gpu| {
+                    (want.demand.prefers_empty_gpu && room.gpus[gpu].free < WHOLE)
+                        || (want.demand.gpu_memory.is_none()
+                            && machine.inventory.gpus[gpu].slice_of.is_some())
+                }),
                 ..self.weigh(
                     placement,
                     &change,
@@ -244,7 +248,11 @@ impl<'a> Scorer<'a> {
         let cached = self.taste.for_each_cached.times(machine.has_of(&self.taste.cacheable).into());
         let (score, on_gpus) = (machine.score.total(), busiest / LOAD_STEP);
         let Some(lot) = self.taste.lot else {
-            let handicap = distrust(machine) + (-machine.score.load.0 / 1000) as u8 + on_gpus;
+            // Starts are brief, and counting them here would scatter a burst of small jobs.
+            let ScoreParts { load, pulls, transfers, .. } = machine.score;
+            let busy =
+                [load, pulls + transfers].map(|points| (-points.0 / 1000).clamp(0, 50) as u8);
+            let handicap = distrust(machine) + busy[0] + busy[1] + on_gpus;
             let ranks = [fit, -i64::from(cached.0), second, third, -i64::from(score.0 / 1000)];
             return Cost { handicap, ranks, ..Cost::default() };
         };

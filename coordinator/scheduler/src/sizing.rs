@@ -29,6 +29,10 @@ pub(crate) fn with_headroom(peak: Bytes) -> Bytes {
         .max(ROUNDED_TO)
 }
 
+pub(crate) fn without_headroom(size: Bytes) -> Bytes {
+    size.share(4, 5)
+}
+
 fn enough(estimate: Option<&Estimate>) -> Option<Bytes> {
     estimate.map(|it| with_headroom(Bytes(it.high as u64)))
 }
@@ -85,11 +89,16 @@ impl Scheduler {
         {
             role.gpus = share.max(LEAST_SHARE);
             (role.auto_gpu_memory, role.prefers_empty_gpu) = (true, true);
-            // Its part of the node would otherwise shrink with its part of the GPU.
+        }
+        // Its part of the node would otherwise shrink with its part of the GPU.
+        if role.auto_gpu_memory
+            && role.gpu_memory.is_none()
+            && role.gpus < Gpus::whole(1)
+            && predicted.gpu_memory_bytes.is_some()
+        {
             role.auto_memory |= role.memory.is_none();
-            role.cpus = role
-                .cpus
-                .or(predicted.cpus.as_ref().map(|it| Cpus::whole(it.high.ceil().max(1.0) as u64)));
+            let cpus = predicted.cpus.as_ref().map_or(1.0, |it| it.high.ceil().max(1.0));
+            role.cpus.get_or_insert(Cpus::whole(cpus as u64));
         }
     }
 

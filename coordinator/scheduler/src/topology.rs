@@ -7,8 +7,9 @@ use remuda_common::inventory::{Gpu, Topology};
 /// From the best down.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Link {
+    /// By NVLink.
     #[default]
-    NvLink,
+    Direct,
     PcieSwitch,
     NumaNode,
     Far,
@@ -21,7 +22,7 @@ pub(crate) struct Links(Arc<[Vec<Link>]>);
 fn link(from: &Gpu, to: &Gpu) -> Link {
     let Topology { nvlink_peers, switch_peers, numa_node, .. } = &from.topology;
     match () {
-        () if nvlink_peers.contains(&to.index) => Link::NvLink,
+        () if nvlink_peers.contains(&to.index) => Link::Direct,
         () if switch_peers.contains(&to.index) => Link::PcieSwitch,
         () if numa_node.is_some() && *numa_node == to.topology.numa_node => Link::NumaNode,
         () => Link::Far,

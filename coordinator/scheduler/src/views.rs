@@ -93,7 +93,11 @@ impl Host<'_> {
         let warnings =
             inventory.warnings.iter().cloned().chain(in_two).chain(self.gpu_warnings()).collect();
         let gpu_fault = || {
-            let of_one = |gpu: &Gpu| Some(format!("GPU {}: {}", gpu.index, gpu.fault.as_ref()?));
+            let of_one = |gpu: &Gpu| {
+                let beyond_the_cap =
+                    || self.node.quarantines.get(gpu.card()).map(ToString::to_string);
+                Some(format!("GPU {}: {}", gpu.index, gpu.fault.clone().or_else(beyond_the_cap)?))
+            };
             let withheld =
                 |gpu: &Gpu| Some(format!("GPU {} is {}", gpu.index, gpu.withheld.as_ref()?));
             let of_each =
@@ -233,6 +237,12 @@ impl Scheduler {
                 gpu_share: attempt.grant.gpu_share,
                 gpu_memory_limit: Some(attempt.grant.gpu_memory)
                     .filter(|part| part.0 > 0 && attempt.grant.gpu_share < Gpus::whole(1)),
+                has_guessed_memory: job
+                    .accepted
+                    .spec
+                    .roles
+                    .get(attempt.grant.role)
+                    .is_some_and(|role| role.auto_memory && role.memory.is_some()),
                 user: Some(job.accepted.user.name.clone()),
                 may_start: self.flights.may_start(node, attempt.id),
                 follows: attempt.grant.follows,

@@ -43,6 +43,11 @@ fn take(demand: &Demand, gpu: &Gpu) -> u16 {
     if gpu.slice_of.is_some() && demand.devices() > 1 {
         return 0;
     }
+    if gpu.slice_of.is_some()
+        && demand.gpu_model.as_deref().is_some_and(|model| !gpu.is_profile(model))
+    {
+        return 0;
+    }
     let by_memory = demand.gpu_memory.map_or(0, |wanted| {
         let total = gpu.memory.filter(|total| *total >= wanted);
         total.map_or(u64::MAX, |total| {

@@ -18,7 +18,7 @@ use remuda_common::{
     time::Timestamp,
     units::{Gpus, Span},
 };
-use remuda_scheduler::{Event, Input, Scheduler};
+use remuda_scheduler::{Event, Input, Scheduler, TRUSTED_ABOVE};
 use serde::Serialize;
 
 use crate::{
@@ -35,6 +35,9 @@ const USERS: u32 = 10;
 /// Whether it then fails or not.
 const START_TAKES: Span = Span(3);
 const WATCHED_AFTER_REPAIR: Span = Span::minutes(180);
+/// With less than all, packing would leave some nodes empty whatever their scores.
+const LOAD_AFTER_REPAIR: u32 = 120;
+
 const LOOK_EVERY: Span = Span(10);
 
 pub struct Drill {
@@ -52,13 +55,14 @@ pub struct Drill {
 #[derive(Debug, Default, Clone, PartialEq, Serialize)]
 pub struct DrillResult {
     pub faulty_nodes: usize,
+    /// Before the repair, as is their wait.
     pub jobs_started: u64,
     pub failed_starts: u64,
     /// Those that ended because too many of their starts had failed.
     pub jobs_lost: u64,
     pub mean_wait_s: f64,
-    /// From the repair until the last repaired node has run as many GPUs as the mean sound node, and
-    /// had no back-off. Null if one had not within three hours.
+    /// From the repair until the last repaired node has run as many GPUs as the mean sound node, with
+    /// no back-off and a score that is not held against it. Null if one had not within three hours.
     pub back_in_full_use_s: Option<Span>,
     pub jobs_that_exited_1: u64,
     pub lowest_score_of_a_sound_node: Points,
@@ -79,19 +83,24 @@ enum Due {
 }
 
 impl Drill {
-    fn workload(&self, until: Timestamp, random: &mut Pcg64) -> Result<Vec<Arrival>, Mistake> {
+    fn workload(&self, repair: Timestamp, random: &mut Pcg64) -> Result<Vec<Arrival>, Mistake> {
         let mean_size = SIZES.iter().sum::<u64>() as f64 / SIZES.len() as f64;
-        let busy_gpus =
-            f64::from(self.nodes) * GPUS_PER_NODE as f64 * f64::from(self.load_percent) / 100.0;
-        let mean_gap_ms = mean_size * self.mean_run.0 as f64 * 1000.0 / busy_gpus;
-        if until.millis() as f64 / mean_gap_ms > MOST_ROWS as f64 {
+        let mean_gap_ms = |load_percent: u32| {
+            let busy_gpus =
+                f64::from(self.nodes) * GPUS_PER_NODE as f64 * f64::from(load_percent) / 100.0;
+            mean_size * self.mean_run.0 as f64 * 1000.0 / busy_gpus
+        };
+        let [before, after] = [self.load_percent, LOAD_AFTER_REPAIR].map(mean_gap_ms);
+        let (repair_ms, until_ms) =
+            (repair.millis() as f64, (repair + WATCHED_AFTER_REPAIR).millis() as f64);
+        if repair_ms / before + (until_ms - repair_ms) / after > MOST_ROWS as f64 {
             let fault = format!("that makes more than the {MOST_ROWS} jobs that can be simulated");
             return Err(
                 Mistake::new(fault).hint("take fewer nodes, longer runs or an earlier repair")
             );
         }
         let (mut arrivals, mut at_ms) = (Vec::new(), 0.0);
-        while at_ms < until.millis() as f64 {
+        while at_ms < until_ms {
             let [gap, run] = [(); 2].map(|()| random.sample::<f64, _>(rand_distr::Exp1));
             let (user, size) =
                 (random.random_range(0..USERS), SIZES[random.random_range(0..SIZES.len())]);
@@ -105,7 +114,7 @@ impl Drill {
                 run: Span((run * self.mean_run.0 as f64).ceil() as u64),
                 code: (user == 0).into(),
             });
-            at_ms += gap * mean_gap_ms;
+            at_ms += gap * if at_ms < repair_ms { before } else { after };
         }
         Ok(arrivals)
     }
@@ -123,7 +132,7 @@ impl Drill {
         names.shuffle(&mut random);
         names.truncate((self.nodes * self.faulty_percent).div_ceil(100) as usize);
         let repair = Timestamp::from_millis(0) + self.repair_after;
-        let arrivals = self.workload(repair + WATCHED_AFTER_REPAIR, &mut random)?;
+        let arrivals = self.workload(repair, &mut random)?;
         let run = Run {
             drill: self,
             scheduler: scheduler_of(&machines, policy)?,
@@ -158,7 +167,7 @@ struct Run<'a> {
 impl Run<'_> {
     fn play(mut self, arrivals: Vec<Arrival>) -> Result<DrillResult, Mistake> {
         let (mut arrivals, mut now) = (arrivals.into_iter().peekable(), Timestamp::from_millis(0));
-        while now < self.repair + WATCHED_AFTER_REPAIR {
+        while now < self.repair + WATCHED_AFTER_REPAIR && self.result.back_in_full_use_s.is_none() {
             while self.agenda.peek().is_some_and(|Reverse((at, _))| *at <= now)
                 && let Some(Reverse((_, due))) = self.agenda.pop()
             {
@@ -237,8 +246,10 @@ impl Run<'_> {
             );
         }
         let (result, waited) = (&mut self.result, now.since(job.submitted_at).as_secs_f64());
-        result.jobs_started += 1;
-        result.mean_wait_s += (waited - result.mean_wait_s) / result.jobs_started as f64;
+        if now < self.repair {
+            result.jobs_started += 1;
+            result.mean_wait_s += (waited - result.mean_wait_s) / result.jobs_started as f64;
+        }
         self.agenda.push(Reverse((now + run, Due::Exit(id))));
         self.report(now, id, Observed::Running { since: now });
     }
@@ -270,7 +281,10 @@ impl Run<'_> {
             started.map(|(_, own)| own.grant.gpus.len()).sum()
         };
         let on_sound: usize = sound.iter().map(|node| running(&node.name)).sum();
-        for node in repaired.iter().filter(|node| node.back_off_until.is_none()) {
+        for node in repaired
+            .iter()
+            .filter(|node| node.back_off_until.is_none() && node.score > TRUSTED_ABOVE)
+        {
             if running(&node.name) * sound.len() >= on_sound.max(1) {
                 self.not_back.remove(&node.name);
             }

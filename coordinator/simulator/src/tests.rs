@@ -64,20 +64,31 @@ fn a_run_time_is_judged_by_what_had_finished_before_its_submission() {
 
 #[test]
 fn scores_spare_most_failed_starts_take_repaired_nodes_back_and_blame_no_node_for_a_job() {
-    let drill = Drill {
-        nodes: 100,
-        faulty_percent: 5,
-        failing_percent: 50,
-        load_percent: 85,
-        mean_run: Span::minutes(30),
-        repair_after: Span::days(1),
-        seed: 1,
-    };
-    let [with, without] = ["", "scores.learn = false"]
-        .map(|policy| drill.run(&Policy::read(policy).unwrap().0).unwrap());
-    assert!(with.failed_starts * 5 <= without.failed_starts, "{with:?} {without:?}");
-    assert!(with.back_in_full_use_s.is_some_and(|after| after <= Span::minutes(60)), "{with:?}");
-    assert!(with.jobs_that_exited_1 > 1000 && with.lowest_score_of_a_sound_node.0 == 0, "{with:?}");
+    let mut failed_starts = [0; 2];
+    for seed in 1..=4 {
+        let drill = Drill {
+            nodes: 100,
+            faulty_percent: 5,
+            failing_percent: 50,
+            load_percent: 85,
+            mean_run: Span::minutes(30),
+            repair_after: Span::days(1),
+            seed,
+        };
+        let [with, without] = ["", "scores.learn = false"]
+            .map(|policy| drill.run(&Policy::read(policy).unwrap().0).unwrap());
+        assert!(
+            with.back_in_full_use_s.is_some_and(|after| after <= Span::minutes(60)),
+            "{with:?}"
+        );
+        assert!(
+            with.jobs_that_exited_1 > 1000 && with.lowest_score_of_a_sound_node.0 == 0,
+            "{with:?}"
+        );
+        failed_starts =
+            [failed_starts[0] + with.failed_starts, failed_starts[1] + without.failed_starts];
+    }
+    assert!(failed_starts[0] * 5 <= failed_starts[1], "{failed_starts:?}");
 }
 
 #[test]

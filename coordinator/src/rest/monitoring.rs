@@ -35,6 +35,9 @@ pub(super) async fn tasks(
 ) -> Result<Json<Vec<RunningTask>>, ApiError> {
     let Query(TaskFilter { job, user, node }) = filter?;
     require_node(&services, node.clone()).await?;
+    if let Some(job) = job {
+        find(&services, job, |_, _| ()).await?;
+    }
     let is_wanted = move |task: &RunningTask| {
         job.is_none_or(|job| job == task.job)
             && user.as_ref().is_none_or(|user| *user == task.user)

@@ -42,7 +42,9 @@ pub fn read(library: Option<&Path>) -> Probe {
     };
     let mut probe = Probe {
         driver_version: nvml.sys_driver_version().ok(),
-        is_complete: true,
+
+        // With none at all, the driver is the likelier cause.
+        is_complete: count > 0,
         ..Probe::default()
     };
     let mut faults =
@@ -149,7 +151,8 @@ fn read_card(nvml: &Nvml, index: u32, count: u32, probe: &mut Probe) -> anyhow::
         HOTTEST_CELSIUS,
     );
     let milliwatts = readings.take_at_most("power", device.power_usage(), MOST_MILLIWATTS);
-    let processes = readings.take("processes", processes::read(&device, memory));
+    let processes =
+        readings.take("processes", processes::read(&device, memory, utilization_percent));
     let vitals = vitals::read(nvml, &device);
 
     let has_failed_remap = vitals.remapped_rows.is_some_and(|rows| rows.has_failed);
@@ -203,7 +206,7 @@ fn read_slice(nvml: &Nvml, slice: &Device<'_>, card: &GpuReading) -> Option<GpuR
         },
         memory_used_bytes,
         utilization_percent: None,
-        processes: readings.take("processes", processes::read(slice, memory)),
+        processes: readings.take("processes", processes::read(slice, memory, None)),
         instance: readings.take("instance", raw::instance(nvml, slice)),
         vitals: Vitals { memory_busy_percent: None, ..card.vitals.clone() },
         unread: readings.unread,

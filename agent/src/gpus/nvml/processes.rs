@@ -12,8 +12,16 @@ const PROCESSES_PER_GPU: usize = 64;
 /// The driver keeps its samples of processes for some seconds.
 const SAMPLES_SINCE: Duration = Duration::from_secs(3);
 
-/// One that only draws is taken for a desktop's, unless it turns out to be a task's.
-pub fn read(device: &Device<'_>, total: Option<Bytes>) -> Result<Vec<GpuProcess>, NvmlError> {
+/// So much of a GPU's utilisation may be nobody's.
+const STRAY_PERCENT: u32 = 4;
+const MOST_OF_A_DESKTOP: u64 = 2 << 30;
+
+/// One that only draws, and in little memory, is taken for a desktop's unless it turns out to be a task's.
+pub fn read(
+    device: &Device<'_>,
+    total: Option<Bytes>,
+    busy: Option<u32>,
+) -> Result<Vec<GpuProcess>, NvmlError> {
     let computing = match device.running_compute_processes() {
         Err(NvmlError::FailedToLoadSymbol(_)) => device.running_compute_processes_v2(),
         other => other,
@@ -29,10 +37,20 @@ pub fn read(device: &Device<'_>, total: Option<Bytes>) -> Result<Vec<GpuProcess>
         Err(NvmlError::NotFound) => Some(Vec::new()),
         other => other.ok().filter(|samples| samples.iter().all(|sample| sample.sm_util <= 100)),
     };
-    let all = computing
-        .iter()
-        .map(|it| (it, ProcessOwner::Unknown))
-        .chain(drawing.iter().map(|it| (it, ProcessOwner::Service)));
+    // Samples that do not account for a busy GPU would make its tasks look idle.
+    let samples = samples.filter(|samples| {
+        let accounted: u32 = samples.iter().map(|sample| sample.sm_util).sum();
+        busy.is_some_and(|busy| busy <= 2 * accounted + STRAY_PERCENT)
+    });
+    let all =
+        computing.iter().map(|it| (it, ProcessOwner::Unknown)).chain(drawing.iter().map(|it| {
+            match it.used_gpu_memory {
+                UsedGpuMemory::Used(bytes) if bytes > MOST_OF_A_DESKTOP => {
+                    (it, ProcessOwner::Unknown)
+                }
+                _ => (it, ProcessOwner::Service),
+            }
+        }));
     let processes = all.take(PROCESSES_PER_GPU).map(|(process, owner)| {
         let memory = match process.used_gpu_memory {
             UsedGpuMemory::Used(bytes) => {

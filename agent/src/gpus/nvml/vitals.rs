@@ -12,6 +12,9 @@ use remuda_common::telemetry::{Throttle, Vitals};
 
 use super::{HOTTEST_CELSIUS, raw};
 
+/// A count near the top of its type is a failed read.
+const MOST_ERRORS: u64 = 1 << 31;
+
 fn throttles(reasons: ThrottleReasons) -> Vec<Throttle> {
     let named = [
         (
@@ -48,7 +51,7 @@ pub fn read(nvml: &Nvml, device: &Device<'_>) -> Vitals {
         device
             .total_ecc_errors(kind, EccCounter::Volatile)
             .ok()
-            .filter(|count| *count < u32::MAX.into())
+            .filter(|count| *count < MOST_ERRORS)
     };
     Vitals {
         pci_bus_id: device.pci_info().ok().map(|pci| pci.bus_id),

@@ -24,11 +24,12 @@ enum Form {
 }
 
 type Point = (f64, f64);
+type Scale = fn(f64) -> f64;
 
 impl Form {
     /// By least squares. The curve has no value where it is not above zero.
     fn fit(self, points: impl Iterator<Item = Point> + Clone) -> impl Fn(f64) -> Option<f64> {
-        let (there, back): (fn(f64) -> f64, fn(f64) -> f64) = match self {
+        let (there, back): (Scale, Scale) = match self {
             Self::Line => (|value| value, |value| value),
             Self::Power => (f64::ln, f64::exp),
         };
@@ -100,6 +101,7 @@ fn follow_a_flag(job: &Traits, runs: &mut [(&Traits, f64)], followed: &[String])
 pub(super) fn estimate<'a>(
     job: &Traits,
     runs: impl Iterator<Item = (&'a Traits, f64)>,
+    top: f64,
 ) -> Option<Estimate> {
     let (mut runs, mut follows) = (Vec::from_iter(runs), Vec::new());
     while follows.len() < MOST_FLAGS_FOLLOWED
@@ -124,7 +126,7 @@ pub(super) fn estimate<'a>(
     Some(Estimate {
         likely: (quantile(0.4)?.max(1.0) * quantile(0.6)?.max(1.0)).sqrt().min(quantile(0.6)?),
         low: quantile(0.1)?,
-        high: quantile(0.9)?,
+        high: quantile(top)?,
         runs: runs.len() as u32,
         follows,
     })

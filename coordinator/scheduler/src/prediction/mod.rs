@@ -24,6 +24,7 @@ use self::{
 use crate::{
     event::Sequel,
     job::{Attempt, Job, Stop},
+    sizing::without_headroom,
 };
 
 /// Memory is two generations of this many series, so what goes unused is forgotten.
@@ -35,6 +36,10 @@ const WITH_NOTHING_TO_GO_BY: Span = Span::minutes(60);
 
 /// In the order of the fields of a [`RolePrediction`]. CPUs are in thousandths.
 type Measures = [Option<u64>; 7];
+/// The part of the runs that a range's top is above. For the two memories it is all of them, since
+/// too little ends a job.
+const USUAL_TOP: f64 = 0.9;
+const SIZES: [usize; 2] = [1, 3];
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Run {
@@ -100,7 +105,14 @@ impl Predictor {
             let role = roles
                 .entry(hash([job.accepted.spec.roles[attempt.grant.role].name.as_str()]))
                 .or_default();
-            role.iter_mut().zip(measures(used)).for_each(|(most, own)| *most = own.max(*most));
+            // Samples can miss the spike for which a size had to grow, so the size that did is kept.
+            let has_grown = job.accepted.spec.roles[attempt.grant.role].auto_memory
+                && job.retries > job.failures
+                && attempt.id.number > 1;
+            let enough = has_grown.then(|| without_headroom(attempt.grant.memory));
+            let used =
+                Footprint { peak_memory_bytes: used.peak_memory_bytes.max(enough), ..used.clone() };
+            role.iter_mut().zip(measures(&used)).for_each(|(most, own)| *most = own.max(*most));
         }
         let total = started_at.map(|start| at.since(start).into());
         self.learn(&job.accepted, total, Vec::from_iter(roles));
@@ -133,9 +145,9 @@ impl Predictor {
         };
         // A limit says more about a job with a new name than runs under another limit do.
         let others = || times(by_user).filter(|(other, _)| limit.is_none() || other.limit == limit);
-        let (basis, mut total) = estimate(traits, times(by_name))
+        let (basis, mut total) = estimate(traits, times(by_name), USUAL_TOP)
             .map(|total| (Basis::SameName, total))
-            .or_else(|| Some((Basis::OtherJobs, estimate(traits, others())?)))?;
+            .or_else(|| Some((Basis::OtherJobs, estimate(traits, others(), USUAL_TOP)?)))?;
         for seconds in [&mut total.likely, &mut total.low, &mut total.high] {
             *seconds = seconds.round().min(limit.map_or(f64::MAX, |limit| limit.0 as f64));
         }
@@ -166,7 +178,8 @@ impl Predictor {
                     let (_, measures) = run.roles.iter().find(|(own, _)| *own == key)?;
                     Some((&run.traits, measures[measure]? as f64))
                 });
-                estimate(&traits, values).map(|estimate| each(estimate, f64::round))
+                estimate(&traits, values, if SIZES.contains(&measure) { 1.0 } else { USUAL_TOP })
+                    .map(|estimate| each(estimate, f64::round))
             });
             RolePrediction {
                 role: role.name.clone(),

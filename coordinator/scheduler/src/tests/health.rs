@@ -4,7 +4,7 @@ use remuda_common::{
     ids::JobId,
 };
 
-use super::scenario::{Scenario, gpus, job, name, tasks};
+use super::scenario::{Scenario, gpus, job, machine, name, tasks};
 
 fn faulty(cluster: &Scenario) -> Vec<String> {
     cluster
@@ -53,7 +53,8 @@ fn s8_a_job_that_breaks_each_gpu_is_held_and_quarantines_are_capped() {
     assert_eq!(cluster.held(next), ["a-3", "a-4", "a-5", "a-6", "a-7"]);
 
     cluster.scheduler.resume(cluster.now, &name("a"), Some("1")).unwrap();
-    assert_eq!(faulty(&cluster), ["a-0"]);
+    assert_eq!(faulty(&cluster), ["a-0", "a-2"]);
+    assert!(format!("{:?}", cluster.why(id).reasons).contains("a:2 in attempt 3"));
 }
 
 const IDLE: &str = "classes.default.idle = { warn_after = '10m', stop_after = '30m' }";
@@ -61,7 +62,7 @@ const IDLE: &str = "classes.default.idle = { warn_after = '10m', stop_after = '3
 fn minutes_at(cluster: &mut Scenario, id: JobId, minutes: u32, percent: Option<u32>) {
     for _ in 0..minutes {
         cluster.pass(60);
-        cluster.sample(id, percent);
+        cluster.sample(&[id], percent);
     }
 }
 
@@ -83,8 +84,8 @@ fn an_idle_job_is_left_alone_until_another_waits_and_then_gets_its_whole_notice(
 #[test]
 fn a_missing_reading_a_gap_or_any_use_ends_an_idle_spell() {
     let breaks: [fn(&mut Scenario, JobId); 3] = [
-        |cluster, id| cluster.sample(id, None),
-        |cluster, id| cluster.sample(id, Some(5)),
+        |cluster, id| cluster.sample(&[id], None),
+        |cluster, id| cluster.sample(&[id], Some(5)),
         |cluster, _| cluster.pass(600),
     ];
     for interrupt in breaks {
@@ -96,4 +97,70 @@ fn a_missing_reading_a_gap_or_any_use_ends_an_idle_spell() {
         }
         assert_eq!(cluster.stopping(), []);
     }
+}
+
+fn idle_minutes(cluster: &mut Scenario, jobs: &[JobId], minutes: u32) {
+    for _ in 0..minutes {
+        cluster.pass(60);
+        cluster.sample(jobs, Some(0));
+    }
+}
+
+#[test]
+fn only_as_many_idle_jobs_are_stopped_as_let_another_start() {
+    for (wanted, stopped) in [(1, 1), (2, 2), (4, 0)] {
+        let mut cluster = Scenario::under(IDLE, &[4]);
+        let jobs = [(); 4].map(|()| cluster.run(gpus(1)));
+        cluster.submit(gpus(wanted));
+        idle_minutes(&mut cluster, &jobs[1..], 60);
+        assert_eq!(cluster.stopping().len(), stopped);
+        cluster.obey();
+        idle_minutes(&mut cluster, &jobs[1..], 1);
+        assert_eq!((cluster.stopping(), cluster.view(jobs[3]).summary.reason), (vec![], None));
+    }
+}
+
+#[test]
+fn an_idle_warning_ends_with_the_wait_and_the_next_one_gives_notice_afresh() {
+    let mut cluster = Scenario::under(IDLE, &[1]);
+    let [idler, first] = [cluster.run(gpus(1)), cluster.submit(gpus(1))];
+    idle_minutes(&mut cluster, &[idler], 15);
+    cluster.cancel(first);
+    idle_minutes(&mut cluster, &[idler], 60);
+    cluster.submit(gpus(1));
+    idle_minutes(&mut cluster, &[idler], 20);
+    assert_eq!(cluster.stopping(), []);
+}
+
+#[test]
+fn one_fault_on_all_its_gpus_does_not_hold_a_job() {
+    let mut cluster = Scenario::with_gpus(&[4; 4]);
+    let id = cluster.run(gpus(4));
+    cluster.held(id).iter().for_each(|gpu| cluster.xid(gpu, 74));
+    cluster.obey();
+    assert_eq!((cluster.state(id), faulty(&cluster).len()), (Running, 4));
+}
+
+#[test]
+fn beyond_the_cap_a_job_does_not_loop_and_a_resumption_makes_room_for_the_next_quarantine() {
+    let mut cluster = Scenario::with_gpus(&[2]);
+    cluster.xid("a-0", 95);
+    let id = cluster.run(gpus(1));
+    for _ in 0..3 {
+        cluster.xid("a-1", 95);
+        cluster.obey();
+    }
+    assert_eq!(cluster.state(id), Pending);
+    cluster.scheduler.resume(cluster.now, &name("a"), Some("0")).unwrap();
+    assert_eq!(faulty(&cluster), ["a-1"]);
+}
+
+#[test]
+fn a_quarantine_follows_its_card_to_another_node() {
+    let mut cluster = Scenario::with_gpus(&[1, 1]);
+    cluster.xid("a-0", 48);
+    cluster.describe("a", machine("new", "NVIDIA A100", 1));
+    assert!(faulty(&cluster).is_empty());
+    cluster.describe("b", machine("a", "NVIDIA A100", 1));
+    assert_eq!(faulty(&cluster), ["a-0"]);
 }

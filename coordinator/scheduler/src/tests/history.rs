@@ -89,6 +89,7 @@ fn automatic_gpu_memory_doubles_until_a_whole_gpu_is_too_little() {
     spec.roles[0].auto_gpu_memory = true;
     has_used(&mut cluster, spec.clone(), 10, using(50, 16));
     let id = cluster.run(spec);
+    assert_eq!(cluster.live()[0].grant.resources().memory, Bytes::gib(5));
     for gib in [20, 40, 80] {
         let limit = cluster.live()[0].grant.gpu_memory;
         assert_eq!(limit, Bytes::gib(gib));
@@ -137,10 +138,54 @@ fn the_next_job_prepares_as_the_last_winds_down_and_gives_up_if_that_runs_on() {
     cluster.restart();
     assert_eq!([cluster.state(last), cluster.state(next)], [Running, Starting]);
 
+    cluster.start(next);
     cluster.pass(225);
     assert_eq!(cluster.stopping(), [next]);
     cluster.obey();
     assert_eq!([cluster.state(last), cluster.state(next)], [Running, Pending]);
     cluster.finish(last);
     assert_eq!(cluster.state(next), Starting);
+}
+
+/// The coordinator takes a task to need 500 bytes and a GPU 44, when it checks that a job fits a record.
+#[test]
+fn an_attempt_with_all_its_figures_is_stored_in_the_room_that_is_kept_for_it() {
+    let mut cluster = Scenario::with_gpus(&[1]);
+    cluster.now = remuda_common::time::Timestamp::from_millis(1_900_000_000_123);
+    cluster.restart();
+    cluster.pass(1);
+    let long = Span::days(30);
+    let used = Footprint {
+        sampled_s: long,
+        measured_gpu_ms: long.0 * 8000,
+        used_gpu_ms: long.0 * 7000,
+        peak_gpu_percent: Some(100),
+        gpus_used: Some(8),
+        mean_received_bytes_per_s: Some(Bytes::gib(1)),
+        ..using(88, 80)
+    };
+    has_used(&mut cluster, super::scenario::limited(gpus(1), 60), 10, used.clone());
+    let job = cluster.scheduler.state().job(remuda_common::ids::JobId(1)).unwrap();
+    let attempt = job.latest_attempt(0).unwrap();
+    assert_eq!(attempt.used.as_deref(), Some(&used));
+    let stored = serde_json::to_string(attempt).unwrap();
+    assert!(stored.len() <= 500, "{}: {stored}", stored.len());
+}
+
+#[test]
+fn a_size_that_had_to_grow_is_remembered_though_no_sample_saw_why() {
+    let mut cluster = Scenario::with_gpus(&[1]);
+    let mut spec = gpus(1);
+    spec.roles[0].auto_memory = true;
+    has_used(&mut cluster, spec.clone(), 10, using(50, 8));
+    let id = cluster.run(spec.clone());
+    cluster.exit(id, Exit::OutOfMemory { code: 0 });
+    let ended = Ended {
+        used: Some(using(50, 8).into()),
+        ..Ended::without_running(Exit::Finished { code: 0 })
+    };
+    cluster.report(id, Observed::Ended(ended));
+    (0..20).for_each(|_| has_used(&mut cluster, spec.clone(), 10, using(50, 8)));
+    cluster.submit(spec);
+    assert_eq!(cluster.live()[0].grant.memory, Bytes::gib(10));
 }

@@ -226,3 +226,22 @@ fn a_long_queue_starts_over_several_passes() {
     cluster.describe("a", machine("a", "none", 0));
     assert_eq!(cluster.scheduler.totals().jobs[&Starting], 300);
 }
+
+#[test]
+fn a_mig_slice_goes_to_who_names_its_profile_and_to_others_only_for_want_of_a_card() {
+    let mut inventory = machine("a", "NVIDIA H100 80GB", 3);
+    for slice in &mut inventory.gpus[..2] {
+        (slice.model, slice.slice_of) =
+            (Some("NVIDIA H100 80GB MIG 1g.10gb".into()), "card".parse().ok());
+    }
+    let mut cluster = Scenario::with_gpus(&[]);
+    cluster.describe("a", inventory);
+    let held = [None, Some("h100"), Some("1g.10gb"), None].map(|model| {
+        let id = cluster.submit(job(RoleSpec { gpu_model: model.map(Into::into), ..tasks(1, 1) }));
+        if cluster.state(id) == Pending {
+            cluster.cancel(id);
+        }
+        cluster.held(id).concat()
+    });
+    assert_eq!(held, ["a-2", "", "a-0", "a-1"]);
+}

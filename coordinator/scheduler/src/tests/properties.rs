@@ -183,7 +183,7 @@ enum Step {
     Pass(u64),
     Silence(&'static str),
     Xid(&'static str, u32),
-    Sample(u64, Option<u32>),
+    Sample(Option<u32>),
     Restart,
 }
 
@@ -205,7 +205,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => select(vec!["a", "b"]).prop_map(Step::Silence),
         1 => Just(Step::Restart),
         1 => (select(vec!["a-0", "a-3", "b-1", "c-0"]), select(vec![13, 94, 95])).prop_map(|(gpu, xid)| Step::Xid(gpu, xid)),
-        3 => (1..16u64, option::of(0..8u32)).prop_map(|(job, percent)| Step::Sample(job, percent)),
+        3 => option::weighted(0.9, 0..6u32).prop_map(Step::Sample),
     ]
 }
 
@@ -291,7 +291,7 @@ fn take(cluster: &mut Scenario, step: Step, jobs: &mut Vec<JobId>) {
         Step::Silence(node) => drop(cluster.beating.remove(&name(node))),
         Step::Restart => cluster.restart(),
         Step::Xid(gpu, xid) => cluster.xid(gpu, xid),
-        Step::Sample(job, percent) => cluster.sample(JobId(job), percent),
+        Step::Sample(percent) => cluster.sample(jobs, percent),
     }
 }
 

@@ -300,17 +300,22 @@ impl Scenario {
         self.finish(job);
     }
 
-    /// Its node says that each of a job's GPUs is so busy.
-    pub fn sample(&mut self, job: JobId, utilization_percent: Option<u32>) {
-        for attempt in self.live().into_iter().filter(|attempt| attempt.id.job == job) {
-            let on_gpus =
-                vec![GpuUse { utilization_percent, ..GpuUse::default() }; attempt.grant.gpus.len()];
-            let attempts =
-                vec![usage_of(&attempt, TaskSample { on_gpus, ..TaskSample::default() })];
-            self.input(Input::Load {
-                node: attempt.grant.node,
-                load: Load { attempts, ..Load::default() },
+    /// Nodes say that each GPU of these jobs is so busy.
+    pub fn sample(&mut self, jobs: &[JobId], utilization_percent: Option<u32>) {
+        for node in Vec::from_iter(self.beating.keys().cloned()) {
+            let own = self
+                .live()
+                .into_iter()
+                .filter(|own| own.grant.node == node && jobs.contains(&own.id.job));
+            let attempts = own.map(|attempt| {
+                let on_gpus = vec![
+                    GpuUse { utilization_percent, ..GpuUse::default() };
+                    attempt.grant.gpus.len()
+                ];
+                usage_of(&attempt, TaskSample { on_gpus, ..TaskSample::default() })
             });
+            let load = Load { attempts: attempts.collect(), ..Load::default() };
+            self.input(Input::Load { node, load });
         }
     }
 

@@ -178,3 +178,14 @@ fn a_weighted_choice_goes_by_karajans_weights() {
     // Its weight is 3.05, against 1.
     assert!((205..=245).contains(&on_b.count()));
 }
+
+#[test]
+fn a_node_that_is_busy_with_transfers_is_passed_over() {
+    let mut cluster = Scenario::with_gpus(&[8, 8]);
+    for _ in 0..5 {
+        let id = cluster.submit(gpus(1));
+        cluster.report(id, Observed::Preparing(Progress::Cloning));
+    }
+    let next = cluster.submit(gpus(1));
+    assert_eq!([cluster.nodes_of(JobId(5)), cluster.nodes_of(next)], ["a", "b"]);
+}
