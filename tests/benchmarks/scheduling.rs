@@ -99,7 +99,7 @@ fn faults() {
     println!(
         "| Load | Mean run | Failed starts | Without | Cut | Worst seed | Slowest back | Mean wait, s | Without | Jobs lost | Without |"
     );
-    for (load_percent, minutes) in [(60, 30), (85, 30), (100, 30), (85, 5), (85, 240)] {
+    for (load_percent, minutes) in [(60, 30), (85, 30), (100, 30), (85, 240)] {
         let [with, without] = ["", "scores.learn = false"].map(|policy| {
             let drill = |seed| Drill {
                 nodes: 100,

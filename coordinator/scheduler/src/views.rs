@@ -53,11 +53,6 @@ impl Host<'_> {
         for gpu in &self.inventory().gpus {
             let vitals = self.reading(&gpu.uuid).map(|reading| &reading.vitals);
             let remarks = [
-                self.node
-                    .quarantines
-                    .get(gpu.card())
-                    .filter(|it| !it.is_enforced)
-                    .map(ToString::to_string),
                 gpu.withheld
                     .as_ref()
                     .filter(|_| self.ledger.gpus.contains_key(&gpu.uuid))
