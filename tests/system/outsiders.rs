@@ -60,7 +60,10 @@ fn an_outsider_on_a_jobs_gpu_is_reported_and_not_charged_to_it() {
     cluster.script_gpus("a", &script);
 
     cluster.alice.until_job(&job, "tasks", "root (trainer");
-    let task = cluster.alice.json(&["top"])[0].take();
+    let task = eventually("the sample is in", || {
+        Some(cluster.alice.json(&["top"])[0].take())
+            .filter(|task| task["gpu_memory_used_bytes"].as_u64() > Some(0))
+    });
     assert_eq!([&task["gpu_percent"], &task["gpu_memory_used_bytes"]], [20, 2u64 << 30]);
 
     script.gpus[0].busy.clear();
