@@ -57,11 +57,6 @@ pub async fn show(args: Args) -> anyhow::Result<()> {
             false => [output::table(header, rows)].into_iter().chain(probe.fault.clone()).collect(),
         };
         for reading in &probe.gpus {
-            let symptoms = probe
-                .symptoms
-                .iter()
-                .filter(|(card, _)| card == reading.gpu.card())
-                .map(|(_, symptom)| symptom.to_string());
             let processes =
                 reading.processes.iter().flatten().map(|process| format!("in use by {process}"));
             let throttles =
@@ -72,7 +67,6 @@ pub async fn show(args: Args) -> anyhow::Result<()> {
                 .iter()
                 .chain(&reading.unread)
                 .cloned()
-                .chain(symptoms)
                 .chain(throttles)
                 .chain(processes);
             lines.extend(remarks.map(|remark| format!("GPU {}: {remark}", reading.gpu.index)));
