@@ -38,10 +38,6 @@ fn bytes(value: Option<Bytes>) -> Option<f64> {
     value.map(|bytes| bytes.0 as f64)
 }
 
-fn flag(is_set: bool) -> f64 {
-    u8::from(is_set).into()
-}
-
 /// `job` is Prometheus's own label, for what it scrapes.
 fn holders<'a>(tasks: impl Iterator<Item = &'a Task> + Clone) -> [(&'static str, String); 2] {
     let joined = |all: BTreeSet<String>| Vec::from_iter(all).join(",");
@@ -129,8 +125,7 @@ fn page(node: &Node) -> Page {
 }
 
 fn gpu_labels(node: &Node, reading: &GpuReading) -> [(&'static str, String); 9] {
-    let model = reading.gpu.model.clone().unwrap_or_default();
-    let (model, profile) = model.split_once(" MIG ").unwrap_or((&model, ""));
+    let (model, profile) = reading.gpu.model_and_profile();
     let slice = reading.gpu.slice_of.as_ref().map(|_| reading.gpu.uuid.to_string());
     [
         ("gpu", reading.gpu.index.to_string()),
@@ -227,12 +222,12 @@ fn add_dcgm(
         (
             "DCGM_FI_DEV_ROW_REMAP_PENDING",
             "1 if a row is replaced at the next reset.",
-            rows.map(|rows| flag(rows.is_pending)),
+            rows.map(|rows| f64::from(rows.is_pending)),
         ),
         (
             "DCGM_FI_DEV_ROW_REMAP_FAILURE",
             "1 if a row could not be replaced.",
-            rows.map(|rows| flag(rows.has_failed)),
+            rows.map(|rows| f64::from(rows.has_failed)),
         ),
         (
             "DCGM_FI_DEV_XID_ERRORS",
@@ -261,7 +256,7 @@ fn add_health(page: &mut Page, labels: &[(&str, String)], reading: &GpuReading) 
             "remuda_gpu_throttled",
             "1 while it is slowed down.",
             &labels,
-            flag(reading.vitals.throttled_by.contains(cause)),
+            f64::from(reading.vitals.throttled_by.contains(cause)),
         );
     }
 }

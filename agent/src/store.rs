@@ -89,21 +89,14 @@ fn give(path: &Path, user: &Identity) -> io::Result<()> {
 
 /// Makes a file, whole or not at all, unless it is already there.
 fn keep(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
-    if path.try_exists()? {
-        return Ok(());
-    }
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    file.write_all(content)?;
-    file.as_file().set_permissions(Permissions::from_mode(mode))?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(())
+    if path.try_exists()? { Ok(()) } else { replace(path, content, mode) }
 }
 
 /// Gives a file new content, whole or not at all.
-pub(crate) fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
+pub(crate) fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     file.write_all(content)?;
+    file.as_file().set_permissions(Permissions::from_mode(mode))?;
     file.as_file().sync_all()?;
     file.persist(path)?;
     Ok(())

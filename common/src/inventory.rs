@@ -1,6 +1,9 @@
 //! What a node has to offer. It changes rarely, so the journal keeps it.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -98,6 +101,10 @@ fn words(text: &str) -> impl Iterator<Item = String> {
 }
 
 impl Inventory {
+    pub fn cards(&self) -> BTreeSet<&GpuUuid> {
+        self.gpus.iter().map(Gpu::card).collect()
+    }
+
     /// What jobs may use as things are.
     pub fn usable(&self) -> (Cpus, Bytes) {
         (self.cpus - self.outside_cpus, self.memory - self.outside_memory_bytes)
@@ -135,10 +142,15 @@ impl Gpu {
         self.slice_of.as_ref().unwrap_or(&self.uuid)
     }
 
+    /// Its card's model, and a MIG slice's profile. Either may be empty.
+    pub fn model_and_profile(&self) -> (&str, &str) {
+        let name = self.model.as_deref().unwrap_or_default();
+        name.split_once(" MIG ").unwrap_or((name, ""))
+    }
+
     /// Whether a request is for such a MIG slice, and not merely for its card's model.
     pub fn is_profile(&self, wanted: &str) -> bool {
-        let card = self.model.as_deref().and_then(|model| model.split(" MIG ").next());
-        let card = Self { model: card.map(str::to_owned), ..self.clone() };
+        let card = Self { model: Some(self.model_and_profile().0.to_owned()), ..self.clone() };
         wanted.split('|').any(|one| self.is_model(Some(one)) && !card.is_model(Some(one)))
     }
 

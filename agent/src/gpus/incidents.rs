@@ -109,7 +109,7 @@ pub(crate) async fn keep_on_disk(node: &Arc<Node>) -> anyhow::Result<()> {
         incidents.changed().await?;
         let (json, path) =
             (serde_json::to_vec(&*incidents.borrow_and_update())?, file(&node.store.root));
-        if let Err(error) = off_thread(move || replace(&path, &json)).await {
+        if let Err(error) = off_thread(move || replace(&path, &json, 0o600)).await {
             tracing::warn!("a restart of the agent may lose a GPU's incident: {error}");
         }
     }

@@ -89,22 +89,18 @@ fn screen(mut tasks: Vec<RunningTask>) -> String {
 pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
     let filter = TaskFilter { job: args.job, user: args.user, node: args.node };
     let fetch = || client.call::<Vec<RunningTask>>(client.get("tasks").query(&filter));
-    let mut tasks = Ok(fetch().await?);
-    if let Ok(tasks) = &tasks
-        && (args.once || args.format.json || !io::stdout().is_terminal())
-    {
-        return args.format.print(tasks, |tasks| table(tasks));
+    let first = fetch().await?;
+    if args.once || args.format.json || !io::stdout().is_terminal() {
+        return args.format.print(&first, |tasks| table(tasks));
     }
+    let mut text = screen(first);
     loop {
-        let text = match tasks {
-            Ok(tasks) => screen(tasks),
-            Err(error) if crate::client::Error::may_pass(&error) => {
-                format!("{error}; trying again")
-            }
-            Err(error) => return Err(error.into()),
-        };
         output::print(format_args!("{CLEAR_SCREEN}{text}"))?;
         tokio::time::sleep(REDRAW_EVERY).await;
-        tasks = fetch().await;
+        text = match fetch().await {
+            Ok(tasks) => screen(tasks),
+            Err(error) if error.may_pass() => format!("{error}; trying again"),
+            Err(error) => return Err(error.into()),
+        };
     }
 }

@@ -149,7 +149,7 @@ pub enum Event {
         attempt: AttemptId,
         score: Option<Score>,
     },
-    /// With no time, the unit has used its GPUs again.
+    /// With no time, the warning is lifted.
     IdleWarning {
         job: JobId,
         task: Option<u32>,

@@ -76,7 +76,7 @@ impl Scheduler {
     fn may_quarantine(&self) -> bool {
         let (mut cards, mut quarantined) = (0, 0);
         for node in self.state.records().nodes.values() {
-            let own = node.cards();
+            let own = node.inventory.cards();
             cards += own.len();
             quarantined += node
                 .quarantines
@@ -145,11 +145,9 @@ impl Scheduler {
 
     /// A card that has been moved to a known node brings its quarantine along.
     pub(crate) fn follow_moved_cards(&mut self, now: Timestamp, node: &NodeName, new: &Inventory) {
-        let Some(known) = self.host(node).map(|host| host.node.cards()) else { return };
-        let arrived = BTreeSet::from_iter(
-            new.gpus.iter().map(Gpu::card).filter(|card| !known.contains(card)),
-        );
-        let marked = arrived.into_iter().filter_map(|card| {
+        let Some(known) = self.host(node).map(|host| host.inventory().cards()) else { return };
+        let arrived = new.cards().into_iter().filter(|card| !known.contains(card));
+        let marked = arrived.filter_map(|card| {
             let quarantine = self.hosts().find_map(|host| host.node.quarantines.get(card))?;
             Some(Event::GpuQuarantined {
                 node: node.clone(),

@@ -87,7 +87,7 @@ pub enum Stop {
     End(Ending),
     /// A node could not start one of them.
     Requeue,
-    /// It had not started, and is better off back in the queue.
+    /// Its node rests, or the GPU that it was to take over has not come free.
     Withdrawn,
     Preempt(Preemptor),
     Retry {

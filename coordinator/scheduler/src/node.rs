@@ -33,29 +33,22 @@ const MISSING: &str = "NVML no longer lists it";
 impl Node {
     /// Adds the GPUs that it should have, and that its agent no longer lists.
     pub fn remember_missing(&self, ledger: &Ledger, new: &mut Inventory) {
-        let cards =
-            |of: &Inventory| BTreeSet::from_iter(of.gpus.iter().map(|gpu| gpu.card().clone()));
-        let listed = cards(new);
+        let listed = new.cards();
         let are_replaced =
-            new.fake || self.described.fake || listed.len() >= cards(&self.described).len();
-        for gpu in &self.described.gpus {
+            new.fake || self.described.fake || listed.len() >= self.described.cards().len();
+        let missing = self.described.gpus.iter().filter(|gpu| {
             // A card that is there in another form has had its MIG slices changed.
             let is_missing = !are_replaced && !listed.contains(gpu.card());
-            if (is_missing || ledger.gpus.contains_key(&gpu.uuid))
+            (is_missing || ledger.gpus.contains_key(&gpu.uuid))
                 && new.gpus.iter().all(|own| own.uuid != gpu.uuid)
-            {
-                let fault = Some(
-                    new.gpu_fault
-                        .as_ref()
-                        .map_or(MISSING.to_owned(), |cause| format!("{MISSING}: {cause}")),
-                );
-                new.gpus.push(Gpu { fault, withheld: None, ..gpu.clone() });
-            }
+        });
+        for gpu in Vec::from_iter(missing) {
+            let fault = new
+                .gpu_fault
+                .as_ref()
+                .map_or(MISSING.to_owned(), |cause| format!("{MISSING}: {cause}"));
+            new.gpus.push(Gpu { fault: Some(fault), withheld: None, ..gpu.clone() });
         }
-    }
-
-    pub fn cards(&self) -> BTreeSet<&GpuUuid> {
-        self.described.gpus.iter().map(Gpu::card).collect()
     }
 
     pub fn is_out_of_service(&self, card: &GpuUuid) -> bool {

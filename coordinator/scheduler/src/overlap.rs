@@ -7,7 +7,7 @@ use remuda_common::{
     prediction::Estimate,
     spec::JobSpec,
     time::Timestamp,
-    units::{Bytes, Gpus, Span},
+    units::{Gpus, Span},
 };
 
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
     job::{Attempt, Job},
     pass::Pass,
     queue::Entry,
-    sizing::with_headroom,
+    sizing::enough,
 };
 
 /// For making the newcomer's container.
@@ -128,8 +128,7 @@ impl Scheduler {
             if (fits_in_its_place || is_only_one())
                 && self.headroom_of(entry, leave).allows(machine.charge(&seat))
             {
-                let gpu_memory =
-                    needs.gpu_memory_bytes.as_ref().map(|it| with_headroom(Bytes(it.high as u64)));
+                let gpu_memory = enough(needs.gpu_memory_bytes.as_ref());
                 return Some(Grant {
                     follows: Some(Handover { from: id, gpu_memory }),
                     ..machine.grant(&seat, 0)

@@ -152,11 +152,7 @@ impl Scheduler {
             any_started |= !is_private && self.try_to_start(now, &entry, pass).is_ok();
             self.review_reservation(now, &entry);
         }
-        any_started = any_started || self.backfill_the_oldest(now, tier, pass);
-        if !any_started {
-            self.reserve_for_the_oldest(now, tier, pass);
-        }
-        any_started
+        any_started || self.serve_the_oldest(now, tier, pass)
     }
 
     /// Whether it has got its room, now or for when its victims have left.

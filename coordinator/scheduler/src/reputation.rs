@@ -128,8 +128,9 @@ impl Scheduler {
             |machine: &Machine| (machine.pool, machine.idle.gpus.first().map(|gpu| gpu.kind));
         let of =
             |name| self.fleet.position(name).map(|position| sort(&self.fleet.machines[position]));
-        let alike = self.fleet.machines.iter().filter(|machine| Some(sort(machine)) == of(node));
-        let resting = self.state.index().rests.iter().filter(|(_, other)| of(other) == of(node));
+        let own = of(node);
+        let alike = self.fleet.machines.iter().filter(|machine| Some(sort(machine)) == own);
+        let resting = self.state.index().rests.iter().filter(|(_, other)| of(other) == own);
         (resting.count() + 1) * FEW_RESTING_IN > alike.count()
     }
 

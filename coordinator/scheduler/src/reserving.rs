@@ -172,31 +172,29 @@ impl Scheduler {
 
     /// A wide job cannot reserve nodes that another has reserved. So one that is long overdue has first
     /// pick of the gap before that start, which narrow jobs would otherwise take piece by piece.
-    pub(crate) fn backfill_the_oldest(
-        &mut self,
-        now: Timestamp,
-        tier: Tier,
-        pass: &mut Pass,
-    ) -> bool {
-        self.reservations.iter().any(|held| !held.is_private)
-            && self.overdue(now, tier).iter().any(|entry| {
-                entry.standing.due_at + LONG_OVERDUE <= now
-                    && self.as_strong(now, entry).any(|held| !held.is_private)
-                    && !self.is_over_share(entry, self.books.held(entry.payer.account))
-                    && self.try_to_start(now, entry, pass).is_ok()
-            })
+    fn has_first_pick(&self, now: Timestamp, entry: &Entry) -> bool {
+        entry.standing.due_at + LONG_OVERDUE <= now
+            && self.as_strong(now, entry).any(|held| !held.is_private)
+            && !self.is_over_share(entry, self.books.held(entry.payer.account))
     }
 
     /// Shares decide who may have a reservation, and age decides who gets it. In the order of turns, a
-    /// heavy user's wide job would lose it to lighter users again and again.
-    pub(crate) fn reserve_for_the_oldest(&mut self, now: Timestamp, tier: Tier, pass: &mut Pass) {
-        for entry in self.overdue(now, tier) {
+    /// heavy user's wide job would lose it to lighter users again and again. Says whether one started.
+    pub(crate) fn serve_the_oldest(&mut self, now: Timestamp, tier: Tier, pass: &mut Pass) -> bool {
+        let overdue = self.overdue(now, tier);
+        if overdue.iter().any(|entry| {
+            self.has_first_pick(now, entry) && self.try_to_start(now, entry, pass).is_ok()
+        }) {
+            return true;
+        }
+        for entry in overdue {
             if self.has_a_free_reservation(now, &entry, pass)
                 && self.lacks_only_room(now, &entry, pass)
             {
                 self.try_to_reserve(now, &entry, pass);
             }
         }
+        false
     }
 
     fn as_strong<'a>(

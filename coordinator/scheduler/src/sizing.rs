@@ -24,7 +24,7 @@ const ROUNDED_TO: Bytes = Bytes::mib(64);
 const LEAST_SHARE: Gpus = Gpus(140);
 
 /// Samples miss the very peak, and no run is quite like the last.
-pub(crate) fn with_headroom(peak: Bytes) -> Bytes {
+fn with_headroom(peak: Bytes) -> Bytes {
     Bytes(peak.share(5, 4).0.checked_next_multiple_of(ROUNDED_TO.0).unwrap_or(u64::MAX))
         .max(ROUNDED_TO)
 }
@@ -33,7 +33,7 @@ pub(crate) fn without_headroom(size: Bytes) -> Bytes {
     size.share(4, 5)
 }
 
-fn enough(estimate: Option<&Estimate>) -> Option<Bytes> {
+pub(crate) fn enough(estimate: Option<&Estimate>) -> Option<Bytes> {
     estimate.map(|it| with_headroom(Bytes(it.high as u64)))
 }
 

@@ -23,7 +23,7 @@ use serde::Serialize;
 
 use crate::{
     machines::{copies, gpu_box},
-    replay::{accepted, scheduler_of},
+    replay::{accepted, scheduler_of, settle},
     trace::{MOST_ROWS, Part},
 };
 
@@ -194,9 +194,7 @@ impl Run<'_> {
 
     /// Agents begin what has its turn, and stop at once what they are told to.
     fn decide(&mut self, now: Timestamp) {
-        while self.scheduler.next_deadline(now).is_some_and(|at| at <= now) {
-            self.scheduler.advance(now);
-        }
+        settle(&mut self.scheduler, now);
         let mut nodes = self.scheduler.take_stirred_nodes();
         for decision in self.scheduler.take_decisions() {
             if let Some(job) = decision.event.finished_job() {
@@ -269,7 +267,7 @@ impl Run<'_> {
             self.scheduler.nodes().into_iter().partition(|node| self.faulty.contains(&node.name));
         let lowest = &mut self.result.lowest_score_of_a_sound_node;
         *lowest = sound.iter().map(|node| node.score).fold(*lowest, Points::min);
-        if now < self.repair || self.result.back_in_full_use_s.is_some() {
+        if now < self.repair {
             return;
         }
         let running = |node: &NodeName| -> usize {

@@ -78,6 +78,12 @@ pub(crate) fn scheduler_of(machines: &[Machine], policy: &Policy) -> Result<Sche
     Ok(scheduler)
 }
 
+pub(crate) fn settle(scheduler: &mut Scheduler, now: Timestamp) {
+    while scheduler.next_deadline(now).is_some_and(|at| at <= now) {
+        scheduler.advance(now);
+    }
+}
+
 pub(crate) fn accepted(user: UserName, spec: JobSpec) -> Accepted {
     let user = Identity { name: user, uid: 1, gid: 1, home: None };
     Accepted { user, spec, inherited_env: BTreeMap::new() }
@@ -176,9 +182,7 @@ impl Run<'_> {
             while let Some(job) = arrivals.next_if(|&job| jobs[job].submit_ms <= now_ms) {
                 self.arrive(now, job)?;
             }
-            while self.scheduler.next_deadline(now).is_some_and(|at| at <= now) {
-                self.scheduler.advance(now);
-            }
+            settle(&mut self.scheduler, now);
             for decision in self.scheduler.take_decisions() {
                 match decision.event {
                     Event::JobPlaced { job, task, grants, .. } => {

@@ -28,7 +28,7 @@ pub(super) async fn nodes(
     Ok(Json(services.leader.read(|cluster| cluster.scheduler.nodes()).await?))
 }
 
-async fn node(services: &Services, name: NodeName) -> Result<NodeView, ApiError> {
+pub(super) async fn node(services: &Services, name: NodeName) -> Result<NodeView, ApiError> {
     let unknown =
         Mistake::new(format!("there is no node {name}")).hint("`remuda nodes` lists them");
     services
@@ -36,16 +36,6 @@ async fn node(services: &Services, name: NodeName) -> Result<NodeView, ApiError>
         .read(move |cluster| cluster.scheduler.node(&name))
         .await?
         .ok_or(ApiError::not_found(unknown))
-}
-
-pub(super) async fn require_node(
-    services: &Services,
-    name: Option<NodeName>,
-) -> Result<(), ApiError> {
-    match name {
-        Some(name) => node(services, name).await.map(drop),
-        None => Ok(()),
-    }
 }
 
 /// Put a node's GPUs back into service

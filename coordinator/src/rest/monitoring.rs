@@ -11,6 +11,7 @@ use axum::{
 use remuda_common::{
     api::{TASKS_PER_PAGE, TaskPage},
     exposition,
+    ids::{JobId, NodeName},
     mistake::Mistake,
     monitoring::{
         EVENTS_PER_PAGE, EventFilter, LoggedEvent, PoolFilter, PoolHistory, RunningTask,
@@ -22,9 +23,24 @@ use remuda_common::{
 use super::{
     ApiError, Shared,
     access::Caller,
-    cluster::require_node,
+    cluster,
     jobs::{JobPath, find},
 };
+use crate::Services;
+
+async fn require_known(
+    services: &Services,
+    node: Option<NodeName>,
+    job: Option<JobId>,
+) -> Result<(), ApiError> {
+    if let Some(name) = node {
+        cluster::node(services, name).await?;
+    }
+    if let Some(job) = job {
+        find(services, job, |_, _| ()).await?;
+    }
+    Ok(())
+}
 
 /// List the running tasks, with what each holds and uses now
 #[utoipa::path(get, path = "/tasks", params(TaskFilter), responses((status = 200, body = Vec<RunningTask>)))]
@@ -34,10 +50,7 @@ pub(super) async fn tasks(
     filter: Result<Query<TaskFilter>, QueryRejection>,
 ) -> Result<Json<Vec<RunningTask>>, ApiError> {
     let Query(TaskFilter { job, user, node }) = filter?;
-    require_node(&services, node.clone()).await?;
-    if let Some(job) = job {
-        find(&services, job, |_, _| ()).await?;
-    }
+    require_known(&services, node.clone(), job).await?;
     let is_wanted = move |task: &RunningTask| {
         job.is_none_or(|job| job == task.job)
             && user.as_ref().is_none_or(|user| *user == task.user)
@@ -65,7 +78,7 @@ pub(super) async fn job_usage(
     page: Result<Query<TaskPage>, QueryRejection>,
 ) -> Result<Json<Vec<TaskHistory>>, ApiError> {
     let (job, from) = (id?.0, page?.from);
-    find(&services, job, |_, _| ()).await?;
+    require_known(&services, None, Some(job)).await?;
     Ok(Json(
         services
             .leader
@@ -86,7 +99,7 @@ pub(super) async fn pool_usage(
     let Query(PoolFilter { pool, since }) = filter?;
     let since = since.unwrap_or(services.clock.now() - Span::minutes(60));
     let found = services.leader.read(move |cluster| match pool {
-        Some(pool) if !cluster.scheduler.pools().contains_key(&pool) => {
+        Some(pool) if !cluster.scheduler.state().policy().pools.contains_key(&pool) => {
             Err(Mistake::new(format!("there is no pool {pool}")))
         }
         _ => Ok(cluster.recent.of_pools(pool.as_ref(), since)),
@@ -107,10 +120,7 @@ pub(super) async fn events(
     }
     let found = services.events.find(&filter);
     if found.is_empty() && filter.after.is_none() {
-        require_node(&services, filter.node).await?;
-        if let Some(job) = filter.job {
-            find(&services, job, |_, _| ()).await?;
-        }
+        require_known(&services, filter.node, filter.job).await?;
     }
     Ok(Json(found))
 }
