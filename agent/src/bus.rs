@@ -3,14 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
-use async_nats::{Client, ConnectOptions, Event, Subscriber, connection::State};
+use async_nats::{Client, Event, Subscriber, connection::State};
 use remuda_common::{
-    control::{BusLogin, LaunchAnswer},
+    control::LaunchAnswer,
     ids::{AttemptId, NodeName},
     subjects,
 };
+use remuda_link::{
+    Credential,
+    bus::{options, servers},
+};
 use serde::Serialize;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 
@@ -21,9 +25,11 @@ pub(crate) struct Bus {
 }
 
 impl Bus {
-    pub async fn connect(login: &BusLogin, node: &NodeName) -> anyhow::Result<Self> {
+    pub async fn connect(credential: watch::Receiver<Credential>) -> anyhow::Result<Self> {
+        let Credential { name: node, welcome, .. } = credential.borrow().clone();
+        let welcome = welcome.context("it has not joined")?;
         let reconnected = Arc::new(Notify::new());
-        let (url, notify) = (login.url.clone(), reconnected.clone());
+        let (url, notify) = (welcome.nats_urls.clone(), reconnected.clone());
         let last = std::sync::Mutex::new(None);
         let on_event = move |event: Event| {
             // Each failed try raises the same event again.
@@ -38,9 +44,9 @@ impl Bus {
             std::future::ready(())
         };
         let client =
-            ConnectOptions::with_user_and_password(login.user.clone(), login.password.clone())
+            options(welcome.nats_authority.as_deref(), move || credential.borrow().pass())?
                 .name(format!("remuda agent {node}"))
-                .custom_inbox_prefix(subjects::NODE_INBOX.of(node))
+                .custom_inbox_prefix(subjects::NODE_INBOX.of(&node))
                 .retry_on_initial_connect()
                 .reconnect_delay_callback(
                     |tries| if tries > 1 { RETRY_AFTER } else { Duration::ZERO },
@@ -48,10 +54,14 @@ impl Bus {
                 .ping_interval(Duration::from_secs(10))
                 .subscription_capacity(1024)
                 .event_callback(on_event)
-                .connect(&login.url)
+                .connect(servers(&welcome.nats_urls)?)
                 .await
-                .with_context(|| format!("cannot use NATS at {}", login.url))?;
-        Ok(Self { client, node: node.clone(), reconnected })
+                .with_context(|| format!("cannot use NATS at {}", welcome.nats_urls))?;
+        Ok(Self { client, node, reconnected })
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.client.connection_state() == State::Connected
     }
 
     pub fn largest_message(&self) -> usize {
@@ -64,7 +74,7 @@ impl Bus {
 
     /// Nothing queues up while NATS is away: every message is sent again when it is back.
     pub async fn send(&self, subject: String, payload: Vec<u8>) {
-        if self.client.connection_state() == State::Connected
+        if self.is_connected()
             && let Err(error) = self.client.publish(subject.clone(), payload.into()).await
         {
             tracing::warn!("cannot publish on {subject}: {error}");
@@ -79,16 +89,17 @@ impl Bus {
     }
 
     /// Asks until a coordinator answers.
-    pub async fn fetch_launch(&self, attempt: AttemptId) -> LaunchAnswer {
-        let ask = async || -> anyhow::Result<LaunchAnswer> {
-            anyhow::ensure!(self.client.connection_state() == State::Connected, "NATS is away");
-            let subject = subjects::LAUNCH.of(&self.node);
-            let answer = self.client.request(subject, attempt.to_string().into()).await?;
-            Ok(serde_json::from_slice(&answer.payload)?)
+    pub async fn fetch_launch(&self, attempt: AttemptId) -> serde_json::Result<LaunchAnswer> {
+        let ask = async || {
+            anyhow::ensure!(self.is_connected(), "NATS is away");
+            Ok(self
+                .client
+                .request(subjects::LAUNCH.of(&self.node), attempt.to_string().into())
+                .await?)
         };
         loop {
             match ask().await {
-                Ok(launch) => return launch,
+                Ok(answer) => return serde_json::from_slice(&answer.payload),
                 Err(error) => tracing::debug!(%attempt, "no coordinator answers yet: {error}"),
             }
             tokio::time::sleep(RETRY_AFTER).await;

@@ -6,10 +6,10 @@ use std::{
 };
 
 use remuda_common::{
-    control::BusLogin,
     environment::{self, Environment},
-    ids::NodeName,
     inventory::{Labels, check_labels},
+    joining::Protocol,
+    maintenance::SetLogLevel,
     mistake::Mistake,
     score::{NodeScoring, Points},
     units::{Bytes, Cpus, Span, typed},
@@ -21,9 +21,8 @@ use crate::gpus::FakeGpus;
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    pub name: Option<NodeName>,
+    /// With the credential that `remuda join` has left there.
     pub state_dir: PathBuf,
-    pub nats: BusLogin,
     pub docker_socket: Option<PathBuf>,
     pub nvml_library: Option<PathBuf>,
     /// Where tasks on other nodes reach this one's.
@@ -41,6 +40,11 @@ pub struct Config {
     /// Where Prometheus scrapes it. Without this, it listens on no port.
     pub metrics: Option<SocketAddr>,
     pub check: Option<Check>,
+    #[serde(default)]
+    pub scripts: Scripts,
+    /// Shared folders that this node is meant to lack.
+    #[serde(default)]
+    pub not_mounted: Vec<PathBuf>,
     /// Programs that, like display servers, withhold no GPU.
     #[serde(default)]
     pub gpu_services: Vec<String>,
@@ -50,6 +54,26 @@ pub struct Config {
     pub limits: Limits,
     #[serde(skip)]
     pub fake_gpus: Option<FakeGpus>,
+    #[serde(skip)]
+    pub protocol: Protocol,
+    #[serde(skip)]
+    pub set_log_level: Option<SetLogLevel>,
+}
+
+/// The admin's, for /bin/sh, around each attempt.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Scripts {
+    pub before: Option<String>,
+    pub after: Option<String>,
+    #[serde(deserialize_with = "typed::<_, Span, _>")]
+    pub deadline: Span,
+}
+
+impl Default for Scripts {
+    fn default() -> Self {
+        Self { before: None, after: None, deadline: Span::minutes(5) }
+    }
 }
 
 /// The admin's own test of the node.
@@ -97,6 +121,10 @@ pub struct Limits {
     pub probe_deadline: Span,
     #[serde(deserialize_with = "typed::<_, Span, _>")]
     pub pull_stall: Span,
+    #[serde(deserialize_with = "typed::<_, Span, _>")]
+    pub mount_deadline: Span,
+    #[serde(deserialize_with = "typed::<_, Bytes, _>")]
+    pub clean_below: Bytes,
 }
 
 impl Default for Limits {
@@ -113,12 +141,38 @@ impl Default for Limits {
             usage_every: Span(15),
             probe_deadline: Span(30),
             pull_stall: Span::minutes(5),
+            mount_deadline: Span(30),
+            clean_below: Bytes::gib(10),
         }
     }
 }
 
 impl Config {
-    pub(crate) fn check(&self) -> Result<(), Mistake> {
+    /// With every default.
+    pub fn new(state_dir: PathBuf) -> Self {
+        Self {
+            state_dir,
+            docker_socket: None,
+            nvml_library: None,
+            address: None,
+            infiniband: None,
+            env: Environment::new(),
+            labels: Labels::new(),
+            hidden: Vec::new(),
+            metrics: None,
+            check: None,
+            scripts: Scripts::default(),
+            not_mounted: Vec::new(),
+            gpu_services: Vec::new(),
+            score: NodeScoring::default(),
+            limits: Limits::default(),
+            fake_gpus: None,
+            protocol: Protocol::CURRENT,
+            set_log_level: None,
+        }
+    }
+
+    pub fn check(&self) -> Result<(), Mistake> {
         check_labels(&self.labels)?;
         self.env.iter().try_for_each(|(name, value)| environment::check_stated(name, value))?;
         let limits = self.limits;
@@ -131,6 +185,8 @@ impl Config {
             ("limits.usage_every", limits.usage_every),
             ("limits.probe_deadline", limits.probe_deadline),
             ("limits.pull_stall", limits.pull_stall),
+            ("limits.mount_deadline", limits.mount_deadline),
+            ("scripts.deadline", self.scripts.deadline),
         ];
         for (key, span) in of_check.chain(of_limits) {
             if !(Span(1)..=Span::days(1)).contains(&span) {
@@ -151,10 +207,6 @@ impl Config {
             return Err(Mistake::new("limits.log_size must be at least 8K"));
         }
         Ok(())
-    }
-
-    pub(crate) fn node_name(&self) -> Result<NodeName, Mistake> {
-        self.name.clone().map_or_else(crate::default_node_name, Ok)
     }
 
     pub(crate) fn docker_socket(&self) -> Result<PathBuf, Mistake> {

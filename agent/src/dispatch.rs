@@ -9,7 +9,6 @@ use remuda_common::{
     control::{Assignment, DesiredSet, Report},
     ids::AttemptId,
     inventory::Inventory,
-    mistake::Mistake,
     subjects,
     telemetry::{AgentId, Heartbeat, SCHEMA},
 };
@@ -54,10 +53,7 @@ pub(crate) async fn run(
     let (surveys, mut surveyed) = mpsc::channel(1);
     let mut this = Dispatch {
         node: node.clone(),
-        agent: AgentId {
-            install: node.store.install.clone(),
-            run: uuid::Uuid::new_v4().to_string(),
-        },
+        agent: AgentId { boot: node.store.boot.clone(), run: node.run.clone() },
         owner: None,
         reconciler: Reconciler::default(),
         orders: BTreeMap::new(),
@@ -92,10 +88,14 @@ pub(crate) async fn run(
         speak_up |= inventory.has_changed()?;
 
         let Some(current) = inventory.borrow_and_update().clone() else { continue };
+        let report = Some(this.report());
+        let strays = |report: &Option<Report>| {
+            report.as_ref().and_then(|report| report.strays.clone()).unwrap_or_default()
+        };
+        speak_up |= strays(&report) != strays(&last_report);
         if speak_up {
             node.bus.publish(subjects::HEARTBEAT, &this.heartbeat(current)).await;
         }
-        let report = Some(this.report());
         if speak_up || report != last_report {
             node.bus.publish(subjects::REPORT, &report).await;
             last_report = report;
@@ -112,10 +112,6 @@ impl Dispatch {
                 return Ok(());
             }
         };
-        if set.agent.install != self.agent.install {
-            let fault = format!("another machine has joined as {}", self.node.name);
-            return Err(Mistake::new(fault).hint("give this one its own `name`").into());
-        }
         if set.agent != self.agent {
             return Ok(());
         }
@@ -129,6 +125,7 @@ impl Dispatch {
         self.node
             .incidents
             .send_if_modified(|incidents| incidents.forget_up_to(set.incidents_heard));
+        self.node.disks.shared.send_replace(set.shared.clone());
         self.reconciler.desire(set);
         Ok(())
     }
@@ -175,8 +172,15 @@ impl Dispatch {
         self.reconciler.running().filter_map(task).collect()
     }
 
-    fn heartbeat(&self, inventory: Inventory) -> Heartbeat {
+    fn heartbeat(&self, mut inventory: Inventory) -> Heartbeat {
+        for stray in self.reconciler.strays() {
+            for gpu in inventory.gpus.iter_mut().filter(|gpu| stray.gpus.contains(&gpu.uuid)) {
+                gpu.withheld =
+                    Some(format!("in use by job {}, which began after the backup", stray.id.job));
+            }
+        }
         Heartbeat {
+            protocol: self.node.config.protocol,
             schema: SCHEMA,
             node: self.node.name.clone(),
             time: crate::now(),
@@ -193,6 +197,11 @@ impl Dispatch {
             attempts: self.reconciler.report(),
             incidents: self.node.incidents.borrow().to_report(),
             logs: self.node.logs.kept(),
+            protocol: self.node.config.protocol,
+            strays: self
+                .reconciler
+                .is_informed()
+                .then(|| self.reconciler.strays().map(|stray| stray.id).collect()),
         }
     }
 }

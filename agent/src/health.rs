@@ -47,11 +47,10 @@ pub(crate) async fn watch(
         if address.is_none() {
             let node = node.clone();
             // A name server may be slow, and the node can work without an address.
-            address =
-                timeout(PING_DEADLINE, off_thread(move || network::own_address(&node.config)))
-                    .await
-                    .ok()
-                    .flatten();
+            address = timeout(PING_DEADLINE, off_thread(move || network::own_address(&node)))
+                .await
+                .ok()
+                .flatten();
         }
         warnings.extend(
             address
@@ -101,6 +100,9 @@ fn troubles(inventory: &Inventory) -> impl Iterator<Item = &String> {
 async fn fault(node: &Arc<Node>) -> Option<String> {
     if let failure @ Some(_) = node.check_failure.borrow().clone() {
         return failure;
+    }
+    if let fault @ Some(_) = node.disks.fault.borrow().clone() {
+        return fault;
     }
     let ping = timeout(PING_DEADLINE, node.engine.ping()).await;
     if let Err(error) = ping.unwrap_or_else(|late| Err(node.engine.no_answer(late))) {

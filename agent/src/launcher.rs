@@ -18,7 +18,9 @@ use remuda_init::{setup::STEP_KEY, verdict};
 use crate::{
     Node,
     account::Account,
+    cleanup,
     devices::{self, GpuAccess, cdi_name},
+    disks,
     docker::{
         self, CONFLICT, Owner,
         images::{Image, pull_failure},
@@ -27,8 +29,7 @@ use crate::{
     failure::Failure,
     files,
     mounts::View,
-    network, off_thread,
-    store::free_space,
+    network, off_thread, scripts,
     trace::Trace,
 };
 
@@ -56,6 +57,8 @@ pub(crate) struct Prepared {
     image: Image,
     borrowed: files::Borrowed,
     trace: Trace,
+    /// Keeps the image from being cleaned away.
+    in_hand: Arc<String>,
 }
 
 impl Prepared {
@@ -65,17 +68,13 @@ impl Prepared {
 }
 
 /// A pull that fills Docker's disk harms the jobs that run.
-async fn require_room_to_pull(node: &Node) -> Result<(), Failure> {
-    let Some(folder) = node.engine.info().await?.docker_root_dir else { return Ok(()) };
+async fn require_room_to_pull(node: &Arc<Node>) -> Result<(), Failure> {
+    if let Err(error) = cleanup::remove_images(node).await {
+        tracing::warn!("cannot remove unused images: {error:#}");
+    }
     let least = node.config.limits.least_free_for_pulls;
-    // An agent that is not root, or that runs in a container, may not see the folder.
-    match off_thread({
-        let folder = folder.clone();
-        move || free_space(folder.as_ref())
-    })
-    .await
-    {
-        Ok(free) if free < least => Err(Failure::Node(format!(
+    match cleanup::free_for_docker(node).await? {
+        Some((folder, free)) if free < least => Err(Failure::Node(format!(
             "the disk of {folder} is too full for a pull: less than {least} is free"
         ))),
         _ => Ok(()),
@@ -91,11 +90,13 @@ async fn image_for(
 ) -> Result<Image, Failure> {
     let Some(name) = &launch.role.image else { return node.engine.node_image().await };
     let (user, login) = (launch.user.name.clone(), launch.registry_login.as_ref());
-    if let Some(image) = node.engine.find_image(name).await.map_err(pull_failure)? {
+    let found = node.engine.find_image(name).await.map_err(pull_failure)?;
+    let is_new_here = found.is_none();
+    if let Some(image) = found {
         let asked = (node.clone(), image.id.clone(), user.clone());
         if off_thread(move || asked.0.store.may_use_image(&asked.1, &asked.2)).await? {
             trace.say(format!("the node has the image {name}")).await;
-            return Ok(image);
+            return note_use(node, image, false).await;
         }
     }
     require_room_to_pull(node).await?;
@@ -103,7 +104,12 @@ async fn image_for(
     let image = node.engine.pull(name, login, node.config.limits.pull_stall, show).await?;
     let pulled = (node.clone(), image.id.clone(), login.is_some());
     off_thread(move || pulled.0.store.note_pull(&pulled.1, &user, pulled.2)).await?;
-    Ok(image)
+    note_use(node, image, is_new_here).await
+}
+
+async fn note_use(node: &Arc<Node>, image: Image, is_new_here: bool) -> Result<Image, Failure> {
+    let node = node.clone();
+    Ok(off_thread(move || cleanup::note_use(&node, &image, is_new_here).map(|()| image)).await?)
 }
 
 /// Everything up to the request for the container. This may be abandoned at any point.
@@ -113,7 +119,10 @@ pub(crate) async fn prepare(
     assignment: &Assignment,
     mut show: impl FnMut(Progress),
 ) -> Result<Prepared, Failure> {
-    let launch: Arc<Launch> = match node.bus.fetch_launch(assignment.id).await {
+    let answer = node.bus.fetch_launch(assignment.id).await;
+    let answer = answer
+        .map_err(|error| Failure::Node(format!("its agent is too old for this job: {error}")))?;
+    let launch: Arc<Launch> = match answer {
         LaunchAnswer::Go(launch) => launch.into(),
         LaunchAnswer::Gone => {
             return Err(Failure::Node(format!("it is no longer {}'s", owner.node)));
@@ -128,7 +137,14 @@ pub(crate) async fn prepare(
         )));
     }
     let trace = Trace::new(&launch.link, launch.is_traced);
+    scripts::before(node, assignment, &launch, || show(Progress::RunningScript)).await?;
+    disks::require(node, &launch).await?;
     let image = image_for(node, &launch, &trace, &mut show).await?;
+    let in_hand = Arc::new(image.id.clone());
+    node.images_in_hand.send_modify(|all| {
+        all.retain(|held| held.strong_count() > 0);
+        all.push(Arc::downgrade(&in_hand));
+    });
 
     let (folder, log_limit) = (node.store.attempt(assignment.id), node.config.limits.log_size);
     let made = (folder.clone(), launch.user.clone());
@@ -145,7 +161,7 @@ pub(crate) async fn prepare(
     if let Err(error) = off_thread(note).await {
         tracing::warn!("cannot note what is cached: {error}");
     }
-    Ok(Prepared { launch, image, borrowed, trace })
+    Ok(Prepared { launch, image, borrowed, trace, in_hand })
 }
 
 /// After a failure the container may exist and may even run. Only inspecting it can tell.
@@ -153,7 +169,7 @@ pub(crate) async fn start(
     node: &Arc<Node>,
     owner: &Owner,
     assignment: &Assignment,
-    Prepared { launch, image, borrowed, trace }: Prepared,
+    Prepared { launch, image, borrowed, trace, in_hand: _in_hand }: Prepared,
 ) -> Result<(), Failure> {
     trace.say("making its container".to_owned()).await;
     let name = owner.container_name(assignment.id);
@@ -167,7 +183,10 @@ pub(crate) async fn start(
     let work = (node.clone(), owner.clone(), assignment.clone());
     let request =
         off_thread(move || lay_out(&work.0, &work.1, &work.2, &launch, &image, facts, borrowed));
-    let request = request.await?;
+    let patience = node.config.limits.mount_deadline;
+    let hung =
+        |_| Failure::TimedOut(format!("a folder of the task's has not answered for {patience}"));
+    let request = tokio::time::timeout(patience.duration(), request).await.map_err(hung)??;
     let is_pinned = request.host_config.as_ref().is_some_and(|host| host.cpuset_cpus.is_some());
     // Docker may be confined to other CPUs than those near the GPUs.
     let failure = |error: docker::Error| {
@@ -261,8 +280,10 @@ fn lay_out(
     }
 
     // An image gets a spare home, or packages in the real one would override the image's.
-    let is_mounted =
-        |home: &Path| !with_image && view.on_host(home).is_some_and(|real| real.is_dir());
+    let is_mounted = |home: &Path| {
+        !with_image
+            && view.on_host(home).is_some_and(|real| account.act(|| real.is_dir()).unwrap_or(false))
+    };
     let home =
         launch.user.home.clone().filter(|home| launch.allowed.allows(home) && is_mounted(home));
     let home = home.unwrap_or_else(|| private("home"));

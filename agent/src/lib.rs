@@ -5,10 +5,14 @@
 mod account;
 mod bus;
 mod check;
+pub mod checkup;
+mod cleanup;
 mod config;
 mod devices;
+mod disks;
 mod dispatch;
 mod docker;
+mod errands;
 mod failure;
 mod files;
 pub mod gpus;
@@ -22,7 +26,10 @@ mod mounts;
 mod network;
 mod outside;
 mod reconciler;
+mod renewal;
+mod scripts;
 mod sessions;
+mod shell;
 mod slurm;
 mod store;
 mod supervisor;
@@ -48,9 +55,13 @@ use remuda_common::{
     time::Timestamp,
     units::{Bytes, Cpus},
 };
+use remuda_link::Credential;
 use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 
-pub use crate::config::{Config, Limits};
+pub use crate::{
+    config::{Config, Limits},
+    network::likely_address,
+};
 
 /// A node's reason for having no GPUs, until its first probe has ended.
 pub const STILL_PROBING: &str = "the first probe of the GPUs has not ended yet";
@@ -62,7 +73,9 @@ struct Node {
     name: NodeName,
     config: Config,
     store: store::Store,
+    credential: watch::Sender<Credential>,
     bus: bus::Bus,
+    disks: disks::Disks,
     engine: docker::Engine,
     logs: logs::Logs,
     cache: files::Cache,
@@ -82,11 +95,15 @@ struct Node {
     outside: watch::Sender<(Cpus, Bytes)>,
     /// A task has been given GPUs in a way that systemd can undo.
     has_fragile_gpus: AtomicBool,
+    /// The ids of the images that tasks are about to use.
+    images_in_hand: watch::Sender<Vec<std::sync::Weak<String>>>,
     engine_cpus: OnceCell<Cpus>,
     memlock_refused: AtomicBool,
     pinning_refused: AtomicBool,
     /// Asks for the node's health to be checked at once.
     recheck: Notify,
+    /// New at each start.
+    run: String,
 }
 
 impl Node {
@@ -99,7 +116,9 @@ impl Node {
 /// Runs until it is dropped or cannot go on. Either way, containers are left running.
 pub async fn run(config: Config) -> anyhow::Result<()> {
     config.check()?;
-    let name = config.node_name()?;
+    let state_dir = config.state_dir.clone();
+    let credential = watch::Sender::new(off_thread(move || Credential::require(&state_dir)).await?);
+    let name = credential.borrow().name.clone();
     let state_dir = config.state_dir.clone();
     let store = off_thread(move || {
         store::Store::open(&state_dir)
@@ -121,7 +140,9 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
             .context("cannot use the cache")?,
         transfers: Semaphore::new(TRANSFERS_AT_ONCE),
         engine: docker::Engine::new(config.docker_socket()?),
-        bus: bus::Bus::connect(&config.nats, &name).await?,
+        bus: bus::Bus::connect(credential.subscribe()).await?,
+        credential,
+        disks: disks::Disks::default(),
         logs: logs::Logs::new().context("cannot watch log files")?,
         probe: watch::Sender::new(None),
         probes_begun: AtomicU64::new(0),
@@ -134,15 +155,18 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         usage: watch::Sender::new(None),
         outside: watch::Sender::default(),
         has_fragile_gpus: AtomicBool::new(false),
+        images_in_hand: watch::Sender::default(),
         engine_cpus: OnceCell::new(),
         memlock_refused: AtomicBool::new(false),
         pinning_refused: AtomicBool::new(false),
         recheck: Notify::new(),
+        run: uuid::Uuid::new_v4().to_string(),
         name,
         config,
     });
     let log_requests = node.bus.subscribe(subjects::LOG.of(&node.name)).await?;
     let dials = node.bus.subscribe(subjects::DIAL.of(&node.name)).await?;
+    let errands = node.bus.subscribe(subjects::ERRAND.of(&node.name)).await?;
     let inventory = watch::Sender::new(None);
     tokio::try_join!(
         health::watch(&node, capacity, &inventory),
@@ -157,8 +181,17 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         node.logs.wake_followers(),
         sessions::serve(&node, dials),
         files::forget_unsaved(&node),
+        errands::serve(&node, errands),
+        renewal::run(&node),
+        disks::watch(&node),
+        cleanup::run(&node),
     )?;
     Ok(())
+}
+
+pub fn is_running(state_dir: &std::path::Path) -> bool {
+    std::fs::File::open(state_dir.join(store::LOCK))
+        .is_ok_and(|lock| lock.try_lock_shared().is_err())
 }
 
 /// The host name, without its domain.

@@ -50,17 +50,19 @@ pub(crate) struct Reachable {
 }
 
 impl Reachable {
-    pub fn new(allowed: &AllowList, hidden: &[PathBuf]) -> Self {
+    pub fn new(allowed: &AllowList, hidden: &[PathBuf], account: &Account<'_>) -> Self {
         let mut this = Self {
             roots: Vec::new(),
             hidden: hidden.iter().filter_map(|path| path.canonicalize().ok()).collect(),
         };
         // A root that this node lacks is left out. A job that needs it is told so by its path.
-        let roots = allowed
-            .roots()
-            .iter()
-            .filter_map(|root| Some((root.clone(), root.canonicalize().ok()?)));
-        this.roots = roots.filter(|(_, real)| !this.hides(real)).collect();
+        for root in allowed.roots() {
+            // Where root is squashed, only the user may be able to get there.
+            let handle = open_place(root).or_else(|_| account.act(|| open_place(root))?);
+            let real = handle.and_then(|handle| fs::read_link(path_of(&handle))).ok();
+            this.roots
+                .extend(real.filter(|real| !this.hides(real)).map(|real| (root.clone(), real)));
+        }
         this
     }
 
@@ -98,10 +100,10 @@ impl View {
         hidden: &[PathBuf],
         pins: &Path,
     ) -> Result<Self, Failure> {
-        let reachable = Reachable::new(&launch.allowed, hidden);
+        let reachable = Reachable::new(&launch.allowed, hidden, account);
         let mut view = Self { binds: Vec::new(), masks: Vec::new() };
         if launch.role.image.is_none() {
-            view.add_node_folders(&reachable.roots)?;
+            view.add_node_folders(&reachable, account, pins)?;
             view.binds
                 .retain(|bind| !(launch.has_workspace() && bind.target.starts_with(WORKSPACE)));
         }
@@ -133,15 +135,28 @@ impl View {
         Ok(view)
     }
 
-    fn add_node_folders(&mut self, roots: &[(PathBuf, PathBuf)]) -> io::Result<()> {
+    fn add_node_folders(
+        &mut self,
+        reachable: &Reachable,
+        account: &Account<'_>,
+        pins: &Path,
+    ) -> io::Result<()> {
         let mount_table = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
         // The node image repeats system folders that are links, such as /bin.
         let system = SYSTEM.iter().map(PathBuf::from).filter(|f| f.is_dir() && !f.is_symlink());
         let system = system.map(|folder| (folder.clone(), folder, true));
-        let shared = roots.iter().map(|(root, real)| (root.clone(), real.clone(), false));
+        let shared = reachable.roots.iter().map(|(root, real)| (root.clone(), real.clone(), false));
         for (target, real, read_only) in system.chain(shared) {
             let follows_host = !read_only && propagates(&mount_table, &real);
-            self.binds.push(Bind { source: real.clone(), target, read_only, follows_host, real });
+            // Docker could not get there by its path.
+            let (source, follows_host) = match real.metadata().is_ok() {
+                true => (real.clone(), follows_host),
+                false => {
+                    let (handle, _) = reachable.open(account, &target)??;
+                    (pin(&handle, &pins.join(format!("root-{}", self.binds.len())))?, false)
+                }
+            };
+            self.binds.push(Bind { source, target, read_only, follows_host, real });
         }
         Ok(())
     }
@@ -197,7 +212,12 @@ fn wanted_mounts(launch: &Launch, account: &Account<'_>) -> Result<Vec<Mount>, F
 
 /// A handle on where a path leads, which gives no access to the content.
 fn open_place(path: &Path) -> io::Result<File> {
-    File::options().read(true).custom_flags(OFlag::O_PATH.bits()).open(path)
+    let open = |flags: OFlag| File::options().read(true).custom_flags(flags.bits()).open(path);
+    // Only asking for a folder wakes an automounter.
+    match open(OFlag::O_PATH | OFlag::O_DIRECTORY) {
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => open(OFlag::O_PATH),
+        other => other,
+    }
 }
 
 pub(crate) fn path_of(handle: &File) -> PathBuf {

@@ -5,10 +5,10 @@ use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket},
 };
 
-use async_nats::ServerAddr;
 use remuda_common::{control::Network, ids::NodeName, network::Ports};
+use remuda_link::bus::servers;
 
-use crate::{Config, failure::Failure};
+use crate::{Node, failure::Failure};
 
 /// Set aside for documentation, so the route to it is the default one.
 const ANYWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), 9);
@@ -20,10 +20,22 @@ fn address_towards(other: SocketAddr) -> Option<IpAddr> {
     Some(socket.local_addr().ok()?.ip()).filter(|address| !address.is_loopback())
 }
 
+/// That of the default route or, with none, of the first interface that is not Docker's.
+pub fn likely_address() -> Option<IpAddr> {
+    address_towards(ANYWHERE).or_else(|| {
+        let interfaces = nix::ifaddrs::getifaddrs().ok()?;
+        let real = interfaces.filter(|it| {
+            !["docker", "br-"].iter().any(|start| it.interface_name.starts_with(start))
+        });
+        real.filter_map(|it| Some(IpAddr::from(it.address?.as_sockaddr_in()?.ip())))
+            .find(|address| !address.is_loopback())
+    })
+}
+
 /// The one that NATS sees or, where that runs on this machine, that of the default route.
-pub(crate) fn own_address(config: &Config) -> Option<IpAddr> {
-    config.address.or_else(|| {
-        let nats: ServerAddr = config.nats.url.parse().ok()?;
+pub(crate) fn own_address(node: &Node) -> Option<IpAddr> {
+    node.config.address.or_else(|| {
+        let nats = servers(&node.credential.borrow().welcome.as_ref()?.nats_urls).ok()?.pop()?;
         (nats.host(), nats.port())
             .to_socket_addrs()
             .ok()?

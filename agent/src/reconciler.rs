@@ -69,6 +69,7 @@ pub(crate) struct Reconciler {
     found: Vec<Assignment>,
     /// Until Docker has been asked once, any GPU may be in use.
     surveyed: bool,
+    unwanted: Vec<AttemptId>,
 }
 
 impl Reconciler {
@@ -79,7 +80,20 @@ impl Reconciler {
     pub fn desire(&mut self, set: DesiredSet) {
         if Some(set.generation) >= self.generation {
             self.generation = Some(set.generation);
-            self.desired = set.attempts.into_iter().map(|wanted| (wanted.id, wanted)).collect();
+            let incarnation = set.generation.incarnation;
+            self.desired = set
+                .attempts
+                .into_iter()
+                .map(|wanted| (wanted.id, Assignment { incarnation, ..wanted }))
+                .collect();
+            for tracked in self
+                .tracked
+                .values_mut()
+                .filter(|own| self.desired.contains_key(&own.assignment.id))
+            {
+                tracked.assignment.incarnation = incarnation;
+            }
+            self.unwanted = set.unwanted;
         }
     }
 
@@ -99,9 +113,25 @@ impl Reconciler {
         self.tracked.remove(&id);
     }
 
+    pub fn is_informed(&self) -> bool {
+        self.surveyed && self.generation.is_some()
+    }
+
+    /// A coordinator that has been restored from a backup knows nothing of what began since. That may
+    /// be weeks of work, so it runs on.
+    pub fn strays(&self) -> impl Iterator<Item = &Assignment> {
+        let incarnation = self.generation.map_or(0, |generation| generation.incarnation);
+        let live = self
+            .tracked
+            .values()
+            .filter(|tracked| !tracked.has_ended())
+            .map(|tracked| &tracked.assignment);
+        live.filter(move |own| own.incarnation < incarnation)
+    }
+
     pub fn plan(&mut self) -> Vec<Action> {
         let mut actions = Vec::new();
-        if !self.surveyed || self.generation.is_none() {
+        if !self.is_informed() {
             return actions;
         }
         for found in std::mem::take(&mut self.found) {
@@ -120,10 +150,14 @@ impl Reconciler {
                 actions.extend(self.track(wanted));
             }
         }
+        let spared = BTreeSet::from_iter(
+            self.strays().map(|own| own.id).filter(|id| !self.unwanted.contains(id)),
+        );
         for (id, tracked) in &mut self.tracked {
             // An exited container stays until the coordinator has journalled its result.
             let order = match self.desired.get(id) {
                 None if tracked.has_ended() => Order::Remove,
+                None if spared.contains(id) => Order::Run,
                 None => Order::Stop(Halt::PLAIN),
                 Some(wanted) => wanted
                     .stop
@@ -211,16 +245,19 @@ mod tests {
             warn: false,
             stop: None,
             grace: Span(30),
+            incarnation: 1,
         }
     }
 
     fn set(sequence: u64, attempts: &[&Assignment]) -> DesiredSet {
         DesiredSet {
             cluster: "c".parse().unwrap(),
-            agent: AgentId { install: String::new(), run: String::new() },
+            agent: AgentId { boot: String::new(), run: String::new() },
             generation: Generation { incarnation: 1, sequence },
             attempts: attempts.iter().copied().cloned().collect(),
             incidents_heard: 0,
+            shared: Vec::new(),
+            unwanted: Vec::new(),
         }
     }
 
@@ -244,6 +281,22 @@ mod tests {
         node.removed(job.id);
         node.desire(set(5, &[&job]));
         assert_eq!(node.plan(), []);
+    }
+
+    #[test]
+    fn what_a_restored_coordinator_does_not_know_runs_on_until_it_is_unwanted() {
+        let (mut node, stray, new) = (Reconciler::default(), attempt(1, "g0"), attempt(2, "g0"));
+        let restored = |sequence| DesiredSet {
+            generation: Generation { incarnation: 2, sequence },
+            ..set(0, &[&new])
+        };
+        node.desire(restored(1));
+        node.survey(vec![stray.clone()]);
+        assert_eq!(node.plan(), [Action::Supervise(stray.clone())]);
+        assert_eq!(Vec::from_iter(node.strays()), [&stray]);
+        assert_eq!(node.report(), [(new.id, Observed::Preparing(Progress::WaitingForGpus))]);
+        node.desire(DesiredSet { unwanted: vec![stray.id], ..restored(2) });
+        assert_eq!(node.plan(), [Action::Order(stray.id, Order::Stop(Halt::PLAIN))]);
     }
 
     #[test]

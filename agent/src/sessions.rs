@@ -9,14 +9,14 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::Context;
 use futures_util::StreamExt;
 use nix::fcntl::OFlag;
-use remuda_bundles::root_cause;
 use remuda_common::control::{Dial, SESSION_PROTOCOL};
 use remuda_init::setup::SOCKET;
+use remuda_link::Endpoint;
 use reqwest::{
-    Client, StatusCode, Upgraded,
+    Upgraded,
     header::{CONNECTION, UPGRADE},
 };
 use tokio::{
@@ -32,10 +32,8 @@ const AT_ONCE: usize = 2048;
 const INIT_LISTENS_WITHIN: Duration = Duration::from_secs(5);
 
 pub(crate) async fn serve(node: &Arc<Node>, dials: async_nats::Subscriber) -> anyhow::Result<()> {
-    let http = remuda_bundles::cluster_client()?;
     let handle = async |message: async_nats::Message| {
-        let joined =
-            async { join(node, &http, serde_json::from_slice(&message.payload)?).await }.await;
+        let joined = async { join(node, serde_json::from_slice(&message.payload)?).await }.await;
         if let Some(reply) = message.reply {
             let refusal =
                 joined.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
@@ -63,11 +61,7 @@ fn open_socket(folder: &Path) -> io::Result<File> {
     }
 }
 
-async fn join(
-    node: &Node,
-    http: &Client,
-    Dial { attempt, link }: Dial,
-) -> anyhow::Result<(UnixStream, Upgraded)> {
+async fn join(node: &Node, Dial { attempt, link }: Dial) -> anyhow::Result<(UnixStream, Upgraded)> {
     let (folder, give_up_at) =
         (node.store.attempt(attempt).scratch("run"), Instant::now() + INIT_LISTENS_WITHIN);
     let connect = async || {
@@ -87,17 +81,11 @@ async fn join(
             }
         }
     };
-    let request = http.get(format!("{}/api/v1/agent/session", link.url)).bearer_auth(&link.token.0);
-    let response =
-        request.header(CONNECTION, "upgrade").header(UPGRADE, SESSION_PROTOCOL).send().await;
-    let response = response.map_err(|error| {
-        anyhow!("cannot reach the coordinator at {}: {}", link.url, root_cause(&error))
-    })?;
-    ensure!(
-        response.status() == StatusCode::SWITCHING_PROTOCOLS,
-        "{} answered {}",
-        link.url,
-        response.status()
-    );
+    let coordinator = Endpoint::new(link)?;
+    let request = coordinator
+        .get("agent/session")
+        .header(CONNECTION, "upgrade")
+        .header(UPGRADE, SESSION_PROTOCOL);
+    let response = coordinator.send(request).await?;
     Ok((init, response.upgrade().await?))
 }

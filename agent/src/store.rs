@@ -1,24 +1,26 @@
 //! The agent's state folder. Everything here blocks, so callers use [`crate::off_thread`].
 //!
 //! ```text
-//! install, cluster        who this agent is, and whose
+//! credential.json, cluster who this agent is, and whose
 //! init-CHECKSUM           PID 1 for containers
 //! attempts/ID/log/        the job's to write; kept until the coordinator has stored it
 //! attempts/ID/scratch/    its workspace, /tmp, scratch space, spare home, and the init's socket
 //! attempts/ID/to-save     what to send to the store when it has ended
 //! attempts/ID/used        what it has used so far
 //! attempts/ID/excess      the GPU memory for which it was stopped
+//! attempts/ID/scripts     what the admin's scripts are told, until the second has run
 //! incidents               what has happened to GPUs, until the coordinator has it
 //! cache/                  chunks and downloads
+//! pulled-images/ID        when an image that remuda has pulled was last used
 //! private-images/ID/USER  who has shown that they may pull an image that was pulled with a login
 //! unsaved/JOB-TASK/       a workspace whose results are not all in the store
 //! pins/ID/N               its mounts; apart, so that no recursive delete ever enters one
 //! ```
 
 use std::{
-    fs::{self, DirBuilder, File, Permissions},
+    fs::{self, File, Permissions},
     io::{self, Read, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, chown},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -26,12 +28,16 @@ use std::{
 use anyhow::Context;
 use nix::fcntl::OFlag;
 use remuda_common::{
+    bundle::Digest,
     ids::{AttemptId, ClusterId, UserName},
     mistake::Mistake,
     spec::Identity,
     units::Bytes,
 };
 use remuda_init::{frame::Frames, reader::Reader, setup::SECRETS, writer};
+
+use remuda_link::files::private_folder;
+pub(crate) use remuda_link::files::{if_present, replace};
 
 use crate::meter::Meter;
 
@@ -41,6 +47,8 @@ const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 pub(crate) const WARNING: &str = "warning";
 pub(crate) const REMAINING: &str = "remaining";
 
+pub(crate) const PULLED_IMAGES: &str = "pulled-images";
+pub(crate) const LOCK: &str = "lock";
 pub(crate) const UNSAVED: &str = "unsaved";
 
 fn open_untrusted(path: &Path) -> io::Result<File> {
@@ -53,16 +61,9 @@ fn open_untrusted(path: &Path) -> io::Result<File> {
 pub(crate) struct Store {
     pub root: PathBuf,
     pub init: PathBuf,
-    pub install: String,
+    /// Only one agent at a time can have this value, since it names the lock.
+    pub boot: String,
     _lock: File,
-}
-
-/// Treats a file that is not there as no value.
-pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
-    }
 }
 
 pub(crate) fn free_space(folder: &Path) -> io::Result<Bytes> {
@@ -92,30 +93,27 @@ fn keep(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     if path.try_exists()? { Ok(()) } else { replace(path, content, mode) }
 }
 
-/// Gives a file new content, whole or not at all.
-pub(crate) fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    file.write_all(content)?;
-    file.as_file().set_permissions(Permissions::from_mode(mode))?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(())
-}
-
 impl Store {
     pub fn open(root: &Path) -> anyhow::Result<Self> {
-        for folder in ["attempts", "cache", "pins", "private-images", UNSAVED] {
-            DirBuilder::new().recursive(true).mode(0o700).create(root.join(folder))?;
+        for folder in ["attempts", "cache", "pins", "private-images", PULLED_IMAGES, UNSAVED] {
+            private_folder(root).and_then(|()| private_folder(&root.join(folder)))?;
         }
         let root = root.canonicalize()?;
-        let lock = File::create(root.join("lock"))?;
+        let lock = File::create(root.join(LOCK))?;
         lock.try_lock().context("another agent is using it")?;
         // Named for its content, so an upgrade never changes the file under a running container.
         let init = root.join(format!("init-{:08x}", crc32fast::hash(INIT)));
         keep(&init, INIT, 0o555)?;
-        keep(&root.join("install"), uuid::Uuid::new_v4().to_string().as_bytes(), 0o600)?;
-        let install = fs::read_to_string(root.join("install"))?;
-        Ok(Self { root, init, install, _lock: lock })
+        let (boot_id, facts) =
+            (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, lock.metadata()?);
+        let place = format!(
+            "{boot_id} {} {} {}",
+            facts.dev(),
+            facts.ino(),
+            gethostname::gethostname().display()
+        );
+        let boot = Digest::of(place.as_bytes()).to_string()[..16].to_owned();
+        Ok(Self { root, init, boot, _lock: lock })
     }
 
     /// Job ids start again in a new cluster, so its attempts would be mistaken for these.
@@ -182,6 +180,10 @@ impl AttemptFolder {
 
     pub fn workspace(&self) -> PathBuf {
         self.scratch("workspace")
+    }
+
+    pub fn scripts(&self) -> PathBuf {
+        self.root.join("scripts")
     }
 
     pub fn to_save(&self) -> PathBuf {

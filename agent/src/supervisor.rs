@@ -29,6 +29,7 @@ use crate::{
     gpus::lookout,
     handover, launcher, off_thread,
     reconciler::Order,
+    scripts,
     store::AttemptFolder,
 };
 
@@ -96,6 +97,7 @@ impl Supervisor {
             ended.leaves_processes = lookout::look_after(&self.node, self.assignment.id).await;
         }
         self.save(&mut ended).await;
+        scripts::after(&self.node, &self.folder, &mut ended).await;
         if matches!(ended.exit, Exit::NodeFault { .. }) {
             tracing::warn!(attempt = %self.assignment.id, "could not start: {:?}", ended.exit);
             self.node.recheck.notify_one();

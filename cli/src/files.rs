@@ -1,16 +1,12 @@
 //! Small files that people write, and secret ones that remuda writes for them.
 
-use std::{
-    fs::File,
-    io::{Read, Write},
-    path::Path,
-};
+use std::{fs::File, io::Read, path::Path};
 
-use anyhow::Context;
 use remuda_common::{mistake::Mistake, units::Bytes};
+use remuda_link::files::{PRIVATE, replace};
 use serde::de::DeserializeOwned;
 
-const LARGEST_CONFIG: Bytes = Bytes::mib(1);
+pub const LARGEST_CONFIG: Bytes = Bytes::mib(1);
 
 /// Reads one byte past the limit, so that a caller can tell that it was passed.
 pub fn read_up_to(path: &Path, limit: Bytes) -> Result<Vec<u8>, Mistake> {
@@ -38,9 +34,12 @@ pub fn read_text(path: &Path, limit: Bytes) -> Result<String, Mistake> {
 }
 
 pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T, Mistake> {
-    let text = read_text(path, LARGEST_CONFIG)?;
+    parse_toml(&read_text(path, LARGEST_CONFIG)?, path)
+}
+
+pub fn parse_toml<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T, Mistake> {
     // The parser's own message would quote the line, which may hold a password.
-    toml::from_str(&text).map_err(|error| {
+    toml::from_str(text).map_err(|error| {
         let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
         let line = before.matches('\n').count() + 1;
         Mistake::new(error.message()).at(format_args!("{}: line {line}", path.display()))
@@ -49,12 +48,5 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T, Mistake> {
 
 /// Whole or not at all, and readable by its owner alone.
 pub fn write_private(path: &Path, content: &str) -> anyhow::Result<()> {
-    let write = || {
-        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        file.write_all(content.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        anyhow::Ok(())
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
+    Ok(replace(path, content.as_bytes(), PRIVATE)?)
 }

@@ -1,20 +1,27 @@
 //! The client's file, which says where the cluster is and who the user is.
 
-use std::{env, net::SocketAddr, path::PathBuf};
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
 
 use nix::unistd::{User, getegid, geteuid};
-use remuda_common::{folders::check_shareable, mistake::Mistake, spec::Identity};
-use serde::{Deserialize, Serialize};
+use remuda_common::{
+    control::Link, folders::check_shareable, mistake::Mistake, secrets::Secret, spec::Identity,
+};
+use serde::Deserialize;
 
-use crate::files;
+use crate::{files, install::Places};
 
 pub const FILE: &str = "client.toml";
 
-#[derive(Clone, Serialize, Deserialize)]
+/// A [`Link`] that a person may have typed.
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Login {
-    pub url: String,
-    pub token: String,
+struct Login {
+    url: String,
+    token: Option<Secret>,
+    authority: Option<String>,
 }
 
 fn own_folder(variable: &str, in_home: &str) -> Option<PathBuf> {
@@ -31,30 +38,34 @@ pub fn running_dev_link() -> Option<PathBuf> {
     Some(own_folder("XDG_STATE_HOME", ".local/state")?.join("running-dev.toml"))
 }
 
-impl Login {
-    pub fn local(mut address: SocketAddr, token: &str) -> Self {
-        if address.ip().is_unspecified() {
-            address.set_ip([127, 0, 0, 1].into());
-        }
-        Self { url: format!("http://{address}"), token: token.to_owned() }
-    }
+fn stated_file() -> Option<PathBuf> {
+    env::var_os("REMUDA_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from)
+}
 
-    pub fn find() -> Result<Self, Mistake> {
-        let stated =
-            env::var_os("REMUDA_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
-        let usual = [
-            own_folder("XDG_CONFIG_HOME", ".config").map(|folder| folder.join(FILE)),
-            running_dev_link(),
-            default_dev_folder().map(|folder| folder.join(FILE)),
-        ];
-        let path = stated.or_else(|| usual.into_iter().flatten().find(|path| path.exists()));
-        files::read_toml(&path.ok_or_else(|| {
-            Mistake::new("no cluster is set up for you").hint(
-                "start one on this machine with `remuda dev`, \
-                 or save your login as ~/.config/remuda/client.toml",
-            )
-        })?)
+/// Where `remuda login` keeps a login.
+pub fn own_file() -> Option<PathBuf> {
+    stated_file().or_else(|| Some(own_folder("XDG_CONFIG_HOME", ".config")?.join(FILE)))
+}
+
+pub fn save(path: &Path, link: &Link) -> anyhow::Result<()> {
+    files::write_private(path, &toml::to_string(link)?)
+}
+
+pub fn find() -> Result<Link, Mistake> {
+    let existing = |path: Option<PathBuf>| path.filter(|path| path.exists());
+    let (own, places) =
+        (stated_file().or(existing(own_file())).or(existing(running_dev_link())), Places::find());
+    if own.is_none() && (places.socket.exists() || places.coordinator_file.exists()) {
+        return Ok(places.local_link());
     }
+    let path = own.or(existing(default_dev_folder().map(|folder| folder.join(FILE)))).ok_or_else(
+        || {
+            Mistake::new("no cluster is set up for you")
+                .hint("give `remuda login` a token, or start one on this machine with `remuda dev`")
+        },
+    )?;
+    let Login { url, token, authority } = files::read_toml(&path)?;
+    Ok(Link { url, authority, token })
 }
 
 /// Whoever runs this process, as a user of the cluster.

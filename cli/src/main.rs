@@ -4,8 +4,10 @@ mod client;
 mod commands;
 mod dev;
 mod files;
+mod install;
 mod job_args;
 mod login;
+mod nats_server;
 mod output;
 mod session;
 mod tasks;
@@ -20,9 +22,11 @@ use remuda_common::{draft::Port, ids::JobId, mistake::Mistake};
 use crate::{
     client::Client,
     commands::{
-        changes, cluster, daemons, events, fetch, follow, interactive, jobs, load, policy, predict,
-        probe, reserve, secrets, shares, simulate, ssh, stored, submit, top, users, why,
+        audit, changes, cluster, daemons, events, fetch, follow, interactive, jobs, load,
+        maintenance, manual, policy, predict, probe, reserve, secrets, shares, simulate, ssh,
+        stored, submit, tokens, top, users, why,
     },
+    install::{backup, doctor, init, join},
     job_args::JobArgs,
     output::Format,
 };
@@ -136,12 +140,13 @@ enum Command {
     Events(events::Args),
     /// List the nodes
     Nodes(Format),
-    /// For admins: put quarantined GPUs, or whole nodes, back into service
-    Resume {
-        /// A node, several such as `gpu[01-08]`, or one GPU such as `gpu01:3`
-        #[arg(required = true, value_name = "NODE[:GPU]")]
-        targets: Vec<String>,
-    },
+    /// Start no more jobs on nodes or GPUs, from now or from a set time. Those that run go on
+    Drain(maintenance::DrainArgs),
+    /// Put drained or quarantined nodes or GPUs back into service
+    Resume(maintenance::Targets),
+    /// Label and remove machines
+    #[command(subcommand)]
+    Node(maintenance::NodeCommand),
     /// List the GPUs
     Gpus {
         /// Only those that a job could have now
@@ -162,9 +167,33 @@ enum Command {
     /// Book whole machines for a window of time
     #[command(subcommand)]
     Reserve(reserve::Command),
-    /// Add and list users
+    /// Add, change, remove and list users
     #[command(subcommand)]
     User(users::Command),
+    /// Create, list and revoke tokens
+    #[command(subcommand)]
+    Token(tokens::Command),
+    /// Use a cluster from this machine. On its head and its login hosts you need not
+    Login {
+        /// By default, it is read from standard input
+        token: Option<String>,
+    },
+    /// Forget this machine's login
+    Logout,
+    /// List who has changed what, and who was refused
+    Audit(audit::Args),
+    /// Change how much the coordinator or agents log, while they run
+    LogLevel(maintenance::LogLevelArgs),
+    /// Make this machine the head of a cluster, and print the command that joins others to it
+    Init(Box<init::Args>),
+    /// Make this machine a node or a login host, as its token says
+    Join(join::Args),
+    /// Check this machine, and say how to mend what is wrong
+    Doctor(Format),
+    /// Save all that the cluster keeps, while it runs
+    Backup { file: PathBuf },
+    /// Bring a cluster back from a backup, on a head that has none
+    Restore(backup::RestoreArgs),
     /// Show this machine's GPUs. Needs neither Docker nor NATS
     Probe(probe::Args),
     /// Try the scheduler on a trace. Needs no cluster
@@ -176,16 +205,16 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Run a whole cluster on this machine, in the foreground
     Dev(dev::Args),
+    /// Run the head's nats-server
+    Nats,
     /// Run the coordinator
-    Coordinator {
-        #[arg(long, value_name = "FILE", default_value = "/etc/remuda/coordinator.toml")]
-        config: PathBuf,
-    },
+    Coordinator(daemons::Args),
     /// Run this machine's agent
-    Agent {
-        #[arg(long, value_name = "FILE", default_value = "/etc/remuda/agent.toml")]
-        config: PathBuf,
-    },
+    Agent(daemons::Args),
+    /// Run a login host's relay, which tells the coordinator who each local user is
+    Relay,
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
     #[command(name = remuda_agent::gpus::PROBE_SUBCOMMAND, hide = true)]
     ReadNvml { library: Option<PathBuf> },
     #[command(name = remuda_agent::gpus::WATCH_SUBCOMMAND, hide = true)]
@@ -208,26 +237,18 @@ fn main() -> ExitCode {
 
 fn is_mistake(error: &anyhow::Error) -> bool {
     error.chain().any(|cause| {
-        cause.is::<Mistake>() || matches!(cause.downcast_ref(), Some(client::Error::Mistake(_)))
+        cause.is::<Mistake>()
+            || matches!(
+                cause.downcast_ref(),
+                Some(client::Error::Mistake(_) | client::Error::Unknown(_))
+            )
     })
 }
 
-fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
-    let mut script = Vec::new();
-    let all = Cli::command();
-    let mut shown = clap::Command::new("remuda")
-        .version(remuda_common::VERSION)
-        .subcommands(all.get_subcommands().filter(|command| !command.is_hide_set()));
-    clap_complete::generate(shell, &mut shown, "remuda", &mut script);
-    output::print(String::from_utf8(script)?)
-}
-
 fn block_on(command: Command) -> anyhow::Result<u8> {
-    #[expect(
-        deprecated,
-        reason = "the other provider is a large C library, and NATS needs ring anyway"
-    )]
-    rustls::crypto::ring::default_provider()
+    remuda_link::bus::provider()
+        .as_ref()
+        .clone()
         .install_default()
         .map_err(|_| anyhow::anyhow!("TLS is set up twice"))?;
     let runtime = runtime_for(&command)?;
@@ -239,9 +260,7 @@ fn block_on(command: Command) -> anyhow::Result<u8> {
 
 fn runtime_for(command: &Command) -> io::Result<tokio::runtime::Runtime> {
     match command {
-        Command::Dev(_) | Command::Coordinator { .. } => {
-            tokio::runtime::Builder::new_multi_thread()
-        }
+        Command::Dev(_) | Command::Coordinator(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     }
     .enable_all()
@@ -270,7 +289,8 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::Update(args) => changes::update(&client()?, args).await,
         Command::Retry(args) => changes::retry(&client()?, args).await,
         Command::Trace { id, format } => jobs::trace(&client()?, id, format).await,
-        Command::Completions { shell } => completions(shell),
+        Command::Completions { shell } => manual::completions(&Cli::command(), shell),
+        Command::ManPages { folder } => manual::man_pages(&Cli::command(), &folder),
         Command::Submit(args) => submit::submit(args).await,
         Command::Logs { id, follow, task } => {
             follow::logs(&client()?, id, task.as_deref(), follow).await
@@ -294,14 +314,28 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::User(command) => users::run(&client()?, command).await,
         Command::Probe(args) => probe::show(args).await,
         Command::Dev(args) => dev::run(args).await,
-        Command::Coordinator { config } => daemons::coordinator(&config).await,
-        Command::Agent { config } => daemons::agent(&config).await,
+        Command::Coordinator(args) => daemons::coordinator(args).await,
+        Command::Nats => daemons::nats().await,
+        Command::Relay => daemons::relay().await,
+        Command::Agent(args) => daemons::agent(args).await,
         Command::ReadNvml { library } => probe::read_nvml(library),
         Command::WatchNvml { library } => remuda_agent::gpus::watch_nvml(library.as_deref()),
         Command::Predict(args) => predict::run(args).await,
         Command::Top(args) => top::run(&client()?, args).await,
         Command::Events(args) => events::run(&client()?, args).await,
-        Command::Resume { targets } => cluster::resume(&client()?, &targets).await,
+        Command::Drain(args) => maintenance::drain(&client()?, args).await,
+        Command::Resume(targets) => maintenance::resume(&client()?, targets).await,
+        Command::Node(command) => maintenance::node(&client()?, command).await,
+        Command::LogLevel(args) => maintenance::log_level(&client()?, args).await,
+        Command::Token(command) => tokens::run(&client()?, command).await,
+        Command::Login { token } => tokens::login(token.as_deref()).await,
+        Command::Logout => tokens::logout(),
+        Command::Audit(args) => audit::run(&client()?, args).await,
+        Command::Init(args) => init::run(*args).await,
+        Command::Join(args) => join::run(args).await,
+        Command::Doctor(format) => return doctor::run(format).await,
+        Command::Backup { file } => backup::take(&client()?, &file).await,
+        Command::Restore(args) => backup::restore(args).await,
     }
     .map(|()| 0)
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
+    access::AccessRole,
     ending::{Ending, Owner},
     footprint::Footprint,
     health::Quarantine,
@@ -13,10 +14,11 @@ use crate::{
         ClassName, ClusterId, GpuUuid, IdempotencyKey, JobId, NodeName, PoolName, RoleName,
         UserName,
     },
+    maintenance::Drain,
     refusal::Wait,
     score::{Points, ScoreParts},
     shares::Share,
-    spec::{Identity, JobSpec},
+    spec::JobSpec,
     telemetry::GpuProcess,
     time::Timestamp,
     units::{Bytes, Cpus, Gpus, Span},
@@ -39,6 +41,9 @@ impl JobState {
 
 words!(NodeState {
     Ready = "ready",
+    /// It takes no new job, and still runs some.
+    Draining = "draining",
+    Drained = "drained",
     /// It answers, but can start no job.
     Faulty = "faulty",
     /// It has been silent for a while. Its jobs may well be running.
@@ -50,11 +55,6 @@ words!(GpuState {
     Free = "free",
     Allocated = "allocated",
     Unavailable = "unavailable",
-});
-
-words!(AccessRole {
-    User = "user",
-    Admin = "admin",
 });
 
 words!(Locality {
@@ -176,7 +176,9 @@ pub struct JobView {
     pub tasks: Vec<TaskView>,
     /// What it has used, against what it asked for. Of an array, by this page.
     pub verdicts: Vec<String>,
-    /// Only for the job's user and for admins.
+    /// By role. For others than its user and operators, only if the policy shows commands.
+    pub commands: Option<BTreeMap<RoleName, Vec<String>>>,
+    /// Only for the job's user and for operators.
     pub spec: Option<JobSpec>,
 }
 
@@ -260,6 +262,7 @@ pub struct NodeView {
     pub starts_in_flight: u32,
     pub starts_allowed: u32,
     pub back_off_until: Option<Timestamp>,
+    pub drain: Option<Drain>,
     pub pool: PoolName,
     pub gpus_total: u32,
     pub gpus_free: u32,
@@ -297,6 +300,7 @@ pub struct GpuView {
     /// Quarantined, missing or broken, and not merely in use outside remuda.
     pub is_faulty: bool,
     pub quarantine: Option<Quarantine>,
+    pub drain: Option<Drain>,
     /// Processes on it that are no running task's.
     pub outsiders: Vec<GpuProcess>,
 }
@@ -316,24 +320,11 @@ pub struct Status {
     pub version: String,
     /// The caller.
     pub user: UserName,
+    pub role: AccessRole,
     #[serde(flatten)]
     pub totals: Totals,
     /// What needs an admin's attention.
     pub problems: Vec<String>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct User {
-    #[serde(flatten)]
-    pub identity: Identity,
-    pub role: AccessRole,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct NewToken {
-    pub user: UserName,
-    /// Shown this once. The cluster keeps only its hash.
-    pub token: String,
 }
 
 /// A finished job, with what is needed to simulate it again.
@@ -374,7 +365,7 @@ pub struct TraceLine {
 pub struct SessionQuery {
     /// The task's `id`. By default, the first that is running.
     pub task: Option<u32>,
-    /// Refuse even an admin, unless the job is theirs.
+    /// Refuse even an operator, unless the job is theirs.
     pub as_owner: bool,
 }
 
@@ -382,7 +373,7 @@ pub struct SessionQuery {
 #[serde(deny_unknown_fields, default)]
 #[into_params(parameter_in = Query)]
 pub struct Whose {
-    /// For admins. By default, the caller's.
+    /// For operators. By default, the caller's.
     #[param(value_type = Option<String>)]
     pub user: Option<UserName>,
 }
@@ -391,7 +382,7 @@ pub struct Whose {
 #[serde(deny_unknown_fields, default)]
 #[into_params(parameter_in = Query)]
 pub struct ChunkQuery {
-    /// For admins. By default, the caller's.
+    /// For operators. By default, the caller's.
     #[param(value_type = Option<String>)]
     pub user: Option<UserName>,
     /// Any name that the client makes up. The chunk is kept until that upload is closed, or has been

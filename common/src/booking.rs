@@ -15,7 +15,7 @@ use crate::{
 #[derive(Debug, Default, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct BookingRequest {
-    /// Whose it is. Only an admin may name someone else.
+    /// Whose it is. Only an operator may name someone else.
     pub user: Option<UserName>,
     /// Others who may run jobs in it.
     pub guests: BTreeSet<UserName>,

@@ -14,6 +14,9 @@ use crate::{
     footprint::Footprint,
     health::Incident,
     ids::{AttemptId, ClusterId, GpuUuid, SecretName, UserName},
+    joining::Protocol,
+    maintenance::LogLevel,
+    mistake::Mistake,
     network::Ports,
     secrets::Secret,
     slurm::Warning,
@@ -41,6 +44,10 @@ pub struct DesiredSet {
     pub attempts: Vec<Assignment>,
     /// The number of the node's latest incident that the journal has.
     pub incidents_heard: u64,
+    /// The folders that every job may use.
+    pub shared: Vec<PathBuf>,
+    /// Strays that are to be stopped.
+    pub unwanted: Vec<AttemptId>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,6 +71,9 @@ pub struct Assignment {
     pub warn: bool,
     pub stop: Option<Halt>,
     pub grace: Span,
+    /// Of the latest set that had it. The agent fills this in.
+    #[serde(skip)]
+    pub incarnation: u32,
 }
 
 /// The attempt that is winding down on the same GPU.
@@ -98,6 +108,7 @@ impl Halt {
 /// Everything that is on a node.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
+    pub protocol: Protocol,
     pub agent: AgentId,
     /// Of the newest desired set that the agent has.
     pub generation: Option<Generation>,
@@ -106,6 +117,9 @@ pub struct Report {
     pub incidents: Vec<Incident>,
     /// Some of the finished logs that the node keeps until the coordinator has stored them.
     pub logs: Vec<AttemptId>,
+    /// What runs on from before a restore, though the coordinator does not know it. Null until Docker
+    /// has been asked.
+    pub strays: Option<Vec<AttemptId>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,6 +148,8 @@ pub struct Ended {
     pub used: Option<Box<Footprint>>,
     /// Some of its processes are still on its GPUs.
     pub leaves_processes: bool,
+    /// How the admin's script has failed to clean up after it.
+    pub script_failure: Option<String>,
 }
 
 impl Ended {
@@ -145,6 +161,7 @@ impl Ended {
             saved: None,
             used: None,
             leaves_processes: false,
+            script_failure: None,
         }
     }
 }
@@ -161,6 +178,7 @@ pub enum Progress {
         done: Bytes,
         total: Bytes,
     },
+    RunningScript,
     Cloning,
     Staging {
         done: Bytes,
@@ -179,6 +197,7 @@ impl fmt::Display for Progress {
             Self::WaitingForGpus => f.write_str("waiting for another container to leave its GPUs"),
             Self::WaitingItsTurn => f.write_str("waiting its turn to start"),
             Self::WaitingForDocker => f.write_str("waiting for Docker to answer"),
+            Self::RunningScript => f.write_str("waiting for the node's own script"),
             Self::Cloning => f.write_str("cloning its repository"),
             Self::Staging { done: Bytes(0), .. } => f.write_str("fetching its files"),
             Self::Staging { done, total: Bytes(0) } => write!(f, "fetching its files ({done})"),
@@ -305,8 +324,14 @@ pub struct Inheritance {
 /// How to reach the coordinator's HTTP, for one purpose.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
+    /// `https://`, `http://` on loopback, or `unix:` and a socket's path.
     pub url: String,
-    pub token: Secret,
+    /// The PEM to trust, in place of the machine's own roots.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub authority: Option<String>,
+    /// A socket needs none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<Secret>,
 }
 
 /// Asks an agent to connect an attempt's init to the coordinator. The answer is empty, or says why not.
@@ -353,11 +378,16 @@ impl LogStatus {
     }
 }
 
-/// How a coordinator or an agent reaches NATS: the `[nats]` table of its configuration.
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct BusLogin {
-    pub url: String,
-    pub user: String,
-    pub password: String,
+/// What a coordinator has to say to an agent, beside its work. An answer is empty, or says why not.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Errand {
+    SetLogLevel(LogLevel),
+    /// For its log.
+    Warn(Mistake),
+    /// This run of the agent is to end, and to leave its containers as they are.
+    Dismiss {
+        run: String,
+        why: Mistake,
+    },
 }

@@ -127,6 +127,6 @@ impl fmt::Display for Quarantine {
 #[derive(Debug, Default, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Resumption {
-    /// An index or a UUID. Without it, all the node's GPUs, and its score too.
+    /// An index or a UUID. Without it, the node, all its GPUs, and its score too.
     pub gpu: Option<String>,
 }

@@ -58,6 +58,7 @@ fn check_name(text: &str, what: &str, longest: usize, punctuation: &str) -> Resu
 
 checked_name!(NodeName, "node name", 63, "-_");
 checked_name!(UserName, "user name", 64, "-_.@");
+checked_name!(GroupName, "group name", 128, "-_.@\\");
 checked_name!(RoleName, "role name", 32, "-_");
 checked_name!(ClassName, "class name", 64, "-_");
 checked_name!(PoolName, "pool name", 64, "-_");
@@ -92,6 +93,10 @@ impl UserName {
     /// Who is said to have done what the scheduler does of its own accord.
     pub fn scheduler() -> Self {
         Self("remuda".to_owned())
+    }
+
+    pub fn root() -> Self {
+        Self("root".to_owned())
     }
 }
 

@@ -5,11 +5,14 @@
 #[macro_use]
 mod words;
 
+pub mod access;
 pub mod api;
 pub mod array;
+pub mod audit;
 pub mod booking;
 pub mod bundle;
 pub mod cached;
+pub mod checkup;
 pub mod control;
 pub mod draft;
 pub mod ending;
@@ -23,7 +26,9 @@ pub mod hostlist;
 pub mod ids;
 pub mod inventory;
 pub mod job_file;
+pub mod joining;
 pub mod limits;
+pub mod maintenance;
 pub mod mistake;
 pub mod monitoring;
 pub mod network;
@@ -43,6 +48,7 @@ pub mod spec;
 pub mod subjects;
 pub mod telemetry;
 pub mod time;
+pub mod token;
 pub mod units;
 pub mod web;
 pub mod why;

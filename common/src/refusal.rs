@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 
 use crate::{
     ids::{BookingId, JobId, NodeName, PoolName, RoleName},
+    maintenance::Drain,
     mistake::counted,
     restraint::Restraint,
     time::Timestamp,
@@ -50,6 +51,14 @@ pub enum Refusal {
         total_bytes: Bytes,
     },
     Silent,
+    /// Now, or before the job would have ended.
+    Drained {
+        drain: Drain,
+    },
+    GpuDrained {
+        gpu: u32,
+        drain: Drain,
+    },
     NodeFault {
         detail: String,
     },
@@ -144,6 +153,8 @@ impl Refusal {
             | Self::TooLittleMemory { .. } => Remedy::OtherHardware,
             Self::Silent
             | Self::NodeFault { .. }
+            | Self::Drained { .. }
+            | Self::GpuDrained { .. }
             | Self::BackingOff { .. }
             | Self::GpusFaulty { .. } => Remedy::Repair,
             Self::GpusBusy { .. }
@@ -192,6 +203,14 @@ impl fmt::Display for Refusal {
                 write!(f, "has {total_bytes} of memory, of {wanted_bytes} wanted")
             }
             Self::Silent => f.write_str("is not answering"),
+            Self::Drained { drain } if drain.has_begun => write!(f, "is {drain}"),
+            Self::Drained { drain } => {
+                write!(f, "takes only jobs whose time limit ends first, since it is {drain}")
+            }
+            Self::GpuDrained { gpu, drain } => write!(
+                f,
+                "gives GPU {gpu} only to jobs whose time limit ends first, since it is {drain}"
+            ),
             Self::NodeFault { detail } => write!(f, "cannot start jobs: {detail}"),
             Self::BackingOff { detail, .. } => write!(f, "rests after a failed start: {detail}"),
             Self::GpusFaulty { wanted, working, detail } => {
@@ -254,6 +273,9 @@ impl fmt::Display for Wait {
                 return f.write_str("waiting for room for all its tasks at once");
             }
             Some(Remedy::OtherHardware) if *room_for == 0 => "waiting for a node that can hold it",
+            _ if matches!(refusal, Some(Refusal::Drained { .. } | Refusal::GpuDrained { .. })) => {
+                "waiting for maintenance to end"
+            }
             Some(Remedy::Repair) => "waiting for a node to recover",
             _ => "waiting for room",
         })?;

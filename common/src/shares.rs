@@ -6,6 +6,7 @@ use utoipa::{IntoParams, ToSchema};
 use crate::{
     ids::{BookingId, ClassName, JobId, PoolName, UserName},
     policy::ClassPolicy,
+    policy::Member,
     resources::Resources,
     time::Timestamp,
     units::{Bytes, Cpus, Gpus, Span},
@@ -42,7 +43,8 @@ pub struct ClassView {
     pub priority: i32,
     pub weight: u32,
     /// Null for everyone.
-    pub authorised_users: Option<Vec<UserName>>,
+    #[schema(value_type = Option<Vec<String>>)]
+    pub authorised_users: Option<Vec<Member>>,
     pub default_time_s: Option<Span>,
     pub max_time_s: Option<Span>,
     /// 0 is unlimited.

@@ -39,6 +39,7 @@ pub const LAUNCH: PerNode = PerNode("remuda.control.launch");
 pub const DESIRED: PerNode = PerNode("remuda.control.desired");
 pub const LOG: PerNode = PerNode("remuda.control.log");
 pub const DIAL: PerNode = PerNode("remuda.control.dial");
+pub const ERRAND: PerNode = PerNode("remuda.control.errand");
 pub const NODE_INBOX: PerNode = PerNode("_INBOX.node");
 /// A coordinator that has just started asks every agent to speak.
 pub const ROLL_CALL: &str = "remuda.control.roll-call";

@@ -9,6 +9,7 @@ use crate::{
     footprint::Footprint,
     ids::{AttemptId, GpuUuid, JobId, NodeName, UserName},
     inventory::{Gpu, Inventory},
+    joining::Protocol,
     time::Timestamp,
     units::{Bytes, Cpus},
 };
@@ -23,14 +24,17 @@ pub struct Heartbeat {
     pub time: Timestamp,
     /// The agent's version.
     pub version: String,
+    /// Of what it says to the coordinator.
+    #[schema(value_type = u32)]
+    pub protocol: Protocol,
     pub agent: AgentId,
     pub inventory: Inventory,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct AgentId {
-    /// The same across restarts. It tells apart two machines that claim one name.
-    pub install: String,
+    /// The same until its machine boots again. It tells apart two machines that claim one name.
+    pub boot: String,
     /// New at each start.
     pub run: String,
 }
@@ -273,4 +277,5 @@ State = "state",
 GpuError = "gpu-error",
 Quarantined = "quarantined",
 Resumed = "resumed",
+    Removed = "removed",
 });

@@ -1,17 +1,28 @@
-//! Users and their tokens. Only a token's hash is kept.
+//! Users, machines and their tokens. Only a token's hash is kept. No I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
-    api::User, folders::check_shareable, ids::UserName, mistake::Mistake, spec::Identity,
+    access::{TokenKind, TokenView, User},
+    folders::check_shareable,
+    ids::{NodeName, UserName},
+    joining::MachineKind,
+    mistake::Mistake,
+    spec::Identity,
+    time::Timestamp,
+    token::{Token, pin_of},
+    units::Span,
 };
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
+/// Longer than any node's credential lives.
+const NODE_KEY_REVOKED_FOR: Span = Span::days(365);
+
 /// 244 random bits, so a fast hash protects it well enough.
-pub(crate) fn new_token() -> String {
-    format!("remuda_{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple())
+pub(crate) fn random_secret() -> String {
+    format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple())
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -21,12 +32,81 @@ impl TokenHash {
     pub fn of(token: &str) -> Self {
         Self(hex::encode(Sha256::digest(token)))
     }
+
+    pub fn id(&self) -> String {
+        self.0.chars().take(12).collect()
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Issued {
+    pub view: TokenView,
+    /// Of a monitor.
+    pub nats_key: Option<String>,
+}
+
+/// What every token of one cluster says of it.
+pub(crate) struct Mint {
+    pub issuer: [u8; 6],
+    pub url: String,
+    pub authority: Option<String>,
+}
+
+impl Mint {
+    pub fn token(&self, kind: TokenKind, expires_at: Option<Timestamp>) -> String {
+        let mut secret = [0; 24];
+        secret.copy_from_slice(&Sha256::digest(random_secret())[..24]);
+        let (issuer, pin, url) =
+            (self.issuer, self.authority.as_deref().map(pin_of), self.url.clone());
+        Token { kind, secret, issuer, expires_at, pin, url }.to_string()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Machine {
+    pub kind: MachineKind,
+    pub name: NodeName,
+    pub hostname: String,
+    /// Where it joined from.
+    pub address: String,
+    pub nats_key: String,
+    pub token: TokenHash,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum AccountChange {
+    UserSet(User),
+    /// With their tokens.
+    UserRemoved(UserName),
+    TokenIssued(TokenHash, Issued),
+    TokenRevoked(TokenHash),
+    MachineJoined(Machine),
+    MachineRemoved {
+        at: Timestamp,
+        kind: MachineKind,
+        name: NodeName,
+    },
+}
+
+impl AccountChange {
+    /// Fills in the view's id.
+    pub fn issue(token: &str, view: &mut TokenView, nats_key: Option<String>) -> Self {
+        let hash = TokenHash::of(token);
+        view.id = hash.id();
+        Self::TokenIssued(hash, Issued { view: view.clone(), nats_key })
+    }
 }
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub(crate) struct Accounts {
     users: BTreeMap<UserName, User>,
-    tokens: BTreeMap<TokenHash, UserName>,
+    /// No group gives these a new account.
+    removed: BTreeSet<UserName>,
+    tokens: BTreeMap<TokenHash, Issued>,
+    machines: BTreeMap<MachineKind, BTreeMap<NodeName, Machine>>,
+    /// Keys that NATS must refuse, each until its last credential has expired, if it ever does.
+    revoked: BTreeMap<String, Option<Timestamp>>,
 }
 
 impl Accounts {
@@ -38,16 +118,85 @@ impl Accounts {
         self.users.values()
     }
 
-    pub fn holder_of(&self, token: &TokenHash) -> Option<&User> {
-        self.user(self.tokens.get(token)?)
+    pub fn was_removed(&self, name: &UserName) -> bool {
+        self.removed.contains(name)
     }
 
-    /// Any token that the user had before stops working.
-    pub fn set(&mut self, user: User, token: TokenHash) {
-        let name = user.identity.name.clone();
-        self.tokens.retain(|_, holder| *holder != name);
-        self.tokens.insert(token, name.clone());
-        self.users.insert(name, user);
+    pub fn token(&self, hash: &TokenHash) -> Option<&TokenView> {
+        self.tokens.get(hash).map(|issued| &issued.view)
+    }
+
+    pub fn tokens(&self) -> impl Iterator<Item = (&TokenHash, &TokenView)> {
+        self.tokens.iter().map(|(hash, issued)| (hash, &issued.view))
+    }
+
+    pub fn machine(&self, kind: MachineKind, name: &NodeName) -> Option<&Machine> {
+        self.machines.get(&kind)?.get(name)
+    }
+
+    pub fn machines(&self, kind: MachineKind) -> impl Iterator<Item = &Machine> {
+        self.machines.get(&kind).into_iter().flat_map(BTreeMap::values)
+    }
+
+    /// The token is `machine.KIND.NAME.SECRET`.
+    pub fn machine_with(&self, token: &str) -> Option<&Machine> {
+        let (kind, rest) = token.strip_prefix("machine.")?.split_once('.')?;
+        let machine = self.machine(kind.parse().ok()?, &rest.split_once('.')?.0.parse().ok()?);
+        machine.filter(|machine| machine.token == TokenHash::of(token))
+    }
+
+    pub fn revoked_keys(&self) -> impl Iterator<Item = &String> {
+        self.revoked.keys()
+    }
+
+    /// Whether a NATS key is anyone's, or has been.
+    pub fn knows_key(&self, key: &str) -> bool {
+        let of_machines =
+            self.machines.values().flat_map(BTreeMap::values).map(|machine| &machine.nats_key);
+        let of_monitors = self.tokens.values().filter_map(|issued| issued.nats_key.as_ref());
+        self.revoked.contains_key(key) || of_machines.chain(of_monitors).any(|known| known == key)
+    }
+
+    pub fn apply(&mut self, change: &AccountChange) {
+        match change {
+            AccountChange::UserSet(user) => {
+                self.removed.remove(&user.identity.name);
+                self.users.insert(user.identity.name.clone(), user.clone());
+            }
+            AccountChange::UserRemoved(name) => {
+                self.users.remove(name);
+                self.removed.insert(name.clone());
+                let theirs = self
+                    .tokens()
+                    .filter(|(_, view)| view.goes_with(name))
+                    .map(|(hash, _)| hash.clone());
+                Vec::from_iter(theirs).iter().for_each(|hash| self.revoke(hash));
+            }
+            AccountChange::TokenIssued(hash, issued) => {
+                self.tokens.retain(|_, old| !old.view.has_expired(issued.view.created_at));
+                self.tokens.insert(hash.clone(), issued.clone());
+            }
+            AccountChange::TokenRevoked(hash) => self.revoke(hash),
+            AccountChange::MachineJoined(machine) => {
+                self.machines
+                    .entry(machine.kind)
+                    .or_default()
+                    .insert(machine.name.clone(), machine.clone());
+            }
+            AccountChange::MachineRemoved { at, kind, name } => {
+                self.revoked.retain(|_, until| until.is_none_or(|until| until > *at));
+                let removed = self.machines.get_mut(kind).and_then(|all| all.remove(name));
+                self.revoked.extend(
+                    removed.map(|machine| (machine.nats_key, Some(*at + NODE_KEY_REVOKED_FOR))),
+                );
+            }
+        }
+    }
+
+    fn revoke(&mut self, hash: &TokenHash) {
+        if let Some(Issued { view, nats_key: Some(key) }) = self.tokens.remove(hash) {
+            self.revoked.insert(key, view.expires_at);
+        }
     }
 }
 
@@ -56,7 +205,7 @@ pub(crate) fn check_identity(identity: &Identity, allow_root: bool) -> Result<()
     let Identity { name, uid, gid, home } = identity;
     if (*uid == 0 || *gid == 0) && !allow_root {
         return Err(Mistake::new(format!("{name} has uid or gid 0, and no job runs as root"))
-            .hint("make an ordinary user with `remuda user add NAME`, and use its token"));
+            .hint("run it as an ordinary user, whom `remuda user add NAME` lets in"));
     }
     if i32::try_from(*uid.max(gid)).is_err() {
         return Err(Mistake::new(format!("Docker takes no uid or gid above {}", i32::MAX)));

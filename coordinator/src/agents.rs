@@ -1,70 +1,177 @@
-//! Which agent speaks for each node, and which of them are owed a desired set. No I/O.
+//! Which agent speaks for each node, and what each is owed. No I/O.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use remuda_common::{
-    control::{DesiredSet, Generation},
-    ids::{ClusterId, NodeName},
-    telemetry::AgentId,
+    control::{DesiredSet, Errand, Generation, Report},
+    ids::{AttemptId, ClusterId, JobId, NodeName},
+    joining::SET_THE_CLOCK,
+    mistake::{Mistake, excerpt},
+    telemetry::{AgentId, Heartbeat},
     time::Timestamp,
     units::Span,
 };
 use remuda_scheduler::Scheduler;
 
+/// What a machine said just before it went down arrives within this.
+const LAST_WORDS: Span = Span(2);
+const CLONE_SHOWN_FOR: Span = Span::minutes(60);
+
+/// A machine that claims a name while another still has it: the same one rebooted, or a clone.
+struct Rival {
+    agent: AgentId,
+    machine: String,
+    since: Timestamp,
+}
+
 struct Session {
     agent: AgentId,
+    machine: String,
     heard: Timestamp,
     /// Of the node's current set, once that has been sent.
     generation: Option<Generation>,
+    rival: Option<Rival>,
+    /// The last clone that was sent away.
+    clash: Option<(Timestamp, String)>,
+    skew: Option<String>,
+    /// Each with whether it is to be stopped.
+    strays: BTreeMap<AttemptId, bool>,
 }
 
 pub(crate) struct Agents {
     cluster: ClusterId,
-    incarnation: u32,
+    pub incarnation: u32,
+    shared: Vec<PathBuf>,
     /// How long a machine must be silent before another may take its name.
     name_held_for: Span,
     sessions: BTreeMap<NodeName, Session>,
     owed: BTreeSet<NodeName>,
+    errands: Vec<(NodeName, Errand)>,
+}
+
+fn describe(heartbeat: &Heartbeat) -> String {
+    let (hostname, address) =
+        (excerpt(&heartbeat.inventory.hostname, 64), heartbeat.inventory.address);
+    address.map_or(hostname.clone(), |address| format!("{hostname} ({address})"))
 }
 
 impl Agents {
-    pub fn new(cluster: ClusterId, incarnation: u32, name_held_for: Span) -> Self {
-        Self {
-            cluster,
-            incarnation,
-            name_held_for,
-            sessions: BTreeMap::new(),
-            owed: BTreeSet::new(),
-        }
+    pub fn new(
+        cluster: ClusterId,
+        incarnation: u32,
+        shared: Vec<PathBuf>,
+        name_held_for: Span,
+    ) -> Self {
+        let (sessions, owed, errands) = Default::default();
+        Self { cluster, incarnation, shared, name_held_for, sessions, owed, errands }
     }
 
     /// Whether to believe this agent. Two machines under one name would each run every job.
-    pub fn admit(&mut self, now: Timestamp, node: &NodeName, agent: &AgentId) -> bool {
+    pub fn admit(
+        &mut self,
+        now: Timestamp,
+        node: &NodeName,
+        heartbeat: &Heartbeat,
+        skew: Option<String>,
+    ) -> bool {
+        let (agent, machine) = (heartbeat.agent.clone(), describe(heartbeat));
         match self.sessions.get_mut(node) {
-            Some(session) if session.agent == *agent => {
-                session.heard = now;
-                return true;
+            Some(own) if own.agent == agent => {
+                if let Some(rival) = own.rival.take_if(|rival| now >= rival.since + LAST_WORDS) {
+                    let fault = format!(
+                        "two machines have the credential of {node}: {machine} keeps it, and {} is refused as a clone",
+                        rival.machine
+                    );
+                    tracing::warn!("{fault}");
+                    own.clash = Some((now, fault.clone()));
+                    let why = Mistake::new(fault).hint(
+                        "delete the clone's state folder, and join it under a name of its own",
+                    );
+                    self.errands
+                        .push((node.clone(), Errand::Dismiss { run: rival.agent.run, why }));
+                }
+                (own.heard, own.machine, own.skew) = (now, machine, skew);
+                true
             }
             Some(held)
-                if held.agent.install != agent.install && now < held.heard + self.name_held_for =>
+                if held.agent.boot != agent.boot && now < held.heard + self.name_held_for =>
             {
-                tracing::warn!("a second machine claims to be {node}, and is ignored");
-                // Hearing the first one's set is how the second learns of it.
-                self.owed.insert(node.clone());
-                return false;
+                if held.rival.as_ref().is_none_or(|rival| rival.agent.boot != agent.boot) {
+                    held.rival = Some(Rival { agent: agent.clone(), machine, since: now });
+                }
+                held.rival.iter_mut().for_each(|rival| rival.agent = agent.clone());
+                false
             }
-            _ => {}
+            _ => {
+                let (generation, rival, clash, strays) = Default::default();
+                let session =
+                    Session { agent, machine, heard: now, generation, rival, clash, skew, strays };
+                self.sessions.insert(node.clone(), session);
+                self.owed.insert(node.clone());
+                true
+            }
         }
-        self.sessions
-            .insert(node.clone(), Session { agent: agent.clone(), heard: now, generation: None });
-        self.owed.insert(node.clone());
-        true
     }
 
-    pub fn acknowledged(&mut self, node: &NodeName, generation: Option<Generation>) {
-        if self.sessions.get(node).is_some_and(|session| session.generation != generation) {
+    /// Gives the strays that are new, or None if the report is not to be believed.
+    pub fn take_report(&mut self, node: &NodeName, report: &Report) -> Option<Vec<AttemptId>> {
+        let session =
+            self.sessions.get_mut(node).filter(|session| session.agent == report.agent)?;
+        if session.generation != report.generation {
             self.owed.insert(node.clone());
         }
+        let Some(strays) = report.strays.as_ref().filter(|_| self.incarnation > 1) else {
+            return Some(Vec::new());
+        };
+        let new =
+            Vec::from_iter(strays.iter().filter(|id| !session.strays.contains_key(id)).copied());
+        session.strays.retain(|id, _| strays.contains(id));
+        session.strays.extend(new.iter().map(|id| (*id, false)));
+        Some(new)
+    }
+
+    /// Says how many there were.
+    pub fn stop_strays(&mut self, job: JobId) -> usize {
+        let mut count = 0;
+        for (node, session) in &mut self.sessions {
+            for (_, is_unwanted) in session.strays.iter_mut().filter(|(id, _)| id.job == job) {
+                (*is_unwanted, session.generation, count) = (true, None, count + 1);
+                self.owed.insert(node.clone());
+            }
+        }
+        count
+    }
+
+    /// What an admin should know of a node, and the scheduler need not.
+    pub fn warnings(&self, now: Timestamp, node: &NodeName) -> Vec<String> {
+        let Some(session) = self.sessions.get(node) else { return Vec::new() };
+        let skew = session
+            .skew
+            .iter()
+            .map(|skew| format!("its clock is {skew} the coordinator's; {SET_THE_CLOCK}"));
+        let clash = session
+            .clash
+            .iter()
+            .filter(|(at, _)| now < *at + CLONE_SHOWN_FOR)
+            .map(|(_, fault)| fault.clone());
+        let jobs = BTreeSet::from_iter(session.strays.keys().map(|id| id.job));
+        let strays = jobs.into_iter().map(|job| {
+            format!("job {job} began after the backup, and runs on unwatched; `remuda cancel {job}` stops it")
+        });
+        skew.chain(clash).chain(strays).collect()
+    }
+
+    /// It gets no more sets, which it might misread.
+    pub fn turn_away(&mut self, node: &NodeName, why: Mistake) {
+        self.forget(node);
+        self.errands.push((node.clone(), Errand::Warn(why)));
+    }
+
+    pub fn forget(&mut self, node: &NodeName) {
+        self.sessions.remove(node);
     }
 
     pub fn changed(&mut self, node: &NodeName) {
@@ -72,6 +179,10 @@ impl Agents {
             session.generation = None;
             self.owed.insert(node.clone());
         }
+    }
+
+    pub fn take_errands(&mut self) -> Vec<(NodeName, Errand)> {
+        std::mem::take(&mut self.errands)
     }
 
     /// A set that is only sent again keeps its generation, or acknowledgements would never catch up.
@@ -89,6 +200,13 @@ impl Agents {
                 generation: *session.generation.get_or_insert(newest),
                 attempts: scheduler.assignments(&node),
                 incidents_heard: scheduler.state().incidents_heard(&node),
+                shared: self.shared.clone(),
+                unwanted: session
+                    .strays
+                    .iter()
+                    .filter(|(_, is_unwanted)| **is_unwanted)
+                    .map(|(id, _)| *id)
+                    .collect(),
             };
             Some((node, set))
         });

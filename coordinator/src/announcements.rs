@@ -34,6 +34,36 @@ impl Announcer {
         self.news.extend(of_job(scheduler, time, decision).map(News::Job));
         self.news.extend(of_gpu(scheduler, time, &decision.event).map(News::Node));
         self.touched.extend(decision.event.node().cloned());
+        match &decision.event {
+            // The last of these ends a drain.
+            Event::AttemptEnded { .. } => {
+                let is_draining = |node: &&NodeName| {
+                    self.announced
+                        .get(*node)
+                        .is_some_and(|(state, _)| *state == NodeState::Draining)
+                };
+                self.touched.extend(decision.nodes.iter().filter(is_draining).cloned());
+            }
+            Event::NodeRemoved { node } => {
+                self.announced.remove(node);
+                let (node, state, kind, reason) = (
+                    node.clone(),
+                    NodeState::Lost,
+                    NodeEventKind::Removed,
+                    Some("removed by an admin".to_owned()),
+                );
+                self.news.push(News::Node(NodeEvent {
+                    schema: SCHEMA,
+                    time,
+                    node,
+                    state,
+                    kind,
+                    gpu: None,
+                    reason,
+                }));
+            }
+            _ => {}
+        }
     }
 
     pub fn take(&mut self, scheduler: &Scheduler, time: Timestamp) -> Vec<News> {
@@ -67,7 +97,7 @@ fn of_gpu(scheduler: &Scheduler, time: Timestamp, event: &Event) -> Option<NodeE
             (NodeEventKind::Quarantined, card, quarantine.to_string())
         }
         Event::GpuResumed { card, .. } => {
-            (NodeEventKind::Resumed, card, "resumed by an admin".to_owned())
+            (NodeEventKind::Resumed, card, "resumed by an operator".to_owned())
         }
         _ => return None,
     };

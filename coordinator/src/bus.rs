@@ -8,11 +8,12 @@ use std::{
 use anyhow::{bail, ensure};
 use async_nats::{
     Client,
-    ConnectErrorKind::{Dns, Io, TimedOut},
-    ConnectOptions, Event,
+    ConnectErrorKind::{AuthorizationViolation, Dns, Io, TimedOut},
+    Event,
     connection::State,
 };
-use remuda_common::{control::BusLogin, units::Bytes};
+use remuda_common::units::Bytes;
+use remuda_link::bus::{Pass, options, servers};
 use serde::Serialize;
 use tokio::sync::Notify;
 
@@ -28,7 +29,19 @@ pub(crate) enum Traffic {
     Control,
     /// Usage samples and events.
     Monitoring,
+    System,
 }
+
+#[derive(Clone)]
+pub(crate) struct Login {
+    pub urls: String,
+    pub authority: Option<String>,
+    pub pass: Pass,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("NATS at {0} refuses the coordinator's credential; it may be set up for other keys")]
+pub(crate) struct Refused(String);
 
 #[derive(Clone)]
 pub(crate) struct Bus {
@@ -38,43 +51,47 @@ pub(crate) struct Bus {
 }
 
 impl Bus {
-    pub async fn connect(login: &BusLogin, traffic: Traffic) -> anyhow::Result<Self> {
+    pub async fn connect(login: &Login, traffic: Traffic) -> anyhow::Result<Self> {
         let reconnected = Arc::new(Notify::new());
         let notify = reconnected.clone();
         let (name, waiting_messages) = match traffic {
             Traffic::Control => ("remuda coordinator", 65_536),
             Traffic::Monitoring => ("remuda coordinator's monitoring", 8192),
+            Traffic::System => ("remuda coordinator", 1024),
         };
-        let options =
-            ConnectOptions::with_user_and_password(login.user.clone(), login.password.clone())
-                .name(name)
-                .subscription_capacity(waiting_messages)
-                .ping_interval(Duration::from_secs(5))
-                .reconnect_delay_callback(|tries| Duration::from_millis(100 * tries.min(5) as u64))
-                .event_callback(move |event| {
-                    match event {
-                        Event::Connected => notify.notify_one(),
-                        Event::ClientError(error) => tracing::debug!("NATS: {error}"),
-                        other if traffic == Traffic::Monitoring => tracing::debug!("NATS: {other}"),
-                        other => tracing::warn!("NATS: {other}"),
-                    }
-                    std::future::ready(())
-                });
+        let pass = login.pass.clone();
+        let options = options(login.authority.as_deref(), move || pass.clone())?
+            .name(name)
+            .subscription_capacity(waiting_messages)
+            .ping_interval(Duration::from_secs(5))
+            .reconnect_delay_callback(|tries| Duration::from_millis(100 * tries.min(5) as u64))
+            .event_callback(move |event| {
+                match event {
+                    Event::Connected => notify.notify_one(),
+                    Event::ClientError(error) => tracing::debug!("NATS: {error}"),
+                    other if traffic != Traffic::Control => tracing::debug!("NATS: {other}"),
+                    other => tracing::warn!("NATS: {other}"),
+                }
+                std::future::ready(())
+            });
         let mut said = false;
         let client = loop {
-            match options.clone().connect(&login.url).await {
+            match options.clone().connect(servers(&login.urls)?).await {
                 Ok(client) => break client,
                 // Machines and services come up in any order.
                 Err(error) if matches!(error.kind(), Io | TimedOut | Dns) => {
                     if !std::mem::replace(&mut said, true) {
                         tracing::warn!(
                             "cannot connect to NATS at {}: {error}; waiting for it",
-                            login.url
+                            login.urls
                         );
                     }
                     tokio::time::sleep(Duration::from_millis(500)).await;
                 }
-                Err(error) => bail!("cannot connect to NATS at {}: {error}", login.url),
+                Err(error) if error.kind() == AuthorizationViolation => {
+                    bail!(Refused(login.urls.clone()))
+                }
+                Err(error) => bail!("cannot connect to NATS at {}: {error}", login.urls),
             }
         };
         let (version, [major, minor, patch]) = (client.server_info().version, LEAST_VERSION);
@@ -86,7 +103,7 @@ impl Bus {
             Bytes::of(client.max_payload()) >= LEAST_MAX_PAYLOAD,
             "nats-server's max_payload is too small: remuda needs at least {LEAST_MAX_PAYLOAD}"
         );
-        Ok(Self { client, reconnected, url: login.url.as_str().into() })
+        Ok(Self { client, reconnected, url: login.urls.as_str().into() })
     }
 
     /// Why nothing can be sent, if that is so.

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
-    api::User,
+    api::{NodeState, NodeView},
     control::{Observed, Report},
     ids::{IdempotencyKey, JobId, NodeName},
+    joining::MachineKind,
     mistake::Mistake,
     monitoring::{News, TaskPoint},
     spec::Accepted,
@@ -18,11 +19,12 @@ use remuda_scheduler::{Entrance, Event, Input, Job, Load, Scheduler};
 use tokio::sync::watch;
 
 use crate::{
-    accounts::TokenHash,
+    accounts::AccountChange,
     agents::Agents,
     announcements::Announcer,
     fold::{Change, Receipt, Registry},
     recent::Recent,
+    snapshots::Snapshot,
 };
 
 /// All unfinished jobs together. Three snapshots of them must fit their stream.
@@ -46,6 +48,8 @@ pub(crate) struct Cluster {
     /// Jobs whose watchers are to be woken once this round is written.
     stirred: BTreeSet<JobId>,
     queue_size: Bytes,
+    /// After a restore: until when nothing starts, unless these nodes have all said what they run.
+    settling: Option<(Timestamp, BTreeSet<NodeName>)>,
 }
 
 /// A submission that has passed the checks that need no state.
@@ -83,6 +87,7 @@ impl Cluster {
             watchers,
             stirred,
             queue_size,
+            settling: None,
         }
     }
 
@@ -93,6 +98,10 @@ impl Cluster {
         mut ticket: Ticket,
     ) -> Result<(JobId, Vec<String>), Mistake> {
         let user = ticket.accepted.user.name.clone();
+        // They may have been removed while this waited its turn.
+        if self.registry.accounts.was_removed(&user) {
+            return Err(Mistake::new(format!("{user} has been removed from the cluster")));
+        }
         if let Some((key, checksum)) = &ticket.key
             && let Some(receipt) = self.registry.receipts.find(&user, key)
         {
@@ -168,18 +177,78 @@ impl Cluster {
     }
 
     pub fn advance(&mut self, now: Timestamp) {
-        self.decide(now, |scheduler| scheduler.advance(now));
+        if !self.is_settling(now) {
+            self.decide(now, |scheduler| scheduler.advance(now));
+        }
     }
 
-    pub fn heartbeat(&mut self, now: Timestamp, node: NodeName, heartbeat: Heartbeat) {
-        if self.agents.admit(now, &node, &heartbeat.agent) {
+    /// A job that waits in the backup may be running by now.
+    pub fn settle_until(&mut self, until: Timestamp) {
+        let nodes = self.scheduler.nodes().into_iter().filter(|node| node.state != NodeState::Lost);
+        self.settling = Some((until, nodes.map(|node| node.name).collect()));
+    }
+
+    pub fn is_settling(&self, now: Timestamp) -> bool {
+        self.settling.as_ref().is_some_and(|(until, awaited)| now < *until && !awaited.is_empty())
+    }
+
+    pub fn snapshot(&self, sequence: u64) -> Snapshot {
+        Snapshot {
+            sequence,
+            registry: self.registry.clone(),
+            records: self.scheduler.state().records().clone(),
+        }
+    }
+
+    pub fn nodes(&self, now: Timestamp) -> Vec<NodeView> {
+        let mut nodes = self.scheduler.nodes();
+        nodes
+            .iter_mut()
+            .for_each(|node| node.warnings.extend(self.agents.warnings(now, &node.name)));
+        nodes
+    }
+
+    /// NATS hears of a revocation a moment after the journal does.
+    fn has_joined(&self, node: &NodeName) -> bool {
+        self.registry.accounts.machine(MachineKind::Node, node).is_some()
+    }
+
+    pub fn heartbeat(
+        &mut self,
+        now: Timestamp,
+        node: NodeName,
+        heartbeat: Heartbeat,
+        skew: Option<String>,
+    ) {
+        if self.has_joined(&node) && self.agents.admit(now, &node, &heartbeat, skew) {
             self.handle(now, Input::Heartbeat { node, inventory: heartbeat.inventory });
         }
     }
 
+    pub fn too_far_apart(&mut self, now: Timestamp, node: NodeName, why: Mistake) {
+        if self.has_joined(&node) {
+            let fault = [Some(why.message.clone()), why.hint.clone()]
+                .into_iter()
+                .flatten()
+                .collect::<Vec<_>>()
+                .join("; ");
+            self.agents.turn_away(&node, why);
+            self.handle(now, Input::Unintelligible { node, fault });
+        }
+    }
+
     pub fn report(&mut self, now: Timestamp, node: NodeName, report: Report) {
-        if self.agents.admit(now, &node, &report.agent) {
-            self.agents.acknowledged(&node, report.generation);
+        if let Some(strays) = self.agents.take_report(&node, &report) {
+            for stray in strays {
+                self.decide(now, |scheduler| scheduler.hear_of_stray(now, stray));
+            }
+            let is_current =
+                report.generation.is_some_and(|own| own.incarnation == self.agents.incarnation);
+            if let Some((_, awaited)) =
+                self.settling.as_mut().filter(|_| is_current && report.strays.is_some())
+            {
+                awaited.remove(&node);
+            }
             let preparing = report.attempts.iter();
             let preparing = preparing.filter(|(_, seen)| {
                 matches!(seen, Observed::Preparing(_) | Observed::Saving { .. })
@@ -205,8 +274,8 @@ impl Cluster {
         self.handle(now, Input::Load { node, load: Load { host, gpus, attempts, cached } });
     }
 
-    pub fn set_user(&mut self, user: User, token: TokenHash) {
-        self.record(Change::UserSet { user, token });
+    pub fn change_accounts(&mut self, change: AccountChange) {
+        self.record(Change::Account(change));
     }
 
     /// Drops all up to this ordinal, which history now holds.

@@ -3,9 +3,9 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use remuda_common::{
-    control::BusLogin,
     folders::check_shareable,
     limits,
+    maintenance::SetLogLevel,
     mistake::Mistake,
     network::Ports,
     units::{Bytes, Span, typed},
@@ -21,10 +21,15 @@ pub const DEFAULT_PORT: u16 = 7460;
 pub struct Config {
     #[serde(default = "loopback")]
     pub listen: SocketAddr,
-    /// How agents reach `listen`.
+    /// How others reach `listen`. With `https`, that has TLS.
     pub url: Option<String>,
+    /// Where this machine's users are known by their uid.
+    pub socket: Option<PathBuf>,
+    /// Without it, the cluster has an authority of its own.
+    pub tls: Option<SiteCertificate>,
     pub state_dir: PathBuf,
-    pub nats: BusLogin,
+    /// URLs, with commas between them.
+    pub nats: String,
     /// Folders that every job may use.
     #[serde(default)]
     pub shared: Vec<PathBuf>,
@@ -43,6 +48,20 @@ pub struct Config {
     /// Only a `remuda dev` that root started sets this.
     #[serde(skip)]
     pub allow_root: bool,
+    /// Where this was read from, for backups.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
+    #[serde(skip)]
+    pub set_log_level: Option<SetLogLevel>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SiteCertificate {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    /// Without it, every machine's own roots must trust the certificate.
+    pub authority: Option<PathBuf>,
 }
 
 fn loopback() -> SocketAddr {
@@ -66,6 +85,12 @@ pub struct Limits {
     pub log_store: Bytes,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub least_free_disk: Bytes,
+    #[serde(deserialize_with = "typed::<_, Span, _>")]
+    pub certificate_life: Span,
+    #[serde(deserialize_with = "typed::<_, Span, _>")]
+    pub credential_life: Span,
+    /// For each user.
+    pub requests_per_second: u32,
 }
 
 impl Default for Limits {
@@ -77,6 +102,9 @@ impl Default for Limits {
             snapshot_every: Bytes::mib(8),
             log_store: Bytes::gib(8),
             least_free_disk: Bytes::mib(64),
+            certificate_life: Span::days(90),
+            credential_life: Span::days(30),
+            requests_per_second: 500,
         }
     }
 }
@@ -147,25 +175,36 @@ impl StoreConfig {
 }
 
 impl Config {
-    pub(crate) fn url_for_agents(&self, bound: SocketAddr) -> String {
-        match &self.url {
-            Some(url) => url.trim_end_matches('/').to_owned(),
-            None if bound.ip().is_unspecified() => {
-                format!("http://{}:{}", gethostname::gethostname().display(), bound.port())
-            }
-            None => format!("http://{bound}"),
-        }
+    pub fn is_encrypted(&self) -> bool {
+        self.url.as_ref().is_some_and(|url| url.starts_with("https://"))
     }
 
-    pub(crate) fn check(&self) -> Result<(), Mistake> {
+    pub(crate) fn public_url(&self, bound: SocketAddr) -> String {
+        self.url
+            .as_ref()
+            .map_or_else(|| format!("http://{bound}"), |url| url.trim_end_matches('/').to_owned())
+    }
+
+    pub fn check(&self) -> Result<(), Mistake> {
         self.shared.iter().try_for_each(|folder| check_shareable(folder))?;
         self.store.check()?;
-        if self
-            .url
-            .as_ref()
-            .is_some_and(|url| !url.starts_with("http://") || url.parse::<WebUrl>().is_err())
+        remuda_link::bus::servers(&self.nats)?;
+        self.url.iter().try_for_each(|url| url.parse::<WebUrl>().map(drop))?;
+        if !self.is_encrypted()
+            && (self.url.is_some() || self.tls.is_some() || !self.listen.ip().is_loopback())
         {
-            return Err(Mistake::new("url must be `http://HOST:PORT`"));
+            return Err(Mistake::new("url must be `https://HOST:PORT`")
+                .hint("only a coordinator that listens on loopback may go without one"));
+        }
+        if self.shared.len() > limits::MOUNTS
+            || self.shared.iter().map(|folder| folder.as_os_str().len()).sum::<usize>()
+                > limits::PATH_BYTES
+        {
+            return Err(Mistake::new(format!(
+                "shared has at most {} folders, and {} bytes",
+                limits::MOUNTS,
+                limits::PATH_BYTES
+            )));
         }
         let needed = limits::ATTEMPTS_PER_NODE * u32::from(Ports::COUNT);
         if self.ports.is_some_and(|[first, last]| {
@@ -183,6 +222,13 @@ impl Config {
             }
             () if limits.snapshot_every > Bytes::mib(256) => "snapshot_every must be at most 256M",
             () if limits.log_store < Bytes::mib(1) => "log_store must be at least 1M",
+            () if !(Span(3)..=Span::days(825)).contains(&limits.certificate_life) => {
+                "certificate_life must be from 3s to 825d"
+            }
+            () if !(Span(3)..=Span::days(180)).contains(&limits.credential_life) => {
+                "credential_life must be from 3s to 180d"
+            }
+            () if limits.requests_per_second == 0 => "requests_per_second must be at least 1",
             () => return Ok(()),
         };
         Err(Mistake::new(format!("limits.{rule}")))

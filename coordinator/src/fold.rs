@@ -6,7 +6,6 @@ use std::{
 };
 
 use remuda_common::{
-    api::User,
     ids::{ClusterId, IdempotencyKey, JobId, SecretName, UserName},
     time::Timestamp,
 };
@@ -14,7 +13,7 @@ use remuda_scheduler::Event;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    accounts::{Accounts, TokenHash},
+    accounts::{AccountChange, Accounts},
     vault::Sealed,
 };
 
@@ -29,10 +28,7 @@ pub(crate) enum Change {
         incarnation: u32,
         coordinator: String,
     },
-    UserSet {
-        user: User,
-        token: TokenHash,
-    },
+    Account(AccountChange),
     /// With no value, it is removed.
     SecretSet {
         user: UserName,
@@ -125,9 +121,7 @@ impl Registry {
             Change::Epoch { cluster, incarnation, .. } => {
                 self.identity = Some((cluster.clone(), *incarnation));
             }
-            Change::UserSet { user, token } => {
-                Arc::make_mut(&mut self.accounts).set(user.clone(), token.clone());
-            }
+            Change::Account(change) => Arc::make_mut(&mut self.accounts).apply(change),
             Change::SecretSet { user, name, value } => {
                 let own = Arc::make_mut(&mut self.secrets).entry(user.clone()).or_default();
                 own.remove(name);

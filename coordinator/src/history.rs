@@ -2,7 +2,7 @@
 //! indexes that stream. The index holds nothing of its own, so it can always be deleted.
 
 use std::{
-    path::Path,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
@@ -10,7 +10,7 @@ use std::{
 use anyhow::Context;
 use futures_util::TryStreamExt;
 use remuda_common::{
-    ids::{JobId, UserName},
+    ids::{ClusterId, JobId, UserName},
     units::Bytes,
 };
 use remuda_scheduler::{Job, Spent, State};
@@ -18,21 +18,22 @@ use rusqlite::{Connection, params};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    audit,
     bus::Bus,
     leader::Handle,
     spending,
     store::holdings,
-    stream::{Stream, Superseded, WhenFull, pack, seal, unseal},
+    stream::{Stream, Superseded, WhenFull, newer_format, pack, seal, unseal},
 };
 
 const LIMIT: Bytes = Bytes::gib(2);
 const ENTRIES_PER_COPY: usize = 1024;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
+const INDEX_FORMAT: u32 = 1;
 const SCHEMA: &str = "
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
-    PRAGMA user_version = 1;
     CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, user TEXT NOT NULL, job TEXT NOT NULL);
     CREATE INDEX IF NOT EXISTS jobs_by_user ON jobs (user, id);
     CREATE TABLE IF NOT EXISTS progress (sequence INTEGER NOT NULL, ordinal INTEGER NOT NULL);
@@ -49,6 +50,8 @@ struct Progress {
 pub(crate) struct History {
     stream: Stream,
     index: Arc<Mutex<Connection>>,
+    /// While a backup holds this, no job moves from the leader to history.
+    pub moving: tokio::sync::Mutex<()>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,15 +85,25 @@ pub(crate) fn as_key(id: JobId) -> i64 {
     id.0.try_into().unwrap_or(i64::MAX)
 }
 
+pub(crate) fn index_file(state_dir: &Path, cluster: &ClusterId, incarnation: u32) -> PathBuf {
+    state_dir.join(format!("history-{cluster}-{incarnation}.sqlite"))
+}
+
 impl History {
     pub async fn open(bus: &Bus, path: &Path) -> anyhow::Result<Self> {
         let stream = Stream::open(bus, "history", LIMIT, WhenFull::DropOldest).await?;
         let file = path.to_owned();
         let open = tokio::task::spawn_blocking(move || {
             let index = Connection::open(file)?;
-            index
-                .execute_batch(&[SCHEMA, spending::SCHEMA, holdings::SCHEMA].concat())
-                .map(|()| index)
+            let format: u32 = index.query_row("PRAGMA user_version", [], |row| row.get(0))?;
+            if format > INDEX_FORMAT {
+                return Err(newer_format("it", format, INDEX_FORMAT).into());
+            }
+            index.execute_batch(
+                &[SCHEMA, spending::SCHEMA, holdings::SCHEMA, audit::SCHEMA].concat(),
+            )?;
+            index.pragma_update(None, "user_version", INDEX_FORMAT)?;
+            anyhow::Ok(index)
         });
         let index = open.await?.with_context(|| {
             format!(
@@ -98,7 +111,8 @@ impl History {
                 path.display()
             )
         })?;
-        let history = Self { stream, index: Arc::new(Mutex::new(index)) };
+        let history =
+            Self { stream, index: Arc::new(Mutex::new(index)), moving: Default::default() };
         history.catch_up().await.context("cannot index the history")?;
         Ok(history)
     }
@@ -172,6 +186,7 @@ impl History {
     }
 
     async fn archive_some(&self, leader: &Handle) -> anyhow::Result<usize> {
+        let _alone = self.moving.lock().await;
         let mut entries =
             leader.read(|cluster| Entry::oldest_of(cluster.scheduler.state())).await?;
         let count = entries.len();

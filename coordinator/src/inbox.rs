@@ -1,19 +1,20 @@
 //! Hears the agents. A message is from the node that its subject names, whatever it says inside.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 use async_nats::{Message, Subscriber};
 use futures_util::StreamExt;
 use remuda_common::{
     control::{LaunchAnswer, Report},
     ids::NodeName,
+    joining::{Protocol, Release, skew},
     subjects::{self, PerNode},
     telemetry::Heartbeat,
 };
 
 use serde::de::DeserializeOwned;
 
-use crate::{Services, launch, stream::Superseded};
+use crate::{Services, launch, leader::Unavailable, stream::Superseded};
 
 const LAUNCHES_AT_ONCE: usize = 256;
 
@@ -53,13 +54,13 @@ impl Inbox {
         let news = async {
             loop {
                 tokio::select! {
-                    Some(message) = self.heartbeats.next() => {
-                        if let Some((node, beat)) = decode::<Heartbeat>(subjects::HEARTBEAT, &message) {
-                            leader.tell(|cluster, now| cluster.heartbeat(now, node, beat)).await?;
-                        }
-                    }
+                    // A report counts only from an agent whose heartbeat has been heard.
+                    biased;
+                    Some(message) = self.heartbeats.next() => hear_heartbeat(services, &message).await?,
                     Some(message) = self.reports.next() => {
-                        if let Some((node, report)) = decode::<Report>(subjects::REPORT, &message) {
+                        if let Some((node, report)) = decode::<Report>(subjects::REPORT, &message)
+                            && report.protocol.suits(Protocol::CURRENT)
+                        {
                             services.logs.collect(&node, &report.logs);
                             leader.tell(|cluster, now| cluster.report(now, node, report)).await?;
                         }
@@ -80,6 +81,20 @@ impl Inbox {
             () = self.launches.for_each_concurrent(LAUNCHES_AT_ONCE, answer) => Ok(()),
         }
     }
+}
+
+async fn hear_heartbeat(services: &Services, message: &Message) -> Result<(), Unavailable> {
+    let Some((node, release)) = decode::<Release>(subjects::HEARTBEAT, message) else {
+        return Ok(());
+    };
+    if let Err(why) = release.check_against(&Release::own()) {
+        return services.leader.tell(|cluster, now| cluster.too_far_apart(now, node, why)).await;
+    }
+    let Some((node, beat)) = decode::<Heartbeat>(subjects::HEARTBEAT, message) else {
+        return Ok(());
+    };
+    let skew = skew(beat.time, SystemTime::now().into());
+    services.leader.tell(|cluster, now| cluster.heartbeat(now, node, beat, skew)).await
 }
 
 async fn answer_launch(services: &Arc<Services>, request: Message) {

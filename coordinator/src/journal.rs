@@ -11,7 +11,7 @@ use crate::{
     bus::Bus,
     fold::{Change, Registry},
     snapshots::{Snapshot, Snapshots},
-    stream::{Stream, Superseded, WhenFull, pack, seal, unseal},
+    stream::{FORMAT, Stream, Superseded, WhenFull, newer_format, pack, seal, unseal},
 };
 
 const LIMIT: Bytes = Bytes::gib(2);
@@ -38,11 +38,29 @@ pub(crate) struct Recovered {
     pub state: State,
     pub cluster: ClusterId,
     pub incarnation: u32,
+    /// Its state is a backup's, and no coordinator has run with it yet.
+    pub is_restored: bool,
+}
+
+/// Whether no coordinator has ever written here. Each begins with a record, so the last one says
+/// whether any was of a newer release.
+pub(crate) async fn is_blank(bus: &Bus) -> anyhow::Result<bool> {
+    let Some(stream) = Stream::existing(bus, "journal").await? else { return Ok(true) };
+    match stream.last_of("record").await?.as_deref() {
+        Some([format, ..]) if *format > FORMAT => {
+            Err(newer_format("the journal", format, FORMAT).into())
+        }
+        _ => Ok(stream.bounds().await?.1 == 0),
+    }
+}
+
+pub(crate) async fn open(bus: &Bus) -> anyhow::Result<Stream> {
+    Stream::open(bus, "journal", LIMIT, WhenFull::Refuse).await
 }
 
 /// Rebuilds the state, and makes this coordinator the journal's only writer.
 pub(crate) async fn take_over(bus: &Bus) -> anyhow::Result<Recovered> {
-    let stream = Stream::open(bus, "journal", LIMIT, WhenFull::Refuse).await?;
+    let stream = open(bus).await?;
     let (snapshots, snapshot) = Snapshots::open(bus, stream.clone()).await?;
     let Snapshot { sequence, mut registry, records } = snapshot;
     let mut state = State::from(records);
@@ -57,6 +75,7 @@ pub(crate) async fn take_over(bus: &Bus) -> anyhow::Result<Recovered> {
             Some(identity) => identity,
             None => (journal.writer[..8].parse()?, 1),
         };
+        let is_restored = journal.sequence == 0 && registry.identity.is_some();
         let coordinator = gethostname::gethostname().to_string_lossy().into_owned();
         let epoch = Change::Epoch { cluster: cluster.clone(), incarnation, coordinator };
         match journal.append(std::slice::from_ref(&epoch)).await {
@@ -65,7 +84,15 @@ pub(crate) async fn take_over(bus: &Bus) -> anyhow::Result<Recovered> {
             other => other?,
         }
         registry.apply(&epoch);
-        return Ok(Recovered { journal, snapshots, registry, state, cluster, incarnation });
+        return Ok(Recovered {
+            journal,
+            snapshots,
+            registry,
+            state,
+            cluster,
+            incarnation,
+            is_restored,
+        });
     }
 }
 

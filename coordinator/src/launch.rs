@@ -1,7 +1,7 @@
 //! What an agent is told when it asks for one attempt. No I/O.
 
 use remuda_common::{
-    control::{Launch, LaunchAnswer, Link, Main, Network, Output, Staging},
+    control::{Launch, LaunchAnswer, Main, Network, Output, Staging},
     ids::{AttemptId, NodeName, SecretName},
     network::Gang,
     secrets::{self, Secret},
@@ -145,7 +145,7 @@ fn launch(
         network: attempt.ports.map(|ports| Network { ports, hosts: gang.hosts() }),
         main,
         staging: (!spec.files.is_empty()).then_some(staging),
-        link: Link { url: services.url.clone(), token: services.vault.attempt_token(attempt.id) },
+        link: services.link(services.vault.attempt_token(attempt.id)),
         is_traced: spec.trace,
     })
 }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use remuda_common::{api::TraceLine, subjects, time::Timestamp, units::Bytes};
+use remuda_common::{api::TraceLine, policy::Policy, subjects, time::Timestamp, units::Bytes};
 use remuda_scheduler::Input;
 use tokio::{
     sync::{Notify, mpsc, oneshot, watch},
@@ -15,15 +15,8 @@ use tokio::{
 };
 
 use crate::{
-    accounts::Accounts,
-    bus::Bus,
-    cluster::Cluster,
-    event_log::EventLog,
-    fold::Change,
-    journal::Journal,
-    snapshots::{Snapshot, Snapshots},
-    stream::Stream,
-    traces,
+    accounts::Accounts, bus::Bus, cluster::Cluster, event_log::EventLog, fold::Change,
+    journal::Journal, snapshots::Snapshots, stream::Stream, traces,
 };
 
 const REQUESTS_PER_ROUND: usize = 1024;
@@ -45,6 +38,11 @@ impl Clock {
     pub fn now(self) -> Timestamp {
         self.0 + self.1.elapsed()
     }
+
+    /// For what others check by their own clocks, which may have jumped with the head's or not.
+    pub fn latest(self) -> Timestamp {
+        self.now().max(SystemTime::now().into())
+    }
 }
 
 /// Runs once the round is in the journal.
@@ -62,12 +60,21 @@ pub(crate) struct Handle {
     journal: Stream,
     /// As the journal has them, so that checking a token needs no round.
     pub accounts: watch::Receiver<Arc<Accounts>>,
+    policy: watch::Receiver<Arc<Policy>>,
     pub has_history: Arc<Notify>,
     /// Marked when a job has ended whose webhook is to be called.
     pub has_webhook: Arc<Notify>,
 }
 
 impl Handle {
+    pub fn accounts(&self) -> Arc<Accounts> {
+        self.accounts.borrow().clone()
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        self.policy.borrow().clone()
+    }
+
     /// Why no change can be made, if that is so.
     pub fn trouble(&self) -> Option<String> {
         self.journal.bus.outage().or_else(|| self.journal.trouble())
@@ -144,6 +151,7 @@ pub(crate) struct Leader {
     clock: Clock,
     requests: mpsc::Receiver<Request>,
     accounts: watch::Sender<Arc<Accounts>>,
+    policy: watch::Sender<Arc<Policy>>,
     has_history: Arc<Notify>,
     has_webhook: Arc<Notify>,
     traces: traces::Sender,
@@ -160,7 +168,9 @@ impl Leader {
     ) -> (Self, Handle) {
         let (sender, requests) = mpsc::channel(4 * REQUESTS_PER_ROUND);
         let accounts = watch::Sender::new(cluster.registry.accounts.clone());
+        let policy = watch::Sender::new(cluster.scheduler.state().shared_policy());
         let handle = Handle {
+            policy: policy.subscribe(),
             requests: sender,
             journal: journal.stream.clone(),
             accounts: accounts.subscribe(),
@@ -177,6 +187,7 @@ impl Leader {
                 clock,
                 requests,
                 accounts,
+                policy,
                 has_history,
                 has_webhook,
                 traces,
@@ -219,7 +230,10 @@ impl Leader {
     }
 
     fn idle_time(cluster: &Cluster, clock: Clock, connected: bool) -> Duration {
-        let deadline = cluster.scheduler.next_deadline(clock.now()).filter(|_| connected);
+        let deadline = cluster
+            .scheduler
+            .next_deadline(clock.now())
+            .filter(|_| connected && !cluster.is_settling(clock.now()));
         deadline.map_or(LONGEST_IDLE, |at| at.since(clock.now()).min(LONGEST_IDLE))
     }
 
@@ -231,7 +245,13 @@ impl Leader {
         for (node, set) in cluster.agents.take_owed(&cluster.scheduler, self.journal.sequence) {
             self.bus.publish(subjects::DESIRED.of(&node), &set).await;
         }
-        self.accounts.send_replace(cluster.registry.accounts.clone());
+        for (node, errand) in cluster.agents.take_errands() {
+            self.bus.publish(subjects::ERRAND.of(&node), &errand).await;
+        }
+        self.accounts.send_if_modified(|known| {
+            !Arc::ptr_eq(&std::mem::replace(known, cluster.registry.accounts.clone()), known)
+        });
+        self.policy.send_replace(cluster.scheduler.state().shared_policy());
         self.events.add(news);
         cluster.wake_watchers();
         answers.into_iter().for_each(|answer| answer(cluster));
@@ -270,11 +290,7 @@ impl Leader {
             return Ok(Snapshotting::Idle(snapshots));
         }
         self.journal.since_snapshot = Bytes(0);
-        let snapshot = Snapshot {
-            sequence: self.journal.sequence,
-            registry: self.cluster.registry.clone(),
-            records: self.cluster.scheduler.state().records().clone(),
-        };
+        let snapshot = self.cluster.snapshot(self.journal.sequence);
         Ok(Snapshotting::Saving(tokio::spawn(async move {
             if let Err(error) = snapshots.save(snapshot).await {
                 tracing::error!("a snapshot failed, so the journal is kept whole: {error:#}");

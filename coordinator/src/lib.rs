@@ -5,15 +5,20 @@
 mod accounts;
 mod agents;
 mod announcements;
+mod audit;
+pub mod backup;
 mod bus;
 mod cluster;
 mod config;
+mod directory;
 mod event_log;
 mod fold;
+pub mod founding;
 mod history;
 mod inbox;
 mod intake;
 mod journal;
+pub mod keys;
 mod launch;
 mod leader;
 mod log_store;
@@ -26,56 +31,77 @@ mod snapshots;
 mod spending;
 mod store;
 mod stream;
+mod system;
+pub mod tls;
 mod traces;
 mod vault;
 mod webhooks;
 
 use std::{
-    collections::BTreeSet,
-    fs::{self, DirBuilder},
-    io::{self, Write},
-    net::SocketAddr,
-    os::unix::fs::DirBuilderExt,
-    path::Path,
+    collections::BTreeSet, fs, io, net::SocketAddr, os::unix::fs::PermissionsExt, path::Path,
     sync::Arc,
 };
 
 use anyhow::Context;
 use remuda_common::{
-    api::{AccessRole, User},
-    ids::{AttemptId, ClusterId, JobId, UserName},
+    control::Link,
+    ids::{AttemptId, ClusterId, JobId},
     mistake::Mistake,
+    secrets::Secret,
     spec::Identity,
     subjects,
     time::Timestamp,
     units::Bytes,
     web::WebUrl,
 };
+use remuda_link::files;
 use remuda_scheduler::Scheduler;
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::{
+    net::{TcpListener, UnixListener},
+    sync::watch,
+    task::JoinSet,
+};
 
-pub use crate::config::{Config, DEFAULT_PORT, Limits, StoreConfig};
 use crate::{
-    accounts::TokenHash,
+    accounts::{Mint, random_secret},
     agents::Agents,
-    bus::{Bus, Traffic},
+    audit::Audit,
+    bus::{Bus, Login, Traffic},
     cluster::Cluster,
+    directory::Directory,
     event_log::EventLog,
     history::History,
     inbox::Inbox,
     leader::{Clock, Handle, Leader},
     log_store::LogStore,
     store::Store,
+    system::System,
     traces::Traces,
     vault::Vault,
 };
+pub use crate::{
+    config::{Config, DEFAULT_PORT, Limits, SiteCertificate, StoreConfig},
+    keys::Keys,
+};
+
+/// In the state folder.
+const ADMIN_TOKEN: &str = "admin.token";
 
 /// What request handlers share.
 struct Services {
     config: Arc<Config>,
     cluster: ClusterId,
     /// The admin whose token is kept in the state folder.
-    founder: UserName,
+    founder: Identity,
+    keys: Keys,
+    mint: Mint,
+    certificate: Option<watch::Sender<tls::Served>>,
+    login: Login,
+    system: System,
+    directory: Directory,
+    audit: Audit,
+    throttle: rest::Throttle,
+    relayed: rest::Relayed,
     bus: Bus,
     clock: Clock,
     leader: Handle,
@@ -87,17 +113,26 @@ struct Services {
     metrics: metrics::Latest,
     vault: Vault,
     dials: rest::Dials,
-    /// How agents reach this coordinator.
-    url: String,
     started_at: Timestamp,
     /// The attempts with files that were live then.
     found_running: BTreeSet<AttemptId>,
 }
 
+impl Services {
+    fn link(&self, token: Secret) -> Link {
+        Link {
+            url: self.mint.url.clone(),
+            authority: self.mint.authority.clone(),
+            token: Some(token),
+        }
+    }
+}
+
 /// A running coordinator. Dropping it stops it, and no job notices.
 pub struct Coordinator {
-    pub address: SocketAddr,
-    pub admin_token: String,
+    /// The founder's.
+    pub admin: Link,
+
     tasks: JoinSet<anyhow::Result<()>>,
 }
 
@@ -111,6 +146,47 @@ pub async fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     }
 }
 
+/// None until a coordinator has run there. This blocks.
+pub fn admin_token(state_dir: &Path) -> io::Result<Option<Secret>> {
+    Ok(files::if_present(fs::read_to_string(state_dir.join(ADMIN_TOKEN)))?.map(Secret))
+}
+
+/// Any user may connect.
+pub fn listen_locally(socket: &Path) -> anyhow::Result<UnixListener> {
+    let bind = || {
+        anyhow::ensure!(
+            std::os::unix::net::UnixStream::connect(socket).is_err(),
+            "another of remuda's services has it"
+        );
+        fs::create_dir_all(files::folder_of(socket))?;
+        files::if_present(fs::remove_file(socket))?;
+        let listener = UnixListener::bind(socket)?;
+        fs::set_permissions(socket, fs::Permissions::from_mode(0o666))?;
+        Ok(listener)
+    };
+    bind().with_context(|| format!("cannot listen on {}", socket.display()))
+}
+
+async fn connect(
+    config: &Config,
+    keys: &Keys,
+    own_authority: Option<String>,
+    clock: Clock,
+) -> anyhow::Result<(Login, System, Bus)> {
+    let authority = if keys.uses_site_nats() { keys.site_authority.clone() } else { own_authority };
+    let login = Login { urls: config.nats.clone(), authority, pass: keys.coordinator_pass()? };
+    let system = System::connect(&Login { pass: keys.system_pass()?, ..login.clone() }).await?;
+    let bus = match Bus::connect(&login, Traffic::Control).await {
+        // A site's NATS has yet to hear of remuda's account. Sending that each time would undo revocations.
+        Err(error) if error.is::<bus::Refused>() => {
+            system.set_account(keys, clock.latest(), &[]).await?;
+            Bus::connect(&login, Traffic::Control).await?
+        }
+        other => other?,
+    };
+    Ok((login, system, bus))
+}
+
 impl Coordinator {
     /// `founder` becomes an admin, with the token that the state folder holds.
     pub async fn start(
@@ -119,26 +195,31 @@ impl Coordinator {
         founder: Identity,
     ) -> anyhow::Result<Self> {
         config.check()?;
-        let state_dir = config.state_dir.clone();
-        let keys = tokio::task::spawn_blocking(move || {
-            io::Result::Ok((
-                kept_token(&state_dir, "admin.token")?,
-                kept_token(&state_dir, vault::KEY_FILE)?,
-            ))
+        let (config, clock) = (Arc::new(config), Clock::start());
+        let own = config.clone();
+        let opened = tokio::task::spawn_blocking(move || {
+            let keys = Keys::open(&own.state_dir)?;
+            let secret = |name| files::kept(&own.state_dir.join(name), || Ok(random_secret()));
+            let tls = (tls::authority(&own)?, tls::Served::open(&own, clock.latest())?);
+            anyhow::Ok((keys, secret(ADMIN_TOKEN)?, secret(vault::KEY_FILE)?, tls))
         });
-        let (admin_token, key) =
-            keys.await?.with_context(|| format!("cannot use {}", config.state_dir.display()))?;
-
-        let bus = Bus::connect(&config.nats, Traffic::Control).await?;
-        let monitoring = Bus::connect(&config.nats, Traffic::Monitoring).await?;
+        let (keys, admin_token, key, (authority, certificate)) =
+            opened.await?.with_context(|| format!("cannot use {}", config.state_dir.display()))?;
+        let (login, system, bus) = connect(&config, &keys, authority.clone(), clock).await?;
+        journal::is_blank(&bus).await?;
+        let restored = backup::restoring::run(&config, &bus, &login, clock)
+            .await
+            .context("cannot restore the backup")?;
+        let monitoring = Bus::connect(&login, Traffic::Monitoring).await?;
         let found = journal::take_over(&bus).await?;
-        let index = config.state_dir.join(format!("history-{}.sqlite", found.cluster));
+        let index = history::index_file(&config.state_dir, &found.cluster, found.incarnation);
+        let (audit, audit_writer) = Audit::open(&bus).await?;
         let history = History::open(&bus, &index).await?;
         let logs = Arc::new(LogStore::open(&bus, config.limits.log_store).await?);
         let (traces, trace_writer) = Traces::open(&bus).await?;
         let inbox = Inbox::open(&bus.client).await?;
 
-        let (clock, limits, epoch) = (Clock::start(), config.limits, found.journal.sequence);
+        let (limits, epoch) = (config.limits, found.journal.sequence);
         let (events, event_writer) = EventLog::open(&monitoring, clock.now()).await?;
         let usage = monitoring.client.subscribe(subjects::NODE_USAGE.all()).await?;
         let with_files =
@@ -146,27 +227,48 @@ impl Coordinator {
         let found_running =
             with_files.flat_map(|job| job.live_attempts().map(|attempt| attempt.id)).collect();
         let scheduler = Scheduler::new(clock.now(), config.settings(), found.state);
-        let agents = Agents::new(found.cluster.clone(), found.incarnation, limits.suspect_after);
-        let cluster = Cluster::new(scheduler, found.registry, agents);
+        let agents = Agents::new(
+            found.cluster.clone(),
+            found.incarnation,
+            config.shared.clone(),
+            limits.suspect_after,
+        );
+        let mut cluster = Cluster::new(scheduler, found.registry, agents);
+        if found.is_restored {
+            cluster.settle_until(clock.now() + limits.suspect_after);
+        }
         let (leader, handle) =
             Leader::new(cluster, found.journal, clock, traces.sender.clone(), events.clone());
-        let (config, address) = (Arc::new(config), listener.local_addr()?);
+        let mint = Mint {
+            issuer: keys.issuer(),
+            url: config.public_url(listener.local_addr()?),
+            authority,
+        };
+        let (relayed, from_login_hosts) = rest::Relayed::new();
         let services = Arc::new(Services {
-            store: Store::new(config.clone(), found.cluster.clone(), clock),
+            store: Store::new(config.clone(), login.clone(), found.cluster.clone(), clock),
             traces,
             events,
             metrics: metrics::Latest::default(),
             vault: Vault::new(&key, &found.cluster)?,
             dials: rest::Dials::default(),
-            url: config.url_for_agents(address),
+            throttle: rest::Throttle::new(limits.requests_per_second),
+            directory: Directory::default(),
+            keys,
+            mint,
+            certificate,
+            login,
+            system,
+            audit,
+            relayed,
             started_at: clock.now(),
             found_running,
             config,
             cluster: found.cluster,
-            founder: founder.name.clone(),
+            founder: founder.clone(),
             bus,
             clock,
-            leader: handle.clone(),
+            leader: handle,
             history,
             logs,
         });
@@ -174,20 +276,26 @@ impl Coordinator {
         let mut tasks = JoinSet::new();
         tasks.spawn(leader.run(found.snapshots, limits.snapshot_every));
         tasks.spawn(inbox.run(services.clone(), epoch));
-        let (admin, token) =
-            (User { identity: founder, role: AccessRole::Admin }, TokenHash::of(&admin_token));
-        if handle.accounts.borrow().holder_of(&token) != Some(&admin) {
-            handle.change(|cluster, _| cluster.set_user(admin, token)).await?;
+        tasks.spawn(audit_writer);
+        founding::admit_founder(&services, founder, &admin_token).await?;
+        founding::take_up(&services).await?;
+        if let Some(what) = restored {
+            founding::note_on_the_head(&services, "restore a backup", "remuda restore", what).await;
+            tokio::fs::remove_file(services.config.state_dir.join(backup::PENDING)).await?;
         }
+        tasks.spawn(system::keep_revocations_enforced(services.clone()));
+        tasks.spawn(tls::keep_renewed(services.clone()));
         tasks.spawn(trace_writer);
         tasks.spawn(webhooks::call_all(services.clone()));
         tasks.spawn(store::upkeep::sweep_for_ever(services.clone()));
         tasks.spawn(event_writer);
         tasks.spawn(samples::hear(usage, services.clone()));
         tasks.spawn(announcements::publish_totals(monitoring, services.clone()));
-        tasks.spawn(rest::serve(listener, services.clone()));
+        let socket = services.config.socket.as_deref().map(listen_locally).transpose()?;
+        tasks.spawn(rest::serve(listener, socket, from_login_hosts, services.clone()));
+        let admin = services.link(Secret(admin_token));
         tasks.spawn(async move { services.history.archive(&services.leader).await });
-        Ok(Self { address, admin_token, tasks })
+        Ok(Self { admin, tasks })
     }
 
     /// Waits until the coordinator cannot go on.
@@ -210,17 +318,4 @@ async fn free_space(folder: &Path) -> anyhow::Result<Bytes> {
 fn web_client(url: &WebUrl) -> reqwest::ClientBuilder {
     let builder = reqwest::Client::builder().connect_timeout(std::time::Duration::from_secs(10));
     if url.is_encrypted() { builder } else { builder.tls_certs_only([]) }
-}
-
-/// It is made if it is not there.
-fn kept_token(state_dir: &Path, name: &str) -> io::Result<String> {
-    DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
-    let path = state_dir.join(name);
-    if !path.try_exists()? {
-        let mut file = tempfile::NamedTempFile::new_in(state_dir)?;
-        file.write_all(accounts::new_token().as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(&path)?;
-    }
-    Ok(fs::read_to_string(path)?.trim().to_owned())
 }

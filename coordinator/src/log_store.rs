@@ -31,6 +31,11 @@ pub(crate) fn end_of(frames: &[u8]) -> Option<u64> {
     Frames(frames).last().map(|frame| frame.end())
 }
 
+/// With its node, so that no other can put words into an attempt's log.
+fn key(attempt: AttemptId, node: &NodeName) -> String {
+    format!("{attempt}.{node}")
+}
+
 impl LogStore {
     pub async fn open(bus: &Bus, limit: units::Bytes) -> anyhow::Result<Self> {
         let stream = Stream::open(bus, "logs", limit, WhenFull::DropOldest).await?;
@@ -64,11 +69,12 @@ impl LogStore {
     pub async fn read(
         &self,
         attempt: AttemptId,
+        node: &NodeName,
         offset: u64,
         cursor: &mut u64,
     ) -> anyhow::Result<Option<Bytes>> {
         while let Some((sequence, sealed)) =
-            self.stream.next_of(&attempt.to_string(), *cursor + 1).await?
+            self.stream.next_of(&key(attempt, node), *cursor + 1).await?
         {
             *cursor = sequence;
             let mut frames = Vec::new();
@@ -104,7 +110,7 @@ impl LogStore {
     }
 
     async fn collect_one(&self, node: &NodeName, attempt: AttemptId) -> anyhow::Result<()> {
-        let key = attempt.to_string();
+        let key = key(attempt, node);
         let mut offset = match self.stream.last_of(&key).await? {
             Some(sealed) => end_of(unseal(&sealed)?).unwrap_or(0),
             None => 0,

@@ -15,7 +15,7 @@ use crate::{
 
 const LIMIT: Bytes = Bytes::gib(3);
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Clone, Serialize, Deserialize)]
 pub(crate) struct Snapshot {
     /// The last journal record that it covers.
     pub sequence: u64,

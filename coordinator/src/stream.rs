@@ -4,19 +4,19 @@ use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
 use async_nats::jetstream::{
-    self, Context,
-    context::PublishErrorKind,
+    self, Context, ErrorCode,
+    context::{GetStreamErrorKind, PublishErrorKind},
     message::{PublishMessage, StreamMessage},
     stream::{DiscardPolicy, LastRawMessageErrorKind, RawMessageError},
 };
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use remuda_common::units;
+use remuda_common::{mistake::Mistake, units};
 use tokio::sync::watch;
 
 use crate::bus::Bus;
 
-const FORMAT: u8 = 1;
+pub(crate) const FORMAT: u8 = 1;
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 
 /// The format version (1 byte), the CRC-32 of the content (4 bytes), then the content.
@@ -30,6 +30,17 @@ pub(crate) fn unseal(sealed: &[u8]) -> anyhow::Result<&[u8]> {
     ensure!(*checksum == crc32fast::hash(content).to_be_bytes(), "its checksum is wrong");
     ensure!(*format == FORMAT, "it has format {format}, and this release reads format {FORMAT}");
     Ok(content)
+}
+
+pub(crate) fn newer_format(
+    what: &str,
+    found: impl std::fmt::Display,
+    own: impl std::fmt::Display,
+) -> Mistake {
+    Mistake::new(format!(
+        "a newer release wrote {what}, in format {found}; this one reads format {own}"
+    ))
+    .hint("upgrade remuda; nothing has been changed")
 }
 
 /// Another coordinator has written where this one expected to.
@@ -61,7 +72,54 @@ fn if_stored(
     }
 }
 
+fn full_name(name: &str) -> String {
+    format!("REMUDA_{}", name.to_uppercase())
+}
+
 impl Stream {
+    /// As it is, without making or changing it.
+    pub async fn existing(bus: &Bus, name: &'static str) -> anyhow::Result<Option<Self>> {
+        let context = jetstream::new(bus.client.clone());
+        match context.get_stream(full_name(name)).await {
+            Ok(stream) => Ok(Some(Self {
+                bus: bus.clone(),
+                context,
+                stream,
+                name,
+                trouble: watch::Sender::new(None),
+            })),
+            Err(error) if matches!(error.kind(), GetStreamErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND) => {
+                Ok(None)
+            }
+            Err(error) => {
+                Err(error).with_context(|| format!("cannot open the {name} in JetStream"))
+            }
+        }
+    }
+
+    pub async fn delete(self) -> anyhow::Result<()> {
+        Ok(self.context.delete_stream(full_name(self.name)).await.map(drop)?)
+    }
+
+    pub fn limit(&self) -> units::Bytes {
+        units::Bytes(self.stream.cached_info().config.max_bytes.unsigned_abs())
+    }
+
+    /// Those that are still there, each with its key.
+    pub fn read_keyed(
+        &self,
+        sequences: std::ops::RangeInclusive<u64>,
+    ) -> impl futures_util::Stream<Item = anyhow::Result<Option<(String, Bytes)>>> + Unpin + '_
+    {
+        let get = move |sequence| async move {
+            let message = if_stored(self.stream.get_raw_message(sequence).await)?;
+            Ok(message.and_then(|message| {
+                Some((message.subject.strip_prefix(&self.subject(""))?.to_owned(), message.payload))
+            }))
+        };
+        stream::iter(sequences).map(get).buffered(16)
+    }
+
     pub async fn open(
         bus: &Bus,
         name: &'static str,
@@ -70,7 +128,7 @@ impl Stream {
     ) -> anyhow::Result<Self> {
         let context = jetstream::new(bus.client.clone());
         let config = jetstream::stream::Config {
-            name: format!("REMUDA_{}", name.to_uppercase()),
+            name: full_name(name),
             subjects: vec![format!("remuda.store.{name}.>")],
             max_bytes: limit.0.try_into()?,
             discard: match when_full {

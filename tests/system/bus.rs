@@ -2,6 +2,7 @@
 
 use std::{fs, sync::mpsc, time::Duration};
 
+use async_nats::ConnectOptions;
 use futures_util::StreamExt;
 use remuda_harness::{Cluster, Setup, assert_has, eventually, until};
 use serde_json::{Value, json};
@@ -78,34 +79,131 @@ fn a_monitor_sees_a_node_change_state() {
     );
 }
 
+/// What the server says to a client, in lower case.
+fn listen(
+    cluster: &Cluster,
+    options: ConnectOptions,
+) -> (async_nats::Client, impl Fn(&str) + use<>) {
+    let (sender, events) = mpsc::channel();
+    let options = options.event_callback(move |event| {
+        drop(sender.send(event.to_string().to_lowercase()));
+        std::future::ready(())
+    });
+    let client = cluster.runtime.block_on(options.connect(cluster.nats_url())).unwrap();
+    (client, move |words: &str| {
+        let mut said = std::iter::from_fn(|| events.recv_timeout(Duration::from_secs(60)).ok());
+        assert!(
+            said.any(|event| event.contains(&words.to_lowercase())),
+            "nats-server did not say: {words}"
+        );
+    })
+}
+
 #[test]
 fn a_credential_reaches_only_its_own_subjects() {
     let cluster = cluster(&[0, 0]);
-    for (user, publish, subscribe) in [
-        ("monitor", "remuda.heartbeat.a", "remuda.control.desired.a"),
-        ("monitor", "$JS.API.STREAM.LIST", "remuda.store.>"),
-        ("node.b", "remuda.control.report.a", "_INBOX.node.a.>"),
-    ] {
-        let (sender, errors) = mpsc::channel();
-        let options = cluster.nats_options(user).event_callback(move |event| {
-            drop(sender.send(event.to_string().to_lowercase()));
-            std::future::ready(())
-        });
-        let _kept = cluster.runtime.block_on(async {
-            let client = options.connect(cluster.nats_url()).await.unwrap();
-            client.publish(publish, "{}".into()).await.unwrap();
-            (client.subscribe(subscribe).await.unwrap(), client)
-        });
-        for refused in [format!("publish to \"{publish}"), format!("subscription to \"{subscribe}")]
-        {
-            let mut said = std::iter::from_fn(|| errors.recv_timeout(Duration::from_secs(60)).ok());
-            assert!(
-                said.any(|error| error.contains(&refused.to_lowercase())),
-                "{user} may {refused}"
-            );
+    let journal = [
+        "remuda.store.journal.record",
+        "$JS.API.STREAM.DELETE.REMUDA_JOURNAL",
+        "$JS.API.STREAM.MSG.GET.REMUDA_JOURNAL",
+        "$SYS.REQ.CLAIMS.UPDATE",
+    ];
+    let of_a = [
+        "heartbeat",
+        "metrics.node",
+        "control.report",
+        "control.launch",
+        "control.desired",
+        "control.errand",
+    ]
+    .map(|family| format!("remuda.{family}.a"));
+    let others =
+        ["remuda.control.desired.b", "remuda.control.roll-call", "remuda.events.job.1", "_INBOX.x"];
+    let private = [
+        "remuda.control.desired.a",
+        "remuda.control.log.a",
+        "remuda.control.dial.a",
+        "remuda.control.*.*",
+        "remuda.store.>",
+        "_INBOX.node.a.>",
+        "_INBOX.>",
+        "$SYS.>",
+        ">",
+    ];
+    for user in ["b", "monitor"] {
+        let (client, hears) = listen(&cluster, cluster.nats_options(user));
+        let own = (user == "monitor").then_some("remuda.heartbeat.b");
+        for subject in of_a.iter().map(String::as_str).chain(journal).chain(others).chain(own) {
+            cluster.runtime.block_on(client.publish(subject.to_owned(), "{}".into())).unwrap();
+            hears(&format!("violation for publish to \"{subject}"));
+        }
+        for subject in private {
+            let _kept = cluster.runtime.block_on(client.subscribe(subject)).unwrap();
+            hears(&format!("violation for subscription to \"{subject}"));
+            let _inside = cluster.runtime.enter();
+            drop(_kept);
         }
     }
     assert!(cluster.runtime.block_on(async_nats::connect(cluster.nats_url())).is_err());
+}
+
+#[test]
+fn a_node_gets_no_launch_of_anothers_and_cannot_have_an_answer_sent_elsewhere() {
+    let cluster = cluster(&[0, 0]);
+    cluster.alice.call_with_input(&["secret", "set", "KEY"], "hush").ok();
+    let job = cluster.alice.submit("--hosts a --secret KEY", &gate("go"));
+    cluster.alice.until_job(&job, "state", "running");
+    let ask = |node: &str| {
+        let options = cluster.nats_options(node).custom_inbox_prefix(format!("_INBOX.node.{node}"));
+        let (client, subject) =
+            (listen(&cluster, options).0, format!("remuda.control.launch.{node}"));
+        let answer = cluster.runtime.block_on(async {
+            client
+                .publish_with_reply(
+                    subject.clone(),
+                    "$JS.API.STREAM.DELETE.REMUDA_JOURNAL",
+                    "1-0-1".into(),
+                )
+                .await
+                .unwrap();
+            client.request(subject, "1-0-1".into()).await.unwrap()
+        });
+        String::from_utf8(answer.payload.into()).unwrap()
+    };
+    assert_has!(ask("a"), "hush");
+    assert_eq!(ask("b"), "\"gone\"");
+    assert_has!(cluster.coordinator.stderr(), "ignoring a malformed request");
+    cluster.alice.call(&["cancel", &job]).ok();
+}
+
+#[test]
+fn what_is_revoked_is_cut_off_at_once_and_stays_out_with_no_coordinator() {
+    let mut cluster = cluster(&[0, 0]);
+    let job = cluster.alice.submit("--hosts b", "sleep 1000");
+    cluster.alice.until_job(&job, "state", "running");
+    let credentials = ["b", "monitor"].map(|user| cluster.nats_options(user));
+    let clients = credentials.clone().map(|options| listen(&cluster, options));
+    let tokens = cluster.admin.json(&["token", "list"]);
+    let monitor =
+        tokens.as_array().unwrap().iter().find(|token| token["kind"] == "monitor").unwrap();
+    cluster.admin.call(&["token", "revoke", monitor["id"].as_str().unwrap()]).ok();
+    for _ in 0..2 {
+        cluster.admin.call(&["node", "remove", "b"]).ok();
+    }
+    clients.iter().for_each(|(_, hears)| hears("revoked"));
+    assert_eq!(cluster.admin.json(&["nodes"]).as_array().unwrap().len(), 1);
+    assert_eq!(cluster.alice.show(&job)["ending"]["kind"], "node_lost");
+    cluster.agents.get_mut("b").unwrap().until_it_says("has been removed from the cluster");
+    until("its container is gone", || cluster.sandbox.containers().is_empty());
+
+    cluster.coordinator.kill();
+    cluster.nats.kill();
+    cluster.start_nats();
+    let connects = |options: ConnectOptions| {
+        cluster.runtime.block_on(options.connect(cluster.nats_url())).is_ok()
+    };
+    assert!(connects(cluster.nats_options("a")));
+    assert_eq!(credentials.map(connects), [false; 2]);
 }
 
 #[test]
@@ -148,11 +246,11 @@ fn b1_nothing_outgrows_a_small_max_payload() {
 
 #[test]
 fn b2_a_node_name_that_would_change_a_subject_is_refused() {
-    let mut cluster = cluster(&[]);
+    let sandbox = crate::sandbox();
     for name in ["a b", "a.b", "*"] {
-        cluster.write_agent_config("odd", name);
-        cluster.start_agent("odd");
-        let said = cluster.agents.get_mut("odd").unwrap().finish().fails_with(2);
-        assert_has!(said, format!("odd.toml: line 1: `{name}` is not a valid node name"));
+        assert_has!(
+            sandbox.cli(None).call(&["join", "TOKEN", "--name", name]).fails_with(2),
+            format!("`{name}` is not a valid node name")
+        );
     }
 }

@@ -136,7 +136,7 @@ fn every_job_runs_once_however_often_the_agent_is_killed() {
     assert_eq!(fs::read_to_string(cluster.shared("runs")).unwrap().lines().count(), 16);
 }
 
-fn stream_info(cluster: &Cluster, name: &str) -> async_nats::jetstream::stream::State {
+pub fn stream_info(cluster: &Cluster, name: &str) -> async_nats::jetstream::stream::State {
     cluster.runtime.block_on(async {
         let client = cluster.nats_options("coordinator").connect(cluster.nats_url()).await.unwrap();
         async_nats::jetstream::new(client)
@@ -191,15 +191,26 @@ fn a_second_coordinator_makes_the_first_stand_down() {
 }
 
 #[test]
-fn a_second_machine_cannot_take_a_live_nodes_name() {
+fn c5_a_clone_of_a_live_node_is_sent_away_and_both_are_named() {
     let mut cluster = cluster(&[1]);
     cluster.write_agent_config("twin", "a");
+    let config = fs::read_to_string(cluster.sandbox.path("twin.toml")).unwrap();
+    let host = cluster.rest_address().ip();
+    cluster.sandbox.write(
+        "twin.toml",
+        config.replace(&format!("address = '{host}'"), "address = '127.9.9.9'"),
+    );
+    let [own, copy] = ["a", "twin"].map(|name| cluster.agent_state(name));
+    assert!(
+        std::process::Command::new("cp").arg("-a").args([own, copy]).status().unwrap().success()
+    );
     cluster.script_gpus("twin", &stand_in_nvml::Script::with_gpus("twin", 4));
     cluster.start_agent("twin");
-    assert_has!(
-        cluster.agents.get_mut("twin").unwrap().finish().fails_with(2),
-        "another machine has joined as a"
-    );
+    let said = cluster.agents.get_mut("twin").unwrap().finish().fails_with(2);
+    for place in [said, cluster.admin.call(&["status"]).ok()] {
+        assert_has!(place, format!("({host}) keeps it"));
+        assert_has!(place, "(127.9.9.9) is refused as a clone");
+    }
     assert_eq!(cluster.alice.run("--gpus 1", "echo $REMUDA_GPUS").ok(), "GPU-a0\n");
 }
 

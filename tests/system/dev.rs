@@ -37,11 +37,9 @@ fn fake_nodes_take_jobs_and_are_labelled_as_fake() {
         ["shared/here", "home/there", "tmp/too"].iter().all(|file| sandbox.path(file).exists())
     );
 
-    let monitor: toml::Table =
-        fs::read_to_string(sandbox.path("shared/dev/monitor.toml")).unwrap().parse().unwrap();
-    let [url, user, password] =
-        ["url", "user", "password"].map(|key| monitor[key].as_str().unwrap().to_owned());
-    let connect = async_nats::ConnectOptions::with_user_and_password(user, password).connect(url);
+    let monitor = fs::read_to_string(sandbox.path("shared/dev/monitor.creds")).unwrap();
+    let url = monitor.lines().next().unwrap().trim_start_matches("NATS_URL=");
+    let connect = async_nats::ConnectOptions::with_credentials(&monitor).unwrap().connect(url);
     tokio::runtime::Runtime::new().unwrap().block_on(connect).unwrap();
 }
 

@@ -152,7 +152,7 @@ fn outputs_come_back_from_a_failed_job_and_nothing_from_outside_their_folder() {
 
     assert_has!(
         cluster.add_user("bob", 42_421).call(&["fetch", "1"]).fails_with(2),
-        "only alice or an admin"
+        "only alice or an operator"
     );
     assert_has!(alice.run("--outputs ../up", "true").fails_with(2), "leads outside");
     symlink("/etc", alice.folder.join("elsewhere")).unwrap();

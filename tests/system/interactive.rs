@@ -61,7 +61,7 @@ fn a_shell_has_a_real_terminal_and_outlasts_its_connections() {
     terminal.expect("`remuda attach 1` resumes it");
     assert_has!(
         cluster.add_user("bob", 42_421).call(&["attach", "1"]).fails_with(2),
-        "only alice or an admin"
+        "only alice or an operator"
     );
     let mut terminal = Terminal::start(alice.command(&["attach", "1"]));
     terminal.expect("as vim:\x1b[?1049h\0\0\0\0:");
@@ -125,7 +125,7 @@ fn exec_passes_arguments_streams_and_codes_unchanged() {
 
     assert_has!(
         cluster.add_user("bob", 42_421).call(&["exec", &job, "--", "true"]).fails_with(2),
-        "only alice or an admin"
+        "only alice or an operator"
     );
     cluster
         .admin

@@ -2,11 +2,14 @@
 //!
 //! A name that starts with a code such as `g3` or `d9` is a fault that another scheduler has met.
 
+mod access;
 mod arrays;
+mod backup;
 mod bus;
 mod containers;
 mod crashes;
 mod dev;
+mod disks;
 mod distributed;
 mod docker_faults;
 mod examples;
@@ -15,12 +18,15 @@ mod gpus;
 mod hardware;
 mod health;
 mod input;
+mod install;
 mod interactive;
 mod jobs;
 mod logs;
+mod maintenance;
 mod measuring;
 mod monitoring;
 mod outsiders;
+mod packages;
 mod pipelines;
 mod rest;
 mod scheduling;

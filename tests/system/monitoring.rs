@@ -162,11 +162,19 @@ fn b5_a_flood_of_metrics_and_a_stalled_subscriber_hold_up_no_job() {
     let mut sample = Monitor::new(&cluster, "remuda.metrics.node.b").until(|_| true);
     sample["padding"] = "x".repeat(50_000).into();
     let mut stalled = TcpStream::connect(cluster.nats_url().trim_start_matches("nats://")).unwrap();
-    let login = json!({ "user": "monitor", "pass": "password-of-monitor", "verbose": false });
+    let mut info = String::new();
+    std::io::BufRead::read_line(&mut std::io::BufReader::new(&stalled), &mut info).unwrap();
+    let nonce = serde_json::from_str::<Value>(&info[5..]).unwrap()["nonce"].take();
+    let pass = cluster.keys().own_monitor_pass().unwrap();
+    let signature = nkeys::KeyPair::from_seed(&pass.seed)
+        .unwrap()
+        .sign(nonce.as_str().unwrap().as_bytes())
+        .unwrap();
+    let login = json!({ "jwt": pass.jwt, "sig": base64::Engine::encode(&base64::prelude::BASE64_URL_SAFE_NO_PAD, signature), "verbose": false });
     write!(stalled, "CONNECT {login}\r\nSUB remuda.metrics.> 1\r\nSUB remuda.heartbeat.* 2\r\nSUB remuda.events.> 3\r\n").unwrap();
 
     let (connect, payload) = (
-        cluster.nats_options("node.b").connect(cluster.nats_url()),
+        cluster.nats_options("b").connect(cluster.nats_url()),
         bytes::Bytes::from(sample.to_string()),
     );
     let flood = cluster.runtime.spawn(async move {

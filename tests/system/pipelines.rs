@@ -117,7 +117,7 @@ fn s10_an_update_changes_no_gpu_and_jobs_are_held_and_cancelled_by_filter() {
     let states =
         [&held[0], &held[1], &held[2], &bobs, &running].map(|job| alice.show(job)["state"].take());
     assert_eq!(states, ["cancelled", "cancelled", "pending", "pending", "running"]);
-    assert_has!(alice.call(&["cancel", "--user", "bob"]).fails_with(2), "only bob or an admin");
+    assert_has!(alice.call(&["cancel", "--user", "bob"]).fails_with(2), "only bob or an operator");
     alice.call(&["cancel"]).fails_with(2);
     alice.call(&["release", &held[2]]).ok();
     alice.call(&["wait", &held[2]]).ok();
@@ -178,7 +178,10 @@ fn an_admin_submits_as_another_user_and_a_trace_tells_each_step() {
     ] {
         assert_has!(trace, step);
     }
-    assert_has!(cluster.alice.run("--user root", "true").fails_with(2), "only root or an admin");
+    assert_has!(
+        cluster.alice.run("--user root", "true").fails_with(2),
+        "only an admin may submit as"
+    );
 }
 
 #[test]

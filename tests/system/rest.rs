@@ -1,4 +1,4 @@
-//! REST, its credentials, and what one user may do to another's jobs.
+//! REST, as a program uses it.
 
 use std::{
     io::{Read, copy},
@@ -6,51 +6,10 @@ use std::{
     thread,
 };
 
-use remuda_harness::{USER_ID, assert_has};
+use remuda_harness::assert_has;
 use serde_json::{Value, json};
 
 use crate::cluster;
-
-#[test]
-fn every_documented_operation_needs_a_token() {
-    let cluster = cluster(&[]);
-    let document: Value =
-        serde_json::from_str(&cluster.rest("/api/v1/openapi.json", &[], None).1).unwrap();
-    let mut operations = 0;
-    for (path, methods) in document["paths"].as_object().unwrap() {
-        for method in methods.as_object().unwrap().keys() {
-            let path = path.replace("{id}", "1").replace(['{', '}'], "");
-            for headers in [&[][..], &[("authorization", "Bearer wrong")]] {
-                assert_eq!(
-                    cluster.request(&method.to_uppercase(), &path, headers, None).0,
-                    401,
-                    "{method} {path}"
-                );
-            }
-            operations += 1;
-        }
-    }
-    assert_eq!(operations, 45);
-    for (method, path) in [("GET", "inheritance"), ("POST", "trace"), ("GET", "session")] {
-        let as_user = format!("Bearer {}", cluster.token("alice"));
-        assert_eq!(
-            cluster
-                .request(
-                    method,
-                    &format!("/api/v1/agent/{path}"),
-                    &[("authorization", &as_user)],
-                    None
-                )
-                .0,
-            401,
-            "{path}"
-        );
-    }
-    for reference in document.to_string().split("#/components/schemas/").skip(1) {
-        let name = reference.split('"').next().unwrap();
-        assert!(document["components"]["schemas"][name].is_object(), "{name} is not defined");
-    }
-}
 
 #[test]
 fn a_program_can_run_a_job_with_rest_alone() {
@@ -123,33 +82,4 @@ fn a_submission_whose_reply_is_lost_makes_one_job_even_across_a_restart() {
 
     assert_eq!(submit.finish().ok(), "1\n");
     assert_eq!(cluster.alice.json(&["jobs"]).as_array().unwrap().len(), 1);
-}
-
-#[test]
-fn users_see_each_others_jobs_and_nothing_inside_them() {
-    let cluster = cluster(&[0]);
-    let (alice, bob) =
-        (cluster.alice.with_env("INHERITED", "hush"), cluster.add_user("bob", USER_ID + 1));
-    let job = alice.submit("--env STATED=private", "sleep 1000");
-    assert_eq!(bob.json(&["jobs"]), json!([]));
-    assert_eq!(bob.json(&["jobs", "--all"])[0]["user"], "alice");
-    assert!(!bob.show(&job).to_string().contains("private"));
-    assert_has!(alice.show(&job), "private");
-    assert!(!cluster.admin.show(&job).to_string().contains("hush"));
-    for forbidden in [&["logs", &job][..], &["cancel", &job], &["user", "token", "alice"]] {
-        assert_has!(bob.call(forbidden).fails_with(2), "only alice or an admin");
-    }
-    assert_has!(bob.call(&["user", "add", "eve", "--uid", "7"]).fails_with(2), "only an admin");
-    assert_eq!(bob.run("--cpus 0.1", "id -u").ok(), format!("{}\n", USER_ID + 1));
-
-    for (arguments, fault) in
-        [(["eve", "--uid=0"], "no job runs as root"), (["bob", "--uid=7"], "already a user")]
-    {
-        assert_has!(
-            cluster.admin.call(&[&["user", "add"], &arguments[..]].concat()).fails_with(2),
-            fault
-        );
-    }
-    cluster.admin.call(&["user", "token", "bob"]).ok();
-    assert_has!(bob.call(&["jobs"]).fails_with(2), "no token that this cluster knows");
 }

@@ -82,6 +82,6 @@ fn the_clusters_own_history_shows_what_another_node_would_do() {
     assert_has!(without.fails_with(2), "can hold none of the jobs");
     assert_has!(
         cluster.alice.call(&["simulate", "replay", "--history", "1h"]).fails_with(2),
-        "only an admin"
+        "only an operator"
     );
 }

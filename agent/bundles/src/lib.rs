@@ -18,7 +18,7 @@ use remuda_common::mistake::Mistake;
 pub use crate::{
     listing::{IGNORE_FILE, Listing},
     paths::{Reach, reach},
-    remote::{Remote, cluster_client, root_cause},
+    remote::Remote,
     transfer::{Sent, consume},
     unpack::{Stamp, make_folders, make_room, unpack},
 };

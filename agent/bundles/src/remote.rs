@@ -6,38 +6,19 @@ use bytes::Bytes;
 use remuda_common::{
     bundle::{Bundle, Digest, Manifest},
     control::Link,
-    mistake::{Mistake, excerpt},
+    mistake::Mistake,
 };
-use reqwest::{Client, Method, RequestBuilder, StatusCode};
+use remuda_link::{Endpoint, root_cause};
+use reqwest::{Method, RequestBuilder, StatusCode};
 use tokio::time::{Instant, sleep};
 
 use crate::Error;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-/// For the coordinator.
-pub fn cluster_client() -> reqwest::Result<Client> {
-    Client::builder()
-        // A site's web proxy cannot reach the cluster, and should not see the token.
-        .no_proxy()
-        .tls_certs_only([])
-        .connect_timeout(Duration::from_secs(10))
-        // The coordinator's streams say something every few seconds.
-        .read_timeout(Duration::from_secs(30))
-        .build()
-}
-
-pub fn root_cause(mut error: &dyn std::error::Error) -> String {
-    while let Some(cause) = error.source() {
-        error = cause;
-    }
-    error.to_string()
-}
-
 #[derive(Clone)]
 pub struct Remote {
-    http: Client,
-    link: Link,
+    pub endpoint: Endpoint,
     /// For every request about chunks.
     pub query: Vec<(&'static str, String)>,
     /// How long the store may be away.
@@ -46,43 +27,28 @@ pub struct Remote {
 
 impl Remote {
     pub fn new(link: Link, patience: Duration) -> Result<Self, Error> {
-        let builder = Client::builder()
-            .no_proxy()
-            .tls_certs_only([])
-            .connect_timeout(Duration::from_secs(10));
         // This covers the sending of a whole chunk, over however slow a line.
-        let http = builder
-            .read_timeout(Duration::from_secs(300))
-            .build()
-            .map_err(std::io::Error::other)?;
-        Ok(Self { http, link, query: Vec::new(), patience })
+        let endpoint = Endpoint::with_patience(link, Duration::from_secs(300))?;
+        Ok(Self { endpoint, query: Vec::new(), patience })
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        self.http
-            .request(method, format!("{}/api/v1/{path}", self.link.url))
-            .bearer_auth(&self.link.token.0)
+        self.endpoint.request(method, path)
     }
 
     /// None for what is not there. It tries again while the store is away.
     pub async fn call(&self, request: impl Fn() -> RequestBuilder) -> Result<Option<Bytes>, Error> {
-        let (start, url) = (Instant::now(), &self.link.url);
+        let (start, url) = (Instant::now(), &self.endpoint.link.url);
         loop {
             let exchange = async {
-                let response = request().send().await?;
+                let response = self.endpoint.exchange(request()).await?;
                 Ok::<_, reqwest::Error>((response.status(), response.bytes().await?))
             };
             let trouble = match exchange.await {
                 Ok((status, body)) if status.is_success() => return Ok(Some(body)),
                 Ok((StatusCode::NOT_FOUND, _)) => return Ok(None),
                 Ok((status, body)) => {
-                    let unexplained = || {
-                        Mistake::new(format!(
-                            "{url} answered {status}: {}",
-                            excerpt(&String::from_utf8_lossy(&body), 200)
-                        ))
-                    };
-                    let mistake = serde_json::from_slice(&body).unwrap_or_else(|_| unexplained());
+                    let mistake = self.endpoint.refusal(status, &body);
                     if !status.is_server_error() || status == StatusCode::INSUFFICIENT_STORAGE {
                         return Err(mistake.into());
                     }
@@ -116,7 +82,7 @@ impl Remote {
         let stored = self.call(|| self.about(Method::PUT, chunk).body(content.clone())).await?;
         stored
             .map(drop)
-            .ok_or_else(|| Mistake::new(format!("{} has no store", self.link.url)).into())
+            .ok_or_else(|| Mistake::new(format!("{} has no store", self.endpoint.link.url)).into())
     }
 
     pub async fn chunk(&self, chunk: Digest) -> Result<Bytes, Error> {

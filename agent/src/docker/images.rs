@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, io, path::Path};
 use bollard::{
     auth::DockerCredentials,
     models::ImageConfig,
-    query_parameters::{CreateImageOptions, ListImagesOptions},
+    query_parameters::{CreateImageOptions, ListImagesOptions, RemoveImageOptions},
 };
 use futures_util::TryStreamExt;
 use remuda_common::{
@@ -55,6 +55,19 @@ impl Engine {
             id: i.id.unwrap_or_default(),
             config: i.config.unwrap_or_default(),
         }))
+    }
+
+    /// Docker refuses while a container has it.
+    pub async fn remove_image(&self, id: &str) -> Result<(), Error> {
+        let tags =
+            if_found(self.client()?.inspect_image(id).await.map_err(|error| self.explain(error)))?;
+        let tags = tags.and_then(|image| image.repo_tags).unwrap_or_default();
+        // By its id alone, an image with several names is refused too.
+        for name in tags.iter().skip(1).map(String::as_str).chain([id]) {
+            let removed = self.client()?.remove_image(name, None::<RemoveImageOptions>, None).await;
+            if_found(removed.map_err(|error| self.explain(error)))?;
+        }
+        Ok(())
     }
 
     /// Each tag and digest, of the newest image first.

@@ -71,6 +71,7 @@ impl Owner {
             ("remuda.gpus", request::comma_separated(&assignment.gpus)),
             ("remuda.gpu-share", assignment.gpu_share.to_string()),
             ("remuda.grace", assignment.grace.to_string()),
+            ("remuda.incarnation", assignment.incarnation.to_string()),
         ];
         self.own_labels().into_iter().chain(of_attempt).map(|(k, v)| (k.to_owned(), v)).collect()
     }
@@ -91,6 +92,7 @@ pub(crate) fn leftover(id: AttemptId) -> Assignment {
         warn: false,
         stop: Some(Halt::PLAIN),
         grace: DEFAULT_GRACE,
+        incarnation: u32::MAX,
     }
 }
 
@@ -104,6 +106,7 @@ fn from_labels(labels: &HashMap<String, String>) -> Option<Assignment> {
         gpus,
         gpu_share,
         grace,
+        incarnation: labels.get("remuda.incarnation")?.parse().ok()?,
         ..leftover(labels.get("remuda.attempt")?.parse().ok()?)
     })
 }

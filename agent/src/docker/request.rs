@@ -48,7 +48,7 @@ fn signed(amount: u64) -> Option<i64> {
     Some(amount.try_into().unwrap_or(i64::MAX))
 }
 
-fn bind(source: &Path, target: &Path, read_only: bool) -> Mount {
+pub(crate) fn bind(source: &Path, target: &Path, read_only: bool) -> Mount {
     Mount {
         typ: Some(MountType::BIND),
         source: Some(text(source)),

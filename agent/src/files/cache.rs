@@ -77,8 +77,18 @@ impl Cache {
     }
 
     fn shrink(&self) -> io::Result<()> {
+        self.shrink_to(self.limit)
+    }
+
+    /// Until so much of its disk is free, or it is empty.
+    pub fn make_room(&self, wanted: Bytes) -> io::Result<()> {
+        let (lacking, total) = (wanted - free_space(&self.folder)?, self.index().total);
+        self.shrink_to(total - lacking)
+    }
+
+    fn shrink_to(&self, size: Bytes) -> io::Result<()> {
         let mut index = self.index();
-        while index.total > self.limit
+        while index.total > size
             && let Some((_, oldest)) = index.by_use.first().cloned()
         {
             index.remove(&oldest);

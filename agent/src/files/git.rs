@@ -142,7 +142,7 @@ pub(super) async fn clone(
     let groups = off_thread(move || {
         let account = Account::look_up(&for_thread.user)?;
         if let Some(folder) = folder {
-            Reachable::new(&for_thread.allowed, &hidden).open(&account, &folder)??;
+            Reachable::new(&for_thread.allowed, &hidden, &account).open(&account, &folder)??;
         }
         io::Result::Ok((!account.runs_the_agent()).then_some(account.groups))
     });

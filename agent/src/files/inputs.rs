@@ -11,11 +11,12 @@ use std::{
 
 use flate2::bufread::MultiGzDecoder;
 use futures_util::stream;
-use remuda_bundles::{Error, consume, make_folders, make_room, root_cause, unpack};
+use remuda_bundles::{Error, consume, make_folders, make_room, unpack};
 use remuda_common::{
     VERSION, bundle::Digest, control::Progress, files::Input, limits, mistake::Mistake,
     units::Bytes, web::WebUrl,
 };
+use remuda_link::root_cause;
 use reqwest::StatusCode;
 use sha2::{Digest as _, Sha256};
 

@@ -118,7 +118,7 @@ impl Saver {
         let Some((base, allowed)) = &self.plan.shared else {
             return account.act_in(&File::open(self.folder.workspace())?, || work(&[]))?;
         };
-        let reachable = Reachable::new(allowed, &self.node.hidden());
+        let reachable = Reachable::new(allowed, &self.node.hidden(), &account);
         let (handle, real) = reachable.open(&account, base)??;
         let hidden = Vec::from_iter(
             reachable

@@ -1,13 +1,8 @@
-//! `nodes`, `gpus`, `status` and `resume`.
+//! `nodes`, `gpus` and `status`.
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use remuda_common::{
-    api::{GpuState, GpuView, NodeView, Status},
-    health::Resumption,
-    hostlist,
-    ids::NodeName,
-};
+use remuda_common::api::{GpuState, GpuView, NodeView, Status};
 
 use crate::{
     client::Client,
@@ -83,7 +78,10 @@ pub async fn gpus(client: &Client, only_free: bool, format: Format) -> anyhow::R
                         .unwrap_or_default(),
                 joined(&gpu.jobs, ","),
                 gpu.uuid.to_string(),
-                gpu.reason.clone().unwrap_or_default(),
+                gpu.reason
+                    .clone()
+                    .or(gpu.drain.as_ref().map(ToString::to_string))
+                    .unwrap_or_default(),
             ]
         });
         output::table(
@@ -102,9 +100,9 @@ pub async fn status(client: &Client, format: Format) -> anyhow::Result<()> {
     let status: Status = client.call(client.get("status")).await?;
     format.print(&status, |status| {
         let rows = [
-            ("cluster", format!("{} at {}", status.cluster, client.login.url)),
+            ("cluster", format!("{} at {}", status.cluster, client.link.url)),
             ("version", status.version.clone()),
-            ("you are", status.user.to_string()),
+            ("you are", format!("{} ({})", status.user, status.role)),
             ("nodes", counts(&status.totals.nodes)),
             ("gpus", counts(&status.totals.gpus)),
             ("jobs", counts(&status.totals.jobs)),
@@ -112,28 +110,4 @@ pub async fn status(client: &Client, format: Format) -> anyhow::Result<()> {
         let problems = status.problems.iter().map(|problem| ("problem", problem.clone()));
         output::fields(rows.into_iter().chain(problems))
     })
-}
-
-pub async fn resume(client: &Client, targets: &[String]) -> anyhow::Result<()> {
-    let mut resumptions: Vec<(NodeName, Resumption)> = Vec::new();
-    for target in targets {
-        let (nodes, gpu) = target
-            .split_once(':')
-            .map_or((&target[..], None), |(nodes, gpu)| (nodes, Some(gpu.to_owned())));
-        resumptions.extend(
-            hostlist::expand(nodes)?
-                .into_iter()
-                .map(|node| (node, Resumption { gpu: gpu.clone() })),
-        );
-    }
-    for (name, resumption) in resumptions {
-        let node: NodeView =
-            client.call(client.post(&format!("nodes/{name}/resume")).json(&resumption)).await?;
-        let summary = format!(
-            "{name} is {}, with {} of {} GPUs free",
-            node.state, node.gpus_free, node.gpus_total
-        );
-        output::note(joined([summary].into_iter().chain(node.reason), ": "));
-    }
-    Ok(())
 }

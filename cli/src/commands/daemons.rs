@@ -1,55 +1,129 @@
-//! `coordinator` and `agent`.
+//! The services: `nats`, `coordinator`, `agent` and `relay`.
 
 use std::{
+    env,
     io::{self, IsTerminal},
-    path::{Path, PathBuf},
+    os::unix::process::CommandExt,
+    path::PathBuf,
+    sync::OnceLock,
+    time::SystemTime,
 };
 
-use remuda_coordinator::Coordinator;
-use tracing_subscriber::EnvFilter;
-
-use super::follow::Interrupts;
-use crate::{
-    files,
-    login::{self, Login},
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use remuda_common::{joining::Protocol, maintenance::LogLevel};
+use remuda_coordinator::{Coordinator, founding, tls};
+use tracing_subscriber::{
+    EnvFilter, Registry, layer::SubscriberExt, reload, util::SubscriberInitExt,
 };
 
-/// Where a coordinator on the same machine usually keeps its secrets.
-const USUAL_FOLDERS: [&str; 2] = ["/etc/remuda", "/var/lib/remuda"];
+use super::{follow::Interrupts, relay};
+use crate::{files, install::Places, login, nats_server};
+
+static FILTER: OnceLock<reload::Handle<EnvFilter, Registry>> = OnceLock::new();
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// By default, the one in /etc/remuda
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+fn filter(level: LogLevel) -> EnvFilter {
+    format!("{},async_nats=off,remuda={level}", level.min(LogLevel::Warn)).into()
+}
 
 pub fn start_logging() {
-    let filter = EnvFilter::try_from_env("REMUDA_LOG")
-        .unwrap_or_else(|_| "warn,async_nats=off,remuda=info".into());
-    let lines = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    lines.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
+    let (filter, handle) = reload::Layer::new(
+        EnvFilter::try_from_env("REMUDA_LOG").unwrap_or_else(|_| filter(LogLevel::Info)),
+    );
+    FILTER.get_or_init(|| handle);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_target(false)
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal());
+    tracing_subscriber::registry().with(filter).with(lines).init();
 }
 
-pub async fn coordinator(file: &Path) -> anyhow::Result<()> {
-    let config: remuda_coordinator::Config = files::read_toml(file)?;
-    start_logging();
-    let (login_file, founder) = (config.state_dir.join(login::FILE), login::own_identity()?);
-    let listener = remuda_coordinator::listen(config.listen).await?;
-    let mut coordinator = Coordinator::start(config, listener, founder).await?;
+pub fn set_log_level(level: LogLevel) -> Result<(), String> {
+    FILTER
+        .get()
+        .ok_or("it has no log")?
+        .reload(filter(level))
+        .map_err(|error| error.to_string())?;
+    tracing::debug!("the log level is {level} from here on");
+    Ok(())
+}
+
+/// The usual limit on open files is less than one user's share of connections.
+fn allow_many_connections() -> nix::Result<()> {
+    getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most))
+}
+
+async fn until_stopped(service: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let mut interrupts = Interrupts::catch()?;
-    let login = Login::local(coordinator.address, &coordinator.admin_token);
-    // On a full disk the coordinator must still come up, to look after the jobs that it has.
-    if let Err(error) = files::write_private(&login_file, &toml::to_string(&login)?) {
-        tracing::warn!("{error:#}");
-    }
-    tracing::info!("serving {}; an admin's login is in {}", login.url, login_file.display());
     tokio::select! {
-        error = coordinator.failure() => Err(error),
+        stopped = service => stopped,
         () = interrupts.next() => Ok(()),
     }
 }
 
-pub async fn agent(file: &Path) -> anyhow::Result<()> {
-    let mut config: remuda_agent::Config = files::read_toml(file)?;
-    config.hidden.extend(USUAL_FOLDERS.map(PathBuf::from).into_iter().chain([file.to_owned()]));
-    start_logging();
-    let mut interrupts = Interrupts::catch()?;
-    tokio::select! {
-        stopped = remuda_agent::run(config) => stopped,
-        () = interrupts.next() => Ok(()),
+/// Becomes nats-server.
+pub async fn nats() -> anyhow::Result<()> {
+    let (places, program) = (Places::find(), nats_server::require().await?);
+    // With one that has run out, the coordinator could not get in to have it read a new one.
+    if let Err(error) =
+        tls::renew(&files::read_toml(&places.coordinator_file)?, SystemTime::now().into())
+    {
+        crate::output::note(format_args!("the head's certificate cannot be renewed: {error:#}"));
     }
+    Err(std::process::Command::new(program).arg("--config").arg(places.nats_file).exec().into())
+}
+
+pub async fn coordinator(args: Args) -> anyhow::Result<()> {
+    let file = args.config.unwrap_or(Places::find().coordinator_file);
+    let mut config: remuda_coordinator::Config = files::read_toml(&file)?;
+    config.check().map_err(|mistake| mistake.at(file.display()))?;
+    config.file = Some(file);
+    config.set_log_level = Some(set_log_level);
+    start_logging();
+    allow_many_connections()?;
+    let (login_file, listener) =
+        (config.state_dir.join(login::FILE), remuda_coordinator::listen(config.listen).await?);
+    until_stopped(async {
+        let mut coordinator = Coordinator::start(config, listener, founding::root()).await?;
+        // On a full disk the coordinator must still come up, to look after the jobs that it has.
+        if let Err(error) = login::save(&login_file, &coordinator.admin) {
+            tracing::warn!("{error:#}");
+        }
+        tracing::info!(
+            "serving {}; an admin's login is in {}",
+            coordinator.admin.url,
+            login_file.display()
+        );
+        Err(coordinator.failure().await)
+    })
+    .await
+}
+
+pub async fn agent(args: Args) -> anyhow::Result<()> {
+    let places = Places::find();
+    let file = args.config.unwrap_or(places.agent_file);
+    let mut config: remuda_agent::Config = files::read_toml(&file)?;
+    config.check().map_err(|mistake| mistake.at(file.display()))?;
+    // The head's keys may be on this machine too.
+    config.hidden.extend([places.etc, places.state, file]);
+    config.set_log_level = Some(set_log_level);
+    // Lets tests stand in for another release.
+    if let Some(number) = env::var("REMUDA_PROTOCOL").ok().filter(|_| cfg!(debug_assertions)) {
+        config.protocol = Protocol(number.parse()?);
+    }
+    start_logging();
+    until_stopped(remuda_agent::run(config)).await
+}
+
+pub async fn relay() -> anyhow::Result<()> {
+    start_logging();
+    allow_many_connections()?;
+    until_stopped(relay::serve(&Places::find())).await
 }

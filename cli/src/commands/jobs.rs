@@ -104,7 +104,7 @@ pub async fn show(client: &Client, id: JobId, from: u32, format: Format) -> anyh
         }
         _ => {}
     }
-    format.print(&view, |JobView { summary: job, tasks, spec, verdicts }| {
+    format.print(&view, |JobView { summary: job, tasks, spec, verdicts, commands }| {
         let mut rows = vec![
             ("job", job.id.to_string()),
             ("name", job.name.clone()),
@@ -121,6 +121,11 @@ pub async fn show(client: &Client, id: JobId, from: u32, format: Format) -> anyh
         rows.extend((job.retries > 0).then(|| ("retried", job.retries.to_string())));
         rows.extend(job.held_by.iter().map(|by| ("held by", by.to_string())));
         rows.extend(spec.iter().flat_map(spec_fields));
+        let of_others = commands.iter().flatten().filter(|_| spec.is_none());
+        rows.extend(
+            of_others
+                .map(|(role, words)| ("command", format!("{role}: {}", shell_words::join(words)))),
+        );
         rows.extend(tasks.iter().flat_map(|task| {
             task.notes.iter().map(|note| ("note", format!("{}.{}: {note}", task.role, task.index)))
         }));

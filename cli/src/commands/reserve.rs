@@ -62,7 +62,7 @@ pub struct CreateArgs {
     /// A pool that the class permits. By default, its own
     #[arg(long)]
     pool: Option<PoolName>,
-    /// Whose it is. Only an admin may name someone else
+    /// Whose it is. Only an operator may name someone else
     #[arg(long, conflicts_with_all = ["file", "command"])]
     user: Option<UserName>,
     /// Others who may run jobs in it

@@ -3,29 +3,27 @@
 use std::path::PathBuf;
 
 use remuda_common::{
-    api::{AccessRole, NewToken, User},
-    folders::check_shareable,
+    access::{
+        AccessRole, NewToken, TokenKind, TokenRequest, User, UserRemoved, UserRequest, UserSet,
+    },
     ids::UserName,
-    mistake::Mistake,
+    mistake::counted,
     spec::Identity,
 };
+use reqwest::Method;
 
+use super::tokens;
 use crate::{
     client::Client,
-    login::Login,
-    output::{self, Format, or_dash},
+    output::{self, Format, joined, or_dash},
 };
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Add a user, and print their login file
+    /// Add a user and print their first token, or change a user who is there
     Add(NewUser),
-    /// Give a user a new token in place of the old, and print their login file
-    Token {
-        name: UserName,
-        #[command(flatten)]
-        format: Format,
-    },
+    /// Revoke a user's tokens, hold their jobs, and keep them out
+    Remove { name: UserName },
     /// List the users
     List(Format),
 }
@@ -33,10 +31,13 @@ pub enum Command {
 #[derive(clap::Args)]
 pub struct NewUser {
     name: UserName,
-    /// `user` or `admin`
-    #[arg(long, default_value = "user")]
-    role: AccessRole,
-    /// By default, that of this machine's account of the same name
+    /// `viewer`, `user`, `operator` or `admin`. For a new user, `user` by default
+    #[arg(long)]
+    role: Option<AccessRole>,
+    /// An account for a program: it has only tokens, and is in no group
+    #[arg(long)]
+    service: bool,
+    /// By default, that of the head's account of the same name
     #[arg(long)]
     uid: Option<u32>,
     /// By default, that account's, or else the uid
@@ -49,45 +50,71 @@ pub struct NewUser {
     format: Format,
 }
 
-impl NewUser {
-    fn user(&self) -> anyhow::Result<User> {
-        let name = self.name.clone();
-        let local = nix::unistd::User::from_name(name.as_str())?;
-        let local = local.filter(|local| self.uid.is_none_or(|uid| uid == local.uid.as_raw()));
-        let uid = self.uid.or(local.as_ref().map(|local| local.uid.as_raw())).ok_or_else(|| {
-            Mistake::new(format!("this machine has no account named {name}"))
-                .hint("give the uid that their files belong to, with --uid")
-        })?;
-        let gid = self.gid.or(local.as_ref().map(|local| local.gid.as_raw())).unwrap_or(uid);
-        let usual_home = local.map(|local| local.dir).filter(|home| check_shareable(home).is_ok());
-        let identity = Identity { name, uid, gid, home: self.home.clone().or(usual_home) };
-        Ok(User { identity, role: self.role })
+async fn add(
+    client: &Client,
+    NewUser { name, role, service, uid, gid, home, format }: NewUser,
+) -> anyhow::Result<()> {
+    let request = client.request(Method::PUT, &format!("users/{name}")).json(&UserRequest {
+        role,
+        uid,
+        gid,
+        home,
+        service,
+    });
+    let UserSet { user, is_new } = client.call(request).await?;
+    output::note(format_args!(
+        "{name} has the access role {}, and uid {}",
+        user.role, user.identity.uid
+    ));
+    let mut shown = serde_json::to_value(user)?;
+    if is_new {
+        let request =
+            TokenRequest { kind: TokenKind::User, user: Some(name), ttl: None, note: None };
+        let new: NewToken = client.call(client.post("tokens").json(&request)).await?;
+        tokens::explain(&new);
+        (shown["url"], shown["token"]) = (new.url.into(), new.token.0.into());
+    }
+    match shown["token"].as_str() {
+        None if !format.json => Ok(()),
+        token => format.print(&shown, |_| token.unwrap_or_default().to_owned()),
     }
 }
 
 pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
-    let (request, format) = match command {
-        Command::Add(new) => (client.post("users").json(&new.user()?), new.format),
-        Command::Token { name, format } => (client.post(&format!("users/{name}/token")), format),
-        Command::List(format) => return list(client, format).await,
-    };
-    let NewToken { user, token } = client.call(request).await?;
-    output::note(format_args!(
-        "{user} should save this as ~/.config/remuda/client.toml; it is shown once"
-    ));
-    let login = Login { url: client.login.url.clone(), token };
-    let file = toml::to_string(&login)?;
-    format.print(&login, |_| file.trim_end().to_owned())
-}
-
-async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
-    let users: Vec<User> = client.call(client.get("users")).await?;
-    format.print(&users, |users| {
-        let rows =
-            users.iter().map(|User { identity: Identity { name, uid, gid, home }, role }| {
-                let home = or_dash(home.as_ref().map(|home| home.display()));
-                [name.to_string(), role.to_string(), uid.to_string(), gid.to_string(), home]
-            });
-        output::table(["USER", "ACCESS ROLE", "UID", "GID", "HOME"], rows)
-    })
+    match command {
+        Command::Add(new) => add(client, new).await,
+        Command::Remove { name } => {
+            let UserRemoved { revoked_tokens, held_jobs } =
+                client.call(client.request(Method::DELETE, &format!("users/{name}"))).await?;
+            output::note(format_args!(
+                "{name} is removed, with {}",
+                counted(revoked_tokens, "token")
+            ));
+            if !held_jobs.is_empty() {
+                output::note(format_args!(
+                    "these jobs are held, and what runs of them goes on: {}",
+                    joined(held_jobs, " ")
+                ));
+            }
+            Ok(())
+        }
+        Command::List(format) => {
+            format.print(&client.call(client.get("users")).await?, |users: &Vec<User>| {
+                let rows = users.iter().map(
+                    |User { identity: Identity { name, uid, gid, home }, role, kind }| {
+                        let home = or_dash(home.as_ref().map(|home| home.display()));
+                        [
+                            name.to_string(),
+                            role.to_string(),
+                            kind.to_string(),
+                            uid.to_string(),
+                            gid.to_string(),
+                            home,
+                        ]
+                    },
+                );
+                output::table(["USER", "ACCESS ROLE", "KIND", "UID", "GID", "HOME"], rows)
+            })
+        }
+    }
 }

@@ -19,9 +19,6 @@ pub struct Remembered {
     pub id: String,
     pub port: u16,
     pub nats_port: u16,
-    /// For NATS: one password for remuda's own parts, and one to hand to monitoring tools.
-    pub password: String,
-    pub monitor_password: String,
 }
 
 pub struct Folder {
@@ -54,13 +51,7 @@ impl Folder {
         let file = root.join("state/dev.toml");
         let remembered = match file.exists() {
             true => files::read_toml(&file)?,
-            false => Remembered {
-                id: random(),
-                port: 0,
-                nats_port: 0,
-                password: random(),
-                monitor_password: random(),
-            },
+            false => Remembered { id: random(), port: 0, nats_port: 0 },
         };
         let folder = Self { root, remembered, _lock: lock };
         // Its presence is the sign that the cluster can take jobs.
@@ -77,7 +68,7 @@ impl Folder {
     }
 
     pub fn monitor_file(&self) -> PathBuf {
-        self.root.join("monitor.toml")
+        self.root.join("monitor.creds")
     }
 
     pub fn hidden(&self) -> Vec<PathBuf> {

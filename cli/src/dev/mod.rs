@@ -14,13 +14,13 @@ use futures_util::future::try_join_all;
 use remuda_agent::{STILL_PROBING, gpus::FakeGpus};
 use remuda_common::{
     api::{NodeState, NodeView},
-    control::BusLogin,
     folders::check_shareable,
     ids::NodeName,
-    inventory::Labels,
+    joining::MachineKind,
     mistake::{Mistake, counted},
 };
-use remuda_coordinator::{Coordinator, DEFAULT_PORT, nats_config};
+use remuda_coordinator::{Coordinator, DEFAULT_PORT, Keys, nats_config};
+use remuda_link::Credential;
 
 use self::{
     folder::Folder,
@@ -28,10 +28,11 @@ use self::{
 };
 use crate::{
     client::Client,
-    commands::{daemons::start_logging, follow::Interrupts},
-    files,
-    login::{self, Login},
-    output,
+    commands::{
+        daemons::{set_log_level, start_logging},
+        follow::Interrupts,
+    },
+    files, login, output,
 };
 
 #[derive(clap::Args)]
@@ -62,7 +63,12 @@ fn if_free(port: u16) -> u16 {
     if TcpListener::bind(loopback(port)).is_ok() { port } else { 0 }
 }
 
+pub fn coordinator_folder(root: &std::path::Path) -> PathBuf {
+    root.join("state/coordinator")
+}
+
 struct Dev {
+    keys: Keys,
     folder: Folder,
     nodes: Vec<NodeName>,
     fake_gpus: Option<FakeGpus>,
@@ -80,7 +86,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         }
         None => remuda_agent::default_node_name().map(|name| vec![name]),
     };
-    let mut dev = Dev { folder: Folder::open(&root)?, nodes: nodes?, fake_gpus };
+    let folder = Folder::open(&root)?;
+    let mut dev = Dev {
+        keys: Keys::open(&coordinator_folder(&folder.root))?,
+        folder,
+        nodes: nodes?,
+        fake_gpus,
+    };
 
     let remembered = &mut dev.folder.remembered;
     let port = if args.port == 0 { if_free(remembered.port) } else { args.port };
@@ -111,22 +123,45 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 impl Dev {
-    fn bus_login(&self, user: &str) -> BusLogin {
-        let remembered = &self.folder.remembered;
-        let is_monitor = user == nats_config::MONITOR;
-        BusLogin {
-            url: format!("nats://{}", loopback(remembered.nats_port)),
-            user: user.to_owned(),
-            password: if is_monitor { &remembered.monitor_password } else { &remembered.password }
-                .clone(),
+    fn nats_url(&self) -> String {
+        format!("nats://{}", loopback(self.folder.remembered.nats_port))
+    }
+
+    /// At each start, since the ports may have changed.
+    async fn join(&self, admin: &Client, node: &NodeName) -> anyhow::Result<remuda_agent::Config> {
+        let folder = self.folder.state("nodes").join(node.as_str());
+        let mut credential = match Credential::load(&folder)? {
+            Some(mut own) if own.check_machine(&folder).is_ok() => {
+                own.url.clone_from(&admin.link.url);
+                own.renew().await.ok().map(|()| own)
+            }
+            _ => None,
+        };
+        if credential.is_none() {
+            credential
+                .insert(Credential::new(
+                    MachineKind::Node,
+                    node.clone(),
+                    self.keys.issuer_text(),
+                    &admin.link,
+                )?)
+                .enrol(admin)
+                .await?;
         }
+        credential.iter().try_for_each(|own| own.save(&folder))?;
+        Ok(remuda_agent::Config {
+            address: Some(Ipv4Addr::LOCALHOST.into()),
+            hidden: self.folder.hidden(),
+            fake_gpus: self.fake_gpus.clone(),
+            set_log_level: Some(set_log_level),
+            ..remuda_agent::Config::new(folder)
+        })
     }
 
     fn write_nats_config(&self) -> anyhow::Result<PathBuf> {
         let (listen, store) =
             (loopback(self.folder.remembered.nats_port), self.folder.state("nats"));
-        let config =
-            nats_config::render(listen, &store, &self.nodes, |user| self.bus_login(user).password);
+        let config = nats_config::render(listen, &store, &self.keys, None)?;
         let path = store.join("server.conf");
         files::write_private(&path, &serde_json::to_string_pretty(&config)?)?;
         Ok(path)
@@ -139,9 +174,16 @@ impl Dev {
             folders.into_iter().flatten().flat_map(|path| [path.canonicalize().ok(), Some(path)]);
         let config = remuda_coordinator::Config {
             listen: listener.local_addr()?,
-            state_dir: self.folder.state("coordinator"),
-            nats: self.bus_login(nats_config::COORDINATOR),
-            shared: folders.flatten().filter(|folder| check_shareable(folder).is_ok()).collect(),
+            state_dir: coordinator_folder(&self.folder.root),
+            socket: None,
+            tls: None,
+            file: None,
+            set_log_level: Some(set_log_level),
+            nats: self.nats_url(),
+            shared: folders
+                .flatten()
+                .filter(|folder| check_shareable(folder).is_ok() && folder.is_dir())
+                .collect(),
             homes: true,
             login_hosts: Vec::new(),
             url: None,
@@ -151,27 +193,11 @@ impl Dev {
             allow_root: founder.uid == 0,
         };
         let mut coordinator = Coordinator::start(config, listener, founder).await?;
-        let client = Client::new(Login::local(coordinator.address, &coordinator.admin_token))?;
-        let agents = self.nodes.iter().map(|node| {
-            remuda_agent::run(remuda_agent::Config {
-                name: Some(node.clone()),
-                state_dir: self.folder.state("nodes").join(node.as_str()),
-                nats: self.bus_login(&nats_config::node_user(node)),
-                docker_socket: None,
-                nvml_library: None,
-                address: Some(Ipv4Addr::LOCALHOST.into()),
-                infiniband: None,
-                env: Default::default(),
-                labels: Labels::new(),
-                hidden: self.folder.hidden(),
-                metrics: None,
-                check: None,
-                gpu_services: Vec::new(),
-                score: Default::default(),
-                limits: remuda_agent::Limits::default(),
-                fake_gpus: self.fake_gpus.clone(),
-            })
-        });
+        let client = Client::new(coordinator.admin.clone())?;
+        let agents = try_join_all(self.nodes.iter().map(|node| self.join(&client, node)))
+            .await?
+            .into_iter()
+            .map(remuda_agent::run);
         tokio::select! {
             error = coordinator.failure() => Err(error),
             Err(error) = try_join_all(agents) => Err(error),
@@ -183,7 +209,10 @@ impl Dev {
     async fn announce(&self, client: &Client) -> anyhow::Result<()> {
         let has_spoken = |node: &NodeView| {
             self.nodes.contains(&node.name)
-                && matches!(node.state, NodeState::Ready | NodeState::Faulty)
+                && matches!(
+                    node.state,
+                    NodeState::Ready | NodeState::Faulty | NodeState::Draining | NodeState::Drained
+                )
                 && node.reason.as_deref() != Some(STILL_PROBING)
         };
         let mut nodes: Vec<NodeView> = Vec::new();
@@ -192,16 +221,17 @@ impl Dev {
             nodes = client.call(client.get("nodes")).await?;
             nodes.retain(has_spoken);
         }
-        let monitor = toml::to_string(&self.bus_login(nats_config::MONITOR))?;
+        let monitor =
+            format!("NATS_URL={}\n\n{}", self.nats_url(), self.keys.own_monitor_pass()?.to_file());
         files::write_private(&self.folder.monitor_file(), &monitor)?;
         if let Err(error) = self.folder.advertise() {
             tracing::warn!("commands will need REMUDA_CONFIG to find this cluster: {error}");
         }
-        files::write_private(&self.folder.client_file(), &toml::to_string(&client.login)?)?;
+        login::save(&self.folder.client_file(), &client.link)?;
 
         let gpus: u32 = nodes.iter().map(|node| node.gpus_total).sum();
         let kind = if self.fake_gpus.is_some() { "fake GPU" } else { "GPU" };
-        let (nodes, url) = (counted(nodes.len(), "node"), &client.login.url);
+        let (nodes, url) = (counted(nodes.len(), "node"), &client.link.url);
         output::note(format_args!("ready at {url}, with {nodes} and {}", counted(gpus, kind)));
         output::note(format_args!("its login is {}", self.folder.client_file().display()));
         output::note(match gpus {

@@ -1,7 +1,6 @@
 //! The nats-server that `remuda dev` runs as its child.
 
 use std::{
-    env,
     net::SocketAddr,
     path::{Path, PathBuf},
     process::Stdio,
@@ -13,7 +12,6 @@ use nix::{
     sys::{prctl::set_pdeathsig, signal::Signal},
     unistd::{getegid, geteuid},
 };
-use remuda_coordinator::nats_config::{LEAST_VERSION, is_new_enough};
 use tokio::{
     io::{AsyncBufReadExt, BufReader, Lines},
     process::{Child, ChildStderr, Command},
@@ -34,21 +32,13 @@ impl Program {
         if let Some(image) = image {
             return Self::Image { image, container };
         }
-        let mut folders: Vec<PathBuf> =
-            env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
-        folders.extend(["/usr/local/bin", "/usr/sbin"].map(PathBuf::from));
-        folders.extend(env::home_dir().map(|home| home.join(".local/bin")));
-        for path in folders.iter().map(|folder| folder.join("nats-server")) {
-            let Ok(output) = Command::new(&path).arg("--version").output().await else { continue };
-            if String::from_utf8_lossy(&output.stdout).split_whitespace().any(is_new_enough) {
-                return Self::Installed(path);
+        match crate::nats_server::require().await {
+            Ok(path) => Self::Installed(path),
+            Err(lack) => {
+                tracing::info!("{}; using {OFFICIAL_IMAGE}", lack.message);
+                Self::Image { image: OFFICIAL_IMAGE.to_owned(), container }
             }
         }
-        let [major, minor, patch] = LEAST_VERSION;
-        tracing::info!(
-            "no nats-server {major}.{minor}.{patch} or later is installed; using {OFFICIAL_IMAGE}"
-        );
-        Self::Image { image: OFFICIAL_IMAGE.to_owned(), container }
     }
 
     fn command(&self, folder: &Path) -> Command {

@@ -56,7 +56,9 @@ impl Policy {
         self.classes.iter().try_for_each(|(name, class)| self.check_class(name, class))?;
         for (user, terms) in &self.users {
             let (key, Some(name)) = (format!("users.{user}.class"), &terms.class) else { continue };
-            if !self.require_class(&key, name)?.authorises(user) {
+            let class = self.require_class(&key, name)?;
+            // Who is in a group is known only when they submit.
+            if !class.authorises(user, &class.groups().cloned().collect()) {
                 return fault(
                     key,
                     Mistake::new(format!("{user} is not among the users of class {name}")),

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use toml::Value;
 
-use super::{Choice, ClassPolicy, Order, Placement, Preempt};
+use super::{Choice, ClassPolicy, Groups, Member, Order, Placement, Preempt};
 use crate::{
     draft::{priority, whole_number},
-    ids::{ClassName, PoolName, UserName},
+    ids::{ClassName, PoolName},
     inventory::{Labels, check_labels},
     mistake::{Mistake, quoted},
     score::Points,
@@ -122,12 +122,17 @@ field!(
 field!(Vec<String>; |text| texts(items(text)); |own| own.clone());
 field!(BTreeSet<PoolName>; |text| items(text).map(str::parse).collect::<Result<_, _>>()?; |own| texts(own));
 field!(
-    Option<BTreeSet<UserName>>;
+    Option<BTreeSet<Member>>;
     |text| match items(text).any(|item| item == EVERYONE) {
         true => None,
         false => Some(items(text).map(str::parse).collect::<Result<_, _>>()?),
     };
     |own| own.as_ref().map_or(texts([EVERYONE]), texts)
+);
+field!(
+    Groups;
+    |text| items(text).map(|group| group.trim_start_matches('@').parse()).collect::<Result<_, _>>()?;
+    |own| texts(own.iter().map(|group| format!("@{group}")))
 );
 field!(Points; |text| signed_number(text)?.into(); |own| f64::from(*own));
 field!(

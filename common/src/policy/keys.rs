@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use toml::Value;
 
 use super::{
-    Brakes, Class, Health, Idle, Overrides, Packing, Policy, Pool, Scores, UserTerms, field::Field,
+    Access, Brakes, Class, Health, Idle, Overrides, Packing, Policy, Pool, Scores, UserTerms,
+    field::Field,
 };
 use crate::{
     limits,
@@ -60,7 +61,8 @@ macro_rules! table {
 table!(Policy =>
     [order, placement, paused, backfill, reservations, patience, preempt, min_run, half_life, default_class,
      proportional_allotments, webhook_hosts]
-    [allotment, scores, health, pools, classes, users]);
+    [access, allotment, scores, health, pools, classes, users]);
+table!(Access => [viewers, users, operators, admins, show_commands] []);
 table!(Pool => [parent, nodes, labels, quantum] []);
 table!(Class =>
     [policy, pool, other_pools, priority, weight, users, default_time, max_time, max_grace,

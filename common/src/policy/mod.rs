@@ -1,5 +1,6 @@
 //! Who may use which nodes, on what terms, and how the queue is served. docs/policy.md has each key.
 
+mod access;
 mod check;
 mod field;
 mod file;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
+    access::{Access, Groups, Member},
     check::Fault,
     file::Lines,
     measured::{Choice, Health, Idle, Packing, Scores},
@@ -79,6 +81,7 @@ pub struct Policy {
     pub proportional_allotments: bool,
     /// Hosts, perhaps with `*` and a port, that a job may call when it ends.
     pub webhook_hosts: Vec<String>,
+    pub access: Access,
     pub scores: Scores,
     pub health: Health,
     /// The default pool is always among them.
@@ -106,7 +109,7 @@ pub struct Class {
     pub priority: i32,
     pub weight: u32,
     /// Without it, everyone.
-    pub users: Option<BTreeSet<UserName>>,
+    pub users: Option<BTreeSet<Member>>,
     pub default_time: Option<Span>,
     pub max_time: Option<Span>,
     pub default_shell_time: Span,
@@ -173,6 +176,7 @@ impl Default for Policy {
             allotment: Resources::default(),
             proportional_allotments: false,
             webhook_hosts: Vec::new(),
+            access: Access::default(),
             scores: Scores::default(),
             health: Health::default(),
             pools: [Default::default()].into(),
@@ -221,8 +225,11 @@ impl Default for Class {
 }
 
 impl Class {
-    pub fn authorises(&self, user: &UserName) -> bool {
-        self.users.as_ref().is_none_or(|users| users.contains(user))
+    pub fn authorises(&self, user: &UserName, groups: &Groups) -> bool {
+        self.users.as_ref().is_none_or(|members| {
+            members.contains(&Member::User(user.clone()))
+                || groups.iter().any(|group| members.contains(&Member::Group(group.clone())))
+        })
     }
 }
 
@@ -275,11 +282,11 @@ impl Policy {
     }
 
     /// The user's own setting; else the one fair-share class that names them; else the default.
-    pub fn usual_class(&self, user: &UserName) -> &ClassName {
+    pub fn usual_class(&self, user: &UserName, groups: &Groups) -> &ClassName {
         let names_them = |class: &Class| {
             class.policy == ClassPolicy::FairShare
                 && class.users.is_some()
-                && class.authorises(user)
+                && class.authorises(user, groups)
         };
         let mut teams = self.classes.iter().filter(|(_, class)| names_them(class));
         let team = teams.next().filter(|_| teams.next().is_none()).map(|(name, _)| name);

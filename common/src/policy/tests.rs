@@ -151,7 +151,7 @@ fn a_users_allotment_overrides_a_classs_which_overrides_the_clusters() {
         [8, 2, 0].map(Gpus::whole)
     );
     assert_eq!(
-        policy.classes[policy.usual_class(&"ann".parse().unwrap())].policy,
+        policy.classes[policy.usual_class(&"ann".parse().unwrap(), &Default::default())].policy,
         ClassPolicy::FairShare
     );
 }

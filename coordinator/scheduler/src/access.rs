@@ -1,10 +1,12 @@
 //! What one job may use of the fleet, given the bookings and the reservations.
 
-use remuda_common::{ids::BookingId, policy::Preempt, time::Timestamp, units::Span};
+use remuda_common::{
+    ids::BookingId, maintenance::Drain, policy::Preempt, time::Timestamp, units::Span,
+};
 
 use crate::{
     Scheduler,
-    fleet::{Fleet, NodeIndex, Room, Window},
+    fleet::{Closing, Fleet, NodeIndex, Room, Window},
     gang::Shape,
     queue::Entry,
     reservation::Reservation,
@@ -105,16 +107,45 @@ impl<'a> Access<'a> {
         })
     }
 
-    /// Open, and not barred.
+    fn outlasts(self, drain: &Drain) -> bool {
+        self.latest_end.is_none_or(|end| end > drain.at)
+    }
+
+    /// The node's drain, if the job might still run by then.
+    pub fn drained_by(self, node: NodeIndex) -> Option<&'a Drain> {
+        self.fleet.machines[node].drain.as_ref().filter(|drain| self.outlasts(drain))
+    }
+
+    /// The GPUs that are drained while the job might still run.
+    pub fn closings(self, node: NodeIndex) -> &'a [Closing] {
+        let all = &self.fleet.machines[node].closings;
+        &all[..all.partition_point(|closing| self.outlasts(&closing.drain))]
+    }
+
+    /// Open, and neither barred nor drained.
+    pub fn enters(self, node: NodeIndex) -> bool {
+        self.fleet.machines[node].open
+            && self.barred_by(node).is_none()
+            && self.drained_by(node).is_none()
+    }
+
+    /// The same, and it may have any of the GPUs.
     pub fn admits(self, node: NodeIndex) -> bool {
-        self.fleet.machines[node].open && self.barred_by(node).is_none()
+        self.enters(node) && self.closings(node).is_empty()
+    }
+
+    /// What is free there, less the GPUs that close too soon.
+    pub fn lasting_room(self, node: NodeIndex) -> &'a Room {
+        self.closings(node).last().map_or(&self.fleet.machines[node].room, |closing| &closing.room)
     }
 
     pub fn room(self, node: NodeIndex) -> Option<&'a Room> {
-        let machine = self.fleet.machines.get(node).filter(|_| self.admits(node))?;
+        self.fleet.machines.get(node).filter(|_| self.enters(node))?;
         match self.bound_by(node) {
-            Some(reservation) => reservation.plan.spare.get(&node)?.as_ref(),
-            None => Some(&machine.room),
+            Some(reservation) => {
+                reservation.plan.spare.get(&node).filter(|_| self.admits(node))?.as_ref()
+            }
+            None => Some(self.lasting_room(node)),
         }
     }
 

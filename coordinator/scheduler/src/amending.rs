@@ -30,19 +30,24 @@ impl Scheduler {
     /// Tasks that run go on. No other starts.
     pub fn hold(&mut self, now: Timestamp, job: JobId, by: UserName) -> Result<(), Mistake> {
         let record = self.unfinished(job)?;
-        // An admin's hold takes the place of the user's own, and never the other way round.
+        // An operator's hold takes the place of the user's own, and never the other way round.
         if record.held_by.is_none() || by != record.accepted.user.name {
             self.decide(now, Event::JobHeld { job, by });
         }
         Ok(())
     }
 
-    pub fn release(&mut self, now: Timestamp, job: JobId, is_admin: bool) -> Result<(), Mistake> {
+    pub fn release(
+        &mut self,
+        now: Timestamp,
+        job: JobId,
+        is_operator: bool,
+    ) -> Result<(), Mistake> {
         let record = self.unfinished(job)?;
         match &record.held_by {
-            Some(by) if *by != record.accepted.user.name && !is_admin => {
+            Some(by) if *by != record.accepted.user.name && !is_operator => {
                 return Err(Mistake::new(format!(
-                    "{by} holds job {job}, so only an admin may release it"
+                    "{by} holds job {job}, so only an operator may release it"
                 )));
             }
             Some(_) => self.decide(now, Event::JobReleased { at: now, job }),
@@ -56,7 +61,7 @@ impl Scheduler {
         now: Timestamp,
         id: JobId,
         update: Update,
-        is_admin: bool,
+        is_operator: bool,
     ) -> Result<(), Mistake> {
         update.check()?;
         let old = self.unfinished(id)?.accepted.clone();
@@ -70,7 +75,7 @@ impl Scheduler {
         if new.spec.class != old.spec.class {
             self.check_move(id, &new)?;
         }
-        self.check_limit(now, self.unfinished(id)?, &new.spec, is_admin)?;
+        self.check_limit(now, self.unfinished(id)?, &new.spec, is_operator)?;
         let predicted = match new.spec.time_limit == old.spec.time_limit {
             true => self.unfinished(id)?.predicted,
             false => self.predict(&new),
@@ -119,7 +124,7 @@ impl Scheduler {
         now: Timestamp,
         job: &Job,
         new: &JobSpec,
-        is_admin: bool,
+        is_operator: bool,
     ) -> Result<(), Mistake> {
         for attempt in job.live_attempts().filter(|attempt| attempt.is_staying()) {
             if let Some((limit, at)) = new
@@ -150,10 +155,21 @@ impl Scheduler {
                     && !yields(new, window.priority)
             });
             let reserved = self.reservations.iter().filter(|held| {
-                !is_admin && held.entry.job() != job.id && held.plan.spare.contains_key(&node)
+                !is_operator && held.entry.job() != job.id && held.plan.spare.contains_key(&node)
             });
             let mut promises = reserved.filter_map(|held| Some((held.entry.job(), held.plan.at?)));
             let name = &attempt.grant.node;
+            let machine = &self.fleet.machines[node];
+            let of_gpus = machine.closings.iter().filter(|closing| {
+                attempt.grant.gpus.contains(&machine.inventory.gpus[closing.gpu].uuid)
+            });
+            let mut drains = machine.drain.iter().chain(of_gpus.map(|closing| &closing.drain));
+            if let Some(drain) =
+                drains.find(|drain| !is_operator && was_gone_by(drain.at) && runs_past(drain.at))
+            {
+                return Err(Mistake::new(format!("it would still run when {name} is {drain}"))
+                    .hint("an operator may still extend it"));
+            }
             if let Some(window) = booked {
                 return Err(Mistake::new(format!(
                     "it would run into booking {}, which has {name} from {:#}",
@@ -164,7 +180,7 @@ impl Scheduler {
                 return Err(Mistake::new(format!(
                     "that would delay job {other}, which has been promised {name} by {at:#}"
                 ))
-                .hint("an admin may still extend it"));
+                .hint("an operator may still extend it"));
             }
         }
         Ok(())

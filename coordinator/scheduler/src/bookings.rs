@@ -98,12 +98,14 @@ impl Scheduler {
         &self,
         user: &UserName,
         named: Option<&ClassName>,
-        is_admin: bool,
+        is_operator: bool,
     ) -> Result<ClassName, Mistake> {
         let classes =
             self.rules.classes.iter().filter(|(_, class)| class.policy == ClassPolicy::Reserve);
         let usable = Vec::from_iter(
-            classes.filter(|(_, class)| is_admin || class.authorises(user)).map(|(name, _)| name),
+            classes
+                .filter(|(_, class)| is_operator || class.authorises(user, self.groups_of(user)))
+                .map(|(name, _)| name),
         );
         match (named, &usable[..]) {
             (Some(name), _) if usable.contains(&name) => Ok(name.clone()),
@@ -123,13 +125,13 @@ impl Scheduler {
         now: Timestamp,
         request: &BookingRequest,
         class: &ClassName,
-        is_admin: bool,
+        is_operator: bool,
     ) -> Result<(Timestamp, Timestamp), Mistake> {
         let (terms, start) = (self.rules.class(class).1, request.start.unwrap_or(now));
         if start + JUST_NOW < now {
             return Err(Mistake::new(format!("its start, {start:#}, is past")));
         }
-        let ahead = if is_admin { limits::TIME } else { terms.max_ahead };
+        let ahead = if is_operator { limits::TIME } else { terms.max_ahead };
         if start > now + ahead {
             return Err(Mistake::new(format!(
                 "a booking in class {class} starts at most {ahead} from now, not at {start:#}"
@@ -157,6 +159,9 @@ impl Scheduler {
         priority: i32,
     ) -> Result<Evictions, String> {
         unbooked(machine, start, end)?;
+        if let Some(drain) = machine.drain.as_ref().filter(|drain| drain.at < end) {
+            return Err(format!("is {drain}"));
+        }
         if let Some(refusal) = self
             .host(&machine.name)
             .and_then(|host| host.is_open().err())
@@ -200,7 +205,7 @@ impl Scheduler {
         now: Timestamp,
         user: UserName,
         request: BookingRequest,
-        is_admin: bool,
+        is_operator: bool,
     ) -> Result<Booking, Mistake> {
         self.retake_census(now);
         if self.state.records().bookings.len() >= limits::BOOKINGS
@@ -212,8 +217,8 @@ impl Scheduler {
             )));
         }
         check_labels(&request.labels)?;
-        let class = self.booking_class(&user, request.class.as_ref(), is_admin)?;
-        let window = self.window_of(now, &request, &class, is_admin)?;
+        let class = self.booking_class(&user, request.class.as_ref(), is_operator)?;
+        let window = self.window_of(now, &request, &class, is_operator)?;
         let BookingRequest { guests, pool, nodes, hosts, labels, gpus, gpu_model, .. } = request;
         let count = nodes.unwrap_or(hosts.len().max(1) as u32);
         if !(1..=limits::TASKS).contains(&count.into()) {

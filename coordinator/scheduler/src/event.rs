@@ -14,6 +14,7 @@ use remuda_common::{
     ids::UserName,
     ids::{AttemptId, BookingId, GpuUuid, JobId, NodeName},
     inventory::Inventory,
+    maintenance::{Drain, LabelChanges},
     network::Ports,
     policy::Policy,
     resources::Resources,
@@ -236,6 +237,24 @@ pub enum Event {
         node: NodeName,
         card: GpuUuid,
     },
+    /// Of the node, or of one card. With no drain, it is back in service.
+    DrainSet {
+        node: NodeName,
+        card: Option<GpuUuid>,
+        drain: Option<Drain>,
+    },
+    /// All that operators have changed of its labels.
+    NodeLabelled {
+        node: NodeName,
+        labels: LabelChanges,
+    },
+    NodeRemoved {
+        node: NodeName,
+    },
+    /// The ids up to this one may have been given out before a restore.
+    JobIdsSkipped {
+        last: JobId,
+    },
 }
 
 /// An event, with what others need to know of its effect.
@@ -291,7 +310,10 @@ impl Event {
             | Self::NodeScored { node, .. }
             | Self::IncidentHeard { node, .. }
             | Self::GpuQuarantined { node, .. }
-            | Self::GpuResumed { node, .. } => Some(node),
+            | Self::GpuResumed { node, .. }
+            | Self::DrainSet { node, .. }
+            | Self::NodeLabelled { node, .. }
+            | Self::NodeRemoved { node } => Some(node),
             _ => None,
         }
     }

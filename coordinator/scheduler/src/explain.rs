@@ -54,6 +54,9 @@ impl Scheduler {
             self.host(&machine.name).map_or(Ok(()), |host| host.is_open())?;
         }
         want.has_enough_left(machine)?;
+        if let Some(drain) = access.drained_by(node) {
+            return Err(Refusal::Drained { drain: drain.clone() });
+        }
         if let Some(window) = access.barred_by(node) {
             return Err(Refusal::Booked {
                 booking: window.booking,
@@ -72,6 +75,15 @@ impl Scheduler {
                 None => want.refusal(lack, machine, &machine.room),
             }
         })?;
+        let slots = match access.closings(node).last() {
+            Some(closing) => {
+                want.slots(machine, &closing.room).map_err(|_| Refusal::GpuDrained {
+                    gpu: machine.inventory.gpus[closing.gpu].index,
+                    drain: closing.drain.clone(),
+                })?
+            }
+            None => slots,
+        };
         let Some(held) = access.bound_by(node) else { return Ok(slots) };
         let spare = access.room(node).and_then(|room| want.slots(machine, room).ok());
         spare.ok_or(Refusal::HeldFor { job: held.entry.job(), until: held.plan.at })

@@ -9,6 +9,7 @@ use remuda_common::{
     cached::Fingerprint,
     ids::{BookingId, NodeName},
     inventory::{Gpu, Inventory, RACK},
+    maintenance::Drain,
     resources::Resources,
     score::ScoreParts,
     time::Timestamp,
@@ -141,6 +142,15 @@ pub(crate) struct Window {
     pub priority: i32,
 }
 
+/// A GPU that is to be drained.
+#[derive(Clone)]
+pub(crate) struct Closing {
+    pub gpu: usize,
+    pub drain: Drain,
+    /// What is free without it, and without those that close before it.
+    pub room: Room,
+}
+
 #[derive(Clone)]
 pub(crate) struct Machine {
     pub name: NodeName,
@@ -152,6 +162,9 @@ pub(crate) struct Machine {
     pub pool: PoolIndex,
     pub quantum: Bytes,
     pub windows: Vec<Window>,
+    pub drain: Option<Drain>,
+    /// The earliest first.
+    pub closings: Vec<Closing>,
     /// All of it that works.
     pub size: Resources,
     pub learnt: Score,
@@ -302,10 +315,17 @@ impl Fleet {
             priority: rules.class(&booking.class).1.priority,
         });
         machine.windows = windows.collect();
+        machine.drain.clone_from(&host.node.drain);
+        machine.closings = closings(host, &machine.room);
         machine.version = known.as_ref().map_or(0, |known| known.version + 1);
 
-        let standing =
-            |of: &Machine| (of.open, of.is_lost, of.pool, of.quantum, of.windows.clone());
+        let standing = |of: &Machine| {
+            let drains = (
+                of.drain.clone(),
+                Vec::from_iter(of.closings.iter().map(|it| (it.gpu, it.drain.at))),
+            );
+            (of.open, of.is_lost, of.pool, of.quantum, of.windows.clone(), drains)
+        };
         let changed =
             rebuilt || known.as_ref().is_some_and(|known| standing(known) != standing(&machine));
         self.layout += u64::from(changed);
@@ -356,6 +376,8 @@ impl Fleet {
             pool: 0,
             quantum: Bytes(0),
             windows: Vec::new(),
+            drain: None,
+            closings: Vec::new(),
             size,
             learnt: Score::default(),
             score: ScoreParts::default(),
@@ -392,6 +414,21 @@ impl Fleet {
         }
         self.gains.push(node);
     }
+}
+
+fn closings(host: Host<'_>, room: &Room) -> Vec<Closing> {
+    let drains = host.inventory().gpus.iter().enumerate().filter_map(|(position, gpu)| {
+        Some((position, host.node.drained_cards.get(gpu.card()).filter(|drain| !drain.has_begun)?))
+    });
+    let mut drains = Vec::from_iter(drains);
+    drains.sort_by_key(|(_, drain)| drain.at);
+    let mut closings: Vec<Closing> = Vec::new();
+    for (gpu, drain) in drains {
+        let mut room = closings.last().map_or(room, |last| &last.room).clone();
+        room.gpus[gpu].free = 0;
+        closings.push(Closing { gpu, drain: drain.clone(), room });
+    }
+    closings
 }
 
 /// What no attempt holds, claimed or not.

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use remuda_common::{
     ending::Ending,
     health::{Gravity, Incident, Quarantine, Symptom},
-    ids::{AttemptId, GpuUuid, JobId, NodeName, UserName},
+    ids::{AttemptId, JobId, NodeName, UserName},
     inventory::{Gpu, Inventory},
-    mistake::{Mistake, quoted},
+    mistake::Mistake,
     time::Timestamp,
     units::Span,
 };
@@ -158,35 +158,24 @@ impl Scheduler {
         Vec::from_iter(marked).into_iter().for_each(|event| self.decide(now, event));
     }
 
-    /// Ends quarantines, and forgets missing GPUs. For a whole node, it ends a back-off too.
+    /// Ends drains and quarantines, and forgets missing GPUs. For a whole node, it ends a back-off too.
     pub fn resume(
         &mut self,
         now: Timestamp,
         node: &NodeName,
         gpu: Option<&str>,
     ) -> Result<(), Mistake> {
-        let host = self.host(node).ok_or_else(|| {
-            Mistake::new(format!("there is no node {node}")).hint("`remuda nodes` lists them")
-        })?;
-        let is_meant = |own: &&Gpu| {
-            gpu.is_none_or(|gpu| {
-                gpu.parse() == Ok(own.index)
-                    || [&own.uuid, own.card()]
-                        .iter()
-                        .any(|uuid| uuid.as_str().eq_ignore_ascii_case(gpu))
-            })
-        };
-        let cards: BTreeSet<GpuUuid> =
-            host.inventory().gpus.iter().filter(is_meant).map(|own| own.card().clone()).collect();
-        if let Some(gpu) = gpu.filter(|_| cards.is_empty()) {
-            return Err(Mistake::new(format!("{node} has no GPU {}", quoted(gpu)))
-                .hint("`remuda gpus` lists them"));
-        }
-        for card in
-            Vec::from_iter(cards.into_iter().filter(|card| host.node.is_out_of_service(card)))
-        {
-            self.decide(now, Event::GpuResumed { node: node.clone(), card });
-        }
+        let (host, cards) = self.find_cards(node, gpu)?;
+        let drained = host.node.drains().map(|(card, _)| card.cloned());
+        let drained = drained
+            .filter(|card| gpu.is_none() || card.as_ref().is_some_and(|card| cards.contains(card)));
+        let undrained =
+            drained.map(|card| Event::DrainSet { node: node.clone(), card, drain: None });
+        let out = cards.iter().filter(|card| host.node.is_out_of_service(card));
+        let resumed = out.map(|card| Event::GpuResumed { node: node.clone(), card: card.clone() });
+        Vec::from_iter(undrained.chain(resumed))
+            .into_iter()
+            .for_each(|event| self.decide(now, event));
         if gpu.is_none() {
             self.start_afresh(now, node);
         }

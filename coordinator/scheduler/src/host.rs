@@ -185,6 +185,9 @@ impl<'a> Host<'a> {
         if !self.answering {
             return Err(Refusal::Silent);
         }
+        if let Some(drain) = self.node.drain.as_ref().filter(|drain| drain.has_begun) {
+            return Err(Refusal::Drained { drain: drain.clone() });
+        }
         if let Some(detail) = &self.inventory().fault {
             return Err(Refusal::NodeFault { detail: detail.clone() });
         }

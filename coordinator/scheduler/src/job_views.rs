@@ -267,6 +267,7 @@ impl Viewer<'_> {
     pub fn view(&mut self, job: &Job) -> JobView {
         let tasks = self.tasks(job, 0);
         JobView {
+            commands: None,
             summary: self.summary(job),
             verdicts: verdicts(&tasks),
             tasks,

@@ -34,6 +34,7 @@ mod job_changes;
 mod job_views;
 mod lifecycle;
 mod liveness;
+mod maintenance;
 mod mix;
 mod node;
 mod order;
@@ -50,6 +51,7 @@ mod remedies;
 mod reputation;
 mod reservation;
 mod reserving;
+mod restoring;
 mod rules;
 mod scoring;
 mod sequel;
@@ -84,6 +86,7 @@ use remuda_common::{
     ids::{AttemptId, BookingId, JobId, NodeName, UserName},
     inventory::Inventory,
     mistake::Mistake,
+    policy::Groups,
     prediction::Prediction,
     spec::{Accepted, JobSpec},
     time::Timestamp,
@@ -118,6 +121,11 @@ pub enum Input {
         node: NodeName,
         inventory: Inventory,
     },
+    /// The node is there, and says what cannot be understood. Its jobs are taken to run on.
+    Unintelligible {
+        node: NodeName,
+        fault: String,
+    },
     Load {
         node: NodeName,
         load: Load,
@@ -129,6 +137,11 @@ pub enum Input {
     Incident {
         node: NodeName,
         incident: Incident,
+    },
+    /// What the name service says now. It comes before anything that a class may refuse the user.
+    Groups {
+        user: UserName,
+        groups: Groups,
     },
     /// The caller could not hear nodes until now, so their silence so far means nothing.
     Listening,
@@ -159,6 +172,7 @@ pub struct Scheduler {
     idle_since: BTreeMap<AttemptId, idleness::IdleSpell>,
     idlers_reviewed_at: Timestamp,
     work: BTreeMap<JobId, brakes::Work>,
+    groups: BTreeMap<UserName, Groups>,
 
     // Derived from the state and the settings, and made afresh at a restart.
     rules: rules::Rules,
@@ -230,6 +244,7 @@ impl Scheduler {
             reviews: Agenda::default(),
             windows: Agenda::default(),
             work: BTreeMap::new(),
+            groups: BTreeMap::new(),
             census: census::Census::default(),
             books: books::Books::default(),
             verdicts: pass::Verdicts::default(),
@@ -309,6 +324,14 @@ impl Scheduler {
             Input::Cancel { job, by } => self.end_job(now, job, Ending::Cancelled { by }),
             Input::Kill { job } => self.kill(now, job),
             Input::Heartbeat { node, inventory } => self.heartbeat(now, node, inventory),
+            Input::Unintelligible { node, fault } => {
+                let known = self.host(&node).map(|host| Inventory::clone(&host.node.described));
+                self.heartbeat(
+                    now,
+                    node,
+                    Inventory { fault: Some(fault), ..known.unwrap_or_default() },
+                );
+            }
             Input::Load { node, load } => {
                 self.hear_of_work(now, &node, &load);
                 self.watch_idleness(now, &node, &load);
@@ -323,6 +346,7 @@ impl Scheduler {
                 }
             }
             Input::Incident { node, incident } => self.hear_of_incident(now, &node, incident),
+            Input::Groups { user, groups } => drop(self.groups.insert(user, groups)),
             Input::Listening => self.restart_grace(now),
         }
     }
@@ -339,6 +363,7 @@ impl Scheduler {
 
     fn schedule(&mut self, now: Timestamp) {
         self.retake_census(now);
+        self.begin_drains(now);
         self.keep_bookings(now);
         while let Some(job) = self.reviews.take_due(now) {
             self.review_job(now, job);
@@ -366,6 +391,7 @@ impl Scheduler {
             self.hearing.next_deadline(),
             index.time_limits.first().map(|(at, _)| *at),
             index.rests.first().map(|(at, _)| *at),
+            index.drains.first().map(|(at, _)| *at),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -402,6 +428,7 @@ impl Scheduler {
         changed.into_iter().for_each(|attempt| self.attempt_changed(now, attempt));
         match &event {
             Event::PolicySet { .. } => self.file_everything(now),
+            Event::NodeRemoved { node } => self.forget_node(now, node),
             Event::Booked { booking: Booking { id, .. } }
             | Event::BookingClosed { booking: id, .. } => {
                 self.booking_changed(now, *id);

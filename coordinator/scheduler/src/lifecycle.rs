@@ -72,6 +72,9 @@ impl Scheduler {
                 if ended.leaves_processes {
                     self.note_harm(now, id.job, node.to_string());
                 }
+                if let Some(failure) = &ended.script_failure {
+                    self.drain_after(now, node, failure);
+                }
                 let exit = ended.exit.clone();
                 self.end_attempt(now, id, ended);
                 if let Exit::NodeFault { detail, lapse } = exit {

@@ -41,6 +41,12 @@ impl Hearing {
         self.deadlines.clear();
     }
 
+    pub fn forget(&mut self, node: &NodeName) {
+        if let Some(before) = self.nodes.remove(node) {
+            self.deadlines.remove(&(before.deadline, node.clone()));
+        }
+    }
+
     fn set(&mut self, node: &NodeName, silence: Silence) {
         if let Some(before) = self.nodes.insert(node.clone(), silence) {
             self.deadlines.remove(&(before.deadline, node.clone()));

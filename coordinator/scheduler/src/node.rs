@@ -9,6 +9,8 @@ use remuda_common::{
     health::Quarantine,
     ids::{AttemptId, GpuUuid},
     inventory::{Gpu, Inventory},
+    maintenance::{Drain, LabelChanges},
+    time::Timestamp,
     units::{Bytes, Cpus, Gpus},
 };
 use serde::{Deserialize, Serialize};
@@ -19,10 +21,13 @@ use crate::{job::Attempt, reputation::Reputation};
 pub(crate) struct Node {
     /// As its agent has it, and with the GPUs that have gone missing.
     pub described: Arc<Inventory>,
-    /// The same, with each quarantine as a fault. Everything is decided by this one.
+    /// The same, with its quarantines, drains and changed labels. Everything is decided by this one.
     pub inventory: Arc<Inventory>,
     /// By card. That of one that has been taken out stays, in case it is put back.
     pub quarantines: BTreeMap<GpuUuid, Quarantine>,
+    pub drain: Option<Drain>,
+    pub drained_cards: BTreeMap<GpuUuid, Drain>,
+    pub labels: LabelChanges,
     pub incidents_heard: u64,
     pub liveness: Liveness,
     pub reputation: Reputation,
@@ -62,19 +67,51 @@ impl Node {
             gpu.card() != card || !is_missing(gpu) || ledger.gpus.contains_key(&gpu.uuid)
         };
         Arc::make_mut(&mut self.described).gpus.retain(stays);
-        self.apply_quarantines();
+        self.rebuild_inventory();
     }
 
-    pub fn apply_quarantines(&mut self) {
+    pub fn set_drain(&mut self, card: Option<&GpuUuid>, drain: Option<Drain>) {
+        match (card, drain) {
+            (None, drain) => self.drain = drain,
+            (Some(card), Some(drain)) => drop(self.drained_cards.insert(card.clone(), drain)),
+            (Some(card), None) => drop(self.drained_cards.remove(card)),
+        }
+        self.rebuild_inventory();
+    }
+
+    /// Each with its card, unless it is of the whole node.
+    pub fn drains(&self) -> impl Iterator<Item = (Option<&GpuUuid>, &Drain)> {
+        let of_cards = self.drained_cards.iter().map(|(card, drain)| (Some(card), drain));
+        self.drain.iter().map(|drain| (None, drain)).chain(of_cards)
+    }
+
+    pub fn next_drain(&self) -> Option<Timestamp> {
+        self.drains().filter(|(_, drain)| !drain.has_begun).map(|(_, drain)| drain.at).min()
+    }
+
+    pub fn rebuild_inventory(&mut self) {
         self.inventory = self.described.clone();
         for (card, quarantine) in self.quarantines.iter().filter(|(_, it)| it.is_enforced) {
-            for gpu in
-                Arc::make_mut(&mut self.inventory).gpus.iter_mut().filter(|gpu| gpu.card() == card)
-            {
-                gpu.fault = Some(quarantine.to_string());
-            }
+            slices_of(&mut self.inventory, card)
+                .for_each(|gpu| gpu.fault = Some(quarantine.to_string()));
+        }
+        for (card, drain) in self.drained_cards.iter().filter(|(_, it)| it.has_begun) {
+            slices_of(&mut self.inventory, card)
+                .for_each(|gpu| gpu.withheld = Some(drain.to_string()));
+        }
+        for (key, value) in &self.labels {
+            let labels = &mut Arc::make_mut(&mut self.inventory).labels;
+            labels.remove(key);
+            labels.extend(value.clone().map(|value| (key.clone(), value)));
         }
     }
+}
+
+fn slices_of<'a>(
+    inventory: &'a mut Arc<Inventory>,
+    card: &'a GpuUuid,
+) -> impl Iterator<Item = &'a mut Gpu> {
+    Arc::make_mut(inventory).gpus.iter_mut().filter(move |gpu| gpu.card() == card)
 }
 
 fn is_missing(gpu: &Gpu) -> bool {

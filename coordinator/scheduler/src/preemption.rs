@@ -36,6 +36,7 @@ type Taken = Vec<(usize, Ground)>;
 
 struct Search<'a> {
     scheduler: &'a Scheduler,
+    access: Access<'a>,
     gang: Gang,
     victims: Victims<'a>,
     taken: Taken,
@@ -62,6 +63,7 @@ impl Search<'_> {
         state
             .claims_on(&machine.name)
             .for_each(|(_, grant)| room.withhold(grant, &machine.inventory));
+        self.access.closings(node).iter().for_each(|closing| room.gpus[closing.gpu].free = 0);
         room
     }
 
@@ -292,7 +294,7 @@ impl Scheduler {
         now: Timestamp,
         entry: &Entry,
         lane: &Lane,
-        access: Access<'_>,
+        access: Access<'a>,
     ) -> Search<'a> {
         let (gang, machines) = (lane.gang.least(), &self.fleet.machines);
         let suits = |node: &NodeIndex| {
@@ -300,7 +302,7 @@ impl Scheduler {
         };
         let nodes = Vec::from_iter(
             (0..machines.len())
-                .filter(|&node| access.admits(node) && access.bound_by(node).is_none())
+                .filter(|&node| access.enters(node) && access.bound_by(node).is_none())
                 .filter(suits),
         );
         // Moving work only helps where enough is free, and scattered.
@@ -323,6 +325,7 @@ impl Scheduler {
         let slots = vec![0; gang.wants.len()];
         let mut search = Search {
             scheduler: self,
+            access,
             gang,
             victims,
             taken: Vec::new(),
@@ -330,7 +333,7 @@ impl Scheduler {
             slots,
             examined: nodes.len(),
         };
-        nodes.into_iter().for_each(|node| search.set_room(node, machines[node].room.clone()));
+        nodes.into_iter().for_each(|node| search.set_room(node, access.lasting_room(node).clone()));
         search
     }
 

@@ -77,10 +77,10 @@ impl Scheduler {
                 }
             }
         }
-        let usual = self.rules.policy.usual_class(user);
-        let best = choices
-            .into_iter()
-            .min_by_key(|(name, class)| (!class.authorises(user), *name != usual));
+        let usual = self.rules.policy.usual_class(user, self.groups_of(user));
+        let best = choices.into_iter().min_by_key(|(name, class)| {
+            (!class.authorises(user, self.groups_of(user)), *name != usual)
+        });
         spec.class = best.map(|(name, _)| name.clone());
         Ok(())
     }

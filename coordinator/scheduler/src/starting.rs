@@ -260,8 +260,13 @@ impl Scheduler {
             let seats: Vec<Seat> =
                 grants.iter().map(|grant| self.fleet.seat_of(grant)).collect::<Option<_>>()?;
             let rooms = seats.iter().map(|seat| {
-                let machine =
-                    Some(&self.fleet.machines[seat.node]).filter(|_| access.admits(seat.node))?;
+                let machine = Some(&self.fleet.machines[seat.node]).filter(|_| {
+                    access.enters(seat.node)
+                        && access
+                            .closings(seat.node)
+                            .iter()
+                            .all(|closing| !seat.gpus.contains(&closing.gpu))
+                })?;
                 Some((seat.node, ungranted(self.host(&machine.name)?, &machine.idle)))
             });
             let (rooms, mut headroom): (BTreeMap<_, _>, _) =

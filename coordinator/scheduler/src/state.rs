@@ -35,7 +35,7 @@ pub struct Corrupt(String);
 pub struct Records {
     pub(crate) jobs: BTreeMap<JobId, Job>,
     pub(crate) nodes: BTreeMap<NodeName, Node>,
-    last_job: u64,
+    pub(crate) last_job: u64,
     /// How many jobs have ever reached each final state.
     pub(crate) finished: BTreeMap<JobState, u64>,
     predictor: Predictor,
@@ -60,6 +60,8 @@ pub(crate) struct Index {
     /// An unfinished job, and one that has yet to hear of its end.
     dependents: BTreeSet<(JobId, JobId)>,
     pub rests: BTreeSet<(Timestamp, NodeName)>,
+    /// The next drain to begin on each node.
+    pub drains: BTreeSet<(Timestamp, NodeName)>,
     /// Finished jobs that are still here, by ordinal.
     finished: BTreeMap<u64, JobId>,
 }
@@ -80,6 +82,7 @@ impl From<Records> for State {
             index.finished.extend(job.finish.iter().map(|finish| (finish.ordinal, job.id)));
         }
         for (name, node) in &records.nodes {
+            index.drains.extend(node.next_drain().map(|at| (at, name.clone())));
             index.rests.extend(node.reputation.rest.iter().map(|rest| (rest.until, name.clone())));
         }
         records.bookings.values().for_each(|booking| index.booked.extend(nodes_of(booking)));
@@ -164,6 +167,10 @@ impl State {
 
     pub fn policy(&self) -> &Policy {
         &self.records.policy
+    }
+
+    pub fn shared_policy(&self) -> Arc<Policy> {
+        self.records.policy.clone()
     }
 
     pub fn bookings(&self) -> impl Iterator<Item = &Booking> {
@@ -340,7 +347,7 @@ impl State {
             Event::NodeDescribed { node, inventory } => {
                 let node = self.records.nodes.entry(node.clone()).or_default();
                 node.described = inventory.clone();
-                node.apply_quarantines();
+                node.rebuild_inventory();
             }
             Event::NodeLiveness { node, liveness } => self.node_mut(node)?.liveness = *liveness,
             Event::NodeScored { node, reputation } => {
@@ -362,12 +369,31 @@ impl State {
             Event::GpuQuarantined { node, card, quarantine } => {
                 let node = self.node_mut(node)?;
                 node.quarantines.insert(card.clone(), quarantine.clone());
-                node.apply_quarantines();
+                node.rebuild_inventory();
             }
             Event::GpuResumed { node, card } => {
                 let ledger = self.ledger(node).clone();
                 self.node_mut(node)?.resume(card, &ledger);
             }
+            Event::DrainSet { node: name, card, drain } => {
+                let node = self.node_mut(name)?;
+                let before = node.next_drain();
+                node.set_drain(card.as_ref(), drain.clone());
+                let after = node.next_drain();
+                before.map(|at| self.index.drains.remove(&(at, name.clone())));
+                self.index.drains.extend(after.map(|at| (at, name.clone())));
+            }
+            Event::NodeLabelled { node, labels } => {
+                let node = self.node_mut(node)?;
+                node.labels.clone_from(labels);
+                node.rebuild_inventory();
+            }
+            Event::NodeRemoved { node } => {
+                self.records.nodes.remove(node);
+                self.index.rests.retain(|(_, name)| name != node);
+                self.index.drains.retain(|(_, name)| name != node);
+            }
+            Event::JobIdsSkipped { last } => self.records.last_job = last.0,
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use remuda_common::{
     ids::{ClassName, UserName},
     mistake::Mistake,
-    policy::{ClassPolicy, Order},
+    policy::{ClassPolicy, Groups, Order},
     spec::{Accepted, DEFAULT_GRACE, JobSpec},
     time::Timestamp,
     units::Span,
@@ -27,17 +27,27 @@ pub(crate) fn listed(items: Vec<impl Display>) -> String {
 }
 
 impl Scheduler {
+    pub(crate) fn groups_of(&self, user: &UserName) -> &Groups {
+        static NONE: Groups = Groups::new();
+        self.groups.get(user).unwrap_or(&NONE)
+    }
+
     fn class_for(&self, user: &UserName, named: Option<&ClassName>) -> Result<ClassName, Mistake> {
         let policy = &self.rules.policy;
-        let name = named.unwrap_or_else(|| policy.usual_class(user));
+        let groups = self.groups_of(user);
+        let name = named.unwrap_or_else(|| policy.usual_class(user, groups));
         let fault = match (policy.classes.get(name), named) {
-            (Some(class), _) if class.authorises(user) => return Ok(name.clone()),
+            (Some(class), _) if class.authorises(user, groups) => return Ok(name.clone()),
             (Some(_), Some(_)) => format!("{user} may not use class {name}"),
             (None, Some(_)) => format!("there is no class {name}"),
             (_, None) => "the job needs a `--class`".to_owned(),
         };
         let usable = Vec::from_iter(
-            policy.classes.iter().filter(|(_, class)| class.authorises(user)).map(|(name, _)| name),
+            policy
+                .classes
+                .iter()
+                .filter(|(_, class)| class.authorises(user, groups))
+                .map(|(name, _)| name),
         );
         Err(Mistake::new(fault).hint(match usable.is_empty() {
             true => format!("no class has {user} among its users; ask an admin"),

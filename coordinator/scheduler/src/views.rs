@@ -28,6 +28,12 @@ impl Host<'_> {
         match self.node.liveness {
             Liveness::Lost => NodeState::Lost,
             _ if !self.answering => NodeState::Suspect,
+            _ if self.node.drain.as_ref().is_some_and(|drain| drain.has_begun) => {
+                match self.ledger.attempts.is_empty() {
+                    true => NodeState::Drained,
+                    false => NodeState::Draining,
+                }
+            }
             _ if self.is_open().is_err() => NodeState::Faulty,
             _ => NodeState::Ready,
         }
@@ -53,6 +59,11 @@ impl Host<'_> {
         for gpu in &self.inventory().gpus {
             let vitals = self.reading(&gpu.uuid).map(|reading| &reading.vitals);
             let remarks = [
+                self.node
+                    .drained_cards
+                    .get(gpu.card())
+                    .filter(|drain| !drain.has_begun)
+                    .map(ToString::to_string),
                 gpu.withheld
                     .as_ref()
                     .filter(|_| self.ledger.gpus.contains_key(&gpu.uuid))
@@ -85,8 +96,14 @@ impl Host<'_> {
                 rules.pools[other].name
             )
         });
-        let warnings =
-            inventory.warnings.iter().cloned().chain(in_two).chain(self.gpu_warnings()).collect();
+        let warnings = inventory
+            .warnings
+            .iter()
+            .cloned()
+            .chain(in_two)
+            .chain(self.drain_warnings(&scheduler.state))
+            .chain(self.gpu_warnings())
+            .collect();
         let gpu_fault = || {
             let of_one = |gpu: &Gpu| {
                 let beyond_the_cap =
@@ -114,6 +131,7 @@ impl Host<'_> {
             starts_in_flight: scheduler.flights.count(self.name).starts,
             starts_allowed: scheduler.starts_allowed(self),
             back_off_until: self.node.reputation.rest.as_ref().map(|rest| rest.until),
+            drain: self.node.drain.clone(),
             labels: inventory.labels.clone(),
             gpus_total: count(inventory.gpus.iter()),
             gpus_free: count(inventory.gpus.iter().filter(|g| self.gpu_state(g) == GpuState::Free)),
@@ -164,6 +182,7 @@ impl Host<'_> {
             slice_of: gpu.slice_of.clone(),
             is_faulty: gpu.fault.is_some() || self.node.quarantines.contains_key(gpu.card()),
             quarantine: self.node.quarantines.get(gpu.card()).cloned(),
+            drain: self.node.drained_cards.get(gpu.card()).cloned(),
             outsiders: processes
                 .filter(|process| process.owner != ProcessOwner::Task)
                 .cloned()
@@ -259,6 +278,7 @@ impl Scheduler {
                     }
                 }),
                 grace: job.accepted.spec.grace,
+                incarnation: 0,
             })
             .collect()
     }

@@ -244,8 +244,11 @@ impl Run<'_> {
         // History was made under another policy.
         spec.pool.take_if(|pool| !policy.pools.contains_key(pool));
         let mut accepted = accepted(self.users.entry(user).or_insert(name).clone(), spec);
-        let class =
-            accepted.spec.class.as_ref().unwrap_or_else(|| policy.usual_class(&accepted.user.name));
+        let class = accepted
+            .spec
+            .class
+            .as_ref()
+            .unwrap_or_else(|| policy.usual_class(&accepted.user.name, &Default::default()));
         accepted.spec.no_preempt &= policy
             .class(class)
             .is_ok_and(|class| policy.has_explicit_allotment(&accepted.user.name, class));

@@ -1,4 +1,4 @@
-//! Who is calling, and what they may do.
+//! The caller of a route, and what they may do to what is another's.
 
 use std::sync::Arc;
 
@@ -7,14 +7,14 @@ use axum::{
     http::{HeaderMap, StatusCode, header::AUTHORIZATION, request::Parts},
 };
 use remuda_common::{
-    api::{AccessRole, User},
+    access::{AccessRole, AccountKind, User},
     ids::UserName,
     mistake::Mistake,
     spec::{Accepted, Identity},
 };
-use remuda_scheduler::Attempt;
+use remuda_scheduler::{Attempt, Input};
 
-use super::ApiError;
+use super::{ApiError, guard::Remark};
 use crate::{Services, accounts::TokenHash};
 
 pub(super) fn bearer(headers: &HeaderMap) -> Option<&str> {
@@ -52,65 +52,114 @@ impl FromRequestParts<Arc<Services>> for Runner {
     }
 }
 
-pub(super) struct Caller(pub User);
+#[derive(Clone)]
+pub(super) struct Caller {
+    pub user: User,
+    pub token: Option<TokenHash>,
+    pub remark: Remark,
+}
 
 impl FromRequestParts<Arc<Services>> for Caller {
     type Rejection = ApiError;
 
-    async fn from_request_parts(
-        parts: &mut Parts,
-        services: &Arc<Services>,
-    ) -> Result<Self, ApiError> {
-        let accounts = services.leader.accounts.borrow();
-        let user =
-            bearer(&parts.headers).and_then(|token| accounts.holder_of(&TokenHash::of(token)));
-        user.cloned().map(Self).ok_or_else(|| {
-            let mistake = Mistake::new("the request has no token that this cluster knows")
-                .hint("an admin makes one with `remuda user add NAME` or `remuda user token NAME`");
-            ApiError(StatusCode::UNAUTHORIZED, mistake)
-        })
+    async fn from_request_parts(parts: &mut Parts, _: &Arc<Services>) -> Result<Self, ApiError> {
+        parts
+            .extensions
+            .get()
+            .cloned()
+            .ok_or_else(|| forbidden("only a user may do this".to_owned()))
     }
+}
+
+pub(super) fn at_least(user: &User, least: AccessRole, to: &str) -> Result<(), ApiError> {
+    let who = match least {
+        _ if user.role >= least => return Ok(()),
+        AccessRole::Admin => "an admin",
+        AccessRole::Operator => "an operator or an admin",
+        _ => "a user",
+    };
+    Err(forbidden(format!(
+        "only {who} may {to}, and {}'s access role is {}",
+        user.identity.name, user.role
+    )))
+}
+
+fn no_user(name: &UserName) -> Mistake {
+    Mistake::new(format!("there is no user {name}")).hint("`remuda user list` has them")
+}
+
+pub(super) fn user_named(services: &Services, name: &UserName) -> Result<User, Mistake> {
+    services.leader.accounts().user(name).cloned().ok_or_else(|| no_user(name))
+}
+
+/// Tells the scheduler their groups, if a class goes by any.
+pub(super) async fn for_classes(
+    services: &Services,
+    name: &UserName,
+) -> Result<Identity, ApiError> {
+    let User { identity, kind, .. } = user_named(services, name)?;
+    if services.leader.policy().groups_of_classes().next().is_some() {
+        let person = services
+            .directory
+            .same_as(name, identity.uid)
+            .await?
+            .filter(|_| kind != AccountKind::Service);
+        let (user, groups) =
+            (name.clone(), person.map(|person| person.groups.clone()).unwrap_or_default());
+        services
+            .leader
+            .tell(|cluster, now| cluster.handle(now, Input::Groups { user, groups }))
+            .await?;
+    }
+    Ok(identity)
 }
 
 impl Caller {
     pub fn name(&self) -> &UserName {
-        &self.0.identity.name
+        &self.user.identity.name
+    }
+
+    pub fn is_operator(&self) -> bool {
+        self.user.role >= AccessRole::Operator
     }
 
     pub fn acts_for(&self, user: &UserName) -> bool {
-        self.is_admin() || self.name() == user
+        self.is_operator() || self.name() == user
     }
 
-    pub fn is_admin(&self) -> bool {
-        self.0.role == AccessRole::Admin
-    }
-
-    /// The caller, or the user that an admin has named.
+    /// Whose files are meant: the caller's, or those of the user that an operator has named.
     pub fn or_named(
         &self,
         services: &Services,
-        named: Option<&UserName>,
+        named: Option<UserName>,
         to: &str,
-    ) -> Result<Identity, ApiError> {
-        let name = named.unwrap_or(self.name());
-        self.require_owner(name, to)?;
-        let found = services.leader.accounts.borrow().user(name).map(|user| user.identity.clone());
-        Ok(found.ok_or_else(|| {
-            Mistake::new(format!("there is no user {name}")).hint("`remuda user list` has them")
-        })?)
-    }
-
-    pub fn require_admin(&self, to: &str) -> Result<(), ApiError> {
-        match self.0.role {
-            AccessRole::Admin => Ok(()),
-            AccessRole::User => Err(forbidden(format!("only an admin may {to}"))),
+    ) -> Result<UserName, ApiError> {
+        let (name, accounts) =
+            (named.unwrap_or_else(|| self.name().clone()), services.leader.accounts());
+        self.require_owner(&name, to)?;
+        match accounts.user(&name).is_some() || accounts.was_removed(&name) {
+            true => Ok(name),
+            false => Err(no_user(&name).into()),
         }
     }
 
     pub fn require_owner(&self, owner: &UserName, to: &str) -> Result<(), ApiError> {
         match self.acts_for(owner) {
             true => Ok(()),
-            false => Err(forbidden(format!("only {owner} or an admin may {to}"))),
+            false => Err(forbidden(format!("only {owner} or an operator may {to}"))),
+        }
+    }
+
+    /// Ends when their token is revoked, or they are removed or given a lesser access role.
+    pub fn dismissal(&self, services: &Services) -> impl Future<Output = ()> + use<> {
+        let (Self { user, token, .. }, mut accounts) =
+            (self.clone(), services.leader.accounts.clone());
+        async move {
+            let dismissed = accounts.wait_for(|accounts| {
+                accounts.user(&user.identity.name).is_none_or(|now| now.role < user.role)
+                    || token.as_ref().is_some_and(|token| accounts.token(token).is_none())
+            });
+            drop(dismissed.await);
         }
     }
 }

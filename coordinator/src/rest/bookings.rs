@@ -8,13 +8,15 @@ use axum::{
     },
 };
 use remuda_common::{
-    api::AccessRole,
     booking::{Booking, BookingRequest},
     ids::BookingId,
     mistake::Mistake,
 };
 
-use super::{ApiError, Shared, access::Caller};
+use super::{
+    ApiError, Shared,
+    access::{Caller, for_classes},
+};
 
 /// List the bookings that have not ended
 #[utoipa::path(get, path = "/bookings", operation_id = "list_bookings", responses((status = 200, body = Vec<Booking>)))]
@@ -38,10 +40,8 @@ pub(super) async fn book(
     body: Result<Json<BookingRequest>, JsonRejection>,
 ) -> Result<Json<Booking>, ApiError> {
     let Json(request) = body?;
-    let (user, is_admin) = (
-        request.user.as_ref().unwrap_or(caller.name()).clone(),
-        caller.0.role == AccessRole::Admin,
-    );
+    let (user, is_operator) =
+        (request.user.as_ref().unwrap_or(caller.name()).clone(), caller.is_operator());
     caller.require_owner(&user, "book machines in that name")?;
     let accounts = services.leader.accounts.borrow().clone();
     if let Some(unknown) =
@@ -49,10 +49,13 @@ pub(super) async fn book(
     {
         return Err(Mistake::new(format!("there is no user {unknown}")).into());
     }
+    for_classes(&services, &user).await?;
     let book = services.leader.change(move |cluster, now| {
-        cluster.decide(now, |scheduler| scheduler.book(now, user, request, is_admin))
+        cluster.decide(now, |scheduler| scheduler.book(now, user, request, is_operator))
     });
-    Ok(Json(book.await??))
+    let booking = book.await??;
+    caller.remark.set(format!("booking {}", booking.id));
+    Ok(Json(booking))
 }
 
 /// Cancel a booking that has no jobs

@@ -11,7 +11,7 @@ use remuda_scheduler::Scheduler;
 
 use super::{
     ApiError, Shared,
-    access::Caller,
+    access::{Caller, for_classes},
     jobs::{JobPath, require_own, view},
 };
 use crate::Services;
@@ -23,7 +23,10 @@ async fn change(
     step: impl FnOnce(&mut Scheduler, Timestamp, JobId) -> Result<(), Mistake> + Send + 'static,
 ) -> Result<Json<JobView>, ApiError> {
     let job = id?.0;
-    require_own(services, caller, job, "change this job").await?;
+    let owner = require_own(services, caller, job, "change this job").await?;
+    if services.leader.accounts().user(&owner).is_some() {
+        for_classes(services, &owner).await?;
+    }
     services
         .leader
         .change(move |cluster, now| cluster.amend(now, job, |scheduler| step(scheduler, now, job)))
@@ -44,9 +47,10 @@ pub(super) async fn update(
     id: JobPath,
     body: Result<Json<Update>, JsonRejection>,
 ) -> Result<Json<JobView>, ApiError> {
-    let (Json(update), is_admin) = (body?, caller.is_admin());
+    let (Json(update), is_operator) = (body?, caller.is_operator());
+    caller.remark.set_to(&update);
     change(&services, &caller, id, move |scheduler, now, job| {
-        scheduler.update(now, job, update, is_admin)
+        scheduler.update(now, job, update, is_operator)
     })
     .await
 }
@@ -71,7 +75,9 @@ pub(super) async fn release(
     caller: Caller,
     id: JobPath,
 ) -> Result<Json<JobView>, ApiError> {
-    let is_admin = caller.is_admin();
-    change(&services, &caller, id, move |scheduler, now, job| scheduler.release(now, job, is_admin))
-        .await
+    let is_operator = caller.is_operator();
+    change(&services, &caller, id, move |scheduler, now, job| {
+        scheduler.release(now, job, is_operator)
+    })
+    .await
 }

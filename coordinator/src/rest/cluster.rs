@@ -1,18 +1,13 @@
 //! Nodes, GPUs and the cluster as a whole.
 
-use axum::{
-    Json,
-    extract::{
-        Path, State,
-        rejection::{JsonRejection, PathRejection},
-    },
-    http::StatusCode,
-};
+use std::time::SystemTime;
+
+use axum::{Json, extract::State, http::StatusCode};
 use remuda_common::{
     VERSION,
     api::{GpuView, NodeState, NodeView, Status},
-    health::Resumption,
     ids::NodeName,
+    joining::skew,
     mistake::Mistake,
 };
 
@@ -25,7 +20,8 @@ pub(super) async fn nodes(
     State(services): Shared,
     _: Caller,
 ) -> Result<Json<Vec<NodeView>>, ApiError> {
-    Ok(Json(services.leader.read(|cluster| cluster.scheduler.nodes()).await?))
+    let now = services.clock.now();
+    Ok(Json(services.leader.read(move |cluster| cluster.nodes(now)).await?))
 }
 
 pub(super) async fn node(services: &Services, name: NodeName) -> Result<NodeView, ApiError> {
@@ -36,29 +32,6 @@ pub(super) async fn node(services: &Services, name: NodeName) -> Result<NodeView
         .read(move |cluster| cluster.scheduler.node(&name))
         .await?
         .ok_or(ApiError::not_found(unknown))
-}
-
-/// Put a node's GPUs back into service
-///
-/// It ends their quarantines and forgets those that are missing. A whole node also loses its back-off.
-#[utoipa::path(
-    post, path = "/nodes/{name}/resume", params(("name" = String, Path)), request_body = Resumption,
-    responses((status = 200, body = NodeView), (status = 404, body = Mistake))
-)]
-pub(super) async fn resume(
-    State(services): Shared,
-    caller: Caller,
-    name: Result<Path<NodeName>, PathRejection>,
-    body: Result<Json<Resumption>, JsonRejection>,
-) -> Result<Json<NodeView>, ApiError> {
-    caller.require_admin("resume a node")?;
-    let (Path(name), Json(Resumption { gpu })) = (name?, body?);
-    let own = name.clone();
-    let resumed = services.leader.change(move |cluster, now| {
-        cluster.decide(now, |scheduler| scheduler.resume(now, &own, gpu.as_deref()))
-    });
-    resumed.await?.map_err(ApiError::not_found)?;
-    Ok(Json(node(&services, name).await?))
 }
 
 /// List the GPUs
@@ -76,14 +49,27 @@ pub(super) async fn status(
     State(services): Shared,
     caller: Caller,
 ) -> Result<Json<Status>, ApiError> {
-    let look = services.leader.read(|cluster| {
-        (
-            cluster.scheduler.totals(),
-            cluster.scheduler.nodes(),
-            cluster.scheduler.state().policy().paused,
-        )
+    let now = services.clock.now();
+    let look = services.leader.read(move |cluster| {
+        let nodes = cluster.scheduler.nodes();
+        let of_agent = |node: &NodeView| {
+            Vec::from_iter(
+                cluster
+                    .agents
+                    .warnings(now, &node.name)
+                    .iter()
+                    .map(|it| format!("{}: {it}", node.name)),
+            )
+        };
+        let warnings = Vec::from_iter(nodes.iter().flat_map(of_agent));
+        (cluster.scheduler.totals(), nodes, warnings, cluster.scheduler.state().policy().paused)
     });
-    let (totals, nodes, is_paused) = look.await?;
+    let (totals, nodes, warnings, is_paused) = look.await?;
+    let jump = skew(SystemTime::now().into(), now).map(|skew| {
+format!("the head's date has jumped, and is {skew} the coordinator's own count; if it is right now, restart the coordinator")
+});
+    let certificate =
+        services.certificate.as_ref().and_then(|served| served.borrow().trouble.clone());
     let paused = is_paused.then(|| "the scheduler is paused, so nothing starts".to_owned());
     let of_nodes = nodes.into_iter().filter_map(|node| match node.state {
         // A machine that never had a GPU is no problem.
@@ -96,6 +82,7 @@ pub(super) async fn status(
         cluster: services.cluster.clone(),
         version: VERSION.to_owned(),
         user: caller.name().clone(),
+        role: caller.user.role,
         totals,
         problems: services
             .leader
@@ -103,7 +90,10 @@ pub(super) async fn status(
             .into_iter()
             .chain(full_disk)
             .chain(paused)
+            .chain(jump)
+            .chain(certificate)
             .chain(of_nodes)
+            .chain(warnings)
             .collect(),
     }))
 }

@@ -1,7 +1,7 @@
 //! Every failure of a request, as a status and a [`Mistake`].
 
 use axum::{
-    Json,
+    Extension, Json,
     extract::rejection::{JsonRejection, PathRejection, QueryRejection},
     http::StatusCode,
     response::{IntoResponse, Response},
@@ -32,7 +32,7 @@ impl ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.0, Json(self.1)).into_response()
+        (self.0, Extension(self.1.clone()), Json(self.1)).into_response()
     }
 }
 

@@ -86,10 +86,8 @@ pub(super) async fn trace(
 #[utoipa::path(get, path = "/history", params(HistoryQuery), responses((status = 200, body = Vec<PastJob>)))]
 pub(super) async fn history(
     State(services): Shared,
-    caller: Caller,
     query: Result<Query<HistoryQuery>, QueryRejection>,
 ) -> Result<Json<Vec<PastJob>>, ApiError> {
-    caller.require_admin("read everyone's history")?;
     let Query(HistoryQuery { within_s, after }) = query?;
     let (mut after, now) = (JobId(after.unwrap_or(0)), services.clock.now());
     loop {

@@ -124,6 +124,14 @@ pub(super) async fn view(
                 summary: lens.summary(job),
                 tasks,
                 verdicts: Vec::new(),
+                commands: Some(
+                    job.accepted
+                        .spec
+                        .roles
+                        .iter()
+                        .map(|role| (role.name.clone(), role.command.clone()))
+                        .collect(),
+                ),
                 spec: Some(job.accepted.spec.clone()),
             },
             to_fill_in,
@@ -135,7 +143,10 @@ pub(super) async fn view(
         job.fill_in(&mut view.tasks, ended.into_iter());
     }
     view.verdicts = verdicts(&view.tasks);
-    view.spec.take_if(|_| !caller.acts_for(&view.summary.user));
+    if !caller.acts_for(&view.summary.user) {
+        view.spec = None;
+        view.commands.take_if(|_| !services.leader.policy().access.show_commands);
+    }
     Ok((view, change))
 }
 
@@ -253,16 +264,28 @@ pub(super) struct Cancelling {
 /// Its tasks get SIGTERM, then SIGKILL after its grace period. Cancelling again changes nothing.
 #[utoipa::path(
     post, path = "/jobs/{id}/cancel", params(("id" = u64, Path), Cancelling),
-    responses((status = 200, body = JobView), (status = 403, body = Mistake))
+    responses(
+        (status = 200, body = JobView),
+        (status = 204, description = "It began after the backup that was restored, and is being stopped."),
+        (status = 403, body = Mistake),
+    )
 )]
 pub(super) async fn cancel(
     State(services): Shared,
     caller: Caller,
     id: JobPath,
     how: Result<Query<Cancelling>, QueryRejection>,
-) -> Result<Json<JobView>, ApiError> {
+) -> Result<Response, ApiError> {
     let (job, kill) = (id?.0, how?.kill);
-    require_own(&services, &caller, job, "cancel this job").await?;
+    let owned = require_own(&services, &caller, job, "cancel this job").await;
+    if owned.is_ok() || caller.is_operator() {
+        let strays =
+            services.leader.change(move |cluster, _| cluster.agents.stop_strays(job)).await?;
+        if strays > 0 && owned.is_err() {
+            return Ok(StatusCode::NO_CONTENT.into_response());
+        }
+    }
+    owned?;
     let by = caller.name().clone();
     services
         .leader
@@ -273,5 +296,5 @@ pub(super) async fn cancel(
             }
         })
         .await?;
-    Ok(Json(view(&services, &caller, job, None).await?.0))
+    Ok(Json(view(&services, &caller, job, None).await?.0).into_response())
 }

@@ -59,6 +59,7 @@ pub(super) async fn log(
     }
 
     let format = format.unwrap_or(LogFormat::Text);
+    let dismissal = caller.dismissal(&services);
     let mut reader = Reader {
         services,
         job,
@@ -80,7 +81,8 @@ pub(super) async fn log(
         Ok::<_, ApiError>(reader.next().await?.map(|piece| (piece, reader)))
     });
     let headers = [(CONTENT_TYPE, "application/octet-stream"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    Ok((headers, Body::from_stream(stream::iter(first.map(Ok)).chain(rest))).into_response())
+    Ok((headers, Body::from_stream(stream::iter(first.map(Ok)).chain(rest).take_until(dismissal)))
+        .into_response())
 }
 
 struct Reader {
@@ -246,7 +248,11 @@ impl Reader {
         if let Some(outage) = self.services.bus.outage() {
             return Err(ApiError::unavailable(outage));
         }
-        let read = self.services.logs.read(attempt.id, self.offset, &mut self.cursor).await;
+        let read = self
+            .services
+            .logs
+            .read(attempt.id, &attempt.grant.node, self.offset, &mut self.cursor)
+            .await;
         read.map_err(|error| ApiError::unavailable(format!("cannot read the log store: {error:#}")))
     }
 }

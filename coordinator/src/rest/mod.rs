@@ -5,17 +5,25 @@ mod agents;
 mod bookings;
 mod changes;
 mod cluster;
+mod connections;
 mod error;
+mod guard;
+mod identity;
 mod insight;
 mod jobs;
 mod logs;
+mod machines;
 mod monitoring;
 mod outputs;
 mod policy;
+mod rules;
 mod secrets;
 mod sessions;
 mod store;
 mod submission;
+mod throttle;
+mod tokens;
+mod upkeep;
 mod users;
 
 use std::sync::Arc;
@@ -24,11 +32,14 @@ use axum::{
     Json,
     extract::{DefaultBodyLimit, State},
     http::StatusCode,
+    middleware,
     routing::{get, post},
-    serve::ListenerExt,
 };
 use remuda_common::{mistake::Mistake, telemetry, units::Bytes};
-use tokio::net::TcpListener;
+use tokio::{
+    net::{TcpListener, UnixListener},
+    sync::mpsc,
+};
 use utoipa::{
     OpenApi,
     openapi::security::{Http, HttpAuthScheme, SecurityScheme},
@@ -36,9 +47,10 @@ use utoipa::{
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use self::error::ApiError;
-pub(crate) use self::sessions::Dials;
+pub(crate) use self::{connections::Relayed, sessions::Dials, throttle::Throttle};
 use crate::Services;
 
+const API: &str = "/api/v1";
 const LARGEST_BODY: Bytes = Bytes::mib(1);
 
 type Shared = State<Arc<Services>>;
@@ -62,7 +74,12 @@ type Shared = State<Arc<Services>>;
 )]
 struct Document;
 
-pub(crate) async fn serve(listener: TcpListener, services: Arc<Services>) -> anyhow::Result<()> {
+pub(crate) async fn serve(
+    listener: TcpListener,
+    socket: Option<UnixListener>,
+    relayed: mpsc::Receiver<(hyper::upgrade::OnUpgrade, connections::Peer)>,
+    services: Arc<Services>,
+) -> anyhow::Result<()> {
     let api = OpenApiRouter::new()
         .routes(routes!(jobs::list, submission::submit))
         .routes(routes!(submission::plan))
@@ -87,7 +104,14 @@ pub(crate) async fn serve(listener: TcpListener, services: Arc<Services>) -> any
         .routes(routes!(logs::log))
         .routes(routes!(cluster::nodes))
         .routes(routes!(cluster::gpus))
-        .routes(routes!(cluster::resume))
+        .routes(routes!(upkeep::drain))
+        .routes(routes!(upkeep::resume))
+        .routes(routes!(upkeep::label))
+        .routes(routes!(upkeep::log_level))
+        .routes(routes!(upkeep::audit))
+        .routes(routes!(upkeep::backup))
+        .routes(routes!(machines::list))
+        .routes(routes!(machines::remove))
         .routes(routes!(submission::predict))
         .routes(routes!(monitoring::tasks))
         .routes(routes!(monitoring::job_usage))
@@ -100,10 +124,12 @@ pub(crate) async fn serve(listener: TcpListener, services: Arc<Services>) -> any
         .routes(routes!(policy::usage))
         .routes(routes!(bookings::list, bookings::book))
         .routes(routes!(bookings::cancel))
-        .routes(routes!(users::list, users::add))
-        .routes(routes!(users::replace_token));
+        .routes(routes!(users::list))
+        .routes(routes!(users::set, users::remove))
+        .routes(routes!(tokens::list, tokens::create))
+        .routes(routes!(tokens::revoke));
     let (router, mut document) =
-        OpenApiRouter::with_openapi(Document::openapi()).nest("/api/v1", api).split_for_parts();
+        OpenApiRouter::with_openapi(Document::openapi()).nest(API, api).split_for_parts();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
 
@@ -115,19 +141,19 @@ pub(crate) async fn serve(listener: TcpListener, services: Arc<Services>) -> any
         .route("/api/v1/agent/inheritance", get(agents::inheritance))
         .route("/api/v1/agent/trace", post(agents::trace))
         .route("/api/v1/agent/session", get(sessions::answer))
+        .route("/api/v1/agent/introduction", get(machines::introduction))
+        .route("/api/v1/agent/join", post(machines::join))
+        .route("/api/v1/agent/welcome", get(machines::welcome))
+        .route("/api/v1/agent/relay", get(machines::relay))
+        .route("/api/v1/agent/bus", get(machines::bus))
+        .route_layer(middleware::from_fn_with_state(services.clone(), guard::guard))
         .fallback(async || {
             let mistake = Mistake::new("no such path").hint("see /api/v1/openapi.json");
             ApiError(StatusCode::NOT_FOUND, mistake)
         })
         .layer(DefaultBodyLimit::max(LARGEST_BODY.length()))
-        .with_state(services);
-    // Streams send small pieces, which Nagle's algorithm would hold back for 40 ms.
-    let listener = listener.tap_io(|connection| {
-        if let Err(error) = connection.set_nodelay(true) {
-            tracing::debug!("cannot set TCP_NODELAY: {error}");
-        }
-    });
-    Ok(axum::serve(listener, router).await?)
+        .with_state(services.clone());
+    connections::accept(router, (listener, socket, relayed), services).await
 }
 
 async fn health(State(services): Shared) -> Result<&'static str, ApiError> {

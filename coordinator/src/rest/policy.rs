@@ -13,14 +13,14 @@ use axum::{
 use remuda_common::{
     ids::UserName,
     mistake::Mistake,
-    policy::{Lines, Policy, PolicyEffect, PolicyFile, PolicySetting, PolicyView},
+    policy::{Lines, Member, Policy, PolicyEffect, PolicyFile, PolicySetting, PolicyView},
     shares::{ClassView, Usage, UsageQuery},
     time::Timestamp,
 };
 use remuda_scheduler::Scheduler;
 
 use super::{ApiError, Shared, access::Caller, insight::on_a_copy};
-use crate::{Services, spending};
+use crate::{Services, directory::unknown_groups, spending};
 
 /// Show the policy, with every default
 #[utoipa::path(get, path = "/policy", operation_id = "show_policy", responses((status = 200, body = PolicyView)))]
@@ -32,20 +32,20 @@ pub(super) async fn show(State(services): Shared, _: Caller) -> Result<Json<Poli
 /// `new` is given the policy as it stands within the change, so that two changes at once both count.
 async fn change(
     services: &Services,
+    caller: &Caller,
     dry_run: bool,
     new: impl FnOnce(&Policy) -> Result<(Policy, Lines), Mistake> + Send + 'static,
 ) -> Result<Json<PolicyEffect>, ApiError> {
     let accounts = services.leader.accounts.borrow().clone();
     let set = move |scheduler: &mut Scheduler, now| {
         let (policy, lines) = new(scheduler.state().policy())?;
-        let named = policy
-            .classes
-            .values()
-            .flat_map(|class| class.users.iter().flatten())
-            .chain(policy.users.keys());
-        let unknown = BTreeSet::from_iter(
-            named.filter(|user| accounts.user(user).is_none()).map(UserName::as_str),
-        );
+        let members = policy.classes.values().flat_map(|class| class.users.iter().flatten());
+        let named = members
+            .filter_map(|member| if let Member::User(user) = member { Some(user) } else { None });
+        let unknown = named.chain(policy.users.keys()).filter(|user| accounts.user(user).is_none());
+        let unknown = BTreeSet::from_iter(unknown.map(UserName::as_str));
+        let groups =
+            BTreeSet::from_iter(policy.groups_of_classes().chain(policy.access.groups()).cloned());
         let note = (!unknown.is_empty()).then(|| {
             format!(
                 "the policy names users who have not been added: {}",
@@ -54,9 +54,9 @@ async fn change(
         });
         let mut effect = scheduler.set_policy(now, policy).map_err(|fault| lines.place(fault))?;
         effect.notes.extend(note);
-        Ok::<_, Mistake>(effect)
+        Ok::<_, Mistake>((effect, groups))
     };
-    Ok(Json(match dry_run {
+    let (mut effect, groups) = match dry_run {
         true => on_a_copy(services, |mut copy, now| set(&mut copy, now)).await??,
         false => {
             services
@@ -64,7 +64,15 @@ async fn change(
                 .change(|cluster, now| cluster.decide(now, |scheduler| set(scheduler, now)))
                 .await??
         }
-    }))
+    };
+    caller.remark.set(if dry_run { "a dry run".to_owned() } else { effect.changes.join("; ") });
+    match unknown_groups(Vec::from_iter(groups)).await {
+        Ok(groups) => {
+            effect.notes.extend(groups.iter().map(|group| format!("the head has no group {group}")))
+        }
+        Err(error) => effect.notes.push(error.to_string()),
+    }
+    Ok(Json(effect))
 }
 
 /// Replace the policy
@@ -76,12 +84,11 @@ pub(super) async fn apply(
     caller: Caller,
     body: Result<Json<PolicyFile>, JsonRejection>,
 ) -> Result<Json<PolicyEffect>, ApiError> {
-    caller.require_admin("change the policy")?;
     let Json(PolicyFile { text, dry_run }) = body?;
     let read = tokio::task::spawn_blocking(move || Policy::read(&text))
         .await
         .context("cannot read the policy")??;
-    change(&services, dry_run, |_| Ok(read)).await
+    change(&services, &caller, dry_run, |_| Ok(read)).await
 }
 
 /// Set one key of the policy
@@ -91,13 +98,12 @@ pub(super) async fn set(
     caller: Caller,
     body: Result<Json<PolicySetting>, JsonRejection>,
 ) -> Result<Json<PolicyEffect>, ApiError> {
-    caller.require_admin("change the policy")?;
     let Json(PolicySetting { key, value, dry_run }) = body?;
     let new = move |old: &Policy| {
         let mut policy = old.clone();
         policy.set(&key, &value).map(|()| (policy, Lines::default()))
     };
-    change(&services, dry_run, new).await
+    change(&services, &caller, dry_run, new).await
 }
 
 /// List the classes, with their terms, entitlement, use and queue

@@ -20,7 +20,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use remuda_common::{
     api::SessionQuery,
-    control::{Dial, Link, SESSION_PROTOCOL},
+    control::{Dial, SESSION_PROTOCOL},
     ids::{AttemptId, NodeName, UserName},
     mistake::{Mistake, excerpt},
     secrets::Secret,
@@ -39,7 +39,7 @@ use super::{
     access::{Caller, bearer, forbidden},
     jobs::{JobPath, find},
 };
-use crate::{Services, accounts::new_token};
+use crate::{Services, accounts::random_secret};
 
 const PER_USER: usize = 512;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -51,8 +51,8 @@ pub(crate) struct Dials {
     allowances: Mutex<BTreeMap<UserName, Arc<Semaphore>>>,
 }
 
-fn switched() -> Response {
-    (StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, SESSION_PROTOCOL)])
+pub(super) fn switched(protocol: &'static str) -> Response {
+    (StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, protocol)])
         .into_response()
 }
 
@@ -71,13 +71,13 @@ async fn dial(
     node: &NodeName,
     attempt: AttemptId,
 ) -> anyhow::Result<OnUpgrade> {
-    let (token, (sender, called_back)) = (new_token(), oneshot::channel());
+    let (token, (sender, called_back)) = (random_secret(), oneshot::channel());
     {
         let mut awaited = services.dials.awaited.lock().unwrap_or_else(PoisonError::into_inner);
         awaited.retain(|_, sender| !sender.is_closed());
         awaited.insert(token.clone(), sender);
     }
-    let dial = Dial { attempt, link: Link { url: services.url.clone(), token: Secret(token) } };
+    let dial = Dial { attempt, link: services.link(Secret(token)) };
     let request = async_nats::Request::new()
         .payload(serde_json::to_vec(&dial)?.into())
         .timeout(Some(PATIENCE * 2));
@@ -143,13 +143,17 @@ pub(super) async fn open(
         dial(&services, &node, attempt).await.map_err(ApiError::away)?,
         hyper::upgrade::on(&mut request),
     );
+    let dismissal = caller.dismissal(&services);
     tokio::spawn(async move {
-        if let Err(error) = splice(client, agent, is_owner).await {
-            tracing::debug!(%attempt, "a session has ended: {error}");
+        tokio::select! {
+                    spliced = splice(client, agent, is_owner) => if let Err(error) = spliced {
+                        tracing::debug!(%attempt, "a session has ended: {error}");
+                    },
+                    () = dismissal => {}
         }
         drop(place);
     });
-    Ok(switched())
+    Ok(switched(SESSION_PROTOCOL))
 }
 
 /// An agent calls back.
@@ -161,7 +165,7 @@ pub(super) async fn answer(
         |token| services.dials.awaited.lock().unwrap_or_else(PoisonError::into_inner).remove(token);
     let waiting = bearer(request.headers()).and_then(take);
     match waiting.map(|waiting| waiting.send(hyper::upgrade::on(&mut request))) {
-        Some(Ok(())) => Ok(switched()),
+        Some(Ok(())) => Ok(switched(SESSION_PROTOCOL)),
         _ => {
             Err(ApiError(StatusCode::UNAUTHORIZED, Mistake::new("no session waits for this token")))
         }

@@ -58,10 +58,7 @@ impl FromRequestParts<Arc<Services>> for Visitor {
         }
         let caller = Caller::from_request_parts(parts, services).await?;
         let Query(ChunkQuery { user, upload }) = Query::from_request_parts(parts, services).await?;
-        Ok(Self(
-            caller.or_named(services, user.as_ref(), "use their files")?.name,
-            Pin::Upload(upload),
-        ))
+        Ok(Self(caller.or_named(services, user, "use their files")?, Pin::Upload(upload)))
     }
 }
 
@@ -113,6 +110,8 @@ pub(super) async fn put(
     digest: ChunkPath,
     body: Body,
 ) -> Result<StatusCode, ApiError> {
+    // Or one user's slow uploads could take every place.
+    let _own = services.throttle.upload_turn(&user).await;
     let (Path(digest), turn) =
         (digest?, TRANSFERS.acquire().await.context("transfers have stopped")?);
     let content = timeout(CHUNK_ARRIVES_WITHIN, to_bytes(body, LARGEST_CHUNK))
@@ -164,7 +163,7 @@ pub(super) async fn show(
     caller: Caller,
     whose: Result<Query<Whose>, QueryRejection>,
 ) -> Result<Json<StoreView>, ApiError> {
-    let user = caller.or_named(&services, whose?.user.as_ref(), "see their files")?.name;
+    let user = caller.or_named(&services, whose?.0.user, "see their files")?;
     let limits = &services.config.store;
     let look = async {
         release(&services, &user).await?;

@@ -9,9 +9,11 @@ use axum::{
     http::HeaderMap,
 };
 use remuda_common::{
+    access::AccessRole,
     api::{JobState, Origin, Plan, Submission, Submitted},
     ending::Ending,
     ids::JobId,
+    joining::MachineKind,
     limits,
     mistake::{Mistake, excerpt},
     pipeline::{Condition, Dependencies, Dependency, Retry},
@@ -23,7 +25,7 @@ use remuda_scheduler::{Entrance, Job, Outcome};
 
 use super::{
     ApiError, Shared,
-    access::Caller,
+    access::{Caller, at_least, for_classes},
     cluster::require_disk_space,
     jobs::{JobPath, find, require_own},
 };
@@ -33,18 +35,38 @@ use crate::{
     intake::{Intake, Taken},
 };
 
+/// It would run whatever it likes with that user's uid.
+fn from_body(
+    caller: &Caller,
+    body: Result<Json<Submission>, JsonRejection>,
+) -> Result<Submission, ApiError> {
+    let Json(submission) = body?;
+    if submission.user.as_ref().is_some_and(|user| user != caller.name()) {
+        at_least(&caller.user, AccessRole::Admin, "submit as another user")?;
+    }
+    Ok(submission)
+}
+
 async fn accept(
     services: &Services,
     caller: &Caller,
     submission: Submission,
 ) -> Result<Taken, ApiError> {
     let (config, Submission { job, mut origin, user, .. }) = (&services.config, submission);
-    let user = caller.or_named(services, user.as_ref(), "submit as them")?;
+    let user = for_classes(services, user.as_ref().unwrap_or(caller.name())).await?;
     // An admin's variables are not for another user's job to see.
     origin.iter_mut().filter(|_| user.name != *caller.name()).for_each(|origin| origin.env.clear());
     let from_cluster_machine = match origin.as_ref().map(|origin| origin.hostname.clone()) {
         None => false,
-        Some(host) if gethostname::gethostname() == *host || config.login_hosts.contains(&host) => {
+        Some(host)
+            if gethostname::gethostname() == *host
+                || config.login_hosts.contains(&host)
+                || services
+                    .leader
+                    .accounts()
+                    .machines(MachineKind::LoginHost)
+                    .any(|it| it.hostname == host) =>
+        {
             true
         }
         Some(host) => {
@@ -137,6 +159,7 @@ async fn enter(
         match services.leader.change(|cluster, now| cluster.submit(now, ticket)).await? {
             Ok((id, more_notes)) => {
                 notes.extend(more_notes);
+                caller.remark.set(format!("job {id}, as {}", accepted.user.name));
                 return Ok(Json(Submitted { id, notes }));
             }
             // A job that it waits for may have moved to history in between.
@@ -166,7 +189,7 @@ pub(super) async fn submit(
     headers: HeaderMap,
     body: Result<Json<Submission>, JsonRejection>,
 ) -> Result<Json<Submitted>, ApiError> {
-    enter(&services, &caller, &headers, body?.0).await
+    enter(&services, &caller, &headers, from_body(&caller, body)?).await
 }
 
 /// Show how a job would be understood, and submit nothing
@@ -179,7 +202,7 @@ pub(super) async fn plan(
     caller: Caller,
     body: Result<Json<Submission>, JsonRejection>,
 ) -> Result<Json<Plan>, ApiError> {
-    let Json(submission) = body?;
+    let submission = from_body(&caller, body)?;
     let wait_for_nodes = submission.wait_for_nodes;
     let taken = accept(&services, &caller, submission).await?;
     let mut outcomes = past_outcomes(&services, &taken.accepted.spec).await?;
@@ -233,7 +256,7 @@ pub(super) async fn predict(
     caller: Caller,
     body: Result<Json<Submission>, JsonRejection>,
 ) -> Result<Json<Prediction>, ApiError> {
-    let mut accepted = accept(&services, &caller, body?.0).await?.accepted;
+    let mut accepted = accept(&services, &caller, from_body(&caller, body)?).await?.accepted;
     let prediction = services.leader.read(move |cluster| {
         cluster
             .scheduler

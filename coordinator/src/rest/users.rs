@@ -1,4 +1,4 @@
-//! Users and their tokens.
+//! Users.
 
 use axum::{
     Json,
@@ -6,80 +6,129 @@ use axum::{
         Path, State,
         rejection::{JsonRejection, PathRejection},
     },
-    http::StatusCode,
 };
 use remuda_common::{
-    api::{NewToken, User},
-    ids::UserName,
+    access::{AccessRole, AccountKind, User, UserRemoved, UserRequest, UserSet},
+    ids::{JobId, UserName},
     mistake::Mistake,
+    spec::Identity,
 };
 
-use super::{ApiError, Shared, access::Caller};
-use crate::accounts::{TokenHash, check_identity, new_token};
+use super::{
+    ApiError, Shared,
+    access::{Caller, user_named},
+    identity::check_account,
+};
+use crate::{Services, accounts::AccountChange, directory::Key};
+
+const NOBODY: u32 = 65_534;
+
+type NamePath = Result<Path<UserName>, PathRejection>;
+
+fn spare_the_founder(services: &Services, name: &UserName) -> Result<(), Mistake> {
+    match *name == services.founder.name {
+        true => Err(Mistake::new(format!("{name} runs this cluster, and stays its admin"))),
+        false => Ok(()),
+    }
+}
 
 /// List the users
-#[utoipa::path(
-    get, path = "/users", operation_id = "list_users", responses((status = 200, body = Vec<User>))
-)]
-pub(super) async fn list(
-    State(services): Shared,
-    caller: Caller,
-) -> Result<Json<Vec<User>>, ApiError> {
-    caller.require_admin("list users")?;
-    Ok(Json(services.leader.accounts.borrow().users().cloned().collect()))
+#[utoipa::path(get, path = "/users", operation_id = "list_users", responses((status = 200, body = Vec<User>)))]
+pub(super) async fn list(State(services): Shared) -> Json<Vec<User>> {
+    Json(services.leader.accounts().users().cloned().collect())
 }
 
-/// Add a user
+/// Add a user, or change one
 #[utoipa::path(
-    post, path = "/users", operation_id = "add_user", request_body = User,
-    responses((status = 200, body = NewToken), (status = 409, body = Mistake))
+    put,
+    path = "/users/{name}",
+    operation_id = "set_user",
+    params(("name" = String, Path)),
+    request_body = UserRequest,
+    responses((status = 200, body = UserSet), (status = 400, body = Mistake))
 )]
-pub(super) async fn add(
+pub(super) async fn set(
     State(services): Shared,
     caller: Caller,
-    body: Result<Json<User>, JsonRejection>,
-) -> Result<Json<NewToken>, ApiError> {
-    caller.require_admin("add users")?;
-    let Json(user) = body?;
-    check_identity(&user.identity, services.config.allow_root)?;
-    let added = services.leader.change(|cluster, _| {
-        let (name, token) = (user.identity.name.clone(), new_token());
-        if cluster.registry.accounts.user(&name).is_some() {
-            let mistake = Mistake::new(format!("there is already a user {name}"))
-                .hint(format!("`remuda user token {name}` gives them a new token"));
-            return Err(ApiError(StatusCode::CONFLICT, mistake));
-        }
-        cluster.set_user(user, TokenHash::of(&token));
-        Ok(Json(NewToken { user: name, token }))
-    });
-    added.await?
+    name: NamePath,
+    body: Result<Json<UserRequest>, JsonRejection>,
+) -> Result<Json<UserSet>, ApiError> {
+    let (Path(name), Json(UserRequest { role, uid, gid, home, service })) = (name?, body?);
+    spare_the_founder(&services, &name)?;
+    let old = services.leader.accounts().user(&name).cloned();
+    let known = match &old {
+        Some(old) => Some(old.identity.clone()),
+        None => services
+            .directory
+            .find(Key::Name(name.clone()))
+            .await?
+            .map(|person| person.identity.clone()),
+    };
+    let known = known.filter(|known| uid.is_none_or(|uid| uid == known.uid));
+    let role = role.or(old.as_ref().map(|old| old.role)).unwrap_or(AccessRole::User);
+    let uid = uid
+        .or(known.as_ref().map(|known| known.uid))
+        .or((role == AccessRole::Viewer).then_some(NOBODY));
+    let uid = uid.ok_or_else(|| {
+        Mistake::new(format!("the head has no account named {name}"))
+            .hint("give the uid that their files belong to, with --uid")
+    })?;
+    let (gid, home) = (
+        gid.or(known.as_ref().map(|known| known.gid)).unwrap_or(uid),
+        home.or(known.and_then(|known| known.home)),
+    );
+    let is_service = service || old.as_ref().is_some_and(|old| old.kind == AccountKind::Service);
+    let kind = if is_service { AccountKind::Service } else { AccountKind::Person };
+    caller.remark.set(format!("{name} is {role} ({kind}), with uid {uid} and gid {gid}"));
+    let user = User { identity: Identity { name, uid, gid, home }, role, kind };
+    check_account(&services, &user.identity)?;
+    let change = AccountChange::UserSet(user.clone());
+    services.leader.change(|cluster, _| cluster.change_accounts(change)).await?;
+    Ok(Json(UserSet { user, is_new: old.is_none() }))
 }
 
-/// Give a user a new token, which revokes the old one
+/// Remove a user
+///
+/// Their tokens are revoked and their jobs held. No group gives them an account again.
 #[utoipa::path(
-    post, path = "/users/{name}/token", params(("name" = String, Path)),
-    responses((status = 200, body = NewToken), (status = 404, body = Mistake))
+    delete,
+    path = "/users/{name}",
+    operation_id = "remove_user",
+    params(("name" = String, Path)),
+    responses((status = 200, body = UserRemoved), (status = 404, body = Mistake))
 )]
-pub(super) async fn replace_token(
+pub(super) async fn remove(
     State(services): Shared,
     caller: Caller,
-    name: Result<Path<UserName>, PathRejection>,
-) -> Result<Json<NewToken>, ApiError> {
+    name: NamePath,
+) -> Result<Json<UserRemoved>, ApiError> {
     let Path(name) = name?;
-    caller.require_owner(&name, "replace this token")?;
-    if name == services.founder {
-        let file = services.config.state_dir.join("admin.token");
-        return Err(Mistake::new(format!("the coordinator keeps {name}'s token itself"))
-            .hint(format!("delete {} and restart the coordinator", file.display()))
-            .into());
+    spare_the_founder(&services, &name)?;
+    if !services.leader.accounts().was_removed(&name) {
+        user_named(&services, &name).map_err(ApiError::not_found)?;
     }
-    let replaced = services.leader.change(|cluster, _| {
-        let missing =
-            || ApiError(StatusCode::NOT_FOUND, Mistake::new(format!("there is no user {name}")));
-        let (user, token) =
-            (cluster.registry.accounts.user(&name).ok_or_else(missing)?, new_token());
-        cluster.set_user(user.clone(), TokenHash::of(&token));
-        Ok(Json(NewToken { user: name, token }))
+    // They could release what is held in their own name.
+    let by = if name == *caller.name() { UserName::scheduler() } else { caller.name().clone() };
+    let removed = services.leader.change(move |cluster, now| {
+        let revoked_tokens =
+            cluster.registry.accounts.tokens().filter(|(_, view)| view.goes_with(&name)).count();
+        let theirs = cluster
+            .scheduler
+            .state()
+            .jobs_after(JobId::NONE)
+            .filter(|job| job.accepted.user.name == name);
+        let mut held_jobs = Vec::from_iter(theirs.map(|job| job.id));
+        held_jobs.retain(|job| {
+            cluster.decide(now, |scheduler| scheduler.hold(now, *job, by.clone())).is_ok()
+        });
+        cluster.change_accounts(AccountChange::UserRemoved(name));
+        UserRemoved { revoked_tokens, held_jobs }
     });
-    replaced.await?
+    let removed = removed.await?;
+    caller.remark.set(format!(
+        "tokens revoked: {}; jobs held: {}",
+        removed.revoked_tokens,
+        removed.held_jobs.len()
+    ));
+    Ok(Json(removed))
 }

@@ -10,7 +10,7 @@ use remuda_common::{
 };
 
 use super::{folder::Folder, jetstream::JetStream, s3::S3};
-use crate::Config;
+use crate::{Config, bus::Login};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Name {
@@ -54,11 +54,11 @@ pub(super) enum Backend {
 
 impl Backend {
     /// Clusters that share a folder or a bucket each keep to their own part of it.
-    pub async fn open(config: &Config, cluster: &ClusterId) -> anyhow::Result<Self> {
+    pub async fn open(config: &Config, login: &Login, cluster: &ClusterId) -> anyhow::Result<Self> {
         Ok(match (&config.store.folder, &config.store.s3) {
             (Some(folder), _) => Self::Folder(Folder::open(folder, cluster).await?),
             (_, Some(s3)) => Self::S3(S3::open(s3, cluster).await?.into()),
-            _ => Self::JetStream(JetStream::open(&config.nats, config.store.size).await?.into()),
+            _ => Self::JetStream(JetStream::open(login, config.store.size).await?.into()),
         })
     }
 

@@ -7,10 +7,10 @@ use async_nats::jetstream::{
 };
 use bytes::Bytes;
 use futures_util::TryStreamExt;
-use remuda_common::{control::BusLogin, ids::UserName, units};
+use remuda_common::{ids::UserName, units};
 
 use super::backend::{Found, Name};
-use crate::bus::{Bus, Traffic};
+use crate::bus::{Bus, Login, Traffic};
 
 const SUBJECT: &str = "remuda.store.files";
 
@@ -27,7 +27,7 @@ fn subject(user: &UserName, name: Name) -> String {
 }
 
 impl JetStream {
-    pub async fn open(login: &BusLogin, size: units::Bytes) -> anyhow::Result<Self> {
+    pub async fn open(login: &Login, size: units::Bytes) -> anyhow::Result<Self> {
         let bus = Bus::connect(login, Traffic::Control).await?;
         let context = jetstream::new(bus.client.clone());
         // The server holds a few of a stream's blocks in memory, and makes them half as large where

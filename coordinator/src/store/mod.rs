@@ -24,7 +24,7 @@ use tokio::sync::{Notify, OnceCell, RwLock};
 
 pub(crate) use self::shelf::Pin;
 use self::{backend::Backend, shelf::Shelf};
-use crate::{Config, leader::Clock};
+use crate::{Config, bus::Login, leader::Clock};
 
 const MAKE_ROOM: &str = "`remuda files` shows what is kept, and `remuda files delete ID` frees it";
 
@@ -33,6 +33,7 @@ type Shelves = BTreeMap<UserName, (Shelf, Arc<RwLock<()>>)>;
 
 pub(crate) struct Store {
     config: Arc<Config>,
+    login: Login,
     cluster: ClusterId,
     clock: Clock,
     /// Opened on first use, so that a store that is away keeps no job without files from running.
@@ -42,8 +43,9 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub fn new(config: Arc<Config>, cluster: ClusterId, clock: Clock) -> Self {
+    pub fn new(config: Arc<Config>, login: Login, cluster: ClusterId, clock: Clock) -> Self {
         Self {
+            login,
             config,
             cluster,
             clock,
@@ -69,7 +71,7 @@ impl Store {
 
     async fn backend(&self) -> anyhow::Result<&Backend> {
         let open = async || {
-            let backend = Backend::open(&self.config, &self.cluster).await?;
+            let backend = Backend::open(&self.config, &self.login, &self.cluster).await?;
             for (user, name, is_whole) in backend.list().await? {
                 self.with_shelf(&user, |shelf| {
                     if is_whole { shelf.add(name, true) } else { shelf.litter.push(name) }
@@ -83,6 +85,26 @@ impl Store {
     pub async fn used(&self, user: &UserName) -> anyhow::Result<Bytes> {
         self.backend().await?;
         Ok(self.with_shelf(user, |shelf| shelf.used))
+    }
+
+    pub async fn all_chunks(&self) -> anyhow::Result<Vec<(UserName, Digest)>> {
+        self.backend().await?;
+        Ok(self.with_shelves(|all| {
+            all.iter()
+                .flat_map(|(user, (shelf, _))| {
+                    shelf.chunks.keys().map(|digest| (user.clone(), *digest))
+                })
+                .collect()
+        }))
+    }
+
+    /// From a backup, whatever the quotas are now.
+    pub async fn bring_back(&self, user: &UserName, content: bytes::Bytes) -> anyhow::Result<()> {
+        let (backend, digest) = (self.backend().await?, Digest::of(&content));
+        if self.with_shelf(user, |shelf| shelf.chunks.contains_key(&digest)) {
+            return Ok(());
+        }
+        backend.put(user, backend.new_name(digest, content.len()), content).await
     }
 
     /// False if the chunk is not there.

@@ -47,6 +47,8 @@ pub struct Cli {
     /// It has another host name, so it is no cluster machine.
     is_laptop: bool,
     outputs: PathBuf,
+    /// The command that runs it, such as `nsenter`.
+    pub(crate) wrapper: Vec<OsString>,
 }
 
 impl Cli {
@@ -56,7 +58,15 @@ impl Cli {
         env.extend(login.map(|file| ("REMUDA_CONFIG".into(), file.into())));
         env.extend(std::env::var_os("DOCKER_HOST").map(|host| ("DOCKER_HOST".into(), host)));
         let (folder, outputs) = (sandbox.folder("shared"), sandbox.folder("outputs"));
-        Self { binary: sandbox.binary.clone(), folder, env, ids: None, is_laptop: false, outputs }
+        Self {
+            binary: sandbox.binary.clone(),
+            folder,
+            env,
+            ids: None,
+            is_laptop: false,
+            outputs,
+            wrapper: Vec::new(),
+        }
     }
 
     #[must_use]
@@ -104,7 +114,9 @@ impl Cli {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(&self.binary);
+        let words = [&self.wrapper[..], &[self.binary.clone().into()]].concat();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
         command.args(arguments).env_clear().envs(self.env.clone()).current_dir(&self.folder);
         if self.is_laptop {
             // SAFETY: both are plain system calls.

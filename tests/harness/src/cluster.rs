@@ -11,8 +11,9 @@ use std::{
     sync::atomic::{AtomicU8, Ordering},
 };
 
-use remuda_common::ids::NodeName;
-use remuda_coordinator::nats_config;
+use remuda_common::{control::Link, joining::MachineKind};
+use remuda_coordinator::{Keys, nats_config};
+use remuda_link::{Credential, Endpoint, bus};
 use serde_json::Value;
 use stand_in_nvml::{SCRIPT_VARIABLE, Script, XIDS_SUFFIX};
 use tokio::runtime::Runtime;
@@ -34,6 +35,8 @@ pub struct Setup {
     pub agent_limits: &'static str,
     pub coordinator_limits: &'static str,
     pub max_payload: Option<u64>,
+    /// Beside the sandbox's `shared`.
+    pub more_shared: Vec<PathBuf>,
     /// Lines for the top of each agent's file, and for the coordinator's `[store]` table.
     pub agent_keys: String,
     pub store: String,
@@ -79,17 +82,6 @@ fn own_address() -> Ipv4Addr {
     Ipv4Addr::new(127, high | 1, low, NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
-fn password(user: &str) -> String {
-    format!("password-of-{user}")
-}
-
-fn nats_table(host: Ipv4Addr, user: &str) -> String {
-    format!(
-        "[nats]\nurl = 'nats://{host}:{NATS_PORT}'\nuser = '{user}'\npassword = '{}'\n",
-        password(user)
-    )
-}
-
 fn spawn_nats(sandbox: &Sandbox) -> Process {
     let mut command = Command::new("nats-server");
     command.arg("--config").arg(sandbox.path("nats.conf"));
@@ -111,10 +103,13 @@ impl Cluster {
         let (host, runtime) = (own_address(), Runtime::new().unwrap());
         let docker = Proxy::start(runtime.handle(), sandbox.path("docker.sock"));
 
-        let nodes: Vec<NodeName> =
-            setup.agents.iter().map(|agent| agent.name.parse().unwrap()).collect();
-        let listen = SocketAddr::from((host, NATS_PORT));
-        let mut config = nats_config::render(listen, &sandbox.folder("nats"), &nodes, password);
+        // It fails only where another test has done this already.
+        drop(bus::provider().as_ref().clone().install_default());
+        let (listen, keys) = (
+            SocketAddr::from((host, NATS_PORT)),
+            Keys::open(&sandbox.path("coordinator")).unwrap(),
+        );
+        let mut config = nats_config::render(listen, &sandbox.folder("nats"), &keys, None).unwrap();
         if let Some(limit) = setup.max_payload {
             config["max_payload"] = limit.into();
         }
@@ -122,10 +117,9 @@ impl Cluster {
         let nats = spawn_nats(&sandbox);
 
         let config = format!(
-            "listen = '{host}:{REST_PORT}'\nstate_dir = {:?}\nshared = [{:?}]\n{}[limits]\n{}\n[store]\n{}",
+            "listen = '{host}:{REST_PORT}'\nstate_dir = {:?}\nshared = {:?}\nnats = 'nats://{listen}'\n[limits]\n{}\n[store]\n{}",
             sandbox.path("coordinator"),
-            sandbox.folder("shared"),
-            nats_table(host, nats_config::COORDINATOR),
+            [&[sandbox.folder("shared")][..], &setup.more_shared].concat(),
             setup.coordinator_limits,
             setup.store
         );
@@ -141,6 +135,7 @@ impl Cluster {
         for agent in &cluster.setup.agents {
             cluster.script_gpus(agent.name, &agent.gpus);
             cluster.write_agent_config(agent.name, agent.name);
+            cluster.enrol(agent.name);
         }
         for name in cluster.setup.agents.iter().map(|agent| agent.name).collect::<Vec<_>>() {
             cluster.start_agent(name);
@@ -148,7 +143,7 @@ impl Cluster {
         until("every node has joined", || {
             let joined = cluster.admin.json(&["nodes"]);
             let probed = !joined.to_string().contains("first probe");
-            joined.as_array().unwrap().len() == nodes.len() && probed
+            joined.as_array().unwrap().len() == cluster.setup.agents.len() && probed
         });
         cluster
     }
@@ -158,24 +153,43 @@ impl Cluster {
         self.sandbox.path(&format!("shared/state-{file_name}"))
     }
 
+    fn link_of(&self, file: &str) -> Link {
+        toml::from_str(&fs::read_to_string(self.sandbox.path(file)).unwrap()).unwrap()
+    }
+
+    /// What `remuda join` does, without its checks of the machine.
+    pub fn enrol(&self, node: &str) {
+        let (admin, issuer) = (self.link_of("coordinator/client.toml"), self.keys().issuer_text());
+        let mut credential =
+            Credential::new(MachineKind::Node, node.parse().unwrap(), issuer, &admin).unwrap();
+        self.runtime.block_on(credential.enrol(&Endpoint::new(admin).unwrap())).unwrap();
+        credential.save(&self.agent_state(node)).unwrap();
+    }
+
+    pub fn keys(&self) -> Keys {
+        Keys::open(&self.sandbox.path("coordinator")).unwrap()
+    }
+
     pub fn write_agent_config(&self, file_name: &str, node: &str) {
         let metrics = self
             .setup
             .serves_metrics
             .then(|| format!("metrics = '{}'\n", self.metrics_address(node)));
+        // No other test may depend on how full this machine's disk is.
+        let cleaning =
+            if self.setup.agent_limits.contains("clean_below") { "" } else { "clean_below = '1M'" };
         // CPUs and memory are a real machine's, so that tests see real limits.
         let config = format!(
-            "name = '{node}'\nstate_dir = {:?}\ndocker_socket = {:?}\nnvml_library = {:?}\nlabels = {{ rack = 'of-{file_name}' }}\naddress = '{}'\n{}{}\
+            "state_dir = {:?}\ndocker_socket = {:?}\nnvml_library = {:?}\nlabels = {{ rack = 'of-{file_name}' }}\naddress = '{}'\n{}\
              [limits]\nheartbeat_every = '1s'\nusage_every = '1s'\n{}\n{}",
             self.agent_state(file_name),
             self.docker.socket,
             stand_in_nvml(),
             self.host,
             metrics.unwrap_or_default() + &self.setup.agent_keys,
-            nats_table(self.host, &format!("node.{node}")),
             self.setup.agent_limits,
             // Tests run side by side, and each is outside use to the others.
-            format_args!("subtract_outside_use = {}", self.setup.subtracts_outside_use),
+            format_args!("subtract_outside_use = {}\n{cleaning}", self.setup.subtracts_outside_use),
         );
         self.sandbox.write(&format!("{file_name}.toml"), config);
     }
@@ -228,8 +242,13 @@ impl Cluster {
         chown(&home, Some(uid), Some(uid)).unwrap();
         let add =
             ["user", "add", name, "--uid", &uid.to_string(), "--home", home.to_str().unwrap()];
-        let login = self.sandbox.write(&format!("{name}-login.toml"), self.admin.call(&add).ok());
-        self.sandbox.cli(Some(login)).with_env("HOME", home)
+        self.log_in(name, &self.admin.call(&add).ok()).with_env("HOME", home)
+    }
+
+    pub fn log_in(&self, name: &str, token: &str) -> Cli {
+        let cli = self.sandbox.cli(Some(self.sandbox.path(&format!("{name}-login.toml"))));
+        cli.call(&["login", token]).ok();
+        cli
     }
 
     pub fn start_agent(&mut self, name: &'static str) {
@@ -273,8 +292,7 @@ impl Cluster {
     }
 
     pub fn token(&self, user: &str) -> String {
-        let login = fs::read_to_string(self.sandbox.path(&format!("{user}-login.toml"))).unwrap();
-        login.parse::<toml::Table>().unwrap()["token"].as_str().unwrap().to_owned()
+        self.link_of(&format!("{user}-login.toml")).token.unwrap().0
     }
 
     /// GETs a path, or POSTs a body to it. Gives the status and the answer.
@@ -305,9 +323,6 @@ impl Cluster {
         headers: &[(&str, &str)],
         body: Option<&Value>,
     ) -> Option<(u16, String)> {
-        // It fails only where another test has done this already.
-        #[expect(deprecated, reason = "as in the binary")]
-        drop(rustls::crypto::ring::default_provider().install_default());
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
         let request = body
             .into_iter()
@@ -324,7 +339,16 @@ impl Cluster {
         format!("nats://{}:{NATS_PORT}", self.host)
     }
 
+    /// For `coordinator`, `monitor` or a node.
     pub fn nats_options(&self, user: &str) -> async_nats::ConnectOptions {
-        async_nats::ConnectOptions::with_user_and_password(user.to_owned(), password(user))
+        let pass = match user {
+            "coordinator" => self.keys().coordinator_pass().unwrap(),
+            "monitor" => {
+                bus::Pass::from_file(&self.admin.call(&["token", "create", "--monitor"]).ok())
+                    .unwrap()
+            }
+            node => Credential::require(&self.agent_state(node)).unwrap().pass(),
+        };
+        bus::options(None, move || pass.clone()).unwrap()
     }
 }

@@ -9,6 +9,7 @@ mod docker;
 mod process;
 pub mod proxy;
 mod sandbox;
+mod site;
 mod terminal;
 pub mod web;
 
@@ -21,6 +22,7 @@ pub use crate::{
     docker::{Image, docker},
     process::Process,
     sandbox::{Sandbox, stand_in_nvml},
+    site::{BOB_ID, Host, Site},
     terminal::Terminal,
 };
 

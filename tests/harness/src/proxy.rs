@@ -50,6 +50,8 @@ struct Shared {
     faults: Vec<(&'static str, Fault)>,
     creates: Vec<Value>,
     keeps_memlock: bool,
+    /// The container whose network stands for the host's.
+    holder: Option<String>,
 }
 
 pub struct Proxy {
@@ -107,6 +109,10 @@ impl Proxy {
         self.shared.lock().unwrap().keeps_memlock = true;
     }
 
+    pub(crate) fn use_network_of(&self, holder: &str) {
+        self.shared.lock().unwrap().holder = Some(holder.to_owned());
+    }
+
     /// Each request for a container, as the agent sent it.
     pub fn creates(&self) -> Vec<Value> {
         self.shared.lock().unwrap().creates.clone()
@@ -132,7 +138,14 @@ async fn handle(
         let (mut shared, path) = (shared.lock().unwrap(), head.uri.path());
         if path.ends_with("/containers/create") {
             let asked: Value = serde_json::from_slice(&body)?;
-            body = runnable_here(asked.clone(), shared.keeps_memlock).to_string().into();
+            let mut create = runnable_here(asked.clone(), shared.keeps_memlock);
+            if let Some(holder) =
+                shared.holder.as_ref().filter(|_| create["HostConfig"]["NetworkMode"] == "host")
+            {
+                create["HostConfig"]["NetworkMode"] = format!("container:{holder}").into();
+                create["Hostname"] = Value::Null;
+            }
+            body = create.to_string().into();
             head.headers.remove("content-length");
             shared.creates.push(asked);
         }

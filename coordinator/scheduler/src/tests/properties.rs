@@ -172,6 +172,21 @@ fn assert_within_quotas(cluster: &Scenario) {
     }
 }
 
+fn assert_new_attempts_end_before_any_drain(cluster: &Scenario, before: &[crate::Attempt]) {
+    let state = cluster.scheduler.state();
+    for attempt in cluster.live().iter().filter(|new| before.iter().all(|old| old.id != new.id)) {
+        let (job, node) =
+            (state.job(attempt.id.job).unwrap(), &state.records().nodes[&attempt.grant.node]);
+        let end = job.accepted.spec.time_limit.map(|limit| attempt.placed_at + limit);
+        for (_, drain) in node
+            .drains()
+            .filter(|(card, _)| card.is_none_or(|card| attempt.grant.gpus.contains(card)))
+        {
+            assert!(end.is_some_and(|end| end <= drain.at), "{} outlasts a drain", attempt.id);
+        }
+    }
+}
+
 #[derive(Debug, Clone)]
 enum Step {
     Submit(&'static str, Box<JobSpec>),
@@ -185,6 +200,8 @@ enum Step {
     Xid(&'static str, u32),
     Sample(Option<u32>),
     Restart,
+    Drain(&'static str, u64),
+    Remove(&'static str),
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -204,6 +221,8 @@ fn step() -> impl Strategy<Value = Step> {
         2 => (1..200u64).prop_map(Step::Pass),
         1 => select(vec!["a", "b"]).prop_map(Step::Silence),
         1 => Just(Step::Restart),
+        2 => (select(vec!["a", "a:0", "a:2", "c", "c:1"]), 0..600u64).prop_map(|(target, after)| Step::Drain(target, after)),
+        1 => select(vec!["a", "b"]).prop_map(Step::Remove),
         1 => (select(vec!["a-0", "a-3", "b-1", "c-0"]), select(vec![13, 94, 95])).prop_map(|(gpu, xid)| Step::Xid(gpu, xid)),
         3 => option::weighted(0.9, 0..6u32).prop_map(Step::Sample),
     ]
@@ -225,8 +244,10 @@ proptest! {
         let mut cluster = Scenario::under(&policy, &CLUSTER);
         let (everyone, mut jobs) = (cluster.beating.clone(), Vec::new());
         for step in steps {
+            let before = cluster.live();
             take(&mut cluster, step, &mut jobs);
             assert_within_quotas(&cluster);
+            assert_new_attempts_end_before_any_drain(&cluster, &before);
         }
         for &job in &jobs {
             prop_assert!(cluster.state(job) != JobState::Pending || !cluster.why(job).reasons.is_empty());
@@ -290,6 +311,8 @@ fn take(cluster: &mut Scenario, step: Step, jobs: &mut Vec<JobId>) {
         Step::Pass(seconds) => cluster.pass(seconds),
         Step::Silence(node) => drop(cluster.beating.remove(&name(node))),
         Step::Restart => cluster.restart(),
+        Step::Drain(target, after) => drop(cluster.drain(target, after)),
+        Step::Remove(node) => cluster.remove(node),
         Step::Xid(gpu, xid) => cluster.xid(gpu, xid),
         Step::Sample(percent) => cluster.sample(jobs, percent),
     }

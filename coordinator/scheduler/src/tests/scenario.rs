@@ -10,6 +10,7 @@ use remuda_common::{
     health::{Incident, Symptom},
     ids::{JobId, NodeName},
     inventory::{Gpu, Inventory},
+    maintenance::DrainRequest,
     mistake::Mistake,
     policy::{Policy, PolicyEffect},
     spec::{Accepted, Identity, JobSpec, RoleSpec},
@@ -327,6 +328,27 @@ impl Scenario {
             symptom: Symptom::Xid(xid),
         };
         self.input(Input::Incident { node: name(&gpu[..1]), incident });
+    }
+
+    /// `target` is a node, or one GPU such as `a:1`.
+    pub fn drain(&mut self, target: &str, after_s: u64) -> Result<(), Mistake> {
+        let (node, gpu) = target
+            .split_once(':')
+            .map_or((target, None), |(node, gpu)| (node, Some(gpu.to_owned())));
+        let request = DrainRequest {
+            gpu,
+            at: Some(self.now + Span(after_s)),
+            reason: Some("driver".to_owned()),
+        };
+        let outcome = self.scheduler.drain(self.now, &name(node), "op".parse().unwrap(), request);
+        self.settle();
+        outcome
+    }
+
+    pub fn remove(&mut self, node: &str) {
+        self.beating.remove(&name(node));
+        self.scheduler.remove_node(self.now, &name(node));
+        self.settle();
     }
 
     pub fn why(&self, job: JobId) -> Why {

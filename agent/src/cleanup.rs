@@ -1,0 +1,94 @@
+//! Makes room on a disk that is filling: images that remuda has pulled, and its own cache. Those
+//! used longest ago go first. An image that the admin has put there is never touched.
+
+use std::{
+    fs, io,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use remuda_common::units::Bytes;
+use remuda_link::files::if_present;
+
+use crate::{
+    Node,
+    docker::{CONFLICT, images::Image},
+    off_thread,
+    store::{PULLED_IMAGES, free_space},
+};
+
+const LOOK_EVERY: Duration = Duration::from_secs(60);
+
+fn record(node: &Node, id: &str) -> PathBuf {
+    node.store.root.join(PULLED_IMAGES).join(id)
+}
+
+/// This blocks.
+pub(crate) fn note_use(node: &Node, image: &Image, is_new_here: bool) -> io::Result<()> {
+    let opened = fs::File::options().append(true).create(is_new_here).open(record(node, &image.id));
+    if_present(opened)?.map_or(Ok(()), |file| file.set_modified(SystemTime::now()))
+}
+
+fn oldest_first(node: &Node) -> io::Result<Vec<(SystemTime, String)>> {
+    let dated = |entry: io::Result<fs::DirEntry>| {
+        entry.and_then(|entry| {
+            Ok((entry.metadata()?.modified()?, entry.file_name().to_string_lossy().into_owned()))
+        })
+    };
+    let mut all = fs::read_dir(record(node, ""))?.map(dated).collect::<io::Result<Vec<_>>>()?;
+    all.sort();
+    Ok(all)
+}
+
+/// With its folder. An agent that is not root, or that runs in a container, may not see that.
+pub(crate) async fn free_for_docker(
+    node: &Node,
+) -> Result<Option<(String, Bytes)>, crate::docker::Error> {
+    let Some(folder) = node.engine.info().await?.docker_root_dir else { return Ok(None) };
+    Ok(off_thread(move || free_space(folder.as_ref()).ok().map(|free| (folder, free))).await)
+}
+
+pub(crate) async fn remove_images(node: &Arc<Node>) -> anyhow::Result<()> {
+    let own = node.clone();
+    for (_, id) in off_thread(move || oldest_first(&own)).await? {
+        if free_for_docker(node)
+            .await?
+            .is_none_or(|(_, free)| free >= node.config.limits.clean_below)
+        {
+            break;
+        }
+        // A task that is fetching its files has no container yet to keep its image.
+        if node
+            .images_in_hand
+            .borrow()
+            .iter()
+            .any(|held| held.upgrade().is_some_and(|held| *held == id))
+        {
+            continue;
+        }
+        match node.engine.remove_image(&id).await {
+            Err(error) if error.is(CONFLICT) => continue,
+            other => other?,
+        }
+        tracing::info!("removed the image {id}, for lack of room");
+        let record = record(node, &id);
+        off_thread(move || if_present(fs::remove_file(record))).await?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn run(node: &Arc<Node>) -> anyhow::Result<()> {
+    loop {
+        let own = node.clone();
+        if let Err(error) =
+            off_thread(move || own.cache.make_room(own.config.limits.clean_below)).await
+        {
+            tracing::warn!("cannot shrink the cache: {error}");
+        }
+        if let Err(error) = remove_images(node).await {
+            tracing::warn!("cannot remove unused images: {error:#}");
+        }
+        tokio::time::sleep(LOOK_EVERY.min(4 * node.config.limits.usage_every.duration())).await;
+    }
+}

@@ -1,0 +1,23 @@
+//! Completions and man pages, from the same definitions as `--help`.
+
+use std::{fs, path::Path};
+
+use crate::output;
+
+/// Without the commands that only remuda itself runs.
+fn shown(all: &clap::Command) -> clap::Command {
+    let commands = all.get_subcommands().filter(|command| !command.is_hide_set());
+    let about = all.get_about().cloned().unwrap_or_default();
+    clap::Command::new("remuda").version(remuda_common::VERSION).about(about).subcommands(commands)
+}
+
+pub fn completions(all: &clap::Command, shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut shown(all), "remuda", &mut script);
+    output::print(String::from_utf8(script)?)
+}
+
+pub fn man_pages(all: &clap::Command, folder: &Path) -> anyhow::Result<()> {
+    fs::create_dir_all(folder)?;
+    Ok(clap_mangen::generate_to(shown(all), folder)?)
+}

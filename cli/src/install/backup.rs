@@ -1,0 +1,154 @@
+//! `backup` and `restore`.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::Context;
+use remuda_common::{mistake::Mistake, units::Bytes};
+use remuda_coordinator::{
+    backup::{KEY_FILES, Manifest, PENDING, verify},
+    keys::{NATS_KEY, SITE_SYSTEM_USER},
+};
+use remuda_link::files::{PRIVATE, folder_of, private_folder, replace};
+use tempfile::NamedTempFile;
+
+use super::{
+    Places,
+    head::{Address, FIRST_LINES, Head},
+    require_root,
+    settings::Settings,
+};
+use crate::{client::Client, dev, output};
+
+/// And a second more for each MiB.
+const RESTORES_WITHIN: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub struct RestoreArgs {
+    file: PathBuf,
+    /// Only check that it is whole
+    #[arg(long, conflicts_with_all = ["dir", "address", "port", "nats_port"])]
+    dry_run: bool,
+    /// Restore into the folder of a `remuda dev`
+    #[arg(long, conflicts_with_all = ["address", "port", "nats_port"])]
+    dir: Option<PathBuf>,
+    #[command(flatten)]
+    address: Address,
+}
+
+fn describe(manifest: &Manifest) -> String {
+    format!("cluster {} as of {:#}", manifest.cluster, manifest.taken_at)
+}
+
+/// An earlier file of that name stays until the new one has proved whole.
+pub async fn take(client: &Client, file: &Path) -> anyhow::Result<()> {
+    let cannot = |why: &dyn std::fmt::Display| {
+        Mistake::new(format!("cannot write {}: {why}", file.display()))
+    };
+    if file.exists() && !file.is_file() {
+        return Err(cannot(&"it is no ordinary file").into());
+    }
+    let mut draft =
+        NamedTempFile::new_in(folder_of(file)).map_err(|error| cannot(&error.kind()))?;
+    let mut response = client.send(client.get("backup")).await?;
+    while let Some(piece) = response.chunk().await.map_err(|error| client.broken(error))? {
+        draft.write_all(&piece).map_err(|error| cannot(&error.kind()))?;
+    }
+    draft.as_file().sync_all()?;
+    let (manifest, size) = (verify(draft.path())?, Bytes(draft.as_file().metadata()?.len()));
+    draft.persist(file).map_err(|error| cannot(&error.error))?;
+    output::note(format_args!(
+        "{} has {}, in {size}; it holds the cluster's keys, so guard it",
+        file.display(),
+        describe(&manifest)
+    ));
+    Ok(())
+}
+
+fn require_blank(state_dir: &Path, whole: &Path) -> Result<(), Mistake> {
+    match state_dir.join(NATS_KEY).exists() {
+        true => Err(Mistake::new(format!("{} has a cluster already", state_dir.display())).hint(format!(
+            "to replace it, stop the coordinator and NATS, and move away the folders `coordinator` and `nats` in {}",
+            whole.display()
+        ))),
+        false => Ok(()),
+    }
+}
+
+/// The coordinator takes the rest from this copy as it starts. The key that marks a cluster comes last.
+fn put_in_place(file: &Path, manifest: &Manifest, state_dir: &Path) -> anyhow::Result<()> {
+    private_folder(state_dir)?;
+    let mut copy = NamedTempFile::new_in(state_dir)?;
+    io::copy(&mut File::open(file)?, copy.as_file_mut())
+        .with_context(|| format!("cannot copy it to {}", state_dir.display()))?;
+    copy.as_file().sync_all()?;
+    copy.persist(state_dir.join(PENDING))?;
+    for (name, content) in
+        KEY_FILES.iter().rev().filter_map(|name| manifest.key_files.get_key_value(*name))
+    {
+        replace(&state_dir.join(name), content.as_bytes(), PRIVATE)?;
+    }
+    Ok(())
+}
+
+pub async fn restore(
+    RestoreArgs { file, dry_run, dir, address }: RestoreArgs,
+) -> anyhow::Result<()> {
+    let manifest = verify(&file).map_err(|mistake| mistake.at(file.display()))?;
+    output::note(format_args!("{} is whole, and has {}", file.display(), describe(&manifest)));
+    let has_own_nats = !manifest.key_files.contains_key(SITE_SYSTEM_USER);
+    if dry_run {
+        return Ok(());
+    }
+    if !has_own_nats && (dir.is_some() || address.nats_port.is_some()) {
+        return Err(Mistake::new("that cluster is on the site's own NATS").into());
+    }
+    if let Some(dir) = dir {
+        let state_dir = dev::coordinator_folder(&dir);
+        require_blank(&state_dir, folder_of(&state_dir))?;
+        put_in_place(&file, &manifest, &state_dir)?;
+        output::note(format_args!("`remuda dev --dir {}` brings it back", dir.display()));
+        return Ok(());
+    }
+    require_root("restore")?;
+    let places = Places::find();
+    let mut settings = Settings::open(
+        &places.coordinator_file,
+        manifest.config.as_deref().unwrap_or(FIRST_LINES),
+    )?;
+    if places.is_moved {
+        settings.set("socket", places.socket.display());
+        settings.set("state_dir", places.state.join("coordinator").display());
+    }
+    address.apply(&mut settings, &places, has_own_nats)?;
+    let head = Head::check(&places, settings, has_own_nats).await?;
+    require_blank(&head.config.state_dir, &places.state)?;
+    head.require_free_ports().await?;
+    if !has_own_nats || places.state.join("nats/jetstream").exists() {
+        output::note(
+            "if NATS still has this cluster, that is newer and goes on, and only the keys are restored",
+        );
+    }
+    put_in_place(&file, &manifest, &head.config.state_dir)?;
+    head.write()?;
+    let patience = RESTORES_WITHIN + Duration::from_secs(fs::metadata(&file)?.len() >> 20);
+    let when = if head.start(true, patience).await? {
+        "is back"
+    } else {
+        "comes back when the coordinator starts"
+    };
+    output::note(format_args!(
+        "the cluster {when}, at {}",
+        head.config.url.as_deref().unwrap_or_default()
+    ));
+    if address.is_stated() {
+        output::note(
+            "if that is a new address, run `remuda join` again on each machine, with a new token",
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,268 @@
+//! `doctor`.
+
+use std::{
+    net::{SocketAddr, TcpListener},
+    path::Path,
+    time::SystemTime,
+};
+
+use remuda_agent::checkup;
+use remuda_common::{
+    checkup::{BusFacts, Finding, Verdict},
+    control::Link,
+    joining::{Release, SET_THE_CLOCK},
+    mistake::Mistake,
+};
+use remuda_coordinator::{DEFAULT_PORT, keys::SITE_SYSTEM_USER, nats_config::is_new_enough, tls};
+use remuda_link::{
+    Credential, Endpoint, Error,
+    bus::{options, servers},
+    introduce,
+};
+
+use super::{
+    Places,
+    head::{NATS_PORT, nats_address},
+};
+use crate::{
+    files, nats_server,
+    output::{self, Format},
+};
+
+fn of_mistake(check: &str, Mistake { message, hint }: Mistake, otherwise: &str) -> Finding {
+    Finding::fault(check, message, hint.unwrap_or_else(|| otherwise.to_owned()))
+}
+
+fn of_server(BusFacts { server, version, syncs_always }: BusFacts) -> Finding {
+    let server = remuda_common::mistake::excerpt(&server, 12);
+    match (is_new_enough(&version), syncs_always) {
+        (false, _) => Finding::fault(
+            "nats",
+            format!("{server} runs {version}, which is too old"),
+            nats_server::GET_ONE,
+        ),
+        (_, false) => Finding::fault(
+            "nats",
+            format!("{server} does not sync each write, so a power cut would lose jobs"),
+            "set `sync_interval: always` in its `jetstream` block, and restart it",
+        ),
+        _ => Finding::ok("nats", format!("{server} runs {version}, and syncs each write")),
+    }
+}
+
+/// The coordinator, its clock and its NATS, as this link reaches them.
+async fn cluster(link: Link) -> Vec<Finding> {
+    let unreachable = "start remuda-coordinator on the head, and open its port to this machine";
+    let (head, own) = match (introduce(&link.url).await, Endpoint::new(link)) {
+        (Ok(head), Ok(own)) => (head, own),
+        (Err(error), _) => {
+            return vec![Finding::fault("coordinator", error.to_string(), unreachable)];
+        }
+        (_, Err(mistake)) => return vec![of_mistake("coordinator", mistake, unreachable)],
+    };
+    let mut findings = vec![
+        match Release::own().check_against(&head.release) {
+            Ok(()) => {
+                Finding::ok("coordinator", format!("{} answers at {}", head.release, own.link.url))
+            }
+            Err(mistake) => of_mistake("coordinator", mistake, ""),
+        },
+        match head.check_clock(SystemTime::now().into()) {
+            Ok(()) => Finding::ok("clock", "it agrees with the coordinator's"),
+            Err(mistake) => of_mistake("clock", mistake, SET_THE_CLOCK),
+        },
+    ];
+    match own.call::<Vec<BusFacts>>(own.get("agent/bus")).await {
+        Ok(servers) => findings.extend(servers.into_iter().map(of_server)),
+        Err(Error::Unknown(mistake) | Error::Mistake(mistake)) => {
+            findings.push(of_mistake("credential", mistake, "join again"))
+        }
+        Err(Error::Unreachable(cause)) => {
+            findings.push(Finding::fault(
+                "certificate",
+                cause,
+                "check the clock; if the head has a new authority, run `remuda join` again",
+            ));
+        }
+        Err(error) => findings.push(Finding::fault(
+            "nats",
+            error.to_string(),
+            "start remuda-nats on the head",
+        )),
+    }
+    findings
+}
+
+async fn bus(credential: &Credential) -> anyhow::Result<String> {
+    let (welcome, pass) = (
+        credential.welcome.clone().ok_or_else(|| anyhow::anyhow!("it has not joined"))?,
+        credential.pass(),
+    );
+    let options = options(welcome.nats_authority.as_deref(), move || pass.clone())?;
+    let connected = options.connect(servers(&welcome.nats_urls)?).await;
+    connected
+        .map(|_| welcome.nats_urls.clone())
+        .map_err(|error| anyhow::anyhow!("NATS at {}: {error}", welcome.nats_urls))
+}
+
+/// What can be checked only once it has joined.
+pub(super) async fn as_node(
+    config: &remuda_agent::Config,
+    credential: &Credential,
+) -> Vec<Finding> {
+    let shared = credential.welcome.as_ref().map_or(&[][..], |welcome| &welcome.shared);
+    let mut findings = checkup::mounts(config, shared).await;
+    findings.push(match bus(credential).await {
+        Ok(urls) => Finding::ok("port", format!("NATS takes this node's credential at {urls}")),
+        Err(error) => Finding::fault("port", error.to_string(), "start NATS, open its port to this machine, and start the agent, which renews its credential"),
+    });
+    findings
+}
+
+fn port(address: SocketAddr, service: &str, should_be_taken: bool) -> Finding {
+    let port = address.port();
+    match (TcpListener::bind(address).is_err(), should_be_taken) {
+        (true, true) => Finding::ok("port", format!("{port} is in use, as {service} has it")),
+        (false, false) => Finding::ok("port", format!("{port} is free for {service}")),
+        (false, true) => {
+            Finding::fault("port", format!("nothing listens on {port}"), format!("start {service}"))
+        }
+        (true, false) => Finding::warning(
+            "port",
+            format!("{port} is taken"),
+            "on a head, free it or give `remuda init` another",
+        ),
+    }
+}
+
+async fn installed_nats() -> Finding {
+    match nats_server::require().await {
+        Ok(program) => Finding::ok("nats", format!("{} is new enough", program.display())),
+        Err(mistake) => Finding::warning(
+            "nats",
+            format!("a head needs one, and {}", mistake.message),
+            nats_server::GET_ONE,
+        ),
+    }
+}
+
+async fn head(places: &Places) -> anyhow::Result<Vec<Finding>> {
+    let config: remuda_coordinator::Config = files::read_toml(&places.coordinator_file)?;
+    config.check()?;
+    let mut findings = vec![port(config.listen, "remuda-coordinator", true)];
+    if !config.state_dir.join(SITE_SYSTEM_USER).exists() {
+        findings
+            .extend([installed_nats().await, port(nats_address(&config)?, "remuda-nats", true)]);
+    }
+    findings.push(
+        checkup::disk(&config.state_dir, config.limits.least_free_disk, config.store.keep_free)
+            .await,
+    );
+    if let Some(Err(mistake)) = config.tls.as_ref().map(|site| site.load(&config.host()?)) {
+        findings.push(of_mistake("certificate", mistake, "put a good one in its place"));
+    }
+    let (url, authority) = (
+        config.url.clone().unwrap_or(format!("http://{}", config.listen)),
+        tls::authority(&config)?,
+    );
+    let token = remuda_coordinator::admin_token(&config.state_dir)?;
+    findings.extend(cluster(Link { url, authority, token }).await);
+    Ok(findings)
+}
+
+/// As the agent would have it by now.
+async fn renewed(folder: &Path) -> anyhow::Result<Credential> {
+    let saved = Credential::require(folder)?;
+    let mut fresh = saved.clone();
+    Ok(fresh.renew().await.map_or(saved, |()| fresh))
+}
+
+async fn node(places: &Places) -> anyhow::Result<Vec<Finding>> {
+    let config: remuda_agent::Config = files::read_toml(&places.agent_file)?;
+    config.check()?;
+    let (mut findings, credential) =
+        (checkup::machine(&config).await?, renewed(&config.state_dir).await?);
+    findings.extend(as_node(&config, &credential).await);
+    findings.extend(cluster(credential.link()).await);
+    findings.push(match remuda_agent::is_running(&config.state_dir) {
+        true => Finding::ok("agent", "it runs"),
+        false => Finding::fault(
+            "agent",
+            "it does not run",
+            "start remuda-agent; `journalctl -u remuda-agent` says why it ended",
+        ),
+    });
+    Ok(findings)
+}
+
+async fn login_host(places: &Places) -> anyhow::Result<Vec<Finding>> {
+    let mut findings = cluster(Credential::require(&places.relay_state())?.link()).await;
+    findings.push(match tokio::net::UnixStream::connect(&places.socket).await {
+        Ok(_) => Finding::ok("relay", "it runs"),
+        Err(error) => Finding::fault(
+            "relay",
+            format!("{}: {error}", places.socket.display()),
+            "start remuda-relay",
+        ),
+    });
+    Ok(findings)
+}
+
+/// It may become either.
+async fn newcomer(places: &Places) -> anyhow::Result<Vec<Finding>> {
+    let mut findings =
+        checkup::machine(&remuda_agent::Config::new(places.state.join("agent"))).await?;
+    findings.push(installed_nats().await);
+    let ports = [(DEFAULT_PORT, "remuda-coordinator"), (NATS_PORT, "remuda-nats")];
+    findings
+        .extend(ports.map(|(number, service)| port(([0, 0, 0, 0], number).into(), service, false)));
+    Ok(findings)
+}
+
+/// Gives the exit code.
+pub async fn run(format: Format) -> anyhow::Result<u8> {
+    let (places, mut parts) = (Places::find(), Vec::new());
+    if places.coordinator_file.exists() {
+        parts.push(head(&places).await);
+    }
+    if places.agent_file.exists() {
+        parts.push(node(&places).await);
+    }
+    if places.relay_state().exists() {
+        parts.push(login_host(&places).await);
+    }
+    if parts.is_empty() {
+        parts.push(newcomer(&places).await);
+    }
+    let otherwise = if nix::unistd::geteuid().is_root() {
+        "mend that file"
+    } else {
+        "run `remuda doctor` as root"
+    };
+    let unreadable = |error: anyhow::Error| {
+        let text = format!("{error:#}");
+        let (detail, hint) = text.split_once("\nhint: ").unwrap_or((&text, otherwise));
+        vec![Finding::fault("configuration", detail, hint)]
+    };
+    let mut findings: Vec<Finding> = Vec::new();
+    for finding in parts.into_iter().flat_map(|part| part.unwrap_or_else(unreadable)) {
+        if findings
+            .iter()
+            .all(|known| (&known.check, &known.detail) != (&finding.check, &finding.detail))
+        {
+            findings.push(finding);
+        }
+    }
+    format.print(&findings, |findings| {
+        output::columns(findings.iter().flat_map(|it| {
+            let remedy = it
+                .remedy
+                .iter()
+                .map(|remedy| vec![String::new(), String::new(), format!("to mend it: {remedy}")]);
+            [vec![it.verdict.to_string(), it.check.clone(), it.detail.clone()]]
+                .into_iter()
+                .chain(remedy)
+        }))
+    })?;
+    Ok(findings.iter().any(|finding| finding.verdict == Verdict::Fault).into())
+}

@@ -1,0 +1,244 @@
+//! `init`.
+
+use std::{
+    env,
+    path::{self, Path, PathBuf},
+    time::Duration,
+};
+
+use remuda_common::{
+    access::{AccessRole, NewToken, TokenKind, TokenRequest, UserRequest, UserSet},
+    folders::check_shareable,
+    ids::UserName,
+    limits,
+    mistake::Mistake,
+    policy::Policy,
+};
+use remuda_coordinator::{founding, keys};
+use remuda_link::{
+    bus::{Pass, roots},
+    files::{PRIVATE, private_folder},
+};
+use reqwest::Method;
+
+use super::{
+    Places,
+    head::{Address, FIRST_LINES, Head},
+    join, require_root,
+    services::write_if_changed,
+    settings::Settings,
+};
+use crate::{
+    files,
+    output::{self, Format},
+};
+
+const STARTS_WITHIN: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    address: Address,
+    /// A folder that every node has, and that jobs may use beside their user's home
+    #[arg(long, value_name = "PATH")]
+    shared: Vec<PathBuf>,
+    /// The policy to start with
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// A group whose members get an account at first use
+    #[arg(long, value_name = "NAME")]
+    group: Vec<String>,
+    /// The first admin beside root. By default, whoever ran sudo
+    #[arg(long, value_name = "USER")]
+    admin: Option<UserName>,
+    /// Make this machine a node too
+    #[arg(long)]
+    node: bool,
+    /// The site's own certificate for --address, with its chain. It is read again when it changes
+    #[arg(long, value_name = "FILE", requires_all = ["tls_key"], help_heading = "TLS")]
+    tls_certificate: Option<PathBuf>,
+    /// Its key
+    #[arg(long, value_name = "FILE", requires = "tls_certificate", help_heading = "TLS")]
+    tls_key: Option<PathBuf>,
+    /// Its authority, unless every machine trusts that already
+    #[arg(long, value_name = "FILE", requires = "tls_certificate", help_heading = "TLS")]
+    tls_authority: Option<PathBuf>,
+    /// Use the site's NATS: `tls://HOST:PORT`, with commas between several
+    #[arg(long, value_name = "URLS", requires_all = ["nats_signing_key", "nats_system_user"], conflicts_with = "nats_port", help_heading = "The site's NATS")]
+    nats: Option<String>,
+    /// A signing key of its operator, with which remuda keeps its own account
+    #[arg(long, value_name = "FILE", requires = "nats", help_heading = "The site's NATS")]
+    nats_signing_key: Option<PathBuf>,
+    /// The .creds file of a user of its system account
+    #[arg(long, value_name = "FILE", requires = "nats", help_heading = "The site's NATS")]
+    nats_system_user: Option<PathBuf>,
+    /// The authority of its certificates, unless every machine trusts that already
+    #[arg(long, value_name = "FILE", requires = "nats", help_heading = "The site's NATS")]
+    nats_authority: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Args {
+    fn starting_policy(&self) -> Result<Option<Policy>, Mistake> {
+        let read = |file: &Path| {
+            let (policy, lines) = Policy::read(&files::read_text(file, limits::POLICY)?)
+                .map_err(|it| it.at(file.display()))?;
+            policy.check().map(|()| policy).map_err(|fault| lines.place(fault).at(file.display()))
+        };
+        let mut policy = self.policy.as_deref().map(read).transpose()?;
+        for group in &self.group {
+            policy
+                .get_or_insert_default()
+                .access
+                .users
+                .insert(group.trim_start_matches('@').parse()?);
+        }
+        Ok(policy)
+    }
+
+    /// Each with its name in the state folder.
+    fn site_nats_files(&self) -> Result<Vec<(&'static str, String)>, Mistake> {
+        type Test = fn(&str) -> bool;
+        let wanted: [(_, _, Test, _); 3] = [
+            (
+                keys::SITE_SIGNING_KEY,
+                &self.nats_signing_key,
+                |text| keys::signing_key(text).is_some(),
+                "operator's seed, which starts with `SO`",
+            ),
+            (
+                keys::SITE_SYSTEM_USER,
+                &self.nats_system_user,
+                |text| Pass::from_file(text).is_some(),
+                "NATS credential",
+            ),
+            (
+                keys::SITE_AUTHORITY,
+                &self.nats_authority,
+                |text| roots(text).is_ok(),
+                "certificate in PEM",
+            ),
+        ];
+        let stated = wanted
+            .into_iter()
+            .filter_map(|(name, path, test, what)| Some((name, path.as_ref()?, test, what)));
+        let read = stated.map(|(name, path, is_sound, what)| {
+            match files::read_text(path, files::LARGEST_CONFIG)? {
+                text if is_sound(&text) => Ok((name, text)),
+                _ => Err(Mistake::new(format!("{} holds no {what}", path.display()))),
+            }
+        });
+        read.collect()
+    }
+
+    fn apply(&self, settings: &mut Settings) -> anyhow::Result<()> {
+        for folder in &self.shared {
+            let folder = PathBuf::from_iter(path::absolute(folder)?.components());
+            check_shareable(&folder)?;
+            if !folder.is_dir() {
+                output::note(format_args!(
+                    "{} is no folder here; a node that lacks it takes no job",
+                    folder.display()
+                ));
+            }
+            settings.add_to("shared", folder.display());
+        }
+        for (key, file) in [
+            ("certificate", &self.tls_certificate),
+            ("key", &self.tls_key),
+            ("authority", &self.tls_authority),
+        ] {
+            if let Some(file) = file {
+                settings.set_in("tls", key, path::absolute(file)?.display());
+            }
+        }
+        self.nats.iter().for_each(|urls| settings.set("nats", urls));
+        Ok(())
+    }
+}
+
+/// For a coordinator that runs.
+async fn ask_for_token(head: &Head<'_>, admin: Option<&UserName>) -> anyhow::Result<String> {
+    let client = head.client()?;
+    if let Some(name) = admin {
+        let request = UserRequest { role: Some(AccessRole::Admin), ..UserRequest::default() };
+        client
+            .call::<UserSet>(client.request(Method::PUT, &format!("users/{name}")).json(&request))
+            .await?;
+    }
+    let request = TokenRequest {
+        kind: TokenKind::Node,
+        user: None,
+        ttl: None,
+        note: Some("from `remuda init`".to_owned()),
+    };
+    Ok(client.call::<NewToken>(client.post("tokens").json(&request)).await?.token.0)
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    require_root("init")?;
+    let (places, mut policy, site_files) =
+        (Places::find(), args.starting_policy()?, args.site_nats_files()?);
+    let mut settings = Settings::open(&places.coordinator_file, FIRST_LINES)?;
+    let state_dir =
+        settings.text_of("state_dir").map_or(places.state.join("coordinator"), PathBuf::from);
+    let (is_new, had_site_nats) =
+        (!state_dir.join(keys::NATS_KEY).exists(), state_dir.join(keys::SITE_SYSTEM_USER).exists());
+    if !is_new
+        && ((args.nats.is_some() && !had_site_nats)
+            || (args.address.nats_port.is_some() && had_site_nats))
+    {
+        return Err(Mistake::new(
+            "this cluster is on another kind of NATS, which holds its jobs, and cannot change",
+        )
+        .into());
+    }
+    let has_own_nats = args.nats.is_none() && !had_site_nats;
+    args.address.apply(&mut settings, &places, has_own_nats)?;
+    args.apply(&mut settings)?;
+    let head = Head::check(&places, settings, has_own_nats).await?;
+    let by_sudo =
+        env::var("SUDO_USER").ok().and_then(|name| founding::first_admin(&name.parse().ok()?).ok());
+    let admin =
+        args.admin.as_ref().map(founding::first_admin).transpose()?.or(by_sudo.filter(|_| is_new));
+    if is_new {
+        head.require_free_ports().await?;
+    } else if founding::is_done(&head.config) && policy.take().is_some() {
+        output::note(
+            "the cluster has started before, so it keeps its policy; `remuda policy apply` changes that",
+        );
+    }
+
+    private_folder(&state_dir)?;
+    let mut is_changed = false;
+    for (name, text) in site_files {
+        is_changed |= write_if_changed(&state_dir.join(name), text.as_bytes(), PRIVATE)?;
+    }
+    is_changed |= head.write()?;
+    let admins =
+        admin.iter().fold("root".to_owned(), |all, admin| format!("{all} and {}", admin.name));
+    let goes_on = !is_changed && head.answers().await?;
+    let token = match goes_on {
+        true => ask_for_token(&head, args.admin.as_ref()).await?,
+        false => founding::leave(&head.config, policy, admin)?,
+    };
+    let is_running = head.start(is_changed && !is_new, STARTS_WITHIN).await? || goes_on;
+    let url = head.config.url.clone().unwrap_or_default();
+    output::note(format_args!(
+        "the head is at {url}; here, {admins} can administer it with no login"
+    ));
+    match (args.node, is_running) {
+        (true, true) => join::run(join::Args::of(&token)).await?,
+        (true, false) => {
+            output::note("once those run, make this machine a node too with the command below")
+        }
+        _ => {}
+    }
+    output::note(
+        "on each GPU box, run this as root within a day; `remuda token create` makes another token",
+    );
+    args.format.print(&serde_json::json!({ "url": url, "token": token }), |_| {
+        format!("remuda join {token}")
+    })
+}

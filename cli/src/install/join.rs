@@ -1,0 +1,218 @@
+//! `join`.
+
+use std::{fs, net::IpAddr, path::Path, time::SystemTime};
+
+use remuda_common::{
+    access::TokenKind,
+    checkup::{Finding, Verdict},
+    control::Link,
+    ids::NodeName,
+    joining::{MachineKind, Release},
+    mistake::Mistake,
+    token::Token,
+};
+use remuda_link::{Credential, Endpoint, Error, files::PUBLIC, meet};
+
+use super::{
+    Places, doctor, require_root,
+    services::{self, AGENT, RELAY, Systemd, USER},
+    settings::Settings,
+};
+use crate::{commands::tokens, output};
+
+const FIRST_LINES: &str =
+    "# remuda's docs/configuration.md explains each key. Restart the agent after a change.\n";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// From `remuda init` or `remuda token create`. `-` reads it from standard input
+    token: String,
+    /// By default, the host name without its domain
+    #[arg(long)]
+    name: Option<NodeName>,
+    /// A label for this node, such as `rack=r1`
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',')]
+    label: Vec<String>,
+    /// Where tasks on other nodes reach this one's. By default, the address that reaches the head
+    #[arg(long)]
+    address: Option<IpAddr>,
+}
+
+impl Args {
+    pub fn of(token: &str) -> Self {
+        Self { token: token.to_owned(), name: None, label: Vec::new(), address: None }
+    }
+
+    fn agent_settings(&self, places: &Places) -> anyhow::Result<(Settings, remuda_agent::Config)> {
+        let mut settings = Settings::open(&places.agent_file, FIRST_LINES)?;
+        settings.set_unless_stated("state_dir", places.state.join("agent").display());
+        self.address.iter().for_each(|address| settings.set("address", address));
+        for (key, value) in self.label.iter().map(|pair| pair.split_once('=').unwrap_or((pair, "")))
+        {
+            settings.set_in("labels", key.trim(), value.trim());
+        }
+        let config: remuda_agent::Config = settings.read()?;
+        config.check()?;
+        Ok((settings, config))
+    }
+}
+
+/// The credential that this machine has already, if it may go on with that.
+fn known(
+    folder: &Path,
+    token: &Token,
+    name: Option<&NodeName>,
+) -> anyhow::Result<Option<Credential>> {
+    let Some(own) = Credential::load(folder)?
+        .filter(|own| own.welcome.is_some() || own.issuer == token.issuer())
+    else {
+        return Ok(None);
+    };
+    let start_afresh = format!(
+        "remove it there with `remuda node remove {}`, then delete {}",
+        own.name,
+        folder.display()
+    );
+    if own.issuer != token.issuer() {
+        return Err(Mistake::new(format!("this machine is in another cluster, at {}", own.url))
+            .hint(start_afresh)
+            .into());
+    }
+    own.check_machine(folder)?;
+    match name {
+        _ if own.was_made_under_this_hostname() && name.is_none() => Ok(Some(own)),
+        Some(name) if *name == own.name => Ok(Some(own)),
+        _ if own.was_made_under_this_hostname() => {
+            Err(Mistake::new(format!("this machine has joined as {}", own.name))
+                .hint(start_afresh)
+                .into())
+        }
+        _ => Err(own.on_a_clone(folder).into()),
+    }
+}
+
+/// The key is saved first, so that a join that is cut short can be run again.
+async fn enrol(
+    mut new: Credential,
+    old: Option<Credential>,
+    folder: &Path,
+    inviter: Link,
+) -> anyhow::Result<Credential> {
+    let made = Vec::from_iter(folder.ancestors().take_while(|folder| !folder.exists()));
+    new.save(folder)?;
+    let outcome = new.enrol(&Endpoint::new(inviter)?).await;
+    if matches!(outcome, Err(Error::Mistake(_) | Error::Unknown(_))) {
+        match old {
+            Some(old) => old.save(folder)?,
+            None => Credential::remove(folder)?,
+        }
+        made.into_iter().try_for_each(fs::remove_dir)?;
+    }
+    Ok(outcome.map(|()| new)?)
+}
+
+fn report(findings: Vec<Finding>) -> Option<Finding> {
+    let (mut faults, others): (Vec<_>, Vec<_>) =
+        findings.into_iter().partition(|it| it.verdict == Verdict::Fault);
+    let first = (!faults.is_empty()).then(|| faults.remove(0));
+    for finding in others.iter().chain(&faults).filter(|it| it.verdict != Verdict::Ok) {
+        output::note(format_args!(
+            "{}: {}; {}",
+            finding.check,
+            finding.detail,
+            finding.remedy.as_deref().unwrap_or_default()
+        ));
+    }
+    first
+}
+
+fn as_mistake(fault: Finding) -> anyhow::Error {
+    Mistake { message: format!("{}: {}", fault.check, fault.detail), hint: fault.remedy }.into()
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let (token, places) = (tokens::read(Some(&args.token))?, Places::find());
+    require_root("join")?;
+    let (kind, agent) = match token.kind {
+        TokenKind::Node => (MachineKind::Node, Some(args.agent_settings(&places)?)),
+        TokenKind::LoginHost if places.coordinator_file.exists() => {
+            return Err(Mistake::new("the head knows its users already").into());
+        }
+        TokenKind::LoginHost if args.label.is_empty() && args.address.is_none() => {
+            (MachineKind::LoginHost, None)
+        }
+        TokenKind::LoginHost => {
+            return Err(Mistake::new("only a node has labels or an address").into());
+        }
+        _ => {
+            return Err(Mistake::new("that is a user's token, for `remuda login`")
+                .hint("`remuda token create` makes one to join with")
+                .into());
+        }
+    };
+    let folder =
+        agent.as_ref().map_or(places.relay_state(), |(_, config)| config.state_dir.clone());
+    let old = known(&folder, &token, args.name.as_ref())?;
+    let (inviter, head) = meet(&token).await?;
+    head.check_clock(SystemTime::now().into())?;
+    Release::own().check_against(&head.release)?;
+
+    let mut current = old.clone();
+    if let Some(own) = &mut current {
+        (own.url, own.authority) = (inviter.url.clone(), inviter.authority.clone());
+        match own.renew().await {
+            Err(Error::Unknown(_)) => current = None,
+            other => other?,
+        }
+    }
+    if let Some(at) = token.expires_at.filter(|at| current.is_none() && *at <= head.time) {
+        return Err(Mistake::new(format!("the token expired at {at:#}"))
+            .hint("`remuda token create` on the head makes another")
+            .into());
+    }
+    if let Some((_, config)) = &agent {
+        report(remuda_agent::checkup::machine(config).await?)
+            .map(as_mistake)
+            .map_or(Ok(()), Err)?;
+    }
+    let credential = match current {
+        Some(own) => own,
+        None => {
+            let name = args
+                .name
+                .or(old.as_ref().map(|old| old.name.clone()))
+                .map_or_else(remuda_agent::default_node_name, Ok)?;
+            enrol(
+                Credential::new(kind, name, head.issuer, &inviter)?,
+                old.clone(),
+                &folder,
+                inviter,
+            )
+            .await?
+        }
+    };
+    credential.save(&folder)?;
+
+    let reach = |own: &Credential| {
+        (
+            own.link(),
+            own.welcome.as_ref().map(|it| (it.nats_urls.clone(), it.nats_authority.clone())),
+        )
+    };
+    let mut is_changed = old.as_ref().is_some_and(|old| reach(old) != reach(&credential));
+    let mut fault = None;
+    if let Some((settings, config)) = &agent {
+        is_changed |= settings.save(PUBLIC)? && old.is_some();
+        fault = report(doctor::as_node(config, &credential).await);
+    } else if let Some(systemd) = Systemd::find(&places) {
+        systemd.hand_over(USER, &[&folder])?;
+    }
+    services::start(&places, &[if agent.is_some() { AGENT } else { RELAY }], is_changed)?;
+    output::note(format_args!(
+        "this machine is {kind} {} of the cluster at {}",
+        credential.name, credential.url
+    ));
+    fault.map_or(Ok(()), |fault| {
+        Err(as_mistake(fault).context("it takes no job until this is mended"))
+    })
+}

@@ -1,0 +1,62 @@
+//! Setting machines up: `init`, `join`, `restore` and `doctor`.
+
+pub mod backup;
+pub mod doctor;
+mod head;
+pub mod init;
+pub mod join;
+mod services;
+mod settings;
+
+use std::{env, path::PathBuf};
+
+use remuda_common::{control::Link, mistake::Mistake};
+use remuda_link::SOCKET_SCHEME;
+
+/// Where an installation keeps its files. `REMUDA_ROOT` moves them all under one folder.
+pub struct Places {
+    is_moved: bool,
+    pub etc: PathBuf,
+    pub state: PathBuf,
+    pub socket: PathBuf,
+    pub coordinator_file: PathBuf,
+    pub agent_file: PathBuf,
+    pub nats_file: PathBuf,
+}
+
+impl Places {
+    pub fn find() -> Self {
+        let moved = env::var_os("REMUDA_ROOT").and_then(|root| std::path::absolute(root).ok());
+        let root = moved.clone().unwrap_or_else(|| "/".into());
+        let etc = root.join("etc/remuda");
+        Self {
+            is_moved: moved.is_some(),
+            state: root.join("var/lib/remuda"),
+            socket: root.join("run/remuda/api.sock"),
+            coordinator_file: etc.join("coordinator.toml"),
+            agent_file: etc.join("agent.toml"),
+            nats_file: etc.join("nats.conf"),
+            etc,
+        }
+    }
+
+    pub fn relay_state(&self) -> PathBuf {
+        self.state.join("relay")
+    }
+
+    pub fn local_link(&self) -> Link {
+        socket_link(&self.socket)
+    }
+}
+
+fn require_root(command: &str) -> Result<(), Mistake> {
+    match nix::unistd::geteuid().is_root() {
+        true => Ok(()),
+        false => Err(Mistake::new(format!("`remuda {command}` needs root"))
+            .hint("run it with sudo; `remuda dev` needs none")),
+    }
+}
+
+fn socket_link(socket: &std::path::Path) -> Link {
+    Link { url: format!("{SOCKET_SCHEME}{}", socket.display()), authority: None, token: None }
+}

@@ -1,0 +1,86 @@
+//! A configuration file that a command changes, and whose other lines stay as the admin has them.
+
+use std::path::{Path, PathBuf};
+
+use remuda_common::mistake::Mistake;
+use remuda_link::files::{folder_of, replace};
+use serde::de::DeserializeOwned;
+use toml_edit::{DocumentMut, InlineTable, Item, Value};
+
+use crate::files;
+
+pub struct Settings {
+    path: PathBuf,
+    saved: Option<String>,
+    document: DocumentMut,
+}
+
+impl Settings {
+    /// `first` is the text of a file that is not there yet.
+    pub fn open(path: &Path, first: &str) -> anyhow::Result<Self> {
+        let saved =
+            path.exists().then(|| files::read_text(path, files::LARGEST_CONFIG)).transpose()?;
+        let text = saved.as_deref().unwrap_or(first);
+        files::parse_toml::<toml::Table>(text, path)?;
+        let document: DocumentMut = text.parse()?;
+        Ok(Self { path: path.to_owned(), saved: saved.map(|_| document.to_string()), document })
+    }
+
+    pub fn text_of(&self, key: &str) -> Option<&str> {
+        self.document.get(key)?.as_str()
+    }
+
+    pub fn set(&mut self, key: &str, text: impl ToString) {
+        let text = text.to_string();
+        if self.text_of(key) != Some(&text) {
+            self.document[key] = toml_edit::value(text);
+        }
+    }
+
+    pub fn set_unless_stated(&mut self, key: &str, text: impl ToString) {
+        if self.document.get(key).is_none() {
+            self.set(key, text);
+        }
+    }
+
+    /// A key that holds something else is left for [`Self::read`] to complain of.
+    pub fn set_in(&mut self, table: &str, key: &str, text: impl ToString) {
+        let (table, text) = (
+            self.document.entry(table).or_insert(Item::Value(InlineTable::new().into())),
+            text.to_string(),
+        );
+        if let Some(table) = table
+            .as_table_like_mut()
+            .filter(|table| table.get(key).and_then(Item::as_str) != Some(&text))
+        {
+            table.insert(key, toml_edit::value(text));
+        }
+    }
+
+    pub fn add_to(&mut self, list: &str, text: impl ToString) {
+        let (list, text) = (
+            self.document.entry(list).or_insert(Item::Value(Value::Array(Default::default()))),
+            text.to_string(),
+        );
+        if let Some(list) =
+            list.as_array_mut().filter(|list| list.iter().all(|item| item.as_str() != Some(&text)))
+        {
+            list.push(text);
+        }
+    }
+
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T, Mistake> {
+        files::parse_toml(&self.document.to_string(), &self.path)
+    }
+
+    /// Says whether anything has changed.
+    pub fn save(&self, mode: u32) -> anyhow::Result<bool> {
+        let text = self.document.to_string();
+        if self.saved.as_ref() == Some(&text) {
+            return Ok(false);
+        }
+        std::fs::create_dir_all(folder_of(&self.path))?;
+        replace(&self.path, text.as_bytes(), mode)?;
+        Ok(true)
+    }
+}

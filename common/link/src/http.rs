@@ -1,0 +1,189 @@
+//! Calls the coordinator's REST.
+
+use std::time::Duration;
+
+use remuda_common::{
+    control::Link,
+    mistake::{Mistake, excerpt, quoted},
+};
+use reqwest::{
+    Certificate, Client, Method, RequestBuilder, Response, StatusCode, Url, header::RETRY_AFTER,
+};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep};
+
+pub const SOCKET_SCHEME: &str = "unix:";
+/// The coordinator's streams say something every few seconds.
+const SILENCE: Duration = Duration::from_secs(30);
+/// For so long, a request that is over its user's rate is sent again.
+const THROTTLED_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Mistake(Mistake),
+    /// The credential is not one that the cluster knows.
+    #[error("{0}")]
+    Unknown(Mistake),
+    #[error("{0}")]
+    Failed(Mistake),
+    /// The request was never sent.
+    #[error("{0}")]
+    Unreachable(String),
+    /// The request may or may not have had its effect.
+    #[error("{0}")]
+    Interrupted(String),
+}
+
+impl Error {
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Unreachable(_) | Self::Interrupted(_))
+    }
+}
+
+pub fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(cause) = error.source() {
+        error = cause;
+    }
+    error.to_string()
+}
+
+#[derive(Clone)]
+pub struct Endpoint {
+    http: Client,
+    pub link: Link,
+}
+
+fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback())
+}
+
+impl Endpoint {
+    pub fn new(link: Link) -> Result<Self, Mistake> {
+        Self::with_patience(link, SILENCE)
+    }
+
+    pub fn with_patience(link: Link, silence: Duration) -> Result<Self, Mistake> {
+        Self::build(link, Client::builder().read_timeout(silence))
+    }
+
+    /// For a server that has yet to show its authority. It gets no token.
+    pub(crate) fn untrusted(url: &str) -> Result<Self, Mistake> {
+        let link = Link { url: url.to_owned(), authority: None, token: None };
+        Self::build(
+            link,
+            Client::builder().read_timeout(SILENCE).tls_danger_accept_invalid_certs(true),
+        )
+    }
+
+    fn build(mut link: Link, builder: reqwest::ClientBuilder) -> Result<Self, Mistake> {
+        link.url = link.url.trim().trim_end_matches('/').to_owned();
+        // A site's web proxy cannot reach the cluster, and should not see the token.
+        let builder = builder.no_proxy().connect_timeout(Duration::from_secs(10));
+        let unusable = |error: reqwest::Error| {
+            Mistake::new(format!("cannot set up TLS: {}", root_cause(&error)))
+        };
+        let builder = match (link.url.strip_prefix(SOCKET_SCHEME), Url::parse(&link.url)) {
+            (Some(socket), _) => builder.unix_socket(socket).tls_certs_only([]),
+            (_, Ok(url)) if url.scheme() == "https" => match &link.authority {
+                Some(pem) => builder.tls_certs_only(
+                    Certificate::from_pem_bundle(pem.as_bytes()).map_err(unusable)?,
+                ),
+                None => builder,
+            },
+            (_, Ok(url)) if url.scheme() == "http" && is_loopback(&url) => {
+                builder.tls_certs_only([])
+            }
+            _ => {
+                return Err(Mistake::new(format!(
+                    "{} is not the URL of a coordinator",
+                    quoted(&link.url)
+                ))
+                .hint("write `https://HOST:PORT`; `http` is only for loopback"));
+            }
+        };
+        Ok(Self { http: builder.build().map_err(unusable)?, link })
+    }
+
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        let Link { url, token, .. } = &self.link;
+        let base = if url.starts_with(SOCKET_SCHEME) { "http://localhost" } else { url };
+        let request = self.http.request(method, format!("{base}/api/v1/{path}"));
+        token.iter().fold(request, |request, token| request.bearer_auth(token.0.trim()))
+    }
+
+    pub fn get(&self, path: &str) -> RequestBuilder {
+        self.request(Method::GET, path)
+    }
+
+    pub fn post(&self, path: &str) -> RequestBuilder {
+        self.request(Method::POST, path)
+    }
+
+    pub async fn call<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, Error> {
+        let body = self.send(request).await?.bytes().await.map_err(|error| self.broken(error))?;
+        self.decode(&body)
+    }
+
+    pub fn decode<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T, Error> {
+        serde_json::from_slice(body).map_err(|error| {
+            Error::Failed(Mistake::new(format!(
+                "cannot read the answer of {}: {error}",
+                self.link.url
+            )))
+        })
+    }
+
+    /// Whatever its status.
+    pub async fn exchange(&self, mut request: RequestBuilder) -> reqwest::Result<Response> {
+        let give_up_at = Instant::now() + THROTTLED_FOR;
+        loop {
+            let again = request.try_clone().filter(|_| Instant::now() < give_up_at);
+            let response = request.send().await?;
+            match again.filter(|_| response.headers().contains_key(RETRY_AFTER)) {
+                Some(again) => request = again,
+                None => return Ok(response),
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response, Error> {
+        let response = self.exchange(request).await.map_err(|error| self.broken(error))?;
+        let status = response.status();
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
+            return Ok(response);
+        }
+        let mistake =
+            self.refusal(status, &response.bytes().await.map_err(|error| self.broken(error))?);
+        Err(match status {
+            StatusCode::SERVICE_UNAVAILABLE | StatusCode::BAD_GATEWAY => {
+                Error::Interrupted(mistake.message)
+            }
+            StatusCode::UNAUTHORIZED => Error::Unknown(mistake),
+            _ if status.is_client_error() && status != StatusCode::GONE => Error::Mistake(mistake),
+            _ => Error::Failed(mistake),
+        })
+    }
+
+    pub fn refusal(&self, status: StatusCode, body: &[u8]) -> Mistake {
+        serde_json::from_slice(body).unwrap_or_else(|_| {
+            let said = excerpt(&String::from_utf8_lossy(body), 200);
+            Mistake::new(format!("{} answered {status}: {said}", self.link.url))
+        })
+    }
+
+    pub fn broken(&self, error: reqwest::Error) -> Error {
+        let (url, cause) = (&self.link.url, root_cause(&error));
+        match () {
+            () if error.is_builder() => {
+                Error::Mistake(Mistake::new(format!("cannot make the request: {cause}")))
+            }
+            () if error.is_connect() => {
+                Error::Unreachable(format!("cannot reach the coordinator at {url}: {cause}"))
+            }
+            () => Error::Interrupted(format!("the connection to {url} broke: {cause}")),
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The audit log. Changes and refusals each have a stream, so that no flood of the one pushes out the
+//! other. SQLite indexes both when somebody asks.
+
+use futures_util::TryStreamExt;
+use remuda_common::{
+    audit::{AuditEntry, AuditFilter, Outcome},
+    time::Timestamp,
+    units::Bytes,
+};
+use rusqlite::params;
+use tokio::sync::{Mutex, mpsc, oneshot};
+
+use crate::{
+    bus::Bus,
+    history::History,
+    stream::{Stream, WhenFull, pack, seal, unseal},
+};
+
+const CHANGES: Bytes = Bytes::gib(1);
+const REFUSALS: Bytes = Bytes::mib(128);
+const WAITING_ENTRIES: usize = 4096;
+const RECORDS_PER_TRANSACTION: u64 = 1000;
+
+pub(crate) const SCHEMA: &str = "
+    CREATE TABLE IF NOT EXISTS audit (
+        refused INTEGER NOT NULL, sequence INTEGER NOT NULL, time INTEGER NOT NULL, who TEXT, entry TEXT NOT NULL
+    );
+    CREATE INDEX IF NOT EXISTS audit_by_sequence ON audit (refused, sequence);
+    CREATE INDEX IF NOT EXISTS audit_by_time ON audit (time);
+";
+
+/// The sender is dropped once the entry has been written.
+type Waiting = (AuditEntry, oneshot::Sender<()>);
+
+pub(crate) struct Audit {
+    streams: [Stream; 2],
+    sender: mpsc::Sender<Waiting>,
+    indexing: Mutex<()>,
+}
+
+impl Audit {
+    /// With the task that writes it.
+    pub async fn open(
+        bus: &Bus,
+    ) -> anyhow::Result<(Self, impl Future<Output = anyhow::Result<()>> + use<>)> {
+        let open = |name, limit| Stream::open(bus, name, limit, WhenFull::DropOldest);
+        let streams = [open("audit", CHANGES).await?, open("refusals", REFUSALS).await?];
+        let (sender, receiver) = mpsc::channel(WAITING_ENTRIES);
+        Ok((
+            Self { streams: streams.clone(), sender, indexing: Mutex::default() },
+            write(streams, receiver),
+        ))
+    }
+
+    /// Returns once it is on disk or, if JetStream cannot take it, in the coordinator's own log.
+    pub async fn add(&self, entry: AuditEntry) {
+        let (sender, written) = oneshot::channel();
+        if self.sender.send((entry, sender)).await.is_ok() {
+            drop(written.await);
+        }
+    }
+
+    async fn catch_up(&self, history: &History, refused: bool) -> anyhow::Result<()> {
+        let stream = &self.streams[usize::from(refused)];
+        let (first, last) = stream.bounds().await?;
+        let known = history.with_index(move |index| {
+            index.execute(
+                "DELETE FROM audit WHERE refused = ? AND sequence < ?",
+                params![refused, i64::try_from(first)?],
+            )?;
+            let query = "SELECT coalesce(max(sequence), 0) FROM audit WHERE refused = ?";
+            Ok(index.query_row(query, [refused], |row| row.get::<_, i64>(0))?.unsigned_abs())
+        });
+        for from in (first.max(known.await? + 1)..=last).step_by(RECORDS_PER_TRANSACTION as usize) {
+            let sequences = from..=last.min(from + RECORDS_PER_TRANSACTION - 1);
+            let records: Vec<_> = stream.read_keyed(sequences.clone()).try_collect().await?;
+            let added = history.with_index(move |index| {
+                let transaction = index.transaction()?;
+                for (sequence, (_, sealed)) in
+                    sequences.zip(records).filter_map(|(at, record)| Some((at, record?)))
+                {
+                    for entry in serde_json::from_slice::<Vec<AuditEntry>>(unseal(&sealed)?)? {
+                        let (sequence, json) =
+                            (i64::try_from(sequence)?, serde_json::to_string(&entry)?);
+                        let values =
+                            params![refused, sequence, entry.time.millis(), entry.who, json];
+                        transaction
+                            .prepare_cached("INSERT INTO audit VALUES (?, ?, ?, ?, ?)")?
+                            .execute(values)?;
+                    }
+                }
+                Ok(transaction.commit()?)
+            });
+            added.await?;
+        }
+        Ok(())
+    }
+
+    /// The latest so many, oldest first.
+    pub async fn find(
+        &self,
+        history: &History,
+        filter: AuditFilter,
+        limit: usize,
+    ) -> anyhow::Result<Vec<AuditEntry>> {
+        let _alone = self.indexing.lock().await;
+        for refused in [false, true] {
+            self.catch_up(history, refused).await?;
+        }
+        let found = history.with_index(move |index| {
+            let mut query = index.prepare_cached(
+                "SELECT entry FROM audit WHERE time BETWEEN ?1 AND ?2
+                 AND (?3 IS NULL OR who = ?3) AND (?4 IS NULL OR refused = ?4)
+                 ORDER BY time DESC, rowid DESC LIMIT ?5",
+            )?;
+            let (since, until) = (
+                filter.since.map_or(0, Timestamp::millis),
+                filter.until.map_or(i64::MAX, Timestamp::millis),
+            );
+            let values = params![since, until, filter.who, filter.refused, i64::try_from(limit)?];
+            let rows = query.query_map(values, |row| row.get::<_, String>(0))?;
+            rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect::<anyhow::Result<Vec<_>>>()
+        });
+        Ok(found.await?.into_iter().rev().collect())
+    }
+}
+
+async fn write(streams: [Stream; 2], mut receiver: mpsc::Receiver<Waiting>) -> anyhow::Result<()> {
+    let mut waiting = Vec::new();
+    while receiver.recv_many(&mut waiting, WAITING_ENTRIES).await > 0 {
+        for (stream, refused) in streams.iter().zip([false, true]) {
+            let own =
+                waiting.iter().filter(|(entry, _)| (entry.outcome == Outcome::Refused) == refused);
+            let own =
+                own.map(|(entry, _)| serde_json::to_string(entry)).collect::<Result<_, _>>()?;
+            for record in pack(own, stream.bus.record_room()) {
+                let failure = match stream.bus.outage() {
+                    None => stream
+                        .add("all", seal(record.as_bytes()))
+                        .await
+                        .err()
+                        .map(|error| error.to_string()),
+                    outage => outage,
+                };
+                if let Some(failure) = failure {
+                    tracing::error!("the audit log lacks these ({failure}): {record}");
+                }
+            }
+        }
+        waiting.clear();
+    }
+    Ok(())
+}

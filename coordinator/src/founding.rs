@@ -1,0 +1,170 @@
+//! What `remuda init` leaves for a coordinator that does not run yet.
+
+use std::{fs, time::SystemTime};
+
+use anyhow::Context;
+use remuda_common::{
+    access::{AccessRole, AccountKind, JOIN_TOKEN_LIFE, TokenKind, TokenView, User},
+    audit::{AuditEntry, Outcome},
+    ids::UserName,
+    mistake::Mistake,
+    policy::Policy,
+    spec::Identity,
+    time::Timestamp,
+};
+use remuda_link::files::{self, PRIVATE, if_present};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Config, Keys, Services,
+    accounts::{AccountChange, Mint, TokenHash, check_identity},
+    directory::{self, Key},
+    tls,
+};
+
+const FILE: &str = "founding.json";
+const FOUNDERS_TOKEN: &str = "kept in the coordinator's state folder";
+
+#[derive(Default, Serialize, Deserialize)]
+struct Founding {
+    policy: Option<Policy>,
+    accounts: Vec<AccountChange>,
+}
+
+/// The admin of every cluster but a `remuda dev`.
+pub fn root() -> Identity {
+    Identity { name: UserName::root(), uid: 0, gid: 0, home: None }
+}
+
+/// This blocks, as does all else here that is not async.
+pub fn first_admin(name: &UserName) -> anyhow::Result<Identity> {
+    let found = directory::look_up(&Key::Name(name.clone()))?;
+    let person =
+        found.ok_or_else(|| Mistake::new(format!("this machine has no account named {name}")))?;
+    check_identity(&person.identity, false)?;
+    Ok(person.identity)
+}
+
+fn read(config: &Config) -> anyhow::Result<Option<Founding>> {
+    let content = if_present(fs::read(config.state_dir.join(FILE)))?;
+    content
+        .map(|content| serde_json::from_slice(&content))
+        .transpose()
+        .with_context(|| format!("{FILE} is damaged"))
+}
+
+/// Whether a coordinator has taken up what was left for it.
+pub fn is_done(config: &Config) -> bool {
+    config.state_dir.join(crate::ADMIN_TOKEN).exists() && !config.state_dir.join(FILE).exists()
+}
+
+/// Gives a token for nodes to join with.
+pub fn leave(
+    config: &Config,
+    policy: Option<Policy>,
+    admin: Option<Identity>,
+) -> anyhow::Result<String> {
+    let mut founding = read(config)?.unwrap_or_default();
+    founding.policy = policy.or(founding.policy);
+    let admin =
+        admin.map(|identity| User { identity, role: AccessRole::Admin, kind: AccountKind::Person });
+    founding.accounts.extend(admin.map(AccountChange::UserSet));
+    let (issuer, url) = (Keys::open(&config.state_dir)?.issuer(), config.public_url(config.listen));
+    let (mint, created_at) = (
+        Mint { issuer, url, authority: tls::authority(config)? },
+        Timestamp::from(SystemTime::now()),
+    );
+    let (kind, expires_at) = (TokenKind::Node, Some(created_at + JOIN_TOKEN_LIFE));
+    let (token, note) = (mint.token(kind, expires_at), Some("from `remuda init`".to_owned()));
+    let mut view = TokenView {
+        id: String::new(),
+        kind,
+        user: None,
+        note,
+        created_by: UserName::root(),
+        created_at,
+        expires_at,
+    };
+    founding.accounts.push(AccountChange::issue(&token, &mut view, None));
+    files::replace(&config.state_dir.join(FILE), &serde_json::to_vec(&founding)?, PRIVATE)?;
+    Ok(token)
+}
+
+/// Makes the founder an admin, with this token in place of any that the state folder had before.
+pub(crate) async fn admit_founder(
+    services: &Services,
+    identity: Identity,
+    token: &str,
+) -> anyhow::Result<()> {
+    let (accounts, name) = (services.leader.accounts(), identity.name.clone());
+    let user = User { identity, role: AccessRole::Admin, kind: AccountKind::Person };
+    if accounts.user(&name) == Some(&user) && accounts.token(&TokenHash::of(token)).is_some() {
+        return Ok(());
+    }
+    let old = accounts.tokens().filter(|(_, view)| view.created_by == UserName::scheduler());
+    let mut changes =
+        Vec::from_iter(old.map(|(hash, _)| AccountChange::TokenRevoked(hash.clone())));
+    let mut view = TokenView {
+        id: String::new(),
+        kind: TokenKind::User,
+        user: Some(name),
+        note: Some(FOUNDERS_TOKEN.to_owned()),
+        created_by: UserName::scheduler(),
+        created_at: services.clock.now(),
+        expires_at: None,
+    };
+    changes.extend([AccountChange::UserSet(user), AccountChange::issue(token, &mut view, None)]);
+    Ok(services
+        .leader
+        .change(|cluster, _| changes.into_iter().for_each(|change| cluster.change_accounts(change)))
+        .await?)
+}
+
+pub(crate) async fn take_up(services: &Services) -> anyhow::Result<()> {
+    let config = services.config.clone();
+    let Some(Founding { policy, accounts }) =
+        tokio::task::spawn_blocking(move || read(&config)).await??
+    else {
+        return Ok(());
+    };
+    let made = accounts.iter().filter_map(|change| match change {
+        AccountChange::UserSet(user) => Some(format!("admin {}", user.identity.name)),
+        AccountChange::TokenIssued(_, issued) => Some(format!("node token {}", issued.view.id)),
+        _ => None,
+    });
+    let detail =
+        Vec::from_iter(made.chain(policy.as_ref().map(|_| "a policy".to_owned()))).join(", ");
+    let founded = services.leader.change(|cluster, now| {
+        accounts.into_iter().for_each(|change| cluster.change_accounts(change));
+        policy
+            .map(|policy| cluster.decide(now, |scheduler| scheduler.set_policy(now, policy)))
+            .transpose()
+    });
+    if let Err(fault) = founded.await? {
+        tracing::error!(
+            "the policy that `remuda init` was given does not suit the cluster: {}",
+            fault.mistake
+        );
+    }
+    note_on_the_head(services, "set up the cluster", "remuda init", detail).await;
+    Ok(tokio::fs::remove_file(services.config.state_dir.join(FILE)).await?)
+}
+
+/// For what root has done to the head's own files.
+pub(crate) async fn note_on_the_head(
+    services: &Services,
+    action: &str,
+    command: &str,
+    detail: String,
+) {
+    let entry = AuditEntry {
+        time: services.clock.now(),
+        who: Some(UserName::root().to_string()),
+        from: "the head".to_owned(),
+        action: action.to_owned(),
+        request: command.to_owned(),
+        outcome: Outcome::Done,
+        detail: Some(detail),
+    };
+    services.audit.add(entry).await;
+}

@@ -1,0 +1,182 @@
+//! Stands before every route: finds who is calling, applies the route's rule and the caller's limits,
+//! and writes the audit log.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use axum::{
+    Extension,
+    extract::{MatchedPath, Request, State},
+    http::{HeaderValue, StatusCode, header::RETRY_AFTER},
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use remuda_common::{
+    access::AccessRole,
+    audit::{AuditEntry, Outcome},
+    mistake::{Mistake, excerpt},
+};
+
+use super::{
+    ApiError, Shared,
+    access::{Caller, at_least, bearer, forbidden},
+    connections::Peer,
+    identity::{Party, identify},
+    rules::{self, Effect, Rule, Who},
+};
+use crate::Services;
+
+const LONGEST_DETAIL: usize = 2000;
+
+/// What a handler adds to its request's entry in the audit log.
+#[derive(Clone, Default)]
+pub(super) struct Remark(Arc<Mutex<Option<String>>>);
+
+impl Remark {
+    pub fn set(&self, detail: impl Into<String>) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(detail.into());
+    }
+
+    /// To what a request has asked for, less what it has left out.
+    pub fn set_to(&self, request: &impl serde::Serialize) {
+        let fields = serde_json::to_value(request).unwrap_or_default();
+        let stated = fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        self.set(Vec::from_iter(stated.map(|(key, value)| format!("{key}: {value}"))).join(", "));
+    }
+
+    fn take(&self) -> Option<String> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+}
+
+fn check(rule: &Rule, party: &Party) -> Result<(), ApiError> {
+    let least = match (rule.who, party) {
+        (Who::UserOrAttempt | Who::Attempt, Party::Attempt)
+        | (Who::Invited, Party::Invitation(_))
+        | (Who::Machine | Who::ViewerOrMachine, Party::Machine(_)) => return Ok(()),
+        (Who::AtLeast(role), _) => role,
+        (Who::UserOrAttempt, _) => AccessRole::User,
+        (Who::ViewerOrMachine, _) => AccessRole::Viewer,
+        (Who::Invited, _) => AccessRole::Admin,
+        _ => return Err(forbidden(format!("only remuda's own services may {}", rule.action))),
+    };
+    match party {
+        Party::User(user, _) => at_least(user, least, rule.action),
+        Party::Invitation(_) => Err(forbidden("this token is only for `remuda join`".to_owned())),
+        other => Err(forbidden(format!("{} may not {}", other.name(), rule.action))),
+    }
+}
+
+struct Visit {
+    services: Arc<Services>,
+    peer: Peer,
+    entry: AuditEntry,
+    remark: Remark,
+}
+
+impl Visit {
+    async fn admit(
+        &mut self,
+        rule: &Rule,
+        mut request: Request,
+        next: Next,
+    ) -> Result<Response, ApiError> {
+        if matches!(rule.who, Who::Anyone | Who::Dialled) {
+            return Ok(next.run(request).await);
+        }
+        let party = identify(&self.services, bearer(request.headers()), &self.peer).await?;
+        self.entry.who = Some(party.name());
+        let (throttle, mut turn) = (&self.services.throttle, None);
+        if let Party::User(user, token) = &party {
+            self.entry.from.extend(token.iter().map(|token| format!(", token {}", token.id())));
+            if !throttle.is_within_rate(&user.identity.name) {
+                let fault =
+                    format!("a user makes at most {} requests a second", throttle.per_second);
+                let mut response =
+                    ApiError(StatusCode::TOO_MANY_REQUESTS, Mistake::new(fault)).into_response();
+                response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+                return Ok(response);
+            }
+        }
+        check(rule, &party)?;
+        let extensions = request.extensions_mut();
+        extensions.insert(self.remark.clone());
+        match party {
+            Party::User(user, token) => {
+                if matches!(rule.effect, Effect::Reads | Effect::Changes) {
+                    turn = throttle.request_turn(&user.identity.name).await;
+                }
+                extensions.insert(Caller { user, token, remark: self.remark.clone() });
+            }
+            Party::Invitation(token) => drop(extensions.insert(token)),
+            Party::Machine(machine) => drop(extensions.insert(machine)),
+            Party::Attempt => {}
+        }
+        let response = next.run(request).await;
+        drop(turn);
+        Ok(response)
+    }
+
+    async fn record(self, is_change: bool, status: StatusCode, said: Option<String>) {
+        let Self { services, peer, mut entry, remark } = self;
+        let is_barred =
+            [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN, StatusCode::TOO_MANY_REQUESTS]
+                .contains(&status);
+        if !is_change && !is_barred {
+            return;
+        }
+        let mut detail = said.or(remark.take()).map(|detail| excerpt(&detail, LONGEST_DETAIL));
+        if status.is_client_error() {
+            let Some(left_out) =
+                services.throttle.log_refusal(entry.who.clone().unwrap_or(peer.to_string()))
+            else {
+                return;
+            };
+            detail.iter_mut().filter(|_| left_out > 0).for_each(|detail| {
+                *detail += &format!(" (after {left_out} refusals that came too fast to be listed)");
+            });
+            entry.outcome = Outcome::Refused;
+        } else if status.is_server_error() {
+            entry.outcome = Outcome::Failed;
+        }
+        services.audit.add(AuditEntry { detail, ..entry }).await;
+    }
+}
+
+pub(super) async fn guard(
+    State(services): Shared,
+    Extension(peer): Extension<Peer>,
+    route: MatchedPath,
+    request: Request,
+    next: Next,
+) -> Response {
+    let rule = rules::find(request.method(), route.as_str());
+    let target = request.uri().path_and_query().map_or("", |target| target.as_str());
+    let entry = AuditEntry {
+        time: services.clock.now(),
+        who: None,
+        from: peer.to_string(),
+        action: rule.map_or("call a route that has no rule", |rule| rule.action).to_owned(),
+        request: excerpt(&format!("{} {target}", request.method()), 200),
+        outcome: Outcome::Done,
+        detail: None,
+    };
+    let is_change =
+        rule.is_some_and(|rule| matches!(rule.effect, Effect::Changes | Effect::Enters));
+    let mut visit = Visit { services, peer, entry, remark: Remark::default() };
+    let serve = async move {
+        let response = match rule {
+            Some(rule) => visit.admit(rule, request, next).await.into_response(),
+            None => forbidden(format!("no rule allows {}", visit.entry.request)).into_response(),
+        };
+        let said = response.extensions().get::<Mistake>().map(|mistake| mistake.message.clone());
+        visit.record(is_change, response.status(), said).await;
+        response
+    };
+    match is_change {
+        // It goes on if the client hangs up, or a change could slip past the log.
+        true => tokio::spawn(serve)
+            .await
+            .unwrap_or_else(|panic| ApiError::from(anyhow::Error::from(panic)).into_response()),
+        false => serve.await,
+    }
+}

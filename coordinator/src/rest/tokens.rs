@@ -1,0 +1,174 @@
+//! Tokens: users' own, those that machines join with, and monitors'.
+
+use anyhow::Context;
+use axum::{
+    Json,
+    extract::{
+        Path, State,
+        rejection::{JsonRejection, PathRejection},
+    },
+};
+use nkeys::KeyPair;
+use remuda_common::{
+    access::{AccessRole, JOIN_TOKEN_LIFE, NewToken, TokenKind, TokenRequest, TokenView},
+    ids::UserName,
+    limits,
+    mistake::{Mistake, excerpt, quoted},
+    secrets::Secret,
+    units::Span,
+};
+
+use super::{
+    ApiError, Shared,
+    access::{Caller, at_least, user_named},
+    machines::enforce_revocations,
+};
+use crate::accounts::AccountChange;
+
+const MOST_PER_USER: usize = 100;
+const MOST_OF_A_KIND: usize = 1000;
+
+fn may_see(caller: &Caller, token: &TokenView) -> bool {
+    caller.user.role == AccessRole::Admin || token.user.as_ref() == Some(caller.name())
+}
+
+/// List your tokens or, for an admin, all
+#[utoipa::path(get, path = "/tokens", operation_id = "list_tokens", responses((status = 200, body = Vec<TokenView>)))]
+pub(super) async fn list(State(services): Shared, caller: Caller) -> Json<Vec<TokenView>> {
+    let (accounts, now) = (services.leader.accounts(), services.clock.now());
+    let tokens = accounts
+        .tokens()
+        .map(|(_, view)| view)
+        .filter(|view| may_see(&caller, view) && !view.has_expired(now));
+    let mut tokens = Vec::from_iter(tokens.cloned());
+    tokens.sort_by_key(|view| view.created_at);
+    Json(tokens)
+}
+
+/// Create a token
+///
+/// Anyone may make one for themselves, which expires no later than the one that they show. Only an
+/// admin may make others.
+#[utoipa::path(
+    post,
+    path = "/tokens",
+    operation_id = "create_token",
+    request_body = TokenRequest,
+    responses((status = 200, body = NewToken), (status = 403, body = Mistake))
+)]
+pub(super) async fn create(
+    State(services): Shared,
+    caller: Caller,
+    body: Result<Json<TokenRequest>, JsonRejection>,
+) -> Result<Json<NewToken>, ApiError> {
+    let Json(TokenRequest { kind, user, ttl, note }) = body?;
+    let user = match kind {
+        TokenKind::User => Some(user.unwrap_or_else(|| caller.name().clone())),
+        _ if user.is_some() => {
+            return Err(Mistake::new(format!("a {kind} token is no user's")).into());
+        }
+        _ => None,
+    };
+    let is_own = user.as_ref() == Some(caller.name());
+    if !is_own {
+        at_least(&caller.user, AccessRole::Admin, "create a token that is not their own")?;
+    }
+    user.iter().try_for_each(|name| user_named(&services, name).map(drop))?;
+    let ttl =
+        ttl.or(matches!(kind, TokenKind::Node | TokenKind::LoginHost).then_some(JOIN_TOKEN_LIFE));
+    if ttl.is_some_and(|ttl| !(Span(1)..=limits::TIME).contains(&ttl)) {
+        return Err(Mistake::new(format!("a token lives from 1s to {}", limits::TIME)).into());
+    }
+    let (accounts, created_at) = (services.leader.accounts(), services.clock.now());
+    let shown =
+        caller.token.as_ref().filter(|_| is_own).and_then(|hash| accounts.token(hash)?.expires_at);
+    let expires_at = ttl.map(|ttl| created_at + ttl).into_iter().chain(shown).min();
+    let (token, nats_key, url, authority) = match kind {
+        TokenKind::Monitor => {
+            let key = KeyPair::new_user();
+            let pass =
+                services.keys.monitor_pass(&key, expires_at).context("cannot sign a credential")?;
+            (
+                pass.to_file(),
+                Some(key.public_key()),
+                &services.login.urls,
+                &services.login.authority,
+            )
+        }
+        _ => (
+            services.mint.token(kind, expires_at),
+            None,
+            &services.mint.url,
+            &services.mint.authority,
+        ),
+    };
+    let (note, created_by) = (note.map(|note| excerpt(&note, 200)), caller.name().clone());
+    let mut view = TokenView {
+        id: String::new(),
+        kind,
+        user: user.clone(),
+        note,
+        created_by,
+        created_at,
+        expires_at,
+    };
+    let change = AccountChange::issue(&token, &mut view, nats_key);
+    let issued = services.leader.change(move |cluster, now| {
+        let most = if user.is_some() { MOST_PER_USER } else { MOST_OF_A_KIND };
+        let accounts = &cluster.registry.accounts;
+        let alike = accounts.tokens().filter(|(_, other)| {
+            (other.kind, &other.user) == (kind, &user) && !other.has_expired(now)
+        });
+        match alike.count() < most && user.as_ref().is_none_or(|user| accounts.user(user).is_some())
+        {
+            true => Ok(cluster.change_accounts(change)),
+            false => Err(Mistake::new(format!("there are {most} such tokens already"))
+                .hint("`remuda token revoke ID` frees a place")),
+        }
+    });
+    issued.await??;
+    let whose = view.user.as_ref().map(|user| format!(" for {user}")).unwrap_or_default();
+    caller.remark.set(format!("{kind} token {}{whose}", view.id));
+    Ok(Json(NewToken {
+        view,
+        token: Secret(token),
+        url: url.clone(),
+        authority: authority.clone(),
+    }))
+}
+
+/// Revoke a token
+#[utoipa::path(
+    delete,
+    path = "/tokens/{id}",
+    operation_id = "revoke_token",
+    params(("id" = String, Path)),
+    responses((status = 200, body = TokenView), (status = 404, body = Mistake))
+)]
+pub(super) async fn revoke(
+    State(services): Shared,
+    caller: Caller,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Json<TokenView>, ApiError> {
+    let (Path(id), accounts) = (id?, services.leader.accounts());
+    let found = accounts
+        .tokens()
+        .find(|(_, view)| view.id.eq_ignore_ascii_case(&id) && may_see(&caller, view));
+    let (hash, view) = found.ok_or_else(|| {
+        ApiError::not_found(
+            Mistake::new(format!("there is no token {}", quoted(&id)))
+                .hint("`remuda token list` has the ids"),
+        )
+    })?;
+    if view.created_by == UserName::scheduler() {
+        let file = services.config.state_dir.join(crate::ADMIN_TOKEN);
+        let hint = format!("delete {} and restart the coordinator", file.display());
+        return Err(Mistake::new("the coordinator keeps this token itself").hint(hint).into());
+    }
+    let change = AccountChange::TokenRevoked(hash.clone());
+    services.leader.change(|cluster, _| cluster.change_accounts(change)).await?;
+    if view.kind == TokenKind::Monitor {
+        enforce_revocations(&services).await?;
+    }
+    Ok(Json(view.clone()))
+}

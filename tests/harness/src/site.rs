@@ -1,0 +1,217 @@
+//! Machines that share only a network, and on which nothing of remuda's is set up. Each is the network
+//! namespace and host name of a holder container, with a folder for its `/`.
+
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    fs,
+    os::unix::fs::{chown, symlink},
+    path::PathBuf,
+    process::Command,
+};
+
+use stand_in_nvml::{SCRIPT_VARIABLE, Script};
+use tokio::runtime::Runtime;
+
+use crate::{Cli, Image, Process, Sandbox, USER_ID, docker, proxy::Proxy, stand_in_nvml, until};
+
+/// Unlike alice, he is not in the group `lab`.
+pub const BOB_ID: u32 = USER_ID + 1;
+
+/// Run with the sandbox's folder, the binary, and a command.
+const WITH_OWN_USERS: &str = r#"for file in passwd group; do mount --bind "$0/$file" /etc/$file; done
+mount --bind "$1" "$0/remuda"; shift; exec "$@""#;
+
+pub struct Host {
+    pub services: BTreeMap<String, Process>,
+    pub address: String,
+    /// Its `/`, for remuda's own files.
+    pub root_folder: PathBuf,
+    /// It sees the site's users, and can make no mount that Docker sees.
+    pub root: Cli,
+    /// The same, with this machine's own mounts and users.
+    pub agent: Cli,
+    pid: String,
+    daemons: PathBuf,
+    _docker: Proxy,
+}
+
+/// Fields are dropped in order, so the holders end before their image is removed.
+pub struct Site {
+    pub hosts: BTreeMap<&'static str, Host>,
+    runtime: Runtime,
+    pub sandbox: Sandbox,
+    image: Image,
+}
+
+#[track_caller]
+fn ip(pid: &str, arguments: &str) {
+    let ran = Command::new("nsenter")
+        .args(["-t", pid, "-n", "ip"])
+        .args(arguments.split(' '))
+        .output()
+        .unwrap();
+    assert!(ran.status.success(), "ip {arguments}: {}", String::from_utf8_lossy(&ran.stderr));
+}
+
+fn words(text: &str) -> impl Iterator<Item = OsString> {
+    text.split(' ').map(OsString::from)
+}
+
+impl Site {
+    /// The first is at 10.77.0.1, and so on. Each has one GPU.
+    pub fn new(sandbox: Sandbox, names: &[&'static str]) -> Self {
+        let mut passwd = "root:x:0:0::/root:/bin/sh\n".to_owned();
+        for (name, id) in [("alice", USER_ID), ("bob", BOB_ID)] {
+            let home = sandbox.folder("homes").join(name);
+            fs::create_dir(&home).unwrap();
+            chown(&home, Some(id), Some(id)).unwrap();
+            passwd += &format!("{name}:x:{id}:{id}::{}:/bin/sh\n", home.display());
+        }
+        sandbox.write("passwd", passwd);
+        sandbox.write("group", "root:x:0:\nlab:x:4200:alice\n");
+        sandbox.write("remuda", "");
+        symlink(stand_in_nvml(), sandbox.folder("driver").join("libnvidia-ml.so.1")).unwrap();
+        let (runtime, image) = (Runtime::new().unwrap(), Image::of(&["/bin/sleep"], &[]));
+        let mut site = Self { hosts: BTreeMap::new(), runtime, sandbox, image };
+        for (name, number) in names.iter().zip(1..) {
+            let host = site.boot(name, number);
+            let link = if number == 1 {
+                "link add eth0 type bridge".to_owned()
+            } else {
+                format!(
+                    "link add to{number} master eth0 up type veth peer name eth0 netns {}",
+                    host.pid
+                )
+            };
+            ip(&site.hosts.get(names[0]).unwrap_or(&host).pid, &link);
+            ip(&host.pid, &format!("address add {}/24 dev eth0", host.address));
+            ip(&host.pid, "link set eth0 up");
+            site.hosts.insert(name, host);
+        }
+        site
+    }
+
+    fn boot(&self, name: &str, number: u8) -> Host {
+        let (sandbox, root_folder) = (&self.sandbox, self.sandbox.folder(name));
+        // The mount marks it as this test's.
+        let mark = format!("--volume={}:/mark:ro", sandbox.folder("mark").display());
+        let holder = docker(&[
+            "run",
+            "--detach",
+            "--network=none",
+            "--hostname",
+            name,
+            &mark,
+            &self.image.name,
+            "/bin/sleep",
+            "3600",
+        ]);
+        let pid =
+            docker(&["inspect", "--format", "{{.State.Pid}}", holder.trim()]).trim().to_owned();
+        let proxy = Proxy::start(self.runtime.handle(), sandbox.path(&format!("{name}.sock")));
+        proxy.use_network_of(holder.trim());
+        let gpus = sandbox.write(
+            &format!("{name}.gpus"),
+            serde_json::to_vec(&Script::with_gpus(name, 1)).unwrap(),
+        );
+        let mut agent = sandbox
+            .cli(None)
+            .with_env("REMUDA_ROOT", &root_folder)
+            .with_env("DOCKER_HOST", format!("unix://{}", proxy.socket.display()))
+            .with_env("LD_LIBRARY_PATH", sandbox.path("driver"))
+            .with_env(SCRIPT_VARIABLE, gpus);
+        agent.wrapper.extend(words(&format!("nsenter -t {pid} -n -u")));
+        let mut root = agent.clone();
+        root.wrapper.extend(words("unshare --mount sh -ec"));
+        root.wrapper.extend([
+            WITH_OWN_USERS.into(),
+            sandbox.path("").into(),
+            sandbox.binary.clone().into(),
+        ]);
+        root.binary = sandbox.path("remuda");
+        let (services, address, daemons) =
+            (BTreeMap::new(), format!("10.77.0.{number}"), sandbox.folder("daemons"));
+        Host { services, address, root_folder, root, agent, pid, daemons, _docker: proxy }
+    }
+
+    pub fn host(&mut self, name: &str) -> &mut Host {
+        self.hosts.get_mut(name).unwrap()
+    }
+
+    /// At home, with no login.
+    pub fn user_on(&self, host: &str, user: &str) -> Cli {
+        let (home, id) =
+            (self.sandbox.path("homes").join(user), if user == "alice" { USER_ID } else { BOB_ID });
+        let mut cli = self.hosts[host].root.with_env("HOME", &home);
+        cli.wrapper.extend(words(&format!("setpriv --reuid {id} --regid {id} --init-groups")));
+        cli.folder = home;
+        cli
+    }
+
+    /// Gives the token that it prints.
+    #[track_caller]
+    pub fn init(&mut self, head: &str, flags: &[&str]) -> String {
+        let printed = self.host(head).set_up(&[&["init"], flags].concat());
+        self.hosts[head].until_it_serves();
+        printed.trim().strip_prefix("remuda join ").unwrap().to_owned()
+    }
+
+    #[track_caller]
+    pub fn until_ready(&self, head: &str, nodes: usize) {
+        until("the nodes are ready", || {
+            let all = self.hosts[head].root.json(&["nodes"]);
+            all.as_array()
+                .unwrap()
+                .iter()
+                .filter(|node| node["state"] == "ready" && node["gpus_total"] == 1)
+                .count()
+                == nodes
+        });
+    }
+}
+
+impl Host {
+    /// Runs a command as root, and then each service that it says to keep running. Gives its stdout.
+    #[track_caller]
+    pub fn set_up(&mut self, arguments: &[&str]) -> String {
+        let ran = self.root.call(arguments);
+        for service in ran.stderr.lines().filter_map(|line| line.strip_prefix("    remuda ")) {
+            if !self.services.contains_key(service) {
+                self.start(service);
+            }
+        }
+        ran.ok()
+    }
+
+    pub fn start(&mut self, service: &str) {
+        self.services.remove(service);
+        let mut command =
+            if service == "agent" { &self.agent } else { &self.root }.command(&[service]);
+        self.services
+            .insert(service.to_owned(), Process::spawn(&mut command, &self.daemons, service));
+    }
+
+    #[track_caller]
+    pub fn until_it_serves(&self) {
+        until("the coordinator serves", || self.root.call(&["status"]).code == Some(0));
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root_folder.join(name)
+    }
+
+    /// Each of remuda's files, with its checksum, and each folder.
+    pub fn files(&self) -> String {
+        let list = "find . -type d -print -o -type f -exec cksum {} + | sort";
+        String::from_utf8(
+            Command::new("sh")
+                .args(["-c", list])
+                .current_dir(&self.root_folder)
+                .output()
+                .unwrap()
+                .stdout,
+        )
+        .unwrap()
+    }
+}
