@@ -28,6 +28,10 @@ class Squashed(Operations):
         facts = os.lstat(path)
         return {f"st_{field}": getattr(facts, f"st_{field}") for field in FIELDS}
 
+    def opendir(self, path):
+        self.access(path, os.R_OK)
+        return 0
+
     def readdir(self, path, handle):
         return os.listdir(path)
 
@@ -57,6 +61,7 @@ FUSE(
     foreground=True,
     nothreads=True,
     allow_other=True,
-    attr_timeout=0,
+    # As with NFS, each lookup is checked, and whoever has a handle gets its attributes.
+    attr_timeout=60,
     entry_timeout=0,
 )

@@ -2,7 +2,8 @@
 //! used longest ago go first. An image that the admin has put there is never touched.
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, Write},
     path::PathBuf,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -24,10 +25,14 @@ fn record(node: &Node, id: &str) -> PathBuf {
     node.store.root.join(PULLED_IMAGES).join(id)
 }
 
-/// This blocks.
+/// The record lists the names that remuda has brought here. This blocks.
 pub(crate) fn note_use(node: &Node, image: &Image, is_new_here: bool) -> io::Result<()> {
     let opened = fs::File::options().append(true).create(is_new_here).open(record(node, &image.id));
-    if_present(opened)?.map_or(Ok(()), |file| file.set_modified(SystemTime::now()))
+    match if_present(opened)? {
+        Some(mut file) if is_new_here => writeln!(file, "{}", image.name),
+        Some(file) => file.set_modified(SystemTime::now()),
+        None => Ok(()),
+    }
 }
 
 fn oldest_first(node: &Node) -> io::Result<Vec<(SystemTime, String)>> {
@@ -67,12 +72,16 @@ pub(crate) async fn remove_images(node: &Arc<Node>) -> anyhow::Result<()> {
         {
             continue;
         }
-        match node.engine.remove_image(&id).await {
-            Err(error) if error.is(CONFLICT) => continue,
-            other => other?,
-        }
-        tracing::info!("removed the image {id}, for lack of room");
         let record = record(node, &id);
+        let names = if_present(tokio::fs::read_to_string(&record).await)?.unwrap_or_default();
+        match node.engine.remove_image(&id, &names).await {
+            Ok(true) => tracing::info!(
+                "removed the image {}, for lack of room",
+                names.lines().next().unwrap_or(&id)
+            ),
+            Err(error) if !error.is(CONFLICT) => return Err(error.into()),
+            _ => continue,
+        }
         off_thread(move || if_present(fs::remove_file(record))).await?;
     }
     Ok(())

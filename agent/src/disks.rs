@@ -22,6 +22,8 @@ use crate::{Node, failure::Failure};
 pub(crate) enum Trouble {
     /// There is no such folder, and nothing says that there should be.
     Absent,
+    /// There is no such folder, where an automounter would bring it.
+    NotAutomounted,
     Broken(String),
 }
 
@@ -52,6 +54,14 @@ fn unmounted(folder: &Path, fstab: &str, mounts: &str) -> Option<PathBuf> {
     })
 }
 
+fn is_automounted(folder: &Path, mounts: &str) -> bool {
+    let entries = mounts.lines().filter_map(|line| match Vec::from_iter(line.split(' '))[..] {
+        [_, point, kind, ..] if folder.starts_with(point) => Some((point.len(), kind == "autofs")),
+        _ => None,
+    });
+    entries.max_by_key(|(depth, _)| *depth).is_some_and(|(_, is_autofs)| is_autofs)
+}
+
 /// This blocks, perhaps for ever. It wakes an automounter, and no cache answers for the server.
 fn look_at(folder: &Path) -> Option<Trouble> {
     let answer = statvfs(folder);
@@ -69,6 +79,9 @@ fn look_at(folder: &Path) -> Option<Trouble> {
     match answer {
         // Root is a stranger to a server that squashes it.
         Ok(_) | Err(Errno::EACCES | Errno::EPERM) => None,
+        Err(Errno::ENOENT) if is_automounted(folder, &table("/proc/self/mounts")) => {
+            Some(Trouble::NotAutomounted)
+        }
         Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP) => Some(Trouble::Absent),
         Err(error) => Some(Trouble::Broken(format!("has failed: {}", io::Error::from(error)))),
     }
@@ -103,33 +116,43 @@ impl Disks {
 pub(crate) fn describe(folder: &Path, trouble: &Trouble) -> String {
     match trouble {
         Trouble::Absent => format!("the shared folder {} is missing", folder.display()),
+        Trouble::NotAutomounted => {
+            format!("the shared folder {} is missing: autofs cannot mount it", folder.display())
+        }
         Trouble::Broken(how) => format!("the shared folder {} {how}", folder.display()),
     }
 }
 
 /// A home that a node just does not have is no fault, or one user could close every node.
-async fn fault_of(node: &Node, folder: &Path) -> Option<String> {
+async fn fault_of(node: &Node, folder: &Path, is_needed: bool) -> Option<String> {
     let is_shared = node.disks.shared.borrow().iter().any(|shared| shared == folder);
     if node.config.not_mounted.iter().any(|lacking| lacking == folder) {
         return None;
     }
     let trouble = node.disks.look(folder, node.config.limits.mount_deadline).await;
-    let fault = trouble
-        .filter(|trouble| is_shared || *trouble != Trouble::Absent)
-        .map(|it| describe(folder, &it));
+    let is_broken = matches!(trouble, Some(Trouble::Broken(_)));
     node.disks.suspects.send_modify(|suspects| {
         suspects.remove(folder);
-        suspects.extend(fault.iter().filter(|_| !is_shared).map(|_| folder.to_owned()));
+        suspects.extend((is_broken && !is_shared).then(|| folder.to_owned()));
     });
-    fault
+    let counts = |trouble: &Trouble| {
+        is_shared || is_broken || (is_needed && *trouble == Trouble::NotAutomounted)
+    };
+    trouble.filter(counts).map(|trouble| describe(folder, &trouble))
 }
 
-async fn first_fault(node: &Node, folders: &[PathBuf]) -> Option<String> {
-    join_all(folders.iter().map(|folder| fault_of(node, folder))).await.into_iter().flatten().next()
+async fn first_fault(node: &Node, folders: &[PathBuf], needed: &[&PathBuf]) -> Option<String> {
+    let look = |folder| fault_of(node, folder, needed.iter().any(|path| path.starts_with(folder)));
+    join_all(folders.iter().map(PathBuf::as_path).map(look)).await.into_iter().flatten().next()
 }
 
-pub(crate) async fn require(node: &Node, launch: &Launch) -> Result<(), Failure> {
-    first_fault(node, launch.allowed.roots())
+pub(crate) async fn require(
+    node: &Node,
+    Launch { allowed, role, .. }: &Launch,
+) -> Result<(), Failure> {
+    let needed =
+        Vec::from_iter(role.workdir.iter().chain(role.mounts.iter().map(|mount| &mount.source)));
+    first_fault(node, allowed.roots(), &needed)
         .await
         .map_or(Ok(()), |fault| Err(Failure::Node(fault)))
 }
@@ -142,7 +165,7 @@ pub(crate) async fn watch(node: &Arc<Node>) -> anyhow::Result<()> {
     loop {
         let mut folders = disks.shared.borrow().clone();
         folders.extend(disks.suspects.borrow().clone());
-        let fault = first_fault(node, &folders).await;
+        let fault = first_fault(node, &folders, &[]).await;
         if disks.fault.send_replace(fault.clone()) != fault {
             node.recheck.notify_one();
         }
@@ -153,6 +176,16 @@ pub(crate) async fn watch(node: &Arc<Node>) -> anyhow::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_folder_that_autofs_has_yet_to_mount_is_its_to_bring() {
+        let mounts = "/dev/a / ext4 rw 0 0\nauto /home autofs rw 0 0\nauto /data autofs rw 0 0\ns:/d /data nfs rw 0 0\n";
+        assert_eq!(
+            ["/home/ann", "/data/set", "/homes/bo"]
+                .map(|folder| is_automounted(folder.as_ref(), mounts)),
+            [true, false, false]
+        );
+    }
 
     #[test]
     fn an_empty_mount_point_is_a_missing_mount() {

@@ -1,24 +1,36 @@
 //! Small files that people write, and secret ones that remuda writes for them.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::File,
+    io::{self, Read},
+    os::fd::AsFd,
+    path::Path,
+};
 
 use remuda_common::{mistake::Mistake, units::Bytes};
 use remuda_link::files::{PRIVATE, replace};
 use serde::de::DeserializeOwned;
 
+const STDIN: &str = "/dev/stdin";
 pub const LARGEST_CONFIG: Bytes = Bytes::mib(1);
 
 /// Reads one byte past the limit, so that a caller can tell that it was passed.
 pub fn read_up_to(path: &Path, limit: Bytes) -> Result<Vec<u8>, Mistake> {
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(limit.0 + 1).read_to_end(&mut bytes));
+    // Under sudo or su, standard input is often another user's, and cannot be opened again.
+    let file = if path == Path::new(STDIN) {
+        io::stdin().as_fd().try_clone_to_owned().map(File::from)
+    } else {
+        File::open(path)
+    };
+    let read = file.and_then(|file| file.take(limit.0 + 1).read_to_end(&mut bytes));
     read.map_err(|error| Mistake::new(format!("cannot read {}: {error}", path.display())))?;
     Ok(bytes)
 }
 
 /// `-` is standard input.
 pub fn or_stdin(path: &Path) -> &Path {
-    if path == Path::new("-") { Path::new("/dev/stdin") } else { path }
+    if path == Path::new("-") { Path::new(STDIN) } else { path }
 }
 
 pub fn read_text(path: &Path, limit: Bytes) -> Result<String, Mistake> {

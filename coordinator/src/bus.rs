@@ -69,7 +69,9 @@ impl Bus {
                 match event {
                     Event::Connected => notify.notify_one(),
                     Event::ClientError(error) => tracing::debug!("NATS: {error}"),
-                    other if traffic != Traffic::Control => tracing::debug!("NATS: {other}"),
+                    other if traffic != Traffic::Control || other == Event::Closed => {
+                        tracing::debug!("NATS: {other}")
+                    }
                     other => tracing::warn!("NATS: {other}"),
                 }
                 std::future::ready(())

@@ -7,6 +7,9 @@ rule_files: [alerts.yml]
 
 scrape_configs:
   - job_name: remuda-coordinator
+    scheme: https
+    # A copy of the head's /etc/remuda/authority.pem. The target is the address that `remuda init` printed.
+    tls_config: {ca_file: authority.pem}
     static_configs:
       - targets: [head:7460]
 

@@ -20,7 +20,9 @@ fn with_clock(cli: &Cli, file: &Path) -> Cli {
         format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH);
     assert!(Path::new(&library).exists(), "libfaketime is installed");
     let cli = cli.with_env("LD_PRELOAD", library).with_env("FAKETIME_TIMESTAMP_FILE", file);
-    cli.with_env("FAKETIME_NO_CACHE", "1").with_env("DONT_FAKE_MONOTONIC", "1")
+    cli.with_env("FAKETIME_NO_CACHE", "1")
+        .with_env("DONT_FAKE_MONOTONIC", "1")
+        .with_env("FAKETIME_DISABLE_SHM", "1")
 }
 
 fn verdicts(cli: &Cli) -> String {
@@ -106,7 +108,7 @@ open(f"{sys.argv[1]}/{os.environ['REMUDA_NODE']}", "w").write(peer.getpeername()
     admin
         .call_with_input(
             &["policy", "apply", "-"],
-            "access.users = ['@lab']\nclasses.lab.users = ['@lab']",
+            "access.users = ['@lab']\nclasses.default = {}\nclasses.lab.users = ['@lab']",
         )
         .ok();
     assert_eq!(alice.json(&["submit", "--dry-run", "--", "true"])["class"], "lab");
@@ -258,13 +260,12 @@ fn c1_credentials_and_certificates_renew_themselves_through_jumps_of_the_date() 
     let limits = "[limits]\ncredential_life = '6s'\ncertificate_life = '9s'\n";
     fs::write(site.hosts["head"].path("etc/remuda/coordinator.toml"), limits).unwrap();
     let clock = site.sandbox.write("clock", "+0");
+    let alice = site.user_on("head", "alice");
     site.host("head").root = with_clock(&site.hosts["head"].root, &clock);
     let token = site.init("head", &["--group", "lab"]);
     site.host("gpu01").set_up(&["join", &token]);
-    let (alice, file) = (
-        site.user_on("head", "alice"),
-        site.hosts["head"].path("var/lib/remuda/coordinator/server.pem"),
-    );
+    site.until_ready("head", 1);
+    let file = site.hosts["head"].path("var/lib/remuda/coordinator/server.pem");
     let job = alice.submit(SMALL, &gate("go"));
     alice.until_job(&job, "state", "running");
 
@@ -337,6 +338,7 @@ fn the_sites_own_certificate_and_nats_are_used() {
     let token = site.init("head", &[&tls(&heads)[..], &bus, &["--group", "lab"]].concat());
     assert_eq!(Vec::from_iter(site.hosts["head"].services.keys()), ["coordinator"]);
     site.host("gpu01").set_up(&["join", &token]);
+    site.until_ready("head", 1);
     assert_eq!(
         site.user_on("head", "alice").run("--gpus 1", "echo $REMUDA_GPUS").ok(),
         "GPU-gpu010\n"

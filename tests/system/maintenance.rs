@@ -94,8 +94,7 @@ fn a_filling_disk_loses_the_cache_and_the_unused_images_that_remuda_pulled() {
     assert!(!docker(&["images", "--quiet", &name]).is_empty(), "it is in use");
     cluster.open_gate("go");
     until("the image is gone", || docker(&["images", "--quiet", &name]).is_empty());
-    assert!(exists(&admins) && !exists(&pulled));
-    std::mem::forget(pulled);
+    assert!(exists(&admins) && exists(&pulled), "a name that the admin has given stays");
 }
 
 #[test]

@@ -69,6 +69,8 @@ fn prometheus_scrapes_both_and_the_rules_and_the_dashboard_work() {
     let config = shipped
         .replace("head:7460", &cluster.rest_address().to_string())
         .replace("gpu01:7461, gpu02:7461", &cluster.metrics_address("a").to_string())
+        .replace("scheme: https", "")
+        .replace("tls_config: {ca_file: authority.pem}", "")
         .replace("alerts.yml", &rules)
         .replace("15s", "1s");
     admin.write("prometheus.yml", config);

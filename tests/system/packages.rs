@@ -18,6 +18,7 @@ fn runs_a_job(binary: &Path) {
     let mut site = Site::new(Sandbox::new(binary), &["head"]);
     let token = site.init("head", &["--group", "lab"]);
     site.host("head").set_up(&["join", &token]);
+    site.until_ready("head", 1);
     assert_eq!(site.user_on("head", "alice").run("--gpus 1", "id -un").ok(), "alice\n");
 }
 

@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, fs, io, path::Path};
 use bollard::{
     auth::DockerCredentials,
     models::ImageConfig,
-    query_parameters::{CreateImageOptions, ListImagesOptions, RemoveImageOptions},
+    query_parameters::{
+        CreateImageOptions, ListContainersOptions, ListImagesOptions, RemoveImageOptions,
+    },
 };
 use futures_util::TryStreamExt;
 use remuda_common::{
@@ -57,17 +59,35 @@ impl Engine {
         }))
     }
 
-    /// Docker refuses while a container has it.
-    pub async fn remove_image(&self, id: &str) -> Result<(), Error> {
-        let tags =
-            if_found(self.client()?.inspect_image(id).await.map_err(|error| self.explain(error)))?;
-        let tags = tags.and_then(|image| image.repo_tags).unwrap_or_default();
-        // By its id alone, an image with several names is refused too.
-        for name in tags.iter().skip(1).map(String::as_str).chain([id]) {
-            let removed = self.client()?.remove_image(name, None::<RemoveImageOptions>, None).await;
-            if_found(removed.map_err(|error| self.explain(error)))?;
+    /// Takes these names from it and, unless it has others, removes it. False while a container has it.
+    pub async fn remove_image(&self, id: &str, names: &str) -> Result<bool, Error> {
+        let (client, explain) = (self.client()?, |error| self.explain(error));
+        let Some(image) = if_found(client.inspect_image(id).await.map_err(explain))? else {
+            return Ok(true);
+        };
+        let filters = Some([("ancestor".to_owned(), vec![id.to_owned()])].into());
+        let users = client
+            .list_containers(Some(ListContainersOptions {
+                all: true,
+                filters,
+                ..Default::default()
+            }))
+            .await;
+        if !users.map_err(explain)?.is_empty() {
+            return Ok(false);
         }
-        Ok(())
+        let mut doomed =
+            Vec::from_iter(image.repo_tags.unwrap_or_default().is_empty().then_some(id));
+        for name in names.lines() {
+            doomed
+                .extend(self.find_image(name).await?.filter(|named| named.id == id).map(|_| name));
+        }
+        for name in doomed {
+            if_found(
+                client.remove_image(name, None::<RemoveImageOptions>, None).await.map_err(explain),
+            )?;
+        }
+        Ok(true)
     }
 
     /// Each tag and digest, of the newest image first.

@@ -80,8 +80,13 @@ impl Selection {
             return ids.iter().try_for_each(output::print);
         }
         let change = async |id| {
-            let JobView { summary: job, .. } =
-                client.call(client.post(&format!("jobs/{id}/{action}"))).await?;
+            let response = client.send(client.post(&format!("jobs/{id}/{action}"))).await?;
+            let body = response.bytes().await.map_err(|error| client.broken(error))?;
+            if body.is_empty() {
+                output::note(format_args!("job {id}: stopping what has begun since the backup"));
+                return Ok(());
+            }
+            let JobView { summary: job, .. } = client.decode(&body)?;
             match (job.state, job.reason) {
                 (state @ (JobState::Succeeded | JobState::Failed), _) => {
                     output::note(format_args!("job {id} had already {state}"))

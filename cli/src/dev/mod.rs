@@ -128,7 +128,12 @@ impl Dev {
     }
 
     /// At each start, since the ports may have changed.
-    async fn join(&self, admin: &Client, node: &NodeName) -> anyhow::Result<remuda_agent::Config> {
+    async fn join(
+        &self,
+        admin: &Client,
+        node: &NodeName,
+        shared: &[PathBuf],
+    ) -> anyhow::Result<remuda_agent::Config> {
         let folder = self.folder.state("nodes").join(node.as_str());
         let mut credential = match Credential::load(&folder)? {
             Some(mut own) if own.check_machine(&folder).is_ok() => {
@@ -152,6 +157,8 @@ impl Dev {
         Ok(remuda_agent::Config {
             address: Some(Ipv4Addr::LOCALHOST.into()),
             hidden: self.folder.hidden(),
+            // The folder that it was started in may well be deleted.
+            not_mounted: shared.to_vec(),
             fake_gpus: self.fake_gpus.clone(),
             set_log_level: Some(set_log_level),
             ..remuda_agent::Config::new(folder)
@@ -180,10 +187,7 @@ impl Dev {
             file: None,
             set_log_level: Some(set_log_level),
             nats: self.nats_url(),
-            shared: folders
-                .flatten()
-                .filter(|folder| check_shareable(folder).is_ok() && folder.is_dir())
-                .collect(),
+            shared: folders.flatten().filter(|folder| check_shareable(folder).is_ok()).collect(),
             homes: true,
             login_hosts: Vec::new(),
             url: None,
@@ -192,9 +196,10 @@ impl Dev {
             limits: remuda_coordinator::Limits::default(),
             allow_root: founder.uid == 0,
         };
+        let shared = config.shared.clone();
         let mut coordinator = Coordinator::start(config, listener, founder).await?;
         let client = Client::new(coordinator.admin.clone())?;
-        let agents = try_join_all(self.nodes.iter().map(|node| self.join(&client, node)))
+        let agents = try_join_all(self.nodes.iter().map(|node| self.join(&client, node, &shared)))
             .await?
             .into_iter()
             .map(remuda_agent::run);

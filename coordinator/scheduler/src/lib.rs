@@ -362,8 +362,8 @@ impl Scheduler {
     }
 
     fn schedule(&mut self, now: Timestamp) {
-        self.retake_census(now);
         self.begin_drains(now);
+        self.retake_census(now);
         self.keep_bookings(now);
         while let Some(job) = self.reviews.take_due(now) {
             self.review_job(now, job);
