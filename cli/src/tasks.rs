@@ -2,11 +2,11 @@
 
 use remuda_common::{
     api::JobView,
-    ids::RoleName,
+    ids::{JobId, RoleName},
     mistake::{Mistake, quoted},
 };
 
-use crate::output;
+use crate::{client::Client, output};
 
 pub struct Task<'a> {
     /// Among all of the job's.
@@ -16,16 +16,24 @@ pub struct Task<'a> {
     pub index: u32,
 }
 
+/// For one that the caller may not look into, `route` is asked anyway, so that the refusal is audited.
+pub async fn job_to_look_into(client: &Client, id: JobId, route: &str) -> anyhow::Result<JobView> {
+    let job: JobView = client.call(client.get(&format!("jobs/{id}"))).await?;
+    if job.spec.is_none() {
+        client.send(client.get(&format!("jobs/{id}/{route}"))).await?;
+    }
+    Ok(job)
+}
+
 /// `wanted` is `ROLE.INDEX`, a role, or an index. There is at least one.
 pub fn named<'a>(
     job: &'a JobView,
     wanted: Option<&'a str>,
 ) -> Result<impl Iterator<Item = Task<'a>>, Mistake> {
     let (id, user) = (job.summary.id, &job.summary.user);
-    let spec = job
-        .spec
-        .as_ref()
-        .ok_or_else(|| Mistake::new(format!("only {user} or an admin may look into job {id}")))?;
+    let spec = job.spec.as_ref().ok_or_else(|| {
+        Mistake::new(format!("only {user} or an operator may look into job {id}"))
+    })?;
     let (role, index) = match wanted.map(|text| (text, text.split_once('.'))) {
         Some((_, Some((role, index)))) => (Some(role), Some(index.parse().ok())),
         Some((text, None)) => {

@@ -15,6 +15,8 @@ use crate::cluster;
 fn python_runs_from_an_activated_virtual_environment_as_an_ordinary_user() {
     let cluster = cluster(&[1]);
     let (home, remuda) = (cluster.sandbox.path("home-alice"), cluster.sandbox.path("remuda"));
+    fs::set_permissions(cluster.sandbox.path("alice-login.toml"), Permissions::from_mode(0o644))
+        .unwrap();
     // The build folder may be closed to other users.
     fs::copy(&cluster.sandbox.binary, &remuda).unwrap();
     let mut shell: Cli =

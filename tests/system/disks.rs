@@ -49,7 +49,7 @@ fn jobs_use_closed_folders_under_root_squash_and_a_hung_mount_is_the_nodes_fault
     let (data, code) = (data.display(), home.join("code"));
     let flags = format!("--workdir {} --mount {data}:/in:ro", code.display());
     let own_software = bob.run(
-        &format!("{flags} --outputs a --output log"),
+        &format!("{flags} --outputs a --output {}/log", code.display()),
         &format!("cat /in/set {data}/set | tee a; echo $HOME"),
     );
     assert_eq!(own_software.ok(), format!("rows\nrows\n{}\n", home.display()));

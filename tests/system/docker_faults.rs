@@ -55,6 +55,7 @@ fn d9_only_this_nodes_own_strays_are_swept() {
             ("attempt", "99-0-1"),
             ("gpus", ""),
             ("grace", "0s"),
+            ("incarnation", "1"),
         ];
         let labels = labels.map(|(key, value)| format!("--label=remuda.{key}={value}"));
         let labels: Vec<&str> = labels.iter().map(String::as_str).collect();

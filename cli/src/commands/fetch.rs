@@ -10,7 +10,6 @@ use anyhow::Context;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use remuda_bundles::{Error, Reach, Stamp, consume, make_folders, reach, unpack};
 use remuda_common::{
-    api::JobView,
     bundle::TaskOutputs,
     files::InnerPath,
     ids::JobId,
@@ -66,7 +65,7 @@ impl Tally {
 }
 
 pub async fn run(client: &Client, Args { id, folder, task }: Args) -> anyhow::Result<()> {
-    let job: JobView = client.call(client.get(&format!("jobs/{id}"))).await?;
+    let job = tasks::job_to_look_into(client, id, "outputs").await?;
     let wanted = tasks::named(&job, task.as_deref())?.map(|task| task.id);
     let wanted = task.is_some().then(|| BTreeSet::from_iter(wanted));
     let declared = job.spec.as_ref().map(|spec| spec.files.outputs.clone()).unwrap_or_default();

@@ -207,12 +207,17 @@ pub async fn logs(
     keep_following: bool,
 ) -> anyhow::Result<()> {
     if keep_following {
+        // Only a refusal counts here, since following waits out a coordinator that is away.
+        let refusal = crate::tasks::job_to_look_into(client, id, "log").await.err();
+        refusal
+            .filter(|error| matches!(error.downcast_ref(), Some(crate::client::Error::Mistake(_))))
+            .map_or(Ok(()), Err)?;
         let (_, cut_short) = follow(client, id, task, |_| {}, || {}).await?;
         return cut_short.map_or(Ok(()), |error| Err(error.into()));
     }
     // One node that does not answer must not hide the logs of the others.
     let mut cut_short = None;
-    let job: JobView = client.call(client.get(&format!("jobs/{id}"))).await?;
+    let job = crate::tasks::job_to_look_into(client, id, "log").await?;
     for (_, mut copy) in
         LogCopy::of(&job, task)?.take_while(|(position, _)| *position < tasks_begun(&job.summary))
     {

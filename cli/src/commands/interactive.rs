@@ -126,7 +126,7 @@ pub async fn choose_task(
     task: Option<&str>,
     as_owner: bool,
 ) -> anyhow::Result<SessionQuery> {
-    let mut job: JobView = client.call(client.get(&format!("jobs/{id}"))).await?;
+    let mut job = tasks::job_to_look_into(client, id, "session").await?;
     if job.summary.state == JobState::Starting {
         job = follow::until_begun(client, id).await?;
     }
@@ -271,8 +271,7 @@ pub async fn enter_new(
 }
 
 pub async fn attach(client: &Client, id: JobId, ports: &[Port]) -> anyhow::Result<u8> {
-    let job: JobView = client.call(client.get(&format!("jobs/{id}"))).await?;
-    drop(tasks::named(&job, None)?);
+    let job = tasks::job_to_look_into(client, id, "session").await?;
     let mut wanted = BTreeSet::from_iter(ports.iter().map(|port| port.0));
     let is_own = client.call::<Status>(client.get("status")).await?.user == job.summary.user;
     if !is_own && !wanted.is_empty() {

@@ -33,6 +33,17 @@ fn of_mistake(check: &str, Mistake { message, hint }: Mistake, otherwise: &str) 
     Finding::fault(check, message, hint.unwrap_or_else(|| otherwise.to_owned()))
 }
 
+fn unusable(error: anyhow::Error) -> Vec<Finding> {
+    let otherwise = if nix::unistd::geteuid().is_root() {
+        "mend that file"
+    } else {
+        "run `remuda doctor` as root"
+    };
+    let text = format!("{error:#}");
+    let (detail, hint) = text.split_once("\nhint: ").unwrap_or((&text, otherwise));
+    vec![Finding::fault("configuration", detail, hint)]
+}
+
 fn of_server(BusFacts { server, version, syncs_always }: BusFacts) -> Finding {
     let server = remuda_common::mistake::excerpt(&server, 12);
     match (is_new_enough(&version), syncs_always) {
@@ -180,8 +191,11 @@ async fn renewed(folder: &Path) -> anyhow::Result<Credential> {
 async fn node(places: &Places) -> anyhow::Result<Vec<Finding>> {
     let config: remuda_agent::Config = files::read_toml(&places.agent_file)?;
     config.check()?;
-    let (mut findings, credential) =
-        (checkup::machine(&config).await?, renewed(&config.state_dir).await?);
+    let mut findings = checkup::machine(&config).await?;
+    let credential = match renewed(&config.state_dir).await {
+        Ok(credential) => credential,
+        Err(error) => return Ok([findings, unusable(error)].concat()),
+    };
     findings.extend(as_node(&config, &credential).await);
     findings.extend(cluster(credential.link()).await);
     findings.push(match remuda_agent::is_running(&config.state_dir) {
@@ -234,18 +248,8 @@ pub async fn run(format: Format) -> anyhow::Result<u8> {
     if parts.is_empty() {
         parts.push(newcomer(&places).await);
     }
-    let otherwise = if nix::unistd::geteuid().is_root() {
-        "mend that file"
-    } else {
-        "run `remuda doctor` as root"
-    };
-    let unreadable = |error: anyhow::Error| {
-        let text = format!("{error:#}");
-        let (detail, hint) = text.split_once("\nhint: ").unwrap_or((&text, otherwise));
-        vec![Finding::fault("configuration", detail, hint)]
-    };
     let mut findings: Vec<Finding> = Vec::new();
-    for finding in parts.into_iter().flat_map(|part| part.unwrap_or_else(unreadable)) {
+    for finding in parts.into_iter().flat_map(|part| part.unwrap_or_else(unusable)) {
         if findings
             .iter()
             .all(|known| (&known.check, &known.detail) != (&finding.check, &finding.detail))

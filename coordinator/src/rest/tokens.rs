@@ -119,12 +119,15 @@ pub(super) async fn create(
         let alike = accounts.tokens().filter(|(_, other)| {
             (other.kind, &other.user) == (kind, &user) && !other.has_expired(now)
         });
-        match alike.count() < most && user.as_ref().is_none_or(|user| accounts.user(user).is_some())
-        {
-            true => Ok(cluster.change_accounts(change)),
-            false => Err(Mistake::new(format!("there are {most} such tokens already"))
-                .hint("`remuda token revoke ID` frees a place")),
+        if alike.count() >= most {
+            return Err(Mistake::new(format!("there are {most} such tokens already"))
+                .hint("`remuda token revoke ID` frees a place"));
         }
+        if let Some(user) = user.filter(|user| accounts.user(user).is_none()) {
+            return Err(Mistake::new(format!("{user} has been removed from the cluster")));
+        }
+        cluster.change_accounts(change);
+        Ok(())
     });
     issued.await??;
     let whose = view.user.as_ref().map(|user| format!(" for {user}")).unwrap_or_default();
