@@ -133,6 +133,11 @@ impl Agents {
         Some(new)
     }
 
+    pub fn stop_stray(&mut self, node: &NodeName, stray: AttemptId) {
+        self.sessions.get_mut(node).map(|session| session.strays.insert(stray, true));
+        self.changed(node);
+    }
+
     /// Says how many there were.
     pub fn stop_strays(&mut self, job: JobId) -> usize {
         let mut count = 0;
@@ -157,7 +162,9 @@ impl Agents {
             .iter()
             .filter(|(at, _)| now < *at + CLONE_SHOWN_FOR)
             .map(|(_, fault)| fault.clone());
-        let jobs = BTreeSet::from_iter(session.strays.keys().map(|id| id.job));
+        let jobs = BTreeSet::from_iter(
+            session.strays.iter().filter(|(_, is_unwanted)| !**is_unwanted).map(|(id, _)| id.job),
+        );
         let strays = jobs.into_iter().map(|job| {
             format!("job {job} began after the backup, and runs on unwatched; `remuda cancel {job}` stops it")
         });

@@ -189,7 +189,9 @@ impl Cluster {
     }
 
     pub fn is_settling(&self, now: Timestamp) -> bool {
-        self.settling.as_ref().is_some_and(|(until, awaited)| now < *until && !awaited.is_empty())
+        self.settling.as_ref().is_some_and(|(until, awaited)| {
+            now < *until && awaited.iter().any(|node| self.has_joined(node))
+        })
     }
 
     pub fn snapshot(&self, sequence: u64) -> Snapshot {
@@ -240,7 +242,9 @@ impl Cluster {
     pub fn report(&mut self, now: Timestamp, node: NodeName, report: Report) {
         if let Some(strays) = self.agents.take_report(&node, &report) {
             for stray in strays {
-                self.decide(now, |scheduler| scheduler.hear_of_stray(now, stray));
+                if !self.decide(now, |scheduler| scheduler.hear_of_stray(now, stray)) {
+                    self.agents.stop_stray(&node, stray);
+                }
             }
             let is_current =
                 report.generation.is_some_and(|own| own.incarnation == self.agents.incarnation);

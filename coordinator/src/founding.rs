@@ -53,9 +53,9 @@ fn read(config: &Config) -> anyhow::Result<Option<Founding>> {
         .with_context(|| format!("{FILE} is damaged"))
 }
 
-/// Whether a coordinator has taken up what was left for it.
+/// Whether a coordinator has ever run here. The policy is then the cluster's own.
 pub fn is_done(config: &Config) -> bool {
-    config.state_dir.join(crate::ADMIN_TOKEN).exists() && !config.state_dir.join(FILE).exists()
+    config.state_dir.join(crate::ADMIN_TOKEN).exists()
 }
 
 /// Gives a token for nodes to join with.

@@ -235,7 +235,7 @@ impl Coordinator {
         );
         let mut cluster = Cluster::new(scheduler, found.registry, agents);
         if found.is_restored {
-            cluster.settle_until(clock.now() + limits.suspect_after);
+            cluster.settle_until(clock.now() + limits.lost_after);
         }
         let (leader, handle) =
             Leader::new(cluster, found.journal, clock, traces.sender.clone(), events.clone());
@@ -246,7 +246,12 @@ impl Coordinator {
         };
         let (relayed, from_login_hosts) = rest::Relayed::new();
         let services = Arc::new(Services {
-            store: Store::new(config.clone(), login.clone(), found.cluster.clone(), clock),
+            store: Store::new(
+                config.clone(),
+                login.clone(),
+                store::part_of(&found.cluster, found.incarnation)?,
+                clock,
+            ),
             traces,
             events,
             metrics: metrics::Latest::default(),

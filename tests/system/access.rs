@@ -152,10 +152,12 @@ fn users_see_each_others_jobs_and_nothing_inside_them() {
     ] {
         assert_has!(operator.call(forbidden).fails_with(2), "only an admin");
     }
+    cluster.admin.call(&["user", "add", "robot", "--role=viewer"]).ok();
     for (arguments, fault) in [
         (["eve", "--uid=0"], "no job runs as root"),
         (["remuda", "--uid=7"], "remuda's own"),
         (["root", "--role=viewer"], "stays its admin"),
+        (["robot", "--role=user"], "no account named robot"),
     ] {
         assert_has!(
             cluster.admin.call(&[&["user", "add"], &arguments[..]].concat()).fails_with(2),

@@ -1,6 +1,6 @@
 //! Backup, wipe, restore.
 
-use std::fs;
+use std::{fs, os::unix::fs::MetadataExt};
 
 use remuda_harness::{Dev, Site, assert_has, until};
 
@@ -65,6 +65,15 @@ fn a_wiped_head_comes_back_with_all_that_it_had_and_adopts_what_runs() {
         assert_has!(admin.call(&["restore", file.to_str().unwrap()]).fails_with(2), fault);
         assert_eq!(head.files(), ".\n");
     }
+    head.root
+        .other(
+            "sh",
+            &["-c", "umask 077; \"$0\" init --port 7999", head.root.binary.to_str().unwrap()],
+        )
+        .finish()
+        .ok();
+    assert_eq!(head.path("etc/remuda").metadata().unwrap().mode() & 0o777, 0o755);
+    fs::remove_dir_all(head.path("var/lib/remuda")).unwrap();
     head.set_up(&["restore", file]);
     head.until_it_serves();
     alice.until_job(&begins_later, "held_by", "remuda");

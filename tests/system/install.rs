@@ -194,10 +194,22 @@ fn a_bad_token_clock_clone_or_key_is_named_and_changes_nothing() {
     let token = site.init("head", &["--policy", policy.to_str().unwrap(), "--admin", "bob"]);
     let admin = site.user_on("head", "bob");
     assert_eq!(admin.json(&["policy", "show"])["order"], "first-come");
+    admin.call(&["policy", "set", "order", "shortest"]).ok();
+    site.host("head").services.remove("coordinator");
+    for _ in 0..2 {
+        site.hosts["head"].root.call(&["init", "--policy", policy.to_str().unwrap()]).ok();
+    }
+    site.host("head").start("coordinator");
+    site.hosts["head"].until_it_serves();
+    assert_eq!(
+        admin.json(&["policy", "show"])["order"],
+        "shortest",
+        "it starts with one only once"
+    );
     let [expired, of_a_user] = [["--ttl", "1s"], ["--user", "bob"]]
         .map(|flags| admin.call(&[&["token", "create"], &flags[..]].concat()).ok());
     site.host("gpu01").set_up(&["join", &token]);
-    until("it has expired", || admin.json(&["token", "list"]).as_array().unwrap().len() == 3);
+    until("it has expired", || admin.json(&["token", "list"]).as_array().unwrap().len() == 5);
 
     let (node, clock) = (&site.hosts["gpu02"], site.sandbox.path("clock"));
     for (arguments, skew, fault) in [

@@ -171,17 +171,27 @@ pub async fn drain(
         at.transpose().map_err(|mistake| mistake.at("--at"))?,
         find(client, &targets.targets).await?,
     );
+    // One that is drained already does not spare the rest.
+    let mut failure = None;
     for (name, gpu) in &targets {
-        say_how_it_stands(
-            ask(
-                client,
-                name,
-                "drain",
-                &DrainRequest { gpu: gpu.clone(), at, reason: reason.clone() },
-            )
-            .await?,
-        );
+        match ask(
+            client,
+            name,
+            "drain",
+            &DrainRequest { gpu: gpu.clone(), at, reason: reason.clone() },
+        )
+        .await
+        {
+            Ok(node) => say_how_it_stands(node),
+            Err(error)
+                if matches!(error.downcast_ref(), Some(crate::client::Error::Mistake(_))) =>
+            {
+                failure.replace(error).into_iter().for_each(output::note)
+            }
+            Err(error) => return Err(error),
+        }
     }
+    failure.map_or(Ok(()), Err)?;
     while wait
         && !is_empty(client, &targets).await.or_else(|error| {
             match error.downcast_ref::<crate::client::Error>() {

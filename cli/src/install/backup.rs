@@ -17,9 +17,8 @@ use remuda_link::files::{PRIVATE, folder_of, private_folder, replace};
 use tempfile::NamedTempFile;
 
 use super::{
-    Places,
+    Places, act_as_root,
     head::{Address, FIRST_LINES, Head},
-    require_root,
     settings::Settings,
 };
 use crate::{client::Client, dev, output};
@@ -114,12 +113,12 @@ pub async fn restore(
         output::note(format_args!("`remuda dev --dir {}` brings it back", dir.display()));
         return Ok(());
     }
-    require_root("restore")?;
+    act_as_root("restore")?;
     let places = Places::find();
-    let mut settings = Settings::open(
-        &places.coordinator_file,
-        manifest.config.as_deref().unwrap_or(FIRST_LINES),
-    )?;
+    let mut settings = match &manifest.config {
+        Some(text) => Settings::in_place_of(&places.coordinator_file, text)?,
+        None => Settings::open(&places.coordinator_file, FIRST_LINES)?,
+    };
     if places.is_moved {
         settings.set("socket", places.socket.display());
         settings.set("state_dir", places.state.join("coordinator").display());
@@ -132,6 +131,14 @@ pub async fn restore(
         output::note(
             "if NATS still has this cluster, that is newer and goes on, and only the keys are restored",
         );
+    }
+    if manifest.config.is_some() && places.coordinator_file.exists() {
+        let aside = places.coordinator_file.with_extension("toml.before-restore");
+        fs::rename(&places.coordinator_file, &aside)?;
+        output::note(format_args!(
+            "the backup's configuration takes the place of the one that is now {}",
+            aside.display()
+        ));
     }
     put_in_place(&file, &manifest, &head.config.state_dir)?;
     head.write()?;
@@ -147,7 +154,7 @@ pub async fn restore(
     ));
     if address.is_stated() {
         output::note(
-            "if that is a new address, run `remuda join` again on each machine, with a new token",
+            "if that is a new address, run `remuda join` again on each machine, with a new token; a node that has not within `limits.lost_after` loses its jobs",
         );
     }
     Ok(())

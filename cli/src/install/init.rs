@@ -22,9 +22,9 @@ use remuda_link::{
 use reqwest::Method;
 
 use super::{
-    Places,
+    Places, act_as_root,
     head::{Address, FIRST_LINES, Head},
-    join, require_root,
+    join,
     services::write_if_changed,
     settings::Settings,
 };
@@ -177,7 +177,7 @@ async fn ask_for_token(head: &Head<'_>, admin: Option<&UserName>) -> anyhow::Res
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    require_root("init")?;
+    act_as_root("init")?;
     let (places, mut policy, site_files) =
         (Places::find(), args.starting_policy()?, args.site_nats_files()?);
     let mut settings = Settings::open(&places.coordinator_file, FIRST_LINES)?;

@@ -14,7 +14,7 @@ use remuda_common::{
 use remuda_link::{Credential, Endpoint, Error, files::PUBLIC, meet};
 
 use super::{
-    Places, doctor, require_root,
+    Places, act_as_root, doctor,
     services::{self, AGENT, RELAY, Systemd, USER},
     settings::Settings,
 };
@@ -132,7 +132,7 @@ fn as_mistake(fault: Finding) -> anyhow::Error {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let (token, places) = (tokens::read(Some(&args.token))?, Places::find());
-    require_root("join")?;
+    act_as_root("join")?;
     let (kind, agent) = match token.kind {
         TokenKind::Node => (MachineKind::Node, Some(args.agent_settings(&places)?)),
         TokenKind::LoginHost if places.coordinator_file.exists() => {

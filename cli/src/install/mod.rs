@@ -49,9 +49,13 @@ impl Places {
     }
 }
 
-fn require_root(command: &str) -> Result<(), Mistake> {
+fn act_as_root(command: &str) -> Result<(), Mistake> {
     match nix::unistd::geteuid().is_root() {
-        true => Ok(()),
+        true => {
+            // The services' own user must get through the folders that this makes.
+            nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+            Ok(())
+        }
         false => Err(Mistake::new(format!("`remuda {command}` needs root"))
             .hint("run it with sudo; `remuda dev` needs none")),
     }

@@ -15,6 +15,7 @@ use crate::output;
 
 pub const USER: &str = "remuda";
 const PACKAGED: &str = "/usr/bin/remuda";
+const GENERATED: &str = "# remuda writes this afresh. Change it with `systemctl edit`.\n";
 const SYSTEM_USER: &str = include_str!("../../../deploy/systemd/remuda.sysusers");
 
 #[derive(Clone, Copy)]
@@ -108,21 +109,30 @@ impl Systemd {
             services.iter().map(|service| format!("remuda-{}.service", service.name)),
         );
         for (service, unit) in services.iter().zip(&units) {
+            let own = Path::new("/etc/systemd/system").join(unit);
             if program != Path::new(PACKAGED)
                 || !Path::new("/lib/systemd/system").join(unit).exists()
             {
-                let text = service.unit.replace(PACKAGED, &program.to_string_lossy());
-                is_changed |= write_if_changed(
-                    &Path::new("/etc/systemd/system").join(unit),
-                    text.as_bytes(),
-                    PUBLIC,
-                )?;
+                let text = format!(
+                    "{GENERATED}{}",
+                    service.unit.replace(PACKAGED, &program.to_string_lossy())
+                );
+                is_changed |= write_if_changed(&own, text.as_bytes(), PUBLIC)?;
+            } else if if_present(fs::read(&own))?
+                .is_some_and(|text| text.starts_with(GENERATED.as_bytes()))
+            {
+                // From before the package, whose unit it would hide.
+                fs::remove_file(own)?;
+                is_changed = true;
             }
         }
         run(Command::new("systemctl").arg("daemon-reload"))?;
-        run(Command::new("systemctl").arg("enable").args(&units))?;
+        run(Command::new("systemctl").arg("reenable").args(&units))?;
+        if is_new {
+            run(Command::new("systemctl").args(["try-restart", "remuda-*.service"]))?;
+        }
         run(Command::new("systemctl")
-            .arg(if is_changed || is_new { "restart" } else { "start" })
+            .arg(if is_changed { "restart" } else { "start" })
             .args(&units))?;
         output::note(format_args!("systemd runs {}", units.join(" and ")));
         Ok(())

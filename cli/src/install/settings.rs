@@ -20,10 +20,13 @@ impl Settings {
     pub fn open(path: &Path, first: &str) -> anyhow::Result<Self> {
         let saved =
             path.exists().then(|| files::read_text(path, files::LARGEST_CONFIG)).transpose()?;
-        let text = saved.as_deref().unwrap_or(first);
+        let this = Self::in_place_of(path, saved.as_deref().unwrap_or(first))?;
+        Ok(Self { saved: saved.map(|_| this.document.to_string()), ..this })
+    }
+
+    pub fn in_place_of(path: &Path, text: &str) -> anyhow::Result<Self> {
         files::parse_toml::<toml::Table>(text, path)?;
-        let document: DocumentMut = text.parse()?;
-        Ok(Self { path: path.to_owned(), saved: saved.map(|_| document.to_string()), document })
+        Ok(Self { path: path.to_owned(), saved: None, document: text.parse()? })
     }
 
     pub fn text_of(&self, key: &str) -> Option<&str> {

@@ -81,7 +81,7 @@ impl Scheduler {
         request: DrainRequest,
     ) -> Result<(), Mistake> {
         let DrainRequest { gpu, at, reason } = request;
-        let (_, cards) = self.find_cards(node, gpu.as_deref())?;
+        let (host, cards) = self.find_cards(node, gpu.as_deref())?;
         let at = at.unwrap_or(now);
         if at + JUST_NOW < now || at > now + limits::TIME {
             return Err(Mistake::new(format!(
@@ -93,6 +93,16 @@ impl Scheduler {
         let drain = Drain { at: at.max(now), has_begun: at <= now, reason, by };
         let targets =
             if gpu.is_some() { Vec::from_iter(cards.into_iter().map(Some)) } else { vec![None] };
+        let is_meant = |card: Option<&GpuUuid>| targets.contains(&card.cloned());
+        if let Some((_, old)) = host
+            .node
+            .drains()
+            .find(|(card, old)| old.has_begun && !drain.has_begun && is_meant(*card))
+        {
+            let name = gpu.map_or(node.to_string(), |gpu| format!("{node}:{gpu}"));
+            return Err(Mistake::new(format!("{name} is already {old}"))
+                .hint("to set a later time, resume it first"));
+        }
         for card in targets {
             self.decide(
                 now,
@@ -108,7 +118,11 @@ impl Scheduler {
             .host(node)
             .is_some_and(|host| host.node.drain.as_ref().is_none_or(|drain| !drain.has_begun))
         {
-            let reason = Some(excerpt(failure, limits::DETAIL_CHARACTERS));
+            let planned = self
+                .host(node)
+                .and_then(|host| Some(format!("; it was also {}", host.node.drain.as_ref()?)));
+            let reason =
+                Some(excerpt(failure, limits::DETAIL_CHARACTERS) + &planned.unwrap_or_default());
             let drain = Some(Drain { at: now, has_begun: true, reason, by: UserName::scheduler() });
             self.decide(now, Event::DrainSet { node: node.clone(), card: None, drain });
         }

@@ -36,6 +36,8 @@ pub struct Records {
     pub(crate) jobs: BTreeMap<JobId, Job>,
     pub(crate) nodes: BTreeMap<NodeName, Node>,
     pub(crate) last_job: u64,
+    /// The ids that restores have skipped.
+    pub(crate) skipped: Vec<std::ops::RangeInclusive<JobId>>,
     /// How many jobs have ever reached each final state.
     pub(crate) finished: BTreeMap<JobState, u64>,
     predictor: Predictor,
@@ -393,7 +395,7 @@ impl State {
                 self.index.rests.retain(|(_, name)| name != node);
                 self.index.drains.retain(|(_, name)| name != node);
             }
-            Event::JobIdsSkipped { last } => self.records.last_job = last.0,
+            Event::JobIdsSkipped { last } => self.records.skip_to(*last),
         }
         Ok(())
     }

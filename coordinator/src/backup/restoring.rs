@@ -13,7 +13,7 @@ use crate::{
     journal,
     leader::Clock,
     snapshots::{Snapshot, Snapshots},
-    store::Store,
+    store::{Store, part_of},
     stream::{Stream, WhenFull},
 };
 
@@ -47,8 +47,12 @@ pub(crate) async fn run(
     {
         streams.insert(name, Stream::open(bus, name, limit, WhenFull::DropOldest).await?);
     }
-    let (store, mut state) =
-        (Store::new(config.clone(), login.clone(), manifest.cluster, clock), Vec::new());
+    // By the clock, so that it rises even if the same backup is restored a second time.
+    let incarnation =
+        u32::try_from(clock.now().millis() / 1000).unwrap_or(0).max(manifest.incarnation + 1);
+    let store =
+        Store::new(config.clone(), login.clone(), part_of(&manifest.cluster, incarnation)?, clock);
+    let mut state = Vec::new();
     loop {
         let record;
         (record, reader) = spawn_blocking(move || (reader.next(), reader)).await?;
@@ -69,13 +73,7 @@ pub(crate) async fn run(
     let (mut snapshots, _) = Snapshots::open(bus, journal::open(bus).await?).await?;
     let mut snapshot: Snapshot = serde_json::from_slice(&state)?;
     snapshot.records.skip_job_ids();
-    // By the clock, so that it rises even if the same backup is restored a second time.
-    let seconds = u32::try_from(clock.now().millis() / 1000).unwrap_or(0);
-    snapshot
-        .registry
-        .identity
-        .iter_mut()
-        .for_each(|(_, incarnation)| *incarnation = seconds.max(*incarnation + 1));
+    snapshot.registry.identity = Some((manifest.cluster, incarnation));
     // Twice, since there is no journal to fall back on.
     snapshots.save(snapshot.clone()).await?;
     snapshots.save(snapshot).await?;

@@ -62,7 +62,10 @@ async fn write(
         streams.iter().map(|(name, _, stream)| ((*name).to_owned(), stream.limit())).collect();
     let (cluster, version, mut writer) =
         (services.cluster.clone(), VERSION.to_owned(), Writer::default());
-    let manifest = Manifest { cluster, version, taken_at, config, key_files, stream_limits };
+    let incarnation =
+        snapshot.registry.identity.as_ref().map_or(1, |(_, incarnation)| *incarnation);
+    let manifest =
+        Manifest { cluster, incarnation, version, taken_at, config, key_files, stream_limits };
     send(writer.start()).await?;
     send(writer.record(Kind::Manifest, "", &serde_json::to_vec(&manifest)?)).await?;
 

@@ -1,6 +1,6 @@
 //! The caller of a route, and what they may do to what is another's.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     extract::FromRequestParts,
@@ -150,16 +150,19 @@ impl Caller {
         }
     }
 
-    /// Ends when their token is revoked, or they are removed or given a lesser access role.
+    /// Ends when their token expires or is revoked, or they are removed or given a lesser access role.
     pub fn dismissal(&self, services: &Services) -> impl Future<Output = ()> + use<> {
         let (Self { user, token, .. }, mut accounts) =
             (self.clone(), services.leader.accounts.clone());
+        let expires_at =
+            token.as_ref().and_then(|token| accounts.borrow().token(token)?.expires_at);
+        let left = expires_at.map_or(Duration::MAX, |at| at.since(services.clock.now()));
         async move {
             let dismissed = accounts.wait_for(|accounts| {
                 accounts.user(&user.identity.name).is_none_or(|now| now.role < user.role)
                     || token.as_ref().is_some_and(|token| accounts.token(token).is_none())
             });
-            drop(dismissed.await);
+            drop(tokio::time::timeout(left, dismissed).await);
         }
     }
 }

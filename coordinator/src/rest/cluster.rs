@@ -61,7 +61,8 @@ pub(super) async fn status(
                     .map(|it| format!("{}: {it}", node.name)),
             )
         };
-        let warnings = Vec::from_iter(nodes.iter().flat_map(of_agent));
+        let settling = cluster.is_settling(now).then(|| "after the restore, nothing starts until each node has said what it runs, is removed, or is lost".to_owned());
+let warnings = Vec::from_iter(settling.into_iter().chain(nodes.iter().flat_map(of_agent)));
         (cluster.scheduler.totals(), nodes, warnings, cluster.scheduler.state().policy().paused)
     });
     let (totals, nodes, warnings, is_paused) = look.await?;

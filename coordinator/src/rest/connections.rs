@@ -2,7 +2,6 @@
 
 use std::{fmt, future::pending, net::IpAddr, sync::Arc, time::Duration};
 
-use anyhow::Context;
 use axum::Router;
 use hyper::{
     Request, body::Incoming, server::conn::http1, service::service_fn, upgrade::OnUpgrade,
@@ -11,7 +10,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use remuda_common::{ids::NodeName, joining::LocalUser};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpStream, UnixListener},
+    net::{TcpListener, TcpStream, UnixListener, UnixStream},
     sync::mpsc,
     task::JoinSet,
     time::{sleep, timeout},
@@ -19,7 +18,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tower_service::Service;
 
-use super::throttle::CONNECTIONS_PER_SOURCE;
+use super::throttle::Place;
 use crate::{Services, accounts::TokenHash};
 
 const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
@@ -63,61 +62,63 @@ impl Relayed {
     }
 }
 
-async fn converse(
+struct Connection {
     router: Router,
     peer: Peer,
-    io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-) -> anyhow::Result<()> {
-    let service = service_fn(move |mut request: Request<Incoming>| {
-        request.extensions_mut().insert(peer.clone());
-        router.clone().call(request)
-    });
-    let mut server = http1::Builder::new();
-    server
-        .timer(TokioTimer::new())
-        .header_read_timeout(REQUEST_WITHIN)
-        .max_header_size(LARGEST_HEAD);
-    Ok(server.serve_connection(TokioIo::new(io), service).with_upgrades().await?)
+    place: Arc<Place>,
 }
 
-async fn from_network(
-    router: Router,
-    peer: Peer,
-    stream: TcpStream,
-    tls: Option<TlsAcceptor>,
-) -> anyhow::Result<()> {
-    // Streams send small pieces, which Nagle's algorithm would hold back for 40 ms.
-    stream.set_nodelay(true)?;
-    match tls {
-        Some(tls) => {
-            converse(router, peer, timeout(HANDSHAKE_WITHIN, tls.accept(stream)).await??).await
-        }
-        None => converse(router, peer, stream).await,
-    }
-}
-
-struct Open<'a> {
-    services: &'a Services,
-    tasks: JoinSet<()>,
-}
-
-impl Open<'_> {
-    fn add(
-        &mut self,
-        peer: &Peer,
-        serve: impl Future<Output = anyhow::Result<()>> + Send + 'static,
-    ) {
-        let Some(place) = self.services.throttle.connection(peer.to_string()) else {
-            return tracing::debug!("{peer} has {CONNECTIONS_PER_SOURCE} connections already");
-        };
-        let peer = peer.clone();
-        self.tasks.spawn(async move {
-            if let Err(error) = serve.await {
-                tracing::debug!("a connection from {peer} has ended: {error:#}");
-            }
-            drop(place);
+impl Connection {
+    async fn converse(
+        self,
+        io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let service = service_fn(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(self.peer.clone());
+            request.extensions_mut().insert(self.place.clone());
+            self.router.clone().call(request)
         });
+        let mut server = http1::Builder::new();
+        server
+            .timer(TokioTimer::new())
+            .header_read_timeout(REQUEST_WITHIN)
+            .max_header_size(LARGEST_HEAD);
+        Ok(server.serve_connection(TokioIo::new(io), service).with_upgrades().await?)
     }
+
+    async fn serve(self, way: Way) {
+        let (peer, eviction) = (self.peer.clone(), self.place.eviction.clone());
+        let conversation = async {
+            match way {
+                Way::Network(stream, tls) => {
+                    // Streams send small pieces, which Nagle's algorithm would hold back for 40 ms.
+                    stream.set_nodelay(true)?;
+                    match tls {
+                        Some(tls) => {
+                            self.converse(timeout(HANDSHAKE_WITHIN, tls.accept(stream)).await??)
+                                .await
+                        }
+                        None => self.converse(stream).await,
+                    }
+                }
+                Way::Socket(stream) => self.converse(stream).await,
+                Way::Relay(upgrade) => self.converse(TokioIo::new(upgrade.await?)).await,
+            }
+        };
+        let ended = tokio::select! {
+        ended = conversation => ended,
+        () = eviction.notified() => Err(anyhow::anyhow!("too many newer ones have come")),
+        };
+        if let Err(error) = ended {
+            tracing::debug!("a connection from {peer} has ended: {error:#}");
+        }
+    }
+}
+
+enum Way {
+    Network(TcpStream, Option<TlsAcceptor>),
+    Socket(UnixStream),
+    Relay(OnUpgrade),
 }
 
 pub(super) async fn accept(
@@ -129,33 +130,37 @@ pub(super) async fn accept(
     ),
     services: Arc<Services>,
 ) -> anyhow::Result<()> {
-    let mut open = Open { services: &services, tasks: JoinSet::new() };
+    let (crowd, mut open) = (Arc::default(), JoinSet::new());
     let accept_locally = async || {
         let Some(socket) = &socket else { return pending().await };
         let (stream, _) = socket.accept().await?;
-        Ok::<_, std::io::Error>((Peer::Local { uid: stream.peer_cred()?.uid() }, stream))
+        Ok::<_, std::io::Error>((
+            Peer::Local { uid: stream.peer_cred()?.uid() },
+            Way::Socket(stream),
+        ))
     };
     loop {
-        let router = router.clone();
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted.map(|(stream, from)| {
-                let tls = services.certificate.as_ref().map(|served| served.borrow().config.clone().into());
-                let peer = Peer::Remote(from.ip().to_canonical());
-                open.add(&peer, from_network(router, peer.clone(), stream, tls));
+                let tls = services.certificate.as_ref().map(|it| it.borrow().config.clone().into());
+                (Peer::Remote(from.ip().to_canonical()), Way::Network(stream, tls))
             }),
-            accepted = accept_locally() => {
-                accepted.map(|(peer, stream)| open.add(&peer, converse(router, peer.clone(), stream)))
-            }
-            next = relayed.recv() => {
-                let (upgrade, peer) = next.context("the coordinator is stopping")?;
-                open.add(&peer.clone(), async { converse(router, peer, TokioIo::new(upgrade.await?)).await });
-                Ok(())
-            }
-            Some(ended) = open.tasks.join_next() => ended.map_err(std::io::Error::from),
+            accepted = accept_locally() => accepted,
+            Some((upgrade, peer)) = relayed.recv() => Ok((peer, Way::Relay(upgrade))),
+            Some(ended) = open.join_next() => match ended {
+                Ok(()) => continue,
+                Err(panic) => Err(std::io::Error::from(panic)),
+            },
         };
-        if let Err(error) = accepted {
-            tracing::warn!("a connection has failed: {error}");
-            sleep(Duration::from_millis(100)).await;
+        match accepted {
+            Ok((peer, way)) => {
+                let place = Place::new(&crowd, format!("from {peer}")).into();
+                open.spawn(Connection { router: router.clone(), peer, place }.serve(way));
+            }
+            Err(error) => {
+                tracing::warn!("a connection has failed: {error}");
+                sleep(Duration::from_millis(100)).await;
+            }
         }
     }
 }

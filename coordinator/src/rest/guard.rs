@@ -1,10 +1,14 @@
 //! Stands before every route: finds who is calling, applies the route's rule and the caller's limits,
 //! and writes the audit log.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
 
 use axum::{
     Extension,
+    body::{Body, to_bytes},
     extract::{MatchedPath, Request, State},
     http::{HeaderValue, StatusCode, header::RETRY_AFTER},
     middleware::Next,
@@ -15,17 +19,22 @@ use remuda_common::{
     audit::{AuditEntry, Outcome},
     mistake::{Mistake, excerpt},
 };
+use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 
 use super::{
-    ApiError, Shared,
+    ApiError, LARGEST_BODY, Shared,
     access::{Caller, at_least, bearer, forbidden},
     connections::Peer,
     identity::{Party, identify},
     rules::{self, Effect, Rule, Who},
+    throttle::Place,
 };
 use crate::Services;
 
 const LONGEST_DETAIL: usize = 2000;
+const BODY_WITHIN: Duration = Duration::from_secs(60);
+
+type Turn = [OwnedSemaphorePermit; 2];
 
 /// What a handler adds to its request's entry in the audit log.
 #[derive(Clone, Default)]
@@ -50,7 +59,7 @@ impl Remark {
 
 fn check(rule: &Rule, party: &Party) -> Result<(), ApiError> {
     let least = match (rule.who, party) {
-        (Who::UserOrAttempt | Who::Attempt, Party::Attempt)
+        (Who::UserOrAttempt | Who::Attempt, Party::Attempt(_))
         | (Who::Invited, Party::Invitation(_))
         | (Who::Machine | Who::ViewerOrMachine, Party::Machine(_)) => return Ok(()),
         (Who::AtLeast(role), _) => role,
@@ -66,6 +75,19 @@ fn check(rule: &Rule, party: &Party) -> Result<(), ApiError> {
     }
 }
 
+/// A body that never comes would hold its turn for ever.
+async fn read(body: Body) -> Result<bytes::Bytes, ApiError> {
+    let late =
+        |_| ApiError(StatusCode::REQUEST_TIMEOUT, Mistake::new("the request came too slowly"));
+    let read = timeout(BODY_WITHIN, to_bytes(body, LARGEST_BODY.length())).await.map_err(late)?;
+    read.map_err(|_| {
+        ApiError(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            Mistake::new(format!("a request is at most {LARGEST_BODY}, and whole")),
+        )
+    })
+}
+
 struct Visit {
     services: Arc<Services>,
     peer: Peer,
@@ -74,46 +96,53 @@ struct Visit {
 }
 
 impl Visit {
+    /// Gives the request back, with its user's turn.
     async fn admit(
         &mut self,
         rule: &Rule,
         mut request: Request,
-        next: Next,
-    ) -> Result<Response, ApiError> {
+    ) -> Result<(Request, Option<Turn>), ApiError> {
         if matches!(rule.who, Who::Anyone | Who::Dialled) {
-            return Ok(next.run(request).await);
+            return Ok((request, None));
         }
         let party = identify(&self.services, bearer(request.headers()), &self.peer).await?;
         self.entry.who = Some(party.name());
+        request
+            .extensions()
+            .get::<Arc<Place>>()
+            .iter()
+            .for_each(|place| place.count_against(party.name()));
         let (throttle, mut turn) = (&self.services.throttle, None);
+        let too_many = |fault: String| ApiError(StatusCode::TOO_MANY_REQUESTS, Mistake::new(fault));
         if let Party::User(user, token) = &party {
             self.entry.from.extend(token.iter().map(|token| format!(", token {}", token.id())));
             if !throttle.is_within_rate(&user.identity.name) {
-                let fault =
-                    format!("a user makes at most {} requests a second", throttle.per_second);
-                let mut response =
-                    ApiError(StatusCode::TOO_MANY_REQUESTS, Mistake::new(fault)).into_response();
-                response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
-                return Ok(response);
+                return Err(too_many(format!(
+                    "a user makes at most {} requests a second",
+                    throttle.per_second
+                )));
             }
         }
         check(rule, &party)?;
+        if let (Party::User(user, _), Effect::Reads | Effect::Changes) = (&party, rule.effect) {
+            let own = throttle.request_turn(&user.identity.name).await;
+            turn = Some(
+                own.ok_or_else(|| too_many("too many of this user's requests wait".to_owned()))?,
+            );
+            let (head, body) = request.into_parts();
+            request = Request::from_parts(head, read(body).await?.into());
+        }
         let extensions = request.extensions_mut();
         extensions.insert(self.remark.clone());
         match party {
             Party::User(user, token) => {
-                if matches!(rule.effect, Effect::Reads | Effect::Changes) {
-                    turn = throttle.request_turn(&user.identity.name).await;
-                }
-                extensions.insert(Caller { user, token, remark: self.remark.clone() });
+                drop(extensions.insert(Caller { user, token, remark: self.remark.clone() }))
             }
             Party::Invitation(token) => drop(extensions.insert(token)),
             Party::Machine(machine) => drop(extensions.insert(machine)),
-            Party::Attempt => {}
+            Party::Attempt(_) => {}
         }
-        let response = next.run(request).await;
-        drop(turn);
-        Ok(response)
+        Ok((request, turn))
     }
 
     async fn record(self, is_change: bool, status: StatusCode, said: Option<String>) {
@@ -163,16 +192,24 @@ pub(super) async fn guard(
     let is_change =
         rule.is_some_and(|rule| matches!(rule.effect, Effect::Changes | Effect::Enters));
     let mut visit = Visit { services, peer, entry, remark: Remark::default() };
+    let admitted = match rule {
+        Some(rule) => visit.admit(rule, request).await,
+        None => Err(forbidden(format!("no rule allows {}", visit.entry.request))),
+    };
+    let has_passed = admitted.is_ok();
     let serve = async move {
-        let response = match rule {
-            Some(rule) => visit.admit(rule, request, next).await.into_response(),
-            None => forbidden(format!("no rule allows {}", visit.entry.request)).into_response(),
+        let mut response = match admitted {
+            Ok((request, _turn)) => next.run(request).await,
+            Err(refusal) => refusal.into_response(),
         };
+        if !has_passed && response.status() == StatusCode::TOO_MANY_REQUESTS {
+            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+        }
         let said = response.extensions().get::<Mistake>().map(|mistake| mistake.message.clone());
         visit.record(is_change, response.status(), said).await;
         response
     };
-    match is_change {
+    match is_change && has_passed {
         // It goes on if the client hangs up, or a change could slip past the log.
         true => tokio::spawn(serve)
             .await

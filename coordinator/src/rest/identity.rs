@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use remuda_common::{
     access::{AccountKind, TokenKind, TokenView, User},
     audit::{AuditEntry, Outcome},
-    ids::UserName,
+    ids::{AttemptId, UserName},
     joining::{LocalUser, MachineKind},
     mistake::{Mistake, quoted},
     spec::Identity,
@@ -25,7 +25,7 @@ pub(super) enum Party {
     User(User, Option<TokenHash>),
     Invitation(TokenView),
     Machine(Machine),
-    Attempt,
+    Attempt(AttemptId),
 }
 
 impl Party {
@@ -34,7 +34,7 @@ impl Party {
             Self::User(user, _) => user.identity.name.to_string(),
             Self::Invitation(token) => format!("{} token {}", token.kind, token.id),
             Self::Machine(machine) => format!("{} {}", machine.kind, machine.name),
-            Self::Attempt => "an attempt".to_owned(),
+            Self::Attempt(id) => format!("attempt {id}"),
         }
     }
 }
@@ -193,8 +193,8 @@ pub(super) async fn identify(
     let Some(token) = token else {
         return Ok(Party::User(by_peer(services, &accounts, peer).await?, None));
     };
-    if services.vault.attempt_of(token).is_some() {
-        return Ok(Party::Attempt);
+    if let Some(id) = services.vault.attempt_of(token) {
+        return Ok(Party::Attempt(id));
     }
     if let Some(machine) = accounts.machine_with(token) {
         return Ok(Party::Machine(machine.clone()));

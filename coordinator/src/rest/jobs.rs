@@ -13,7 +13,7 @@ use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 use remuda_common::{
     api::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage, TaskView},
     ids::{JobId, UserName},
@@ -229,6 +229,7 @@ pub(super) async fn watch(
         End,
     }
     let id = id?.0;
+    let dismissal = caller.dismissal(&services);
     let first = Next::Known(Box::new(view(&services, &caller, id, None).await?));
     let lines =
         stream::try_unfold((services, caller, first), move |(services, caller, next)| async move {
@@ -247,7 +248,8 @@ pub(super) async fn watch(
             let next = if job.summary.state.is_final() { Next::End } else { Next::After(change) };
             Ok(Some((line, (services, caller, next))))
         });
-    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response())
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines.take_until(dismissal)))
+        .into_response())
 }
 
 #[derive(serde::Deserialize, utoipa::IntoParams)]

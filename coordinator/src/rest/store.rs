@@ -117,8 +117,12 @@ pub(super) async fn put(
     let content = timeout(CHUNK_ARRIVES_WITHIN, to_bytes(body, LARGEST_CHUNK))
         .await
         .map_err(|_| ApiError::unavailable("the chunk came too slowly"))?;
-    let content = content
-        .map_err(|error| Mistake::new(format!("a chunk is at most 4 MiB, and whole: {error}")))?;
+    let content = content.map_err(|error| {
+        ApiError(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            Mistake::new(format!("a chunk is at most 4 MiB, and whole: {error}")),
+        )
+    })?;
     // It goes on even if the client hangs up, or the store would lose count.
     let storing = tokio::spawn(async move {
         let (_turn, copy) = (turn, content.clone());

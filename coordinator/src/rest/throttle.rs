@@ -7,7 +7,7 @@ use std::{
 
 use remuda_common::ids::UserName;
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::{Notify, OwnedSemaphorePermit, Semaphore},
     time::Instant,
 };
 
@@ -15,7 +15,8 @@ const BURST_SECONDS: f64 = 10.0;
 /// The rest of a user's requests wait behind these, and not before anyone else's.
 const REQUESTS_AT_ONCE: usize = 16;
 const UPLOADS_AT_ONCE: usize = 16;
-pub(super) const CONNECTIONS_PER_SOURCE: usize = 4096;
+const REQUESTS_WAITING: usize = 1024;
+const CONNECTIONS_PER_SOURCE: usize = 4096;
 const REFUSALS_LOGGED_PER_SECOND: f64 = 20.0;
 const MOST_SOURCES: usize = 65_536;
 
@@ -47,6 +48,8 @@ impl Bucket {
 struct Allowance {
     bucket: Bucket,
     requests: Arc<Semaphore>,
+    /// For those that have a turn, and those that wait for one.
+    places: Arc<Semaphore>,
     uploads: Arc<Semaphore>,
 }
 
@@ -55,23 +58,18 @@ pub(crate) struct Throttle {
     users: Mutex<BTreeMap<UserName, Allowance>>,
     /// Each with how many of its refusals have been left out of the audit log.
     refusals: Mutex<BTreeMap<String, (Bucket, u64)>>,
-    connections: Mutex<BTreeMap<String, Arc<Semaphore>>>,
 }
 
 impl Throttle {
     pub fn new(per_second: u32) -> Self {
-        Self {
-            per_second,
-            users: Mutex::default(),
-            refusals: Mutex::default(),
-            connections: Mutex::default(),
-        }
+        Self { per_second, users: Mutex::default(), refusals: Mutex::default() }
     }
 
     fn of<T>(&self, user: &UserName, work: impl FnOnce(&mut Allowance) -> T) -> T {
         work(lock(&self.users).entry(user.clone()).or_insert_with(|| Allowance {
             bucket: Bucket::default(),
             requests: Semaphore::new(REQUESTS_AT_ONCE).into(),
+            places: Semaphore::new(REQUESTS_AT_ONCE + REQUESTS_WAITING).into(),
             uploads: Semaphore::new(UPLOADS_AT_ONCE).into(),
         }))
     }
@@ -80,8 +78,10 @@ impl Throttle {
         self.of(user, |own| own.bucket.take(self.per_second.into()))
     }
 
-    pub async fn request_turn(&self, user: &UserName) -> Option<OwnedSemaphorePermit> {
-        self.of(user, |own| own.requests.clone()).acquire_owned().await.ok()
+    /// None if too many wait already.
+    pub async fn request_turn(&self, user: &UserName) -> Option<[OwnedSemaphorePermit; 2]> {
+        let (places, requests) = self.of(user, |own| (own.places.clone(), own.requests.clone()));
+        Some([places.try_acquire_owned().ok()?, requests.acquire_owned().await.ok()?])
     }
 
     pub async fn upload_turn(&self, user: &UserName) -> Option<OwnedSemaphorePermit> {
@@ -98,16 +98,90 @@ impl Throttle {
         *left_out += 1;
         bucket.take(REFUSALS_LOGGED_PER_SECOND).then(|| std::mem::take(left_out) - 1)
     }
+}
 
-    pub fn connection(&self, source: String) -> Option<OwnedSemaphorePermit> {
-        let mut all = lock(&self.connections);
-        if all.len() >= MOST_SOURCES {
-            all.retain(|_, open| open.available_permits() < CONNECTIONS_PER_SOURCE);
+/// Open connections, by whose they are, the oldest first.
+#[derive(Default)]
+pub(super) struct Crowd {
+    next: u64,
+    open: BTreeMap<String, BTreeMap<u64, Arc<Notify>>>,
+}
+
+impl Crowd {
+    fn leave(&mut self, owner: &str, number: u64) {
+        if self
+            .open
+            .get_mut(owner)
+            .is_some_and(|own| own.remove(&number).is_some() && own.is_empty())
+        {
+            self.open.remove(owner);
         }
-        all.entry(source)
-            .or_insert_with(|| Semaphore::new(CONNECTIONS_PER_SOURCE).into())
-            .clone()
-            .try_acquire_owned()
-            .ok()
+    }
+}
+
+/// One connection. It counts against its address until it has shown a credential, and against its
+/// holder from then on. Past the limit the oldest goes, so whoever shares an address cannot fill it.
+pub(super) struct Place {
+    crowd: Arc<Mutex<Crowd>>,
+    number: u64,
+    owner: Mutex<String>,
+    pub eviction: Arc<Notify>,
+}
+
+impl Place {
+    pub fn new(crowd: &Arc<Mutex<Crowd>>, owner: String) -> Self {
+        let number = {
+            let mut crowd = lock(crowd);
+            crowd.next += 1;
+            crowd.next
+        };
+        let place = Self {
+            crowd: crowd.clone(),
+            number,
+            owner: Mutex::default(),
+            eviction: Arc::default(),
+        };
+        place.count_against(owner);
+        place
+    }
+
+    pub fn count_against(&self, owner: String) {
+        let mut crowd = lock(&self.crowd);
+        crowd.leave(&std::mem::replace(&mut *lock(&self.owner), owner.clone()), self.number);
+        let own = crowd.open.entry(owner).or_default();
+        if own.len() >= CONNECTIONS_PER_SOURCE
+            && let Some((_, oldest)) = own.pop_first()
+        {
+            oldest.notify_one();
+        }
+        own.insert(self.number, self.eviction.clone());
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        lock(&self.crowd).leave(&lock(&self.owner), self.number);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_flood_of_connections_pushes_out_only_its_own() {
+        let crowd = Arc::default();
+        let (known, unknown) =
+            (Place::new(&crowd, "host".to_owned()), Place::new(&crowd, "host".to_owned()));
+        known.count_against("ann".to_owned());
+        let flood = Vec::from_iter(
+            (0..CONNECTIONS_PER_SOURCE).map(|_| Place::new(&crowd, "host".to_owned())),
+        );
+        let is_evicted = |place: &Place| place.eviction.notified().now_or_never().is_some();
+        assert_eq!([&known, &unknown, &flood[0]].map(is_evicted), [false, true, false]);
+        drop((known, unknown, flood));
+        assert!(lock(&crowd).open.is_empty());
     }
 }

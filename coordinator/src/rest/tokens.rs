@@ -20,7 +20,7 @@ use remuda_common::{
 
 use super::{
     ApiError, Shared,
-    access::{Caller, at_least, user_named},
+    access::{Caller, at_least, forbidden, user_named},
     machines::enforce_revocations,
 };
 use crate::accounts::AccountChange;
@@ -72,6 +72,13 @@ pub(super) async fn create(
     let is_own = user.as_ref() == Some(caller.name());
     if !is_own {
         at_least(&caller.user, AccessRole::Admin, "create a token that is not their own")?;
+    }
+    // It would outlast the removal of whoever made it.
+    if !is_own && user.as_ref() == Some(&services.founder.name) {
+        return Err(forbidden(format!(
+            "only {} may create a token of their own",
+            services.founder.name
+        )));
     }
     user.iter().try_for_each(|name| user_named(&services, name).map(drop))?;
     let ttl =

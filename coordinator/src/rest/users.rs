@@ -57,8 +57,9 @@ pub(super) async fn set(
     spare_the_founder(&services, &name)?;
     let old = services.leader.accounts().user(&name).cloned();
     let known = match &old {
-        Some(old) => Some(old.identity.clone()),
-        None => services
+        // A viewer may have been added with no uid of their own.
+        Some(old) if old.identity.uid != NOBODY => Some(old.identity.clone()),
+        _ => services
             .directory
             .find(Key::Name(name.clone()))
             .await?

@@ -42,6 +42,12 @@ pub(crate) struct Store {
     pub wants_sweep: Notify,
 }
 
+/// Its name in a folder or a bucket. A restored cluster has another, or trying a backup on a spare
+/// machine would sweep away the files of the cluster that still runs.
+pub(crate) fn part_of(cluster: &ClusterId, incarnation: u32) -> Result<ClusterId, Mistake> {
+    if incarnation == 1 { Ok(cluster.clone()) } else { format!("{cluster}-{incarnation}").parse() }
+}
+
 impl Store {
     pub fn new(config: Arc<Config>, login: Login, cluster: ClusterId, clock: Clock) -> Self {
         Self {
@@ -101,9 +107,6 @@ impl Store {
     /// From a backup, whatever the quotas are now.
     pub async fn bring_back(&self, user: &UserName, content: bytes::Bytes) -> anyhow::Result<()> {
         let (backend, digest) = (self.backend().await?, Digest::of(&content));
-        if self.with_shelf(user, |shelf| shelf.chunks.contains_key(&digest)) {
-            return Ok(());
-        }
         backend.put(user, backend.new_name(digest, content.len()), content).await
     }
 

@@ -121,12 +121,37 @@ fn a_class_takes_the_members_of_a_group_as_they_are_now() {
 }
 
 #[test]
-fn a_stray_holds_its_job_and_its_id_is_not_given_again() {
-    let mut cluster = Scenario::under("paused = true", &[1]);
-    let waiting = cluster.submit(gpus(1));
-    for stray in ["1-0-1", "7-0-1"] {
-        cluster.scheduler.hear_of_stray(cluster.now, stray.parse().unwrap());
+fn only_what_began_after_the_backup_runs_on_as_a_stray() {
+    let mut cluster = Scenario::with_gpus(&[1]);
+    let (known, waiting) = (cluster.run(gpus(1)), cluster.submit(gpus(1)));
+    cluster.restore();
+    let runs_on = |cluster: &mut Scenario, stray: &str| {
+        cluster.scheduler.hear_of_stray(cluster.now, stray.parse().unwrap())
+    };
+    for (stray, is_spared) in
+        [("1-0-1", false), ("2-0-1", true), ("7-0-1", true), ("2000005-0-1", true)]
+    {
+        assert_eq!(runs_on(&mut cluster, stray), is_spared, "{stray}");
     }
-    cluster.set("paused", "false");
-    assert_eq!((cluster.state(waiting), cluster.submit(gpus(1))), (Pending, JobId(1_000_001)));
+    let later = cluster.submit(gpus(1));
+    assert_eq!((later, runs_on(&mut cluster, "3000001-0-1")), (JobId(3_000_001), false));
+    cluster.finish(known);
+    cluster.pass(5);
+    assert_eq!([waiting, later].map(|job| cluster.state(job)), [Pending, Starting]);
+}
+
+#[test]
+fn a_drain_at_a_later_time_brings_no_drained_node_back() {
+    let mut cluster = Scenario::with_gpus(&[1]);
+    for target in ["a:0", "a"] {
+        cluster.drain(target, 0).unwrap();
+        assert!(
+            cluster
+                .drain(target, 600)
+                .unwrap_err()
+                .message
+                .ends_with("is already drained by op: driver")
+        );
+    }
+    assert_eq!(state_of_a(&cluster), NodeState::Drained);
 }

@@ -403,6 +403,13 @@ impl Scenario {
         self.settle();
     }
 
+    pub fn restore(&mut self) {
+        let mut records = self.replayed.records().clone();
+        records.skip_job_ids();
+        self.replayed = records.into();
+        self.restart();
+    }
+
     pub fn view(&self, job: JobId) -> JobView {
         self.scheduler.viewer(self.now).view(self.scheduler.state().job(job).unwrap())
     }
