@@ -173,7 +173,7 @@ pub async fn machine(config: &Config) -> anyhow::Result<Vec<Finding>> {
 pub async fn mounts(config: &Config, shared: &[PathBuf]) -> Vec<Finding> {
     let (disks, remedy) = (
         Disks::default(),
-        "mount it; a node that is meant to lack it lists it under `not_mounted` in agent.toml",
+        "mount it, or list it under `not_mounted` in agent.toml, or take it from `shared` in the head's coordinator.toml",
     );
     let expected = shared.iter().filter(|folder| !config.not_mounted.contains(folder));
     let look = async |folder: &PathBuf| match disks.look(folder, config.limits.mount_deadline).await

@@ -53,9 +53,16 @@ pub fn save(path: &Path, link: &Link) -> anyhow::Result<()> {
 
 pub fn find() -> Result<Link, Mistake> {
     let existing = |path: Option<PathBuf>| path.filter(|path| path.exists());
-    let (own, places) =
-        (stated_file().or(existing(own_file())).or(existing(running_dev_link())), Places::find());
-    if own.is_none() && (places.socket.exists() || places.coordinator_file.exists()) {
+    let (login, places) = (stated_file().or(existing(own_file())), Places::find());
+    let is_installed = [&places.socket, &places.coordinator_file, &places.relay_state()]
+        .iter()
+        .any(|path| path.exists());
+    let dev = existing(running_dev_link()).filter(|_| login.is_none());
+    if is_installed && dev.is_some() {
+        crate::output::note("this goes to your `remuda dev`, and not to this machine's cluster");
+    }
+    let own = login.or(dev);
+    if own.is_none() && is_installed {
         return Ok(places.local_link());
     }
     let path = own.or(existing(default_dev_folder().map(|folder| folder.join(FILE)))).ok_or_else(

@@ -55,6 +55,8 @@ pub struct UserSet {
     #[serde(flatten)]
     pub user: User,
     pub is_new: bool,
+    /// What the admin may not expect.
+    pub notes: Vec<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

@@ -8,6 +8,7 @@ use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use crate::{access::TokenKind, bundle::Digest, mistake::Mistake, time::Timestamp};
 
 const PREFIX: &str = "remuda_";
+pub const ID_LENGTH: usize = 12;
 const CHECKSUM: usize = 4;
 
 #[derive(Clone, PartialEq, Eq)]
@@ -25,6 +26,11 @@ pub struct Token {
 
 pub fn pin_of(authority: &str) -> Digest {
     Digest::of(authority.trim().as_bytes())
+}
+
+/// The start of its SHA-256.
+pub fn id_of(token: &str) -> String {
+    Digest::of(token.as_bytes()).to_string()[..ID_LENGTH].to_owned()
 }
 
 fn checksum(kind: TokenKind, content: &[u8]) -> Vec<u8> {

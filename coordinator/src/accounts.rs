@@ -10,7 +10,7 @@ use remuda_common::{
     mistake::Mistake,
     spec::Identity,
     time::Timestamp,
-    token::{Token, pin_of},
+    token::{ID_LENGTH, Token, pin_of},
     units::Span,
 };
 use serde::{Deserialize, Serialize};
@@ -34,7 +34,7 @@ impl TokenHash {
     }
 
     pub fn id(&self) -> String {
-        self.0.chars().take(12).collect()
+        self.0.chars().take(ID_LENGTH).collect()
     }
 }
 
@@ -105,6 +105,8 @@ pub(crate) struct Accounts {
     removed: BTreeSet<UserName>,
     tokens: BTreeMap<TokenHash, Issued>,
     machines: BTreeMap<MachineKind, BTreeMap<NodeName, Machine>>,
+    /// So that removing one twice can be told from a slip in its name.
+    former_machines: BTreeSet<NodeName>,
     /// Keys that NATS must refuse, each until its last credential has expired, if it ever does.
     revoked: BTreeMap<String, Option<Timestamp>>,
 }
@@ -136,6 +138,11 @@ impl Accounts {
 
     pub fn machines(&self, kind: MachineKind) -> impl Iterator<Item = &Machine> {
         self.machines.get(&kind).into_iter().flat_map(BTreeMap::values)
+    }
+
+    pub fn has_had_machine(&self, name: &NodeName) -> bool {
+        self.former_machines.contains(name)
+            || self.machines.values().any(|all| all.contains_key(name))
     }
 
     /// The token is `machine.KIND.NAME.SECRET`.
@@ -185,6 +192,7 @@ impl Accounts {
             }
             AccountChange::MachineRemoved { at, kind, name } => {
                 self.revoked.retain(|_, until| until.is_none_or(|until| until > *at));
+                self.former_machines.insert(name.clone());
                 let removed = self.machines.get_mut(kind).and_then(|all| all.remove(name));
                 self.revoked.extend(
                     removed.map(|machine| (machine.nats_key, Some(*at + NODE_KEY_REVOKED_FOR))),

@@ -138,6 +138,13 @@ impl Agents {
         self.changed(node);
     }
 
+    pub fn node_of_stray(&self, job: JobId) -> Option<&NodeName> {
+        self.sessions
+            .iter()
+            .find(|(_, session)| session.strays.keys().any(|id| id.job == job))
+            .map(|(node, _)| node)
+    }
+
     /// Says how many there were.
     pub fn stop_strays(&mut self, job: JobId) -> usize {
         let mut count = 0;

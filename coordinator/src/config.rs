@@ -48,9 +48,9 @@ pub struct Config {
     /// Only a `remuda dev` that root started sets this.
     #[serde(skip)]
     pub allow_root: bool,
-    /// Where this was read from, for backups.
+    /// What this was read from, for backups. The file may have been changed since.
     #[serde(skip)]
-    pub file: Option<PathBuf>,
+    pub text: Option<String>,
     #[serde(skip)]
     pub set_log_level: Option<SetLogLevel>,
 }

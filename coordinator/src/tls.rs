@@ -147,7 +147,7 @@ impl SiteCertificate {
         };
         check().map(|_| pem.clone()).map_err(|error| {
             Mistake::new(format!("{} cannot serve {host}: {error:#}", self.certificate.display()))
-                .hint("it needs that name, its own key, its whole chain and, unless every machine trusts that, its authority")
+                .hint("it needs that name, its own key, its whole chain, and an authority that is not itself; give that too, unless every machine trusts it")
         })
     }
 }

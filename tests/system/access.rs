@@ -135,6 +135,10 @@ fn users_see_each_others_jobs_and_nothing_inside_them() {
     assert_eq!(bob.json(&["jobs"]), json!([]));
     assert_eq!(bob.json(&["jobs", "--all"])[0]["user"], "alice");
     assert!(!bob.show(&job).to_string().contains("sleep 1000"));
+    assert_has!(
+        cluster.admin.call(&["policy", "set", "access.admins", "bob"]).fails_with(2),
+        "`bob` is no group"
+    );
     cluster.admin.call(&["policy", "set", "access.show_commands", "true"]).ok();
     assert_has!(bob.call(&["show", &job]).ok(), "sleep 1000");
     assert!(!bob.show(&job).to_string().contains("private"));
@@ -179,7 +183,7 @@ fn tokens_expire_and_removal_revokes_them_holds_jobs_and_is_audited() {
     let robot = add(&cluster, "robot", &["--service"]);
     let id = robot.json(&["token", "list"])[0]["id"].as_str().unwrap().to_owned();
     assert_has!(alice.call(&["token", "revoke", &id]).fails_with(2), "there is no token");
-    robot.call(&["token", "revoke", &id]).ok();
+    robot.call(&["token", "revoke", &cluster.token("robot")]).ok();
     assert_has!(robot.call(&["jobs"]).fails_with(2), "has been revoked");
 
     let (running, waiting) =

@@ -95,7 +95,8 @@ fn a_wiped_head_comes_back_with_all_that_it_had_and_adopts_what_runs() {
     assert_eq!(alice.call(&["logs", "-f", &waiting]).ok(), "hush\n");
     assert_eq!(alice.show(&running)["tasks"][0]["attempt"], 1);
     let next = alice.submit(&format!("{SMALL} --gpus 1"), "true");
-    assert_eq!((next.as_str(), &alice.show(&next)["state"]), ("2000001", &"pending".into()));
+    assert!(next.parse::<u64>().unwrap() > 1000 && alice.show(&next)["state"] == "pending");
+    assert_has!(admin.call(&["release", &begins_later]).fails_with(2), "still runs on gpu01");
     admin.call(&["cancel", &unknown]).ok();
     alice.call(&["wait", &next]).ok();
 }
@@ -106,10 +107,16 @@ fn a_dev_is_restored_into_its_folder() {
     let mut dev = Dev::start(&sandbox, &["--fake-gpus", "1"]);
     dev.cli.run("", "true").ok();
     dev.cli.call(&["backup", "dev.backup"]).ok();
-    dev.process.kill();
-    fs::rename(sandbox.path("shared/dev"), sandbox.path("old")).unwrap();
-    dev.cli.call(&["restore", "dev.backup", "--dir", "dev"]).ok();
-    let dev = Dev::start(&sandbox, &["--fake-gpus", "1"]);
-    assert_eq!(dev.cli.show("1")["state"], "succeeded");
-    dev.cli.run("--gpus 1", "true").ok();
+    let mut ids = std::collections::BTreeSet::new();
+    for round in ["first", "second"] {
+        dev.process.kill();
+        fs::rename(sandbox.path("shared/dev"), sandbox.path(round)).unwrap();
+        dev.cli.call(&["restore", "dev.backup", "--dir", "dev"]).ok();
+        dev = Dev::start(&sandbox, &["--fake-gpus", "1"]);
+        assert_eq!(dev.cli.show("1")["state"], "succeeded");
+        assert!(
+            ids.insert(dev.cli.run("--gpus 1", "echo $REMUDA_JOB_ID").ok()),
+            "an id is given twice"
+        );
+    }
 }

@@ -190,6 +190,10 @@ fn what_is_revoked_is_cut_off_at_once_and_stays_out_with_no_coordinator() {
     for _ in 0..2 {
         cluster.admin.call(&["node", "remove", "b"]).ok();
     }
+    assert_has!(
+        cluster.admin.call(&["node", "remove", "c"]).fails_with(2),
+        "no machine has joined as c"
+    );
     clients.iter().for_each(|(_, hears)| hears("revoked"));
     assert_eq!(cluster.admin.json(&["nodes"]).as_array().unwrap().len(), 1);
     assert_eq!(cluster.alice.show(&job)["ending"]["kind"], "node_lost");

@@ -183,6 +183,7 @@ fn a_bad_token_clock_clone_or_key_is_named_and_changes_nothing() {
         (["--policy", policy.to_str().unwrap()], "did you mean `order`"),
         (["--shared", "/run"], "cannot be shared"),
         (["--admin", "eve"], "no account named eve"),
+        (["--group", "lba"], "no group named `lba`"),
     ] {
         assert_has!(
             site.hosts["head"].root.call(&[&["init"], &flags[..]].concat()).fails_with(2),

@@ -17,7 +17,11 @@ use tracing_subscriber::{
 };
 
 use super::{follow::Interrupts, relay};
-use crate::{files, install::Places, login, nats_server};
+use crate::{
+    files,
+    install::{Places, nats_address},
+    login, nats_server,
+};
 
 static FILTER: OnceLock<reload::Handle<EnvFilter, Registry>> = OnceLock::new();
 
@@ -71,10 +75,11 @@ async fn until_stopped(service: impl Future<Output = anyhow::Result<()>>) -> any
 /// Becomes nats-server.
 pub async fn nats() -> anyhow::Result<()> {
     let (places, program) = (Places::find(), nats_server::require().await?);
+    let config = files::read_toml(&places.coordinator_file)?;
+    // A second server would open the first one's store before it found the port taken.
+    drop(remuda_coordinator::listen(nats_address(&config)?).await?);
     // With one that has run out, the coordinator could not get in to have it read a new one.
-    if let Err(error) =
-        tls::renew(&files::read_toml(&places.coordinator_file)?, SystemTime::now().into())
-    {
+    if let Err(error) = tls::renew(&config, SystemTime::now().into()) {
         crate::output::note(format_args!("the head's certificate cannot be renewed: {error:#}"));
     }
     Err(std::process::Command::new(program).arg("--config").arg(places.nats_file).exec().into())
@@ -82,9 +87,10 @@ pub async fn nats() -> anyhow::Result<()> {
 
 pub async fn coordinator(args: Args) -> anyhow::Result<()> {
     let file = args.config.unwrap_or(Places::find().coordinator_file);
-    let mut config: remuda_coordinator::Config = files::read_toml(&file)?;
+    let text = files::read_text(&file, files::LARGEST_CONFIG)?;
+    let mut config: remuda_coordinator::Config = files::parse_toml(&text, &file)?;
     config.check().map_err(|mistake| mistake.at(file.display()))?;
-    config.file = Some(file);
+    config.text = Some(text);
     config.set_log_level = Some(set_log_level);
     start_logging();
     allow_many_connections()?;

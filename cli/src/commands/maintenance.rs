@@ -123,8 +123,7 @@ async fn ask(
 }
 
 fn say_how_it_stands(node: NodeView) {
-    let jobs =
-        (!node.jobs.is_empty()).then(|| format!("it runs jobs {}", joined(&node.jobs, ", ")));
+    let jobs = (!node.jobs.is_empty()).then(|| format!("its jobs: {}", joined(&node.jobs, ", ")));
     let summary = format!(
         "{} is {}, with {} of {} GPUs free",
         node.name, node.state, node.gpus_free, node.gpus_total
@@ -259,7 +258,7 @@ pub async fn node(client: &Client, command: NodeCommand) -> anyhow::Result<()> {
                 let removed: Vec<MachineView> =
                     client.call(client.request(Method::DELETE, &format!("nodes/{name}"))).await?;
                 output::note(match removed.is_empty() {
-                    true => format!("{name} is not in the cluster"),
+                    true => format!("{name} was removed before"),
                     false => format!(
                         "{name} is removed, and its credential revoked; stop remuda's services there"
                     ),

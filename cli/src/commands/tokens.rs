@@ -11,7 +11,7 @@ use remuda_common::{
     api::Status,
     ids::UserName,
     mistake::{Mistake, quoted},
-    token::Token,
+    token::{Token, id_of},
     units::{Bytes, Span},
 };
 use remuda_link::{
@@ -35,7 +35,7 @@ pub enum Command {
     List(Format),
     /// Make a token stop working. Machines that have joined with it stay
     Revoke {
-        /// As `remuda token list` has it
+        /// As `remuda token list` has it, or the token itself
         id: String,
     },
 }
@@ -126,6 +126,7 @@ pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
             })
         }
         Command::Revoke { id } => {
+            let id = id.parse::<Token>().map_or(id, |token| id_of(&token.to_string()));
             if id.is_empty() || !id.chars().all(|c| c.is_ascii_hexdigit()) {
                 let shown = quoted(&id.chars().take(12).collect::<String>());
                 return Err(Mistake::new(format!("{shown} is not a token's id"))

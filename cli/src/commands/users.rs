@@ -61,7 +61,8 @@ async fn add(
         home,
         service,
     });
-    let UserSet { user, is_new } = client.call(request).await?;
+    let UserSet { user, is_new, notes } = client.call(request).await?;
+    notes.iter().for_each(output::note);
     output::note(format_args!(
         "{name} has the access role {}, and uid {}",
         user.role, user.identity.uid

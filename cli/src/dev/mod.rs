@@ -184,7 +184,7 @@ impl Dev {
             state_dir: coordinator_folder(&self.folder.root),
             socket: None,
             tls: None,
-            file: None,
+            text: None,
             set_log_level: Some(set_log_level),
             nats: self.nats_url(),
             shared: folders.flatten().filter(|folder| check_shareable(folder).is_ok()).collect(),

@@ -4,11 +4,15 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use anyhow::Context;
-use remuda_common::{mistake::Mistake, units::Bytes};
+use remuda_common::{
+    joining::{SET_THE_CLOCK, skew},
+    mistake::Mistake,
+    units::Bytes,
+};
 use remuda_coordinator::{
     backup::{KEY_FILES, Manifest, PENDING, verify},
     keys::{NATS_KEY, SITE_SYSTEM_USER},
@@ -48,8 +52,11 @@ pub async fn take(client: &Client, file: &Path) -> anyhow::Result<()> {
     let cannot = |why: &dyn std::fmt::Display| {
         Mistake::new(format!("cannot write {}: {why}", file.display()))
     };
-    if file.exists() && !file.is_file() {
+    if file == Path::new("-") || (file.exists() && !file.is_file()) {
         return Err(cannot(&"it is no ordinary file").into());
+    }
+    if !folder_of(file).is_dir() {
+        return Err(cannot(&"there is no such folder").into());
     }
     let mut draft =
         NamedTempFile::new_in(folder_of(file)).map_err(|error| cannot(&error.kind()))?;
@@ -102,6 +109,13 @@ pub async fn restore(
     let has_own_nats = !manifest.key_files.contains_key(SITE_SYSTEM_USER);
     if dry_run {
         return Ok(());
+    }
+    // The job ids that follow go by the time since then.
+    let now = SystemTime::now().into();
+    if let Some(skew) = skew(now, manifest.taken_at).filter(|_| now < manifest.taken_at) {
+        return Err(Mistake::new(format!("this machine's clock is {skew} the time of the backup"))
+            .hint(SET_THE_CLOCK)
+            .into());
     }
     if !has_own_nats && (dir.is_some() || address.nats_port.is_some()) {
         return Err(Mistake::new("that cluster is on the site's own NATS").into());

@@ -63,7 +63,7 @@ fn of_server(BusFacts { server, version, syncs_always }: BusFacts) -> Finding {
 
 /// The coordinator, its clock and its NATS, as this link reaches them.
 async fn cluster(link: Link) -> Vec<Finding> {
-    let unreachable = "start remuda-coordinator on the head, and open its port to this machine";
+    let unreachable = "start remuda-coordinator on the head, and open its port; if the head has moved, run `remuda join` again";
     let (head, own) = match (introduce(&link.url).await, Endpoint::new(link)) {
         (Ok(head), Ok(own)) => (head, own),
         (Err(error), _) => {

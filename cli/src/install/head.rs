@@ -78,6 +78,10 @@ impl Address {
             ))
             .hint("leave out any scheme and port"));
         }
+        if host.parse().is_ok_and(|address: IpAddr| address.is_unspecified()) {
+            return Err(Mistake::new(format!("no machine can reach {host}"))
+                .hint("give this machine's own address; it listens on all of them anyway"));
+        }
         let (host, any) = match host.parse::<Ipv6Addr>() {
             Ok(_) => (format!("[{host}]"), IpAddr::from([0u16; 8])),
             Err(_) => (host, IpAddr::from([0u8; 4])),
@@ -133,6 +137,9 @@ impl<'a> Head<'a> {
             Systemd::find(places).map_or(Ok(()), |systemd| {
                 files.try_for_each(|file| systemd.require_readable(file))
             })?;
+        }
+        if has_own_nats && nats_address(&config)? == config.listen {
+            return Err(Mistake::new("REST and NATS each need a port of their own").into());
         }
         let nats_server = if has_own_nats { Some(nats_server::require().await?) } else { None };
         Ok(Self { places, settings, config, nats_server })

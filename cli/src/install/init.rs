@@ -11,7 +11,7 @@ use remuda_common::{
     folders::check_shareable,
     ids::UserName,
     limits,
-    mistake::Mistake,
+    mistake::{Mistake, quoted},
     policy::Policy,
 };
 use remuda_coordinator::{founding, keys};
@@ -88,11 +88,16 @@ impl Args {
         };
         let mut policy = self.policy.as_deref().map(read).transpose()?;
         for group in &self.group {
-            policy
-                .get_or_insert_default()
-                .access
-                .users
-                .insert(group.trim_start_matches('@').parse()?);
+            let group = group.trim_start_matches('@');
+            if group.parse::<u32>().is_err()
+                && !matches!(nix::unistd::Group::from_name(group), Ok(Some(_)))
+            {
+                return Err(Mistake::new(format!(
+                    "this machine has no group named {}",
+                    quoted(group)
+                )));
+            }
+            policy.get_or_insert_default().access.users.insert(group.parse()?);
         }
         Ok(policy)
     }
@@ -136,12 +141,6 @@ impl Args {
         for folder in &self.shared {
             let folder = PathBuf::from_iter(path::absolute(folder)?.components());
             check_shareable(&folder)?;
-            if !folder.is_dir() {
-                output::note(format_args!(
-                    "{} is no folder here; a node that lacks it takes no job",
-                    folder.display()
-                ));
-            }
             settings.add_to("shared", folder.display());
         }
         for (key, file) in [
@@ -194,10 +193,20 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         )
         .into());
     }
+    let reach =
+        |settings: &Settings| ["url", "nats"].map(|key| settings.text_of(key).map(str::to_owned));
+    let known_reach = reach(&settings);
     let has_own_nats = args.nats.is_none() && !had_site_nats;
     args.address.apply(&mut settings, &places, has_own_nats)?;
     args.apply(&mut settings)?;
+    let has_moved = !is_new && reach(&settings) != known_reach;
     let head = Head::check(&places, settings, has_own_nats).await?;
+    for folder in head.config.shared.iter().filter(|folder| !folder.is_dir()) {
+        let (folder, file) = (folder.display(), places.coordinator_file.display());
+        output::note(format_args!(
+            "{folder} is no folder here, and a node that lacks it takes no job; if it is a slip, take it from `shared` in {file}"
+        ));
+    }
     let by_sudo =
         env::var("SUDO_USER").ok().and_then(|name| founding::first_admin(&name.parse().ok()?).ok());
     let admin =
@@ -206,7 +215,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         head.require_free_ports().await?;
     } else if founding::is_done(&head.config) && policy.take().is_some() {
         output::note(
-            "the cluster has started before, so it keeps its policy; `remuda policy apply` changes that",
+            "the cluster has started before, so it keeps its policy; `remuda policy apply` and `remuda policy set access.users` change that",
         );
     }
 
@@ -228,6 +237,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     output::note(format_args!(
         "the head is at {url}; here, {admins} can administer it with no login"
     ));
+    if has_moved {
+        output::note(
+            "that is a new address, so each machine must join again, this one too, and users log in again",
+        );
+    }
     match (args.node, is_running) {
         (true, true) => join::run(join::Args::of(&token)).await?,
         (true, false) => {

@@ -69,9 +69,9 @@ fn known(
         return Ok(None);
     };
     let start_afresh = format!(
-        "remove it there with `remuda node remove {}`, then delete {}",
-        own.name,
-        folder.display()
+        "to start afresh, delete {}; unless this is a copy of {name}, also run `remuda node remove {name}` on its head",
+        folder.display(),
+        name = own.name
     );
     if own.issuer != token.issuer() {
         return Err(Mistake::new(format!("this machine is in another cluster, at {}", own.url))

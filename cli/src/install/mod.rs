@@ -13,6 +13,8 @@ use std::{env, path::PathBuf};
 use remuda_common::{control::Link, mistake::Mistake};
 use remuda_link::SOCKET_SCHEME;
 
+pub use self::head::nats_address;
+
 /// Where an installation keeps its files. `REMUDA_ROOT` moves them all under one folder.
 pub struct Places {
     is_moved: bool,

@@ -7,7 +7,7 @@ use toml::Value;
 use super::{Choice, ClassPolicy, Groups, Member, Order, Placement, Preempt};
 use crate::{
     draft::{priority, whole_number},
-    ids::{ClassName, PoolName},
+    ids::{ClassName, GroupName, PoolName},
     inventory::{Labels, check_labels},
     mistake::{Mistake, quoted},
     score::Points,
@@ -83,6 +83,15 @@ fn number(thousandths: u64) -> Value {
     }
 }
 
+/// A user's name must not be taken for that of a group.
+fn group(text: &str) -> Result<GroupName, Mistake> {
+    let bare = || {
+        Mistake::new(format!("{} is no group", quoted(text)))
+            .hint("write a group as `@NAME`; `remuda user add NAME --role ROLE` lets one user in")
+    };
+    text.strip_prefix('@').ok_or_else(bare)?.parse()
+}
+
 fn labels(text: &str) -> Result<Labels, Mistake> {
     let pairs = text.split(',').filter(|pair| !pair.trim().is_empty());
     let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
@@ -131,7 +140,7 @@ field!(
 );
 field!(
     Groups;
-    |text| items(text).map(|group| group.trim_start_matches('@').parse()).collect::<Result<_, _>>()?;
+    |text| items(text).map(group).collect::<Result<_, _>>()?;
     |own| texts(own.iter().map(|group| format!("@{group}")))
 );
 field!(Points; |text| signed_number(text)?.into(); |own| f64::from(*own));

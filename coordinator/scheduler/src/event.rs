@@ -251,10 +251,6 @@ pub enum Event {
     NodeRemoved {
         node: NodeName,
     },
-    /// The ids up to this one may have been given out before a restore.
-    JobIdsSkipped {
-        last: JobId,
-    },
 }
 
 /// An event, with what others need to know of its effect.

@@ -1,5 +1,7 @@
 //! What follows from going back to a backup, after which the cluster had gone on.
 
+use std::time::Duration;
+
 use remuda_common::{
     ids::{AttemptId, JobId, UserName},
     time::Timestamp,
@@ -7,18 +9,14 @@ use remuda_common::{
 
 use crate::{Records, Scheduler, event::Event};
 
-/// More jobs than are likely to have come since a backup.
-const SKIPPED_IDS: u64 = 1_000_000;
-
 impl Records {
-    pub fn skip_job_ids(&mut self) {
-        self.skip_to(JobId((self.last_job + SKIPPED_IDS).next_multiple_of(SKIPPED_IDS)));
-    }
-
-    pub(crate) fn skip_to(&mut self, last: JobId) {
-        let joined = self.skipped.pop_if(|ids| ids.end().0 == self.last_job);
-        self.skipped.push(joined.map_or(JobId(self.last_job + 1), |ids| *ids.start())..=last);
-        self.last_job = last.0;
+    /// No cluster takes a job each millisecond. So the ids that follow are new, even where this backup or
+    /// a later one has been restored before.
+    pub fn skip_job_ids(&mut self, since_backup: Duration) {
+        let (first, millis) =
+            (JobId(self.last_job + 1), u64::try_from(since_backup.as_millis()).unwrap_or(0));
+        self.last_job += millis + 1000;
+        self.skipped.push(first..=JobId(self.last_job));
     }
 }
 
@@ -28,19 +26,6 @@ impl Scheduler {
     pub fn hear_of_stray(&mut self, now: Timestamp, stray: AttemptId) -> bool {
         let records = self.state.records();
         let Some(latest) = records.skipped.last() else { return false };
-        // The same backup has been restored before, and these ids were given out then.
-        let is_untouched = latest.end().0 == records.last_job;
-        if is_untouched
-            && (1..100 * SKIPPED_IDS).contains(&stray.job.0.saturating_sub(records.last_job))
-        {
-            self.decide(
-                now,
-                Event::JobIdsSkipped {
-                    last: JobId((stray.job.0 + 1).next_multiple_of(SKIPPED_IDS)),
-                },
-            );
-            return true;
-        }
         let job = self
             .state
             .job(stray.job)

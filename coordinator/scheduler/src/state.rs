@@ -395,7 +395,6 @@ impl State {
                 self.index.rests.retain(|(_, name)| name != node);
                 self.index.drains.retain(|(_, name)| name != node);
             }
-            Event::JobIdsSkipped { last } => self.records.skip_to(*last),
         }
         Ok(())
     }

@@ -72,7 +72,7 @@ pub(crate) async fn run(
     }
     let (mut snapshots, _) = Snapshots::open(bus, journal::open(bus).await?).await?;
     let mut snapshot: Snapshot = serde_json::from_slice(&state)?;
-    snapshot.records.skip_job_ids();
+    snapshot.records.skip_job_ids(clock.now().since(manifest.taken_at));
     snapshot.registry.identity = Some((manifest.cluster, incarnation));
     // Twice, since there is no journal to fall back on.
     snapshots.save(snapshot.clone()).await?;

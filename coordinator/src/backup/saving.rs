@@ -34,6 +34,9 @@ async fn write(
     sender: &mpsc::Sender<anyhow::Result<Vec<u8>>>,
 ) -> anyhow::Result<()> {
     let send = async |piece| sender.send(Ok(piece)).await.ok().context("its reader has gone");
+    if let Some(trouble) = services.leader.trouble() {
+        anyhow::bail!(trouble);
+    }
     // Its own, so that no heartbeat waits behind it.
     let bus = Bus::connect(&services.login, Traffic::Monitoring).await?;
     // Or a job could be in neither the state nor the history, or in a history that is ahead of it.
@@ -54,10 +57,7 @@ async fn write(
             if_present(tokio::fs::read_to_string(services.config.state_dir.join(name)).await)?;
         key_files.extend(content.map(|content| (name.to_owned(), content)));
     }
-    let config = match &services.config.file {
-        Some(file) => Some(tokio::fs::read_to_string(file).await?),
-        None => None,
-    };
+    let config = services.config.text.clone();
     let stream_limits =
         streams.iter().map(|(name, _, stream)| ((*name).to_owned(), stream.limit())).collect();
     let (cluster, version, mut writer) =

@@ -2,7 +2,7 @@
 
 use axum::{
     Json,
-    extract::{State, rejection::JsonRejection},
+    extract::{Path, State, rejection::JsonRejection},
 };
 use remuda_common::{
     api::JobView, ids::JobId, mistake::Mistake, pipeline::Update, time::Timestamp,
@@ -75,7 +75,16 @@ pub(super) async fn release(
     caller: Caller,
     id: JobPath,
 ) -> Result<Json<JobView>, ApiError> {
-    let is_operator = caller.is_operator();
+    let (is_operator, Path(job)) = (caller.is_operator(), id?);
+    if let Some(node) =
+        services.leader.read(move |cluster| cluster.agents.node_of_stray(job).cloned()).await?
+    {
+        let mistake = Mistake::new(format!(
+            "job {job} began after the backup that was restored, and still runs on {node}"
+        ));
+        return Err(mistake.hint("let that end, or cancel it").into());
+    }
+    let id = Ok(Path(job));
     change(&services, &caller, id, move |scheduler, now, job| {
         scheduler.release(now, job, is_operator)
     })

@@ -181,13 +181,19 @@ pub(super) async fn list(State(services): Shared) -> Json<Vec<MachineView>> {
     path = "/nodes/{name}",
     operation_id = "remove_node",
     params(("name" = String, Path)),
-    responses((status = 200, body = Vec<MachineView>, description = "Empty if there was no such machine."))
+    responses((status = 200, body = Vec<MachineView>, description = "Empty if it was removed before."))
 )]
 pub(super) async fn remove(
     State(services): Shared,
     name: Result<Path<NodeName>, PathRejection>,
 ) -> Result<Json<Vec<MachineView>>, ApiError> {
     let Path(name) = name?;
+    if !services.leader.accounts().has_had_machine(&name) {
+        return Err(ApiError::not_found(
+            Mistake::new(format!("no machine has joined as {name}"))
+                .hint("`remuda node list` has them"),
+        ));
+    }
     let own = name.clone();
     let removed = services.leader.change(move |cluster, at| {
         cluster.decide(at, |scheduler| scheduler.remove_node(at, &own));

@@ -78,14 +78,38 @@ pub(super) async fn set(
         gid.or(known.as_ref().map(|known| known.gid)).unwrap_or(uid),
         home.or(known.and_then(|known| known.home)),
     );
+    if service && old.as_ref().is_some_and(|old| old.kind != AccountKind::Service) {
+        return Err(Mistake::new(format!("{name} is a person's account"))
+            .hint("give the service account a name of its own")
+            .into());
+    }
     let is_service = service || old.as_ref().is_some_and(|old| old.kind == AccountKind::Service);
     let kind = if is_service { AccountKind::Service } else { AccountKind::Person };
     caller.remark.set(format!("{name} is {role} ({kind}), with uid {uid} and gid {gid}"));
     let user = User { identity: Identity { name, uid, gid, home }, role, kind };
     check_account(&services, &user.identity)?;
+    let (accounts, name) = (services.leader.accounts(), &user.identity.name);
+    let twin = accounts
+        .users()
+        .find(|other| other.identity.uid == uid && other.identity.name != *name && uid != NOBODY);
+    let namesake = services
+        .directory
+        .find(Key::Name(name.clone()))
+        .await
+        .ok()
+        .flatten()
+        .filter(|it| it.identity.uid != uid);
+    let notes = [
+        twin.map(|twin| {
+            format!("{} has uid {uid} too, so each can reach the other's files", twin.identity.name)
+        }),
+        namesake.map(|it| {
+            format!("the head's {name} has uid {}, and so is not this user", it.identity.uid)
+        }),
+    ];
     let change = AccountChange::UserSet(user.clone());
     services.leader.change(|cluster, _| cluster.change_accounts(change)).await?;
-    Ok(Json(UserSet { user, is_new: old.is_none() }))
+    Ok(Json(UserSet { user, is_new: old.is_none(), notes: notes.into_iter().flatten().collect() }))
 }
 
 /// Remove a user

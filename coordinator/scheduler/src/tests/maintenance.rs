@@ -128,13 +128,11 @@ fn only_what_began_after_the_backup_runs_on_as_a_stray() {
     let runs_on = |cluster: &mut Scenario, stray: &str| {
         cluster.scheduler.hear_of_stray(cluster.now, stray.parse().unwrap())
     };
-    for (stray, is_spared) in
-        [("1-0-1", false), ("2-0-1", true), ("7-0-1", true), ("2000005-0-1", true)]
-    {
+    for (stray, is_spared) in [("1-0-1", false), ("2-0-1", true), ("7-0-1", true)] {
         assert_eq!(runs_on(&mut cluster, stray), is_spared, "{stray}");
     }
     let later = cluster.submit(gpus(1));
-    assert_eq!((later, runs_on(&mut cluster, "3000001-0-1")), (JobId(3_000_001), false));
+    assert_eq!((later, runs_on(&mut cluster, "61003-0-1")), (JobId(61_003), false));
     cluster.finish(known);
     cluster.pass(5);
     assert_eq!([waiting, later].map(|job| cluster.state(job)), [Pending, Starting]);

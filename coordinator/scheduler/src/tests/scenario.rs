@@ -405,7 +405,7 @@ impl Scenario {
 
     pub fn restore(&mut self) {
         let mut records = self.replayed.records().clone();
-        records.skip_job_ids();
+        records.skip_job_ids(Span(60).duration());
         self.replayed = records.into();
         self.restart();
     }
