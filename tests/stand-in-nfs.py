@@ -11,7 +11,7 @@ FIELDS = ["mode", "nlink", "uid", "gid", "size", "atime", "mtime", "ctime"]
 
 
 class Squashed(Operations):
-    def __call__(self, name, path, *arguments):
+    def __call__(self, name: str, path: str, *arguments: object) -> object:
         uid, gid, _ = fuse_get_context()
         os.setegid(gid or NOBODY)
         os.seteuid(uid or NOBODY)
@@ -20,34 +20,34 @@ class Squashed(Operations):
         finally:
             os.seteuid(0)
 
-    def access(self, path, mode):
+    def access(self, path: str, mode: int) -> None:
         if not os.access(path, mode, effective_ids=True):
             raise FuseOSError(errno.EACCES)
 
-    def getattr(self, path, handle=None):
+    def getattr(self, path: str, handle: int | None = None) -> dict[str, float]:
         facts = os.lstat(path)
         return {f"st_{field}": getattr(facts, f"st_{field}") for field in FIELDS}
 
-    def opendir(self, path):
+    def opendir(self, path: str) -> int:
         self.access(path, os.R_OK)
         return 0
 
-    def readdir(self, path, handle):
+    def readdir(self, path: str, handle: int) -> list[str]:
         return os.listdir(path)
 
-    def create(self, path, mode):
+    def create(self, path: str, mode: int) -> int:
         return os.open(path, os.O_RDWR | os.O_CREAT, mode)
 
-    def read(self, path, size, offset, handle):
+    def read(self, path: str, size: int, offset: int, handle: int) -> bytes:
         return os.pread(handle, size, offset)
 
-    def write(self, path, data, offset, handle):
+    def write(self, path: str, data: bytes, offset: int, handle: int) -> int:
         return os.pwrite(handle, data, offset)
 
-    def truncate(self, path, length, handle=None):
+    def truncate(self, path: str, length: int, handle: int | None = None) -> None:
         os.truncate(path, length)
 
-    def release(self, path, handle):
+    def release(self, path: str, handle: int) -> None:
         os.close(handle)
 
     open = staticmethod(os.open)
