@@ -145,7 +145,7 @@ fn users_see_each_others_jobs_and_nothing_inside_them() {
     assert_has!(operator.show(&job), "private");
     assert!(!cluster.admin.show(&job).to_string().contains("hush"));
     assert_has!(bob.call(&["logs", &job]).fails_with(2), "only alice or an operator");
-    assert_eq!(cluster.admin.json(&["audit", "--refused"])[0]["action"], "read a log");
+    assert_eq!(cluster.admin.json(&["audit", "--refused"])[1]["action"], "read a log");
     assert_eq!(bob.run("--cpus 0.1", "id -u").ok(), format!("{}\n", USER_ID + 1));
 
     for forbidden in [

@@ -149,6 +149,10 @@ impl Scheduler {
         }
         self.placements = self.placements.wrapping_add(1);
         self.give_up_reservation(entry);
+        // A gang that has found other room must not leave its claim to one task that it grows by.
+        while task.is_none() && self.state.job(job).is_some_and(|job| !job.claims.is_empty()) {
+            self.decide(now, Event::ClaimDropped { job, position: 0 });
+        }
         let ports = self.ports_for(job, &grants);
         self.decide(now, Event::JobPlaced { at: now, job, task, grants, ports, sheltered_until });
         self.retime_reservations(now);
