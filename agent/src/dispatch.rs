@@ -1,6 +1,10 @@
 //! The agent's main loop: hears the coordinator, runs the reconciler's actions, and reports.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use anyhow::Context;
 use futures_util::StreamExt;
@@ -126,6 +130,7 @@ impl Dispatch {
             .incidents
             .send_if_modified(|incidents| incidents.forget_up_to(set.incidents_heard));
         self.node.disks.shared.send_replace(set.shared.clone());
+        self.node.roster.store(set.roster, Ordering::Relaxed);
         self.reconciler.desire(set);
         Ok(())
     }

@@ -124,9 +124,6 @@ pub(crate) async fn prepare(
         .map_err(|error| Failure::Node(format!("its agent is too old for this job: {error}")))?;
     let launch: Arc<Launch> = match answer {
         LaunchAnswer::Go(launch) => launch.into(),
-        LaunchAnswer::Gone => {
-            return Err(Failure::Node(format!("it is no longer {}'s", owner.node)));
-        }
         LaunchAnswer::Refused(why) => return Err(Failure::Job(why)),
     };
     let own_uid = nix::unistd::geteuid();

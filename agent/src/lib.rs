@@ -25,7 +25,7 @@ mod metrics;
 mod mounts;
 mod network;
 mod outside;
-mod reconciler;
+pub mod reconciler;
 mod renewal;
 mod scripts;
 mod sessions;
@@ -48,6 +48,7 @@ use std::{
 
 use anyhow::Context;
 use remuda_common::{
+    control::Link,
     ids::{AttemptId, NodeName},
     mistake::Mistake,
     subjects,
@@ -74,6 +75,8 @@ struct Node {
     config: Config,
     store: store::Store,
     credential: watch::Sender<Credential>,
+    /// The revision of the list of heads, by the latest set.
+    roster: AtomicU64,
     bus: bus::Bus,
     disks: disks::Disks,
     engine: docker::Engine,
@@ -107,6 +110,13 @@ struct Node {
 }
 
 impl Node {
+    /// The heads may have changed since an attempt was given its link.
+    fn with_current_heads(&self, link: &Link) -> Link {
+        let mut link = link.clone();
+        link.set_heads(self.credential.borrow().link().heads);
+        link
+    }
+
     /// What no job may see.
     fn hidden(&self) -> Vec<PathBuf> {
         self.config.hidden.iter().chain([&self.store.root]).cloned().collect()
@@ -142,6 +152,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         engine: docker::Engine::new(config.docker_socket()?),
         bus: bus::Bus::connect(credential.subscribe()).await?,
         credential,
+        roster: AtomicU64::new(0),
         disks: disks::Disks::default(),
         logs: logs::Logs::new().context("cannot watch log files")?,
         probe: watch::Sender::new(None),
@@ -183,6 +194,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         files::forget_unsaved(&node),
         errands::serve(&node, errands),
         renewal::run(&node),
+        node.bus.follow_the_heads(node.credential.subscribe()),
         disks::watch(&node),
         cleanup::run(&node),
     )?;

@@ -13,7 +13,7 @@ use remuda_common::{
 const ENDINGS_PER_REPORT: usize = 32;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Action {
+pub enum Action {
     /// Take charge of an attempt: adopt its container if there is one, and else start it.
     Supervise(Assignment),
     Order(AttemptId, Order),
@@ -21,7 +21,7 @@ pub(crate) enum Action {
 
 /// What a supervisor is to do. Orders never go back to an earlier stage.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Order {
+pub enum Order {
     Run,
     /// Its time limit is near. An extension takes that back.
     Warn,
@@ -61,7 +61,7 @@ impl Tracked {
 }
 
 #[derive(Default)]
-pub(crate) struct Reconciler {
+pub struct Reconciler {
     generation: Option<Generation>,
     desired: BTreeMap<AttemptId, Assignment>,
     tracked: BTreeMap<AttemptId, Tracked>,
@@ -253,11 +253,12 @@ mod tests {
         DesiredSet {
             cluster: "c".parse().unwrap(),
             agent: AgentId { boot: String::new(), run: String::new() },
-            generation: Generation { incarnation: 1, sequence },
+            generation: Generation { incarnation: 1, sequence, term: 1 },
             attempts: attempts.iter().copied().cloned().collect(),
             incidents_heard: 0,
             shared: Vec::new(),
             unwanted: Vec::new(),
+            roster: 0,
         }
     }
 
@@ -287,7 +288,7 @@ mod tests {
     fn what_a_restored_coordinator_does_not_know_runs_on_until_it_is_unwanted() {
         let (mut node, stray, new) = (Reconciler::default(), attempt(1, "g0"), attempt(2, "g0"));
         let restored = |sequence| DesiredSet {
-            generation: Generation { incarnation: 2, sequence },
+            generation: Generation { incarnation: 2, sequence, term: 2 },
             ..set(0, &[&new])
         };
         node.desire(restored(1));

@@ -1,6 +1,9 @@
-//! Keeps the node's NATS credential fresh.
+//! Keeps the node's NATS credential fresh, and its list of heads.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use remuda_common::units::Span;
 use remuda_link::{Credential, Error, introduce};
@@ -41,8 +44,12 @@ pub(crate) async fn run(node: &Arc<Node>) -> anyhow::Result<()> {
     let (mut due_at, mut tried_at, mut last_error) =
         (Instant::now(), Instant::now(), String::new());
     loop {
+        let known = node.credential.borrow().welcome.as_ref().map_or(0, |welcome| welcome.roster);
+        let has_new_heads = node.roster.load(Ordering::Relaxed) > known;
+        let may_retry = tried_at.elapsed() >= RETRY_AFTER;
         if Instant::now() >= due_at
-            || (!node.bus.is_connected() && tried_at.elapsed() >= RETRY_AFTER)
+            || (has_new_heads && (may_retry || last_error.is_empty()))
+            || (may_retry && !node.bus.is_connected())
         {
             let error =
                 renew(node).await.err().map(|error| format!("{error:#}")).unwrap_or_default();

@@ -9,8 +9,8 @@ pub use remuda_link::Error;
 
 use crate::login;
 
-/// A transfer outlasts a restart of the coordinator.
-const STORE_PATIENCE: Duration = Duration::from_secs(30);
+/// A transfer outlasts a restart of the coordinator, or a change of leader.
+const STORE_PATIENCE: Duration = Duration::from_secs(45);
 
 #[derive(Clone)]
 pub struct Client(Endpoint);
@@ -25,7 +25,17 @@ impl Deref for Client {
 
 impl Client {
     pub fn from_login() -> anyhow::Result<Self> {
-        Self::new(login::find()?)
+        let (link, file) = login::find()?;
+        let client = Self::new(link)?;
+        if let Some(file) = file {
+            client.remember_with(move |link| {
+                // A login that is read-only still works, only with the heads that it has.
+                if let Err(error) = login::remember_heads(&file, link) {
+                    tracing::debug!("{} keeps its list of heads: {error:#}", file.display());
+                }
+            });
+        }
+        Ok(client)
     }
 
     pub fn new(link: Link) -> anyhow::Result<Self> {
@@ -34,7 +44,7 @@ impl Client {
 
     /// The store, for this user or for the one that an operator names.
     pub fn store(&self, user: Option<&UserName>) -> anyhow::Result<Remote> {
-        let mut remote = Remote::new(self.link.clone(), STORE_PATIENCE)?;
+        let mut remote = Remote::new(self.current_link(), STORE_PATIENCE)?;
         remote.query.extend(user.map(|user| ("user", user.to_string())));
         Ok(remote)
     }

@@ -194,6 +194,9 @@ struct PipelineArgs {
     /// The pause before the first retry, which then doubles. By default, 10s
     #[arg(long, value_name = "DURATION")]
     retry_delay: Option<String>,
+    /// When a node stops answering: `requeue` (the default), `wait` for it, or `fail`
+    #[arg(long, value_name = "CHOICE")]
+    on_node_loss: Option<String>,
     /// Give a straggler of an array one duplicate. The first of the two to succeed counts
     #[arg(long)]
     speculate: bool,
@@ -343,6 +346,7 @@ impl JobArgs {
             ("--after-failed", Setting::AfterJobs(Condition::Failed), &pipeline.after_failed),
             ("--retries", Setting::Retries, pipeline.retries.as_slice()),
             ("--retry-delay", Setting::RetryDelay, pipeline.retry_delay.as_slice()),
+            ("--on-node-loss", Setting::OnNodeLoss, pipeline.on_node_loss.as_slice()),
             ("--speculate", Setting::Speculate, speculate.as_slice()),
             ("--webhook", Setting::Webhook, pipeline.webhook.as_slice()),
         ] {

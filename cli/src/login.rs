@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -20,6 +21,8 @@ pub const FILE: &str = "client.toml";
 #[serde(deny_unknown_fields)]
 struct Login {
     url: String,
+    #[serde(default)]
+    heads: Vec<String>,
     token: Option<Secret>,
     authority: Option<String>,
 }
@@ -51,7 +54,20 @@ pub fn save(path: &Path, link: &Link) -> anyhow::Result<()> {
     files::write_private(path, &toml::to_string(link)?)
 }
 
-pub fn find() -> Result<Link, Mistake> {
+/// The other lines of the file stay as they are.
+pub fn remember_heads(path: &Path, link: &Link) -> anyhow::Result<()> {
+    let mut document: toml_edit::DocumentMut =
+        files::read_text(path, files::LARGEST_CONFIG)?.parse()?;
+    document["url"] = toml_edit::value(&link.url);
+    document["heads"] = toml_edit::value(toml_edit::Array::from_iter(&link.heads));
+    // Root may be using another user's file, or a link to one.
+    let (path, owner) = (path.canonicalize()?, path.metadata()?.uid());
+    anyhow::ensure!(owner == geteuid().as_raw(), "it is another user's");
+    files::write_private(&path, &document.to_string())
+}
+
+/// With the file that it is in, if any.
+pub fn find() -> Result<(Link, Option<PathBuf>), Mistake> {
     let existing = |path: Option<PathBuf>| path.filter(|path| path.exists());
     let (login, places) = (stated_file().or(existing(own_file())), Places::find());
     let is_installed = [&places.socket, &places.coordinator_file, &places.relay_state()]
@@ -63,7 +79,7 @@ pub fn find() -> Result<Link, Mistake> {
     }
     let own = login.or(dev);
     if own.is_none() && is_installed {
-        return Ok(places.local_link());
+        return Ok((places.local_link(), None));
     }
     let path = own.or(existing(default_dev_folder().map(|folder| folder.join(FILE)))).ok_or_else(
         || {
@@ -71,8 +87,8 @@ pub fn find() -> Result<Link, Mistake> {
                 .hint("give `remuda login` a token, or start one on this machine with `remuda dev`")
         },
     )?;
-    let Login { url, token, authority } = files::read_toml(&path)?;
-    Ok(Link { url, authority, token })
+    let Login { url, heads, token, authority } = files::read_toml(&path)?;
+    Ok((Link { url, heads, authority, token }, Some(path)))
 }
 
 /// Whoever runs this process, as a user of the cluster.

@@ -22,11 +22,11 @@ use remuda_common::{draft::Port, ids::JobId, mistake::Mistake};
 use crate::{
     client::Client,
     commands::{
-        audit, changes, cluster, daemons, events, fetch, follow, interactive, jobs, load,
+        audit, changes, cluster, daemons, events, fetch, follow, heads, interactive, jobs, load,
         maintenance, manual, policy, predict, probe, reserve, secrets, shares, simulate, ssh,
         stored, submit, tokens, top, users, why,
     },
-    install::{backup, doctor, init, join},
+    install::{backup, doctor, init, join, repair},
     job_args::JobArgs,
     output::Format,
 };
@@ -144,9 +144,12 @@ enum Command {
     Drain(maintenance::DrainArgs),
     /// Put drained or quarantined nodes or GPUs back into service
     Resume(maintenance::Targets),
-    /// Label and remove machines
+    /// Label machines, declare them lost, and remove them
     #[command(subcommand)]
     Node(maintenance::NodeCommand),
+    /// List the heads, and remove one that is dead
+    #[command(subcommand)]
+    Head(heads::Command),
     /// List the GPUs
     Gpus {
         /// Only those that a job could have now
@@ -186,14 +189,16 @@ enum Command {
     LogLevel(maintenance::LogLevelArgs),
     /// Make this machine the head of a cluster, and print the command that joins others to it
     Init(Box<init::Args>),
-    /// Make this machine a node or a login host, as its token says
-    Join(join::Args),
+    /// Make this machine a node, a login host or a further head, as its token says
+    Join(Box<join::Args>),
     /// Check this machine, and say how to mend what is wrong
     Doctor(Format),
     /// Save all that the cluster keeps, while it runs
     Backup { file: PathBuf },
     /// Bring a cluster back from a backup, on a head that has none
     Restore(backup::RestoreArgs),
+    /// Say what the coordinator has found damaged in the journal, and go on with what can be saved
+    Repair(repair::Args),
     /// Show this machine's GPUs. Needs neither Docker nor NATS
     Probe(probe::Args),
     /// Try the scheduler on a trace. Needs no cluster
@@ -260,7 +265,7 @@ fn block_on(command: Command) -> anyhow::Result<u8> {
 
 fn runtime_for(command: &Command) -> io::Result<tokio::runtime::Runtime> {
     match command {
-        Command::Dev(_) | Command::Coordinator(_) => tokio::runtime::Builder::new_multi_thread(),
+        Command::Dev(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     }
     .enable_all()
@@ -332,9 +337,11 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::Logout => tokens::logout(),
         Command::Audit(args) => audit::run(&client()?, args).await,
         Command::Init(args) => init::run(*args).await,
-        Command::Join(args) => join::run(args).await,
+        Command::Join(args) => join::run(*args).await,
         Command::Doctor(format) => return doctor::run(format).await,
         Command::Backup { file } => backup::take(&client()?, &file).await,
+        Command::Repair(args) => repair::run(args).await,
+        Command::Head(command) => heads::run(&client()?, command).await,
         Command::Restore(args) => backup::restore(args).await,
     }
     .map(|()| 0)

@@ -1,7 +1,8 @@
-//! Finds a nats-server that is new enough.
+//! Finds a nats-server that is new enough, and keeps it from outliving remuda.
 
 use std::{env, path::PathBuf};
 
+use nix::sys::{prctl::set_pdeathsig, signal::Signal};
 use remuda_common::mistake::Mistake;
 use remuda_coordinator::nats_config::{LEAST_VERSION, is_new_enough};
 use tokio::process::Command;
@@ -23,4 +24,14 @@ pub async fn require() -> Result<PathBuf, Mistake> {
     let [major, minor, patch] = LEAST_VERSION;
     Err(Mistake::new(format!("no nats-server {major}.{minor}.{patch} or later is installed"))
         .hint(GET_ONE))
+}
+
+/// Spawn it from the main thread. It gets a group of its own, so that Ctrl-C reaches it only through remuda.
+pub fn end_with_this_thread(command: &mut Command, signal: Signal) {
+    command.process_group(0).kill_on_drop(true);
+    // SAFETY: prctl is safe to call between fork and exec.
+    #[allow(unsafe_code)]
+    unsafe {
+        command.pre_exec(move || Ok(set_pdeathsig(signal)?));
+    }
 }

@@ -74,9 +74,22 @@ words!(TokenKind {
     Node = "node",
     /// For `remuda join`, on machines that then say who their users are.
     LoginHost = "login-host",
+    /// For `remuda join --head`, on machines that then get all the cluster's keys.
+    Head = "head",
     /// A NATS credential that can only subscribe.
     Monitor = "monitor",
 });
+
+impl TokenKind {
+    /// Unless its maker says otherwise.
+    pub fn life(self) -> Option<Span> {
+        match self {
+            Self::Node | Self::LoginHost => Some(JOIN_TOKEN_LIFE),
+            Self::Head => Some(Span::minutes(60)),
+            Self::User | Self::Monitor => None,
+        }
+    }
+}
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -84,7 +97,7 @@ pub struct TokenRequest {
     pub kind: TokenKind,
     /// For a user's token. By default, the caller.
     pub user: Option<UserName>,
-    /// By default a day for joining, and else for ever.
+    /// By default a day for joining, an hour for heads, and else for ever.
     #[serde(rename = "ttl_s")]
     pub ttl: Option<Span>,
     pub note: Option<String>,
@@ -110,7 +123,7 @@ impl TokenView {
     pub fn goes_with(&self, user: &UserName) -> bool {
         match self.kind {
             TokenKind::User => self.user.as_ref() == Some(user),
-            TokenKind::Node | TokenKind::LoginHost => self.created_by == *user,
+            TokenKind::Node | TokenKind::LoginHost | TokenKind::Head => self.created_by == *user,
             TokenKind::Monitor => false,
         }
     }

@@ -323,6 +323,8 @@ pub struct Status {
     pub role: AccessRole,
     #[serde(flatten)]
     pub totals: Totals,
+    /// Empty where there is only one.
+    pub heads: Vec<crate::heads::HeadView>,
     /// What needs an admin's attention.
     pub problems: Vec<String>,
 }

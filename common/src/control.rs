@@ -32,6 +32,8 @@ pub struct Generation {
     pub incarnation: u32,
     /// The journal's sequence when the set was made.
     pub sequence: u64,
+    /// Of the leader that made it. A journal that has never had that term has gone back.
+    pub term: u64,
 }
 
 /// Everything that should be on a node.
@@ -48,6 +50,8 @@ pub struct DesiredSet {
     pub shared: Vec<PathBuf>,
     /// Strays that are to be stopped.
     pub unwanted: Vec<AttemptId>,
+    /// The revision of the list of heads.
+    pub roster: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -255,12 +259,11 @@ impl Launch {
     }
 }
 
+/// In its place comes null if the attempt is not this node's.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LaunchAnswer {
     Go(Box<Launch>),
-    /// The attempt is no longer this node's.
-    Gone,
     /// It can start nowhere.
     Refused(String),
 }
@@ -326,12 +329,30 @@ pub struct Inheritance {
 pub struct Link {
     /// `https://`, `http://` on loopback, or `unix:` and a socket's path.
     pub url: String,
+    /// The URLs of all its heads, if it has several, in the order to try them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub heads: Vec<String>,
     /// The PEM to trust, in place of the machine's own roots.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub authority: Option<String>,
     /// A socket needs none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<Secret>,
+}
+
+impl Link {
+    pub fn to(url: String, authority: Option<String>, token: Option<Secret>) -> Self {
+        Self { url, heads: Vec::new(), authority, token }
+    }
+
+    /// A `url` that was never a head's stays, since it may be the only one that this machine can reach.
+    pub fn set_heads(&mut self, heads: Vec<String>) {
+        let is_gone = self.heads.contains(&self.url) && !heads.contains(&self.url);
+        if let Some(first) = heads.first().filter(|_| is_gone) {
+            self.url.clone_from(first);
+        }
+        self.heads = heads;
+    }
 }
 
 /// Asks an agent to connect an attempt's init to the coordinator. The answer is empty, or says why not.

@@ -121,6 +121,9 @@ pub struct Welcome {
     /// Only a node has one.
     pub jwt: Option<String>,
     pub renew_every: Span,
+    /// Their URLs, if there are several, and the revision of that list.
+    pub heads: Vec<String>,
+    pub roster: u64,
     pub shared: Vec<PathBuf>,
 }
 
@@ -141,7 +144,7 @@ pub struct LocalUser {
     pub name: Option<String>,
 }
 
-/// The `Upgrade` of such a connection.
+/// The `Upgrade` of such a connection, and of one that a head passes on to the leader.
 pub const RELAY_PROTOCOL: &str = "remuda-relay";
 
 #[cfg(test)]

@@ -21,6 +21,7 @@ pub mod exposition;
 pub mod files;
 pub mod folders;
 pub mod footprint;
+pub mod heads;
 pub mod health;
 pub mod hostlist;
 pub mod ids;

@@ -10,7 +10,7 @@ use crate::{
     ids::{ClassName, JobId},
     limits,
     mistake::Mistake,
-    spec::{check_priority, check_time, within},
+    spec::{JobSpec, check_priority, check_time, within},
     units::Span,
 };
 
@@ -97,14 +97,33 @@ pub struct Retries {
     /// Before the first. It doubles each time, up to an hour.
     #[serde(rename = "delay_s")]
     pub delay: Span,
-    /// Whether it starts again after its node has failed; by default, if it has retries. If false, a
-    /// preemption ends it too.
+    /// If false, a preemption or a failed GPU ends it, and so by default does a lost node.
     pub requeue: Option<bool>,
+    /// By default `requeue`, and for a shell `fail`.
+    pub on_node_loss: Option<NodeLoss>,
+}
+
+words!(NodeLoss {
+    Requeue = "requeue",
+    /// It runs again only once its attempt is known to be dead.
+    Wait = "wait",
+    Fail = "fail",
+});
+
+impl JobSpec {
+    pub fn on_node_loss(&self) -> NodeLoss {
+        let runs_once = self.shell || self.retries.requeue == Some(false);
+        self.retries.on_node_loss.unwrap_or(if runs_once {
+            NodeLoss::Fail
+        } else {
+            NodeLoss::Requeue
+        })
+    }
 }
 
 impl Default for Retries {
     fn default() -> Self {
-        Self { count: 0, delay: Span(10), requeue: None }
+        Self { count: 0, delay: Span(10), requeue: None, on_node_loss: None }
     }
 }
 

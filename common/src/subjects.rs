@@ -43,3 +43,5 @@ pub const ERRAND: PerNode = PerNode("remuda.control.errand");
 pub const NODE_INBOX: PerNode = PerNode("_INBOX.node");
 /// A coordinator that has just started asks every agent to speak.
 pub const ROLL_CALL: &str = "remuda.control.roll-call";
+/// A leader among several heads says that it is there, so that an agent notices a server that is cut off.
+pub const PULSE: &str = "remuda.control.pulse";

@@ -27,12 +27,23 @@ struct Rival {
     since: Timestamp,
 }
 
+#[derive(Default, PartialEq)]
+enum Standing {
+    /// It gets no set until it has said which one it has.
+    #[default]
+    Unheard,
+    Sound,
+    /// It has had a set that this journal never made. One from here would stop all that began since.
+    Ahead,
+}
+
 struct Session {
     agent: AgentId,
     machine: String,
     heard: Timestamp,
     /// Of the node's current set, once that has been sent.
     generation: Option<Generation>,
+    standing: Standing,
     rival: Option<Rival>,
     /// The last clone that was sent away.
     clash: Option<(Timestamp, String)>,
@@ -43,7 +54,8 @@ struct Session {
 
 pub(crate) struct Agents {
     cluster: ClusterId,
-    pub incarnation: u32,
+    /// As of the last round.
+    pub newest: Generation,
     shared: Vec<PathBuf>,
     /// How long a machine must be silent before another may take its name.
     name_held_for: Span,
@@ -61,12 +73,12 @@ fn describe(heartbeat: &Heartbeat) -> String {
 impl Agents {
     pub fn new(
         cluster: ClusterId,
-        incarnation: u32,
+        newest: Generation,
         shared: Vec<PathBuf>,
         name_held_for: Span,
     ) -> Self {
         let (sessions, owed, errands) = Default::default();
-        Self { cluster, incarnation, shared, name_held_for, sessions, owed, errands }
+        Self { cluster, newest, shared, name_held_for, sessions, owed, errands }
     }
 
     /// Whether to believe this agent. Two machines under one name would each run every job.
@@ -106,24 +118,46 @@ impl Agents {
                 false
             }
             _ => {
-                let (generation, rival, clash, strays) = Default::default();
-                let session =
-                    Session { agent, machine, heard: now, generation, rival, clash, skew, strays };
+                let (generation, standing, rival, clash, strays) = Default::default();
+                let session = Session {
+                    agent,
+                    machine,
+                    heard: now,
+                    generation,
+                    standing,
+                    rival,
+                    clash,
+                    skew,
+                    strays,
+                };
                 self.sessions.insert(node.clone(), session);
-                self.owed.insert(node.clone());
                 true
             }
         }
     }
 
+    pub fn is_ahead(&self, node: &NodeName) -> bool {
+        self.sessions.get(node).is_some_and(|session| session.standing == Standing::Ahead)
+    }
+
     /// Gives the strays that are new, or None if the report is not to be believed.
-    pub fn take_report(&mut self, node: &NodeName, report: &Report) -> Option<Vec<AttemptId>> {
+    pub fn take_report(
+        &mut self,
+        node: &NodeName,
+        report: &Report,
+        is_ahead: bool,
+    ) -> Option<Vec<AttemptId>> {
         let session =
             self.sessions.get_mut(node).filter(|session| session.agent == report.agent)?;
-        if session.generation != report.generation {
+        if is_ahead || session.standing == Standing::Ahead {
+            session.standing = Standing::Ahead;
+            return None;
+        }
+        let is_new = std::mem::replace(&mut session.standing, Standing::Sound) == Standing::Unheard;
+        if is_new || session.generation != report.generation {
             self.owed.insert(node.clone());
         }
-        let Some(strays) = report.strays.as_ref().filter(|_| self.incarnation > 1) else {
+        let Some(strays) = report.strays.as_ref().filter(|_| self.newest.incarnation > 1) else {
             return Some(Vec::new());
         };
         let new =
@@ -195,6 +229,10 @@ impl Agents {
         }
     }
 
+    pub fn all_changed(&mut self) {
+        Vec::from_iter(self.sessions.keys().cloned()).iter().for_each(|node| self.changed(node));
+    }
+
     pub fn take_errands(&mut self) -> Vec<(NodeName, Errand)> {
         std::mem::take(&mut self.errands)
     }
@@ -204,10 +242,13 @@ impl Agents {
         &mut self,
         scheduler: &Scheduler,
         sequence: u64,
+        roster: u64,
     ) -> Vec<(NodeName, DesiredSet)> {
-        let newest = Generation { incarnation: self.incarnation, sequence };
+        self.newest.sequence = sequence;
+        let newest = self.newest;
         let sets = std::mem::take(&mut self.owed).into_iter().filter_map(|node| {
-            let session = self.sessions.get_mut(&node)?;
+            let session =
+                self.sessions.get_mut(&node).filter(|it| it.standing == Standing::Sound)?;
             let set = DesiredSet {
                 cluster: self.cluster.clone(),
                 agent: session.agent.clone(),
@@ -215,6 +256,7 @@ impl Agents {
                 attempts: scheduler.assignments(&node),
                 incidents_heard: scheduler.state().incidents_heard(&node),
                 shared: self.shared.clone(),
+                roster,
                 unwanted: session
                     .strays
                     .iter()

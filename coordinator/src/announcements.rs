@@ -17,7 +17,10 @@ use remuda_common::{
 };
 use remuda_scheduler::{Decision, Event, Scheduler, Sequel, Stop};
 
-use crate::{Services, bus::Bus};
+use crate::{
+    Services,
+    bus::{Bus, Post},
+};
 
 const TOTALS_EVERY: Duration = Duration::from_secs(15);
 

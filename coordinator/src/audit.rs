@@ -11,8 +11,9 @@ use rusqlite::params;
 use tokio::sync::{Mutex, mpsc, oneshot};
 
 use crate::{
-    bus::Bus,
+    bus::{Bus, Post},
     history::History,
+    log::Log,
     stream::{Stream, WhenFull, pack, seal, unseal},
 };
 

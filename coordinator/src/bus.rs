@@ -11,8 +11,9 @@ use async_nats::{
     ConnectErrorKind::{AuthorizationViolation, Dns, Io, TimedOut},
     Event,
     connection::State,
+    jetstream,
 };
-use remuda_common::units::Bytes;
+use remuda_common::{heads::REPLICAS, units::Bytes};
 use remuda_link::bus::{Pass, options, servers};
 use serde::Serialize;
 use tokio::sync::Notify;
@@ -46,7 +47,8 @@ pub(crate) struct Refused(String);
 #[derive(Clone)]
 pub(crate) struct Bus {
     pub client: Client,
-    pub reconnected: Arc<Notify>,
+    reconnected: Arc<Notify>,
+    traffic: Traffic,
     url: Arc<str>,
 }
 
@@ -62,6 +64,7 @@ impl Bus {
         let pass = login.pass.clone();
         let options = options(login.authority.as_deref(), move || pass.clone())?
             .name(name)
+            .ignore_discovered_servers()
             .subscription_capacity(waiting_messages)
             .ping_interval(Duration::from_secs(5))
             .reconnect_delay_callback(|tries| Duration::from_millis(100 * tries.min(5) as u64))
@@ -105,17 +108,20 @@ impl Bus {
             Bytes::of(client.max_payload()) >= LEAST_MAX_PAYLOAD,
             "nats-server's max_payload is too small: remuda needs at least {LEAST_MAX_PAYLOAD}"
         );
-        Ok(Self { client, reconnected, url: login.urls.as_str().into() })
+        Ok(Self { client, reconnected, traffic, url: login.urls.as_str().into() })
     }
 
-    /// Why nothing can be sent, if that is so.
-    pub fn outage(&self) -> Option<String> {
-        (self.client.connection_state() != State::Connected)
-            .then(|| format!("NATS is down: the coordinator cannot reach it at {}", self.url))
+    pub fn replicas(&self) -> usize {
+        if self.client.server_info().cluster.is_some() { REPLICAS } else { 1 }
     }
 
-    pub fn times_connected(&self) -> u64 {
-        self.client.statistics().connects.load(Ordering::Relaxed)
+    pub fn jetstream(&self) -> jetstream::Context {
+        let mut context = jetstream::new(self.client.clone());
+        // While replicas choose a leader nobody answers, and the next try should come soon after they have.
+        if self.traffic == Traffic::Control && self.replicas() > 1 {
+            context.set_timeout(Duration::from_millis(1500));
+        }
+        context
     }
 
     /// What one stored message may hold, with room left for its envelope. The server drops the
@@ -123,9 +129,40 @@ impl Bus {
     pub fn record_room(&self) -> usize {
         LARGEST_RECORD.length().min(self.client.max_payload()).saturating_sub(4096)
     }
+}
+
+/// What a leader needs of its connection. The fault simulation has another.
+pub(crate) trait Post: Clone + Send + Sync + 'static {
+    /// Why nothing can be sent, if that is so.
+    fn outage(&self) -> Option<String>;
+
+    fn times_connected(&self) -> u64;
+
+    fn reconnected(&self) -> impl Future<Output = ()> + Send;
 
     /// For messages that may be lost: they are repeated, or are only news.
-    pub async fn publish(&self, subject: String, message: &impl Serialize) {
+    fn publish(
+        &self,
+        subject: String,
+        message: &(impl Serialize + Sync),
+    ) -> impl Future<Output = ()> + Send;
+}
+
+impl Post for Bus {
+    fn outage(&self) -> Option<String> {
+        (self.client.connection_state() != State::Connected)
+            .then(|| format!("NATS is down: the coordinator cannot reach it at {}", self.url))
+    }
+
+    fn times_connected(&self) -> u64 {
+        self.client.statistics().connects.load(Ordering::Relaxed)
+    }
+
+    async fn reconnected(&self) {
+        self.reconnected.notified().await;
+    }
+
+    async fn publish(&self, subject: String, message: &(impl Serialize + Sync)) {
         let send = async {
             let payload = serde_json::to_vec(message)?;
             anyhow::Ok(self.client.publish(subject.clone(), payload.into()).await?)

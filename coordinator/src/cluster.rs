@@ -1,11 +1,16 @@
 //! All that the leader knows, and the changes that people ask of it. No I/O.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use remuda_common::{
     api::{NodeState, NodeView},
-    control::{Observed, Report},
-    ids::{IdempotencyKey, JobId, NodeName},
+    control::{Ended, Generation, Observed, Report},
+    ending::Exit,
+    heads::Roster,
+    ids::{ClusterId, IdempotencyKey, JobId, NodeName},
     joining::MachineKind,
     mistake::Mistake,
     monitoring::{News, TaskPoint},
@@ -15,7 +20,7 @@ use remuda_common::{
     units::Bytes,
     web::WebUrl,
 };
-use remuda_scheduler::{Entrance, Event, Input, Job, Load, Scheduler};
+use remuda_scheduler::{Entrance, Event, Input, Job, Load, Scheduler, Settings, State};
 use tokio::sync::watch;
 
 use crate::{
@@ -33,6 +38,7 @@ const QUEUE_LIMIT: Bytes = Bytes::mib(512);
 const JOB_OVERHEAD: usize = 1024;
 const TASK_OVERHEAD: usize = 500;
 const GPU_OVERHEAD: usize = 44;
+const AHEAD: &str = "it has heard from a later journal than the head has, which must have been set back; its jobs run on, and `remuda repair` on a head takes them up";
 
 pub(crate) struct Cluster {
     pub scheduler: Scheduler,
@@ -48,7 +54,10 @@ pub(crate) struct Cluster {
     /// Jobs whose watchers are to be woken once this round is written.
     stirred: BTreeSet<JobId>,
     queue_size: Bytes,
-    /// After a restore: until when nothing starts, unless these nodes have all said what they run.
+    /// This round is to be written even if it changes nothing. That proves that no other coordinator leads.
+    pub wants_proof: bool,
+    pub wants_snapshot: bool,
+    /// After a restore or a repair: until when nothing starts, unless these nodes have all said what they run.
     settling: Option<(Timestamp, BTreeSet<NodeName>)>,
 }
 
@@ -73,7 +82,23 @@ pub(crate) fn stored_size(accepted: &Accepted) -> Bytes {
 }
 
 impl Cluster {
-    pub fn new(scheduler: Scheduler, registry: Registry, agents: Agents) -> Self {
+    /// `newest` is of the record with which this leader has taken over.
+    pub fn new(
+        now: Timestamp,
+        settings: Settings,
+        shared: Vec<PathBuf>,
+        (registry, state): (Registry, State),
+        (cluster, newest): (ClusterId, Generation),
+    ) -> Self {
+        let agents = Agents::new(cluster, newest, shared, settings.suspect_after);
+        let settles_until =
+            registry.went_back_at.map(|at| at + settings.lost_after).filter(|until| now < *until);
+        let scheduler = Scheduler::new(now, settings, state);
+        // A job that waits in the state that it went back to may be running by now.
+        let settling = settles_until.map(|until| {
+            let nodes = scheduler.nodes().into_iter().filter(|node| node.state != NodeState::Lost);
+            (until, nodes.map(|node| node.name).collect())
+        });
         let jobs = scheduler.state().jobs_after(JobId(0));
         let queue_size = Bytes(jobs.map(|job| stored_size(&job.accepted).0).sum());
         let (recent, unwritten, announcer, watchers, stirred) = Default::default();
@@ -87,7 +112,9 @@ impl Cluster {
             watchers,
             stirred,
             queue_size,
-            settling: None,
+            wants_proof: false,
+            wants_snapshot: false,
+            settling,
         }
     }
 
@@ -182,21 +209,16 @@ impl Cluster {
         }
     }
 
-    /// A job that waits in the backup may be running by now.
-    pub fn settle_until(&mut self, until: Timestamp) {
-        let nodes = self.scheduler.nodes().into_iter().filter(|node| node.state != NodeState::Lost);
-        self.settling = Some((until, nodes.map(|node| node.name).collect()));
-    }
-
     pub fn is_settling(&self, now: Timestamp) -> bool {
         self.settling.as_ref().is_some_and(|(until, awaited)| {
             now < *until && awaited.iter().any(|node| self.has_joined(node))
         })
     }
 
-    pub fn snapshot(&self, sequence: u64) -> Snapshot {
+    pub fn snapshot(&self, sequence: u64, at: Timestamp) -> Snapshot {
         Snapshot {
             sequence,
+            at: Some(at),
             registry: self.registry.clone(),
             records: self.scheduler.state().records().clone(),
         }
@@ -223,7 +245,13 @@ impl Cluster {
         skew: Option<String>,
     ) {
         if self.has_joined(&node) && self.agents.admit(now, &node, &heartbeat, skew) {
-            self.handle(now, Input::Heartbeat { node, inventory: heartbeat.inventory });
+            self.handle(
+                now,
+                match self.agents.is_ahead(&node) {
+                    true => Input::Unintelligible { node, fault: AHEAD.to_owned() },
+                    false => Input::Heartbeat { node, inventory: heartbeat.inventory },
+                },
+            );
         }
     }
 
@@ -240,19 +268,28 @@ impl Cluster {
     }
 
     pub fn report(&mut self, now: Timestamp, node: NodeName, report: Report) {
-        if let Some(strays) = self.agents.take_report(&node, &report) {
+        let is_ahead =
+            report.generation.is_some_and(|set| !self.registry.has_led_to(set, self.agents.newest));
+        let taken = self.agents.take_report(&node, &report, is_ahead);
+        if is_ahead && self.agents.is_ahead(&node) {
+            self.handle(now, Input::Unintelligible { node, fault: AHEAD.to_owned() });
+        } else if let Some(strays) = taken {
+            // An agent that has just started would take a set even from a leader that has been superseded.
+            self.wants_proof |= report.generation.is_none();
             for stray in strays {
                 if !self.decide(now, |scheduler| scheduler.hear_of_stray(now, stray)) {
                     self.agents.stop_stray(&node, stray);
                 }
             }
-            let is_current =
-                report.generation.is_some_and(|own| own.incarnation == self.agents.incarnation);
+            let is_current = report
+                .generation
+                .is_some_and(|own| own.incarnation == self.agents.newest.incarnation);
             if let Some((_, awaited)) =
                 self.settling.as_mut().filter(|_| is_current && report.strays.is_some())
             {
                 awaited.remove(&node);
             }
+            self.hold_vanished(now, &node, &report);
             let preparing = report.attempts.iter();
             let preparing = preparing.filter(|(_, seen)| {
                 matches!(seen, Observed::Preparing(_) | Observed::Saving { .. })
@@ -264,6 +301,33 @@ impl Cluster {
             }
             self.handle(now, Input::Report { node, attempts: report.attempts });
         }
+    }
+
+    fn hold_vanished(&mut self, now: Timestamp, node: &NodeName, report: &Report) {
+        let is_recent = self.settling.as_ref().is_some_and(|(until, _)| now < *until);
+        let Some(went_back_at) = self.registry.went_back_at.filter(|_| is_recent) else { return };
+        for (id, seen) in &report.attempts {
+            let is_its = self
+                .scheduler
+                .state()
+                .live_attempt(*id)
+                .is_some_and(|(_, own)| own.grant.node == *node);
+            if is_its
+                && matches!(
+                    seen,
+                    Observed::Ended(Ended { exit: Exit::Interrupted { code: None }, .. })
+                )
+            {
+                self.decide(now, |scheduler| scheduler.hear_of_vanished(now, *id, went_back_at));
+            }
+        }
+    }
+
+    pub fn set_roster(&mut self, roster: Roster) {
+        self.record(Change::Heads(
+            Roster { revision: self.registry.roster.revision + 1, ..roster }.into(),
+        ));
+        self.agents.all_changed();
     }
 
     pub fn usage(&mut self, now: Timestamp, node: NodeName, usage: NodeUsage) {

@@ -79,6 +79,10 @@ pub struct Limits {
     pub suspect_after: Span,
     #[serde(deserialize_with = "typed::<_, Span, _>")]
     pub lost_after: Span,
+    pub most_silent_percent: usize,
+    /// For how long a leader may write nothing before another head takes over.
+    #[serde(deserialize_with = "typed::<_, Span, _>")]
+    pub lease: Span,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub snapshot_every: Bytes,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
@@ -95,10 +99,12 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        let Settings { suspect_after, lost_after, .. } = Settings::default();
+        let Settings { suspect_after, lost_after, most_silent_percent, .. } = Settings::default();
         Self {
             suspect_after,
             lost_after,
+            most_silent_percent,
+            lease: Span(3),
             snapshot_every: Bytes::mib(8),
             log_store: Bytes::gib(8),
             least_free_disk: Bytes::mib(64),
@@ -152,6 +158,10 @@ impl Default for StoreConfig {
 }
 
 impl StoreConfig {
+    pub(crate) fn is_in_nats(&self) -> bool {
+        self.folder.is_none() && self.s3.is_none()
+    }
+
     fn check(&self) -> Result<(), Mistake> {
         let rule = match () {
             () if self.folder.is_some() && self.s3.is_some() => "store has either a folder or s3",
@@ -220,6 +230,8 @@ impl Config {
             () if limits.lost_after < limits.suspect_after => {
                 "lost_after must be at least suspect_after"
             }
+            () if limits.most_silent_percent > 100 => "most_silent_percent must be at most 100",
+            () if !(Span(1)..=Span(60)).contains(&limits.lease) => "lease must be from 1s to 1m",
             () if limits.snapshot_every > Bytes::mib(256) => "snapshot_every must be at most 256M",
             () if limits.log_store < Bytes::mib(1) => "log_store must be at least 1M",
             () if !(Span(3)..=Span::days(825)).contains(&limits.certificate_life) => {
@@ -234,10 +246,27 @@ impl Config {
         Err(Mistake::new(format!("limits.{rule}")))
     }
 
+    /// A checksum of what should be the same on every head.
+    pub(crate) fn shared_settings(&self) -> u32 {
+        let StoreConfig { folder, s3, size, quota, retention, largest_checkpoint, .. } =
+            &self.store;
+        let store = (
+            folder,
+            s3.as_ref().map(|s3| (&s3.bucket, s3.endpoint.to_string())),
+            size,
+            quota,
+            retention,
+            largest_checkpoint,
+        );
+        let all = (&self.shared, self.homes, &self.login_hosts, self.ports, self.limits, store);
+        crc32fast::hash(format!("{all:?}").as_bytes())
+    }
+
     pub(crate) fn settings(&self) -> Settings {
         Settings {
             suspect_after: self.limits.suspect_after,
             lost_after: self.limits.lost_after,
+            most_silent_percent: self.limits.most_silent_percent,
             ports: self.ports.unwrap_or(Settings::default().ports),
             ..Settings::default()
         }

@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use crate::{
     announcements,
     bus::Bus,
+    log::Log,
     stream::{Stream, WhenFull, pack, seal, unseal},
 };
 
@@ -53,6 +54,19 @@ impl Rings {
         ring.push_back(event.into());
     }
 
+    /// Those of a leader whose clock was ahead would be out of order, and are left out.
+    fn put_before(&mut self, earlier: Self, first_number: u64) {
+        for (ring, earlier) in self.of_kind.iter_mut().zip(earlier.of_kind) {
+            let (room, mut next) = (KEPT - ring.len(), first_number);
+            for event in earlier.into_iter().rev().take(room) {
+                if event.number < next {
+                    next = event.number;
+                    ring.push_front(event);
+                }
+            }
+        }
+    }
+
     fn find(&self, filter: &EventFilter) -> Vec<Arc<LoggedEvent>> {
         let (limit, mut found) = (filter.limit.unwrap_or(usize::MAX), Vec::new());
         for ring in &self.of_kind {
@@ -90,27 +104,38 @@ impl Follower {
 }
 
 impl EventLog {
-    /// With the task that publishes and stores what is added.
-    pub async fn open(
-        bus: &Bus,
-        now: Timestamp,
-    ) -> anyhow::Result<(Self, impl Future<Output = anyhow::Result<()>> + use<>)> {
-        let open = |name| Stream::open(bus, name, STORED, WhenFull::DropOldest);
-        let (streams, mut rings) =
-            ([open("job_events").await?, open("node_events").await?], Rings::default());
-        for stream in &streams {
-            if let Err(error) = load(stream, &mut rings).await {
-                tracing::warn!("some earlier events cannot be read: {error:#}");
-            }
-        }
+    pub fn new(now: Timestamp) -> Self {
         // A client may have seen numbers that were never stored.
-        rings.last_number = rings.last_number.max(now.millis().unsigned_abs() * 1000);
-        let (after, log, bus) = (rings.last_number, watch::Sender::new(rings), bus.clone());
+        Self(watch::Sender::new(Rings {
+            last_number: now.millis().unsigned_abs() * 1000,
+            ..Rings::default()
+        }))
+    }
+
+    pub async fn open_streams(bus: &Bus) -> anyhow::Result<[Stream; 2]> {
+        let open = |name| Stream::open(bus, name, STORED, WhenFull::DropOldest);
+        Ok([open("job_events").await?, open("node_events").await?])
+    }
+
+    /// The task that brings back earlier events, and publishes and stores what is added from now on.
+    pub fn keep_in(
+        &self,
+        streams: [Stream; 2],
+    ) -> impl Future<Output = anyhow::Result<()>> + use<> {
+        let (log, after) = (self.0.clone(), self.0.borrow().last_number);
         let [to_publish, to_store] = [(); 2].map(|()| Follower { log: log.subscribe(), after });
-        let task = async move {
-            tokio::try_join!(publish(bus, to_publish), store(streams, to_store)).map(drop)
+        let bus = streams[0].bus.clone();
+        let load_and_store = async move {
+            let mut earlier = Rings::default();
+            for stream in &streams {
+                if let Err(error) = load(stream, &mut earlier).await {
+                    tracing::warn!("some earlier events cannot be read: {error:#}");
+                }
+            }
+            log.send_modify(|rings| rings.put_before(earlier, after));
+            store(streams, to_store).await
         };
-        Ok((Self(log), task))
+        async move { tokio::try_join!(publish(bus, to_publish), load_and_store).map(drop) }
     }
 
     pub fn add(&self, all: Vec<News>) {
@@ -129,7 +154,14 @@ impl EventLog {
 }
 
 async fn load(stream: &Stream, rings: &mut Rings) -> anyhow::Result<()> {
-    let (first, last) = stream.bounds().await?;
+    // After a head has failed, this stream's replicas may be the last to choose a leader.
+    let (first, last) = loop {
+        match stream.bounds().await {
+            Ok(bounds) => break bounds,
+            Err(error) => tracing::debug!("earlier events cannot be read yet: {error:#}"),
+        }
+        tokio::time::sleep(STORE_EVERY).await;
+    };
     let mut records = stream.read(first.max(last.saturating_sub(RECORDS_READ_AT_START))..=last);
     while let Some((_, sealed)) = records.try_next().await? {
         serde_json::from_slice::<Vec<LoggedEvent>>(unseal(&sealed)?)?

@@ -6,6 +6,8 @@ use std::{
 };
 
 use remuda_common::{
+    control::Generation,
+    heads::{HeadId, Roster},
     ids::{ClusterId, IdempotencyKey, JobId, SecretName, UserName},
     time::Timestamp,
 };
@@ -18,6 +20,17 @@ use crate::{
 };
 
 const RECEIPTS_KEPT: usize = 100_000;
+const TERMS_KEPT: usize = 256;
+
+/// The time for which one coordinator leads.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Term {
+    /// At random.
+    pub id: u64,
+    pub head: HeadId,
+    /// The sequence of its first record.
+    pub first: u64,
+}
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,8 +39,11 @@ pub(crate) enum Change {
     Epoch {
         cluster: ClusterId,
         incarnation: u32,
-        coordinator: String,
+        term: Term,
     },
+    /// Nobody goes on from here but by the snapshot that the repair then saves.
+    Repairing,
+    Heads(Arc<Roster>),
     Account(AccountChange),
     /// With no value, it is removed.
     SecretSet {
@@ -106,6 +122,13 @@ impl From<Receipts> for Vec<Receipt> {
 pub(crate) struct Registry {
     /// The cluster and its incarnation, from the first epoch on.
     pub identity: Option<(ClusterId, u32)>,
+    /// The latest of this incarnation.
+    terms: VecDeque<Term>,
+    pub roster: Arc<Roster>,
+    /// The incarnation that began with the latest restore.
+    pub restored_as: Option<u32>,
+    /// When it was last restored or repaired.
+    pub went_back_at: Option<Timestamp>,
     pub accounts: Arc<Accounts>,
     pub receipts: Receipts,
     pub secrets: Arc<BTreeMap<UserName, BTreeMap<SecretName, Sealed>>>,
@@ -118,9 +141,13 @@ pub(crate) struct Registry {
 impl Registry {
     pub fn apply(&mut self, change: &Change) {
         match change {
-            Change::Epoch { cluster, incarnation, .. } => {
+            Change::Epoch { cluster, incarnation, term } => {
                 self.identity = Some((cluster.clone(), *incarnation));
+                self.terms.push_back(term.clone());
+                self.terms.drain(..self.terms.len().saturating_sub(TERMS_KEPT));
             }
+            Change::Repairing => {}
+            Change::Heads(roster) => self.roster = roster.clone(),
             Change::Account(change) => Arc::make_mut(&mut self.accounts).apply(change),
             Change::SecretSet { user, name, value } => {
                 let own = Arc::make_mut(&mut self.secrets).entry(user.clone()).or_default();
@@ -138,6 +165,31 @@ impl Registry {
                     self.webhooks.extend(accepted.spec.webhook.as_ref().map(|_| *job));
                 }
             }
+        }
+    }
+
+    pub fn term(&self) -> Option<&Term> {
+        self.terms.back()
+    }
+
+    /// For a state that goes on in a journal that does not lead to it.
+    pub fn reincarnate(&mut self, now: Timestamp) {
+        // By the clock, so that it rises even if the same backup is restored a second time.
+        let by_clock = u32::try_from(now.millis() / 1000).unwrap_or(0);
+        self.identity.iter_mut().for_each(|(_, own)| *own = by_clock.max(own.saturating_add(1)));
+        self.terms.clear();
+    }
+
+    /// Whether a set was made from this journal, or from one that it is known to replace.
+    pub fn has_led_to(&self, set: Generation, newest: Generation) -> bool {
+        if set.incarnation != newest.incarnation {
+            return set < newest;
+        }
+        match self.terms.iter().position(|term| term.id == set.term) {
+            Some(at) => {
+                set.sequence < self.terms.get(at + 1).map_or(newest.sequence + 1, |next| next.first)
+            }
+            None => self.terms.len() == TERMS_KEPT && set.sequence < self.terms[0].first,
         }
     }
 

@@ -6,6 +6,7 @@ use anyhow::Context;
 use remuda_common::{
     access::{AccessRole, AccountKind, JOIN_TOKEN_LIFE, TokenKind, TokenView, User},
     audit::{AuditEntry, Outcome},
+    heads::{HeadId, Roster},
     ids::UserName,
     mistake::Mistake,
     policy::Policy,
@@ -18,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Config, Keys, Services,
     accounts::{AccountChange, Mint, TokenHash, check_identity},
+    backup,
     directory::{self, Key},
     tls,
 };
@@ -90,25 +92,57 @@ pub fn leave(
     Ok(token)
 }
 
-/// Makes the founder an admin, with this token in place of any that the state folder had before.
-pub(crate) async fn admit_founder(
+/// What a leader does before it serves. The two texts say what has just been restored, or repaired.
+pub(crate) async fn begin(
     services: &Services,
-    identity: Identity,
-    token: &str,
+    restored: Option<String>,
+    repaired: Option<String>,
 ) -> anyhow::Result<()> {
+    admit_founder(services).await?;
+    take_up(services).await?;
+    if let Some(what) = restored {
+        // The site's NATS may still have had the cluster, with heads that are gone.
+        if services.leader.roster().is_shared() {
+            services.leader.change(|cluster, _| cluster.set_roster(Roster::default())).await?;
+        }
+        note_on_the_head(services, "restore a backup", "remuda restore", what).await;
+        tokio::fs::remove_file(services.config.state_dir.join(backup::PENDING)).await?;
+    }
+    if let Some(what) = repaired {
+        note_on_the_head(services, "repair the journal", "remuda repair", what).await;
+    }
+    Ok(())
+}
+
+/// Each head has a token of its own. The first has had one since before it had an id.
+pub(crate) fn note_of_token(head: &HeadId) -> String {
+    if head.is_founders() {
+        FOUNDERS_TOKEN.to_owned()
+    } else {
+        format!("{FOUNDERS_TOKEN} on {}", head.0)
+    }
+}
+
+/// Makes the founder an admin, with the state folder's token in place of any that it had before.
+async fn admit_founder(services: &Services) -> anyhow::Result<()> {
+    let (identity, token, seat) =
+        (services.founder.clone(), &services.head.admin_token.0, services.head.seat());
     let (accounts, name) = (services.leader.accounts(), identity.name.clone());
+    let note = Some(note_of_token(&seat.id));
     let user = User { identity, role: AccessRole::Admin, kind: AccountKind::Person };
     if accounts.user(&name) == Some(&user) && accounts.token(&TokenHash::of(token)).is_some() {
         return Ok(());
     }
-    let old = accounts.tokens().filter(|(_, view)| view.created_by == UserName::scheduler());
+    let old = accounts.tokens().filter(|(_, view)| {
+        view.created_by == UserName::scheduler() && (view.note == note || !seat.roster.is_shared())
+    });
     let mut changes =
         Vec::from_iter(old.map(|(hash, _)| AccountChange::TokenRevoked(hash.clone())));
     let mut view = TokenView {
         id: String::new(),
         kind: TokenKind::User,
         user: Some(name),
-        note: Some(FOUNDERS_TOKEN.to_owned()),
+        note: note.clone(),
         created_by: UserName::scheduler(),
         created_at: services.clock.now(),
         expires_at: None,
@@ -120,7 +154,7 @@ pub(crate) async fn admit_founder(
         .await?)
 }
 
-pub(crate) async fn take_up(services: &Services) -> anyhow::Result<()> {
+async fn take_up(services: &Services) -> anyhow::Result<()> {
     let config = services.config.clone();
     let Some(Founding { policy, accounts }) =
         tokio::task::spawn_blocking(move || read(&config)).await??
@@ -151,12 +185,7 @@ pub(crate) async fn take_up(services: &Services) -> anyhow::Result<()> {
 }
 
 /// For what root has done to the head's own files.
-pub(crate) async fn note_on_the_head(
-    services: &Services,
-    action: &str,
-    command: &str,
-    detail: String,
-) {
+async fn note_on_the_head(services: &Services, action: &str, command: &str, detail: String) {
     let entry = AuditEntry {
         time: services.clock.now(),
         who: Some(UserName::root().to_string()),

@@ -2,6 +2,7 @@
 //! indexes that stream. The index holds nothing of its own, so it can always be deleted.
 
 use std::{
+    fs, io,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
@@ -13,17 +14,19 @@ use remuda_common::{
     ids::{ClusterId, JobId, UserName},
     units::Bytes,
 };
+use remuda_link::files::folder_of;
 use remuda_scheduler::{Job, Spent, State};
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, ErrorCode, params};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     audit,
     bus::Bus,
     leader::Handle,
+    log::Log,
     spending,
     store::holdings,
-    stream::{Stream, Superseded, WhenFull, newer_format, pack, seal, unseal},
+    stream::{Stream, WhenFull, newer_format, pack, seal, unseal},
 };
 
 const LIMIT: Bytes = Bytes::gib(2);
@@ -36,19 +39,22 @@ const SCHEMA: &str = "
     PRAGMA synchronous = NORMAL;
     CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, user TEXT NOT NULL, job TEXT NOT NULL);
     CREATE INDEX IF NOT EXISTS jobs_by_user ON jobs (user, id);
-    CREATE TABLE IF NOT EXISTS progress (sequence INTEGER NOT NULL, ordinal INTEGER NOT NULL);
-    INSERT INTO progress SELECT 0, 0 WHERE NOT EXISTS (SELECT * FROM progress);
+    CREATE TABLE IF NOT EXISTS progress (sequence INTEGER NOT NULL, ordinal INTEGER NOT NULL, lost INTEGER NOT NULL);
+    INSERT INTO progress SELECT 0, 0, 0 WHERE NOT EXISTS (SELECT * FROM progress);
 ";
 
 /// How far the index has read the stream, and the ordinal of the last entry there.
 #[derive(Clone, Copy)]
-struct Progress {
+pub(crate) struct Progress {
     sequence: u64,
-    ordinal: u64,
+    pub ordinal: u64,
+    /// How many records it has found damaged or missing.
+    pub lost: u64,
 }
 
 pub(crate) struct History {
     stream: Stream,
+    pub file: PathBuf,
     index: Arc<Mutex<Connection>>,
     /// While a backup holds this, no job moves from the leader to history.
     pub moving: tokio::sync::Mutex<()>,
@@ -89,32 +95,51 @@ pub(crate) fn index_file(state_dir: &Path, cluster: &ClusterId, incarnation: u32
     state_dir.join(format!("history-{cluster}-{incarnation}.sqlite"))
 }
 
+fn open_index(file: &Path) -> anyhow::Result<Connection> {
+    let index = Connection::open(file)?;
+    let format: u32 = index.query_row("PRAGMA user_version", [], |row| row.get(0))?;
+    if format > INDEX_FORMAT {
+        return Err(newer_format("it", format, INDEX_FORMAT).into());
+    }
+    index.execute_batch(&[SCHEMA, spending::SCHEMA, holdings::SCHEMA, audit::SCHEMA].concat())?;
+    index.pragma_update(None, "user_version", INDEX_FORMAT)?;
+    Ok(index)
+}
+
+fn is_corrupt(error: &anyhow::Error) -> bool {
+    let code = error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code);
+    matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
+}
+
+/// With their write-ahead logs.
+fn remove_indexes(beside: &Path, is_meant: impl Fn(&Path) -> bool) -> io::Result<()> {
+    for entry in fs::read_dir(folder_of(beside))? {
+        let path = entry?.path();
+        let is_index =
+            path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"history-"));
+        if is_index && is_meant(&path.with_extension("sqlite")) {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
+}
+
 impl History {
-    pub async fn open(bus: &Bus, path: &Path) -> anyhow::Result<Self> {
-        let stream = Stream::open(bus, "history", LIMIT, WhenFull::DropOldest).await?;
-        let file = path.to_owned();
+    /// It is still to catch up.
+    pub async fn open(bus: &Bus, file: PathBuf) -> anyhow::Result<Self> {
+        let (stream, path) =
+            (Stream::open(bus, "history", LIMIT, WhenFull::DropOldest).await?, file.clone());
         let open = tokio::task::spawn_blocking(move || {
-            let index = Connection::open(file)?;
-            let format: u32 = index.query_row("PRAGMA user_version", [], |row| row.get(0))?;
-            if format > INDEX_FORMAT {
-                return Err(newer_format("it", format, INDEX_FORMAT).into());
-            }
-            index.execute_batch(
-                &[SCHEMA, spending::SCHEMA, holdings::SCHEMA, audit::SCHEMA].concat(),
-            )?;
-            index.pragma_update(None, "user_version", INDEX_FORMAT)?;
-            anyhow::Ok(index)
+            remove_indexes(&path, |other| other != path)?;
+            open_index(&path).or_else(|error| {
+                anyhow::ensure!(is_corrupt(&error), error);
+                tracing::warn!("{} is damaged, so it is built afresh", path.display());
+                remove_indexes(&path, |_| true)?;
+                open_index(&path)
+            })
         });
-        let index = open.await?.with_context(|| {
-            format!(
-                "cannot open {}; if it is damaged, delete it to have it rebuilt",
-                path.display()
-            )
-        })?;
-        let history =
-            Self { stream, index: Arc::new(Mutex::new(index)), moving: Default::default() };
-        history.catch_up().await.context("cannot index the history")?;
-        Ok(history)
+        let index = open.await?.with_context(|| format!("cannot open {}", file.display()))?;
+        Ok(Self { stream, file, index: Arc::new(Mutex::new(index)), moving: Default::default() })
     }
 
     pub async fn with_index<T: Send + 'static>(
@@ -123,7 +148,13 @@ impl History {
     ) -> anyhow::Result<T> {
         let index = self.index.clone();
         let work = move || work(&mut index.lock().unwrap_or_else(PoisonError::into_inner));
-        tokio::task::spawn_blocking(work).await?
+        tokio::task::spawn_blocking(work).await?.map_err(|error| match is_corrupt(&error) {
+            true => error.context(format!(
+                "delete {} and restart the coordinator, which builds it afresh",
+                self.file.display()
+            )),
+            false => error,
+        })
     }
 
     pub async fn job(&self, id: JobId) -> anyhow::Result<Option<Job>> {
@@ -152,20 +183,23 @@ impl History {
         .await
     }
 
-    async fn catch_up(&self) -> anyhow::Result<Progress> {
+    pub async fn progress(&self) -> anyhow::Result<Progress> {
         let read = |row: &rusqlite::Row<'_>| {
-            let [sequence, ordinal] = [row.get(0)?, row.get(1)?].map(i64::unsigned_abs);
-            Ok(Progress { sequence, ordinal })
+            let [sequence, ordinal, lost] =
+                [row.get(0)?, row.get(1)?, row.get(2)?].map(i64::unsigned_abs);
+            Ok(Progress { sequence, ordinal, lost })
         };
-        let query = "SELECT sequence, ordinal FROM progress";
-        let mut progress =
-            self.with_index(move |index| Ok(index.query_row(query, [], read)?)).await?;
-        let (first, last) = self.stream.bounds().await?;
-        let mut records = self.stream.read(first.max(progress.sequence + 1)..=last);
+        self.with_index(move |index| Ok(index.query_row("SELECT * FROM progress", [], read)?)).await
+    }
+
+    /// No decision rests on history, so damage there is counted and shown, and stops nothing.
+    pub async fn catch_up(&self) -> anyhow::Result<Progress> {
+        let (known, (first, last)) = (self.progress().await?, self.stream.bounds().await?);
+        let mut records = self.stream.scan(first.max(known.sequence + 1)..=last);
         while let Some((sequence, sealed)) = records.try_next().await? {
-            progress = self.with_index(move |index| add_record(index, sequence, &sealed)).await?;
+            self.with_index(move |index| add_record(index, sequence, sealed.as_deref())).await?;
         }
-        Ok(progress)
+        self.progress().await
     }
 
     /// Moves finished jobs out of the leader's state, for ever.
@@ -174,7 +208,6 @@ impl History {
             match self.archive_some(leader).await {
                 Ok(0) => leader.has_history.notified().await,
                 Ok(_) => {}
-                Err(error) if error.is::<Superseded>() => return Err(error),
                 Err(error) => {
                     if leader.trouble().is_none() {
                         tracing::warn!("cannot copy finished jobs to history yet: {error:#}");
@@ -194,7 +227,7 @@ impl History {
             return Ok(0);
         }
         // After a restart the journal brings back jobs that were copied already.
-        let Progress { mut sequence, ordinal: copied } = self.catch_up().await?;
+        let Progress { mut sequence, ordinal: copied, .. } = self.catch_up().await?;
         entries.retain(|entry| entry.ordinal() > copied);
         let mut encoded = Vec::new();
         for mut entry in entries {
@@ -213,9 +246,17 @@ impl History {
     }
 }
 
-fn add_record(index: &mut Connection, sequence: u64, sealed: &[u8]) -> anyhow::Result<Progress> {
-    let content =
-        unseal(sealed).with_context(|| format!("history record {sequence} is damaged"))?;
+fn add_record(index: &mut Connection, sequence: u64, sealed: Option<&[u8]>) -> anyhow::Result<()> {
+    let Some(content) = sealed.and_then(|sealed| unseal(sealed).ok()) else {
+        tracing::error!(
+            "record {sequence} of the history is damaged or missing, and its finished jobs are lost"
+        );
+        index.execute(
+            "UPDATE progress SET sequence = ?, lost = lost + 1",
+            [i64::try_from(sequence)?],
+        )?;
+        return Ok(());
+    };
     let entries: Vec<Entry> = serde_json::from_slice(content)?;
     let ordinal = entries.last().map_or(0, Entry::ordinal);
     let transaction = index.transaction()?;
@@ -244,6 +285,5 @@ fn add_record(index: &mut Connection, sequence: u64, sealed: &[u8]) -> anyhow::R
     }
     let values = [i64::try_from(sequence)?, i64::try_from(ordinal)?];
     transaction.execute("UPDATE progress SET sequence = ?, ordinal = ?", values)?;
-    transaction.commit()?;
-    Ok(Progress { sequence, ordinal })
+    Ok(transaction.commit()?)
 }

@@ -14,7 +14,7 @@ use remuda_common::{
 
 use serde::de::DeserializeOwned;
 
-use crate::{Services, launch, leader::Unavailable, stream::Superseded};
+use crate::{Services, bus::Post, launch, leader::Unavailable, log::Superseded};
 
 const LAUNCHES_AT_ONCE: usize = 256;
 

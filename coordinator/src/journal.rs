@@ -1,45 +1,47 @@
 //! The journal: one writer, each record appended at an expected sequence.
 
-use anyhow::Context;
+use anyhow::{bail, ensure};
 use futures_util::TryStreamExt;
-use remuda_common::{ids::ClusterId, units::Bytes};
+use remuda_common::{mistake::Mistake, time::Timestamp, units::Bytes};
 use remuda_scheduler::State;
-use serde::Deserialize;
-use uuid::Uuid;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     bus::Bus,
     fold::{Change, Registry},
+    log::{Damage, Log},
     snapshots::{Snapshot, Snapshots},
-    stream::{FORMAT, Stream, Superseded, WhenFull, newer_format, pack, seal, unseal},
+    stream::{FORMAT, Stream, WhenFull, newer_format, pack, seal, unseal},
 };
 
 const LIMIT: Bytes = Bytes::gib(2);
+/// Fetching a record costs about as much as folding so much of one.
+const LEAST_COST: Bytes = Bytes::kib(1);
 
-#[derive(Deserialize)]
-struct Record {
-    changes: Vec<Change>,
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Record {
+    /// By its writer's clock.
+    pub at: Timestamp,
+    pub changes: Vec<Change>,
 }
 
-pub(crate) struct Journal {
-    pub stream: Stream,
+pub(crate) struct Journal<L> {
+    pub log: L,
     /// Of the last record that is known to be stored.
     pub sequence: u64,
-    /// Bytes that a restart would have to replay.
+    /// What a restart would have to replay.
     pub since_snapshot: Bytes,
     /// In every record, so that reading one back says whose it is.
-    writer: String,
+    pub term: u64,
 }
 
-pub(crate) struct Recovered {
-    pub journal: Journal,
-    pub snapshots: Snapshots,
+/// The journal, folded as far as it has been read.
+pub(crate) struct Replica<L> {
+    pub journal: Journal<L>,
     pub registry: Registry,
     pub state: State,
-    pub cluster: ClusterId,
-    pub incarnation: u32,
-    /// Its state is a backup's, and no coordinator has run with it yet.
-    pub is_restored: bool,
+    /// Of the last record.
+    pub at: Option<Timestamp>,
 }
 
 /// Whether no coordinator has ever written here. Each begins with a record, so the last one says
@@ -58,74 +60,94 @@ pub(crate) async fn open(bus: &Bus) -> anyhow::Result<Stream> {
     Stream::open(bus, "journal", LIMIT, WhenFull::Refuse).await
 }
 
-/// Rebuilds the state, and makes this coordinator the journal's only writer.
-pub(crate) async fn take_over(bus: &Bus) -> anyhow::Result<Recovered> {
-    let stream = open(bus).await?;
-    let (snapshots, snapshot) = Snapshots::open(bus, stream.clone()).await?;
-    let Snapshot { sequence, mut registry, records } = snapshot;
-    let mut state = State::from(records);
-    let writer = Uuid::new_v4().simple().to_string();
-    let mut journal = Journal { stream, sequence, since_snapshot: Bytes(0), writer };
-    loop {
-        journal
-            .replay(&mut registry, &mut state)
-            .await
-            .context("the journal cannot be replayed")?;
-        let (cluster, incarnation) = match registry.identity.clone() {
-            Some(identity) => identity,
-            None => (journal.writer[..8].parse()?, 1),
-        };
-        let is_restored = journal.sequence == 0 && registry.identity.is_some();
-        let coordinator = gethostname::gethostname().to_string_lossy().into_owned();
-        let epoch = Change::Epoch { cluster: cluster.clone(), incarnation, coordinator };
-        match journal.append(std::slice::from_ref(&epoch)).await {
-            // The coordinator before this one was still writing.
-            Err(error) if error.is::<Superseded>() => continue,
-            other => other?,
-        }
-        registry.apply(&epoch);
-        return Ok(Recovered {
-            journal,
-            snapshots,
-            registry,
-            state,
-            cluster,
-            incarnation,
-            is_restored,
-        });
+/// Its checksum is right, so it is no case for a repair.
+pub(crate) fn unreadable(what: &str, error: &serde_json::Error) -> Mistake {
+    Mistake::new(format!("a newer release seems to have written {what}: {error}"))
+        .hint("upgrade remuda; nothing has been changed")
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(what: &str, sealed: &[u8]) -> anyhow::Result<T> {
+    if let [format, rest @ ..] = sealed
+        && *format > FORMAT
+        && unseal(&[&[FORMAT], rest].concat()).is_ok()
+    {
+        bail!(newer_format(what, format, FORMAT));
+    }
+    let content = unseal(sealed).map_err(|error| Damage(format!("{what} is damaged: {error}")))?;
+    Ok(serde_json::from_slice(content).map_err(|error| unreadable(what, &error))?)
+}
+
+impl Record {
+    pub fn decode(sequence: u64, sealed: &[u8]) -> anyhow::Result<Self> {
+        decode(&format!("record {sequence} of the journal"), sealed)
     }
 }
 
-impl Journal {
-    async fn replay(&mut self, registry: &mut Registry, state: &mut State) -> anyhow::Result<()> {
-        let (_, last) = self.stream.bounds().await?;
-        anyhow::ensure!(last >= self.sequence, "it ends at {last}, before its own snapshot");
-        let mut records = self.stream.read(self.sequence + 1..=last);
+impl<L: Log> Replica<L> {
+    pub async fn load(snapshots: &Snapshots<L>) -> anyhow::Result<Self> {
+        let Snapshot { sequence, at, registry, records } = snapshots.load().await?;
+        let journal =
+            Journal { log: snapshots.journal.clone(), sequence, since_snapshot: Bytes(0), term: 0 };
+        Ok(Self { journal, registry, state: records.into(), at })
+    }
+
+    /// Says whether there was anything new. After [`Damage`], it may hold a part of the next record.
+    pub async fn catch_up(&mut self) -> anyhow::Result<bool> {
+        let (known, (_, last)) = (self.journal.sequence, self.journal.log.bounds().await?);
+        ensure!(
+            last >= known,
+            Damage(format!("the journal ends at record {last}, though it has had {known}"))
+        );
+        self.read_up_to(last).await.map(|()| last > known)
+    }
+
+    pub async fn read_up_to(&mut self, last: u64) -> anyhow::Result<()> {
+        let log = self.journal.log.clone();
+        let mut records = log.read(self.journal.sequence + 1..=last);
         while let Some((sequence, sealed)) = records.try_next().await? {
-            let mut apply = || {
-                for change in serde_json::from_slice::<Record>(unseal(&sealed)?)?.changes {
-                    registry.apply(&change);
-                    if let Change::Decided { event, .. } = &change {
-                        state.apply(event)?;
-                    }
+            let Record { at, changes } = Record::decode(sequence, &sealed)?;
+            for change in changes {
+                match &change {
+                    Change::Repairing => bail!(Damage(format!("a repair has begun at record {sequence} of the journal, and has not ended"))),
+                    Change::Decided { event, .. } => self.state.apply(event).map_err(|error| {
+                        Damage(format!("record {sequence} of the journal does not follow from those before it: {error}"))
+                    })?,
+                    _ => {}
                 }
-                anyhow::Ok(())
-            };
-            apply().with_context(|| format!("record {sequence} is damaged"))?;
-            self.sequence = sequence;
-            self.since_snapshot += Bytes::of(sealed.len());
+                self.registry.apply(&change);
+            }
+            (self.journal.sequence, self.at) = (sequence, Some(at));
+            self.journal.since_snapshot += Bytes::of(sealed.len()).max(LEAST_COST);
         }
         Ok(())
     }
 
-    /// Returns once the changes are on disk, however long JetStream is away.
-    pub async fn append(&mut self, changes: &[Change]) -> anyhow::Result<()> {
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            sequence: self.journal.sequence,
+            at: self.at,
+            registry: self.registry.clone(),
+            records: self.state.records().clone(),
+        }
+    }
+}
+
+impl<L: Log> Journal<L> {
+    /// Returns once the changes are on disk, however long that takes. With none, it still writes a record,
+    /// which proves that no other coordinator has.
+    pub async fn append(&mut self, at: Timestamp, changes: &[Change]) -> anyhow::Result<()> {
         let changes = changes.iter().map(serde_json::to_string).collect::<Result<_, _>>()?;
-        for changes in pack(changes, self.stream.bus.record_room()) {
-            let record = format!(r#"{{"writer":"{}","changes":{changes}}}"#, self.writer);
+        let mut packed = pack(changes, self.log.record_room());
+        packed.extend(packed.is_empty().then(|| "[]".to_owned()));
+        for changes in packed {
+            let record = format!(
+                r#"{{"term":{},"at":{},"changes":{changes}}}"#,
+                self.term,
+                serde_json::to_string(&at)?
+            );
             self.sequence =
-                self.stream.append("record", self.sequence, seal(record.as_bytes())).await?;
-            self.since_snapshot += Bytes::of(record.len());
+                self.log.append("record", self.sequence, seal(record.as_bytes())).await?;
+            self.since_snapshot += Bytes::of(record.len()).max(LEAST_COST);
         }
         Ok(())
     }

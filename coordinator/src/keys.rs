@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, fs, path::Path};
 use anyhow::Context;
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use nkeys::{KeyPair, KeyPairType};
-use remuda_common::{bundle::Digest, ids::NodeName, subjects, time::Timestamp};
+use remuda_common::{bundle::Digest, ids::NodeName, secrets::Secret, subjects, time::Timestamp};
 use remuda_link::{
     bus::Pass,
     files::{self, if_present},
@@ -135,6 +135,16 @@ impl Keys {
         hex::encode(self.issuer())
     }
 
+    /// What one head shows to another's REST.
+    pub fn head_token(&self) -> Secret {
+        Secret(format!("head.{}", hex::encode(derive(&self.root, "head"))))
+    }
+
+    /// Of the authority by which the heads' nats-servers know each other.
+    pub(crate) fn routes_seed(&self) -> [u8; 32] {
+        derive(&self.root, "routes")
+    }
+
     fn system_account(&self) -> anyhow::Result<KeyPair> {
         key(&self.root, KeyPairType::Account, "system account")
     }
@@ -204,6 +214,7 @@ impl Keys {
         let mut hears = hears.map(|family| family.of(node)).to_vec();
         hears.extend([
             subjects::ROLL_CALL.to_owned(),
+            subjects::PULSE.to_owned(),
             format!("{}.>", subjects::NODE_INBOX.of(node)),
         ]);
         let rights = json!({

@@ -16,12 +16,13 @@ pub(crate) fn answer(
     cluster: &Cluster,
     node: &NodeName,
     id: AttemptId,
-) -> LaunchAnswer {
-    match cluster.scheduler.state().live_attempt(id).filter(|(_, live)| live.grant.node == *node) {
-        None => LaunchAnswer::Gone,
-        Some((job, attempt)) => launch(services, cluster, job, attempt)
+) -> Option<LaunchAnswer> {
+    let live = cluster.scheduler.state().live_attempt(id);
+    let (job, attempt) = live.filter(|(_, live)| live.grant.node == *node)?;
+    Some(
+        launch(services, cluster, job, attempt)
             .map_or_else(LaunchAnswer::Refused, |launch| LaunchAnswer::Go(launch.into())),
-    }
+    )
 }
 
 fn replicas(job: &Job, attempt: &Attempt) -> u32 {

@@ -1,22 +1,32 @@
 //! The one task that owns the cluster's state. Each round drains the requests, decides, writes the
 //! journal, and only then answers anyone or tells any agent.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
-use remuda_common::{api::TraceLine, policy::Policy, subjects, time::Timestamp, units::Bytes};
+use anyhow::Context;
+use remuda_common::{
+    api::TraceLine, control::Generation, heads::Roster, policy::Policy, subjects, time::Timestamp,
+    units::Bytes,
+};
 use remuda_scheduler::Input;
 use tokio::{
     sync::{Notify, mpsc, oneshot, watch},
-    task::JoinHandle,
+    task::JoinSet,
     time::{Instant, sleep, timeout},
 };
 
 use crate::{
-    accounts::Accounts, bus::Bus, cluster::Cluster, event_log::EventLog, fold::Change,
-    journal::Journal, snapshots::Snapshots, stream::Stream, traces,
+    Config,
+    accounts::Accounts,
+    bus::Post,
+    clock::Clock,
+    cluster::Cluster,
+    event_log::EventLog,
+    fold::Change,
+    journal::{Journal, Replica},
+    log::Log,
+    snapshots::Snapshots,
+    traces,
 };
 
 const REQUESTS_PER_ROUND: usize = 1024;
@@ -24,26 +34,15 @@ const LONGEST_IDLE: Duration = Duration::from_secs(1);
 /// A longer gap between rounds means that this process, or its journal, was stalled.
 const LONGEST_GAP: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(8);
+const RENEWALS_PER_LEASE: u32 = 3;
+const PULSE_EVERY: Duration = Duration::from_secs(2);
+/// Longer than NATS takes to choose another server to lead a stream.
+const ELECTION: Duration = Duration::from_secs(12);
 
-/// The wall clock at the start, moved on by the monotonic one, so that no jump of the date can
-/// lose a node or end a job.
-#[derive(Clone, Copy)]
-pub(crate) struct Clock(Timestamp, Instant);
-
-impl Clock {
-    pub fn start() -> Self {
-        Self(SystemTime::now().into(), Instant::now())
-    }
-
-    pub fn now(self) -> Timestamp {
-        self.0 + self.1.elapsed()
-    }
-
-    /// For what others check by their own clocks, which may have jumped with the head's or not.
-    pub fn latest(self) -> Timestamp {
-        self.now().max(SystemTime::now().into())
-    }
-}
+/// It may be the one head that is cut off, so it sends its clients on to the others.
+#[derive(Debug, thiserror::Error)]
+#[error("this head stands down, since {0}")]
+pub(crate) struct CutOff(String);
 
 /// Runs once the round is in the journal.
 type Answer = Box<dyn FnOnce(&mut Cluster) + Send>;
@@ -57,7 +56,11 @@ pub(crate) struct Unavailable(pub String);
 #[derive(Clone)]
 pub(crate) struct Handle {
     requests: mpsc::Sender<Request>,
-    journal: Stream,
+    stuck: watch::Receiver<Option<String>>,
+    outage: Arc<dyn Fn() -> Option<String> + Send + Sync>,
+    pub roster: watch::Receiver<Arc<Roster>>,
+    /// The journal's sequence.
+    pub written: watch::Receiver<u64>,
     /// As the journal has them, so that checking a token needs no round.
     pub accounts: watch::Receiver<Arc<Accounts>>,
     policy: watch::Receiver<Arc<Policy>>,
@@ -77,7 +80,28 @@ impl Handle {
 
     /// Why no change can be made, if that is so.
     pub fn trouble(&self) -> Option<String> {
-        self.journal.bus.outage().or_else(|| self.journal.trouble())
+        (self.outage)().or_else(|| self.stuck.borrow().clone())
+    }
+
+    pub fn roster(&self) -> Arc<Roster> {
+        self.roster.borrow().clone()
+    }
+
+    /// Where there are several heads, a write that is stuck most likely waits only for an election.
+    async fn sit_out_election(&self) {
+        let is_stuck = || self.stuck.borrow().is_some() && self.roster().is_shared();
+        // By looking, since a channel wakes its waiters in an order that no simulation could repeat.
+        for _ in 0..100 {
+            if !is_stuck() {
+                break;
+            }
+            sleep(ELECTION / 100).await;
+        }
+    }
+
+    /// For what the journal cannot fence. It fails if another coordinator has taken over by now.
+    pub async fn prove(&self) -> Result<(), Unavailable> {
+        self.change(|cluster, _| cluster.wants_proof = true).await
     }
 
     /// Passes on news that needs no answer.
@@ -97,6 +121,7 @@ impl Handle {
         &self,
         look: impl FnOnce(&mut Cluster) -> T + Send + 'static,
     ) -> Result<T, Unavailable> {
+        self.sit_out_election().await;
         self.ask(|_, _| (), |(), cluster| look(cluster)).await
     }
 
@@ -105,6 +130,7 @@ impl Handle {
         &self,
         change: impl FnOnce(&mut Cluster, Timestamp) -> T + Send + 'static,
     ) -> Result<T, Unavailable> {
+        self.sit_out_election().await;
         match self.trouble() {
             Some(trouble) => Err(Unavailable(trouble)),
             None => self.ask(change, |result, _| result).await,
@@ -117,7 +143,8 @@ impl Handle {
         after: impl FnOnce(Early, &mut Cluster) -> T + Send + 'static,
     ) -> Result<T, Unavailable> {
         // The leader is stuck on a write, and what it holds is not yet durable.
-        if let Some(trouble) = self.journal.trouble() {
+        let stuck = self.stuck.borrow().clone();
+        if let Some(trouble) = stuck {
             return Err(Unavailable(trouble));
         }
         let (reply, answer) = oneshot::channel();
@@ -126,7 +153,8 @@ impl Handle {
             Some(Box::new(|cluster| drop(reply.send(after(early, cluster)))))
         });
         let exchange = async { self.send(request).await.ok().and(answer.await.ok()) };
-        timeout(PATIENCE, exchange).await.ok().flatten().ok_or_else(|| {
+        let patience = if self.roster().is_shared() { PATIENCE + ELECTION } else { PATIENCE };
+        timeout(patience, exchange).await.ok().flatten().ok_or_else(|| {
             Unavailable(
                 self.trouble().unwrap_or_else(|| "the coordinator is overloaded".to_owned()),
             )
@@ -139,82 +167,103 @@ impl Handle {
     }
 }
 
-enum Snapshotting {
-    Idle(Box<Snapshots>),
-    Saving(JoinHandle<Box<Snapshots>>),
-}
-
-pub(crate) struct Leader {
+pub(crate) struct Leader<L, P> {
     cluster: Cluster,
-    journal: Journal,
-    bus: Bus,
+    journal: Journal<L>,
+    snapshots: Snapshots<L>,
+    /// At most one, which gives the size of what it has saved.
+    saving: JoinSet<Bytes>,
+    last_snapshot_size: Bytes,
+    snapshot_every: Bytes,
+    renew_every: Duration,
+    /// When the last write began.
+    renewed_at: Instant,
+    post: P,
     clock: Clock,
     requests: mpsc::Receiver<Request>,
     accounts: watch::Sender<Arc<Accounts>>,
     policy: watch::Sender<Arc<Policy>>,
+    roster: watch::Sender<Arc<Roster>>,
+    written: watch::Sender<u64>,
     has_history: Arc<Notify>,
     has_webhook: Arc<Notify>,
     traces: traces::Sender,
     events: EventLog,
 }
 
-impl Leader {
+impl<L: Log, P: Post> Leader<L, P> {
     pub fn new(
-        cluster: Cluster,
-        journal: Journal,
-        clock: Clock,
-        traces: traces::Sender,
-        events: EventLog,
-    ) -> (Self, Handle) {
+        config: &Config,
+        (Replica { journal, registry, state, .. }, clock): (Replica<L>, Clock),
+        snapshots: Snapshots<L>,
+        post: P,
+        (traces, events): (traces::Sender, EventLog),
+    ) -> anyhow::Result<(Self, Handle)> {
+        let (id, incarnation) = registry.identity.clone().context("it has not taken over")?;
+        let newest = Generation { incarnation, sequence: journal.sequence, term: journal.term };
+        let cluster = Cluster::new(
+            clock.now(),
+            config.settings(),
+            config.shared.clone(),
+            (registry, state),
+            (id, newest),
+        );
         let (sender, requests) = mpsc::channel(4 * REQUESTS_PER_ROUND);
-        let accounts = watch::Sender::new(cluster.registry.accounts.clone());
-        let policy = watch::Sender::new(cluster.scheduler.state().shared_policy());
-        let handle = Handle {
-            policy: policy.subscribe(),
-            requests: sender,
-            journal: journal.stream.clone(),
-            accounts: accounts.subscribe(),
+        let leader = Self {
+            accounts: watch::Sender::new(cluster.registry.accounts.clone()),
+            policy: watch::Sender::new(cluster.scheduler.state().shared_policy()),
+            roster: watch::Sender::new(cluster.registry.roster.clone()),
+            written: watch::Sender::new(journal.sequence),
+            cluster,
+            journal,
+            snapshots,
+            saving: JoinSet::new(),
+            last_snapshot_size: Bytes(0),
+            snapshot_every: config.limits.snapshot_every,
+            renew_every: config.limits.lease.duration() / RENEWALS_PER_LEASE,
+            renewed_at: Instant::now(),
+            post: post.clone(),
+            clock,
+            requests,
             has_history: Arc::default(),
             has_webhook: Arc::default(),
+            traces,
+            events,
         };
-        let (bus, has_history) = (journal.stream.bus.clone(), handle.has_history.clone());
-        let has_webhook = handle.has_webhook.clone();
-        (
-            Self {
-                cluster,
-                journal,
-                bus,
-                clock,
-                requests,
-                accounts,
-                policy,
-                has_history,
-                has_webhook,
-                traces,
-                events,
-            },
-            handle,
-        )
+        let handle = Handle {
+            requests: sender,
+            stuck: leader.journal.log.trouble().subscribe(),
+            outage: Arc::new(move || post.outage()),
+            roster: leader.roster.subscribe(),
+            written: leader.written.subscribe(),
+            accounts: leader.accounts.subscribe(),
+            policy: leader.policy.subscribe(),
+            has_history: leader.has_history.clone(),
+            has_webhook: leader.has_webhook.clone(),
+        };
+        Ok((leader, handle))
     }
 
-    pub async fn run(mut self, snapshots: Snapshots, snapshot_every: Bytes) -> anyhow::Result<()> {
+    pub async fn run(mut self) -> anyhow::Result<()> {
         let epoch = self.journal.sequence;
-        let mut snapshotting = Snapshotting::Idle(Box::new(snapshots));
-        let (mut connection, mut last_round) = (None, Instant::now());
-        let mut requests = Vec::new();
+        let (mut connection, mut last_round, mut last_pulse) =
+            (None, Instant::now(), Instant::now());
+        let (mut requests, mut idle_time) = (Vec::new(), Duration::ZERO);
         loop {
             tokio::select! {
                 biased;
                 _ = self.requests.recv_many(&mut requests, REQUESTS_PER_ROUND) => {}
-                () = self.bus.reconnected.notified() => {}
-                () = sleep(Self::idle_time(&self.cluster, self.clock, connection.is_some())) => {}
+                () = self.post.reconnected() => {}
+                () = sleep(idle_time) => {}
             }
             let now = self.clock.now();
             let was = connection;
-            connection = self.bus.outage().is_none().then(|| self.bus.times_connected());
+            connection = self.post.outage().is_none().then(|| self.post.times_connected());
             if connection != was || last_round.elapsed() > LONGEST_GAP {
                 self.cluster.handle(now, Input::Listening);
-                self.bus.publish(subjects::ROLL_CALL.to_owned(), &epoch).await;
+                // The server may have come back with an older store.
+                self.cluster.wants_proof |= connection.is_some() && self.journal.sequence > epoch;
+                self.post.publish(subjects::ROLL_CALL.to_owned(), &epoch).await;
             }
             last_round = Instant::now();
 
@@ -225,29 +274,83 @@ impl Leader {
                 self.cluster.advance(now);
             }
             self.conclude(now, answers).await?;
-            snapshotting = self.snapshot_if_due(snapshotting, snapshot_every).await?;
+            if self.is_one_of_several() && last_pulse.elapsed() >= PULSE_EVERY {
+                self.post.publish(subjects::PULSE.to_owned(), &epoch).await;
+                last_pulse = Instant::now();
+            }
+            self.snapshot_if_due(now)?;
+            idle_time = self.idle_time(connection.is_some());
         }
     }
 
-    fn idle_time(cluster: &Cluster, clock: Clock, connected: bool) -> Duration {
-        let deadline = cluster
+    fn is_one_of_several(&self) -> bool {
+        self.cluster.registry.roster.is_shared()
+    }
+
+    fn idle_time(&self, connected: bool) -> Duration {
+        let now = self.clock.now();
+        let deadline = self
+            .cluster
             .scheduler
-            .next_deadline(clock.now())
-            .filter(|_| connected && !cluster.is_settling(clock.now()));
-        deadline.map_or(LONGEST_IDLE, |at| at.since(clock.now()).min(LONGEST_IDLE))
+            .next_deadline(now)
+            .filter(|_| connected && !self.cluster.is_settling(now));
+        let renewal = self
+            .is_one_of_several()
+            .then(|| self.renew_every.saturating_sub(self.renewed_at.elapsed()));
+        deadline
+            .map(|at| at.since(now))
+            .into_iter()
+            .chain(renewal)
+            .fold(LONGEST_IDLE, Duration::min)
+    }
+
+    async fn write(&mut self, now: Timestamp, changes: &[Change]) -> anyhow::Result<()> {
+        let is_shared = self.is_one_of_several();
+        let wants_proof = std::mem::take(&mut self.cluster.wants_proof);
+        if changes.is_empty()
+            && !wants_proof
+            && !(is_shared && self.renewed_at.elapsed() >= self.renew_every)
+        {
+            return Ok(());
+        }
+        self.renewed_at = Instant::now();
+        match timeout(
+            if is_shared { ELECTION } else { Duration::MAX },
+            self.journal.append(now, changes),
+        )
+        .await
+        {
+            Ok(outcome) => outcome?,
+            Err(late) => Err(CutOff(
+                self.journal
+                    .log
+                    .trouble()
+                    .borrow()
+                    .clone()
+                    .unwrap_or(format!("the journal's {late}")),
+            ))?,
+        }
+        self.written.send_replace(self.journal.sequence);
+        Ok(())
     }
 
     async fn conclude(&mut self, now: Timestamp, answers: Vec<Answer>) -> anyhow::Result<()> {
         let (changes, news) = self.cluster.take_unwritten(now);
-        self.journal.append(&changes).await?;
+        self.write(now, &changes).await?;
 
         let cluster = &mut self.cluster;
-        for (node, set) in cluster.agents.take_owed(&cluster.scheduler, self.journal.sequence) {
-            self.bus.publish(subjects::DESIRED.of(&node), &set).await;
+        let roster = &cluster.registry.roster;
+        for (node, set) in
+            cluster.agents.take_owed(&cluster.scheduler, self.journal.sequence, roster.revision)
+        {
+            self.post.publish(subjects::DESIRED.of(&node), &set).await;
         }
         for (node, errand) in cluster.agents.take_errands() {
-            self.bus.publish(subjects::ERRAND.of(&node), &errand).await;
+            self.post.publish(subjects::ERRAND.of(&node), &errand).await;
         }
+        self.roster.send_if_modified(|known| {
+            !Arc::ptr_eq(&std::mem::replace(known, roster.clone()), known)
+        });
         self.accounts.send_if_modified(|known| {
             !Arc::ptr_eq(&std::mem::replace(known, cluster.registry.accounts.clone()), known)
         });
@@ -275,27 +378,23 @@ impl Leader {
         Ok(())
     }
 
-    async fn snapshot_if_due(
-        &mut self,
-        snapshotting: Snapshotting,
-        every: Bytes,
-    ) -> anyhow::Result<Snapshotting> {
-        let mut snapshots = match snapshotting {
-            Snapshotting::Idle(snapshots) => snapshots,
-            Snapshotting::Saving(task) if task.is_finished() => task.await?,
-            saving @ Snapshotting::Saving(_) => return Ok(saving),
-        };
-        // A large state is saved less often, so snapshots never cost more than the journal does.
-        if self.journal.since_snapshot <= every.max(snapshots.last_size()) {
-            return Ok(Snapshotting::Idle(snapshots));
+    fn snapshot_if_due(&mut self, now: Timestamp) -> anyhow::Result<()> {
+        if let Some(saved) = self.saving.try_join_next() {
+            self.last_snapshot_size = saved?;
         }
-        self.journal.since_snapshot = Bytes(0);
-        let snapshot = self.cluster.snapshot(self.journal.sequence);
-        Ok(Snapshotting::Saving(tokio::spawn(async move {
-            if let Err(error) = snapshots.save(snapshot).await {
-                tracing::error!("a snapshot failed, so the journal is kept whole: {error:#}");
-            }
-            snapshots
-        })))
+        // A large state is saved less often, so snapshots never cost more than the journal does.
+        let is_due = self.journal.since_snapshot > self.snapshot_every.max(self.last_snapshot_size);
+        if self.saving.is_empty() && (std::mem::take(&mut self.cluster.wants_snapshot) || is_due) {
+            self.journal.since_snapshot = Bytes(0);
+            let (snapshots, snapshot) =
+                (self.snapshots.clone(), self.cluster.snapshot(self.journal.sequence, now));
+            self.saving.spawn(async move {
+                snapshots.save(snapshot).await.unwrap_or_else(|error| {
+                    tracing::error!("a snapshot failed, so the journal is kept whole: {error:#}");
+                    Bytes(0)
+                })
+            });
+        }
+        Ok(())
     }
 }

@@ -15,7 +15,8 @@ use remuda_common::{
 use remuda_init::frame::Frames;
 
 use crate::{
-    bus::Bus,
+    bus::{Bus, Post},
+    log::Log,
     stream::{Stream, WhenFull, seal, unseal},
 };
 

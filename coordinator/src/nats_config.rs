@@ -1,10 +1,20 @@
 //! The configuration of a nats-server for remuda: durable writes, TLS, and whose credentials count.
 
-use std::{net::SocketAddr, path::Path};
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+};
 
 use serde_json::{Value, json};
 
-use crate::keys::Keys;
+use anyhow::Context;
+use remuda_common::{heads::Head, mistake::Mistake};
+use remuda_link::{
+    bus::servers,
+    files::{self, PRIVATE},
+};
+
+use crate::{Config, heads::Seat, keys::Keys, tls};
 
 /// The oldest nats-server that remuda accepts.
 pub const LEAST_VERSION: [u64; 3] = [2, 10, 23];
@@ -32,7 +42,7 @@ pub fn render(
                 // Each stream has its own limit. This only keeps their sum from being refused.
                 "max_file_store": 1u64 << 44,
             },
-            "resolver": { "type": "full", "dir": store.join("accounts").to_string_lossy() },
+            "resolver": { "type": "full", "dir": store.join("accounts").to_string_lossy(), "interval": "10s" },
     });
     for (key, value) in keys.trust()?.as_object().into_iter().flatten() {
         config[key] = value.clone();
@@ -41,6 +51,79 @@ pub fn render(
         config["tls"] = json!({ "cert_file": file, "key_file": file, "timeout": 10 });
     }
     Ok(config)
+}
+
+/// What the server of a head that is alone keeps in its folder.
+pub const LONE_STORE: [&str; 2] = ["jetstream", "accounts"];
+
+pub fn client_address(config: &Config) -> Result<SocketAddr, Mistake> {
+    let port = servers(&config.nats)?.first().map_or(0, async_nats::ServerAddr::port);
+    Ok(SocketAddr::new(config.listen.ip(), port))
+}
+
+/// The heads' servers reach each other on the port after their clients'.
+pub fn route_address(config: &Config) -> Result<SocketAddr, Mistake> {
+    client_address(config).map(|own| SocketAddr::new(own.ip(), own.port().saturating_add(1)))
+}
+
+/// As `HOST:PORT`.
+pub(crate) fn route_of(head: &Head) -> anyhow::Result<String> {
+    let (start, port) = head
+        .nats
+        .as_deref()
+        .and_then(|url| url.rsplit_once(':'))
+        .context("it has no nats-server")?;
+    Ok(format!("{}:{}", start.trim_start_matches("tls://"), port.parse::<u16>()?.saturating_add(1)))
+}
+
+/// Writes the files of an installed head's server. Gives its configuration's, which lies in the folder of its
+/// store, or None while this head is to have no server. This blocks.
+///
+/// A server that joins a cluster deletes the streams that it had alone, so it gets another folder then.
+pub fn write(
+    config: &Config,
+    keys: &Keys,
+    seat: &Seat,
+    folder: &Path,
+) -> anyhow::Result<Option<PathBuf>> {
+    let store = match seat.group() {
+        Some(group) => folder.join(group),
+        None if seat.is_first() => folder.to_owned(),
+        None => return Ok(None),
+    };
+    files::private_folder(&store)?;
+    let mut server =
+        render(client_address(config)?, &store, keys, Some(&tls::server_file(config)))?;
+    if let Some((group, own)) = seat.group().zip(seat.roster.head(&seat.id)) {
+        let [authority, certificate] =
+            ["routes-authority.pem", "routes.pem"].map(|name| store.join(name));
+        for (file, pem) in
+            [&authority, &certificate].into_iter().zip(tls::for_routes(keys, &config.host()?)?)
+        {
+            files::replace(file, pem.as_bytes(), PRIVATE)?;
+        }
+        // Its own is among them, since their number is the size that a new cluster expects.
+        let routes =
+            seat.roster.heads.iter().map(|head| Ok(format!("nats-route://{}", route_of(head)?)));
+        server["server_name"] = json!(seat.id);
+        server["cluster"] = json!({
+            "name": group,
+            "listen": route_address(config)?,
+            "advertise": route_of(own)?,
+            "no_advertise": true,
+            "routes": routes.collect::<anyhow::Result<Vec<_>>>()?,
+            "tls": { "ca_file": authority, "cert_file": certificate, "key_file": certificate, "timeout": 10 },
+        });
+        // A route that has gone silent is made afresh, and not left to TCP's ever longer pauses.
+        server["ping_interval"] = "5s".into();
+    }
+    let file = store.join("server.conf");
+    files::replace(
+        &file,
+        format!("# `remuda nats` writes this afresh.\n{server:#}\n").as_bytes(),
+        PRIVATE,
+    )?;
+    Ok(Some(file))
 }
 
 #[cfg(test)]

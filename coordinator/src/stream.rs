@@ -14,10 +14,14 @@ use futures_util::{StreamExt, stream};
 use remuda_common::{mistake::Mistake, units};
 use tokio::sync::watch;
 
-use crate::bus::Bus;
+use crate::{
+    bus::{Bus, Post},
+    log::Log,
+};
 
 pub(crate) const FORMAT: u8 = 1;
-const RETRY_AFTER: Duration = Duration::from_millis(200);
+/// A server that is cut off from the others goes on leading its streams for up to 20 s.
+const REPLICA_LAG: Duration = Duration::from_secs(30);
 
 /// The format version (1 byte), the CRC-32 of the content (4 bytes), then the content.
 pub(crate) fn seal(content: &[u8]) -> Bytes {
@@ -43,11 +47,6 @@ pub(crate) fn newer_format(
     .hint("upgrade remuda; nothing has been changed")
 }
 
-/// Another coordinator has written where this one expected to.
-#[derive(Debug, thiserror::Error)]
-#[error("another coordinator has taken over this cluster, so this one stands down")]
-pub(crate) struct Superseded;
-
 pub(crate) enum WhenFull {
     Refuse,
     DropOldest,
@@ -59,11 +58,10 @@ pub(crate) struct Stream {
     context: Context,
     stream: jetstream::stream::Stream,
     name: &'static str,
-    /// Why appends are not getting through, while that is so.
     trouble: watch::Sender<Option<String>>,
 }
 
-fn if_stored(
+pub(crate) fn if_stored(
     found: Result<StreamMessage, RawMessageError>,
 ) -> anyhow::Result<Option<StreamMessage>> {
     match found {
@@ -79,7 +77,7 @@ fn full_name(name: &str) -> String {
 impl Stream {
     /// As it is, without making or changing it.
     pub async fn existing(bus: &Bus, name: &'static str) -> anyhow::Result<Option<Self>> {
-        let context = jetstream::new(bus.client.clone());
+        let context = bus.jetstream();
         match context.get_stream(full_name(name)).await {
             Ok(stream) => Ok(Some(Self {
                 bus: bus.clone(),
@@ -126,11 +124,12 @@ impl Stream {
         limit: units::Bytes,
         when_full: WhenFull,
     ) -> anyhow::Result<Self> {
-        let context = jetstream::new(bus.client.clone());
+        let context = bus.jetstream();
         let config = jetstream::stream::Config {
             name: full_name(name),
             subjects: vec![format!("remuda.store.{name}.>")],
             max_bytes: limit.0.try_into()?,
+            num_replicas: bus.replicas(),
             discard: match when_full {
                 WhenFull::Refuse => DiscardPolicy::New,
                 WhenFull::DropOldest => DiscardPolicy::Old,
@@ -140,9 +139,12 @@ impl Stream {
         let open = async {
             let stream = context.get_or_create_stream(config.clone()).await?;
             let stored = stream.cached_info().config.clone();
-            if stored.max_bytes != config.max_bytes {
-                let max_bytes = config.max_bytes;
-                context.update_stream(jetstream::stream::Config { max_bytes, ..stored }).await?;
+            let (max_bytes, num_replicas) =
+                (config.max_bytes, config.num_replicas.max(stored.num_replicas));
+            if (stored.max_bytes, stored.num_replicas) != (max_bytes, num_replicas) {
+                context
+                    .update_stream(jetstream::stream::Config { max_bytes, num_replicas, ..stored })
+                    .await?;
             }
             anyhow::Ok(stream)
         };
@@ -150,41 +152,12 @@ impl Stream {
         Ok(Self { bus: bus.clone(), context, stream, name, trouble: watch::Sender::new(None) })
     }
 
-    pub fn trouble(&self) -> Option<String> {
-        self.trouble.borrow().clone()
-    }
-
     fn subject(&self, key: &str) -> String {
         format!("remuda.store.{}.{key}", self.name)
     }
 
-    /// The first sequence that is still held, and the last ever written.
-    pub async fn bounds(&self) -> anyhow::Result<(u64, u64)> {
-        let state = self.stream.get_info().await?.state;
-        Ok((state.first_sequence.max(1), state.last_sequence))
-    }
-
-    async fn get(&self, sequence: u64) -> anyhow::Result<Option<Bytes>> {
-        Ok(if_stored(self.stream.get_raw_message(sequence).await)?.map(|message| message.payload))
-    }
-
-    /// A run of messages that must all be there, each with its sequence.
-    pub fn read(
-        &self,
-        sequences: std::ops::RangeInclusive<u64>,
-    ) -> impl futures_util::Stream<Item = anyhow::Result<(u64, Bytes)>> + Unpin + '_ {
-        let get = move |sequence| async move {
-            match self.get(sequence).await? {
-                Some(payload) => Ok((sequence, payload)),
-                None => bail!("record {sequence} of the {} is missing", self.name),
-            }
-        };
-        stream::iter(sequences).map(get).buffered(16)
-    }
-
-    pub async fn next_of(&self, key: &str, from: u64) -> anyhow::Result<Option<(u64, Bytes)>> {
-        let found = self.stream.get_first_raw_message_by_subject(self.subject(key), from).await;
-        Ok(if_stored(found)?.map(|message| (message.sequence, message.payload)))
+    fn require_connection(&self) -> anyhow::Result<()> {
+        self.bus.outage().map_or(Ok(()), |outage| bail!(outage))
     }
 
     pub async fn last_of(&self, key: &str) -> anyhow::Result<Option<Bytes>> {
@@ -192,7 +165,68 @@ impl Stream {
         Ok(if_stored(found)?.map(|message| message.payload))
     }
 
-    pub async fn drop_before(&self, sequence: u64) -> anyhow::Result<()> {
+    /// Gives the acknowledgement to wait for, so that several can be under way.
+    pub async fn begin_to_add(
+        &self,
+        key: &str,
+        payload: Bytes,
+    ) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
+        let acknowledgement = self.context.publish(self.subject(key), payload).await?;
+        Ok(async { require_stored(acknowledgement.await?) })
+    }
+
+    /// For content that may safely be stored twice.
+    pub async fn add(&self, key: &str, payload: Bytes) -> anyhow::Result<()> {
+        self.begin_to_add(key, payload).await?.await
+    }
+}
+
+pub(crate) fn require_stored(
+    acknowledgement: jetstream::publish::PublishAck,
+) -> anyhow::Result<()> {
+    ensure!(acknowledgement.sequence > 0, "JetStream has answered without storing it");
+    Ok(())
+}
+
+impl Log for Stream {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn record_room(&self) -> usize {
+        self.bus.record_room()
+    }
+
+    fn lag(&self) -> Duration {
+        if self.bus.replicas() > 1 { REPLICA_LAG } else { Duration::ZERO }
+    }
+
+    fn trouble(&self) -> &watch::Sender<Option<String>> {
+        &self.trouble
+    }
+
+    async fn bounds(&self) -> anyhow::Result<(u64, u64)> {
+        self.require_connection()?;
+        let info = self.stream.get_info().await?;
+        // While they choose one, any replica may answer for itself.
+        ensure!(
+            info.cluster.is_none_or(|cluster| cluster.leader.is_some()),
+            "the replicas of the {} have no leader",
+            self.name
+        );
+        Ok((info.state.first_sequence.max(1), info.state.last_sequence))
+    }
+
+    async fn get(&self, sequence: u64) -> anyhow::Result<Option<Bytes>> {
+        Ok(if_stored(self.stream.get_raw_message(sequence).await)?.map(|message| message.payload))
+    }
+
+    async fn next_of(&self, key: &str, from: u64) -> anyhow::Result<Option<(u64, Bytes)>> {
+        let found = self.stream.get_first_raw_message_by_subject(self.subject(key), from).await;
+        Ok(if_stored(found)?.map(|message| (message.sequence, message.payload)))
+    }
+
+    async fn drop_before(&self, sequence: u64) -> anyhow::Result<()> {
         // To the server, 1 and below mean "everything".
         if sequence > 1 {
             self.stream.purge().sequence(sequence).await?;
@@ -200,44 +234,14 @@ impl Stream {
         Ok(())
     }
 
-    /// For content that may safely be stored twice.
-    pub async fn add(&self, key: &str, payload: Bytes) -> anyhow::Result<()> {
-        self.context.publish(self.subject(key), payload).await?.await?;
-        Ok(())
-    }
-
-    /// Stores `payload` as message `after + 1`, exactly once, trying until the outcome is known.
-    pub async fn append(&self, key: &str, after: u64, payload: Bytes) -> Result<u64, Superseded> {
-        loop {
-            match self.try_append(key, after, &payload).await {
-                Ok(is_ours) => {
-                    self.trouble.send_replace(None);
-                    return if is_ours { Ok(after + 1) } else { Err(Superseded) };
-                }
-                // The first error names the cause: after a full disk, JetStream just goes silent.
-                Err(error) if self.trouble.borrow().is_none() => {
-                    let trouble = format!("JetStream cannot write the {}: {error:#}", self.name);
-                    tracing::error!("{trouble}; trying again");
-                    self.trouble.send_replace(Some(trouble));
-                }
-                Err(_) => {}
-            }
-            tokio::time::sleep(RETRY_AFTER).await;
-        }
-    }
-
-    async fn try_append(&self, key: &str, after: u64, payload: &Bytes) -> anyhow::Result<bool> {
-        if let Some(outage) = self.bus.outage() {
-            bail!(outage);
-        }
-        let message =
-            PublishMessage::build().payload(payload.clone()).expected_last_sequence(after);
+    /// It has no `Nats-Msg-Id`: a replicated stream may take one in, fail to store its message, and then
+    /// acknowledge every further try as a duplicate.
+    async fn offer(&self, key: &str, after: u64, payload: Bytes) -> anyhow::Result<Option<u64>> {
+        self.require_connection()?;
+        let message = PublishMessage::build().payload(payload).expected_last_sequence(after);
         match self.context.send_publish(self.subject(key), message).await?.await {
-            Ok(stored) => Ok(stored.sequence == after + 1),
-            // An earlier try may have been stored, and only its acknowledgement lost.
-            Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => {
-                Ok(self.get(after + 1).await?.as_ref() == Some(payload))
-            }
+            Ok(stored) => Ok(Some(stored.sequence)),
+            Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => Ok(None),
             Err(error) => Err(error.into()),
         }
     }

@@ -1,20 +1,22 @@
-//! What the coordinator asks of nats-server itself: revocations, a new certificate, and its settings.
+//! What the coordinator asks of nats-server itself: revocations, a new certificate, its settings and its peers.
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use futures_util::StreamExt;
-use remuda_common::{checkup::BusFacts, time::Timestamp};
+use remuda_common::{checkup::BusFacts, heads::HeadId, time::Timestamp};
 use serde_json::Value;
 use tokio::{sync::Mutex, time::timeout};
 
 use crate::{
     Services,
-    bus::{Bus, Login, Traffic},
+    bus::{Bus, Login, Post, Traffic},
     keys::Keys,
 };
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// The answer to removing a server twice.
+const NOT_A_MEMBER: u32 = 10_044;
 /// For the other servers of a cluster, once one has answered.
 const STRAGGLERS: Duration = Duration::from_millis(300);
 
@@ -41,7 +43,7 @@ impl System {
             &self.bus.client.request(subject, payload.into()).await?.payload,
         )?;
         ensure!(
-            answer["error"].is_null(),
+            answer["error"].is_null() || answer["error"]["err_code"] == NOT_A_MEMBER,
             "nats-server answers: {}",
             answer["error"]["description"]
         );
@@ -61,6 +63,14 @@ impl System {
     pub async fn reload(&self) -> anyhow::Result<()> {
         let subject = format!("$SYS.REQ.SERVER.{}.RELOAD", self.bus.client.server_info().server_id);
         self.ask(subject, String::new()).await.context("nats-server does not read it again")
+    }
+
+    /// Its replicas go to the next server that joins.
+    pub async fn remove_server(&self, head: &HeadId) -> anyhow::Result<()> {
+        let request = serde_json::json!({ "peer": head }).to_string();
+        self.ask("$JS.API.SERVER.REMOVE".to_owned(), request)
+            .await
+            .context("NATS does not let go of its server")
     }
 
     pub async fn facts(&self) -> anyhow::Result<Vec<BusFacts>> {
@@ -95,7 +105,9 @@ pub(crate) async fn enforce_revocations(services: &Services) -> anyhow::Result<(
     let revoked = Vec::from_iter(services.leader.accounts().revoked_keys().cloned());
     let current = (system.bus.times_connected(), revoked);
     if told.as_ref() != Some(&current) {
-        system.set_account(&services.keys, services.clock.latest(), &current.1).await?;
+        // The list of a leader that has been superseded would let some back in.
+        services.leader.prove().await?;
+        system.set_account(&services.head.keys, services.clock.latest(), &current.1).await?;
         *told = Some(current);
     }
     Ok(())

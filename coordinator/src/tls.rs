@@ -26,7 +26,7 @@ use rustls::{
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::{Config, Services, config::SiteCertificate};
+use crate::{Config, Keys, config::SiteCertificate, heads::ThisHead, system::System};
 
 pub(crate) const AUTHORITY: &str = "authority.pem";
 pub(crate) const AUTHORITY_KEY: &str = "authority.key";
@@ -187,6 +187,24 @@ fn own_certificate(config: &Config, known: Option<&str>, now: Timestamp) -> anyh
     ))
 }
 
+/// The authority of the routes between nats-servers, and this head's certificate with its key. Only heads
+/// can make either, so they need not expire.
+pub(crate) fn for_routes(keys: &Keys, host: &str) -> anyhow::Result<[String; 2]> {
+    // PKCS #8 around an Ed25519 seed, as in RFC 8410.
+    let der = [&hex::decode("302e020100300506032b657004220420")?[..], &keys.routes_seed()].concat();
+    let (authority_key, key) = (KeyPair::try_from(der)?, KeyPair::generate()?);
+    let authority = authority_params().self_signed(&authority_key)?;
+    let mut params = named(
+        CertificateParams::new([host.to_owned()])?,
+        "remuda route",
+        rcgen::date_time_ymd(2100, 1, 1).into(),
+    );
+    params.extended_key_usages =
+        vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+    let certificate = params.signed_by(&key, &Issuer::new(authority_params(), authority_key))?;
+    Ok([authority.pem(), certificate.pem() + &key.serialize_pem()])
+}
+
 /// Brings the head's certificate up to date, and gives its text. This blocks.
 pub fn renew(config: &Config, now: Timestamp) -> anyhow::Result<String> {
     let known = if_present(fs::read_to_string(server_file(config)))?;
@@ -230,20 +248,20 @@ impl Served {
     }
 }
 
-pub(crate) async fn keep_renewed(services: Arc<Services>) -> anyhow::Result<()> {
-    let Some(served) = &services.certificate else { return std::future::pending().await };
+pub(crate) async fn keep_renewed(head: Arc<ThisHead>, system: Arc<System>) -> anyhow::Result<()> {
+    let Some(served) = &head.certificate else { return std::future::pending().await };
     // It may have been renewed since nats-server read it.
     let mut known_to_nats = String::new();
     loop {
         let renewal = async {
-            let (config, now) = (services.config.clone(), services.clock.latest());
+            let (config, now) = (head.config.clone(), SystemTime::now().into());
             let pem = tokio::task::spawn_blocking(move || renew(&config, now)).await??;
             if pem != served.borrow().pem {
                 served.send_replace(Served::of(pem.clone())?);
                 tracing::info!("the head has a new certificate");
             }
-            if pem != known_to_nats && !services.keys.uses_site_nats() {
-                services.system.reload().await?;
+            if pem != known_to_nats && !head.keys.uses_site_nats() {
+                system.reload().await?;
             }
             anyhow::Ok(pem)
         };
@@ -252,8 +270,7 @@ pub(crate) async fn keep_renewed(services: Arc<Services>) -> anyhow::Result<()> 
             trouble.map(|error| format!("the head's certificate cannot be renewed: {error:#}"));
         trouble.iter().for_each(|trouble| tracing::error!("{trouble}"));
         served.send_modify(|served| served.trouble = trouble);
-        let pause =
-            services.config.limits.certificate_life.share(1, 10).clamp(Span(1), LONGEST_PAUSE);
+        let pause = head.config.limits.certificate_life.share(1, 10).clamp(Span(1), LONGEST_PAUSE);
         tokio::time::sleep(pause.duration()).await;
     }
 }

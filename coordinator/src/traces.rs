@@ -7,6 +7,7 @@ use tokio::sync::mpsc;
 
 use crate::{
     bus::Bus,
+    log::Log,
     stream::{Stream, WhenFull, pack, seal, unseal},
 };
 
@@ -17,7 +18,7 @@ const LONGEST_LINE: usize = 2000;
 const MOST_LINES: usize = 100_000;
 
 #[derive(Clone)]
-pub(crate) struct Sender(mpsc::Sender<(JobId, TraceLine)>);
+pub(crate) struct Sender(pub mpsc::Sender<(JobId, TraceLine)>);
 
 impl Sender {
     /// It never waits, so tracing cannot hold up what it traces.

@@ -391,7 +391,7 @@ fn on_a_head_that_is_a_node_a_user_reaches_neither_root_nor_the_keys_nor_docker(
 
     let (alice, at) = (site.user_on("head", "alice"), root_folder.display());
     let script = format!(
-        "cd {at}; ./id -u; cat etc/remuda/nats.conf var/lib/remuda/coordinator/nats.key; test -S docker || echo none"
+        "cd {at}; ./id -u; cat var/lib/remuda/nats/server.conf var/lib/remuda/coordinator/nats.key; test -S docker || echo none"
     );
     for flags in [String::new(), format!("--image {} --mount {at}:{at}", image.name)] {
         assert_eq!(alice.run(&flags, &script).ok(), format!("{USER_ID}\nnone\n"));

@@ -16,6 +16,7 @@ mod examples;
 mod files;
 mod gpus;
 mod hardware;
+mod heads;
 mod health;
 mod input;
 mod install;

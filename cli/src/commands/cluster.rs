@@ -100,7 +100,7 @@ pub async fn status(client: &Client, format: Format) -> anyhow::Result<()> {
     let status: Status = client.call(client.get("status")).await?;
     format.print(&status, |status| {
         let rows = [
-            ("cluster", format!("{} at {}", status.cluster, client.link.url)),
+            ("cluster", format!("{} at {}", status.cluster, client.url())),
             ("version", status.version.clone()),
             ("you are", format!("{} ({})", status.user, status.role)),
             ("nodes", counts(&status.totals.nodes)),
@@ -108,6 +108,8 @@ pub async fn status(client: &Client, format: Format) -> anyhow::Result<()> {
             ("jobs", counts(&status.totals.jobs)),
         ];
         let problems = status.problems.iter().map(|problem| ("problem", problem.clone()));
-        output::fields(rows.into_iter().chain(problems))
+        let heads = status.heads.iter().map(|head| format!("{} ({})", head.name, head.state));
+        let heads = (!status.heads.is_empty()).then(|| ("heads", joined(heads, ", ")));
+        output::fields(rows.into_iter().chain(heads).chain(problems))
     })
 }

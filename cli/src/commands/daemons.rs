@@ -3,25 +3,20 @@
 use std::{
     env,
     io::{self, IsTerminal},
-    os::unix::process::CommandExt,
     path::PathBuf,
     sync::OnceLock,
-    time::SystemTime,
+    time::Duration,
 };
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use remuda_common::{joining::Protocol, maintenance::LogLevel};
-use remuda_coordinator::{Coordinator, founding, tls};
+use remuda_coordinator::{Coordinator, End, founding};
 use tracing_subscriber::{
     EnvFilter, Registry, layer::SubscriberExt, reload, util::SubscriberInitExt,
 };
 
-use super::{follow::Interrupts, relay};
-use crate::{
-    files,
-    install::{Places, nats_address},
-    login, nats_server,
-};
+use super::{follow::Interrupts, nats, relay};
+use crate::{files, install::Places, login};
 
 static FILTER: OnceLock<reload::Handle<EnvFilter, Registry>> = OnceLock::new();
 
@@ -72,17 +67,9 @@ async fn until_stopped(service: impl Future<Output = anyhow::Result<()>>) -> any
     }
 }
 
-/// Becomes nats-server.
 pub async fn nats() -> anyhow::Result<()> {
-    let (places, program) = (Places::find(), nats_server::require().await?);
-    let config = files::read_toml(&places.coordinator_file)?;
-    // A second server would open the first one's store before it found the port taken.
-    drop(remuda_coordinator::listen(nats_address(&config)?).await?);
-    // With one that has run out, the coordinator could not get in to have it read a new one.
-    if let Err(error) = tls::renew(&config, SystemTime::now().into()) {
-        crate::output::note(format_args!("the head's certificate cannot be renewed: {error:#}"));
-    }
-    Err(std::process::Command::new(program).arg("--config").arg(places.nats_file).exec().into())
+    start_logging();
+    nats::run(&Places::find()).await
 }
 
 pub async fn coordinator(args: Args) -> anyhow::Result<()> {
@@ -94,22 +81,46 @@ pub async fn coordinator(args: Args) -> anyhow::Result<()> {
     config.set_log_level = Some(set_log_level);
     start_logging();
     allow_many_connections()?;
-    let (login_file, listener) =
-        (config.state_dir.join(login::FILE), remuda_coordinator::listen(config.listen).await?);
+    let listener = remuda_coordinator::listen(config.listen).await?.into_std()?;
     until_stopped(async {
-        let mut coordinator = Coordinator::start(config, listener, founding::root()).await?;
-        // On a full disk the coordinator must still come up, to look after the jobs that it has.
-        if let Err(error) = login::save(&login_file, &coordinator.admin) {
-            tracing::warn!("{error:#}");
+        loop {
+            let (config, listener) = (config.clone(), listener.try_clone()?);
+            // On a runtime of its own, so that nothing of a leader that has stood down runs on.
+            let life = tokio::task::spawn_blocking(move || {
+                let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+                let end = runtime.block_on(coordinate(config, listener));
+                runtime.shutdown_timeout(Duration::from_secs(5));
+                end
+            });
+            match life.await?? {
+                End::Again(why) => tracing::warn!("starting afresh: {why:#}"),
+                End::ForGood(error) => return Err(error),
+            }
         }
-        tracing::info!(
-            "serving {}; an admin's login is in {}",
-            coordinator.admin.url,
-            login_file.display()
-        );
-        Err(coordinator.failure().await)
     })
     .await
+}
+
+async fn coordinate(
+    config: remuda_coordinator::Config,
+    listener: std::net::TcpListener,
+) -> anyhow::Result<End> {
+    let (login_file, listener) =
+        (config.state_dir.join(login::FILE), tokio::net::TcpListener::from_std(listener)?);
+    let mut coordinator = Coordinator::start(config, listener, founding::root()).await?;
+    if let Err(end) = coordinator.until_it_serves().await {
+        return Ok(end);
+    }
+    // On a full disk the coordinator must still come up, to look after the jobs that it has.
+    if let Err(error) = login::save(&login_file, &coordinator.admin) {
+        tracing::warn!("{error:#}");
+    }
+    tracing::info!(
+        "serving {}; an admin's login is in {}",
+        coordinator.admin.url,
+        login_file.display()
+    );
+    Ok(coordinator.end().await)
 }
 
 pub async fn agent(args: Args) -> anyhow::Result<()> {

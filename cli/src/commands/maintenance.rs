@@ -54,6 +54,11 @@ pub enum NodeCommand {
         #[arg(required = true, value_name = "KEY=VALUE", value_delimiter = ',')]
         labels: Vec<String>,
     },
+    /// Say that silent nodes are down, so that their jobs run elsewhere now, even those that would wait
+    Lost {
+        /// A node, or several such as `gpu[01-08]`
+        nodes: String,
+    },
     /// Revoke the credentials of nodes or login hosts at once. Their jobs fare as if they were lost
     Remove {
         /// A machine, or several such as `gpu[01-08]`
@@ -251,6 +256,11 @@ pub async fn node(client: &Client, command: NodeCommand) -> anyhow::Result<()> {
                     "{name} is in pool {}, with the labels {labels}",
                     node.pool
                 ));
+            }
+        }
+        NodeCommand::Lost { nodes } => {
+            for name in whole_nodes(client, nodes).await? {
+                say_how_it_stands(client.call(client.post(&format!("nodes/{name}/lost"))).await?);
             }
         }
         NodeCommand::Remove { nodes } => {

@@ -66,7 +66,19 @@ async fn carry(coordinator: &Endpoint, mut client: UnixStream, uid: u32) -> anyh
 }
 
 pub async fn serve(places: &Places) -> anyhow::Result<()> {
-    let coordinator = Endpoint::new(Credential::require(&places.relay_state())?.link())?;
+    let (folder, credential) = (places.relay_state(), Credential::require(&places.relay_state())?);
+    let coordinator = Endpoint::new(credential.link())?;
+    coordinator.remember_with(move |link| {
+        let (folder, heads) = (folder.clone(), link.heads.clone());
+        tokio::task::spawn_blocking(move || {
+            let saved = Credential::require(&folder).and_then(|mut own| {
+                own.set_heads(heads);
+                own.save(&folder)
+            });
+            saved
+                .unwrap_or_else(|error| tracing::warn!("cannot save the list of heads: {error:#}"));
+        });
+    });
     let (listener, mut allowances) =
         (remuda_coordinator::listen_locally(&places.socket)?, BTreeMap::new());
     tracing::info!("serving {} for {}", places.socket.display(), coordinator.link.url);

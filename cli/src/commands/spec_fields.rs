@@ -123,6 +123,7 @@ fn files_and_pipeline(spec: &JobSpec) -> Vec<(&'static str, String)> {
     rows.extend((spec.retries.count > 0).then(|| {
         ("retries", format!("up to {}, the first after {}", spec.retries.count, spec.retries.delay))
     }));
+    rows.extend(spec.retries.on_node_loss.map(|choice| ("on node loss", choice.to_string())));
     rows.extend(spec.retry_of.map(|job| ("retry of", format!("job {job}"))));
     rows.extend(spec.speculate.then(|| ("stragglers", "get one duplicate".to_owned())));
     rows.extend(spec.webhook.iter().map(|url| ("webhook", url.to_string())));

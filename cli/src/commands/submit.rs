@@ -18,6 +18,8 @@ use crate::{
 };
 
 const PATIENCE: Duration = Duration::from_secs(10);
+/// It outlasts any change of leader.
+const PATIENCE_WITH_HEADS: Duration = Duration::from_secs(60);
 
 pub async fn prepare(args: &JobArgs) -> anyhow::Result<(Client, Submission, Uploads)> {
     let (mut submission, client) = (args.submission()?, Client::from_login()?);
@@ -90,7 +92,12 @@ pub async fn send_quietly(
                 doubt = Some(Instant::now());
             }
             (Err(error), Some(since)) if error.may_pass() => anyhow::ensure!(
-                since.elapsed() < PATIENCE,
+                since.elapsed()
+                    < if client.current_link().heads.is_empty() {
+                        PATIENCE
+                    } else {
+                        PATIENCE_WITH_HEADS
+                    },
                 "{error}\nhint: the job is not confirmed; check `remuda jobs` before you submit it again"
             ),
             (Err(error), _) => return Err(error.into()),

@@ -48,10 +48,13 @@ pub struct CreateArgs {
     /// For a machine to join as a login host, which then says who its users are
     #[arg(long, group = "kind")]
     login_host: bool,
+    /// For a machine to join as a head, which gets all the cluster's keys
+    #[arg(long, group = "kind")]
+    head: bool,
     /// A NATS credential that can only subscribe, as a .creds file
     #[arg(long, group = "kind")]
     monitor: bool,
-    /// How long it works. By default a day for joining, and else for ever
+    /// How long it works. By default a day for joining, an hour for a head, and else for ever
     #[arg(long, value_name = "DURATION")]
     ttl: Option<Span>,
     /// What it is for
@@ -85,6 +88,9 @@ pub fn explain(new: &NewToken) {
             format!("this subscribes at {}{until}; --json has the authority to trust too", new.url)
         }
         TokenKind::Monitor => format!("this subscribes at {}{until}", new.url),
+        TokenKind::Head => format!(
+            "`remuda join --head TOKEN` makes a machine a head with this{until}, and gives it all the cluster's keys"
+        ),
         kind => format!("`remuda join TOKEN` makes a machine a {kind} with this{until}"),
     };
     output::note(format_args!("{usage}; it is shown once, and its id is {}", new.view.id));
@@ -92,10 +98,11 @@ pub fn explain(new: &NewToken) {
 
 pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Create(CreateArgs { user, login_host, monitor, ttl, note, format }) => {
+        Command::Create(CreateArgs { user, login_host, head, monitor, ttl, note, format }) => {
             let kind = match () {
                 () if user.is_some() => TokenKind::User,
                 () if login_host => TokenKind::LoginHost,
+                () if head => TokenKind::Head,
                 () if monitor => TokenKind::Monitor,
                 () => TokenKind::Node,
             };
@@ -163,7 +170,7 @@ pub async fn login(stated: Option<&str>) -> anyhow::Result<()> {
         other => other?,
     };
     private_folder(folder_of(&file))?;
-    login::save(&file, &client.link)?;
+    login::save(&file, &client.current_link())?;
     output::note(format_args!(
         "you are {} ({}) at {}; the login is in {}",
         status.user,

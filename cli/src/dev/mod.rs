@@ -19,7 +19,7 @@ use remuda_common::{
     joining::MachineKind,
     mistake::{Mistake, counted},
 };
-use remuda_coordinator::{Coordinator, DEFAULT_PORT, Keys, nats_config};
+use remuda_coordinator::{Coordinator, DEFAULT_PORT, End, Keys, nats_config};
 use remuda_link::Credential;
 
 use self::{
@@ -65,6 +65,13 @@ fn if_free(port: u16) -> u16 {
 
 pub fn coordinator_folder(root: &std::path::Path) -> PathBuf {
     root.join("state/coordinator")
+}
+
+fn cause(end: End) -> anyhow::Error {
+    match end {
+        End::Again(why) => why.context("start `remuda dev` again"),
+        End::ForGood(error) => error,
+    }
 }
 
 struct Dev {
@@ -198,13 +205,14 @@ impl Dev {
         };
         let shared = config.shared.clone();
         let mut coordinator = Coordinator::start(config, listener, founder).await?;
+        coordinator.until_it_serves().await.map_err(cause)?;
         let client = Client::new(coordinator.admin.clone())?;
         let agents = try_join_all(self.nodes.iter().map(|node| self.join(&client, node, &shared)))
             .await?
             .into_iter()
             .map(remuda_agent::run);
         tokio::select! {
-            error = coordinator.failure() => Err(error),
+            end = coordinator.end() => Err(cause(end)),
             Err(error) = try_join_all(agents) => Err(error),
             Err(error) = self.announce(&client) => Err(error),
         }

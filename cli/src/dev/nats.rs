@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, bail};
 use nix::{
-    sys::{prctl::set_pdeathsig, signal::Signal},
+    sys::signal::Signal,
     unistd::{getegid, geteuid},
 };
 use tokio::{
@@ -88,19 +88,14 @@ impl Server {
         program.remove_container().await?;
         let mut command = program.command(config.parent().unwrap_or(config));
         command.arg("--config").arg(config).stdin(Stdio::null()).stdout(Stdio::null());
-        // A group of its own, so that Ctrl-C reaches it only after the coordinator has stopped.
-        command.stderr(Stdio::piped()).process_group(0).kill_on_drop(true);
+        command.stderr(Stdio::piped());
         // `docker run` passes SIGTERM on, and could not pass SIGKILL.
         let signal = if matches!(program, Program::Image { .. }) {
             Signal::SIGTERM
         } else {
             Signal::SIGKILL
         };
-        // SAFETY: prctl is safe to call between fork and exec.
-        #[allow(unsafe_code)]
-        unsafe {
-            command.pre_exec(move || Ok(set_pdeathsig(signal)?));
-        }
+        crate::nats_server::end_with_this_thread(&mut command, signal);
         let mut child = command.spawn().context("cannot start nats-server")?;
         let mut log = BufReader::new(child.stderr.take().context("no stderr")?).lines();
 

@@ -13,17 +13,22 @@ use remuda_common::{
     joining::{Release, SET_THE_CLOCK},
     mistake::Mistake,
 };
-use remuda_coordinator::{DEFAULT_PORT, keys::SITE_SYSTEM_USER, nats_config::is_new_enough, tls};
+use remuda_coordinator::{
+    DEFAULT_PORT, Keys,
+    heads::Seat,
+    keys::{NATS_KEY, SITE_SYSTEM_USER},
+    nats_config::{client_address, is_new_enough, route_address},
+    repair::FINDINGS,
+    tls,
+};
 use remuda_link::{
     Credential, Endpoint, Error,
     bus::{options, servers},
+    files::if_present,
     introduce,
 };
 
-use super::{
-    Places,
-    head::{NATS_PORT, nats_address},
-};
+use super::{Places, head::NATS_PORT};
 use crate::{
     files, nats_server,
     output::{self, Format},
@@ -64,7 +69,13 @@ fn of_server(BusFacts { server, version, syncs_always }: BusFacts) -> Finding {
 /// The coordinator, its clock and its NATS, as this link reaches them.
 async fn cluster(link: Link) -> Vec<Finding> {
     let unreachable = "start remuda-coordinator on the head, and open its port; if the head has moved, run `remuda join` again";
-    let (head, own) = match (introduce(&link.url).await, Endpoint::new(link)) {
+    let mut found = introduce(&link.url).await;
+    for other in &link.heads {
+        if found.is_err() {
+            found = introduce(other).await;
+        }
+    }
+    let (head, own) = match (found, Endpoint::new(link)) {
         (Ok(head), Ok(own)) => (head, own),
         (Err(error), _) => {
             return vec![Finding::fault("coordinator", error.to_string(), unreachable)];
@@ -161,9 +172,21 @@ async fn head(places: &Places) -> anyhow::Result<Vec<Finding>> {
     let config: remuda_coordinator::Config = files::read_toml(&places.coordinator_file)?;
     config.check()?;
     let mut findings = vec![port(config.listen, "remuda-coordinator", true)];
+    let seat = Seat::load(&config.state_dir)?.unwrap_or_else(|| Seat::new(None));
     if !config.state_dir.join(SITE_SYSTEM_USER).exists() {
-        findings
-            .extend([installed_nats().await, port(nats_address(&config)?, "remuda-nats", true)]);
+        findings.push(installed_nats().await);
+        let (has_server, has_routes) =
+            (seat.is_first() || seat.group().is_some(), seat.group().is_some());
+        let ports = [(client_address(&config)?, has_server), (route_address(&config)?, has_routes)];
+        findings.extend(
+            ports
+                .into_iter()
+                .filter(|(_, is_used)| *is_used)
+                .map(|(address, _)| port(address, "remuda-nats", true)),
+        );
+    }
+    if let Some(damage) = if_present(std::fs::read_to_string(config.state_dir.join(FINDINGS)))? {
+        findings.push(Finding::fault("journal", damage, "`remuda repair` says what can be saved"));
     }
     findings.push(
         checkup::disk(&config.state_dir, config.limits.least_free_disk, config.store.keep_free)
@@ -176,8 +199,13 @@ async fn head(places: &Places) -> anyhow::Result<Vec<Finding>> {
         config.url.clone().unwrap_or(format!("http://{}", config.listen)),
         tls::authority(&config)?,
     );
-    let token = remuda_coordinator::admin_token(&config.state_dir)?;
-    findings.extend(cluster(Link { url, authority, token }).await);
+    let keys = config
+        .state_dir
+        .join(NATS_KEY)
+        .exists()
+        .then(|| Keys::open(&config.state_dir))
+        .transpose()?;
+    findings.extend(cluster(Link::to(url, authority, keys.map(|keys| keys.head_token()))).await);
     Ok(findings)
 }
 

@@ -1,4 +1,4 @@
-//! The head's files and services, which `init` and `restore` both put in place.
+//! The head's files and services, which `init`, `join --head` and `restore` put in place.
 
 use std::{
     net::{IpAddr, Ipv6Addr, SocketAddr},
@@ -11,7 +11,11 @@ use remuda_common::{
     mistake::{Mistake, quoted},
     web::WebUrl,
 };
-use remuda_coordinator::{Config, DEFAULT_PORT, Keys, nats_config, tls};
+use remuda_coordinator::{
+    Config, DEFAULT_PORT, Keys,
+    nats_config::{client_address, route_address},
+    tls,
+};
 use remuda_link::{
     bus::servers,
     files::{PUBLIC, private_folder},
@@ -37,10 +41,10 @@ const FOR_THE_GROUP: u32 = 0o640;
 pub struct Address {
     /// The name or address by which every machine reaches this one. By default, that of its default route
     #[arg(long, value_name = "HOST")]
-    address: Option<String>,
+    pub address: Option<String>,
     /// For REST. By default, 7460
     #[arg(long, value_parser = clap::value_parser!(u16).range(1024..))]
-    port: Option<u16>,
+    pub port: Option<u16>,
     /// For the head's own NATS. By default, 7462
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1024..))]
     pub nats_port: Option<u16>,
@@ -107,13 +111,6 @@ impl Address {
     }
 }
 
-pub fn nats_address(config: &Config) -> Result<SocketAddr, Mistake> {
-    Ok(SocketAddr::new(
-        config.listen.ip(),
-        servers(&config.nats)?.first().map_or(NATS_PORT, |server| server.port()),
-    ))
-}
-
 pub struct Head<'a> {
     places: &'a Places,
     settings: Settings,
@@ -138,15 +135,20 @@ impl<'a> Head<'a> {
                 files.try_for_each(|file| systemd.require_readable(file))
             })?;
         }
-        if has_own_nats && nats_address(&config)? == config.listen {
-            return Err(Mistake::new("REST and NATS each need a port of their own").into());
+        if has_own_nats
+            && [client_address(&config)?, route_address(&config)?].contains(&config.listen)
+        {
+            return Err(Mistake::new("REST and NATS each need a port of their own")
+                .hint("NATS also keeps the one after its own, for further heads")
+                .into());
         }
         let nats_server = if has_own_nats { Some(nats_server::require().await?) } else { None };
         Ok(Self { places, settings, config, nats_server })
     }
 
     pub async fn require_free_ports(&self) -> anyhow::Result<()> {
-        let own_nats = self.nats_server.as_ref().map(|_| nats_address(&self.config)).transpose()?;
+        let own_nats =
+            self.nats_server.as_ref().map(|_| client_address(&self.config)).transpose()?;
         let mut held = Vec::new();
         for address in [self.config.listen].into_iter().chain(own_nats) {
             held.push(remuda_coordinator::listen(address).await?);
@@ -154,25 +156,21 @@ impl<'a> Head<'a> {
         Ok(())
     }
 
+    pub fn save_settings(&self) -> anyhow::Result<bool> {
+        self.settings.save(FOR_THE_GROUP)
+    }
+
     /// Says whether anything has changed.
     pub fn write(&self) -> anyhow::Result<bool> {
-        let (config, keys) = (&self.config, Keys::open(&self.config.state_dir)?);
-        let mut is_changed = self.settings.save(FOR_THE_GROUP)?;
+        let config = &self.config;
+        Keys::open(&config.state_dir)?;
+        let is_changed = self.save_settings()?;
         if let Some(authority) = tls::authority(config)? {
             write_if_changed(&self.places.etc.join("authority.pem"), authority.as_bytes(), PUBLIC)?;
         }
         tls::renew(config, SystemTime::now().into())?;
         if self.nats_server.is_some() {
-            let store = self.places.state.join("nats");
-            private_folder(&store)?;
-            let nats = nats_config::render(
-                nats_address(config)?,
-                &store,
-                &keys,
-                Some(&tls::server_file(config)),
-            )?;
-            let text = format!("# `remuda init` writes this afresh.\n{nats:#}\n");
-            is_changed |= write_if_changed(&self.places.nats_file, text.as_bytes(), PUBLIC)?;
+            private_folder(&self.places.state.join("nats"))?;
         }
         Ok(is_changed)
     }

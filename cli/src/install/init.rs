@@ -14,7 +14,7 @@ use remuda_common::{
     mistake::{Mistake, quoted},
     policy::Policy,
 };
-use remuda_coordinator::{founding, keys};
+use remuda_coordinator::{founding, heads::Seat, keys};
 use remuda_link::{
     bus::{Pass, roots},
     files::{PRIVATE, private_folder},
@@ -200,6 +200,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     args.address.apply(&mut settings, &places, has_own_nats)?;
     args.apply(&mut settings)?;
     let has_moved = !is_new && reach(&settings) != known_reach;
+    if has_moved && Seat::load(&state_dir)?.is_some_and(|seat| seat.roster.is_shared()) {
+        return Err(Mistake::new(
+            "this is one of several heads, and the others know it by its address",
+        )
+        .hint("stop it, run `remuda head remove` elsewhere, and join it afresh")
+        .into());
+    }
     let head = Head::check(&places, settings, has_own_nats).await?;
     for folder in head.config.shared.iter().filter(|folder| !folder.is_dir()) {
         let (folder, file) = (folder.display(), places.coordinator_file.display());

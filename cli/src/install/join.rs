@@ -8,13 +8,13 @@ use remuda_common::{
     control::Link,
     ids::NodeName,
     joining::{MachineKind, Release},
-    mistake::Mistake,
+    mistake::{Mistake, quoted},
     token::Token,
 };
 use remuda_link::{Credential, Endpoint, Error, files::PUBLIC, meet};
 
 use super::{
-    Places, act_as_root, doctor,
+    Places, act_as_root, doctor, join_head,
     services::{self, AGENT, RELAY, Systemd, USER},
     settings::Settings,
 };
@@ -33,20 +33,32 @@ pub struct Args {
     /// A label for this node, such as `rack=r1`
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',')]
     label: Vec<String>,
-    /// Where tasks on other nodes reach this one's. By default, the address that reaches the head
+    /// Where tasks on other nodes reach this one's. By default, the address that reaches the head. With
+    /// --head, the name or address by which every machine reaches this one
     #[arg(long)]
-    address: Option<IpAddr>,
+    address: Option<String>,
+    #[command(flatten)]
+    head: join_head::Args,
 }
 
 impl Args {
     pub fn of(token: &str) -> Self {
-        Self { token: token.to_owned(), name: None, label: Vec::new(), address: None }
+        Self {
+            token: token.to_owned(),
+            name: None,
+            label: Vec::new(),
+            address: None,
+            head: join_head::Args::default(),
+        }
     }
 
     fn agent_settings(&self, places: &Places) -> anyhow::Result<(Settings, remuda_agent::Config)> {
         let mut settings = Settings::open(&places.agent_file, FIRST_LINES)?;
         settings.set_unless_stated("state_dir", places.state.join("agent").display());
-        self.address.iter().for_each(|address| settings.set("address", address));
+        if let Some(address) = &self.address {
+            let no_address = |_| Mistake::new(format!("{} is no IP address", quoted(address)));
+            settings.set("address", address.parse::<IpAddr>().map_err(no_address)?);
+        }
         for (key, value) in self.label.iter().map(|pair| pair.split_once('=').unwrap_or((pair, "")))
         {
             settings.set_in("labels", key.trim(), value.trim());
@@ -133,7 +145,18 @@ fn as_mistake(fault: Finding) -> anyhow::Error {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let (token, places) = (tokens::read(Some(&args.token))?, Places::find());
     act_as_root("join")?;
+    if args.head.head {
+        let labelled = Mistake::new("only a node has labels")
+            .hint("join it as a node too, with a node's token");
+        args.label.first().map_or(Ok(()), |_| Err(labelled))?;
+        return join_head::run(&places, &token, args.name, args.address, args.head).await;
+    }
     let (kind, agent) = match token.kind {
+        TokenKind::Head => {
+            return Err(Mistake::new("that token is for a head")
+                .hint("add `--head`, or get a node's with `remuda token create`")
+                .into());
+        }
         TokenKind::Node => (MachineKind::Node, Some(args.agent_settings(&places)?)),
         TokenKind::LoginHost if places.coordinator_file.exists() => {
             return Err(Mistake::new("the head knows its users already").into());

@@ -1,10 +1,12 @@
-//! Setting machines up: `init`, `join`, `restore` and `doctor`.
+//! Setting machines up: `init`, `join`, `restore`, `repair` and `doctor`.
 
 pub mod backup;
 pub mod doctor;
 mod head;
 pub mod init;
 pub mod join;
+mod join_head;
+pub mod repair;
 mod services;
 mod settings;
 
@@ -12,8 +14,6 @@ use std::{env, path::PathBuf};
 
 use remuda_common::{control::Link, mistake::Mistake};
 use remuda_link::SOCKET_SCHEME;
-
-pub use self::head::nats_address;
 
 /// Where an installation keeps its files. `REMUDA_ROOT` moves them all under one folder.
 pub struct Places {
@@ -23,7 +23,6 @@ pub struct Places {
     pub socket: PathBuf,
     pub coordinator_file: PathBuf,
     pub agent_file: PathBuf,
-    pub nats_file: PathBuf,
 }
 
 impl Places {
@@ -37,7 +36,6 @@ impl Places {
             socket: root.join("run/remuda/api.sock"),
             coordinator_file: etc.join("coordinator.toml"),
             agent_file: etc.join("agent.toml"),
-            nats_file: etc.join("nats.conf"),
             etc,
         }
     }
@@ -64,5 +62,5 @@ fn act_as_root(command: &str) -> Result<(), Mistake> {
 }
 
 fn socket_link(socket: &std::path::Path) -> Link {
-    Link { url: format!("{SOCKET_SCHEME}{}", socket.display()), authority: None, token: None }
+    Link::to(format!("{SOCKET_SCHEME}{}", socket.display()), None, None)
 }

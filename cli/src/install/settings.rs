@@ -40,6 +40,10 @@ impl Settings {
         }
     }
 
+    pub fn remove(&mut self, key: &str) {
+        self.document.remove(key);
+    }
+
     pub fn set_unless_stated(&mut self, key: &str, text: impl ToString) {
         if self.document.get(key).is_none() {
             self.set(key, text);

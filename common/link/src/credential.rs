@@ -136,7 +136,15 @@ impl Credential {
     }
 
     pub fn link(&self) -> Link {
-        Link { url: self.url.clone(), authority: self.authority.clone(), token: Some(self.token()) }
+        let heads = self.welcome.iter().flat_map(|welcome| welcome.heads.clone()).collect();
+        Link { heads, ..Link::to(self.url.clone(), self.authority.clone(), Some(self.token())) }
+    }
+
+    pub fn set_heads(&mut self, heads: Vec<String>) {
+        let mut link = self.link();
+        link.set_heads(heads);
+        self.url = link.url;
+        self.welcome.iter_mut().for_each(|welcome| welcome.heads.clone_from(&link.heads));
     }
 
     pub fn pass(&self) -> Pass {
@@ -159,7 +167,9 @@ impl Credential {
     /// It depends on no clock, so no jump of the date can lock a machine out for good.
     pub async fn renew(&mut self) -> Result<(), Error> {
         let own = Endpoint::new(self.link()).map_err(Error::Mistake)?;
-        self.welcome = Some(own.call(own.get("agent/welcome")).await?);
+        let welcome: Welcome = own.call(own.get("agent/welcome")).await?;
+        self.set_heads(welcome.heads.clone());
+        self.welcome = Some(welcome);
         Ok(())
     }
 }

@@ -1,9 +1,10 @@
 //! Calls the coordinator's REST.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use remuda_common::{
     control::Link,
+    heads::{HEADS_HEADER, NO_LEADER_HEADER},
     mistake::{Mistake, excerpt, quoted},
 };
 use reqwest::{
@@ -12,6 +13,9 @@ use reqwest::{
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
+use crate::heads::Heads;
+
+const API: &str = "/api/v1/";
 pub const SOCKET_SCHEME: &str = "unix:";
 /// The coordinator's streams say something every few seconds.
 const SILENCE: Duration = Duration::from_secs(30);
@@ -52,6 +56,7 @@ pub fn root_cause(mut error: &dyn std::error::Error) -> String {
 pub struct Endpoint {
     http: Client,
     pub link: Link,
+    heads: Arc<Heads>,
 }
 
 fn is_loopback(url: &Url) -> bool {
@@ -64,13 +69,19 @@ impl Endpoint {
         Self::with_patience(link, SILENCE)
     }
 
+    /// For `url` and no other head, whatever it hears of them.
+    pub fn alone(link: Link) -> Result<Self, Mistake> {
+        let heads = Heads::only(&link).into();
+        Ok(Self { heads, ..Self::new(link)? })
+    }
+
     pub fn with_patience(link: Link, silence: Duration) -> Result<Self, Mistake> {
         Self::build(link, Client::builder().read_timeout(silence))
     }
 
     /// For a server that has yet to show its authority. It gets no token.
     pub(crate) fn untrusted(url: &str) -> Result<Self, Mistake> {
-        let link = Link { url: url.to_owned(), authority: None, token: None };
+        let link = Link::to(url.to_owned(), None, None);
         Self::build(
             link,
             Client::builder().read_timeout(SILENCE).tls_danger_accept_invalid_certs(true),
@@ -79,8 +90,13 @@ impl Endpoint {
 
     fn build(mut link: Link, builder: reqwest::ClientBuilder) -> Result<Self, Mistake> {
         link.url = link.url.trim().trim_end_matches('/').to_owned();
+        if let Some(odd) = link.heads.iter().find(|url| !url.starts_with("https://")) {
+            return Err(Mistake::new(format!("{} is not the URL of a head", quoted(odd)))
+                .hint("write `https://HOST:PORT`"));
+        }
+        let patience = Duration::from_secs(if link.heads.is_empty() { 10 } else { 3 });
         // A site's web proxy cannot reach the cluster, and should not see the token.
-        let builder = builder.no_proxy().connect_timeout(Duration::from_secs(10));
+        let builder = builder.no_proxy().connect_timeout(patience);
         let unusable = |error: reqwest::Error| {
             Mistake::new(format!("cannot set up TLS: {}", root_cause(&error)))
         };
@@ -103,13 +119,32 @@ impl Endpoint {
                 .hint("write `https://HOST:PORT`; `http` is only for loopback"));
             }
         };
-        Ok(Self { http: builder.build().map_err(unusable)?, link })
+        Ok(Self { http: builder.build().map_err(unusable)?, heads: Heads::of(&link).into(), link })
+    }
+
+    /// It is called when the heads have changed, or the order in which to try them.
+    pub fn remember_with(&self, remember: impl Fn(&Link) + Send + Sync + 'static) {
+        self.heads.remember_with(Box::new(remember));
+    }
+
+    /// With the heads that it has heard of.
+    pub fn current_link(&self) -> Link {
+        self.heads.link()
+    }
+
+    /// Where the next request goes.
+    pub fn url(&self) -> String {
+        self.heads.first()
+    }
+
+    fn is_local(&self) -> bool {
+        self.link.url.starts_with(SOCKET_SCHEME)
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let Link { url, token, .. } = &self.link;
-        let base = if url.starts_with(SOCKET_SCHEME) { "http://localhost" } else { url };
-        let request = self.http.request(method, format!("{base}/api/v1/{path}"));
+        let base = if self.is_local() { "http://localhost".to_owned() } else { self.url() };
+        let request = self.http.request(method, format!("{base}{API}{path}"));
+        let token = &self.link.token;
         token.iter().fold(request, |request, token| request.bearer_auth(token.0.trim()))
     }
 
@@ -135,12 +170,44 @@ impl Endpoint {
         })
     }
 
+    /// It goes on to the next head wherever that cannot do a thing twice.
+    async fn try_each_head(&self, request: RequestBuilder) -> reqwest::Result<Response> {
+        let (mut request, mut heads_left) = (request.build()?, self.heads.count());
+        loop {
+            let (again, url) = (request.try_clone(), request.url().clone());
+            let only_reads = request.method().is_safe();
+            let outcome = self.http.execute(request).await;
+            let may_repeat = match &outcome {
+                Err(error) => error.is_connect() || only_reads,
+                Ok(response) if response.headers().contains_key(NO_LEADER_HEADER) => true,
+                Ok(response) => {
+                    let listed = response.headers().get(HEADS_HEADER).filter(|_| !self.is_local());
+                    listed
+                        .and_then(|it| it.to_str().ok())
+                        .iter()
+                        .for_each(|it| self.heads.learn(it));
+                    return outcome;
+                }
+            };
+            self.heads.put_last(&url);
+            heads_left -= 1;
+            let path = url.as_str().split_once(API).map_or("", |(_, path)| path);
+            let next = Url::parse(&format!("{}{API}{path}", self.url())).ok();
+            let Some((again, next)) = again.zip(next).filter(|_| may_repeat && heads_left > 0)
+            else {
+                return outcome;
+            };
+            request = again;
+            *request.url_mut() = next;
+        }
+    }
+
     /// Whatever its status.
     pub async fn exchange(&self, mut request: RequestBuilder) -> reqwest::Result<Response> {
         let give_up_at = Instant::now() + THROTTLED_FOR;
         loop {
             let again = request.try_clone().filter(|_| Instant::now() < give_up_at);
-            let response = request.send().await?;
+            let response = self.try_each_head(request).await?;
             match again.filter(|_| response.headers().contains_key(RETRY_AFTER)) {
                 Some(again) => request = again,
                 None => return Ok(response),
@@ -175,10 +242,17 @@ impl Endpoint {
     }
 
     pub fn broken(&self, error: reqwest::Error) -> Error {
-        let (url, cause) = (&self.link.url, root_cause(&error));
+        let at = error
+            .url()
+            .filter(|_| self.heads.count() > 1)
+            .map(|url| url.origin().ascii_serialization());
+        let (url, cause) = (at.unwrap_or_else(|| self.url()), root_cause(&error));
         match () {
             () if error.is_builder() => {
                 Error::Mistake(Mistake::new(format!("cannot make the request: {cause}")))
+            }
+            () if error.is_connect() && self.heads.count() > 1 => {
+                Error::Unreachable(format!("cannot reach any head; the last was {url}: {cause}"))
             }
             () if error.is_connect() => {
                 Error::Unreachable(format!("cannot reach the coordinator at {url}: {cause}"))

@@ -29,5 +29,5 @@ pub async fn meet(token: &Token) -> Result<(Link, Introduction), Error> {
         ));
     }
     let (url, token) = (token.url.clone(), Some(Secret(token.to_string())));
-    Ok((Link { url, authority: found.authority.clone(), token }, found))
+    Ok((Link::to(url, found.authority.clone(), token), found))
 }

@@ -5,6 +5,7 @@
 pub mod bus;
 mod credential;
 pub mod files;
+mod heads;
 mod http;
 mod introduction;
 

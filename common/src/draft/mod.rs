@@ -100,6 +100,7 @@ pub enum Setting {
     Retries,
     RetryDelay,
     Requeue,
+    OnNodeLoss,
     Speculate,
     /// These two add one, or several with commas.
     Secret,
@@ -270,6 +271,7 @@ impl Draft {
             }
             Setting::RetryDelay => self.job.retries.delay = text.parse()?,
             Setting::Requeue => self.job.retries.requeue = Some(yes_or_no(trimmed)?),
+            Setting::OnNodeLoss => self.job.retries.on_node_loss = Some(trimmed.parse()?),
             Setting::Speculate => self.job.speculate = yes_or_no(trimmed)?,
             // What follows `=` would be the secret itself, so it stays out of the message.
             Setting::Secret if text.contains('=') => {

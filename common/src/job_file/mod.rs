@@ -45,7 +45,7 @@ impl Key {
     }
 }
 
-const JOB_KEYS: [(&str, Key); 32] = [
+const JOB_KEYS: [(&str, Key); 33] = [
     ("name", Key::Single(Setting::Name)),
     ("class", Key::Single(Setting::Class)),
     ("pool", Key::Single(Setting::Pool)),
@@ -68,6 +68,7 @@ const JOB_KEYS: [(&str, Key); 32] = [
     ("retries", Key::Single(Setting::Retries)),
     ("retry_delay", Key::Single(Setting::RetryDelay)),
     ("requeue", Key::Single(Setting::Requeue)),
+    ("on_node_loss", Key::Single(Setting::OnNodeLoss)),
     ("speculate", Key::Single(Setting::Speculate)),
     ("secrets", Key::Many(Setting::Secret)),
     ("ports", Key::Many(Setting::Port)),

@@ -55,6 +55,8 @@ pub struct Job {
     pub finish: Option<Finish>,
     pub(crate) preemptions: u32,
     pub(crate) failed_starts: u32,
+    /// How often in a row its gang has lost a node soon after starting.
+    pub(crate) quick_losses: u32,
     /// The retries that its gang has used up.
     pub(crate) failures: u32,
     /// How often any unit has gone back to the queue after failing.
@@ -102,6 +104,16 @@ pub enum Stop {
 
 impl Stop {
     pub(crate) const SUCCESS: Self = Self::End(Ending::Exited { code: 0 });
+
+    /// A unit's quick losses, once it has been stopped in this way.
+    pub(crate) fn count_losses(&self, earlier: u32, started_at: Option<Timestamp>) -> u32 {
+        match self {
+            Self::Retry { after: Ending::NodeLost { .. } | Ending::Interrupted { .. }, at } => {
+                with_one_more_loss(earlier, started_at, *at)
+            }
+            _ => earlier,
+        }
+    }
 
     /// A node's fault costs no retry, and nor does a job's own request or a size that was predicted.
     pub(crate) fn uses_a_retry(&self) -> bool {
@@ -168,6 +180,8 @@ pub struct Attempt {
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) failures: u32,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) quick_losses: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub ports: Option<Ports>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) is_warned: bool,
@@ -227,6 +241,7 @@ impl Job {
             stage: 0,
             first_stage_started_at: None,
             failures: 0,
+            quick_losses: 0,
             retries: 0,
             back_offs: BTreeSet::new(),
             held_by: None,
@@ -344,4 +359,16 @@ impl Job {
 
 pub(crate) fn tasks_of(unit: Option<u32>) -> RangeInclusive<u32> {
     unit.unwrap_or(0)..=unit.unwrap_or(u32::MAX)
+}
+
+/// A loss after an hour of work says nothing against the job, and clears its record.
+pub(crate) fn with_one_more_loss(
+    earlier: u32,
+    started_at: Option<Timestamp>,
+    at: Timestamp,
+) -> u32 {
+    match started_at {
+        Some(start) if at >= start + Span::minutes(60) => 0,
+        _ => earlier + 1,
+    }
 }

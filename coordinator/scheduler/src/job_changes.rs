@@ -45,6 +45,11 @@ impl Job {
                 last.failures + u32::from(last.stop.as_ref().is_some_and(Stop::uses_a_retry)),
             ),
         };
+        let quick_losses = match last.and_then(|last| Some((last, last.stop.as_ref()?))) {
+            _ if !is_alone => self.quick_losses,
+            Some((last, stop)) => stop.count_losses(last.quick_losses, last.started_at),
+            None => 0,
+        };
         self.live.tasks += 1;
         self.live.granted += grant.resources();
         Attempt {
@@ -56,6 +61,7 @@ impl Job {
             wave: self.growth.as_ref().map_or(0, |growth| growth.wave),
             failed_starts,
             failures,
+            quick_losses,
             ports: None,
             is_warned: false,
             placed_at: at,
@@ -268,6 +274,7 @@ impl Job {
             _ => self.failed_starts += u32::from(*stop == Stop::Requeue),
         }
         self.failures += u32::from(stop.uses_a_retry());
+        self.quick_losses = stop.count_losses(self.quick_losses, self.started_at);
         (self.stopping, self.started_at) = (None, None);
         self.claims.clear();
     }

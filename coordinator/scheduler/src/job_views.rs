@@ -305,7 +305,7 @@ impl Viewer<'_> {
         let mut nodes = job.live_attempts().map(|attempt| &attempt.grant.node);
         let silence = nodes
             .find(|node| !self.scheduler.hearing.is_answering(node))
-            .map(|node| format!("{node} is not answering"));
+            .map(|node| self.scheduler.describe_silence(node));
         match (stop, silence) {
             (Some(stop), Some(silence)) => Some(format!("{stop}; {silence}")),
             (Some(only), None) | (None, Some(only)) => Some(only),

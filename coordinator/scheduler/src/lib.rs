@@ -381,7 +381,7 @@ impl Scheduler {
         let index = self.state.index();
         let deadlines = [
             self.pass.as_ref().map(|_| now),
-            self.flights.is_due().then_some(now),
+            (self.flights.is_due() || self.hearing.is_stirred()).then_some(now),
             self.handovers.next(),
             self.pass_due_at,
             self.reviews.next(),
@@ -423,7 +423,10 @@ impl Scheduler {
             (event.nodes(&self.state), state_of_job(&self.state), attempts(&self.state));
         let dependents = self.state.dependents_of(event.finished_job());
         self.state.apply(&event).expect("a decision is made from the state that it changes");
-        nodes.iter().for_each(|node| self.node_changed(node));
+        for node in &nodes {
+            self.node_changed(node);
+            self.hearing.stir(node);
+        }
         let changed = BTreeSet::from_iter(live_before.into_iter().chain(attempts(&self.state)));
         changed.into_iter().for_each(|attempt| self.attempt_changed(now, attempt));
         match &event {

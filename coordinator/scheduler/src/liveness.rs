@@ -4,19 +4,32 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
     control::Ended,
-    ending::{Exit, Lapse},
+    ending::{Ending, Exit, Lapse},
     ids::NodeName,
     inventory::Inventory,
+    mistake::Mistake,
+    pipeline::NodeLoss,
     time::Timestamp,
 };
 
-use crate::{Scheduler, event::Event, node::Liveness};
+use crate::{Attempt, Scheduler, Stop, event::Event, node::Liveness};
+
+/// Fewer than this may well fail together.
+const LEAST_MASS_SILENCE: usize = 3;
 
 /// When each node was last heard, and when its silence is next judged.
 #[derive(Default, Clone)]
 pub(crate) struct Hearing {
     nodes: BTreeMap<NodeName, Silence>,
     deadlines: BTreeSet<(Timestamp, NodeName)>,
+    /// Suspect, and not drained: a machine is drained before it is switched off.
+    silent: BTreeSet<NodeName>,
+    /// Past their grace period, and not lost only because so many are silent.
+    spared: BTreeSet<NodeName>,
+    /// Lost, with attempts that wait for them.
+    awaited: BTreeSet<NodeName>,
+    /// Of those last two, the ones whose attempts have changed.
+    stirred: BTreeSet<NodeName>,
 }
 
 #[derive(Clone, Copy)]
@@ -39,9 +52,23 @@ impl Hearing {
     /// For a forecast, in which nodes go on as they are.
     pub fn stop_judging(&mut self) {
         self.deadlines.clear();
+        self.spared.clear();
+    }
+
+    pub fn stir(&mut self, node: &NodeName) {
+        if self.spared.contains(node) || self.awaited.contains(node) {
+            self.stirred.insert(node.clone());
+        }
+    }
+
+    pub fn is_stirred(&self) -> bool {
+        !self.stirred.is_empty()
     }
 
     pub fn forget(&mut self, node: &NodeName) {
+        for set in [&mut self.silent, &mut self.spared, &mut self.awaited, &mut self.stirred] {
+            set.remove(node);
+        }
         if let Some(before) = self.nodes.remove(node) {
             self.deadlines.remove(&(before.deadline, node.clone()));
         }
@@ -66,7 +93,11 @@ impl Scheduler {
         for (name, node) in &self.state.records().nodes {
             if node.liveness != Liveness::Lost {
                 let answering = self.hearing.is_answering(name);
+                self.hearing.forget(name);
                 self.hearing.set(name, Silence { since: now, deadline, answering });
+            } else if !self.state.ledger(name).attempts.is_empty() {
+                self.hearing.awaited.insert(name.clone());
+                self.hearing.stir(name);
             }
         }
     }
@@ -74,6 +105,9 @@ impl Scheduler {
     pub(crate) fn heartbeat(&mut self, now: Timestamp, node: NodeName, mut inventory: Inventory) {
         let was_answering = self.hearing.is_answering(&node);
         let deadline = now + self.settings.suspect_after;
+        if !was_answering {
+            self.hearing.forget(&node);
+        }
         self.hearing.set(&node, Silence { since: now, deadline, answering: true });
 
         let mut listed = BTreeSet::new();
@@ -104,24 +138,116 @@ impl Scheduler {
         }
     }
 
+    /// How many nodes are silent, and of how many, if that is so many that the network is the likelier cause.
+    pub fn mass_silence(&self) -> Option<(usize, usize)> {
+        let Hearing { nodes, silent, spared, .. } = &self.hearing;
+        let (silent, all) = (silent.len(), nodes.len() + spared.len());
+        (silent >= LEAST_MASS_SILENCE && silent * 100 > all * self.settings.most_silent_percent)
+            .then_some((silent, all))
+    }
+
+    /// To a job that has an attempt there.
+    pub(crate) fn describe_silence(&self, node: &NodeName) -> String {
+        match () {
+            () if self.hearing.awaited.contains(node) => format!(
+                "{node} is lost, and the job waits for it; `remuda node lost {node}` ends that"
+            ),
+            () if self.hearing.spared.contains(node) => format!(
+                "{node} is not answering, and requeueing is paused while so many nodes are not"
+            ),
+            () => format!("{node} is not answering"),
+        }
+    }
+
     pub(crate) fn judge_silence(&mut self, now: Timestamp) {
-        while let Some((node, Silence { since, .. })) = self.hearing.take_due(now) {
-            self.samples.remove(&node);
-            let deadline = since + self.settings.lost_after;
-            let liveness = if now < deadline {
-                self.hearing.set(&node, Silence { since, deadline, answering: false });
-                Liveness::Suspect
-            } else {
-                // Attempts first: should a crash cut these events short, the node is judged again.
-                for attempt in self.state.ledger(&node).attempts.clone() {
-                    self.end_attempt(now, attempt, Ended::without_running(Exit::NodeLost));
-                }
-                self.blame(now, &node, Lapse::TimedOut, None);
-                Liveness::Lost
-            };
-            if self.host(&node).is_some_and(|host| host.node.liveness != liveness) {
-                self.decide(now, Event::NodeLiveness { node, liveness });
+        if self.mass_silence().is_none() {
+            // The others have come back, so these are probably about to.
+            for node in std::mem::take(&mut self.hearing.spared) {
+                let deadline = now + self.settings.lost_after;
+                self.hearing.set(&node, Silence { since: now, deadline, answering: false });
             }
         }
+        let mut overdue = Vec::new();
+        while let Some((node, Silence { since, .. })) = self.hearing.take_due(now) {
+            self.samples.remove(&node);
+            let Some(host) = self.host(&node) else { continue };
+            let (was_alive, is_drained) = (
+                host.node.liveness == Liveness::Alive,
+                host.node.drain.as_ref().is_some_and(|drain| drain.has_begun),
+            );
+            self.hearing.silent.extend((!is_drained).then(|| node.clone()));
+            let deadline = since + self.settings.lost_after;
+            if now < deadline {
+                self.hearing.set(&node, Silence { since, deadline, answering: false });
+            } else {
+                self.hearing.spared.insert(node.clone());
+                overdue.push(node.clone());
+            }
+            if was_alive {
+                self.decide(now, Event::NodeLiveness { node, liveness: Liveness::Suspect });
+            }
+        }
+        let is_paused = self.mass_silence().is_some();
+        for node in overdue {
+            match is_paused && self.hearing.silent.contains(&node) {
+                true => self.hearing.stir(&node),
+                false => self.lose(now, &node),
+            }
+        }
+        while let Some(node) = self.hearing.stirred.pop_first() {
+            self.give_up_attempts(now, &node, |_, attempt| is_done_for(attempt));
+        }
+    }
+
+    fn give_up_attempts(
+        &mut self,
+        now: Timestamp,
+        node: &NodeName,
+        is_meant: fn(NodeLoss, &Attempt) -> bool,
+    ) {
+        for id in self.state.ledger(node).attempts.clone() {
+            if self
+                .state
+                .live_attempt(id)
+                .is_some_and(|(job, attempt)| is_meant(job.accepted.spec.on_node_loss(), attempt))
+            {
+                self.end_attempt(now, id, Ended::without_running(Exit::NodeLost));
+            }
+        }
+    }
+
+    fn lose(&mut self, now: Timestamp, node: &NodeName) {
+        self.hearing.forget(node);
+        // Attempts first: should a crash cut these events short, the node is judged again.
+        self.give_up_attempts(now, node, |choice, attempt| {
+            choice != NodeLoss::Wait || is_done_for(attempt)
+        });
+        self.blame(now, node, Lapse::TimedOut, None);
+        self.hearing
+            .awaited
+            .extend((!self.state.ledger(node).attempts.is_empty()).then(|| node.clone()));
+        self.decide(now, Event::NodeLiveness { node: node.clone(), liveness: Liveness::Lost });
+    }
+
+    /// An operator knows that a silent node is down. So even the jobs that wait for it run again.
+    pub fn declare_lost(&mut self, now: Timestamp, node: &NodeName) -> Result<(), Mistake> {
+        let liveness = self.find_cards(node, None)?.0.node.liveness;
+        if liveness == Liveness::Alive {
+            return Err(Mistake::new(format!("{node} is not silent"))
+                .hint("`remuda drain` empties a node that answers"));
+        }
+        self.give_up_attempts(now, node, |_, _| true);
+        if liveness == Liveness::Suspect {
+            self.lose(now, node);
+        }
+        Ok(())
+    }
+}
+
+/// Nothing will run in its place, and no result of its own would count. One would, against a time limit.
+fn is_done_for(attempt: &Attempt) -> bool {
+    match &attempt.stop {
+        Some(Stop::End(ending)) => !matches!(ending, Ending::TimeLimit { .. }),
+        stop => *stop == Some(Stop::Superseded),
     }
 }

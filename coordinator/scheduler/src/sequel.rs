@@ -2,16 +2,17 @@
 
 use remuda_common::{
     ending::{Ending, Exit},
+    pipeline::NodeLoss,
     time::Timestamp,
 };
 
 use crate::{
     event::Sequel,
-    job::{Attempt, Job, Stop},
+    job::{Attempt, Job, Stop, with_one_more_loss},
     sizing::outgrown,
 };
 
-/// A job that this many nodes could not start is probably the cause itself.
+/// A job that this many nodes could not start, or soon went down under, is probably the cause itself.
 const MOST_ATTEMPTS: u32 = 5;
 const SUCCEEDED: Exit = Exit::Finished { code: 0 };
 
@@ -58,7 +59,8 @@ fn verdict(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<
     let failures = if job.is_array() { attempt.failures } else { job.failures };
     let tries_again = match ending {
         Ending::NodeLost { .. } | Ending::Interrupted { .. } => {
-            spec.retries.requeue.unwrap_or(spec.retries.count > 0)
+            spec.on_node_loss() != NodeLoss::Fail
+                && with_one_more_loss(attempt.quick_losses, attempt.started_at, now) < MOST_ATTEMPTS
         }
         Ending::CannotStart { .. } | Ending::OutputsLost { .. } | Ending::NodeFault { .. } => false,
         Ending::AskedToRequeue => spec.retries.requeue.unwrap_or(true),

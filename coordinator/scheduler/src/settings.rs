@@ -6,8 +6,10 @@ use remuda_common::{limits, units::Span};
 pub struct Settings {
     /// After this much silence a node gets no new work.
     pub suspect_after: Span,
-    /// After this much silence its jobs end.
+    /// After this much silence it is given up.
     pub lost_after: Span,
+    /// While more of the nodes than this are silent, none is.
+    pub most_silent_percent: usize,
     pub tasks_per_node: u32,
     /// The first and the last that tasks on the host's network may be given.
     pub ports: [u16; 2],
@@ -18,6 +20,7 @@ impl Default for Settings {
         Self {
             suspect_after: Span(20),
             lost_after: Span::minutes(5),
+            most_silent_percent: 25,
             tasks_per_node: limits::ATTEMPTS_PER_NODE,
             ports: [20_000, 23_999],
         }

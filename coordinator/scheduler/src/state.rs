@@ -239,7 +239,7 @@ impl State {
         self.index.ledgers.get(node).unwrap_or(&IDLE)
     }
 
-    pub(crate) fn forget_finished(&mut self, count: u64) {
+    pub fn forget_finished(&mut self, count: u64) {
         while let Some(entry) = self.index.finished.first_entry().filter(|e| *e.key() <= count) {
             self.records.jobs.remove(&entry.remove());
         }

@@ -44,7 +44,6 @@ const STREAMS: [&str; 7] =
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     pub cluster: ClusterId,
-    incarnation: u32,
     pub version: String,
     pub taken_at: Timestamp,
     /// The coordinator's file. A `remuda dev` has none.
@@ -169,7 +168,7 @@ mod tests {
 
     #[test]
     fn any_cut_or_changed_byte_is_noticed() {
-        let manifest = r#"{"cluster":"c","incarnation":1,"version":"1","taken_at":"2031-05-17T09:00:00Z","key_files":{},"stream_limits":{}}"#;
+        let manifest = r#"{"cluster":"c","version":"1","taken_at":"2031-05-17T09:00:00Z","key_files":{},"stream_limits":{}}"#;
         let mut writer = Writer::default();
         let whole = [
             writer.start(),

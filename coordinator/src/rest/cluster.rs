@@ -8,7 +8,7 @@ use remuda_common::{
     api::{GpuView, NodeState, NodeView, Status},
     ids::NodeName,
     joining::skew,
-    mistake::Mistake,
+    mistake::{Mistake, counted},
 };
 
 use super::{ApiError, Shared, access::Caller};
@@ -61,8 +61,9 @@ pub(super) async fn status(
                     .map(|it| format!("{}: {it}", node.name)),
             )
         };
-        let settling = cluster.is_settling(now).then(|| "after the restore, nothing starts until each node has said what it runs, is removed, or is lost".to_owned());
-let warnings = Vec::from_iter(settling.into_iter().chain(nodes.iter().flat_map(of_agent)));
+        let settling = cluster.is_settling(now).then(|| "after the restore or repair, nothing starts until each node has said what it runs, is removed, or is lost".to_owned());
+let silence = cluster.scheduler.mass_silence().map(|(silent, all)| format!("{silent} of {all} nodes are silent, so requeueing is paused; mend the network, or give up those that are down with `remuda node lost`"));
+let warnings = Vec::from_iter(settling.into_iter().chain(silence).chain(nodes.iter().flat_map(of_agent)));
         (cluster.scheduler.totals(), nodes, warnings, cluster.scheduler.state().policy().paused)
     });
     let (totals, nodes, warnings, is_paused) = look.await?;
@@ -70,7 +71,7 @@ let warnings = Vec::from_iter(settling.into_iter().chain(nodes.iter().flat_map(o
 format!("the head's date has jumped, and is {skew} the coordinator's own count; if it is right now, restart the coordinator")
 });
     let certificate =
-        services.certificate.as_ref().and_then(|served| served.borrow().trouble.clone());
+        services.head.certificate.as_ref().and_then(|served| served.borrow().trouble.clone());
     let paused = is_paused.then(|| "the scheduler is paused, so nothing starts".to_owned());
     let of_nodes = nodes.into_iter().filter_map(|node| match node.state {
         // A machine that never had a GPU is no problem.
@@ -79,7 +80,19 @@ format!("the head's date has jumped, and is {skew} the coordinator's own count; 
         _ => node.reason,
     });
     let full_disk = require_disk_space(&services).await.err().map(|error| error.1.message);
+    let heads = services.others.views(&services).await;
+    let of_heads = services.others.problems(&services.leader.roster(), &heads);
+    let history = match services.history.progress().await {
+        Ok(progress) => (progress.lost > 0).then(|| {
+            format!(
+                "history has {} that cannot be read, so some finished jobs are missing",
+                counted(progress.lost, "record")
+            )
+        }),
+        Err(error) => Some(format!("{error:#}")),
+    };
     Ok(Json(Status {
+        heads,
         cluster: services.cluster.clone(),
         version: VERSION.to_owned(),
         user: caller.name().clone(),
@@ -90,6 +103,8 @@ format!("the head's date has jumped, and is {skew} the coordinator's own count; 
             .trouble()
             .into_iter()
             .chain(full_disk)
+            .chain(of_heads)
+            .chain(history)
             .chain(paused)
             .chain(jump)
             .chain(certificate)

@@ -1,15 +1,27 @@
-//! Takes connections: from the network, from the head's socket, and through login hosts.
+//! Takes connections: from the network, from the head's socket, and through login hosts and other heads.
+//! A head that does not lead passes each on to the one that does.
 
 use std::{fmt, future::pending, net::IpAddr, sync::Arc, time::Duration};
 
-use axum::Router;
+use anyhow::Context;
+use axum::{
+    Router,
+    http::header::{CONNECTION, UPGRADE},
+    response::Response,
+};
 use hyper::{
     Request, body::Incoming, server::conn::http1, service::service_fn, upgrade::OnUpgrade,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
-use remuda_common::{ids::NodeName, joining::LocalUser};
+use remuda_common::{
+    heads::NO_LEADER_HEADER,
+    ids::NodeName,
+    joining::{LocalUser, RELAY_PROTOCOL},
+};
+use remuda_link::Endpoint;
+use serde::{Deserialize, Serialize};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, copy_bidirectional},
     net::{TcpListener, TcpStream, UnixListener, UnixStream},
     sync::mpsc,
     task::JoinSet,
@@ -18,9 +30,16 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tower_service::Service;
 
-use super::throttle::Place;
-use crate::{Services, accounts::TokenHash};
+use super::{ApiError, sessions::switched, throttle::Place};
+use crate::{
+    accounts::TokenHash,
+    directory::{self, Key},
+    heads::{Role, ThisHead},
+};
 
+/// Most changes of leader are over by then.
+const LEADER_WITHIN: Duration = Duration::from_secs(8);
+const RETRY_AFTER: Duration = Duration::from_millis(250);
 const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
 /// Longer than clients keep an idle connection.
 const REQUEST_WITHIN: Duration = Duration::from_secs(120);
@@ -40,6 +59,26 @@ pub(crate) enum Peer {
         credential: TokenHash,
         user: LocalUser,
     },
+    /// By the word of a head that does not lead.
+    OnOtherHead {
+        hostname: String,
+        user: LocalUser,
+    },
+}
+
+/// Whom a head has taken a connection from: an address, or else one of its own users.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Source {
+    address: Option<IpAddr>,
+    hostname: String,
+    uid: u32,
+    name: Option<String>,
+}
+
+impl From<Source> for Peer {
+    fn from(Source { address, hostname, uid, name }: Source) -> Self {
+        address.map_or(Self::OnOtherHead { hostname, user: LocalUser { uid, name } }, Self::Remote)
+    }
 }
 
 impl fmt::Display for Peer {
@@ -48,35 +87,124 @@ impl fmt::Display for Peer {
             Self::Remote(address) => address.fmt(f),
             Self::Local { uid } => write!(f, "uid {uid} on the head"),
             Self::Relayed { host, user, .. } => write!(f, "uid {} on {host}", user.uid),
+            Self::OnOtherHead { hostname, user } => write!(f, "uid {} on {hostname}", user.uid),
         }
     }
 }
 
-/// Connections that a login host has opened for one of its users each.
-pub(crate) struct Relayed(pub(super) mpsc::Sender<(OnUpgrade, Peer)>);
+/// Connections that a login host or another head has opened, each for one client.
+pub(crate) struct Relayed(mpsc::Sender<(OnUpgrade, Peer)>);
+pub(crate) type Arrivals = mpsc::Receiver<(OnUpgrade, Peer)>;
 
 impl Relayed {
-    pub fn new() -> (Self, mpsc::Receiver<(OnUpgrade, Peer)>) {
+    pub fn new() -> (Self, Arrivals) {
         let (sender, receiver) = mpsc::channel(256);
         (Self(sender), receiver)
+    }
+
+    /// What follows the upgrade is HTTP again, as from that peer.
+    pub(super) async fn admit(
+        &self,
+        request: &mut axum::extract::Request,
+        peer: Peer,
+    ) -> Result<Response, ApiError> {
+        self.0
+            .send((hyper::upgrade::on(request), peer))
+            .await
+            .ok()
+            .context("the coordinator is stopping")?;
+        Ok(switched(RELAY_PROTOCOL))
     }
 }
 
 struct Connection {
-    router: Router,
+    head: Arc<ThisHead>,
     peer: Peer,
     place: Arc<Place>,
 }
 
+enum Onward {
+    Here(Router),
+    Leader(reqwest::Upgraded),
+}
+
 impl Connection {
+    async fn open_to(&self, leader: &Endpoint) -> anyhow::Result<reqwest::Upgraded> {
+        let source = match self.peer {
+            Peer::Remote(address) => Source { address: Some(address), ..Source::default() },
+            Peer::Local { uid } => {
+                let found = tokio::task::spawn_blocking(move || directory::look_up(&Key::Uid(uid)))
+                    .await??;
+                let hostname = gethostname::gethostname().to_string_lossy().into_owned();
+                Source {
+                    address: None,
+                    hostname,
+                    uid,
+                    name: found.map(|it| it.identity.name.to_string()),
+                }
+            }
+            _ => anyhow::bail!("this head no longer leads"),
+        };
+        let request = leader.get("agent/forward").query(&source);
+        let response = leader
+            .send(request.header(CONNECTION, "upgrade").header(UPGRADE, RELAY_PROTOCOL))
+            .await?;
+        Ok(response.upgrade().await?)
+    }
+
     async fn converse(
         self,
-        io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        mut io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) -> anyhow::Result<()> {
+        let (mut roles, mut cause) = (self.head.role.subscribe(), None);
+        let find = async {
+            loop {
+                let role = roles.borrow_and_update().clone();
+                let opened = async {
+                    match role {
+                        Role::Waiting => return pending().await,
+                        Role::Leading(router) => return Some(Onward::Here(router)),
+                        Role::Following(_, leader) => match self.open_to(&leader).await {
+                            Ok(upgraded) => return Some(Onward::Leader(upgraded)),
+                            Err(error) => cause = Some(format!("{error:#}")),
+                        },
+                    }
+                    sleep(RETRY_AFTER).await;
+                    None
+                };
+                tokio::select! {
+                    onward = opened => if let Some(onward) = onward { return onward },
+                    Ok(()) = roles.changed() => {}
+                }
+            }
+        };
+        let router = match timeout(LEADER_WITHIN, find).await {
+            Ok(Onward::Here(router)) => router,
+            Ok(Onward::Leader(mut leader)) => {
+                return tokio::select! {
+                    copied = copy_bidirectional(&mut io, &mut leader) => Ok(copied.map(drop)?),
+                    // A leader that is paused or cut off closes nothing.
+                    _ = roles.changed() => Err(anyhow::anyhow!("another head leads now")),
+                };
+            }
+            Err(_) => {
+                let cause = self
+                    .head
+                    .report
+                    .borrow()
+                    .trouble
+                    .clone()
+                    .or(cause)
+                    .unwrap_or("it is starting".to_owned());
+                let headers = [(NO_LEADER_HEADER, "1"), ("connection", "close")];
+                let refusal = format!("{} knows no leader: {cause}", self.head.mint.url);
+                Router::new().fallback(async move || (headers, ApiError::unavailable(refusal)))
+            }
+        };
         let service = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().insert(self.peer.clone());
             request.extensions_mut().insert(self.place.clone());
-            self.router.clone().call(request)
+            router.clone().call(request)
         });
         let mut server = http1::Builder::new();
         server
@@ -106,8 +234,8 @@ impl Connection {
             }
         };
         let ended = tokio::select! {
-        ended = conversation => ended,
-        () = eviction.notified() => Err(anyhow::anyhow!("too many newer ones have come")),
+            ended = conversation => ended,
+            () = eviction.notified() => Err(anyhow::anyhow!("too many newer ones have come")),
         };
         if let Err(error) = ended {
             tracing::debug!("a connection from {peer} has ended: {error:#}");
@@ -121,14 +249,9 @@ enum Way {
     Relay(OnUpgrade),
 }
 
-pub(super) async fn accept(
-    router: Router,
-    (listener, socket, mut relayed): (
-        TcpListener,
-        Option<UnixListener>,
-        mpsc::Receiver<(OnUpgrade, Peer)>,
-    ),
-    services: Arc<Services>,
+pub(crate) async fn accept(
+    head: Arc<ThisHead>,
+    (listener, socket, mut relayed): (TcpListener, Option<UnixListener>, Arrivals),
 ) -> anyhow::Result<()> {
     let (crowd, mut open) = (Arc::default(), JoinSet::new());
     let accept_locally = async || {
@@ -142,7 +265,7 @@ pub(super) async fn accept(
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted.map(|(stream, from)| {
-                let tls = services.certificate.as_ref().map(|it| it.borrow().config.clone().into());
+                let tls = head.certificate.as_ref().map(|it| it.borrow().config.clone().into());
                 (Peer::Remote(from.ip().to_canonical()), Way::Network(stream, tls))
             }),
             accepted = accept_locally() => accepted,
@@ -155,7 +278,7 @@ pub(super) async fn accept(
         match accepted {
             Ok((peer, way)) => {
                 let place = Place::new(&crowd, format!("from {peer}")).into();
-                open.spawn(Connection { router: router.clone(), peer, place }.serve(way));
+                open.spawn(Connection { head: head.clone(), peer, place }.serve(way));
             }
             Err(error) => {
                 tracing::warn!("a connection has failed: {error}");

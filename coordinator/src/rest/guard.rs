@@ -61,6 +61,7 @@ fn check(rule: &Rule, party: &Party) -> Result<(), ApiError> {
     let least = match (rule.who, party) {
         (Who::UserOrAttempt | Who::Attempt, Party::Attempt(_))
         | (Who::Invited, Party::Invitation(_))
+        | (Who::Head | Who::ViewerOrMachine, Party::Head)
         | (Who::Machine | Who::ViewerOrMachine, Party::Machine(_)) => return Ok(()),
         (Who::AtLeast(role), _) => role,
         (Who::UserOrAttempt, _) => AccessRole::User,
@@ -140,7 +141,7 @@ impl Visit {
             }
             Party::Invitation(token) => drop(extensions.insert(token)),
             Party::Machine(machine) => drop(extensions.insert(machine)),
-            Party::Attempt(_) => {}
+            Party::Attempt(_) | Party::Head => {}
         }
         Ok((request, turn))
     }

@@ -26,6 +26,7 @@ pub(super) enum Party {
     Invitation(TokenView),
     Machine(Machine),
     Attempt(AttemptId),
+    Head,
 }
 
 impl Party {
@@ -35,6 +36,7 @@ impl Party {
             Self::Invitation(token) => format!("{} token {}", token.kind, token.id),
             Self::Machine(machine) => format!("{} {}", machine.kind, machine.name),
             Self::Attempt(id) => format!("attempt {id}"),
+            Self::Head => "another head".to_owned(),
         }
     }
 }
@@ -46,7 +48,7 @@ fn unknown(mistake: Mistake) -> ApiError {
 fn why_unknown(services: &Services, token: &str) -> Mistake {
     const ANOTHER: &str = "`remuda token create` makes another";
     match token.parse::<Token>() {
-        Ok(token) if token.issuer != services.mint.issuer => {
+        Ok(token) if token.issuer != services.head.mint.issuer => {
             Mistake::new("the token is of another cluster")
         }
         Ok(Token { expires_at: Some(at), .. }) if at <= services.clock.now() => {
@@ -153,7 +155,12 @@ async fn by_peer(services: &Services, accounts: &Accounts, peer: &Peer) -> Resul
     };
     let (name, uid) = match peer {
         Peer::Remote(_) => return Err(unknown(why_unknown(services, ""))),
-        Peer::Local { uid: 0 } => (services.founder.name.clone(), services.founder.uid),
+        Peer::OnOtherHead { user: LocalUser { uid: uid @ 1.., name }, .. } => {
+            (name.as_ref().and_then(|name| name.parse().ok()).ok_or_else(|| nameless(uid))?, *uid)
+        }
+        Peer::Local { uid: 0 } | Peer::OnOtherHead { .. } => {
+            (services.founder.name.clone(), services.founder.uid)
+        }
         Peer::Local { uid } => (
             services
                 .directory
@@ -201,12 +208,17 @@ pub(super) async fn identify(
         return Ok(Party::Machine(machine.clone()));
     }
     let (hash, refusal) = (TokenHash::of(token), || unknown(why_unknown(services, token)));
+    if hash == TokenHash::of(&services.head.keys.head_token().0) {
+        return Ok(Party::Head);
+    }
     let view = accounts
         .token(&hash)
         .filter(|view| !view.has_expired(services.clock.now()))
         .ok_or_else(refusal)?;
     match (view.kind, view.user.as_ref().and_then(|name| accounts.user(name))) {
-        (TokenKind::Node | TokenKind::LoginHost, _) => Ok(Party::Invitation(view.clone())),
+        (TokenKind::Node | TokenKind::LoginHost | TokenKind::Head, _) => {
+            Ok(Party::Invitation(view.clone()))
+        }
         (TokenKind::User, Some(User { identity, kind: AccountKind::Member, .. })) => Ok(
             Party::User(as_member(services, &identity.name, identity.uid, peer).await?, Some(hash)),
         ),

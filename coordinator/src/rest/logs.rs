@@ -28,7 +28,7 @@ use super::{
     access::Caller,
     jobs::{JobPath, Lens, NextChange, ended_attempts, find},
 };
-use crate::{Services, log_store::end_of};
+use crate::{Services, bus::Post, log_store::end_of};
 
 /// Read a job's log
 ///

@@ -2,7 +2,6 @@
 
 use std::time::SystemTime;
 
-use anyhow::Context;
 use axum::{
     Extension, Json,
     extract::{
@@ -17,18 +16,13 @@ use remuda_common::{
     access::{TokenKind, TokenView},
     checkup::BusFacts,
     ids::NodeName,
-    joining::{
-        Introduction, JoinRequest, LocalUser, MachineKind, MachineView, RELAY_PROTOCOL, Release,
-        Welcome,
-    },
+    joining::{Introduction, JoinRequest, LocalUser, MachineKind, MachineView, Release, Welcome},
     limits,
     mistake::{Mistake, excerpt},
     time::Timestamp,
 };
 
-use super::{
-    ApiError, Shared, access::forbidden, connections::Peer, guard::Remark, sessions::switched,
-};
+use super::{ApiError, Shared, access::forbidden, connections::Peer, guard::Remark};
 use crate::{
     Services,
     accounts::{AccountChange, Machine, TokenHash},
@@ -45,7 +39,8 @@ pub(super) async fn enforce_revocations(services: &Services) -> Result<(), ApiEr
 }
 
 pub(super) async fn introduction(State(services): Shared) -> Json<Introduction> {
-    let (authority, issuer) = (services.mint.authority.clone(), services.keys.issuer_text());
+    let (authority, issuer) =
+        (services.head.mint.authority.clone(), services.head.keys.issuer_text());
     Json(Introduction {
         authority,
         issuer,
@@ -62,14 +57,20 @@ pub(super) async fn welcome(
     State(services): Shared,
     Extension(machine): Extension<Machine>,
 ) -> Result<Json<Welcome>, ApiError> {
-    let life = services.config.limits.credential_life;
+    let (life, roster) = (services.config.limits.credential_life, services.leader.roster());
     let jwt = (machine.kind == MachineKind::Node).then(|| {
-        services.keys.node_jwt(&machine.name, &machine.nats_key, services.clock.latest() + life)
+        services.head.keys.node_jwt(
+            &machine.name,
+            &machine.nats_key,
+            services.clock.latest() + life,
+        )
     });
     Ok(Json(Welcome {
-        nats_urls: services.login.urls.clone(),
-        nats_authority: services.login.authority.clone(),
+        nats_urls: services.nats_urls(),
+        nats_authority: services.head.login.authority.clone(),
         jwt: jwt.transpose()?,
+        heads: if roster.is_shared() { roster.urls() } else { Vec::new() },
+        roster: roster.revision,
         renew_every: life.share(1, 3),
         shared: services.config.shared.clone(),
     }))
@@ -128,7 +129,7 @@ pub(super) async fn join(
         return Err(forbidden(format!("only a {needed} token joins a {kind}")));
     }
     // Removing the machine would revoke whatever key it names.
-    let own = services.keys.coordinator_key()?.public_key();
+    let own = services.head.keys.coordinator_key()?.public_key();
     if !KeyPair::from_public_key(&key)
         .is_ok_and(|it| it.key_pair_type() == KeyPairType::User && it.public_key() == key)
         || key == own
@@ -156,9 +157,7 @@ pub(super) async fn relay(
         return Err(forbidden("only a login host may speak for its users".to_owned()));
     }
     let peer = Peer::Relayed { host: machine.name, credential: machine.token, user: user?.0 };
-    let sent = services.relayed.0.send((hyper::upgrade::on(&mut request), peer)).await;
-    sent.ok().context("the coordinator is stopping")?;
-    Ok(switched(RELAY_PROTOCOL))
+    services.head.relayed.admit(&mut request, peer).await
 }
 
 fn view(machine: &Machine) -> MachineView {

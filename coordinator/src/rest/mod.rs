@@ -8,6 +8,7 @@ mod cluster;
 mod connections;
 mod error;
 mod guard;
+mod heads;
 mod identity;
 mod insight;
 mod jobs;
@@ -36,10 +37,6 @@ use axum::{
     routing::{get, post},
 };
 use remuda_common::{mistake::Mistake, telemetry, units::Bytes};
-use tokio::{
-    net::{TcpListener, UnixListener},
-    sync::mpsc,
-};
 use utoipa::{
     OpenApi,
     openapi::security::{Http, HttpAuthScheme, SecurityScheme},
@@ -47,7 +44,11 @@ use utoipa::{
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use self::error::ApiError;
-pub(crate) use self::{connections::Relayed, sessions::Dials, throttle::Throttle};
+pub(crate) use self::{
+    connections::{Arrivals, Relayed, accept},
+    sessions::Dials,
+    throttle::Throttle,
+};
 use crate::Services;
 
 const API: &str = "/api/v1";
@@ -74,12 +75,7 @@ type Shared = State<Arc<Services>>;
 )]
 struct Document;
 
-pub(crate) async fn serve(
-    listener: TcpListener,
-    socket: Option<UnixListener>,
-    relayed: mpsc::Receiver<(hyper::upgrade::OnUpgrade, connections::Peer)>,
-    services: Arc<Services>,
-) -> anyhow::Result<()> {
+pub(crate) fn router(services: Arc<Services>) -> axum::Router {
     let api = OpenApiRouter::new()
         .routes(routes!(jobs::list, submission::submit))
         .routes(routes!(submission::plan))
@@ -106,12 +102,15 @@ pub(crate) async fn serve(
         .routes(routes!(cluster::gpus))
         .routes(routes!(upkeep::drain))
         .routes(routes!(upkeep::resume))
+        .routes(routes!(upkeep::lost))
         .routes(routes!(upkeep::label))
         .routes(routes!(upkeep::log_level))
         .routes(routes!(upkeep::audit))
         .routes(routes!(upkeep::backup))
         .routes(routes!(machines::list))
         .routes(routes!(machines::remove))
+        .routes(routes!(heads::list))
+        .routes(routes!(heads::remove))
         .routes(routes!(submission::predict))
         .routes(routes!(monitoring::tasks))
         .routes(routes!(monitoring::job_usage))
@@ -133,7 +132,7 @@ pub(crate) async fn serve(
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
 
-    let router = router
+    router
         .route("/api/v1/openapi.json", get(async || Json(document)))
         .route("/healthz", get(health))
         .route("/metrics", get(monitoring::metrics))
@@ -146,14 +145,19 @@ pub(crate) async fn serve(
         .route("/api/v1/agent/welcome", get(machines::welcome))
         .route("/api/v1/agent/relay", get(machines::relay))
         .route("/api/v1/agent/bus", get(machines::bus))
+        .route("/api/v1/agent/head-files", get(heads::files))
+        .route("/api/v1/agent/head", post(heads::join))
+        .route("/api/v1/agent/head-report", post(heads::report))
+        .route("/api/v1/agent/roster", get(heads::roster))
+        .route("/api/v1/agent/forward", get(heads::forward))
         .route_layer(middleware::from_fn_with_state(services.clone(), guard::guard))
         .fallback(async || {
             let mistake = Mistake::new("no such path").hint("see /api/v1/openapi.json");
             ApiError(StatusCode::NOT_FOUND, mistake)
         })
         .layer(DefaultBodyLimit::max(LARGEST_BODY.length()))
-        .with_state(services.clone());
-    connections::accept(router, (listener, socket, relayed), services).await
+        .layer(middleware::map_response_with_state(services.clone(), heads::name_them))
+        .with_state(services)
 }
 
 async fn health(State(services): Shared) -> Result<&'static str, ApiError> {

@@ -18,6 +18,7 @@ pub(super) enum Who {
     Invited,
     Machine,
     ViewerOrMachine,
+    Head,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,7 +43,9 @@ pub(super) struct Rule {
 
 use self::{
     Effect::{Changes, Enters, Reads, Streams},
-    Who::{Anyone, AtLeast, Attempt, Dialled, Invited, Machine, UserOrAttempt, ViewerOrMachine},
+    Who::{
+        Anyone, AtLeast, Attempt, Dialled, Head, Invited, Machine, UserOrAttempt, ViewerOrMachine,
+    },
 };
 
 const fn rule(
@@ -64,6 +67,7 @@ const RULES: &[Rule] = &[
 
     rule("GET", "/status", AtLeast(Viewer), Reads, "see the cluster"),
     rule("GET", "/nodes", AtLeast(Viewer), Reads, "list nodes"),
+    rule("GET", "/heads", AtLeast(Viewer), Reads, "list heads"),
     rule("GET", "/gpus", AtLeast(Viewer), Reads, "list GPUs"),
     rule("GET", "/jobs", AtLeast(Viewer), Reads, "list jobs"),
     rule("GET", "/jobs/{id}", AtLeast(Viewer), Reads, "see a job"),
@@ -107,6 +111,7 @@ const RULES: &[Rule] = &[
 
     rule("POST", "/nodes/{name}/drain", AtLeast(Operator), Changes, "drain a node"),
     rule("POST", "/nodes/{name}/resume", AtLeast(Operator), Changes, "resume a node"),
+    rule("POST", "/nodes/{name}/lost", AtLeast(Operator), Changes, "declare a node lost"),
     rule("POST", "/nodes/{name}/labels", AtLeast(Operator), Changes, "label a node"),
     rule("POST", "/log-level", AtLeast(Operator), Changes, "set a log level"),
     rule("GET", "/history", AtLeast(Operator), Reads, "read everyone's history"),
@@ -118,10 +123,16 @@ const RULES: &[Rule] = &[
     rule("PUT", "/users/{name}", AtLeast(Admin), Changes, "add or change a user"),
     rule("DELETE", "/users/{name}", AtLeast(Admin), Changes, "remove a user"),
     rule("DELETE", "/nodes/{name}", AtLeast(Admin), Changes, "remove a machine"),
+    rule("DELETE", "/heads/{name}", AtLeast(Admin), Changes, "remove a head"),
     rule("GET", "/audit", AtLeast(Admin), Reads, "read the audit log"),
     rule("GET", "/backup", AtLeast(Admin), Changes, "take a backup"),
 
     rule("POST", "/agent/join", Invited, Changes, "join a machine"),
+    rule("GET", "/agent/head-files", Invited, Changes, "fetch the cluster's keys for a head"),
+    rule("POST", "/agent/head", Invited, Changes, "join a head"),
+    rule("POST", "/agent/head-report", Head, Reads, "report as a head"),
+    rule("GET", "/agent/roster", Head, Reads, "see the heads' own list"),
+    rule("GET", "/agent/forward", Head, Reads, "pass a connection on"),
     rule("GET", "/agent/welcome", Machine, Reads, "renew a credential"),
     rule("GET", "/agent/relay", Machine, Reads, "speak for a local user"),
     rule("GET", "/agent/bus", ViewerOrMachine, Reads, "see nats-server's settings"),

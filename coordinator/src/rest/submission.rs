@@ -61,6 +61,7 @@ async fn accept(
         Some(host)
             if gethostname::gethostname() == *host
                 || config.login_hosts.contains(&host)
+                || services.leader.roster().heads.iter().any(|head| head.hostname == host)
                 || services
                     .leader
                     .accounts()

@@ -10,7 +10,7 @@ use axum::{
 };
 use nkeys::KeyPair;
 use remuda_common::{
-    access::{AccessRole, JOIN_TOKEN_LIFE, NewToken, TokenKind, TokenRequest, TokenView},
+    access::{AccessRole, NewToken, TokenKind, TokenRequest, TokenView},
     ids::UserName,
     limits,
     mistake::{Mistake, excerpt, quoted},
@@ -81,8 +81,7 @@ pub(super) async fn create(
         )));
     }
     user.iter().try_for_each(|name| user_named(&services, name).map(drop))?;
-    let ttl =
-        ttl.or(matches!(kind, TokenKind::Node | TokenKind::LoginHost).then_some(JOIN_TOKEN_LIFE));
+    let ttl = ttl.or(kind.life());
     if ttl.is_some_and(|ttl| !(Span(1)..=limits::TIME).contains(&ttl)) {
         return Err(Mistake::new(format!("a token lives from 1s to {}", limits::TIME)).into());
     }
@@ -93,20 +92,23 @@ pub(super) async fn create(
     let (token, nats_key, url, authority) = match kind {
         TokenKind::Monitor => {
             let key = KeyPair::new_user();
-            let pass =
-                services.keys.monitor_pass(&key, expires_at).context("cannot sign a credential")?;
+            let pass = services
+                .head
+                .keys
+                .monitor_pass(&key, expires_at)
+                .context("cannot sign a credential")?;
             (
                 pass.to_file(),
                 Some(key.public_key()),
-                &services.login.urls,
-                &services.login.authority,
+                services.nats_urls(),
+                &services.head.login.authority,
             )
         }
         _ => (
-            services.mint.token(kind, expires_at),
+            services.head.mint.token(kind, expires_at),
             None,
-            &services.mint.url,
-            &services.mint.authority,
+            services.head.mint.url.clone(),
+            &services.head.mint.authority,
         ),
     };
     let (note, created_by) = (note.map(|note| excerpt(&note, 200)), caller.name().clone());
@@ -139,12 +141,7 @@ pub(super) async fn create(
     issued.await??;
     let whose = view.user.as_ref().map(|user| format!(" for {user}")).unwrap_or_default();
     caller.remark.set(format!("{kind} token {}{whose}", view.id));
-    Ok(Json(NewToken {
-        view,
-        token: Secret(token),
-        url: url.clone(),
-        authority: authority.clone(),
-    }))
+    Ok(Json(NewToken { view, token: Secret(token), url, authority: authority.clone() }))
 }
 
 /// Revoke a token

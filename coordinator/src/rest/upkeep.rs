@@ -95,6 +95,30 @@ pub(super) async fn resume(
     .await
 }
 
+/// Declare a silent node lost
+///
+/// Its jobs fare as they have chosen, at once, and those that would wait for it are requeued.
+#[utoipa::path(
+    post,
+    path = "/nodes/{name}/lost",
+    params(("name" = String, Path)),
+    responses((status = 200, body = NodeView), (status = 404, body = Mistake))
+)]
+pub(super) async fn lost(
+    State(services): Shared,
+    name: NodePath,
+) -> Result<Json<NodeView>, ApiError> {
+    let name = node(&services, name?.0).await?.name;
+    let own = name.clone();
+    services
+        .leader
+        .change(move |cluster, now| {
+            cluster.decide(now, |scheduler| scheduler.declare_lost(now, &own))
+        })
+        .await??;
+    Ok(Json(node(&services, name).await?))
+}
+
 /// Change a node's labels
 ///
 /// Null takes a label away. The changes override the node's own file.

@@ -10,7 +10,10 @@ use futures_util::TryStreamExt;
 use remuda_common::{ids::UserName, units};
 
 use super::backend::{Found, Name};
-use crate::bus::{Bus, Login, Traffic};
+use crate::{
+    bus::{Bus, Login, Post, Traffic},
+    stream::{if_stored, require_stored},
+};
 
 const SUBJECT: &str = "remuda.store.files";
 
@@ -37,6 +40,7 @@ impl JetStream {
             subjects: vec![format!("{SUBJECT}.>")],
             max_messages_per_subject: u16::MAX.into(),
             allow_direct: true,
+            num_replicas: bus.replicas(),
             ..Default::default()
         };
         // So this empty one claims that room, or files could take what the server has promised the journal.
@@ -45,6 +49,7 @@ impl JetStream {
             subjects: vec![format!("{SUBJECT}-room")],
             // With some for the subjects, and for chunks that are about to be deleted.
             max_bytes: (size + size.share(1, 50) + units::Bytes::mib(64)).0.try_into()?,
+            num_replicas: bus.replicas(),
             ..Default::default()
         };
         let open = async {
@@ -85,10 +90,8 @@ impl JetStream {
         self.require_connection()?;
         let each = content.len().div_ceil(name.parts.into());
         for _ in 0..name.parts {
-            self.context
-                .publish(subject(user, name), content.split_to(each.min(content.len())))
-                .await?
-                .await?;
+            let part = content.split_to(each.min(content.len()));
+            require_stored(self.context.publish(subject(user, name), part).await?.await?)?;
         }
         Ok(())
     }
@@ -102,7 +105,15 @@ impl JetStream {
                 .direct_get_next_for_subject(subject(user, name), Some(from))
                 .await
             {
-                Err(error) if error.kind() == DirectGetErrorKind::NotFound => return Ok(None),
+                Err(error) if error.kind() == DirectGetErrorKind::NotFound => {
+                    // Any replica answers those, even one that is behind. Only their leader answers this.
+                    let found = self
+                        .stream
+                        .get_first_raw_message_by_subject(subject(user, name), from)
+                        .await;
+                    let Some(part) = if_stored(found)? else { return Ok(None) };
+                    part
+                }
                 other => other?,
             };
             content.extend_from_slice(&part.payload);

@@ -24,7 +24,7 @@ use tokio::sync::{Notify, OnceCell, RwLock};
 
 pub(crate) use self::shelf::Pin;
 use self::{backend::Backend, shelf::Shelf};
-use crate::{Config, bus::Login, leader::Clock};
+use crate::{Config, bus::Login, clock::Clock, fold::Registry};
 
 const MAKE_ROOM: &str = "`remuda files` shows what is kept, and `remuda files delete ID` frees it";
 
@@ -44,8 +44,11 @@ pub(crate) struct Store {
 
 /// Its name in a folder or a bucket. A restored cluster has another, or trying a backup on a spare
 /// machine would sweep away the files of the cluster that still runs.
-pub(crate) fn part_of(cluster: &ClusterId, incarnation: u32) -> Result<ClusterId, Mistake> {
-    if incarnation == 1 { Ok(cluster.clone()) } else { format!("{cluster}-{incarnation}").parse() }
+pub(crate) fn part_of(registry: &Registry) -> anyhow::Result<ClusterId> {
+    let (cluster, _) = registry.identity.as_ref().context("the cluster has no name yet")?;
+    Ok(registry
+        .restored_as
+        .map_or(Ok(cluster.clone()), |incarnation| format!("{cluster}-{incarnation}").parse())?)
 }
 
 impl Store {
@@ -107,6 +110,10 @@ impl Store {
     /// From a backup, whatever the quotas are now.
     pub async fn bring_back(&self, user: &UserName, content: bytes::Bytes) -> anyhow::Result<()> {
         let (backend, digest) = (self.backend().await?, Digest::of(&content));
+        // A try that was cut short may have left it.
+        if self.get(user, digest).await?.is_some() {
+            return Ok(());
+        }
         backend.put(user, backend.new_name(digest, content.len()), content).await
     }
 

@@ -51,6 +51,10 @@ pub(crate) async fn release(services: &Services, user: &UserName) -> anyhow::Res
 async fn sweep(services: &Services, user: &UserName) -> anyhow::Result<()> {
     release(services, user).await?;
     let (store, backend) = (&services.store, services.store.backend().await?);
+    if store.with_shelf(user, |shelf| !shelf.litter.is_empty()) {
+        // A leader that has been superseded knows nothing of the jobs that want them by now.
+        services.leader.prove().await?;
+    }
     while let Some(name) = store.with_shelf(user, |shelf| shelf.litter.last().copied()) {
         backend.delete(user, name).await?;
         store.with_shelf(user, |shelf| {

@@ -6,6 +6,8 @@ mod cli;
 mod cluster;
 mod dev;
 mod docker;
+pub mod faults;
+mod heads;
 mod process;
 pub mod proxy;
 mod sandbox;
@@ -20,6 +22,7 @@ pub use crate::{
     cluster::{AgentSetup, Cluster, Setup, USER_ID},
     dev::Dev,
     docker::{Image, docker},
+    heads::{HEADS, ThreeHeads},
     process::Process,
     sandbox::{Sandbox, stand_in_nvml},
     site::{BOB_ID, Host, Site},

@@ -4,6 +4,7 @@ use std::{
     fs::{self, File},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
+    time::{Duration, Instant},
 };
 
 use nix::{
@@ -67,6 +68,16 @@ impl Process {
     pub fn kill(&mut self) {
         self.child.kill().unwrap();
         self.child.wait().unwrap();
+    }
+
+    /// For what may take longer than any test should wait.
+    pub fn finish_within(&mut self, patience: Duration) -> Outcome {
+        let start = Instant::now();
+        while !self.has_ended() {
+            assert!(start.elapsed() < patience, "a process has not ended:\n{}", self.stderr());
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        self.finish()
     }
 
     #[track_caller]

@@ -10,6 +10,10 @@ use std::{
     process::Command,
 };
 
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use stand_in_nvml::{SCRIPT_VARIABLE, Script};
 use tokio::runtime::Runtime;
 
@@ -33,7 +37,7 @@ pub struct Host {
     pub agent: Cli,
     pid: String,
     daemons: PathBuf,
-    _docker: Proxy,
+    pub docker: Proxy,
 }
 
 /// Fields are dropped in order, so the holders end before their image is removed.
@@ -105,7 +109,7 @@ impl Site {
             &mark,
             &self.image.name,
             "/bin/sleep",
-            "3600",
+            "86400",
         ]);
         let pid =
             docker(&["inspect", "--format", "{{.State.Pid}}", holder.trim()]).trim().to_owned();
@@ -132,7 +136,7 @@ impl Site {
         root.binary = sandbox.path("remuda");
         let (services, address, daemons) =
             (BTreeMap::new(), format!("10.77.0.{number}"), sandbox.folder("daemons"));
-        Host { services, address, root_folder, root, agent, pid, daemons, _docker: proxy }
+        Host { services, address, root_folder, root, agent, pid, daemons, docker: proxy }
     }
 
     pub fn host(&mut self, name: &str) -> &mut Host {
@@ -185,16 +189,77 @@ impl Host {
     }
 
     pub fn start(&mut self, service: &str) {
-        self.services.remove(service);
+        self.kill(service);
         let mut command =
             if service == "agent" { &self.agent } else { &self.root }.command(&[service]);
-        self.services
-            .insert(service.to_owned(), Process::spawn(&mut command, &self.daemons, service));
+        self.services.insert(
+            service.to_owned(),
+            Process::spawn(&mut command, &self.daemons, &format!("{}-{service}", self.address)),
+        );
     }
 
     #[track_caller]
     pub fn until_it_serves(&self) {
         until("the coordinator serves", || self.root.call(&["status"]).code == Some(0));
+    }
+
+    /// `kill -9`. A head's nats-server goes with the service that runs it.
+    pub fn kill(&mut self, service: &str) {
+        let server = (service == "nats").then(|| self.process_of(service)).flatten();
+        self.services.remove(service);
+        until("its server has gone", || {
+            server.is_none_or(|pid| {
+                fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default().is_empty()
+            })
+        });
+    }
+
+    fn process_of(&self, service: &str) -> Option<i32> {
+        let own = self.services.get(service)?.id();
+        match service {
+            "nats" => fs::read_to_string(format!("/proc/{own}/task/{own}/children"))
+                .ok()?
+                .trim()
+                .parse()
+                .ok(),
+            _ => Some(own.cast_signed()),
+        }
+    }
+
+    /// For `nats`, it goes to the server itself.
+    pub fn signal(&self, service: &str, signal: Signal) {
+        self.process_of(service)
+            .into_iter()
+            .for_each(|pid| kill(Pid::from_raw(pid), signal).unwrap());
+    }
+
+    /// Drops whatever comes from these addresses or goes to them, in place of what it dropped before.
+    #[track_caller]
+    pub fn cut_off_from(&self, addresses: &[String]) {
+        let chain = |hook, side| {
+            let rule = (!addresses.is_empty())
+                .then(|| format!("ip {side} {{ {} }} drop;", addresses.join(", ")));
+            format!(
+                "chain {hook} {{ type filter hook {hook} priority 0; {} }};",
+                rule.unwrap_or_default()
+            )
+        };
+        let rules = format!(
+            "add table ip cut; delete table ip cut; add table ip cut {{ {} {} }}",
+            chain("input", "saddr"),
+            chain("output", "daddr")
+        );
+        let ran =
+            Command::new("nsenter").args(["-t", &self.pid, "-n", "nft", &rules]).output().unwrap();
+        assert!(ran.status.success(), "nft: {}", String::from_utf8_lossy(&ran.stderr));
+    }
+
+    /// Adds to the `[limits]` of `coordinator` or `agent`, and restarts that.
+    pub fn set_limits(&mut self, service: &str, lines: &str) {
+        let file = self.path(&format!("etc/remuda/{service}.toml"));
+        fs::write(&file, format!("{}\n[limits]\n{lines}\n", fs::read_to_string(&file).unwrap()))
+            .unwrap();
+        self.start(service);
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

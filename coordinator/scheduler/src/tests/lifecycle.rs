@@ -10,7 +10,7 @@ use remuda_common::{
     units::Span,
 };
 
-use super::scenario::{Scenario, gpus, machine, name, node_fault};
+use super::scenario::{Scenario, gpus, name, node_fault};
 use crate::Input;
 
 const TERMINATED: Exit = Exit::Interrupted { code: Some(143) };
@@ -22,7 +22,6 @@ fn a_finished_job_says_why_it_ended() {
         (Exit::Finished { code: 137 }, Failed, "exited with code 137"),
         (Exit::OutOfMemory { code: 137 }, Failed, "out of memory (limit 32 GiB)"),
         (Exit::ImageMissing { detail: "denied".into() }, Failed, "image missing"),
-        (Exit::Interrupted { code: Some(0) }, Failed, "stopped on a from outside remuda"),
     ] {
         let mut cluster = Scenario::with_gpus(&[1]);
         let id = cluster.submit(gpus(1));
@@ -106,41 +105,6 @@ fn g3_failed_starts_back_off_and_do_not_go_on_for_ever() {
     }
     cluster.exit(id, node_fault());
     assert_eq!(cluster.reason(id), "nodes failed to start it 5 times, last a: no runtime");
-}
-
-#[test]
-fn a_silent_node_is_suspect_and_then_lost() {
-    let mut cluster = Scenario::with_gpus(&[2]);
-    let running = cluster.submit(gpus(1));
-    cluster.start(running);
-    cluster.beating.clear();
-    cluster.pass(20);
-    let waiting = cluster.submit(gpus(1));
-    cluster.pass(279);
-    assert_eq!([cluster.state(running), cluster.state(waiting)], [Running, Pending]);
-    assert_eq!(cluster.scheduler.nodes()[0].state, NodeState::Suspect);
-
-    cluster.pass(1);
-    assert_eq!(cluster.reason(running), "node lost: a stopped answering");
-    cluster.describe("a", machine("a", "NVIDIA A100", 2));
-    cluster.exit(running, Exit::Finished { code: 0 });
-    assert_eq!([cluster.state(running), cluster.state(waiting)], [Failed, Starting]);
-}
-
-#[test]
-fn silence_does_not_count_while_the_scheduler_could_not_hear() {
-    let deafness: [fn(&mut Scenario); 2] = [Scenario::restart, |c| c.input(Input::Listening)];
-    for resume in deafness {
-        let mut cluster = Scenario::with_gpus(&[1]);
-        let id = cluster.submit(gpus(1));
-        cluster.beating.clear();
-        cluster.now = cluster.now + Span::days(1);
-        resume(&mut cluster);
-        cluster.pass(299);
-        assert_eq!(cluster.state(id), Starting);
-        cluster.pass(1);
-        assert_eq!(cluster.state(id), Failed);
-    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod health;
 mod history;
 mod invariants;
 mod lifecycle;
+mod lost_nodes;
 mod maintenance;
 mod pipelines;
 mod placement;

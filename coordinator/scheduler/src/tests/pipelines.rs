@@ -90,7 +90,7 @@ fn an_array_that_follows_another_runs_the_indexes_that_succeeded() {
 #[test]
 fn each_task_of_an_array_has_its_own_retries_and_what_never_succeeded_is_known() {
     let mut cluster = Scenario::under(UNBRAKED, &[2]);
-    let retries = Retries { count: 1, delay: Span(30), requeue: None };
+    let retries = Retries { count: 1, delay: Span(30), ..Retries::default() };
     let id = cluster.run(array("0-2", JobSpec { retries, ..gpus(1) }));
     [1, 1, 0].into_iter().enumerate().for_each(|(task, code)| cluster.end_task(id, task, code));
     assert_eq!(cluster.tasks_of(id), 0);

@@ -83,7 +83,7 @@ fn a_cycle_of_roles_is_refused_by_name() {
 #[test]
 fn a_gang_restarts_together_after_a_delay_that_doubles() {
     let mut cluster = Scenario::with_gpus(&[2, 2]);
-    let retries = Retries { count: 2, delay: Span(10), requeue: None };
+    let retries = Retries { count: 2, delay: Span(10), ..Retries::default() };
     let id = cluster.run(JobSpec { retries, ..job(tasks(2, 2)) });
     for (delay, attempt) in [(10, 2), (20, 3)] {
         cluster.end_task(id, 1, 7);
@@ -109,7 +109,7 @@ fn a_gang_restarts_together_after_a_delay_that_doubles() {
 #[test]
 fn a_lost_node_costs_no_retry() {
     let mut cluster = Scenario::with_gpus(&[1, 1]);
-    let retries = Retries { count: 1, delay: Span(0), requeue: None };
+    let retries = Retries { count: 1, delay: Span(0), ..Retries::default() };
     let id = cluster.run(JobSpec { retries, ..job(tasks(1, 1)) });
     let node = cluster.live()[0].grant.node.clone();
     cluster.beating.remove(&node);

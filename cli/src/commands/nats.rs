@@ -1,0 +1,96 @@
+//! Runs a head's nats-server, alone or with the other heads', as its seat says from moment to moment.
+
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use anyhow::Context;
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use remuda_coordinator::{Config, Keys, heads::Seat, nats_config, tls};
+use remuda_link::files::if_present;
+use tokio::{
+    process::{Child, Command},
+    time::{sleep, timeout},
+};
+
+use super::follow::Interrupts;
+use crate::{files, install::Places, nats_server};
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+const STOPS_WITHIN: Duration = Duration::from_secs(10);
+
+struct Server {
+    child: Child,
+    file: PathBuf,
+}
+
+impl Server {
+    async fn start(program: &Path, config: &Config, file: PathBuf) -> anyhow::Result<Self> {
+        // A second server would open the first one's store before it found the port taken.
+        drop(remuda_coordinator::listen(nats_config::client_address(config)?).await?);
+        let mut command = Command::new(program);
+        nats_server::end_with_this_thread(command.arg("--config").arg(&file), Signal::SIGKILL);
+        Ok(Self { child: command.spawn().context("cannot start nats-server")?, file })
+    }
+
+    fn signal(&self, signal: Signal) -> nix::Result<()> {
+        self.child.id().map_or(Ok(()), |id| kill(Pid::from_raw(id.cast_signed()), signal))
+    }
+
+    /// It hands on the streams that it leads, which spares the others an election.
+    async fn stop(mut self) -> anyhow::Result<()> {
+        self.signal(Signal::SIGINT)?;
+        if timeout(STOPS_WITHIN, self.child.wait()).await.is_err() {
+            self.child.kill().await?;
+        }
+        Ok(())
+    }
+}
+
+pub async fn run(places: &Places) -> anyhow::Result<()> {
+    let (program, folder) = (nats_server::require().await?, places.state.join("nats"));
+    let config: Config = files::read_toml(&places.coordinator_file)?;
+    let (keys, mut interrupts) = (Keys::open(&config.state_dir)?, Interrupts::catch()?);
+    let (mut server, mut known, alone) = (None::<Server>, None, Seat::new(None));
+    loop {
+        let seat = Seat::load(&config.state_dir)?.unwrap_or_else(|| alone.clone());
+        if known.as_ref() != Some(&seat) {
+            // With one that has run out, the coordinator could not get in to have it read a new one.
+            if let Err(error) = tls::renew(&config, SystemTime::now().into()) {
+                tracing::warn!("the head's certificate cannot be renewed: {error:#}");
+            }
+            let file = nats_config::write(&config, &keys, &seat, &folder)?;
+            if let Some(old) = server.take_if(|running| Some(&running.file) != file.as_ref()) {
+                old.stop().await?;
+            }
+            match (&server, file) {
+                (Some(running), _) => running.signal(Signal::SIGHUP)?,
+                (None, Some(file)) => server = Some(Server::start(&program, &config, file).await?),
+                (None, None) => {
+                    tracing::info!("this head's server starts when a third head has joined")
+                }
+            }
+            for old in nats_config::LONE_STORE
+                .map(|name| folder.join(name))
+                .into_iter()
+                .filter(|_| seat.has_left_its_lone_store())
+            {
+                if_present(tokio::fs::remove_dir_all(old).await)?;
+            }
+            known = Some(seat);
+        }
+        tokio::select! {
+            () = sleep(LOOK_EVERY) => {}
+            () = interrupts.next() => return match server { Some(server) => server.stop().await, None => Ok(()) },
+        }
+        if let Some(status) =
+            server.as_mut().map(|server| server.child.try_wait()).transpose()?.flatten()
+        {
+            anyhow::bail!("nats-server has ended with {status}");
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! Three heads, any one of which may fail.
+
+use std::{fs, time::Duration};
+
+use nix::sys::signal::Signal;
+use remuda_harness::{HEADS, ThreeHeads, assert_has, faults, until};
+
+use crate::{gate, noise, sandbox};
+
+fn open_gate(cluster: &ThreeHeads, name: &str) {
+    fs::write(cluster.shared(name), "").unwrap();
+}
+
+fn until_status(cluster: &ThreeHeads, words: &str) {
+    until(words, || cluster.admin.call(&["status"]).stdout.contains(words));
+}
+
+#[test]
+fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it() {
+    let mut cluster = ThreeHeads::with_one(sandbox(), &["gpu1"], &["head4"], "");
+    let (alice, admin) = (cluster.alice.clone(), cluster.admin.clone());
+    alice.call_with_input(&["secret", "set", "KEY"], "hush").ok();
+    let input = alice.write("input", noise(1, 2 << 20));
+    alice.run("--cpus 0.1 --upload . --outputs out", "cp input out; echo copied").ok();
+    let [grown, failed] =
+        ["grown", "failed"].map(|name| gate(cluster.shared(name).to_str().unwrap()));
+    let mut attached = alice.script(
+        "run",
+        "--cpus 0.1 --gpus 1 --outputs late",
+        &format!("echo one; {grown}; echo two; {failed}; echo three | tee late"),
+    );
+    attached.until_it_says("one");
+    let waiting = alice.submit(&cluster.flags("--gpus 1 --secret KEY"), "echo $KEY");
+
+    let (node_token, head_token) =
+        (admin.call(&["token", "create"]).ok(), admin.call(&["token", "create", "--head"]).ok());
+    let second = cluster.site.host("head2");
+    assert_has!(
+        second.root.call(&["join", "--head", &node_token]).fails_with(2),
+        "token create --head"
+    );
+    assert_has!(second.root.call(&["join", &head_token]).fails_with(2), "add `--head`");
+    assert_eq!(second.files(), ".\n");
+    assert_has!(
+        second.root.call(&["join", "--head", &head_token, "--name", "head1"]).fails_with(2),
+        "has a head head1"
+    );
+    for _ in 0..2 {
+        second.set_up(&["join", "--head", &head_token]);
+    }
+    second.until_it_serves();
+    until_status(&cluster, "two heads do not outlast a failure");
+    assert_eq!(cluster.site.user_on("head2", "alice").json(&["jobs"]).as_array().unwrap().len(), 2);
+
+    // It does not stop for a move that cannot work, and resumes one that a crash cuts short.
+    let third = cluster.site.hosts["head3"].address.clone();
+    cluster.site.hosts["head2"].cut_off_from(&[third]);
+    cluster.join("head3");
+    until_status(&cluster, "have not found each other");
+    cluster.site.hosts["head2"].cut_off_from(&[]);
+    let first = cluster.site.host("head1");
+    first.services.get_mut("coordinator").unwrap().until_it_says("restoring the backup");
+    cluster.kill("head1");
+    let old_store = cluster.site.hosts["head1"].path("var/lib/remuda/nats/jetstream");
+    assert!(old_store.exists());
+    cluster.revive("head1");
+    assert_eq!(cluster.until_whole(), "head1");
+    until("the old store is deleted", || !old_store.exists());
+    open_gate(&cluster, "grown");
+    attached.until_it_says("two");
+    let credential = cluster.site.hosts["gpu1"].path("var/lib/remuda/agent/credential.json");
+    until("the node knows every server", || {
+        fs::read_to_string(&credential).unwrap().matches("tls://").count() == 3
+    });
+
+    let (mut wait, mut follow) =
+        (alice.spawn(&["wait", &waiting]), alice.spawn(&["logs", "-f", "2"]));
+    follow.until_it_says("two");
+    assert_has!(admin.call(&["head", "remove", "head2"]).fails_with(2), "still runs");
+    cluster.kill("head1");
+    open_gate(&cluster, "failed");
+    assert_eq!([attached.finish().ok(), follow.finish().ok()], ["one\ntwo\nthree\n"; 2]);
+    wait.finish().ok();
+    assert_eq!(alice.show("2")["tasks"][0]["attempt"], 1);
+
+    until_status(&cluster, "head head1: its coordinator does not answer");
+    let fourth = &cluster.site.hosts["head4"];
+    assert_has!(
+        fourth
+            .root
+            .call(&["join", "--head", &admin.call(&["token", "create", "--head"]).ok()])
+            .fails_with(2),
+        "has its three heads"
+    );
+    admin.call(&["head", "remove", "head1"]).ok();
+    cluster.join("head4");
+    cluster.until_whole();
+    cluster.site.host("head1").start("coordinator");
+    cluster
+        .site
+        .host("head1")
+        .services
+        .get_mut("coordinator")
+        .unwrap()
+        .until_it_says("has been removed");
+
+    // The store now needs the newcomer.
+    let lost = if cluster.leader() == "head3" { "head3" } else { "head2" };
+    cluster.kill(lost);
+    alice.run(&cluster.flags("--gpus 1"), "true").ok();
+    for (job, log) in [("1", "copied\n"), (&waiting, "hush\n")] {
+        until("its log can be read", || alice.call(&["logs", job]).stdout == log);
+    }
+    for job in ["1", "2"] {
+        alice.call(&["fetch", job, "back"]).ok();
+    }
+    assert!(fs::read(alice.folder.join("back/out")).unwrap() == fs::read(input).unwrap());
+    assert_eq!(alice.read("back/late"), "three\n");
+    assert_has!(cluster.site.hosts["head4"].root.call(&["audit"]).ok(), "remove a head");
+}
+
+/// One job ends while no head is up, and one runs on.
+fn all_heads_go_down(cluster: &mut ThreeHeads, outage: Duration) {
+    let alice = cluster.alice.clone();
+    let [ends, goes_on] = [("down", "exit 9"), ("up", "true")].map(|(name, end)| {
+        let job = alice.submit(
+            &cluster.flags(""),
+            &format!("echo before; {}; echo after; touch $REMUDA_JOB_ID.done; {end}", gate(name)),
+        );
+        alice.until_log(&job, "before");
+        job
+    });
+    let mut wait = alice.spawn(&["wait", &ends]);
+    HEADS.into_iter().for_each(|head| cluster.kill(head));
+    open_gate(cluster, "down");
+    until("the job has ended", || cluster.shared(&format!("{ends}.done")).exists());
+    assert_has!(alice.call(&["jobs"]).fails_with(1), "cannot reach any head");
+    // Its length is the subject: it is longer than a node may be silent.
+    std::thread::sleep(outage);
+
+    HEADS.into_iter().for_each(|head| cluster.revive(head));
+    wait.finish().fails_with(9);
+    assert_eq!(alice.show(&goes_on)["state"], "running");
+    open_gate(cluster, "up");
+    for job in [&ends, &goes_on] {
+        assert_eq!(alice.call(&["logs", "-f", job]).ok(), "before\nafter\n");
+        assert_eq!(alice.show(job)["tasks"][0]["attempt"], 1);
+    }
+}
+
+#[test]
+fn a_paused_leader_that_wakes_changes_nothing_and_jobs_outlast_every_head() {
+    let mut cluster =
+        ThreeHeads::start(sandbox(), &["gpu1"], "suspect_after = '8s'\nlost_after = '14s'");
+    let (alice, old) = (cluster.alice.clone(), cluster.leader());
+    let held = alice.submit(&cluster.flags("--hold --gpus 1"), "echo $REMUDA_ATTEMPT >> runs");
+    // This waits in the old leader's socket, and is read when that wakes.
+    let mut watcher = cluster.site.hosts[old].root.spawn(&["events", "--follow"]);
+    watcher.until_it_says("submitted");
+    cluster.site.hosts[old].signal("coordinator", Signal::SIGSTOP);
+    let mut stale = cluster.site.hosts[old].root.spawn(&["release", &held]);
+    let running = alice.submit(&cluster.flags("--gpus 1"), &format!("echo up; {}", gate("go")));
+    alice.until_log(&running, "up");
+    alice.call(&["cancel", &held]).ok();
+    assert_ne!(cluster.leader(), old);
+
+    cluster.site.hosts[old].signal("coordinator", Signal::SIGCONT);
+    assert_ne!(stale.finish().code, Some(0));
+    cluster
+        .site
+        .host(old)
+        .services
+        .get_mut("coordinator")
+        .unwrap()
+        .until_it_says("another coordinator has taken over");
+    assert_ne!(cluster.until_whole(), old);
+    open_gate(&cluster, "go");
+    alice.call(&["wait", &running]).ok();
+    assert_eq!(alice.show(&running)["tasks"][0]["attempt"], 1);
+    assert!(alice.show(&held)["state"] == "cancelled" && !cluster.shared("runs").exists());
+
+    all_heads_go_down(&mut cluster, Duration::from_secs(15));
+}
+
+#[test]
+#[ignore = "it takes six minutes; tests/run --ignored five_minutes"]
+fn jobs_outlast_five_minutes_with_no_head() {
+    all_heads_go_down(&mut ThreeHeads::start(sandbox(), &["gpu1"], ""), Duration::from_secs(310));
+}
+
+#[test]
+fn a_few_faults_under_load_break_no_guarantee() {
+    faults::run(sandbox(), 5, 1);
+}
+
+#[test]
+#[ignore = "200 take half an hour; tests/run --faults"]
+fn many_faults() {
+    let [count, seed] =
+        ["FAULTS", "FAULT_SEED"].map(|name| std::env::var(name).unwrap().parse::<u64>().unwrap());
+    println!("{}", faults::run(sandbox(), count as usize, seed));
+}
