@@ -38,7 +38,7 @@ impl Run {
         let span =
             last.checked_sub(first).ok_or_else(|| format!("{first}-{last} runs backwards"))?;
         let count = span.checked_div(step).ok_or("its step is 0")?.saturating_add(1);
-        Ok(Self { first, step, count })
+        Ok(Self { first, step: if count == 1 { 1 } else { step }, count })
     }
 }
 

@@ -207,7 +207,7 @@ impl Agents {
             session.strays.iter().filter(|(_, is_unwanted)| !**is_unwanted).map(|(id, _)| id.job),
         );
         let strays = jobs.into_iter().map(|job| {
-            format!("job {job} began after the backup, and runs on unwatched; `remuda cancel {job}` stops it")
+            format!("job {job} began in the time that a restore or a repair has lost, and runs on unwatched; `remuda cancel {job}` stops it")
         });
         skew.chain(clash).chain(strays).collect()
     }

@@ -79,7 +79,7 @@ impl Bus {
                 }
                 std::future::ready(())
             });
-        let mut said = false;
+        let (mut said, mut refusals) = (false, 0..3);
         let client = loop {
             match options.clone().connect(servers(&login.urls)?).await {
                 Ok(client) => break client,
@@ -92,6 +92,12 @@ impl Bus {
                         );
                     }
                     tokio::time::sleep(Duration::from_millis(500)).await;
+                }
+                // A server refuses everyone for a moment as it reads its configuration again.
+                Err(error)
+                    if error.kind() == AuthorizationViolation && refusals.next().is_some() =>
+                {
+                    tokio::time::sleep(Duration::from_millis(300)).await;
                 }
                 Err(error) if error.kind() == AuthorizationViolation => {
                     bail!(Refused(login.urls.clone()))

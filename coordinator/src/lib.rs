@@ -99,7 +99,7 @@ struct Services {
     cluster: ClusterId,
     /// The admin whose token is kept in the state folder.
     founder: Identity,
-    system: Arc<System>,
+    system: System,
     others: heads::Others,
     directory: Directory,
     audit: Audit,
@@ -188,6 +188,7 @@ impl Coordinator {
         tasks.spawn(rest::accept(head.clone(), (listener, socket, relayed)));
         tasks.spawn(heads::keep_in_touch(head.clone()));
         tasks.spawn(mark::keep_on_disk(head.clone()));
+        tasks.spawn(tls::keep_renewed(head.clone()));
         tasks.spawn(term::run(head.clone(), founder));
         Ok(Self { admin: head.link(head.admin_token.clone()), head, tasks })
     }

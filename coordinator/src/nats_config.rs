@@ -111,6 +111,8 @@ pub fn write(
             "listen": route_address(config)?,
             "advertise": route_of(own)?,
             "no_advertise": true,
+            // One route to each, so that none is ever half there.
+            "pool_size": -1,
             "routes": routes.collect::<anyhow::Result<Vec<_>>>()?,
             "tls": { "ca_file": authority, "cert_file": certificate, "key_file": certificate, "timeout": 10 },
         });

@@ -1,4 +1,4 @@
-//! What the coordinator asks of nats-server itself: revocations, a new certificate, its settings and its peers.
+//! What the coordinator asks of nats-server itself: revocations, its settings and its peers.
 
 use std::{sync::Arc, time::Duration};
 
@@ -58,11 +58,6 @@ impl System {
     ) -> anyhow::Result<()> {
         let update = self.ask("$SYS.REQ.CLAIMS.UPDATE".to_owned(), keys.account_jwt(now, revoked)?);
         update.await.context("cannot update remuda's account in NATS")
-    }
-
-    pub async fn reload(&self) -> anyhow::Result<()> {
-        let subject = format!("$SYS.REQ.SERVER.{}.RELOAD", self.bus.client.server_info().server_id);
-        self.ask(subject, String::new()).await.context("nats-server does not read it again")
     }
 
     /// Its replicas go to the next server that joins.

@@ -27,7 +27,6 @@ use crate::{
     standby::{self, Candidate},
     store::{self, Store},
     system::{self, System},
-    tls,
     traces::Traces,
     vault::Vault,
     webhooks,
@@ -82,8 +81,7 @@ pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Resul
     let (config, mut tasks) = (head.config.clone(), JoinSet::new());
     growth::resume(&head).await?;
     let (system, bus) = connect(&head).await?;
-    let (system, seat) = (Arc::new(system), head.seat());
-    tasks.spawn(tls::keep_renewed(head.clone(), system.clone()));
+    let seat = head.seat();
 
     let may_found = !seat.roster.is_shared()
         || seat.growth.is_some()

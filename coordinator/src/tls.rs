@@ -26,7 +26,7 @@ use rustls::{
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::{Config, Keys, config::SiteCertificate, heads::ThisHead, system::System};
+use crate::{Config, Keys, config::SiteCertificate, heads::ThisHead};
 
 pub(crate) const AUTHORITY: &str = "authority.pem";
 pub(crate) const AUTHORITY_KEY: &str = "authority.key";
@@ -248,24 +248,20 @@ impl Served {
     }
 }
 
-pub(crate) async fn keep_renewed(head: Arc<ThisHead>, system: Arc<System>) -> anyhow::Result<()> {
+/// `remuda nats` sees the new file by itself.
+pub(crate) async fn keep_renewed(head: Arc<ThisHead>) -> anyhow::Result<()> {
     let Some(served) = &head.certificate else { return std::future::pending().await };
-    // It may have been renewed since nats-server read it.
-    let mut known_to_nats = String::new();
     loop {
         let renewal = async {
             let (config, now) = (head.config.clone(), SystemTime::now().into());
             let pem = tokio::task::spawn_blocking(move || renew(&config, now)).await??;
             if pem != served.borrow().pem {
-                served.send_replace(Served::of(pem.clone())?);
+                served.send_replace(Served::of(pem)?);
                 tracing::info!("the head has a new certificate");
             }
-            if pem != known_to_nats && !head.keys.uses_site_nats() {
-                system.reload().await?;
-            }
-            anyhow::Ok(pem)
+            anyhow::Ok(())
         };
-        let trouble = renewal.await.map(|pem| known_to_nats = pem).err();
+        let trouble = renewal.await.err();
         let trouble =
             trouble.map(|error| format!("the head's certificate cannot be renewed: {error:#}"));
         trouble.iter().for_each(|trouble| tracing::error!("{trouble}"));

@@ -15,7 +15,7 @@ const ROLES: [&str; 4] = ["viewer", "user", "operator", "admin"];
 /// Each operation, under the least access role that may call it. `*` marks one on a job of someone
 /// else's, which takes an operator.
 const OPERATIONS: [&str; 4] = [
-    "GET status, GET nodes, GET gpus, GET jobs, GET jobs/{id}, GET jobs/{id}/watch, GET jobs/{id}/why, \
+    "GET status, GET nodes, GET heads, GET gpus, GET jobs, GET jobs/{id}, GET jobs/{id}/watch, GET jobs/{id}/why, \
      GET jobs/{id}/usage, GET tasks, GET pools/usage, GET events, GET policy, GET classes, GET usage, \
      GET bookings, GET tokens, POST tokens, DELETE tokens/{id}",
     "POST jobs, POST jobs/plan, POST jobs/predict, GET store, HEAD store/chunks/{digest}, \
@@ -25,9 +25,9 @@ const OPERATIONS: [&str; 4] = [
      *POST jobs/{id}/retry, *GET jobs/{id}/session, *GET jobs/{id}/log, *GET jobs/{id}/trace, \
      *GET jobs/{id}/outputs, *DELETE jobs/{id}/files",
     "POST nodes/{name}/drain, POST nodes/{name}/resume, POST nodes/{name}/labels, POST log-level, \
-     GET history, GET users, GET machines",
+     POST nodes/{name}/lost, GET history, GET users, GET machines",
     "POST policy, POST policy/set, PUT users/{name}, DELETE users/{name}, DELETE nodes/{name}, GET audit, \
-     GET backup",
+     GET backup, DELETE heads/{name}",
 ];
 
 fn add(cluster: &Cluster, name: &str, flags: &[&str]) -> Cli {

@@ -154,10 +154,8 @@ fn a_paused_leader_that_wakes_changes_nothing_and_jobs_outlast_every_head() {
         ThreeHeads::start(sandbox(), &["gpu1"], "suspect_after = '8s'\nlost_after = '14s'");
     let (alice, old) = (cluster.alice.clone(), cluster.leader());
     let held = alice.submit(&cluster.flags("--hold --gpus 1"), "echo $REMUDA_ATTEMPT >> runs");
-    // This waits in the old leader's socket, and is read when that wakes.
-    let mut watcher = cluster.site.hosts[old].root.spawn(&["events", "--follow"]);
-    watcher.until_it_says("submitted");
     cluster.site.hosts[old].signal("coordinator", Signal::SIGSTOP);
+    // This waits in the old leader's socket, and is read when that wakes.
     let mut stale = cluster.site.hosts[old].root.spawn(&["release", &held]);
     let running = alice.submit(&cluster.flags("--gpus 1"), &format!("echo up; {}", gate("go")));
     alice.until_log(&running, "up");
@@ -180,6 +178,25 @@ fn a_paused_leader_that_wakes_changes_nothing_and_jobs_outlast_every_head() {
     assert!(alice.show(&held)["state"] == "cancelled" && !cluster.shared("runs").exists());
 
     all_heads_go_down(&mut cluster, Duration::from_secs(15));
+}
+
+#[test]
+fn b3_a_standby_that_was_paused_while_its_server_restarted_catches_up_and_takes_over() {
+    let mut cluster = ThreeHeads::start(sandbox(), &[], "snapshot_every = '4K'");
+    let (alice, leader) = (cluster.alice.clone(), cluster.leader());
+    let [paused, other] =
+        <[_; 2]>::try_from(Vec::from_iter(HEADS.into_iter().filter(|head| *head != leader)))
+            .unwrap();
+    cluster.site.hosts[paused].signal("coordinator", Signal::SIGSTOP);
+    cluster.site.host(paused).start("nats");
+    // So many that the journal is trimmed past what it has read.
+    let jobs = Vec::from_iter((0..20).map(|_| alice.submit("--wait-for-nodes", "true")));
+    alice.call(&["cancel", &jobs[0]]).ok();
+    [other, leader].into_iter().for_each(|head| cluster.site.host(head).kill("coordinator"));
+    cluster.site.hosts[paused].signal("coordinator", Signal::SIGCONT);
+    assert_eq!(cluster.leader(), paused);
+    assert_eq!(alice.json(&["jobs"]).as_array().unwrap().len(), 19);
+    assert_eq!(alice.show(&jobs[0])["state"], "cancelled");
 }
 
 #[test]

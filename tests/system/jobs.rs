@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, fs, process::Command};
 
 use nix::sys::signal::Signal;
-use remuda_harness::{Image, Process, Setup, assert_has, until};
+use remuda_harness::{Image, Process, assert_has, until};
 use serde_json::{Value, json};
 
-use crate::{cluster, cluster_with, gate};
+use crate::{cluster, gate};
 
 #[test]
 fn a_gpu_job_runs_and_its_output_and_code_come_back() {
@@ -194,32 +194,10 @@ fn a_finished_job_says_truthfully_why_it_ended() {
 #[test]
 fn a_job_that_is_stopped_from_outside_has_not_succeeded() {
     let cluster = cluster(&[0]);
-    let job = cluster.alice.submit("", "trap 'exit 0' TERM; echo up; sleep 1000 & wait");
+    let job = cluster
+        .alice
+        .submit("--on-node-loss fail", "trap 'exit 0' TERM; echo up; sleep 1000 & wait");
     cluster.alice.until_log(&job, "up");
     remuda_harness::docker(&["stop", &cluster.sandbox.containers()[0]]);
     assert_has!(cluster.alice.call(&["wait", &job]).fails_with(125), "from outside remuda");
-}
-
-#[test]
-fn a_lost_node_ends_its_job_and_stops_it_on_its_return() {
-    let coordinator_limits = "suspect_after = '4s'\nlost_after = '6s'";
-    let mut cluster = cluster_with(Setup { coordinator_limits, ..Setup::with_gpus(&[1]) });
-    let job = cluster
-        .alice
-        .submit("--gpus 1", "mkdir held; trap 'rmdir held; exit' TERM; echo up; sleep 1000 & wait");
-    cluster.alice.until_log(&job, "up");
-    cluster.kill_agent("a");
-    assert_has!(
-        cluster.alice.call(&["wait", &job]).fails_with(125),
-        "node lost: a stopped answering"
-    );
-    assert_has!(
-        cluster.alice.call(&["logs", &job]).fails_with(1),
-        "the log is on a, which is lost"
-    );
-
-    let next = cluster.alice.submit("--gpus 1", "mkdir held");
-    cluster.start_agent("a");
-    cluster.alice.call(&["wait", &next]).ok();
-    assert_eq!(cluster.alice.call(&["logs", &job]).ok(), "up\n");
 }

@@ -177,7 +177,9 @@ async fn follow(
         };
         while let Err(error) = copy.resume(client, true, on_data).await {
             match error.downcast::<client::Error>()? {
-                error @ client::Error::Failed(_) => return Ok(Some(error)),
+                error @ (client::Error::Failed(_) | client::Error::Gone(_)) => {
+                    return Ok(Some(error));
+                }
                 error if ended.get() && outage.length() > LOG_PATIENCE => return Ok(Some(error)),
                 error => outage.sit_out(error).await?,
             }

@@ -10,7 +10,11 @@ use remuda_common::{
 use remuda_init::frame::{self, Frame, Frames, Stream, gap_notice};
 use reqwest::{Response, StatusCode};
 
-use crate::{client::Client, output::write_now, tasks};
+use crate::{
+    client::{Client, Error},
+    output::write_now,
+    tasks,
+};
 
 pub struct LogCopy {
     job: JobId,
@@ -20,6 +24,8 @@ pub struct LogCopy {
     offset: u64,
     /// An earlier attempt has written something.
     follows_output: bool,
+    /// Why the last attempt's log has broken off. It is the job's error only if no other attempt follows.
+    lost: Option<Mistake>,
     /// Where several tasks share the streams, each line starts with this.
     prefix: Option<String>,
     /// For stdout and stderr, a line that is not whole yet.
@@ -49,6 +55,7 @@ impl LogCopy {
             attempt,
             offset,
             follows_output: false,
+            lost: None,
             prefix: None,
             unfinished: Default::default(),
         }
@@ -69,12 +76,28 @@ impl LogCopy {
                 follow,
                 format: Some(LogFormat::Frames),
             };
-            let response =
-                client.send(client.get(&format!("jobs/{}/log", self.job)).query(&query)).await?;
-            if response.status() == StatusCode::NO_CONTENT {
-                return Ok(());
+            let request = client.get(&format!("jobs/{}/log", self.job)).query(&query);
+            match (client.send(request).await, self.lost.take()) {
+                (Ok(response), lost) if response.status() == StatusCode::NO_CONTENT => {
+                    return lost.map_or(Ok(()), |lost| Err(Error::Gone(lost).into()));
+                }
+                (Ok(response), lost) => {
+                    if let Some(lost) = lost {
+                        let note = format!(
+                            "remuda: attempt {} is not shown whole: {}\n",
+                            self.attempt - 1,
+                            lost.message
+                        );
+                        self.emit(Stream::Stderr, note.as_bytes()).await?;
+                    }
+                    self.copy(client, response, &mut on_data).await?;
+                }
+                (Err(Error::Gone(lost)), _) => self.lost = Some(lost),
+                (Err(error), lost) => {
+                    self.lost = lost;
+                    return Err(error.into());
+                }
             }
-            self.copy(client, response, &mut on_data).await?;
             self.follows_output |= self.offset > 0;
             (self.attempt, self.offset) = (self.attempt + 1, 0);
         }

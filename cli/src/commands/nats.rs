@@ -1,8 +1,11 @@
 //! Runs a head's nats-server, alone or with the other heads', as its seat says from moment to moment.
+//!
+//! A server in a cluster is never told to read its configuration again: after that, 2.10 may elect no leader
+//! over a route that is made later. It is restarted instead. A new head needs neither, since it makes the routes.
 
 use std::{
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use anyhow::Context;
@@ -26,15 +29,18 @@ const STOPS_WITHIN: Duration = Duration::from_secs(10);
 struct Server {
     child: Child,
     file: PathBuf,
+    /// As it was when the server read it.
+    certificate: Vec<u8>,
 }
 
 impl Server {
     async fn start(program: &Path, config: &Config, file: PathBuf) -> anyhow::Result<Self> {
         // A second server would open the first one's store before it found the port taken.
         drop(remuda_coordinator::listen(nats_config::client_address(config)?).await?);
-        let mut command = Command::new(program);
+        let (certificate, mut command) =
+            (tokio::fs::read(tls::server_file(config)).await?, Command::new(program));
         nats_server::end_with_this_thread(command.arg("--config").arg(&file), Signal::SIGKILL);
-        Ok(Self { child: command.spawn().context("cannot start nats-server")?, file })
+        Ok(Self { child: command.spawn().context("cannot start nats-server")?, file, certificate })
     }
 
     fn signal(&self, signal: Signal) -> nix::Result<()> {
@@ -59,20 +65,16 @@ pub async fn run(places: &Places) -> anyhow::Result<()> {
     loop {
         let seat = Seat::load(&config.state_dir)?.unwrap_or_else(|| alone.clone());
         if known.as_ref() != Some(&seat) {
-            // With one that has run out, the coordinator could not get in to have it read a new one.
-            if let Err(error) = tls::renew(&config, SystemTime::now().into()) {
-                tracing::warn!("the head's certificate cannot be renewed: {error:#}");
-            }
             let file = nats_config::write(&config, &keys, &seat, &folder)?;
             if let Some(old) = server.take_if(|running| Some(&running.file) != file.as_ref()) {
                 old.stop().await?;
             }
-            match (&server, file) {
-                (Some(running), _) => running.signal(Signal::SIGHUP)?,
-                (None, Some(file)) => server = Some(Server::start(&program, &config, file).await?),
-                (None, None) => {
+            match file.filter(|_| server.is_none()) {
+                Some(file) => server = Some(Server::start(&program, &config, file).await?),
+                None if server.is_none() => {
                     tracing::info!("this head's server starts when a third head has joined")
                 }
+                None => {}
             }
             for old in nats_config::LONE_STORE
                 .map(|name| folder.join(name))
@@ -81,7 +83,18 @@ pub async fn run(places: &Places) -> anyhow::Result<()> {
             {
                 if_present(tokio::fs::remove_dir_all(old).await)?;
             }
-            known = Some(seat);
+            known = Some(seat.clone());
+        }
+        let certificate = tokio::fs::read(tls::server_file(&config)).await?;
+        if let Some(old) = server.take_if(|running| running.certificate != certificate) {
+            server = Some(if seat.group().is_some() {
+                let file = old.file.clone();
+                old.stop().await?;
+                Server::start(&program, &config, file).await?
+            } else {
+                old.signal(Signal::SIGHUP)?;
+                Server { certificate, ..old }
+            });
         }
         tokio::select! {
             () = sleep(LOOK_EVERY) => {}

@@ -43,9 +43,10 @@ async fn refuse(mut client: UnixStream, error: Error) -> anyhow::Result<()> {
         Error::Unreachable(cause) | Error::Interrupted(cause) => {
             ("503 Service Unavailable", Mistake::new(cause))
         }
-        Error::Mistake(mistake) | Error::Unknown(mistake) | Error::Failed(mistake) => {
-            ("403 Forbidden", mistake)
-        }
+        Error::Mistake(mistake)
+        | Error::Unknown(mistake)
+        | Error::Failed(mistake)
+        | Error::Gone(mistake) => ("403 Forbidden", mistake),
     };
     let body = serde_json::to_string(&mistake)?;
     let head = format!(

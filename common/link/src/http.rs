@@ -19,6 +19,7 @@ const API: &str = "/api/v1/";
 pub const SOCKET_SCHEME: &str = "unix:";
 /// The coordinator's streams say something every few seconds.
 const SILENCE: Duration = Duration::from_secs(30);
+const LEADER_WITHIN: Duration = Duration::from_secs(20);
 /// For so long, a request that is over its user's rate is sent again.
 const THROTTLED_FOR: Duration = Duration::from_secs(60);
 
@@ -31,6 +32,9 @@ pub enum Error {
     Unknown(Mistake),
     #[error("{0}")]
     Failed(Mistake),
+    /// What was asked for has gone with a lost node.
+    #[error("{0}")]
+    Gone(Mistake),
     /// The request was never sent.
     #[error("{0}")]
     Unreachable(String),
@@ -170,34 +174,45 @@ impl Endpoint {
         })
     }
 
-    /// It goes on to the next head wherever that cannot do a thing twice.
+    /// It goes on to the next head wherever that cannot do a thing twice, and round again while they
+    /// say that they are choosing a leader.
     async fn try_each_head(&self, request: RequestBuilder) -> reqwest::Result<Response> {
         let (mut request, mut heads_left) = (request.build()?, self.heads.count());
+        let (give_up_at, mut leaderless) = (Instant::now() + LEADER_WITHIN, None);
         loop {
             let (again, url) = (request.try_clone(), request.url().clone());
             let only_reads = request.method().is_safe();
-            let outcome = self.http.execute(request).await;
-            let may_repeat = match &outcome {
-                Err(error) => error.is_connect() || only_reads,
-                Ok(response) if response.headers().contains_key(NO_LEADER_HEADER) => true,
+            let failure = match self.http.execute(request).await {
                 Ok(response) => {
                     let listed = response.headers().get(HEADS_HEADER).filter(|_| !self.is_local());
                     listed
                         .and_then(|it| it.to_str().ok())
                         .iter()
                         .for_each(|it| self.heads.learn(it));
-                    return outcome;
+                    if !response.headers().contains_key(NO_LEADER_HEADER) {
+                        return Ok(response);
+                    }
+                    if Instant::now() < give_up_at && self.heads.count() > 1 {
+                        heads_left = self.heads.count() + 1;
+                    }
+                    Ok(response)
+                }
+                Err(error) if error.is_connect() || only_reads => Err(error),
+                Err(error) => {
+                    self.heads.put_last(&url);
+                    return Err(error);
                 }
             };
             self.heads.put_last(&url);
             heads_left -= 1;
+            // What a head has said tells more than that another is down.
+            let failure = failure.or_else(|error| leaderless.take().ok_or(error));
             let path = url.as_str().split_once(API).map_or("", |(_, path)| path);
             let next = Url::parse(&format!("{}{API}{path}", self.url())).ok();
-            let Some((again, next)) = again.zip(next).filter(|_| may_repeat && heads_left > 0)
-            else {
-                return outcome;
+            let Some((again, next)) = again.zip(next).filter(|_| heads_left > 0) else {
+                return failure;
             };
-            request = again;
+            (request, leaderless) = (again, failure.ok());
             *request.url_mut() = next;
         }
     }
@@ -229,7 +244,8 @@ impl Endpoint {
                 Error::Interrupted(mistake.message)
             }
             StatusCode::UNAUTHORIZED => Error::Unknown(mistake),
-            _ if status.is_client_error() && status != StatusCode::GONE => Error::Mistake(mistake),
+            StatusCode::GONE => Error::Gone(mistake),
+            _ if status.is_client_error() => Error::Mistake(mistake),
             _ => Error::Failed(mistake),
         })
     }

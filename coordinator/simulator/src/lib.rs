@@ -5,6 +5,8 @@
 mod accuracy;
 mod chart;
 mod drill;
+#[cfg(test)]
+mod fuzz;
 mod machines;
 mod metrics;
 mod pack;

@@ -68,6 +68,7 @@ async fn fill(
 ) -> anyhow::Result<Manifest> {
     let (path, clock) = (path.to_owned(), Clock::start());
     let (mut reader, manifest) = spawn_blocking(move || Reader::open(&path)).await??;
+    journal::open(bus).await?;
     tracing::info!("restoring the backup of {:#}", manifest.taken_at);
     for name in STREAMS.into_iter().chain(["snapshots"]) {
         if let Some(stream) = Stream::existing(bus, name).await? {

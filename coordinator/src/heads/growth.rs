@@ -153,19 +153,13 @@ async fn copy(head: &Arc<ThisHead>) -> anyhow::Result<()> {
             Err(_) => sleep(Duration::from_millis(250)).await,
         }
     };
-    loop {
-        // A server that has just joined may not be known to have room for replicas yet.
-        match crate::journal::open(&bus).await {
-            Ok(_) => break,
-            Err(error) if Instant::now() > give_up_at => return Err(error),
-            Err(_) => sleep(Duration::from_millis(250)).await,
-        }
-    }
     let (file, mut tries) = (head.config.state_dir.join(BACKUP), 1..COPIES_TRIED);
     loop {
         match restoring::as_it_was(head, &bus, &file).await {
-            Err(error) if tries.next().is_some() => {
-                tracing::warn!("the copy begins again: {error:#}")
+            // A server that has just joined is not known to have room for replicas yet.
+            Err(error) if Instant::now() < give_up_at || tries.next().is_some() => {
+                tracing::info!("the copy begins again: {}", error.root_cause());
+                sleep(Duration::from_secs(1)).await;
             }
             outcome => return outcome,
         }

@@ -14,7 +14,7 @@ use hyper::{
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
 use remuda_common::{
-    heads::NO_LEADER_HEADER,
+    heads::{HEADS_HEADER, NO_LEADER_HEADER},
     ids::NodeName,
     joining::{LocalUser, RELAY_PROTOCOL},
 };
@@ -196,7 +196,12 @@ impl Connection {
                     .clone()
                     .or(cause)
                     .unwrap_or("it is starting".to_owned());
-                let headers = [(NO_LEADER_HEADER, "1"), ("connection", "close")];
+                let heads = self.head.seat().roster.urls().join(",");
+                let headers = [
+                    (NO_LEADER_HEADER, "1".to_owned()),
+                    (HEADS_HEADER, heads),
+                    ("connection", "close".to_owned()),
+                ];
                 let refusal = format!("{} knows no leader: {cause}", self.head.mint.url);
                 Router::new().fallback(async move || (headers, ApiError::unavailable(refusal)))
             }

@@ -194,7 +194,11 @@ impl Host {
             if service == "agent" { &self.agent } else { &self.root }.command(&[service]);
         self.services.insert(
             service.to_owned(),
-            Process::spawn(&mut command, &self.daemons, &format!("{}-{service}", self.address)),
+            Process::spawn(
+                &mut command,
+                &self.daemons,
+                &format!("{}-{service}", self.address.replace('.', "-")),
+            ),
         );
     }
 
