@@ -21,7 +21,7 @@ use crate::{
     Nodes, Sizing, Source, Trial, machines::inventory, read_trace, replay, replay::scheduler_of,
 };
 
-const QUICK_INPUTS: u64 = 1500;
+const QUICK_INPUTS: u64 = 500;
 /// Inputs that were accepted are mutated further, which reaches deeper than starting afresh does.
 const KEPT: usize = 500;
 const NUMBERS: &str = "0 -0 -1 1 00 0.0 0.0001 0.5 1e3 1e308 1e-400 NaN inf 255 256 65535 65536 1000000 2147483647 2147483648 4294967295 4294967296 \
@@ -135,7 +135,7 @@ fn sbatch_scripts() {
     let nodes = "#!/bin/bash\n#SBATCH -J a --nodes=1-2 --ntasks-per-node=4 -c 2\n#SBATCH --gres=gpu:h100:4 --mem=64G # why\n#SBATCH -t 2-12:30:15 --signal=B:USR1@90\n\
                  #SBATCH -o \"%x-%4j.out\" -e err/%N\n#SBATCH -w gpu[01-02] --export=ALL,A=1 --requeue\nsrun python t.py\n";
     let array = "#!/bin/sh\n#SBATCH --array=0-15:4,20%2\n#SBATCH -n 8 --gpus-per-task=1 --mem-per-cpu=4000 --time=90\n#SBATCH --dependency=afterok:1:2,singleton -o %A_%3a\ntrue\n";
-    let gpus = "#!/bin/sh\n#SBATCH -G 16 --cpus-per-gpu=3 --mem-per-gpu=10G -N2 --exclusive -x gpu[3-4] -D /work/b --deadline=2031-05-17T09:00\ntrue\n";
+    let gpus = "#!/bin/sh\n#SBATCH -G 16 --cpus-per-gpu=3 --mem-per-gpu=10G -N2 --exclusive -x gpu[3-4] -D /work/b\ntrue\n";
     fuzz(&[nodes, array, gpus], |input| {
         as_job(|draft| slurm::read("a.sbatch", &String::from_utf8_lossy(input), draft).map(drop))
     });

@@ -162,7 +162,10 @@ impl Caller {
                 accounts.user(&user.identity.name).is_none_or(|now| now.role < user.role)
                     || token.as_ref().is_some_and(|token| accounts.token(token).is_none())
             });
-            drop(tokio::time::timeout(left, dismissed).await);
+            // When the leader stops, its streams must break. One that ended would be taken for whole.
+            if tokio::time::timeout(left, dismissed).await.is_ok_and(|it| it.is_err()) {
+                std::future::pending().await
+            }
         }
     }
 }
