@@ -54,7 +54,8 @@ impl FromStr for WebUrl {
     fn from_str(text: &str) -> Result<Self, Mistake> {
         match Url::parse(text.trim()) {
             Ok(url)
-                if ["http", "https"].contains(&url.scheme()) && text.len() <= limits::URL_BYTES =>
+                if ["http", "https"].contains(&url.scheme())
+                    && url.as_str().len() <= limits::URL_BYTES =>
             {
                 Ok(Self(url.into()))
             }
@@ -116,6 +117,12 @@ mod tests {
                 .unwrap(),
             "my file+1.csv"
         );
+    }
+
+    #[test]
+    fn its_length_counts_as_it_is_stored() {
+        let with = |count| format!("https://example.org/{}", "é".repeat(count)).parse::<WebUrl>();
+        assert!(with(600).is_ok() && with(700).is_err());
     }
 
     #[test]

@@ -84,6 +84,10 @@ impl Intake<'_> {
             return Err(Mistake::new(format!("the job is {size}; the limit is {}", self.largest))
                 .hint("put long scripts and values in files, use `--clean-env`, or ask for fewer tasks"));
         }
+        // One that could be written and not read would stop the journal's next reader.
+        serde_json::to_vec(&accepted.spec)
+            .and_then(|stored| serde_json::from_slice::<JobSpec>(&stored))
+            .map_err(|error| Mistake::new(format!("the job cannot be stored: {error}")))?;
         notes.dedup();
         Ok(Taken { accepted, notes, shares_folder })
     }

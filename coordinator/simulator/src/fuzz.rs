@@ -1,7 +1,7 @@
 //! Feeds each parser that remuda has written with mutations of good input. None may panic, and what one
 //! accepts must hold up in what comes next. It is in this crate because that can reach them all.
 
-use std::{fmt::Display, panic::catch_unwind, str::FromStr};
+use std::{fmt::Display, panic::catch_unwind, str::FromStr, sync::mpsc, time::Duration};
 
 use rand::{RngExt, SeedableRng, seq::IndexedRandom};
 use rand_pcg::Pcg64;
@@ -58,6 +58,19 @@ fn mutate(rng: &mut Pcg64, input: &mut Vec<u8>, others: &[Vec<u8>]) {
     input.splice(range, new);
 }
 
+fn name_what_hangs(begun: &mpsc::Receiver<Vec<u8>>) {
+    let mut current = Vec::new();
+    loop {
+        match begun.recv_timeout(Duration::from_secs(10)) {
+            Ok(next) => current = next,
+            Err(mpsc::RecvTimeoutError::Timeout) => break,
+            Err(mpsc::RecvTimeoutError::Disconnected) => return,
+        }
+    }
+    println!("this input takes more than 10 s: {:?}", String::from_utf8_lossy(&current));
+    std::process::exit(1);
+}
+
 /// `parse` says whether it has accepted the input.
 fn fuzz(seeds: &[&str], parse: fn(&[u8]) -> bool) {
     let stated =
@@ -68,10 +81,14 @@ fn fuzz(seeds: &[&str], parse: fn(&[u8]) -> bool) {
     seeds.iter().for_each(|seed| {
         assert!(parse(seed.as_bytes()), "this is no good input to start from:\n{seed}")
     });
+    let (watched, begun) = mpsc::channel::<Vec<u8>>();
+    // Only a long run is timed.
+    (inputs > QUICK_INPUTS).then(move || std::thread::spawn(move || name_what_hangs(&begun)));
     for _ in 0..inputs {
         let among = if rng.random_bool(0.3) { seeds.len() } else { pool.len() };
         let mut input = pool[rng.random_range(0..among)].clone();
         (0..rng.random_range(1..=3)).for_each(|_| mutate(&mut rng, &mut input, &pool));
+        let _nobody_watches = watched.send(input.clone());
         let outcome = catch_unwind(|| parse(&input));
         if outcome.unwrap_or_else(|_| {
             panic!("with seed {seed}, the input was {:?}", String::from_utf8_lossy(&input))
@@ -205,8 +222,12 @@ fn policies() {
         include_str!("../../../deploy/policies/company.toml"),
     ];
     fuzz(&seeds, |input| {
-        Policy::read(&String::from_utf8_lossy(input))
-            .is_ok_and(|(policy, _)| policy.check().is_ok())
+        Policy::read(&String::from_utf8_lossy(input)).is_ok_and(|(policy, _)| {
+            let stored = policy.check().map(|()| {
+                serde_json::from_slice::<Policy>(&serde_json::to_vec(&policy).unwrap()).unwrap()
+            });
+            stored.is_ok()
+        })
     });
 }
 
