@@ -171,7 +171,7 @@ fn a_node_gets_no_launch_of_anothers_and_cannot_have_an_answer_sent_elsewhere() 
         String::from_utf8(answer.payload.into()).unwrap()
     };
     assert_has!(ask("a"), "hush");
-    assert_eq!(ask("b"), "\"gone\"");
+    assert_eq!(ask("b"), "null");
     assert_has!(cluster.coordinator.stderr(), "ignoring a malformed request");
     cluster.alice.call(&["cancel", &job]).ok();
 }
