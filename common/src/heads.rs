@@ -63,10 +63,10 @@ impl Roster {
         self.heads.iter().map(|head| head.url.clone()).collect()
     }
 
-    /// With commas between them, once they all have the cluster.
+    /// With commas between them.
     pub fn nats_urls(&self) -> Option<String> {
-        let urls = self.heads.iter().filter_map(|head| head.nats.as_deref());
-        self.is_replicated.then(|| Vec::from_iter(urls).join(","))
+        let urls = Vec::from_iter(self.heads.iter().filter_map(|head| head.nats.as_deref()));
+        (!urls.is_empty()).then(|| urls.join(","))
     }
 
     pub fn is_ready_to_grow(&self) -> bool {

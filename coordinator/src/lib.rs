@@ -125,8 +125,11 @@ impl Services {
         self.head.link(token)
     }
 
+    /// Those that have the cluster today.
     fn nats_urls(&self) -> String {
-        self.leader.roster().nats_urls().unwrap_or_else(|| self.config.nats.clone())
+        let roster = self.leader.roster();
+        let all = roster.nats_urls().filter(|_| roster.is_replicated);
+        all.unwrap_or_else(|| self.config.nats.clone())
     }
 }
 

@@ -28,6 +28,7 @@ struct Figures {
     pools: Vec<(PoolName, PoolFigures)>,
     longest_wait: Duration,
     is_paused: bool,
+    is_requeueing_paused: bool,
 }
 
 impl Figures {
@@ -43,6 +44,7 @@ impl Figures {
             pools: scheduler.pools().into_iter().collect(),
             longest_wait: first.map_or(Duration::ZERO, |since| now.since(since)),
             is_paused: scheduler.state().policy().paused,
+            is_requeueing_paused: scheduler.mass_silence().is_some(),
         }
     }
 }
@@ -55,6 +57,9 @@ pub(crate) async fn text(services: &Services) -> anyhow::Result<String> {
     let now = services.clock.now();
     let figures = services.leader.read(move |cluster| Figures::of(&cluster.scheduler, now)).await;
     let is_healthy = figures.is_ok() && services.leader.trouble().is_none();
+    let roster = services.leader.roster();
+    let others = roster.heads.iter().filter(|head| head.id != services.head.seat().id);
+    let silent_heads = others.filter(|head| services.others.is_silent(&head.id)).count();
     let write = move || {
         let mut page = Page::default();
         page.add(
@@ -69,7 +74,14 @@ pub(crate) async fn text(services: &Services) -> anyhow::Result<String> {
             &[],
             f64::from(is_healthy),
         );
+        page.add("remuda_heads_silent", "Heads that do not answer.", &[], silent_heads as f64);
         if let Ok(figures) = figures {
+            page.add(
+                "remuda_requeueing_paused",
+                "1 while so many nodes are silent that none is given up.",
+                &[],
+                f64::from(figures.is_requeueing_paused),
+            );
             page.add(
                 "remuda_paused",
                 "1 while the policy lets nothing start.",

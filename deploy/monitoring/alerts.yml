@@ -7,6 +7,18 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "The coordinator is down or cannot write its journal. Running jobs go on, and nothing starts."
+      - alert: RemudaHeadSilent
+        expr: remuda_heads_silent > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "A head does not answer, and the cluster will not outlast another failure. See `remuda head list`."
+      - alert: RemudaRequeueingPaused
+        expr: remuda_requeueing_paused == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "So many nodes are silent that their jobs are not requeued. Look at the network."
       - alert: RemudaNodeSilent
         expr: remuda_node_state{state=~"suspect|lost"} == 1
         for: 2m

@@ -179,7 +179,7 @@ fn a_node_gets_no_launch_of_anothers_and_cannot_have_an_answer_sent_elsewhere() 
 #[test]
 fn what_is_revoked_is_cut_off_at_once_and_stays_out_with_no_coordinator() {
     let mut cluster = cluster(&[0, 0]);
-    let job = cluster.alice.submit("--hosts b", "sleep 1000");
+    let job = cluster.alice.submit("--hosts b --on-node-loss fail", "sleep 1000");
     cluster.alice.until_job(&job, "state", "running");
     let credentials = ["b", "monitor"].map(|user| cluster.nats_options(user));
     let clients = credentials.clone().map(|options| listen(&cluster, options));

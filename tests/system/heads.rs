@@ -84,6 +84,15 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it() {
     assert_eq!(alice.show("2")["tasks"][0]["attempt"], 1);
 
     until_status(&cluster, "head head1: its coordinator does not answer");
+    let second = &cluster.site.hosts["head2"];
+    let scrape = "import ssl, sys, urllib.request as web; print(web.urlopen(sys.argv[1], context=ssl.create_default_context(cafile=sys.argv[2])).read())";
+    let (url, authority) = (
+        format!("https://{}:7460/metrics", second.address),
+        second.path("etc/remuda/authority.pem"),
+    );
+    let metrics =
+        second.root.other("/usr/bin/python3", &["-c", scrape, &url, authority.to_str().unwrap()]);
+    assert_has!(metrics.finish().ok(), "remuda_heads_silent 1");
     let fourth = &cluster.site.hosts["head4"];
     assert_has!(
         fourth

@@ -113,6 +113,8 @@ fn when_every_node_falls_silent_requeueing_pauses_until_an_operator_says_otherwi
     ["a", "b", "c"].into_iter().for_each(|name| cluster.kill_agent(name));
     cluster.alice.until_job(&job, "reason", "requeueing is paused");
     assert_has!(cluster.admin.call(&["status"]).ok(), "3 of 3 nodes are silent");
+    let metrics = format!("http://{}/metrics", cluster.rest_address());
+    assert_has!(cluster.fetch("GET", &metrics, &[], None).unwrap().1, "remuda_requeueing_paused 1");
     cluster.admin.call(&["node", "lost", &node]).ok();
     cluster.start_agent(if node == "a" { "b" } else { "a" });
     cluster.alice.call(&["wait", &job]).ok();

@@ -66,7 +66,8 @@ pub(super) async fn welcome(
         )
     });
     Ok(Json(Welcome {
-        nats_urls: services.nats_urls(),
+        // Those to come as well: an agent cannot change its list while it has no connection.
+        nats_urls: roster.nats_urls().unwrap_or_else(|| services.nats_urls()),
         nats_authority: services.head.login.authority.clone(),
         jwt: jwt.transpose()?,
         heads: if roster.is_shared() { roster.urls() } else { Vec::new() },
