@@ -90,7 +90,7 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it() {
         format!("https://{}:7460/metrics", second.address),
         second.path("etc/remuda/authority.pem"),
     );
-    let metrics =
+    let mut metrics =
         second.root.other("/usr/bin/python3", &["-c", scrape, &url, authority.to_str().unwrap()]);
     assert_has!(metrics.finish().ok(), "remuda_heads_silent 1");
     let fourth = &cluster.site.hosts["head4"];
