@@ -14,7 +14,7 @@ use remuda_common::{
     control::{LOG_WAIT, LogRequest, LogStatus},
     ids::AttemptId,
 };
-use remuda_init::reader::Reader;
+use remuda_init::{frame::Frame, reader::Reader};
 use tokio::{io::unix::AsyncFd, sync::watch, time::timeout};
 
 use crate::{Node, off_thread, store::if_present};
@@ -119,6 +119,12 @@ async fn answer(node: &Arc<Node>, request: LogRequest) -> io::Result<(LogStatus,
                 return read(node, attempt, offset).await;
             }
             Ok((status, frames))
+        }
+        LogRequest::Measure { attempt } => {
+            let folder = node.store.attempt(attempt);
+            let mut frame = Vec::new();
+            Frame::end_mark(off_thread(move || folder.log_bytes()).await?.0).encode(&mut frame);
+            Ok((LogStatus::CaughtUp, frame))
         }
         LogRequest::Release { attempt } => {
             if node.logs.is_kept(attempt) {

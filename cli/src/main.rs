@@ -23,8 +23,8 @@ use crate::{
     client::Client,
     commands::{
         audit, changes, cluster, daemons, events, fetch, follow, heads, interactive, jobs, load,
-        maintenance, manual, policy, predict, probe, reserve, secrets, shares, simulate, ssh,
-        stored, submit, tokens, top, users, why,
+        maintenance, manual, policy, portal, predict, probe, reserve, secrets, shares, simulate,
+        ssh, stored, submit, tokens, top, users, why,
     },
     install::{backup, doctor, init, join, repair},
     job_args::JobArgs,
@@ -134,6 +134,8 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Open the web portal in a browser, logged in
+    Portal(portal::Args),
     /// Watch what the running tasks really use
     Top(top::Args),
     /// List what has happened to jobs, nodes and GPUs
@@ -326,6 +328,7 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::ReadNvml { library } => probe::read_nvml(library),
         Command::WatchNvml { library } => remuda_agent::gpus::watch_nvml(library.as_deref()),
         Command::Predict(args) => predict::run(args).await,
+        Command::Portal(args) => portal::run(&client()?, args).await,
         Command::Top(args) => top::run(&client()?, args).await,
         Command::Events(args) => events::run(&client()?, args).await,
         Command::Drain(args) => maintenance::drain(&client()?, args).await,

@@ -7,6 +7,7 @@ use std::{
 
 use comfy_table::{Table, presets::NOTHING};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+pub use remuda_common::mistake::{joined, or_dash, percent};
 use remuda_common::{mistake::excerpt, units::Bytes};
 use serde::Serialize;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
@@ -43,19 +44,6 @@ pub fn note(text: impl Display) {
 
 pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-}
-
-pub fn or_dash(value: Option<impl Display>) -> String {
-    value.map_or_else(|| "-".to_owned(), |value| value.to_string())
-}
-
-pub fn percent(value: Option<u32>) -> String {
-    or_dash(value.map(|percent| format!("{percent}%")))
-}
-
-pub fn joined(values: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
-    let values: Vec<String> = values.into_iter().map(|value| value.to_string()).collect();
-    or_dash((!values.is_empty()).then(|| values.join(separator)))
 }
 
 /// Cells hold other people's text, so control characters are taken out.

@@ -140,3 +140,12 @@ pub struct NewToken {
     /// The PEM to trust there. Null for the machine's own roots, or where there is no TLS.
     pub authority: Option<String>,
 }
+
+/// It logs one browser in to the portal, once.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct PortalLink {
+    /// The leading head's URL. The path works at any head.
+    pub portal: String,
+    pub path: String,
+    pub expires_at: Timestamp,
+}

@@ -243,6 +243,8 @@ pub struct LogQuery {
     pub attempt: Option<u32>,
     /// Bytes of output to skip.
     pub offset: u64,
+    /// Skip all but the last so many bytes that it has written by now.
+    pub tail: Option<u64>,
     /// Keep sending until the job ends.
     pub follow: bool,
     /// `text` by default.

@@ -370,6 +370,8 @@ pub const SESSION_PROTOCOL: &str = "remuda-session";
 pub enum LogRequest {
     /// Frames from `offset` on. With `wait`, the agent holds the request until it has some.
     Read { attempt: AttemptId, offset: u64, wait: bool },
+    /// An empty frame at the end of what is written so far.
+    Measure { attempt: AttemptId },
     /// The log is stored, or nobody wants it.
     Release { attempt: AttemptId },
 }

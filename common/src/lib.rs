@@ -51,6 +51,7 @@ pub mod telemetry;
 pub mod time;
 pub mod token;
 pub mod units;
+pub mod usage_table;
 pub mod web;
 pub mod why;
 

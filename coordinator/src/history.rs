@@ -24,7 +24,7 @@ use crate::{
     bus::Bus,
     leader::Handle,
     log::Log,
-    spending,
+    search, spending,
     store::holdings,
     stream::{Stream, WhenFull, newer_format, pack, seal, unseal},
 };
@@ -37,7 +37,9 @@ const INDEX_FORMAT: u32 = 1;
 const SCHEMA: &str = "
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
-    CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, user TEXT NOT NULL, job TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS jobs (
+        id INTEGER PRIMARY KEY, user TEXT NOT NULL, class TEXT NOT NULL, state TEXT NOT NULL, name TEXT NOT NULL,
+        job TEXT NOT NULL);
     CREATE INDEX IF NOT EXISTS jobs_by_user ON jobs (user, id);
     CREATE TABLE IF NOT EXISTS progress (sequence INTEGER NOT NULL, ordinal INTEGER NOT NULL, lost INTEGER NOT NULL);
     INSERT INTO progress SELECT 0, 0, 0 WHERE NOT EXISTS (SELECT * FROM progress);
@@ -101,7 +103,9 @@ fn open_index(file: &Path) -> anyhow::Result<Connection> {
     if format > INDEX_FORMAT {
         return Err(newer_format("it", format, INDEX_FORMAT).into());
     }
-    index.execute_batch(&[SCHEMA, spending::SCHEMA, holdings::SCHEMA, audit::SCHEMA].concat())?;
+    index.execute_batch(
+        &[SCHEMA, search::SCHEMA, spending::SCHEMA, holdings::SCHEMA, audit::SCHEMA].concat(),
+    )?;
     index.pragma_update(None, "user_version", INDEX_FORMAT)?;
     Ok(index)
 }
@@ -264,14 +268,19 @@ fn add_record(index: &mut Connection, sequence: u64, sealed: Option<&[u8]>) -> a
         match entry {
             Entry::Job(job) => {
                 holdings::add(&transaction, &job.accepted.user.name, holdings::of_job(job))?;
+                let (name, class) = (job.accepted.spec.name.to_lowercase(), job.class());
                 let values = params![
                     as_key(job.id),
                     job.accepted.user.name.as_str(),
+                    class.as_str(),
+                    job.state().to_string(),
+                    name,
                     serde_json::to_string(job)?
                 ];
                 transaction
-                    .prepare_cached("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)")?
+                    .prepare_cached("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)")?
                     .execute(values)?;
+                search::add(&transaction, job.id, &name)?;
             }
             Entry::Spent(spent) => {
                 spending::add(&transaction, spent)?;

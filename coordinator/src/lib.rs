@@ -1,4 +1,4 @@
-//! The coordinator: keeps the journal, hears the agents, runs the scheduler and serves REST.
+//! The coordinator: keeps the journal, hears the agents, runs the scheduler, and serves REST and the portal.
 //!
 //! Internal to remuda.
 
@@ -28,10 +28,12 @@ mod log_store;
 mod mark;
 mod metrics;
 pub mod nats_config;
+mod portal;
 mod recent;
 pub mod repair;
 mod rest;
 mod samples;
+mod search;
 #[cfg(test)]
 mod simulation;
 mod snapshots;
@@ -115,6 +117,7 @@ struct Services {
     metrics: metrics::Latest,
     vault: Vault,
     dials: rest::Dials,
+    links: rest::Links,
     started_at: Timestamp,
     /// The attempts with files that were live then.
     found_running: BTreeSet<AttemptId>,

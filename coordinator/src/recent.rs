@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    ops::RangeInclusive,
     time::Duration,
 };
 
@@ -80,9 +81,10 @@ impl Recent {
         histories.collect()
     }
 
-    pub fn of_job(&self, job: JobId, from_task: u32, most: usize) -> Vec<TaskHistory> {
-        let attempts = self.attempts.range(AttemptId { job, task: from_task, number: 0 }..);
-        let own = attempts.take_while(|(id, _)| id.job == job).take(most);
+    pub fn of_job(&self, job: JobId, tasks: RangeInclusive<u32>, most: usize) -> Vec<TaskHistory> {
+        let attempts = self.attempts.range(AttemptId { job, task: *tasks.start(), number: 0 }..);
+        let own =
+            attempts.take_while(|(id, _)| id.job == job && tasks.contains(&id.task)).take(most);
         own.map(|(id, series)| TaskHistory {
             task: id.task,
             attempt: id.number,
@@ -119,6 +121,6 @@ mod tests {
             recent.add_task(id(1), at(job as i64));
             recent.add_task(id(job), at(job as i64));
         }
-        assert_eq!([1, 2, 3].map(|job| recent.of_job(JobId(job), 0, 9).len()), [1, 0, 1]);
+        assert_eq!([1, 2, 3].map(|job| recent.of_job(JobId(job), 0..=0, 9).len()), [1, 0, 1]);
     }
 }

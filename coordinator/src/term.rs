@@ -22,7 +22,7 @@ use crate::{
     leader::Leader,
     log_store::LogStore,
     mark::{self, Mark},
-    metrics, repair, rest, samples,
+    metrics, portal, repair, rest, samples,
     snapshots::Snapshots,
     standby::{self, Candidate},
     store::{self, Store},
@@ -151,6 +151,7 @@ pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Resul
         throttle: rest::Throttle::new(config.limits.requests_per_second),
         metrics: metrics::Latest::default(),
         dials: rest::Dials::default(),
+        links: rest::Links::default(),
         directory: Directory::default(),
         others: Others::new(),
         started_at: clock.now(),
@@ -187,7 +188,10 @@ pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Resul
     tasks.spawn(async move {
         founding::begin(&services, restored, repaired).await?;
         head.set_trouble(None);
-        head.role.send_replace(Role::Leading(rest::router(services.clone())));
+        head.role.send_replace(Role::Leading(portal::beside(
+            rest::router(services.clone()),
+            services.clone(),
+        )));
         if services.leader.roster().is_shared() {
             tracing::info!("this head leads");
         }

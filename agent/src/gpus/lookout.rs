@@ -92,7 +92,7 @@ impl Lookout<'_> {
         let (node, config) = (self.node, &self.node.config);
         let number = node.probes_begun.fetch_add(1, Ordering::Relaxed) + 1;
         let mut probe = match &config.fake_gpus {
-            Some(fake) => fake.probe(&node.name),
+            Some(fake) => fake.probe(&node.name, &node.running.borrow(), crate::now()),
             None => {
                 self.prober
                     .probe(config.nvml_library.as_deref(), config.limits.probe_deadline)

@@ -68,14 +68,19 @@ async fn serve(client: Client, job: JobId, port: u16, listener: TcpListener) -> 
     }
 }
 
-async fn join(client: Client, job: JobId, port: u16, local: TcpStream) -> anyhow::Result<()> {
+/// Others on a login node can reach its loopback too.
+pub async fn require_own_account(local: &TcpStream) -> anyhow::Result<()> {
     let (theirs, ours) = (local.peer_addr()?.port(), local.local_addr()?.port());
     let uid = tokio::task::spawn_blocking(move || uid_of(theirs, ours)).await??;
-    // Others on a login node can reach its loopback too.
     ensure!(
         uid == Some(nix::unistd::geteuid().as_raw()),
         "refused a connection that is not from your own account"
     );
+    Ok(())
+}
+
+async fn join(client: Client, job: JobId, port: u16, local: TcpStream) -> anyhow::Result<()> {
+    require_own_account(&local).await?;
     local.set_nodelay(true)?;
     let session = Session::open(
         &client,

@@ -6,10 +6,10 @@ use remuda_common::{
     api::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage, TaskView, TraceLine},
     ids::JobId,
     mistake::Mistake,
+    spec::spec_fields,
     units::Span,
 };
 
-use super::spec_fields::spec_fields;
 use crate::{
     client::Client,
     output::{self, Format, joined, or_dash},

@@ -73,6 +73,7 @@ impl LogCopy {
                 task: Some(self.task),
                 attempt: Some(self.attempt),
                 offset: self.offset,
+                tail: None,
                 follow,
                 format: Some(LogFormat::Frames),
             };

@@ -4,8 +4,9 @@ use std::{io, time::SystemTime};
 
 use remuda_common::{
     resources::Resource,
-    shares::{ClassView, Consumer, Share, Usage, UsageBy, UsageQuery},
+    shares::{ClassView, Share, Usage, UsageBy, UsageQuery},
     time::{TimeZone, Timestamp},
+    usage_table,
 };
 
 use crate::{
@@ -98,34 +99,6 @@ pub struct UsageArgs {
     format: Format,
 }
 
-/// A spreadsheet would run what starts like a formula, and turn `007` or `mar-1` into a number or a date.
-fn as_text(name: String) -> String {
-    let letters = name.chars().take_while(|c| c.is_alphabetic()).collect::<String>().to_lowercase();
-    let months = [
-        "january",
-        "february",
-        "march",
-        "april",
-        "may",
-        "june",
-        "july",
-        "august",
-        "september",
-        "october",
-        "november",
-        "december",
-    ];
-    let is_date = letters.len() >= 3
-        && name.contains(char::is_numeric)
-        && months.iter().any(|month| month.starts_with(&letters));
-    let is_truth = ["true", "false"].contains(&name.to_lowercase().as_str());
-    if (letters.is_empty() && !name.is_empty()) || is_date || is_truth {
-        format!("'{name}")
-    } else {
-        name
-    }
-}
-
 pub async fn usage(client: &Client, args: UsageArgs) -> anyhow::Result<()> {
     let moment = |flag: &str, text: &Option<String>| {
         let typed = text
@@ -139,59 +112,17 @@ pub async fn usage(client: &Client, args: UsageArgs) -> anyhow::Result<()> {
         until: moment("--until", &args.until)?,
     };
     let rows: Vec<Usage> = client.call(client.get("usage").query(&query)).await?;
-    let columns = match args.by {
-        UsageBy::Job => 0..5,
-        UsageBy::User => 3..4,
-        UsageBy::Class => 4..5,
-    };
-    let names = ["job", "booking", "name", "user", "class"];
-    let header = names[columns.clone()].iter().chain(&[
-        "gpu_hours",
-        "measured_gpu_hours",
-        "used_gpu_hours",
-        "preempted_gpu_hours",
-        "cpu_hours",
-    ]);
-    let cells = |usage: &Usage, guard: fn(String) -> String, decimals: usize| {
-        let Consumer { job, booking, name, user, class } = usage.consumer.clone();
-        let texts = [name, user.map(|user| user.to_string()), class.map(|class| class.to_string())]
-            .map(|text| text.map(guard));
-        let all = Vec::from_iter(
-            [job.map(|id| id.to_string()), booking.map(|id| id.to_string())]
-                .into_iter()
-                .chain(texts),
-        );
-        let mut hours = [
-            usage.gpu_hours,
-            usage.measured_gpu_hours,
-            usage.used_gpu_hours,
-            usage.preempted_gpu_hours,
-            usage.cpu_hours,
-        ]
-        .map(|hours| format!("{hours:.decimals$}"));
-        // What was never measured must not read as idle.
-        if usage.measured_gpu_hours == 0.0 {
-            hours[2].clear();
-        }
-        Vec::from_iter(
-            all[columns.clone()].iter().cloned().map(Option::unwrap_or_default).chain(hours),
-        )
-    };
     if args.csv {
-        // With no quotes, a spreadsheet that splits at semicolons would find a new cell inside a name.
-        let mut writer = csv::WriterBuilder::new()
-            .quote_style(csv::QuoteStyle::NonNumeric)
-            .from_writer(Vec::new());
-        writer.write_record(header)?;
-        rows.iter().try_for_each(|usage| writer.write_record(cells(usage, as_text, 4)))?;
-        return Ok(io::Write::write_all(&mut io::stdout().lock(), &writer.into_inner()?)?);
+        return Ok(io::Write::write_all(
+            &mut io::stdout().lock(),
+            &usage_table::csv(args.by, &rows)?,
+        )?);
     }
     args.format.print(&rows, |rows| {
-        let header = header
+        let header = usage_table::header(args.by)
             .map(|name| name.to_uppercase().replace("_HOURS", "-HOURS").replace('_', " "))
             .collect();
-        output::columns(
-            [header].into_iter().chain(rows.iter().map(|usage| cells(usage, |name| name, 2))),
-        )
+        let rows = rows.iter().map(|usage| usage_table::cells(args.by, usage, |name| name, 2));
+        output::columns([header].into_iter().chain(rows))
     })
 }

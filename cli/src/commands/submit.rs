@@ -5,11 +5,12 @@ use std::time::Duration;
 use remuda_common::{
     api::{Plan, Submission, Submitted},
     mistake::{Mistake, counted},
+    spec::spec_fields,
 };
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
-use super::{follow, forward, interactive, spec_fields::spec_fields};
+use super::{follow, forward, interactive};
 use crate::{
     client::{self, Client},
     job_args::JobArgs,

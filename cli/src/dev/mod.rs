@@ -1,5 +1,6 @@
 //! `dev`: NATS, a coordinator and agents on one machine, on loopback.
 
+mod demo;
 mod folder;
 mod nats;
 
@@ -31,13 +32,14 @@ use crate::{
     commands::{
         daemons::{set_log_level, start_logging},
         follow::Interrupts,
+        portal,
     },
     files, login, output,
 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where to keep the state. By default, ~/.local/state/remuda/dev
+    /// Where to keep the state. By default, ~/.local/state/remuda/dev, or `demo` beside it
     #[arg(long)]
     dir: Option<PathBuf>,
     /// The port for REST; 0 picks a free one
@@ -49,6 +51,9 @@ pub struct Args {
     /// How many nodes to pretend, each with 4 GPUs unless --fake-gpus says otherwise
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
     fake_nodes: Option<u8>,
+    /// Keep fake nodes busy with the jobs of three made-up teams, to look at in the portal
+    #[arg(long)]
+    demo: bool,
     /// Run nats-server from this Docker image, even if one is installed
     #[arg(long, value_name = "IMAGE")]
     nats_image: Option<String>,
@@ -79,11 +84,17 @@ struct Dev {
     folder: Folder,
     nodes: Vec<NodeName>,
     fake_gpus: Option<FakeGpus>,
+    is_demo: bool,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(mut args: Args) -> anyhow::Result<()> {
     start_logging();
-    let root = args.dir.or_else(login::default_dev_folder);
+    if args.demo {
+        args.fake_nodes.get_or_insert(demo::NODES);
+        args.fake_gpus = Some(args.fake_gpus.map_or(demo::GPUS.parse(), Ok)?.pretending_use());
+    }
+    let own = |dev: PathBuf| if args.demo { dev.with_file_name("demo") } else { dev };
+    let root = args.dir.or_else(|| login::default_dev_folder().map(own));
     let root = root.ok_or_else(|| Mistake::new("there is no home folder").hint("give --dir"))?;
     let default_fakes = args.fake_nodes.map(|_| "4".parse()).transpose()?;
     let fake_gpus = args.fake_gpus.or(default_fakes);
@@ -99,6 +110,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         folder,
         nodes: nodes?,
         fake_gpus,
+        is_demo: args.demo,
     };
 
     let remembered = &mut dev.folder.remembered;
@@ -214,12 +226,25 @@ impl Dev {
         tokio::select! {
             end = coordinator.end() => Err(cause(end)),
             Err(error) = try_join_all(agents) => Err(error),
-            Err(error) = self.announce(&client) => Err(error),
+            Err(error) = self.announce_and_play(&client) => Err(error),
         }
     }
 
-    /// Waits until every node has said what it has, then publishes the logins.
-    async fn announce(&self, client: &Client) -> anyhow::Result<()> {
+    async fn announce_and_play(&self, client: &Client) -> anyhow::Result<()> {
+        let nodes = self.until_the_nodes_speak(client).await?;
+        let demo = match self.is_demo {
+            true => Some(demo::Demo::set_up(client, &nodes).await?),
+            false => None,
+        };
+        self.announce(client, &nodes).await?;
+        match demo {
+            Some(demo) => demo.play(client).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Waits until every node has said what it has.
+    async fn until_the_nodes_speak(&self, client: &Client) -> anyhow::Result<Vec<NodeView>> {
         let has_spoken = |node: &NodeView| {
             self.nodes.contains(&node.name)
                 && matches!(
@@ -234,6 +259,12 @@ impl Dev {
             nodes = client.call(client.get("nodes")).await?;
             nodes.retain(has_spoken);
         }
+        Ok(nodes)
+    }
+
+    /// Publishes the logins.
+    async fn announce(&self, client: &Client, nodes: &[NodeView]) -> anyhow::Result<()> {
+        let link = portal::link(client).await?;
         let monitor =
             format!("NATS_URL={}\n\n{}", self.nats_url(), self.keys.own_monitor_pass()?.to_file());
         files::write_private(&self.folder.monitor_file(), &monitor)?;
@@ -247,6 +278,8 @@ impl Dev {
         let (nodes, url) = (counted(nodes.len(), "node"), &client.link.url);
         output::note(format_args!("ready at {url}, with {nodes} and {}", counted(gpus, kind)));
         output::note(format_args!("its login is {}", self.folder.client_file().display()));
+        output::note(format_args!("the portal is at {link}"));
+        output::note("that link works once; `remuda portal` makes another");
         output::note(match gpus {
             0 => {
                 "in another terminal, try `remuda run -- hostname`; --fake-gpus 4 would pretend GPUs"

@@ -242,7 +242,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let is_running = head.start(is_changed && !is_new, STARTS_WITHIN).await? || goes_on;
     let url = head.config.url.clone().unwrap_or_default();
     output::note(format_args!(
-        "the head is at {url}; here, {admins} can administer it with no login"
+        "the head is at {url}; here, {admins} can administer it with no login, and `remuda portal` opens it in a browser"
     ));
     if has_moved {
         output::note(

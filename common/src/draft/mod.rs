@@ -139,8 +139,17 @@ impl Draft {
         Self { whereabouts, job: JobSpec::default(), role: RoleSpec::default(), script_name: None }
     }
 
+    /// Goes on from a job that has no roles yet.
+    pub fn based_on(whereabouts: Whereabouts, job: JobSpec) -> Self {
+        Self { job, ..Self::new(whereabouts) }
+    }
+
+    pub fn first_role(&mut self, role: RoleSpec) {
+        self.role = role;
+    }
+
     /// Keeps the role being set, and goes on with another.
-    pub(crate) fn next_role(&mut self, role: RoleSpec) {
+    pub fn next_role(&mut self, role: RoleSpec) {
         self.job.roles.push(std::mem::replace(&mut self.role, role));
     }
 
@@ -173,7 +182,7 @@ impl Draft {
         }
     }
 
-    pub(crate) fn set(&mut self, setting: Setting, text: &str) -> Result<(), Mistake> {
+    pub fn set(&mut self, setting: Setting, text: &str) -> Result<(), Mistake> {
         let trimmed = text.trim();
         let path = || self.whereabouts.resolve(Path::new(trimmed));
         match setting {

@@ -1,6 +1,7 @@
 //! What a job asks for.
 
 mod checks;
+mod fields;
 mod role;
 mod stages;
 
@@ -13,7 +14,10 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub(crate) use self::checks::*;
-pub use self::role::{Demand, Mount, RoleSpec};
+pub use self::{
+    fields::spec_fields,
+    role::{Demand, Mount, RoleSpec},
+};
 use crate::{
     api::{Locality, Signal},
     array::Array,

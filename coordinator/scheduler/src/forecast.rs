@@ -1,16 +1,22 @@
 //! When a job will start: the scheduler itself, run forward with every job taking as long as
 //! predicted, and no new ones.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::ControlFlow};
 
 use remuda_common::{
+    api::{JobState, JobSummary},
     control::{Ended, Observed},
     ending::Exit,
     ids::JobId,
     time::Timestamp,
 };
 
-use crate::{Scheduler, agenda::Agenda, event::Event, job::Stop};
+use crate::{
+    Scheduler,
+    agenda::Agenda,
+    event::Event,
+    job::{Job, Stop},
+};
 
 /// Further ahead than this, a forecast is worth neither the wait nor the trust.
 const MOST_STEPS: usize = 20_000;
@@ -22,8 +28,71 @@ pub(crate) struct Forecast {
     pub is_guess: bool,
 }
 
+/// A job, and the time for which it is expected to hold its resources.
+pub struct Expected {
+    pub summary: JobSummary,
+    /// Both are null where the forecast has no start for it.
+    pub start: Option<Timestamp>,
+    pub end: Option<Timestamp>,
+    /// It, or a job that runs before it, has no time limit.
+    pub is_guess: bool,
+}
+
 impl Scheduler {
-    pub(crate) fn forecast(mut self, mut now: Timestamp, wanted: JobId) -> Forecast {
+    pub(crate) fn forecast(self, now: Timestamp, wanted: JobId) -> Forecast {
+        let mut forecast = Forecast::default();
+        self.run_forward(now, |at, job| {
+            if job.id == wanted {
+                forecast.start = Some(at);
+                return ControlFlow::Break(());
+            }
+            forecast.is_guess |= job.accepted.spec.time_limit.is_none();
+            ControlFlow::Continue(())
+        });
+        forecast
+    }
+
+    /// Every job that runs, and the oldest so many of those that wait.
+    pub fn outlook(self, now: Timestamp, most_waiting: usize) -> BTreeMap<JobId, Expected> {
+        let (mut all, mut lengths, mut viewer) =
+            (BTreeMap::new(), BTreeMap::new(), self.viewer(now));
+        let (mut waiting, mut is_guess) = (0, false);
+        for job in self.state.jobs_after(JobId::NONE).filter(|job| job.finish.is_none()) {
+            let has_no_limit = job.accepted.spec.time_limit.is_none();
+            let (summary, start) = match job.state() {
+                JobState::Pending if waiting == most_waiting => continue,
+                JobState::Pending => {
+                    waiting += 1;
+                    let length = self.state.predictor().predict(&job.accepted);
+                    lengths.extend(job.held_by.is_none().then_some((job.id, length)));
+                    (viewer.summary(job), None)
+                }
+                _ => {
+                    is_guess |= has_no_limit;
+                    (job.summary(), Some(job.started_at.unwrap_or(now)))
+                }
+            };
+            let end = job.live_attempts().map(|attempt| job.likely_end(attempt, now)).max();
+            all.insert(job.id, Expected { summary, start, end, is_guess: has_no_limit });
+        }
+        if !lengths.is_empty() {
+            self.run_forward(now, |at, job| {
+                if let Some((length, own)) = lengths.remove(&job.id).zip(all.get_mut(&job.id)) {
+                    (own.start, own.end, own.is_guess) = (Some(at), Some(at + length), is_guess);
+                }
+                is_guess |= job.accepted.spec.time_limit.is_none();
+                if lengths.is_empty() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            });
+        }
+        all
+    }
+
+    /// `hear` is told of each job that is placed or stopped.
+    fn run_forward(
+        mut self,
+        mut now: Timestamp,
+        mut hear: impl FnMut(Timestamp, &Job) -> ControlFlow<()>,
+    ) {
         self.hearing.stop_judging();
         self.is_forecast = true;
         self.speculators.clear();
@@ -31,7 +100,7 @@ impl Scheduler {
         // The ends that it makes up must teach it nothing.
         let predictor = self.state.predictor().clone();
         let mut predicted = BTreeMap::new();
-        let (mut ends, mut forecast) = (Agenda::default(), Forecast::default());
+        let mut ends = Agenda::default();
         for (job, attempt) in self.ends.in_order().filter_map(|(_, id)| self.state.live_attempt(id))
         {
             ends.set(attempt.id, Some(job.likely_end(attempt, now)));
@@ -45,10 +114,9 @@ impl Scheduler {
                     continue;
                 };
                 let Some(record) = self.state.job(job) else { continue };
-                if job == wanted {
-                    return Forecast { start: Some(now), ..forecast };
+                if hear(now, record).is_break() {
+                    return;
                 }
-                forecast.is_guess |= record.accepted.spec.time_limit.is_none();
                 let mut starts = Vec::new();
                 for attempt in record.attempts_of(task) {
                     let is_of_its_own =
@@ -87,6 +155,5 @@ impl Scheduler {
                 self.end_attempt(now, id, Ended::without_running(exit));
             }
         }
-        forecast
     }
 }

@@ -35,6 +35,7 @@ pub struct Load {
 /// doing what it was told, nor for the last figures of a job that has since ended.
 #[derive(Clone)]
 pub(crate) struct Sample {
+    host: HostUsage,
     readings: Vec<GpuReading>,
     attempts: Vec<AttemptUsage>,
     cached: Arc<BTreeSet<Fingerprint>>,
@@ -69,6 +70,7 @@ impl Sample {
         Self {
             outside: percent(cpus.max(memory.0)),
             outside_on_gpus: on_gpus.collect(),
+            host: usage,
             readings: gpus,
             attempts,
             cached: Arc::new(cached.into_iter().collect()),
@@ -88,6 +90,12 @@ pub(crate) struct Host<'a> {
 impl Scheduler {
     pub(crate) fn hosts(&self) -> impl Iterator<Item = Host<'_>> {
         self.state.records().nodes.keys().filter_map(|name| self.host(name))
+    }
+
+    /// As a node has last measured them, unless it is silent.
+    pub fn readings(&self, node: &NodeName) -> Option<(HostUsage, Vec<GpuReading>)> {
+        let sample = self.host(node).filter(|host| host.answering)?.sample?;
+        Some((sample.host, sample.readings.clone()))
     }
 
     pub(crate) fn score_parts(&self, host: Host<'_>) -> ScoreParts {

@@ -204,6 +204,14 @@ impl Scheduler {
 }
 
 impl Viewer<'_> {
+    /// With no reason for a job in the queue, since that takes an answer from every node.
+    pub fn brief(&mut self, job: &Job) -> JobSummary {
+        match self.scheduler.is_queued(job.id) && job.state() == JobState::Pending {
+            true => job.summary(),
+            false => self.summary(job),
+        }
+    }
+
     pub fn summary(&mut self, job: &Job) -> JobSummary {
         let (mut summary, scheduler, now) = (job.summary(), self.scheduler, self.now);
         if summary.state.is_final() {

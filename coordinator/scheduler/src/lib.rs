@@ -98,6 +98,7 @@ pub use crate::{
     appraisal::verdicts,
     dependencies::Outcome,
     event::{Decision, Event, Grant, Sequel},
+    forecast::Expected,
     host::Load,
     job::{Attempt, Job, Stop},
     job_views::Viewer,

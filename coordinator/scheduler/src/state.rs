@@ -143,6 +143,11 @@ impl State {
         self.records.jobs.get(&id)
     }
 
+    /// The newest first.
+    pub fn jobs_before(&self, before: JobId) -> impl Iterator<Item = &Job> {
+        self.records.jobs.range(..before).rev().map(|(_, job)| job)
+    }
+
     /// Jobs with an id above `after`, in order. Finished ones stay until they are forgotten.
     pub fn jobs_after(&self, after: JobId) -> impl Iterator<Item = &Job> {
         self.records.jobs.range(JobId(after.0.saturating_add(1))..).map(|(_, job)| job)

@@ -219,6 +219,11 @@ impl Scheduler {
         self.each_gpu().map(|(host, gpu)| host.gpu_view(gpu)).collect()
     }
 
+    pub fn gpus_of(&self, node: &NodeName) -> Vec<GpuView> {
+        let Some(host) = self.host(node) else { return Vec::new() };
+        host.inventory().gpus.iter().map(|gpu| host.gpu_view(gpu)).collect()
+    }
+
     fn each_gpu(&self) -> impl Iterator<Item = (Host<'_>, &Gpu)> {
         self.hosts().flat_map(|host| host.inventory().gpus.iter().map(move |gpu| (host, gpu)))
     }

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use axum::{Json, extract::State, http::StatusCode};
 use remuda_common::{
     VERSION,
+    access::User,
     api::{GpuView, NodeState, NodeView, Status},
     ids::NodeName,
     joining::skew,
@@ -13,6 +14,10 @@ use remuda_common::{
 
 use super::{ApiError, Shared, access::Caller};
 use crate::Services;
+
+const SETTLING: &str = "after the restore or repair, nothing starts until each node has said what it runs, is removed, or is lost";
+const AFTER_SILENCE: &str =
+    "mend the network, or give up those that are down with `remuda node lost`";
 
 /// List the nodes
 #[utoipa::path(get, path = "/nodes", responses((status = 200, body = Vec<NodeView>)))]
@@ -49,6 +54,10 @@ pub(super) async fn status(
     State(services): Shared,
     caller: Caller,
 ) -> Result<Json<Status>, ApiError> {
+    status_for(&services, &caller.user).await.map(Json)
+}
+
+pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Status, ApiError> {
     let now = services.clock.now();
     let look = services.leader.read(move |cluster| {
         let nodes = cluster.scheduler.nodes();
@@ -61,15 +70,19 @@ pub(super) async fn status(
                     .map(|it| format!("{}: {it}", node.name)),
             )
         };
-        let settling = cluster.is_settling(now).then(|| "after the restore or repair, nothing starts until each node has said what it runs, is removed, or is lost".to_owned());
-let silence = cluster.scheduler.mass_silence().map(|(silent, all)| format!("{silent} of {all} nodes are silent, so requeueing is paused; mend the network, or give up those that are down with `remuda node lost`"));
-let warnings = Vec::from_iter(settling.into_iter().chain(silence).chain(nodes.iter().flat_map(of_agent)));
+        let settling = cluster.is_settling(now).then(|| SETTLING.to_owned());
+        let silence = cluster.scheduler.mass_silence().map(|(silent, all)| {
+            format!("{silent} of {all} nodes are silent, so requeueing is paused; {AFTER_SILENCE}")
+        });
+        let warnings = Vec::from_iter(
+            settling.into_iter().chain(silence).chain(nodes.iter().flat_map(of_agent)),
+        );
         (cluster.scheduler.totals(), nodes, warnings, cluster.scheduler.state().policy().paused)
     });
     let (totals, nodes, warnings, is_paused) = look.await?;
     let jump = skew(SystemTime::now().into(), now).map(|skew| {
-format!("the head's date has jumped, and is {skew} the coordinator's own count; if it is right now, restart the coordinator")
-});
+        format!("the head's date has jumped, and is {skew} the coordinator's own count; if it is right now, restart the coordinator")
+    });
     let certificate =
         services.head.certificate.as_ref().and_then(|served| served.borrow().trouble.clone());
     let paused = is_paused.then(|| "the scheduler is paused, so nothing starts".to_owned());
@@ -79,8 +92,8 @@ format!("the head's date has jumped, and is {skew} the coordinator's own count; 
         NodeState::Ready => Some(format!("{}: {}", node.name, node.reason?)),
         _ => node.reason,
     });
-    let full_disk = require_disk_space(&services).await.err().map(|error| error.1.message);
-    let heads = services.others.views(&services).await;
+    let full_disk = require_disk_space(services).await.err().map(|error| error.1.message);
+    let heads = services.others.views(services).await;
     let of_heads = services.others.problems(&services.leader.roster(), &heads);
     let history = match services.history.progress().await {
         Ok(progress) => (progress.lost > 0).then(|| {
@@ -91,12 +104,12 @@ format!("the head's date has jumped, and is {skew} the coordinator's own count; 
         }),
         Err(error) => Some(format!("{error:#}")),
     };
-    Ok(Json(Status {
+    Ok(Status {
         heads,
         cluster: services.cluster.clone(),
         version: VERSION.to_owned(),
-        user: caller.name().clone(),
-        role: caller.user.role,
+        user: user.identity.name.clone(),
+        role: user.role,
         totals,
         problems: services
             .leader
@@ -111,7 +124,7 @@ format!("the head's date has jumped, and is {skew} the coordinator's own count; 
             .chain(of_nodes)
             .chain(warnings)
             .collect(),
-    }))
+    })
 }
 
 /// A full disk disables JetStream, so the last of the space is kept for work already accepted.

@@ -10,9 +10,9 @@ use remuda_common::mistake::Mistake;
 
 use crate::leader::Unavailable;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error)]
 #[error("{1}")]
-pub(super) struct ApiError(pub StatusCode, pub Mistake);
+pub(crate) struct ApiError(pub StatusCode, pub Mistake);
 
 impl ApiError {
     pub fn not_found(mistake: Mistake) -> Self {

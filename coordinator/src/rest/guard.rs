@@ -103,6 +103,7 @@ impl Visit {
         rule: &Rule,
         mut request: Request,
     ) -> Result<(Request, Option<Turn>), ApiError> {
+        request.extensions_mut().insert(self.remark.clone());
         if matches!(rule.who, Who::Anyone | Who::Dialled) {
             return Ok((request, None));
         }
@@ -134,7 +135,6 @@ impl Visit {
             request = Request::from_parts(head, read(body).await?.into());
         }
         let extensions = request.extensions_mut();
-        extensions.insert(self.remark.clone());
         match party {
             Party::User(user, token) => {
                 drop(extensions.insert(Caller { user, token, remark: self.remark.clone() }))

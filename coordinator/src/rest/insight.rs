@@ -28,7 +28,7 @@ use crate::Services;
 static FORECASTS: Semaphore = Semaphore::const_new(2);
 
 /// Away from the leader's loop.
-pub(super) async fn on_a_copy<T: Send + 'static>(
+pub(crate) async fn on_a_copy<T: Send + 'static>(
     services: &Services,
     work: impl FnOnce(Scheduler, Timestamp) -> T + Send + 'static,
 ) -> Result<T, ApiError> {

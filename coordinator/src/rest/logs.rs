@@ -48,7 +48,7 @@ pub(super) async fn log(
     id: JobPath,
     query: Result<Query<LogQuery>, QueryRejection>,
 ) -> Result<Response, ApiError> {
-    let (job, Query(LogQuery { task, attempt, offset, follow, format })) = (id?.0, query?);
+    let (job, Query(LogQuery { task, attempt, offset, tail, follow, format })) = (id?.0, query?);
     let (accepted, _) = find(&services, job, |job, _| job.accepted.clone()).await?;
     caller.require_owner(&accepted.user.name, "read this job's log")?;
     let task = task.or_else(|| Some(accepted.spec.tasks().next()?.0)).unwrap_or(0);
@@ -67,6 +67,7 @@ pub(super) async fn log(
         number: attempt,
         ended: None,
         offset,
+        tail,
         follow,
         format,
         cursor: 0,
@@ -94,6 +95,8 @@ struct Reader {
     /// The attempt, once it can no longer change.
     ended: Option<Attempt>,
     offset: u64,
+    /// Until it has been turned into an offset.
+    tail: Option<u64>,
     follow: bool,
     format: LogFormat,
     /// Its place in the store.
@@ -168,7 +171,11 @@ impl Reader {
         if self.done {
             return Ok(None);
         }
-        let frames = match self.find().await? {
+        let found = self.find().await?;
+        if let Some(tail) = self.tail.take() {
+            self.offset = self.offset.max(self.length(&found).await?.saturating_sub(tail));
+        }
+        let frames = match found {
             Found::Ended(attempt) => self.of_ended(&attempt).await?,
             Found::Running(attempt, change) => self.of_running(&attempt, change).await?,
             Found::Nothing => {
@@ -191,6 +198,18 @@ impl Reader {
             LogFormat::Frames => frames,
             LogFormat::Text => as_text(&frames, from),
         }))
+    }
+
+    async fn length(&self, found: &Found) -> Result<u64, ApiError> {
+        match found {
+            Found::Ended(attempt) => Ok(attempt.log_bytes.0),
+            Found::Running(attempt, _) => {
+                let request = LogRequest::Measure { attempt: attempt.id };
+                let answer = self.services.logs.ask_node(&attempt.grant.node, request).await;
+                Ok(end_of(&answer.map_err(ApiError::unavailable)?.1).unwrap_or(0))
+            }
+            Found::Nothing | Found::NotYet(_) | Found::Never => Ok(0),
+        }
     }
 
     async fn of_running(

@@ -7,11 +7,13 @@ mod changes;
 mod cluster;
 mod connections;
 mod error;
+pub(crate) mod for_portal;
 mod guard;
 mod heads;
 mod identity;
 mod insight;
 mod jobs;
+mod links;
 mod logs;
 mod machines;
 mod monitoring;
@@ -32,7 +34,6 @@ use std::sync::Arc;
 use axum::{
     Json,
     extract::{DefaultBodyLimit, State},
-    http::StatusCode,
     middleware,
     routing::{get, post},
 };
@@ -43,15 +44,20 @@ use utoipa::{
 };
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use self::error::ApiError;
 pub(crate) use self::{
-    connections::{Arrivals, Relayed, accept},
+    cluster::status_for,
+    connections::{Arrivals, Peer, Relayed, accept},
+    error::ApiError,
+    insight::on_a_copy,
+    links::Links,
+    policy::usage_in,
+    rules::permit,
     sessions::Dials,
-    throttle::Throttle,
+    throttle::{Place, Throttle},
 };
 use crate::Services;
 
-const API: &str = "/api/v1";
+pub(crate) const API: &str = "/api/v1";
 const LARGEST_BODY: Bytes = Bytes::mib(1);
 
 type Shared = State<Arc<Services>>;
@@ -150,11 +156,17 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .route("/api/v1/agent/head-report", post(heads::report))
         .route("/api/v1/agent/roster", get(heads::roster))
         .route("/api/v1/agent/forward", get(heads::forward))
+        // So may these, which the portal uses beside the rest.
+        .route("/api/v1/portal/link", post(links::create))
+        .route("/api/v1/portal/session", post(links::redeem))
+        .route("/api/v1/portal/me", get(for_portal::me))
+        .route("/api/v1/portal/jobs", get(for_portal::search))
+        .route("/api/v1/portal/jobs/{id}/attempts", get(for_portal::attempts))
+        .route("/api/v1/portal/jobs/{id}/usage", get(for_portal::usage))
+        .route("/api/v1/portal/jobs/{id}/outputs/{task}", get(outputs::archive))
+        .route("/api/v1/portal/nodes/{name}", get(for_portal::node))
+        .route("/api/v1/portal/forecast", post(submission::forecast))
         .route_layer(middleware::from_fn_with_state(services.clone(), guard::guard))
-        .fallback(async || {
-            let mistake = Mistake::new("no such path").hint("see /api/v1/openapi.json");
-            ApiError(StatusCode::NOT_FOUND, mistake)
-        })
         .layer(DefaultBodyLimit::max(LARGEST_BODY.length()))
         .layer(middleware::map_response_with_state(services.clone(), heads::name_them))
         .with_state(services)

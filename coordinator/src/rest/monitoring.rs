@@ -82,7 +82,7 @@ pub(super) async fn job_usage(
     Ok(Json(
         services
             .leader
-            .read(move |cluster| cluster.recent.of_job(job, from, TASKS_PER_PAGE))
+            .read(move |cluster| cluster.recent.of_job(job, from..=u32::MAX, TASKS_PER_PAGE))
             .await?,
     ))
 }

@@ -2,7 +2,13 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use axum::{Json, extract::State};
+use anyhow::Context;
+use axum::{
+    Json,
+    body::Body,
+    extract::{Path, State, rejection::PathRejection},
+};
+use futures_util::{StreamExt, stream};
 use remuda_common::{
     bundle::{Bundle, TaskOutputs},
     ids::JobId,
@@ -14,7 +20,7 @@ use remuda_scheduler::Stop;
 use super::{
     ApiError, Shared,
     access::Caller,
-    jobs::{JobPath, ended_attempts, find},
+    jobs::{JobPath, ended_attempts, find, require_own},
 };
 use crate::store::holdings::{Holdings, Kind};
 
@@ -85,4 +91,29 @@ pub(super) async fn list(
     let holdings =
         Holdings::of(&services, &accepted.user.name, Some(job)).await.map_err(ApiError::away)?;
     of_job(&holdings, job, &accepted.spec, notes).map(Json).map_err(ApiError::not_found)
+}
+
+/// One task's outputs, as a tar archive.
+pub(super) async fn archive(
+    State(services): Shared,
+    caller: Caller,
+    path: Result<Path<(JobId, u32)>, PathRejection>,
+) -> Result<Body, ApiError> {
+    let Path((job, task)) = path?;
+    let owner = require_own(&services, &caller, job, "fetch this job's outputs").await?;
+    let dismissal = caller.dismissal(&services);
+    let Json(all) = list(State(services.clone()), caller, Ok(Path(job))).await?;
+    let bundle = all.into_iter().find(|outputs| outputs.task == task).and_then(|own| own.bundle);
+    let bundle = bundle.ok_or_else(|| {
+        ApiError::not_found(Mistake::new(format!("task {task} of job {job} has left no outputs")))
+    })?;
+    let read = move |digest| {
+        let (services, owner) = (services.clone(), owner.clone());
+        async move {
+            services.store.get(&owner, digest).await?.context("the store has lost a part of them")
+        }
+    };
+    let manifest = bundle.read_manifest(&read(bundle.manifest).await.map_err(ApiError::away)?)?;
+    let chunks = stream::iter(manifest.0).then(move |(digest, _)| read(digest));
+    Ok(Body::from_stream(chunks.take_until(dismissal)))
 }

@@ -14,7 +14,7 @@ use remuda_common::{
     ids::UserName,
     mistake::Mistake,
     policy::{Lines, Member, Policy, PolicyEffect, PolicyFile, PolicySetting, PolicyView},
-    shares::{ClassView, Usage, UsageQuery},
+    shares::{ClassView, Usage, UsageBy, UsageQuery},
     time::Timestamp,
 };
 use remuda_scheduler::Scheduler;
@@ -132,6 +132,15 @@ pub(super) async fn usage(
         ))
         .into());
     }
+    usage_in(&services, by, period).await.map(Json)
+}
+
+pub(crate) async fn usage_in(
+    services: &Services,
+    by: UsageBy,
+    period: [Timestamp; 2],
+) -> Result<Vec<Usage>, ApiError> {
+    let now = services.clock.now();
     let rest = services.leader.read(move |cluster| cluster.scheduler.unrecorded_use(now)).await?;
     let rows =
         services.history.with_index(move |index| spending::usage(index, by, period, rest)).await?;
@@ -140,5 +149,5 @@ pub(super) async fn usage(
             .hint("ask for a shorter period")
             .into());
     }
-    Ok(Json(rows))
+    Ok(rows)
 }

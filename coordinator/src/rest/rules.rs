@@ -3,7 +3,15 @@
 //! A route about one user's job or files also checks that the caller is that user or an operator.
 
 use axum::http::Method;
-use remuda_common::access::AccessRole::{self, Admin, Operator, User, Viewer};
+use remuda_common::access::{
+    self,
+    AccessRole::{self, Admin, Operator, User, Viewer},
+};
+
+use super::{
+    ApiError,
+    access::{at_least, forbidden},
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Who {
@@ -127,6 +135,16 @@ const RULES: &[Rule] = &[
     rule("GET", "/audit", AtLeast(Admin), Reads, "read the audit log"),
     rule("GET", "/backup", AtLeast(Admin), Changes, "take a backup"),
 
+    rule("POST", "/portal/link", AtLeast(Viewer), Changes, "get a link to the portal"),
+    rule("POST", "/portal/session", Anyone, Changes, "log in to the portal"),
+    rule("GET", "/portal/me", AtLeast(Viewer), Reads, "see the portal"),
+    rule("GET", "/portal/jobs", AtLeast(Viewer), Reads, "list jobs"),
+    rule("GET", "/portal/jobs/{id}/attempts", AtLeast(Viewer), Reads, "see a job"),
+    rule("GET", "/portal/jobs/{id}/usage", AtLeast(Viewer), Reads, "see a job's usage"),
+    rule("GET", "/portal/nodes/{name}", AtLeast(Viewer), Reads, "list nodes"),
+    rule("GET", "/portal/jobs/{id}/outputs/{task}", AtLeast(User), Reads, "fetch outputs"),
+    rule("POST", "/portal/forecast", AtLeast(User), Reads, "ask for a prediction"),
+
     rule("POST", "/agent/join", Invited, Changes, "join a machine"),
     rule("GET", "/agent/head-files", Invited, Changes, "fetch the cluster's keys for a head"),
     rule("POST", "/agent/head", Invited, Changes, "join a head"),
@@ -145,4 +163,12 @@ pub(super) fn find(method: &Method, route: &str) -> Option<&'static Rule> {
     let path = route.strip_prefix(super::API).unwrap_or(route);
     let with = |method: &str| RULES.iter().find(|rule| rule.path == path && rule.method == method);
     with(method.as_str()).or_else(|| with("GET").filter(|_| method == Method::HEAD))
+}
+
+/// For the portal, which offers only what a route would allow.
+pub(crate) fn permit(user: &access::User, method: &str, path: &str) -> Result<(), ApiError> {
+    match RULES.iter().find(|rule| rule.path == path && rule.method == method) {
+        Some(Rule { who: AtLeast(least), action, .. }) => at_least(user, *least, action),
+        _ => Err(forbidden(format!("no rule lets a user {method} {path}"))),
+    }
 }

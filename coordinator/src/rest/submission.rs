@@ -20,6 +20,7 @@ use remuda_common::{
     prediction::Prediction,
     spec::{Accepted, JobSpec},
     units::Bytes,
+    why::Why,
 };
 use remuda_scheduler::{Entrance, Job, Outcome};
 
@@ -27,6 +28,7 @@ use super::{
     ApiError, Shared,
     access::{Caller, at_least, for_classes},
     cluster::require_disk_space,
+    insight::on_a_copy,
     jobs::{JobPath, find, require_own},
 };
 use crate::{
@@ -265,6 +267,24 @@ pub(super) async fn predict(
             .map(|()| cluster.scheduler.prediction(&accepted))
     });
     Ok(Json(prediction.await??))
+}
+
+/// Why a job would wait if it were submitted now, and until when.
+pub(super) async fn forecast(
+    State(services): Shared,
+    caller: Caller,
+    body: Result<Json<Submission>, JsonRejection>,
+) -> Result<Json<Why>, ApiError> {
+    let submission = from_body(&caller, body)?;
+    let (wait_for_nodes, held_by) =
+        (submission.wait_for_nodes, submission.hold.then(|| caller.name().clone()));
+    let accepted = accept(&services, &caller, submission).await?.accepted;
+    let outcomes = past_outcomes(&services, &accepted.spec).await?;
+    let why = on_a_copy(&services, move |mut copy, now| {
+        let entrance = Entrance { wait_for_nodes, held_by, outcomes, known_run: None };
+        copy.submit_with(now, accepted, entrance).map(|job| copy.why(now, job))
+    });
+    Ok(Json(why.await??.context("the forecast has lost its job")?))
 }
 
 fn again(job: &Job, only_failed: bool) -> Result<JobSpec, Mistake> {

@@ -102,7 +102,7 @@ impl Throttle {
 
 /// Open connections, by whose they are, the oldest first.
 #[derive(Default)]
-pub(super) struct Crowd {
+pub(crate) struct Crowd {
     next: u64,
     open: BTreeMap<String, BTreeMap<u64, Arc<Notify>>>,
 }
@@ -121,7 +121,7 @@ impl Crowd {
 
 /// One connection. It counts against its address until it has shown a credential, and against its
 /// holder from then on. Past the limit the oldest goes, so whoever shares an address cannot fill it.
-pub(super) struct Place {
+pub(crate) struct Place {
     crowd: Arc<Mutex<Crowd>>,
     number: u64,
     owner: Mutex<String>,

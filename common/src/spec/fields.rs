@@ -1,13 +1,11 @@
-//! What a job asks for, as `show` and a dry run list it.
+//! What a job asks for, as `show`, a dry run and the portal list it.
 
-use remuda_common::{
+use crate::{
     files::{Input, WORKSPACE},
-    mistake::counted,
+    mistake::{counted, joined},
     spec::{JobSpec, RoleSpec},
     units::Bytes,
 };
-
-use crate::output::joined;
 
 fn sized(size: Option<Bytes>, is_auto: bool) -> Option<String> {
     match (size, is_auto) {

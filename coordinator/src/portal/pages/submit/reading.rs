@@ -1,0 +1,218 @@
+//! From the form to a job. A clone keeps all that its form has no field for, or leaves as it is.
+
+use remuda_common::{
+    api::Submission,
+    draft::{Draft, Whereabouts},
+    job_file, limits,
+    mistake::{Mistake, joined},
+    slurm::{self, Batch},
+    spec::JobSpec,
+    time::Timestamp,
+};
+
+use super::fields::{Field, OF_JOB, OF_ROLE, Shape};
+use crate::portal::form::{Form, WHOLE};
+
+pub struct Reading {
+    pub submission: Submission,
+    pub notes: Vec<String>,
+}
+
+pub fn is_pasted(form: &Form) -> bool {
+    form.text("as") == "text"
+}
+
+/// A role keeps its number when another is removed, which is its position in a job that is cloned.
+pub fn roles(form: &Form) -> Vec<usize> {
+    let numbers = form.text("roles").split(',').filter_map(|it| it.parse::<u16>().ok());
+    let numbers = Vec::from_iter(numbers.map(usize::from).take(limits::ROLES));
+    if numbers.is_empty() { vec![0] } else { numbers }
+}
+
+pub fn key(role: Option<usize>, name: &str) -> String {
+    role.map_or(name.to_owned(), |role| format!("{name}-{role}"))
+}
+
+/// Less what was true only of that run.
+pub fn for_cloning(mut job: JobSpec, now: Timestamp) -> JobSpec {
+    (job.after, job.retry_of, job.booking) = Default::default();
+    job.deadline.take_if(|deadline| *deadline <= now);
+    for role in &mut job.roles {
+        role.memory.take_if(|_| role.auto_memory);
+        role.gpu_memory.take_if(|_| role.auto_gpu_memory);
+    }
+    job
+}
+
+pub fn fill(form: &mut Form, job: &JobSpec) {
+    OF_JOB.iter().for_each(|field| form.set(field.name, (field.show)(job)));
+    for (number, role) in job.roles.iter().enumerate() {
+        form.set(&key(Some(number), "role"), &role.name);
+        OF_ROLE
+            .iter()
+            .for_each(|field| form.set(&key(Some(number), field.name), (field.show)(role)));
+    }
+    form.set("roles", joined(0..job.roles.len(), ","));
+}
+
+/// Clears what has been changed, and gives the fields that are then to be set.
+fn changes<T>(
+    form: &Form,
+    role: Option<usize>,
+    fields: &'static [Field<T>],
+    base: &mut T,
+) -> Vec<&'static Field<T>> {
+    let differs = |field: &&Field<T>, base: &T| {
+        form.text(&key(role, field.name)) != (field.show)(base).trim()
+    };
+    for field in Vec::from_iter(fields.iter().filter(|field| differs(field, base))) {
+        (field.clear)(base);
+    }
+    fields.iter().filter(|field| differs(field, base)).collect()
+}
+
+fn apply<T>(
+    form: &mut Form,
+    draft: &mut Draft,
+    role: Option<usize>,
+    fields: &[&Field<T>],
+    is_script: bool,
+) {
+    for field in fields {
+        form.read_with(&key(role, field.name), |text| {
+            let mut set = |value| match is_script {
+                true => draft.set_everywhere(field.setting, value),
+                false => draft.set(field.setting, value),
+            };
+            match field.shape {
+                Shape::List => {
+                    text.lines().map(str::trim).filter(|it| !it.is_empty()).try_for_each(set)
+                }
+                _ => set(text),
+            }
+        });
+    }
+}
+
+fn of_fields(form: &mut Form, mut base: JobSpec, here: Whereabouts) -> Option<JobSpec> {
+    let (before, is_script) = (std::mem::take(&mut base.roles), base.slurm.is_some());
+    let of_job = changes(form, None, OF_JOB, &mut base);
+    let mut draft = Draft::based_on(here, base);
+    let numbers = roles(form);
+    for (position, &number) in numbers.iter().enumerate() {
+        let (mut role, own) = (before.get(number).cloned().unwrap_or_default(), Some(number));
+        role.name = form.read(&key(own, "role")).unwrap_or(role.name);
+        if numbers[..position]
+            .iter()
+            .any(|it| form.text(&key(Some(*it), "role")) == role.name.as_str())
+        {
+            form.refuse(&key(own, "role"), Mistake::new("another role has this name"));
+        }
+        if ["replicas", "nodes"].iter().all(|name| form.stated(&key(own, name)).is_some()) {
+            form.refuse(
+                &key(own, "nodes"),
+                Mistake::new("give a number of tasks or of nodes, not both"),
+            );
+        }
+        let of_role = changes(form, own, OF_ROLE, &mut role);
+        let is_idle = !is_script
+            && ["command", "image"].iter().all(|it| form.stated(&key(own, it)).is_none());
+        if is_idle {
+            form.refuse(
+                &key(own, "command"),
+                Mistake::new("give a command, or an image that has its own"),
+            );
+        }
+        match position {
+            0 => draft.first_role(role),
+            _ => draft.next_role(role),
+        }
+        apply(form, &mut draft, own, &of_role, is_script);
+    }
+    apply(form, &mut draft, None, &of_job, false);
+    form.if_sound()?;
+    form.check(WHOLE, draft.finish().map_err(Into::into))
+}
+
+fn of_text(text: &str, here: Whereabouts) -> Result<(JobSpec, slurm::Reading), Mistake> {
+    if text.trim().is_empty() {
+        return Err(Mistake::new("paste a job file or a Slurm script"));
+    }
+    let (mut draft, text) = (Draft::new(here), job_file::decode(text.as_bytes())?);
+    let reading = match Batch::is_script("", &text) {
+        true => slurm::read("sbatch", &text, &mut draft)?,
+        false => job_file::read(text.as_bytes(), &mut draft).map(|()| slurm::Reading::default())?,
+    };
+    let job = draft.finish()?;
+    if let Some(upload) = job.files.uploads().first() {
+        let fault = format!("a browser cannot upload {}", upload.path.display());
+        return Err(Mistake::new(fault).hint("use a git repository or a URL, or `remuda submit`"));
+    }
+    Ok((job, reading))
+}
+
+/// This blocks. Where it gives nothing, the form has the faults.
+pub fn read(form: &mut Form, base: JobSpec, here: Whereabouts) -> Option<Reading> {
+    let (job, reading) = match is_pasted(form) {
+        true => {
+            let read = of_text(form.raw("text"), here);
+            form.check("text", read.map_err(Into::into))?
+        }
+        false => (of_fields(form, base, here)?, slurm::Reading::default()),
+    };
+    let (hold, wait_for_nodes) = (reading.hold, false);
+    let submission = Submission { job, origin: None, wait_for_nodes, user: None, hold };
+    Some(Reading { submission, notes: reading.warnings })
+}
+
+#[cfg(test)]
+mod tests {
+    use maud::Render;
+    use remuda_common::time::TimeZone;
+
+    use super::*;
+
+    fn here() -> Whereabouts {
+        let (folder, now) = ("/home/ann".into(), Timestamp::from_millis(0));
+        Whereabouts { folder, home: None, now, zone: TimeZone::UTC }
+    }
+
+    const JOB: &str = "
+name: big
+time: 2h
+grace: 5m
+workspace: {git: 'https://example.org/code', ref: v1}
+outputs: [model, 'logs/*']
+roles:
+  ps: {command: [python, ps.py, 'a b'], auxiliary: true, labels: {rack: r1}}
+  worker: {command: 'python w.py | tee out', gpus: 'h100:2', nodes: 2..4, env: {A: \"1\\n2\"}, memory: 1500M}
+";
+
+    #[test]
+    fn a_clone_differs_only_in_what_was_changed() {
+        let (job, _) = of_text(JOB, here()).unwrap();
+        let mut form = Form::default();
+        fill(&mut form, &job);
+        assert_eq!(of_fields(&mut form, job.clone(), here()), Some(job.clone()));
+
+        for (name, value) in [("ref", "v2"), ("time", ""), ("gpus-1", "4"), ("roles", "1")] {
+            form.set(name, value);
+        }
+        let changed = JOB.replace("v1", "v2").replace("time: 2h", "").replace("'h100:2'", "4");
+        let mut wanted = of_text(&changed, here()).unwrap().0;
+        wanted.roles.remove(0);
+        assert_eq!(of_fields(&mut form, job, here()), Some(wanted));
+    }
+
+    #[test]
+    fn every_field_that_is_wrong_is_marked() {
+        let mut form = Form::default();
+        for (name, value) in [("time", "soon"), ("memory-0", "16"), ("gpus-0", "1")] {
+            form.set(name, value);
+        }
+        assert_eq!(of_fields(&mut form, JobSpec::default(), here()), None);
+        let is_marked = |name| form.field(name, "").render().0.contains("aria-invalid");
+        let marked = ["time", "memory-0", "command-0", "gpus-0"].map(is_marked);
+        assert_eq!(marked, [true, true, true, false]);
+    }
+}

@@ -1,0 +1,130 @@
+//! Every node and GPU at one moment, with the parts of pages that are drawn from them.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::Context;
+use maud::{Markup, Render};
+use remuda_common::{
+    access::User,
+    api::{GpuState, Status},
+    footprint::BUSY_ABOVE_PERCENT,
+    ids::PoolName,
+    monitoring::{PoolFigures, PoolHistory},
+    time::Timestamp,
+    units::Span,
+};
+
+use super::{
+    Answer, Visitor,
+    chart::{Chart, Series, Stroke, back_from_now},
+    map::{Colouring, Machine, Map},
+    parts,
+};
+use crate::{Services, rest};
+
+pub(super) const PERIODS: [(&str, Span); 3] =
+    [("1h", Span::minutes(60)), ("6h", Span::minutes(360)), ("24h", Span::days(1))];
+const POINTS: usize = 240;
+
+pub(super) struct Panorama {
+    pub status: Status,
+    pub machines: Vec<Machine>,
+    pub pools: Vec<PoolName>,
+    /// The utilisations of the GPUs that jobs hold, summed. None if none is measured.
+    pub busy: Option<f64>,
+    pub held_but_idle: usize,
+    /// By owner, utilisation and health.
+    pub maps: [Markup; 3],
+    /// One for each of the periods.
+    pub histories: [Markup; 3],
+}
+
+/// All pools together. A cluster that is younger than the period fills the chart all the same.
+fn history(pools: &[PoolHistory], now: Timestamp, period: Span) -> Markup {
+    let mut sums = BTreeMap::<Timestamp, PoolFigures>::new();
+    for point in pools.iter().flat_map(|pool| &pool.points).filter(|it| it.time >= now - period) {
+        let sum = sums.entry(point.time).or_default();
+        sum.size += point.figures.size;
+        sum.held += point.figures.held;
+        sum.gpus_used =
+            sum.gpus_used.into_iter().chain(point.figures.gpus_used).reduce(|a, b| a + b);
+    }
+    let sums = Vec::from_iter(sums);
+    let series = |label, stroke, value: fn(&PoolFigures) -> Option<f64>| {
+        let mean = |some: &[(Timestamp, PoolFigures)]| {
+            let values = Vec::from_iter(some.iter().filter_map(|(_, figures)| value(figures)));
+            let mean = values.iter().sum::<f64>() / values.len() as f64;
+            (some[some.len() - 1].0, (!values.is_empty()).then_some(mean))
+        };
+        Series {
+            label,
+            stroke,
+            points: sums.chunks(sums.len().div_ceil(POINTS).max(1)).map(mean).collect(),
+        }
+    };
+    let age = sums.first().map_or(0, |(first, _)| now.since(*first).as_secs());
+    let span = Span(age.max(1).next_multiple_of(120).min(period.0));
+    let chart = Chart {
+        title: "GPUs",
+        period: [now - span, now],
+        times: back_from_now(span),
+        unit: parts::amount,
+        series: vec![
+            series("really busy", Stroke::Used, |it| {
+                it.gpus_used
+                    .or((it.held.gpus.0 == 0).then_some(it.held.gpus))
+                    .map(|gpus| gpus.count())
+            }),
+            series("in use", Stroke::Held, |it| Some(it.held.gpus.count())),
+            series("in service", Stroke::Limit, |it| Some(it.size.gpus.count())),
+        ],
+    };
+    chart.render()
+}
+
+async fn take(services: Arc<Services>, user: User) -> Answer<Panorama> {
+    let (status, now) = (rest::status_for(&services, &user).await?, services.clock.now());
+    let look = services.leader.read(move |cluster| {
+        let scheduler = &cluster.scheduler;
+        let machine = |node: remuda_common::api::NodeView| Machine {
+            gpus: scheduler.gpus_of(&node.name),
+            node,
+        };
+        let machines = Vec::from_iter(scheduler.nodes().into_iter().map(machine));
+        let jobs = machines.iter().flat_map(|machine| &machine.node.jobs);
+        let owner = |id: &_| Some((*id, scheduler.state().job(*id)?.accepted.user.name.clone()));
+        let owners = BTreeMap::from_iter(jobs.filter_map(owner));
+        (machines, owners, cluster.recent.of_pools(None, now - Span::days(1)))
+    });
+    let (machines, owners, pools) = look.await?;
+    let draw = move || {
+        let gpus = machines.iter().flat_map(|machine| &machine.gpus);
+        let held = gpus.filter(|gpu| gpu.state == GpuState::Allocated);
+        let measured = Vec::from_iter(held.clone().filter_map(|gpu| gpu.utilization_percent));
+        let busy = measured.iter().map(|percent| f64::from(*percent.min(&100)) / 100.0).sum();
+        let map = Map::new(&machines, &owners);
+        Panorama {
+            status,
+            busy: (!measured.is_empty() || held.count() == 0).then_some(busy),
+            held_but_idle: measured
+                .iter()
+                .filter(|percent| **percent <= BUSY_ABOVE_PERCENT)
+                .count(),
+            maps: [Colouring::Owner, Colouring::Utilisation, Colouring::Health]
+                .map(|it| map.draw(it)),
+            histories: PERIODS.map(|(_, period)| history(&pools, now, period)),
+            pools: pools.into_iter().map(|history| history.pool).collect(),
+            machines,
+        }
+    };
+    Ok(tokio::task::spawn_blocking(draw).await.context("cannot draw the cluster")?)
+}
+
+impl Visitor {
+    pub(super) async fn panorama(&self) -> Answer<Arc<Panorama>> {
+        for route in ["/status", "/nodes", "/gpus", "/pools/usage"] {
+            self.require("GET", route)?;
+        }
+        self.portal.panorama.get((), take(self.portal.services.clone(), self.user.clone())).await
+    }
+}

@@ -1,0 +1,76 @@
+//! One-time links, each of which becomes a token for one browser.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use axum::{
+    Extension, Json,
+    extract::{State, rejection::JsonRejection},
+    http::StatusCode,
+};
+use remuda_common::{
+    access::{NewToken, PortalLink},
+    mistake::Mistake,
+    secrets::Secret,
+    time::Timestamp,
+    units::Span,
+};
+
+use super::{
+    ApiError, Shared,
+    access::{Caller, user_named},
+    for_portal::session_request,
+    guard::Remark,
+    tokens,
+};
+use crate::accounts::{TokenHash, random_secret};
+
+const LIFE: Span = Span::minutes(15);
+const MOST_PER_USER: usize = 20;
+
+/// They do not outlast the leader.
+#[derive(Default)]
+pub(crate) struct Links(Mutex<BTreeMap<TokenHash, (Timestamp, Caller)>>);
+
+impl Links {
+    fn valid(&self, now: Timestamp) -> MutexGuard<'_, BTreeMap<TokenHash, (Timestamp, Caller)>> {
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|_, (expires_at, _)| now < *expires_at);
+        all
+    }
+}
+
+pub(super) async fn create(State(services): Shared, caller: Caller) -> Json<PortalLink> {
+    let (code, now) = (random_secret(), services.clock.now());
+    let mut all = services.links.valid(now);
+    let own = all.iter().filter(|(_, (_, maker))| maker.name() == caller.name());
+    if own.clone().count() >= MOST_PER_USER
+        && let Some(oldest) = own.min_by_key(|(_, (at, _))| *at).map(|(hash, _)| hash.clone())
+    {
+        all.remove(&oldest);
+    }
+    all.insert(TokenHash::of(&code), (now + LIFE, caller));
+    let (portal, path) = (services.head.mint.url.clone(), format!("/login/{code}"));
+    Json(PortalLink { portal, path, expires_at: now + LIFE })
+}
+
+pub(super) async fn redeem(
+    State(services): Shared,
+    Extension(remark): Extension<Remark>,
+    code: Result<Json<Secret>, JsonRejection>,
+) -> Result<Json<NewToken>, ApiError> {
+    let (hash, now) = (TokenHash::of(&code?.0.0), services.clock.now());
+    let (found, accounts) = (services.links.valid(now).remove(&hash), services.leader.accounts());
+    let is_still_let_in = |(_, maker): &(_, Caller)| {
+        let mut shown = maker.token.iter();
+        shown.all(|token| accounts.token(token).is_some_and(|view| !view.has_expired(now)))
+    };
+    let (_, maker) = found.filter(is_still_let_in).ok_or_else(|| {
+        let mistake = Mistake::new("this link has been used, or has expired");
+        ApiError(StatusCode::UNAUTHORIZED, mistake.hint("`remuda portal` makes another"))
+    })?;
+    let caller = Caller { user: user_named(&services, maker.name())?, remark, ..maker };
+    tokens::create(State(services), caller, Ok(Json(session_request()))).await
+}
