@@ -30,8 +30,11 @@ need() {
     has apt-get || fail "install what Debian calls $package, then run this again"
     say "installing $package"
     apt_update
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y "$package" >/dev/null
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y ${bare:+--no-install-recommends} "$package" >/dev/null
 }
+
+# The same, without what PACKAGE only recommends.
+need_bare() { bare=yes need "$@"; }
 
 has_static_libc() { [ -f "$(cc -print-file-name=libc.a)" ]; }
 

@@ -31,6 +31,8 @@ mod monitoring;
 mod outsiders;
 mod packages;
 mod pipelines;
+mod portal;
+mod portal_guards;
 mod rest;
 mod scheduling;
 mod secrets;

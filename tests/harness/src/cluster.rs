@@ -153,13 +153,17 @@ impl Cluster {
         self.sandbox.path(&format!("shared/state-{file_name}"))
     }
 
+    pub fn admin_link(&self) -> Link {
+        self.link_of("coordinator/client.toml")
+    }
+
     fn link_of(&self, file: &str) -> Link {
         toml::from_str(&fs::read_to_string(self.sandbox.path(file)).unwrap()).unwrap()
     }
 
     /// What `remuda join` does, without its checks of the machine.
     pub fn enrol(&self, node: &str) {
-        let (admin, issuer) = (self.link_of("coordinator/client.toml"), self.keys().issuer_text());
+        let (admin, issuer) = (self.admin_link(), self.keys().issuer_text());
         let mut credential =
             Credential::new(MachineKind::Node, node.parse().unwrap(), issuer, &admin).unwrap();
         self.runtime.block_on(credential.enrol(&Endpoint::new(admin).unwrap())).unwrap();

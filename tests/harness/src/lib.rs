@@ -2,11 +2,13 @@
 //!
 //! Internal to remuda.
 
+mod browser;
 mod cli;
 mod cluster;
 mod dev;
 mod docker;
 pub mod faults;
+mod fleet;
 mod heads;
 mod process;
 pub mod proxy;
@@ -18,10 +20,12 @@ pub mod web;
 use std::time::{Duration, Instant};
 
 pub use crate::{
+    browser::Browser,
     cli::{Cli, Outcome},
     cluster::{AgentSetup, Cluster, Setup, USER_ID},
     dev::Dev,
     docker::{Image, docker},
+    fleet::Fleet,
     heads::{HEADS, ThreeHeads},
     process::Process,
     sandbox::{Sandbox, stand_in_nvml},

@@ -1,0 +1,197 @@
+//! Headless Chromium, driven through chromedriver.
+
+use std::{os::unix::process::CommandExt, process::Command};
+
+use nix::{
+    sys::signal::{Signal, killpg},
+    unistd::Pid,
+};
+use reqwest::{Client, Method};
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+
+use crate::{Cli, Process, Sandbox, eventually, until};
+
+const ELEMENT: &str = "element-6066-11e4-a52e-4f735466cecf";
+
+pub struct Browser {
+    driver: Process,
+    session: String,
+    http: Client,
+    runtime: Runtime,
+}
+
+impl Browser {
+    pub const TAB: &str = "\u{e004}";
+    pub const ENTER: &str = "\u{e007}";
+
+    pub fn start(sandbox: &Sandbox) -> Self {
+        let folder = sandbox.folder("browser");
+        let mut command = Command::new("chromedriver");
+        command.arg("--port=0").env("HOME", &folder).env("TMPDIR", &folder).process_group(0);
+        let mut driver = Process::spawn(&mut command, &sandbox.folder("daemons"), "chromedriver");
+        driver.until_it_says("started successfully on port");
+        let said = driver.stdout();
+        let port = said.rsplit("on port ").next().unwrap().trim().trim_end_matches('.');
+        let mut browser = Self {
+            session: format!("http://127.0.0.1:{port}/session"),
+            http: Client::builder().no_proxy().tls_certs_only([]).build().unwrap(),
+            runtime: Runtime::new().unwrap(),
+            driver,
+        };
+        let flags = [
+            "--headless",
+            // The tests run as root.
+            "--no-sandbox",
+            "--disable-gpu",
+            "--window-size=1400,1000",
+            "--no-proxy-server",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*",
+        ];
+        let wanted = json!({
+            "goog:chromeOptions": { "args": flags },
+            "goog:loggingPrefs": { "browser": "ALL" },
+            "unhandledPromptBehavior": "ignore",
+        });
+        let made = browser.post("", json!({ "capabilities": { "alwaysMatch": wanted } }));
+        browser.session += &format!("/{}", made["sessionId"].as_str().unwrap());
+        browser
+    }
+
+    fn call(&self, method: Method, path: &str, body: Value) -> Result<Value, Value> {
+        let request = self.http.request(method.clone(), format!("{}{path}", self.session));
+        let request = if method == Method::POST { request.json(&body) } else { request };
+        self.runtime.block_on(async {
+            let response = request.send().await.unwrap();
+            let is_done = response.status().is_success();
+            let value = response.json::<Value>().await.unwrap()["value"].take();
+            if is_done { Ok(value) } else { Err(value["message"].clone()) }
+        })
+    }
+
+    #[track_caller]
+    fn post(&self, path: &str, body: Value) -> Value {
+        self.call(Method::POST, path, body).unwrap()
+    }
+
+    /// A URL, or a path of the site that it is on.
+    #[track_caller]
+    pub fn open(&self, target: &str) {
+        let origin =
+            if target.starts_with('/') { self.run("return location.origin") } else { json!("") };
+        self.post("/url", json!({ "url": format!("{}{target}", origin.as_str().unwrap()) }));
+    }
+
+    #[track_caller]
+    pub fn log_in(&self, user: &Cli) {
+        self.open(user.call(&["portal", "--print"]).ok().trim());
+    }
+
+    /// As a phone of that width.
+    #[track_caller]
+    pub fn resize(&self, width: u32) {
+        let screen =
+            json!({ "width": width, "height": 800, "deviceScaleFactor": 1, "mobile": true });
+        self.post(
+            "/goog/cdp/execute",
+            json!({ "cmd": "Emulation.setDeviceMetricsOverride", "params": screen }),
+        );
+    }
+
+    /// The body of a function. A promise that it returns is awaited.
+    #[track_caller]
+    pub fn run(&self, script: &str) -> Value {
+        self.post("/execute/sync", json!({ "script": script, "args": [] }))
+    }
+
+    /// What can be seen in all that match, which is empty between two pages.
+    pub fn text(&self, selector: &str) -> String {
+        let script = "return Array.from(document.querySelectorAll(arguments[0]), it => it.innerText).join('\\n')";
+        let found = self.call(
+            Method::POST,
+            "/execute/sync",
+            json!({ "script": script, "args": [selector] }),
+        );
+        found.unwrap_or_default().as_str().unwrap_or_default().to_owned()
+    }
+
+    #[track_caller]
+    pub fn until_text(&self, selector: &str, words: &str) {
+        until(&format!("{selector} has {words:?}"), || self.text(selector).contains(words));
+    }
+
+    #[track_caller]
+    pub fn count(&self, selector: &str) -> u64 {
+        self.run(&format!("return document.querySelectorAll({selector:?}).length"))
+            .as_u64()
+            .unwrap()
+    }
+
+    #[track_caller]
+    pub fn value(&self, selector: &str) -> String {
+        self.run(&format!("return document.querySelector({selector:?}).value"))
+            .as_str()
+            .unwrap()
+            .to_owned()
+    }
+
+    #[track_caller]
+    fn element(&self, selector: &str) -> String {
+        let query = json!({ "using": "css selector", "value": selector });
+        let found = eventually(&format!("there is a {selector}"), || {
+            self.call(Method::POST, "/element", query.clone()).ok()
+        });
+        format!("/element/{}", found[ELEMENT].as_str().unwrap())
+    }
+
+    #[track_caller]
+    pub fn click(&self, selector: &str) {
+        self.post(&(self.element(selector) + "/click"), json!({}));
+    }
+
+    /// In place of what the field has.
+    #[track_caller]
+    pub fn fill(&self, selector: &str, text: &str) {
+        let element = self.element(selector);
+        self.post(&format!("{element}/clear"), json!({}));
+        self.post(&format!("{element}/value"), json!({ "text": text }));
+    }
+
+    /// Wherever the focus is.
+    #[track_caller]
+    pub fn press(&self, keys: &str) {
+        let strokes = keys
+            .chars()
+            .flat_map(|key| ["keyDown", "keyUp"].map(|it| json!({ "type": it, "value": key })));
+        let keyboard =
+            json!({ "type": "key", "id": "keyboard", "actions": Vec::from_iter(strokes) });
+        self.post("/actions", json!({ "actions": [keyboard] }));
+    }
+
+    /// Says yes to the question that is asked, and gives it.
+    #[track_caller]
+    pub fn confirm(&self) -> String {
+        let asked =
+            eventually("it asks", || self.call(Method::GET, "/alert/text", Value::Null).ok());
+        self.post("/alert/accept", json!({}));
+        asked.as_str().unwrap().to_owned()
+    }
+
+    /// Errors of scripts and breaches of the content security policy, since it was last asked.
+    #[track_caller]
+    pub fn complaints(&self) -> Vec<Value> {
+        let mut all =
+            self.post("/se/log", json!({ "type": "browser" })).as_array().unwrap().clone();
+        all.retain(|entry| entry["source"] != "network" && entry["level"] == "SEVERE");
+        all
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("--- the browser shows\n{}", self.text("body"));
+        }
+        killpg(Pid::from_raw(self.driver.id().cast_signed()), Signal::SIGKILL).unwrap();
+    }
+}

@@ -1,0 +1,298 @@
+//! Simulated agents. Each has its own credential and connection to NATS, speaks the real protocol and runs
+//! the real reconciler. In place of Docker, a task takes as many seconds as its command's last word says.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use async_nats::Client;
+use futures_util::{StreamExt, stream};
+use remuda_agent::reconciler::{Action, Order, Reconciler};
+use remuda_common::{
+    VERSION,
+    control::{DesiredSet, Ended, LaunchAnswer, Observed, Report},
+    ending::Exit,
+    footprint::Footprint,
+    ids::{AttemptId, JobId, NodeName},
+    inventory::{Gpu, Inventory},
+    joining::{MachineKind, Protocol},
+    subjects::{self, PerNode},
+    telemetry::{
+        AgentId, AttemptUsage, GpuReading, GpuUse, Heartbeat, HostUsage, NodeUsage, SCHEMA,
+        TaskSample,
+    },
+    time::Timestamp,
+    units::{Bytes, Cpus},
+};
+use remuda_link::{Credential, Endpoint, bus};
+use tokio::{
+    sync::watch,
+    task::{AbortHandle, JoinSet},
+    time::{Instant, MissedTickBehavior, interval_at, sleep},
+};
+
+use crate::Cluster;
+
+const BEAT_EVERY: Duration = Duration::from_secs(5);
+const BEATS_PER_USAGE: u64 = 3;
+
+pub struct Fleet {
+    /// The highest id of a job that any agent has been told how to start.
+    pub latest_start: watch::Receiver<JobId>,
+    _agents: JoinSet<()>,
+}
+
+impl Fleet {
+    pub fn start(cluster: &Cluster, nodes: u32, gpus: u32) -> Self {
+        let (admin, issuer) =
+            (Endpoint::new(cluster.admin_link()).unwrap(), cluster.keys().issuer_text());
+        let starts = Arc::new(watch::Sender::new(JobId::NONE));
+        let join = async |number: u32| {
+            let name: NodeName = format!("gpu{number:05}").parse().unwrap();
+            let mut credential =
+                Credential::new(MachineKind::Node, name.clone(), issuer.clone(), &admin.link)
+                    .unwrap();
+            credential.enrol(&admin).await.unwrap();
+            let options = bus::options(None, move || credential.pass()).unwrap();
+            let options = options.custom_inbox_prefix(subjects::NODE_INBOX.of(&name));
+            let bus = options.retry_on_initial_connect().connect(cluster.nats_url()).await.unwrap();
+            let offset = BEAT_EVERY * number / nodes;
+            Agent::new(name, gpus, bus, starts.clone()).run(offset, number.into())
+        };
+        let mut agents = JoinSet::new();
+        cluster.runtime.block_on(stream::iter(0..nodes).map(join).buffer_unordered(16).for_each(
+            |agent| {
+                agents.spawn(agent);
+                std::future::ready(())
+            },
+        ));
+        let fleet = Self { latest_start: starts.subscribe(), _agents: agents };
+        crate::until("every node is ready", || cluster.get("status")["nodes"]["ready"] == nodes);
+        fleet
+    }
+}
+
+fn now() -> Timestamp {
+    SystemTime::now().into()
+}
+
+/// What has happened to a stand-in for a container.
+enum News {
+    Started(AttemptId, Duration),
+    Exited(AttemptId),
+}
+
+struct Container {
+    since: Option<Timestamp>,
+    step: AbortHandle,
+}
+
+struct Agent {
+    name: NodeName,
+    id: AgentId,
+    inventory: Inventory,
+    bus: Client,
+    reconciler: Reconciler,
+    containers: BTreeMap<AttemptId, Container>,
+    steps: JoinSet<News>,
+    starts: Arc<watch::Sender<JobId>>,
+}
+
+async fn launch(bus: Client, node: NodeName, id: AttemptId) -> News {
+    loop {
+        if let Ok(answer) = bus.request(subjects::LAUNCH.of(&node), id.to_string().into()).await
+            && let Some(LaunchAnswer::Go(launch)) = serde_json::from_slice(&answer.payload).unwrap()
+        {
+            let seconds = launch.role.command.last().and_then(|word| word.parse().ok());
+            return News::Started(id, Duration::from_secs_f64(seconds.unwrap_or(0.0)));
+        }
+        sleep(Duration::from_millis(500)).await;
+    }
+}
+
+impl Agent {
+    fn new(name: NodeName, gpus: u32, bus: Client, starts: Arc<watch::Sender<JobId>>) -> Self {
+        let gpu = |index| {
+            let uuid = format!("GPU-{name}-{index}").parse().unwrap();
+            Gpu::new(uuid, index, Some("NVIDIA H100 80GB HBM3".to_owned()), Some(Bytes::gib(80)))
+        };
+        let inventory = Inventory {
+            hostname: name.to_string(),
+            address: Some([127, 0, 0, 1].into()),
+            cpus: Cpus::whole(128),
+            memory: Bytes::gib(1024),
+            gpus: (0..gpus).map(gpu).collect(),
+            ..Inventory::default()
+        };
+        let mut reconciler = Reconciler::default();
+        reconciler.survey(Vec::new());
+        let id = AgentId { boot: name.to_string(), run: "1".to_owned() };
+        Self {
+            name,
+            id,
+            inventory,
+            bus,
+            reconciler,
+            containers: BTreeMap::new(),
+            steps: JoinSet::new(),
+            starts,
+        }
+    }
+
+    async fn publish(&self, family: PerNode, message: &impl serde::Serialize) {
+        let payload = serde_json::to_vec(message).unwrap();
+        self.bus.publish(family.of(&self.name), payload.into()).await.unwrap();
+    }
+
+    /// The two arguments spread the agents' heartbeats and samples evenly.
+    async fn run(mut self, offset: Duration, mut beats: u64) {
+        let mut sets = self.bus.subscribe(subjects::DESIRED.of(&self.name)).await.unwrap();
+        let mut roll_calls = self.bus.subscribe(subjects::ROLL_CALL).await.unwrap();
+        let (mut beat, mut last_report) = (interval_at(Instant::now() + offset, BEAT_EVERY), None);
+        beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let mut speaks_up = false;
+            tokio::select! {
+                Some(message) = sets.next() => {
+                    self.reconciler.desire(serde_json::from_slice::<DesiredSet>(&message.payload).unwrap());
+                }
+                Some(step) = self.steps.join_next() => step.into_iter().for_each(|news| self.take(news)),
+                Some(_) = roll_calls.next() => speaks_up = true,
+                _ = beat.tick() => (speaks_up, beats) = (true, beats + 1),
+            }
+            self.act();
+            if speaks_up {
+                self.publish(subjects::HEARTBEAT, &self.heartbeat()).await;
+            }
+            let report = Some(self.report());
+            if speaks_up || report != last_report {
+                self.publish(subjects::REPORT, &report).await;
+                last_report = report;
+            }
+            if speaks_up && beats.is_multiple_of(BEATS_PER_USAGE) {
+                self.publish(subjects::NODE_USAGE, &self.usage()).await;
+            }
+        }
+    }
+
+    fn take(&mut self, news: News) {
+        match news {
+            News::Started(id, length) => {
+                let Some(container) = self.containers.get_mut(&id) else { return };
+                let since = *container.since.insert(now());
+                container.step = self.steps.spawn(async move {
+                    if !length.is_zero() {
+                        sleep(length).await;
+                    }
+                    News::Exited(id)
+                });
+                self.starts.send_if_modified(|latest| {
+                    let before = std::mem::replace(latest, id.job.max(*latest));
+                    before != *latest
+                });
+                self.reconciler.observe(id, Observed::Running { since });
+            }
+            News::Exited(id) => self.end(id, Exit::Finished { code: 0 }),
+        }
+    }
+
+    fn end(&mut self, id: AttemptId, exit: Exit) {
+        if let Some(Container { since, step }) = self.containers.remove(&id) {
+            step.abort();
+            let ran = since.map(|since| (since, now()));
+            self.reconciler
+                .observe(id, Observed::Ended(Ended { ran, ..Ended::without_running(exit) }));
+        }
+    }
+
+    fn act(&mut self) {
+        while let actions = self.reconciler.plan()
+            && !actions.is_empty()
+        {
+            for action in actions {
+                match action {
+                    Action::Supervise(it) => {
+                        let step =
+                            self.steps.spawn(launch(self.bus.clone(), self.name.clone(), it.id));
+                        self.containers.insert(it.id, Container { since: None, step });
+                        if it.stop.is_some() {
+                            self.end(it.id, Exit::Interrupted { code: None });
+                        }
+                    }
+                    Action::Order(id, Order::Stop(_)) => self.end(id, Exit::Finished { code: 143 }),
+                    Action::Order(id, Order::Remove) => {
+                        self.end(id, Exit::Finished { code: 143 });
+                        self.reconciler.removed(id);
+                    }
+                    Action::Order(_, Order::Run | Order::Warn) => {}
+                }
+            }
+        }
+    }
+
+    fn heartbeat(&self) -> Heartbeat {
+        Heartbeat {
+            schema: SCHEMA,
+            node: self.name.clone(),
+            time: now(),
+            version: VERSION.to_owned(),
+            protocol: Protocol::CURRENT,
+            agent: self.id.clone(),
+            inventory: self.inventory.clone(),
+        }
+    }
+
+    fn report(&self) -> Report {
+        Report {
+            protocol: Protocol::CURRENT,
+            agent: self.id.clone(),
+            generation: self.reconciler.generation(),
+            attempts: self.reconciler.report(),
+            incidents: Vec::new(),
+            logs: Vec::new(),
+            strays: self.reconciler.is_informed().then(Vec::new),
+        }
+    }
+
+    fn usage(&self) -> NodeUsage {
+        let percent = |id: AttemptId| (100 - (id.job.0 * 37 % 100).pow(2) / 100) as u32;
+        let reading = |gpu: &Gpu| {
+            let task = self.reconciler.running().find(|(it, _)| it.gpus.contains(&gpu.uuid));
+            GpuReading {
+                utilization_percent: Some(task.map_or(0, |(it, _)| percent(it.id))),
+                memory_used_bytes: Some(Bytes::gib(task.map_or(0, |_| 60))),
+                temperature_celsius: Some(60),
+                power_watts: Some(400.0),
+                ..GpuReading::unmeasured(gpu.clone())
+            }
+        };
+        let attempts = self.reconciler.running().map(|(it, _)| {
+            let on_gpu = GpuUse { utilization_percent: Some(percent(it.id)), ..GpuUse::default() };
+            AttemptUsage {
+                job: it.id.job,
+                task: it.id.task,
+                attempt: it.id.number,
+                gpus: it.gpus.clone(),
+                now: TaskSample {
+                    cpus_used: Some(Cpus::whole(1)),
+                    memory_used_bytes: Some(Bytes::gib(1)),
+                    on_gpus: vec![on_gpu; it.gpus.len()],
+                    ..TaskSample::default()
+                },
+                remaining_work: None,
+                so_far: Footprint::default(),
+            }
+        });
+        NodeUsage {
+            schema: SCHEMA,
+            node: self.name.clone(),
+            time: now(),
+            host: HostUsage { memory_total_bytes: self.inventory.memory, ..HostUsage::default() },
+            gpus: self.inventory.gpus.iter().map(reading).collect(),
+            attempts: attempts.collect(),
+            cached: Vec::new(),
+        }
+    }
+}
