@@ -41,6 +41,8 @@ pub struct Setup {
     pub agent_keys: String,
     pub store: String,
     pub subtracts_outside_use: bool,
+    /// Otherwise agents report every second, so that tests wait less.
+    pub has_default_pace: bool,
     /// The agents serve their metrics, at [`Cluster::metrics_address`].
     pub serves_metrics: bool,
 }
@@ -182,10 +184,15 @@ impl Cluster {
         // No other test may depend on how full this machine's disk is.
         let cleaning =
             if self.setup.agent_limits.contains("clean_below") { "" } else { "clean_below = '1M'" };
+        let pace = if self.setup.has_default_pace {
+            ""
+        } else {
+            "heartbeat_every = '1s'\nusage_every = '1s'\n"
+        };
         // CPUs and memory are a real machine's, so that tests see real limits.
         let config = format!(
             "state_dir = {:?}\ndocker_socket = {:?}\nnvml_library = {:?}\nlabels = {{ rack = 'of-{file_name}' }}\naddress = '{}'\n{}\
-             [limits]\nheartbeat_every = '1s'\nusage_every = '1s'\n{}\n{}",
+             [limits]\n{pace}{}\n{}",
             self.agent_state(file_name),
             self.docker.socket,
             stand_in_nvml(),
@@ -295,8 +302,12 @@ impl Cluster {
         (self.host, REST_PORT).into()
     }
 
+    pub fn link(&self, user: &str) -> Link {
+        self.link_of(&format!("{user}-login.toml"))
+    }
+
     pub fn token(&self, user: &str) -> String {
-        self.link_of(&format!("{user}-login.toml")).token.unwrap().0
+        self.link(user).token.unwrap().0
     }
 
     /// GETs a path, or POSTs a body to it. Gives the status and the answer.

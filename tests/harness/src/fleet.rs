@@ -3,7 +3,10 @@
 
 use std::{
     collections::BTreeMap,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, SystemTime},
 };
 
@@ -12,6 +15,7 @@ use futures_util::{StreamExt, stream};
 use remuda_agent::reconciler::{Action, Order, Reconciler};
 use remuda_common::{
     VERSION,
+    api::NodeState,
     control::{DesiredSet, Ended, LaunchAnswer, Observed, Report},
     ending::Exit,
     footprint::Footprint,
@@ -20,8 +24,8 @@ use remuda_common::{
     joining::{MachineKind, Protocol},
     subjects::{self, PerNode},
     telemetry::{
-        AgentId, AttemptUsage, GpuReading, GpuUse, Heartbeat, HostUsage, NodeUsage, SCHEMA,
-        TaskSample,
+        AgentId, AttemptUsage, GpuReading, GpuUse, Heartbeat, HostUsage, NodeEvent, NodeUsage,
+        SCHEMA, TaskSample,
     },
     time::Timestamp,
     units::{Bytes, Cpus},
@@ -41,14 +45,23 @@ const BEATS_PER_USAGE: u64 = 3;
 pub struct Fleet {
     /// The highest id of a job that any agent has been told how to start.
     pub latest_start: watch::Receiver<JobId>,
+    tally: Arc<Tally>,
     _agents: JoinSet<()>,
+}
+
+struct Tally {
+    latest_start: watch::Sender<JobId>,
+    started: AtomicU64,
+    ended: AtomicU64,
 }
 
 impl Fleet {
     pub fn start(cluster: &Cluster, nodes: u32, gpus: u32) -> Self {
         let (admin, issuer) =
             (Endpoint::new(cluster.admin_link()).unwrap(), cluster.keys().issuer_text());
-        let starts = Arc::new(watch::Sender::new(JobId::NONE));
+        let (started, ended) = Default::default();
+        let tally =
+            Arc::new(Tally { latest_start: watch::Sender::new(JobId::NONE), started, ended });
         let join = async |number: u32| {
             let name: NodeName = format!("gpu{number:05}").parse().unwrap();
             let mut credential =
@@ -59,7 +72,7 @@ impl Fleet {
             let options = options.custom_inbox_prefix(subjects::NODE_INBOX.of(&name));
             let bus = options.retry_on_initial_connect().connect(cluster.nats_url()).await.unwrap();
             let offset = BEAT_EVERY * number / nodes;
-            Agent::new(name, gpus, bus, starts.clone()).run(offset, number.into())
+            Agent::new(name, gpus, bus, tally.clone()).run(offset, number.into())
         };
         let mut agents = JoinSet::new();
         cluster.runtime.block_on(stream::iter(0..nodes).map(join).buffer_unordered(16).for_each(
@@ -68,9 +81,33 @@ impl Fleet {
                 std::future::ready(())
             },
         ));
-        let fleet = Self { latest_start: starts.subscribe(), _agents: agents };
+        let fleet = Self { latest_start: tally.latest_start.subscribe(), tally, _agents: agents };
         crate::until("every node is ready", || cluster.get("status")["nodes"]["ready"] == nodes);
         fleet
+    }
+
+    /// How many run, and how many have ended.
+    pub fn tasks(&self) -> (u64, u64) {
+        let ended = self.tally.ended.load(Relaxed);
+        (self.tally.started.load(Relaxed) - ended, ended)
+    }
+
+    /// Counts the times that a monitor hears, from now on, that a node is suspect or lost.
+    pub fn count_silences(&self, cluster: &Cluster) -> watch::Receiver<u64> {
+        let (options, url) = (cluster.nats_options("monitor"), cluster.nats_url());
+        let bus = cluster.runtime.block_on(options.connect(url)).unwrap();
+        let mut events =
+            cluster.runtime.block_on(bus.subscribe(subjects::NODE_EVENTS.all())).unwrap();
+        let (count, counted) = watch::channel(0);
+        cluster.runtime.spawn(async move {
+            while let Some(message) = events.next().await {
+                let NodeEvent { state, .. } = serde_json::from_slice(&message.payload).unwrap();
+                count.send_modify(|it| {
+                    *it += u64::from(matches!(state, NodeState::Suspect | NodeState::Lost))
+                });
+            }
+        });
+        counted
     }
 }
 
@@ -97,7 +134,7 @@ struct Agent {
     reconciler: Reconciler,
     containers: BTreeMap<AttemptId, Container>,
     steps: JoinSet<News>,
-    starts: Arc<watch::Sender<JobId>>,
+    tally: Arc<Tally>,
 }
 
 async fn launch(bus: Client, node: NodeName, id: AttemptId) -> News {
@@ -113,7 +150,7 @@ async fn launch(bus: Client, node: NodeName, id: AttemptId) -> News {
 }
 
 impl Agent {
-    fn new(name: NodeName, gpus: u32, bus: Client, starts: Arc<watch::Sender<JobId>>) -> Self {
+    fn new(name: NodeName, gpus: u32, bus: Client, tally: Arc<Tally>) -> Self {
         let gpu = |index| {
             let uuid = format!("GPU-{name}-{index}").parse().unwrap();
             Gpu::new(uuid, index, Some("NVIDIA H100 80GB HBM3".to_owned()), Some(Bytes::gib(80)))
@@ -137,7 +174,7 @@ impl Agent {
             reconciler,
             containers: BTreeMap::new(),
             steps: JoinSet::new(),
-            starts,
+            tally,
         }
     }
 
@@ -188,7 +225,8 @@ impl Agent {
                     }
                     News::Exited(id)
                 });
-                self.starts.send_if_modified(|latest| {
+                self.tally.started.fetch_add(1, Relaxed);
+                self.tally.latest_start.send_if_modified(|latest| {
                     let before = std::mem::replace(latest, id.job.max(*latest));
                     before != *latest
                 });
@@ -201,6 +239,7 @@ impl Agent {
     fn end(&mut self, id: AttemptId, exit: Exit) {
         if let Some(Container { since, step }) = self.containers.remove(&id) {
             step.abort();
+            self.tally.ended.fetch_add(since.is_some().into(), Relaxed);
             let ran = since.map(|since| (since, now()));
             self.reconciler
                 .observe(id, Observed::Ended(Ended { ran, ..Ended::without_running(exit) }));

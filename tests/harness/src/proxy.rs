@@ -4,7 +4,8 @@
 use std::{
     error::Error,
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::{self, Arc, Mutex},
+    time::Instant,
 };
 
 use bytes::Bytes;
@@ -49,6 +50,7 @@ struct Shared {
     /// Each is used once, on the next request whose path ends so.
     faults: Vec<(&'static str, Fault)>,
     creates: Vec<Value>,
+    calls: Option<sync::mpsc::Sender<(Instant, String)>>,
     keeps_memlock: bool,
     /// The container whose network stands for the host's.
     holder: Option<String>,
@@ -113,6 +115,13 @@ impl Proxy {
         self.shared.lock().unwrap().holder = Some(holder.to_owned());
     }
 
+    /// The time and the target of each request from now on.
+    pub fn calls(&self) -> sync::mpsc::Receiver<(Instant, String)> {
+        let (sender, receiver) = sync::mpsc::channel();
+        self.shared.lock().unwrap().calls = Some(sender);
+        receiver
+    }
+
     /// Each request for a container, as the agent sent it.
     pub fn creates(&self) -> Vec<Value> {
         self.shared.lock().unwrap().creates.clone()
@@ -136,6 +145,7 @@ async fn handle(
     let mut body = body.collect().await?.to_bytes();
     let fault = {
         let (mut shared, path) = (shared.lock().unwrap(), head.uri.path());
+        shared.calls.take_if(|calls| calls.send((Instant::now(), head.uri.to_string())).is_err());
         if path.ends_with("/containers/create") {
             let asked: Value = serde_json::from_slice(&body)?;
             let mut create = runnable_here(asked.clone(), shared.keeps_memlock);
@@ -182,10 +192,13 @@ fn runnable_here(mut create: Value, keeps_memlock: bool) -> Value {
     create
 }
 
-async fn forward(request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Failure> {
+pub fn engine_socket() -> PathBuf {
     let host = std::env::var("DOCKER_HOST").unwrap_or_default();
-    let socket =
-        UnixStream::connect(host.strip_prefix("unix://").unwrap_or("/var/run/docker.sock")).await?;
+    host.strip_prefix("unix://").unwrap_or("/var/run/docker.sock").into()
+}
+
+async fn forward(request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Failure> {
+    let socket = UnixStream::connect(engine_socket()).await?;
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
     tokio::spawn(connection);

@@ -1,13 +1,14 @@
 //! `remuda run -- true` on an idle cluster, beside `docker run --rm` of the same container.
 
-use std::{
-    fs,
-    process::Command,
-    time::{Duration, Instant},
-};
+use std::{fs, process::Command, time::Instant};
 
 use remuda_harness::{Dev, Image, Sandbox, docker, until};
 use serde_json::Value;
+
+use crate::{
+    figures::{median, millis},
+    table::{self, Target},
+};
 
 const PAIRS: usize = 40;
 
@@ -69,8 +70,8 @@ fn same_container(sandbox: &Sandbox, dev: &Dev) -> Vec<String> {
 }
 
 /// Each side starts only once the other's container has been removed, so neither pays for the other.
-fn compare(title: &str, sandbox: &Sandbox, mut commands: [Command; 2]) {
-    let mut times: [Vec<Duration>; 2] = Default::default();
+fn compare(sandbox: &Sandbox, mut commands: [Command; 2]) -> [f64; 2] {
+    let mut times: [Vec<f64>; 2] = Default::default();
     for pair in 0..=PAIRS {
         for side in [pair % 2, 1 - pair % 2] {
             until("the cluster is idle", || sandbox.containers().is_empty());
@@ -81,15 +82,11 @@ fn compare(title: &str, sandbox: &Sandbox, mut commands: [Command; 2]) {
             let start = Instant::now();
             let output = commands[side].output().unwrap();
             // The first pair only warms caches.
-            times[side].extend((pair > 0).then(|| start.elapsed()));
+            times[side].extend((pair > 0).then(|| millis(start.elapsed())));
             assert!(output.status.success(), "{output:?}");
         }
     }
-    let [ours, theirs] = times.map(|mut times| {
-        times.sort();
-        times[times.len() / 2].as_secs_f64() * 1000.0
-    });
-    println!("{title:<42} {ours:>7.0} ms {theirs:>7.0} ms {:>7.2}", ours / theirs);
+    times.map(median)
 }
 
 fn docker_command(arguments: &[impl AsRef<std::ffi::OsStr>]) -> Command {
@@ -98,24 +95,16 @@ fn docker_command(arguments: &[impl AsRef<std::ffi::OsStr>]) -> Command {
     command
 }
 
-fn main() {
-    let image = Image::with_shell(&[]);
-    let sandbox = Sandbox::new(env!("CARGO_BIN_EXE_remuda"));
+pub fn measure() {
+    let (image, sandbox) = (Image::with_shell(&[]), crate::sandbox());
     let dev = Dev::start(&sandbox, &[]);
     let same = docker_command(&same_container(&sandbox, &dev));
-    println!(
-        "{:<42} {:>10} {:>10} {:>7}",
-        format!("median of {PAIRS}"),
-        "remuda",
-        "docker",
-        "ratio"
-    );
-    compare(
-        "no image, against the same container",
-        &sandbox,
-        [dev.cli.command(&["run", "--", "true"]), same],
-    );
+    let [ours, theirs] = compare(&sandbox, [dev.cli.command(&["run", "--", "true"]), same]);
+    let beside = ("`docker run --rm` of the same container", Some(theirs));
+    table::ratio("`remuda run -- true`", " ms", ours, beside, Target::AtMost(1.05));
     let ours = dev.cli.command(&["run", "--image", &image.name, "--", "true"]);
-    let bare = docker_command(&["run", "--rm", &image.name, "true"]);
-    compare("an image, against a bare `docker run`", &sandbox, [ours, bare]);
+    let [ours, theirs] =
+        compare(&sandbox, [ours, docker_command(&["run", "--rm", &image.name, "true"])]);
+    let beside = ("a bare `docker run --rm`", Some(theirs));
+    table::ratio("The same, with an image", " ms", ours, beside, Target::None);
 }

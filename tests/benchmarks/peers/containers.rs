@@ -1,0 +1,66 @@
+//! Short containers a second on one node, each side until its last has been removed.
+
+use std::time::Instant;
+
+use futures_util::{StreamExt, stream};
+use remuda_harness::{Dev, Image, proxy::engine_socket, until};
+use serde_json::{Value, json};
+
+use crate::{
+    figures::median,
+    table::{self, Target},
+};
+
+const CONTAINERS: u32 = 60;
+const ROUNDS: usize = 3;
+
+fn rate(run_all: impl FnOnce()) -> f64 {
+    let began = Instant::now();
+    run_all();
+    f64::from(CONTAINERS) / began.elapsed().as_secs_f64()
+}
+
+async fn bare_loop(image: &str, at_once: usize) {
+    let http =
+        reqwest::Client::builder().unix_socket(engine_socket()).tls_certs_only([]).build().unwrap();
+    let call = async |request: reqwest::RequestBuilder| {
+        request.send().await.unwrap().error_for_status().unwrap().bytes().await.unwrap()
+    };
+    let url = |path: &str| format!("http://docker/containers/{path}");
+    let one = async |_| {
+        let made =
+            call(http.post(url("create")).json(&json!({ "Image": image, "Cmd": ["true"] }))).await;
+        let made: Value = serde_json::from_slice(&made).unwrap();
+        let id = made["Id"].as_str().unwrap();
+        call(http.post(url(&format!("{id}/start")))).await;
+        call(http.post(url(&format!("{id}/wait")))).await;
+        call(http.delete(url(id))).await;
+    };
+    stream::iter(0..CONTAINERS).for_each_concurrent(at_once, one).await;
+}
+
+pub fn measure() {
+    let (image, sandbox) = (Image::with_shell(&[]), crate::sandbox());
+    let (dev, runtime) = (Dev::start(&sandbox, &[]), tokio::runtime::Runtime::new().unwrap());
+    let bare = |at_once| rate(|| runtime.block_on(bare_loop(&image.name, at_once)));
+    let tried = [1, 2, 4, 8, 16].map(|at_once| (bare(at_once), at_once));
+    let (_, best) = tried.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
+    let array = format!(
+        "submit --array 1-{CONTAINERS} --cpus 0.25 --memory 128M --image {} -- true",
+        image.name
+    );
+    let as_an_array = || {
+        let job = dev.cli.call(&Vec::from_iter(array.split(' '))).ok();
+        dev.cli.call(&["wait", job.trim()]).ok();
+        until("all are removed", || sandbox.containers().is_empty());
+    };
+    let (ours, theirs) = (0..ROUNDS).map(|_| (rate(as_an_array), bare(best))).unzip();
+    let beside = format!("a loop on Docker's API, {best} at once");
+    table::ratio(
+        "Short containers",
+        "/s",
+        median(ours),
+        (&beside, Some(median(theirs))),
+        Target::AtLeast(0.9),
+    );
+}
