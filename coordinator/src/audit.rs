@@ -1,5 +1,7 @@
 //! The audit log. Changes and refusals each have a stream, so that no flood of the one pushes out the
-//! other. SQLite indexes both when somebody asks.
+//! other. SQLite indexes both when somebody asks. A submission's entry comes by way of the journal.
+
+use std::{sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
 use remuda_common::{
@@ -11,7 +13,9 @@ use rusqlite::params;
 use tokio::sync::{Mutex, mpsc, oneshot};
 
 use crate::{
+    Services,
     bus::{Bus, Post},
+    fold::Change,
     history::History,
     log::Log,
     stream::{Stream, WhenFull, pack, seal, unseal},
@@ -19,6 +23,9 @@ use crate::{
 
 const CHANGES: Bytes = Bytes::gib(1);
 const REFUSALS: Bytes = Bytes::mib(128);
+const COPY_EVERY: Duration = Duration::from_secs(1);
+/// The key of what is copied from the journal. A crash may have it copied twice.
+const COPIED: &str = "copied";
 const WAITING_ENTRIES: usize = 4096;
 const RECORDS_PER_TRANSACTION: u64 = 1000;
 
@@ -30,6 +37,9 @@ pub(crate) const SCHEMA: &str = "
     CREATE INDEX IF NOT EXISTS audit_by_time ON audit (time);
 ";
 
+const ADD: &str = "INSERT INTO audit SELECT ?1, ?2, ?3, ?4, ?5
+    WHERE NOT (?6 AND EXISTS (SELECT * FROM audit WHERE time = ?3 AND entry = ?5))";
+
 /// The sender is dropped once the entry has been written.
 type Waiting = (AuditEntry, oneshot::Sender<()>);
 
@@ -37,6 +47,7 @@ pub(crate) struct Audit {
     streams: [Stream; 2],
     sender: mpsc::Sender<Waiting>,
     indexing: Mutex<()>,
+    copying: Mutex<()>,
 }
 
 impl Audit {
@@ -48,7 +59,12 @@ impl Audit {
         let streams = [open("audit", CHANGES).await?, open("refusals", REFUSALS).await?];
         let (sender, receiver) = mpsc::channel(WAITING_ENTRIES);
         Ok((
-            Self { streams: streams.clone(), sender, indexing: Mutex::default() },
+            Self {
+                streams: streams.clone(),
+                sender,
+                indexing: Mutex::default(),
+                copying: Mutex::default(),
+            },
             write(streams, receiver),
         ))
     }
@@ -77,17 +93,21 @@ impl Audit {
             let records: Vec<_> = stream.read_keyed(sequences.clone()).try_collect().await?;
             let added = history.with_index(move |index| {
                 let transaction = index.transaction()?;
-                for (sequence, (_, sealed)) in
+                for (sequence, (key, sealed)) in
                     sequences.zip(records).filter_map(|(at, record)| Some((at, record?)))
                 {
                     for entry in serde_json::from_slice::<Vec<AuditEntry>>(unseal(&sealed)?)? {
                         let (sequence, json) =
                             (i64::try_from(sequence)?, serde_json::to_string(&entry)?);
-                        let values =
-                            params![refused, sequence, entry.time.millis(), entry.who, json];
-                        transaction
-                            .prepare_cached("INSERT INTO audit VALUES (?, ?, ?, ?, ?)")?
-                            .execute(values)?;
+                        let values = params![
+                            refused,
+                            sequence,
+                            entry.time.millis(),
+                            entry.who,
+                            json,
+                            key == COPIED
+                        ];
+                        transaction.prepare_cached(ADD)?.execute(values)?;
                     }
                 }
                 Ok(transaction.commit()?)
@@ -123,6 +143,30 @@ impl Audit {
             rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect::<anyhow::Result<Vec<_>>>()
         });
         Ok(found.await?.into_iter().rev().collect())
+    }
+}
+
+pub(crate) async fn copy_submissions(
+    Services { audit, leader, .. }: &Services,
+) -> anyhow::Result<()> {
+    let (_alone, [changes, _]) = (audit.copying.lock().await, &audit.streams);
+    let entries = leader.read(|cluster| cluster.registry.audited.clone()).await?;
+    let Some(&job) = entries.keys().next_back() else { return Ok(()) };
+    let entries = entries.values().map(serde_json::to_string).collect::<Result<_, _>>()?;
+    for record in pack(entries, changes.bus.record_room()) {
+        changes.add(COPIED, seal(record.as_bytes())).await?;
+    }
+    Ok(leader.tell(move |cluster, _| cluster.record(Change::AuditCopied { job })).await?)
+}
+
+pub(crate) async fn copy_submissions_for_ever(services: Arc<Services>) -> anyhow::Result<()> {
+    loop {
+        tokio::time::sleep(COPY_EVERY).await;
+        if let Err(error) = copy_submissions(&services).await
+            && services.leader.trouble().is_none()
+        {
+            tracing::warn!("cannot copy submissions to the audit log yet: {error:#}");
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use std::{
 
 use remuda_common::{
     api::{NodeState, NodeView},
+    audit::AuditEntry,
     control::{Ended, Generation, Observed, Report},
     ending::Exit,
     heads::Roster,
@@ -67,6 +68,7 @@ pub(crate) struct Ticket {
     pub entrance: Entrance,
     /// With the checksum of the request.
     pub key: Option<(IdempotencyKey, u32)>,
+    pub audit: Option<AuditEntry>,
 }
 
 pub(crate) fn stored_size(accepted: &Accepted) -> Bytes {
@@ -150,7 +152,11 @@ impl Cluster {
         let size = stored_size(&ticket.accepted);
         let job = self.scheduler.submit_with(now, ticket.accepted, ticket.entrance)?;
         self.queue_size += size;
+        let detail = Some(format!("job {job}, as {user}"));
         self.collect(now, ticket.key.map(|(key, checksum)| Receipt { user, key, checksum, job }));
+        if let Some(entry) = ticket.audit {
+            self.record(Change::Audited { job, entry: AuditEntry { detail, ..entry } });
+        }
         Ok((job, notes))
     }
 

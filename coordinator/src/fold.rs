@@ -6,6 +6,7 @@ use std::{
 };
 
 use remuda_common::{
+    audit::AuditEntry,
     control::Generation,
     heads::{HeadId, Roster},
     ids::{ClusterId, IdempotencyKey, JobId, SecretName, UserName},
@@ -59,6 +60,15 @@ pub(crate) enum Change {
     },
     /// It has been called, or given up.
     WebhookSettled {
+        job: JobId,
+    },
+    /// The audit log's entry for a submission, which so costs no second sync.
+    Audited {
+        job: JobId,
+        entry: AuditEntry,
+    },
+    /// The audit log has those of the jobs up to this one.
+    AuditCopied {
         job: JobId,
     },
     /// A submission and its receipt are one change, so that neither is stored without the other.
@@ -136,6 +146,8 @@ pub(crate) struct Registry {
     pub deleted_files: BTreeMap<JobId, Timestamp>,
     /// Jobs whose webhooks are still to be called.
     pub webhooks: BTreeSet<JobId>,
+    /// Entries that are still to be copied to the audit log.
+    pub audited: BTreeMap<JobId, AuditEntry>,
 }
 
 impl Registry {
@@ -159,6 +171,8 @@ impl Registry {
                 self.deleted_files.insert(*job, *until);
             }
             Change::WebhookSettled { job } => drop(self.webhooks.remove(job)),
+            Change::Audited { job, entry } => drop(self.audited.insert(*job, entry.clone())),
+            Change::AuditCopied { job } => self.audited.retain(|own, _| own > job),
             Change::Decided { event, receipt } => {
                 receipt.iter().for_each(|receipt| self.receipts.add(receipt.clone()));
                 if let Event::JobSubmitted { job, accepted, .. } = event {

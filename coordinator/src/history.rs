@@ -31,6 +31,8 @@ use crate::{
 
 const LIMIT: Bytes = Bytes::gib(2);
 const ENTRIES_PER_COPY: usize = 1024;
+/// Each copy is synced, and the journal must not queue behind many of them.
+const GATHER_FOR: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 const INDEX_FORMAT: u32 = 1;
@@ -211,7 +213,8 @@ impl History {
         loop {
             match self.archive_some(leader).await {
                 Ok(0) => leader.has_history.notified().await,
-                Ok(_) => {}
+                Ok(ENTRIES_PER_COPY) => {}
+                Ok(_) => tokio::time::sleep(GATHER_FOR).await,
                 Err(error) => {
                     if leader.trouble().is_none() {
                         tracing::warn!("cannot copy finished jobs to history yet: {error:#}");

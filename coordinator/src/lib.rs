@@ -8,6 +8,7 @@ mod announcements;
 mod audit;
 pub mod backup;
 mod bus;
+mod cache;
 mod clock;
 mod cluster;
 mod config;
@@ -115,6 +116,7 @@ struct Services {
     traces: Traces,
     events: EventLog,
     metrics: metrics::Latest,
+    forecast: cache::Cache<(), remuda_scheduler::Starts>,
     vault: Vault,
     dials: rest::Dials,
     links: rest::Links,

@@ -9,7 +9,7 @@ use tokio::{task::JoinSet, time::sleep};
 
 use crate::{
     Services, announcements,
-    audit::Audit,
+    audit::{self, Audit},
     backup,
     bus::{self, Bus, Login, Traffic},
     clock::Clock,
@@ -150,6 +150,7 @@ pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Resul
         vault: Vault::new(&head.vault_key, &cluster)?,
         throttle: rest::Throttle::new(config.limits.requests_per_second),
         metrics: metrics::Latest::default(),
+        forecast: Default::default(),
         dials: rest::Dials::default(),
         links: rest::Links::default(),
         directory: Directory::default(),
@@ -177,6 +178,7 @@ pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Resul
     leading.spawn(leader.run());
     tasks.spawn(inbox.run(services.clone(), epoch));
     tasks.spawn(audit_writer);
+    tasks.spawn(audit::copy_submissions_for_ever(services.clone()));
     tasks.spawn(trace_writer);
     tasks.spawn(event_writer);
     tasks.spawn(mark::follow(services.clone(), first_mark));

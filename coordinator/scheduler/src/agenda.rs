@@ -26,6 +26,10 @@ impl<K: Ord + Copy> Agenda<K> {
         self.order.extend(at.map(|at| (at, key)));
     }
 
+    pub fn len(&self) -> usize {
+        self.filed.len()
+    }
+
     pub fn next(&self) -> Option<Timestamp> {
         self.order.first().map(|(at, _)| *at)
     }

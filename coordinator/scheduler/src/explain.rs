@@ -1,12 +1,12 @@
 //! Why a job waits, and who holds what it needs.
 
-use std::{cmp::Reverse, collections::BTreeSet, mem::discriminant};
+use std::collections::BTreeSet;
 
 use remuda_common::{
     api::JobState,
-    ids::{JobId, RoleName},
+    ids::JobId,
     mistake::counted,
-    refusal::{Refusal, Wait},
+    refusal::Wait,
     resources::Resources,
     restraint::Restraint,
     time::Timestamp,
@@ -16,157 +16,38 @@ use remuda_common::{
 
 use crate::{
     Scheduler,
-    access::{Access, Leave},
+    answers::{Answers, NodeAnswer, Refuser},
     books,
-    fleet::{Machine, NodeIndex, ungranted},
-    forecast::Forecast,
+    fleet::Machine,
+    forecast::{Forecast, Starts},
     gang::{Gang, Shape},
     job::Job,
     preemption::CLAIM_MARGIN,
     queue::Entry,
     rules::Kind,
-    want::Want,
 };
 
 pub(crate) const HOLDERS_SHOWN: usize = 10;
 
-/// What the nodes say to one role.
-struct Answers<'a> {
-    room_for: u32,
-    /// The most promising first.
-    refusals: Vec<(&'a Machine, Refusal)>,
-}
-
-#[derive(Clone)]
-pub(crate) struct NodeAnswer {
-    /// The one that is furthest from having room.
-    role: usize,
-    wait: Wait,
-    charge: Resources,
-}
-
 impl Scheduler {
-    /// The node's slots for the role, or the first thing in the way.
-    fn ask(&self, want: &Want, node: NodeIndex, access: Access<'_>) -> Result<u32, Refusal> {
-        let machine = &self.fleet.machines[node];
-        want.could_hold(machine)?;
-        if !machine.open {
-            self.host(&machine.name).map_or(Ok(()), |host| host.is_open())?;
-        }
-        want.has_enough_left(machine)?;
-        if let Some(drain) = access.drained_by(node) {
-            return Err(Refusal::Drained { drain: drain.clone() });
-        }
-        if let Some(window) = access.barred_by(node) {
-            return Err(Refusal::Booked {
-                booking: window.booking,
-                start: window.start,
-                end: window.end,
-            });
-        }
-        let slots = want.slots(machine, &machine.room).map_err(|lack| {
-            let is_free = || {
-                self.host(&machine.name).is_some_and(|host| {
-                    want.slots(machine, &ungranted(host, &machine.idle)).is_ok()
-                })
-            };
-            match self.state.claims_on(&machine.name).next().filter(|_| is_free()) {
-                Some((job, _)) => Refusal::HeldFor { job, until: None },
-                None => want.refusal(lack, machine, &machine.room),
-            }
-        })?;
-        let slots = match access.closings(node).last() {
-            Some(closing) => {
-                want.slots(machine, &closing.room).map_err(|_| Refusal::GpuDrained {
-                    gpu: machine.inventory.gpus[closing.gpu].index,
-                    drain: closing.drain.clone(),
-                })?
-            }
-            None => slots,
-        };
-        let Some(held) = access.bound_by(node) else { return Ok(slots) };
-        let spare = access.room(node).and_then(|room| want.slots(machine, room).ok());
-        spare.ok_or(Refusal::HeldFor { job: held.entry.job(), until: held.plan.at })
-    }
-
-    fn answers(&self, now: Timestamp, shape: &Shape, leave: Leave) -> Vec<Answers<'_>> {
-        let access = self.access(now, shape, leave);
-        let of_role = |want: &Want| {
-            let mut answers = Answers { room_for: 0, refusals: Vec::new() };
-            for (node, machine) in self.fleet.machines.iter().enumerate() {
-                match self.ask(want, node, access) {
-                    Ok(slots) => answers.room_for += slots,
-                    Err(refusal) => answers.refusals.push((machine, refusal)),
-                }
-            }
-            answers.refusals.sort_by_key(|(machine, refusal)| {
-                let is_held = matches!(refusal, Refusal::HeldFor { .. });
-                Reverse((
-                    refusal.remedy(),
-                    is_held,
-                    !refusal.rules_it_out(),
-                    machine.room.free_gpus(),
-                ))
-            });
-            answers
-        };
-        Gang::new(shape, &self.fleet.kinds).wants.iter().map(of_role).collect()
-    }
-
-    /// What the nodes say, which is the same for all jobs of one shape and leave.
-    pub(crate) fn node_answer(
-        &self,
-        now: Timestamp,
-        shape: &Shape,
-        leave: Leave,
-    ) -> Option<NodeAnswer> {
-        let roles = shape.roles.iter().zip(self.answers(now, shape, leave)).enumerate();
-        let (position, (role, answers)) = roles.min_by_key(|(_, (role, answers))| {
-            u64::from(answers.room_for) * 1000 / u64::from(role.replicas)
-        })?;
-        let nearest = answers
-            .refusals
-            .into_iter()
-            .next()
-            .map(|(machine, refusal)| (machine.name.clone(), refusal));
-        let ((node, refusal), gang) =
-            (nearest.unzip(), Gang::new(shape, &self.fleet.kinds).least());
-        let has_room = answers.room_for >= role.replicas;
-        let seats = has_room.then(|| {
-            gang.seat(
-                &mut self.scorer(),
-                &self.access(now, shape, leave).rooms(0..self.fleet.machines.len()),
-            )
-        });
-        let charge = seats
-            .flatten()
-            .map_or_else(|| gang.least_charge(&self.fleet), |seats| self.fleet.charge(&seats));
-        let wait = Wait {
-            role: RoleName::main(),
-            tasks: role.replicas,
-            room_for: answers.room_for,
-            node,
-            refusal,
-            restraint: None,
-        };
-        Some(NodeAnswer { role: shape.positions[position], wait, charge })
-    }
-
     pub(crate) fn wait(
         &self,
         now: Timestamp,
         job: &Job,
         entry: &Entry,
-        answer: NodeAnswer,
+        NodeAnswer { role, wait }: NodeAnswer,
+        charge: impl FnOnce() -> Resources,
     ) -> Wait {
-        let NodeAnswer { role, wait, charge } = answer;
         let (has_room, is_leaving) = (wait.room_for >= wait.tasks, |id: &JobId| {
             self.state.job(*id).is_some_and(|job| job.live.leaving > 0)
         });
         let victims = BTreeSet::from_iter(
             job.claims.iter().flat_map(|claim| claim.victims.iter().copied()).filter(is_leaving),
         );
-        let quota = self.restraint_of(&self.headroom_of(entry, self.leave(now, entry)), charge);
+        let headroom = Some(self.headroom_of(entry, self.leave(now, entry)));
+        let quota = headroom
+            .filter(|it| !it.is_unlimited())
+            .and_then(|it| self.restraint_of(&it, charge()));
         let blocker = self
             .verdicts
             .blockers
@@ -197,6 +78,24 @@ impl Scheduler {
     /// This runs the scheduler forward, and so uses it up. Call it on a clone, away from the loop.
     pub fn why(mut self, now: Timestamp, id: JobId) -> Option<Why> {
         self.verdicts.entitlements = self.entitlements();
+        self.explain(now, id, |this| this.forecast(now, id))
+    }
+
+    /// The same by an earlier forecast, which changes nothing.
+    pub fn why_by(&mut self, now: Timestamp, id: JobId, starts: &Starts) -> Option<Why> {
+        let current = self.entitlements();
+        let of_the_pass = std::mem::replace(&mut self.verdicts.entitlements, current);
+        let why = self.explain(now, id, |_| starts.of(now, id));
+        self.verdicts.entitlements = of_the_pass;
+        why
+    }
+
+    fn explain(
+        &mut self,
+        now: Timestamp,
+        id: JobId,
+        forecast: impl FnOnce(&mut Self) -> Forecast,
+    ) -> Option<Why> {
         let job = self.state.job(id)?.clone();
         let summary = self.viewer(now).summary(&job);
         let mut why = job.why_not_waiting(summary.reason);
@@ -241,10 +140,11 @@ impl Scheduler {
             }
             None => self.jobs_in_the_way(&shape),
         };
-        why.holders = self.holders(now, id, holders);
-        why.holder_count = why.holders.len();
-        why.is_guess = why.holders.iter().any(|holder| !holder.has_time_limit);
-        why.holders.truncate(HOLDERS_SHOWN);
+        let holders = self.in_order_of_ending(now, id, holders);
+        why.holder_count = holders.len();
+        why.is_guess = holders.iter().any(|(_, holder)| !self.has_time_limit(holder));
+        why.holders =
+            holders.iter().take(HOLDERS_SHOWN).map(|(end, it)| self.holder(it, *end)).collect();
         why.reservation = self.reservation_of(id);
         if job.state() != JobState::Pending {
             return Some(why);
@@ -260,7 +160,7 @@ impl Scheduler {
                 Forecast { start: Some(now.max(claim.until - CLAIM_MARGIN)), is_guess: false }
             }
             None if job.held_by.is_some() => Forecast::default(),
-            None => self.forecast(now, id),
+            None => forecast(self),
         };
         why.expected_start = forecast.start;
         why.is_guess |= forecast.is_guess;
@@ -291,13 +191,13 @@ impl Scheduler {
         reasons: &mut Vec<Reason>,
     ) {
         let spec = &job.accepted.spec;
-        let roles = shape.pick(&spec.roles).zip(&shape.roles).zip(self.answers(
-            now,
-            shape,
-            self.leave(now, entry),
-        ));
+        let (access, gang) =
+            (self.access(now, shape, self.leave(now, entry)), Gang::new(shape, &self.fleet.kinds));
+        let answers =
+            gang.wants.iter().map(|want| self.answers(want, 0..self.fleet.machines.len(), access));
+        let roles = shape.pick(&spec.roles).zip(&shape.roles).zip(answers);
         let short = roles.filter(|((_, demand), answers)| answers.room_for < demand.replicas);
-        for ((role, demand), Answers { room_for, refusals }) in short {
+        for ((role, demand), Answers { room_for, refusers }) in short {
             let of_role =
                 |message| Reason { role: Some(role.name.clone()), ..Reason::plain(message) };
             if shape.roles.len() > 1 || demand.replicas > 1 {
@@ -306,26 +206,15 @@ impl Scheduler {
                     counted(demand.replicas, &format!("{} task", role.name))
                 )));
             }
-            let mut told = Vec::new();
-            for (machine, refusal) in &refusals {
-                if !told.contains(&discriminant(refusal)) {
-                    told.push(discriminant(refusal));
-                    let nodes = refusals
-                        .iter()
-                        .filter(|(_, other)| discriminant(other) == discriminant(refusal))
-                        .count();
-                    let others = if nodes > 1 {
-                        format!(" (and {} likewise)", counted(nodes - 1, "other node"))
-                    } else {
-                        String::new()
-                    };
-                    let message = format!("{} {refusal}{others}", machine.name);
-                    reasons.push(Reason {
-                        nodes,
-                        refusal: Some(refusal.clone()),
-                        ..of_role(message)
-                    });
-                }
+            for Refuser { node, refusal, alike: nodes, .. } in refusers {
+                let others = (nodes > 1)
+                    .then(|| format!(" (and {} likewise)", counted(nodes - 1, "other node")));
+                let message = format!(
+                    "{} {refusal}{}",
+                    self.fleet.machines[node].name,
+                    others.unwrap_or_default()
+                );
+                reasons.push(Reason { nodes, refusal: Some(refusal), ..of_role(message) });
             }
         }
         if reasons.is_empty() {
@@ -351,44 +240,52 @@ impl Scheduler {
 
     fn jobs_in_the_way(&self, shape: &Shape) -> BTreeSet<JobId> {
         let gang = Gang::new(shape, &self.fleet.kinds);
-        let suits =
-            |machine: &&Machine| gang.wants.iter().any(|want| want.could_hold(machine).is_ok());
-        let attempts = self
-            .fleet
-            .machines
-            .iter()
-            .filter(suits)
-            .flat_map(|m| &self.state.ledger(&m.name).attempts);
-        attempts.map(|attempt| attempt.job).collect()
+        let is_unsuitable =
+            |machine: &&Machine| gang.wants.iter().all(|want| want.could_hold(machine).is_err());
+        let unsuitable = BTreeSet::from_iter(
+            self.fleet.machines.iter().filter(is_unsuitable).map(|it| &it.name),
+        );
+        let ledgers =
+            self.state.index().ledgers.iter().filter(|(node, _)| !unsuitable.contains(node));
+        ledgers.flat_map(|(_, ledger)| &ledger.attempts).map(|attempt| attempt.job).collect()
     }
 
-    /// The first to end come first.
-    fn holders(&self, now: Timestamp, but_for: JobId, mut jobs: BTreeSet<JobId>) -> Vec<Holder> {
-        jobs.remove(&but_for);
-        let holders = jobs.into_iter().filter_map(|id| self.state.job(id)).map(|holder| {
-            let grants = || holder.live_attempts().map(|attempt| &attempt.grant);
-            let booked_until = self.state.booking_of(holder).map(|it| it.end);
-            Holder {
-                job: holder.id,
-                user: holder.accepted.user.name.clone(),
-                nodes: BTreeSet::from_iter(grants().map(|grant| grant.node.clone()))
-                    .into_iter()
-                    .collect(),
-                gpus: grants().map(|grant| grant.gpu_amount()).sum(),
-                cpus: grants().map(|grant| grant.cpus).sum(),
-                memory_bytes: grants().map(|grant| grant.memory).sum(),
-                expected_end: holder
-                    .live_attempts()
-                    .map(|attempt| holder.likely_end(attempt, now))
-                    .chain(booked_until)
-                    .min()
-                    .unwrap_or(now),
-                has_time_limit: holder.accepted.spec.time_limit.is_some() || booked_until.is_some(),
-            }
-        });
-        let mut holders: Vec<Holder> = holders.collect();
-        holders.sort_by_key(|holder| holder.expected_end);
-        holders
+    fn in_order_of_ending(
+        &self,
+        now: Timestamp,
+        but_for: JobId,
+        jobs: BTreeSet<JobId>,
+    ) -> Vec<(Timestamp, &Job)> {
+        let jobs = jobs.into_iter().filter(|id| *id != but_for).filter_map(|id| self.state.job(id));
+        let mut ends = Vec::from_iter(jobs.map(|job| {
+            let of_attempts = job.live_attempts().map(|attempt| job.likely_end(attempt, now));
+            (
+                of_attempts.chain(self.state.booking_of(job).map(|it| it.end)).min().unwrap_or(now),
+                job,
+            )
+        }));
+        ends.sort_by_key(|(end, _)| *end);
+        ends
+    }
+
+    fn has_time_limit(&self, job: &Job) -> bool {
+        job.accepted.spec.time_limit.is_some() || self.state.booking_of(job).is_some()
+    }
+
+    fn holder(&self, job: &Job, expected_end: Timestamp) -> Holder {
+        let grants = || job.live_attempts().map(|attempt| &attempt.grant);
+        Holder {
+            job: job.id,
+            user: job.accepted.user.name.clone(),
+            nodes: BTreeSet::from_iter(grants().map(|grant| grant.node.clone()))
+                .into_iter()
+                .collect(),
+            gpus: grants().map(|grant| grant.gpu_amount()).sum(),
+            cpus: grants().map(|grant| grant.cpus).sum(),
+            memory_bytes: grants().map(|grant| grant.memory).sum(),
+            expected_end,
+            has_time_limit: self.has_time_limit(job),
+        }
     }
 }
 

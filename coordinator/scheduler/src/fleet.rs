@@ -228,6 +228,8 @@ pub(crate) struct Fleet {
     pub kinds: Vec<Gpu>,
     /// For each kind, how many are untouched.
     pub untouched: Vec<i64>,
+    /// The nodes on which some part of a GPU is free. On a busy cluster they are few.
+    pub with_free_gpus: BTreeSet<NodeIndex>,
     pub largest: Size,
     /// Rises when a node opens, closes, or changes its hardware, pool or bookings.
     pub layout: u64,
@@ -332,6 +334,10 @@ impl Fleet {
         if changed || known.as_ref().is_some_and(|known| machine.room.has_more_than(&known.room)) {
             self.gain(position);
         }
+        match machine.room.free_gpus() {
+            0 => self.with_free_gpus.remove(&position),
+            _ => self.with_free_gpus.insert(position),
+        };
         self.count(&machine, 1);
         match known {
             Some(known) => {

@@ -20,12 +20,27 @@ use crate::{
 
 /// Further ahead than this, a forecast is worth neither the wait nor the trust.
 const MOST_STEPS: usize = 20_000;
+/// A step costs by the users and the shapes that wait. This is the most steps times those.
+const MOST_WORK: usize = 500_000;
+/// Jobs, attempts and nodes together.
+const MOST_TO_COPY_OFTEN: usize = 20_000;
 
 #[derive(Default, Clone, Copy)]
 pub(crate) struct Forecast {
     pub start: Option<Timestamp>,
     /// A job with no time limit starts before it.
     pub is_guess: bool,
+}
+
+/// One forecast of all the jobs that wait.
+#[derive(Default)]
+pub struct Starts(BTreeMap<JobId, Forecast>);
+
+impl Starts {
+    pub(crate) fn of(&self, now: Timestamp, job: JobId) -> Forecast {
+        let found = self.0.get(&job).copied().unwrap_or_default();
+        Forecast { start: found.start.map(|at| at.max(now)), ..found }
+    }
 }
 
 /// A job, and the time for which it is expected to hold its resources.
@@ -39,7 +54,23 @@ pub struct Expected {
 }
 
 impl Scheduler {
-    pub(crate) fn forecast(self, now: Timestamp, wanted: JobId) -> Forecast {
+    /// Whether those who ask should share one forecast, and not have a copy each.
+    pub fn is_costly_to_copy(&self) -> bool {
+        self.state.records().jobs.len() + self.ends.len() + self.fleet.machines.len()
+            > MOST_TO_COPY_OFTEN
+    }
+
+    pub fn starts(mut self, now: Timestamp) -> Starts {
+        let (mut starts, mut is_guess) = (Starts::default(), false);
+        self.run_forward(now, |at, job| {
+            starts.0.entry(job.id).or_insert(Forecast { start: Some(at), is_guess });
+            is_guess |= job.accepted.spec.time_limit.is_none();
+            ControlFlow::Continue(())
+        });
+        starts
+    }
+
+    pub(crate) fn forecast(&mut self, now: Timestamp, wanted: JobId) -> Forecast {
         let mut forecast = Forecast::default();
         self.run_forward(now, |at, job| {
             if job.id == wanted {
@@ -53,7 +84,7 @@ impl Scheduler {
     }
 
     /// Every job that runs, and the oldest so many of those that wait.
-    pub fn outlook(self, now: Timestamp, most_waiting: usize) -> BTreeMap<JobId, Expected> {
+    pub fn outlook(mut self, now: Timestamp, most_waiting: usize) -> BTreeMap<JobId, Expected> {
         let (mut all, mut lengths, mut viewer) =
             (BTreeMap::new(), BTreeMap::new(), self.viewer(now));
         let (mut waiting, mut is_guess) = (0, false);
@@ -89,7 +120,7 @@ impl Scheduler {
 
     /// `hear` is told of each job that is placed or stopped.
     fn run_forward(
-        mut self,
+        &mut self,
         mut now: Timestamp,
         mut hear: impl FnMut(Timestamp, &Job) -> ControlFlow<()>,
     ) {
@@ -105,7 +136,10 @@ impl Scheduler {
         {
             ends.set(attempt.id, Some(job.likely_end(attempt, now)));
         }
-        for _ in 0..MOST_STEPS {
+        for _ in 0..MOST_STEPS
+            .min(MOST_WORK / (1 + self.queue.lines.len() + self.queue.listed_lanes))
+            .max(1)
+        {
             self.advance(now);
             for decision in self.take_decisions() {
                 let (Event::JobPlaced { job, task, .. } | Event::StopRequested { job, task, .. }) =

@@ -99,6 +99,14 @@ impl Gang {
         self.wants.iter().map(move |want| want.slots(&fleet.machines[node], room).unwrap_or(0))
     }
 
+    /// All the nodes that have room for one of its tasks now, and maybe more, in order.
+    pub fn candidates(&self, fleet: &Fleet) -> Vec<NodeIndex> {
+        match self.wants.iter().all(|want| want.devices > 0) {
+            true => fleet.with_free_gpus.iter().copied().collect(),
+            false => (0..fleet.machines.len()).collect(),
+        }
+    }
+
     pub fn has_enough(&self, slots: &[u64]) -> bool {
         self.wants.iter().zip(slots).all(|(want, slots)| *slots >= want.demand.replicas.into())
     }

@@ -33,7 +33,6 @@ pub struct Load {
 
 /// A sample, less what the node had granted when it was taken. A node must not lose score for
 /// doing what it was told, nor for the last figures of a job that has since ended.
-#[derive(Clone)]
 pub(crate) struct Sample {
     host: HostUsage,
     readings: Vec<GpuReading>,
@@ -149,11 +148,11 @@ impl<'a> Host<'a> {
         name: &NodeName,
         state: &'a State,
         hearing: &Hearing,
-        samples: &'a BTreeMap<NodeName, Sample>,
+        samples: &'a BTreeMap<NodeName, Arc<Sample>>,
     ) -> Option<Self> {
         let (name, node) = state.records().nodes.get_key_value(name)?;
         let (ledger, sample, answering) =
-            (state.ledger(name), samples.get(name), hearing.is_answering(name));
+            (state.ledger(name), samples.get(name).map(Arc::as_ref), hearing.is_answering(name));
         Some(Self { name, node, ledger, sample, answering })
     }
 

@@ -6,6 +6,7 @@ use remuda_common::{
     api::{JobState, JobSummary, JobView, TASKS_PER_PAGE, TaskView},
     control::Progress,
     ending::{Ending, Exit},
+    resources::Resources,
     spec::RoleSpec,
     time::Timestamp,
     units::Gpus,
@@ -14,8 +15,8 @@ use remuda_common::{
 use crate::{
     Scheduler,
     access::Leave,
+    answers::NodeAnswer,
     appraisal::verdicts,
-    explain::NodeAnswer,
     job::{Attempt, Job, Stop},
     queue::LaneId,
 };
@@ -195,11 +196,12 @@ pub struct Viewer<'a> {
     scheduler: &'a Scheduler,
     now: Timestamp,
     answers: BTreeMap<(LaneId, Leave), Option<NodeAnswer>>,
+    charges: BTreeMap<(LaneId, Leave), Resources>,
 }
 
 impl Scheduler {
     pub fn viewer(&self, now: Timestamp) -> Viewer<'_> {
-        Viewer { scheduler: self, now, answers: BTreeMap::new() }
+        Viewer { scheduler: self, now, answers: BTreeMap::new(), charges: BTreeMap::new() }
     }
 }
 
@@ -218,13 +220,12 @@ impl Viewer<'_> {
             return summary;
         }
         summary.waiting = scheduler.queue.entry(job.id).and_then(|entry| {
-            let (leave, shape) =
-                (scheduler.leave(now, &entry), &scheduler.queue.lane(entry.lane)?.shape);
-            let answer = self
-                .answers
-                .entry((entry.lane, leave))
-                .or_insert_with(|| scheduler.node_answer(now, shape, leave));
-            Some(scheduler.wait(now, job, &entry, answer.clone()?))
+            let (leave, lane) = (scheduler.leave(now, &entry), scheduler.queue.lane(entry.lane)?);
+            let (answer, charge) =
+                (self.answers.entry((entry.lane, leave)), self.charges.entry((entry.lane, leave)));
+            let answer = answer.or_insert_with(|| scheduler.node_answer(now, lane, leave));
+            let charge = || *charge.or_insert_with(|| scheduler.likely_charge(now, lane, leave));
+            Some(scheduler.wait(now, job, &entry, answer.clone()?, charge))
         });
         let is_pending = summary.state == JobState::Pending;
         let requeued = job

@@ -9,6 +9,7 @@ mod access;
 mod admission;
 mod agenda;
 mod amending;
+mod answers;
 mod appraisal;
 mod bookings;
 mod books;
@@ -98,7 +99,7 @@ pub use crate::{
     appraisal::verdicts,
     dependencies::Outcome,
     event::{Decision, Event, Grant, Sequel},
-    forecast::Expected,
+    forecast::{Expected, Starts},
     host::Load,
     job::{Attempt, Job, Stop},
     job_views::Viewer,
@@ -168,7 +169,7 @@ pub struct Scheduler {
 
     // What agents last said. They repeat it, so it is not journalled.
     hearing: liveness::Hearing,
-    samples: BTreeMap<NodeName, host::Sample>,
+    samples: BTreeMap<NodeName, Arc<host::Sample>>,
     flights: flights::Flights,
     idle_since: BTreeMap<AttemptId, idleness::IdleSpell>,
     idlers_reviewed_at: Timestamp,
@@ -337,7 +338,7 @@ impl Scheduler {
                 self.hear_of_work(now, &node, &load);
                 self.watch_idleness(now, &node, &load);
                 if let Some(sample) = self.host(&node).map(|host| host::Sample::new(load, host)) {
-                    self.samples.insert(node.clone(), sample);
+                    self.samples.insert(node.clone(), sample.into());
                     self.node_changed(&node);
                 }
             }

@@ -30,10 +30,8 @@ impl Scheduler {
         let (scorer, headroom) =
             (Scorer::new(None, &self.fleet, &self.mix.lessons), self.headroom_of(entry, leave));
         let starts = |shape: &Shape| {
-            let (rooms, gang) = (
-                self.access(now, shape, leave).rooms(0..self.fleet.machines.len()),
-                Gang::new(shape, &self.fleet.kinds),
-            );
+            let gang = Gang::new(shape, &self.fleet.kinds);
+            let rooms = self.access(now, shape, leave).rooms(gang.candidates(&self.fleet));
             gang.fits(&scorer, rooms.into_iter().map(|(node, room)| (node, Cow::Borrowed(room))))
                 && (headroom.is_unlimited() || headroom.allows(gang.least_charge(&self.fleet)))
         };

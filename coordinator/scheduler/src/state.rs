@@ -33,7 +33,8 @@ pub struct Corrupt(String);
 /// All that a snapshot needs to hold.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Records {
-    pub(crate) jobs: BTreeMap<JobId, Job>,
+    /// Shared, so that a copy for a snapshot or a forecast is quickly made.
+    pub(crate) jobs: BTreeMap<JobId, Arc<Job>>,
     pub(crate) nodes: BTreeMap<NodeName, Node>,
     pub(crate) last_job: u64,
     /// The ids that restores have skipped.
@@ -53,7 +54,7 @@ pub struct Records {
 
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub(crate) struct Index {
-    ledgers: BTreeMap<NodeName, Ledger>,
+    pub ledgers: BTreeMap<NodeName, Ledger>,
     /// Of the attempts that have not been told to stop.
     pub time_limits: BTreeSet<(Timestamp, AttemptId)>,
     pub claimants: BTreeSet<JobId>,
@@ -64,6 +65,7 @@ pub(crate) struct Index {
     pub rests: BTreeSet<(Timestamp, NodeName)>,
     /// The next drain to begin on each node.
     pub drains: BTreeSet<(Timestamp, NodeName)>,
+    jobs_of: BTreeMap<UserName, BTreeSet<JobId>>,
     /// Finished jobs that are still here, by ordinal.
     finished: BTreeMap<u64, JobId>,
 }
@@ -79,6 +81,7 @@ impl From<Records> for State {
         let mut index = Index::default();
         for job in records.jobs.values() {
             index.dependents.extend(job.unheard().map(|other| (other, job.id)));
+            index.jobs_of.entry(job.accepted.user.name.clone()).or_default().insert(job.id);
             index.add_claims(job);
             job.live_attempts().for_each(|attempt| index.hold(attempt));
             index.finished.extend(job.finish.iter().map(|finish| (finish.ordinal, job.id)));
@@ -140,17 +143,24 @@ impl State {
     }
 
     pub fn job(&self, id: JobId) -> Option<&Job> {
-        self.records.jobs.get(&id)
+        self.records.jobs.get(&id).map(Arc::as_ref)
     }
 
     /// The newest first.
     pub fn jobs_before(&self, before: JobId) -> impl Iterator<Item = &Job> {
-        self.records.jobs.range(..before).rev().map(|(_, job)| job)
+        self.records.jobs.range(..before).rev().map(|(_, job)| job.as_ref())
     }
 
     /// Jobs with an id above `after`, in order. Finished ones stay until they are forgotten.
     pub fn jobs_after(&self, after: JobId) -> impl Iterator<Item = &Job> {
-        self.records.jobs.range(JobId(after.0.saturating_add(1))..).map(|(_, job)| job)
+        self.records.jobs.range(JobId(after.0.saturating_add(1))..).map(|(_, job)| job.as_ref())
+    }
+
+    /// The same, of one user.
+    pub fn jobs_of(&self, user: &UserName, after: JobId) -> impl Iterator<Item = &Job> + use<'_> {
+        let own = self.index.jobs_of.get(user).into_iter();
+        own.flat_map(move |ids| ids.range(JobId(after.0.saturating_add(1))..))
+            .filter_map(|id| self.job(*id))
     }
 
     /// Finished jobs that are not yet forgotten, in the order that they finished.
@@ -246,7 +256,11 @@ impl State {
 
     pub fn forget_finished(&mut self, count: u64) {
         while let Some(entry) = self.index.finished.first_entry().filter(|e| *e.key() <= count) {
-            self.records.jobs.remove(&entry.remove());
+            let Some(job) = self.records.jobs.remove(&entry.remove()) else { continue };
+            let (user, jobs_of) = (&job.accepted.user.name, &mut self.index.jobs_of);
+            if jobs_of.get_mut(user).is_some_and(|own| own.remove(&job.id) && own.is_empty()) {
+                jobs_of.remove(user);
+            }
         }
         let copied = self.records.spent.partition_point(|spent| spent.ordinal <= count);
         self.records.spent.drain(..copied);
@@ -259,7 +273,8 @@ impl State {
                 new.held_by.clone_from(held_by);
                 outcomes.iter().for_each(|outcome| new.hear(outcome.clone()));
                 self.index.dependents.extend(new.unheard().map(|other| (other, *job)));
-                self.records.jobs.insert(*job, new);
+                self.index.jobs_of.entry(accepted.user.name.clone()).or_default().insert(*job);
+                self.records.jobs.insert(*job, new.into());
                 self.records.last_job = job.0;
             }
             Event::JobAmended { job, accepted, predicted } => {
@@ -413,6 +428,7 @@ impl State {
         change: impl FnOnce(&mut Job) -> T,
     ) -> Result<T, Corrupt> {
         let job = self.records.jobs.get_mut(&id).ok_or_else(|| Corrupt(format!("job {id}")))?;
+        let job = Arc::make_mut(job);
         self.index.remove_claims(job);
         unit.into_iter()
             .flat_map(|unit| job.attempts_of(unit))
@@ -443,7 +459,7 @@ impl State {
     }
 
     fn stop_listening(&mut self, id: JobId) {
-        for other in self.records.jobs.get(&id).into_iter().flat_map(Job::unheard) {
+        for other in self.records.jobs.get(&id).into_iter().flat_map(|job| job.unheard()) {
             self.index.dependents.remove(&(other, id));
         }
     }

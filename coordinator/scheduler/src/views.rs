@@ -235,7 +235,8 @@ impl Scheduler {
 
     pub fn totals(&self) -> Totals {
         let records = self.state.records();
-        let unfinished = records.jobs.values().map(Job::state).filter(|state| !state.is_final());
+        let unfinished =
+            records.jobs.values().map(|job| job.state()).filter(|state| !state.is_final());
         let mut jobs = tally(JobState::ALL, unfinished);
         jobs.extend(&records.finished);
         Totals {

@@ -2,7 +2,6 @@
 
 mod api;
 mod assets;
-mod cache;
 mod chart;
 mod form;
 mod frame;
@@ -28,9 +27,10 @@ use remuda_common::{
     access::User, ids::JobId, mistake::Mistake, shares::ClassView, time::Timestamp, why::Why,
 };
 
-use self::{api::Api, cache::Cache, form::Form, frame::Page, panorama::Panorama};
+use self::{api::Api, form::Form, frame::Page, panorama::Panorama};
 use crate::{
     Services,
+    cache::Cache,
     rest::{self, ApiError},
 };
 

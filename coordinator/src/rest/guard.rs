@@ -2,7 +2,7 @@
 //! and writes the audit log.
 
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -36,13 +36,22 @@ const BODY_WITHIN: Duration = Duration::from_secs(60);
 
 type Turn = [OwnedSemaphorePermit; 2];
 
-/// What a handler adds to its request's entry in the audit log.
-#[derive(Clone, Default)]
-pub(super) struct Remark(Arc<Mutex<Option<String>>>);
+/// A request's entry in the audit log, which its handler may add to.
+#[derive(Clone)]
+pub(super) struct Remark(Arc<Mutex<Draft>>);
+
+struct Draft {
+    entry: AuditEntry,
+    is_written: bool,
+}
 
 impl Remark {
+    fn draft(&self) -> MutexGuard<'_, Draft> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn set(&self, detail: impl Into<String>) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(detail.into());
+        self.draft().entry.detail = Some(detail.into());
     }
 
     /// To what a request has asked for, less what it has left out.
@@ -52,8 +61,12 @@ impl Remark {
         self.set(Vec::from_iter(stated.map(|(key, value)| format!("{key}: {value}"))).join(", "));
     }
 
-    fn take(&self) -> Option<String> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+    pub fn entry(&self) -> AuditEntry {
+        self.draft().entry.clone()
+    }
+
+    pub fn is_in_the_journal(&self) {
+        self.draft().is_written = true;
     }
 }
 
@@ -92,14 +105,13 @@ async fn read(body: Body) -> Result<bytes::Bytes, ApiError> {
 struct Visit {
     services: Arc<Services>,
     peer: Peer,
-    entry: AuditEntry,
     remark: Remark,
 }
 
 impl Visit {
     /// Gives the request back, with its user's turn.
     async fn admit(
-        &mut self,
+        &self,
         rule: &Rule,
         mut request: Request,
     ) -> Result<(Request, Option<Turn>), ApiError> {
@@ -108,7 +120,7 @@ impl Visit {
             return Ok((request, None));
         }
         let party = identify(&self.services, bearer(request.headers()), &self.peer).await?;
-        self.entry.who = Some(party.name());
+        self.remark.draft().entry.who = Some(party.name());
         request
             .extensions()
             .get::<Arc<Place>>()
@@ -117,7 +129,11 @@ impl Visit {
         let (throttle, mut turn) = (&self.services.throttle, None);
         let too_many = |fault: String| ApiError(StatusCode::TOO_MANY_REQUESTS, Mistake::new(fault));
         if let Party::User(user, token) = &party {
-            self.entry.from.extend(token.iter().map(|token| format!(", token {}", token.id())));
+            self.remark
+                .draft()
+                .entry
+                .from
+                .extend(token.iter().map(|token| format!(", token {}", token.id())));
             if !throttle.is_within_rate(&user.identity.name) {
                 return Err(too_many(format!(
                     "a user makes at most {} requests a second",
@@ -147,14 +163,16 @@ impl Visit {
     }
 
     async fn record(self, is_change: bool, status: StatusCode, said: Option<String>) {
-        let Self { services, peer, mut entry, remark } = self;
+        let Self { services, peer, remark } = self;
         let is_barred =
             [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN, StatusCode::TOO_MANY_REQUESTS]
                 .contains(&status);
-        if !is_change && !is_barred {
+        if (!is_change && !is_barred) || remark.draft().is_written {
             return;
         }
-        let mut detail = said.or(remark.take()).map(|detail| excerpt(&detail, LONGEST_DETAIL));
+        let mut entry = remark.entry();
+        let mut detail =
+            said.or(entry.detail.take()).map(|detail| excerpt(&detail, LONGEST_DETAIL));
         if status.is_client_error() {
             let Some(left_out) =
                 services.throttle.log_refusal(entry.who.clone().unwrap_or(peer.to_string()))
@@ -192,10 +210,11 @@ pub(super) async fn guard(
     };
     let is_change =
         rule.is_some_and(|rule| matches!(rule.effect, Effect::Changes | Effect::Enters));
-    let mut visit = Visit { services, peer, entry, remark: Remark::default() };
+    let remark = Remark(Arc::new(Mutex::new(Draft { entry, is_written: false })));
+    let visit = Visit { services, peer, remark };
     let admitted = match rule {
         Some(rule) => visit.admit(rule, request).await,
-        None => Err(forbidden(format!("no rule allows {}", visit.entry.request))),
+        None => Err(forbidden(format!("no rule allows {}", visit.remark.entry().request))),
     };
     let has_passed = admitted.is_ok();
     let serve = async move {

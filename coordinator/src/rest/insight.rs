@@ -59,8 +59,18 @@ pub(super) async fn why(
         if let Some(plain) = plain {
             return Ok(Json(plain));
         }
+        let why = if services.leader.read(|cluster| cluster.scheduler.is_costly_to_copy()).await? {
+            let shared = services.clone();
+            let starts = services
+                .forecast
+                .get((), async move { on_a_copy(&shared, Scheduler::starts).await });
+            let (starts, now) = (starts.await?, services.clock.now());
+            services.leader.read(move |cluster| cluster.scheduler.why_by(now, id, &starts)).await?
+        } else {
+            on_a_copy(&services, move |copy, now| copy.why(now, id)).await?
+        };
         // Without an answer, it has just gone into history.
-        if let Some(why) = on_a_copy(&services, move |copy, now| copy.why(now, id)).await? {
+        if let Some(why) = why {
             return Ok(Json(why));
         }
     }

@@ -180,8 +180,9 @@ pub(super) async fn list(
     let (whose, now) = (user.clone(), services.clock.now());
     let live = services.leader.read(move |cluster| {
         let mut viewer = cluster.scheduler.viewer(now);
-        (cluster.scheduler.state().jobs_after(after))
-            .filter(|job| whose.as_ref().is_none_or(|user| job.accepted.user.name == *user))
+        let state = cluster.scheduler.state();
+        let own = whose.iter().flat_map(|user| state.jobs_of(user, after));
+        own.chain(state.jobs_after(after).take_while(|_| whose.is_none()))
             .filter(|job| finished || job.finish.is_none())
             .take(limit)
             .map(|job| (job.id, viewer.summary(job)))

@@ -158,11 +158,12 @@ async fn enter(
             outcomes: outcomes.clone(),
             known_run: None,
         };
-        let ticket = Ticket { accepted: accepted.clone(), entrance, key: key.clone() };
+        let audit = Some(caller.remark.entry());
+        let ticket = Ticket { accepted: accepted.clone(), entrance, key: key.clone(), audit };
         match services.leader.change(|cluster, now| cluster.submit(now, ticket)).await? {
             Ok((id, more_notes)) => {
                 notes.extend(more_notes);
-                caller.remark.set(format!("job {id}, as {}", accepted.user.name));
+                caller.remark.is_in_the_journal();
                 return Ok(Json(Submitted { id, notes }));
             }
             // A job that it waits for may have moved to history in between.

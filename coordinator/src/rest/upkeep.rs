@@ -27,6 +27,7 @@ use remuda_scheduler::Scheduler;
 use serde::Serialize;
 
 use super::{ApiError, Shared, access::Caller, cluster::node};
+use crate::audit;
 use crate::{Services, backup::saving};
 
 type NodePath = Result<Path<NodeName>, PathRejection>;
@@ -179,6 +180,7 @@ pub(super) async fn audit(
         let mistake = Mistake::new(format!("a page holds at most {ENTRIES_PER_PAGE} entries"));
         return Err(mistake.hint("go further back with `until`").into());
     }
+    audit::copy_submissions(&services).await.map_err(ApiError::away)?;
     services.audit.find(&services.history, filter, limit).await.map(Json).map_err(ApiError::away)
 }
 

@@ -95,6 +95,7 @@ async fn submit(world: &Shared, spec: JobSpec, cancel_after: Option<Duration>) {
                 accepted,
                 entrance: Entrance { wait_for_nodes: true, ..Entrance::default() },
                 key,
+                audit: None,
             },
         )
     });

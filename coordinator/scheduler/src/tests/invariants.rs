@@ -13,7 +13,7 @@ impl Scenario {
         assert_eq!(*state, self.replayed, "the journal replays to the same state");
         assert_eq!(*state, State::from(state.records().clone()), "indexes agree with records");
         self.check_derived(&Scheduler::new(self.now, self.scheduler.settings, state.clone()));
-        state.records().jobs.values().for_each(check_job);
+        state.records().jobs.values().for_each(|job| check_job(job));
 
         let mut held = BTreeMap::<_, Gpus>::new();
         // One that takes over a GPU has the room of the one that is leaving it.

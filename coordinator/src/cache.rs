@@ -1,4 +1,4 @@
-//! Costly answers that visitors share. However many pages are open, making them again takes a fixed
+//! Costly answers that callers share. However many there are, making them again takes a fixed
 //! small part of the coordinator's time.
 
 use std::{
@@ -12,7 +12,9 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::Answer;
+use crate::rest::ApiError;
+
+type Answer<T> = Result<T, ApiError>;
 
 const GOOD_FOR: Duration = Duration::from_secs(2);
 /// One that nobody has asked for in so long is too old to show.
@@ -36,7 +38,7 @@ struct Inner<K, T> {
     turn: tokio::sync::Mutex<()>,
 }
 
-pub(super) struct Cache<K, T>(Arc<Inner<K, T>>);
+pub(crate) struct Cache<K, T>(Arc<Inner<K, T>>);
 
 impl<K, T> Default for Cache<K, T> {
     fn default() -> Self {
