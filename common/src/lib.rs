@@ -39,8 +39,6 @@ pub mod prediction;
 pub mod refusal;
 pub mod resources;
 pub mod restraint;
-#[cfg(test)]
-mod schemas;
 pub mod score;
 pub mod secrets;
 pub mod shares;

@@ -33,6 +33,7 @@ mod packages;
 mod pipelines;
 mod portal;
 mod portal_guards;
+mod promises;
 mod rest;
 mod scheduling;
 mod secrets;

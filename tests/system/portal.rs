@@ -136,7 +136,7 @@ fn an_admin_drains_and_changes_the_policy_and_a_viewer_can_do_none_of_it() {
     browser.until_text("#note-text", "line 3");
     browser.fill("#field-text", "[classes.default]\n[classes.vision]\nweight = 3");
     browser.click("#preview");
-    browser.until_text("#effect", "classes.vision.weight");
+    browser.until_text("#effect", "classes.vision: added");
     browser.fill("#field-text", "[classes.default]\n[classes.vision]\nweight = 4");
     browser.click("#apply");
     browser.until_text("#effect", "Nothing is applied yet");

@@ -39,7 +39,11 @@ srun -K sh -c '[ $SLURM_PROCID = 3 ] && exit 9; sleep 600'
         format!("srun: error: {second}: task 3: Exited with exit code 9\n")
     );
     assert_eq!(alice.show("1")["spec"]["time_limit_s"], 240);
-    assert_eq!(alice.run("", "env | grep -c SLURM; command -v srun scontrol").stdout, "0\n");
+    // The machine may have Slurm's own.
+    assert_eq!(
+        alice.run("", "(env; command -v srun) | grep -c 'SLURM\\|remuda.*/srun'").stdout,
+        "0\n"
+    );
 }
 
 #[test]

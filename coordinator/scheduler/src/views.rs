@@ -12,12 +12,7 @@ use remuda_common::{
     units::Gpus,
 };
 
-use crate::{
-    Scheduler,
-    host::Host,
-    job::{Job, Stop},
-    node::Liveness,
-};
+use crate::{Scheduler, host::Host, job::Stop, node::Liveness};
 
 fn count<T>(items: impl Iterator<Item = T>) -> u32 {
     items.count().try_into().unwrap_or(u32::MAX)

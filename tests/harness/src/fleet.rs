@@ -71,13 +71,12 @@ impl Fleet {
             let options = bus::options(None, move || credential.pass()).unwrap();
             let options = options.custom_inbox_prefix(subjects::NODE_INBOX.of(&name));
             let bus = options.retry_on_initial_connect().connect(cluster.nats_url()).await.unwrap();
-            let offset = BEAT_EVERY * number / nodes;
-            Agent::new(name, gpus, bus, tally.clone()).run(offset, number.into())
+            (number, Agent::new(name, gpus, bus, tally.clone()))
         };
         let mut agents = JoinSet::new();
         cluster.runtime.block_on(stream::iter(0..nodes).map(join).buffer_unordered(16).for_each(
-            |agent| {
-                agents.spawn(agent);
+            |(number, agent)| {
+                agents.spawn(agent.run(BEAT_EVERY * number / nodes, number.into()));
                 std::future::ready(())
             },
         ));
