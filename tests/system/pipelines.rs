@@ -80,7 +80,7 @@ fn a_retry_inherits_what_the_first_job_did_and_says_what_it_cannot() {
         .with_env("RATE", "0.5")
         .run("--time 1h", "echo ${RATE:-none} ${OTHER:-none}; false")
         .fails_with(1);
-    assert_has!(alice.call(&["retry", "1"]).stderr, "does not give it: RATE");
+    assert_has!(alice.call(&["retry", "1"]).stderr, "runs without: RATE");
     let again = alice
         .with_env("RATE", "0.5")
         .with_env("OTHER", "new")

@@ -101,6 +101,21 @@ fn a_user_logs_in_submits_watches_and_cancels() {
     browser.until_text("h1", "Job 3");
     browser.until_text(".log", "second");
 
+    // What was typed outlasts a visit elsewhere, and the end of the session.
+    browser.open("/submit");
+    browser.fill("#field-command-0", "true");
+    browser.fill("#field-gpus-0", "1");
+    browser.open("/jobs");
+    browser.run("history.back()");
+    browser.until_text("#answer", "The cluster can take it");
+    assert_eq!(browser.value("#field-gpus-0"), "1");
+    assert_eq!(browser.complaints(), [json!(null); 0]);
+    browser.run("return fetch('/logout', { method: 'POST', redirect: 'manual' }).then(() => 0)");
+    browser.click("#submit");
+    browser.until_text("#connection", "Your session has ended");
+    assert_eq!(browser.value("#field-command-0"), "true");
+
+    browser.log_in(alice);
     browser.click(".account button");
     browser.until_text("h1", "Log in");
     assert_eq!(alice.json(&["token", "list"]).as_array().unwrap().len(), 1);
@@ -133,7 +148,7 @@ fn an_admin_drains_and_changes_the_policy_and_a_viewer_can_do_none_of_it() {
     browser.open("/policy");
     browser.fill("#field-text", "[classes.default]\n[classes.vision]\nwieght = 3");
     browser.click("#preview");
-    browser.until_text("#note-text", "line 3");
+    browser.until_text("#note-text", "Line 3");
     browser.fill("#field-text", "[classes.default]\n[classes.vision]\nweight = 3");
     browser.click("#preview");
     browser.until_text("#effect", "classes.vision: added");
@@ -150,6 +165,9 @@ fn an_admin_drains_and_changes_the_policy_and_a_viewer_can_do_none_of_it() {
     browser.click("#field-role [value=viewer]");
     browser.click("[value=add]");
     browser.until_text("#notice", "vera has the access role viewer");
+    browser.fill("#field-name", "vera");
+    browser.click("[value=add]");
+    browser.until_text("#note-name", "such a user already");
     browser.open("/tokens");
     browser.fill("#field-user", "vera");
     browser.click("#create");
@@ -161,10 +179,15 @@ fn an_admin_drains_and_changes_the_policy_and_a_viewer_can_do_none_of_it() {
 
     browser.log_in(&vera);
     let state = || {
-        [&["policy", "show"][..], &["jobs", "--all"], &["nodes"], &["user", "list"]]
-            .map(|it| cluster.admin.call(it).ok())
+        [
+            &["policy", "show"][..],
+            &["jobs", "--all", "--json"],
+            &["node", "list"],
+            &["user", "list"],
+        ]
+        .map(|it| cluster.admin.call(it).ok())
     };
-    let before = state();
+    let before = (state(), cluster.get("nodes")[0]["state"].take());
     for (page, body) in [
         ("/jobs/1", "do=cancel"),
         ("/jobs/1", "do=hold"),
@@ -186,7 +209,7 @@ fn an_admin_drains_and_changes_the_policy_and_a_viewer_can_do_none_of_it() {
         assert_eq!(browser.run(&forged), 403, "{page} {body}");
     }
     assert_has!(browser.text("main"), "ask one of the cluster's admins");
-    assert_eq!(state(), before);
+    assert_eq!((state(), cluster.get("nodes")[0]["state"].take()), before);
 
     browser.open("/jobs");
     browser.run(MARK_THE_PAGE);

@@ -223,9 +223,11 @@ fn pasted_jobs_run_and_their_logs_outputs_and_usage_can_be_taken_away() {
         cluster.alice.call(&["usage", "--by", "job", "--csv"]).ok()
     );
 
-    let script = "#!/bin/sh\r\n#SBATCH --job-name=old --mem=128M\r\necho $SLURM_JOB_NAME\r\n";
+    let script =
+        "#!/bin/sh\r\n#SBATCH --job-name=old --mem=128M\r\necho $SLURM_JOB_NAME >named\r\n";
     assert_eq!(submit(script).header("location"), "/jobs/2");
     cluster.alice.call(&["wait", "2"]).ok();
+    assert_eq!(cluster.alice.read("../home-alice/named"), "old\n");
 
     let role = |number: u8, name: &'static str| {
         [("role", name), ("command", "true"), ("cpus", "0.1"), ("memory", "128M")]
@@ -237,6 +239,10 @@ fn pasted_jobs_run_and_their_logs_outputs_and_usage_can_be_taken_away() {
     assert_eq!(own.post("/submit", &fields).header("location"), "/jobs/3");
     cluster.alice.call(&["wait", "3"]).ok();
     assert_has!(own.get("/jobs/3?task=2").body, "Log of task worker.1");
+    let failing = "array: 0-2\ncpus: 0.1\nmemory: 128M\ncommand: test $REMUDA_TASK_INDEX != 1";
+    assert_eq!(submit(failing).header("location"), "/jobs/4");
+    cluster.alice.call(&["wait", "4"]).fails_with(1);
+    assert_has!(own.get("/jobs/4").body, "Log of task 1");
     let again = own.post("/submit", &[("as", "text"), ("text", &file)]);
     assert_has!(again.body, "From earlier runs named");
 }

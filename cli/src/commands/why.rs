@@ -36,7 +36,7 @@ if why.state != JobState::Pending {
             None => ("held for it", joined(&own.nodes, ",")),
         }));
         let doubt =
-            if why.is_guess { "; a guess, since jobs in its way have no time limit" } else { "" };
+            if why.is_guess { "; a guess, since jobs that go before it have no time limit" } else { "" };
         rows.push((
             "expected start",
             why.expected_start.map_or("unknown".to_owned(), |at| when(at) + doubt),

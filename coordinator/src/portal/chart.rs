@@ -54,7 +54,7 @@ impl Stroke {
 }
 
 impl Series {
-    fn values(&self) -> impl DoubleEndedIterator<Item = f64> {
+    fn values(&self) -> impl Iterator<Item = f64> {
         self.points.iter().filter_map(|(_, value)| *value)
     }
 }
@@ -84,7 +84,11 @@ impl Render for Chart {
         let top = self.series.iter().flat_map(Series::values).fold(0.0, f64::max);
         let top = if top > 0.0 { top } else { 1.0 };
         let latest = |series: &Series| {
-            series.values().next_back().map_or("not measured".to_owned(), self.unit)
+            series
+                .points
+                .last()
+                .and_then(|(_, value)| *value)
+                .map_or("not measured".to_owned(), self.unit)
         };
         html! {
             figure.chart {

@@ -53,6 +53,10 @@ impl Form {
         self.values.get(name).map_or("", String::as_str)
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.values.contains_key(name)
+    }
+
     pub fn text(&self, name: &str) -> &str {
         self.raw(name).trim()
     }
@@ -223,7 +227,7 @@ impl Render for Field<'_> {
                     Kind::Line(kind) => {
                         input id=(id) type=(kind) name=(name) value=(value) placeholder=[example]
                             aria-invalid=[invalid] aria-describedby=(note)
-                            autocomplete="off" autocapitalize="off" spellcheck="false";
+                            autocapitalize="off" spellcheck="false";
                     }
                     // A parser drops the first line break in it.
                     Kind::Lines(rows) => {

@@ -112,7 +112,19 @@ impl<'a> Map<'a> {
             Some(place) => Kind(place, OWNER_CLASSES[place], owner.as_str()),
             None => Kind(10, "others", "other users"),
         };
-        (kind, owner.as_str().chars().take(3).collect())
+        (kind, self.sign_of(owner.as_str()))
+    }
+
+    /// The start of the name, with a number where that is another's too.
+    fn sign_of(&self, owner: &str) -> String {
+        let start = |name: &str, length| String::from_iter(name.chars().take(length));
+        let alike =
+            self.leaders.iter().map(|it| it.as_str()).filter(|it| start(it, 3) == start(owner, 3));
+        match (alike.clone().any(|it| it != owner), alike.into_iter().position(|it| it == owner)) {
+            (false, _) => start(owner, 3),
+            (true, Some(place)) => format!("{}{}", start(owner, 2), place + 1),
+            (true, None) => start(owner, 2) + "…",
+        }
     }
 
     fn describe(&self, gpu: &GpuView) -> String {
@@ -170,7 +182,9 @@ impl<'a> Map<'a> {
         html! {
             ul.legend.dense[is_dense] {
                 @for (Kind(_, class, meaning), number) in &legend {
-                    li { i.(class) {} (meaning) " " b { (count(*number)) } }
+                    @let sign = OWNER_CLASSES.contains(class).then(|| self.sign_of(meaning));
+                    @let sign = sign.filter(|it| !is_dense && !meaning.starts_with(it.as_str()));
+                    li { i.(class) {} (meaning) @if let Some(sign) = sign { " (" (sign) ")" } " " b { (count(*number)) } }
                 }
             }
             div.map.(size) aria-hidden=[is_dense.then_some("true")] { (cells) }

@@ -76,7 +76,7 @@ fn history(pools: &[PoolHistory], now: Timestamp, period: Span) -> Markup {
                     .map(|gpus| gpus.count())
             }),
             series("in use", Stroke::Held, |it| Some(it.held.gpus.count())),
-            series("in service", Stroke::Limit, |it| Some(it.size.gpus.count())),
+            series("in working order", Stroke::Limit, |it| Some(it.size.gpus.count())),
         ],
     };
     chart.render()

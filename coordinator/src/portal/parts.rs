@@ -22,8 +22,8 @@ pub(super) fn link(path: &str, query: &[(&str, &str)]) -> String {
 
 /// One of remuda's own messages. A name at its start keeps its case.
 pub(super) fn sentence(message: &str) -> String {
-    const OPENINGS: &str = "a an ask cannot check close give it its job no nothing only put set that the \
-                            there this too use wait write you your";
+    const OPENINGS: &str = "a add an ask cannot check choose close did give it its job leave line no nothing \
+                            only paste put remove run set that the there this too try use wait write you your";
     let first = message.split(' ').next().unwrap_or_default();
     let mut text = message.trim_end_matches('.').to_owned() + ".";
     if OPENINGS.split(' ').any(|word| word == first) {
@@ -56,10 +56,11 @@ pub(super) fn count(number: u64) -> String {
     }
 }
 
-/// With one decimal while that matters.
+/// With decimals while they matter.
 pub(super) fn amount(number: f64) -> String {
+    let steps = if number < 1.0 { 100.0 } else { 10.0 };
     match number < 100.0 {
-        true => ((number * 10.0).round() / 10.0 + 0.0).to_string(),
+        true => ((number * steps).round() / steps + 0.0).to_string(),
         false => count(number.round() as u64),
     }
 }
@@ -254,7 +255,9 @@ pub(super) fn events(all: &[LoggedEvent], with_subjects: bool) -> Markup {
                 NodeEventKind::Resumed => (badge("good", it.kind)),
                 kind => (badge("warn", kind)),
             }
-            span { (node_links([&it.node], 1)) @if let Some(reason) = &it.reason { ": " (reason) } }
+            span { (node_links([&it.node], 1)) @if let Some(reason) = &it.reason {
+                @match reason.strip_prefix(&format!("{} ", it.node)) { Some(rest) => { " " (rest) }, None => { ": " (reason) } }
+            } }
         },
     };
     html! {
@@ -266,7 +269,7 @@ pub(super) fn events(all: &[LoggedEvent], with_subjects: bool) -> Markup {
 #[test]
 fn figures_and_messages_read_well() {
     assert_eq!([0, 999, 1000, 1_020_003].map(count), ["0", "999", "1,000", "1,020,003"]);
-    assert_eq!([-0.0, 0.26, 99.94, 1234.5].map(amount), ["0", "0.3", "99.9", "1,235"]);
+    assert_eq!([-0.0, 0.26, 99.94, 1234.5].map(amount), ["0", "0.26", "99.9", "1,235"]);
     assert_eq!([59, 3725, 90_061].map(|it| roughly(Span(it))), ["59s", "1h2m", "1d1h"]);
     assert_eq!(["the end", "gpu1 is lost", ""].map(sentence), ["The end.", "gpu1 is lost.", "."]);
     assert_eq!(prose("`<b>` <i>").0, "<code>&lt;b&gt;</code> &lt;i&gt;");

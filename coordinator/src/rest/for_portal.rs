@@ -19,7 +19,7 @@ use remuda_common::{
     time::Timestamp,
     units::Span,
 };
-use remuda_scheduler::Attempt;
+use remuda_scheduler::{Attempt, Stop};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -87,9 +87,12 @@ fn outcome(attempt: &Attempt) -> String {
             | Exit::NodeFault { detail, .. },
         ) => format!("could not start: {detail}"),
     };
-    match attempt.stop.as_ref().map(ToString::to_string).filter(|why| *why != how) {
-        Some(why) => format!("{how}; {why}"),
-        None => how,
+    match (&attempt.exit, &attempt.stop) {
+        (Some(Exit::Finished { .. }), Some(Stop::End(_))) | (_, None) => how,
+        (Some(Exit::Interrupted { .. }), Some(stop @ Stop::End(_))) => {
+            format!("stopped, as its job has ended: {stop}")
+        }
+        (_, Some(stop)) => format!("{how}; {stop}"),
     }
 }
 

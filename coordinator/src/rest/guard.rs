@@ -61,6 +61,10 @@ impl Remark {
         self.set(Vec::from_iter(stated.map(|(key, value)| format!("{key}: {value}"))).join(", "));
     }
 
+    pub fn credit(&self, who: String) {
+        self.draft().entry.who = Some(who);
+    }
+
     pub fn entry(&self) -> AuditEntry {
         self.draft().entry.clone()
     }
@@ -120,7 +124,7 @@ impl Visit {
             return Ok((request, None));
         }
         let party = identify(&self.services, bearer(request.headers()), &self.peer).await?;
-        self.remark.draft().entry.who = Some(party.name());
+        self.remark.credit(party.name());
         request
             .extensions()
             .get::<Arc<Place>>()

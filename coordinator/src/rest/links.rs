@@ -71,6 +71,7 @@ pub(super) async fn redeem(
         let mistake = Mistake::new("this link has been used, or has expired");
         ApiError(StatusCode::UNAUTHORIZED, mistake.hint("`remuda portal` makes another"))
     })?;
+    remark.credit(maker.name().to_string());
     let caller = Caller { user: user_named(&services, maker.name())?, remark, ..maker };
     tokens::create(State(services), caller, Ok(Json(session_request()))).await
 }

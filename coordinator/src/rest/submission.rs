@@ -338,10 +338,7 @@ fn inherited_again(
         .filter(|name| origin.as_ref().is_none_or(|origin| !origin.env.contains_key(*name)));
     let lacking = Vec::from_iter(lacking.map(String::as_str)).join(", ");
     let note = (!lacking.is_empty()).then(|| {
-        format!(
-            "inherited values are not kept, and this shell does not give it: {}",
-            excerpt(&lacking, 400)
-        )
+        format!("a shell's variables are not kept, so it runs without: {}", excerpt(&lacking, 400))
     });
     (origin, note)
 }

@@ -79,9 +79,18 @@ impl ThreeHeads {
     /// Until either other head could take over. Gives the leader.
     #[track_caller]
     pub fn until_whole(&self) -> &'static str {
+        let mut shown = Vec::new();
         eventually("two heads stand by", || {
             std::thread::sleep(std::time::Duration::from_millis(200));
             let heads = self.heads()?;
+            let reasons = Vec::from_iter(
+                heads
+                    .iter()
+                    .filter_map(|it| Some(format!("{}: {}", it["name"], it["reason"].as_str()?))),
+            );
+            if std::mem::replace(&mut shown, reasons) != shown {
+                eprintln!("heads that lack something: {shown:?}");
+            }
             let is_whole = heads.len() == 3 && heads.iter().all(|head| head["reason"].is_null());
             self.leader_among(&heads).filter(|_| is_whole)
         })

@@ -30,12 +30,22 @@ function localise(root) {
 }
 
 /**
+ * A row is about what its first link leads to.
+ * @param {Element} element
+ * @returns {string}
+ */
+function identityOf(element) {
+  const link = element.nodeName === "TR" && element.querySelector("a");
+  return (link && link.getAttribute("href")) || element.id;
+}
+
+/**
  * Nodes with the same key stand for the same thing.
  * @param {Node} node
  * @returns {string}
  */
 function keyOf(node) {
-  return node instanceof Element ? `${node.nodeName} ${node.id} ${node.getAttribute("data-feed")}` : node.nodeName;
+  return node instanceof Element ? `${node.nodeName} ${identityOf(node)} ${node.getAttribute("data-feed")}` : node.nodeName;
 }
 
 /**
@@ -46,7 +56,7 @@ function keyOf(node) {
 function morphChildren(old, fresh) {
   let here = old.firstChild;
   for (const wanted of Array.from(fresh.childNodes)) {
-    const mayBeLater = wanted instanceof Element && wanted.id !== "";
+    const mayBeLater = wanted instanceof Element && identityOf(wanted) !== "";
     let match = here;
     while (match && keyOf(match) !== keyOf(wanted)) match = mayBeLater ? match.nextSibling : null;
     if (!match) {
@@ -240,6 +250,59 @@ function followLog() {
   );
 }
 
+/**
+ * Whether the server has taken a request about a form. If not, the page says why.
+ * @param {Response} response
+ * @param {boolean} isTaken
+ * @returns {boolean}
+ */
+function hearAbout(response, isTaken) {
+  if (isTaken) sayOfConnection("");
+  else if (response.status === 401) sayOfConnection("Your session has ended. Log in again in another tab, and what you typed here stays.");
+  else sayOfConnection("The cluster cannot look at this just now. What you typed stays; try again in a moment.");
+  return isTaken;
+}
+
+/** @param {unknown} error */
+function sayDisconnected(error) {
+  sayOfConnection(`Disconnected (${error}). What you typed stays; try again in a moment.`);
+}
+
+/**
+ * Sends a form that is much work to fill in only once the server is known to be there, and to know the visitor.
+ * @param {HTMLFormElement} form
+ */
+function sendWithCare(form) {
+  let isCleared = false;
+  form.addEventListener("submit", async (event) => {
+    if (isCleared || event.defaultPrevented) return;
+    event.preventDefault();
+    try {
+      const response = await fetch(form.action, { method: "HEAD" });
+      isCleared = hearAbout(response, response.ok);
+      if (isCleared) form.requestSubmit(event.submitter);
+      isCleared = false;
+    } catch (error) {
+      sayDisconnected(error);
+    }
+  });
+}
+
+/**
+ * With the caret on the line that its message names.
+ * @param {Element | null} field
+ */
+function goToFault(field) {
+  if (field instanceof HTMLElement) field.focus();
+  if (!(field instanceof HTMLTextAreaElement && field.nextElementSibling)) return;
+  const [, number] = /[Ll]ine (\d+)/.exec(field.nextElementSibling.textContent || "") || [];
+  const [lines, before] = [field.value.split("\n"), Number(number) - 1];
+  if (!(before < lines.length)) return;
+  const start = lines.slice(0, before).reduce((sum, line) => sum + line.length + 1, 0);
+  field.setSelectionRange(start, start + lines[before].length);
+  field.scrollTop = (field.scrollHeight * before) / lines.length - field.clientHeight / 2;
+}
+
 /** @param {HTMLFormElement} form */
 function checkAsTyped(form) {
   let timer = 0;
@@ -252,16 +315,9 @@ function checkAsTyped(form) {
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
       const fresh = page.querySelector("main");
       if (signal.aborted) return;
-      if (fresh && fresh.querySelector("[data-checked]")) {
-        showInMain(fresh);
-        sayOfConnection("");
-      } else if (response.status === 401) {
-        sayOfConnection("Your session has ended. Log in again in another tab, and what you typed here stays.");
-      } else {
-        sayOfConnection("The cluster cannot check this just now. What you typed stays; try again in a moment.");
-      }
+      if (hearAbout(response, page.querySelector("[data-checked]") !== null) && fresh) showInMain(fresh);
     } catch (error) {
-      if (!signal.aborted) sayOfConnection(`Disconnected (${error}). What you typed stays; try again in a moment.`);
+      if (!signal.aborted) sayDisconnected(error);
     }
   };
   const cancel = () => {
@@ -269,11 +325,20 @@ function checkAsTyped(form) {
     latest.abort();
     latest = new AbortController();
   };
-  form.addEventListener("submit", cancel);
-  form.addEventListener("input", () => {
+  const checkSoon = () => {
     cancel();
     timer = setTimeout(check, CHECK_AFTER_MS);
+  };
+  form.addEventListener("input", checkSoon);
+  form.addEventListener("submit", (event) => {
+    cancel();
+    if (!(event.submitter instanceof HTMLButtonElement && event.submitter.value === "check")) return;
+    event.preventDefault();
+    check();
   });
+  // The browser puts back what was typed.
+  const [arrival] = performance.getEntriesByType("navigation");
+  if (arrival instanceof PerformanceNavigationTiming && arrival.type === "back_forward") checkSoon();
 }
 
 let isLeaving = false;
@@ -284,6 +349,7 @@ addEventListener("beforeunload", () => {
 });
 
 document.addEventListener("submit", (event) => {
+  if (event.defaultPrevented) return;
   const form = /** @type {HTMLFormElement} */ (event.target);
   const question = event.submitter && event.submitter.dataset.confirm;
   if (form.hasAttribute("aria-busy") || (question && !confirm(question))) {
@@ -298,6 +364,10 @@ document.addEventListener("submit", (event) => {
 localise(document);
 followLog();
 if (main.hasAttribute("data-live")) followPage();
-for (const form of document.forms) if (form.hasAttribute("data-checked")) checkAsTyped(form);
-const refused = document.querySelector("[aria-invalid]");
-if (refused instanceof HTMLElement) refused.focus();
+for (const form of document.forms) {
+  if (form.hasAttribute("data-checked")) checkAsTyped(form);
+  if (form.querySelector("textarea")) sendWithCare(form);
+}
+goToFault(document.querySelector("[aria-invalid]"));
+// Or a reload would make another.
+if (document.getElementById("new-token")) history.replaceState(null, "", location.href);

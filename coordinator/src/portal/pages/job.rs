@@ -32,6 +32,7 @@ use crate::{
 
 const TASKS_SHOWN: usize = 25;
 const TASKS_AS_TABS: usize = 12;
+const EVENTS_SHOWN: usize = 20;
 const OUTPUTS_SHOWN: usize = 100;
 
 pub type JobPath = Result<Path<JobId>, PathRejection>;
@@ -217,14 +218,25 @@ fn request(job: &JobView) -> Markup {
     }
 }
 
+/// The first that has failed by itself, or else that does the work.
+fn most_telling(job: &JobView, from: u32) -> Option<&TaskView> {
+    let roles = || job.spec.iter().flat_map(|spec| &spec.roles);
+    job.tasks.iter().filter(|task| task.id >= from).min_by_key(|task| {
+        let has_failed = task.state == JobState::Failed;
+        let is_the_cause = has_failed && task.exit_code == job.summary.exit_code;
+        (!is_the_cause, !has_failed, roles().any(|role| role.name == task.role && role.auxiliary))
+    })
+}
+
 async fn show(visitor: &Visitor, id: JobId, headers: &HeaderMap) -> Answer {
     let (api, form) = (&visitor.api, &visitor.form);
     let stated = |name| form.text(name).parse::<u32>().ok();
     let from = stated("from").unwrap_or(0);
     let job: JobView = api.get(&format!("jobs/{id}?from={from}")).await?;
-    let events: Vec<LoggedEvent> = api.get(&format!("events?job={id}&limit=20")).await?;
+    let events: Vec<LoggedEvent> =
+        api.get(&format!("events?job={id}&limit={EVENTS_SHOWN}")).await?;
     let named = job.tasks.iter().find(|task| Some(task.id) == stated("task"));
-    let task = named.or(job.tasks.iter().find(|task| task.id >= from));
+    let task = named.or_else(|| most_telling(&job, from));
     let may_read = job.spec.is_some() && visitor.user.role >= AccessRole::User;
     let mut of_task = html! {
         (parts::empty("No task has so high an index", html! { a href={ "/jobs/" (id) } { "Go to the first" } "." }))
@@ -259,7 +271,9 @@ async fn show(visitor: &Visitor, id: JobId, headers: &HeaderMap) -> Answer {
         (outputs)
         div.columns.even #details {
             (card("request", "Request", html! {}, request(&job)))
-            (card("events", "Events", html! {}, parts::events(&events, false)))
+            (card("events", "Events", html! {
+                @if events.len() == EVENTS_SHOWN { span.muted { code { "remuda events --job " (id) } " has earlier ones." } }
+            }, parts::events(&events, false)))
         }
     };
     let every = Some(Duration::from_secs(if is_over { 15 } else { 1 }));

@@ -127,9 +127,14 @@ pub async fn download(Extension(mut visitor): Visit, id: JobPath) -> Answer<Resp
     Ok(super::download("text/plain; charset=utf-8", &format!("job-{job}-task-{task}.log"), text))
 }
 
+/// In lower case, but for letters whose length that would change, so that positions stay the same.
+fn folded(text: &str) -> String {
+    let lower = |letter: char| letter.to_lowercase().find(|it| it.len_utf8() == letter.len_utf8());
+    text.chars().map(|letter| lower(letter).unwrap_or(letter)).collect()
+}
+
 #[derive(Default)]
 struct Search {
-    /// In lower case, as far as ASCII goes, so that positions stay the same.
     words: String,
     line: Vec<u8>,
     lines_before: u64,
@@ -149,8 +154,11 @@ impl Search {
     }
 
     fn look(&mut self) {
-        let line = String::from_utf8_lossy(&self.line);
-        if let Some(at) = line.to_ascii_lowercase().find(&self.words).filter(|_| !self.is_full()) {
+        let text = anstream::adapter::strip_str(&String::from_utf8_lossy(&self.line)).to_string();
+        // Of the states of a progress bar, the latest that matches.
+        let found =
+            text.rsplit('\r').find_map(|line| Some((line, folded(line).find(&self.words)?)));
+        if let Some((line, at)) = found.filter(|_| !self.is_full()) {
             let end = at + self.words.len();
             let (from, until) = (at.saturating_sub(AROUND_A_MATCH), end + AROUND_A_MATCH);
             let parts =
@@ -169,7 +177,7 @@ impl Search {
 pub async fn search(Extension(mut visitor): Visit, id: JobPath) -> Answer {
     let (job, words) = (id?.0, visitor.form.text("find").to_owned());
     let mut pieces = open(&mut visitor, job, LogQuery::default()).await?.into_data_stream();
-    let mut search = Search { words: words.to_ascii_lowercase(), ..Search::default() };
+    let mut search = Search { words: folded(&words), ..Search::default() };
     while let Some(piece) = pieces.try_next().await.map_err(ApiError::unavailable)? {
         let step = move || (search.take(&piece), search).1;
         search = tokio::task::spawn_blocking(step).await.map_err(anyhow::Error::from)?;
@@ -218,4 +226,11 @@ fn a_match_is_found_across_pieces_and_in_an_unfinished_line() {
         search.matches,
         [found(2, ["é ", "LOSS", " 0.5 "]), found(4, ["\u{fffd} ", "loss", ""])]
     );
+}
+
+#[test]
+fn a_search_finds_what_a_terminal_shows() {
+    let mut search = Search { words: folded("ÉTÉ: s"), ..Search::default() };
+    search.take("\x1b[1;31mété\x1b[0m: step 1\r\x1b[KÉté: step 2\r\n".as_bytes());
+    assert_eq!(search.matches, [(1, ["", "Été: s", "tep 2"].map(str::to_owned))]);
 }

@@ -14,7 +14,7 @@ pub fn start(why: &Why, now: Timestamp) -> Markup {
             Some(at) if at.since(now).as_secs() == 0 => "at once",
             Some(at) => {
                 (parts::relative(at, now)) ", at " (parts::clock(at))
-                @if why.is_guess { small { "A guess, since jobs in its way have no time limit." } }
+                @if why.is_guess { small { "A guess, since jobs that go before it have no time limit." } }
             }
             None => "unknown",
         }

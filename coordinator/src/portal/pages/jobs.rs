@@ -3,6 +3,7 @@
 use axum::Extension;
 use maud::{Markup, html};
 use remuda_common::{
+    access::AccessRole,
     api::{JobState, JobSummary, JobView},
     ids::{JobId, UserName},
     mistake::excerpt,
@@ -24,13 +25,17 @@ use crate::{
 const PER_PAGE: u8 = 50;
 const UNFINISHED: &str = "unfinished";
 
-/// The tabs for mine and all, and whose jobs that leaves. A viewer has none of their own.
+/// The tabs for mine and all, and whose jobs that leaves. A viewer has none of their own, and an
+/// operator looks after all.
 pub fn whose(visitor: &Visitor, path: &str) -> (Markup, Option<UserName>) {
     if !visitor.may("POST", "/jobs") {
         return (html! {}, None);
     }
-    let tabs = visitor.form.tabs(path, "who", &[("", "Mine"), ("all", "All")]);
-    (tabs, (visitor.form.text("who") != "all").then(|| visitor.user.identity.name.clone()))
+    let (choices, is_own) = match visitor.user.role >= AccessRole::Operator {
+        true => ([("", "All"), ("mine", "Mine")], visitor.form.text("who") == "mine"),
+        false => ([("", "Mine"), ("all", "All")], visitor.form.text("who") != "all"),
+    };
+    (visitor.form.tabs(path, "who", &choices), is_own.then(|| visitor.user.identity.name.clone()))
 }
 
 pub fn run_time(job: &JobSummary, now: Timestamp) -> String {
@@ -40,7 +45,7 @@ pub fn run_time(job: &JobSummary, now: Timestamp) -> String {
 
 pub fn table(jobs: &[JobSummary], now: Timestamp) -> Markup {
     let headings =
-        ["#Job", "Name", "State", "User?", "Class?", "#GPUs?", "Nodes?", "Submitted?", "#Ran for?"];
+        ["#Job", "Name", "State", "User", "Class?", "#GPUs?", "Nodes?", "Submitted?", "#Ran for?"];
     let rows = jobs.iter().map(|job| {
         let reason = job.reason.as_deref().filter(|_| job.state != JobState::Succeeded);
         let name = html! {
@@ -105,13 +110,14 @@ pub async fn page(Extension(mut visitor): Visit) -> Answer {
     add_reasons(&visitor, &mut jobs);
     let link = |before: &str, label| (form.link("/jobs", &[("before", before)]), label);
     let older = jobs.last().filter(|_| has_more).map(|last| link(&last.id.to_string(), "Older"));
-    if let Some(exact) = by_id(&visitor, &search.text).await?.filter(|_| search.before.is_none()) {
+    let is_narrowed =
+        ["state", "user", "class", "before"].iter().any(|it| form.stated(it).is_some());
+    if let Some(exact) = by_id(&visitor, &search.text).await?.filter(|_| !is_narrowed) {
         jobs.retain(|job| job.id != exact.id);
         jobs.insert(0, exact);
     }
 
-    let is_filtered =
-        ["q", "state", "user", "class", "before"].iter().any(|it| form.stated(it).is_some());
+    let is_filtered = is_narrowed || !search.text.is_empty();
     let states =
         [UNFINISHED.to_owned()].into_iter().chain(JobState::ALL.iter().map(ToString::to_string));
     let policy = visitor.portal.services.leader.policy();

@@ -52,7 +52,7 @@ fn show(visitor: &Visitor, current: &str, preview: Option<Markup>) -> Page {
         @if visitor.may("POST", "/policy") {
             form.columns.answer-first[preview.is_some()] #policy method="post" action="/policy" {
                 section.card {
-                    (form.field("text", "The policy as TOML, with every default").lines(28))
+                    (form.field("text", "The policy as TOML, with every default").lines(28).help("Comments are not kept."))
                     div.buttons { button #preview name="do" value="preview" { "Preview" } a href="/policy" { "Start again" } }
                 }
                 (card("effect", "What it would do", html! {}, preview.unwrap_or(before)))
@@ -61,7 +61,7 @@ fn show(visitor: &Visitor, current: &str, preview: Option<Markup>) -> Page {
             (card("policy", "With every default", html! { span.muted { "Only an admin may change it." } }, html! { pre { (current) } }))
         }
         @if visitor.may("POST", "/log-level") {
-            (card("logging", "Logging", html! {}, log_level::form(form, "How much the coordinator logs")))
+            (card("logging", "Logging", html! {}, log_level::form(form, "The coordinator's level")))
         }
     };
     Page::new("Policy", body).with(form)

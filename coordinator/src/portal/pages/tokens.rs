@@ -49,7 +49,7 @@ fn secret(new: &NewToken) -> Markup {
     };
     html! {
         div.alert.good #new-token role="status" {
-            p { "Copy it now: it is shown only this once. " (parts::prose(&advice)) }
+            p { "Copy it now: it is shown only this once. " (parts::prose(&advice)) @if let Some(at) = new.view.expires_at { " It is valid until " (parts::clock(at)) "." } }
             pre.command { (new.token.0) }
         }
     }
@@ -66,7 +66,7 @@ async fn show(visitor: &Visitor, new: Option<NewToken>) -> Answer {
                 (form.field("kind", "Kind").choices(None, TokenKind::ALL))
                 (form.field("user", "For the user").example("you"))
             }
-            (form.field("ttl", "Valid for").example("30d").help("One of your own ends no later than this session."))
+            (form.field("ttl", "Valid for").example("12h").help("One of your own ends no later than this session."))
             (form.field("note", "Note").example("what it is for"))
             div.buttons { button.primary #create { "Create" } }
         }
@@ -94,8 +94,15 @@ async fn create(Visitor { api, form, .. }: &mut Visitor) -> Option<NewToken> {
         note: form.stated("note"),
     };
     form.if_sound()?;
-    let field = ["user", "ttl"].into_iter().find(|name| form.stated(name).is_some());
-    form.check(field.unwrap_or(WHOLE), api.post("tokens", &request).await)
+    let made = api.post("tokens", &request).await;
+    let is_named =
+        |user: &UserName| made.as_ref().is_err_and(|it| it.1.message.contains(user.as_str()));
+    let field = match request.ttl.is_none() || request.user.as_ref().is_some_and(is_named) {
+        true if request.user.is_some() => "user",
+        true => WHOLE,
+        false => "ttl",
+    };
+    form.check(field, made)
 }
 
 pub async fn act(Extension(mut visitor): Visit) -> Response {

@@ -33,10 +33,11 @@ pub struct UsageSums {
     largest: Vec<Usage>,
     rows: usize,
     total: Usage,
+    period: [Timestamp; 2],
 }
 
 impl UsageSums {
-    fn new(mut rows: Vec<Usage>) -> Self {
+    fn new(mut rows: Vec<Usage>, period: [Timestamp; 2]) -> Self {
         let sum = |part: fn(&Usage) -> f64| rows.iter().map(part).sum();
         let total = Usage {
             gpu_hours: sum(|it| it.gpu_hours),
@@ -49,7 +50,12 @@ impl UsageSums {
         rows.sort_by(|a, b| {
             b.gpu_hours.total_cmp(&a.gpu_hours).then(b.cpu_hours.total_cmp(&a.cpu_hours))
         });
-        Self { rows: rows.len(), largest: rows.into_iter().take(ROWS_SHOWN).collect(), total }
+        Self {
+            rows: rows.len(),
+            largest: rows.into_iter().take(ROWS_SHOWN).collect(),
+            total,
+            period,
+        }
     }
 }
 
@@ -105,7 +111,9 @@ fn table(by: UsageBy, sums: &UsageSums) -> Markup {
     html! {
         (parts::table(&headings, rows.chain([line(html! { strong { "Total" } }, &sums.total, None)])))
         p.muted {
-            "The mark is what was held. The bar is what was used: the hours weighted by utilisation, where that was measured."
+            "From " (parts::clock(sums.period[0])) " to " (parts::clock(sums.period[1])) ". "
+            "Used hours are weighted by utilisation, where that was measured."
+            span.extra { " The bar is what was used, and the mark what was held." }
             @if sums.rows > ROWS_SHOWN { " These are the largest " (ROWS_SHOWN) " of " (parts::count(sums.rows as u64)) ". The CSV has them all." }
         }
     }
@@ -119,7 +127,7 @@ pub async fn page(Extension(mut visitor): Visit) -> Answer {
         let services = visitor.portal.services.clone();
         let sum = async move {
             let rows = rest::usage_in(&services, by, period).await?;
-            tokio::task::spawn_blocking(|| UsageSums::new(rows))
+            tokio::task::spawn_blocking(move || UsageSums::new(rows, period))
                 .await
                 .map_err(ApiError::unavailable)
         };

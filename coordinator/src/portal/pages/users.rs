@@ -9,7 +9,7 @@ use maud::{Markup, html};
 use remuda_common::{
     access::{AccessRole, User, UserRemoved, UserRequest, UserSet},
     ids::UserName,
-    mistake::counted,
+    mistake::{Mistake, counted},
 };
 
 use crate::portal::{
@@ -89,6 +89,18 @@ async fn change(Visitor { api, form, .. }: &mut Visitor) -> Option<String> {
         let (tokens, jobs) =
             (counted(removed.revoked_tokens, "token"), counted(removed.held_jobs.len(), "job"));
         return Some(format!("{name} is removed, with {tokens} revoked and {jobs} held"));
+    }
+    if is_new
+        && form
+            .check(WHOLE, api.get::<Vec<User>>("users").await)?
+            .iter()
+            .any(|it| it.identity.name == name)
+    {
+        form.refuse(
+            "name",
+            Mistake::new("there is such a user already")
+                .hint("use the list above to change their role"),
+        );
     }
     let request = UserRequest {
         role: form.read(if is_new { "role" } else { "new-role" }),

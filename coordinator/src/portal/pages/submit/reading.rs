@@ -1,7 +1,7 @@
 //! From the form to a job. A clone keeps all that its form has no field for, or leaves as it is.
 
 use remuda_common::{
-    api::Submission,
+    api::{Origin, Submission},
     draft::{Draft, Whereabouts},
     job_file, limits,
     mistake::{Mistake, joined},
@@ -12,6 +12,10 @@ use remuda_common::{
 
 use super::fields::{Field, OF_JOB, OF_ROLE, Shape};
 use crate::portal::form::{Form, WHOLE};
+
+/// In place of a command, in a clone of a Slurm script.
+pub const SCRIPT: &str = "script";
+pub const WAIT_FOR_NODES: &str = "wait-for-nodes";
 
 pub struct Reading {
     pub submission: Submission,
@@ -52,6 +56,7 @@ pub fn fill(form: &mut Form, job: &JobSpec) {
             .iter()
             .for_each(|field| form.set(&key(Some(number), field.name), (field.show)(role)));
     }
+    job.slurm.iter().for_each(|batch| form.set(SCRIPT, &batch.script));
     form.set("roles", joined(0..job.roles.len(), ","));
 }
 
@@ -94,8 +99,21 @@ fn apply<T>(
     }
 }
 
+/// What its directives said is in the other fields by now.
+fn edit_script(form: &mut Form, batch: &mut Batch) {
+    let directives =
+        |script: &str| String::from_iter(script.lines().filter(|it| it.starts_with("#SBATCH")));
+    let edited = form.raw(SCRIPT).to_owned();
+    if directives(&edited) != directives(&batch.script) {
+        let mistake = Mistake::new("a clone does not read its `#SBATCH` lines again");
+        form.refuse(SCRIPT, mistake.hint("use the fields below, or paste the script as a new job"));
+    }
+    batch.script = edited;
+}
+
 fn of_fields(form: &mut Form, mut base: JobSpec, here: Whereabouts) -> Option<JobSpec> {
     let (before, is_script) = (std::mem::take(&mut base.roles), base.slurm.is_some());
+    base.slurm.iter_mut().for_each(|batch| edit_script(form, batch));
     let of_job = changes(form, None, OF_JOB, &mut base);
     let mut draft = Draft::based_on(here, base);
     let numbers = roles(form);
@@ -134,11 +152,30 @@ fn of_fields(form: &mut Form, mut base: JobSpec, here: Whereabouts) -> Option<Jo
     form.check(WHOLE, draft.finish().map_err(Into::into))
 }
 
+/// Less the code fences and the indent that it has in a wiki or a chat.
+fn unwrapped(text: &str) -> String {
+    let mut lines = Vec::from_iter(text.trim_end().lines().skip_while(|it| it.trim().is_empty()));
+    if let [first, .., last] = lines[..]
+        && first.trim().starts_with("```")
+        && last.trim() == "```"
+    {
+        lines = lines[1..lines.len() - 1].to_vec();
+    }
+    let indent = |line: &&str| line.len() - line.trim_start_matches([' ', '\t']).len();
+    let shared = lines.iter().filter(|it| !it.trim().is_empty()).map(indent).min().unwrap_or(0);
+    lines.iter().flat_map(|line| [line.get(shared..).unwrap_or_default(), "\n"]).collect()
+}
+
 fn of_text(text: &str, here: Whereabouts) -> Result<(JobSpec, slurm::Reading), Mistake> {
     if text.trim().is_empty() {
         return Err(Mistake::new("paste a job file or a Slurm script"));
     }
-    let (mut draft, text) = (Draft::new(here), job_file::decode(text.as_bytes())?);
+    if let Some(line) = text.lines().position(|it| it.trim_start_matches(' ').starts_with('\u{a0}'))
+    {
+        let fault = format!("line {} is indented with non-breaking spaces", line + 1);
+        return Err(Mistake::new(fault).hint("put plain ones in their place"));
+    }
+    let (mut draft, text) = (Draft::new(here), unwrapped(&job_file::decode(text.as_bytes())?));
     let reading = match Batch::is_script("", &text) {
         true => slurm::read("sbatch", &text, &mut draft)?,
         false => job_file::read(text.as_bytes(), &mut draft).map(|()| slurm::Reading::default())?,
@@ -153,6 +190,12 @@ fn of_text(text: &str, here: Whereabouts) -> Result<(JobSpec, slurm::Reading), M
 
 /// This blocks. Where it gives nothing, the form has the faults.
 pub fn read(form: &mut Form, base: JobSpec, here: Whereabouts) -> Option<Reading> {
+    // As if from a shell on the head, in its user's home. A clone has its own folder.
+    let origin = form.stated("clone").is_none().then(|| Origin {
+        hostname: gethostname::gethostname().to_string_lossy().into_owned(),
+        folder: here.home.clone(),
+        env: Default::default(),
+    });
     let (job, reading) = match is_pasted(form) {
         true => {
             let read = of_text(form.raw("text"), here);
@@ -160,8 +203,8 @@ pub fn read(form: &mut Form, base: JobSpec, here: Whereabouts) -> Option<Reading
         }
         false => (of_fields(form, base, here)?, slurm::Reading::default()),
     };
-    let (hold, wait_for_nodes) = (reading.hold, false);
-    let submission = Submission { job, origin: None, wait_for_nodes, user: None, hold };
+    let (hold, wait_for_nodes) = (reading.hold, form.stated(WAIT_FOR_NODES).is_some());
+    let submission = Submission { job, origin, wait_for_nodes, user: None, hold };
     Some(Reading { submission, notes: reading.warnings })
 }
 
@@ -202,6 +245,36 @@ roles:
         let mut wanted = of_text(&changed, here()).unwrap().0;
         wanted.roles.remove(0);
         assert_eq!(of_fields(&mut form, job, here()), Some(wanted));
+    }
+
+    const SCRIPT_TEXT: &str = "#!/bin/sh\n#SBATCH --gpus=2\n\nif true; then\n  echo one\nfi\n";
+
+    #[test]
+    fn what_is_pasted_from_a_wiki_is_the_same_job() {
+        for clean in [SCRIPT_TEXT, JOB] {
+            let indented = String::from_iter(clean.lines().map(|it| format!("    {it}\n")));
+            for pasted in [format!("```sh\n{clean}```\n"), format!("\n{indented}")] {
+                assert_eq!(of_text(&pasted, here()).unwrap().0, of_text(clean, here()).unwrap().0);
+            }
+        }
+        let refusal = of_text("env:\n\u{a0}\u{a0}A: b", here()).err().unwrap();
+        assert_eq!(refusal.message, "line 2 is indented with non-breaking spaces");
+    }
+
+    #[test]
+    fn a_cloned_script_can_be_edited_but_for_its_directives() {
+        let (job, _) = of_text(SCRIPT_TEXT, here()).unwrap();
+        let with = |old, new| {
+            let mut form = Form::default();
+            fill(&mut form, &job);
+            form.set(SCRIPT, form.raw(SCRIPT).replace(old, new));
+            of_fields(&mut form, job.clone(), here())
+        };
+        assert_eq!(
+            with("one", "two"),
+            Some(of_text(&SCRIPT_TEXT.replace("one", "two"), here()).unwrap().0)
+        );
+        assert_eq!(with("gpus=2", "gpus=4"), None);
     }
 
     #[test]

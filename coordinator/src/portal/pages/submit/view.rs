@@ -6,7 +6,7 @@ use remuda_common::{prediction::Basis, spec::spec_fields, units::Span};
 use super::{
     Verdict,
     fields::{Field, OF_JOB, OF_ROLE, Shape},
-    reading::{is_pasted, key, roles},
+    reading::{SCRIPT, WAIT_FOR_NODES, is_pasted, key, roles},
 };
 use crate::portal::{
     Page, Visitor,
@@ -19,6 +19,9 @@ const EXAMPLE: &str = "name: train\ngpus: 1\ntime: 2h\ncommand: python train.py"
 fn inputs<T>(visitor: &Visitor, role: Option<usize>, fields: &[Field<T>], first: Markup) -> Markup {
     let (form, policy) = (&visitor.form, visitor.portal.services.leader.policy());
     let input = |field: &Field<T>| {
+        if field.name == "command" && form.has(SCRIPT) {
+            return html! { (form.field(SCRIPT, "Script").lines(14)) };
+        }
         let name = key(role, field.name);
         let input = form.field(&name, field.label).example(field.example);
         html! {
@@ -53,8 +56,8 @@ fn of_fields(visitor: &Visitor) -> Markup {
                 }),
             ))
         }
-        p.buttons #another {
-            button #add-role name="do" value="add-role" { "Add a role" }
+        p.buttons #another hidden[form.has(SCRIPT)] {
+            button #add-role formaction="/submit#add-role" name="do" value="add-role" { "Add a role" }
             span.muted { "Such as a parameter server. All roles start together." }
         }
         (parts::card("job", "The job", html! {}, inputs(visitor, None, OF_JOB, html! {})))
@@ -106,7 +109,10 @@ pub fn page(visitor: &Visitor, verdict: Option<&Verdict>) -> Page {
                 None => p.muted { "As you type, this says whether the cluster can take the job, what it is likely to need, and when it would start." },
             }
         }
-        div.buttons {
+        @if form.stated(WAIT_FOR_NODES).is_some() || form.faults().filter_map(|it| it.hint.as_ref()).any(|hint| hint.contains(WAIT_FOR_NODES)) {
+            (form.field(WAIT_FOR_NODES, "Wait for nodes that could hold it").switch())
+        }
+        div.buttons #send {
             button.primary #submit name="do" value="submit" { "Submit" }
             button #check name="do" value="check" { "Check" }
         }
@@ -120,7 +126,7 @@ pub fn page(visitor: &Visitor, verdict: Option<&Verdict>) -> Page {
             input type="hidden" name="zone";
             div.stack #typed {
                 @if let Some(id) = form.stated("clone") {
-                    p.muted { "A clone of job " (id) ". What has no field here stays as it was, except for variables from a shell." }
+                    p.muted { "A clone of job " (id) ". What has no field here stays as it was, except for its dependencies, its booking and variables from a shell." }
                 }
                 @if is_pasted(form) {
                     section.card {
