@@ -1,11 +1,12 @@
 //! The audit log. Changes and refusals each have a stream, so that no flood of the one pushes out the
 //! other. SQLite indexes both when somebody asks. A submission's entry comes by way of the journal.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
 use remuda_common::{
     audit::{AuditEntry, AuditFilter, Outcome},
+    ids::UserName,
     time::Timestamp,
     units::Bytes,
 };
@@ -24,8 +25,9 @@ use crate::{
 const CHANGES: Bytes = Bytes::gib(1);
 const REFUSALS: Bytes = Bytes::mib(128);
 const COPY_EVERY: Duration = Duration::from_secs(1);
-/// The key of what is copied from the journal. A crash may have it copied twice.
-const COPIED: &str = "copied";
+/// The key of records that may be stored twice.
+const LATE: &str = "late";
+const LATE_RECORDS_KEPT: usize = 256;
 const WAITING_ENTRIES: usize = 4096;
 const RECORDS_PER_TRANSACTION: u64 = 1000;
 
@@ -69,12 +71,32 @@ impl Audit {
         ))
     }
 
-    /// Returns once it is on disk or, if JetStream cannot take it, in the coordinator's own log.
+    /// Returns once it is on disk or, if JetStream cannot take it yet, in the coordinator's own log.
     pub async fn add(&self, entry: AuditEntry) {
         let (sender, written) = oneshot::channel();
         if self.sender.send((entry, sender)).await.is_ok() {
             drop(written.await);
         }
+    }
+
+    /// For what root has done to the head's own files.
+    pub async fn add_from_the_head(
+        &self,
+        time: Timestamp,
+        action: &str,
+        command: &str,
+        detail: String,
+    ) {
+        let entry = AuditEntry {
+            time,
+            who: Some(UserName::root().to_string()),
+            from: "the head".to_owned(),
+            action: action.to_owned(),
+            request: command.to_owned(),
+            outcome: Outcome::Done,
+            detail: Some(detail),
+        };
+        self.add(entry).await;
     }
 
     async fn catch_up(&self, history: &History, refused: bool) -> anyhow::Result<()> {
@@ -105,7 +127,7 @@ impl Audit {
                             entry.time.millis(),
                             entry.who,
                             json,
-                            key == COPIED
+                            key == LATE
                         ];
                         transaction.prepare_cached(ADD)?.execute(values)?;
                     }
@@ -154,7 +176,7 @@ pub(crate) async fn copy_submissions(
     let Some(&job) = entries.keys().next_back() else { return Ok(()) };
     let entries = entries.values().map(serde_json::to_string).collect::<Result<_, _>>()?;
     for record in pack(entries, changes.bus.record_room()) {
-        changes.add(COPIED, seal(record.as_bytes())).await?;
+        changes.add(LATE, seal(record.as_bytes())).await?;
     }
     Ok(leader.tell(move |cluster, _| cluster.record(Change::AuditCopied { job })).await?)
 }
@@ -170,29 +192,39 @@ pub(crate) async fn copy_submissions_for_ever(services: Arc<Services>) -> anyhow
     }
 }
 
+async fn store(stream: &Stream, key: &str, record: &str) -> anyhow::Result<()> {
+    match stream.bus.outage() {
+        None => stream.add(key, seal(record.as_bytes())).await,
+        Some(outage) => Err(anyhow::Error::msg(outage)),
+    }
+}
+
 async fn write(streams: [Stream; 2], mut receiver: mpsc::Receiver<Waiting>) -> anyhow::Result<()> {
-    let mut waiting = Vec::new();
-    while receiver.recv_many(&mut waiting, WAITING_ENTRIES).await > 0 {
+    let (mut waiting, mut late) = (Vec::new(), VecDeque::<(&Stream, String)>::new());
+    loop {
+        tokio::select! {
+            count = receiver.recv_many(&mut waiting, WAITING_ENTRIES) => if count == 0 { return Ok(()) },
+            () = tokio::time::sleep(COPY_EVERY), if !late.is_empty() => {}
+        }
+        let mut is_failing = false;
         for (stream, refused) in streams.iter().zip([false, true]) {
             let own =
                 waiting.iter().filter(|(entry, _)| (entry.outcome == Outcome::Refused) == refused);
             let own =
                 own.map(|(entry, _)| serde_json::to_string(entry)).collect::<Result<_, _>>()?;
             for record in pack(own, stream.bus.record_room()) {
-                let failure = match stream.bus.outage() {
-                    None => stream
-                        .add("all", seal(record.as_bytes()))
-                        .await
-                        .err()
-                        .map(|error| error.to_string()),
-                    outage => outage,
-                };
-                if let Some(failure) = failure {
-                    tracing::error!("the audit log lacks these ({failure}): {record}");
+                if let Err(error) = store(stream, "all", &record).await {
+                    tracing::error!("the audit log lacks these so far ({error}): {record}");
+                    late.extend((late.len() < LATE_RECORDS_KEPT).then_some((stream, record)));
+                    is_failing = true;
                 }
             }
         }
         waiting.clear();
+        while let Some((stream, record)) = late.front().filter(|_| !is_failing)
+            && store(stream, LATE, record).await.is_ok()
+        {
+            late.pop_front();
+        }
     }
-    Ok(())
 }

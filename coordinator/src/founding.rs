@@ -5,7 +5,6 @@ use std::{fs, time::SystemTime};
 use anyhow::Context;
 use remuda_common::{
     access::{AccessRole, AccountKind, JOIN_TOKEN_LIFE, TokenKind, TokenView, User},
-    audit::{AuditEntry, Outcome},
     heads::{HeadId, Roster},
     ids::UserName,
     mistake::Mistake,
@@ -92,12 +91,8 @@ pub fn leave(
     Ok(token)
 }
 
-/// What a leader does before it serves. The two texts say what has just been restored, or repaired.
-pub(crate) async fn begin(
-    services: &Services,
-    restored: Option<String>,
-    repaired: Option<String>,
-) -> anyhow::Result<()> {
+/// What a leader does before it serves. The text says what has just been restored.
+pub(crate) async fn begin(services: &Services, restored: Option<String>) -> anyhow::Result<()> {
     admit_founder(services).await?;
     take_up(services).await?;
     if let Some(what) = restored {
@@ -105,11 +100,11 @@ pub(crate) async fn begin(
         if services.leader.roster().is_shared() {
             services.leader.change(|cluster, _| cluster.set_roster(Roster::default())).await?;
         }
-        note_on_the_head(services, "restore a backup", "remuda restore", what).await;
+        services
+            .audit
+            .add_from_the_head(services.clock.now(), "restore a backup", "remuda restore", what)
+            .await;
         tokio::fs::remove_file(services.config.state_dir.join(backup::PENDING)).await?;
-    }
-    if let Some(what) = repaired {
-        note_on_the_head(services, "repair the journal", "remuda repair", what).await;
     }
     Ok(())
 }
@@ -180,20 +175,9 @@ async fn take_up(services: &Services) -> anyhow::Result<()> {
             fault.mistake
         );
     }
-    note_on_the_head(services, "set up the cluster", "remuda init", detail).await;
+    services
+        .audit
+        .add_from_the_head(services.clock.now(), "set up the cluster", "remuda init", detail)
+        .await;
     Ok(tokio::fs::remove_file(services.config.state_dir.join(FILE)).await?)
-}
-
-/// For what root has done to the head's own files.
-async fn note_on_the_head(services: &Services, action: &str, command: &str, detail: String) {
-    let entry = AuditEntry {
-        time: services.clock.now(),
-        who: Some(UserName::root().to_string()),
-        from: "the head".to_owned(),
-        action: action.to_owned(),
-        request: command.to_owned(),
-        outcome: Outcome::Done,
-        detail: Some(detail),
-    };
-    services.audit.add(entry).await;
 }

@@ -53,6 +53,11 @@ pub(crate) trait Log: Clone + Send + Sync + 'static {
         payload: Bytes,
     ) -> impl Future<Output = anyhow::Result<Option<u64>>> + Send;
 
+    /// Has another replica answer from now on, if there is one.
+    fn turn_to_another_copy(&self) -> impl Future<Output = anyhow::Result<()>> + Send {
+        async { Ok(()) }
+    }
+
     /// For encoding and decoding what is large.
     fn off_thread<T: Send + 'static>(
         work: impl FnOnce() -> T + Send + 'static,

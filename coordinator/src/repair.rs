@@ -146,7 +146,7 @@ pub(crate) async fn run<L: Log>(snapshots: &Snapshots<L>, clock: Clock) -> anyho
             Vec::from_iter(held.iter().take(JOBS_NAMED).map(ToString::to_string)).join(", ");
         write!(
             said,
-            "; {} may have run or been cancelled since, and wait for `remuda release` or `remuda cancel`: {named}",
+            "; {} may have run or been cancelled since, and must wait for `remuda release` or `remuda cancel`: {named}",
             counted(held.len(), "job")
         )?;
     }

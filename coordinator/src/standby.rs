@@ -17,6 +17,8 @@ use crate::{
 };
 
 const LOOKS_PER_LEASE: u32 = 12;
+/// Only one replica is read at a time, and the damage may be that one's alone.
+const TRUST_A_COPY_FOR: Duration = Duration::from_secs(3);
 
 pub(crate) struct Candidate {
     pub head: HeadId,
@@ -68,7 +70,7 @@ pub(crate) async fn take_over<L: Log>(
         quiet_since: None,
         leaders_clock: None,
     };
-    let mut damaged_since: Option<Instant> = None;
+    let (mut damaged_since, mut turned_at) = (None::<Instant>, Instant::now());
     loop {
         let outcome = this.look().await;
         this.around.note(outcome.as_ref().err().filter(|error| !error.is::<Superseded>()));
@@ -86,7 +88,19 @@ pub(crate) async fn take_over<L: Log>(
             // A newer snapshot may lead past it, as it does past records that have been trimmed.
             Err(_) => {
                 (this.replica, this.quiet_since) = (None, None);
-                damaged_since.get_or_insert_with(Instant::now);
+                if turned_at.max(*damaged_since.get_or_insert_with(Instant::now)).elapsed()
+                    > TRUST_A_COPY_FOR
+                {
+                    turned_at = Instant::now();
+                    for log in [&snapshots.journal, &snapshots.log] {
+                        if let Err(error) = log.turn_to_another_copy().await {
+                            tracing::warn!(
+                                "cannot read another copy of the {}: {error:#}",
+                                log.name()
+                            );
+                        }
+                    }
+                }
             }
         }
         sleep(candidate.lease / LOOKS_PER_LEASE).await;

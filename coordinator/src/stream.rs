@@ -234,6 +234,27 @@ impl Log for Stream {
         Ok(())
     }
 
+    async fn turn_to_another_copy(&self) -> anyhow::Result<()> {
+        if let Some(server) = self
+            .stream
+            .get_info()
+            .await?
+            .cluster
+            .and_then(|it| it.leader)
+            .filter(|_| self.bus.replicas() > 1)
+        {
+            tracing::warn!(
+                "the copy of the {} on {server} may be damaged, so another is tried",
+                self.name
+            );
+            let subject = format!("STREAM.LEADER.STEPDOWN.{}", full_name(self.name));
+            let answer: serde_json::Value =
+                self.context.request(subject, &serde_json::json!({})).await?;
+            ensure!(answer["success"] == true, "nats-server answers: {}", answer["error"]);
+        }
+        Ok(())
+    }
+
     /// It has no `Nats-Msg-Id`: a replicated stream may take one in, fail to store its message, and then
     /// acknowledge every further try as a duplicate.
     async fn offer(&self, key: &str, after: u64, payload: Bytes) -> anyhow::Result<Option<u64>> {

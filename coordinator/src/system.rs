@@ -1,6 +1,6 @@
 //! What the coordinator asks of nats-server itself: revocations, its settings and its peers.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use futures_util::StreamExt;
@@ -15,6 +15,7 @@ use crate::{
 };
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+const LOOK_FOR_STRAYS_EVERY: Duration = Duration::from_secs(5);
 /// The answer to removing a server twice.
 const NOT_A_MEMBER: u32 = 10_044;
 /// For the other servers of a cluster, once one has answered.
@@ -68,21 +69,14 @@ impl System {
             .context("NATS does not let go of its server")
     }
 
-    pub async fn facts(&self) -> anyhow::Result<Vec<BusFacts>> {
+    /// What each server that answers says of itself.
+    async fn ask_all(&self) -> anyhow::Result<Vec<Value>> {
         let client = &self.bus.client;
         let (inbox, mut patience, mut all) = (client.new_inbox(), 10 * STRAGGLERS, Vec::new());
         let mut answers = client.subscribe(inbox.clone()).await?;
         client.publish_with_reply("$SYS.REQ.SERVER.PING.VARZ", inbox, "".into()).await?;
         while let Ok(Some(answer)) = timeout(patience, answers.next()).await {
-            let answer: Value = serde_json::from_slice(&answer.payload)?;
-            let text = |key: &str| answer["data"][key].as_str().unwrap_or_default().to_owned();
-            let storage = &answer["data"]["jetstream"]["config"];
-            let syncs_always = storage.is_null() || storage["sync_always"] == true;
-            all.push(BusFacts {
-                server: text("server_name"),
-                version: text("version"),
-                syncs_always,
-            });
+            all.push(serde_json::from_slice::<Value>(&answer.payload)?["data"].take());
             patience = STRAGGLERS;
         }
         ensure!(
@@ -90,6 +84,55 @@ impl System {
             self.bus.outage().unwrap_or_else(|| "no nats-server answers".to_owned())
         );
         Ok(all)
+    }
+
+    pub async fn facts(&self) -> anyhow::Result<Vec<BusFacts>> {
+        let facts = |server: &Value| {
+            let text = |key: &str| server[key].as_str().unwrap_or_default().to_owned();
+            let storage = &server["jetstream"]["config"];
+            let syncs_always = storage.is_null() || storage["sync_always"] == true;
+            BusFacts { server: text("server_name"), version: text("version"), syncs_always }
+        };
+        Ok(self.ask_all().await?.iter().map(facts).collect())
+    }
+
+    /// Those that JetStream counts on, whether they run or not.
+    async fn members(&self) -> anyhow::Result<BTreeSet<HeadId>> {
+        let servers = self.ask_all().await?;
+        let groups = servers.iter().map(|server| &server["jetstream"]["meta"]);
+        let peers = groups.flat_map(|it| it["replicas"].as_array().into_iter().flatten());
+        let leaders = servers.iter().filter(|it| it["jetstream"]["meta"]["replicas"].is_array());
+        let names = peers.map(|it| &it["name"]).chain(leaders.map(|it| &it["server_name"]));
+        // One that has not been heard since a restart has a sentence in place of its name.
+        let names = names.filter_map(Value::as_str).filter(|name| !name.contains(' '));
+        Ok(names.map(|name| HeadId(name.to_owned())).collect())
+    }
+}
+
+async fn expel_strays(services: &Services) -> anyhow::Result<()> {
+    for member in services.system.members().await? {
+        if services.leader.roster().head(&member).is_none() {
+            // A leader that has been superseded may not know of the newest head.
+            services.leader.prove().await?;
+            tracing::warn!(
+                "the nats-server of {}, which has been removed, is back; it is removed again",
+                member.0
+            );
+            services.system.remove_server(&member).await?;
+        }
+    }
+    Ok(())
+}
+
+/// The server of a removed head joins again if it is started, and would keep its replicas from the next head.
+pub(crate) async fn keep_strays_out(services: Arc<Services>) -> anyhow::Result<()> {
+    loop {
+        tokio::time::sleep(LOOK_FOR_STRAYS_EVERY).await;
+        if services.leader.roster().is_replicated
+            && let Err(error) = expel_strays(&services).await
+        {
+            tracing::debug!("cannot check which servers JetStream has: {error:#}");
+        }
     }
 }
 

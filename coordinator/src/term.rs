@@ -4,7 +4,6 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use remuda_common::{ids::JobId, mistake::Mistake, spec::Identity, subjects};
-use remuda_link::files::if_present;
 use tokio::{task::JoinSet, time::sleep};
 
 use crate::{
@@ -79,6 +78,7 @@ async fn patiently<T, Try: Future<Output = anyhow::Result<T>>>(
 
 pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Result<()> {
     let (config, mut tasks) = (head.config.clone(), JoinSet::new());
+    head.seat().require_member()?;
     growth::resume(&head).await?;
     let (system, bus) = connect(&head).await?;
     let seat = head.seat();
@@ -110,7 +110,12 @@ pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Resul
     };
     let (snapshots, logs, (audit, audit_writer), (traces, trace_writer), event_streams) =
         patiently(&head, &bus, open).await?;
-    let repaired = patiently(&head, &bus, || repair::if_wanted(&config, &snapshots)).await?;
+    tasks.spawn(audit_writer);
+    if let Some(what) = patiently(&head, &bus, || repair::if_wanted(&config, &snapshots)).await? {
+        audit
+            .add_from_the_head(Clock::start().now(), "repair the journal", "remuda repair", what)
+            .await;
+    }
     tasks.spawn(repair::watch(head.clone()));
 
     let mut following = Following::new(head.clone(), bus.clone());
@@ -121,7 +126,6 @@ pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Resul
         error = first_failure(&mut tasks) => return Err(error),
     };
     head.role.send_replace(Role::Waiting);
-    if_present(tokio::fs::remove_file(config.state_dir.join(repair::FINDINGS)).await)?;
     growth::finish(&head).await?;
     growth::begin_if_ready(&head, &replica, clock).await?;
     following.history(&replica).await?;
@@ -177,18 +181,18 @@ pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Resul
     let mut leading = JoinSet::new();
     leading.spawn(leader.run());
     tasks.spawn(inbox.run(services.clone(), epoch));
-    tasks.spawn(audit_writer);
     tasks.spawn(audit::copy_submissions_for_ever(services.clone()));
     tasks.spawn(trace_writer);
     tasks.spawn(event_writer);
     tasks.spawn(mark::follow(services.clone(), first_mark));
     tasks.spawn(system::keep_revocations_enforced(services.clone()));
+    tasks.spawn(system::keep_strays_out(services.clone()));
     tasks.spawn(webhooks::call_all(services.clone()));
     tasks.spawn(store::upkeep::sweep_for_ever(services.clone()));
     tasks.spawn(samples::hear(usage, services.clone()));
     tasks.spawn(announcements::publish_totals(monitoring, services.clone()));
     tasks.spawn(async move {
-        founding::begin(&services, restored, repaired).await?;
+        founding::begin(&services, restored).await?;
         head.set_trouble(None);
         head.role.send_replace(Role::Leading(portal::beside(
             rest::router(services.clone()),

@@ -102,16 +102,19 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it() {
         "has its three heads"
     );
     admin.call(&["head", "remove", "head1"]).ok();
+    // As it would at a reboot.
+    cluster.revive("head1");
+    for service in ["coordinator", "nats"] {
+        cluster
+            .site
+            .host("head1")
+            .services
+            .get_mut(service)
+            .unwrap()
+            .until_it_says("has been removed");
+    }
     cluster.join("head4");
     cluster.until_whole();
-    cluster.site.host("head1").start("coordinator");
-    cluster
-        .site
-        .host("head1")
-        .services
-        .get_mut("coordinator")
-        .unwrap()
-        .until_it_says("has been removed");
 
     // The store now needs the newcomer.
     let lost = if cluster.leader() == "head3" { "head3" } else { "head2" };
@@ -206,6 +209,43 @@ fn b3_a_standby_that_was_paused_while_its_server_restarted_catches_up_and_takes_
     assert_eq!(cluster.leader(), paused);
     assert_eq!(alice.json(&["jobs"]).as_array().unwrap().len(), 19);
     assert_eq!(alice.show(&jobs[0])["state"], "cancelled");
+}
+
+#[test]
+fn a_copy_of_the_journal_that_is_damaged_gives_way_to_a_sound_one() {
+    let mut cluster = ThreeHeads::start(sandbox(), &[], "");
+    let job = cluster.alice.submit("--wait-for-nodes --name precious", "true");
+    cluster.until_whole();
+    // It is the one that is read.
+    let said = |head| cluster.site.hosts[head].services["nats"].stderr();
+    let led_at = |head| {
+        Some(
+            said(head)
+                .lines()
+                .rfind(|it| it.contains("new stream leader") && it.contains("JOURNAL"))?
+                .split_once("] ")?
+                .1
+                .to_owned(),
+        )
+    };
+    let damaged = HEADS.into_iter().max_by_key(|head| led_at(*head)).unwrap();
+    HEADS.into_iter().for_each(|head| cluster.site.host(head).kill("coordinator"));
+    let host = &cluster.site.hosts[damaged];
+    let folder = host.path("var/lib/remuda/nats");
+    let edit = "for f in \"$0\"/*/jetstream/*/streams/REMUDA_JOURNAL/msgs/*.blk; do at=$(grep -abom1 precious $f | head -1); printf X | dd of=$f bs=1 seek=${at%:*} conv=notrunc; done";
+    host.root.other("sh", &["-ec", edit, folder.to_str().unwrap()]).finish().ok();
+    // Until the server has let go of what it had in memory.
+    std::thread::sleep(Duration::from_secs(12));
+    cluster.site.host(damaged).start("coordinator");
+    cluster
+        .site
+        .host(damaged)
+        .services
+        .get_mut("coordinator")
+        .unwrap()
+        .until_it_says("so another is tried");
+    assert_eq!(cluster.leader(), damaged);
+    assert_eq!(cluster.alice.show(&job)["name"], "precious");
 }
 
 #[test]

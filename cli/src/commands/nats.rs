@@ -71,9 +71,12 @@ pub async fn run(places: &Places) -> anyhow::Result<()> {
             }
             match file.filter(|_| server.is_none()) {
                 Some(file) => server = Some(Server::start(&program, &config, file).await?),
-                None if server.is_none() => {
-                    tracing::info!("this head's server starts when a third head has joined")
-                }
+                None if server.is_none() => match seat.require_member() {
+                    Ok(()) => {
+                        tracing::info!("this head's server starts when a third head has joined")
+                    }
+                    Err(removal) => tracing::warn!("{removal}"),
+                },
                 None => {}
             }
             for old in nats_config::LONE_STORE

@@ -168,7 +168,7 @@ pub async fn restore(
     ));
     if address.is_stated() {
         output::note(
-            "if that is a new address, run `remuda join` again on each machine, with a new token; a node that has not within `limits.lost_after` loses its jobs",
+            "if no head has had that address, run `remuda join` again on each machine, with a new token; a node that has not within `limits.lost_after` loses its jobs",
         );
     }
     Ok(())

@@ -10,6 +10,7 @@ use remuda_agent::checkup;
 use remuda_common::{
     checkup::{BusFacts, Finding, Verdict},
     control::Link,
+    heads::REPLICAS,
     joining::{Release, SET_THE_CLOCK},
     mistake::Mistake,
 };
@@ -69,10 +70,11 @@ fn of_server(BusFacts { server, version, syncs_always }: BusFacts) -> Finding {
 /// The coordinator, its clock and its NATS, as this link reaches them.
 async fn cluster(link: Link) -> Vec<Finding> {
     let unreachable = "start remuda-coordinator on the head, and open its port; if the head has moved, run `remuda join` again";
-    let mut found = introduce(&link.url).await;
+    let (mut url, heads) = (link.url.clone(), link.heads.len());
+    let mut found = introduce(&url).await;
     for other in &link.heads {
         if found.is_err() {
-            found = introduce(other).await;
+            (url, found) = (other.clone(), introduce(other).await);
         }
     }
     let (head, own) = match (found, Endpoint::new(link)) {
@@ -84,9 +86,7 @@ async fn cluster(link: Link) -> Vec<Finding> {
     };
     let mut findings = vec![
         match Release::own().check_against(&head.release) {
-            Ok(()) => {
-                Finding::ok("coordinator", format!("{} answers at {}", head.release, own.link.url))
-            }
+            Ok(()) => Finding::ok("coordinator", format!("{} answers at {url}", head.release)),
             Err(mistake) => of_mistake("coordinator", mistake, ""),
         },
         match head.check_clock(SystemTime::now().into()) {
@@ -95,7 +95,17 @@ async fn cluster(link: Link) -> Vec<Finding> {
         },
     ];
     match own.call::<Vec<BusFacts>>(own.get("agent/bus")).await {
-        Ok(servers) => findings.extend(servers.into_iter().map(of_server)),
+        Ok(servers) => {
+            if heads >= REPLICAS && servers.len() < REPLICAS {
+                let found = format!("only {} of {REPLICAS} servers answer", servers.len());
+                findings.push(Finding::warning(
+                    "nats",
+                    found,
+                    "`remuda head list` says which is missing",
+                ));
+            }
+            findings.extend(servers.into_iter().map(of_server));
+        }
         Err(Error::Unknown(mistake) | Error::Mistake(mistake)) => {
             findings.push(of_mistake("credential", mistake, "join again"))
         }
@@ -173,6 +183,9 @@ async fn head(places: &Places) -> anyhow::Result<Vec<Finding>> {
     config.check()?;
     let mut findings = vec![port(config.listen, "remuda-coordinator", true)];
     let seat = Seat::load(&config.state_dir)?.unwrap_or_else(|| Seat::new(None));
+    if let Err(removal) = seat.require_member() {
+        return Ok(vec![of_mistake("head", removal, "")]);
+    }
     if !config.state_dir.join(SITE_SYSTEM_USER).exists() {
         findings.push(installed_nats().await);
         let (has_server, has_routes) =

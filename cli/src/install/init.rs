@@ -200,7 +200,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     args.address.apply(&mut settings, &places, has_own_nats)?;
     args.apply(&mut settings)?;
     let has_moved = !is_new && reach(&settings) != known_reach;
-    if has_moved && Seat::load(&state_dir)?.is_some_and(|seat| seat.roster.is_shared()) {
+    let is_shared = Seat::load(&state_dir)?.is_some_and(|seat| seat.roster.is_shared());
+    if has_moved && is_shared {
         return Err(Mistake::new(
             "this is one of several heads, and the others know it by its address",
         )
@@ -235,11 +236,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let admins =
         admin.iter().fold("root".to_owned(), |all, admin| format!("{all} and {}", admin.name));
     let goes_on = !is_changed && head.answers().await?;
-    let token = match goes_on {
-        true => ask_for_token(&head, args.admin.as_ref()).await?,
-        false => founding::leave(&head.config, policy, admin)?,
-    };
+    // What is left in a folder is read only when its head next leads.
+    let left = (!goes_on && !is_shared)
+        .then(|| founding::leave(&head.config, policy, admin))
+        .transpose()?;
     let is_running = head.start(is_changed && !is_new, STARTS_WITHIN).await? || goes_on;
+    let token = match left {
+        Some(token) => token,
+        None => ask_for_token(&head, args.admin.as_ref()).await?,
+    };
     let url = head.config.url.clone().unwrap_or_default();
     output::note(format_args!(
         "the head is at {url}; here, {admins} can administer it with no login, and `remuda portal` opens it in a browser"

@@ -6,6 +6,7 @@ use std::{
 };
 
 use remuda_common::time::Timestamp;
+use remuda_link::files::if_present;
 use tokio::time::Instant;
 
 use super::ThisHead;
@@ -15,6 +16,7 @@ use crate::{
     journal::Replica,
     log::Damage,
     mark::Mark,
+    repair,
     standby::Surroundings,
     stream::Stream,
 };
@@ -67,6 +69,9 @@ impl Surroundings<Stream> for Following {
             head.mark.send_if_modified(|mark| std::mem::replace(mark, reached) != *mark);
             head.hear_of(&replica.registry.roster).await?;
             super::growth::finish(&head).await?;
+        }
+        if is_fresh {
+            if_present(tokio::fs::remove_file(head.config.state_dir.join(repair::FINDINGS)).await)?;
         }
         let term = replica.registry.term();
         if std::mem::replace(&mut self.term, term.map(|term| term.id)) != self.term {

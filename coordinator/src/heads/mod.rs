@@ -12,7 +12,6 @@ use remuda_common::{
     VERSION,
     control::Link,
     heads::{HeadId, HeadReport, Roster},
-    mistake::Mistake,
     secrets::Secret,
 };
 use remuda_link::{Endpoint, files};
@@ -130,16 +129,11 @@ impl ThisHead {
         if roster.revision <= before.roster.revision {
             return Ok(());
         }
-        if !roster.heads.is_empty() && roster.head(&before.id).is_none() {
-            let hint = "stop its services; to join it again, first delete its folders `coordinator` and `nats`";
-            return Err(Mistake::new("this head has been removed from its cluster")
-                .hint(hint)
-                .into());
-        }
         self.change_seat(|seat| {
             seat.roster = std::cmp::max_by_key(roster, &seat.roster, |it| it.revision).clone()
         })
         .await?;
+        self.seat().require_member()?;
         anyhow::ensure!(
             before.group() == self.seat().group(),
             StartAfresh("its nats-server has a new store")

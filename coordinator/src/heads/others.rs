@@ -62,9 +62,10 @@ impl Others {
                     .iter()
                     .find(|(_, peers)| !peers.contains(&head.id.0))
                     .map(|(name, _)| format!("its nats-server has no current copy of {name}")),
-                Err(error) => {
-                    Some(format!("NATS does not say which copies are current: {error:#}"))
-                }
+                Err(error) => Some(format!(
+                    "NATS does not say which copies are current: {}",
+                    error.root_cause()
+                )),
             };
             let (state, reason) = match &report {
                 _ if head.id == own.id => (HeadState::Leading, lack),

@@ -7,6 +7,7 @@ use anyhow::Context;
 use remuda_common::{
     heads::{HeadId, Roster},
     ids::NodeName,
+    mistake::Mistake,
 };
 use remuda_link::files::{self, PRIVATE, if_present};
 use serde::{Deserialize, Serialize};
@@ -53,6 +54,15 @@ impl Seat {
         Ok(files::replace(&state_dir.join(FILE), &serde_json::to_vec_pretty(self)?, PRIVATE)?)
     }
 
+    pub fn require_member(&self) -> Result<(), Mistake> {
+        if self.roster.heads.is_empty() || self.roster.head(&self.id).is_some() {
+            return Ok(());
+        }
+        Err(Mistake::new("this head has been removed from its cluster").hint(
+            "stop its services; to join it again, first delete its folders `coordinator` and `nats`",
+        ))
+    }
+
     /// Whether it has the store while there is only one.
     pub fn is_first(&self) -> bool {
         self.roster.heads.first().is_none_or(|first| first.id == self.id)
@@ -60,7 +70,8 @@ impl Seat {
 
     /// The NATS cluster that its server is to be in. The other two form it before the first head moves.
     pub fn group(&self) -> Option<&str> {
-        self.roster.group.as_deref().filter(|_| self.roster.is_replicated || !self.is_first())
+        let group = self.roster.group.as_deref().filter(|_| self.require_member().is_ok());
+        group.filter(|_| self.roster.is_replicated || !self.is_first())
     }
 
     pub fn has_left_its_lone_store(&self) -> bool {
