@@ -152,8 +152,9 @@ fn of_fields(form: &mut Form, mut base: JobSpec, here: Whereabouts) -> Option<Jo
     form.check(WHOLE, draft.finish().map_err(Into::into))
 }
 
-/// Less the code fences and the indent that it has in a wiki or a chat.
+/// Less the code fences, the indent and the no-break spaces that it has in a wiki or a chat.
 fn unwrapped(text: &str) -> String {
+    let text = text.replace('\u{a0}', " ");
     let mut lines = Vec::from_iter(text.trim_end().lines().skip_while(|it| it.trim().is_empty()));
     if let [first, .., last] = lines[..]
         && first.trim().starts_with("```")
@@ -169,11 +170,6 @@ fn unwrapped(text: &str) -> String {
 fn of_text(text: &str, here: Whereabouts) -> Result<(JobSpec, slurm::Reading), Mistake> {
     if text.trim().is_empty() {
         return Err(Mistake::new("paste a job file or a Slurm script"));
-    }
-    if let Some(line) = text.lines().position(|it| it.trim_start_matches(' ').starts_with('\u{a0}'))
-    {
-        let fault = format!("line {} is indented with non-breaking spaces", line + 1);
-        return Err(Mistake::new(fault).hint("put plain ones in their place"));
     }
     let (mut draft, text) = (Draft::new(here), unwrapped(&job_file::decode(text.as_bytes())?));
     let reading = match Batch::is_script("", &text) {
@@ -253,12 +249,14 @@ roles:
     fn what_is_pasted_from_a_wiki_is_the_same_job() {
         for clean in [SCRIPT_TEXT, JOB] {
             let indented = String::from_iter(clean.lines().map(|it| format!("    {it}\n")));
-            for pasted in [format!("```sh\n{clean}```\n"), format!("\n{indented}")] {
+            for pasted in [
+                format!("```sh\n{clean}```\n"),
+                format!("\n{indented}"),
+                clean.replace(' ', "\u{a0}"),
+            ] {
                 assert_eq!(of_text(&pasted, here()).unwrap().0, of_text(clean, here()).unwrap().0);
             }
         }
-        let refusal = of_text("env:\n\u{a0}\u{a0}A: b", here()).err().unwrap();
-        assert_eq!(refusal.message, "line 2 is indented with non-breaking spaces");
     }
 
     #[test]
