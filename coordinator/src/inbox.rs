@@ -84,13 +84,18 @@ impl Inbox {
 }
 
 async fn hear_heartbeat(services: &Services, message: &Message) -> Result<(), Unavailable> {
-    let Some((node, release)) = decode::<Release>(subjects::HEARTBEAT, message) else {
-        return Ok(());
-    };
-    if let Err(why) = release.check_against(&Release::own()) {
+    let Some(node) = subjects::HEARTBEAT.node_in(&message.subject) else { return Ok(()) };
+    let beat = serde_json::from_slice::<Heartbeat>(&message.payload);
+    // That of a far release may be unreadable, and still says which release it is.
+    if !beat.as_ref().is_ok_and(|beat| beat.protocol.suits(Protocol::CURRENT))
+        && let Some((_, release)) = decode::<Release>(subjects::HEARTBEAT, message)
+        && let Err(why) = release.check_against(&Release::own())
+    {
         return services.leader.tell(|cluster, now| cluster.too_far_apart(now, node, why)).await;
     }
-    let Some((node, beat)) = decode::<Heartbeat>(subjects::HEARTBEAT, message) else {
+    let Ok(beat) =
+        beat.inspect_err(|error| tracing::warn!("cannot read a heartbeat of {node}: {error}"))
+    else {
         return Ok(());
     };
     let skew = skew(beat.time, SystemTime::now().into());

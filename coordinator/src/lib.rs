@@ -121,6 +121,7 @@ struct Services {
     dials: rest::Dials,
     links: rest::Links,
     started_at: Timestamp,
+    had_disk_space_at: tokio::sync::watch::Sender<Option<std::time::Instant>>,
     /// The attempts with files that were live then.
     found_running: BTreeSet<AttemptId>,
 }

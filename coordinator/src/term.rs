@@ -155,6 +155,7 @@ pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Resul
         throttle: rest::Throttle::new(config.limits.requests_per_second),
         metrics: metrics::Latest::default(),
         forecast: Default::default(),
+        had_disk_space_at: Default::default(),
         dials: rest::Dials::default(),
         links: rest::Links::default(),
         directory: Directory::default(),

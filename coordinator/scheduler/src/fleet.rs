@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::Arc,
 };
 
@@ -32,7 +33,7 @@ pub(crate) const WHOLE: u16 = 1000;
 /// A machine's position in the fleet.
 pub(crate) type NodeIndex = usize;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Device {
     pub free: u16,
     /// Its model and memory, as a position in [`Fleet::kinds`].
@@ -42,7 +43,7 @@ pub(crate) struct Device {
 }
 
 /// What is free on a node, now or at some time to come.
-#[derive(Debug, Default, Clone, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Room {
     pub cpus: Cpus,
     pub memory: Bytes,
@@ -173,6 +174,8 @@ pub(crate) struct Machine {
     pub links: Option<Links>,
     /// Its GPUs' memory is the host's.
     pub is_unified: bool,
+    /// The same for machines whose hardware is alike to a task.
+    pub build: u64,
     /// Less what is claimed.
     pub room: Room,
     /// The room that it would have with nothing running.
@@ -190,7 +193,8 @@ impl Machine {
 
     /// How many of these it has cached.
     pub fn has_of(&self, wanted: &BTreeSet<Fingerprint>) -> u32 {
-        self.cached.as_ref().map_or(0, |cached| cached.intersection(wanted).count() as u32)
+        let cached = self.cached.as_ref().filter(|_| !wanted.is_empty());
+        cached.map_or(0, |cached| cached.intersection(wanted).count() as u32)
     }
 
     pub fn charge(&self, seat: &Seat) -> Resources {
@@ -371,10 +375,14 @@ impl Fleet {
             working.filter_map(|gpu| gpu.memory).sum(),
         );
         let size = Resources { gpus, gpu_memory, cpus: inventory.cpus, memory: inventory.memory };
+        let (links, is_unified) =
+            (Links::among(&inventory.gpus), inventory.gpus.iter().any(|gpu| gpu.is_unified));
+        let hardware = (&idle, &links, is_unified, inventory.cpus, inventory.memory);
         Machine {
+            build: BuildHasherDefault::<DefaultHasher>::new().hash_one(hardware),
             name,
-            links: Links::among(&inventory.gpus),
-            is_unified: inventory.gpus.iter().any(|gpu| gpu.is_unified),
+            links,
+            is_unified,
             inventory,
             rack,
             open: false,

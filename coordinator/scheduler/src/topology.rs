@@ -5,7 +5,7 @@ use std::{cmp::Reverse, sync::Arc};
 use remuda_common::inventory::{Gpu, Topology};
 
 /// From the best down.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Link {
     /// By NVLink.
     #[default]
@@ -16,7 +16,7 @@ pub(crate) enum Link {
 }
 
 /// Between each two GPUs, by their positions in the inventory.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(crate) struct Links(Arc<[Vec<Link>]>);
 
 fn link(from: &Gpu, to: &Gpu) -> Link {

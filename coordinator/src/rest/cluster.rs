@@ -2,6 +2,8 @@
 
 use std::time::SystemTime;
 
+use std::time::{Duration, Instant};
+
 use axum::{Json, extract::State, http::StatusCode};
 use remuda_common::{
     VERSION,
@@ -14,6 +16,9 @@ use remuda_common::{
 
 use super::{ApiError, Shared, access::Caller};
 use crate::Services;
+
+/// Each look costs a change of thread, which a flood of submissions would feel.
+const DISK_LOOK_LASTS: Duration = Duration::from_millis(10);
 
 const SETTLING: &str = "after the restore or repair, nothing starts until each node has said what it runs, is removed, or is lost";
 const AFTER_SILENCE: &str =
@@ -130,7 +135,11 @@ pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Statu
 /// A full disk disables JetStream, so the last of the space is kept for work already accepted.
 pub(super) async fn require_disk_space(services: &Services) -> Result<(), ApiError> {
     let least = services.config.limits.least_free_disk;
+    if services.had_disk_space_at.borrow().is_some_and(|at| at.elapsed() < DISK_LOOK_LASTS) {
+        return Ok(());
+    }
     if crate::free_space(&services.config.state_dir).await? >= least {
+        services.had_disk_space_at.send_replace(Some(Instant::now()));
         return Ok(());
     }
     let folder = services.config.state_dir.display();

@@ -11,5 +11,5 @@ pub fn measure(what: &str) -> Option<f64> {
     python(&["-c", "import hyperqueue"]).filter(|found| found.status.success())?;
     let output = python(&["-c", include_str!("drive_hyperqueue.py"), what]).unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    Some(String::from_utf8(output.stdout).unwrap().trim().parse().unwrap())
+    Some(String::from_utf8(output.stdout).unwrap().lines().last().unwrap().parse().unwrap())
 }
