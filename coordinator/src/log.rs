@@ -9,6 +9,7 @@ use futures_util::{Stream, StreamExt, stream};
 use tokio::{sync::watch, time::Instant};
 
 const RETRY_AFTER: Duration = Duration::from_millis(200);
+const LONGEST_LOOK: Duration = Duration::from_secs(1);
 
 /// Another coordinator has written where this one expected to.
 #[derive(Debug, thiserror::Error)]
@@ -19,6 +20,22 @@ pub(crate) struct Superseded;
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct Damage(pub String);
+
+/// For how long [`Damage`] has been seen, which a replica that is behind shows too. An outage or a
+/// pause between two looks proves nothing.
+#[derive(Default)]
+pub(crate) struct Doubt {
+    seen_at: Option<Instant>,
+    lasted: Duration,
+}
+
+impl Doubt {
+    pub fn seen_again(&mut self) -> Duration {
+        let gap = self.seen_at.replace(Instant::now()).map_or(Duration::ZERO, |at| at.elapsed());
+        self.lasted += gap.min(LONGEST_LOOK);
+        self.lasted
+    }
+}
 
 pub(crate) trait Log: Clone + Send + Sync + 'static {
     fn name(&self) -> &'static str;
@@ -96,22 +113,17 @@ pub(crate) trait Log: Clone + Send + Sync + 'static {
         payload: Bytes,
     ) -> impl Future<Output = anyhow::Result<u64>> + Send {
         async move {
-            let mut short_since = None;
+            let mut doubt = Doubt::default();
             loop {
                 match try_append(self, key, after, &payload).await {
                     Ok(is_ours) => {
                         self.trouble().send_if_modified(|trouble| trouble.take().is_some());
                         return if is_ours { Ok(after + 1) } else { Err(Superseded.into()) };
                     }
-                    Err(error)
-                        if error.is::<Damage>()
-                            && short_since.get_or_insert_with(Instant::now).elapsed()
-                                >= self.lag() =>
-                    {
+                    Err(error) if error.is::<Damage>() && doubt.seen_again() >= self.lag() => {
                         return Err(error);
                     }
                     Err(error) => {
-                        short_since = short_since.filter(|_| error.is::<Damage>());
                         // The first error names the cause: after a full disk, JetStream just goes silent.
                         if self.trouble().borrow().is_none() {
                             let trouble =
@@ -146,4 +158,15 @@ async fn try_append(
         ))),
         _ => bail!("it has answered without storing the record"),
     }
+}
+
+#[cfg(test)]
+#[tokio::test(start_paused = true)]
+async fn an_outage_between_two_stale_reads_does_not_make_them_damage() {
+    let (mut doubt, mut lasted) = (Doubt::default(), Vec::new());
+    for gap in [250, 250, 40_000, 250] {
+        tokio::time::sleep(Duration::from_millis(gap)).await;
+        lasted.push(doubt.seen_again().as_millis());
+    }
+    assert_eq!(lasted, [0, 250, 1250, 1500]);
 }

@@ -12,7 +12,7 @@ use crate::{
     clock::Clock,
     fold::{Change, Term},
     journal::Replica,
-    log::{Damage, Log, Superseded},
+    log::{Damage, Doubt, Log, Superseded},
     snapshots::Snapshots,
 };
 
@@ -70,28 +70,24 @@ pub(crate) async fn take_over<L: Log>(
         quiet_since: None,
         leaders_clock: None,
     };
-    let (mut damaged_since, mut turned_at) = (None::<Instant>, Instant::now());
+    let (mut doubt, mut turned_at) = (Doubt::default(), Duration::ZERO);
     loop {
         let outcome = this.look().await;
         this.around.note(outcome.as_ref().err().filter(|error| !error.is::<Superseded>()));
         match outcome {
             Ok(Some(taken)) => return Ok(taken),
-            Ok(None) => damaged_since = None,
+            Ok(None) => (doubt, turned_at) = Default::default(),
             Err(error) if error.is::<Mistake>() => return Err(error),
             Err(error) if !error.is::<Damage>() => this.quiet_since = None,
-            Err(error)
-                if damaged_since
-                    .is_some_and(|since| since.elapsed() >= snapshots.journal.lag()) =>
-            {
-                return Err(error);
-            }
             // A newer snapshot may lead past it, as it does past records that have been trimmed.
-            Err(_) => {
+            Err(error) => {
+                let lasted = doubt.seen_again();
+                if lasted > snapshots.journal.lag() {
+                    return Err(error);
+                }
                 (this.replica, this.quiet_since) = (None, None);
-                if turned_at.max(*damaged_since.get_or_insert_with(Instant::now)).elapsed()
-                    > TRUST_A_COPY_FOR
-                {
-                    turned_at = Instant::now();
+                if lasted > turned_at + TRUST_A_COPY_FOR {
+                    turned_at = lasted;
                     for log in [&snapshots.journal, &snapshots.log] {
                         if let Err(error) = log.turn_to_another_copy().await {
                             tracing::warn!(
