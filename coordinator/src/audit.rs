@@ -1,5 +1,5 @@
 //! The audit log. Changes and refusals each have a stream, so that no flood of the one pushes out the
-//! other. SQLite indexes both when somebody asks. A submission's entry comes by way of the journal.
+//! other. SQLite indexes both. A submission's entry comes by way of the journal.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -25,11 +25,12 @@ use crate::{
 const CHANGES: Bytes = Bytes::gib(1);
 const REFUSALS: Bytes = Bytes::mib(128);
 const COPY_EVERY: Duration = Duration::from_secs(1);
+const INDEX_EVERY: Duration = Duration::from_secs(15);
 /// The key of records that may be stored twice.
 const LATE: &str = "late";
 const LATE_RECORDS_KEPT: usize = 256;
 const WAITING_ENTRIES: usize = 4096;
-const RECORDS_PER_TRANSACTION: u64 = 1000;
+const RECORDS_PER_TRANSACTION: u64 = 64;
 
 pub(crate) const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS audit (
@@ -99,7 +100,13 @@ impl Audit {
         self.add(entry).await;
     }
 
-    async fn catch_up(&self, history: &History, refused: bool) -> anyhow::Result<()> {
+    async fn catch_up(&self, history: &History) -> anyhow::Result<()> {
+        let _alone = self.indexing.lock().await;
+        self.index(history, false).await?;
+        self.index(history, true).await
+    }
+
+    async fn index(&self, history: &History, refused: bool) -> anyhow::Result<()> {
         let stream = &self.streams[usize::from(refused)];
         let (first, last) = stream.bounds().await?;
         let known = history.with_index(move |index| {
@@ -146,10 +153,7 @@ impl Audit {
         filter: AuditFilter,
         limit: usize,
     ) -> anyhow::Result<Vec<AuditEntry>> {
-        let _alone = self.indexing.lock().await;
-        for refused in [false, true] {
-            self.catch_up(history, refused).await?;
-        }
+        self.catch_up(history).await?;
         let found = history.with_index(move |index| {
             let mut query = index.prepare_cached(
                 "SELECT entry FROM audit WHERE time BETWEEN ?1 AND ?2
@@ -179,6 +183,16 @@ pub(crate) async fn copy_submissions(
         changes.add(LATE, seal(record.as_bytes())).await?;
     }
     Ok(leader.tell(move |cluster, _| cluster.record(Change::AuditCopied { job })).await?)
+}
+
+/// So that a query has little left to index.
+pub(crate) async fn index_for_ever(services: Arc<Services>) -> anyhow::Result<()> {
+    loop {
+        tokio::time::sleep(INDEX_EVERY).await;
+        if let Err(error) = services.audit.catch_up(&services.history).await {
+            tracing::debug!("the audit log is indexed later: {error:#}");
+        }
+    }
 }
 
 pub(crate) async fn copy_submissions_for_ever(services: Arc<Services>) -> anyhow::Result<()> {

@@ -230,12 +230,10 @@ impl Cluster {
         }
     }
 
-    pub fn nodes(&self, now: Timestamp) -> Vec<NodeView> {
-        let mut nodes = self.scheduler.nodes();
-        nodes
-            .iter_mut()
-            .for_each(|node| node.warnings.extend(self.agents.warnings(now, &node.name)));
-        nodes
+    pub fn node(&self, now: Timestamp, name: &NodeName) -> Option<NodeView> {
+        let mut node = self.scheduler.node(name)?;
+        node.warnings.extend(self.agents.warnings(now, name));
+        Some(node)
     }
 
     /// NATS hears of a revocation a moment after the journal does.

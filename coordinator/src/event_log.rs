@@ -22,6 +22,8 @@ use crate::{
 const KEPT: usize = 50_000;
 const STORED: Bytes = Bytes::mib(16);
 const RECORDS_READ_AT_START: u64 = 2000;
+/// Those of a busy spell go out together.
+const PUBLISH_EVERY: Duration = Duration::from_millis(10);
 /// Each write is synced, and the journal's must not queue behind many of them.
 const STORE_EVERY: Duration = Duration::from_secs(1);
 
@@ -176,6 +178,7 @@ async fn publish(bus: Bus, mut follower: Follower) -> anyhow::Result<()> {
         for event in follower.next().await? {
             announcements::publish(&bus, &event.news).await;
         }
+        tokio::time::sleep(PUBLISH_EVERY).await;
     }
 }
 

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use remuda_common::{
-    api::TraceLine, control::Generation, heads::Roster, policy::Policy, subjects, time::Timestamp,
-    units::Bytes,
+    api::TraceLine, control::Generation, heads::Roster, ids::NodeName, policy::Policy, subjects,
+    time::Timestamp, units::Bytes,
 };
 use remuda_scheduler::Input;
 use tokio::{
@@ -30,6 +30,7 @@ use crate::{
 };
 
 const REQUESTS_PER_ROUND: usize = 1024;
+const NODES_PER_READ: usize = 64;
 const LONGEST_IDLE: Duration = Duration::from_secs(1);
 /// A longer gap between rounds means that this process, or its journal, was stalled.
 const LONGEST_GAP: Duration = Duration::from_secs(5);
@@ -123,6 +124,28 @@ impl Handle {
     ) -> Result<T, Unavailable> {
         self.sit_out_election().await;
         self.ask(|_, _| (), |(), cluster| look(cluster)).await
+    }
+
+    /// Looks at each node, a few in each round, so that a large cluster holds up no start.
+    pub async fn read_nodes<T: Send + 'static>(
+        &self,
+        look: impl Fn(&Cluster, &NodeName) -> T + Copy + Send + 'static,
+    ) -> Result<Vec<T>, Unavailable> {
+        let (mut all, mut last) = (Vec::new(), None);
+        loop {
+            let some = self.read(move |cluster| {
+                let names = cluster.scheduler.state().nodes_after(last.as_ref());
+                let names = Vec::from_iter(names.take(NODES_PER_READ));
+                let seen = Vec::from_iter(names.iter().map(|name| look(cluster, name)));
+                (seen, names.get(NODES_PER_READ - 1).copied().cloned())
+            });
+            let (seen, until) = some.await?;
+            all.extend(seen);
+            last = until;
+            if last.is_none() {
+                return Ok(all);
+            }
+        }
     }
 
     /// Returns once the change is in the journal.

@@ -6,6 +6,7 @@ mod accounts;
 mod agents;
 mod announcements;
 mod audit;
+mod background;
 pub mod backup;
 mod bus;
 mod cache;

@@ -79,6 +79,7 @@ pub(crate) async fn follow(services: Arc<Services>, first: Mark) -> anyhow::Resu
     loop {
         let sequence = *written.borrow_and_update();
         services.head.mark.send_replace(Some(Mark { sequence, ..first.clone() }));
+        tokio::time::sleep(SAVE_EVERY / 10).await;
         written.changed().await?;
     }
 }

@@ -183,6 +183,7 @@ pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Resul
     leading.spawn(leader.run());
     tasks.spawn(inbox.run(services.clone(), epoch));
     tasks.spawn(audit::copy_submissions_for_ever(services.clone()));
+    tasks.spawn(audit::index_for_ever(services.clone()));
     tasks.spawn(trace_writer);
     tasks.spawn(event_writer);
     tasks.spawn(mark::follow(services.clone(), first_mark));

@@ -174,8 +174,8 @@ pub(crate) struct Machine {
     pub links: Option<Links>,
     /// Its GPUs' memory is the host's.
     pub is_unified: bool,
-    /// The same for machines whose hardware is alike to a task.
-    pub build: u64,
+    /// A hash of all that a task's cost here goes by, but for the score and what is cached.
+    pub likeness: u64,
     /// Less what is claimed.
     pub room: Room,
     /// The room that it would have with nothing running.
@@ -323,6 +323,10 @@ impl Fleet {
         machine.windows = windows.collect();
         machine.drain.clone_from(&host.node.drain);
         machine.closings = closings(host, &machine.room);
+        let Machine { room, idle, links, is_unified, inventory, pool, quantum, .. } = &machine;
+        let alike =
+            (room, idle, links, is_unified, inventory.cpus, inventory.memory, pool, quantum);
+        machine.likeness = BuildHasherDefault::<DefaultHasher>::new().hash_one(alike);
         machine.version = known.as_ref().map_or(0, |known| known.version + 1);
 
         let standing = |of: &Machine| {
@@ -375,14 +379,11 @@ impl Fleet {
             working.filter_map(|gpu| gpu.memory).sum(),
         );
         let size = Resources { gpus, gpu_memory, cpus: inventory.cpus, memory: inventory.memory };
-        let (links, is_unified) =
-            (Links::among(&inventory.gpus), inventory.gpus.iter().any(|gpu| gpu.is_unified));
-        let hardware = (&idle, &links, is_unified, inventory.cpus, inventory.memory);
         Machine {
-            build: BuildHasherDefault::<DefaultHasher>::new().hash_one(hardware),
             name,
-            links,
-            is_unified,
+            links: Links::among(&inventory.gpus),
+            is_unified: inventory.gpus.iter().any(|gpu| gpu.is_unified),
+            likeness: 0,
             inventory,
             rack,
             open: false,

@@ -14,7 +14,7 @@ use crate::{
     fleet::{Fleet, NodeIndex, Room, Seat},
     job::Job,
     rules::{Rules, Scope},
-    scoring::{Cost, KnownCosts, Scorer},
+    scoring::{Cost, Scorer},
     want::Want,
 };
 
@@ -222,9 +222,8 @@ impl Seating<'_> {
         if count == 0 {
             return 0;
         }
-        let known = &mut KnownCosts::default();
         let mut offers: Vec<Offer> = (0..self.rooms.len())
-            .filter_map(|position| self.offer(scorer, known, role, want, position))
+            .filter_map(|position| self.offer(scorer, role, want, position))
             .collect();
         let mut rack_slots: BTreeMap<usize, u32> = BTreeMap::new();
         for offer in offers.iter().filter(|_| count > 1 && self.locality == Locality::Pack) {
@@ -256,7 +255,7 @@ impl Seating<'_> {
             self.on_node[position] += 1;
             self.in_rack[rack] += 1;
             rack_slots.entry(rack).and_modify(|slots| *slots = slots.saturating_sub(1));
-            match self.offer(scorer, known, role, want, position) {
+            match self.offer(scorer, role, want, position) {
                 Some(offer) => offers[best] = offer,
                 None => drop(offers.remove(best)),
             }
@@ -267,7 +266,6 @@ impl Seating<'_> {
     fn offer(
         &self,
         scorer: &mut Scorer<'_>,
-        known: &mut KnownCosts,
         role: usize,
         want: &Want,
         position: usize,
@@ -279,11 +277,6 @@ impl Seating<'_> {
             return None;
         }
         let slots = want.slots(machine, room).ok()?;
-        Some(Offer {
-            position,
-            rack: machine.rack,
-            slots,
-            cost: scorer.cost_by(known, want, machine, room),
-        })
+        Some(Offer { position, rack: machine.rack, slots, cost: scorer.cost(want, machine, room) })
     }
 }

@@ -2,7 +2,7 @@
 //! of equal costs the first node.
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::BTreeSet,
     fmt,
     hash::{DefaultHasher, Hash, Hasher},
 };
@@ -17,7 +17,6 @@ use remuda_common::{
 use crate::{
     fleet::{Device, Fleet, Machine, NodeIndex, Room, Seat, WHOLE},
     mix::Lessons,
-    rules::PoolIndex,
     topology::Link,
     want::Want,
 };
@@ -28,7 +27,6 @@ pub(crate) const LOAD_STEP: u8 = 25;
 pub const TRUSTED_ABOVE: Points = Points(-250);
 /// Waste counts in hundredths of a GPU. Finer differences are noise, and the tighter fit wins.
 const WASTE_STEP: f64 = 10.0;
-const COSTS_KEPT: usize = 8;
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Cost {
@@ -87,14 +85,6 @@ fn distrust(machine: &Machine) -> u8 {
     }
 }
 
-/// All of a machine that a cost goes by, beside its room.
-#[derive(PartialEq)]
-struct Likeness(u64, PoolIndex, Bytes, ScoreParts, u32);
-
-/// The latest costs of one role's task. Most nodes of a large cluster are like another.
-#[derive(Default)]
-pub(crate) struct KnownCosts(VecDeque<(Likeness, Room, Cost)>);
-
 /// The node before and after one more task.
 struct Change<'a> {
     machine: &'a Machine,
@@ -144,29 +134,6 @@ impl<'a> Scorer<'a> {
             };
         }
         Seat { role, node, gpus, share, cpus, memory }
-    }
-
-    /// The room must have a slot.
-    pub fn cost_by(
-        &mut self,
-        known: &mut KnownCosts,
-        want: &Want,
-        machine: &Machine,
-        room: &Room,
-    ) -> Cost {
-        let Machine { build, pool, quantum, score, .. } = *machine;
-        let likeness = Likeness(build, pool, quantum, score, machine.has_of(&self.taste.cacheable));
-        if let Some((.., cost)) = known.0.iter().find(|it| it.0 == likeness && it.1 == *room) {
-            debug_assert_eq!(*cost, self.cost(want, machine, room));
-            return *cost;
-        }
-        let cost = self.cost(want, machine, room);
-        // Each node draws its own lot. One that is partly taken is seldom like another.
-        if self.taste.lot.is_none() && room.tasks == machine.idle.tasks {
-            known.0.truncate(COSTS_KEPT - 1);
-            known.0.push_front((likeness, room.clone(), cost));
-        }
-        cost
     }
 
     /// The room must have a slot.

@@ -1,6 +1,6 @@
 //! Starts one unit of a job, if its quotas and the nodes allow.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use remuda_common::{policy::Choice, resources::Resources, time::Timestamp, units::Span};
 
@@ -8,7 +8,7 @@ use crate::{
     Scheduler, State,
     access::{Access, Leave},
     event::{Event, Grant},
-    fleet::{NodeIndex, Seat, ungranted},
+    fleet::{NodeIndex, Room, Seat, ungranted},
     pass::Pass,
     queue::{Entry, Lane, LaneId},
     quota::{Headroom, Hold},
@@ -17,6 +17,7 @@ use crate::{
 };
 
 const LONGEST_TURN: Span = Span::days(1);
+const LIKENESSES_KEPT: usize = 8;
 
 pub(crate) enum Block {
     Quota,
@@ -30,6 +31,36 @@ pub(crate) fn taste_of(state: &State, entry: &Entry, placements: u64) -> Taste {
         for_each_cached: policy.cached,
         lot: (policy.choice == Choice::WeightedRandom).then_some(placements),
     }
+}
+
+/// Of nodes that are alike, a single task would take the first. On a large cluster that leaves few.
+fn rooms_to_compare<'a>(
+    lane: &Lane,
+    access: Access<'a>,
+    Scorer { fleet, taste, .. }: &Scorer<'_>,
+) -> Vec<(NodeIndex, &'a Room)> {
+    let want = match &lane.gang.wants[..] {
+        [want] if want.demand.max_replicas == 1 && taste.lot.is_none() => want,
+        _ => return access.rooms(lane.promising_nodes()),
+    };
+    let mut seen = VecDeque::with_capacity(LIKENESSES_KEPT);
+    let is_new = |&node: &NodeIndex| {
+        let machine = &fleet.machines[node];
+        if access.bound_by(node).is_some() || !machine.closings.is_empty() {
+            return true;
+        }
+        let likeness = (machine.likeness, machine.score, machine.has_of(&taste.cacheable));
+        if seen.contains(&likeness) {
+            return false;
+        }
+        let has_slot = access.enters(node) && want.slots(machine, &machine.room).is_ok();
+        if has_slot {
+            seen.truncate(LIKENESSES_KEPT - 1);
+            seen.push_front(likeness);
+        }
+        has_slot
+    };
+    access.rooms(lane.promising_nodes().into_iter().filter(is_new))
 }
 
 impl Scheduler {
@@ -189,7 +220,8 @@ impl Scheduler {
             let mut scorer =
                 Scorer::new(Some(self.rules.policy.placement), &self.fleet, &self.mix.lessons);
             scorer.taste = taste_of(&self.state, entry, self.placements);
-            lane.gang.seat(&mut scorer, &access.rooms(lane.promising_nodes())).or_else(reserved)
+            let rooms = rooms_to_compare(lane, access, &scorer);
+            lane.gang.seat(&mut scorer, &rooms).or_else(reserved)
         });
         if !matches!(seats, Some(Some(_))) {
             lane.failed = Some((self.sweep, leave));

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    ops::Bound,
     sync::Arc,
 };
 
@@ -166,6 +167,15 @@ impl State {
     /// Finished jobs that are not yet forgotten, in the order that they finished.
     pub fn finished_jobs(&self) -> impl Iterator<Item = &Job> {
         self.index.finished.values().filter_map(|id| self.job(*id))
+    }
+
+    /// In order, from the first that comes after `last`.
+    pub fn nodes_after(
+        &self,
+        last: Option<&NodeName>,
+    ) -> impl Iterator<Item = &NodeName> + use<'_> {
+        let from = last.map_or(Bound::Unbounded, Bound::Excluded);
+        self.records.nodes.range::<NodeName, _>((from, Bound::Unbounded)).map(|(name, _)| name)
     }
 
     pub fn has_hostname(&self, hostname: &str) -> bool {

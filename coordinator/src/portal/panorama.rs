@@ -84,24 +84,21 @@ fn history(pools: &[PoolHistory], now: Timestamp, period: Span) -> Markup {
 
 async fn take(services: Arc<Services>, user: User) -> Answer<Panorama> {
     let (status, now) = (rest::status_for(&services, &user).await?, services.clock.now());
-    let look = services.leader.read(move |cluster| {
-        let scheduler = &cluster.scheduler;
-        let machine = |node: remuda_common::api::NodeView| Machine {
-            gpus: scheduler.gpus_of(&node.name),
-            node,
-        };
-        let machines = Vec::from_iter(scheduler.nodes().into_iter().map(machine));
-        let jobs = machines.iter().flat_map(|machine| &machine.node.jobs);
+    let look = services.leader.read_nodes(|cluster, name| {
+        let (scheduler, node) = (&cluster.scheduler, cluster.scheduler.node(name)?);
         let owner = |id: &_| Some((*id, scheduler.state().job(*id)?.accepted.user.name.clone()));
-        let owners = BTreeMap::from_iter(jobs.filter_map(owner));
-        (machines, owners, cluster.recent.of_pools(None, now - Span::days(1)))
+        let owners = Vec::from_iter(node.jobs.iter().filter_map(owner));
+        Some((Machine { gpus: scheduler.gpus_of(name), node }, owners))
     });
-    let (machines, owners, pools) = look.await?;
+    let (machines, owners): (Vec<_>, Vec<_>) = look.await?.into_iter().flatten().unzip();
+    let pools =
+        services.leader.read(move |it| it.recent.of_pools(None, now - Span::days(1))).await?;
     let draw = move || {
         let gpus = machines.iter().flat_map(|machine| &machine.gpus);
         let held = gpus.filter(|gpu| gpu.state == GpuState::Allocated);
         let measured = Vec::from_iter(held.clone().filter_map(|gpu| gpu.utilization_percent));
         let busy = measured.iter().map(|percent| f64::from(*percent.min(&100)) / 100.0).sum();
+        let owners = BTreeMap::from_iter(owners.into_iter().flatten());
         let map = Map::new(&machines, &owners);
         Panorama {
             status,
@@ -117,7 +114,7 @@ async fn take(services: Arc<Services>, user: User) -> Answer<Panorama> {
             machines,
         }
     };
-    Ok(tokio::task::spawn_blocking(draw).await.context("cannot draw the cluster")?)
+    Ok(crate::background::run(draw).await.context("cannot draw the cluster")?)
 }
 
 impl Visitor {

@@ -15,7 +15,7 @@ use remuda_common::{
 };
 
 use super::{ApiError, Shared, access::Caller};
-use crate::Services;
+use crate::{Services, cluster::Cluster};
 
 /// Each look costs a change of thread, which a flood of submissions would feel.
 const DISK_LOOK_LASTS: Duration = Duration::from_millis(10);
@@ -31,7 +31,8 @@ pub(super) async fn nodes(
     _: Caller,
 ) -> Result<Json<Vec<NodeView>>, ApiError> {
     let now = services.clock.now();
-    Ok(Json(services.leader.read(move |cluster| cluster.nodes(now)).await?))
+    let nodes = services.leader.read_nodes(move |cluster, name| cluster.node(now, name)).await?;
+    Ok(Json(nodes.into_iter().flatten().collect()))
 }
 
 pub(super) async fn node(services: &Services, name: NodeName) -> Result<NodeView, ApiError> {
@@ -50,7 +51,8 @@ pub(super) async fn gpus(
     State(services): Shared,
     _: Caller,
 ) -> Result<Json<Vec<GpuView>>, ApiError> {
-    Ok(Json(services.leader.read(|cluster| cluster.scheduler.gpus()).await?))
+    let gpus = services.leader.read_nodes(|cluster, name| cluster.scheduler.gpus_of(name)).await?;
+    Ok(Json(gpus.into_iter().flatten().collect()))
 }
 
 /// Sum up the cluster
@@ -65,33 +67,28 @@ pub(super) async fn status(
 pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Status, ApiError> {
     let now = services.clock.now();
     let look = services.leader.read(move |cluster| {
-        let nodes = cluster.scheduler.nodes();
-        let of_agent = |node: &NodeView| {
-            Vec::from_iter(
-                cluster
-                    .agents
-                    .warnings(now, &node.name)
-                    .iter()
-                    .map(|it| format!("{}: {it}", node.name)),
-            )
-        };
         let settling = cluster.is_settling(now).then(|| SETTLING.to_owned());
         let silence = cluster.scheduler.mass_silence().map(|(silent, all)| {
             format!("{silent} of {all} nodes are silent, so requeueing is paused; {AFTER_SILENCE}")
         });
-        let warnings = Vec::from_iter(
-            settling.into_iter().chain(silence).chain(nodes.iter().flat_map(of_agent)),
-        );
-        (cluster.scheduler.totals(), nodes, warnings, cluster.scheduler.state().policy().paused)
+        let warnings = Vec::from_iter(settling.into_iter().chain(silence));
+        (cluster.scheduler.totals(), warnings, cluster.scheduler.state().policy().paused)
     });
-    let (totals, nodes, warnings, is_paused) = look.await?;
+    let (totals, mut warnings, is_paused) = look.await?;
+    let look = move |cluster: &Cluster, name: &NodeName| {
+        let of_agent = cluster.agents.warnings(now, name).into_iter();
+        (cluster.scheduler.node(name), Vec::from_iter(of_agent.map(|it| format!("{name}: {it}"))))
+    };
+    let (nodes, of_agents): (Vec<_>, Vec<_>) =
+        services.leader.read_nodes(look).await?.into_iter().unzip();
+    warnings.extend(of_agents.into_iter().flatten());
     let jump = skew(SystemTime::now().into(), now).map(|skew| {
         format!("the head's date has jumped, and is {skew} the coordinator's own count; if it is right now, restart the coordinator")
     });
     let certificate =
         services.head.certificate.as_ref().and_then(|served| served.borrow().trouble.clone());
     let paused = is_paused.then(|| "the scheduler is paused, so nothing starts".to_owned());
-    let of_nodes = nodes.into_iter().filter_map(|node| match node.state {
+    let of_nodes = nodes.into_iter().flatten().filter_map(|node| match node.state {
         // A machine that never had a GPU is no problem.
         NodeState::Ready if node.gpus_total == 0 => None,
         NodeState::Ready => Some(format!("{}: {}", node.name, node.reason?)),

@@ -35,7 +35,7 @@ pub(crate) async fn on_a_copy<T: Send + 'static>(
     let turn = FORECASTS.acquire().await.context("forecasts have stopped")?;
     let (copy, now) =
         (services.leader.read(|cluster| cluster.scheduler.clone()).await?, services.clock.now());
-    Ok(tokio::task::spawn_blocking(move || (work(copy, now), turn).0)
+    Ok(crate::background::run(move || (work(copy, now), turn).0)
         .await
         .context("the forecast failed")?)
 }

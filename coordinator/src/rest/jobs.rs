@@ -28,6 +28,8 @@ use crate::{Services, spending};
 
 /// Why a job waits can change with no event of its own. This also shows that the stream is alive.
 const REPEAT_AFTER: Duration = Duration::from_secs(2);
+/// A large one changes in every round.
+const ARRAY_SHOWN_EVERY: Duration = Duration::from_millis(100);
 
 pub(super) type JobPath = Result<Path<JobId>, PathRejection>;
 
@@ -226,7 +228,8 @@ pub(super) async fn watch(
 ) -> Result<Response, ApiError> {
     enum Next {
         Known(Box<(JobView, NextChange)>),
-        After(NextChange),
+        /// And no sooner than in so long.
+        After(NextChange, Duration),
         End,
     }
     let id = id?.0;
@@ -236,7 +239,10 @@ pub(super) async fn watch(
         stream::try_unfold((services, caller, first), move |(services, caller, next)| async move {
             let (job, change) = match next {
                 Next::Known(known) => *known,
-                Next::After(change) => {
+                Next::After(change, rest) => {
+                    if !rest.is_zero() {
+                        tokio::time::sleep(rest).await;
+                    }
                     tokio::select! {
                         () = change.arrives() => {}
                         () = tokio::time::sleep(REPEAT_AFTER) => {}
@@ -246,7 +252,9 @@ pub(super) async fn watch(
                 Next::End => return Ok::<_, ApiError>(None),
             };
             let line = serde_json::to_string(&job).context("cannot encode a job")? + "\n";
-            let next = if job.summary.state.is_final() { Next::End } else { Next::After(change) };
+            let rest = if job.summary.array.is_some() { ARRAY_SHOWN_EVERY } else { Duration::ZERO };
+            let next =
+                if job.summary.state.is_final() { Next::End } else { Next::After(change, rest) };
             Ok(Some((line, (services, caller, next))))
         });
     Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines.take_until(dismissal)))
