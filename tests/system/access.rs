@@ -171,6 +171,21 @@ fn users_see_each_others_jobs_and_nothing_inside_them() {
 }
 
 #[test]
+fn a_submission_is_audited_once_whenever_the_coordinator_dies() {
+    let mut cluster = cluster(&[]);
+    for pause in [0, 1000, 0] {
+        cluster.alice.submit("--wait-for-nodes", "true");
+        // Entries are copied from the journal once a second.
+        std::thread::sleep(std::time::Duration::from_millis(pause));
+        cluster.coordinator.kill();
+        cluster.start_coordinator();
+    }
+    let log = cluster.admin.json(&["audit", "--user", "alice"]);
+    let details = Vec::from_iter(log.as_array().unwrap().iter().map(|entry| &entry["detail"]));
+    assert_eq!(details, ["job 1, as alice", "job 2, as alice", "job 3, as alice"]);
+}
+
+#[test]
 fn tokens_expire_and_removal_revokes_them_holds_jobs_and_is_audited() {
     let mut cluster = cluster(&[0]);
     let (admin, alice) = (cluster.admin.clone(), cluster.alice.clone());

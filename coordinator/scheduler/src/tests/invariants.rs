@@ -2,10 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use remuda_common::{ids::NodeName, resources::Resources, units::Gpus};
+use remuda_common::{
+    ids::{JobId, NodeName},
+    resources::Resources,
+    units::Gpus,
+};
 
 use super::scenario::Scenario;
-use crate::{Job, Scheduler, State, fleet::Room};
+use crate::{Job, Scheduler, State, answers::NodeAnswer, fleet::Room, gang::Gang};
 
 impl Scenario {
     pub(super) fn check(&self) {
@@ -14,6 +18,7 @@ impl Scenario {
         assert_eq!(*state, State::from(state.records().clone()), "indexes agree with records");
         self.check_derived(&Scheduler::new(self.now, self.scheduler.settings, state.clone()));
         state.records().jobs.values().for_each(|job| check_job(job));
+        self.check_short_cuts();
 
         let mut held = BTreeMap::<_, Gpus>::new();
         // One that takes over a GPU has the room of the one that is leaving it.
@@ -45,6 +50,26 @@ impl Scenario {
                 self.scheduler.flights.count(host.name).starts as usize <= unstarted.count(),
                 "a start in flight has leaked"
             );
+        }
+    }
+
+    /// Asking only some of the nodes gives what asking them all would.
+    fn check_short_cuts(&self) {
+        let (it, all) = (&self.scheduler, 0..self.scheduler.fleet.machines.len());
+        for entry in it.state.jobs_after(JobId::NONE).filter_map(|job| it.queue.entry(job.id)) {
+            let (lane, leave) = (it.queue.lane(entry.lane).unwrap(), it.leave(self.now, &entry));
+            let Some(NodeAnswer { role, wait }) = it.node_answer(self.now, lane, leave) else {
+                continue;
+            };
+            let position = lane.shape.positions.iter().position(|own| *own == role).unwrap();
+            let want = &Gang::new(&lane.shape, &it.fleet.kinds).wants[position];
+            let whole = it.answers(want, all.clone(), it.access(self.now, &lane.shape, leave));
+            let nearest = whole
+                .refusers
+                .into_iter()
+                .next()
+                .map(|own| (it.fleet.machines[own.node].name.clone(), own.refusal));
+            assert_eq!((wait.room_for, wait.node.zip(wait.refusal)), (whole.room_for, nearest));
         }
     }
 

@@ -38,6 +38,24 @@ fn it_gives_each_reason_the_holders_and_a_forecast() {
 }
 
 #[test]
+fn a_shared_forecast_says_the_same_but_of_a_job_that_is_newer() {
+    let mut cluster = Scenario::with_gpus(&[2, 2]);
+    for limit in [600, 300] {
+        cluster.run(limited(gpus(2), limit));
+    }
+    let waiting = [limited(gpus(2), 1000), gpus(1), gpus(2)].map(|job| cluster.submit(job));
+    let starts = cluster.scheduler.clone().starts(cluster.now);
+    for job in waiting {
+        let shared = cluster.scheduler.why_by(cluster.now, job, &starts).unwrap();
+        assert!(shared.expected_start.is_some());
+        assert_eq!(format!("{shared:?}"), format!("{:?}", cluster.why(job)));
+    }
+    let newer = cluster.submit(gpus(1));
+    let shared = cluster.scheduler.why_by(cluster.now, newer, &starts).unwrap();
+    assert_eq!((shared.expected_start, messages(&shared)), (None, messages(&cluster.why(newer))));
+}
+
+#[test]
 fn a_forecast_follows_predictions_and_comes_true() {
     let mut cluster = Scenario::with_gpus(&[1]);
     cluster.has_run(gpus(1), 100);
