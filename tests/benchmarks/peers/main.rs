@@ -60,6 +60,7 @@ fn main() {
     let names = PARTS.map(|(name, _)| name);
     assert!(wanted.iter().all(|it| names.contains(&it.as_str())), "the parts are {names:?}");
     isolate();
+    remuda_link::bus::provider().as_ref().clone().install_default().unwrap();
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     table::header();

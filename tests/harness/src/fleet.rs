@@ -41,6 +41,7 @@ use crate::Cluster;
 
 const BEAT_EVERY: Duration = Duration::from_secs(5);
 const BEATS_PER_USAGE: u64 = 3;
+const STOPPED: Exit = Exit::Interrupted { code: Some(143) };
 
 pub struct Fleet {
     /// The highest id of a job that any agent has been told how to start.
@@ -259,9 +260,9 @@ impl Agent {
                             self.end(it.id, Exit::Interrupted { code: None });
                         }
                     }
-                    Action::Order(id, Order::Stop(_)) => self.end(id, Exit::Finished { code: 143 }),
+                    Action::Order(id, Order::Stop(_)) => self.end(id, STOPPED),
                     Action::Order(id, Order::Remove) => {
-                        self.end(id, Exit::Finished { code: 143 });
+                        self.end(id, STOPPED);
                         self.reconciler.removed(id);
                     }
                     Action::Order(_, Order::Run | Order::Warn) => {}
