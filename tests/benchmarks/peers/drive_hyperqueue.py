@@ -23,7 +23,7 @@ def ms_to_start(client: Client) -> float:
     def one(number: int) -> float:
         job, clock = Job(), Path(f"started-{number}")
         job.program(["date", "+%s.%N"], stdout=str(clock), stderr=None)
-        time.sleep(0.6)  # Its scheduler holds back for half a second after each round.
+        time.sleep(0.6)  # So that each start meets an idle scheduler.
         submitted_at = run(client, job)
         return 1000 * (float(clock.read_text()) - submitted_at)
 
