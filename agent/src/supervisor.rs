@@ -166,7 +166,10 @@ impl Supervisor {
 
     /// An attempt that surely never ran goes back to the queue. Any other waits for Docker.
     async fn engine_failed(&mut self, error: docker::Error) -> anyhow::Result<Ended> {
-        if !self.assignment.started && self.verdict().await? == Verdict::NeverStarted {
+        let log = self.folder.log();
+        if !self.assignment.started
+            && off_thread(move || verdict::call_off(&log)).await? == Verdict::NeverStarted
+        {
             return Ok(Ended::without_running(Failure::from(error).into()));
         }
         Err(error.into())

@@ -115,3 +115,17 @@ fn a_command_is_never_taken_for_a_setting() {
     };
     assert_eq!(Setup::from_arguments(&setup.to_arguments()), Some(setup));
 }
+
+#[test]
+fn a_start_is_either_called_off_or_made_and_never_both() {
+    use crate::verdict::{Verdict, call_off, claim, expect};
+
+    let folder = tempfile::tempdir().unwrap();
+    expect(folder.path()).unwrap();
+    assert_eq!(call_off(folder.path()).unwrap(), Verdict::NeverStarted);
+    assert!(claim(folder.path()).is_err());
+
+    expect(folder.path()).unwrap();
+    claim(folder.path()).unwrap();
+    assert_eq!(call_off(folder.path()).unwrap(), Verdict::Unfinished);
+}

@@ -33,6 +33,15 @@ pub fn claim(folder: &Path) -> io::Result<()> {
     fs::rename(folder.join(EXPECTED), folder.join(UNFINISHED))
 }
 
+/// Docker may still carry out a start whose answer was lost. After this, such a start runs nothing,
+/// so [`Verdict::NeverStarted`] stays true.
+pub fn call_off(folder: &Path) -> io::Result<Verdict> {
+    match fs::remove_file(folder.join(EXPECTED)) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => read(folder),
+    }
+}
+
 pub fn record(folder: &Path, verdict: Verdict) -> io::Result<()> {
     let name = match verdict {
         Verdict::NeverStarted => EXPECTED.to_owned(),
