@@ -5,6 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
 use remuda_common::{
+    ids::{JobId, NodeName},
     monitoring::{EventFilter, LoggedEvent, News},
     time::Timestamp,
     units::Bytes,
@@ -27,9 +28,17 @@ const PUBLISH_EVERY: Duration = Duration::from_millis(10);
 /// Each write is synced, and the journal's must not queue behind many of them.
 const STORE_EVERY: Duration = Duration::from_secs(1);
 
+/// The leader waits while a search holds the rings, so most events are ruled out without following a pointer.
+struct Entry {
+    number: u64,
+    job: Option<JobId>,
+    node_bits: u64,
+    event: Arc<LoggedEvent>,
+}
+
 #[derive(Default)]
 struct Rings {
-    of_kind: [VecDeque<Arc<LoggedEvent>>; 2],
+    of_kind: [VecDeque<Entry>; 2],
     last_number: u64,
 }
 
@@ -37,13 +46,15 @@ fn kind(news: &News) -> usize {
     usize::from(matches!(news, News::Node(_)))
 }
 
-fn is_wanted(filter: &EventFilter, news: &News) -> bool {
-    let (nodes, job) = match news {
-        News::Job(event) => (&event.nodes[..], Some(event.job)),
-        News::Node(event) => (std::slice::from_ref(&event.node), None),
-    };
-    filter.node.as_ref().is_none_or(|node| nodes.contains(node))
-        && filter.job.is_none_or(|wanted| job == Some(wanted))
+fn subjects(news: &News) -> (Option<JobId>, &[NodeName]) {
+    match news {
+        News::Job(event) => (Some(event.job), &event.nodes),
+        News::Node(event) => (None, std::slice::from_ref(&event.node)),
+    }
+}
+
+fn bit_of(node: &NodeName) -> u64 {
+    1 << (crc32fast::hash(node.as_str().as_bytes()) % u64::BITS)
 }
 
 impl Rings {
@@ -53,7 +64,9 @@ impl Rings {
         if ring.len() == KEPT {
             ring.pop_front();
         }
-        ring.push_back(event.into());
+        let (job, nodes) = subjects(&event.news);
+        let node_bits = nodes.iter().fold(0, |bits, node| bits | bit_of(node));
+        ring.push_back(Entry { number: event.number, job, node_bits, event: event.into() });
     }
 
     /// Those of a leader whose clock was ahead would be out of order, and are left out.
@@ -71,10 +84,16 @@ impl Rings {
 
     fn find(&self, filter: &EventFilter) -> Vec<Arc<LoggedEvent>> {
         let (limit, mut found) = (filter.limit.unwrap_or(usize::MAX), Vec::new());
+        let node = filter.node.as_ref().map(|node| (node, bit_of(node)));
+        let is_wanted = |entry: &&Entry| {
+            filter.job.is_none_or(|job| entry.job == Some(job))
+                && node.is_none_or(|(node, bit)| {
+                    entry.node_bits & bit != 0 && subjects(&entry.event.news).1.contains(node)
+                })
+        };
         for ring in &self.of_kind {
-            let first = ring.partition_point(|event| Some(event.number) <= filter.after);
-            let wanted =
-                ring.range(first..).filter(|event| is_wanted(filter, &event.news)).cloned();
+            let first = ring.partition_point(|entry| Some(entry.number) <= filter.after);
+            let wanted = ring.range(first..).filter(is_wanted).map(|entry| entry.event.clone());
             match filter.after {
                 Some(_) => found.extend(wanted.take(limit)),
                 None => found.extend(wanted.rev().take(limit)),
@@ -203,7 +222,6 @@ async fn store(streams: [Stream; 2], mut follower: Follower) -> anyhow::Result<(
 mod tests {
     use remuda_common::{
         api::{JobState, NodeState},
-        ids::JobId,
         telemetry::{JobEvent, NodeEvent, NodeEventKind},
     };
 

@@ -295,6 +295,8 @@ fn add_record(index: &mut Connection, sequence: u64, sealed: Option<&[u8]>) -> a
             }
         }
     }
+    let known = transaction.query_row("SELECT ordinal FROM progress", [], |row| row.get(0))?;
+    spending::roll_up(&transaction, known)?;
     let values = [i64::try_from(sequence)?, i64::try_from(ordinal)?];
     transaction.execute("UPDATE progress SET sequence = ?, ordinal = ?", values)?;
     Ok(transaction.commit()?)

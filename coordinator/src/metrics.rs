@@ -23,8 +23,6 @@ pub(crate) struct Latest(Mutex<Option<(Instant, String)>>);
 
 struct Figures {
     totals: Totals,
-    nodes: Vec<NodeView>,
-    gpus: Vec<GpuView>,
     pools: Vec<(PoolName, PoolFigures)>,
     longest_wait: Duration,
     is_paused: bool,
@@ -39,8 +37,6 @@ impl Figures {
             .map(|job| job.submitted_at);
         Self {
             totals: scheduler.totals(),
-            nodes: scheduler.nodes(),
-            gpus: scheduler.gpus(),
             pools: scheduler.pools().into_iter().collect(),
             longest_wait: first.map_or(Duration::ZERO, |since| now.since(since)),
             is_paused: scheduler.state().policy().paused,
@@ -55,7 +51,12 @@ pub(crate) async fn text(services: &Services) -> anyhow::Result<String> {
         return Ok(text.clone());
     }
     let now = services.clock.now();
-    let figures = services.leader.read(move |cluster| Figures::of(&cluster.scheduler, now)).await;
+    let figures = tokio::try_join!(
+        services.leader.read(move |cluster| Figures::of(&cluster.scheduler, now)),
+        services
+            .leader
+            .read_nodes(|it, name| (it.scheduler.node(name), it.scheduler.gpus_of(name))),
+    );
     let is_healthy = figures.is_ok() && services.leader.trouble().is_none();
     let roster = services.leader.roster();
     let others = roster.heads.iter().filter(|head| head.id != services.head.seat().id);
@@ -75,7 +76,7 @@ pub(crate) async fn text(services: &Services) -> anyhow::Result<String> {
             f64::from(is_healthy),
         );
         page.add("remuda_heads_silent", "Heads that do not answer.", &[], silent_heads as f64);
-        if let Ok(figures) = figures {
+        if let Ok((figures, nodes)) = figures {
             page.add(
                 "remuda_requeueing_paused",
                 "1 while so many nodes are silent that none is given up.",
@@ -96,8 +97,10 @@ pub(crate) async fn text(services: &Services) -> anyhow::Result<String> {
             );
             add_totals(&mut page, &figures.totals);
             figures.pools.iter().for_each(|(name, pool)| add_pool(&mut page, name, pool));
-            figures.nodes.iter().for_each(|node| add_node(&mut page, node));
-            add_gpus(&mut page, &figures.gpus);
+            for (node, gpus) in nodes {
+                node.iter().for_each(|node| add_node(&mut page, node));
+                add_gpus(&mut page, &gpus);
+            }
         }
         page.into_text()
     };

@@ -96,6 +96,22 @@ fn with_docker_down_a_job_waits_and_is_told_why() {
 }
 
 #[test]
+fn a_start_that_docker_makes_after_its_task_has_been_given_back_runs_nothing() {
+    let mut cluster = cluster(&[0]);
+    cluster.docker.inject("/start", Fault::Hang);
+    let mut run = cluster.alice.script("run", "", "echo $REMUDA_ATTEMPT >> runs");
+    until("the start is under way", || cluster.docker.faults_left() == 0);
+    cluster.docker.close();
+    run.until_it_says("a cannot start jobs: Docker does not answer at");
+    let [late] = <[_; 1]>::try_from(cluster.sandbox.containers()).unwrap();
+    docker(&["start", &late]);
+    docker(&["wait", &late]);
+    cluster.docker.open();
+    run.finish().ok();
+    assert_eq!(fs::read_to_string(cluster.shared("runs")).unwrap(), "2\n");
+}
+
+#[test]
 fn d4_a_pull_that_fails_after_its_200_has_failed() {
     let cluster = cluster(&[0]);
     let error =

@@ -11,12 +11,7 @@ use remuda_common::{
     time::Timestamp,
 };
 
-use crate::{
-    Scheduler,
-    agenda::Agenda,
-    event::Event,
-    job::{Job, Stop},
-};
+use crate::{Scheduler, agenda::Agenda, event::Event, job::Stop};
 
 /// Further ahead than this, a forecast is worth neither the wait nor the trust.
 const MOST_STEPS: usize = 20_000;
@@ -61,26 +56,24 @@ impl Scheduler {
     }
 
     pub fn starts(mut self, now: Timestamp) -> Starts {
-        let (mut starts, mut is_guess) = (Starts::default(), false);
-        self.run_forward(now, |at, job| {
-            starts.0.entry(job.id).or_insert(Forecast { start: Some(at), is_guess });
-            is_guess |= job.accepted.spec.time_limit.is_none();
+        let mut starts = Starts::default();
+        self.run_forward(now, |job, forecast| {
+            starts.0.entry(job).or_insert(forecast);
             ControlFlow::Continue(())
         });
         starts
     }
 
     pub(crate) fn forecast(&mut self, now: Timestamp, wanted: JobId) -> Forecast {
-        let mut forecast = Forecast::default();
-        self.run_forward(now, |at, job| {
-            if job.id == wanted {
-                forecast.start = Some(at);
-                return ControlFlow::Break(());
+        let mut found = Forecast::default();
+        self.run_forward(now, |job, forecast| {
+            if job != wanted {
+                return ControlFlow::Continue(());
             }
-            forecast.is_guess |= job.accepted.spec.time_limit.is_none();
-            ControlFlow::Continue(())
+            found = forecast;
+            ControlFlow::Break(())
         });
-        forecast
+        found
     }
 
     /// Every job that runs, and the oldest so many of those that wait.
@@ -107,11 +100,11 @@ impl Scheduler {
             all.insert(job.id, Expected { summary, start, end, is_guess: has_no_limit });
         }
         if !lengths.is_empty() {
-            self.run_forward(now, |at, job| {
-                if let Some((length, own)) = lengths.remove(&job.id).zip(all.get_mut(&job.id)) {
-                    (own.start, own.end, own.is_guess) = (Some(at), Some(at + length), is_guess);
+            self.run_forward(now, |job, forecast| {
+                if let Some((length, own)) = lengths.remove(&job).zip(all.get_mut(&job)) {
+                    (own.start, own.end) = (forecast.start, forecast.start.map(|at| at + length));
+                    own.is_guess = is_guess || forecast.is_guess;
                 }
-                is_guess |= job.accepted.spec.time_limit.is_none();
                 if lengths.is_empty() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             });
         }
@@ -122,7 +115,7 @@ impl Scheduler {
     fn run_forward(
         &mut self,
         mut now: Timestamp,
-        mut hear: impl FnMut(Timestamp, &Job) -> ControlFlow<()>,
+        mut hear: impl FnMut(JobId, Forecast) -> ControlFlow<()>,
     ) {
         self.hearing.stop_judging();
         self.is_forecast = true;
@@ -130,7 +123,7 @@ impl Scheduler {
         self.traces.jobs.clear();
         // The ends that it makes up must teach it nothing.
         let predictor = self.state.predictor().clone();
-        let mut predicted = BTreeMap::new();
+        let (mut predicted, mut is_guess) = (BTreeMap::new(), false);
         let mut ends = Agenda::default();
         for (job, attempt) in self.ends.in_order().filter_map(|(_, id)| self.state.live_attempt(id))
         {
@@ -148,9 +141,10 @@ impl Scheduler {
                     continue;
                 };
                 let Some(record) = self.state.job(job) else { continue };
-                if hear(now, record).is_break() {
+                if hear(job, Forecast { start: Some(now), is_guess }).is_break() {
                     return;
                 }
+                is_guess |= record.accepted.spec.time_limit.is_none();
                 let mut starts = Vec::new();
                 for attempt in record.attempts_of(task) {
                     let is_of_its_own =

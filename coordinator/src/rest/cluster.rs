@@ -1,8 +1,6 @@
 //! Nodes, GPUs and the cluster as a whole.
 
-use std::time::SystemTime;
-
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use axum::{Json, extract::State, http::StatusCode};
 use remuda_common::{
@@ -38,9 +36,10 @@ pub(super) async fn nodes(
 pub(super) async fn node(services: &Services, name: NodeName) -> Result<NodeView, ApiError> {
     let unknown =
         Mistake::new(format!("there is no node {name}")).hint("`remuda nodes` lists them");
+    let now = services.clock.now();
     services
         .leader
-        .read(move |cluster| cluster.scheduler.node(&name))
+        .read(move |cluster| cluster.node(now, &name))
         .await?
         .ok_or(ApiError::not_found(unknown))
 }

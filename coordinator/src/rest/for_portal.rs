@@ -143,10 +143,9 @@ pub(super) async fn node(
     State(services): Shared,
     name: Result<Path<NodeName>, PathRejection>,
 ) -> Result<Json<NodeDetail>, ApiError> {
-    let (mut node, now) = (cluster::node(&services, name?.0).await?, services.clock.now());
+    let node = cluster::node(&services, name?.0).await?;
     let detail = services.leader.read(move |cluster| {
         let scheduler = &cluster.scheduler;
-        node.warnings.extend(cluster.agents.warnings(now, &node.name));
         let jobs = node.jobs.iter().filter_map(|job| Some(scheduler.state().job(*job)?.summary()));
         NodeDetail {
             gpus: scheduler.gpus_of(&node.name),
