@@ -33,7 +33,7 @@ async fn driver(config: &Config) -> (Finding, Vec<GpuUuid>) {
             let (version, count) = (probe.driver_version.unwrap_or_default(), probe.gpus.len());
             Finding::ok(
                 "driver",
-                format!("{version}, with {}", remuda_common::mistake::counted(count, "GPU")),
+                format!("{version}, with {}", remuda_common::text::counted(count, "GPU")),
             )
         }
     };

@@ -5,12 +5,13 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs, io,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use futures_util::future::join_all;
 use nix::{errno::Errno, sys::statvfs::statvfs};
 use remuda_common::{control::Launch, units::Span};
+use remuda_link::lock;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout_at},
@@ -90,7 +91,7 @@ fn look_at(folder: &Path) -> Option<Trouble> {
 impl Disks {
     pub async fn look(&self, folder: &Path, deadline: Span) -> Option<Trouble> {
         let (since, mut answer) = {
-            let mut looks = self.looks.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut looks = lock(&self.looks);
             looks.retain(|_, (_, answer)| answer.borrow().is_none());
             let start = || {
                 let ((sender, answer), folder) = (watch::channel(None), folder.to_owned());

@@ -5,7 +5,7 @@ use std::{
     io,
     os::fd::{AsFd, AsRawFd, RawFd},
     path::Path,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use futures_util::StreamExt;
@@ -15,6 +15,7 @@ use remuda_common::{
     ids::AttemptId,
 };
 use remuda_init::{frame::Frame, reader::Reader};
+use remuda_link::lock;
 use tokio::{io::unix::AsyncFd, sync::watch, time::timeout};
 
 use crate::{Node, off_thread, store::if_present};
@@ -22,10 +23,6 @@ use crate::{Node, off_thread, store::if_present};
 const LARGEST_ANSWER: usize = 256 * 1024;
 const REQUESTS_AT_ONCE: usize = 1024;
 const LOGS_PER_REPORT: usize = 64;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 struct Changes(Inotify);
 

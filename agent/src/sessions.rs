@@ -15,10 +15,7 @@ use nix::fcntl::OFlag;
 use remuda_common::control::{Dial, SESSION_PROTOCOL};
 use remuda_init::setup::SOCKET;
 use remuda_link::Endpoint;
-use reqwest::{
-    Upgraded,
-    header::{CONNECTION, UPGRADE},
-};
+use reqwest::Upgraded;
 use tokio::{
     io::copy_bidirectional,
     net::UnixStream,
@@ -81,11 +78,6 @@ async fn join(node: &Node, Dial { attempt, link }: Dial) -> anyhow::Result<(Unix
             }
         }
     };
-    let coordinator = Endpoint::new(link)?;
-    let request = coordinator
-        .get("agent/session")
-        .header(CONNECTION, "upgrade")
-        .header(UPGRADE, SESSION_PROTOCOL);
-    let response = coordinator.send(request).await?;
-    Ok((init, response.upgrade().await?))
+    let coordinator = off_thread(|| Endpoint::new(link)).await?;
+    Ok((init, coordinator.upgrade(coordinator.get("agent/session"), SESSION_PROTOCOL).await?))
 }

@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-use remuda_common::{mistake::Mistake, units::Bytes};
+use remuda_common::{limits, mistake::Mistake, policy::Policy, units::Bytes};
 use remuda_link::files::{PRIVATE, replace};
 use serde::de::DeserializeOwned;
 
@@ -61,4 +61,9 @@ pub fn parse_toml<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T, Mis
 /// Whole or not at all, and readable by its owner alone.
 pub fn write_private(path: &Path, content: &str) -> anyhow::Result<()> {
     Ok(replace(path, content.as_bytes(), PRIVATE)?)
+}
+
+pub fn read_policy(path: &Path) -> Result<Policy, Mistake> {
+    let read = Policy::read(&read_text(path, limits::POLICY)?);
+    read.map(|(policy, _)| policy).map_err(|mistake| mistake.at(path.display()))
 }

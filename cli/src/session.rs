@@ -9,10 +9,7 @@ use remuda_common::{
     mistake::{Mistake, excerpt},
 };
 use remuda_init::session::{self, HEADER, Message, PIECE, PING_EVERY};
-use reqwest::{
-    Upgraded,
-    header::{CONNECTION, UPGRADE},
-};
+use reqwest::Upgraded;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadHalf, WriteHalf},
     time::timeout,
@@ -82,11 +79,8 @@ impl Session {
         first: &Message,
     ) -> Result<Self, Error> {
         let request = client.get(&format!("jobs/{job}/session")).query(query);
-        let response = client
-            .send(request.header(CONNECTION, "upgrade").header(UPGRADE, SESSION_PROTOCOL))
-            .await?;
         let (incoming, outgoing) =
-            tokio::io::split(response.upgrade().await.map_err(|error| client.broken(error))?);
+            tokio::io::split(client.upgrade(request, SESSION_PROTOCOL).await?);
         let (mut incoming, mut outgoing) = (Incoming(incoming), Outgoing(outgoing));
         outgoing.send(first).await?;
         match incoming.next().await? {

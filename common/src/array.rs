@@ -158,19 +158,7 @@ impl fmt::Display for Array {
     }
 }
 
-impl TryFrom<String> for Array {
-    type Error = Mistake;
-
-    fn try_from(text: String) -> Result<Self, Mistake> {
-        text.parse()
-    }
-}
-
-impl From<Array> for String {
-    fn from(array: Array) -> Self {
-        array.to_string()
-    }
-}
+stored_as_text!(Array);
 
 #[cfg(test)]
 mod tests {

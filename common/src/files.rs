@@ -69,19 +69,7 @@ impl FromStr for InnerPath {
     }
 }
 
-impl TryFrom<String> for InnerPath {
-    type Error = Mistake;
-
-    fn try_from(text: String) -> Result<Self, Mistake> {
-        text.parse()
-    }
-}
-
-impl From<InnerPath> for String {
-    fn from(path: InnerPath) -> Self {
-        path.to_string()
-    }
-}
+stored_as_text!(InnerPath);
 
 impl fmt::Display for InnerPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

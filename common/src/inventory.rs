@@ -20,6 +20,14 @@ pub type Labels = BTreeMap<String, String>;
 
 pub const RACK: &str = "rack";
 
+/// `KEY=VALUE`, with commas between them.
+pub fn read_labels(text: &str) -> Result<Labels, Mistake> {
+    let pairs = text.split(',').filter(|pair| !pair.trim().is_empty());
+    let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+    let labels = pairs.map(|(key, value)| (key.trim().into(), value.trim().into())).collect();
+    check_labels(&labels).map(|()| labels)
+}
+
 pub fn check_labels(labels: &Labels) -> Result<(), Mistake> {
     let is_word =
         |text: &str| !text.is_empty() && excerpt(text, 63) == text && !text.contains([',', '=']);

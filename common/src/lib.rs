@@ -3,7 +3,7 @@
 //! Internal to remuda. Other programs rely on the CLI, REST and the NATS subjects instead.
 
 #[macro_use]
-mod words;
+mod macros;
 
 pub mod access;
 pub mod api;
@@ -46,6 +46,7 @@ pub mod slurm;
 pub mod spec;
 pub mod subjects;
 pub mod telemetry;
+pub mod text;
 pub mod time;
 pub mod token;
 pub mod units;

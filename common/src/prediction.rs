@@ -5,7 +5,8 @@ use utoipa::ToSchema;
 
 use crate::{
     ids::RoleName,
-    mistake::{counted, quoted},
+    mistake::quoted,
+    text::counted,
     units::{Bytes, Span},
 };
 

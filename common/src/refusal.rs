@@ -8,8 +8,8 @@ use utoipa::ToSchema;
 use crate::{
     ids::{BookingId, JobId, NodeName, PoolName, RoleName},
     maintenance::Drain,
-    mistake::counted,
     restraint::Restraint,
+    text::counted,
     time::Timestamp,
     units::{Bytes, Cpus, Gpus},
 };

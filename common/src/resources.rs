@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
-    mistake::counted,
+    text::counted,
     units::{Bytes, Cpus, Gpus},
 };
 

@@ -7,9 +7,9 @@ use utoipa::ToSchema;
 
 use crate::{
     ids::{BookingId, ClassName, JobId, UserName},
-    mistake::counted,
     pipeline::Dependency,
     resources::{Resource, Resources},
+    text::counted,
     time::Timestamp,
     units::Span,
 };

@@ -33,7 +33,6 @@ macro_rules! amount {
             }
         }
 
-        /// Stops at zero: a node may shrink below what it has already granted.
         impl Add for $name {
             type Output = Self;
 
@@ -42,6 +41,7 @@ macro_rules! amount {
             }
         }
 
+        /// Stops at zero: a node may shrink below what it has already granted.
         impl Sub for $name {
             type Output = Self;
 

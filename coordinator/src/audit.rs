@@ -15,7 +15,7 @@ use tokio::sync::{Mutex, mpsc, oneshot};
 
 use crate::{
     Services,
-    bus::{Bus, Post},
+    bus::Bus,
     fold::Change,
     history::History,
     log::Log,
@@ -207,10 +207,8 @@ pub(crate) async fn copy_submissions_for_ever(services: Arc<Services>) -> anyhow
 }
 
 async fn store(stream: &Stream, key: &str, record: &str) -> anyhow::Result<()> {
-    match stream.bus.outage() {
-        None => stream.add(key, seal(record.as_bytes())).await,
-        Some(outage) => Err(anyhow::Error::msg(outage)),
-    }
+    stream.bus.require_connection()?;
+    stream.add(key, seal(record.as_bytes())).await
 }
 
 async fn write(streams: [Stream; 2], mut receiver: mpsc::Receiver<Waiting>) -> anyhow::Result<()> {

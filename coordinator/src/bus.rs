@@ -117,6 +117,11 @@ impl Bus {
         Ok(Self { client, reconnected, traffic, url: login.urls.as_str().into() })
     }
 
+    /// The client would hold a request back until it has timed out.
+    pub fn require_connection(&self) -> anyhow::Result<()> {
+        self.outage().map_or(Ok(()), |outage| bail!(outage))
+    }
+
     pub fn replicas(&self) -> usize {
         if self.client.server_info().cluster.is_some() { REPLICAS } else { 1 }
     }

@@ -3,10 +3,11 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
+use remuda_link::lock;
 use tokio::{
     sync::OnceCell,
     time::{Instant, sleep},
@@ -48,7 +49,7 @@ impl<K, T> Default for Cache<K, T> {
 
 impl<K, T> Inner<K, T> {
     fn entries(&self) -> MutexGuard<'_, BTreeMap<K, Entry<T>>> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.entries)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     ffi::CString,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -14,6 +14,7 @@ use remuda_common::{
     policy::Groups,
     spec::Identity,
 };
+use remuda_link::lock;
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout},
@@ -88,7 +89,7 @@ pub(crate) async fn unknown_groups(
 
 impl Directory {
     fn with<T>(&self, work: impl FnOnce(&mut BTreeMap<Key, (Instant, Found)>) -> T) -> T {
-        work(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        work(&mut lock(&self.0))
     }
 
     /// While the name service fails, its last answer holds.

@@ -4,7 +4,7 @@
 use std::{
     fs, io,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -14,7 +14,7 @@ use remuda_common::{
     ids::{ClusterId, JobId, UserName},
     units::Bytes,
 };
-use remuda_link::files::folder_of;
+use remuda_link::{files::folder_of, lock};
 use remuda_scheduler::{Job, Spent, State};
 use rusqlite::{Connection, ErrorCode, params};
 use serde::{Deserialize, Serialize};
@@ -153,7 +153,7 @@ impl History {
         work: impl FnOnce(&mut Connection) -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
         let index = self.index.clone();
-        let work = move || work(&mut index.lock().unwrap_or_else(PoisonError::into_inner));
+        let work = move || work(&mut lock(&index));
         tokio::task::spawn_blocking(work).await?.map_err(|error| match is_corrupt(&error) {
             true => error.context(format!(
                 "delete {} and restart the coordinator, which builds it afresh",

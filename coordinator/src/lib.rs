@@ -22,6 +22,7 @@ mod history;
 mod inbox;
 mod intake;
 mod journal;
+pub mod key_files;
 pub mod keys;
 mod launch;
 mod leader;

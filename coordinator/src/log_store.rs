@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use anyhow::{Context, anyhow, bail};
@@ -13,9 +13,10 @@ use remuda_common::{
     subjects, units,
 };
 use remuda_init::frame::Frames;
+use remuda_link::lock;
 
 use crate::{
-    bus::{Bus, Post},
+    bus::Bus,
     log::Log,
     stream::{Stream, WhenFull, seal, unseal},
 };
@@ -49,9 +50,7 @@ impl LogStore {
         request: LogRequest,
     ) -> anyhow::Result<(LogStatus, Bytes)> {
         let bus = &self.stream.bus;
-        if let Some(outage) = bus.outage() {
-            bail!(outage);
-        }
+        bus.require_connection()?;
         let request = async_nats::Request::new()
             .payload(serde_json::to_vec(&request)?.into())
             .timeout(Some(LOG_WAIT.duration() * 3 / 2));
@@ -91,7 +90,7 @@ impl LogStore {
 
     /// Starts to move a node's finished logs into the store, unless that is under way.
     pub fn collect(self: &Arc<Self>, node: &NodeName, attempts: &[AttemptId]) {
-        let mut collecting = self.collecting.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut collecting = lock(&self.collecting);
         if attempts.is_empty()
             || collecting.len() >= NODES_AT_ONCE
             || !collecting.insert(node.clone())
@@ -106,7 +105,7 @@ impl LogStore {
                     break;
                 }
             }
-            store.collecting.lock().unwrap_or_else(PoisonError::into_inner).remove(&node);
+            lock(&store.collecting).remove(&node);
         });
     }
 

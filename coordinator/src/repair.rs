@@ -6,7 +6,7 @@
 use std::{fmt::Write, sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
-use remuda_common::mistake::{Mistake, counted};
+use remuda_common::{mistake::Mistake, text::counted};
 use remuda_link::files::if_present;
 
 use crate::{

@@ -3,13 +3,14 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use async_nats::Subscriber;
 use futures_util::StreamExt;
 use remuda_common::{subjects, telemetry::NodeUsage};
+use remuda_link::lock;
 use tokio::sync::Notify;
 
 use crate::{Services, inbox::decode};
@@ -19,7 +20,7 @@ const PAUSE: Duration = Duration::from_millis(200);
 
 pub(crate) async fn hear(mut samples: Subscriber, services: Arc<Services>) -> anyhow::Result<()> {
     let (latest, arrived) = (Mutex::new(BTreeMap::new()), Notify::new());
-    let latest = || latest.lock().unwrap_or_else(PoisonError::into_inner);
+    let latest = || lock(&latest);
     let collect = async {
         while let Some(message) = samples.next().await {
             latest().insert(message.subject.clone(), message);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, ensure};
 use async_nats::jetstream::{
     self, Context, ErrorCode,
     context::{GetStreamErrorKind, PublishErrorKind},
@@ -14,10 +14,7 @@ use futures_util::{StreamExt, stream};
 use remuda_common::{mistake::Mistake, units};
 use tokio::sync::watch;
 
-use crate::{
-    bus::{Bus, Post},
-    log::Log,
-};
+use crate::{bus::Bus, log::Log};
 
 pub(crate) const FORMAT: u8 = 1;
 /// A server that is cut off from the others goes on leading its streams for up to 20 s.
@@ -156,10 +153,6 @@ impl Stream {
         format!("remuda.store.{}.{key}", self.name)
     }
 
-    fn require_connection(&self) -> anyhow::Result<()> {
-        self.bus.outage().map_or(Ok(()), |outage| bail!(outage))
-    }
-
     pub async fn last_of(&self, key: &str) -> anyhow::Result<Option<Bytes>> {
         let found = self.stream.get_last_raw_message_by_subject(&self.subject(key)).await;
         Ok(if_stored(found)?.map(|message| message.payload))
@@ -206,7 +199,7 @@ impl Log for Stream {
     }
 
     async fn bounds(&self) -> anyhow::Result<(u64, u64)> {
-        self.require_connection()?;
+        self.bus.require_connection()?;
         let info = self.stream.get_info().await?;
         // While they choose one, any replica may answer for itself.
         ensure!(
@@ -258,7 +251,7 @@ impl Log for Stream {
     /// It has no `Nats-Msg-Id`: a replicated stream may take one in, fail to store its message, and then
     /// acknowledge every further try as a duplicate.
     async fn offer(&self, key: &str, after: u64, payload: Bytes) -> anyhow::Result<Option<u64>> {
-        self.require_connection()?;
+        self.bus.require_connection()?;
         let message = PublishMessage::build().payload(payload).expected_last_sequence(after);
         match self.context.send_publish(self.subject(key), message).await?.await {
             Ok(stored) => Ok(Some(stored.sequence)),

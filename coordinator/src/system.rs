@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use futures_util::StreamExt;
 use remuda_common::{checkup::BusFacts, heads::HeadId, time::Timestamp};
 use serde_json::Value;
@@ -33,9 +33,7 @@ impl System {
     }
 
     async fn ask(&self, subject: String, payload: String) -> anyhow::Result<()> {
-        if let Some(outage) = self.bus.outage() {
-            bail!(outage);
-        }
+        self.bus.require_connection()?;
         ensure!(
             payload.len() <= self.bus.client.max_payload(),
             "it is more than nats-server's max_payload"

@@ -54,6 +54,7 @@ fn d9_only_this_nodes_own_strays_are_swept() {
             ("node", node),
             ("attempt", "99-0-1"),
             ("gpus", ""),
+            ("gpu-share", "1"),
             ("grace", "0s"),
             ("incarnation", "1"),
         ];

@@ -17,6 +17,7 @@ use nix::{
     },
 };
 use remuda_common::{limits, mistake::Mistake};
+use remuda_link::files::if_present;
 use serde::{Deserialize, Serialize};
 use tar::{Archive, Entry, EntryType};
 
@@ -86,10 +87,8 @@ pub fn make_folders(root: &Path, path: &Path) -> Result<PathBuf, Error> {
 pub fn make_room(root: &Path, path: &Path) -> Result<(PathBuf, PathBuf), Error> {
     let partial = make_folders(root, path.parent().unwrap_or(path))?
         .join(format!(".remuda-partial-{}", std::process::id()));
-    match fs::remove_file(&partial) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at(&partial)(error).into()),
-        _ => Ok((root.join(path), partial)),
-    }
+    if_present(fs::remove_file(&partial)).map_err(at(&partial))?;
+    Ok((root.join(path), partial))
 }
 
 /// `place` gives each entry's path under `root`, or none to pass it over. Files and symbolic links come with their stamps.

@@ -99,9 +99,7 @@ pub(crate) fn leftover(id: AttemptId) -> Assignment {
 fn from_labels(labels: &HashMap<String, String>) -> Option<Assignment> {
     let gpus = labels.get("remuda.gpus")?.split(',').filter_map(|gpu| gpu.parse().ok()).collect();
     let grace: Span = labels.get("remuda.grace")?.parse().ok()?;
-    let gpu_share = Gpus::from_count(
-        labels.get("remuda.gpu-share").and_then(|share| share.parse().ok()).unwrap_or(1.0),
-    );
+    let gpu_share = Gpus::from_count(labels.get("remuda.gpu-share")?.parse().ok()?);
     Some(Assignment {
         gpus,
         gpu_share,

@@ -6,11 +6,12 @@ use std::{
     fs::{self, File},
     io,
     path::PathBuf,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
     time::SystemTime,
 };
 
 use remuda_common::{bundle::Digest, cached::Fingerprint, ids::UserName, units::Bytes};
+use remuda_link::lock;
 use tempfile::NamedTempFile;
 
 use crate::store::{free_space, if_present};
@@ -73,7 +74,7 @@ impl Cache {
     }
 
     fn index(&self) -> MutexGuard<'_, Index> {
-        self.index.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.index)
     }
 
     fn shrink(&self) -> io::Result<()> {

@@ -41,10 +41,10 @@ pub(crate) async fn listen(node: &Arc<Node>) -> anyhow::Result<()> {
             }
         };
         tokio::select! {
-                    () = heard => {}
-                    changed = one_more => changed?,
-        () = refused_for_long(node) => {}
-                }
+            () = heard => {}
+            changed = one_more => changed?,
+            () = refused_for_long(node) => {}
+        }
         // A hung driver keeps it alive, and then no other may start.
         if let Ok(child) = &mut child {
             child.kill().await?;
@@ -73,7 +73,7 @@ async fn hear(node: &Arc<Node>, child: &mut Child) -> anyhow::Result<()> {
     let mut lines = BufReader::new(child.stdout.take().context("it has no output")?).lines();
     while let Some(line) = lines.next_line().await? {
         match serde_json::from_str(&line) {
-            Ok(Line::Watching { refused, .. }) => complain(node, refused.into_iter().next()),
+            Ok(Line::Watching { refused }) => complain(node, refused.into_iter().next()),
             Ok(Line::Xid { card, gpu_instance, xid }) => {
                 let slice =
                     node.probe.borrow().iter().flat_map(|probe| &probe.gpus).find_map(|reading| {

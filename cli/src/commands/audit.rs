@@ -1,15 +1,10 @@
 //! `audit`.
 
-use std::time::SystemTime;
-
-use remuda_common::{
-    audit::{AuditEntry, AuditFilter},
-    mistake::Mistake,
-    time::{TimeZone, Timestamp},
-};
+use remuda_common::audit::{AuditEntry, AuditFilter};
 
 use crate::{
     client::Client,
+    moments,
     output::{self, Format, or_dash},
 };
 
@@ -37,18 +32,12 @@ pub struct Args {
     format: Format,
 }
 
-fn moment(text: Option<String>, flag: &str) -> Result<Option<Timestamp>, Mistake> {
-    let moment = text
-        .map(|text| Timestamp::typed_past(&text, SystemTime::now().into(), &TimeZone::system()));
-    moment.transpose().map_err(|mistake| mistake.at(flag))
-}
-
 pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
     let filter = AuditFilter {
         who: args.user,
         refused: (args.refused || args.changes).then_some(args.refused),
-        since: moment(args.since, "--since")?,
-        until: moment(args.until, "--until")?,
+        since: moments::past("--since", args.since.as_deref())?,
+        until: moments::past("--until", args.until.as_deref())?,
         limit: Some(args.last),
     };
     let entries: Vec<AuditEntry> = client.call(client.get("audit").query(&filter)).await?;

@@ -12,7 +12,7 @@ use crate::{
 fn notes(node: &NodeView) -> impl Iterator<Item = String> {
     let (cpus, memory) = (node.outside_cpus, node.outside_memory_bytes);
     let outside = [
-        (cpus.0 > 0).then(|| remuda_common::mistake::counted(cpus, "CPU")),
+        (cpus.0 > 0).then(|| remuda_common::text::counted(cpus, "CPU")),
         (memory.0 > 0).then(|| format!("{memory} of memory")),
     ];
     let outside = Vec::from_iter(outside.into_iter().flatten()).join(" and ");

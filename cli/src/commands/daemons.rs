@@ -15,8 +15,8 @@ use tracing_subscriber::{
     EnvFilter, Registry, layer::SubscriberExt, reload, util::SubscriberInitExt,
 };
 
-use super::{follow::Interrupts, nats, relay};
-use crate::{files, install::Places, login};
+use super::{nats, relay};
+use crate::{files, install::Places, interrupts::Interrupts, login};
 
 static FILTER: OnceLock<reload::Handle<EnvFilter, Registry>> = OnceLock::new();
 

@@ -13,7 +13,8 @@ use remuda_common::{
     bundle::TaskOutputs,
     files::InnerPath,
     ids::JobId,
-    mistake::{Mistake, counted, excerpt},
+    mistake::{Mistake, excerpt},
+    text::counted,
     units::Bytes,
 };
 

@@ -13,9 +13,7 @@ use remuda_common::{
     ending::Ending,
     ids::JobId,
 };
-
 use tokio::{
-    signal::unix::{Signal, SignalKind, signal},
     sync::oneshot,
     time::{Instant, sleep},
 };
@@ -23,6 +21,7 @@ use tokio::{
 use super::log_copy::LogCopy;
 use crate::{
     client::{self, Client},
+    interrupts::Interrupts,
     output,
 };
 
@@ -290,22 +289,6 @@ impl Waiting {
     fn clear(&self) {
         if !self.spinner.is_finished() {
             self.spinner.finish_and_clear();
-        }
-    }
-}
-
-pub struct Interrupts([Signal; 2]);
-
-impl Interrupts {
-    pub fn catch() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
-    }
-
-    pub async fn next(&mut self) {
-        let [interrupt, terminate] = &mut self.0;
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
         }
     }
 }

@@ -23,12 +23,13 @@ use tokio::{
 };
 
 use super::{
-    follow::{self, CANCELLED, Interrupts, Outage},
+    follow::{self, CANCELLED, Outage},
     forward,
     log_copy::LogCopy,
 };
 use crate::{
     client::{self, Client},
+    interrupts::Interrupts,
     output::{self, write_now},
     session::{Incoming, Outgoing, Session},
     tasks, terminal,

@@ -9,9 +9,10 @@ use remuda_common::{
     api::{JobState, JobSummary, Submission},
     ids::JobId,
     limits,
-    mistake::{Mistake, counted, excerpt},
+    mistake::{Mistake, excerpt},
     pipeline::{Condition, Dependency},
     spec::{JobSpec, RoleSpec},
+    text::counted,
     time::Timestamp,
     units::{Bytes, Cpus, Span, plain_number},
 };
@@ -20,11 +21,12 @@ use serde::Serialize;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    follow::{self, CANCELLED, Interrupts},
+    follow::{self, CANCELLED},
     simulate, submit,
 };
 use crate::{
     client::Client,
+    interrupts::Interrupts,
     output::{self, Format},
 };
 

@@ -1,6 +1,6 @@
 //! `drain`, `resume`, `node` and `log-level`.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use remuda_common::{
     api::{GpuView, NodeView},
@@ -10,13 +10,13 @@ use remuda_common::{
     joining::MachineView,
     maintenance::{DrainRequest, LabelChanges, LogLevel, LogLevelRequest},
     mistake::{Mistake, quoted},
-    time::{TimeZone, Timestamp},
 };
 use reqwest::Method;
 use serde::Serialize;
 
 use crate::{
     client::Client,
+    moments,
     output::{self, Format, joined},
 };
 
@@ -170,11 +170,8 @@ pub async fn drain(
     client: &Client,
     DrainArgs { targets, reason, at, wait }: DrainArgs,
 ) -> anyhow::Result<()> {
-    let at = at.map(|text| Timestamp::typed(&text, SystemTime::now().into(), &TimeZone::system()));
-    let (at, targets) = (
-        at.transpose().map_err(|mistake| mistake.at("--at"))?,
-        find(client, &targets.targets).await?,
-    );
+    let at = moments::future("--at", at.as_deref())?;
+    let targets = find(client, &targets.targets).await?;
     // One that is drained already does not spare the rest.
     let mut failure = None;
     for (name, gpu) in &targets {

@@ -2,7 +2,6 @@ pub mod audit;
 pub mod changes;
 pub mod cluster;
 pub mod daemons;
-mod drill;
 pub mod events;
 pub mod fetch;
 pub mod follow;

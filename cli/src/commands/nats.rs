@@ -20,8 +20,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::follow::Interrupts;
-use crate::{files, install::Places, nats_server};
+use crate::{files, install::Places, interrupts::Interrupts, nats_server};
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 const STOPS_WITHIN: Duration = Duration::from_secs(10);

@@ -8,10 +8,7 @@ use remuda_common::{
     mistake::Mistake,
 };
 use remuda_link::{Credential, Endpoint, Error};
-use reqwest::{
-    Upgraded,
-    header::{CONNECTION, UPGRADE},
-};
+use reqwest::Upgraded;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy, copy_bidirectional, sink},
     net::UnixStream,
@@ -31,10 +28,7 @@ async fn open(coordinator: &Endpoint, uid: u32) -> Result<Upgraded, Error> {
     };
     let request =
         coordinator.get("agent/relay").query(&LocalUser { uid, name: found.map(|user| user.name) });
-    let response = coordinator
-        .send(request.header(CONNECTION, "upgrade").header(UPGRADE, RELAY_PROTOCOL))
-        .await?;
-    response.upgrade().await.map_err(|error| coordinator.broken(error))
+    coordinator.upgrade(request, RELAY_PROTOCOL).await
 }
 
 /// In the coordinator's place, so that the user sees the cause.

@@ -1,14 +1,14 @@
 //! `reserve`.
 
-use std::{path::PathBuf, time::SystemTime};
+use std::path::PathBuf;
 
 use remuda_common::{
     api::NodeView,
     booking::{Booking, BookingRequest},
     draft, hostlist,
     ids::{BookingId, ClassName, JobId, PoolName, UserName},
+    inventory::read_labels,
     mistake::Mistake,
-    time::{TimeZone, Timestamp},
     units::{Gpus, Span},
 };
 use serde::Serialize;
@@ -17,6 +17,7 @@ use super::submit;
 use crate::{
     client::Client,
     job_args::JobArgs,
+    moments,
     output::{self, Format, joined},
     upload::Uploads,
 };
@@ -88,11 +89,6 @@ impl CreateArgs {
             .transpose()
             .map_err(|mistake| mistake.at("--gpus"))?
             .unwrap_or_default();
-        let start = self
-            .start
-            .as_ref()
-            .map(|text| Timestamp::typed(text, SystemTime::now().into(), &TimeZone::system()));
-        let labels = self.label.iter().map(|pair| pair.split_once('=').unwrap_or((pair, "")));
         Ok(BookingRequest {
             user: self.user.clone(),
             guests: self.guests.iter().cloned().collect(),
@@ -102,12 +98,10 @@ impl CreateArgs {
             hosts: hostlist::expand(self.hosts.as_deref().unwrap_or_default())?
                 .into_iter()
                 .collect(),
-            labels: labels
-                .map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned()))
-                .collect(),
+            labels: read_labels(&self.label.join(","))?,
             gpus,
             gpu_model,
-            start: start.transpose().map_err(|mistake| mistake.at("--start"))?,
+            start: moments::future("--start", self.start.as_deref())?,
             length: self.time,
         })
     }

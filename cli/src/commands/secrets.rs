@@ -10,10 +10,10 @@ use remuda_common::{
 };
 use reqwest::Method;
 
-use super::follow::Interrupts;
 use crate::{
     client::Client,
     files,
+    interrupts::Interrupts,
     output::{self, Format},
     terminal,
 };

@@ -1,16 +1,16 @@
 //! `classes` and `usage`.
 
-use std::{io, time::SystemTime};
+use std::io;
 
 use remuda_common::{
     resources::Resource,
     shares::{ClassView, Share, Usage, UsageBy, UsageQuery},
-    time::{TimeZone, Timestamp},
     usage_table,
 };
 
 use crate::{
     client::Client,
+    moments,
     output::{self, Format, joined, or_dash},
 };
 
@@ -100,16 +100,10 @@ pub struct UsageArgs {
 }
 
 pub async fn usage(client: &Client, args: UsageArgs) -> anyhow::Result<()> {
-    let moment = |flag: &str, text: &Option<String>| {
-        let typed = text
-            .as_ref()
-            .map(|text| Timestamp::typed_past(text, SystemTime::now().into(), &TimeZone::system()));
-        typed.transpose().map_err(|mistake| mistake.at(flag))
-    };
     let query = UsageQuery {
         by: args.by,
-        since: moment("--since", &args.since)?,
-        until: moment("--until", &args.until)?,
+        since: moments::past("--since", args.since.as_deref())?,
+        until: moments::past("--until", args.until.as_deref())?,
     };
     let rows: Vec<Usage> = client.call(client.get("usage").query(&query)).await?;
     if args.csv {

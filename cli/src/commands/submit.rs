@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use remuda_common::{
     api::{Plan, Submission, Submitted},
-    mistake::{Mistake, counted},
+    mistake::Mistake,
     spec::spec_fields,
+    text::counted,
 };
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
@@ -13,6 +14,7 @@ use tokio::time::{Instant, sleep};
 use super::{follow, forward, interactive};
 use crate::{
     client::{self, Client},
+    interrupts::Interrupts,
     job_args::JobArgs,
     output::{self, Format},
     upload::Uploads,
@@ -59,7 +61,7 @@ pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
     }
     // Caught from before the submission, so that an early Ctrl-C cannot leave a job behind.
     let queue = async |whole: &Submission| {
-        anyhow::Ok((follow::Interrupts::catch()?, send(&client, "jobs", whole).await?.id))
+        anyhow::Ok((Interrupts::catch()?, send(&client, "jobs", whole).await?.id))
     };
     let (interrupts, job) = uploads.send_for(&client, &mut submission, queue).await?;
     let _forwarding = forward::start(&client, job, &submission.job.ports).await?;

@@ -7,8 +7,8 @@ use remuda_common::{
         AccessRole, NewToken, TokenKind, TokenRequest, User, UserRemoved, UserRequest, UserSet,
     },
     ids::UserName,
-    mistake::counted,
     spec::Identity,
+    text::counted,
 };
 use reqwest::Method;
 

@@ -27,7 +27,7 @@ pub async fn show(client: &Client, id: JobId, format: Format) -> anyhow::Result<
                 (label, format!("holds {gpus} and {cpus}, and is entitled to {entitled_gpus} and {entitled_cpus}"))
             }));
         }
-if why.state != JobState::Pending {
+        if why.state != JobState::Pending {
             return output::fields(rows);
         }
         rows.push(("jobs ahead", why.jobs_ahead.to_string()));

@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::Context;
 use remuda_common::mistake::Mistake;
+use remuda_link::files::if_present;
 use serde::{Deserialize, Serialize};
 
 use crate::{files, login};
@@ -31,11 +32,6 @@ fn random() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }
 
-fn remove_if_present(path: &Path) -> io::Result<()> {
-    fs::remove_file(path)
-        .or_else(|e| if e.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(e) })
-}
-
 impl Folder {
     pub fn open(root: &Path) -> anyhow::Result<Self> {
         let open = || {
@@ -55,7 +51,7 @@ impl Folder {
         };
         let folder = Self { root, remembered, _lock: lock };
         // Its presence is the sign that the cluster can take jobs.
-        remove_if_present(&folder.client_file())?;
+        if_present(fs::remove_file(folder.client_file()))?;
         Ok(folder)
     }
 
@@ -84,7 +80,7 @@ impl Folder {
         let link =
             login::running_dev_link().ok_or_else(|| io::Error::other("there is no home folder"))?;
         fs::create_dir_all(link.parent().unwrap_or(&link))?;
-        remove_if_present(&link)?;
+        if_present(fs::remove_file(&link))?;
         symlink(self.client_file(), link)
     }
 

@@ -18,7 +18,8 @@ use remuda_common::{
     folders::check_shareable,
     ids::NodeName,
     joining::MachineKind,
-    mistake::{Mistake, counted},
+    mistake::Mistake,
+    text::counted,
 };
 use remuda_coordinator::{Coordinator, DEFAULT_PORT, End, Keys, nats_config};
 use remuda_link::Credential;
@@ -31,10 +32,11 @@ use crate::{
     client::Client,
     commands::{
         daemons::{set_log_level, start_logging},
-        follow::Interrupts,
         portal,
     },
-    files, login, output,
+    files,
+    interrupts::Interrupts,
+    login, output,
 };
 
 #[derive(clap::Args)]

@@ -14,10 +14,11 @@ use remuda_common::{
     units::Bytes,
 };
 use remuda_coordinator::{
-    backup::{KEY_FILES, Manifest, PENDING, verify},
+    backup::{Manifest, PENDING, verify},
+    key_files,
     keys::{NATS_KEY, SITE_SYSTEM_USER},
 };
-use remuda_link::files::{PRIVATE, folder_of, private_folder, replace};
+use remuda_link::files::{folder_of, private_folder, replace};
 use tempfile::NamedTempFile;
 
 use super::{
@@ -62,7 +63,7 @@ pub async fn take(client: &Client, file: &Path) -> anyhow::Result<()> {
         NamedTempFile::new_in(folder_of(file)).map_err(|error| cannot(&error.kind()))?;
     let mut response = client.send(client.get("backup")).await?;
     while let Some(piece) = response.chunk().await.map_err(|error| client.broken(error))? {
-        draft.write_all(&piece).map_err(|error| cannot(&error.kind()))?;
+        draft.write_all(&piece).map_err(|error| cannot(&error))?;
     }
     draft.as_file().sync_all()?;
     let (manifest, size) = (verify(draft.path())?, Bytes(draft.as_file().metadata()?.len()));
@@ -85,7 +86,7 @@ fn require_blank(state_dir: &Path, whole: &Path) -> Result<(), Mistake> {
     }
 }
 
-/// The coordinator takes the rest from this copy as it starts. The key that marks a cluster comes last.
+/// The coordinator takes the rest from this copy as it starts.
 fn put_in_place(file: &Path, manifest: &Manifest, state_dir: &Path) -> anyhow::Result<()> {
     private_folder(state_dir)?;
     let mut copy = NamedTempFile::new_in(state_dir)?;
@@ -93,12 +94,7 @@ fn put_in_place(file: &Path, manifest: &Manifest, state_dir: &Path) -> anyhow::R
         .with_context(|| format!("cannot copy it to {}", state_dir.display()))?;
     copy.as_file().sync_all()?;
     copy.persist(state_dir.join(PENDING))?;
-    for (name, content) in
-        KEY_FILES.iter().rev().filter_map(|name| manifest.key_files.get_key_value(*name))
-    {
-        replace(&state_dir.join(name), content.as_bytes(), PRIVATE)?;
-    }
-    Ok(())
+    Ok(key_files::write(state_dir, |name| manifest.key_files.get(name))?)
 }
 
 pub async fn restore(

@@ -46,7 +46,7 @@ pub struct Address {
     #[arg(long, value_parser = clap::value_parser!(u16).range(1024..))]
     pub port: Option<u16>,
     /// For the head's own NATS. By default, 7462
-    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1024..))]
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1024..65535))]
     pub nats_port: Option<u16>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     env,
-    path::{self, Path, PathBuf},
+    path::{self, PathBuf},
     time::Duration,
 };
 
@@ -10,7 +10,6 @@ use remuda_common::{
     access::{AccessRole, NewToken, TokenKind, TokenRequest, UserRequest, UserSet},
     folders::check_shareable,
     ids::UserName,
-    limits,
     mistake::{Mistake, quoted},
     policy::Policy,
 };
@@ -81,12 +80,7 @@ pub struct Args {
 
 impl Args {
     fn starting_policy(&self) -> Result<Option<Policy>, Mistake> {
-        let read = |file: &Path| {
-            let (policy, lines) = Policy::read(&files::read_text(file, limits::POLICY)?)
-                .map_err(|it| it.at(file.display()))?;
-            policy.check().map(|()| policy).map_err(|fault| lines.place(fault).at(file.display()))
-        };
-        let mut policy = self.policy.as_deref().map(read).transpose()?;
+        let mut policy = self.policy.as_deref().map(files::read_policy).transpose()?;
         for group in &self.group {
             let group = group.trim_start_matches('@');
             if group.parse::<u32>().is_err()

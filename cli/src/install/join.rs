@@ -7,6 +7,7 @@ use remuda_common::{
     checkup::{Finding, Verdict},
     control::Link,
     ids::NodeName,
+    inventory::read_labels,
     joining::{MachineKind, Release},
     mistake::{Mistake, quoted},
     token::Token,
@@ -59,9 +60,8 @@ impl Args {
             let no_address = |_| Mistake::new(format!("{} is no IP address", quoted(address)));
             settings.set("address", address.parse::<IpAddr>().map_err(no_address)?);
         }
-        for (key, value) in self.label.iter().map(|pair| pair.split_once('=').unwrap_or((pair, "")))
-        {
-            settings.set_in("labels", key.trim(), value.trim());
+        for (key, value) in read_labels(&self.label.join(","))? {
+            settings.set_in("labels", &key, &value);
         }
         let config: remuda_agent::Config = settings.read()?;
         config.check()?;

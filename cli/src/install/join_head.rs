@@ -15,16 +15,12 @@ use remuda_common::{
 };
 use remuda_coordinator::{
     Keys,
-    backup::KEY_FILES,
     heads::Seat,
+    key_files,
     keys::{NATS_KEY, SITE_SYSTEM_USER},
     nats_config::route_address,
 };
-use remuda_link::{
-    Endpoint,
-    files::{PRIVATE, private_folder, replace},
-    meet,
-};
+use remuda_link::{Endpoint, files::private_folder, meet};
 
 use super::{
     Places,
@@ -195,9 +191,7 @@ pub async fn run(
     seat.roster = inviter.call(inviter.post("agent/head").json(&own)).await?;
     seat.save(&state_dir)?;
     head.save_settings()?;
-    for (name, key) in KEY_FILES.iter().rev().filter_map(|name| files.keys.get_key_value(*name)) {
-        replace(&state_dir.join(name), key.0.as_bytes(), PRIVATE)?;
-    }
+    key_files::write(&state_dir, |name| Some(&files.keys.get(name)?.0))?;
     head.write()?;
     head.start(false, STARTS_WITHIN).await?;
 

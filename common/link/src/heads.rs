@@ -1,9 +1,11 @@
 //! Which of a cluster's heads to try next.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use remuda_common::control::Link;
 use reqwest::Url;
+
+use crate::lock;
 
 type Remember = Box<dyn Fn(&Link) + Send + Sync>;
 
@@ -38,7 +40,7 @@ impl Heads {
     }
 
     fn known(&self) -> MutexGuard<'_, Known> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn remember_with(&self, remember: Remember) {

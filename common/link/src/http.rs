@@ -8,7 +8,8 @@ use remuda_common::{
     mistake::{Mistake, excerpt, quoted},
 };
 use reqwest::{
-    Certificate, Client, Method, RequestBuilder, Response, StatusCode, Url, header::RETRY_AFTER,
+    Certificate, Client, Method, RequestBuilder, Response, StatusCode, Upgraded, Url,
+    header::{CONNECTION, RETRY_AFTER, UPGRADE},
 };
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
@@ -248,6 +249,16 @@ impl Endpoint {
             _ if status.is_client_error() => Error::Mistake(mistake),
             _ => Error::Failed(mistake),
         })
+    }
+
+    /// Turns the request's connection over to another protocol.
+    pub async fn upgrade(
+        &self,
+        request: RequestBuilder,
+        protocol: &str,
+    ) -> Result<Upgraded, Error> {
+        let request = request.header(CONNECTION, "upgrade").header(UPGRADE, protocol);
+        self.send(request).await?.upgrade().await.map_err(|error| self.broken(error))
     }
 
     pub fn refusal(&self, status: StatusCode, body: &[u8]) -> Mistake {

@@ -9,8 +9,15 @@ mod heads;
 mod http;
 mod introduction;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use crate::{
     credential::Credential,
     http::{Endpoint, Error, SOCKET_SCHEME, root_cause},
     introduction::{introduce, meet},
 };
+
+/// Nothing that is kept behind these is left half changed by a panic.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -7,14 +7,12 @@ use std::{
     str::FromStr,
 };
 
-pub(crate) use self::files::InputParts;
-
 use crate::{
     environment,
     files::{Git, Upload, Workspace},
     folders, hostlist,
     ids::{RoleName, SecretName},
-    inventory::check_labels,
+    inventory::{check_labels, read_labels},
     job_file::ROLE_KEYS,
     limits,
     mistake::{Mistake, quoted},
@@ -23,6 +21,8 @@ use crate::{
     time::{TimeZone, Timestamp},
     units::{Bytes, Gpus, plain_number, yes_or_no},
 };
+
+pub(crate) use self::files::InputParts;
 
 /// Where and when the person is, which gives meaning to relative paths, `~` and deadlines.
 #[derive(Debug, Clone)]
@@ -222,10 +222,7 @@ impl Draft {
                 self.role.elastic = setting == Setting::Replicas && most != least;
             }
             Setting::Label => {
-                let pairs = text.split(',').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-                self.role
-                    .labels
-                    .extend(pairs.map(|(key, value)| (key.trim().into(), value.trim().into())));
+                self.role.labels.extend(read_labels(text)?);
                 check_labels(&self.role.labels)?;
             }
             Setting::Hosts => self.role.hosts = hostlist::expand(text)?.into_iter().collect(),

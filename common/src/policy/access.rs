@@ -75,19 +75,7 @@ impl fmt::Display for Member {
     }
 }
 
-impl TryFrom<String> for Member {
-    type Error = Mistake;
-
-    fn try_from(text: String) -> Result<Self, Mistake> {
-        text.parse()
-    }
-}
-
-impl From<Member> for String {
-    fn from(member: Member) -> Self {
-        member.to_string()
-    }
-}
+stored_as_text!(Member);
 
 impl Class {
     pub fn groups(&self) -> impl Iterator<Item = &GroupName> {

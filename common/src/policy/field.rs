@@ -8,7 +8,7 @@ use super::{Choice, ClassPolicy, Groups, Member, Order, Placement, Preempt};
 use crate::{
     draft::{priority, whole_number},
     ids::{ClassName, GroupName, PoolName},
-    inventory::{Labels, check_labels},
+    inventory::{Labels, read_labels},
     mistake::{Mistake, quoted},
     score::Points,
     units::{Bytes, Cpus, Gpus, Span, plain_number, yes_or_no},
@@ -92,13 +92,6 @@ fn group(text: &str) -> Result<GroupName, Mistake> {
     text.strip_prefix('@').ok_or_else(bare)?.parse()
 }
 
-fn labels(text: &str) -> Result<Labels, Mistake> {
-    let pairs = text.split(',').filter(|pair| !pair.trim().is_empty());
-    let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-    let labels = pairs.map(|(key, value)| (key.trim().into(), value.trim().into())).collect();
-    check_labels(&labels).map(|()| labels)
-}
-
 field!(Choice, Order, Placement, Preempt, ClassPolicy, ClassName, PoolName; |text| text.parse()?; |own| own.to_string());
 field!(bool; |text| yes_or_no(text)?; |own| *own);
 field!(u32; |text| whole_number(text)?.try_into().unwrap_or(u32::MAX); |own| *own);
@@ -149,7 +142,7 @@ field!(
     |text| items(text).map(read_new).collect::<Result<_, _>>()?;
     |own| Vec::from_iter(own.iter().copied())
 );
-field!(Labels; |text| labels(text)?; |own| own.clone());
+field!(Labels; |text| read_labels(text)?; |own| own.clone());
 
 fn read_new<T: Field + Default>(text: &str) -> Result<T, Mistake> {
     let mut value = T::default();

@@ -2,8 +2,8 @@
 
 use crate::{
     files::{Input, WORKSPACE},
-    mistake::{counted, joined},
     spec::{JobSpec, RoleSpec},
+    text::{counted, joined},
     units::Bytes,
 };
 

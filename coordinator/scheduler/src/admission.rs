@@ -4,9 +4,10 @@ use std::{borrow::Cow, collections::BTreeSet};
 
 use remuda_common::{
     ids::NodeName,
-    mistake::{Mistake, closest, counted},
+    mistake::{Mistake, closest},
     refusal::Refusal,
     spec::{Demand, JobSpec, RoleSpec},
+    text::counted,
     time::Timestamp,
     units::{Bytes, Cpus, Gpus},
 };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use remuda_common::{
     api::TaskView,
     footprint::Footprint,
-    mistake::counted,
+    text::counted,
     units::{Bytes, Cpus, Span},
 };
 

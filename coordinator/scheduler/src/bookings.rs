@@ -5,9 +5,10 @@ use remuda_common::{
     ids::{BookingId, ClassName, UserName},
     inventory::check_labels,
     limits,
-    mistake::{Mistake, counted},
+    mistake::Mistake,
     policy::ClassPolicy,
     spec::{JobSpec, RoleSpec},
+    text::counted,
     time::Timestamp,
     units::Span,
 };

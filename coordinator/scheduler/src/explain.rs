@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use remuda_common::{
     api::JobState,
     ids::JobId,
-    mistake::counted,
     refusal::Wait,
     resources::Resources,
     restraint::Restraint,
+    text::counted,
     time::Timestamp,
     units::Span,
     why::{Holder, Reason, ReservationView, Why},

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use remuda_common::{
     ids::{JobId, UserName},
-    mistake::{Mistake, counted},
+    mistake::Mistake,
+    text::counted,
     time::Timestamp,
     units::Span,
 };

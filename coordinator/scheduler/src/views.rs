@@ -210,7 +210,8 @@ impl Scheduler {
         self.hosts().map(|host| host.view(self)).collect()
     }
 
-    pub fn gpus(&self) -> Vec<GpuView> {
+    #[cfg(test)]
+    pub(crate) fn gpus(&self) -> Vec<GpuView> {
         self.each_gpu().map(|(host, gpu)| host.gpu_view(gpu)).collect()
     }
 

@@ -4,7 +4,8 @@ use remuda_common::{
     ids::NodeName,
     inventory::{Gpu, Inventory},
     limits,
-    mistake::{Mistake, counted},
+    mistake::Mistake,
+    text::counted,
     units::{Bytes, Cpus},
 };
 

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, fmt};
 use remuda_common::{
     ids::NodeName,
     inventory::Inventory,
-    mistake::counted,
     spec::{JobSpec, RoleSpec},
+    text::counted,
     units::Span,
 };
 use serde::Serialize;

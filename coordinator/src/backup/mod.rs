@@ -18,7 +18,7 @@ use remuda_common::{ids::ClusterId, mistake::Mistake, time::Timestamp, units::By
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{keys, stream::newer_format, tls, vault};
+use crate::stream::newer_format;
 
 /// A copy of this name in the state folder is restored when the coordinator starts.
 pub const PENDING: &str = "restore.backup";
@@ -26,17 +26,6 @@ const TITLE: &[u8] = b"remuda backup\n";
 const FORMAT: u8 = 1;
 const LARGEST_RECORD: usize = 8 << 20;
 
-/// In the state folder. Not all of them need be there.
-pub const KEY_FILES: [&str; 8] = [
-    keys::NATS_KEY,
-    keys::SITE_SIGNING_KEY,
-    keys::SITE_SYSTEM_USER,
-    keys::SITE_AUTHORITY,
-    tls::AUTHORITY,
-    tls::AUTHORITY_KEY,
-    vault::KEY_FILE,
-    crate::ADMIN_TOKEN,
-];
 /// Copied message by message. History comes first, since it must match the state.
 const STREAMS: [&str; 7] =
     ["history", "logs", "traces", "job_events", "node_events", "audit", "refusals"];

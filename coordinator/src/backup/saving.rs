@@ -1,19 +1,20 @@
 //! Takes a backup.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
 use anyhow::Context;
 use futures_util::TryStreamExt;
 use remuda_common::VERSION;
-use remuda_link::files::{PRIVATE, if_present};
+use remuda_link::files::PRIVATE;
 use tokio::{io::AsyncWriteExt, sync::mpsc};
 
-use super::{KEY_FILES, Kind, Manifest, STREAMS, Writer, verify};
+use super::{Kind, Manifest, STREAMS, Writer, verify};
 use crate::{
     Config, Services,
     bus::{Bus, Traffic},
     clock::Clock,
     heads::ThisHead,
+    key_files,
     log::Log,
     snapshots::Snapshot,
     store::{Store, part_of},
@@ -106,11 +107,7 @@ async fn write(
     pieces: &Pieces,
 ) -> anyhow::Result<()> {
     let send = async |piece| pieces.send(Ok(piece)).await.ok().context("its reader has gone");
-    let mut key_files = BTreeMap::new();
-    for name in KEY_FILES {
-        let content = if_present(tokio::fs::read_to_string(config.state_dir.join(name)).await)?;
-        key_files.extend(content.map(|content| (name.to_owned(), content)));
-    }
+    let key_files = key_files::read(&config.state_dir).await?;
     let stream_limits =
         streams.iter().map(|(stream, _)| (stream.name().to_owned(), stream.limit())).collect();
     let ((cluster, _), taken_at) = snapshot

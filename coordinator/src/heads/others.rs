@@ -2,12 +2,13 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
     time::Duration,
 };
 
 use futures_util::TryStreamExt;
 use remuda_common::heads::{Head, HeadId, HeadReport, HeadState, HeadView, REPLICAS, Roster};
+use remuda_link::lock;
 use tokio::time::Instant;
 
 use crate::Services;
@@ -27,7 +28,7 @@ impl Others {
     }
 
     fn heard(&self) -> MutexGuard<'_, BTreeMap<HeadId, (Instant, HeadReport)>> {
-        self.heard.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.heard)
     }
 
     /// Says whether it has begun to want a snapshot.

@@ -7,7 +7,7 @@ use remuda_common::{
     api::{GpuState, GpuView, NodeState, NodeView},
     footprint::BUSY_ABOVE_PERCENT,
     ids::{JobId, UserName},
-    mistake::joined,
+    text::joined,
 };
 
 use super::parts::count;

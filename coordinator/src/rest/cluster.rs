@@ -9,7 +9,8 @@ use remuda_common::{
     api::{GpuView, NodeState, NodeView, Status},
     ids::NodeName,
     joining::skew,
-    mistake::{Mistake, counted},
+    mistake::Mistake,
+    text::counted,
 };
 
 use super::{ApiError, Shared, access::Caller};

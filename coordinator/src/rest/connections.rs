@@ -4,11 +4,7 @@
 use std::{fmt, future::pending, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use axum::{
-    Router,
-    http::header::{CONNECTION, UPGRADE},
-    response::Response,
-};
+use axum::{Router, response::Response};
 use hyper::{
     Request, body::Incoming, server::conn::http1, service::service_fn, upgrade::OnUpgrade,
 };
@@ -30,7 +26,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tower_service::Service;
 
-use super::{ApiError, sessions::switched, throttle::Place};
+use super::{ApiError, crowd::Place, sessions::switched};
 use crate::{
     accounts::TokenHash,
     directory::{self, Key},
@@ -145,11 +141,7 @@ impl Connection {
             }
             _ => anyhow::bail!("this head no longer leads"),
         };
-        let request = leader.get("agent/forward").query(&source);
-        let response = leader
-            .send(request.header(CONNECTION, "upgrade").header(UPGRADE, RELAY_PROTOCOL))
-            .await?;
-        Ok(response.upgrade().await?)
+        Ok(leader.upgrade(leader.get("agent/forward").query(&source), RELAY_PROTOCOL).await?)
     }
 
     async fn converse(

@@ -2,7 +2,7 @@
 //! and writes the audit log.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -19,15 +19,16 @@ use remuda_common::{
     audit::{AuditEntry, Outcome},
     mistake::{Mistake, excerpt},
 };
+use remuda_link::lock;
 use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 
 use super::{
     ApiError, LARGEST_BODY, Shared,
     access::{Caller, at_least, bearer, forbidden},
     connections::Peer,
+    crowd::Place,
     identity::{Party, identify},
     rules::{self, Effect, Rule, Who},
-    throttle::Place,
 };
 use crate::Services;
 
@@ -47,7 +48,7 @@ struct Draft {
 
 impl Remark {
     fn draft(&self) -> MutexGuard<'_, Draft> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn set(&self, detail: impl Into<String>) {

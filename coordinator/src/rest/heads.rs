@@ -1,7 +1,5 @@
 //! Heads that join, report, pass connections on, and are removed.
 
-use std::collections::BTreeMap;
-
 use anyhow::Context;
 use axum::{
     Extension, Json,
@@ -20,10 +18,9 @@ use remuda_common::{
     secrets::Secret,
     web::WebUrl,
 };
-use remuda_link::files::if_present;
 
 use super::{ApiError, Shared, access::forbidden, connections::Source, guard::Remark};
-use crate::{ADMIN_TOKEN, Services, accounts::AccountChange, backup::KEY_FILES, founding};
+use crate::{ADMIN_TOKEN, Services, accounts::AccountChange, founding, key_files};
 
 type Invitation = Option<Extension<TokenView>>;
 
@@ -69,16 +66,9 @@ pub(super) async fn files(
     let config = config.ok_or_else(|| {
         conflict(Mistake::new("only a cluster that `remuda init` has set up can have more heads"))
     })?;
-    let mut keys = BTreeMap::new();
-    for name in KEY_FILES.into_iter().filter(|name| *name != ADMIN_TOKEN) {
-        let content =
-            if_present(tokio::fs::read_to_string(services.config.state_dir.join(name)).await);
-        keys.extend(
-            content
-                .with_context(|| format!("cannot read {name}"))?
-                .map(|key| (name.to_owned(), Secret(key))),
-        );
-    }
+    let mut keys = key_files::read(&services.config.state_dir).await?;
+    keys.remove(ADMIN_TOKEN);
+    let keys = keys.into_iter().map(|(name, key)| (name, Secret(key))).collect();
     Ok(Json(HeadFiles { config, keys }))
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
 };
 
 use axum::{
@@ -17,6 +17,7 @@ use remuda_common::{
     time::Timestamp,
     units::Span,
 };
+use remuda_link::lock;
 
 use super::{
     ApiError, Shared,
@@ -36,7 +37,7 @@ pub(crate) struct Links(Mutex<BTreeMap<TokenHash, (Timestamp, Caller)>>);
 
 impl Links {
     fn valid(&self, now: Timestamp) -> MutexGuard<'_, BTreeMap<TokenHash, (Timestamp, Caller)>> {
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = lock(&self.0);
         all.retain(|_, (expires_at, _)| now < *expires_at);
         all
     }

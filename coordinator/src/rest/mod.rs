@@ -6,6 +6,7 @@ mod bookings;
 mod changes;
 mod cluster;
 mod connections;
+mod crowd;
 mod error;
 pub(crate) mod for_portal;
 mod guard;
@@ -47,13 +48,14 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 pub(crate) use self::{
     cluster::status_for,
     connections::{Arrivals, Peer, Relayed, accept},
+    crowd::Place,
     error::ApiError,
     insight::on_a_copy,
     links::Links,
     policy::usage_in,
     rules::permit,
     sessions::Dials,
-    throttle::{Place, Throttle},
+    throttle::Throttle,
 };
 use crate::Services;
 

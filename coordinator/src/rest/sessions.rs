@@ -3,7 +3,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -27,6 +27,7 @@ use remuda_common::{
     subjects,
 };
 use remuda_init::session::CONNECT;
+use remuda_link::lock;
 use remuda_scheduler::Job;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
@@ -73,7 +74,7 @@ async fn dial(
 ) -> anyhow::Result<OnUpgrade> {
     let (token, (sender, called_back)) = (random_secret(), oneshot::channel());
     {
-        let mut awaited = services.dials.awaited.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut awaited = lock(&services.dials.awaited);
         awaited.retain(|_, sender| !sender.is_closed());
         awaited.insert(token.clone(), sender);
     }
@@ -129,7 +130,7 @@ pub(super) async fn open(
         return Err(Mistake::new(format!("this needs `Upgrade: {SESSION_PROTOCOL}`")).into());
     }
     let allowance = {
-        let mut all = services.dials.allowances.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = lock(&services.dials.allowances);
         all.entry(caller.name().clone()).or_insert_with(|| Semaphore::new(PER_USER).into()).clone()
     };
     let too_many = |_| {
@@ -161,8 +162,7 @@ pub(super) async fn answer(
     State(services): Shared,
     mut request: Request,
 ) -> Result<Response, ApiError> {
-    let take =
-        |token| services.dials.awaited.lock().unwrap_or_else(PoisonError::into_inner).remove(token);
+    let take = |token| lock(&services.dials.awaited).remove(token);
     let waiting = bearer(request.headers()).and_then(take);
     match waiting.map(|waiting| waiting.send(hyper::upgrade::on(&mut request))) {
         Some(Ok(())) => Ok(switched(SESSION_PROTOCOL)),

@@ -11,7 +11,7 @@ use remuda_common::{ids::UserName, units};
 
 use super::backend::{Found, Name};
 use crate::{
-    bus::{Bus, Login, Post, Traffic},
+    bus::{Bus, Login, Traffic},
     stream::{if_stored, require_stored},
 };
 
@@ -65,10 +65,6 @@ impl JetStream {
         self.bus.record_room()
     }
 
-    fn require_connection(&self) -> anyhow::Result<()> {
-        self.bus.outage().map_or(Ok(()), |outage| Err(anyhow!(outage)))
-    }
-
     pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
         let read = |subject: &str, count: usize| {
             let (user, name) = subject.strip_prefix(SUBJECT)?.strip_prefix('.')?.split_once('.')?;
@@ -87,7 +83,7 @@ impl JetStream {
     }
 
     pub async fn put(&self, user: &UserName, name: Name, mut content: Bytes) -> anyhow::Result<()> {
-        self.require_connection()?;
+        self.bus.require_connection()?;
         let each = content.len().div_ceil(name.parts.into());
         for _ in 0..name.parts {
             let part = content.split_to(each.min(content.len()));
@@ -97,7 +93,7 @@ impl JetStream {
     }
 
     pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
-        self.require_connection()?;
+        self.bus.require_connection()?;
         let (mut content, mut from) = (Vec::with_capacity(name.size as usize), 1);
         for _ in 0..name.parts {
             let part = match self
@@ -123,7 +119,7 @@ impl JetStream {
     }
 
     pub async fn delete(&self, user: &UserName, name: Name) -> anyhow::Result<()> {
-        self.require_connection()?;
+        self.bus.require_connection()?;
         self.stream.purge().filter(subject(user, name)).await?;
         Ok(())
     }

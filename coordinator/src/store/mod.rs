@@ -10,7 +10,7 @@ pub(crate) mod upkeep;
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use anyhow::Context;
@@ -20,12 +20,13 @@ use remuda_common::{
     mistake::Mistake,
     units::Bytes,
 };
+use remuda_link::lock;
 use tokio::sync::{Notify, OnceCell, RwLock};
 
-pub(crate) use self::shelf::Pin;
 use self::{backend::Backend, shelf::Shelf};
 use crate::{Config, bus::Login, clock::Clock, fold::Registry};
 
+pub(crate) use self::shelf::Pin;
 const MAKE_ROOM: &str = "`remuda files` shows what is kept, and `remuda files delete ID` frees it";
 
 /// Each with its gate.
@@ -65,7 +66,7 @@ impl Store {
     }
 
     fn with_shelves<T>(&self, work: impl FnOnce(&mut Shelves) -> T) -> T {
-        work(&mut self.shelves.lock().unwrap_or_else(PoisonError::into_inner))
+        work(&mut lock(&self.shelves))
     }
 
     fn with_shelf<T>(&self, user: &UserName, work: impl FnOnce(&mut Shelf) -> T) -> T {

@@ -20,7 +20,6 @@ const WAIT_MS: u32 = 500;
 pub(crate) enum Line {
     /// The first. With each card that cannot be watched comes the cause.
     Watching {
-        cards: Vec<GpuUuid>,
         refused: Vec<String>,
     },
     Xid {
@@ -54,7 +53,7 @@ pub fn watch(library: Option<&Path>) -> anyhow::Result<()> {
             Err(error) => refused.push(format!("GPU {index}: {error}")),
         }
     }
-    say(&Line::Watching { cards: cards.values().cloned().collect(), refused })?;
+    say(&Line::Watching { refused })?;
     while let Ok(set) = &set
         && !cards.is_empty()
         && parent_id() == parent

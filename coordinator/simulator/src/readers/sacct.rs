@@ -6,8 +6,9 @@ use remuda_common::{
     hostlist,
     ids::NodeName,
     limits,
-    mistake::{Mistake, counted},
+    mistake::Mistake,
     spec::RoleSpec,
+    text::counted,
     units::{Bytes, Cpus, Gpus, Span},
 };
 

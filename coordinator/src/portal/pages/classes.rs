@@ -5,9 +5,9 @@ use std::cmp::Reverse;
 use axum::Extension;
 use maud::{Markup, html};
 use remuda_common::{
-    mistake::{counted, joined},
     resources::Resource,
     shares::{ClassView, Share},
+    text::{counted, joined},
 };
 
 use crate::portal::{

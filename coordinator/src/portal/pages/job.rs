@@ -14,10 +14,11 @@ use remuda_common::{
     api::{JobState, JobView, Submitted, TaskView},
     bundle::TaskOutputs,
     ids::JobId,
-    mistake::{Mistake, counted},
+    mistake::Mistake,
     monitoring::LoggedEvent,
     pipeline::Retry,
     spec::{JobSpec, spec_fields},
+    text::counted,
 };
 
 use super::{job_log, job_usage, job_wait, jobs::run_time};

@@ -14,7 +14,8 @@ use maud::{Markup, html};
 use remuda_common::{
     api::{JobView, LogFormat, LogQuery, TaskView},
     ids::JobId,
-    mistake::{counted, quoted},
+    mistake::quoted,
+    text::counted,
     units::Bytes,
 };
 use remuda_init::frame::{Frames, gap_notice};

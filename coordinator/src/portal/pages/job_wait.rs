@@ -1,7 +1,7 @@
 //! Why a job waits, and when it should start.
 
 use maud::{Markup, html};
-use remuda_common::{ids::JobId, mistake::counted, time::Timestamp, why::Why};
+use remuda_common::{ids::JobId, text::counted, time::Timestamp, why::Why};
 
 use crate::portal::{
     Visitor,

@@ -12,9 +12,10 @@ use remuda_common::{
     health::Resumption,
     ids::NodeName,
     maintenance::DrainRequest,
-    mistake::{Mistake, joined},
+    mistake::Mistake,
     monitoring::LoggedEvent,
     score::ScoreParts,
+    text::joined,
     time::Timestamp,
 };
 

@@ -4,8 +4,8 @@ use axum::Extension;
 use maud::{Markup, html};
 use remuda_common::{
     api::{GpuState, JobState},
-    mistake::counted,
     monitoring::LoggedEvent,
+    text::counted,
 };
 
 use crate::portal::{

@@ -7,8 +7,8 @@ use axum::{
 use maud::{Markup, html};
 use remuda_common::{
     ids::JobId,
-    mistake::counted,
     policy::{PolicyEffect, PolicyFile, PolicyView},
+    text::counted,
 };
 
 use super::log_level;

@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use remuda_common::{
     api::JobState,
     ids::{JobId, UserName},
-    mistake::counted,
+    text::counted,
     time::Timestamp,
     units::Span,
 };

@@ -9,7 +9,8 @@ use maud::{Markup, html};
 use remuda_common::{
     access::{AccessRole, User, UserRemoved, UserRequest, UserSet},
     ids::UserName,
-    mistake::{Mistake, counted},
+    mistake::Mistake,
+    text::counted,
 };
 
 use crate::portal::{

@@ -15,9 +15,10 @@ use remuda_common::{
     draft::Whereabouts,
     ids::JobId,
     limits,
-    mistake::{Mistake, joined},
+    mistake::Mistake,
     prediction::Prediction,
     spec::JobSpec,
+    text::joined,
     why::Why,
 };
 

@@ -4,9 +4,10 @@ use remuda_common::{
     api::{Origin, Submission},
     draft::{Draft, Whereabouts},
     job_file, limits,
-    mistake::{Mistake, joined},
+    mistake::Mistake,
     slurm::{self, Batch},
     spec::JobSpec,
+    text::joined,
     time::Timestamp,
 };
 

@@ -7,8 +7,11 @@ use remuda_common::{policy::Policy, units::Span};
 use remuda_simulator::{Drill, DrillResult};
 use serde::Serialize;
 
-use super::simulate::{duration, read_policy};
-use crate::output::{self, Format};
+use super::duration;
+use crate::{
+    files::read_policy,
+    output::{self, Format},
+};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,0 +1,144 @@
+//! The agent's state folder. Everything here blocks, so callers use [`crate::off_thread`].
+//!
+//! ```text
+//! credential.json, cluster who this agent is, and whose
+//! lock                    held by the agent that runs
+//! init-CHECKSUM           PID 1 for containers
+//! attempts/ID/log/        the job's to write; kept until the coordinator has stored it
+//! attempts/ID/log-limit   the size at which that log wraps
+//! attempts/ID/scratch/    its workspace, /tmp, scratch space, spare home, and the init's socket
+//! attempts/ID/to-save     what to send to the store when it has ended
+//! attempts/ID/used        what it has used so far
+//! attempts/ID/excess      the GPU memory for which it was stopped
+//! attempts/ID/scripts     what the admin's scripts are told, until the second has run
+//! incidents               what has happened to GPUs, until the coordinator has it
+//! cache/                  chunks and downloads
+//! pulled-images/ID        when an image that remuda has pulled was last used
+//! private-images/ID/USER  who has shown that they may pull an image that was pulled with a login
+//! unsaved/JOB-TASK/       a workspace whose results are not all in the store
+//! pins/ID/N               its mounts; apart, so that no recursive delete ever enters one
+//! ```
+
+mod attempt;
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::Context;
+use remuda_common::{
+    bundle::Digest,
+    ids::{AttemptId, ClusterId, UserName},
+    mistake::Mistake,
+    units::Bytes,
+};
+use remuda_link::files::private_folder;
+
+pub(crate) use remuda_link::files::{if_present, replace};
+
+pub(crate) use self::attempt::{AttemptFolder, REMAINING, WARNING};
+
+const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
+
+pub(crate) const PULLED_IMAGES: &str = "pulled-images";
+pub(crate) const LOCK: &str = "lock";
+pub(crate) const UNSAVED: &str = "unsaved";
+
+pub(crate) struct Store {
+    pub root: PathBuf,
+    pub init: PathBuf,
+    /// Only one agent at a time can have this value, since it names the lock.
+    pub boot: String,
+    _lock: File,
+}
+
+pub(crate) fn free_space(folder: &Path) -> io::Result<Bytes> {
+    let disk = nix::sys::statvfs::statvfs(folder)?;
+    Ok(Bytes(disk.blocks_available().saturating_mul(disk.fragment_size())))
+}
+
+/// Of a folder that a job has had.
+pub(crate) fn remove_tree(folder: &Path) -> io::Result<()> {
+    // Root is not held up by the read-only folders that Go and others leave.
+    if !nix::unistd::geteuid().is_root() && folder.exists() {
+        Command::new("chmod").args(["-fR", "u+rwX"]).arg(folder).status()?;
+    }
+    if_present(fs::remove_dir_all(folder)).map(drop)
+}
+
+/// Makes a file, whole or not at all, unless it is already there.
+fn keep(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+    if path.try_exists()? { Ok(()) } else { replace(path, content, mode) }
+}
+
+impl Store {
+    pub fn open(root: &Path) -> anyhow::Result<Self> {
+        for folder in ["attempts", "cache", "pins", "private-images", PULLED_IMAGES, UNSAVED] {
+            private_folder(root).and_then(|()| private_folder(&root.join(folder)))?;
+        }
+        let root = root.canonicalize()?;
+        let lock = File::create(root.join(LOCK))?;
+        lock.try_lock().context("another agent is using it")?;
+        // Named for its content, so an upgrade never changes the file under a running container.
+        let init = root.join(format!("init-{:08x}", crc32fast::hash(INIT)));
+        keep(&init, INIT, 0o555)?;
+        let (boot_id, facts) =
+            (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, lock.metadata()?);
+        let place = format!(
+            "{boot_id} {} {} {}",
+            facts.dev(),
+            facts.ino(),
+            gethostname::gethostname().display()
+        );
+        let boot = Digest::of(place.as_bytes()).to_string()[..16].to_owned();
+        Ok(Self { root, init, boot, _lock: lock })
+    }
+
+    /// Job ids start again in a new cluster, so its attempts would be mistaken for these.
+    pub fn belong_to(&self, cluster: &ClusterId) -> anyhow::Result<()> {
+        let path = self.root.join("cluster");
+        keep(&path, cluster.as_str().as_bytes(), 0o600)?;
+        let own = fs::read_to_string(path)?;
+        if own != cluster.as_str() {
+            let fault = format!("this node belongs to cluster {own}, and found cluster {cluster}");
+            let hint = format!(
+                "to move it, remove the containers labelled remuda.cluster={own}, then {}",
+                self.root.display()
+            );
+            return Err(Mistake::new(fault).hint(hint).into());
+        }
+        Ok(())
+    }
+
+    /// Whether a user may run an image that is here without pulling it.
+    pub fn may_use_image(&self, id: &str, user: &UserName) -> io::Result<bool> {
+        let allowed = self.root.join("private-images").join(id);
+        Ok(!allowed.try_exists()? || allowed.join(user.as_str()).try_exists()?)
+    }
+
+    pub fn note_pull(&self, id: &str, user: &UserName, had_login: bool) -> io::Result<()> {
+        let allowed = self.root.join("private-images").join(id);
+        if had_login {
+            fs::create_dir_all(allowed.join(user.as_str()))
+        } else {
+            if_present(fs::remove_dir_all(allowed)).map(drop)
+        }
+    }
+
+    pub fn attempts(&self) -> io::Result<Vec<AttemptId>> {
+        let entries = fs::read_dir(self.root.join("attempts"))?;
+        let ids = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().parse().ok()));
+        ids.filter_map(Result::transpose).collect()
+    }
+
+    pub fn attempt(&self, id: AttemptId) -> AttemptFolder {
+        let own = |kind: &str| self.root.join(kind).join(id.to_string());
+        // One for each task, so that one that is preempted often does not fill the disk.
+        let unsaved = self.root.join(UNSAVED).join(format!("{}-{}", id.job, id.task));
+        AttemptFolder { root: own("attempts"), pins: own("pins"), unsaved, id }
+    }
+}
