@@ -153,7 +153,7 @@ pub async fn machine(config: &Config) -> anyhow::Result<Vec<Finding>> {
         }
     };
     findings.extend(docker(&info));
-    if let Some(folder) = &info.docker_root_dir {
+    for folder in crate::docker::image_folders(&info) {
         findings.push(disk(folder.as_ref(), limits.least_free_disk, limits.clean_below).await);
     }
     findings.push(match try_container(&engine).await {

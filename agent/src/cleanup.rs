@@ -14,7 +14,7 @@ use remuda_link::files::if_present;
 
 use crate::{
     Node,
-    docker::{CONFLICT, images::Image},
+    docker::{CONFLICT, image_folders, images::Image},
     off_thread,
     store::{PULLED_IMAGES, free_space},
 };
@@ -46,12 +46,14 @@ fn oldest_first(node: &Node) -> io::Result<Vec<(SystemTime, String)>> {
     Ok(all)
 }
 
-/// With its folder. An agent that is not root, or that runs in a container, may not see that.
+/// Of the fullest, with its folder. An agent that is not root, or that runs in a container, may not see that.
 pub(crate) async fn free_for_docker(
     node: &Node,
 ) -> Result<Option<(String, Bytes)>, crate::docker::Error> {
-    let Some(folder) = node.engine.info().await?.docker_root_dir else { return Ok(None) };
-    Ok(off_thread(move || free_space(folder.as_ref()).ok().map(|free| (folder, free))).await)
+    let folders = image_folders(&node.engine.info().await?).into_iter();
+    let each =
+        folders.filter_map(|folder| free_space(folder.as_ref()).ok().map(|free| (folder, free)));
+    Ok(off_thread(|| each.min_by_key(|(_, free)| *free)).await)
 }
 
 pub(crate) async fn remove_images(node: &Arc<Node>) -> anyhow::Result<()> {
@@ -82,7 +84,7 @@ pub(crate) async fn remove_images(node: &Arc<Node>) -> anyhow::Result<()> {
             Err(error) if !error.is(CONFLICT) => return Err(error.into()),
             _ => continue,
         }
-        off_thread(move || if_present(fs::remove_file(record))).await?;
+        if_present(tokio::fs::remove_file(record).await)?;
     }
     Ok(())
 }

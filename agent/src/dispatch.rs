@@ -116,7 +116,7 @@ impl Dispatch {
                 return Ok(());
             }
         };
-        if set.agent != self.agent {
+        if set.agent != self.agent || Some(set.generation) < self.reconciler.generation() {
             return Ok(());
         }
         if self.owner.as_ref().is_none_or(|owner| owner.cluster != set.cluster) {

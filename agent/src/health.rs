@@ -14,7 +14,7 @@ use remuda_common::{
 };
 use tokio::{sync::watch, time::timeout};
 
-use crate::{Node, config::Limits, gpus::Probe, network, off_thread};
+use crate::{Node, config::Limits, gpus::Probe, lookup::Lookup, network, off_thread};
 
 const PING_DEADLINE: Duration = Duration::from_secs(10);
 const RECHECK_A_FAULT_EVERY: Duration = Duration::from_secs(1);
@@ -37,7 +37,7 @@ pub(crate) async fn watch(
 ) -> anyhow::Result<()> {
     let every = node.config.limits.heartbeat_every.duration();
     let hostname = gethostname::gethostname().to_string_lossy().into_owned();
-    let (mut probes, mut address) = (node.probe.subscribe(), None);
+    let (mut probes, mut address, mut lookup) = (node.probe.subscribe(), None, Lookup::default());
     // A node that spoke before its first probe would seem, for a moment, to have no GPUs.
     if timeout(every, probes.wait_for(Option::is_some)).await.is_err() {
         tracing::warn!("the first probe of the GPUs is slow");
@@ -47,10 +47,8 @@ pub(crate) async fn watch(
         if address.is_none() {
             let node = node.clone();
             // A name server may be slow, and the node can work without an address.
-            address = timeout(PING_DEADLINE, off_thread(move || network::own_address(&node)))
-                .await
-                .ok()
-                .flatten();
+            address =
+                lookup.within(PING_DEADLINE, move || network::own_address(&node)).await.flatten();
         }
         warnings.extend(
             address
@@ -126,7 +124,7 @@ async fn warnings(node: &Node) -> Vec<String> {
     let mut warnings: Vec<String> = off_thread(move || missing.collect()).await;
     warnings.extend(node.deafness.borrow().clone());
     if node.has_fragile_gpus.load(Ordering::Relaxed) {
-        warnings.push("Docker has no CDI names for the GPUs, and their device files are not known, so `systemctl daemon-reload` may cut jobs off from them; run `nvidia-ctk cdi generate`".to_owned());
+        warnings.push("Docker has no CDI names for the GPUs, and their device files are not known, so `systemctl daemon-reload` may cut jobs off from them; with Docker 28.2 or later, run `nvidia-ctk cdi generate`".to_owned());
     }
     if node.memlock_refused.load(Ordering::Relaxed) {
         warnings.push(

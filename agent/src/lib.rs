@@ -20,6 +20,7 @@ mod handover;
 mod health;
 mod launcher;
 mod logs;
+mod lookup;
 mod meter;
 mod metrics;
 mod mounts;

@@ -108,8 +108,9 @@ impl Supervisor {
         self.until_done(async |this| Ok(Some(this.node.engine.remove(&this.name).await?))).await;
 
         let folder = self.folder.clone();
-        let cleared =
-            off_thread(move || folder.clear().and(if has_log { Ok(()) } else { folder.remove() }));
+        let cleared = off_thread(move || {
+            folder.clear().and_then(|()| if has_log { Ok(()) } else { folder.remove() })
+        });
         if let Err(error) = cleared.await {
             tracing::warn!(attempt = %self.assignment.id, "cannot remove its files: {error}");
         }

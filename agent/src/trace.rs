@@ -19,7 +19,7 @@ impl Trace {
     pub async fn say(&self, step: String) {
         let Some(link) = self.0.clone() else { return };
         let send = async {
-            let remote = Remote::new(link, Duration::ZERO)?;
+            let remote = crate::off_thread(|| Remote::new(link, Duration::ZERO)).await?;
             remote
                 .call(|| remote.request(Method::POST, "agent/trace").json(&step).timeout(PATIENCE))
                 .await

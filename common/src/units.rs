@@ -82,7 +82,7 @@ macro_rules! thousandths {
 
         impl $name {
             pub const fn whole(count: u64) -> Self {
-                Self(count * 1000)
+                Self(count.saturating_mul(1000))
             }
 
             pub fn from_count(count: f64) -> Self {

@@ -175,6 +175,11 @@ fn d10_locked_memory_is_unlimited_or_the_node_warns() {
 }
 
 #[test]
+fn a_job_may_open_as_many_files_as_the_engine_allows_at_most() {
+    assert_eq!(cluster(&[0]).alice.run("", "ulimit -n").ok(), "4096\n");
+}
+
+#[test]
 fn d11_odd_statistics_never_fail_a_job() {
     let cluster = cluster(&[0]);
     let job = cluster.alice.submit("", &gate("go"));

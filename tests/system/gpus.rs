@@ -116,6 +116,18 @@ fn g3_a_lost_gpu_does_not_take_its_neighbours_with_it() {
 }
 
 #[test]
+fn a_gpu_whose_handle_gives_an_unknown_error_has_vanished() {
+    let cluster = cluster(&[2]);
+    let mut script = Script::with_gpus("a", 2);
+    script.gpus[0].failing.insert("nvmlDeviceGetHandleByIndex_v2".into(), nvml::UNKNOWN);
+    cluster.script_gpus("a", &script);
+    cluster.alice.until_node("reason", "GPU 0 cannot be read");
+    until("it is quarantined", || {
+        cluster.alice.call(&["events"]).ok().contains("it has vanished [GPU-a0]")
+    });
+}
+
+#[test]
 fn a_gpu_in_mig_mode_is_not_offered_whole() {
     let mut script = Script::with_gpus("a", 2);
     script.gpus[0].slices = Some(0);

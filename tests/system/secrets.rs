@@ -66,11 +66,11 @@ fn a_private_image_is_for_those_who_can_pull_it() {
     let kind = "application/vnd.oci.image.manifest.v1+json";
     let manifest = json!({ "schemaVersion": 2, "mediaType": kind, "config": part("config.v1+json", config.as_bytes()), "layers": [part("layer.v1.tar", &layer)] }).to_string();
     let registry = Server::start(&cluster.runtime, move |request| match request.uri().path() {
-        // `al:pa:ss` in base 64.
+        // `al:pa:ss???` in base 64.
         _ if request
             .headers()
             .get("authorization")
-            .is_none_or(|login| login != "Basic YWw6cGE6c3M=") =>
+            .is_none_or(|login| login != "Basic YWw6cGE6c3M/Pz8=") =>
         {
             answer(401, &[("www-authenticate", "Basic realm=\"test\"")], "")
         }
@@ -89,7 +89,7 @@ fn a_private_image_is_for_those_who_can_pull_it() {
     alice
         .call_with_input(
             &["secret", "login", &registry.address.to_string(), "--username", "al"],
-            "pa:ss\n",
+            "pa:ss???\n",
         )
         .ok();
     alice.call(&run).ok();

@@ -26,6 +26,7 @@ pub struct Remote {
 }
 
 impl Remote {
+    /// This blocks where it must read the machine's certificates.
     pub fn new(link: Link, patience: Duration) -> Result<Self, Error> {
         // This covers the sending of a whole chunk, over however slow a line.
         let endpoint = Endpoint::with_patience(link, Duration::from_secs(300))?;

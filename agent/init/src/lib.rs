@@ -1,9 +1,10 @@
 //! What the init inside a container shares with the programs outside it: its arguments, its log,
-//! its verdict, and the sessions that it serves.
+//! its verdict, the sessions that it serves, and lists of hosts.
 //!
 //! Internal to remuda.
 
 pub mod frame;
+pub mod hostlist;
 pub mod reader;
 pub mod session;
 pub mod setup;

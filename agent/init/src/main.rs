@@ -82,6 +82,9 @@ fn main() {
     }
 
     let output = Mutex::new(Output::new(&setup));
+    if let Err(error) = system::allow_many_files() {
+        lock(&output).complain(&format!("cannot raise the limit on open files: {error}"));
+    }
     let outcome = run(&setup, &output).unwrap_or_else(|message| {
         lock(&output).complain(&message);
         Outcome { code: CANNOT_RUN, verdict: Verdict::Unable }

@@ -32,6 +32,8 @@ const TIOCSWINSZ: c_ulong = 0x5414;
 const TIOCGPTN: c_ulong = 0x8004_5430;
 const SIG_SETMASK: c_int = 2;
 const WNOHANG: c_int = 1;
+const RLIMIT_NOFILE: c_int = 7;
+const MANY_FILES: u64 = 1 << 20;
 
 #[repr(C)]
 struct SignalSet([u64; 16]);
@@ -64,11 +66,21 @@ unsafe extern "C" {
     fn waitpid(pid: c_int, status: *mut c_int, options: c_int) -> c_int;
     safe fn kill(pid: c_int, signal: c_int) -> c_int;
     safe fn setsid() -> c_int;
+    safe fn getrlimit(resource: c_int, limits: &mut [u64; 2]) -> c_int;
+    safe fn setrlimit(resource: c_int, limits: &[u64; 2]) -> c_int;
 }
 
 fn mask(set: &SignalSet) {
     // SAFETY: the set is as large as the C library's, and the old mask is not asked for.
     unsafe { sigprocmask(SIG_SETMASK, set, ptr::null_mut()) };
+}
+
+/// Docker 29 allows 1,024 open files at first, which data loaders soon use up.
+pub fn allow_many_files() -> io::Result<()> {
+    let mut limits = [0; 2];
+    checked(getrlimit(RLIMIT_NOFILE, &mut limits))?;
+    let [soft, hard] = limits;
+    checked(setrlimit(RLIMIT_NOFILE, &[soft.max(hard.min(MANY_FILES)), hard]))
 }
 
 /// Holds every signal for [`next`]. Threads started later inherit this.

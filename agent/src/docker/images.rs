@@ -28,13 +28,22 @@ pub(crate) struct Image {
     pub config: ImageConfig,
 }
 
-/// A registry's refusal is about the image. Trouble with the disk or with Docker is the node's.
+/// A full disk, or a registry that is busy. Another node, or a later try, may do better.
+const NOT_OF_THE_IMAGE: [&str; 8] = [
+    "no space left on device",
+    "disk quota exceeded",
+    "toomanyrequests",
+    "TLS handshake timeout",
+    "connection reset",
+    "502 Bad Gateway",
+    "503 Service Unavailable",
+    "504 Gateway",
+];
+
 pub(crate) fn pull_failure(error: Error) -> Failure {
     match error {
         Error::Refused { message, .. }
-            if !["no space left on device", "disk quota exceeded"]
-                .iter()
-                .any(|words| message.contains(words)) =>
+            if !NOT_OF_THE_IMAGE.iter().any(|words| message.contains(words)) =>
         {
             Failure::Image(message)
         }
@@ -186,6 +195,18 @@ fn node_archive() -> io::Result<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_busy_registry_does_not_fail_the_job() {
+        let is_of_the_image = |message: &str| {
+            matches!(
+                pull_failure(Error::Refused { status: 500, message: message.to_owned() }),
+                Failure::Image(_)
+            )
+        };
+        assert!(is_of_the_image("manifest unknown"));
+        assert!(!is_of_the_image("toomanyrequests: You have reached your pull rate limit"));
+    }
 
     #[test]
     fn a_registry_port_is_not_a_tag() {

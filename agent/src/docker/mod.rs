@@ -6,7 +6,7 @@ pub(crate) mod request;
 use std::{collections::HashMap, path::PathBuf, sync::OnceLock};
 
 use bollard::{
-    Docker,
+    BollardRequest, Docker,
     models::{ContainerCreateBody, ContainerState, ContainerStatsResponse, SystemInfo},
     query_parameters::{
         CreateContainerOptions, KillContainerOptions, ListContainersOptions,
@@ -116,6 +116,32 @@ pub(crate) enum Tenant {
     Other,
 }
 
+/// bollard writes standard base 64. Docker reads the kind for URLs, and pulls anonymously if that fails.
+fn mend_login(mut request: BollardRequest) -> BollardRequest {
+    if let Some(login) = request.headers_mut().get_mut("x-registry-auth")
+        && let Some(mended) =
+            login.to_str().ok().and_then(|it| it.replace('+', "-").replace('/', "_").parse().ok())
+    {
+        *login = mended;
+    }
+    request
+}
+
+/// Where images take room. With containerd's store, the default of Docker 29, that is outside Docker's own folder.
+pub(crate) fn image_folders(info: &SystemInfo) -> Vec<String> {
+    let uses_containerd = info
+        .driver_status
+        .iter()
+        .flatten()
+        .flatten()
+        .any(|it| it.starts_with("io.containerd.snapshotter"));
+    info.docker_root_dir
+        .iter()
+        .cloned()
+        .chain(uses_containerd.then(|| "/var/lib/containerd".to_owned()))
+        .collect()
+}
+
 pub(crate) struct Engine {
     socket: PathBuf,
     /// Made on first use, because the socket is not there while Docker is down.
@@ -132,9 +158,10 @@ impl Engine {
             return Ok(client);
         }
         let socket = self.socket.to_string_lossy();
+        // bollard drops this version from each path, so an engine of any age answers in its own.
         let client =
             Docker::connect_with_unix(&socket, REQUEST_SECONDS, bollard::API_DEFAULT_VERSION);
-        let client = client.map_err(|error| self.explain(error))?;
+        let client = client.map_err(|error| self.explain(error))?.with_request_modifier(mend_login);
         Ok(self.client.get_or_init(|| client))
     }
 

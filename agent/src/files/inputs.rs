@@ -172,17 +172,18 @@ async fn download_once(
         });
     let (node, desk, input) = (node.clone(), desk.clone(), input.clone());
     let placed = consume(pieces, move |content| {
-        let draft = input
-            .sha256
-            .map(|_| node.cache.draft(total.unwrap_or_default()))
-            .transpose()?
-            .flatten();
+        // With no length, it could be larger than the whole cache.
+        let draft =
+            input.sha256.and(total).map(|size| node.cache.draft(size)).transpose()?.flatten();
         desk.work(|| {
             place(content, &input, DOWNLOADED, draft.as_ref().map(|draft| draft.as_file()))
         })?;
-        draft.zip(input.sha256).map_or(Ok(()), |(draft, digest)| {
-            Ok(node.cache.keep(&desk.user.name, digest, draft)?)
-        })
+        if let Some((draft, digest)) = draft.zip(input.sha256)
+            && let Err(error) = node.cache.keep(&desk.user.name, digest, draft)
+        {
+            tracing::warn!("cannot keep a download in the cache: {error}");
+        }
+        Ok(())
     });
     placed.await
 }

@@ -170,7 +170,8 @@ impl Saver {
             done = total.min(done + Bytes(size));
             show(Progress::Saving { done, total });
         };
-        let remote = Remote::new(self.node.with_current_heads(&self.plan.link), PATIENCE)?;
+        let link = self.node.with_current_heads(&self.plan.link);
+        let remote = crate::off_thread(|| Remote::new(link, PATIENCE)).await?;
         let (sent, left_out) = remote
             .send(move |to| this.work(|_| listing.pack(to).map(|()| listing.notes())), on_chunk)
             .await?;

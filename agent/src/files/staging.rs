@@ -65,7 +65,9 @@ pub(crate) async fn stage(
     let Some(Staging { files, git_login, .. }) = &launch.staging else {
         return Ok(Borrowed::new());
     };
-    let remote = Remote::new(launch.link.clone(), PATIENCE).map_err(failure("the store"))?;
+    let link = launch.link.clone();
+    let remote =
+        crate::off_thread(|| Remote::new(link, PATIENCE)).await.map_err(failure("the store"))?;
     let desk = Desk { user: launch.user.clone(), folder: folder.workspace() };
     let mut stager = Stager { node, desk, remote, trace, show, done: Bytes(0), total: Bytes(0) };
     // Asked even where nothing is expected, so that no job runs whose outputs could not be sent.

@@ -8,7 +8,7 @@ mod nvml;
 mod owners;
 mod symptoms;
 
-use std::{ffi::OsStr, path::Path, process::Stdio};
+use std::{path::Path, process::Stdio};
 
 use remuda_common::{
     health::Symptom,
@@ -53,7 +53,7 @@ fn spawn(subcommand: &str, library: Option<&Path>) -> std::io::Result<Child> {
     tokio::process::Command::new("/proc/self/exe")
         .arg0("remuda")
         .arg(subcommand)
-        .args(library.iter().flat_map(|path| [OsStr::new("--"), path.as_os_str()]))
+        .args(library)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .kill_on_drop(true)

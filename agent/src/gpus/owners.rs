@@ -12,7 +12,7 @@ use remuda_common::{
 use tokio::time::timeout;
 
 use super::Probe;
-use crate::{Node, docker::Tenant, off_thread};
+use crate::{Node, docker::Tenant, lookup::Lookup};
 
 /// As the kernel has them, cut to 15 bytes.
 const SERVICES: [&str; 12] = [
@@ -87,22 +87,26 @@ pub fn describe_outsiders(probe: &mut Probe) {
 /// The container and the attempt of each task's process, for as long as NVML lists that process. One
 /// that is dying has left its cgroup already.
 #[derive(Default)]
-pub(crate) struct Owners(BTreeMap<u32, (String, AttemptId)>);
+pub(crate) struct Owners {
+    of_tasks: BTreeMap<u32, (String, AttemptId)>,
+    lookup: Lookup<BTreeMap<u32, Facts>>,
+}
 
 impl Owners {
     pub async fn attribute(&mut self, node: &Node, probe: &mut Probe) {
         let pids = Vec::from_iter(probe.processes().map(|process| process.pid));
         if probe.is_complete && probe.gpus.iter().all(|reading| reading.processes.is_some()) {
-            self.0.retain(|pid, _| pids.contains(pid));
+            self.of_tasks.retain(|pid, _| pids.contains(pid));
         }
         // Looking up a user may need a directory server.
-        let look = off_thread(move || {
+        let look = move || {
             BTreeMap::from_iter(pids.into_iter().filter_map(|pid| Some((pid, facts(pid)?))))
-        });
-        let all_facts = timeout(DEADLINE, look).await.unwrap_or_default();
+        };
+        let all_facts = self.lookup.within(DEADLINE, look).await.unwrap_or_default();
         let (mut tenants, mut docker_answers) = (BTreeMap::new(), true);
         for process in each_process(probe) {
-            let (facts, known) = (all_facts.get(&process.pid), self.0.get(&process.pid).cloned());
+            let (facts, known) =
+                (all_facts.get(&process.pid), self.of_tasks.get(&process.pid).cloned());
             let container = known
                 .as_ref()
                 .map(|(id, _)| id)
@@ -131,7 +135,7 @@ impl Owners {
             };
             process.owner = if is_running { ProcessOwner::Task } else { ProcessOwner::Leftover };
             process.attempt = Some(attempt);
-            self.0.extend(container.map(|container| (process.pid, (container, attempt))));
+            self.of_tasks.extend(container.map(|container| (process.pid, (container, attempt))));
         }
     }
 }

@@ -22,6 +22,7 @@
 mod attempt;
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     io,
     os::unix::fs::MetadataExt,
@@ -129,8 +130,10 @@ impl Store {
         }
     }
 
-    pub fn attempts(&self) -> io::Result<Vec<AttemptId>> {
-        let entries = fs::read_dir(self.root.join("attempts"))?;
+    /// Mounts that were slow to answer may have been pinned after their attempt had gone.
+    pub fn attempts(&self) -> io::Result<BTreeSet<AttemptId>> {
+        let entries =
+            fs::read_dir(self.root.join("attempts"))?.chain(fs::read_dir(self.root.join("pins"))?);
         let ids = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().parse().ok()));
         ids.filter_map(Result::transpose).collect()
     }

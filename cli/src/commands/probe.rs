@@ -76,10 +76,18 @@ pub async fn show(args: Args) -> anyhow::Result<()> {
     })
 }
 
-/// The child's side of [`Prober`].
-pub fn read_nvml(library: Option<PathBuf>) -> anyhow::Result<()> {
-    output::print(format_args!(
-        "\n{}",
-        serde_json::to_string(&gpus::read_nvml(library.as_deref()))?
-    ))
+/// The children that read NVML for an agent go without the parser and the runtime, which would be most of their memory.
+pub fn as_an_agents_child() -> Option<anyhow::Result<u8>> {
+    let mut arguments = std::env::args_os().skip(1);
+    let (verb, library) = (arguments.next()?, arguments.next().map(PathBuf::from));
+    let read = || {
+        let probe = serde_json::to_string(&gpus::read_nvml(library.as_deref()))?;
+        output::print(format_args!("\n{probe}"))
+    };
+    let done = match verb.to_str()? {
+        gpus::PROBE_SUBCOMMAND => read(),
+        gpus::WATCH_SUBCOMMAND => gpus::watch_nvml(library.as_deref()),
+        _ => return None,
+    };
+    Some(done.map(|()| 0))
 }

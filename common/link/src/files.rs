@@ -7,6 +7,8 @@ use std::{
     path::Path,
 };
 
+use tempfile::NamedTempFile;
+
 pub const PRIVATE: u32 = 0o600;
 pub const PUBLIC: u32 = 0o644;
 
@@ -32,7 +34,7 @@ pub fn folder_of(path: &Path) -> &Path {
 /// Gives a file new content, whole or not at all.
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let write = || {
-        let mut file = tempfile::NamedTempFile::new_in(folder_of(path))?;
+        let mut file = NamedTempFile::new_in(folder_of(path)).map_err(|error| error.kind())?;
         file.write_all(content)?;
         file.as_file().set_permissions(Permissions::from_mode(mode))?;
         file.as_file().sync_all()?;
@@ -40,7 +42,7 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
         File::open(folder_of(path))?.sync_all()
     };
     write().map_err(|error| {
-        io::Error::new(error.kind(), format!("cannot write {}: {}", path.display(), error.kind()))
+        io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
     })
 }
 

@@ -282,7 +282,11 @@ impl Endpoint {
                 Error::Unreachable(format!("cannot reach any head; the last was {url}: {cause}"))
             }
             () if error.is_connect() => {
-                Error::Unreachable(format!("cannot reach the coordinator at {url}: {cause}"))
+                let advice =
+                    if url.starts_with("http:") { "; is `remuda dev` running?" } else { "" };
+                Error::Unreachable(format!(
+                    "cannot reach the coordinator at {url}: {cause}{advice}"
+                ))
             }
             () => Error::Interrupted(format!("the connection to {url} broke: {cause}")),
         }

@@ -188,6 +188,8 @@ fn runnable_here(mut create: Value, keeps_memlock: bool) -> Value {
     }
     if let Some(limits) = host["Ulimits"].as_array_mut() {
         limits.retain(|limit| keeps_memlock || limit["Name"] != "memlock");
+        // As under Docker 29.
+        limits.push(json!({ "Name": "nofile", "Soft": 1024, "Hard": 4096 }));
     }
     create
 }

@@ -104,28 +104,7 @@ fn scontrol(arguments: &[OsString]) -> Result<i32, String> {
     }
 }
 
-/// `gpu[01-03,07],head`.
 fn host_names(list: &str) -> Result<Vec<String>, String> {
-    let mut is_inside = false;
-    let items = list.split(|c| {
-        is_inside = c == '[' || (is_inside && c != ']');
-        c == ',' && !is_inside
-    });
-    let expand = |item: &str| {
-        let Some((prefix, rest)) = item.split_once('[') else { return Some(vec![item.to_owned()]) };
-        let ((ranges, suffix), mut names) = (rest.split_once(']')?, Vec::new());
-        for range in ranges.split(',') {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            let (numbers, width) = (first.parse::<u64>().ok()?..=last.parse().ok()?, first.len());
-            names.extend(
-                numbers
-                    .take(MOST_HOSTS + 1)
-                    .map(|number| format!("{prefix}{number:0width$}{suffix}")),
-            );
-            (names.len() <= MOST_HOSTS).then_some(())?;
-        }
-        Some(names)
-    };
-    let names: Option<Vec<_>> = items.filter(|item| !item.is_empty()).map(expand).collect();
-    names.map(|names| names.concat()).ok_or_else(|| format!("`{list}` is not a list of hosts"))
+    remuda_init::hostlist::expand(list, MOST_HOSTS)
+        .ok_or_else(|| format!("`{list}` is not a list of hosts"))
 }

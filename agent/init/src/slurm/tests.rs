@@ -91,4 +91,5 @@ fn options_end_at_the_command() {
 fn host_lists_expand() {
     assert_eq!(host_names("gpu[09-10,3]x,head").unwrap(), ["gpu09x", "gpu10x", "gpu3x", "head"]);
     assert!(host_names("gpu[1-99999999999]").is_err() && host_names("gpu[1").is_err());
+    assert!(host_names("gpu[3-1]").is_err());
 }

@@ -42,19 +42,23 @@ pub fn read(library: Option<&Path>) -> Probe {
     };
     let mut probe = Probe {
         driver_version: nvml.sys_driver_version().ok(),
-
         // With none at all, the driver is the likelier cause.
         is_complete: count > 0,
         ..Probe::default()
     };
     let mut faults =
         Vec::from_iter((count == 0).then(|| "the NVIDIA driver finds no GPU".to_owned()));
+    let mut is_unknown = false;
     for index in 0..count {
         if let Err(error) = read_card(&nvml, index, count, &mut probe) {
-            probe.is_complete &= matches!(error.downcast_ref(), Some(NvmlError::GpuLost));
+            // A card that has fallen off the bus gives either.
+            is_unknown |= matches!(error.downcast_ref(), Some(NvmlError::Unknown));
+            probe.is_complete &=
+                matches!(error.downcast_ref(), Some(NvmlError::GpuLost | NvmlError::Unknown));
             faults.push(format!("GPU {index} cannot be read: {error}"));
         }
     }
+    probe.is_complete &= !(is_unknown && probe.gpus.is_empty());
     let fault = if faults.is_empty() { None } else { Probe::failed(&faults.join("; ")).fault };
     Probe { fault, ..probe }
 }
