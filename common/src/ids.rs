@@ -1,6 +1,6 @@
 //! Identifiers. Names are checked when made, so any of them is safe in a subject, label or path.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -12,7 +12,8 @@ macro_rules! checked_name {
         $(#[$doc])*
         #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
         #[serde(try_from = "String")]
-        pub struct $name(String);
+        #[schema(value_type = String)]
+        pub struct $name(Arc<str>);
 
         impl $name {
             pub fn as_str(&self) -> &str {
@@ -25,7 +26,7 @@ macro_rules! checked_name {
 
             fn try_from(text: String) -> Result<Self, Mistake> {
                 check_name(&text, $what, $longest, $punctuation)?;
-                Ok(Self(text))
+                Ok(Self(text.into()))
             }
         }
 
@@ -78,32 +79,32 @@ const DEFAULT: &str = "default";
 /// The one class of a cluster with no policy.
 impl Default for ClassName {
     fn default() -> Self {
-        Self(DEFAULT.to_owned())
+        Self(DEFAULT.into())
     }
 }
 
 /// The pool of the nodes that no other pool takes.
 impl Default for PoolName {
     fn default() -> Self {
-        Self(DEFAULT.to_owned())
+        Self(DEFAULT.into())
     }
 }
 
 impl UserName {
     /// Who is said to have done what the scheduler does of its own accord.
     pub fn scheduler() -> Self {
-        Self("remuda".to_owned())
+        Self("remuda".into())
     }
 
     pub fn root() -> Self {
-        Self("root".to_owned())
+        Self("root".into())
     }
 }
 
 impl RoleName {
     /// The role of a job that names none.
     pub fn main() -> Self {
-        Self("main".to_owned())
+        Self("main".into())
     }
 }
 

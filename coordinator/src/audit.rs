@@ -1,7 +1,11 @@
 //! The audit log. Changes and refusals each have a stream, so that no flood of the one pushes out the
 //! other. SQLite indexes both. A submission's entry comes by way of the journal.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use futures_util::TryStreamExt;
 use remuda_common::{
@@ -16,10 +20,11 @@ use tokio::sync::{Mutex, mpsc, oneshot};
 use crate::{
     Services,
     bus::Bus,
+    envelope::{pack, seal, unseal},
     fold::Change,
     history::History,
     log::Log,
-    stream::{Stream, WhenFull, pack, seal, unseal},
+    stream::{Stream, WhenFull},
 };
 
 const CHANGES: Bytes = Bytes::gib(1);
@@ -51,6 +56,20 @@ pub(crate) struct Audit {
     sender: mpsc::Sender<Waiting>,
     indexing: Mutex<()>,
     copying: Mutex<()>,
+}
+
+/// A damaged record shows in the log, and hides none that follow.
+fn entries_of(sequence: u64, sealed: &[u8]) -> serde_json::Result<Vec<AuditEntry>> {
+    let loss = |error| AuditEntry {
+        time: SystemTime::now().into(),
+        who: None,
+        from: "the head".to_owned(),
+        action: "read the audit log".to_owned(),
+        request: format!("record {sequence}"),
+        outcome: Outcome::Failed,
+        detail: Some(format!("its entries are lost: {error}")),
+    };
+    unseal(sealed).map_or_else(|error| Ok(vec![loss(error)]), serde_json::from_slice)
 }
 
 impl Audit {
@@ -125,7 +144,7 @@ impl Audit {
                 for (sequence, (key, sealed)) in
                     sequences.zip(records).filter_map(|(at, record)| Some((at, record?)))
                 {
-                    for entry in serde_json::from_slice::<Vec<AuditEntry>>(unseal(&sealed)?)? {
+                    for entry in entries_of(sequence, &sealed)? {
                         let (sequence, json) =
                             (i64::try_from(sequence)?, serde_json::to_string(&entry)?);
                         let values = params![
@@ -239,4 +258,12 @@ async fn write(streams: [Stream; 2], mut receiver: mpsc::Receiver<Waiting>) -> a
             late.pop_front();
         }
     }
+}
+
+#[cfg(test)]
+#[test]
+fn a_damaged_record_becomes_an_entry_that_says_so() {
+    let [entry] = <[_; 1]>::try_from(entries_of(7, b"\x01 not what was stored").unwrap()).unwrap();
+    assert_eq!(entry.request, "record 7");
+    assert_eq!(entry.detail.unwrap(), "its entries are lost: its checksum is wrong");
 }

@@ -79,13 +79,15 @@ impl Bus {
                 }
                 std::future::ready(())
             });
-        let (mut said, mut refusals) = (false, 0..3);
+        let (mut failures, mut refusals) = (0u64, 0..3);
         let client = loop {
             match options.clone().connect(servers(&login.urls)?).await {
                 Ok(client) => break client,
                 // Machines and services come up in any order.
                 Err(error) if matches!(error.kind(), Io | TimedOut | Dns) => {
-                    if !std::mem::replace(&mut said, true) {
+                    // A server that is started beside this one takes a moment to listen.
+                    failures += 1;
+                    if failures == 2 {
                         tracing::warn!(
                             "cannot connect to NATS at {}: {error}; waiting for it",
                             login.urls

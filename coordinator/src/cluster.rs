@@ -18,7 +18,6 @@ use remuda_common::{
     spec::Accepted,
     telemetry::{Heartbeat, NodeUsage},
     time::Timestamp,
-    units::Bytes,
     web::WebUrl,
 };
 use remuda_scheduler::{Entrance, Event, Input, Job, Load, Scheduler, Settings, State};
@@ -29,16 +28,11 @@ use crate::{
     agents::Agents,
     announcements::Announcer,
     fold::{Change, Receipt, Registry},
+    queue_size::QueueSize,
     recent::Recent,
     snapshots::Snapshot,
 };
 
-/// All unfinished jobs together. Three snapshots of them must fit their stream.
-const QUEUE_LIMIT: Bytes = Bytes::mib(512);
-/// About what a job's record adds to its spec, once it has run.
-const JOB_OVERHEAD: usize = 1024;
-const TASK_OVERHEAD: usize = 500;
-const GPU_OVERHEAD: usize = 44;
 const AHEAD: &str = "it has heard from a later journal than the head has, which must have been set back; its jobs run on, and `remuda repair` on a head takes them up";
 
 pub(crate) struct Cluster {
@@ -54,7 +48,7 @@ pub(crate) struct Cluster {
     watchers: BTreeMap<JobId, watch::Sender<()>>,
     /// Jobs whose watchers are to be woken once this round is written.
     stirred: BTreeSet<JobId>,
-    queue_size: Bytes,
+    queue: QueueSize,
     /// This round is to be written even if it changes nothing. That proves that no other coordinator leads.
     pub wants_proof: bool,
     pub wants_snapshot: bool,
@@ -69,18 +63,6 @@ pub(crate) struct Ticket {
     /// With the checksum of the request.
     pub key: Option<(IdempotencyKey, u32)>,
     pub audit: Option<AuditEntry>,
-}
-
-pub(crate) fn stored_size(accepted: &Accepted) -> Bytes {
-    let attempts = accepted.spec.roles.iter().map(|role| {
-        role.most_replicas() as usize
-            * (TASK_OVERHEAD + GPU_OVERHEAD * role.demand().devices() as usize)
-    });
-    Bytes::of(
-        serde_json::to_vec(accepted).map_or(0, |json| json.len())
-            + JOB_OVERHEAD
-            + attempts.sum::<usize>(),
-    )
 }
 
 impl Cluster {
@@ -101,8 +83,8 @@ impl Cluster {
             let nodes = scheduler.nodes().into_iter().filter(|node| node.state != NodeState::Lost);
             (until, nodes.map(|node| node.name).collect())
         });
-        let jobs = scheduler.state().jobs_after(JobId(0));
-        let queue_size = Bytes(jobs.map(|job| stored_size(&job.accepted).0).sum());
+        let mut queue = QueueSize::default();
+        scheduler.state().jobs_after(JobId::NONE).for_each(|job| queue.count(job));
         let (recent, unwritten, announcer, watchers, stirred) = Default::default();
         Self {
             scheduler,
@@ -113,7 +95,7 @@ impl Cluster {
             announcer,
             watchers,
             stirred,
-            queue_size,
+            queue,
             wants_proof: false,
             wants_snapshot: false,
             settling,
@@ -141,17 +123,13 @@ impl Cluster {
             }
             return Ok((receipt.job, Vec::new()));
         }
-        if self.queue_size >= QUEUE_LIMIT {
-            return Err(Mistake::new(format!("the queue is full: its jobs take {QUEUE_LIMIT}"))
-                .hint("wait for some to end, or cancel some"));
-        }
+        self.queue.require_room()?;
         self.check_references(&ticket.accepted)?;
         self.scheduler.apply_terms(&mut ticket.accepted)?;
         let mut notes = self.scheduler.size_by_history(&mut ticket.accepted);
         notes.extend(self.scheduler.notes(now, &ticket.accepted));
-        let size = stored_size(&ticket.accepted);
         let job = self.scheduler.submit_with(now, ticket.accepted, ticket.entrance)?;
-        self.queue_size += size;
+        self.scheduler.state().job(job).into_iter().for_each(|job| self.queue.count(job));
         let detail = Some(format!("job {job}, as {user}"));
         self.collect(now, ticket.key.map(|(key, checksum)| Receipt { user, key, checksum, job }));
         if let Some(entry) = ticket.audit {
@@ -190,12 +168,8 @@ impl Cluster {
         job: JobId,
         step: impl FnOnce(&mut Scheduler) -> Result<(), Mistake>,
     ) -> Result<(), Mistake> {
-        let size = |this: &Self| {
-            this.scheduler.state().job(job).map_or(Bytes(0), |job| stored_size(&job.accepted))
-        };
-        let before = size(self);
         self.decide(now, step)?;
-        self.queue_size = self.queue_size - before + size(self);
+        self.scheduler.state().job(job).into_iter().for_each(|job| self.queue.count(job));
         Ok(())
     }
 
@@ -354,7 +328,7 @@ impl Cluster {
     pub fn forget_finished(&mut self, count: u64) {
         let is_copied = |job: &&Job| job.finish.as_ref().is_some_and(|end| end.ordinal <= count);
         for job in self.scheduler.state().finished_jobs().take_while(is_copied) {
-            self.queue_size -= stored_size(&job.accepted);
+            self.queue.forget(job.id);
         }
         self.scheduler.forget_finished(count);
     }

@@ -15,8 +15,9 @@ use tokio::sync::watch;
 use crate::{
     announcements,
     bus::Bus,
+    envelope::{pack, seal, unseal},
     log::Log,
-    stream::{Stream, WhenFull, pack, seal, unseal},
+    stream::{Stream, WhenFull},
 };
 
 /// Of each of the two kinds, so that a busy queue cannot push out what has happened to the nodes.

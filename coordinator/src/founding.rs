@@ -166,7 +166,7 @@ async fn take_up(services: &Services) -> anyhow::Result<()> {
     let founded = services.leader.change(|cluster, now| {
         accounts.into_iter().for_each(|change| cluster.change_accounts(change));
         policy
-            .map(|policy| cluster.decide(now, |scheduler| scheduler.set_policy(now, policy)))
+            .map(|policy| cluster.decide(now, |scheduler| scheduler.set_policy(now, policy, false)))
             .transpose()
     });
     if let Err(fault) = founded.await? {

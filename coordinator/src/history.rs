@@ -1,7 +1,8 @@
 //! Finished jobs, attempts and bookings. They are copied, in order, to a stream, and SQLite
-//! indexes that stream. The index holds nothing of its own, so it can always be deleted.
+//! indexes that stream. An index that is deleted is built again from what the stream still has.
 
 use std::{
+    collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
@@ -11,7 +12,7 @@ use std::{
 use anyhow::Context;
 use futures_util::TryStreamExt;
 use remuda_common::{
-    ids::{ClusterId, JobId, UserName},
+    ids::{AttemptId, ClusterId, JobId, UserName},
     units::Bytes,
 };
 use remuda_link::{files::folder_of, lock};
@@ -22,11 +23,12 @@ use serde::{Deserialize, Serialize};
 use crate::{
     audit,
     bus::Bus,
+    envelope::{newer_format, pack, seal, unseal},
     leader::Handle,
     log::Log,
     search, spending,
     store::holdings,
-    stream::{Stream, WhenFull, newer_format, pack, seal, unseal},
+    stream::{Stream, WhenFull},
 };
 
 const LIMIT: Bytes = Bytes::gib(2);
@@ -68,14 +70,32 @@ pub(crate) struct History {
 #[serde(rename_all = "snake_case")]
 enum Entry {
     Job(Box<Job>),
+    /// Too large for a record, so it names its attempts, which have each come before it.
+    WideJob(Box<Job>, Vec<AttemptId>),
     Spent(Box<Spent>),
 }
 
 impl Entry {
     fn ordinal(&self) -> u64 {
         match self {
-            Self::Job(job) => job.finish.as_ref().map_or(0, |finish| finish.ordinal),
+            Self::Job(job) | Self::WideJob(job, _) => {
+                job.finish.as_ref().map_or(0, |finish| finish.ordinal)
+            }
             Self::Spent(spent) => spent.ordinal,
+        }
+    }
+
+    fn encode(mut self, room: usize) -> serde_json::Result<String> {
+        if let Self::Job(job) = &mut self {
+            // They are often secrets. The names tell a retry what to inherit.
+            Arc::make_mut(&mut job.accepted).inherited_env.values_mut().for_each(String::clear);
+        }
+        match (serde_json::to_string(&self)?, self) {
+            (json, Self::Job(mut job)) if json.len() > room => {
+                let attempts = job.shed_attempts();
+                serde_json::to_string(&Self::WideJob(job, attempts))
+            }
+            (json, _) => Ok(json),
         }
     }
 
@@ -236,21 +256,32 @@ impl History {
         // After a restart the journal brings back jobs that were copied already.
         let Progress { mut sequence, ordinal: copied, .. } = self.catch_up().await?;
         entries.retain(|entry| entry.ordinal() > copied);
-        let mut encoded = Vec::new();
-        for mut entry in entries {
-            if let Entry::Job(job) = &mut entry {
-                // They are often secrets. The names tell a retry what to inherit.
-                Arc::make_mut(&mut job.accepted).inherited_env.values_mut().for_each(String::clear);
-            }
-            encoded.push(serde_json::to_string(&entry)?);
-        }
-        for record in pack(encoded, self.stream.bus.record_room()) {
+        let room = self.stream.bus.record_room();
+        let encoded = entries.into_iter().map(|entry| entry.encode(room));
+        for record in pack(encoded.collect::<Result<_, _>>()?, room) {
             sequence = self.stream.append("jobs", sequence, seal(record.as_bytes())).await?;
         }
         let indexed = self.catch_up().await?.ordinal;
         leader.tell(move |cluster, _| cluster.forget_finished(indexed)).await?;
         Ok(count)
     }
+}
+
+fn add_job(index: &Connection, job: &Job) -> anyhow::Result<()> {
+    holdings::add(index, &job.accepted.user.name, holdings::of_job(job))?;
+    let (name, class) = (job.accepted.spec.name.to_lowercase(), job.class());
+    let values = params![
+        as_key(job.id),
+        job.accepted.user.name.as_str(),
+        class.as_str(),
+        job.state().to_string(),
+        name,
+        serde_json::to_string(job)?
+    ];
+    index
+        .prepare_cached("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)")?
+        .execute(values)?;
+    search::add(index, job.id, &name)
 }
 
 fn add_record(index: &mut Connection, sequence: u64, sealed: Option<&[u8]>) -> anyhow::Result<()> {
@@ -267,26 +298,17 @@ fn add_record(index: &mut Connection, sequence: u64, sealed: Option<&[u8]>) -> a
     let entries: Vec<Entry> = serde_json::from_slice(content)?;
     let ordinal = entries.last().map_or(0, Entry::ordinal);
     let transaction = index.transaction()?;
-    for entry in &entries {
+    for entry in entries {
         match entry {
-            Entry::Job(job) => {
-                holdings::add(&transaction, &job.accepted.user.name, holdings::of_job(job))?;
-                let (name, class) = (job.accepted.spec.name.to_lowercase(), job.class());
-                let values = params![
-                    as_key(job.id),
-                    job.accepted.user.name.as_str(),
-                    class.as_str(),
-                    job.state().to_string(),
-                    name,
-                    serde_json::to_string(job)?
-                ];
-                transaction
-                    .prepare_cached("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)")?
-                    .execute(values)?;
-                search::add(&transaction, job.id, &name)?;
+            Entry::Job(job) => add_job(&transaction, &job)?,
+            Entry::WideJob(mut job, ids) => {
+                let ended = spending::attempts(&transaction, job.id, 0..=u32::MAX)?;
+                let mut ended = BTreeMap::from_iter(ended.into_iter().map(|it| (it.id, it)));
+                ids.iter().filter_map(|id| ended.remove(id)).for_each(|it| job.regain(it));
+                add_job(&transaction, &job)?;
             }
             Entry::Spent(spent) => {
-                spending::add(&transaction, spent)?;
+                spending::add(&transaction, &spent)?;
                 if let Some((user, attempt)) =
                     spent.consumer.user.as_ref().zip(spent.attempt.as_ref())
                 {
@@ -300,4 +322,57 @@ fn add_record(index: &mut Connection, sequence: u64, sealed: Option<&[u8]>) -> a
     let values = [i64::try_from(sequence)?, i64::try_from(ordinal)?];
     transaction.execute("UPDATE progress SET sequence = ?, ordinal = ?", values)?;
     Ok(transaction.commit()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use remuda_common::{
+        control::{Ended, Observed},
+        ending::Exit,
+        inventory::Inventory,
+        spec::{Accepted, Identity, JobSpec, RoleSpec},
+        time::Timestamp,
+        units::Cpus,
+    };
+    use remuda_scheduler::{Input, Scheduler, Settings};
+
+    use super::*;
+
+    #[test]
+    fn b1_a_job_that_has_outgrown_a_record_comes_back_whole() {
+        let (now, node) = (Timestamp::from_millis(0), "a".parse().unwrap());
+        let mut scheduler = Scheduler::new(now, Settings::default(), State::default());
+        let inventory =
+            Inventory { cpus: Cpus::whole(64), memory: Bytes::gib(512), ..Inventory::default() };
+        scheduler.handle(now, Input::Heartbeat { node: Clone::clone(&node), inventory });
+        let role = RoleSpec {
+            command: vec!["true".into()],
+            replicas: 20,
+            cpus: Some(Cpus(100)),
+            memory: Some(Bytes::gib(1)),
+            ..RoleSpec::default()
+        };
+        let spec = JobSpec { name: "wide".to_owned(), roles: vec![role], ..JobSpec::default() };
+        let user = Identity { name: "ada".parse().unwrap(), uid: 1000, gid: 1000, home: None };
+        let accepted = Accepted { user, spec, inherited_env: Default::default() };
+        let id = scheduler.submit(now, accepted, false).unwrap();
+        scheduler.advance(now);
+        let failure = Ended::without_running(Exit::CannotStart { detail: "x".repeat(400) });
+        let attempts = scheduler.assignments(&node).into_iter();
+        let attempts = attempts.map(|it| (it.id, Observed::Ended(failure.clone()))).collect();
+        scheduler.handle(now, Input::Report { node, attempts });
+        scheduler.advance(now);
+
+        let (room, mut index) = (8192, open_index(":memory:".as_ref()).unwrap());
+        let job = scheduler.state().job(id).unwrap();
+        assert!(serde_json::to_vec(job).unwrap().len() > room);
+        let entries =
+            Entry::oldest_of(scheduler.state()).into_iter().map(|it| it.encode(room).unwrap());
+        for (record, sequence) in pack(entries.collect(), room).iter().zip(1..) {
+            assert!(record.len() <= room);
+            add_record(&mut index, sequence, Some(&seal(record.as_bytes()))).unwrap();
+        }
+        let stored: String = index.query_row("SELECT job FROM jobs", [], |row| row.get(0)).unwrap();
+        assert_eq!(serde_json::from_str::<Job>(&stored).unwrap(), *job);
+    }
 }

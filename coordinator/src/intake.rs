@@ -12,7 +12,7 @@ use remuda_common::{
     units::Bytes,
 };
 
-use crate::{accounts::check_identity, cluster::stored_size, config::Config};
+use crate::{accounts::check_identity, config::Config, queue_size::stored_size};
 
 pub(crate) fn allow_list(config: &Config, user: &Identity) -> AllowList {
     let home = user.home.iter().filter(|_| config.homes);

@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     bus::Bus,
+    envelope::{pack, refuse_newer, seal, unseal},
     fold::{Change, Registry},
     log::{Damage, Log},
     snapshots::{Snapshot, Snapshots},
-    stream::{FORMAT, Stream, WhenFull, newer_format, pack, seal, unseal},
+    stream::{Stream, WhenFull},
 };
 
 const LIMIT: Bytes = Bytes::gib(2);
@@ -48,12 +49,8 @@ pub(crate) struct Replica<L> {
 /// whether any was of a newer release.
 pub(crate) async fn is_blank(bus: &Bus) -> anyhow::Result<bool> {
     let Some(stream) = Stream::existing(bus, "journal").await? else { return Ok(true) };
-    match stream.last_of("record").await?.as_deref() {
-        Some([format, ..]) if *format > FORMAT => {
-            Err(newer_format("the journal", format, FORMAT).into())
-        }
-        _ => Ok(stream.bounds().await?.1 == 0),
-    }
+    refuse_newer("the journal", &stream.last_of("record").await?.unwrap_or_default())?;
+    Ok(stream.bounds().await?.1 == 0)
 }
 
 pub(crate) async fn open(bus: &Bus) -> anyhow::Result<Stream> {
@@ -67,12 +64,7 @@ pub(crate) fn unreadable(what: &str, error: &serde_json::Error) -> Mistake {
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(what: &str, sealed: &[u8]) -> anyhow::Result<T> {
-    if let [format, rest @ ..] = sealed
-        && *format > FORMAT
-        && unseal(&[&[FORMAT], rest].concat()).is_ok()
-    {
-        bail!(newer_format(what, format, FORMAT));
-    }
+    refuse_newer(what, sealed)?;
     let content = unseal(sealed).map_err(|error| Damage(format!("{what} is damaged: {error}")))?;
     Ok(serde_json::from_slice(content).map_err(|error| unreadable(what, &error))?)
 }

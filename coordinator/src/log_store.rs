@@ -17,8 +17,9 @@ use remuda_link::lock;
 
 use crate::{
     bus::Bus,
+    envelope::{seal, unseal},
     log::Log,
-    stream::{Stream, WhenFull, seal, unseal},
+    stream::{Stream, WhenFull},
 };
 
 /// The rest wait on their nodes, which go on offering them.

@@ -6,7 +6,7 @@ use remuda_common::{
     VERSION,
     api::{GpuView, NodeState, NodeView, Totals},
     exposition::Page,
-    ids::{JobId, PoolName},
+    ids::PoolName,
     monitoring::PoolFigures,
     time::Timestamp,
 };
@@ -31,14 +31,10 @@ struct Figures {
 
 impl Figures {
     fn of(scheduler: &Scheduler, now: Timestamp) -> Self {
-        let mut jobs = scheduler.state().jobs_after(JobId::NONE);
-        let first = jobs
-            .find(|job| job.started_at.is_none() && scheduler.is_queued(job.id))
-            .map(|job| job.submitted_at);
         Self {
             totals: scheduler.totals(),
             pools: scheduler.pools().into_iter().collect(),
-            longest_wait: first.map_or(Duration::ZERO, |since| now.since(since)),
+            longest_wait: scheduler.longest_wait(now),
             is_paused: scheduler.state().policy().paused,
             is_requeueing_paused: scheduler.mass_silence().is_some(),
         }

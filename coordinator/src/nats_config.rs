@@ -5,14 +5,17 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde_json::{Value, json};
-
 use anyhow::Context;
-use remuda_common::{heads::Head, mistake::Mistake};
+use remuda_common::{
+    bundle::Digest,
+    heads::{Head, HeadId},
+    mistake::Mistake,
+};
 use remuda_link::{
     bus::servers,
     files::{self, PRIVATE},
 };
+use serde_json::{Value, json};
 
 use crate::{Config, heads::Seat, keys::Keys, tls};
 
@@ -64,6 +67,13 @@ pub fn client_address(config: &Config) -> Result<SocketAddr, Mistake> {
 /// The heads' servers reach each other on the port after their clients'.
 pub fn route_address(config: &Config) -> Result<SocketAddr, Mistake> {
     client_address(config).map(|own| SocketAddr::new(own.ip(), own.port().saturating_add(1)))
+}
+
+/// What Raft calls a head's server. Its name is known only to servers that have heard it since they started.
+pub(crate) fn peer_id(head: &HeadId) -> String {
+    const DIGITS: &[u8] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
+    let digit = |byte: &u8| char::from(DIGITS[usize::from(*byte) % DIGITS.len()]);
+    Digest::of(head.0.as_bytes()).0[..8].iter().map(digit).collect()
 }
 
 /// As `HOST:PORT`.
@@ -130,6 +140,11 @@ pub fn write(
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_peer_id_is_the_one_that_the_server_logs() {
+        assert_eq!(super::peer_id(&super::HeadId("head3-d4104089".to_owned())), "0kyNfsFV");
+    }
+
     #[test]
     fn versions_compare_by_number() {
         for (version, will_do) in [

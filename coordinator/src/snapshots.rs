@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     bus::Bus,
+    envelope::seal,
     fold::Registry,
     journal::decode,
     log::{Damage, Log},
-    stream::{Stream, WhenFull, seal},
+    stream::{Stream, WhenFull},
 };
 
 const LIMIT: Bytes = Bytes::gib(3);

@@ -202,7 +202,7 @@ mod tests {
             (Connection::open_in_memory().unwrap(), rand_pcg::Pcg32::seed_from_u64(1));
         index.execute_batch(SCHEMA).unwrap();
         let minute = |number: i64| Timestamp::from_millis(number * 60_000);
-        let all = Vec::from_iter((1..=300).map(|ordinal| {
+        let all = Vec::from_iter((1..=300).map(|ordinal: i64| {
             let (until, longest) = (600 + 2 * ordinal, if ordinal % 50 == 0 { 600 } else { 20 });
             let name = |prefix, count| format!("{prefix}{}", ordinal % count);
             Spent {
@@ -231,7 +231,8 @@ mod tests {
             period.sort();
             let (by, recorded) = ([UsageBy::User, UsageBy::Class][turn % 2], 101 + turn);
             let sum = |recorded: usize| {
-                usage(&index, by, period, (recorded as u64, all[recorded..].to_vec())).unwrap()
+                let rest = (recorded as u64, all[recorded..].to_vec());
+                serde_json::to_value(usage(&index, by, period, rest).unwrap()).unwrap()
             };
             assert_eq!(sum(recorded), sum(0), "{period:?}");
         }

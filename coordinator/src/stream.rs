@@ -1,4 +1,4 @@
-//! A JetStream stream with a byte limit, and the envelope of what is stored in one.
+//! A JetStream stream with a byte limit.
 
 use std::time::Duration;
 
@@ -11,38 +11,13 @@ use async_nats::jetstream::{
 };
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use remuda_common::{mistake::Mistake, units};
+use remuda_common::units;
 use tokio::sync::watch;
 
 use crate::{bus::Bus, log::Log};
 
-pub(crate) const FORMAT: u8 = 1;
 /// A server that is cut off from the others goes on leading its streams for up to 20 s.
 const REPLICA_LAG: Duration = Duration::from_secs(30);
-
-/// The format version (1 byte), the CRC-32 of the content (4 bytes), then the content.
-pub(crate) fn seal(content: &[u8]) -> Bytes {
-    [&[FORMAT][..], &crc32fast::hash(content).to_be_bytes(), content].concat().into()
-}
-
-pub(crate) fn unseal(sealed: &[u8]) -> anyhow::Result<&[u8]> {
-    let ([format, checksum @ ..], content) =
-        sealed.split_first_chunk::<5>().context("cut short")?;
-    ensure!(*checksum == crc32fast::hash(content).to_be_bytes(), "its checksum is wrong");
-    ensure!(*format == FORMAT, "it has format {format}, and this release reads format {FORMAT}");
-    Ok(content)
-}
-
-pub(crate) fn newer_format(
-    what: &str,
-    found: impl std::fmt::Display,
-    own: impl std::fmt::Display,
-) -> Mistake {
-    Mistake::new(format!(
-        "a newer release wrote {what}, in format {found}; this one reads format {own}"
-    ))
-    .hint("upgrade remuda; nothing has been changed")
-}
 
 pub(crate) enum WhenFull {
     Refuse,
@@ -258,39 +233,5 @@ impl Log for Stream {
             Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => Ok(None),
             Err(error) => Err(error.into()),
         }
-    }
-}
-
-/// Joins JSON values into arrays, each as long as fits in `room`, in order.
-pub(crate) fn pack(values: Vec<String>, room: usize) -> Vec<String> {
-    let mut arrays: Vec<String> = Vec::new();
-    for value in values {
-        match arrays.last_mut().filter(|array| array.len() + value.len() + 2 <= room) {
-            Some(array) => array.extend([",", &value]),
-            None => arrays.push(format!("[{value}")),
-        }
-    }
-    arrays.into_iter().map(|array| array + "]").collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn any_damaged_byte_is_noticed() {
-        let sealed = seal(b"[1,2]");
-        assert_eq!(unseal(&sealed).unwrap(), b"[1,2]");
-        for position in 0..sealed.len() {
-            let mut damaged = sealed.to_vec();
-            damaged[position] ^= 2;
-            assert!(unseal(&damaged).is_err() && unseal(&sealed[..position]).is_err());
-        }
-    }
-
-    #[test]
-    fn b1_no_record_outgrows_its_room() {
-        let values = ["11", "22", "333", "4"].map(String::from).to_vec();
-        assert_eq!(pack(values, 7), ["[11,22]", "[333,4]"]);
     }
 }

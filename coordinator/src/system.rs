@@ -12,6 +12,7 @@ use crate::{
     Services,
     bus::{Bus, Login, Post, Traffic},
     keys::Keys,
+    nats_config::peer_id,
 };
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -60,8 +61,8 @@ impl System {
     }
 
     /// Its replicas go to the next server that joins.
-    pub async fn remove_server(&self, head: &HeadId) -> anyhow::Result<()> {
-        let request = serde_json::json!({ "peer": head }).to_string();
+    pub async fn remove_server(&self, peer_id: &str) -> anyhow::Result<()> {
+        let request = serde_json::json!({ "peer_id": peer_id }).to_string();
         self.ask("$JS.API.SERVER.REMOVE".to_owned(), request)
             .await
             .context("NATS does not let go of its server")
@@ -94,27 +95,25 @@ impl System {
         Ok(self.ask_all().await?.iter().map(facts).collect())
     }
 
-    /// Those that JetStream counts on, whether they run or not.
-    async fn members(&self) -> anyhow::Result<BTreeSet<HeadId>> {
+    /// The peer ids of those that JetStream counts on, whether they run or not.
+    async fn members(&self) -> anyhow::Result<BTreeSet<String>> {
         let servers = self.ask_all().await?;
         let groups = servers.iter().map(|server| &server["jetstream"]["meta"]);
         let peers = groups.flat_map(|it| it["replicas"].as_array().into_iter().flatten());
         let leaders = servers.iter().filter(|it| it["jetstream"]["meta"]["replicas"].is_array());
-        let names = peers.map(|it| &it["name"]).chain(leaders.map(|it| &it["server_name"]));
-        // One that has not been heard since a restart has a sentence in place of its name.
-        let names = names.filter_map(Value::as_str).filter(|name| !name.contains(' '));
-        Ok(names.map(|name| HeadId(name.to_owned())).collect())
+        let leaders =
+            leaders.filter_map(|it| Some(peer_id(&HeadId(it["server_name"].as_str()?.to_owned()))));
+        Ok(peers.filter_map(|it| Some(it["peer"].as_str()?.to_owned())).chain(leaders).collect())
     }
 }
 
 async fn expel_strays(services: &Services) -> anyhow::Result<()> {
     for member in services.system.members().await? {
-        if services.leader.roster().head(&member).is_none() {
+        if services.leader.roster().heads.iter().all(|head| peer_id(&head.id) != member) {
             // A leader that has been superseded may not know of the newest head.
             services.leader.prove().await?;
             tracing::warn!(
-                "the nats-server of {}, which has been removed, is back; it is removed again",
-                member.0
+                "the nats-server of a head that has been removed is back, as {member}; it is removed again"
             );
             services.system.remove_server(&member).await?;
         }

@@ -7,8 +7,9 @@ use tokio::sync::mpsc;
 
 use crate::{
     bus::Bus,
+    envelope::{pack, seal, unseal},
     log::Log,
-    stream::{Stream, WhenFull, pack, seal, unseal},
+    stream::{Stream, WhenFull},
 };
 
 const LIMIT: Bytes = Bytes::mib(256);

@@ -39,7 +39,10 @@ pub(crate) async fn call_all(services: Arc<Services>) -> anyhow::Result<()> {
                 .for_each(|job| _ = owed.entry(job).or_insert((0, Some(now))));
         }
         let due = owed.iter_mut().filter(|(_, (_, at))| at.is_some_and(|at| at <= now));
-        for (&job, (tries, at)) in due.take(AT_ONCE - calls.len()) {
+        let mut due = Vec::from_iter(due);
+        // A host that is down must not keep the others' first calls waiting.
+        due.sort_by_key(|(_, (tries, _))| *tries);
+        for (&job, (tries, at)) in due.into_iter().take(AT_ONCE - calls.len()) {
             (*tries, *at) = (*tries + 1, None);
             calls.push(tokio::spawn(try_once(services.clone(), job, *tries)));
         }

@@ -1,6 +1,6 @@
 //! Three heads, any one of which may fail.
 
-use std::{fs, time::Duration};
+use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
 
 use nix::sys::signal::Signal;
 use remuda_harness::{HEADS, ThreeHeads, assert_has, faults, until};
@@ -246,6 +246,31 @@ fn a_copy_of_the_journal_that_is_damaged_gives_way_to_a_sound_one() {
         .until_it_says("so another is tried");
     assert_eq!(cluster.leader(), damaged);
     assert_eq!(cluster.alice.show(&job)["name"], "precious");
+}
+
+#[test]
+fn a_server_that_starts_mute_is_started_again_and_a_head_that_nats_has_forgotten_is_replaced() {
+    let mut cluster = ThreeHeads::with_one(sandbox(), &[], &["head4"], "");
+    let (folder, path) = (cluster.site.sandbox.folder("mute"), std::env::var("PATH").unwrap());
+    // Without JetStream it has nothing to say in Raft.
+    let mute_once = format!(
+        r#"#!/bin/sh
+[ "$1" = --config ] && mkdir "$0.used" && sed 's/"max_file_store"/"enabled": false, &/' "$2" > "$0.conf" && set -- "$1" "$0.conf"
+PATH='{path}' exec nats-server "$@""#
+    );
+    let script = cluster.site.sandbox.write("mute/nats-server", mute_once);
+    fs::set_permissions(script, fs::Permissions::from_mode(0o755)).unwrap();
+    let third = cluster.site.host("head3");
+    third.root = third.root.with_env("PATH", format!("{}:{path}", folder.display()));
+    HEADS[1..].iter().for_each(|head| cluster.join(head));
+    cluster.until_whole();
+    assert_has!(cluster.site.hosts["head3"].services["nats"].stderr(), "without a voice");
+
+    HEADS.into_iter().for_each(|head| cluster.kill(head));
+    HEADS[..2].iter().for_each(|head| cluster.revive(head));
+    until("it is removed", || cluster.admin.call(&["head", "remove", "head3"]).code == Some(0));
+    cluster.join("head4");
+    cluster.until_whole();
 }
 
 #[test]

@@ -146,7 +146,10 @@ fn data_of_a_newer_format_is_refused_untouched() {
         let client = cluster.nats_options("coordinator").connect(cluster.nats_url()).await.unwrap();
         let jetstream = async_nats::jetstream::new(client);
         jetstream
-            .publish("remuda.store.journal.record", "\x02 of the future".into())
+            .publish(
+                "remuda.store.journal.record",
+                b"\x02\xec\xc7\x82\xcc of the future"[..].into(),
+            )
             .await
             .unwrap()
             .await

@@ -13,10 +13,15 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use remuda_coordinator::{Config, Keys, heads::Seat, nats_config, tls};
+use remuda_coordinator::{
+    Config, Keys,
+    heads::{self, Seat},
+    nats_config, tls,
+};
 use remuda_link::files::if_present;
 use tokio::{
     process::{Child, Command},
+    task::JoinSet,
     time::{sleep, timeout},
 };
 
@@ -30,16 +35,44 @@ struct Server {
     file: PathBuf,
     /// As it was when the server read it.
     certificate: Vec<u8>,
+    /// Until it is known to take part in its cluster.
+    is_mute: JoinSet<anyhow::Result<bool>>,
 }
 
 impl Server {
-    async fn start(program: &Path, config: &Config, file: PathBuf) -> anyhow::Result<Self> {
+    async fn start(
+        program: &Path,
+        config: &Config,
+        seat: &Seat,
+        file: PathBuf,
+    ) -> anyhow::Result<Self> {
         // A second server would open the first one's store before it found the port taken.
         drop(remuda_coordinator::listen(nats_config::client_address(config)?).await?);
         let (certificate, mut command) =
             (tokio::fs::read(tls::server_file(config)).await?, Command::new(program));
         nats_server::end_with_this_thread(command.arg("--config").arg(&file), Signal::SIGKILL);
-        Ok(Self { child: command.spawn().context("cannot start nats-server")?, file, certificate })
+        let (child, mut is_mute) =
+            (command.spawn().context("cannot start nats-server")?, JoinSet::new());
+        if seat.group().is_some() {
+            let (config, keys, head) =
+                (config.clone(), Keys::open(&config.state_dir)?, seat.id.clone());
+            is_mute.spawn(async move { heads::is_mute(&config, &keys, &head).await });
+        }
+        Ok(Self { child, file, certificate, is_mute })
+    }
+
+    fn has_proved_mute(&mut self) -> bool {
+        match self.is_mute.try_join_next().map(|found| found?) {
+            Some(Ok(true)) => {
+                tracing::warn!(
+                    "nats-server has started without a voice in its cluster, so it starts again"
+                );
+                return true;
+            }
+            Some(Err(error)) => tracing::warn!("cannot listen to nats-server: {error:#}"),
+            _ => {}
+        }
+        false
     }
 
     fn signal(&self, signal: Signal) -> nix::Result<()> {
@@ -69,7 +102,7 @@ pub async fn run(places: &Places) -> anyhow::Result<()> {
                 old.stop().await?;
             }
             match file.filter(|_| server.is_none()) {
-                Some(file) => server = Some(Server::start(&program, &config, file).await?),
+                Some(file) => server = Some(Server::start(&program, &config, &seat, file).await?),
                 None if server.is_none() => match seat.require_member() {
                     Ok(()) => {
                         tracing::info!("this head's server starts when a third head has joined")
@@ -88,11 +121,13 @@ pub async fn run(places: &Places) -> anyhow::Result<()> {
             known = Some(seat.clone());
         }
         let certificate = tokio::fs::read(tls::server_file(&config)).await?;
-        if let Some(old) = server.take_if(|running| running.certificate != certificate) {
+        if let Some(old) =
+            server.take_if(|it| it.certificate != certificate || it.has_proved_mute())
+        {
             server = Some(if seat.group().is_some() {
                 let file = old.file.clone();
                 old.stop().await?;
-                Server::start(&program, &config, file).await?
+                Server::start(&program, &config, &seat, file).await?
             } else {
                 old.signal(Signal::SIGHUP)?;
                 Server { certificate, ..old }

@@ -51,7 +51,13 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
                     },
                 ),
             ),
-            ("gpus", format!("{model}{}", role.gpus)),
+            (
+                "gpus",
+                match role.demand().devices() > 0 && role.gpus.0 == 0 {
+                    true => format!("{model}a part of one"),
+                    false => format!("{model}{}", role.gpus),
+                },
+            ),
             ("cpus", or(role.cpus.map(|cpus| cpus.to_string()), "its part of the node")),
             ("memory", or(sized(role.memory, role.auto_memory), "its part of the node")),
             (

@@ -88,7 +88,7 @@ impl Scheduler {
         });
         let mut mistake = of_roles.next().unwrap_or_else(|| {
             Mistake::new("the cluster could hold each role of this job, but not all at once")
-                .hint("ask for fewer tasks")
+                .hint("ask for fewer tasks, or state `cpus` and `memory`: a task with all of a node's GPUs otherwise takes the rest too")
         });
         mistake.hint = Some(
             mistake.hint.map_or(WAIT_ANYWAY.to_owned(), |hint| format!("{hint}; {WAIT_ANYWAY}")),

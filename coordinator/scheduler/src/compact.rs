@@ -1,4 +1,5 @@
 //! Figures that every attempt stores, as lists without their keys: a job of 1,024 tasks must fit one record.
+//! A figure that is added goes at the end, and needs a new stored format.
 
 use remuda_common::{footprint::Footprint, score::ScoreParts};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};

@@ -114,11 +114,10 @@ impl Scheduler {
     ) -> Result<(), Mistake> {
         let Accepted { user, spec, .. } = job;
         if spec.after.singleton {
-            let namesakes = self.state.jobs_after(JobId::NONE).filter(|other| {
-                other.finish.is_none()
-                    && other.accepted.spec.name == spec.name
-                    && other.accepted.user.name == user.name
-            });
+            let namesakes = self
+                .state
+                .jobs_of(&user.name, JobId::NONE)
+                .filter(|other| other.finish.is_none() && other.accepted.spec.name == spec.name);
             spec.after.jobs.extend(
                 namesakes.map(|other| Dependency { job: other.id, condition: Condition::Any }),
             );

@@ -1,4 +1,4 @@
-//! Why a job waits, and who holds what it needs.
+//! Why a job waits.
 
 use std::collections::BTreeSet;
 
@@ -11,17 +11,17 @@ use remuda_common::{
     text::counted,
     time::Timestamp,
     units::Span,
-    why::{Holder, Reason, ReservationView, Why},
+    why::{Reason, ReservationView, Why},
 };
 
 use crate::{
     Scheduler,
     answers::{Answers, NodeAnswer, Refuser},
     books,
-    fleet::Machine,
     forecast::{Forecast, Starts},
     gang::{Gang, Shape},
     job::Job,
+    occupants::Occupant,
     preemption::CLAIM_MARGIN,
     queue::Entry,
     rules::Kind,
@@ -78,14 +78,14 @@ impl Scheduler {
     /// This runs the scheduler forward, and so uses it up. Call it on a clone, away from the loop.
     pub fn why(mut self, now: Timestamp, id: JobId) -> Option<Why> {
         self.verdicts.entitlements = self.entitlements();
-        self.explain(now, id, |this| this.forecast(now, id))
+        self.explain(now, id, &self.occupants(now), |this| this.forecast(now, id))
     }
 
     /// The same by an earlier forecast, which changes nothing.
     pub fn why_by(&mut self, now: Timestamp, id: JobId, starts: &Starts) -> Option<Why> {
         let current = self.entitlements();
         let of_the_pass = std::mem::replace(&mut self.verdicts.entitlements, current);
-        let why = self.explain(now, id, |_| starts.of(now, id));
+        let why = self.explain(now, id, &starts.occupants, |_| starts.of(now, id));
         self.verdicts.entitlements = of_the_pass;
         why
     }
@@ -94,6 +94,7 @@ impl Scheduler {
         &mut self,
         now: Timestamp,
         id: JobId,
+        occupants: &[Occupant],
         forecast: impl FnOnce(&mut Self) -> Forecast,
     ) -> Option<Why> {
         let job = self.state.job(id)?.clone();
@@ -133,18 +134,19 @@ impl Scheduler {
             (why.class_share, why.user_share) = (Some(class), Some(user));
         }
         why.jobs_ahead = self.jobs_ahead(now, &entry);
-        let holders = match over_quota {
-            Some(_) => {
-                let running = self.ends.in_order().map(|(_, attempt)| attempt.job);
-                running.filter(|job| fills_quota(books::Holder::Job(*job))).collect()
-            }
-            None => self.jobs_in_the_way(&shape),
-        };
-        let holders = self.in_order_of_ending(now, id, holders);
-        why.holder_count = holders.len();
-        why.is_guess = holders.iter().any(|(_, holder)| !self.has_time_limit(holder));
+        let unsuitable = self.nodes_that_do_not_suit(&shape);
+        let in_the_way = occupants.iter().filter(|it| {
+            it.job != id
+                && match over_quota {
+                    Some(_) => fills_quota(books::Holder::Job(it.job)),
+                    None => it.nodes.iter().any(|node| !unsuitable.contains(node)),
+                }
+        });
+        let in_the_way = Vec::from_iter(in_the_way);
+        why.holder_count = in_the_way.len();
+        why.is_guess = in_the_way.iter().any(|it| !it.has_time_limit);
         why.holders =
-            holders.iter().take(HOLDERS_SHOWN).map(|(end, it)| self.holder(it, *end)).collect();
+            in_the_way.iter().filter_map(|it| self.holder(now, it)).take(HOLDERS_SHOWN).collect();
         why.reservation = self.reservation_of(id);
         if job.state() != JobState::Pending {
             return Some(why);
@@ -235,56 +237,6 @@ impl Scheduler {
             reasons.push(Reason::plain(
                 "it is opportunistic, so it goes last and uses only what is idle".to_owned(),
             ));
-        }
-    }
-
-    fn jobs_in_the_way(&self, shape: &Shape) -> BTreeSet<JobId> {
-        let gang = Gang::new(shape, &self.fleet.kinds);
-        let is_unsuitable =
-            |machine: &&Machine| gang.wants.iter().all(|want| want.could_hold(machine).is_err());
-        let unsuitable = BTreeSet::from_iter(
-            self.fleet.machines.iter().filter(is_unsuitable).map(|it| &it.name),
-        );
-        let ledgers =
-            self.state.index().ledgers.iter().filter(|(node, _)| !unsuitable.contains(node));
-        ledgers.flat_map(|(_, ledger)| &ledger.attempts).map(|attempt| attempt.job).collect()
-    }
-
-    fn in_order_of_ending(
-        &self,
-        now: Timestamp,
-        but_for: JobId,
-        jobs: BTreeSet<JobId>,
-    ) -> Vec<(Timestamp, &Job)> {
-        let jobs = jobs.into_iter().filter(|id| *id != but_for).filter_map(|id| self.state.job(id));
-        let mut ends = Vec::from_iter(jobs.map(|job| {
-            let of_attempts = job.live_attempts().map(|attempt| job.likely_end(attempt, now));
-            (
-                of_attempts.chain(self.state.booking_of(job).map(|it| it.end)).min().unwrap_or(now),
-                job,
-            )
-        }));
-        ends.sort_by_key(|(end, _)| *end);
-        ends
-    }
-
-    fn has_time_limit(&self, job: &Job) -> bool {
-        job.accepted.spec.time_limit.is_some() || self.state.booking_of(job).is_some()
-    }
-
-    fn holder(&self, job: &Job, expected_end: Timestamp) -> Holder {
-        let grants = || job.live_attempts().map(|attempt| &attempt.grant);
-        Holder {
-            job: job.id,
-            user: job.accepted.user.name.clone(),
-            nodes: BTreeSet::from_iter(grants().map(|grant| grant.node.clone()))
-                .into_iter()
-                .collect(),
-            gpus: grants().map(|grant| grant.gpu_amount()).sum(),
-            cpus: grants().map(|grant| grant.cpus).sum(),
-            memory_bytes: grants().map(|grant| grant.memory).sum(),
-            expected_end,
-            has_time_limit: self.has_time_limit(job),
         }
     }
 }

@@ -11,7 +11,7 @@ use remuda_common::{
     time::Timestamp,
 };
 
-use crate::{Scheduler, agenda::Agenda, event::Event, job::Stop};
+use crate::{Scheduler, agenda::Agenda, event::Event, job::Stop, occupants::Occupant};
 
 /// Further ahead than this, a forecast is worth neither the wait nor the trust.
 const MOST_STEPS: usize = 20_000;
@@ -28,12 +28,15 @@ pub(crate) struct Forecast {
 }
 
 /// One forecast of all the jobs that wait.
-#[derive(Default)]
-pub struct Starts(BTreeMap<JobId, Forecast>);
+pub struct Starts {
+    of_job: BTreeMap<JobId, Forecast>,
+    /// As they were when it was made.
+    pub(crate) occupants: Vec<Occupant>,
+}
 
 impl Starts {
     pub(crate) fn of(&self, now: Timestamp, job: JobId) -> Forecast {
-        let found = self.0.get(&job).copied().unwrap_or_default();
+        let found = self.of_job.get(&job).copied().unwrap_or_default();
         Forecast { start: found.start.map(|at| at.max(now)), ..found }
     }
 }
@@ -56,9 +59,9 @@ impl Scheduler {
     }
 
     pub fn starts(mut self, now: Timestamp) -> Starts {
-        let mut starts = Starts::default();
+        let mut starts = Starts { of_job: BTreeMap::new(), occupants: self.occupants(now) };
         self.run_forward(now, |job, forecast| {
-            starts.0.entry(job).or_insert(forecast);
+            starts.of_job.entry(job).or_insert(forecast);
             ControlFlow::Continue(())
         });
         starts

@@ -10,16 +10,13 @@ use remuda_common::{
     ids::{AttemptId, GpuUuid, NodeName},
     inventory::{Gpu, Inventory},
     refusal::Refusal,
-    score::{Points, ScoreParts},
     telemetry::{AttemptUsage, GpuReading, HostUsage},
-    units::Span,
 };
 
 use crate::{
     Scheduler, State,
     liveness::Hearing,
     node::{Ledger, Node},
-    scoring::LOAD_STEP,
 };
 
 /// A node's latest usage sample.
@@ -42,7 +39,6 @@ pub(crate) struct Sample {
     outside_on_gpus: BTreeMap<GpuUuid, u8>,
 }
 
-const DRIFT_EVERY: Span = Span(10);
 /// A hardware slowdown halves the clocks.
 const THROTTLED: u8 = 50;
 
@@ -97,47 +93,6 @@ impl Scheduler {
         Some((sample.host, sample.readings.clone()))
     }
 
-    pub(crate) fn score_parts(&self, host: Host<'_>) -> ScoreParts {
-        let (policy, count) = (&self.rules.policy.scores, self.flights.count(host.name));
-        let [starts, pulls, transfers] = [count.starts, count.pulls, count.transfers]
-            .map(|count| policy.in_flight.times(count.into()));
-        let outside = host.sample.map_or(0, |sample| sample.outside);
-        ScoreParts {
-            learnt: host.node.reputation.score.at(self.clock, policy),
-            starts,
-            pulls,
-            transfers,
-            load: Points::from(-f64::from(outside) / f64::from(LOAD_STEP)),
-            cached: Points(0),
-        }
-    }
-
-    pub(crate) fn starts_allowed(&self, host: Host<'_>) -> u32 {
-        let (policy, reputation) = (&self.rules.policy.scores, &host.node.reputation);
-        let throttle = host.inventory().scoring.throttle.unwrap_or(policy.throttle);
-        reputation.starts_allowed(self.clock, policy, throttle)
-    }
-
-    /// A score changes which node is best, and never whether a job fits.
-    pub(crate) fn rescore(&mut self, name: &NodeName) {
-        if let Some((host, position)) = self.host(name).zip(self.fleet.position(name)) {
-            let scores = (host.node.reputation.score, self.score_parts(host));
-            let machine = &mut self.fleet.machines[position];
-            (machine.learnt, machine.score) = scores;
-        }
-    }
-
-    pub(crate) fn let_scores_drift(&mut self) {
-        if self.drifted_at + DRIFT_EVERY <= self.clock {
-            self.drifted_at = self.clock;
-            for machine in
-                self.fleet.machines.iter_mut().filter(|machine| machine.score.learnt.0 != 0)
-            {
-                machine.score.learnt = machine.learnt.at(self.clock, &self.rules.policy.scores);
-            }
-        }
-    }
-
     pub(crate) fn host(&self, name: &NodeName) -> Option<Host<'_>> {
         Host::find(name, &self.state, &self.hearing, &self.samples)
     }
@@ -170,6 +125,10 @@ impl<'a> Host<'a> {
 
     pub fn cached(self) -> Option<&'a Arc<BTreeSet<Fingerprint>>> {
         self.sample.map(|sample| &sample.cached)
+    }
+
+    pub fn outside_load(self) -> u32 {
+        self.sample.map_or(0, |sample| sample.outside.into())
     }
 
     pub fn has_image(self, image: &str) -> bool {

@@ -319,6 +319,18 @@ impl Job {
         all.map(Box::as_ref).filter(|attempt| attempt.round == self.round)
     }
 
+    /// Of a finished job, to store it without them. Each is to be given to [`Self::regain`], in this order.
+    pub fn shed_attempts(&mut self) -> Vec<AttemptId> {
+        let all = [&mut self.attempts, &mut self.twins].map(std::mem::take);
+        all.iter().flat_map(BTreeMap::values).map(|attempt| attempt.id).collect()
+    }
+
+    pub fn regain(&mut self, attempt: Attempt) {
+        let is_second = self.attempts.contains_key(&attempt.id.task);
+        let own = if is_second { &mut self.twins } else { &mut self.attempts };
+        own.insert(attempt.id.task, attempt.into());
+    }
+
     /// The attempts that hold resources.
     pub fn live_attempts(&self) -> impl Iterator<Item = &Attempt> + Clone {
         self.attempts().filter(|attempt| attempt.exit.is_none())

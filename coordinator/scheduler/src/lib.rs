@@ -1,7 +1,7 @@
 //! Cluster state and every decision about it. No I/O, clock or threads.
 //!
 //! The scheduler takes the time and an [`Input`], decides, and records each decision as an
-//! [`Event`]. Its [`State`] is the fold of those events and nothing else.
+//! [`Event`]. Its [`State`] is the fold of those events.
 //!
 //! Internal to remuda.
 
@@ -38,6 +38,7 @@ mod liveness;
 mod maintenance;
 mod mix;
 mod node;
+mod occupants;
 mod order;
 mod overlap;
 mod pass;

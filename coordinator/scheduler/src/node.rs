@@ -22,6 +22,7 @@ pub(crate) struct Node {
     /// As its agent has it, and with the GPUs that have gone missing.
     pub described: Arc<Inventory>,
     /// The same, with its quarantines, drains and changed labels. Everything is decided by this one.
+    #[serde(skip)]
     pub inventory: Arc<Inventory>,
     /// By card. That of one that has been taken out stays, in case it is put back.
     pub quarantines: BTreeMap<GpuUuid, Quarantine>,
@@ -33,6 +34,7 @@ pub(crate) struct Node {
     pub reputation: Reputation,
 }
 
+/// It is stored, and recognised by these words.
 const MISSING: &str = "NVML no longer lists it";
 
 impl Node {

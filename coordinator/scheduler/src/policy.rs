@@ -113,8 +113,14 @@ impl Scheduler {
         notes
     }
 
-    /// Nothing changes unless all of it is sound. For a dry run, call this on a clone.
-    pub fn set_policy(&mut self, now: Timestamp, policy: Policy) -> Result<PolicyEffect, Fault> {
+    /// Nothing changes unless all of it is sound. For a dry run, call this on a clone. With `may_start`, it
+    /// starts at once what the policy allows, so as to report that.
+    pub fn set_policy(
+        &mut self,
+        now: Timestamp,
+        policy: Policy,
+        may_start: bool,
+    ) -> Result<PolicyEffect, Fault> {
         policy.check()?;
         let policy = Arc::new(policy);
         self.check_against_cluster(&Rules::new(policy.clone()))?;
@@ -123,7 +129,7 @@ impl Scheduler {
             self.decide(now, Event::PolicySet { policy });
         }
         for _ in 0..MOST_PASSES {
-            if self.next_deadline(now).is_some_and(|at| at <= now) {
+            if may_start && self.next_deadline(now).is_some_and(|at| at <= now) {
                 self.schedule(now);
             }
         }

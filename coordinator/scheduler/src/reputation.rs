@@ -4,12 +4,18 @@
 use std::time::Duration;
 
 use remuda_common::{
-    ending::Lapse, ids::NodeName, policy::Scores, score::Points, time::Timestamp, units::Span,
+    ending::Lapse,
+    ids::NodeName,
+    policy::Scores,
+    score::{Points, ScoreParts},
+    time::Timestamp,
+    units::Span,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Scheduler, event::Event, fleet::Machine};
+use crate::{Scheduler, event::Event, fleet::Machine, host::Host, scoring::LOAD_STEP};
 
+const DRIFT_EVERY: Span = Span(10);
 const BACK_OFF_UNIT: Duration = Duration::from_millis(100);
 /// A long back-off pays only if other nodes take the work. Once more than one node in so many
 /// would be resting, the cause is more likely a job or a registry, and the back-off stays short.
@@ -100,6 +106,47 @@ impl Reputation {
 }
 
 impl Scheduler {
+    pub(crate) fn score_parts(&self, host: Host<'_>) -> ScoreParts {
+        let (policy, count) = (&self.rules.policy.scores, self.flights.count(host.name));
+        let [starts, pulls, transfers] = [count.starts, count.pulls, count.transfers]
+            .map(|count| policy.in_flight.times(count.into()));
+        let outside = host.outside_load();
+        ScoreParts {
+            learnt: host.node.reputation.score.at(self.clock, policy),
+            starts,
+            pulls,
+            transfers,
+            load: Points::from(-f64::from(outside) / f64::from(LOAD_STEP)),
+            cached: Points(0),
+        }
+    }
+
+    pub(crate) fn starts_allowed(&self, host: Host<'_>) -> u32 {
+        let (policy, reputation) = (&self.rules.policy.scores, &host.node.reputation);
+        let throttle = host.inventory().scoring.throttle.unwrap_or(policy.throttle);
+        reputation.starts_allowed(self.clock, policy, throttle)
+    }
+
+    /// A score changes which node is best, and never whether a job fits.
+    pub(crate) fn rescore(&mut self, name: &NodeName) {
+        if let Some((host, position)) = self.host(name).zip(self.fleet.position(name)) {
+            let scores = (host.node.reputation.score, self.score_parts(host));
+            let machine = &mut self.fleet.machines[position];
+            (machine.learnt, machine.score) = scores;
+        }
+    }
+
+    pub(crate) fn let_scores_drift(&mut self) {
+        if self.drifted_at + DRIFT_EVERY <= self.clock {
+            self.drifted_at = self.clock;
+            for machine in
+                self.fleet.machines.iter_mut().filter(|machine| machine.score.learnt.0 != 0)
+            {
+                machine.score.learnt = machine.learnt.at(self.clock, &self.rules.policy.scores);
+            }
+        }
+    }
+
     fn reputation(&self, node: &NodeName) -> Option<&Reputation> {
         self.state
             .records()

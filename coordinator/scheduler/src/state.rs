@@ -78,7 +78,8 @@ pub struct State {
 }
 
 impl From<Records> for State {
-    fn from(records: Records) -> Self {
+    fn from(mut records: Records) -> Self {
+        records.nodes.values_mut().for_each(Node::rebuild_inventory);
         let mut index = Index::default();
         for job in records.jobs.values() {
             index.dependents.extend(job.unheard().map(|other| (other, job.id)));

@@ -1,6 +1,9 @@
 //! Nodes and GPUs as people, programs and agents are shown them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use remuda_common::{
     api::{GpuState, GpuView, JobState, NodeState, NodeView, Totals},
@@ -9,6 +12,7 @@ use remuda_common::{
     ids::{AttemptId, GpuUuid, JobId, NodeName},
     inventory::Gpu,
     telemetry::ProcessOwner,
+    time::Timestamp,
     units::Gpus,
 };
 
@@ -224,8 +228,16 @@ impl Scheduler {
         self.hosts().flat_map(|host| host.inventory().gpus.iter().map(move |gpu| (host, gpu)))
     }
 
-    /// Whether it waits for room, and not for a person, a time or another job.
-    pub fn is_queued(&self, job: JobId) -> bool {
+    /// Among the jobs that have never run, and wait for room and not for a person, a time or another job.
+    pub fn longest_wait(&self, now: Timestamp) -> Duration {
+        let jobs = self
+            .state
+            .jobs_after(JobId::NONE)
+            .filter(|job| job.started_at.is_none() && job.gate().is_none() && job.is_waiting());
+        jobs.map(|job| now.since(job.eligible_at)).max().unwrap_or_default()
+    }
+
+    pub(crate) fn is_queued(&self, job: JobId) -> bool {
         self.queue.entry(job).is_some()
     }
 

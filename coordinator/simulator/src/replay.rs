@@ -74,7 +74,9 @@ pub(crate) fn scheduler_of(machines: &[Machine], policy: &Policy) -> Result<Sche
     for (node, inventory) in machines.iter().cloned() {
         scheduler.handle(now, Input::Heartbeat { node, inventory });
     }
-    scheduler.set_policy(now, policy.clone()).map_err(|fault| Lines::default().place(fault))?;
+    scheduler
+        .set_policy(now, policy.clone(), true)
+        .map_err(|fault| Lines::default().place(fault))?;
     Ok(scheduler)
 }
 

@@ -18,7 +18,7 @@ use remuda_common::{ids::ClusterId, mistake::Mistake, time::Timestamp, units::By
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::stream::newer_format;
+use crate::envelope::newer_format;
 
 /// A copy of this name in the state folder is restored when the coordinator starts.
 pub const PENDING: &str = "restore.backup";
@@ -43,14 +43,14 @@ pub struct Manifest {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
-    Manifest,
+    Manifest = 0,
     /// A part of the snapshot.
-    State,
+    State = 1,
     /// Named `STREAM.KEY`.
-    Message,
+    Message = 2,
     /// Named for its user.
-    Chunk,
-    End,
+    Chunk = 3,
+    End = 4,
 }
 
 struct Record {
@@ -128,9 +128,10 @@ impl Reader {
         let number =
             |bytes: &[u8]| bytes.iter().fold(0, |number, byte| number << 8 | usize::from(*byte));
         let kinds = [Kind::Manifest, Kind::State, Kind::Message, Kind::Chunk, Kind::End];
-        let kind =
-            kinds.get(number(&header[..1])).filter(|_| number(&header[3..]) <= LARGEST_RECORD);
-        let kind = *kind.ok_or_else(|| damaged("a record has been changed"))?;
+        let kind = kinds
+            .into_iter()
+            .find(|kind| *kind as u8 == header[0] && number(&header[3..]) <= LARGEST_RECORD);
+        let kind = kind.ok_or_else(|| damaged("a record has been changed"))?;
         let name = String::from_utf8_lossy(&self.take(number(&header[1..3]))?).into_owned();
         let content = self.take(number(&header[3..]))?;
         match kind {

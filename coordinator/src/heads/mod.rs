@@ -3,6 +3,7 @@
 mod contact;
 pub(crate) mod following;
 pub(crate) mod growth;
+mod muteness;
 mod others;
 mod seat;
 
@@ -17,8 +18,8 @@ use remuda_common::{
 use remuda_link::{Endpoint, files};
 use tokio::sync::{Mutex, watch};
 
-pub use self::seat::Seat;
 pub(crate) use self::{contact::keep_in_touch, others::Others};
+pub use self::{muteness::is_mute, seat::Seat};
 use crate::{
     ADMIN_TOKEN, Config, Keys,
     accounts::{Mint, random_secret},

@@ -1,6 +1,5 @@
 //! Heads that join, report, pass connections on, and are removed.
 
-use anyhow::Context;
 use axum::{
     Extension, Json,
     extract::{
@@ -20,7 +19,9 @@ use remuda_common::{
 };
 
 use super::{ApiError, Shared, access::forbidden, connections::Source, guard::Remark};
-use crate::{ADMIN_TOKEN, Services, accounts::AccountChange, founding, key_files};
+use crate::{
+    ADMIN_TOKEN, Services, accounts::AccountChange, founding, key_files, nats_config::peer_id,
+};
 
 type Invitation = Option<Extension<TokenView>>;
 
@@ -214,7 +215,7 @@ pub(super) async fn remove(
         ));
     }
     if before.is_replicated {
-        services.system.remove_server(&id).await.map_err(ApiError::away)?;
+        services.system.remove_server(&peer_id(&id)).await.map_err(ApiError::away)?;
     }
     let removed = services.leader.change(move |cluster, _| {
         if cluster.registry.roster != before {

@@ -55,7 +55,7 @@ fn why_unknown(services: &Services, token: &str) -> Mistake {
             Mistake::new(format!("the token expired at {at:#}")).hint(ANOTHER)
         }
         Ok(Token { kind: TokenKind::Node, .. }) => Mistake::new("the token has been revoked, or the coordinator has not been restarted since `remuda init` asked for that").hint(ANOTHER),
-Ok(_) => Mistake::new("the token has been revoked").hint(ANOTHER),
+        Ok(_) => Mistake::new("the token has been revoked").hint(ANOTHER),
         Err(_) if token.starts_with("machine.") => {
             Mistake::new("this machine has been removed from the cluster")
                 .hint("`remuda join TOKEN` adds it again")

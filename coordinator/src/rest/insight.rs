@@ -52,14 +52,15 @@ pub(super) async fn why(
 ) -> Result<Json<Why>, ApiError> {
     let id = id?.0;
     loop {
-        let (plain, _) = find(&services, id, |job, lens| {
-            (!job.is_waiting()).then(|| job.why_not_waiting(lens.summary(job).reason))
+        let ((plain, is_costly), _) = find(&services, id, |job, lens| {
+            let plain = (!job.is_waiting()).then(|| job.why_not_waiting(lens.summary(job).reason));
+            (plain, lens.is_costly_to_copy())
         })
         .await?;
         if let Some(plain) = plain {
             return Ok(Json(plain));
         }
-        let why = if services.leader.read(|cluster| cluster.scheduler.is_costly_to_copy()).await? {
+        let why = if is_costly {
             let shared = services.clone();
             let starts = services
                 .forecast

@@ -54,6 +54,10 @@ impl Lens<'_> {
         self.0.map_or_else(|| job.summary(), |(scheduler, now)| scheduler.viewer(now).summary(job))
     }
 
+    pub fn is_costly_to_copy(self) -> bool {
+        self.0.is_some_and(|(scheduler, _)| scheduler.is_costly_to_copy())
+    }
+
     fn tasks(self, job: &Job, from: u32) -> Vec<TaskView> {
         self.0.map_or_else(
             || job.tasks(from),

@@ -37,7 +37,7 @@ async fn change(
     new: impl FnOnce(&Policy) -> Result<(Policy, Lines), Mistake> + Send + 'static,
 ) -> Result<Json<PolicyEffect>, ApiError> {
     let accounts = services.leader.accounts.borrow().clone();
-    let set = move |scheduler: &mut Scheduler, now| {
+    let set = move |scheduler: &mut Scheduler, now, may_start| {
         let (policy, lines) = new(scheduler.state().policy())?;
         let members = policy.classes.values().flat_map(|class| class.users.iter().flatten());
         let named = members
@@ -52,17 +52,19 @@ async fn change(
                 Vec::from_iter(unknown).join(", ")
             )
         });
-        let mut effect = scheduler.set_policy(now, policy).map_err(|fault| lines.place(fault))?;
+        let mut effect =
+            scheduler.set_policy(now, policy, may_start).map_err(|fault| lines.place(fault))?;
         effect.notes.extend(note);
         Ok::<_, Mistake>((effect, groups))
     };
     let (mut effect, groups) = match dry_run {
-        true => on_a_copy(services, |mut copy, now| set(&mut copy, now)).await??,
+        true => on_a_copy(services, |mut copy, now| set(&mut copy, now, true)).await??,
         false => {
-            services
-                .leader
-                .change(|cluster, now| cluster.decide(now, |scheduler| set(scheduler, now)))
-                .await??
+            let change = services.leader.change(|cluster, now| {
+                let may_start = !cluster.is_settling(now);
+                cluster.decide(now, |scheduler| set(scheduler, now, may_start))
+            });
+            change.await??
         }
     };
     caller.remark.set(if dry_run { "a dry run".to_owned() } else { effect.changes.join("; ") });

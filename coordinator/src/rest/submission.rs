@@ -270,22 +270,26 @@ pub(super) async fn predict(
     Ok(Json(prediction.await??))
 }
 
-/// Why a job would wait if it were submitted now, and until when.
+/// Why a job would wait if it were submitted now, and until when. Null on a large cluster.
 pub(super) async fn forecast(
     State(services): Shared,
     caller: Caller,
     body: Result<Json<Submission>, JsonRejection>,
-) -> Result<Json<Why>, ApiError> {
+) -> Result<Json<Option<Why>>, ApiError> {
     let submission = from_body(&caller, body)?;
     let (wait_for_nodes, held_by) =
         (submission.wait_for_nodes, submission.hold.then(|| caller.name().clone()));
     let accepted = accept(&services, &caller, submission).await?.accepted;
     let outcomes = past_outcomes(&services, &accepted.spec).await?;
+    // This is asked at each pause in someone's typing.
+    if services.leader.read(|cluster| cluster.scheduler.is_costly_to_copy()).await? {
+        return Ok(Json(None));
+    }
     let why = on_a_copy(&services, move |mut copy, now| {
         let entrance = Entrance { wait_for_nodes, held_by, outcomes, known_run: None };
         copy.submit_with(now, accepted, entrance).map(|job| copy.why(now, job))
     });
-    Ok(Json(why.await??.context("the forecast has lost its job")?))
+    Ok(Json(why.await??))
 }
 
 fn again(job: &Job, only_failed: bool) -> Result<JobSpec, Mistake> {

@@ -137,11 +137,7 @@ pub(super) async fn remove(
     let removed = services.leader.change(move |cluster, now| {
         let revoked_tokens =
             cluster.registry.accounts.tokens().filter(|(_, view)| view.goes_with(&name)).count();
-        let theirs = cluster
-            .scheduler
-            .state()
-            .jobs_after(JobId::NONE)
-            .filter(|job| job.accepted.user.name == name);
+        let theirs = cluster.scheduler.state().jobs_of(&name, JobId::NONE);
         let mut held_jobs = Vec::from_iter(theirs.map(|job| job.id));
         held_jobs.retain(|job| {
             cluster.decide(now, |scheduler| scheduler.hold(now, *job, by.clone())).is_ok()

@@ -116,9 +116,8 @@ impl Holdings {
         // The leader is asked first: nothing leaves it before history has it.
         let live = services.leader.read(move |cluster| {
             let (state, mut known) = (cluster.scheduler.state(), Self::default());
-            let is_own =
-                |job: &&Job| job.accepted.user.name == whose && !job.accepted.spec.files.is_empty();
-            for job in state.jobs_after(JobId::NONE).filter(is_own) {
+            let has_files = |job: &&Job| !job.accepted.spec.files.is_empty();
+            for job in state.jobs_of(&whose, JobId::NONE).filter(has_files) {
                 let spec = &job.accepted.spec;
                 known.take(of_job(job));
                 known.live_attempts.extend(job.live_attempts().map(|attempt| attempt.id));

@@ -1,6 +1,6 @@
 //! Chunks in a stream of their own. Each is a run of messages on one subject.
 
-use anyhow::{Context as _, anyhow};
+use anyhow::Context as _;
 use async_nats::jetstream::{
     self, Context,
     stream::{Config, DirectGetErrorKind, Stream},

@@ -1,5 +1,6 @@
 mod bookings;
 mod classes;
+mod formats;
 mod gangs;
 mod growth;
 mod health;

@@ -1,7 +1,7 @@
 use std::collections::VecDeque;
 
 use remuda_common::{
-    api::JobState::{Pending, Running, Starting},
+    api::JobState::{self, Pending, Running, Starting},
     ending::Exit,
     spec::{JobSpec, RoleSpec},
     units::{Bytes, Span},
@@ -228,4 +228,24 @@ fn a_long_overdue_wide_job_has_first_pick_of_the_gap_before_a_reservation() {
     let narrow = cluster.by("di").submit(limited(gpus(1), 20 * HOUR));
     cluster.finish(blocker);
     assert_eq!([cluster.nodes_of(wide), cluster.nodes_of(narrow)], ["a", ""]);
+}
+
+#[test]
+fn a_policy_that_is_set_while_nothing_may_start_starts_nothing() {
+    let mut cluster = Scenario::under("paused = true", &[1]);
+    let job = cluster.submit(gpus(1));
+    let effect = cluster.scheduler.set_policy(cluster.now, Default::default(), false).unwrap();
+    assert_eq!((effect.start, cluster.state(job)), (vec![], JobState::Pending));
+}
+
+#[test]
+fn the_longest_wait_leaves_out_the_time_for_which_a_job_is_held() {
+    let mut cluster = Scenario::with_gpus(&[1]);
+    cluster.run(gpus(1));
+    let held = cluster.submit(gpus(1));
+    cluster.scheduler.hold(cluster.now, held, "op".parse().unwrap()).unwrap();
+    cluster.pass(HOUR);
+    cluster.submit(gpus(1));
+    cluster.pass(60);
+    assert_eq!(cluster.scheduler.longest_wait(cluster.now).as_secs(), 60);
 }

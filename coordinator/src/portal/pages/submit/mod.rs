@@ -41,7 +41,7 @@ const MOST_SUSPECTS: usize = 24;
 struct Verdict {
     plan: Plan,
     prediction: Prediction,
-    why: Why,
+    why: Option<Why>,
     notes: Vec<String>,
 }
 

@@ -65,7 +65,16 @@ fn of_fields(visitor: &Visitor) -> Markup {
 }
 
 fn explain(visitor: &Visitor, Verdict { plan, prediction, why, notes }: &Verdict) -> Markup {
-    let waits = why.expected_start.is_none_or(|at| at > visitor.now + Span(1));
+    let starts = html! {
+        @match why {
+            None => "On a cluster this large, that is forecast once it is submitted.",
+            Some(why) if why.expected_start.is_some_and(|at| at <= visitor.now + Span(1)) => "at once",
+            Some(why) => {
+                (job_wait::start(why, visitor.now))
+                @for reason in why.reasons.iter().take(2) { small { (reason.message) } }
+            }
+        }
+    };
     let known = prediction.rows().into_iter().filter(|[_, likely, ..]| likely != "unknown");
     let rows =
         known.map(|[what, likely, range, ..]| row![what, html! { (likely) small { (range) } }]);
@@ -77,9 +86,9 @@ fn explain(visitor: &Visitor, Verdict { plan, prediction, why, notes }: &Verdict
         (parts::facts([
             ("name", html! { (plan.job.name) }),
             ("class", html! { (parts::or_dash(plan.job.class.as_ref())) }),
-            ("starts", html! { @if waits { (job_wait::start(why, visitor.now)) @for reason in why.reasons.iter().take(2) { small { (reason.message) } } } @else { "at once" } }),
+            ("starts", starts),
             ("runs for", html! {
-                @if prediction.total_s.is_some() { "about " (parts::roughly(why.expected_run)) }
+                @if let Some(why) = why.as_ref().filter(|_| prediction.total_s.is_some()) { "about " (parts::roughly(why.expected_run)) }
                 @else if let Some(limit) = plan.job.time_limit { "at most " (limit) }
                 @else { "unknown" }
             }),
