@@ -278,6 +278,9 @@ impl JobArgs {
                 .hint("put the script's own after `--`")),
                 (true, _) => slurm::read(&name, &text, draft).map(Some),
                 (false, Some(stray)) => Err(stray),
+                (false, None) if name.ends_with(".py") => {
+                    Err(Mistake::new("it is no job file").hint(COMMAND_HINT))
+                }
                 (false, None) => job_file::read(&bytes, draft).map(|()| None),
             }
         });

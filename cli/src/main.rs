@@ -4,6 +4,7 @@ mod client;
 mod commands;
 mod dev;
 mod files;
+mod from_slurm;
 mod install;
 mod interrupts;
 mod job_args;
@@ -224,16 +225,13 @@ enum Command {
     Relay,
     #[command(hide = true)]
     ManPages { folder: PathBuf },
-    #[command(name = remuda_agent::gpus::PROBE_SUBCOMMAND, hide = true)]
-    ReadNvml { library: Option<PathBuf> },
-    #[command(name = remuda_agent::gpus::WATCH_SUBCOMMAND, hide = true)]
-    WatchNvml { library: Option<PathBuf> },
     #[command(name = ssh::PROXY_SUBCOMMAND, hide = true)]
     SshProxy { host: String },
 }
 
 fn main() -> ExitCode {
-    let error = match block_on(Cli::parse().command) {
+    let early = probe::as_an_agents_child().or_else(from_slurm::redirect);
+    let error = match early.unwrap_or_else(|| block_on(Cli::parse().command)) {
         Ok(code) => return ExitCode::from(code),
         Err(error) => error,
     };
@@ -327,8 +325,6 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::Nats => daemons::nats().await,
         Command::Relay => daemons::relay().await,
         Command::Agent(args) => daemons::agent(args).await,
-        Command::ReadNvml { library } => probe::read_nvml(library),
-        Command::WatchNvml { library } => remuda_agent::gpus::watch_nvml(library.as_deref()),
         Command::Predict(args) => predict::run(args).await,
         Command::Portal(args) => portal::run(&client()?, args).await,
         Command::Top(args) => top::run(&client()?, args).await,

@@ -7,7 +7,7 @@ use std::{
 
 use comfy_table::{Table, presets::NOTHING};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-pub use remuda_common::mistake::{joined, or_dash, percent};
+pub use remuda_common::text::{joined, or_dash, percent};
 use remuda_common::{mistake::excerpt, units::Bytes};
 use serde::Serialize;
 use tokio::io::{AsyncWrite, AsyncWriteExt};

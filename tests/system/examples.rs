@@ -1,6 +1,9 @@
 //! The examples in deploy/, run as their first lines say.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use remuda_harness::{Cli, Dev, Sandbox, assert_has};
 
@@ -43,4 +46,16 @@ fn the_examples_run_on_a_pretended_cluster() {
     for shell in ["bash", "zsh", "fish"] {
         assert_has!(dev.cli.call(&["completions", shell]).ok(), "after-ok");
     }
+}
+
+#[test]
+fn the_first_steps_of_the_manual_run_as_typed() {
+    let (sandbox, root) = (crate::sandbox(), Path::new(env!("CARGO_MANIFEST_DIR")));
+    let dev = Dev::start(&sandbox, &["--fake-gpus", "4"]);
+    let page = fs::read_to_string(root.join("docs/start.md")).unwrap();
+    let steps = page.split("```sh\n").nth(2).unwrap().split("```").next().unwrap();
+    let path = format!("{}:/usr/bin:/bin", sandbox.binary.parent().unwrap().display());
+    let cli = dev.cli.with_env("PATH", path);
+    assert_has!(cli.other("sh", &["-ec", steps]).finish().ok(), "trial 3");
+    assert_has!(cli.call(&["squeue"]).fails_with(2), "use `remuda jobs --all`");
 }

@@ -102,7 +102,7 @@ pub async fn until_ended(
 
 /// Shows what the job waits for, until it runs or has ended.
 pub async fn until_begun(client: &Client, id: JobId) -> Result<JobView, client::Error> {
-    let waiting = Waiting::new();
+    let waiting = Waiting::default();
     let has_begun = |job: &JobView| {
         waiting.show(&job.summary);
         job.summary.state == JobState::Running
@@ -223,7 +223,7 @@ pub async fn logs(
         LogCopy::of(&job, task)?.take_while(|(position, _)| *position < tasks_begun(&job.summary))
     {
         if let Err(error) = copy.resume(client, false, drop).await {
-            cut_short = Some(error.downcast::<client::Error>()?);
+            cut_short.replace(error.downcast::<client::Error>()?).iter().for_each(output::note);
         }
     }
     cut_short.map_or(Ok(()), |error| Err(error.into()))
@@ -253,25 +253,29 @@ pub async fn wait(client: &Client, ids: &[JobId]) -> anyhow::Result<u8> {
 }
 
 /// What a job is waiting for: a spinner on a terminal, and elsewhere a line for each new reason.
+#[derive(Default)]
 struct Waiting {
-    spinner: ProgressBar,
+    spinner: RefCell<Option<ProgressBar>>,
     said: RefCell<String>,
 }
 
-impl Waiting {
-    fn new() -> Self {
-        let spinner = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
-        spinner.enable_steady_tick(Duration::from_millis(120));
-        Self { spinner, said: RefCell::default() }
-    }
+fn spinner() -> ProgressBar {
+    let spinner = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(Duration::from_millis(120));
+    spinner
+}
 
+impl Waiting {
     fn show(&self, job: &JobSummary) {
         let reason = job
             .reason
             .as_deref()
             .filter(|_| matches!(job.state, JobState::Pending | JobState::Starting));
         let Some(reason) = reason else { return self.clear() };
-        self.spinner.set_message(format!("job {}: {reason}", job.id));
+        self.spinner
+            .borrow_mut()
+            .get_or_insert_with(spinner)
+            .set_message(format!("job {}: {reason}", job.id));
         // A pull's figures change all the time.
         let gist = if job.state == JobState::Pending {
             reason
@@ -287,9 +291,7 @@ impl Waiting {
     }
 
     fn clear(&self) {
-        if !self.spinner.is_finished() {
-            self.spinner.finish_and_clear();
-        }
+        self.spinner.take();
     }
 }
 
@@ -302,7 +304,7 @@ pub async fn cancel(client: &Client, id: JobId) -> Result<(), client::Error> {
 }
 
 pub async fn run(client: &Client, id: JobId, mut interrupts: Interrupts) -> anyhow::Result<u8> {
-    let waiting = Waiting::new();
+    let waiting = Waiting::default();
     let to_the_end = async {
         let followed = follow(client, id, None, |job| waiting.show(job), || waiting.clear()).await;
         // Nobody reads the output any more, which ends a command in any other pipeline too.
@@ -329,7 +331,7 @@ pub async fn run(client: &Client, id: JobId, mut interrupts: Interrupts) -> anyh
 
 /// As `run`, except that nothing here stops the job.
 pub async fn look_on(client: &Client, id: JobId) -> anyhow::Result<u8> {
-    let waiting = Waiting::new();
+    let waiting = Waiting::default();
     let (job, cut_short) =
         follow(client, id, None, |job| waiting.show(job), || waiting.clear()).await?;
     Ok(conclude(&job, cut_short))

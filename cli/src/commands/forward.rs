@@ -32,9 +32,10 @@ pub async fn start(
             &[port, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))[..],
         )
         .await?;
+        // By name, since a dev's portal is on 127.0.0.1, and its cookie would go to this page too.
         output::note(format_args!(
-            "port {port} of job {job} is at http://{}",
-            listener.local_addr()?
+            "port {port} of job {job} is at http://localhost:{}",
+            listener.local_addr()?.port()
         ));
         listeners.spawn(serve(client.clone(), job, port, listener));
     }

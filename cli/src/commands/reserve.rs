@@ -126,16 +126,19 @@ async fn create(client: &Client, args: CreateArgs) -> anyhow::Result<()> {
     let mut job = None;
     if let Some(mut submission) = submission {
         submission.job.booking = Some(*id);
-        let all: Vec<NodeView> = client.call(client.get("nodes")).await?;
-        let gpus =
-            all.iter().filter(|node| nodes.contains(&node.name)).map(|node| node.gpus_total).min();
-        submission
-            .job
-            .roles
-            .iter_mut()
-            .filter(|_| !has_file)
-            .for_each(|role| role.gpus = Gpus::whole(gpus.unwrap_or(0).into()));
         let queue = async {
+            let all: Vec<NodeView> = client.call(client.get("nodes")).await?;
+            let gpus = all
+                .iter()
+                .filter(|node| nodes.contains(&node.name))
+                .map(|node| node.gpus_total)
+                .min();
+            submission
+                .job
+                .roles
+                .iter_mut()
+                .filter(|_| !has_file)
+                .for_each(|role| role.gpus = Gpus::whole(gpus.unwrap_or(0).into()));
             let uploads = Uploads::plan(client, &mut submission, true).await?;
             uploads
                 .send_for(client, &mut submission, async |whole| {
@@ -145,10 +148,21 @@ async fn create(client: &Client, args: CreateArgs) -> anyhow::Result<()> {
         };
         match queue.await {
             Ok(submitted) => job = Some(submitted.id),
-            Err(error) => return cancel(client, *id).await.and(Err(error)),
+            Err(error) => {
+                if let Err(cause) = cancel(client, *id).await {
+                    output::note(format_args!(
+                        "booking {id} stays, since it cannot be cancelled: {cause:#}"
+                    ));
+                }
+                return Err(error);
+            }
         }
     }
-    let with_job = job.map(|job| format!(", for job {job}")).unwrap_or_default();
+    let with_job = job
+        .map(|job| {
+            format!(", for job {job}; `remuda reserve cancel {id}` frees it if that ends sooner")
+        })
+        .unwrap_or_default();
     output::note(format_args!("booked {} from {start:#} to {end:#}{with_job}", joined(nodes, ",")));
     args.format.print(&Created { booking, job }, |created| created.booking.id.to_string())
 }

@@ -270,6 +270,11 @@ impl Dev {
         let monitor =
             format!("NATS_URL={}\n\n{}", self.nats_url(), self.keys.own_monitor_pass()?.to_file());
         files::write_private(&self.folder.monitor_file(), &monitor)?;
+        if login::running_dev_link().is_some_and(|other| other.exists()) {
+            output::note(
+                "from now on your commands go to this cluster, and not to your other `remuda dev`",
+            );
+        }
         if let Err(error) = self.folder.advertise() {
             tracing::warn!("commands will need REMUDA_CONFIG to find this cluster: {error}");
         }

@@ -18,7 +18,7 @@ use remuda_coordinator::{
     key_files,
     keys::{NATS_KEY, SITE_SYSTEM_USER},
 };
-use remuda_link::files::{folder_of, private_folder, replace};
+use remuda_link::files::{folder_of, private_folder};
 use tempfile::NamedTempFile;
 
 use super::{
