@@ -8,7 +8,10 @@ use std::{
 
 use futures_util::{StreamExt, stream};
 use remuda_common::api::Submitted;
-use remuda_harness::{Cluster, Fleet, Sandbox, Setup};
+use remuda_harness::{
+    Cluster, Fleet, Sandbox, Setup,
+    figures::{millis, quantile},
+};
 use remuda_link::Endpoint;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
@@ -35,11 +38,6 @@ fn job(number: u64, gpus: u64, seconds: u64) -> Value {
     let role = json!({ "gpus": gpus, "cpus": 1, "memory_bytes": 1 << 30, "command": ["sleep", seconds.to_string()] });
     let job = json!({ "name": format!("run-{number}"), "time_limit_s": seconds + 60 + number % 3600, "roles": [role] });
     json!({ "job": job, "user": format!("user{}", number % USERS) })
-}
-
-fn quantile(mut times: Vec<Duration>, part: f64) -> f64 {
-    times.sort();
-    times[(times.len() as f64 * part) as usize].as_secs_f64() * 1000.0
 }
 
 impl Site {
@@ -98,7 +96,7 @@ impl Site {
             .header("cookie", &self.cookie)
     }
 
-    fn time_page(&self, page: &str) -> Duration {
+    fn time_page(&self, page: &str) -> f64 {
         self.cluster.runtime.block_on(async {
             let start = Instant::now();
             self.request(page)
@@ -110,7 +108,7 @@ impl Site {
                 .bytes()
                 .await
                 .unwrap();
-            start.elapsed()
+            millis(start.elapsed())
         })
     }
 
@@ -130,12 +128,12 @@ impl Site {
     }
 
     /// From each submission until an agent knows how to start the job.
-    fn time_starts(&self) -> Vec<Duration> {
+    fn time_starts(&self) -> Vec<f64> {
         let one = async || {
             let start = Instant::now();
             let id = self.submit(job(0, 0, 0)).await.id;
             self.fleet.latest_start.clone().wait_for(|latest| *latest >= id).await.unwrap();
-            start.elapsed()
+            millis(start.elapsed())
         };
         let paced = |_| {
             sleep(Duration::from_millis(30));
@@ -169,7 +167,7 @@ const PAGES: [&str; 19] = [
 ];
 
 fn compare(sites: &[Site; 2], page: &str, turns: usize) {
-    let mut times: [Vec<Duration>; 2] = Default::default();
+    let mut times: [Vec<f64>; 2] = Default::default();
     for side in (0..turns).flat_map(|turn| [turn % 2, 1 - turn % 2]) {
         times[side].push(sites[side].time_page(page));
     }
@@ -188,7 +186,7 @@ fn main() {
     PAGES.iter().for_each(|page| compare(&sites, page, TURNS));
 
     let [_, large] = sites;
-    let mut times: [Vec<Duration>; 3] = Default::default();
+    let mut times: [Vec<f64>; 3] = Default::default();
     for round in 0..ROUNDS {
         times[round % 2].extend(large.time_starts());
         let mut open = large.open_pages();

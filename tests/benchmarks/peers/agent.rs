@@ -2,8 +2,9 @@
 
 use std::{thread::sleep, time::Duration};
 
+use remuda_harness::figures::{cpu_seconds, median, resident_mib, with_children};
+
 use crate::{
-    figures::{cpu_seconds, median, resident_mib, with_children},
     load,
     slurm::Slurm,
     table::{self, Target},

@@ -7,11 +7,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use remuda_harness::{Cluster, Fleet};
+use remuda_harness::{
+    Cluster, Fleet,
+    figures::{open_files, resident_mib},
+};
 use serde_json::json;
 
 use crate::{
-    figures::{open_files, resident_mib},
     load,
     table::{self, Target},
 };

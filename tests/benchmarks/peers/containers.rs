@@ -3,24 +3,24 @@
 use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
-use remuda_harness::{Dev, Image, proxy::engine_socket, until};
+use remuda_harness::{Dev, Image, figures::median, proxy::engine_socket, until};
 use serde_json::{Value, json};
 
-use crate::{
-    figures::median,
-    table::{self, Target},
-};
+use crate::table::{self, Target};
 
-const CONTAINERS: u32 = 60;
+/// So many that an array's slow start counts for little.
+const CONTAINERS: u32 = 150;
+/// For finding the loop's best concurrency.
+const FEW: u32 = 48;
 const ROUNDS: usize = 3;
 
-fn rate(run_all: impl FnOnce()) -> f64 {
+fn rate(count: u32, run_all: impl FnOnce()) -> f64 {
     let began = Instant::now();
     run_all();
-    f64::from(CONTAINERS) / began.elapsed().as_secs_f64()
+    f64::from(count) / began.elapsed().as_secs_f64()
 }
 
-async fn bare_loop(image: &str, at_once: usize) {
+async fn bare_loop(image: &str, count: u32, at_once: usize) {
     let http =
         reqwest::Client::builder().unix_socket(engine_socket()).tls_certs_only([]).build().unwrap();
     let call = async |request: reqwest::RequestBuilder| {
@@ -36,17 +36,18 @@ async fn bare_loop(image: &str, at_once: usize) {
         call(http.post(url(&format!("{id}/wait")))).await;
         call(http.delete(url(id))).await;
     };
-    stream::iter(0..CONTAINERS).for_each_concurrent(at_once, one).await;
+    stream::iter(0..count).for_each_concurrent(at_once, one).await;
 }
 
 pub fn measure() {
     let (image, sandbox) = (Image::with_shell(&[]), crate::sandbox());
     let (dev, runtime) = (Dev::start(&sandbox, &[]), tokio::runtime::Runtime::new().unwrap());
-    let bare = |at_once| rate(|| runtime.block_on(bare_loop(&image.name, at_once)));
-    let tried = [1, 2, 4, 8, 16].map(|at_once| (bare(at_once), at_once));
+    let bare =
+        |count, at_once| rate(count, || runtime.block_on(bare_loop(&image.name, count, at_once)));
+    let tried = [2, 4, 8, 16].map(|at_once| (bare(FEW, at_once), at_once));
     let (_, best) = tried.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
     let array = format!(
-        "submit --array 1-{CONTAINERS} --cpus 0.25 --memory 128M --image {} -- true",
+        "submit --array 1-{CONTAINERS} --cpus 0.125 --memory 128M --image {} -- true",
         image.name
     );
     let as_an_array = || {
@@ -54,7 +55,8 @@ pub fn measure() {
         dev.cli.call(&["wait", job.trim()]).ok();
         until("all are removed", || sandbox.containers().is_empty());
     };
-    let (ours, theirs) = (0..ROUNDS).map(|_| (rate(as_an_array), bare(best))).unzip();
+    let (ours, theirs) =
+        (0..ROUNDS).map(|_| (rate(CONTAINERS, as_an_array), bare(CONTAINERS, best))).unzip();
     let beside = format!("a loop on Docker's API, {best} at once");
     table::ratio(
         "Short containers",

@@ -5,10 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use remuda_harness::until;
+use remuda_harness::{
+    figures::{median, millis},
+    until,
+};
 
 use crate::{
-    figures::{median, millis},
     hyperqueue, load,
     slurm::Slurm,
     table::{self, Target},

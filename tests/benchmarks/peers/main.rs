@@ -3,7 +3,6 @@
 mod agent;
 mod churn;
 mod containers;
-mod figures;
 mod hyperqueue;
 mod latency;
 mod load;

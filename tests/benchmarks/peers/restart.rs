@@ -2,10 +2,12 @@
 
 use std::time::Instant;
 
-use remuda_harness::{Cluster, Fleet};
+use remuda_harness::{
+    Cluster, Fleet,
+    figures::{median, millis},
+};
 
 use crate::{
-    figures::{median, millis},
     load,
     table::{self, Target},
 };

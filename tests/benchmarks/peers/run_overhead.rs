@@ -2,13 +2,14 @@
 
 use std::{fs, process::Command, time::Instant};
 
-use remuda_harness::{Dev, Image, Sandbox, docker, until};
+use remuda_harness::{
+    Dev, Image, Sandbox, docker,
+    figures::{median, millis},
+    until,
+};
 use serde_json::Value;
 
-use crate::{
-    figures::{median, millis},
-    table::{self, Target},
-};
+use crate::table::{self, Target};
 
 const PAIRS: usize = 40;
 

@@ -5,11 +5,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use remuda_harness::{Cli, Cluster, Fleet};
+use remuda_harness::{
+    Cli, Cluster, Fleet,
+    figures::{cpu_seconds, millis, peak_mib, quantile},
+};
 use serde_json::{Value, json};
 
 use crate::{
-    figures::{cpu_seconds, millis, peak_mib, quantile},
     load,
     table::{self, Target},
 };

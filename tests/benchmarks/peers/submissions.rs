@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use futures_util::future::join_all;
+use remuda_harness::figures::{median, resident_mib};
 use tokio::runtime::Runtime;
 
 use crate::{
-    figures::{median, resident_mib},
     load,
     nomad::Nomad,
     table::{self, Target},

@@ -8,6 +8,7 @@ mod cluster;
 mod dev;
 mod docker;
 pub mod faults;
+pub mod figures;
 mod fleet;
 mod heads;
 mod process;
