@@ -125,7 +125,11 @@ async fn admit_founder(services: &Services) -> anyhow::Result<()> {
     let (accounts, name) = (services.leader.accounts(), identity.name.clone());
     let note = Some(note_of_token(&seat.id));
     let user = User { identity, role: AccessRole::Admin, kind: AccountKind::Person };
-    if accounts.user(&name) == Some(&user) && accounts.token(&TokenHash::of(token)).is_some() {
+    if accounts.token(&TokenHash::of(token)).is_some_and(|it| it.user.as_ref() == Some(&name)) {
+        if accounts.user(&name) != Some(&user) {
+            let change = AccountChange::UserSet(user);
+            services.leader.change(|cluster, _| cluster.change_accounts(change)).await?;
+        }
         return Ok(());
     }
     let old = accounts.tokens().filter(|(_, view)| {

@@ -11,8 +11,8 @@ use remuda_common::{
     subjects::{self, PerNode},
     telemetry::Heartbeat,
 };
-
 use serde::de::DeserializeOwned;
+use serde_json::value::to_raw_value;
 
 use crate::{Services, bus::Post, launch, leader::Unavailable, log::Superseded};
 
@@ -22,7 +22,6 @@ const LAUNCHES_AT_ONCE: usize = 256;
 pub(crate) struct Inbox {
     heartbeats: Subscriber,
     reports: Subscriber,
-
     launches: Subscriber,
     roll_calls: Subscriber,
 }
@@ -43,7 +42,6 @@ impl Inbox {
         Ok(Self {
             heartbeats: client.subscribe(subjects::HEARTBEAT.all()).await?,
             reports: client.subscribe(subjects::REPORT.all()).await?,
-
             launches: client.subscribe(subjects::LAUNCH.all()).await?,
             roll_calls: client.subscribe(subjects::ROLL_CALL).await?,
         })
@@ -114,24 +112,18 @@ async fn answer_launch(services: &Arc<Services>, request: Message) {
         return;
     };
     let for_leader = services.clone();
-    match services
-        .leader
-        .read(move |cluster| launch::answer(&for_leader, cluster, &node, attempt))
-        .await
-    {
-        Ok(answer)
-            if serde_json::to_vec(&answer)
-                .is_ok_and(|json| json.len() <= services.bus.client.max_payload()) =>
-        {
-            services.bus.publish(reply.into_string(), &answer).await;
+    let answer =
+        services.leader.read(move |cluster| launch::answer(&for_leader, cluster, &node, attempt));
+    let (bus, reply) = (&services.bus, reply.into_string());
+    match answer.await.map(|answer| to_raw_value(&answer)) {
+        Ok(Ok(json)) if json.get().len() <= bus.client.max_payload() => {
+            bus.publish(reply, &json).await;
         }
-        Ok(_) => {
-            let refusal = LaunchAnswer::Refused(
-                "with its secrets and its peers, it is larger than nats-server's max_payload"
-                    .to_owned(),
-            );
-            services.bus.publish(reply.into_string(), &refusal).await;
+        Ok(Ok(_)) => {
+            let why = "with its secrets and its peers, it is larger than nats-server's max_payload";
+            bus.publish(reply, &LaunchAnswer::Refused(why.to_owned())).await;
         }
+        Ok(Err(error)) => bus.publish(reply, &LaunchAnswer::Refused(error.to_string())).await,
         Err(error) => tracing::debug!(%attempt, "its agent will ask again: {error}"),
     }
 }

@@ -15,6 +15,7 @@ mod distributed;
 mod docker_faults;
 mod examples;
 mod files;
+mod formats;
 mod gpus;
 mod hardware;
 mod heads;
