@@ -106,7 +106,8 @@ impl Scheduler {
         let horizon = Duration::from_millis(growth.startup_ms / u64::from(growth.starts.max(1)))
             + self.brakes(job).fudge.duration();
         let (left, as_of, trusted_for) = match job.mean_task_ms() {
-            Some(each) => {
+            Some(run_ms) => {
+                let each = run_ms.saturating_add(growth.warm_startup_ms);
                 let (tasks, width) = ((waiting + job.live.tasks).max(1), growth.peak.max(1));
                 let all = Duration::from_millis(each.saturating_mul(tasks.into()));
                 // Tasks that take longer than this would not all end in time.

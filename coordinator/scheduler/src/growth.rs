@@ -28,6 +28,9 @@ pub(crate) struct Growth {
     pub starts: u32,
     /// From placement to start, over all of those.
     pub startup_ms: u64,
+    /// That of the latest to start after a success, when the image and inputs are mostly at hand.
+    #[serde(default)]
+    pub warm_startup_ms: u64,
     pub succeeded: u32,
     /// Over all of those.
     pub run_ms: u64,
@@ -147,7 +150,11 @@ impl Job {
         let facts = attempt.map(|attempt| (attempt.placed_at, attempt.began_at(), attempt.wave));
         if let Some(((placed_at, started_at, wave), growth)) = facts.zip(self.growth.as_mut()) {
             growth.starts += 1;
-            growth.startup_ms += millis(placed_at, started_at);
+            let startup_ms = millis(placed_at, started_at);
+            growth.startup_ms += startup_ms;
+            if growth.succeeded > 0 {
+                growth.warm_startup_ms = startup_ms;
+            }
             growth.newest.extend((wave == growth.wave).then_some((started_at, task)));
         }
     }

@@ -97,6 +97,19 @@ fn an_array_does_not_grow_where_its_work_will_end_first_unless_that_proves_wrong
 }
 
 #[test]
+fn an_arrays_remaining_work_counts_each_tasks_start_but_not_the_first_pull() {
+    let mut cluster = Scenario::with_gpus(&[8]);
+    let id = cluster.submit(array("0-39", gpus(1)));
+    for (startup_s, task, left) in [(15, 0, "1s"), (2, 2, "38s")] {
+        cluster.pass(startup_s);
+        cluster.obey();
+        end_task(&mut cluster, id, task, 0);
+        let reason = cluster.reason(id);
+        assert!(reason.ends_with(&format!("should end in {left}")), "{reason}");
+    }
+}
+
+#[test]
 fn an_elastic_role_does_not_grow_where_its_file_says_that_little_is_left() {
     for (left, width) in [([100.0, 50.0], 2), ([100.0, 99.0], 4)] {
         let mut cluster = Scenario::with_gpus(&[8]);
