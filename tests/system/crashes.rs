@@ -217,10 +217,17 @@ fn c5_a_clone_of_a_live_node_is_sent_away_and_both_are_named() {
 #[test]
 fn with_nats_down_the_cause_is_named_and_nothing_is_half_done() {
     let mut cluster = cluster(&[]);
-    let kept = cluster.alice.submit("--wait-for-nodes", "true");
-    cluster.nats.kill();
-    until("the coordinator notices", || cluster.rest("/healthz", &[], None).0 == 503);
+    let kill_nats = |cluster: &mut Cluster| {
+        cluster.nats.kill();
+        until("the coordinator notices", || cluster.rest("/healthz", &[], None).0 == 503);
+    };
+    // Before any job, since nothing can be read while a write is under way, and one follows each submission.
+    kill_nats(&mut cluster);
     assert_has!(cluster.alice.call(&["status"]).ok(), "NATS is down");
+    cluster.start_nats();
+
+    let kept = cluster.alice.submit("--wait-for-nodes", "true");
+    kill_nats(&mut cluster);
     assert_has!(cluster.alice.call(&["cancel", &kept]).fails_with(1), "NATS is down");
     let mut submit = cluster.alice.script("submit", "--wait-for-nodes", "true");
     submit.until_it_says("NATS is down");
