@@ -1,6 +1,6 @@
 //! Short containers a second on one node, each side until its last has been removed.
 
-use std::{fs, time::Instant};
+use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
 use remuda_harness::{Dev, Image, figures::median, proxy::engine_socket, until};
@@ -13,8 +13,6 @@ const CONTAINERS: u32 = 150;
 /// For finding the loop's best concurrency.
 const FEW: u32 = 48;
 const ROUNDS: usize = 3;
-/// By default an array that should end within a minute does not grow.
-const WITHOUT_PREDICTION: &str = "classes.default.brakes.predict = false";
 
 fn rate(count: u32, run_all: impl FnOnce()) -> f64 {
     let began = Instant::now();
@@ -58,9 +56,8 @@ pub fn measure() {
         until("all are removed", || sandbox.containers().is_empty());
     };
     let braked = rate(CONTAINERS, as_an_array);
-    let policy = sandbox.path("policy.toml");
-    fs::write(&policy, WITHOUT_PREDICTION).unwrap();
-    dev.cli.call(&["policy", "apply", policy.to_str().unwrap()]).ok();
+    // By default an array that should end within a minute does not grow.
+    dev.cli.call(&["policy", "set", "classes.default.brakes.predict", "false"]).ok();
     let (ours, theirs) =
         (0..ROUNDS).map(|_| (rate(CONTAINERS, as_an_array), bare(CONTAINERS, best))).unzip();
     let other = format!("a loop on Docker's API, {best} at once");
