@@ -209,7 +209,7 @@ impl Config {
         Ok(())
     }
 
-    pub(crate) fn docker_socket(&self) -> Result<PathBuf, Mistake> {
+    pub fn docker_socket(&self) -> Result<PathBuf, Mistake> {
         match (&self.docker_socket, std::env::var("DOCKER_HOST").unwrap_or_default().as_str()) {
             (Some(socket), _) => Ok(socket.clone()),
             (None, "") => Ok("/var/run/docker.sock".into()),
