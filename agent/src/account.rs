@@ -9,6 +9,7 @@ use std::{
 
 use nix::{
     sched::{CloneFlags, unshare},
+    sys::stat::{Mode, umask},
     unistd::{Gid, Group, Uid, User, fchdir, getgrouplist, setfsgid, setfsuid},
 };
 use remuda_common::spec::Identity;
@@ -68,6 +69,17 @@ impl<'a> Account<'a> {
             unshare(CloneFlags::CLONE_FS)?;
             fchdir(folder)?;
             Ok(work())
+        })
+    }
+
+    /// Makes a folder and its parents, as the user's own `mkdir -p` would.
+    pub fn make_folders(&self, folder: &Path, mask: Option<u32>) -> io::Result<io::Result<()>> {
+        self.on_own_thread(|| {
+            if let Some(mask) = mask {
+                unshare(CloneFlags::CLONE_FS)?;
+                umask(Mode::from_bits_truncate(mask));
+            }
+            Ok(fs::create_dir_all(folder))
         })
     }
 

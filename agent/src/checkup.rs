@@ -2,42 +2,50 @@
 
 use std::path::{Path, PathBuf};
 
-use bollard::models::{ContainerCreateBody, HostConfig, SystemInfo};
-use remuda_common::{checkup::Finding, ending::Exit, folders::SYSTEM, ids::GpuUuid, units::Bytes};
+use bollard::models::SystemInfo;
+use remuda_common::{
+    checkup::Finding,
+    cuda::{GpuTest, TestOutcome},
+    ids::NodeName,
+    text::counted,
+    units::Bytes,
+};
 
 use crate::{
     Config,
-    devices::cdi_name,
+    devices::Devices,
     disks::{Disks, describe},
-    docker::{Engine, request::bind},
-    gpus::Prober,
-    off_thread, shell,
-    store::free_space,
+    docker::{Engine, security::Security},
+    failure::Failure,
+    gpus::{Probe, Prober, describe_outsiders, test::Tester},
+    off_thread,
+    store::{free_space, install_init},
+    toolkit::{self, Injector},
 };
 
 const LEAST_DOCKER: [u32; 2] = [20, 10];
 
-async fn driver(config: &Config) -> (Finding, Vec<GpuUuid>) {
-    let probe =
-        Prober::default().probe(config.nvml_library.as_deref(), config.limits.probe_deadline).await;
+async fn probe(config: &Config) -> Probe {
+    Prober::default().probe(config.nvml_library.as_deref(), config.limits.probe_deadline).await
+}
+
+fn driver(probe: &Probe) -> Finding {
     let faults = probe
         .gpus
         .iter()
         .filter_map(|it| Some(format!("GPU {}: {}", it.gpu.index, it.gpu.fault.as_ref()?)));
     let remedy =
         "install NVIDIA's driver, or reboot if it was upgraded, until `nvidia-smi` lists every GPU";
-    let finding = match probe.fault.clone().into_iter().chain(faults).next() {
+    match probe.fault.clone().into_iter().chain(faults).next() {
         Some(fault) => Finding::warning("driver", fault, remedy),
         None if probe.gpus.is_empty() => Finding::warning("driver", "it finds no GPU", remedy),
         None => {
-            let (version, count) = (probe.driver_version.unwrap_or_default(), probe.gpus.len());
-            Finding::ok(
-                "driver",
-                format!("{version}, with {}", remuda_common::text::counted(count, "GPU")),
-            )
+            let version = probe.driver_version.as_deref().unwrap_or_default();
+            let cuda = probe.cuda_version.map(|newest| format!(", for CUDA up to {newest}"));
+            let gpus = counted(probe.gpus.len(), "GPU");
+            Finding::ok("driver", format!("{version}{}, with {gpus}", cuda.unwrap_or_default()))
         }
-    };
-    (finding, probe.gpus.into_iter().map(|reading| reading.gpu.uuid).collect())
+    }
 }
 
 fn docker(info: &SystemInfo) -> [Finding; 2] {
@@ -72,53 +80,51 @@ fn docker(info: &SystemInfo) -> [Finding; 2] {
     [engine, live_restore]
 }
 
-/// A real container, as nobody, under the node's own software.
-async fn try_container(engine: &Engine) -> anyhow::Result<()> {
-    let image = engine.node_image().await.map_err(|failure| match failure.into() {
-        Exit::NodeFault { detail, .. } => anyhow::anyhow!(detail),
-        other => anyhow::anyhow!("{other:?}"),
-    })?;
-    let system =
-        SYSTEM.iter().map(Path::new).filter(|folder| folder.is_dir() && !folder.is_symlink());
-    let mounts = Vec::from_iter(system.map(|folder| bind(folder, folder, true)));
-    let request = ContainerCreateBody {
-        image: Some(image.name),
-        user: Some("65534:65534".to_owned()),
-        entrypoint: Some(["/bin/sh", "-c", "true"].map(str::to_owned).into()),
-        host_config: Some(HostConfig {
-            mounts: Some(mounts),
-            cap_drop: Some(vec!["ALL".to_owned()]),
-            memory: Some(64 << 20),
-
-            ..HostConfig::default()
-        }),
-        ..ContainerCreateBody::default()
-    };
-    let name = format!("remuda-doctor-{}", uuid::Uuid::new_v4().simple());
-    engine.create(&name, request).await?;
-    let run = async {
-        engine.start(&name).await?;
-        engine.wait(&name).await?;
-        engine.inspect(&name).await
-    };
-    let (state, removed) = (run.await, engine.remove(&name).await);
-    let code = state?.and_then(|state| state.exit_code);
-    anyhow::ensure!(code == Some(0), "it exited with {}", code.unwrap_or(-1));
-    Ok(removed?)
+/// Runs containers that are known to be good.
+struct Trials<'a> {
+    engine: &'a Engine,
+    init: &'a Path,
+    security: Security,
 }
 
-async fn toolkit(config: &Config, info: &SystemInfo, gpu: &GpuUuid) -> Finding {
-    if info.discovered_devices.iter().flatten().any(|device| device.id == Some(cdi_name(gpu))) {
-        return Finding::ok("toolkit", "Docker knows the GPUs through CDI");
+impl Trials<'_> {
+    async fn run(&self, devices: &Devices) -> Result<(), Failure> {
+        self.engine.run_known_good(self.init, self.security, devices).await
     }
-    let command = "command -v nvidia-container-runtime-hook || { echo it is not installed; exit 1; }; nvidia-container-cli info";
-    match shell::run(command, &Default::default(), config.limits.probe_deadline).await {
-        Ok(()) => Finding::ok("toolkit", "it is installed, and finds the driver"),
-        Err(error) => Finding::warning(
-            "toolkit",
-            format!("jobs with an image get no GPU: {error:#}"),
-            "install nvidia-container-toolkit, then run `systemctl restart docker`",
-        ),
+
+    /// Tries each way of giving a GPU to an image, until one works.
+    async fn toolkit(&self, info: &SystemInfo, probe: &Probe) -> Vec<Finding> {
+        let sound = probe.gpus.iter().find(|reading| reading.gpu.fault.is_none());
+        let Some(gpus) = sound.map(|reading| [reading.gpu.uuid.clone()]) else { return Vec::new() };
+        let mut findings = Vec::new();
+        for injector in toolkit::injectors(info, &gpus) {
+            let outcome = match Devices::default().with_gpus(&gpus, Some(injector), probe) {
+                Ok(devices) => self.run(&devices).await,
+                Err(failure) => Err(failure),
+            };
+            findings.push(match (injector, &outcome) {
+                (Injector::Cdi, Ok(())) => {
+                    Finding::ok("toolkit", "a container has got a GPU through CDI")
+                }
+                (Injector::Hook, Ok(())) => {
+                    Finding::ok("toolkit", "a container has got a GPU through its hook")
+                }
+                (Injector::Cdi, Err(failure)) => Finding::warning(
+                    "toolkit",
+                    format!("CDI gives no GPU: {failure}"),
+                    toolkit::RENEW_CDI,
+                ),
+                (Injector::Hook, Err(failure)) => {
+                    let detail =
+                        format!("jobs with an image and a GPU will not run here: {failure}");
+                    Finding::warning("toolkit", detail, toolkit::INSTALL)
+                }
+            });
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        findings
     }
 }
 
@@ -140,10 +146,13 @@ pub async fn disk(folder: &Path, least: Bytes, enough: Bytes) -> Finding {
 }
 
 pub async fn machine(config: &Config) -> anyhow::Result<Vec<Finding>> {
-    let ((driver, gpus), engine, limits) =
-        (driver(config).await, Engine::new(config.docker_socket()?), config.limits);
-    let mut findings =
-        vec![driver, disk(&config.state_dir, limits.least_free_disk, limits.clean_below).await];
+    let probe = probe(config).await;
+    let engine = Engine::new(config.docker_socket()?);
+    let limits = config.limits;
+    let mut findings = vec![
+        driver(&probe),
+        disk(&config.state_dir, limits.least_free_disk, limits.clean_below).await,
+    ];
     let info = match engine.info().await {
         Ok(info) => info,
         Err(error) => {
@@ -156,18 +165,55 @@ pub async fn machine(config: &Config) -> anyhow::Result<Vec<Finding>> {
     for folder in crate::docker::image_folders(&info) {
         findings.push(disk(folder.as_ref(), limits.least_free_disk, limits.clean_below).await);
     }
-    findings.push(match try_container(&engine).await {
+    let folder = tempfile::tempdir()?;
+    let init = install_init(folder.path())?;
+    let trials = Trials { engine: &engine, init: &init, security: Security::new(config, &info) };
+    findings.push(match trials.run(&Devices::of_node(config)?).await {
         Ok(()) => Finding::ok("container", "one has started, run and been removed"),
         Err(error) => Finding::fault(
             "container",
-            format!("none can be run: {error:#}"),
+            format!("none can be run: {error}"),
             "`journalctl -u docker` has the cause",
         ),
     });
-    if let Some(gpu) = gpus.first() {
-        findings.push(toolkit(config, &info, gpu).await);
-    }
+    findings.extend(trials.toolkit(&info, &probe).await);
     Ok(findings)
+}
+
+fn of_test(GpuTest { gpu, outcome, detail, remedy, .. }: GpuTest) -> Finding {
+    let remedy = remedy.unwrap_or_else(|| "run `remuda node test` when it is idle".to_owned());
+    match outcome {
+        TestOutcome::Passed => Finding::ok("cuda", format!("GPU {gpu}: {detail}")),
+        TestOutcome::Failed => {
+            Finding::fault("cuda", format!("GPU {gpu} takes no job: {detail}"), remedy)
+        }
+        TestOutcome::NotRun => {
+            Finding::warning("cuda", format!("GPU {gpu} was not tested: {detail}"), remedy)
+        }
+    }
+}
+
+/// Runs CUDA on each idle GPU. On a node, one that fails takes no job until it passes.
+pub async fn cuda(config: &Config, node: NodeName) -> anyhow::Result<Vec<Finding>> {
+    let mut probe = probe(config).await;
+    if probe.gpus.is_empty() {
+        return Ok(Vec::new());
+    }
+    let services = config.gpu_services.clone();
+    let probe = off_thread(move || {
+        describe_outsiders(&mut probe, &services);
+        probe
+    })
+    .await;
+    let engine = Engine::new(config.docker_socket()?);
+    let gpus = probe.gpus.iter().map(|reading| reading.gpu.uuid.clone()).collect();
+    Ok(match (Tester { config, engine: &engine, node, probe: &probe }).run(&gpus).await {
+        Ok(results) => results.into_iter().map(of_test).collect(),
+        Err(error) => {
+            let detail = format!("no GPU was tested: {error:#}");
+            vec![Finding::warning("cuda", detail, "mend that, and run `remuda doctor` as root")]
+        }
+    })
 }
 
 pub async fn mounts(config: &Config, shared: &[PathBuf]) -> Vec<Finding> {

@@ -2,21 +2,23 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use remuda_common::{
     environment::{self, Environment},
+    folders::check_path,
     inventory::{Labels, check_labels},
     joining::Protocol,
     maintenance::SetLogLevel,
     mistake::Mistake,
+    process::ResourceLimit,
     score::{NodeScoring, Points},
     units::{Bytes, Cpus, Span, typed},
 };
 use serde::Deserialize;
 
-use crate::gpus::FakeGpus;
+use crate::{devices::FUSE, gpus::FakeGpus};
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,6 +31,17 @@ pub struct Config {
     pub address: Option<IpAddr>,
     /// The folder of the InfiniBand devices.
     pub infiniband: Option<PathBuf>,
+    /// Further device files, or folders of them, for every task here.
+    #[serde(default)]
+    pub devices: Vec<PathBuf>,
+    /// Tasks may make user namespaces and mount FUSE in them, as Apptainer does.
+    #[serde(default)]
+    pub user_namespaces: bool,
+    #[serde(default)]
+    pub io_uring: bool,
+    /// Soft limits that tasks do not take from their submitters' shells.
+    #[serde(default)]
+    pub limits_not_inherited: Vec<ResourceLimit>,
     /// For every task here, such as `NCCL_SOCKET_IFNAME`.
     #[serde(default)]
     pub env: Environment,
@@ -156,6 +169,10 @@ impl Config {
             nvml_library: None,
             address: None,
             infiniband: None,
+            devices: Vec::new(),
+            user_namespaces: false,
+            io_uring: false,
+            limits_not_inherited: Vec::new(),
             env: Environment::new(),
             labels: Labels::new(),
             hidden: Vec::new(),
@@ -172,7 +189,27 @@ impl Config {
         }
     }
 
+    /// The devices that the admin has asked for, whether or not the node has them.
+    pub(crate) fn further_devices(&self) -> impl Iterator<Item = &Path> {
+        let fuse = self.user_namespaces.then_some(Path::new(FUSE));
+        self.devices.iter().map(PathBuf::as_path).chain(fuse)
+    }
+
+    fn check_devices(&self) -> Result<(), Mistake> {
+        for device in &self.devices {
+            check_path(device).map_err(|mistake| mistake.at("devices"))?;
+            if !device.parent().is_some_and(|folder| folder.starts_with("/dev")) {
+                return Err(Mistake::new(format!(
+                    "devices: {} is not inside /dev",
+                    device.display()
+                )));
+            }
+        }
+        Ok(())
+    }
+
     pub fn check(&self) -> Result<(), Mistake> {
+        self.check_devices()?;
         check_labels(&self.labels)?;
         self.env.iter().try_for_each(|(name, value)| environment::check_stated(name, value))?;
         let limits = self.limits;

@@ -2,7 +2,7 @@
 //! and nothing else.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
@@ -10,7 +10,10 @@ use std::{
 
 use futures_util::future::join_all;
 use nix::{errno::Errno, sys::statvfs::statvfs};
-use remuda_common::{control::Launch, units::Span};
+use remuda_common::{
+    control::Launch, ending::NextTry, ids::UserName, limits::DETAIL_CHARACTERS, mistake::excerpt,
+    units::Span,
+};
 use remuda_link::lock;
 use tokio::{
     sync::watch,
@@ -28,6 +31,15 @@ pub(crate) enum Trouble {
     Broken(String),
 }
 
+#[derive(Clone)]
+struct FailedHome {
+    folder: PathBuf,
+    detail: String,
+}
+
+/// Bounds the node's inventory, which is journalled.
+const MOST_FAILED_HOMES: usize = 128;
+
 type Answer = watch::Receiver<Option<Option<Trouble>>>;
 
 #[derive(Default)]
@@ -35,8 +47,8 @@ pub(crate) struct Disks {
     /// Each with when it was asked for.
     looks: Mutex<BTreeMap<PathBuf, (Instant, Answer)>>,
     pub shared: watch::Sender<Vec<PathBuf>>,
-    /// Homes that have failed a start. They are watched until they are well.
-    suspects: watch::Sender<BTreeSet<PathBuf>>,
+    /// They keep only their own users' jobs away, and are watched until they work again.
+    failed_homes: watch::Sender<BTreeMap<UserName, FailedHome>>,
     pub fault: watch::Sender<Option<String>>,
 }
 
@@ -89,6 +101,11 @@ fn look_at(folder: &Path) -> Option<Trouble> {
 }
 
 impl Disks {
+    pub fn failed_homes(&self) -> BTreeMap<UserName, String> {
+        let homes = self.failed_homes.borrow();
+        homes.iter().map(|(user, home)| (user.clone(), home.detail.clone())).collect()
+    }
+
     pub async fn look(&self, folder: &Path, deadline: Span) -> Option<Trouble> {
         let (since, mut answer) = {
             let mut looks = lock(&self.looks);
@@ -124,38 +141,71 @@ pub(crate) fn describe(folder: &Path, trouble: &Trouble) -> String {
     }
 }
 
-/// A home that a node just does not have is no fault, or one user could close every node.
-async fn fault_of(node: &Node, folder: &Path, is_needed: bool) -> Option<String> {
-    let is_shared = node.disks.shared.borrow().iter().any(|shared| shared == folder);
+async fn look_unless_lacking(node: &Node, folder: &Path) -> Option<Trouble> {
     if node.config.not_mounted.iter().any(|lacking| lacking == folder) {
         return None;
     }
-    let trouble = node.disks.look(folder, node.config.limits.mount_deadline).await;
-    let is_broken = matches!(trouble, Some(Trouble::Broken(_)));
-    node.disks.suspects.send_modify(|suspects| {
-        suspects.remove(folder);
-        suspects.extend((is_broken && !is_shared).then(|| folder.to_owned()));
-    });
-    let counts = |trouble: &Trouble| {
-        is_shared || is_broken || (is_needed && *trouble == Trouble::NotAutomounted)
+    node.disks.look(folder, node.config.limits.mount_deadline).await
+}
+
+/// Every job may use a shared folder, so trouble with one is the node's.
+async fn fault_of_shared_folders(node: &Node) -> Option<String> {
+    let folders = node.disks.shared.borrow().clone();
+    let look =
+        async |folder: &PathBuf| Some(describe(folder, &look_unless_lacking(node, folder).await?));
+    join_all(folders.iter().map(look)).await.into_iter().flatten().next()
+}
+
+/// A job can do without a home that the node just does not have, unless it works there.
+async fn require_home(node: &Node, launch: &Launch) -> Result<(), Failure> {
+    let Some(home) = launch.user.home.as_ref().filter(|home| launch.allowed.allows(home)) else {
+        return Ok(());
     };
-    trouble.filter(counts).map(|trouble| describe(folder, &trouble))
+    let role = &launch.role;
+    let mut needed = role.workdir.iter().chain(role.mounts.iter().map(|mount| &mount.source));
+    match look_unless_lacking(node, home).await {
+        Some(Trouble::Broken(how)) => {
+            let detail = excerpt(
+                &format!("the home folder {} {how}", home.display()),
+                DETAIL_CHARACTERS / 2,
+            );
+            let user = &launch.user.name;
+            node.disks.failed_homes.send_modify(|homes| {
+                if homes.len() < MOST_FAILED_HOMES {
+                    homes.insert(
+                        user.clone(),
+                        FailedHome { folder: home.clone(), detail: detail.clone() },
+                    );
+                }
+            });
+            let next_try =
+                node.announce(|inventory| inventory.failed_homes.contains_key(user)).await;
+            Err(Failure::Retry(detail, next_try))
+        }
+        Some(Trouble::NotAutomounted) if needed.any(|path| path.starts_with(home)) => {
+            let detail = format!("autofs cannot mount the home folder {}", home.display());
+            Err(Failure::Retry(detail, NextTry::Later))
+        }
+        _ => Ok(()),
+    }
 }
 
-async fn first_fault(node: &Node, folders: &[PathBuf], needed: &[&PathBuf]) -> Option<String> {
-    let look = |folder| fault_of(node, folder, needed.iter().any(|path| path.starts_with(folder)));
-    join_all(folders.iter().map(PathBuf::as_path).map(look)).await.into_iter().flatten().next()
+pub(crate) async fn require(node: &Node, launch: &Launch) -> Result<(), Failure> {
+    match fault_of_shared_folders(node).await {
+        Some(fault) => Err(Failure::Node(fault)),
+        None => require_home(node, launch).await,
+    }
 }
 
-pub(crate) async fn require(
-    node: &Node,
-    Launch { allowed, role, .. }: &Launch,
-) -> Result<(), Failure> {
-    let needed =
-        Vec::from_iter(role.workdir.iter().chain(role.mounts.iter().map(|mount| &mount.source)));
-    first_fault(node, allowed.roots(), &needed)
-        .await
-        .map_or(Ok(()), |fault| Err(Failure::Node(fault)))
+async fn forget_mended_homes(node: &Node) {
+    let homes = node.disks.failed_homes.borrow().clone();
+    let look = async |(user, home): (&UserName, &FailedHome)| {
+        if !matches!(look_unless_lacking(node, &home.folder).await, Some(Trouble::Broken(_))) {
+            node.disks.failed_homes.send_modify(|homes| drop(homes.remove(user)));
+            node.recheck.notify_one();
+        }
+    };
+    join_all(homes.iter().map(look)).await;
 }
 
 pub(crate) async fn watch(node: &Arc<Node>) -> anyhow::Result<()> {
@@ -164,9 +214,7 @@ pub(crate) async fn watch(node: &Arc<Node>) -> anyhow::Result<()> {
         node.credential.borrow().welcome.iter().flat_map(|it| it.shared.clone()).collect(),
     );
     loop {
-        let mut folders = disks.shared.borrow().clone();
-        folders.extend(disks.suspects.borrow().clone());
-        let fault = first_fault(node, &folders, &[]).await;
+        let (fault, ()) = tokio::join!(fault_of_shared_folders(node), forget_mended_homes(node));
         if disks.fault.send_replace(fault.clone()) != fault {
             node.recheck.notify_one();
         }

@@ -25,6 +25,7 @@ use tokio::{
 use crate::{
     Node,
     docker::{self, Owner},
+    failure::Failure,
     off_thread,
     reconciler::{Action, Order, Reconciler},
     supervisor::{News, Supervisor},
@@ -44,13 +45,16 @@ struct Dispatch {
     orders: BTreeMap<AttemptId, watch::Sender<Order>>,
     tasks: JoinSet<()>,
     news: mpsc::Sender<News>,
-    surveys: mpsc::Sender<Vec<Assignment>>,
+    surveys: mpsc::Sender<Survey>,
+    /// Why Docker has not listed the node's containers.
+    survey_failure: String,
 }
 
-pub(crate) async fn run(
-    node: &Arc<Node>,
-    mut inventory: watch::Receiver<Option<Inventory>>,
-) -> anyhow::Result<()> {
+/// What is on the node, or why that is not known.
+type Survey = Result<Vec<Assignment>, String>;
+
+pub(crate) async fn run(node: &Arc<Node>) -> anyhow::Result<()> {
+    let mut inventory = node.inventory.subscribe();
     let mut desired = node.bus.subscribe(subjects::DESIRED.of(&node.name)).await?;
     let mut roll_calls = node.bus.subscribe(subjects::ROLL_CALL.to_owned()).await?;
     let (news, mut all_news) = mpsc::channel(256);
@@ -64,6 +68,7 @@ pub(crate) async fn run(
         tasks: JoinSet::new(),
         news,
         surveys,
+        survey_failure: String::new(),
     };
     let mut beat = interval(node.config.limits.heartbeat_every.duration());
     beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -74,7 +79,7 @@ pub(crate) async fn run(
         tokio::select! {
             Some(message) = desired.next() => this.hear(&message.payload).await?,
             Some(news) = all_news.recv() => this.take(news),
-            Some(found) = surveyed.recv() => this.reconciler.survey(found),
+            Some(survey) = surveyed.recv() => this.take_survey(survey),
             Some(ended) = this.tasks.join_next() => ended.context("a supervisor failed")?,
             Ok(()) = incidents.changed() => {}
             Some(_) = roll_calls.next() => speak_up = true,
@@ -85,6 +90,8 @@ pub(crate) async fn run(
         while let Ok(news) = all_news.try_recv() {
             this.take(news);
         }
+        let jobs = this.reconciler.jobs();
+        node.shared_memory.jobs.send_if_modified(|known| std::mem::replace(known, jobs) != *known);
         this.act();
         node.running.send_replace(this.running());
         node.present.send_replace(this.reconciler.present());
@@ -135,6 +142,16 @@ impl Dispatch {
         Ok(())
     }
 
+    fn take_survey(&mut self, survey: Survey) {
+        match survey {
+            Ok(found) => self.reconciler.survey(found),
+            Err(why) => {
+                self.survey_failure = why;
+                self.reconciler.fail_survey();
+            }
+        }
+    }
+
     fn take(&mut self, news: News) {
         match news {
             News::Observed(id, observed) => self.reconciler.observe(id, observed),
@@ -153,9 +170,14 @@ impl Dispatch {
                     let (order, orders) = watch::channel(Order::Run);
                     self.orders.insert(assignment.id, order);
                     let (node, news) = (self.node.clone(), self.news.clone());
-                    self.tasks.spawn(
-                        Supervisor::new(node, owner.clone(), assignment, orders, news).run(),
-                    );
+                    let mut supervisor =
+                        Supervisor::new(node, owner.clone(), assignment, orders, news);
+                    // Until Docker has listed what runs, any GPU may be in use.
+                    if !self.reconciler.is_informed() {
+                        supervisor = supervisor
+                            .giving_back(Failure::Unreachable(self.survey_failure.clone()));
+                    }
+                    self.tasks.spawn(supervisor.run());
                 }
                 Action::Order(id, order) => {
                     if let Some(orders) = self.orders.get(&id) {
@@ -211,7 +233,7 @@ impl Dispatch {
     }
 }
 
-async fn survey(node: Arc<Node>, owner: Owner, surveys: mpsc::Sender<Vec<Assignment>>) {
+async fn survey(node: Arc<Node>, owner: Owner, surveys: mpsc::Sender<Survey>) {
     let look = async || -> anyhow::Result<Vec<Assignment>> {
         let mut found = node.engine.list(&owner).await?;
         let for_thread = node.clone();
@@ -221,15 +243,11 @@ async fn survey(node: Arc<Node>, owner: Owner, surveys: mpsc::Sender<Vec<Assignm
         Ok(found)
     };
     loop {
-        match look().await {
-            Ok(found) => match surveys.send(found).await {
-                Ok(()) => sleep(SURVEY_EVERY).await,
-                Err(_agent_has_stopped) => return,
-            },
-            Err(error) => {
-                tracing::debug!("cannot list this node's containers: {error:#}");
-                sleep(RETRY_SURVEY_AFTER).await;
-            }
+        let survey = look().await.map_err(|error| format!("{error:#}"));
+        let pause = if survey.is_ok() { SURVEY_EVERY } else { RETRY_SURVEY_AFTER };
+        if surveys.send(survey).await.is_err() {
+            return;
         }
+        sleep(pause).await;
     }
 }

@@ -1,31 +1,50 @@
 //! Does what a coordinator asks beside the node's work.
 
-use futures_util::StreamExt;
-use remuda_common::control::Errand;
+use std::sync::{Arc, Mutex};
 
-use crate::Node;
+use futures_util::{StreamExt, TryStreamExt};
+use remuda_common::{control::Errand, mistake::Mistake};
+use remuda_link::lock;
 
-pub(crate) async fn serve(node: &Node, mut errands: async_nats::Subscriber) -> anyhow::Result<()> {
-    let mut last_warning = None;
-    while let Some(message) = errands.next().await {
-        let outcome = match serde_json::from_slice(&message.payload) {
-            Ok(Errand::Dismiss { run, why }) if run == node.run => return Err(why.into()),
-            Ok(Errand::Dismiss { .. }) => Ok(()),
-            Ok(Errand::Warn(warning)) => {
-                if last_warning.replace(warning.clone()).as_ref() != Some(&warning) {
-                    tracing::error!("the coordinator gives this node no work: {warning}");
-                }
-                Ok(())
-            }
-            Ok(Errand::SetLogLevel(level)) => node
-                .config
-                .set_log_level
-                .map_or(Err("it has no log of its own".to_owned()), |set| set(level)),
-            Err(error) => Err(format!("{} cannot read the request: {error}", node.name)),
-        };
-        if let Some(reply) = message.reply {
-            node.bus.send(reply.into_string(), outcome.err().unwrap_or_default().into()).await;
-        }
-    }
+use crate::{Node, gpus};
+
+/// A test of the GPUs takes long, and must not hold up the others.
+const AT_ONCE: usize = 16;
+
+pub(crate) async fn serve(node: &Arc<Node>, errands: async_nats::Subscriber) -> anyhow::Result<()> {
+    let last_warning = Mutex::new(None);
+    let handle = |message| handle(node, message, &last_warning);
+    errands.map(Ok).try_for_each_concurrent(AT_ONCE, handle).await?;
     anyhow::bail!("the connection to NATS was closed")
+}
+
+/// An error ends the agent.
+async fn handle(
+    node: &Arc<Node>,
+    message: async_nats::Message,
+    last_warning: &Mutex<Option<Mistake>>,
+) -> anyhow::Result<()> {
+    let answer = match serde_json::from_slice(&message.payload) {
+        Ok(Errand::Dismiss { run, why }) if run == node.run => return Err(why.into()),
+        Ok(Errand::Dismiss { .. }) => String::new(),
+        Ok(Errand::Warn(warning)) => {
+            if lock(last_warning).replace(warning.clone()).as_ref() != Some(&warning) {
+                tracing::error!("the coordinator gives this node no work: {warning}");
+            }
+            String::new()
+        }
+        Ok(Errand::SetLogLevel(level)) => match node.config.set_log_level {
+            Some(set) => set(level).err().unwrap_or_default(),
+            None => "it has no log of its own".to_owned(),
+        },
+        Ok(Errand::TestGpus) => match gpus::test::on_request(node).await {
+            Ok(results) => serde_json::to_string(&results)?,
+            Err(error) => format!("{} cannot test its GPUs: {error:#}", node.name),
+        },
+        Err(error) => format!("{} cannot read the request: {error}", node.name),
+    };
+    if let Some(reply) = message.reply {
+        node.bus.send(reply.into_string(), answer.into()).await;
+    }
+    Ok(())
 }

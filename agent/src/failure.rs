@@ -1,16 +1,22 @@
 //! Why an attempt could not be started, by whose fault it is.
 
+use std::fmt;
+
 use remuda_common::{
-    ending::{Exit, Lapse},
+    ending::{Exit, Lapse, NextTry},
     limits::DETAIL_CHARACTERS,
     mistake::excerpt,
 };
 
-use crate::docker;
+use crate::{diagnosis::Unexplained, docker};
 
 #[derive(Debug)]
 pub(crate) enum Failure {
     Job(String),
+    /// The node is sound, and the job may yet start.
+    Retry(String, NextTry),
+    /// [`crate::diagnosis::explain`] turns it into one of the others.
+    Unexplained(Unexplained),
     Image(String),
     Staging(String),
     Node(String),
@@ -21,6 +27,22 @@ pub(crate) enum Failure {
     Passing(String),
 }
 
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Job(detail)
+            | Self::Retry(detail, _)
+            | Self::Unexplained(Unexplained { detail, .. })
+            | Self::Image(detail)
+            | Self::Staging(detail)
+            | Self::Node(detail)
+            | Self::Unreachable(detail)
+            | Self::TimedOut(detail)
+            | Self::Passing(detail) => f.write_str(detail),
+        }
+    }
+}
+
 impl From<std::io::Error> for Failure {
     fn from(error: std::io::Error) -> Self {
         Self::Node(format!("cannot prepare the task's files: {error}"))
@@ -29,20 +51,18 @@ impl From<std::io::Error> for Failure {
 
 impl From<Failure> for Exit {
     fn from(failure: Failure) -> Self {
-        let brief = |detail: String| excerpt(&detail, DETAIL_CHARACTERS);
+        let detail = excerpt(&failure.to_string(), DETAIL_CHARACTERS);
         match failure {
-            Failure::Job(detail) => Self::CannotStart { detail: brief(detail) },
-            Failure::Staging(detail) => Self::StagingFailed { detail: brief(detail) },
-            Failure::Image(detail) => Self::ImageMissing { detail: brief(detail) },
-            Failure::Node(detail) | Failure::Passing(detail) => {
-                Self::NodeFault { detail: brief(detail), lapse: Lapse::Fault }
+            Failure::Job(_) => Self::CannotStart { detail, next_try: None },
+            Failure::Retry(_, next_try) => Self::CannotStart { detail, next_try: Some(next_try) },
+            Failure::Unexplained(_) => Self::CannotStart { detail, next_try: Some(NextTry::Later) },
+            Failure::Staging(_) => Self::StagingFailed { detail },
+            Failure::Image(_) => Self::ImageMissing { detail },
+            Failure::Node(_) | Failure::Passing(_) => {
+                Self::NodeFault { detail, lapse: Lapse::Fault }
             }
-            Failure::Unreachable(detail) => {
-                Self::NodeFault { detail: brief(detail), lapse: Lapse::RefusedConnection }
-            }
-            Failure::TimedOut(detail) => {
-                Self::NodeFault { detail: brief(detail), lapse: Lapse::TimedOut }
-            }
+            Failure::Unreachable(_) => Self::NodeFault { detail, lapse: Lapse::RefusedConnection },
+            Failure::TimedOut(_) => Self::NodeFault { detail, lapse: Lapse::TimedOut },
         }
     }
 }

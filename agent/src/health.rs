@@ -12,9 +12,11 @@ use remuda_common::{
     mistake::excerpt,
     units::{Bytes, Cpus},
 };
-use tokio::{sync::watch, time::timeout};
+use tokio::time::timeout;
 
-use crate::{Node, config::Limits, gpus::Probe, lookup::Lookup, network, off_thread};
+use crate::{
+    Node, config::Limits, gpus::Probe, lookup::Lookup, network, off_thread, toolkit::RENEW_CDI,
+};
 
 const PING_DEADLINE: Duration = Duration::from_secs(10);
 const RECHECK_A_FAULT_EVERY: Duration = Duration::from_secs(1);
@@ -30,11 +32,7 @@ pub(crate) fn after_reserve(cpus: u64, memory: Bytes, limits: &Limits) -> (Cpus,
 }
 
 /// Keeps `inventory` current. It runs apart from the heartbeats, which must not wait for Docker.
-pub(crate) async fn watch(
-    node: &Arc<Node>,
-    (cpus, memory): (Cpus, Bytes),
-    inventory: &watch::Sender<Option<Inventory>>,
-) -> anyhow::Result<()> {
+pub(crate) async fn watch(node: &Arc<Node>, (cpus, memory): (Cpus, Bytes)) -> anyhow::Result<()> {
     let every = node.config.limits.heartbeat_every.duration();
     let hostname = gethostname::gethostname().to_string_lossy().into_owned();
     let (mut probes, mut address, mut lookup) = (node.probe.subscribe(), None, Lookup::default());
@@ -70,12 +68,15 @@ pub(crate) async fn watch(
             gpus: probe.gpus.into_iter().map(|reading| reading.gpu).collect(),
             labels: node.config.labels.clone(),
             driver_version: probe.driver_version,
+            cuda_version: probe.cuda_version,
+            has_toolkit: node.toolkit.state.borrow().works,
+            failed_homes: node.disks.failed_homes(),
             fake: node.config.fake_gpus.is_some(),
             gpu_fault: probe.fault,
             fault,
             warnings,
         };
-        inventory.send_if_modified(|known| {
+        node.inventory.send_if_modified(|known| {
             let before = known.replace(current.clone());
             let said = before.iter().flat_map(troubles).collect::<Vec<_>>();
             for trouble in troubles(&current).filter(|trouble| !said.contains(trouble)) {
@@ -122,9 +123,16 @@ async fn warnings(node: &Node) -> Vec<String> {
     let missing =
         missing.map(|file| format!("{file} is missing, so only jobs with an image can start"));
     let mut warnings: Vec<String> = off_thread(move || missing.collect()).await;
+    let devices = Vec::from_iter(node.config.further_devices().map(Path::to_owned));
+    let missing = devices.into_iter().filter(|device| !device.exists());
+    let missing =
+        missing.map(|device| format!("{} is missing, so jobs run without it", device.display()));
+    warnings.extend(off_thread(move || Vec::from_iter(missing)).await);
+    warnings.extend(node.toolkit.state.borrow().warnings());
+    warnings.extend(node.hard_limit_failure.borrow().clone());
     warnings.extend(node.deafness.borrow().clone());
     if node.has_fragile_gpus.load(Ordering::Relaxed) {
-        warnings.push("Docker has no CDI names for the GPUs, and their device files are not known, so `systemctl daemon-reload` may cut jobs off from them; with Docker 28.2 or later, run `nvidia-ctk cdi generate`".to_owned());
+        warnings.push(format!("Docker has no CDI names for the GPUs, and their device files are not known, so `systemctl daemon-reload` may cut jobs off from them; with Docker 28.2 or later, {RENEW_CDI}"));
     }
     if node.memlock_refused.load(Ordering::Relaxed) {
         warnings.push(

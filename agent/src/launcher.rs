@@ -1,56 +1,25 @@
 //! Makes and starts one attempt's container.
 
-use std::{
-    fs::File,
-    path::Path,
-    sync::{Arc, atomic::Ordering},
-};
+use std::sync::{Arc, atomic::Ordering};
 
-use bollard::models::ContainerCreateBody;
-use remuda_bundles::make_folders;
 use remuda_common::{
-    control::{Assignment, Launch, LaunchAnswer, Main, Progress},
-    files::WORKSPACE,
-    units::{Bytes, Cpus},
+    control::{Assignment, Launch, LaunchAnswer, Progress},
+    ending::NextTry,
+    ids::GpuUuid,
+    units::{Bytes, yes_or_no},
 };
-use remuda_init::{setup::STEP_KEY, verdict};
+use remuda_init::verdict;
 
 use crate::{
-    Node,
-    account::Account,
-    cleanup,
-    devices::{self, GpuAccess, cdi_name},
-    disks,
-    docker::{
-        self, CONFLICT, Owner,
-        images::{Image, pull_failure},
-        request::{Container, private},
-    },
+    Node, cleanup, cpusets, diagnosis, disks,
+    docker::{self, Owner, images::Image, pull::pull_failure},
     failure::Failure,
-    files,
-    mounts::View,
-    network, off_thread, scripts,
+    files, image_cuda,
+    layout::Layout,
+    off_thread, scripts,
+    toolkit::Injector,
     trace::Trace,
 };
-
-/// Docker's words for a mount that does not suit its target, or a limit too small to start under.
-const OF_THE_JOB: [&str; 5] =
-    ["not a directory", "is a directory", "duplicate mount point", "oom-killed", "memory limit"];
-
-fn docker_failure(error: docker::Error) -> Failure {
-    let text = error.to_string();
-    match error {
-        docker::Error::NoAnswer { .. } => error.into(),
-        docker::Error::Refused { status: CONFLICT, .. } => Failure::Passing(text),
-        _ if OF_THE_JOB.iter().any(|words| text.to_lowercase().contains(words)) => {
-            // The cause is at the end, behind the name of every layer that passed it on.
-            let of_mount =
-                text.split_once("to rootfs at ").map(|(_, end)| format!("cannot mount at {end}"));
-            Failure::Job(of_mount.unwrap_or(text))
-        }
-        _ => Failure::Node(text),
-    }
-}
 
 pub(crate) struct Prepared {
     launch: Arc<Launch>,
@@ -74,9 +43,10 @@ async fn require_room_to_pull(node: &Arc<Node>) -> Result<(), Failure> {
     }
     let least = node.config.limits.least_free_for_pulls;
     match cleanup::free_for_docker(node).await? {
-        Some((folder, free)) if free < least => Err(Failure::Node(format!(
-            "the disk of {folder} is too full for a pull: less than {least} is free"
-        ))),
+        Some((folder, free)) if free < least => Err(Failure::Retry(
+            format!("the disk of {folder} is too full for a pull: less than {least} is free"),
+            NextTry::Later,
+        )),
         _ => Ok(()),
     }
 }
@@ -90,7 +60,7 @@ async fn image_for(
 ) -> Result<Image, Failure> {
     let Some(name) = &launch.role.image else { return node.engine.node_image().await };
     let (user, login) = (launch.user.name.clone(), launch.registry_login.as_ref());
-    let found = node.engine.find_image(name).await.map_err(pull_failure)?;
+    let found = node.engine.find_image(name).await.map_err(|error| pull_failure(name, error))?;
     let is_new_here = found.is_none();
     if let Some(image) = found {
         let asked = (node.clone(), image.id.clone(), user.clone());
@@ -112,6 +82,30 @@ async fn note_use(node: &Arc<Node>, image: Image, is_new_here: bool) -> Result<I
     Ok(off_thread(move || cleanup::note_use(&node, &image, is_new_here).map(|()| image)).await?)
 }
 
+fn require_cuda(
+    node: &Node,
+    assignment: &Assignment,
+    launch: &Launch,
+    image: &Image,
+) -> Result<(), Failure> {
+    let variable =
+        |name: &str| launch.role.env.get(name).map(String::as_str).or(image.variable(name));
+    let is_waived = variable(image_cuda::WAIVER).is_some_and(|value| yes_or_no(value) == Ok(true));
+    if assignment.gpus.is_empty() || is_waived {
+        return Ok(());
+    }
+    let probe = node.probe.borrow();
+    let needed = probe.as_ref().and_then(|probe| {
+        let requirement = variable(image_cuda::REQUIREMENT)?;
+        image_cuda::beyond_the_driver(
+            requirement,
+            probe.cuda_version?,
+            probe.driver_version.as_ref()?,
+        )
+    });
+    needed.map_or(Ok(()), |version| Err(image_cuda::failure(version)))
+}
+
 /// Everything up to the request for the container. This may be abandoned at any point.
 pub(crate) async fn prepare(
     node: &Arc<Node>,
@@ -120,8 +114,9 @@ pub(crate) async fn prepare(
     mut show: impl FnMut(Progress),
 ) -> Result<Prepared, Failure> {
     let answer = node.bus.fetch_launch(assignment.id).await;
-    let answer = answer
-        .map_err(|error| Failure::Node(format!("its agent is too old for this job: {error}")))?;
+    let answer = answer.map_err(|error| {
+        Failure::Retry(format!("the node's agent is too old for this job: {error}"), NextTry::Later)
+    })?;
     let launch: Arc<Launch> = match answer {
         LaunchAnswer::Go(launch) => launch.into(),
         LaunchAnswer::Refused(why) => return Err(Failure::Job(why)),
@@ -137,6 +132,7 @@ pub(crate) async fn prepare(
     scripts::before(node, assignment, &launch, || show(Progress::RunningScript)).await?;
     disks::require(node, &launch).await?;
     let image = image_for(node, &launch, &trace, &mut show).await?;
+    require_cuda(node, assignment, &launch, &image)?;
     let in_hand = Arc::new(image.id.clone());
     node.images_in_hand.send_modify(|all| {
         all.retain(|held| held.strong_count() > 0);
@@ -161,6 +157,34 @@ pub(crate) async fn prepare(
     Ok(Prepared { launch, image, borrowed, trace, in_hand })
 }
 
+/// The task's own GPUs and, if it has them whole, those of its gang's other tasks on this node.
+fn gpus_to_open(assignment: &Assignment, launch: &Launch) -> Vec<GpuUuid> {
+    let mut gpus = assignment.gpus.clone();
+    let colocated = launch.network.as_ref().and_then(|network| network.colocated.as_ref());
+    if let Some(gang) = colocated
+        && !gpus.is_empty()
+        && assignment.gpu_share.is_whole()
+    {
+        gpus.extend(gang.gpus.iter().filter(|gpu| !assignment.gpus.contains(gpu)).cloned());
+    }
+    gpus
+}
+
+async fn injector_for(
+    node: &Node,
+    launch: &Launch,
+    gpus: &[GpuUuid],
+) -> Result<Option<Injector>, Failure> {
+    if gpus.is_empty() || launch.role.image.is_none() {
+        return Ok(None);
+    }
+    if let Some(injector) = node.toolkit.choose(&node.engine.info().await?, gpus) {
+        return Ok(Some(injector));
+    }
+    let next_try = node.announce(|inventory| inventory.has_toolkit == Some(false)).await;
+    Err(Failure::Retry("the node has no working NVIDIA container toolkit".to_owned(), next_try))
+}
+
 /// After a failure the container may exist and may even run. Only inspecting it can tell.
 pub(crate) async fn start(
     node: &Arc<Node>,
@@ -169,157 +193,67 @@ pub(crate) async fn start(
     Prepared { launch, image, borrowed, trace, in_hand: _in_hand }: Prepared,
 ) -> Result<(), Failure> {
     trace.say("making its container".to_owned()).await;
-    let name = owner.container_name(assignment.id);
-    let log = node.store.attempt(assignment.id).log();
+    let engine = node.engine_facts().await?;
+    let has_fake_gpus = node.config.fake_gpus.is_some();
+    let gpus = if has_fake_gpus { Vec::new() } else { gpus_to_open(assignment, &launch) };
+    let injector = injector_for(node, &launch, &gpus).await?;
+    node.gpu_tests.until_done_with(&assignment.gpus).await;
+
+    let probe = node.probe.borrow().clone().unwrap_or_default();
+    let may_pin = engine.has_cpusets && !node.pinning_refused.load(Ordering::Relaxed);
+    let near_cpus = cpusets::near(&assignment.gpus, &probe);
+    let pinning =
+        if may_pin { node.cpusets.assign(assignment.id, launch.cpus, &near_cpus) } else { None };
+    let is_pinned = pinning.is_some();
     let lock_memory = !node.memlock_refused.load(Ordering::Relaxed);
-    let facts = Facts {
-        engine_cpus: engine_cpus(node).await?,
-        has_cdi: has_cdi(node, assignment, &launch).await?,
+    let layout = Layout {
+        node: node.clone(),
+        owner: owner.clone(),
+        assignment: assignment.clone(),
+        launch,
+        image,
+        probe,
+        engine,
+        gpus,
+        injector,
+        pinning,
         lock_memory,
     };
-    let work = (node.clone(), owner.clone(), assignment.clone());
-    let request =
-        off_thread(move || lay_out(&work.0, &work.1, &work.2, &launch, &image, facts, borrowed));
+    // The shared folders and the home have answered, so a folder that hangs now is this job's own.
     let patience = node.config.limits.mount_deadline;
-    let hung =
-        |_| Failure::TimedOut(format!("a folder of the task's has not answered for {patience}"));
-    let request = tokio::time::timeout(patience.duration(), request).await.map_err(hung)??;
-    let is_pinned = request.host_config.as_ref().is_some_and(|host| host.cpuset_cpus.is_some());
-    // Docker may be confined to other CPUs than those near the GPUs.
+    let hung = |_| {
+        Failure::Retry(
+            format!("a folder of the task's has not answered for {patience}"),
+            NextTry::Later,
+        )
+    };
+    let laid_out = off_thread(move || layout.make(borrowed));
+    let (request, devices) =
+        tokio::time::timeout(patience.duration(), laid_out).await.map_err(hung)??;
+    if devices.injector == Some(Injector::Hook) {
+        node.has_fragile_gpus.store(devices.are_fragile, Ordering::Relaxed);
+    }
+
     let failure = |error: docker::Error| {
         let text = error.to_string();
+        // Docker may be confined to other CPUs than the agent is.
         if is_pinned
             && ["CPUs are not available", "cpuset"].iter().any(|words| text.contains(words))
         {
-            tracing::warn!("tasks will not be kept near their GPUs: {text}");
+            tracing::warn!("tasks will not be kept on CPUs of their own: {text}");
             node.pinning_refused.store(true, Ordering::Relaxed);
             return Failure::Passing(text);
         }
-        docker_failure(error)
-    };
-    node.engine.create(&name, request).await.map_err(failure)?;
-    off_thread(move || verdict::expect(&log)).await?;
-    node.engine.start(&name).await.map_err(|error| {
-        if lock_memory && error.to_string().contains("rlimit") {
+        if lock_memory && text.contains("rlimit") {
             node.memlock_refused.store(true, Ordering::Relaxed);
             node.recheck.notify_one();
-            return Failure::Passing(error.to_string());
+            return Failure::Passing(text);
         }
-        failure(error)
-    })
-}
-
-/// What the engine can do.
-#[derive(Clone, Copy)]
-struct Facts {
-    engine_cpus: Cpus,
-    has_cdi: bool,
-    lock_memory: bool,
-}
-
-async fn engine_cpus(node: &Node) -> Result<Cpus, Failure> {
-    let ask = async || {
-        let count = node.engine.info().await.map_err(docker_failure)?.ncpu;
-        Ok(Cpus::whole(count.unwrap_or(1).unsigned_abs()))
+        diagnosis::classify(error, &devices)
     };
-    node.engine_cpus.get_or_try_init(ask).await.copied()
-}
-
-/// CDI is preferred, because GPUs that the runtime's hook adds can vanish at a daemon-reload.
-async fn has_cdi(node: &Node, assignment: &Assignment, launch: &Launch) -> Result<bool, Failure> {
-    if assignment.gpus.is_empty() || launch.role.image.is_none() {
-        return Ok(false);
-    }
-    let known = node.engine.info().await.map_err(docker_failure)?.discovered_devices;
-    let known: Vec<String> = known.into_iter().flatten().filter_map(|device| device.id).collect();
-    Ok(assignment.gpus.iter().all(|gpu| known.contains(&cdi_name(gpu))))
-}
-
-/// Makes the attempt's files and pins, and describes the container that uses them. This blocks.
-fn lay_out(
-    node: &Node,
-    owner: &Owner,
-    assignment: &Assignment,
-    launch: &Launch,
-    image: &Image,
-    facts: Facts,
-    borrowed: files::Borrowed,
-) -> Result<ContainerCreateBody, Failure> {
-    let account = Account::look_up(&launch.user)?;
-    let with_image = launch.role.image.is_some();
-    let probe = node.probe.borrow().clone().unwrap_or_default();
-    let gpu_access = match () {
-        () if assignment.gpus.is_empty() || node.config.fake_gpus.is_some() => GpuAccess::None,
-        () if facts.has_cdi => GpuAccess::Cdi,
-        () if with_image => {
-            let files = devices::device_files(&assignment.gpus, &probe);
-            node.has_fragile_gpus.store(files.is_err(), Ordering::Relaxed);
-            GpuAccess::NvidiaRuntime(files.unwrap_or_default())
-        }
-        () => GpuAccess::DeviceFiles(devices::device_files(&assignment.gpus, &probe)?),
-    };
-    let folder = node.store.attempt(assignment.id);
-    let view = View::build(launch, &account, &node.hidden(), &folder.pins)?;
-    files::plan_saving(&folder, launch, &view, borrowed)?;
-    // Docker would make these as root, and an agent that is not root could never remove them.
-    for inside in
-        view.binds.iter().filter_map(|bind| bind.target.parent()?.strip_prefix("/tmp").ok())
-    {
-        std::fs::create_dir_all(folder.scratch("tmp").join(inside))?;
-    }
-
-    let inside =
-        view.binds.iter().filter_map(|bind| bind.target.parent()?.strip_prefix(WORKSPACE).ok());
-    for inside in inside.filter(|_| launch.has_workspace()) {
-        let made = account
-            .act_in(&File::open(folder.workspace())?, || make_folders(".".as_ref(), inside))?;
-        made.map_err(|error| Failure::Job(format!("cannot mount in {WORKSPACE}: {error}")))?;
-    }
-
-    // An image gets a spare home, or packages in the real one would override the image's.
-    let is_mounted = |home: &Path| {
-        !with_image
-            && view.on_host(home).is_some_and(|real| account.act(|| real.is_dir()).unwrap_or(false))
-    };
-    let home =
-        launch.user.home.clone().filter(|home| launch.allowed.allows(home) && is_mounted(home));
-    let home = home.unwrap_or_else(|| private("home"));
-    let (passwd, group) = account.files(&home, with_image)?;
-    folder.write_scratch("passwd", &passwd, 0o644)?;
-    folder.write_scratch("group", &group, 0o644)?;
-    if let Some(network) = &launch.network {
-        network::require_free(network.ports)?;
-        folder.write_scratch("hosts", &network::hosts_file(network, &owner.node)?, 0o644)?;
-    }
-    let mut secrets =
-        Vec::from_iter(launch.secrets.iter().map(|(name, value)| (name.as_str(), value)));
-    if let Main::Slurm { script, step_key, .. } = &launch.main {
-        secrets.push((STEP_KEY, step_key));
-        folder.write_scratch("script", script.as_ref().map_or("", |(text, _)| text), 0o755)?;
-    }
-    folder.write_secrets(
-        &launch.user,
-        &String::from_iter(secrets.iter().map(|(name, value)| format!("{name}={}\0", value.0))),
-    )?;
-
-    let container = Container {
-        owner,
-        assignment,
-        launch,
-        image,
-        gpu_access,
-        near_cpus: devices::near_cpus(&assignment.gpus, &probe, launch.cpus)
-            .filter(|_| !node.pinning_refused.load(Ordering::Relaxed)),
-        view,
-        home,
-        groups: account.groups.iter().map(ToString::to_string).collect(),
-        folder: &folder,
-        init: &node.store.init,
-        node_env: &node.config.env,
-        infiniband: devices::infiniband(node.config.infiniband.as_deref())?,
-        log_limit: node.config.limits.log_size,
-        engine_cpus: facts.engine_cpus,
-        lock_memory: facts.lock_memory,
-    };
-    container.request()
+    let name = owner.container_name(assignment.id);
+    node.engine.create(&name, request).await.map_err(failure)?;
+    let log = node.store.attempt(assignment.id).log();
+    off_thread(move || verdict::expect(&log)).await?;
+    node.engine.start(&name).await.map_err(failure)
 }

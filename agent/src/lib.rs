@@ -8,7 +8,9 @@ mod check;
 pub mod checkup;
 mod cleanup;
 mod config;
+mod cpusets;
 mod devices;
+mod diagnosis;
 mod disks;
 mod dispatch;
 mod docker;
@@ -18,22 +20,27 @@ mod files;
 pub mod gpus;
 mod handover;
 mod health;
+mod image_cuda;
 mod launcher;
+mod layout;
 mod logs;
 mod lookup;
 mod meter;
 mod metrics;
 mod mounts;
 mod network;
+mod numa_memory;
 mod outside;
 pub mod reconciler;
 mod renewal;
 mod scripts;
 mod sessions;
+mod shared_memory;
 mod shell;
 mod slurm;
 mod store;
 mod supervisor;
+mod toolkit;
 mod trace;
 mod usage;
 
@@ -44,13 +51,15 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU64},
     },
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use anyhow::Context;
 use remuda_common::{
     control::Link,
+    ending::NextTry,
     ids::{AttemptId, NodeName},
+    inventory::Inventory,
     mistake::Mistake,
     subjects,
     telemetry::NodeUsage,
@@ -62,13 +71,16 @@ use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 
 pub use crate::{
     config::{Config, Limits},
+    docker::request::resource,
     network::likely_address,
 };
+use crate::{devices::Devices, docker::request::EngineFacts, failure::Failure};
 
 /// A node's reason for having no GPUs, until its first probe has ended.
 pub const STILL_PROBING: &str = "the first probe of the GPUs has not ended yet";
 
 const TRANSFERS_AT_ONCE: usize = 8;
+const INVENTORY_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// What the agent's tasks share.
 struct Node {
@@ -95,13 +107,22 @@ struct Node {
     running: watch::Sender<usage::Running>,
     /// The attempts that have not ended, whether or not they run.
     present: watch::Sender<BTreeSet<AttemptId>>,
+    /// The attempts whose containers have exited, until they are removed.
+    exited: watch::Sender<BTreeSet<AttemptId>>,
+    inventory: watch::Sender<Option<Inventory>>,
+    toolkit: toolkit::Toolkit,
+    cpusets: cpusets::CpuSets,
+    shared_memory: shared_memory::SharedMemory,
+    gpu_tests: gpus::test::Tests,
+    /// Why the driver did not take the latest limit on a task's GPU memory.
+    hard_limit_failure: watch::Sender<Option<String>>,
     usage: watch::Sender<Option<NodeUsage>>,
     outside: watch::Sender<(Cpus, Bytes)>,
     /// A task has been given GPUs in a way that systemd can undo.
     has_fragile_gpus: AtomicBool,
     /// The ids of the images that tasks are about to use.
     images_in_hand: watch::Sender<Vec<std::sync::Weak<String>>>,
-    engine_cpus: OnceCell<Cpus>,
+    engine_facts: OnceCell<EngineFacts>,
     memlock_refused: AtomicBool,
     pinning_refused: AtomicBool,
     /// Asks for the node's health to be checked at once.
@@ -118,6 +139,28 @@ impl Node {
         link
     }
 
+    async fn engine_facts(&self) -> Result<EngineFacts, docker::Error> {
+        let ask = async || Ok(EngineFacts::new(&self.config, &self.engine.info().await?));
+        self.engine_facts.get_or_try_init(ask).await.copied()
+    }
+
+    async fn run_known_good(&self, devices: &Devices) -> Result<(), Failure> {
+        let security = self.engine_facts().await?.security;
+        self.engine.run_known_good(&self.store.init, security, devices).await
+    }
+
+    /// Waits until the inventory shows why a start has failed, so that the job is not sent straight back.
+    async fn announce(&self, shows_the_cause: impl Fn(&Inventory) -> bool) -> NextTry {
+        self.recheck.notify_one();
+        let mut inventory = self.inventory.subscribe();
+        let shown =
+            inventory.wait_for(|inventory| inventory.as_ref().is_some_and(&shows_the_cause));
+        match tokio::time::timeout(INVENTORY_TIMEOUT, shown).await {
+            Ok(Ok(_)) => NextTry::ByInventory,
+            _ => NextTry::Later,
+        }
+    }
+
     /// What no job may see.
     fn hidden(&self) -> Vec<PathBuf> {
         self.config.hidden.iter().chain([&self.store.root]).cloned().collect()
@@ -132,20 +175,26 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let name = credential.borrow().name.clone();
     let state_dir = config.state_dir.clone();
     let store = off_thread(move || {
-        store::Store::open(&state_dir)
-            .with_context(|| format!("cannot use {}", state_dir.display()))
+        let cannot_use = || format!("cannot use {}", state_dir.display());
+        let store = store::Store::open(&state_dir).with_context(cannot_use)?;
+        let cpusets = cpusets::CpuSets::open(&store).with_context(cannot_use)?;
+        anyhow::Ok((store, cpusets))
     });
-    let host = off_thread(usage::Host::new).await?;
-    let capacity = match (&config.fake_gpus, host.size()) {
+    let measure = || usage::Host::new().map(|mut host| (host.size(), host));
+    let (size, host) = off_thread(measure).await?;
+    let capacity = match (&config.fake_gpus, size) {
         (Some(fake), _) => fake.capacity(),
         (None, (cpus, memory)) => health::after_reserve(cpus, memory, &config.limits),
     };
-    let (store, cache_size) = (store.await?, config.limits.cache_size);
+    let (store, cpusets) = store.await?;
+    let cache_size = config.limits.cache_size;
     let cache = store.root.join("cache");
     let root = store.root.clone();
     let incidents = off_thread(move || gpus::incidents::Incidents::open(&root)).await;
     let node = Arc::new(Node {
+        shared_memory: shared_memory::SharedMemory::new(&store),
         store,
+        cpusets,
         cache: off_thread(move || files::Cache::open(cache, cache_size))
             .await
             .context("cannot use the cache")?,
@@ -164,11 +213,16 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         check_failure: watch::Sender::new(config.check.as_ref().map(|_| check::NOT_YET.to_owned())),
         running: watch::Sender::default(),
         present: watch::Sender::default(),
+        exited: watch::Sender::default(),
+        inventory: watch::Sender::new(None),
+        toolkit: toolkit::Toolkit::default(),
+        gpu_tests: gpus::test::Tests::default(),
+        hard_limit_failure: watch::Sender::new(None),
         usage: watch::Sender::new(None),
         outside: watch::Sender::default(),
         has_fragile_gpus: AtomicBool::new(false),
         images_in_hand: watch::Sender::default(),
-        engine_cpus: OnceCell::new(),
+        engine_facts: OnceCell::new(),
         memlock_refused: AtomicBool::new(false),
         pinning_refused: AtomicBool::new(false),
         recheck: Notify::new(),
@@ -179,16 +233,18 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let log_requests = node.bus.subscribe(subjects::LOG.of(&node.name)).await?;
     let dials = node.bus.subscribe(subjects::DIAL.of(&node.name)).await?;
     let errands = node.bus.subscribe(subjects::ERRAND.of(&node.name)).await?;
-    let inventory = watch::Sender::new(None);
     tokio::try_join!(
-        health::watch(&node, capacity, &inventory),
-        usage::publish(&node, host, capacity),
+        health::watch(&node, capacity),
+        usage::publish(&node, host, size, capacity),
         gpus::lookout::run(&node, capacity.1),
         gpus::events::listen(&node),
         gpus::incidents::keep_on_disk(&node),
         check::run_for_ever(&node),
         metrics::serve(&node),
-        dispatch::run(&node, inventory.subscribe()),
+        dispatch::run(&node),
+        toolkit::watch(&node),
+        shared_memory::sweep(&node),
+        gpus::test::retest_failed(&node),
         logs::serve(&node, log_requests),
         node.logs.wake_followers(),
         sessions::serve(&node, dials),

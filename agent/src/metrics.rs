@@ -124,7 +124,7 @@ fn page(node: &Node) -> Page {
     page
 }
 
-fn gpu_labels(node: &Node, reading: &GpuReading) -> [(&'static str, String); 9] {
+fn gpu_labels(node: &Node, reading: &GpuReading) -> [(&'static str, String); 10] {
     let (model, profile) = reading.gpu.model_and_profile();
     let slice = reading.gpu.slice_of.as_ref().map(|_| reading.gpu.uuid.to_string());
     [
@@ -134,7 +134,9 @@ fn gpu_labels(node: &Node, reading: &GpuReading) -> [(&'static str, String); 9] 
         ("device", reading.minor.map(|minor| format!("nvidia{minor}")).unwrap_or_default()),
         // promtool refuses dcgm-exporter's `modelName`. The scrape configuration restores it.
         ("model_name", model.to_owned()),
+        // dcgm-exporter has renamed this label, and dashboards use either.
         ("Hostname", node.name.to_string()),
+        ("hostname", node.name.to_string()),
         ("GPU_I_ID", reading.instance.map(|[id, _]| id.to_string()).unwrap_or_default()),
         ("GPU_I_PROFILE", profile.to_owned()),
         ("slice", slice.unwrap_or_default()),
@@ -149,6 +151,7 @@ fn add_dcgm(
 ) {
     let (vitals, rows, used) =
         (&reading.vitals, reading.vitals.remapped_rows, reading.memory_used_bytes);
+    let reserved = vitals.memory_reserved_bytes;
     let number = |value: Option<u32>| value.map(f64::from);
     let count = |value: Option<u64>| value.map(|count| count as f64);
     let mebibytes = |value: Option<Bytes>| value.map(|bytes| (bytes.0 >> 20) as f64);
@@ -178,8 +181,19 @@ fn add_dcgm(
         ("DCGM_FI_DEV_FB_USED", "MiB of its memory in use.", mebibytes(used)),
         (
             "DCGM_FI_DEV_FB_FREE",
-            "MiB of its memory not in use.",
-            mebibytes(reading.gpu.memory.zip(used).map(|(all, used)| all - used)),
+            "MiB of its memory that programs can still have.",
+            mebibytes(
+                reading
+                    .gpu
+                    .memory
+                    .zip(used)
+                    .map(|(all, used)| all - used - reserved.unwrap_or_default()),
+            ),
+        ),
+        (
+            "DCGM_FI_DEV_FB_RESERVED",
+            "MiB of its memory that the driver keeps.",
+            mebibytes(reserved),
         ),
         (
             "DCGM_FI_DEV_GPU_TEMP",

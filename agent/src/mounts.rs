@@ -25,6 +25,8 @@ use remuda_common::{
 
 use crate::{account::Account, failure::Failure, store::if_present};
 
+const APPTAINER_FOLDERS: [&str; 2] = ["/var/lib/apptainer", "/var/lib/singularity"];
+
 pub(crate) struct Bind {
     /// What Docker is handed.
     pub source: PathBuf,
@@ -135,6 +137,22 @@ impl View {
         Ok(view)
     }
 
+    /// Apptainer builds its containers on an empty folder of its own under /var.
+    pub fn add_apptainer_folders(&mut self) {
+        for folder in APPTAINER_FOLDERS.map(PathBuf::from) {
+            if folder.is_dir() && self.on_host(&folder).is_none() {
+                let bind = Bind {
+                    source: folder.clone(),
+                    target: folder.clone(),
+                    read_only: true,
+                    follows_host: false,
+                    real: folder,
+                };
+                self.binds.push(bind);
+            }
+        }
+    }
+
     fn add_node_folders(
         &mut self,
         reachable: &Reachable,
@@ -202,7 +220,7 @@ fn wanted_mounts(launch: &Launch, account: &Account<'_>) -> Result<Vec<Mount>, F
         }
         if Some(folder) != workdir {
             let cannot = |error| Failure::Job(format!("cannot make {}: {error}", folder.display()));
-            account.act(|| fs::create_dir_all(folder))?.map_err(cannot)?;
+            account.make_folders(folder, launch.process.umask)?.map_err(cannot)?;
         }
         mounts.push(Mount { source: folder.into(), target: folder.into(), read_only: false });
     }

@@ -5,7 +5,8 @@ use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket},
 };
 
-use remuda_common::{control::Network, ids::NodeName, network::Ports};
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
+use remuda_common::{control::Network, ending::NextTry, ids::NodeName, network::Ports};
 use remuda_link::bus::servers;
 
 use crate::{Node, failure::Failure};
@@ -23,7 +24,7 @@ fn address_towards(other: SocketAddr) -> Option<IpAddr> {
 /// That of the default route or, with none, of the first interface that is not Docker's.
 pub fn likely_address() -> Option<IpAddr> {
     address_towards(ANYWHERE).or_else(|| {
-        let interfaces = nix::ifaddrs::getifaddrs().ok()?;
+        let interfaces = getifaddrs().ok()?;
         let real = interfaces.filter(|it| {
             !["docker", "br-"].iter().any(|start| it.interface_name.starts_with(start))
         });
@@ -44,11 +45,37 @@ pub(crate) fn own_address(node: &Node) -> Option<IpAddr> {
     })
 }
 
-/// The next attempt gets other ports.
+/// The value of `NCCL_SOCKET_IFNAME` for a gang. Left alone, NCCL may choose the veth device of
+/// another job's container, which no peer can reach.
+pub(crate) fn nccl_interface(address: Option<IpAddr>) -> io::Result<String> {
+    let has_the_address = |interface: &InterfaceAddress| {
+        let Some(own) = interface.address else { return false };
+        let v4 = own.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+        let v6 = own.as_sockaddr_in6().map(|it| IpAddr::from(it.ip()));
+        v4.or(v6).is_some_and(|own| Some(own) == address)
+    };
+    if address.is_some_and(|address| address.is_loopback()) {
+        return Ok("=lo".to_owned());
+    }
+    Ok(match getifaddrs()?.find(has_the_address) {
+        Some(interface) => format!("={}", interface.interface_name),
+        // As behind NAT. Then only the devices of containers and virtual machines are ruled out.
+        None => "^docker,lo,virbr,veth,br-".to_owned(),
+    })
+}
+
+/// A variable would override the admin's choice in NCCL's own file.
+pub(crate) fn is_nccl_interface_configured() -> bool {
+    let settings = fs::read_to_string("/etc/nccl.conf").unwrap_or_default();
+    settings.lines().any(|line| line.starts_with("NCCL_SOCKET_IFNAME="))
+}
+
+/// Any job on the node's network may have taken a port. The next attempt gets other ports.
 pub(crate) fn require_free(Ports(first): Ports) -> Result<(), Failure> {
     for port in (first..).take(Ports::COUNT.into()) {
-        TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
-            .map_err(|error| Failure::Node(format!("cannot give the task port {port}: {error}")))?;
+        TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).map_err(|error| {
+            Failure::Retry(format!("cannot give the task port {port}: {error}"), NextTry::Later)
+        })?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
     control::{Assignment, DesiredSet, Generation, Halt, Observed, Progress},
-    ids::AttemptId,
+    ids::{AttemptId, JobId},
     time::Timestamp,
     units::Gpus,
 };
@@ -69,6 +69,7 @@ pub struct Reconciler {
     found: Vec<Assignment>,
     /// Until Docker has been asked once, any GPU may be in use.
     surveyed: bool,
+    survey_has_failed: bool,
     unwanted: Vec<AttemptId>,
 }
 
@@ -103,6 +104,11 @@ impl Reconciler {
         self.surveyed = true;
     }
 
+    /// Until a survey succeeds, new attempts are then handed to supervisors that only give them back.
+    pub fn fail_survey(&mut self) {
+        self.survey_has_failed = true;
+    }
+
     pub fn observe(&mut self, id: AttemptId, observed: Observed) {
         if let Some(tracked) = self.tracked.get_mut(&id) {
             tracked.observed = observed;
@@ -131,7 +137,7 @@ impl Reconciler {
 
     pub fn plan(&mut self) -> Vec<Action> {
         let mut actions = Vec::new();
-        if !self.is_informed() {
+        if self.generation.is_none() || !(self.surveyed || self.survey_has_failed) {
             return actions;
         }
         for found in std::mem::take(&mut self.found) {
@@ -143,10 +149,15 @@ impl Reconciler {
         }
         let untracked = self.desired.values().filter(|new| !self.tracked.contains_key(&new.id));
         for wanted in untracked.cloned().collect::<Vec<_>>() {
-            if wanted.started
-                || wanted.stop.is_some()
-                || (wanted.may_start && self.has_room_for(&wanted))
-            {
+            let is_due = match self.surveyed {
+                true => {
+                    wanted.started
+                        || wanted.stop.is_some()
+                        || (wanted.may_start && self.has_room_for(&wanted))
+                }
+                false => !wanted.started,
+            };
+            if is_due {
                 actions.extend(self.track(wanted));
             }
         }
@@ -209,6 +220,12 @@ impl Reconciler {
         self.tracked.iter().filter(|(_, tracked)| !tracked.has_ended()).map(|(id, _)| *id).collect()
     }
 
+    /// The jobs that have a task here, or are about to. None until that is known.
+    pub fn jobs(&self) -> Option<BTreeSet<JobId>> {
+        let attempts = self.desired.keys().copied().chain(self.present());
+        self.is_informed().then(|| attempts.map(|id| id.job).collect())
+    }
+
     pub fn report(&self) -> Vec<(AttemptId, Observed)> {
         let waiting =
             if self.surveyed { Progress::WaitingForGpus } else { Progress::WaitingForDocker };
@@ -238,6 +255,7 @@ mod tests {
             gpu_share: Gpus::whole(1),
             gpu_memory_limit: None,
             has_guessed_memory: false,
+            is_colocated: false,
             user: None,
             may_start: true,
             follows: None,
@@ -263,7 +281,7 @@ mod tests {
     }
 
     fn exited() -> Observed {
-        Observed::Ended(Ended::without_running(Exit::Finished { code: 0 }))
+        Observed::Ended(Ended::without_running(Exit::SUCCESS))
     }
 
     #[test]

@@ -81,7 +81,7 @@ pub(crate) async fn after(node: &Node, folder: &AttemptFolder, ended: &mut Ended
     let (scripts, path) = (&node.config.scripts, folder.scripts());
     let run = async {
         let Some(Due { mut env, .. }) = read(path.clone()).await? else { return Ok(()) };
-        if let Exit::Finished { code } | Exit::OutOfMemory { code } = ended.exit {
+        if let Exit::Finished { code, .. } | Exit::OutOfMemory { code } = ended.exit {
             env.insert("REMUDA_EXIT_CODE".to_owned(), code.to_string());
         }
         if let Some(command) = &scripts.after {

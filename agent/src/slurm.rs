@@ -8,9 +8,10 @@ use crate::docker::request::private;
 
 const BASH: &str = "/bin/bash";
 /// `module` is a shell function. Slurm passes it on from the login shell, which a laptop has not.
+/// OpenHPC's profile defines nothing while `SLURM_NODELIST` is set.
 const WITH_MODULES: &str = r#"if ! declare -F module >/dev/null; then
     for profile in /etc/profile.d/*[Mm]odule*.sh /etc/profile.d/*lmod*.sh; do
-        [ ! -r "$profile" ] || . "$profile"
+        [ ! -r "$profile" ] || SLURM_NODELIST= . "$profile"
     done
 fi
 exec "$0" "$@""#;

@@ -8,7 +8,7 @@ use std::{future::pending, sync::Arc, time::Duration};
 use bollard::models::{ContainerState, ContainerStateStatusEnum as Status};
 use remuda_common::{
     control::{Assignment, Ended, Halt, Observed, Progress},
-    ending::Exit,
+    ending::{Exit, NextTry},
     ids::AttemptId,
     time::Timestamp,
 };
@@ -22,11 +22,11 @@ use tokio::{
 };
 
 use crate::{
-    Node,
+    Node, diagnosis,
     docker::{self, Owner},
     failure::Failure,
     files,
-    gpus::lookout,
+    gpus::{hard_limit, lookout},
     handover, launcher, off_thread,
     reconciler::Order,
     scripts,
@@ -35,7 +35,8 @@ use crate::{
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
-const MOST_STARTS: u32 = 3;
+/// Enough to find that Docker refuses locked memory, cpusets, CDI and the hook, one after another.
+const MOST_STARTS: u32 = 5;
 
 pub(crate) enum News {
     Observed(AttemptId, Observed),
@@ -89,11 +90,21 @@ impl Supervisor {
         }
     }
 
+    /// It then starts nothing. An attempt that surely never ran goes back to the queue.
+    #[must_use]
+    pub fn giving_back(self, why: Failure) -> Self {
+        Self { starts: MOST_STARTS, failure: Some(why), ..self }
+    }
+
     pub async fn run(mut self) {
         let mut ended = self.until_done(Self::step).await;
+        self.node.cpusets.release(self.assignment.id);
+        self.node.exited.send_if_modified(|exited| exited.insert(self.assignment.id));
         let has_real_gpus =
             !self.assignment.gpus.is_empty() && self.node.config.fake_gpus.is_none();
-        if has_real_gpus && ended.ran.is_some() && ended.exit != (Exit::Finished { code: 0 }) {
+        // Its neighbours can still open its GPUs, so those are looked at before another job gets them.
+        let needs_a_look = ended.exit != Exit::SUCCESS || self.assignment.is_colocated;
+        if has_real_gpus && ended.ran.is_some() && needs_a_look {
             ended.leaves_processes = lookout::look_after(&self.node, self.assignment.id).await;
         }
         self.save(&mut ended).await;
@@ -117,6 +128,7 @@ impl Supervisor {
         if has_log {
             self.node.logs.keep(self.assignment.id);
         }
+        self.node.exited.send_if_modified(|exited| exited.remove(&self.assignment.id));
         self.send(News::Removed(self.assignment.id)).await;
     }
 
@@ -159,6 +171,7 @@ impl Supervisor {
             _ => {
                 let since = since.unwrap_or_else(crate::now);
                 self.tell(Observed::Running { since }).await;
+                hard_limit::impose(&self.node, &self.assignment, state.pid).await?;
                 self.watch().await?;
             }
         }
@@ -186,8 +199,18 @@ impl Supervisor {
         if stopped || self.assignment.started || self.verdict().await? != Verdict::NeverStarted {
             return self.exited(None).await.map(Some);
         }
-        match self.failure.take() {
-            Some(Failure::Passing(_) | Failure::Unreachable(_)) | None
+        let failure = match self.failure.take() {
+            Some(Failure::Unexplained(start)) => Some(diagnosis::explain(&self.node, start).await),
+            known => known,
+        };
+        match failure {
+            // A refusal that no other container meets may have been a passing one.
+            Some(
+                Failure::Passing(_)
+                | Failure::Unreachable(_)
+                | Failure::Retry(_, NextTry::OnAnotherNode),
+            )
+            | None
                 if self.starts < MOST_STARTS => {}
             failure => {
                 let vanished = || Failure::Node("its container keeps disappearing".to_owned());
@@ -294,29 +317,40 @@ impl Supervisor {
     }
 
     async fn exited(&self, state: Option<&ContainerState>) -> anyhow::Result<Ended> {
-        let out_of_memory = state.is_some_and(|state| state.oom_killed == Some(true));
+        let log = self.folder.log();
+        let out_of_memory = off_thread(move || verdict::ran_out_of_memory(&log)).await
+            || state.is_some_and(|state| state.oom_killed == Some(true));
         let code = state.and_then(|state| state.exit_code?.try_into().ok());
         let folder = self.folder.clone();
-        let excess =
-            off_thread(move || folder.excess()).await?.zip(self.assignment.gpu_memory_limit);
+        let excess = off_thread(move || folder.excess()).await?;
         let exit = match (self.verdict().await?, code) {
             (verdict, _)
-                if let Some((used, limit)) = excess
+                if let Some(used) = excess
                     && verdict != Verdict::Finished(0) =>
             {
-                Exit::OverGpuMemory { used, limit }
+                // With no limit of its own, it was on a GPU of which it has no share.
+                Exit::OverGpuMemory {
+                    used,
+                    limit: self.assignment.gpu_memory_limit.unwrap_or_default(),
+                }
             }
             (Verdict::Finished(0), _) if out_of_memory && self.assignment.has_guessed_memory => {
                 Exit::OutOfMemory { code: 0 }
             }
             // A job may lose a worker to its memory limit, recover, and end well or be cancelled.
             (Verdict::Finished(code @ 1..), _) if out_of_memory => Exit::OutOfMemory { code },
+            (Verdict::Signalled(signal), _) if out_of_memory => {
+                Exit::OutOfMemory { code: 128 + i32::from(signal) }
+            }
+            (Verdict::Signalled(signal), _) => {
+                Exit::Finished { code: 128 + i32::from(signal), signal: Some(signal) }
+            }
             (Verdict::Unable, _) => {
                 let folder = self.folder.clone();
                 let said = off_thread(move || folder.first_words()).await?;
                 Failure::Job(said.trim_start_matches("remuda: ").to_owned()).into()
             }
-            (Verdict::Finished(code), _) => Exit::Finished { code },
+            (Verdict::Finished(code), _) => Exit::with_code(code),
             (Verdict::Requeue, _) => Exit::AskedToRequeue,
             (_, Some(code)) if out_of_memory && self.kill_at.is_none() => {
                 Exit::OutOfMemory { code }

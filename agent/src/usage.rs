@@ -18,7 +18,7 @@ use remuda_common::{
 use sysinfo::System;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Node, meter::Meter, off_thread, outside::Outside};
+use crate::{Node, meter::Meter, numa_memory::GpuNodes, off_thread, outside::Outside};
 
 const STATS_DEADLINE: Duration = Duration::from_secs(5);
 /// Over a shorter time a rate would be mostly noise.
@@ -36,6 +36,7 @@ pub(crate) type Running = Vec<Task>;
 pub(crate) struct Host {
     system: System,
     sampled: Instant,
+    gpu_nodes: GpuNodes,
 }
 
 impl Host {
@@ -44,11 +45,13 @@ impl Host {
         let mut system = System::new()?;
         system.refresh_cpu_usage();
         system.refresh_memory();
-        Ok(Self { system, sampled: Instant::now() })
+        Ok(Self { system, sampled: Instant::now(), gpu_nodes: GpuNodes::new("/".into()) })
     }
 
-    pub fn size(&self) -> (u64, Bytes) {
-        (self.system.cpus().len() as u64, Bytes(self.system.total_memory()))
+    /// Its CPUs and its own memory. This blocks.
+    pub fn size(&mut self) -> (u64, Bytes) {
+        let memory = Bytes(self.system.total_memory()) - self.gpu_nodes.memory().total;
+        (self.system.cpus().len() as u64, memory)
     }
 
     fn sample(&mut self) -> HostUsage {
@@ -58,8 +61,9 @@ impl Host {
             self.sampled = Instant::now();
             self.system.global_cpu_usage().round() as u32
         });
-        let total = Bytes(self.system.total_memory());
-        let used = total - Bytes(self.system.available_memory());
+        let of_gpus = self.gpu_nodes.memory();
+        let total = Bytes(self.system.total_memory()) - of_gpus.total;
+        let used = total - (Bytes(self.system.available_memory()) - of_gpus.available);
         HostUsage { cpu_percent, memory_total_bytes: total, memory_used_bytes: used }
     }
 }
@@ -68,9 +72,10 @@ impl Host {
 pub(crate) async fn publish(
     node: &Arc<Node>,
     mut host: Host,
+    size: (u64, Bytes),
     capacity: (Cpus, Bytes),
 ) -> anyhow::Result<()> {
-    let (mut probes, limits, size) = (node.probe.subscribe(), node.config.limits, host.size());
+    let (mut probes, limits) = (node.probe.subscribe(), node.config.limits);
     let overdue = limits.usage_every.duration() + Duration::from_secs(2);
     let (mut accounts, mut outside) = (BTreeMap::new(), Outside::new(capacity, limits.usage_every));
     let (mut cached, mut listed_at) = (Vec::new(), None::<Instant>);

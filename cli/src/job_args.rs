@@ -1,7 +1,15 @@
 //! A job, from flags and a file.
 
-use std::{env, path::PathBuf, time::SystemTime};
+use std::{
+    env,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
 
+use nix::sys::{
+    resource::{RLIM_INFINITY, getrlimit},
+    stat::{Mode, umask},
+};
 use remuda_common::{
     api::{Origin, Submission},
     draft::{Draft, Setting, Whereabouts},
@@ -10,6 +18,7 @@ use remuda_common::{
     job_file, limits,
     mistake::{Mistake, quoted},
     pipeline::Condition,
+    process::{ProcessSettings, ResourceLimit},
     slurm::{self, Batch, Export, Reading},
     spec::JobSpec,
     time::TimeZone,
@@ -35,6 +44,12 @@ pub struct JobArgs {
     /// A Docker image. Without one, the job runs the node's own software
     #[arg(long)]
     image: Option<String>,
+    /// Run this in place of the image's entry point. With `''`, the command runs by itself
+    #[arg(long, value_name = "PROGRAM")]
+    entrypoint: Option<String>,
+    /// Only nodes whose driver supports this CUDA, such as `12.8`
+    #[arg(long, value_name = "VERSION")]
+    cuda: Option<String>,
     /// For each task: a count or a fraction, perhaps of a model: `2`, `0.25`, `h100:2`
     #[arg(long, allow_hyphen_values = true)]
     gpus: Option<String>,
@@ -104,6 +119,9 @@ pub struct JobArgs {
     /// Inherit no variables from this shell
     #[arg(long)]
     clean_env: bool,
+    /// Give the job no standard input. `run` needs this in a `while read` loop
+    #[arg(long)]
+    no_stdin: bool,
     /// Mount a folder or file that is on the allow-list
     #[arg(long, value_name = "SRC:DST[:ro]")]
     mount: Vec<String>,
@@ -233,7 +251,7 @@ impl JobArgs {
 
     pub fn submission(&self) -> Result<Submission, Mistake> {
         let here = whereabouts()?;
-        let (mut job, Reading { export, hold, warnings }) = self.spec(here.clone())?;
+        let (mut job, Reading { export, hold, warnings, .. }) = self.spec(here.clone())?;
         warnings.iter().for_each(output::note);
         let inherits = !self.clean_env && job.roles.iter().any(|role| role.image.is_none());
         let mut env = if inherits { own_environment() } else { Environment::new() };
@@ -254,7 +272,18 @@ impl JobArgs {
         let origin =
             Some(origin(Some(here.folder).filter(|folder| folder.to_str().is_some()), env));
         let (user, hold) = (self.user.clone(), hold || self.pipeline.hold);
-        Ok(Submission { job, origin, wait_for_nodes: self.wait_for_nodes, user, hold })
+        let process = own_process_settings()?;
+        Ok(Submission { job, origin, wait_for_nodes: self.wait_for_nodes, user, hold, process })
+    }
+
+    /// Whether `run` may pass its standard input on. A job file that was read from there has used it up.
+    pub fn allows_stdin(&self) -> Result<bool, Mistake> {
+        if self.is_shell && self.no_stdin {
+            return Err(Mistake::new("a shell needs its input, so it has no --no-stdin"));
+        }
+        let is_used_up =
+            self.file.as_ref().is_some_and(|file| files::or_stdin(file) == Path::new("/dev/stdin"));
+        Ok(!self.no_stdin && !self.is_shell && !is_used_up)
     }
 
     /// Gives what a Slurm script says besides, if that is what the file is.
@@ -294,6 +323,13 @@ impl JobArgs {
             env::var("TERM").iter().try_for_each(|kind| draft.set_variable("TERM", kind))?;
         }
         let reading = self.read_file(&mut draft)?;
+        for name in reading.iter().flat_map(|reading| &reading.overridable) {
+            if let Ok(value) = env::var(name)
+                && environment::is_inherited(name)
+            {
+                draft.set_variable(name, &value)?;
+            }
+        }
         let variables = self.env.iter().map(|stated| match env::var(stated) {
             Ok(value) if !stated.contains('=') => format!("{stated}={value}"),
             _ => stated.clone(),
@@ -314,6 +350,8 @@ impl JobArgs {
             ("--opportunistic", Setting::Opportunistic, opportunistic.as_slice()),
             ("--no-preempt", Setting::NoPreempt, no_preempt.as_slice()),
             ("--image", Setting::Image, self.image.as_slice()),
+            ("--entrypoint", Setting::Entrypoint, self.entrypoint.as_slice()),
+            ("--cuda", Setting::Cuda, self.cuda.as_slice()),
             ("--gpus", Setting::Gpus, self.gpus.as_slice()),
             ("--gpu-memory", Setting::GpuMemory, self.gpu_memory.as_slice()),
             ("--nodes", Setting::Nodes, self.nodes.as_slice()),
@@ -374,6 +412,20 @@ fn has_flag_after(words: &[String]) -> bool {
 
 pub fn origin(folder: Option<PathBuf>, env: Environment) -> Origin {
     Origin { hostname: gethostname::gethostname().to_string_lossy().into_owned(), folder, env }
+}
+
+/// This process's umask and soft limits, which are its shell's.
+fn own_process_settings() -> Result<ProcessSettings, Mistake> {
+    // Setting the umask is the only portable way to read it.
+    let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
+    umask(mask);
+    let mut settings = ProcessSettings { umask: Some(mask.bits()), ..ProcessSettings::default() };
+    for &limit in ResourceLimit::ALL {
+        let (soft, _hard) = getrlimit(remuda_agent::resource(limit))
+            .map_err(|error| Mistake::new(format!("cannot read the limit {limit}: {error}")))?;
+        settings.soft_limits.insert(limit, (soft != RLIM_INFINITY).then_some(soft));
+    }
+    Ok(settings)
 }
 
 pub fn own_environment() -> Environment {

@@ -149,7 +149,7 @@ enum Command {
     Drain(maintenance::DrainArgs),
     /// Put drained or quarantined nodes or GPUs back into service
     Resume(maintenance::Targets),
-    /// Label machines, declare them lost, and remove them
+    /// Test and label machines, declare them lost, and remove them
     #[command(subcommand)]
     Node(maintenance::NodeCommand),
     /// List the heads, and remove one that is dead

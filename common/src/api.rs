@@ -7,6 +7,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::{
     access::AccessRole,
+    cuda::CudaVersion,
     ending::{Ending, Owner},
     footprint::Footprint,
     health::Quarantine,
@@ -15,6 +16,7 @@ use crate::{
         UserName,
     },
     maintenance::Drain,
+    process::ProcessSettings,
     refusal::Wait,
     score::{Points, ScoreParts},
     shares::Share,
@@ -94,6 +96,23 @@ pub struct Submission {
     /// It waits until it is released.
     #[serde(default)]
     pub hold: bool,
+    /// The soft limits count unless `origin` is a machine outside the cluster.
+    #[serde(default)]
+    pub process: ProcessSettings,
+}
+
+impl Submission {
+    /// From no shell, and with every default.
+    pub fn of(job: JobSpec) -> Self {
+        Self {
+            job,
+            origin: None,
+            wait_for_nodes: false,
+            user: None,
+            hold: false,
+            process: ProcessSettings::default(),
+        }
+    }
 }
 
 /// The shell that a job comes from. It counts only if `hostname` is a cluster machine.
@@ -277,6 +296,11 @@ pub struct NodeView {
     pub outside_memory_bytes: Bytes,
     pub fake: bool,
     pub driver_version: Option<String>,
+    /// The newest CUDA that its driver supports.
+    #[schema(value_type = Option<String>)]
+    pub cuda_version: Option<CudaVersion>,
+    /// Whether it can give GPUs to a job with an image. Null if that is not known.
+    pub has_toolkit: Option<bool>,
     pub labels: BTreeMap<String, String>,
     pub warnings: Vec<String>,
     pub jobs: Vec<JobId>,
@@ -294,6 +318,9 @@ pub struct GpuView {
     pub jobs: Vec<JobId>,
     /// From 0 to 1: what a job that asks for a fraction could still have.
     pub share_free: Gpus,
+    /// The driver holds a fraction to its part of the memory. Otherwise only the watchdog does.
+    #[serde(default)]
+    pub has_hard_limit: bool,
     pub fake: bool,
     pub memory_used_bytes: Option<Bytes>,
     pub utilization_percent: Option<u32>,

@@ -18,6 +18,7 @@ use crate::{
     maintenance::LogLevel,
     mistake::Mistake,
     network::Ports,
+    process::ProcessSettings,
     secrets::Secret,
     slurm::Warning,
     spec::{Identity, RoleSpec},
@@ -64,6 +65,9 @@ pub struct Assignment {
     pub gpu_memory_limit: Option<Bytes>,
     /// Its memory was predicted, so running out of it counts even if the job then exits with 0.
     pub has_guessed_memory: bool,
+    /// Other tasks of its gang are on this node, and it can open their GPUs.
+    #[serde(default)]
+    pub is_colocated: bool,
     /// Null for a container that nobody has asked for.
     pub user: Option<UserName>,
     /// Until this is set, it waits its turn among the starts.
@@ -222,6 +226,9 @@ pub struct Launch {
     /// How many tasks the role has.
     pub replicas: u32,
     pub inherited_env: Environment,
+    #[serde(default)]
+    pub process: ProcessSettings,
+    pub time_limit: Option<Span>,
     pub cpus: Cpus,
     pub memory: Bytes,
     pub enforce_memory: bool,
@@ -283,6 +290,18 @@ pub struct Network {
     pub ports: Ports,
     /// Lines for /etc/hosts.
     pub hosts: String,
+    /// Set if other tasks of its gang are on the same node.
+    pub colocated: Option<Colocated>,
+}
+
+/// The tasks of one gang on one node, taken together.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Colocated {
+    /// How often the gang has been placed. Each placement gets a new /dev/shm.
+    pub round: u32,
+    /// Those that the tasks have whole.
+    pub gpus: Vec<GpuUuid>,
+    pub memory: Bytes,
 }
 
 /// What the init runs.
@@ -406,6 +425,8 @@ impl LogStatus {
 #[serde(rename_all = "snake_case")]
 pub enum Errand {
     SetLogLevel(LogLevel),
+    /// Its answer is a JSON list of results, unless it says why not.
+    TestGpus,
     /// For its log.
     Warn(Mistake),
     /// This run of the agent is to end, and to leave its containers as they are.

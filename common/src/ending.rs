@@ -7,8 +7,10 @@ use utoipa::ToSchema;
 
 use crate::{
     api::JobState,
+    cuda::CudaVersion,
     ids::{BookingId, NodeName, UserName},
     pipeline::{Condition, Dependency},
+    process::signal_name,
     resources::Resource,
     units::{Bytes, Span},
 };
@@ -20,9 +22,12 @@ const KILLED: i32 = 137;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Exit {
-    /// The command ended of its own accord.
+    /// The command ended, and remuda had not asked it to.
     Finished {
         code: i32,
+        /// The signal that killed it. The code is then 128 more.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        signal: Option<u8>,
     },
     OutOfMemory {
         code: i32,
@@ -39,9 +44,12 @@ pub enum Exit {
     ImageMissing {
         detail: String,
     },
-    /// It never ran, and would not on another node either.
+    /// It never ran, and the node is sound.
     CannotStart {
         detail: String,
+        /// Without it, no other try would do better.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        next_try: Option<NextTry>,
     },
     /// The command succeeded, but the store did not take its outputs.
     OutputsLost {
@@ -71,10 +79,29 @@ pub enum Lapse {
     TimedOut,
 }
 
+/// How a task that a sound node could not start may still start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NextTry {
+    /// The cause may pass, as a registry's outage does.
+    Later,
+    OnAnotherNode,
+    /// On a node whose driver supports this version.
+    WithCuda(CudaVersion),
+    /// The node's inventory now shows the cause, so placement avoids the node while that lasts.
+    ByInventory,
+}
+
 impl Exit {
+    pub const SUCCESS: Self = Self::with_code(0);
+
+    pub const fn with_code(code: i32) -> Self {
+        Self::Finished { code, signal: None }
+    }
+
     pub fn code(&self) -> Option<i32> {
         match *self {
-            Self::Finished { code } | Self::OutOfMemory { code } => Some(code),
+            Self::Finished { code, .. } | Self::OutOfMemory { code } => Some(code),
             Self::Interrupted { code } => code,
             _ => None,
         }
@@ -87,6 +114,9 @@ impl Exit {
 pub enum Ending {
     Exited {
         code: i32,
+        /// The signal that killed the command. The code is then 128 more, as a shell gives it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        signal: Option<u8>,
     },
     /// The kernel killed one of its processes, and it then failed with this code.
     OutOfMemory {
@@ -183,6 +213,8 @@ pub enum Owner {
 }
 
 impl Ending {
+    pub const SUCCESS: Self = Self::Exited { code: 0, signal: None };
+
     pub fn owner(&self) -> Owner {
         match self {
             Self::Exited { .. }
@@ -213,7 +245,11 @@ impl Ending {
 impl fmt::Display for Ending {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Exited { code } => write!(f, "exited with code {code}"),
+            Self::Exited { code, signal: None } => write!(f, "exited with code {code}"),
+            Self::Exited { signal: Some(number), .. } => match signal_name(*number) {
+                Some(name) => write!(f, "killed by signal {number} (SIG{name})"),
+                None => write!(f, "killed by signal {number}"),
+            },
             Self::OutOfMemory { limit_bytes, code: KILLED } => {
                 write!(f, "out of memory (limit {limit_bytes})")
             }

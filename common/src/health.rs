@@ -43,12 +43,13 @@ pub enum Gravity {
 }
 
 impl Gravity {
-    /// After the actions in NVIDIA's Xid catalogue.
+    /// After the actions in NVIDIA's Xid catalogue. Programs cause 109 too, and an event of 144 to 150
+    /// lacks the subcode that says how grave it is. For those, the GPU's recovery action decides.
     pub fn of_xid(xid: u32) -> Self {
         match xid {
             CONTAINED_ECC_XID => Self::Contained,
-            46 | 48 | 62 | 64 | 74 | 79 | 95 | 109 | 110 | 119 | 120 | 136 | 140 | 143 | 155
-            | 156 | 158 => Self::Quarantine,
+            46 | 48 | 54 | 62 | 64 | 74 | 79 | 95 | 110 | 119 | 120 | 136 | 140 | 143 | 151
+            | 155 | 156 | 158 => Self::Quarantine,
             8
             | 11
             | 13
@@ -64,6 +65,7 @@ impl Gravity {
             | 88
             | 89
             | 96..=105
+            | 109
             | 126..=135
             | 139 => Self::Application,
             _ => Self::Notice,
@@ -78,6 +80,7 @@ fn meaning(xid: u32) -> Option<&'static str> {
         43 => "a program's work was stopped",
         45 => "cleaning up after another error",
         48 => "a double-bit memory error",
+        54 => "its power cable is loose",
         62 => "a microcontroller halted",
         63 => "a memory row is being replaced",
         64 => "a memory row could not be replaced",
@@ -85,7 +88,9 @@ fn meaning(xid: u32) -> Option<&'static str> {
         79 => "it has left the bus",
         94 => "a contained memory error",
         95 => "an uncontained memory error",
+        109 => "a context switch timed out",
         119 | 120 => "its firmware failed",
+        154 => "its recovery action has changed",
         _ => return None,
     })
 }

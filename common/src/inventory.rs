@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
-    ids::GpuUuid,
+    cuda::CudaVersion,
+    ids::{GpuUuid, UserName},
     limits::LABELS,
     mistake::{Mistake, excerpt, quoted},
     score::NodeScoring,
@@ -62,6 +63,17 @@ pub struct Inventory {
     /// Set by the admin. `rack` says which nodes are near each other.
     pub labels: BTreeMap<String, String>,
     pub driver_version: Option<String>,
+    /// The newest CUDA that the driver supports.
+    #[serde(default)]
+    #[schema(value_type = Option<String>)]
+    pub cuda_version: Option<CudaVersion>,
+    /// Whether Docker can give GPUs to an image. Null if that is not known.
+    #[serde(default)]
+    pub has_toolkit: Option<bool>,
+    /// The users whose home directories do not work here, each with the cause.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub failed_homes: BTreeMap<UserName, String>,
     /// The GPUs, CPUs and memory are pretended.
     pub fake: bool,
     /// Why some or all GPUs are not listed.
@@ -88,6 +100,9 @@ pub struct Gpu {
     pub slice_of: Option<GpuUuid>,
     /// Its memory is the host's.
     pub is_unified: bool,
+    /// The driver can hold a task to its part of the memory.
+    #[serde(default)]
+    pub has_hard_limit: bool,
     pub topology: Topology,
 }
 
@@ -141,6 +156,7 @@ impl Gpu {
             withheld: None,
             slice_of: None,
             is_unified: false,
+            has_hard_limit: false,
             topology,
         }
     }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
+    cuda::CudaVersion,
     ids::{BookingId, JobId, NodeName, PoolName, RoleName},
     maintenance::Drain,
     restraint::Restraint,
@@ -30,6 +31,18 @@ pub enum Refusal {
     },
     LacksFeature {
         feature: String,
+    },
+    /// The job has an image and GPUs.
+    LacksToolkit,
+    CudaTooOld {
+        #[schema(value_type = String)]
+        wanted: CudaVersion,
+        #[schema(value_type = Option<String>)]
+        newest: Option<CudaVersion>,
+    },
+    /// The node is sound, and takes other jobs.
+    UnfitForJob {
+        detail: String,
     },
     GpuTooSmall {
         wanted_bytes: Bytes,
@@ -136,6 +149,8 @@ impl Refusal {
                 | Self::OutsideBooking { .. }
                 | Self::LacksLabel { .. }
                 | Self::LacksFeature { .. }
+                | Self::LacksToolkit
+                | Self::CudaTooOld { .. }
         )
     }
 
@@ -146,6 +161,8 @@ impl Refusal {
             | Self::OutsideBooking { .. }
             | Self::LacksLabel { .. }
             | Self::LacksFeature { .. }
+            | Self::LacksToolkit
+            | Self::CudaTooOld { .. }
             | Self::NoSuchModel { .. }
             | Self::GpuTooSmall { .. }
             | Self::TooFewGpus { .. }
@@ -153,6 +170,7 @@ impl Refusal {
             | Self::TooLittleMemory { .. } => Remedy::OtherHardware,
             Self::Silent
             | Self::NodeFault { .. }
+            | Self::UnfitForJob { .. }
             | Self::Drained { .. }
             | Self::GpuDrained { .. }
             | Self::BackingOff { .. }
@@ -189,6 +207,16 @@ impl fmt::Display for Refusal {
             }
             Self::LacksFeature { feature } => write!(f, "has no label or GPU model {feature}"),
             Self::LacksLabel { key, value } => write!(f, "lacks the label {key}={value}"),
+            Self::LacksToolkit => f.write_str(
+                "has no working NVIDIA container toolkit, which an image needs for its GPUs",
+            ),
+            Self::CudaTooOld { wanted, newest: Some(newest) } => {
+                write!(f, "has a driver for CUDA up to {newest}, and the job needs {wanted}")
+            }
+            Self::CudaTooOld { wanted, newest: None } => {
+                write!(f, "has no driver that is known to support CUDA {wanted}")
+            }
+            Self::UnfitForJob { detail } => write!(f, "cannot start this job: {detail}"),
             Self::GpuTooSmall { wanted_bytes, largest_bytes } => {
                 write!(f, "has GPUs of at most {largest_bytes}, of {wanted_bytes} wanted")
             }

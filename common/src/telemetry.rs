@@ -101,6 +101,8 @@ impl GpuReading {
 pub struct Vitals {
     pub pci_bus_id: Option<String>,
     pub memory_busy_percent: Option<u32>,
+    /// What the driver keeps for itself. It is neither used nor free.
+    pub memory_reserved_bytes: Option<Bytes>,
     pub encoder_percent: Option<u32>,
     pub decoder_percent: Option<u32>,
     pub sm_clock_mhz: Option<u32>,

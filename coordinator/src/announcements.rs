@@ -141,7 +141,10 @@ fn of_job(scheduler: &Scheduler, time: Timestamp, decision: &Decision) -> Option
         Event::AttemptEnded { then: Sequel::Withdrawn, .. } => {
             "another copy of a task counts".to_owned()
         }
-        Event::AttemptEnded { exit: Exit::NodeFault { detail, .. }, .. } => {
+        Event::AttemptEnded {
+            exit: Exit::NodeFault { detail, .. } | Exit::CannotStart { detail, next_try: Some(_) },
+            ..
+        } => {
             format!("requeued: {detail}")
         }
         Event::AttemptEnded { then: Sequel::Requeue(stop) | Sequel::OfTask(stop), .. } => {

@@ -5,7 +5,7 @@ use anyhow::{Context, ensure};
 use bytes::Bytes;
 use remuda_common::mistake::Mistake;
 
-const FORMAT: u8 = 1;
+const FORMAT: u8 = 2;
 
 fn checksum(format: u8, content: &[u8]) -> [u8; 4] {
     let mut sum = crc32fast::Hasher::new();

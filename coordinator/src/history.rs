@@ -354,10 +354,11 @@ mod tests {
         };
         let spec = JobSpec { name: "wide".to_owned(), roles: vec![role], ..JobSpec::default() };
         let user = Identity { name: "ada".parse().unwrap(), uid: 1000, gid: 1000, home: None };
-        let accepted = Accepted { user, spec, inherited_env: Default::default() };
+        let accepted = Accepted::new(user, spec);
         let id = scheduler.submit(now, accepted, false).unwrap();
         scheduler.advance(now);
-        let failure = Ended::without_running(Exit::CannotStart { detail: "x".repeat(400) });
+        let failure =
+            Ended::without_running(Exit::CannotStart { detail: "x".repeat(400), next_try: None });
         let attempts = scheduler.assignments(&node).into_iter();
         let attempts = attempts.map(|it| (it.id, Observed::Ended(failure.clone()))).collect();
         scheduler.handle(now, Input::Report { node, attempts });

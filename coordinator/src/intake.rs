@@ -7,7 +7,8 @@ use remuda_common::{
     environment::{self, Environment},
     files::{Checkpoint, Git, WORKSPACE},
     folders::{self, AllowList},
-    mistake::Mistake,
+    mistake::{Mistake, excerpt},
+    process::ProcessSettings,
     spec::{Accepted, Identity, JobSpec, RoleSpec},
     units::Bytes,
 };
@@ -40,7 +41,9 @@ impl Intake<'_> {
         user: Identity,
         mut spec: JobSpec,
         origin: Option<Origin>,
+        mut process: ProcessSettings,
     ) -> Result<Taken, Mistake> {
+        process.check()?;
         check_identity(&user, self.config.allow_root)?;
         spec.check()?;
         let allowed = allow_list(self.config, &user);
@@ -50,6 +53,13 @@ impl Intake<'_> {
             self.from_cluster_machine && folder.is_some_and(|folder| allowed.allows(folder));
 
         if let Some(origin) = origin {
+            if let Some(batch) = &mut spec.slurm {
+                batch.submit_host = Some(excerpt(&origin.hostname, 255));
+            }
+            // A laptop's limits suit the laptop. Its umask still says who may read its user's files.
+            if !self.from_cluster_machine {
+                process.soft_limits.clear();
+            }
             let own_software = spec.roles.iter().any(|role| role.image.is_none());
             let (wants_folder, has_command) =
                 (!spec.files.fill_a_workspace(), spec.shell || spec.slurm.is_some());
@@ -57,7 +67,7 @@ impl Intake<'_> {
                 // An image's own command expects the image's own working folder.
                 let roles =
                     spec.roles.iter_mut().filter(|role| wants_folder && role.workdir.is_none());
-                for role in roles.filter(|role| has_command || !role.command.is_empty()) {
+                for role in roles.filter(|role| has_command || !role.runs_images_command()) {
                     role.workdir = starting_folder(&origin, &allowed, &mut notes);
                 }
                 if own_software {
@@ -78,7 +88,7 @@ impl Intake<'_> {
             check_folders(&spec, role, &allowed)?;
         }
 
-        let accepted = Accepted { user, spec, inherited_env };
+        let accepted = Accepted { user, spec, inherited_env, process };
         let size = stored_size(&accepted);
         if size > self.largest {
             return Err(Mistake::new(format!("the job is {size}; the limit is {}", self.largest))

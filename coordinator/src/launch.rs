@@ -4,6 +4,7 @@ use remuda_common::{
     control::{Launch, LaunchAnswer, Main, Network, Output, Staging},
     ids::{AttemptId, NodeName, SecretName},
     network::Gang,
+    process::ProcessSettings,
     secrets::{self, Secret},
     slurm::Allocation,
 };
@@ -125,6 +126,11 @@ fn launch(
         } else {
             Default::default()
         },
+        process: ProcessSettings {
+            stdin: job.accepted.process.stdin && attempt.id.task == spec.input_task(),
+            ..job.accepted.process.clone()
+        },
+        time_limit: spec.time_limit,
         cpus: grant.cpus,
         memory: grant.memory,
         enforce_memory: state
@@ -143,7 +149,11 @@ fn launch(
             .map(|name| Ok((name.clone(), secret(name)?)))
             .collect::<Result<_, String>>()?,
         registry_login: registry.as_ref().map(secret).transpose()?,
-        network: attempt.ports.map(|ports| Network { ports, hosts: gang.hosts() }),
+        network: attempt.ports.map(|ports| Network {
+            ports,
+            hosts: gang.hosts(),
+            colocated: job.colocated_with(attempt),
+        }),
         main,
         staging: (!spec.files.is_empty()).then_some(staging),
         link: services.link(services.vault.attempt_token(attempt.id)),

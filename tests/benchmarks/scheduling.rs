@@ -225,9 +225,7 @@ impl Churn {
             JobSpec { name: "job".to_owned(), time_limit, roles: vec![role], ..JobSpec::default() };
         let name = format!("user{}", self.random.random_range(0..500)).parse().unwrap();
         let user = Identity { name, uid: 1, gid: 1, home: None };
-        self.scheduler
-            .submit(self.now, Accepted { user, spec, inherited_env: BTreeMap::new() }, false)
-            .unwrap();
+        self.scheduler.submit(self.now, Accepted::new(user, spec), false).unwrap();
     }
 
     fn report(&mut self, job: JobId, observed: &Observed) {
@@ -254,7 +252,7 @@ impl Churn {
         self.now = self.now + Span(1);
         let job = self.running.swap_remove(self.random.random_range(0..self.running.len()));
         let start = Instant::now();
-        self.report(job, &Observed::Ended(Ended::without_running(Exit::Finished { code: 0 })));
+        self.report(job, &Observed::Ended(Ended::without_running(Exit::SUCCESS)));
         self.submit();
         self.settle();
         start.elapsed()

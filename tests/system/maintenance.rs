@@ -148,7 +148,7 @@ fn data_of_a_newer_format_is_refused_untouched() {
         jetstream
             .publish(
                 "remuda.store.journal.record",
-                b"\x02\xec\xc7\x82\xcc of the future"[..].into(),
+                b"\x03\x55\x3c\x59\x24 of the future"[..].into(),
             )
             .await
             .unwrap()
@@ -158,7 +158,7 @@ fn data_of_a_newer_format_is_refused_untouched() {
     });
     assert_has!(
         cluster.spawn_coordinator().finish().fails_with(2),
-        "a newer release wrote the journal, in format 2"
+        "a newer release wrote the journal, in format 3"
     );
     assert_eq!(crate::crashes::stream_info(&cluster, "REMUDA_JOURNAL").last_sequence, last);
 }

@@ -8,17 +8,25 @@ use std::{
     io,
     os::{
         fd::OwnedFd,
-        unix::{ffi::OsStrExt, process::ExitStatusExt},
+        unix::{
+            ffi::OsStrExt,
+            process::{CommandExt, ExitStatusExt},
+        },
     },
     path::Path,
-    process::{Command, Stdio},
+    process::{Command, ExitStatus, Stdio},
     sync::{Mutex, mpsc},
 };
 
-use remuda_init::{frame::Stream, session::Exec};
+use remuda_init::{
+    frame::Stream,
+    session::Exec,
+    setup::{Limits, Mode, Setup},
+};
 
 use crate::{
     lock,
+    slurm::{NODE_VARIABLES, STEP_LIMITS, TASK_PROGRAM},
     system::{self, Reaped},
 };
 
@@ -39,15 +47,18 @@ pub struct Child {
     pub id: u32,
     pub input: File,
     pub outputs: Vec<(Stream, File)>,
-    pub exit: mpsc::Receiver<i32>,
+    pub exit: mpsc::Receiver<ExitStatus>,
 }
 
 pub struct Children {
     /// Each is `NAME=VALUE`. Docker knows nothing of these.
     pub env: Vec<OsString>,
-    pub workdir: OsString,
+    workdir: OsString,
+    limits: Limits,
+    main_has_stdin: bool,
+    is_slurm: bool,
     /// Held while starting and while reaping: after a failed exec, the library reaps the child itself.
-    waiting: Mutex<BTreeMap<u32, (Kind, mpsc::SyncSender<i32>)>>,
+    waiting: Mutex<BTreeMap<u32, (Kind, mpsc::SyncSender<ExitStatus>)>>,
 }
 
 fn shell() -> OsString {
@@ -61,9 +72,36 @@ fn split_variable(pair: &OsString) -> Option<(&OsStr, &OsStr)> {
     Some((OsStr::from_bytes(name), OsStr::from_bytes(&value[1..])))
 }
 
+/// The code that a shell would give.
+pub fn code_of(status: ExitStatus) -> i32 {
+    status.code().unwrap_or(128 + status.signal().unwrap_or(0))
+}
+
+/// Why a program did not start, with the code that a shell would give.
+pub fn cannot_run(program: &OsStr, error: &io::Error) -> (i32, String) {
+    match error.kind() {
+        io::ErrorKind::NotFound => (NOT_FOUND, format!("{}: command not found", program.display())),
+        _ => (CANNOT_RUN, format!("cannot run {}: {error}", program.display())),
+    }
+}
+
+/// Those that `srun` had, as Slurm passes them on.
+fn limits_of_step(exec: &Exec) -> Option<Limits> {
+    let mut variables = exec.env.iter().filter_map(split_variable);
+    let (_, text) = variables.find(|(name, _)| *name == STEP_LIMITS)?;
+    Limits::from_text(text.to_str()?)
+}
+
 impl Children {
-    pub fn new(env: Vec<OsString>, workdir: OsString) -> Self {
-        Self { env, workdir, waiting: Mutex::default() }
+    pub fn new(env: Vec<OsString>, setup: &Setup) -> Self {
+        Self {
+            env,
+            workdir: (&setup.workdir).into(),
+            limits: setup.limits.clone(),
+            main_has_stdin: setup.stdin,
+            is_slurm: setup.mode == Mode::Slurm,
+            waiting: Mutex::default(),
+        }
     }
 
     /// A failure has the code that a shell would give. The first word may be empty, for the shell.
@@ -77,6 +115,10 @@ impl Children {
             .filter(|folder| Path::new(folder).is_dir())
             .unwrap_or(&self.workdir);
         let mut command = Command::new(&program);
+        if self.is_slurm && kind != Kind::Visitor {
+            command = Command::new("/proc/self/exe");
+            command.arg0(TASK_PROGRAM).arg(&program);
+        }
         command.args(exec.command.iter().skip(1)).current_dir(folder);
         if kind == Kind::Step {
             // What describes this node and this task stays as it is here.
@@ -85,18 +127,18 @@ impl Children {
                     .iter()
                     .any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
             };
-            command.env_clear().envs(exec.env.iter().filter_map(split_variable));
+            command.env_clear();
+            command.envs(
+                env::vars_os().filter(|(name, _)| NODE_VARIABLES.iter().any(|it| name == it)),
+            );
+            command.envs(exec.env.iter().filter_map(split_variable));
+            command.env_remove(STEP_LIMITS);
             command.envs(env::vars_os().filter(|(name, _)| is_own(name)));
         } else {
             command.envs(self.env.iter().chain(&exec.env).filter_map(split_variable));
         }
         command.env("PWD", folder);
-        self.start(kind, command, exec).map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => {
-                (NOT_FOUND, format!("{}: command not found", program.display()))
-            }
-            _ => (CANNOT_RUN, format!("cannot run {}: {error}", program.display())),
-        })
+        self.start(kind, command, exec).map_err(|error| cannot_run(&program, &error))
     }
 
     fn start(&self, kind: Kind, mut command: Command, exec: &Exec) -> io::Result<Child> {
@@ -109,7 +151,8 @@ impl Children {
             }
             None => {
                 let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
-                command.stdin(if kind == Kind::Main { Stdio::null() } else { stdin.0.into() });
+                let has_stdin = kind != Kind::Main || self.main_has_stdin;
+                command.stdin(if has_stdin { stdin.0.into() } else { Stdio::null() });
                 command.stdout(stdout.1).stderr(stderr.1);
                 (
                     file(stdin.1.into()),
@@ -120,7 +163,8 @@ impl Children {
                 )
             }
         };
-        system::release_for(&mut command, exec.terminal.is_some());
+        let limits = limits_of_step(exec).unwrap_or_else(|| self.limits.clone());
+        system::release_for(&mut command, exec.terminal.is_some(), limits);
         let (mut waiting, (tell, exit)) = (lock(&self.waiting), mpsc::sync_channel(1));
         let id = command.spawn()?.id();
         waiting.insert(id, (kind, tell));
@@ -133,9 +177,8 @@ impl Children {
         loop {
             match system::reap() {
                 Reaped::Child(id, status) => {
-                    let code = status.code().unwrap_or(128 + status.signal().unwrap_or(0));
                     // Its session may have gone, and then nobody wants the code.
-                    let _unwanted = waiting.remove(&id).map(|(_, tell)| tell.send(code));
+                    let _unwanted = waiting.remove(&id).map(|(_, tell)| tell.send(status));
                 }
                 Reaped::NoneReady => return false,
                 Reaped::NoneLeft => return true,

@@ -1,11 +1,14 @@
 //! PID 1 of every container. It runs the command, forwards signals, reaps, writes the log, and
 //! serves sessions. Under their names, it is also the Slurm commands that scripts call.
 
+mod cgroup;
 mod children;
 mod console;
 mod output;
 mod sessions;
 mod slurm;
+mod stdin;
+mod stopping;
 mod system;
 
 use std::{
@@ -14,9 +17,9 @@ use std::{
     ffi::{OsStr, OsString},
     fs::{self, File},
     io::{self, Read},
-    os::unix::{ffi::OsStrExt, net::UnixListener},
+    os::unix::{ffi::OsStrExt, net::UnixListener, process::ExitStatusExt},
     path::Path,
-    process,
+    process::{self, ExitStatus},
     sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering, mpsc},
     thread,
     time::{Duration, Instant},
@@ -25,15 +28,17 @@ use std::{
 use remuda_init::{
     frame::{self, Stream},
     session::{Exec, Size},
-    setup::{Mode, RUN, SECRETS, SLURM_FOLDER, SOCKET, Setup, WARN_SIGNAL},
+    setup::{CHECK, HOLD, Mode, RUN, SECRETS, SLURM_FOLDER, SOCKET, Setup, WARN_SIGNAL},
     verdict::{self, Verdict},
 };
 
 use crate::{
-    children::{CANNOT_RUN, Child, Children, Kind},
+    children::{CANNOT_RUN, Child, Children, Kind, code_of},
     console::Console,
     output::Output,
     sessions::Host,
+    stdin::Stdin,
+    stopping::Stopper,
     system::{SIGCHLD, SIGHUP, SIGKILL, SIGPIPE, SIGTERM},
 };
 
@@ -53,11 +58,14 @@ struct Outcome {
 }
 
 impl Outcome {
-    fn of_command(code: i32, interrupted: bool) -> Self {
-        Self {
-            code,
-            verdict: if interrupted { Verdict::Unfinished } else { Verdict::Finished(code) },
-        }
+    /// Of a command that nothing had asked to stop.
+    fn of_command(status: ExitStatus) -> Self {
+        let code = code_of(status);
+        let verdict = match status.signal() {
+            Some(signal) => Verdict::Signalled(signal as u8),
+            None => Verdict::Finished(code),
+        };
+        Self { code, verdict }
     }
 }
 
@@ -71,6 +79,9 @@ fn main() {
     system::hold_all();
     let arguments =
         Vec::from_iter(arguments.iter().skip(1).map(|word| word.to_string_lossy().into_owned()));
+    if arguments == [CHECK] {
+        return;
+    }
     // Anywhere but at PID 1, a broadcast would reach all of the user's processes.
     let (1, Some(setup)) = (process::id(), Setup::from_arguments(&arguments)) else {
         eprintln!("this program is only for remuda's agent to run, as PID 1 of a container");
@@ -81,7 +92,11 @@ fn main() {
         process::exit(CANNOT_RUN);
     }
 
-    let output = Mutex::new(Output::new(&setup));
+    // The job's output files and its checkpoint folder are made here.
+    if let Some(umask) = setup.limits.umask {
+        system::set_umask(umask);
+    }
+    let output = Arc::new(Mutex::new(Output::new(&setup)));
     if let Err(error) = system::allow_many_files() {
         lock(&output).complain(&format!("cannot raise the limit on open files: {error}"));
     }
@@ -89,6 +104,11 @@ fn main() {
         lock(&output).complain(&message);
         Outcome { code: CANNOT_RUN, verdict: Verdict::Unable }
     });
+    if cgroup::has_oom_kill()
+        && let Err(error) = verdict::record_out_of_memory(setup.log.as_ref())
+    {
+        lock(&output).complain(&format!("cannot record that it ran out of memory: {error}"));
+    }
     if let Err(error) = verdict::record(setup.log.as_ref(), outcome.verdict) {
         lock(&output).complain(&format!("cannot record exit code {}: {error}", outcome.code));
     }
@@ -111,7 +131,28 @@ fn own_variables(setup: &Setup) -> io::Result<Vec<OsString>> {
     Ok(all)
 }
 
-fn run(setup: &Setup, output: &Mutex<Output>) -> Result<Outcome, String> {
+/// The agent removes the file once it has set the limits that need the container to exist.
+fn wait_while_held() {
+    while Path::new(RUN).join(HOLD).exists() {
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn pipe_stdin(main: &mut Child, output: &Arc<Mutex<Output>>) -> io::Result<Arc<Stdin>> {
+    // The command sees the end of its input only when no other handle on the pipe is left.
+    let pipe = std::mem::replace(&mut main.input, File::open("/dev/null")?);
+    let stdin = Arc::new(Stdin::new(pipe));
+    let watched = stdin.clone();
+    let output = output.clone();
+    sessions::in_background(move || {
+        if watched.end_when_abandoned() {
+            lock(&output).complain("its input is cut short, since `remuda run` has gone");
+        }
+    })?;
+    Ok(stdin)
+}
+
+fn run(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<Outcome, String> {
     let variables =
         own_variables(setup).map_err(|error| format!("cannot read its secrets: {error}"))?;
 
@@ -123,7 +164,8 @@ fn run(setup: &Setup, output: &Mutex<Output>) -> Result<Outcome, String> {
     if let Some(folder) = &setup.checkpoint {
         fs::create_dir_all(folder).map_err(|error| format!("cannot make {folder}: {error}"))?;
     }
-    let children = Arc::new(Children::new(variables, (&setup.workdir).into()));
+    wait_while_held();
+    let children = Arc::new(Children::new(variables, setup));
     let no_sessions = |error| format!("cannot take sessions: {error}");
     let listener = UnixListener::bind(Path::new(RUN).join(SOCKET)).map_err(no_sessions)?;
     if setup.mode == Mode::Slurm {
@@ -141,15 +183,21 @@ fn run(setup: &Setup, output: &Mutex<Output>) -> Result<Outcome, String> {
         Ok(main) => main,
         Err((code, message)) => {
             lock(output).complain(&message);
-            return Ok(Outcome::of_command(code, false));
+            return Ok(Outcome { code, verdict: Verdict::Finished(code) });
         }
     };
     let keyboard = main.as_ref().filter(|_| terminal.is_some()).map(|main| main.input.try_clone());
     let console =
         keyboard.transpose().map_err(no_sessions)?.map(|terminal| Arc::new(Console::new(terminal)));
+    let stdin = match &mut main {
+        Some(main) if setup.stdin && terminal.is_none() => {
+            Some(pipe_stdin(main, output).map_err(no_sessions)?)
+        }
+        _ => None,
+    };
     sessions::serve_visitors(
         listener,
-        Host { children: children.clone(), console: console.clone() },
+        Host { children: children.clone(), console: console.clone(), stdin },
     )
     .map_err(no_sessions)?;
 
@@ -198,6 +246,7 @@ fn pump(mut pipe: File, stream: Stream, output: &Mutex<Output>, console: Option<
 /// scripts and interactive shells pass nothing on, so there a stop reaches every process.
 fn supervise(main: Option<&Child>, setup: &Setup, children: &Children) -> Outcome {
     let (mut code, mut stopped_by, mut requeues) = (None, None, false);
+    let stopper = Stopper::new(setup.grace);
     loop {
         let signal = system::next();
         let running = main.filter(|_| code.is_none()).map(|main| main.id);
@@ -223,7 +272,10 @@ fn supervise(main: Option<&Child>, setup: &Setup, children: &Children) -> Outcom
                     });
                 }
             }
-            (Mode::Slurm, _) if is_stop => system::broadcast(number),
+            (Mode::Slurm, _) if is_stop => stopper.signal_all(number),
+            (Mode::Command, _) if is_stop && let Some(id) = running => {
+                stopper.signal_one(id, number)
+            }
             (Mode::Terminal, _) if is_stop => {
                 system::broadcast(number);
                 to_main(SIGHUP);
@@ -232,14 +284,15 @@ fn supervise(main: Option<&Child>, setup: &Setup, children: &Children) -> Outcom
         }
 
         let none_left = children.reap();
-        let ended = main.map_or(stopped_by.map(|_| 0), |main| main.exit.try_recv().ok());
+        let ended = main
+            .map_or(stopped_by.map(|_| ExitStatus::default()), |main| main.exit.try_recv().ok());
         if let Some(exit) = ended.filter(|_| code.is_none()) {
-            let Some(stop) = stopped_by else { return Outcome::of_command(exit, false) };
-            code = Some(exit);
+            let Some(stop) = stopped_by else { return Outcome::of_command(exit) };
+            code = Some(code_of(exit));
             // A wrapping shell dies at once and passes nothing on. What it started still gets the
             // signal, and the rest of the grace period.
             if setup.mode == Mode::Command {
-                system::broadcast(stop);
+                stopper.signal_all(stop);
             }
             children
                 .of_kind(Kind::Visitor)
@@ -247,11 +300,8 @@ fn supervise(main: Option<&Child>, setup: &Setup, children: &Children) -> Outcom
                 .for_each(|id| children.signal_group(id, SIGHUP));
         }
         if let Some(code) = code.filter(|_| none_left) {
-            return if requeues {
-                Outcome { code, verdict: Verdict::Requeue }
-            } else {
-                Outcome::of_command(code, true)
-            };
+            let verdict = if requeues { Verdict::Requeue } else { Verdict::Unfinished };
+            return Outcome { code, verdict };
         }
     }
 }

@@ -1,7 +1,8 @@
-//! A session leads into a running task: to a new process, to its terminal, or to one of its ports.
+//! A session leads into a running task: to a new process, to its terminal, to its standard input, or to
+//! one of its ports.
 //!
 //! A message is its kind (1 byte), its length (4 bytes, big-endian) and its content. The client
-//! opens with `Exec`, `Attach` or `Connect`, and the init answers `Ready` or `Refused`.
+//! opens with `Exec`, `Attach`, `Input` or `Connect`, and the init answers `Ready` or `Refused`.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -41,7 +42,10 @@ pub enum Message {
     /// With how much of the terminal's output the client has already.
     Attach(Size, u64),
     Connect(u16),
-    /// After `Attach`, how much of the terminal's output comes before what follows.
+    /// The client sends the command's standard input. The init says `Eof` when it takes no more.
+    Input,
+    /// After `Attach`, how much of the terminal's output comes before what follows. After `Input`,
+    /// how much of the input the command has had.
     Ready(u64),
     /// This ends the session.
     Refused(String),
@@ -120,6 +124,7 @@ impl Message {
                 framed(b'A', &[size.encode(), seen.to_be_bytes().into()].concat())
             }
             Self::Connect(port) => framed(CONNECT, &port.to_be_bytes()),
+            Self::Input => framed(b'I', &[]),
             Self::Ready(offset) => framed(b'R', &offset.to_be_bytes()),
             Self::Refused(why) => framed(b'N', why.as_bytes()),
             Self::Data(bytes) => framed(b'1', bytes),
@@ -141,6 +146,7 @@ impl Message {
                     u64::from_be_bytes(*content.last_chunk()?),
                 ),
                 CONNECT => Self::Connect(u16::from_be_bytes(*content.first_chunk()?)),
+                b'I' => Self::Input,
                 b'R' => Self::Ready(u64::from_be_bytes(*content.first_chunk()?)),
                 b'N' => Self::Refused(String::from_utf8_lossy(&content).into_owned()),
                 b'1' => Self::Data(content),

@@ -25,9 +25,10 @@ use remuda_init::{
 
 use crate::{
     LAST_WORDS,
-    children::{Child, Children, Kind},
+    children::{Child, Children, Kind, code_of},
     console::Console,
     lock,
+    stdin::Stdin,
     system::{self, SIGHUP, SIGKILL},
 };
 
@@ -70,7 +71,7 @@ impl Peer {
         }
     }
 
-    fn hang_up(&self) {
+    pub fn hang_up(&self) {
         let _already_gone = self.socket.shutdown(Shutdown::Both);
     }
 
@@ -85,9 +86,10 @@ impl Peer {
 pub struct Host {
     pub children: Arc<Children>,
     pub console: Option<Arc<Console>>,
+    pub stdin: Option<Arc<Stdin>>,
 }
 
-fn in_background(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+pub fn in_background(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     thread::Builder::new().spawn(work).map(drop)
 }
 
@@ -120,6 +122,7 @@ pub fn serve_visitors(listener: UnixListener, host: Host) -> io::Result<()> {
             match (peer.receive()?, &host.console) {
                 (Message::Exec(exec), _) => run(&peer, &host.children, Kind::Visitor, &exec),
                 (Message::Connect(port), _) => connect(&peer, port),
+                (Message::Input, _) => take_input(&peer, host.stdin.clone()),
                 (Message::Attach(size, seen), Some(console)) => {
                     console.attach(&peer, size, seen)?;
                     let (typing, done) = mpsc::channel();
@@ -135,6 +138,24 @@ pub fn serve_visitors(listener: UnixListener, host: Host) -> io::Result<()> {
             }
         },
     )
+}
+
+fn take_input(peer: &Peer, stdin: Option<Arc<Stdin>>) -> io::Result<()> {
+    let Some(stdin) = stdin else {
+        return peer.send(&Message::Refused("this task takes no input".to_owned()));
+    };
+    let (receiving, done) = mpsc::channel();
+    let client = peer.clone();
+    in_background(move || {
+        // To close with input unread would reset the connection before the client has the last word.
+        if stdin.receive(&client).is_ok() {
+            while client.receive().is_ok() {}
+        }
+        drop(receiving);
+    })?;
+    peer.keep_alive(&done);
+    peer.hang_up();
+    Ok(())
 }
 
 /// A connection starts with the job's key. Anyone on the network can make one.
@@ -235,7 +256,7 @@ fn run(peer: &Peer, children: &Arc<Children>, kind: Kind, exec: &Exec) -> io::Re
         }
         let code = loop {
             match exit.recv_timeout(PING_EVERY) {
-                Ok(code) => break code,
+                Ok(status) => break code_of(status),
                 Err(_) if peer.send(&Message::Ping).is_ok() => {}
                 Err(_) => children.signal_group(id, at_hang_up),
             }

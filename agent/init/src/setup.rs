@@ -7,6 +7,10 @@ pub const SOCKET: &str = "socket";
 /// In that folder, `NAME=VALUE` with a NUL after each. Docker would show variables to anyone who
 /// inspects the container, and keep them on its disk. The init deletes this file as it starts.
 pub const SECRETS: &str = "secrets";
+/// In that folder. While it exists, the init holds the command back.
+pub const HOLD: &str = "hold";
+/// As the init's only argument, this makes it exit with 0. It proves that a container can start.
+pub const CHECK: &str = "--check";
 /// Where the init also stands as these of Slurm's commands.
 pub const SLURM_FOLDER: &str = "/.remuda/bin";
 pub const SLURM_COMMANDS: [&str; 2] = ["srun", "scontrol"];
@@ -25,12 +29,47 @@ pub enum Mode {
     Slurm,
 }
 
+/// The umask and the soft limits of a new process. What is left out stays as the init has it.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub struct Limits {
+    pub umask: Option<u32>,
+    /// Each is a resource's number for `setrlimit`, and its limit.
+    pub soft: Vec<(i32, u64)>,
+}
+
+impl Limits {
+    /// Such as `umask:63,7:1024`.
+    pub fn to_text(&self) -> String {
+        let umask = self.umask.iter().map(|umask| format!("umask:{umask}"));
+        let soft = self.soft.iter().map(|(resource, limit)| format!("{resource}:{limit}"));
+        Vec::from_iter(umask.chain(soft)).join(",")
+    }
+
+    pub fn from_text(text: &str) -> Option<Self> {
+        let mut limits = Self::default();
+        for item in text.split_terminator(',') {
+            match item.split_once(':')? {
+                ("umask", umask) => limits.umask = Some(umask.parse().ok()?),
+                (resource, limit) => {
+                    limits.soft.push((resource.parse().ok()?, limit.parse().ok()?))
+                }
+            }
+        }
+        Some(limits)
+    }
+}
+
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Setup {
     pub mode: Mode,
     pub log: String,
     pub log_limit: u64,
     pub stop_signal: i32,
+    /// The seconds from the stop signal to SIGKILL.
+    pub grace: u64,
+    pub limits: Limits,
+    /// The command's standard input comes through a session. Otherwise it is empty.
+    pub stdin: bool,
     pub workdir: String,
     /// A folder to make.
     pub checkpoint: Option<String>,
@@ -50,6 +89,9 @@ impl Setup {
             format!("log={}", self.log),
             format!("log-limit={}", self.log_limit),
             format!("stop-signal={}", self.stop_signal),
+            format!("grace={}", self.grace),
+            format!("limits={}", self.limits.to_text()),
+            format!("stdin={}", self.stdin),
             format!("workdir={}", self.workdir),
             format!("appends={}", self.appends),
         ];
@@ -71,6 +113,9 @@ impl Setup {
             log: get("log")?.to_owned(),
             log_limit: get("log-limit")?.parse().ok()?,
             stop_signal: get("stop-signal")?.parse().ok()?,
+            grace: get("grace")?.parse().ok()?,
+            limits: Limits::from_text(get("limits")?)?,
+            stdin: get("stdin")?.parse().ok()?,
             workdir: get("workdir")?.to_owned(),
             checkpoint: get("checkpoint").map(str::to_owned),
             output: get("output").map(str::to_owned),

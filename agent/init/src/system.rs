@@ -4,7 +4,7 @@
 
 use std::{
     ffi::{c_int, c_short, c_ulong},
-    fs::File,
+    fs::{self, File},
     io,
     os::{
         fd::AsRawFd,
@@ -17,7 +17,7 @@ use std::{
     ptr,
 };
 
-use remuda_init::session::Size;
+use remuda_init::{session::Size, setup::Limits};
 
 pub const SIGHUP: c_int = 1;
 pub const SIGKILL: c_int = 9;
@@ -33,7 +33,10 @@ const TIOCGPTN: c_ulong = 0x8004_5430;
 const SIG_SETMASK: c_int = 2;
 const WNOHANG: c_int = 1;
 const RLIMIT_NOFILE: c_int = 7;
+const RLIMIT_COUNT: c_int = 16;
 const MANY_FILES: u64 = 1 << 20;
+/// Makes the kernel kill any of the job's processes before the init, which records why the task ended.
+const OOM_SCORE_OF_A_JOB: &str = "500";
 
 #[repr(C)]
 struct SignalSet([u64; 16]);
@@ -66,6 +69,7 @@ unsafe extern "C" {
     fn waitpid(pid: c_int, status: *mut c_int, options: c_int) -> c_int;
     safe fn kill(pid: c_int, signal: c_int) -> c_int;
     safe fn setsid() -> c_int;
+    safe fn umask(mask: u32) -> u32;
     safe fn getrlimit(resource: c_int, limits: &mut [u64; 2]) -> c_int;
     safe fn setrlimit(resource: c_int, limits: &[u64; 2]) -> c_int;
 }
@@ -83,16 +87,48 @@ pub fn allow_many_files() -> io::Result<()> {
     checked(setrlimit(RLIMIT_NOFILE, &[soft.max(hard.min(MANY_FILES)), hard]))
 }
 
+pub fn set_umask(mask: u32) {
+    umask(mask);
+}
+
+/// This process's own. Call it before any other thread makes files.
+pub fn current_limits() -> Limits {
+    let mask = umask(0);
+    umask(mask);
+    let soft = (0..RLIMIT_COUNT).filter_map(|resource| {
+        let mut limits = [0; 2];
+        (getrlimit(resource, &mut limits) == 0).then_some((resource, limits[0]))
+    });
+    Limits { umask: Some(mask), soft: soft.collect() }
+}
+
+/// A soft limit goes as high as the node's hard one at most.
+fn apply(wanted: &Limits) -> io::Result<()> {
+    if let Some(mask) = wanted.umask {
+        umask(mask);
+    }
+    for &(resource, soft) in &wanted.soft {
+        let mut limits = [0; 2];
+        checked(getrlimit(resource, &mut limits))?;
+        let [_, hard] = limits;
+        checked(setrlimit(resource, &[soft.min(hard), hard]))?;
+    }
+    Ok(())
+}
+
 /// Holds every signal for [`next`]. Threads started later inherit this.
 pub fn hold_all() {
     mask(&EVERY_SIGNAL);
 }
 
 /// Gives the command its signals back, and a session of its own so that `kill 0` spares the init.
-pub fn release_for(command: &mut Command, has_terminal: bool) {
+pub fn release_for(command: &mut Command, has_terminal: bool, limits: Limits) {
     let prepare = move || {
         mask(&NO_SIGNAL);
         setsid();
+        // A score that is higher already cannot be lowered, and serves as well.
+        let _is_higher = fs::write("/proc/self/oom_score_adj", OOM_SCORE_OF_A_JOB);
+        apply(&limits)?;
         if has_terminal {
             // SAFETY: this request takes a number.
             checked(unsafe { ioctl(0, TIOCSCTTY, 0) })?;
@@ -127,6 +163,12 @@ pub fn send(pid: u32, signal: c_int) {
 
 pub fn send_to_group(leader: u32, signal: c_int) {
     kill(-leader.cast_signed(), signal);
+}
+
+pub fn send_to_group_or_process(pid: u32, signal: c_int) {
+    if kill(-pid.cast_signed(), signal) != 0 {
+        send(pid, signal);
+    }
 }
 
 /// To every other process in the container.

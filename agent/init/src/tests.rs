@@ -107,10 +107,11 @@ fn messages_read_back_and_no_part_of_one_passes_for_it() {
 
 #[test]
 fn a_command_is_never_taken_for_a_setting() {
-    use crate::setup::Setup;
+    use crate::setup::{Limits, Setup};
     let setup = Setup {
         command: ["output=x", "--", ""].map(String::from).into(),
         warning: Some((10, true)),
+        limits: Limits { umask: Some(0o77), soft: vec![(3, u64::MAX), (7, 1024)] },
         ..Setup::default()
     };
     assert_eq!(Setup::from_arguments(&setup.to_arguments()), Some(setup));

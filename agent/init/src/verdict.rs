@@ -11,6 +11,9 @@ const UNFINISHED: &str = "unfinished";
 const UNABLE: &str = "unable";
 const REQUEUE: &str = "requeue";
 const FINISHED: &str = "finished-with-";
+const SIGNALLED: &str = "killed-by-";
+/// A second file, made only if the kernel has killed a process for lack of memory.
+const OUT_OF_MEMORY: &str = "out-of-memory";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
@@ -22,6 +25,8 @@ pub enum Verdict {
     /// It has asked to be queued again.
     Requeue,
     Finished(i32),
+    /// This signal killed the command, and nothing outside the container had asked it to stop.
+    Signalled(u8),
 }
 
 pub fn expect(folder: &Path) -> io::Result<()> {
@@ -49,8 +54,17 @@ pub fn record(folder: &Path, verdict: Verdict) -> io::Result<()> {
         Verdict::Unable => UNABLE.to_owned(),
         Verdict::Requeue => REQUEUE.to_owned(),
         Verdict::Finished(code) => format!("{FINISHED}{code}"),
+        Verdict::Signalled(signal) => format!("{SIGNALLED}{signal}"),
     };
     fs::rename(folder.join(UNFINISHED), folder.join(name))
+}
+
+pub fn record_out_of_memory(folder: &Path) -> io::Result<()> {
+    fs::File::create(folder.join(OUT_OF_MEMORY)).map(drop)
+}
+
+pub fn ran_out_of_memory(folder: &Path) -> bool {
+    folder.join(OUT_OF_MEMORY).symlink_metadata().is_ok()
 }
 
 pub fn read(folder: &Path) -> io::Result<Verdict> {
@@ -58,6 +72,9 @@ pub fn read(folder: &Path) -> io::Result<Verdict> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         other => other?,
     };
+    if let Some(signal) = names.iter().find_map(|name| name.strip_prefix(SIGNALLED)?.parse().ok()) {
+        return Ok(Verdict::Signalled(signal));
+    }
     Ok(match names.iter().find_map(|name| name.strip_prefix(FINISHED)?.parse().ok()) {
         Some(code) => Verdict::Finished(code),
         None if names.iter().all(|name| name == EXPECTED) => Verdict::NeverStarted,

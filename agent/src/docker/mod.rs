@@ -1,9 +1,17 @@
 //! The Docker engine.
 
+mod environment;
 pub(crate) mod images;
+pub(crate) mod pull;
 pub(crate) mod request;
+pub(crate) mod security;
+pub(crate) mod trial;
 
-use std::{collections::HashMap, path::PathBuf, sync::OnceLock};
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    sync::{Mutex, OnceLock},
+};
 
 use bollard::{
     BollardRequest, Docker,
@@ -20,6 +28,7 @@ use remuda_common::{
     spec::DEFAULT_GRACE,
     units::{Gpus, Span},
 };
+use tokio::time::Instant;
 
 const REQUEST_SECONDS: u64 = 120;
 const NOT_FOUND: u16 = 404;
@@ -85,6 +94,7 @@ pub(crate) fn leftover(id: AttemptId) -> Assignment {
         gpu_share: Gpus::whole(1),
         gpu_memory_limit: None,
         has_guessed_memory: false,
+        is_colocated: false,
         user: None,
         may_start: true,
         follows: None,
@@ -146,11 +156,13 @@ pub(crate) struct Engine {
     socket: PathBuf,
     /// Made on first use, because the socket is not there while Docker is down.
     client: OnceLock<Docker>,
+    /// When any pull last made progress.
+    pulled_at: Mutex<Instant>,
 }
 
 impl Engine {
     pub fn new(socket: PathBuf) -> Self {
-        Self { socket, client: OnceLock::new() }
+        Self { socket, client: OnceLock::new(), pulled_at: Mutex::new(Instant::now()) }
     }
 
     fn client(&self) -> Result<&Docker, Error> {

@@ -3,34 +3,32 @@
 use std::path::{Path, PathBuf};
 
 use bollard::models::{
-    ContainerCreateBody, DeviceMapping, DeviceRequest, HealthConfig, HostConfig,
-    HostConfigLogConfig, Mount, MountBindOptions, MountBindOptionsPropagationEnum, MountType,
-    ResourcesUlimits,
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountBindOptions,
+    MountBindOptionsPropagationEnum, MountType, ResourcesUlimits, SystemInfo,
 };
-use nix::sys::signal::Signal;
+use nix::sys::{
+    resource::{RLIM_INFINITY, Resource},
+    signal::Signal,
+};
 use remuda_common::{
     control::{Assignment, Launch, Main},
-    environment::{DEVICE_GRANTS, Environment},
     files::WORKSPACE,
     folders::PRIVATE,
     ids::GpuUuid,
+    process::{ProcessSettings, ResourceLimit},
+    text::joined,
     units::{Bytes, Cpus},
 };
+use remuda_init::setup::{Limits, Mode, RUN, Setup};
 
-use remuda_init::setup::{Mode, RUN, Setup};
-
-use super::{Owner, images::Image};
+use super::{Owner, images::Image, security::Security};
 use crate::{
-    devices::{GpuAccess, cdi_name},
-    failure::Failure,
-    mounts::View,
-    slurm,
-    store::{AttemptFolder, REMAINING, WARNING},
+    Config, devices::Devices, failure::Failure, mounts::View, shared_memory, slurm,
+    store::AttemptFolder,
 };
 
-/// What CUDA libraries expect.
-const STACK: Bytes = Bytes::mib(64);
-const LEAST_SHARED_MEMORY: Bytes = Bytes::mib(64);
+/// For a job that comes from no shell. It is what CUDA libraries expect.
+const DEFAULT_STACK: Bytes = Bytes::mib(64);
 
 pub(crate) fn private(name: &str) -> PathBuf {
     Path::new(PRIVATE).join(name)
@@ -40,7 +38,7 @@ pub(crate) fn comma_separated(gpus: &[GpuUuid]) -> String {
     gpus.iter().map(GpuUuid::as_str).collect::<Vec<_>>().join(",")
 }
 
-fn text(path: &Path) -> String {
+pub(super) fn text(path: &Path) -> String {
     path.to_string_lossy().into_owned()
 }
 
@@ -58,11 +56,46 @@ pub(crate) fn bind(source: &Path, target: &Path, read_only: bool) -> Mount {
     }
 }
 
-fn device(on_host: &str, inside: &str) -> DeviceMapping {
-    DeviceMapping {
-        path_on_host: Some(on_host.to_owned()),
-        path_in_container: Some(inside.to_owned()),
-        cgroup_permissions: Some("rw".to_owned()),
+/// The submitter's, less those that the admin keeps from jobs.
+fn limits(process: &ProcessSettings, not_inherited: &[ResourceLimit]) -> Limits {
+    let mut inherited = process.soft_limits.clone();
+    inherited.retain(|limit, _| !not_inherited.contains(limit));
+    inherited.entry(ResourceLimit::StackSize).or_insert(Some(DEFAULT_STACK.0));
+    let soft = inherited
+        .into_iter()
+        .map(|(limit, value)| (resource(limit) as i32, value.unwrap_or(RLIM_INFINITY)));
+    Limits { umask: process.umask, soft: soft.collect() }
+}
+
+/// The kernel's name for a limit.
+pub fn resource(limit: ResourceLimit) -> Resource {
+    match limit {
+        ResourceLimit::AddressSpace => Resource::RLIMIT_AS,
+        ResourceLimit::CoreSize => Resource::RLIMIT_CORE,
+        ResourceLimit::CpuTime => Resource::RLIMIT_CPU,
+        ResourceLimit::DataSize => Resource::RLIMIT_DATA,
+        ResourceLimit::FileSize => Resource::RLIMIT_FSIZE,
+        ResourceLimit::OpenFiles => Resource::RLIMIT_NOFILE,
+        ResourceLimit::Processes => Resource::RLIMIT_NPROC,
+        ResourceLimit::StackSize => Resource::RLIMIT_STACK,
+    }
+}
+
+/// What the engine offers. It does not change while an agent runs.
+#[derive(Clone, Copy)]
+pub(crate) struct EngineFacts {
+    pub cpus: Cpus,
+    pub has_cpusets: bool,
+    pub security: Security,
+}
+
+impl EngineFacts {
+    pub fn new(config: &Config, info: &SystemInfo) -> Self {
+        Self {
+            cpus: Cpus::whole(info.ncpu.unwrap_or(1).unsigned_abs()),
+            has_cpusets: info.cpu_set != Some(false),
+            security: Security::new(config, info),
+        }
     }
 }
 
@@ -71,19 +104,20 @@ pub(crate) struct Container<'a> {
     pub assignment: &'a Assignment,
     pub launch: &'a Launch,
     pub image: &'a Image,
-    pub gpu_access: GpuAccess,
-    pub near_cpus: Option<String>,
+    pub config: &'a Config,
+    pub engine: EngineFacts,
+    pub devices: &'a Devices,
+    /// The CPUs that it is kept on, unless it may use them all.
+    pub cpuset: Option<Vec<u32>>,
+    /// The /dev/shm that it shares with the other tasks of its gang.
+    pub shared_memory: Option<PathBuf>,
+    /// The value for `NCCL_SOCKET_IFNAME`, if it is on the node's network.
+    pub interface: Option<String>,
     pub view: View,
     pub home: PathBuf,
     pub groups: Vec<String>,
     pub folder: &'a AttemptFolder,
     pub init: &'a Path,
-    pub node_env: &'a Environment,
-    /// Each with its path in the container.
-    pub infiniband: Vec<(PathBuf, PathBuf)>,
-    pub log_limit: Bytes,
-    /// Docker refuses a limit above this, which a fake node would ask for.
-    pub engine_cpus: Cpus,
     /// Whether the engine is thought to allow unlimited locked memory.
     pub lock_memory: bool,
 }
@@ -118,9 +152,15 @@ impl Container<'_> {
     /// script, as under pyxis, go without it.
     fn command(&self) -> Result<(Mode, Vec<String>), Failure> {
         let (role, image) = (&self.launch.role, &self.image.config);
-        let own =
-            if role.command.is_empty() { image.cmd.clone() } else { Some(role.command.clone()) };
-        let command = [image.entrypoint.clone(), own].map(Option::unwrap_or_default).concat();
+        let mut command = match role.entrypoint.as_deref() {
+            None => image.entrypoint.clone().unwrap_or_default(),
+            Some("") => Vec::new(),
+            Some(program) => vec![program.to_owned()],
+        };
+        match role.runs_images_command() {
+            true => command.extend(image.cmd.iter().flatten().cloned()),
+            false => command.extend(role.command.iter().cloned()),
+        }
         Ok(match &self.launch.main {
             Main::Slurm { script, .. } => (
                 Mode::Slurm,
@@ -130,7 +170,7 @@ impl Container<'_> {
                     .collect(),
             ),
             Main::Terminal => {
-                (Mode::Terminal, if role.command.is_empty() { Vec::new() } else { command })
+                (Mode::Terminal, if role.runs_images_command() { Vec::new() } else { command })
             }
             Main::Command if command.first().is_none_or(String::is_empty) => {
                 return Err(Failure::Job("neither the job nor its image has a command".to_owned()));
@@ -145,7 +185,7 @@ impl Container<'_> {
             self.image.config.working_dir.as_deref().filter(|dir| !dir.is_empty()).map(Path::new);
         // An image's own command expects the image's own working folder.
         let is_images_own =
-            mode == Mode::Command && launch.role.command.is_empty() && of_image.is_some();
+            mode == Mode::Command && launch.role.runs_images_command() && of_image.is_some();
         let workspace = (launch.has_workspace() && !is_images_own).then_some(Path::new(WORKSPACE));
         let number = |signal| {
             let known = format!("SIG{signal}").parse::<Signal>();
@@ -162,8 +202,11 @@ impl Container<'_> {
         Ok(Setup {
             mode,
             log: text(&private("log")),
-            log_limit: self.log_limit.0,
+            log_limit: self.config.limits.log_size.0,
             stop_signal: number(launch.signal)?,
+            grace: launch.grace.0,
+            limits: limits(&launch.process, &self.config.limits_not_inherited),
+            stdin: launch.process.stdin,
             workdir: text(
                 launch.role.workdir.as_deref().or(workspace).or(of_image).unwrap_or(&self.home),
             ),
@@ -176,119 +219,33 @@ impl Container<'_> {
         })
     }
 
-    fn environment(&self) -> Environment {
-        let (launch, id) = (self.launch, self.assignment.id);
-        let owned = |(name, value): (&str, &str)| (name.to_owned(), value.to_owned());
-        let image_sets = |name: &str| {
-            self.image.config.env.iter().flatten().any(|set| set.split('=').next() == Some(name))
-        };
-        let defaults = [
-            ("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),
-            ("NVIDIA_DRIVER_CAPABILITIES", "compute,utility"),
-            // Python holds output back when it goes to a pipe, and the log would not be live.
-            ("PYTHONUNBUFFERED", "1"),
-            // torchrun would kill workers that are still saving after 30 seconds.
-            ("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", &launch.grace.0.to_string()),
-        ];
-        let mut all: Environment =
-            defaults.into_iter().filter(|(name, _)| !image_sets(name)).map(owned).collect();
-        let share = self.assignment.gpu_share;
-        if !share.is_whole() {
-            // Left alone, these two take most of a GPU's memory at once, whoever shares it.
-            all.insert("XLA_PYTHON_CLIENT_MEM_FRACTION".to_owned(), share.share(9, 10).to_string());
-            all.insert("TF_FORCE_GPU_ALLOW_GROWTH".to_owned(), "true".to_owned());
-        }
-        all.extend(launch.inherited_env.clone());
-        let (user, home) = (launch.user.name.as_str(), text(&self.home));
-        all.extend([("USER", user), ("LOGNAME", user), ("HOME", &home)].map(owned));
-        all.extend(self.node_env.clone());
-        all.extend(launch.gang_env.clone());
-        all.extend(matches!(launch.main, Main::Slurm { .. }).then(slurm::fallback_variable));
-        all.extend(launch.role.env.clone());
-        all.extend(launch.has_workspace().then(|| owned(("REMUDA_WORKSPACE", WORKSPACE))));
-        all.extend(launch.checkpoint().map(|folder| owned(("REMUDA_CHECKPOINT", &text(&folder)))));
-
-        // Last, so that neither the job nor its image can widen what it is given.
-        all.extend(DEVICE_GRANTS.iter().filter(|n| image_sets(n)).map(|name| owned((name, ""))));
-        let gpus = comma_separated(&self.assignment.gpus);
-        let visible =
-            if matches!(self.gpu_access, GpuAccess::NvidiaRuntime(_)) { &gpus } else { "void" };
-        all.extend(
-            [
-                ("NVIDIA_VISIBLE_DEVICES", visible),
-                ("REMUDA_JOB_ID", &id.job.to_string()),
-                ("REMUDA_ROLE", launch.role.name.as_str()),
-                ("REMUDA_TASK_INDEX", &launch.index.to_string()),
-                ("REMUDA_REPLICAS", &launch.replicas.to_string()),
-                ("REMUDA_GPU_SHARE", &share.to_string()),
-                ("REMUDA_ATTEMPT", &id.number.to_string()),
-                ("REMUDA_NODE", self.owner.node.as_str()),
-                ("REMUDA_GPUS", &gpus),
-                ("REMUDA_SCRATCH", &text(&private("scratch"))),
-                ("REMUDA_WARNING_FILE", &text(&private("log").join(WARNING))),
-                ("REMUDA_REMAINING_FILE", &text(&private("log").join(REMAINING))),
-            ]
-            .map(owned),
-        );
-        all
-    }
-
     fn host_config(&self) -> HostConfig {
         let memory = self.launch.memory;
-        let limit = signed(memory.0).filter(|_| self.launch.enforce_memory);
-        let ulimit = |name: &str, limit| ResourcesUlimits {
-            name: Some(name.to_owned()),
-            soft: limit,
-            hard: limit,
-        };
-        let memlock = self.lock_memory.then(|| ulimit("memlock", Some(-1)));
-        let mut devices = self.devices();
-        let infiniband =
-            self.infiniband.iter().map(|(on_host, inside)| device(&text(on_host), &text(inside)));
-        devices.devices =
-            Some(Vec::from_iter(devices.devices.into_iter().flatten().chain(infiniband)))
-                .filter(|all| !all.is_empty());
-        HostConfig {
-            cap_add: (!self.infiniband.is_empty()).then(|| vec!["IPC_LOCK".to_owned()]),
+        let memory_limit = if self.launch.enforce_memory { signed(memory.0) } else { None };
+        // Every other hard limit stays as the host gives it. The init sets the soft ones.
+        let unlimited_memlock =
+            ResourcesUlimits { name: Some("memlock".to_owned()), soft: Some(-1), hard: Some(-1) };
+        let cpuset = self.cpuset.as_ref().map(|cpus| joined(cpus, ","));
+        let config = HostConfig {
             network_mode: self.launch.network.as_ref().map(|_| "host".to_owned()),
-            cap_drop: Some(vec!["ALL".to_owned()]),
-            security_opt: Some(vec!["no-new-privileges".to_owned()]),
             group_add: Some(self.groups.clone()),
             init: Some(false),
             log_config: Some(HostConfigLogConfig { typ: Some("none".to_owned()), config: None }),
-            nano_cpus: signed(self.launch.cpus.min(self.engine_cpus).0 * 1_000_000),
-            cpuset_cpus: self.near_cpus.clone(),
-            memory: limit,
-            memory_swap: limit,
-            shm_size: signed(memory.share(1, 2).max(LEAST_SHARED_MEMORY).0),
-            ulimits: Some(memlock.into_iter().chain([ulimit("stack", signed(STACK.0))]).collect()),
+            nano_cpus: signed(self.cpus().0 * 1_000_000),
+            cpuset_cpus: cpuset,
+            memory: memory_limit,
+            memory_swap: memory_limit,
+            shm_size: signed(shared_memory::size_for(memory).0),
+            ulimits: Some(Vec::from_iter(self.lock_memory.then_some(unlimited_memlock))),
             mounts: Some(self.mounts()),
-            ..devices
-        }
+            ..self.engine.security.host_config()
+        };
+        self.devices.add_to(config)
     }
 
-    fn devices(&self) -> HostConfig {
-        let gpus = self.assignment.gpus.iter();
-        let by_request = |driver: &str, ids: Vec<String>, capabilities| {
-            let (driver, device_ids) = (Some(driver.to_owned()), Some(ids));
-            let request = DeviceRequest { driver, device_ids, capabilities, ..Default::default() };
-            HostConfig { device_requests: Some(vec![request]), ..Default::default() }
-        };
-        let mapped = |files: &[String]| Some(files.iter().map(|file| device(file, file)).collect());
-        match &self.gpu_access {
-            GpuAccess::None => HostConfig::default(),
-            GpuAccess::Cdi => by_request("cdi", gpus.map(cdi_name).collect(), None),
-            GpuAccess::NvidiaRuntime(files) => {
-                let capabilities = Some(vec![vec!["gpu".to_owned()]]);
-                HostConfig {
-                    devices: mapped(files),
-                    ..by_request("nvidia", gpus.map(ToString::to_string).collect(), capabilities)
-                }
-            }
-            GpuAccess::DeviceFiles(files) => {
-                HostConfig { devices: mapped(files), ..Default::default() }
-            }
-        }
+    /// Docker refuses a limit above the machine's CPUs, which a fake node would ask for.
+    pub(super) fn cpus(&self) -> Cpus {
+        self.launch.cpus.min(self.engine.cpus)
     }
 
     fn mounts(&self) -> Vec<Mount> {
@@ -309,6 +266,7 @@ impl Container<'_> {
         own.extend(
             self.launch.network.as_ref().map(|_| (scratch("hosts"), "/etc/hosts".into(), true)),
         );
+        own.extend(self.shared_memory.clone().map(|folder| (folder, "/dev/shm".into(), false)));
         if let Main::Slurm { .. } = self.launch.main {
             own.push((scratch("script"), private("script"), true));
             own.extend(

@@ -263,7 +263,7 @@ pub(crate) async fn save(
         }
         _ => Ok(None),
     });
-    let (has_succeeded, mut saved) = (ended.exit == Exit::Finished { code: 0 }, Saved::default());
+    let (has_succeeded, mut saved) = (ended.exit == Exit::SUCCESS, Saved::default());
     let lost = match plan.await {
         Ok(None) => return,
         Err(error) => Some(format!("{} cannot tell what to save: {error}", node.name)),

@@ -14,6 +14,7 @@ use remuda_bundles::{Error, Remote, Stamp, consume, make_folders, unpack};
 use remuda_common::{
     bundle::{Bundle, Digest},
     control::{Inheritance, Launch, Progress, Staging},
+    ending::NextTry,
     files::{CONTENT, InnerPath, Input, Source, Upload, Workspace},
     mistake::Mistake,
     units::Bytes,
@@ -33,7 +34,8 @@ pub(crate) type Borrowed = BTreeMap<PathBuf, Option<Stamp>>;
 fn failure(what: impl Display) -> impl FnOnce(Error) -> Failure {
     move |error| match error {
         Error::Io(error) if error.kind() == io::ErrorKind::StorageFull => {
-            Failure::Node(format!("{what}: {error}"))
+            // One job's files may be too large for a disk that suits every other job.
+            Failure::Retry(format!("{what}: {error}"), NextTry::Later)
         }
         Error::Unreachable(cause) => Failure::Node(cause),
         Error::Refused(mistake) => Failure::Staging(format!("{what}: {}", mistake.message)),

@@ -15,6 +15,8 @@ use crate::Node;
 
 const AGAIN_AFTER_AN_END: Duration = Duration::from_secs(2);
 const AGAIN_AFTER_A_REFUSAL: Duration = Duration::from_secs(300);
+/// After these, only the GPU's recovery action says whether it is sound.
+const MAY_NEED_RECOVERY: [u32; 9] = [109, 144, 145, 146, 147, 148, 149, 150, 154];
 
 fn cards(probe: &Option<Probe>) -> BTreeSet<GpuUuid> {
     probe.iter().flat_map(|probe| &probe.gpus).map(|reading| reading.gpu.card().clone()).collect()
@@ -82,6 +84,9 @@ async fn hear(node: &Arc<Node>, child: &mut Child) -> anyhow::Result<()> {
                         is_it.then(|| reading.gpu.uuid.clone())
                     });
                 incidents::raise(node, card, slice, Symptom::Xid(xid));
+                if MAY_NEED_RECOVERY.contains(&xid) {
+                    node.probe_now.notify_one();
+                }
             }
             Err(_) => tracing::debug!("NVML says: {line}"),
         }

@@ -14,7 +14,7 @@ use remuda_common::{
 };
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Probe, Prober, incidents, owners::Owners, symptoms::Baseline};
+use super::{Probe, Prober, incidents, owners::Owners, symptoms::Baseline, test};
 use crate::{
     Node, off_thread,
     usage::{Running, Task, use_of},
@@ -67,7 +67,7 @@ pub(crate) async fn run(node: &Arc<Node>, capacity: Bytes) -> anyhow::Result<()>
             std::mem::replace(&mut kept.uncorrectable_errors, counts) != kept.uncorrectable_errors
         });
         let excess = excesses(&probe, &node.running.borrow());
-        withhold(&mut probe, &node.running.borrow());
+        withhold(&mut probe, &node.running.borrow(), &node.exited.borrow());
         let has_leftovers =
             probe.processes().any(|process| process.owner == ProcessOwner::Leftover);
         node.probe.send_replace(Some(probe));
@@ -103,6 +103,12 @@ impl Lookout<'_> {
         for reading in probe.gpus.iter_mut().filter(|reading| reading.gpu.is_unified) {
             reading.gpu.memory = Some(self.capacity);
         }
+        let failed_gpus = test::failed_gpus(&node.store.root).await;
+        let has_limit_failed = node.hard_limit_failure.borrow().is_some();
+        for gpu in probe.gpus.iter_mut().map(|reading| &mut reading.gpu) {
+            gpu.fault = gpu.fault.take().or_else(|| failed_gpus.get(&gpu.uuid).cloned());
+            gpu.has_hard_limit &= !has_limit_failed;
+        }
         Probe { number, ..probe }
     }
 }
@@ -135,7 +141,30 @@ fn excesses(probe: &Probe, running: &Running) -> Vec<(Task, Bytes)> {
         let used = use_of(task, probe.reading(gpu)?).memory_bytes.filter(|used| *used > limit)?;
         Some((task.clone(), used))
     });
-    over.collect()
+    over.chain(trespassers(probe, running)).collect()
+}
+
+/// The tasks that use a GPU which a task of their gang once had, and which is now another job's.
+fn trespassers(probe: &Probe, running: &Running) -> Vec<(Task, Bytes)> {
+    let mut found = Vec::new();
+    for reading in &probe.gpus {
+        let has_it = |task: &&Task| task.assignment.gpus.contains(&reading.gpu.uuid);
+        let Some(holder) = running.iter().find(has_it) else { continue };
+        for process in reading.processes.iter().flatten() {
+            if let Some(task) = visitor(process, &reading.gpu.uuid, running)
+                && task.assignment.id.job != holder.assignment.id.job
+            {
+                found.push((task.clone(), process.memory_bytes.unwrap_or_default()));
+            }
+        }
+    }
+    found
+}
+
+/// The task of a process, if that task reaches this GPU only because it was a neighbour's.
+fn visitor<'a>(process: &GpuProcess, gpu: &GpuUuid, running: &'a Running) -> Option<&'a Task> {
+    let task = running.iter().find(|task| Some(task.assignment.id) == process.attempt)?;
+    (task.assignment.is_colocated && !task.assignment.gpus.contains(gpu)).then_some(task)
 }
 
 async fn stop_for_memory(node: &Node, task: &Task, used: Bytes) {
@@ -150,8 +179,12 @@ async fn stop_for_memory(node: &Node, task: &Task, used: Bytes) {
 }
 
 /// On a GPU that a task has, an unknown process may well be that task's.
-fn withhold(probe: &mut Probe, running: &Running) {
+fn withhold(probe: &mut Probe, running: &Running, exited: &BTreeSet<AttemptId>) {
     let is_assigned = |gpu: &GpuUuid| running.iter().any(|task| task.assignment.gpus.contains(gpu));
+    let is_in_use = |gpu: &GpuUuid| {
+        let mut assignments = running.iter().map(|task| &task.assignment);
+        assignments.any(|it| it.gpus.contains(gpu) && !exited.contains(&it.id))
+    };
     for reading in &mut probe.gpus {
         let reason = |process: &GpuProcess| match process.owner {
             ProcessOwner::Leftover => Some(format!("held by what is left of {process}")),
@@ -159,26 +192,33 @@ fn withhold(probe: &mut Probe, running: &Running) {
             ProcessOwner::Unknown if !is_assigned(&reading.gpu.uuid) => {
                 Some(format!("used by {process}"))
             }
+            ProcessOwner::Task if !is_in_use(&reading.gpu.uuid) => {
+                visitor(process, &reading.gpu.uuid, running)
+                    .map(|_| format!("still used by {process}"))
+            }
             _ => None,
         };
         reading.gpu.withheld = reading.processes.iter().flatten().find_map(reason);
     }
 }
 
+/// A probe that has begun after this call.
+pub(crate) async fn fresh_probe(node: &Node) -> Probe {
+    let mut probes = node.probe.subscribe();
+    let begun = node.probes_begun.load(Ordering::Relaxed);
+    node.probe_now.notify_one();
+    let fresh =
+        probes.wait_for(|probe| probe.as_ref().is_some_and(|probe| probe.number > begun)).await;
+    fresh.ok().and_then(|probe| probe.clone()).unwrap_or_default()
+}
+
 /// Looks at the GPUs after an attempt has ended badly, so that a fault that was the cause is reported
 /// before the ending. Says whether processes of the attempt stay on them.
 pub(crate) async fn look_after(node: &Node, id: AttemptId) -> bool {
-    let (mut probes, mut stay) = (node.probe.subscribe(), false);
+    let mut stay = false;
     let look = async {
         loop {
-            let begun = node.probes_begun.load(Ordering::Relaxed);
-            node.probe_now.notify_one();
-            let fresh = probes
-                .wait_for(|probe| probe.as_ref().is_some_and(|probe| probe.number > begun))
-                .await;
-            stay = fresh.is_ok_and(|probe| {
-                probe.iter().flat_map(Probe::processes).any(|process| process.attempt == Some(id))
-            });
+            stay = fresh_probe(node).await.processes().any(|process| process.attempt == Some(id));
             if !stay {
                 return;
             }

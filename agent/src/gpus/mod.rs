@@ -2,15 +2,18 @@
 
 pub(crate) mod events;
 mod fake;
+pub(crate) mod hard_limit;
 pub(crate) mod incidents;
 pub(crate) mod lookout;
 mod nvml;
 mod owners;
 mod symptoms;
+pub(crate) mod test;
 
 use std::{path::Path, process::Stdio};
 
 use remuda_common::{
+    cuda::CudaVersion,
     health::Symptom,
     ids::GpuUuid,
     limits::DETAIL_CHARACTERS,
@@ -19,22 +22,32 @@ use remuda_common::{
     units::Span,
 };
 use serde::{Deserialize, Serialize};
-use tokio::{io::AsyncReadExt, process::Child};
+use tokio::{
+    io::AsyncReadExt,
+    process::{Child, Command},
+};
 
 pub use self::{
     fake::FakeGpus,
-    nvml::{read as read_nvml, watch as watch_nvml},
+    nvml::{read as read_nvml, set_memory_limit, watch as watch_nvml},
     owners::describe_outsiders,
+    test::cuda::run as run_cuda_test,
 };
 
 /// The hidden subcommand of this binary that calls [`read_nvml`] and prints the result.
 pub const PROBE_SUBCOMMAND: &str = "read-nvml";
 /// The one that calls [`watch_nvml`].
 pub const WATCH_SUBCOMMAND: &str = "watch-nvml";
+/// The one that calls [`set_memory_limit`].
+pub const LIMIT_SUBCOMMAND: &str = "limit-gpu-memory";
+/// The one that calls [`run_cuda_test`] and prints the result.
+pub const TEST_SUBCOMMAND: &str = "test-cuda";
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Probe {
     pub driver_version: Option<String>,
+    /// The newest that the driver supports.
+    pub cuda_version: Option<CudaVersion>,
     pub gpus: Vec<GpuReading>,
     /// Why some or all GPUs are not listed.
     pub fault: Option<String>,
@@ -49,15 +62,20 @@ pub struct Probe {
 
 /// Runs a hidden subcommand of this program.
 fn spawn(subcommand: &str, library: Option<&Path>) -> std::io::Result<Child> {
+    own_command(subcommand, library).spawn()
+}
+
+fn own_command(subcommand: &str, library: Option<&Path>) -> Command {
     // This path still leads to the running program after an upgrade has replaced its file.
-    tokio::process::Command::new("/proc/self/exe")
+    let mut command = Command::new("/proc/self/exe");
+    command
         .arg0("remuda")
         .arg(subcommand)
         .args(library)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
-        .kill_on_drop(true)
-        .spawn()
+        .kill_on_drop(true);
+    command
 }
 
 impl Probe {

@@ -39,7 +39,7 @@ struct Facts {
 }
 
 /// Where Docker itself runs in a container, that one comes first.
-fn containers_in(cgroups: &str) -> impl Iterator<Item = &str> {
+pub(super) fn containers_in(cgroups: &str) -> impl Iterator<Item = &str> {
     cgroups.split(|c: char| !c.is_ascii_hexdigit()).filter(|word| word.len() == 64)
 }
 
@@ -63,10 +63,13 @@ fn facts(pid: u32) -> Option<Facts> {
     Some(Facts { container, user, command: excerpt(read("comm")?.trim(), COMMAND_BYTES + 1) })
 }
 
-fn mark_outside(process: &mut GpuProcess, facts: &Facts, services: &[String]) {
+fn is_service(facts: &Facts, services: &[String]) -> bool {
     let is_named = |name: &str| name.get(..COMMAND_BYTES).unwrap_or(name) == facts.command;
-    let is_service = process.owner == ProcessOwner::Service
-        || SERVICES.into_iter().chain(services.iter().map(String::as_str)).any(is_named);
+    SERVICES.into_iter().chain(services.iter().map(String::as_str)).any(is_named)
+}
+
+fn mark_outside(process: &mut GpuProcess, facts: &Facts, services: &[String]) {
+    let is_service = process.owner == ProcessOwner::Service || is_service(facts, services);
     process.owner = if is_service { ProcessOwner::Service } else { ProcessOwner::Outsider };
     (process.user, process.command) = (Some(facts.user.clone()), Some(facts.command.clone()));
 }
@@ -75,10 +78,13 @@ fn each_process(probe: &mut Probe) -> impl Iterator<Item = &mut GpuProcess> {
     probe.gpus.iter_mut().flat_map(|reading| reading.processes.iter_mut().flatten())
 }
 
-/// Gives each process its user and command, without asking Docker. This blocks.
-pub fn describe_outsiders(probe: &mut Probe) {
+/// Gives each process its user and command, and marks the services, without asking Docker. This blocks.
+pub fn describe_outsiders(probe: &mut Probe, services: &[String]) {
     for process in each_process(probe) {
         if let Some(facts) = facts(process.pid) {
+            if is_service(&facts, services) {
+                process.owner = ProcessOwner::Service;
+            }
             (process.user, process.command) = (Some(facts.user), Some(facts.command));
         }
     }

@@ -9,7 +9,12 @@ use std::{
 
 use nix::fcntl::OFlag;
 use remuda_common::{ids::AttemptId, spec::Identity, units::Bytes};
-use remuda_init::{frame::Frames, reader::Reader, setup::SECRETS, writer};
+use remuda_init::{
+    frame::Frames,
+    reader::Reader,
+    setup::{HOLD, SECRETS},
+    writer,
+};
 
 use super::{UNSAVED, if_present, remove_tree};
 use crate::meter::Meter;
@@ -91,6 +96,19 @@ impl AttemptFolder {
             .open(&path)?
             .write_all(content.as_bytes())?;
         give(&path, user)
+    }
+
+    /// The init then waits for [`Self::release_command`].
+    pub fn hold_command(&self) -> io::Result<()> {
+        File::create_new(self.scratch("run").join(HOLD)).map(drop)
+    }
+
+    pub fn is_command_held(&self) -> bool {
+        self.scratch("run").join(HOLD).symlink_metadata().is_ok_and(|found| found.is_file())
+    }
+
+    pub fn release_command(&self) -> io::Result<()> {
+        if_present(fs::remove_file(self.scratch("run").join(HOLD))).map(drop)
     }
 
     /// It is then set aside when the folder is cleared.

@@ -12,6 +12,8 @@
 //! attempts/ID/excess      the GPU memory for which it was stopped
 //! attempts/ID/scripts     what the admin's scripts are told, until the second has run
 //! incidents               what has happened to GPUs, until the coordinator has it
+//! failed-gpus             the GPUs that have failed `remuda node test`, until they pass
+//! shm/JOB-ROUND           a tmpfs: the /dev/shm of a gang's tasks
 //! cache/                  chunks and downloads
 //! pulled-images/ID        when an image that remuda has pulled was last used
 //! private-images/ID/USER  who has shown that they may pull an image that was pulled with a login
@@ -46,6 +48,7 @@ pub(crate) use self::attempt::{AttemptFolder, REMAINING, WARNING};
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
 pub(crate) const PULLED_IMAGES: &str = "pulled-images";
+pub(crate) const CLUSTER: &str = "cluster";
 pub(crate) const LOCK: &str = "lock";
 pub(crate) const UNSAVED: &str = "unsaved";
 
@@ -76,6 +79,13 @@ fn keep(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     if path.try_exists()? { Ok(()) } else { replace(path, content, mode) }
 }
 
+/// The file is named for its content, so an upgrade never changes it under a running container.
+pub(crate) fn install_init(folder: &Path) -> io::Result<PathBuf> {
+    let init = folder.join(format!("init-{:08x}", crc32fast::hash(INIT)));
+    keep(&init, INIT, 0o555)?;
+    Ok(init)
+}
+
 impl Store {
     pub fn open(root: &Path) -> anyhow::Result<Self> {
         for folder in ["attempts", "cache", "pins", "private-images", PULLED_IMAGES, UNSAVED] {
@@ -84,9 +94,7 @@ impl Store {
         let root = root.canonicalize()?;
         let lock = File::create(root.join(LOCK))?;
         lock.try_lock().context("another agent is using it")?;
-        // Named for its content, so an upgrade never changes the file under a running container.
-        let init = root.join(format!("init-{:08x}", crc32fast::hash(INIT)));
-        keep(&init, INIT, 0o555)?;
+        let init = install_init(&root)?;
         let (boot_id, facts) =
             (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, lock.metadata()?);
         let place = format!(
@@ -101,7 +109,7 @@ impl Store {
 
     /// Job ids start again in a new cluster, so its attempts would be mistaken for these.
     pub fn belong_to(&self, cluster: &ClusterId) -> anyhow::Result<()> {
-        let path = self.root.join("cluster");
+        let path = self.root.join(CLUSTER);
         keep(&path, cluster.as_str().as_bytes(), 0o600)?;
         let own = fs::read_to_string(path)?;
         if own != cluster.as_str() {

@@ -19,6 +19,7 @@ fn notes(node: &NodeView) -> impl Iterator<Item = String> {
     let notes = [
         node.fake.then(|| "fake".to_owned()),
         node.reason.clone(),
+        (node.has_toolkit == Some(false)).then(|| "no GPUs for images".to_owned()),
         node.back_off_until.map(|until| format!("starts nothing until {until}")),
         (!outside.is_empty()).then(|| format!("{outside} in use outside remuda")),
     ];
@@ -78,6 +79,7 @@ pub async fn gpus(client: &Client, only_free: bool, format: Format) -> anyhow::R
                         .unwrap_or_default(),
                 joined(&gpu.jobs, ","),
                 gpu.uuid.to_string(),
+                if gpu.has_hard_limit { "driver" } else { "watchdog" }.to_owned(),
                 gpu.reason
                     .clone()
                     .or(gpu.drain.as_ref().map(ToString::to_string))
@@ -85,7 +87,18 @@ pub async fn gpus(client: &Client, only_free: bool, format: Format) -> anyhow::R
             ]
         });
         output::table(
-            ["GPU", "MODEL", "MEMORY", "USED", "BUSY", "STATE", "JOBS", "UUID", "REASON"],
+            [
+                "GPU",
+                "MODEL",
+                "MEMORY",
+                "USED",
+                "BUSY",
+                "STATE",
+                "JOBS",
+                "UUID",
+                "LIMITED BY",
+                "REASON",
+            ],
             rows,
         )
     })

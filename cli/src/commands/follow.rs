@@ -111,7 +111,7 @@ pub async fn until_begun(client: &Client, id: JobId) -> Result<JobView, client::
 }
 
 /// Until the job has ended, or `holds` of it.
-async fn until(
+pub async fn until(
     client: &Client,
     id: JobId,
     mut holds: impl FnMut(&JobView) -> bool,
@@ -342,7 +342,7 @@ pub fn conclude(job: &JobSummary, cut_short: Option<client::Error>) -> u8 {
     if let Some(error) = cut_short {
         output::note(format_args!("the output above is not whole: {error}"));
     }
-    if !matches!(job.ending, Some(Ending::Exited { .. })) {
+    if !matches!(job.ending, Some(Ending::Exited { signal: None, .. })) {
         report_end(job);
     }
     exit_code(job)

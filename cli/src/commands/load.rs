@@ -123,10 +123,7 @@ impl Args {
                 ..JobSpec::default()
             };
             let user = self.users.then(|| job.user.parse()).transpose()?;
-            Ok((
-                Submission { job: spec, origin: None, wait_for_nodes: false, user, hold: false },
-                is_late(first),
-            ))
+            Ok((Submission { user, ..Submission::of(spec) }, is_late(first)))
         });
         arrays.collect()
     }

@@ -14,6 +14,7 @@ use remuda_common::{
 use reqwest::Method;
 use serde::Serialize;
 
+use super::node_test;
 use crate::{
     client::Client,
     moments,
@@ -46,6 +47,8 @@ pub struct DrainArgs {
 pub enum NodeCommand {
     /// List the nodes and login hosts that have a credential
     List(Format),
+    /// Prove each idle GPU with a small CUDA kernel in a job's container. One that fails takes no job
+    Test(node_test::Args),
     /// Set labels, in place of any that the nodes' own files have for the same keys
     Label {
         /// A node, or several such as `gpu[01-08]`
@@ -213,7 +216,7 @@ pub async fn resume(client: &Client, targets: Targets) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn whole_nodes(client: &Client, text: String) -> anyhow::Result<Vec<NodeName>> {
+pub async fn whole_nodes(client: &Client, text: String) -> anyhow::Result<Vec<NodeName>> {
     let names = hostlist::expand(&text)?;
     find(client, &[text]).await.map(|_| names)
 }
@@ -242,6 +245,7 @@ pub async fn node(client: &Client, command: NodeCommand) -> anyhow::Result<()> {
                 output::table(["NAME", "KIND", "HOST NAME", "JOINED FROM"], rows)
             },
         )?,
+        NodeCommand::Test(args) => node_test::run(client, args).await?,
         NodeCommand::Label { nodes, labels } => {
             let changes: LabelChanges =
                 labels.iter().map(|pair| label_change(pair)).collect::<Result<_, _>>()?;

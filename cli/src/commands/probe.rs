@@ -21,7 +21,7 @@ pub struct Args {
 pub async fn show(args: Args) -> anyhow::Result<()> {
     let deadline = Limits::default().probe_deadline;
     let mut probe = Prober::default().probe(args.nvml_library.as_deref(), deadline).await;
-    gpus::describe_outsiders(&mut probe);
+    gpus::describe_outsiders(&mut probe, &[]);
     args.format.print(&probe, |probe| {
         let rows = probe.gpus.iter().map(|reading| {
             let with_unit = |value: Option<u32>, unit| or_dash(value.map(|n| format!("{n}{unit}")));
@@ -72,11 +72,12 @@ pub async fn show(args: Args) -> anyhow::Result<()> {
             lines.extend(remarks.map(|remark| format!("GPU {}: {remark}", reading.gpu.index)));
         }
         lines.extend(probe.driver_version.iter().map(|version| format!("driver {version}")));
+        lines.extend(probe.cuda_version.map(|version| format!("CUDA up to {version}")));
         lines.join("\n")
     })
 }
 
-/// The children that read NVML for an agent go without the parser and the runtime, which would be most of their memory.
+/// The children that call the driver for an agent go without the parser and the runtime, which would be most of their memory.
 pub fn as_an_agents_child() -> Option<anyhow::Result<u8>> {
     let mut arguments = std::env::args_os().skip(1);
     let (verb, library) = (arguments.next()?, arguments.next().map(PathBuf::from));
@@ -84,9 +85,13 @@ pub fn as_an_agents_child() -> Option<anyhow::Result<u8>> {
         let probe = serde_json::to_string(&gpus::read_nvml(library.as_deref()))?;
         output::print(format_args!("\n{probe}"))
     };
+    let test =
+        || output::print(format_args!("\n{}", serde_json::to_string(&gpus::run_cuda_test())?));
     let done = match verb.to_str()? {
         gpus::PROBE_SUBCOMMAND => read(),
         gpus::WATCH_SUBCOMMAND => gpus::watch_nvml(library.as_deref()),
+        gpus::LIMIT_SUBCOMMAND => gpus::set_memory_limit(library.as_deref()),
+        gpus::TEST_SUBCOMMAND => test(),
         _ => return None,
     };
     Some(done.map(|()| 0))

@@ -11,7 +11,7 @@ use remuda_common::{
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
-use super::{follow, forward, interactive};
+use super::{follow, forward, input, interactive};
 use crate::{
     client::{self, Client},
     interrupts::Interrupts,
@@ -54,6 +54,7 @@ pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
         return Err(mistake.hint("use `submit --json`, or add --dry-run").into());
     }
     let (client, mut submission, uploads) = prepare(&args).await?;
+    submission.process.stdin = args.allows_stdin()? && input::is_worth_passing();
     if args.user.is_some() && !submission.job.ports.is_empty() {
         return Err(Mistake::new("only a job's own user may reach its ports")
             .hint("use `submit`, and have them `remuda attach`")
@@ -66,9 +67,16 @@ pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
     let (interrupts, job) = uploads.send_for(&client, &mut submission, queue).await?;
     let _forwarding = forward::start(&client, job, &submission.job.ports).await?;
     if args.is_shell {
-        interactive::enter_new(&client, job, interrupts).await
-    } else {
-        follow::run(&client, job, interrupts).await
+        return interactive::enter_new(&client, job, interrupts).await;
+    }
+    let input_task = submission.job.input_task();
+    tokio::select! {
+        code = follow::run(&client, job, interrupts) => code,
+        error = input::pass(&client, job, input_task), if submission.process.stdin => {
+            // The job must not take a part of its input for the whole.
+            follow::cancel(&client, job).await?;
+            Err(error.context(format!("cancelled job {job}, which cannot get its input")))
+        }
     }
 }
 

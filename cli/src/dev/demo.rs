@@ -123,13 +123,7 @@ impl Demo {
             roles: vec![role],
             ..JobSpec::default()
         };
-        Ok(Submission {
-            job,
-            origin: None,
-            wait_for_nodes: false,
-            user: Some(team.parse()?),
-            hold: false,
-        })
+        Ok(Submission { user: Some(team.parse()?), ..Submission::of(job) })
     }
 
     async fn submit_when_there_is_room(&self, client: &Client, plot: Plot) -> anyhow::Result<()> {

@@ -56,6 +56,9 @@ pub struct Args {
     /// Keep fake nodes busy with the jobs of three made-up teams, to look at in the portal
     #[arg(long)]
     demo: bool,
+    /// A program that, like a display server, withholds no GPU
+    #[arg(long, value_name = "PROGRAM")]
+    gpu_service: Vec<String>,
     /// Run nats-server from this Docker image, even if one is installed
     #[arg(long, value_name = "IMAGE")]
     nats_image: Option<String>,
@@ -86,6 +89,7 @@ struct Dev {
     folder: Folder,
     nodes: Vec<NodeName>,
     fake_gpus: Option<FakeGpus>,
+    gpu_services: Vec<String>,
     is_demo: bool,
 }
 
@@ -112,6 +116,7 @@ pub async fn run(mut args: Args) -> anyhow::Result<()> {
         folder,
         nodes: nodes?,
         fake_gpus,
+        gpu_services: args.gpu_service,
         is_demo: args.demo,
     };
 
@@ -181,6 +186,7 @@ impl Dev {
             // The folder that it was started in may well be deleted.
             not_mounted: shared.to_vec(),
             fake_gpus: self.fake_gpus.clone(),
+            gpu_services: self.gpu_services.clone(),
             set_log_level: Some(set_log_level),
             ..remuda_agent::Config::new(folder)
         })

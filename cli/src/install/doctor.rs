@@ -237,6 +237,7 @@ async fn node(places: &Places) -> anyhow::Result<Vec<Finding>> {
         Ok(credential) => credential,
         Err(error) => return Ok([findings, unusable(error)].concat()),
     };
+    findings.extend(checkup::cuda(&config, credential.name.clone()).await?);
     findings.extend(as_node(&config, &credential).await);
     findings.extend(cluster(credential.link()).await);
     findings.push(match remuda_agent::is_running(&config.state_dir) {
@@ -265,8 +266,9 @@ async fn login_host(places: &Places) -> anyhow::Result<Vec<Finding>> {
 
 /// It may become either.
 async fn newcomer(places: &Places) -> anyhow::Result<Vec<Finding>> {
-    let mut findings =
-        checkup::machine(&remuda_agent::Config::new(places.state.join("agent"))).await?;
+    let config = remuda_agent::Config::new(places.state.join("agent"));
+    let mut findings = checkup::machine(&config).await?;
+    findings.extend(checkup::cuda(&config, "localhost".parse()?).await?);
     findings.push(installed_nats().await);
     let ports = [(DEFAULT_PORT, "remuda-coordinator"), (NATS_PORT, "remuda-nats")];
     findings

@@ -69,6 +69,8 @@ pub enum Setting {
     Deadline,
     Locality,
     Image,
+    Entrypoint,
+    Cuda,
     Gpus,
     GpuMemory,
     Cpus,
@@ -163,6 +165,13 @@ impl Draft {
                 batch.divide = None;
                 batch.gpus_per_task.take_if(|_| setting == Gpus);
                 batch.cpus_per_task.take_if(|_| setting == Cpus);
+                if setting == Cpus {
+                    batch.cpus_per_gpu = None;
+                }
+                if setting == Memory {
+                    batch.memory_per_cpu_bytes = None;
+                    batch.memory_per_gpu_bytes = None;
+                }
             }
         }
         for position in (0..self.job.roles.len()).filter(|_| setting.is_of_a_role()) {
@@ -231,6 +240,8 @@ impl Draft {
                 spec::check_image(trimmed)?;
                 self.role.image = Some(trimmed.to_owned());
             }
+            Setting::Entrypoint => self.role.entrypoint = Some(trimmed.to_owned()),
+            Setting::Cuda => self.role.cuda = Some(trimmed.parse()?),
             Setting::Gpus => (self.role.gpu_model, self.role.gpus) = gpus(trimmed)?,
             Setting::Cpus => self.role.cpus = Some(spec::check_cpus(text.parse()?)?),
             Setting::Memory => {

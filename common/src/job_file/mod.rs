@@ -81,8 +81,9 @@ const JOB_KEYS: [(&str, Key); 33] = [
     ("roles", Key::Roles),
 ];
 
-pub(crate) const ROLE_KEYS: [(&str, Key); 17] = [
+pub(crate) const ROLE_KEYS: [(&str, Key); 19] = [
     ("image", Key::Single(Setting::Image)),
+    ("entrypoint", Key::Single(Setting::Entrypoint)),
     ("command", Key::Command),
     ("env", Key::Env),
     ("gpus", Key::Single(Setting::Gpus)),
@@ -93,6 +94,7 @@ pub(crate) const ROLE_KEYS: [(&str, Key); 17] = [
     ("replicas", Key::Single(Setting::Replicas)),
     ("nodes", Key::Single(Setting::Nodes)),
     ("gpu_memory", Key::Single(Setting::GpuMemory)),
+    ("cuda", Key::Single(Setting::Cuda)),
     ("labels", Key::Labels),
     ("hosts", Key::Hosts(Setting::Hosts)),
     ("exclude", Key::Hosts(Setting::Exclude)),

@@ -36,6 +36,13 @@ pub struct Batch {
     pub ntasks_per_node: Option<u32>,
     pub cpus_per_task: Option<u32>,
     pub gpus_per_task: Option<u32>,
+    /// These three are only for the script's variables. The role has the totals.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus_per_gpu: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_per_cpu_bytes: Option<Bytes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_per_gpu_bytes: Option<Bytes>,
     /// With Slurm's patterns. Relative ones start from the working folder.
     pub stdout: Option<String>,
     pub stderr: Option<String>,
@@ -49,6 +56,8 @@ pub struct Batch {
     pub divide: Option<Division>,
     #[schema(value_type = Option<String>)]
     pub submit_dir: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub submit_host: Option<String>,
 }
 
 /// A signal ahead of the time limit.
@@ -121,6 +130,7 @@ impl Batch {
             return Err(Mistake::new("the script does not start with `#!`"));
         }
         self.arguments.iter().try_for_each(|argument| check_argument(argument))?;
+        self.submit_host.as_deref().map(check_argument).transpose()?;
         self.stdout
             .iter()
             .chain(&self.stderr)

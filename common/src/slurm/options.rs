@@ -26,6 +26,8 @@ pub enum Export {
 #[derive(Debug, Default)]
 pub struct Reading {
     pub export: Export,
+    /// Variables that `--export` sets before its `ALL`. The shell's own values replace those.
+    pub overridable: Vec<String>,
     pub hold: bool,
     pub warnings: Vec<String>,
 }
@@ -189,14 +191,22 @@ impl Reader<'_> {
         }
     }
 
-    /// Without `ALL`, only what is listed.
+    /// Without `ALL`, only what is listed. As in sbatch, a later item overrides an earlier one.
     fn export(&mut self, list: &str) -> Result<(), Mistake> {
         let (mut has_all, mut names) = (false, Vec::new());
+        let mut stated = Vec::new();
         for item in list.split(',').filter(|item| !item.is_empty()) {
             match item.to_uppercase().as_str() {
-                "ALL" => has_all = true,
+                "ALL" => {
+                    has_all = true;
+                    self.reading.overridable.append(&mut stated);
+                }
                 "NONE" | "NIL" => {}
-                _ if item.contains('=') => self.draft.set(Setting::Variable, item)?,
+                _ if let Some((name, _)) = item.split_once('=') => {
+                    self.draft.set(Setting::Variable, item)?;
+                    self.reading.overridable.retain(|earlier| earlier != name);
+                    stated.push(name.to_owned());
+                }
                 _ => names.push(item.to_owned()),
             }
         }

@@ -118,6 +118,12 @@ impl Request {
         };
         (role.gpus, role.cpus) = (Gpus::whole(gpus), cpus.map(Cpus::whole));
         role.memory = memory.filter(|size| size.0 > 0);
+        batch.cpus_per_gpu = self.cpus_per_gpu;
+        match self.memory {
+            Some((Per::Cpu, each)) => batch.memory_per_cpu_bytes = Some(each),
+            Some((Per::Gpu, each)) => batch.memory_per_gpu_bytes = Some(each),
+            _ => {}
+        }
 
         let parts =
             batch.ntasks.or(self.gpus_in_all).filter(|parts| stated.is_none() && *parts > 1);

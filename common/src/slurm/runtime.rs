@@ -107,8 +107,9 @@ impl Allocation<'_> {
         let text = |value: &dyn ToString| Some(value.to_string());
         let of_gpus = |value: String| Some(value).filter(|_| gpus > 0);
         let devices = Vec::from_iter((0..gpus).map(|device| device.to_string())).join(",");
+        let mebibytes = |size: Bytes| (size.0 >> 20).to_string();
         let array = gang.spec.array.as_ref();
-        let variables: [(&[&str], Option<String>); 33] = [
+        let variables: [(&[&str], Option<String>); 37] = [
             (&["SLURM_JOB_ID", "SLURM_JOBID"], Some(self.slurm_id())),
             (&["SLURM_JOB_NAME"], text(&gang.spec.name)),
             (&["SLURM_JOB_USER"], text(self.user)),
@@ -140,7 +141,11 @@ impl Allocation<'_> {
             (&["SLURM_CPUS_PER_TASK"], batch.cpus_per_task.map(|each| each.to_string())),
             (&["SLURM_CPUS_ON_NODE"], text(&cpus)),
             (&["SLURM_JOB_CPUS_PER_NODE"], Some(run_lengths((0..nodes).map(|_| cpus)))),
-            (&["SLURM_MEM_PER_NODE"], text(&(self.memory.0 >> 20))),
+            (&["SLURM_MEM_PER_NODE"], Some(mebibytes(self.memory))),
+            (&["SLURM_MEM_PER_CPU"], batch.memory_per_cpu_bytes.map(mebibytes)),
+            (&["SLURM_MEM_PER_GPU"], batch.memory_per_gpu_bytes.map(mebibytes)),
+            (&["SLURM_CPUS_PER_GPU"], batch.cpus_per_gpu.map(|each| each.to_string())),
+            (&["SLURM_SUBMIT_HOST"], batch.submit_host.clone()),
             (&["SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"], of_gpus(gpus.to_string())),
             (
                 &["SLURM_GPUS"],

@@ -46,6 +46,7 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
                     command,
                     match () {
                         () if spec.slurm.is_some() => "a Slurm script",
+                        () if role.entrypoint.is_some() => "none",
                         () if spec.shell => "a shell",
                         () => "the image's own",
                     },
@@ -76,6 +77,10 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
             role.auxiliary
                 .then(|| ("auxiliary", "stopped when the others have finished".to_owned())),
         );
+        if let Some(entrypoint) = &role.entrypoint {
+            rows.push(("entrypoint", shell_words::quote(entrypoint).into_owned()));
+        }
+        rows.extend(role.cuda.map(|version| ("cuda", format!("{version} or later"))));
         rows.extend((!role.after.is_empty()).then(|| ("after", joined(&role.after, ", "))));
         rows.extend(
             (!role.features.is_empty()).then(|| ("constraint", joined(&role.features, "&"))),

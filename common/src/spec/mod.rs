@@ -28,6 +28,7 @@ use crate::{
     limits,
     mistake::{Mistake, excerpt},
     pipeline::{Dependencies, Retries},
+    process::ProcessSettings,
     slurm::Batch,
     time::Timestamp,
     units::Span,
@@ -137,6 +138,15 @@ pub struct Accepted {
     pub spec: JobSpec,
     /// From the submitter's shell. It often holds secrets, so no listing shows it.
     pub inherited_env: Environment,
+    #[serde(default, skip_serializing_if = "ProcessSettings::is_default")]
+    pub process: ProcessSettings,
+}
+
+impl Accepted {
+    /// A job that inherits nothing from a shell.
+    pub fn new(user: Identity, spec: JobSpec) -> Self {
+        Self { user, spec, inherited_env: Environment::new(), process: ProcessSettings::default() }
+    }
 }
 
 impl Default for JobSpec {
@@ -238,6 +248,9 @@ impl JobSpec {
             {
                 "a Slurm script has one task on each node, and no other command"
             }
+            () if self.slurm.is_some() && self.roles.iter().any(|it| it.entrypoint.is_some()) => {
+                "a Slurm script runs without any entry point"
+            }
             () => return Ok(()),
         };
         Err(Mistake::new(fault))
@@ -273,6 +286,16 @@ impl JobSpec {
             .iter()
             .flat_map(|role| (0..role.most_replicas()).map(move |index| (role, index)));
         Box::new(tasks.zip(0..).map(|((role, index), id)| (id, role, index)))
+    }
+
+    /// The id of the task that gets the standard input of `remuda run`.
+    pub fn input_task(&self) -> u32 {
+        if let Some(array) = &self.array {
+            return array.bounds().0;
+        }
+        let first_stage = self.roles_of_stage(0);
+        let working = first_stage.iter().find(|role| !self.roles[**role].auxiliary);
+        self.first_task_of(working.copied().unwrap_or(0))
     }
 
     pub fn has_task(&self, id: u32) -> bool {

@@ -12,6 +12,7 @@ use utoipa::ToSchema;
 
 use super::checks::*;
 use crate::{
+    cuda::CudaVersion,
     environment, folders,
     ids::{NodeName, RoleName},
     inventory::{Labels, check_labels},
@@ -36,6 +37,9 @@ pub struct RoleSpec {
     pub after: BTreeSet<RoleName>,
     /// Without it, the task runs the node's own software.
     pub image: Option<String>,
+    /// Runs in place of the image's entry point and its own command. Empty for none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub entrypoint: Option<String>,
     /// Empty for the image's own command.
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
@@ -46,6 +50,10 @@ pub struct RoleSpec {
     /// With whole GPUs, the least that each must have. Otherwise, the task's part of one.
     #[serde(rename = "gpu_memory_bytes")]
     pub gpu_memory: Option<Bytes>,
+    /// A node's driver must support this version of CUDA, such as `12.8`. An image can raise it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub cuda: Option<CudaVersion>,
     /// A node must have all of these.
     pub labels: BTreeMap<String, String>,
     /// And all of these, each a label's key or value or a GPU model. `a|b` is either.
@@ -74,6 +82,8 @@ impl Default for RoleSpec {
             name: RoleName::main(),
             replicas: 1,
             image: None,
+            entrypoint: None,
+            cuda: None,
             command: Vec::new(),
             env: BTreeMap::new(),
             max_replicas: None,
@@ -115,6 +125,11 @@ pub struct Demand {
     pub features: BTreeSet<String>,
     pub hosts: BTreeSet<NodeName>,
     pub exclude: BTreeSet<NodeName>,
+    pub cuda: Option<CudaVersion>,
+    /// Its GPUs reach an image only through the NVIDIA container toolkit.
+    pub has_image: bool,
+    /// Sound nodes that cannot start this job, each with the cause.
+    pub unfit_nodes: BTreeMap<NodeName, String>,
 }
 
 impl Demand {
@@ -181,7 +196,24 @@ impl RoleSpec {
             features: self.features.clone(),
             hosts: self.hosts.clone(),
             exclude: self.exclude.clone(),
+            cuda: self.cuda,
+            has_image: self.image.is_some(),
+            unfit_nodes: BTreeMap::new(),
         }
+    }
+
+    /// Whether it runs the image's own command, which expects the image's own working folder.
+    pub fn runs_images_command(&self) -> bool {
+        self.command.is_empty() && self.entrypoint.is_none()
+    }
+
+    fn check_entrypoint(&self) -> Result<(), Mistake> {
+        let Some(entrypoint) = &self.entrypoint else { return Ok(()) };
+        if self.image.is_none() {
+            return Err(Mistake::new("the job has an entry point and no image")
+                .hint("name the image, or put the program at the start of the command"));
+        }
+        check_argument(entrypoint)
     }
 
     pub(super) fn check(&self, needs_command: bool) -> Result<(), Mistake> {
@@ -189,7 +221,13 @@ impl RoleSpec {
             return Err(Mistake::new("the job has no command")
                 .hint("put it after `--`, or under `command` in the job file"));
         }
-        if self.gpu_model.is_some() && self.demand().devices() == 0 && !self.auto_gpu_memory {
+        if needs_command && self.command.is_empty() && self.entrypoint.as_deref() == Some("") {
+            return Err(Mistake::new("the job has neither an entry point nor a command")
+                .hint("put the command after `--`"));
+        }
+        self.check_entrypoint()?;
+        let has_gpus = self.demand().devices() > 0 || self.auto_gpu_memory;
+        if self.gpu_model.is_some() && !has_gpus {
             return Err(Mistake::new("the job names a GPU model and asks for no GPU")
                 .hint("write `MODEL:COUNT`, as in `h100:2`"));
         }

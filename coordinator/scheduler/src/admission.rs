@@ -70,14 +70,20 @@ impl Scheduler {
         (0..=spec.last_stage()).try_for_each(|stage| self.admit_stage(spec, stage))
     }
 
-    fn admit_stage(&self, spec: &JobSpec, stage: u32) -> Result<(), Mistake> {
-        let shape = Shape::of_stage(spec, stage, &self.rules);
-        let gang = Gang::new(&shape, &self.fleet.kinds);
+    /// Whether the nodes could hold all of it at once, were they idle and sound.
+    pub(crate) fn could_ever_hold(&self, shape: &Shape) -> bool {
+        let gang = Gang::new(shape, &self.fleet.kinds);
         let rooms =
             self.fleet.machines.iter().map(|machine| Cow::Owned(machine.as_built())).enumerate();
-        if gang.fits(&Scorer::new(None, &self.fleet, &self.mix.lessons), rooms) {
+        gang.fits(&Scorer::new(None, &self.fleet, &self.mix.lessons), rooms)
+    }
+
+    fn admit_stage(&self, spec: &JobSpec, stage: u32) -> Result<(), Mistake> {
+        let shape = Shape::of_stage(spec, stage, &self.rules);
+        if self.could_ever_hold(&shape) {
             return Ok(());
         }
+        let gang = Gang::new(&shape, &self.fleet.kinds);
         let mut of_roles = shape.pick(&spec.roles).zip(&gang.wants).filter_map(|(role, want)| {
             let mistake = self.impossibility(role, want)?;
             Some(if spec.roles.len() > 1 {
@@ -166,6 +172,11 @@ impl Scheduler {
                 as_flags(&fitting),
                 spread_out(demand, &fitting)
             )),
+            None if refusal == Refusal::LacksToolkit => mistake
+                .hint("run it without an image, or have an admin run `remuda doctor` on that node"),
+            None if matches!(refusal, Refusal::CudaTooOld { .. }) => {
+                mistake.hint("`remuda nodes --json` has each node's `cuda_version`")
+            }
             None => mistake.hint("`remuda nodes` lists the nodes and their labels"),
         })
     }

@@ -206,7 +206,7 @@ impl Scheduler {
         let is_broken =
             growth.width == 0 && (1..=counts.failed).contains(&self.brakes(job).initial_cap);
         (unstarted == 0 || is_broken).then(|| match growth.first_failure.clone() {
-            None => Ending::Exited { code: 0 },
+            None => Ending::SUCCESS,
             Some((first_task, first)) => Ending::TasksFailed {
                 failed: counts.failed,
                 tasks: counts.tasks,

@@ -15,7 +15,6 @@ use crate::{
     books::{Account, Holder, Meter, Payer, Tally},
     census::Census,
     event::Event,
-    gang::Shape,
     host::Host,
     job::Job,
     order,
@@ -134,7 +133,7 @@ impl Scheduler {
         let Some(job) = self.state.job(id) else { return };
         let (allowance, shares, claims) =
             (self.allowance(now, job), self.task_shares(spec), job.claims.len() as u32);
-        let next = job.waiting_units().map(|(unit, _)| Shape::of(job, unit.is_some(), &self.rules));
+        let next = job.waiting_units().map(|(unit, _)| self.shape_of(job, unit.is_some()));
         let ask: Resources = next
             .iter()
             .flat_map(|shape| shape.roles.iter().zip(shape.pick(&shares)))

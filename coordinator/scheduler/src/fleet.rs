@@ -234,6 +234,8 @@ pub(crate) struct Fleet {
     pub untouched: Vec<i64>,
     /// The nodes on which some part of a GPU is free. On a busy cluster they are few.
     pub with_free_gpus: BTreeSet<NodeIndex>,
+    /// The nodes on which some user's home does not work.
+    with_failed_homes: BTreeSet<NodeIndex>,
     pub largest: Size,
     /// Rises when a node opens, closes, or changes its hardware, pool or bookings.
     pub layout: u64,
@@ -274,6 +276,10 @@ impl Fleet {
         self.positions.get(node).copied()
     }
 
+    pub fn with_failed_homes(&self) -> impl Iterator<Item = &Machine> {
+        self.with_failed_homes.iter().map(|node| &self.machines[*node])
+    }
+
     pub fn racks(&self) -> usize {
         self.racks.len()
     }
@@ -299,9 +305,7 @@ impl Fleet {
         let known = self.machines.get(position).cloned();
         let same_hardware = known.clone().filter(|known| {
             let (old, new) = (&known.inventory, &host.node.inventory);
-            Arc::ptr_eq(old, new)
-                || (&old.gpus, old.cpus, old.memory, old.usable(), &old.labels)
-                    == (&new.gpus, new.cpus, new.memory, new.usable(), &new.labels)
+            Arc::ptr_eq(old, new) || offer_the_same(old, new)
         });
         let rebuilt = same_hardware.is_none();
         let mut machine = same_hardware.unwrap_or_else(|| self.describe(host, tasks_per_node));
@@ -345,6 +349,10 @@ impl Fleet {
         match machine.room.free_gpus() {
             0 => self.with_free_gpus.remove(&position),
             _ => self.with_free_gpus.insert(position),
+        };
+        match machine.inventory.failed_homes.is_empty() {
+            true => self.with_failed_homes.remove(&position),
+            false => self.with_failed_homes.insert(position),
         };
         self.count(&machine, 1);
         match known {
@@ -429,6 +437,18 @@ impl Fleet {
         }
         self.gains.push(node);
     }
+}
+
+/// Whether placement can tell two inventories apart.
+fn offer_the_same(old: &Inventory, new: &Inventory) -> bool {
+    old.gpus == new.gpus
+        && old.cpus == new.cpus
+        && old.memory == new.memory
+        && old.usable() == new.usable()
+        && old.labels == new.labels
+        && old.cuda_version == new.cuda_version
+        && old.has_toolkit == new.has_toolkit
+        && old.failed_homes == new.failed_homes
 }
 
 fn closings(host: Host<'_>, room: &Room) -> Vec<Closing> {

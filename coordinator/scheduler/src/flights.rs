@@ -50,7 +50,17 @@ pub(crate) struct Flights {
     stirred: BTreeSet<NodeName>,
 }
 
+fn is_fetching(progress: &Progress) -> bool {
+    matches!(progress, Progress::Pulling { .. } | Progress::Cloning | Progress::Staging { .. })
+}
+
 impl Flight {
+    /// A pull or a download may take hours, so it gives up its place among the starts meanwhile.
+    fn counts_as_start(&self) -> bool {
+        self.turn == Turn::Starting
+            && !self.progress.as_ref().is_some_and(|(_, it)| is_fetching(it))
+    }
+
     fn counts_as_transfer(&self) -> bool {
         (self.turn == Turn::Starting && self.fetches)
             || matches!(self.progress, Some((_, Progress::Saving { .. })))
@@ -87,7 +97,7 @@ impl Flights {
     pub fn count(&self, node: &NodeName) -> InFlight {
         let mut count = InFlight::default();
         for flight in self.on.get(node).into_iter().flat_map(BTreeMap::values) {
-            count.starts += u32::from(flight.turn == Turn::Starting);
+            count.starts += u32::from(flight.counts_as_start());
             match flight.progress {
                 Some((_, Progress::Pulling { .. })) => count.pulls += 1,
                 Some((
@@ -166,16 +176,16 @@ impl Scheduler {
             return;
         };
         // An earlier coordinator has let it start.
-        let has_begun = matches!(
-            progress,
-            Progress::Pulling { .. } | Progress::Cloning | Progress::Staging { .. }
-        );
-        if has_begun && flight.turn == Turn::Waiting {
+        if is_fetching(&progress) && flight.turn == Turn::Waiting {
             flight.turn = Turn::Starting;
             self.flights.stirred.insert(node.clone());
         }
         if flight.progress.as_ref().is_none_or(|(_, known)| *known != progress) {
+            let held_a_place = flight.counts_as_start();
             flight.progress = Some((now, progress));
+            if held_a_place && !flight.counts_as_start() {
+                self.flights.due.insert(node.clone());
+            }
             self.rescore(node);
         }
     }
@@ -194,7 +204,7 @@ impl Scheduler {
             };
             starts_left = left(
                 policy.most_starts,
-                all.clone().filter(|flight| flight.turn == Turn::Starting).count(),
+                all.clone().filter(|flight| flight.counts_as_start()).count(),
             );
             transfers_left = left(
                 policy.most_transfers,

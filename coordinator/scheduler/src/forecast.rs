@@ -178,11 +178,8 @@ impl Scheduler {
                         Some(Stop::Preempt(_) | Stop::Superseded | Stop::Withdrawn)
                     )
                 });
-                let exit = if is_preempted {
-                    Exit::Interrupted { code: None }
-                } else {
-                    Exit::Finished { code: 0 }
-                };
+                let exit =
+                    if is_preempted { Exit::Interrupted { code: None } } else { Exit::SUCCESS };
                 self.end_attempt(now, id, Ended::without_running(exit));
             }
         }

@@ -166,7 +166,7 @@ impl Job {
         growth.newest.remove(&(attempt.began_at(), task));
         match &attempt.stop {
             Some(Stop::Superseded) => {}
-            _ if attempt.exit == Some(Exit::Finished { code: 0 }) => {
+            _ if attempt.exit == Some(Exit::SUCCESS) => {
                 let ran = millis(attempt.began_at(), at);
                 growth.succeeded += 1;
                 growth.run_ms += ran;

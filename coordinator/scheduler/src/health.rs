@@ -94,7 +94,7 @@ impl Scheduler {
         // Its peers on other nodes may have been the first to fail of it.
         let is_open = attempt.stop.as_ref().is_none_or(|stop| match stop {
             Stop::End(why) | Stop::Retry { after: why, .. } => match why {
-                Ending::Exited { code } => *code != 0,
+                Ending::Exited { code, .. } => *code != 0,
                 Ending::GpuError { .. } => matches!(ending, Ending::GpuFault { .. }),
                 _ => false,
             },

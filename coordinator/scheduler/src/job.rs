@@ -13,11 +13,12 @@ use std::{
 use remuda_common::{
     api::JobState,
     bundle::Saved,
+    control::Colocated,
     ending::{Ending, Exit, Owner},
     footprint::Footprint,
     health::Symptom,
     ids::UserName,
-    ids::{AttemptId, BookingId, ClassName, JobId},
+    ids::{AttemptId, BookingId, ClassName, JobId, NodeName},
     network::Ports,
     resources::Resources,
     spec::Accepted,
@@ -55,6 +56,9 @@ pub struct Job {
     pub finish: Option<Finish>,
     pub(crate) preemptions: u32,
     pub(crate) failed_starts: u32,
+    /// Sound nodes that could not start it, each with the cause. It tries others.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) unfit_nodes: BTreeMap<NodeName, String>,
     /// How often in a row its gang has lost a node soon after starting.
     pub(crate) quick_losses: u32,
     /// The retries that its gang has used up.
@@ -103,7 +107,7 @@ pub enum Stop {
 }
 
 impl Stop {
-    pub(crate) const SUCCESS: Self = Self::End(Ending::Exited { code: 0 });
+    pub(crate) const SUCCESS: Self = Self::End(Ending::SUCCESS);
 
     /// A unit's quick losses, once it has been stopped in this way.
     pub(crate) fn count_losses(&self, earlier: u32, started_at: Option<Timestamp>) -> u32 {
@@ -115,9 +119,14 @@ impl Stop {
         }
     }
 
-    /// A node's fault costs no retry, and nor does a job's own request or a size that was predicted.
+    pub(crate) fn is_failed_start(&self) -> bool {
+        matches!(self, Self::Requeue | Self::Retry { after: Ending::CannotStart { .. }, .. })
+    }
+
+    /// A node's fault costs no retry, and nor does a failed start, a job's own request or a size that was predicted.
     pub(crate) fn uses_a_retry(&self) -> bool {
-        matches!(self, Self::Retry { after, .. } if after.owner() != Owner::Node && !matches!(after, Ending::AskedToRequeue | Ending::Outgrew { .. }))
+        !self.is_failed_start()
+            && matches!(self, Self::Retry { after, .. } if after.owner() != Owner::Node && !matches!(after, Ending::AskedToRequeue | Ending::Outgrew { .. }))
     }
 }
 
@@ -131,7 +140,7 @@ pub enum Preemptor {
 impl fmt::Display for Stop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::End(Ending::Exited { code: 0 }) | Self::NextStage => {
+            Self::End(Ending::SUCCESS) | Self::NextStage => {
                 f.write_str("the roles that do the work have finished")
             }
             Self::End(ending) | Self::Retry { after: ending, .. } => ending.fmt(f),
@@ -252,6 +261,7 @@ impl Job {
             finish: None,
             preemptions: 0,
             failed_starts: 0,
+            unfit_nodes: BTreeMap::new(),
             harms: BTreeMap::new(),
             claims: Vec::new(),
             live: Live::default(),
@@ -302,7 +312,7 @@ impl Job {
         let gang_is_up =
             || self.attempts().all(|attempt| attempt.is_alone || attempt.started_at.is_some());
         match self.finish.as_ref().map(|finish| &finish.ending) {
-            Some(Ending::Exited { code: 0 }) => JobState::Succeeded,
+            Some(&Ending::SUCCESS) => JobState::Succeeded,
             Some(Ending::Cancelled { .. } | Ending::DependencyFailed { .. }) => JobState::Cancelled,
             Some(_) => JobState::Failed,
             None if self.live.tasks == 0 => JobState::Pending,
@@ -329,6 +339,27 @@ impl Job {
         let is_second = self.attempts.contains_key(&attempt.id.task);
         let own = if is_second { &mut self.twins } else { &mut self.attempts };
         own.insert(attempt.id.task, attempt.into());
+    }
+
+    /// The tasks of the attempt's gang on its node, if there are several. A task that was added
+    /// later is not among them, since the others could not open its GPUs.
+    pub fn colocated_with(&self, attempt: &Attempt) -> Option<Colocated> {
+        if attempt.is_alone {
+            return None;
+        }
+        let is_beside =
+            |other: &&Attempt| !other.is_alone && other.grant.node == attempt.grant.node;
+        let grants = Vec::from_iter(self.attempts().filter(is_beside).map(|other| &other.grant));
+        if grants.len() < 2 {
+            return None;
+        }
+        let live = self.live_attempts().filter(is_beside).map(|other| &other.grant);
+        let with_whole_gpus = live.filter(|grant| grant.gpu_share.is_whole());
+        Some(Colocated {
+            round: self.round,
+            gpus: with_whole_gpus.flat_map(|grant| grant.gpus.clone()).collect(),
+            memory: grants.iter().map(|grant| grant.memory).sum(),
+        })
     }
 
     /// The attempts that hold resources.

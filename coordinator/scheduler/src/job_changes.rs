@@ -41,7 +41,8 @@ impl Job {
             _ if !is_alone => (self.failed_starts, self.failures),
             None => (0, 0),
             Some(last) => (
-                last.failed_starts + u32::from(last.stop == Some(Stop::Requeue)),
+                last.failed_starts
+                    + u32::from(last.stop.as_ref().is_some_and(Stop::is_failed_start)),
                 last.failures + u32::from(last.stop.as_ref().is_some_and(Stop::uses_a_retry)),
             ),
         };
@@ -243,12 +244,15 @@ impl Job {
         self.live.leaving -= u32::from(was_leaving);
         self.live.granted -= attempt.grant.resources();
         self.note_ended(at, &attempt);
+        if let Some(Exit::CannotStart { detail, next_try: Some(next_try) }) = &attempt.exit {
+            self.note_failed_start(&attempt.grant.node, *next_try, detail);
+        }
         match then {
             Sequel::StopTheRest(stop) => self.stop(None, stop),
             Sequel::Requeue(stop) => self.requeue(stop),
             Sequel::OfTask(Stop::End(ending)) => {
                 self.attempts.remove(&id.task);
-                if *ending == (Ending::Exited { code: 0 }) {
+                if *ending == Ending::SUCCESS {
                     self.supersede(id.task);
                 }
             }
@@ -271,7 +275,11 @@ impl Job {
                 self.first_stage_started_at = self.first_stage_started_at.or(self.started_at);
                 (self.stage, self.failed_starts) = (self.stage + 1, 0);
             }
-            _ => self.failed_starts += u32::from(*stop == Stop::Requeue),
+            _ => self.failed_starts += u32::from(stop.is_failed_start()),
+        }
+        // The job has run since, so what was wrong then says little of the nodes now.
+        if self.started_at.is_some() && !stop.is_failed_start() {
+            self.unfit_nodes.clear();
         }
         self.failures += u32::from(stop.uses_a_retry());
         self.quick_losses = stop.count_losses(self.quick_losses, self.started_at);

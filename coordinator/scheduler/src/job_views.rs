@@ -79,7 +79,7 @@ impl Job {
     /// That of the task which decided the ending, and else the worst.
     fn exit_code(&self, ending: &Ending) -> Option<i32> {
         match ending {
-            Ending::Exited { code } | Ending::OutOfMemory { code, .. } => Some(*code),
+            Ending::Exited { code, .. } | Ending::OutOfMemory { code, .. } => Some(*code),
             Ending::TasksFailed { first, .. } => self.exit_code(first),
             Ending::TimeLimit { .. }
             | Ending::Cancelled { .. }
@@ -104,13 +104,13 @@ impl Job {
         match (&attempt.exit, &attempt.stop) {
             (None, _) if attempt.started_at.is_some() => JobState::Running,
             (None, _) => JobState::Starting,
-            (Some(Exit::Finished { code: 0 }), _) => JobState::Succeeded,
+            (Some(Exit::SUCCESS), _) => JobState::Succeeded,
             (_, Some(Stop::Retry { .. })) if self.is_array() => self.state_at_rest(),
             (
                 Some(Exit::Finished { .. } | Exit::OutOfMemory { .. } | Exit::OverGpuMemory { .. }),
                 _,
             ) => JobState::Failed,
-            (_, Some(Stop::NextStage | Stop::End(Ending::Exited { code: 0 }))) => {
+            (_, Some(Stop::NextStage | Stop::End(Ending::SUCCESS))) => {
                 let spec = &self.accepted.spec;
                 let has_served = spec.slurm.is_some() || spec.roles[attempt.grant.role].auxiliary;
                 if has_served { JobState::Succeeded } else { JobState::Cancelled }

@@ -21,6 +21,7 @@ mod dependencies;
 mod entitlement;
 mod event;
 mod explain;
+mod failed_starts;
 mod filing;
 mod fleet;
 mod flights;

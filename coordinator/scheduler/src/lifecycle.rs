@@ -98,11 +98,14 @@ impl Scheduler {
     }
 
     pub(crate) fn end_attempt(&mut self, now: Timestamp, id: AttemptId, ended: Ended) {
-        let Ended { exit, ran, log_bytes, saved, mut used, .. } = ended;
+        let Ended { mut exit, ran, log_bytes, saved, mut used, .. } = ended;
         if let (Exit::OverGpuMemory { used: taken, .. }, Some(used)) = (&exit, &mut used) {
             used.peak_gpu_memory_bytes = used.peak_gpu_memory_bytes.max(Some(*taken));
         }
         self.size_up(now, id, &exit);
+        if let Exit::CannotStart { next_try, .. } = &mut exit {
+            *next_try = next_try.and_then(|suggested| self.choose_next_try(now, id, suggested));
+        }
         let Some((job, attempt)) = self.state.live_attempt(id) else { return };
         let node = attempt.grant.node.clone();
         // News of an exit can be hours late, and a job is not charged for that.
@@ -110,7 +113,7 @@ impl Scheduler {
         let at = at.map_or(now, |((from, to), started)| now.min(started + to.since(from)));
         let then = sequel(now, job, attempt, &exit);
         let (is_array, ran_for) = (job.is_array(), at.since(attempt.started_at.unwrap_or(at)));
-        self.prove(now, id, (exit != Exit::Finished { code: 0 }).then_some(ran_for));
+        self.prove(now, id, (exit != Exit::SUCCESS).then_some(ran_for));
         self.flights.land(&node, id);
         self.idle_since.remove(&id);
         self.decide(

@@ -120,11 +120,18 @@ impl Scheduler {
         let is_new =
             host.is_none_or(|host| host.inventory().scoring.initial != inventory.scoring.initial);
         if host.is_none_or(|host| *host.node.described != inventory) {
+            let failed_before = host.map(|host| host.inventory().failed_homes.clone());
+            let failed_before = failed_before.unwrap_or_default();
+            let failed_now = inventory.failed_homes.clone();
             self.follow_moved_cards(now, &node, &inventory);
             self.decide(
                 now,
                 Event::NodeDescribed { node: node.clone(), inventory: inventory.into() },
             );
+            if failed_before != failed_now {
+                self.refile_jobs_of(now, &failed_before);
+                self.refile_jobs_of(now, &failed_now);
+            }
         }
         if is_new {
             self.start_afresh(now, &node);

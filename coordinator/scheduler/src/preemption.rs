@@ -13,7 +13,7 @@ use crate::{
     census::dominant,
     event::Event,
     fleet::{NodeIndex, Room, Seat, ungranted},
-    gang::{Gang, Shape},
+    gang::Gang,
     job::{Claim, Preemptor, Stop},
     pass::Pass,
     queue::{Entry, Lane},
@@ -240,7 +240,7 @@ impl Search<'_> {
             .filter(|(_, ground)| *ground == Ground::Move)
             .map(|(victim, _)| &self.victims.all[*victim]);
         moved.all(|victim| {
-            let shape = Shape::of(victim.job, victim.unit.is_some(), &scheduler.rules);
+            let shape = scheduler.shape_of(victim.job, victim.unit.is_some());
             let access = scheduler.access(now, &shape, Leave::default());
             let elsewhere = (0..scheduler.fleet.machines.len())
                 .filter(|node| seats.iter().all(|seat| seat.node != *node));

@@ -8,13 +8,10 @@ use remuda_common::{
 
 use crate::{
     event::Sequel,
+    failed_starts::{self, MOST_ATTEMPTS},
     job::{Attempt, Job, Stop, with_one_more_loss},
     sizing::outgrown,
 };
-
-/// A job that this many nodes could not start, or soon went down under, is probably the cause itself.
-const MOST_ATTEMPTS: u32 = 5;
-const SUCCEEDED: Exit = Exit::Finished { code: 0 };
 
 /// What an exit means for a job that nobody has asked to stop. A success means nothing yet.
 fn verdict(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<Stop> {
@@ -23,8 +20,8 @@ fn verdict(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<
         return Some(Stop::Retry { after, at: now });
     }
     let ending = match exit.clone() {
-        Exit::Finished { code: 0 } => return None,
-        Exit::Finished { code } => Ending::Exited { code },
+        Exit::SUCCESS => return None,
+        Exit::Finished { code, signal } => Ending::Exited { code, signal },
         Exit::OutOfMemory { code } => {
             Ending::OutOfMemory { limit_bytes: attempt.grant.memory, code }
         }
@@ -32,7 +29,10 @@ fn verdict(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<
             Ending::OverGpuMemory { used_bytes: used, limit_bytes: limit }
         }
         // An elastic role can do without a task that it has added.
-        Exit::NodeLost | Exit::Interrupted { .. } | Exit::NodeFault { .. }
+        Exit::NodeLost
+        | Exit::Interrupted { .. }
+        | Exit::NodeFault { .. }
+        | Exit::CannotStart { next_try: Some(_), .. }
             if attempt.is_alone && !job.is_array() =>
         {
             return None;
@@ -44,7 +44,14 @@ fn verdict(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<
             let image = spec.roles.get(attempt.grant.role).and_then(|role| role.image.clone());
             Ending::ImageMissing { image: image.unwrap_or_default(), detail }
         }
-        Exit::CannotStart { detail } => Ending::CannotStart { detail },
+        Exit::CannotStart { detail, next_try } => {
+            let again =
+                next_try.and_then(|how| failed_starts::stop_for(now, attempt, how, &detail));
+            if again.is_some() {
+                return again;
+            }
+            Ending::CannotStart { detail }
+        }
         Exit::StagingFailed { detail } => Ending::StagingFailed { detail },
         Exit::OutputsLost { detail } => Ending::OutputsLost { detail },
         Exit::NodeFault { .. }
@@ -137,10 +144,10 @@ fn of_task(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Sequel 
     let has_rival = job
         .attempts_of(attempt.unit())
         .any(|other| other.id != attempt.id && !is_superseded(other));
-    if is_superseded(attempt) || (has_rival && *exit != SUCCEEDED) {
+    if is_superseded(attempt) || (has_rival && *exit != Exit::SUCCESS) {
         return Sequel::Withdrawn;
     }
-    let requested = in_time(attempt.stop.as_ref(), is_its_own(exit), *exit == SUCCEEDED, exit);
+    let requested = in_time(attempt.stop.as_ref(), is_its_own(exit), *exit == Exit::SUCCESS, exit);
     let stop = requested.or_else(|| verdict(now, job, attempt, exit));
     Sequel::OfTask(job.final_word(stop.unwrap_or(Stop::SUCCESS)))
 }
@@ -157,7 +164,7 @@ pub(crate) fn sequel(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) 
     };
     let is_done = job.live_attempts().all(|other| other.id == attempt.id || !job.awaits(other))
         && exits().all(|(other, exit)| {
-            *exit == SUCCEEDED || !job.awaits(other) || (other.is_alone && !is_its_own(exit))
+            *exit == Exit::SUCCESS || !job.awaits(other) || (other.is_alone && !is_its_own(exit))
         });
     let success =
         if job.stage < job.accepted.spec.last_stage() { Stop::NextStage } else { Stop::SUCCESS };

@@ -12,7 +12,7 @@ use crate::{
     access::Leave,
     event::{Event, Grant},
     fleet::{NodeIndex, Room},
-    gang::{Gang, Shape},
+    gang::Gang,
     job::{Attempt, Job},
     pass::Pass,
     queue::Entry,
@@ -72,7 +72,7 @@ impl Scheduler {
             pass.wake_by(since + threshold);
             return None;
         }
-        let (shape, machines) = (Shape::of(job, true, &self.rules), &self.fleet.machines);
+        let (shape, machines) = (self.shape_of(job, true), &self.fleet.machines);
         let elsewhere =
             (0..machines.len()).filter(|node| machines[*node].name != straggler.grant.node);
         let rooms = self.access(now, &shape, Leave::default()).rooms(elsewhere);

@@ -102,6 +102,12 @@ impl Host<'_> {
             .chain(in_two)
             .chain(self.drain_warnings(&scheduler.state))
             .chain(self.gpu_warnings())
+            .chain(
+                inventory
+                    .failed_homes
+                    .iter()
+                    .map(|(user, why)| format!("no job of {user} starts here: {why}")),
+            )
             .collect();
         let gpu_fault = || {
             let of_one = |gpu: &Gpu| {
@@ -142,6 +148,8 @@ impl Host<'_> {
             outside_memory_bytes: inventory.outside_memory_bytes,
             fake: inventory.fake,
             driver_version: inventory.driver_version.clone(),
+            cuda_version: inventory.cuda_version,
+            has_toolkit: inventory.has_toolkit,
             warnings,
             pool,
             jobs: jobs_of(&self.ledger.attempts),
@@ -175,6 +183,7 @@ impl Host<'_> {
                 true => Gpus::whole(1) - self.ledger.share_of(&gpu.uuid),
                 false => Gpus(0),
             },
+            has_hard_limit: gpu.has_hard_limit,
             fake: self.inventory().fake,
             memory_used_bytes: reading.and_then(|reading| reading.memory_used_bytes),
             utilization_percent: reading.and_then(|reading| reading.utilization_percent),
@@ -271,6 +280,7 @@ impl Scheduler {
                     .roles
                     .get(attempt.grant.role)
                     .is_some_and(|role| role.auto_memory && role.memory.is_some()),
+                is_colocated: job.colocated_with(attempt).is_some(),
                 user: Some(job.accepted.user.name.clone()),
                 may_start: self.flights.may_start(node, attempt.id),
                 follows: attempt.grant.follows,

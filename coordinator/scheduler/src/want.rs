@@ -2,6 +2,7 @@
 //! explanation ask this one function.
 
 use remuda_common::{
+    cuda::CudaVersion,
     inventory::Gpu,
     limits,
     refusal::Refusal,
@@ -21,6 +22,9 @@ pub(crate) enum Lack {
     Scope,
     Host,
     Label,
+    Toolkit,
+    Cuda(CudaVersion),
+    Fitness,
     Gpus,
     Cpus,
     Memory,
@@ -169,6 +173,21 @@ impl Want {
         self.demand.features.iter().find(|feature| !machine.inventory.has_feature(feature))
     }
 
+    /// A task without GPUs needs neither. A node without GPUs is refused for that, and fake ones need no software.
+    fn check_software(&self, machine: &Machine) -> Result<(), Lack> {
+        let inventory = &machine.inventory;
+        if self.devices == 0 || inventory.gpus.is_empty() || inventory.fake {
+            return Ok(());
+        }
+        if self.demand.has_image && inventory.has_toolkit == Some(false) {
+            return Err(Lack::Toolkit);
+        }
+        match self.demand.cuda {
+            Some(wanted) if inventory.cuda_version < Some(wanted) => Err(Lack::Cuda(wanted)),
+            _ => Ok(()),
+        }
+    }
+
     fn gpu_slots(&self, room: &Room) -> u32 {
         room.gpus.iter().filter_map(|gpu| Some(u32::from(gpu.free / self.take_of(gpu)?))).sum()
     }
@@ -184,6 +203,10 @@ impl Want {
         }
         if self.missing_label(machine).is_some() || self.missing_feature(machine).is_some() {
             return Err(Lack::Label);
+        }
+        self.check_software(machine)?;
+        if self.demand.unfit_nodes.contains_key(&machine.name) {
+            return Err(Lack::Fitness);
         }
         if self.scope.whole_machines && room.tasks < machine.idle.tasks {
             return Err(Lack::Idleness);
@@ -254,6 +277,13 @@ impl Want {
             },
             Lack::Idleness => Refusal::NotIdle { tasks: machine.idle.tasks - room.tasks },
             Lack::Host => Refusal::Excluded,
+            Lack::Toolkit => Refusal::LacksToolkit,
+            Lack::Cuda(wanted) => {
+                Refusal::CudaTooOld { wanted, newest: machine.inventory.cuda_version }
+            }
+            Lack::Fitness => Refusal::UnfitForJob {
+                detail: self.demand.unfit_nodes.get(&machine.name).cloned().unwrap_or_default(),
+            },
             Lack::Label => match (self.missing_label(machine), self.missing_feature(machine)) {
                 (Some((key, value)), _) => {
                     Refusal::LacksLabel { key: key.clone(), value: value.clone() }

@@ -257,7 +257,7 @@ impl Run<'_> {
             && let Some((_, code)) = self.jobs.remove(&id.job)
         {
             self.result.jobs_that_exited_1 += u64::from(code == 1);
-            self.end(now, id, Exit::Finished { code });
+            self.end(now, id, Exit::with_code(code));
         }
     }
 

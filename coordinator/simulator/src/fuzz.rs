@@ -124,7 +124,7 @@ fn as_job(fill: impl FnOnce(&mut Draft) -> Result<(), Mistake>) -> bool {
         let mut scheduler =
             scheduler_of(&["gpu01", "gpu02"].map(machine), &Policy::default()).unwrap();
         let user = Identity { name: "ada".parse().unwrap(), uid: 1000, gid: 1000, home: None };
-        let mut accepted = Accepted { user, spec, inherited_env: Default::default() };
+        let mut accepted = Accepted::new(user, spec);
         if scheduler
             .apply_terms(&mut accepted)
             .and_then(|()| scheduler.submit_with(now, accepted, Default::default()))

@@ -88,7 +88,7 @@ pub(crate) fn settle(scheduler: &mut Scheduler, now: Timestamp) {
 
 pub(crate) fn accepted(user: UserName, spec: JobSpec) -> Accepted {
     let user = Identity { name: user, uid: 1, gid: 1, home: None };
-    Accepted { user, spec, inherited_env: BTreeMap::new() }
+    Accepted::new(user, spec)
 }
 
 pub fn replay(trace: &Trace, trial: &Trial, tick: Tick<'_>) -> Result<Replay, Mistake> {
@@ -339,11 +339,7 @@ impl Run<'_> {
             return Ok(());
         };
         let (id, task, accepted) = (first.job, attempt.unit(), record.accepted.clone());
-        let exit = if is_preempted {
-            Exit::Interrupted { code: None }
-        } else {
-            Exit::Finished { code: 0 }
-        };
+        let exit = if is_preempted { Exit::Interrupted { code: None } } else { Exit::SUCCESS };
         self.report(now, id, task, &Observed::Ended(Ended::without_running(exit)));
         if is_preempted {
             self.lose_work(now, id, task);

@@ -12,7 +12,7 @@ use axum::{
 use remuda_common::{
     access::{TokenKind, TokenRequest, User},
     api::{GpuView, JobSummary, NodeView, TASKS_PER_PAGE},
-    ending::Exit,
+    ending::{Ending, Exit},
     ids::NodeName,
     monitoring::TaskHistory,
     telemetry::{GpuReading, HostUsage},
@@ -73,7 +73,7 @@ fn outcome(attempt: &Attempt) -> String {
     let how = match &attempt.exit {
         None if attempt.started_at.is_some() => "running".to_owned(),
         None => "starting".to_owned(),
-        Some(Exit::Finished { code }) => format!("exited with code {code}"),
+        &Some(Exit::Finished { code, signal }) => Ending::Exited { code, signal }.to_string(),
         Some(Exit::OutOfMemory { .. }) => "ran out of memory".to_owned(),
         Some(Exit::OverGpuMemory { .. }) => "took more than its part of a GPU".to_owned(),
         Some(Exit::Interrupted { .. }) => "stopped".to_owned(),
@@ -82,7 +82,7 @@ fn outcome(attempt: &Attempt) -> String {
         Some(Exit::OutputsLost { detail }) => format!("could not save its outputs: {detail}"),
         Some(
             Exit::ImageMissing { detail }
-            | Exit::CannotStart { detail }
+            | Exit::CannotStart { detail, .. }
             | Exit::StagingFailed { detail }
             | Exit::NodeFault { detail, .. },
         ) => format!("could not start: {detail}"),

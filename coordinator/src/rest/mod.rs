@@ -9,6 +9,7 @@ mod connections;
 mod crowd;
 mod error;
 pub(crate) mod for_portal;
+mod gpu_test;
 mod guard;
 mod heads;
 mod identity;
@@ -112,6 +113,7 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .routes(routes!(upkeep::resume))
         .routes(routes!(upkeep::lost))
         .routes(routes!(upkeep::label))
+        .routes(routes!(gpu_test::run))
         .routes(routes!(upkeep::log_level))
         .routes(routes!(upkeep::audit))
         .routes(routes!(upkeep::backup))

@@ -121,6 +121,7 @@ const RULES: &[Rule] = &[
     rule("POST", "/nodes/{name}/resume", AtLeast(Operator), Changes, "resume a node"),
     rule("POST", "/nodes/{name}/lost", AtLeast(Operator), Changes, "declare a node lost"),
     rule("POST", "/nodes/{name}/labels", AtLeast(Operator), Changes, "label a node"),
+    rule("POST", "/nodes/{name}/test", AtLeast(Operator), Enters, "test a node's GPUs"),
     rule("POST", "/log-level", AtLeast(Operator), Changes, "set a log level"),
     rule("GET", "/history", AtLeast(Operator), Reads, "read everyone's history"),
     rule("GET", "/users", AtLeast(Operator), Reads, "list users"),

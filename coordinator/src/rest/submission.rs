@@ -18,6 +18,7 @@ use remuda_common::{
     mistake::{Mistake, excerpt},
     pipeline::{Condition, Dependencies, Dependency, Retry},
     prediction::Prediction,
+    process::ProcessSettings,
     spec::{Accepted, JobSpec},
     units::Bytes,
     why::Why,
@@ -54,7 +55,8 @@ async fn accept(
     caller: &Caller,
     submission: Submission,
 ) -> Result<Taken, ApiError> {
-    let (config, Submission { job, mut origin, user, .. }) = (&services.config, submission);
+    let (config, Submission { job, mut origin, user, process, .. }) =
+        (&services.config, submission);
     let user = for_classes(services, user.as_ref().unwrap_or(caller.name())).await?;
     // An admin's variables are not for another user's job to see.
     origin.iter_mut().filter(|_| user.name != *caller.name()).for_each(|origin| origin.env.clear());
@@ -77,7 +79,8 @@ async fn accept(
         }
     };
     let largest = limits::JOB.min(Bytes::of(services.bus.record_room()).share(4, 5));
-    let taken = Intake { config, from_cluster_machine, largest }.accept(user, job, origin)?;
+    let taken =
+        Intake { config, from_cluster_machine, largest }.accept(user, job, origin, process)?;
     for source in taken.accepted.spec.files.source_jobs() {
         let (other, _) = find(services, source, |job, _| job.accepted.clone()).await?;
         if other.user.name != taken.accepted.user.name {
@@ -220,7 +223,7 @@ pub(super) async fn plan(
             cluster.scheduler.settle_dependencies(&mut accepted, &mut known)?;
             cluster.scheduler.admit(&accepted.spec, wait_for_nodes)?;
             notes.extend(cluster.scheduler.notes(now, &accepted));
-            let Accepted { user, spec, inherited_env } = accepted;
+            let Accepted { user, spec, inherited_env, .. } = accepted;
             let (mut job, mut sized_for) = (spec.clone(), None);
             for (position, role) in job.roles.iter_mut().enumerate() {
                 if role.cpus.zip(role.memory).is_none()
@@ -370,8 +373,9 @@ pub(super) async fn retry(
         (job?, inherited_again(&first, origin, owner == *caller.name()));
     job.time_limit = time_limit.or(job.time_limit);
     job.deadline.take_if(|deadline| *deadline <= services.clock.now());
-    let submission =
-        Submission { job, origin, wait_for_nodes: false, user: Some(owner), hold: false };
+    // Nobody sends the new job any input.
+    let process = ProcessSettings { stdin: false, ..first.process.clone() };
+    let submission = Submission { origin, user: Some(owner), process, ..Submission::of(job) };
     let mut submitted = enter(&services, &caller, &headers, submission).await?;
     submitted.notes.extend(note);
     Ok(submitted)

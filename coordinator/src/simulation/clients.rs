@@ -84,10 +84,7 @@ async fn confirmed<T: Send + 'static>(
 async fn submit(world: &Shared, spec: JobSpec, cancel_after: Option<Duration>) {
     let (name, by) = (spec.name.clone(), "ada".parse::<UserName>().unwrap());
     let user = Identity { name: by.clone(), uid: 1000, gid: 1000, home: None };
-    let (accepted, key) = (
-        Accepted { user, spec, inherited_env: Default::default() },
-        Some((name.parse().unwrap(), 0)),
-    );
+    let (accepted, key) = (Accepted::new(user, spec), Some((name.parse().unwrap(), 0)));
     let submitted = confirmed(world, |cluster, now| {
         cluster.submit(
             now,

@@ -263,7 +263,7 @@ impl World {
                 let (length, code) =
                     (self.millis(100..longest), i32::from(self.rng.random_bool(0.1)));
                 self.after(length, move |world| {
-                    world.end_container(node, id, Exit::Finished { code })
+                    world.end_container(node, id, Exit::with_code(code))
                 });
                 return self.wake_supervisor(node, id);
             }
@@ -274,7 +274,7 @@ impl World {
                     self.see_stop(id);
                     let grace = self.millis(1..3000);
                     self.after(grace, move |world| {
-                        world.end_container(node, id, Exit::Finished { code: 143 })
+                        world.end_container(node, id, Exit::with_code(143))
                     });
                 }
                 return self.act(node);

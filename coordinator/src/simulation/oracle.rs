@@ -223,7 +223,7 @@ impl World {
         for job in state.jobs_after(JobId::NONE).filter(|job| job.state() == JobState::Succeeded) {
             for (task, ..) in job.accepted.spec.tasks() {
                 let has_succeeded = exits.iter().any(|(id, exit)| {
-                    (id.job, id.task) == (job.id, task) && *exit == Some(Exit::Finished { code: 0 })
+                    (id.job, id.task) == (job.id, task) && *exit == Some(Exit::SUCCESS)
                 });
                 demand(has_succeeded, || {
                     format!("job {} has succeeded, and no container of its task {task} has", job.id)

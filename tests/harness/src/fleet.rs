@@ -232,7 +232,7 @@ impl Agent {
                 });
                 self.reconciler.observe(id, Observed::Running { since });
             }
-            News::Exited(id) => self.end(id, Exit::Finished { code: 0 }),
+            News::Exited(id) => self.end(id, Exit::SUCCESS),
         }
     }
 

@@ -12,18 +12,28 @@ use std::{
     ffi::OsString,
     io::{self, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
-    os::unix::ffi::OsStrExt,
+    os::unix::{ffi::OsStrExt, process::CommandExt},
     path::Path,
+    process::{self, Command},
     str::FromStr,
     sync::Arc,
 };
 
 use remuda_init::setup::STEP_KEY;
 
-use crate::{children::Children, sessions, system};
+use crate::{
+    children::{Children, cannot_run},
+    sessions, system,
+};
 
 /// From inside, this asks the init to end the attempt and have it queued again. No program uses it.
 pub const REQUEUE_SIGNAL: i32 = 16;
+/// Under this name the init becomes a script or a step's task, once it knows that process's id.
+pub const TASK_PROGRAM: &str = "slurm-task";
+/// Among a step's variables: the umask and the soft limits of its `srun`.
+pub const STEP_LIMITS: &str = "REMUDA_STEP_LIMITS";
+/// Each node has its own value of these. A step keeps that, unless the script has set another.
+pub const NODE_VARIABLES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"];
 /// A range of hosts stands for no more than this.
 const MOST_HOSTS: usize = 100_000;
 
@@ -66,12 +76,23 @@ pub fn run_as(program: &Path, arguments: &[OsString]) -> Option<i32> {
     let outcome = match name {
         "srun" => step::run(arguments),
         "scontrol" => scontrol(arguments),
+        TASK_PROGRAM => return become_task(arguments),
         _ => return None,
     };
     Some(outcome.unwrap_or_else(|message| {
         eprintln!("{name}: error: {message}");
         1
     }))
+}
+
+/// Returns only if the command cannot be run.
+fn become_task(command: &[OsString]) -> Option<i32> {
+    let (program, arguments) = command.split_first()?;
+    let own_id = process::id().to_string();
+    let error = Command::new(program).args(arguments).env("SLURM_TASK_PID", own_id).exec();
+    let (code, message) = cannot_run(program, &error);
+    eprintln!("remuda: {message}");
+    Some(code)
 }
 
 fn is_own_id(id: &str) -> bool {

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     env,
     ffi::OsString,
-    fs::File,
+    fs::{self, File},
     io::{self, Read, Write},
     net::{SocketAddr, TcpStream},
     os::fd::AsFd,
@@ -19,7 +19,7 @@ use remuda_init::{
 };
 
 use super::{
-    host_names,
+    NODE_VARIABLES, STEP_LIMITS, host_names,
     layout::{Allocation, Layout},
     ledger::Ledger,
     options::Options,
@@ -81,6 +81,16 @@ pub fn run(arguments: &[OsString]) -> Result<i32, String> {
         }
         thread::sleep(LOOK_AGAIN_AFTER);
     }
+}
+
+/// Whether a variable describes this node, and still has the value that the task started with.
+fn is_this_nodes_own(name: &OsString, value: &OsString) -> bool {
+    if !NODE_VARIABLES.iter().any(|own| name == own) {
+        return false;
+    }
+    let pair = [name.as_encoded_bytes(), b"=", value.as_encoded_bytes()].concat();
+    let of_init = fs::read("/proc/1/environ").unwrap_or_default();
+    of_init.split(|byte| *byte == 0).any(|known| known == pair)
 }
 
 fn reach(address: SocketAddr, key: &str) -> io::Result<Peer> {
@@ -196,6 +206,8 @@ impl Step {
             (&["SLURM_LAUNCH_NODE_IPADDR"], variable("REMUDA_ADDRESS").unwrap_or_default()),
         ];
         let mut all = self.exported();
+        all.retain(|name, value| !is_this_nodes_own(name, value));
+        all.insert(STEP_LIMITS.into(), system::current_limits().to_text().into());
         all.extend(
             own.iter().flat_map(|(names, value)| {
                 names.iter().map(move |name| (name.into(), value.into()))

@@ -1,5 +1,6 @@
 //! Reads NVML. Each GPU and each reading may fail by itself.
 
+mod memory_limits;
 mod processes;
 mod raw;
 mod topology;
@@ -10,14 +11,19 @@ use std::{ffi::OsStr, path::Path};
 
 use nvml_wrapper::{Device, Nvml, enum_wrappers::device::TemperatureSensor, error::NvmlError};
 use remuda_common::{
+    cuda::CudaVersion,
     health::Symptom,
     inventory::Gpu,
     telemetry::{GpuReading, Vitals},
     units::Bytes,
 };
 
-pub(crate) use self::xids::Line;
-pub use self::xids::watch;
+use self::vitals::Recovery;
+pub use self::{memory_limits::set_memory_limit, xids::watch};
+pub(crate) use self::{
+    memory_limits::{LIMIT_VARIABLE, MemoryLimit, cgroup_root},
+    xids::Line,
+};
 use super::Probe;
 
 /// The name without a version comes only with development packages, and never under WSL.
@@ -25,9 +31,12 @@ const LIBRARY: &str = "libnvidia-ml.so.1";
 const HOTTEST_CELSIUS: u32 = 200;
 const MOST_MILLIWATTS: u32 = 10_000_000;
 
+fn library_name(library: Option<&Path>) -> &OsStr {
+    library.map_or(OsStr::new(LIBRARY), Path::as_os_str)
+}
+
 fn open(library: Option<&Path>) -> Result<Nvml, String> {
-    let library = library.map_or(OsStr::new(LIBRARY), Path::as_os_str);
-    Nvml::builder().lib_path(library).init().map_err(|error| why_unavailable(&error))
+    Nvml::builder().lib_path(library_name(library)).init().map_err(|error| why_unavailable(&error))
 }
 
 /// This can block for ever. Call it through [`super::Prober`].
@@ -42,6 +51,7 @@ pub fn read(library: Option<&Path>) -> Probe {
     };
     let mut probe = Probe {
         driver_version: nvml.sys_driver_version().ok(),
+        cuda_version: nvml.sys_cuda_driver_version().ok().and_then(CudaVersion::from_driver),
         // With none at all, the driver is the likelier cause.
         is_complete: count > 0,
         ..Probe::default()
@@ -50,7 +60,7 @@ pub fn read(library: Option<&Path>) -> Probe {
         Vec::from_iter((count == 0).then(|| "the NVIDIA driver finds no GPU".to_owned()));
     let mut is_unknown = false;
     for index in 0..count {
-        if let Err(error) = read_card(&nvml, index, count, &mut probe) {
+        if let Err(error) = read_card(&nvml, library, index, count, &mut probe) {
             // A card that has fallen off the bus gives either.
             is_unknown |= matches!(error.downcast_ref(), Some(NvmlError::Unknown));
             probe.is_complete &=
@@ -135,7 +145,13 @@ impl Readings {
     }
 }
 
-fn read_card(nvml: &Nvml, index: u32, count: u32, probe: &mut Probe) -> anyhow::Result<()> {
+fn read_card(
+    nvml: &Nvml,
+    library: Option<&Path>,
+    index: u32,
+    count: u32,
+    probe: &mut Probe,
+) -> anyhow::Result<()> {
     let device = nvml.device_by_index(index)?;
     let uuid = device.uuid()?.parse()?;
     let mut readings = Readings::default();
@@ -160,12 +176,26 @@ fn read_card(nvml: &Nvml, index: u32, count: u32, probe: &mut Probe) -> anyhow::
     let vitals = vitals::read(nvml, &device);
 
     let has_failed_remap = vitals.remapped_rows.is_some_and(|rows| rows.has_failed);
-    let symptom = readings.symptom.or(has_failed_remap.then_some(Symptom::RemapFailed));
-    let fault =
-        symptom.map(|symptom| symptom.to_string()).or_else(|| raw::fabric_fault(nvml, &device));
+    let recovery = vitals::recovery(&device);
+    let symptom = readings
+        .symptom
+        .or(has_failed_remap.then_some(Symptom::RemapFailed))
+        .or((recovery == Recovery::Reset).then_some(Symptom::NeedsReset));
+    let fault = match symptom {
+        Some(symptom) => Some(symptom.to_string()),
+        None => recovery.reason_to_drain().or_else(|| raw::fabric_fault(nvml, &device)),
+    };
+    let has_hard_limit =
+        !is_partitioned && !is_unified && memory_limits::are_supported(library, &device);
     let topology = topology::read(nvml, &device, index, count);
     let mut card = GpuReading {
-        gpu: Gpu { fault, is_unified, topology, ..Gpu::new(uuid, index, model, memory) },
+        gpu: Gpu {
+            fault,
+            is_unified,
+            has_hard_limit,
+            topology,
+            ..Gpu::new(uuid, index, model, memory)
+        },
         minor,
         memory_used_bytes,
         utilization_percent,
@@ -212,7 +242,11 @@ fn read_slice(nvml: &Nvml, slice: &Device<'_>, card: &GpuReading) -> Option<GpuR
         utilization_percent: None,
         processes: readings.take("processes", processes::read(slice, memory, None)),
         instance: readings.take("instance", raw::instance(nvml, slice)),
-        vitals: Vitals { memory_busy_percent: None, ..card.vitals.clone() },
+        vitals: Vitals {
+            memory_busy_percent: None,
+            memory_reserved_bytes: vitals::reserved_memory(slice),
+            ..card.vitals.clone()
+        },
         unread: readings.unread,
         ..*card
     })

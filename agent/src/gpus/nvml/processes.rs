@@ -14,9 +14,21 @@ const SAMPLES_SINCE: Duration = Duration::from_secs(3);
 
 /// So much of a GPU's utilisation may be nobody's.
 const STRAY_PERCENT: u32 = 4;
-const MOST_OF_A_DESKTOP: u64 = 2 << 30;
+/// The most memory that a desktop's program has, if it only draws.
+const MOST_FOR_DRAWING: u64 = 2 << 30;
+/// Programs that draw with Vulkan are listed as computing too. Real CUDA work takes more than this.
+const MOST_FOR_BOTH: u64 = 512 << 20;
 
-/// One that only draws, and in little memory, is taken for a desktop's unless it turns out to be a task's.
+/// A process that draws, and in little memory, is taken for a desktop's unless it turns out to be a task's.
+fn likely_owner(memory: &UsedGpuMemory, computes: bool, draws: bool) -> ProcessOwner {
+    let is_a_desktops = match *memory {
+        UsedGpuMemory::Used(bytes) if computes => draws && bytes <= MOST_FOR_BOTH,
+        UsedGpuMemory::Used(bytes) => bytes <= MOST_FOR_DRAWING,
+        UsedGpuMemory::Unavailable => !computes,
+    };
+    if is_a_desktops { ProcessOwner::Service } else { ProcessOwner::Unknown }
+}
+
 pub fn read(
     device: &Device<'_>,
     total: Option<Bytes>,
@@ -26,8 +38,7 @@ pub fn read(
         Err(NvmlError::FailedToLoadSymbol(_)) => device.running_compute_processes_v2(),
         other => other,
     }?;
-    let mut drawing = device.running_graphics_processes().unwrap_or_default();
-    drawing.retain(|process| computing.iter().all(|other| other.pid != process.pid));
+    let drawing = device.running_graphics_processes().unwrap_or_default();
     let since = SystemTime::now()
         .duration_since(UNIX_EPOCH)
         .unwrap_or_default()
@@ -42,16 +53,12 @@ pub fn read(
         let accounted: u32 = samples.iter().map(|sample| sample.sm_util).sum();
         busy.is_some_and(|busy| busy <= 2 * accounted + STRAY_PERCENT)
     });
-    let all =
-        computing.iter().map(|it| (it, ProcessOwner::Unknown)).chain(drawing.iter().map(|it| {
-            match it.used_gpu_memory {
-                UsedGpuMemory::Used(bytes) if bytes > MOST_OF_A_DESKTOP => {
-                    (it, ProcessOwner::Unknown)
-                }
-                _ => (it, ProcessOwner::Service),
-            }
-        }));
-    let processes = all.take(PROCESSES_PER_GPU).map(|(process, owner)| {
+    let computes = |pid| computing.iter().any(|process| process.pid == pid);
+    let draws = |pid| drawing.iter().any(|process| process.pid == pid);
+    let all = computing.iter().chain(drawing.iter().filter(|process| !computes(process.pid)));
+    let processes = all.take(PROCESSES_PER_GPU).map(|process| {
+        let owner =
+            likely_owner(&process.used_gpu_memory, computes(process.pid), draws(process.pid));
         let memory = match process.used_gpu_memory {
             UsedGpuMemory::Used(bytes) => {
                 Some(Bytes(bytes)).filter(|used| total.is_none_or(|total| *used <= total))

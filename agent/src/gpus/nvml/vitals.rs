@@ -6,9 +6,12 @@ use nvml_wrapper::{
     enum_wrappers::device::{Clock, EccCounter, MemoryError},
     enums::device::SampleValue,
     structs::device::FieldId,
-    sys_exports::field_id::NVML_FI_DEV_MEMORY_TEMP,
+    sys_exports::field_id::{NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, NVML_FI_DEV_MEMORY_TEMP},
 };
-use remuda_common::telemetry::{Throttle, Vitals};
+use remuda_common::{
+    telemetry::{Throttle, Vitals},
+    units::Bytes,
+};
 
 use super::{HOTTEST_CELSIUS, raw};
 
@@ -31,17 +34,55 @@ fn throttles(reasons: ThrottleReasons) -> Vec<Throttle> {
         .collect()
 }
 
-fn memory_temperature(device: &Device<'_>) -> Option<u32> {
-    match device
-        .field_values_for(&[FieldId(NVML_FI_DEV_MEMORY_TEMP)])
-        .ok()?
-        .pop()?
-        .ok()?
-        .value
-        .ok()?
-    {
-        SampleValue::U32(celsius @ 1..=HOTTEST_CELSIUS) => Some(celsius),
+fn field(device: &Device<'_>, id: u32) -> Option<u64> {
+    let sample = device.field_values_for(&[FieldId(id)]).ok()?.pop()?.ok()?;
+    match sample.value.ok()? {
+        SampleValue::U32(value) => Some(value.into()),
+        SampleValue::U64(value) => Some(value),
         _ => None,
+    }
+}
+
+fn memory_temperature(device: &Device<'_>) -> Option<u32> {
+    let celsius = u32::try_from(field(device, NVML_FI_DEV_MEMORY_TEMP)?).ok()?;
+    (1..=HOTTEST_CELSIUS).contains(&celsius).then_some(celsius)
+}
+
+/// Drivers before 510 count it as used.
+pub fn reserved_memory(device: &Device<'_>) -> Option<Bytes> {
+    let memory = device.memory_info().ok()?;
+    (memory.reserved <= memory.total).then_some(Bytes(memory.reserved))
+}
+
+/// What the driver says that a GPU needs, after `nvmlDeviceGpuRecoveryAction_t`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Recovery {
+    None,
+    /// A reset of the GPU or its bus, or a reboot. Work on it cannot go on.
+    Reset,
+    /// Work on it may end first.
+    DrainThenReset,
+    ImexDomain,
+}
+
+impl Recovery {
+    pub fn reason_to_drain(self) -> Option<String> {
+        match self {
+            Self::DrainThenReset => Some("it needs a reset once its jobs have ended".to_owned()),
+            Self::ImexDomain => {
+                Some("its IMEX domain needs recovery; is nvidia-imex running?".to_owned())
+            }
+            Self::None | Self::Reset => None,
+        }
+    }
+}
+
+pub fn recovery(device: &Device<'_>) -> Recovery {
+    match field(device, NVML_FI_DEV_GET_GPU_RECOVERY_ACTION) {
+        Some(1 | 2 | 6 | 7) => Recovery::Reset,
+        Some(3 | 4) => Recovery::DrainThenReset,
+        Some(5) => Recovery::ImexDomain,
+        _ => Recovery::None,
     }
 }
 
@@ -56,6 +97,7 @@ pub fn read(nvml: &Nvml, device: &Device<'_>) -> Vitals {
     Vitals {
         pci_bus_id: device.pci_info().ok().map(|pci| pci.bus_id),
         memory_busy_percent: percent(device.utilization_rates().ok().map(|rates| rates.memory)),
+        memory_reserved_bytes: reserved_memory(device),
         encoder_percent: percent(device.encoder_utilization().ok().map(|it| it.utilization)),
         decoder_percent: percent(device.decoder_utilization().ok().map(|it| it.utilization)),
         sm_clock_mhz: device.clock_info(Clock::SM).ok(),

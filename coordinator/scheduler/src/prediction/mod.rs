@@ -97,7 +97,7 @@ impl Predictor {
             }
             _ => return,
         };
-        if !matches!(ending, Ending::Exited { code: 0 } | Ending::TimeLimit { .. }) {
+        if !matches!(*ending, Ending::SUCCESS | Ending::TimeLimit { .. }) {
             return;
         }
         let mut roles: BTreeMap<u64, Measures> = BTreeMap::new();

@@ -59,9 +59,9 @@ fn s2_two_whole_cluster_gangs_take_turns_and_a_failed_start_rolls_back() {
 fn a_gang_runs_until_its_last_task_or_its_first_failure() {
     let mut cluster = Scenario::with_gpus(&[3]);
     let id = cluster.run(job(tasks(3, 1)));
-    cluster.report_task(id, 0, ended(Exit::Finished { code: 0 }));
+    cluster.report_task(id, 0, ended(Exit::SUCCESS));
     assert_eq!((cluster.state(id), cluster.scheduler.nodes()[0].gpus_free), (Running, 1));
-    cluster.report_task(id, 2, ended(Exit::Finished { code: 3 }));
+    cluster.report_task(id, 2, ended(Exit::with_code(3)));
     assert_eq!(cluster.reason(id), "stopping: exited with code 3");
     cluster.exit(id, Exit::Interrupted { code: Some(143) });
 

@@ -12,11 +12,7 @@ use super::scenario::{
 use crate::{Input, Load};
 
 fn end_task(cluster: &mut Scenario, job: JobId, task: usize, code: i32) {
-    cluster.report_task(
-        job,
-        task,
-        Observed::Ended(Ended::without_running(Exit::Finished { code })),
-    );
+    cluster.report_task(job, task, Observed::Ended(Ended::without_running(Exit::with_code(code))));
 }
 
 /// How many tasks a job has, now and after each ten seconds.

@@ -35,7 +35,7 @@ fn a_gang_requeues_at_no_cost_even_if_a_peer_died_of_the_fault_first() {
     let id = cluster.run(job(tasks(2, 1)));
     cluster.end_task(id, 1, 1);
     cluster.xid("a-0", 79);
-    cluster.exit(id, Exit::Finished { code: 1 });
+    cluster.exit(id, Exit::with_code(1));
     assert_eq!((cluster.state(id), cluster.nodes_of(id)), (Starting, "bc".to_owned()));
 }
 

@@ -1,7 +1,5 @@
 //! Predictions, and what is sized and packed by them.
 
-use std::collections::BTreeMap;
-
 use remuda_common::{
     api::JobState::{Failed, Pending, Running, Starting},
     control::{Ended, Observed},
@@ -35,14 +33,13 @@ fn using(percent: u32, gpu_gib: u64) -> Footprint {
 fn has_used(cluster: &mut Scenario, spec: JobSpec, seconds: u64, used: Footprint) {
     let id = cluster.run(spec);
     cluster.pass(seconds);
-    let ended =
-        Ended { used: Some(used.into()), ..Ended::without_running(Exit::Finished { code: 0 }) };
+    let ended = Ended { used: Some(used.into()), ..Ended::without_running(Exit::SUCCESS) };
     cluster.report(id, Observed::Ended(ended));
 }
 
 fn predict(cluster: &Scenario, spec: JobSpec) -> Prediction {
     let user = Identity { name: "user".parse().unwrap(), uid: 1000, gid: 1000, home: None };
-    cluster.scheduler.prediction(&Accepted { user, spec, inherited_env: BTreeMap::new() })
+    cluster.scheduler.prediction(&Accepted::new(user, spec))
 }
 
 #[test]
@@ -69,7 +66,7 @@ fn a_prediction_follows_a_numeric_flag_to_a_value_that_no_run_had() {
 fn a_prediction_says_what_is_behind_it_and_one_odd_run_only_widens_its_range() {
     let mut cluster = Scenario::with_gpus(&[1]);
     let failed = cluster.run(command("train", "x"));
-    cluster.exit(failed, Exit::Finished { code: 1 });
+    cluster.exit(failed, Exit::with_code(1));
     let nothing = predict(&cluster, command("train", "x"));
     assert_eq!((nothing.basis, nothing.total_s), (Basis::Nothing, None));
 
@@ -180,10 +177,7 @@ fn a_size_that_had_to_grow_is_remembered_though_no_sample_saw_why() {
     has_used(&mut cluster, spec.clone(), 10, using(50, 8));
     let id = cluster.run(spec.clone());
     cluster.exit(id, Exit::OutOfMemory { code: 0 });
-    let ended = Ended {
-        used: Some(using(50, 8).into()),
-        ..Ended::without_running(Exit::Finished { code: 0 })
-    };
+    let ended = Ended { used: Some(using(50, 8).into()), ..Ended::without_running(Exit::SUCCESS) };
     cluster.report(id, Observed::Ended(ended));
     (0..20).for_each(|_| has_used(&mut cluster, spec.clone(), 10, using(50, 8)));
     cluster.submit(spec);

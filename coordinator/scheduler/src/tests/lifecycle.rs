@@ -18,8 +18,8 @@ const TERMINATED: Exit = Exit::Interrupted { code: Some(143) };
 #[test]
 fn a_finished_job_says_why_it_ended() {
     for (exit, state, reason) in [
-        (Exit::Finished { code: 0 }, Succeeded, "exited with code 0"),
-        (Exit::Finished { code: 137 }, Failed, "exited with code 137"),
+        (Exit::SUCCESS, Succeeded, "exited with code 0"),
+        (Exit::with_code(137), Failed, "exited with code 137"),
         (Exit::OutOfMemory { code: 137 }, Failed, "out of memory (limit 32 GiB)"),
         (Exit::ImageMissing { detail: "denied".into() }, Failed, "image missing"),
     ] {
@@ -36,7 +36,7 @@ fn s4_a_cancel_in_any_state_leaves_nothing_held() {
     let mut cluster = Scenario::with_gpus(&[3]);
     let jobs @ [done, starting, running, _] = [1, 1, 1, 3].map(|n| cluster.submit(gpus(n)));
     cluster.start(running);
-    cluster.exit(done, Exit::Finished { code: 0 });
+    cluster.exit(done, Exit::SUCCESS);
     assert_eq!(jobs.map(|id| cluster.state(id)), [Succeeded, Starting, Running, Pending]);
 
     jobs.iter().for_each(|id| cluster.cancel(*id));
@@ -77,7 +77,7 @@ fn late_news_of_a_success_beats_a_time_limit() {
     cluster.pass(90);
     let skewed = Timestamp::from_millis(1 << 40);
     let ran = Some((skewed, skewed + Span(10)));
-    let ended = Ended { ran, ..Ended::without_running(Exit::Finished { code: 0 }) };
+    let ended = Ended { ran, ..Ended::without_running(Exit::SUCCESS) };
     cluster.report(id, Observed::Ended(ended));
     assert_eq!(cluster.state(id), Succeeded);
     assert_eq!(cluster.view(id).summary.finished_at, Some(Timestamp::from_millis(10_000)));

@@ -30,7 +30,7 @@ fn a_job_starts_or_ends_by_how_the_one_before_it_has_ended() {
         assert!(cluster.reason(early).starts_with("waiting for job 1 to"));
         cluster.restart();
         cluster.pass(1);
-        cluster.exit(first, Exit::Finished { code });
+        cluster.exit(first, Exit::with_code(code));
         let late = cluster.submit(after(condition, &[first]));
         assert_eq!([early, late].map(|job| cluster.state(job)), [state; 2], "{condition} {code}");
     }
@@ -45,7 +45,7 @@ fn a_broken_pipeline_ends_all_the_way_down_and_says_why() {
     let mut either = after(Condition::Ok, &[first, slow]);
     either.after.any_one = true;
     let either = cluster.submit(either);
-    cluster.exit(first, Exit::Finished { code: 1 });
+    cluster.exit(first, Exit::with_code(1));
     let says = "ended, since its dependency can never be met: it waited for";
     assert_eq!(cluster.reason(second), format!("{says} job 1 to succeed, and that has failed"));
     assert_eq!(cluster.reason(third), format!("{says} job 3 to succeed, and that was cancelled"));

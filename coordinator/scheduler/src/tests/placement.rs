@@ -32,9 +32,9 @@ fn s6_staggered_jobs_never_share_a_gpu() {
     let wide = cluster.submit(gpus(4));
     assert_eq!([cluster.held(first), cluster.held(second)], [["a-0", "a-1"], ["a-2", "a-3"]]);
 
-    cluster.exit(first, Exit::Finished { code: 0 });
+    cluster.exit(first, Exit::SUCCESS);
     assert!(cluster.reason(wide).starts_with("waiting for room: a has 2 GPUs free, of 4 wanted"));
-    cluster.exit(second, Exit::Finished { code: 0 });
+    cluster.exit(second, Exit::SUCCESS);
     assert_eq!(cluster.held(wide).len(), 4);
 }
 

@@ -206,8 +206,8 @@ enum Step {
 
 fn step() -> impl Strategy<Value = Step> {
     let exit = select(vec![
-        Exit::Finished { code: 0 },
-        Exit::Finished { code: 1 },
+        Exit::SUCCESS,
+        Exit::with_code(1),
         Exit::Interrupted { code: None },
         super::scenario::node_fault(),
     ]);

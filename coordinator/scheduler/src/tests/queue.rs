@@ -125,7 +125,7 @@ fn a_run_that_failed_teaches_nothing_and_a_new_name_goes_by_its_limit() {
     let mut cluster = Scenario::with_gpus(&[1]);
     cluster.has_run(named("train", gpus(1)), HOUR);
     let crash = cluster.run(named("train", gpus(1)));
-    cluster.exit(crash, Exit::Finished { code: 1 });
+    cluster.exit(crash, Exit::with_code(1));
     cluster.run(gpus(1));
     let jobs = [named("train", gpus(1)), named("new", limited(gpus(1), 9 * HOUR))]
         .map(|spec| cluster.submit(spec));

@@ -252,7 +252,7 @@ impl Scenario {
 
     pub fn try_submit(&mut self, spec: JobSpec, wait_for_nodes: bool) -> Result<JobId, Mistake> {
         let user = Identity { name: self.user.parse().unwrap(), uid: 1000, gid: 1000, home: None };
-        let accepted = Accepted { user, spec, inherited_env: BTreeMap::new() };
+        let accepted = Accepted::new(user, spec);
         let id = self.scheduler.submit(self.now, accepted, wait_for_nodes);
         self.settle();
         id
@@ -291,7 +291,7 @@ impl Scenario {
     }
 
     pub fn finish(&mut self, job: JobId) {
-        self.exit(job, Exit::Finished { code: 0 });
+        self.exit(job, Exit::SUCCESS);
     }
 
     /// Teaches the scheduler that such a job takes so long.
@@ -366,11 +366,7 @@ impl Scenario {
 
     /// One task's latest attempt ends of its own accord.
     pub fn end_task(&mut self, job: JobId, task: usize, code: i32) {
-        self.report_task(
-            job,
-            task,
-            Observed::Ended(Ended::without_running(Exit::Finished { code })),
-        );
+        self.report_task(job, task, Observed::Ended(Ended::without_running(Exit::with_code(code))));
     }
 
     pub fn task_states(&self, job: JobId) -> Vec<JobState> {

@@ -55,7 +55,7 @@ fn each_lapse_has_its_factor_and_the_score_drifts_back_across_a_restart() {
 #[test]
 fn a_jobs_own_failure_costs_its_node_nothing_and_a_slow_start_does() {
     let mut cluster = Scenario::with_gpus(&[1]);
-    for exit in [Exit::Finished { code: 1 }, Exit::OutOfMemory { code: 137 }] {
+    for exit in [Exit::with_code(1), Exit::OutOfMemory { code: 137 }] {
         let id = cluster.run(gpus(1));
         cluster.exit(id, exit);
     }

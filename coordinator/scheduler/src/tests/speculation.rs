@@ -30,7 +30,7 @@ fn with_a_duplicate() -> (Scenario, JobId, [Attempt; 2]) {
 }
 
 fn end(cluster: &mut Scenario, attempt: &Attempt, code: i32) {
-    cluster.report_on(attempt, Observed::Ended(Ended::without_running(Exit::Finished { code })));
+    cluster.report_on(attempt, Observed::Ended(Ended::without_running(Exit::with_code(code))));
 }
 
 #[test]

@@ -126,6 +126,10 @@ pub const OF_ROLE: &[Field<RoleSpec>] = &[
         command, |role| role.command.clear()),
     field(("image", "Image", "the node's own software"), (Line, Setting::Image, true),
         |role| or_empty(role.image.as_ref()), |role| role.image = None),
+    field(("entrypoint", "Entry point", "the image's own"), (Line, Setting::Entrypoint, false),
+        |role| or_empty(role.entrypoint.as_ref()), |role| role.entrypoint = None),
+    field(("cuda", "Least CUDA of the driver", "12.8"), (Line, Setting::Cuda, false),
+        |role| or_empty(role.cuda), |role| role.cuda = None),
     field(("gpus", "GPUs for each task", "1, 0.25 or h100:2"), (Line, Setting::Gpus, true),
         |role| match &role.gpu_model {
             Some(model) => format!("{model}:{}", role.gpus),

@@ -201,7 +201,7 @@ pub fn read(form: &mut Form, base: JobSpec, here: Whereabouts) -> Option<Reading
         false => (of_fields(form, base, here)?, slurm::Reading::default()),
     };
     let (hold, wait_for_nodes) = (reading.hold, form.stated(WAIT_FOR_NODES).is_some());
-    let submission = Submission { job, origin, wait_for_nodes, user: None, hold };
+    let submission = Submission { origin, wait_for_nodes, hold, ..Submission::of(job) };
     Some(Reading { submission, notes: reading.warnings })
 }
 

@@ -1,0 +1,40 @@
+//! What the container's own cgroup says. Docker's flag for running out of memory is set by an
+//! event that, on cgroup v2, may come after the container's exit.
+
+use std::fs;
+
+const ROOT: &str = "/sys/fs/cgroup";
+
+/// The files that may hold the container's count of kills, the likeliest first.
+fn counter_files(own_cgroups: &str) -> [String; 2] {
+    // The path is `/` unless the container shares the host's cgroup namespace.
+    let path = own_cgroups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or_default();
+    let path = path.trim_end_matches('/');
+    [format!("{ROOT}{path}/memory.events"), format!("{ROOT}/memory/memory.oom_control")]
+}
+
+fn counts_a_kill(counters: &str) -> bool {
+    counters.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|count| count != "0")
+}
+
+/// Whether the kernel has killed any of the container's processes for lack of memory.
+pub fn has_oom_kill() -> bool {
+    let own_cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let counters =
+        counter_files(&own_cgroups).into_iter().find_map(|file| fs::read_to_string(file).ok());
+    counters.is_some_and(|counters| counts_a_kill(&counters))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_kill_counts_under_either_cgroup_version() {
+        assert!(counts_a_kill("low 0\nhigh 0\nmax 31\noom 1\noom_kill 1\noom_group_kill 0\n"));
+        assert!(!counts_a_kill("low 0\nhigh 0\nmax 31\noom 1\noom_kill 0\n"));
+        assert!(!counts_a_kill("oom_kill_disable 1\nunder_oom 0\noom_kill 0\n"));
+        assert_eq!(counter_files("0::/\n")[0], "/sys/fs/cgroup/memory.events");
+        assert_eq!(counter_files("0::/docker/ab\n")[0], "/sys/fs/cgroup/docker/ab/memory.events");
+    }
+}
