@@ -8,7 +8,7 @@ use std::{
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use remuda_coordinator::{Keys, keys::SITE_SIGNING_KEY, nats_config};
-use remuda_harness::{Cli, Site, USER_ID, assert_has, until};
+use remuda_harness::{Cli, Site, USER_ID, assert_has, docker, until};
 
 use crate::{SMALL, gate, sandbox};
 
@@ -171,6 +171,28 @@ print(rest.recv(999))
     assert_has!(site.hosts["gpu02"].root.call(&["join", &token]).fails_with(2), "has been revoked");
     site.host("gpu02").set_up(&["join", &fresh]);
     site.until_ready("head", 1);
+}
+
+#[test]
+fn join_says_why_it_leaves_docker_alone() {
+    let mut site = Site::new(sandbox(), &["head", "gpu01"]);
+    let token = site.init("head", &[]);
+    let node = &site.hosts["gpu01"];
+    let engine = docker(&["info", "--format", "{{.LiveRestoreEnabled}}"]);
+    for (flags, reason) in [
+        (&[][..], "Docker is left alone because REMUDA_ROOT is set"),
+        (&["--keep-docker-config"], "Docker is left alone because --keep-docker-config was given"),
+    ] {
+        let joined = node.root.call(&[&["join", &token], flags].concat());
+        let expected = if engine.trim() == "true" { "live-restore is on already" } else { reason };
+        assert_has!(joined.stderr, expected);
+        joined.ok();
+    }
+    let head = &site.hosts["head"].root;
+    assert_has!(head.call(&["init", "--keep-docker-config"]).fails_with(2), "--node");
+    let joined = head.call(&["init", "--node", "--keep-docker-config"]);
+    assert_eq!(joined.stderr.contains("--keep-docker-config was given"), engine.trim() != "true");
+    joined.ok();
 }
 
 #[test]

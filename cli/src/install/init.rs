@@ -53,6 +53,9 @@ pub struct Args {
     /// Make this machine a node too
     #[arg(long)]
     node: bool,
+    /// With --node, do not turn on Docker's `live-restore`. Without that, a restart of Docker stops every job
+    #[arg(long, requires = "node")]
+    keep_docker_config: bool,
     /// The site's own certificate for --address, with its chain. It is read again when it changes
     #[arg(long, value_name = "FILE", requires_all = ["tls_key"], help_heading = "TLS")]
     tls_certificate: Option<PathBuf>,
@@ -249,7 +252,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         );
     }
     match (args.node, is_running) {
-        (true, true) => join::run(join::Args::of(&token)).await?,
+        (true, true) => join::run(join::Args::of(&token, args.keep_docker_config)).await?,
+        (true, false) if args.keep_docker_config => output::note(
+            "once those run, make this machine a node too with the command below, and add `--keep-docker-config` to it",
+        ),
         (true, false) => {
             output::note("once those run, make this machine a node too with the command below")
         }

@@ -15,7 +15,7 @@ use remuda_common::{
 use remuda_link::{Credential, Endpoint, Error, files::PUBLIC, meet};
 
 use super::{
-    Places, act_as_root, doctor, join_head,
+    Places, act_as_root, doctor, join_head, live_restore,
     services::{self, AGENT, RELAY, Systemd, USER},
     settings::Settings,
 };
@@ -38,17 +38,21 @@ pub struct Args {
     /// --head, the name or address by which every machine reaches this one
     #[arg(long)]
     address: Option<String>,
+    /// Do not turn on Docker's `live-restore`. Without that, a restart of Docker stops every job
+    #[arg(long, conflicts_with = "head")]
+    keep_docker_config: bool,
     #[command(flatten)]
     head: join_head::Args,
 }
 
 impl Args {
-    pub fn of(token: &str) -> Self {
+    pub fn of(token: &str, keep_docker_config: bool) -> Self {
         Self {
             token: token.to_owned(),
             name: None,
             label: Vec::new(),
             address: None,
+            keep_docker_config,
             head: join_head::Args::default(),
         }
     }
@@ -161,6 +165,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         TokenKind::LoginHost if places.coordinator_file.exists() => {
             return Err(Mistake::new("the head knows its users already").into());
         }
+        TokenKind::LoginHost if args.keep_docker_config => {
+            return Err(Mistake::new("only a node uses Docker")
+                .hint("leave out `--keep-docker-config`")
+                .into());
+        }
         TokenKind::LoginHost if args.label.is_empty() && args.address.is_none() => {
             (MachineKind::LoginHost, None)
         }
@@ -194,9 +203,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             .into());
     }
     if let Some((_, config)) = &agent {
-        report(remuda_agent::checkup::machine(config).await?)
-            .map(as_mistake)
-            .map_or(Ok(()), Err)?;
+        let mut findings = remuda_agent::checkup::machine(config).await?;
+        // `live-restore` is turned on and reported below, so that a refused join changes nothing.
+        findings.retain(|finding| finding.check != live_restore::CHECK);
+        if let Some(fault) = report(findings) {
+            return Err(as_mistake(fault));
+        }
     }
     let credential = match current {
         Some(own) => own,
@@ -226,6 +238,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut fault = None;
     if let Some((settings, config)) = &agent {
         is_changed |= settings.save(PUBLIC)? && old.is_some();
+        live_restore::turn_on(&places, config.docker_socket()?, args.keep_docker_config).await;
         fault = report(doctor::as_node(config, &credential).await);
     } else if let Some(systemd) = Systemd::find(&places) {
         systemd.hand_over(USER, &[&folder])?;

@@ -6,6 +6,7 @@ mod head;
 pub mod init;
 pub mod join;
 mod join_head;
+mod live_restore;
 pub mod repair;
 mod services;
 mod settings;
