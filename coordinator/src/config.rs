@@ -14,6 +14,8 @@ use remuda_common::{
 use remuda_scheduler::Settings;
 use serde::Deserialize;
 
+use crate::store::S3Config;
+
 pub const DEFAULT_PORT: u16 = 7460;
 
 #[derive(Clone, Deserialize)]
@@ -133,16 +135,6 @@ pub struct StoreConfig {
     pub keep_free: Bytes,
 }
 
-#[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct S3Config {
-    pub endpoint: WebUrl,
-    pub bucket: String,
-    pub region: Option<String>,
-    pub access_key: String,
-    pub secret_key: String,
-}
-
 impl Default for StoreConfig {
     fn default() -> Self {
         Self {
@@ -163,6 +155,9 @@ impl StoreConfig {
     }
 
     fn check(&self) -> Result<(), Mistake> {
+        if let Some(s3) = &self.s3 {
+            s3.check()?;
+        }
         let rule = match () {
             () if self.folder.is_some() && self.s3.is_some() => "store has either a folder or s3",
             () if self.folder.as_ref().is_some_and(|folder| folder.is_relative()) => {

@@ -1,17 +1,12 @@
 //! The store: its three kinds, and its limits.
 
-use std::{
-    collections::BTreeMap,
-    fs,
-    sync::{Arc, Mutex},
-};
+mod stand_in_s3;
 
-use remuda_harness::{
-    Cluster, Setup, assert_has, until,
-    web::{Server, answer},
-};
-use tokio::runtime::Runtime;
+use std::fs;
 
+use remuda_harness::{Cluster, Setup, assert_has, until};
+
+use self::stand_in_s3::{Addressing, Keys, StandInS3};
 use crate::{noise, sandbox};
 
 fn with_store(store: impl FnOnce(&remuda_harness::Sandbox) -> String) -> Cluster {
@@ -80,49 +75,53 @@ fn a_folder_keeps_files() {
 
 #[test]
 fn s3_keeps_files() {
-    let (runtime, objects) =
-        (Runtime::new().unwrap(), Arc::new(Mutex::new(BTreeMap::<String, bytes::Bytes>::new())));
-    let bucket = objects.clone();
-    let server = Server::start(&runtime, move |request| {
-        let (mut objects, query) = (bucket.lock().unwrap(), request.uri().query().unwrap());
-        assert_has!(query, "X-Amz-Credential=key%2F");
-        let key = request.uri().path().strip_prefix("/files/").unwrap().to_owned();
-        match request.method().as_str() {
-            "PUT" => drop(objects.insert(key, request.body().clone())),
-            "DELETE" => drop(objects.remove(&key)),
-            _ if !key.is_empty() => return answer(200, &[], objects[&key].clone()),
-            // One key on each page.
-            _ => {
-                let page = query
-                    .split('&')
-                    .find_map(|pair| pair.strip_prefix("continuation-token="))
-                    .map_or(0, |page| page.parse().unwrap());
-                let entry = |key: &String| {
-                    format!(
-                        "<Contents><Key>{}</Key></Contents><NextContinuationToken>{}</NextContinuationToken>",
-                        key.replace('/', "%2F"),
-                        page + 1
-                    )
-                };
-                let entry = objects.keys().nth(page).map(entry).unwrap_or_default();
-                return answer(
-                    200,
-                    &[],
-                    format!(
-                        r#"<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">{entry}</ListBucketResult>"#
-                    ),
-                );
-            }
-        }
-        answer(200, &[], "")
-    });
+    let s3 = StandInS3::start(Addressing::Path, Keys::new("key", "secret", None));
     let config = format!(
         "s3 = {{ endpoint = '{}', bucket = 'files', access_key = 'key', secret_key = 'secret' }}",
-        server.url("")
+        s3.url()
     );
-    keeps_files(with_store(|_| config), |_| {
-        objects.lock().unwrap().values().map(|content| content.len() as u64).sum()
+    keeps_files(with_store(|_| config), |_| s3.stored_bytes());
+}
+
+#[test]
+fn s3_keeps_files_in_a_virtual_hosted_bucket_with_a_session_token() {
+    let s3 =
+        StandInS3::start(Addressing::VirtualHosted, Keys::new("key", "secret", Some("to+ken/=")));
+    let store = "[store.s3]\nendpoint = 'http://localhost'\nbucket = 'files'\naddressing = 'virtual-hosted'\n\
+        access_key = 'key'\nsecret_key = 'secret'\nsession_token = 'to+ken/='";
+    // The stand-in is reached as a proxy, since not every machine resolves `files.localhost`.
+    let sandbox = sandbox().with_env("http_proxy", s3.url());
+    let cluster =
+        Cluster::start(sandbox, Setup { store: store.to_owned(), ..Setup::with_gpus(&[0]) });
+    keeps_files(cluster, |_| s3.stored_bytes());
+}
+
+#[test]
+fn s3_keys_are_renewed_from_a_credentials_file_without_a_restart() {
+    let [first, second] = ["first", "second"]
+        .map(|name| Keys::new(name, &format!("{name}-secret"), Some(&format!("{name}-token"))));
+    let s3 = StandInS3::start(Addressing::Path, first.clone());
+    let mut cluster = with_store(|sandbox| {
+        let file = sandbox.write("credentials", first.as_profile("lab"));
+        let endpoint = s3.url();
+        format!(
+            "[store.s3]\nendpoint = '{endpoint}'\nbucket = 'files'\ncredentials_file = {file:?}\nprofile = 'lab'"
+        )
     });
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    let round_trip = |text: &str| {
+        alice.write("input", text);
+        assert_eq!(alice.run("--input input", "cat input").ok(), text);
+    };
+    round_trip("with the first keys\n");
+
+    cluster.sandbox.write("credentials", "");
+    round_trip("while the file is being rewritten\n");
+    cluster.coordinator.until_it_says("the previous keys are used");
+
+    cluster.sandbox.write("credentials", second.as_profile("lab"));
+    s3.accept_only(second);
+    round_trip("after the first keys have expired\n");
 }
 
 #[test]

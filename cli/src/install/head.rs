@@ -135,6 +135,12 @@ impl<'a> Head<'a> {
                 files.try_for_each(|file| systemd.require_readable(file))
             })?;
         }
+        let s3_credentials = config.store.s3.as_ref().and_then(|s3| s3.credentials_file.as_ref());
+        if let Some(file) = s3_credentials
+            && let Some(systemd) = Systemd::find(places)
+        {
+            systemd.require_readable(file)?;
+        }
         if has_own_nats
             && [client_address(&config)?, route_address(&config)?].contains(&config.listen)
         {

@@ -5,6 +5,8 @@ mod folder;
 pub(crate) mod holdings;
 mod jetstream;
 mod s3;
+mod s3_config;
+mod s3_credentials;
 mod shelf;
 pub(crate) mod upkeep;
 
@@ -23,6 +25,7 @@ use remuda_common::{
 use remuda_link::lock;
 use tokio::sync::{Notify, OnceCell, RwLock};
 
+pub use self::s3_config::S3Config;
 use self::{backend::Backend, shelf::Shelf};
 use crate::{Config, bus::Login, clock::Clock, fold::Registry};
 

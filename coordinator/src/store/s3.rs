@@ -9,33 +9,30 @@ use remuda_common::{
     mistake::excerpt,
 };
 use reqwest::{Client, RequestBuilder, StatusCode};
-use rusty_s3::{Bucket, Credentials, S3Action, UrlStyle, actions::ListObjectsV2};
+use rusty_s3::{Bucket, S3Action, actions::ListObjectsV2};
 
-use super::backend::{Found, Name};
-use crate::config::S3Config;
+use super::{
+    S3Config,
+    backend::{Found, Name},
+    s3_credentials::Provider,
+};
 
 const SIGNED_FOR: Duration = Duration::from_secs(900);
 
 pub(super) struct S3 {
     http: Client,
     bucket: Bucket,
-    login: Credentials,
+    credentials: Provider,
     prefix: String,
 }
 
 impl S3 {
     pub async fn open(config: &S3Config, cluster: &ClusterId) -> anyhow::Result<Self> {
         let builder = crate::web_client(&config.endpoint).timeout(Duration::from_secs(120));
-        let region = config.region.clone().unwrap_or_else(|| "us-east-1".to_owned());
         Ok(Self {
             http: tokio::task::spawn_blocking(|| builder.build()).await??,
-            bucket: Bucket::new(
-                config.endpoint.whole().parse()?,
-                UrlStyle::Path,
-                config.bucket.clone(),
-                region,
-            )?,
-            login: Credentials::new(&config.access_key, &config.secret_key),
+            bucket: config.locate_bucket()?,
+            credentials: Provider::open(config).await?,
             prefix: format!("{cluster}/"),
         })
     }
@@ -71,7 +68,8 @@ impl S3 {
     pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
         let (mut found, mut next) = (Vec::new(), None::<String>);
         loop {
-            let mut action = self.bucket.list_objects_v2(Some(&self.login));
+            let credentials = self.credentials.current().await;
+            let mut action = self.bucket.list_objects_v2(Some(&credentials));
             action.with_prefix(self.prefix.as_str());
             next.into_iter().for_each(|token| action.with_continuation_token(token));
             let page = self
@@ -96,7 +94,9 @@ impl S3 {
     }
 
     pub async fn put(&self, user: &UserName, name: Name, content: Bytes) -> anyhow::Result<()> {
-        let url = self.bucket.put_object(Some(&self.login), &self.key(user, name)).sign(SIGNED_FOR);
+        let credentials = self.credentials.current().await;
+        let url =
+            self.bucket.put_object(Some(&credentials), &self.key(user, name)).sign(SIGNED_FOR);
         self.call(self.http.put(url).body(content))
             .await?
             .context("S3 does not take the object")
@@ -104,13 +104,16 @@ impl S3 {
     }
 
     pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
-        let url = self.bucket.get_object(Some(&self.login), &self.key(user, name)).sign(SIGNED_FOR);
+        let credentials = self.credentials.current().await;
+        let url =
+            self.bucket.get_object(Some(&credentials), &self.key(user, name)).sign(SIGNED_FOR);
         self.call(self.http.get(url)).await
     }
 
     pub async fn delete(&self, user: &UserName, name: Name) -> anyhow::Result<()> {
+        let credentials = self.credentials.current().await;
         let url =
-            self.bucket.delete_object(Some(&self.login), &self.key(user, name)).sign(SIGNED_FOR);
+            self.bucket.delete_object(Some(&credentials), &self.key(user, name)).sign(SIGNED_FOR);
         self.call(self.http.delete(url)).await.map(drop)
     }
 }

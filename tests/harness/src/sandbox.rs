@@ -1,8 +1,10 @@
 //! A test's own folder, and the cleaning up of whatever was mounted or started from it.
 
 use std::{
+    env,
+    ffi::OsString,
     fs::{self, Permissions},
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -15,18 +17,44 @@ use crate::{Cli, docker};
 pub struct Sandbox {
     folder: TempDir,
     pub binary: PathBuf,
+    /// Variables for each `remuda` that is started from here, daemons too.
+    env: Vec<(OsString, OsString)>,
 }
+
+/// The name under which `tests/run` installs a second, later nats-server.
+const NEWER_NATS: &str = "nats-server-newer";
 
 /// Cargo builds it beside the test that depends on it.
 pub fn stand_in_nvml() -> PathBuf {
-    std::env::current_exe().unwrap().with_file_name("libstand_in_nvml.so")
+    env::current_exe().unwrap().with_file_name("libstand_in_nvml.so")
 }
 
 impl Sandbox {
     pub fn new(binary: impl AsRef<Path>) -> Self {
         let folder = tempfile::Builder::new().prefix("remuda-test-").tempdir().unwrap();
         fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
-        Self { folder, binary: binary.as_ref().to_owned() }
+        Self { folder, binary: binary.as_ref().to_owned(), env: Vec::new() }
+    }
+
+    #[must_use]
+    pub fn with_env(mut self, name: &str, value: impl Into<OsString>) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// Makes `remuda nats` run the later of the two servers that `tests/run` installs.
+    #[must_use]
+    pub fn with_newer_nats(self) -> Self {
+        let mut directories = Vec::from_iter(env::split_paths(&env::var_os("PATH").unwrap()));
+        let program = directories
+            .iter()
+            .map(|directory| directory.join(NEWER_NATS))
+            .find(|program| program.exists())
+            .unwrap_or_else(|| panic!("{NEWER_NATS} is not on the PATH; tests/run installs it"));
+        let directory = self.folder("newer-nats");
+        symlink(program, directory.join("nats-server")).unwrap();
+        directories.insert(0, directory);
+        self.with_env("PATH", env::join_paths(directories).unwrap())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -66,7 +94,9 @@ impl Sandbox {
 
     /// The CLI, with a login file or with none.
     pub fn cli(&self, login: Option<PathBuf>) -> Cli {
-        Cli::new(self, login)
+        let mut cli = Cli::new(self, login);
+        cli.env.extend(self.env.iter().cloned());
+        cli
     }
 
     /// Containers are this test's if they mount something from its folder.
