@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::MetadataExt};
 
 use remuda_harness::{Dev, Site, assert_has, until};
 
-use crate::{SMALL, gate, noise, sandbox};
+use crate::{SMALL, cluster, gate, noise, sandbox};
 
 #[test]
 fn a_wiped_head_comes_back_with_all_that_it_had_and_adopts_what_runs() {
@@ -99,6 +99,17 @@ fn a_wiped_head_comes_back_with_all_that_it_had_and_adopts_what_runs() {
     assert_has!(admin.call(&["release", &begins_later]).fails_with(2), "still runs on gpu01");
     admin.call(&["cancel", &unknown]).ok();
     alice.call(&["wait", &next]).ok();
+}
+
+#[test]
+fn a_backup_waits_for_a_store_that_is_away_for_a_moment() {
+    let mut cluster = cluster(&[]);
+    cluster.nats.kill();
+    let mut backup = cluster.admin.spawn(&["backup", "cluster.backup"]);
+    backup.until_it_says("the cluster is not ready; trying again for up to 1m");
+    cluster.start_nats();
+    backup.finish().ok();
+    assert_has!(cluster.admin.call(&["restore", "cluster.backup", "--dry-run"]).stderr, "is whole");
 }
 
 #[test]

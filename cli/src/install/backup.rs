@@ -1,6 +1,7 @@
 //! `backup` and `restore`.
 
 use std::{
+    fmt::Display,
     fs::{self, File},
     io::{self, Write},
     path::{Path, PathBuf},
@@ -11,7 +12,7 @@ use anyhow::Context;
 use remuda_common::{
     joining::{SET_THE_CLOCK, skew},
     mistake::Mistake,
-    units::Bytes,
+    units::{Bytes, Span},
 };
 use remuda_coordinator::{
     backup::{Manifest, PENDING, verify},
@@ -20,16 +21,24 @@ use remuda_coordinator::{
 };
 use remuda_link::files::{folder_of, private_folder};
 use tempfile::NamedTempFile;
+use tokio::time::{Instant, sleep};
 
 use super::{
     Places, act_as_root,
     head::{Address, FIRST_LINES, Head},
     settings::Settings,
 };
-use crate::{client::Client, dev, output};
+use crate::{
+    client::{self, Client},
+    dev, output,
+};
 
 /// And a second more for each MiB.
 const RESTORES_WITHIN: Duration = Duration::from_secs(60);
+/// How long a backup is tried again after its first failure. When a head fails, the streams that its
+/// nats-server led answer nothing until they have elected new leaders.
+const RETRY_PERIOD: Span = Span(60);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct RestoreArgs {
@@ -48,26 +57,54 @@ fn describe(manifest: &Manifest) -> String {
     format!("cluster {} as of {:#}", manifest.cluster, manifest.taken_at)
 }
 
-/// An earlier file of that name stays until the new one has proved whole.
-pub async fn take(client: &Client, file: &Path) -> anyhow::Result<()> {
-    let cannot = |why: &dyn std::fmt::Display| {
-        Mistake::new(format!("cannot write {}: {why}", file.display()))
-    };
-    if file == Path::new("-") || (file.exists() && !file.is_file()) {
-        return Err(cannot(&"it is no ordinary file").into());
-    }
-    if !folder_of(file).is_dir() {
-        return Err(cannot(&"there is no such folder").into());
-    }
+fn cannot_write(file: &Path, why: impl Display) -> Mistake {
+    Mistake::new(format!("cannot write {}: {why}", file.display()))
+}
+
+/// Downloads a backup into a temporary file beside `file`.
+async fn download(client: &Client, file: &Path) -> anyhow::Result<NamedTempFile> {
     let mut draft =
-        NamedTempFile::new_in(folder_of(file)).map_err(|error| cannot(&error.kind()))?;
+        NamedTempFile::new_in(folder_of(file)).map_err(|error| cannot_write(file, error.kind()))?;
     let mut response = client.send(client.get("backup")).await?;
     while let Some(piece) = response.chunk().await.map_err(|error| client.broken(error))? {
-        draft.write_all(&piece).map_err(|error| cannot(&error))?;
+        draft.write_all(&piece).map_err(|error| cannot_write(file, error))?;
     }
+    Ok(draft)
+}
+
+/// Starts again if the backup is interrupted, as it is by an election or by a change of leader.
+async fn download_with_retries(client: &Client, file: &Path) -> anyhow::Result<NamedTempFile> {
+    let mut outcome = download(client, file).await;
+    // A cluster that cannot be reached at all is reported at once.
+    if !matches!(request_error(&outcome), Some(client::Error::Interrupted(_))) {
+        return outcome;
+    }
+    output::note(format_args!("the cluster is not ready; trying again for up to {RETRY_PERIOD}"));
+    let deadline = Instant::now() + RETRY_PERIOD.duration();
+    while request_error(&outcome).is_some_and(client::Error::may_pass) && Instant::now() < deadline
+    {
+        sleep(RETRY_INTERVAL).await;
+        outcome = download(client, file).await;
+    }
+    outcome
+}
+
+fn request_error<T>(outcome: &anyhow::Result<T>) -> Option<&client::Error> {
+    outcome.as_ref().err()?.downcast_ref()
+}
+
+/// An earlier file of that name stays until the new one has proved whole.
+pub async fn take(client: &Client, file: &Path) -> anyhow::Result<()> {
+    if file == Path::new("-") || (file.exists() && !file.is_file()) {
+        return Err(cannot_write(file, "it is no ordinary file").into());
+    }
+    if !folder_of(file).is_dir() {
+        return Err(cannot_write(file, "there is no such folder").into());
+    }
+    let draft = download_with_retries(client, file).await?;
     draft.as_file().sync_all()?;
     let (manifest, size) = (verify(draft.path())?, Bytes(draft.as_file().metadata()?.len()));
-    draft.persist(file).map_err(|error| cannot(&error.error))?;
+    draft.persist(file).map_err(|error| cannot_write(file, error.error))?;
     output::note(format_args!(
         "{} has {}, in {size}; it holds the cluster's keys, so guard it",
         file.display(),
