@@ -59,41 +59,44 @@ need_docker() {
     fail "Docker does not answer; see 'docker info'"
 }
 
-is_new_enough() { printf '2.10.23\n%s\n' "${1##*v}" | sort --check=quiet --version-sort; }
-
-has_nats() {
-    local program
+# has_nats_as NAME VERSION: whether a program NAME on the PATH is a nats-server of VERSION or later.
+has_nats_as() {
+    local program version
     while read -r program; do
-        is_new_enough "$("$program" --version)" && return
-    done < <(type -aP nats-server)
+        version=$("$program" --version) || continue
+        printf '%s\n%s\n' "$2" "${version##*v}" | sort --check=quiet --version-sort && return
+    done < <(type -aP "$1")
     return 1
 }
 
-# Where the machine's own release has too old a server, a later release's runs as well: it is one
-# program that needs only the C library. A private apt state leaves the machine's sources alone.
-later_release() {
-    local id label suite keyring
+distribution() {
     # shellcheck source=/dev/null
-    id=$(. /etc/os-release && echo "$ID")
+    (. /etc/os-release && echo "$ID")
+}
+
+# apt_source SUITE: prints the line of sources.list for another release of this machine's
+# distribution, on the mirror that apt already uses.
+apt_source() {
+    local id label
+    id=$(distribution)
     case $id in
-    debian) label=Debian suite=trixie ;;
-    ubuntu) label=Ubuntu suite=resolute ;;
+    debian) label=Debian ;;
+    ubuntu) label=Ubuntu ;;
     *) return 1 ;;
     esac
-    keyring=/usr/share/keyrings/$id-archive-keyring.gpg
     # shellcheck disable=SC2016 # apt expands these
     apt-get indextargets --format '$(LABEL) $(RELEASE) $(REPO_URI)' |
-        awk -v label="$label" -v rest="$suite" -v keyring="$keyring" \
+        awk -v label="$label" -v suite="$1" -v keyring="/usr/share/keyrings/$id-archive-keyring.gpg" \
             '$1 == label && $2 !~ /-/ && !found++ {
-                print "deb [signed-by=" keyring "]", $3, rest, (label == "Debian" ? "main" : "universe")
+                print "deb [signed-by=" keyring "]", $3, suite, (label == "Debian" ? "main" : "universe")
             }'
 }
 
-# Fails, and ends nothing, where apt has no server that is new enough.
-need_nats() {
-    has_nats && return
+# fetch_nats SUITE NAME: installs the nats-server of a later release as the program NAME. It runs here
+# because it needs only the C library. A private apt state leaves the machine's sources alone.
+fetch_nats() {
     has apt-get || return 1
-    say "fetching nats-server"
+    say "fetching nats-server from $1"
     apt_update
     local work target=/usr/local/bin
     [ "$(id -u)" -eq 0 ] || target=$HOME/.local/bin
@@ -102,13 +105,32 @@ need_nats() {
     local private=(-qq "-oDir::State::Lists=$work/lists" "-oDir::Cache=$work/cache"
         "-oDir::Etc::SourceParts=$work/sources" -oDir::Etc::SourceList=/dev/null
         "-oAPT::Sandbox::User=$(id -un)")
-    later_release >"$work/sources/later.list" &&
+    local status=0
+    apt_source "$1" >"$work/sources/later.list" &&
         apt-get "${private[@]}" update &&
         (cd "$work" && apt-get "${private[@]}" download nats-server) &&
         dpkg -x "$work"/nats-server_*.deb "$work/unpacked" &&
-        install "$work"/unpacked/usr/*bin/nats-server "$target/"
+        install "$work"/unpacked/usr/*bin/nats-server "$target/$2" || status=$?
     rm -rf "$work"
-    has_nats
+    return "$status"
+}
+
+# Fails, and ends nothing, where apt has no server that is new enough.
+need_nats() {
+    has_nats_as nats-server 2.10.23 && return
+    case $(distribution) in
+    debian) fetch_nats trixie nats-server ;;
+    ubuntu) fetch_nats resolute nats-server ;;
+    esac
+    has_nats_as nats-server 2.10.23
+}
+
+# A second server, which only the tests of heads run: Debian testing's, as `nats-server-newer`.
+need_newer_nats() {
+    has_nats_as nats-server-newer 2.15 && return
+    [ "$(distribution)" = debian ] || return 1
+    fetch_nats forky nats-server-newer
+    has_nats_as nats-server-newer 2.15
 }
 
 # Unpacked and not installed, since the package would start a server of its own.

@@ -23,8 +23,12 @@ use crate::{Config, heads::Seat, keys::Keys, tls};
 pub const LEAST_VERSION: [u64; 3] = [2, 10, 23];
 /// Whether a version such as `2.10.27` or `v2.11.0-beta` will do.
 pub fn is_new_enough(version: &str) -> bool {
+    is_at_least(version, LEAST_VERSION)
+}
+
+pub(crate) fn is_at_least(version: &str, least: [u64; 3]) -> bool {
     let numbers = version.trim().trim_start_matches('v').split(['.', '-']);
-    numbers.map_while(|number| number.parse().ok()).collect::<Vec<u64>>()[..] >= LEAST_VERSION[..]
+    numbers.map_while(|number| number.parse().ok()).collect::<Vec<u64>>()[..] >= least[..]
 }
 
 /// nats-server reads JSON as well as its own syntax. Port 0 has it pick a free one. `certificate`

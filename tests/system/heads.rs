@@ -3,9 +3,39 @@
 use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
 
 use nix::sys::signal::Signal;
-use remuda_harness::{HEADS, ThreeHeads, assert_has, faults, until};
+use remuda_harness::{HEADS, Sandbox, ThreeHeads, assert_has, faults, until};
 
 use crate::{gate, noise, sandbox};
+
+/// Makes two tests of each function: one on the machine's `nats-server`, and one on a later release. They
+/// elect leaders by different rules.
+macro_rules! on_both_servers {
+    ($($test:ident),* $(,)?) => {
+        mod installed_nats {
+            $(#[test]
+            fn $test() {
+                super::$test(crate::sandbox());
+            })*
+        }
+
+        mod newer_nats {
+            $(#[test]
+            fn $test() {
+                super::$test(crate::sandbox().with_newer_nats());
+            })*
+        }
+    };
+}
+
+on_both_servers!(
+    a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it,
+    a_paused_leader_that_wakes_changes_nothing_and_jobs_outlast_every_head,
+    b3_a_standby_that_was_paused_while_its_server_restarted_catches_up_and_takes_over,
+    a_copy_of_the_journal_that_is_damaged_gives_way_to_a_sound_one,
+    a_few_faults_under_load_break_no_guarantee,
+    a_server_that_starts_mute_is_started_again_and_a_head_that_nats_has_forgotten_is_replaced,
+    a_move_that_fails_goes_back_to_the_old_store_and_a_later_one_outlasts_an_election,
+);
 
 fn open_gate(cluster: &ThreeHeads, name: &str) {
     fs::write(cluster.shared(name), "").unwrap();
@@ -15,9 +45,20 @@ fn until_status(cluster: &ThreeHeads, words: &str) {
     until(words, || cluster.admin.call(&["status"]).stdout.contains(words));
 }
 
-#[test]
-fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it() {
-    let mut cluster = ThreeHeads::with_one(sandbox(), &["gpu1"], &["head4"], "");
+/// The head whose nats-server was the last to log that it leads this stream.
+fn stream_leader(cluster: &ThreeHeads, stream: &str) -> &'static str {
+    let elected_at = |head: &&str| {
+        let log = cluster.site.hosts[*head].services["nats"].stderr();
+        let line =
+            log.lines().rfind(|it| it.contains("new stream leader") && it.contains(stream))?;
+        // The time follows the process id.
+        Some(line.split_once("] ")?.1.to_owned())
+    };
+    HEADS.into_iter().max_by_key(elected_at).unwrap()
+}
+
+fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it(sandbox: Sandbox) {
+    let mut cluster = ThreeHeads::with_one(sandbox, &["gpu1"], &["head4"], "");
     let (alice, admin) = (cluster.alice.clone(), cluster.admin.clone());
     alice.call_with_input(&["secret", "set", "KEY"], "hush").ok();
     let input = alice.write("input", noise(1, 2 << 20));
@@ -160,10 +201,9 @@ fn all_heads_go_down(cluster: &mut ThreeHeads, outage: Duration) {
     }
 }
 
-#[test]
-fn a_paused_leader_that_wakes_changes_nothing_and_jobs_outlast_every_head() {
+fn a_paused_leader_that_wakes_changes_nothing_and_jobs_outlast_every_head(sandbox: Sandbox) {
     let mut cluster =
-        ThreeHeads::start(sandbox(), &["gpu1"], "suspect_after = '8s'\nlost_after = '14s'");
+        ThreeHeads::start(sandbox, &["gpu1"], "suspect_after = '8s'\nlost_after = '14s'");
     let (alice, old) = (cluster.alice.clone(), cluster.leader());
     let held = alice.submit(&cluster.flags("--hold --gpus 1"), "echo $REMUDA_ATTEMPT >> runs");
     cluster.site.hosts[old].signal("coordinator", Signal::SIGSTOP);
@@ -192,9 +232,10 @@ fn a_paused_leader_that_wakes_changes_nothing_and_jobs_outlast_every_head() {
     all_heads_go_down(&mut cluster, Duration::from_secs(15));
 }
 
-#[test]
-fn b3_a_standby_that_was_paused_while_its_server_restarted_catches_up_and_takes_over() {
-    let mut cluster = ThreeHeads::start(sandbox(), &[], "snapshot_every = '4K'");
+fn b3_a_standby_that_was_paused_while_its_server_restarted_catches_up_and_takes_over(
+    sandbox: Sandbox,
+) {
+    let mut cluster = ThreeHeads::start(sandbox, &[], "snapshot_every = '4K'");
     let (alice, leader) = (cluster.alice.clone(), cluster.leader());
     let [paused, other] =
         <[_; 2]>::try_from(Vec::from_iter(HEADS.into_iter().filter(|head| *head != leader)))
@@ -211,24 +252,12 @@ fn b3_a_standby_that_was_paused_while_its_server_restarted_catches_up_and_takes_
     assert_eq!(alice.show(&jobs[0])["state"], "cancelled");
 }
 
-#[test]
-fn a_copy_of_the_journal_that_is_damaged_gives_way_to_a_sound_one() {
-    let mut cluster = ThreeHeads::start(sandbox(), &[], "");
+fn a_copy_of_the_journal_that_is_damaged_gives_way_to_a_sound_one(sandbox: Sandbox) {
+    let mut cluster = ThreeHeads::start(sandbox, &[], "");
     let job = cluster.alice.submit("--wait-for-nodes --name precious", "true");
     cluster.until_whole();
     // It is the one that is read.
-    let said = |head| cluster.site.hosts[head].services["nats"].stderr();
-    let led_at = |head| {
-        Some(
-            said(head)
-                .lines()
-                .rfind(|it| it.contains("new stream leader") && it.contains("JOURNAL"))?
-                .split_once("] ")?
-                .1
-                .to_owned(),
-        )
-    };
-    let damaged = HEADS.into_iter().max_by_key(|head| led_at(*head)).unwrap();
+    let damaged = stream_leader(&cluster, "JOURNAL");
     HEADS.into_iter().for_each(|head| cluster.site.host(head).kill("coordinator"));
     let host = &cluster.site.hosts[damaged];
     let folder = host.path("var/lib/remuda/nats");
@@ -248,10 +277,10 @@ fn a_copy_of_the_journal_that_is_damaged_gives_way_to_a_sound_one() {
     assert_eq!(cluster.alice.show(&job)["name"], "precious");
 }
 
-#[test]
-fn a_server_that_starts_mute_is_started_again_and_a_head_that_nats_has_forgotten_is_replaced() {
-    let mut cluster = ThreeHeads::with_one(sandbox(), &[], &["head4"], "");
-    let (folder, path) = (cluster.site.sandbox.folder("mute"), std::env::var("PATH").unwrap());
+/// Makes the first nats-server that `head` starts behave as one that has started mute.
+fn start_mute_once(cluster: &mut ThreeHeads, head: &str) {
+    let folder = cluster.site.sandbox.folder("mute");
+    let path = std::env::var("PATH").unwrap();
     // Without JetStream it has nothing to say in Raft.
     let mute_once = format!(
         r#"#!/bin/sh
@@ -260,11 +289,24 @@ PATH='{path}' exec nats-server "$@""#
     );
     let script = cluster.site.sandbox.write("mute/nats-server", mute_once);
     fs::set_permissions(script, fs::Permissions::from_mode(0o755)).unwrap();
-    let third = cluster.site.host("head3");
-    third.root = third.root.with_env("PATH", format!("{}:{path}", folder.display()));
+    let host = cluster.site.host(head);
+    host.root = host.root.with_env("PATH", format!("{}:{path}", folder.display()));
+}
+
+fn a_server_that_starts_mute_is_started_again_and_a_head_that_nats_has_forgotten_is_replaced(
+    sandbox: Sandbox,
+) {
+    let mut cluster = ThreeHeads::with_one(sandbox, &[], &["head4"], "");
+    // Only 2.10 has that fault, so `remuda nats` watches for it only there.
+    let can_be_mute =
+        cluster.site.hosts["head1"].services["nats"].stderr().contains("Version:  2.10.");
+    if can_be_mute {
+        start_mute_once(&mut cluster, "head3");
+    }
     HEADS[1..].iter().for_each(|head| cluster.join(head));
     cluster.until_whole();
-    assert_has!(cluster.site.hosts["head3"].services["nats"].stderr(), "without a voice");
+    let third_said = cluster.site.hosts["head3"].services["nats"].stderr();
+    assert_eq!(third_said.contains("without a voice"), can_be_mute, "{third_said}");
 
     HEADS.into_iter().for_each(|head| cluster.kill(head));
     HEADS[..2].iter().for_each(|head| cluster.revive(head));
@@ -273,15 +315,46 @@ PATH='{path}' exec nats-server "$@""#
     cluster.until_whole();
 }
 
+fn a_move_that_fails_goes_back_to_the_old_store_and_a_later_one_outlasts_an_election(
+    sandbox: Sandbox,
+) {
+    let mut cluster = ThreeHeads::with_one(sandbox, &[], &[], "");
+    let before = cluster.alice.submit("--wait-for-nodes --name before", "true");
+    // While this is paused, the move cannot get past the restart of the first head's server.
+    let supervisor = |cluster: &ThreeHeads, signal| {
+        cluster.site.hosts["head1"].services["nats"].signal(signal);
+    };
+    supervisor(&cluster, Signal::SIGSTOP);
+    HEADS[1..].iter().for_each(|head| cluster.join(head));
+    let first = cluster.site.host("head1");
+    first.services.get_mut("coordinator").unwrap().until_it_says("is joining the other two");
+    cluster.kill("head3");
+    supervisor(&cluster, Signal::SIGCONT);
+
+    let failure = cluster.site.hosts["head1"].path("var/lib/remuda/coordinator/growth.failed");
+    until("the move is given up", || failure.exists());
+    until_status(&cluster, "it is tried again after 10m");
+    let between = cluster.alice.submit("--wait-for-nodes --name between", "true");
+    cluster.revive("head3");
+    fs::remove_file(failure).unwrap();
+    let leader = cluster.until_whole();
+    assert_eq!(cluster.alice.show(&before)["name"], "before");
+    assert_eq!(cluster.alice.show(&between)["name"], "between");
+
+    // The streams that this head's server led now have no leader for some seconds.
+    let history_leader = stream_leader(&cluster, "HISTORY");
+    cluster.site.host(history_leader).kill("nats");
+    cluster.site.hosts[leader].root.call(&["backup", "cluster.backup"]).ok();
+}
+
 #[test]
 #[ignore = "it takes six minutes; tests/run --ignored five_minutes"]
 fn jobs_outlast_five_minutes_with_no_head() {
     all_heads_go_down(&mut ThreeHeads::start(sandbox(), &["gpu1"], ""), Duration::from_secs(310));
 }
 
-#[test]
-fn a_few_faults_under_load_break_no_guarantee() {
-    faults::run(sandbox(), 5, 1);
+fn a_few_faults_under_load_break_no_guarantee(sandbox: Sandbox) {
+    faults::run(sandbox, 5, 1);
 }
 
 #[test]

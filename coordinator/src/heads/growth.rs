@@ -1,30 +1,24 @@
 //! Moves the store from the first head's lone nats-server to the cluster of all three.
 //!
-//! The other two form that cluster while the first still leads. It then stops leading, takes a backup, has
-//! its server join with an empty folder, restores, and reads everything back. Each step is noted in its
-//! seat, so a crash resumes it, and until the last the old store is there to go back to.
+//! The other two servers connect to each other while the first head still leads. The first head then stops
+//! leading, takes a backup, has its server join with an empty folder, restores, and reads everything back.
+//! Each step is noted in its seat, so a crash resumes the move, and until the last step the old store is
+//! there to go back to.
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, ensure};
-use remuda_common::{
-    heads::{Head, Roster},
-    units::Bytes,
-};
+use anyhow::ensure;
+use remuda_common::heads::Roster;
 use remuda_link::files::if_present;
-use tokio::{
-    net::{TcpListener, TcpStream},
-    time::{Instant, sleep, timeout},
-};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::{StartAfresh, ThisHead, seat::Growth};
+use super::{StartAfresh, ThisHead, readiness, seat::Growth};
 use crate::{
     Services,
     backup::{restoring, saving},
-    bus::{Bus, Login, Traffic},
+    bus::{Bus, Traffic},
     clock::Clock,
     journal::Replica,
-    nats_config,
     stream::Stream,
 };
 
@@ -36,26 +30,6 @@ const ANSWERS_WITHIN: Duration = Duration::from_secs(3);
 /// For its server to start, and for the three to agree.
 const FORMS_WITHIN: Duration = Duration::from_secs(60);
 const COPIES_TRIED: u32 = 3;
-
-async fn check_other(head: &ThisHead, other: &Head) -> anyhow::Result<()> {
-    let route = nats_config::route_of(other)?;
-    let reached = timeout(ANSWERS_WITHIN, TcpStream::connect(&route)).await;
-    ensure!(
-        matches!(reached, Ok(Ok(_))),
-        "{route} cannot be reached; start remuda-nats on {}, and open that port",
-        other.name
-    );
-    let login = Login { urls: other.nats.clone().unwrap_or_default(), ..head.login.clone() };
-    let ask = async {
-        anyhow::Ok(
-            Bus::connect(&login, Traffic::Monitoring).await?.jetstream().query_account().await?,
-        )
-    };
-    let answer = timeout(ANSWERS_WITHIN, ask).await.unwrap_or_else(|late| Err(late.into()));
-    answer.map(drop).with_context(|| {
-        format!("the new heads' nats-servers have not found each other, as {} says", login.urls)
-    })
-}
 
 /// Whatever can be known to fail is found before anything stops.
 async fn check_readiness(head: &ThisHead, roster: &Roster) -> anyhow::Result<()> {
@@ -69,21 +43,7 @@ async fn check_readiness(head: &ThisHead, roster: &Roster) -> anyhow::Result<()>
             failure.display()
         );
     }
-    let own = nats_config::route_address(&head.config)?;
-    TcpListener::bind(own)
-        .await
-        .with_context(|| format!("port {} is not free on the first head", own.port()))?;
-    for other in roster.heads.iter().skip(1) {
-        check_other(head, other).await?;
-    }
-    let streams =
-        Bus::connect(&head.login, Traffic::Monitoring).await?.jetstream().query_account().await?;
-    let needed = Bytes(2 * streams.storage) + head.config.limits.least_free_disk;
-    ensure!(
-        crate::free_space(&head.config.state_dir).await? >= needed,
-        "the first head needs {needed} free, for a backup and a second store"
-    );
-    Ok(())
+    readiness::check(head, roster).await
 }
 
 /// For a leader. It ends its term once the move can begin.
@@ -96,8 +56,7 @@ pub(crate) async fn watch(services: Arc<Services>) -> anyhow::Result<()> {
             rosters.changed().await?;
             continue;
         }
-        let checked = timeout(4 * ANSWERS_WITHIN, check_readiness(&services.head, &roster)).await;
-        match checked.unwrap_or_else(|late| Err(late.into())) {
+        match check_readiness(&services.head, &roster).await {
             Ok(()) => return Err(StartAfresh("the store is about to move to three heads").into()),
             Err(why) => drop(services.others.growth.send_replace(Some(format!("{why:#}")))),
         }

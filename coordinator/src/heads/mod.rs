@@ -5,6 +5,7 @@ pub(crate) mod following;
 pub(crate) mod growth;
 mod muteness;
 mod others;
+mod readiness;
 mod seat;
 
 use std::{net::SocketAddr, sync::Arc};

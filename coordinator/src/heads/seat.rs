@@ -68,7 +68,7 @@ impl Seat {
         self.roster.heads.first().is_none_or(|first| first.id == self.id)
     }
 
-    /// The NATS cluster that its server is to be in. The other two form it before the first head moves.
+    /// The NATS cluster that its server is to be in. The other two enter it before the first head moves.
     pub fn group(&self) -> Option<&str> {
         let group = self.roster.group.as_deref().filter(|_| self.require_member().is_ok());
         group.filter(|_| self.roster.is_replicated || !self.is_first())
