@@ -34,7 +34,7 @@ on_both_servers!(
     a_copy_of_the_journal_that_is_damaged_gives_way_to_a_sound_one,
     a_few_faults_under_load_break_no_guarantee,
     a_server_that_starts_mute_is_started_again_and_a_head_that_nats_has_forgotten_is_replaced,
-    a_move_that_fails_goes_back_to_the_old_store_and_a_later_one_outlasts_an_election,
+    a_move_that_fails_goes_back_to_the_old_store_and_a_backup_outlasts_an_election,
 );
 
 fn open_gate(cluster: &ThreeHeads, name: &str) {
@@ -315,7 +315,7 @@ fn a_server_that_starts_mute_is_started_again_and_a_head_that_nats_has_forgotten
     cluster.until_whole();
 }
 
-fn a_move_that_fails_goes_back_to_the_old_store_and_a_later_one_outlasts_an_election(
+fn a_move_that_fails_goes_back_to_the_old_store_and_a_backup_outlasts_an_election(
     sandbox: Sandbox,
 ) {
     let mut cluster = ThreeHeads::with_one(sandbox, &[], &[], "");
@@ -328,23 +328,25 @@ fn a_move_that_fails_goes_back_to_the_old_store_and_a_later_one_outlasts_an_elec
     HEADS[1..].iter().for_each(|head| cluster.join(head));
     let first = cluster.site.host("head1");
     first.services.get_mut("coordinator").unwrap().until_it_says("is joining the other two");
-    cluster.kill("head3");
+    HEADS[1..].iter().for_each(|head| cluster.kill(head));
     supervisor(&cluster, Signal::SIGCONT);
 
     let failure = cluster.site.hosts["head1"].path("var/lib/remuda/coordinator/growth.failed");
     until("the move is given up", || failure.exists());
     until_status(&cluster, "it is tried again after 10m");
     let between = cluster.alice.submit("--wait-for-nodes --name between", "true");
-    cluster.revive("head3");
+    HEADS[1..].iter().for_each(|head| cluster.revive(head));
     fs::remove_file(failure).unwrap();
     let leader = cluster.until_whole();
     assert_eq!(cluster.alice.show(&before)["name"], "before");
     assert_eq!(cluster.alice.show(&between)["name"], "between");
 
-    // The streams that this head's server led now have no leader for some seconds.
-    let history_leader = stream_leader(&cluster, "HISTORY");
-    cluster.site.host(history_leader).kill("nats");
-    cluster.site.hosts[leader].root.call(&["backup", "cluster.backup"]).ok();
+    // When a standby dies, the leader goes on, but the streams that the standby led need an election.
+    let stream_leaders = ["HISTORY", "LOGS", "AUDIT", "TRACES", "JOB_EVENTS"]
+        .map(|stream| stream_leader(&cluster, stream));
+    let lost = stream_leaders.into_iter().find(|head| *head != leader).unwrap_or(leader);
+    cluster.kill(lost);
+    cluster.admin.call(&["backup", "cluster.backup"]).ok();
 }
 
 #[test]
