@@ -24,7 +24,7 @@ info = {
 }
 
 
-def reload(_signal, _frame):
+def reload(_signal: int, _frame: object) -> None:
     Path("reloaded").touch()
     if not flags.refuse_reloads:
         settings = json.loads(flags.config_file.read_text())
@@ -32,12 +32,12 @@ def reload(_signal, _frame):
 
 
 class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
+    def do_GET(self) -> None:
         self.send_response(200 if self.path == "/info" else 404)
         self.end_headers()
         self.wfile.write(json.dumps(info).encode())
 
-    def log_message(self, *_arguments):
+    def log_message(self, *_arguments: object) -> None:
         pass
 
 

@@ -50,7 +50,7 @@ pub struct Api {
 
 impl Api {
     pub fn new(socket: &Path) -> anyhow::Result<Self> {
-        let builder = reqwest::Client::builder().unix_socket(socket).tls_certs_only([]);
+        let builder = reqwest::Client::builder().no_proxy().unix_socket(socket).tls_certs_only([]);
         Ok(Self { client: builder.timeout(REQUEST_TIMEOUT).build()? })
     }
 
