@@ -239,6 +239,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Some((settings, config)) = &agent {
         is_changed |= settings.save(PUBLIC)? && old.is_some();
         live_restore::turn_on(&places, config.docker_socket()?, args.keep_docker_config).await;
+        let tested = remuda_agent::checkup::cuda(config, credential.name.clone()).await?;
+        // A GPU that has failed is withheld, and the rest of the node works.
+        report(tested);
         fault = report(doctor::as_node(config, &credential).await);
     } else if let Some(systemd) = Systemd::find(&places) {
         systemd.hand_over(USER, &[&folder])?;

@@ -53,7 +53,7 @@ pub struct Cli {
 
 impl Cli {
     pub(crate) fn new(sandbox: &Sandbox, login: Option<PathBuf>) -> Self {
-        let path = std::env::var_os("PATH").unwrap();
+        let path = sandbox.search_path();
         let mut env = vec![("HOME".into(), sandbox.folder("home").into()), ("PATH".into(), path)];
         env.extend(login.map(|file| ("REMUDA_CONFIG".into(), file.into())));
         env.extend(std::env::var_os("DOCKER_HOST").map(|host| ("DOCKER_HOST".into(), host)));

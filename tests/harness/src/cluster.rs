@@ -15,7 +15,7 @@ use remuda_common::{control::Link, joining::MachineKind};
 use remuda_coordinator::{Keys, nats_config};
 use remuda_link::{Credential, Endpoint, bus};
 use serde_json::Value;
-use stand_in_nvml::{SCRIPT_VARIABLE, Script, XIDS_SUFFIX};
+use stand_in_nvml::{Code, SCRIPT_VARIABLE, Script, XIDS_SUFFIX, cuda};
 use tokio::runtime::Runtime;
 
 use crate::{Cli, Process, Sandbox, proxy::Proxy, stand_in_nvml, until};
@@ -45,6 +45,8 @@ pub struct Setup {
     pub has_default_pace: bool,
     /// The agents serve their metrics, at [`Cluster::metrics_address`].
     pub serves_metrics: bool,
+    /// The nodes' driver has the stand-in CUDA, which [`Cluster::script_cuda`] can make fail.
+    pub has_cuda: bool,
 }
 
 impl Setup {
@@ -195,7 +197,7 @@ impl Cluster {
              [limits]\n{pace}{}\n{}",
             self.agent_state(file_name),
             self.docker.socket,
-            stand_in_nvml(),
+            self.nvml_library(),
             self.host,
             metrics.unwrap_or_default() + &self.setup.agent_keys,
             self.setup.agent_limits,
@@ -203,6 +205,28 @@ impl Cluster {
             format_args!("subtract_outside_use = {}\n{cleaning}", self.setup.subtracts_outside_use),
         );
         self.sandbox.write(&format!("{file_name}.toml"), config);
+    }
+
+    fn nvml_library(&self) -> PathBuf {
+        if !self.setup.has_cuda {
+            return stand_in_nvml();
+        }
+        let folder = self.sandbox.folder("driver");
+        let cuda = folder.join("libcuda.so.1");
+        if !cuda.exists() {
+            // A link out of the folder would lead nowhere in a container.
+            fs::copy(stand_in_nvml(), &cuda).unwrap();
+        }
+        cuda
+    }
+
+    pub fn script_cuda(&self, faults: &[(&str, &str, Code)]) {
+        let mut by_gpu = cuda::Faults::new();
+        for &(gpu, call, code) in faults {
+            by_gpu.entry(gpu.to_owned()).or_default().insert(call.to_owned(), code);
+        }
+        let json = serde_json::to_vec(&by_gpu).unwrap();
+        self.sandbox.write(&format!("driver/{}", cuda::FAULTS_FILE), json);
     }
 
     pub fn script_gpus(&self, node: &str, script: &Script) {

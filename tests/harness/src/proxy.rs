@@ -2,6 +2,7 @@
 //! GPU requests that a machine without GPUs would refuse.
 
 use std::{
+    collections::BTreeMap,
     error::Error,
     path::PathBuf,
     sync::{self, Arc, Mutex},
@@ -52,6 +53,10 @@ struct Shared {
     creates: Vec<Value>,
     calls: Option<sync::mpsc::Sender<(Instant, String)>>,
     keeps_memlock: bool,
+    /// Docker's words for each start of a container that has asked a driver of this name for GPUs.
+    refused_drivers: BTreeMap<&'static str, &'static str>,
+    /// By container, the words that its start is refused with.
+    doomed: BTreeMap<String, &'static str>,
     /// The container whose network stands for the host's.
     holder: Option<String>,
 }
@@ -111,6 +116,15 @@ impl Proxy {
         self.shared.lock().unwrap().keeps_memlock = true;
     }
 
+    /// From now on, no container starts that asks this driver, `nvidia` or `cdi`, for GPUs.
+    pub fn refuse_gpus(&self, driver: &'static str, words: &'static str) {
+        self.shared.lock().unwrap().refused_drivers.insert(driver, words);
+    }
+
+    pub fn give_gpus_again(&self) {
+        self.shared.lock().unwrap().refused_drivers.clear();
+    }
+
     pub(crate) fn use_network_of(&self, holder: &str) {
         self.shared.lock().unwrap().holder = Some(holder.to_owned());
     }
@@ -157,10 +171,21 @@ async fn handle(
             }
             body = create.to_string().into();
             head.headers.remove("content-length");
+            let driver = asked["HostConfig"]["DeviceRequests"][0]["Driver"].as_str();
+            if let Some(&words) = driver.and_then(|driver| shared.refused_drivers.get(driver)) {
+                let query = head.uri.query().unwrap_or_default();
+                let name = query.split('&').find_map(|pair| pair.strip_prefix("name="));
+                shared.doomed.insert(format!("/{}/start", name.unwrap()), words);
+            }
             shared.creates.push(asked);
         }
+        let doomed = shared.doomed.keys().find(|end| path.ends_with(*end)).cloned();
+        let refusal = doomed.and_then(|end| shared.doomed.remove(&end));
         let position = shared.faults.iter().position(|(end, _)| path.ends_with(end));
-        position.map(|position| shared.faults.remove(position).1)
+        match refusal {
+            Some(words) => Some(Fault::error(500, words)),
+            None => position.map(|position| shared.faults.remove(position).1),
+        }
     };
     let request = Request::from_parts(head, Full::new(body));
     Ok(match fault {
@@ -184,7 +209,7 @@ fn runnable_here(mut create: Value, keeps_memlock: bool) -> Value {
     let host = &mut create["HostConfig"];
     host["DeviceRequests"] = Value::Null;
     if let Some(devices) = host["Devices"].as_array_mut() {
-        devices.retain(|device| device["PathInContainer"].to_string().contains("infiniband"));
+        devices.retain(|device| !device["PathOnHost"].to_string().contains("/dev/nvidia"));
     }
     if let Some(limits) = host["Ulimits"].as_array_mut() {
         limits.retain(|limit| keeps_memlock || limit["Name"] != "memlock");

@@ -23,6 +23,7 @@ pub struct Sandbox {
 
 /// The name under which `tests/run` installs a second, later nats-server.
 const NEWER_NATS: &str = "nats-server-newer";
+const TOOLKIT_HOOK: &str = "nvidia-container-runtime-hook";
 
 /// Cargo builds it beside the test that depends on it.
 pub fn stand_in_nvml() -> PathBuf {
@@ -33,7 +34,24 @@ impl Sandbox {
     pub fn new(binary: impl AsRef<Path>) -> Self {
         let folder = tempfile::Builder::new().prefix("remuda-test-").tempdir().unwrap();
         fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
-        Self { folder, binary: binary.as_ref().to_owned(), env: Vec::new() }
+        let sandbox = Self { folder, binary: binary.as_ref().to_owned(), env: Vec::new() };
+        sandbox.install_toolkit();
+        sandbox
+    }
+
+    /// Agents take this for the NVIDIA container toolkit. Only Docker would run it.
+    pub fn install_toolkit(&self) {
+        fs::write(self.folder("bin").join(TOOLKIT_HOOK), "").unwrap();
+    }
+
+    pub fn remove_toolkit(&self) {
+        fs::remove_file(self.path("bin").join(TOOLKIT_HOOK)).unwrap();
+    }
+
+    /// The `PATH` of each `remuda` that is started from here.
+    pub(crate) fn search_path(&self) -> OsString {
+        let inherited = env::var_os("PATH").unwrap();
+        env::join_paths([self.path("bin")].into_iter().chain(env::split_paths(&inherited))).unwrap()
     }
 
     #[must_use]
@@ -45,16 +63,12 @@ impl Sandbox {
     /// Makes `remuda nats` run the later of the two servers that `tests/run` installs.
     #[must_use]
     pub fn with_newer_nats(self) -> Self {
-        let mut directories = Vec::from_iter(env::split_paths(&env::var_os("PATH").unwrap()));
-        let program = directories
-            .iter()
+        let program = env::split_paths(&self.search_path())
             .map(|directory| directory.join(NEWER_NATS))
             .find(|program| program.exists())
             .unwrap_or_else(|| panic!("{NEWER_NATS} is not on the PATH; tests/run installs it"));
-        let directory = self.folder("newer-nats");
-        symlink(program, directory.join("nats-server")).unwrap();
-        directories.insert(0, directory);
-        self.with_env("PATH", env::join_paths(directories).unwrap())
+        symlink(program, self.path("bin/nats-server")).unwrap();
+        self
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

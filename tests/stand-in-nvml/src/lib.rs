@@ -3,10 +3,13 @@
 
 #![allow(unsafe_code, non_snake_case)]
 
+pub mod cuda;
+
 use std::{
     collections::BTreeMap,
-    ffi::{c_char, c_uint},
+    ffi::{CStr, c_char, c_int, c_uint},
     fs,
+    io::Write,
     sync::{Mutex, OnceLock},
     time::Duration,
 };
@@ -16,6 +19,8 @@ use serde::{Deserialize, Serialize};
 pub const SCRIPT_VARIABLE: &str = "STAND_IN_NVML_SCRIPT";
 /// Added to the script's path. That file lists GPU indexes with Xids, and whoever waits for events takes it.
 pub const XIDS_SUFFIX: &str = ".xids";
+/// Added to the script's path. That file gets a line of JSON for each [`MemoryLimit`] that is set.
+pub const LIMITS_SUFFIX: &str = ".limits";
 
 /// `nvmlReturn_t`.
 pub type Code = c_uint;
@@ -33,6 +38,8 @@ pub const UNKNOWN: Code = 999;
 pub const HANG: Code = Code::MAX;
 
 pub const DRIVER_VERSION: &str = "570.86.15";
+/// CUDA 12.8.
+const CUDA_VERSION: c_int = 12_080;
 pub const MEMORY_TOTAL: u64 = 80 << 30;
 pub const MEMORY_USED: u64 = 3 << 20;
 pub const UTILIZATION: c_uint = 2;
@@ -42,6 +49,9 @@ pub const MILLIWATTS: c_uint = 68_500;
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Script {
     pub gpus: Vec<Gpu>,
+    /// The newest CUDA that the driver supports, as NVML writes it, if not 12.8.
+    #[serde(default)]
+    pub cuda_version: Option<c_int>,
     /// What to return from the calls, by name, that concern no one GPU.
     pub failing: BTreeMap<String, Code>,
 }
@@ -69,6 +79,14 @@ pub struct Gpu {
     /// Bit masks.
     pub numa_nodes: u64,
     pub near_cpus: u64,
+    #[serde(default)]
+    pub memory_reserved: u64,
+    /// `nvmlDeviceGpuRecoveryAction_t`.
+    #[serde(default)]
+    pub recovery_action: u32,
+    /// The driver can limit the memory of a cgroup.
+    #[serde(default)]
+    pub has_memory_limits: bool,
     pub failing: BTreeMap<String, Code>,
 }
 
@@ -82,7 +100,7 @@ impl Script {
             utilization: UTILIZATION,
             ..Gpu::default()
         };
-        Self { gpus: (0..count).map(gpu).collect(), failing: BTreeMap::new() }
+        Self { gpus: (0..count).map(gpu).collect(), ..Self::default() }
     }
 
     #[must_use]
@@ -159,6 +177,71 @@ fn next_event(out: &mut Event) -> Code {
     }
     let (index, xid) = waiting.remove(0);
     put(out, Event { device: index + 1, kind: XID_EVENTS, xid, instances: [c_uint::MAX; 2] })
+}
+
+/// `nvmlFieldValue_t`.
+#[repr(C)]
+pub struct Field {
+    id: c_uint,
+    scope: c_uint,
+    times: [i64; 2],
+    kind: c_uint,
+    code: Code,
+    value: u64,
+}
+
+fn read_field(gpu: &Gpu, field: &mut Field) -> Code {
+    const RECOVERY_ACTION: c_uint = 230;
+    const UNSIGNED_INT: c_uint = 1;
+    field.kind = UNSIGNED_INT;
+    field.value = gpu.recovery_action.into();
+    put(&mut field.code, if field.id == RECOVERY_ACTION { SUCCESS } else { NOT_SUPPORTED })
+}
+
+/// What the structures of both calls for memory limits begin with.
+#[repr(C)]
+pub struct Limits {
+    cgroup: *const c_char,
+    soft: u64,
+    hard: u64,
+}
+
+impl Limits {
+    fn cgroup(&self) -> String {
+        // SAFETY: the caller gave a C string.
+        unsafe { CStr::from_ptr(self.cgroup) }.to_string_lossy().into_owned()
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MemoryLimit {
+    pub gpu: String,
+    pub cgroup: String,
+    pub hard: u64,
+}
+
+fn limits_file() -> String {
+    std::env::var(SCRIPT_VARIABLE).expect("a script is named") + LIMITS_SUFFIX
+}
+
+fn set_limits(gpu: &Gpu, limits: &Limits) -> Code {
+    let limit = MemoryLimit { gpu: gpu.uuid.clone(), cgroup: limits.cgroup(), hard: limits.hard };
+    if fs::metadata(format!("{}/cgroup.procs", limit.cgroup)).is_err() {
+        return INVALID_ARGUMENT;
+    }
+    let line = serde_json::to_string(&limit).expect("it is plain data") + "\n";
+    let file = fs::File::options().create(true).append(true).open(limits_file());
+    file.and_then(|mut file| file.write_all(line.as_bytes())).expect("it can be written");
+    SUCCESS
+}
+
+fn get_limits(gpu: &Gpu, limits: &mut Limits) -> Code {
+    let lines = fs::read_to_string(limits_file()).unwrap_or_default();
+    let mut all = lines.lines().rev().flat_map(serde_json::from_str::<MemoryLimit>);
+    match all.find(|limit| limit.gpu == gpu.uuid && limit.cgroup == limits.cgroup()) {
+        Some(limit) => put(&mut limits.hard, limit.hard),
+        None => NOT_FOUND,
+    }
 }
 
 fn put<T>(out: &mut T, value: T) -> Code {
@@ -243,6 +326,18 @@ system_calls! {
     nvmlInitWithFlags(_flags: c_uint) { nvmlInit_v2() }
     nvmlShutdown() { SUCCESS }
     nvmlSystemGetDriverVersion(out: Text, size: c_uint) { out.put(size, DRIVER_VERSION) }
+    nvmlSystemGetCudaDriverVersion(out: &mut c_int) {
+        put(out, script().cuda_version.unwrap_or(CUDA_VERSION))
+    }
+    nvmlSystemGetCudaDriverVersion_v2(out: &mut c_int) { nvmlSystemGetCudaDriverVersion(out) }
+    nvmlDeviceGetHandleByUUID(uuid: Text, out: &mut usize) {
+        // SAFETY: the caller gave a C string.
+        let uuid = unsafe { CStr::from_ptr(uuid.0) }.to_string_lossy();
+        match script().gpus.iter().position(|gpu| gpu.uuid == uuid) {
+            Some(index) => put(out, index + 1),
+            None => NOT_FOUND,
+        }
+    }
     nvmlDeviceGetCount_v2(out: &mut c_uint) { put(out, script().gpus.len() as c_uint) }
     nvmlDeviceGetHandleByIndex_v2(index: c_uint, out: &mut usize) {
         let handle = index as usize + 1;
@@ -276,9 +371,17 @@ gpu_calls! {
     nvmlDeviceGetMemoryInfo(_, out: &mut [u64; 3]) {
         put(out, [MEMORY_TOTAL, MEMORY_TOTAL - MEMORY_USED, MEMORY_USED])
     }
-    nvmlDeviceGetMemoryInfo_v2(_, out: &mut [u64; 5]) {
+    nvmlDeviceGetMemoryInfo_v2(gpu, out: &mut [u64; 5]) {
         let version = out[0];
-        put(out, [version, MEMORY_TOTAL, 0, MEMORY_TOTAL - MEMORY_USED, MEMORY_USED])
+        let free = MEMORY_TOTAL - gpu.memory_reserved - MEMORY_USED;
+        put(out, [version, MEMORY_TOTAL, gpu.memory_reserved, free, MEMORY_USED])
+    }
+    nvmlDeviceGetFieldValues(gpu, _count: c_int, first: &mut Field) { read_field(gpu, first) }
+    nvmlDeviceSetMemoryLimits_v1(gpu, limits: &Limits) {
+        if gpu.has_memory_limits { set_limits(gpu, limits) } else { NOT_SUPPORTED }
+    }
+    nvmlDeviceGetMemoryLimits_v1(gpu, limits: &mut Limits) {
+        if gpu.has_memory_limits { get_limits(gpu, limits) } else { NOT_SUPPORTED }
     }
     nvmlDeviceGetUtilizationRates(gpu, out: &mut [c_uint; 2]) { put(out, [gpu.utilization, 0]) }
     nvmlDeviceGetTemperature(_, _sensor: c_uint, out: &mut c_uint) { put(out, TEMPERATURE) }
