@@ -47,3 +47,23 @@ pub(crate) fn command_paths(has_image: bool) -> Vec<PathBuf> {
         .filter(|path| !has_image && path.is_file());
     of_node.chain(in_folder(SLURM_FOLDER)).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, process::Command};
+
+    use super::*;
+
+    #[test]
+    fn a_script_gets_module_from_a_profile_that_skips_slurms_jobs() {
+        let profiles = tempfile::tempdir().unwrap();
+        let lmod =
+            "[ -n \"$SLURM_NODELIST\" ] && return\nmodule() { echo loaded; }\nexport -f module\n";
+        fs::write(profiles.path().join("lmod.sh"), lmod).unwrap();
+        let prelude = WITH_MODULES.replace("/etc/profile.d", profiles.path().to_str().unwrap());
+        let mut bash = Command::new(BASH);
+        bash.args(["-c", &prelude, BASH, "-c", "module; echo $SLURM_NODELIST"]);
+        let output = bash.env_clear().env("SLURM_NODELIST", "gpu01").output().unwrap();
+        assert_eq!(output.stdout, b"loaded\ngpu01\n");
+    }
+}

@@ -17,7 +17,7 @@ use crate::{
 pub struct Protocol(pub u32);
 
 impl Protocol {
-    pub const CURRENT: Self = Self(1);
+    pub const CURRENT: Self = Self(2);
 
     pub fn suits(self, other: Self) -> bool {
         self.0.abs_diff(other.0) <= 1

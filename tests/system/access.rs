@@ -25,7 +25,7 @@ const OPERATIONS: [&str; 4] = [
      *POST jobs/{id}/retry, *GET jobs/{id}/session, *GET jobs/{id}/log, *GET jobs/{id}/trace, \
      *GET jobs/{id}/outputs, *DELETE jobs/{id}/files",
     "POST nodes/{name}/drain, POST nodes/{name}/resume, POST nodes/{name}/labels, POST log-level, \
-     POST nodes/{name}/lost, GET history, GET users, GET machines",
+     POST nodes/{name}/lost, POST nodes/{name}/test, GET history, GET users, GET machines",
     "POST policy, POST policy/set, PUT users/{name}, DELETE users/{name}, DELETE nodes/{name}, GET audit, \
      GET backup, DELETE heads/{name}",
 ];

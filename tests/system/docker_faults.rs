@@ -77,16 +77,6 @@ fn d9_only_this_nodes_own_strays_are_swept() {
 }
 
 #[test]
-fn a_start_that_the_node_fails_is_tried_elsewhere() {
-    let cluster = cluster(&[1, 1]);
-    cluster.docker.inject("/start", Fault::error(500, "could not select device driver"));
-    assert_eq!(cluster.alice.run("--gpus 1", "echo $REMUDA_ATTEMPT").ok(), "2\n");
-    let nodes: Vec<_> =
-        cluster.docker.creates().iter().map(|c| c["Labels"]["remuda.node"].clone()).collect();
-    assert_ne!(nodes[0], nodes[1]);
-}
-
-#[test]
 fn with_docker_down_a_job_waits_and_is_told_why() {
     let mut cluster = cluster(&[0]);
     cluster.docker.close();
@@ -94,6 +84,19 @@ fn with_docker_down_a_job_waits_and_is_told_why() {
     run.until_it_says("a cannot start jobs: Docker does not answer at");
     cluster.docker.open();
     assert_eq!(run.finish().ok(), "at last\n");
+}
+
+#[test]
+fn a_job_is_told_why_also_where_docker_went_down_before_the_agent_had_listed_its_containers() {
+    let mut cluster = cluster(&[0]);
+    cluster.kill_agent("a");
+    // So many that each listing fails, while Docker still answers the agent's pings.
+    for _ in 0..100 {
+        cluster.docker.inject("/containers/json", Fault::error(500, "it is shutting down"));
+    }
+    cluster.start_agent("a");
+    let mut run = cluster.alice.script("run", "", "true");
+    run.until_it_says("it is shutting down");
 }
 
 #[test]
@@ -115,10 +118,9 @@ fn a_start_that_docker_makes_after_its_task_has_been_given_back_runs_nothing() {
 #[test]
 fn d4_a_pull_that_fails_after_its_200_has_failed() {
     let cluster = cluster(&[0]);
-    let error =
-        json!({ "errorDetail": { "message": "unexpected EOF" }, "error": "unexpected EOF" });
+    let error = json!({ "errorDetail": { "message": "bad checksum" }, "error": "bad checksum" });
     for (last_frame, cause) in
-        [(error, "unexpected EOF"), (json!({ "status": "Done" }), "Docker still lacks it")]
+        [(error, "bad checksum"), (json!({ "status": "Done" }), "Docker still lacks it")]
     {
         cluster.docker.feed_pull().try_send(last_frame).unwrap();
         let said =
@@ -175,11 +177,6 @@ fn d10_locked_memory_is_unlimited_or_the_node_warns() {
 }
 
 #[test]
-fn a_job_may_open_as_many_files_as_the_engine_allows_at_most() {
-    assert_eq!(cluster(&[0]).alice.run("", "ulimit -n").ok(), "4096\n");
-}
-
-#[test]
 fn d11_odd_statistics_never_fail_a_job() {
     let cluster = cluster(&[0]);
     let job = cluster.alice.submit("", &gate("go"));
@@ -197,16 +194,16 @@ fn d11_odd_statistics_never_fail_a_job() {
 }
 
 #[test]
-fn d8_a_pull_that_runs_out_of_space_blames_the_node_and_moves_on() {
+fn d8_a_pull_that_runs_out_of_space_moves_to_another_node() {
     let cluster = cluster(&[0, 0]);
     let full = json!({ "errorDetail": { "message": "write /var/lib/docker/tmp/layer: no space left on device" } });
     cluster.docker.feed_pull().blocking_send(full).unwrap();
     let second_pull = cluster.docker.feed_pull();
     let job = cluster.alice.submit(&format!("--image {}", Image::unused_name()), "true");
     let task = cluster.alice.until_job(&job, "tasks", "\"attempt\":2")["tasks"][0].take();
-    let (position, blamed) = if task["node"] == "a" { (1, "b") } else { (0, "a") };
-    assert!(cluster.alice.json(&["nodes"])[position]["score"].as_f64() < Some(-2.0));
-    assert_has!(cluster.alice.call(&["events", "--node", blamed]).ok(), "no space left");
+    let full_node = if task["node"] == "a" { "b" } else { "a" };
+    assert_has!(cluster.alice.call(&["events", "--node", full_node]).ok(), "no space left");
+    cluster.alice.run(&format!("--hosts {full_node}"), "true").ok();
     drop(second_pull);
 }
 
@@ -217,7 +214,7 @@ fn d8_no_pull_begins_on_a_disk_that_is_too_full() {
     cluster.docker.inject("/info", Fault::Answer(200, json!({ "DockerRootDir": disk })));
     let _pull = cluster.docker.feed_pull();
     cluster.alice.submit(&format!("--image {}", Image::unused_name()), "true");
-    until("the node is blamed", || {
+    until("the job is turned away", || {
         cluster.alice.call(&["events"]).ok().contains("too full for a pull")
     });
 }

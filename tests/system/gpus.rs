@@ -28,6 +28,7 @@ fn full_reading() -> Value {
         "memory_bytes": 85_899_345_920u64, "memory_used_bytes": 3_145_728, "utilization_percent": 2,
         "temperature_celsius": 41, "power_watts": 68.5,
         "unread": [], "withheld": null, "slice_of": null, "instance": null, "is_unified": false,
+        "has_hard_limit": false, "memory_reserved_bytes": 0,
         "processes": [{
             "pid": NO_SUCH_PID, "memory_bytes": 1_073_741_824, "utilization_percent": 0,
             "owner": "unknown", "attempt": null, "user": null, "command": null,
@@ -45,13 +46,16 @@ fn full_reading() -> Value {
 #[test]
 fn g8_any_one_reading_may_be_missing() {
     let sandbox = sandbox();
-    let expected = json!({ "driver_version": "570.86.15", "gpus": [full_reading()], "fault": null, "is_complete": true, "symptoms": [] });
+    let expected = json!({ "driver_version": "570.86.15", "cuda_version": "12.8", "gpus": [full_reading()], "fault": null, "is_complete": true, "symptoms": [] });
     assert_eq!(probe(&sandbox, &stand_in_nvml(), &busy_gpu()), expected);
 
     for (call, keys) in [
         ("nvmlDeviceGetName", &["model"][..]),
         ("nvmlDeviceGetMinorNumber", &["minor"]),
-        ("nvmlDeviceGetMemoryInfo_v2", &["memory_bytes", "memory_used_bytes"]),
+        (
+            "nvmlDeviceGetMemoryInfo_v2",
+            &["memory_bytes", "memory_used_bytes", "memory_reserved_bytes"],
+        ),
         ("nvmlDeviceGetUtilizationRates", &["utilization_percent", "memory_busy_percent"]),
         ("nvmlDeviceGetTemperature", &["temperature_celsius"]),
         ("nvmlDeviceGetPowerUsage", &["power_watts"]),
@@ -86,6 +90,7 @@ fn g17_an_old_driver_without_a_symbol_loses_at_most_that_reading() {
     assert_has!(std::mem::replace(&mut read["unread"], json!([])), "power: ");
     let mut expected = full_reading();
     expected["power_watts"] = Value::Null;
+    expected["memory_reserved_bytes"] = Value::Null;
     assert_eq!(read, expected);
 }
 

@@ -54,6 +54,22 @@ fn xid_95_quarantines_one_gpu_and_its_job_moves_while_xid_13_quarantines_nothing
 }
 
 #[test]
+fn after_an_xid_that_may_be_grave_the_recovery_action_decides() {
+    let cluster = cluster(&[3]);
+    let job = running_on_one_gpu(&cluster);
+    let mut script = Script::with_gpus("a", 3);
+    let [reset, drain_and_reset] = [1, 4];
+    script.gpus[1].recovery_action = reset;
+    script.gpus[2].recovery_action = drain_and_reset;
+    cluster.script_gpus("a", &script);
+    cluster.raise_xids("a", &[(0, 109), (1, 149), (2, 154)]);
+    cluster.alice.until_job(&job, "tasks", "Xid 109");
+    cluster.alice.until_gpu(1, "reason", "quarantined");
+    cluster.alice.until_gpu(2, "reason", "it needs a reset once its jobs have ended");
+    assert_eq!(gpu_states(&cluster), ["allocated", "unavailable", "unavailable"]);
+}
+
+#[test]
 fn g1_a_contained_error_fails_the_job_and_keeps_the_gpu() {
     let cluster = cluster(&[1]);
     let job = running_on_one_gpu(&cluster);

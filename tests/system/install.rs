@@ -133,7 +133,8 @@ print(rest.recv(999))
         "ok port",
         "ok agent",
         "live-restore",
-        "warning toolkit",
+        "ok toolkit",
+        "cuda: GPU 0",
     ] {
         assert_has!(on_node, finding);
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs, process::Command};
 
 use nix::sys::signal::Signal;
-use remuda_harness::{Image, Process, assert_has, until};
+use remuda_harness::{Image, Process, assert_has, proxy::Fault, until};
 use serde_json::{Value, json};
 
 use crate::{cluster, gate};
@@ -161,8 +161,9 @@ fn cancel_with_kill_allows_no_grace_even_where_it_has_begun() {
 fn a_finished_job_says_truthfully_why_it_ended() {
     let cluster = cluster(&[0]);
     let missing = format!("--image {}", Image::unused_name());
+    cluster.docker.inject("/images/create", Fault::error(404, "manifest unknown"));
     for (flags, script, code, reason, owner) in [
-        ("", "kill -9 $$", 137, "exited with code 137", "job"),
+        ("", "kill -9 $$", 137, "killed by signal 9", "job"),
         ("", "trap 'kill 0' EXIT; trap 'exit 5' TERM", 5, "exited with code 5", "job"),
         ("--memory 32M", "tail /dev/zero", 137, "out of memory (limit 32 MiB)", "limit"),
         ("--time 2s", "trap 'exit 0' TERM; sleep 1000 & wait", 124, "time limit of 2s", "limit"),

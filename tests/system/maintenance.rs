@@ -110,13 +110,13 @@ fn an_agent_one_release_apart_works_and_a_larger_gap_is_named_and_stops_no_job()
             .with_env(stand_in_nvml::SCRIPT_VARIABLE, cluster.sandbox.path("a.gpus"));
         cli.spawn(&["agent", "--config", config.to_str().unwrap()])
     };
-    let mut distant = agent_with("3");
+    let mut distant = agent_with("4");
     distant.until_it_says("more than one release apart");
-    let node = alice.until_node("reason", "(protocol 3) and the coordinator remuda");
+    let node = alice.until_node("reason", "(protocol 4) and the coordinator remuda");
     assert_has!(node["reason"], "upgrade remuda on the head");
     assert_eq!([&node["state"], &alice.show(&job)["state"]], ["faulty", "running"]);
     distant.kill();
-    for near in ["2", "0"] {
+    for near in ["3", "1"] {
         let _agent = agent_with(near);
         assert_eq!(
             alice.run("--gpus 1 --cpus 0.1 --memory 128M", "echo $REMUDA_GPUS").ok(),

@@ -123,6 +123,21 @@ fn prometheus_scrapes_both_and_the_rules_and_the_dashboard_work() {
 }
 
 #[test]
+fn gpu_memory_and_the_hosts_label_are_as_dcgm_exporter_has_them() {
+    let mut setup = Setup { serves_metrics: true, ..Setup::with_gpus(&[1]) };
+    setup.agents[0].gpus.gpus[0].memory_reserved = 500 << 20;
+    let cluster = cluster_with(setup);
+    let url = format!("http://{}/metrics", cluster.metrics_address("a"));
+    let page = eventually("it is served", || cluster.fetch("GET", &url, &[], None)).1;
+    for (name, mebibytes) in [("USED", 3), ("RESERVED", 500), ("FREE", 81_920 - 503)] {
+        let series = format!("DCGM_FI_DEV_FB_{name}{{");
+        let line = page.lines().find(|line| line.starts_with(&series)).unwrap();
+        assert!(line.ends_with(&format!(" {mebibytes}")), "{line}");
+        assert_has!(line, r#"Hostname="a",hostname="a""#);
+    }
+}
+
+#[test]
 fn events_are_listed_followed_and_kept() {
     let mut cluster = cluster(&[0, 0]);
     let mut follower = cluster.alice.spawn(&["events", "--follow", "--node", "b"]);

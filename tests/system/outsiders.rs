@@ -50,6 +50,22 @@ fn g19_an_outsider_withholds_its_gpu_and_is_left_alone_while_services_withhold_n
 }
 
 #[test]
+fn a_desktops_small_programs_withhold_nothing_though_they_compute_too() {
+    let cluster = cluster(&[2]);
+    let [files, renderer] = ["nautilus", "blender"].map(|name| by_hand(&cluster, name));
+    let mut script = Script::with_gpus("a", 2);
+    for (gpu, process) in
+        script.gpus.iter_mut().zip([(files.id(), 54 << 20), (renderer.id(), 6 << 30)])
+    {
+        gpu.processes = vec![process];
+        gpu.drawing = vec![process];
+    }
+    cluster.script_gpus("a", &script);
+    cluster.alice.until_gpu(1, "reason", "root (blender");
+    assert_eq!(cluster.alice.run("--gpus 1", "echo $REMUDA_GPUS").ok(), "GPU-a0\n");
+}
+
+#[test]
 fn an_outsider_on_a_jobs_gpu_is_reported_and_not_charged_to_it() {
     let cluster = cluster(&[1]);
     let job = cluster.alice.submit(&format!("--gpu-memory 10G {SMALL}"), &gate("go"));

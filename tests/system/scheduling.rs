@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use remuda_harness::{assert_has, proxy::Fault, until};
+use remuda_harness::{assert_has, until};
 use serde_json::{Value, json};
 
 use crate::{cluster, gate};
@@ -59,7 +59,7 @@ fn a_two_node_gang_waits_on_its_reservation_while_a_short_job_backfills() {
 #[test]
 fn s2_a_gang_that_cannot_start_whole_is_rolled_back_and_a_failure_stops_it_all() {
     let cluster = cluster(&[1, 1]);
-    cluster.docker.inject("/start", Fault::error(500, "could not select device driver"));
+    cluster.docker.break_next_start("cannot make a cgroup");
     let script = "if [ $REMUDA_ATTEMPT$REMUDA_TASK_INDEX = 21 ]; then until [ -e up ]; do sleep 0.05; done; exit 3; fi
                   echo attempt $REMUDA_ATTEMPT; [ $REMUDA_ATTEMPT = 1 ] || touch up; sleep 1000";
     let ran = cluster.alice.run("--nodes 2 --gpus 1", script);

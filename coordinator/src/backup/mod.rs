@@ -23,7 +23,7 @@ use crate::envelope::newer_format;
 /// A copy of this name in the state folder is restored when the coordinator starts.
 pub const PENDING: &str = "restore.backup";
 const TITLE: &[u8] = b"remuda backup\n";
-const FORMAT: u8 = 1;
+const FORMAT: u8 = 2;
 const LARGEST_RECORD: usize = 8 << 20;
 
 /// Copied message by message. History comes first, since it must match the state.
@@ -104,7 +104,7 @@ impl Reader {
                 .hint("if it has been compressed or encrypted, undo that first"));
         }
         match reader.take(1)?[..] {
-            [FORMAT] => {}
+            [1..=FORMAT] => {}
             [found] if found > FORMAT => return Err(newer_format("it", found, FORMAT)),
             _ => return Err(damaged("it has no format")),
         }

@@ -15,7 +15,7 @@ use remuda_common::{control::Link, joining::MachineKind};
 use remuda_coordinator::{Keys, nats_config};
 use remuda_link::{Credential, Endpoint, bus};
 use serde_json::Value;
-use stand_in_nvml::{Code, SCRIPT_VARIABLE, Script, XIDS_SUFFIX, cuda};
+use stand_in_nvml::{SCRIPT_VARIABLE, Script, XIDS_SUFFIX};
 use tokio::runtime::Runtime;
 
 use crate::{Cli, Process, Sandbox, proxy::Proxy, stand_in_nvml, until};
@@ -45,7 +45,7 @@ pub struct Setup {
     pub has_default_pace: bool,
     /// The agents serve their metrics, at [`Cluster::metrics_address`].
     pub serves_metrics: bool,
-    /// The nodes' driver has the stand-in CUDA, which [`Cluster::script_cuda`] can make fail.
+    /// The nodes' driver has the stand-in CUDA, which [`Sandbox::script_cuda`] can make fail.
     pub has_cuda: bool,
 }
 
@@ -211,22 +211,7 @@ impl Cluster {
         if !self.setup.has_cuda {
             return stand_in_nvml();
         }
-        let folder = self.sandbox.folder("driver");
-        let cuda = folder.join("libcuda.so.1");
-        if !cuda.exists() {
-            // A link out of the folder would lead nowhere in a container.
-            fs::copy(stand_in_nvml(), &cuda).unwrap();
-        }
-        cuda
-    }
-
-    pub fn script_cuda(&self, faults: &[(&str, &str, Code)]) {
-        let mut by_gpu = cuda::Faults::new();
-        for &(gpu, call, code) in faults {
-            by_gpu.entry(gpu.to_owned()).or_default().insert(call.to_owned(), code);
-        }
-        let json = serde_json::to_vec(&by_gpu).unwrap();
-        self.sandbox.write(&format!("driver/{}", cuda::FAULTS_FILE), json);
+        self.sandbox.install_cuda()
     }
 
     pub fn script_gpus(&self, node: &str, script: &Script) {

@@ -55,10 +55,23 @@ struct Shared {
     keeps_memlock: bool,
     /// Docker's words for each start of a container that has asked a driver of this name for GPUs.
     refused_drivers: BTreeMap<&'static str, &'static str>,
+    refused_images: BTreeMap<String, &'static str>,
+    refuses_next_trial: Option<&'static str>,
+    hides_oom_flag: bool,
     /// By container, the words that its start is refused with.
     doomed: BTreeMap<String, &'static str>,
     /// The container whose network stands for the host's.
     holder: Option<String>,
+}
+
+impl Shared {
+    fn refusal_for(&mut self, name: &str, create: &Value) -> Option<&'static str> {
+        let driver = create["HostConfig"]["DeviceRequests"][0]["Driver"].as_str();
+        let of_driver = driver.and_then(|driver| self.refused_drivers.get(driver));
+        let of_image = create["Image"].as_str().and_then(|image| self.refused_images.get(image));
+        let of_trial = self.refuses_next_trial.take_if(|_| name.starts_with("remuda-trial-"));
+        of_driver.or(of_image).copied().or(of_trial)
+    }
 }
 
 pub struct Proxy {
@@ -121,6 +134,22 @@ impl Proxy {
         self.shared.lock().unwrap().refused_drivers.insert(driver, words);
     }
 
+    /// From now on, no container of this image starts.
+    pub fn refuse_image(&self, image: &str, words: &'static str) {
+        self.shared.lock().unwrap().refused_images.insert(image.to_owned(), words);
+    }
+
+    /// Refuses the next start, and then that of the known-good container, as a broken node would.
+    pub fn break_next_start(&self, words: &'static str) {
+        self.inject("/start", Fault::error(500, words));
+        self.shared.lock().unwrap().refuses_next_trial = Some(words);
+    }
+
+    /// From now on `OOMKilled` is false, as it sometimes is on cgroup v2.
+    pub fn hide_oom_flag(&self) {
+        self.shared.lock().unwrap().hides_oom_flag = true;
+    }
+
     pub fn give_gpus_again(&self) {
         self.shared.lock().unwrap().refused_drivers.clear();
     }
@@ -171,11 +200,10 @@ async fn handle(
             }
             body = create.to_string().into();
             head.headers.remove("content-length");
-            let driver = asked["HostConfig"]["DeviceRequests"][0]["Driver"].as_str();
-            if let Some(&words) = driver.and_then(|driver| shared.refused_drivers.get(driver)) {
-                let query = head.uri.query().unwrap_or_default();
-                let name = query.split('&').find_map(|pair| pair.strip_prefix("name="));
-                shared.doomed.insert(format!("/{}/start", name.unwrap()), words);
+            let query = head.uri.query().unwrap_or_default();
+            let name = query.split('&').find_map(|pair| pair.strip_prefix("name=")).unwrap();
+            if let Some(words) = shared.refusal_for(name, &asked) {
+                shared.doomed.insert(format!("/{name}/start"), words);
             }
             shared.creates.push(asked);
         }
@@ -187,8 +215,17 @@ async fn handle(
             None => position.map(|position| shared.faults.remove(position).1),
         }
     };
+    let is_inspection =
+        head.uri.path().contains("/containers/remuda-") && head.uri.path().ends_with("/json");
+    let hides_oom_flag = is_inspection && shared.lock().unwrap().hides_oom_flag;
     let request = Request::from_parts(head, Full::new(body));
     Ok(match fault {
+        None if hides_oom_flag => {
+            let (head, body) = forward(request).await?.into_parts();
+            let mut container: Value = serde_json::from_slice(&body.collect().await?.to_bytes())?;
+            container["State"]["OOMKilled"] = false.into();
+            answer(head.status.as_u16(), &container)
+        }
         None => forward(request).await?.map(|body| body.map_err(Failure::from).boxed_unsync()),
         Some(Fault::Answer(status, body)) => answer(status, &body),
         Some(Fault::Hang) => std::future::pending().await,

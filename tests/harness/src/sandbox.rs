@@ -10,6 +10,7 @@ use std::{
 };
 
 use nix::mount::{MntFlags, umount2};
+use stand_in_nvml::{Code, cuda};
 use tempfile::TempDir;
 
 use crate::{Cli, docker};
@@ -46,6 +47,25 @@ impl Sandbox {
 
     pub fn remove_toolkit(&self) {
         fs::remove_file(self.path("bin").join(TOOLKIT_HOOK)).unwrap();
+    }
+
+    /// Puts the stand-in for CUDA into the folder `driver`. The same library serves as NVML.
+    pub fn install_cuda(&self) -> PathBuf {
+        let library = self.folder("driver").join("libcuda.so.1");
+        if !library.exists() {
+            // A link out of the folder would lead nowhere in a container.
+            fs::copy(stand_in_nvml(), &library).unwrap();
+        }
+        library
+    }
+
+    /// Each is a GPU's UUID, a call of CUDA's, and what that is to return.
+    pub fn script_cuda(&self, faults: &[(&str, &str, Code)]) {
+        let mut by_gpu = cuda::Faults::new();
+        for &(gpu, call, code) in faults {
+            by_gpu.entry(gpu.to_owned()).or_default().insert(call.to_owned(), code);
+        }
+        self.write(&format!("driver/{}", cuda::FAULTS_FILE), serde_json::to_vec(&by_gpu).unwrap());
     }
 
     /// The `PATH` of each `remuda` that is started from here.

@@ -45,6 +45,14 @@ fn own_library_folders() -> std::io::Result<BTreeSet<PathBuf>> {
     Ok(folders.map(Path::to_owned).collect())
 }
 
+/// Where the driver's libraries are, if that is not on the loader's usual path.
+fn driver_folder(config: &Config) -> Option<PathBuf> {
+    let beside_nvml = config.nvml_library.as_deref().and_then(Path::parent).map(Path::to_owned);
+    let search_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let mut folders = beside_nvml.into_iter().chain(env::split_paths(&search_path));
+    folders.find(|folder| folder.join("libcuda.so.1").exists())
+}
+
 /// This blocks.
 pub(super) fn trial(
     config: &Config,
@@ -60,9 +68,7 @@ pub(super) fn trial(
     mounts.push(bind(&own_program()?, &private("remuda"), true));
     let mut env =
         vec![format!("CUDA_VISIBLE_DEVICES={gpu}"), "NVIDIA_VISIBLE_DEVICES=void".to_owned()];
-    // A driver that is not on the usual path has its libraries together.
-    let driver = config.nvml_library.as_deref().and_then(Path::parent);
-    if let Some(folder) = driver.filter(|folder| folder.join("libcuda.so.1").exists()) {
+    if let Some(folder) = driver_folder(config) {
         mounts.push(bind(&folder.canonicalize()?, &private("driver"), true));
         env.push(format!("LD_LIBRARY_PATH={}", private("driver").display()));
     }

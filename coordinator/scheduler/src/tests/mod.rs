@@ -1,5 +1,6 @@
 mod bookings;
 mod classes;
+mod failed_starts;
 mod formats;
 mod gangs;
 mod growth;

@@ -123,7 +123,7 @@ fn what_is_in_flight_lowers_the_score_until_it_ends_however_it_ends() {
         let id = cluster.submit(of_image("x"));
         cluster
             .report(id, Observed::Preparing(Progress::Pulling { done: Bytes(0), total: Bytes(1) }));
-        assert_eq!(first_node(&cluster).score_parts.to_string(), "-0.4 (starts -0.2, pulls -0.2)");
+        assert_eq!(first_node(&cluster).score_parts.to_string(), "-0.2 (pulls -0.2)");
         end(&mut cluster, id);
         assert_eq!(first_node(&cluster).score_parts.to_string(), "0");
     }
