@@ -90,13 +90,15 @@ fn with_docker_down_a_job_waits_and_is_told_why() {
 fn a_job_is_told_why_also_where_docker_went_down_before_the_agent_had_listed_its_containers() {
     let mut cluster = cluster(&[0]);
     cluster.kill_agent("a");
-    // So many that each listing fails, while Docker still answers the agent's pings.
-    for _ in 0..100 {
-        cluster.docker.inject("/containers/json", Fault::error(500, "it is shutting down"));
-    }
+    cluster.docker.inject("/containers/json", Fault::Hang);
     cluster.start_agent("a");
-    let mut run = cluster.alice.script("run", "", "true");
-    run.until_it_says("it is shutting down");
+    until("the listing is under way", || cluster.docker.faults_left() == 0);
+    let mut run = cluster.alice.script("run", "", "echo at last");
+    run.until_it_says("waiting for Docker");
+    cluster.docker.close();
+    run.until_it_says("a cannot start jobs: Docker does not answer at");
+    cluster.docker.open();
+    assert_eq!(run.finish().ok(), "at last\n");
 }
 
 #[test]

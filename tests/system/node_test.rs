@@ -76,13 +76,13 @@ fn join_and_doctor_run_the_test_and_name_the_remedy() {
     site.sandbox.install_cuda();
     site.sandbox.script_cuda(&[("GPU-gpu010", "cuInit", SYSTEM_NOT_READY)]);
     let token = site.init("head", &[]);
-    let joined = site.hosts["gpu01"].root.call(&["join", &token]);
+    let joined = site.hosts["gpu01"].agent.call(&["join", &token]);
     assert_has!(joined.stderr, "install Fabric Manager");
     joined.ok();
     site.host("gpu01").start("agent");
     let admin = &site.hosts["head"].root;
     admin.until_gpu(0, "reason", "CUDA_ERROR_SYSTEM_NOT_READY (802)");
-    let doctor = || site.hosts["gpu01"].root.call(&["doctor"]);
+    let doctor = || site.hosts["gpu01"].agent.call(&["doctor"]);
     assert_has!(doctor().stdout, "install Fabric Manager");
 
     site.sandbox.script_cuda(&[]);

@@ -127,18 +127,18 @@ async fn enrol(
     Ok(outcome.map(|()| new)?)
 }
 
-fn report(findings: Vec<Finding>) -> Option<Finding> {
-    let (mut faults, others): (Vec<_>, Vec<_>) =
-        findings.into_iter().partition(|it| it.verdict == Verdict::Fault);
-    let first = (!faults.is_empty()).then(|| faults.remove(0));
-    for finding in others.iter().chain(&faults).filter(|it| it.verdict != Verdict::Ok) {
-        output::note(format_args!(
-            "{}: {}; {}",
-            finding.check,
-            finding.detail,
-            finding.remedy.as_deref().unwrap_or_default()
-        ));
+fn note(findings: impl IntoIterator<Item = Finding>) {
+    for finding in findings.into_iter().filter(|it| it.verdict != Verdict::Ok) {
+        let remedy = finding.remedy.unwrap_or_default();
+        output::note(format_args!("{}: {}; {remedy}", finding.check, finding.detail));
     }
+}
+
+/// Notes all but the first fault, and gives that one.
+fn report(mut findings: Vec<Finding>) -> Option<Finding> {
+    let first = findings.iter().position(|it| it.verdict == Verdict::Fault);
+    let first = first.map(|position| findings.remove(position));
+    note(findings);
     first
 }
 
@@ -241,7 +241,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         live_restore::turn_on(&places, config.docker_socket()?, args.keep_docker_config).await;
         let tested = remuda_agent::checkup::cuda(config, credential.name.clone()).await?;
         // A GPU that has failed is withheld, and the rest of the node works.
-        report(tested);
+        note(tested);
         fault = report(doctor::as_node(config, &credential).await);
     } else if let Some(systemd) = Systemd::find(&places) {
         systemd.hand_over(USER, &[&folder])?;

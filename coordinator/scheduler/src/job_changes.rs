@@ -275,8 +275,9 @@ impl Job {
                 self.first_stage_started_at = self.first_stage_started_at.or(self.started_at);
                 (self.stage, self.failed_starts) = (self.stage + 1, 0);
             }
-            _ => self.failed_starts += u32::from(stop.is_failed_start()),
+            _ => {}
         }
+        self.failed_starts += u32::from(stop.is_failed_start());
         // The job has run since, so what was wrong then says little of the nodes now.
         if self.started_at.is_some() && !stop.is_failed_start() {
             self.unfit_nodes.clear();

@@ -199,7 +199,7 @@ impl Cluster {
             self.docker.socket,
             self.nvml_library(),
             self.host,
-            metrics.unwrap_or_default() + &self.setup.agent_keys,
+            metrics.unwrap_or_default() + &self.setup.agent_keys + "\n",
             self.setup.agent_limits,
             // Tests run side by side, and each is outside use to the others.
             format_args!("subtract_outside_use = {}\n{cleaning}", self.setup.subtracts_outside_use),
