@@ -1,13 +1,17 @@
 //! One user's job never costs the others a node.
 
-use std::{fs, process::Command, thread, time::Duration};
+use std::{thread, time::Duration};
 
 use nix::sys::signal::Signal;
-use remuda_harness::{AgentSetup, Cluster, Image, Process, Setup, assert_has, proxy::Fault, until};
+use remuda_harness::{AgentSetup, Cluster, Image, Setup, assert_has, proxy::Fault, until};
 use serde_json::json;
 use stand_in_nvml::Script;
 
-use crate::{SMALL, cluster, cluster_with, sandbox};
+use crate::{
+    SMALL, cluster, cluster_with,
+    disks::{BOB, serve_nfs},
+    sandbox,
+};
 
 const NO_TOOLKIT: &str = r#"could not select device driver "nvidia" with capabilities: [[gpu]]"#;
 
@@ -144,21 +148,14 @@ fn a_long_pull_holds_up_no_other_start() {
 
 #[test]
 fn a_hung_home_keeps_only_its_own_user_from_the_node() {
-    const BOB: u32 = 42_430;
     let sandbox = sandbox();
-    let (export, nfs) = (sandbox.folder("export"), sandbox.folder("nfs"));
-    fs::create_dir(export.join("bob")).unwrap();
-    let mut command = Command::new("/usr/bin/python3");
-    command
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand-in-nfs.py"))
-        .args([&export, &nfs]);
-    let server = Process::spawn(&mut command, &sandbox.folder("daemons"), "nfs");
-    until("it is mounted", || nfs.join("bob").exists());
+    sandbox.folder("export/bob");
+    let server = serve_nfs(&sandbox);
     let setup = Setup { agent_limits: "mount_deadline = '2s'", ..Setup::with_gpus(&[0]) };
     let cluster = Cluster::start(sandbox, setup);
     // It must end first, or cleaning up after a failure would hang too.
     let server = server;
-    let home = nfs.join("bob").display().to_string();
+    let home = cluster.sandbox.path("nfs/bob").display().to_string();
     let add = ["user", "add", "bob", "--uid", &BOB.to_string(), "--home", &home];
     let bob = cluster.log_in("bob", &cluster.admin.call(&add).ok());
 

@@ -7,11 +7,21 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use remuda_harness::{Cluster, Image, Process, Setup, assert_has, until};
+use remuda_harness::{Cluster, Image, Process, Sandbox, Setup, assert_has, until};
 
 use crate::{bus::Monitor, gate, sandbox};
 
-const BOB: u32 = 42_430;
+pub const BOB: u32 = 42_430;
+
+/// Mounts the sandbox's folder `export`, which has `bob`, on its folder `nfs`.
+pub fn serve_nfs(sandbox: &Sandbox) -> Process {
+    let mut command = Command::new("/usr/bin/python3");
+    command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand-in-nfs.py"));
+    command.args([sandbox.folder("export"), sandbox.folder("nfs")]);
+    let server = Process::spawn(&mut command, &sandbox.folder("daemons"), "nfs");
+    until("it is mounted", || sandbox.path("nfs/bob").exists());
+    server
+}
 
 #[test]
 fn jobs_use_closed_folders_under_root_squash_and_a_hung_mount_is_the_nodes_fault() {
@@ -24,12 +34,7 @@ fn jobs_use_closed_folders_under_root_squash_and_a_hung_mount_is_the_nodes_fault
         chown(export.join(folder), Some(BOB), Some(BOB)).unwrap();
     }
     fs::write(export.join("lab/data/set"), "rows\n").unwrap();
-    let mut command = Command::new("/usr/bin/python3");
-    command
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand-in-nfs.py"))
-        .args([&export, &nfs]);
-    let server = Process::spawn(&mut command, &sandbox.folder("daemons"), "nfs");
-    until("it is mounted", || nfs.join("bob").exists());
+    let server = serve_nfs(&sandbox);
     assert!(
         fs::read_dir(nfs.join("bob")).is_err() && !nfs.join("lab/data").exists(),
         "root is squashed"

@@ -113,6 +113,7 @@ fn entrypoint_overrides_an_images_own() {
     let file = format!("image: {}\nentrypoint: /usr/bin/id\ncommand: [-un]\n", server.name);
     cluster.alice.write("job.yaml", file);
     assert_eq!(cluster.alice.call(&["run", "job.yaml"]).ok(), "alice\n");
+    assert_eq!(cluster.alice.show("4")["name"], "id");
 }
 
 #[test]

@@ -327,7 +327,9 @@ pub(crate) fn default_name(role: &RoleSpec) -> String {
     let is_script = |word: &&String| {
         !word.contains(char::is_whitespace) && [".py", ".sh"].iter().any(|end| word.ends_with(end))
     };
-    let word = role.command.iter().find(is_script).or(role.command.first()).or(role.image.as_ref());
+    let entrypoint = role.entrypoint.iter().filter(|program| !program.is_empty());
+    let mut words = entrypoint.chain(&role.command);
+    let word = words.clone().find(is_script).or(words.next()).or(role.image.as_ref());
     let name = excerpt(&word.and_then(file_name).unwrap_or_default(), 40);
     if check_name(&name).is_ok() { name } else { "job".to_owned() }
 }

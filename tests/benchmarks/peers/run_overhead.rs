@@ -46,10 +46,18 @@ fn same_container(sandbox: &Sandbox, dev: &Dev) -> Vec<String> {
         ("env", items(&config["Env"]).collect()),
         ("entrypoint", items(&config["Entrypoint"]).collect()),
         ("cap-drop", items(&host["CapDrop"]).collect()),
-        ("security-opt", items(&host["SecurityOpt"]).collect()),
+        ("cpuset-cpus", vec![&host["CpusetCpus"]]),
         ("group-add", items(&host["GroupAdd"]).collect()),
     ] {
         arguments.extend(values.into_iter().map(|value| format!("--{flag}={}", text(value))));
+    }
+    for option in items(&host["SecurityOpt"]).map(text) {
+        // Docker's API takes the filter itself, and its CLI a file.
+        let option = match option.strip_prefix("seccomp=") {
+            Some(filter) => format!("seccomp={}", sandbox.write("filter.json", filter).display()),
+            None => option,
+        };
+        arguments.push(format!("--security-opt={option}"));
     }
     arguments.extend(
         items(&host["Ulimits"]).map(|l| format!("--ulimit={}={}", text(&l["Name"]), l["Hard"])),
