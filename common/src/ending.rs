@@ -85,6 +85,8 @@ pub enum Lapse {
 pub enum NextTry {
     /// The cause may pass, as a registry's outage does.
     Later,
+    /// The same, where another node could take the task meanwhile.
+    LaterElsewhere,
     OnAnotherNode,
     /// On a node whose driver supports this version.
     WithCuda(CudaVersion),

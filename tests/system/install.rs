@@ -94,6 +94,9 @@ open(f"{sys.argv[1]}/{os.environ['REMUDA_NODE']}", "w").write(peer.getpeername()
         alice.call(&["exec", &job, "--", "cat", "out"]).stdout == "over TLS\n"
     });
 
+    let interfaces = alice.run(&format!("--nodes 2 {SMALL}"), "echo $NCCL_SOCKET_IFNAME").ok();
+    assert_has!(interfaces, "[main.1] =eth0\n");
+
     let bob = site.user_on("head", "bob");
     assert_has!(bob.call(&["jobs"]).fails_with(2), "bob has no account, and is in no group");
     assert_has!(

@@ -136,8 +136,9 @@ fn a_slurm_script_has_slurms_variables_and_the_later_export_wins() {
 }
 
 /// Like torchrun before 2.12, but with one second in place of thirty.
-const IMPATIENT_TORCHRUN: &str = "import signal, subprocess, sys, time
-worker = subprocess.Popen(['sh', 'worker.sh'])
+const IMPATIENT_TORCHRUN: &str = "import os, signal, subprocess, sys, time
+worker = subprocess.Popen(['sh', 'worker.sh'], env={**os.environ, 'TORCHELASTIC_RUN_ID': 'a'})
+helper = subprocess.Popen(['sh', '-c', 'trap : TERM; read x'], stdin=subprocess.PIPE)
 def stop(*_):
     worker.terminate()
     time.sleep(1)

@@ -18,6 +18,9 @@ fn piped_and_redirected_input_reaches_the_first_task_alone() {
 
     let gang = format!("echo one | remuda run {SMALL} --replicas 2 -- wc -l | sort");
     assert_eq!(in_bash(alice, &gang).ok(), "[main.0] 1\n[main.1] 0\n");
+    let array = format!("echo one | remuda run {SMALL} --array 3-4 -- wc -l | sort");
+    assert_eq!(in_bash(alice, &array).ok(), "[main.3] 1\n[main.4] 0\n");
+    in_bash(alice, "remuda run -- true < /tmp").ok();
     assert_eq!(in_bash(alice, "echo 'command: wc -c' | remuda run -").ok(), "0\n");
 }
 
@@ -68,6 +71,7 @@ fn a_terminal_is_read_in_the_foreground_and_never_from_the_background() {
     let remuda = cluster.alice.binary.display();
     let line = format!(
         "{remuda} run -- wc -c > background & wait $!; echo $? >> background
+         {remuda} run -- wc -c | cat > paged
          {remuda} run -- head -n 1 > foreground"
     );
     let mut python = cluster.alice.clone();
@@ -79,5 +83,21 @@ fn a_terminal_is_read_in_the_foreground_and_never_from_the_background() {
     keyboard.write_all(b"typed\n").unwrap();
     let read = |name| std::fs::read_to_string(cluster.shared(name)).unwrap_or_default();
     until("the job in the foreground has its line", || read("foreground") == "typed\n");
-    assert_eq!(read("background"), "0\n0\n");
+    assert_eq!([read("background"), read("paged")], ["0\n0\n", "0\n"]);
+}
+
+#[test]
+fn a_terminal_that_hangs_up_ends_the_input_and_not_the_job() {
+    let cluster = cluster(&[0]);
+    let terminal = nix::pty::openpty(None, None).unwrap();
+    // Copies are closed in children, so that only this test keeps the terminal open.
+    let [keyboard, input] = [terminal.master, terminal.slave].map(|end| end.try_clone().unwrap());
+    let mut command = cluster.alice.command(&["run", "--", "sh", "-c", "cat; echo went on"]);
+    let outputs = cluster.sandbox.folder("outputs");
+    let mut run = Process::spawn_reading(&mut command, input.into(), &outputs, "run");
+    let mut keyboard = std::fs::File::from(keyboard);
+    keyboard.write_all(b"typed\n").unwrap();
+    run.until_it_says("typed");
+    drop(keyboard);
+    assert_eq!(run.finish().ok(), "typed\nwent on\n");
 }

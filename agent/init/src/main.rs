@@ -146,7 +146,7 @@ fn pipe_stdin(main: &mut Child, output: &Arc<Mutex<Output>>) -> io::Result<Arc<S
     let output = output.clone();
     sessions::in_background(move || {
         if watched.end_when_abandoned() {
-            lock(&output).complain("its input is cut short, since `remuda run` has gone");
+            lock(&output).complain("its input has been closed, since `remuda run` has gone");
         }
     })?;
     Ok(stdin)

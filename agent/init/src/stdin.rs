@@ -64,7 +64,7 @@ impl Stdin {
             if pipe.client_left_at.elapsed() >= CLIENT_TIMEOUT {
                 pipe.file = None;
                 pipe.has_timed_out = true;
-                return pipe.written > 0;
+                return true;
             }
         }
     }

@@ -17,15 +17,16 @@ struct Process {
     is_torchrun: bool,
 }
 
+fn file_name(path: &[u8]) -> &[u8] {
+    path.rsplit(|byte| *byte == b'/').next().unwrap_or(path)
+}
+
 fn is_torchrun(command_line: &[u8]) -> bool {
-    let words = Vec::from_iter(command_line.split(|byte| *byte == 0).take(6));
-    let is_script = |word: &&[u8]| word.rsplit(|byte| *byte == b'/').next() == Some(b"torchrun");
-    let is_python = words[0]
-        .rsplit(|byte| *byte == b'/')
-        .next()
-        .is_some_and(|name| name.starts_with(b"python"));
-    let modules: [&[u8]; 2] = [b"torch.distributed.run", b"torch.distributed.launch"];
-    is_python && words.iter().any(|word| is_script(word) || modules.contains(word))
+    let mut words = command_line.split(|byte| *byte == 0);
+    let is_python = words.next().is_some_and(|program| file_name(program).starts_with(b"python"));
+    let script_or_module = words.find(|word| !word.starts_with(b"-")).map(file_name);
+    let names: [&[u8]; 3] = [b"torchrun", b"torch.distributed.run", b"torch.distributed.launch"];
+    is_python && script_or_module.is_some_and(|name| names.contains(&name))
 }
 
 /// None once it has ended, even if nobody has reaped it yet.
@@ -44,8 +45,15 @@ fn other_processes() -> Vec<Process> {
     ids.filter(|id| *id != 1).filter_map(read_process).collect()
 }
 
+/// torchrun has other children too, which end only when it does.
+fn is_a_worker(id: u32) -> bool {
+    let environment = fs::read(format!("/proc/{id}/environ")).unwrap_or_default();
+    environment.split(|byte| *byte == 0).any(|pair| pair.starts_with(b"TORCHELASTIC_RUN_ID="))
+}
+
 fn workers_of(torchrun: u32, all: &[Process]) -> Vec<u32> {
-    all.iter().filter(|process| process.parent == torchrun).map(|process| process.id).collect()
+    let children = all.iter().filter(|process| process.parent == torchrun);
+    children.map(|process| process.id).filter(|id| is_a_worker(*id)).collect()
 }
 
 fn signal_after_workers(torchrun: u32, workers: Vec<u32>, signal: i32) {
@@ -104,6 +112,7 @@ mod tests {
             ("/env/bin/python3.11 /env/bin/torchrun train.py", true),
             ("python -u -m torch.distributed.run train.py", true),
             ("python train.py", false),
+            ("python train.py --launcher torchrun", false),
             ("srun torchrun train.py", false),
         ] {
             assert_eq!(is_torchrun(line.replace(' ', "\0").as_bytes()), expected, "{line}");

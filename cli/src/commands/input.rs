@@ -7,6 +7,7 @@ use std::{
     future::pending,
     io::{self, IsTerminal, Read},
     os::unix::fs::{FileTypeExt, MetadataExt},
+    path::Path,
     thread,
     time::Duration,
 };
@@ -39,18 +40,26 @@ fn is_in_the_background() -> bool {
     tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp())
 }
 
-/// False for /dev/null, and for a terminal that this process is in the background of.
+/// A pager at the end of a pipe needs the keyboard for itself.
+fn may_have_a_pager() -> bool {
+    fs::metadata("/dev/stdout").is_ok_and(|output| output.file_type().is_fifo())
+}
+
+/// False for /dev/null and a folder, and for a terminal that another program may be reading.
 pub fn is_worth_passing() -> bool {
+    if io::stdin().is_terminal() {
+        return !is_in_the_background() && !may_have_a_pager();
+    }
     let device = |path| {
         let found = fs::metadata(path).ok().filter(|found| found.file_type().is_char_device());
         found.map(|found| found.rdev())
     };
     let is_null = device("/dev/stdin").is_some_and(|own| Some(own) == device("/dev/null"));
-    !is_null && !is_in_the_background()
+    !is_null && !Path::new("/dev/stdin").is_dir()
 }
 
 /// Reads until the end. This blocks.
-fn read_pieces(pieces: &mpsc::Sender<io::Result<Vec<u8>>>) -> io::Result<()> {
+fn read_pieces(pieces: &mpsc::Sender<io::Result<Vec<u8>>>, was_a_terminal: bool) -> io::Result<()> {
     // With this signal blocked, a read from the background fails, and does not stop the process.
     SigSet::from(Signal::SIGTTIN).thread_block()?;
     let mut piece = vec![0; PIECE];
@@ -66,9 +75,11 @@ fn read_pieces(pieces: &mpsc::Sender<io::Result<Vec<u8>>>) -> io::Result<()> {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 thread::sleep(Duration::from_millis(10))
             }
-            Err(error)
-                if error.raw_os_error() == Some(Errno::EIO as i32) && io::stdin().is_terminal() =>
-            {
+            Err(error) if was_a_terminal && error.raw_os_error() == Some(Errno::EIO as i32) => {
+                // A terminal that has hung up is none any more. Its job goes on without input.
+                if !io::stdin().is_terminal() {
+                    return Ok(());
+                }
                 thread::sleep(LOOK_FOR_THE_FOREGROUND_EVERY);
             }
             Err(error) => return Err(error),
@@ -84,10 +95,10 @@ struct Input {
 }
 
 impl Input {
-    fn open() -> Self {
+    fn open(was_a_terminal: bool) -> Self {
         let (sender, pieces) = mpsc::channel(4);
         thread::spawn(move || {
-            if let Err(error) = read_pieces(&sender) {
+            if let Err(error) = read_pieces(&sender, was_a_terminal) {
                 // With the receiver gone, nobody needs the input any more.
                 drop(sender.blocking_send(Err(error)));
             }
@@ -139,16 +150,35 @@ async fn next_attempt(
         let own = view.tasks.iter().find(|own| own.id == task && own.state == JobState::Running);
         own.map(|own| own.attempt).filter(|attempt| *attempt > done)
     };
-    let view = follow::until(client, job, |view| running(view).is_some()).await?;
-    match running(&view) {
-        Some(attempt) => Ok(attempt),
-        None => pending().await,
+    // A watch leaves out the tasks of an array, so those are asked for once any of them runs.
+    let is_running_array =
+        |view: &JobView| view.tasks.is_empty() && view.summary.state == JobState::Running;
+    loop {
+        let mut view =
+            follow::until(client, job, |view| running(view).is_some() || is_running_array(view))
+                .await?;
+        if is_running_array(&view) {
+            match client.call(client.get(&format!("jobs/{job}?from={task}"))).await {
+                Ok(with_tasks) => view = with_tasks,
+                Err(error) if error.may_pass() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        if let Some(attempt) = running(&view) {
+            return Ok(attempt);
+        }
+        let has_ended = view.tasks.iter().any(|own| own.id == task && own.state.is_final());
+        if has_ended || view.summary.state.is_final() {
+            return pending().await;
+        }
+        sleep(RETRY_AFTER).await;
     }
 }
 
 /// Returns only when the job cannot get its input.
 pub async fn pass(client: &Client, job: JobId, task: u32) -> anyhow::Error {
     let mut input = None;
+    let was_a_terminal = io::stdin().is_terminal();
     let query = SessionQuery { task: Some(task), as_owner: false };
     let mut done = 0;
     loop {
@@ -167,7 +197,7 @@ pub async fn pass(client: &Client, job: JobId, task: u32) -> anyhow::Error {
             }
         };
         // Until the job runs, what is typed stays in the terminal, where its user can still edit it.
-        let input = input.get_or_insert_with(Input::open);
+        let input = input.get_or_insert_with(|| Input::open(was_a_terminal));
         tokio::select! {
             error = input.send_from(session.offset, &mut session.outgoing) => return error,
             last_word = session.incoming.next() => match last_word {

@@ -116,7 +116,7 @@ pub enum Event {
         job: JobId,
         array: Option<Array>,
     },
-    /// Every unit whose back-off has passed is in the queue again.
+    /// Every unit whose back-off has passed is in the queue again. Unfit nodes whose time is up get another chance.
     BackOffEnded {
         at: Timestamp,
         job: JobId,

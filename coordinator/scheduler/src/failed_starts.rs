@@ -5,12 +5,13 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use remuda_common::{
     cuda::CudaVersion,
-    ending::{Ending, NextTry},
-    ids::{AttemptId, JobId, NodeName, UserName},
+    ending::{Ending, Exit, NextTry},
+    ids::{AttemptId, JobId, UserName},
     spec::Accepted,
     time::Timestamp,
     units::Span,
 };
+use serde::{Deserialize, Serialize};
 
 use crate::{
     Scheduler,
@@ -25,6 +26,20 @@ pub(crate) const MOST_ATTEMPTS: u32 = 5;
 const MOST_UNFIT_NODES: usize = 32;
 const FIRST_PAUSE: Span = Span(5);
 const PAUSE_GROWTH: u64 = 6;
+/// After the pause, for so long only other nodes are tried.
+const OTHER_NODES_FIRST_FOR: Span = Span::minutes(5);
+
+/// Why a job keeps off a sound node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Unfit {
+    detail: String,
+    /// Set if the cause may pass.
+    until: Option<Timestamp>,
+}
+
+fn pause_after(attempt: &Attempt) -> Span {
+    FIRST_PAUSE.share(PAUSE_GROWTH.pow(attempt.failed_starts.min(MOST_ATTEMPTS)), 1)
+}
 
 /// The stop that leads to the next try, unless the job has had enough of them.
 pub(crate) fn stop_for(
@@ -37,27 +52,39 @@ pub(crate) fn stop_for(
         NextTry::ByInventory => Some(Stop::Withdrawn),
         _ if attempt.failed_starts + 1 >= MOST_ATTEMPTS => None,
         NextTry::OnAnotherNode | NextTry::WithCuda(_) => Some(Stop::Requeue),
-        NextTry::Later => {
-            let pause = FIRST_PAUSE.share(PAUSE_GROWTH.pow(attempt.failed_starts), 1);
+        NextTry::Later | NextTry::LaterElsewhere => {
             let after = Ending::CannotStart { detail: detail.to_owned() };
-            Some(Stop::Retry { after, at: now + pause })
+            Some(Stop::Retry { after, at: now + pause_after(attempt) })
         }
     }
 }
 
 impl Job {
-    pub(crate) fn note_failed_start(&mut self, node: &NodeName, next_try: NextTry, detail: &str) {
-        match next_try {
-            NextTry::OnAnotherNode => {
-                if self.unfit_nodes.len() >= MOST_UNFIT_NODES {
-                    self.unfit_nodes.pop_first();
-                }
-                self.unfit_nodes.insert(node.clone(), detail.to_owned());
-            }
+    pub(crate) fn note_failed_start(&mut self, at: Timestamp, attempt: &Attempt) {
+        let Some(Exit::CannotStart { detail, next_try: Some(next_try) }) = &attempt.exit else {
+            return;
+        };
+        let until = match next_try {
+            NextTry::OnAnotherNode => None,
+            NextTry::LaterElsewhere => Some(at + pause_after(attempt) + OTHER_NODES_FIRST_FOR),
             // No other node is left, so after the pause each gets another chance.
-            NextTry::Later => self.unfit_nodes.clear(),
-            NextTry::WithCuda(_) | NextTry::ByInventory => {}
+            NextTry::Later => return self.unfit_nodes.clear(),
+            NextTry::WithCuda(_) | NextTry::ByInventory => return,
+        };
+        if self.unfit_nodes.len() >= MOST_UNFIT_NODES {
+            self.unfit_nodes.pop_first();
         }
+        self.unfit_nodes
+            .insert(attempt.grant.node.clone(), Unfit { detail: detail.clone(), until });
+    }
+
+    /// When a node that could not start the job is next given another chance.
+    pub(crate) fn next_second_chance(&self) -> Option<Timestamp> {
+        self.unfit_nodes.values().filter_map(|unfit| unfit.until).min()
+    }
+
+    pub(crate) fn give_second_chances(&mut self, at: Timestamp) {
+        self.unfit_nodes.retain(|_, unfit| unfit.until.is_none_or(|until| until > at));
     }
 }
 
@@ -65,7 +92,9 @@ impl Scheduler {
     /// The shape of the job's gang, or else of one more task, without the nodes that cannot start it.
     pub(crate) fn shape_of(&self, job: &Job, is_alone: bool) -> Shape {
         let mut shape = Shape::of(job, is_alone, &self.rules);
-        let mut unfit_nodes = job.unfit_nodes.clone();
+        let causes =
+            job.unfit_nodes.iter().map(|(node, unfit)| (node.clone(), unfit.detail.clone()));
+        let mut unfit_nodes = BTreeMap::from_iter(causes);
         for machine in self.fleet.with_failed_homes() {
             if let Some(detail) = machine.inventory.failed_homes.get(&job.accepted.user.name) {
                 unfit_nodes.insert(machine.name.clone(), detail.clone());
@@ -98,9 +127,9 @@ impl Scheduler {
         match suggested {
             NextTry::ByInventory => Some(suggested),
             NextTry::WithCuda(version) => self.require_cuda(now, id, version).then_some(suggested),
-            _ if self.could_start_elsewhere(id) => Some(NextTry::OnAnotherNode),
-            NextTry::Later => Some(suggested),
-            NextTry::OnAnotherNode => None,
+            NextTry::OnAnotherNode => self.could_start_elsewhere(id).then_some(suggested),
+            _ if self.could_start_elsewhere(id) => Some(NextTry::LaterElsewhere),
+            NextTry::Later | NextTry::LaterElsewhere => Some(NextTry::Later),
         }
     }
 

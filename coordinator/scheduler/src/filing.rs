@@ -182,6 +182,7 @@ impl Scheduler {
             self.end_of_array(job).map(|_| now),
             job.dependency_verdict(now).map(|_| now),
             job.back_offs.first().filter(|_| goes_on).map(|(at, _)| *at),
+            job.next_second_chance().filter(|_| goes_on),
             self.leaves_booking_at(now, job).filter(|_| goes_on).map(|(at, _)| at),
         ];
         self.reviews.set(id, reviews.into_iter().flatten().min());
@@ -237,12 +238,10 @@ impl Scheduler {
         if let Some(verdict) = self.state.job(id).and_then(|job| job.dependency_verdict(now)) {
             self.decide(now, verdict);
         }
-        let back_off = self
-            .state
-            .job(id)
-            .filter(|job| job.finish.is_none())
-            .and_then(|job| job.back_offs.first());
-        if back_off.is_some_and(|(at, _)| *at <= now) {
+        let unfinished = self.state.job(id).filter(|job| job.finish.is_none());
+        let back_off = unfinished.and_then(|job| job.back_offs.first()).map(|(at, _)| *at);
+        let second_chance = unfinished.and_then(Job::next_second_chance);
+        if back_off.into_iter().chain(second_chance).any(|at| at <= now) {
             self.decide(now, Event::BackOffEnded { at: now, job: id });
         }
         if self.state.job(id).and_then(|job| self.proves_at(job)).is_some_and(|at| at <= now) {

@@ -27,7 +27,9 @@ use remuda_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{compact::is_default, dependencies::Outcome, event::Grant, growth::Growth};
+use crate::{
+    compact::is_default, dependencies::Outcome, event::Grant, failed_starts::Unfit, growth::Growth,
+};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
@@ -58,7 +60,7 @@ pub struct Job {
     pub(crate) failed_starts: u32,
     /// Sound nodes that could not start it, each with the cause. It tries others.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub(crate) unfit_nodes: BTreeMap<NodeName, String>,
+    pub(crate) unfit_nodes: BTreeMap<NodeName, Unfit>,
     /// How often in a row its gang has lost a node soon after starting.
     pub(crate) quick_losses: u32,
     /// The retries that its gang has used up.

@@ -188,6 +188,7 @@ impl Job {
     }
 
     pub(crate) fn end_back_off(&mut self, at: Timestamp) {
+        self.give_second_chances(at);
         while let Some((_, unit)) = self.back_offs.first().copied().filter(|(due, _)| *due <= at) {
             self.back_offs.pop_first();
             self.growth.iter_mut().for_each(|growth| growth.again.extend(unit));
@@ -244,9 +245,7 @@ impl Job {
         self.live.leaving -= u32::from(was_leaving);
         self.live.granted -= attempt.grant.resources();
         self.note_ended(at, &attempt);
-        if let Some(Exit::CannotStart { detail, next_try: Some(next_try) }) = &attempt.exit {
-            self.note_failed_start(&attempt.grant.node, *next_try, detail);
-        }
+        self.note_failed_start(at, &attempt);
         match then {
             Sequel::StopTheRest(stop) => self.stop(None, stop),
             Sequel::Requeue(stop) => self.requeue(stop),

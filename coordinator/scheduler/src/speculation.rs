@@ -45,10 +45,13 @@ impl Job {
     /// Of the tasks that may still get a duplicate, the one that has run for longest.
     fn oldest_single(&self, now: Timestamp) -> Option<(Timestamp, &Attempt)> {
         let duplicated = &self.growth.as_ref()?.duplicated;
+        // A duplicate would not get the standard input.
+        let reader = self.accepted.process.stdin.then(|| self.accepted.spec.input_task());
         let single = self
             .attempts
             .values()
-            .filter(|attempt| attempt.is_staying() && !duplicated.contains_key(&attempt.id.task));
+            .filter(|attempt| attempt.is_staying() && !duplicated.contains_key(&attempt.id.task))
+            .filter(|attempt| Some(attempt.id.task) != reader);
         single
             .map(|attempt| (attempt.started_at.unwrap_or(now), attempt.as_ref()))
             .min_by_key(|(since, _)| *since)

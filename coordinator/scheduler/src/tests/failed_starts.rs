@@ -42,7 +42,12 @@ fn a_job_that_a_sound_node_refuses_tries_each_other_node_once() {
 
 #[test]
 fn a_cause_that_may_pass_is_tried_five_times_with_growing_pauses() {
-    let mut cluster = Scenario::with_gpus(&[1]);
+    for nodes in [1, 2, 6] {
+        tries_five_times(Scenario::with_gpus(&vec![1; nodes]));
+    }
+}
+
+fn tries_five_times(mut cluster: Scenario) {
     let id = cluster.submit(with_image());
     for pause in [5, 30, 180, 1080] {
         cluster.exit(id, cannot_start(NextTry::Later));
@@ -54,6 +59,27 @@ fn a_cause_that_may_pass_is_tried_five_times_with_growing_pauses() {
     cluster.exit(id, cannot_start(NextTry::Later));
     assert_eq!(cluster.state(id), JobState::Failed);
     assert_no_node_is_blamed(&cluster);
+}
+
+#[test]
+fn after_a_cause_that_may_pass_other_nodes_go_first_but_only_for_a_while() {
+    let mut cluster = Scenario::with_gpus(&[1, 1]);
+    let id = cluster.submit(with_image());
+    let first = cluster.nodes_of(id);
+    cluster.exit(id, cannot_start(NextTry::Later));
+    cluster.pass(5);
+    assert_ne!(cluster.nodes_of(id), first);
+    cluster.cancel(id);
+    cluster.obey();
+
+    cluster.run(gpus(1));
+    let id = cluster.submit(with_image());
+    cluster.exit(id, cannot_start(NextTry::Later));
+    cluster.restart();
+    cluster.pass(304);
+    assert_eq!(cluster.tasks_of(id), 0);
+    cluster.pass(1);
+    assert_eq!(cluster.tasks_of(id), 1);
 }
 
 #[test]
