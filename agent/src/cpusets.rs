@@ -1,6 +1,6 @@
 //! Which CPUs each task is kept on, so that `nproc` and thread pools see as many as it was given.
 
-use std::{collections::BTreeMap, fs, io, sync::Mutex};
+use std::{cmp::Reverse, collections::BTreeMap, fs, io, sync::Mutex};
 
 use nix::{
     sched::{CpuSet, sched_getaffinity},
@@ -24,12 +24,15 @@ const WHOLE: u64 = 1000;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Pinning {
-    pub cpus: Vec<u32>,
-    /// The task's part of each of those.
-    share: u64,
+    /// The task's part of each CPU.
+    shares: BTreeMap<u32, u64>,
 }
 
 impl Pinning {
+    pub fn cpus(&self) -> Vec<u32> {
+        self.shares.keys().copied().collect()
+    }
+
     /// For an agent that restarts. This blocks.
     pub fn save(&self, folder: &AttemptFolder) -> io::Result<()> {
         fs::write(folder.scratch(FILE), serde_json::to_vec(self)?)
@@ -61,6 +64,7 @@ fn choose(
         return None;
     }
     let share = granted.0 / count;
+    let free = |cpu: &u32| WHOLE.saturating_sub(loads.get(cpu).copied().unwrap_or(0));
     let mut cpus = usable.to_vec();
     cpus.sort_by_cached_key(|cpu| {
         let load = loads.get(cpu).copied().unwrap_or(0) + share;
@@ -68,9 +72,22 @@ fn choose(
         let left_over = WHOLE.saturating_sub(load);
         (overload, !near.contains(cpu), left_over)
     });
-    cpus.truncate(count as usize);
-    cpus.sort_unstable();
-    Some(Pinning { cpus, share })
+    let best = &cpus[..count as usize];
+    // Fake nodes offer more than there is.
+    let is_overbooked = cpus.iter().map(free).sum::<u64>() < granted.0;
+    if is_overbooked || best.iter().all(|cpu| free(cpu) >= share) {
+        return Some(Pinning { shares: best.iter().map(|cpu| (*cpu, share)).collect() });
+    }
+    // What is free is scattered, so the task takes more CPUs rather than less time than it was given.
+    cpus.sort_by_key(|cpu| Reverse(free(cpu)));
+    let mut wanted = granted.0;
+    let mut shares = BTreeMap::new();
+    for cpu in cpus {
+        let taken = free(&cpu).min(wanted);
+        shares.extend((taken > 0).then_some((cpu, taken)));
+        wanted -= taken;
+    }
+    Some(Pinning { shares })
 }
 
 impl CpuSets {
@@ -101,8 +118,8 @@ impl CpuSets {
         pinnings.remove(&id);
         let mut loads = BTreeMap::new();
         for pinning in pinnings.values() {
-            for cpu in &pinning.cpus {
-                *loads.entry(*cpu).or_default() += pinning.share;
+            for (cpu, share) in &pinning.shares {
+                *loads.entry(*cpu).or_default() += share;
             }
         }
         let pinning = choose(&self.usable, &loads, granted, near)?;
@@ -124,7 +141,7 @@ mod tests {
         let sets = CpuSets { usable: Vec::from_iter(0..8), pinnings: Mutex::default() };
         let id = |job: u32| format!("{job}-0-1").parse().unwrap();
         let assign =
-            |job, cpus, near: &[u32]| sets.assign(id(job), Cpus(cpus), near).map(|it| it.cpus);
+            |job, cpus, near: &[u32]| sets.assign(id(job), Cpus(cpus), near).map(|it| it.cpus());
         assert_eq!(assign(1, 3000, &[4, 5, 6, 7]).unwrap(), [4, 5, 6]);
         assert_eq!(assign(2, 2000, &[4, 5, 6, 7]).unwrap(), [0, 7]);
         assert_eq!(assign(3, 250, &[]).unwrap(), [1]);
@@ -133,5 +150,7 @@ mod tests {
         sets.release(id(1));
         assert_eq!(assign(6, 3000, &[]).unwrap(), [4, 5, 6]);
         assert_eq!(assign(7, 8000, &[]), None);
+        // A quarter of each of three CPUs is left.
+        assert_eq!(assign(8, 600, &[]).unwrap(), [1, 2, 3]);
     }
 }

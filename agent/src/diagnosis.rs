@@ -70,7 +70,7 @@ pub(crate) async fn explain(node: &Arc<Node>, start: Unexplained) -> Failure {
         return of_the_node(failure);
     }
     // Only the toolkit is at fault. The next start takes another way, or gives the task back.
-    node.toolkit.note_fault(injector, &failure.to_string());
+    node.toolkit.note_fault(injector, &devices.gpus, &failure.to_string());
     node.recheck.notify_one();
     Failure::Passing(detail)
 }

@@ -88,7 +88,7 @@ impl Layout {
             config: &node.config,
             engine: self.engine,
             devices: &devices,
-            cpuset: self.pinning.as_ref().map(|pinning| pinning.cpus.clone()),
+            cpuset: self.pinning.as_ref().map(Pinning::cpus),
             shared_memory: shared_memory.transpose()?,
             interface: self.nccl_interface()?,
             view,

@@ -50,6 +50,8 @@ pub(crate) struct State {
     has_hook_program: bool,
     /// The ways in which a known-good container has failed to get a GPU, with Docker's words.
     faults: BTreeMap<Injector, String>,
+    /// Those with which it last failed. It may work with others, so only these can clear it.
+    suspects: Vec<GpuUuid>,
 }
 
 impl State {
@@ -77,9 +79,12 @@ pub(crate) struct Toolkit {
 }
 
 impl Toolkit {
-    pub fn note_fault(&self, injector: Injector, fault: &str) {
+    pub fn note_fault(&self, injector: Injector, gpus: &[GpuUuid], fault: &str) {
         let fault = excerpt(fault, DETAIL_CHARACTERS);
-        self.state.send_modify(|state| drop(state.faults.insert(injector, fault)));
+        self.state.send_modify(|state| {
+            state.faults.insert(injector, fault);
+            state.suspects = gpus.to_vec();
+        });
     }
 
     /// The best way that has not failed. With none left, the node says that it has no toolkit.
@@ -100,25 +105,30 @@ fn has_hook_program() -> bool {
 }
 
 /// Believes what is installed until it has failed. Anything else takes a known-good container.
-async fn examine(node: &Arc<Node>, gpu: GpuUuid, has_hook_program: bool) -> Result<State, Failure> {
+async fn examine(
+    node: &Arc<Node>,
+    gpus: Vec<GpuUuid>,
+    has_hook_program: bool,
+) -> Result<State, Failure> {
     let faults_before = node.toolkit.state.borrow().faults.clone();
-    let mut state = State { works: Some(true), has_hook_program, faults: BTreeMap::new() };
+    let mut state = State { works: Some(true), has_hook_program, ..State::default() };
     if has_hook_program && faults_before.is_empty() {
         return Ok(state);
     }
-    let gpus = [gpu];
     for injector in injectors(&node.engine.info().await?, &gpus) {
         let is_installed = injector == Injector::Cdi || has_hook_program;
         if is_installed && !faults_before.contains_key(&injector) {
             return Ok(state);
         }
         let probe = node.probe.borrow().clone().unwrap_or_default();
-        let gpus = gpus.clone();
+        let tried = gpus.clone();
         let devices =
-            off_thread(move || Devices::default().with_gpus(&gpus, Some(injector), &probe)).await?;
+            off_thread(move || Devices::default().with_gpus(&tried, Some(injector), &probe))
+                .await?;
         match node.run_known_good(&devices).await {
             Ok(()) => return Ok(state),
             Err(Failure::Node(fault)) => {
+                state.suspects.clone_from(&gpus);
                 // The first words stay, since each container's name would change the inventory.
                 let first_words = faults_before.get(&injector).cloned();
                 state.faults.insert(
@@ -132,10 +142,13 @@ async fn examine(node: &Arc<Node>, gpu: GpuUuid, has_hook_program: bool) -> Resu
     Ok(State { works: Some(false), ..state })
 }
 
-fn sound_gpu(node: &Node) -> Option<GpuUuid> {
+/// The suspects that NVML finds sound, or else the first GPU that it does.
+fn gpus_to_try(node: &Node, suspects: &[GpuUuid]) -> Option<Vec<GpuUuid>> {
     let probe = node.probe.borrow();
-    let mut gpus = probe.iter().flat_map(|probe| &probe.gpus).map(|reading| &reading.gpu);
-    gpus.find(|gpu| gpu.fault.is_none()).map(|gpu| gpu.uuid.clone())
+    let gpus = probe.iter().flat_map(|probe| &probe.gpus).map(|reading| &reading.gpu);
+    let mut sound = gpus.filter(|gpu| gpu.fault.is_none()).map(|gpu| gpu.uuid.clone());
+    let sound_suspects = Vec::from_iter(sound.clone().filter(|gpu| suspects.contains(gpu)));
+    if sound_suspects.is_empty() { sound.next().map(|gpu| vec![gpu]) } else { Some(sound_suspects) }
 }
 
 pub(crate) async fn watch(node: &Arc<Node>) -> anyhow::Result<()> {
@@ -151,8 +164,8 @@ pub(crate) async fn watch(node: &Arc<Node>) -> anyhow::Result<()> {
         let pause = if has_hook_program { RETRY_A_FAULT_EVERY } else { RETRY_WITHOUT_A_HOOK_EVERY };
         let is_due = has_hook_program != before.has_hook_program
             || examined_at.is_none_or(|at| at.elapsed() >= pause);
-        if is_due && let Some(gpu) = sound_gpu(node) {
-            match examine(node, gpu, has_hook_program).await {
+        if is_due && let Some(gpus) = gpus_to_try(node, &before.suspects) {
+            match examine(node, gpus, has_hook_program).await {
                 Ok(state) => {
                     examined_at = Some(Instant::now());
                     if node.toolkit.state.send_replace(state.clone()) != state {

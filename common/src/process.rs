@@ -19,6 +19,9 @@ words!(ResourceLimit {
     StackSize = "stack",
 });
 
+// What is left of a terminal's input is lost to nobody when its client goes. A stream's would be.
+words!(InputKind { Terminal = "terminal", Stream = "stream", });
+
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct ProcessSettings {
@@ -28,7 +31,8 @@ pub struct ProcessSettings {
     #[schema(value_type = BTreeMap<String, Option<u64>>)]
     pub soft_limits: BTreeMap<ResourceLimit, Option<u64>>,
     /// The first task's standard input comes through a session, as `remuda run` sends it.
-    pub stdin: bool,
+    #[schema(value_type = Option<String>)]
+    pub stdin: Option<InputKind>,
 }
 
 impl ProcessSettings {

@@ -127,7 +127,7 @@ fn launch(
             Default::default()
         },
         process: ProcessSettings {
-            stdin: job.accepted.process.stdin && attempt.id.task == spec.input_task(),
+            stdin: job.accepted.process.stdin.filter(|_| attempt.id.task == spec.input_task()),
             ..job.accepted.process.clone()
         },
         time_limit: spec.time_limit,

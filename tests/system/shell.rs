@@ -28,6 +28,7 @@ fn a_jobs_files_and_its_output_follow_the_submitters_umask() {
     assert_eq!(cluster.alice.read("umask.log"), "0077\n0027\n");
     assert_eq!(["umask.log", "private.txt"].map(|name| mode_of(&cluster, name)), [0o600; 2]);
 
+    assert_eq!(in_bash(&cluster.alice, "umask 777; remuda run -- sh -c umask").ok(), "0777\n");
     in_bash(&cluster.alice, "umask 002; remuda run -- touch for-the-group").ok();
     assert_eq!(mode_of(&cluster, "for-the-group"), 0o664);
 }

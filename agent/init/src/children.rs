@@ -21,7 +21,7 @@ use std::{
 use remuda_init::{
     frame::Stream,
     session::Exec,
-    setup::{Limits, Mode, Setup},
+    setup::{Input, Limits, Mode, Setup},
 };
 
 use crate::{
@@ -98,7 +98,7 @@ impl Children {
             env,
             workdir: (&setup.workdir).into(),
             limits: setup.limits.clone(),
-            main_has_stdin: setup.stdin,
+            main_has_stdin: setup.stdin != Input::Empty,
             is_slurm: setup.mode == Mode::Slurm,
             waiting: Mutex::default(),
         }

@@ -28,7 +28,7 @@ use std::{
 use remuda_init::{
     frame::{self, Stream},
     session::{Exec, Size},
-    setup::{CHECK, HOLD, Mode, RUN, SECRETS, SLURM_FOLDER, SOCKET, Setup, WARN_SIGNAL},
+    setup::{CHECK, HOLD, Input, Mode, RUN, SECRETS, SLURM_FOLDER, SOCKET, Setup, WARN_SIGNAL},
     verdict::{self, Verdict},
 };
 
@@ -92,9 +92,9 @@ fn main() {
         process::exit(CANNOT_RUN);
     }
 
-    // The job's output files and its checkpoint folder are made here.
+    // The job's output files and its checkpoint folder are made here, and a log that its owner must read.
     if let Some(umask) = setup.limits.umask {
-        system::set_umask(umask);
+        system::set_umask(umask & 0o077);
     }
     let output = Arc::new(Mutex::new(Output::new(&setup)));
     if let Err(error) = system::allow_many_files() {
@@ -138,15 +138,25 @@ fn wait_while_held() {
     }
 }
 
-fn pipe_stdin(main: &mut Child, output: &Arc<Mutex<Output>>) -> io::Result<Arc<Stdin>> {
+fn pipe_stdin(
+    main: &mut Child,
+    kind: Input,
+    output: &Arc<Mutex<Output>>,
+) -> io::Result<Arc<Stdin>> {
     // The command sees the end of its input only when no other handle on the pipe is left.
     let pipe = std::mem::replace(&mut main.input, File::open("/dev/null")?);
     let stdin = Arc::new(Stdin::new(pipe));
     let watched = stdin.clone();
     let output = output.clone();
     sessions::in_background(move || {
-        if watched.end_when_abandoned() {
-            lock(&output).complain("its input has been closed, since `remuda run` has gone");
+        if !watched.until_abandoned(stdin::CLIENT_TIMEOUT) {
+            return;
+        }
+        match kind {
+            Input::Stream => lock(&output).complain(
+                "`remuda run` has gone before the end of the input; a command that reads it will wait",
+            ),
+            _ => watched.end(),
         }
     })?;
     Ok(stdin)
@@ -190,8 +200,8 @@ fn run(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<Outcome, String> {
     let console =
         keyboard.transpose().map_err(no_sessions)?.map(|terminal| Arc::new(Console::new(terminal)));
     let stdin = match &mut main {
-        Some(main) if setup.stdin && terminal.is_none() => {
-            Some(pipe_stdin(main, output).map_err(no_sessions)?)
+        Some(main) if setup.stdin != Input::Empty && terminal.is_none() => {
+            Some(pipe_stdin(main, setup.stdin, output).map_err(no_sessions)?)
         }
         _ => None,
     };

@@ -29,6 +29,17 @@ pub enum Mode {
     Slurm,
 }
 
+/// The command's standard input. Unless it is empty, it comes through a session.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum Input {
+    #[default]
+    Empty,
+    /// It ends if its client stays away, as when a terminal is closed.
+    Terminal,
+    /// Only its client ends it, or the command would take a part for the whole.
+    Stream,
+}
+
 /// The umask and the soft limits of a new process. What is left out stays as the init has it.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Limits {
@@ -68,8 +79,7 @@ pub struct Setup {
     /// The seconds from the stop signal to SIGKILL.
     pub grace: u64,
     pub limits: Limits,
-    /// The command's standard input comes through a session. Otherwise it is empty.
-    pub stdin: bool,
+    pub stdin: Input,
     pub workdir: String,
     /// A folder to make.
     pub checkpoint: Option<String>,
@@ -91,7 +101,7 @@ impl Setup {
             format!("stop-signal={}", self.stop_signal),
             format!("grace={}", self.grace),
             format!("limits={}", self.limits.to_text()),
-            format!("stdin={}", self.stdin),
+            format!("stdin={:?}", self.stdin),
             format!("workdir={}", self.workdir),
             format!("appends={}", self.appends),
         ];
@@ -115,7 +125,11 @@ impl Setup {
             stop_signal: get("stop-signal")?.parse().ok()?,
             grace: get("grace")?.parse().ok()?,
             limits: Limits::from_text(get("limits")?)?,
-            stdin: get("stdin")?.parse().ok()?,
+            stdin: match get("stdin")? {
+                "Terminal" => Input::Terminal,
+                "Stream" => Input::Stream,
+                _ => Input::Empty,
+            },
             workdir: get("workdir")?.to_owned(),
             checkpoint: get("checkpoint").map(str::to_owned),
             output: get("output").map(str::to_owned),

@@ -12,8 +12,8 @@ use remuda_init::session::Message;
 
 use crate::{lock, sessions::Peer};
 
-/// With no client for so long, the input ends. The command might otherwise hold its GPUs for ever.
-const CLIENT_TIMEOUT: Duration = Duration::from_secs(600);
+/// With no client for so long, the input is taken to be abandoned.
+pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Stdin {
     /// The client that came last.
@@ -27,17 +27,11 @@ struct Pipe {
     file: Option<File>,
     written: u64,
     client_left_at: Instant,
-    has_timed_out: bool,
 }
 
 impl Stdin {
     pub fn new(file: File) -> Self {
-        let pipe = Pipe {
-            file: Some(file),
-            written: 0,
-            client_left_at: Instant::now(),
-            has_timed_out: false,
-        };
+        let pipe = Pipe { file: Some(file), written: 0, client_left_at: Instant::now() };
         Self { client: Mutex::default(), pipe: Mutex::new(pipe) }
     }
 
@@ -53,29 +47,27 @@ impl Stdin {
         outcome
     }
 
-    /// Returns when the input has ended. True if it was cut short, because its client stayed away.
-    pub fn end_when_abandoned(&self) -> bool {
+    /// Returns false when the input has ended, and true when it has had no client for this long.
+    pub fn until_abandoned(&self, timeout: Duration) -> bool {
         loop {
-            thread::sleep(CLIENT_TIMEOUT / 10);
-            let mut pipe = lock(&self.pipe);
+            thread::sleep(timeout / 10);
+            let pipe = lock(&self.pipe);
             if pipe.file.is_none() {
                 return false;
             }
-            if pipe.client_left_at.elapsed() >= CLIENT_TIMEOUT {
-                pipe.file = None;
-                pipe.has_timed_out = true;
+            if pipe.client_left_at.elapsed() >= timeout {
                 return true;
             }
         }
+    }
+
+    pub fn end(&self) {
+        lock(&self.pipe).file = None;
     }
 }
 
 impl Pipe {
     fn fill_from(&mut self, client: &Peer) -> io::Result<()> {
-        if self.has_timed_out {
-            let why = "the task's input was closed, after 10 minutes with no connection";
-            return client.send(&Message::Refused(why.to_owned()));
-        }
         client.send(&Message::Ready(self.written))?;
         while let Some(file) = &mut self.file {
             match client.receive()? {
@@ -89,5 +81,24 @@ impl Pipe {
             }
         }
         client.send(&Message::Eof)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::OwnedFd;
+
+    use super::*;
+
+    #[test]
+    fn an_input_that_is_abandoned_stays_open_until_it_is_ended() {
+        let (reader, writer) = io::pipe().unwrap();
+        let stdin = Stdin::new(OwnedFd::from(writer).into());
+        let timeout = Duration::from_millis(10);
+        assert!(stdin.until_abandoned(timeout));
+        assert!(lock(&stdin.pipe).file.is_some());
+        stdin.end();
+        assert_eq!(io::read_to_string(reader).unwrap(), "");
+        assert!(!stdin.until_abandoned(timeout));
     }
 }

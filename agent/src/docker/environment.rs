@@ -68,7 +68,7 @@ impl Container<'_> {
 
     /// An image's own values take the place of these.
     fn defaults(&self) -> Environment {
-        let cpu_count = self.cpus().0.div_ceil(1000).to_string();
+        let cpu_count = self.cpus().0.div_ceil(1000);
         let mut all = environment([
             ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned()),
             ("NVIDIA_DRIVER_CAPABILITIES", "compute,utility".to_owned()),
@@ -80,10 +80,10 @@ impl Container<'_> {
         ]);
         if self.cpus().0.next_multiple_of(1000) < self.engine.cpus.0 {
             // Python's pools go by the machine's CPUs, and not by the cpuset.
-            all.insert("PYTHON_CPU_COUNT".to_owned(), cpu_count.clone());
+            all.insert("PYTHON_CPU_COUNT".to_owned(), cpu_count.to_string());
             // Only a last resort: each of a launcher's workers would take this many threads.
-            if self.cpuset.is_none() {
-                all.insert("OMP_NUM_THREADS".to_owned(), cpu_count);
+            if self.cpuset.as_ref().is_none_or(|cpus| cpus.len() as u64 > cpu_count) {
+                all.insert("OMP_NUM_THREADS".to_owned(), cpu_count.to_string());
             }
         }
         if let Some(interface) = &self.interface {

@@ -15,11 +15,11 @@ use remuda_common::{
     files::WORKSPACE,
     folders::PRIVATE,
     ids::GpuUuid,
-    process::{ProcessSettings, ResourceLimit},
+    process::{InputKind, ProcessSettings, ResourceLimit},
     text::joined,
     units::{Bytes, Cpus},
 };
-use remuda_init::setup::{Limits, Mode, RUN, Setup};
+use remuda_init::setup::{Input, Limits, Mode, RUN, Setup};
 
 use super::{Owner, images::Image, security::Security};
 use crate::{
@@ -206,7 +206,11 @@ impl Container<'_> {
             stop_signal: number(launch.signal)?,
             grace: launch.grace.0,
             limits: limits(&launch.process, &self.config.limits_not_inherited),
-            stdin: launch.process.stdin,
+            stdin: match launch.process.stdin {
+                None => Input::Empty,
+                Some(InputKind::Terminal) => Input::Terminal,
+                Some(InputKind::Stream) => Input::Stream,
+            },
             workdir: text(
                 launch.role.workdir.as_deref().or(workspace).or(of_image).unwrap_or(&self.home),
             ),

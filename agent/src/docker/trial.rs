@@ -1,13 +1,13 @@
 //! Short containers of remuda's own, which show what a node can do.
 
-use std::path::Path;
+use std::{collections::HashMap, path::Path};
 
 use bollard::{
     models::{ContainerCreateBody, HostConfig, HostConfigLogConfig},
-    query_parameters::{LogsOptions, RemoveContainerOptions},
+    query_parameters::{ListContainersOptions, LogsOptions, RemoveContainerOptions},
 };
 use futures_util::TryStreamExt;
-use remuda_common::units::Span;
+use remuda_common::{time::Timestamp, units::Span};
 use remuda_init::setup::CHECK;
 use tokio::time::timeout;
 
@@ -20,6 +20,9 @@ use crate::{devices::Devices, failure::Failure};
 
 const NOBODY: &str = "65534:65534";
 const START_TIMEOUT: Span = Span(60);
+const LABEL: &str = "remuda.trial";
+/// No trial lasts so long, so one that is older was left by a process that died.
+const STALE_AFTER: Span = Span::minutes(10);
 const OUTPUT_LINES: &str = "20";
 
 pub(crate) struct Trial {
@@ -59,12 +62,28 @@ impl Engine {
         }
     }
 
-    /// The container is removed however the trial ends.
+    async fn remove_stale_trials(&self) -> Result<(), Error> {
+        let filters = Some(HashMap::from([("label".to_owned(), vec![LABEL.to_owned()])]));
+        let options = ListContainersOptions { all: true, filters, ..Default::default() };
+        let found = self.client()?.list_containers(Some(options)).await;
+        for container in found.map_err(|error| self.explain(error))? {
+            let created = Timestamp::from_millis(container.created.unwrap_or(0) * 1000);
+            if let Some(id) = container.id.filter(|_| created + STALE_AFTER < crate::now()) {
+                self.remove_by_force(&id).await?;
+            }
+        }
+        Ok(())
+    }
+
     pub async fn run_trial(&self, trial: Trial) -> Result<TrialResult, Failure> {
+        if let Err(error) = self.remove_stale_trials().await {
+            tracing::debug!("cannot remove the containers of earlier trials: {error}");
+        }
         let log_config = HostConfigLogConfig { typ: Some("json-file".to_owned()), config: None };
         let request = ContainerCreateBody {
             image: Some(self.node_image().await?.name),
             user: Some(NOBODY.to_owned()),
+            labels: Some([(LABEL.to_owned(), String::new())].into()),
             entrypoint: Some(trial.command),
             env: Some(trial.env),
             host_config: Some(HostConfig { log_config: Some(log_config), ..trial.host_config }),

@@ -72,7 +72,9 @@ pub(crate) async fn impose(
         );
         excerpt(&text, DETAIL_CHARACTERS)
     });
-    if node.hard_limit_failure.send_replace(failure.clone()) != failure {
+    // A task that was killed meanwhile says nothing of the driver.
+    let still_runs = tokio::fs::try_exists(format!("/proc/{}", pid.unwrap_or_default())).await?;
+    if still_runs && node.hard_limit_failure.send_replace(failure.clone()) != failure {
         node.probe_now.notify_one();
     }
     off_thread(move || folder.release_command()).await

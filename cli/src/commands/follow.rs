@@ -62,6 +62,7 @@ fn report_end(job: &JobSummary) {
 pub struct Outage {
     since: Cell<Option<Instant>>,
     said: Cell<bool>,
+    is_quiet: bool,
 }
 
 impl Outage {
@@ -80,7 +81,7 @@ impl Outage {
         }
         self.since.set(self.since.get().or_else(|| Some(Instant::now())));
         // A restart is over before it is worth a word.
-        if self.length() > Duration::from_secs(2) && !self.said.replace(true) {
+        if !self.is_quiet && self.length() > Duration::from_secs(2) && !self.said.replace(true) {
             output::note(format_args!("{error}; still trying, and the job is unaffected"));
         }
         sleep(RETRY_AFTER).await;
@@ -111,12 +112,29 @@ pub async fn until_begun(client: &Client, id: JobId) -> Result<JobView, client::
 }
 
 /// Until the job has ended, or `holds` of it.
-pub async fn until(
+async fn until(
     client: &Client,
     id: JobId,
+    holds: impl FnMut(&JobView) -> bool,
+) -> Result<JobView, client::Error> {
+    watch_until(client, id, Outage::default(), holds).await
+}
+
+/// The same, beside another watch that tells of outages.
+pub async fn quietly_until(
+    client: &Client,
+    id: JobId,
+    holds: impl FnMut(&JobView) -> bool,
+) -> Result<JobView, client::Error> {
+    watch_until(client, id, Outage { is_quiet: true, ..Outage::default() }, holds).await
+}
+
+async fn watch_until(
+    client: &Client,
+    id: JobId,
+    outage: Outage,
     mut holds: impl FnMut(&JobView) -> bool,
 ) -> Result<JobView, client::Error> {
-    let outage = Outage::default();
     loop {
         let watch = async {
             let mut response = client.send(client.get(&format!("jobs/{id}/watch"))).await?;

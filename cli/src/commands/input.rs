@@ -21,6 +21,7 @@ use nix::{
 use remuda_common::{
     api::{JobState, JobView, SessionQuery},
     ids::JobId,
+    process::InputKind,
     units::Bytes,
 };
 use remuda_init::session::{Message, PIECE};
@@ -34,6 +35,8 @@ use crate::{
 
 /// So much of the latest input is kept, to be sent again. Far less is ever in flight.
 const KEPT: Bytes = Bytes::mib(64);
+/// The pauses between tries to open a session double, from the first to the second of these.
+const PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(3)];
 const LOOK_FOR_THE_FOREGROUND_EVERY: Duration = Duration::from_millis(200);
 
 fn is_in_the_background() -> bool {
@@ -45,17 +48,17 @@ fn may_have_a_pager() -> bool {
     fs::metadata("/dev/stdout").is_ok_and(|output| output.file_type().is_fifo())
 }
 
-/// False for /dev/null and a folder, and for a terminal that another program may be reading.
-pub fn is_worth_passing() -> bool {
+/// None for /dev/null and a folder, and for a terminal that another program may be reading.
+pub fn kind() -> Option<InputKind> {
     if io::stdin().is_terminal() {
-        return !is_in_the_background() && !may_have_a_pager();
+        return (!is_in_the_background() && !may_have_a_pager()).then_some(InputKind::Terminal);
     }
     let device = |path| {
         let found = fs::metadata(path).ok().filter(|found| found.file_type().is_char_device());
         found.map(|found| found.rdev())
     };
     let is_null = device("/dev/stdin").is_some_and(|own| Some(own) == device("/dev/null"));
-    !is_null && !Path::new("/dev/stdin").is_dir()
+    (!is_null && !Path::new("/dev/stdin").is_dir()).then_some(InputKind::Stream)
 }
 
 /// Reads until the end. This blocks.
@@ -154,9 +157,10 @@ async fn next_attempt(
     let is_running_array =
         |view: &JobView| view.tasks.is_empty() && view.summary.state == JobState::Running;
     loop {
-        let mut view =
-            follow::until(client, job, |view| running(view).is_some() || is_running_array(view))
-                .await?;
+        let mut view = follow::quietly_until(client, job, |view| {
+            running(view).is_some() || is_running_array(view)
+        })
+        .await?;
         if is_running_array(&view) {
             match client.call(client.get(&format!("jobs/{job}?from={task}"))).await {
                 Ok(with_tasks) => view = with_tasks,
@@ -181,21 +185,21 @@ pub async fn pass(client: &Client, job: JobId, task: u32) -> anyhow::Error {
     let was_a_terminal = io::stdin().is_terminal();
     let query = SessionQuery { task: Some(task), as_owner: false };
     let mut done = 0;
+    let [shortest_pause, longest_pause] = PAUSES;
+    let mut pause = shortest_pause;
     loop {
         let attempt = match next_attempt(client, job, task, done).await {
             Ok(attempt) => attempt,
             // Following the job meets the same error, and reports it.
             Err(_) => return pending().await,
         };
-        let mut session = match Session::open(client, job, &query, &Message::Input).await {
-            Ok(session) => session,
-            Err(refusal @ client::Error::Failed(_)) => return refusal.into(),
-            // The task has just ended, or the cluster is away.
-            Err(_) => {
-                sleep(RETRY_AFTER).await;
-                continue;
-            }
+        let Ok(mut session) = Session::open(client, job, &query, &Message::Input).await else {
+            // The task has only just begun or ended, or the cluster is away.
+            sleep(pause).await;
+            pause = longest_pause.min(2 * pause);
+            continue;
         };
+        pause = shortest_pause;
         // Until the job runs, what is typed stays in the terminal, where its user can still edit it.
         let input = input.get_or_insert_with(|| Input::open(was_a_terminal));
         tokio::select! {

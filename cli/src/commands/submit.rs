@@ -54,7 +54,9 @@ pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
         return Err(mistake.hint("use `submit --json`, or add --dry-run").into());
     }
     let (client, mut submission, uploads) = prepare(&args).await?;
-    submission.process.stdin = args.allows_stdin()? && input::is_worth_passing();
+    if args.allows_stdin()? {
+        submission.process.stdin = input::kind();
+    }
     if args.user.is_some() && !submission.job.ports.is_empty() {
         return Err(Mistake::new("only a job's own user may reach its ports")
             .hint("use `submit`, and have them `remuda attach`")
@@ -72,7 +74,7 @@ pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
     let input_task = submission.job.input_task();
     tokio::select! {
         code = follow::run(&client, job, interrupts) => code,
-        error = input::pass(&client, job, input_task), if submission.process.stdin => {
+        error = input::pass(&client, job, input_task), if submission.process.stdin.is_some() => {
             // The job must not take a part of its input for the whole.
             follow::cancel(&client, job).await?;
             Err(error.context(format!("cancelled job {job}, which cannot get its input")))

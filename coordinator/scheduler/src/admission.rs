@@ -141,7 +141,9 @@ impl Scheduler {
         }
         let refusals = machines.iter().filter_map(|machine| {
             let refusal = want.could_hold(machine).err()?;
-            let allowed = !refusal.rules_it_out();
+            let lacks_software =
+                matches!(refusal, Refusal::LacksToolkit | Refusal::CudaTooOld { .. });
+            let allowed = lacks_software || !refusal.rules_it_out();
             Some((machine, refusal, Some(trimmed(demand, machine)).filter(|_| allowed)))
         });
         let nearest = refusals.rev().max_by_key(|(machine, _, fitting)| {
@@ -167,16 +169,16 @@ impl Scheduler {
             machine.name
         ));
         Some(match fitting {
+            _ if refusal == Refusal::LacksToolkit => mistake
+                .hint("run it without an image, or have an admin run `remuda doctor` on that node"),
+            _ if matches!(refusal, Refusal::CudaTooOld { .. }) => {
+                mistake.hint("`remuda nodes --json` has each node's `cuda_version`")
+            }
             Some(fitting) => mistake.hint(format!(
                 "the nearest that fits is `{}`{}",
                 as_flags(&fitting),
                 spread_out(demand, &fitting)
             )),
-            None if refusal == Refusal::LacksToolkit => mistake
-                .hint("run it without an image, or have an admin run `remuda doctor` on that node"),
-            None if matches!(refusal, Refusal::CudaTooOld { .. }) => {
-                mistake.hint("`remuda nodes --json` has each node's `cuda_version`")
-            }
             None => mistake.hint("`remuda nodes` lists the nodes and their labels"),
         })
     }

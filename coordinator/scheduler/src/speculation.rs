@@ -46,7 +46,7 @@ impl Job {
     fn oldest_single(&self, now: Timestamp) -> Option<(Timestamp, &Attempt)> {
         let duplicated = &self.growth.as_ref()?.duplicated;
         // A duplicate would not get the standard input.
-        let reader = self.accepted.process.stdin.then(|| self.accepted.spec.input_task());
+        let reader = self.accepted.process.stdin.map(|_| self.accepted.spec.input_task());
         let single = self
             .attempts
             .values()

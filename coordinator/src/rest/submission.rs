@@ -374,7 +374,7 @@ pub(super) async fn retry(
     job.time_limit = time_limit.or(job.time_limit);
     job.deadline.take_if(|deadline| *deadline <= services.clock.now());
     // Nobody sends the new job any input.
-    let process = ProcessSettings { stdin: false, ..first.process.clone() };
+    let process = ProcessSettings { stdin: None, ..first.process.clone() };
     let submission = Submission { origin, user: Some(owner), process, ..Submission::of(job) };
     let mut submitted = enter(&services, &caller, &headers, submission).await?;
     submitted.notes.extend(note);

@@ -107,6 +107,14 @@ fn jobs_are_placed_by_the_toolkit_and_by_the_cuda_that_their_image_turns_out_to_
 }
 
 #[test]
+fn a_refusal_names_the_node_that_lacks_only_the_toolkit() {
+    let mut cluster = Scenario::with_gpus(&[0]);
+    cluster.describe("b", Inventory { has_toolkit: Some(false), ..a100("b") });
+    let refusal = cluster.try_submit(with_image(), false).unwrap_err();
+    assert!(refusal.message.contains("b has no working NVIDIA container toolkit"), "{refusal}");
+}
+
+#[test]
 fn a_failed_home_keeps_its_user_away_until_it_is_mended() {
     let mut cluster = Scenario::with_gpus(&[]);
     let failed_homes = [("bob".parse().unwrap(), "his home hangs".to_owned())].into();
