@@ -17,7 +17,6 @@ mod examples;
 mod files;
 mod formats;
 mod gpus;
-mod hardware;
 mod heads;
 mod health;
 mod input;

@@ -1,33 +1,18 @@
-//! For a machine with NVIDIA GPUs: `tests/run --hardware`.
+//! What remuda reads from NVML, beside `nvidia-smi`. These tests need no containers.
 
-use std::{collections::BTreeSet, process::Command, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
-use remuda_harness::{Cli, Dev, Sandbox, until};
 use serde_json::Value;
 
-use crate::sandbox;
+use crate::programs::{Process, json, nvidia_smi, remuda};
 
 const QUERY: &str = "--query-gpu=uuid,name,driver_version,memory.total,memory.used,utilization.gpu,\
                      temperature.gpu,power.draw";
 
-fn on_this_machine(sandbox: &Sandbox) -> Cli {
-    sandbox
-        .cli(None)
-        .with_env("LD_LIBRARY_PATH", std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default())
-}
-
-fn nvidia_smi(arguments: &[&str]) -> String {
-    let output =
-        Command::new("nvidia-smi").args(arguments).output().expect("nvidia-smi is installed");
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
-
 #[test]
 #[ignore = "needs idle NVIDIA GPUs"]
 fn the_probe_agrees_with_nvidia_smi() {
-    let sandbox = sandbox();
-    let probe = on_this_machine(&sandbox).json(&["probe"]);
+    let probe = json(remuda().arg("probe"));
     let listing = nvidia_smi(&[QUERY, "--format=csv,noheader,nounits"]);
     let gpus = probe["gpus"].as_array().unwrap();
     assert_eq!(probe["fault"], Value::Null);
@@ -64,22 +49,9 @@ fn the_probe_agrees_with_nvidia_smi() {
 
 #[test]
 #[ignore = "needs NVIDIA GPUs"]
-fn a_job_sees_its_own_gpu_and_no_other() {
-    let sandbox = sandbox();
-    let dev = Dev::start(&sandbox, &[]);
-    let script = "echo $REMUDA_GPUS; nvidia-smi --query-gpu=uuid --format=csv,noheader";
-    let printed = dev.cli.run("--gpus 1", script).ok();
-    let (given, seen) = printed.split_once('\n').unwrap();
-    assert_eq!(seen.trim(), given);
-    assert!(!dev.cli.run("", "nvidia-smi -L").stdout.contains("GPU-"));
-}
-
-#[test]
-#[ignore = "needs NVIDIA GPUs"]
 fn every_gpu_can_be_registered_for_xid_events() {
-    let sandbox = sandbox();
-    let mut watcher = on_this_machine(&sandbox).spawn(&["watch-nvml"]);
-    watcher.until_it_says("]}}");
+    let mut watcher = Process::spawn(remuda().arg("watch-nvml"));
+    watcher.wait_for_output("]}}");
     let said: Value =
         serde_json::from_str(watcher.stdout().trim().lines().last().unwrap()).unwrap();
     let cards = BTreeSet::from_iter(
@@ -95,8 +67,7 @@ fn every_gpu_can_be_registered_for_xid_events() {
 #[test]
 #[ignore = "needs NVIDIA GPUs"]
 fn the_topology_agrees_with_nvidia_smi() {
-    let sandbox = sandbox();
-    let probe = on_this_machine(&sandbox).json(&["probe"]);
+    let probe = json(remuda().arg("probe"));
     let (gpus, matrix) = (probe["gpus"].as_array().unwrap(), nvidia_smi(&["topo", "--matrix"]));
     for gpu in gpus {
         let row = matrix
@@ -125,32 +96,4 @@ fn the_topology_agrees_with_nvidia_smi() {
             assert_eq!(ours["numa_node"], node, "{row}");
         }
     }
-}
-
-/// Takes 1 GiB of the first GPU that it sees, with nothing but the driver.
-const HOLD_A_GIB: &str = "
-import ctypes, time
-cuda, handle = ctypes.CDLL('libcuda.so.1'), ctypes.c_void_p()
-assert cuda.cuInit(0) == 0 and cuda.cuCtxCreate_v2(ctypes.byref(handle), 0, 0) == 0
-assert cuda.cuMemAlloc_v2(ctypes.byref(handle), ctypes.c_size_t(1 << 30)) == 0
-print('holding', flush=True)
-time.sleep(300)";
-
-#[test]
-#[ignore = "needs idle NVIDIA GPUs"]
-fn a_process_is_its_jobs_or_else_an_outsiders() {
-    let sandbox = sandbox();
-    let dev = Dev::start(&sandbox, &[]);
-    let job = dev.cli.call(&["submit", "--gpus", "1", "--", "python3", "-c", HOLD_A_GIB]).ok();
-    until("the job is charged", || {
-        dev.cli.json(&["top"])[0]["gpu_memory_used_bytes"].as_u64() >= Some(1 << 30)
-    });
-    assert!(!dev.cli.call(&["gpus"]).ok().contains("pid"));
-    dev.cli.call(&["cancel", "--kill", job.trim()]).ok();
-
-    let mut outsider = on_this_machine(&sandbox).other("python3", &["-c", HOLD_A_GIB]);
-    outsider.until_it_says("holding");
-    until("its GPU is withheld", || {
-        dev.cli.call(&["gpus"]).ok().contains(&format!("(python3, pid {})", outsider.id()))
-    });
 }
