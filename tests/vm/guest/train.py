@@ -1,4 +1,4 @@
-"""The user's program. It fits a line, saves the result, and prints what it can tell of its process."""
+"""A user's program. It fits a line, saves the result, and prints what it sees of its process."""
 
 import errno
 import json
