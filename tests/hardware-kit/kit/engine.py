@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import os
 import shutil
@@ -57,16 +56,6 @@ def docker_settings(folder: Path) -> dict[str, object]:
     }
 
 
-def link_missing_libraries(folder: Path) -> None:
-    """Fills a folder with those of the kit's libraries that the machine lacks."""
-    folder.mkdir()
-    for library in (KIT / "engine/lib").iterdir():
-        try:
-            ctypes.CDLL(library.name)
-        except OSError:
-            (folder / library.name).symlink_to(library)
-
-
 def remove_empty_folders(folders: list[Path]) -> None:
     for folder in folders:
         with contextlib.suppress(OSError):
@@ -90,11 +79,7 @@ def start_bundled_engine(runner: Runner, cleanup: contextlib.ExitStack) -> Docke
         cleanup.callback(subprocess.run, ["umount", str(CGROUPS)])
     cleanup.callback(remove_cgroups)
 
-    link_missing_libraries(folder / "lib")
-    variables = {
-        "PATH": f"{KIT / 'engine'}:{os.environ['PATH']}:/usr/sbin:/sbin",
-        "LD_LIBRARY_PATH": str(folder / "lib"),
-    }
+    variables = {"PATH": f"{KIT / 'engine'}:{os.environ['PATH']}:/usr/sbin:/sbin"}
     (folder / "containerd.toml").write_text(CONTAINERD_SETTINGS.format(folder=folder))
     containerd = [str(KIT / "engine/containerd"), "--config", f"{folder}/containerd.toml"]
     cleanup.enter_context(runner.background("containerd", containerd, "booted", variables))
