@@ -1,8 +1,8 @@
 //! What remuda reads from NVML, beside `nvidia-smi`. These tests need no containers.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::programs::{Process, json, nvidia_smi, remuda};
 
@@ -54,12 +54,9 @@ fn every_gpu_can_be_registered_for_xid_events() {
     watcher.wait_for_output("]}}");
     let said: Value =
         serde_json::from_str(watcher.stdout().trim().lines().last().unwrap()).unwrap();
-    let cards = BTreeSet::from_iter(
-        said["watching"]["cards"].as_array().unwrap().iter().map(|card| card.as_str().unwrap()),
-    );
-    let listed = nvidia_smi(&["--query-gpu=uuid", "--format=csv,noheader"]);
-    assert_eq!(cards, listed.lines().collect(), "{said}");
-    // Long enough for several waits for an event to time out.
+    assert_eq!(said, json!({"watching": {"refused": []}}));
+    // The watcher exits at once if it has no GPU to watch. The pause is long enough for several of
+    // its waits for an event to time out.
     std::thread::sleep(Duration::from_secs(2));
     assert!(!watcher.has_ended(), "{}", watcher.stderr());
 }

@@ -102,3 +102,14 @@ def agent_setting(guest: Machine, line: str) -> Iterator[None]:
         yield
     finally:
         guest.output(f"sed -i 1d {file}; systemctl restart remuda-agent")
+
+
+@contextmanager
+def stand_in_cuda(guest: Machine) -> Iterator[None]:
+    """Gives the guest a libcuda. The stand-in NVML answers CUDA's calls too, on the CPU."""
+    library = "/usr/lib/x86_64-linux-gnu/libcuda.so.1"
+    guest.output(f"install -m 644 /mnt/libstand_in_nvml.so {library}")
+    try:
+        yield
+    finally:
+        guest.output(f"rm {library}")

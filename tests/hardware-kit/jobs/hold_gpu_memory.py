@@ -1,11 +1,13 @@
 """Holds so many MiB of the first GPU that it sees, for five minutes. It needs only the driver."""
 
 import ctypes
+import os
 import sys
 import time
 
 CUDA_ERROR_OUT_OF_MEMORY = 2
 
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
 cuda = ctypes.CDLL("libcuda.so.1")
 
 

@@ -142,26 +142,36 @@ def over_its_share(cluster: Cluster) -> str:
 
 def outside_process(cluster: Cluster, can_run_jobs: bool) -> str:
     runner = cluster.runner
-    if can_run_jobs:
-        cluster.count_free_gpus()
+    idle = [gpu["uuid"] for gpu in cluster.query("gpus") if not gpu["outsiders"]]
+    if not idle:
+        raise NotTested("remuda lists no idle GPU")
 
-    def gpus_with(pid: int) -> list[dict[str, Any]]:
-        gpus = cluster.query("gpus")
-        return [gpu for gpu in gpus if any(other["pid"] == pid for other in gpu["outsiders"])]
+    def chosen_gpu() -> dict[str, Any]:
+        return next(gpu for gpu in cluster.query("gpus") if gpu["uuid"] == idle[0])
 
-    with runner.background("outsider", [*HOLD_GPU_MEMORY, "256"], "holding") as pid:
-        runner.wait_until(f"`remuda gpus` lists process {pid}", lambda: bool(gpus_with(pid)))
-        [gpu] = gpus_with(pid)
+    command = [*HOLD_GPU_MEMORY, "256"]
+    with runner.background(
+        "outsider", command, "holding", {"CUDA_VISIBLE_DEVICES": idle[0]}
+    ) as pid:
+        runner.wait_until("`remuda gpus` lists it", lambda: bool(chosen_gpu()["outsiders"]))
+        gpu = chosen_gpu()
+        listed = [process["pid"] for process in gpu["outsiders"]]
+        require(listed == [pid], f"the process is {pid}, and `remuda gpus` lists {listed}")
+        if not can_run_jobs:
+            raise NotTested(
+                f"remuda saw process {pid} on its GPU, but no job could ask for that GPU"
+            )
         seen = f"GPU {gpu['index']} was {gpu['state']}: {gpu['reason']}"
         require(gpu["state"] == "unavailable", seen)
-        if not can_run_jobs:
-            return f"remuda saw process {pid} on GPU {gpu['index']}; no job could be tried"
-        if len(gpu["outsiders"]) > 1:
-            return f"{seen}; no job was tried, since other processes use that GPU too"
 
         free = sum(other["state"] == "free" for other in cluster.query("gpus"))
         job = cluster.submit(f"--gpus {free + 1}", "true")
-        runner.wait_until("the job is told to wait", lambda: bool(cluster.show(job)["waiting"]))
+
+        def is_decided() -> bool:
+            shown = cluster.show(job)
+            return bool(shown["waiting"] or shown["started_at"])
+
+        runner.wait_until("the job starts or is told to wait", is_decided)
         require(cluster.show(job)["started_at"] is None, f"{seen}, and a job started on it")
     cluster.wait_for_success(job)
     return f"{seen}. A job waited for it, and ran when the process had ended"

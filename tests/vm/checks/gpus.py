@@ -1,4 +1,4 @@
-"""A node whose GPUs come from the stand-in NVML, with no CUDA and no container toolkit."""
+"""A node whose GPUs come from the stand-in NVML, and which has no container toolkit."""
 
 import json
 
@@ -11,6 +11,9 @@ from cluster import (
     node,
     query,
     run_job,
+    stand_in_cuda,
+    submit_job,
+    wait_for_log,
     wait_until,
 )
 from machine import Machine
@@ -42,3 +45,24 @@ def check_an_image_gets_no_gpu_without_the_toolkit(guest: Machine) -> None:
     after = node(guest)
     expect_equal((after["state"], after["back_off_until"]), ("ready", None))
     guest.output(f"remuda cancel {job}", "alice")
+
+
+def check_node_test_runs_its_container_under_the_agents_unit(guest: Machine) -> None:
+    with stand_in_cuda(guest):
+        results = json.loads(guest.output("remuda node test --json", "admin"))
+    expect_equal([result["outcome"] for result in results], ["passed"] * len(GPUS))
+
+
+def check_a_fraction_gets_the_drivers_limit_on_its_cgroup(guest: Machine) -> None:
+    expect_equal([gpu["has_hard_limit"] for gpu in query(guest, "gpus")], [True] * len(GPUS))
+    # The stand-in records each limit in this file, and the job sees the node's /etc.
+    limits = "/etc/stand-in-gpus.json.limits"
+    guest.output(f"install -m 644 /dev/null {limits}")
+    job = submit_job(guest, f"cat {limits}; exec sleep 601", "--gpus 0.5")
+    wait_for_log(guest, job, "cgroup")
+    limit = json.loads(guest.output(f"remuda logs {job}"))
+
+    cgroup = guest.output("cut -d: -f3 /proc/$(pgrep --full '^sleep 601')/cgroup")
+    [gpu] = query(guest, f"show {job}")["tasks"][0]["gpus"]
+    expect_equal(limit, {"gpu": gpu, "cgroup": f"/sys/fs/cgroup{cgroup}", "hard": 40 << 30})
+    guest.output(f"remuda cancel --kill {job}")

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cluster import SERVICES, expect_equal, expect_in
+from cluster import SERVICES, expect_equal, expect_in, stand_in_cuda
 from machine import Machine
 
 # The kit's own limit is meant for a real machine, and emulation is many times slower.
 MINUTES = 25
 RUN_THE_KIT = f"/opt/remuda-hardware-kit/run --minutes {MINUTES}"
-STAND_INS = "STAND_IN_NVML_SCRIPT=/opt/stand-ins/gpus.json LD_LIBRARY_PATH=/opt/stand-ins"
+STAND_INS = "STAND_IN_NVML_SCRIPT=/opt/stand-ins/gpus.json"
 
 # What the kit must not use, because it brings its own.
 HIDDEN = """
@@ -36,7 +36,7 @@ def a_machine_without_docker(guest: Machine) -> Iterator[None]:
         if [ ! -d /opt/remuda-hardware-kit ]; then
             tar --extract --file /mnt/kit.tar.xz --directory /opt
         fi
-        install -D -m 644 -t /opt/stand-ins /mnt/libcuda.so.1 /mnt/gpus.json
+        install -D -m 644 -t /opt/stand-ins /mnt/gpus.json
         systemctl stop {units}
         for file in {hidden}; do [ ! -e $file ] || mv $file $file.hidden; done
     """)
@@ -64,11 +64,12 @@ def run_the_kit(guest: Machine, user: str) -> str:
 
 
 def check_it_runs_jobs_on_its_own_engine(guest: Machine) -> None:
-    with a_machine_without_docker(guest):
+    with stand_in_cuda(guest), a_machine_without_docker(guest):
         report = run_the_kit(guest, "root")
     expect_in("containers the kit's Docker", report)
     expect_in("passed a job with no GPU runs", report)
     stand_in = "only on stand-in GPUs, where"
+    expect_in(f"not tested `remuda node test` proves each GPU {stand_in} GPU 0 passed", report)
     expect_in(f"not tested two jobs share a GPU {stand_in} they allocated", report)
     expect_in(f"not tested a job is held to its share {stand_in} the watchdog", report)
     expect_in(f"not tested an outside process withholds its GPU {stand_in} GPU 0", report)
@@ -77,9 +78,9 @@ def check_it_runs_jobs_on_its_own_engine(guest: Machine) -> None:
 
 
 def check_it_does_the_rest_where_containers_cannot_run(guest: Machine) -> None:
-    with a_machine_without_docker(guest):
+    with stand_in_cuda(guest), a_machine_without_docker(guest):
         report = run_the_kit(guest, "alice")
     expect_in("the kit's engine needs root", report)
     expect_in("not tested a job with no GPU runs containers cannot run here", report)
-    expect_in("only on stand-in GPUs, where remuda saw process", report)
+    expect_in("not tested an outside process withholds its GPU remuda saw process", report)
     expect_in("1 passed, 0 failed", report)

@@ -26,13 +26,11 @@ def update_script() -> None:
         command = read_words(process / "cmdline")
         if len(command) != 3 or not command[1].endswith("hold_gpu_memory.py"):
             continue
-        # A process outside remuda takes the first GPU.
-        uuid = next(iter(gpus))
-        for variable in read_words(process / "environ"):
-            if variable.startswith("REMUDA_GPUS="):
-                uuid = variable.removeprefix("REMUDA_GPUS=")
+        variables = read_words(process / "environ")
         memory_bytes = (int(command[2]) + CONTEXT_MIB) << 20
-        gpus[uuid]["processes"].append([int(process.name), memory_bytes])
+        for uuid, gpu in gpus.items():
+            if f"REMUDA_GPUS={uuid}" in variables or f"CUDA_VISIBLE_DEVICES={uuid}" in variables:
+                gpu["processes"].append([int(process.name), memory_bytes])
     draft = SCRIPT.with_suffix(".new")
     draft.write_text(json.dumps(script))
     draft.replace(SCRIPT)
