@@ -45,6 +45,8 @@ pub struct Setup {
     pub has_default_pace: bool,
     /// The agents serve their metrics, at [`Cluster::metrics_address`].
     pub serves_metrics: bool,
+    /// The nodes' driver has the stand-in CUDA, which [`Sandbox::script_cuda`] can make fail.
+    pub has_cuda: bool,
 }
 
 impl Setup {
@@ -195,7 +197,7 @@ impl Cluster {
              [limits]\n{pace}{}\n{}",
             self.agent_state(file_name),
             self.docker.socket,
-            stand_in_nvml(),
+            self.nvml_library(),
             self.host,
             metrics.unwrap_or_default() + &self.setup.agent_keys,
             self.setup.agent_limits,
@@ -203,6 +205,13 @@ impl Cluster {
             format_args!("subtract_outside_use = {}\n{cleaning}", self.setup.subtracts_outside_use),
         );
         self.sandbox.write(&format!("{file_name}.toml"), config);
+    }
+
+    fn nvml_library(&self) -> PathBuf {
+        if !self.setup.has_cuda {
+            return stand_in_nvml();
+        }
+        self.sandbox.install_cuda()
     }
 
     pub fn script_gpus(&self, node: &str, script: &Script) {
