@@ -20,7 +20,6 @@ mod files;
 mod formats;
 mod gpus;
 mod hard_limits;
-mod hardware;
 mod heads;
 mod health;
 mod input;
