@@ -177,7 +177,7 @@ mod tests {
         assert_eq!(verdict(&whole).unwrap(), "c");
         for at in 0..whole.len() {
             let mut changed = whole.clone();
-            changed[at] ^= 2;
+            changed[at] ^= 1;
             assert!(verdict(&whole[..at]).is_err() && verdict(&changed).is_err(), "byte {at}");
             if at == TITLE.len() {
                 assert!(
