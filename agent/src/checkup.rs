@@ -23,6 +23,8 @@ use crate::{
     toolkit::{self, Injector},
 };
 
+/// The name of the check of Docker's `live-restore`, which `join` reports on by itself.
+pub const LIVE_RESTORE: &str = "live-restore";
 const LEAST_DOCKER: [u32; 2] = [20, 10];
 
 async fn probe(config: &Config) -> Probe {
@@ -70,9 +72,9 @@ fn docker(info: &SystemInfo) -> [Finding; 2] {
         () => Finding::ok("docker", version),
     };
     let live_restore = match info.live_restore_enabled {
-        Some(true) => Finding::ok("live-restore", "jobs outlast a restart of Docker"),
+        Some(true) => Finding::ok(LIVE_RESTORE, "jobs outlast a restart of Docker"),
         _ => Finding::warning(
-            "live-restore",
+            LIVE_RESTORE,
             "it is off, so restarting or upgrading Docker stops every job",
             r#"add `"live-restore": true` to /etc/docker/daemon.json, then run `systemctl reload docker`"#,
         ),

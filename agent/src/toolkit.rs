@@ -50,7 +50,7 @@ pub(crate) struct State {
     has_hook_program: bool,
     /// The ways in which a known-good container has failed to get a GPU, with Docker's words.
     faults: BTreeMap<Injector, String>,
-    /// Those with which it last failed. It may work with others, so only these can clear it.
+    /// The GPUs with which the toolkit last failed. It may work with others, so these are the ones to retest.
     suspects: Vec<GpuUuid>,
 }
 
@@ -104,7 +104,7 @@ fn has_hook_program() -> bool {
     env::split_paths(&path).any(|folder| folder.join(HOOK_PROGRAM).is_file())
 }
 
-/// Believes what is installed until it has failed. Anything else takes a known-good container.
+/// An installed toolkit is assumed to work until it has failed. Otherwise a known-good container tests it.
 async fn examine(
     node: &Arc<Node>,
     gpus: Vec<GpuUuid>,

@@ -11,7 +11,7 @@ use remuda_common::{limits, mistake::Mistake, policy::Policy, units::Bytes};
 use remuda_link::files::{PRIVATE, replace};
 use serde::de::DeserializeOwned;
 
-const STDIN: &str = "/dev/stdin";
+pub const STDIN: &str = "/dev/stdin";
 pub const LARGEST_CONFIG: Bytes = Bytes::mib(1);
 
 /// Reads one byte past the limit, so that a caller can tell that it was passed.

@@ -282,7 +282,7 @@ impl JobArgs {
             return Err(Mistake::new("a shell needs its input, so it has no --no-stdin"));
         }
         let is_used_up =
-            self.file.as_ref().is_some_and(|file| files::or_stdin(file) == Path::new("/dev/stdin"));
+            self.file.as_ref().is_some_and(|file| files::or_stdin(file) == Path::new(files::STDIN));
         Ok(!self.no_stdin && !self.is_shell && !is_used_up)
     }
 

@@ -19,7 +19,7 @@ words!(ResourceLimit {
     StackSize = "stack",
 });
 
-// What is left of a terminal's input is lost to nobody when its client goes. A stream's would be.
+// When `remuda run` has gone, a terminal's input is ended. A stream's stays open, since it is incomplete.
 words!(InputKind { Terminal = "terminal", Stream = "stream", });
 
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -15,7 +15,9 @@ use std::{
 
 use bollard::{
     BollardRequest, Docker,
-    models::{ContainerCreateBody, ContainerState, ContainerStatsResponse, SystemInfo},
+    models::{
+        ContainerCreateBody, ContainerState, ContainerStatsResponse, ContainerSummary, SystemInfo,
+    },
     query_parameters::{
         CreateContainerOptions, KillContainerOptions, ListContainersOptions,
         RemoveContainerOptions, StatsOptions,
@@ -207,11 +209,15 @@ impl Engine {
 
     pub async fn list(&self, owner: &Owner) -> Result<Vec<Assignment>, Error> {
         let labels = owner.own_labels().map(|(key, value)| format!("{key}={value}"));
-        let filters = Some(HashMap::from([("label".to_owned(), labels.to_vec())]));
-        let options = ListContainersOptions { all: true, filters, ..Default::default() };
-        let found = self.client()?.list_containers(Some(options)).await;
-        let found = found.map_err(|error| self.explain(error))?;
+        let found = self.with_labels(labels.to_vec()).await?;
         Ok(found.iter().filter_map(|container| from_labels(container.labels.as_ref()?)).collect())
+    }
+
+    /// The containers, running or not, that have all these labels. Each is `KEY` or `KEY=VALUE`.
+    async fn with_labels(&self, labels: Vec<String>) -> Result<Vec<ContainerSummary>, Error> {
+        let filters = Some(HashMap::from([("label".to_owned(), labels)]));
+        let options = ListContainersOptions { all: true, filters, ..Default::default() };
+        self.client()?.list_containers(Some(options)).await.map_err(|error| self.explain(error))
     }
 
     pub async fn create(&self, name: &str, body: ContainerCreateBody) -> Result<(), Error> {

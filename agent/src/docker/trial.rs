@@ -1,10 +1,10 @@
 //! Short containers of remuda's own, which show what a node can do.
 
-use std::{collections::HashMap, path::Path};
+use std::path::Path;
 
 use bollard::{
     models::{ContainerCreateBody, HostConfig, HostConfigLogConfig},
-    query_parameters::{ListContainersOptions, LogsOptions, RemoveContainerOptions},
+    query_parameters::{LogsOptions, RemoveContainerOptions},
 };
 use futures_util::TryStreamExt;
 use remuda_common::{time::Timestamp, units::Span};
@@ -63,10 +63,7 @@ impl Engine {
     }
 
     async fn remove_stale_trials(&self) -> Result<(), Error> {
-        let filters = Some(HashMap::from([("label".to_owned(), vec![LABEL.to_owned()])]));
-        let options = ListContainersOptions { all: true, filters, ..Default::default() };
-        let found = self.client()?.list_containers(Some(options)).await;
-        for container in found.map_err(|error| self.explain(error))? {
+        for container in self.with_labels(vec![LABEL.to_owned()]).await? {
             let created = Timestamp::from_millis(container.created.unwrap_or(0) * 1000);
             if let Some(id) = container.id.filter(|_| created + STALE_AFTER < crate::now()) {
                 self.remove_by_force(&id).await?;

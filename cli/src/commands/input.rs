@@ -30,13 +30,15 @@ use tokio::{sync::mpsc, time::sleep};
 use super::follow::{self, RETRY_AFTER};
 use crate::{
     client::{self, Client},
+    files::STDIN,
     session::{Outgoing, Session},
 };
 
-/// So much of the latest input is kept, to be sent again. Far less is ever in flight.
+/// How much of the latest input is kept, to be sent again. Far less is ever in flight.
 const KEPT: Bytes = Bytes::mib(64);
-/// The pauses between tries to open a session double, from the first to the second of these.
-const PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(3)];
+/// The pause between tries to open a session doubles each time.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 const LOOK_FOR_THE_FOREGROUND_EVERY: Duration = Duration::from_millis(200);
 
 fn is_in_the_background() -> bool {
@@ -57,8 +59,8 @@ pub fn kind() -> Option<InputKind> {
         let found = fs::metadata(path).ok().filter(|found| found.file_type().is_char_device());
         found.map(|found| found.rdev())
     };
-    let is_null = device("/dev/stdin").is_some_and(|own| Some(own) == device("/dev/null"));
-    (!is_null && !Path::new("/dev/stdin").is_dir()).then_some(InputKind::Stream)
+    let is_null = device(STDIN).is_some_and(|own| Some(own) == device("/dev/null"));
+    (!is_null && !Path::new(STDIN).is_dir()).then_some(InputKind::Stream)
 }
 
 /// Reads until the end. This blocks.
@@ -185,8 +187,7 @@ pub async fn pass(client: &Client, job: JobId, task: u32) -> anyhow::Error {
     let was_a_terminal = io::stdin().is_terminal();
     let query = SessionQuery { task: Some(task), as_owner: false };
     let mut done = 0;
-    let [shortest_pause, longest_pause] = PAUSES;
-    let mut pause = shortest_pause;
+    let mut pause = SHORTEST_PAUSE;
     loop {
         let attempt = match next_attempt(client, job, task, done).await {
             Ok(attempt) => attempt,
@@ -196,10 +197,10 @@ pub async fn pass(client: &Client, job: JobId, task: u32) -> anyhow::Error {
         let Ok(mut session) = Session::open(client, job, &query, &Message::Input).await else {
             // The task has only just begun or ended, or the cluster is away.
             sleep(pause).await;
-            pause = longest_pause.min(2 * pause);
+            pause = LONGEST_PAUSE.min(2 * pause);
             continue;
         };
-        pause = shortest_pause;
+        pause = SHORTEST_PAUSE;
         // Until the job runs, what is typed stays in the terminal, where its user can still edit it.
         let input = input.get_or_insert_with(|| Input::open(was_a_terminal));
         tokio::select! {

@@ -1,6 +1,6 @@
 //! `node test`.
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use remuda_common::{
     api::NodeView,
     cuda::{GPU_TEST_TIMEOUT, GpuTest, TestOutcome},
@@ -52,11 +52,7 @@ pub async fn run(client: &Client, Args { nodes, format }: Args) -> anyhow::Resul
     }
     let patient = Endpoint::with_patience(client.current_link(), 2 * GPU_TEST_TIMEOUT.duration())?;
     let test = |node| patient.call::<Vec<GpuTest>>(patient.post(&format!("nodes/{node}/test")));
-    let mut answers = stream::iter(nodes).map(test).buffered(NODES_AT_ONCE);
-    let mut results = Vec::new();
-    while let Some(answer) = answers.next().await {
-        results.extend(answer?);
-    }
+    let results = stream::iter(nodes).map(test).buffered(NODES_AT_ONCE).try_concat().await?;
     format.print(&results, |results| table(results))?;
     let failed = results.iter().filter(|test| test.outcome == TestOutcome::Failed).count();
     anyhow::ensure!(

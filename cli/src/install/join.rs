@@ -205,7 +205,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Some((_, config)) = &agent {
         let mut findings = remuda_agent::checkup::machine(config).await?;
         // `live-restore` is turned on and reported below, so that a refused join changes nothing.
-        findings.retain(|finding| finding.check != live_restore::CHECK);
+        findings.retain(|finding| finding.check != remuda_agent::checkup::LIVE_RESTORE);
         if let Some(fault) = report(findings) {
             return Err(as_mistake(fault));
         }

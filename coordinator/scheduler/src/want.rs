@@ -24,7 +24,7 @@ pub(crate) enum Lack {
     Label,
     Toolkit,
     Cuda(CudaVersion),
-    Fitness,
+    UnfitForJob,
     Gpus,
     Cpus,
     Memory,
@@ -206,7 +206,7 @@ impl Want {
         }
         self.check_software(machine)?;
         if self.demand.unfit_nodes.contains_key(&machine.name) {
-            return Err(Lack::Fitness);
+            return Err(Lack::UnfitForJob);
         }
         if self.scope.whole_machines && room.tasks < machine.idle.tasks {
             return Err(Lack::Idleness);
@@ -281,7 +281,7 @@ impl Want {
             Lack::Cuda(wanted) => {
                 Refusal::CudaTooOld { wanted, newest: machine.inventory.cuda_version }
             }
-            Lack::Fitness => Refusal::UnfitForJob {
+            Lack::UnfitForJob => Refusal::UnfitForJob {
                 detail: self.demand.unfit_nodes.get(&machine.name).cloned().unwrap_or_default(),
             },
             Lack::Label => match (self.missing_label(machine), self.missing_feature(machine)) {

@@ -22,8 +22,6 @@ use self::{
 use super::Places;
 use crate::output;
 
-/// The name of the check in `remuda doctor` that reports the same setting.
-pub const CHECK: &str = "live-restore";
 const DEFAULT_CONFIG_FILE: &str = "/etc/docker/daemon.json";
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
