@@ -169,7 +169,10 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it(san
     }
     assert!(fs::read(alice.folder.join("back/out")).unwrap() == fs::read(input).unwrap());
     assert_eq!(alice.read("back/late"), "three\n");
-    assert_has!(cluster.site.hosts["head4"].root.call(&["audit"]).ok(), "remove a head");
+    // Each stream elects its own leader, and the lost head may have led this one.
+    let newcomer = &cluster.site.hosts["head4"].root;
+    until("the audit stream has a leader", || newcomer.call(&["audit"]).code == Some(0));
+    assert_has!(newcomer.call(&["audit"]).ok(), "remove a head");
 }
 
 /// One job ends while no head is up, and one runs on.
