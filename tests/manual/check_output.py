@@ -18,6 +18,7 @@ Each page gets a new `remuda dev` cluster, so its job ids start at 1. The cluste
 `fake-1`, with four fake GPUs. The page's commands run in order in one bash, with no terminal and
 no input. They run as `ann`, an admin with uid 41001, in the empty directory /home/ann/project.
 (The real path has a temporary prefix, which is removed from the output. In commands, write `~`.)
+`$DEPLOY` is a copy of deploy/, for hidden steps that need an example or a policy.
 
 Every command must exit with 0, unless the next command is `echo $?` or the block has `exit`.
 
@@ -39,14 +40,17 @@ Never sleep to let something happen. Wait for it, with one of these in a `hidden
     until_state ID STATE               Waits until the job has this state.
     until_output REGEX COMMAND...      Repeats the command until its output matches (`grep -E`).
 
+A node's score follows the load of the real machine, and so does the choice between two fake nodes.
+Leave scores out with `...`, and give `--hosts` where the output names a job's node.
+
 What may always differ
 ----------------------
 - The padding between columns, and spaces at the end of a line. Indentation must match.
 - Timestamps, loopback ports, tokens, and random ids (UUIDs, or 8 or more hexadecimal digits).
-- Whatever the page leaves out: a line of `...` stands for any number of lines, and `...` at the
-  end of a line stands for the rest of that line.
-- Lines such as `remuda: job 1: REASON` are dropped. On a terminal they are a spinner that
-  disappears when the job starts.
+- Whatever the page leaves out: a line of `...` stands for any number of lines, and `...` within
+  a line stands for any text on that line.
+- The lines `remuda: job 1: REASON` of `run`, `shell` and `attach`, which are dropped. On a
+  terminal they are a spinner that disappears when the job starts.
 """
 
 import argparse

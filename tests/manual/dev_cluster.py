@@ -13,6 +13,7 @@ from pathlib import Path
 
 from shell import Shell
 
+DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 USER = "ann"
 UID = 41001
 # The cluster listens on a free port, and the manual shows the default one.
@@ -35,6 +36,7 @@ def dev_cluster(binary: Path, flags: list[str]) -> Iterator[Shell]:
             (root / name).chmod(0o755)
         remuda = root / "bin/remuda"
         install(binary, remuda)
+        shutil.copytree(DEPLOY, root / "deploy")
 
         # The cluster shares its HOME, TMPDIR and working directory with jobs, so all are private.
         env = {
@@ -69,6 +71,7 @@ def dev_cluster(binary: Path, flags: list[str]) -> Iterator[Shell]:
             "USER": USER,
             "LANG": "C.UTF-8",
             "TZ": "UTC",
+            "DEPLOY": f"{root}/deploy",
         }
         shell = Shell(root / "scratch", home / "project", user_env, UID)
         cleanup.callback(shell.close)

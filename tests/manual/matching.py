@@ -32,9 +32,8 @@ def normalise(lines: list[str], varies: list[str]) -> list[str]:
 def line_pattern(line: str) -> str:
     if line.strip() == ELLIPSIS:
         return r"(?:.*\n)*"
-    if line.endswith(ELLIPSIS):
-        return re.escape(line.removesuffix(ELLIPSIS).rstrip()) + r".*\n"
-    return re.escape(line) + r"\n"
+    parts = re.split(rf" *{re.escape(ELLIPSIS)} *", line)
+    return ".*".join(map(re.escape, parts)) + r"\n"
 
 
 def matches(shown: list[str], actual: list[str], varies: list[str]) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 # Only a command that hangs reaches this, so it is generous enough for a loaded machine.
 COMMAND_TIMEOUT_SECONDS = 120
+SHOWS_PROGRESS = re.compile(r"\bremuda (run|shell|attach)\b")
 PROGRESS_LINE = re.compile(r"remuda: job \d+: ")
 
 WAIT_FUNCTIONS = r"""
@@ -81,7 +82,10 @@ class Shell:
             raise ShellError(
                 f"`{command}` exited with {self._last_status}, not {expected_status}\n{output}"
             )
-        return [line for line in output.splitlines() if not PROGRESS_LINE.match(line)]
+        lines = output.splitlines()
+        if SHOWS_PROGRESS.search(command):
+            return [line for line in lines if not PROGRESS_LINE.match(line)]
+        return lines
 
     def run_script(self, script: str) -> None:
         """Fails at the first command that fails. Unlike `set -e`, it leaves the shell running."""

@@ -69,6 +69,8 @@ class Matching(unittest.TestCase):
         self.assertTrue(matches(shown, ["first of all", "a", "b", "last"], []))
         self.assertFalse(matches(shown, ["second", "last"], []))
         self.assertFalse(matches(shown, ["first", "last", "more"], []))
+        self.assertTrue(matches(["a  ...  z"], ["a  b c  z"], []))
+        self.assertFalse(matches(["a  ...  z"], ["a  b c  y"], []))
 
 
 class Running(unittest.TestCase):
