@@ -1,8 +1,8 @@
-//! The examples in deploy/, run as their first lines say.
+//! The examples in deploy/, run as their first lines say, and those in the manual.
 
 use std::{
-    fs,
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use remuda_harness::{Cli, Dev, Sandbox, assert_has};
@@ -48,14 +48,12 @@ fn the_examples_run_on_a_pretended_cluster() {
     }
 }
 
+/// Runs every command that the manual shows with its output. The script describes the conventions.
 #[test]
-fn the_first_steps_of_the_manual_run_as_typed() {
-    let (sandbox, root) = (crate::sandbox(), Path::new(env!("CARGO_MANIFEST_DIR")));
-    let dev = Dev::start(&sandbox, &["--fake-gpus", "4"]);
-    let page = fs::read_to_string(root.join("docs/start.md")).unwrap();
-    let steps = page.split("```sh\n").nth(2).unwrap().split("```").next().unwrap();
-    let path = format!("{}:/usr/bin:/bin", sandbox.binary.parent().unwrap().display());
-    let cli = dev.cli.with_env("PATH", path);
-    assert_has!(cli.other("sh", &["-ec", steps]).finish().ok(), "trial 3");
-    assert_has!(cli.call(&["squeue"]).fails_with(2), "use `remuda jobs --all`");
+fn the_manual_shows_real_output() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/manual/check_output.py");
+    let output = Command::new(script).arg(env!("CARGO_BIN_EXE_remuda")).output().unwrap();
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{stdout}{stderr}");
 }
