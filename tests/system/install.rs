@@ -12,7 +12,7 @@ use remuda_harness::{Cli, Site, USER_ID, assert_has, docker, until};
 
 use crate::{SMALL, gate, sandbox};
 
-const GUIDE: &str = include_str!("../../docs/install.md");
+const GUIDE: &str = include_str!("../../docs/admin/install.md");
 
 /// Its date is off by what the file says, such as `+13h`.
 fn with_clock(cli: &Cli, file: &Path) -> Cli {
