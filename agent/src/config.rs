@@ -1,4 +1,4 @@
-//! The agent's configuration file. docs/configuration.md explains each key.
+//! The agent's configuration file. docs/reference/configuration.md explains each key.
 
 use std::{
     net::{IpAddr, SocketAddr},

@@ -1,4 +1,4 @@
-//! What goes wrong with GPUs, and how grave it is. docs/health.md has the table.
+//! What goes wrong with GPUs, and how grave it is. docs/admin/health.md has the table.
 
 use std::fmt;
 

@@ -1,4 +1,4 @@
-//! Limits on what people may bring. docs/jobs.md lists them.
+//! Limits on what people may bring. docs/reference/job-settings.md lists them.
 
 use crate::units::{Bytes, Cpus, Gpus, Span};
 

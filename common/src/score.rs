@@ -1,4 +1,4 @@
-//! Host scores, as they are set and shown. docs/health.md says how they are learnt.
+//! Host scores, as they are set and shown. docs/admin/health.md says how they are learnt.
 
 use std::{fmt, iter::Sum, ops::Add};
 

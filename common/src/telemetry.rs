@@ -1,4 +1,5 @@
-//! The messages that monitoring tools may subscribe to. docs/monitoring.md describes them.
+//! The messages that monitoring tools may subscribe to.
+//! docs/reference/monitoring.md describes them.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

@@ -1,4 +1,4 @@
-//! The coordinator's configuration file. docs/configuration.md explains each key.
+//! The coordinator's configuration file. docs/reference/configuration.md explains each key.
 
 use std::{net::SocketAddr, path::PathBuf};
 

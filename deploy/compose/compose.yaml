@@ -1,4 +1,4 @@
-# The head of a cluster. docs/install.md has the steps.
+# The head of a cluster. docs/admin/install.md has the steps.
 x-remuda: &remuda
   image: remuda
   build: {context: ../.., dockerfile: deploy/compose/Dockerfile}

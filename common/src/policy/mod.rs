@@ -1,4 +1,5 @@
-//! Who may use which nodes, on what terms, and how the queue is served. docs/policy.md has each key.
+//! Who may use which nodes, on what terms, and how the queue is served.
+//! docs/reference/policy.md has each key.
 
 mod access;
 mod check;

@@ -12,7 +12,8 @@ use crate::{
     synth::Workload,
 };
 
-/// The public traces are not part of the project. docs/simulator.md says where to get them.
+/// The public traces are not part of the project.
+/// docs/reference/simulator.md says where to get them.
 fn public(name: &str) -> Option<Source> {
     let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
     let path = std::env::var_os("REMUDA_TRACES").map_or(usual, Into::into).join(name);

@@ -1,4 +1,5 @@
-//! The `[store.s3]` table of the coordinator's configuration. docs/files.md explains each key.
+//! The `[store.s3]` table of the coordinator's configuration.
+//! docs/reference/configuration.md explains each key.
 
 use std::path::{Path, PathBuf};
 

@@ -1,4 +1,4 @@
-"""The package and the steps of docs/install.md, on the stack that users have."""
+"""The package and the steps of docs/admin/install.md, on the stack that users have."""
 
 import json
 

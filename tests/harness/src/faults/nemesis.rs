@@ -117,7 +117,7 @@ impl Kind {
     }
 }
 
-/// As docs/failures.md has an admin do it.
+/// As docs/admin/high-availability.md has an admin do it.
 fn restart_in_turn(cluster: &mut ThreeHeads) {
     for head in HEADS {
         cluster.until_whole();
