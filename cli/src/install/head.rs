@@ -32,8 +32,7 @@ use crate::{client::Client, nats_server};
 
 /// Not NATS's usual one, which a distribution's own nats-server takes when it is installed.
 pub const NATS_PORT: u16 = 7462;
-pub const FIRST_LINES: &str =
-    "# remuda's docs/reference/configuration.md explains each key. Restart the coordinator after a change.\n";
+pub const FIRST_LINES: &str = "# remuda's docs/reference/configuration.md explains each key. Restart the coordinator after a change.\n";
 /// It may hold the keys to S3.
 const FOR_THE_GROUP: u32 = 0o640;
 

@@ -21,8 +21,7 @@ use super::{
 };
 use crate::{commands::tokens, output};
 
-const FIRST_LINES: &str =
-    "# remuda's docs/reference/configuration.md explains each key. Restart the agent after a change.\n";
+const FIRST_LINES: &str = "# remuda's docs/reference/configuration.md explains each key. Restart the agent after a change.\n";
 
 #[derive(clap::Args)]
 pub struct Args {
