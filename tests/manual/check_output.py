@@ -40,7 +40,7 @@ Never sleep to let something happen. Wait for it, with one of these in a `hidden
     until_state ID STATE               Waits until the job has this state.
     until_output REGEX COMMAND...      Repeats the command until its output matches (`grep -E`).
 
-A node's score follows the load of the real machine, and so does the choice between two fake nodes.
+A node's score follows the load of the real machine, and the choice between equal nodes varies.
 Leave scores out with `...`, and give `--hosts` where the output names a job's node.
 
 What may always differ
