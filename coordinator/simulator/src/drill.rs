@@ -196,7 +196,7 @@ impl Run<'_> {
     fn decide(&mut self, now: Timestamp) {
         settle(&mut self.scheduler, now);
         let mut nodes = self.scheduler.take_stirred_nodes();
-        for decision in self.scheduler.take_decisions() {
+        for decision in crate::replay::take_decisions(&mut self.scheduler) {
             if let Some(job) = decision.event.finished_job() {
                 self.result.jobs_lost += u64::from(self.jobs.remove(&job).is_some());
             }

@@ -4,6 +4,8 @@
 
 mod accuracy;
 mod chart;
+#[cfg(test)]
+mod digests;
 mod drill;
 #[cfg(test)]
 mod fuzz;

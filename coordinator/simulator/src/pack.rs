@@ -179,7 +179,7 @@ impl Packing {
                     _ => scheduler.handle(now, Input::Cancel { job, by: user.clone() }),
                 }
             }
-            scheduler.take_decisions();
+            crate::replay::take_decisions(&mut scheduler);
             for (load, (at, before)) in LOADS.into_iter().zip(&mut readings) {
                 match (percent(asked).round() as u64).cmp(&load) {
                     std::cmp::Ordering::Less => *before = percent(allocated),

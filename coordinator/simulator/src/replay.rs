@@ -86,6 +86,14 @@ pub(crate) fn settle(scheduler: &mut Scheduler, now: Timestamp) {
     }
 }
 
+/// Every simulation takes its decisions here, so that `tests/run --digests` sees them all.
+pub(crate) fn take_decisions(scheduler: &mut Scheduler) -> Vec<remuda_scheduler::Decision> {
+    let decisions = scheduler.take_decisions();
+    #[cfg(test)]
+    crate::digests::record(&decisions);
+    decisions
+}
+
 pub(crate) fn accepted(user: UserName, spec: JobSpec) -> Accepted {
     let user = Identity { name: user, uid: 1, gid: 1, home: None };
     Accepted::new(user, spec)
@@ -185,7 +193,7 @@ impl Run<'_> {
                 self.arrive(now, job)?;
             }
             settle(&mut self.scheduler, now);
-            for decision in self.scheduler.take_decisions() {
+            for decision in take_decisions(&mut self.scheduler) {
                 match decision.event {
                     Event::JobPlaced { job, task, grants, .. } => {
                         self.start(now, job, task, &grants)

@@ -14,7 +14,7 @@ use crate::{
 
 /// The public traces are not part of the project.
 /// docs/reference/simulator.md says where to get them.
-fn public(name: &str) -> Option<Source> {
+pub(crate) fn public(name: &str) -> Option<Source> {
     let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
     let path = std::env::var_os("REMUDA_TRACES").map_or(usual, Into::into).join(name);
     if !path.exists() && std::env::var_os("CI").is_none() {
@@ -29,7 +29,7 @@ fn source(text: impl AsRef<[u8]>) -> Source {
     Source::read("trace", text.as_ref()).unwrap()
 }
 
-fn on(nodes: u32) -> Sizing {
+pub(crate) fn on(nodes: u32) -> Sizing {
     Sizing { nodes: Some(Nodes::Count(nodes)), ..Sizing::default() }
 }
 

@@ -73,6 +73,16 @@ fn a_seed_always_runs_the_same_way() {
 }
 
 #[test]
+#[ignore = "it prints a digest to compare between commits; tests/run --digests"]
+fn print_digests_of_the_fault_seeds() {
+    let mut journals = crc32fast::Hasher::new();
+    for seed in 0..QUICK_SEEDS {
+        journals.update(&run(seed, false).unwrap().digest.to_be_bytes());
+    }
+    println!("digest {:016x} {QUICK_SEEDS} fault seeds", journals.finalize());
+}
+
+#[test]
 #[ignore = "it takes as long as it is told to; tests/run --simulate"]
 fn many_seeds() {
     let stated = std::env::var("REMUDA_SEEDS").unwrap();

@@ -1,6 +1,11 @@
 //! The vocabulary of the scheduler's tests. Every step checks the invariants.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    hash::{DefaultHasher, Hasher},
+    io::Write,
+};
 
 use remuda_common::{
     api::{JobState, JobView},
@@ -439,5 +444,19 @@ impl Scenario {
             self.check();
         }
         self.journal.extend(events);
+    }
+}
+
+/// For `tests/run --digests`: appends a digest of this scenario's decisions to the file that it names.
+impl Drop for Scenario {
+    fn drop(&mut self) {
+        let Some(path) = std::env::var_os("REMUDA_SCENARIO_DIGESTS") else {
+            return;
+        };
+        let mut hasher = DefaultHasher::new();
+        hasher.write(&serde_json::to_vec(&self.journal).unwrap());
+        let line = format!("{:016x}\n", hasher.finish());
+        let mut file = File::options().append(true).open(path).unwrap();
+        file.write_all(line.as_bytes()).unwrap();
     }
 }
