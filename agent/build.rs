@@ -5,10 +5,18 @@ use std::{env, error::Error, process::Command};
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=init/src");
+    println!("cargo::rerun-if-changed=../common/wire/src");
     let out = env::var("OUT_DIR")?;
-    let library = format!("{out}/libremuda_init.rlib");
-    rustc(&["init/src/lib.rs", "--crate-name=remuda_init", "--crate-type=rlib", "-o", &library])?;
-    let (uses, program) = (format!("--extern=remuda_init={library}"), format!("{out}/init"));
+    let library = format!("{out}/libremuda_wire.rlib");
+    rustc(&[
+        "../common/wire/src/lib.rs",
+        "--crate-name=remuda_wire",
+        "--crate-type=rlib",
+        "-o",
+        &library,
+    ])?;
+    let uses = format!("--extern=remuda_wire={library}");
+    let program = format!("{out}/init");
     rustc(&["init/src/main.rs", &uses, "-Clto", "-Cstrip=symbols", "-o", &program])
 }
 

@@ -12,7 +12,7 @@ use nix::{
     sys::stat::{Mode, umask},
     unistd::{Gid, Group, Uid, User, fchdir, getgrouplist, setfsgid, setfsuid},
 };
-use remuda_common::spec::Identity;
+use remuda_common::job::spec::Identity;
 
 pub(crate) struct Account<'a> {
     pub identity: &'a Identity,
@@ -62,24 +62,32 @@ impl<'a> Account<'a> {
         self.on_own_thread(|| Ok(work()))
     }
 
-    /// The same, with `folder` for the thread's working folder. The user need not be able to reach
+    /// The same, with `folder` for the thread's working directory. The user need not be able to reach
     /// that by its path.
-    pub fn act_in<T: Send>(&self, folder: &File, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+    pub fn act_in<T: Send>(
+        &self,
+        directory: &File,
+        work: impl FnOnce() -> T + Send,
+    ) -> io::Result<T> {
         self.on_own_thread(|| {
             unshare(CloneFlags::CLONE_FS)?;
-            fchdir(folder)?;
+            fchdir(directory)?;
             Ok(work())
         })
     }
 
-    /// Makes a folder and its parents, as the user's own `mkdir -p` would.
-    pub fn make_folders(&self, folder: &Path, mask: Option<u32>) -> io::Result<io::Result<()>> {
+    /// Makes a directory and its parents, as the user's own `mkdir -p` would.
+    pub fn make_directories(
+        &self,
+        directory: &Path,
+        mask: Option<u32>,
+    ) -> io::Result<io::Result<()>> {
         self.on_own_thread(|| {
             if let Some(mask) = mask {
                 unshare(CloneFlags::CLONE_FS)?;
                 umask(Mode::from_bits_truncate(mask));
             }
-            Ok(fs::create_dir_all(folder))
+            Ok(fs::create_dir_all(directory))
         })
     }
 
@@ -98,7 +106,8 @@ impl<'a> Account<'a> {
         // The C library's setgroups would change every thread of the agent.
         let groups = self.groups.iter().map(|gid| rustix::thread::Gid::from_raw(gid.as_raw()));
         rustix::thread::set_thread_groups(&groups.collect::<Vec<_>>())?;
-        let (uid, gid) = (Uid::from_raw(self.identity.uid), Gid::from_raw(self.identity.gid));
+        let uid = Uid::from_raw(self.identity.uid);
+        let gid = Gid::from_raw(self.identity.gid);
         setfsgid(gid);
         setfsuid(uid);
         // These calls report no failure, only the id that was in force before.

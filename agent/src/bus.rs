@@ -11,14 +11,13 @@ use std::{
 use anyhow::Context;
 use async_nats::{Client, Event, ReconnectToServer, Subscriber, connection::State};
 use futures_util::StreamExt;
-use remuda_common::{
-    control::LaunchAnswer,
-    ids::{AttemptId, NodeName},
-    subjects,
-};
-use remuda_link::{
+use remuda_client::{
     Credential,
     bus::{options, servers},
+};
+use remuda_common::{
+    base::ids::{AttemptId, NodeName},
+    protocol::{agent::LaunchAnswer, subjects},
 };
 use serde::Serialize;
 use tokio::{
@@ -42,7 +41,8 @@ impl Bus {
         let Credential { name: node, welcome, .. } = credential.borrow().clone();
         let welcome = welcome.context("it has not joined")?;
         let reconnected = Arc::new(Notify::new());
-        let (url, notify) = (welcome.nats_urls.clone(), reconnected.clone());
+        let url = welcome.nats_urls.clone();
+        let notify = reconnected.clone();
         let last = std::sync::Mutex::new(None);
         let on_event = move |event: Event| {
             // Each failed try raises the same event again.

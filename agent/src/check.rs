@@ -1,6 +1,6 @@
 //! Runs the admin's own check. The node takes no new work while that fails.
 
-use remuda_common::{limits::DETAIL_CHARACTERS, mistake::excerpt};
+use remuda_common::base::{error::excerpt, limits::DETAIL_CHARACTERS};
 use tokio::time::sleep;
 
 use crate::{Node, shell};

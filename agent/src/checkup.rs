@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use bollard::models::SystemInfo;
 use remuda_common::{
-    checkup::Finding,
-    cuda::{GpuTest, TestOutcome},
-    ids::NodeName,
-    text::counted,
-    units::Bytes,
+    base::{ids::NodeName, text::counted, units::Bytes},
+    node::{
+        cuda::{GpuTest, TestOutcome},
+        doctor::Finding,
+    },
 };
 
 use crate::{
@@ -25,7 +25,7 @@ use crate::{
 
 /// The name of the check of Docker's `live-restore`, which `join` reports on by itself.
 pub const LIVE_RESTORE: &str = "live-restore";
-const LEAST_DOCKER: [u32; 2] = [20, 10];
+const MIN_DOCKER: [u32; 2] = [20, 10];
 
 async fn probe(config: &Config) -> Probe {
     Prober::default().probe(config.nvml_library.as_deref(), config.limits.probe_deadline).await
@@ -52,14 +52,15 @@ fn driver(probe: &Probe) -> Finding {
 
 fn docker(info: &SystemInfo) -> [Finding; 2] {
     let version = info.server_version.clone().unwrap_or_default();
-    let numbers = Vec::from_iter(version.split('.').map_while(|number| number.parse::<u32>().ok()));
+    let numbers: Vec<_> =
+        version.split('.').map_while(|number| number.parse::<u32>().ok()).collect();
     let is_rootless = info
         .security_options
         .iter()
         .flatten()
         .any(|it| it.contains("rootless") || it.contains("userns"));
     let engine = match () {
-        () if numbers[..] < LEAST_DOCKER[..] => Finding::fault(
+        () if numbers[..] < MIN_DOCKER[..] => Finding::fault(
             "docker",
             format!("{version} is too old"),
             "install Docker 20.10 or later",
@@ -130,16 +131,14 @@ impl Trials<'_> {
     }
 }
 
-/// Of the folder, or of the nearest one above it that exists yet.
-pub async fn disk(folder: &Path, least: Bytes, enough: Bytes) -> Finding {
-    let own = folder.to_owned();
-    let free = off_thread(move || own.ancestors().find_map(|folder| free_space(folder).ok()))
+/// Of the directory, or of the nearest one above it that exists yet.
+pub async fn disk(directory: &Path, least: Bytes, enough: Bytes) -> Finding {
+    let own = directory.to_owned();
+    let free = off_thread(move || own.ancestors().find_map(|directory| free_space(directory).ok()))
         .await
         .unwrap_or_default();
-    let (detail, remedy) = (
-        format!("{} has {free} free", folder.display()),
-        "free some space, or put it on a larger disk",
-    );
+    let detail = format!("{} has {free} free", directory.display());
+    let remedy = "free some space, or put it on a larger disk";
     match () {
         () if free < least => Finding::fault("disk", detail, remedy),
         () if free < enough => Finding::warning("disk", detail, remedy),
@@ -164,11 +163,11 @@ pub async fn machine(config: &Config) -> anyhow::Result<Vec<Finding>> {
         }
     };
     findings.extend(docker(&info));
-    for folder in crate::docker::image_folders(&info) {
-        findings.push(disk(folder.as_ref(), limits.least_free_disk, limits.clean_below).await);
+    for directory in crate::docker::image_directories(&info) {
+        findings.push(disk(directory.as_ref(), limits.least_free_disk, limits.clean_below).await);
     }
-    let folder = tempfile::tempdir()?;
-    let init = install_init(folder.path())?;
+    let directory = tempfile::tempdir()?;
+    let init = install_init(directory.path())?;
     let trials = Trials { engine: &engine, init: &init, security: Security::new(config, &info) };
     findings.push(match trials.run(&Devices::of_node(config)?).await {
         Ok(()) => Finding::ok("container", "one has started, run and been removed"),
@@ -219,15 +218,14 @@ pub async fn cuda(config: &Config, node: NodeName) -> anyhow::Result<Vec<Finding
 }
 
 pub async fn mounts(config: &Config, shared: &[PathBuf]) -> Vec<Finding> {
-    let (disks, remedy) = (
-        Disks::default(),
-        "mount it, or list it under `not_mounted` in agent.toml, or take it from `shared` in the head's coordinator.toml",
-    );
-    let expected = shared.iter().filter(|folder| !config.not_mounted.contains(folder));
-    let look = async |folder: &PathBuf| match disks.look(folder, config.limits.mount_deadline).await
-    {
-        None => Finding::ok("mount", format!("{} answers", folder.display())),
-        Some(trouble) => Finding::fault("mount", describe(folder, &trouble), remedy),
-    };
+    let disks = Disks::default();
+    let remedy = "mount it, or list it under `not_mounted` in agent.toml, or take it from `shared` in the head's coordinator.toml";
+    let expected = shared.iter().filter(|directory| !config.not_mounted.contains(directory));
+    let look =
+        async |directory: &PathBuf| match disks.look(directory, config.limits.mount_deadline).await
+        {
+            None => Finding::ok("mount", format!("{} answers", directory.display())),
+            Some(trouble) => Finding::fault("mount", describe(directory, &trouble), remedy),
+        };
     futures_util::future::join_all(expected.map(look)).await
 }

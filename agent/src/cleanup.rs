@@ -9,12 +9,12 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use remuda_common::units::Bytes;
-use remuda_link::files::if_present;
+use remuda_client::files::if_present;
+use remuda_common::base::units::Bytes;
 
 use crate::{
     Node,
-    docker::{CONFLICT, image_folders, images::Image},
+    docker::{CONFLICT, image_directories, images::Image},
     off_thread,
     store::{PULLED_IMAGES, free_space},
 };
@@ -46,13 +46,13 @@ fn oldest_first(node: &Node) -> io::Result<Vec<(SystemTime, String)>> {
     Ok(all)
 }
 
-/// Of the fullest, with its folder. An agent that is not root, or that runs in a container, may not see that.
+/// Of the fullest, with its directory. An agent that is not root, or that runs in a container, may not see that.
 pub(crate) async fn free_for_docker(
     node: &Node,
 ) -> Result<Option<(String, Bytes)>, crate::docker::Error> {
-    let folders = image_folders(&node.engine.info().await?).into_iter();
-    let each =
-        folders.filter_map(|folder| free_space(folder.as_ref()).ok().map(|free| (folder, free)));
+    let directories = image_directories(&node.engine.info().await?).into_iter();
+    let each = directories
+        .filter_map(|directory| free_space(directory.as_ref()).ok().map(|free| (directory, free)));
     Ok(off_thread(|| each.min_by_key(|(_, free)| *free)).await)
 }
 

@@ -6,15 +6,21 @@ use std::{
 };
 
 use remuda_common::{
-    environment::{self, Environment},
-    folders::check_path,
-    inventory::{Labels, check_labels},
-    joining::Protocol,
-    maintenance::SetLogLevel,
-    mistake::Mistake,
-    process::ResourceLimit,
-    score::{NodeScoring, Points},
-    units::{Bytes, Cpus, Span, typed},
+    base::{
+        error::UserError,
+        units::{Bytes, Cpus, Seconds, typed},
+    },
+    job::{
+        directories::check_path,
+        environment::{self, Environment},
+        process::ResourceLimit,
+    },
+    node::{
+        inventory::{Labels, check_labels},
+        maintenance::SetLogLevel,
+        score::{NodeScoring, Points},
+    },
+    protocol::enrollment::Protocol,
 };
 use serde::Deserialize;
 
@@ -29,9 +35,9 @@ pub struct Config {
     pub nvml_library: Option<PathBuf>,
     /// Where tasks on other nodes reach this one's.
     pub address: Option<IpAddr>,
-    /// The folder of the InfiniBand devices.
+    /// The directory of the InfiniBand devices.
     pub infiniband: Option<PathBuf>,
-    /// Further device files, or folders of them, for every task here.
+    /// Further device files, or directories of them, for every task here.
     #[serde(default)]
     pub devices: Vec<PathBuf>,
     /// Tasks may make user namespaces and mount FUSE in them, as Apptainer does.
@@ -47,7 +53,7 @@ pub struct Config {
     pub env: Environment,
     #[serde(default)]
     pub labels: Labels,
-    /// Files and folders that no job may see, besides `state_dir`.
+    /// Files and directories that no job may see, besides `state_dir`.
     #[serde(default)]
     pub hidden: Vec<PathBuf>,
     /// Where Prometheus scrapes it. Without this, it listens on no port.
@@ -55,7 +61,7 @@ pub struct Config {
     pub check: Option<Check>,
     #[serde(default)]
     pub scripts: Scripts,
-    /// Shared folders that this node is meant to lack.
+    /// Shared directories that this node is meant to lack.
     #[serde(default)]
     pub not_mounted: Vec<PathBuf>,
     /// Programs that, like display servers, withhold no GPU.
@@ -79,13 +85,13 @@ pub struct Config {
 pub struct Scripts {
     pub before: Option<String>,
     pub after: Option<String>,
-    #[serde(deserialize_with = "typed::<_, Span, _>")]
-    pub deadline: Span,
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub deadline: Seconds,
 }
 
 impl Default for Scripts {
     fn default() -> Self {
-        Self { before: None, after: None, deadline: Span::minutes(5) }
+        Self { before: None, after: None, deadline: Seconds::minutes(5) }
     }
 }
 
@@ -95,18 +101,18 @@ impl Default for Scripts {
 pub struct Check {
     /// For /bin/sh.
     pub command: String,
-    #[serde(default = "usual_check_every", deserialize_with = "typed::<_, Span, _>")]
-    pub every: Span,
-    #[serde(default = "usual_check_deadline", deserialize_with = "typed::<_, Span, _>")]
-    pub deadline: Span,
+    #[serde(default = "usual_check_every", deserialize_with = "typed::<_, Seconds, _>")]
+    pub every: Seconds,
+    #[serde(default = "usual_check_deadline", deserialize_with = "typed::<_, Seconds, _>")]
+    pub deadline: Seconds,
 }
 
-fn usual_check_every() -> Span {
-    Span::minutes(1)
+fn usual_check_every() -> Seconds {
+    Seconds::minutes(1)
 }
 
-fn usual_check_deadline() -> Span {
-    Span(30)
+fn usual_check_deadline() -> Seconds {
+    Seconds(30)
 }
 
 #[derive(Debug, Clone, Copy, Deserialize)]
@@ -126,16 +132,16 @@ pub struct Limits {
     pub cache_size: Bytes,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub least_free_disk: Bytes,
-    #[serde(deserialize_with = "typed::<_, Span, _>")]
-    pub heartbeat_every: Span,
-    #[serde(deserialize_with = "typed::<_, Span, _>")]
-    pub usage_every: Span,
-    #[serde(deserialize_with = "typed::<_, Span, _>")]
-    pub probe_deadline: Span,
-    #[serde(deserialize_with = "typed::<_, Span, _>")]
-    pub pull_stall: Span,
-    #[serde(deserialize_with = "typed::<_, Span, _>")]
-    pub mount_deadline: Span,
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub heartbeat_every: Seconds,
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub usage_every: Seconds,
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub probe_deadline: Seconds,
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub pull_stall: Seconds,
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub mount_deadline: Seconds,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub clean_below: Bytes,
 }
@@ -150,11 +156,11 @@ impl Default for Limits {
             log_size: Bytes::mib(64),
             cache_size: Bytes::gib(20),
             least_free_disk: Bytes::mib(64),
-            heartbeat_every: Span(5),
-            usage_every: Span(15),
-            probe_deadline: Span(30),
-            pull_stall: Span::minutes(5),
-            mount_deadline: Span(30),
+            heartbeat_every: Seconds(5),
+            usage_every: Seconds(15),
+            probe_deadline: Seconds(30),
+            pull_stall: Seconds::minutes(5),
+            mount_deadline: Seconds(30),
             clean_below: Bytes::gib(10),
         }
     }
@@ -195,11 +201,11 @@ impl Config {
         self.devices.iter().map(PathBuf::as_path).chain(fuse)
     }
 
-    fn check_devices(&self) -> Result<(), Mistake> {
+    fn check_devices(&self) -> Result<(), UserError> {
         for device in &self.devices {
-            check_path(device).map_err(|mistake| mistake.at("devices"))?;
-            if !device.parent().is_some_and(|folder| folder.starts_with("/dev")) {
-                return Err(Mistake::new(format!(
+            check_path(device).map_err(|error| error.at("devices"))?;
+            if !device.parent().is_some_and(|directory| directory.starts_with("/dev")) {
+                return Err(UserError::new(format!(
                     "devices: {} is not inside /dev",
                     device.display()
                 )));
@@ -208,7 +214,7 @@ impl Config {
         Ok(())
     }
 
-    pub fn check(&self) -> Result<(), Mistake> {
+    pub fn check(&self) -> Result<(), UserError> {
         self.check_devices()?;
         check_labels(&self.labels)?;
         self.env.iter().try_for_each(|(name, value)| environment::check_stated(name, value))?;
@@ -226,32 +232,32 @@ impl Config {
             ("scripts.deadline", self.scripts.deadline),
         ];
         for (key, span) in of_check.chain(of_limits) {
-            if !(Span(1)..=Span::days(1)).contains(&span) {
-                return Err(Mistake::new(format!("{key} must be from 1s to 1d")));
+            if !(Seconds(1)..=Seconds::days(1)).contains(&span) {
+                return Err(UserError::new(format!("{key} must be from 1s to 1d")));
             }
         }
         if !(Points::LEAST..=Points::MOST).contains(&self.score.initial) {
-            return Err(Mistake::new("score.initial must be from -10 to 10"));
+            return Err(UserError::new("score.initial must be from -10 to 10"));
         }
         if self
             .score
             .throttle
-            .is_some_and(|throttle| !(Points(0)..=Points::MOST_THROTTLE).contains(&throttle))
+            .is_some_and(|throttle| !(Points(0)..=Points::MAX_THROTTLE).contains(&throttle))
         {
-            return Err(Mistake::new("score.throttle must be from 0 to 1000"));
+            return Err(UserError::new("score.throttle must be from 0 to 1000"));
         }
         if limits.log_size < Bytes::kib(8) {
-            return Err(Mistake::new("limits.log_size must be at least 8K"));
+            return Err(UserError::new("limits.log_size must be at least 8K"));
         }
         Ok(())
     }
 
-    pub fn docker_socket(&self) -> Result<PathBuf, Mistake> {
+    pub fn docker_socket(&self) -> Result<PathBuf, UserError> {
         match (&self.docker_socket, std::env::var("DOCKER_HOST").unwrap_or_default().as_str()) {
             (Some(socket), _) => Ok(socket.clone()),
             (None, "") => Ok("/var/run/docker.sock".into()),
             (None, host) => host.strip_prefix("unix://").map(PathBuf::from).ok_or_else(|| {
-                Mistake::new(format!("DOCKER_HOST is {host}, which is not a local socket"))
+                UserError::new(format!("DOCKER_HOST is {host}, which is not a local socket"))
                     .hint("remuda needs this machine's own Docker; unset DOCKER_HOST")
             }),
         }

@@ -6,16 +6,16 @@ use nix::{
     sched::{CpuSet, sched_getaffinity},
     unistd::Pid,
 };
-use remuda_common::{
+use remuda_client::lock;
+use remuda_common::base::{
     ids::{AttemptId, GpuUuid},
     units::Cpus,
 };
-use remuda_link::lock;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     gpus::Probe,
-    store::{AttemptFolder, Store, if_present},
+    store::{AttemptDirectory, Store, if_present},
 };
 
 const FILE: &str = "cpuset";
@@ -34,8 +34,8 @@ impl Pinning {
     }
 
     /// For an agent that restarts. This blocks.
-    pub fn save(&self, folder: &AttemptFolder) -> io::Result<()> {
-        fs::write(folder.scratch(FILE), serde_json::to_vec(self)?)
+    pub fn save(&self, directory: &AttemptDirectory) -> io::Result<()> {
+        fs::write(directory.scratch(FILE), serde_json::to_vec(self)?)
     }
 }
 
@@ -95,8 +95,8 @@ impl CpuSets {
     pub fn open(store: &Store) -> io::Result<Self> {
         let allowed = sched_getaffinity(Pid::from_raw(0))?;
         let is_allowed = |cpu: &usize| allowed.is_set(*cpu) == Ok(true);
-        let mut usable =
-            Vec::from_iter((0..CpuSet::count()).filter(is_allowed).map(|cpu| cpu as u32));
+        let mut usable: Vec<_> =
+            (0..CpuSet::count()).filter(is_allowed).map(|cpu| cpu as u32).collect();
         // Several agents on one machine would otherwise all fill its first CPU.
         let start = crc32fast::hash(store.boot.as_bytes()) as usize % usable.len().max(1);
         usable.rotate_left(start);

@@ -9,7 +9,7 @@ use std::{
 
 use bollard::models::{DeviceMapping, DeviceRequest, HostConfig};
 use nix::sys::stat::{major, minor};
-use remuda_common::ids::GpuUuid;
+use remuda_common::base::ids::GpuUuid;
 
 use crate::{
     Config, docker::request::comma_separated, failure::Failure, gpus::Probe, store::if_present,
@@ -144,8 +144,9 @@ fn device_files(gpus: &[GpuUuid], probe: &Probe) -> Result<Vec<String>, Failure>
         })?;
         files.push(format!("/dev/nvidia{minor}"));
         if let Some([gpu, compute]) = reading.and_then(|reading| reading.instance) {
-            let folder = format!("{CAPABILITIES}/gpu{minor}/mig/gi{gpu}");
-            for access in [format!("{folder}/access"), format!("{folder}/ci{compute}/access")] {
+            let directory = format!("{CAPABILITIES}/gpu{minor}/mig/gi{gpu}");
+            for access in [format!("{directory}/access"), format!("{directory}/ci{compute}/access")]
+            {
                 files.extend(capability_file(&access).map_err(|error| {
                     Failure::Node(format!("cannot give a MIG slice by {access}: {error}"))
                 })?);
@@ -183,9 +184,9 @@ fn capability_file(access: &str) -> io::Result<Option<String>> {
     Ok(Some(file))
 }
 
-fn entries_named(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<PathBuf>> {
+fn entries_named(directory: &Path, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
-    for entry in if_present(fs::read_dir(folder))?.into_iter().flatten() {
+    for entry in if_present(fs::read_dir(directory))?.into_iter().flatten() {
         let entry = entry?;
         if entry.file_name().to_str().is_some_and(&is_wanted) {
             paths.push(entry.path());
@@ -227,11 +228,11 @@ fn link_for_systemd(file: &str) -> io::Result<()> {
     std::os::unix::fs::symlink(file, link)
 }
 
-fn infiniband(folder: Option<&Path>) -> io::Result<Vec<DeviceFile>> {
+fn infiniband(directory: Option<&Path>) -> io::Result<Vec<DeviceFile>> {
     let usual = Path::new("/dev/infiniband");
     // The others manage the fabric.
     let is_for_jobs = |name: &str| name.starts_with("uverbs") || name == "rdma_cm";
-    let paths = entries_named(folder.unwrap_or(usual), is_for_jobs)?;
+    let paths = entries_named(directory.unwrap_or(usual), is_for_jobs)?;
     let file = |on_host: PathBuf| {
         let inside = usual.join(on_host.file_name().unwrap_or_default());
         DeviceFile { on_host, inside }
@@ -247,12 +248,13 @@ mod tests {
 
     #[test]
     fn a_gpu_comes_with_the_imex_channels_and_only_its_own_graphics_devices() {
-        let folder = tempfile::tempdir().unwrap();
-        let dev = folder.path().canonicalize().unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        let dev = directory.path().canonicalize().unwrap();
         let names = |files: Vec<PathBuf>| {
-            Vec::from_iter(
-                files.iter().map(|file| file.strip_prefix(&dev).unwrap().display().to_string()),
-            )
+            files
+                .iter()
+                .map(|file| file.strip_prefix(&dev).unwrap().display().to_string())
+                .collect::<Vec<_>>()
         };
         assert_eq!(names(interconnect_files(&dev).unwrap()), [""; 0]);
 

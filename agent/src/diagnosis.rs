@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use remuda_common::ending::NextTry;
+use remuda_common::job::ending::NextTry;
 
 use crate::{
     Node,
@@ -54,9 +54,10 @@ pub(crate) async fn explain(node: &Arc<Node>, start: Unexplained) -> Failure {
         docker_is_away => docker_is_away,
     };
     let Err(failure) = node.run_known_good(&devices).await else {
-        return match has_timed_out {
-            true => Failure::Retry(detail, NextTry::Later),
-            false => Failure::Retry(detail, NextTry::OnAnotherNode),
+        return if has_timed_out {
+            Failure::Retry(detail, NextTry::Later)
+        } else {
+            Failure::Retry(detail, NextTry::OnAnotherNode)
         };
     };
     let Some(injector) = devices.injector else { return of_the_node(failure) };

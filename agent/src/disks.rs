@@ -1,4 +1,4 @@
-//! Whether the shared folders are there, and answer. A mount that hangs holds one thread of its own,
+//! Whether the shared directories are there, and answer. A mount that hangs holds one thread of its own,
 //! and nothing else.
 
 use std::{
@@ -10,11 +10,12 @@ use std::{
 
 use futures_util::future::join_all;
 use nix::{errno::Errno, sys::statvfs::statvfs};
+use remuda_client::lock;
 use remuda_common::{
-    control::Launch, ending::NextTry, ids::UserName, limits::DETAIL_CHARACTERS, mistake::excerpt,
-    units::Span,
+    base::{error::excerpt, ids::UserName, limits::DETAIL_CHARACTERS, units::Seconds},
+    job::ending::NextTry,
+    protocol::agent::Launch,
 };
-use remuda_link::lock;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout_at},
@@ -24,9 +25,9 @@ use crate::{Node, failure::Failure};
 
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Trouble {
-    /// There is no such folder, and nothing says that there should be.
+    /// There is no such directory, and nothing says that there should be.
     Absent,
-    /// There is no such folder, where an automounter would bring it.
+    /// There is no such directory, where an automounter would bring it.
     NotAutomounted,
     Broken(String),
 }
@@ -38,7 +39,7 @@ struct FailedHome {
 }
 
 /// Bounds the node's inventory, which is journalled.
-const MOST_FAILED_HOMES: usize = 128;
+const MAX_FAILED_HOMES: usize = 128;
 
 type Answer = watch::Receiver<Option<Option<Trouble>>>;
 
@@ -52,36 +53,38 @@ pub(crate) struct Disks {
     pub fault: watch::Sender<Option<String>>,
 }
 
-/// A mount point at or above the folder that should have been mounted at boot.
-fn unmounted(folder: &Path, fstab: &str, mounts: &str) -> Option<PathBuf> {
+/// A mount point at or above the directory that should have been mounted at boot.
+fn unmounted(directory: &Path, fstab: &str, mounts: &str) -> Option<PathBuf> {
     let points = |table: &str| {
-        let lines = table.lines().map(|line| Vec::from_iter(line.split_whitespace()));
+        let lines = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
         let entries = lines.filter(|fields| fields.len() > 3 && !fields[0].starts_with('#'));
         let entries =
             entries.filter(|fields| fields[3].split(',').all(|option| option != "noauto"));
-        Vec::from_iter(entries.map(|fields| PathBuf::from(fields[1].replace("\\040", " "))))
+        entries.map(|fields| PathBuf::from(fields[1].replace("\\040", " "))).collect::<Vec<_>>()
     };
     let mounted = points(mounts);
     points(fstab).into_iter().find(|point| {
-        point.parent().is_some() && folder.starts_with(point) && !mounted.contains(point)
+        point.parent().is_some() && directory.starts_with(point) && !mounted.contains(point)
     })
 }
 
-fn is_automounted(folder: &Path, mounts: &str) -> bool {
-    let entries = mounts.lines().filter_map(|line| match Vec::from_iter(line.split(' '))[..] {
-        [_, point, kind, ..] if folder.starts_with(point) => Some((point.len(), kind == "autofs")),
+fn is_automounted(directory: &Path, mounts: &str) -> bool {
+    let entries = mounts.lines().filter_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+        [_, point, kind, ..] if directory.starts_with(point) => {
+            Some((point.len(), kind == "autofs"))
+        }
         _ => None,
     });
     entries.max_by_key(|(depth, _)| *depth).is_some_and(|(_, is_autofs)| is_autofs)
 }
 
 /// This blocks, perhaps for ever. It wakes an automounter, and no cache answers for the server.
-fn look_at(folder: &Path) -> Option<Trouble> {
-    let answer = statvfs(folder);
+fn look_at(directory: &Path) -> Option<Trouble> {
+    let answer = statvfs(directory);
     let table = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
     let is_reached_by_a_link =
         |point: &PathBuf| point.canonicalize().is_ok_and(|real| real != *point);
-    if let Some(point) = unmounted(folder, &table("/etc/fstab"), &table("/proc/self/mounts"))
+    if let Some(point) = unmounted(directory, &table("/etc/fstab"), &table("/proc/self/mounts"))
         .filter(|it| !is_reached_by_a_link(it))
     {
         return Some(Trouble::Broken(format!(
@@ -92,7 +95,7 @@ fn look_at(folder: &Path) -> Option<Trouble> {
     match answer {
         // Root is a stranger to a server that squashes it.
         Ok(_) | Err(Errno::EACCES | Errno::EPERM) => None,
-        Err(Errno::ENOENT) if is_automounted(folder, &table("/proc/self/mounts")) => {
+        Err(Errno::ENOENT) if is_automounted(directory, &table("/proc/self/mounts")) => {
             Some(Trouble::NotAutomounted)
         }
         Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP) => Some(Trouble::Absent),
@@ -106,15 +109,16 @@ impl Disks {
         homes.iter().map(|(user, home)| (user.clone(), home.detail.clone())).collect()
     }
 
-    pub async fn look(&self, folder: &Path, deadline: Span) -> Option<Trouble> {
+    pub async fn look(&self, directory: &Path, deadline: Seconds) -> Option<Trouble> {
         let (since, mut answer) = {
             let mut looks = lock(&self.looks);
             looks.retain(|_, (_, answer)| answer.borrow().is_none());
             let start = || {
-                let ((sender, answer), folder) = (watch::channel(None), folder.to_owned());
+                let (sender, answer) = watch::channel(None);
+                let directory = directory.to_owned();
                 let for_thread = sender.clone();
                 if let Err(error) = std::thread::Builder::new()
-                    .spawn(move || for_thread.send(Some(look_at(&folder))))
+                    .spawn(move || for_thread.send(Some(look_at(&directory))))
                 {
                     sender.send_replace(Some(Some(Trouble::Broken(format!(
                         "cannot be checked: {error}"
@@ -122,7 +126,7 @@ impl Disks {
                 }
                 (Instant::now(), answer)
             };
-            looks.entry(folder.to_owned()).or_insert_with(start).clone()
+            looks.entry(directory.to_owned()).or_insert_with(start).clone()
         };
         match timeout_at(since + deadline.duration(), answer.wait_for(Option::is_some)).await {
             Ok(Ok(found)) => found.clone().flatten(),
@@ -131,29 +135,30 @@ impl Disks {
     }
 }
 
-pub(crate) fn describe(folder: &Path, trouble: &Trouble) -> String {
+pub(crate) fn describe(directory: &Path, trouble: &Trouble) -> String {
     match trouble {
-        Trouble::Absent => format!("the shared folder {} is missing", folder.display()),
+        Trouble::Absent => format!("the shared folder {} is missing", directory.display()),
         Trouble::NotAutomounted => {
-            format!("the shared folder {} is missing: autofs cannot mount it", folder.display())
+            format!("the shared folder {} is missing: autofs cannot mount it", directory.display())
         }
-        Trouble::Broken(how) => format!("the shared folder {} {how}", folder.display()),
+        Trouble::Broken(how) => format!("the shared folder {} {how}", directory.display()),
     }
 }
 
-async fn look_unless_lacking(node: &Node, folder: &Path) -> Option<Trouble> {
-    if node.config.not_mounted.iter().any(|lacking| lacking == folder) {
+async fn look_unless_lacking(node: &Node, directory: &Path) -> Option<Trouble> {
+    if node.config.not_mounted.iter().any(|lacking| lacking == directory) {
         return None;
     }
-    node.disks.look(folder, node.config.limits.mount_deadline).await
+    node.disks.look(directory, node.config.limits.mount_deadline).await
 }
 
-/// Every job may use a shared folder, so trouble with one is the node's.
-async fn fault_of_shared_folders(node: &Node) -> Option<String> {
-    let folders = node.disks.shared.borrow().clone();
-    let look =
-        async |folder: &PathBuf| Some(describe(folder, &look_unless_lacking(node, folder).await?));
-    join_all(folders.iter().map(look)).await.into_iter().flatten().next()
+/// Every job may use a shared directory, so trouble with one is the node's.
+async fn fault_of_shared_directories(node: &Node) -> Option<String> {
+    let directories = node.disks.shared.borrow().clone();
+    let look = async |directory: &PathBuf| {
+        Some(describe(directory, &look_unless_lacking(node, directory).await?))
+    };
+    join_all(directories.iter().map(look)).await.into_iter().flatten().next()
 }
 
 /// A job can do without a home that the node just does not have, unless it works there.
@@ -171,7 +176,7 @@ async fn require_home(node: &Node, launch: &Launch) -> Result<(), Failure> {
             );
             let user = &launch.user.name;
             node.disks.failed_homes.send_modify(|homes| {
-                if homes.len() < MOST_FAILED_HOMES {
+                if homes.len() < MAX_FAILED_HOMES {
                     homes.insert(
                         user.clone(),
                         FailedHome { folder: home.clone(), detail: detail.clone() },
@@ -191,7 +196,7 @@ async fn require_home(node: &Node, launch: &Launch) -> Result<(), Failure> {
 }
 
 pub(crate) async fn require(node: &Node, launch: &Launch) -> Result<(), Failure> {
-    match fault_of_shared_folders(node).await {
+    match fault_of_shared_directories(node).await {
         Some(fault) => Err(Failure::Node(fault)),
         None => require_home(node, launch).await,
     }
@@ -214,7 +219,8 @@ pub(crate) async fn watch(node: &Arc<Node>) -> anyhow::Result<()> {
         node.credential.borrow().welcome.iter().flat_map(|it| it.shared.clone()).collect(),
     );
     loop {
-        let (fault, ()) = tokio::join!(fault_of_shared_folders(node), forget_mended_homes(node));
+        let (fault, ()) =
+            tokio::join!(fault_of_shared_directories(node), forget_mended_homes(node));
         if disks.fault.send_replace(fault.clone()) != fault {
             node.recheck.notify_one();
         }
@@ -227,11 +233,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_folder_that_autofs_has_yet_to_mount_is_its_to_bring() {
+    fn only_a_directory_that_autofs_has_yet_to_mount_is_its_to_bring() {
         let mounts = "/dev/a / ext4 rw 0 0\nauto /home autofs rw 0 0\nauto /data autofs rw 0 0\ns:/d /data nfs rw 0 0\n";
         assert_eq!(
             ["/home/ann", "/data/set", "/homes/bo"]
-                .map(|folder| is_automounted(folder.as_ref(), mounts)),
+                .map(|directory| is_automounted(directory.as_ref(), mounts)),
             [true, false, false]
         );
     }
@@ -241,16 +247,16 @@ mod tests {
         let fstab = "# s:/old /old nfs defaults\nUUID=1 / ext4 defaults 0 1\ns:/d\t/my\\040data/ nfs rw 0 0\n\
                      s:/h /home nfs rw 0 0\ns:/u /usb vfat rw,noauto 0 0\n";
         let mounts = "s:/h /home nfs4 rw 0 0\n";
-        for (folder, point) in [
+        for (directory, point) in [
             ("/my data/sets", Some("/my data")),
             ("/home/ann", None),
             ("/old", None),
             ("/usb", None),
         ] {
             assert_eq!(
-                unmounted(folder.as_ref(), fstab, mounts),
+                unmounted(directory.as_ref(), fstab, mounts),
                 point.map(PathBuf::from),
-                "{folder}"
+                "{directory}"
             );
         }
     }

@@ -10,11 +10,13 @@ use anyhow::Context;
 use futures_util::StreamExt;
 use remuda_common::{
     VERSION,
-    control::{Assignment, DesiredSet, Report},
-    ids::AttemptId,
-    inventory::Inventory,
-    subjects,
-    telemetry::{AgentId, Heartbeat, SCHEMA},
+    base::ids::AttemptId,
+    node::inventory::Inventory,
+    protocol::{
+        agent::{Assignment, DesiredSet, Report},
+        subjects,
+        telemetry::{AgentId, Heartbeat, SCHEMA},
+    },
 };
 use tokio::{
     sync::{mpsc, watch},
@@ -127,7 +129,8 @@ impl Dispatch {
             return Ok(());
         }
         if self.owner.as_ref().is_none_or(|owner| owner.cluster != set.cluster) {
-            let (node, cluster) = (self.node.clone(), set.cluster.clone());
+            let node = self.node.clone();
+            let cluster = set.cluster.clone();
             off_thread(move || node.store.belong_to(&cluster)).await?;
             let owner = Owner { cluster: set.cluster.clone(), node: self.node.name.clone() };
             self.tasks.spawn(survey(self.node.clone(), owner.clone(), self.surveys.clone()));
@@ -169,7 +172,8 @@ impl Dispatch {
                 Action::Supervise(assignment) => {
                     let (order, orders) = watch::channel(Order::Run);
                     self.orders.insert(assignment.id, order);
-                    let (node, news) = (self.node.clone(), self.news.clone());
+                    let node = self.node.clone();
+                    let news = self.news.clone();
                     let mut supervisor =
                         Supervisor::new(node, owner.clone(), assignment, orders, news);
                     // Until Docker has listed what runs, any GPU may be in use.
@@ -237,9 +241,10 @@ async fn survey(node: Arc<Node>, owner: Owner, surveys: mpsc::Sender<Survey>) {
     let look = async || -> anyhow::Result<Vec<Assignment>> {
         let mut found = node.engine.list(&owner).await?;
         let for_thread = node.clone();
-        let folders = off_thread(move || for_thread.store.attempts()).await?;
-        found
-            .extend(folders.into_iter().filter(|id| !node.logs.is_kept(*id)).map(docker::leftover));
+        let directories = off_thread(move || for_thread.store.attempts()).await?;
+        found.extend(
+            directories.into_iter().filter(|id| !node.logs.is_kept(*id)).map(docker::leftover),
+        );
         Ok(found)
     };
     loop {

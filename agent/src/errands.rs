@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use futures_util::{StreamExt, TryStreamExt};
-use remuda_common::{control::Errand, mistake::Mistake};
-use remuda_link::lock;
+use remuda_client::lock;
+use remuda_common::{base::error::UserError, protocol::agent::AgentCommand};
 
 use crate::{Node, gpus};
 
@@ -22,22 +22,22 @@ pub(crate) async fn serve(node: &Arc<Node>, errands: async_nats::Subscriber) -> 
 async fn handle(
     node: &Arc<Node>,
     message: async_nats::Message,
-    last_warning: &Mutex<Option<Mistake>>,
+    last_warning: &Mutex<Option<UserError>>,
 ) -> anyhow::Result<()> {
     let answer = match serde_json::from_slice(&message.payload) {
-        Ok(Errand::Dismiss { run, why }) if run == node.run => return Err(why.into()),
-        Ok(Errand::Dismiss { .. }) => String::new(),
-        Ok(Errand::Warn(warning)) => {
+        Ok(AgentCommand::Dismiss { run, why }) if run == node.run => return Err(why.into()),
+        Ok(AgentCommand::Dismiss { .. }) => String::new(),
+        Ok(AgentCommand::Warn(warning)) => {
             if lock(last_warning).replace(warning.clone()).as_ref() != Some(&warning) {
                 tracing::error!("the coordinator gives this node no work: {warning}");
             }
             String::new()
         }
-        Ok(Errand::SetLogLevel(level)) => match node.config.set_log_level {
+        Ok(AgentCommand::SetLogLevel(level)) => match node.config.set_log_level {
             Some(set) => set(level).err().unwrap_or_default(),
             None => "it has no log of its own".to_owned(),
         },
-        Ok(Errand::TestGpus) => match gpus::test::on_request(node).await {
+        Ok(AgentCommand::TestGpus) => match gpus::test::on_request(node).await {
             Ok(results) => serde_json::to_string(&results)?,
             Err(error) => format!("{} cannot test its GPUs: {error:#}", node.name),
         },

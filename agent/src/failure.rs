@@ -3,9 +3,8 @@
 use std::fmt;
 
 use remuda_common::{
-    ending::{Exit, Lapse, NextTry},
-    limits::DETAIL_CHARACTERS,
-    mistake::excerpt,
+    base::{error::excerpt, limits::DETAIL_CHARACTERS},
+    job::ending::{Exit, NextTry, StartFailureKind},
 };
 
 use crate::{diagnosis::Unexplained, docker};
@@ -59,10 +58,12 @@ impl From<Failure> for Exit {
             Failure::Staging(_) => Self::StagingFailed { detail },
             Failure::Image(_) => Self::ImageMissing { detail },
             Failure::Node(_) | Failure::Passing(_) => {
-                Self::NodeFault { detail, lapse: Lapse::Fault }
+                Self::NodeFault { detail, lapse: StartFailureKind::Fault }
             }
-            Failure::Unreachable(_) => Self::NodeFault { detail, lapse: Lapse::RefusedConnection },
-            Failure::TimedOut(_) => Self::NodeFault { detail, lapse: Lapse::TimedOut },
+            Failure::Unreachable(_) => {
+                Self::NodeFault { detail, lapse: StartFailureKind::RefusedConnection }
+            }
+            Failure::TimedOut(_) => Self::NodeFault { detail, lapse: StartFailureKind::TimedOut },
         }
     }
 }

@@ -1,9 +1,11 @@
 //! When a task that has been placed behind another may have the GPU.
 
 use remuda_common::{
-    control::{Assignment, Handover},
-    telemetry::NodeUsage,
-    units::Bytes,
+    base::units::Bytes,
+    protocol::{
+        agent::{Assignment, Handover},
+        telemetry::NodeUsage,
+    },
 };
 
 use crate::Node;
@@ -31,7 +33,8 @@ fn is_ready(
 
 pub(crate) async fn wait(node: &Node, assignment: &Assignment, memory: Bytes) {
     let Some(handover) = assignment.follows else { return };
-    let (mut usage, mut present) = (node.usage.subscribe(), node.present.subscribe());
+    let mut usage = node.usage.subscribe();
+    let mut present = node.present.subscribe();
     let quiet = async {
         let mut readings = 0;
         while readings < QUIET_READINGS && usage.changed().await.is_ok() {

@@ -7,10 +7,12 @@ use std::{
 };
 
 use remuda_common::{
-    inventory::Inventory,
-    limits::DETAIL_CHARACTERS,
-    mistake::excerpt,
-    units::{Bytes, Cpus},
+    base::{
+        error::excerpt,
+        limits::DETAIL_CHARACTERS,
+        units::{Bytes, Cpus},
+    },
+    node::inventory::Inventory,
 };
 use tokio::time::timeout;
 
@@ -35,13 +37,16 @@ pub(crate) fn after_reserve(cpus: u64, memory: Bytes, limits: &Limits) -> (Cpus,
 pub(crate) async fn watch(node: &Arc<Node>, (cpus, memory): (Cpus, Bytes)) -> anyhow::Result<()> {
     let every = node.config.limits.heartbeat_every.duration();
     let hostname = gethostname::gethostname().to_string_lossy().into_owned();
-    let (mut probes, mut address, mut lookup) = (node.probe.subscribe(), None, Lookup::default());
+    let mut probes = node.probe.subscribe();
+    let mut address = None;
+    let mut lookup = Lookup::default();
     // A node that spoke before its first probe would seem, for a moment, to have no GPUs.
     if timeout(every, probes.wait_for(Option::is_some)).await.is_err() {
         tracing::warn!("the first probe of the GPUs is slow");
     }
     loop {
-        let (fault, mut warnings) = (fault(node).await, warnings(node).await);
+        let fault = fault(node).await;
+        let mut warnings = warnings(node).await;
         if address.is_none() {
             let node = node.clone();
             // A name server may be slow, and the node can work without an address.
@@ -107,12 +112,13 @@ async fn fault(node: &Arc<Node>) -> Option<String> {
     if let Err(error) = ping.unwrap_or_else(|late| Err(node.engine.no_answer(late))) {
         return Some(excerpt(&error.to_string(), DETAIL_CHARACTERS));
     }
-    let (least, folder) = (node.config.limits.least_free_disk, node.store.root.display());
+    let least = node.config.limits.least_free_disk;
+    let directory = node.store.root.display();
     let for_thread = node.clone();
     match off_thread(move || crate::store::free_space(&for_thread.store.root)).await {
         Ok(free) if free >= least => None,
-        Ok(_) => Some(format!("the disk of {folder} is full (less than {least} is free)")),
-        Err(error) => Some(format!("cannot use {folder}: {error}")),
+        Ok(_) => Some(format!("the disk of {directory} is full (less than {least} is free)")),
+        Err(error) => Some(format!("cannot use {directory}: {error}")),
     }
 }
 
@@ -123,7 +129,7 @@ async fn warnings(node: &Node) -> Vec<String> {
     let missing =
         missing.map(|file| format!("{file} is missing, so only jobs with an image can start"));
     let mut warnings: Vec<String> = off_thread(move || missing.collect()).await;
-    let devices = Vec::from_iter(node.config.further_devices().map(Path::to_owned));
+    let devices: Vec<_> = node.config.further_devices().map(Path::to_owned).collect();
     let missing = devices.into_iter().filter(|device| !device.exists());
     let missing =
         missing.map(|device| format!("{} is missing, so jobs run without it", device.display()));

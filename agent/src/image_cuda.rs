@@ -1,6 +1,6 @@
 //! The version of CUDA that an image needs of the driver. No I/O.
 
-use remuda_common::{cuda::CudaVersion, ending::NextTry};
+use remuda_common::{job::ending::NextTry, node::cuda::CudaVersion};
 
 use crate::failure::Failure;
 

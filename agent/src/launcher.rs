@@ -3,12 +3,14 @@
 use std::sync::{Arc, atomic::Ordering};
 
 use remuda_common::{
-    control::{Assignment, Launch, LaunchAnswer, Progress},
-    ending::NextTry,
-    ids::GpuUuid,
-    units::{Bytes, yes_or_no},
+    base::{
+        ids::GpuUuid,
+        units::{Bytes, yes_or_no},
+    },
+    job::ending::NextTry,
+    protocol::agent::{Assignment, Launch, LaunchAnswer, Progress},
 };
-use remuda_init::verdict;
+use remuda_wire::exit_marker;
 
 use crate::{
     Node, cleanup, cpusets, diagnosis, disks,
@@ -43,8 +45,8 @@ async fn require_room_to_pull(node: &Arc<Node>) -> Result<(), Failure> {
     }
     let least = node.config.limits.least_free_for_pulls;
     match cleanup::free_for_docker(node).await? {
-        Some((folder, free)) if free < least => Err(Failure::Retry(
-            format!("the disk of {folder} is too full for a pull: less than {least} is free"),
+        Some((directory, free)) if free < least => Err(Failure::Retry(
+            format!("the disk of {directory} is too full for a pull: less than {least} is free"),
             NextTry::Later,
         )),
         _ => Ok(()),
@@ -59,7 +61,8 @@ async fn image_for(
     show: impl FnMut(Progress),
 ) -> Result<Image, Failure> {
     let Some(name) = &launch.role.image else { return node.engine.node_image().await };
-    let (user, login) = (launch.user.name.clone(), launch.registry_login.as_ref());
+    let user = launch.user.name.clone();
+    let login = launch.registry_login.as_ref();
     let found = node.engine.find_image(name).await.map_err(|error| pull_failure(name, error))?;
     let is_new_here = found.is_none();
     if let Some(image) = found {
@@ -139,13 +142,15 @@ pub(crate) async fn prepare(
         all.push(Arc::downgrade(&in_hand));
     });
 
-    let (folder, log_limit) = (node.store.attempt(assignment.id), node.config.limits.log_size);
-    let made = (folder.clone(), launch.user.clone());
+    let directory = node.store.attempt(assignment.id);
+    let log_limit = node.config.limits.log_size;
+    let made = (directory.clone(), launch.user.clone());
     off_thread(move || made.0.create(&made.1, log_limit)).await?;
-    let borrowed = files::stage(node, &folder, &launch, &trace, show).await?;
+    let borrowed = files::stage(node, &directory, &launch, &trace, show).await?;
     let staged = (node.clone(), launch.clone());
     let note = move || {
-        let (node, Launch { user, staging, .. }) = (&staged.0, &*staged.1);
+        let node = &staged.0;
+        let Launch { user, staging, .. } = &*staged.1;
         staging
             .iter()
             .flat_map(|staging| staging.files.digests())
@@ -219,7 +224,7 @@ pub(crate) async fn start(
         pinning,
         lock_memory,
     };
-    // The shared folders and the home have answered, so a folder that hangs now is this job's own.
+    // The shared directories and the home have answered, so a directory that hangs now is this job's own.
     let patience = node.config.limits.mount_deadline;
     let hung = |_| {
         Failure::Retry(
@@ -254,6 +259,6 @@ pub(crate) async fn start(
     let name = owner.container_name(assignment.id);
     node.engine.create(&name, request).await.map_err(failure)?;
     let log = node.store.attempt(assignment.id).log();
-    off_thread(move || verdict::expect(&log)).await?;
+    off_thread(move || exit_marker::expect(&log)).await?;
     node.engine.start(&name).await.map_err(failure)
 }

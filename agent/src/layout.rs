@@ -7,13 +7,13 @@ use std::{
 };
 
 use bollard::models::ContainerCreateBody;
-use remuda_bundles::make_folders;
+use remuda_bundles::make_directories;
 use remuda_common::{
-    control::{Assignment, Launch, Main},
-    files::WORKSPACE,
-    ids::GpuUuid,
+    base::ids::GpuUuid,
+    job::files::WORKSPACE,
+    protocol::agent::{Assignment, Launch, Main},
 };
-use remuda_init::setup::STEP_KEY;
+use remuda_wire::setup::STEP_KEY;
 
 use crate::{
     Node,
@@ -30,7 +30,7 @@ use crate::{
     gpus::{Probe, hard_limit},
     mounts::View,
     network,
-    store::AttemptFolder,
+    store::AttemptDirectory,
     toolkit::Injector,
 };
 
@@ -56,25 +56,25 @@ impl Layout {
     ) -> Result<(ContainerCreateBody, Devices), Failure> {
         let Self { node, launch, assignment, .. } = self;
         let account = Account::look_up(&launch.user)?;
-        let folder = node.store.attempt(assignment.id);
+        let directory = node.store.attempt(assignment.id);
         let mut devices = Devices::of_node(&node.config)?;
         if !self.gpus.is_empty() {
             devices = devices.with_gpus(&self.gpus, self.injector, &self.probe)?;
         }
-        let mut view = View::build(launch, &account, &node.hidden(), &folder.pins)?;
+        let mut view = View::build(launch, &account, &node.hidden(), &directory.pins)?;
         if node.config.user_namespaces && launch.role.image.is_none() {
-            view.add_apptainer_folders();
+            view.add_apptainer_directories();
         }
-        files::plan_saving(&folder, launch, &view, borrowed)?;
-        self.make_mount_points(&folder, &view, &account)?;
+        files::plan_saving(&directory, launch, &view, borrowed)?;
+        self.make_mount_points(&directory, &view, &account)?;
 
         let home = self.home(&view, &account);
-        self.write_files(&folder, &account, &home)?;
+        self.write_files(&directory, &account, &home)?;
         if let Some(pinning) = &self.pinning {
-            pinning.save(&folder)?;
+            pinning.save(&directory)?;
         }
         if hard_limit::applies(node, assignment, launch, &self.probe) {
-            folder.hold_command()?;
+            directory.hold_command()?;
         }
         let colocated = launch.network.as_ref().and_then(|network| network.colocated.as_ref());
         let shared_memory =
@@ -94,7 +94,7 @@ impl Layout {
             view,
             home,
             groups: account.groups.iter().map(ToString::to_string).collect(),
-            folder: &folder,
+            folder: &directory,
             init: &node.store.init,
             lock_memory: self.lock_memory,
         };
@@ -104,20 +104,20 @@ impl Layout {
     /// Docker would make these as root, and an agent that is not root could never remove them.
     fn make_mount_points(
         &self,
-        folder: &AttemptFolder,
+        directory: &AttemptDirectory,
         view: &View,
         account: &Account<'_>,
     ) -> Result<(), Failure> {
         for parent in view.binds.iter().filter_map(|bind| bind.target.parent()) {
             if let Ok(inside) = parent.strip_prefix("/tmp") {
-                fs::create_dir_all(folder.scratch("tmp").join(inside))
+                fs::create_dir_all(directory.scratch("tmp").join(inside))
                     .map_err(|error| Failure::Job(format!("cannot mount in /tmp: {error}")))?;
             }
             if let Ok(inside) = parent.strip_prefix(WORKSPACE)
                 && self.launch.has_workspace()
             {
-                let workspace = File::open(folder.workspace())?;
-                let made = account.act_in(&workspace, || make_folders(".".as_ref(), inside))?;
+                let workspace = File::open(directory.workspace())?;
+                let made = account.act_in(&workspace, || make_directories(".".as_ref(), inside))?;
                 made.map_err(|error| {
                     Failure::Job(format!("cannot mount in {WORKSPACE}: {error}"))
                 })?;
@@ -146,30 +146,34 @@ impl Layout {
 
     fn write_files(
         &self,
-        folder: &AttemptFolder,
+        directory: &AttemptDirectory,
         account: &Account<'_>,
         home: &Path,
     ) -> Result<(), Failure> {
         let launch = &self.launch;
         let (passwd, group) = account.files(home, launch.role.image.is_some())?;
-        folder.write_scratch("passwd", &passwd, 0o644)?;
-        folder.write_scratch("group", &group, 0o644)?;
+        directory.write_scratch("passwd", &passwd, 0o644)?;
+        directory.write_scratch("group", &group, 0o644)?;
         if let Some(network) = &launch.network {
             network::require_free(network.ports)?;
-            folder.write_scratch(
+            directory.write_scratch(
                 "hosts",
                 &network::hosts_file(network, &self.owner.node)?,
                 0o644,
             )?;
         }
-        let mut secrets =
-            Vec::from_iter(launch.secrets.iter().map(|(name, value)| (name.as_str(), value)));
+        let mut secrets: Vec<_> =
+            launch.secrets.iter().map(|(name, value)| (name.as_str(), value)).collect();
         if let Main::Slurm { script, step_key, .. } = &launch.main {
             secrets.push((STEP_KEY, step_key));
-            folder.write_scratch("script", script.as_ref().map_or("", |(text, _)| text), 0o755)?;
+            directory.write_scratch(
+                "script",
+                script.as_ref().map_or("", |(text, _)| text),
+                0o755,
+            )?;
         }
         let pairs = secrets.iter().map(|(name, value)| format!("{name}={}\0", value.0));
-        Ok(folder.write_secrets(&launch.user, &String::from_iter(pairs))?)
+        Ok(directory.write_secrets(&launch.user, &String::from_iter(pairs))?)
     }
 
     fn nccl_interface(&self) -> Result<Option<String>, Failure> {

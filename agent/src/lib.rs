@@ -55,18 +55,18 @@ use std::{
 };
 
 use anyhow::Context;
+use remuda_client::Credential;
 use remuda_common::{
-    control::Link,
-    ending::NextTry,
-    ids::{AttemptId, NodeName},
-    inventory::Inventory,
-    mistake::Mistake,
-    subjects,
-    telemetry::NodeUsage,
-    time::Timestamp,
-    units::{Bytes, Cpus},
+    base::{
+        error::UserError,
+        ids::{AttemptId, NodeName},
+        time::Timestamp,
+        units::{Bytes, Cpus},
+    },
+    job::ending::NextTry,
+    node::inventory::Inventory,
+    protocol::{agent::ApiEndpoint, subjects, telemetry::NodeUsage},
 };
-use remuda_link::Credential;
 use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 
 pub use crate::{
@@ -133,7 +133,7 @@ struct Node {
 
 impl Node {
     /// The heads may have changed since an attempt was given its link.
-    fn with_current_heads(&self, link: &Link) -> Link {
+    fn with_current_heads(&self, link: &ApiEndpoint) -> ApiEndpoint {
         let mut link = link.clone();
         link.set_heads(self.credential.borrow().link().heads);
         link
@@ -264,7 +264,7 @@ pub fn is_running(state_dir: &std::path::Path) -> bool {
 }
 
 /// The host name, without its domain.
-pub fn default_node_name() -> Result<NodeName, Mistake> {
+pub fn default_node_name() -> Result<NodeName, UserError> {
     let hostname = gethostname::gethostname();
     hostname.to_string_lossy().split('.').next().unwrap_or_default().parse()
 }

@@ -10,17 +10,17 @@ use std::{
 
 use futures_util::StreamExt;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+use remuda_client::lock;
 use remuda_common::{
-    control::{LOG_WAIT, LogRequest, LogStatus},
-    ids::AttemptId,
+    base::ids::AttemptId,
+    protocol::agent::{LOG_WAIT, LogRequest, LogStatus},
 };
-use remuda_init::{frame::Frame, reader::Reader};
-use remuda_link::lock;
+use remuda_wire::{frame::Frame, reader::Reader};
 use tokio::{io::unix::AsyncFd, sync::watch, time::timeout};
 
 use crate::{Node, off_thread, store::if_present};
 
-const LARGEST_ANSWER: usize = 256 * 1024;
+const MAX_ANSWER: usize = 256 * 1024;
 const REQUESTS_AT_ONCE: usize = 1024;
 const LOGS_PER_REPORT: usize = 64;
 
@@ -34,7 +34,7 @@ impl AsRawFd for Changes {
 
 pub(crate) struct Logs {
     changes: AsyncFd<Changes>,
-    /// Dropping a sender wakes the requests that wait on its folder.
+    /// Dropping a sender wakes the requests that wait on its directory.
     waiting: Mutex<HashMap<WatchDescriptor, watch::Sender<()>>>,
     readers: Mutex<BTreeMap<AttemptId, Reader>>,
     /// Logs whose containers are gone.
@@ -68,10 +68,10 @@ impl Logs {
     }
 
     /// One-shot, so a job that nobody follows costs the agent nothing however much it writes.
-    fn next_change(&self, folder: &Path) -> io::Result<watch::Receiver<()>> {
+    fn next_change(&self, directory: &Path) -> io::Result<watch::Receiver<()>> {
         let mut waiting = lock(&self.waiting);
         let flags = AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_ONESHOT;
-        let watch = self.changes.get_ref().0.add_watch(folder, flags)?;
+        let watch = self.changes.get_ref().0.add_watch(directory, flags)?;
         Ok(waiting.entry(watch).or_default().subscribe())
     }
 
@@ -107,8 +107,8 @@ async fn answer(node: &Arc<Node>, request: LogRequest) -> io::Result<(LogStatus,
     match request {
         LogRequest::Read { attempt, offset, wait } => {
             // Watch first and read second, or a write between the two would wake nobody.
-            let folder = node.store.attempt(attempt).log();
-            let change = if wait { if_present(node.logs.next_change(&folder))? } else { None };
+            let directory = node.store.attempt(attempt).log();
+            let change = if wait { if_present(node.logs.next_change(&directory))? } else { None };
             let (status, frames) = read(node, attempt, offset).await?;
             if let Some(mut change) = change.filter(|_| frames.is_empty())
                 && timeout(LOG_WAIT.duration(), change.changed()).await.is_ok()
@@ -118,15 +118,15 @@ async fn answer(node: &Arc<Node>, request: LogRequest) -> io::Result<(LogStatus,
             Ok((status, frames))
         }
         LogRequest::Measure { attempt } => {
-            let folder = node.store.attempt(attempt);
+            let directory = node.store.attempt(attempt);
             let mut frame = Vec::new();
-            Frame::end_mark(off_thread(move || folder.log_bytes()).await?.0).encode(&mut frame);
+            Frame::end_mark(off_thread(move || directory.log_bytes()).await?.0).encode(&mut frame);
             Ok((LogStatus::CaughtUp, frame))
         }
         LogRequest::Release { attempt } => {
             if node.logs.is_kept(attempt) {
-                let folder = node.store.attempt(attempt);
-                let removed = off_thread(move || folder.remove()).await;
+                let directory = node.store.attempt(attempt);
+                let removed = off_thread(move || directory.remove()).await;
                 lock(&node.logs.kept).remove(&attempt);
                 lock(&node.logs.readers).remove(&attempt);
                 removed?;
@@ -141,7 +141,8 @@ async fn read(
     attempt: AttemptId,
     offset: u64,
 ) -> io::Result<(LogStatus, Vec<u8>)> {
-    let (node, most) = (node.clone(), LARGEST_ANSWER.min(node.bus.largest_message() / 2));
+    let most = MAX_ANSWER.min(node.bus.largest_message() / 2);
+    let node = node.clone();
     let read = off_thread(move || {
         let used_before = lock(&node.logs.readers).remove(&attempt);
         let reader =

@@ -31,7 +31,8 @@ impl<T: Send + 'static> Lookup<T> {
 #[cfg(test)]
 #[tokio::test]
 async fn no_second_thread_starts_while_one_is_stuck() {
-    let (mut lookup, (_release, hung)) = (Lookup::default(), std::sync::mpsc::channel::<()>());
+    let mut lookup = Lookup::default();
+    let (_release, hung) = std::sync::mpsc::channel::<()>();
     assert_eq!(lookup.within(Duration::ZERO, move || hung.recv().is_ok()).await, None);
     assert_eq!(lookup.within(Duration::from_secs(60), || true).await, None);
 }

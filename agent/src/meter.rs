@@ -3,19 +3,21 @@
 use std::collections::BTreeSet;
 
 use remuda_common::{
-    footprint::{BUSY_ABOVE_PERCENT, Footprint},
-    telemetry::TaskSample,
-    time::Timestamp,
-    units::{Bytes, Span},
+    base::{
+        time::Timestamp,
+        units::{Bytes, Seconds},
+    },
+    job::resource_usage::{BUSY_ABOVE_PERCENT, ResourceUsage},
+    protocol::telemetry::TaskSample,
 };
 use serde::{Deserialize, Serialize};
 
 /// One sample does not speak for a longer time, as when the agent has been stopped.
-const LONGEST_STEP: Span = Span::minutes(5);
+const MAX_STEP: Seconds = Seconds::minutes(5);
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub(crate) struct Meter {
-    pub footprint: Footprint,
+    pub footprint: ResourceUsage,
     /// The first and the latest: of all samples, and of the busy ones.
     sampled: Option<[Timestamp; 2]>,
     busy: Option<[Timestamp; 2]>,
@@ -35,8 +37,9 @@ impl Meter {
         let step = self
             .sampled
             .map(|[_, latest]| at.since(latest))
-            .filter(|step| *step <= LONGEST_STEP.duration());
-        let (step_ms, used) = (step.map_or(0, |step| step.as_millis() as u64), &mut self.footprint);
+            .filter(|step| *step <= MAX_STEP.duration());
+        let step_ms = step.map_or(0, |step| step.as_millis() as u64);
+        let used = &mut self.footprint;
         used.peak_cpus = used.peak_cpus.max(sample.cpus_used);
         used.peak_memory_bytes = used.peak_memory_bytes.max(sample.memory_used_bytes);
         if let Some(rate) = sample.received_bytes_per_s {
@@ -71,18 +74,19 @@ impl Meter {
             let parts = [first_busy.since(first), latest.since(last_busy)];
             let [before, after] =
                 parts.map(|part| if first_busy == last_busy { part / 2 } else { part });
-            (used.before_busy_s, used.after_busy_s) = (Some(before.into()), Some(after.into()));
+            used.before_busy_s = Some(before.into());
+            used.after_busy_s = Some(after.into());
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use remuda_common::telemetry::GpuUse;
+    use remuda_common::protocol::telemetry::GpuUse;
 
     use super::*;
 
-    fn of(percents: &[Option<u32>]) -> Footprint {
+    fn of(percents: &[Option<u32>]) -> ResourceUsage {
         let mut meter = Meter::default();
         for (&utilization_percent, step) in percents.iter().zip(0..) {
             let on_gpus = vec![GpuUse { utilization_percent, ..GpuUse::default() }];
@@ -99,7 +103,7 @@ mod tests {
         let used = of(&[0, 0, 0, 80, 90, 85, 10, 0].map(Some));
         assert_eq!(
             (used.sampled_s, used.before_busy_s, used.after_busy_s),
-            (Span(35), Some(Span(15)), Some(Span(10)))
+            (Seconds(35), Some(Seconds(15)), Some(Seconds(10)))
         );
         assert_eq!(
             (used.mean_gpu_percent, used.gpus_used, used.used_gpu_ms),

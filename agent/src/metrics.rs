@@ -12,10 +12,12 @@ use axum::{
 };
 use remuda_common::{
     VERSION,
-    exposition::{CONTENT_TYPE, Page},
-    monitoring::TaskFigures,
-    telemetry::{AttemptUsage, GpuReading, ProcessOwner, Throttle},
-    units::Bytes,
+    api::monitoring::TaskFigures,
+    base::{
+        metrics_page::{CONTENT_TYPE, Page},
+        units::Bytes,
+    },
+    protocol::telemetry::{AttemptUsage, GpuReading, ProcessOwner, Throttle},
 };
 use tokio::net::TcpListener;
 
@@ -53,17 +55,20 @@ fn holders<'a>(tasks: impl Iterator<Item = &'a Task> + Clone) -> [(&'static str,
 }
 
 fn page(node: &Node) -> Page {
-    let (mut page, own) = (Page::default(), [("node", node.name.to_string())]);
+    let mut page = Page::default();
+    let own = [("node", node.name.to_string())];
     page.add(
         "remuda_agent_info",
         "The agent's version.",
         &[own[0].clone(), ("version", VERSION.to_owned())],
         1.0,
     );
-    let (usage, running, incidents) =
-        (node.usage.borrow(), node.running.borrow(), node.incidents.borrow());
+    let usage = node.usage.borrow();
+    let running = node.running.borrow();
+    let incidents = node.incidents.borrow();
     let Some(usage) = &*usage else { return page };
-    let (host, (outside_cpus, outside_memory)) = (usage.host, *node.outside.borrow());
+    let host = usage.host;
+    let (outside_cpus, outside_memory) = *node.outside.borrow();
     for (name, help, value) in [
         (
             "remuda_agent_sample_timestamp_seconds",
@@ -149,8 +154,9 @@ fn add_dcgm(
     reading: &GpuReading,
     incidents: &Incidents,
 ) {
-    let (vitals, rows, used) =
-        (&reading.vitals, reading.vitals.remapped_rows, reading.memory_used_bytes);
+    let vitals = &reading.vitals;
+    let rows = reading.vitals.remapped_rows;
+    let used = reading.memory_used_bytes;
     let reserved = vitals.memory_reserved_bytes;
     let number = |value: Option<u32>| value.map(f64::from);
     let count = |value: Option<u64>| value.map(|count| count as f64);

@@ -1,8 +1,8 @@
-//! Which of the node's folders a container sees. Everything here blocks.
+//! Which of the node's directories a container sees. Everything here blocks.
 //!
 //! Docker resolves a path again, as root, when the container starts. So it is only ever handed
 //! paths that no user can change: the allow-list's roots, and pins. A pin is a bind mount, in the
-//! agent's own folder, of what the user could open.
+//! agent's own directory, of what the user could open.
 
 use std::{
     fs::{self, File},
@@ -17,15 +17,17 @@ use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
 };
 use remuda_common::{
-    control::Launch,
-    files::WORKSPACE,
-    folders::{AllowList, SYSTEM},
-    spec::Mount,
+    job::{
+        directories::{AllowList, SYSTEM},
+        files::WORKSPACE,
+        spec::Mount,
+    },
+    protocol::agent::Launch,
 };
 
 use crate::{account::Account, failure::Failure, store::if_present};
 
-const APPTAINER_FOLDERS: [&str; 2] = ["/var/lib/apptainer", "/var/lib/singularity"];
+const APPTAINER_DIRECTORIES: [&str; 2] = ["/var/lib/apptainer", "/var/lib/singularity"];
 
 pub(crate) struct Bind {
     /// What Docker is handed.
@@ -41,7 +43,7 @@ pub(crate) struct Bind {
 /// A place in the container where one of remuda's own files would show.
 pub(crate) struct Mask {
     pub target: PathBuf,
-    pub is_folder: bool,
+    pub is_directory: bool,
 }
 
 /// An allow-list, as this node has it.
@@ -83,9 +85,10 @@ impl Reachable {
             Err(error) => return Ok(Err(error)),
         };
         let real = fs::read_link(path_of(&handle))?;
-        Ok(match self.roots.iter().any(|(_, root)| real.starts_with(root)) && !self.hides(&real) {
-            true => Ok((handle, real)),
-            false => Err(io::Error::other(format!("{} is not on the allow-list", real.display()))),
+        Ok(if self.roots.iter().any(|(_, root)| real.starts_with(root)) && !self.hides(&real) {
+            Ok((handle, real))
+        } else {
+            Err(io::Error::other(format!("{} is not on the allow-list", real.display())))
         })
     }
 }
@@ -105,7 +108,7 @@ impl View {
         let reachable = Reachable::new(&launch.allowed, hidden, account);
         let mut view = Self { binds: Vec::new(), masks: Vec::new() };
         if launch.role.image.is_none() {
-            view.add_node_folders(&reachable, account, pins)?;
+            view.add_node_directories(&reachable, account, pins)?;
             view.binds
                 .retain(|bind| !(launch.has_workspace() && bind.target.starts_with(WORKSPACE)));
         }
@@ -115,7 +118,7 @@ impl View {
             };
             let (handle, real) =
                 reachable.open(account, &wanted.source)?.map_err(|error| cannot(&error))?;
-            // Docker would make a missing target itself, as root, in the host's folder.
+            // Docker would make a missing target itself, as root, in the host's directory.
             if let Some(place) = view.on_host(&wanted.target)
                 && let Err(error) = account.act(|| open_place(&place))?
             {
@@ -125,9 +128,10 @@ impl View {
                 )));
             }
             // Whoever runs the agent can use Docker anyway, so their paths need no pin.
-            let source = match account.runs_the_agent() {
-                true => real.clone(),
-                false => pin(&handle, &pins.join(number.to_string()))?,
+            let source = if account.runs_the_agent() {
+                real.clone()
+            } else {
+                pin(&handle, &pins.join(number.to_string()))?
             };
             let Mount { target, read_only, .. } = wanted;
             view.binds.retain(|bind| bind.target != target);
@@ -137,49 +141,48 @@ impl View {
         Ok(view)
     }
 
-    /// Apptainer builds its containers on an empty folder of its own under /var.
-    pub fn add_apptainer_folders(&mut self) {
-        for folder in APPTAINER_FOLDERS.map(PathBuf::from) {
-            if folder.is_dir() && self.on_host(&folder).is_none() {
+    /// Apptainer builds its containers on an empty directory of its own under /var.
+    pub fn add_apptainer_directories(&mut self) {
+        for directory in APPTAINER_DIRECTORIES.map(PathBuf::from) {
+            if directory.is_dir() && self.on_host(&directory).is_none() {
                 let bind = Bind {
-                    source: folder.clone(),
-                    target: folder.clone(),
+                    source: directory.clone(),
+                    target: directory.clone(),
                     read_only: true,
                     follows_host: false,
-                    real: folder,
+                    real: directory,
                 };
                 self.binds.push(bind);
             }
         }
     }
 
-    fn add_node_folders(
+    fn add_node_directories(
         &mut self,
         reachable: &Reachable,
         account: &Account<'_>,
         pins: &Path,
     ) -> io::Result<()> {
         let mount_table = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
-        // The node image repeats system folders that are links, such as /bin.
+        // The node image repeats system directories that are links, such as /bin.
         let system = SYSTEM.iter().map(PathBuf::from).filter(|f| f.is_dir() && !f.is_symlink());
-        let system = system.map(|folder| (folder.clone(), folder, true));
+        let system = system.map(|directory| (directory.clone(), directory, true));
         let shared = reachable.roots.iter().map(|(root, real)| (root.clone(), real.clone(), false));
         for (target, real, read_only) in system.chain(shared) {
             let follows_host = !read_only && propagates(&mount_table, &real);
             // Docker could not get there by its path.
-            let (source, follows_host) = match real.metadata().is_ok() {
-                true => (real.clone(), follows_host),
-                false => {
-                    let (handle, _) = reachable.open(account, &target)??;
-                    (pin(&handle, &pins.join(format!("root-{}", self.binds.len())))?, false)
-                }
+            let (source, follows_host) = if real.metadata().is_ok() {
+                (real.clone(), follows_host)
+            } else {
+                let (handle, _) = reachable.open(account, &target)??;
+                (pin(&handle, &pins.join(format!("root-{}", self.binds.len())))?, false)
             };
             self.binds.push(Bind { source, target, read_only, follows_host, real });
         }
         Ok(())
     }
 
-    /// Where a path in the container really is, if it is in one of the node's folders.
+    /// Where a path in the container really is, if it is in one of the node's directories.
     pub fn on_host(&self, path: &Path) -> Option<PathBuf> {
         let around =
             self.binds.iter().filter_map(|b| Some((b, path.strip_prefix(&b.target).ok()?)));
@@ -194,7 +197,7 @@ impl View {
                 let target = bind.target.join(rest);
                 let shows = self.on_host(&target).as_ref() == Some(own);
                 if shows && self.masks.iter().all(|mask| mask.target != target) {
-                    self.masks.push(Mask { target, is_folder: own.is_dir() });
+                    self.masks.push(Mask { target, is_directory: own.is_dir() });
                 }
             }
         }
@@ -202,9 +205,10 @@ impl View {
 }
 
 /// The job's own mounts, outermost first. A job with an image sees no roots, so it also gets its
-/// working folder, and the folders of its output files and its checkpoint.
+/// working directory, and the directories of its output files and its checkpoint.
 fn wanted_mounts(launch: &Launch, account: &Account<'_>) -> Result<Vec<Mount>, Failure> {
-    let (mut mounts, workdir) = (launch.role.mounts.clone(), launch.role.workdir.as_deref());
+    let mut mounts = launch.role.mounts.clone();
+    let workdir = launch.role.workdir.as_deref();
     let outputs =
         launch.output.iter().flat_map(|output| [&output.path].into_iter().chain(&output.errors));
     let checkpoint = launch.checkpoint();
@@ -212,17 +216,18 @@ fn wanted_mounts(launch: &Launch, account: &Account<'_>) -> Result<Vec<Mount>, F
         .into_iter()
         .chain(outputs.filter_map(|file| file.parent()))
         .chain(checkpoint.as_deref());
-    for folder in implied.filter(|f| launch.role.image.is_some() && launch.allowed.allows(f)) {
-        if mounts.iter().any(|mount| folder.starts_with(&mount.target))
-            || (launch.has_workspace() && folder.starts_with(WORKSPACE))
+    for directory in implied.filter(|f| launch.role.image.is_some() && launch.allowed.allows(f)) {
+        if mounts.iter().any(|mount| directory.starts_with(&mount.target))
+            || (launch.has_workspace() && directory.starts_with(WORKSPACE))
         {
             continue;
         }
-        if Some(folder) != workdir {
-            let cannot = |error| Failure::Job(format!("cannot make {}: {error}", folder.display()));
-            account.make_folders(folder, launch.process.umask)?.map_err(cannot)?;
+        if Some(directory) != workdir {
+            let cannot =
+                |error| Failure::Job(format!("cannot make {}: {error}", directory.display()));
+            account.make_directories(directory, launch.process.umask)?.map_err(cannot)?;
         }
-        mounts.push(Mount { source: folder.into(), target: folder.into(), read_only: false });
+        mounts.push(Mount { source: directory.into(), target: directory.into(), read_only: false });
     }
     mounts.sort_by(|a, b| a.target.cmp(&b.target));
     Ok(mounts)
@@ -231,7 +236,7 @@ fn wanted_mounts(launch: &Launch, account: &Account<'_>) -> Result<Vec<Mount>, F
 /// A handle on where a path leads, which gives no access to the content.
 fn open_place(path: &Path) -> io::Result<File> {
     let open = |flags: OFlag| File::options().read(true).custom_flags(flags.bits()).open(path);
-    // Only asking for a folder wakes an automounter.
+    // Only asking for a directory wakes an automounter.
     match open(OFlag::O_PATH | OFlag::O_DIRECTORY) {
         Err(error) if error.kind() == io::ErrorKind::NotADirectory => open(OFlag::O_PATH),
         other => other,
@@ -271,13 +276,13 @@ pub(crate) fn unpin_all(pins: &Path) -> io::Result<()> {
     fs::remove_dir(pins)
 }
 
-/// Docker refuses `rslave` for a folder on a private mount.
-fn propagates(mount_table: &str, folder: &Path) -> bool {
+/// Docker refuses `rslave` for a directory on a private mount.
+fn propagates(mount_table: &str, directory: &Path) -> bool {
     let mounts = mount_table.lines().filter_map(|line| {
         let mut fields = line.split(" - ").next()?.split(' ');
         let point = fields.nth(4)?.replace("\\040", " ");
         let shared = fields.any(|tag| tag.starts_with("shared:") || tag.starts_with("master:"));
-        folder.starts_with(&point).then_some((point.len(), shared))
+        directory.starts_with(&point).then_some((point.len(), shared))
     });
     mounts.max_by_key(|(depth, _)| *depth).is_some_and(|(_, shared)| shared)
 }
@@ -291,8 +296,8 @@ mod tests {
         let table = "25 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n\
                      31 25 0:9 / /my\\040data rw - nfs4 shared:/export rw\n\
                      32 25 0:8 / /home rw master:4 - autofs auto.home rw\n";
-        for (folder, expected) in [("/srv", true), ("/my data/sets", false), ("/home/u", true)] {
-            assert_eq!(propagates(table, Path::new(folder)), expected, "{folder}");
+        for (directory, expected) in [("/srv", true), ("/my data/sets", false), ("/home/u", true)] {
+            assert_eq!(propagates(table, Path::new(directory)), expected, "{directory}");
         }
     }
 }

@@ -6,8 +6,12 @@ use std::{
 };
 
 use nix::ifaddrs::{InterfaceAddress, getifaddrs};
-use remuda_common::{control::Network, ending::NextTry, ids::NodeName, network::Ports};
-use remuda_link::bus::servers;
+use remuda_client::bus::servers;
+use remuda_common::{
+    base::ids::NodeName,
+    job::{ending::NextTry, network::Ports},
+    protocol::agent::Network,
+};
 
 use crate::{Node, failure::Failure};
 

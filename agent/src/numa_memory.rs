@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use remuda_common::units::Bytes;
+use remuda_common::base::units::Bytes;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Memory {

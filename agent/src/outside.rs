@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use remuda_common::{
+use remuda_common::base::{
     time::Timestamp,
-    units::{Bytes, Cpus, Span},
+    units::{Bytes, Cpus, Seconds},
 };
 
 /// Only what is taken all through so many of the usual sampling intervals counts.
@@ -13,7 +13,7 @@ const INTERVALS: u64 = 4;
 /// Each change is journalled, so the figures move in steps.
 pub(crate) struct Outside {
     capacity: (Cpus, Bytes),
-    window: Span,
+    window: Seconds,
     samples: VecDeque<(Timestamp, Cpus, Bytes)>,
     taken: (Cpus, Bytes),
 }
@@ -28,7 +28,7 @@ fn in_steps(known: u64, measured: u64, step: u64) -> u64 {
 }
 
 impl Outside {
-    pub fn new(capacity: (Cpus, Bytes), usage_every: Span) -> Self {
+    pub fn new(capacity: (Cpus, Bytes), usage_every: Seconds) -> Self {
         Self {
             capacity,
             window: usage_every.share(INTERVALS, 1),
@@ -69,10 +69,11 @@ mod tests {
 
     #[test]
     fn only_lasting_use_counts_and_noise_changes_nothing() {
-        let mut outside = Outside::new((Cpus::whole(16), Bytes::gib(64)), Span(15));
+        let mut outside = Outside::new((Cpus::whole(16), Bytes::gib(64)), Seconds(15));
         let mut times = (0..).map(|step| Timestamp::from_millis(step * 15_000));
         let mut add = |cpus, gib| outside.add(times.next().unwrap(), Cpus(cpus), Bytes::gib(gib));
-        let (none, some) = (Default::default(), (Cpus::whole(4), Bytes::gib(20)));
+        let none = Default::default();
+        let some = (Cpus::whole(4), Bytes::gib(20));
         assert_eq!(
             [add(0, 0), add(4100, 21), add(4100, 21), add(4100, 21), add(4100, 21)],
             [none; 5]

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
-    control::{Assignment, DesiredSet, Generation, Halt, Observed, Progress},
-    ids::{AttemptId, JobId},
-    time::Timestamp,
-    units::Gpus,
+    base::{
+        ids::{AttemptId, JobId},
+        time::Timestamp,
+        units::Gpus,
+    },
+    protocol::agent::{Assignment, DesiredSet, Generation, Observed, Progress, StopOrder},
 };
 
 /// Results carry error texts, so a report takes only so many. The rest follow as these are taken.
@@ -25,7 +27,7 @@ pub enum Order {
     Run,
     /// Its time limit is near. An extension takes that back.
     Warn,
-    Stop(Halt),
+    Stop(StopOrder),
     Remove,
 }
 
@@ -33,17 +35,17 @@ impl Order {
     fn stage(self) -> u8 {
         match self {
             Self::Run | Self::Warn => 0,
-            Self::Stop(halt) if halt != Halt::KILL => 1,
+            Self::Stop(halt) if halt != StopOrder::KILL => 1,
             Self::Stop(_) => 2,
             Self::Remove => 3,
         }
     }
 
-    pub fn halt(self) -> Option<Halt> {
+    pub fn halt(self) -> Option<StopOrder> {
         match self {
             Self::Run | Self::Warn => None,
             Self::Stop(halt) => Some(halt),
-            Self::Remove => Some(Halt::PLAIN),
+            Self::Remove => Some(StopOrder::PLAIN),
         }
     }
 }
@@ -98,7 +100,7 @@ impl Reconciler {
         }
     }
 
-    /// What is on the node, by the containers' labels and the attempts' folders.
+    /// What is on the node, by the containers' labels and the attempts' directories.
     pub fn survey(&mut self, found: Vec<Assignment>) {
         self.found = found;
         self.surveyed = true;
@@ -141,7 +143,7 @@ impl Reconciler {
             return actions;
         }
         for found in std::mem::take(&mut self.found) {
-            // Found with no GPUs, it is at most a folder, and must wait its turn like a new one.
+            // Found with no GPUs, it is at most a directory, and must wait its turn like a new one.
             let wanted = self.desired.get(&found.id);
             if wanted.is_none() || !found.gpus.is_empty() {
                 actions.extend(self.track(wanted.cloned().unwrap_or(found)));
@@ -149,27 +151,25 @@ impl Reconciler {
         }
         let untracked = self.desired.values().filter(|new| !self.tracked.contains_key(&new.id));
         for wanted in untracked.cloned().collect::<Vec<_>>() {
-            let is_due = match self.surveyed {
-                true => {
-                    wanted.started
-                        || wanted.stop.is_some()
-                        || (wanted.may_start && self.has_room_for(&wanted))
-                }
-                false => !wanted.started,
+            let is_due = if self.surveyed {
+                wanted.started
+                    || wanted.stop.is_some()
+                    || (wanted.may_start && self.has_room_for(&wanted))
+            } else {
+                !wanted.started
             };
             if is_due {
                 actions.extend(self.track(wanted));
             }
         }
-        let spared = BTreeSet::from_iter(
-            self.strays().map(|own| own.id).filter(|id| !self.unwanted.contains(id)),
-        );
+        let spared: BTreeSet<_> =
+            self.strays().map(|own| own.id).filter(|id| !self.unwanted.contains(id)).collect();
         for (id, tracked) in &mut self.tracked {
             // An exited container stays until the coordinator has journalled its result.
             let order = match self.desired.get(id) {
                 None if tracked.has_ended() => Order::Remove,
                 None if spared.contains(id) => Order::Run,
-                None => Order::Stop(Halt::PLAIN),
+                None => Order::Stop(StopOrder::PLAIN),
                 Some(wanted) => wanted
                     .stop
                     .map_or(if wanted.warn { Order::Warn } else { Order::Run }, Order::Stop),
@@ -243,12 +243,17 @@ impl Reconciler {
 
 #[cfg(test)]
 mod tests {
-    use remuda_common::{control::Ended, ending::Exit, telemetry::AgentId, units::Span};
+    use remuda_common::{
+        base::units::Seconds,
+        job::ending::Exit,
+        protocol::{agent::Ended, telemetry::AgentId},
+    };
 
     use super::*;
 
     fn attempt(job: u64, gpu: &str) -> Assignment {
-        let (id, gpus) = (format!("{job}-0-1").parse().unwrap(), vec![gpu.parse().unwrap()]);
+        let id = format!("{job}-0-1").parse().unwrap();
+        let gpus = vec![gpu.parse().unwrap()];
         Assignment {
             id,
             gpus,
@@ -262,7 +267,7 @@ mod tests {
             started: false,
             warn: false,
             stop: None,
-            grace: Span(30),
+            grace: Seconds(30),
             incarnation: 1,
         }
     }
@@ -286,7 +291,8 @@ mod tests {
 
     #[test]
     fn repeated_and_late_sets_start_nothing_twice() {
-        let (mut node, job) = (Reconciler::default(), attempt(1, "g0"));
+        let mut node = Reconciler::default();
+        let job = attempt(1, "g0");
         node.desire(set(5, &[&job]));
         assert_eq!(node.plan(), [], "nothing starts before Docker has been asked");
         node.survey(Vec::new());
@@ -304,7 +310,9 @@ mod tests {
 
     #[test]
     fn what_a_restored_coordinator_does_not_know_runs_on_until_it_is_unwanted() {
-        let (mut node, stray, new) = (Reconciler::default(), attempt(1, "g0"), attempt(2, "g0"));
+        let mut node = Reconciler::default();
+        let stray = attempt(1, "g0");
+        let new = attempt(2, "g0");
         let restored = |sequence| DesiredSet {
             generation: Generation { incarnation: 2, sequence, term: 2 },
             ..set(0, &[&new])
@@ -315,17 +323,19 @@ mod tests {
         assert_eq!(Vec::from_iter(node.strays()), [&stray]);
         assert_eq!(node.report(), [(new.id, Observed::Preparing(Progress::WaitingForGpus))]);
         node.desire(DesiredSet { unwanted: vec![stray.id], ..restored(2) });
-        assert_eq!(node.plan(), [Action::Order(stray.id, Order::Stop(Halt::PLAIN))]);
+        assert_eq!(node.plan(), [Action::Order(stray.id, Order::Stop(StopOrder::PLAIN))]);
     }
 
     #[test]
-    fn s6_a_gpu_is_not_given_again_until_its_container_has_exited() {
-        let (mut node, old, new) = (Reconciler::default(), attempt(1, "g0"), attempt(2, "g0"));
+    fn a_gpu_is_not_given_again_until_its_container_has_exited() {
+        let mut node = Reconciler::default();
+        let old = attempt(1, "g0");
+        let new = attempt(2, "g0");
         node.desire(set(9, &[&new]));
         node.survey(vec![old.clone()]);
         assert_eq!(
             node.plan(),
-            [Action::Supervise(old.clone()), Action::Order(old.id, Order::Stop(Halt::PLAIN))]
+            [Action::Supervise(old.clone()), Action::Order(old.id, Order::Stop(StopOrder::PLAIN))]
         );
         assert_eq!(node.report(), [(new.id, Observed::Preparing(Progress::WaitingForGpus))]);
 
@@ -345,7 +355,8 @@ mod tests {
 
     #[test]
     fn nothing_is_stopped_before_the_coordinator_has_spoken() {
-        let (mut node, job) = (Reconciler::default(), attempt(1, "g0"));
+        let mut node = Reconciler::default();
+        let job = attempt(1, "g0");
         node.survey(vec![job.clone()]);
         assert_eq!(node.plan(), []);
         node.desire(set(1, &[&job]));

@@ -5,8 +5,8 @@ use std::{
     time::Duration,
 };
 
-use remuda_common::units::Span;
-use remuda_link::{Credential, Error, introduce};
+use remuda_client::{Credential, Error, introduce};
+use remuda_common::base::units::Seconds;
 use tokio::time::{Instant, sleep};
 
 use crate::{Node, off_thread};
@@ -14,12 +14,12 @@ use crate::{Node, off_thread};
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// While NATS is away. It may be refusing a credential that a jump of the date has ended.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
-const LONGEST_PAUSE: Span = Span::days(1);
+const MAX_PAUSE: Seconds = Seconds::days(1);
 
 async fn renew(node: &Arc<Node>) -> anyhow::Result<()> {
-    let folder = node.store.root.clone();
+    let directory = node.store.root.clone();
     // `remuda join` may have put another there.
-    let mut credential = off_thread(move || Credential::require(&folder)).await?;
+    let mut credential = off_thread(move || Credential::require(&directory)).await?;
     anyhow::ensure!(
         credential.name == node.name,
         "it has joined as {} now, so restart the agent",
@@ -36,13 +36,14 @@ async fn renew(node: &Arc<Node>) -> anyhow::Result<()> {
         other => other?,
     }
     node.credential.send_replace(credential.clone());
-    let folder = node.store.root.clone();
-    off_thread(move || credential.save(&folder)).await
+    let directory = node.store.root.clone();
+    off_thread(move || credential.save(&directory)).await
 }
 
 pub(crate) async fn run(node: &Arc<Node>) -> anyhow::Result<()> {
-    let (mut due_at, mut tried_at, mut last_error) =
-        (Instant::now(), Instant::now(), String::new());
+    let mut due_at = Instant::now();
+    let mut tried_at = Instant::now();
+    let mut last_error = String::new();
     loop {
         let known = node.credential.borrow().welcome.as_ref().map_or(0, |welcome| welcome.roster);
         let has_new_heads = node.roster.load(Ordering::Relaxed) > known;
@@ -53,13 +54,9 @@ pub(crate) async fn run(node: &Arc<Node>) -> anyhow::Result<()> {
         {
             let error =
                 renew(node).await.err().map(|error| format!("{error:#}")).unwrap_or_default();
-            let every = node
-                .credential
-                .borrow()
-                .welcome
-                .as_ref()
-                .map_or(LONGEST_PAUSE, |it| it.renew_every);
-            let pause = every.min(LONGEST_PAUSE).duration();
+            let every =
+                node.credential.borrow().welcome.as_ref().map_or(MAX_PAUSE, |it| it.renew_every);
+            let pause = every.min(MAX_PAUSE).duration();
             tried_at = Instant::now();
             due_at = tried_at + if error.is_empty() { pause } else { pause.min(12 * RETRY_AFTER) };
             if !error.is_empty() && error != last_error {

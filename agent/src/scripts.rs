@@ -2,19 +2,17 @@
 
 use std::{fs, io, path::PathBuf};
 
+use remuda_client::files::{PRIVATE, if_present, replace};
 use remuda_common::{
-    control::{Assignment, Ended, Launch},
-    ending::Exit,
-    environment::Environment,
-    limits::DETAIL_CHARACTERS,
-    mistake::excerpt,
+    base::{error::excerpt, limits::DETAIL_CHARACTERS},
+    job::{ending::Exit, environment::Environment},
+    protocol::agent::{Assignment, Ended, Launch},
 };
-use remuda_link::files::{PRIVATE, if_present, replace};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Node, docker::request::comma_separated, failure::Failure, off_thread, shell,
-    store::AttemptFolder,
+    store::AttemptDirectory,
 };
 
 /// On disk from before the first script until after the second, so that a restart skips neither.
@@ -43,8 +41,9 @@ pub(crate) async fn before(
     launch: &Launch,
     show: impl FnOnce(),
 ) -> Result<(), Failure> {
-    let (scripts, id, path) =
-        (&node.config.scripts, assignment.id, node.store.attempt(assignment.id).scripts());
+    let scripts = &node.config.scripts;
+    let id = assignment.id;
+    let path = node.store.attempt(assignment.id).scripts();
     if (scripts.before.is_none() && scripts.after.is_none())
         || read(path.clone()).await?.is_some_and(|due| due.is_prepared)
     {
@@ -77,8 +76,9 @@ pub(crate) async fn before(
 }
 
 /// The attempt keeps its GPUs until this has ended.
-pub(crate) async fn after(node: &Node, folder: &AttemptFolder, ended: &mut Ended) {
-    let (scripts, path) = (&node.config.scripts, folder.scripts());
+pub(crate) async fn after(node: &Node, directory: &AttemptDirectory, ended: &mut Ended) {
+    let scripts = &node.config.scripts;
+    let path = directory.scripts();
     let run = async {
         let Some(Due { mut env, .. }) = read(path.clone()).await? else { return Ok(()) };
         if let Exit::Finished { code, .. } | Exit::OutOfMemory { code } = ended.exit {
@@ -92,6 +92,6 @@ pub(crate) async fn after(node: &Node, folder: &AttemptFolder, ended: &mut Ended
     let failure = run
         .await
         .err()
-        .map(|error| format!("its script after job {} failed: {error:#}", folder.id.job));
+        .map(|error| format!("its script after job {} failed: {error:#}", directory.id.job));
     ended.script_failure = failure.map(|failure| excerpt(&failure, DETAIL_CHARACTERS));
 }

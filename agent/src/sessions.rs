@@ -12,9 +12,9 @@ use std::{
 use anyhow::Context;
 use futures_util::StreamExt;
 use nix::fcntl::OFlag;
-use remuda_common::control::{Dial, SESSION_PROTOCOL};
-use remuda_init::setup::SOCKET;
-use remuda_link::Endpoint;
+use remuda_client::Endpoint;
+use remuda_common::protocol::agent::{SESSION_PROTOCOL, SessionRequest};
+use remuda_wire::setup::SOCKET;
 use reqwest::Upgraded;
 use tokio::{
     io::copy_bidirectional,
@@ -47,23 +47,27 @@ pub(crate) async fn serve(node: &Arc<Node>, dials: async_nats::Subscriber) -> an
 }
 
 /// The job can put anything in the socket's place, such as a link to Docker's.
-fn open_socket(folder: &Path) -> io::Result<File> {
+fn open_socket(directory: &Path) -> io::Result<File> {
     let handle = File::options()
         .read(true)
         .custom_flags((OFlag::O_PATH | OFlag::O_NOFOLLOW).bits())
-        .open(folder.join(SOCKET))?;
-    match handle.metadata()?.file_type().is_socket() {
-        true => Ok(handle),
-        false => Err(io::Error::other("its socket has been replaced")),
+        .open(directory.join(SOCKET))?;
+    if handle.metadata()?.file_type().is_socket() {
+        Ok(handle)
+    } else {
+        Err(io::Error::other("its socket has been replaced"))
     }
 }
 
-async fn join(node: &Node, Dial { attempt, link }: Dial) -> anyhow::Result<(UnixStream, Upgraded)> {
-    let (folder, give_up_at) =
-        (node.store.attempt(attempt).scratch("run"), Instant::now() + INIT_LISTENS_WITHIN);
+async fn join(
+    node: &Node,
+    SessionRequest { attempt, link }: SessionRequest,
+) -> anyhow::Result<(UnixStream, Upgraded)> {
+    let directory = node.store.attempt(attempt).scratch("run");
+    let give_up_at = Instant::now() + INIT_LISTENS_WITHIN;
     let connect = async || {
-        let folder = folder.clone();
-        let handle = off_thread(move || open_socket(&folder)).await?;
+        let directory = directory.clone();
+        let handle = off_thread(move || open_socket(&directory)).await?;
         UnixStream::connect(path_of(&handle)).await
     };
     let init = loop {

@@ -7,14 +7,14 @@ use nix::{
     sys::signal::{Signal, killpg},
     unistd::Pid,
 };
-use remuda_common::{environment::Environment, units::Span};
+use remuda_common::{base::units::Seconds, job::environment::Environment};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
     process::{Child, Command},
     time::timeout,
 };
 
-const LONGEST_LINE: u64 = 4096;
+const MAX_LINE: u64 = 4096;
 /// What the command has left running may keep its output open.
 const LAST_WORDS: Duration = Duration::from_millis(200);
 
@@ -31,7 +31,7 @@ impl Drop for Group {
 }
 
 /// A failure is its last line of output.
-pub(crate) async fn run(command: &str, env: &Environment, deadline: Span) -> anyhow::Result<()> {
+pub(crate) async fn run(command: &str, env: &Environment, deadline: Seconds) -> anyhow::Result<()> {
     let child = Command::new("/bin/sh")
         .args(["-c", &format!("exec 2>&1\n{command}")])
         .envs(env)
@@ -40,11 +40,12 @@ pub(crate) async fn run(command: &str, env: &Environment, deadline: Span) -> any
         .process_group(0)
         .spawn()?;
     let Group(child) = &mut Group(child);
-    let (output, mut last_line) = (child.stdout.take(), String::new());
+    let output = child.stdout.take();
+    let mut last_line = String::new();
     let read = async {
         let Some(mut output) = output.map(BufReader::new) else { return Ok(()) };
         let mut line = Vec::new();
-        while (&mut output).take(LONGEST_LINE).read_until(b'\n', &mut line).await? > 0 {
+        while (&mut output).take(MAX_LINE).read_until(b'\n', &mut line).await? > 0 {
             if !line.trim_ascii().is_empty() {
                 last_line = String::from_utf8_lossy(line.trim_ascii()).into_owned();
             }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use remuda_init::setup::{SLURM_COMMANDS, SLURM_FOLDER};
+use remuda_wire::setup::{SLURM_COMMANDS, SLURM_DIRECTORY};
 
 use crate::docker::request::private;
 
@@ -32,7 +32,7 @@ pub(crate) fn command(arguments: &[String], has_image: bool) -> Vec<String> {
 pub(crate) fn fallback_variable() -> (String, String) {
     let names = SLURM_COMMANDS.join("|");
     let body = format!(
-        r#"() {{ case $1 in {names}) exec {SLURM_FOLDER}/"$@";; esac; echo "$0: $1: command not found" >&2; return 127; }}"#
+        r#"() {{ case $1 in {names}) exec {SLURM_DIRECTORY}/"$@";; esac; echo "$0: $1: command not found" >&2; return 127; }}"#
     );
     ("BASH_FUNC_command_not_found_handle%%".to_owned(), body)
 }
@@ -40,12 +40,12 @@ pub(crate) fn fallback_variable() -> (String, String) {
 /// Where the init is mounted as Slurm's commands. A node that still has Slurm's own has them covered.
 /// This blocks.
 pub(crate) fn command_paths(has_image: bool) -> Vec<PathBuf> {
-    let in_folder = |folder| SLURM_COMMANDS.map(|name| Path::new(folder).join(name));
+    let in_directory = |directory| SLURM_COMMANDS.map(|name| Path::new(directory).join(name));
     let of_node = ["/usr/bin", "/usr/local/bin"]
         .into_iter()
-        .flat_map(in_folder)
+        .flat_map(in_directory)
         .filter(|path| !has_image && path.is_file());
-    of_node.chain(in_folder(SLURM_FOLDER)).collect()
+    of_node.chain(in_directory(SLURM_DIRECTORY)).collect()
 }
 
 #[cfg(test)]

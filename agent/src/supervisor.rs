@@ -7,14 +7,13 @@ use std::{future::pending, sync::Arc, time::Duration};
 
 use bollard::models::{ContainerState, ContainerStateStatusEnum as Status};
 use remuda_common::{
-    control::{Assignment, Ended, Halt, Observed, Progress},
-    ending::{Exit, NextTry},
-    ids::AttemptId,
-    time::Timestamp,
+    base::{ids::AttemptId, time::Timestamp},
+    job::ending::{Exit, NextTry},
+    protocol::agent::{Assignment, Ended, Observed, Progress, StopOrder},
 };
-use remuda_init::{
+use remuda_wire::{
+    exit_marker::{self, ExitMarker},
     setup::WARN_SIGNAL,
-    verdict::{self, Verdict},
 };
 use tokio::{
     sync::{mpsc, watch},
@@ -30,13 +29,13 @@ use crate::{
     handover, launcher, off_thread,
     reconciler::Order,
     scripts,
-    store::AttemptFolder,
+    store::AttemptDirectory,
 };
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
 /// Enough to find that Docker refuses locked memory, cpusets, CDI and the hook, one after another.
-const MOST_STARTS: u32 = 5;
+const MAX_STARTS: u32 = 5;
 
 pub(crate) enum News {
     Observed(AttemptId, Observed),
@@ -50,7 +49,7 @@ pub(crate) struct Supervisor {
     orders: watch::Receiver<Order>,
     news: mpsc::Sender<News>,
     name: String,
-    folder: AttemptFolder,
+    folder: AttemptDirectory,
     /// How often this run of the agent has tried to start it, and why the last try failed.
     starts: u32,
     failure: Option<Failure>,
@@ -72,8 +71,8 @@ impl Supervisor {
         orders: watch::Receiver<Order>,
         news: mpsc::Sender<News>,
     ) -> Self {
-        let (name, folder) =
-            (owner.container_name(assignment.id), node.store.attempt(assignment.id));
+        let name = owner.container_name(assignment.id);
+        let folder = node.store.attempt(assignment.id);
         Self {
             node,
             owner,
@@ -93,7 +92,7 @@ impl Supervisor {
     /// It then starts nothing. An attempt that surely never ran goes back to the queue.
     #[must_use]
     pub fn giving_back(self, why: Failure) -> Self {
-        Self { starts: MOST_STARTS, failure: Some(why), ..self }
+        Self { starts: MAX_STARTS, failure: Some(why), ..self }
     }
 
     pub async fn run(mut self) {
@@ -118,9 +117,9 @@ impl Supervisor {
         self.ordered(|order| (order == Order::Remove).then_some(())).await;
         self.until_done(async |this| Ok(Some(this.node.engine.remove(&this.name).await?))).await;
 
-        let folder = self.folder.clone();
+        let directory = self.folder.clone();
         let cleared = off_thread(move || {
-            folder.clear().and_then(|()| if has_log { Ok(()) } else { folder.remove() })
+            directory.clear().and_then(|()| if has_log { Ok(()) } else { directory.remove() })
         });
         if let Err(error) = cleared.await {
             tracing::warn!(attempt = %self.assignment.id, "cannot remove its files: {error}");
@@ -182,21 +181,21 @@ impl Supervisor {
     async fn engine_failed(&mut self, error: docker::Error) -> anyhow::Result<Ended> {
         let log = self.folder.log();
         if !self.assignment.started
-            && off_thread(move || verdict::call_off(&log)).await? == Verdict::NeverStarted
+            && off_thread(move || exit_marker::call_off(&log)).await? == ExitMarker::NeverStarted
         {
             return Ok(Ended::without_running(Failure::from(error).into()));
         }
         Err(error.into())
     }
 
-    async fn verdict(&self) -> std::io::Result<Verdict> {
+    async fn verdict(&self) -> std::io::Result<ExitMarker> {
         let log = self.folder.log();
-        off_thread(move || verdict::read(&log)).await
+        off_thread(move || exit_marker::read(&log)).await
     }
 
     async fn without_container(&mut self) -> anyhow::Result<Option<Ended>> {
         let stopped = self.assignment.stop.or(self.orders.borrow().halt()).is_some();
-        if stopped || self.assignment.started || self.verdict().await? != Verdict::NeverStarted {
+        if stopped || self.assignment.started || self.verdict().await? != ExitMarker::NeverStarted {
             return self.exited(None).await.map(Some);
         }
         let failure = match self.failure.take() {
@@ -211,7 +210,7 @@ impl Supervisor {
                 | Failure::Retry(_, NextTry::OnAnotherNode),
             )
             | None
-                if self.starts < MOST_STARTS => {}
+                if self.starts < MAX_STARTS => {}
             failure => {
                 let vanished = || Failure::Node("its container keeps disappearing".to_owned());
                 return Ok(Some(Ended::without_running(failure.unwrap_or_else(vanished).into())));
@@ -236,7 +235,9 @@ impl Supervisor {
     }
 
     async fn launch(&self) -> Result<(), Failure> {
-        let (node, owner, assignment) = (&self.node, &self.owner, &self.assignment);
+        let node = &self.node;
+        let owner = &self.owner;
+        let assignment = &self.assignment;
         let prepared = tokio::select! {
             prepared = launcher::prepare(node, owner, assignment, self.reporter(Observed::Preparing)) => prepared?,
             _ = self.ordered(Order::halt) => return Ok(()),
@@ -258,7 +259,7 @@ impl Supervisor {
         let show = self.reporter(|progress| Observed::Saving { since, progress });
         tokio::select! {
             biased;
-            () = self.ordered(|order| (order == Order::Stop(Halt::KILL)).then_some(())) => {}
+            () = self.ordered(|order| (order == Order::Stop(StopOrder::KILL)).then_some(())) => {}
             () = files::save(&self.node, &self.folder, ended, show) => {}
         }
     }
@@ -268,10 +269,12 @@ impl Supervisor {
         let engine = &self.node.engine;
         let next_signal = async {
             match self.kill_at {
-                None => Some(self.ordered(Order::halt).await).filter(|halt| *halt != Halt::KILL),
+                None => {
+                    Some(self.ordered(Order::halt).await).filter(|halt| *halt != StopOrder::KILL)
+                }
                 Some(kill_at) => {
                     let cut_short = self.ordered(|order| {
-                        (order == Order::Stop(Halt::KILL) && !self.is_killed).then_some(())
+                        (order == Order::Stop(StopOrder::KILL) && !self.is_killed).then_some(())
                     });
                     tokio::select! {
                         () = sleep_until(kill_at) => None,
@@ -302,31 +305,33 @@ impl Supervisor {
             None => ("SIGKILL".to_owned(), Duration::from_secs(10)),
         };
         engine.signal(&self.name, &signal).await?;
-        (self.kill_at, self.is_killed) = (Some(Instant::now() + patience), halt.is_none());
+        self.kill_at = Some(Instant::now() + patience);
+        self.is_killed = halt.is_none();
         Ok(())
     }
 
     /// Before the signal, so that a handler can read why it has come.
-    async fn warn(&self, halt: Halt) {
-        let (folder, deadline) = (self.folder.clone(), crate::now() + self.assignment.grace);
+    async fn warn(&self, halt: StopOrder) {
+        let directory = self.folder.clone();
+        let deadline = crate::now() + self.assignment.grace;
         let text =
             format!("{}\n", serde_json::json!({ "cause": halt.cause, "deadline": deadline }));
-        if let Err(error) = off_thread(move || folder.write_warning(&text)).await {
+        if let Err(error) = off_thread(move || directory.write_warning(&text)).await {
             tracing::warn!(attempt = %self.assignment.id, "it gets its signal, but no warning file: {error}");
         }
     }
 
     async fn exited(&self, state: Option<&ContainerState>) -> anyhow::Result<Ended> {
         let log = self.folder.log();
-        let out_of_memory = off_thread(move || verdict::ran_out_of_memory(&log)).await
+        let out_of_memory = off_thread(move || exit_marker::ran_out_of_memory(&log)).await
             || state.is_some_and(|state| state.oom_killed == Some(true));
         let code = state.and_then(|state| state.exit_code?.try_into().ok());
-        let folder = self.folder.clone();
-        let excess = off_thread(move || folder.excess()).await?;
+        let directory = self.folder.clone();
+        let excess = off_thread(move || directory.excess()).await?;
         let exit = match (self.verdict().await?, code) {
             (verdict, _)
                 if let Some(used) = excess
-                    && verdict != Verdict::Finished(0) =>
+                    && verdict != ExitMarker::Finished(0) =>
             {
                 // With no limit of its own, it was on a GPU of which it has no share.
                 Exit::OverGpuMemory {
@@ -334,24 +339,24 @@ impl Supervisor {
                     limit: self.assignment.gpu_memory_limit.unwrap_or_default(),
                 }
             }
-            (Verdict::Finished(0), _) if out_of_memory && self.assignment.has_guessed_memory => {
+            (ExitMarker::Finished(0), _) if out_of_memory && self.assignment.has_guessed_memory => {
                 Exit::OutOfMemory { code: 0 }
             }
             // A job may lose a worker to its memory limit, recover, and end well or be cancelled.
-            (Verdict::Finished(code @ 1..), _) if out_of_memory => Exit::OutOfMemory { code },
-            (Verdict::Signalled(signal), _) if out_of_memory => {
+            (ExitMarker::Finished(code @ 1..), _) if out_of_memory => Exit::OutOfMemory { code },
+            (ExitMarker::Signalled(signal), _) if out_of_memory => {
                 Exit::OutOfMemory { code: 128 + i32::from(signal) }
             }
-            (Verdict::Signalled(signal), _) => {
+            (ExitMarker::Signalled(signal), _) => {
                 Exit::Finished { code: 128 + i32::from(signal), signal: Some(signal) }
             }
-            (Verdict::Unable, _) => {
-                let folder = self.folder.clone();
-                let said = off_thread(move || folder.first_words()).await?;
+            (ExitMarker::Unable, _) => {
+                let directory = self.folder.clone();
+                let said = off_thread(move || directory.first_words()).await?;
                 Failure::Job(said.trim_start_matches("remuda: ").to_owned()).into()
             }
-            (Verdict::Finished(code), _) => Exit::with_code(code),
-            (Verdict::Requeue, _) => Exit::AskedToRequeue,
+            (ExitMarker::Finished(code), _) => Exit::with_code(code),
+            (ExitMarker::Requeue, _) => Exit::AskedToRequeue,
             (_, Some(code)) if out_of_memory && self.kill_at.is_none() => {
                 Exit::OutOfMemory { code }
             }
@@ -359,8 +364,9 @@ impl Supervisor {
         };
         let ran =
             state.and_then(|s| moment(s.started_at.as_ref()).zip(moment(s.finished_at.as_ref())));
-        let folder = self.folder.clone();
-        let (log_bytes, meter) = off_thread(move || (folder.log_bytes(), folder.meter())).await;
+        let directory = self.folder.clone();
+        let (log_bytes, meter) =
+            off_thread(move || (directory.log_bytes(), directory.meter())).await;
         let used = meter.map(|meter| Box::new(meter.footprint));
         Ok(Ended { ran, log_bytes: log_bytes?, used, ..Ended::without_running(exit) })
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, env, sync::Arc, time::Duration};
 
 use bollard::models::SystemInfo;
-use remuda_common::{ids::GpuUuid, limits::DETAIL_CHARACTERS, mistake::excerpt};
+use remuda_common::base::{error::excerpt, ids::GpuUuid, limits::DETAIL_CHARACTERS};
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, timeout},
@@ -36,10 +36,11 @@ pub(crate) enum Injector {
 /// The ways that are worth a try for these GPUs, the best first.
 pub(crate) fn injectors(info: &SystemInfo, gpus: &[GpuUuid]) -> Vec<Injector> {
     let discovered = info.discovered_devices.iter().flatten();
-    let names = Vec::from_iter(discovered.filter_map(|device| device.id.clone()));
-    match gpus.iter().all(|gpu| names.contains(&cdi_name(gpu))) {
-        true => vec![Injector::Cdi, Injector::Hook],
-        false => vec![Injector::Hook],
+    let names: Vec<_> = discovered.filter_map(|device| device.id.clone()).collect();
+    if gpus.iter().all(|gpu| names.contains(&cdi_name(gpu))) {
+        vec![Injector::Cdi, Injector::Hook]
+    } else {
+        vec![Injector::Hook]
     }
 }
 
@@ -101,7 +102,7 @@ impl Toolkit {
 /// This blocks.
 fn has_hook_program() -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path).any(|folder| folder.join(HOOK_PROGRAM).is_file())
+    env::split_paths(&path).any(|directory| directory.join(HOOK_PROGRAM).is_file())
 }
 
 /// An installed toolkit is assumed to work until it has failed. Otherwise a known-good container tests it.
@@ -147,7 +148,7 @@ fn gpus_to_try(node: &Node, suspects: &[GpuUuid]) -> Option<Vec<GpuUuid>> {
     let probe = node.probe.borrow();
     let gpus = probe.iter().flat_map(|probe| &probe.gpus).map(|reading| &reading.gpu);
     let mut sound = gpus.filter(|gpu| gpu.fault.is_none()).map(|gpu| gpu.uuid.clone());
-    let sound_suspects = Vec::from_iter(sound.clone().filter(|gpu| suspects.contains(gpu)));
+    let sound_suspects: Vec<_> = sound.clone().filter(|gpu| suspects.contains(gpu)).collect();
     if sound_suspects.is_empty() { sound.next().map(|gpu| vec![gpu]) } else { Some(sound_suspects) }
 }
 

@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use remuda_bundles::Remote;
-use remuda_common::control::Link;
+use remuda_common::protocol::agent::ApiEndpoint;
 use reqwest::Method;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(crate) struct Trace(Option<Link>);
+pub(crate) struct Trace(Option<ApiEndpoint>);
 
 impl Trace {
-    pub fn new(link: &Link, is_on: bool) -> Self {
+    pub fn new(link: &ApiEndpoint, is_on: bool) -> Self {
         Self(is_on.then(|| link.clone()))
     }
 
@@ -21,7 +21,7 @@ impl Trace {
         let send = async {
             let remote = crate::off_thread(|| Remote::new(link, Duration::ZERO)).await?;
             remote
-                .call(|| remote.request(Method::POST, "agent/trace").json(&step).timeout(PATIENCE))
+                .call(|| remote.request(Method::POST, "agent/trace").json(&step).timeout(TIMEOUT))
                 .await
         };
         if let Err(error) = send.await {

@@ -5,15 +5,20 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use bollard::models::ContainerStatsResponse;
 use futures_util::{StreamExt, stream};
 use remuda_common::{
-    cached::{Fingerprint, MOST_TOLD},
-    control::Assignment,
-    ids::{AttemptId, GpuUuid},
-    subjects,
-    telemetry::{
-        AttemptUsage, GpuReading, GpuUse, HostUsage, NodeUsage, ProcessOwner, SCHEMA, TaskSample,
+    base::{
+        ids::{AttemptId, GpuUuid},
+        time::Timestamp,
+        units::{Bytes, Cpus},
     },
-    time::Timestamp,
-    units::{Bytes, Cpus},
+    job::cache_keys::{Fingerprint, MAX_TOLD},
+    protocol::{
+        agent::Assignment,
+        subjects,
+        telemetry::{
+            AttemptUsage, GpuReading, GpuUse, HostUsage, NodeUsage, ProcessOwner, SCHEMA,
+            TaskSample,
+        },
+    },
 };
 use sysinfo::System;
 use tokio::time::{Instant, sleep, timeout};
@@ -75,10 +80,13 @@ pub(crate) async fn publish(
     size: (u64, Bytes),
     capacity: (Cpus, Bytes),
 ) -> anyhow::Result<()> {
-    let (mut probes, limits) = (node.probe.subscribe(), node.config.limits);
+    let mut probes = node.probe.subscribe();
+    let limits = node.config.limits;
     let overdue = limits.usage_every.duration() + Duration::from_secs(2);
-    let (mut accounts, mut outside) = (BTreeMap::new(), Outside::new(capacity, limits.usage_every));
-    let (mut cached, mut listed_at) = (Vec::new(), None::<Instant>);
+    let mut accounts = BTreeMap::new();
+    let mut outside = Outside::new(capacity, limits.usage_every);
+    let mut cached = Vec::new();
+    let mut listed_at = None::<Instant>;
     loop {
         let gpus = match timeout(overdue, probes.changed()).await {
             Ok(changed) => {
@@ -102,9 +110,12 @@ pub(crate) async fn publish(
             }
         }
         if listed_at.is_none_or(|at| at.elapsed() >= limits.usage_every.duration()) {
-            (cached, listed_at) = (list_cached(node).await, Some(Instant::now()));
+            cached = list_cached(node).await;
+            listed_at = Some(Instant::now());
         }
-        let (name, time, cached) = (node.name.clone(), crate::now(), cached.clone());
+        let name = node.name.clone();
+        let time = crate::now();
+        let cached = cached.clone();
         let message =
             NodeUsage { schema: SCHEMA, node: name, time, host: usage, gpus, attempts, cached };
         node.bus.publish(subjects::NODE_USAGE, &message).await;
@@ -120,7 +131,8 @@ fn beyond_tasks(
     (cpus, memory): (u64, Bytes),
     capacity: (Cpus, Bytes),
 ) -> Option<(Cpus, Bytes)> {
-    let (all, of_tasks) = (Cpus::whole(cpus), tasks.iter().map(|task| &task.now));
+    let all = Cpus::whole(cpus);
+    let of_tasks = tasks.iter().map(|task| &task.now);
     // A task with no rate yet is new, and what is new is too brief to count.
     let busy = all.share(host.cpu_percent?.into(), 100)
         - of_tasks.clone().map(|task| task.cpus_used.unwrap_or(all)).sum();
@@ -136,13 +148,14 @@ async fn list_cached(node: &Arc<Node>) -> Vec<Fingerprint> {
         .inspect_err(|error| tracing::debug!("cannot list images: {error}"))
         .unwrap_or_default();
     let for_thread = node.clone();
-    let inputs = off_thread(move || for_thread.cache.whole_inputs(MOST_TOLD)).await;
-    images.iter().take(MOST_TOLD).map(|name| Fingerprint::of_image(name)).chain(inputs).collect()
+    let inputs = off_thread(move || for_thread.cache.whole_inputs(MAX_TOLD)).await;
+    images.iter().take(MAX_TOLD).map(|name| Fingerprint::of_image(name)).chain(inputs).collect()
 }
 
 /// A task's own part of what is on a GPU.
 pub(crate) fn use_of(task: &Task, reading: &GpuReading) -> GpuUse {
-    let (id, is_whole) = (Some(task.assignment.id), task.assignment.gpu_share.is_whole());
+    let id = Some(task.assignment.id);
+    let is_whole = task.assignment.gpu_share.is_whole();
     let Some(processes) = &reading.processes else {
         return GpuUse {
             utilization_percent: reading.utilization_percent.filter(|_| is_whole),
@@ -210,14 +223,17 @@ async fn sample_tasks(
     (cpus, memory): (u64, Bytes),
     accounts: &mut BTreeMap<AttemptId, Account>,
 ) -> Vec<AttemptUsage> {
-    let (running, mut before) = (node.running.borrow().clone(), std::mem::take(accounts));
+    let running = node.running.borrow().clone();
+    let mut before = std::mem::take(accounts);
     let sample = async |(task, account): (Task, Option<Account>)| {
-        let (id, folder) = (task.assignment.id, node.store.attempt(task.assignment.id));
+        let id = task.assignment.id;
+        let directory = node.store.attempt(task.assignment.id);
         let stats = timeout(STATS_DEADLINE, node.engine.stats(&task.container)).await;
         let stats = stats.unwrap_or_else(|late| Err(node.engine.no_answer(late)));
         let stats =
             stats.inspect_err(|error| tracing::debug!(attempt = %id, "no figures: {error}"));
-        let (stats, at) = (stats.ok().flatten().unwrap_or_default(), Instant::now());
+        let stats = stats.ok().flatten().unwrap_or_default();
+        let at = Instant::now();
         let on_gpu = |uuid: &GpuUuid| {
             gpus.iter()
                 .find(|reading| reading.gpu.uuid == *uuid)
@@ -228,7 +244,7 @@ async fn sample_tasks(
         let gpus = task.assignment.gpus.clone();
         off_thread(move || {
             let mut account = account.unwrap_or_else(|| Account {
-                meter: folder.meter().unwrap_or_default(),
+                meter: directory.meter().unwrap_or_default(),
                 counters: None,
             });
             let [nanos, received, sent] = account.rates(at, counters(&stats));
@@ -242,11 +258,11 @@ async fn sample_tasks(
                 on_gpus,
             };
             account.meter.add(crate::now(), &now);
-            if let Err(error) = folder.keep_meter(&account.meter) {
+            if let Err(error) = directory.keep_meter(&account.meter) {
                 tracing::debug!(attempt = %id, "cannot keep its figures: {error}");
             }
-            let (so_far, remaining_work) =
-                (account.meter.footprint.clone(), folder.remaining_work());
+            let so_far = account.meter.footprint.clone();
+            let remaining_work = directory.remaining_work();
             (
                 AttemptUsage {
                     job: id.job,
@@ -262,10 +278,13 @@ async fn sample_tasks(
         })
         .await
     };
-    let tasks = Vec::from_iter(running.into_iter().map(|task| {
-        let account = before.remove(&task.assignment.id);
-        (task, account)
-    }));
+    let tasks: Vec<_> = running
+        .into_iter()
+        .map(|task| {
+            let account = before.remove(&task.assignment.id);
+            (task, account)
+        })
+        .collect();
     let samples: Vec<_> = stream::iter(tasks).map(sample).buffered(8).collect().await;
     let usage = samples.into_iter().map(|(usage, account)| {
         accounts.insert(usage.id(), account);

@@ -3,14 +3,14 @@
 use std::{ops::Deref, time::Duration};
 
 use remuda_bundles::Remote;
-use remuda_common::{control::Link, ids::UserName};
-use remuda_link::Endpoint;
-pub use remuda_link::Error;
+use remuda_client::Endpoint;
+pub use remuda_client::Error;
+use remuda_common::{base::ids::UserName, protocol::agent::ApiEndpoint};
 
 use crate::login;
 
 /// A transfer outlasts a restart of the coordinator, or a change of leader.
-const STORE_PATIENCE: Duration = Duration::from_secs(45);
+const STORE_TIMEOUT: Duration = Duration::from_secs(45);
 
 #[derive(Clone)]
 pub struct Client(Endpoint);
@@ -38,13 +38,13 @@ impl Client {
         Ok(client)
     }
 
-    pub fn new(link: Link) -> anyhow::Result<Self> {
+    pub fn new(link: ApiEndpoint) -> anyhow::Result<Self> {
         Ok(Self(Endpoint::new(link)?))
     }
 
     /// The store, for this user or for the one that an operator names.
     pub fn store(&self, user: Option<&UserName>) -> anyhow::Result<Remote> {
-        let mut remote = Remote::new(self.current_link(), STORE_PATIENCE)?;
+        let mut remote = Remote::new(self.current_link(), STORE_TIMEOUT)?;
         remote.query.extend(user.map(|user| ("user", user.to_string())));
         Ok(remote)
     }

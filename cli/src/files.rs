@@ -7,15 +7,18 @@ use std::{
     path::Path,
 };
 
-use remuda_common::{limits, mistake::Mistake, policy::Policy, units::Bytes};
-use remuda_link::files::{PRIVATE, replace};
+use remuda_client::files::{PRIVATE, replace};
+use remuda_common::{
+    base::{error::UserError, limits, units::Bytes},
+    policy::Policy,
+};
 use serde::de::DeserializeOwned;
 
 pub const STDIN: &str = "/dev/stdin";
-pub const LARGEST_CONFIG: Bytes = Bytes::mib(1);
+pub const MAX_CONFIG: Bytes = Bytes::mib(1);
 
 /// Reads one byte past the limit, so that a caller can tell that it was passed.
-pub fn read_up_to(path: &Path, limit: Bytes) -> Result<Vec<u8>, Mistake> {
+pub fn read_up_to(path: &Path, limit: Bytes) -> Result<Vec<u8>, UserError> {
     let mut bytes = Vec::new();
     // Under sudo or su, standard input is often another user's, and cannot be opened again.
     let file = if path == Path::new(STDIN) {
@@ -24,7 +27,7 @@ pub fn read_up_to(path: &Path, limit: Bytes) -> Result<Vec<u8>, Mistake> {
         File::open(path)
     };
     let read = file.and_then(|file| file.take(limit.0 + 1).read_to_end(&mut bytes));
-    read.map_err(|error| Mistake::new(format!("cannot read {}: {error}", path.display())))?;
+    read.map_err(|error| UserError::new(format!("cannot read {}: {error}", path.display())))?;
     Ok(bytes)
 }
 
@@ -33,28 +36,28 @@ pub fn or_stdin(path: &Path) -> &Path {
     if path == Path::new("-") { Path::new(STDIN) } else { path }
 }
 
-pub fn read_text(path: &Path, limit: Bytes) -> Result<String, Mistake> {
+pub fn read_text(path: &Path, limit: Bytes) -> Result<String, UserError> {
     let bytes = read_up_to(path, limit)?;
     if Bytes::of(bytes.len()) > limit {
-        return Err(Mistake::new(format!("larger than {limit}")).at(path.display()));
+        return Err(UserError::new(format!("larger than {limit}")).at(path.display()));
     }
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
-        return Err(Mistake::new("not UTF-8 text").hint("save it as UTF-8").at(path.display()));
+        return Err(UserError::new("not UTF-8 text").hint("save it as UTF-8").at(path.display()));
     }
     Ok(text.into_owned())
 }
 
-pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T, Mistake> {
-    parse_toml(&read_text(path, LARGEST_CONFIG)?, path)
+pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T, UserError> {
+    parse_toml(&read_text(path, MAX_CONFIG)?, path)
 }
 
-pub fn parse_toml<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T, Mistake> {
+pub fn parse_toml<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T, UserError> {
     // The parser's own message would quote the line, which may hold a password.
     toml::from_str(text).map_err(|error| {
         let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
         let line = before.matches('\n').count() + 1;
-        Mistake::new(error.message()).at(format_args!("{}: line {line}", path.display()))
+        UserError::new(error.message()).at(format_args!("{}: line {line}", path.display()))
     })
 }
 
@@ -63,7 +66,7 @@ pub fn write_private(path: &Path, content: &str) -> anyhow::Result<()> {
     Ok(replace(path, content.as_bytes(), PRIVATE)?)
 }
 
-pub fn read_policy(path: &Path) -> Result<Policy, Mistake> {
+pub fn read_policy(path: &Path) -> Result<Policy, UserError> {
     let read = Policy::read(&read_text(path, limits::POLICY)?);
-    read.map(|(policy, _)| policy).map_err(|mistake| mistake.at(path.display()))
+    read.map(|(policy, _)| policy).map_err(|error| error.at(path.display()))
 }

@@ -1,6 +1,6 @@
 //! What to type in place of Slurm's commands.
 
-use remuda_common::mistake::Mistake;
+use remuda_common::base::error::UserError;
 
 const COMMANDS: [(&str, &str); 9] = [
     ("sbatch", "`remuda submit`, which reads #SBATCH scripts"),
@@ -17,5 +17,5 @@ const COMMANDS: [(&str, &str); 9] = [
 pub fn redirect() -> Option<anyhow::Result<u8>> {
     let verb = std::env::args_os().nth(1)?;
     let (theirs, ours) = COMMANDS.into_iter().find(|(theirs, _)| verb == *theirs)?;
-    Some(Err(Mistake::new(format!("{theirs} is Slurm's")).hint(format!("use {ours}")).into()))
+    Some(Err(UserError::new(format!("{theirs} is Slurm's")).hint(format!("use {ours}")).into()))
 }

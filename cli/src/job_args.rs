@@ -11,17 +11,25 @@ use nix::sys::{
     stat::{Mode, umask},
 };
 use remuda_common::{
-    api::{Origin, Submission},
-    draft::{Draft, Setting, Whereabouts},
-    environment::{self, Environment},
-    ids::UserName,
-    job_file, limits,
-    mistake::{Mistake, quoted},
-    pipeline::Condition,
-    process::{ProcessSettings, ResourceLimit},
-    slurm::{self, Batch, Export, Reading},
-    spec::JobSpec,
-    time::TimeZone,
+    api::submission::{Origin, Submission},
+    base::{
+        error::{UserError, quoted},
+        ids::UserName,
+        limits,
+        time::TimeZone,
+    },
+    job::{
+        dependencies::Condition,
+        environment::{self, Environment},
+        process::{ProcessSettings, ResourceLimit},
+        slurm::Batch,
+        spec::JobSpec,
+    },
+};
+use remuda_submit::{
+    builder::{JobBuilder, Setting, SubmitContext},
+    job_file, sbatch,
+    sbatch::{Export, Reading},
 };
 
 use crate::{files, output};
@@ -122,10 +130,10 @@ pub struct JobArgs {
     /// Give the job no standard input. `run` needs this in a `while read` loop
     #[arg(long)]
     no_stdin: bool,
-    /// Mount a folder or file that is on the allow-list
+    /// Mount a directory or file that is on the allow-list
     #[arg(long, value_name = "SRC:DST[:ro]")]
     mount: Vec<String>,
-    /// Where the job starts. By default, here, if this folder is on the allow-list
+    /// Where the job starts. By default, here, if this directory is on the allow-list
     #[arg(long, value_name = "PATH")]
     workdir: Option<String>,
     /// Also write the log to this file on the node; %j is the job's id, %x its name, %t the task
@@ -168,10 +176,10 @@ pub struct JobArgs {
 #[derive(Default, clap::Args)]
 #[command(next_help_heading = "Files")]
 pub struct FileArgs {
-    /// Run in a copy of this folder, without what .gitignore names
+    /// Run in a copy of this directory, without what .gitignore names
     #[arg(long, value_name = "FOLDER")]
     upload: Option<String>,
-    /// Do not upload this folder, even if the command names a file in it and the nodes lack it
+    /// Do not upload this directory, even if the command names a file in it and the nodes lack it
     #[arg(long, conflicts_with = "upload")]
     pub no_upload: bool,
     /// Run in a clone of this repository
@@ -186,10 +194,10 @@ pub struct FileArgs {
     /// A local path, a URL or `job:ID` to put in the workspace; add `,to=PATH`, `,sha256=HEX` or `,unpack`
     #[arg(long, value_name = "SOURCE")]
     input: Vec<String>,
-    /// A file or folder to collect for `remuda fetch`, however the job ends. It may have `*`
+    /// A file or directory to collect for `remuda fetch`, however the job ends. It may have `*`
     #[arg(long, value_name = "PATH")]
     outputs: Vec<String>,
-    /// A folder that survives from one attempt to the next
+    /// A directory that survives from one attempt to the next
     #[arg(long, value_name = "FOLDER")]
     checkpoint: Option<String>,
 }
@@ -226,16 +234,16 @@ struct PipelineArgs {
     webhook: Option<String>,
 }
 
-/// The working folder, by way of the home's usual path where the home is behind a link.
-fn whereabouts() -> Result<Whereabouts, Mistake> {
+/// The working directory, by way of the home's usual path where the home is behind a link.
+fn whereabouts() -> Result<SubmitContext, UserError> {
     let real = env::current_dir()
-        .map_err(|error| Mistake::new(format!("cannot tell the working folder: {error}")))?;
+        .map_err(|error| UserError::new(format!("cannot tell the working folder: {error}")))?;
     let home = env::home_dir();
     let in_home = home.as_ref().and_then(|home| {
         let rest = real.strip_prefix(home.canonicalize().ok()?).ok()?;
         Some(home.components().chain(rest.components()).collect())
     });
-    Ok(Whereabouts {
+    Ok(SubmitContext {
         folder: in_home.unwrap_or(real),
         home,
         now: SystemTime::now().into(),
@@ -249,13 +257,15 @@ impl JobArgs {
         Self { nodes: file.is_none().then(|| nodes.to_string()), file, command, ..Self::default() }
     }
 
-    pub fn submission(&self) -> Result<Submission, Mistake> {
+    pub fn submission(&self) -> Result<Submission, UserError> {
         let here = whereabouts()?;
         let (mut job, Reading { export, hold, warnings, .. }) = self.spec(here.clone())?;
         warnings.iter().for_each(output::note);
         let inherits = !self.clean_env && job.roles.iter().any(|role| role.image.is_none());
         let mut env = if inherits { own_environment() } else { Environment::new() };
-        job.secret_names().for_each(|name| drop(env.remove(name.as_str())));
+        for name in job.secret_names() {
+            env.remove(name.as_str());
+        }
         if let Export::Only(names) = export {
             env.retain(|name, _| names.contains(name));
             // A job with an image inherits nothing, so there they are stated.
@@ -270,16 +280,17 @@ impl JobArgs {
         }
         environment::check_size(job.roles.iter().map(|role| &role.env).chain([&env]))?;
         let origin =
-            Some(origin(Some(here.folder).filter(|folder| folder.to_str().is_some()), env));
-        let (user, hold) = (self.user.clone(), hold || self.pipeline.hold);
+            Some(origin(Some(here.folder).filter(|directory| directory.to_str().is_some()), env));
+        let user = self.user.clone();
+        let hold = hold || self.pipeline.hold;
         let process = own_process_settings()?;
         Ok(Submission { job, origin, wait_for_nodes: self.wait_for_nodes, user, hold, process })
     }
 
     /// Whether `run` may pass its standard input on. A job file that was read from there has used it up.
-    pub fn allows_stdin(&self) -> Result<bool, Mistake> {
+    pub fn allows_stdin(&self) -> Result<bool, UserError> {
         if self.is_shell && self.no_stdin {
-            return Err(Mistake::new("a shell needs its input, so it has no --no-stdin"));
+            return Err(UserError::new("a shell needs its input, so it has no --no-stdin"));
         }
         let is_used_up =
             self.file.as_ref().is_some_and(|file| files::or_stdin(file) == Path::new(files::STDIN));
@@ -287,47 +298,48 @@ impl JobArgs {
     }
 
     /// Gives what a Slurm script says besides, if that is what the file is.
-    fn read_file(&self, draft: &mut Draft) -> Result<Option<Reading>, Mistake> {
+    fn read_file(&self, builder: &mut JobBuilder) -> Result<Option<Reading>, UserError> {
         let stray = self.stray_words.first().map(|word| {
-            Mistake::new(format!("{} is no flag, and no job file", quoted(word))).hint(COMMAND_HINT)
+            UserError::new(format!("{} is no flag, and no job file", quoted(word)))
+                .hint(COMMAND_HINT)
         });
         let Some(file) = &self.file else { return Ok(None) };
         let bytes = files::read_up_to(files::or_stdin(file), limits::JOB_FILE);
         let bytes =
-            bytes.map_err(|mistake| stray.clone().unwrap_or_else(|| mistake.hint(COMMAND_HINT)))?;
+            bytes.map_err(|error| stray.clone().unwrap_or_else(|| error.hint(COMMAND_HINT)))?;
         let name = file
             .file_name()
             .filter(|name| *name != "-")
             .map_or("sbatch".into(), |name| name.to_string_lossy());
         let read = job_file::decode(&bytes).and_then(|text| {
             match (Batch::is_script(&name, &text), stray) {
-                (true, Some(_)) if has_flag_after(&self.stray_words) => Err(Mistake::new(
+                (true, Some(_)) if has_flag_after(&self.stray_words) => Err(UserError::new(
                     "flags follow the script's arguments, and may be meant for it or for remuda",
                 )
                 .hint("put the script's own after `--`")),
-                (true, _) => slurm::read(&name, &text, draft).map(Some),
+                (true, _) => sbatch::read(&name, &text, builder).map(Some),
                 (false, Some(stray)) => Err(stray),
                 (false, None) if name.ends_with(".py") => {
-                    Err(Mistake::new("it is no job file").hint(COMMAND_HINT))
+                    Err(UserError::new("it is no job file").hint(COMMAND_HINT))
                 }
-                (false, None) => job_file::read(&bytes, draft).map(|()| None),
+                (false, None) => job_file::read(&bytes, builder).map(|()| None),
             }
         });
-        read.map_err(|mistake| mistake.at(file.display()))
+        read.map_err(|error| error.at(file.display()))
     }
 
-    fn spec(&self, here: Whereabouts) -> Result<(JobSpec, Reading), Mistake> {
-        let mut draft = Draft::new(here);
+    fn spec(&self, here: SubmitContext) -> Result<(JobSpec, Reading), UserError> {
+        let mut builder = JobBuilder::new(here);
         if self.is_shell {
-            draft.make_shell();
-            env::var("TERM").iter().try_for_each(|kind| draft.set_variable("TERM", kind))?;
+            builder.make_shell();
+            env::var("TERM").iter().try_for_each(|kind| builder.set_variable("TERM", kind))?;
         }
-        let reading = self.read_file(&mut draft)?;
+        let reading = self.read_file(&mut builder)?;
         for name in reading.iter().flat_map(|reading| &reading.overridable) {
             if let Ok(value) = env::var(name)
                 && environment::is_inherited(name)
             {
-                draft.set_variable(name, &value)?;
+                builder.set_variable(name, &value)?;
             }
         }
         let variables = self.env.iter().map(|stated| match env::var(stated) {
@@ -335,7 +347,8 @@ impl JobArgs {
             _ => stated.clone(),
         });
         let variables: Vec<String> = variables.collect();
-        let (files, pipeline) = (&self.files, &self.pipeline);
+        let files = &self.files;
+        let pipeline = &self.pipeline;
         let switches =
             [self.opportunistic, self.no_preempt, self.exclusive, self.trace, pipeline.speculate];
         let [opportunistic, no_preempt, exclusive, trace, speculate] =
@@ -392,15 +405,15 @@ impl JobArgs {
             ("--webhook", Setting::Webhook, pipeline.webhook.as_slice()),
         ] {
             for value in values {
-                draft.set_everywhere(setting, value).map_err(|mistake| mistake.at(flag))?;
+                builder.set_everywhere(setting, value).map_err(|error| error.at(flag))?;
             }
         }
         let command = [&self.stray_words[..], &self.command].concat();
         if !command.is_empty() {
-            draft.require_one_role().map_err(|mistake| mistake.at("the command"))?;
-            draft.set_command(command);
+            builder.require_one_role().map_err(|error| error.at("the command"))?;
+            builder.set_command(command);
         }
-        Ok((draft.finish()?, reading.unwrap_or_default()))
+        Ok((builder.finish()?, reading.unwrap_or_default()))
     }
 }
 
@@ -415,14 +428,14 @@ pub fn origin(folder: Option<PathBuf>, env: Environment) -> Origin {
 }
 
 /// This process's umask and soft limits, which are its shell's.
-fn own_process_settings() -> Result<ProcessSettings, Mistake> {
+fn own_process_settings() -> Result<ProcessSettings, UserError> {
     // Setting the umask is the only portable way to read it.
     let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
     umask(mask);
     let mut settings = ProcessSettings { umask: Some(mask.bits()), ..ProcessSettings::default() };
     for &limit in ResourceLimit::ALL {
         let (soft, _hard) = getrlimit(remuda_agent::resource(limit))
-            .map_err(|error| Mistake::new(format!("cannot read the limit {limit}: {error}")))?;
+            .map_err(|error| UserError::new(format!("cannot read the limit {limit}: {error}")))?;
         settings.soft_limits.insert(limit, (soft != RLIM_INFINITY).then_some(soft));
     }
     Ok(settings)

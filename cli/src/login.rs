@@ -8,7 +8,9 @@ use std::{
 
 use nix::unistd::{User, getegid, geteuid};
 use remuda_common::{
-    control::Link, folders::check_shareable, mistake::Mistake, secrets::Secret, spec::Identity,
+    base::{error::UserError, secrets::Secret},
+    job::{directories::check_shareable, spec::Identity},
+    protocol::agent::ApiEndpoint,
 };
 use serde::Deserialize;
 
@@ -16,7 +18,7 @@ use crate::{files, install::Places};
 
 pub const FILE: &str = "client.toml";
 
-/// A [`Link`] that a person may have typed.
+/// A [`ApiEndpoint`] that a person may have typed.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Login {
@@ -27,18 +29,19 @@ struct Login {
     authority: Option<String>,
 }
 
-fn own_folder(variable: &str, in_home: &str) -> Option<PathBuf> {
-    let stated = env::var_os(variable).map(PathBuf::from).filter(|folder| folder.is_absolute());
+fn own_directory(variable: &str, in_home: &str) -> Option<PathBuf> {
+    let stated =
+        env::var_os(variable).map(PathBuf::from).filter(|directory| directory.is_absolute());
     Some(stated.or_else(|| Some(env::home_dir()?.join(in_home)))?.join("remuda"))
 }
 
-pub fn default_dev_folder() -> Option<PathBuf> {
-    Some(own_folder("XDG_STATE_HOME", ".local/state")?.join("dev"))
+pub fn default_dev_directory() -> Option<PathBuf> {
+    Some(own_directory("XDG_STATE_HOME", ".local/state")?.join("dev"))
 }
 
 /// A link to the file of the `remuda dev` that this user started last.
 pub fn running_dev_link() -> Option<PathBuf> {
-    Some(own_folder("XDG_STATE_HOME", ".local/state")?.join("running-dev.toml"))
+    Some(own_directory("XDG_STATE_HOME", ".local/state")?.join("running-dev.toml"))
 }
 
 fn stated_file() -> Option<PathBuf> {
@@ -47,17 +50,17 @@ fn stated_file() -> Option<PathBuf> {
 
 /// Where `remuda login` keeps a login.
 pub fn own_file() -> Option<PathBuf> {
-    stated_file().or_else(|| Some(own_folder("XDG_CONFIG_HOME", ".config")?.join(FILE)))
+    stated_file().or_else(|| Some(own_directory("XDG_CONFIG_HOME", ".config")?.join(FILE)))
 }
 
-pub fn save(path: &Path, link: &Link) -> anyhow::Result<()> {
+pub fn save(path: &Path, link: &ApiEndpoint) -> anyhow::Result<()> {
     files::write_private(path, &toml::to_string(link)?)
 }
 
 /// The other lines of the file stay as they are.
-pub fn remember_heads(path: &Path, link: &Link) -> anyhow::Result<()> {
+pub fn remember_heads(path: &Path, link: &ApiEndpoint) -> anyhow::Result<()> {
     let mut document: toml_edit::DocumentMut =
-        files::read_text(path, files::LARGEST_CONFIG)?.parse()?;
+        files::read_text(path, files::MAX_CONFIG)?.parse()?;
     document["url"] = toml_edit::value(&link.url);
     document["heads"] = toml_edit::value(toml_edit::Array::from_iter(&link.heads));
     // Root may be using another user's file, or a link to one.
@@ -67,9 +70,10 @@ pub fn remember_heads(path: &Path, link: &Link) -> anyhow::Result<()> {
 }
 
 /// With the file that it is in, if any.
-pub fn find() -> Result<(Link, Option<PathBuf>), Mistake> {
+pub fn find() -> Result<(ApiEndpoint, Option<PathBuf>), UserError> {
     let existing = |path: Option<PathBuf>| path.filter(|path| path.exists());
-    let (login, places) = (stated_file().or(existing(own_file())), Places::find());
+    let login = stated_file().or(existing(own_file()));
+    let places = Places::find();
     let is_installed = [&places.socket, &places.coordinator_file, &places.relay_state()]
         .iter()
         .any(|path| path.exists());
@@ -81,19 +85,20 @@ pub fn find() -> Result<(Link, Option<PathBuf>), Mistake> {
     if own.is_none() && is_installed {
         return Ok((places.local_link(), None));
     }
-    let path = own.or(existing(default_dev_folder().map(|folder| folder.join(FILE)))).ok_or_else(
-        || {
-            Mistake::new("no cluster is set up for you")
+    let path = own
+        .or(existing(default_dev_directory().map(|directory| directory.join(FILE))))
+        .ok_or_else(|| {
+            UserError::new("no cluster is set up for you")
                 .hint("give `remuda login` a token, or start one on this machine with `remuda dev`")
-        },
-    )?;
+        })?;
     let Login { url, heads, token, authority } = files::read_toml(&path)?;
-    Ok((Link { url, heads, authority, token }, Some(path)))
+    Ok((ApiEndpoint { url, heads, authority, token }, Some(path)))
 }
 
 /// Whoever runs this process, as a user of the cluster.
 pub fn own_identity() -> anyhow::Result<Identity> {
-    let (uid, gid) = (geteuid(), getegid());
+    let uid = geteuid();
+    let gid = getegid();
     let name = User::from_uid(uid)?.and_then(|user| user.name.parse().ok());
     Ok(Identity {
         name: name.map_or_else(|| format!("uid{uid}").parse(), Ok)?,

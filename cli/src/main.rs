@@ -20,7 +20,8 @@ mod upload;
 use std::{io, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
-use remuda_common::{draft::Port, ids::JobId, mistake::Mistake};
+use remuda_common::base::{error::UserError, ids::JobId};
+use remuda_submit::builder::Port;
 
 use crate::{
     client::Client,
@@ -244,16 +245,16 @@ fn main() -> ExitCode {
 
 fn is_mistake(error: &anyhow::Error) -> bool {
     error.chain().any(|cause| {
-        cause.is::<Mistake>()
+        cause.is::<UserError>()
             || matches!(
                 cause.downcast_ref(),
-                Some(client::Error::Mistake(_) | client::Error::Unknown(_))
+                Some(client::Error::UserError(_) | client::Error::Unknown(_))
             )
     })
 }
 
 fn block_on(command: Command) -> anyhow::Result<u8> {
-    remuda_link::bus::provider()
+    remuda_client::bus::provider()
         .as_ref()
         .clone()
         .install_default()

@@ -3,26 +3,26 @@
 use std::{env, path::PathBuf};
 
 use nix::sys::{prctl::set_pdeathsig, signal::Signal};
-use remuda_common::mistake::Mistake;
-use remuda_coordinator::nats_config::{LEAST_VERSION, is_new_enough};
+use remuda_common::base::error::UserError;
+use remuda_coordinator::nats_config::{MIN_VERSION, is_new_enough};
 use tokio::process::Command;
 
 pub const GET_ONE: &str =
     "run /usr/share/remuda/install-nats, which the source has as deploy/install-nats";
 
-pub async fn require() -> Result<PathBuf, Mistake> {
-    let mut folders: Vec<PathBuf> =
+pub async fn require() -> Result<PathBuf, UserError> {
+    let mut directories: Vec<PathBuf> =
         env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
-    folders.extend(["/usr/local/bin", "/usr/sbin"].map(PathBuf::from));
-    folders.extend(env::home_dir().map(|home| home.join(".local/bin")));
-    for path in folders.iter().map(|folder| folder.join("nats-server")) {
+    directories.extend(["/usr/local/bin", "/usr/sbin"].map(PathBuf::from));
+    directories.extend(env::home_dir().map(|home| home.join(".local/bin")));
+    for path in directories.iter().map(|directory| directory.join("nats-server")) {
         let Ok(output) = Command::new(&path).arg("--version").output().await else { continue };
         if String::from_utf8_lossy(&output.stdout).split_whitespace().any(is_new_enough) {
             return Ok(path);
         }
     }
-    let [major, minor, patch] = LEAST_VERSION;
-    Err(Mistake::new(format!("no nats-server {major}.{minor}.{patch} or later is installed"))
+    let [major, minor, patch] = MIN_VERSION;
+    Err(UserError::new(format!("no nats-server {major}.{minor}.{patch} or later is installed"))
         .hint(GET_ONE))
 }
 

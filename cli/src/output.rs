@@ -7,8 +7,8 @@ use std::{
 
 use comfy_table::{Table, presets::NOTHING};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-pub use remuda_common::text::{joined, or_dash, percent};
-use remuda_common::{mistake::excerpt, units::Bytes};
+pub use remuda_common::base::text::{joined, or_dash, percent};
+use remuda_common::base::{error::excerpt, units::Bytes};
 use serde::Serialize;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 

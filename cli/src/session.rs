@@ -3,12 +3,14 @@
 use std::{io, time::Duration};
 
 use remuda_common::{
-    api::SessionQuery,
-    control::SESSION_PROTOCOL,
-    ids::JobId,
-    mistake::{Mistake, excerpt},
+    api::jobs::SessionQuery,
+    base::{
+        error::{UserError, excerpt},
+        ids::JobId,
+    },
+    protocol::agent::SESSION_PROTOCOL,
 };
-use remuda_init::session::{self, HEADER, Message, PIECE, PING_EVERY};
+use remuda_wire::session::{self, HEADER, Message, PIECE, PING_EVERY};
 use reqwest::Upgraded;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadHalf, WriteHalf},
@@ -57,7 +59,7 @@ impl Incoming {
             {
                 Message::Ping => {}
                 Message::Refused(why) => {
-                    return Err(Error::Failed(Mistake::new(excerpt(&why, 400))));
+                    return Err(Error::Failed(UserError::new(excerpt(&why, 400))));
                 }
                 message => return Ok(message),
             }
@@ -81,7 +83,8 @@ impl Session {
         let request = client.get(&format!("jobs/{job}/session")).query(query);
         let (incoming, outgoing) =
             tokio::io::split(client.upgrade(request, SESSION_PROTOCOL).await?);
-        let (mut incoming, mut outgoing) = (Incoming(incoming), Outgoing(outgoing));
+        let mut incoming = Incoming(incoming);
+        let mut outgoing = Outgoing(outgoing);
         outgoing.send(first).await?;
         match incoming.next().await? {
             Message::Ready(offset) => Ok(Self { incoming, outgoing, offset }),
@@ -91,8 +94,8 @@ impl Session {
 
     /// Joins a session that leads to a port with a connection here, until both have ended.
     pub async fn carry(self, local: impl AsyncRead + AsyncWrite) -> anyhow::Result<()> {
-        let (Self { mut incoming, mut outgoing, .. }, (mut from, mut to)) =
-            (self, tokio::io::split(local));
+        let Self { mut incoming, mut outgoing, .. } = self;
+        let (mut from, mut to) = tokio::io::split(local);
         let up = async {
             let mut piece = vec![0; PIECE];
             while let length @ 1.. = from.read(&mut piece).await? {

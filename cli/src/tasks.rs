@@ -1,9 +1,11 @@
 //! The tasks of a job that a person means by `--task`.
 
 use remuda_common::{
-    api::JobView,
-    ids::{JobId, RoleName},
-    mistake::{Mistake, quoted},
+    api::jobs::JobView,
+    base::{
+        error::{UserError, quoted},
+        ids::{JobId, RoleName},
+    },
 };
 
 use crate::{client::Client, output};
@@ -29,10 +31,11 @@ pub async fn job_to_look_into(client: &Client, id: JobId, route: &str) -> anyhow
 pub fn named<'a>(
     job: &'a JobView,
     wanted: Option<&'a str>,
-) -> Result<impl Iterator<Item = Task<'a>>, Mistake> {
-    let (id, user) = (job.summary.id, &job.summary.user);
+) -> Result<impl Iterator<Item = Task<'a>>, UserError> {
+    let id = job.summary.id;
+    let user = &job.summary.user;
     let spec = job.spec.as_ref().ok_or_else(|| {
-        Mistake::new(format!("only {user} or an operator may look into job {id}"))
+        UserError::new(format!("only {user} or an operator may look into job {id}"))
     })?;
     let (role, index) = match wanted.map(|text| (text, text.split_once('.'))) {
         Some((_, Some((role, index)))) => (Some(role), Some(index.parse().ok())),
@@ -56,7 +59,7 @@ pub fn named<'a>(
         let names = job.tasks.iter().take(8).map(|task| format!("{}.{}", task.role, task.index));
         let known =
             spec.array.as_ref().map_or_else(|| output::joined(names, ", "), ToString::to_string);
-        return Err(Mistake::new(format!(
+        return Err(UserError::new(format!(
             "job {id} has no task {}",
             quoted(wanted.unwrap_or_default())
         ))

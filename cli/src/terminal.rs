@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use remuda_init::session::{PIECE, Size};
+use remuda_wire::session::{PIECE, Size};
 use rustix::termios::{LocalModes, OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use tokio::sync::mpsc;
 
@@ -41,7 +41,7 @@ pub fn switch_back() {
         .iter()
         .zip(&IS_ON)
         .filter(|(_, is_on)| is_on.swap(false, Ordering::Relaxed) && io::stdout().is_terminal());
-    let undo = Vec::from_iter(on.map(|([_, off], _)| *off)).concat();
+    let undo = on.map(|([_, off], _)| *off).collect::<Vec<_>>().concat();
     let _hung_up = io::stdout().write_all(&undo).and_then(|()| io::stdout().flush());
 }
 

@@ -12,13 +12,17 @@ use std::{
 use anyhow::Context;
 use remuda_bundles::{Error, IGNORE_FILE, Listing, Remote};
 use remuda_common::{
-    api::{Plan, Submission},
-    bundle::Digest,
-    files::{Git, Source, Upload, WORKSPACE, Workspace},
-    limits,
-    mistake::{Mistake, quoted},
-    spec::JobSpec,
-    units::Bytes,
+    api::submission::{DryRun, Submission},
+    base::{
+        error::{UserError, quoted},
+        limits,
+        units::Bytes,
+    },
+    job::{
+        bundle::Digest,
+        files::{Git, Source, Upload, WORKSPACE, Workspace},
+        spec::JobSpec,
+    },
 };
 use reqwest::Method;
 use ring::digest::SHA256;
@@ -26,26 +30,25 @@ use tokio::{process::Command, task::spawn_blocking, time::timeout};
 
 use crate::{client::Client, output};
 
-/// A folder that nobody has asked to upload is sent only if it is this small.
-const LARGEST_UNASKED: Bytes = Bytes::mib(256);
-const GIT_PATIENCE: Duration = Duration::from_secs(15);
+/// A directory that nobody has asked to upload is sent only if it is this small.
+const MAX_UNASKED: Bytes = Bytes::mib(256);
+const GIT_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// What is to be sent, in the order of the job's uploads.
 pub struct Uploads(Vec<Listing>);
 
 /// The first word of a command that is a file under `folder`, or a Python module there. A Slurm
-/// script counts on being in that folder, so for one a folder will do too.
-fn local_file(job: &JobSpec, folder: &Path) -> Option<String> {
+/// script counts on being in that directory, so for one a directory will do too.
+fn local_file(job: &JobSpec, directory: &Path) -> Option<String> {
     let script = job
         .slurm
         .iter()
         .flat_map(|batch| batch.script.lines().filter(|line| !line.trim_start().starts_with('#')));
     let texts = job.roles.iter().flat_map(|role| &role.command).map(String::as_str).chain(script);
-    let words = Vec::from_iter(
-        texts
-            .flat_map(|text| text.split(|c: char| c.is_whitespace() || "=\"';<()".contains(c)))
-            .filter(|word| !word.is_empty()),
-    );
+    let words: Vec<_> = texts
+        .flat_map(|text| text.split(|c: char| c.is_whitespace() || "=\"';<()".contains(c)))
+        .filter(|word| !word.is_empty())
+        .collect();
     let modules =
         words.windows(2).filter(|pair| pair[0] == "-m").map(|pair| pair[1].replace('.', "/"));
     let modules =
@@ -60,63 +63,66 @@ fn local_file(job: &JobSpec, folder: &Path) -> Option<String> {
         path.is_relative()
             && !path.starts_with("..")
             && !is_given(path)
-            && (folder.join(path).is_file()
+            && (directory.join(path).is_file()
                 || (job.slurm.is_some()
-                    && folder.join(path).is_dir()
+                    && directory.join(path).is_dir()
                     && path.file_name().is_some()))
     })
 }
 
-/// The folder that the job would lack, with the file in it that its command names.
-async fn needed_folder(
+/// The directory that the job would lack, with the file in it that its command names.
+async fn needed_directory(
     client: &Client,
     submission: &Submission,
 ) -> anyhow::Result<Option<(PathBuf, String)>> {
     let job = &submission.job;
-    let Some(folder) = submission.origin.as_ref().and_then(|origin| origin.folder.clone()) else {
+    let Some(directory) = submission.origin.as_ref().and_then(|origin| origin.folder.clone())
+    else {
         return Ok(None);
     };
     let workdir = job.roles.iter().find_map(|role| role.workdir.as_deref());
     let of_script = |script: &str| match workdir {
         Some(workdir) => {
-            Some(Path::new(".").join(workdir.strip_prefix(&folder).ok()?).display().to_string())
+            Some(Path::new(".").join(workdir.strip_prefix(&directory).ok()?).display().to_string())
         }
         None => ["SLURM_SUBMIT_DIR", "$PWD", "$(pwd)"]
             .iter()
             .any(|name| script.contains(name))
             .then(|| ".".to_owned()),
     };
-    let file = local_file(job, &folder)
+    let file = local_file(job, &directory)
         .filter(|_| workdir.is_none())
         .or_else(|| of_script(&job.slurm.as_ref()?.script));
     let Some(file) = file.filter(|_| job.files.workspace.is_none()) else { return Ok(None) };
     let mut trial = submission.clone();
-    trial.job.roles.iter_mut().for_each(|role| role.workdir = None);
+    for role in &mut trial.job.roles {
+        role.workdir = None;
+    }
     if !job.files.fill_a_workspace()
-        && client.call::<Plan>(client.post("jobs/plan").json(&trial)).await?.shares_folder
+        && client.call::<DryRun>(client.post("jobs/plan").json(&trial)).await?.shares_folder
     {
         return Ok(None);
     }
     // It would take keys and tokens along.
-    if env::home_dir().is_some_and(|home| home.starts_with(&folder)) {
+    if env::home_dir().is_some_and(|home| home.starts_with(&directory)) {
         output::note(format_args!(
             "{} is not uploaded, since it holds your whole home; `--input {file}` sends that file",
-            folder.display()
+            directory.display()
         ));
         return Ok(None);
     }
-    Ok(Some((folder, file)))
+    Ok(Some((directory, file)))
 }
 
 /// So that every task and every attempt runs the same code. It fails only on a ref that is surely wrong.
-async fn pin(git: &mut Git) -> Result<(), Mistake> {
+async fn pin(git: &mut Git) -> Result<(), UserError> {
     let name = git.reference.clone().unwrap_or_else(|| "HEAD".to_owned());
     let mut command = Command::new("git");
     command
         .args(["ls-remote", "--", &git.url, &name, &format!("{name}^{{}}")])
         .env("GIT_TERMINAL_PROMPT", "0");
     let listed =
-        timeout(GIT_PATIENCE, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
+        timeout(GIT_TIMEOUT, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
     let listed = listed.ok().and_then(Result::ok).filter(|listed| listed.status.success());
     let listed = listed.map(|listed| String::from_utf8_lossy(&listed.stdout).into_owned());
     let commit_of = |whole: String| {
@@ -133,7 +139,7 @@ async fn pin(git: &mut Git) -> Result<(), Mistake> {
     match (&git.commit, listed) {
         _ if name.len() >= 4 && name.chars().all(|c| c.is_ascii_hexdigit()) => {}
         (None, Some(_)) => {
-            return Err(Mistake::new(format!("{git} has no branch or tag {}", quoted(&name))));
+            return Err(UserError::new(format!("{git} has no branch or tag {}", quoted(&name))));
         }
         (None, None) => output::note(format_args!(
             "{git} cannot be read from here, so each attempt takes {name} as it is then"
@@ -144,10 +150,8 @@ async fn pin(git: &mut Git) -> Result<(), Mistake> {
 }
 
 fn checksum(path: &Path) -> io::Result<Digest> {
-    let (mut file, mut hash) = (
-        BufReader::with_capacity(256 << 10, File::open(path)?),
-        ring::digest::Context::new(&SHA256),
-    );
+    let mut file = BufReader::with_capacity(256 << 10, File::open(path)?);
+    let mut hash = ring::digest::Context::new(&SHA256);
     while let piece @ [_, ..] = file.fill_buf()? {
         hash.update(piece);
         let length = piece.len();
@@ -158,22 +162,25 @@ fn checksum(path: &Path) -> io::Result<Digest> {
 
 fn refusal(path: &Path, hint: Option<String>) -> impl FnOnce(Error) -> anyhow::Error {
     move |error| match error {
-        Error::Refused(Mistake { message, hint: own }) => Mistake { message, hint: own.or(hint) }
-            .at(format_args!("cannot upload {}", path.display()))
-            .into(),
+        Error::Refused(UserError { message, hint: own }) => {
+            UserError { message, hint: own.or(hint) }
+                .at(format_args!("cannot upload {}", path.display()))
+                .into()
+        }
         other => anyhow::Error::from(other).context(format!("cannot upload {}", path.display())),
     }
 }
 
 impl Uploads {
-    /// Sends nothing. `may_guess` lets it upload the current folder, where the job needs that.
+    /// Sends nothing. `may_guess` lets it upload the current directory, where the job needs that.
     pub async fn plan(
         client: &Client,
         submission: &mut Submission,
         may_guess: bool,
     ) -> anyhow::Result<Self> {
-        let guessed = if may_guess { needed_folder(client, submission).await? } else { None };
-        let (job, mut listings) = (&mut submission.job, Vec::new());
+        let guessed = if may_guess { needed_directory(client, submission).await? } else { None };
+        let job = &mut submission.job;
+        let mut listings = Vec::new();
         if let Some((path, file)) = guessed.clone() {
             output::note(format_args!(
                 "uploading {}, since the job would not find `{file}` otherwise",
@@ -193,16 +200,16 @@ impl Uploads {
                 }
                 let (most, hint) = match &guessed {
                     Some(_) => (
-                        LARGEST_UNASKED,
+                        MAX_UNASKED,
                         format!(
                             "`--upload .` sends it anyway, and `--no-upload` runs without it; or {smaller}"
                         ),
                     ),
                     None => (limits::BUNDLE, smaller),
                 };
-                let folder = path.clone();
+                let directory = path.clone();
                 listings.push(
-                    spawn_blocking(move || Listing::of_workspace(&folder, most))
+                    spawn_blocking(move || Listing::of_workspace(&directory, most))
                         .await?
                         .map_err(refusal(path, Some(hint)))?,
                 );
@@ -221,7 +228,7 @@ impl Uploads {
         for input in &job.files.inputs {
             let Source::Upload(Upload { path, .. }) = &input.source else { continue };
             if path.is_dir() && (input.unpack || input.sha256.is_some()) {
-                return Err(Mistake::new(format!(
+                return Err(UserError::new(format!(
                     "{} is a folder, and only a file can be checked or unpacked",
                     path.display()
                 ))
@@ -231,14 +238,15 @@ impl Uploads {
                 let file = path.clone();
                 let found = spawn_blocking(move || checksum(&file))
                     .await?
-                    .map_err(|error| Mistake::new(error.to_string()).at(path.display()))?;
+                    .map_err(|error| UserError::new(error.to_string()).at(path.display()))?;
                 if found != wanted {
-                    return Err(Mistake::new(format!("its SHA-256 is {found}, not {wanted}"))
+                    return Err(UserError::new(format!("its SHA-256 is {found}, not {wanted}"))
                         .at(path.display())
                         .into());
                 }
             }
-            let (source, hint) = (path.clone(), "keep so much data in a shared folder".to_owned());
+            let source = path.clone();
+            let hint = "keep so much data in a shared folder".to_owned();
             listings.push(
                 spawn_blocking(move || Listing::of_input(&source))
                     .await?
@@ -259,9 +267,9 @@ impl Uploads {
             return submit(submission).await;
         }
         // A mistake in the job should not have to wait for the upload.
-        client.call::<Plan>(client.post("jobs/plan").json(submission)).await?;
-        let (mut remote, id) =
-            (client.store(submission.user.as_ref())?, uuid::Uuid::new_v4().to_string());
+        client.call::<DryRun>(client.post("jobs/plan").json(submission)).await?;
+        let mut remote = client.store(submission.user.as_ref())?;
+        let id = uuid::Uuid::new_v4().to_string();
         remote.query.push(("upload", id.clone()));
         let send_all = async {
             for (upload, listing) in submission.job.files.uploads_mut().zip(self.0) {

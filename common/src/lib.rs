@@ -1,60 +1,29 @@
-//! The vocabulary that remuda's parts share: ids, units, the job spec and messages. No I/O.
+//! The types that remuda's programs share. This crate does no I/O.
 //!
 //! Internal to remuda. Other programs rely on the CLI, REST and the NATS subjects instead.
+//!
+//! # Layers
+//!
+//! Each module uses only those listed before it.
+//!
+//! - `macros`: enums that are one word in JSON, in files and on screen.
+//! - `base`: ids, units, time, limits and errors.
+//! - `node`: what a node has to offer, and what can go wrong with it.
+//! - `job`: what a job asks for, and how it runs and ends.
+//! - `auth`: users, roles and tokens.
+//! - `policy`: pools, classes and the other scheduling rules that admins set.
+//! - `protocol`: the messages between agents, coordinators and monitoring tools.
+//! - `api`: what REST takes and gives.
 
 #[macro_use]
 mod macros;
 
-pub mod access;
 pub mod api;
-pub mod array;
-pub mod audit;
-pub mod booking;
-pub mod bundle;
-pub mod cached;
-pub mod checkup;
-pub mod control;
-pub mod cuda;
-pub mod draft;
-pub mod ending;
-pub mod environment;
-pub mod exposition;
-pub mod files;
-pub mod folders;
-pub mod footprint;
-pub mod heads;
-pub mod health;
-pub mod hostlist;
-pub mod ids;
-pub mod inventory;
-pub mod job_file;
-pub mod joining;
-pub mod limits;
-pub mod maintenance;
-pub mod mistake;
-pub mod monitoring;
-pub mod network;
-pub mod pipeline;
+pub mod auth;
+pub mod base;
+pub mod job;
+pub mod node;
 pub mod policy;
-pub mod prediction;
-pub mod process;
-pub mod refusal;
-pub mod resources;
-pub mod restraint;
-pub mod score;
-pub mod secrets;
-pub mod shares;
-pub mod slurm;
-pub mod spec;
-pub mod subjects;
-pub mod telemetry;
-pub mod text;
-pub mod time;
-pub mod token;
-pub mod units;
-pub mod usage_table;
-pub mod web;
-pub mod why;
+pub mod protocol;
 
-/// The version of this build, as heartbeats and `remuda status` show it.
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub use crate::base::VERSION;

@@ -19,13 +19,13 @@ macro_rules! words {
         }
 
         impl std::str::FromStr for $name {
-            type Err = $crate::mistake::Mistake;
+            type Err = $crate::base::error::UserError;
 
             fn from_str(text: &str) -> Result<Self, Self::Err> {
                 let plain = |word: &str| word.to_lowercase().replace(['-', '_', ' '], "");
                 let found = Self::ALL.iter().find(|own| plain(&own.to_string()) == plain(text));
                 found.copied().ok_or_else(|| {
-                    let (text, words) = ($crate::mistake::quoted(text), [$($word,)+].join(", "));
+                    let (text, words) = ($crate::base::error::quoted(text), [$($word,)+].join(", "));
                     Self::Err::new(format!("{text} is none of: {words}"))
                 })
             }

@@ -3,22 +3,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
-    access::{TokenKind, TokenView, User},
-    folders::check_shareable,
-    ids::{NodeName, UserName},
-    joining::MachineKind,
-    mistake::Mistake,
-    spec::Identity,
-    time::Timestamp,
-    token::{ID_LENGTH, Token, pin_of},
-    units::Span,
+    auth::{
+        token::{ID_LENGTH, Token, pin_of},
+        users::{TokenKind, TokenView, User},
+    },
+    base::{
+        error::UserError,
+        ids::{NodeName, UserName},
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::{directories::check_shareable, spec::Identity},
+    protocol::enrollment::MachineKind,
 };
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 /// Longer than any node's credential lives.
-const NODE_KEY_REVOKED_FOR: Span = Span::days(365);
+const NODE_KEY_REVOKED_FOR: Seconds = Seconds::days(365);
 
 /// 244 random bits, so a fast hash protects it well enough.
 pub(crate) fn random_secret() -> String {
@@ -56,8 +59,9 @@ impl Mint {
     pub fn token(&self, kind: TokenKind, expires_at: Option<Timestamp>) -> String {
         let mut secret = [0; 24];
         secret.copy_from_slice(&Sha256::digest(random_secret())[..24]);
-        let (issuer, pin, url) =
-            (self.issuer, self.authority.as_deref().map(pin_of), self.url.clone());
+        let issuer = self.issuer;
+        let pin = self.authority.as_deref().map(pin_of);
+        let url = self.url.clone();
         Token { kind, secret, issuer, expires_at, pin, url }.to_string()
     }
 }
@@ -177,7 +181,9 @@ impl Accounts {
                     .tokens()
                     .filter(|(_, view)| view.goes_with(name))
                     .map(|(hash, _)| hash.clone());
-                Vec::from_iter(theirs).iter().for_each(|hash| self.revoke(hash));
+                for hash in Vec::from_iter(theirs).iter() {
+                    self.revoke(hash);
+                }
             }
             AccountChange::TokenIssued(hash, issued) => {
                 self.tokens.retain(|_, old| !old.view.has_expired(issued.view.created_at));
@@ -209,19 +215,19 @@ impl Accounts {
 }
 
 /// Checks that jobs may run as this identity.
-pub(crate) fn check_identity(identity: &Identity, allow_root: bool) -> Result<(), Mistake> {
+pub(crate) fn check_identity(identity: &Identity, allow_root: bool) -> Result<(), UserError> {
     let Identity { name, uid, gid, home } = identity;
     if (*uid == 0 || *gid == 0) && !allow_root {
-        return Err(Mistake::new(format!("{name} has uid or gid 0, and no job runs as root"))
+        return Err(UserError::new(format!("{name} has uid or gid 0, and no job runs as root"))
             .hint("run it as an ordinary user, whom `remuda user add NAME` lets in"));
     }
     if i32::try_from(*uid.max(gid)).is_err() {
-        return Err(Mistake::new(format!("Docker takes no uid or gid above {}", i32::MAX)));
+        return Err(UserError::new(format!("Docker takes no uid or gid above {}", i32::MAX)));
     }
     match home {
         // It goes into the container's /etc/passwd.
         Some(home) if home.to_string_lossy().contains(':') => {
-            Err(Mistake::new("a home folder cannot have `:` in its path"))
+            Err(UserError::new("a home folder cannot have `:` in its path"))
         }
         Some(home) => check_shareable(home),
         None => Ok(()),

@@ -6,19 +6,23 @@ use std::{
 };
 
 use remuda_common::{
-    control::{DesiredSet, Errand, Generation, Report},
-    ids::{AttemptId, ClusterId, JobId, NodeName},
-    joining::SET_THE_CLOCK,
-    mistake::{Mistake, excerpt},
-    telemetry::{AgentId, Heartbeat},
-    time::Timestamp,
-    units::Span,
+    base::{
+        error::{UserError, excerpt},
+        ids::{AttemptId, ClusterId, JobId, NodeName},
+        time::Timestamp,
+        units::Seconds,
+    },
+    protocol::{
+        agent::{AgentCommand, DesiredSet, Generation, Report},
+        enrollment::SET_THE_CLOCK,
+        telemetry::{AgentId, Heartbeat},
+    },
 };
 use remuda_scheduler::Scheduler;
 
 /// What a machine said just before it went down arrives within this.
-const LAST_WORDS: Span = Span(2);
-const CLONE_SHOWN_FOR: Span = Span::minutes(60);
+const LAST_WORDS: Seconds = Seconds(2);
+const CLONE_SHOWN_FOR: Seconds = Seconds::minutes(60);
 
 /// A machine that claims a name while another still has it: the same one rebooted, or a clone.
 struct Rival {
@@ -58,15 +62,15 @@ pub(crate) struct Agents {
     pub newest: Generation,
     shared: Vec<PathBuf>,
     /// How long a machine must be silent before another may take its name.
-    name_held_for: Span,
+    name_held_for: Seconds,
     sessions: BTreeMap<NodeName, Session>,
     owed: BTreeSet<NodeName>,
-    errands: Vec<(NodeName, Errand)>,
+    errands: Vec<(NodeName, AgentCommand)>,
 }
 
 fn describe(heartbeat: &Heartbeat) -> String {
-    let (hostname, address) =
-        (excerpt(&heartbeat.inventory.hostname, 64), heartbeat.inventory.address);
+    let hostname = excerpt(&heartbeat.inventory.hostname, 64);
+    let address = heartbeat.inventory.address;
     address.map_or(hostname.clone(), |address| format!("{hostname} ({address})"))
 }
 
@@ -75,7 +79,7 @@ impl Agents {
         cluster: ClusterId,
         newest: Generation,
         shared: Vec<PathBuf>,
-        name_held_for: Span,
+        name_held_for: Seconds,
     ) -> Self {
         let (sessions, owed, errands) = Default::default();
         Self { cluster, newest, shared, name_held_for, sessions, owed, errands }
@@ -89,7 +93,8 @@ impl Agents {
         heartbeat: &Heartbeat,
         skew: Option<String>,
     ) -> bool {
-        let (agent, machine) = (heartbeat.agent.clone(), describe(heartbeat));
+        let agent = heartbeat.agent.clone();
+        let machine = describe(heartbeat);
         match self.sessions.get_mut(node) {
             Some(own) if own.agent == agent => {
                 if let Some(rival) = own.rival.take_if(|rival| now >= rival.since + LAST_WORDS) {
@@ -99,13 +104,15 @@ impl Agents {
                     );
                     tracing::warn!("{fault}");
                     own.clash = Some((now, fault.clone()));
-                    let why = Mistake::new(fault).hint(
+                    let why = UserError::new(fault).hint(
                         "delete the clone's state folder, and join it under a name of its own",
                     );
                     self.errands
-                        .push((node.clone(), Errand::Dismiss { run: rival.agent.run, why }));
+                        .push((node.clone(), AgentCommand::Dismiss { run: rival.agent.run, why }));
                 }
-                (own.heard, own.machine, own.skew) = (now, machine, skew);
+                own.heard = now;
+                own.machine = machine;
+                own.skew = skew;
                 true
             }
             Some(held)
@@ -114,7 +121,9 @@ impl Agents {
                 if held.rival.as_ref().is_none_or(|rival| rival.agent.boot != agent.boot) {
                     held.rival = Some(Rival { agent: agent.clone(), machine, since: now });
                 }
-                held.rival.iter_mut().for_each(|rival| rival.agent = agent.clone());
+                if let Some(rival) = &mut held.rival {
+                    rival.agent = agent.clone();
+                }
                 false
             }
             _ => {
@@ -160,8 +169,8 @@ impl Agents {
         let Some(strays) = report.strays.as_ref().filter(|_| self.newest.incarnation > 1) else {
             return Some(Vec::new());
         };
-        let new =
-            Vec::from_iter(strays.iter().filter(|id| !session.strays.contains_key(id)).copied());
+        let new: Vec<_> =
+            strays.iter().filter(|id| !session.strays.contains_key(id)).copied().collect();
         session.strays.retain(|id, _| strays.contains(id));
         session.strays.extend(new.iter().map(|id| (*id, false)));
         Some(new)
@@ -184,7 +193,9 @@ impl Agents {
         let mut count = 0;
         for (node, session) in &mut self.sessions {
             for (_, is_unwanted) in session.strays.iter_mut().filter(|(id, _)| id.job == job) {
-                (*is_unwanted, session.generation, count) = (true, None, count + 1);
+                *is_unwanted = true;
+                session.generation = None;
+                count = count + 1;
                 self.owed.insert(node.clone());
             }
         }
@@ -203,9 +214,12 @@ impl Agents {
             .iter()
             .filter(|(at, _)| now < *at + CLONE_SHOWN_FOR)
             .map(|(_, fault)| fault.clone());
-        let jobs = BTreeSet::from_iter(
-            session.strays.iter().filter(|(_, is_unwanted)| !**is_unwanted).map(|(id, _)| id.job),
-        );
+        let jobs: BTreeSet<_> = session
+            .strays
+            .iter()
+            .filter(|(_, is_unwanted)| !**is_unwanted)
+            .map(|(id, _)| id.job)
+            .collect();
         let strays = jobs.into_iter().map(|job| {
             format!("job {job} began in the time that a restore or a repair has lost, and runs on unwatched; `remuda cancel {job}` stops it")
         });
@@ -213,9 +227,9 @@ impl Agents {
     }
 
     /// It gets no more sets, which it might misread.
-    pub fn turn_away(&mut self, node: &NodeName, why: Mistake) {
+    pub fn turn_away(&mut self, node: &NodeName, why: UserError) {
         self.forget(node);
-        self.errands.push((node.clone(), Errand::Warn(why)));
+        self.errands.push((node.clone(), AgentCommand::Warn(why)));
     }
 
     pub fn forget(&mut self, node: &NodeName) {
@@ -230,10 +244,12 @@ impl Agents {
     }
 
     pub fn all_changed(&mut self) {
-        Vec::from_iter(self.sessions.keys().cloned()).iter().for_each(|node| self.changed(node));
+        for node in self.sessions.keys().cloned().collect::<Vec<_>>().iter() {
+            self.changed(node);
+        }
     }
 
-    pub fn take_errands(&mut self) -> Vec<(NodeName, Errand)> {
+    pub fn take_errands(&mut self) -> Vec<(NodeName, AgentCommand)> {
         std::mem::take(&mut self.errands)
     }
 

@@ -7,13 +7,17 @@ use std::{
 };
 
 use remuda_common::{
-    api::{JobState, NodeState},
-    ending::Exit,
-    ids::{GpuUuid, NodeName},
-    monitoring::News,
-    subjects,
-    telemetry::{ClusterUsage, JobEvent, NodeEvent, NodeEventKind, SCHEMA},
-    time::Timestamp,
+    api::monitoring::ClusterEvent,
+    base::{
+        ids::{GpuUuid, NodeName},
+        time::Timestamp,
+    },
+    job::{ending::Exit, state::JobState},
+    node::state::NodeState,
+    protocol::{
+        subjects,
+        telemetry::{ClusterUsage, JobEvent, NodeEvent, NodeEventKind, SCHEMA},
+    },
 };
 use remuda_scheduler::{Decision, Event, Scheduler, Sequel, Stop};
 
@@ -27,15 +31,15 @@ const TOTALS_EVERY: Duration = Duration::from_secs(15);
 /// Turns decisions into news. No I/O.
 #[derive(Default)]
 pub(crate) struct Announcer {
-    news: Vec<News>,
+    news: Vec<ClusterEvent>,
     touched: BTreeSet<NodeName>,
     announced: BTreeMap<NodeName, (NodeState, Option<String>)>,
 }
 
 impl Announcer {
     pub fn hear(&mut self, scheduler: &Scheduler, time: Timestamp, decision: &Decision) {
-        self.news.extend(of_job(scheduler, time, decision).map(News::Job));
-        self.news.extend(of_gpu(scheduler, time, &decision.event).map(News::Node));
+        self.news.extend(of_job(scheduler, time, decision).map(ClusterEvent::Job));
+        self.news.extend(of_gpu(scheduler, time, &decision.event).map(ClusterEvent::Node));
         self.touched.extend(decision.event.node().cloned());
         match &decision.event {
             // The last of these ends a drain.
@@ -49,13 +53,11 @@ impl Announcer {
             }
             Event::NodeRemoved { node } => {
                 self.announced.remove(node);
-                let (node, state, kind, reason) = (
-                    node.clone(),
-                    NodeState::Lost,
-                    NodeEventKind::Removed,
-                    Some("removed by an admin".to_owned()),
-                );
-                self.news.push(News::Node(NodeEvent {
+                let node = node.clone();
+                let state = NodeState::Lost;
+                let kind = NodeEventKind::Removed;
+                let reason = Some("removed by an admin".to_owned());
+                self.news.push(ClusterEvent::Node(NodeEvent {
                     schema: SCHEMA,
                     time,
                     node,
@@ -69,14 +71,16 @@ impl Announcer {
         }
     }
 
-    pub fn take(&mut self, scheduler: &Scheduler, time: Timestamp) -> Vec<News> {
+    pub fn take(&mut self, scheduler: &Scheduler, time: Timestamp) -> Vec<ClusterEvent> {
         for view in std::mem::take(&mut self.touched).iter().filter_map(|name| scheduler.node(name))
         {
             let standing = (view.state, view.reason.clone());
             if self.announced.insert(view.name.clone(), standing.clone()) != Some(standing) {
-                let (node, state, reason, kind) =
-                    (view.name, view.state, view.reason, NodeEventKind::State);
-                self.news.push(News::Node(NodeEvent {
+                let node = view.name;
+                let state = view.state;
+                let reason = view.reason;
+                let kind = NodeEventKind::State;
+                self.news.push(ClusterEvent::Node(NodeEvent {
                     schema: SCHEMA,
                     time,
                     node,
@@ -108,7 +112,8 @@ fn of_gpu(scheduler: &Scheduler, time: Timestamp, event: &Event) -> Option<NodeE
     let name = scheduler
         .index_of(&view.name, card)
         .map_or_else(|| card.to_string(), |index| format!("GPU {index}"));
-    let (gpu, reason) = (Some(card.clone()), Some(format!("{name}: {what}")));
+    let gpu = Some(card.clone());
+    let reason = Some(format!("{name}: {what}"));
     Some(NodeEvent { schema: SCHEMA, time, node: view.name, state: view.state, kind, gpu, reason })
 }
 
@@ -164,10 +169,12 @@ fn of_job(scheduler: &Scheduler, time: Timestamp, decision: &Decision) -> Option
     })
 }
 
-pub(crate) async fn publish(bus: &Bus, news: &News) {
+pub(crate) async fn publish(bus: &Bus, news: &ClusterEvent) {
     match news {
-        News::Job(event) => bus.publish(subjects::job_events(event.job), event).await,
-        News::Node(event) => bus.publish(subjects::NODE_EVENTS.of(&event.node), event).await,
+        ClusterEvent::Job(event) => bus.publish(subjects::job_events(event.job), event).await,
+        ClusterEvent::Node(event) => {
+            bus.publish(subjects::NODE_EVENTS.of(&event.node), event).await
+        }
     }
 }
 

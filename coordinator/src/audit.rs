@@ -9,10 +9,8 @@ use std::{
 
 use futures_util::TryStreamExt;
 use remuda_common::{
-    audit::{AuditEntry, AuditFilter, Outcome},
-    ids::UserName,
-    time::Timestamp,
-    units::Bytes,
+    api::audit::{AuditEntry, AuditFilter, Outcome},
+    base::{ids::UserName, time::Timestamp, units::Bytes},
 };
 use rusqlite::params;
 use tokio::sync::{Mutex, mpsc, oneshot};
@@ -145,8 +143,8 @@ impl Audit {
                     sequences.zip(records).filter_map(|(at, record)| Some((at, record?)))
                 {
                     for entry in entries_of(sequence, &sealed)? {
-                        let (sequence, json) =
-                            (i64::try_from(sequence)?, serde_json::to_string(&entry)?);
+                        let sequence = i64::try_from(sequence)?;
+                        let json = serde_json::to_string(&entry)?;
                         let values = params![
                             refused,
                             sequence,
@@ -179,10 +177,8 @@ impl Audit {
                  AND (?3 IS NULL OR who = ?3) AND (?4 IS NULL OR refused = ?4)
                  ORDER BY time DESC, rowid DESC LIMIT ?5",
             )?;
-            let (since, until) = (
-                filter.since.map_or(0, Timestamp::millis),
-                filter.until.map_or(i64::MAX, Timestamp::millis),
-            );
+            let since = filter.since.map_or(0, Timestamp::millis);
+            let until = filter.until.map_or(i64::MAX, Timestamp::millis);
             let values = params![since, until, filter.who, filter.refused, i64::try_from(limit)?];
             let rows = query.query_map(values, |row| row.get::<_, String>(0))?;
             rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect::<anyhow::Result<Vec<_>>>()
@@ -194,7 +190,8 @@ impl Audit {
 pub(crate) async fn copy_submissions(
     Services { audit, leader, .. }: &Services,
 ) -> anyhow::Result<()> {
-    let (_alone, [changes, _]) = (audit.copying.lock().await, &audit.streams);
+    let _alone = audit.copying.lock().await;
+    let [changes, _] = &audit.streams;
     let entries = leader.read(|cluster| cluster.registry.audited.clone()).await?;
     let Some(&job) = entries.keys().next_back() else { return Ok(()) };
     let entries = entries.values().map(serde_json::to_string).collect::<Result<_, _>>()?;
@@ -231,7 +228,8 @@ async fn store(stream: &Stream, key: &str, record: &str) -> anyhow::Result<()> {
 }
 
 async fn write(streams: [Stream; 2], mut receiver: mpsc::Receiver<Waiting>) -> anyhow::Result<()> {
-    let (mut waiting, mut late) = (Vec::new(), VecDeque::<(&Stream, String)>::new());
+    let mut waiting = Vec::new();
+    let mut late = VecDeque::<(&Stream, String)>::new();
     loop {
         tokio::select! {
             count = receiver.recv_many(&mut waiting, WAITING_ENTRIES) => if count == 0 { return Ok(()) },

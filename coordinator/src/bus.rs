@@ -13,16 +13,16 @@ use async_nats::{
     connection::State,
     jetstream,
 };
-use remuda_common::{heads::REPLICAS, units::Bytes};
-use remuda_link::bus::{Pass, options, servers};
+use remuda_client::bus::{NatsCredentials, options, servers};
+use remuda_common::{base::units::Bytes, protocol::heads::REPLICAS};
 use serde::Serialize;
 use tokio::sync::Notify;
 
-use crate::nats_config::{LEAST_VERSION, is_new_enough};
+use crate::nats_config::{MIN_VERSION, is_new_enough};
 
 /// A node's largest desired set, and one frame of a log, must each fit one message.
-const LEAST_MAX_PAYLOAD: Bytes = Bytes::kib(128);
-const LARGEST_RECORD: Bytes = Bytes::kib(768);
+const MIN_MAX_PAYLOAD: Bytes = Bytes::kib(128);
+const MAX_RECORD: Bytes = Bytes::kib(768);
 
 /// Each has its own connection, so that neither ever waits behind the other.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,7 +37,7 @@ pub(crate) enum Traffic {
 pub(crate) struct Login {
     pub urls: String,
     pub authority: Option<String>,
-    pub pass: Pass,
+    pub pass: NatsCredentials,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -79,7 +79,8 @@ impl Bus {
                 }
                 std::future::ready(())
             });
-        let (mut failures, mut refusals) = (0u64, 0..3);
+        let mut failures = 0u64;
+        let mut refusals = 0..3;
         let client = loop {
             match options.clone().connect(servers(&login.urls)?).await {
                 Ok(client) => break client,
@@ -107,14 +108,15 @@ impl Bus {
                 Err(error) => bail!("cannot connect to NATS at {}: {error}", login.urls),
             }
         };
-        let (version, [major, minor, patch]) = (client.server_info().version, LEAST_VERSION);
+        let version = client.server_info().version;
+        let [major, minor, patch] = MIN_VERSION;
         ensure!(
             is_new_enough(&version),
             "nats-server {version} is too old: remuda needs {major}.{minor}.{patch} or later"
         );
         ensure!(
-            Bytes::of(client.max_payload()) >= LEAST_MAX_PAYLOAD,
-            "nats-server's max_payload is too small: remuda needs at least {LEAST_MAX_PAYLOAD}"
+            Bytes::of(client.max_payload()) >= MIN_MAX_PAYLOAD,
+            "nats-server's max_payload is too small: remuda needs at least {MIN_MAX_PAYLOAD}"
         );
         Ok(Self { client, reconnected, traffic, url: login.urls.as_str().into() })
     }
@@ -140,7 +142,7 @@ impl Bus {
     /// What one stored message may hold, with room left for its envelope. The server drops the
     /// connection of a client that sends more than its `max_payload`.
     pub fn record_room(&self) -> usize {
-        LARGEST_RECORD.length().min(self.client.max_payload()).saturating_sub(4096)
+        MAX_RECORD.length().min(self.client.max_payload()).saturating_sub(4096)
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use remuda_link::lock;
+use remuda_client::lock;
 use tokio::{
     sync::OnceCell,
     time::{Instant, sleep},
@@ -22,8 +22,8 @@ const GOOD_FOR: Duration = Duration::from_secs(2);
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(30);
 /// After making one in the background, a cache rests so many times as long as that took.
 const REST: u32 = 50;
-const LONGEST_REST: Duration = Duration::from_secs(60);
-const MOST_ENTRIES: usize = 256;
+const MAX_REST: Duration = Duration::from_secs(60);
+const MAX_ENTRIES: usize = 256;
 
 type Slot<T> = Arc<OnceCell<Answer<Arc<T>>>>;
 
@@ -87,13 +87,14 @@ impl<K: Ord + Clone + Send + Sync + 'static, T: Send + Sync + 'static> Cache<K, 
     }
 
     fn slot(&self, key: &K) -> Slot<T> {
-        let (mut entries, now) = (self.0.entries(), Instant::now());
+        let mut entries = self.0.entries();
+        let now = Instant::now();
         entries.retain(|_, entry| {
             let has_failed = matches!(entry.slot.get(), Some(Err(_)));
             now - entry.asked_at < FORGOTTEN_AFTER
                 && !(has_failed && now - entry.made_at > GOOD_FOR)
         });
-        if entries.len() >= MOST_ENTRIES && !entries.contains_key(key) {
+        if entries.len() >= MAX_ENTRIES && !entries.contains_key(key) {
             entries.pop_first();
         }
         let new =
@@ -106,12 +107,13 @@ impl<K: Ord + Clone + Send + Sync + 'static, T: Send + Sync + 'static> Cache<K, 
     fn renew(&self, key: K, make: impl Future<Output = Answer<T>> + Send + 'static) {
         let mut entries = self.0.entries();
         let waiting = Arc::strong_count(&self.0);
-        let Some(entry) = entries.get_mut(&key).filter(|_| waiting <= MOST_ENTRIES) else { return };
+        let Some(entry) = entries.get_mut(&key).filter(|_| waiting <= MAX_ENTRIES) else { return };
         if entry.is_being_made || (entry.slot.initialized() && entry.made_at.elapsed() < GOOD_FOR) {
             return;
         }
         entry.is_being_made = true;
-        let (inner, old) = (self.0.clone(), Arc::downgrade(&entry.slot));
+        let inner = self.0.clone();
+        let old = Arc::downgrade(&entry.slot);
         tokio::spawn(async move {
             let _turn = inner.turn.lock().await;
             if old.strong_count() == 0 {
@@ -127,7 +129,7 @@ impl<K: Ord + Clone + Send + Sync + 'static, T: Send + Sync + 'static> Cache<K, 
             {
                 *entry = Entry { slot, made_at: Instant::now(), is_being_made: false, ..*entry };
             }
-            sleep((began.elapsed() * REST).min(LONGEST_REST)).await;
+            sleep((began.elapsed() * REST).min(MAX_REST)).await;
         });
     }
 }
@@ -140,7 +142,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn many_pages_share_few_makings_and_a_forgotten_answer_is_never_shown() {
-        let (cache, made) = (Cache::default(), Arc::new(AtomicU32::new(0)));
+        let cache = Cache::default();
+        let made = Arc::new(AtomicU32::new(0));
         let make = || {
             let made = made.clone();
             async move {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use remuda_common::time::Timestamp;
+use remuda_common::base::time::Timestamp;
 use tokio::time::Instant;
 
 const TRUSTED_WITHIN: Duration = Duration::from_secs(30);

@@ -6,19 +6,25 @@ use std::{
 };
 
 use remuda_common::{
-    api::{NodeState, NodeView},
-    audit::AuditEntry,
-    control::{Ended, Generation, Observed, Report},
-    ending::Exit,
-    heads::Roster,
-    ids::{ClusterId, IdempotencyKey, JobId, NodeName},
-    joining::MachineKind,
-    mistake::Mistake,
-    monitoring::{News, TaskPoint},
-    spec::Accepted,
-    telemetry::{Heartbeat, NodeUsage},
-    time::Timestamp,
-    web::WebUrl,
+    api::{
+        audit::AuditEntry,
+        monitoring::{ClusterEvent, TaskPoint},
+        nodes::NodeView,
+    },
+    base::{
+        error::UserError,
+        ids::{ClusterId, IdempotencyKey, JobId, NodeName},
+        time::Timestamp,
+        url::WebUrl,
+    },
+    job::{ending::Exit, spec::Accepted},
+    node::state::NodeState,
+    protocol::{
+        agent::{Ended, Generation, Observed, Report},
+        enrollment::MachineKind,
+        heads::Roster,
+        telemetry::{Heartbeat, NodeUsage},
+    },
 };
 use remuda_scheduler::{Entrance, Event, Input, Job, Load, Scheduler, Settings, State};
 use tokio::sync::watch;
@@ -84,7 +90,9 @@ impl Cluster {
             (until, nodes.map(|node| node.name).collect())
         });
         let mut queue = QueueSize::default();
-        scheduler.state().jobs_after(JobId::NONE).for_each(|job| queue.count(job));
+        for job in scheduler.state().jobs_after(JobId::NONE) {
+            queue.count(job);
+        }
         let (recent, unwritten, announcer, watchers, stirred) = Default::default();
         Self {
             scheduler,
@@ -107,11 +115,11 @@ impl Cluster {
         &mut self,
         now: Timestamp,
         mut ticket: Ticket,
-    ) -> Result<(JobId, Vec<String>), Mistake> {
+    ) -> Result<(JobId, Vec<String>), UserError> {
         let user = ticket.accepted.user.name.clone();
         // They may have been removed while this waited its turn.
         if self.registry.accounts.was_removed(&user) {
-            return Err(Mistake::new(format!("{user} has been removed from the cluster")));
+            return Err(UserError::new(format!("{user} has been removed from the cluster")));
         }
         if let Some((key, checksum)) = &ticket.key
             && let Some(receipt) = self.registry.receipts.find(&user, key)
@@ -119,7 +127,7 @@ impl Cluster {
             if receipt.checksum != *checksum {
                 let fault =
                     format!("the key {key} was used for job {}, which differs", receipt.job);
-                return Err(Mistake::new(fault).hint("give each job a key of its own"));
+                return Err(UserError::new(fault).hint("give each job a key of its own"));
             }
             return Ok((receipt.job, Vec::new()));
         }
@@ -129,7 +137,9 @@ impl Cluster {
         let mut notes = self.scheduler.size_by_history(&mut ticket.accepted);
         notes.extend(self.scheduler.notes(now, &ticket.accepted));
         let job = self.scheduler.submit_with(now, ticket.accepted, ticket.entrance)?;
-        self.scheduler.state().job(job).into_iter().for_each(|job| self.queue.count(job));
+        if let Some(job) = self.scheduler.state().job(job) {
+            self.queue.count(job);
+        }
         let detail = Some(format!("job {job}, as {user}"));
         self.collect(now, ticket.key.map(|(key, checksum)| Receipt { user, key, checksum, job }));
         if let Some(entry) = ticket.audit {
@@ -139,24 +149,28 @@ impl Cluster {
     }
 
     /// Its secrets must exist, and its webhook be allowed.
-    pub fn check_references(&self, Accepted { user, spec, .. }: &Accepted) -> Result<(), Mistake> {
+    pub fn check_references(
+        &self,
+        Accepted { user, spec, .. }: &Accepted,
+    ) -> Result<(), UserError> {
         let mut names = spec.secret_names();
         if let Some(name) = names.find(|name| self.registry.secret(&user.name, name).is_none()) {
-            return Err(Mistake::new(format!("{} has no secret {name}", user.name))
+            return Err(UserError::new(format!("{} has no secret {name}", user.name))
                 .hint(format!("store it with `remuda secret set {name}`")));
         }
         spec.webhook.iter().try_for_each(|url| self.check_webhook(url))
     }
 
-    pub fn check_webhook(&self, url: &WebUrl) -> Result<(), Mistake> {
+    pub fn check_webhook(&self, url: &WebUrl) -> Result<(), UserError> {
         let hosts = &self.scheduler.state().policy().webhook_hosts;
         if url.is_among(hosts) {
             return Ok(());
         }
-        Err(Mistake::new(format!("the policy allows no webhook to {url}")).hint(
-            match hosts.is_empty() {
-                true => "an admin allows hosts with the policy's `webhook_hosts`".to_owned(),
-                false => format!("it allows {}", hosts.join(", ")),
+        Err(UserError::new(format!("the policy allows no webhook to {url}")).hint(
+            if hosts.is_empty() {
+                "an admin allows hosts with the policy's `webhook_hosts`".to_owned()
+            } else {
+                format!("it allows {}", hosts.join(", "))
             },
         ))
     }
@@ -166,10 +180,12 @@ impl Cluster {
         &mut self,
         now: Timestamp,
         job: JobId,
-        step: impl FnOnce(&mut Scheduler) -> Result<(), Mistake>,
-    ) -> Result<(), Mistake> {
+        step: impl FnOnce(&mut Scheduler) -> Result<(), UserError>,
+    ) -> Result<(), UserError> {
         self.decide(now, step)?;
-        self.scheduler.state().job(job).into_iter().for_each(|job| self.queue.count(job));
+        if let Some(job) = self.scheduler.state().job(job) {
+            self.queue.count(job);
+        }
         Ok(())
     }
 
@@ -225,15 +241,16 @@ impl Cluster {
         if self.has_joined(&node) && self.agents.admit(now, &node, &heartbeat, skew) {
             self.handle(
                 now,
-                match self.agents.is_ahead(&node) {
-                    true => Input::Unintelligible { node, fault: AHEAD.to_owned() },
-                    false => Input::Heartbeat { node, inventory: heartbeat.inventory },
+                if self.agents.is_ahead(&node) {
+                    Input::Unintelligible { node, fault: AHEAD.to_owned() }
+                } else {
+                    Input::Heartbeat { node, inventory: heartbeat.inventory }
                 },
             );
         }
     }
 
-    pub fn too_far_apart(&mut self, now: Timestamp, node: NodeName, why: Mistake) {
+    pub fn too_far_apart(&mut self, now: Timestamp, node: NodeName, why: UserError) {
         if self.has_joined(&node) {
             let fault = [Some(why.message.clone()), why.hint.clone()]
                 .into_iter()
@@ -339,7 +356,7 @@ impl Cluster {
         Some(self.watchers.entry(id).or_default().subscribe())
     }
 
-    pub fn take_unwritten(&mut self, now: Timestamp) -> (Vec<Change>, Vec<News>) {
+    pub fn take_unwritten(&mut self, now: Timestamp) -> (Vec<Change>, Vec<ClusterEvent>) {
         (std::mem::take(&mut self.unwritten), self.announcer.take(&self.scheduler, now))
     }
 
@@ -350,7 +367,9 @@ impl Cluster {
     }
 
     fn collect(&mut self, now: Timestamp, mut receipt: Option<Receipt>) {
-        self.scheduler.take_stirred_nodes().iter().for_each(|node| self.agents.changed(node));
+        for node in self.scheduler.take_stirred_nodes().iter() {
+            self.agents.changed(node);
+        }
         for decision in self.scheduler.take_decisions() {
             self.announcer.hear(&self.scheduler, now, &decision);
             if let Event::IncidentHeard { node, .. } = &decision.event {
@@ -358,7 +377,9 @@ impl Cluster {
             }
             if let Some(job) = decision.event.job() {
                 self.stirred.insert(job);
-                decision.nodes.iter().for_each(|node| self.agents.changed(node));
+                for node in &decision.nodes {
+                    self.agents.changed(node);
+                }
             }
             self.record(Change::Decided { event: decision.event, receipt: receipt.take() });
         }

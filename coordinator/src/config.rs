@@ -3,13 +3,14 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use remuda_common::{
-    folders::check_shareable,
-    limits,
-    maintenance::SetLogLevel,
-    mistake::Mistake,
-    network::Ports,
-    units::{Bytes, Span, typed},
-    web::WebUrl,
+    base::{
+        error::UserError,
+        limits,
+        units::{Bytes, Seconds, typed},
+        url::WebUrl,
+    },
+    job::{directories::check_shareable, network::Ports},
+    node::maintenance::SetLogLevel,
 };
 use remuda_scheduler::Settings;
 use serde::Deserialize;
@@ -32,13 +33,13 @@ pub struct Config {
     pub state_dir: PathBuf,
     /// URLs, with commas between them.
     pub nats: String,
-    /// Folders that every job may use.
+    /// Directories that every job may use.
     #[serde(default)]
     pub shared: Vec<PathBuf>,
     /// Whether a job may use its user's home.
     #[serde(default = "yes")]
     pub homes: bool,
-    /// Machines with no agent that share the nodes' folders and software.
+    /// Machines with no agent that share the nodes' directories and software.
     #[serde(default)]
     pub login_hosts: Vec<String>,
     /// The first and the last that tasks on the nodes' own networks are given.
@@ -77,24 +78,24 @@ fn yes() -> bool {
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
-    #[serde(deserialize_with = "typed::<_, Span, _>")]
-    pub suspect_after: Span,
-    #[serde(deserialize_with = "typed::<_, Span, _>")]
-    pub lost_after: Span,
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub suspect_after: Seconds,
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub lost_after: Seconds,
     pub most_silent_percent: usize,
     /// For how long a leader may write nothing before another head takes over.
-    #[serde(deserialize_with = "typed::<_, Span, _>")]
-    pub lease: Span,
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub lease: Seconds,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub snapshot_every: Bytes,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub log_store: Bytes,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub least_free_disk: Bytes,
-    #[serde(deserialize_with = "typed::<_, Span, _>")]
-    pub certificate_life: Span,
-    #[serde(deserialize_with = "typed::<_, Span, _>")]
-    pub credential_life: Span,
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub certificate_life: Seconds,
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub credential_life: Seconds,
     /// For each user.
     pub requests_per_second: u32,
 }
@@ -106,12 +107,12 @@ impl Default for Limits {
             suspect_after,
             lost_after,
             most_silent_percent,
-            lease: Span(3),
+            lease: Seconds(3),
             snapshot_every: Bytes::mib(8),
             log_store: Bytes::gib(8),
             least_free_disk: Bytes::mib(64),
-            certificate_life: Span::days(90),
-            credential_life: Span::days(30),
+            certificate_life: Seconds::days(90),
+            credential_life: Seconds::days(30),
             requests_per_second: 500,
         }
     }
@@ -127,8 +128,8 @@ pub struct StoreConfig {
     pub size: Bytes,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub quota: Bytes,
-    #[serde(deserialize_with = "typed::<_, Span, _>")]
-    pub retention: Span,
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub retention: Seconds,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub largest_checkpoint: Bytes,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
@@ -142,7 +143,7 @@ impl Default for StoreConfig {
             s3: None,
             size: Bytes::gib(200),
             quota: Bytes::gib(50),
-            retention: Span::days(30),
+            retention: Seconds::days(30),
             largest_checkpoint: Bytes::gib(8),
             keep_free: Bytes::gib(1),
         }
@@ -154,28 +155,28 @@ impl StoreConfig {
         self.folder.is_none() && self.s3.is_none()
     }
 
-    fn check(&self) -> Result<(), Mistake> {
+    fn check(&self) -> Result<(), UserError> {
         if let Some(s3) = &self.s3 {
             s3.check()?;
         }
         let rule = match () {
             () if self.folder.is_some() && self.s3.is_some() => "store has either a folder or s3",
-            () if self.folder.as_ref().is_some_and(|folder| folder.is_relative()) => {
+            () if self.folder.as_ref().is_some_and(|directory| directory.is_relative()) => {
                 "store.folder must be an absolute path"
             }
-            () if !(Span(1)..=limits::TIME).contains(&self.retention) => {
+            () if !(Seconds(1)..=limits::TIME).contains(&self.retention) => {
                 "store.retention must be from 1s to 3650d"
             }
             () if self.size > Bytes::gib(1 << 30) => "store.size is too large",
             () if self.largest_checkpoint > limits::BUNDLE => {
-                return Err(Mistake::new(format!(
+                return Err(UserError::new(format!(
                     "store.largest_checkpoint must be at most {}",
                     limits::BUNDLE
                 )));
             }
             () => return Ok(()),
         };
-        Err(Mistake::new(rule))
+        Err(UserError::new(rule))
     }
 }
 
@@ -190,22 +191,22 @@ impl Config {
             .map_or_else(|| format!("http://{bound}"), |url| url.trim_end_matches('/').to_owned())
     }
 
-    pub fn check(&self) -> Result<(), Mistake> {
-        self.shared.iter().try_for_each(|folder| check_shareable(folder))?;
+    pub fn check(&self) -> Result<(), UserError> {
+        self.shared.iter().try_for_each(|directory| check_shareable(directory))?;
         self.store.check()?;
-        remuda_link::bus::servers(&self.nats)?;
+        remuda_client::bus::servers(&self.nats)?;
         self.url.iter().try_for_each(|url| url.parse::<WebUrl>().map(drop))?;
         if !self.is_encrypted()
             && (self.url.is_some() || self.tls.is_some() || !self.listen.ip().is_loopback())
         {
-            return Err(Mistake::new("url must be `https://HOST:PORT`")
+            return Err(UserError::new("url must be `https://HOST:PORT`")
                 .hint("only a coordinator that listens on loopback may go without one"));
         }
         if self.shared.len() > limits::MOUNTS
-            || self.shared.iter().map(|folder| folder.as_os_str().len()).sum::<usize>()
+            || self.shared.iter().map(|directory| directory.as_os_str().len()).sum::<usize>()
                 > limits::PATH_BYTES
         {
-            return Err(Mistake::new(format!(
+            return Err(UserError::new(format!(
                 "shared has at most {} folders, and {} bytes",
                 limits::MOUNTS,
                 limits::PATH_BYTES
@@ -215,30 +216,32 @@ impl Config {
         if self.ports.is_some_and(|[first, last]| {
             first < 1024 || u32::from(last) + 1 < u32::from(first) + needed
         }) {
-            return Err(Mistake::new(format!(
+            return Err(UserError::new(format!(
                 "ports must start at 1024 or above, and span at least {needed}"
             )));
         }
         let limits = self.limits;
         let rule = match () {
-            () if limits.suspect_after < Span(1) => "suspect_after must be at least 1s",
+            () if limits.suspect_after < Seconds(1) => "suspect_after must be at least 1s",
             () if limits.lost_after < limits.suspect_after => {
                 "lost_after must be at least suspect_after"
             }
             () if limits.most_silent_percent > 100 => "most_silent_percent must be at most 100",
-            () if !(Span(1)..=Span(60)).contains(&limits.lease) => "lease must be from 1s to 1m",
+            () if !(Seconds(1)..=Seconds(60)).contains(&limits.lease) => {
+                "lease must be from 1s to 1m"
+            }
             () if limits.snapshot_every > Bytes::mib(256) => "snapshot_every must be at most 256M",
             () if limits.log_store < Bytes::mib(1) => "log_store must be at least 1M",
-            () if !(Span(3)..=Span::days(825)).contains(&limits.certificate_life) => {
+            () if !(Seconds(3)..=Seconds::days(825)).contains(&limits.certificate_life) => {
                 "certificate_life must be from 3s to 825d"
             }
-            () if !(Span(3)..=Span::days(180)).contains(&limits.credential_life) => {
+            () if !(Seconds(3)..=Seconds::days(180)).contains(&limits.credential_life) => {
                 "credential_life must be from 3s to 180d"
             }
             () if limits.requests_per_second == 0 => "requests_per_second must be at least 1",
             () => return Ok(()),
         };
-        Err(Mistake::new(format!("limits.{rule}")))
+        Err(UserError::new(format!("limits.{rule}")))
     }
 
     /// A checksum of what should be the same on every head.

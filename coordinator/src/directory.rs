@@ -8,13 +8,12 @@ use std::{
 };
 
 use nix::unistd::{Group, Uid, User, getgrouplist};
+use remuda_client::lock;
 use remuda_common::{
-    folders::check_shareable,
-    ids::{GroupName, UserName},
+    base::ids::{GroupName, UserName},
+    job::{directories::check_shareable, spec::Identity},
     policy::Groups,
-    spec::Identity,
 };
-use remuda_link::lock;
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout},
@@ -23,8 +22,8 @@ use tokio::{
 use crate::leader::Unavailable;
 
 const FRESH_FOR: Duration = Duration::from_secs(10);
-const PATIENCE: Duration = Duration::from_secs(5);
-const MOST_KEPT: usize = 100_000;
+const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_KEPT: usize = 100_000;
 /// A server that hangs keeps each of these threads.
 static LOOKUPS: Semaphore = Semaphore::const_new(16);
 
@@ -69,7 +68,7 @@ pub(crate) fn look_up(key: &Key) -> anyhow::Result<Option<Person>> {
 async fn ask<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> Result<T, Unavailable> {
-    let answer = timeout(PATIENCE, async {
+    let answer = timeout(TIMEOUT, async {
         let turn = LOOKUPS.acquire().await?;
         tokio::task::spawn_blocking(move || (work(), turn).0).await?
     });
@@ -102,7 +101,7 @@ impl Directory {
         let found = ask(move || Ok(look_up(&asked)?.map(Arc::new))).await;
         let found = found.or_else(|error| known.map(|(_, found)| found).ok_or(error))?;
         self.with(|all| {
-            if all.len() >= MOST_KEPT {
+            if all.len() >= MAX_KEPT {
                 all.clear();
             }
             all.insert(key, (Instant::now(), found.clone()));

@@ -3,7 +3,7 @@
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use remuda_common::mistake::Mistake;
+use remuda_common::base::error::UserError;
 
 const FORMAT: u8 = 2;
 
@@ -30,7 +30,7 @@ pub(crate) fn unseal(sealed: &[u8]) -> anyhow::Result<&[u8]> {
 }
 
 /// One that is damaged says nothing of its format.
-pub(crate) fn refuse_newer(what: &str, sealed: &[u8]) -> Result<(), Mistake> {
+pub(crate) fn refuse_newer(what: &str, sealed: &[u8]) -> Result<(), UserError> {
     match sealed.first().filter(|format| **format > FORMAT && open(sealed).is_ok()) {
         Some(format) => Err(newer_format(what, format, FORMAT)),
         None => Ok(()),
@@ -41,8 +41,8 @@ pub(crate) fn newer_format(
     what: &str,
     found: impl std::fmt::Display,
     own: impl std::fmt::Display,
-) -> Mistake {
-    Mistake::new(format!(
+) -> UserError {
+    UserError::new(format!(
         "a newer release wrote {what}, in format {found}; this one reads format {own}"
     ))
     .hint("upgrade remuda; nothing has been changed")
@@ -77,7 +77,7 @@ mod tests {
     }
 
     #[test]
-    fn b1_no_record_outgrows_its_room() {
+    fn no_record_outgrows_its_room() {
         let values = ["11", "22", "333", "4"].map(String::from).to_vec();
         assert_eq!(pack(values, 7), ["[11,22]", "[333,4]"]);
     }

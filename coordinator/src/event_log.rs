@@ -5,10 +5,12 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
 use remuda_common::{
-    ids::{JobId, NodeName},
-    monitoring::{EventFilter, LoggedEvent, News},
-    time::Timestamp,
-    units::Bytes,
+    api::monitoring::{ClusterEvent, EventFilter, LoggedEvent},
+    base::{
+        ids::{JobId, NodeName},
+        time::Timestamp,
+        units::Bytes,
+    },
 };
 use tokio::sync::watch;
 
@@ -43,14 +45,14 @@ struct Rings {
     last_number: u64,
 }
 
-fn kind(news: &News) -> usize {
-    usize::from(matches!(news, News::Node(_)))
+fn kind(news: &ClusterEvent) -> usize {
+    usize::from(matches!(news, ClusterEvent::Node(_)))
 }
 
-fn subjects(news: &News) -> (Option<JobId>, &[NodeName]) {
+fn subjects(news: &ClusterEvent) -> (Option<JobId>, &[NodeName]) {
     match news {
-        News::Job(event) => (Some(event.job), &event.nodes),
-        News::Node(event) => (None, std::slice::from_ref(&event.node)),
+        ClusterEvent::Job(event) => (Some(event.job), &event.nodes),
+        ClusterEvent::Node(event) => (None, std::slice::from_ref(&event.node)),
     }
 }
 
@@ -73,7 +75,8 @@ impl Rings {
     /// Those of a leader whose clock was ahead would be out of order, and are left out.
     fn put_before(&mut self, earlier: Self, first_number: u64) {
         for (ring, earlier) in self.of_kind.iter_mut().zip(earlier.of_kind) {
-            let (room, mut next) = (KEPT - ring.len(), first_number);
+            let room = KEPT - ring.len();
+            let mut next = first_number;
             for event in earlier.into_iter().rev().take(room) {
                 if event.number < next {
                     next = event.number;
@@ -84,7 +87,8 @@ impl Rings {
     }
 
     fn find(&self, filter: &EventFilter) -> Vec<Arc<LoggedEvent>> {
-        let (limit, mut found) = (filter.limit.unwrap_or(usize::MAX), Vec::new());
+        let limit = filter.limit.unwrap_or(usize::MAX);
+        let mut found = Vec::new();
         let node = filter.node.as_ref().map(|node| (node, bit_of(node)));
         let is_wanted = |entry: &&Entry| {
             filter.job.is_none_or(|job| entry.job == Some(job))
@@ -144,7 +148,8 @@ impl EventLog {
         &self,
         streams: [Stream; 2],
     ) -> impl Future<Output = anyhow::Result<()>> + use<> {
-        let (log, after) = (self.0.clone(), self.0.borrow().last_number);
+        let log = self.0.clone();
+        let after = self.0.borrow().last_number;
         let [to_publish, to_store] = [(); 2].map(|()| Follower { log: log.subscribe(), after });
         let bus = streams[0].bus.clone();
         let load_and_store = async move {
@@ -160,7 +165,7 @@ impl EventLog {
         async move { tokio::try_join!(publish(bus, to_publish), load_and_store).map(drop) }
     }
 
-    pub fn add(&self, all: Vec<News>) {
+    pub fn add(&self, all: Vec<ClusterEvent>) {
         if !all.is_empty() {
             self.0.send_modify(|rings| {
                 for news in all {
@@ -186,9 +191,9 @@ async fn load(stream: &Stream, rings: &mut Rings) -> anyhow::Result<()> {
     };
     let mut records = stream.read(first.max(last.saturating_sub(RECORDS_READ_AT_START))..=last);
     while let Some((_, sealed)) = records.try_next().await? {
-        serde_json::from_slice::<Vec<LoggedEvent>>(unseal(&sealed)?)?
-            .into_iter()
-            .for_each(|event| rings.push(event));
+        for event in serde_json::from_slice::<Vec<LoggedEvent>>(unseal(&sealed)?)? {
+            rings.push(event);
+        }
     }
     Ok(())
 }
@@ -222,16 +227,18 @@ async fn store(streams: [Stream; 2], mut follower: Follower) -> anyhow::Result<(
 #[cfg(test)]
 mod tests {
     use remuda_common::{
-        api::{JobState, NodeState},
-        telemetry::{JobEvent, NodeEvent, NodeEventKind},
+        job::state::JobState,
+        node::state::NodeState,
+        protocol::telemetry::{JobEvent, NodeEvent, NodeEventKind},
     };
 
     use super::*;
 
     #[test]
     fn a_flood_of_job_events_pushes_out_none_of_a_node() {
-        let (mut rings, time, node) =
-            (Rings::default(), Timestamp::from_millis(0), "gpu07".parse().unwrap());
+        let mut rings = Rings::default();
+        let time = Timestamp::from_millis(0);
+        let node = "gpu07".parse().unwrap();
         let lost = NodeEvent {
             schema: 1,
             time,
@@ -242,10 +249,11 @@ mod tests {
             reason: None,
         };
         let of_node = EventFilter { node: Some(lost.node.clone()), ..EventFilter::default() };
-        rings.push(LoggedEvent { number: 1, news: News::Node(lost) });
+        rings.push(LoggedEvent { number: 1, news: ClusterEvent::Node(lost) });
         let last = KEPT as u64 + 11;
         for number in 2..=last {
-            let (user, state) = ("ada".parse().unwrap(), JobState::Pending);
+            let user = "ada".parse().unwrap();
+            let state = JobState::Pending;
             let event = JobEvent {
                 schema: 1,
                 time,
@@ -255,9 +263,10 @@ mod tests {
                 nodes: Vec::new(),
                 reason: String::new(),
             };
-            rings.push(LoggedEvent { number, news: News::Job(event) });
+            rings.push(LoggedEvent { number, news: ClusterEvent::Job(event) });
         }
-        let numbers = |filter| Vec::from_iter(rings.find(&filter).iter().map(|event| event.number));
+        let numbers =
+            |filter| rings.find(&filter).iter().map(|event| event.number).collect::<Vec<_>>();
         assert_eq!(numbers(of_node), [1]);
         assert_eq!(
             numbers(EventFilter { after: Some(0), limit: Some(2), ..EventFilter::default() }),

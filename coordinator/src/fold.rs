@@ -6,11 +6,15 @@ use std::{
 };
 
 use remuda_common::{
-    audit::AuditEntry,
-    control::Generation,
-    heads::{HeadId, Roster},
-    ids::{ClusterId, IdempotencyKey, JobId, SecretName, UserName},
-    time::Timestamp,
+    api::audit::AuditEntry,
+    base::{
+        ids::{ClusterId, IdempotencyKey, JobId, SecretName, UserName},
+        time::Timestamp,
+    },
+    protocol::{
+        agent::Generation,
+        heads::{HeadId, Roster},
+    },
 };
 use remuda_scheduler::Event;
 use serde::{Deserialize, Serialize};
@@ -116,7 +120,9 @@ impl Receipts {
 impl From<Vec<Receipt>> for Receipts {
     fn from(list: Vec<Receipt>) -> Self {
         let mut receipts = Self::default();
-        list.into_iter().for_each(|receipt| receipts.add(receipt));
+        for receipt in list {
+            receipts.add(receipt);
+        }
         receipts
     }
 }
@@ -174,7 +180,9 @@ impl Registry {
             Change::Audited { job, entry } => drop(self.audited.insert(*job, entry.clone())),
             Change::AuditCopied { job } => self.audited.retain(|own, _| own > job),
             Change::Decided { event, receipt } => {
-                receipt.iter().for_each(|receipt| self.receipts.add(receipt.clone()));
+                for receipt in receipt.iter() {
+                    self.receipts.add(receipt.clone());
+                }
                 if let Event::JobSubmitted { job, accepted, .. } = event {
                     self.webhooks.extend(accepted.spec.webhook.as_ref().map(|_| *job));
                 }
@@ -190,7 +198,9 @@ impl Registry {
     pub fn reincarnate(&mut self, now: Timestamp) {
         // By the clock, so that it rises even if the same backup is restored a second time.
         let by_clock = u32::try_from(now.millis() / 1000).unwrap_or(0);
-        self.identity.iter_mut().for_each(|(_, own)| *own = by_clock.max(own.saturating_add(1)));
+        if let Some((_, own)) = &mut self.identity {
+            *own = by_clock.max(own.saturating_add(1));
+        }
         self.terms.clear();
     }
 

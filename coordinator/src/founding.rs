@@ -3,16 +3,14 @@
 use std::{fs, time::SystemTime};
 
 use anyhow::Context;
+use remuda_client::files::{self, PRIVATE, if_present};
 use remuda_common::{
-    access::{AccessRole, AccountKind, JOIN_TOKEN_LIFE, TokenKind, TokenView, User},
-    heads::{HeadId, Roster},
-    ids::UserName,
-    mistake::Mistake,
+    auth::users::{AccessRole, AccountKind, JOIN_TOKEN_LIFE, TokenKind, TokenView, User},
+    base::{error::UserError, ids::UserName, time::Timestamp},
+    job::spec::Identity,
     policy::Policy,
-    spec::Identity,
-    time::Timestamp,
+    protocol::heads::{HeadId, Roster},
 };
-use remuda_link::files::{self, PRIVATE, if_present};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -41,7 +39,7 @@ pub fn root() -> Identity {
 pub fn first_admin(name: &UserName) -> anyhow::Result<Identity> {
     let found = directory::look_up(&Key::Name(name.clone()))?;
     let person =
-        found.ok_or_else(|| Mistake::new(format!("this machine has no account named {name}")))?;
+        found.ok_or_else(|| UserError::new(format!("this machine has no account named {name}")))?;
     check_identity(&person.identity, false)?;
     Ok(person.identity)
 }
@@ -70,13 +68,14 @@ pub fn leave(
     let admin =
         admin.map(|identity| User { identity, role: AccessRole::Admin, kind: AccountKind::Person });
     founding.accounts.extend(admin.map(AccountChange::UserSet));
-    let (issuer, url) = (Keys::open(&config.state_dir)?.issuer(), config.public_url(config.listen));
-    let (mint, created_at) = (
-        Mint { issuer, url, authority: tls::authority(config)? },
-        Timestamp::from(SystemTime::now()),
-    );
-    let (kind, expires_at) = (TokenKind::Node, Some(created_at + JOIN_TOKEN_LIFE));
-    let (token, note) = (mint.token(kind, expires_at), Some("from `remuda init`".to_owned()));
+    let issuer = Keys::open(&config.state_dir)?.issuer();
+    let url = config.public_url(config.listen);
+    let mint = Mint { issuer, url, authority: tls::authority(config)? };
+    let created_at = Timestamp::from(SystemTime::now());
+    let kind = TokenKind::Node;
+    let expires_at = Some(created_at + JOIN_TOKEN_LIFE);
+    let token = mint.token(kind, expires_at);
+    let note = Some("from `remuda init`".to_owned());
     let mut view = TokenView {
         id: String::new(),
         kind,
@@ -118,11 +117,13 @@ pub(crate) fn note_of_token(head: &HeadId) -> String {
     }
 }
 
-/// Makes the founder an admin, with the state folder's token in place of any that it had before.
+/// Makes the founder an admin, with the state directory's token in place of any that it had before.
 async fn admit_founder(services: &Services) -> anyhow::Result<()> {
-    let (identity, token, seat) =
-        (services.founder.clone(), &services.head.admin_token.0, services.head.seat());
-    let (accounts, name) = (services.leader.accounts(), identity.name.clone());
+    let identity = services.founder.clone();
+    let token = &services.head.admin_token.0;
+    let seat = services.head.seat();
+    let accounts = services.leader.accounts();
+    let name = identity.name.clone();
     let note = Some(note_of_token(&seat.id));
     let user = User { identity, role: AccessRole::Admin, kind: AccountKind::Person };
     if accounts.token(&TokenHash::of(token)).is_some_and(|it| it.user.as_ref() == Some(&name)) {
@@ -135,8 +136,8 @@ async fn admit_founder(services: &Services) -> anyhow::Result<()> {
     let old = accounts.tokens().filter(|(_, view)| {
         view.created_by == UserName::scheduler() && (view.note == note || !seat.roster.is_shared())
     });
-    let mut changes =
-        Vec::from_iter(old.map(|(hash, _)| AccountChange::TokenRevoked(hash.clone())));
+    let mut changes: Vec<_> =
+        old.map(|(hash, _)| AccountChange::TokenRevoked(hash.clone())).collect();
     let mut view = TokenView {
         id: String::new(),
         kind: TokenKind::User,
@@ -166,9 +167,11 @@ async fn take_up(services: &Services) -> anyhow::Result<()> {
         _ => None,
     });
     let detail =
-        Vec::from_iter(made.chain(policy.as_ref().map(|_| "a policy".to_owned()))).join(", ");
+        made.chain(policy.as_ref().map(|_| "a policy".to_owned())).collect::<Vec<_>>().join(", ");
     let founded = services.leader.change(|cluster, now| {
-        accounts.into_iter().for_each(|change| cluster.change_accounts(change));
+        for change in accounts {
+            cluster.change_accounts(change);
+        }
         policy
             .map(|policy| cluster.decide(now, |scheduler| scheduler.set_policy(now, policy, false)))
             .transpose()

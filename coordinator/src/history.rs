@@ -11,11 +11,11 @@ use std::{
 
 use anyhow::Context;
 use futures_util::TryStreamExt;
-use remuda_common::{
+use remuda_client::{files::directory_of, lock};
+use remuda_common::base::{
     ids::{AttemptId, ClusterId, JobId, UserName},
     units::Bytes,
 };
-use remuda_link::{files::folder_of, lock};
 use remuda_scheduler::{Job, Spent, State};
 use rusqlite::{Connection, ErrorCode, params};
 use serde::{Deserialize, Serialize};
@@ -104,7 +104,7 @@ impl Entry {
             state.finished_jobs().take(ENTRIES_PER_COPY).map(|job| Self::Job(job.clone().into()));
         let spent =
             state.spent().take(ENTRIES_PER_COPY).map(|spent| Self::Spent(spent.clone().into()));
-        let mut entries = Vec::from_iter(jobs.chain(spent));
+        let mut entries: Vec<_> = jobs.chain(spent).collect();
         entries.sort_by_key(Self::ordinal);
         entries.truncate(ENTRIES_PER_COPY);
         entries
@@ -139,7 +139,7 @@ fn is_corrupt(error: &anyhow::Error) -> bool {
 
 /// With their write-ahead logs.
 fn remove_indexes(beside: &Path, is_meant: impl Fn(&Path) -> bool) -> io::Result<()> {
-    for entry in fs::read_dir(folder_of(beside))? {
+    for entry in fs::read_dir(directory_of(beside))? {
         let path = entry?.path();
         let is_index =
             path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"history-"));
@@ -153,8 +153,8 @@ fn remove_indexes(beside: &Path, is_meant: impl Fn(&Path) -> bool) -> io::Result
 impl History {
     /// It is still to catch up.
     pub async fn open(bus: &Bus, file: PathBuf) -> anyhow::Result<Self> {
-        let (stream, path) =
-            (Stream::open(bus, "history", LIMIT, WhenFull::DropOldest).await?, file.clone());
+        let stream = Stream::open(bus, "history", LIMIT, WhenFull::DropOldest).await?;
+        let path = file.clone();
         let open = tokio::task::spawn_blocking(move || {
             remove_indexes(&path, |other| other != path)?;
             open_index(&path).or_else(|error| {
@@ -174,12 +174,15 @@ impl History {
     ) -> anyhow::Result<T> {
         let index = self.index.clone();
         let work = move || work(&mut lock(&index));
-        tokio::task::spawn_blocking(work).await?.map_err(|error| match is_corrupt(&error) {
-            true => error.context(format!(
-                "delete {} and restart the coordinator, which builds it afresh",
-                self.file.display()
-            )),
-            false => error,
+        tokio::task::spawn_blocking(work).await?.map_err(|error| {
+            if is_corrupt(&error) {
+                error.context(format!(
+                    "delete {} and restart the coordinator, which builds it afresh",
+                    self.file.display()
+                ))
+            } else {
+                error
+            }
         })
     }
 
@@ -220,7 +223,8 @@ impl History {
 
     /// No decision rests on history, so damage there is counted and shown, and stops nothing.
     pub async fn catch_up(&self) -> anyhow::Result<Progress> {
-        let (known, (first, last)) = (self.progress().await?, self.stream.bounds().await?);
+        let known = self.progress().await?;
+        let (first, last) = self.stream.bounds().await?;
         let mut records = self.stream.scan(first.max(known.sequence + 1)..=last);
         while let Some((sequence, sealed)) = records.try_next().await? {
             self.with_index(move |index| add_record(index, sequence, sealed.as_deref())).await?;
@@ -269,7 +273,8 @@ impl History {
 
 fn add_job(index: &Connection, job: &Job) -> anyhow::Result<()> {
     holdings::add(index, &job.accepted.user.name, holdings::of_job(job))?;
-    let (name, class) = (job.accepted.spec.name.to_lowercase(), job.class());
+    let name = job.accepted.spec.name.to_lowercase();
+    let class = job.class();
     let values = params![
         as_key(job.id),
         job.accepted.user.name.as_str(),
@@ -303,8 +308,10 @@ fn add_record(index: &mut Connection, sequence: u64, sealed: Option<&[u8]>) -> a
             Entry::Job(job) => add_job(&transaction, &job)?,
             Entry::WideJob(mut job, ids) => {
                 let ended = spending::attempts(&transaction, job.id, 0..=u32::MAX)?;
-                let mut ended = BTreeMap::from_iter(ended.into_iter().map(|it| (it.id, it)));
-                ids.iter().filter_map(|id| ended.remove(id)).for_each(|it| job.regain(it));
+                let mut ended: BTreeMap<_, _> = ended.into_iter().map(|it| (it.id, it)).collect();
+                for it in ids.iter().filter_map(|id| ended.remove(id)) {
+                    job.regain(it);
+                }
                 add_job(&transaction, &job)?;
             }
             Entry::Spent(spent) => {
@@ -327,20 +334,22 @@ fn add_record(index: &mut Connection, sequence: u64, sealed: Option<&[u8]>) -> a
 #[cfg(test)]
 mod tests {
     use remuda_common::{
-        control::{Ended, Observed},
-        ending::Exit,
-        inventory::Inventory,
-        spec::{Accepted, Identity, JobSpec, RoleSpec},
-        time::Timestamp,
-        units::Cpus,
+        base::{time::Timestamp, units::Cpus},
+        job::{
+            ending::Exit,
+            spec::{Accepted, Identity, JobSpec, RoleSpec},
+        },
+        node::inventory::Inventory,
+        protocol::agent::{Ended, Observed},
     };
     use remuda_scheduler::{Input, Scheduler, Settings};
 
     use super::*;
 
     #[test]
-    fn b1_a_job_that_has_outgrown_a_record_comes_back_whole() {
-        let (now, node) = (Timestamp::from_millis(0), "a".parse().unwrap());
+    fn a_job_that_has_outgrown_a_record_comes_back_whole() {
+        let now = Timestamp::from_millis(0);
+        let node = "a".parse().unwrap();
         let mut scheduler = Scheduler::new(now, Settings::default(), State::default());
         let inventory =
             Inventory { cpus: Cpus::whole(64), memory: Bytes::gib(512), ..Inventory::default() };
@@ -364,7 +373,8 @@ mod tests {
         scheduler.handle(now, Input::Report { node, attempts });
         scheduler.advance(now);
 
-        let (room, mut index) = (8192, open_index(":memory:".as_ref()).unwrap());
+        let room = 8192;
+        let mut index = open_index(":memory:".as_ref()).unwrap();
         let job = scheduler.state().job(id).unwrap();
         assert!(serde_json::to_vec(job).unwrap().len() > room);
         let entries =

@@ -5,11 +5,13 @@ use std::{sync::Arc, time::SystemTime};
 use async_nats::{Message, Subscriber};
 use futures_util::StreamExt;
 use remuda_common::{
-    control::{LaunchAnswer, Report},
-    ids::NodeName,
-    joining::{Protocol, Release, skew},
-    subjects::{self, PerNode},
-    telemetry::Heartbeat,
+    base::ids::NodeName,
+    protocol::{
+        agent::{LaunchAnswer, Report},
+        enrollment::{Protocol, Release, skew},
+        subjects::{self, PerNode},
+        telemetry::Heartbeat,
+    },
 };
 use serde::de::DeserializeOwned;
 use serde_json::value::to_raw_value;
@@ -48,7 +50,8 @@ impl Inbox {
     }
 
     pub async fn run(mut self, services: Arc<Services>, epoch: u64) -> anyhow::Result<()> {
-        let (leader, services) = (&services.leader, &services);
+        let leader = &services.leader;
+        let services = &services;
         let news = async {
             loop {
                 tokio::select! {
@@ -114,7 +117,8 @@ async fn answer_launch(services: &Arc<Services>, request: Message) {
     let for_leader = services.clone();
     let answer =
         services.leader.read(move |cluster| launch::answer(&for_leader, cluster, &node, attempt));
-    let (bus, reply) = (&services.bus, reply.into_string());
+    let bus = &services.bus;
+    let reply = reply.into_string();
     match answer.await.map(|answer| to_raw_value(&answer)) {
         Ok(Ok(json)) if json.get().len() <= bus.client.max_payload() => {
             bus.publish(reply, &json).await;

@@ -1,16 +1,20 @@
-//! Turns a submission into a job: whose it is, what it inherits, and which folders it may use.
+//! Turns a submission into a job: whose it is, what it inherits, and which directories it may use.
 
 use std::path::Path;
 
 use remuda_common::{
-    api::Origin,
-    environment::{self, Environment},
-    files::{Checkpoint, Git, WORKSPACE},
-    folders::{self, AllowList},
-    mistake::{Mistake, excerpt},
-    process::ProcessSettings,
-    spec::{Accepted, Identity, JobSpec, RoleSpec},
-    units::Bytes,
+    api::submission::Origin,
+    base::{
+        error::{UserError, excerpt},
+        units::Bytes,
+    },
+    job::{
+        directories::{self, AllowList},
+        environment::{self, Environment},
+        files::{Checkpoint, Git, WORKSPACE},
+        process::ProcessSettings,
+        spec::{Accepted, Identity, JobSpec, RoleSpec},
+    },
 };
 
 use crate::{accounts::check_identity, config::Config, queue_size::stored_size};
@@ -22,7 +26,7 @@ pub(crate) fn allow_list(config: &Config, user: &Identity) -> AllowList {
 
 pub(crate) struct Intake<'a> {
     pub config: &'a Config,
-    /// Whether the submission's origin has the nodes' folders and software.
+    /// Whether the submission's origin has the nodes' directories and software.
     pub from_cluster_machine: bool,
     pub largest: Bytes,
 }
@@ -42,15 +46,16 @@ impl Intake<'_> {
         mut spec: JobSpec,
         origin: Option<Origin>,
         mut process: ProcessSettings,
-    ) -> Result<Taken, Mistake> {
+    ) -> Result<Taken, UserError> {
         process.check()?;
         check_identity(&user, self.config.allow_root)?;
         spec.check()?;
         let allowed = allow_list(self.config, &user);
-        let (mut notes, mut inherited_env) = (Vec::new(), Environment::new());
-        let folder = origin.as_ref().and_then(|origin| origin.folder.as_deref());
-        let shares_folder =
-            self.from_cluster_machine && folder.is_some_and(|folder| allowed.allows(folder));
+        let mut notes = Vec::new();
+        let mut inherited_env = Environment::new();
+        let directory = origin.as_ref().and_then(|origin| origin.folder.as_deref());
+        let shares_folder = self.from_cluster_machine
+            && directory.is_some_and(|directory| allowed.allows(directory));
 
         if let Some(origin) = origin {
             if let Some(batch) = &mut spec.slurm {
@@ -61,21 +66,23 @@ impl Intake<'_> {
                 process.soft_limits.clear();
             }
             let own_software = spec.roles.iter().any(|role| role.image.is_none());
-            let (wants_folder, has_command) =
-                (!spec.files.fill_a_workspace(), spec.shell || spec.slurm.is_some());
+            let wants_directory = !spec.files.fill_a_workspace();
+            let has_command = spec.shell || spec.slurm.is_some();
             if self.from_cluster_machine {
-                // An image's own command expects the image's own working folder.
+                // An image's own command expects the image's own working directory.
                 let roles =
-                    spec.roles.iter_mut().filter(|role| wants_folder && role.workdir.is_none());
+                    spec.roles.iter_mut().filter(|role| wants_directory && role.workdir.is_none());
                 for role in roles.filter(|role| has_command || !role.runs_images_command()) {
-                    role.workdir = starting_folder(&origin, &allowed, &mut notes);
+                    role.workdir = starting_directory(&origin, &allowed, &mut notes);
                 }
                 if own_software {
                     inherited_env = inherit(origin.env)?;
                     // A shell often has the same value, which would then be stored unencrypted.
-                    spec.secret_names().for_each(|name| drop(inherited_env.remove(name.as_str())));
+                    for name in spec.secret_names() {
+                        inherited_env.remove(name.as_str());
+                    }
                 }
-            } else if own_software && wants_folder {
+            } else if own_software && wants_directory {
                 notes.push(format!(
                     "{} is no cluster machine, so the job gets neither this folder nor this environment",
                     origin.hostname
@@ -85,25 +92,30 @@ impl Intake<'_> {
         collect_script_output(&mut spec, &mut notes);
         for role in &spec.roles {
             environment::check_size([&role.env, &inherited_env])?;
-            check_folders(&spec, role, &allowed)?;
+            check_directories(&spec, role, &allowed)?;
         }
 
         let accepted = Accepted { user, spec, inherited_env, process };
         let size = stored_size(&accepted);
         if size > self.largest {
-            return Err(Mistake::new(format!("the job is {size}; the limit is {}", self.largest))
-                .hint("put long scripts and values in files, use `--clean-env`, or ask for fewer tasks"));
+            return Err(UserError::new(format!(
+                "the job is {size}; the limit is {}",
+                self.largest
+            ))
+            .hint(
+                "put long scripts and values in files, use `--clean-env`, or ask for fewer tasks",
+            ));
         }
         // One that could be written and not read would stop the journal's next reader.
         serde_json::to_vec(&accepted.spec)
             .and_then(|stored| serde_json::from_slice::<JobSpec>(&stored))
-            .map_err(|error| Mistake::new(format!("the job cannot be stored: {error}")))?;
+            .map_err(|error| UserError::new(format!("the job cannot be stored: {error}")))?;
         notes.dedup();
         Ok(Taken { accepted, notes, shares_folder })
     }
 }
 
-/// A Slurm script with no shared folder runs in a workspace, where its output files would be lost.
+/// A Slurm script with no shared directory runs in a workspace, where its output files would be lost.
 fn collect_script_output(spec: &mut JobSpec, notes: &mut Vec<String>) {
     let Some((batch, role)) = spec.slurm.as_mut().zip(spec.roles.first()) else { return };
     if spec.files.shared_base(role).is_some() {
@@ -129,18 +141,22 @@ fn collect_script_output(spec: &mut JobSpec, notes: &mut Vec<String>) {
     }
 }
 
-fn check_folders(spec: &JobSpec, role: &RoleSpec, allowed: &AllowList) -> Result<(), Mistake> {
+fn check_directories(
+    spec: &JobSpec,
+    role: &RoleSpec,
+    allowed: &AllowList,
+) -> Result<(), UserError> {
     let files = &spec.files;
-    let require = |folder: &Path| {
-        let is_own = folder.starts_with(WORKSPACE) && files.has_workspace(role);
-        if is_own || role.mounts.iter().any(|mount| folder.starts_with(&mount.target)) {
+    let require = |directory: &Path| {
+        let is_own = directory.starts_with(WORKSPACE) && files.has_workspace(role);
+        if is_own || role.mounts.iter().any(|mount| directory.starts_with(&mount.target)) {
             Ok(())
         } else {
-            allowed.require(folder)
+            allowed.require(directory)
         }
     };
     role.mounts.iter().try_for_each(|mount| allowed.require(&mount.source))?;
-    files.git().and_then(Git::folder).map(|folder| allowed.require(folder)).transpose()?;
+    files.git().and_then(Git::folder).map(|directory| allowed.require(directory)).transpose()?;
     let of_script =
         spec.slurm.iter().flat_map(|batch| batch.stdout.iter().chain(&batch.stderr)).map(Path::new);
     for output in spec
@@ -151,37 +167,38 @@ fn check_folders(spec: &JobSpec, role: &RoleSpec, allowed: &AllowList) -> Result
         .filter(|path| path.is_absolute() && *path != Path::new("/dev/null"))
     {
         if role.mounts.iter().all(|mount| mount.target != output) {
-            require(output.parent().unwrap_or(output)).map_err(|mistake| {
-                mistake.at("--output writes the log on the node, and `--outputs` collects files")
+            require(output.parent().unwrap_or(output)).map_err(|error| {
+                error.at("--output writes the log on the node, and `--outputs` collects files")
             })?;
         }
     }
-    if let Some(Checkpoint::Shared(folder)) = &files.checkpoint {
-        require(folder)?;
+    if let Some(Checkpoint::Shared(directory)) = &files.checkpoint {
+        require(directory)?;
     }
     let base = files.shared_base(role).filter(|_| !files.is_empty());
-    base.map_or(Ok(()), require).map_err(|mistake| {
-        mistake.at("the working folder must outlast the task, to hold its outputs or checkpoint")
+    base.map_or(Ok(()), require).map_err(|error| {
+        error.at("the working folder must outlast the task, to hold its outputs or checkpoint")
     })
 }
 
-fn starting_folder(
+fn starting_directory(
     origin: &Origin,
     allowed: &AllowList,
     notes: &mut Vec<String>,
 ) -> Option<std::path::PathBuf> {
-    let folder = origin.folder.clone().filter(|folder| folders::check_path(folder).is_ok())?;
-    if !allowed.allows(&folder) {
+    let directory =
+        origin.folder.clone().filter(|directory| directories::check_path(directory).is_ok())?;
+    if !allowed.allows(&directory) {
         notes.push(format!(
             "{} is not on the allow-list, so the job starts elsewhere",
-            folder.display()
+            directory.display()
         ));
         return None;
     }
-    Some(folder)
+    Some(directory)
 }
 
-fn inherit(mut env: Environment) -> Result<Environment, Mistake> {
+fn inherit(mut env: Environment) -> Result<Environment, UserError> {
     env.retain(|name, _| environment::is_inherited(name));
     env.iter().try_for_each(|(name, value)| environment::check_variable(name, value))?;
     Ok(env)

@@ -2,7 +2,7 @@
 
 use anyhow::{bail, ensure};
 use futures_util::TryStreamExt;
-use remuda_common::{mistake::Mistake, time::Timestamp, units::Bytes};
+use remuda_common::base::{error::UserError, time::Timestamp, units::Bytes};
 use remuda_scheduler::State;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -17,7 +17,7 @@ use crate::{
 
 const LIMIT: Bytes = Bytes::gib(2);
 /// Fetching a record costs about as much as folding so much of one.
-const LEAST_COST: Bytes = Bytes::kib(1);
+const MIN_COST: Bytes = Bytes::kib(1);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Record {
@@ -58,8 +58,8 @@ pub(crate) async fn open(bus: &Bus) -> anyhow::Result<Stream> {
 }
 
 /// Its checksum is right, so it is no case for a repair.
-pub(crate) fn unreadable(what: &str, error: &serde_json::Error) -> Mistake {
-    Mistake::new(format!("a newer release seems to have written {what}: {error}"))
+pub(crate) fn unreadable(what: &str, error: &serde_json::Error) -> UserError {
+    UserError::new(format!("a newer release seems to have written {what}: {error}"))
         .hint("upgrade remuda; nothing has been changed")
 }
 
@@ -85,7 +85,8 @@ impl<L: Log> Replica<L> {
 
     /// Says whether there was anything new. After [`Damage`], it may hold a part of the next record.
     pub async fn catch_up(&mut self) -> anyhow::Result<bool> {
-        let (known, (_, last)) = (self.journal.sequence, self.journal.log.bounds().await?);
+        let known = self.journal.sequence;
+        let (_, last) = self.journal.log.bounds().await?;
         ensure!(
             last >= known,
             Damage(format!("the journal ends at record {last}, though it has had {known}"))
@@ -108,8 +109,9 @@ impl<L: Log> Replica<L> {
                 }
                 self.registry.apply(&change);
             }
-            (self.journal.sequence, self.at) = (sequence, Some(at));
-            self.journal.since_snapshot += Bytes::of(sealed.len()).max(LEAST_COST);
+            self.journal.sequence = sequence;
+            self.at = Some(at);
+            self.journal.since_snapshot += Bytes::of(sealed.len()).max(MIN_COST);
         }
         Ok(())
     }
@@ -139,7 +141,7 @@ impl<L: Log> Journal<L> {
             );
             self.sequence =
                 self.log.append("record", self.sequence, seal(record.as_bytes())).await?;
-            self.since_snapshot += Bytes::of(record.len()).max(LEAST_COST);
+            self.since_snapshot += Bytes::of(record.len()).max(MIN_COST);
         }
         Ok(())
     }

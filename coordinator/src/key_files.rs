@@ -1,9 +1,9 @@
-//! The files that make a state folder one cluster's. A backup and a new head each get a copy.
+//! The files that make a state directory one cluster's. A backup and a new head each get a copy.
 
 use std::{collections::BTreeMap, io, path::Path};
 
 use anyhow::Context;
-use remuda_link::files::{PRIVATE, if_present, replace};
+use remuda_client::files::{PRIVATE, if_present, replace};
 
 use crate::{keys, tls, vault};
 

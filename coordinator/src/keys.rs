@@ -7,10 +7,14 @@ use std::{collections::BTreeMap, fs, path::Path};
 use anyhow::Context;
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use nkeys::{KeyPair, KeyPairType};
-use remuda_common::{bundle::Digest, ids::NodeName, secrets::Secret, subjects, time::Timestamp};
-use remuda_link::{
-    bus::Pass,
+use remuda_client::{
+    bus::NatsCredentials,
     files::{self, if_present},
+};
+use remuda_common::{
+    base::{ids::NodeName, secrets::Secret, time::Timestamp},
+    job::bundle::Digest,
+    protocol::subjects,
 };
 use serde_json::{Value, json};
 
@@ -32,7 +36,7 @@ pub struct Keys {
     root: String,
     operator: KeyPair,
     account: KeyPair,
-    site_system_user: Option<Pass>,
+    site_system_user: Option<NatsCredentials>,
     pub(crate) site_authority: Option<String>,
 }
 
@@ -79,8 +83,8 @@ fn pass(
     name: &str,
     rights: Value,
     expires: Option<Timestamp>,
-) -> anyhow::Result<Pass> {
-    Ok(Pass {
+) -> anyhow::Result<NatsCredentials> {
+    Ok(NatsCredentials {
         jwt: user_jwt(account, &key.public_key(), name, rights, expires)?,
         seed: key.seed()?,
     })
@@ -102,7 +106,7 @@ pub fn signing_key(text: &str) -> Option<KeyPair> {
 impl Keys {
     /// They are made if they are not there. This blocks.
     pub fn open(state_dir: &Path) -> anyhow::Result<Self> {
-        files::private_folder(state_dir)?;
+        files::private_directory(state_dir)?;
         let root = files::kept(&state_dir.join(NATS_KEY), || Ok(random_secret()))?;
         let read = |name| if_present(fs::read_to_string(state_dir.join(name)));
         let damaged = |name| format!("{name} is damaged");
@@ -111,7 +115,7 @@ impl Keys {
             None => key(&root, KeyPairType::Operator, "operator")?,
         };
         let system_user = read(SITE_SYSTEM_USER)?
-            .map(|text| Pass::from_file(&text).context(damaged(SITE_SYSTEM_USER)));
+            .map(|text| NatsCredentials::from_file(&text).context(damaged(SITE_SYSTEM_USER)));
         Ok(Self {
             operator,
             account: key(&root, KeyPairType::Account, "account")?,
@@ -186,11 +190,11 @@ impl Keys {
         key(&self.root, KeyPairType::User, "coordinator")
     }
 
-    pub fn coordinator_pass(&self) -> anyhow::Result<Pass> {
+    pub fn coordinator_pass(&self) -> anyhow::Result<NatsCredentials> {
         pass(&self.account, &self.coordinator_key()?, "coordinator", json!({}), None)
     }
 
-    pub fn system_pass(&self) -> anyhow::Result<Pass> {
+    pub fn system_pass(&self) -> anyhow::Result<NatsCredentials> {
         match &self.site_system_user {
             Some(theirs) => Ok(theirs.clone()),
             None => pass(
@@ -226,13 +230,17 @@ impl Keys {
         user_jwt(&self.account, key, &format!("node {node}"), rights, Some(expires))
     }
 
-    pub fn monitor_pass(&self, key: &KeyPair, expires: Option<Timestamp>) -> anyhow::Result<Pass> {
+    pub fn monitor_pass(
+        &self,
+        key: &KeyPair,
+        expires: Option<Timestamp>,
+    ) -> anyhow::Result<NatsCredentials> {
         let rights = json!({ "pub": { "deny": [">"] }, "sub": { "allow": subjects::MONITORED } });
         pass(&self.account, key, "monitor", rights, expires)
     }
 
     /// The same each time, for a `remuda dev`.
-    pub fn own_monitor_pass(&self) -> anyhow::Result<Pass> {
+    pub fn own_monitor_pass(&self) -> anyhow::Result<NatsCredentials> {
         self.monitor_pass(&key(&self.root, KeyPairType::User, "monitor")?, None)
     }
 }

@@ -1,12 +1,16 @@
 //! What an agent is told when it asks for one attempt. No I/O.
 
 use remuda_common::{
-    control::{Launch, LaunchAnswer, Main, Network, Output, Staging},
-    ids::{AttemptId, NodeName, SecretName},
-    network::Gang,
-    process::ProcessSettings,
-    secrets::{self, Secret},
-    slurm::Allocation,
+    base::{
+        ids::{AttemptId, NodeName, SecretName},
+        secrets::{self, Secret},
+    },
+    job::{
+        network::Gang,
+        process::ProcessSettings,
+        slurm::{Allocation, Output},
+    },
+    protocol::agent::{Launch, LaunchAnswer, Main, Network, Staging},
 };
 use remuda_scheduler::{Attempt, Job};
 
@@ -43,8 +47,12 @@ fn launch(
     job: &Job,
     attempt: &Attempt,
 ) -> Result<Launch, String> {
-    let (state, user, spec) = (cluster.scheduler.state(), &job.accepted.user, &job.accepted.spec);
-    let (grant, index, peers) = (&attempt.grant, attempt.index, state.peers_of(attempt.id));
+    let state = cluster.scheduler.state();
+    let user = &job.accepted.user;
+    let spec = &job.accepted.spec;
+    let grant = &attempt.grant;
+    let index = attempt.index;
+    let peers = state.peers_of(attempt.id);
     let own = peers.iter().find(|peer| (peer.role, peer.index) == (grant.role, index));
     let (role, own) = spec.roles.get(grant.role).zip(own).ok_or("it is no task of its job")?;
     let gang = Gang { job: job.id, spec, peers: &peers, own };
@@ -75,8 +83,8 @@ fn launch(
             stated_output,
         ),
         Some(batch) => {
-            let (array_index, is_first) =
-                (job.is_array().then_some(index), peers.first() == Some(own));
+            let array_index = job.is_array().then_some(index);
+            let is_first = peers.first() == Some(own);
             let allocation = Allocation {
                 gang: &gang,
                 batch,

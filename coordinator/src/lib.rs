@@ -59,17 +59,19 @@ use std::{
 };
 
 use anyhow::Context;
+use remuda_client::files;
 use remuda_common::{
-    control::Link,
-    ids::{AttemptId, ClusterId},
-    mistake::Mistake,
-    secrets::Secret,
-    spec::Identity,
-    time::Timestamp,
-    units::Bytes,
-    web::WebUrl,
+    base::{
+        error::UserError,
+        ids::{AttemptId, ClusterId},
+        secrets::Secret,
+        time::Timestamp,
+        units::Bytes,
+        url::WebUrl,
+    },
+    job::spec::Identity,
+    protocol::agent::ApiEndpoint,
 };
-use remuda_link::files;
 use tokio::{
     net::{TcpListener, UnixListener},
     task::JoinSet,
@@ -96,7 +98,7 @@ pub use crate::{
     keys::Keys,
 };
 
-/// In the state folder.
+/// In the state directory.
 const ADMIN_TOKEN: &str = "admin.token";
 
 /// What a leader's request handlers share.
@@ -104,7 +106,7 @@ struct Services {
     head: Arc<ThisHead>,
     config: Arc<Config>,
     cluster: ClusterId,
-    /// The admin whose token is kept in the state folder.
+    /// The admin whose token is kept in the state directory.
     founder: Identity,
     system: System,
     others: heads::Others,
@@ -131,7 +133,7 @@ struct Services {
 }
 
 impl Services {
-    fn link(&self, token: Secret) -> Link {
+    fn link(&self, token: Secret) -> ApiEndpoint {
         self.head.link(token)
     }
 
@@ -146,7 +148,7 @@ impl Services {
 /// A running coordinator. Dropping it stops it, and no job notices.
 pub struct Coordinator {
     /// The founder's. It works once this head has led.
-    pub admin: Link,
+    pub admin: ApiEndpoint,
     head: Arc<ThisHead>,
     tasks: JoinSet<anyhow::Result<()>>,
 }
@@ -162,7 +164,7 @@ pub async fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     match TcpListener::bind(address).await {
         Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
             let fault = format!("port {} is already in use on {}", address.port(), address.ip());
-            Err(Mistake::new(fault).hint("stop what holds it, or choose another port").into())
+            Err(UserError::new(fault).hint("stop what holds it, or choose another port").into())
         }
         other => other.with_context(|| format!("cannot listen on {address}")),
     }
@@ -175,7 +177,7 @@ pub fn listen_locally(socket: &Path) -> anyhow::Result<UnixListener> {
             std::os::unix::net::UnixStream::connect(socket).is_err(),
             "another of remuda's services has it"
         );
-        fs::create_dir_all(files::folder_of(socket))?;
+        fs::create_dir_all(files::directory_of(socket))?;
         files::if_present(fs::remove_file(socket))?;
         let listener = UnixListener::bind(socket)?;
         fs::set_permissions(socket, fs::Permissions::from_mode(0o666))?;
@@ -185,19 +187,21 @@ pub fn listen_locally(socket: &Path) -> anyhow::Result<UnixListener> {
 }
 
 impl Coordinator {
-    /// `founder` becomes an admin, with the token that the state folder holds.
+    /// `founder` becomes an admin, with the token that the state directory holds.
     pub async fn start(
         config: Config,
         listener: TcpListener,
         founder: Identity,
     ) -> anyhow::Result<Self> {
         config.check()?;
-        let (folder, bound) = (config.state_dir.clone(), listener.local_addr()?);
+        let directory = config.state_dir.clone();
+        let bound = listener.local_addr()?;
         let socket = config.socket.as_deref().map(listen_locally).transpose()?;
         let opened = tokio::task::spawn_blocking(move || ThisHead::open(config, bound));
         let (head, relayed) =
-            opened.await?.with_context(|| format!("cannot use {}", folder.display()))?;
-        let (head, mut tasks) = (Arc::new(head), JoinSet::new());
+            opened.await?.with_context(|| format!("cannot use {}", directory.display()))?;
+        let head = Arc::new(head);
+        let mut tasks = JoinSet::new();
         tasks.spawn(rest::accept(head.clone(), (listener, socket, relayed)));
         tasks.spawn(heads::keep_in_touch(head.clone()));
         tasks.spawn(mark::keep_on_disk(head.clone()));
@@ -234,9 +238,10 @@ async fn first_failure(tasks: &mut JoinSet<anyhow::Result<()>>) -> anyhow::Error
     }
 }
 
-async fn free_space(folder: &Path) -> anyhow::Result<Bytes> {
-    let folder = folder.to_owned();
-    let disk = tokio::task::spawn_blocking(move || nix::sys::statvfs::statvfs(&folder)).await??;
+async fn free_space(directory: &Path) -> anyhow::Result<Bytes> {
+    let directory = directory.to_owned();
+    let disk =
+        tokio::task::spawn_blocking(move || nix::sys::statvfs::statvfs(&directory)).await??;
     Ok(Bytes(disk.blocks_available().saturating_mul(disk.fragment_size())))
 }
 

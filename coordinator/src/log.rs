@@ -9,7 +9,7 @@ use futures_util::{Stream, StreamExt, stream};
 use tokio::{sync::watch, time::Instant};
 
 const RETRY_AFTER: Duration = Duration::from_millis(200);
-const LONGEST_LOOK: Duration = Duration::from_secs(1);
+const MAX_LOOK: Duration = Duration::from_secs(1);
 
 /// Another coordinator has written where this one expected to.
 #[derive(Debug, thiserror::Error)]
@@ -32,7 +32,7 @@ pub(crate) struct Doubt {
 impl Doubt {
     pub fn seen_again(&mut self) -> Duration {
         let gap = self.seen_at.replace(Instant::now()).map_or(Duration::ZERO, |at| at.elapsed());
-        self.lasted += gap.min(LONGEST_LOOK);
+        self.lasted += gap.min(MAX_LOOK);
         self.lasted
     }
 }
@@ -163,7 +163,8 @@ async fn try_append(
 #[cfg(test)]
 #[tokio::test(start_paused = true)]
 async fn an_outage_between_two_stale_reads_does_not_make_them_damage() {
-    let (mut doubt, mut lasted) = (Doubt::default(), Vec::new());
+    let mut doubt = Doubt::default();
+    let mut lasted = Vec::new();
     for gap in [250, 250, 40_000, 250] {
         tokio::time::sleep(Duration::from_millis(gap)).await;
         lasted.push(doubt.seen_again().as_millis());

@@ -7,13 +7,18 @@ use std::{
 
 use anyhow::{Context, anyhow, bail};
 use bytes::Bytes;
+use remuda_client::lock;
 use remuda_common::{
-    control::{LOG_WAIT, LogRequest, LogStatus},
-    ids::{AttemptId, NodeName},
-    subjects, units,
+    base::{
+        ids::{AttemptId, NodeName},
+        units,
+    },
+    protocol::{
+        agent::{LOG_WAIT, LogRequest, LogStatus},
+        subjects,
+    },
 };
-use remuda_init::frame::Frames;
-use remuda_link::lock;
+use remuda_wire::frame::Frames;
 
 use crate::{
     bus::Bus,
@@ -98,7 +103,9 @@ impl LogStore {
         {
             return;
         }
-        let (store, node, attempts) = (self.clone(), node.clone(), attempts.to_vec());
+        let store = self.clone();
+        let node = node.clone();
+        let attempts = attempts.to_vec();
         tokio::spawn(async move {
             for attempt in attempts {
                 if let Err(error) = store.collect_one(&node, attempt).await {

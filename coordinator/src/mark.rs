@@ -3,8 +3,8 @@
 
 use std::{fs, path::Path, sync::Arc, time::Duration};
 
-use remuda_common::ids::ClusterId;
-use remuda_link::files::{self, PRIVATE, if_present};
+use remuda_client::files::{self, PRIVATE, if_present};
+use remuda_common::base::ids::ClusterId;
 use serde::{Deserialize, Serialize};
 
 use crate::{Services, fold::Registry, heads::ThisHead, log::Damage};
@@ -55,17 +55,21 @@ impl Mark {
 }
 
 pub(crate) async fn keep_on_disk(head: Arc<ThisHead>) -> anyhow::Result<()> {
-    let (mut marks, mut is_failing) = (head.mark.subscribe(), false);
+    let mut marks = head.mark.subscribe();
+    let mut is_failing = false;
     // It may have moved before this task has begun.
     marks.mark_changed();
     loop {
         marks.changed().await?;
         let Some(mark) = marks.borrow_and_update().clone() else { continue };
-        let (content, path) = (serde_json::to_vec(&mark)?, head.config.state_dir.join(FILE));
+        let content = serde_json::to_vec(&mark)?;
+        let path = head.config.state_dir.join(FILE);
         // A full disk must not stop the coordinator, and an older mark is still true.
         let saved =
             tokio::task::spawn_blocking(move || files::replace(&path, &content, PRIVATE)).await?;
-        saved.iter().for_each(|()| is_failing = false);
+        for () in saved.iter() {
+            is_failing = false;
+        }
         if let Some(error) = saved.err().filter(|_| !std::mem::replace(&mut is_failing, true)) {
             tracing::warn!("{error}");
         }

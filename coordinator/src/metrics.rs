@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use remuda_common::{
     VERSION,
-    api::{GpuView, NodeState, NodeView, Totals},
-    exposition::Page,
-    ids::PoolName,
-    monitoring::PoolFigures,
-    time::Timestamp,
+    api::{
+        monitoring::PoolFigures,
+        nodes::{GpuView, NodeView},
+    },
+    base::{ids::PoolName, metrics_page::Page, time::Timestamp},
+    node::state::NodeState,
+    protocol::telemetry::Totals,
 };
 use remuda_scheduler::Scheduler;
 use tokio::{sync::Mutex, time::Instant};
@@ -92,9 +94,13 @@ pub(crate) async fn text(services: &Services) -> anyhow::Result<String> {
                 figures.longest_wait.as_secs_f64(),
             );
             add_totals(&mut page, &figures.totals);
-            figures.pools.iter().for_each(|(name, pool)| add_pool(&mut page, name, pool));
+            for (name, pool) in &figures.pools {
+                add_pool(&mut page, name, pool);
+            }
             for (node, gpus) in nodes {
-                node.iter().for_each(|node| add_node(&mut page, node));
+                for node in node.iter() {
+                    add_node(&mut page, node);
+                }
                 add_gpus(&mut page, &gpus);
             }
         }
@@ -106,9 +112,10 @@ pub(crate) async fn text(services: &Services) -> anyhow::Result<String> {
 
 fn add_totals(page: &mut Page, totals: &Totals) {
     for (state, count) in &totals.jobs {
-        let (name, help) = match state.is_final() {
-            true => ("remuda_jobs_finished_total", "Jobs that have ended since the cluster began."),
-            false => ("remuda_jobs", "Jobs that have not ended."),
+        let (name, help) = if state.is_final() {
+            ("remuda_jobs_finished_total", "Jobs that have ended since the cluster began.")
+        } else {
+            ("remuda_jobs", "Jobs that have not ended.")
         };
         page.add(name, help, &[("state", state.to_string())], *count as f64);
     }

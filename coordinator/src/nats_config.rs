@@ -6,24 +6,24 @@ use std::{
 };
 
 use anyhow::Context;
-use remuda_common::{
-    bundle::Digest,
-    heads::{Head, HeadId},
-    mistake::Mistake,
-};
-use remuda_link::{
+use remuda_client::{
     bus::servers,
     files::{self, PRIVATE},
+};
+use remuda_common::{
+    base::error::UserError,
+    job::bundle::Digest,
+    protocol::heads::{Head, HeadId},
 };
 use serde_json::{Value, json};
 
 use crate::{Config, heads::Seat, keys::Keys, tls};
 
 /// The oldest nats-server that remuda accepts.
-pub const LEAST_VERSION: [u64; 3] = [2, 10, 23];
+pub const MIN_VERSION: [u64; 3] = [2, 10, 23];
 /// Whether a version such as `2.10.27` or `v2.11.0-beta` will do.
 pub fn is_new_enough(version: &str) -> bool {
-    is_at_least(version, LEAST_VERSION)
+    is_at_least(version, MIN_VERSION)
 }
 
 pub(crate) fn is_at_least(version: &str, least: [u64; 3]) -> bool {
@@ -60,16 +60,16 @@ pub fn render(
     Ok(config)
 }
 
-/// What the server of a head that is alone keeps in its folder.
+/// What the server of a head that is alone keeps in its directory.
 pub const LONE_STORE: [&str; 2] = ["jetstream", "accounts"];
 
-pub fn client_address(config: &Config) -> Result<SocketAddr, Mistake> {
+pub fn client_address(config: &Config) -> Result<SocketAddr, UserError> {
     let port = servers(&config.nats)?.first().map_or(0, async_nats::ServerAddr::port);
     Ok(SocketAddr::new(config.listen.ip(), port))
 }
 
 /// The heads' servers reach each other on the port after their clients'.
-pub fn route_address(config: &Config) -> Result<SocketAddr, Mistake> {
+pub fn route_address(config: &Config) -> Result<SocketAddr, UserError> {
     client_address(config).map(|own| SocketAddr::new(own.ip(), own.port().saturating_add(1)))
 }
 
@@ -90,22 +90,22 @@ pub(crate) fn route_of(head: &Head) -> anyhow::Result<String> {
     Ok(format!("{}:{}", start.trim_start_matches("tls://"), port.parse::<u16>()?.saturating_add(1)))
 }
 
-/// Writes the files of an installed head's server. Gives its configuration's, which lies in the folder of its
+/// Writes the files of an installed head's server. Gives its configuration's, which lies in the directory of its
 /// store, or None while this head is to have no server. This blocks.
 ///
-/// A server that joins a cluster deletes the streams that it had alone, so it gets another folder then.
+/// A server that joins a cluster deletes the streams that it had alone, so it gets another directory then.
 pub fn write(
     config: &Config,
     keys: &Keys,
     seat: &Seat,
-    folder: &Path,
+    directory: &Path,
 ) -> anyhow::Result<Option<PathBuf>> {
     let store = match seat.group() {
-        Some(group) => folder.join(group),
-        None if seat.is_first() => folder.to_owned(),
+        Some(group) => directory.join(group),
+        None if seat.is_first() => directory.to_owned(),
         None => return Ok(None),
     };
-    files::private_folder(&store)?;
+    files::private_directory(&store)?;
     let mut server =
         render(client_address(config)?, &store, keys, Some(&tls::server_file(config)))?;
     if let Some((group, own)) = seat.group().zip(seat.roster.head(&seat.id)) {

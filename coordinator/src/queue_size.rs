@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use remuda_common::{ids::JobId, mistake::Mistake, spec::Accepted, units::Bytes};
+use remuda_common::{
+    base::{error::UserError, ids::JobId, units::Bytes},
+    job::spec::Accepted,
+};
 use remuda_scheduler::Job;
 
 /// All unfinished jobs together. Three snapshots of them must fit their stream.
@@ -41,11 +44,11 @@ impl QueueSize {
         self.total -= self.of_job.remove(&job).unwrap_or_default();
     }
 
-    pub fn require_room(&self) -> Result<(), Mistake> {
+    pub fn require_room(&self) -> Result<(), UserError> {
         if self.total < QUEUE_LIMIT {
             return Ok(());
         }
-        Err(Mistake::new(format!("the queue is full: its jobs take {QUEUE_LIMIT}"))
+        Err(UserError::new(format!("the queue is full: its jobs take {QUEUE_LIMIT}"))
             .hint("wait for some to end, or cancel some"))
     }
 }

@@ -7,9 +7,11 @@ use std::{
 };
 
 use remuda_common::{
-    ids::{AttemptId, JobId, PoolName},
-    monitoring::{PoolFigures, PoolHistory, PoolPoint, TaskHistory, TaskPoint},
-    time::Timestamp,
+    api::monitoring::{PoolFigures, PoolHistory, PoolPoint, TaskHistory, TaskPoint},
+    base::{
+        ids::{AttemptId, JobId, PoolName},
+        time::Timestamp,
+    },
 };
 
 /// A day's.
@@ -104,8 +106,11 @@ mod tests {
 
     #[test]
     fn a_run_of_weeks_is_covered_evenly_by_few_points() {
-        let (mut series, end) = (Series::default(), 21 * 86_400);
-        (0..=end).step_by(15).for_each(|seconds| series.add(at(seconds)));
+        let mut series = Series::default();
+        let end = 21 * 86_400;
+        for seconds in (0..=end).step_by(15) {
+            series.add(at(seconds));
+        }
         let points = &series.points;
         assert!((POINTS_PER_ATTEMPT / 2..=POINTS_PER_ATTEMPT).contains(&points.len()));
         assert_eq!((points[0].time, points[points.len() - 1].time), (at(0).time, at(end).time));
@@ -115,8 +120,8 @@ mod tests {
 
     #[test]
     fn the_attempt_that_was_heard_of_longest_ago_is_dropped() {
-        let (mut recent, id) =
-            (Recent::default(), |job| AttemptId { job: JobId(job), task: 0, number: 1 });
+        let mut recent = Recent::default();
+        let id = |job| AttemptId { job: JobId(job), task: 0, number: 1 };
         for job in 2..=ATTEMPTS_KEPT as u64 + 1 {
             recent.add_task(id(1), at(job as i64));
             recent.add_task(id(job), at(job as i64));

@@ -1,13 +1,13 @@
 //! Goes on from a damaged journal, with what can be trusted of it, once an admin has agreed.
 //!
-//! `remuda repair` only leaves a file in the state folder, and the coordinator does the rest. So it needs
+//! `remuda repair` only leaves a file in the state directory, and the coordinator does the rest. So it needs
 //! no connection of its own, and works for a `remuda dev` too.
 
 use std::{fmt::Write, sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
-use remuda_common::{mistake::Mistake, text::counted};
-use remuda_link::files::if_present;
+use remuda_client::files::if_present;
+use remuda_common::base::{error::UserError, text::counted};
 
 use crate::{
     Config,
@@ -20,7 +20,7 @@ use crate::{
     snapshots::{Snapshot, Snapshots},
 };
 
-/// In the state folder: what the coordinator has found, the admin's consent, and what has been done.
+/// In the state directory: what the coordinator has found, the admin's consent, and what has been done.
 pub const FINDINGS: &str = "damage.txt";
 pub const CONSENT: &str = "repair.wanted";
 pub const OUTCOME: &str = "repair.txt";
@@ -55,7 +55,7 @@ pub(crate) async fn if_wanted<L: Log>(
         return Ok(None);
     }
     let outcome = match run(snapshots, Clock::start()).await {
-        Err(error) if !error.is::<Mistake>() => return Err(error),
+        Err(error) if !error.is::<UserError>() => return Err(error),
         outcome => outcome,
     };
     let text = outcome.as_ref().map_or_else(|error| format!("{error:#}"), String::clone);
@@ -88,7 +88,7 @@ pub(crate) async fn run<L: Log>(snapshots: &Snapshots<L>, clock: Clock) -> anyho
             "`remuda restore` brings back a backup; to start with no jobs and no users, delete NATS's store and the coordinator's {}",
             mark::FILE
         );
-        return Err(Mistake::new(
+        return Err(UserError::new(
             "nothing can be repaired: no snapshot is whole, and the journal lacks its beginning",
         )
         .hint(hint)
@@ -111,7 +111,8 @@ pub(crate) async fn run<L: Log>(snapshots: &Snapshots<L>, clock: Clock) -> anyho
     let Replica { journal: sound, mut registry, state, at } =
         sound_part(snapshots, fence - 1).await?;
 
-    let (mut later, mut lost) = (Vec::new(), 0);
+    let mut later = Vec::new();
+    let mut lost = 0;
     let mut records = journal.scan(sound.sequence + 1..=fence - 1);
     while let Some((sequence, sealed)) = records.try_next().await? {
         match sealed.map(|sealed| Record::decode(sequence, &sealed)) {
@@ -120,7 +121,9 @@ pub(crate) async fn run<L: Log>(snapshots: &Snapshots<L>, clock: Clock) -> anyho
             _ => lost += 1,
         }
     }
-    later.iter().for_each(|change| registry.apply(change));
+    for change in later.iter() {
+        registry.apply(change);
+    }
     let events = later.iter().filter_map(|change| match change {
         Change::Decided { event, .. } => Some(event),
         _ => None,
@@ -143,7 +146,7 @@ pub(crate) async fn run<L: Log>(snapshots: &Snapshots<L>, clock: Clock) -> anyho
     }
     if !held.is_empty() {
         let named =
-            Vec::from_iter(held.iter().take(JOBS_NAMED).map(ToString::to_string)).join(", ");
+            held.iter().take(JOBS_NAMED).map(ToString::to_string).collect::<Vec<_>>().join(", ");
         write!(
             said,
             "; {} may have run or been cancelled since, and must wait for `remuda release` or `remuda cancel`: {named}",

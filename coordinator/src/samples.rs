@@ -9,8 +9,8 @@ use std::{
 
 use async_nats::Subscriber;
 use futures_util::StreamExt;
-use remuda_common::{subjects, telemetry::NodeUsage};
-use remuda_link::lock;
+use remuda_client::lock;
+use remuda_common::protocol::{subjects, telemetry::NodeUsage};
 use tokio::sync::Notify;
 
 use crate::{Services, inbox::decode};
@@ -19,7 +19,8 @@ const NODES_PER_ROUND: usize = 32;
 const PAUSE: Duration = Duration::from_millis(200);
 
 pub(crate) async fn hear(mut samples: Subscriber, services: Arc<Services>) -> anyhow::Result<()> {
-    let (latest, arrived) = (Mutex::new(BTreeMap::new()), Notify::new());
+    let latest = Mutex::new(BTreeMap::new());
+    let arrived = Notify::new();
     let latest = || lock(&latest);
     let collect = async {
         while let Some(message) = samples.next().await {
@@ -33,15 +34,17 @@ pub(crate) async fn hear(mut samples: Subscriber, services: Arc<Services>) -> an
             arrived.notified().await;
             let mut messages = std::mem::take(&mut *latest()).into_values().peekable();
             while messages.peek().is_some() {
-                let some = Vec::from_iter(messages.by_ref().take(NODES_PER_ROUND));
+                let some: Vec<_> = messages.by_ref().take(NODES_PER_ROUND).collect();
                 let read = move || {
-                    Vec::from_iter(
-                        some.iter().filter_map(|it| decode::<NodeUsage>(subjects::NODE_USAGE, it)),
-                    )
+                    some.iter()
+                        .filter_map(|it| decode::<NodeUsage>(subjects::NODE_USAGE, it))
+                        .collect::<Vec<_>>()
                 };
                 let read = tokio::task::spawn_blocking(read).await?;
                 let taken = services.leader.change(|cluster, now| {
-                    read.into_iter().for_each(|(node, usage)| cluster.usage(now, node, usage));
+                    for (node, usage) in read {
+                        cluster.usage(now, node, usage);
+                    }
                 });
                 if let Err(error) = taken.await {
                     tracing::debug!("some usage samples are dropped: {error}");

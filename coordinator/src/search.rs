@@ -1,8 +1,9 @@
 //! Finds jobs, the newest first, among those that the leader has and in the history's index.
 
 use remuda_common::{
-    api::{JobState, JobSummary},
-    ids::{ClassName, JobId, UserName},
+    api::jobs::JobSummary,
+    base::ids::{ClassName, JobId, UserName},
+    job::state::JobState,
 };
 use remuda_scheduler::Job;
 use rusqlite::{Connection, params};
@@ -57,18 +58,18 @@ impl JobSearch {
         if self.is_unfinished || self.state.is_some_and(|state| !state.is_final()) {
             return Ok(Vec::new());
         }
-        let (source, order, text) = match self.text.chars().count() >= TRIGRAM {
-            true => (
+        let (source, order, text) = if self.text.chars().count() >= TRIGRAM {
+            (
                 "job_names CROSS JOIN jobs ON id = job_names.rowid WHERE job_names MATCH ?1",
                 "job_names.rowid",
                 format!("\"{}\"", self.text.replace('"', "\"\"")),
-            ),
-            false => ("jobs WHERE instr(name, ?1)", "id", self.text.clone()),
+            )
+        } else {
+            ("jobs WHERE instr(name, ?1)", "id", self.text.clone())
         };
         // SQLite uses no index for a term that may or may not apply.
-        let term = |is_given: bool, column: &str, number: u8| match is_given {
-            true => format!("{column} = ?{number}"),
-            false => format!("?{number} IS NULL"),
+        let term = |is_given: bool, column: &str, number: u8| {
+            if is_given { format!("{column} = ?{number}") } else { format!("?{number} IS NULL") }
         };
         let mut query = index.prepare_cached(&format!(
             "SELECT job FROM {source} AND {} AND {} AND {} AND {order} < ?5 ORDER BY {order} DESC LIMIT ?6",
@@ -76,8 +77,8 @@ impl JobSearch {
             term(self.class.is_some(), "class", 3),
             term(self.state.is_some(), "state", 4),
         ))?;
-        let (user, class) =
-            (self.user.as_ref().map(UserName::as_str), self.class.as_ref().map(ClassName::as_str));
+        let user = self.user.as_ref().map(UserName::as_str);
+        let class = self.class.as_ref().map(ClassName::as_str);
         let state = self.state.map(|state| state.to_string());
         let values = params![text, user, class, state, as_key(self.end()), self.limit];
         let rows = query.query_map(values, |row| row.get::<_, String>(0))?;

@@ -3,7 +3,7 @@
 
 use anyhow::{Context, ensure};
 use futures_util::TryStreamExt;
-use remuda_common::{time::Timestamp, units::Bytes};
+use remuda_common::base::{time::Timestamp, units::Bytes};
 use remuda_scheduler::Records;
 use serde::{Deserialize, Serialize};
 
@@ -70,7 +70,8 @@ impl<L: Log> Snapshots<L> {
 
     /// The newest first.
     async fn manifests(&self) -> anyhow::Result<Vec<Manifest>> {
-        let (mut manifests, mut from) = (Vec::new(), 1);
+        let mut manifests = Vec::new();
+        let mut from = 1;
         while let Some((sequence, sealed)) = self.log.next_of("manifest", from).await? {
             manifests.splice(
                 ..0,

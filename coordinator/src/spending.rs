@@ -3,9 +3,11 @@
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use remuda_common::{
-    ids::{BookingId, JobId},
-    shares::{Consumer, Usage, UsageBy},
-    time::Timestamp,
+    api::shares::{Consumer, Usage, UsageBy},
+    base::{
+        ids::{BookingId, JobId},
+        time::Timestamp,
+    },
 };
 use remuda_scheduler::{Attempt, Spent};
 use rusqlite::{Connection, Row, params};
@@ -15,7 +17,7 @@ use crate::history::as_key;
 const HOUR_MS: i64 = 3_600_000;
 /// Thousandths of a GPU or a CPU, times milliseconds.
 const ONE_HOUR: f64 = 1000.0 * HOUR_MS as f64;
-pub(crate) const MOST_ROWS: usize = 200_000;
+pub(crate) const MAX_ROWS: usize = 200_000;
 
 pub(crate) const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS spent (
@@ -54,14 +56,12 @@ pub(crate) fn roll_up(index: &Connection, after: i64) -> anyhow::Result<()> {
 
 /// An hour that the period cuts into, or that has more than is `recorded` (?3), is summed attempt by attempt.
 fn query(by: UsageBy) -> String {
-    let (columns, limit) = (
-        match by {
-            UsageBy::User => "NULL, NULL, NULL, user, NULL",
-            UsageBy::Class => "NULL, NULL, NULL, NULL, class",
-            UsageBy::Job => "job, booking, name, user, class",
-        },
-        MOST_ROWS + 1,
-    );
+    let columns = match by {
+        UsageBy::User => "NULL, NULL, NULL, user, NULL",
+        UsageBy::Class => "NULL, NULL, NULL, NULL, class",
+        UsageBy::Job => "job, booking, name, user, class",
+    };
+    let limit = MAX_ROWS + 1;
     let one_by_one = |rows: &str| {
         format!(
             "SELECT {columns}, {SUMS} FROM (SELECT spent.*, {OVERLAP} AS ms FROM {rows} AND ordinal <= ?3)
@@ -127,8 +127,8 @@ pub(crate) fn attempts(
 }
 
 fn consumer(row: &Row<'_>) -> anyhow::Result<Consumer> {
-    let (id, text) =
-        (|column| row.get::<_, Option<i64>>(column), |column| row.get::<_, Option<String>>(column));
+    let id = |column| row.get::<_, Option<i64>>(column);
+    let text = |column| row.get::<_, Option<String>>(column);
     Ok(Consumer {
         job: id(0)?.map(|id| JobId(id.cast_unsigned())),
         booking: id(1)?.map(|id| BookingId(id.cast_unsigned())),
@@ -152,7 +152,9 @@ pub(crate) fn usage(
     let mut sums = BTreeMap::<Consumer, [f64; 5]>::new();
     let mut add = |consumer, parts: [f64; 5]| {
         let sum = sums.entry(consumer).or_default();
-        sum.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
+        for (sum, part) in sum.iter_mut().zip(parts) {
+            *sum += part;
+        }
     };
     while let Some(row) = rows.next()? {
         add(consumer(row)?, [row.get(5)?, row.get(6)?, row.get(7)?, row.get(8)?, row.get(9)?]);
@@ -160,8 +162,8 @@ pub(crate) fn usage(
     for spent in rest {
         let ms = spent.until.min(until).since(spent.from.max(since)).as_millis() as f64;
         let Some(charge) = spent.charge.filter(|_| ms > 0.0) else { continue };
-        let (gpus, preempted) =
-            (charge.gpus.0 as f64 * ms, f64::from(u8::from(spent.was_preempted())));
+        let gpus = charge.gpus.0 as f64 * ms;
+        let preempted = f64::from(u8::from(spent.was_preempted()));
         let [measured, used] = spent.gpu_use();
         let consumer = match by {
             UsageBy::User => Consumer { user: spent.consumer.user, ..Consumer::default() },
@@ -190,46 +192,52 @@ pub(crate) fn usage(
 mod tests {
     use rand::{RngExt, SeedableRng};
     use remuda_common::{
-        resources::Resources,
-        units::{Cpus, Gpus},
+        base::units::{Cpus, Gpus},
+        node::resources::Resources,
     };
 
     use super::*;
 
     #[test]
     fn hourly_sums_agree_with_those_of_each_attempt_for_any_period() {
-        let (index, mut random) =
-            (Connection::open_in_memory().unwrap(), rand_pcg::Pcg32::seed_from_u64(1));
+        let index = Connection::open_in_memory().unwrap();
+        let mut random = rand_pcg::Pcg32::seed_from_u64(1);
         index.execute_batch(SCHEMA).unwrap();
         let minute = |number: i64| Timestamp::from_millis(number * 60_000);
-        let all = Vec::from_iter((1..=300).map(|ordinal: i64| {
-            let (until, longest) = (600 + 2 * ordinal, if ordinal % 50 == 0 { 600 } else { 20 });
-            let name = |prefix, count| format!("{prefix}{}", ordinal % count);
-            Spent {
-                ordinal: ordinal.unsigned_abs(),
-                consumer: Consumer {
-                    user: Some(name("user", 3).parse().unwrap()),
-                    class: Some(name("class", 2).parse().unwrap()),
-                    ..Consumer::default()
-                },
-                from: minute(until - random.random_range(0..longest)),
-                until: minute(until),
-                charge: (ordinal % 7 != 0).then(|| Resources {
-                    gpus: Gpus(random.random_range(0..4000)),
-                    cpus: Cpus(500),
-                    ..Resources::default()
-                }),
-                attempt: None,
-            }
-        }));
+        let all: Vec<_> = (1..=300)
+            .map(|ordinal: i64| {
+                let until = 600 + 2 * ordinal;
+                let longest = if ordinal % 50 == 0 { 600 } else { 20 };
+                let name = |prefix, count| format!("{prefix}{}", ordinal % count);
+                Spent {
+                    ordinal: ordinal.unsigned_abs(),
+                    consumer: Consumer {
+                        user: Some(name("user", 3).parse().unwrap()),
+                        class: Some(name("class", 2).parse().unwrap()),
+                        ..Consumer::default()
+                    },
+                    from: minute(until - random.random_range(0..longest)),
+                    until: minute(until),
+                    charge: (ordinal % 7 != 0).then(|| Resources {
+                        gpus: Gpus(random.random_range(0..4000)),
+                        cpus: Cpus(500),
+                        ..Resources::default()
+                    }),
+                    attempt: None,
+                }
+            })
+            .collect();
         for record in all.chunks(7) {
-            record.iter().for_each(|spent| add(&index, spent).unwrap());
+            for spent in record.iter() {
+                add(&index, spent).unwrap();
+            }
             roll_up(&index, record[0].ordinal.cast_signed() - 1).unwrap();
         }
         for turn in 0..200 {
             let mut period = [(); 2].map(|()| minute(20 * random.random_range(0..70)));
             period.sort();
-            let (by, recorded) = ([UsageBy::User, UsageBy::Class][turn % 2], 101 + turn);
+            let by = [UsageBy::User, UsageBy::Class][turn % 2];
+            let recorded = 101 + turn;
             let sum = |recorded: usize| {
                 let rest = (recorded as u64, all[recorded..].to_vec());
                 serde_json::to_value(usage(&index, by, period, rest).unwrap()).unwrap()

@@ -5,7 +5,10 @@
 
 use std::time::Duration;
 
-use remuda_common::{heads::HeadId, mistake::Mistake, time::Timestamp};
+use remuda_common::{
+    base::{error::UserError, time::Timestamp},
+    protocol::heads::HeadId,
+};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
@@ -70,14 +73,15 @@ pub(crate) async fn take_over<L: Log>(
         quiet_since: None,
         leaders_clock: None,
     };
-    let (mut doubt, mut turned_at) = (Doubt::default(), Duration::ZERO);
+    let mut doubt = Doubt::default();
+    let mut turned_at = Duration::ZERO;
     loop {
         let outcome = this.look().await;
         this.around.note(outcome.as_ref().err().filter(|error| !error.is::<Superseded>()));
         match outcome {
             Ok(Some(taken)) => return Ok(taken),
             Ok(None) => (doubt, turned_at) = Default::default(),
-            Err(error) if error.is::<Mistake>() => return Err(error),
+            Err(error) if error.is::<UserError>() => return Err(error),
             Err(error) if !error.is::<Damage>() => this.quiet_since = None,
             // A newer snapshot may lead past it, as it does past records that have been trimmed.
             Err(error) => {
@@ -85,7 +89,8 @@ pub(crate) async fn take_over<L: Log>(
                 if lasted > snapshots.journal.lag() {
                     return Err(error);
                 }
-                (this.replica, this.quiet_since) = (None, None);
+                this.replica = None;
+                this.quiet_since = None;
                 if lasted > turned_at + TRUST_A_COPY_FOR {
                     turned_at = lasted;
                     for log in [&snapshots.journal, &snapshots.log] {

@@ -11,7 +11,7 @@ use async_nats::jetstream::{
 };
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use remuda_common::units;
+use remuda_common::base::units;
 use tokio::sync::watch;
 
 use crate::{bus::Bus, log::Log};
@@ -111,8 +111,8 @@ impl Stream {
         let open = async {
             let stream = context.get_or_create_stream(config.clone()).await?;
             let stored = stream.cached_info().config.clone();
-            let (max_bytes, num_replicas) =
-                (config.max_bytes, config.num_replicas.max(stored.num_replicas));
+            let max_bytes = config.max_bytes;
+            let num_replicas = config.num_replicas.max(stored.num_replicas);
             if (stored.max_bytes, stored.num_replicas) != (max_bytes, num_replicas) {
                 context
                     .update_stream(jetstream::stream::Config { max_bytes, num_replicas, ..stored })

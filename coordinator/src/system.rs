@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
 use futures_util::StreamExt;
-use remuda_common::{checkup::BusFacts, heads::HeadId, time::Timestamp};
+use remuda_common::{base::time::Timestamp, node::doctor::BusFacts, protocol::heads::HeadId};
 use serde_json::Value;
 use tokio::{sync::Mutex, time::timeout};
 
@@ -71,7 +71,9 @@ impl System {
     /// What each server that answers says of itself.
     async fn ask_all(&self) -> anyhow::Result<Vec<Value>> {
         let client = &self.bus.client;
-        let (inbox, mut patience, mut all) = (client.new_inbox(), 10 * STRAGGLERS, Vec::new());
+        let inbox = client.new_inbox();
+        let mut patience = 10 * STRAGGLERS;
+        let mut all = Vec::new();
         let mut answers = client.subscribe(inbox.clone()).await?;
         client.publish_with_reply("$SYS.REQ.SERVER.PING.VARZ", inbox, "".into()).await?;
         while let Ok(Some(answer)) = timeout(patience, answers.next()).await {
@@ -137,7 +139,7 @@ pub(crate) async fn keep_strays_out(services: Arc<Services>) -> anyhow::Result<(
 pub(crate) async fn enforce_revocations(services: &Services) -> anyhow::Result<()> {
     let system = &services.system;
     let mut told = system.told.lock().await;
-    let revoked = Vec::from_iter(services.leader.accounts().revoked_keys().cloned());
+    let revoked: Vec<_> = services.leader.accounts().revoked_keys().cloned().collect();
     let current = (system.bus.times_connected(), revoked);
     if told.as_ref() != Some(&current) {
         // The list of a leader that has been superseded would let some back in.

@@ -3,7 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
-use remuda_common::{ids::JobId, mistake::Mistake, spec::Identity, subjects};
+use remuda_common::{
+    base::{error::UserError, ids::JobId},
+    job::spec::Identity,
+    protocol::subjects,
+};
 use tokio::{task::JoinSet, time::sleep};
 
 use crate::{
@@ -34,7 +38,8 @@ use crate::{
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 
 async fn connect(head: &ThisHead) -> anyhow::Result<(System, Bus)> {
-    let (keys, login) = (&head.keys, &head.login);
+    let keys = &head.keys;
+    let login = &head.login;
     if !keys.uses_site_nats() && !head.seat().is_first() && head.seat().group().is_none() {
         head.set_trouble(Some("it waits for a third head".to_owned()));
         return std::future::pending().await;
@@ -67,7 +72,7 @@ async fn patiently<T, Try: Future<Output = anyhow::Result<T>>>(
 ) -> anyhow::Result<T> {
     loop {
         match attempt().await {
-            Err(error) if bus.replicas() > 1 && !error.is::<Mistake>() => head.set_trouble(Some(
+            Err(error) if bus.replicas() > 1 && !error.is::<UserError>() => head.set_trouble(Some(
                 format!("it waits for JetStream, which needs two of its three servers: {error:#}"),
             )),
             other => return other,
@@ -77,7 +82,8 @@ async fn patiently<T, Try: Future<Output = anyhow::Result<T>>>(
 }
 
 pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Result<()> {
-    let (config, mut tasks) = (head.config.clone(), JoinSet::new());
+    let config = head.config.clone();
+    let mut tasks = JoinSet::new();
     head.seat().require_member()?;
     growth::resume(&head).await?;
     let (system, bus) = connect(&head).await?;
@@ -98,8 +104,8 @@ pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Resul
     let monitoring = Bus::connect(&head.login, Traffic::Monitoring).await?;
     // Before it takes over, since these streams may then have no leader for a while.
     let open = || async {
-        let (snapshots, logs) =
-            (Snapshots::open(&bus).await?, LogStore::open(&bus, config.limits.log_store).await?);
+        let snapshots = Snapshots::open(&bus).await?;
+        let logs = LogStore::open(&bus, config.limits.log_store).await?;
         Ok((
             snapshots,
             logs,
@@ -131,7 +137,8 @@ pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Resul
     following.history(&replica).await?;
     let history = following.into_history().context("it has no history")?;
 
-    let (inbox, epoch) = (Inbox::open(&bus.client).await?, replica.journal.sequence);
+    let inbox = Inbox::open(&bus.client).await?;
+    let epoch = replica.journal.sequence;
     let usage = monitoring.client.subscribe(subjects::NODE_USAGE.all()).await?;
     let events = EventLog::new(clock.now());
     let event_writer = events.keep_in(event_streams);

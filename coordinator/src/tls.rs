@@ -13,11 +13,11 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, SerialNumber,
 };
-use remuda_common::{mistake::Mistake, time::Timestamp, units::Span, web::WebUrl};
-use remuda_link::{
+use remuda_client::{
     bus::provider,
     files::{self, PRIVATE, if_present},
 };
+use remuda_common::base::{error::UserError, time::Timestamp, units::Seconds, url::WebUrl};
 use rustls::{
     RootCertStore, ServerConfig,
     client::{WebPkiServerVerifier, danger::ServerCertVerifier},
@@ -31,9 +31,9 @@ use crate::{Config, Keys, config::SiteCertificate, heads::ThisHead};
 pub(crate) const AUTHORITY: &str = "authority.pem";
 pub(crate) const AUTHORITY_KEY: &str = "authority.key";
 const SERVER: &str = "server.pem";
-const LONGEST_PAUSE: Span = Span::minutes(1);
+const MAX_PAUSE: Seconds = Seconds::minutes(1);
 /// Agents get it with each task.
-const LARGEST_AUTHORITY: usize = 16 * 1024;
+const MAX_AUTHORITY: usize = 16 * 1024;
 
 /// The key is in the same file, so that the two are replaced at once.
 pub fn server_file(config: &Config) -> PathBuf {
@@ -44,7 +44,7 @@ pub fn server_file(config: &Config) -> PathBuf {
 #[derive(Serialize, Deserialize)]
 struct Label {
     names: BTreeSet<String>,
-    life: Span,
+    life: Seconds,
     expires: Timestamp,
 }
 
@@ -53,7 +53,8 @@ fn named(mut params: CertificateParams, name: &str, expires: SystemTime) -> Cert
     params.distinguished_name.push(DnType::CommonName, name);
     params.serial_number = Some(SerialNumber::from_slice(uuid::Uuid::new_v4().as_bytes()));
     // Valid since long ago, so that a head whose date has jumped ahead locks nobody out.
-    (params.not_before, params.not_after) = (rcgen::date_time_ymd(2000, 1, 1), expires.into());
+    params.not_before = rcgen::date_time_ymd(2000, 1, 1);
+    params.not_after = expires.into();
     params
 }
 
@@ -71,9 +72,9 @@ fn authority_key(state_dir: &Path) -> anyhow::Result<KeyPair> {
     KeyPair::from_pem(&pem).with_context(|| format!("{AUTHORITY_KEY} is damaged"))
 }
 
-fn read(path: &Path) -> Result<String, Mistake> {
+fn read(path: &Path) -> Result<String, UserError> {
     fs::read_to_string(path)
-        .map_err(|error| Mistake::new(format!("cannot read {}: {error}", path.display())))
+        .map_err(|error| UserError::new(format!("cannot read {}: {error}", path.display())))
 }
 
 /// What clients are to trust. None where there is no TLS, or where their own roots do. This blocks.
@@ -102,7 +103,7 @@ fn server_config(pem: &str) -> anyhow::Result<ServerConfig> {
 }
 
 impl SiteCertificate {
-    fn authority(&self) -> Result<Option<String>, Mistake> {
+    fn authority(&self) -> Result<Option<String>, UserError> {
         let Some(path) = &self.authority else { return Ok(None) };
         let text = read(path)?;
         // Anyone may ask for it, and the file may hold a key too.
@@ -111,20 +112,21 @@ impl SiteCertificate {
             Some(block[block.find("-----BEGIN CERTIFICATE-----")?..].replace('\r', "") + "\n")
         });
         let pem = String::from_iter(blocks);
-        remuda_link::bus::roots(&pem).map_err(|mistake| mistake.at(path.display()))?;
-        match pem.len() > LARGEST_AUTHORITY {
-            true => Err(Mistake::new("it is over 16 KiB")
+        remuda_client::bus::roots(&pem).map_err(|error| error.at(path.display()))?;
+        if pem.len() > MAX_AUTHORITY {
+            Err(UserError::new("it is over 16 KiB")
                 .hint("keep only the authority that signed the head's certificate")
-                .at(path.display())),
-            false => Ok(Some(pem)),
+                .at(path.display()))
+        } else {
+            Ok(Some(pem))
         }
     }
 
     /// With its key. It is checked as a client would, or a wrong one would shut every node out.
-    pub fn load(&self, host: &str) -> Result<String, Mistake> {
+    pub fn load(&self, host: &str) -> Result<String, UserError> {
         let pem = format!("{}\n{}", read(&self.certificate)?, read(&self.key)?);
         let roots = match self.authority()? {
-            Some(authority) => remuda_link::bus::roots(&authority)?,
+            Some(authority) => remuda_client::bus::roots(&authority)?,
             None => {
                 let mut roots = RootCertStore::empty();
                 roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
@@ -146,7 +148,7 @@ impl SiteCertificate {
             )?)
         };
         check().map(|_| pem.clone()).map_err(|error| {
-            Mistake::new(format!("{} cannot serve {host}: {error:#}", self.certificate.display()))
+            UserError::new(format!("{} cannot serve {host}: {error:#}", self.certificate.display()))
                 .hint("it needs that name, its own key, its whole chain, and an authority that is not itself; give that too, unless every machine trusts it")
         })
     }
@@ -171,7 +173,8 @@ fn own_certificate(config: &Config, known: Option<&str>, now: Timestamp) -> anyh
     if let Some(pem) = known.filter(is_good) {
         return Ok(pem.to_owned());
     }
-    let (key, expires) = (KeyPair::generate()?, now + life);
+    let key = KeyPair::generate()?;
+    let expires = now + life;
     let end = UNIX_EPOCH + Duration::from_millis(expires.millis().unsigned_abs());
     let mut params =
         named(CertificateParams::new(Vec::from_iter(names.clone()))?, "remuda head", end);
@@ -192,7 +195,8 @@ fn own_certificate(config: &Config, known: Option<&str>, now: Timestamp) -> anyh
 pub(crate) fn for_routes(keys: &Keys, host: &str) -> anyhow::Result<[String; 2]> {
     // PKCS #8 around an Ed25519 seed, as in RFC 8410.
     let der = [&hex::decode("302e020100300506032b657004220420")?[..], &keys.routes_seed()].concat();
-    let (authority_key, key) = (KeyPair::try_from(der)?, KeyPair::generate()?);
+    let authority_key = KeyPair::try_from(der)?;
+    let key = KeyPair::generate()?;
     let authority = authority_params().self_signed(&authority_key)?;
     let mut params = named(
         CertificateParams::new([host.to_owned()])?,
@@ -219,7 +223,7 @@ pub fn renew(config: &Config, now: Timestamp) -> anyhow::Result<String> {
 }
 
 impl Config {
-    pub fn host(&self) -> Result<String, Mistake> {
+    pub fn host(&self) -> Result<String, UserError> {
         let url: WebUrl = self.url.as_deref().unwrap_or_default().parse()?;
         Ok(url.host().trim_matches(['[', ']']).to_owned())
     }
@@ -253,7 +257,8 @@ pub(crate) async fn keep_renewed(head: Arc<ThisHead>) -> anyhow::Result<()> {
     let Some(served) = &head.certificate else { return std::future::pending().await };
     loop {
         let renewal = async {
-            let (config, now) = (head.config.clone(), SystemTime::now().into());
+            let config = head.config.clone();
+            let now = SystemTime::now().into();
             let pem = tokio::task::spawn_blocking(move || renew(&config, now)).await??;
             if pem != served.borrow().pem {
                 served.send_replace(Served::of(pem)?);
@@ -264,9 +269,11 @@ pub(crate) async fn keep_renewed(head: Arc<ThisHead>) -> anyhow::Result<()> {
         let trouble = renewal.await.err();
         let trouble =
             trouble.map(|error| format!("the head's certificate cannot be renewed: {error:#}"));
-        trouble.iter().for_each(|trouble| tracing::error!("{trouble}"));
+        for trouble in trouble.iter() {
+            tracing::error!("{trouble}");
+        }
         served.send_modify(|served| served.trouble = trouble);
-        let pause = head.config.limits.certificate_life.share(1, 10).clamp(Span(1), LONGEST_PAUSE);
+        let pause = head.config.limits.certificate_life.share(1, 10).clamp(Seconds(1), MAX_PAUSE);
         tokio::time::sleep(pause.duration()).await;
     }
 }

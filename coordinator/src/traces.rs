@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use remuda_common::{api::TraceLine, ids::JobId, mistake::excerpt, units::Bytes};
+use remuda_common::{
+    api::jobs::TraceLine,
+    base::{error::excerpt, ids::JobId, units::Bytes},
+};
 use tokio::sync::mpsc;
 
 use crate::{
@@ -14,9 +17,9 @@ use crate::{
 
 const LIMIT: Bytes = Bytes::mib(256);
 const WAITING_LINES: usize = 16_384;
-const LONGEST_LINE: usize = 2000;
+const MAX_LINE: usize = 2000;
 /// Of one job, the first so many are read.
-const MOST_LINES: usize = 100_000;
+const MAX_LINES: usize = 100_000;
 
 #[derive(Clone)]
 pub(crate) struct Sender(pub mpsc::Sender<(JobId, TraceLine)>);
@@ -26,7 +29,7 @@ impl Sender {
     pub fn add(&self, job: JobId, line: TraceLine) {
         if self
             .0
-            .try_send((job, TraceLine { message: excerpt(&line.message, LONGEST_LINE), ..line }))
+            .try_send((job, TraceLine { message: excerpt(&line.message, MAX_LINE), ..line }))
             .is_err()
         {
             tracing::debug!(%job, "a line of its trace is dropped");
@@ -45,16 +48,15 @@ impl Traces {
     pub async fn open(
         bus: &Bus,
     ) -> anyhow::Result<(Self, impl Future<Output = anyhow::Result<()>> + use<>)> {
-        let (stream, (sender, receiver)) = (
-            Stream::open(bus, "traces", LIMIT, WhenFull::DropOldest).await?,
-            mpsc::channel(WAITING_LINES),
-        );
+        let stream = Stream::open(bus, "traces", LIMIT, WhenFull::DropOldest).await?;
+        let (sender, receiver) = mpsc::channel(WAITING_LINES);
         Ok((Self { stream: stream.clone(), sender: Sender(sender) }, write(stream, receiver)))
     }
 
     pub async fn read(&self, job: JobId) -> anyhow::Result<Vec<TraceLine>> {
-        let (mut lines, mut from) = (Vec::new(), 1);
-        while lines.len() < MOST_LINES
+        let mut lines = Vec::new();
+        let mut from = 1;
+        while lines.len() < MAX_LINES
             && let Some((sequence, sealed)) = self.stream.next_of(&job.to_string(), from).await?
         {
             lines.extend(serde_json::from_slice::<Vec<TraceLine>>(unseal(&sealed)?)?);

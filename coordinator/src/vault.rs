@@ -1,7 +1,7 @@
 //! The coordinator's key. It encrypts users' secrets, and signs what agents are given.
 
 use anyhow::{Context, anyhow};
-use remuda_common::{
+use remuda_common::base::{
     ids::{AttemptId, ClusterId, JobId, SecretName, UserName},
     secrets::Secret,
     time::Timestamp,
@@ -13,7 +13,7 @@ use ring::{
 };
 use serde::{Deserialize, Serialize};
 
-/// In the state folder.
+/// In the state directory.
 pub(crate) const KEY_FILE: &str = "secrets.key";
 const ATTEMPT: &str = "attempt";
 
@@ -55,7 +55,8 @@ impl Vault {
         value: Secret,
         set_at: Timestamp,
     ) -> anyhow::Result<Sealed> {
-        let (mut nonce, mut content) = ([0; NONCE_LEN], value.0.into_bytes());
+        let mut nonce = [0; NONCE_LEN];
+        let mut content = value.0.into_bytes();
         let sealed = SystemRandom::new().fill(&mut nonce).and_then(|()| {
             self.cipher.seal_in_place_append_tag(
                 Nonce::assume_unique_for_key(nonce),
@@ -105,8 +106,8 @@ mod tests {
 
     #[test]
     fn a_secret_opens_only_with_its_key_for_its_user() {
-        let ([ann, bo], name) =
-            (["ann", "bo"].map(|name| name.parse().unwrap()), "TOKEN".parse().unwrap());
+        let [ann, bo] = ["ann", "bo"].map(|name| name.parse().unwrap());
+        let name = "TOKEN".parse().unwrap();
         let sealed = vault("k")
             .seal(&ann, &name, Secret("hunter2".into()), Timestamp::from_millis(0))
             .unwrap();

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use remuda_common::{VERSION, api::TraceLine, ids::JobId};
+use remuda_common::{VERSION, api::jobs::TraceLine, base::ids::JobId};
 use reqwest::redirect::Policy;
 use tokio::time::{Instant, sleep_until};
 
@@ -19,8 +19,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(60);
 
 pub(crate) async fn call_all(services: Arc<Services>) -> anyhow::Result<()> {
     // With when each is next tried; never, while a call is under way.
-    let (mut owed, mut calls) =
-        (BTreeMap::<JobId, (u32, Option<Instant>)>::new(), FuturesUnordered::new());
+    let mut owed = BTreeMap::<JobId, (u32, Option<Instant>)>::new();
+    let mut calls = FuturesUnordered::new();
     let mut look_at = Instant::now();
     loop {
         let now = Instant::now();
@@ -29,7 +29,7 @@ pub(crate) async fn call_all(services: Arc<Services>) -> anyhow::Result<()> {
                 let has_ended = |job: &JobId| {
                     cluster.scheduler.state().job(*job).is_none_or(|job| job.finish.is_some())
                 };
-                Vec::from_iter(cluster.registry.webhooks.iter().copied().filter(has_ended))
+                cluster.registry.webhooks.iter().copied().filter(has_ended).collect::<Vec<_>>()
             });
             let ended = ended.await.inspect_err(|error| tracing::debug!("webhooks wait: {error}"));
             look_at = now + if ended.is_ok() { LOOK_EVERY } else { Duration::from_secs(1) };
@@ -43,7 +43,8 @@ pub(crate) async fn call_all(services: Arc<Services>) -> anyhow::Result<()> {
         // A host that is down must not keep the others' first calls waiting.
         due.sort_by_key(|(_, (tries, _))| *tries);
         for (&job, (tries, at)) in due.into_iter().take(AT_ONCE - calls.len()) {
-            (*tries, *at) = (*tries + 1, None);
+            *tries = *tries + 1;
+            *at = None;
             calls.push(tokio::spawn(try_once(services.clone(), job, *tries)));
         }
         let retries = owed.values().filter_map(|(_, at)| *at).filter(|_| calls.len() < AT_ONCE);

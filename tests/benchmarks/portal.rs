@@ -7,12 +7,12 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-use remuda_common::api::Submitted;
+use remuda_client::Endpoint;
+use remuda_common::api::submission::Submitted;
 use remuda_harness::{
     Cluster, Fleet, Sandbox, Setup,
     figures::{millis, quantile},
 };
-use remuda_link::Endpoint;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
@@ -45,8 +45,9 @@ impl Site {
         let setup =
             Setup { coordinator_limits: "requests_per_second = 1000000", ..Setup::default() };
         let cluster = Cluster::start(Sandbox::new(env!("CARGO_BIN_EXE_remuda")), setup);
-        (0..USERS)
-            .for_each(|user| drop(cluster.add_user(&format!("user{user}"), 43_000 + user as u32)));
+        for user in 0..USERS {
+            cluster.add_user(&format!("user{user}"), 43_000 + user as u32);
+        }
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]);
         let http = http.redirect(reqwest::redirect::Policy::none()).build().unwrap();
         let link = cluster.admin.call(&["portal", "--print"]).ok();
@@ -179,11 +180,13 @@ fn main() {
     let sites = [Site::start(100, 10_000), Site::start(1000, 100_000)];
     sleep(QUIET);
     println!("| The first view after a quiet spell | 100 nodes | 1,000 nodes | Ratio |");
-    ["/", "/timeline?who=all", "/classes", "/usage", "/audit"]
-        .iter()
-        .for_each(|page| compare(&sites, page, 1));
+    for page in ["/", "/timeline?who=all", "/classes", "/usage", "/audit"].iter() {
+        compare(&sites, page, 1);
+    }
     println!("\n| Page | 100 nodes | 1,000 nodes | Ratio |");
-    PAGES.iter().for_each(|page| compare(&sites, page, TURNS));
+    for page in PAGES.iter() {
+        compare(&sites, page, TURNS);
+    }
 
     let [_, large] = sites;
     let mut times: [Vec<f64>; 3] = Default::default();

@@ -10,14 +10,18 @@ use std::{
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 use remuda_common::{
-    control::{Ended, Observed},
-    ending::Exit,
-    ids::JobId,
-    inventory::{Gpu, Inventory},
+    base::{
+        ids::JobId,
+        time::Timestamp,
+        units::{Bytes, Cpus, Gpus, Seconds},
+    },
+    job::{
+        ending::Exit,
+        spec::{Accepted, Identity, JobSpec, RoleSpec},
+    },
+    node::inventory::{Gpu, Inventory},
     policy::{Placement, Policy},
-    spec::{Accepted, Identity, JobSpec, RoleSpec},
-    time::Timestamp,
-    units::{Bytes, Cpus, Gpus, Span},
+    protocol::agent::{Ended, Observed},
 };
 use remuda_scheduler::{Event, Input, Scheduler, Settings, State};
 use remuda_simulator::{
@@ -39,10 +43,10 @@ fn data(name: &str) -> Source {
 }
 
 /// Each virtual cluster is a class, weighted by its nodes.
-fn venus_classes(preempt: &str, checkpoint_every: Option<Span>) -> Trial {
+fn venus_classes(preempt: &str, checkpoint_every: Option<Seconds>) -> Trial {
     let list = fs::read_to_string(path_of("helios-venus/vc_nodes.csv")).unwrap();
     let classes = list.lines().skip(1).map(|line| {
-        let cells = Vec::from_iter(line.split(','));
+        let cells: Vec<_> = line.split(',').collect();
         format!("classes.{}.weight = {}\n", cells[0], cells[1])
     });
     let policy =
@@ -74,7 +78,7 @@ fn queues() {
         (&pool, "default", Trial::default()),
         (&pool, "15 classes", venus_classes("priority", None)),
         (&pool, "15 classes that preempt", venus_classes("share", None)),
-        (&pool, "the same, saving every 30m", venus_classes("share", Some(Span::minutes(30)))),
+        (&pool, "the same, saving every 30m", venus_classes("share", Some(Seconds::minutes(30)))),
     ] {
         let got = replay(trace, &trial, &|| {}).unwrap().metrics(trace);
         assert_eq!(got.too_large, 0);
@@ -106,19 +110,19 @@ fn faults() {
                 faulty_percent: 5,
                 failing_percent: 50,
                 load_percent,
-                mean_run: Span::minutes(minutes),
-                repair_after: Span::days(1),
+                mean_run: Seconds::minutes(minutes),
+                repair_after: Seconds::days(1),
                 seed,
             };
-            Vec::from_iter(
-                (1..=12).map(|seed| drill(seed).run(&Policy::read(policy).unwrap().0).unwrap()),
-            )
+            (1..=12)
+                .map(|seed| drill(seed).run(&Policy::read(policy).unwrap().0).unwrap())
+                .collect::<Vec<_>>()
         });
         let sums = |of: fn(&DrillResult) -> f64| {
             [&with, &without].map(|all| all.iter().map(of).sum::<f64>())
         };
-        let ([failed, failed_without], [lost, lost_without]) =
-            (sums(|it| it.failed_starts as f64), sums(|it| it.jobs_lost as f64));
+        let [failed, failed_without] = sums(|it| it.failed_starts as f64);
+        let [lost, lost_without] = sums(|it| it.jobs_lost as f64);
         let [wait, wait_without] = sums(|it| it.mean_wait_s / 12.0);
         let cut = |with: f64, without: f64| 100.0 - 100.0 * with / without;
         let worst = with
@@ -128,7 +132,7 @@ fn faults() {
             .fold(100.0, f64::min);
         let slowest = with
             .iter()
-            .map(|it| it.back_in_full_use_s.unwrap_or(Span::minutes(180)))
+            .map(|it| it.back_in_full_use_s.unwrap_or(Seconds::minutes(180)))
             .max()
             .unwrap();
         assert!(with.iter().all(|it| it.lowest_score_of_a_sound_node.0 == 0));
@@ -172,7 +176,8 @@ struct Churn {
 
 impl Churn {
     fn new(nodes: u32, shapes: Option<u64>) -> Self {
-        let (now, never) = (Timestamp::from_millis(0), Span(u64::MAX));
+        let now = Timestamp::from_millis(0);
+        let never = Seconds(u64::MAX);
         let settings = Settings { suspect_after: never, lost_after: never, ..Settings::default() };
         let scheduler = Scheduler::new(now, settings, State::default());
         let mut churn = Self {
@@ -187,8 +192,9 @@ impl Churn {
             let gpu =
                 |index| Gpu::new(format!("g{node}-{index}").parse().unwrap(), index, None, None);
             let labels = BTreeMap::from([("rack".to_owned(), (node / 40).to_string())]);
-            let (cpus, memory, gpus) =
-                (Cpus::whole(96), Bytes::gib(768), (0..8).map(gpu).collect());
+            let cpus = Cpus::whole(96);
+            let memory = Bytes::gib(768);
+            let gpus = (0..8).map(gpu).collect();
             let inventory = Inventory { cpus, memory, gpus, labels, ..Inventory::default() };
             churn.scheduler.handle(
                 now,
@@ -199,7 +205,9 @@ impl Churn {
         while churn.submitted - (churn.running.len() as u64)
             < u64::from(nodes * 100 / TASKS_PER_JOB)
         {
-            (0..nodes).for_each(|_| churn.submit());
+            for _ in 0..nodes {
+                churn.submit();
+            }
             churn.settle();
         }
         churn
@@ -220,7 +228,7 @@ impl Churn {
             command: vec!["train".to_owned()],
             ..RoleSpec::default()
         };
-        let time_limit = Some(Span::minutes(60 * (1 + shape % 23)));
+        let time_limit = Some(Seconds::minutes(60 * (1 + shape % 23)));
         let spec =
             JobSpec { name: "job".to_owned(), time_limit, roles: vec![role], ..JobSpec::default() };
         let name = format!("user{}", self.random.random_range(0..500)).parse().unwrap();
@@ -229,7 +237,7 @@ impl Churn {
     }
 
     fn report(&mut self, job: JobId, observed: &Observed) {
-        for attempt in Vec::from_iter(self.scheduler.state().attempts_of(job, None).cloned()) {
+        for attempt in self.scheduler.state().attempts_of(job, None).cloned().collect::<Vec<_>>() {
             let attempts = vec![(attempt.id, observed.clone())];
             self.scheduler.handle(self.now, Input::Report { node: attempt.grant.node, attempts });
         }
@@ -249,7 +257,7 @@ impl Churn {
 
     /// One decision: a job ends, a job arrives, and the scheduler does all that follows from that.
     fn decide(&mut self) -> Duration {
-        self.now = self.now + Span(1);
+        self.now = self.now + Seconds(1);
         let job = self.running.swap_remove(self.random.random_range(0..self.running.len()));
         let start = Instant::now();
         self.report(job, &Observed::Ended(Ended::without_running(Exit::SUCCESS)));

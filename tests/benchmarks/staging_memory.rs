@@ -1,5 +1,5 @@
 //! How much each process's memory rises while 1 GiB is uploaded, staged, saved and fetched, and how
-//! much is sent when the same folder is submitted again.
+//! much is sent when the same directory is submitted again.
 
 use std::{
     fs::{self, File},
@@ -27,7 +27,8 @@ fn mib(process: u32, field: &str) -> Option<f64> {
 
 /// The most that the command held.
 fn peak_of(cli: &Cli, arguments: &[&str]) -> f64 {
-    let (mut process, mut peak) = (cli.spawn(arguments), 0.0);
+    let mut process = cli.spawn(arguments);
+    let mut peak = 0.0;
     while !process.has_ended() {
         peak = mib(process.id(), "VmHWM:").unwrap_or(peak);
         std::thread::sleep(Duration::from_millis(1));
@@ -44,12 +45,15 @@ fn counted(cluster: &Cluster, cli: &Cli) -> (Cli, Arc<AtomicU64>, Arc<()>) {
         listener.local_addr().unwrap(),
         cluster.token("alice")
     );
-    let (sent, open, coordinator) =
-        (Arc::<AtomicU64>::default(), Arc::new(()), cluster.rest_address());
-    let (total, while_open) = (sent.clone(), Arc::downgrade(&open));
+    let sent = Arc::<AtomicU64>::default();
+    let open = Arc::new(());
+    let coordinator = cluster.rest_address();
+    let total = sent.clone();
+    let while_open = Arc::downgrade(&open);
     cluster.runtime.spawn(async move {
         while let Ok((mut client, _)) = listener.accept().await {
-            let (total, open) = (total.clone(), while_open.upgrade());
+            let total = total.clone();
+            let open = while_open.upgrade();
             tokio::spawn(async move {
                 let mut server = TcpStream::connect(coordinator).await.unwrap();
                 let (up, _) =
@@ -86,9 +90,9 @@ fn main() {
     let mut highest = 0f64;
     let mut measure = |what: &str, arguments: &[&str]| {
         // This resets the peak.
-        daemons
-            .iter()
-            .for_each(|process| fs::write(format!("/proc/{process}/clear_refs"), "5").unwrap());
+        for process in daemons.iter() {
+            fs::write(format!("/proc/{process}/clear_refs"), "5").unwrap();
+        }
         let start = Instant::now();
         let cli = peak_of(&alice, arguments) - cli_at_rest;
         let [coordinator, agent, nats] =
@@ -107,8 +111,8 @@ fn main() {
     measure("fetch it", &["fetch", "3", cluster.sandbox.path("fetched").to_str().unwrap()]);
     println!("the highest rise is {:.2} of the {TARGET_MIB} MiB allowed", highest / TARGET_MIB);
 
-    let ((relayed, sent, open), used) =
-        (counted(&cluster, &alice), || alice.json(&["files"])["used_bytes"].as_u64().unwrap());
+    let (relayed, sent, open) = counted(&cluster, &alice);
+    let used = || alice.json(&["files"])["used_bytes"].as_u64().unwrap();
     let before = used();
     relayed.call(&["submit", "--hold", "--upload", ".", "--", "true"]).ok();
     until("its connections have closed", || Arc::strong_count(&open) == 1);

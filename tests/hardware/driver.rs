@@ -65,13 +65,15 @@ fn every_gpu_can_be_registered_for_xid_events() {
 #[ignore = "needs NVIDIA GPUs"]
 fn the_topology_agrees_with_nvidia_smi() {
     let probe = json(remuda().arg("probe"));
-    let (gpus, matrix) = (probe["gpus"].as_array().unwrap(), nvidia_smi(&["topo", "--matrix"]));
+    let gpus = probe["gpus"].as_array().unwrap();
+    let matrix = nvidia_smi(&["topo", "--matrix"]);
     for gpu in gpus {
         let row = matrix
             .lines()
             .find(|line| line.starts_with(&format!("GPU{}\t", gpu["index"])))
             .unwrap();
-        let (cells, ours) = (Vec::from_iter(row.split_whitespace().skip(1)), &gpu["topology"]);
+        let cells: Vec<_> = row.split_whitespace().skip(1).collect();
+        let ours = &gpu["topology"];
         for (peer, link) in cells.iter().enumerate().take(gpus.len()) {
             let has = |key: &str| ours[key].as_array().unwrap().contains(&peer.into());
             assert_eq!(has("nvlink_peers"), link.starts_with("NV"), "{row}");
@@ -83,11 +85,13 @@ fn the_topology_agrees_with_nvidia_smi() {
         // The links are followed by the CPUs, and then by the NUMA node.
         let mut affinity =
             cells.iter().skip_while(|cell| !cell.starts_with(|c: char| c.is_ascii_digit()));
-        let ranges =
-            ours["near_cpus"].as_array().unwrap().iter().map(|range| match range[0] == range[1] {
-                true => range[0].to_string(),
-                false => format!("{}-{}", range[0], range[1]),
-            });
+        let ranges = ours["near_cpus"].as_array().unwrap().iter().map(|range| {
+            if range[0] == range[1] {
+                range[0].to_string()
+            } else {
+                format!("{}-{}", range[0], range[1])
+            }
+        });
         assert_eq!(Vec::from_iter(ranges).join(","), *affinity.next().unwrap_or(&""), "{row}");
         if let Some(node) = affinity.next().and_then(|node| node.parse::<u64>().ok()) {
             assert_eq!(ours["numa_node"], node, "{row}");

@@ -8,7 +8,7 @@ use crate::programs::{Process, json, output, remuda, wait_until};
 
 const HOLD_GPU_MEMORY: &str = include_str!("../hardware-kit/jobs/hold_gpu_memory.py");
 
-/// A `remuda dev` with this machine's GPUs. Fields are dropped in order, so the folder goes last.
+/// A `remuda dev` with this machine's GPUs. Fields are dropped in order, so the directory goes last.
 struct Cluster {
     _process: Process,
     folder: TempDir,

@@ -14,11 +14,11 @@ use tempfile::NamedTempFile;
 
 const TIMEOUT: Duration = Duration::from_secs(90);
 
-/// The `remuda` in the folder above this test's own, where Cargo and the kit both put it.
+/// The `remuda` in the directory above this test's own, where Cargo and the kit both put it.
 pub fn remuda() -> Command {
     let this_test = env::current_exe().unwrap();
-    let build_folder = this_test.ancestors().nth(2).unwrap();
-    Command::new(build_folder.join("remuda"))
+    let build_directory = this_test.ancestors().nth(2).unwrap();
+    Command::new(build_directory.join("remuda"))
 }
 
 #[track_caller]

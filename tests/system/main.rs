@@ -1,55 +1,12 @@
 //! Whole-system tests: the binary, against real nats-server and real Docker.
-//!
-//! A name that starts with a code such as `g3` or `d9` is a fault that another scheduler has met.
 
-mod access;
-mod arrays;
-mod backup;
-mod blame;
-mod bus;
-mod confinement;
-mod containers;
-mod crashes;
-mod damage;
-mod dev;
-mod disks;
-mod distributed;
-mod docker_faults;
-mod examples;
-mod files;
-mod formats;
-mod gpus;
-mod hard_limits;
-mod heads;
-mod health;
-mod input;
-mod install;
-mod interactive;
+mod admin;
+mod faults;
+mod interfaces;
 mod jobs;
-mod logs;
-mod lost_nodes;
-mod maintenance;
-mod measuring;
-mod monitoring;
-mod neighbours;
-mod node_test;
-mod outsiders;
-mod packages;
-mod pipelines;
-mod portal;
-mod portal_guards;
-mod promises;
-mod rest;
-mod scheduling;
-mod secrets;
-mod sharing;
-mod shell;
-mod simulate;
-mod slurm;
-mod stdin;
-mod store;
+mod nodes;
 
-use remuda_common::bundle::Digest;
+use remuda_common::job::bundle::Digest;
 use remuda_harness::{AgentSetup, Cluster, Sandbox, Setup};
 use stand_in_nvml::Script;
 
@@ -77,7 +34,7 @@ fn node_with(gpus: Script, agent_limits: &'static str) -> Cluster {
 /// Above the highest that Linux gives.
 const NO_SUCH_PID: u32 = 5_000_000;
 
-/// Shell that waits until the test has made this file in the working folder.
+/// Shell that waits until the test has made this file in the working directory.
 fn gate(name: &str) -> String {
     format!("until [ -e {name} ]; do sleep 0.05; done")
 }

@@ -18,7 +18,7 @@ use std::{
     sync::{Mutex, mpsc},
 };
 
-use remuda_init::{
+use remuda_wire::{
     frame::Stream,
     session::Exec,
     setup::{Input, Limits, Mode, Setup},
@@ -108,18 +108,18 @@ impl Children {
     pub fn spawn(&self, kind: Kind, exec: &Exec) -> Result<Child, (i32, String)> {
         let program =
             exec.command.first().filter(|word| !word.is_empty()).cloned().unwrap_or_else(shell);
-        // Like Slurm, it runs a step even where the node lacks the folder.
-        let folder = exec
+        // Like Slurm, it runs a step even where the node lacks the directory.
+        let directory = exec
             .folder
             .as_ref()
-            .filter(|folder| Path::new(folder).is_dir())
+            .filter(|directory| Path::new(directory).is_dir())
             .unwrap_or(&self.workdir);
         let mut command = Command::new(&program);
         if self.is_slurm && kind != Kind::Visitor {
             command = Command::new("/proc/self/exe");
             command.arg0(TASK_PROGRAM).arg(&program);
         }
-        command.args(exec.command.iter().skip(1)).current_dir(folder);
+        command.args(exec.command.iter().skip(1)).current_dir(directory);
         if kind == Kind::Step {
             // What describes this node and this task stays as it is here.
             let is_own = |name: &OsStr| {
@@ -137,7 +137,7 @@ impl Children {
         } else {
             command.envs(self.env.iter().chain(&exec.env).filter_map(split_variable));
         }
-        command.env("PWD", folder);
+        command.env("PWD", directory);
         self.start(kind, command, exec).map_err(|error| cannot_run(&program, &error))
     }
 
@@ -150,7 +150,9 @@ impl Children {
                 (own.try_clone()?, vec![(Stream::Stdout, own)])
             }
             None => {
-                let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
+                let stdin = io::pipe()?;
+                let stdout = io::pipe()?;
+                let stderr = io::pipe()?;
                 let has_stdin = kind != Kind::Main || self.main_has_stdin;
                 command.stdin(if has_stdin { stdin.0.into() } else { Stdio::null() });
                 command.stdout(stdout.1).stderr(stderr.1);
@@ -165,7 +167,8 @@ impl Children {
         };
         let limits = limits_of_step(exec).unwrap_or_else(|| self.limits.clone());
         system::release_for(&mut command, exec.terminal.is_some(), limits);
-        let (mut waiting, (tell, exit)) = (lock(&self.waiting), mpsc::sync_channel(1));
+        let mut waiting = lock(&self.waiting);
+        let (tell, exit) = mpsc::sync_channel(1);
         let id = command.spawn()?.id();
         waiting.insert(id, (kind, tell));
         Ok(Child { id, input, outputs, exit })

@@ -2,13 +2,13 @@
 
 use std::{collections::VecDeque, fs::File, io, sync::Mutex, time::Duration};
 
-use remuda_init::session::{Message, Size};
+use remuda_wire::session::{Message, Size};
 
 use crate::{lock, sessions::Peer, system};
 
 const SCROLLBACK: usize = 64 << 10;
 /// A client that takes nothing for so long is detached, so that it cannot hold up the shell.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Console {
     pub terminal: File,
@@ -53,15 +53,15 @@ impl Console {
     }
 
     pub fn attach(&self, client: &Peer, size: Size, seen: u64) -> io::Result<()> {
-        client.set_patience(PATIENCE)?;
+        client.set_patience(TIMEOUT)?;
         let mut screen = lock(&self.screen);
         if let Some(earlier) = screen.client.replace(client.clone()) {
             earlier.end_with(&Message::Refused("another terminal has attached to it".to_owned()));
         }
         let missed = screen.written.saturating_sub(seen).min(screen.recent.len() as u64);
         client.send(&Message::Ready(screen.written - missed))?;
-        let mut replay =
-            Vec::from_iter(screen.recent.range(screen.recent.len() - missed as usize..).copied());
+        let mut replay: Vec<_> =
+            screen.recent.range(screen.recent.len() - missed as usize..).copied().collect();
         let repeated = missed.saturating_sub(screen.written - screen.shown);
         blank_queries(&mut replay[..repeated as usize]);
         client.send(&Message::Data(replay))?;

@@ -25,11 +25,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use remuda_init::{
+use remuda_wire::{
+    exit_marker::{self, ExitMarker},
     frame::{self, Stream},
     session::{Exec, Size},
-    setup::{CHECK, HOLD, Input, Mode, RUN, SECRETS, SLURM_FOLDER, SOCKET, Setup, WARN_SIGNAL},
-    verdict::{self, Verdict},
+    setup::{CHECK, HOLD, Input, Mode, RUN, SECRETS, SLURM_DIRECTORY, SOCKET, Setup, WARN_SIGNAL},
 };
 
 use crate::{
@@ -54,7 +54,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 struct Outcome {
     code: i32,
-    verdict: Verdict,
+    verdict: ExitMarker,
 }
 
 impl Outcome {
@@ -62,8 +62,8 @@ impl Outcome {
     fn of_command(status: ExitStatus) -> Self {
         let code = code_of(status);
         let verdict = match status.signal() {
-            Some(signal) => Verdict::Signalled(signal as u8),
-            None => Verdict::Finished(code),
+            Some(signal) => ExitMarker::Signalled(signal as u8),
+            None => ExitMarker::Finished(code),
         };
         Self { code, verdict }
     }
@@ -77,8 +77,8 @@ fn main() {
         process::exit(code);
     }
     system::hold_all();
-    let arguments =
-        Vec::from_iter(arguments.iter().skip(1).map(|word| word.to_string_lossy().into_owned()));
+    let arguments: Vec<_> =
+        arguments.iter().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     if arguments == [CHECK] {
         return;
     }
@@ -87,12 +87,12 @@ fn main() {
         eprintln!("this program is only for remuda's agent to run, as PID 1 of a container");
         process::exit(CANNOT_RUN);
     };
-    if let Err(error) = verdict::claim(setup.log.as_ref()) {
+    if let Err(error) = exit_marker::claim(setup.log.as_ref()) {
         eprintln!("this attempt has run before, or was never meant to: {error}");
         process::exit(CANNOT_RUN);
     }
 
-    // The job's output files and its checkpoint folder are made here, and a log that its owner must read.
+    // The job's output files and its checkpoint directory are made here, and a log that its owner must read.
     if let Some(umask) = setup.limits.umask {
         system::set_umask(umask & 0o077);
     }
@@ -102,14 +102,14 @@ fn main() {
     }
     let outcome = run(&setup, &output).unwrap_or_else(|message| {
         lock(&output).complain(&message);
-        Outcome { code: CANNOT_RUN, verdict: Verdict::Unable }
+        Outcome { code: CANNOT_RUN, verdict: ExitMarker::Unable }
     });
     if cgroup::has_oom_kill()
-        && let Err(error) = verdict::record_out_of_memory(setup.log.as_ref())
+        && let Err(error) = exit_marker::record_out_of_memory(setup.log.as_ref())
     {
         lock(&output).complain(&format!("cannot record that it ran out of memory: {error}"));
     }
-    if let Err(error) = verdict::record(setup.log.as_ref(), outcome.verdict) {
+    if let Err(error) = exit_marker::record(setup.log.as_ref(), outcome.verdict) {
         lock(&output).complain(&format!("cannot record exit code {}: {error}", outcome.code));
     }
     process::exit(outcome.code);
@@ -120,11 +120,10 @@ fn own_variables(setup: &Setup) -> io::Result<Vec<OsString>> {
     let file = Path::new(RUN).join(SECRETS);
     let secrets = fs::read(&file)?;
     fs::remove_file(file)?;
-    let mut all = Vec::from_iter(
-        secrets.split(|byte| *byte == 0).map(|pair| OsStr::from_bytes(pair).to_owned()),
-    );
+    let mut all: Vec<_> =
+        secrets.split(|byte| *byte == 0).map(|pair| OsStr::from_bytes(pair).to_owned()).collect();
     if setup.mode == Mode::Slurm {
-        let mut path = OsString::from(format!("PATH={SLURM_FOLDER}:"));
+        let mut path = OsString::from(format!("PATH={SLURM_DIRECTORY}:"));
         path.push(env::var_os("PATH").unwrap_or_default());
         all.push(path);
     }
@@ -171,8 +170,9 @@ fn run(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<Outcome, String> {
         format!("cannot enter {}: {error}; {hint}", setup.workdir)
     })?;
     lock(output).open_copies(setup)?;
-    if let Some(folder) = &setup.checkpoint {
-        fs::create_dir_all(folder).map_err(|error| format!("cannot make {folder}: {error}"))?;
+    if let Some(directory) = &setup.checkpoint {
+        fs::create_dir_all(directory)
+            .map_err(|error| format!("cannot make {directory}: {error}"))?;
     }
     wait_while_held();
     let children = Arc::new(Children::new(variables, setup));
@@ -193,7 +193,7 @@ fn run(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<Outcome, String> {
         Ok(main) => main,
         Err((code, message)) => {
             lock(output).complain(&message);
-            return Ok(Outcome { code, verdict: Verdict::Finished(code) });
+            return Ok(Outcome { code, verdict: ExitMarker::Finished(code) });
         }
     };
     let keyboard = main.as_ref().filter(|_| terminal.is_some()).map(|main| main.input.try_clone());
@@ -214,7 +214,8 @@ fn run(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<Outcome, String> {
     let (pumping, pumps) = mpsc::channel::<Infallible>();
     let outcome = thread::scope(|scope| {
         for (stream, pipe) in main.iter_mut().flat_map(|main| main.outputs.drain(..)) {
-            let (console, pumping) = (console.as_deref(), pumping.clone());
+            let console = console.as_deref();
+            let pumping = pumping.clone();
             scope.spawn(move || (pump(pipe, stream, output, console), drop(pumping)));
         }
         drop(pumping);
@@ -229,7 +230,9 @@ fn run(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<Outcome, String> {
         children.reap();
         thread::sleep(Duration::from_millis(10));
     }
-    console.iter().for_each(|console| console.close(outcome.code));
+    for console in console.iter() {
+        console.close(outcome.code);
+    }
     Ok(outcome)
 }
 
@@ -240,7 +243,9 @@ fn pump(mut pipe: File, stream: Stream, output: &Mutex<Output>, console: Option<
             Ok(0) => return,
             Ok(length) => {
                 lock(output).write(stream, &buffer[..length]);
-                console.iter().for_each(|console| console.show(&buffer[..length]));
+                for console in console.iter() {
+                    console.show(&buffer[..length]);
+                }
             }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             // A terminal gives an error in place of the end.
@@ -255,13 +260,16 @@ fn pump(mut pipe: File, stream: Stream, output: &Mutex<Output>, console: Option<
 /// Signals go to the main process alone, so that its workers live to write a checkpoint. Slurm's
 /// scripts and interactive shells pass nothing on, so there a stop reaches every process.
 fn supervise(main: Option<&Child>, setup: &Setup, children: &Children) -> Outcome {
-    let (mut code, mut stopped_by, mut requeues) = (None, None, false);
+    let mut code = None;
+    let mut stopped_by = None;
+    let mut requeues = false;
     let stopper = Stopper::new(setup.grace);
     loop {
         let signal = system::next();
         let running = main.filter(|_| code.is_none()).map(|main| main.id);
         let to_main = |number| running.into_iter().for_each(|id| system::send(id, number));
-        let (number, is_from_outside) = (signal.number, signal.sender == 0);
+        let number = signal.number;
+        let is_from_outside = signal.sender == 0;
         let is_stop = is_from_outside && [SIGTERM, setup.stop_signal].contains(&number);
         stopped_by = stopped_by.or(is_stop.then_some(number));
         match (setup.mode, setup.warning) {
@@ -270,11 +278,14 @@ fn supervise(main: Option<&Child>, setup: &Setup, children: &Children) -> Outcom
                 to_main(warning)
             }
             (_, Some((warning, false))) if is_from_outside && number == WARN_SIGNAL.1 => {
-                children.of_kind(Kind::Step).into_iter().for_each(|id| system::send(id, warning));
+                for id in children.of_kind(Kind::Step) {
+                    system::send(id, warning);
+                }
             }
             (Mode::Slurm, _) if number == slurm::REQUEUE_SIGNAL => {
                 if stopped_by.is_none() {
-                    (stopped_by, requeues) = (Some(SIGTERM), true);
+                    stopped_by = Some(SIGTERM);
+                    requeues = true;
                     system::broadcast(SIGTERM);
                     thread::spawn(|| {
                         thread::sleep(REQUEUE_GRACE);
@@ -304,13 +315,12 @@ fn supervise(main: Option<&Child>, setup: &Setup, children: &Children) -> Outcom
             if setup.mode == Mode::Command {
                 stopper.signal_all(stop);
             }
-            children
-                .of_kind(Kind::Visitor)
-                .into_iter()
-                .for_each(|id| children.signal_group(id, SIGHUP));
+            for id in children.of_kind(Kind::Visitor) {
+                children.signal_group(id, SIGHUP);
+            }
         }
         if let Some(code) = code.filter(|_| none_left) {
-            let verdict = if requeues { Verdict::Requeue } else { Verdict::Unfinished };
+            let verdict = if requeues { ExitMarker::Requeue } else { ExitMarker::Unfinished };
             return Outcome { code, verdict };
         }
     }

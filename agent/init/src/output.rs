@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use remuda_init::{frame::Stream, setup::Setup, writer::Writer};
+use remuda_wire::{frame::Stream, setup::Setup, writer::Writer};
 
 pub struct Output {
     log: Writer,

@@ -18,7 +18,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use remuda_init::{
+use remuda_wire::{
     frame::Stream,
     session::{Exec, Message, PIECE, PING_EVERY},
 };
@@ -98,13 +98,18 @@ fn accept_all<S: Send + 'static>(
     mut accept: impl FnMut() -> io::Result<S> + Send + 'static,
     serve: impl Fn(S) -> io::Result<()> + Send + Sync + 'static,
 ) -> io::Result<()> {
-    let (open, serve) = (Arc::new(()), Arc::new(serve));
+    let open = Arc::new(());
+    let serve = Arc::new(serve);
     in_background(move || {
         loop {
-            let (place, serve) = (open.clone(), serve.clone());
-            let started = accept().and_then(|socket| match Arc::strong_count(&open) > AT_ONCE {
-                true => Ok(()),
-                false => in_background(move || drop((serve(socket), place))),
+            let place = open.clone();
+            let serve = serve.clone();
+            let started = accept().and_then(|socket| {
+                if Arc::strong_count(&open) > AT_ONCE {
+                    Ok(())
+                } else {
+                    in_background(move || drop((serve(socket), place)))
+                }
             });
             if started.is_err() {
                 // Out of descriptors or threads, until other sessions end.
@@ -126,7 +131,8 @@ pub fn serve_visitors(listener: UnixListener, host: Host) -> io::Result<()> {
                 (Message::Attach(size, seen), Some(console)) => {
                     console.attach(&peer, size, seen)?;
                     let (typing, done) = mpsc::channel();
-                    let (client, terminal) = (peer.clone(), console.terminal.try_clone()?);
+                    let client = peer.clone();
+                    let terminal = console.terminal.try_clone()?;
                     in_background(move || {
                         drop((pass_input(&client, terminal, true, drop), typing))
                     })?;
@@ -202,7 +208,8 @@ fn pass_input(peer: &Peer, input: File, is_terminal: bool, signal: impl Fn(i32))
 /// What the process has left in the background may hold its output open. After `until`, only what has
 /// been written already is passed on, however slowly the peer takes it.
 fn pass_output(peer: &Peer, stream: Stream, mut output: File, until: &OnceLock<Instant>) {
-    let (mut piece, mut left) = (vec![0; PIECE], PIPE / PIECE);
+    let mut piece = vec![0; PIECE];
+    let mut left = PIPE / PIECE;
     while left > 0 {
         let is_late = until.get().is_some_and(|until| *until <= Instant::now());
         match system::is_readable(&output, if is_late { 0 } else { LOOK_EVERY_MS }) {
@@ -234,9 +241,10 @@ fn run(peer: &Peer, children: &Arc<Children>, kind: Kind, exec: &Exec) -> io::Re
             }
         }
     };
-    let (at_hang_up, is_terminal) =
-        (if kind == Kind::Step { SIGKILL } else { SIGHUP }, exec.terminal.is_some());
-    let (client, family) = (peer.clone(), children.clone());
+    let at_hang_up = if kind == Kind::Step { SIGKILL } else { SIGHUP };
+    let is_terminal = exec.terminal.is_some();
+    let client = peer.clone();
+    let family = children.clone();
     in_background(move || {
         // A step's own workers must live to write a checkpoint, so only it is signalled.
         let signal = |number| match kind == Kind::Step && number != SIGKILL {
@@ -247,7 +255,8 @@ fn run(peer: &Peer, children: &Arc<Children>, kind: Kind, exec: &Exec) -> io::Re
         family.signal_group(id, at_hang_up);
     })?;
 
-    let (until, count) = (&OnceLock::new(), usize::from(kind == Kind::Step));
+    let until = &OnceLock::new();
+    let count = usize::from(kind == Kind::Step);
     UNREPORTED.fetch_add(count, Ordering::Relaxed);
     let code = thread::scope(|scope| {
         for (stream, output) in outputs {
@@ -288,7 +297,9 @@ fn connect(peer: &Peer, port: u16) -> io::Result<()> {
     peer.send(&Message::Ready(0))?;
 
     let (working, done) = mpsc::channel();
-    let (client, from, reading) = (peer.clone(), server.clone(), working.clone());
+    let client = peer.clone();
+    let from = server.clone();
+    let reading = working.clone();
     in_background(move || {
         let mut piece = vec![0; PIECE];
         while let Ok(length @ 1..) = (&*from).read(&mut piece)
@@ -296,7 +307,8 @@ fn connect(peer: &Peer, port: u16) -> io::Result<()> {
         {}
         drop((client.send(&Message::Eof), reading));
     })?;
-    let (client, to) = (peer.clone(), server.clone());
+    let client = peer.clone();
+    let to = server.clone();
     in_background(move || {
         let pass = || -> io::Result<Infallible> {
             loop {

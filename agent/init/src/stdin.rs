@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use remuda_init::session::Message;
+use remuda_wire::session::Message;
 
 use crate::{lock, sessions::Peer};
 

@@ -8,7 +8,7 @@ use std::{fs, thread, time::Duration};
 
 use crate::system;
 
-const TORCHRUN_PATIENCE_SECONDS: u64 = 30;
+const TORCHRUN_TIMEOUT_SECONDS: u64 = 30;
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 struct Process {
@@ -74,7 +74,7 @@ pub struct Stopper {
 
 impl Stopper {
     pub fn new(grace_seconds: u64) -> Self {
-        Self { outlasts_torchrun: grace_seconds > TORCHRUN_PATIENCE_SECONDS }
+        Self { outlasts_torchrun: grace_seconds > TORCHRUN_TIMEOUT_SECONDS }
     }
 
     pub fn signal_one(&self, id: u32, signal: i32) {
@@ -94,9 +94,10 @@ impl Stopper {
             return system::broadcast(signal);
         }
         for process in &all {
-            match process.is_torchrun {
-                true => signal_after_workers(process.id, workers_of(process.id, &all), signal),
-                false => system::send(process.id, signal),
+            if process.is_torchrun {
+                signal_after_workers(process.id, workers_of(process.id, &all), signal)
+            } else {
+                system::send(process.id, signal)
             }
         }
     }

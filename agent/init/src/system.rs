@@ -17,7 +17,7 @@ use std::{
     ptr,
 };
 
-use remuda_init::{session::Size, setup::Limits};
+use remuda_wire::{session::Size, setup::Limits};
 
 pub const SIGHUP: c_int = 1;
 pub const SIGKILL: c_int = 9;
@@ -200,7 +200,8 @@ fn checked(result: c_int) -> io::Result<()> {
 pub fn open_terminal(size: Size) -> io::Result<(File, File)> {
     let open =
         |path: &str| File::options().read(true).write(true).custom_flags(O_NOCTTY).open(path);
-    let (own, mut number) = (open("/dev/ptmx")?, 0u32);
+    let own = open("/dev/ptmx")?;
+    let mut number = 0u32;
     checked(unlockpt(own.as_raw_fd()))?;
     // SAFETY: this request writes one 32-bit number.
     checked(unsafe { ioctl(own.as_raw_fd(), TIOCGPTN, &raw mut number) })?;

@@ -1,11 +1,12 @@
 //! The variables of a task's container. Each group overrides those before it.
 
 use remuda_common::{
-    control::Main,
-    environment::{DEVICE_GRANTS, Environment},
-    files::WORKSPACE,
-    ids::GpuUuid,
-    units::Span,
+    base::{ids::GpuUuid, units::Seconds},
+    job::{
+        environment::{DEVICE_GRANTS, Environment},
+        files::WORKSPACE,
+    },
+    protocol::agent::Main,
 };
 
 use super::request::{Container, comma_separated, private, text};
@@ -17,7 +18,7 @@ use crate::{
 /// These name one of the node's interfaces, which a task with a network of its own does not have.
 const INTERFACE_VARIABLES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"];
 /// Slurm gives a job with no time limit an end so far off.
-const NO_TIME_LIMIT: Span = Span::days(365);
+const NO_TIME_LIMIT: Seconds = Seconds::days(365);
 
 fn environment<const N: usize>(pairs: [(&str, String); N]) -> Environment {
     pairs.map(|(name, value)| (name.to_owned(), value)).into()
@@ -31,7 +32,7 @@ fn own_cuda_devices(own: &[GpuUuid], stated: Option<&String>) -> String {
         Err(_) => own.iter().find(|gpu| gpu.as_str() == item.trim()).cloned(),
     };
     // CUDA, too, stops at the first item that it does not know.
-    comma_separated(&Vec::from_iter(stated.split(',').map_while(find)))
+    comma_separated(&stated.split(',').map_while(find).collect::<Vec<_>>())
 }
 
 impl Container<'_> {
@@ -139,8 +140,8 @@ impl Container<'_> {
         if launch.has_workspace() {
             all.insert("REMUDA_WORKSPACE".to_owned(), WORKSPACE.to_owned());
         }
-        if let Some(folder) = launch.checkpoint() {
-            all.insert("REMUDA_CHECKPOINT".to_owned(), text(&folder));
+        if let Some(directory) = launch.checkpoint() {
+            all.insert("REMUDA_CHECKPOINT".to_owned(), text(&directory));
         }
         all
     }

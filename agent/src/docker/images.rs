@@ -9,7 +9,7 @@ use bollard::{
     },
 };
 use futures_util::TryStreamExt;
-use remuda_common::folders::SYSTEM;
+use remuda_common::job::directories::SYSTEM;
 use tokio::sync::Mutex;
 
 use super::{Engine, Error, if_found};
@@ -43,7 +43,8 @@ impl Engine {
 
     /// Takes these names from it and, unless it has others, removes it. False while a container has it.
     pub async fn remove_image(&self, id: &str, names: &str) -> Result<bool, Error> {
-        let (client, explain) = (self.client()?, |error| self.explain(error));
+        let client = self.client()?;
+        let explain = |error| self.explain(error);
         let Some(image) = if_found(client.inspect_image(id).await.map_err(explain))? else {
             return Ok(true);
         };
@@ -82,7 +83,7 @@ impl Engine {
             .collect())
     }
 
-    /// A nearly empty image, over which the node's own folders are mounted.
+    /// A nearly empty image, over which the node's own directories are mounted.
     pub async fn node_image(&self) -> Result<Image, Failure> {
         static IMPORTING: Mutex<()> = Mutex::const_new(());
         let fault = <Failure as From<Error>>::from;
@@ -92,7 +93,8 @@ impl Engine {
         if let Some(image) = self.find_image(&name).await.map_err(fault)? {
             return Ok(image);
         }
-        let (from_src, repo) = (Some("-".to_owned()), Some(name.clone()));
+        let from_src = Some("-".to_owned());
+        let repo = Some(name.clone());
         let options = CreateImageOptions { from_src, repo, ..Default::default() };
         let body = Some(bollard::body_full(archive.into()));
         let frames = self.client().map_err(fault)?.create_image(Some(options), body, None);
@@ -112,10 +114,14 @@ fn node_archive() -> io::Result<Vec<u8>> {
         header
     };
     let mut archive = tar::Builder::new(Vec::new());
-    for (folder, mode) in [("run", 0o755), ("var", 0o755), ("var/tmp", 0o1777)] {
-        archive.append_data(&mut header(tar::EntryType::Directory, mode), folder, io::empty())?;
+    for (directory, mode) in [("run", 0o755), ("var", 0o755), ("var/tmp", 0o1777)] {
+        archive.append_data(
+            &mut header(tar::EntryType::Directory, mode),
+            directory,
+            io::empty(),
+        )?;
     }
-    for link in SYSTEM.iter().filter(|folder| Path::new(folder).is_symlink()) {
+    for link in SYSTEM.iter().filter(|directory| Path::new(directory).is_symlink()) {
         let mut header = header(tar::EntryType::Symlink, 0o777);
         archive.append_link(&mut header, link.trim_start_matches('/'), fs::read_link(link)?)?;
     }

@@ -25,10 +25,12 @@ use bollard::{
 };
 use futures_util::TryStreamExt;
 use remuda_common::{
-    control::{Assignment, Halt},
-    ids::{AttemptId, ClusterId, NodeName},
-    spec::DEFAULT_GRACE,
-    units::{Gpus, Span},
+    base::{
+        ids::{AttemptId, ClusterId, NodeName},
+        units::{Gpus, Seconds},
+    },
+    job::spec::DEFAULT_GRACE,
+    protocol::agent::{Assignment, StopOrder},
 };
 use tokio::time::Instant;
 
@@ -102,7 +104,7 @@ pub(crate) fn leftover(id: AttemptId) -> Assignment {
         follows: None,
         started: true,
         warn: false,
-        stop: Some(Halt::PLAIN),
+        stop: Some(StopOrder::PLAIN),
         grace: DEFAULT_GRACE,
         incarnation: u32::MAX,
     }
@@ -110,7 +112,7 @@ pub(crate) fn leftover(id: AttemptId) -> Assignment {
 
 fn from_labels(labels: &HashMap<String, String>) -> Option<Assignment> {
     let gpus = labels.get("remuda.gpus")?.split(',').filter_map(|gpu| gpu.parse().ok()).collect();
-    let grace: Span = labels.get("remuda.grace")?.parse().ok()?;
+    let grace: Seconds = labels.get("remuda.grace")?.parse().ok()?;
     let gpu_share = Gpus::from_count(labels.get("remuda.gpu-share")?.parse().ok()?);
     Some(Assignment {
         gpus,
@@ -139,8 +141,8 @@ fn mend_login(mut request: BollardRequest) -> BollardRequest {
     request
 }
 
-/// Where images take room. With containerd's store, the default of Docker 29, that is outside Docker's own folder.
-pub(crate) fn image_folders(info: &SystemInfo) -> Vec<String> {
+/// Where images take room. With containerd's store, the default of Docker 29, that is outside Docker's own directory.
+pub(crate) fn image_directories(info: &SystemInfo) -> Vec<String> {
     let uses_containerd = info
         .driver_status
         .iter()

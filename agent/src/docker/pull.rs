@@ -6,13 +6,15 @@ use bollard::{
     auth::DockerCredentials, models::CreateImageInfo, query_parameters::CreateImageOptions,
 };
 use futures_util::TryStreamExt;
+use remuda_client::lock;
 use remuda_common::{
-    control::Progress,
-    ending::NextTry,
-    secrets::{self, Secret},
-    units::{Bytes, Span},
+    base::{
+        secrets::{self, Secret},
+        units::{Bytes, Seconds},
+    },
+    job::ending::NextTry,
+    protocol::agent::Progress,
 };
-use remuda_link::lock;
 use tokio::time::{Instant, timeout};
 
 use super::{Engine, Error, images::Image};
@@ -49,9 +51,10 @@ pub(crate) fn pull_failure(image: &str, error: Error) -> Failure {
     // The image's own name may hold any of those words.
     let repository = image.split(['@', ':']).next().unwrap_or(image);
     let cause = message.replace(image, "").replace(repository, "").to_lowercase();
-    match MAY_PASS.iter().any(|words| cause.contains(words)) {
-        true => Failure::Retry(format!("cannot pull {image}: {message}"), NextTry::Later),
-        false => Failure::Image(message),
+    if MAY_PASS.iter().any(|words| cause.contains(words)) {
+        Failure::Retry(format!("cannot pull {image}: {message}"), NextTry::Later)
+    } else {
+        Failure::Image(message)
     }
 }
 
@@ -124,7 +127,7 @@ impl Engine {
         &self,
         name: &str,
         login: Option<&Secret>,
-        stall: Span,
+        stall: Seconds,
         mut show: impl FnMut(Progress),
     ) -> Result<Image, Failure> {
         let failure = |error| pull_failure(name, error);

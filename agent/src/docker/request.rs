@@ -11,20 +11,24 @@ use nix::sys::{
     signal::Signal,
 };
 use remuda_common::{
-    control::{Assignment, Launch, Main},
-    files::WORKSPACE,
-    folders::PRIVATE,
-    ids::GpuUuid,
-    process::{InputKind, ProcessSettings, ResourceLimit},
-    text::joined,
-    units::{Bytes, Cpus},
+    base::{
+        ids::GpuUuid,
+        text::joined,
+        units::{Bytes, Cpus},
+    },
+    job::{
+        directories::PRIVATE,
+        files::WORKSPACE,
+        process::{InputKind, ProcessSettings, ResourceLimit},
+    },
+    protocol::agent::{Assignment, Launch, Main},
 };
-use remuda_init::setup::{Input, Limits, Mode, RUN, Setup};
+use remuda_wire::setup::{Input, Limits, Mode, RUN, Setup};
 
 use super::{Owner, images::Image, security::Security};
 use crate::{
     Config, devices::Devices, failure::Failure, mounts::View, shared_memory, slurm,
-    store::AttemptFolder,
+    store::AttemptDirectory,
 };
 
 /// For a job that comes from no shell. It is what CUDA libraries expect.
@@ -116,7 +120,7 @@ pub(crate) struct Container<'a> {
     pub view: View,
     pub home: PathBuf,
     pub groups: Vec<String>,
-    pub folder: &'a AttemptFolder,
+    pub folder: &'a AttemptDirectory,
     pub init: &'a Path,
     /// Whether the engine is thought to allow unlimited locked memory.
     pub lock_memory: bool,
@@ -134,7 +138,7 @@ impl Container<'_> {
             entrypoint: Some(vec![text(&private("init"))]),
             cmd: Some(self.setup()?.to_arguments()),
             env: Some(environment.map(|(name, value)| format!("{name}={value}")).collect()),
-            // Docker would make this folder as root. The init enters the real one as the user.
+            // Docker would make this directory as root. The init enters the real one as the user.
             working_dir: Some("/".to_owned()),
             healthcheck: Some(HealthConfig {
                 test: Some(vec!["NONE".into()]),
@@ -151,15 +155,17 @@ impl Container<'_> {
     /// The image's entry point runs first, as it does under `docker run`. A bare shell and a Slurm
     /// script, as under pyxis, go without it.
     fn command(&self) -> Result<(Mode, Vec<String>), Failure> {
-        let (role, image) = (&self.launch.role, &self.image.config);
+        let role = &self.launch.role;
+        let image = &self.image.config;
         let mut command = match role.entrypoint.as_deref() {
             None => image.entrypoint.clone().unwrap_or_default(),
             Some("") => Vec::new(),
             Some(program) => vec![program.to_owned()],
         };
-        match role.runs_images_command() {
-            true => command.extend(image.cmd.iter().flatten().cloned()),
-            false => command.extend(role.command.iter().cloned()),
+        if role.runs_images_command() {
+            command.extend(image.cmd.iter().flatten().cloned())
+        } else {
+            command.extend(role.command.iter().cloned())
         }
         Ok(match &self.launch.main {
             Main::Slurm { script, .. } => (
@@ -180,10 +186,11 @@ impl Container<'_> {
     }
 
     fn setup(&self) -> Result<Setup, Failure> {
-        let (launch, (mode, command)) = (self.launch, self.command()?);
+        let launch = self.launch;
+        let (mode, command) = self.command()?;
         let of_image =
             self.image.config.working_dir.as_deref().filter(|dir| !dir.is_empty()).map(Path::new);
-        // An image's own command expects the image's own working folder.
+        // An image's own command expects the image's own working directory.
         let is_images_own =
             mode == Mode::Command && launch.role.runs_images_command() && of_image.is_some();
         let workspace = (launch.has_workspace() && !is_images_own).then_some(Path::new(WORKSPACE));
@@ -270,7 +277,9 @@ impl Container<'_> {
         own.extend(
             self.launch.network.as_ref().map(|_| (scratch("hosts"), "/etc/hosts".into(), true)),
         );
-        own.extend(self.shared_memory.clone().map(|folder| (folder, "/dev/shm".into(), false)));
+        own.extend(
+            self.shared_memory.clone().map(|directory| (directory, "/dev/shm".into(), false)),
+        );
         if let Main::Slurm { .. } = self.launch.main {
             own.push((scratch("script"), private("script"), true));
             own.extend(
@@ -284,18 +293,19 @@ impl Container<'_> {
             .filter(|(_, target, _)| self.view.binds.iter().all(|bind| bind.target != *target))
             .filter(|(_, target, _)| *target != private("home") || *target == self.home)
             .map(|(source, target, read_only)| bind(source, target, *read_only));
-        let of_node = self.view.binds.iter().map(|folder| Mount {
-            bind_options: folder.follows_host.then(|| MountBindOptions {
+        let of_node = self.view.binds.iter().map(|directory| Mount {
+            bind_options: directory.follows_host.then(|| MountBindOptions {
                 propagation: Some(MountBindOptionsPropagationEnum::RSLAVE),
                 ..Default::default()
             }),
-            ..bind(&folder.source, &folder.target, folder.read_only)
+            ..bind(&directory.source, &directory.target, directory.read_only)
         });
         let masks = self.view.masks.iter().map(|mask| {
             let file = bind(Path::new("/dev/null"), &mask.target, true);
-            match mask.is_folder {
-                true => Mount { typ: Some(MountType::TMPFS), source: None, ..file },
-                false => file,
+            if mask.is_directory {
+                Mount { typ: Some(MountType::TMPFS), source: None, ..file }
+            } else {
+                file
             }
         });
         own.chain(of_node).chain(masks).collect()

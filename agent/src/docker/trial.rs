@@ -7,8 +7,8 @@ use bollard::{
     query_parameters::{LogsOptions, RemoveContainerOptions},
 };
 use futures_util::TryStreamExt;
-use remuda_common::{time::Timestamp, units::Span};
-use remuda_init::setup::CHECK;
+use remuda_common::base::{time::Timestamp, units::Seconds};
+use remuda_wire::setup::CHECK;
 use tokio::time::timeout;
 
 use super::{
@@ -19,17 +19,17 @@ use super::{
 use crate::{devices::Devices, failure::Failure};
 
 const NOBODY: &str = "65534:65534";
-const START_TIMEOUT: Span = Span(60);
+const START_TIMEOUT: Seconds = Seconds(60);
 const LABEL: &str = "remuda.trial";
 /// No trial lasts so long, so one that is older was left by a process that died.
-const STALE_AFTER: Span = Span::minutes(10);
+const STALE_AFTER: Seconds = Seconds::minutes(10);
 const OUTPUT_LINES: &str = "20";
 
 pub(crate) struct Trial {
     pub command: Vec<String>,
     pub env: Vec<String>,
     pub host_config: HostConfig,
-    pub timeout: Span,
+    pub timeout: Seconds,
 }
 
 pub(crate) struct TrialResult {

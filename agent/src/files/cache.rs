@@ -10,8 +10,11 @@ use std::{
     time::SystemTime,
 };
 
-use remuda_common::{bundle::Digest, cached::Fingerprint, ids::UserName, units::Bytes};
-use remuda_link::lock;
+use remuda_client::lock;
+use remuda_common::{
+    base::{ids::UserName, units::Bytes},
+    job::{bundle::Digest, cache_keys::Fingerprint},
+};
 use tempfile::NamedTempFile;
 
 use crate::store::{free_space, if_present};
@@ -60,8 +63,8 @@ impl Cache {
         let mut index = Index::default();
         for entry in fs::read_dir(&folder)? {
             let entry = entry?;
-            let (name, facts) =
-                (entry.file_name().to_string_lossy().into_owned(), entry.metadata()?);
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let facts = entry.metadata()?;
             // Drafts start with a dot, and no user's name does.
             if name.starts_with('.') {
                 fs::remove_file(entry.path())?
@@ -83,7 +86,8 @@ impl Cache {
 
     /// Until so much of its disk is free, or it is empty.
     pub fn make_room(&self, wanted: Bytes) -> io::Result<()> {
-        let (lacking, total) = (wanted - free_space(&self.folder)?, self.index().total);
+        let lacking = wanted - free_space(&self.folder)?;
+        let total = self.index().total;
         self.shrink_to(total - lacking)
     }
 
@@ -99,7 +103,9 @@ impl Cache {
     }
 
     pub fn find(&self, user: &UserName, digest: Digest) -> io::Result<Option<File>> {
-        let (name, now, mut index) = (name(user, digest), SystemTime::now(), self.index());
+        let name = name(user, digest);
+        let now = SystemTime::now();
+        let mut index = self.index();
         let Some((size, file)) =
             index.remove(&name).zip(if_present(File::open(self.folder.join(&name)))?)
         else {
@@ -111,7 +117,8 @@ impl Cache {
 
     /// After an input has been staged. A bundle's list is read before its chunks, and so goes first.
     pub fn note_whole(&self, user: &UserName, digest: Digest) -> io::Result<()> {
-        let (name, mut index) = (name(user, digest), self.index());
+        let name = name(user, digest);
+        let mut index = self.index();
         if index.entries.contains_key(&name) {
             File::create(self.folder.join(name.clone() + WHOLE))?;
             index.add(name + WHOLE, SystemTime::now(), Bytes(0));
@@ -136,9 +143,9 @@ impl Cache {
         has_room.then(|| NamedTempFile::new_in(&self.folder)).transpose()
     }
 
-    pub fn keep(&self, user: &UserName, digest: Digest, draft: NamedTempFile) -> io::Result<()> {
+    pub fn keep(&self, user: &UserName, digest: Digest, builder: NamedTempFile) -> io::Result<()> {
         let name = name(user, digest);
-        let size = Bytes(draft.persist(self.folder.join(&name))?.metadata()?.len());
+        let size = Bytes(builder.persist(self.folder.join(&name))?.metadata()?.len());
         self.index().add(name, SystemTime::now(), size);
         self.shrink()
     }
@@ -150,12 +157,14 @@ mod tests {
 
     #[test]
     fn what_was_used_longest_ago_goes_first() {
-        let (folder, user) = (tempfile::tempdir().unwrap(), "ann".parse().unwrap());
-        let open = |limit| Cache::open(folder.path().into(), Bytes(limit)).unwrap();
-        let (cache, digest) = (open(20), |number| Digest([number; 32]));
+        let directory = tempfile::tempdir().unwrap();
+        let user = "ann".parse().unwrap();
+        let open = |limit| Cache::open(directory.path().into(), Bytes(limit)).unwrap();
+        let cache = open(20);
+        let digest = |number| Digest([number; 32]);
         let has = |cache: &Cache, number| cache.find(&user, digest(number)).unwrap().is_some();
         for number in 1..=3 {
-            let draft = NamedTempFile::new_in(&folder).unwrap();
+            let draft = NamedTempFile::new_in(&directory).unwrap();
             draft.as_file().set_len(10).unwrap();
             cache.keep(&user, digest(number), draft).unwrap();
             assert!(has(&cache, 1));
@@ -164,6 +173,6 @@ mod tests {
         assert!(cache.find(&"bo".parse().unwrap(), digest(3)).unwrap().is_none());
         assert!(cache.draft(Bytes(21)).unwrap().is_none());
         drop(open(10));
-        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+        assert_eq!(fs::read_dir(&directory).unwrap().count(), 1);
     }
 }

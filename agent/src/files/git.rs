@@ -9,13 +9,17 @@ use nix::{
     unistd::{Gid, Uid, chdir, setgid, setgroups, setuid},
 };
 use remuda_bundles::Error;
-use remuda_common::{control::Launch, files::Git, mistake::Mistake, secrets::Secret};
+use remuda_common::{
+    base::{error::UserError, secrets::Secret},
+    job::files::Git,
+    protocol::agent::Launch,
+};
 use tokio::{io::AsyncReadExt, process::Command, time::timeout};
 
 use super::Desk;
 use crate::{Node, account::Account, mounts::Reachable, off_thread};
 
-const PATIENCE: Duration = Duration::from_secs(3600);
+const TIMEOUT: Duration = Duration::from_secs(3600);
 /// Git needs a path to the workspace that its user can follow. Only git sees it mounted here.
 const SEEN_AT: &std::ffi::CStr = c"/dev/shm";
 const PASSED_ON: [&str; 7] =
@@ -42,15 +46,13 @@ impl Cloner<'_> {
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
         if let Some(groups) = self.groups.clone() {
             const NONE: Option<&std::ffi::CStr> = None;
-            let (folder, uid, gid) = (
-                CString::new(self.desk.folder.as_os_str().as_bytes())?,
-                self.desk.user.uid,
-                self.desk.user.gid,
-            );
+            let directory = CString::new(self.desk.folder.as_os_str().as_bytes())?;
+            let uid = self.desk.user.uid;
+            let gid = self.desk.user.gid;
             let become_user = move || {
                 unshare(CloneFlags::CLONE_NEWNS)?;
                 mount(NONE, c"/", NONE, MsFlags::MS_SLAVE | MsFlags::MS_REC, NONE)?;
-                mount(Some(folder.as_c_str()), SEEN_AT, NONE, MsFlags::MS_BIND, NONE)?;
+                mount(Some(directory.as_c_str()), SEEN_AT, NONE, MsFlags::MS_BIND, NONE)?;
                 chdir(SEEN_AT)?;
                 setgroups(&groups)?;
                 setgid(Gid::from_raw(gid))?;
@@ -78,8 +80,11 @@ impl Cloner<'_> {
             return Ok(());
         }
         let said = String::from_utf8_lossy(&said);
-        Err(Mistake::new(
-            Vec::from_iter(said.lines().filter(|line| !line.is_empty()).take(2))
+        Err(UserError::new(
+            said.lines()
+                .filter(|line| !line.is_empty())
+                .take(2)
+                .collect::<Vec<_>>()
                 .join("; ")
                 .replace("fatal: ", ""),
         )
@@ -88,7 +93,7 @@ impl Cloner<'_> {
 
     async fn check_out(&self, git: &Git) -> Result<(), Error> {
         let wanted = git.commit.as_ref().or(git.reference.as_ref()).map_or("HEAD", String::as_str);
-        // A repository in a shared folder is often somebody else's.
+        // A repository in a shared directory is often somebody else's.
         let server = if git.folder().is_some() {
             "git -c 'safe.directory=*' upload-pack"
         } else {
@@ -116,7 +121,7 @@ impl Cloner<'_> {
 /// The login is given to the repository's own server alone, and not to those of its submodules.
 fn login_variables(git: &Git, Secret(login): &Secret) -> Vec<(&'static str, String)> {
     let (user, password) = login.split_once(':').unwrap_or(("x-access-token", login));
-    let server = Vec::from_iter(git.url.split('/').take(3)).join("/");
+    let server = git.url.split('/').take(3).collect::<Vec<_>>().join("/");
     let texts = [
         ("GIT_CONFIG_COUNT", "1"),
         ("GIT_CONFIG_VALUE_0", GIVE_LOGIN),
@@ -137,8 +142,9 @@ pub(super) async fn clone(
     git: &Git,
     login: Option<&Secret>,
 ) -> Result<(), Error> {
-    let (for_thread, hidden, folder) =
-        (launch.clone(), node.hidden(), git.folder().map(ToOwned::to_owned));
+    let for_thread = launch.clone();
+    let hidden = node.hidden();
+    let folder = git.folder().map(ToOwned::to_owned);
     let groups = off_thread(move || {
         let account = Account::look_up(&for_thread.user)?;
         if let Some(folder) = folder {
@@ -160,7 +166,7 @@ pub(super) async fn clone(
         .chain(login.into_iter().flat_map(|login| login_variables(git, login)));
     let env = env.collect();
     let cloner = Cloner { desk, groups: groups.await?, env };
-    timeout(PATIENCE, cloner.check_out(git))
+    timeout(TIMEOUT, cloner.check_out(git))
         .await
-        .map_err(|_| Mistake::new("it took over an hour"))?
+        .map_err(|_| UserError::new("it took over an hour"))?
 }

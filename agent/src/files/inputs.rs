@@ -11,12 +11,14 @@ use std::{
 
 use flate2::bufread::MultiGzDecoder;
 use futures_util::stream;
-use remuda_bundles::{Error, consume, make_folders, make_room, unpack};
+use remuda_bundles::{Error, consume, make_directories, make_room, unpack};
+use remuda_client::root_cause;
 use remuda_common::{
-    VERSION, bundle::Digest, control::Progress, files::Input, limits, mistake::Mistake,
-    units::Bytes, web::WebUrl,
+    VERSION,
+    base::{error::UserError, limits, units::Bytes, url::WebUrl},
+    job::{bundle::Digest, files::Input},
+    protocol::agent::Progress,
 };
-use remuda_link::root_cause;
 use reqwest::StatusCode;
 use sha2::{Digest as _, Sha256};
 
@@ -47,23 +49,26 @@ impl Read for Checked<'_> {
     }
 }
 
-/// Into the working folder. This blocks.
+/// Into the working directory. This blocks.
 pub(super) fn place(
     from: &mut dyn Read,
     input: &Input,
     mode: u32,
     copy: Option<&File>,
 ) -> Result<(), Error> {
-    let (here, to) = (Path::new("."), input.to.path());
+    let here = Path::new(".");
+    let to = input.to.path();
     let mut content = BufReader::with_capacity(
         256 << 10,
         Checked { from, hash: Sha256::new(), size: Bytes(0), copy },
     );
     if input.unpack {
-        let (folder, as_named) = (make_folders(here, to)?, |path: &Path, _| Some(path.to_owned()));
-        match content.fill_buf()?.starts_with(&GZIP) {
-            true => unpack(&mut MultiGzDecoder::new(&mut content), &folder, as_named)?,
-            false => unpack(&mut content, &folder, as_named)?,
+        let directory = make_directories(here, to)?;
+        let as_named = |path: &Path, _| Some(path.to_owned());
+        if content.fill_buf()?.starts_with(&GZIP) {
+            unpack(&mut MultiGzDecoder::new(&mut content), &directory, as_named)?
+        } else {
+            unpack(&mut content, &directory, as_named)?
         }
         io::copy(&mut content, &mut io::sink())?;
     } else {
@@ -80,7 +85,7 @@ pub(super) fn place(
     }
     match (Digest(content.into_inner().hash.finalize().into()), input.sha256) {
         (found, Some(wanted)) if found != wanted => {
-            Err(Mistake::new(format!("its SHA-256 is {found}, not {wanted}")).into())
+            Err(UserError::new(format!("its SHA-256 is {found}, not {wanted}")).into())
         }
         _ => Ok(()),
     }
@@ -122,7 +127,7 @@ pub(super) async fn download(
                 tokio::time::sleep(Duration::from_secs(tries)).await
             }
             // The job has chosen the URL, so this is no fault of the node.
-            Err(Error::Unreachable(cause)) => return Err(Mistake::new(cause).into()),
+            Err(Error::Unreachable(cause)) => return Err(UserError::new(cause).into()),
             other => return other.map(|()| false),
         }
         tries += 1;
@@ -148,16 +153,19 @@ async fn download_once(
         .send()
         .await
         .map_err(broken)?;
-    let (status, total) = (response.status(), response.content_length().map(Bytes));
+    let status = response.status();
+    let total = response.content_length().map(Bytes);
     match status {
         _ if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
             return Err(Error::Unreachable(format!("the server answers {status}")));
         }
         _ if !status.is_success() => {
-            return Err(Mistake::new(format!("the server answers {status}")).into());
+            return Err(UserError::new(format!("the server answers {status}")).into());
         }
         _ if total > Some(limits::BUNDLE) => {
-            return Err(Mistake::new(format!("it is over the limit of {}", limits::BUNDLE)).into());
+            return Err(
+                UserError::new(format!("it is over the limit of {}", limits::BUNDLE)).into()
+            );
         }
         _ => {}
     }
@@ -170,7 +178,9 @@ async fn download_once(
                 (piece, (response, done, show))
             }))
         });
-    let (node, desk, input) = (node.clone(), desk.clone(), input.clone());
+    let node = node.clone();
+    let desk = desk.clone();
+    let input = input.clone();
     let placed = consume(pieces, move |content| {
         // With no length, it could be larger than the whole cache.
         let draft =

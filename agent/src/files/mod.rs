@@ -18,8 +18,8 @@ use std::{
 
 use remuda_bundles::Error;
 use remuda_common::{
-    spec::Identity,
-    units::{Bytes, Span},
+    base::units::{Bytes, Seconds},
+    job::spec::Identity,
 };
 
 pub(crate) use self::{
@@ -34,7 +34,7 @@ use crate::{
     store::{UNSAVED, free_space, remove_tree},
 };
 
-const UNSAVED_KEPT: Span = Span::days(7);
+const UNSAVED_KEPT: Seconds = Seconds::days(7);
 
 /// A workspace, and whose it is.
 #[derive(Clone)]
@@ -44,7 +44,7 @@ struct Desk {
 }
 
 impl Desk {
-    /// `work` has the workspace for its working folder. This blocks.
+    /// `work` has the workspace for its working directory. This blocks.
     fn work<T: Send>(&self, work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
         Account::look_up(&self.user)?.act_in(&File::open(&self.folder)?, work)?
     }
@@ -52,17 +52,17 @@ impl Desk {
 
 pub(crate) async fn forget_unsaved(node: &Arc<Node>) -> anyhow::Result<()> {
     loop {
-        let (folder, least_free) =
-            (node.store.root.join(UNSAVED), node.config.limits.least_free_disk + Bytes::gib(1));
+        let directory = node.store.root.join(UNSAVED);
+        let least_free = node.config.limits.least_free_disk + Bytes::gib(1);
         let removed = off_thread(move || {
             let dated = |entry: io::Result<fs::DirEntry>| {
                 entry.and_then(|entry| Ok((entry.metadata()?.modified()?, entry.path())))
             };
             for (since, path) in
-                fs::read_dir(&folder)?.map(dated).collect::<io::Result<BTreeSet<_>>>()?
+                fs::read_dir(&directory)?.map(dated).collect::<io::Result<BTreeSet<_>>>()?
             {
                 if since.elapsed().is_ok_and(|age| age > UNSAVED_KEPT.duration())
-                    || free_space(&folder)? < least_free
+                    || free_space(&directory)? < least_free
                 {
                     tracing::info!("removing {}, for its age or for lack of room", path.display());
                     remove_tree(&path)?;

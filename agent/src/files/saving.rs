@@ -10,17 +10,21 @@ use std::{
 
 use remuda_bundles::{Error, Listing, Remote};
 use remuda_common::{
-    bundle::{Bundle, Saved},
-    control::{Ended, Launch, Link, Progress},
-    ending::Exit,
-    files::{Checkpoint, InnerPath, WORKSPACE},
-    folders::AllowList,
-    limits::{self, DETAIL_CHARACTERS},
-    mistake::excerpt,
-    spec::Identity,
-    units::Bytes,
+    base::{
+        error::excerpt,
+        limits::{self, DETAIL_CHARACTERS},
+        units::Bytes,
+    },
+    job::{
+        bundle::{Bundle, Saved},
+        directories::AllowList,
+        ending::Exit,
+        files::{Checkpoint, InnerPath, WORKSPACE},
+        spec::Identity,
+    },
+    protocol::agent::{ApiEndpoint, Ended, Launch, Progress},
 };
-use remuda_init::verdict::{self, Verdict};
+use remuda_wire::exit_marker::{self, ExitMarker};
 use serde::{Deserialize, Serialize};
 
 use super::{Borrowed, UNSAVED_KEPT};
@@ -30,18 +34,18 @@ use crate::{
     failure::Failure,
     mounts::{Reachable, View},
     off_thread,
-    store::{AttemptFolder, if_present},
+    store::{AttemptDirectory, if_present},
     trace::Trace,
 };
 
 /// The attempt holds its GPUs for this long while the store is away.
-const PATIENCE: Duration = Duration::from_secs(6 * 3600);
+const TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 
 /// It is on disk, since the agent that started an attempt may not be the one that sees it end.
 #[derive(Serialize, Deserialize)]
 struct Plan {
     user: Identity,
-    link: Link,
+    link: ApiEndpoint,
     is_traced: bool,
     /// On the node, unless the files are in the workspace.
     shared: Option<(PathBuf, AllowList)>,
@@ -60,16 +64,17 @@ struct Plan {
 
 /// This blocks.
 pub(crate) fn plan_saving(
-    folder: &AttemptFolder,
+    directory: &AttemptDirectory,
     launch: &Launch,
     view: &View,
     borrowed: Borrowed,
 ) -> Result<(), Failure> {
     let Some(staging) = &launch.staging else { return Ok(()) };
-    let (files, base) = (&staging.files, staging.files.shared_base(&launch.role));
+    let files = &staging.files;
+    let base = staging.files.shared_base(&launch.role);
     let checkpoint = match &files.checkpoint {
-        Some(Checkpoint::Relative(folder)) if base.is_none() => {
-            Some((folder.clone(), staging.largest_checkpoint))
+        Some(Checkpoint::Relative(directory)) if base.is_none() => {
+            Some((directory.clone(), staging.largest_checkpoint))
         }
         _ => None,
     };
@@ -91,10 +96,10 @@ pub(crate) fn plan_saving(
         borrowed,
         job_goes_on: staging.job_goes_on,
         owes_outputs: staging.owes_outputs,
-        is_repeated: folder.id.number > 1,
+        is_repeated: directory.id.number > 1,
         staged_at: base.is_none().then(SystemTime::now),
     };
-    let file = File::create(folder.to_save())?;
+    let file = File::create(directory.to_save())?;
     io::Write::write_all(&mut &file, &serde_json::to_vec(&plan).map_err(io::Error::other)?)?;
     // After a power cut, what the attempt has left is still to be saved.
     Ok(file.sync_all()?)
@@ -103,12 +108,12 @@ pub(crate) fn plan_saving(
 #[derive(Clone)]
 struct Saver {
     node: Arc<Node>,
-    folder: AttemptFolder,
+    folder: AttemptDirectory,
     plan: Arc<Plan>,
 }
 
 impl Saver {
-    /// `work` runs as the user, in the folder that has the files, and is told what to keep out of.
+    /// `work` runs as the user, in the directory that has the files, and is told what to keep out of.
     /// This blocks.
     fn work<T: Send>(
         &self,
@@ -120,23 +125,23 @@ impl Saver {
         };
         let reachable = Reachable::new(allowed, &self.node.hidden(), &account);
         let (handle, real) = reachable.open(&account, base)??;
-        let hidden = Vec::from_iter(
-            reachable
-                .hidden
-                .iter()
-                .filter_map(|own| Some(own.strip_prefix(&real).ok()?.to_owned())),
-        );
+        let hidden: Vec<_> = reachable
+            .hidden
+            .iter()
+            .filter_map(|own| Some(own.strip_prefix(&real).ok()?.to_owned()))
+            .collect();
         account.act_in(&handle, || work(&hidden))?
     }
 
     async fn list(&self, is_checkpoint: bool) -> Result<Listing, Error> {
-        let (this, plan) = (self.clone(), self.plan.clone());
+        let this = self.clone();
+        let plan = self.plan.clone();
         let list =
             move |hidden: &[PathBuf]| match plan.checkpoint.as_ref().filter(|_| is_checkpoint) {
-                Some((folder, most)) => {
+                Some((directory, most)) => {
                     let is_own = |path: &Path, stamp| plan.borrowed.get(path) != Some(&stamp);
                     Listing::of_results(
-                        std::slice::from_ref(folder),
+                        std::slice::from_ref(directory),
                         &plan.seen_as,
                         hidden,
                         *most,
@@ -163,7 +168,9 @@ impl Saver {
         notes: &mut Vec<String>,
         show: &mut impl FnMut(Progress),
     ) -> Result<Bundle, Error> {
-        let (this, total, mut done) = (self.clone(), listing.size, Bytes(0));
+        let this = self.clone();
+        let total = listing.size;
+        let mut done = Bytes(0);
         show(Progress::Saving { done, total });
         let _turn = self.node.transfers.acquire().await.map_err(io::Error::other)?;
         let on_chunk = |size| {
@@ -171,7 +178,7 @@ impl Saver {
             show(Progress::Saving { done, total });
         };
         let link = self.node.with_current_heads(&self.plan.link);
-        let remote = crate::off_thread(|| Remote::new(link, PATIENCE)).await?;
+        let remote = crate::off_thread(|| Remote::new(link, TIMEOUT)).await?;
         let (sent, left_out) = remote
             .send(move |to| this.work(|_| listing.pack(to).map(|()| listing.notes())), on_chunk)
             .await?;
@@ -202,7 +209,8 @@ impl Saver {
         saved: &mut Saved,
         show: &mut impl FnMut(Progress),
     ) -> Result<(), Error> {
-        let (listing, plan) = (self.list(false).await?, &self.plan);
+        let listing = self.list(false).await?;
+        let plan = &self.plan;
         let missing = plan
             .outputs
             .iter()
@@ -218,22 +226,22 @@ impl Saver {
             ));
         }
         // What a failed attempt has left must not pass for the outputs of a success.
-        match listing.is_empty() && !(has_succeeded && plan.is_repeated) {
-            true => saved.notes.extend(listing.notes()),
-            false => {
-                saved.outputs = Some(self.send("outputs", listing, &mut saved.notes, show).await?)
-            }
+        if listing.is_empty() && !(has_succeeded && plan.is_repeated) {
+            saved.notes.extend(listing.notes())
+        } else {
+            saved.outputs = Some(self.send("outputs", listing, &mut saved.notes, show).await?)
         }
         Ok(())
     }
 
     /// Says where the files still are.
     async fn set_aside(&self) -> String {
-        let (folder, node) = (self.folder.clone(), &self.node.name);
+        let directory = self.folder.clone();
+        let node = &self.node.name;
         if self.plan.shared.is_some() {
             return format!("its files are in {}", self.plan.seen_as.display());
         }
-        match off_thread(move || folder.mark_unsaved()).await {
+        match off_thread(move || directory.mark_unsaved()).await {
             Ok(()) => format!(
                 "an admin finds its workspace on {node} for up to {UNSAVED_KEPT}, in {}",
                 self.folder.unsaved.display()
@@ -252,23 +260,31 @@ fn reason(error: Error) -> String {
 
 pub(crate) async fn save(
     node: &Arc<Node>,
-    folder: &AttemptFolder,
+    directory: &AttemptDirectory,
     ended: &mut Ended,
     mut show: impl FnMut(Progress),
 ) {
-    let (file, log, began) = (folder.to_save(), folder.log(), Instant::now());
+    let file = directory.to_save();
+    let log = directory.log();
+    let began = Instant::now();
     let plan = off_thread(move || match if_present(fs::read(file))? {
-        Some(json) if !matches!(verdict::read(&log)?, Verdict::NeverStarted | Verdict::Unable) => {
+        Some(json)
+            if !matches!(
+                exit_marker::read(&log)?,
+                ExitMarker::NeverStarted | ExitMarker::Unable
+            ) =>
+        {
             serde_json::from_slice::<Plan>(&json).map(Some).map_err(io::Error::other)
         }
         _ => Ok(None),
     });
-    let (has_succeeded, mut saved) = (ended.exit == Exit::SUCCESS, Saved::default());
+    let has_succeeded = ended.exit == Exit::SUCCESS;
+    let mut saved = Saved::default();
     let lost = match plan.await {
         Ok(None) => return,
         Err(error) => Some(format!("{} cannot tell what to save: {error}", node.name)),
         Ok(Some(plan)) => {
-            let saver = Saver { node: node.clone(), folder: folder.clone(), plan: plan.into() };
+            let saver = Saver { node: node.clone(), folder: directory.clone(), plan: plan.into() };
             if saver.plan.checkpoint.is_some() && (!has_succeeded || saver.plan.job_goes_on) {
                 saver.checkpoint(&mut saved, &mut show).await;
             }
@@ -279,20 +295,20 @@ pub(crate) async fn save(
         }
     };
     saved.notes.extend(lost.iter().map(|detail| format!("its outputs are not stored: {detail}")));
-    saved.notes.iter_mut().for_each(|note| *note = excerpt(note, DETAIL_CHARACTERS));
+    for note in &mut saved.notes {
+        *note = excerpt(note, DETAIL_CHARACTERS);
+    }
     if let Some(detail) = lost.filter(|_| has_succeeded) {
         ended.exit = Exit::OutputsLost { detail };
     }
     // It has held its GPUs meanwhile.
     ended.ran = ended.ran.map(|(from, until)| (from, until + began.elapsed()));
 
-    let (folder, end, text) = (
-        folder.clone(),
-        ended.log_bytes,
-        String::from_iter(saved.notes.iter().map(|note| format!("remuda: {note}\n"))),
-    );
+    let directory = directory.clone();
+    let end = ended.log_bytes;
+    let text: String = saved.notes.iter().map(|note| format!("remuda: {note}\n")).collect();
     ended.saved = Some(saved.into());
-    match off_thread(move || folder.add_to_log(end, &text)).await {
+    match off_thread(move || directory.add_to_log(end, &text)).await {
         Ok(end) => ended.log_bytes = end,
         Err(error) => tracing::warn!("the notes on an attempt's files are not in its log: {error}"),
     }

@@ -10,24 +10,25 @@ use std::{
 };
 
 use futures_util::stream;
-use remuda_bundles::{Error, Remote, Stamp, consume, make_folders, unpack};
+use remuda_bundles::{Error, Remote, Stamp, consume, make_directories, unpack};
 use remuda_common::{
-    bundle::{Bundle, Digest},
-    control::{Inheritance, Launch, Progress, Staging},
-    ending::NextTry,
-    files::{CONTENT, InnerPath, Input, Source, Upload, Workspace},
-    mistake::Mistake,
-    units::Bytes,
+    base::{error::UserError, units::Bytes},
+    job::{
+        bundle::{Bundle, Digest},
+        ending::NextTry,
+        files::{CONTENT, InnerPath, Input, Source, Upload, Workspace},
+    },
+    protocol::agent::{Launch, Progress, Staging, UpstreamArtifacts},
 };
 use reqwest::Method;
 
 use super::{Desk, git, inputs};
-use crate::{Node, failure::Failure, off_thread, store::AttemptFolder, trace::Trace};
+use crate::{Node, failure::Failure, off_thread, store::AttemptDirectory, trace::Trace};
 
 /// After this, another node may have a better way to the store.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Files, links and folders of the checkpoint that other tasks of the gang have saved. Unless they change, this task
+/// Files, links and directories of the checkpoint that other tasks of the gang have saved. Unless they change, this task
 /// does not save them again, or no file could ever be deleted from a checkpoint.
 pub(crate) type Borrowed = BTreeMap<PathBuf, Option<Stamp>>;
 
@@ -44,7 +45,7 @@ fn failure(what: impl Display) -> impl FnOnce(Error) -> Failure {
 }
 
 fn bundle_of(upload: &Upload) -> Result<Bundle, Error> {
-    Ok(upload.bundle.ok_or_else(|| Mistake::new("it was never uploaded"))?)
+    Ok(upload.bundle.ok_or_else(|| UserError::new("it was never uploaded"))?)
 }
 
 struct Stager<'a, Show> {
@@ -59,7 +60,7 @@ struct Stager<'a, Show> {
 
 pub(crate) async fn stage(
     node: &Arc<Node>,
-    folder: &AttemptFolder,
+    directory: &AttemptDirectory,
     launch: &Arc<Launch>,
     trace: &Trace,
     show: impl FnMut(Progress),
@@ -69,11 +70,11 @@ pub(crate) async fn stage(
     };
     let link = launch.link.clone();
     let remote =
-        crate::off_thread(|| Remote::new(link, PATIENCE)).await.map_err(failure("the store"))?;
-    let desk = Desk { user: launch.user.clone(), folder: folder.workspace() };
+        crate::off_thread(|| Remote::new(link, TIMEOUT)).await.map_err(failure("the store"))?;
+    let desk = Desk { user: launch.user.clone(), folder: directory.workspace() };
     let mut stager = Stager { node, desk, remote, trace, show, done: Bytes(0), total: Bytes(0) };
     // Asked even where nothing is expected, so that no job runs whose outputs could not be sent.
-    let Inheritance { outputs, checkpoints } =
+    let UpstreamArtifacts { outputs, checkpoints } =
         stager.inheritance().await.map_err(failure("its inputs"))?;
     let uploads = files.uploads().into_iter().filter_map(|upload| upload.bundle);
     stager.total = uploads
@@ -106,12 +107,12 @@ pub(crate) async fn stage(
 }
 
 impl<Show: FnMut(Progress)> Stager<'_, Show> {
-    async fn inheritance(&mut self) -> Result<Inheritance, Error> {
+    async fn inheritance(&mut self) -> Result<UpstreamArtifacts, Error> {
         (self.show)(Progress::Staging { done: Bytes(0), total: Bytes(0) });
         let answer =
             self.remote.call(|| self.remote.request(Method::GET, "agent/inheritance")).await?;
         let answer = answer
-            .ok_or_else(|| Mistake::new("a job that it takes outputs from is no longer known"))?;
+            .ok_or_else(|| UserError::new("a job that it takes outputs from is no longer known"))?;
         Ok(serde_json::from_slice(&answer).map_err(io::Error::other)?)
     }
 
@@ -121,7 +122,8 @@ impl<Show: FnMut(Progress)> Stager<'_, Show> {
         digest: Digest,
         may_cache: bool,
     ) -> Result<(bytes::Bytes, bool), Error> {
-        let (node, user) = (self.node.clone(), self.desk.user.name.clone());
+        let node = self.node.clone();
+        let user = self.desk.user.name.clone();
         let of_thread = (node.clone(), user.clone());
         let cached = off_thread(move || {
             let mut content = Vec::new();
@@ -157,7 +159,9 @@ impl<Show: FnMut(Progress)> Stager<'_, Show> {
         work: impl FnOnce(&mut dyn Read) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let _turn = self.node.transfers.acquire().await.map_err(io::Error::other)?;
-        let (desk, trace, mut cached) = (self.desk.clone(), self.trace, Bytes(0));
+        let desk = self.desk.clone();
+        let trace = self.trace;
+        let mut cached = Bytes(0);
         // One that does not fit would only push all else out.
         let may_cache = bundle.size <= self.node.cache.limit;
         let chunks =
@@ -193,7 +197,8 @@ impl<Show: FnMut(Progress)> Stager<'_, Show> {
                     written.extend(stamp.is_some_and(Stamp::is_written).then_some(whole));
                     counts.then(|| path.to_owned())
                 };
-                unpack(content, &make_folders(".".as_ref(), to.path())?, place).map(|()| written)
+                unpack(content, &make_directories(".".as_ref(), to.path())?, place)
+                    .map(|()| written)
             };
             written = self.read(&what, bundle, work).await?;
         }
@@ -201,7 +206,8 @@ impl<Show: FnMut(Progress)> Stager<'_, Show> {
     }
 
     async fn input(&mut self, input: &Input) -> Result<(), Error> {
-        let (what, own) = (input.source.to_string(), input.clone());
+        let what = input.source.to_string();
+        let own = input.clone();
         match &input.source {
             Source::Job(_) => Ok(()),
             Source::Url(url) => {
@@ -225,7 +231,7 @@ impl<Show: FnMut(Progress)> Stager<'_, Show> {
                         .transpose()?
                         .filter(|entry| entry.header().entry_type().is_file());
                     let mut file = first.ok_or_else(|| {
-                        Mistake::new("it is no single file, to check or to unpack")
+                        UserError::new("it is no single file, to check or to unpack")
                     })?;
                     let mode = file.header().mode()?;
                     inputs::place(&mut file, &own, mode, None)

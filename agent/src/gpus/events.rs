@@ -3,7 +3,10 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use remuda_common::{health::Symptom, ids::GpuUuid, limits::DETAIL_CHARACTERS, mistake::excerpt};
+use remuda_common::{
+    base::{error::excerpt, ids::GpuUuid, limits::DETAIL_CHARACTERS},
+    node::gpu_fault::GpuFault,
+};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::Child,
@@ -83,7 +86,7 @@ async fn hear(node: &Arc<Node>, child: &mut Child) -> anyhow::Result<()> {
                             && Some(reading.instance?[0]) == gpu_instance;
                         is_it.then(|| reading.gpu.uuid.clone())
                     });
-                incidents::raise(node, card, slice, Symptom::Xid(xid));
+                incidents::raise(node, card, slice, GpuFault::Xid(xid));
                 if MAY_NEED_RECOVERY.contains(&xid) {
                     node.probe_now.notify_one();
                 }

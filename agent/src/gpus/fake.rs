@@ -3,12 +3,14 @@
 use std::str::FromStr;
 
 use remuda_common::{
-    ids::NodeName,
-    inventory::Gpu,
-    mistake::{Mistake, excerpt, quoted},
-    telemetry::GpuReading,
-    time::Timestamp,
-    units::{Bytes, Cpus},
+    base::{
+        error::{UserError, excerpt, quoted},
+        ids::NodeName,
+        time::Timestamp,
+        units::{Bytes, Cpus},
+    },
+    node::inventory::Gpu,
+    protocol::telemetry::GpuReading,
 };
 
 use super::Probe;
@@ -24,11 +26,11 @@ pub struct FakeGpus {
 }
 
 impl FromStr for FakeGpus {
-    type Err = Mistake;
+    type Err = UserError;
 
-    fn from_str(text: &str) -> Result<Self, Mistake> {
+    fn from_str(text: &str) -> Result<Self, UserError> {
         let malformed = || {
-            Mistake::new(format!("{} does not describe 1 to {MOST} GPUs", quoted(text)))
+            UserError::new(format!("{} does not describe 1 to {MOST} GPUs", quoted(text)))
                 .hint("write a count such as `4`, or a list such as `A100:80G:4,T4:16G:1`")
         };
         let mut gpus = Vec::new();

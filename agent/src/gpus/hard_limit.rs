@@ -5,9 +5,8 @@ use std::{io, process::Stdio, sync::Arc};
 
 use anyhow::{Context, ensure};
 use remuda_common::{
-    control::{Assignment, Launch},
-    limits::DETAIL_CHARACTERS,
-    mistake::excerpt,
+    base::{error::excerpt, limits::DETAIL_CHARACTERS},
+    protocol::agent::{Assignment, Launch},
 };
 use tokio::time::timeout;
 
@@ -61,8 +60,8 @@ pub(crate) async fn impose(
     assignment: &Assignment,
     pid: Option<i64>,
 ) -> io::Result<()> {
-    let folder = node.store.attempt(assignment.id);
-    let for_thread = folder.clone();
+    let directory = node.store.attempt(assignment.id);
+    let for_thread = directory.clone();
     if !off_thread(move || for_thread.is_command_held()).await {
         return Ok(());
     }
@@ -77,5 +76,5 @@ pub(crate) async fn impose(
     if still_runs && node.hard_limit_failure.send_replace(failure.clone()) != failure {
         node.probe_now.notify_one();
     }
-    off_thread(move || folder.release_command()).await
+    off_thread(move || directory.release_command()).await
 }

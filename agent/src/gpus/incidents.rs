@@ -9,9 +9,8 @@ use std::{
 };
 
 use remuda_common::{
-    health::{Incident, Symptom},
-    ids::GpuUuid,
-    time::Timestamp,
+    base::{ids::GpuUuid, time::Timestamp},
+    node::gpu_fault::{GpuFault, Incident},
 };
 use serde::{Deserialize, Serialize};
 
@@ -73,12 +72,12 @@ impl Incidents {
         now: Timestamp,
         card: GpuUuid,
         slice: Option<GpuUuid>,
-        symptom: Symptom,
+        symptom: GpuFault,
     ) -> bool {
         let is_same = |known: &Incident| {
             (&known.card, &known.slice, known.symptom) == (&card, &slice, symptom)
         };
-        if let Symptom::Xid(xid) = symptom {
+        if let GpuFault::Xid(xid) = symptom {
             let (count, at) = self.xids.entry((card.clone(), xid)).or_insert((0, now));
             *count += 1;
             if *count > 1 && slice.is_none() && now < *at + REPEATS_AFTER {
@@ -87,14 +86,14 @@ impl Incidents {
             *at = now;
         }
         self.unheard.retain(|known| !is_same(known));
-        // By the clock, so that numbers still rise after the state folder has been emptied.
+        // By the clock, so that numbers still rise after the state directory has been emptied.
         self.last_number = (self.last_number + 1).max(now.millis().unsigned_abs());
         self.unheard.push(Incident { number: self.last_number, card, slice, symptom });
         true
     }
 }
 
-pub(crate) fn raise(node: &Node, card: GpuUuid, slice: Option<GpuUuid>, symptom: Symptom) {
+pub(crate) fn raise(node: &Node, card: GpuUuid, slice: Option<GpuUuid>, symptom: GpuFault) {
     if node
         .incidents
         .send_if_modified(|incidents| incidents.add(crate::now(), card.clone(), slice, symptom))
@@ -107,8 +106,8 @@ pub(crate) async fn keep_on_disk(node: &Arc<Node>) -> anyhow::Result<()> {
     let mut incidents = node.incidents.subscribe();
     loop {
         incidents.changed().await?;
-        let (json, path) =
-            (serde_json::to_vec(&*incidents.borrow_and_update())?, file(&node.store.root));
+        let json = serde_json::to_vec(&*incidents.borrow_and_update())?;
+        let path = file(&node.store.root);
         if let Err(error) = off_thread(move || replace(&path, &json, 0o600)).await {
             tracing::warn!("a restart of the agent may lose a GPU's incident: {error}");
         }
@@ -121,16 +120,18 @@ mod tests {
 
     #[test]
     fn a_flood_of_one_xid_leaves_the_graver_one_before_it() {
-        let (mut incidents, card) = (Incidents::default(), "GPU-a".parse::<GpuUuid>().unwrap());
+        let mut incidents = Incidents::default();
+        let card = "GPU-a".parse::<GpuUuid>().unwrap();
         let at = Timestamp::from_millis;
-        incidents.add(at(5), card.clone(), None, Symptom::Xid(62));
+        incidents.add(at(5), card.clone(), None, GpuFault::Xid(62));
         for millis in 5..10_000 {
-            incidents.add(at(millis), card.clone(), None, Symptom::Xid(13));
+            incidents.add(at(millis), card.clone(), None, GpuFault::Xid(13));
         }
-        let symptoms = |of: &Incidents| Vec::from_iter(of.to_report().iter().map(|it| it.symptom));
-        assert_eq!(symptoms(&incidents), [Symptom::Xid(62), Symptom::Xid(13)]);
+        let symptoms =
+            |of: &Incidents| of.to_report().iter().map(|it| it.symptom).collect::<Vec<_>>();
+        assert_eq!(symptoms(&incidents), [GpuFault::Xid(62), GpuFault::Xid(13)]);
         assert_eq!(incidents.xids[&(card, 13)].0, 9995);
         incidents.forget_up_to(5);
-        assert_eq!(symptoms(&incidents), [Symptom::Xid(13)]);
+        assert_eq!(symptoms(&incidents), [GpuFault::Xid(13)]);
     }
 }

@@ -7,10 +7,12 @@ use std::{
 };
 
 use remuda_common::{
-    health::{CONTAINED_ECC_XID, Symptom},
-    ids::{AttemptId, GpuUuid},
-    telemetry::{GpuProcess, ProcessOwner},
-    units::{Bytes, Span},
+    base::{
+        ids::{AttemptId, GpuUuid},
+        units::{Bytes, Seconds},
+    },
+    node::gpu_fault::{CONTAINED_ECC_XID, GpuFault},
+    protocol::telemetry::{GpuProcess, ProcessOwner},
 };
 use tokio::time::{Instant, sleep, timeout};
 
@@ -22,19 +24,20 @@ use crate::{
 
 /// While a task is new or has only a part of its GPU, and while something is left on a GPU.
 const CLOSELY: Duration = Duration::from_secs(2);
-const NEW_FOR: Span = Span::minutes(1);
+const NEW_FOR: Seconds = Seconds::minutes(1);
 const TICK: Duration = Duration::from_millis(250);
 const KILL_DEADLINE: Duration = Duration::from_secs(5);
 /// So long an ended attempt is kept back, while its processes leave its GPUs.
 const LEAVING_TIME: Duration = Duration::from_secs(5);
 /// A contained error is counted as uncorrectable too.
-const XID_EXPLAINS_FOR: Span = Span::minutes(2);
+const XID_EXPLAINS_FOR: Seconds = Seconds::minutes(2);
 
 /// `capacity` is the host's memory for jobs.
 pub(crate) async fn run(node: &Arc<Node>, capacity: Bytes) -> anyhow::Result<()> {
     let mut lookout =
         Lookout { node, capacity, prober: Prober::default(), owners: Owners::default() };
-    let (mut baseline, mut doubts) = (Baseline::default(), BTreeSet::new());
+    let mut baseline = Baseline::default();
+    let mut doubts = BTreeSet::new();
     baseline.uncorrectable_errors = node.incidents.borrow().uncorrectable_errors.clone();
     loop {
         let mut probe = lookout.look().await;
@@ -55,8 +58,8 @@ pub(crate) async fn run(node: &Arc<Node>, capacity: Bytes) -> anyhow::Result<()>
                 .xids
                 .get(&(card.clone(), CONTAINED_ECC_XID))
                 .map(|(_, at)| *at);
-            let recently = Span(XID_EXPLAINS_FOR.0 + node.config.limits.usage_every.0);
-            if symptom != Symptom::UncorrectableEcc
+            let recently = Seconds(XID_EXPLAINS_FOR.0 + node.config.limits.usage_every.0);
+            if symptom != GpuFault::UncorrectableEcc
                 || contained.is_none_or(|at| at + recently < crate::now())
             {
                 incidents::raise(node, card, None, symptom);
@@ -89,7 +92,8 @@ struct Lookout<'a> {
 
 impl Lookout<'_> {
     async fn look(&mut self) -> Probe {
-        let (node, config) = (self.node, &self.node.config);
+        let node = self.node;
+        let config = &self.node.config;
         let number = node.probes_begun.fetch_add(1, Ordering::Relaxed) + 1;
         let mut probe = match &config.fake_gpus {
             Some(fake) => fake.probe(&node.name, &node.running.borrow(), crate::now()),
@@ -114,7 +118,8 @@ impl Lookout<'_> {
 }
 
 async fn pause(node: &Node, has_leftovers: bool) {
-    let (began, usual) = (Instant::now(), node.config.limits.usage_every.duration());
+    let began = Instant::now();
+    let usual = node.config.limits.usage_every.duration();
     let needs_watching = |task: &Task| {
         task.assignment.gpu_memory_limit.is_some() || crate::now() < task.since + NEW_FOR
     };
@@ -168,9 +173,9 @@ fn visitor<'a>(process: &GpuProcess, gpu: &GpuUuid, running: &'a Running) -> Opt
 }
 
 async fn stop_for_memory(node: &Node, task: &Task, used: Bytes) {
-    let folder = node.store.attempt(task.assignment.id);
+    let directory = node.store.attempt(task.assignment.id);
     let stop = async {
-        off_thread(move || folder.note_excess(used)).await?;
+        off_thread(move || directory.note_excess(used)).await?;
         anyhow::Ok(timeout(KILL_DEADLINE, node.engine.signal(&task.container, "SIGKILL")).await??)
     };
     if let Err(error) = stop.await {

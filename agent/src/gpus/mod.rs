@@ -13,13 +13,9 @@ pub(crate) mod test;
 use std::{path::Path, process::Stdio};
 
 use remuda_common::{
-    cuda::CudaVersion,
-    health::Symptom,
-    ids::GpuUuid,
-    limits::DETAIL_CHARACTERS,
-    mistake::excerpt,
-    telemetry::{GpuProcess, GpuReading},
-    units::Span,
+    base::{error::excerpt, ids::GpuUuid, limits::DETAIL_CHARACTERS, units::Seconds},
+    node::{cuda::CudaVersion, gpu_fault::GpuFault},
+    protocol::telemetry::{GpuProcess, GpuReading},
 };
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -54,7 +50,7 @@ pub struct Probe {
     /// Every card that is not listed is known to be gone.
     pub is_complete: bool,
     /// What the readings themselves show to be wrong with cards.
-    pub symptoms: Vec<(GpuUuid, Symptom)>,
+    pub symptoms: Vec<(GpuUuid, GpuFault)>,
     /// Counts an agent's probes, as they begin.
     #[serde(skip)]
     pub(crate) number: u64,
@@ -101,7 +97,7 @@ pub struct Prober {
 }
 
 impl Prober {
-    pub async fn probe(&mut self, library: Option<&Path>, deadline: Span) -> Probe {
+    pub async fn probe(&mut self, library: Option<&Path>, deadline: Seconds) -> Probe {
         match self.run_child(library, deadline).await {
             Ok(Some(probe)) => probe,
             Ok(None) => Probe::failed(&format!(
@@ -114,7 +110,7 @@ impl Prober {
     async fn run_child(
         &mut self,
         library: Option<&Path>,
-        deadline: Span,
+        deadline: Seconds,
     ) -> anyhow::Result<Option<Probe>> {
         if let Some(stuck) = &mut self.stuck
             && stuck.try_wait()?.is_none()

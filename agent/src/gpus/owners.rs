@@ -5,9 +5,8 @@ use std::{collections::BTreeMap, fs, time::Duration};
 
 use nix::unistd::{Uid, User};
 use remuda_common::{
-    ids::AttemptId,
-    mistake::excerpt,
-    telemetry::{GpuProcess, ProcessOwner},
+    base::{error::excerpt, ids::AttemptId},
+    protocol::telemetry::{GpuProcess, ProcessOwner},
 };
 use tokio::time::timeout;
 
@@ -71,7 +70,8 @@ fn is_service(facts: &Facts, services: &[String]) -> bool {
 fn mark_outside(process: &mut GpuProcess, facts: &Facts, services: &[String]) {
     let is_service = process.owner == ProcessOwner::Service || is_service(facts, services);
     process.owner = if is_service { ProcessOwner::Service } else { ProcessOwner::Outsider };
-    (process.user, process.command) = (Some(facts.user.clone()), Some(facts.command.clone()));
+    process.user = Some(facts.user.clone());
+    process.command = Some(facts.command.clone());
 }
 
 fn each_process(probe: &mut Probe) -> impl Iterator<Item = &mut GpuProcess> {
@@ -85,7 +85,8 @@ pub fn describe_outsiders(probe: &mut Probe, services: &[String]) {
             if is_service(&facts, services) {
                 process.owner = ProcessOwner::Service;
             }
-            (process.user, process.command) = (Some(facts.user), Some(facts.command));
+            process.user = Some(facts.user);
+            process.command = Some(facts.command);
         }
     }
 }
@@ -100,19 +101,20 @@ pub(crate) struct Owners {
 
 impl Owners {
     pub async fn attribute(&mut self, node: &Node, probe: &mut Probe) {
-        let pids = Vec::from_iter(probe.processes().map(|process| process.pid));
+        let pids: Vec<_> = probe.processes().map(|process| process.pid).collect();
         if probe.is_complete && probe.gpus.iter().all(|reading| reading.processes.is_some()) {
             self.of_tasks.retain(|pid, _| pids.contains(pid));
         }
         // Looking up a user may need a directory server.
         let look = move || {
-            BTreeMap::from_iter(pids.into_iter().filter_map(|pid| Some((pid, facts(pid)?))))
+            pids.into_iter().filter_map(|pid| Some((pid, facts(pid)?))).collect::<BTreeMap<_, _>>()
         };
         let all_facts = self.lookup.within(DEADLINE, look).await.unwrap_or_default();
-        let (mut tenants, mut docker_answers) = (BTreeMap::new(), true);
+        let mut tenants = BTreeMap::new();
+        let mut docker_answers = true;
         for process in each_process(probe) {
-            let (facts, known) =
-                (all_facts.get(&process.pid), self.of_tasks.get(&process.pid).cloned());
+            let facts = all_facts.get(&process.pid);
+            let known = self.of_tasks.get(&process.pid).cloned();
             let container = known
                 .as_ref()
                 .map(|(id, _)| id)
@@ -132,9 +134,9 @@ impl Owners {
                 (Some(Tenant::Attempt { id, is_running }), _) => (id, is_running),
                 (tenant, Some((_, id))) => (id, tenant.is_none()),
                 (Some(Tenant::Other), None) => {
-                    facts
-                        .into_iter()
-                        .for_each(|facts| mark_outside(process, facts, &node.config.gpu_services));
+                    if let Some(facts) = facts {
+                        mark_outside(process, facts, &node.config.gpu_services);
+                    }
                     continue;
                 }
                 (None, None) => continue,

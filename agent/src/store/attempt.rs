@@ -1,4 +1,4 @@
-//! One attempt's part of the state folder. Everything here blocks.
+//! One attempt's part of the state directory. Everything here blocks.
 
 use std::{
     fs::{self, File, Permissions},
@@ -8,8 +8,11 @@ use std::{
 };
 
 use nix::fcntl::OFlag;
-use remuda_common::{ids::AttemptId, spec::Identity, units::Bytes};
-use remuda_init::{
+use remuda_common::{
+    base::{ids::AttemptId, units::Bytes},
+    job::spec::Identity,
+};
+use remuda_wire::{
     frame::Frames,
     reader::Reader,
     setup::{HOLD, SECRETS},
@@ -19,7 +22,7 @@ use remuda_init::{
 use super::{UNSAVED, if_present, remove_tree};
 use crate::meter::Meter;
 
-/// Both are in an attempt's log folder, which is the job's to write, and so trusted in nothing.
+/// Both are in an attempt's log directory, which is the job's to write, and so trusted in nothing.
 pub(crate) const WARNING: &str = "warning";
 pub(crate) const REMAINING: &str = "remaining";
 
@@ -39,14 +42,14 @@ fn give(path: &Path, user: &Identity) -> io::Result<()> {
 }
 
 #[derive(Clone)]
-pub(crate) struct AttemptFolder {
+pub(crate) struct AttemptDirectory {
     pub(super) root: PathBuf,
     pub pins: PathBuf,
     pub unsaved: PathBuf,
     pub id: AttemptId,
 }
 
-impl AttemptFolder {
+impl AttemptDirectory {
     pub fn log(&self) -> PathBuf {
         self.root.join("log")
     }
@@ -70,13 +73,13 @@ impl AttemptFolder {
     /// Afresh, apart from the log.
     pub fn create(&self, user: &Identity, log_limit: Bytes) -> io::Result<()> {
         self.clear()?;
-        for folder in ["home", "run", "space", "tmp", "workspace"]
+        for directory in ["home", "run", "space", "tmp", "workspace"]
             .map(|name| self.scratch(name))
             .into_iter()
             .chain([self.log()])
         {
-            fs::create_dir_all(&folder)?;
-            give(&folder, user)?;
+            fs::create_dir_all(&directory)?;
+            give(&directory, user)?;
         }
         fs::set_permissions(self.scratch("tmp"), Permissions::from_mode(0o1777))?;
         fs::write(self.root.join("log-limit"), log_limit.0.to_string())
@@ -111,7 +114,7 @@ impl AttemptFolder {
         if_present(fs::remove_file(self.scratch("run").join(HOLD))).map(drop)
     }
 
-    /// It is then set aside when the folder is cleared.
+    /// It is then set aside when the directory is cleared.
     pub fn mark_unsaved(&self) -> io::Result<()> {
         File::create(self.scratch(UNSAVED)).map(drop)
     }
@@ -141,9 +144,9 @@ impl AttemptFolder {
     }
 
     pub fn keep_meter(&self, meter: &Meter) -> io::Result<()> {
-        let draft = self.root.join("used.new");
-        fs::write(&draft, serde_json::to_vec(meter)?)?;
-        fs::rename(draft, self.root.join("used"))
+        let builder = self.root.join("used.new");
+        fs::write(&builder, serde_json::to_vec(meter)?)?;
+        fs::rename(builder, self.root.join("used"))
     }
 
     pub fn note_excess(&self, used: Bytes) -> io::Result<()> {
@@ -185,7 +188,7 @@ impl AttemptFolder {
     pub fn clear(&self) -> io::Result<()> {
         crate::mounts::unpin_all(&self.pins)?;
         if self.scratch(UNSAVED).try_exists()? && self.workspace().try_exists()? {
-            // In a folder of its own, whose time says when that was.
+            // In a directory of its own, whose time says when that was.
             remove_tree(&self.unsaved)?;
             fs::create_dir_all(&self.unsaved)?;
             fs::rename(self.workspace(), self.unsaved.join("workspace"))?;

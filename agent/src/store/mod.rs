@@ -1,4 +1,4 @@
-//! The agent's state folder. Everything here blocks, so callers use [`crate::off_thread`].
+//! The agent's state directory. Everything here blocks, so callers use [`crate::off_thread`].
 //!
 //! ```text
 //! credential.json, cluster who this agent is, and whose
@@ -33,17 +33,19 @@ use std::{
 };
 
 use anyhow::Context;
+use remuda_client::files::private_directory;
 use remuda_common::{
-    bundle::Digest,
-    ids::{AttemptId, ClusterId, UserName},
-    mistake::Mistake,
-    units::Bytes,
+    base::{
+        error::UserError,
+        ids::{AttemptId, ClusterId, UserName},
+        units::Bytes,
+    },
+    job::bundle::Digest,
 };
-use remuda_link::files::private_folder;
 
-pub(crate) use remuda_link::files::{if_present, replace};
+pub(crate) use remuda_client::files::{if_present, replace};
 
-pub(crate) use self::attempt::{AttemptFolder, REMAINING, WARNING};
+pub(crate) use self::attempt::{AttemptDirectory, REMAINING, WARNING};
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
@@ -60,18 +62,18 @@ pub(crate) struct Store {
     _lock: File,
 }
 
-pub(crate) fn free_space(folder: &Path) -> io::Result<Bytes> {
-    let disk = nix::sys::statvfs::statvfs(folder)?;
+pub(crate) fn free_space(directory: &Path) -> io::Result<Bytes> {
+    let disk = nix::sys::statvfs::statvfs(directory)?;
     Ok(Bytes(disk.blocks_available().saturating_mul(disk.fragment_size())))
 }
 
-/// Of a folder that a job has had.
-pub(crate) fn remove_tree(folder: &Path) -> io::Result<()> {
-    // Root is not held up by the read-only folders that Go and others leave.
-    if !nix::unistd::geteuid().is_root() && folder.exists() {
-        Command::new("chmod").args(["-fR", "u+rwX"]).arg(folder).status()?;
+/// Of a directory that a job has had.
+pub(crate) fn remove_tree(directory: &Path) -> io::Result<()> {
+    // Root is not held up by the read-only directories that Go and others leave.
+    if !nix::unistd::geteuid().is_root() && directory.exists() {
+        Command::new("chmod").args(["-fR", "u+rwX"]).arg(directory).status()?;
     }
-    if_present(fs::remove_dir_all(folder)).map(drop)
+    if_present(fs::remove_dir_all(directory)).map(drop)
 }
 
 /// Makes a file, whole or not at all, unless it is already there.
@@ -80,23 +82,23 @@ fn keep(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
 }
 
 /// The file is named for its content, so an upgrade never changes it under a running container.
-pub(crate) fn install_init(folder: &Path) -> io::Result<PathBuf> {
-    let init = folder.join(format!("init-{:08x}", crc32fast::hash(INIT)));
+pub(crate) fn install_init(directory: &Path) -> io::Result<PathBuf> {
+    let init = directory.join(format!("init-{:08x}", crc32fast::hash(INIT)));
     keep(&init, INIT, 0o555)?;
     Ok(init)
 }
 
 impl Store {
     pub fn open(root: &Path) -> anyhow::Result<Self> {
-        for folder in ["attempts", "cache", "pins", "private-images", PULLED_IMAGES, UNSAVED] {
-            private_folder(root).and_then(|()| private_folder(&root.join(folder)))?;
+        for directory in ["attempts", "cache", "pins", "private-images", PULLED_IMAGES, UNSAVED] {
+            private_directory(root).and_then(|()| private_directory(&root.join(directory)))?;
         }
         let root = root.canonicalize()?;
         let lock = File::create(root.join(LOCK))?;
         lock.try_lock().context("another agent is using it")?;
         let init = install_init(&root)?;
-        let (boot_id, facts) =
-            (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, lock.metadata()?);
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        let facts = lock.metadata()?;
         let place = format!(
             "{boot_id} {} {} {}",
             facts.dev(),
@@ -118,7 +120,7 @@ impl Store {
                 "to move it, remove the containers labelled remuda.cluster={own}, then {}",
                 self.root.display()
             );
-            return Err(Mistake::new(fault).hint(hint).into());
+            return Err(UserError::new(fault).hint(hint).into());
         }
         Ok(())
     }
@@ -146,10 +148,10 @@ impl Store {
         ids.filter_map(Result::transpose).collect()
     }
 
-    pub fn attempt(&self, id: AttemptId) -> AttemptFolder {
+    pub fn attempt(&self, id: AttemptId) -> AttemptDirectory {
         let own = |kind: &str| self.root.join(kind).join(id.to_string());
         // One for each task, so that one that is preempted often does not fill the disk.
         let unsaved = self.root.join(UNSAVED).join(format!("{}-{}", id.job, id.task));
-        AttemptFolder { root: own("attempts"), pins: own("pins"), unsaved, id }
+        AttemptDirectory { root: own("attempts"), pins: own("pins"), unsaved, id }
     }
 }

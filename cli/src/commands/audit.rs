@@ -1,6 +1,6 @@
 //! `audit`.
 
-use remuda_common::audit::{AuditEntry, AuditFilter};
+use remuda_common::api::audit::{AuditEntry, AuditFilter};
 
 use crate::{
     client::Client,

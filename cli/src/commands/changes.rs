@@ -1,13 +1,17 @@
 //! `cancel`, `hold`, `release`, `update` and `retry`.
 
 use remuda_common::{
-    api::{JobState, JobSummary, JobView},
-    draft,
-    ids::{ClassName, JobId, UserName},
-    mistake::Mistake,
-    pipeline::{Retry, Update},
-    policy::is_like,
-    units::Span,
+    api::{
+        job_updates::{JobUpdate, RetryRequest},
+        jobs::{JobSummary, JobView},
+    },
+    base::{
+        error::UserError,
+        ids::{ClassName, JobId, UserName},
+        units::Seconds,
+        wildcard::is_like,
+    },
+    job::{spec, state::JobState},
 };
 
 use super::{jobs, submit};
@@ -60,7 +64,7 @@ impl Selection {
         }
         if let Some(state) = self.state.filter(|state| state.is_final()) {
             return Err(
-                Mistake::new(format!("a job that is {state} can no longer be changed")).into()
+                UserError::new(format!("a job that is {state} can no longer be changed")).into()
             );
         }
         let mut jobs = jobs::fetch_all(client, self.user.is_some(), false).await?;
@@ -123,11 +127,11 @@ pub async fn for_each(
 pub struct UpdateArgs {
     #[arg(required = true, value_name = "ID")]
     ids: Vec<JobId>,
-    #[arg(long, value_name = "N", allow_hyphen_values = true, value_parser = draft::priority)]
+    #[arg(long, value_name = "N", allow_hyphen_values = true, value_parser = spec::priority)]
     priority: Option<i32>,
     /// The whole time limit, which counts from the job's start
     #[arg(long, value_name = "DURATION")]
-    time: Option<Span>,
+    time: Option<Seconds>,
     #[arg(long)]
     class: Option<ClassName>,
 }
@@ -136,7 +140,7 @@ pub async fn update(
     client: &Client,
     UpdateArgs { ids, priority, time, class }: UpdateArgs,
 ) -> anyhow::Result<()> {
-    let update = Update { priority, time_limit: time, class };
+    let update = JobUpdate { priority, time_limit: time, class };
     let change = async |id| {
         let JobView { summary: job, spec, .. } =
             client.call(client.post(&format!("jobs/{id}/update")).json(&update)).await?;
@@ -158,7 +162,7 @@ pub struct RetryArgs {
     failed: bool,
     /// In place of its time limit
     #[arg(long, value_name = "DURATION")]
-    time: Option<Span>,
+    time: Option<Seconds>,
     #[command(flatten)]
     format: Format,
 }
@@ -171,7 +175,7 @@ pub async fn retry(
     let submitted = submit::send(
         client,
         &format!("jobs/{id}/retry"),
-        &Retry { failed, time_limit: time, origin },
+        &RetryRequest { failed, time_limit: time, origin },
     )
     .await?;
     format.print(&submitted, |submitted| submitted.id.to_string())

@@ -2,7 +2,13 @@
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use remuda_common::api::{GpuState, GpuView, NodeView, Status};
+use remuda_common::{
+    api::{
+        nodes::{GpuView, NodeView},
+        status::Status,
+    },
+    node::state::GpuState,
+};
 
 use crate::{
     client::Client,
@@ -10,12 +16,13 @@ use crate::{
 };
 
 fn notes(node: &NodeView) -> impl Iterator<Item = String> {
-    let (cpus, memory) = (node.outside_cpus, node.outside_memory_bytes);
+    let cpus = node.outside_cpus;
+    let memory = node.outside_memory_bytes;
     let outside = [
-        (cpus.0 > 0).then(|| remuda_common::text::counted(cpus, "CPU")),
+        (cpus.0 > 0).then(|| remuda_common::base::text::counted(cpus, "CPU")),
         (memory.0 > 0).then(|| format!("{memory} of memory")),
     ];
-    let outside = Vec::from_iter(outside.into_iter().flatten()).join(" and ");
+    let outside = outside.into_iter().flatten().collect::<Vec<_>>().join(" and ");
     let notes = [
         node.fake.then(|| "fake".to_owned()),
         node.reason.clone(),

@@ -9,7 +9,7 @@ use std::{
 };
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use remuda_common::{joining::Protocol, maintenance::LogLevel};
+use remuda_common::{node::maintenance::LogLevel, protocol::enrollment::Protocol};
 use remuda_coordinator::{Coordinator, End, founding};
 use tracing_subscriber::{
     EnvFilter, Registry, layer::SubscriberExt, reload, util::SubscriberInitExt,
@@ -74,7 +74,7 @@ pub async fn nats() -> anyhow::Result<()> {
 
 pub async fn coordinator(args: Args) -> anyhow::Result<()> {
     let file = args.config.unwrap_or(Places::find().coordinator_file);
-    let text = files::read_text(&file, files::LARGEST_CONFIG)?;
+    let text = files::read_text(&file, files::MAX_CONFIG)?;
     let mut config: remuda_coordinator::Config = files::parse_toml(&text, &file)?;
     config.check().map_err(|mistake| mistake.at(file.display()))?;
     config.text = Some(text);
@@ -84,7 +84,8 @@ pub async fn coordinator(args: Args) -> anyhow::Result<()> {
     let listener = remuda_coordinator::listen(config.listen).await?.into_std()?;
     until_stopped(async {
         loop {
-            let (config, listener) = (config.clone(), listener.try_clone()?);
+            let config = config.clone();
+            let listener = listener.try_clone()?;
             // On a runtime of its own, so that nothing of a leader that has stood down runs on.
             let life = tokio::task::spawn_blocking(move || {
                 let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
@@ -105,8 +106,8 @@ async fn coordinate(
     config: remuda_coordinator::Config,
     listener: std::net::TcpListener,
 ) -> anyhow::Result<End> {
-    let (login_file, listener) =
-        (config.state_dir.join(login::FILE), tokio::net::TcpListener::from_std(listener)?);
+    let login_file = config.state_dir.join(login::FILE);
+    let listener = tokio::net::TcpListener::from_std(listener)?;
     let mut coordinator = Coordinator::start(config, listener, founding::root()).await?;
     if let Err(end) = coordinator.until_it_serves().await {
         return Ok(end);
@@ -127,7 +128,7 @@ pub async fn agent(args: Args) -> anyhow::Result<()> {
     let places = Places::find();
     let file = args.config.unwrap_or(places.agent_file);
     let mut config: remuda_agent::Config = files::read_toml(&file)?;
-    config.check().map_err(|mistake| mistake.at(file.display()))?;
+    config.check().map_err(|error| error.at(file.display()))?;
     // The head's keys may be on this machine too.
     config.hidden.extend([places.etc, places.state, file]);
     config.set_log_level = Some(set_log_level);

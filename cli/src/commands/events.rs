@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use remuda_common::{
-    ids::{JobId, NodeName},
-    mistake::excerpt,
-    monitoring::{EVENTS_PER_PAGE, EventFilter, LoggedEvent, News},
-    telemetry::NodeEventKind,
+    api::monitoring::{ClusterEvent, EVENTS_PER_PAGE, EventFilter, LoggedEvent},
+    base::{
+        error::excerpt,
+        ids::{JobId, NodeName},
+    },
+    protocol::telemetry::NodeEventKind,
 };
 
 use crate::{
@@ -36,13 +38,13 @@ pub struct Args {
 
 fn line(event: &LoggedEvent) -> String {
     let (time, subject, what, detail) = match &event.news {
-        News::Job(event) => (
+        ClusterEvent::Job(event) => (
             event.time,
             format!("job {} ({})", event.job, event.user),
             event.state.to_string(),
             event.reason.clone(),
         ),
-        News::Node(event) => {
+        ClusterEvent::Node(event) => {
             let what = match event.kind {
                 NodeEventKind::State => event.state.to_string(),
                 kind => kind.to_string(),
@@ -63,7 +65,8 @@ pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
         EventFilter { node: args.node, job: args.job, after: None, limit: Some(args.last.max(1)) };
     let mut events: Vec<LoggedEvent> = client.call(client.get("events").query(&filter)).await?;
     // Even with `--last 0`, the latest one says where to go on from.
-    (filter.after, filter.limit) = (Some(events.last().map_or(0, |event| event.number)), None);
+    filter.after = Some(events.last().map_or(0, |event| event.number));
+    filter.limit = None;
     events.truncate(args.last);
     if args.format.json && !args.follow {
         return output::print(serde_json::to_string_pretty(&events)?);

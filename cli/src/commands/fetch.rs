@@ -8,14 +8,15 @@ use std::{
 
 use anyhow::Context;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use remuda_bundles::{Error, Reach, Stamp, consume, make_folders, reach, unpack};
+use remuda_bundles::{Error, Reach, Stamp, consume, make_directories, reach, unpack};
 use remuda_common::{
-    bundle::TaskOutputs,
-    files::InnerPath,
-    ids::JobId,
-    mistake::{Mistake, excerpt},
-    text::counted,
-    units::Bytes,
+    base::{
+        error::{UserError, excerpt},
+        ids::JobId,
+        text::counted,
+        units::Bytes,
+    },
+    job::{bundle::TaskOutputs, files::InnerPath},
 };
 
 use crate::{client::Client, output, tasks};
@@ -23,7 +24,7 @@ use crate::{client::Client, output, tasks};
 #[derive(clap::Args)]
 pub struct Args {
     id: JobId,
-    /// Where to put them. By default, `outputs-ID`. Each index of an array gets a folder there
+    /// Where to put them. By default, `outputs-ID`. Each index of an array gets a directory there
     folder: Option<PathBuf>,
     /// Only this task or role, such as `worker.0`, or index of an array
     #[arg(long)]
@@ -36,16 +37,16 @@ struct Tally {
     /// Paths at which a later task has written too.
     clashes: BTreeSet<PathBuf>,
     unmatched: Vec<InnerPath>,
-    /// The tasks ran in one folder, and have each collected the same files.
+    /// The tasks ran in one directory, and have each collected the same files.
     is_shared: bool,
 }
 
 impl Tally {
     /// Whether it counts, at its place.
-    fn admit(&mut self, folder: &InnerPath, path: &Path, stamp: Option<Stamp>) -> bool {
+    fn admit(&mut self, directory: &InnerPath, path: &Path, stamp: Option<Stamp>) -> bool {
         self.unmatched
             .retain(|pattern| reach(pattern.filled("*", "*").path(), path) != Reach::Inside);
-        let place = folder.path().join(path);
+        let place = directory.path().join(path);
         // What a task was only given yields to what another has written.
         match (self.files.get(&place), stamp) {
             (Some(first), Some(later))
@@ -71,27 +72,26 @@ pub async fn run(client: &Client, Args { id, folder, task }: Args) -> anyhow::Re
     let wanted = task.is_some().then(|| BTreeSet::from_iter(wanted));
     let declared = job.spec.as_ref().map(|spec| spec.files.outputs.clone()).unwrap_or_default();
     if declared.is_empty() {
-        return Err(Mistake::new(format!("job {id} declares no outputs"))
+        return Err(UserError::new(format!("job {id} declares no outputs"))
             .hint("name them with `--outputs PATH`, or under `outputs` in the job file")
             .into());
     }
     let mut all: Vec<TaskOutputs> = client.call(client.get(&format!("jobs/{id}/outputs"))).await?;
     all.retain(|outputs| wanted.as_ref().is_none_or(|wanted| wanted.contains(&outputs.task)));
     for TaskOutputs { role, index, notes, .. } in &all {
-        notes
-            .iter()
-            .for_each(|note| output::note(format_args!("{role}.{index}: {}", excerpt(note, 1000))));
+        for note in notes.iter() {
+            output::note(format_args!("{role}.{index}: {}", excerpt(note, 1000)));
+        }
     }
-    let (state, total) = (
-        job.summary.state,
-        all.iter().filter_map(|outputs| outputs.bundle).map(|bundle| bundle.size).sum::<Bytes>(),
-    );
+    let state = job.summary.state;
+    let total =
+        all.iter().filter_map(|outputs| outputs.bundle).map(|bundle| bundle.size).sum::<Bytes>();
     match (total, state.is_final()) {
         (Bytes(0), true) => {
             anyhow::bail!("job {id} has left nothing of {}", output::joined(&declared, ", "))
         }
         (Bytes(0), false) => {
-            return Err(Mistake::new(format!(
+            return Err(UserError::new(format!(
                 "job {id} is {state}, and outputs are collected when a task ends"
             ))
             .hint(format!("`remuda wait {id}` waits for that"))
@@ -105,21 +105,20 @@ pub async fn run(client: &Client, Args { id, folder, task }: Args) -> anyhow::Re
 
     let root = folder.unwrap_or_else(|| format!("outputs-{id}").into());
     fs::create_dir_all(&root).with_context(|| format!("cannot make {}", root.display()))?;
-    let (remote, bar) = (
-        client.store(Some(&job.summary.user))?,
-        output::transfer_bar(format!("fetching job {id}"), total)?,
-    );
+    let remote = client.store(Some(&job.summary.user))?;
+    let bar = output::transfer_bar(format!("fetching job {id}"), total)?;
     let is_shared =
         job.spec.iter().any(|spec| spec.roles.iter().any(|role| !spec.files.has_workspace(role)));
     let mut tally = Tally { unmatched: declared.clone(), is_shared, ..Tally::default() };
     for TaskOutputs { role, index, folder, bundle, .. } in all {
         let Some(bundle) = bundle else { continue };
-        let (root, folder): (_, InnerPath) = (root.clone(), folder.unwrap_or_default().parse()?);
+        let root = root.clone();
+        let folder: InnerPath = folder.unwrap_or_default().parse()?;
         let fetch = async {
             let chunks = stream::iter(remote.manifest(bundle).await?.0)
                 .then(|(digest, _)| remote.chunk(digest));
             let work = move |content: &mut (dyn std::io::Read + Send)| {
-                unpack(content, &make_folders(&root, folder.path())?, |path, stamp| {
+                unpack(content, &make_directories(&root, folder.path())?, |path, stamp| {
                     tally.admit(&folder, path, stamp).then(|| path.into())
                 })
                 .map(|()| tally)
@@ -136,13 +135,12 @@ pub async fn run(client: &Client, Args { id, folder, task }: Args) -> anyhow::Re
         "job {id} has left nothing of {}",
         output::joined(&declared, ", ")
     );
-    tally
-        .unmatched
-        .iter()
-        .for_each(|pattern| output::note(format_args!("nothing was left of {pattern}")));
+    for pattern in &tally.unmatched {
+        output::note(format_args!("nothing was left of {pattern}"));
+    }
     if let Some(first) = tally.clashes.first() {
-        let (count, first) =
-            (counted(tally.clashes.len(), "path"), excerpt(&first.to_string_lossy(), 200));
+        let count = counted(tally.clashes.len(), "path");
+        let first = excerpt(&first.to_string_lossy(), 200);
         output::note(format_args!(
             "several tasks have left {count}, such as {first}; these are the first task's, and `--task` fetches another's"
         ));

@@ -9,9 +9,9 @@ use std::{
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::{ProgressBar, ProgressFinish};
 use remuda_common::{
-    api::{JobState, JobSummary, JobView},
-    ending::Ending,
-    ids::JobId,
+    api::jobs::{JobSummary, JobView},
+    base::ids::JobId,
+    job::{ending::Ending, state::JobState},
 };
 use tokio::{
     sync::oneshot,
@@ -27,7 +27,7 @@ use crate::{
 
 pub const RETRY_AFTER: Duration = Duration::from_millis(250);
 /// How long to keep asking for the rest of the log of a job that has ended.
-const LOG_PATIENCE: Duration = Duration::from_secs(60);
+const LOG_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Each takes a connection.
 const TASKS_AT_ONCE: usize = 128;
@@ -167,8 +167,9 @@ async fn follow(
     mut show: impl FnMut(&JobSummary),
     before_output: impl Fn(),
 ) -> anyhow::Result<(JobSummary, Option<client::Error>)> {
-    let (ended, begun_tasks, (tell, begun)) =
-        (Cell::new(false), Cell::new(u32::MAX), oneshot::channel());
+    let ended = Cell::new(false);
+    let begun_tasks = Cell::new(u32::MAX);
+    let (tell, begun) = oneshot::channel();
     let watch = async {
         let mut tell = Some(tell);
         let job = until_ended(client, id, |job| {
@@ -197,7 +198,7 @@ async fn follow(
                 error @ (client::Error::Failed(_) | client::Error::Gone(_)) => {
                     return Ok(Some(error));
                 }
-                error if ended.get() && outage.length() > LOG_PATIENCE => return Ok(Some(error)),
+                error if ended.get() && outage.length() > LOG_TIMEOUT => return Ok(Some(error)),
                 error => outage.sit_out(error).await?,
             }
         }
@@ -229,7 +230,9 @@ pub async fn logs(
         // Only a refusal counts here, since following waits out a coordinator that is away.
         let refusal = crate::tasks::job_to_look_into(client, id, "log").await.err();
         refusal
-            .filter(|error| matches!(error.downcast_ref(), Some(crate::client::Error::Mistake(_))))
+            .filter(|error| {
+                matches!(error.downcast_ref(), Some(crate::client::Error::UserError(_)))
+            })
             .map_or(Ok(()), Err)?;
         let (_, cut_short) = follow(client, id, task, |_| {}, || {}).await?;
         return cut_short.map_or(Ok(()), |error| Err(error.into()));
@@ -251,9 +254,9 @@ pub async fn logs(
 pub async fn end_with_notes(client: &Client, id: JobId) -> Result<JobSummary, client::Error> {
     let JobView { summary, tasks, spec, .. } = until(client, id, |_| false).await?;
     for task in tasks.iter().filter(|_| spec.is_some()) {
-        task.notes.iter().for_each(|note| {
+        for note in &task.notes {
             output::note(format_args!("job {id}, {}.{}: {note}", task.role, task.index))
-        });
+        }
     }
     Ok(summary)
 }

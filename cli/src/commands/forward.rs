@@ -9,8 +9,8 @@ use std::{
 };
 
 use anyhow::ensure;
-use remuda_common::{api::SessionQuery, ids::JobId};
-use remuda_init::session::Message;
+use remuda_common::{api::jobs::SessionQuery, base::ids::JobId};
+use remuda_wire::session::Message;
 use tokio::{
     net::{TcpListener, TcpStream},
     task::JoinSet,
@@ -43,7 +43,8 @@ pub async fn start(
 }
 
 async fn serve(client: Client, job: JobId, port: u16, listener: TcpListener) -> Infallible {
-    let (mut connections, mut last_trouble) = (JoinSet::new(), String::new());
+    let mut connections = JoinSet::new();
+    let mut last_trouble = String::new();
     loop {
         let trouble = tokio::select! {
             accepted = listener.accept(), if connections.len() < AT_ONCE => match accepted {
@@ -71,7 +72,8 @@ async fn serve(client: Client, job: JobId, port: u16, listener: TcpListener) -> 
 
 /// Others on a login node can reach its loopback too.
 pub async fn require_own_account(local: &TcpStream) -> anyhow::Result<()> {
-    let (theirs, ours) = (local.peer_addr()?.port(), local.local_addr()?.port());
+    let theirs = local.peer_addr()?.port();
+    let ours = local.local_addr()?.port();
     let uid = tokio::task::spawn_blocking(move || uid_of(theirs, ours)).await??;
     ensure!(
         uid == Some(nix::unistd::geteuid().as_raw()),
@@ -107,7 +109,7 @@ fn uid_of(from: u16, to: u16) -> io::Result<Option<u32>> {
     {
         for line in std::fs::read_to_string(table)?.lines() {
             if let [_, local, remote, _, _, _, _, uid, _, inode, ..] =
-                Vec::from_iter(line.split_whitespace())[..]
+                line.split_whitespace().collect::<Vec<_>>()[..]
                 && local.ends_with(&address(from))
                 && remote.ends_with(&address(to))
                 && is_open(inode)

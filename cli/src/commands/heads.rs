@@ -1,6 +1,6 @@
 //! `head`.
 
-use remuda_common::{heads::HeadView, ids::NodeName};
+use remuda_common::{base::ids::NodeName, protocol::heads::HeadView};
 use reqwest::Method;
 
 use crate::{

@@ -19,12 +19,11 @@ use nix::{
     unistd::{getpgrp, tcgetpgrp},
 };
 use remuda_common::{
-    api::{JobState, JobView, SessionQuery},
-    ids::JobId,
-    process::InputKind,
-    units::Bytes,
+    api::jobs::{JobView, SessionQuery},
+    base::{ids::JobId, units::Bytes},
+    job::{process::InputKind, state::JobState},
 };
-use remuda_init::session::{Message, PIECE};
+use remuda_wire::session::{Message, PIECE};
 use tokio::{sync::mpsc, time::sleep};
 
 use super::follow::{self, RETRY_AFTER};
@@ -38,7 +37,7 @@ use crate::{
 const KEPT: Bytes = Bytes::mib(64);
 /// The pause between tries to open a session doubles each time.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+const MAX_PAUSE: Duration = Duration::from_secs(3);
 const LOOK_FOR_THE_FOREGROUND_EVERY: Duration = Duration::from_millis(200);
 
 fn is_in_the_background() -> bool {
@@ -50,7 +49,7 @@ fn may_have_a_pager() -> bool {
     fs::metadata("/dev/stdout").is_ok_and(|output| output.file_type().is_fifo())
 }
 
-/// None for /dev/null and a folder, and for a terminal that another program may be reading.
+/// None for /dev/null and a directory, and for a terminal that another program may be reading.
 pub fn kind() -> Option<InputKind> {
     if io::stdin().is_terminal() {
         return (!is_in_the_background() && !may_have_a_pager()).then_some(InputKind::Terminal);
@@ -197,7 +196,7 @@ pub async fn pass(client: &Client, job: JobId, task: u32) -> anyhow::Error {
         let Ok(mut session) = Session::open(client, job, &query, &Message::Input).await else {
             // The task has only just begun or ended, or the cluster is away.
             sleep(pause).await;
-            pause = LONGEST_PAUSE.min(2 * pause);
+            pause = MAX_PAUSE.min(2 * pause);
             continue;
         };
         pause = SHORTEST_PAUSE;

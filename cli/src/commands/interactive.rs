@@ -10,12 +10,15 @@ use std::{
 
 use futures_util::future::OptionFuture;
 use remuda_common::{
-    api::{JobState, JobView, SessionQuery, Status},
-    draft::Port,
-    ids::JobId,
-    mistake::Mistake,
+    api::{
+        jobs::{JobView, SessionQuery},
+        status::Status,
+    },
+    base::{error::UserError, ids::JobId},
+    job::state::JobState,
 };
-use remuda_init::session::{Exec, Message};
+use remuda_submit::builder::Port;
+use remuda_wire::session::{Exec, Message};
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     sync::mpsc,
@@ -145,9 +148,11 @@ pub async fn exec(
     let query = choose_task(client, id, task.as_deref(), false).await?;
     let terminal =
         (!no_tty && io::stdin().is_terminal() && io::stdout().is_terminal()).then(terminal::size);
-    let env = Vec::from_iter(
-        terminal.and(std::env::var("TERM").ok()).map(|kind| format!("TERM={kind}").into()),
-    );
+    let env: Vec<_> = terminal
+        .and(std::env::var("TERM").ok())
+        .map(|kind| format!("TERM={kind}").into())
+        .into_iter()
+        .collect();
     let session = Session::open(
         client,
         id,
@@ -155,14 +160,15 @@ pub async fn exec(
         &Message::Exec(Exec { command, env, folder: None, terminal }),
     )
     .await?;
-    let (mut interrupts, mut terminations) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupts = signal(SignalKind::interrupt())?;
+    let mut terminations = signal(SignalKind::terminate())?;
     let _raw = terminal.map(|_| terminal::Mode::raw()).transpose()?;
     let interrupted_twice = async {
         interrupts.recv().await;
         interrupts.recv().await;
     };
-    let (mut keyboard, mut shown) = (Keyboard::new(false, Some(Message::Eof)), 0);
+    let mut keyboard = Keyboard::new(false, Some(Message::Eof));
+    let mut shown = 0;
     let code = tokio::select! {
             code = show(session.incoming, &mut shown) => code.map_err(|error| error.context(format!("lost the command in job {id}, which may have ended"))),
             Err(error) = keyboard.type_into(session.outgoing, Some(signal(SignalKind::interrupt())?)) => Err(error.into()),
@@ -178,8 +184,10 @@ async fn use_shell(
     id: JobId,
     at_end: Option<Message>,
 ) -> anyhow::Result<Option<u8>> {
-    let (mut keyboard, outage, mut attempt, mut shown) =
-        (Keyboard::new(io::stdin().is_terminal(), at_end), Outage::default(), 0, 0);
+    let mut keyboard = Keyboard::new(io::stdin().is_terminal(), at_end);
+    let outage = Outage::default();
+    let mut attempt = 0;
+    let mut shown = 0;
     loop {
         let job = follow::until_begun(client, id).await?;
         let latest = job.tasks.first().map_or(0, |task| task.attempt);
@@ -217,7 +225,7 @@ async fn use_shell(
             }
             Err(error) => match error.downcast::<client::Error>()? {
                 // It has stopped running since it was last seen.
-                client::Error::Mistake(_)
+                client::Error::UserError(_)
                     if client
                         .call::<JobView>(client.get(&format!("jobs/{id}")))
                         .await?
@@ -235,7 +243,8 @@ async fn until_detached(
     id: JobId,
     attached: impl Future<Output = anyhow::Result<Option<u8>>>,
 ) -> anyhow::Result<u8> {
-    let (mut interrupts, mut hang_ups) = (Interrupts::catch()?, signal(SignalKind::hangup())?);
+    let mut interrupts = Interrupts::catch()?;
+    let mut hang_ups = signal(SignalKind::hangup())?;
     let code = tokio::select! {
     code = attached => code, () = interrupts.next() => Ok(None), _ = hang_ups.recv() => Ok(None), };
     terminal::switch_back();
@@ -273,10 +282,10 @@ pub async fn enter_new(
 
 pub async fn attach(client: &Client, id: JobId, ports: &[Port]) -> anyhow::Result<u8> {
     let job = tasks::job_to_look_into(client, id, "session").await?;
-    let mut wanted = BTreeSet::from_iter(ports.iter().map(|port| port.0));
+    let mut wanted: BTreeSet<_> = ports.iter().map(|port| port.0).collect();
     let is_own = client.call::<Status>(client.get("status")).await?.user == job.summary.user;
     if !is_own && !wanted.is_empty() {
-        return Err(Mistake::new(format!(
+        return Err(UserError::new(format!(
             "only {} may reach the ports of job {id}",
             job.summary.user
         ))
@@ -285,8 +294,9 @@ pub async fn attach(client: &Client, id: JobId, ports: &[Port]) -> anyhow::Resul
     wanted.extend(job.spec.iter().filter(|_| is_own).flat_map(|spec| &spec.ports));
     wanted.retain(|_| !job.summary.state.is_final());
     let _forwarding = forward::start(client, id, &wanted).await?;
-    match job.spec.is_some_and(|spec| spec.shell) {
-        true => until_detached(id, use_shell(client, id, None)).await,
-        false => until_detached(id, async { follow::look_on(client, id).await.map(Some) }).await,
+    if job.spec.is_some_and(|spec| spec.shell) {
+        until_detached(id, use_shell(client, id, None)).await
+    } else {
+        until_detached(id, async { follow::look_on(client, id).await.map(Some) }).await
     }
 }

@@ -3,11 +3,9 @@
 use std::time::SystemTime;
 
 use remuda_common::{
-    api::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage, TaskView, TraceLine},
-    ids::JobId,
-    mistake::Mistake,
-    spec::spec_fields,
-    units::Span,
+    api::jobs::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage, TaskView, TraceLine},
+    base::{error::UserError, ids::JobId, units::Seconds},
+    job::spec::spec_fields,
 };
 
 use crate::{
@@ -15,7 +13,7 @@ use crate::{
     output::{self, Format, joined, or_dash},
 };
 
-fn run_time(job: &JobSummary) -> Option<Span> {
+fn run_time(job: &JobSummary) -> Option<Seconds> {
     let end = job.finished_at.unwrap_or_else(|| SystemTime::now().into());
     Some(end.since(job.started_at?).into())
 }
@@ -100,7 +98,7 @@ pub async fn show(client: &Client, id: JobId, from: u32, format: Format) -> anyh
             ));
         }
         None if from > 0 => {
-            return Err(Mistake::new(format!("job {id} is no array, so it has no pages")).into());
+            return Err(UserError::new(format!("job {id} is no array, so it has no pages")).into());
         }
         _ => {}
     }

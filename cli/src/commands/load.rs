@@ -6,15 +6,20 @@ use std::{
 };
 
 use remuda_common::{
-    api::{JobState, JobSummary, Submission},
-    ids::JobId,
-    limits,
-    mistake::{Mistake, excerpt},
-    pipeline::{Condition, Dependency},
-    spec::{JobSpec, RoleSpec},
-    text::counted,
-    time::Timestamp,
-    units::{Bytes, Cpus, Span, plain_number},
+    api::{jobs::JobSummary, submission::Submission},
+    base::{
+        error::{UserError, excerpt},
+        ids::JobId,
+        limits,
+        text::counted,
+        time::Timestamp,
+        units::{Bytes, Cpus, Seconds, plain_number},
+    },
+    job::{
+        dependencies::{Condition, Dependency},
+        spec::{JobSpec, RoleSpec},
+        state::JobState,
+    },
 };
 use remuda_simulator::synth::{Job, Task, Workload};
 use serde::Serialize;
@@ -61,10 +66,10 @@ pub struct Args {
     format: Format,
 }
 
-fn factor(text: &str) -> Result<f64, Mistake> {
+fn factor(text: &str) -> Result<f64, UserError> {
     Some(plain_number(text)?)
         .filter(|factor| (0.001..=1e9).contains(factor))
-        .ok_or_else(|| Mistake::new("give a number from 0.001 up, such as 60"))
+        .ok_or_else(|| UserError::new("give a number from 0.001 up, such as 60"))
 }
 
 /// Times are real ones, and count from each job's submission.
@@ -86,7 +91,7 @@ impl Args {
     }
 
     /// One array for each run of tasks that are alike, with whether it waits for those before it.
-    fn arrays(&self, job: &Job, start: Timestamp) -> Result<Vec<(Submission, bool)>, Mistake> {
+    fn arrays(&self, job: &Job, start: Timestamp) -> Result<Vec<(Submission, bool)>, UserError> {
         let is_stream = job.kind == "stream";
         let is_late = |task: &Task| !is_stream && task.kind == "reduce";
         let mut tasks = Vec::from_iter(&job.tasks);
@@ -99,7 +104,8 @@ impl Args {
             let times = run.iter().map(|task| {
                 if is_stream { job.duration_ms.max(task.time_ms) } else { task.time_ms }
             });
-            let (first, shrunk) = (run[0], |amount: u64| (amount as f64 / self.shrink) as u64);
+            let first = run[0];
+            let shrunk = |amount: u64| (amount as f64 / self.shrink) as u64;
             let role = RoleSpec {
                 image: self.image.clone(),
                 command: SLEEP
@@ -118,7 +124,7 @@ impl Args {
                 array: Some(format!("0-{}", run.len() - 1).parse()?),
                 opportunistic: first.execution_type == "OPPORTUNISTIC",
                 deadline: job.deadline_ms.map(|at| start + self.real(at)),
-                grace: Span(0),
+                grace: Seconds(0),
                 roles: vec![role],
                 ..JobSpec::default()
             };
@@ -135,10 +141,12 @@ impl Args {
         workload: &Workload,
         submitted: &mut Vec<Vec<JobId>>,
     ) -> anyhow::Result<Outcome> {
-        let (began, start) = (Instant::now(), SystemTime::now().into());
+        let began = Instant::now();
+        let start = SystemTime::now().into();
         for job in workload.jobs.iter().filter(|job| !job.tasks.is_empty()) {
             sleep_until(began + self.real(job.submit_ms)).await;
-            let (position, mut early) = (submitted.len(), Vec::new());
+            let position = submitted.len();
+            let mut early = Vec::new();
             submitted.push(Vec::new());
             for (mut submission, is_late) in
                 self.arrays(job, start).map_err(|mistake| mistake.at(&job.name))?
@@ -157,7 +165,9 @@ impl Args {
                 submitted[position].push(id);
             }
         }
-        let (mut succeeded, mut waited, mut took) = (0, Duration::ZERO, Duration::ZERO);
+        let mut succeeded = 0;
+        let mut waited = Duration::ZERO;
+        let mut took = Duration::ZERO;
         for ids in submitted.iter() {
             let mut arrays: Vec<JobSummary> = Vec::new();
             for id in ids {
@@ -172,8 +182,8 @@ impl Args {
             waited += since_submission(arrays.iter().filter_map(|array| array.started_at).min());
             took += since_submission(arrays.iter().filter_map(|array| array.finished_at).max());
         }
-        let (jobs, tasks) =
-            (submitted.len(), workload.jobs.iter().map(|job| job.tasks.len()).sum());
+        let jobs = submitted.len();
+        let tasks = workload.jobs.iter().map(|job| job.tasks.len()).sum();
         let mean = |sum: Duration| sum.as_secs_f64() / jobs.max(1) as f64;
         Ok(Outcome {
             jobs,
@@ -189,12 +199,13 @@ impl Args {
 pub async fn run(client: &Client, args: Args) -> anyhow::Result<u8> {
     let workload = Workload::generate(&simulate::source(&args.file)?, args.seed)?;
     workload.notes().iter().for_each(output::note);
-    let last = Span::from(args.real(workload.jobs.last().map_or(0, |job| job.submit_ms)));
+    let last = Seconds::from(args.real(workload.jobs.last().map_or(0, |job| job.submit_ms)));
     output::note(format_args!(
         "submitting {} over {last}; Ctrl-C cancels them",
         counted(workload.jobs.len(), "job")
     ));
-    let (mut interrupts, mut submitted) = (Interrupts::catch()?, Vec::new());
+    let mut interrupts = Interrupts::catch()?;
+    let mut submitted = Vec::new();
     let failure = tokio::select! {
         played = args.play(client, &workload, &mut submitted) => match played {
             Ok(outcome) => {

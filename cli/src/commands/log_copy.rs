@@ -3,11 +3,13 @@
 use std::io;
 
 use remuda_common::{
-    api::{JobView, LogFormat, LogQuery},
-    ids::JobId,
-    mistake::Mistake,
+    api::{
+        jobs::JobView,
+        logs::{LogFormat, LogQuery},
+    },
+    base::{error::UserError, ids::JobId},
 };
-use remuda_init::frame::{self, Frame, Frames, Stream, gap_notice};
+use remuda_wire::frame::{self, Frame, Frames, Stream, gap_notice};
 use reqwest::{Response, StatusCode};
 
 use crate::{
@@ -25,7 +27,7 @@ pub struct LogCopy {
     /// An earlier attempt has written something.
     follows_output: bool,
     /// Why the last attempt's log has broken off. It is the job's error only if no other attempt follows.
-    lost: Option<Mistake>,
+    lost: Option<UserError>,
     /// Where several tasks share the streams, each line starts with this.
     prefix: Option<String>,
     /// For stdout and stderr, a line that is not whole yet.
@@ -37,7 +39,7 @@ impl LogCopy {
     pub fn of<'a>(
         job: &'a JobView,
         wanted: Option<&'a str>,
-    ) -> Result<impl Iterator<Item = (u32, Self)> + 'a, Mistake> {
+    ) -> Result<impl Iterator<Item = (u32, Self)> + 'a, UserError> {
         let several = tasks::named(job, wanted)?.nth(1).is_some();
         Ok(tasks::named(job, wanted)?.map(move |task| {
             let prefix = several.then(|| format!("[{}.{}] ", task.role, task.index));
@@ -100,7 +102,8 @@ impl LogCopy {
                 }
             }
             self.follows_output |= self.offset > 0;
-            (self.attempt, self.offset) = (self.attempt + 1, 0);
+            self.attempt = self.attempt + 1;
+            self.offset = 0;
         }
     }
 

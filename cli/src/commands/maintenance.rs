@@ -3,13 +3,17 @@
 use std::time::Duration;
 
 use remuda_common::{
-    api::{GpuView, NodeView},
-    health::Resumption,
-    hostlist,
-    ids::NodeName,
-    joining::MachineView,
-    maintenance::{DrainRequest, LabelChanges, LogLevel, LogLevelRequest},
-    mistake::{Mistake, quoted},
+    api::nodes::{GpuView, NodeView},
+    base::{
+        error::{UserError, quoted},
+        hostlist,
+        ids::NodeName,
+    },
+    node::{
+        gpu_fault::ResumeRequest,
+        maintenance::{DrainRequest, LabelChanges, LogLevel, LogLevelRequest},
+    },
+    protocol::enrollment::MachineView,
 };
 use reqwest::Method;
 use serde::Serialize;
@@ -100,7 +104,9 @@ async fn find(client: &Client, texts: &[String]) -> anyhow::Result<Vec<Target>> 
             gpus.split(',').map(|gpu| Some(gpu.trim().to_owned())).collect()
         });
         let nodes = Some(hostlist::expand(nodes)?).filter(|nodes| !nodes.is_empty());
-        for node in nodes.ok_or_else(|| Mistake::new(format!("{} names no node", quoted(text))))? {
+        for node in
+            nodes.ok_or_else(|| UserError::new(format!("{} names no node", quoted(text))))?
+        {
             targets.extend(gpus.iter().map(|gpu| (node.clone(), gpu.clone())));
         }
     }
@@ -108,12 +114,12 @@ async fn find(client: &Client, texts: &[String]) -> anyhow::Result<Vec<Target>> 
         tokio::try_join!(client.call(client.get("nodes")), client.call(client.get("gpus")))?;
     for target @ (name, gpu) in &targets {
         if nodes.binary_search_by_key(&name, |node| &node.name).is_err() {
-            return Err(Mistake::new(format!("there is no node {name}"))
+            return Err(UserError::new(format!("there is no node {name}"))
                 .hint("`remuda nodes` lists them")
                 .into());
         }
         if let Some(gpu) = gpu.as_ref().filter(|_| !gpus.iter().any(|own| is_meant(target, own))) {
-            return Err(Mistake::new(format!("{name} has no GPU {}", quoted(gpu)))
+            return Err(UserError::new(format!("{name} has no GPU {}", quoted(gpu)))
                 .hint("`remuda gpus` lists them")
                 .into());
         }
@@ -147,12 +153,11 @@ async fn is_empty(client: &Client, targets: &[Target]) -> anyhow::Result<bool> {
     let mut all_are = true;
     for target @ (name, gpu) in targets {
         let states = match gpu {
-            None => Vec::from_iter(
-                nodes
-                    .iter()
-                    .filter(|node| node.name == *name)
-                    .map(|node| (&node.drain, &node.jobs)),
-            ),
+            None => nodes
+                .iter()
+                .filter(|node| node.name == *name)
+                .map(|node| (&node.drain, &node.jobs))
+                .collect::<Vec<_>>(),
             Some(_) => gpus
                 .iter()
                 .filter(|own| is_meant(target, own))
@@ -188,7 +193,7 @@ pub async fn drain(
         {
             Ok(node) => say_how_it_stands(node),
             Err(error)
-                if matches!(error.downcast_ref(), Some(crate::client::Error::Mistake(_))) =>
+                if matches!(error.downcast_ref(), Some(crate::client::Error::UserError(_))) =>
             {
                 failure.replace(error).into_iter().for_each(output::note)
             }
@@ -211,7 +216,7 @@ pub async fn drain(
 
 pub async fn resume(client: &Client, targets: Targets) -> anyhow::Result<()> {
     for (name, gpu) in find(client, &targets.targets).await? {
-        say_how_it_stands(ask(client, &name, "resume", &Resumption { gpu }).await?);
+        say_how_it_stands(ask(client, &name, "resume", &ResumeRequest { gpu }).await?);
     }
     Ok(())
 }
@@ -221,9 +226,9 @@ pub async fn whole_nodes(client: &Client, text: String) -> anyhow::Result<Vec<No
     find(client, &[text]).await.map(|_| names)
 }
 
-fn label_change(pair: &str) -> Result<(String, Option<String>), Mistake> {
+fn label_change(pair: &str) -> Result<(String, Option<String>), UserError> {
     let (key, value) = pair.split_once('=').ok_or_else(|| {
-        Mistake::new(format!("{} is not a label", quoted(pair)))
+        UserError::new(format!("{} is not a label", quoted(pair)))
             .hint("write `KEY=VALUE`, or `KEY=` to take one away")
     })?;
     Ok((key.trim().to_owned(), Some(value.trim().to_owned()).filter(|value| !value.is_empty())))
@@ -268,11 +273,12 @@ pub async fn node(client: &Client, command: NodeCommand) -> anyhow::Result<()> {
             for name in hostlist::expand(&nodes.join(","))? {
                 let removed: Vec<MachineView> =
                     client.call(client.request(Method::DELETE, &format!("nodes/{name}"))).await?;
-                output::note(match removed.is_empty() {
-                    true => format!("{name} was removed before"),
-                    false => format!(
+                output::note(if removed.is_empty() {
+                    format!("{name} was removed before")
+                } else {
+                    format!(
                         "{name} is removed, and its credential revoked; stop remuda's services there"
-                    ),
+                    )
                 });
             }
         }

@@ -17,7 +17,7 @@ pub fn completions(all: &clap::Command, shell: clap_complete::Shell) -> anyhow::
     output::print(String::from_utf8(script)?)
 }
 
-pub fn man_pages(all: &clap::Command, folder: &Path) -> anyhow::Result<()> {
-    fs::create_dir_all(folder)?;
-    Ok(clap_mangen::generate_to(shown(all), folder)?)
+pub fn man_pages(all: &clap::Command, directory: &Path) -> anyhow::Result<()> {
+    fs::create_dir_all(directory)?;
+    Ok(clap_mangen::generate_to(shown(all), directory)?)
 }

@@ -13,12 +13,12 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
+use remuda_client::files::if_present;
 use remuda_coordinator::{
     Config, Keys,
     heads::{self, Seat},
     nats_config, tls,
 };
-use remuda_link::files::if_present;
 use tokio::{
     process::{Child, Command},
     task::JoinSet,
@@ -48,14 +48,15 @@ impl Server {
     ) -> anyhow::Result<Self> {
         // A second server would open the first one's store before it found the port taken.
         drop(remuda_coordinator::listen(nats_config::client_address(config)?).await?);
-        let (certificate, mut command) =
-            (tokio::fs::read(tls::server_file(config)).await?, Command::new(program));
+        let certificate = tokio::fs::read(tls::server_file(config)).await?;
+        let mut command = Command::new(program);
         nats_server::end_with_this_thread(command.arg("--config").arg(&file), Signal::SIGKILL);
-        let (child, mut is_mute) =
-            (command.spawn().context("cannot start nats-server")?, JoinSet::new());
+        let child = command.spawn().context("cannot start nats-server")?;
+        let mut is_mute = JoinSet::new();
         if seat.group().is_some() {
-            let (config, keys, head) =
-                (config.clone(), Keys::open(&config.state_dir)?, seat.id.clone());
+            let head = seat.id.clone();
+            let keys = Keys::open(&config.state_dir)?;
+            let config = config.clone();
             is_mute.spawn(async move { heads::is_mute(&config, &keys, &head).await });
         }
         Ok(Self { child, file, certificate, is_mute })
@@ -90,14 +91,18 @@ impl Server {
 }
 
 pub async fn run(places: &Places) -> anyhow::Result<()> {
-    let (program, folder) = (nats_server::require().await?, places.state.join("nats"));
+    let program = nats_server::require().await?;
+    let directory = places.state.join("nats");
     let config: Config = files::read_toml(&places.coordinator_file)?;
-    let (keys, mut interrupts) = (Keys::open(&config.state_dir)?, Interrupts::catch()?);
-    let (mut server, mut known, alone) = (None::<Server>, None, Seat::new(None));
+    let keys = Keys::open(&config.state_dir)?;
+    let mut interrupts = Interrupts::catch()?;
+    let mut server = None::<Server>;
+    let mut known = None;
+    let alone = Seat::new(None);
     loop {
         let seat = Seat::load(&config.state_dir)?.unwrap_or_else(|| alone.clone());
         if known.as_ref() != Some(&seat) {
-            let file = nats_config::write(&config, &keys, &seat, &folder)?;
+            let file = nats_config::write(&config, &keys, &seat, &directory)?;
             if let Some(old) = server.take_if(|running| Some(&running.file) != file.as_ref()) {
                 old.stop().await?;
             }
@@ -112,7 +117,7 @@ pub async fn run(places: &Places) -> anyhow::Result<()> {
                 None => {}
             }
             for old in nats_config::LONE_STORE
-                .map(|name| folder.join(name))
+                .map(|name| directory.join(name))
                 .into_iter()
                 .filter(|_| seat.has_left_its_lone_store())
             {

@@ -1,12 +1,12 @@
 //! `node test`.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use remuda_client::Endpoint;
 use remuda_common::{
-    api::NodeView,
-    cuda::{GPU_TEST_TIMEOUT, GpuTest, TestOutcome},
-    ids::NodeName,
+    api::nodes::NodeView,
+    base::ids::NodeName,
+    node::cuda::{GPU_TEST_TIMEOUT, GpuTest, TestOutcome},
 };
-use remuda_link::Endpoint;
 
 use super::maintenance::whole_nodes;
 use crate::{

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use remuda_common::{
-    limits,
+    base::limits,
     policy::{PolicyEffect, PolicyFile, PolicySetting, PolicyView},
 };
 
@@ -56,8 +56,8 @@ pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
             };
             let effect =
                 client.call(client.post("policy").json(&body)).await.map_err(|error| match error {
-                    client::Error::Mistake(mistake) if mistake.message.starts_with("line ") => {
-                        client::Error::Mistake(mistake.at(file.display()))
+                    client::Error::UserError(mistake) if mistake.message.starts_with("line ") => {
+                        client::Error::UserError(mistake.at(file.display()))
                     }
                     other => other,
                 });

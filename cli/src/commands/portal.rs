@@ -3,7 +3,7 @@
 use std::{env, ffi::OsString, net::Ipv4Addr, process::Stdio, time::Duration};
 
 use anyhow::Context;
-use remuda_common::access::PortalLink;
+use remuda_common::auth::users::PortalLink;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{TcpListener, TcpStream},

@@ -1,8 +1,8 @@
 //! `predict`.
 
 use remuda_common::{
-    mistake::Mistake,
-    prediction::{Basis, Prediction},
+    api::prediction::{Basis, Prediction},
+    base::error::UserError,
 };
 
 use super::submit;
@@ -10,8 +10,8 @@ use crate::{job_args::JobArgs, output};
 
 pub async fn run(args: JobArgs) -> anyhow::Result<()> {
     if args.dry_run {
-        let mistake = Mistake::new("this submits nothing, so it has no --dry-run");
-        return Err(mistake.hint("`submit --dry-run` shows the job as understood").into());
+        let error = UserError::new("this submits nothing, so it has no --dry-run");
+        return Err(error.hint("`submit --dry-run` shows the job as understood").into());
     }
     let (client, submission, _) = submit::prepare(&args).await?;
     let prediction: Prediction = client.call(client.post("jobs/predict").json(&submission)).await?;

@@ -52,9 +52,10 @@ pub async fn show(args: Args) -> anyhow::Result<()> {
             "MINOR",
             "UUID",
         ];
-        let mut lines = match probe.gpus.is_empty() {
-            true => vec![format!("no GPUs: {}", or_dash(probe.fault.as_ref()))],
-            false => [output::table(header, rows)].into_iter().chain(probe.fault.clone()).collect(),
+        let mut lines = if probe.gpus.is_empty() {
+            vec![format!("no GPUs: {}", or_dash(probe.fault.as_ref()))]
+        } else {
+            [output::table(header, rows)].into_iter().chain(probe.fault.clone()).collect()
         };
         for reading in &probe.gpus {
             let processes =
@@ -80,7 +81,8 @@ pub async fn show(args: Args) -> anyhow::Result<()> {
 /// The children that call the driver for an agent go without the parser and the runtime, which would be most of their memory.
 pub fn as_an_agents_child() -> Option<anyhow::Result<u8>> {
     let mut arguments = std::env::args_os().skip(1);
-    let (verb, library) = (arguments.next()?, arguments.next().map(PathBuf::from));
+    let verb = arguments.next()?;
+    let library = arguments.next().map(PathBuf::from);
     let read = || {
         let probe = serde_json::to_string(&gpus::read_nvml(library.as_deref()))?;
         output::print(format_args!("\n{probe}"))

@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use nix::unistd::{Uid, User};
+use remuda_client::{Credential, Endpoint, Error};
 use remuda_common::{
-    joining::{LocalUser, RELAY_PROTOCOL},
-    mistake::Mistake,
+    base::error::UserError,
+    protocol::enrollment::{LocalUser, RELAY_PROTOCOL},
 };
-use remuda_link::{Credential, Endpoint, Error};
 use reqwest::Upgraded;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy, copy_bidirectional, sink},
@@ -19,7 +19,7 @@ use tokio::{
 use crate::install::Places;
 
 const CONNECTIONS_PER_USER: usize = 2048;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 async fn open(coordinator: &Endpoint, uid: u32) -> Result<Upgraded, Error> {
     let found = tokio::task::spawn_blocking(move || User::from_uid(Uid::from_raw(uid))).await;
@@ -35,9 +35,9 @@ async fn open(coordinator: &Endpoint, uid: u32) -> Result<Upgraded, Error> {
 async fn refuse(mut client: UnixStream, error: Error) -> anyhow::Result<()> {
     let (status, mistake) = match error {
         Error::Unreachable(cause) | Error::Interrupted(cause) => {
-            ("503 Service Unavailable", Mistake::new(cause))
+            ("503 Service Unavailable", UserError::new(cause))
         }
-        Error::Mistake(mistake)
+        Error::UserError(mistake)
         | Error::Unknown(mistake)
         | Error::Failed(mistake)
         | Error::Gone(mistake) => ("403 Forbidden", mistake),
@@ -56,26 +56,28 @@ async fn refuse(mut client: UnixStream, error: Error) -> anyhow::Result<()> {
 async fn carry(coordinator: &Endpoint, mut client: UnixStream, uid: u32) -> anyhow::Result<()> {
     match open(coordinator, uid).await {
         Ok(mut onward) => Ok(copy_bidirectional(&mut client, &mut onward).await.map(drop)?),
-        Err(error) => timeout(PATIENCE, refuse(client, error)).await?,
+        Err(error) => timeout(TIMEOUT, refuse(client, error)).await?,
     }
 }
 
 pub async fn serve(places: &Places) -> anyhow::Result<()> {
-    let (folder, credential) = (places.relay_state(), Credential::require(&places.relay_state())?);
+    let directory = places.relay_state();
+    let credential = Credential::require(&places.relay_state())?;
     let coordinator = Endpoint::new(credential.link())?;
     coordinator.remember_with(move |link| {
-        let (folder, heads) = (folder.clone(), link.heads.clone());
+        let directory = directory.clone();
+        let heads = link.heads.clone();
         tokio::task::spawn_blocking(move || {
-            let saved = Credential::require(&folder).and_then(|mut own| {
+            let saved = Credential::require(&directory).and_then(|mut own| {
                 own.set_heads(heads);
-                own.save(&folder)
+                own.save(&directory)
             });
             saved
                 .unwrap_or_else(|error| tracing::warn!("cannot save the list of heads: {error:#}"));
         });
     });
-    let (listener, mut allowances) =
-        (remuda_coordinator::listen_locally(&places.socket)?, BTreeMap::new());
+    let listener = remuda_coordinator::listen_locally(&places.socket)?;
+    let mut allowances = BTreeMap::new();
     tracing::info!("serving {} for {}", places.socket.display(), coordinator.link.url);
     loop {
         let (uid, client) = match listener

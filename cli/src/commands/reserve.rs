@@ -3,14 +3,19 @@
 use std::path::PathBuf;
 
 use remuda_common::{
-    api::NodeView,
-    booking::{Booking, BookingRequest},
-    draft, hostlist,
-    ids::{BookingId, ClassName, JobId, PoolName, UserName},
-    inventory::read_labels,
-    mistake::Mistake,
-    units::{Gpus, Span},
+    api::{
+        booking::{Booking, BookingRequest},
+        nodes::NodeView,
+    },
+    base::{
+        error::UserError,
+        hostlist,
+        ids::{BookingId, ClassName, JobId, PoolName, UserName},
+        units::{Gpus, Seconds},
+    },
+    node::inventory::read_labels,
 };
+use remuda_submit::builder;
 use serde::Serialize;
 
 use super::submit;
@@ -44,7 +49,7 @@ pub struct CreateArgs {
     start: Option<String>,
     /// How long it lasts. By default, the class's default time limit
     #[arg(long, value_name = "DURATION")]
-    time: Option<Span>,
+    time: Option<Seconds>,
     /// By default, all of --hosts, or else one
     #[arg(long, value_name = "N")]
     nodes: Option<u32>,
@@ -81,13 +86,13 @@ struct Created {
 }
 
 impl CreateArgs {
-    fn request(&self) -> Result<BookingRequest, Mistake> {
+    fn request(&self) -> Result<BookingRequest, UserError> {
         let (gpu_model, gpus) = self
             .gpus
             .as_deref()
-            .map(draft::gpus)
+            .map(builder::gpus)
             .transpose()
-            .map_err(|mistake| mistake.at("--gpus"))?
+            .map_err(|error| error.at("--gpus"))?
             .unwrap_or_default();
         Ok(BookingRequest {
             user: self.user.clone(),
@@ -115,8 +120,8 @@ async fn cancel(client: &Client, id: BookingId) -> anyhow::Result<()> {
 
 async fn create(client: &Client, args: CreateArgs) -> anyhow::Result<()> {
     let request = args.request()?;
-    let (has_file, nodes) =
-        (args.file.is_some(), request.nodes.unwrap_or(request.hosts.len().max(1) as u32));
+    let has_file = args.file.is_some();
+    let nodes = request.nodes.unwrap_or(request.hosts.len().max(1) as u32);
     let has_job = has_file || !args.command.is_empty();
     let submission = has_job
         .then(|| JobArgs::for_nodes(args.file, args.command, nodes).submission())
@@ -133,12 +138,9 @@ async fn create(client: &Client, args: CreateArgs) -> anyhow::Result<()> {
                 .filter(|node| nodes.contains(&node.name))
                 .map(|node| node.gpus_total)
                 .min();
-            submission
-                .job
-                .roles
-                .iter_mut()
-                .filter(|_| !has_file)
-                .for_each(|role| role.gpus = Gpus::whole(gpus.unwrap_or(0).into()));
+            for role in submission.job.roles.iter_mut().filter(|_| !has_file) {
+                role.gpus = Gpus::whole(gpus.unwrap_or(0).into());
+            }
             let uploads = Uploads::plan(client, &mut submission, true).await?;
             uploads
                 .send_for(client, &mut submission, async |whole| {

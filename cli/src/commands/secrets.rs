@@ -2,10 +2,10 @@
 
 use std::io::{self, IsTerminal};
 
-use remuda_common::{
+use remuda_common::base::{
+    error::UserError,
     ids::SecretName,
     limits,
-    mistake::Mistake,
     secrets::{self, SecretView},
 };
 use reqwest::Method;
@@ -43,7 +43,8 @@ pub enum Command {
 /// The line end after a single line is no part of it.
 async fn read_value(what: &str) -> anyhow::Result<String> {
     let text = if io::stdin().is_terminal() {
-        let (mut interrupts, _hidden) = (Interrupts::catch()?, terminal::Mode::without_echo()?);
+        let mut interrupts = Interrupts::catch()?;
+        let _hidden = terminal::Mode::without_echo()?;
         output::note(format_args!("type {what}, which is not shown, and then Enter"));
         tokio::select! {
             line = tokio::task::spawn_blocking(|| io::stdin().lines().next().transpose()) => line??.unwrap_or_default(),
@@ -54,7 +55,7 @@ async fn read_value(what: &str) -> anyhow::Result<String> {
     };
     let line = text.trim_end_matches(['\r', '\n']);
     if line.is_empty() {
-        return Err(Mistake::new(format!("{what} is empty"))
+        return Err(UserError::new(format!("{what} is empty"))
             .hint("give it on standard input, as in `< token.txt`")
             .into());
     }
@@ -66,9 +67,9 @@ pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
     let (name, value) = match command {
         // The value stays out of the message.
         Command::Set { name, value } if name.contains('=') || !value.is_empty() => {
-            let mistake =
-                Mistake::new("a secret's value is no argument, since others can see those");
-            return Err(mistake
+            let error =
+                UserError::new("a secret's value is no argument, since others can see those");
+            return Err(error
                 .hint("use `remuda secret set NAME < FILE`, or type it when asked")
                 .into());
         }

@@ -3,9 +3,12 @@
 use std::io;
 
 use remuda_common::{
-    resources::Resource,
-    shares::{ClassView, Share, Usage, UsageBy, UsageQuery},
-    usage_table,
+    api::{
+        shares::{ClassView, Usage, UsageBy, UsageQuery},
+        usage_table,
+    },
+    node::resources::Resource,
+    policy::share::Share,
 };
 
 use crate::{

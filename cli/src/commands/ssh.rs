@@ -5,11 +5,14 @@ use std::{env, ffi::OsString, os::unix::ffi::OsStringExt, sync::Arc};
 
 use anyhow::Context;
 use remuda_common::{
-    api::{JobState, SessionQuery},
-    ids::JobId,
-    mistake::{Mistake, quoted},
+    api::jobs::SessionQuery,
+    base::{
+        error::{UserError, quoted},
+        ids::JobId,
+    },
+    job::state::JobState,
 };
-use remuda_init::session::{Exec, Message, Size};
+use remuda_wire::session::{Exec, Message, Size};
 use ring::rand::SystemRandom;
 use russh::{
     Channel, ChannelId, ChannelMsg, ChannelOpenFailure, MethodKind, Pty,
@@ -67,7 +70,7 @@ async fn find<'a>(client: &Client, host: &'a str) -> anyhow::Result<(JobId, Opti
     Ok((
         found
             .ok_or_else(|| {
-                Mistake::new(format!("none of your running jobs is named {}", quoted(name)))
+                UserError::new(format!("none of your running jobs is named {}", quoted(name)))
             })?
             .id,
         None,
@@ -111,9 +114,8 @@ fn size(columns: u32, rows: u32) -> Size {
 
 /// What the requests on a new channel add up to. None if it is closed first.
 async fn wanted(channel: &mut Channel<Msg>) -> Option<Exec> {
-    let (mut exec, by_shell) = (Exec::default(), |shell: &str, line| {
-        vec![shell.into(), "-c".into(), OsString::from_vec(line)]
-    });
+    let mut exec = Exec::default();
+    let by_shell = |shell: &str, line| vec![shell.into(), "-c".into(), OsString::from_vec(line)];
     loop {
         match channel.wait().await? {
             ChannelMsg::RequestPty { term, col_width, row_height, .. } => {
@@ -222,10 +224,9 @@ impl server::Handler for Door {
         reply: ChannelOpenHandle,
         _: &mut server::Session,
     ) -> Result<(), Self::Error> {
-        let (door, port) = (
-            self.clone(),
-            u16::try_from(port).ok().filter(|_| ["localhost", "127.0.0.1", "::1"].contains(&host)),
-        );
+        let door = self.clone();
+        let port =
+            u16::try_from(port).ok().filter(|_| ["localhost", "127.0.0.1", "::1"].contains(&host));
         tokio::spawn(async move {
             let Some(port) = port else {
                 return reply.reject(ChannelOpenFailure::AdministrativelyProhibited).await;

@@ -1,9 +1,9 @@
 //! `files`.
 
 use remuda_common::{
-    api::Whose,
-    bundle::StoreView,
-    ids::{JobId, UserName},
+    api::store::OwnerQuery,
+    base::ids::{JobId, UserName},
+    job::bundle::StoreView,
 };
 use reqwest::Method;
 
@@ -40,7 +40,7 @@ pub async fn run(client: &Client, Args { command, user, format }: Args) -> anyho
         };
         return super::changes::for_each(ids, delete).await;
     }
-    let view: StoreView = client.call(client.get("store").query(&Whose { user })).await?;
+    let view: StoreView = client.call(client.get("store").query(&OwnerQuery { user })).await?;
     format.print(&view, |StoreView { user, used_bytes, quota_bytes, retention_s, jobs }| {
         let rows = jobs.iter().map(|job| {
             let [uploads, outputs, checkpoints] = [job.uploads_bytes, job.outputs_bytes, job.checkpoints_bytes].map(|size| size.to_string());

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use remuda_common::{
-    api::{Plan, Submission, Submitted},
-    mistake::Mistake,
-    spec::spec_fields,
-    text::counted,
+    api::submission::{DryRun, Submission, Submitted},
+    base::{error::UserError, text::counted},
+    job::spec::spec_fields,
 };
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
@@ -20,12 +19,13 @@ use crate::{
     upload::Uploads,
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// It outlasts any change of leader.
-const PATIENCE_WITH_HEADS: Duration = Duration::from_secs(60);
+const TIMEOUT_WITH_HEADS: Duration = Duration::from_secs(60);
 
 pub async fn prepare(args: &JobArgs) -> anyhow::Result<(Client, Submission, Uploads)> {
-    let (mut submission, client) = (args.submission()?, Client::from_login()?);
+    let mut submission = args.submission()?;
+    let client = Client::from_login()?;
     let uploads = Uploads::plan(&client, &mut submission, !args.files.no_upload).await?;
     Ok((client, submission, uploads))
 }
@@ -50,7 +50,7 @@ pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
         return submit(args).await.map(|()| 0);
     }
     if args.format.json {
-        let mistake = Mistake::new("this prints the job's own output, so it has no --json");
+        let mistake = UserError::new("this prints the job's own output, so it has no --json");
         return Err(mistake.hint("use `submit --json`, or add --dry-run").into());
     }
     let (client, mut submission, uploads) = prepare(&args).await?;
@@ -58,7 +58,7 @@ pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
         submission.process.stdin = input::kind();
     }
     if args.user.is_some() && !submission.job.ports.is_empty() {
-        return Err(Mistake::new("only a job's own user may reach its ports")
+        return Err(UserError::new("only a job's own user may reach its ports")
             .hint("use `submit`, and have them `remuda attach`")
             .into());
     }
@@ -107,9 +107,9 @@ pub async fn send_quietly(
             (Err(error), Some(since)) if error.may_pass() => anyhow::ensure!(
                 since.elapsed()
                     < if client.current_link().heads.is_empty() {
-                        PATIENCE
+                        TIMEOUT
                     } else {
-                        PATIENCE_WITH_HEADS
+                        TIMEOUT_WITH_HEADS
                     },
                 "{error}\nhint: the job is not confirmed; check `remuda jobs` before you submit it again"
             ),
@@ -120,7 +120,7 @@ pub async fn send_quietly(
 }
 
 async fn show_plan(client: &Client, submission: &Submission, format: Format) -> anyhow::Result<()> {
-    let plan: Plan = client.call(client.post("jobs/plan").json(submission)).await?;
+    let plan: DryRun = client.call(client.post("jobs/plan").json(submission)).await?;
     plan.notes.iter().for_each(output::note);
     format.print(&plan, |plan| {
         let mut rows = vec![

@@ -6,18 +6,22 @@ use std::{
     time::SystemTime,
 };
 
-use remuda_common::{
-    access::{NewToken, TokenKind, TokenRequest, TokenView},
-    api::Status,
-    ids::UserName,
-    mistake::{Mistake, quoted},
-    token::{Token, id_of},
-    units::{Bytes, Span},
-};
-use remuda_link::{
+use remuda_client::{
     Error,
-    files::{folder_of, if_present, private_folder},
+    files::{directory_of, if_present, private_directory},
     meet,
+};
+use remuda_common::{
+    api::status::Status,
+    auth::{
+        token::{Token, id_of},
+        users::{NewToken, TokenKind, TokenRequest, TokenView},
+    },
+    base::{
+        error::{UserError, quoted},
+        ids::UserName,
+        units::{Bytes, Seconds},
+    },
 };
 use reqwest::Method;
 
@@ -56,7 +60,7 @@ pub struct CreateArgs {
     monitor: bool,
     /// How long it works. By default a day for joining, an hour for a head, and else for ever
     #[arg(long, value_name = "DURATION")]
-    ttl: Option<Span>,
+    ttl: Option<Seconds>,
     /// What it is for
     #[arg(long, value_name = "TEXT")]
     note: Option<String>,
@@ -136,7 +140,7 @@ pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
             let id = id.parse::<Token>().map_or(id, |token| id_of(&token.to_string()));
             if id.is_empty() || !id.chars().all(|c| c.is_ascii_hexdigit()) {
                 let shown = quoted(&id.chars().take(12).collect::<String>());
-                return Err(Mistake::new(format!("{shown} is not a token's id"))
+                return Err(UserError::new(format!("{shown} is not a token's id"))
                     .hint("`remuda token list` has them")
                     .into());
             }
@@ -149,12 +153,13 @@ pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
 }
 
 pub async fn login(stated: Option<&str>) -> anyhow::Result<()> {
-    let (token, file) = (read(stated)?, login::own_file());
+    let token = read(stated)?;
+    let file = login::own_file();
     let file = file.ok_or_else(|| {
-        Mistake::new("there is no home folder").hint("name a file in REMUDA_CONFIG")
+        UserError::new("there is no home folder").hint("name a file in REMUDA_CONFIG")
     })?;
     if token.kind != TokenKind::User {
-        return Err(Mistake::new("that token is for `remuda join`")
+        return Err(UserError::new("that token is for `remuda join`")
             .hint("`remuda token create --user` makes one to log in with")
             .into());
     }
@@ -169,7 +174,7 @@ pub async fn login(stated: Option<&str>) -> anyhow::Result<()> {
         }
         other => other?,
     };
-    private_folder(folder_of(&file))?;
+    private_directory(directory_of(&file))?;
     login::save(&file, &client.current_link())?;
     output::note(format_args!(
         "you are {} ({}) at {}; the login is in {}",

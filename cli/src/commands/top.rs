@@ -7,8 +7,8 @@ use std::{
 };
 
 use remuda_common::{
-    ids::{JobId, NodeName, UserName},
-    monitoring::{RunningTask, TaskFilter},
+    api::monitoring::{RunningTask, TaskFilter},
+    base::ids::{JobId, NodeName, UserName},
 };
 
 use crate::{
@@ -39,7 +39,8 @@ pub struct Args {
 
 fn table(tasks: &[RunningTask]) -> String {
     let rows = tasks.iter().map(|task| {
-        let (held, used) = (task.held, task.figures);
+        let held = task.held;
+        let used = task.figures;
         let rate = |bytes: Option<_>| or_dash(bytes.map(|bytes| format!("{bytes}/s")));
         [
             task.job.to_string(),
@@ -78,7 +79,8 @@ fn table(tasks: &[RunningTask]) -> String {
 /// Where not all fit, those that hold most GPUs.
 fn screen(mut tasks: Vec<RunningTask>) -> String {
     let height = rustix::termios::tcgetwinsize(io::stdout()).map_or(0, |size| size.ws_row);
-    let (room, count) = (usize::from(height).saturating_sub(3), tasks.len());
+    let room = usize::from(height).saturating_sub(3);
+    let count = tasks.len();
     if room == 0 || count <= room {
         return table(&tasks);
     }

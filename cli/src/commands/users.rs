@@ -3,12 +3,11 @@
 use std::path::PathBuf;
 
 use remuda_common::{
-    access::{
+    auth::users::{
         AccessRole, NewToken, TokenKind, TokenRequest, User, UserRemoved, UserRequest, UserSet,
     },
-    ids::UserName,
-    spec::Identity,
-    text::counted,
+    base::{ids::UserName, text::counted},
+    job::spec::Identity,
 };
 use reqwest::Method;
 
@@ -73,7 +72,8 @@ async fn add(
             TokenRequest { kind: TokenKind::User, user: Some(name), ttl: None, note: None };
         let new: NewToken = client.call(client.post("tokens").json(&request)).await?;
         tokens::explain(&new);
-        (shown["url"], shown["token"]) = (new.url.into(), new.token.0.into());
+        shown["url"] = new.url.into();
+        shown["token"] = new.token.0.into();
     }
     match shown["token"].as_str() {
         None if !format.json => Ok(()),

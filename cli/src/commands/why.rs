@@ -3,8 +3,11 @@
 use std::time::SystemTime;
 
 use remuda_common::{
-    api::JobState, ids::JobId, resources::Resource, shares::Share, time::Timestamp, units::Span,
-    why::Why,
+    api::explanation::Explanation,
+    base::{ids::JobId, time::Timestamp, units::Seconds},
+    job::state::JobState,
+    node::resources::Resource,
+    policy::share::Share,
 };
 
 use crate::{
@@ -13,11 +16,11 @@ use crate::{
 };
 
 fn when(at: Timestamp) -> String {
-    format!("{at:#} (in {})", Span::from(at.since(SystemTime::now().into())))
+    format!("{at:#} (in {})", Seconds::from(at.since(SystemTime::now().into())))
 }
 
 pub async fn show(client: &Client, id: JobId, format: Format) -> anyhow::Result<()> {
-    let why: Why = client.call(client.get(&format!("jobs/{id}/why"))).await?;
+    let why: Explanation = client.call(client.get(&format!("jobs/{id}/why"))).await?;
     format.print(&why, |why| {
         let mut rows = vec![("state", why.state.to_string())];
         rows.extend(why.reasons.iter().map(|reason| ("reason", reason.message.clone())));

@@ -4,12 +4,15 @@
 use std::time::Duration;
 
 use remuda_common::{
-    access::{UserRequest, UserSet},
-    api::{JobState, NodeView, Status, Submission},
-    maintenance::DrainRequest,
+    api::{nodes::NodeView, status::Status, submission::Submission},
+    auth::users::{UserRequest, UserSet},
+    base::units::{Gpus, Seconds},
+    job::{
+        spec::{JobSpec, RoleSpec},
+        state::JobState,
+    },
+    node::maintenance::DrainRequest,
     policy::{PolicyEffect, PolicyFile, PolicyView},
-    spec::{JobSpec, RoleSpec},
-    units::{Gpus, Span},
 };
 
 use reqwest::Method;
@@ -87,8 +90,8 @@ impl Demo {
                     .await?;
             }
             if let Some(last) = nodes.last().filter(|_| gpus > 2) {
-                let (gpu, reason) =
-                    (Some("2".to_owned()), Some("its fan is to be replaced".to_owned()));
+                let gpu = Some("2".to_owned());
+                let reason = Some("its fan is to be replaced".to_owned());
                 let drain = client.post(&format!("nodes/{}/drain", last.name));
                 client
                     .call::<NodeView>(drain.json(&DrainRequest { gpu, at: None, reason }))
@@ -118,8 +121,8 @@ impl Demo {
             name: name.to_owned(),
             class: Some(team.parse()?),
             array: is_sweep.then(|| format!("1-{tasks}").parse()).transpose()?,
-            time_limit: Some(Span::minutes(steps / 10 + 1)),
-            grace: Span(2),
+            time_limit: Some(Seconds::minutes(steps / 10 + 1)),
+            grace: Seconds(2),
             roles: vec![role],
             ..JobSpec::default()
         };

@@ -1,4 +1,4 @@
-//! The folder of a `remuda dev`: two logins that people use, and `state/`, which no job may see.
+//! The directory of a `remuda dev`: two logins that people use, and `state/`, which no job may see.
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -8,8 +8,8 @@ use std::{
 };
 
 use anyhow::Context;
-use remuda_common::mistake::Mistake;
-use remuda_link::files::if_present;
+use remuda_client::files::if_present;
+use remuda_common::base::error::UserError;
 use serde::{Deserialize, Serialize};
 
 use crate::{files, login};
@@ -22,7 +22,7 @@ pub struct Remembered {
     pub nats_port: u16,
 }
 
-pub struct Folder {
+pub struct Directory {
     pub root: PathBuf,
     pub remembered: Remembered,
     _lock: File,
@@ -32,7 +32,7 @@ fn random() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }
 
-impl Folder {
+impl Directory {
     pub fn open(root: &Path) -> anyhow::Result<Self> {
         let open = || {
             fs::create_dir_all(root)?;
@@ -41,18 +41,19 @@ impl Folder {
         };
         let (root, lock) = open().with_context(|| format!("cannot use {}", root.display()))?;
         lock.try_lock().map_err(|_| {
-            Mistake::new(format!("another `remuda dev` is running in {}", root.display()))
+            UserError::new(format!("another `remuda dev` is running in {}", root.display()))
                 .hint("use that one, or give this one its own --dir and --port")
         })?;
         let file = root.join("state/dev.toml");
-        let remembered = match file.exists() {
-            true => files::read_toml(&file)?,
-            false => Remembered { id: random(), port: 0, nats_port: 0 },
+        let remembered = if file.exists() {
+            files::read_toml(&file)?
+        } else {
+            Remembered { id: random(), port: 0, nats_port: 0 }
         };
-        let folder = Self { root, remembered, _lock: lock };
+        let directory = Self { root, remembered, _lock: lock };
         // Its presence is the sign that the cluster can take jobs.
-        if_present(fs::remove_file(folder.client_file()))?;
-        Ok(folder)
+        if_present(fs::remove_file(directory.client_file()))?;
+        Ok(directory)
     }
 
     pub fn state(&self, name: &str) -> PathBuf {

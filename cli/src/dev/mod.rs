@@ -13,19 +13,18 @@ use std::{
 
 use futures_util::future::try_join_all;
 use remuda_agent::{STILL_PROBING, gpus::FakeGpus};
+use remuda_client::Credential;
 use remuda_common::{
-    api::{NodeState, NodeView},
-    folders::check_shareable,
-    ids::NodeName,
-    joining::MachineKind,
-    mistake::Mistake,
-    text::counted,
+    api::nodes::NodeView,
+    base::{error::UserError, ids::NodeName, text::counted},
+    job::directories::check_shareable,
+    node::state::NodeState,
+    protocol::enrollment::MachineKind,
 };
 use remuda_coordinator::{Coordinator, DEFAULT_PORT, End, Keys, nats_config};
-use remuda_link::Credential;
 
 use self::{
-    folder::Folder,
+    folder::Directory,
     nats::{Program, Server},
 };
 use crate::{
@@ -73,7 +72,7 @@ fn if_free(port: u16) -> u16 {
     if TcpListener::bind(loopback(port)).is_ok() { port } else { 0 }
 }
 
-pub fn coordinator_folder(root: &std::path::Path) -> PathBuf {
+pub fn coordinator_directory(root: &std::path::Path) -> PathBuf {
     root.join("state/coordinator")
 }
 
@@ -86,7 +85,7 @@ fn cause(end: End) -> anyhow::Error {
 
 struct Dev {
     keys: Keys,
-    folder: Folder,
+    folder: Directory,
     nodes: Vec<NodeName>,
     fake_gpus: Option<FakeGpus>,
     gpu_services: Vec<String>,
@@ -100,8 +99,8 @@ pub async fn run(mut args: Args) -> anyhow::Result<()> {
         args.fake_gpus = Some(args.fake_gpus.map_or(demo::GPUS.parse(), Ok)?.pretending_use());
     }
     let own = |dev: PathBuf| if args.demo { dev.with_file_name("demo") } else { dev };
-    let root = args.dir.or_else(|| login::default_dev_folder().map(own));
-    let root = root.ok_or_else(|| Mistake::new("there is no home folder").hint("give --dir"))?;
+    let root = args.dir.or_else(|| login::default_dev_directory().map(own));
+    let root = root.ok_or_else(|| UserError::new("there is no home folder").hint("give --dir"))?;
     let default_fakes = args.fake_nodes.map(|_| "4".parse()).transpose()?;
     let fake_gpus = args.fake_gpus.or(default_fakes);
     let nodes = match fake_gpus {
@@ -110,9 +109,9 @@ pub async fn run(mut args: Args) -> anyhow::Result<()> {
         }
         None => remuda_agent::default_node_name().map(|name| vec![name]),
     };
-    let folder = Folder::open(&root)?;
+    let folder = Directory::open(&root)?;
     let mut dev = Dev {
-        keys: Keys::open(&coordinator_folder(&folder.root))?,
+        keys: Keys::open(&coordinator_directory(&folder.root))?,
         folder,
         nodes: nodes?,
         fake_gpus,
@@ -160,9 +159,9 @@ impl Dev {
         node: &NodeName,
         shared: &[PathBuf],
     ) -> anyhow::Result<remuda_agent::Config> {
-        let folder = self.folder.state("nodes").join(node.as_str());
-        let mut credential = match Credential::load(&folder)? {
-            Some(mut own) if own.check_machine(&folder).is_ok() => {
+        let directory = self.folder.state("nodes").join(node.as_str());
+        let mut credential = match Credential::load(&directory)? {
+            Some(mut own) if own.check_machine(&directory).is_ok() => {
                 own.url.clone_from(&admin.link.url);
                 own.renew().await.ok().map(|()| own)
             }
@@ -179,22 +178,22 @@ impl Dev {
                 .enrol(admin)
                 .await?;
         }
-        credential.iter().try_for_each(|own| own.save(&folder))?;
+        credential.iter().try_for_each(|own| own.save(&directory))?;
         Ok(remuda_agent::Config {
             address: Some(Ipv4Addr::LOCALHOST.into()),
             hidden: self.folder.hidden(),
-            // The folder that it was started in may well be deleted.
+            // The directory that it was started in may well be deleted.
             not_mounted: shared.to_vec(),
             fake_gpus: self.fake_gpus.clone(),
             gpu_services: self.gpu_services.clone(),
             set_log_level: Some(set_log_level),
-            ..remuda_agent::Config::new(folder)
+            ..remuda_agent::Config::new(directory)
         })
     }
 
     fn write_nats_config(&self) -> anyhow::Result<PathBuf> {
-        let (listen, store) =
-            (loopback(self.folder.remembered.nats_port), self.folder.state("nats"));
+        let listen = loopback(self.folder.remembered.nats_port);
+        let store = self.folder.state("nats");
         let config = nats_config::render(listen, &store, &self.keys, None)?;
         let path = store.join("server.conf");
         files::write_private(&path, &serde_json::to_string_pretty(&config)?)?;
@@ -203,18 +202,23 @@ impl Dev {
 
     async fn serve(&self, listener: tokio::net::TcpListener) -> anyhow::Result<()> {
         let founder = login::own_identity()?;
-        let folders = [founder.home.clone(), Some(env::temp_dir()), env::current_dir().ok()];
-        let folders =
-            folders.into_iter().flatten().flat_map(|path| [path.canonicalize().ok(), Some(path)]);
+        let directories = [founder.home.clone(), Some(env::temp_dir()), env::current_dir().ok()];
+        let directories = directories
+            .into_iter()
+            .flatten()
+            .flat_map(|path| [path.canonicalize().ok(), Some(path)]);
         let config = remuda_coordinator::Config {
             listen: listener.local_addr()?,
-            state_dir: coordinator_folder(&self.folder.root),
+            state_dir: coordinator_directory(&self.folder.root),
             socket: None,
             tls: None,
             text: None,
             set_log_level: Some(set_log_level),
             nats: self.nats_url(),
-            shared: folders.flatten().filter(|folder| check_shareable(folder).is_ok()).collect(),
+            shared: directories
+                .flatten()
+                .filter(|directory| check_shareable(directory).is_ok())
+                .collect(),
             homes: true,
             login_hosts: Vec::new(),
             url: None,
@@ -240,10 +244,8 @@ impl Dev {
 
     async fn announce_and_play(&self, client: &Client) -> anyhow::Result<()> {
         let nodes = self.until_the_nodes_speak(client).await?;
-        let demo = match self.is_demo {
-            true => Some(demo::Demo::set_up(client, &nodes).await?),
-            false => None,
-        };
+        let demo =
+            if self.is_demo { Some(demo::Demo::set_up(client, &nodes).await?) } else { None };
         self.announce(client, &nodes).await?;
         match demo {
             Some(demo) => demo.play(client).await,
@@ -288,7 +290,8 @@ impl Dev {
 
         let gpus: u32 = nodes.iter().map(|node| node.gpus_total).sum();
         let kind = if self.fake_gpus.is_some() { "fake GPU" } else { "GPU" };
-        let (nodes, url) = (counted(nodes.len(), "node"), &client.link.url);
+        let nodes = counted(nodes.len(), "node");
+        let url = &client.link.url;
         output::note(format_args!("ready at {url}, with {nodes} and {}", counted(gpus, kind)));
         output::note(format_args!("its login is {}", self.folder.client_file().display()));
         output::note(format_args!("the portal is at {link}"));

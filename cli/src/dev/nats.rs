@@ -41,15 +41,16 @@ impl Program {
         }
     }
 
-    fn command(&self, folder: &Path) -> Command {
+    fn command(&self, directory: &Path) -> Command {
         let (image, container) = match self {
             Self::Installed(path) => return Command::new(path),
             Self::Image { image, container } => (image, container),
         };
         let mut command = Command::new("docker");
-        let (folder, user) = (folder.display(), format!("--user={}:{}", geteuid(), getegid()));
+        let directory = directory.display();
+        let user = format!("--user={}:{}", geteuid(), getegid());
         command.args(["run", "--rm", "--network=host", "--name", container, &user]);
-        command.args([&format!("--volume={folder}:{folder}"), "--", image]);
+        command.args([&format!("--volume={directory}:{directory}"), "--", image]);
         command
     }
 
@@ -99,7 +100,8 @@ impl Server {
         let mut child = command.spawn().context("cannot start nats-server")?;
         let mut log = BufReader::new(child.stderr.take().context("no stderr")?).lines();
 
-        let (mut address, mut last_words) = (None, Vec::new());
+        let mut address = None;
+        let mut last_words = Vec::new();
         while let Some(line) = log.next_line().await? {
             if let Some((_, listening)) = line.split_once("Listening for client connections on ") {
                 address = listening.trim().parse().ok();

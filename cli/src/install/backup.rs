@@ -9,17 +9,19 @@ use std::{
 };
 
 use anyhow::Context;
+use remuda_client::files::{directory_of, private_directory};
 use remuda_common::{
-    joining::{SET_THE_CLOCK, skew},
-    mistake::Mistake,
-    units::{Bytes, Span},
+    base::{
+        error::UserError,
+        units::{Bytes, Seconds},
+    },
+    protocol::enrollment::{SET_THE_CLOCK, skew},
 };
 use remuda_coordinator::{
     backup::{Manifest, PENDING, verify},
     key_files,
     keys::{NATS_KEY, SITE_SYSTEM_USER},
 };
-use remuda_link::files::{folder_of, private_folder};
 use tempfile::NamedTempFile;
 use tokio::time::{Instant, sleep};
 
@@ -37,7 +39,7 @@ use crate::{
 const RESTORES_WITHIN: Duration = Duration::from_secs(60);
 /// How long a backup is tried again after its first failure. When a head fails, the streams that its
 /// nats-server led answer nothing until they have elected new leaders.
-const RETRY_PERIOD: Span = Span(60);
+const RETRY_PERIOD: Seconds = Seconds(60);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
@@ -46,7 +48,7 @@ pub struct RestoreArgs {
     /// Only check that it is whole
     #[arg(long, conflicts_with_all = ["dir", "address", "port", "nats_port"])]
     dry_run: bool,
-    /// Restore into the folder of a `remuda dev`
+    /// Restore into the directory of a `remuda dev`
     #[arg(long, conflicts_with_all = ["address", "port", "nats_port"])]
     dir: Option<PathBuf>,
     #[command(flatten)]
@@ -57,19 +59,19 @@ fn describe(manifest: &Manifest) -> String {
     format!("cluster {} as of {:#}", manifest.cluster, manifest.taken_at)
 }
 
-fn cannot_write(file: &Path, why: impl Display) -> Mistake {
-    Mistake::new(format!("cannot write {}: {why}", file.display()))
+fn cannot_write(file: &Path, why: impl Display) -> UserError {
+    UserError::new(format!("cannot write {}: {why}", file.display()))
 }
 
 /// Downloads a backup into a temporary file beside `file`.
 async fn download(client: &Client, file: &Path) -> anyhow::Result<NamedTempFile> {
-    let mut draft =
-        NamedTempFile::new_in(folder_of(file)).map_err(|error| cannot_write(file, error.kind()))?;
+    let mut builder = NamedTempFile::new_in(directory_of(file))
+        .map_err(|error| cannot_write(file, error.kind()))?;
     let mut response = client.send(client.get("backup")).await?;
     while let Some(piece) = response.chunk().await.map_err(|error| client.broken(error))? {
-        draft.write_all(&piece).map_err(|error| cannot_write(file, error))?;
+        builder.write_all(&piece).map_err(|error| cannot_write(file, error))?;
     }
-    Ok(draft)
+    Ok(builder)
 }
 
 /// Starts again if the backup is interrupted, as it is by an election or by a change of leader.
@@ -98,13 +100,14 @@ pub async fn take(client: &Client, file: &Path) -> anyhow::Result<()> {
     if file == Path::new("-") || (file.exists() && !file.is_file()) {
         return Err(cannot_write(file, "it is no ordinary file").into());
     }
-    if !folder_of(file).is_dir() {
+    if !directory_of(file).is_dir() {
         return Err(cannot_write(file, "there is no such folder").into());
     }
-    let draft = download_with_retries(client, file).await?;
-    draft.as_file().sync_all()?;
-    let (manifest, size) = (verify(draft.path())?, Bytes(draft.as_file().metadata()?.len()));
-    draft.persist(file).map_err(|error| cannot_write(file, error.error))?;
+    let builder = download_with_retries(client, file).await?;
+    builder.as_file().sync_all()?;
+    let manifest = verify(builder.path())?;
+    let size = Bytes(builder.as_file().metadata()?.len());
+    builder.persist(file).map_err(|error| cannot_write(file, error.error))?;
     output::note(format_args!(
         "{} has {}, in {size}; it holds the cluster's keys, so guard it",
         file.display(),
@@ -113,19 +116,20 @@ pub async fn take(client: &Client, file: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn require_blank(state_dir: &Path, whole: &Path) -> Result<(), Mistake> {
-    match state_dir.join(NATS_KEY).exists() {
-        true => Err(Mistake::new(format!("{} has a cluster already", state_dir.display())).hint(format!(
+fn require_blank(state_dir: &Path, whole: &Path) -> Result<(), UserError> {
+    if state_dir.join(NATS_KEY).exists() {
+        Err(UserError::new(format!("{} has a cluster already", state_dir.display())).hint(format!(
             "to replace it, stop the coordinator and NATS, and move away the folders `coordinator` and `nats` in {}",
             whole.display()
-        ))),
-        false => Ok(()),
+        )))
+    } else {
+        Ok(())
     }
 }
 
 /// The coordinator takes the rest from this copy as it starts.
 fn put_in_place(file: &Path, manifest: &Manifest, state_dir: &Path) -> anyhow::Result<()> {
-    private_folder(state_dir)?;
+    private_directory(state_dir)?;
     let mut copy = NamedTempFile::new_in(state_dir)?;
     io::copy(&mut File::open(file)?, copy.as_file_mut())
         .with_context(|| format!("cannot copy it to {}", state_dir.display()))?;
@@ -137,7 +141,7 @@ fn put_in_place(file: &Path, manifest: &Manifest, state_dir: &Path) -> anyhow::R
 pub async fn restore(
     RestoreArgs { file, dry_run, dir, address }: RestoreArgs,
 ) -> anyhow::Result<()> {
-    let manifest = verify(&file).map_err(|mistake| mistake.at(file.display()))?;
+    let manifest = verify(&file).map_err(|error| error.at(file.display()))?;
     output::note(format_args!("{} is whole, and has {}", file.display(), describe(&manifest)));
     let has_own_nats = !manifest.key_files.contains_key(SITE_SYSTEM_USER);
     if dry_run {
@@ -146,16 +150,18 @@ pub async fn restore(
     // The job ids that follow go by the time since then.
     let now = SystemTime::now().into();
     if let Some(skew) = skew(now, manifest.taken_at).filter(|_| now < manifest.taken_at) {
-        return Err(Mistake::new(format!("this machine's clock is {skew} the time of the backup"))
-            .hint(SET_THE_CLOCK)
-            .into());
+        return Err(UserError::new(format!(
+            "this machine's clock is {skew} the time of the backup"
+        ))
+        .hint(SET_THE_CLOCK)
+        .into());
     }
     if !has_own_nats && (dir.is_some() || address.nats_port.is_some()) {
-        return Err(Mistake::new("that cluster is on the site's own NATS").into());
+        return Err(UserError::new("that cluster is on the site's own NATS").into());
     }
     if let Some(dir) = dir {
-        let state_dir = dev::coordinator_folder(&dir);
-        require_blank(&state_dir, folder_of(&state_dir))?;
+        let state_dir = dev::coordinator_directory(&dir);
+        require_blank(&state_dir, directory_of(&state_dir))?;
         put_in_place(&file, &manifest, &state_dir)?;
         output::note(format_args!("`remuda dev --dir {}` brings it back", dir.display()));
         return Ok(());

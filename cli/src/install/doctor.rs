@@ -7,12 +7,20 @@ use std::{
 };
 
 use remuda_agent::checkup;
+use remuda_client::{
+    Credential, Endpoint, Error,
+    bus::{options, servers},
+    files::if_present,
+    introduce,
+};
 use remuda_common::{
-    checkup::{BusFacts, Finding, Verdict},
-    control::Link,
-    heads::REPLICAS,
-    joining::{Release, SET_THE_CLOCK},
-    mistake::Mistake,
+    base::error::UserError,
+    node::doctor::{BusFacts, Finding, Verdict},
+    protocol::{
+        agent::ApiEndpoint,
+        enrollment::{Release, SET_THE_CLOCK},
+        heads::REPLICAS,
+    },
 };
 use remuda_coordinator::{
     DEFAULT_PORT, Keys,
@@ -22,12 +30,6 @@ use remuda_coordinator::{
     repair::FINDINGS,
     tls,
 };
-use remuda_link::{
-    Credential, Endpoint, Error,
-    bus::{options, servers},
-    files::if_present,
-    introduce,
-};
 
 use super::{Places, head::NATS_PORT};
 use crate::{
@@ -35,7 +37,7 @@ use crate::{
     output::{self, Format},
 };
 
-fn of_mistake(check: &str, Mistake { message, hint }: Mistake, otherwise: &str) -> Finding {
+fn of_mistake(check: &str, UserError { message, hint }: UserError, otherwise: &str) -> Finding {
     Finding::fault(check, message, hint.unwrap_or_else(|| otherwise.to_owned()))
 }
 
@@ -51,7 +53,7 @@ fn unusable(error: anyhow::Error) -> Vec<Finding> {
 }
 
 fn of_server(BusFacts { server, version, syncs_always }: BusFacts) -> Finding {
-    let server = remuda_common::mistake::excerpt(&server, 12);
+    let server = remuda_common::base::error::excerpt(&server, 12);
     match (is_new_enough(&version), syncs_always) {
         (false, _) => Finding::fault(
             "nats",
@@ -68,13 +70,15 @@ fn of_server(BusFacts { server, version, syncs_always }: BusFacts) -> Finding {
 }
 
 /// The coordinator, its clock and its NATS, as this link reaches them.
-async fn cluster(link: Link) -> Vec<Finding> {
+async fn cluster(link: ApiEndpoint) -> Vec<Finding> {
     let unreachable = "start remuda-coordinator on the head, and open its port; if the head has moved, run `remuda join` again";
-    let (mut url, heads) = (link.url.clone(), link.heads.len());
+    let mut url = link.url.clone();
+    let heads = link.heads.len();
     let mut found = introduce(&url).await;
     for other in &link.heads {
         if found.is_err() {
-            (url, found) = (other.clone(), introduce(other).await);
+            url = other.clone();
+            found = introduce(other).await;
         }
     }
     let (head, own) = match (found, Endpoint::new(link)) {
@@ -106,7 +110,7 @@ async fn cluster(link: Link) -> Vec<Finding> {
             }
             findings.extend(servers.into_iter().map(of_server));
         }
-        Err(Error::Unknown(mistake) | Error::Mistake(mistake)) => {
+        Err(Error::Unknown(mistake) | Error::UserError(mistake)) => {
             findings.push(of_mistake("credential", mistake, "join again"))
         }
         Err(Error::Unreachable(cause)) => {
@@ -126,10 +130,8 @@ async fn cluster(link: Link) -> Vec<Finding> {
 }
 
 async fn bus(credential: &Credential) -> anyhow::Result<String> {
-    let (welcome, pass) = (
-        credential.welcome.clone().ok_or_else(|| anyhow::anyhow!("it has not joined"))?,
-        credential.pass(),
-    );
+    let welcome = credential.welcome.clone().ok_or_else(|| anyhow::anyhow!("it has not joined"))?;
+    let pass = credential.pass();
     let options = options(welcome.nats_authority.as_deref(), move || pass.clone())?;
     let connected = options.connect(servers(&welcome.nats_urls)?).await;
     connected
@@ -170,9 +172,9 @@ fn port(address: SocketAddr, service: &str, should_be_taken: bool) -> Finding {
 async fn installed_nats() -> Finding {
     match nats_server::require().await {
         Ok(program) => Finding::ok("nats", format!("{} is new enough", program.display())),
-        Err(mistake) => Finding::warning(
+        Err(error) => Finding::warning(
             "nats",
-            format!("a head needs one, and {}", mistake.message),
+            format!("a head needs one, and {}", error.message),
             nats_server::GET_ONE,
         ),
     }
@@ -188,8 +190,8 @@ async fn head(places: &Places) -> anyhow::Result<Vec<Finding>> {
     }
     if !config.state_dir.join(SITE_SYSTEM_USER).exists() {
         findings.push(installed_nats().await);
-        let (has_server, has_routes) =
-            (seat.is_first() || seat.group().is_some(), seat.group().is_some());
+        let has_server = seat.is_first() || seat.group().is_some();
+        let has_routes = seat.group().is_some();
         let ports = [(client_address(&config)?, has_server), (route_address(&config)?, has_routes)];
         findings.extend(
             ports
@@ -205,26 +207,25 @@ async fn head(places: &Places) -> anyhow::Result<Vec<Finding>> {
         checkup::disk(&config.state_dir, config.limits.least_free_disk, config.store.keep_free)
             .await,
     );
-    if let Some(Err(mistake)) = config.tls.as_ref().map(|site| site.load(&config.host()?)) {
-        findings.push(of_mistake("certificate", mistake, "put a good one in its place"));
+    if let Some(Err(error)) = config.tls.as_ref().map(|site| site.load(&config.host()?)) {
+        findings.push(of_mistake("certificate", error, "put a good one in its place"));
     }
-    let (url, authority) = (
-        config.url.clone().unwrap_or(format!("http://{}", config.listen)),
-        tls::authority(&config)?,
-    );
+    let url = config.url.clone().unwrap_or(format!("http://{}", config.listen));
+    let authority = tls::authority(&config)?;
     let keys = config
         .state_dir
         .join(NATS_KEY)
         .exists()
         .then(|| Keys::open(&config.state_dir))
         .transpose()?;
-    findings.extend(cluster(Link::to(url, authority, keys.map(|keys| keys.head_token()))).await);
+    findings
+        .extend(cluster(ApiEndpoint::to(url, authority, keys.map(|keys| keys.head_token()))).await);
     Ok(findings)
 }
 
 /// As the agent would have it by now.
-async fn renewed(folder: &Path) -> anyhow::Result<Credential> {
-    let saved = Credential::require(folder)?;
+async fn renewed(directory: &Path) -> anyhow::Result<Credential> {
+    let saved = Credential::require(directory)?;
     let mut fresh = saved.clone();
     Ok(fresh.renew().await.map_or(saved, |()| fresh))
 }
@@ -240,13 +241,14 @@ async fn node(places: &Places) -> anyhow::Result<Vec<Finding>> {
     findings.extend(checkup::cuda(&config, credential.name.clone()).await?);
     findings.extend(as_node(&config, &credential).await);
     findings.extend(cluster(credential.link()).await);
-    findings.push(match remuda_agent::is_running(&config.state_dir) {
-        true => Finding::ok("agent", "it runs"),
-        false => Finding::fault(
+    findings.push(if remuda_agent::is_running(&config.state_dir) {
+        Finding::ok("agent", "it runs")
+    } else {
+        Finding::fault(
             "agent",
             "it does not run",
             "start remuda-agent; `journalctl -u remuda-agent` says why it ended",
-        ),
+        )
     });
     Ok(findings)
 }
@@ -278,7 +280,8 @@ async fn newcomer(places: &Places) -> anyhow::Result<Vec<Finding>> {
 
 /// Gives the exit code.
 pub async fn run(format: Format) -> anyhow::Result<u8> {
-    let (places, mut parts) = (Places::find(), Vec::new());
+    let places = Places::find();
+    let mut parts = Vec::new();
     if places.coordinator_file.exists() {
         parts.push(head(&places).await);
     }

@@ -6,19 +6,21 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use remuda_client::{
+    bus::servers,
+    files::{PUBLIC, private_directory},
+};
 use remuda_common::{
-    api::Status,
-    mistake::{Mistake, quoted},
-    web::WebUrl,
+    api::status::Status,
+    base::{
+        error::{UserError, quoted},
+        url::WebUrl,
+    },
 };
 use remuda_coordinator::{
     Config, DEFAULT_PORT, Keys,
     nats_config::{client_address, route_address},
     tls,
-};
-use remuda_link::{
-    bus::servers,
-    files::{PUBLIC, private_folder},
 };
 use tokio::time::{Instant, sleep};
 
@@ -60,7 +62,7 @@ impl Address {
         settings: &mut Settings,
         places: &Places,
         has_own_nats: bool,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), UserError> {
         let known_host = settings
             .text_of("url")
             .and_then(|url| Some(url.parse::<WebUrl>().ok()?.host().to_owned()));
@@ -71,18 +73,18 @@ impl Address {
             .or(known_host)
             .or_else(|| Some(remuda_agent::likely_address()?.to_string()));
         let host = host.ok_or_else(|| {
-            Mistake::new("this machine has no address but loopback").hint("give `--address`")
+            UserError::new("this machine has no address but loopback").hint("give `--address`")
         })?;
         let host = host.trim().trim_matches(['[', ']']).to_lowercase();
         if rustls::pki_types::ServerName::try_from(&host[..]).is_err() {
-            return Err(Mistake::new(format!(
+            return Err(UserError::new(format!(
                 "{} is neither a host name nor an address",
                 quoted(&host)
             ))
             .hint("leave out any scheme and port"));
         }
         if host.parse().is_ok_and(|address: IpAddr| address.is_unspecified()) {
-            return Err(Mistake::new(format!("no machine can reach {host}"))
+            return Err(UserError::new(format!("no machine can reach {host}"))
                 .hint("give this machine's own address; it listens on all of them anyway"));
         }
         let (host, any) = match host.parse::<Ipv6Addr>() {
@@ -126,7 +128,7 @@ impl<'a> Head<'a> {
         has_own_nats: bool,
     ) -> anyhow::Result<Self> {
         let config: Config = settings.read()?;
-        config.check().map_err(|mistake| mistake.at(places.coordinator_file.display()))?;
+        config.check().map_err(|error| error.at(places.coordinator_file.display()))?;
         if let Some(site) = &config.tls {
             site.load(&config.host()?)?;
             let mut files = [&site.certificate, &site.key].into_iter().chain(&site.authority);
@@ -143,7 +145,7 @@ impl<'a> Head<'a> {
         if has_own_nats
             && [client_address(&config)?, route_address(&config)?].contains(&config.listen)
         {
-            return Err(Mistake::new("REST and NATS each need a port of their own")
+            return Err(UserError::new("REST and NATS each need a port of their own")
                 .hint("NATS also keeps the one after its own, for further heads")
                 .into());
         }
@@ -175,7 +177,7 @@ impl<'a> Head<'a> {
         }
         tls::renew(config, SystemTime::now().into())?;
         if self.nats_server.is_some() {
-            private_folder(&self.places.state.join("nats"))?;
+            private_directory(&self.places.state.join("nats"))?;
         }
         Ok(is_changed)
     }

@@ -6,18 +6,20 @@ use std::{
     time::Duration,
 };
 
+use remuda_client::{
+    bus::{NatsCredentials, roots},
+    files::{PRIVATE, private_directory},
+};
 use remuda_common::{
-    access::{AccessRole, NewToken, TokenKind, TokenRequest, UserRequest, UserSet},
-    folders::check_shareable,
-    ids::UserName,
-    mistake::{Mistake, quoted},
+    auth::users::{AccessRole, NewToken, TokenKind, TokenRequest, UserRequest, UserSet},
+    base::{
+        error::{UserError, quoted},
+        ids::UserName,
+    },
+    job::directories::check_shareable,
     policy::Policy,
 };
 use remuda_coordinator::{founding, heads::Seat, keys};
-use remuda_link::{
-    bus::{Pass, roots},
-    files::{PRIVATE, private_folder},
-};
 use reqwest::Method;
 
 use super::{
@@ -38,7 +40,7 @@ const STARTS_WITHIN: Duration = Duration::from_secs(60);
 pub struct Args {
     #[command(flatten)]
     address: Address,
-    /// A folder that every node has, and that jobs may use beside their user's home
+    /// A directory that every node has, and that jobs may use beside their user's home
     #[arg(long, value_name = "PATH")]
     shared: Vec<PathBuf>,
     /// The policy to start with
@@ -82,14 +84,14 @@ pub struct Args {
 }
 
 impl Args {
-    fn starting_policy(&self) -> Result<Option<Policy>, Mistake> {
+    fn starting_policy(&self) -> Result<Option<Policy>, UserError> {
         let mut policy = self.policy.as_deref().map(files::read_policy).transpose()?;
         for group in &self.group {
             let group = group.trim_start_matches('@');
             if group.parse::<u32>().is_err()
                 && !matches!(nix::unistd::Group::from_name(group), Ok(Some(_)))
             {
-                return Err(Mistake::new(format!(
+                return Err(UserError::new(format!(
                     "this machine has no group named {}",
                     quoted(group)
                 )));
@@ -99,8 +101,8 @@ impl Args {
         Ok(policy)
     }
 
-    /// Each with its name in the state folder.
-    fn site_nats_files(&self) -> Result<Vec<(&'static str, String)>, Mistake> {
+    /// Each with its name in the state directory.
+    fn site_nats_files(&self) -> Result<Vec<(&'static str, String)>, UserError> {
         type Test = fn(&str) -> bool;
         let wanted: [(_, _, Test, _); 3] = [
             (
@@ -112,7 +114,7 @@ impl Args {
             (
                 keys::SITE_SYSTEM_USER,
                 &self.nats_system_user,
-                |text| Pass::from_file(text).is_some(),
+                |text| NatsCredentials::from_file(text).is_some(),
                 "NATS credential",
             ),
             (
@@ -126,19 +128,19 @@ impl Args {
             .into_iter()
             .filter_map(|(name, path, test, what)| Some((name, path.as_ref()?, test, what)));
         let read = stated.map(|(name, path, is_sound, what)| {
-            match files::read_text(path, files::LARGEST_CONFIG)? {
+            match files::read_text(path, files::MAX_CONFIG)? {
                 text if is_sound(&text) => Ok((name, text)),
-                _ => Err(Mistake::new(format!("{} holds no {what}", path.display()))),
+                _ => Err(UserError::new(format!("{} holds no {what}", path.display()))),
             }
         });
         read.collect()
     }
 
     fn apply(&self, settings: &mut Settings) -> anyhow::Result<()> {
-        for folder in &self.shared {
-            let folder = PathBuf::from_iter(path::absolute(folder)?.components());
-            check_shareable(&folder)?;
-            settings.add_to("shared", folder.display());
+        for directory in &self.shared {
+            let directory = PathBuf::from_iter(path::absolute(directory)?.components());
+            check_shareable(&directory)?;
+            settings.add_to("shared", directory.display());
         }
         for (key, file) in [
             ("certificate", &self.tls_certificate),
@@ -149,7 +151,9 @@ impl Args {
                 settings.set_in("tls", key, path::absolute(file)?.display());
             }
         }
-        self.nats.iter().for_each(|urls| settings.set("nats", urls));
+        if let Some(urls) = &self.nats {
+            settings.set("nats", urls);
+        }
         Ok(())
     }
 }
@@ -174,18 +178,19 @@ async fn ask_for_token(head: &Head<'_>, admin: Option<&UserName>) -> anyhow::Res
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     act_as_root("init")?;
-    let (places, mut policy, site_files) =
-        (Places::find(), args.starting_policy()?, args.site_nats_files()?);
+    let places = Places::find();
+    let mut policy = args.starting_policy()?;
+    let site_files = args.site_nats_files()?;
     let mut settings = Settings::open(&places.coordinator_file, FIRST_LINES)?;
     let state_dir =
         settings.text_of("state_dir").map_or(places.state.join("coordinator"), PathBuf::from);
-    let (is_new, had_site_nats) =
-        (!state_dir.join(keys::NATS_KEY).exists(), state_dir.join(keys::SITE_SYSTEM_USER).exists());
+    let is_new = !state_dir.join(keys::NATS_KEY).exists();
+    let had_site_nats = state_dir.join(keys::SITE_SYSTEM_USER).exists();
     if !is_new
         && ((args.nats.is_some() && !had_site_nats)
             || (args.address.nats_port.is_some() && had_site_nats))
     {
-        return Err(Mistake::new(
+        return Err(UserError::new(
             "this cluster is on another kind of NATS, which holds its jobs, and cannot change",
         )
         .into());
@@ -199,17 +204,18 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let has_moved = !is_new && reach(&settings) != known_reach;
     let is_shared = Seat::load(&state_dir)?.is_some_and(|seat| seat.roster.is_shared());
     if has_moved && is_shared {
-        return Err(Mistake::new(
+        return Err(UserError::new(
             "this is one of several heads, and the others know it by its address",
         )
         .hint("stop it, run `remuda head remove` elsewhere, and join it afresh")
         .into());
     }
     let head = Head::check(&places, settings, has_own_nats).await?;
-    for folder in head.config.shared.iter().filter(|folder| !folder.is_dir()) {
-        let (folder, file) = (folder.display(), places.coordinator_file.display());
+    for directory in head.config.shared.iter().filter(|directory| !directory.is_dir()) {
+        let directory = directory.display();
+        let file = places.coordinator_file.display();
         output::note(format_args!(
-            "{folder} is no folder here, and a node that lacks it takes no job; if it is a slip, take it from `shared` in {file}"
+            "{directory} is no folder here, and a node that lacks it takes no job; if it is a slip, take it from `shared` in {file}"
         ));
     }
     let by_sudo =
@@ -224,7 +230,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         );
     }
 
-    private_folder(&state_dir)?;
+    private_directory(&state_dir)?;
     let mut is_changed = false;
     for (name, text) in site_files {
         is_changed |= write_if_changed(&state_dir.join(name), text.as_bytes(), PRIVATE)?;
@@ -233,7 +239,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let admins =
         admin.iter().fold("root".to_owned(), |all, admin| format!("{all} and {}", admin.name));
     let goes_on = !is_changed && head.answers().await?;
-    // What is left in a folder is read only when its head next leads.
+    // What is left in a directory is read only when its head next leads.
     let left = (!goes_on && !is_shared)
         .then(|| founding::leave(&head.config, policy, admin))
         .transpose()?;

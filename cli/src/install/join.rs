@@ -2,17 +2,22 @@
 
 use std::{fs, net::IpAddr, path::Path, time::SystemTime};
 
+use remuda_client::{Credential, Endpoint, Error, files::PUBLIC, meet};
 use remuda_common::{
-    access::TokenKind,
-    checkup::{Finding, Verdict},
-    control::Link,
-    ids::NodeName,
-    inventory::read_labels,
-    joining::{MachineKind, Release},
-    mistake::{Mistake, quoted},
-    token::Token,
+    auth::{token::Token, users::TokenKind},
+    base::{
+        error::{UserError, quoted},
+        ids::NodeName,
+    },
+    node::{
+        doctor::{Finding, Verdict},
+        inventory::read_labels,
+    },
+    protocol::{
+        agent::ApiEndpoint,
+        enrollment::{MachineKind, Release},
+    },
 };
-use remuda_link::{Credential, Endpoint, Error, files::PUBLIC, meet};
 
 use super::{
     Places, act_as_root, doctor, join_head, live_restore,
@@ -60,7 +65,7 @@ impl Args {
         let mut settings = Settings::open(&places.agent_file, FIRST_LINES)?;
         settings.set_unless_stated("state_dir", places.state.join("agent").display());
         if let Some(address) = &self.address {
-            let no_address = |_| Mistake::new(format!("{} is no IP address", quoted(address)));
+            let no_address = |_| UserError::new(format!("{} is no IP address", quoted(address)));
             settings.set("address", address.parse::<IpAddr>().map_err(no_address)?);
         }
         for (key, value) in read_labels(&self.label.join(","))? {
@@ -74,35 +79,35 @@ impl Args {
 
 /// The credential that this machine has already, if it may go on with that.
 fn known(
-    folder: &Path,
+    directory: &Path,
     token: &Token,
     name: Option<&NodeName>,
 ) -> anyhow::Result<Option<Credential>> {
-    let Some(own) = Credential::load(folder)?
+    let Some(own) = Credential::load(directory)?
         .filter(|own| own.welcome.is_some() || own.issuer == token.issuer())
     else {
         return Ok(None);
     };
     let start_afresh = format!(
         "to start afresh, delete {}; unless this is a copy of {name}, also run `remuda node remove {name}` on its head",
-        folder.display(),
+        directory.display(),
         name = own.name
     );
     if own.issuer != token.issuer() {
-        return Err(Mistake::new(format!("this machine is in another cluster, at {}", own.url))
+        return Err(UserError::new(format!("this machine is in another cluster, at {}", own.url))
             .hint(start_afresh)
             .into());
     }
-    own.check_machine(folder)?;
+    own.check_machine(directory)?;
     match name {
         _ if own.was_made_under_this_hostname() && name.is_none() => Ok(Some(own)),
         Some(name) if *name == own.name => Ok(Some(own)),
         _ if own.was_made_under_this_hostname() => {
-            Err(Mistake::new(format!("this machine has joined as {}", own.name))
+            Err(UserError::new(format!("this machine has joined as {}", own.name))
                 .hint(start_afresh)
                 .into())
         }
-        _ => Err(own.on_a_clone(folder).into()),
+        _ => Err(own.on_a_clone(directory).into()),
     }
 }
 
@@ -110,16 +115,16 @@ fn known(
 async fn enrol(
     mut new: Credential,
     old: Option<Credential>,
-    folder: &Path,
-    inviter: Link,
+    directory: &Path,
+    inviter: ApiEndpoint,
 ) -> anyhow::Result<Credential> {
-    let made = Vec::from_iter(folder.ancestors().take_while(|folder| !folder.exists()));
-    new.save(folder)?;
+    let made: Vec<_> = directory.ancestors().take_while(|directory| !directory.exists()).collect();
+    new.save(directory)?;
     let outcome = new.enrol(&Endpoint::new(inviter)?).await;
-    if matches!(outcome, Err(Error::Mistake(_) | Error::Unknown(_))) {
+    if matches!(outcome, Err(Error::UserError(_) | Error::Unknown(_))) {
         match old {
-            Some(old) => old.save(folder)?,
-            None => Credential::remove(folder)?,
+            Some(old) => old.save(directory)?,
+            None => Credential::remove(directory)?,
         }
         made.into_iter().try_for_each(fs::remove_dir)?;
     }
@@ -142,30 +147,31 @@ fn report(mut findings: Vec<Finding>) -> Option<Finding> {
 }
 
 fn as_mistake(fault: Finding) -> anyhow::Error {
-    Mistake { message: format!("{}: {}", fault.check, fault.detail), hint: fault.remedy }.into()
+    UserError { message: format!("{}: {}", fault.check, fault.detail), hint: fault.remedy }.into()
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let (token, places) = (tokens::read(Some(&args.token))?, Places::find());
+    let token = tokens::read(Some(&args.token))?;
+    let places = Places::find();
     act_as_root("join")?;
     if args.head.head {
-        let labelled = Mistake::new("only a node has labels")
+        let labelled = UserError::new("only a node has labels")
             .hint("join it as a node too, with a node's token");
         args.label.first().map_or(Ok(()), |_| Err(labelled))?;
         return join_head::run(&places, &token, args.name, args.address, args.head).await;
     }
     let (kind, agent) = match token.kind {
         TokenKind::Head => {
-            return Err(Mistake::new("that token is for a head")
+            return Err(UserError::new("that token is for a head")
                 .hint("add `--head`, or get a node's with `remuda token create`")
                 .into());
         }
         TokenKind::Node => (MachineKind::Node, Some(args.agent_settings(&places)?)),
         TokenKind::LoginHost if places.coordinator_file.exists() => {
-            return Err(Mistake::new("the head knows its users already").into());
+            return Err(UserError::new("the head knows its users already").into());
         }
         TokenKind::LoginHost if args.keep_docker_config => {
-            return Err(Mistake::new("only a node uses Docker")
+            return Err(UserError::new("only a node uses Docker")
                 .hint("leave out `--keep-docker-config`")
                 .into());
         }
@@ -173,31 +179,32 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             (MachineKind::LoginHost, None)
         }
         TokenKind::LoginHost => {
-            return Err(Mistake::new("only a node has labels or an address").into());
+            return Err(UserError::new("only a node has labels or an address").into());
         }
         _ => {
-            return Err(Mistake::new("that is a user's token, for `remuda login`")
+            return Err(UserError::new("that is a user's token, for `remuda login`")
                 .hint("`remuda token create` makes one to join with")
                 .into());
         }
     };
-    let folder =
+    let directory =
         agent.as_ref().map_or(places.relay_state(), |(_, config)| config.state_dir.clone());
-    let old = known(&folder, &token, args.name.as_ref())?;
+    let old = known(&directory, &token, args.name.as_ref())?;
     let (inviter, head) = meet(&token).await?;
     head.check_clock(SystemTime::now().into())?;
     Release::own().check_against(&head.release)?;
 
     let mut current = old.clone();
     if let Some(own) = &mut current {
-        (own.url, own.authority) = (inviter.url.clone(), inviter.authority.clone());
+        own.url = inviter.url.clone();
+        own.authority = inviter.authority.clone();
         match own.renew().await {
             Err(Error::Unknown(_)) => current = None,
             other => other?,
         }
     }
     if let Some(at) = token.expires_at.filter(|at| current.is_none() && *at <= head.time) {
-        return Err(Mistake::new(format!("the token expired at {at:#}"))
+        return Err(UserError::new(format!("the token expired at {at:#}"))
             .hint("`remuda token create` on the head makes another")
             .into());
     }
@@ -219,13 +226,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             enrol(
                 Credential::new(kind, name, head.issuer, &inviter)?,
                 old.clone(),
-                &folder,
+                &directory,
                 inviter,
             )
             .await?
         }
     };
-    credential.save(&folder)?;
+    credential.save(&directory)?;
 
     let reach = |own: &Credential| {
         (
@@ -243,7 +250,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         note(tested);
         fault = report(doctor::as_node(config, &credential).await);
     } else if let Some(systemd) = Systemd::find(&places) {
-        systemd.hand_over(USER, &[&folder])?;
+        systemd.hand_over(USER, &[&directory])?;
     }
     services::start(&places, &[if agent.is_some() { AGENT } else { RELAY }], is_changed)?;
     output::note(format_args!(

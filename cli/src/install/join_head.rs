@@ -5,13 +5,14 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use remuda_client::{Endpoint, files::private_directory, meet};
 use remuda_common::{
-    access::TokenKind,
-    heads::{self, HeadFiles, Roster},
-    ids::NodeName,
-    joining::Release,
-    mistake::Mistake,
-    token::Token,
+    auth::{token::Token, users::TokenKind},
+    base::{error::UserError, ids::NodeName},
+    protocol::{
+        enrollment::Release,
+        heads::{self, HeadFiles, Roster},
+    },
 };
 use remuda_coordinator::{
     Keys,
@@ -20,7 +21,6 @@ use remuda_coordinator::{
     keys::{NATS_KEY, SITE_SYSTEM_USER},
     nats_config::route_address,
 };
-use remuda_link::{Endpoint, files::private_folder, meet};
 
 use super::{
     Places,
@@ -62,14 +62,16 @@ impl Args {
     ) -> anyhow::Result<Settings> {
         let has_own_nats = !files.keys.contains_key(SITE_SYSTEM_USER);
         if !has_own_nats && self.nats_port.is_some() {
-            return Err(Mistake::new("this cluster is on the site's own NATS").into());
+            return Err(UserError::new("this cluster is on the site's own NATS").into());
         }
         let mut settings = Settings::in_place_of(&places.coordinator_file, &files.config)?;
         let uses_site_certificates = settings.read::<remuda_coordinator::Config>()?.tls.is_some();
-        ["url", "listen", "socket", "state_dir"]
+        for key in ["url", "listen", "socket", "state_dir"]
             .into_iter()
             .chain(has_own_nats.then_some("nats"))
-            .for_each(|key| settings.remove(key));
+        {
+            settings.remove(key);
+        }
         Address { address, port: self.port, nats_port: self.nats_port }.apply(
             &mut settings,
             places,
@@ -78,7 +80,7 @@ impl Args {
         for (key, file) in [("certificate", &self.tls_certificate), ("key", &self.tls_key)] {
             match file {
                 Some(_) if !uses_site_certificates => {
-                    return Err(Mistake::new("this cluster makes its own certificates").into());
+                    return Err(UserError::new("this cluster makes its own certificates").into());
                 }
                 Some(file) => settings.set_in("tls", key, path::absolute(file)?.display()),
                 None => {}
@@ -102,7 +104,7 @@ async fn again(
         places.state.display()
     );
     let Some(seat) = seat.filter(|_| keys.issuer_text() == token.issuer()) else {
-        return Err(Mistake::new("this machine is the head of a cluster already")
+        return Err(UserError::new("this machine is the head of a cluster already")
             .hint(start_afresh)
             .into());
     };
@@ -113,7 +115,7 @@ async fn again(
     let Some(own) =
         leader.call::<Roster>(leader.get("agent/roster")).await?.head(&seat.id).cloned()
     else {
-        return Err(Mistake::new("this head has been removed from its cluster")
+        return Err(UserError::new("this head has been removed from its cluster")
             .hint(start_afresh)
             .into());
     };
@@ -132,7 +134,7 @@ pub async fn run(
     args: Args,
 ) -> anyhow::Result<()> {
     if token.kind != TokenKind::Head {
-        return Err(Mistake::new(format!("that is a {} token", token.kind))
+        return Err(UserError::new(format!("that is a {} token", token.kind))
             .hint("`remuda token create --head` makes one for a head")
             .into());
     }
@@ -144,7 +146,7 @@ pub async fn run(
         return again(places, token, seat, is_restated).await;
     }
     if places.relay_state().exists() {
-        return Err(Mistake::new(
+        return Err(UserError::new(
             "this machine is a login host, and a head knows its users by itself",
         )
         .hint(format!("stop remuda-relay, and delete {}", places.relay_state().display()))
@@ -152,7 +154,7 @@ pub async fn run(
     }
     let store = places.state.join("nats");
     if store.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
-        return Err(Mistake::new(format!("{} still has a store", store.display()))
+        return Err(UserError::new(format!("{} still has a store", store.display()))
             .hint("move it away; a head joins with none")
             .into());
     }
@@ -167,10 +169,12 @@ pub async fn run(
     if has_own_nats {
         remuda_coordinator::listen(route_address(&head.config)?).await?;
     }
-    if let Some(folder) = head.config.store.folder.as_ref().filter(|folder| !folder.is_dir()) {
-        return Err(Mistake::new(format!(
+    if let Some(directory) =
+        head.config.store.folder.as_ref().filter(|directory| !directory.is_dir())
+    {
+        return Err(UserError::new(format!(
             "this machine lacks {}, where the cluster keeps its files",
-            folder.display()
+            directory.display()
         ))
         .hint("every head must have that same folder, as over NFS")
         .into());
@@ -179,7 +183,7 @@ pub async fn run(
     // Its id is saved first and the key that marks a cluster last, so that a join that is cut short can be run again.
     let name = name.map_or_else(remuda_agent::default_node_name, Ok)?;
     let mut seat = seat.unwrap_or_else(|| Seat::new(Some(&name)));
-    private_folder(&state_dir)?;
+    private_directory(&state_dir)?;
     seat.save(&state_dir)?;
     let own = heads::Head {
         id: seat.id.clone(),

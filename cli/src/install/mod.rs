@@ -13,10 +13,10 @@ mod settings;
 
 use std::{env, path::PathBuf};
 
-use remuda_common::{control::Link, mistake::Mistake};
-use remuda_link::SOCKET_SCHEME;
+use remuda_client::SOCKET_SCHEME;
+use remuda_common::{base::error::UserError, protocol::agent::ApiEndpoint};
 
-/// Where an installation keeps its files. `REMUDA_ROOT` moves them all under one folder.
+/// Where an installation keeps its files. `REMUDA_ROOT` moves them all under one directory.
 pub struct Places {
     is_moved: bool,
     pub etc: PathBuf,
@@ -45,23 +45,22 @@ impl Places {
         self.state.join("relay")
     }
 
-    pub fn local_link(&self) -> Link {
+    pub fn local_link(&self) -> ApiEndpoint {
         socket_link(&self.socket)
     }
 }
 
-fn act_as_root(command: &str) -> Result<(), Mistake> {
-    match nix::unistd::geteuid().is_root() {
-        true => {
-            // The services' own user must get through the folders that this makes.
-            nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
-            Ok(())
-        }
-        false => Err(Mistake::new(format!("`remuda {command}` needs root"))
-            .hint("run it with sudo; `remuda dev` needs none")),
+fn act_as_root(command: &str) -> Result<(), UserError> {
+    if nix::unistd::geteuid().is_root() {
+        // The services' own user must get through the directories that this makes.
+        nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+        Ok(())
+    } else {
+        Err(UserError::new(format!("`remuda {command}` needs root"))
+            .hint("run it with sudo; `remuda dev` needs none"))
     }
 }
 
-fn socket_link(socket: &std::path::Path) -> Link {
-    Link::to(format!("{SOCKET_SCHEME}{}", socket.display()), None, None)
+fn socket_link(socket: &std::path::Path) -> ApiEndpoint {
+    ApiEndpoint::to(format!("{SOCKET_SCHEME}{}", socket.display()), None, None)
 }

@@ -6,12 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use remuda_common::mistake::Mistake;
+use remuda_client::files::if_present;
+use remuda_common::base::error::UserError;
 use remuda_coordinator::{
     keys::NATS_KEY,
     repair::{CONSENT, FINDINGS, OUTCOME},
 };
-use remuda_link::files::if_present;
 
 use super::{Places, act_as_root, services::Systemd};
 use crate::{dev, files, output};
@@ -24,7 +24,7 @@ pub struct Args {
     /// Do it. Without this, nothing changes
     #[arg(long)]
     yes: bool,
-    /// The folder of a `remuda dev`
+    /// The directory of a `remuda dev`
     #[arg(long)]
     dir: Option<PathBuf>,
 }
@@ -32,9 +32,9 @@ pub struct Args {
 pub async fn run(Args { yes, dir }: Args) -> anyhow::Result<()> {
     let places = Places::find();
     let state_dir = match &dir {
-        Some(dir) => dev::coordinator_folder(dir),
+        Some(dir) => dev::coordinator_directory(dir),
         None if !places.coordinator_file.exists() => {
-            return Err(Mistake::new("this machine is no head")
+            return Err(UserError::new("this machine is no head")
                 .hint("run it on one, or give the `--dir` of a `remuda dev`")
                 .into());
         }
@@ -44,7 +44,7 @@ pub async fn run(Args { yes, dir }: Args) -> anyhow::Result<()> {
         }
     };
     if !state_dir.join(NATS_KEY).exists() {
-        return Err(Mistake::new(format!("{} has no cluster", state_dir.display())).into());
+        return Err(UserError::new(format!("{} has no cluster", state_dir.display())).into());
     }
     let read = |name| if_present(fs::read_to_string(state_dir.join(name)));
     output::note(read(FINDINGS)?.unwrap_or(

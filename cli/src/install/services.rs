@@ -7,8 +7,8 @@ use std::{
 };
 
 use anyhow::Context;
-use remuda_common::mistake::{Mistake, excerpt};
-use remuda_link::files::{PUBLIC, if_present, replace};
+use remuda_client::files::{PUBLIC, if_present, replace};
+use remuda_common::base::error::{UserError, excerpt};
 
 use super::Places;
 use crate::output;
@@ -88,7 +88,8 @@ impl Systemd {
 
     pub fn require_readable(&self, path: &Path) -> anyhow::Result<()> {
         self.hand_over(USER, &[])?;
-        let is_hidden = ["/home", "/root", "/tmp"].iter().any(|folder| path.starts_with(folder));
+        let is_hidden =
+            ["/home", "/root", "/tmp"].iter().any(|directory| path.starts_with(directory));
         if is_hidden
             || run(Command::new("runuser").args(["-u", USER, "--", "test", "-r"]).arg(path))
                 .is_err()
@@ -96,18 +97,20 @@ impl Systemd {
             let hint = format!(
                 "keep it under /etc, and let the user {USER} read it, as with `chgrp {USER} FILE; chmod g+r FILE`"
             );
-            return Err(Mistake::new(format!("the coordinator could not read {}", path.display()))
-                .hint(hint)
-                .into());
+            return Err(UserError::new(format!(
+                "the coordinator could not read {}",
+                path.display()
+            ))
+            .hint(hint)
+            .into());
         }
         Ok(())
     }
 
     fn start(&self, services: &[Service], mut is_changed: bool) -> anyhow::Result<()> {
         let (program, is_new) = for_the_system(&env::current_exe()?)?;
-        let units = Vec::from_iter(
-            services.iter().map(|service| format!("remuda-{}.service", service.name)),
-        );
+        let units: Vec<_> =
+            services.iter().map(|service| format!("remuda-{}.service", service.name)).collect();
         for (service, unit) in services.iter().zip(&units) {
             let own = Path::new("/etc/systemd/system").join(unit);
             if program != Path::new(PACKAGED)
@@ -147,8 +150,8 @@ pub fn start(places: &Places, services: &[Service], is_changed: bool) -> anyhow:
     output::note(format_args!(
         "systemd does not look after this installation, so keep these running{again}:"
     ));
-    services
-        .iter()
-        .for_each(|service| output::to_stderr(format_args!("    remuda {}", service.name)));
+    for service in services.iter() {
+        output::to_stderr(format_args!("    remuda {}", service.name));
+    }
     Ok(())
 }

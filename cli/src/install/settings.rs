@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use remuda_common::mistake::Mistake;
-use remuda_link::files::{folder_of, replace};
+use remuda_client::files::{directory_of, replace};
+use remuda_common::base::error::UserError;
 use serde::de::DeserializeOwned;
 use toml_edit::{DocumentMut, InlineTable, Item, Value};
 
@@ -18,8 +18,7 @@ pub struct Settings {
 impl Settings {
     /// `first` is the text of a file that is not there yet.
     pub fn open(path: &Path, first: &str) -> anyhow::Result<Self> {
-        let saved =
-            path.exists().then(|| files::read_text(path, files::LARGEST_CONFIG)).transpose()?;
+        let saved = path.exists().then(|| files::read_text(path, files::MAX_CONFIG)).transpose()?;
         let this = Self::in_place_of(path, saved.as_deref().unwrap_or(first))?;
         Ok(Self { saved: saved.map(|_| this.document.to_string()), ..this })
     }
@@ -52,10 +51,8 @@ impl Settings {
 
     /// A key that holds something else is left for [`Self::read`] to complain of.
     pub fn set_in(&mut self, table: &str, key: &str, text: impl ToString) {
-        let (table, text) = (
-            self.document.entry(table).or_insert(Item::Value(InlineTable::new().into())),
-            text.to_string(),
-        );
+        let table = self.document.entry(table).or_insert(Item::Value(InlineTable::new().into()));
+        let text = text.to_string();
         if let Some(table) = table
             .as_table_like_mut()
             .filter(|table| table.get(key).and_then(Item::as_str) != Some(&text))
@@ -65,10 +62,9 @@ impl Settings {
     }
 
     pub fn add_to(&mut self, list: &str, text: impl ToString) {
-        let (list, text) = (
-            self.document.entry(list).or_insert(Item::Value(Value::Array(Default::default()))),
-            text.to_string(),
-        );
+        let list =
+            self.document.entry(list).or_insert(Item::Value(Value::Array(Default::default())));
+        let text = text.to_string();
         if let Some(list) =
             list.as_array_mut().filter(|list| list.iter().all(|item| item.as_str() != Some(&text)))
         {
@@ -76,7 +72,7 @@ impl Settings {
         }
     }
 
-    pub fn read<T: DeserializeOwned>(&self) -> Result<T, Mistake> {
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T, UserError> {
         files::parse_toml(&self.document.to_string(), &self.path)
     }
 
@@ -86,7 +82,7 @@ impl Settings {
         if self.saved.as_ref() == Some(&text) {
             return Ok(false);
         }
-        std::fs::create_dir_all(folder_of(&self.path))?;
+        std::fs::create_dir_all(directory_of(&self.path))?;
         replace(&self.path, text.as_bytes(), mode)?;
         Ok(true)
     }

@@ -6,9 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Class, Policy};
 use crate::{
-    access::AccessRole,
-    ids::{GroupName, UserName},
-    mistake::Mistake,
+    auth::users::AccessRole,
+    base::{
+        error::UserError,
+        ids::{GroupName, UserName},
+    },
 };
 
 /// A user's are there both by name and by number.
@@ -56,9 +58,9 @@ pub enum Member {
 }
 
 impl FromStr for Member {
-    type Err = Mistake;
+    type Err = UserError;
 
-    fn from_str(text: &str) -> Result<Self, Mistake> {
+    fn from_str(text: &str) -> Result<Self, UserError> {
         match text.strip_prefix('@') {
             Some(group) => group.parse().map(Self::Group),
             None => text.parse().map(Self::User),

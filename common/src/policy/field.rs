@@ -6,19 +6,23 @@ use toml::Value;
 
 use super::{Choice, ClassPolicy, Groups, Member, Order, Placement, Preempt};
 use crate::{
-    draft::{priority, whole_number},
-    ids::{ClassName, GroupName, PoolName},
-    inventory::{Labels, read_labels},
-    mistake::{Mistake, quoted},
-    score::Points,
-    units::{Bytes, Cpus, Gpus, Span, plain_number, yes_or_no},
+    base::{
+        error::{UserError, quoted},
+        ids::{ClassName, GroupName, PoolName},
+        units::{Bytes, Cpus, Gpus, Seconds, plain_number, whole_number, yes_or_no},
+    },
+    job::spec::priority,
+    node::{
+        inventory::{Labels, read_labels},
+        score::Points,
+    },
 };
 
 const EVERYONE: &str = "*";
 
 /// Every value is read as text, so `8` and `"8"` are the same. A list's items have commas between them.
 pub(super) trait Field {
-    fn read(&mut self, text: &str) -> Result<(), Mistake>;
+    fn read(&mut self, text: &str) -> Result<(), UserError>;
     fn show(&self) -> Value;
 
     fn is_list(&self) -> bool {
@@ -29,7 +33,7 @@ pub(super) trait Field {
 macro_rules! field {
     ($($type:ty),+; |$text:ident| $read:expr; |$own:ident| $show:expr) => {$(
         impl Field for $type {
-            fn read(&mut self, $text: &str) -> Result<(), Mistake> {
+            fn read(&mut self, $text: &str) -> Result<(), UserError> {
                 *self = $read;
                 Ok(())
             }
@@ -60,16 +64,16 @@ fn is_nothing(text: &str) -> bool {
 }
 
 /// A number that rounds to 0 would mean the opposite: unlimited.
-fn thousandths(text: &str) -> Result<u64, Mistake> {
+fn thousandths(text: &str) -> Result<u64, UserError> {
     match if is_nothing(text) { 0.0 } else { plain_number(text)? } {
         count if count == 0.0 || (0.001..1e12).contains(&count) => {
             Ok((count * 1000.0).round() as u64)
         }
-        _ => Err(Mistake::new(format!("{} is too small or too large", quoted(text)))),
+        _ => Err(UserError::new(format!("{} is too small or too large", quoted(text)))),
     }
 }
 
-fn signed_number(text: &str) -> Result<f64, Mistake> {
+fn signed_number(text: &str) -> Result<f64, UserError> {
     match text.strip_prefix(['-', '−']) {
         Some(size) => Ok(-plain_number(size)?),
         None => plain_number(text.trim_start_matches('+')),
@@ -77,16 +81,17 @@ fn signed_number(text: &str) -> Result<f64, Mistake> {
 }
 
 fn number(thousandths: u64) -> Value {
-    match thousandths.is_multiple_of(1000) {
-        true => (thousandths / 1000).cast_signed().into(),
-        false => (thousandths as f64 / 1000.0).into(),
+    if thousandths.is_multiple_of(1000) {
+        (thousandths / 1000).cast_signed().into()
+    } else {
+        (thousandths as f64 / 1000.0).into()
     }
 }
 
 /// A user's name must not be taken for that of a group.
-fn group(text: &str) -> Result<GroupName, Mistake> {
+fn group(text: &str) -> Result<GroupName, UserError> {
     let bare = || {
-        Mistake::new(format!("{} is no group", quoted(text)))
+        UserError::new(format!("{} is no group", quoted(text)))
             .hint("write a group as `@NAME`; `remuda user add NAME --role ROLE` lets one user in")
     };
     text.strip_prefix('@').ok_or_else(bare)?.parse()
@@ -96,7 +101,7 @@ field!(Choice, Order, Placement, Preempt, ClassPolicy, ClassName, PoolName; |tex
 field!(bool; |text| yes_or_no(text)?; |own| *own);
 field!(u32; |text| whole_number(text)?.try_into().unwrap_or(u32::MAX); |own| *own);
 field!(i32; |text| priority(text)?; |own| *own);
-field!(Span; |text| if text == "0" { Span(0) } else { text.parse()? }; |own| own.to_string());
+field!(Seconds; |text| if text == "0" { Seconds(0) } else { text.parse()? }; |own| own.to_string());
 field!(Gpus, Cpus; |text| Self(thousandths(text)?); |own| number(own.0));
 field!(
     Bytes;
@@ -104,8 +109,8 @@ field!(
     |own| if own.0 == 0 { Value::from(0) } else { own.exactly().into() }
 );
 field!(
-    Option<Span>;
-    |text| (!is_nothing(text)).then(|| text.parse()).transpose()?.filter(|span| *span > Span(0));
+    Option<Seconds>;
+    |text| (!is_nothing(text)).then(|| text.parse()).transpose()?.filter(|span| *span > Seconds(0));
     |own| own.map_or("none".to_owned(), |span| span.to_string())
 );
 field!(
@@ -144,7 +149,7 @@ field!(
 );
 field!(Labels; |text| read_labels(text)?; |own| own.clone());
 
-fn read_new<T: Field + Default>(text: &str) -> Result<T, Mistake> {
+fn read_new<T: Field + Default>(text: &str) -> Result<T, UserError> {
     let mut value = T::default();
     value.read(text).map(|()| value)
 }

@@ -9,12 +9,12 @@ use toml::{
 };
 
 use super::{
-    Fault, Policy,
+    Policy, PolicyError,
     keys::{Entry, Table},
 };
-use crate::{
+use crate::base::{
+    error::{UserError, quoted},
     limits,
-    mistake::{Mistake, quoted},
 };
 
 #[derive(Debug, Default, Clone)]
@@ -22,7 +22,7 @@ pub struct Lines(BTreeMap<String, usize>);
 
 impl Lines {
     /// At the line of its key, or else of the nearest table around that.
-    pub fn place(&self, Fault { key, mistake }: Fault) -> Mistake {
+    pub fn place(&self, PolicyError { key, mistake }: PolicyError) -> UserError {
         let mut keys =
             std::iter::successors(Some(key.as_str()), |key| Some(key.rsplit_once('.')?.0));
         let line = keys.find_map(|key| self.0.get(key));
@@ -31,13 +31,13 @@ impl Lines {
     }
 }
 
-pub(super) fn as_text(value: &Value) -> Result<String, Mistake> {
+pub(super) fn as_text(value: &Value) -> Result<String, UserError> {
     let plain = |value: &Value| match value {
         Value::String(text) => Ok(text.clone()),
-        Value::Array(_) | Value::Table(_) => Err(Mistake::new("a list here holds only text")),
+        Value::Array(_) | Value::Table(_) => Err(UserError::new("a list here holds only text")),
         other => Ok(other.to_string()),
     };
-    let items: Result<Vec<String>, Mistake> = match value {
+    let items: Result<Vec<String>, UserError> = match value {
         Value::Array(items) => items.iter().map(plain).collect(),
         Value::Table(pairs) => {
             pairs.iter().map(|(key, value)| Ok(format!("{key}={}", plain(value)?))).collect()
@@ -62,32 +62,34 @@ impl Reader {
         table: &mut dyn Table,
         path: &str,
         stated: DeTable<'_>,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), UserError> {
         let mut stated = Vec::from_iter(stated);
         stated.sort_by_key(|(key, _)| key.span().start);
         for (key, value) in stated {
             let line = self.line(key.span().start);
-            let here = |mistake: Mistake| mistake.at(format_args!("line {line}"));
+            let here = |mistake: UserError| mistake.at(format_args!("line {line}"));
             let (name, entry) = table.entry(key.get_ref(), true).map_err(here)?;
             let path = format!("{path}{name}");
             if self.lines.0.insert(path.clone(), line).is_some() {
-                return Err(here(Mistake::new(format!("{} is given twice", quoted(&path)))));
+                return Err(here(UserError::new(format!("{} is given twice", quoted(&path)))));
             }
             match entry {
                 Entry::Table(table) => match value.into_inner() {
                     DeValue::Table(stated) => self.read(table, &format!("{path}."), stated)?,
                     _ => {
                         let hint = format!("put its keys under `[{path}]`, with single brackets");
-                        return Err(here(Mistake::new(format!("`{path}` is a table")).hint(hint)));
+                        return Err(here(
+                            UserError::new(format!("`{path}` is a table")).hint(hint),
+                        ));
                     }
                 },
                 Entry::Field(field) => {
                     let text = match Value::deserialize(value.into_deserializer()) {
                         Ok(Value::Array(_) | Value::Table(_)) if !field.is_list() => {
-                            Err(Mistake::new("expected one value"))
+                            Err(UserError::new("expected one value"))
                         }
                         Ok(value) => as_text(&value),
-                        Err(error) => Err(Mistake::new(error.message())),
+                        Err(error) => Err(UserError::new(error.message())),
                     };
                     text.and_then(|text| field.read(text.trim()))
                         .map_err(|mistake| here(mistake.at(&path)))?;
@@ -100,15 +102,15 @@ impl Reader {
 
 impl Policy {
     /// What the text leaves out has its default. Checks all that needs no cluster.
-    pub fn read(text: &str) -> Result<(Self, Lines), Mistake> {
+    pub fn read(text: &str) -> Result<(Self, Lines), UserError> {
         if text.len() > limits::POLICY.length() {
-            return Err(Mistake::new(format!("a policy is at most {}", limits::POLICY)));
+            return Err(UserError::new(format!("a policy is at most {}", limits::POLICY)));
         }
         let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
         let mut reader = Reader { line_ends, lines: Lines::default() };
         let stated = DeTable::parse(text).map_err(|error| {
             let line = reader.line(error.span().map_or(0, |span| span.start));
-            Mistake::new(format!("line {line}: {}", error.message()))
+            UserError::new(format!("line {line}: {}", error.message()))
                 .hint("a policy is TOML, with text in straight quotes: `max_time = \"4h\"`")
         })?;
         let mut policy = Self { classes: BTreeMap::new(), ..Self::default() };

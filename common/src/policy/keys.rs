@@ -9,9 +9,11 @@ use super::{
     field::Field,
 };
 use crate::{
-    limits,
-    mistake::{Mistake, closest, quoted},
-    resources::Resources,
+    base::{
+        error::{UserError, closest, quoted},
+        limits,
+    },
+    node::resources::Resources,
 };
 
 pub(super) enum Entry<'a> {
@@ -23,9 +25,9 @@ pub(super) trait Table {
     fn entries(&mut self) -> Vec<(String, Entry<'_>)>;
 
     /// With its name as the policy has it. `may_add` lets a new pool, class or user in.
-    fn entry(&mut self, key: &str, _may_add: bool) -> Result<(String, Entry<'_>), Mistake> {
-        let (plain, mut entries) =
-            (key.trim().to_lowercase().replace(['-', ' '], "_"), self.entries());
+    fn entry(&mut self, key: &str, _may_add: bool) -> Result<(String, Entry<'_>), UserError> {
+        let plain = key.trim().to_lowercase().replace(['-', ' '], "_");
+        let mut entries = self.entries();
         match entries.iter().position(|(name, _)| *name == plain) {
             Some(position) => Ok(entries.swap_remove(position)),
             None => Err(unknown("key", key, entries.iter().map(|(name, _)| name.as_str()))),
@@ -33,11 +35,15 @@ pub(super) trait Table {
     }
 }
 
-pub(super) fn unknown<'a>(what: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Mistake {
+pub(super) fn unknown<'a>(
+    what: &str,
+    name: &str,
+    known: impl Iterator<Item = &'a str>,
+) -> UserError {
     let known: Vec<&str> = known.collect();
     let likely =
         closest(name, known.iter().copied()).map(|name| format!("did you mean `{name}`? "));
-    Mistake::new(format!("unknown {what} {}", quoted(name))).hint(format!(
+    UserError::new(format!("unknown {what} {}", quoted(name))).hint(format!(
         "{}There are: {}",
         likely.unwrap_or_default(),
         known.join(", ")
@@ -82,14 +88,14 @@ table!(UserTerms => [class] [allotment]);
 
 impl<Name, T> Table for BTreeMap<Name, T>
 where
-    Name: Ord + ToString + std::str::FromStr<Err = Mistake>,
+    Name: Ord + ToString + std::str::FromStr<Err = UserError>,
     T: Table + Default,
 {
     fn entries(&mut self) -> Vec<(String, Entry<'_>)> {
         self.iter_mut().map(|(name, table)| (name.to_string(), Entry::Table(table))).collect()
     }
 
-    fn entry(&mut self, key: &str, may_add: bool) -> Result<(String, Entry<'_>), Mistake> {
+    fn entry(&mut self, key: &str, may_add: bool) -> Result<(String, Entry<'_>), UserError> {
         let name: Name = key.parse()?;
         if !may_add && !self.contains_key(&name) {
             let known: Vec<String> = self.keys().map(ToString::to_string).collect();
@@ -129,7 +135,8 @@ impl Policy {
 
     /// With every default.
     pub fn to_toml(&self) -> String {
-        let (mut text, mut table) = (String::new(), Vec::new());
+        let mut text = String::new();
+        let mut table = Vec::new();
         for (mut path, value) in self.leaves() {
             let key = path.pop().unwrap_or_default();
             if path != table {
@@ -164,7 +171,7 @@ impl Policy {
     }
 
     /// `key` is dotted as in TOML. `value` is plain text, or a TOML value.
-    pub fn set(&mut self, key: &str, value: &str) -> Result<(), Mistake> {
+    pub fn set(&mut self, key: &str, value: &str) -> Result<(), UserError> {
         let text = value
             .trim()
             .parse()
@@ -174,37 +181,36 @@ impl Policy {
             in_quotes ^= c == '"';
             c == '.' && !in_quotes
         });
-        let (mut entry, mut above) = (Entry::Table(self), String::new());
+        let mut entry = Entry::Table(self);
+        let mut above = String::new();
         for name in path.map(|name| name.trim_matches('"')) {
             let Entry::Table(table) = entry else {
-                return Err(Mistake::new(format!("`{above}` has no keys of its own")));
+                return Err(UserError::new(format!("`{above}` has no keys of its own")));
             };
             // A slip in a class's name must not make a new class.
             (above, entry) = table.entry(name, above == "users")?;
         }
         match entry {
-            Entry::Field(field) => {
-                field.read(text.trim()).map_err(|mistake| mistake.at(quoted(key)))
-            }
+            Entry::Field(field) => field.read(text.trim()).map_err(|error| error.at(quoted(key))),
             Entry::Table(table) => {
                 let keys: Vec<String> = table.entries().into_iter().map(|(name, _)| name).collect();
-                Err(Mistake::new(format!("{} is a table", quoted(key)))
+                Err(UserError::new(format!("{} is a table", quoted(key)))
                     .hint(format!("add one of: {}", keys.join(", "))))
             }
         }
     }
 
-    pub(super) fn check_size(&self) -> Result<(), Mistake> {
+    pub(super) fn check_size(&self) -> Result<(), UserError> {
         let size = serde_json::to_vec(self).map_or(0, |json| json.len());
         match () {
             () if self.classes.len() > limits::CLASSES || self.pools.len() > limits::POOLS => {
-                Err(Mistake::new(format!(
+                Err(UserError::new(format!(
                     "a policy has at most {} classes and {} pools",
                     limits::CLASSES,
                     limits::POOLS
                 )))
             }
-            () if size > limits::POLICY.length() => Err(Mistake::new(format!(
+            () if size > limits::POLICY.length() => Err(UserError::new(format!(
                 "with its defaults, a policy is at most {}",
                 limits::POLICY
             ))),

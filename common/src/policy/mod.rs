@@ -6,10 +6,11 @@ mod check;
 mod field;
 mod file;
 mod keys;
-mod measured;
 mod selector;
+pub mod share;
 #[cfg(test)]
 mod tests;
+mod tuning;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,16 +19,17 @@ use utoipa::ToSchema;
 
 pub use self::{
     access::{Access, Groups, Member},
-    check::Fault,
+    check::PolicyError,
     file::Lines,
-    measured::{Choice, Health, Idle, Packing, Scores},
-    selector::{Selector, is_like},
+    selector::Selector,
+    tuning::{Choice, Health, Idle, Packing, Scores},
 };
 use crate::{
-    ids::{ClassName, JobId, PoolName, UserName},
-    inventory::Labels,
-    resources::Resources,
-    units::{Bytes, Cpus, Gpus, Span},
+    base::{
+        ids::{ClassName, JobId, PoolName, UserName},
+        units::{Bytes, Cpus, Gpus, Seconds},
+    },
+    node::{inventory::Labels, resources::Resources},
 };
 
 words!(Order {
@@ -74,8 +76,8 @@ pub struct Policy {
     /// Typical run times that a blocked job waits for luck, before it earns a reservation.
     pub patience: u32,
     pub preempt: Preempt,
-    pub min_run: Span,
-    pub half_life: Span,
+    pub min_run: Seconds,
+    pub half_life: Seconds,
     pub default_class: ClassName,
     pub allotment: Resources,
     /// Whether an allotment of GPUs also caps the CPUs and memory that it leaves unlimited.
@@ -111,14 +113,14 @@ pub struct Class {
     pub weight: u32,
     /// Without it, everyone.
     pub users: Option<BTreeSet<Member>>,
-    pub default_time: Option<Span>,
-    pub max_time: Option<Span>,
-    pub default_shell_time: Span,
-    pub max_shell_time: Span,
-    pub max_grace: Option<Span>,
-    pub max_opportunistic_grace: Span,
+    pub default_time: Option<Seconds>,
+    pub max_time: Option<Seconds>,
+    pub default_shell_time: Seconds,
+    pub max_shell_time: Seconds,
+    pub max_grace: Option<Seconds>,
+    pub max_opportunistic_grace: Seconds,
     /// How long before its start a booking may be made.
-    pub max_ahead: Span,
+    pub max_ahead: Seconds,
     pub enforce_memory: bool,
     /// Whether a job's priority and deadline count against other users of the class.
     pub queue_jumping: bool,
@@ -141,10 +143,10 @@ pub struct Class {
 pub struct Brakes {
     /// 0 is none.
     pub initial_cap: u32,
-    pub prove_after: Span,
+    pub prove_after: Seconds,
     pub doubling: bool,
     pub predict: bool,
-    pub fudge: Span,
+    pub fudge: Seconds,
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -171,8 +173,8 @@ impl Default for Policy {
             reservations: 3,
             patience: 10,
             preempt: Preempt::Priority,
-            min_run: Span::minutes(10),
-            half_life: Span::days(7),
+            min_run: Seconds::minutes(10),
+            half_life: Seconds::days(7),
             default_class: ClassName::default(),
             allotment: Resources::default(),
             proportional_allotments: false,
@@ -198,11 +200,11 @@ impl Default for Class {
             users: None,
             default_time: None,
             max_time: None,
-            default_shell_time: Span::minutes(480),
-            max_shell_time: Span::days(2),
-            max_grace: Some(Span::minutes(15)),
-            max_opportunistic_grace: Span::minutes(2),
-            max_ahead: Span::days(30),
+            default_shell_time: Seconds::minutes(480),
+            max_shell_time: Seconds::days(2),
+            max_grace: Some(Seconds::minutes(15)),
+            max_opportunistic_grace: Seconds::minutes(2),
+            max_ahead: Seconds::days(30),
             enforce_memory: true,
             queue_jumping: false,
             allow_opportunistic: true,
@@ -216,10 +218,10 @@ impl Default for Class {
             idle: Idle::default(),
             brakes: Brakes {
                 initial_cap: 2,
-                prove_after: Span(10),
+                prove_after: Seconds(10),
                 doubling: true,
                 predict: true,
-                fudge: Span(60),
+                fudge: Seconds(60),
             },
         }
     }

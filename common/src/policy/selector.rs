@@ -4,14 +4,17 @@ use std::collections::BTreeSet;
 
 use super::Pool;
 use crate::{
-    hostlist,
-    ids::NodeName,
-    inventory::Labels,
-    limits,
-    mistake::{Mistake, quoted},
+    base::{
+        error::{UserError, quoted},
+        hostlist,
+        ids::NodeName,
+        limits,
+        wildcard::is_like,
+    },
+    node::inventory::Labels,
 };
 
-const MOST_PATTERNS: usize = 64;
+const MAX_PATTERNS: usize = 64;
 
 /// A node is taken for its name, or for having all of the labels.
 #[derive(Debug, Default, Clone)]
@@ -21,39 +24,20 @@ pub struct Selector {
     labels: Labels,
 }
 
-/// `*` stands for any text, and `?` for one character.
-pub fn is_like(pattern: &str, name: &str) -> bool {
-    // Which beginnings of the name the pattern so far can stand for.
-    let mut reached: Vec<bool> = (0..=name.len()).map(|length| length == 0).collect();
-    for wanted in pattern.bytes() {
-        let mut before = reached[0];
-        reached[0] &= wanted == b'*';
-        for (at, byte) in name.bytes().enumerate() {
-            let here = reached[at + 1];
-            reached[at + 1] = match wanted {
-                b'*' => here || reached[at],
-                _ => before && (wanted == b'?' || wanted == byte),
-            };
-            before = here;
-        }
-    }
-    reached[name.len()]
-}
-
 impl Selector {
-    pub fn new(pool: &Pool) -> Result<Self, Mistake> {
+    pub fn new(pool: &Pool) -> Result<Self, UserError> {
         let words = hostlist::expand_ranges(&pool.nodes.join(","))?;
         if let Some(bad) =
             words.iter().find(|word| word.replace(['*', '?'], "x").parse::<NodeName>().is_err())
         {
-            return Err(Mistake::new(format!("{} is no node name or pattern", quoted(bad)))
+            return Err(UserError::new(format!("{} is no node name or pattern", quoted(bad)))
                 .hint("write names, ranges such as `gpu[01-08]`, or patterns with `*` and `?`"));
         }
         let (patterns, names): (Vec<_>, Vec<_>) =
             words.into_iter().partition(|word| word.contains(['*', '?']));
-        if patterns.len() > MOST_PATTERNS {
-            return Err(Mistake::new(format!(
-                "a pool has at most {MOST_PATTERNS} patterns, and {} names",
+        if patterns.len() > MAX_PATTERNS {
+            return Err(UserError::new(format!(
+                "a pool has at most {MAX_PATTERNS} patterns, and {} names",
                 limits::HOSTS
             )));
         }

@@ -1,5 +1,5 @@
 use super::{ClassPolicy, Order, Policy, Selector};
-use crate::units::{Bytes, Gpus, Span};
+use crate::base::units::{Bytes, Gpus, Seconds};
 
 const TEAMS: &str = r#"
 order = "first-come"
@@ -104,14 +104,15 @@ fn an_unsound_policy_is_refused_with_its_line() {
             "line 11: pools.low.labels: a node with these labels is in two",
         ),
     ] {
-        let mistake = Policy::read(&TEAMS.replace(from, to)).unwrap_err().to_string();
-        assert!(mistake.starts_with(said), "{mistake}");
+        let error = Policy::read(&TEAMS.replace(from, to)).unwrap_err().to_string();
+        assert!(error.starts_with(said), "{error}");
     }
 }
 
 #[test]
 fn every_key_that_is_shown_can_be_set() {
-    let (teams, mut table) = (read(TEAMS), String::new());
+    let teams = read(TEAMS);
+    let mut table = String::new();
     let mut built = read("[pools.big]\n[classes.vision]\n[classes.serving]");
     for line in teams.to_toml().lines().filter(|line| !line.is_empty()) {
         match line.split_once(" = ") {
@@ -125,7 +126,7 @@ fn every_key_that_is_shown_can_be_set() {
     built.set("order", "priority").unwrap();
     assert_eq!(
         (built.order, built.classes[&"vision".parse().unwrap()].max_time),
-        (Order::Priority, Some(Span(5400)))
+        (Order::Priority, Some(Seconds(5400)))
     );
     assert_eq!(
         built.changes_from(&teams),
@@ -159,7 +160,8 @@ fn a_users_allotment_overrides_a_classs_which_overrides_the_clusters() {
 #[test]
 fn a_pool_takes_nodes_by_name_pattern_or_label() {
     let pool = &read(TEAMS).pools[&"big".parse().unwrap()];
-    let (selector, fast) = (Selector::new(pool).unwrap(), [("tier".into(), "fast".into())].into());
+    let selector = Selector::new(pool).unwrap();
+    let fast = [("tier".into(), "fast".into())].into();
     let by_name = ["gpu05", "gpu03", "dgx-a-b-1", "dgx--1", "dgx-a-12"]
         .map(|node| selector.takes(&node.parse().unwrap(), &<_>::default()));
     assert_eq!(by_name, [true, false, true, true, false]);

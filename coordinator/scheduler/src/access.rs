@@ -1,7 +1,9 @@
 //! What one job may use of the fleet, given the bookings and the reservations.
 
 use remuda_common::{
-    ids::BookingId, maintenance::Drain, policy::Preempt, time::Timestamp, units::Span,
+    base::{ids::BookingId, time::Timestamp, units::Seconds},
+    node::maintenance::Drain,
+    policy::Preempt,
 };
 
 use crate::{
@@ -14,14 +16,14 @@ use crate::{
 
 /// For so long, a job that is owed its share may pass the reservation of one that is larger than
 /// its share. After that the large one must have its turn.
-const SHARES_GO_FIRST_FOR: Span = Span::days(1);
+const SHARES_GO_FIRST_FOR: Seconds = Seconds::days(1);
 
 /// The reservations that a job may pass, by position.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Leave(u128);
 
 impl Leave {
-    pub const MOST_RESERVATIONS: usize = u128::BITS as usize;
+    pub const MAX_RESERVATIONS: usize = u128::BITS as usize;
 
     pub fn is_within(self, other: Self) -> bool {
         self.0 & !other.0 == 0
@@ -40,13 +42,15 @@ impl Entry {
     /// A job's own priority counts only against those in its line, or in its class if that is shared.
     /// A job that only wants to grow keeps no place in its line.
     pub fn outranks(&self, other: &Self, now: Timestamp) -> bool {
-        let (own, theirs) = (self.line, other.line);
+        let own = self.line;
+        let theirs = other.line;
         let may_compare = match (own.user, theirs.user) {
             (None, None) => own.group.tier() == theirs.group.tier(),
             (None, _) => own.group == theirs.group,
             _ => own == theirs,
         };
-        let (ticket, other_ticket) = (self.standing.ticket, other.standing.ticket);
+        let ticket = self.standing.ticket;
+        let other_ticket = other.standing.ticket;
         own.group.tier() < theirs.group.tier()
             || (own == theirs
                 && other_ticket.is_for_growth()
@@ -65,7 +69,7 @@ pub(crate) struct Access<'a> {
     now: Timestamp,
     latest_end: Option<Timestamp>,
     booking: Option<BookingId>,
-    yields: Option<(i32, Span)>,
+    yields: Option<(i32, Seconds)>,
 }
 
 impl<'a> Access<'a> {

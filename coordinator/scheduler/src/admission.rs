@@ -3,13 +3,15 @@
 use std::{borrow::Cow, collections::BTreeSet};
 
 use remuda_common::{
-    ids::NodeName,
-    mistake::{Mistake, closest},
-    refusal::Refusal,
-    spec::{Demand, JobSpec, RoleSpec},
-    text::counted,
-    time::Timestamp,
-    units::{Bytes, Cpus, Gpus},
+    api::fit_error::FitError,
+    base::{
+        error::{UserError, closest},
+        ids::NodeName,
+        text::counted,
+        time::Timestamp,
+        units::{Bytes, Cpus, Gpus},
+    },
+    job::spec::{Demand, JobSpec, RoleSpec},
 };
 
 use crate::{
@@ -25,7 +27,8 @@ const WAIT_ANYWAY: &str = "`--wait-for-nodes` queues it anyway";
 
 /// The demand cut down to what a node has.
 fn trimmed(demand: &Demand, machine: &Machine) -> Demand {
-    let (mut fitting, gpus) = (demand.clone(), &machine.inventory.gpus);
+    let mut fitting = demand.clone();
+    let gpus = &machine.inventory.gpus;
     fitting.gpu_model.take_if(|model| !gpus.iter().any(|gpu| gpu.is_model(Some(model))));
     let of_model = || gpus.iter().filter(|gpu| gpu.is_model(fitting.gpu_model.as_deref()));
     let largest = of_model().filter_map(|gpu| gpu.memory).max();
@@ -36,7 +39,8 @@ fn trimmed(demand: &Demand, machine: &Machine) -> Demand {
         .filter(|gpu| gpu.slice_of.is_none())
         .count()
         .max(large_enough().take(1).count()) as u64;
-    (fitting.gpus, fitting.gpu_memory) = (demand.gpus.min(Gpus::whole(count)), gpu_memory);
+    fitting.gpus = demand.gpus.min(Gpus::whole(count));
+    fitting.gpu_memory = gpu_memory;
     fitting.cpus = demand.cpus.map(|cpus| cpus.min(machine.idle.cpus));
     fitting.memory = demand.memory.map(|memory| memory.min(machine.idle.memory));
     fitting
@@ -62,7 +66,7 @@ fn as_flags(demand: &Demand) -> String {
 }
 
 impl Scheduler {
-    pub fn admit(&self, spec: &JobSpec, wait_for_nodes: bool) -> Result<(), Mistake> {
+    pub fn admit(&self, spec: &JobSpec, wait_for_nodes: bool) -> Result<(), UserError> {
         spec.check()?;
         if wait_for_nodes {
             return Ok(());
@@ -78,32 +82,33 @@ impl Scheduler {
         gang.fits(&Scorer::new(None, &self.fleet, &self.mix.lessons), rooms)
     }
 
-    fn admit_stage(&self, spec: &JobSpec, stage: u32) -> Result<(), Mistake> {
+    fn admit_stage(&self, spec: &JobSpec, stage: u32) -> Result<(), UserError> {
         let shape = Shape::of_stage(spec, stage, &self.rules);
         if self.could_ever_hold(&shape) {
             return Ok(());
         }
         let gang = Gang::new(&shape, &self.fleet.kinds);
         let mut of_roles = shape.pick(&spec.roles).zip(&gang.wants).filter_map(|(role, want)| {
-            let mistake = self.impossibility(role, want)?;
+            let error = self.impossibility(role, want)?;
             Some(if spec.roles.len() > 1 {
-                mistake.at(format_args!("role {}", role.name))
+                error.at(format_args!("role {}", role.name))
             } else {
-                mistake
+                error
             })
         });
-        let mut mistake = of_roles.next().unwrap_or_else(|| {
-            Mistake::new("the cluster could hold each role of this job, but not all at once")
+        let mut error = of_roles.next().unwrap_or_else(|| {
+            UserError::new("the cluster could hold each role of this job, but not all at once")
                 .hint("ask for fewer tasks, or state `cpus` and `memory`: a task with all of a node's GPUs otherwise takes the rest too")
         });
-        mistake.hint = Some(
-            mistake.hint.map_or(WAIT_ANYWAY.to_owned(), |hint| format!("{hint}; {WAIT_ANYWAY}")),
+        error.hint = Some(
+            error.hint.map_or(WAIT_ANYWAY.to_owned(), |hint| format!("{hint}; {WAIT_ANYWAY}")),
         );
-        Err(mistake)
+        Err(error)
     }
 
-    pub(crate) fn impossibility(&self, role: &RoleSpec, want: &Want) -> Option<Mistake> {
-        let (demand, machines) = (&want.demand, &self.fleet.machines);
+    pub(crate) fn impossibility(&self, role: &RoleSpec, want: &Want) -> Option<UserError> {
+        let demand = &want.demand;
+        let machines = &self.fleet.machines;
         let room_for: u32 =
             machines.iter().filter_map(|machine| want.could_hold(machine).ok()).sum();
         if room_for >= demand.replicas {
@@ -115,34 +120,36 @@ impl Scheduler {
             let hint = likely.map_or("`remuda nodes` lists them".to_owned(), |name| {
                 format!("did you mean {name}?")
             });
-            return Some(Mistake::new(format!("there is no node {unknown}")).hint(hint));
+            return Some(UserError::new(format!("there is no node {unknown}")).hint(hint));
         }
         if room_for > 0 {
-            let (fault, flag) = match demand.one_per_node {
-                true => (
+            let (fault, flag) = if demand.one_per_node {
+                (
                     format!(
                         "only {} could hold one of its {} tasks",
                         counted(room_for, "node"),
                         demand.replicas
                     ),
                     "nodes",
-                ),
-                false => (
+                )
+            } else {
+                (
                     format!(
                         "the cluster could hold only {room_for} of its {} tasks",
                         demand.replicas
                     ),
                     "replicas",
-                ),
+                )
             };
             return Some(
-                Mistake::new(fault).hint(format!("the nearest that fits is `--{flag} {room_for}`")),
+                UserError::new(fault)
+                    .hint(format!("the nearest that fits is `--{flag} {room_for}`")),
             );
         }
         let refusals = machines.iter().filter_map(|machine| {
             let refusal = want.could_hold(machine).err()?;
             let lacks_software =
-                matches!(refusal, Refusal::LacksToolkit | Refusal::CudaTooOld { .. });
+                matches!(refusal, FitError::LacksToolkit | FitError::CudaTooOld { .. });
             let allowed = lacks_software || !refusal.rules_it_out();
             Some((machine, refusal, Some(trimmed(demand, machine)).filter(|_| allowed)))
         });
@@ -155,40 +162,41 @@ impl Scheduler {
             )
         });
         let Some((machine, refusal, fitting)) = nearest else {
-            return Some(Mistake::new("no node has joined the cluster yet"));
+            return Some(UserError::new("no node has joined the cluster yet"));
         };
         let cause = match (&refusal, &machine.inventory.gpu_fault) {
-            (Refusal::TooFewGpus { .. } | Refusal::NoSuchModel { .. }, Some(fault)) => {
+            (FitError::TooFewGpus { .. } | FitError::NoSuchModel { .. }, Some(fault)) => {
                 format!(" ({fault})")
             }
-            (Refusal::NoSuchModel { .. }, None) => self.known_models(),
+            (FitError::NoSuchModel { .. }, None) => self.known_models(),
             _ => String::new(),
         };
-        let mistake = Mistake::new(format!(
+        let error = UserError::new(format!(
             "no node could ever hold this job: {} {refusal}{cause}",
             machine.name
         ));
         Some(match fitting {
-            _ if refusal == Refusal::LacksToolkit => mistake
+            _ if refusal == FitError::LacksToolkit => error
                 .hint("run it without an image, or have an admin run `remuda doctor` on that node"),
-            _ if matches!(refusal, Refusal::CudaTooOld { .. }) => {
-                mistake.hint("`remuda nodes --json` has each node's `cuda_version`")
+            _ if matches!(refusal, FitError::CudaTooOld { .. }) => {
+                error.hint("`remuda nodes --json` has each node's `cuda_version`")
             }
-            Some(fitting) => mistake.hint(format!(
+            Some(fitting) => error.hint(format!(
                 "the nearest that fits is `{}`{}",
                 as_flags(&fitting),
                 spread_out(demand, &fitting)
             )),
-            None => mistake.hint("`remuda nodes` lists the nodes and their labels"),
+            None => error.hint("`remuda nodes` lists the nodes and their labels"),
         })
     }
 
     fn known_models(&self) -> String {
         let gpus = self.fleet.machines.iter().flat_map(|machine| &machine.inventory.gpus);
         let models: BTreeSet<&str> = gpus.filter_map(|gpu| gpu.model.as_deref()).collect();
-        match models.is_empty() {
-            true => String::new(),
-            false => format!(" (the cluster has {})", Vec::from_iter(models).join(", ")),
+        if models.is_empty() {
+            String::new()
+        } else {
+            format!(" (the cluster has {})", Vec::from_iter(models).join(", "))
         }
     }
 
@@ -201,7 +209,8 @@ impl Scheduler {
     ) -> Option<(NodeName, Cpus, Bytes)> {
         let stage =
             (0..=spec.last_stage()).find(|stage| spec.roles_of_stage(*stage).contains(&role))?;
-        let (shape, machines) = (Shape::of_stage(spec, stage, &self.rules), &self.fleet.machines);
+        let shape = Shape::of_stage(spec, stage, &self.rules);
+        let machines = &self.fleet.machines;
         let role = shape.positions.iter().position(|position| *position == role)?;
         let gang = Gang::new(&shape, &self.fleet.kinds);
         let rooms = self.access(now, &shape, Leave::default()).rooms(0..machines.len());

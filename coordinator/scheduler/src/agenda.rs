@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use remuda_common::time::Timestamp;
+use remuda_common::base::time::Timestamp;
 
 #[derive(Clone)]
 pub(crate) struct Agenda<K> {

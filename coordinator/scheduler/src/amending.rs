@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use remuda_common::{
-    ids::{JobId, UserName},
-    mistake::Mistake,
-    pipeline::Update,
-    spec::{Accepted, JobSpec},
-    time::Timestamp,
-    units::Span,
+    api::job_updates::JobUpdate,
+    base::{
+        error::UserError,
+        ids::{JobId, UserName},
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::spec::{Accepted, JobSpec},
 };
 
 use crate::{
@@ -19,16 +21,16 @@ use crate::{
 };
 
 impl Scheduler {
-    fn unfinished(&self, id: JobId) -> Result<&Job, Mistake> {
+    fn unfinished(&self, id: JobId) -> Result<&Job, UserError> {
         let job = self.state.job(id).filter(|job| job.finish.is_none() && !job.is_ending());
         job.ok_or_else(|| {
-            Mistake::new(format!("job {id} has ended, or is ending"))
+            UserError::new(format!("job {id} has ended, or is ending"))
                 .hint(format!("`remuda retry {id}` runs it again"))
         })
     }
 
     /// Tasks that run go on. No other starts.
-    pub fn hold(&mut self, now: Timestamp, job: JobId, by: UserName) -> Result<(), Mistake> {
+    pub fn hold(&mut self, now: Timestamp, job: JobId, by: UserName) -> Result<(), UserError> {
         let record = self.unfinished(job)?;
         // An operator's hold takes the place of the user's own, and never the other way round.
         if record.held_by.is_none() || by != record.accepted.user.name {
@@ -42,11 +44,11 @@ impl Scheduler {
         now: Timestamp,
         job: JobId,
         is_operator: bool,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), UserError> {
         let record = self.unfinished(job)?;
         match &record.held_by {
             Some(by) if *by != record.accepted.user.name && !is_operator => {
-                return Err(Mistake::new(format!(
+                return Err(UserError::new(format!(
                     "{by} holds job {job}, so only an operator may release it"
                 )));
             }
@@ -60,9 +62,9 @@ impl Scheduler {
         &mut self,
         now: Timestamp,
         id: JobId,
-        update: Update,
+        update: JobUpdate,
         is_operator: bool,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), UserError> {
         update.check()?;
         let old = self.unfinished(id)?.accepted.clone();
         let mut new = Accepted::clone(&old);
@@ -76,9 +78,10 @@ impl Scheduler {
             self.check_move(id, &new)?;
         }
         self.check_limit(now, self.unfinished(id)?, &new.spec, is_operator)?;
-        let predicted = match new.spec.time_limit == old.spec.time_limit {
-            true => self.unfinished(id)?.predicted,
-            false => self.predict(&new),
+        let predicted = if new.spec.time_limit == old.spec.time_limit {
+            self.unfinished(id)?.predicted
+        } else {
+            self.predict(&new)
         };
         self.reservations.retain(|held| held.entry.job() != id);
         self.verdicts.holds.retain(|hold| hold.job != id);
@@ -87,11 +90,11 @@ impl Scheduler {
     }
 
     /// The new class must be able to hold it, and to have given it what it already holds.
-    fn check_move(&mut self, id: JobId, new: &Accepted) -> Result<(), Mistake> {
+    fn check_move(&mut self, id: JobId, new: &Accepted) -> Result<(), UserError> {
         let payer = self.payer_of(&new.user.name, &new.spec);
         let job = self.unfinished(id)?;
         if self.admit(&job.accepted.spec, false).is_ok() {
-            self.admit(&new.spec, false).map_err(|mistake| Mistake::new(mistake.message))?;
+            self.admit(&new.spec, false).map_err(|error| UserError::new(error.message))?;
         }
         let shape = Shape::of_stage(&new.spec, job.stage, &self.rules);
         let gang = Gang::new(&shape, &self.fleet.kinds);
@@ -103,18 +106,17 @@ impl Scheduler {
             .map(|node| &self.fleet.machines[node])
             .find(|machine| !is_alike || !gang.wants[0].is_in_scope(machine))
         {
-            return Err(Mistake::new(format!(
+            return Err(UserError::new(format!(
                 "it runs on {}, where that class would not have put it",
                 machine.name
             )));
         }
         let mut headroom = self.headroom(payer);
-        self.books
-            .of_job(id)
-            .into_iter()
-            .for_each(|(old, tally)| headroom.release(old, tally.charged));
+        if let Some((old, tally)) = self.books.of_job(id) {
+            headroom.release(old, tally.charged);
+        }
         self.restraint_of(&headroom, job.live.granted).map_or(Ok(()), |restraint| {
-            Err(Mistake::new(format!("in that class it would be {restraint}")))
+            Err(UserError::new(format!("in that class it would be {restraint}")))
         })
     }
 
@@ -125,16 +127,16 @@ impl Scheduler {
         job: &Job,
         new: &JobSpec,
         is_operator: bool,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), UserError> {
         for attempt in job.live_attempts().filter(|attempt| attempt.is_staying()) {
             if let Some((limit, at)) = new
                 .time_limit
                 .zip(job.limit_of(attempt, new.time_limit))
                 .filter(|(_, at)| *at <= now)
             {
-                return Err(Mistake::new(format!(
+                return Err(UserError::new(format!(
                     "it has already run for {}",
-                    Span::from(now.since(at - limit))
+                    Seconds::from(now.since(at - limit))
                 ))
                 .hint("the limit counts from its start; `remuda cancel` stops it now"));
             }
@@ -167,17 +169,17 @@ impl Scheduler {
             if let Some(drain) =
                 drains.find(|drain| !is_operator && was_gone_by(drain.at) && runs_past(drain.at))
             {
-                return Err(Mistake::new(format!("it would still run when {name} is {drain}"))
+                return Err(UserError::new(format!("it would still run when {name} is {drain}"))
                     .hint("an operator may still extend it"));
             }
             if let Some(window) = booked {
-                return Err(Mistake::new(format!(
+                return Err(UserError::new(format!(
                     "it would run into booking {}, which has {name} from {:#}",
                     window.booking, window.start
                 )));
             }
             if let Some((other, at)) = promises.find(|(_, at)| was_gone_by(*at) && runs_past(*at)) {
-                return Err(Mistake::new(format!(
+                return Err(UserError::new(format!(
                     "that would delay job {other}, which has been promised {name} by {at:#}"
                 ))
                 .hint("an operator may still extend it"));

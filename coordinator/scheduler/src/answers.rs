@@ -3,10 +3,12 @@
 use std::{cmp::Reverse, collections::BTreeSet, mem::discriminant};
 
 use remuda_common::{
-    ids::RoleName,
-    refusal::{Refusal, Remedy, Wait},
-    resources::Resources,
-    time::Timestamp,
+    api::{
+        fit_error::{FitError, Remedy},
+        pending_reason::PendingReason,
+    },
+    base::{ids::RoleName, time::Timestamp},
+    node::resources::Resources,
 };
 
 use crate::{
@@ -28,7 +30,7 @@ pub(crate) struct Answers {
 /// The most promising of the nodes that give one kind of refusal.
 pub(crate) struct Refuser {
     pub node: NodeIndex,
-    pub refusal: Refusal,
+    pub refusal: FitError,
     /// With itself.
     pub alike: usize,
     promise: (Remedy, bool, bool, i64, Reverse<NodeIndex>),
@@ -39,12 +41,12 @@ pub(crate) struct Refuser {
 pub(crate) struct NodeAnswer {
     /// The one that is furthest from having room.
     pub role: usize,
-    pub wait: Wait,
+    pub wait: PendingReason,
 }
 
 impl Scheduler {
     /// The node's slots for the role, or the first thing in the way.
-    fn ask(&self, want: &Want, node: NodeIndex, access: Access<'_>) -> Result<u32, Refusal> {
+    fn ask(&self, want: &Want, node: NodeIndex, access: Access<'_>) -> Result<u32, FitError> {
         let machine = &self.fleet.machines[node];
         want.could_hold(machine)?;
         if !machine.open {
@@ -52,10 +54,10 @@ impl Scheduler {
         }
         want.has_enough_left(machine)?;
         if let Some(drain) = access.drained_by(node) {
-            return Err(Refusal::Drained { drain: drain.clone() });
+            return Err(FitError::Drained { drain: drain.clone() });
         }
         if let Some(window) = access.barred_by(node) {
-            return Err(Refusal::Booked {
+            return Err(FitError::Booked {
                 booking: window.booking,
                 start: window.start,
                 end: window.end,
@@ -68,13 +70,13 @@ impl Scheduler {
                 })
             };
             match self.state.claims_on(&machine.name).next().filter(|_| is_free()) {
-                Some((job, _)) => Refusal::HeldFor { job, until: None },
+                Some((job, _)) => FitError::HeldFor { job, until: None },
                 None => want.refusal(lack, machine, &machine.room),
             }
         })?;
         let slots = match access.closings(node).last() {
             Some(closing) => {
-                want.slots(machine, &closing.room).map_err(|_| Refusal::GpuDrained {
+                want.slots(machine, &closing.room).map_err(|_| FitError::GpuDrained {
                     gpu: machine.inventory.gpus[closing.gpu].index,
                     drain: closing.drain.clone(),
                 })?
@@ -83,7 +85,7 @@ impl Scheduler {
         };
         let Some(held) = access.bound_by(node) else { return Ok(slots) };
         let spare = access.room(node).and_then(|room| want.slots(machine, room).ok());
-        spare.ok_or(Refusal::HeldFor { job: held.entry.job(), until: held.plan.at })
+        spare.ok_or(FitError::HeldFor { job: held.entry.job(), until: held.plan.at })
     }
 
     pub(crate) fn answers(
@@ -92,7 +94,8 @@ impl Scheduler {
         nodes: impl IntoIterator<Item = NodeIndex>,
         access: Access<'_>,
     ) -> Answers {
-        let (mut room_for, mut refusers) = (0, Vec::<Refuser>::new());
+        let mut room_for = 0;
+        let mut refusers = Vec::<Refuser>::new();
         for node in nodes {
             let refusal = match self.ask(want, node, access) {
                 Ok(slots) => {
@@ -101,10 +104,8 @@ impl Scheduler {
                 }
                 Err(refusal) => refusal,
             };
-            let (is_held, free) = (
-                matches!(refusal, Refusal::HeldFor { .. }),
-                self.fleet.machines[node].room.free_gpus(),
-            );
+            let is_held = matches!(refusal, FitError::HeldFor { .. });
+            let free = self.fleet.machines[node].room.free_gpus();
             let promise = (refusal.remedy(), is_held, !refusal.rules_it_out(), free, Reverse(node));
             match refusers.iter_mut().find(|it| discriminant(&it.refusal) == discriminant(&refusal))
             {
@@ -120,7 +121,8 @@ impl Scheduler {
     /// Enough of them to find all the room and the most promising refusal. Of the nodes with no GPU
     /// free and none claimed, no later one is nearer than the first that only needs waiting for.
     fn nodes_to_ask(&self, want: &Want, access: Access<'_>) -> Vec<NodeIndex> {
-        let (all, with_free) = (0..self.fleet.machines.len(), &self.fleet.with_free_gpus);
+        let all = 0..self.fleet.machines.len();
+        let with_free = &self.fleet.with_free_gpus;
         let is_merely_full = |node: &NodeIndex| {
             !with_free.contains(node)
                 && self.ask(want, *node, access).is_err_and(|it| it.remedy() == Remedy::Waiting)
@@ -130,7 +132,7 @@ impl Scheduler {
         };
         let claimed =
             self.state.index().claimants_on.keys().filter_map(|it| self.fleet.position(it));
-        BTreeSet::from_iter(claimed.chain([full])).union(with_free).copied().collect()
+        claimed.chain([full]).collect::<BTreeSet<_>>().union(with_free).copied().collect()
     }
 
     pub(crate) fn node_answer(
@@ -139,8 +141,8 @@ impl Scheduler {
         lane: &Lane,
         leave: Leave,
     ) -> Option<NodeAnswer> {
-        let (access, gang) =
-            (self.access(now, &lane.shape, leave), Gang::new(&lane.shape, &self.fleet.kinds));
+        let access = self.access(now, &lane.shape, leave);
+        let gang = Gang::new(&lane.shape, &self.fleet.kinds);
         let of_roles = gang.wants.iter().zip(&lane.shape.positions).map(|(want, role)| {
             (
                 *role,
@@ -155,7 +157,14 @@ impl Scheduler {
         let nearest = refusers.into_iter().next();
         let (node, refusal) =
             nearest.map(|it| (self.fleet.machines[it.node].name.clone(), it.refusal)).unzip();
-        let wait = Wait { role: RoleName::main(), tasks, room_for, node, refusal, restraint: None };
+        let wait = PendingReason {
+            role: RoleName::main(),
+            tasks,
+            room_for,
+            node,
+            refusal,
+            restraint: None,
+        };
         Some(NodeAnswer { role, wait })
     }
 

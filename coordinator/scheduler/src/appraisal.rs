@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 
 use remuda_common::{
-    api::TaskView,
-    footprint::Footprint,
-    text::counted,
-    units::{Bytes, Cpus, Span},
+    api::jobs::TaskView,
+    base::{
+        text::counted,
+        units::{Bytes, Cpus, Seconds},
+    },
+    job::resource_usage::ResourceUsage,
 };
 
 /// A shorter run may not have got going.
-const TELLING_AFTER: Span = Span(30);
+const TELLING_AFTER: Seconds = Seconds(30);
 const POORLY_USED_BELOW_PERCENT: u32 = 30;
 /// Less than this is not worth a remark.
 const SPARE_MEMORY: Bytes = Bytes::gib(2);
@@ -18,7 +20,7 @@ const SPARE_CPUS: Cpus = Cpus::whole(2);
 
 /// For each role, by its hungriest task. Empty where too little has been measured.
 pub fn verdicts(tasks: &[TaskView]) -> Vec<String> {
-    let mut roles: BTreeMap<_, Vec<(&TaskView, &Footprint)>> = BTreeMap::new();
+    let mut roles: BTreeMap<_, Vec<(&TaskView, &ResourceUsage)>> = BTreeMap::new();
     for task in tasks {
         let used = task.used.as_ref().filter(|used| used.sampled_s >= TELLING_AFTER);
         roles.entry(&task.role).or_default().extend(used.map(|used| (task, used)));
@@ -30,8 +32,9 @@ pub fn verdicts(tasks: &[TaskView]) -> Vec<String> {
     of_roles.collect()
 }
 
-fn remarks(tasks: &[(&TaskView, &Footprint)]) -> Vec<String> {
-    let (held, used) = (tasks.iter().map(|(task, _)| task), tasks.iter().map(|(_, used)| used));
+fn remarks(tasks: &[(&TaskView, &ResourceUsage)]) -> Vec<String> {
+    let held = tasks.iter().map(|(task, _)| task);
+    let used = tasks.iter().map(|(_, used)| used);
     let gpus = held.clone().map(|task| task.gpus.len() as u32).sum::<u32>();
     let of_gpus = used.clone().map(|used| used.gpus_used).sum::<Option<u32>>().filter(|_| gpus > 0);
     let is_whole = held.clone().all(|task| task.gpu_share.is_some_and(|share| share.is_whole()));
@@ -67,7 +70,7 @@ fn remarks(tasks: &[(&TaskView, &Footprint)]) -> Vec<String> {
             .map(|(had, peak)| format!("had {} and used {:.1}", counted(had, "CPU"), peak.count())),
     ];
     let is_measured = memory.is_some() && (gpus == 0 || of_gpus.is_some());
-    match Vec::from_iter(remarks.into_iter().flatten()) {
+    match remarks.into_iter().flatten().collect::<Vec<_>>() {
         none if none.is_empty() && is_measured => vec!["used what it asked for".to_owned()],
         remarks => remarks,
     }

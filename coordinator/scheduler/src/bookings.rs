@@ -1,16 +1,18 @@
 //! Whole machines, booked for a window of time.
 
 use remuda_common::{
-    booking::{Booking, BookingRequest},
-    ids::{BookingId, ClassName, UserName},
-    inventory::check_labels,
-    limits,
-    mistake::Mistake,
+    api::booking::{Booking, BookingRequest},
+    base::{
+        error::UserError,
+        ids::{BookingId, ClassName, UserName},
+        limits,
+        text::counted,
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::spec::{JobSpec, RoleSpec},
+    node::inventory::check_labels,
     policy::ClassPolicy,
-    spec::{JobSpec, RoleSpec},
-    text::counted,
-    time::Timestamp,
-    units::Span,
 };
 
 use crate::{
@@ -25,14 +27,14 @@ use crate::{
 };
 
 /// A start that was typed as `now` has passed by the time that it arrives.
-const JUST_NOW: Span = Span::minutes(5);
+const JUST_NOW: Seconds = Seconds::minutes(5);
 
 /// What must leave a node for a booking. Less is better.
 #[derive(Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Evictions {
     tasks: usize,
     /// The longest of their grace periods.
-    notice: Span,
+    notice: Seconds,
 }
 
 fn unbooked(machine: &Machine, start: Timestamp, end: Timestamp) -> Result<(), String> {
@@ -100,20 +102,21 @@ impl Scheduler {
         user: &UserName,
         named: Option<&ClassName>,
         is_operator: bool,
-    ) -> Result<ClassName, Mistake> {
+    ) -> Result<ClassName, UserError> {
         let classes =
             self.rules.classes.iter().filter(|(_, class)| class.policy == ClassPolicy::Reserve);
-        let usable = Vec::from_iter(
-            classes
-                .filter(|(_, class)| is_operator || class.authorises(user, self.groups_of(user)))
-                .map(|(name, _)| name),
-        );
+        let usable: Vec<_> = classes
+            .filter(|(_, class)| is_operator || class.authorises(user, self.groups_of(user)))
+            .map(|(name, _)| name)
+            .collect();
         match (named, &usable[..]) {
             (Some(name), _) if usable.contains(&name) => Ok(name.clone()),
             (None, [only]) => Ok((*only).clone()),
-            (_, []) => Err(Mistake::new(format!("{user} has no class in which to book machines"))
-                .hint("an admin adds one to the policy, with `policy = \"reserve\"`")),
-            _ => Err(Mistake::new(format!(
+            (_, []) => {
+                Err(UserError::new(format!("{user} has no class in which to book machines"))
+                    .hint("an admin adds one to the policy, with `policy = \"reserve\"`"))
+            }
+            _ => Err(UserError::new(format!(
                 "{user} may book machines in these classes: {}",
                 listed(usable)
             ))
@@ -127,23 +130,24 @@ impl Scheduler {
         request: &BookingRequest,
         class: &ClassName,
         is_operator: bool,
-    ) -> Result<(Timestamp, Timestamp), Mistake> {
-        let (terms, start) = (self.rules.class(class).1, request.start.unwrap_or(now));
+    ) -> Result<(Timestamp, Timestamp), UserError> {
+        let terms = self.rules.class(class).1;
+        let start = request.start.unwrap_or(now);
         if start + JUST_NOW < now {
-            return Err(Mistake::new(format!("its start, {start:#}, is past")));
+            return Err(UserError::new(format!("its start, {start:#}, is past")));
         }
         let ahead = if is_operator { limits::TIME } else { terms.max_ahead };
         if start > now + ahead {
-            return Err(Mistake::new(format!(
+            return Err(UserError::new(format!(
                 "a booking in class {class} starts at most {ahead} from now, not at {start:#}"
             )));
         }
         let length = request.length.or(terms.default_time).or(terms.max_time);
         let length = length
-            .ok_or_else(|| Mistake::new("the booking has no length").hint("give `--time`"))?;
+            .ok_or_else(|| UserError::new("the booking has no length").hint("give `--time`"))?;
         let longest = terms.max_time.unwrap_or(limits::TIME);
-        if !(Span(1)..=longest).contains(&length) {
-            return Err(Mistake::new(format!(
+        if !(Seconds(1)..=longest).contains(&length) {
+            return Err(UserError::new(format!(
                 "a booking in class {class} lasts from 1s to {longest}, not {length}"
             )));
         }
@@ -207,13 +211,14 @@ impl Scheduler {
         user: UserName,
         request: BookingRequest,
         is_operator: bool,
-    ) -> Result<Booking, Mistake> {
+    ) -> Result<Booking, UserError> {
         self.retake_census(now);
         if self.state.records().bookings.len() >= limits::BOOKINGS
             || request.guests.len().max(request.hosts.len()) > limits::TASKS as usize
         {
-            let (bookings, each) = (limits::BOOKINGS, limits::TASKS);
-            return Err(Mistake::new(format!(
+            let bookings = limits::BOOKINGS;
+            let each = limits::TASKS;
+            return Err(UserError::new(format!(
                 "there are at most {bookings} bookings, each of {each} nodes and guests"
             )));
         }
@@ -224,7 +229,9 @@ impl Scheduler {
         let count = nodes.unwrap_or(hosts.len().max(1) as u32);
         if !(1..=limits::TASKS).contains(&count.into()) {
             let most = limits::TASKS;
-            return Err(Mistake::new(format!("a booking has from 1 to {most} nodes, not {count}")));
+            return Err(UserError::new(format!(
+                "a booking has from 1 to {most} nodes, not {count}"
+            )));
         }
         let command = vec!["booking".to_owned()];
         let role = RoleSpec {
@@ -255,22 +262,23 @@ impl Scheduler {
             .count();
         if (1..count as usize).contains(&suitable) {
             let suitable = counted(suitable, "node");
-            return Err(Mistake::new(format!(
+            return Err(UserError::new(format!(
                 "only {suitable} could be booked so, of {count} wanted"
             )));
         }
-        if let Some(mistake) = self.impossibility(&like_a_job.roles[0], &gang.wants[0]) {
+        if let Some(error) = self.impossibility(&like_a_job.roles[0], &gang.wants[0]) {
             // A hint about tasks means nothing here.
             let has_hosts = !like_a_job.roles[0].hosts.is_empty();
             return Err(if has_hosts {
-                mistake
+                error
             } else {
-                mistake.hint("`remuda nodes` lists the nodes")
+                error.hint("`remuda nodes` lists the nodes")
             });
         }
 
-        let (priority, mut free, mut refusal) =
-            (self.rules.class(&class).1.priority, Vec::new(), String::new());
+        let priority = self.rules.class(&class).1.priority;
+        let mut free = Vec::new();
+        let mut refusal = String::new();
         for machine in self
             .fleet
             .machines
@@ -283,8 +291,9 @@ impl Scheduler {
             }
         }
         if free.len() < count as usize {
-            let (free, start) = (counted(free.len(), "node"), window.0);
-            return Err(Mistake::new(format!(
+            let free = counted(free.len(), "node");
+            let start = window.0;
+            return Err(UserError::new(format!(
                 "only {free} of {count} would surely be free from {start:#}{refusal}"
             ))
             .hint("try a later `--start`, or fewer nodes"));
@@ -297,33 +306,31 @@ impl Scheduler {
         for (_, machine) in &free {
             unbooked(machine, start, end).map_err(|cause| {
                 let name = &machine.name;
-                Mistake::new(format!("it could start only at {start:#}, and {name} {cause}"))
+                UserError::new(format!("it could start only at {start:#}, and {name} {cause}"))
                     .hint("try a shorter `--time`")
             })?;
         }
-        let (nodes, charge) = (
-            free.iter().map(|(_, machine)| machine.name.clone()).collect(),
-            free.iter().map(|(_, machine)| machine.size).sum(),
-        );
+        let nodes = free.iter().map(|(_, machine)| machine.name.clone()).collect();
+        let charge = free.iter().map(|(_, machine)| machine.size).sum();
         let id = BookingId(self.state.records().last_booking + 1);
         let booking = Booking { id, user, guests, class, nodes, start, end, charge };
         let payer = self.booking_payer(&booking);
         if let Some(restraint) = self.restraint_of(&self.headroom(payer).of_its_own(), charge) {
-            return Err(Mistake::new(format!("the booking would be {restraint}")));
+            return Err(UserError::new(format!("the booking would be {restraint}")));
         }
         self.decide(now, Event::Booked { booking: booking.clone() });
         Ok(booking)
     }
 
-    pub fn booking(&self, id: BookingId) -> Result<&Booking, Mistake> {
+    pub fn booking(&self, id: BookingId) -> Result<&Booking, UserError> {
         let missing = || {
-            Mistake::new(format!("there is no booking {id}"))
+            UserError::new(format!("there is no booking {id}"))
                 .hint("`remuda reserve list` has those that have not ended")
         };
         self.state.records().bookings.get(&id).ok_or_else(missing)
     }
 
-    pub fn cancel_booking(&mut self, now: Timestamp, id: BookingId) -> Result<(), Mistake> {
+    pub fn cancel_booking(&mut self, now: Timestamp, id: BookingId) -> Result<(), UserError> {
         self.booking(id)?;
         let jobs = self
             .state
@@ -331,9 +338,9 @@ impl Scheduler {
             .jobs
             .values()
             .filter(|job| job.finish.is_none() && job.accepted.spec.booking == Some(id));
-        let jobs = Vec::from_iter(jobs.filter(|job| !job.is_ending()).map(|job| job.id));
+        let jobs: Vec<_> = jobs.filter(|job| !job.is_ending()).map(|job| job.id).collect();
         if !jobs.is_empty() {
-            return Err(Mistake::new(format!("booking {id} still has jobs: {}", listed(jobs)))
+            return Err(UserError::new(format!("booking {id} still has jobs: {}", listed(jobs)))
                 .hint("cancel them first"));
         }
         self.decide(now, Event::BookingClosed { at: now, booking: id });

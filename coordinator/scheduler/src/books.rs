@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 
 use remuda_common::{
-    ids::{BookingId, JobId, UserName},
-    resources::Resources,
+    base::ids::{BookingId, JobId, UserName},
+    node::resources::Resources,
 };
 
 use crate::rules::{ClassIndex, Group, Kind};
@@ -133,7 +133,9 @@ impl Books {
             let Some((payer, tally)) = entry else { continue };
             post(&mut self.accounts, payer.account, tally, each);
             post(&mut self.groups, payer.account.group, tally, each);
-            payer.meters().for_each(|meter| post(&mut self.meters, meter, tally, each));
+            for meter in payer.meters() {
+                post(&mut self.meters, meter, tally, each);
+            }
         }
     }
 

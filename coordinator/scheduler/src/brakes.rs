@@ -4,12 +4,14 @@
 use std::time::Duration;
 
 use remuda_common::{
-    ending::Ending,
-    ids::{AttemptId, JobId, NodeName},
+    api::policy_reason::PolicyReason,
+    base::{
+        ids::{AttemptId, JobId, NodeName},
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::ending::Ending,
     policy::Brakes,
-    restraint::Restraint,
-    time::Timestamp,
-    units::Span,
 };
 
 use crate::{
@@ -31,7 +33,8 @@ pub(crate) struct Work {
 
 impl Work {
     fn time_left(self) -> Option<Duration> {
-        let ((from, before), (to, left)) = (self.first, self.latest);
+        let (from, before) = self.first;
+        let (to, left) = self.latest;
         match left {
             0.0 => Some(Duration::ZERO),
             _ => Duration::try_from_secs_f64(left * to.since(from).as_secs_f64() / (before - left))
@@ -44,7 +47,7 @@ impl Work {
 pub(crate) struct Allowance {
     pub units: u32,
     /// What holds back the rest.
-    pub restraint: Option<Restraint>,
+    pub restraint: Option<PolicyReason>,
     /// When time alone may change this.
     pub changes_at: Option<Timestamp>,
 }
@@ -62,30 +65,32 @@ impl Scheduler {
         }
         if let Some(booking) = self.state.booking_of(job).filter(|booking| booking.start > now) {
             let restraint =
-                Some(Restraint::BeforeBooking { booking: booking.id, start: booking.start });
+                Some(PolicyReason::BeforeBooking { booking: booking.id, start: booking.start });
             return Allowance { units: 0, restraint, changes_at: Some(booking.start) };
         }
         let Some(growth) = job.growth.as_ref().filter(|_| unit.is_some()) else {
             return Allowance { units: waiting, restraint: None, changes_at: None };
         };
-        let (brakes, width) = (self.brakes(job), job.width());
+        let brakes = self.brakes(job);
+        let width = job.width();
         let asked = spec.array.as_ref().and_then(|array| array.limit);
         let proof = match (growth.width, brakes.initial_cap) {
             (0, tasks @ 1..) => {
-                let restraint = Restraint::InitialCap { tasks, prove_after_s: brakes.prove_after };
+                let restraint =
+                    PolicyReason::InitialCap { tasks, prove_after_s: brakes.prove_after };
                 Some((tasks.saturating_sub(growth.failed + job.back_offs.len() as u32), restraint))
             }
             (tasks, _) => brakes
                 .doubling
-                .then_some((tasks.max(1), Restraint::Doubling { tasks: tasks.max(1) })),
+                .then_some((tasks.max(1), PolicyReason::Doubling { tasks: tasks.max(1) })),
         };
         let ends_first =
             self.work_ends_first(job, waiting).filter(|(_, until)| brakes.predict && *until > now);
         let so_far = if job.is_array() { growth.peak } else { width };
         let caps = [
-            asked.map(|tasks| (tasks, Restraint::ArrayLimit { tasks })),
+            asked.map(|tasks| (tasks, PolicyReason::ArrayLimit { tasks })),
             ends_first.map(|(remaining_s, _)| {
-                (so_far, Restraint::WorkEndsFirst { tasks: so_far, remaining_s })
+                (so_far, PolicyReason::WorkEndsFirst { tasks: so_far, remaining_s })
             }),
             proof,
         ];
@@ -101,14 +106,15 @@ impl Scheduler {
 
     /// How long the rest should take, if a new task would hardly have started by then. With it, the
     /// time at which that prediction has plainly failed: the first tasks may be the only quick ones.
-    fn work_ends_first(&self, job: &Job, waiting: u32) -> Option<(Span, Timestamp)> {
+    fn work_ends_first(&self, job: &Job, waiting: u32) -> Option<(Seconds, Timestamp)> {
         let growth = job.growth.as_ref()?;
         let horizon = Duration::from_millis(growth.startup_ms / u64::from(growth.starts.max(1)))
             + self.brakes(job).fudge.duration();
         let (left, as_of, trusted_for) = match job.mean_task_ms() {
             Some(run_ms) => {
                 let each = run_ms.saturating_add(growth.warm_startup_ms);
-                let (tasks, width) = ((waiting + job.live.tasks).max(1), growth.peak.max(1));
+                let tasks = (waiting + job.live.tasks).max(1);
+                let width = growth.peak.max(1);
                 let all = Duration::from_millis(each.saturating_mul(tasks.into()));
                 // Tasks that take longer than this would not all end in time.
                 let longest = (horizon / tasks).saturating_mul(width).min(horizon);
@@ -120,12 +126,13 @@ impl Scheduler {
                 (left, work.latest.0, if left.is_zero() { Duration::MAX } else { horizon })
             }
         };
-        (left <= horizon).then(|| (Span::from(left).max(Span(1)), as_of + trusted_for))
+        (left <= horizon).then(|| (Seconds::from(left).max(Seconds(1)), as_of + trusted_for))
     }
 
     /// The width that a proof would give it now, if that is any gain.
     fn wider(&self, job: &Job) -> Option<u32> {
-        let (was, doubled) = (job.growth.as_ref()?.width, job.width().saturating_mul(2));
+        let was = job.growth.as_ref()?.width;
+        let doubled = job.width().saturating_mul(2);
         let matters = was == 0 || (self.brakes(job).doubling && job.waiting_units().is_some());
         (matters && doubled > was).then_some(doubled)
     }
@@ -172,7 +179,9 @@ impl Scheduler {
         };
         let users: Vec<AttemptId> =
             holders.flat_map(|all| all.keys().copied()).filter(has_started).collect();
-        users.into_iter().for_each(|attempt| self.prove(now, attempt, None));
+        for attempt in users {
+            self.prove(now, attempt, None);
+        }
 
         let said =
             load.attempts.iter().filter_map(|usage| Some((usage.id(), usage.remaining_work?)));

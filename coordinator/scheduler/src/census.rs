@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use remuda_common::{
-    resources::Resources,
-    spec::RoleSpec,
-    units::{Bytes, Cpus, Gpus},
+    base::units::{Bytes, Cpus, Gpus},
+    job::spec::RoleSpec,
+    node::resources::Resources,
 };
 
 use crate::{

@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use remuda_common::{
-    ids::ClassName,
-    shares::{ClassView, Share, UserShare},
-    time::Timestamp,
-    units::{Bytes, Cpus, Gpus},
+    api::shares::{ClassView, UserShare},
+    base::{
+        ids::ClassName,
+        time::Timestamp,
+        units::{Bytes, Cpus, Gpus},
+    },
+    policy::share::Share,
 };
 
 use crate::{
@@ -21,14 +24,17 @@ fn share<'a>(
     accounts: impl IntoIterator<Item = (&'a Account, &'a Tally)>,
     entitlements: &Entitlements,
 ) -> Share {
-    let (mut share, mut entitled) = (Share::default(), [0.0; 3]);
+    let mut share = Share::default();
+    let mut entitled = [0.0; 3];
     for (account, tally) in accounts {
         share.running_jobs += tally.running_jobs;
         share.waiting_jobs += tally.waiting_jobs;
         if account.group.kind == Kind::Regular {
             share.held += tally.granted;
             share.waiting_gpus += tally.waiting.gpus;
-            entitled.iter_mut().zip(entitlements.of(*account).0).for_each(|(sum, own)| *sum += own);
+            for (sum, own) in entitled.iter_mut().zip(entitlements.of(*account).0) {
+                *sum += own;
+            }
         }
     }
     let [gpus, cpus, memory] = entitled.map(|amount| amount.round() as u64);
@@ -43,21 +49,23 @@ fn share<'a>(
 impl Scheduler {
     fn accounts_by_class(&self) -> Vec<Vec<(&Account, &Tally)>> {
         let mut classes = vec![Vec::new(); self.rules.classes.len()];
-        self.books.accounts.iter().for_each(|own| classes[own.0.group.class].push(own));
+        for own in &self.books.accounts {
+            classes[own.0.group.class].push(own);
+        }
         classes
     }
 
     /// Of its class, and of its user there.
     pub(crate) fn shares_of(&self, account: Account) -> (Share, Share) {
-        let (class, entitlements) =
-            (&self.accounts_by_class()[account.group.class], &self.verdicts.entitlements);
+        let class = &self.accounts_by_class()[account.group.class];
+        let entitlements = &self.verdicts.entitlements;
         let own = class.iter().copied().filter(|(other, _)| other.user == account.user);
         (share(class.iter().copied(), entitlements), share(own, entitlements))
     }
 
     pub(crate) fn class_shares(&self) -> BTreeMap<ClassName, Share> {
-        let (entitlements, classes) =
-            (self.entitlements(), self.rules.classes.iter().zip(self.accounts_by_class()));
+        let entitlements = self.entitlements();
+        let classes = self.rules.classes.iter().zip(self.accounts_by_class());
         classes
             .map(|((name, _), accounts)| (name.clone(), share(accounts, &entitlements)))
             .collect()

@@ -1,7 +1,7 @@
 //! Figures that every attempt stores, as lists without their keys: a job of 1,024 tasks must fit one record.
 //! A figure that is added goes at the end, and needs a new stored format.
 
-use remuda_common::{footprint::Footprint, score::ScoreParts};
+use remuda_common::{job::resource_usage::ResourceUsage, node::score::ScoreParts};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub(crate) trait Listed: Sized {
@@ -25,7 +25,7 @@ macro_rules! listed {
 
 listed!(ScoreParts: learnt, starts, pulls, transfers, load, cached);
 listed!(
-    Footprint: sampled_s, peak_cpus, peak_memory_bytes, peak_gpu_memory_bytes, peak_gpu_percent,
+    ResourceUsage: sampled_s, peak_cpus, peak_memory_bytes, peak_gpu_memory_bytes, peak_gpu_percent,
     mean_gpu_percent, gpus_used, measured_gpu_ms, used_gpu_ms, mean_received_bytes_per_s,
     before_busy_s, after_busy_s, had_company
 );

@@ -3,15 +3,15 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use remuda_common::{
-    api::JobState,
-    array::Array,
-    ending::Ending,
-    ids::JobId,
-    mistake::Mistake,
-    pipeline::{Condition, Dependency},
-    restraint::Restraint,
-    spec::Accepted,
-    time::Timestamp,
+    api::policy_reason::PolicyReason,
+    base::{error::UserError, ids::JobId, time::Timestamp},
+    job::{
+        array::Array,
+        dependencies::{Condition, Dependency},
+        ending::Ending,
+        spec::Accepted,
+        state::JobState,
+    },
 };
 use serde::{Deserialize, Serialize};
 
@@ -53,29 +53,32 @@ impl Job {
     }
 
     pub(crate) fn clear_to_start(&mut self, at: Timestamp, array: Option<Array>) {
-        (self.outcomes, self.eligible_at) = (None, at);
+        self.outcomes = None;
+        self.eligible_at = at;
         if array.is_some() {
             Arc::make_mut(&mut self.accepted).spec.array = array;
         }
     }
 
     /// What keeps all of it from starting, whatever the cluster has free.
-    pub(crate) fn gate(&self) -> Option<Restraint> {
-        let after = || Restraint::After {
+    pub(crate) fn gate(&self) -> Option<PolicyReason> {
+        let after = || PolicyReason::After {
             jobs: self.open_dependencies().collect(),
             any_one: self.accepted.spec.after.any_one,
         };
         let back_off = self.back_offs.first().filter(|(_, unit)| unit.is_none());
-        (self.held_by.clone().map(|by| Restraint::Held { by }))
+        (self.held_by.clone().map(|by| PolicyReason::Held { by }))
             .or_else(|| self.outcomes.as_ref().map(|_| after()))
-            .or(back_off.map(|&(until, _)| Restraint::BackOff { until }))
+            .or(back_off.map(|&(until, _)| PolicyReason::BackOff { until }))
     }
 
     /// What follows from the ends that it has heard of, if anything does yet.
     pub(crate) fn dependency_verdict(&self, at: Timestamp) -> Option<Event> {
-        let (known, after) =
-            (self.outcomes.as_ref().filter(|_| self.finish.is_none())?, &self.accepted.spec.after);
-        let (mut array, mut met, mut failed) = (None::<Array>, 0, Vec::new());
+        let known = self.outcomes.as_ref().filter(|_| self.finish.is_none())?;
+        let after = &self.accepted.spec.after;
+        let mut array = None::<Array>;
+        let mut met = 0;
+        let mut failed = Vec::new();
         for (&dependency, outcome) in
             after.jobs.iter().filter_map(|it| Some((it, known.get(&it.job)?)))
         {
@@ -96,11 +99,10 @@ impl Job {
             );
         }
         let needed = if after.any_one { 1 } else { after.jobs.len() };
-        match after.jobs.len() - failed.len() < needed {
-            true => {
-                failed.into_iter().next().map(|ending| Event::JobEnded { at, job: self.id, ending })
-            }
-            false => (met >= needed).then_some(Event::DependenciesMet { at, job: self.id, array }),
+        if after.jobs.len() - failed.len() < needed {
+            failed.into_iter().next().map(|ending| Event::JobEnded { at, job: self.id, ending })
+        } else {
+            (met >= needed).then_some(Event::DependenciesMet { at, job: self.id, array })
         }
     }
 }
@@ -111,7 +113,7 @@ impl Scheduler {
         &self,
         job: &mut Accepted,
         outcomes: &mut BTreeMap<JobId, Outcome>,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), UserError> {
         let Accepted { user, spec, .. } = job;
         if spec.after.singleton {
             let namesakes = self
@@ -136,7 +138,7 @@ impl Scheduler {
                     .extend(other.outcome(spec.after.are_by_task()).map(|outcome| (*id, outcome))),
                 None if outcomes.contains_key(id) => {}
                 None => {
-                    return Err(Mistake::new(format!("there is no job {id} to wait for")).hint(
+                    return Err(UserError::new(format!("there is no job {id} to wait for")).hint(
                         "a job can wait only for earlier ones, since any other could close a cycle",
                     ));
                 }

@@ -7,8 +7,8 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use remuda_common::{
+    node::resources::{Resource, Resources},
     policy::ClassPolicy,
-    resources::{Resource, Resources},
 };
 
 use crate::{
@@ -29,7 +29,8 @@ pub(crate) struct Entitlement(pub [f64; 3]);
 impl Entitlement {
     /// What is held, less the entitlement, with 0 for any difference that is only rounding.
     fn excesses(self, held: Resources, asked: Resources) -> impl Iterator<Item = f64> {
-        let (held, asked) = (amounts(held), amounts(asked));
+        let held = amounts(held);
+        let asked = amounts(asked);
         let excesses = (0..3)
             .filter(move |&kind| asked[kind] > 0.0)
             .map(move |kind| (held[kind] - self.0[kind], self.0[kind]));
@@ -74,15 +75,18 @@ fn divide(all: f64, bids: &[Bid]) -> Vec<f64> {
         })
         .collect();
     turns.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
-    let (mut level, mut rising, mut left) =
-        (0.0, 0.0, all - bids.iter().map(|bid| bid.least).sum::<f64>());
+    let mut level = 0.0;
+    let mut rising = 0.0;
+    let mut left = all - bids.iter().map(|bid| bid.least).sum::<f64>();
     for (next, change) in turns {
         let needed = (next - level) * rising;
         if needed > left {
             level += if rising > 0.0 { left.max(0.0) / rising } else { 0.0 };
             break;
         }
-        (level, rising, left) = (next, rising + change, left - needed);
+        level = next;
+        rising = rising + change;
+        left = left - needed;
     }
     bids.iter().map(|bid| (level * bid.weight).min(bid.most).max(bid.least)).collect()
 }
@@ -91,7 +95,8 @@ fn divide(all: f64, bids: &[Bid]) -> Vec<f64> {
 fn take(free: &mut [f64], mut amount: f64) {
     for pool in free {
         let part = amount.min(*pool).max(0.0);
-        (*pool, amount) = (*pool - part, amount - part);
+        *pool = *pool - part;
+        amount = amount - part;
     }
 }
 
@@ -124,7 +129,8 @@ impl Scheduler {
         for (&account, tally) in
             self.books.accounts.iter().filter(|(account, _)| account.group.kind == Kind::Regular)
         {
-            let (group, class) = (account.group, &self.rules.classes[account.group.class].1);
+            let group = account.group;
+            let class = &self.rules.classes[account.group.class].1;
             let wanted = tally.held + tally.waiting;
             let part = match class.policy {
                 ClassPolicy::FairShare => 1.0,
@@ -147,8 +153,8 @@ impl Scheduler {
     }
 
     pub(crate) fn entitlements(&self) -> Entitlements {
-        let (contenders, mut entitlements) =
-            (self.contenders(), BTreeMap::<Account, Entitlement>::new());
+        let contenders = self.contenders();
+        let mut entitlements = BTreeMap::<Account, Entitlement>::new();
         for kind in 0..3 {
             let mut free: Vec<f64> =
                 self.census.pools.iter().map(|size| amounts(*size)[kind]).collect();
@@ -188,8 +194,8 @@ impl Scheduler {
                         most: (most * rival.part).min(least + in_reach).max(least),
                     }
                 });
-                let (bids, pools) =
-                    (Vec::from_iter(bids), self.rules.pools[rivals[0].group.pool].reach.clone());
+                let bids = Vec::from_iter(bids);
+                let pools = self.rules.pools[rivals[0].group.pool].reach.clone();
                 let all =
                     free[pools].iter().sum::<f64>() + bids.iter().map(|bid| bid.least).sum::<f64>();
                 for ((rival, bid), amount) in rivals.iter().zip(&bids).zip(divide(all, &bids)) {

@@ -3,25 +3,30 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use remuda_common::{
-    api::JobState,
-    array::Array,
-    booking::Booking,
-    bundle::Saved,
-    control::Handover,
-    ending::{Ending, Exit},
-    footprint::Footprint,
-    health::{Incident, Quarantine},
-    ids::UserName,
-    ids::{AttemptId, BookingId, GpuUuid, JobId, NodeName},
-    inventory::Inventory,
-    maintenance::{Drain, LabelChanges},
-    network::Ports,
+    api::booking::Booking,
+    base::{
+        ids::{AttemptId, BookingId, GpuUuid, JobId, NodeName, UserName},
+        time::Timestamp,
+        units::{Bytes, Cpus, Gpus, Seconds},
+    },
+    job::{
+        array::Array,
+        bundle::Saved,
+        ending::{Ending, Exit},
+        network::Ports,
+        resource_usage::ResourceUsage,
+        spec::Accepted,
+        state::JobState,
+    },
+    node::{
+        gpu_fault::{Incident, Quarantine},
+        inventory::Inventory,
+        maintenance::{Drain, LabelChanges},
+        resources::Resources,
+        score::ScoreParts,
+    },
     policy::Policy,
-    resources::Resources,
-    score::ScoreParts,
-    spec::Accepted,
-    time::Timestamp,
-    units::{Bytes, Cpus, Gpus, Span},
+    protocol::agent::Handover,
 };
 use serde::{Deserialize, Serialize};
 
@@ -92,7 +97,7 @@ pub enum Event {
         at: Timestamp,
         job: JobId,
         accepted: Arc<Accepted>,
-        predicted: Span,
+        predicted: Seconds,
         held_by: Option<UserName>,
         /// Of the jobs that it depends on and that have ended already.
         outcomes: Vec<Outcome>,
@@ -100,7 +105,7 @@ pub enum Event {
     JobAmended {
         job: JobId,
         accepted: Arc<Accepted>,
-        predicted: Span,
+        predicted: Seconds,
     },
     JobHeld {
         job: JobId,
@@ -179,7 +184,7 @@ pub enum Event {
         log_bytes: Bytes,
         saved: Option<Box<Saved>>,
         #[serde(with = "crate::compact")]
-        used: Option<Box<Footprint>>,
+        used: Option<Box<ResourceUsage>>,
         then: Sequel,
     },
     /// A job that held nothing has ended.

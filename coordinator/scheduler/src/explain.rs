@@ -3,15 +3,14 @@
 use std::collections::BTreeSet;
 
 use remuda_common::{
-    api::JobState,
-    ids::JobId,
-    refusal::Wait,
-    resources::Resources,
-    restraint::Restraint,
-    text::counted,
-    time::Timestamp,
-    units::Span,
-    why::{Reason, ReservationView, Why},
+    api::{
+        explanation::{Explanation, Reason, ReservationView},
+        pending_reason::PendingReason,
+        policy_reason::PolicyReason,
+    },
+    base::{ids::JobId, text::counted, time::Timestamp, units::Seconds},
+    job::state::JobState,
+    node::resources::Resources,
 };
 
 use crate::{
@@ -37,13 +36,15 @@ impl Scheduler {
         entry: &Entry,
         NodeAnswer { role, wait }: NodeAnswer,
         charge: impl FnOnce() -> Resources,
-    ) -> Wait {
-        let (has_room, is_leaving) = (wait.room_for >= wait.tasks, |id: &JobId| {
-            self.state.job(*id).is_some_and(|job| job.live.leaving > 0)
-        });
-        let victims = BTreeSet::from_iter(
-            job.claims.iter().flat_map(|claim| claim.victims.iter().copied()).filter(is_leaving),
-        );
+    ) -> PendingReason {
+        let has_room = wait.room_for >= wait.tasks;
+        let is_leaving = |id: &JobId| self.state.job(*id).is_some_and(|job| job.live.leaving > 0);
+        let victims: BTreeSet<_> = job
+            .claims
+            .iter()
+            .flat_map(|claim| claim.victims.iter().copied())
+            .filter(is_leaving)
+            .collect();
         let headroom = Some(self.headroom_of(entry, self.leave(now, entry)));
         let quota = headroom
             .filter(|it| !it.is_unlimited())
@@ -54,14 +55,14 @@ impl Scheduler {
             .get(&self.tree_of(entry))
             .filter(|first| has_room && **first != job.id);
         let restraints = [
-            self.rules.policy.paused.then_some(Restraint::Paused),
+            self.rules.policy.paused.then_some(PolicyReason::Paused),
             (!job.claims.is_empty())
-                .then(|| Restraint::Preempting { jobs: victims.into_iter().collect() }),
+                .then(|| PolicyReason::Preempting { jobs: victims.into_iter().collect() }),
             self.allowance(now, job).restraint.filter(|_| !entry.is_listed),
-            quota.filter(|quota| has_room || matches!(quota, Restraint::OverQuota { .. })),
-            blocker.map(|&job| Restraint::Behind { job }),
+            quota.filter(|quota| has_room || matches!(quota, PolicyReason::OverQuota { .. })),
+            blocker.map(|&job| PolicyReason::Behind { job }),
         ];
-        Wait {
+        PendingReason {
             role: job.accepted.spec.roles[role].name.clone(),
             restraint: restraints.into_iter().flatten().next(),
             ..wait
@@ -76,13 +77,13 @@ impl Scheduler {
     }
 
     /// This runs the scheduler forward, and so uses it up. Call it on a clone, away from the loop.
-    pub fn why(mut self, now: Timestamp, id: JobId) -> Option<Why> {
+    pub fn why(mut self, now: Timestamp, id: JobId) -> Option<Explanation> {
         self.verdicts.entitlements = self.entitlements();
         self.explain(now, id, &self.occupants(now), |this| this.forecast(now, id))
     }
 
     /// The same by an earlier forecast, which changes nothing.
-    pub fn why_by(&mut self, now: Timestamp, id: JobId, starts: &Starts) -> Option<Why> {
+    pub fn why_by(&mut self, now: Timestamp, id: JobId, starts: &Starts) -> Option<Explanation> {
         let current = self.entitlements();
         let of_the_pass = std::mem::replace(&mut self.verdicts.entitlements, current);
         let why = self.explain(now, id, &starts.occupants, |_| starts.of(now, id));
@@ -96,20 +97,20 @@ impl Scheduler {
         id: JobId,
         occupants: &[Occupant],
         forecast: impl FnOnce(&mut Self) -> Forecast,
-    ) -> Option<Why> {
+    ) -> Option<Explanation> {
         let job = self.state.job(id)?.clone();
         let summary = self.viewer(now).summary(&job);
         let mut why = job.why_not_waiting(summary.reason);
         let Some(entry) = self.queue.entry(id) else { return Some(why) };
-        let (shape, restraint) = (
-            self.queue.lane(entry.lane)?.shape.clone(),
-            summary.waiting.and_then(|wait| wait.restraint),
-        );
+        let shape = self.queue.lane(entry.lane)?.shape.clone();
+        let restraint = summary.waiting.and_then(|wait| wait.restraint);
         let is_of_its_making = restraint.as_ref().is_none_or(|it| {
-            matches!(it, Restraint::OverQuota { .. } | Restraint::QuotaHeldFor { .. })
+            matches!(it, PolicyReason::OverQuota { .. } | PolicyReason::QuotaHeldFor { .. })
         });
         let over_quota = match restraint {
-            Some(Restraint::OverQuota { wanted, .. }) => Some((self.headroom(entry.payer), wanted)),
+            Some(PolicyReason::OverQuota { wanted, .. }) => {
+                Some((self.headroom(entry.payer), wanted))
+            }
             _ => None,
         };
         let fills_quota = |holder| {
@@ -119,7 +120,7 @@ impl Scheduler {
                 },
             )
         };
-        why.reasons = Vec::from_iter(restraint.map(Reason::from));
+        why.reasons = restraint.map(Reason::from).into_iter().collect::<Vec<_>>();
         why.reasons.extend(job.harm_done().map(Reason::plain));
         why.reasons.extend(self.booking_reasons(now, fills_quota));
         if entry.is_listed {
@@ -131,7 +132,8 @@ impl Scheduler {
                 why.reasons.extend(self.priority_reasons(&entry));
                 why.reasons.extend(self.share_reason(&entry, user));
             }
-            (why.class_share, why.user_share) = (Some(class), Some(user));
+            why.class_share = Some(class);
+            why.user_share = Some(user);
         }
         why.jobs_ahead = self.jobs_ahead(now, &entry);
         let unsuitable = self.nodes_that_do_not_suit(&shape);
@@ -177,7 +179,7 @@ impl Scheduler {
                 (end > deadline || forecast.start.is_some()).then_some(end <= deadline);
             let late = Reason::plain(format!(
                 "it will miss its deadline of {deadline:#} by {}",
-                Span::from(end.since(deadline))
+                Seconds::from(end.since(deadline))
             ));
             why.reasons.extend((end > deadline).then_some(late));
         }
@@ -193,8 +195,8 @@ impl Scheduler {
         reasons: &mut Vec<Reason>,
     ) {
         let spec = &job.accepted.spec;
-        let (access, gang) =
-            (self.access(now, shape, self.leave(now, entry)), Gang::new(shape, &self.fleet.kinds));
+        let access = self.access(now, shape, self.leave(now, entry));
+        let gang = Gang::new(shape, &self.fleet.kinds);
         let answers =
             gang.wants.iter().map(|want| self.answers(want, 0..self.fleet.machines.len(), access));
         let roles = shape.pick(&spec.roles).zip(&shape.roles).zip(answers);
@@ -230,7 +232,7 @@ impl Scheduler {
         if let Some(at) = self.earns_reservation_at(entry).filter(|at| *at > now) {
             reasons.push(Reason::plain(format!(
                 "later jobs may pass it until it earns a reservation, in {}",
-                Span::from(at.since(now))
+                Seconds::from(at.since(now))
             )));
         }
         if entry.line.group.kind == Kind::Opportunistic {
@@ -248,13 +250,13 @@ impl Job {
     }
 
     /// All that there is to say of a job that is not in the queue.
-    pub fn why_not_waiting(&self, reason: Option<String>) -> Why {
+    pub fn why_not_waiting(&self, reason: Option<String>) -> Explanation {
         let end = self
             .finish
             .as_ref()
             .map(|finish| finish.at)
             .or(self.started_at.map(|at| at + self.predicted));
-        Why {
+        Explanation {
             job: self.id,
             state: self.state(),
             reasons: reason.into_iter().map(Reason::plain).collect(),

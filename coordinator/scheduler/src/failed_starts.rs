@@ -4,12 +4,16 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use remuda_common::{
-    cuda::CudaVersion,
-    ending::{Ending, Exit, NextTry},
-    ids::{AttemptId, JobId, UserName},
-    spec::Accepted,
-    time::Timestamp,
-    units::Span,
+    base::{
+        ids::{AttemptId, JobId, UserName},
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::{
+        ending::{Ending, Exit, NextTry},
+        spec::Accepted,
+    },
+    node::cuda::CudaVersion,
 };
 use serde::{Deserialize, Serialize};
 
@@ -21,13 +25,13 @@ use crate::{
 };
 
 /// A job that this many nodes could not start, or soon went down under, is probably the cause itself.
-pub(crate) const MOST_ATTEMPTS: u32 = 5;
+pub(crate) const MAX_ATTEMPTS: u32 = 5;
 /// A job must fit one journal record, with the cause that each of these nodes gave.
-const MOST_UNFIT_NODES: usize = 32;
-const FIRST_PAUSE: Span = Span(5);
+const MAX_UNFIT_NODES: usize = 32;
+const FIRST_PAUSE: Seconds = Seconds(5);
 const PAUSE_GROWTH: u64 = 6;
 /// After the pause, for so long only other nodes are tried.
-const OTHER_NODES_FIRST_FOR: Span = Span::minutes(5);
+const OTHER_NODES_FIRST_FOR: Seconds = Seconds::minutes(5);
 
 /// Why a job keeps off a sound node.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,8 +41,8 @@ pub(crate) struct Unfit {
     until: Option<Timestamp>,
 }
 
-fn pause_after(attempt: &Attempt) -> Span {
-    FIRST_PAUSE.share(PAUSE_GROWTH.pow(attempt.failed_starts.min(MOST_ATTEMPTS)), 1)
+fn pause_after(attempt: &Attempt) -> Seconds {
+    FIRST_PAUSE.share(PAUSE_GROWTH.pow(attempt.failed_starts.min(MAX_ATTEMPTS)), 1)
 }
 
 /// The stop that leads to the next try, unless the job has had enough of them.
@@ -50,7 +54,7 @@ pub(crate) fn stop_for(
 ) -> Option<Stop> {
     match next_try {
         NextTry::ByInventory => Some(Stop::Withdrawn),
-        _ if attempt.failed_starts + 1 >= MOST_ATTEMPTS => None,
+        _ if attempt.failed_starts + 1 >= MAX_ATTEMPTS => None,
         NextTry::OnAnotherNode | NextTry::WithCuda(_) => Some(Stop::Requeue),
         NextTry::Later | NextTry::LaterElsewhere => {
             let after = Ending::CannotStart { detail: detail.to_owned() };
@@ -71,7 +75,7 @@ impl Job {
             NextTry::Later => return self.unfit_nodes.clear(),
             NextTry::WithCuda(_) | NextTry::ByInventory => return,
         };
-        if self.unfit_nodes.len() >= MOST_UNFIT_NODES {
+        if self.unfit_nodes.len() >= MAX_UNFIT_NODES {
             self.unfit_nodes.pop_first();
         }
         self.unfit_nodes

@@ -2,12 +2,13 @@
 //! the agendas.
 
 use remuda_common::{
-    ending::Ending,
-    ids::{AttemptId, BookingId, JobId, NodeName, UserName},
+    base::{
+        ids::{AttemptId, BookingId, JobId, NodeName, UserName},
+        time::Timestamp,
+    },
+    job::{ending::Ending, spec::JobSpec},
+    node::resources::Resources,
     policy::Order,
-    resources::Resources,
-    spec::JobSpec,
-    time::Timestamp,
 };
 
 use crate::{
@@ -23,28 +24,34 @@ use crate::{
 };
 
 /// More than any cluster has of anything. An array may ask for more than a sum can hold.
-const MOST_WANTED: u64 = 1 << 54;
+const MAX_WANTED: u64 = 1 << 54;
 
 impl Scheduler {
     /// At a restart, and when the policy changes.
     pub(crate) fn file_everything(&mut self, now: Timestamp) {
         self.rules = Rules::new(self.state.records().policy.clone());
-        let nodes = Vec::from_iter(self.state.records().nodes.keys().cloned());
-        nodes.iter().for_each(|node| self.node_changed(node));
+        let nodes: Vec<_> = self.state.records().nodes.keys().cloned().collect();
+        for node in nodes.iter() {
+            self.node_changed(node);
+        }
         self.census = Census::take(&self.fleet, self.rules.pools.len());
         (self.books, self.queue, self.reservations, self.verdicts) = Default::default();
         self.file_holders(now);
-        nodes.iter().for_each(|node| self.file_attempts_on(now, node));
+        for node in nodes.iter() {
+            self.file_attempts_on(now, node);
+        }
     }
 
     fn file_holders(&mut self, now: Timestamp) {
         let records = self.state.records();
-        let (jobs, bookings) = (
-            Vec::from_iter(records.jobs.keys().copied()),
-            Vec::from_iter(records.bookings.keys().copied()),
-        );
-        jobs.into_iter().for_each(|job| self.job_changed(now, job));
-        bookings.into_iter().for_each(|booking| self.booking_changed(now, booking));
+        let jobs: Vec<_> = records.jobs.keys().copied().collect();
+        let bookings: Vec<_> = records.bookings.keys().copied().collect();
+        for job in jobs {
+            self.job_changed(now, job);
+        }
+        for booking in bookings {
+            self.booking_changed(now, booking);
+        }
         self.begin_pass();
     }
 
@@ -76,9 +83,9 @@ impl Scheduler {
     }
 
     pub(crate) fn file_attempts_on(&mut self, now: Timestamp, node: &NodeName) {
-        Vec::from_iter(self.state.ledger(node).attempts.iter().copied())
-            .into_iter()
-            .for_each(|id| self.attempt_changed(now, id));
+        for id in self.state.ledger(node).attempts.iter().copied().collect::<Vec<_>>() {
+            self.attempt_changed(now, id);
+        }
     }
 
     /// An attempt with a time limit is filed under that, and any other under a guess.
@@ -104,8 +111,10 @@ impl Scheduler {
 
     /// Guesses again for attempts that have outrun their guess.
     pub(crate) fn revise_ends(&mut self, now: Timestamp) {
-        let overdue = Vec::from_iter(self.ends.in_order().take_while(|(at, _)| *at < now));
-        overdue.into_iter().for_each(|(_, id)| self.attempt_changed(now, id));
+        let overdue: Vec<_> = self.ends.in_order().take_while(|(at, _)| *at < now).collect();
+        for (_, id) in overdue {
+            self.attempt_changed(now, id);
+        }
     }
 
     pub(crate) fn payer(&mut self, user: &UserName, group: Group, is_fixed: bool) -> Payer {
@@ -129,27 +138,31 @@ impl Scheduler {
 
     pub(crate) fn job_changed(&mut self, now: Timestamp, id: JobId) {
         let Some(accepted) = self.state.job(id).map(|job| job.accepted.clone()) else { return };
-        let (payer, spec) = (self.payer_of(&accepted.user.name, &accepted.spec), &accepted.spec);
+        let payer = self.payer_of(&accepted.user.name, &accepted.spec);
+        let spec = &accepted.spec;
         let Some(job) = self.state.job(id) else { return };
-        let (allowance, shares, claims) =
-            (self.allowance(now, job), self.task_shares(spec), job.claims.len() as u32);
+        let allowance = self.allowance(now, job);
+        let shares = self.task_shares(spec);
+        let claims = job.claims.len() as u32;
         let next = job.waiting_units().map(|(unit, _)| self.shape_of(job, unit.is_some()));
         let ask: Resources = next
             .iter()
             .flat_map(|shape| shape.roles.iter().zip(shape.pick(&shares)))
             .map(|(role, share)| share.times(role.replicas))
             .sum();
-        let [staying, leaving] = [true, false].map(|stays| match job.is_array() {
-            true => shares[0].times(if stays {
-                job.live.tasks - job.live.leaving
+        let [staying, leaving] = [true, false].map(|stays| {
+            if job.is_array() {
+                shares[0].times(if stays {
+                    job.live.tasks - job.live.leaving
+                } else {
+                    job.live.leaving
+                })
             } else {
-                job.live.leaving
-            }),
-            false => job
-                .live_attempts()
-                .filter(|own| own.is_staying() == stays)
-                .map(|own| shares[own.grant.role])
-                .sum(),
+                job.live_attempts()
+                    .filter(|own| own.is_staying() == stays)
+                    .map(|own| shares[own.grant.role])
+                    .sum()
+            }
         });
         let returning = leaving.times((!job.is_ending()).into());
         let held = staying + ask.times(claims);
@@ -157,15 +170,15 @@ impl Scheduler {
         let tally = Tally {
             held,
             fixed: held.times(payer.allotment.is_some().into()),
-            waiting: returning + ask.times(unclaimed).combine(ask, |all, _| all.min(MOST_WANTED)),
+            waiting: returning + ask.times(unclaimed).combine(ask, |all, _| all.min(MAX_WANTED)),
             charged: job.live.granted + job.claimed(),
             granted: job.live.granted,
             running_jobs: (job.live.tasks > 0).into(),
             waiting_jobs: next.is_some().into(),
             elastic_jobs: (job.growth.is_some() && !job.is_array() && job.live.tasks > 0).into(),
         };
-        let (order, may_jump) =
-            (self.rules.policy.order, self.rules.class_of(spec).1.queue_jumping);
+        let order = self.rules.policy.order;
+        let may_jump = self.rules.class_of(spec).1.queue_jumping;
         let filed = next.map(|shape| {
             let standing = order::standing(job, order, self.census.total(), held, now);
             let is_shared = order != Order::Fair || (may_jump && standing.points > 0);

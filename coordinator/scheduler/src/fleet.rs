@@ -7,14 +7,18 @@ use std::{
 };
 
 use remuda_common::{
-    cached::Fingerprint,
-    ids::{BookingId, NodeName},
-    inventory::{Gpu, Inventory, RACK},
-    maintenance::Drain,
-    resources::Resources,
-    score::ScoreParts,
-    time::Timestamp,
-    units::{Bytes, Cpus, Gpus},
+    base::{
+        ids::{BookingId, NodeName},
+        time::Timestamp,
+        units::{Bytes, Cpus, Gpus},
+    },
+    job::cache_keys::Fingerprint,
+    node::{
+        inventory::{Gpu, Inventory, RACK},
+        maintenance::Drain,
+        resources::Resources,
+        score::ScoreParts,
+    },
 };
 
 use crate::{
@@ -81,7 +85,9 @@ impl Room {
         self.cpus -= seat.cpus;
         self.memory -= seat.memory;
         self.tasks -= 1;
-        seat.gpus.iter().for_each(|&gpu| self.gpus[gpu].free -= seat.share);
+        for &gpu in &seat.gpus {
+            self.gpus[gpu].free -= seat.share;
+        }
     }
 
     pub fn give_back(&mut self, grant: &Grant, inventory: &Inventory) {
@@ -304,7 +310,8 @@ impl Fleet {
         let position = self.position(host.name).unwrap_or(self.machines.len());
         let known = self.machines.get(position).cloned();
         let same_hardware = known.clone().filter(|known| {
-            let (old, new) = (&known.inventory, &host.node.inventory);
+            let old = &known.inventory;
+            let new = &host.node.inventory;
             Arc::ptr_eq(old, new) || offer_the_same(old, new)
         });
         let rebuilt = same_hardware.is_none();
@@ -313,9 +320,9 @@ impl Fleet {
         machine.cached = host.cached().cloned();
         machine.is_lost = host.node.liveness == Liveness::Lost;
         machine.room = ungranted(host, &machine.idle);
-        state
-            .claims_on(host.name)
-            .for_each(|(_, grant)| machine.room.withhold(grant, &machine.inventory));
+        for (_, grant) in state.claims_on(host.name) {
+            machine.room.withhold(grant, &machine.inventory);
+        }
         machine.pool = rules.pool_of(host.name, &machine.inventory.labels);
         machine.quantum = rules.pools[machine.pool].quantum;
         let windows = state.bookings_on(host.name).map(|booking| Window {
@@ -336,7 +343,7 @@ impl Fleet {
         let standing = |of: &Machine| {
             let drains = (
                 of.drain.clone(),
-                Vec::from_iter(of.closings.iter().map(|it| (it.gpu, it.drain.at))),
+                of.closings.iter().map(|it| (it.gpu, it.drain.at)).collect::<Vec<_>>(),
             );
             (of.open, of.is_lost, of.pool, of.quantum, of.windows.clone(), drains)
         };
@@ -350,9 +357,10 @@ impl Fleet {
             0 => self.with_free_gpus.remove(&position),
             _ => self.with_free_gpus.insert(position),
         };
-        match machine.inventory.failed_homes.is_empty() {
-            true => self.with_failed_homes.remove(&position),
-            false => self.with_failed_homes.insert(position),
+        if machine.inventory.failed_homes.is_empty() {
+            self.with_failed_homes.remove(&position)
+        } else {
+            self.with_failed_homes.insert(position)
         };
         self.count(&machine, 1);
         match known {
@@ -380,12 +388,11 @@ impl Fleet {
         self.largest.cpus = self.largest.cpus.max(idle.cpus);
         let next_rack = self.racks.len();
         let rack = *self.racks.entry(inventory.labels.get(RACK).cloned()).or_insert(next_rack);
-        let (name, room) = (host.name.clone(), Room::default());
+        let name = host.name.clone();
+        let room = Room::default();
         let working = inventory.gpus.iter().filter(|gpu| gpu.hindrance().is_none());
-        let (gpus, gpu_memory) = (
-            Gpus::whole(working.clone().count() as u64),
-            working.filter_map(|gpu| gpu.memory).sum(),
-        );
+        let gpus = Gpus::whole(working.clone().count() as u64);
+        let gpu_memory = working.filter_map(|gpu| gpu.memory).sum();
         let size = Resources { gpus, gpu_memory, cpus: inventory.cpus, memory: inventory.memory };
         Machine {
             name,

@@ -9,9 +9,11 @@ use std::{
 };
 
 use remuda_common::{
-    control::Progress,
-    ids::{AttemptId, NodeName},
-    time::Timestamp,
+    base::{
+        ids::{AttemptId, NodeName},
+        time::Timestamp,
+    },
+    protocol::agent::Progress,
 };
 
 use crate::{Scheduler, event::Event, job::Stop};
@@ -141,7 +143,8 @@ impl Scheduler {
         else {
             return;
         };
-        let (node, spec) = (&attempt.grant.node, &job.accepted.spec);
+        let node = &attempt.grant.node;
+        let spec = &job.accepted.spec;
         if self.flights.get(node, id).is_some() {
             return;
         }
@@ -192,7 +195,8 @@ impl Scheduler {
 
     /// Lets the oldest start, as far as their nodes' scores and the cluster's caps allow.
     pub(crate) fn give_turns(&mut self) {
-        let (policy, mut nodes) = (self.rules.policy.scores, std::mem::take(&mut self.flights.due));
+        let policy = self.rules.policy.scores;
+        let mut nodes = std::mem::take(&mut self.flights.due);
         let [mut starts_left, mut transfers_left] = [u32::MAX; 2];
         if !nodes.is_empty() && (policy.most_starts > 0 || policy.most_transfers > 0) {
             nodes.extend(self.flights.on.keys().cloned());
@@ -211,7 +215,8 @@ impl Scheduler {
                 all.filter(|flight| flight.counts_as_transfer()).count(),
             );
         }
-        let (nodes, mut waiting) = (Vec::from_iter(nodes), Vec::new());
+        let nodes = Vec::from_iter(nodes);
+        let mut waiting = Vec::new();
         let mut places = vec![0; nodes.len()];
         for (position, node) in nodes.iter().enumerate() {
             let Some(flights) = self.flights.on.get(node) else { continue };
@@ -239,15 +244,19 @@ impl Scheduler {
                 self.flights.stirred.insert(node.clone());
             }
         }
-        nodes.iter().for_each(|node| self.rescore(node));
+        for node in nodes.iter() {
+            self.rescore(node);
+        }
     }
 
     /// They would only sit out the node's back-off.
     pub(crate) fn withdraw_waiting_starts(&mut self, now: Timestamp, node: &NodeName) {
         let flights = self.flights.on.get(node).into_iter().flatten();
-        for id in Vec::from_iter(
-            flights.filter(|(_, flight)| flight.turn == Turn::Waiting).map(|(id, _)| *id),
-        ) {
+        for id in flights
+            .filter(|(_, flight)| flight.turn == Turn::Waiting)
+            .map(|(id, _)| *id)
+            .collect::<Vec<_>>()
+        {
             self.withdraw(now, id);
         }
     }
@@ -258,11 +267,10 @@ impl Scheduler {
         else {
             return;
         };
-        let event = match job.twins.contains_key(&id.task) {
-            true => Event::DuplicateDropped { attempt: id },
-            false => {
-                Event::StopRequested { job: id.job, task: attempt.unit(), stop: Stop::Withdrawn }
-            }
+        let event = if job.twins.contains_key(&id.task) {
+            Event::DuplicateDropped { attempt: id }
+        } else {
+            Event::StopRequested { job: id.job, task: attempt.unit(), stop: Stop::Withdrawn }
         };
         self.decide(now, event);
     }

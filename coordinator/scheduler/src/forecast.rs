@@ -4,21 +4,20 @@
 use std::{collections::BTreeMap, ops::ControlFlow};
 
 use remuda_common::{
-    api::{JobState, JobSummary},
-    control::{Ended, Observed},
-    ending::Exit,
-    ids::JobId,
-    time::Timestamp,
+    api::jobs::JobSummary,
+    base::{ids::JobId, time::Timestamp},
+    job::{ending::Exit, state::JobState},
+    protocol::agent::{Ended, Observed},
 };
 
 use crate::{Scheduler, agenda::Agenda, event::Event, job::Stop, occupants::Occupant};
 
 /// Further ahead than this, a forecast is worth neither the wait nor the trust.
-const MOST_STEPS: usize = 20_000;
+const MAX_STEPS: usize = 20_000;
 /// A step costs by the users and the shapes that wait. This is the most steps times those.
-const MOST_WORK: usize = 500_000;
+const MAX_WORK: usize = 500_000;
 /// Jobs, attempts and nodes together.
-const MOST_TO_COPY_OFTEN: usize = 20_000;
+const MAX_TO_COPY_OFTEN: usize = 20_000;
 
 #[derive(Default, Clone, Copy)]
 pub(crate) struct Forecast {
@@ -55,7 +54,7 @@ impl Scheduler {
     /// Whether those who ask should share one forecast, and not have a copy each.
     pub fn is_costly_to_copy(&self) -> bool {
         self.state.records().jobs.len() + self.ends.len() + self.fleet.machines.len()
-            > MOST_TO_COPY_OFTEN
+            > MAX_TO_COPY_OFTEN
     }
 
     pub fn starts(mut self, now: Timestamp) -> Starts {
@@ -81,9 +80,11 @@ impl Scheduler {
 
     /// Every job that runs, and the oldest so many of those that wait.
     pub fn outlook(mut self, now: Timestamp, most_waiting: usize) -> BTreeMap<JobId, Expected> {
-        let (mut all, mut lengths, mut viewer) =
-            (BTreeMap::new(), BTreeMap::new(), self.viewer(now));
-        let (mut waiting, mut is_guess) = (0, false);
+        let mut all = BTreeMap::new();
+        let mut lengths = BTreeMap::new();
+        let mut viewer = self.viewer(now);
+        let mut waiting = 0;
+        let mut is_guess = false;
         for job in self.state.jobs_after(JobId::NONE).filter(|job| job.finish.is_none()) {
             let has_no_limit = job.accepted.spec.time_limit.is_none();
             let (summary, start) = match job.state() {
@@ -126,14 +127,15 @@ impl Scheduler {
         self.traces.jobs.clear();
         // The ends that it makes up must teach it nothing.
         let predictor = self.state.predictor().clone();
-        let (mut predicted, mut is_guess) = (BTreeMap::new(), false);
+        let mut predicted = BTreeMap::new();
+        let mut is_guess = false;
         let mut ends = Agenda::default();
         for (job, attempt) in self.ends.in_order().filter_map(|(_, id)| self.state.live_attempt(id))
         {
             ends.set(attempt.id, Some(job.likely_end(attempt, now)));
         }
-        for _ in 0..MOST_STEPS
-            .min(MOST_WORK / (1 + self.queue.lines.len() + self.queue.listed_lanes))
+        for _ in 0..MAX_STEPS
+            .min(MAX_WORK / (1 + self.queue.lines.len() + self.queue.listed_lanes))
             .max(1)
         {
             self.advance(now);
@@ -162,9 +164,9 @@ impl Scheduler {
                     ends.set(attempt.id, Some(end));
                     starts.push((attempt.grant.node.clone(), attempt.id));
                 }
-                starts.into_iter().for_each(|(node, id)| {
+                for (node, id) in starts {
                     self.observe(now, &node, id, Observed::Running { since: now })
-                });
+                }
             }
             self.forget_finished(u64::MAX);
             let Some(next) = self.next_deadline(now).into_iter().chain(ends.next()).min() else {

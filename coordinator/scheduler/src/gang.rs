@@ -3,11 +3,9 @@
 use std::{borrow::Cow, collections::BTreeMap};
 
 use remuda_common::{
-    api::Locality,
-    inventory::Gpu,
-    resources::Resources,
-    spec::{Demand, JobSpec},
-    units::Span,
+    base::units::Seconds,
+    job::spec::{Demand, JobSpec, Locality},
+    node::{inventory::Gpu, resources::Resources},
 };
 
 use crate::{
@@ -27,10 +25,10 @@ pub(crate) struct Shape {
     pub positions: Vec<usize>,
     pub scope: Scope,
     /// Its time limit and its grace period.
-    pub longest: Option<Span>,
+    pub longest: Option<Seconds>,
     /// For a job that a booking of a higher class priority may evict: its own class priority, and the
     /// least time for which it is worth starting.
-    pub yields: Option<(i32, Span)>,
+    pub yields: Option<(i32, Seconds)>,
 }
 
 impl Shape {
@@ -60,16 +58,16 @@ impl Shape {
     }
 
     fn new(spec: &JobSpec, positions: Vec<usize>, roles: Vec<Demand>, rules: &Rules) -> Self {
-        let min_run = if spec.opportunistic { Span(0) } else { rules.policy.min_run };
+        let min_run = if spec.opportunistic { Seconds(0) } else { rules.policy.min_run };
         Self {
             roles,
             locality: spec.locality,
             positions,
             scope: rules.scope_of(spec),
-            longest: spec.time_limit.map(|limit| Span(limit.0 + spec.grace.0)),
+            longest: spec.time_limit.map(|limit| Seconds(limit.0 + spec.grace.0)),
             yields: rules
                 .yields_above(spec)
-                .map(|priority| (priority, Span(min_run.0 + spec.grace.0))),
+                .map(|priority| (priority, Seconds(min_run.0 + spec.grace.0))),
         }
     }
 }
@@ -101,9 +99,10 @@ impl Gang {
 
     /// All the nodes that have room for one of its tasks now, and maybe more, in order.
     pub fn candidates(&self, fleet: &Fleet) -> Vec<NodeIndex> {
-        match self.wants.iter().all(|want| want.devices > 0) {
-            true => fleet.with_free_gpus.iter().copied().collect(),
-            false => (0..fleet.machines.len()).collect(),
+        if self.wants.iter().all(|want| want.devices > 0) {
+            fleet.with_free_gpus.iter().copied().collect()
+        } else {
+            (0..fleet.machines.len()).collect()
         }
     }
 
@@ -127,7 +126,9 @@ impl Gang {
     #[must_use]
     pub fn least(&self) -> Self {
         let mut least = self.clone();
-        least.wants.iter_mut().for_each(|want| want.demand.max_replicas = want.demand.replicas);
+        for want in &mut least.wants {
+            want.demand.max_replicas = want.demand.replicas;
+        }
         least
     }
 
@@ -231,7 +232,8 @@ impl Seating<'_> {
         }
         for left in (1..=count).rev() {
             let nearness = |offer: &Offer| {
-                let (on_node, in_rack) = (self.on_node[offer.position], self.in_rack[offer.rack]);
+                let on_node = self.on_node[offer.position];
+                let in_rack = self.in_rack[offer.rack];
                 let rack_short =
                     rack_slots.get(&offer.rack).map_or(0, |slots| left.saturating_sub(*slots));
                 match self.locality {

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use remuda_common::{
-    api::ArrayCounts,
-    array::Array,
-    ending::{Ending, Exit},
-    limits,
-    time::Timestamp,
+    api::jobs::ArrayCounts,
+    base::{limits, time::Timestamp},
+    job::{
+        array::Array,
+        ending::{Ending, Exit},
+    },
 };
 use serde::{Deserialize, Serialize};
 
@@ -62,9 +63,10 @@ impl Job {
 
     /// The tasks of the growing role that hold resources.
     pub(crate) fn width(&self) -> u32 {
-        match self.is_array() {
-            true => self.live.tasks,
-            false => self.live_attempts().filter(|attempt| self.is_growing(attempt)).count() as u32,
+        if self.is_array() {
+            self.live.tasks
+        } else {
+            self.live_attempts().filter(|attempt| self.is_growing(attempt)).count() as u32
         }
     }
 
@@ -129,7 +131,8 @@ impl Job {
 
     pub(crate) fn widen(&mut self, width: u32) {
         if let Some(growth) = &mut self.growth {
-            (growth.width, growth.wave) = (width, growth.wave + 1);
+            growth.width = width;
+            growth.wave = growth.wave + 1;
             growth.newest.clear();
         }
     }
@@ -160,8 +163,9 @@ impl Job {
     }
 
     pub(crate) fn note_ended(&mut self, at: Timestamp, attempt: &Attempt) {
-        let (is_array, is_growing, task) =
-            (self.is_array(), self.is_growing(attempt), attempt.id.task);
+        let is_array = self.is_array();
+        let is_growing = self.is_growing(attempt);
+        let task = attempt.id.task;
         let Some(growth) = self.growth.as_mut().filter(|_| is_growing) else { return };
         growth.newest.remove(&(attempt.began_at(), task));
         match &attempt.stop {

@@ -3,19 +3,23 @@
 use std::collections::BTreeSet;
 
 use remuda_common::{
-    ending::Ending,
-    health::{Gravity, Incident, Quarantine, Symptom},
-    ids::{AttemptId, JobId, NodeName, UserName},
-    inventory::{Gpu, Inventory},
-    mistake::Mistake,
-    time::Timestamp,
-    units::Span,
+    base::{
+        error::UserError,
+        ids::{AttemptId, JobId, NodeName, UserName},
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::ending::Ending,
+    node::{
+        gpu_fault::{GpuFault, Incident, Quarantine, Severity},
+        inventory::{Gpu, Inventory},
+    },
 };
 
 use crate::{Scheduler, event::Event, job::Stop};
 
 /// Harm that lies further apart than this is bad luck, which a long and large job is sure to have.
-pub(crate) const HARM_COUNTS_FOR: Span = Span::minutes(60);
+pub(crate) const HARM_COUNTS_FOR: Seconds = Seconds::minutes(60);
 
 impl Scheduler {
     /// Should a crash cut these events short, the agent repeats the incident, and they are finished.
@@ -25,7 +29,7 @@ impl Scheduler {
             return;
         };
         let gravity = self.rules.policy.health.gravity(incident.symptom);
-        let slice = incident.slice.as_ref().filter(|_| gravity < Gravity::Quarantine);
+        let slice = incident.slice.as_ref().filter(|_| gravity < Severity::Quarantine);
         let is_struck = |gpu: &&Gpu| {
             *gpu.card() == incident.card && slice.is_none_or(|slice| *slice == gpu.uuid)
         };
@@ -34,17 +38,19 @@ impl Scheduler {
         let holders = struck
             .filter_map(|gpu| host.ledger.gpus.get(&gpu.uuid))
             .flat_map(|all| all.keys().copied());
-        let (holders, detail) = (BTreeSet::from_iter(holders), incident.symptom.to_string());
+        let holders = BTreeSet::from_iter(holders);
+        let detail = incident.symptom.to_string();
         let known = host.node.quarantines.get(&incident.card).map(|known| known.is_enforced);
 
-        let (name, gpu) = (node.clone(), index.unwrap_or(0));
+        let name = node.clone();
+        let gpu = index.unwrap_or(0);
         let has_started = |id: &AttemptId| {
             self.state.live_attempt(*id).is_some_and(|(_, own)| own.started_at.is_some())
         };
         // On a shared GPU, nothing says whose data was spoilt.
         let is_one_running = holders.len() == 1 && holders.iter().all(has_started);
-        if gravity == Gravity::Quarantine && index.is_some() {
-            let is_enforced = incident.symptom == Symptom::Vanished || self.may_quarantine();
+        if gravity == Severity::Quarantine && index.is_some() {
+            let is_enforced = incident.symptom == GpuFault::Vanished || self.may_quarantine();
             if known < Some(is_enforced) {
                 let quarantine = Quarantine { since: now, cause: detail.clone(), is_enforced };
                 self.decide(
@@ -63,18 +69,19 @@ impl Scheduler {
                     self.note_harm(now, id.job, format!("{node}:{gpu} in attempt {}", id.number));
                 }
             }
-        } else if gravity == Gravity::Contained && is_one_running {
+        } else if gravity == Severity::Contained && is_one_running {
             let ending = Ending::GpuError { node: name, gpu, detail };
             for id in &holders {
                 self.stop_for_its_gpu(now, *id, ending.clone());
             }
         }
-        let noted = Vec::from_iter(holders.into_iter().filter(|_| gravity > Gravity::Notice));
+        let noted: Vec<_> = holders.into_iter().filter(|_| gravity > Severity::Notice).collect();
         self.decide(now, Event::IncidentHeard { node: node.clone(), incident, noted });
     }
 
     fn may_quarantine(&self) -> bool {
-        let (mut cards, mut quarantined) = (0, 0);
+        let mut cards = 0;
+        let mut quarantined = 0;
         for node in self.state.records().nodes.values() {
             let own = node.inventory.cards();
             cards += own.len();
@@ -100,12 +107,14 @@ impl Scheduler {
             },
             _ => false,
         });
-        let (spec, task) = (&job.accepted.spec, attempt.unit());
+        let spec = &job.accepted.spec;
+        let task = attempt.unit();
         let by_default = matches!(ending, Ending::GpuFault { .. }) || spec.retries.count > 0;
         let is_added = attempt.is_alone && !job.is_array();
-        let stop = match is_added || (spec.retries.requeue.unwrap_or(by_default) && !spec.shell) {
-            true => Stop::Retry { after: ending, at: now },
-            false => Stop::End(ending),
+        let stop = if is_added || (spec.retries.requeue.unwrap_or(by_default) && !spec.shell) {
+            Stop::Retry { after: ending, at: now }
+        } else {
+            Stop::End(ending)
         };
         if is_open {
             self.decide(now, Event::StopRequested { job: id.job, task, stop });
@@ -155,7 +164,9 @@ impl Scheduler {
                 quarantine: quarantine.clone(),
             })
         });
-        Vec::from_iter(marked).into_iter().for_each(|event| self.decide(now, event));
+        for event in Vec::from_iter(marked) {
+            self.decide(now, event);
+        }
     }
 
     /// Ends drains and quarantines, and forgets missing GPUs. For a whole node, it ends a back-off too.
@@ -164,7 +175,7 @@ impl Scheduler {
         now: Timestamp,
         node: &NodeName,
         gpu: Option<&str>,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), UserError> {
         let (host, cards) = self.find_cards(node, gpu)?;
         let drained = host.node.drains().map(|(card, _)| card.cloned());
         let drained = drained
@@ -173,9 +184,9 @@ impl Scheduler {
             drained.map(|card| Event::DrainSet { node: node.clone(), card, drain: None });
         let out = cards.iter().filter(|card| host.node.is_out_of_service(card));
         let resumed = out.map(|card| Event::GpuResumed { node: node.clone(), card: card.clone() });
-        Vec::from_iter(undrained.chain(resumed))
-            .into_iter()
-            .for_each(|event| self.decide(now, event));
+        for event in undrained.chain(resumed).collect::<Vec<_>>() {
+            self.decide(now, event);
+        }
         if gpu.is_none() {
             self.start_afresh(now, node);
         }

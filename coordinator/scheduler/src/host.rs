@@ -6,11 +6,11 @@ use std::{
 };
 
 use remuda_common::{
-    cached::Fingerprint,
-    ids::{AttemptId, GpuUuid, NodeName},
-    inventory::{Gpu, Inventory},
-    refusal::Refusal,
-    telemetry::{AttemptUsage, GpuReading, HostUsage},
+    api::fit_error::FitError,
+    base::ids::{AttemptId, GpuUuid, NodeName},
+    job::cache_keys::Fingerprint,
+    node::inventory::{Gpu, Inventory},
+    protocol::telemetry::{AttemptUsage, GpuReading, HostUsage},
 };
 
 use crate::{
@@ -106,8 +106,9 @@ impl<'a> Host<'a> {
         samples: &'a BTreeMap<NodeName, Arc<Sample>>,
     ) -> Option<Self> {
         let (name, node) = state.records().nodes.get_key_value(name)?;
-        let (ledger, sample, answering) =
-            (state.ledger(name), samples.get(name).map(Arc::as_ref), hearing.is_answering(name));
+        let ledger = state.ledger(name);
+        let sample = samples.get(name).map(Arc::as_ref);
+        let answering = hearing.is_answering(name);
         Some(Self { name, node, ledger, sample, answering })
     }
 
@@ -147,19 +148,19 @@ impl<'a> Host<'a> {
     }
 
     /// Whether the node would start any task at all.
-    pub fn is_open(self) -> Result<(), Refusal> {
+    pub fn is_open(self) -> Result<(), FitError> {
         if !self.answering {
-            return Err(Refusal::Silent);
+            return Err(FitError::Silent);
         }
         if let Some(drain) = self.node.drain.as_ref().filter(|drain| drain.has_begun) {
-            return Err(Refusal::Drained { drain: drain.clone() });
+            return Err(FitError::Drained { drain: drain.clone() });
         }
         if let Some(detail) = &self.inventory().fault {
-            return Err(Refusal::NodeFault { detail: detail.clone() });
+            return Err(FitError::NodeFault { detail: detail.clone() });
         }
         match &self.node.reputation.rest {
             Some(rest) => {
-                Err(Refusal::BackingOff { until: rest.until, detail: rest.detail.clone() })
+                Err(FitError::BackingOff { until: rest.until, detail: rest.detail.clone() })
             }
             None => Ok(()),
         }

@@ -9,10 +9,12 @@ use std::{
 };
 
 use remuda_common::{
-    ending::Ending,
-    ids::{JobId, NodeName},
-    time::Timestamp,
-    units::Span,
+    base::{
+        ids::{JobId, NodeName},
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::ending::Ending,
 };
 
 use crate::{
@@ -26,7 +28,7 @@ use crate::{
     scoring::Scorer,
 };
 
-const REVIEW_EVERY: Span = Span(5);
+const REVIEW_EVERY: Seconds = Seconds(5);
 /// Of the jobs that have waited longest.
 const WAITERS_HEARD: usize = 64;
 
@@ -50,7 +52,7 @@ struct Waiter {
 type Freed = BTreeMap<NodeIndex, Room>;
 
 /// What a task did in a longer gap between two samples is not known.
-const LONGEST_GAP: Span = Span::minutes(5);
+const MAX_GAP: Seconds = Seconds::minutes(5);
 
 /// The first and the latest of an unbroken series of idle readings.
 pub(crate) type IdleSpell = [Timestamp; 2];
@@ -70,8 +72,7 @@ impl Scheduler {
                 .then_some((attempt.id, is_idle))
         });
         for (id, is_idle) in Vec::from_iter(watched) {
-            let before =
-                self.idle_since.remove(&id).filter(|[_, latest]| now <= *latest + LONGEST_GAP);
+            let before = self.idle_since.remove(&id).filter(|[_, latest]| now <= *latest + MAX_GAP);
             self.idle_since
                 .extend(is_idle.then(|| (id, [before.map_or(now, |[first, _]| first), now])));
             let warned = self
@@ -89,7 +90,9 @@ impl Scheduler {
         }
         if !self.idle_since.is_empty() && self.idlers_reviewed_at + REVIEW_EVERY <= now {
             self.idlers_reviewed_at = now;
-            self.review_idlers(now).into_iter().for_each(|event| self.decide(now, event));
+            for event in self.review_idlers(now) {
+                self.decide(now, event);
+            }
         }
     }
 
@@ -98,7 +101,7 @@ impl Scheduler {
         let holders = job.attempts_of(unit).filter(|attempt| !attempt.grant.gpus.is_empty());
         let spells = holders.map(|attempt| {
             let spell =
-                self.idle_since.get(&attempt.id).filter(|[_, latest]| now <= *latest + LONGEST_GAP);
+                self.idle_since.get(&attempt.id).filter(|[_, latest]| now <= *latest + MAX_GAP);
             spell.map(|[first, latest]| latest.since(*first))
         });
         // `None` sorts first.
@@ -125,9 +128,10 @@ impl Scheduler {
             .filter(|(_, own)| own.is_staying());
         let units: BTreeSet<(JobId, Option<u32>)> =
             staying.map(|(job, own)| (job.id, own.unit())).collect();
-        let mut idlers = Vec::from_iter(
-            units.into_iter().filter_map(|(job, task)| self.idler(now, self.state.job(job)?, task)),
-        );
+        let mut idlers: Vec<_> = units
+            .into_iter()
+            .filter_map(|(job, task)| self.idler(now, self.state.job(job)?, task))
+            .collect();
         if idlers.is_empty() {
             return Vec::new();
         }
@@ -175,17 +179,15 @@ impl Scheduler {
         let heads = self.queue.lines.values().flat_map(|line| line.heads(Bound::Unbounded));
         let mut entries: Vec<Entry> =
             heads.filter_map(|(ticket, _)| self.queue.entry(ticket.job)).collect();
-        let idle = BTreeSet::from_iter(idlers.iter().map(|idler| idler.job.id));
+        let idle: BTreeSet<_> = idlers.iter().map(|idler| idler.job.id).collect();
         entries.retain(|entry| {
             entry.ask.gpus.0 > 0 && !idle.contains(&entry.job()) && !self.rules.policy.paused
         });
         entries.sort_by_key(|entry| entry.standing.submitted_at);
         let waiters = entries.iter().take(WAITERS_HEARD).filter_map(|entry| {
             let shape = &self.queue.lane(entry.lane)?.shape;
-            let (gang, access) = (
-                Gang::new(shape, &self.fleet.kinds),
-                self.access(now, shape, self.leave(now, entry)),
-            );
+            let gang = Gang::new(shape, &self.fleet.kinds);
+            let access = self.access(now, shape, self.leave(now, entry));
             let nodes = (0..self.fleet.machines.len())
                 .filter(|node| self.fleet.machines[*node].open && access.admits(*node));
             self.headroom(entry.payer)
@@ -248,7 +250,8 @@ impl Scheduler {
         soon: &Freed,
         mut idlers: impl Iterator<Item = &'a Idler<'a>>,
     ) -> Option<Vec<&'a Idler<'a>>> {
-        let (mut chosen, mut freed) = (Vec::new(), soon.clone());
+        let mut chosen = Vec::new();
+        let mut freed = soon.clone();
         while !self.fits(waiter, &freed) {
             let next = idlers.next()?;
             freed = self.without(freed, next.job.attempts_of(next.task));

@@ -11,19 +11,21 @@ use std::{
 };
 
 use remuda_common::{
-    api::JobState,
-    bundle::Saved,
-    control::Colocated,
-    ending::{Ending, Exit, Owner},
-    footprint::Footprint,
-    health::Symptom,
-    ids::UserName,
-    ids::{AttemptId, BookingId, ClassName, JobId, NodeName},
-    network::Ports,
-    resources::Resources,
-    spec::Accepted,
-    time::Timestamp,
-    units::{Bytes, Span},
+    base::{
+        ids::{AttemptId, BookingId, ClassName, JobId, NodeName, UserName},
+        time::Timestamp,
+        units::{Bytes, Seconds},
+    },
+    job::{
+        bundle::Saved,
+        ending::{Ending, Exit, FaultDomain},
+        network::Ports,
+        resource_usage::ResourceUsage,
+        spec::Accepted,
+        state::JobState,
+    },
+    node::{gpu_fault::GpuFault, resources::Resources},
+    protocol::agent::Colocated,
 };
 use serde::{Deserialize, Serialize};
 
@@ -39,7 +41,7 @@ pub struct Job {
     /// From when its wait counts: a job does not age while it is held, or waits for other jobs.
     pub(crate) eligible_at: Timestamp,
     /// Its run time, or that of one task of an array, as predicted when it was submitted.
-    pub predicted: Span,
+    pub predicted: Seconds,
     /// Each task's latest attempt. An array drops those of tasks that are done.
     pub(crate) attempts: BTreeMap<u32, Box<Attempt>>,
     /// By task, the second of two copies that run at once: a duplicate, or the one that has lost.
@@ -128,7 +130,7 @@ impl Stop {
     /// A node's fault costs no retry, and nor does a failed start, a job's own request or a size that was predicted.
     pub(crate) fn uses_a_retry(&self) -> bool {
         !self.is_failed_start()
-            && matches!(self, Self::Retry { after, .. } if after.owner() != Owner::Node && !matches!(after, Ending::AskedToRequeue | Ending::Outgrew { .. }))
+            && matches!(self, Self::Retry { after, .. } if after.owner() != FaultDomain::Node && !matches!(after, Ending::AskedToRequeue | Ending::Outgrew { .. }))
     }
 }
 
@@ -210,10 +212,10 @@ pub struct Attempt {
     #[serde(default, skip_serializing_if = "is_default")]
     pub saved: Option<Box<Saved>>,
     #[serde(with = "crate::compact")]
-    pub used: Option<Box<Footprint>>,
+    pub used: Option<Box<ResourceUsage>>,
     /// The first few errors on its GPUs.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub(crate) symptoms: Vec<Symptom>,
+    pub(crate) symptoms: Vec<GpuFault>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) idle_warned_at: Option<Timestamp>,
 }
@@ -237,7 +239,7 @@ impl Job {
         id: JobId,
         accepted: Arc<Accepted>,
         submitted_at: Timestamp,
-        predicted: Span,
+        predicted: Seconds,
     ) -> Self {
         Self {
             id,
@@ -302,8 +304,8 @@ impl Job {
         self.held_by == Some(UserName::scheduler()) && !self.harms.is_empty()
     }
 
-    pub(crate) fn grace(&self) -> Span {
-        if self.is_killed { Span(0) } else { self.accepted.spec.grace }
+    pub(crate) fn grace(&self) -> Seconds {
+        if self.is_killed { Seconds(0) } else { self.accepted.spec.grace }
     }
 
     pub fn is_array(&self) -> bool {
@@ -351,7 +353,7 @@ impl Job {
         }
         let is_beside =
             |other: &&Attempt| !other.is_alone && other.grant.node == attempt.grant.node;
-        let grants = Vec::from_iter(self.attempts().filter(is_beside).map(|other| &other.grant));
+        let grants: Vec<_> = self.attempts().filter(is_beside).map(|other| &other.grant).collect();
         if grants.len() < 2 {
             return None;
         }
@@ -413,7 +415,7 @@ pub(crate) fn with_one_more_loss(
     at: Timestamp,
 ) -> u32 {
     match started_at {
-        Some(start) if at >= start + Span::minutes(60) => 0,
+        Some(start) if at >= start + Seconds::minutes(60) => 0,
         _ => earlier + 1,
     }
 }

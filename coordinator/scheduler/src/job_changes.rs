@@ -3,15 +3,19 @@
 use std::sync::Arc;
 
 use remuda_common::{
-    bundle::Saved,
-    ending::{Ending, Exit},
-    footprint::Footprint,
-    health::Symptom,
-    ids::AttemptId,
-    network::Ports,
-    spec::Accepted,
-    time::Timestamp,
-    units::{Bytes, Span},
+    base::{
+        ids::AttemptId,
+        time::Timestamp,
+        units::{Bytes, Seconds},
+    },
+    job::{
+        bundle::Saved,
+        ending::{Ending, Exit},
+        network::Ports,
+        resource_usage::ResourceUsage,
+        spec::Accepted,
+    },
+    node::gpu_fault::GpuFault,
 };
 
 use crate::{
@@ -21,10 +25,10 @@ use crate::{
     job::{Attempt, Job, Stop, tasks_of},
 };
 
-const MOST_SYMPTOMS: usize = 8;
+const MAX_SYMPTOMS: usize = 8;
 
 /// What an attempt leaves: its exit, the size of its log, its files, and what it has used.
-pub(crate) type Remains = (Exit, Bytes, Option<Box<Saved>>, Option<Box<Footprint>>);
+pub(crate) type Remains = (Exit, Bytes, Option<Box<Saved>>, Option<Box<ResourceUsage>>);
 
 impl Job {
     fn attempt_mut(&mut self, id: AttemptId) -> Option<&mut Attempt> {
@@ -88,7 +92,9 @@ impl Job {
     ) {
         if unit.is_none() {
             self.round += 1;
-            self.growth.iter_mut().for_each(|growth| **growth = Growth::default());
+            if let Some(growth) = &mut self.growth {
+                **growth = Growth::default();
+            }
         }
         let of_roles =
             grants.chunk_by(|a, b| a.role == b.role).flat_map(|role| role.iter().zip(0..));
@@ -120,7 +126,7 @@ impl Job {
     }
 
     /// Under a time limit, when the attempt must end.
-    pub(crate) fn limit_of(&self, attempt: &Attempt, limit: Option<Span>) -> Option<Timestamp> {
+    pub(crate) fn limit_of(&self, attempt: &Attempt, limit: Option<Seconds>) -> Option<Timestamp> {
         let own = attempt.started_at?;
         Some(self.started_at.filter(|_| !self.is_array()).unwrap_or(own) + limit?)
     }
@@ -147,12 +153,14 @@ impl Job {
     }
 
     pub(crate) fn warn(&mut self, id: AttemptId) {
-        self.attempt_mut(id).into_iter().for_each(|attempt| attempt.is_warned = true);
+        if let Some(attempt) = self.attempt_mut(id) {
+            attempt.is_warned = true;
+        }
     }
 
-    pub(crate) fn note_symptom(&mut self, id: AttemptId, symptom: Symptom) {
+    pub(crate) fn note_symptom(&mut self, id: AttemptId, symptom: GpuFault) {
         if let Some(Attempt { symptoms, .. }) = self.attempt_mut(id)
-            && symptoms.len() < MOST_SYMPTOMS
+            && symptoms.len() < MAX_SYMPTOMS
             && !symptoms.contains(&symptom)
         {
             symptoms.push(symptom);
@@ -162,7 +170,9 @@ impl Job {
     pub(crate) fn warn_of_idleness(&mut self, unit: Option<u32>, at: Option<Timestamp>) {
         let tasks =
             self.attempts.range_mut(tasks_of(unit)).chain(self.twins.range_mut(tasks_of(unit)));
-        tasks.for_each(|(_, attempt)| attempt.idle_warned_at = at);
+        for (_, attempt) in tasks {
+            attempt.idle_warned_at = at;
+        }
     }
 
     pub(crate) fn harm(&mut self, at: Timestamp, to: &str) {
@@ -174,24 +184,28 @@ impl Job {
         if self.is_held_for_harm() {
             self.harms.clear();
         }
-        (self.held_by, self.eligible_at) = (None, at);
+        self.held_by = None;
+        self.eligible_at = at;
     }
 
     /// What its attempts hold stays as it is.
-    pub(crate) fn amend(&mut self, accepted: Arc<Accepted>, predicted: Span) {
-        (self.accepted, self.predicted) = (accepted, predicted);
+    pub(crate) fn amend(&mut self, accepted: Arc<Accepted>, predicted: Seconds) {
+        self.accepted = accepted;
+        self.predicted = predicted;
         self.claims.clear();
         let staying = self.live_attempts().filter(|attempt| attempt.is_staying());
-        Vec::from_iter(staying.map(|attempt| attempt.id))
-            .into_iter()
-            .for_each(|id| self.set_limit(id));
+        for id in staying.map(|attempt| attempt.id).collect::<Vec<_>>() {
+            self.set_limit(id);
+        }
     }
 
     pub(crate) fn end_back_off(&mut self, at: Timestamp) {
         self.give_second_chances(at);
         while let Some((_, unit)) = self.back_offs.first().copied().filter(|(due, _)| *due <= at) {
             self.back_offs.pop_first();
-            self.growth.iter_mut().for_each(|growth| growth.again.extend(unit));
+            if let Some(growth) = &mut self.growth {
+                growth.again.extend(unit);
+            }
         }
     }
 
@@ -231,7 +245,9 @@ impl Job {
         self.rank_copies(id, *then != Sequel::Withdrawn);
         let attempt = self.attempt_mut(id)?;
         let was_leaving = attempt.stop.is_some();
-        (attempt.exit, attempt.log_bytes, attempt.saved) = (Some(exit), log_bytes, saved);
+        attempt.exit = Some(exit);
+        attempt.log_bytes = log_bytes;
+        attempt.saved = saved;
         attempt.used = used;
         match then {
             Sequel::StopTheRest(stop) | Sequel::Requeue(stop) | Sequel::OfTask(stop) => {
@@ -272,7 +288,8 @@ impl Job {
             Stop::Retry { at, .. } => self.back_off(*at, None),
             Stop::NextStage => {
                 self.first_stage_started_at = self.first_stage_started_at.or(self.started_at);
-                (self.stage, self.failed_starts) = (self.stage + 1, 0);
+                self.stage = self.stage + 1;
+                self.failed_starts = 0;
             }
             _ => {}
         }
@@ -283,7 +300,8 @@ impl Job {
         }
         self.failures += u32::from(stop.uses_a_retry());
         self.quick_losses = stop.count_losses(self.quick_losses, self.started_at);
-        (self.stopping, self.started_at) = (None, None);
+        self.stopping = None;
+        self.started_at = None;
         self.claims.clear();
     }
 }

@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
-    api::{JobState, JobSummary, JobView, TASKS_PER_PAGE, TaskView},
-    control::Progress,
-    ending::{Ending, Exit},
-    resources::Resources,
-    spec::RoleSpec,
-    time::Timestamp,
-    units::Gpus,
+    api::jobs::{JobSummary, JobView, TASKS_PER_PAGE, TaskView},
+    base::{time::Timestamp, units::Gpus},
+    job::{
+        ending::{Ending, Exit},
+        spec::RoleSpec,
+        state::JobState,
+    },
+    node::resources::Resources,
+    protocol::agent::Progress,
 };
 
 use crate::{
@@ -31,7 +33,8 @@ impl Attempt {
 impl Job {
     /// Whole for a finished job. [`Viewer`] adds what only a live scheduler knows.
     pub fn summary(&self) -> JobSummary {
-        let (spec, state) = (&self.accepted.spec, self.state());
+        let spec = &self.accepted.spec;
+        let state = self.state();
         let ending = self.finish.as_ref().map(|finish| finish.ending.clone());
         let attempts = self.attempts().filter(|attempt| match self.growth {
             Some(_) if !state.is_final() => attempt.exit.is_none(),
@@ -66,7 +69,9 @@ impl Job {
             array: self.array_counts(),
             priority: spec.priority,
             deadline: spec.deadline,
-            nodes: BTreeSet::from_iter(attempts.map(|attempt| &attempt.grant.node))
+            nodes: attempts
+                .map(|attempt| &attempt.grant.node)
+                .collect::<BTreeSet<_>>()
                 .into_iter()
                 .cloned()
                 .collect(),
@@ -134,10 +139,8 @@ impl Job {
                 || is_of_an_earlier_stage()
         };
         let placed = latest.filter(is_current);
-        let (grant, exit) = (
-            placed.map(|attempt| &attempt.grant),
-            placed.and_then(|attempt| attempt.exit.as_ref()),
-        );
+        let grant = placed.map(|attempt| &attempt.grant);
+        let exit = placed.and_then(|attempt| attempt.exit.as_ref());
         let exit = exit.filter(|exit| **exit != Exit::NodeLost);
         TaskView {
             id,
@@ -208,21 +211,25 @@ impl Scheduler {
 impl Viewer<'_> {
     /// With no reason for a job in the queue, since that takes an answer from every node.
     pub fn brief(&mut self, job: &Job) -> JobSummary {
-        match self.scheduler.is_queued(job.id) && job.state() == JobState::Pending {
-            true => job.summary(),
-            false => self.summary(job),
+        if self.scheduler.is_queued(job.id) && job.state() == JobState::Pending {
+            job.summary()
+        } else {
+            self.summary(job)
         }
     }
 
     pub fn summary(&mut self, job: &Job) -> JobSummary {
-        let (mut summary, scheduler, now) = (job.summary(), self.scheduler, self.now);
+        let mut summary = job.summary();
+        let scheduler = self.scheduler;
+        let now = self.now;
         if summary.state.is_final() {
             return summary;
         }
         summary.waiting = scheduler.queue.entry(job.id).and_then(|entry| {
-            let (leave, lane) = (scheduler.leave(now, &entry), scheduler.queue.lane(entry.lane)?);
-            let (answer, charge) =
-                (self.answers.entry((entry.lane, leave)), self.charges.entry((entry.lane, leave)));
+            let leave = scheduler.leave(now, &entry);
+            let lane = scheduler.queue.lane(entry.lane)?;
+            let answer = self.answers.entry((entry.lane, leave));
+            let charge = self.charges.entry((entry.lane, leave));
             let answer = answer.or_insert_with(|| scheduler.node_answer(now, lane, leave));
             let charge = || *charge.or_insert_with(|| scheduler.likely_charge(now, lane, leave));
             Some(scheduler.wait(now, job, &entry, answer.clone()?, charge))

@@ -82,18 +82,20 @@ use std::{
 };
 
 use remuda_common::{
-    booking::Booking,
-    control::Observed,
-    ending::Ending,
-    health::Incident,
-    ids::{AttemptId, BookingId, JobId, NodeName, UserName},
-    inventory::Inventory,
-    mistake::Mistake,
+    api::{booking::Booking, prediction::Prediction},
+    base::{
+        error::UserError,
+        ids::{AttemptId, BookingId, JobId, NodeName, UserName},
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::{
+        ending::Ending,
+        spec::{Accepted, JobSpec},
+    },
+    node::{gpu_fault::Incident, inventory::Inventory},
     policy::Groups,
-    prediction::Prediction,
-    spec::{Accepted, JobSpec},
-    time::Timestamp,
-    units::Span,
+    protocol::agent::Observed,
 };
 
 use crate::agenda::Agenda;
@@ -159,7 +161,7 @@ pub struct Entrance {
     /// Of the jobs that it depends on and that the scheduler has forgotten.
     pub outcomes: BTreeMap<JobId, Outcome>,
     /// For a simulation that grants the scheduler knowledge of the run time.
-    pub known_run: Option<Span>,
+    pub known_run: Option<Seconds>,
 }
 
 #[derive(Clone)]
@@ -260,9 +262,9 @@ impl Scheduler {
         };
         scheduler.restart_grace(now);
         scheduler.file_everything(now);
-        Vec::from_iter(scheduler.state.records().jobs.keys().copied())
-            .into_iter()
-            .for_each(|job| scheduler.add_to_mix(job));
+        for job in scheduler.state.records().jobs.keys().copied().collect::<Vec<_>>() {
+            scheduler.add_to_mix(job);
+        }
         scheduler
     }
 
@@ -271,7 +273,7 @@ impl Scheduler {
     }
 
     /// How long such a job is likely to run.
-    pub fn predict(&self, job: &Accepted) -> Span {
+    pub fn predict(&self, job: &Accepted) -> Seconds {
         self.state.predictor().predict(job)
     }
 
@@ -285,7 +287,7 @@ impl Scheduler {
         now: Timestamp,
         accepted: Accepted,
         wait_for_nodes: bool,
-    ) -> Result<JobId, Mistake> {
+    ) -> Result<JobId, UserError> {
         self.submit_with(now, accepted, Entrance { wait_for_nodes, ..Entrance::default() })
     }
 
@@ -294,7 +296,7 @@ impl Scheduler {
         now: Timestamp,
         mut accepted: Accepted,
         entrance: Entrance,
-    ) -> Result<JobId, Mistake> {
+    ) -> Result<JobId, UserError> {
         let Entrance { wait_for_nodes, held_by, mut outcomes, known_run } = entrance;
         self.retake_census(now);
         self.apply_terms(&mut accepted)?;
@@ -304,9 +306,10 @@ impl Scheduler {
         if accepted.spec.trace {
             self.check_trace_room(&accepted.user.name)?;
         }
-        let (job, predicted) =
-            (self.state.next_job_id(), known_run.unwrap_or_else(|| self.predict(&accepted)));
-        let (accepted, outcomes) = (Arc::new(accepted), outcomes.into_values().collect());
+        let job = self.state.next_job_id();
+        let predicted = known_run.unwrap_or_else(|| self.predict(&accepted));
+        let accepted = Arc::new(accepted);
+        let outcomes = outcomes.into_values().collect();
         self.decide(
             now,
             Event::JobSubmitted { at: now, job, accepted, predicted, held_by, outcomes },
@@ -317,7 +320,9 @@ impl Scheduler {
 
     /// For a simulation that grants the scheduler knowledge of the mix of requests to come.
     pub fn foretell(&mut self, jobs: &[JobSpec]) {
-        jobs.iter().flat_map(|job| &job.roles).for_each(|role| self.mix.add(&role.demand()));
+        for role in jobs.iter().flat_map(|job| &job.roles) {
+            self.mix.add(&role.demand());
+        }
         self.mix.is_foretold = true;
     }
 
@@ -415,35 +420,41 @@ impl Scheduler {
         self.clock = now;
         let state_of_job = |state: &State| Some(state.job(event.job()?)?.state());
         let attempts = |state: &State| {
-            Vec::from_iter(
-                event
-                    .unit()
-                    .into_iter()
-                    .flat_map(|(job, unit)| state.attempts_of(job, unit))
-                    .map(|attempt| attempt.id),
-            )
+            event
+                .unit()
+                .into_iter()
+                .flat_map(|(job, unit)| state.attempts_of(job, unit))
+                .map(|attempt| attempt.id)
+                .collect::<Vec<_>>()
         };
-        let (nodes, was, live_before) =
-            (event.nodes(&self.state), state_of_job(&self.state), attempts(&self.state));
+        let nodes = event.nodes(&self.state);
+        let was = state_of_job(&self.state);
+        let live_before = attempts(&self.state);
         let dependents = self.state.dependents_of(event.finished_job());
         self.state.apply(&event).expect("a decision is made from the state that it changes");
         for node in &nodes {
             self.node_changed(node);
             self.hearing.stir(node);
         }
-        let changed = BTreeSet::from_iter(live_before.into_iter().chain(attempts(&self.state)));
-        changed.into_iter().for_each(|attempt| self.attempt_changed(now, attempt));
+        let changed: BTreeSet<_> = live_before.into_iter().chain(attempts(&self.state)).collect();
+        for attempt in changed {
+            self.attempt_changed(now, attempt);
+        }
         match &event {
             Event::PolicySet { .. } => self.file_everything(now),
             Event::NodeRemoved { node } => self.forget_node(now, node),
             Event::Booked { booking: Booking { id, .. } }
             | Event::BookingClosed { booking: id, .. } => {
                 self.booking_changed(now, *id);
-                nodes.iter().for_each(|node| self.file_attempts_on(now, node));
+                for node in nodes.iter() {
+                    self.file_attempts_on(now, node);
+                }
             }
             _ => event.job().into_iter().for_each(|job| self.job_changed(now, job)),
         }
-        dependents.into_iter().for_each(|job| self.job_changed(now, job));
+        for job in dependents {
+            self.job_changed(now, job);
+        }
         self.trace_event(now, &event);
         if event.may_let_a_job_start() {
             self.begin_pass();

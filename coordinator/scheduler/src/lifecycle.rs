@@ -1,10 +1,12 @@
 //! What becomes of a job once it is placed: starts, exits, cancels and time limits.
 
 use remuda_common::{
-    control::{Ended, Observed},
-    ending::{Ending, Exit},
-    ids::{AttemptId, JobId, NodeName},
-    time::Timestamp,
+    base::{
+        ids::{AttemptId, JobId, NodeName},
+        time::Timestamp,
+    },
+    job::ending::{Ending, Exit},
+    protocol::agent::{Ended, Observed},
 };
 
 use crate::{Scheduler, event::Event, job::Stop, sequel::sequel};
@@ -112,7 +114,8 @@ impl Scheduler {
         let at = ran.zip(attempt.started_at);
         let at = at.map_or(now, |((from, to), started)| now.min(started + to.since(from)));
         let then = sequel(now, job, attempt, &exit);
-        let (is_array, ran_for) = (job.is_array(), at.since(attempt.started_at.unwrap_or(at)));
+        let is_array = job.is_array();
+        let ran_for = at.since(attempt.started_at.unwrap_or(at));
         self.prove(now, id, (exit != Exit::SUCCESS).then_some(ran_for));
         self.flights.land(&node, id);
         self.idle_since.remove(&id);

@@ -3,19 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
-    control::Ended,
-    ending::{Ending, Exit, Lapse},
-    ids::NodeName,
-    inventory::Inventory,
-    mistake::Mistake,
-    pipeline::NodeLoss,
-    time::Timestamp,
+    base::{error::UserError, ids::NodeName, time::Timestamp},
+    job::{
+        ending::{Ending, Exit, StartFailureKind},
+        retries::NodeLoss,
+    },
+    node::inventory::Inventory,
+    protocol::agent::Ended,
 };
 
 use crate::{Attempt, Scheduler, Stop, event::Event, node::Liveness};
 
 /// Fewer than this may well fail together.
-const LEAST_MASS_SILENCE: usize = 3;
+const MIN_MASS_SILENCE: usize = 3;
 
 /// When each node was last heard, and when its silence is next judged.
 #[derive(Default, Clone)]
@@ -113,7 +113,9 @@ impl Scheduler {
         let mut listed = BTreeSet::new();
         inventory.gpus.retain(|gpu| listed.insert(gpu.uuid.clone()));
         let host = self.host(&node);
-        host.iter().for_each(|host| host.node.remember_missing(host.ledger, &mut inventory));
+        for host in host.iter() {
+            host.node.remember_missing(host.ledger, &mut inventory);
+        }
         let returned = host.is_some_and(|host| host.node.liveness != Liveness::Alive);
         let is_mended =
             host.is_some_and(|host| host.inventory().fault.is_some() && inventory.fault.is_none());
@@ -148,8 +150,9 @@ impl Scheduler {
     /// How many nodes are silent, and of how many, if that is so many that the network is the likelier cause.
     pub fn mass_silence(&self) -> Option<(usize, usize)> {
         let Hearing { nodes, silent, spared, .. } = &self.hearing;
-        let (silent, all) = (silent.len(), nodes.len() + spared.len());
-        (silent >= LEAST_MASS_SILENCE && silent * 100 > all * self.settings.most_silent_percent)
+        let silent = silent.len();
+        let all = nodes.len() + spared.len();
+        (silent >= MIN_MASS_SILENCE && silent * 100 > all * self.settings.most_silent_percent)
             .then_some((silent, all))
     }
 
@@ -178,10 +181,8 @@ impl Scheduler {
         while let Some((node, Silence { since, .. })) = self.hearing.take_due(now) {
             self.samples.remove(&node);
             let Some(host) = self.host(&node) else { continue };
-            let (was_alive, is_drained) = (
-                host.node.liveness == Liveness::Alive,
-                host.node.drain.as_ref().is_some_and(|drain| drain.has_begun),
-            );
+            let was_alive = host.node.liveness == Liveness::Alive;
+            let is_drained = host.node.drain.as_ref().is_some_and(|drain| drain.has_begun);
             self.hearing.silent.extend((!is_drained).then(|| node.clone()));
             let deadline = since + self.settings.lost_after;
             if now < deadline {
@@ -196,9 +197,10 @@ impl Scheduler {
         }
         let is_paused = self.mass_silence().is_some();
         for node in overdue {
-            match is_paused && self.hearing.silent.contains(&node) {
-                true => self.hearing.stir(&node),
-                false => self.lose(now, &node),
+            if is_paused && self.hearing.silent.contains(&node) {
+                self.hearing.stir(&node)
+            } else {
+                self.lose(now, &node)
             }
         }
         while let Some(node) = self.hearing.stirred.pop_first() {
@@ -229,7 +231,7 @@ impl Scheduler {
         self.give_up_attempts(now, node, |choice, attempt| {
             choice != NodeLoss::Wait || is_done_for(attempt)
         });
-        self.blame(now, node, Lapse::TimedOut, None);
+        self.blame(now, node, StartFailureKind::TimedOut, None);
         self.hearing
             .awaited
             .extend((!self.state.ledger(node).attempts.is_empty()).then(|| node.clone()));
@@ -237,10 +239,10 @@ impl Scheduler {
     }
 
     /// An operator knows that a silent node is down. So even the jobs that wait for it run again.
-    pub fn declare_lost(&mut self, now: Timestamp, node: &NodeName) -> Result<(), Mistake> {
+    pub fn declare_lost(&mut self, now: Timestamp, node: &NodeName) -> Result<(), UserError> {
         let liveness = self.find_cards(node, None)?.0.node.liveness;
         if liveness == Liveness::Alive {
-            return Err(Mistake::new(format!("{node} is not silent"))
+            return Err(UserError::new(format!("{node} is not silent"))
                 .hint("`remuda drain` empties a node that answers"));
         }
         self.give_up_attempts(now, node, |_, _| true);

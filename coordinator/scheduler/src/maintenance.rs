@@ -3,21 +3,25 @@
 use std::collections::BTreeSet;
 
 use remuda_common::{
-    control::Ended,
-    ending::Exit,
-    ids::{GpuUuid, NodeName, UserName},
-    inventory::{Gpu, check_labels},
-    limits,
-    maintenance::{Drain, DrainRequest, LabelChanges},
-    mistake::{Mistake, excerpt, quoted},
-    time::Timestamp,
-    units::Span,
+    base::{
+        error::{UserError, excerpt, quoted},
+        ids::{GpuUuid, NodeName, UserName},
+        limits,
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::ending::Exit,
+    node::{
+        inventory::{Gpu, check_labels},
+        maintenance::{Drain, DrainRequest, LabelChanges},
+    },
+    protocol::agent::Ended,
 };
 
 use crate::{Scheduler, State, event::Event, fleet::Fleet, host::Host};
 
 /// A time that was typed as `now` has passed when it arrives.
-const JUST_NOW: Span = Span::minutes(5);
+const JUST_NOW: Seconds = Seconds::minutes(5);
 
 impl Host<'_> {
     pub fn drain_warnings(self, state: &State) -> Vec<String> {
@@ -28,7 +32,7 @@ impl Host<'_> {
         let late = state.attempts_on(self.name).filter(|(job, attempt)| {
             !drain.has_begun && job.latest_end(attempt).is_none_or(|end| end > drain.at)
         });
-        let late = BTreeSet::from_iter(late.map(|(job, _)| job.id));
+        let late: BTreeSet<_> = late.map(|(job, _)| job.id).collect();
         let late = (!late.is_empty()).then(|| {
             format!(
                 "these jobs may still run by then: {}",
@@ -50,9 +54,9 @@ impl Scheduler {
         &self,
         node: &NodeName,
         gpu: Option<&str>,
-    ) -> Result<(Host<'_>, BTreeSet<GpuUuid>), Mistake> {
+    ) -> Result<(Host<'_>, BTreeSet<GpuUuid>), UserError> {
         let host = self.host(node).ok_or_else(|| {
-            Mistake::new(format!("there is no node {node}")).hint("`remuda nodes` lists them")
+            UserError::new(format!("there is no node {node}")).hint("`remuda nodes` lists them")
         })?;
         let is_meant = |own: &&Gpu| {
             gpu.is_none_or(|gpu| {
@@ -62,11 +66,10 @@ impl Scheduler {
                         .any(|uuid| uuid.as_str().eq_ignore_ascii_case(gpu))
             })
         };
-        let cards = BTreeSet::from_iter(
-            host.inventory().gpus.iter().filter(is_meant).map(|own| own.card().clone()),
-        );
+        let cards: BTreeSet<_> =
+            host.inventory().gpus.iter().filter(is_meant).map(|own| own.card().clone()).collect();
         match gpu.filter(|_| cards.is_empty()) {
-            Some(gpu) => Err(Mistake::new(format!("{node} has no GPU {}", quoted(gpu)))
+            Some(gpu) => Err(UserError::new(format!("{node} has no GPU {}", quoted(gpu)))
                 .hint("`remuda gpus` lists them")),
             None => Ok((host, cards)),
         }
@@ -79,20 +82,23 @@ impl Scheduler {
         node: &NodeName,
         by: UserName,
         request: DrainRequest,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), UserError> {
         let DrainRequest { gpu, at, reason } = request;
         let (host, cards) = self.find_cards(node, gpu.as_deref())?;
         let at = at.unwrap_or(now);
         if at + JUST_NOW < now || at > now + limits::TIME {
-            return Err(Mistake::new(format!(
+            return Err(UserError::new(format!(
                 "{at:#} is past, or more than {} away",
                 limits::TIME
             )));
         }
         let reason = reason.map(|reason| excerpt(&reason, limits::DETAIL_CHARACTERS));
         let drain = Drain { at: at.max(now), has_begun: at <= now, reason, by };
-        let targets =
-            if gpu.is_some() { Vec::from_iter(cards.into_iter().map(Some)) } else { vec![None] };
+        let targets = if gpu.is_some() {
+            cards.into_iter().map(Some).collect::<Vec<_>>()
+        } else {
+            vec![None]
+        };
         let is_meant = |card: Option<&GpuUuid>| targets.contains(&card.cloned());
         if let Some((_, old)) = host
             .node
@@ -100,7 +106,7 @@ impl Scheduler {
             .find(|(card, old)| old.has_begun && !drain.has_begun && is_meant(*card))
         {
             let name = gpu.map_or(node.to_string(), |gpu| format!("{node}:{gpu}"));
-            return Err(Mistake::new(format!("{name} is already {old}"))
+            return Err(UserError::new(format!("{name} is already {old}"))
                 .hint("to set a later time, resume it first"));
         }
         for card in targets {
@@ -150,9 +156,10 @@ impl Scheduler {
         now: Timestamp,
         node: &NodeName,
         changes: LabelChanges,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), UserError> {
         let (host, _) = self.find_cards(node, None)?;
-        let (own, mut labels) = (&host.node.described.labels, host.node.labels.clone());
+        let own = &host.node.described.labels;
+        let mut labels = host.node.labels.clone();
         labels.extend(changes);
         labels.retain(|key, value| own.get(key) != value.as_ref());
         let mut after = host.node.clone();

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use remuda_common::{
-    inventory::Gpu,
-    spec::Demand,
-    units::{Bytes, Cpus},
+    base::units::{Bytes, Cpus},
+    job::spec::Demand,
+    node::inventory::Gpu,
 };
 
 use crate::{
@@ -69,7 +69,8 @@ impl Mix {
         let Demand { gpus, gpu_memory, cpus, memory, .. } = *demand;
         let gpus =
             Demand { gpus, gpu_memory, gpu_model: demand.gpu_model.clone(), ..Demand::default() };
-        let (request, tasks) = (Request { gpus, cpus, memory }, u64::from(demand.replicas));
+        let request = Request { gpus, cpus, memory };
+        let tasks = u64::from(demand.replicas);
         *self.counts.entry(request.clone()).or_default() += tasks;
         self.recent.push_back((request, tasks));
         if self.recent.len() > REQUESTS_REMEMBERED
@@ -130,7 +131,9 @@ impl Lessons {
                 .extend(Some((want, Vec::from_iter(common))).filter(|(_, list)| !list.is_empty()));
         }
         let all_gpus = all_gpus.max(1.0);
-        lessons.choosy.iter_mut().for_each(|(_, part)| *part /= all_gpus);
+        for (_, part) in &mut lessons.choosy {
+            *part /= all_gpus;
+        }
         for appetite in [&mut lessons.cpus, &mut lessons.memory] {
             *appetite = Appetite {
                 stated: appetite.stated / all_gpus,
@@ -193,7 +196,8 @@ fn tasks_of(requests: &[(&Request, u64)]) -> u64 {
 /// The count from which a request is typical, and the sum of those counts.
 fn typical(mut counts: Vec<u64>) -> (u64, f64) {
     counts.sort_unstable_by(|a, b| b.cmp(a));
-    let (all, mut covered) = (counts.iter().sum::<u64>(), 0);
+    let all = counts.iter().sum::<u64>();
+    let mut covered = 0;
     let last = counts.iter().find(|count| {
         covered += *count;
         covered * 100 >= all * TYPICAL_PERCENT
@@ -208,7 +212,8 @@ fn slivers(fractions: &BTreeMap<u16, f64>) -> Vec<f64> {
     let all: f64 = fractions.values().sum();
     let mut unused = vec![0.0; usize::from(WHOLE) + 1];
     for free in 1..WHOLE {
-        let (mut fitting, mut left_then) = (0.0, 0.0);
+        let mut fitting = 0.0;
+        let mut left_then = 0.0;
         for (take, count) in fractions.range(..=free) {
             fitting += count;
             left_then += count * unused[usize::from(free - take)];

@@ -6,12 +6,16 @@ use std::{
 };
 
 use remuda_common::{
-    health::Quarantine,
-    ids::{AttemptId, GpuUuid},
-    inventory::{Gpu, Inventory},
-    maintenance::{Drain, LabelChanges},
-    time::Timestamp,
-    units::{Bytes, Cpus, Gpus},
+    base::{
+        ids::{AttemptId, GpuUuid},
+        time::Timestamp,
+        units::{Bytes, Cpus, Gpus},
+    },
+    node::{
+        gpu_fault::Quarantine,
+        inventory::{Gpu, Inventory},
+        maintenance::{Drain, LabelChanges},
+    },
 };
 use serde::{Deserialize, Serialize};
 
@@ -94,12 +98,14 @@ impl Node {
     pub fn rebuild_inventory(&mut self) {
         self.inventory = self.described.clone();
         for (card, quarantine) in self.quarantines.iter().filter(|(_, it)| it.is_enforced) {
-            slices_of(&mut self.inventory, card)
-                .for_each(|gpu| gpu.fault = Some(quarantine.to_string()));
+            for gpu in slices_of(&mut self.inventory, card) {
+                gpu.fault = Some(quarantine.to_string());
+            }
         }
         for (card, drain) in self.drained_cards.iter().filter(|(_, it)| it.has_begun) {
-            slices_of(&mut self.inventory, card)
-                .for_each(|gpu| gpu.withheld = Some(drain.to_string()));
+            for gpu in slices_of(&mut self.inventory, card) {
+                gpu.withheld = Some(drain.to_string());
+            }
         }
         for (key, value) in &self.labels {
             let labels = &mut Arc::make_mut(&mut self.inventory).labels;

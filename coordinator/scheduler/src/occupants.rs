@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 
 use remuda_common::{
-    ids::{JobId, NodeName},
-    time::Timestamp,
-    why::Holder,
+    api::explanation::Holder,
+    base::{
+        ids::{JobId, NodeName},
+        time::Timestamp,
+    },
 };
 
 use crate::{
@@ -26,20 +28,26 @@ pub(crate) struct Occupant {
 impl Scheduler {
     /// In the order in which they should end.
     pub(crate) fn occupants(&self, now: Timestamp) -> Vec<Occupant> {
-        let jobs = BTreeSet::from_iter(self.ends.in_order().map(|(_, attempt)| attempt.job));
-        let mut all =
-            Vec::from_iter(jobs.into_iter().filter_map(|id| self.state.job(id)).map(|job| {
-                let (attempts, booking) = (job.live_attempts(), self.state.booking_of(job));
+        let jobs: BTreeSet<_> = self.ends.in_order().map(|(_, attempt)| attempt.job).collect();
+        let mut all: Vec<_> = jobs
+            .into_iter()
+            .filter_map(|id| self.state.job(id))
+            .map(|job| {
+                let attempts = job.live_attempts();
+                let booking = self.state.booking_of(job);
                 let ends = attempts.clone().map(|attempt| job.likely_end(attempt, now));
                 Occupant {
                     job: job.id,
                     end: ends.chain(booking.map(|it| it.end)).min().unwrap_or(now),
                     has_time_limit: job.accepted.spec.time_limit.is_some() || booking.is_some(),
-                    nodes: BTreeSet::from_iter(attempts.map(|it| it.grant.node.clone()))
+                    nodes: attempts
+                        .map(|it| it.grant.node.clone())
+                        .collect::<BTreeSet<_>>()
                         .into_iter()
                         .collect(),
                 }
-            }));
+            })
+            .collect();
         all.sort_by_key(|it| it.end);
         all
     }

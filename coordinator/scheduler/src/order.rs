@@ -3,13 +3,15 @@
 //! arrival starts from a later moment.
 
 use remuda_common::{
-    ids::JobId, policy::Order, resources::Resources, time::Timestamp, units::Span,
+    base::{ids::JobId, time::Timestamp, units::Seconds},
+    node::resources::Resources,
+    policy::Order,
 };
 
 use crate::{census::dominant, job::Job};
 
 const DAY_MS: i64 = 86_400_000;
-const MOST_URGENCY: u32 = 16;
+const MAX_URGENCY: u32 = 16;
 
 /// Lower goes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,7 +36,7 @@ pub(crate) struct Standing {
     pub submitted_at: Timestamp,
     /// From then on, no new job of its priority can go before it.
     pub due_at: Timestamp,
-    pub expected_run: Span,
+    pub expected_run: Seconds,
     /// Where the order heeds them, its priority, and that with its urgency.
     pub priority: i32,
     pub points: i32,
@@ -55,7 +57,8 @@ pub(crate) fn standing(
     held: Resources,
     now: Timestamp,
 ) -> Standing {
-    let (submitted_at, arrival) = (job.eligible_at, job.eligible_at.millis());
+    let submitted_at = job.eligible_at;
+    let arrival = job.eligible_at.millis();
     let plain = |place, due_at| Standing {
         ticket: Ticket { place, held: 0, job: job.id },
         submitted_at,
@@ -68,7 +71,7 @@ pub(crate) fn standing(
     let due = match order {
         Order::FirstCome => return plain(arrival, submitted_at),
         Order::Shortest => {
-            return plain(job.predicted.0.cast_signed(), submitted_at + Span::days(1));
+            return plain(job.predicted.0.cast_signed(), submitted_at + Seconds::days(1));
         }
         Order::Fair | Order::Priority => arrival + handicap(job, cluster),
     };
@@ -88,8 +91,8 @@ pub(crate) fn standing(
 }
 
 /// A prediction can be far too short and a limit far too long, so this is between the two.
-fn expected_run(job: &Job) -> Span {
-    Span(
+fn expected_run(job: &Job) -> Seconds {
+    Seconds(
         job.predicted
             .0
             .saturating_mul(job.accepted.spec.time_limit.unwrap_or(job.predicted).0)
@@ -108,7 +111,7 @@ fn handicap(job: &Job, cluster: Resources) -> i64 {
         gpus.max(cpus).max(memory) * f64::from(role.replicas)
     });
     let seconds = of_roles.sum::<f64>().min(1.0) * expected_run(job).0 as f64;
-    let fraction = seconds.ln_1p() / (Span::days(1).0 as f64).ln_1p();
+    let fraction = seconds.ln_1p() / (Seconds::days(1).0 as f64).ln_1p();
     ((fraction * DAY_MS as f64) as i64).min(DAY_MS - 1)
 }
 
@@ -121,8 +124,7 @@ fn urgency(job: &Job, now: Timestamp) -> (u32, Option<Timestamp>) {
     if slack < 0 {
         return (0, None);
     }
-    let points =
-        (0..MOST_URGENCY).take_while(|halvings| slack <= DAY_MS >> halvings).count() as u32;
-    let next_slack = if points == MOST_URGENCY { -1 } else { DAY_MS >> points };
+    let points = (0..MAX_URGENCY).take_while(|halvings| slack <= DAY_MS >> halvings).count() as u32;
+    let next_slack = if points == MAX_URGENCY { -1 } else { DAY_MS >> points };
     (points, Some(Timestamp::from_millis(latest_start - next_slack)))
 }

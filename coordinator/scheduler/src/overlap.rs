@@ -2,12 +2,14 @@
 //! container only when the GPU has gone quiet and has room, or the other job has left.
 
 use remuda_common::{
-    control::Handover,
-    ids::AttemptId,
-    prediction::Estimate,
-    spec::JobSpec,
-    time::Timestamp,
-    units::{Gpus, Span},
+    api::prediction::Estimate,
+    base::{
+        ids::AttemptId,
+        time::Timestamp,
+        units::{Gpus, Seconds},
+    },
+    job::spec::JobSpec,
+    protocol::agent::Handover,
 };
 
 use crate::{
@@ -20,12 +22,12 @@ use crate::{
 };
 
 /// For making the newcomer's container.
-const LEAD: Span = Span(15);
+const LEAD: Seconds = Seconds(15);
 /// After the predicted end, a newcomer has so long, started or not, before it goes back to the queue.
-const PATIENCE: Span = Span::minutes(2);
+const TIMEOUT: Seconds = Seconds::minutes(2);
 
-fn seconds(estimate: Option<&Estimate>) -> Span {
-    Span(estimate.map_or(0, |it| it.likely as u64))
+fn seconds(estimate: Option<&Estimate>) -> Seconds {
+    Seconds(estimate.map_or(0, |it| it.likely as u64))
 }
 
 fn predicted_end(job: &Job, attempt: &Attempt) -> Timestamp {
@@ -52,7 +54,7 @@ impl Scheduler {
         });
         let waiting = live.and_then(|(_, own)| own.grant.follows);
         let gives_up = waiting.and_then(|handover| self.state.live_attempt(handover.from));
-        let gives_up = gives_up.map(|(job, attempt)| predicted_end(job, attempt) + PATIENCE);
+        let gives_up = gives_up.map(|(job, attempt)| predicted_end(job, attempt) + TIMEOUT);
         self.wind_downs.set(id, winds_down);
         self.handovers.set(id, gives_up);
         if winds_down.is_some() {
@@ -85,11 +87,12 @@ impl Scheduler {
         if job.accepted.spec.no_preempt || job.accepted.spec.retries.requeue == Some(false) {
             return None;
         }
-        let (lane, leave) = (self.queue.lane(entry.lane)?, self.leave(now, entry));
-        let (access, prediction) =
-            (self.access(now, &lane.shape, leave), self.prediction(&job.accepted));
+        let lane = self.queue.lane(entry.lane)?;
+        let leave = self.leave(now, entry);
+        let access = self.access(now, &lane.shape, leave);
+        let prediction = self.prediction(&job.accepted);
         let needs = prediction.roles.first()?;
-        let lead = Span(seconds(needs.before_busy_s.as_ref()).0 + LEAD.0);
+        let lead = Seconds(seconds(needs.before_busy_s.as_ref()).0 + LEAD.0);
         for (winds_down, id) in self.wind_downs.in_order() {
             if winds_down - lead > now {
                 pass.wake_by(winds_down - lead);
@@ -111,7 +114,9 @@ impl Scheduler {
                 continue;
             }
             let mut room = machine.room.clone();
-            room.gpus.iter_mut().for_each(|gpu| gpu.free = 0);
+            for gpu in &mut room.gpus {
+                gpu.free = 0;
+            }
             room.give_back(&attempt.grant, &machine.inventory);
             let Some(seat) = lane
                 .gang

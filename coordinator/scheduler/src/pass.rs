@@ -6,7 +6,7 @@ use std::{
     ops::Bound,
 };
 
-use remuda_common::{ids::JobId, time::Timestamp};
+use remuda_common::base::{ids::JobId, time::Timestamp};
 
 use crate::{
     Scheduler,
@@ -114,7 +114,8 @@ impl Scheduler {
         self.sweep += 1;
         let entitlements =
             if self.queue.lines.is_empty() { Entitlements::default() } else { self.entitlements() };
-        (self.verdicts.entitlements, self.verdicts.blockers) = (entitlements, BTreeMap::new());
+        self.verdicts.entitlements = entitlements;
+        self.verdicts.blockers = BTreeMap::new();
         self.verdicts.floors.retain(|_, until| *until > now);
         self.drop_lapsed_holds();
         self.drop_lapsed_reservations(now);
@@ -146,7 +147,7 @@ impl Scheduler {
         let of_tier = self.reservations.iter().filter(|held| held.entry.line.group.tier() == tier);
         let mut any_started = false;
         for (job, is_private) in
-            Vec::from_iter(of_tier.map(|held| (held.entry.job(), held.is_private)))
+            of_tier.map(|held| (held.entry.job(), held.is_private)).collect::<Vec<_>>()
         {
             let Some(entry) = self.queue.entry(job) else { continue };
             any_started |= !is_private && self.try_to_start(now, &entry, pass).is_ok();
@@ -157,7 +158,8 @@ impl Scheduler {
 
     /// Whether it has got its room, now or for when its victims have left.
     fn take_turn(&mut self, now: Timestamp, entry: &Entry, pass: &mut Pass) -> bool {
-        let (tree, kind) = (self.tree_of(entry), entry.line.group.kind);
+        let tree = self.tree_of(entry);
+        let kind = entry.line.group.kind;
         if self.verdicts.blockers.contains_key(&tree) {
             return false;
         }
@@ -195,8 +197,9 @@ impl Scheduler {
 
     /// Small jobs would otherwise take each piece of a quota as it came free.
     fn try_to_hold_quota(&mut self, now: Timestamp, entry: &Entry, pass: &mut Pass) {
-        let (amount, payer, headroom) =
-            (self.least_charge(entry.lane), entry.payer, self.headroom(entry.payer));
+        let amount = self.least_charge(entry.lane);
+        let payer = entry.payer;
+        let headroom = self.headroom(entry.payer);
         let Some(full) = headroom.first_full(amount).filter(|_| headroom.could_allow(amount))
         else {
             return;

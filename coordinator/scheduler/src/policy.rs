@@ -3,30 +3,31 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use remuda_common::{
-    mistake::Mistake,
-    policy::{Class, ClassPolicy, Fault, Policy, PolicyEffect},
-    spec::JobSpec,
-    time::Timestamp,
+    base::{error::UserError, time::Timestamp},
+    job::spec::JobSpec,
+    policy::{Class, ClassPolicy, Policy, PolicyEffect, PolicyError},
 };
 
 use crate::{Scheduler, event::Event, job::Stop, rules::Rules, terms::listed};
 
 /// What a change starts at once is reported up to about so many passes' worth.
-const MOST_PASSES: usize = 64;
+const MAX_PASSES: usize = 64;
 
 impl Scheduler {
-    fn check_against_cluster(&self, rules: &Rules) -> Result<(), Fault> {
+    fn check_against_cluster(&self, rules: &Rules) -> Result<(), PolicyError> {
         let policy = &rules.policy;
         let jobs = || self.state.records().jobs.values().filter(|job| job.finish.is_none());
         let in_use = |what: String, jobs: Vec<_>, bookings: Vec<_>| {
             let lists = [("jobs", jobs), ("bookings", bookings)]
                 .into_iter()
                 .filter(|(_, ids): &(_, Vec<u64>)| !ids.is_empty());
-            let users = Vec::from_iter(lists.map(|(noun, ids)| format!("{noun} {}", listed(ids))))
+            let users = lists
+                .map(|(noun, ids)| format!("{noun} {}", listed(ids)))
+                .collect::<Vec<_>>()
                 .join(", and ");
-            let mistake = Mistake::new(format!("{what} cannot be removed: it has {users}"))
+            let mistake = UserError::new(format!("{what} cannot be removed: it has {users}"))
                 .hint("keep it until they have ended; `users = []` closes a class to new jobs");
-            if users.is_empty() { Ok(()) } else { Err(Fault { key: String::new(), mistake }) }
+            if users.is_empty() { Ok(()) } else { Err(PolicyError { key: String::new(), mistake }) }
         };
         for class in
             self.rules.policy.classes.keys().filter(|class| !policy.classes.contains_key(class))
@@ -51,7 +52,7 @@ impl Scheduler {
             if let [first, second, ..] =
                 Vec::from_iter(rules.pools_that_take(&machine.name, &machine.inventory.labels))[..]
             {
-                return Err(Fault::in_two_pools(
+                return Err(PolicyError::in_two_pools(
                     &machine.name,
                     &rules.pools[first].name,
                     &rules.pools[second].name,
@@ -63,11 +64,12 @@ impl Scheduler {
 
     /// A job that has no end, and cannot be preempted for a booking, keeps off its nodes.
     fn classes_that_bookings_bar(&self) -> impl Iterator<Item = String> {
-        let (rules, classes) = (&self.rules, &self.rules.classes);
+        let rules = &self.rules;
+        let classes = &self.rules.classes;
         classes.iter().filter_map(move |(name, class)| {
             let job = JobSpec { class: Some(name.clone()), ..JobSpec::default() };
-            let (pools, yields_above) =
-                (self.reach_of(rules.group_of(&job)), rules.yields_above(&job));
+            let pools = self.reach_of(rules.group_of(&job));
+            let yields_above = rules.yields_above(&job);
             let bars = |other: &Class| {
                 other.policy == ClassPolicy::Reserve
                     && pools.contains(&rules.pool(&other.pool))
@@ -84,7 +86,8 @@ impl Scheduler {
     }
 
     fn policy_notes(&mut self) -> Vec<String> {
-        let (policy, mut notes) = (self.rules.policy.clone(), Vec::new());
+        let policy = self.rules.policy.clone();
+        let mut notes = Vec::new();
         for pool in
             self.rules.pools.iter().filter(|pool| self.census.size_of(pool.reach.clone()).is_zero())
         {
@@ -98,15 +101,14 @@ impl Scheduler {
             );
         }
         notes.extend(self.classes_that_bookings_bar());
-        let waiting = Vec::from_iter(
-            self.state.records().jobs.keys().filter_map(|job| self.queue.entry(*job)),
-        );
+        let waiting: Vec<_> =
+            self.state.records().jobs.keys().filter_map(|job| self.queue.entry(*job)).collect();
         let stuck = waiting.into_iter().filter(|entry| {
             let headroom = self.headroom(entry.payer);
             !self.is_possible(entry.lane)
                 || !(headroom.is_unlimited() || headroom.could_allow(self.least_charge(entry.lane)))
         });
-        let stuck = Vec::from_iter(stuck.map(|entry| entry.job()));
+        let stuck: Vec<_> = stuck.map(|entry| entry.job()).collect();
         notes.extend((!stuck.is_empty()).then(|| {
             format!("these jobs stay queued, and fit no node or quota: {}", listed(stuck))
         }));
@@ -120,20 +122,22 @@ impl Scheduler {
         now: Timestamp,
         policy: Policy,
         may_start: bool,
-    ) -> Result<PolicyEffect, Fault> {
+    ) -> Result<PolicyEffect, PolicyError> {
         policy.check()?;
         let policy = Arc::new(policy);
         self.check_against_cluster(&Rules::new(policy.clone()))?;
-        let (changes, before) = (policy.changes_from(&self.rules.policy), self.decided.len());
+        let changes = policy.changes_from(&self.rules.policy);
+        let before = self.decided.len();
         if policy != self.rules.policy {
             self.decide(now, Event::PolicySet { policy });
         }
-        for _ in 0..MOST_PASSES {
+        for _ in 0..MAX_PASSES {
             if may_start && self.next_deadline(now).is_some_and(|at| at <= now) {
                 self.schedule(now);
             }
         }
-        let (mut start, mut preempt) = (BTreeSet::new(), BTreeSet::new());
+        let mut start = BTreeSet::new();
+        let mut preempt = BTreeSet::new();
         for decision in &self.decided[before..] {
             match decision.event {
                 Event::JobPlaced { job, .. } | Event::RoomClaimed { job, .. } => start.insert(job),

@@ -3,11 +3,9 @@
 use std::collections::BTreeMap;
 
 use remuda_common::{
-    ids::PoolName,
-    monitoring::{PoolFigures, RunningTask, TaskFigures},
-    resources::Resources,
-    time::Timestamp,
-    units::Gpus,
+    api::monitoring::{PoolFigures, RunningTask, TaskFigures},
+    base::{ids::PoolName, time::Timestamp, units::Gpus},
+    node::resources::Resources,
 };
 
 use crate::{Scheduler, usage::Spent};
@@ -21,13 +19,11 @@ impl Scheduler {
         let mut pools = vec![PoolFigures::default(); self.rules.pools.len()];
         for host in self.hosts().filter(|host| host.answering) {
             let inventory = host.inventory();
-            let (pool, (cpus, memory)) =
-                (&mut pools[self.rules.pool_of(host.name, &inventory.labels)], inventory.usable());
+            let pool = &mut pools[self.rules.pool_of(host.name, &inventory.labels)];
+            let (cpus, memory) = inventory.usable();
             let sound = inventory.gpus.iter().filter(|gpu| gpu.fault.is_none());
-            let (gpus, gpu_memory) = (
-                Gpus::whole(sound.clone().count() as u64),
-                sound.filter_map(|gpu| gpu.memory).sum(),
-            );
+            let gpus = Gpus::whole(sound.clone().count() as u64);
+            let gpu_memory = sound.filter_map(|gpu| gpu.memory).sum();
             pool.size += Resources { gpus, gpu_memory, cpus, memory };
             for (_, attempt) in self.state.attempts_on(host.name) {
                 pool.held += attempt.grant.resources();

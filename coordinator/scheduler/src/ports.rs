@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use remuda_common::{
-    ids::{AttemptId, JobId},
-    network::{LOOPBACK, Peer, Ports},
+    base::ids::{AttemptId, JobId},
+    job::network::{LOOPBACK, Peer, Ports},
 };
 
 use crate::{Scheduler, State, event::Grant};
@@ -23,7 +23,7 @@ impl Scheduler {
             let own = grants.iter().zip(&chosen).filter(|(other, _)| other.node == grant.node);
             let others =
                 self.state.attempts_on(&grant.node).filter_map(|(_, attempt)| attempt.ports);
-            let taken = BTreeSet::from_iter(others.chain(own.map(|(_, ports)| *ports)));
+            let taken: BTreeSet<_> = others.chain(own.map(|(_, ports)| *ports)).collect();
             let block = |turn: u64| Ports(first + (turn % blocks) as u16 * Ports::COUNT);
             // By overlap, since the range may have moved under running jobs.
             let is_free = |Ports(port): Ports| {
@@ -49,9 +49,10 @@ impl State {
     pub fn peers_of(&self, id: AttemptId) -> Vec<Peer> {
         let Some((job, own)) = self.live_attempt(id) else { return Vec::new() };
         let members = match own.ports {
-            Some(_) => Vec::from_iter(
-                job.attempts().filter(|other| !other.is_alone || other.exit.is_none()),
-            ),
+            Some(_) => job
+                .attempts()
+                .filter(|other| !other.is_alone || other.exit.is_none())
+                .collect::<Vec<_>>(),
             None => vec![own],
         };
         let peers = members.into_iter().map(|attempt| {

@@ -5,7 +5,10 @@ use std::{
     collections::{BTreeMap, BTreeSet, BinaryHeap},
 };
 
-use remuda_common::{policy::Preempt, time::Timestamp, units::Span};
+use remuda_common::{
+    base::{time::Timestamp, units::Seconds},
+    policy::Preempt,
+};
 
 use crate::{
     Scheduler,
@@ -24,11 +27,11 @@ use crate::{
 };
 
 /// Beyond their grace period, for victims to be killed and reported.
-pub(crate) const CLAIM_MARGIN: Span = Span::minutes(2);
+pub(crate) const CLAIM_MARGIN: Seconds = Seconds::minutes(2);
 const CLAIMS_PER_JOB: usize = 256;
 /// A pass whose searches have looked at so many attempts makes no more, and nor does any for a while.
-const MOST_EXAMINED: usize = 50_000;
-const SEARCHES_REST: Span = Span(1);
+const MAX_EXAMINED: usize = 50_000;
+const SEARCHES_REST: Seconds = Seconds(1);
 
 /// The worst ground, and all that is invested.
 type Cost = (Ground, u64);
@@ -49,7 +52,8 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn room(&self, node: NodeIndex) -> Room {
-        let (state, machine) = (&self.scheduler.state, &self.scheduler.fleet.machines[node]);
+        let state = &self.scheduler.state;
+        let machine = &self.scheduler.fleet.machines[node];
         let mut room = self
             .scheduler
             .host(&machine.name)
@@ -57,13 +61,15 @@ impl Search<'_> {
             .unwrap_or_default();
         let freed =
             state.ledger(&machine.name).attempts.iter().filter(|id| self.victims.is_freed(**id));
-        freed
-            .filter_map(|id| state.live_attempt(*id))
-            .for_each(|(_, attempt)| room.give_back(&attempt.grant, &machine.inventory));
-        state
-            .claims_on(&machine.name)
-            .for_each(|(_, grant)| room.withhold(grant, &machine.inventory));
-        self.access.closings(node).iter().for_each(|closing| room.gpus[closing.gpu].free = 0);
+        for (_, attempt) in freed.filter_map(|id| state.live_attempt(*id)) {
+            room.give_back(&attempt.grant, &machine.inventory);
+        }
+        for (_, grant) in state.claims_on(&machine.name) {
+            room.withhold(grant, &machine.inventory);
+        }
+        for closing in self.access.closings(node).iter() {
+            room.gpus[closing.gpu].free = 0;
+        }
         room
     }
 
@@ -72,9 +78,9 @@ impl Search<'_> {
             let slots = room
                 .into_iter()
                 .flat_map(|room| self.gang.slots(&self.scheduler.fleet, node, room));
-            self.slots.iter_mut().zip(slots).for_each(|(total, slots)| {
+            for (total, slots) in self.slots.iter_mut().zip(slots) {
                 *total = total.saturating_add_signed(sign * i64::from(slots))
-            });
+            }
         }
         self.rooms.insert(node, room);
     }
@@ -137,14 +143,15 @@ impl Search<'_> {
 
     /// The cheapest way to seat one more of the tasks that are short, on this node. It takes nothing.
     fn offer(&mut self, node: NodeIndex) -> Option<(Cost, Taken)> {
-        let (fleet, has_enough) = (&self.scheduler.fleet, self.gang.has_enough(&self.slots));
-        let is_short = Vec::from_iter(
-            self.gang
-                .wants
-                .iter()
-                .zip(&self.slots)
-                .map(|(want, slots)| has_enough || *slots < want.demand.replicas.into()),
-        );
+        let fleet = &self.scheduler.fleet;
+        let has_enough = self.gang.has_enough(&self.slots);
+        let is_short: Vec<_> = self
+            .gang
+            .wants
+            .iter()
+            .zip(&self.slots)
+            .map(|(want, slots)| has_enough || *slots < want.demand.replicas.into())
+            .collect();
         let before = Vec::from_iter(self.gang.slots(fleet, node, self.rooms.get(&node)?));
         let gains = |search: &Self| {
             let room = search.room(node);
@@ -154,7 +161,9 @@ impl Search<'_> {
         let candidates = Some(self.candidates([node].into_iter())).filter(|all| !all.is_empty())?;
         let taken = self.take_until(candidates, gains, |_, _, _| true);
         let has_gained = gains(self);
-        taken.iter().for_each(|(victim, _)| self.victims.set_taken(*victim, false));
+        for (victim, _) in taken.iter() {
+            self.victims.set_taken(*victim, false);
+        }
         let invested = taken
             .iter()
             .map(|(victim, _)| self.victims.all[*victim].invested)
@@ -164,10 +173,10 @@ impl Search<'_> {
 
     fn find_seats(&mut self) -> Option<Vec<Seat>> {
         let mut offers = BinaryHeap::new();
-        let mut changed = BTreeSet::from_iter(self.rooms.keys().copied());
+        let mut changed: BTreeSet<_> = self.rooms.keys().copied().collect();
         loop {
             if self.gang.has_enough(&self.slots) {
-                let rooms = Vec::from_iter(self.rooms.iter().map(|(node, room)| (*node, room)));
+                let rooms: Vec<_> = self.rooms.iter().map(|(node, room)| (*node, room)).collect();
                 if let Some(seats) = self.gang.seat(&mut self.scheduler.scorer(), &rooms) {
                     return Some(seats);
                 }
@@ -192,20 +201,23 @@ impl Search<'_> {
                 changed.extend(nodes.filter(|node| self.rooms.contains_key(node)));
             }
             self.taken.extend(taken);
-            changed.iter().for_each(|&node| self.set_room(node, self.room(node)));
+            for &node in changed.iter() {
+                self.set_room(node, self.room(node));
+            }
         }
     }
 
     fn headroom_after(&self, before: &Headroom) -> Headroom {
         let mut headroom = before.clone();
-        self.victims
-            .freed()
-            .for_each(|(payer, attempt)| headroom.release(payer, attempt.grant.resources()));
+        for (payer, attempt) in self.victims.freed() {
+            headroom.release(payer, attempt.grant.resources());
+        }
         headroom
     }
 
     fn run(&mut self, now: Timestamp, headroom: &Headroom) -> Option<Vec<Seat>> {
-        let (fleet, seats) = (&self.scheduler.fleet, self.find_seats()?);
+        let fleet = &self.scheduler.fleet;
+        let seats = self.find_seats()?;
         let charge = fleet.charge(&seats);
         let is_in_quota = |search: &Self| {
             headroom.is_unlimited() || search.headroom_after(headroom).allows(charge)
@@ -222,8 +234,8 @@ impl Search<'_> {
             self.taken.extend(taken);
         }
         let is_content = |search: &Self| {
-            let rooms =
-                BTreeMap::from_iter(seats.iter().map(|seat| (seat.node, search.room(seat.node))));
+            let rooms: BTreeMap<_, _> =
+                seats.iter().map(|seat| (seat.node, search.room(seat.node))).collect();
             all_held(&seats, |node| rooms.get(&node)) && is_in_quota(search)
         };
         let taken = std::mem::take(&mut self.taken);
@@ -233,7 +245,8 @@ impl Search<'_> {
 
     /// Whether all that are only moved find other room.
     fn can_move(&self, now: Timestamp, seats: &[Seat]) -> bool {
-        let (scheduler, mut used) = (self.scheduler, BTreeMap::<NodeIndex, Room>::new());
+        let scheduler = self.scheduler;
+        let mut used = BTreeMap::<NodeIndex, Room>::new();
         let mut moved = self
             .taken
             .iter()
@@ -244,12 +257,11 @@ impl Search<'_> {
             let access = scheduler.access(now, &shape, Leave::default());
             let elsewhere = (0..scheduler.fleet.machines.len())
                 .filter(|node| seats.iter().all(|seat| seat.node != *node));
-            let rooms = Vec::from_iter(
-                access
-                    .rooms(elsewhere)
-                    .into_iter()
-                    .map(|(node, room)| (node, used.get(&node).unwrap_or(room))),
-            );
+            let rooms: Vec<_> = access
+                .rooms(elsewhere)
+                .into_iter()
+                .map(|(node, room)| (node, used.get(&node).unwrap_or(room)))
+                .collect();
             let Some(found) = Gang::new(&shape, &scheduler.fleet.kinds)
                 .least()
                 .seat(&mut scheduler.scorer(), &rooms)
@@ -269,7 +281,8 @@ impl Search<'_> {
 impl Scheduler {
     /// A cheap test that spares most jobs a search.
     fn may_find_victims(&self, entry: &Entry) -> bool {
-        let (account, preempt) = (entry.payer.account, self.rules.policy.preempt);
+        let account = entry.payer.account;
+        let preempt = self.rules.policy.preempt;
         let displaces = self
             .books
             .groups
@@ -296,15 +309,15 @@ impl Scheduler {
         lane: &Lane,
         access: Access<'a>,
     ) -> Search<'a> {
-        let (gang, machines) = (lane.gang.least(), &self.fleet.machines);
+        let gang = lane.gang.least();
+        let machines = &self.fleet.machines;
         let suits = |node: &NodeIndex| {
             gang.slots(&self.fleet, *node, &machines[*node].idle).any(|slots| slots > 0)
         };
-        let nodes = Vec::from_iter(
-            (0..machines.len())
-                .filter(|&node| access.enters(node) && access.bound_by(node).is_none())
-                .filter(suits),
-        );
+        let nodes: Vec<_> = (0..machines.len())
+            .filter(|&node| access.enters(node) && access.bound_by(node).is_none())
+            .filter(suits)
+            .collect();
         // Moving work only helps where enough is free, and scattered.
         let free_gpus: i64 = machines
             .iter()
@@ -333,7 +346,9 @@ impl Scheduler {
             slots,
             examined: nodes.len(),
         };
-        nodes.into_iter().for_each(|node| search.set_room(node, access.lasting_room(node).clone()));
+        for node in nodes {
+            search.set_room(node, access.lasting_room(node).clone());
+        }
         search
     }
 
@@ -348,14 +363,16 @@ impl Scheduler {
         if !self.may_find_victims(entry) || !self.is_possible(entry.lane) {
             return false;
         }
-        if pass.examined > MOST_EXAMINED {
-            (pass.examined, self.searches_rest_until) = (0, now + SEARCHES_REST);
+        if pass.examined > MAX_EXAMINED {
+            pass.examined = 0;
+            self.searches_rest_until = now + SEARCHES_REST;
         }
         if self.searches_rest_until > now {
             pass.wake_by(self.searches_rest_until);
             return false;
         }
-        let (least, leave) = (self.least_charge(entry.lane), self.leave(now, entry));
+        let least = self.least_charge(entry.lane);
+        let leave = self.leave(now, entry);
         let headroom = self.headroom_of(entry, leave);
         let has_few_claims =
             self.state.job(id).is_some_and(|job| job.claims.len() < CLAIMS_PER_JOB);
@@ -368,14 +385,16 @@ impl Scheduler {
         let seats = search.run(now, &headroom);
         pass.examined += search.examined;
         let Some(seats) = seats else {
-            search.victims.wake_at.into_iter().for_each(|at| pass.wake_by(at));
+            if let Some(at) = search.victims.wake_at {
+                pass.wake_by(at);
+            }
             return false;
         };
         let victims = search.taken.iter().map(|(victim, _)| &search.victims.all[*victim]);
         let grace = victims.clone().map(|victim| victim.job.grace()).max().unwrap_or_default();
         // Sorted, a gang comes before the tasks that go with it.
-        let units = BTreeSet::from_iter(victims.map(|victim| (victim.job.id, victim.unit)));
-        let jobs = BTreeSet::from_iter(units.iter().map(|(job, _)| *job)).into_iter().collect();
+        let units: BTreeSet<_> = victims.map(|victim| (victim.job.id, victim.unit)).collect();
+        let jobs = units.iter().map(|(job, _)| *job).collect::<BTreeSet<_>>().into_iter().collect();
         let claim = Claim {
             grants: self.grants(lane, &seats),
             victims: jobs,

@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use remuda_common::{ids::JobId, resources::Resources};
+use remuda_common::{base::ids::JobId, node::resources::Resources};
 
 use crate::{
     access::Leave,
@@ -90,7 +90,8 @@ impl Members {
     }
 
     fn change(&mut self, entry: &Entry, joins: bool) {
-        let (member, priority) = ((entry.lane, entry.standing.ticket), entry.standing.priority);
+        let member = (entry.lane, entry.standing.ticket);
+        let priority = entry.standing.priority;
         self.head_of(entry.lane).and_then(|head| self.heads.remove(&head));
         let count = self.priorities.entry(priority).or_default();
         if joins {
@@ -152,7 +153,8 @@ impl Queue {
                 },
             );
         let lane = self.lanes[id].get_or_insert_with(|| {
-            let (gang, shape) = (Gang::new(&shape, &fleet.kinds), Arc::new(shape));
+            let gang = Gang::new(&shape, &fleet.kinds);
+            let shape = Arc::new(shape);
             self.by_shape.insert(shape.clone(), id);
             let promising = vec![BTreeSet::new(); gang.wants.len()];
             Box::new(Lane {
@@ -172,7 +174,9 @@ impl Queue {
     }
 
     fn leave_lane(&mut self, id: LaneId) {
-        self.lanes[id].iter_mut().for_each(|lane| lane.entries -= 1);
+        for lane in self.lanes[id].iter_mut() {
+            lane.entries -= 1;
+        }
         if let Some(lane) = self.lanes[id].take_if(|lane| lane.entries == 0) {
             self.by_shape.remove(&lane.shape);
             self.unused_lanes.push(id);
@@ -238,7 +242,8 @@ impl Lane {
         usable: impl Fn(NodeIndex) -> Option<&'a Room>,
     ) -> bool {
         self.gang.wants.iter().zip(&mut self.promising).all(|(want, promising)| {
-            let (mut slots, mut filled) = (0, Vec::new());
+            let mut slots = 0;
+            let mut filled = Vec::new();
             for &node in promising.iter() {
                 let machine = &fleet.machines[node];
                 match usable(node).map(|room| want.slots(machine, room)) {
@@ -280,13 +285,18 @@ impl Queue {
         }
         let outline = |queue: &Self| {
             let lines = queue.lines.iter().map(|(line, members)| {
-                (*line, Vec::from_iter(members.heads.keys().copied()), members.priorities.clone())
+                (
+                    *line,
+                    members.heads.keys().copied().collect::<Vec<_>>(),
+                    members.priorities.clone(),
+                )
             });
             (Vec::from_iter(lines), queue.listed_lanes, queue.by_shape.len())
         };
         assert_eq!(outline(self), outline(&fresh));
         for lane in self.lanes.iter().flatten().map(Box::as_ref) {
-            let (mut kept, mut fresh) = (lane.clone(), Lane { mark: None, ..lane.clone() });
+            let mut kept = lane.clone();
+            let mut fresh = Lane { mark: None, ..lane.clone() };
             kept.catch_up(fleet);
             fresh.catch_up(fleet);
             assert!(

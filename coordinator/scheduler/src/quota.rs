@@ -1,10 +1,9 @@
 //! Quotas, allotments, and the room that is kept for a class.
 
 use remuda_common::{
-    ids::JobId,
-    resources::Resources,
-    restraint::{Quota, Restraint},
-    units::Bytes,
+    api::policy_reason::{PolicyReason, Quota},
+    base::{ids::JobId, units::Bytes},
+    node::resources::Resources,
 };
 
 use crate::{
@@ -68,7 +67,9 @@ impl Headroom {
     /// As it would be with nothing held.
     #[must_use]
     pub fn emptied(mut self) -> Self {
-        self.0.iter_mut().for_each(|limit| limit.held = Resources::default());
+        for limit in &mut self.0 {
+            limit.held = Resources::default();
+        }
         self
     }
 
@@ -100,10 +101,9 @@ impl Headroom {
     }
 
     pub fn release(&mut self, payer: Payer, amount: Resources) {
-        self.0
-            .iter_mut()
-            .filter(|limit| limit.counts(payer))
-            .for_each(|limit| limit.held -= amount);
+        for limit in self.0.iter_mut().filter(|limit| limit.counts(payer)) {
+            limit.held -= amount;
+        }
     }
 
     pub fn promise(&mut self, hold: Hold) {
@@ -126,11 +126,13 @@ impl Scheduler {
 
     /// What the class or the whole policy sets, and what the user's own terms set in place of that.
     pub(crate) fn allotments(&self, Account { user, group }: Account) -> [Resources; 2] {
-        let (policy, name) = (&self.rules.policy, self.books.name(user));
+        let policy = &self.rules.policy;
+        let name = self.books.name(user);
         let whole = policy.allotment_of(name, &self.rules.classes[group.class].1);
         let own = policy.own_allotment(name);
         [whole - own, own].map(|mut part| {
-            let (richest, gpus) = (self.census.richest_gpu, PROPORTIONAL_SLACK * part.gpus.0);
+            let richest = self.census.richest_gpu;
+            let gpus = PROPORTIONAL_SLACK * part.gpus.0;
             if policy.proportional_allotments && whole.cpus.0 == 0 {
                 part.cpus = richest.cpus.share(gpus, WHOLE.into());
             }
@@ -143,8 +145,8 @@ impl Scheduler {
 
     pub(crate) fn headroom(&self, payer: Payer) -> Headroom {
         let group = payer.account.group;
-        let (class, charged) =
-            (&self.rules.classes[group.class].1, |meter| self.books.metered(meter).charged);
+        let class = &self.rules.classes[group.class].1;
+        let charged = |meter| self.books.metered(meter).charged;
         let keepers = self
             .rules
             .keepers
@@ -172,7 +174,11 @@ impl Scheduler {
         Headroom(limits.collect())
     }
 
-    pub(crate) fn restraint_of(&self, headroom: &Headroom, wanted: Resources) -> Option<Restraint> {
+    pub(crate) fn restraint_of(
+        &self,
+        headroom: &Headroom,
+        wanted: Resources,
+    ) -> Option<PolicyReason> {
         let quota = |limit: &Limit| {
             let name = |class: ClassIndex| self.rules.classes[class].0.clone();
             match limit.meter {
@@ -188,7 +194,7 @@ impl Scheduler {
         };
         let over = headroom.0.iter().find_map(|limit| {
             let resource = limit.most.exceeded_by(limit.held, wanted)?;
-            Some(Restraint::OverQuota {
+            Some(PolicyReason::OverQuota {
                 quota: quota(limit),
                 resource,
                 limit: limit.most,
@@ -198,7 +204,7 @@ impl Scheduler {
         });
         over.or_else(|| {
             let limit = headroom.0.iter().find(|limit| limit.refuses(wanted))?;
-            Some(Restraint::QuotaHeldFor { quota: quota(limit), job: limit.promised.1? })
+            Some(PolicyReason::QuotaHeldFor { quota: quota(limit), job: limit.promised.1? })
         })
     }
 }

@@ -3,9 +3,11 @@
 use std::borrow::Cow;
 
 use remuda_common::{
-    spec::Demand,
-    time::Timestamp,
-    units::{Bytes, Cpus, Gpus, Span},
+    base::{
+        time::Timestamp,
+        units::{Bytes, Cpus, Gpus, Seconds},
+    },
+    job::spec::Demand,
 };
 
 use crate::{
@@ -26,9 +28,10 @@ impl Scheduler {
         entry: &Entry,
         shape: &Shape,
     ) -> Vec<String> {
-        let (spec, leave) = (&job.accepted.spec, self.leave(now, entry));
-        let (scorer, headroom) =
-            (Scorer::new(None, &self.fleet, &self.mix.lessons), self.headroom_of(entry, leave));
+        let spec = &job.accepted.spec;
+        let leave = self.leave(now, entry);
+        let scorer = Scorer::new(None, &self.fleet, &self.mix.lessons);
+        let headroom = self.headroom_of(entry, leave);
         let starts = |shape: &Shape| {
             let gang = Gang::new(shape, &self.fleet.kinds);
             let rooms = self.access(now, shape, leave).rooms(gang.candidates(&self.fleet));
@@ -44,12 +47,14 @@ impl Scheduler {
             .map(|at| at.since(now).as_secs())
             .max();
         let with_limit =
-            |limit: u64| Shape { longest: Some(Span(limit + spec.grace.0)), ..shape.clone() };
+            |limit: u64| Shape { longest: Some(Seconds(limit + spec.grace.0)), ..shape.clone() };
         // In whole minutes, so that it still holds by the time that someone has typed it.
         let minutes =
             largest(ends.unwrap_or(0) / 60, |minutes| starts(&with_limit(minutes * 60 + 60)));
-        let mut changes =
-            Vec::from_iter(minutes.map(|minutes| format!("--time {}", Span::minutes(minutes))));
+        let mut changes: Vec<_> = minutes
+            .map(|minutes| format!("--time {}", Seconds::minutes(minutes)))
+            .into_iter()
+            .collect();
 
         for (position, role) in shape.pick(&spec.roles).enumerate() {
             let with = |demand: &Demand| {
@@ -72,7 +77,8 @@ impl Scheduler {
 
 /// The largest number from 1 to `most` that works, given that all below one that works do.
 fn largest(most: u64, works: impl Fn(u64) -> bool) -> Option<u64> {
-    let (mut good, mut bad) = (0, most + 1);
+    let mut good = 0;
+    let mut bad = most + 1;
     while bad - good > 1 {
         let middle = good.midpoint(bad);
         *(if works(middle) { &mut good } else { &mut bad }) = middle;
@@ -90,7 +96,8 @@ fn smaller_demands(asked: &Demand, starts: impl Fn(&Demand) -> bool) -> Vec<Stri
         };
         largest(amount.saturating_sub(1) / step, |steps| starts(&with(steps))).map(with)
     };
-    let (gib, stated) = (Bytes::gib(1).0, |size: Option<Bytes>| size.unwrap_or_default());
+    let gib = Bytes::gib(1).0;
+    let stated = |size: Option<Bytes>| size.unwrap_or_default();
     let tasks = less(asked.replicas.into(), 1, &|demand, count| {
         (demand.replicas, demand.max_replicas) = (count as u32, count as u32)
     });

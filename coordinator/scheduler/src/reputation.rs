@@ -4,23 +4,21 @@
 use std::time::Duration;
 
 use remuda_common::{
-    ending::Lapse,
-    ids::NodeName,
+    base::{ids::NodeName, time::Timestamp, units::Seconds},
+    job::ending::StartFailureKind,
+    node::score::{Points, ScoreParts},
     policy::Scores,
-    score::{Points, ScoreParts},
-    time::Timestamp,
-    units::Span,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{Scheduler, event::Event, fleet::Machine, host::Host, scoring::LOAD_STEP};
 
-const DRIFT_EVERY: Span = Span(10);
-const BACK_OFF_UNIT: Duration = Duration::from_millis(100);
+const DRIFT_EVERY: Seconds = Seconds(10);
+const BACKOFF_UNIT: Duration = Duration::from_millis(100);
 /// A long back-off pays only if other nodes take the work. Once more than one node in so many
 /// would be resting, the cause is more likely a job or a registry, and the back-off stays short.
 const FEW_RESTING_IN: usize = 4;
-const SHORT_BACK_OFF: Span = Span(15);
+const SHORT_BACKOFF: Seconds = Seconds(15);
 /// A node that fails half its starts has one chance in 256 of so many in a row.
 const GOOD_STARTS_TO_PROVE: u32 = 8;
 
@@ -94,9 +92,10 @@ impl Reputation {
 
     fn back_off(&self, now: Timestamp, policy: &Scores) -> Duration {
         let deficit = -f64::from(self.score.at(now, policy));
-        let by_score = match deficit > 0.0 {
-            true => BACK_OFF_UNIT.mul_f64(f64::from(policy.back_off_base).powf(deficit)),
-            false => Duration::ZERO,
+        let by_score = if deficit > 0.0 {
+            BACKOFF_UNIT.mul_f64(f64::from(policy.back_off_base).powf(deficit))
+        } else {
+            Duration::ZERO
         };
         let before = self
             .probation
@@ -107,7 +106,8 @@ impl Reputation {
 
 impl Scheduler {
     pub(crate) fn score_parts(&self, host: Host<'_>) -> ScoreParts {
-        let (policy, count) = (&self.rules.policy.scores, self.flights.count(host.name));
+        let policy = &self.rules.policy.scores;
+        let count = self.flights.count(host.name);
         let [starts, pulls, transfers] = [count.starts, count.pulls, count.transfers]
             .map(|count| policy.in_flight.times(count.into()));
         let outside = host.outside_load();
@@ -122,7 +122,8 @@ impl Scheduler {
     }
 
     pub(crate) fn starts_allowed(&self, host: Host<'_>) -> u32 {
-        let (policy, reputation) = (&self.rules.policy.scores, &host.node.reputation);
+        let policy = &self.rules.policy.scores;
+        let reputation = &host.node.reputation;
         let throttle = host.inventory().scoring.throttle.unwrap_or(policy.throttle);
         reputation.starts_allowed(self.clock, policy, throttle)
     }
@@ -186,7 +187,7 @@ impl Scheduler {
         &mut self,
         now: Timestamp,
         node: &NodeName,
-        lapse: Lapse,
+        lapse: StartFailureKind,
         detail: Option<&str>,
     ) {
         let policy = &self.rules.policy.scores;
@@ -194,9 +195,10 @@ impl Scheduler {
         reputation.score = reputation.score.moved(policy.for_lapse(lapse), now, policy);
         // Starts that fail together cause one rest.
         if let Some(detail) = detail.filter(|_| reputation.rest.is_none()) {
-            let length = match self.are_many_resting(node) {
-                true => reputation.back_off(now, policy).min(SHORT_BACK_OFF.duration()),
-                false => reputation.back_off(now, policy),
+            let length = if self.are_many_resting(node) {
+                reputation.back_off(now, policy).min(SHORT_BACKOFF.duration())
+            } else {
+                reputation.back_off(now, policy)
             };
             if !length.is_zero() {
                 reputation.rest = Some(Rest { until: now + length, detail: detail.to_owned() });

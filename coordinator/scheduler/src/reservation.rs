@@ -6,7 +6,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use remuda_common::{ids::AttemptId, policy::Placement, resources::Resources, time::Timestamp};
+use remuda_common::{
+    base::{ids::AttemptId, time::Timestamp},
+    node::resources::Resources,
+    policy::Placement,
+};
 
 use crate::{
     Scheduler,
@@ -83,7 +87,9 @@ impl Future<'_> {
             self.rooms.remove(&node).inspect(|room| count(room, -1)).unwrap_or_else(|| {
                 // GPUs that are free already are made to look busy, so that they are left for backfill.
                 let mut room = self.fleet.machines[node].room.clone();
-                room.gpus.iter_mut().for_each(|gpu| gpu.busy = if gpu.free > 0 { 100 } else { 0 });
+                for gpu in &mut room.gpus {
+                    gpu.busy = if gpu.free > 0 { 100 } else { 0 };
+                }
                 room
             });
         change(&mut room);
@@ -105,7 +111,9 @@ impl Scheduler {
         let fleet = &self.fleet;
         let mut future =
             Future { fleet, gang, rooms: BTreeMap::new(), slots: vec![0; gang.wants.len()] };
-        nodes.iter().filter(|node| is_usable(**node)).for_each(|&node| future.change(node, |_| {}));
+        for &node in nodes.iter().filter(|node| is_usable(**node)) {
+            future.change(node, |_| {});
+        }
         let mut scorer = Scorer::new(Some(Placement::BestFit), fleet, &self.mix.lessons);
         let mut ends = ends.peekable();
         while let Some((at, id)) = ends.next() {
@@ -153,7 +161,7 @@ impl Scheduler {
     pub(crate) fn time_seats(&self, now: Timestamp, gang: &Gang, seats: Vec<Seat>) -> Plan {
         let machines = &self.fleet.machines;
         let nodes: Vec<NodeIndex> =
-            BTreeSet::from_iter(seats.iter().map(|seat| seat.node)).into_iter().collect();
+            seats.iter().map(|seat| seat.node).collect::<BTreeSet<_>>().into_iter().collect();
         let attempts = nodes.iter().flat_map(|&node| self.state.attempts_on(&machines[node].name));
         let ends: BTreeSet<_> = attempts
             .filter_map(|(job, attempt)| Some((job.latest_end(attempt)?, Some(attempt.id))))

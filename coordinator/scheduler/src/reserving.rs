@@ -2,7 +2,11 @@
 
 use std::{borrow::Cow, ops::Bound};
 
-use remuda_common::{policy::Order, resources::Resources, time::Timestamp, units::Span};
+use remuda_common::{
+    base::{time::Timestamp, units::Seconds},
+    node::resources::Resources,
+    policy::Order,
+};
 
 use crate::{
     Scheduler,
@@ -14,8 +18,8 @@ use crate::{
     scoring::Scorer,
 };
 
-const FIRST_REVIEW: Span = Span::minutes(10);
-const LONG_OVERDUE: Span = Span::days(1);
+const FIRST_REVIEW: Seconds = Seconds::minutes(10);
+const LONG_OVERDUE: Seconds = Seconds::days(1);
 
 /// A user has one, so that splitting work earns no more of them.
 fn is_own(entry: &Entry, held: &Reservation) -> bool {
@@ -39,7 +43,8 @@ impl Scheduler {
     /// backfilled since does not count against it.
     pub(crate) fn drop_lapsed_reservations(&mut self, now: Timestamp) {
         for held in std::mem::take(&mut self.reservations) {
-            let (entry, least) = (held.entry, self.least_charge(held.entry.lane));
+            let entry = held.entry;
+            let least = self.least_charge(held.entry.lane);
             let holds = self.books.held(entry.payer.account).combine(held.held_then, u64::min);
             let is_barred = self.queue.lane(entry.lane).is_none_or(|lane| {
                 held.plan
@@ -56,7 +61,8 @@ impl Scheduler {
 
     /// Or at it, while another user waits.
     pub(crate) fn is_over_share(&self, entry: &Entry, held: Resources) -> bool {
-        let (account, tier) = (entry.payer.account, entry.line.group.tier());
+        let account = entry.payer.account;
+        let tier = entry.line.group.tier();
         let entitled = self.verdicts.entitlements.of(account);
         let others_wait = || {
             let all: u64 = self
@@ -114,7 +120,8 @@ impl Scheduler {
     /// Draining nodes idles them, so a job first waits for luck: until no new job could go before
     /// it, or for some typical runs. It does not wait if lower priorities would take its place.
     pub(crate) fn earns_reservation_at(&self, entry: &Entry) -> Option<Timestamp> {
-        let (standing, group) = (entry.standing, entry.line.group);
+        let standing = entry.standing;
+        let group = entry.line.group;
         let mut others = self
             .books
             .groups
@@ -165,7 +172,7 @@ impl Scheduler {
                 && !entry.standing.ticket.is_for_growth()
                 && entry.standing.due_at <= now
         };
-        let mut due = Vec::from_iter(heads.filter(is_due));
+        let mut due: Vec<_> = heads.filter(is_due).collect();
         due.sort_unstable_by_key(|entry| (entry.standing.due_at, entry.job()));
         due
     }
@@ -226,15 +233,15 @@ impl Scheduler {
                 && !self.as_strong(now, entry).any(|held| is_own(entry, held))
         };
         if !(is_public || is_private())
-            || self.reservations.len() >= Leave::MOST_RESERVATIONS
+            || self.reservations.len() >= Leave::MAX_RESERVATIONS
             || !self.is_possible(entry.lane)
         {
             return;
         }
         match self.find_plan(now, entry, !is_public) {
             Some(plan) => {
-                let (held_then, review_at) =
-                    (self.books.held(entry.payer.account), now + FIRST_REVIEW);
+                let held_then = self.books.held(entry.payer.account);
+                let review_at = now + FIRST_REVIEW;
                 self.install(
                     now,
                     Reservation {
@@ -265,10 +272,8 @@ impl Scheduler {
                 && held.entry.job() != entry.job()
                 && (is_private || !entry.outranks(&held.entry, now))
         };
-        let (taken, access) = (
-            Vec::from_iter(self.reservations.iter().filter(stays)),
-            self.access(now, &lane.shape, Leave::default()),
-        );
+        let taken: Vec<_> = self.reservations.iter().filter(stays).collect();
+        let access = self.access(now, &lane.shape, Leave::default());
         let is_usable = |node| {
             access.admits(node) && !taken.iter().any(|held| held.plan.spare.contains_key(&node))
         };

@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use remuda_common::{
+use remuda_common::base::{
     ids::{AttemptId, JobId, UserName},
     time::Timestamp,
 };
@@ -14,8 +14,8 @@ impl Records {
     /// No cluster takes a job each millisecond. So the ids that follow are new, even where this backup or
     /// a later one has been restored before.
     pub fn skip_job_ids(&mut self, since_backup: Duration) {
-        let (first, millis) =
-            (JobId(self.last_job + 1), u64::try_from(since_backup.as_millis()).unwrap_or(0));
+        let first = JobId(self.last_job + 1);
+        let millis = u64::try_from(since_backup.as_millis()).unwrap_or(0);
         self.last_job += millis + 1000;
         // History may hold later entries too, and takes only those that are numbered above them.
         self.last_ordinal += (millis + 1000) * 1000;
@@ -33,8 +33,9 @@ impl State {
     ) -> Result<(Records, BTreeSet<JobId>), Corrupt> {
         let mut records = self.records().clone();
         records.skip_job_ids(since_gap);
-        let (last_job, mut state, mut held) =
-            (records.last_job, Self::from(records), BTreeSet::new());
+        let last_job = records.last_job;
+        let mut state = Self::from(records);
+        let mut held = BTreeSet::new();
         for event in later {
             if matches!(event, Event::JobSubmitted { .. } | Event::PolicySet { .. }) {
                 state.apply(event)?;

@@ -3,11 +3,13 @@
 use std::{cmp::Reverse, ops::Range, sync::Arc};
 
 use remuda_common::{
-    ids::{BookingId, ClassName, NodeName, PoolName},
-    inventory::Labels,
+    base::{
+        ids::{BookingId, ClassName, NodeName, PoolName},
+        units::Bytes,
+    },
+    job::spec::JobSpec,
+    node::inventory::Labels,
     policy::{Class, ClassPolicy, Policy, Preempt, Selector},
-    spec::JobSpec,
-    units::Bytes,
 };
 
 /// Pools are numbered depth first, so a pool and all under it are a range.
@@ -104,7 +106,8 @@ impl Rules {
                 selector: Selector::new(policy.pools.get(name)?).unwrap_or_default(),
             })
         });
-        let (pools, classes) = (pools.collect(), Vec::from_iter(policy.classes.clone()));
+        let pools = pools.collect();
+        let classes = Vec::from_iter(policy.classes.clone());
         let keepers =
             (0..classes.len()).filter(|&class| classes[class].1.keep_percent > 0).collect();
         Self { policy, pools, classes, keepers }
@@ -170,7 +173,8 @@ impl Rules {
     pub fn scope_of(&self, spec: &JobSpec) -> Scope {
         let class = self.class_of(spec).1;
         let pool_name = spec.pool.as_ref().unwrap_or(&class.pool).clone();
-        let (pool, spills) = (self.pool(&pool_name), self.is_preemptible(spec));
+        let pool = self.pool(&pool_name);
+        let spills = self.is_preemptible(spec);
         Scope {
             pool_name,
             pool,
@@ -191,9 +195,10 @@ impl Rules {
     /// A class of a higher priority than this displaces the job.
     pub fn yields_above(&self, spec: &JobSpec) -> Option<i32> {
         let by_priority = self.policy.preempt >= Preempt::Priority && self.is_preemptible(spec);
-        match spec.opportunistic {
-            true => Some(i32::MIN),
-            false => by_priority.then(|| self.class_of(spec).1.priority),
+        if spec.opportunistic {
+            Some(i32::MIN)
+        } else {
+            by_priority.then(|| self.class_of(spec).1.priority)
         }
     }
 }

@@ -8,10 +8,10 @@ use std::{
 };
 
 use remuda_common::{
-    cached::Fingerprint,
+    base::units::{Bytes, Cpus},
+    job::cache_keys::Fingerprint,
+    node::score::{Points, ScoreParts},
     policy::Placement,
-    score::{Points, ScoreParts},
-    units::{Bytes, Cpus},
 };
 
 use crate::{
@@ -122,8 +122,8 @@ impl<'a> Scorer<'a> {
         let share = gpus.first().map_or(0, |&gpu| want.takes[room.gpus[gpu].kind]);
         let (cpus, memory) = want.size(machine);
         if want.scope.whole_machines {
-            let gpus =
-                Vec::from_iter((0..room.gpus.len()).filter(|&gpu| room.gpus[gpu].free == WHOLE));
+            let gpus: Vec<_> =
+                (0..room.gpus.len()).filter(|&gpu| room.gpus[gpu].free == WHOLE).collect();
             return Seat {
                 role,
                 node,
@@ -201,7 +201,9 @@ impl<'a> Scorer<'a> {
     ) -> Cost {
         let mut after = std::mem::take(&mut self.after);
         after.clone_from(&room.gpus);
-        gpus.iter().for_each(|&gpu| after[gpu].free -= want.takes[after[gpu].kind]);
+        for &gpu in gpus.iter() {
+            after[gpu].free -= want.takes[after[gpu].kind];
+        }
         let (cpus, memory) = want.size(machine);
         let change = Change {
             machine,
@@ -246,7 +248,8 @@ impl<'a> Scorer<'a> {
     ) -> Cost {
         let machine = change.machine;
         let cached = self.taste.for_each_cached.times(machine.has_of(&self.taste.cacheable).into());
-        let (score, on_gpus) = (machine.score.total(), busiest / LOAD_STEP);
+        let score = machine.score.total();
+        let on_gpus = busiest / LOAD_STEP;
         let Some(lot) = self.taste.lot else {
             // Starts are brief, and counting them here would scatter a burst of small jobs.
             let ScoreParts { load, pulls, transfers, .. } = machine.score;

@@ -1,21 +1,24 @@
 //! What one attempt's end means for its task, its gang and its job.
 
 use remuda_common::{
-    ending::{Ending, Exit},
-    pipeline::NodeLoss,
-    time::Timestamp,
+    base::time::Timestamp,
+    job::{
+        ending::{Ending, Exit},
+        retries::NodeLoss,
+    },
 };
 
 use crate::{
     event::Sequel,
-    failed_starts::{self, MOST_ATTEMPTS},
+    failed_starts::{self, MAX_ATTEMPTS},
     job::{Attempt, Job, Stop, with_one_more_loss},
     sizing::outgrown,
 };
 
 /// What an exit means for a job that nobody has asked to stop. A success means nothing yet.
 fn verdict(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<Stop> {
-    let (spec, node) = (&job.accepted.spec, attempt.grant.node.clone());
+    let spec = &job.accepted.spec;
+    let node = attempt.grant.node.clone();
     if let Some(after) = outgrown(job, attempt, exit) {
         return Some(Stop::Retry { after, at: now });
     }
@@ -55,7 +58,7 @@ fn verdict(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<
         Exit::StagingFailed { detail } => Ending::StagingFailed { detail },
         Exit::OutputsLost { detail } => Ending::OutputsLost { detail },
         Exit::NodeFault { .. }
-            if attempt.failed_starts + 1 < MOST_ATTEMPTS && attempt.started_at.is_none() =>
+            if attempt.failed_starts + 1 < MAX_ATTEMPTS && attempt.started_at.is_none() =>
         {
             return Some(Stop::Requeue);
         }
@@ -67,7 +70,7 @@ fn verdict(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<
     let tries_again = match ending {
         Ending::NodeLost { .. } | Ending::Interrupted { .. } => {
             spec.on_node_loss() != NodeLoss::Fail
-                && with_one_more_loss(attempt.quick_losses, attempt.started_at, now) < MOST_ATTEMPTS
+                && with_one_more_loss(attempt.quick_losses, attempt.started_at, now) < MAX_ATTEMPTS
         }
         Ending::CannotStart { .. } | Ending::OutputsLost { .. } | Ending::NodeFault { .. } => false,
         Ending::AskedToRequeue => spec.retries.requeue.unwrap_or(true),

@@ -3,13 +3,17 @@
 use std::sync::Arc;
 
 use remuda_common::{
-    ending::{Ending, Exit},
-    ids::AttemptId,
-    prediction::{Estimate, RolePrediction},
-    resources::Resource,
-    spec::{Accepted, Demand, JobSpec, RoleSpec},
-    time::Timestamp,
-    units::{Bytes, Cpus, Gpus},
+    api::prediction::{Estimate, RolePrediction},
+    base::{
+        ids::AttemptId,
+        time::Timestamp,
+        units::{Bytes, Cpus, Gpus},
+    },
+    job::{
+        ending::{Ending, Exit},
+        spec::{Accepted, Demand, JobSpec, RoleSpec},
+    },
+    node::resources::Resource,
 };
 
 use crate::{
@@ -21,7 +25,7 @@ use crate::{
 
 const ROUNDED_TO: Bytes = Bytes::mib(64);
 /// So no more than seven jobs are packed on one GPU.
-const LEAST_SHARE: Gpus = Gpus(140);
+const MIN_SHARE: Gpus = Gpus(140);
 
 /// Samples miss the very peak, and no run is quite like the last.
 fn with_headroom(peak: Bytes) -> Bytes {
@@ -87,8 +91,9 @@ impl Scheduler {
                 Gpus::whole(1).share(busy.likely.round() as u64, (packing.under_percent - 1).into())
             && share < Gpus::whole(1)
         {
-            role.gpus = share.max(LEAST_SHARE);
-            (role.auto_gpu_memory, role.prefers_empty_gpu) = (true, true);
+            role.gpus = share.max(MIN_SHARE);
+            role.auto_gpu_memory = true;
+            role.prefers_empty_gpu = true;
         }
         // Its part of the node would otherwise shrink with its part of the GPU.
         if role.auto_gpu_memory
@@ -111,14 +116,16 @@ impl Scheduler {
         if !job.spec.roles.iter().any(is_open) && !self.rules.class_of(&job.spec).1.packing.by_use {
             return Vec::new();
         }
-        let (mut sized, mut notes) = (job.spec.clone(), Vec::new());
+        let mut sized = job.spec.clone();
+        let mut notes = Vec::new();
         for (role, predicted) in sized.roles.iter_mut().zip(self.prediction(job).roles) {
             let whose = if job.spec.roles.len() > 1 {
                 format!("role {}", role.name)
             } else {
                 "it".to_owned()
             };
-            let ([most, most_on_gpu], gpus) = (self.largest_for(&job.spec, role), role.gpus);
+            let [most, most_on_gpu] = self.largest_for(&job.spec, role);
+            let gpus = role.gpus;
             self.pack(&job.spec, role, &predicted);
             if role.gpus != gpus {
                 notes.push(format!(
@@ -175,7 +182,8 @@ impl Scheduler {
     /// Doubles a predicted size that an attempt has run out of, as far as any node has room.
     pub(crate) fn size_up(&mut self, now: Timestamp, id: AttemptId, exit: &Exit) {
         let Some((job, attempt)) = self.state.live_attempt(id) else { return };
-        let (spec, position) = (&job.accepted.spec, attempt.grant.role);
+        let spec = &job.accepted.spec;
+        let position = attempt.grant.role;
         let mut role = match *exit {
             Exit::OutOfMemory { .. } | Exit::OverGpuMemory { .. }
                 if !job.is_ending() && outgrown(job, attempt, exit).is_none() =>

@@ -1,11 +1,12 @@
 //! What a Slurm script's partition, account and QOS mean here, and how many nodes it gets.
 
 use remuda_common::{
-    ids::{ClassName, PoolName, UserName},
-    mistake::{Mistake, quoted},
+    base::{
+        error::{UserError, quoted},
+        ids::{ClassName, PoolName, UserName},
+    },
+    job::{slurm::Batch, spec::JobSpec},
     policy::Class,
-    slurm::Batch,
-    spec::JobSpec,
 };
 
 use crate::{Scheduler, terms::listed};
@@ -48,7 +49,7 @@ impl Scheduler {
         &self,
         user: &UserName,
         spec: &mut JobSpec,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), UserError> {
         let Some(batch) =
             spec.slurm.as_ref().filter(|_| spec.class.is_none() && spec.booking.is_none())
         else {
@@ -56,10 +57,8 @@ impl Scheduler {
         };
         let mut choices: Vec<(&ClassName, &Class)> = Vec::new();
         for naming @ (what, names, of_class) in namings(batch) {
-            let (found, known) = (
-                self.classes_for(naming),
-                Vec::from_iter(self.rules.policy.classes.values().flat_map(of_class)),
-            );
+            let found = self.classes_for(naming);
+            let known: Vec<_> = self.rules.policy.classes.values().flat_map(of_class).collect();
             match self.pool_for(naming) {
                 _ if choices.is_empty() && !found.is_empty() => choices = found,
                 _ if choices.iter().any(|class| found.contains(class)) => {
@@ -69,7 +68,7 @@ impl Scheduler {
                 Some(pool) => spec.pool = spec.pool.take().or(Some(pool.clone())),
                 None if known.is_empty() => {}
                 None => {
-                    return Err(Mistake::new(format!(
+                    return Err(UserError::new(format!(
                         "the policy has no {what} {}",
                         quoted(&names.join(","))
                     ))

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use remuda_common::{
+use remuda_common::base::{
     ids::{AttemptId, JobId},
     time::Timestamp,
 };
@@ -21,7 +21,7 @@ use crate::{
 /// A straggler has run for so many times the median of its array.
 const SLOWER_BY: u32 = 2;
 /// Below this, starting a container takes much of what a duplicate could save.
-const LEAST_STRAGGLE: Duration = Duration::from_secs(10);
+const MIN_STRAGGLE: Duration = Duration::from_secs(10);
 
 impl Job {
     /// How long a task must have run to be a straggler, once half are done and none waits.
@@ -37,9 +37,9 @@ impl Job {
         {
             return None;
         }
-        let mut runs = Vec::from_iter(self.growth.as_ref()?.recent_ms.iter().copied());
+        let mut runs: Vec<_> = self.growth.as_ref()?.recent_ms.iter().copied().collect();
         runs.sort_unstable();
-        Some((Duration::from_millis(*runs.get(runs.len() / 2)?) * SLOWER_BY).max(LEAST_STRAGGLE))
+        Some((Duration::from_millis(*runs.get(runs.len() / 2)?) * SLOWER_BY).max(MIN_STRAGGLE))
     }
 
     /// Of the tasks that may still get a duplicate, the one that has run for longest.
@@ -70,12 +70,14 @@ impl Scheduler {
 
     fn next_duplicate(&self, now: Timestamp, id: JobId, pass: &mut Pass) -> Option<(u32, Grant)> {
         let job = self.state.job(id)?;
-        let (threshold, (since, straggler)) = (job.straggles_after()?, job.oldest_single(now)?);
+        let threshold = job.straggles_after()?;
+        let (since, straggler) = job.oldest_single(now)?;
         if since + threshold > now {
             pass.wake_by(since + threshold);
             return None;
         }
-        let (shape, machines) = (self.shape_of(job, true), &self.fleet.machines);
+        let shape = self.shape_of(job, true);
+        let machines = &self.fleet.machines;
         let elsewhere =
             (0..machines.len()).filter(|node| machines[*node].name != straggler.grant.node);
         let rooms = self.access(now, &shape, Leave::default()).rooms(elsewhere);
@@ -89,19 +91,20 @@ impl Scheduler {
     /// Whether it can start once some duplicates have left. Those are told to.
     pub(crate) fn displace_duplicates(&mut self, now: Timestamp, entry: &Entry) -> bool {
         let Some(in_the_way) = self.duplicates_in_the_way(now, entry) else { return false };
-        in_the_way
-            .into_iter()
-            .for_each(|attempt| self.decide(now, Event::DuplicateDropped { attempt }));
+        for attempt in in_the_way {
+            self.decide(now, Event::DuplicateDropped { attempt });
+        }
         true
     }
 
     fn duplicates_in_the_way(&self, now: Timestamp, entry: &Entry) -> Option<Vec<AttemptId>> {
         let jobs = self.speculators.iter().filter_map(|job| self.state.job(*job));
-        let twins = Some(Vec::from_iter(jobs.flat_map(|job| job.twins.values())))
+        let twins = Some(jobs.flat_map(|job| job.twins.values()).collect::<Vec<_>>())
             .filter(|all| !all.is_empty())?;
-        let (lane, leave) = (self.queue.lane(entry.lane)?, self.leave(now, entry));
-        let (access, before) =
-            (self.access(now, &lane.shape, leave), self.headroom_of(entry, leave));
+        let lane = self.queue.lane(entry.lane)?;
+        let leave = self.leave(now, entry);
+        let access = self.access(now, &lane.shape, leave);
+        let before = self.headroom_of(entry, leave);
         let nodes = twins
             .iter()
             .filter_map(|twin| self.fleet.position(&twin.grant.node))
@@ -116,15 +119,16 @@ impl Scheduler {
             }
             after.release(self.books.of_job(twin.id.job)?.0, twin.grant.resources());
         }
-        let rooms = Vec::from_iter(rooms.iter().map(|(node, room)| (*node, room)));
+        let rooms: Vec<_> = rooms.iter().map(|(node, room)| (*node, room)).collect();
         let seats = lane.gang.least().seat(&mut self.scorer(), &rooms)?;
         let charge = Some(self.fleet.charge(&seats)).filter(|charge| after.allows(*charge))?;
         let is_under_a_seat = |twin: &Attempt| {
             seats.iter().any(|seat| self.fleet.machines[seat.node].name == twin.grant.node)
         };
-        let needed = Vec::from_iter(
-            twins.into_iter().filter(|twin| is_under_a_seat(twin) || !before.allows(charge)),
-        );
+        let needed: Vec<_> = twins
+            .into_iter()
+            .filter(|twin| is_under_a_seat(twin) || !before.allows(charge))
+            .collect();
         (!needed.is_empty()).then(|| {
             needed.into_iter().filter(|twin| twin.is_staying()).map(|twin| twin.id).collect()
         })

@@ -1,11 +1,10 @@
 //! What a waiting job's class, share and bookings mean for it.
 
 use remuda_common::{
-    policy::{Order, Preempt},
-    resources::{Resource, Resources},
-    shares::Share,
-    time::Timestamp,
-    why::Reason,
+    api::explanation::Reason,
+    base::time::Timestamp,
+    node::resources::{Resource, Resources},
+    policy::{Order, Preempt, share::Share},
 };
 
 use crate::{
@@ -19,7 +18,8 @@ use crate::{
 impl Scheduler {
     /// Where other classes in its tree of pools go before or after it.
     pub(crate) fn priority_reasons(&self, entry: &Entry) -> Vec<Reason> {
-        let (own, policy) = (entry.payer.account.group, &self.rules.policy);
+        let own = entry.payer.account.group;
+        let policy = &self.rules.policy;
         let tree = self.rules.tree_of(own);
         let classes = |is_wanted: &dyn Fn(&Group, &Tally) -> bool| {
             let groups = self.books.groups.iter().filter(|(group, tally)| {
@@ -27,7 +27,7 @@ impl Scheduler {
                     && self.rules.tree_of(**group) == tree
                     && is_wanted(group, tally)
             });
-            let mut names = Vec::from_iter(groups.map(|(it, _)| &self.rules.classes[it.class].0));
+            let mut names: Vec<_> = groups.map(|(it, _)| &self.rules.classes[it.class].0).collect();
             names.sort();
             names.dedup();
             (!names.is_empty()).then(|| listed(names))
@@ -52,7 +52,8 @@ impl Scheduler {
 
     /// Where others of its priority compete, how its user stands and what follows from that.
     pub(crate) fn share_reason(&self, entry: &Entry, share: Share) -> Option<Reason> {
-        let (account, policy) = (entry.payer.account, &self.rules.policy);
+        let account = entry.payer.account;
+        let policy = &self.rules.policy;
         let mut accounts = self.books.accounts.keys();
         accounts.find(|other| **other != account && other.group.tier() == account.group.tier())?;
         let entitled = Resources {
@@ -76,8 +77,8 @@ impl Scheduler {
                     .to_owned()
             }
         };
-        let (user, class) =
-            (self.books.name(account.user), &self.rules.classes[account.group.class].0);
+        let user = self.books.name(account.user);
+        let class = &self.rules.classes[account.group.class].0;
         let [held, entitled] = [share.held, entitled].map(|of| of.describe(resource));
         Some(Reason::plain(format!(
             "{user} holds {held} in class {class}, and is entitled to {entitled}; {so}"

@@ -2,7 +2,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use remuda_common::{policy::Choice, resources::Resources, time::Timestamp, units::Span};
+use remuda_common::{
+    base::{time::Timestamp, units::Seconds},
+    node::resources::Resources,
+    policy::Choice,
+};
 
 use crate::{
     Scheduler, State,
@@ -16,7 +20,7 @@ use crate::{
     scoring::{Scorer, Taste},
 };
 
-const LONGEST_TURN: Span = Span::days(1);
+const MAX_TURN: Seconds = Seconds::days(1);
 const LIKENESSES_KEPT: usize = 8;
 
 pub(crate) enum Block {
@@ -94,11 +98,11 @@ impl Scheduler {
         // A job heeds no hold that is later than its own, or two could wait for each other.
         let earlier =
             self.verdicts.holds.iter().copied().take_while(|hold| hold.job != entry.job());
-        reserved
-            .chain(
-                earlier.filter(|hold| hold.payer.account.group.tier() <= entry.line.group.tier()),
-            )
-            .for_each(|hold| headroom.promise(hold));
+        for hold in reserved.chain(
+            earlier.filter(|hold| hold.payer.account.group.tier() <= entry.line.group.tier()),
+        ) {
+            headroom.promise(hold);
+        }
         headroom
     }
 
@@ -159,10 +163,14 @@ impl Scheduler {
         };
         // A job that is larger than its share would be preempted as soon as its long wait was over.
         let own = self.reservations.iter().find(|held| held.entry.job() == job && !held.is_private);
-        let (account, floors) = (entry.payer.account, &self.verdicts.floors);
-        let turn_ends_at = own.and_then(|own| match own.follows_on {
-            true => floors.get(&account).copied(),
-            false => Some(now + now.since(own.earned_at).min(LONGEST_TURN.duration())),
+        let account = entry.payer.account;
+        let floors = &self.verdicts.floors;
+        let turn_ends_at = own.and_then(|own| {
+            if own.follows_on {
+                floors.get(&account).copied()
+            } else {
+                Some(now + now.since(own.earned_at).min(MAX_TURN.duration()))
+            }
         });
         let sheltered_until = turn_ends_at.filter(|_| !self.is_within_share(entry));
         let outlasts_the_job = |until: &Timestamp| *until > now + entry.standing.expected_run;
@@ -240,7 +248,8 @@ impl Scheduler {
         mut seats: Vec<Seat>,
         headroom: &Headroom,
     ) -> Option<Vec<Seat>> {
-        let (wants, mut charge) = (&lane.gang.wants, self.fleet.charge(&seats));
+        let wants = &lane.gang.wants;
+        let mut charge = self.fleet.charge(&seats);
         while !headroom.allows(charge) {
             let is_extra = |at: &usize| {
                 let first = at.checked_sub(wants[seats[*at].role].demand.replicas as usize);
@@ -289,9 +298,10 @@ impl Scheduler {
     }
 
     fn ready_claim(&self, now: Timestamp, entry: &Entry) -> Option<(usize, Vec<Grant>)> {
-        let (job, lane) = (self.state.job(entry.job())?, self.queue.lane(entry.lane)?);
-        let (access, headroom) =
-            (self.access(now, &lane.shape, Leave::default()), self.headroom(entry.payer));
+        let job = self.state.job(entry.job())?;
+        let lane = self.queue.lane(entry.lane)?;
+        let access = self.access(now, &lane.shape, Leave::default());
+        let headroom = self.headroom(entry.payer);
         let is_free = |grants: &[Grant]| {
             let seats: Vec<Seat> =
                 grants.iter().map(|grant| self.fleet.seat_of(grant)).collect::<Option<_>>()?;
@@ -305,8 +315,8 @@ impl Scheduler {
                 })?;
                 Some((seat.node, ungranted(self.host(&machine.name)?, &machine.idle)))
             });
-            let (rooms, mut headroom): (BTreeMap<_, _>, _) =
-                (rooms.collect::<Option<_>>()?, headroom.clone());
+            let rooms: BTreeMap<_, _> = rooms.collect::<Option<_>>()?;
+            let mut headroom = headroom.clone();
             headroom.release(entry.payer, self.fleet.charge(&seats));
             Some(
                 all_held(&seats, |node| rooms.get(&node))

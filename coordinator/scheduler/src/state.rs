@@ -7,13 +7,14 @@ use std::{
 };
 
 use remuda_common::{
-    api::JobState,
-    booking::Booking,
-    ending::Ending,
-    ids::{AttemptId, BookingId, ClassName, JobId, NodeName, UserName},
+    api::booking::Booking,
+    base::{
+        ids::{AttemptId, BookingId, ClassName, JobId, NodeName, UserName},
+        time::Timestamp,
+        units::Gpus,
+    },
+    job::{ending::Ending, state::JobState},
     policy::Policy,
-    time::Timestamp,
-    units::Gpus,
 };
 use serde::{Deserialize, Serialize};
 
@@ -85,14 +86,18 @@ impl From<Records> for State {
             index.dependents.extend(job.unheard().map(|other| (other, job.id)));
             index.jobs_of.entry(job.accepted.user.name.clone()).or_default().insert(job.id);
             index.add_claims(job);
-            job.live_attempts().for_each(|attempt| index.hold(attempt));
+            for attempt in job.live_attempts() {
+                index.hold(attempt);
+            }
             index.finished.extend(job.finish.iter().map(|finish| (finish.ordinal, job.id)));
         }
         for (name, node) in &records.nodes {
             index.drains.extend(node.next_drain().map(|at| (at, name.clone())));
             index.rests.extend(node.reputation.rest.iter().map(|rest| (rest.until, name.clone())));
         }
-        records.bookings.values().for_each(|booking| index.booked.extend(nodes_of(booking)));
+        for booking in records.bookings.values() {
+            index.booked.extend(nodes_of(booking));
+        }
         Self { records, index }
     }
 }
@@ -268,7 +273,8 @@ impl State {
     pub fn forget_finished(&mut self, count: u64) {
         while let Some(entry) = self.index.finished.first_entry().filter(|e| *e.key() <= count) {
             let Some(job) = self.records.jobs.remove(&entry.remove()) else { continue };
-            let (user, jobs_of) = (&job.accepted.user.name, &mut self.index.jobs_of);
+            let user = &job.accepted.user.name;
+            let jobs_of = &mut self.index.jobs_of;
             if jobs_of.get_mut(user).is_some_and(|own| own.remove(&job.id) && own.is_empty()) {
                 jobs_of.remove(user);
             }
@@ -282,7 +288,9 @@ impl State {
             Event::JobSubmitted { at, job, accepted, predicted, held_by, outcomes } => {
                 let mut new = Job::new(*job, accepted.clone(), *at, *predicted);
                 new.held_by.clone_from(held_by);
-                outcomes.iter().for_each(|outcome| new.hear(outcome.clone()));
+                for outcome in outcomes.iter() {
+                    new.hear(outcome.clone());
+                }
                 self.index.dependents.extend(new.unheard().map(|other| (other, *job)));
                 self.index.jobs_of.entry(accepted.user.name.clone()).or_default().insert(*job);
                 self.records.jobs.insert(*job, new.into());
@@ -441,13 +449,13 @@ impl State {
         let job = self.records.jobs.get_mut(&id).ok_or_else(|| Corrupt(format!("job {id}")))?;
         let job = Arc::make_mut(job);
         self.index.remove_claims(job);
-        unit.into_iter()
-            .flat_map(|unit| job.attempts_of(unit))
-            .for_each(|attempt| self.index.release(attempt));
+        for attempt in unit.into_iter().flat_map(|unit| job.attempts_of(unit)) {
+            self.index.release(attempt);
+        }
         let result = change(job);
-        unit.into_iter()
-            .flat_map(|unit| job.attempts_of(unit))
-            .for_each(|attempt| self.index.hold(attempt));
+        for attempt in unit.into_iter().flat_map(|unit| job.attempts_of(unit)) {
+            self.index.hold(attempt);
+        }
         self.index.add_claims(job);
         Ok(result)
     }
@@ -530,7 +538,9 @@ impl State {
                 job.outcome(dependent.accepted.spec.after.are_by_task())
             });
             self.change_job(dependent, None, |job| {
-                outcome.into_iter().for_each(|it| job.hear(it))
+                if let Some(it) = outcome {
+                    job.hear(it);
+                }
             })?;
         }
         Ok(())

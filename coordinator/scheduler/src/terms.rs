@@ -3,12 +3,14 @@
 use std::fmt::Display;
 
 use remuda_common::{
-    ids::{ClassName, UserName},
-    mistake::Mistake,
+    base::{
+        error::UserError,
+        ids::{ClassName, UserName},
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::spec::{Accepted, DEFAULT_GRACE, JobSpec},
     policy::{ClassPolicy, Groups, Order},
-    spec::{Accepted, DEFAULT_GRACE, JobSpec},
-    time::Timestamp,
-    units::Span,
 };
 
 use crate::{
@@ -16,11 +18,12 @@ use crate::{
     gang::{Gang, Shape},
 };
 
-const MOST_LISTED: usize = 20;
+const MAX_LISTED: usize = 20;
 
 pub(crate) fn listed(items: Vec<impl Display>) -> String {
-    let first = Vec::from_iter(items.iter().take(MOST_LISTED).map(ToString::to_string)).join(", ");
-    match items.len().saturating_sub(MOST_LISTED) {
+    let first =
+        items.iter().take(MAX_LISTED).map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    match items.len().saturating_sub(MAX_LISTED) {
         0 => first,
         more => format!("{first} and {more} more"),
     }
@@ -32,7 +35,11 @@ impl Scheduler {
         self.groups.get(user).unwrap_or(&NONE)
     }
 
-    fn class_for(&self, user: &UserName, named: Option<&ClassName>) -> Result<ClassName, Mistake> {
+    fn class_for(
+        &self,
+        user: &UserName,
+        named: Option<&ClassName>,
+    ) -> Result<ClassName, UserError> {
         let policy = &self.rules.policy;
         let groups = self.groups_of(user);
         let name = named.unwrap_or_else(|| policy.usual_class(user, groups));
@@ -42,34 +49,33 @@ impl Scheduler {
             (None, Some(_)) => format!("there is no class {name}"),
             (_, None) => "the job needs a `--class`".to_owned(),
         };
-        let usable = Vec::from_iter(
-            policy
-                .classes
-                .iter()
-                .filter(|(_, class)| class.authorises(user, groups))
-                .map(|(name, _)| name),
-        );
-        Err(Mistake::new(fault).hint(match usable.is_empty() {
-            true => format!("no class has {user} among its users; ask an admin"),
-            false => format!("{user} may use: {}", listed(usable)),
+        let usable: Vec<_> = policy
+            .classes
+            .iter()
+            .filter(|(_, class)| class.authorises(user, groups))
+            .map(|(name, _)| name)
+            .collect();
+        Err(UserError::new(fault).hint(if usable.is_empty() {
+            format!("no class has {user} among its users; ask an admin")
+        } else {
+            format!("{user} may use: {}", listed(usable))
         }))
     }
 
-    pub(crate) fn check_pool(&self, spec: &JobSpec) -> Result<(), Mistake> {
-        let (policy, (position, class)) = (&self.rules.policy, self.rules.class_of(spec));
+    pub(crate) fn check_pool(&self, spec: &JobSpec) -> Result<(), UserError> {
+        let policy = &self.rules.policy;
+        let (position, class) = self.rules.class_of(spec);
         let Some(pool) = spec.pool.as_ref().filter(|pool| !policy.permits(class, pool)) else {
             return Ok(());
         };
-        let (name, permitted) = (
-            &self.rules.classes[position].0,
-            policy.pools.keys().filter(|pool| policy.permits(class, pool)),
-        );
-        Err(Mistake::new(format!("class {name} has no pool {pool}"))
+        let name = &self.rules.classes[position].0;
+        let permitted = policy.pools.keys().filter(|pool| policy.permits(class, pool));
+        Err(UserError::new(format!("class {name} has no pool {pool}"))
             .hint(format!("it may use: {}", listed(permitted.collect()))))
     }
 
     /// Fills in its class and the class's defaults. Doing this again changes nothing.
-    pub fn apply_terms(&self, Accepted { user, spec, .. }: &mut Accepted) -> Result<(), Mistake> {
+    pub fn apply_terms(&self, Accepted { user, spec, .. }: &mut Accepted) -> Result<(), UserError> {
         let user = &user.name;
         spec.check()?;
         self.map_slurm_names(user, spec)?;
@@ -77,13 +83,13 @@ impl Scheduler {
         let name = match booking {
             None => self.class_for(user, spec.class.as_ref())?,
             Some(booking) if booking.user != *user && !booking.guests.contains(user) => {
-                return Err(Mistake::new(format!(
+                return Err(UserError::new(format!(
                     "booking {} is {}'s, and {user} is not its guest",
                     booking.id, booking.user
                 )));
             }
             Some(booking) if spec.class.as_ref().is_some_and(|class| *class != booking.class) => {
-                return Err(Mistake::new(format!(
+                return Err(UserError::new(format!(
                     "booking {} is of class {}",
                     booking.id, booking.class
                 ))
@@ -103,8 +109,8 @@ impl Scheduler {
         if spec.booking.is_none() {
             spec.time_limit = spec.time_limit.or(class.default_time).or(class.max_time);
         }
-        let too_long = |what: &str, asked: Span, most: Span| {
-            Mistake::new(format!("class {name} allows {what} of at most {most}, not {asked}"))
+        let too_long = |what: &str, asked: Seconds, most: Seconds| {
+            UserError::new(format!("class {name} allows {what} of at most {most}, not {asked}"))
                 .hint("`remuda policy show` has each class's terms")
         };
         if let Some((asked, most)) = spec.time_limit.zip(class.max_time).filter(|(a, b)| a > b) {
@@ -114,7 +120,7 @@ impl Scheduler {
             return Err(too_long("shells a time limit", asked, longest_shell));
         }
         let half_of_booking =
-            booking.map(|booking| Span(booking.end.since(booking.start).as_secs() / 2));
+            booking.map(|booking| Seconds(booking.end.since(booking.start).as_secs() / 2));
         let graces = [
             class.max_grace.map(|most| (most, "a grace period")),
             spec.opportunistic
@@ -130,13 +136,13 @@ impl Scheduler {
             spec.grace = most;
         }
         if spec.opportunistic && !class.allow_opportunistic {
-            return Err(Mistake::new(format!("class {name} allows no opportunistic jobs")));
+            return Err(UserError::new(format!("class {name} allows no opportunistic jobs")));
         }
         if spec.no_preempt
             && class.policy == ClassPolicy::FairShare
             && !self.rules.policy.has_explicit_allotment(user, class)
         {
-            return Err(Mistake::new(format!(
+            return Err(UserError::new(format!(
                 "{user} has no allotment, and so cannot opt out of preemption"
             ))
             .hint(format!(
@@ -148,8 +154,10 @@ impl Scheduler {
 
     /// For a job whose terms have been applied.
     pub fn notes(&mut self, now: Timestamp, job: &Accepted) -> Vec<String> {
-        let (spec, payer) = (&job.spec, self.payer_of(&job.user.name, &job.spec));
-        let (policy, run) = (&self.rules.policy, self.predict(job));
+        let spec = &job.spec;
+        let payer = self.payer_of(&job.user.name, &job.spec);
+        let policy = &self.rules.policy;
+        let run = self.predict(job);
         let late = spec.deadline.and_then(|deadline| match spec.time_limit {
             _ if now + run > deadline => Some(format!(
                 "it cannot make its deadline of {deadline:#} if it runs for {run}, as expected"

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, sync::Arc};
 
-use remuda_common::inventory::{Gpu, Topology};
+use remuda_common::node::inventory::{Gpu, Topology};
 
 /// From the best down.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -59,7 +59,8 @@ impl Links {
                     .min_by_key(|gpu| self.reach(**gpu, &set))
             {
                 let (link, more) = self.reach(next, &set);
-                (worst, sum) = (worst.max(link), sum + more);
+                worst = worst.max(link);
+                sum = sum + more;
                 set.push(next);
             }
             best = best.filter(|(known, _)| *known <= (worst, sum)).or(Some(((worst, sum), set)));

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use remuda_common::{
+use remuda_common::base::{
+    error::UserError,
     ids::{JobId, UserName},
-    mistake::Mistake,
     text::counted,
     time::Timestamp,
-    units::Span,
+    units::Seconds,
 };
 
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
 
 /// Each look asks every node, so few jobs are traced, and not at every pass.
 const TRACED_PER_USER: usize = 8;
-const LOOK_EVERY: Span = Span(1);
+const LOOK_EVERY: Seconds = Seconds(1);
 const NODES_SHOWN: usize = 8;
 
 #[derive(Default, Clone)]
@@ -31,9 +31,10 @@ pub(crate) struct Traces {
 }
 
 fn describe_grant(grant: &Grant) -> String {
-    let gpus = match grant.gpus.is_empty() {
-        true => String::new(),
-        false => format!(", {} of {}", grant.gpu_share, listed(Vec::from_iter(&grant.gpus))),
+    let gpus = if grant.gpus.is_empty() {
+        String::new()
+    } else {
+        format!(", {} of {}", grant.gpu_share, listed(Vec::from_iter(&grant.gpus)))
     };
     format!("{} ({}, {}{gpus})", grant.node, counted(grant.cpus, "CPU"), grant.memory)
 }
@@ -96,13 +97,14 @@ impl Scheduler {
         std::mem::take(&mut self.traces.lines)
     }
 
-    pub(crate) fn check_trace_room(&self, user: &UserName) -> Result<(), Mistake> {
+    pub(crate) fn check_trace_room(&self, user: &UserName) -> Result<(), UserError> {
         let jobs = self.traces.jobs.keys().filter_map(|job| self.state.job(*job));
-        match jobs.filter(|job| job.accepted.user.name == *user).count() < TRACED_PER_USER {
-            true => Ok(()),
-            false => Err(Mistake::new(format!(
+        if jobs.filter(|job| job.accepted.user.name == *user).count() < TRACED_PER_USER {
+            Ok(())
+        } else {
+            Err(UserError::new(format!(
                 "a user has at most {TRACED_PER_USER} unfinished jobs with `--trace`"
-            ))),
+            )))
         }
     }
 

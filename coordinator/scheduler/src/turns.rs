@@ -7,7 +7,11 @@ use std::{
     ops::Bound,
 };
 
-use remuda_common::{policy::Order, resources::Resources, time::Timestamp, units::Span};
+use remuda_common::{
+    base::{time::Timestamp, units::Seconds},
+    node::resources::Resources,
+    policy::Order,
+};
 
 use crate::{
     Scheduler,
@@ -19,7 +23,7 @@ use crate::{
     usage::Recent,
 };
 
-const LONG_WAIT: Span = Span::minutes(60);
+const LONG_WAIT: Seconds = Seconds::minutes(60);
 
 /// Lower goes first.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -196,7 +200,8 @@ impl Scheduler {
 
     /// Those before it in its line, and one for each line that goes first.
     pub(crate) fn jobs_ahead(&self, now: Timestamp, entry: &Entry) -> usize {
-        let (mut turns, mut lines_ahead) = (self.turns(now), 0);
+        let mut turns = self.turns(now);
+        let mut lines_ahead = 0;
         while turns.next().is_some_and(|turn| turn.line != entry.line) {
             turns.move_on(None, None);
             lines_ahead += 1;

@@ -1,8 +1,10 @@
 //! What has been used: each attempt and booking for history, and a fading sum for fair share.
 
 use remuda_common::{
-    booking::Booking, ending::Exit, resources::Resources, shares::Consumer, time::Timestamp,
-    units::Span,
+    api::{booking::Booking, shares::Consumer},
+    base::{time::Timestamp, units::Seconds},
+    job::ending::Exit,
+    node::resources::Resources,
 };
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +28,8 @@ pub struct Spent {
 
 impl Spent {
     pub(crate) fn by_attempt(job: &Job, attempt: Attempt, until: Timestamp) -> Self {
-        let (spec, user) = (&job.accepted.spec, Some(job.accepted.user.name.clone()));
+        let spec = &job.accepted.spec;
+        let user = Some(job.accepted.user.name.clone());
         Self {
             ordinal: 0,
             consumer: Consumer {
@@ -44,7 +47,8 @@ impl Spent {
     }
 
     pub(crate) fn by_booking(booking: &Booking, until: Timestamp) -> Self {
-        let (user, class) = (Some(booking.user.clone()), Some(booking.class.clone()));
+        let user = Some(booking.user.clone());
+        let class = Some(booking.class.clone());
         Self {
             ordinal: 0,
             consumer: Consumer { booking: Some(booking.id), user, class, ..Consumer::default() },
@@ -93,14 +97,14 @@ pub(crate) struct Recent {
 impl Recent {
     pub const NONE: Self = Self { at: Timestamp::from_millis(0), amounts: [0; 2] };
 
-    pub fn faded(self, now: Timestamp, half_life: Span) -> [f64; 2] {
+    pub fn faded(self, now: Timestamp, half_life: Seconds) -> [f64; 2] {
         let left = (-now.since(self.at).div_duration_f64(half_life.duration())).exp2();
         self.amounts.map(|amount| amount as f64 * left)
     }
 
-    pub fn add(&mut self, spent: &Spent, half_life: Span) {
-        let (charge, seconds) =
-            (spent.charge.unwrap_or_default(), spent.until.since(spent.from).as_secs_f64());
+    pub fn add(&mut self, spent: &Spent, half_life: Seconds) {
+        let charge = spent.charge.unwrap_or_default();
+        let seconds = spent.until.since(spent.from).as_secs_f64();
         let [gpus, cpus] = self.faded(spent.until, half_life);
         self.amounts =
             [gpus + charge.gpus.0 as f64 * seconds, cpus + charge.cpus.0 as f64 * seconds]

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use remuda_common::{
-    ids::{AttemptId, JobId},
+    base::{
+        ids::{AttemptId, JobId},
+        time::Timestamp,
+    },
+    node::resources::Resources,
     policy::Preempt,
-    resources::Resources,
-    time::Timestamp,
 };
 
 use crate::{
@@ -80,7 +82,8 @@ impl<'a> Victims<'a> {
 
     /// The unit that must go for this attempt to go, unless it is never preempted.
     pub fn of(&mut self, job: &'a Job, attempt: &Attempt) -> Option<usize> {
-        let (scheduler, now) = (self.scheduler, self.now);
+        let scheduler = self.scheduler;
+        let now = self.now;
         let unit = if attempt.is_staying() { attempt.unit() } else { Some(attempt.id.task) };
         let (payer, _) = scheduler.books.of_job(job.id)?;
         let is_spared =
@@ -89,19 +92,19 @@ impl<'a> Victims<'a> {
             return None;
         }
         Some(*self.known.entry((job.id, unit)).or_insert_with(|| {
-            let (shares, total) =
-                (scheduler.task_shares(&job.accepted.spec), scheduler.census.total());
-            let attempts = Vec::from_iter(
-                job.attempts_of(unit)
-                    .map(|own| (own, shares[own.grant.role].times(own.is_staying().into()))),
-            );
+            let shares = scheduler.task_shares(&job.accepted.spec);
+            let total = scheduler.census.total();
+            let attempts: Vec<_> = job
+                .attempts_of(unit)
+                .map(|own| (own, shares[own.grant.role].times(own.is_staying().into())))
+                .collect();
             let invested = attempts.iter().map(|(own, share)| {
                 dominant(*share, total)
                     * 1e6
                     * (now.since(own.started_at.unwrap_or(now)).as_millis() + 1) as f64
             });
-            let (invested, share) =
-                (invested.sum::<f64>() as u64, attempts.iter().map(|(_, share)| *share).sum());
+            let invested = invested.sum::<f64>() as u64;
+            let share = attempts.iter().map(|(_, share)| *share).sum();
             self.all.push(Victim { job, unit, payer, attempts, share, invested });
             self.all.len() - 1
         }))
@@ -112,7 +115,8 @@ impl<'a> Victims<'a> {
     }
 
     pub fn freed(&self) -> impl Iterator<Item = (Payer, &Attempt)> {
-        let (state, books) = (&self.scheduler.state, &self.scheduler.books);
+        let state = &self.scheduler.state;
+        let books = &self.scheduler.books;
         let freed = self.freed.iter().filter(|(_, count)| **count > 0);
         freed.filter_map(|(id, _)| Some((books.of_job(id.job)?.0, state.live_attempt(*id)?.1)))
     }
@@ -158,8 +162,9 @@ impl<'a> Victims<'a> {
     }
 
     fn ground_in_time(&self, victim: &Victim<'_>) -> Option<Ground> {
-        let (own, theirs, preempt) =
-            (self.asker.payer.account, victim.payer.account, self.scheduler.rules.policy.preempt);
+        let own = self.asker.payer.account;
+        let theirs = victim.payer.account;
+        let preempt = self.scheduler.rules.policy.preempt;
         if victim.share.is_zero() {
             return Some(Ground::Leaving);
         }
@@ -184,24 +189,26 @@ impl<'a> Victims<'a> {
     /// can never preempt in return.
     fn is_over_share(&self, victim: &Victim<'_>) -> bool {
         let Scheduler { books, verdicts, .. } = self.scheduler;
-        let (own, theirs, ask) = (self.asker.payer.account, victim.payer.account, self.asker.ask);
-        let (entitled, contested) =
-            (verdicts.entitlements.of(theirs), ask.combine(victim.share, u64::min));
+        let own = self.asker.payer.account;
+        let theirs = victim.payer.account;
+        let ask = self.asker.ask;
+        let entitled = verdicts.entitlements.of(theirs);
+        let contested = ask.combine(victim.share, u64::min);
         let held =
             books.held(theirs) - self.lost_by_account.get(&theirs).copied().unwrap_or_default();
-        match self.scheduler.is_within_share(&self.asker) {
-            true => entitled.is_exceeded(held, contested),
-            false => {
-                !verdicts.entitlements.of(own).is_reached(books.held(own), ask)
-                    && entitled.is_exceeded(held, contested)
-                    && entitled.is_reached(held - victim.share, contested)
-            }
+        if self.scheduler.is_within_share(&self.asker) {
+            entitled.is_exceeded(held, contested)
+        } else {
+            !verdicts.entitlements.of(own).is_reached(books.held(own), ask)
+                && entitled.is_exceeded(held, contested)
+                && entitled.is_reached(held - victim.share, contested)
         }
     }
 
     /// For a job that holds nothing, or that would still hold no more than the victim's.
     fn should_shrink(&self, victim: &Victim<'_>) -> bool {
-        let (books, total) = (&self.scheduler.books, self.scheduler.census.total());
+        let books = &self.scheduler.books;
+        let total = self.scheduler.census.total();
         let held = |job| books.of_job(job).map(|(_, tally)| tally.held).unwrap_or_default();
         let left = held(victim.job.id)
             - self.lost_by_job.get(&victim.job.id).copied().unwrap_or_default()

@@ -6,14 +6,21 @@ use std::{
 };
 
 use remuda_common::{
-    api::{GpuState, GpuView, JobState, NodeState, NodeView, Totals},
-    control::{Assignment, Halt, HaltCause},
-    ending::Ending,
-    ids::{AttemptId, GpuUuid, JobId, NodeName},
-    inventory::Gpu,
-    telemetry::ProcessOwner,
-    time::Timestamp,
-    units::Gpus,
+    api::nodes::{GpuView, NodeView},
+    base::{
+        ids::{AttemptId, GpuUuid, JobId, NodeName},
+        time::Timestamp,
+        units::Gpus,
+    },
+    job::{ending::Ending, state::JobState},
+    node::{
+        inventory::Gpu,
+        state::{GpuState, NodeState},
+    },
+    protocol::{
+        agent::{Assignment, HaltCause, StopOrder},
+        telemetry::{ProcessOwner, Totals},
+    },
 };
 
 use crate::{Scheduler, host::Host, job::Stop, node::Liveness};
@@ -28,9 +35,10 @@ impl Host<'_> {
             Liveness::Lost => NodeState::Lost,
             _ if !self.answering => NodeState::Suspect,
             _ if self.node.drain.as_ref().is_some_and(|drain| drain.has_begun) => {
-                match self.ledger.attempts.is_empty() {
-                    true => NodeState::Drained,
-                    false => NodeState::Draining,
+                if self.ledger.attempts.is_empty() {
+                    NodeState::Drained
+                } else {
+                    NodeState::Draining
                 }
             }
             _ if self.is_open().is_err() => NodeState::Faulty,
@@ -84,8 +92,9 @@ impl Host<'_> {
     }
 
     fn view(self, scheduler: &Scheduler) -> NodeView {
-        let (inventory, rules, score_parts) =
-            (self.inventory(), &scheduler.rules, scheduler.score_parts(self));
+        let inventory = self.inventory();
+        let rules = &scheduler.rules;
+        let score_parts = scheduler.score_parts(self);
         let (cpus, memory) = inventory.usable();
         let pool = rules.pools[rules.pool_of(self.name, &inventory.labels)].name.clone();
         let other_pools = rules.pools_that_take(self.name, &inventory.labels).skip(1);
@@ -179,9 +188,10 @@ impl Host<'_> {
                 .or_else(|| self.trouble())
                 .or_else(|| self.why_used_last(gpu)),
             jobs: jobs_of(self.ledger.gpus.get(&gpu.uuid).into_iter().flat_map(BTreeMap::keys)),
-            share_free: match gpu.hindrance().is_none() && self.is_open().is_ok() {
-                true => Gpus::whole(1) - self.ledger.share_of(&gpu.uuid),
-                false => Gpus(0),
+            share_free: if gpu.hindrance().is_none() && self.is_open().is_ok() {
+                Gpus::whole(1) - self.ledger.share_of(&gpu.uuid)
+            } else {
+                Gpus(0)
             },
             has_hard_limit: gpu.has_hard_limit,
             fake: self.inventory().fake,
@@ -200,13 +210,15 @@ impl Host<'_> {
 }
 
 fn jobs_of<'a>(attempts: impl IntoIterator<Item = &'a AttemptId>) -> Vec<JobId> {
-    BTreeSet::from_iter(attempts.into_iter().map(|attempt| attempt.job)).into_iter().collect()
+    attempts.into_iter().map(|attempt| attempt.job).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 /// Counts by state, with a zero for each state that does not occur.
 fn tally<S: Ord + Copy>(all: &[S], states: impl Iterator<Item = S>) -> BTreeMap<S, u64> {
     let mut counts: BTreeMap<S, u64> = all.iter().map(|state| (*state, 0)).collect();
-    states.for_each(|state| *counts.entry(state).or_default() += 1);
+    for state in states {
+        *counts.entry(state).or_default() += 1;
+    }
     counts
 }
 
@@ -289,16 +301,16 @@ impl Scheduler {
                 stop: attempt.stop.as_ref().map(|stop| {
                     let signal = job.accepted.spec.signal;
                     match stop {
-                        _ if job.is_killed => Halt::KILL,
-                        Stop::Superseded => Halt::KILL,
-                        Stop::Preempt(_) => Halt { signal, cause: HaltCause::Preempted },
+                        _ if job.is_killed => StopOrder::KILL,
+                        Stop::Superseded => StopOrder::KILL,
+                        Stop::Preempt(_) => StopOrder { signal, cause: HaltCause::Preempted },
                         Stop::End(Ending::Idle { .. }) => {
-                            Halt { signal, cause: HaltCause::Stopped }
+                            StopOrder { signal, cause: HaltCause::Stopped }
                         }
                         Stop::End(Ending::TimeLimit { .. } | Ending::BookingEnded { .. }) => {
-                            Halt { signal, cause: HaltCause::TimeLimit }
+                            StopOrder { signal, cause: HaltCause::TimeLimit }
                         }
-                        _ => Halt::PLAIN,
+                        _ => StopOrder::PLAIN,
                     }
                 }),
                 grace: job.accepted.spec.grace,

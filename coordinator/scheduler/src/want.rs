@@ -2,13 +2,13 @@
 //! explanation ask this one function.
 
 use remuda_common::{
-    cuda::CudaVersion,
-    inventory::Gpu,
-    limits,
-    refusal::Refusal,
-    resources::Resources,
-    spec::Demand,
-    units::{Bytes, Cpus, Gpus},
+    api::fit_error::FitError,
+    base::{
+        limits,
+        units::{Bytes, Cpus, Gpus},
+    },
+    job::spec::Demand,
+    node::{cuda::CudaVersion, inventory::Gpu, resources::Resources},
 };
 
 use crate::{
@@ -91,7 +91,8 @@ impl Want {
     /// A task's CPUs and memory on a node. What it leaves unstated is its fair part.
     pub fn size(&self, machine: &Machine) -> (Cpus, Bytes) {
         let (cpus, memory) = self.unrounded_size(machine);
-        let (node, quantum) = (&machine.idle, machine.quantum.0);
+        let node = &machine.idle;
+        let quantum = machine.quantum.0;
         // A part of the node has its part of a unified GPU in it. A stated size does not.
         let is_apart =
             machine.is_unified && self.demand.memory.is_some() && self.demand.gpus < Gpus::whole(1);
@@ -126,8 +127,8 @@ impl Want {
         let memories = gpus.map(|(device, gpu)| {
             gpu.memory.unwrap_or_default().share(self.takes[device.kind].into(), WHOLE.into())
         });
-        let (gpus, (cpus, memory)) =
-            (Gpus(self.least_take(&machine.idle) * u64::from(self.devices)), self.size(machine));
+        let gpus = Gpus(self.least_take(&machine.idle) * u64::from(self.devices));
+        let (cpus, memory) = self.size(machine);
         Resources {
             gpus,
             gpu_memory: memories.min().unwrap_or_default().share(self.devices.into(), 1),
@@ -145,7 +146,8 @@ impl Want {
     }
 
     fn unrounded_size(&self, machine: &Machine) -> (Cpus, Bytes) {
-        let (demand, node) = (&self.demand, &machine.idle);
+        let demand = &self.demand;
+        let node = &machine.idle;
         if let Some(stated) = demand.cpus.zip(demand.memory) {
             return stated;
         }
@@ -159,7 +161,7 @@ impl Want {
             0 => node.memory.share(cpus.0, node.cpus.0),
             _ => node.memory.share(asked, all),
         });
-        (cpus.max(limits::LEAST_CPUS), memory.max(limits::LEAST_MEMORY))
+        (cpus.max(limits::MIN_CPUS), memory.max(limits::MIN_MEMORY))
     }
 
     fn missing_label(&self, machine: &Machine) -> Option<(&String, &String)> {
@@ -225,42 +227,43 @@ impl Want {
     }
 
     /// Whether the hardware could hold a task, were it idle and sound.
-    pub fn could_hold(&self, machine: &Machine) -> Result<u32, Refusal> {
+    pub fn could_hold(&self, machine: &Machine) -> Result<u32, FitError> {
         let room = machine.as_built();
         let (cpus, wanted_bytes) = self.size(machine);
         self.slots(machine, &room).map_err(|lack| match lack {
             Lack::Gpus => self.unsuitable_gpus(machine, self.gpu_slots(&room)),
-            Lack::Cpus => Refusal::TooFewCpus { wanted: cpus, total: room.cpus },
-            Lack::Memory => Refusal::TooLittleMemory { wanted_bytes, total_bytes: room.memory },
+            Lack::Cpus => FitError::TooFewCpus { wanted: cpus, total: room.cpus },
+            Lack::Memory => FitError::TooLittleMemory { wanted_bytes, total_bytes: room.memory },
             other => self.refusal(other, machine, &room),
         })
     }
 
-    fn unsuitable_gpus(&self, machine: &Machine, total: u32) -> Refusal {
+    fn unsuitable_gpus(&self, machine: &Machine, total: u32) -> FitError {
         let Demand { gpu_model, gpu_memory, .. } = &self.demand;
         let of_model =
             machine.inventory.gpus.iter().filter(|gpu| gpu.is_model(gpu_model.as_deref()));
         match (of_model.map(|gpu| gpu.memory.unwrap_or_default()).max(), gpu_model, *gpu_memory) {
-            (None, Some(model), _) => Refusal::NoSuchModel { wanted: model.clone() },
+            (None, Some(model), _) => FitError::NoSuchModel { wanted: model.clone() },
             (Some(largest_bytes), _, Some(wanted_bytes)) if total == 0 => {
-                Refusal::GpuTooSmall { wanted_bytes, largest_bytes }
+                FitError::GpuTooSmall { wanted_bytes, largest_bytes }
             }
-            _ => Refusal::TooFewGpus { wanted: self.devices, total },
+            _ => FitError::TooFewGpus { wanted: self.devices, total },
         }
     }
 
     /// Whether enough is left of the node, beside what is broken or used outside remuda.
-    pub fn has_enough_left(&self, machine: &Machine) -> Result<u32, Refusal> {
-        let (inventory, wanted) = (&machine.inventory, self.devices);
+    pub fn has_enough_left(&self, machine: &Machine) -> Result<u32, FitError> {
+        let inventory = &machine.inventory;
+        let wanted = self.devices;
         self.slots(machine, &machine.idle).map_err(|lack| {
             let left = self.gpu_slots(&machine.idle);
             let fault = inventory.gpus.iter().find_map(|gpu| gpu.fault.clone());
             match (lack, fault, inventory.gpus.iter().find_map(|gpu| gpu.withheld.clone())) {
-                (Lack::Gpus, _, Some(detail)) => Refusal::GpusWithheld { wanted, left, detail },
+                (Lack::Gpus, _, Some(detail)) => FitError::GpusWithheld { wanted, left, detail },
                 (Lack::Gpus, Some(detail), _) => {
-                    Refusal::GpusFaulty { wanted, working: left, detail }
+                    FitError::GpusFaulty { wanted, working: left, detail }
                 }
-                _ => Refusal::UsedOutside {
+                _ => FitError::UsedOutside {
                     cpus: inventory.outside_cpus,
                     memory_bytes: inventory.outside_memory_bytes,
                 },
@@ -268,28 +271,28 @@ impl Want {
         })
     }
 
-    pub fn refusal(&self, lack: Lack, machine: &Machine, room: &Room) -> Refusal {
+    pub fn refusal(&self, lack: Lack, machine: &Machine, room: &Room) -> FitError {
         let (cpus, wanted_bytes) = self.size(machine);
         match lack {
             Lack::Scope => match self.scope.booking {
-                Some(booking) => Refusal::OutsideBooking { booking },
-                None => Refusal::OutsidePool { pool: self.scope.pool_name.clone() },
+                Some(booking) => FitError::OutsideBooking { booking },
+                None => FitError::OutsidePool { pool: self.scope.pool_name.clone() },
             },
-            Lack::Idleness => Refusal::NotIdle { tasks: machine.idle.tasks - room.tasks },
-            Lack::Host => Refusal::Excluded,
-            Lack::Toolkit => Refusal::LacksToolkit,
+            Lack::Idleness => FitError::NotIdle { tasks: machine.idle.tasks - room.tasks },
+            Lack::Host => FitError::Excluded,
+            Lack::Toolkit => FitError::LacksToolkit,
             Lack::Cuda(wanted) => {
-                Refusal::CudaTooOld { wanted, newest: machine.inventory.cuda_version }
+                FitError::CudaTooOld { wanted, newest: machine.inventory.cuda_version }
             }
-            Lack::UnfitForJob => Refusal::UnfitForJob {
+            Lack::UnfitForJob => FitError::UnfitForJob {
                 detail: self.demand.unfit_nodes.get(&machine.name).cloned().unwrap_or_default(),
             },
             Lack::Label => match (self.missing_label(machine), self.missing_feature(machine)) {
                 (Some((key, value)), _) => {
-                    Refusal::LacksLabel { key: key.clone(), value: value.clone() }
+                    FitError::LacksLabel { key: key.clone(), value: value.clone() }
                 }
                 (_, feature) => {
-                    Refusal::LacksFeature { feature: feature.cloned().unwrap_or_default() }
+                    FitError::LacksFeature { feature: feature.cloned().unwrap_or_default() }
                 }
             },
             Lack::Gpus if self.least_take(room) < WHOLE.into() => {
@@ -298,15 +301,15 @@ impl Want {
                     suitable.min_by_key(|gpu| self.takes[gpu.kind].saturating_sub(gpu.free));
                 let [wanted, most_free] =
                     nearest.map_or([0; 2], |gpu| [self.takes[gpu.kind], gpu.free]);
-                Refusal::ShareBusy {
+                FitError::ShareBusy {
                     wanted: Gpus(wanted.into()),
                     most_free: Gpus(most_free.into()),
                 }
             }
-            Lack::Gpus => Refusal::GpusBusy { wanted: self.devices, free: self.gpu_slots(room) },
-            Lack::Cpus => Refusal::CpusBusy { wanted: cpus, free: room.cpus },
-            Lack::Memory => Refusal::MemoryBusy { wanted_bytes, free_bytes: room.memory },
-            Lack::Tasks => Refusal::TooManyTasks { most: machine.idle.tasks as usize },
+            Lack::Gpus => FitError::GpusBusy { wanted: self.devices, free: self.gpu_slots(room) },
+            Lack::Cpus => FitError::CpusBusy { wanted: cpus, free: room.cpus },
+            Lack::Memory => FitError::MemoryBusy { wanted_bytes, free_bytes: room.memory },
+            Lack::Tasks => FitError::TooManyTasks { most: machine.idle.tasks as usize },
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use remuda_common::{
+use remuda_common::base::{
     ids::{JobId, UserName},
-    units::Span,
+    units::Seconds,
 };
 use serde::Serialize;
 
@@ -35,7 +35,13 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    pub fn submitted(&mut self, job: JobId, user: &UserName, predicted: Span, limit: Option<Span>) {
+    pub fn submitted(
+        &mut self,
+        job: JobId,
+        user: &UserName,
+        predicted: Seconds,
+        limit: Option<Seconds>,
+    ) {
         if let Some([last, before]) = self.latest.get(user) {
             // The baseline may know the limit too.
             let mean = last.midpoint(*before).min(limit.map_or(f64::MAX, |limit| limit.0 as f64));

@@ -1,6 +1,6 @@
 //! An SVG report: utilisation and queue length over time, and how long jobs waited.
 
-use remuda_common::{mistake::excerpt, units::Span};
+use remuda_common::base::{error::excerpt, units::Seconds};
 
 use crate::{Replay, Trace, metrics::seconds};
 
@@ -63,7 +63,7 @@ fn time_ticks(length_s: f64) -> Vec<(f64, String)> {
         .find(|step| length_s / *step as f64 <= 12.0)
         .unwrap_or(length_s as u64 / 10);
     (0..=length_s as u64 / step)
-        .map(|count| ((count * step) as f64 / length_s, Span(count * step).to_string()))
+        .map(|count| ((count * step) as f64 / length_s, Seconds(count * step).to_string()))
         .collect()
 }
 
@@ -99,7 +99,8 @@ fn panels(trace: &Trace, runs: &[(String, Replay)]) -> [Panel; 3] {
         };
         (0..POINTS).map(|point| within(point) as f64 * 100.0 / waits.len().max(1) as f64).collect()
     });
-    let wait_ticks = WAIT_TICKS.map(|wait| ((wait as f64).ln_1p() / axis, Span(wait).to_string()));
+    let wait_ticks =
+        WAIT_TICKS.map(|wait| ((wait as f64).ln_1p() / axis, Seconds(wait).to_string()));
     let top = round_top(queued.iter().flatten().copied().fold(0.0, f64::max));
     [
         Panel {
@@ -129,7 +130,8 @@ impl Panel {
             self.title
         )];
         for quarter in (0..=4).map(|quarter| f64::from(quarter) / 4.0) {
-            let (y, label) = (y + height * (1.0 - quarter), self.top * quarter);
+            let y = y + height * (1.0 - quarter);
+            let label = self.top * quarter;
             parts.push(format!(r##"<path d="M{LEFT} {y}h{width}" stroke="#ddd"/>"##));
             parts.push(format!(
                 r#"<text x="{}" y="{}" text-anchor="end">{label}{}</text>"#,
@@ -176,7 +178,8 @@ pub fn chart(title: &str, trace: &Trace, runs: &[(String, Replay)]) -> String {
         ),
     ];
     for ((position, (name, _)), colour) in runs.iter().enumerate().zip(COLOURS.iter().cycle()) {
-        let (x, y) = (LEFT + 215.0 * (position % 4) as f64, 55 + 20 * (position / 4));
+        let x = LEFT + 215.0 * (position % 4) as f64;
+        let y = 55 + 20 * (position / 4);
         parts.push(format!(r#"<path d="M{x} {}h24" stroke="{colour}" stroke-width="3"/>"#, y - 4));
         parts.push(format!(r#"<text x="{}" y="{y}">{}</text>"#, x + 30.0, escaped(name)));
     }

@@ -6,8 +6,8 @@ use std::{
 };
 
 use remuda_common::{
+    base::units::Seconds,
     policy::{Placement, Policy},
-    units::Span,
 };
 use remuda_scheduler::Decision;
 
@@ -67,8 +67,8 @@ fn print_digests_of_the_public_traces() {
         faulty_percent: 5,
         failing_percent: 50,
         load_percent: 85,
-        mean_run: Span::minutes(30),
-        repair_after: Span::days(1),
+        mean_run: Seconds::minutes(30),
+        repair_after: Seconds::days(1),
         seed: 1,
     };
     print_digest("faulty nodes", || faulty_nodes.run(&Policy::default()).unwrap());

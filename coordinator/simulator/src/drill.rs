@@ -8,15 +8,19 @@ use std::{
 use rand::{RngExt, SeedableRng, seq::SliceRandom};
 use rand_pcg::Pcg64;
 use remuda_common::{
-    control::{Ended, Observed},
-    ending::{Exit, Lapse},
-    ids::{AttemptId, JobId, NodeName},
-    mistake::Mistake,
+    base::{
+        error::UserError,
+        ids::{AttemptId, JobId, NodeName},
+        time::Timestamp,
+        units::{Gpus, Seconds},
+    },
+    job::{
+        ending::{Exit, StartFailureKind},
+        spec::{Accepted, RoleSpec},
+    },
+    node::score::Points,
     policy::Policy,
-    score::Points,
-    spec::{Accepted, RoleSpec},
-    time::Timestamp,
-    units::{Gpus, Span},
+    protocol::agent::{Ended, Observed},
 };
 use remuda_scheduler::{Event, Input, Scheduler, TRUSTED_ABOVE};
 use serde::Serialize;
@@ -24,7 +28,7 @@ use serde::Serialize;
 use crate::{
     machines::{copies, gpu_box},
     replay::{accepted, scheduler_of, settle},
-    trace::{MOST_ROWS, Part},
+    trace::{MAX_ROWS, Part},
 };
 
 const GPUS_PER_NODE: u64 = 8;
@@ -33,12 +37,12 @@ const SIZES: [u64; 10] = [1, 1, 1, 1, 1, 1, 2, 2, 4, 8];
 /// The jobs of the first all exit 1.
 const USERS: u32 = 10;
 /// Whether it then fails or not.
-const START_TAKES: Span = Span(3);
-const WATCHED_AFTER_REPAIR: Span = Span::minutes(180);
+const START_TAKES: Seconds = Seconds(3);
+const WATCHED_AFTER_REPAIR: Seconds = Seconds::minutes(180);
 /// With less than all, packing would leave some nodes empty whatever their scores.
 const LOAD_AFTER_REPAIR: u32 = 120;
 
-const LOOK_EVERY: Span = Span(10);
+const LOOK_EVERY: Seconds = Seconds(10);
 
 pub struct Drill {
     pub nodes: u32,
@@ -47,8 +51,8 @@ pub struct Drill {
     pub failing_percent: u32,
     /// The work that arrives, as a part of what all the GPUs could do.
     pub load_percent: u32,
-    pub mean_run: Span,
-    pub repair_after: Span,
+    pub mean_run: Seconds,
+    pub repair_after: Seconds,
     pub seed: u64,
 }
 
@@ -63,7 +67,7 @@ pub struct DrillResult {
     pub mean_wait_s: f64,
     /// From the repair until the last repaired node has run as many GPUs as the mean sound node, with
     /// no back-off and a score that is not held against it. Null if one had not within three hours.
-    pub back_in_full_use_s: Option<Span>,
+    pub back_in_full_use_s: Option<Seconds>,
     pub jobs_that_exited_1: u64,
     pub lowest_score_of_a_sound_node: Points,
 }
@@ -71,7 +75,7 @@ pub struct DrillResult {
 struct Arrival {
     at: Timestamp,
     job: Accepted,
-    run: Span,
+    run: Seconds,
     code: i32,
 }
 
@@ -83,7 +87,7 @@ enum Due {
 }
 
 impl Drill {
-    fn workload(&self, repair: Timestamp, random: &mut Pcg64) -> Result<Vec<Arrival>, Mistake> {
+    fn workload(&self, repair: Timestamp, random: &mut Pcg64) -> Result<Vec<Arrival>, UserError> {
         let mean_size = SIZES.iter().sum::<u64>() as f64 / SIZES.len() as f64;
         let mean_gap_ms = |load_percent: u32| {
             let busy_gpus =
@@ -91,19 +95,20 @@ impl Drill {
             mean_size * self.mean_run.0 as f64 * 1000.0 / busy_gpus
         };
         let [before, after] = [self.load_percent, LOAD_AFTER_REPAIR].map(mean_gap_ms);
-        let (repair_ms, until_ms) =
-            (repair.millis() as f64, (repair + WATCHED_AFTER_REPAIR).millis() as f64);
-        if repair_ms / before + (until_ms - repair_ms) / after > MOST_ROWS as f64 {
-            let fault = format!("that makes more than the {MOST_ROWS} jobs that can be simulated");
+        let repair_ms = repair.millis() as f64;
+        let until_ms = (repair + WATCHED_AFTER_REPAIR).millis() as f64;
+        if repair_ms / before + (until_ms - repair_ms) / after > MAX_ROWS as f64 {
+            let fault = format!("that makes more than the {MAX_ROWS} jobs that can be simulated");
             return Err(
-                Mistake::new(fault).hint("take fewer nodes, longer runs or an earlier repair")
+                UserError::new(fault).hint("take fewer nodes, longer runs or an earlier repair")
             );
         }
-        let (mut arrivals, mut at_ms) = (Vec::new(), 0.0);
+        let mut arrivals = Vec::new();
+        let mut at_ms = 0.0;
         while at_ms < until_ms {
             let [gap, run] = [(); 2].map(|()| random.sample::<f64, _>(rand_distr::Exp1));
-            let (user, size) =
-                (random.random_range(0..USERS), SIZES[random.random_range(0..SIZES.len())]);
+            let user = random.random_range(0..USERS);
+            let size = SIZES[random.random_range(0..SIZES.len())];
             let role = RoleSpec { gpus: Gpus::whole(size), ..RoleSpec::default() };
             arrivals.push(Arrival {
                 at: Timestamp::from_millis(at_ms as i64),
@@ -111,7 +116,7 @@ impl Drill {
                     format!("user{user}").parse()?,
                     Part::new("job", vec![role], None, 0).spec,
                 ),
-                run: Span((run * self.mean_run.0 as f64).ceil() as u64),
+                run: Seconds((run * self.mean_run.0 as f64).ceil() as u64),
                 code: (user == 0).into(),
             });
             at_ms += gap * if at_ms < repair_ms { before } else { after };
@@ -120,15 +125,15 @@ impl Drill {
     }
 
     /// The same seed gives the same jobs and faulty nodes under any policy.
-    pub fn run(&self, policy: &Policy) -> Result<DrillResult, Mistake> {
-        if self.mean_run.0 == 0 || self.mean_run.max(self.repair_after) > Span::days(30) {
-            return Err(Mistake::new(
+    pub fn run(&self, policy: &Policy) -> Result<DrillResult, UserError> {
+        if self.mean_run.0 == 0 || self.mean_run.max(self.repair_after) > Seconds::days(30) {
+            return Err(UserError::new(
                 "the mean run must be from 1s to 30d, and the repair within 30d",
             ));
         }
         let machines = copies("node", self.nodes as usize, &gpu_box(GPUS_PER_NODE))?;
         let mut random = Pcg64::seed_from_u64(self.seed);
-        let mut names = Vec::from_iter(machines.iter().map(|(name, _)| name.clone()));
+        let mut names: Vec<_> = machines.iter().map(|(name, _)| name.clone()).collect();
         names.shuffle(&mut random);
         names.truncate((self.nodes * self.faulty_percent).div_ceil(100) as usize);
         let repair = Timestamp::from_millis(0) + self.repair_after;
@@ -157,7 +162,7 @@ struct Run<'a> {
     repair: Timestamp,
     random: Pcg64,
     /// Each unfinished job's run time and exit code.
-    jobs: BTreeMap<JobId, (Span, i32)>,
+    jobs: BTreeMap<JobId, (Seconds, i32)>,
     /// The live attempts that their agents have acted on.
     begun: BTreeSet<AttemptId>,
     agenda: BinaryHeap<Reverse<(Timestamp, Due)>>,
@@ -165,8 +170,9 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    fn play(mut self, arrivals: Vec<Arrival>) -> Result<DrillResult, Mistake> {
-        let (mut arrivals, mut now) = (arrivals.into_iter().peekable(), Timestamp::from_millis(0));
+    fn play(mut self, arrivals: Vec<Arrival>) -> Result<DrillResult, UserError> {
+        let mut arrivals = arrivals.into_iter().peekable();
+        let mut now = Timestamp::from_millis(0);
         while now < self.repair + WATCHED_AFTER_REPAIR && self.result.back_in_full_use_s.is_none() {
             while self.agenda.peek().is_some_and(|Reverse((at, _))| *at <= now)
                 && let Some(Reverse((_, due))) = self.agenda.pop()
@@ -205,7 +211,7 @@ impl Run<'_> {
             }
         }
         for assignment in
-            Vec::from_iter(nodes.iter().flat_map(|node| self.scheduler.assignments(node)))
+            nodes.iter().flat_map(|node| self.scheduler.assignments(node)).collect::<Vec<_>>()
         {
             if assignment.stop.is_some() {
                 self.end(now, assignment.id, Exit::Interrupted { code: None });
@@ -240,10 +246,14 @@ impl Run<'_> {
             return self.end(
                 now,
                 id,
-                Exit::NodeFault { detail: "its start failed".to_owned(), lapse: Lapse::Fault },
+                Exit::NodeFault {
+                    detail: "its start failed".to_owned(),
+                    lapse: StartFailureKind::Fault,
+                },
             );
         }
-        let (result, waited) = (&mut self.result, now.since(job.submitted_at).as_secs_f64());
+        let result = &mut self.result;
+        let waited = now.since(job.submitted_at).as_secs_f64();
         if now < self.repair {
             result.jobs_started += 1;
             result.mean_wait_s += (waited - result.mean_wait_s) / result.jobs_started as f64;

@@ -6,15 +6,21 @@ use std::{fmt::Display, panic::catch_unwind, str::FromStr, sync::mpsc, time::Dur
 use rand::{RngExt, SeedableRng, seq::IndexedRandom};
 use rand_pcg::Pcg64;
 use remuda_common::{
-    array::Array,
-    draft::{self, Draft, Port, Whereabouts},
-    hostlist, job_file, limits,
-    mistake::Mistake,
+    base::{
+        error::UserError,
+        hostlist, limits,
+        time::{TimeZone, Timestamp},
+        units::{Bytes, Cpus, Seconds},
+    },
+    job::{
+        array::Array,
+        spec::{Accepted, Identity, JobSpec, Mount},
+    },
     policy::Policy,
-    slurm,
-    spec::{Accepted, Identity, JobSpec, Mount},
-    time::{TimeZone, Timestamp},
-    units::{Bytes, Cpus, Span},
+};
+use remuda_submit::{
+    builder::{self, JobBuilder, Port, SubmitContext},
+    job_file, sbatch,
 };
 
 use crate::{
@@ -51,7 +57,7 @@ fn mutate(rng: &mut Pcg64, input: &mut Vec<u8>, others: &[Vec<u8>]) {
             let digits = input[from..].iter().take_while(|byte| byte.is_ascii_digit()).count();
             (
                 from..from + digits,
-                Vec::from_iter(NUMBERS.split(' ')).choose(rng).unwrap().as_bytes().into(),
+                NUMBERS.split(' ').collect::<Vec<_>>().choose(rng).unwrap().as_bytes().into(),
             )
         }
     };
@@ -75,19 +81,23 @@ fn name_what_hangs(begun: &mpsc::Receiver<Vec<u8>>) {
 fn fuzz(seeds: &[&str], parse: fn(&[u8]) -> bool) {
     let stated =
         |name, otherwise| std::env::var(name).map_or(otherwise, |text| text.parse().unwrap());
-    let (inputs, seed) = (stated("FUZZ_INPUTS", QUICK_INPUTS), stated("FUZZ_SEED", 1));
-    let (mut rng, mut accepted) = (Pcg64::seed_from_u64(seed), 0);
-    let mut pool = Vec::from_iter(seeds.iter().map(|seed| seed.as_bytes().to_vec()));
-    seeds.iter().for_each(|seed| {
+    let inputs = stated("FUZZ_INPUTS", QUICK_INPUTS);
+    let seed = stated("FUZZ_SEED", 1);
+    let mut rng = Pcg64::seed_from_u64(seed);
+    let mut accepted = 0;
+    let mut pool: Vec<_> = seeds.iter().map(|seed| seed.as_bytes().to_vec()).collect();
+    for seed in seeds.iter() {
         assert!(parse(seed.as_bytes()), "this is no good input to start from:\n{seed}")
-    });
+    }
     let (watched, begun) = mpsc::channel::<Vec<u8>>();
     // Only a long run is timed.
     (inputs > QUICK_INPUTS).then(move || std::thread::spawn(move || name_what_hangs(&begun)));
     for _ in 0..inputs {
         let among = if rng.random_bool(0.3) { seeds.len() } else { pool.len() };
         let mut input = pool[rng.random_range(0..among)].clone();
-        (0..rng.random_range(1..=3)).for_each(|_| mutate(&mut rng, &mut input, &pool));
+        for _ in 0..rng.random_range(1..=3) {
+            mutate(&mut rng, &mut input, &pool);
+        }
         let _nobody_watches = watched.send(input.clone());
         let outcome = catch_unwind(|| parse(&input));
         if outcome.unwrap_or_else(|_| {
@@ -104,15 +114,15 @@ fn fuzz(seeds: &[&str], parse: fn(&[u8]) -> bool) {
 }
 
 /// It must reach the coordinator as it is, and the scheduler must take it or refuse it.
-fn as_job(fill: impl FnOnce(&mut Draft) -> Result<(), Mistake>) -> bool {
+fn as_job(fill: impl FnOnce(&mut JobBuilder) -> Result<(), UserError>) -> bool {
     let now = Timestamp::from_millis(1_900_000_000_000);
-    let mut draft = Draft::new(Whereabouts {
+    let mut builder = JobBuilder::new(SubmitContext {
         folder: "/work".into(),
         home: Some("/home/ada".into()),
         now,
         zone: TimeZone::UTC,
     });
-    let Ok(spec) = fill(&mut draft).and_then(|()| draft.finish()) else { return false };
+    let Ok(spec) = fill(&mut builder).and_then(|()| builder.finish()) else { return false };
     assert_eq!(
         serde_json::from_slice::<JobSpec>(&serde_json::to_vec(&spec).unwrap()).unwrap(),
         spec
@@ -144,7 +154,7 @@ fn job_files() {
                  ps: {replicas: 1, cpus: 0.5, memory: 8G, command: python ps.py, auxiliary: true}\n  worker:\n    replicas: 2-4\n    gpus: 1\n    gpu_memory: 16G\n    \
                  hosts: gpu[01-02]\n    command: |\n      echo a\n      echo 'b'\n";
     let array = r#"{"array": "0-49:2%8", "gpus": 0.25, "command": "true", "speculate": true, "inputs": [{"url": "https://example.org/a.tgz", "to": "data"}], "signal": "USR1"}"#;
-    fuzz(&[flat, roles, array], |input| as_job(|draft| job_file::read(input, draft)));
+    fuzz(&[flat, roles, array], |input| as_job(|builder| job_file::read(input, builder)));
 }
 
 #[test]
@@ -154,7 +164,9 @@ fn sbatch_scripts() {
     let array = "#!/bin/sh\n#SBATCH --array=0-15:4,20%2\n#SBATCH -n 8 --gpus-per-task=1 --mem-per-cpu=4000 --time=90\n#SBATCH --dependency=afterok:1:2,singleton -o %A_%3a\ntrue\n";
     let gpus = "#!/bin/sh\n#SBATCH -G 16 --cpus-per-gpu=3 --mem-per-gpu=10G -N2 --exclusive -x gpu[3-4] -D /work/b\ntrue\n";
     fuzz(&[nodes, array, gpus], |input| {
-        as_job(|draft| slurm::read("a.sbatch", &String::from_utf8_lossy(input), draft).map(drop))
+        as_job(|builder| {
+            sbatch::read("a.sbatch", &String::from_utf8_lossy(input), builder).map(drop)
+        })
     });
 }
 
@@ -182,8 +194,8 @@ fn units_times_and_arrays() {
         "/a:/b:ro",
     ];
     fuzz(&seeds, |input| {
-        let (text, now) =
-            (&String::from_utf8_lossy(input)[..], Timestamp::from_millis(1_900_000_000_000));
+        let text = &String::from_utf8_lossy(input)[..];
+        let now = Timestamp::from_millis(1_900_000_000_000);
         let times = [Timestamp::typed, Timestamp::typed_past]
             .map(|read| read(text, now, &TimeZone::UTC).map(|time| time.to_string()).is_ok());
         if let Ok(array) = text.parse::<Array>() {
@@ -192,12 +204,12 @@ fn units_times_and_arrays() {
         }
         let units = [
             reads_back::<Bytes>(text),
-            reads_back::<Span>(text),
+            reads_back::<Seconds>(text),
             reads_back::<Cpus>(text),
             reads_back::<Array>(text),
         ];
         let others = [
-            draft::gpus(text).is_ok(),
+            builder::gpus(text).is_ok(),
             text.parse::<Port>().is_ok(),
             text.parse::<Mount>().is_ok(),
         ];

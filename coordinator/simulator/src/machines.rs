@@ -1,12 +1,14 @@
 //! The cluster that a trace runs on: what the trace says, changed by what the user says.
 
 use remuda_common::{
-    ids::NodeName,
-    inventory::{Gpu, Inventory},
-    limits,
-    mistake::Mistake,
-    text::counted,
-    units::{Bytes, Cpus},
+    base::{
+        error::UserError,
+        ids::NodeName,
+        limits,
+        text::counted,
+        units::{Bytes, Cpus},
+    },
+    node::inventory::{Gpu, Inventory},
 };
 
 use crate::{
@@ -15,8 +17,8 @@ use crate::{
     trace::{Machine, Pool, Skipped},
 };
 
-const MOST_NODES: usize = 100_000;
-const MOST_GPUS_PER_NODE: u64 = 64;
+const MAX_NODES: usize = 100_000;
+const MAX_GPUS_PER_NODE: u64 = 64;
 const USUAL_GPUS: u64 = 8;
 
 pub enum Nodes {
@@ -39,7 +41,7 @@ pub struct Sizing {
 
 pub(crate) fn inventory(cpus: Cpus, memory: Bytes, gpus: u64, model: &str) -> Inventory {
     let model = Some(model.to_owned()).filter(|model| !model.is_empty());
-    let gpus = (0..gpus.min(MOST_GPUS_PER_NODE) as u32).filter_map(|index| {
+    let gpus = (0..gpus.min(MAX_GPUS_PER_NODE) as u32).filter_map(|index| {
         Some(Gpu::new(format!("g{index}").parse().ok()?, index, model.clone(), None))
     });
     Inventory { cpus, memory, gpus: gpus.collect(), ..Inventory::default() }
@@ -54,10 +56,10 @@ pub(crate) fn copies(
     prefix: &str,
     count: usize,
     inventory: &Inventory,
-) -> Result<Vec<Machine>, Mistake> {
-    if count > MOST_NODES {
-        return Err(Mistake::new(format!(
-            "{count} nodes are more than the {MOST_NODES} that can be simulated"
+) -> Result<Vec<Machine>, UserError> {
+    if count > MAX_NODES {
+        return Err(UserError::new(format!(
+            "{count} nodes are more than the {MAX_NODES} that can be simulated"
         )));
     }
     (1..=count)
@@ -67,18 +69,19 @@ pub(crate) fn copies(
 
 fn not_a_total(row: &Row<'_>, name_column: &str) -> Result<(), Unusable> {
     let name = row.text(name_column).trim_end_matches(':').to_lowercase();
-    match ["total", "totals", "grand total", "sum"].contains(&name.as_str()) {
-        true => unusable("it is a row of totals"),
-        false => Ok(()),
+    if ["total", "totals", "grand total", "sum"].contains(&name.as_str()) {
+        unusable("it is a row of totals")
+    } else {
+        Ok(())
     }
 }
 
 pub(crate) fn read_node_list(
     source: &Source,
     skipped: &mut Skipped,
-) -> Result<Vec<Machine>, Mistake> {
+) -> Result<Vec<Machine>, UserError> {
     let table = Table::find(source, &["cpu_milli", "gpu"]).ok_or_else(|| {
-        Mistake::new(format!("{} is not a list of nodes", source.name))
+        UserError::new(format!("{} is not a list of nodes", source.name))
             .hint("it needs the columns cpu_milli, memory_mib and gpu, and may have sn and model")
     })?;
     table.require(&["cpu_milli", "memory_mib", "gpu"])?;
@@ -88,11 +91,12 @@ pub(crate) fn read_node_list(
         if table.has("sn") && row.text("sn").is_empty() {
             return unusable("the node has no name");
         }
-        let (cpus, memory, gpus) =
-            (Cpus(row.count("cpu_milli")?), row.count("memory_mib")?, row.count("gpu")?);
-        if gpus > MOST_GPUS_PER_NODE
+        let cpus = Cpus(row.count("cpu_milli")?);
+        let memory = row.count("memory_mib")?;
+        let gpus = row.count("gpu")?;
+        if gpus > MAX_GPUS_PER_NODE
             || Bytes::mib(memory) > limits::MEMORY
-            || names.len() >= MOST_NODES
+            || names.len() >= MAX_NODES
         {
             return unusable("the node is too large, or one too many");
         }
@@ -129,16 +133,16 @@ impl Sizing {
         own: Vec<Machine>,
         usual: &Inventory,
         skipped: &mut Skipped,
-    ) -> Result<Vec<Pool>, Mistake> {
-        if self.gpus_per_node > Some(MOST_GPUS_PER_NODE) {
-            return Err(Mistake::new(format!(
-                "a simulated node has at most {MOST_GPUS_PER_NODE} GPUs"
+    ) -> Result<Vec<Pool>, UserError> {
+        if self.gpus_per_node > Some(MAX_GPUS_PER_NODE) {
+            return Err(UserError::new(format!(
+                "a simulated node has at most {MAX_GPUS_PER_NODE} GPUs"
             )));
         }
         let whole = |machines| vec![Pool { queue: None, machines }];
         let mut pools = match &self.nodes {
             None if own.is_empty() => {
-                return Err(Mistake::new("this trace does not say how large its cluster is")
+                return Err(UserError::new("this trace does not say how large its cluster is")
                     .hint("give `--nodes N`, or `--nodes FILE` with a list of them"));
             }
             None => whole(own),
@@ -155,7 +159,8 @@ impl Sizing {
                 let like = node.gpus.first().cloned();
                 node.gpus = gpu_box(count).gpus;
                 for (gpu, like) in node.gpus.iter_mut().zip(like.iter().cycle()) {
-                    (gpu.model, gpu.memory) = (like.model.clone(), like.memory);
+                    gpu.model = like.model.clone();
+                    gpu.memory = like.memory;
                 }
             }
         }
@@ -163,7 +168,7 @@ impl Sizing {
             [pool] => self.add_and_remove(&mut pool.machines)?,
             _ if self.add_nodes == 0 && self.remove_nodes.is_empty() => {}
             _ => {
-                return Err(Mistake::new(
+                return Err(UserError::new(
                     "nodes cannot be added to or removed from a split cluster",
                 )
                 .hint("edit its list"));
@@ -172,7 +177,7 @@ impl Sizing {
         Ok(pools)
     }
 
-    fn add_and_remove(&self, machines: &mut Vec<Machine>) -> Result<(), Mistake> {
+    fn add_and_remove(&self, machines: &mut Vec<Machine>) -> Result<(), UserError> {
         if let Some(unknown) = self
             .like
             .iter()
@@ -180,7 +185,7 @@ impl Sizing {
             .find(|name| machines.iter().all(|m| m.0 != **name))
         {
             let first = machines.first().map(|(name, _)| name.to_string()).unwrap_or_default();
-            return Err(Mistake::new(format!("there is no node {unknown}")).hint(format!(
+            return Err(UserError::new(format!("there is no node {unknown}")).hint(format!(
                 "this cluster has {}, such as {first}",
                 counted(machines.len(), "node")
             )));
@@ -200,20 +205,22 @@ fn virtual_clusters(
     table: &Table<'_>,
     usual: &Inventory,
     skipped: &mut Skipped,
-) -> Result<Vec<Pool>, Mistake> {
+) -> Result<Vec<Pool>, UserError> {
     let sizes = table.read(skipped, |row| {
         not_a_total(row, "vc")?;
         let nodes = row.count("nodes")?;
         if table.has("gpus") && row.count("gpus")? != nodes * usual.gpus.len() as u64 {
             let fault = format!("its GPUs are not {} for each node", usual.gpus.len());
-            return Err(Unusable::File(Mistake::new(fault).hint("give `--gpus-per-node`")));
+            return Err(Unusable::File(UserError::new(fault).hint("give `--gpus-per-node`")));
         }
         Ok((row.text("vc").to_owned(), nodes as usize))
     })?;
     let mut totals = std::collections::BTreeMap::<String, usize>::new();
-    sizes.into_iter().for_each(|(queue, nodes)| *totals.entry(queue).or_default() += nodes);
-    if totals.values().sum::<usize>() > MOST_NODES {
-        return Err(Mistake::new(format!("the list has more than {MOST_NODES} nodes")));
+    for (queue, nodes) in sizes {
+        *totals.entry(queue).or_default() += nodes;
+    }
+    if totals.values().sum::<usize>() > MAX_NODES {
+        return Err(UserError::new(format!("the list has more than {MAX_NODES} nodes")));
     }
     totals
         .into_iter()

@@ -91,27 +91,30 @@ impl Replay {
     }
 
     pub fn metrics(&self, trace: &Trace) -> Metrics {
-        let (mut waits, mut completion_s, mut slowdown) = (Waits::default(), 0.0, 0.0);
-        let (mut by_queue, mut by_user) =
-            (BTreeMap::<String, Waits>::new(), BTreeMap::<String, Waits>::new());
+        let mut waits = Waits::default();
+        let mut completion_s = 0.0;
+        let mut slowdown = 0.0;
+        let mut by_queue = BTreeMap::<String, Waits>::new();
+        let mut by_user = BTreeMap::<String, Waits>::new();
         for (job, outcome) in self.each_job(trace) {
-            let (wait_s, run_s) = (
-                seconds(outcome.start_ms - job.submit_ms + outcome.requeued_ms),
-                seconds(outcome.end_ms - outcome.start_ms - outcome.requeued_ms),
-            );
+            let wait_s = seconds(outcome.start_ms - job.submit_ms + outcome.requeued_ms);
+            let run_s = seconds(outcome.end_ms - outcome.start_ms - outcome.requeued_ms);
             waits.add(wait_s);
             by_queue.entry(job.queue.clone()).or_default().add(wait_s);
             by_user.entry(job.user.clone()).or_default().add(wait_s);
             completion_s += wait_s + run_s;
             slowdown += ((wait_s + run_s) / run_s.max(SHORTEST_RUN_S)).max(1.0);
         }
-        let (count, (first, last)) = (waits.jobs.max(1) as f64, self.period(trace));
+        let count = waits.jobs.max(1) as f64;
+        let (first, last) = self.period(trace);
         let busy_ms: f64 = self
             .usage(trace)
             .map(|(held, part)| (held.until_ms - held.from_ms) as f64 * part)
             .sum();
         let mut of_tasks = Waits::default();
-        self.holdings.iter().for_each(|held| of_tasks.add(seconds(held.waited_ms)));
+        for held in &self.holdings {
+            of_tasks.add(seconds(held.waited_ms));
+        }
         let in_time =
             self.each_job(trace).filter(|(job, outcome)| Some(outcome.end_ms) <= job.deadline_ms);
         Metrics {

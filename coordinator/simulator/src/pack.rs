@@ -6,12 +6,9 @@ use std::{num::NonZero, thread};
 use rand::{RngExt, SeedableRng, seq::SliceRandom};
 use rand_pcg::Pcg64;
 use remuda_common::{
-    api::JobState,
-    ids::UserName,
-    mistake::Mistake,
+    base::{error::UserError, ids::UserName, time::Timestamp},
+    job::{spec::JobSpec, state::JobState},
     policy::{Placement, Policy},
-    spec::JobSpec,
-    time::Timestamp,
 };
 use remuda_scheduler::Input;
 use serde::Serialize;
@@ -22,7 +19,7 @@ use crate::{
     readers::alibaba::{POD_COLUMNS, pod},
     replay::{accepted, scheduler_of},
     table::{Table, unusable},
-    trace::{MOST_ROWS, Machine, Part},
+    trace::{MAX_ROWS, Machine, Part},
 };
 
 const FIRST_SEED: u64 = 42;
@@ -55,12 +52,12 @@ fn gpus(pod: &JobSpec) -> u64 {
 }
 
 impl Packing {
-    pub fn read(nodes: &Source, pods: &Source) -> Result<Self, Mistake> {
+    pub fn read(nodes: &Source, pods: &Source) -> Result<Self, UserError> {
         let mut skipped = Skipped::default();
         let mut machines = read_node_list(nodes, &mut skipped)?;
         machines.sort_by(|a, b| a.0.cmp(&b.0));
         let table = Table::find(pods, &["num_gpu"]).ok_or_else(|| {
-            Mistake::new(format!("{} is not a list of pods", pods.name))
+            UserError::new(format!("{} is not a list of pods", pods.name))
                 .hint(format!("it needs the columns {}", POD_COLUMNS.join(", ")))
         })?;
         table.require(&POD_COLUMNS)?;
@@ -73,8 +70,8 @@ impl Packing {
         let pods: Vec<JobSpec> = named.into_iter().map(|(_, pod)| pod).collect();
         let capacity = machines.iter().map(|(_, node)| node.gpus.len() as u64 * 1000).sum();
         let packing = Self { machines, pods, capacity, skipped };
-        if capacity == 0 || packing.pods_per_seed() > MOST_ROWS as u64 {
-            return Err(Mistake::new(
+        if capacity == 0 || packing.pods_per_seed() > MAX_ROWS as u64 {
+            return Err(UserError::new(
                 "the nodes have no GPUs, or the pods ask for too few ever to fill them",
             ));
         }
@@ -97,7 +94,7 @@ impl Packing {
         placement: Placement,
         seeds: u32,
         tick: Tick<'_>,
-    ) -> Result<PackingResult, Mistake> {
+    ) -> Result<PackingResult, UserError> {
         let user: UserName = "user".parse()?;
         let seeds: Vec<u64> = (FIRST_SEED..).take(seeds.max(1) as usize).collect();
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
@@ -107,13 +104,13 @@ impl Packing {
             for (seeds, results) in seeds.chunks(each).zip(by_seed.chunks_mut(each)) {
                 let user = &user;
                 scope.spawn(move || {
-                    results.iter_mut().zip(seeds).for_each(|(result, seed)| {
+                    for (result, seed) in results.iter_mut().zip(seeds) {
                         *result = self.once(placement, *seed, user, tick)
-                    });
+                    }
                 });
             }
         });
-        let by_seed = by_seed.into_iter().collect::<Result<Vec<_>, Mistake>>()?;
+        let by_seed = by_seed.into_iter().collect::<Result<Vec<_>, UserError>>()?;
         let mean = |load: usize| {
             by_seed.iter().map(|figures| figures[load]).sum::<f64>() / by_seed.len() as f64
         };
@@ -156,8 +153,9 @@ impl Packing {
         seed: u64,
         user: &UserName,
         tick: Tick<'_>,
-    ) -> Result<[f64; 2], Mistake> {
-        let (mut random, now) = (Pcg64::seed_from_u64(seed), Timestamp::from_millis(0));
+    ) -> Result<[f64; 2], UserError> {
+        let mut random = Pcg64::seed_from_u64(seed);
+        let now = Timestamp::from_millis(0);
         let pods = self.arrivals(&mut random);
         let mut machines = self.machines.clone();
         machines.shuffle(&mut random);
@@ -167,7 +165,8 @@ impl Packing {
             scheduler.foretell(&self.pods);
         }
         let percent = |amount: u64| amount as f64 * 100.0 / self.capacity as f64;
-        let (mut asked, mut allocated) = (0, 0);
+        let mut asked = 0;
+        let mut allocated = 0;
         // For each load, the allocations while the load rounds to it, and else the last before that.
         let mut readings: [(Vec<f64>, f64); 2] = Default::default();
         for pod in pods {

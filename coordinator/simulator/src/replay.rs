@@ -7,14 +7,18 @@ use std::{
 };
 
 use remuda_common::{
-    control::{Ended, Observed},
-    ending::Exit,
-    ids::{AttemptId, ClassName, JobId, UserName},
-    mistake::Mistake,
+    base::{
+        error::UserError,
+        ids::{AttemptId, ClassName, JobId, UserName},
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::{
+        ending::Exit,
+        spec::{Accepted, Identity, JobSpec},
+    },
     policy::{Lines, Policy},
-    spec::{Accepted, Identity, JobSpec},
-    time::Timestamp,
-    units::Span,
+    protocol::agent::{Ended, Observed},
 };
 use remuda_scheduler::{Entrance, Event, Grant, Input, Scheduler, Settings, State, Stop};
 
@@ -59,11 +63,12 @@ pub struct Replay {
 }
 
 /// Its nodes never fall silent.
-pub(crate) fn scheduler_of(machines: &[Machine], policy: &Policy) -> Result<Scheduler, Mistake> {
+pub(crate) fn scheduler_of(machines: &[Machine], policy: &Policy) -> Result<Scheduler, UserError> {
     if policy.paused {
-        return Err(Mistake::new("the policy has `paused = true`, so nothing would start"));
+        return Err(UserError::new("the policy has `paused = true`, so nothing would start"));
     }
-    let (now, never) = (Timestamp::from_millis(0), Span(u64::MAX));
+    let now = Timestamp::from_millis(0);
+    let never = Seconds(u64::MAX);
     let settings = Settings {
         suspect_after: never,
         lost_after: never,
@@ -99,7 +104,7 @@ pub(crate) fn accepted(user: UserName, spec: JobSpec) -> Accepted {
     Accepted::new(user, spec)
 }
 
-pub fn replay(trace: &Trace, trial: &Trial, tick: Tick<'_>) -> Result<Replay, Mistake> {
+pub fn replay(trace: &Trace, trial: &Trial, tick: Tick<'_>) -> Result<Replay, UserError> {
     let mut result = Replay::default();
     let mut of_pools: Vec<Vec<usize>> = vec![Vec::new(); trace.pools.len()];
     let pools: BTreeMap<_, usize> =
@@ -172,8 +177,9 @@ struct Run<'a> {
 
 impl Run<'_> {
     /// At each moment jobs end, then jobs arrive, and then the scheduler decides.
-    fn play(mut self, positions: &[usize]) -> Result<(), Mistake> {
-        let (jobs, mut arrivals) = (self.jobs, positions.iter().copied().peekable());
+    fn play(mut self, positions: &[usize]) -> Result<(), UserError> {
+        let jobs = self.jobs;
+        let mut arrivals = positions.iter().copied().peekable();
         let mut wake_ms = None;
         loop {
             let next = [
@@ -208,20 +214,20 @@ impl Run<'_> {
             self.scheduler.forget_finished(u64::MAX);
             wake_ms = self.scheduler.next_deadline(now).map(Timestamp::millis);
         }
-        self.active.values().for_each(|_| {
+        for _ in self.active.values() {
             self.result
                 .refuse("it could not be started even on the idle cluster, as the policy stands")
-        });
+        }
         Ok(())
     }
 
-    fn arrive(&mut self, now: Timestamp, job: usize) -> Result<(), Mistake> {
+    fn arrive(&mut self, now: Timestamp, job: usize) -> Result<(), UserError> {
         let admitted = (0..self.jobs[job].parts.len()).try_for_each(|part| {
             let accepted = self.accepted(job, part)?;
             self.scheduler.admit(&accepted.spec, false)
         });
-        if let Err(mistake) = admitted {
-            self.result.refuse(&mistake.message);
+        if let Err(error) = admitted {
+            self.result.refuse(&error.message);
             (self.tick)();
             return Ok(());
         }
@@ -233,7 +239,7 @@ impl Run<'_> {
         self.move_on(now, job)
     }
 
-    fn submit_stage(&mut self, now: Timestamp, job: usize, late: bool) -> Result<(), Mistake> {
+    fn submit_stage(&mut self, now: Timestamp, job: usize, late: bool) -> Result<(), UserError> {
         let parts = &self.jobs[job].parts;
         (0..parts.len())
             .filter(|&part| parts[part].is_late == late)
@@ -241,9 +247,9 @@ impl Run<'_> {
     }
 
     /// A job is of the class that has its queue's name, if there is one.
-    fn accepted(&mut self, job: usize, part: usize) -> Result<Accepted, Mistake> {
-        let (TraceJob { user, queue, deadline_ms, parts, .. }, policy) =
-            (&self.jobs[job], &self.trial.policy);
+    fn accepted(&mut self, job: usize, part: usize) -> Result<Accepted, UserError> {
+        let TraceJob { user, queue, deadline_ms, parts, .. } = &self.jobs[job];
+        let policy = &self.trial.policy;
         let name = user.parse().or_else(|_| format!("_{}", self.users.len()).parse())?;
         let is_named = |class: &&ClassName| class.as_str().eq_ignore_ascii_case(queue);
         let mut spec = JobSpec {
@@ -265,9 +271,9 @@ impl Run<'_> {
         self.scheduler.apply_terms(&mut accepted).map(|()| accepted)
     }
 
-    fn submit(&mut self, now: Timestamp, job: usize, part: usize) -> Result<(), Mistake> {
-        let (accepted, run) =
-            (self.accepted(job, part)?, Duration::from_millis(self.jobs[job].parts[part].run_ms));
+    fn submit(&mut self, now: Timestamp, job: usize, part: usize) -> Result<(), UserError> {
+        let accepted = self.accepted(job, part)?;
+        let run = Duration::from_millis(self.jobs[job].parts[part].run_ms);
         let known = self.trial.knows_run_times.then(|| run.into());
         let entrance = Entrance { wait_for_nodes: true, known_run: known, ..Entrance::default() };
         let id = self.scheduler.submit_with(now, accepted, entrance)?;
@@ -283,7 +289,7 @@ impl Run<'_> {
     fn report(&mut self, now: Timestamp, id: JobId, task: Option<u32>, observed: &Observed) {
         let attempts = self.scheduler.state().attempts_of(id, task);
         for (node, attempt) in
-            Vec::from_iter(attempts.map(|attempt| (attempt.grant.node.clone(), attempt.id)))
+            attempts.map(|attempt| (attempt.grant.node.clone(), attempt.id)).collect::<Vec<_>>()
         {
             self.scheduler
                 .handle(now, Input::Report { node, attempts: vec![(attempt, observed.clone())] });
@@ -342,11 +348,18 @@ impl Run<'_> {
         self.result.preemptions += 1;
     }
 
-    fn end(&mut self, now: Timestamp, first: AttemptId, is_preempted: bool) -> Result<(), Mistake> {
+    fn end(
+        &mut self,
+        now: Timestamp,
+        first: AttemptId,
+        is_preempted: bool,
+    ) -> Result<(), UserError> {
         let Some((record, attempt)) = self.scheduler.state().live_attempt(first) else {
             return Ok(());
         };
-        let (id, task, accepted) = (first.job, attempt.unit(), record.accepted.clone());
+        let id = first.job;
+        let task = attempt.unit();
+        let accepted = record.accepted.clone();
         let exit = if is_preempted { Exit::Interrupted { code: None } } else { Exit::SUCCESS };
         self.report(now, id, task, &Observed::Ended(Ended::without_running(exit)));
         if is_preempted {
@@ -369,7 +382,7 @@ impl Run<'_> {
     }
 
     /// Once nothing of a job is left with the scheduler, its next stage begins, or it has ended.
-    fn move_on(&mut self, now: Timestamp, job: usize) -> Result<(), Mistake> {
+    fn move_on(&mut self, now: Timestamp, job: usize) -> Result<(), UserError> {
         let Some(active) = self.active.get_mut(&job).filter(|active| active.unfinished == 0) else {
             return Ok(());
         };
@@ -377,7 +390,8 @@ impl Run<'_> {
             self.submit_stage(now, job, true)?;
             return self.move_on(now, job);
         }
-        let (start_ms, requeued_ms) = (active.start_ms.unwrap_or(now.millis()), active.requeued_ms);
+        let start_ms = active.start_ms.unwrap_or(now.millis());
+        let requeued_ms = active.requeued_ms;
         self.active.remove(&job);
         self.result.outcomes.push(Outcome { job, start_ms, end_ms: now.millis(), requeued_ms });
         (self.tick)();

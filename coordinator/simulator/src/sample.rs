@@ -8,7 +8,7 @@ use rand::{
 };
 use rand_distr::StandardNormal;
 use rand_pcg::Pcg64;
-use remuda_common::mistake::{Mistake, quoted};
+use remuda_common::base::error::{UserError, quoted};
 use serde_json::{Map, Value};
 
 /// A JSON object, with where it is in the file. Keys that nobody asks for are reported.
@@ -30,18 +30,18 @@ impl<'a> Object<'a> {
         path: String,
         value: &'a Value,
         unread: &'a RefCell<BTreeSet<String>>,
-    ) -> Result<Self, Mistake> {
+    ) -> Result<Self, UserError> {
         let fields = value
             .as_object()
-            .ok_or_else(|| Mistake::new("expected an object").at(path.trim_end_matches('.')))?;
+            .ok_or_else(|| UserError::new("expected an object").at(path.trim_end_matches('.')))?;
         unread.borrow_mut().extend(
             fields.keys().filter(|key| *key != "description").map(|key| format!("{path}{key}")),
         );
         Ok(Self { path, fields, unread })
     }
 
-    pub fn fault(&self, key: &str, what: &str) -> Mistake {
-        Mistake::new(what).at(format!("{}{key}", self.path).trim_end_matches('.'))
+    pub fn fault(&self, key: &str, what: &str) -> UserError {
+        UserError::new(what).at(format!("{}{key}", self.path).trim_end_matches('.'))
     }
 
     pub fn get(&self, key: &str) -> Option<&'a Value> {
@@ -51,7 +51,7 @@ impl<'a> Object<'a> {
     }
 
     /// A missing one is 0, as in Hadoop.
-    pub fn number(&self, key: &str) -> Result<f64, Mistake> {
+    pub fn number(&self, key: &str) -> Result<f64, UserError> {
         let number = self.get(key).map_or(Some(0.0), as_number).filter(|number| *number >= 0.0);
         number.ok_or_else(|| self.fault(key, "expected a number, zero or more"))
     }
@@ -62,25 +62,25 @@ impl<'a> Object<'a> {
         })
     }
 
-    fn list(&self, key: &str) -> Result<&'a [Value], Mistake> {
+    fn list(&self, key: &str) -> Result<&'a [Value], UserError> {
         let list = self.get(key).and_then(Value::as_array).filter(|list| !list.is_empty());
         list.map(Vec::as_slice)
             .ok_or_else(|| self.fault(key, "expected a list with something in it"))
     }
 
-    pub fn objects(&self, key: &str) -> Result<Vec<Self>, Mistake> {
+    pub fn objects(&self, key: &str) -> Result<Vec<Self>, UserError> {
         let items = self.list(key)?.iter().enumerate();
         items
             .map(|(at, item)| Self::new(format!("{}{key}[{at}].", self.path), item, self.unread))
             .collect()
     }
 
-    fn numbers(&self, key: &str) -> Result<Vec<f64>, Mistake> {
+    fn numbers(&self, key: &str) -> Result<Vec<f64>, UserError> {
         let numbers: Option<Vec<f64>> = self.list(key)?.iter().map(as_number).collect();
         numbers.ok_or_else(|| self.fault(key, "expected a list of numbers"))
     }
 
-    pub fn sample(&self, key: &str) -> Result<Sample, Mistake> {
+    pub fn sample(&self, key: &str) -> Result<Sample, UserError> {
         let value = self
             .get(key)
             .ok_or_else(|| self.fault(key, "is missing").hint(r#"write `{"val": 1}`"#))?;
@@ -91,20 +91,21 @@ impl<'a> Object<'a> {
     }
 
     /// From the older form's `NAME_avg` and `NAME_stddev`.
-    pub fn pair(&self, name: &str) -> Result<Sample, Mistake> {
+    pub fn pair(&self, name: &str) -> Result<Sample, UserError> {
         Ok(Sample::log_normal(
             self.number(&format!("{name}_avg"))?,
             self.number(&format!("{name}_stddev"))?,
         ))
     }
 
-    fn as_sample(&self) -> Result<Sample, Mistake> {
+    fn as_sample(&self) -> Result<Sample, UserError> {
         let [val, std, dist, discrete, weights] =
             ["val", "std", "dist", "discrete", "weights"].map(|key| self.get(key).is_some());
         match (val, std, dist, discrete, weights) {
             (true, false, false, false, false) => Ok(Sample::Constant(self.number("val")?)),
             (true, true, _, false, false) => {
-                let (mean, deviation) = (self.number("val")?, self.number("std")?);
+                let mean = self.number("val")?;
+                let deviation = self.number("std")?;
                 match self.text("dist", "LOGNORM").to_uppercase().as_str() {
                     "LOGNORM" => Ok(Sample::log_normal(mean, deviation)),
                     "NORM" => Ok(Sample::Normal { mean, deviation: or_a_sixth(deviation, mean) }),
@@ -140,7 +141,7 @@ pub(crate) struct Weighted<T> {
 }
 
 impl<T> Weighted<T> {
-    pub fn new(parent: &Object<'_>, key: &str, pairs: Vec<(T, f64)>) -> Result<Self, Mistake> {
+    pub fn new(parent: &Object<'_>, key: &str, pairs: Vec<(T, f64)>) -> Result<Self, UserError> {
         let (items, weights): (Vec<T>, Vec<f64>) = pairs.into_iter().unzip();
         let index = WeightedIndex::new(weights)
             .map_err(|_| parent.fault(key, "needs a weight above zero, and none below"))?;

@@ -5,10 +5,12 @@ use std::{cell::RefCell, collections::BTreeSet};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 use remuda_common::{
-    inventory::RACK,
-    mistake::{Mistake, excerpt, quoted},
-    spec::RoleSpec,
-    units::{Bytes, Cpus, Gpus},
+    base::{
+        error::{UserError, excerpt, quoted},
+        units::{Bytes, Cpus, Gpus},
+    },
+    job::spec::RoleSpec,
+    node::inventory::RACK,
 };
 use serde::Serialize;
 
@@ -16,14 +18,14 @@ use crate::{
     Sizing, Skipped, Source, Trace,
     machines::{copies, inventory},
     sample::{Object, Sample, Weighted},
-    trace::{MOST_ROWS, Part, TraceJob},
+    trace::{MAX_ROWS, Part, TraceJob},
 };
 
-const LARGEST_FILE: Bytes = Bytes::mib(1);
+const MAX_FILE: Bytes = Bytes::mib(1);
 const DEEPEST: usize = 64;
 /// The size of a node in Hadoop's simulator.
 const NODE: (Cpus, Bytes) = (Cpus::whole(10), Bytes::mib(10_240));
-const LEAST_MEMORY_MB: u64 = 1024;
+const MIN_MEMORY_MB: u64 = 1024;
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Workload {
@@ -92,7 +94,7 @@ struct Queue {
     arrivals: Weighted<(u64, u64)>,
 }
 
-fn one_of(object: &Object<'_>, key: &str, words: [&str; 2]) -> Result<String, Mistake> {
+fn one_of(object: &Object<'_>, key: &str, words: [&str; 2]) -> Result<String, UserError> {
     let text = object.text(key, words[0]);
     let word = words.iter().find(|word| word.eq_ignore_ascii_case(&text)).map(ToString::to_string);
     word.ok_or_else(|| {
@@ -105,13 +107,13 @@ fn template(
     kind: String,
     priority: u64,
     execution_key: &str,
-) -> Result<Task, Mistake> {
+) -> Result<Task, UserError> {
     let execution_type = one_of(object, execution_key, ["GUARANTEED", "OPPORTUNISTIC"])?;
     Ok(Task { kind, priority, execution_type, time_ms: 0, memory_mb: 0, vcores: 0, gpus: Gpus(0) })
 }
 
 impl TaskKind {
-    fn listed(task: &Object<'_>) -> Result<Self, Mistake> {
+    fn listed(task: &Object<'_>) -> Result<Self, UserError> {
         Ok(Self {
             template: template(
                 task,
@@ -127,7 +129,7 @@ impl TaskKind {
         })
     }
 
-    fn legacy(class: &Object<'_>, kind: &str, priority: u64) -> Result<Self, Mistake> {
+    fn legacy(class: &Object<'_>, kind: &str, priority: u64) -> Result<Self, UserError> {
         Ok(Self {
             template: template(
                 class,
@@ -147,7 +149,7 @@ impl TaskKind {
     fn draw(&self, random: &mut Pcg64, most: usize) -> Option<Vec<Task>> {
         let count =
             usize::try_from(self.count.draw_whole(random)).ok().filter(|count| *count <= most)?;
-        let memory_mb = self.memory.draw_whole(random).max(LEAST_MEMORY_MB);
+        let memory_mb = self.memory.draw_whole(random).max(MIN_MEMORY_MB);
         let vcores = self.vcores.draw_whole(random).max(1);
         let gpus = self.gpus.draw(random);
         let gpus = Gpus::from_count(if gpus > 1.0 { gpus.round() } else { gpus });
@@ -163,7 +165,7 @@ impl TaskKind {
 }
 
 impl Class {
-    fn read(class: &Object<'_>) -> Result<Self, Mistake> {
+    fn read(class: &Object<'_>) -> Result<Self, UserError> {
         let (duration, reservation, deadline_factor, tasks) = match class.get("tasks") {
             Some(_) => (
                 class.sample("duration")?,
@@ -181,18 +183,16 @@ impl Class {
                 vec![TaskKind::legacy(class, "map", 20)?, TaskKind::legacy(class, "reduce", 10)?],
             ),
         };
-        let (name, user) =
-            (excerpt(&class.text("class_name", "class"), 100), class.text("user_name", "user"));
-        let (kind, params) = (
-            one_of(class, "type", ["mapreduce", "stream"])?,
-            class.get("params").cloned().unwrap_or_default(),
-        );
+        let name = excerpt(&class.text("class_name", "class"), 100);
+        let user = class.text("user_name", "user");
+        let kind = one_of(class, "type", ["mapreduce", "stream"])?;
+        let params = class.get("params").cloned().unwrap_or_default();
         Ok(Self { name, user, kind, params, duration, reservation, deadline_factor, tasks })
     }
 }
 
 impl Queue {
-    fn read(workload: &Object<'_>) -> Result<Self, Mistake> {
+    fn read(workload: &Object<'_>) -> Result<Self, UserError> {
         let classes = workload.objects("job_classes")?;
         let classes =
             classes.iter().map(|class| Ok((Class::read(class)?, class.number("class_weight")?)));
@@ -200,7 +200,7 @@ impl Queue {
         let buckets = buckets
             .iter()
             .map(|bucket| Ok((bucket.number("time")?.min(1e12) as u64, bucket.number("weight")?)));
-        let mut buckets = buckets.collect::<Result<Vec<_>, Mistake>>()?;
+        let mut buckets = buckets.collect::<Result<Vec<_>, UserError>>()?;
         buckets.sort_by_key(|(time, _)| *time);
         let ends = buckets.iter().skip(1).map(|(time, _)| *time).chain([0]);
         let arrivals = buckets
@@ -212,7 +212,7 @@ impl Queue {
             classes: Weighted::new(
                 workload,
                 "job_classes",
-                classes.collect::<Result<_, Mistake>>()?,
+                classes.collect::<Result<_, UserError>>()?,
             )?,
             arrivals: Weighted::new(workload, "time_distribution", arrivals.collect())?,
         })
@@ -220,8 +220,8 @@ impl Queue {
 
     fn draw(&self, random: &mut Pcg64, most_tasks: usize) -> Option<Job> {
         let &(from, until) = self.arrivals.draw(random);
-        let (submit_ms, class) =
-            (random.random_range(from..until) * 1000, self.classes.draw(random));
+        let submit_ms = random.random_range(from..until) * 1000;
+        let class = self.classes.draw(random);
         let duration_ms = class.duration.draw_whole(random) * 1000;
         let has_deadline = random.random::<f64>() < class.reservation.draw(random);
         let allowed_ms =
@@ -247,34 +247,35 @@ impl Queue {
 }
 
 /// The example in Hadoop's own manual has comments and a trailing comma, so those are allowed.
-fn parse(text: &str) -> Result<serde_json::Value, Mistake> {
+fn parse(text: &str) -> Result<serde_json::Value, UserError> {
     let depths = text.bytes().scan(0usize, |depth, byte| {
         *depth = (*depth + usize::from(b"[{".contains(&byte)))
             .saturating_sub(b"]}".contains(&byte).into());
         Some(*depth)
     });
-    if Bytes::of(text.len()) > LARGEST_FILE || depths.max() > Some(DEEPEST) {
-        return Err(Mistake::new(format!(
-            "a SYNTH file is at most {LARGEST_FILE}, and {DEEPEST} levels deep"
+    if Bytes::of(text.len()) > MAX_FILE || depths.max() > Some(DEEPEST) {
+        return Err(UserError::new(format!(
+            "a SYNTH file is at most {MAX_FILE}, and {DEEPEST} levels deep"
         )));
     }
-    json5::from_str(text).map_err(|error| Mistake::new(format!("not valid JSON: {error}")))
+    json5::from_str(text).map_err(|error| UserError::new(format!("not valid JSON: {error}")))
 }
 
 impl Workload {
     /// The same file and seed give the same jobs, though not the ones that Hadoop would draw.
-    pub fn generate(source: &Source, seed: Option<u64>) -> Result<Self, Mistake> {
-        Self::from_text(&source.text, seed).map_err(|mistake| mistake.at(&source.name))
+    pub fn generate(source: &Source, seed: Option<u64>) -> Result<Self, UserError> {
+        Self::from_text(&source.text, seed).map_err(|error| error.at(&source.name))
     }
 
-    fn from_text(text: &str, seed: Option<u64>) -> Result<Self, Mistake> {
-        let (value, unread) = (parse(text)?, RefCell::new(BTreeSet::new()));
+    fn from_text(text: &str, seed: Option<u64>) -> Result<Self, UserError> {
+        let value = parse(text)?;
+        let unread = RefCell::new(BTreeSet::new());
         let top = Object::new(String::new(), &value, &unread)?;
         let workloads = top.objects("workloads")?;
         let queues = workloads
             .iter()
             .map(|workload| Ok((Queue::read(workload)?, workload.number("workload_weight")?)));
-        let queues = Weighted::new(&top, "workloads", queues.collect::<Result<_, Mistake>>()?)?;
+        let queues = Weighted::new(&top, "workloads", queues.collect::<Result<_, UserError>>()?)?;
         let own_seed =
             top.get("rand_seed").and_then(serde_json::Value::as_i64).map(i64::cast_unsigned);
         let seed = seed
@@ -282,23 +283,25 @@ impl Workload {
             .map_or_else(|| top.number("rand_seed").map(|seed| seed as u64), Ok)?;
 
         let too_many =
-            || Mistake::new(format!("the workload has more than {MOST_ROWS} jobs or tasks"));
+            || UserError::new(format!("the workload has more than {MAX_ROWS} jobs or tasks"));
         let count = Some(top.number("num_jobs")? as usize)
-            .filter(|count| *count <= MOST_ROWS)
+            .filter(|count| *count <= MAX_ROWS)
             .ok_or_else(too_many)?;
         if count == 0 {
             return Err(top.fault("num_jobs", "is missing, or 0"));
         }
-        let (mut random, mut jobs, mut room) = (Pcg64::seed_from_u64(seed), Vec::new(), MOST_ROWS);
+        let mut random = Pcg64::seed_from_u64(seed);
+        let mut jobs = Vec::new();
+        let mut room = MAX_ROWS;
         for _ in 0..count {
             let job = queues.draw(&mut random).draw(&mut random, room).ok_or_else(too_many)?;
             room -= job.tasks.len();
             jobs.push(job);
         }
         jobs.sort_by_key(|job| job.submit_ms);
-        jobs.iter_mut()
-            .zip(0..)
-            .for_each(|(job, number)| job.name = format!("{}_{number:06}", job.class));
+        for (job, number) in jobs.iter_mut().zip(0..) {
+            job.name = format!("{}_{number:06}", job.class);
+        }
         let nodes = top.number("num_nodes")? as u64;
         let racks = (nodes / (top.number("nodes_per_rack")? as u64).max(1)).max(1);
         Ok(Self { nodes, racks, seed, jobs, unknown_keys: unread.take().into_iter().collect() })
@@ -311,11 +314,12 @@ impl Workload {
             .collect()
     }
 
-    pub(crate) fn into_trace(self, sizing: &Sizing) -> Result<Trace, Mistake> {
+    pub(crate) fn into_trace(self, sizing: &Sizing) -> Result<Trace, UserError> {
         let has_gpus = self.jobs.iter().flat_map(|job| &job.tasks).any(|task| task.gpus.0 > 0);
         let usual =
             inventory(NODE.0, NODE.1, if has_gpus { sizing.gpus_per_node() } else { 0 }, "");
-        let (mut skipped, notes) = (Skipped::default(), self.notes());
+        let mut skipped = Skipped::default();
+        let notes = self.notes();
         let mut pools =
             sizing.pools(copies("node", self.nodes as usize, &usual)?, &usual, &mut skipped)?;
         for ((_, node), rack) in
@@ -325,13 +329,15 @@ impl Workload {
         }
         let (empty, jobs): (Vec<Job>, Vec<Job>) =
             self.jobs.into_iter().partition(|job| job.tasks.is_empty());
-        empty.iter().for_each(|_| skipped.add("it drew no tasks", None));
+        for _ in empty.iter() {
+            skipped.add("it drew no tasks", None);
+        }
         let restarts = jobs
             .iter()
             .filter(|job| job.kind == "stream")
             .flat_map(|job| job.tasks.iter().map(|task| job.duration_ms / task.time_ms.max(1)));
-        if restarts.fold(0, u64::saturating_add) > 10 * MOST_ROWS as u64 {
-            return Err(Mistake::new("its stream tasks would restart too often")
+        if restarts.fold(0, u64::saturating_add) > 10 * MAX_ROWS as u64 {
+            return Err(UserError::new("its stream tasks would restart too often")
                 .hint("a task's `time` is in milliseconds"));
         }
         Ok(Trace {
@@ -351,7 +357,8 @@ impl Job {
         let levels: BTreeSet<(bool, u64)> =
             self.tasks.iter().map(|task| (is_late(task), task.priority)).collect();
         let part = |task: &Task| {
-            let (cpus, memory) = (Some(Cpus::whole(task.vcores)), Some(Bytes::mib(task.memory_mb)));
+            let cpus = Some(Cpus::whole(task.vcores));
+            let memory = Some(Bytes::mib(task.memory_mb));
             let role = RoleSpec { gpus: task.gpus, cpus, memory, ..RoleSpec::default() };
             let mut part =
                 Part::new(&format!("{} {}", self.class, task.kind), vec![role], None, task.time_ms);

@@ -5,17 +5,17 @@ use std::{cell::OnceCell, collections::BTreeMap, ops::Range};
 
 use csv::{ReaderBuilder, StringRecord, Trim};
 use jiff::civil::DateTime;
-use remuda_common::mistake::{Mistake, quoted};
+use remuda_common::base::error::{UserError, quoted};
 
 use crate::{
     text::Source,
-    trace::{MOST_ROWS, Skipped},
+    trace::{MAX_ROWS, Skipped},
 };
 
 const HEADER_WITHIN: usize = 50;
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// Above any count, size in megabytes or time in seconds that a trace has.
-const LARGEST_NUMBER: f64 = 1e13;
+const MAX_NUMBER: f64 = 1e13;
 /// The years 1982 to 2091, as the days that a spreadsheet counts in.
 const DAY_NUMBERS: Range<f64> = 30_000.0..70_000.0;
 const MONTHS: [&str; 12] =
@@ -25,7 +25,7 @@ pub(crate) enum Unusable {
     /// Counted under this reason.
     Row(String),
     /// Guessing could misread the whole file.
-    File(Mistake),
+    File(UserError),
 }
 
 pub(crate) fn unusable<T>(reason: &str) -> Result<T, Unusable> {
@@ -88,7 +88,8 @@ impl<'a> Table<'a> {
         for (position, name) in header.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
             columns.entry(plain(name)).and_modify(|at| *at = usize::MAX).or_insert(position);
         }
-        let (name, width) = (source.name.as_str(), header.len());
+        let name = source.name.as_str();
+        let width = header.len();
         Self {
             name,
             body,
@@ -104,16 +105,18 @@ impl<'a> Table<'a> {
         self.columns.contains_key(&plain(column))
     }
 
-    pub fn require(&self, columns: &[&str]) -> Result<(), Mistake> {
+    pub fn require(&self, columns: &[&str]) -> Result<(), UserError> {
         match columns.iter().find(|column| !self.has(column)) {
-            Some(missing) => Err(Mistake::new(format!("{} has no column `{missing}`", self.name))
-                .hint(format!("it needs {}", columns.join(", ")))),
+            Some(missing) => {
+                Err(UserError::new(format!("{} has no column `{missing}`", self.name))
+                    .hint(format!("it needs {}", columns.join(", "))))
+            }
             None => Ok(()),
         }
     }
 
     /// A spreadsheet saves an unformatted date as a count of days, which would pass for seconds.
-    pub fn refuse_day_numbers(&self, column: &str) -> Result<(), Mistake> {
+    pub fn refuse_day_numbers(&self, column: &str) -> Result<(), UserError> {
         let mut has_long_fraction = false;
         let mut rows = records(self.body, self.separator).map(|cells| Row { table: self, cells });
         let all_in_range = rows.all(|row| {
@@ -128,7 +131,7 @@ impl<'a> Table<'a> {
                 "`{column}` in {} could be seconds, or a spreadsheet's day numbers",
                 self.name
             );
-            return Err(Mistake::new(fault)
+            return Err(UserError::new(fault)
                 .hint("format it as 2031-05-17 09:00:00, or as whole seconds, and save it again"));
         }
         Ok(())
@@ -139,11 +142,10 @@ impl<'a> Table<'a> {
         &self,
         skipped: &mut Skipped,
         mut read: impl FnMut(&Row<'_>) -> Result<T, Unusable>,
-    ) -> Result<Vec<T>, Mistake> {
+    ) -> Result<Vec<T>, UserError> {
         if let Some((twice, _)) = self.columns.iter().find(|(_, at)| **at == usize::MAX) {
-            return Err(
-                Mistake::new(format!("{} has two columns `{twice}`", self.name)).hint("remove one")
-            );
+            return Err(UserError::new(format!("{} has two columns `{twice}`", self.name))
+                .hint("remove one"));
         }
         let mut rows = Vec::new();
         for cells in records(self.body, self.separator)
@@ -157,7 +159,7 @@ impl<'a> Table<'a> {
                     .any(|line| line.matches(char::from(self.separator)).count() + 1 >= self.width)
             };
             let row = if cells.iter().any(holds_a_row) {
-                Err(Unusable::File(Mistake::new(
+                Err(Unusable::File(UserError::new(
                     "a quote mark is not closed, and hides the rows after it",
                 )))
             } else if too_long {
@@ -168,11 +170,11 @@ impl<'a> Table<'a> {
             match row {
                 Ok(row) => rows.push(row),
                 Err(Unusable::Row(reason)) => skipped.add(&reason, Some(line)),
-                Err(Unusable::File(mistake)) => {
-                    return Err(mistake.at(format_args!("{}: line {line}", self.name)));
+                Err(Unusable::File(error)) => {
+                    return Err(error.at(format_args!("{}: line {line}", self.name)));
                 }
             }
-            if rows.len() > MOST_ROWS {
+            if rows.len() > MAX_ROWS {
                 return Err(too_many_rows(self.name));
             }
         }
@@ -192,15 +194,19 @@ impl<'a> Table<'a> {
     }
 }
 
-pub(crate) fn too_many_rows(name: &str) -> Mistake {
-    Mistake::new(format!("{name} has more than {MOST_ROWS} rows"))
+pub(crate) fn too_many_rows(name: &str) -> UserError {
+    UserError::new(format!("{name} has more than {MAX_ROWS} rows"))
         .hint("cut it to a shorter period")
 }
 
-pub(crate) fn some_rows<T>(name: &str, rows: Vec<T>, skipped: &Skipped) -> Result<Vec<T>, Mistake> {
+pub(crate) fn some_rows<T>(
+    name: &str,
+    rows: Vec<T>,
+    skipped: &Skipped,
+) -> Result<Vec<T>, UserError> {
     match rows.is_empty() {
-        true if skipped.count() == 0 => Err(Mistake::new(format!("{name} has no rows"))),
-        true => Err(Mistake::new(format!("{name} has no usable row: {skipped}"))),
+        true if skipped.count() == 0 => Err(UserError::new(format!("{name} has no rows"))),
+        true => Err(UserError::new(format!("{name} has no usable row: {skipped}"))),
         false => Ok(rows),
     }
 }
@@ -248,14 +254,14 @@ impl Row<'_> {
             typed.chars().filter(|c| !c.is_whitespace() && !['\'', '’'].contains(c)).collect();
         let doubtful = |why: &str, hint: &str| {
             Err(Unusable::File(
-                Mistake::new(format!("{} in `{column}` {why}", quoted(typed))).hint(hint),
+                UserError::new(format!("{} in `{column}` {why}", quoted(typed))).hint(hint),
             ))
         };
         if let Some((digits, power)) = text.split_once("E+") {
             let is_exact = power.parse().is_ok_and(|power: usize| digits.len() >= power + 2);
             let number = text.replace(',', ".").parse().ok();
             if let Some(number) =
-                number.filter(|number| is_exact && (0.0..LARGEST_NUMBER).contains(number))
+                number.filter(|number| is_exact && (0.0..MAX_NUMBER).contains(number))
             {
                 return Ok(number);
             }
@@ -281,7 +287,7 @@ impl Row<'_> {
             }
         };
         match format!("{}.{fraction}", whole.replace([',', '.'], "")).parse::<f64>() {
-            Ok(number) if (0.0..LARGEST_NUMBER).contains(&number) => Ok(number),
+            Ok(number) if (0.0..MAX_NUMBER).contains(&number) => Ok(number),
             Ok(_) => unusable(&format!("`{column}` is negative or absurd")),
             Err(_) if text.is_empty() => unusable(&format!("`{column}` is empty")),
             Err(_) => unusable(&format!("`{column}` is not a number")),
@@ -315,7 +321,7 @@ impl Row<'_> {
                 let fault =
                     format!("the order of day, month and year in {} is unclear", quoted(text));
                 return Err(Unusable::File(
-                    Mistake::new(fault).hint("save dates as 2031-05-17 09:00:00"),
+                    UserError::new(fault).hint("save dates as 2031-05-17 09:00:00"),
                 ));
             };
             fields[..3].rotate_right(1);

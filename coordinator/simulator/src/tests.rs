@@ -2,9 +2,11 @@ use std::{fs::File, io::Write, path::Path};
 
 use flate2::{Compression, write::GzEncoder};
 use remuda_common::{
-    mistake::Mistake,
+    base::{
+        error::UserError,
+        units::{Gpus, Seconds},
+    },
     policy::{Placement, Policy},
-    units::{Gpus, Span},
 };
 
 use crate::{
@@ -33,7 +35,7 @@ pub(crate) fn on(nodes: u32) -> Sizing {
     Sizing { nodes: Some(Nodes::Count(nodes)), ..Sizing::default() }
 }
 
-fn read(text: impl AsRef<[u8]>, sizing: &Sizing) -> Result<Trace, Mistake> {
+fn read(text: impl AsRef<[u8]>, sizing: &Sizing) -> Result<Trace, UserError> {
     read_trace(&source(text), sizing, None)
 }
 
@@ -72,14 +74,14 @@ fn scores_spare_most_failed_starts_take_repaired_nodes_back_and_blame_no_node_fo
             faulty_percent: 5,
             failing_percent: 50,
             load_percent: 85,
-            mean_run: Span::minutes(30),
-            repair_after: Span::days(1),
+            mean_run: Seconds::minutes(30),
+            repair_after: Seconds::days(1),
             seed,
         };
         let [with, without] = ["", "scores.learn = false"]
             .map(|policy| drill.run(&Policy::read(policy).unwrap().0).unwrap());
         assert!(
-            with.back_in_full_use_s.is_some_and(|after| after <= Span::minutes(60)),
+            with.back_in_full_use_s.is_some_and(|after| after <= Seconds::minutes(60)),
             "{with:?}"
         );
         assert!(
@@ -136,7 +138,7 @@ fn a_policy_makes_classes_of_queues_and_preemption_loses_what_was_not_saved() {
             .unwrap();
     let policy = Policy::read("[classes.low]\n[classes.high]\npriority = 1").unwrap().0;
     for (checkpoint_every, lost, ann_ends) in
-        [(None, 12.0, 13_200.0), (Some(Span(3600)), 4.0, 9600.0)]
+        [(None, 12.0, 13_200.0), (Some(Seconds(3600)), 4.0, 9600.0)]
     {
         let got = metrics(&trace, Trial { checkpoint_every, ..policy.clone().into() });
         assert_eq!((got.preemptions, got.gpu_hours_lost, got.max_wait_s), (1, lost, 600.0));
@@ -282,8 +284,8 @@ fn what_is_ambiguous_or_missing_is_named() {
         (JOBS.replace("job_id", "duration"), "two columns `duration`"),
         ("hello".to_owned(), "no format that can be replayed"),
     ] {
-        let mistake = read(text, &on(2)).err().unwrap();
-        assert!(mistake.message.contains(cause), "{mistake}");
+        let error = read(text, &on(2)).err().unwrap();
+        assert!(error.message.contains(cause), "{error}");
     }
 }
 
@@ -445,7 +447,7 @@ fn a_bad_synth_sample_is_refused_with_its_path() {
             &format!(r#""tasks": [{}]"#, task("map", &format!(r#""count": {count}"#))),
             1,
         ));
-        let mistake = Workload::generate(&file, None).unwrap_err();
-        assert!(mistake.message.contains(fault), "{mistake}");
+        let error = Workload::generate(&file, None).unwrap_err();
+        assert!(error.message.contains(fault), "{error}");
     }
 }

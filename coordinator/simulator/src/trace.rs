@@ -3,16 +3,14 @@
 use std::{collections::BTreeMap, fmt};
 
 use remuda_common::{
-    ids::NodeName,
-    inventory::Inventory,
-    spec::{JobSpec, RoleSpec},
-    text::counted,
-    units::Span,
+    base::{ids::NodeName, text::counted, units::Seconds},
+    job::spec::{JobSpec, RoleSpec},
+    node::inventory::Inventory,
 };
 use serde::Serialize;
 
 /// Jobs, or the tasks of a generated workload.
-pub(crate) const MOST_ROWS: usize = 2_000_000;
+pub(crate) const MAX_ROWS: usize = 2_000_000;
 
 pub struct Trace {
     pub(crate) jobs: Vec<TraceJob>,
@@ -61,13 +59,15 @@ impl Part {
     pub fn new(
         name: &str,
         mut roles: Vec<RoleSpec>,
-        time_limit: Option<Span>,
+        time_limit: Option<Seconds>,
         run_ms: u64,
     ) -> Self {
-        roles.iter_mut().for_each(|role| role.command = vec!["run".to_owned()]);
-        let name = remuda_common::mistake::excerpt(name, 100);
+        for role in roles.iter_mut() {
+            role.command = vec!["run".to_owned()];
+        }
+        let name = remuda_common::base::error::excerpt(name, 100);
         let name = if name.is_empty() { "job".to_owned() } else { name };
-        let spec = JobSpec { name, time_limit, grace: Span(0), roles, ..JobSpec::default() };
+        let spec = JobSpec { name, time_limit, grace: Seconds(0), roles, ..JobSpec::default() };
         Self { spec, run_ms, is_late: false }
     }
 }

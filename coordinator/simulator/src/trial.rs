@@ -1,8 +1,8 @@
 //! The policy that a replay tries, and what it assumes.
 
 use remuda_common::{
+    base::units::Seconds,
     policy::{Order, Placement, Policy},
-    units::Span,
 };
 
 #[derive(Debug, Default, Clone)]
@@ -11,7 +11,7 @@ pub struct Trial {
     /// No real scheduler does.
     pub knows_run_times: bool,
     /// How often jobs save their work. Without it, one that is preempted starts over.
-    pub checkpoint_every: Option<Span>,
+    pub checkpoint_every: Option<Seconds>,
 }
 
 impl From<Policy> for Trial {

@@ -14,17 +14,17 @@ use std::{
     path::Path,
 };
 
-use remuda_common::{ids::ClusterId, mistake::Mistake, time::Timestamp, units::Bytes};
+use remuda_common::base::{error::UserError, ids::ClusterId, time::Timestamp, units::Bytes};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::envelope::newer_format;
 
-/// A copy of this name in the state folder is restored when the coordinator starts.
+/// A copy of this name in the state directory is restored when the coordinator starts.
 pub const PENDING: &str = "restore.backup";
 const TITLE: &[u8] = b"remuda backup\n";
 const FORMAT: u8 = 2;
-const LARGEST_RECORD: usize = 8 << 20;
+const MAX_RECORD: usize = 8 << 20;
 
 /// Copied message by message. History comes first, since it must match the state.
 const STREAMS: [&str; 7] =
@@ -70,8 +70,8 @@ impl Writer {
     }
 
     fn record(&mut self, kind: Kind, name: &str, content: &[u8]) -> Vec<u8> {
-        let (name_length, length) =
-            ((name.len() as u16).to_be_bytes(), (content.len() as u32).to_be_bytes());
+        let name_length = (name.len() as u16).to_be_bytes();
+        let length = (content.len() as u32).to_be_bytes();
         let bytes = [&[kind as u8][..], &name_length, &length, name.as_bytes(), content].concat();
         self.0.update(&bytes);
         bytes
@@ -83,8 +83,8 @@ impl Writer {
     }
 }
 
-fn damaged(how: &str) -> Mistake {
-    Mistake::new(format!("the backup is damaged: {how}"))
+fn damaged(how: &str) -> UserError {
+    UserError::new(format!("the backup is damaged: {how}"))
         .hint("copy it again, or use another; nothing has been changed")
 }
 
@@ -95,12 +95,12 @@ struct Reader {
 }
 
 impl Reader {
-    fn open(path: &Path) -> Result<(Self, Manifest), Mistake> {
+    fn open(path: &Path) -> Result<(Self, Manifest), UserError> {
         let file =
-            File::open(path).map_err(|error| Mistake::new(format!("cannot read it: {error}")))?;
+            File::open(path).map_err(|error| UserError::new(format!("cannot read it: {error}")))?;
         let mut reader = Self { file: BufReader::new(file), sum: Sha256::new() };
         if !reader.take(TITLE.len()).is_ok_and(|title| title == TITLE) {
-            return Err(Mistake::new("it is no backup of remuda's")
+            return Err(UserError::new("it is no backup of remuda's")
                 .hint("if it has been compressed or encrypted, undo that first"));
         }
         match reader.take(1)?[..] {
@@ -112,25 +112,26 @@ impl Reader {
         Ok((reader, manifest.ok_or_else(|| damaged("its manifest cannot be read"))?))
     }
 
-    fn take(&mut self, length: usize) -> Result<Vec<u8>, Mistake> {
+    fn take(&mut self, length: usize) -> Result<Vec<u8>, UserError> {
         let mut bytes = vec![0; length];
         self.file.read_exact(&mut bytes).map_err(|error| match error.kind() {
             io::ErrorKind::UnexpectedEof => damaged("it is cut short"),
-            _ => Mistake::new(format!("cannot read it: {error}")),
+            _ => UserError::new(format!("cannot read it: {error}")),
         })?;
         self.sum.update(&bytes);
         Ok(bytes)
     }
 
     /// None at the end, once the checksum has proved right.
-    fn next(&mut self) -> Result<Option<Record>, Mistake> {
-        let (sum, header) = (self.sum.clone().finalize(), self.take(7)?);
+    fn next(&mut self) -> Result<Option<Record>, UserError> {
+        let sum = self.sum.clone().finalize();
+        let header = self.take(7)?;
         let number =
             |bytes: &[u8]| bytes.iter().fold(0, |number, byte| number << 8 | usize::from(*byte));
         let kinds = [Kind::Manifest, Kind::State, Kind::Message, Kind::Chunk, Kind::End];
         let kind = kinds
             .into_iter()
-            .find(|kind| *kind as u8 == header[0] && number(&header[3..]) <= LARGEST_RECORD);
+            .find(|kind| *kind as u8 == header[0] && number(&header[3..]) <= MAX_RECORD);
         let kind = kind.ok_or_else(|| damaged("a record has been changed"))?;
         let name = String::from_utf8_lossy(&self.take(number(&header[1..3]))?).into_owned();
         let content = self.take(number(&header[3..]))?;
@@ -146,7 +147,7 @@ impl Reader {
 }
 
 /// Reads all of it. This blocks.
-pub fn verify(path: &Path) -> Result<Manifest, Mistake> {
+pub fn verify(path: &Path) -> Result<Manifest, UserError> {
     let (mut reader, manifest) = Reader::open(path)?;
     while reader.next()?.is_some() {}
     Ok(manifest)

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use futures_util::TryStreamExt;
-use remuda_common::{bundle::Digest, heads::Roster, ids::UserName};
+use remuda_common::{base::ids::UserName, job::bundle::Digest, protocol::heads::Roster};
 use tokio::task::spawn_blocking;
 
 use super::{Kind, Manifest, PENDING, Reader, Record, STREAMS};
@@ -66,7 +66,8 @@ async fn fill(
     path: &Path,
     adjust: impl FnOnce(&Manifest, &mut Snapshot),
 ) -> anyhow::Result<Manifest> {
-    let (path, clock) = (path.to_owned(), Clock::start());
+    let path = path.to_owned();
+    let clock = Clock::start();
     let (mut reader, manifest) = spawn_blocking(move || Reader::open(&path)).await??;
     journal::open(bus).await?;
     tracing::info!("restoring the backup of {:#}", manifest.taken_at);
@@ -98,7 +99,9 @@ async fn fill(
     let part = part_of(&snapshot.registry)?;
     let open_store = || Store::new(head.config.clone(), head.login.clone(), part.clone(), clock);
 
-    let (store, mut chunks, mut under_way) = (open_store(), Vec::new(), VecDeque::new());
+    let store = open_store();
+    let mut chunks = Vec::new();
+    let mut under_way = VecDeque::new();
     while let Some(Record { kind, name, content }) = record {
         if kind == Kind::Chunk {
             let user: UserName = name.parse()?;
@@ -139,7 +142,8 @@ async fn fill(
 
 /// One that was full may have dropped a few of its oldest again.
 async fn read_back(stream: &Stream, checksums: &[u32]) -> anyhow::Result<()> {
-    let ((first, last), name) = (stream.bounds().await?, stream.name());
+    let (first, last) = stream.bounds().await?;
+    let name = stream.name();
     ensure!(
         last == checksums.len() as u64,
         "the {name} has {last} records in place of {}",

@@ -4,8 +4,8 @@ use std::{path::Path, sync::Arc};
 
 use anyhow::Context;
 use futures_util::TryStreamExt;
+use remuda_client::files::PRIVATE;
 use remuda_common::VERSION;
-use remuda_link::files::PRIVATE;
 use tokio::{io::AsyncWriteExt, sync::mpsc};
 
 use super::{Kind, Manifest, STREAMS, Writer, verify};
@@ -47,7 +47,8 @@ async fn of_leader(services: &Services, pieces: &Pieces) -> anyhow::Result<()> {
     // Its own, so that no heartbeat waits behind it.
     let bus = Bus::connect(&services.head.login, Traffic::Monitoring).await?;
     // Or a job could be in neither the state nor the history, or in a history that is ahead of it.
-    let (standstill, now) = (services.history.moving.lock().await, services.clock.now());
+    let standstill = services.history.moving.lock().await;
+    let now = services.clock.now();
     let snapshot = services.leader.read(move |cluster| cluster.snapshot(0, now)).await?;
     let streams = streams(&bus).await?;
     drop(standstill);
@@ -61,7 +62,8 @@ pub(crate) async fn to_file(
     clock: Clock,
     path: &Path,
 ) -> anyhow::Result<()> {
-    let (config, (sender, mut pieces)) = (&head.config, mpsc::channel(4));
+    let config = &head.config;
+    let (sender, mut pieces) = mpsc::channel(4);
     let streams = streams(&Bus::connect(&head.login, Traffic::Monitoring).await?).await?;
     let store = Store::new(config.clone(), head.login.clone(), part_of(&snapshot.registry)?, clock);
     let produce = async move {
@@ -116,8 +118,9 @@ async fn write(
         .clone()
         .zip(snapshot.at)
         .context("the cluster has had no leader")?;
-    let (config, version, mut writer) =
-        (config.text.clone(), VERSION.to_owned(), Writer::default());
+    let config = config.text.clone();
+    let version = VERSION.to_owned();
+    let mut writer = Writer::default();
     let manifest = Manifest { cluster, version, taken_at, config, key_files, stream_limits };
     send(writer.start()).await?;
     send(writer.record(Kind::Manifest, "", &serde_json::to_vec(&manifest)?)).await?;

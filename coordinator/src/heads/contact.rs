@@ -3,20 +3,21 @@
 
 use std::{sync::Arc, time::Duration};
 
-use remuda_common::heads::LeadersAnswer;
-use remuda_link::Endpoint;
+use remuda_client::Endpoint;
+use remuda_common::protocol::heads::LeaderReply;
 use tokio::time::sleep;
 
 use super::{Role, ThisHead};
 
 const REPORT_EVERY: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) async fn keep_in_touch(head: Arc<ThisHead>) -> anyhow::Result<()> {
     let mut turn = 0;
     loop {
-        let (seat, role) = (head.seat(), head.role.borrow().clone());
-        let others = Vec::from_iter(seat.roster.heads.iter().filter(|other| other.id != seat.id));
+        let seat = head.seat();
+        let role = head.role.borrow().clone();
+        let others: Vec<_> = seat.roster.heads.iter().filter(|other| other.id != seat.id).collect();
         // Any other passes it on, so it asks each in turn when the leader that it knows does not answer.
         let target = match role {
             Role::Following(_, leader) if turn == 0 => Some(leader),
@@ -30,9 +31,9 @@ pub(crate) async fn keep_in_touch(head: Arc<ThisHead>) -> anyhow::Result<()> {
         };
         if let Some(target) = target {
             let request =
-                target.post("agent/head-report").json(&*head.report.borrow()).timeout(PATIENCE);
-            match target.call::<LeadersAnswer>(request).await {
-                Ok(LeadersAnswer { leader, roster }) => {
+                target.post("agent/head-report").json(&*head.report.borrow()).timeout(TIMEOUT);
+            match target.call::<LeaderReply>(request).await {
+                Ok(LeaderReply { leader, roster }) => {
                     head.hear_of(&roster).await?;
                     head.follow(&leader)?;
                     turn = 0;

@@ -5,8 +5,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use remuda_common::time::Timestamp;
-use remuda_link::files::if_present;
+use remuda_client::files::if_present;
+use remuda_common::base::time::Timestamp;
 use tokio::time::Instant;
 
 use super::ThisHead;
@@ -61,8 +61,8 @@ impl Surroundings<Stream> for Following {
         replica: &mut Replica<Stream>,
         is_fresh: bool,
     ) -> anyhow::Result<()> {
-        let (head, reached) =
-            (self.head.clone(), Mark::of(&replica.registry, replica.journal.sequence));
+        let head = self.head.clone();
+        let reached = Mark::of(&replica.registry, replica.journal.sequence);
         head.mark.borrow().iter().try_for_each(|mark| mark.check(reached.as_ref()))?;
         // A copy that no leader has used yet may still be given up.
         if replica.journal.sequence > 0 {

@@ -1,15 +1,15 @@
 //! Moves the store from the first head's lone nats-server to the cluster of all three.
 //!
 //! The other two servers connect to each other while the first head still leads. The first head then stops
-//! leading, takes a backup, has its server join with an empty folder, restores, and reads everything back.
+//! leading, takes a backup, has its server join with an empty directory, restores, and reads everything back.
 //! Each step is noted in its seat, so a crash resumes the move, and until the last step the old store is
 //! there to go back to.
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::ensure;
-use remuda_common::heads::Roster;
-use remuda_link::files::if_present;
+use remuda_client::files::if_present;
+use remuda_common::protocol::heads::Roster;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{StartAfresh, ThisHead, readiness, seat::Growth};
@@ -112,7 +112,8 @@ async fn copy(head: &Arc<ThisHead>) -> anyhow::Result<()> {
             Err(_) => sleep(Duration::from_millis(250)).await,
         }
     };
-    let (file, mut tries) = (head.config.state_dir.join(BACKUP), 1..COPIES_TRIED);
+    let file = head.config.state_dir.join(BACKUP);
+    let mut tries = 1..COPIES_TRIED;
     loop {
         match restoring::as_it_was(head, &bus, &file).await {
             // A server that has just joined is not known to have room for replicas yet.
@@ -135,8 +136,9 @@ pub(crate) async fn resume(head: &Arc<ThisHead>) -> anyhow::Result<()> {
         Ok(()) => head.change_seat(|seat| seat.growth = Some(Growth::Verified)).await,
         Err(error) => {
             let go_back = head.change_seat(|seat| {
-                (seat.roster.revision, seat.roster.is_replicated, seat.growth) =
-                    (seat.roster.revision - 1, false, None);
+                seat.roster.revision = seat.roster.revision - 1;
+                seat.roster.is_replicated = false;
+                seat.growth = None;
             });
             go_back.await?;
             note_failure(head, &error).await

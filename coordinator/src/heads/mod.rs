@@ -10,13 +10,15 @@ mod seat;
 
 use std::{net::SocketAddr, sync::Arc};
 
+use remuda_client::{Endpoint, files};
 use remuda_common::{
     VERSION,
-    control::Link,
-    heads::{HeadId, HeadReport, Roster},
-    secrets::Secret,
+    base::secrets::Secret,
+    protocol::{
+        agent::ApiEndpoint,
+        heads::{HeadId, HeadReport, Roster},
+    },
 };
-use remuda_link::{Endpoint, files};
 use tokio::sync::{Mutex, watch};
 
 pub(crate) use self::{contact::keep_in_touch, others::Others};
@@ -64,12 +66,13 @@ pub(crate) struct ThisHead {
 impl ThisHead {
     /// This blocks.
     pub fn open(config: Config, bound: SocketAddr) -> anyhow::Result<(Self, Arrivals)> {
-        let (keys, folder) = (Keys::open(&config.state_dir)?, &config.state_dir);
-        let secret = |name| files::kept(&folder.join(name), || Ok(random_secret()));
+        let keys = Keys::open(&config.state_dir)?;
+        let directory = &config.state_dir;
+        let secret = |name| files::kept(&directory.join(name), || Ok(random_secret()));
         let authority = tls::authority(&config)?;
         let of_nats =
             if keys.uses_site_nats() { keys.site_authority.clone() } else { authority.clone() };
-        let seat = Seat::load(folder)?.unwrap_or_else(|| Seat::new(None));
+        let seat = Seat::load(directory)?.unwrap_or_else(|| Seat::new(None));
         let report = HeadReport {
             id: seat.id.clone(),
             version: VERSION.to_owned(),
@@ -91,7 +94,7 @@ impl ThisHead {
             relayed,
             role: watch::Sender::new(Role::Waiting),
             report: watch::Sender::new(report),
-            mark: watch::Sender::new(Mark::load(folder)?),
+            mark: watch::Sender::new(Mark::load(directory)?),
             seat: watch::Sender::new(seat.into()),
             saving_seat: Mutex::default(),
             keys,
@@ -104,12 +107,12 @@ impl ThisHead {
         self.seat.borrow().clone()
     }
 
-    pub fn link(&self, token: Secret) -> Link {
+    pub fn link(&self, token: Secret) -> ApiEndpoint {
         let seat = self.seat();
         let heads = if seat.roster.is_shared() { seat.roster.urls() } else { Vec::new() };
-        let mut link = Link {
+        let mut link = ApiEndpoint {
             heads,
-            ..Link::to(self.mint.url.clone(), self.mint.authority.clone(), Some(token))
+            ..ApiEndpoint::to(self.mint.url.clone(), self.mint.authority.clone(), Some(token))
         };
         link.heads.sort_by_key(|url| *url != self.mint.url);
         link
@@ -118,7 +121,8 @@ impl ThisHead {
     /// It is on disk before anything acts on it.
     pub async fn change_seat(&self, change: impl FnOnce(&mut Seat)) -> anyhow::Result<()> {
         let _alone = self.saving_seat.lock().await;
-        let (mut seat, config) = (Seat::clone(&self.seat()), self.config.clone());
+        let mut seat = Seat::clone(&self.seat());
+        let config = self.config.clone();
         change(&mut seat);
         let seat = tokio::task::spawn_blocking(move || seat.save(&config.state_dir).map(|()| seat));
         self.seat.send_replace(seat.await??.into());
@@ -153,7 +157,7 @@ impl ThisHead {
                 || matches!(role, Role::Following(known, _) if known != leader)
         };
         if is_news(&self.role.borrow()) {
-            let link = Link { url: other.url.clone(), ..self.link(self.keys.head_token()) };
+            let link = ApiEndpoint { url: other.url.clone(), ..self.link(self.keys.head_token()) };
             let following = Role::Following(leader.clone(), Endpoint::alone(link)?);
             self.role.send_if_modified(|role| is_news(role).then(|| *role = following).is_some());
             tracing::info!("{} leads, and this head stands by", other.name);

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream::select_all};
-use remuda_common::heads::HeadId;
+use remuda_common::protocol::heads::HeadId;
 
 use crate::{
     Config, Keys,
@@ -21,7 +21,8 @@ const VOTES_AND_ANSWERS: [&str; 2] = ["$NRG.V._meta_", "$NRG.R.*"];
 
 /// For a head's own server, which has just started as one of a cluster.
 pub async fn is_mute(config: &Config, keys: &Keys, head: &HeadId) -> anyhow::Result<bool> {
-    let (authority, pass) = (tls::authority(config)?, keys.system_pass()?);
+    let authority = tls::authority(config)?;
+    let pass = keys.system_pass()?;
     let login = Login { urls: config.nats.clone(), authority, pass };
     let client = Bus::connect(&login, Traffic::System).await?.client;
     if !client.server_info().version.starts_with("2.10.") {

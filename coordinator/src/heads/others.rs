@@ -7,8 +7,10 @@ use std::{
 };
 
 use futures_util::TryStreamExt;
-use remuda_common::heads::{Head, HeadId, HeadReport, HeadState, HeadView, REPLICAS, Roster};
-use remuda_link::lock;
+use remuda_client::lock;
+use remuda_common::protocol::heads::{
+    Head, HeadId, HeadReport, HeadState, HeadView, REPLICAS, Roster,
+};
 use tokio::time::Instant;
 
 use crate::Services;
@@ -33,7 +35,8 @@ impl Others {
 
     /// Says whether it has begun to want a snapshot.
     pub fn hear(&self, roster: &Roster, report: HeadReport) -> bool {
-        let (mut heard, wants) = (self.heard(), report.wants_snapshot);
+        let mut heard = self.heard();
+        let wants = report.wants_snapshot;
         let before = heard.insert(report.id.clone(), (Instant::now(), report));
         heard.retain(|id, _| roster.head(id).is_some());
         wants
@@ -47,7 +50,8 @@ impl Others {
 
     /// None of a head that is alone.
     pub async fn views(&self, services: &Services) -> Vec<HeadView> {
-        let (roster, own) = (services.leader.roster(), services.head.report.borrow().clone());
+        let roster = services.leader.roster();
+        let own = services.head.report.borrow().clone();
         if !roster.is_shared() {
             return Vec::new();
         }

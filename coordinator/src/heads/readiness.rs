@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use remuda_common::{
-    heads::{Head, Roster},
-    units::Bytes,
+    base::units::Bytes,
+    protocol::heads::{Head, Roster},
 };
 use serde_json::{Value, json};
 use tokio::{

@@ -4,12 +4,11 @@
 use std::{fs, path::Path};
 
 use anyhow::Context;
+use remuda_client::files::{self, PRIVATE, if_present};
 use remuda_common::{
-    heads::{HeadId, Roster},
-    ids::NodeName,
-    mistake::Mistake,
+    base::{error::UserError, ids::NodeName},
+    protocol::heads::{HeadId, Roster},
 };
-use remuda_link::files::{self, PRIVATE, if_present};
 use serde::{Deserialize, Serialize};
 
 const FILE: &str = "heads.json";
@@ -54,11 +53,11 @@ impl Seat {
         Ok(files::replace(&state_dir.join(FILE), &serde_json::to_vec_pretty(self)?, PRIVATE)?)
     }
 
-    pub fn require_member(&self) -> Result<(), Mistake> {
+    pub fn require_member(&self) -> Result<(), UserError> {
         if self.roster.heads.is_empty() || self.roster.head(&self.id).is_some() {
             return Ok(());
         }
-        Err(Mistake::new("this head has been removed from its cluster").hint(
+        Err(UserError::new("this head has been removed from its cluster").hint(
             "stop its services; to join it again, first delete its folders `coordinator` and `nats`",
         ))
     }

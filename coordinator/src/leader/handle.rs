@@ -2,7 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use remuda_common::{heads::Roster, ids::NodeName, policy::Policy, time::Timestamp};
+use remuda_common::{
+    base::{ids::NodeName, time::Timestamp},
+    policy::Policy,
+    protocol::heads::Roster,
+};
 use tokio::{
     sync::{Notify, mpsc, oneshot, watch},
     time::{sleep, timeout},
@@ -12,7 +16,7 @@ use super::ELECTION;
 use crate::{accounts::Accounts, cluster::Cluster};
 
 const NODES_PER_READ: usize = 64;
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Runs once the round is in the journal.
 pub(super) type Answer = Box<dyn FnOnce(&mut Cluster) + Send>;
@@ -100,12 +104,13 @@ impl Handle {
         &self,
         look: impl Fn(&Cluster, &NodeName) -> T + Copy + Send + 'static,
     ) -> Result<Vec<T>, Unavailable> {
-        let (mut all, mut last) = (Vec::new(), None);
+        let mut all = Vec::new();
+        let mut last = None;
         loop {
             let some = self.read(move |cluster| {
                 let names = cluster.scheduler.state().nodes_after(last.as_ref());
-                let names = Vec::from_iter(names.take(NODES_PER_READ));
-                let seen = Vec::from_iter(names.iter().map(|name| look(cluster, name)));
+                let names: Vec<_> = names.take(NODES_PER_READ).collect();
+                let seen: Vec<_> = names.iter().map(|name| look(cluster, name)).collect();
                 (seen, names.get(NODES_PER_READ - 1).copied().cloned())
             });
             let (seen, until) = some.await?;
@@ -145,7 +150,7 @@ impl Handle {
             Some(Box::new(|cluster| drop(reply.send(after(early, cluster)))))
         });
         let exchange = async { self.send(request).await.ok().and(answer.await.ok()) };
-        let patience = if self.roster().is_shared() { PATIENCE + ELECTION } else { PATIENCE };
+        let patience = if self.roster().is_shared() { TIMEOUT + ELECTION } else { TIMEOUT };
         timeout(patience, exchange).await.ok().flatten().ok_or_else(|| {
             Unavailable(
                 self.trouble().unwrap_or_else(|| "the coordinator is overloaded".to_owned()),

@@ -7,8 +7,10 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use remuda_common::{
-    api::TraceLine, control::Generation, heads::Roster, policy::Policy, subjects, time::Timestamp,
-    units::Bytes,
+    api::jobs::TraceLine,
+    base::{time::Timestamp, units::Bytes},
+    policy::Policy,
+    protocol::{agent::Generation, heads::Roster, subjects},
 };
 use remuda_scheduler::Input;
 use tokio::{
@@ -34,9 +36,9 @@ use crate::{
 };
 
 const REQUESTS_PER_ROUND: usize = 1024;
-const LONGEST_IDLE: Duration = Duration::from_secs(1);
+const MAX_IDLE: Duration = Duration::from_secs(1);
 /// A longer gap between rounds means that this process, or its journal, was stalled.
-const LONGEST_GAP: Duration = Duration::from_secs(5);
+const MAX_GAP: Duration = Duration::from_secs(5);
 const RENEWALS_PER_LEASE: u32 = 3;
 const PULSE_EVERY: Duration = Duration::from_secs(2);
 /// Longer than NATS takes to choose another server to lead a stream.
@@ -126,9 +128,11 @@ impl<L: Log, P: Post> Leader<L, P> {
 
     pub async fn run(mut self) -> anyhow::Result<()> {
         let epoch = self.journal.sequence;
-        let (mut connection, mut last_round, mut last_pulse) =
-            (None, Instant::now(), Instant::now());
-        let (mut requests, mut idle_time) = (Vec::new(), Duration::ZERO);
+        let mut connection = None;
+        let mut last_round = Instant::now();
+        let mut last_pulse = Instant::now();
+        let mut requests = Vec::new();
+        let mut idle_time = Duration::ZERO;
         loop {
             tokio::select! {
                 biased;
@@ -139,7 +143,7 @@ impl<L: Log, P: Post> Leader<L, P> {
             let now = self.clock.now();
             let was = connection;
             connection = self.post.outage().is_none().then(|| self.post.times_connected());
-            if connection != was || last_round.elapsed() > LONGEST_GAP {
+            if connection != was || last_round.elapsed() > MAX_GAP {
                 self.cluster.handle(now, Input::Listening);
                 // The server may have come back with an older store.
                 self.cluster.wants_proof |= connection.is_some() && self.journal.sequence > epoch;
@@ -177,11 +181,7 @@ impl<L: Log, P: Post> Leader<L, P> {
         let renewal = self
             .is_one_of_several()
             .then(|| self.renew_every.saturating_sub(self.renewed_at.elapsed()));
-        deadline
-            .map(|at| at.since(now))
-            .into_iter()
-            .chain(renewal)
-            .fold(LONGEST_IDLE, Duration::min)
+        deadline.map(|at| at.since(now)).into_iter().chain(renewal).fold(MAX_IDLE, Duration::min)
     }
 
     async fn write(&mut self, now: Timestamp, changes: &[Change]) -> anyhow::Result<()> {
@@ -237,7 +237,9 @@ impl<L: Log, P: Post> Leader<L, P> {
         self.policy.send_replace(cluster.scheduler.state().shared_policy());
         self.events.add(news);
         cluster.wake_watchers();
-        answers.into_iter().for_each(|answer| answer(cluster));
+        for answer in answers {
+            answer(cluster);
+        }
 
         for (job, time, message) in cluster.scheduler.take_trace() {
             self.traces.add(job, TraceLine { time, node: None, message });
@@ -266,8 +268,8 @@ impl<L: Log, P: Post> Leader<L, P> {
         let is_due = self.journal.since_snapshot > self.snapshot_every.max(self.last_snapshot_size);
         if self.saving.is_empty() && (std::mem::take(&mut self.cluster.wants_snapshot) || is_due) {
             self.journal.since_snapshot = Bytes(0);
-            let (snapshots, snapshot) =
-                (self.snapshots.clone(), self.cluster.snapshot(self.journal.sequence, now));
+            let snapshots = self.snapshots.clone();
+            let snapshot = self.cluster.snapshot(self.journal.sequence, now);
             self.saving.spawn(async move {
                 snapshots.save(snapshot).await.unwrap_or_else(|error| {
                     tracing::error!("a snapshot failed, so the journal is kept whole: {error:#}");

@@ -11,7 +11,7 @@ use axum::{
     },
     response::Response,
 };
-use remuda_common::{mistake::Mistake, secrets::Secret};
+use remuda_common::base::{error::UserError, secrets::Secret};
 use serde::{Serialize, de::DeserializeOwned};
 use tower_service::Service;
 
@@ -58,11 +58,11 @@ impl Api {
     async fn send(&self, request: Builder, body: Vec<u8>) -> Answer<Response> {
         let mut request = request
             .body(Body::from(body))
-            .map_err(|_| Mistake::new("that has characters which no token or name has"))?;
+            .map_err(|_| UserError::new("that has characters which no token or name has"))?;
         *request.extensions_mut() = self.connection.clone();
         let Ok(response) = self.rest.clone().call(request).await;
-        match response.extensions().get::<Mistake>() {
-            Some(mistake) => Err(ApiError(response.status(), mistake.clone())),
+        match response.extensions().get::<UserError>() {
+            Some(error) => Err(ApiError(response.status(), error.clone())),
             None => Ok(response),
         }
     }

@@ -1,7 +1,7 @@
 //! Amounts over time, as SVG. The labels are HTML, so that they keep their size at any width.
 
 use maud::{Markup, Render, html};
-use remuda_common::{time::Timestamp, units::Span};
+use remuda_common::base::{time::Timestamp, units::Seconds};
 
 use super::parts::roughly;
 
@@ -35,10 +35,10 @@ pub(super) struct Chart {
     pub series: Vec<Series>,
 }
 
-pub(super) fn back_from_now(span: Span) -> [String; 3] {
+pub(super) fn back_from_now(span: Seconds) -> [String; 3] {
     [
         format!("{} ago", roughly(span)),
-        format!("{} ago", roughly(Span(span.0 / 2))),
+        format!("{} ago", roughly(Seconds(span.0 / 2))),
         "now".to_owned(),
     ]
 }
@@ -66,12 +66,20 @@ impl Chart {
         let x = |at: Timestamp| {
             WIDTH * at.since(from).as_secs_f64() / until.since(from).as_secs_f64().max(1.0)
         };
-        let (mut line, mut area) = (String::new(), String::new());
+        let mut line = String::new();
+        let mut area = String::new();
         for run in series.points.split(|(_, value)| value.is_none()) {
             let (Some((first, _)), Some((last, _))) = (run.first(), run.last()) else { continue };
-            let points = String::from_iter(run.iter().map(|(at, value)| {
-                format!("{:.0} {:.0} ", x(*at), HEIGHT * (1.0 - value.unwrap_or_default() / top))
-            }));
+            let points: String = run
+                .iter()
+                .map(|(at, value)| {
+                    format!(
+                        "{:.0} {:.0} ",
+                        x(*at),
+                        HEIGHT * (1.0 - value.unwrap_or_default() / top)
+                    )
+                })
+                .collect();
             line += &format!("M{points}h0");
             area += &format!("M{points}{:.0} {HEIGHT} {:.0} {HEIGHT}z", x(*last), x(*first));
         }
@@ -120,7 +128,8 @@ fn what_was_not_measured_is_a_gap_and_not_zero() {
     let values = [Some(4.0), Some(2.0), None, Some(0.0), Some(1.0)];
     let points = (0..).map(at).zip(values).collect();
     let series = Series { label: "", stroke: Stroke::Used, points };
-    let (period, times) = ([at(0), at(4)], back_from_now(Span(4)));
+    let period = [at(0), at(4)];
+    let times = back_from_now(Seconds(4));
     let chart = Chart { title: "", period, times, unit: super::parts::amount, series: Vec::new() };
     assert_eq!(chart.paths(&series, 4.0).0, "M0 0 250 100 h0M750 200 1000 150 h0");
 }

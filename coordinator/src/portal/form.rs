@@ -5,19 +5,19 @@ use std::{collections::BTreeMap, fmt::Display, str::FromStr};
 use anyhow::Context;
 use axum::http::StatusCode;
 use maud::{Markup, Render, html};
-use remuda_common::{mistake::Mistake, time::TimeZone};
+use remuda_common::base::{error::UserError, time::TimeZone};
 
 use super::{Answer, parts};
 use crate::rest::ApiError;
 
-const MOST_FIELDS: usize = 2000;
+const MAX_FIELDS: usize = 2000;
 /// In place of a field's name, for a fault of the whole form.
 pub(super) const WHOLE: &str = "";
 
 #[derive(Clone)]
 pub(super) struct Form {
     values: BTreeMap<String, String>,
-    faults: BTreeMap<String, Mistake>,
+    faults: BTreeMap<String, UserError>,
     pub status: StatusCode,
     /// The browser's, which the script sends along.
     pub zone: TimeZone,
@@ -32,12 +32,14 @@ impl Default for Form {
 
 impl Form {
     pub async fn decode(encoded: &[u8]) -> Answer<Self> {
-        if encoded.iter().filter(|byte| **byte == b'&').count() > MOST_FIELDS {
-            return Err(Mistake::new(format!("a form has at most {MOST_FIELDS} fields")).into());
+        if encoded.iter().filter(|byte| **byte == b'&').count() > MAX_FIELDS {
+            return Err(UserError::new(format!("a form has at most {MAX_FIELDS} fields")).into());
         }
         let mut values: BTreeMap<String, String> =
-            serde_urlencoded::from_bytes(encoded).map_err(|it| Mistake::new(it.to_string()))?;
-        values.values_mut().for_each(|value| *value = value.replace("\r\n", "\n"));
+            serde_urlencoded::from_bytes(encoded).map_err(|it| UserError::new(it.to_string()))?;
+        for value in values.values_mut() {
+            *value = value.replace("\r\n", "\n");
+        }
         let mut form = Self { values, ..Self::default() };
         if let Some(name) = form.values.get("zone").filter(|name| !name.is_empty()).cloned() {
             let found = tokio::task::spawn_blocking(move || TimeZone::get(&name));
@@ -73,32 +75,34 @@ impl Form {
     pub fn read_with<T>(
         &mut self,
         name: &str,
-        read: impl FnOnce(&str) -> Result<T, Mistake>,
+        read: impl FnOnce(&str) -> Result<T, UserError>,
     ) -> Option<T> {
         let read = read(&self.stated(name)?);
         self.check(name, read.map_err(ApiError::from))
     }
 
-    pub fn read<T: FromStr<Err = Mistake>>(&mut self, name: &str) -> Option<T> {
+    pub fn read<T: FromStr<Err = UserError>>(&mut self, name: &str) -> Option<T> {
         self.read_with(name, str::parse)
     }
 
     pub fn number<T: FromStr>(&mut self, name: &str) -> Option<T> {
-        self.read_with(name, |text| text.parse().map_err(|_| Mistake::new("write a whole number")))
+        self.read_with(name, |text| {
+            text.parse().map_err(|_| UserError::new("write a whole number"))
+        })
     }
 
     /// A failure is the field's if it is about what was asked for, and else the whole form's.
     pub fn check<T>(&mut self, name: &str, outcome: Answer<T>) -> Option<T> {
-        let keep = |ApiError(status, mistake)| {
+        let keep = |ApiError(status, error)| {
             let is_its = [StatusCode::BAD_REQUEST, StatusCode::NOT_FOUND].contains(&status);
-            self.faults.insert(if is_its { name } else { WHOLE }.to_owned(), mistake);
+            self.faults.insert(if is_its { name } else { WHOLE }.to_owned(), error);
             self.status = if is_its { StatusCode::BAD_REQUEST } else { status };
         };
         outcome.map_err(keep).ok()
     }
 
-    pub fn refuse(&mut self, name: &str, mistake: Mistake) {
-        self.check::<()>(name, Err(mistake.into()));
+    pub fn refuse(&mut self, name: &str, error: UserError) {
+        self.check::<()>(name, Err(error.into()));
     }
 
     /// For `?`.
@@ -106,7 +110,7 @@ impl Form {
         self.faults.is_empty().then_some(())
     }
 
-    pub fn faults(&self) -> impl Iterator<Item = &Mistake> {
+    pub fn faults(&self) -> impl Iterator<Item = &UserError> {
         self.faults.values()
     }
 
@@ -119,7 +123,7 @@ impl Form {
     /// The same query, with some values changed. An empty one is left out.
     pub fn link(&self, path: &str, changes: &[(&str, &str)]) -> String {
         let own = self.values.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        let mut values = BTreeMap::from_iter(own.chain(changes.iter().copied()));
+        let mut values: BTreeMap<_, _> = own.chain(changes.iter().copied()).collect();
         values.retain(|_, value| !value.is_empty());
         parts::link(path, &Vec::from_iter(values))
     }
@@ -217,9 +221,12 @@ impl<'a> Field<'a> {
 impl Render for Field<'_> {
     fn render(&self) -> Markup {
         let Self { form, name, label, example, help, kind } = self;
-        let (value, fault) = (form.raw(name), form.faults.get(*name));
-        let (id, note) = (format!("field-{name}"), format!("note-{name}"));
-        let (invalid, example) = (fault.map(|_| "true"), Some(example).filter(|it| !it.is_empty()));
+        let value = form.raw(name);
+        let fault = form.faults.get(*name);
+        let id = format!("field-{name}");
+        let note = format!("note-{name}");
+        let invalid = fault.map(|_| "true");
+        let example = Some(example).filter(|it| !it.is_empty());
         html! {
             div.field.broad[matches!(kind, Kind::Lines(_))].switch[matches!(kind, Kind::Switch)] {
                 label for=(id) { (label) }

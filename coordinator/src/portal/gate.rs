@@ -13,7 +13,7 @@ use axum::{
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use remuda_common::{mistake::Mistake, units::Bytes};
+use remuda_common::base::{error::UserError, units::Bytes};
 use tokio::time::timeout;
 
 use super::{
@@ -27,7 +27,7 @@ use super::{
 use crate::rest::ApiError;
 
 /// Three times the largest job file or policy, which is what encoding can make of one.
-const LARGEST_FORM: Bytes = Bytes::mib(4);
+const MAX_FORM: Bytes = Bytes::mib(4);
 const FORM_WITHIN: Duration = Duration::from_secs(60);
 
 const HEADERS: [(&str, &str); 5] = [
@@ -54,13 +54,11 @@ fn is_from_the_portal(headers: &HeaderMap) -> bool {
 
 pub(super) async fn protect(request: Request, next: Next) -> Response {
     let is_foreign = !request.method().is_safe() && !is_from_the_portal(request.headers());
-    let mut response = match is_foreign && !request.uri().path().starts_with("/api/") {
-        true => {
-            let mistake =
-                Mistake::new("this request comes from another site, so nothing was changed");
-            frame::bare(&Page::of_error(&ApiError(StatusCode::FORBIDDEN, mistake)))
-        }
-        false => next.run(request).await,
+    let mut response = if is_foreign && !request.uri().path().starts_with("/api/") {
+        let error = UserError::new("this request comes from another site, so nothing was changed");
+        frame::bare(&Page::of_error(&ApiError(StatusCode::FORBIDDEN, error)))
+    } else {
+        next.run(request).await
     };
     let headers = response.headers_mut();
     for (name, value) in HEADERS {
@@ -72,8 +70,8 @@ pub(super) async fn protect(request: Request, next: Next) -> Response {
 
 pub(super) async fn read_form(body: Body, largest: Bytes) -> Answer<Form> {
     let refusal = || {
-        let mistake = Mistake::new(format!("a form is at most {largest}, and must come whole"));
-        ApiError(StatusCode::PAYLOAD_TOO_LARGE, mistake)
+        let error = UserError::new(format!("a form is at most {largest}, and must come whole"));
+        ApiError(StatusCode::PAYLOAD_TOO_LARGE, error)
     };
     let read = timeout(FORM_WITHIN, to_bytes(body, largest.length())).await;
     Form::decode(&read.ok().and_then(Result::ok).ok_or_else(refusal)?).await
@@ -81,7 +79,7 @@ pub(super) async fn read_form(body: Body, largest: Bytes) -> Answer<Form> {
 
 pub(super) async fn identify(portal: &Arc<Portal>, request: &Parts) -> Answer<Visitor> {
     let token = session::token(portal, &request.headers)
-        .ok_or_else(|| ApiError(StatusCode::UNAUTHORIZED, Mistake::new("")))?;
+        .ok_or_else(|| ApiError(StatusCode::UNAUTHORIZED, UserError::new("")))?;
     let api = Api::new(&portal.rest, request, token);
     Ok(Visitor {
         user: api.get("portal/me").await?,
@@ -100,7 +98,7 @@ pub(super) async fn run(visitor: Visitor, mut request: Parts, next: Next) -> Res
 /// None for a redirection or a download.
 pub(super) fn page_of(response: &Response) -> Option<Answer<Arc<Page>>> {
     let extensions = response.extensions();
-    let failure = extensions.get().map(|it: &Mistake| ApiError(response.status(), it.clone()));
+    let failure = extensions.get().map(|it: &UserError| ApiError(response.status(), it.clone()));
     extensions.get().cloned().map(Ok).or(failure.map(Err))
 }
 
@@ -120,10 +118,11 @@ pub(super) async fn admit(
         }
         Err(error) => return frame::bare(&Page::of_error(&error)),
     };
-    let (path, is_get) = (request.uri.path().to_owned(), request.method == Method::GET);
+    let path = request.uri.path().to_owned();
+    let is_get = request.method == Method::GET;
     if !request.method.is_safe() {
         let _turn = portal.services.throttle.upload_turn(&visitor.user.identity.name).await;
-        match read_form(body, LARGEST_FORM).await {
+        match read_form(body, MAX_FORM).await {
             Ok(form) => visitor.form = form,
             Err(error) => return frame::whole(&visitor, &path, &Page::of_error(&error), "", false),
         }

@@ -15,7 +15,7 @@ use crate::rest::ApiError;
 
 /// A large page is sent less often.
 const BYTES_PER_SECOND: f64 = 50_000.0;
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+const MAX_PAUSE: Duration = Duration::from_secs(15);
 
 pub(super) fn is_wanted(headers: &HeaderMap) -> bool {
     headers.get(ACCEPT).is_some_and(|kinds| kinds == "text/event-stream")
@@ -40,8 +40,9 @@ impl Watch {
     async fn look(&mut self) -> Answer<Arc<Page>> {
         let visitor = gate::identify(&self.portal, &self.request).await?;
         let response = gate::run(visitor, self.request.clone(), self.next.clone()).await;
-        gate::page_of(&response)
-            .unwrap_or_else(|| Err(remuda_common::mistake::Mistake::new("this is no page").into()))
+        gate::page_of(&response).unwrap_or_else(|| {
+            Err(remuda_common::base::error::UserError::new("this is no page").into())
+        })
     }
 
     async fn step(&mut self) -> Option<Event> {
@@ -61,12 +62,14 @@ impl Watch {
             }
             Err(error) => Page::of_error(&error).into(),
         };
-        let (body, checksum) = (&page.body.0, Some(crc32fast::hash(page.body.0.as_bytes())));
+        let body = &page.body.0;
+        let checksum = Some(crc32fast::hash(page.body.0.as_bytes()));
         let for_size = Duration::from_secs_f64(body.len() as f64 / BYTES_PER_SECOND);
-        self.pause = Some(page.every.unwrap_or(LONGEST_PAUSE).max(for_size).min(LONGEST_PAUSE));
-        Some(match std::mem::replace(&mut self.sent, checksum) == checksum {
-            true => event("same", ""),
-            false => event("page", body),
+        self.pause = Some(page.every.unwrap_or(MAX_PAUSE).max(for_size).min(MAX_PAUSE));
+        Some(if std::mem::replace(&mut self.sent, checksum) == checksum {
+            event("same", "")
+        } else {
+            event("page", body)
         })
     }
 }

@@ -4,17 +4,20 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use maud::{Markup, html};
 use remuda_common::{
-    api::{GpuState, GpuView, NodeState, NodeView},
-    footprint::BUSY_ABOVE_PERCENT,
-    ids::{JobId, UserName},
-    text::joined,
+    api::nodes::{GpuView, NodeView},
+    base::{
+        ids::{JobId, UserName},
+        text::joined,
+    },
+    job::resource_usage::BUSY_ABOVE_PERCENT,
+    node::state::{GpuState, NodeState},
 };
 
 use super::parts::count;
 
 const OWNER_CLASSES: [&str; 7] = ["o0", "o1", "o2", "o3", "o4", "o5", "o6"];
 /// With more GPUs, cells are too small for words.
-const MOST_WITH_WORDS: usize = 256;
+const MAX_WITH_WORDS: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(super) enum Colouring {
@@ -94,7 +97,7 @@ impl<'a> Map<'a> {
         for owner in gpus.filter_map(|gpu| owners.get(gpu.jobs.first()?)) {
             *held.entry(owner).or_default() += 1;
         }
-        let mut leaders = Vec::from_iter(held.keys().copied());
+        let mut leaders: Vec<_> = held.keys().copied().collect();
         leaders.sort_by_key(|user| Reverse(held[user]));
         leaders.truncate(OWNER_CLASSES.len());
         // Colours would otherwise swap whenever two of them change places.
@@ -117,7 +120,7 @@ impl<'a> Map<'a> {
 
     /// The start of the name, with a number where that is another's too.
     fn sign_of(&self, owner: &str) -> String {
-        let start = |name: &str, length| String::from_iter(name.chars().take(length));
+        let start = |name: &str, length| name.chars().take(length).collect::<String>();
         let alike =
             self.leaders.iter().map(|it| it.as_str()).filter(|it| start(it, 3) == start(owner, 3));
         match (alike.clone().any(|it| it != owner), alike.into_iter().position(|it| it == owner)) {
@@ -140,7 +143,7 @@ impl<'a> Map<'a> {
 
     pub fn draw(&self, colouring: Colouring) -> Markup {
         let total: usize = self.machines.iter().map(|machine| machine.gpus.len()).sum();
-        let is_dense = total > MOST_WITH_WORDS;
+        let is_dense = total > MAX_WITH_WORDS;
         let size = match is_dense {
             false if total <= 32 => "large",
             false => "medium",

@@ -24,7 +24,9 @@ use axum::{
     routing::get,
 };
 use remuda_common::{
-    access::User, ids::JobId, mistake::Mistake, shares::ClassView, time::Timestamp, why::Why,
+    api::{explanation::Explanation, shares::ClassView},
+    auth::users::User,
+    base::{error::UserError, ids::JobId, time::Timestamp},
 };
 
 use self::{api::Api, form::Form, frame::Page, panorama::Panorama};
@@ -42,7 +44,7 @@ struct Portal {
     outlook: Cache<(), pages::Outlook>,
     classes: Cache<(), Vec<ClassView>>,
     usage: Cache<pages::UsageKey, pages::UsageSums>,
-    whys: Cache<JobId, Why>,
+    whys: Cache<JobId, Explanation>,
 }
 
 /// Someone who is logged in, and what they have asked for.
@@ -92,11 +94,11 @@ pub(crate) fn beside(rest: Router, services: Arc<Services>) -> Router {
 }
 
 async fn unknown(request: Request) -> Response {
-    let missing = |what: &str, hint| ApiError(StatusCode::NOT_FOUND, Mistake::new(what).hint(hint));
-    match request.uri().path().starts_with("/api/") {
-        true => missing("no such path", "see /api/v1/openapi.json").into_response(),
-        false => {
-            frame::bare(&Page::of_error(&missing("there is no such page", "check the address")))
-        }
+    let missing =
+        |what: &str, hint| ApiError(StatusCode::NOT_FOUND, UserError::new(what).hint(hint));
+    if request.uri().path().starts_with("/api/") {
+        missing("no such path", "see /api/v1/openapi.json").into_response()
+    } else {
+        frame::bare(&Page::of_error(&missing("there is no such page", "check the address")))
     }
 }

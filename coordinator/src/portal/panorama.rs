@@ -5,13 +5,14 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::Context;
 use maud::{Markup, Render};
 use remuda_common::{
-    access::User,
-    api::{GpuState, Status},
-    footprint::BUSY_ABOVE_PERCENT,
-    ids::PoolName,
-    monitoring::{PoolFigures, PoolHistory},
-    time::Timestamp,
-    units::Span,
+    api::{
+        monitoring::{PoolFigures, PoolHistory},
+        status::Status,
+    },
+    auth::users::User,
+    base::{ids::PoolName, time::Timestamp, units::Seconds},
+    job::resource_usage::BUSY_ABOVE_PERCENT,
+    node::state::GpuState,
 };
 
 use super::{
@@ -22,8 +23,8 @@ use super::{
 };
 use crate::{Services, rest};
 
-pub(super) const PERIODS: [(&str, Span); 3] =
-    [("1h", Span::minutes(60)), ("6h", Span::minutes(360)), ("24h", Span::days(1))];
+pub(super) const PERIODS: [(&str, Seconds); 3] =
+    [("1h", Seconds::minutes(60)), ("6h", Seconds::minutes(360)), ("24h", Seconds::days(1))];
 const POINTS: usize = 240;
 
 pub(super) struct Panorama {
@@ -40,7 +41,7 @@ pub(super) struct Panorama {
 }
 
 /// All pools together. A cluster that is younger than the period fills the chart all the same.
-fn history(pools: &[PoolHistory], now: Timestamp, period: Span) -> Markup {
+fn history(pools: &[PoolHistory], now: Timestamp, period: Seconds) -> Markup {
     let mut sums = BTreeMap::<Timestamp, PoolFigures>::new();
     for point in pools.iter().flat_map(|pool| &pool.points).filter(|it| it.time >= now - period) {
         let sum = sums.entry(point.time).or_default();
@@ -52,7 +53,7 @@ fn history(pools: &[PoolHistory], now: Timestamp, period: Span) -> Markup {
     let sums = Vec::from_iter(sums);
     let series = |label, stroke, value: fn(&PoolFigures) -> Option<f64>| {
         let mean = |some: &[(Timestamp, PoolFigures)]| {
-            let values = Vec::from_iter(some.iter().filter_map(|(_, figures)| value(figures)));
+            let values: Vec<_> = some.iter().filter_map(|(_, figures)| value(figures)).collect();
             let mean = values.iter().sum::<f64>() / values.len() as f64;
             (some[some.len() - 1].0, (!values.is_empty()).then_some(mean))
         };
@@ -63,7 +64,7 @@ fn history(pools: &[PoolHistory], now: Timestamp, period: Span) -> Markup {
         }
     };
     let age = sums.first().map_or(0, |(first, _)| now.since(*first).as_secs());
-    let span = Span(age.max(1).next_multiple_of(120).min(period.0));
+    let span = Seconds(age.max(1).next_multiple_of(120).min(period.0));
     let chart = Chart {
         title: "GPUs",
         period: [now - span, now],
@@ -83,22 +84,24 @@ fn history(pools: &[PoolHistory], now: Timestamp, period: Span) -> Markup {
 }
 
 async fn take(services: Arc<Services>, user: User) -> Answer<Panorama> {
-    let (status, now) = (rest::status_for(&services, &user).await?, services.clock.now());
+    let status = rest::status_for(&services, &user).await?;
+    let now = services.clock.now();
     let look = services.leader.read_nodes(|cluster, name| {
-        let (scheduler, node) = (&cluster.scheduler, cluster.scheduler.node(name)?);
+        let scheduler = &cluster.scheduler;
+        let node = cluster.scheduler.node(name)?;
         let owner = |id: &_| Some((*id, scheduler.state().job(*id)?.accepted.user.name.clone()));
-        let owners = Vec::from_iter(node.jobs.iter().filter_map(owner));
+        let owners: Vec<_> = node.jobs.iter().filter_map(owner).collect();
         Some((Machine { gpus: scheduler.gpus_of(name), node }, owners))
     });
     let (machines, owners): (Vec<_>, Vec<_>) = look.await?.into_iter().flatten().unzip();
     let pools =
-        services.leader.read(move |it| it.recent.of_pools(None, now - Span::days(1))).await?;
+        services.leader.read(move |it| it.recent.of_pools(None, now - Seconds::days(1))).await?;
     let draw = move || {
         let gpus = machines.iter().flat_map(|machine| &machine.gpus);
         let held = gpus.filter(|gpu| gpu.state == GpuState::Allocated);
-        let measured = Vec::from_iter(held.clone().filter_map(|gpu| gpu.utilization_percent));
+        let measured: Vec<_> = held.clone().filter_map(|gpu| gpu.utilization_percent).collect();
         let busy = measured.iter().map(|percent| f64::from(*percent.min(&100)) / 100.0).sum();
-        let owners = BTreeMap::from_iter(owners.into_iter().flatten());
+        let owners: BTreeMap<_, _> = owners.into_iter().flatten().collect();
         let map = Map::new(&machines, &owners);
         Panorama {
             status,

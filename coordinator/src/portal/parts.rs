@@ -4,13 +4,16 @@ use std::fmt::Display;
 
 use maud::{Markup, html};
 use remuda_common::{
-    api::{JobState, NodeState},
-    ids::{JobId, NodeName},
-    mistake::Mistake,
-    monitoring::{LoggedEvent, News},
-    telemetry::NodeEventKind,
-    time::Timestamp,
-    units::Span,
+    api::monitoring::{ClusterEvent, LoggedEvent},
+    base::{
+        error::UserError,
+        ids::{JobId, NodeName},
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::state::JobState,
+    node::state::NodeState,
+    protocol::telemetry::NodeEventKind,
 };
 
 pub(super) fn link(path: &str, query: &[(&str, &str)]) -> String {
@@ -44,7 +47,7 @@ pub(super) fn prose(text: &str) -> Markup {
     }
 }
 
-pub(super) fn mistake(Mistake { message, hint }: &Mistake) -> Markup {
+pub(super) fn mistake(UserError { message, hint }: &UserError) -> Markup {
     html! { (prose(&sentence(message))) @if let Some(hint) = hint { " " (prose(&sentence(hint))) } }
 }
 
@@ -59,25 +62,27 @@ pub(super) fn count(number: u64) -> String {
 /// With decimals while they matter.
 pub(super) fn amount(number: f64) -> String {
     let steps = if number < 1.0 { 100.0 } else { 10.0 };
-    match number < 100.0 {
-        true => ((number * steps).round() / steps + 0.0).to_string(),
-        false => count(number.round() as u64),
+    if number < 100.0 {
+        ((number * steps).round() / steps + 0.0).to_string()
+    } else {
+        count(number.round() as u64)
     }
 }
 
 /// In at most two units.
-pub(super) fn roughly(Span(seconds): Span) -> String {
+pub(super) fn roughly(Seconds(seconds): Seconds) -> String {
     let unit = match seconds {
         0..60 => 1,
         60..86_400 => 60,
         _ => 3600,
     };
-    Span(seconds / unit * unit).to_string()
+    Seconds(seconds / unit * unit).to_string()
 }
 
 /// `5m ago` or `in 2h10m`.
 pub(super) fn relative(at: Timestamp, now: Timestamp) -> Markup {
-    let (past, ahead) = (Span::from(now.since(at)), Span::from(at.since(now)));
+    let past = Seconds::from(now.since(at));
+    let ahead = Seconds::from(at.since(now));
     html! {
         time datetime=(at) title=(format_args!("{at:#}")) {
             @if ahead.0 > 0 { "in " (roughly(ahead)) }
@@ -244,11 +249,11 @@ pub(super) fn page_of<'a, T>(
 /// The latest first.
 pub(super) fn events(all: &[LoggedEvent], with_subjects: bool) -> Markup {
     let line = |event: &LoggedEvent| match &event.news {
-        News::Job(it) => html! {
+        ClusterEvent::Job(it) => html! {
             (clock(it.time)) (job_state(it.state))
             span { @if with_subjects { "Job " (job_link(it.job)) " of " (it.user) ": " } (it.reason) }
         },
-        News::Node(it) => html! {
+        ClusterEvent::Node(it) => html! {
             (clock(it.time))
             @match it.kind {
                 NodeEventKind::State => (node_state(it.state)),
@@ -270,7 +275,7 @@ pub(super) fn events(all: &[LoggedEvent], with_subjects: bool) -> Markup {
 fn figures_and_messages_read_well() {
     assert_eq!([0, 999, 1000, 1_020_003].map(count), ["0", "999", "1,000", "1,020,003"]);
     assert_eq!([-0.0, 0.26, 99.94, 1234.5].map(amount), ["0", "0.26", "99.9", "1,235"]);
-    assert_eq!([59, 3725, 90_061].map(|it| roughly(Span(it))), ["59s", "1h2m", "1d1h"]);
+    assert_eq!([59, 3725, 90_061].map(|it| roughly(Seconds(it))), ["59s", "1h2m", "1d1h"]);
     assert_eq!(["the end", "gpu1 is lost", ""].map(sentence), ["The end.", "gpu1 is lost.", "."]);
     assert_eq!(prose("`<b>` <i>").0, "<code>&lt;b&gt;</code> &lt;i&gt;");
 }

@@ -14,10 +14,12 @@ use axum::{
 use maud::html;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use remuda_common::{
-    access::NewToken,
-    mistake::Mistake,
-    secrets::Secret,
-    units::{Bytes, Span},
+    auth::users::NewToken,
+    base::{
+        error::UserError,
+        secrets::Secret,
+        units::{Bytes, Seconds},
+    },
 };
 
 use super::{
@@ -36,7 +38,7 @@ use crate::{
 };
 
 /// Browsers drop a cookie of over 4,096 bytes, and encoding may triple this.
-const LONGEST_NOTICE: usize = 1200;
+const MAX_NOTICE: usize = 1200;
 
 #[derive(Clone, Copy)]
 pub(super) enum Cookie {
@@ -70,13 +72,14 @@ impl Cookie {
 
     /// An empty value removes it.
     pub fn set(self, portal: &Portal, value: &str) -> String {
-        let Span(life) = match self {
-            _ if value.is_empty() => Span(0),
+        let Seconds(life) = match self {
+            _ if value.is_empty() => Seconds(0),
             Self::Session => SESSION_LIFE,
-            Self::Notice => Span(30),
+            Self::Notice => Seconds(30),
         };
         let secure = if portal.services.head.certificate.is_some() { "; Secure" } else { "" };
-        let (name, value) = (self.name(portal), utf8_percent_encode(value, NON_ALPHANUMERIC));
+        let name = self.name(portal);
+        let value = utf8_percent_encode(value, NON_ALPHANUMERIC);
         format!("{name}={value}; Path=/; Max-Age={life}; HttpOnly; SameSite=Lax{secure}")
     }
 }
@@ -88,7 +91,7 @@ pub(super) fn token(portal: &Portal, headers: &HeaderMap) -> Option<Secret> {
 impl Visitor {
     /// Sends them on to a page, which says what was done.
     pub(super) fn done(&self, path: &str, notice: &str) -> Response {
-        let notice = &notice[..notice.floor_char_boundary(LONGEST_NOTICE)];
+        let notice = &notice[..notice.floor_char_boundary(MAX_NOTICE)];
         ([(SET_COOKIE, Cookie::Notice.set(&self.portal, notice))], Redirect::to(path))
             .into_response()
     }
@@ -114,11 +117,11 @@ fn login_page(form: &Form) -> Response {
 }
 
 /// In place of a page. `why` is empty if they had no session.
-pub(super) fn ask(portal: &Portal, request: &Parts, why: Mistake) -> Response {
+pub(super) fn ask(portal: &Portal, request: &Parts, why: UserError) -> Response {
     let mut form = Form::default();
     form.set("next", request.uri.path_and_query().map_or("/", |target| target.as_str()));
     if !why.message.is_empty() {
-        form.refuse(WHOLE, Mistake::new(format!("your session has ended: {}", why.message)));
+        form.refuse(WHOLE, UserError::new(format!("your session has ended: {}", why.message)));
     }
     let stale =
         token(portal, &request.headers).map(|_| [(SET_COOKIE, Cookie::Session.set(portal, ""))]);
@@ -157,8 +160,8 @@ pub(super) async fn with_link(
     Path(code): Path<String>,
     request: Parts,
 ) -> Response {
-    let (api, mut form) =
-        (Api::new(&portal.rest, &request, Secret(String::new())), Form::default());
+    let api = Api::new(&portal.rest, &request, Secret(String::new()));
+    let mut form = Form::default();
     match form.check(WHOLE, api.post("portal/session", &code).await) {
         Some(new) => begin(&portal, &request, new, "/").await,
         None if gate::identify(&portal, &request).await.is_ok() => {
@@ -178,7 +181,7 @@ pub(super) async fn with_token(State(portal): State<Arc<Portal>>, request: Reque
     match api.post("tokens", &session_request()).await {
         Ok(new) => return begin(&portal, &request, new, form.text("next")).await,
         Err(ApiError(status, mistake)) if status.is_server_error() => form.refuse(WHOLE, mistake),
-        Err(ApiError(_, mistake)) => form.refuse("token", Mistake { hint: None, ..mistake }),
+        Err(ApiError(_, mistake)) => form.refuse("token", UserError { hint: None, ..mistake }),
     }
     // A secret is not sent back.
     form.set("token", "");

@@ -7,10 +7,9 @@ use axum::{
     http::{HeaderMap, StatusCode, header::AUTHORIZATION, request::Parts},
 };
 use remuda_common::{
-    access::{AccessRole, AccountKind, User},
-    ids::UserName,
-    mistake::Mistake,
-    spec::{Accepted, Identity},
+    auth::users::{AccessRole, AccountKind, User},
+    base::{error::UserError, ids::UserName},
+    job::spec::{Accepted, Identity},
 };
 use remuda_scheduler::{Attempt, Input};
 
@@ -38,7 +37,7 @@ impl FromRequestParts<Arc<Services>> for Runner {
         let refusal = || {
             ApiError(
                 StatusCode::UNAUTHORIZED,
-                Mistake::new("the coordinator no longer counts on this attempt"),
+                UserError::new("the coordinator no longer counts on this attempt"),
             )
         };
         let id = bearer(&parts.headers)
@@ -84,11 +83,11 @@ pub(super) fn at_least(user: &User, least: AccessRole, to: &str) -> Result<(), A
     )))
 }
 
-fn no_user(name: &UserName) -> Mistake {
-    Mistake::new(format!("there is no user {name}")).hint("`remuda user list` has them")
+fn no_user(name: &UserName) -> UserError {
+    UserError::new(format!("there is no user {name}")).hint("`remuda user list` has them")
 }
 
-pub(super) fn user_named(services: &Services, name: &UserName) -> Result<User, Mistake> {
+pub(super) fn user_named(services: &Services, name: &UserName) -> Result<User, UserError> {
     services.leader.accounts().user(name).cloned().ok_or_else(|| no_user(name))
 }
 
@@ -104,8 +103,8 @@ pub(super) async fn for_classes(
             .same_as(name, identity.uid)
             .await?
             .filter(|_| kind != AccountKind::Service);
-        let (user, groups) =
-            (name.clone(), person.map(|person| person.groups.clone()).unwrap_or_default());
+        let user = name.clone();
+        let groups = person.map(|person| person.groups.clone()).unwrap_or_default();
         services
             .leader
             .tell(|cluster, now| cluster.handle(now, Input::Groups { user, groups }))
@@ -134,26 +133,28 @@ impl Caller {
         named: Option<UserName>,
         to: &str,
     ) -> Result<UserName, ApiError> {
-        let (name, accounts) =
-            (named.unwrap_or_else(|| self.name().clone()), services.leader.accounts());
+        let name = named.unwrap_or_else(|| self.name().clone());
+        let accounts = services.leader.accounts();
         self.require_owner(&name, to)?;
-        match accounts.user(&name).is_some() || accounts.was_removed(&name) {
-            true => Ok(name),
-            false => Err(no_user(&name).into()),
+        if accounts.user(&name).is_some() || accounts.was_removed(&name) {
+            Ok(name)
+        } else {
+            Err(no_user(&name).into())
         }
     }
 
     pub fn require_owner(&self, owner: &UserName, to: &str) -> Result<(), ApiError> {
-        match self.acts_for(owner) {
-            true => Ok(()),
-            false => Err(forbidden(format!("only {owner} or an operator may {to}"))),
+        if self.acts_for(owner) {
+            Ok(())
+        } else {
+            Err(forbidden(format!("only {owner} or an operator may {to}")))
         }
     }
 
     /// Ends when their token expires or is revoked, or they are removed or given a lesser access role.
     pub fn dismissal(&self, services: &Services) -> impl Future<Output = ()> + use<> {
-        let (Self { user, token, .. }, mut accounts) =
-            (self.clone(), services.leader.accounts.clone());
+        let Self { user, token, .. } = self.clone();
+        let mut accounts = services.leader.accounts.clone();
         let expires_at =
             token.as_ref().and_then(|token| accounts.borrow().token(token)?.expires_at);
         let left = expires_at.map_or(Duration::MAX, |at| at.since(services.clock.now()));
@@ -171,5 +172,5 @@ impl Caller {
 }
 
 pub(super) fn forbidden(message: String) -> ApiError {
-    ApiError(StatusCode::FORBIDDEN, Mistake::new(message))
+    ApiError(StatusCode::FORBIDDEN, UserError::new(message))
 }

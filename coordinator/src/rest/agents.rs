@@ -7,11 +7,13 @@ use axum::{
     extract::{State, rejection::JsonRejection},
 };
 use remuda_common::{
-    api::TraceLine,
-    bundle::TaskOutputs,
-    control::Inheritance,
-    files::{Checkpoint, InnerPath, Source},
-    mistake::Mistake,
+    api::jobs::TraceLine,
+    base::error::UserError,
+    job::{
+        bundle::TaskOutputs,
+        files::{Checkpoint, InnerPath, Source},
+    },
+    protocol::agent::UpstreamArtifacts,
 };
 
 use super::{ApiError, Shared, access::Runner, jobs::find, outputs};
@@ -20,8 +22,10 @@ use crate::store::holdings::Holdings;
 pub(super) async fn inheritance(
     State(services): Shared,
     Runner { attempt, job }: Runner,
-) -> Result<Json<Inheritance>, ApiError> {
-    let (id, spec, mut inheritance) = (attempt.id, &job.spec, Inheritance::default());
+) -> Result<Json<UpstreamArtifacts>, ApiError> {
+    let id = attempt.id;
+    let spec = &job.spec;
+    let mut inheritance = UpstreamArtifacts::default();
     let of =
         async |only| Holdings::of(&services, &job.user.name, only).await.map_err(ApiError::away);
     // Later ones replace what earlier ones have put in place.
@@ -30,7 +34,7 @@ pub(super) async fn inheritance(
             let folder = to.join(&folder.unwrap_or_default().parse()?);
             inheritance.outputs.extend(bundle.map(|bundle| (folder, bundle)));
         }
-        Ok::<_, Mistake>(())
+        Ok::<_, UserError>(())
     };
     for input in &spec.files.inputs {
         let Source::Job(source) = input.source else { continue };
@@ -38,7 +42,7 @@ pub(super) async fn inheritance(
         let tasks =
             outputs::of_job(&of(Some(source)).await?, source, &other.spec, BTreeMap::new())?;
         if tasks.is_empty() {
-            return Err(Mistake::new(format!("job {source} has left no outputs")).into());
+            return Err(UserError::new(format!("job {source} has left no outputs")).into());
         }
         add(&input.to, tasks)?;
     }
@@ -47,13 +51,13 @@ pub(super) async fn inheritance(
         spec.roles.get(attempt.grant.role).is_some_and(|role| spec.files.has_workspace(role));
     if is_in_workspace && spec.last_stage() > 0 {
         let (stage, _) = find(&services, id.job, |job, _| job.stage).await?;
-        let current = Vec::from_iter(
-            spec.roles_of_stage(stage)
-                .into_iter()
-                .map(|role| &spec.roles[role])
-                .filter(|role| !role.auxiliary)
-                .map(|role| &role.name),
-        );
+        let current: Vec<_> = spec
+            .roles_of_stage(stage)
+            .into_iter()
+            .map(|role| &spec.roles[role])
+            .filter(|role| !role.auxiliary)
+            .map(|role| &role.name)
+            .collect();
         let mut tasks = outputs::of_job(&of(Some(id.job)).await?, id.job, spec, BTreeMap::new())?;
         tasks.retain(|task| !current.contains(&&task.role));
         add(&InnerPath::default(), tasks)?;
@@ -74,9 +78,10 @@ pub(super) async fn trace(
     Runner { attempt, job }: Runner,
     body: Result<Json<String>, JsonRejection>,
 ) -> Result<(), ApiError> {
-    let (Json(step), id) = (body?, attempt.id);
+    let Json(step) = body?;
+    let id = attempt.id;
     if !job.spec.trace {
-        return Err(Mistake::new(format!("job {} is not traced", id.job)).into());
+        return Err(UserError::new(format!("job {} is not traced", id.job)).into());
     }
     let line = TraceLine {
         time: services.clock.now(),

@@ -8,9 +8,8 @@ use axum::{
     },
 };
 use remuda_common::{
-    booking::{Booking, BookingRequest},
-    ids::BookingId,
-    mistake::Mistake,
+    api::booking::{Booking, BookingRequest},
+    base::{error::UserError, ids::BookingId},
 };
 
 use super::{
@@ -33,21 +32,21 @@ pub(super) async fn list(
 }
 
 /// Book whole machines for a window of time
-#[utoipa::path(post, path = "/bookings", request_body = BookingRequest, responses((status = 200, body = Booking), (status = 400, body = Mistake)))]
+#[utoipa::path(post, path = "/bookings", request_body = BookingRequest, responses((status = 200, body = Booking), (status = 400, body = UserError)))]
 pub(super) async fn book(
     State(services): Shared,
     caller: Caller,
     body: Result<Json<BookingRequest>, JsonRejection>,
 ) -> Result<Json<Booking>, ApiError> {
     let Json(request) = body?;
-    let (user, is_operator) =
-        (request.user.as_ref().unwrap_or(caller.name()).clone(), caller.is_operator());
+    let user = request.user.as_ref().unwrap_or(caller.name()).clone();
+    let is_operator = caller.is_operator();
     caller.require_owner(&user, "book machines in that name")?;
     let accounts = services.leader.accounts.borrow().clone();
     if let Some(unknown) =
         request.guests.iter().chain([&user]).find(|name| accounts.user(name).is_none())
     {
-        return Err(Mistake::new(format!("there is no user {unknown}")).into());
+        return Err(UserError::new(format!("there is no user {unknown}")).into());
     }
     for_classes(&services, &user).await?;
     let book = services.leader.change(move |cluster, now| {
@@ -61,7 +60,7 @@ pub(super) async fn book(
 /// Cancel a booking that has no jobs
 #[utoipa::path(
     post, path = "/bookings/{id}/cancel", operation_id = "cancel_booking", params(("id" = u64, Path)),
-    responses((status = 200, body = Booking), (status = 400, body = Mistake), (status = 403, body = Mistake))
+    responses((status = 200, body = Booking), (status = 400, body = UserError), (status = 403, body = UserError))
 )]
 pub(super) async fn cancel(
     State(services): Shared,

@@ -5,7 +5,8 @@ use axum::{
     extract::{Path, State, rejection::JsonRejection},
 };
 use remuda_common::{
-    api::JobView, ids::JobId, mistake::Mistake, pipeline::Update, time::Timestamp,
+    api::{job_updates::JobUpdate, jobs::JobView},
+    base::{error::UserError, ids::JobId, time::Timestamp},
 };
 use remuda_scheduler::Scheduler;
 
@@ -20,7 +21,7 @@ async fn change(
     services: &Services,
     caller: &Caller,
     id: JobPath,
-    step: impl FnOnce(&mut Scheduler, Timestamp, JobId) -> Result<(), Mistake> + Send + 'static,
+    step: impl FnOnce(&mut Scheduler, Timestamp, JobId) -> Result<(), UserError> + Send + 'static,
 ) -> Result<Json<JobView>, ApiError> {
     let job = id?.0;
     let owner = require_own(services, caller, job, "change this job").await?;
@@ -38,16 +39,17 @@ async fn change(
 ///
 /// Tasks that run keep their nodes and GPUs.
 #[utoipa::path(
-    post, path = "/jobs/{id}/update", params(("id" = u64, Path)), request_body = Update,
-    responses((status = 200, body = JobView), (status = 400, body = Mistake))
+    post, path = "/jobs/{id}/update", params(("id" = u64, Path)), request_body = JobUpdate,
+    responses((status = 200, body = JobView), (status = 400, body = UserError))
 )]
 pub(super) async fn update(
     State(services): Shared,
     caller: Caller,
     id: JobPath,
-    body: Result<Json<Update>, JsonRejection>,
+    body: Result<Json<JobUpdate>, JsonRejection>,
 ) -> Result<Json<JobView>, ApiError> {
-    let (Json(update), is_operator) = (body?, caller.is_operator());
+    let Json(update) = body?;
+    let is_operator = caller.is_operator();
     caller.remark.set_to(&update);
     change(&services, &caller, id, move |scheduler, now, job| {
         scheduler.update(now, job, update, is_operator)
@@ -58,7 +60,7 @@ pub(super) async fn update(
 /// Hold a job
 ///
 /// Tasks that run go on, and no other starts.
-#[utoipa::path(post, path = "/jobs/{id}/hold", params(("id" = u64, Path)), responses((status = 200, body = JobView), (status = 400, body = Mistake)))]
+#[utoipa::path(post, path = "/jobs/{id}/hold", params(("id" = u64, Path)), responses((status = 200, body = JobView), (status = 400, body = UserError)))]
 pub(super) async fn hold(
     State(services): Shared,
     caller: Caller,
@@ -69,20 +71,21 @@ pub(super) async fn hold(
 }
 
 /// Release a job that is held
-#[utoipa::path(post, path = "/jobs/{id}/release", params(("id" = u64, Path)), responses((status = 200, body = JobView), (status = 400, body = Mistake)))]
+#[utoipa::path(post, path = "/jobs/{id}/release", params(("id" = u64, Path)), responses((status = 200, body = JobView), (status = 400, body = UserError)))]
 pub(super) async fn release(
     State(services): Shared,
     caller: Caller,
     id: JobPath,
 ) -> Result<Json<JobView>, ApiError> {
-    let (is_operator, Path(job)) = (caller.is_operator(), id?);
+    let is_operator = caller.is_operator();
+    let Path(job) = id?;
     if let Some(node) =
         services.leader.read(move |cluster| cluster.agents.node_of_stray(job).cloned()).await?
     {
-        let mistake = Mistake::new(format!(
+        let error = UserError::new(format!(
             "job {job} began after the backup that was restored, and still runs on {node}"
         ));
-        return Err(mistake.hint("let that end, or cancel it").into());
+        return Err(error.hint("let that end, or cancel it").into());
     }
     let id = Ok(Path(job));
     change(&services, &caller, id, move |scheduler, now, job| {

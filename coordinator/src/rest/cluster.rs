@@ -5,12 +5,14 @@ use std::time::{Duration, Instant, SystemTime};
 use axum::{Json, extract::State, http::StatusCode};
 use remuda_common::{
     VERSION,
-    access::User,
-    api::{GpuView, NodeState, NodeView, Status},
-    ids::NodeName,
-    joining::skew,
-    mistake::Mistake,
-    text::counted,
+    api::{
+        nodes::{GpuView, NodeView},
+        status::Status,
+    },
+    auth::users::User,
+    base::{error::UserError, ids::NodeName, text::counted},
+    node::state::NodeState,
+    protocol::enrollment::skew,
 };
 
 use super::{ApiError, Shared, access::Caller};
@@ -36,7 +38,7 @@ pub(super) async fn nodes(
 
 pub(super) async fn node(services: &Services, name: NodeName) -> Result<NodeView, ApiError> {
     let unknown =
-        Mistake::new(format!("there is no node {name}")).hint("`remuda nodes` lists them");
+        UserError::new(format!("there is no node {name}")).hint("`remuda nodes` lists them");
     let now = services.clock.now();
     services
         .leader
@@ -71,13 +73,16 @@ pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Statu
         let silence = cluster.scheduler.mass_silence().map(|(silent, all)| {
             format!("{silent} of {all} nodes are silent, so requeueing is paused; {AFTER_SILENCE}")
         });
-        let warnings = Vec::from_iter(settling.into_iter().chain(silence));
+        let warnings: Vec<_> = settling.into_iter().chain(silence).collect();
         (cluster.scheduler.totals(), warnings, cluster.scheduler.state().policy().paused)
     });
     let (totals, mut warnings, is_paused) = look.await?;
     let look = move |cluster: &Cluster, name: &NodeName| {
         let of_agent = cluster.agents.warnings(now, name).into_iter();
-        (cluster.scheduler.node(name), Vec::from_iter(of_agent.map(|it| format!("{name}: {it}"))))
+        (
+            cluster.scheduler.node(name),
+            of_agent.map(|it| format!("{name}: {it}")).collect::<Vec<_>>(),
+        )
     };
     let (nodes, of_agents): (Vec<_>, Vec<_>) =
         services.leader.read_nodes(look).await?.into_iter().unzip();
@@ -139,9 +144,10 @@ pub(super) async fn require_disk_space(services: &Services) -> Result<(), ApiErr
         services.had_disk_space_at.send_replace(Some(Instant::now()));
         return Ok(());
     }
-    let folder = services.config.state_dir.display();
-    let mistake =
-        Mistake::new(format!("the coordinator's disk is full: {folder} has under {least} free"))
-            .hint("free some space; running jobs go on meanwhile");
-    Err(ApiError(StatusCode::INSUFFICIENT_STORAGE, mistake))
+    let directory = services.config.state_dir.display();
+    let error = UserError::new(format!(
+        "the coordinator's disk is full: {directory} has under {least} free"
+    ))
+    .hint("free some space; running jobs go on meanwhile");
+    Err(ApiError(StatusCode::INSUFFICIENT_STORAGE, error))
 }

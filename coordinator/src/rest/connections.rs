@@ -9,12 +9,14 @@ use hyper::{
     Request, body::Incoming, server::conn::http1, service::service_fn, upgrade::OnUpgrade,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
+use remuda_client::Endpoint;
 use remuda_common::{
-    heads::{HEADS_HEADER, NO_LEADER_HEADER},
-    ids::NodeName,
-    joining::{LocalUser, RELAY_PROTOCOL},
+    base::ids::NodeName,
+    protocol::{
+        enrollment::{LocalUser, RELAY_PROTOCOL},
+        heads::{HEADS_HEADER, NO_LEADER_HEADER},
+    },
 };
-use remuda_link::Endpoint;
 use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncRead, AsyncWrite, copy_bidirectional},
@@ -39,7 +41,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(250);
 const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
 /// Longer than clients keep an idle connection.
 const REQUEST_WITHIN: Duration = Duration::from_secs(120);
-const LARGEST_HEAD: usize = 64 * 1024;
+const MAX_HEAD: usize = 64 * 1024;
 
 /// Where a connection comes from.
 #[derive(Clone)]
@@ -148,7 +150,8 @@ impl Connection {
         self,
         mut io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) -> anyhow::Result<()> {
-        let (mut roles, mut cause) = (self.head.role.subscribe(), None);
+        let mut roles = self.head.role.subscribe();
+        let mut cause = None;
         let find = async {
             loop {
                 let role = roles.borrow_and_update().clone();
@@ -207,12 +210,13 @@ impl Connection {
         server
             .timer(TokioTimer::new())
             .header_read_timeout(REQUEST_WITHIN)
-            .max_header_size(LARGEST_HEAD);
+            .max_header_size(MAX_HEAD);
         Ok(server.serve_connection(TokioIo::new(io), service).with_upgrades().await?)
     }
 
     async fn serve(self, way: Way) {
-        let (peer, eviction) = (self.peer.clone(), self.place.eviction.clone());
+        let peer = self.peer.clone();
+        let eviction = self.place.eviction.clone();
         let conversation = async {
             match way {
                 Way::Network(stream, tls) => {
@@ -250,7 +254,8 @@ pub(crate) async fn accept(
     head: Arc<ThisHead>,
     (listener, socket, mut relayed): (TcpListener, Option<UnixListener>, Arrivals),
 ) -> anyhow::Result<()> {
-    let (crowd, mut open) = (Arc::default(), JoinSet::new());
+    let crowd = Arc::default();
+    let mut open = JoinSet::new();
     let accept_locally = async || {
         let Some(socket) = &socket else { return pending().await };
         let (stream, _) = socket.accept().await?;

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use remuda_link::lock;
+use remuda_client::lock;
 use tokio::sync::Notify;
 
 const CONNECTIONS_PER_SOURCE: usize = 4096;
@@ -83,12 +83,11 @@ mod tests {
     #[test]
     fn a_flood_of_connections_pushes_out_only_its_own() {
         let crowd = Arc::default();
-        let (known, unknown) =
-            (Place::new(&crowd, "host".to_owned()), Place::new(&crowd, "host".to_owned()));
+        let known = Place::new(&crowd, "host".to_owned());
+        let unknown = Place::new(&crowd, "host".to_owned());
         known.count_against("ann".to_owned());
-        let flood = Vec::from_iter(
-            (0..CONNECTIONS_PER_SOURCE).map(|_| Place::new(&crowd, "host".to_owned())),
-        );
+        let flood: Vec<_> =
+            (0..CONNECTIONS_PER_SOURCE).map(|_| Place::new(&crowd, "host".to_owned())).collect();
         let is_evicted = |place: &Place| place.eviction.notified().now_or_never().is_some();
         assert_eq!([&known, &unknown, &flood[0]].map(is_evicted), [false, true, false]);
         drop((known, unknown, flood));

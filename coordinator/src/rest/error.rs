@@ -1,4 +1,4 @@
-//! Every failure of a request, as a status and a [`Mistake`].
+//! Every failure of a request, as a status and a [`UserError`].
 
 use axum::{
     Extension, Json,
@@ -6,17 +6,17 @@ use axum::{
     http::StatusCode,
     response::{IntoResponse, Response},
 };
-use remuda_common::mistake::Mistake;
+use remuda_common::base::error::UserError;
 
 use crate::leader::Unavailable;
 
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{1}")]
-pub(crate) struct ApiError(pub StatusCode, pub Mistake);
+pub(crate) struct ApiError(pub StatusCode, pub UserError);
 
 impl ApiError {
-    pub fn not_found(mistake: Mistake) -> Self {
-        Self(StatusCode::NOT_FOUND, mistake)
+    pub fn not_found(error: UserError) -> Self {
+        Self(StatusCode::NOT_FOUND, error)
     }
 
     /// Of the store, which may well come back.
@@ -26,7 +26,7 @@ impl ApiError {
 
     /// Worth trying again.
     pub fn unavailable(cause: impl ToString) -> Self {
-        Self(StatusCode::SERVICE_UNAVAILABLE, Mistake::new(cause.to_string()))
+        Self(StatusCode::SERVICE_UNAVAILABLE, UserError::new(cause.to_string()))
     }
 }
 
@@ -36,9 +36,9 @@ impl IntoResponse for ApiError {
     }
 }
 
-impl From<Mistake> for ApiError {
-    fn from(mistake: Mistake) -> Self {
-        Self(StatusCode::BAD_REQUEST, mistake)
+impl From<UserError> for ApiError {
+    fn from(error: UserError) -> Self {
+        Self(StatusCode::BAD_REQUEST, error)
     }
 }
 
@@ -51,7 +51,7 @@ impl From<Unavailable> for ApiError {
 impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
         tracing::error!("a request failed: {error:#}");
-        Self(StatusCode::INTERNAL_SERVER_ERROR, Mistake::new(format!("{error:#}")))
+        Self(StatusCode::INTERNAL_SERVER_ERROR, UserError::new(format!("{error:#}")))
     }
 }
 
@@ -59,22 +59,22 @@ impl From<JsonRejection> for ApiError {
     fn from(rejection: JsonRejection) -> Self {
         let message = match rejection.status() {
             StatusCode::PAYLOAD_TOO_LARGE => {
-                format!("a request is at most {}", super::LARGEST_BODY)
+                format!("a request is at most {}", super::MAX_BODY)
             }
             _ => rejection.body_text(),
         };
-        Self(rejection.status(), Mistake::new(message))
+        Self(rejection.status(), UserError::new(message))
     }
 }
 
 impl From<PathRejection> for ApiError {
     fn from(rejection: PathRejection) -> Self {
-        Mistake::new(rejection.body_text()).into()
+        UserError::new(rejection.body_text()).into()
     }
 }
 
 impl From<QueryRejection> for ApiError {
     fn from(rejection: QueryRejection) -> Self {
-        Mistake::new(rejection.body_text()).into()
+        UserError::new(rejection.body_text()).into()
     }
 }

@@ -10,14 +10,15 @@ use axum::{
     },
 };
 use remuda_common::{
-    access::{TokenKind, TokenRequest, User},
-    api::{GpuView, JobSummary, NodeView, TASKS_PER_PAGE},
-    ending::{Ending, Exit},
-    ids::NodeName,
-    monitoring::TaskHistory,
-    telemetry::{GpuReading, HostUsage},
-    time::Timestamp,
-    units::Span,
+    api::{
+        jobs::{JobSummary, TASKS_PER_PAGE},
+        monitoring::TaskHistory,
+        nodes::{GpuView, NodeView},
+    },
+    auth::users::{TokenKind, TokenRequest, User},
+    base::{ids::NodeName, time::Timestamp, units::Seconds},
+    job::ending::{Ending, Exit},
+    protocol::telemetry::{GpuReading, HostUsage},
 };
 use remuda_scheduler::{Attempt, Stop};
 use serde::{Deserialize, Serialize};
@@ -31,10 +32,11 @@ use super::{
 use crate::search::JobSearch;
 
 const SESSION_NOTE: &str = "the portal";
-pub(crate) const SESSION_LIFE: Span = Span::days(7);
+pub(crate) const SESSION_LIFE: Seconds = Seconds::days(7);
 
 pub(crate) fn session_request() -> TokenRequest {
-    let (ttl, note) = (Some(SESSION_LIFE), Some(SESSION_NOTE.to_owned()));
+    let ttl = Some(SESSION_LIFE);
+    let note = Some(SESSION_NOTE.to_owned());
     TokenRequest { kind: TokenKind::User, user: None, ttl, note }
 }
 
@@ -46,18 +48,21 @@ pub(super) async fn search(
     State(services): Shared,
     search: Result<Query<JobSearch>, QueryRejection>,
 ) -> Result<Json<Vec<JobSummary>>, ApiError> {
-    let (Query(search), now) = (search?, services.clock.now());
-    let (wanted, limit) = (search.clone(), search.limit.into());
+    let Query(search) = search?;
+    let now = services.clock.now();
+    let wanted = search.clone();
+    let limit = search.limit.into();
     let live = services.leader.read(move |cluster| {
         let mut viewer = cluster.scheduler.viewer(now);
         let jobs = cluster.scheduler.state().jobs_before(wanted.end());
-        Vec::from_iter(
-            jobs.filter(|job| wanted.takes(job)).take(limit).map(|job| viewer.brief(job)),
-        )
+        jobs.filter(|job| wanted.takes(job))
+            .take(limit)
+            .map(|job| viewer.brief(job))
+            .collect::<Vec<_>>()
     });
     let live = live.await?;
     let past = services.history.with_index(move |index| search.in_history(index)).await?;
-    let all = BTreeMap::from_iter(live.into_iter().chain(past).map(|job| (job.id, job)));
+    let all: BTreeMap<_, _> = live.into_iter().chain(past).map(|job| (job.id, job)).collect();
     Ok(Json(all.into_values().rev().take(limit).collect()))
 }
 
@@ -106,10 +111,11 @@ pub(super) async fn attempts(
     id: JobPath,
     query: Result<Query<OfTask>, QueryRejection>,
 ) -> Result<Json<Vec<AttemptView>>, ApiError> {
-    let (job, task) = (id?.0, query?.task);
+    let job = id?.0;
+    let task = query?.task;
     let (latest, _) = find(&services, job, move |job, _| job.latest_attempt(task).cloned()).await?;
     let all = latest.into_iter().chain(ended_attempts(&services, job, task..=task).await?);
-    let all = BTreeMap::from_iter(all.map(|attempt| (attempt.id.number, attempt)));
+    let all: BTreeMap<_, _> = all.map(|attempt| (attempt.id.number, attempt)).collect();
     let view = |attempt: Attempt| AttemptView {
         number: attempt.id.number,
         started_at: attempt.started_at,
@@ -124,7 +130,8 @@ pub(super) async fn usage(
     id: JobPath,
     query: Result<Query<OfTask>, QueryRejection>,
 ) -> Result<Json<Vec<TaskHistory>>, ApiError> {
-    let (job, task) = (id?.0, query?.task);
+    let job = id?.0;
+    let task = query?.task;
     let read = services
         .leader
         .read(move |cluster| cluster.recent.of_job(job, task..=task, TASKS_PER_PAGE));

@@ -6,11 +6,12 @@ use axum::{
     extract::{Path, State, rejection::PathRejection},
 };
 use remuda_common::{
-    control::Errand,
-    cuda::{GPU_TEST_TIMEOUT, GpuTest, TestOutcome},
-    ids::NodeName,
-    mistake::{Mistake, excerpt},
-    subjects,
+    base::{
+        error::{UserError, excerpt},
+        ids::NodeName,
+    },
+    node::cuda::{GPU_TEST_TIMEOUT, GpuTest, TestOutcome},
+    protocol::{agent::AgentCommand, subjects},
 };
 
 use super::{ApiError, Shared, cluster::node};
@@ -26,7 +27,7 @@ use super::{ApiError, Shared, cluster::node};
     params(("name" = String, Path)),
     responses(
         (status = 200, body = Vec<GpuTest>),
-        (status = 404, body = Mistake)
+        (status = 404, body = UserError)
     )
 )]
 pub(super) async fn run(
@@ -34,7 +35,7 @@ pub(super) async fn run(
     name: Result<Path<NodeName>, PathRejection>,
 ) -> Result<Json<Vec<GpuTest>>, ApiError> {
     let name = node(&services, name?.0).await?.name;
-    let errand = serde_json::to_vec(&Errand::TestGpus).context("cannot encode an errand")?;
+    let errand = serde_json::to_vec(&AgentCommand::TestGpus).context("cannot encode an errand")?;
     let request = async_nats::Request::new()
         .payload(errand.into())
         .timeout(Some(GPU_TEST_TIMEOUT.duration()));

@@ -14,16 +14,16 @@ use axum::{
     middleware::Next,
     response::{IntoResponse, Response},
 };
+use remuda_client::lock;
 use remuda_common::{
-    access::AccessRole,
-    audit::{AuditEntry, Outcome},
-    mistake::{Mistake, excerpt},
+    api::audit::{AuditEntry, Outcome},
+    auth::users::AccessRole,
+    base::error::{UserError, excerpt},
 };
-use remuda_link::lock;
 use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 
 use super::{
-    ApiError, LARGEST_BODY, Shared,
+    ApiError, MAX_BODY, Shared,
     access::{Caller, at_least, bearer, forbidden},
     connections::Peer,
     crowd::Place,
@@ -32,22 +32,22 @@ use super::{
 };
 use crate::Services;
 
-const LONGEST_DETAIL: usize = 2000;
+const MAX_DETAIL: usize = 2000;
 const BODY_WITHIN: Duration = Duration::from_secs(60);
 
 type Turn = [OwnedSemaphorePermit; 2];
 
 /// A request's entry in the audit log, which its handler may add to.
 #[derive(Clone)]
-pub(super) struct Remark(Arc<Mutex<Draft>>);
+pub(super) struct Remark(Arc<Mutex<JobBuilder>>);
 
-struct Draft {
+struct JobBuilder {
     entry: AuditEntry,
     is_written: bool,
 }
 
 impl Remark {
-    fn draft(&self) -> MutexGuard<'_, Draft> {
+    fn draft(&self) -> MutexGuard<'_, JobBuilder> {
         lock(&self.0)
     }
 
@@ -59,7 +59,9 @@ impl Remark {
     pub fn set_to(&self, request: &impl serde::Serialize) {
         let fields = serde_json::to_value(request).unwrap_or_default();
         let stated = fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-        self.set(Vec::from_iter(stated.map(|(key, value)| format!("{key}: {value}"))).join(", "));
+        self.set(
+            stated.map(|(key, value)| format!("{key}: {value}")).collect::<Vec<_>>().join(", "),
+        );
     }
 
     pub fn credit(&self, who: String) {
@@ -97,12 +99,12 @@ fn check(rule: &Rule, party: &Party) -> Result<(), ApiError> {
 /// A body that never comes would hold its turn for ever.
 async fn read(body: Body) -> Result<bytes::Bytes, ApiError> {
     let late =
-        |_| ApiError(StatusCode::REQUEST_TIMEOUT, Mistake::new("the request came too slowly"));
-    let read = timeout(BODY_WITHIN, to_bytes(body, LARGEST_BODY.length())).await.map_err(late)?;
+        |_| ApiError(StatusCode::REQUEST_TIMEOUT, UserError::new("the request came too slowly"));
+    let read = timeout(BODY_WITHIN, to_bytes(body, MAX_BODY.length())).await.map_err(late)?;
     read.map_err(|_| {
         ApiError(
             StatusCode::PAYLOAD_TOO_LARGE,
-            Mistake::new(format!("a request is at most {LARGEST_BODY}, and whole")),
+            UserError::new(format!("a request is at most {MAX_BODY}, and whole")),
         )
     })
 }
@@ -126,13 +128,13 @@ impl Visit {
         }
         let party = identify(&self.services, bearer(request.headers()), &self.peer).await?;
         self.remark.credit(party.name());
-        request
-            .extensions()
-            .get::<Arc<Place>>()
-            .iter()
-            .for_each(|place| place.count_against(party.name()));
-        let (throttle, mut turn) = (&self.services.throttle, None);
-        let too_many = |fault: String| ApiError(StatusCode::TOO_MANY_REQUESTS, Mistake::new(fault));
+        for place in request.extensions().get::<Arc<Place>>().iter() {
+            place.count_against(party.name());
+        }
+        let throttle = &self.services.throttle;
+        let mut turn = None;
+        let too_many =
+            |fault: String| ApiError(StatusCode::TOO_MANY_REQUESTS, UserError::new(fault));
         if let Party::User(user, token) = &party {
             self.remark
                 .draft()
@@ -176,17 +178,16 @@ impl Visit {
             return;
         }
         let mut entry = remark.entry();
-        let mut detail =
-            said.or(entry.detail.take()).map(|detail| excerpt(&detail, LONGEST_DETAIL));
+        let mut detail = said.or(entry.detail.take()).map(|detail| excerpt(&detail, MAX_DETAIL));
         if status.is_client_error() {
             let Some(left_out) =
                 services.throttle.log_refusal(entry.who.clone().unwrap_or(peer.to_string()))
             else {
                 return;
             };
-            detail.iter_mut().filter(|_| left_out > 0).for_each(|detail| {
+            for detail in detail.iter_mut().filter(|_| left_out > 0) {
                 *detail += &format!(" (after {left_out} refusals that came too fast to be listed)");
-            });
+            }
             entry.outcome = Outcome::Refused;
         } else if status.is_server_error() {
             entry.outcome = Outcome::Failed;
@@ -215,7 +216,7 @@ pub(super) async fn guard(
     };
     let is_change =
         rule.is_some_and(|rule| matches!(rule.effect, Effect::Changes | Effect::Enters));
-    let remark = Remark(Arc::new(Mutex::new(Draft { entry, is_written: false })));
+    let remark = Remark(Arc::new(Mutex::new(JobBuilder { entry, is_written: false })));
     let visit = Visit { services, peer, remark };
     let admitted = match rule {
         Some(rule) => visit.admit(rule, request).await,
@@ -230,7 +231,7 @@ pub(super) async fn guard(
         if !has_passed && response.status() == StatusCode::TOO_MANY_REQUESTS {
             response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
         }
-        let said = response.extensions().get::<Mistake>().map(|mistake| mistake.message.clone());
+        let said = response.extensions().get::<UserError>().map(|error| error.message.clone());
         visit.record(is_change, response.status(), said).await;
         response
     };

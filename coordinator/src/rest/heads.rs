@@ -10,12 +10,16 @@ use axum::{
     response::Response,
 };
 use remuda_common::{
-    access::{TokenKind, TokenView},
-    heads::{HEADS_HEADER, Head, HeadFiles, HeadReport, HeadView, LeadersAnswer, REPLICAS, Roster},
-    ids::{NodeName, UserName},
-    mistake::Mistake,
-    secrets::Secret,
-    web::WebUrl,
+    auth::users::{TokenKind, TokenView},
+    base::{
+        error::UserError,
+        ids::{NodeName, UserName},
+        secrets::Secret,
+        url::WebUrl,
+    },
+    protocol::heads::{
+        HEADS_HEADER, Head, HeadFiles, HeadReport, HeadView, LeaderReply, REPLICAS, Roster,
+    },
 };
 
 use super::{ApiError, Shared, access::forbidden, connections::Source, guard::Remark};
@@ -25,8 +29,8 @@ use crate::{
 
 type Invitation = Option<Extension<TokenView>>;
 
-fn conflict(mistake: Mistake) -> ApiError {
-    ApiError(StatusCode::CONFLICT, mistake)
+fn conflict(error: UserError) -> ApiError {
+    ApiError(StatusCode::CONFLICT, error)
 }
 
 /// So that clients know where else to go.
@@ -40,21 +44,21 @@ pub(super) async fn name_them(State(services): Shared, mut response: Response) -
 }
 
 fn require_head_token(invitation: &Invitation) -> Result<(), ApiError> {
-    match invitation.as_ref().is_none_or(|token| token.kind == TokenKind::Head) {
-        true => Ok(()),
-        false => {
-            Err(forbidden("only a token from `remuda token create --head` joins a head".to_owned()))
-        }
+    if invitation.as_ref().is_none_or(|token| token.kind == TokenKind::Head) {
+        Ok(())
+    } else {
+        Err(forbidden("only a token from `remuda token create --head` joins a head".to_owned()))
     }
 }
 
 fn require_room(roster: &Roster) -> Result<(), ApiError> {
-    match roster.heads.len() < REPLICAS {
-        true => Ok(()),
-        false => Err(conflict(
-            Mistake::new("the cluster has its three heads")
+    if roster.heads.len() < REPLICAS {
+        Ok(())
+    } else {
+        Err(conflict(
+            UserError::new("the cluster has its three heads")
                 .hint("to replace one that is dead, first run `remuda head remove NAME`"),
-        )),
+        ))
     }
 }
 
@@ -65,7 +69,7 @@ pub(super) async fn files(
     require_head_token(&invitation)?;
     let config = services.config.text.clone().filter(|_| services.config.is_encrypted());
     let config = config.ok_or_else(|| {
-        conflict(Mistake::new("only a cluster that `remuda init` has set up can have more heads"))
+        conflict(UserError::new("only a cluster that `remuda init` has set up can have more heads"))
     })?;
     let mut keys = key_files::read(&services.config.state_dir).await?;
     keys.remove(ADMIN_TOKEN);
@@ -73,7 +77,7 @@ pub(super) async fn files(
     Ok(Json(HeadFiles { config, keys }))
 }
 
-fn first_head(services: &Services) -> Result<Head, Mistake> {
+fn first_head(services: &Services) -> Result<Head, UserError> {
     let hostname = gethostname::gethostname().to_string_lossy().into_owned();
     Ok(Head {
         id: services.head.seat().id.clone(),
@@ -107,7 +111,7 @@ fn with_one_more(roster: &Roster, first: Head, new: Head) -> Result<Option<Roste
             "give another `--name` and `--address`; if this machine takes its place, first run `remuda head remove {name}`"
         );
         return Err(conflict(
-            Mistake::new(format!("the cluster has a head {name} at {url}")).hint(hint),
+            UserError::new(format!("the cluster has a head {name} at {url}")).hint(hint),
         ));
     }
     require_room(&roster)?;
@@ -128,7 +132,8 @@ pub(super) async fn join(
     body: Result<Json<Head>, JsonRejection>,
 ) -> Result<Json<Roster>, ApiError> {
     require_head_token(&invitation)?;
-    let (Json(new), first) = (body?, first_head(&services)?);
+    let Json(new) = body?;
+    let first = first_head(&services)?;
     let is_plain =
         |text: &str| text.len() <= 300 && text.chars().all(|c| c.is_ascii_graphic() && c != ',');
     let texts = [&new.id.0, &new.hostname, &new.url].into_iter().chain(&new.nats);
@@ -136,16 +141,16 @@ pub(super) async fn join(
         || !new.url.parse::<WebUrl>()?.is_encrypted()
         || new.nats.is_some() != first.nats.is_some()
     {
-        return Err(Mistake::new("that describes no head of this cluster").into());
+        return Err(UserError::new("that describes no head of this cluster").into());
     }
-    new.nats.iter().try_for_each(|url| remuda_link::bus::servers(url).map(drop))?;
+    new.nats.iter().try_for_each(|url| remuda_client::bus::servers(url).map(drop))?;
     remark.set(format!("{} joins as head {} at {}", new.hostname, new.name, new.url));
     // The first head's id must outlast it before the journal names it.
     services.head.change_seat(|_| ()).await?;
     let joined = services.leader.change(move |cluster, _| {
-        with_one_more(&cluster.registry.roster, first, new)?
-            .into_iter()
-            .for_each(|roster| cluster.set_roster(roster));
+        if let Some(roster) = with_one_more(&cluster.registry.roster, first, new)? {
+            cluster.set_roster(roster);
+        }
         Ok::<_, ApiError>(Roster::clone(&cluster.registry.roster))
     });
     Ok(Json(joined.await??))
@@ -154,7 +159,7 @@ pub(super) async fn join(
 pub(super) async fn report(
     State(services): Shared,
     body: Result<Json<HeadReport>, JsonRejection>,
-) -> Result<Json<LeadersAnswer>, ApiError> {
+) -> Result<Json<LeaderReply>, ApiError> {
     // One that cannot write may have been superseded.
     if let Some(trouble) = services.leader.trouble() {
         return Err(ApiError::unavailable(trouble));
@@ -163,7 +168,7 @@ pub(super) async fn report(
     if services.others.hear(&roster, body?.0) {
         services.leader.tell(|cluster, _| cluster.wants_snapshot = true).await?;
     }
-    Ok(Json(LeadersAnswer { leader: services.head.seat().id.clone(), roster }))
+    Ok(Json(LeaderReply { leader: services.head.seat().id.clone(), roster }))
 }
 
 pub(super) async fn roster(State(services): Shared) -> Json<Roster> {
@@ -192,25 +197,26 @@ pub(super) async fn list(State(services): Shared) -> Json<Vec<HeadView>> {
     path = "/heads/{name}",
     operation_id = "remove_head",
     params(("name" = String, Path)),
-    responses((status = 204), (status = 404, body = Mistake), (status = 409, body = Mistake))
+    responses((status = 204), (status = 404, body = UserError), (status = 409, body = UserError))
 )]
 pub(super) async fn remove(
     State(services): Shared,
     name: Result<Path<NodeName>, PathRejection>,
 ) -> Result<StatusCode, ApiError> {
-    let (Path(name), before) = (name?, services.leader.roster());
+    let Path(name) = name?;
+    let before = services.leader.roster();
     let unknown = || {
         ApiError::not_found(
-            Mistake::new(format!("there is no head {name}")).hint("`remuda head list` has them"),
+            UserError::new(format!("there is no head {name}")).hint("`remuda head list` has them"),
         )
     };
     let id = before.heads.iter().find(|head| head.name == name).ok_or_else(unknown)?.id.clone();
     if id == services.head.seat().id || !services.others.is_silent(&id) {
-        return Err(conflict(Mistake::new(format!("{name} still runs")).hint("stop remuda-coordinator and remuda-nats there, and wait until `remuda head list` has it as silent")));
+        return Err(conflict(UserError::new(format!("{name} still runs")).hint("stop remuda-coordinator and remuda-nats there, and wait until `remuda head list` has it as silent")));
     }
     if before.is_replicated && before.heads.len() < REPLICAS {
         return Err(conflict(
-            Mistake::new("the store needs two of its three heads")
+            UserError::new("the store needs two of its three heads")
                 .hint("first join one in the place of the last that was removed"),
         ));
     }
@@ -225,8 +231,8 @@ pub(super) async fn remove(
         roster.heads.retain(|head| head.id != id);
         roster.group.take_if(|_| !before.is_replicated);
         cluster.set_roster(roster);
-        let (accounts, note) =
-            (cluster.registry.accounts.clone(), Some(founding::note_of_token(&id)));
+        let accounts = cluster.registry.accounts.clone();
+        let note = Some(founding::note_of_token(&id));
         for (hash, _) in accounts
             .tokens()
             .filter(|(_, token)| token.created_by == UserName::scheduler() && token.note == note)

@@ -4,13 +4,17 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use remuda_common::{
-    access::{AccountKind, TokenKind, TokenView, User},
-    audit::{AuditEntry, Outcome},
-    ids::{AttemptId, UserName},
-    joining::{LocalUser, MachineKind},
-    mistake::{Mistake, quoted},
-    spec::Identity,
-    token::Token,
+    api::audit::{AuditEntry, Outcome},
+    auth::{
+        token::Token,
+        users::{AccountKind, TokenKind, TokenView, User},
+    },
+    base::{
+        error::{UserError, quoted},
+        ids::{AttemptId, UserName},
+    },
+    job::spec::Identity,
+    protocol::enrollment::{LocalUser, MachineKind},
 };
 
 use super::{ApiError, access::forbidden, connections::Peer};
@@ -41,39 +45,40 @@ impl Party {
     }
 }
 
-fn unknown(mistake: Mistake) -> ApiError {
-    ApiError(StatusCode::UNAUTHORIZED, mistake)
+fn unknown(error: UserError) -> ApiError {
+    ApiError(StatusCode::UNAUTHORIZED, error)
 }
 
-fn why_unknown(services: &Services, token: &str) -> Mistake {
+fn why_unknown(services: &Services, token: &str) -> UserError {
     const ANOTHER: &str = "`remuda token create` makes another";
     match token.parse::<Token>() {
         Ok(token) if token.issuer != services.head.mint.issuer => {
-            Mistake::new("the token is of another cluster")
+            UserError::new("the token is of another cluster")
         }
         Ok(Token { expires_at: Some(at), .. }) if at <= services.clock.now() => {
-            Mistake::new(format!("the token expired at {at:#}")).hint(ANOTHER)
+            UserError::new(format!("the token expired at {at:#}")).hint(ANOTHER)
         }
-        Ok(Token { kind: TokenKind::Node, .. }) => Mistake::new("the token has been revoked, or the coordinator has not been restarted since `remuda init` asked for that").hint(ANOTHER),
-        Ok(_) => Mistake::new("the token has been revoked").hint(ANOTHER),
+        Ok(Token { kind: TokenKind::Node, .. }) => UserError::new("the token has been revoked, or the coordinator has not been restarted since `remuda init` asked for that").hint(ANOTHER),
+        Ok(_) => UserError::new("the token has been revoked").hint(ANOTHER),
         Err(_) if token.starts_with("machine.") => {
-            Mistake::new("this machine has been removed from the cluster")
+            UserError::new("this machine has been removed from the cluster")
                 .hint("`remuda join TOKEN` adds it again")
         }
         Err(mangled) if token.starts_with("remuda_") => mangled,
-        Err(_) => Mistake::new("the request has no token that this cluster knows")
+        Err(_) => UserError::new("the request has no token that this cluster knows")
             .hint("`remuda login` saves one"),
     }
 }
 
 /// Whatever runs as the coordinator's own user could read its keys.
-pub(super) fn check_account(services: &Services, identity: &Identity) -> Result<(), Mistake> {
+pub(super) fn check_account(services: &Services, identity: &Identity) -> Result<(), UserError> {
     check_identity(identity, services.config.allow_root)?;
     let is_own =
         identity.uid == nix::unistd::geteuid().as_raw() && identity.uid != services.founder.uid;
-    match is_own || identity.name == UserName::scheduler() {
-        true => Err(Mistake::new(format!("{} has remuda's own name or uid", identity.name))),
-        false => Ok(()),
+    if is_own || identity.name == UserName::scheduler() {
+        Err(UserError::new(format!("{} has remuda's own name or uid", identity.name)))
+    } else {
+        Ok(())
     }
 }
 
@@ -88,9 +93,9 @@ async fn as_member(
     let role =
         person.as_ref().and_then(|person| services.leader.policy().access.role_of(&person.groups));
     let (person, role) = person.zip(role).ok_or_else(|| {
-        let mistake =
-            Mistake::new(format!("{name} has no account, and is in no group that gives one"));
-        unknown(mistake.hint(format!("an admin adds one with `remuda user add {name}`")))
+        let error =
+            UserError::new(format!("{name} has no account, and is in no group that gives one"));
+        unknown(error.hint(format!("an admin adds one with `remuda user add {name}`")))
     })?;
     let user = User {
         identity: Identity { name: name.clone(), ..person.identity.clone() },
@@ -103,7 +108,8 @@ async fn as_member(
     }
     let new = user.clone();
     let is_set = services.leader.change(move |cluster, _| {
-        let (accounts, name) = (&cluster.registry.accounts, &new.identity.name);
+        let accounts = &cluster.registry.accounts;
+        let name = &new.identity.name;
         let is_open = !accounts.was_removed(name)
             && accounts.user(name).is_none_or(|old| old.kind == new.kind && *old != new);
         is_open.then(|| cluster.change_accounts(AccountChange::UserSet(new))).is_some()
@@ -132,15 +138,15 @@ async fn by_name(
 ) -> Result<User, ApiError> {
     match accounts.user(name) {
         None if accounts.was_removed(name) => {
-            Err(unknown(Mistake::new(format!("{name} has been removed from the cluster"))))
+            Err(unknown(UserError::new(format!("{name} has been removed from the cluster"))))
         }
-        Some(user) if user.identity.uid != uid => Err(unknown(Mistake::new(format!(
+        Some(user) if user.identity.uid != uid => Err(unknown(UserError::new(format!(
             "{name} has uid {uid} here, and uid {} in the cluster",
             user.identity.uid
         )))),
-        Some(user) if user.kind == AccountKind::Service => {
-            Err(unknown(Mistake::new(format!("{name} is a service account, and needs its token"))))
-        }
+        Some(user) if user.kind == AccountKind::Service => Err(unknown(UserError::new(format!(
+            "{name} is a service account, and needs its token"
+        )))),
         Some(user) if user.kind == AccountKind::Person => Ok(user.clone()),
         _ => as_member(services, name, uid, peer).await,
     }
@@ -149,7 +155,7 @@ async fn by_name(
 async fn by_peer(services: &Services, accounts: &Accounts, peer: &Peer) -> Result<User, ApiError> {
     let nameless = |uid| {
         unknown(
-            Mistake::new(format!("uid {uid} has no name that remuda can use"))
+            UserError::new(format!("uid {uid} has no name that remuda can use"))
                 .hint("`remuda login` takes a token"),
         )
     };
@@ -207,7 +213,8 @@ pub(super) async fn identify(
     if let Some(machine) = accounts.machine_with(token) {
         return Ok(Party::Machine(machine.clone()));
     }
-    let (hash, refusal) = (TokenHash::of(token), || unknown(why_unknown(services, token)));
+    let hash = TokenHash::of(token);
+    let refusal = || unknown(why_unknown(services, token));
     if hash == TokenHash::of(&services.head.keys.head_token().0) {
         return Ok(Party::Head);
     }

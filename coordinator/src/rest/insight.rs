@@ -6,12 +6,12 @@ use axum::{
     extract::{Query, State, rejection::QueryRejection},
 };
 use remuda_common::{
-    api::{HistoryQuery, JOBS_PER_PAGE, PastJob, TraceLine},
-    ids::JobId,
-    mistake::Mistake,
-    spec::JobSpec,
-    time::Timestamp,
-    why::Why,
+    api::{
+        explanation::Explanation,
+        jobs::{HistoryQuery, JOBS_PER_PAGE, PastJob, TraceLine},
+    },
+    base::{error::UserError, ids::JobId, time::Timestamp},
+    job::spec::JobSpec,
 };
 use remuda_scheduler::{Job, Scheduler};
 use tokio::sync::Semaphore;
@@ -33,8 +33,8 @@ pub(crate) async fn on_a_copy<T: Send + 'static>(
     work: impl FnOnce(Scheduler, Timestamp) -> T + Send + 'static,
 ) -> Result<T, ApiError> {
     let turn = FORECASTS.acquire().await.context("forecasts have stopped")?;
-    let (copy, now) =
-        (services.leader.read(|cluster| cluster.scheduler.clone()).await?, services.clock.now());
+    let copy = services.leader.read(|cluster| cluster.scheduler.clone()).await?;
+    let now = services.clock.now();
     Ok(crate::background::run(move || (work(copy, now), turn).0)
         .await
         .context("the forecast failed")?)
@@ -43,13 +43,13 @@ pub(crate) async fn on_a_copy<T: Send + 'static>(
 /// Explain why a job waits, and forecast its start
 #[utoipa::path(
     get, path = "/jobs/{id}/why", params(("id" = u64, Path)),
-    responses((status = 200, body = Why), (status = 404, body = Mistake))
+    responses((status = 200, body = Explanation), (status = 404, body = UserError))
 )]
 pub(super) async fn why(
     State(services): Shared,
     _: Caller,
     id: JobPath,
-) -> Result<Json<Why>, ApiError> {
+) -> Result<Json<Explanation>, ApiError> {
     let id = id?.0;
     loop {
         let ((plain, is_costly), _) = find(&services, id, |job, lens| {
@@ -65,7 +65,8 @@ pub(super) async fn why(
             let starts = services
                 .forecast
                 .get((), async move { on_a_copy(&shared, Scheduler::starts).await });
-            let (starts, now) = (starts.await?, services.clock.now());
+            let starts = starts.await?;
+            let now = services.clock.now();
             services.leader.read(move |cluster| cluster.scheduler.why_by(now, id, &starts)).await?
         } else {
             on_a_copy(&services, move |copy, now| copy.why(now, id)).await?
@@ -80,7 +81,7 @@ pub(super) async fn why(
 /// Read a job's trace
 ///
 /// Only a job with `trace` has one, except that every call of a webhook is in it.
-#[utoipa::path(get, path = "/jobs/{id}/trace", params(("id" = u64, Path)), responses((status = 200, body = Vec<TraceLine>), (status = 404, body = Mistake)))]
+#[utoipa::path(get, path = "/jobs/{id}/trace", params(("id" = u64, Path)), responses((status = 200, body = Vec<TraceLine>), (status = 404, body = UserError)))]
 pub(super) async fn trace(
     State(services): Shared,
     caller: Caller,
@@ -100,7 +101,8 @@ pub(super) async fn history(
     query: Result<Query<HistoryQuery>, QueryRejection>,
 ) -> Result<Json<Vec<PastJob>>, ApiError> {
     let Query(HistoryQuery { within_s, after }) = query?;
-    let (mut after, now) = (JobId(after.unwrap_or(0)), services.clock.now());
+    let mut after = JobId(after.unwrap_or(0));
+    let now = services.clock.now();
     loop {
         let mut page = services.history.jobs(None, after, JOBS_PER_PAGE, past).await?;
         let Some(last) = page.last() else { return Ok(Json(page)) };
@@ -116,7 +118,9 @@ fn past(job: Job) -> PastJob {
     let mut spec = job.accepted.spec.clone();
     for (position, role) in spec.roles.iter_mut().enumerate() {
         let tasks = job.attempts().filter(|attempt| attempt.grant.role == position).count() as u32;
-        (role.replicas, role.max_replicas, role.elastic) = (tasks.max(role.replicas), None, false);
+        role.replicas = tasks.max(role.replicas);
+        role.max_replicas = None;
+        role.elastic = false;
         (role.env, role.mounts) = Default::default();
     }
     // A simulation has no use for these, and they lead to its user's files and to other jobs.

@@ -15,10 +15,12 @@ use axum::{
 };
 use futures_util::{StreamExt, stream};
 use remuda_common::{
-    api::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage, TaskView},
-    ids::{JobId, UserName},
-    mistake::Mistake,
-    time::Timestamp,
+    api::jobs::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage, TaskView},
+    base::{
+        error::UserError,
+        ids::{JobId, UserName},
+        time::Timestamp,
+    },
 };
 use remuda_scheduler::{Attempt, Input, Job, Scheduler, verdicts};
 use tokio::sync::watch;
@@ -83,7 +85,7 @@ pub(super) async fn find<T: Send + 'static>(
     }
     let job = services.history.job(id).await?.ok_or_else(|| {
         let hint = "`remuda jobs --finished` lists your jobs";
-        ApiError(StatusCode::NOT_FOUND, Mistake::new(format!("there is no job {id}")).hint(hint))
+        ApiError(StatusCode::NOT_FOUND, UserError::new(format!("there is no job {id}")).hint(hint))
     })?;
     Ok((describe(&job, Lens(None)), NextChange(None)))
 }
@@ -97,11 +99,10 @@ pub(super) async fn ended_attempts(
     let wanted = tasks.clone();
     let unrecorded = services.leader.read(move |cluster| {
         let attempts = cluster.scheduler.state().spent().filter_map(|spent| spent.attempt.as_ref());
-        Vec::from_iter(
-            attempts
-                .filter(|attempt| attempt.id.job == job && wanted.contains(&attempt.id.task))
-                .cloned(),
-        )
+        attempts
+            .filter(|attempt| attempt.id.job == job && wanted.contains(&attempt.id.task))
+            .cloned()
+            .collect::<Vec<_>>()
     });
     let unrecorded = unrecorded.await?;
     Ok([
@@ -178,12 +179,14 @@ pub(super) async fn list(
     filter: Result<Query<JobFilter>, QueryRejection>,
 ) -> Result<Json<Vec<JobSummary>>, ApiError> {
     let Query(JobFilter { all, finished, after, limit }) = filter?;
-    let (after, limit) = (JobId(after.unwrap_or(0)), limit.unwrap_or(JOBS_PER_PAGE));
+    let after = JobId(after.unwrap_or(0));
+    let limit = limit.unwrap_or(JOBS_PER_PAGE);
     if limit > JOBS_PER_PAGE {
-        return Err(Mistake::new(format!("a page holds at most {JOBS_PER_PAGE} jobs")).into());
+        return Err(UserError::new(format!("a page holds at most {JOBS_PER_PAGE} jobs")).into());
     }
     let user = (!all).then(|| caller.name().clone());
-    let (whose, now) = (user.clone(), services.clock.now());
+    let whose = user.clone();
+    let now = services.clock.now();
     let live = services.leader.read(move |cluster| {
         let mut viewer = cluster.scheduler.viewer(now);
         let state = cluster.scheduler.state();
@@ -206,7 +209,7 @@ pub(super) async fn list(
 /// Show a job
 #[utoipa::path(
     get, path = "/jobs/{id}", params(("id" = u64, Path), TaskPage),
-    responses((status = 200, body = JobView), (status = 404, body = Mistake))
+    responses((status = 200, body = JobView), (status = 404, body = UserError))
 )]
 pub(super) async fn show(
     State(services): Shared,
@@ -282,7 +285,7 @@ pub(super) struct Cancelling {
     responses(
         (status = 200, body = JobView),
         (status = 204, description = "It began after the backup that was restored, and is being stopped."),
-        (status = 403, body = Mistake),
+        (status = 403, body = UserError),
     )
 )]
 pub(super) async fn cancel(
@@ -291,7 +294,8 @@ pub(super) async fn cancel(
     id: JobPath,
     how: Result<Query<Cancelling>, QueryRejection>,
 ) -> Result<Response, ApiError> {
-    let (job, kill) = (id?.0, how?.kill);
+    let job = id?.0;
+    let kill = how?.kill;
     let owned = require_own(&services, &caller, job, "cancel this job").await;
     if owned.is_ok() || caller.is_operator() {
         let strays =

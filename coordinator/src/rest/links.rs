@@ -10,14 +10,11 @@ use axum::{
     extract::{State, rejection::JsonRejection},
     http::StatusCode,
 };
+use remuda_client::lock;
 use remuda_common::{
-    access::{NewToken, PortalLink},
-    mistake::Mistake,
-    secrets::Secret,
-    time::Timestamp,
-    units::Span,
+    auth::users::{NewToken, PortalLink},
+    base::{error::UserError, secrets::Secret, time::Timestamp, units::Seconds},
 };
-use remuda_link::lock;
 
 use super::{
     ApiError, Shared,
@@ -28,8 +25,8 @@ use super::{
 };
 use crate::accounts::{TokenHash, random_secret};
 
-const LIFE: Span = Span::minutes(15);
-const MOST_PER_USER: usize = 20;
+const LIFE: Seconds = Seconds::minutes(15);
+const MAX_PER_USER: usize = 20;
 
 /// They do not outlast the leader.
 #[derive(Default)]
@@ -44,16 +41,18 @@ impl Links {
 }
 
 pub(super) async fn create(State(services): Shared, caller: Caller) -> Json<PortalLink> {
-    let (code, now) = (random_secret(), services.clock.now());
+    let code = random_secret();
+    let now = services.clock.now();
     let mut all = services.links.valid(now);
     let own = all.iter().filter(|(_, (_, maker))| maker.name() == caller.name());
-    if own.clone().count() >= MOST_PER_USER
+    if own.clone().count() >= MAX_PER_USER
         && let Some(oldest) = own.min_by_key(|(_, (at, _))| *at).map(|(hash, _)| hash.clone())
     {
         all.remove(&oldest);
     }
     all.insert(TokenHash::of(&code), (now + LIFE, caller));
-    let (portal, path) = (services.head.mint.url.clone(), format!("/login/{code}"));
+    let portal = services.head.mint.url.clone();
+    let path = format!("/login/{code}");
     Json(PortalLink { portal, path, expires_at: now + LIFE })
 }
 
@@ -62,15 +61,17 @@ pub(super) async fn redeem(
     Extension(remark): Extension<Remark>,
     code: Result<Json<Secret>, JsonRejection>,
 ) -> Result<Json<NewToken>, ApiError> {
-    let (hash, now) = (TokenHash::of(&code?.0.0), services.clock.now());
-    let (found, accounts) = (services.links.valid(now).remove(&hash), services.leader.accounts());
+    let hash = TokenHash::of(&code?.0.0);
+    let now = services.clock.now();
+    let found = services.links.valid(now).remove(&hash);
+    let accounts = services.leader.accounts();
     let is_still_let_in = |(_, maker): &(_, Caller)| {
         let mut shown = maker.token.iter();
         shown.all(|token| accounts.token(token).is_some_and(|view| !view.has_expired(now)))
     };
     let (_, maker) = found.filter(is_still_let_in).ok_or_else(|| {
-        let mistake = Mistake::new("this link has been used, or has expired");
-        ApiError(StatusCode::UNAUTHORIZED, mistake.hint("`remuda portal` makes another"))
+        let error = UserError::new("this link has been used, or has expired");
+        ApiError(StatusCode::UNAUTHORIZED, error.hint("`remuda portal` makes another"))
     })?;
     remark.credit(maker.name().to_string());
     let caller = Caller { user: user_named(&services, maker.name())?, remark, ..maker };

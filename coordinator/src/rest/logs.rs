@@ -14,14 +14,13 @@ use axum::{
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use remuda_common::{
-    api::{JobState, LogFormat, LogQuery},
-    control::{LOG_WAIT, LogRequest, LogStatus},
-    ending::Exit,
-    ids::JobId,
-    mistake::Mistake,
+    api::logs::{LogFormat, LogQuery},
+    base::{error::UserError, ids::JobId},
+    job::{ending::Exit, state::JobState},
+    protocol::agent::{LOG_WAIT, LogRequest, LogStatus},
 };
-use remuda_init::frame::{Frame, Frames, gap_notice};
 use remuda_scheduler::{Attempt, Job, Stop};
+use remuda_wire::frame::{Frame, Frames, gap_notice};
 
 use super::{
     ApiError, Shared,
@@ -38,8 +37,8 @@ use crate::{Services, bus::Post, log_store::end_of};
     responses(
         (status = 200, content_type = "application/octet-stream"),
         (status = 204, description = "The task has had no such attempt, and with `follow` never will."),
-        (status = 410, body = Mistake, description = "The log went with a lost node."),
-        (status = 503, body = Mistake, description = "The node that has the log is not answering."),
+        (status = 410, body = UserError, description = "The log went with a lost node."),
+        (status = 503, body = UserError, description = "The node that has the log is not answering."),
     )
 )]
 pub(super) async fn log(
@@ -48,12 +47,13 @@ pub(super) async fn log(
     id: JobPath,
     query: Result<Query<LogQuery>, QueryRejection>,
 ) -> Result<Response, ApiError> {
-    let (job, Query(LogQuery { task, attempt, offset, tail, follow, format })) = (id?.0, query?);
+    let job = id?.0;
+    let Query(LogQuery { task, attempt, offset, tail, follow, format }) = query?;
     let (accepted, _) = find(&services, job, |job, _| job.accepted.clone()).await?;
     caller.require_owner(&accepted.user.name, "read this job's log")?;
     let task = task.or_else(|| Some(accepted.spec.tasks().next()?.0)).unwrap_or(0);
     if !accepted.spec.has_task(task) {
-        return Err(Mistake::new(format!("job {job} has no task {task}"))
+        return Err(UserError::new(format!("job {job} has no task {task}"))
             .hint("give the `id` of one of its `tasks`")
             .into());
     }
@@ -124,7 +124,8 @@ impl Reader {
         if let Some(ended) = &self.ended {
             return Ok(Found::Ended(ended.clone().into()));
         }
-        let (task, number) = (self.task, self.number);
+        let task = self.task;
+        let number = self.number;
         let describe = move |job: &Job, _: Lens<'_>| {
             (job.latest_attempt(task).cloned(), job.is_done_with(task), job.state())
         };
@@ -232,7 +233,8 @@ impl Reader {
     }
 
     async fn of_ended(&mut self, attempt: &Attempt) -> Result<Bytes, ApiError> {
-        let (node, lost) = (&attempt.grant.node, attempt.exit == Some(Exit::NodeLost));
+        let node = &attempt.grant.node;
+        let lost = attempt.exit == Some(Exit::NodeLost);
         let end = attempt.log_bytes.0;
         if lost || self.offset < end {
             if let Some(frames) = self.stored(attempt).await? {
@@ -246,7 +248,8 @@ impl Reader {
                 Err(_) if lost && self.cursor > 0 => Bytes::new(),
                 Err(_) if lost => {
                     let message = format!("the log is on {node}, which is lost");
-                    let mistake = Mistake::new(message).hint("it can be read if the node returns");
+                    let mistake =
+                        UserError::new(message).hint("it can be read if the node returns");
                     return Err(ApiError(StatusCode::GONE, mistake));
                 }
                 Err(error) => return Err(ApiError::unavailable(error)),

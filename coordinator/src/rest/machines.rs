@@ -13,13 +13,17 @@ use axum::{
 };
 use nkeys::{KeyPair, KeyPairType};
 use remuda_common::{
-    access::{TokenKind, TokenView},
-    checkup::BusFacts,
-    ids::NodeName,
-    joining::{Introduction, JoinRequest, LocalUser, MachineKind, MachineView, Release, Welcome},
-    limits,
-    mistake::{Mistake, excerpt},
-    time::Timestamp,
+    auth::users::{TokenKind, TokenView},
+    base::{
+        error::{UserError, excerpt},
+        ids::NodeName,
+        limits,
+        time::Timestamp,
+    },
+    node::doctor::BusFacts,
+    protocol::enrollment::{
+        JoinRequest, JoinResponse, LocalUser, MachineKind, MachineView, Release, ServerInfo,
+    },
 };
 
 use super::{ApiError, Shared, access::forbidden, connections::Peer, guard::Remark};
@@ -38,15 +42,10 @@ pub(super) async fn enforce_revocations(services: &Services) -> Result<(), ApiEr
     })
 }
 
-pub(super) async fn introduction(State(services): Shared) -> Json<Introduction> {
-    let (authority, issuer) =
-        (services.head.mint.authority.clone(), services.head.keys.issuer_text());
-    Json(Introduction {
-        authority,
-        issuer,
-        time: SystemTime::now().into(),
-        release: Release::own(),
-    })
+pub(super) async fn introduction(State(services): Shared) -> Json<ServerInfo> {
+    let authority = services.head.mint.authority.clone();
+    let issuer = services.head.keys.issuer_text();
+    Json(ServerInfo { authority, issuer, time: SystemTime::now().into(), release: Release::own() })
 }
 
 pub(super) async fn bus(State(services): Shared) -> Result<Json<Vec<BusFacts>>, ApiError> {
@@ -56,8 +55,9 @@ pub(super) async fn bus(State(services): Shared) -> Result<Json<Vec<BusFacts>>, 
 pub(super) async fn welcome(
     State(services): Shared,
     Extension(machine): Extension<Machine>,
-) -> Result<Json<Welcome>, ApiError> {
-    let (life, roster) = (services.config.limits.credential_life, services.leader.roster());
+) -> Result<Json<JoinResponse>, ApiError> {
+    let life = services.config.limits.credential_life;
+    let roster = services.leader.roster();
     let jwt = (machine.kind == MachineKind::Node).then(|| {
         services.head.keys.node_jwt(
             &machine.name,
@@ -65,7 +65,7 @@ pub(super) async fn welcome(
             services.clock.latest() + life,
         )
     });
-    Ok(Json(Welcome {
+    Ok(Json(JoinResponse {
         // Those to come as well: an agent cannot change its list while it has no connection.
         nats_urls: roster.nats_urls().unwrap_or_else(|| services.nats_urls()),
         nats_authority: services.head.login.authority.clone(),
@@ -84,8 +84,9 @@ fn enrol(
     new: Machine,
     may_replace: bool,
 ) -> Result<(), ApiError> {
-    let (accounts, Machine { kind, name, .. }) = (cluster.registry.accounts.clone(), &new);
-    let conflict = |mistake| Err(ApiError(StatusCode::CONFLICT, mistake));
+    let accounts = cluster.registry.accounts.clone();
+    let Machine { kind, name, .. } = &new;
+    let conflict = |error| Err(ApiError(StatusCode::CONFLICT, error));
     match accounts.machine(*kind, name) {
         Some(old) if (&old.nats_key, &old.token) == (&new.nats_key, &new.token) => return Ok(()),
         Some(old) if !may_replace => {
@@ -93,12 +94,12 @@ fn enrol(
                 "{} ({}) has joined as {name}, so {} ({}) cannot",
                 old.hostname, old.address, new.hostname, new.address
             );
-            return conflict(Mistake::new(fault).hint(format!(
+            return conflict(UserError::new(fault).hint(format!(
                 "give this one another `--name`, or first run `remuda node remove {name}`"
             )));
         }
         _ if accounts.knows_key(&new.nats_key) => {
-            return conflict(Mistake::new("its key is another's, or has been revoked"));
+            return conflict(UserError::new("its key is another's, or has been revoked"));
         }
         Some(_) => cluster.change_accounts(AccountChange::MachineRemoved {
             at: now,
@@ -106,7 +107,7 @@ fn enrol(
             name: name.clone(),
         }),
         None if accounts.machines(*kind).count() >= 2 * limits::HOSTS => {
-            return conflict(Mistake::new(format!(
+            return conflict(UserError::new(format!(
                 "a cluster has at most {} machines",
                 2 * limits::HOSTS
             )));
@@ -123,7 +124,7 @@ pub(super) async fn join(
     Extension(remark): Extension<Remark>,
     invitation: Option<Extension<TokenView>>,
     body: Result<Json<JoinRequest>, JsonRejection>,
-) -> Result<Json<Welcome>, ApiError> {
+) -> Result<Json<JoinResponse>, ApiError> {
     let Json(JoinRequest { kind, name, hostname, key, token }) = body?;
     let needed = if kind == MachineKind::Node { TokenKind::Node } else { TokenKind::LoginHost };
     if invitation.as_ref().is_some_and(|invitation| invitation.kind != needed) {
@@ -135,13 +136,14 @@ pub(super) async fn join(
         .is_ok_and(|it| it.key_pair_type() == KeyPairType::User && it.public_key() == key)
         || key == own
     {
-        return Err(Mistake::new("that is no public key of a NATS user's own").into());
+        return Err(UserError::new("that is no public key of a NATS user's own").into());
     }
-    let (hostname, address, token) =
-        (excerpt(&hostname, 255), peer.to_string(), TokenHash::of(&token.0));
+    let hostname = excerpt(&hostname, 255);
+    let address = peer.to_string();
+    let token = TokenHash::of(&token.0);
     remark.set(format!("{hostname} joins as {kind} {name}"));
-    let (machine, may_replace) =
-        (Machine { kind, name, hostname, address, nats_key: key, token }, invitation.is_none());
+    let machine = Machine { kind, name, hostname, address, nats_key: key, token };
+    let may_replace = invitation.is_none();
     let new = machine.clone();
     services.leader.change(move |cluster, now| enrol(cluster, now, new, may_replace)).await??;
     welcome(State(services), Extension(machine)).await
@@ -190,7 +192,7 @@ pub(super) async fn remove(
     let Path(name) = name?;
     if !services.leader.accounts().has_had_machine(&name) {
         return Err(ApiError::not_found(
-            Mistake::new(format!("no machine has joined as {name}"))
+            UserError::new(format!("no machine has joined as {name}"))
                 .hint("`remuda node list` has them"),
         ));
     }
@@ -198,9 +200,11 @@ pub(super) async fn remove(
     let removed = services.leader.change(move |cluster, at| {
         cluster.decide(at, |scheduler| scheduler.remove_node(at, &own));
         let accounts = cluster.registry.accounts.clone();
-        let removed = Vec::from_iter(
-            MachineKind::ALL.iter().filter_map(|kind| accounts.machine(*kind, &own)).map(view),
-        );
+        let removed: Vec<_> = MachineKind::ALL
+            .iter()
+            .filter_map(|kind| accounts.machine(*kind, &own))
+            .map(view)
+            .collect();
         for MachineView { kind, name, .. } in removed.clone() {
             cluster.change_accounts(AccountChange::MachineRemoved { at, kind, name });
         }

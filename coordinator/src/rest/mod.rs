@@ -39,7 +39,10 @@ use axum::{
     middleware,
     routing::{get, post},
 };
-use remuda_common::{mistake::Mistake, telemetry, units::Bytes};
+use remuda_common::{
+    base::{error::UserError, units::Bytes},
+    protocol::telemetry,
+};
 use utoipa::{
     OpenApi,
     openapi::security::{Http, HttpAuthScheme, SecurityScheme},
@@ -61,7 +64,7 @@ pub(crate) use self::{
 use crate::Services;
 
 pub(crate) const API: &str = "/api/v1";
-const LARGEST_BODY: Bytes = Bytes::mib(1);
+const MAX_BODY: Bytes = Bytes::mib(1);
 
 type Shared = State<Arc<Services>>;
 
@@ -74,7 +77,7 @@ type Shared = State<Arc<Services>>;
     ),
     security(("token" = [])),
     components(schemas(
-        Mistake,
+        UserError,
         telemetry::Heartbeat,
         telemetry::NodeUsage,
         telemetry::ClusterUsage,
@@ -171,7 +174,7 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .route("/api/v1/portal/nodes/{name}", get(for_portal::node))
         .route("/api/v1/portal/forecast", post(submission::forecast))
         .route_layer(middleware::from_fn_with_state(services.clone(), guard::guard))
-        .layer(DefaultBodyLimit::max(LARGEST_BODY.length()))
+        .layer(DefaultBodyLimit::max(MAX_BODY.length()))
         .layer(middleware::map_response_with_state(services.clone(), heads::name_them))
         .with_state(services)
 }

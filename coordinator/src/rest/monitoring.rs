@@ -9,15 +9,19 @@ use axum::{
     response::IntoResponse,
 };
 use remuda_common::{
-    api::{TASKS_PER_PAGE, TaskPage},
-    exposition,
-    ids::{JobId, NodeName},
-    mistake::Mistake,
-    monitoring::{
-        EVENTS_PER_PAGE, EventFilter, LoggedEvent, PoolFilter, PoolHistory, RunningTask,
-        TaskFilter, TaskHistory,
+    api::{
+        jobs::{TASKS_PER_PAGE, TaskPage},
+        monitoring::{
+            EVENTS_PER_PAGE, EventFilter, LoggedEvent, PoolFilter, PoolHistory, RunningTask,
+            TaskFilter, TaskHistory,
+        },
     },
-    units::Span,
+    base::{
+        error::UserError,
+        ids::{JobId, NodeName},
+        metrics_page,
+        units::Seconds,
+    },
 };
 
 use super::{
@@ -69,7 +73,7 @@ pub(super) async fn tasks(
 /// Up to 120 points for each attempt, and 1,024 attempts from the task `from` on.
 #[utoipa::path(
     get, path = "/jobs/{id}/usage", params(("id" = u64, Path), TaskPage),
-    responses((status = 200, body = Vec<TaskHistory>), (status = 404, body = Mistake))
+    responses((status = 200, body = Vec<TaskHistory>), (status = 404, body = UserError))
 )]
 pub(super) async fn job_usage(
     State(services): Shared,
@@ -77,7 +81,8 @@ pub(super) async fn job_usage(
     id: JobPath,
     page: Result<Query<TaskPage>, QueryRejection>,
 ) -> Result<Json<Vec<TaskHistory>>, ApiError> {
-    let (job, from) = (id?.0, page?.from);
+    let job = id?.0;
+    let from = page?.from;
     require_known(&services, None, Some(job)).await?;
     Ok(Json(
         services
@@ -90,17 +95,17 @@ pub(super) async fn job_usage(
 /// Show the pools' usage over time
 ///
 /// A point for every 15 seconds of the last day.
-#[utoipa::path(get, path = "/pools/usage", params(PoolFilter), responses((status = 200, body = Vec<PoolHistory>), (status = 404, body = Mistake)))]
+#[utoipa::path(get, path = "/pools/usage", params(PoolFilter), responses((status = 200, body = Vec<PoolHistory>), (status = 404, body = UserError)))]
 pub(super) async fn pool_usage(
     State(services): Shared,
     _: Caller,
     filter: Result<Query<PoolFilter>, QueryRejection>,
 ) -> Result<Json<Vec<PoolHistory>>, ApiError> {
     let Query(PoolFilter { pool, since }) = filter?;
-    let since = since.unwrap_or(services.clock.now() - Span::minutes(60));
+    let since = since.unwrap_or(services.clock.now() - Seconds::minutes(60));
     let found = services.leader.read(move |cluster| match pool {
         Some(pool) if !cluster.scheduler.state().policy().pools.contains_key(&pool) => {
-            Err(Mistake::new(format!("there is no pool {pool}")))
+            Err(UserError::new(format!("there is no pool {pool}")))
         }
         _ => Ok(cluster.recent.of_pools(pool.as_ref(), since)),
     });
@@ -116,7 +121,7 @@ pub(super) async fn events(
 ) -> Result<Json<Vec<Arc<LoggedEvent>>>, ApiError> {
     let Query(mut filter) = filter?;
     if *filter.limit.get_or_insert(EVENTS_PER_PAGE) > EVENTS_PER_PAGE {
-        return Err(Mistake::new(format!("a page holds at most {EVENTS_PER_PAGE} events")).into());
+        return Err(UserError::new(format!("a page holds at most {EVENTS_PER_PAGE} events")).into());
     }
     let found = services.events.find(&filter);
     if found.is_empty() && filter.after.is_none() {
@@ -126,5 +131,5 @@ pub(super) async fn events(
 }
 
 pub(super) async fn metrics(State(services): Shared) -> Result<impl IntoResponse, ApiError> {
-    Ok(([(CONTENT_TYPE, exposition::CONTENT_TYPE)], crate::metrics::text(&services).await?))
+    Ok(([(CONTENT_TYPE, metrics_page::CONTENT_TYPE)], crate::metrics::text(&services).await?))
 }

@@ -10,10 +10,11 @@ use axum::{
 };
 use futures_util::{StreamExt, stream};
 use remuda_common::{
-    bundle::{Bundle, TaskOutputs},
-    ids::JobId,
-    mistake::Mistake,
-    spec::JobSpec,
+    base::{error::UserError, ids::JobId},
+    job::{
+        bundle::{Bundle, TaskOutputs},
+        spec::JobSpec,
+    },
 };
 use remuda_scheduler::Stop;
 
@@ -31,9 +32,9 @@ pub(super) fn of_job(
     job: JobId,
     spec: &JobSpec,
     mut notes: BTreeMap<u32, Vec<String>>,
-) -> Result<Vec<TaskOutputs>, Mistake> {
+) -> Result<Vec<TaskOutputs>, UserError> {
     if holdings.is_gone(job) {
-        return Err(Mistake::new(format!(
+        return Err(UserError::new(format!(
             "the files of job {job} have been deleted, or have expired"
         )));
     }
@@ -41,19 +42,18 @@ pub(super) fn of_job(
     let mut bundles: BTreeMap<u32, Option<Bundle>> =
         notes.keys().map(|task| (*task, None)).collect();
     bundles.extend(own.map(|holding| (holding.from.task, Some(holding.bundle))));
-    let stages = Vec::from_iter((0..=spec.last_stage()).map(|stage| spec.roles_of_stage(stage)));
+    let stages: Vec<_> = (0..=spec.last_stage()).map(|stage| spec.roles_of_stage(stage)).collect();
     let tasks = bundles.into_iter().filter_map(|(task, bundle)| {
         let position = (0..spec.roles.len()).rfind(|role| spec.first_task_of(*role) <= task)?;
-        let (role, index) = (&spec.roles[position], task - spec.first_task_of(position));
+        let role = &spec.roles[position];
+        let index = task - spec.first_task_of(position);
         let rank = (
             stages.iter().rposition(|roles| roles.contains(&position)),
             spec.lead.as_ref() == Some(&role.name),
             !role.auxiliary,
         );
-        let (folder, notes) = (
-            spec.array.as_ref().map(|_| index.to_string()),
-            notes.remove(&task).unwrap_or_default(),
-        );
+        let folder = spec.array.as_ref().map(|_| index.to_string());
+        let notes = notes.remove(&task).unwrap_or_default();
         Some((
             Reverse(rank),
             TaskOutputs { task, role: role.name.clone(), index, folder, bundle, notes },
@@ -70,7 +70,7 @@ pub(super) fn of_job(
 /// first in this list counts. A bundle's chunks, joined in order, are a tar archive.
 #[utoipa::path(
     get, path = "/jobs/{id}/outputs", operation_id = "list_outputs", params(("id" = u64, Path)),
-    responses((status = 200, body = Vec<TaskOutputs>), (status = 404, body = Mistake))
+    responses((status = 200, body = Vec<TaskOutputs>), (status = 404, body = UserError))
 )]
 pub(super) async fn list(
     State(services): Shared,
@@ -105,10 +105,11 @@ pub(super) async fn archive(
     let Json(all) = list(State(services.clone()), caller, Ok(Path(job))).await?;
     let bundle = all.into_iter().find(|outputs| outputs.task == task).and_then(|own| own.bundle);
     let bundle = bundle.ok_or_else(|| {
-        ApiError::not_found(Mistake::new(format!("task {task} of job {job} has left no outputs")))
+        ApiError::not_found(UserError::new(format!("task {task} of job {job} has left no outputs")))
     })?;
     let read = move |digest| {
-        let (services, owner) = (services.clone(), owner.clone());
+        let services = services.clone();
+        let owner = owner.clone();
         async move {
             services.store.get(&owner, digest).await?.context("the store has lost a part of them")
         }

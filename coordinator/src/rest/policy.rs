@@ -11,11 +11,9 @@ use axum::{
     },
 };
 use remuda_common::{
-    ids::UserName,
-    mistake::Mistake,
+    api::shares::{ClassView, Usage, UsageBy, UsageQuery},
+    base::{error::UserError, ids::UserName, time::Timestamp},
     policy::{Lines, Member, Policy, PolicyEffect, PolicyFile, PolicySetting, PolicyView},
-    shares::{ClassView, Usage, UsageBy, UsageQuery},
-    time::Timestamp,
 };
 use remuda_scheduler::Scheduler;
 
@@ -34,7 +32,7 @@ async fn change(
     services: &Services,
     caller: &Caller,
     dry_run: bool,
-    new: impl FnOnce(&Policy) -> Result<(Policy, Lines), Mistake> + Send + 'static,
+    new: impl FnOnce(&Policy) -> Result<(Policy, Lines), UserError> + Send + 'static,
 ) -> Result<Json<PolicyEffect>, ApiError> {
     let accounts = services.leader.accounts.borrow().clone();
     let set = move |scheduler: &mut Scheduler, now, may_start| {
@@ -43,9 +41,9 @@ async fn change(
         let named = members
             .filter_map(|member| if let Member::User(user) = member { Some(user) } else { None });
         let unknown = named.chain(policy.users.keys()).filter(|user| accounts.user(user).is_none());
-        let unknown = BTreeSet::from_iter(unknown.map(UserName::as_str));
-        let groups =
-            BTreeSet::from_iter(policy.groups_of_classes().chain(policy.access.groups()).cloned());
+        let unknown: BTreeSet<_> = unknown.map(UserName::as_str).collect();
+        let groups: BTreeSet<_> =
+            policy.groups_of_classes().chain(policy.access.groups()).cloned().collect();
         let note = (!unknown.is_empty()).then(|| {
             format!(
                 "the policy names users who have not been added: {}",
@@ -55,17 +53,16 @@ async fn change(
         let mut effect =
             scheduler.set_policy(now, policy, may_start).map_err(|fault| lines.place(fault))?;
         effect.notes.extend(note);
-        Ok::<_, Mistake>((effect, groups))
+        Ok::<_, UserError>((effect, groups))
     };
-    let (mut effect, groups) = match dry_run {
-        true => on_a_copy(services, |mut copy, now| set(&mut copy, now, true)).await??,
-        false => {
-            let change = services.leader.change(|cluster, now| {
-                let may_start = !cluster.is_settling(now);
-                cluster.decide(now, |scheduler| set(scheduler, now, may_start))
-            });
-            change.await??
-        }
+    let (mut effect, groups) = if dry_run {
+        on_a_copy(services, |mut copy, now| set(&mut copy, now, true)).await??
+    } else {
+        let change = services.leader.change(|cluster, now| {
+            let may_start = !cluster.is_settling(now);
+            cluster.decide(now, |scheduler| set(scheduler, now, may_start))
+        });
+        change.await??
     };
     caller.remark.set(if dry_run { "a dry run".to_owned() } else { effect.changes.join("; ") });
     match unknown_groups(Vec::from_iter(groups)).await {
@@ -80,7 +77,7 @@ async fn change(
 /// Replace the policy
 ///
 /// One with any mistake is refused whole, and the old one stays.
-#[utoipa::path(post, path = "/policy", request_body = PolicyFile, responses((status = 200, body = PolicyEffect), (status = 400, body = Mistake)))]
+#[utoipa::path(post, path = "/policy", request_body = PolicyFile, responses((status = 200, body = PolicyEffect), (status = 400, body = UserError)))]
 pub(super) async fn apply(
     State(services): Shared,
     caller: Caller,
@@ -94,7 +91,7 @@ pub(super) async fn apply(
 }
 
 /// Set one key of the policy
-#[utoipa::path(post, path = "/policy/set", request_body = PolicySetting, responses((status = 200, body = PolicyEffect), (status = 400, body = Mistake)))]
+#[utoipa::path(post, path = "/policy/set", request_body = PolicySetting, responses((status = 200, body = PolicyEffect), (status = 400, body = UserError)))]
 pub(super) async fn set(
     State(services): Shared,
     caller: Caller,
@@ -125,10 +122,11 @@ pub(super) async fn usage(
     _: Caller,
     query: Result<Query<UsageQuery>, QueryRejection>,
 ) -> Result<Json<Vec<Usage>>, ApiError> {
-    let (Query(UsageQuery { by, since, until }), now) = (query?, services.clock.now());
+    let Query(UsageQuery { by, since, until }) = query?;
+    let now = services.clock.now();
     let period = [since.unwrap_or(Timestamp::from_millis(0)), until.unwrap_or(now)];
     if period[0] > period[1] {
-        return Err(Mistake::new(format!(
+        return Err(UserError::new(format!(
             "the period starts at {:#}, after its end at {:#}",
             period[0], period[1]
         ))
@@ -146,8 +144,8 @@ pub(crate) async fn usage_in(
     let rest = services.leader.read(move |cluster| cluster.scheduler.unrecorded_use(now)).await?;
     let rows =
         services.history.with_index(move |index| spending::usage(index, by, period, rest)).await?;
-    if rows.len() > spending::MOST_ROWS {
-        return Err(Mistake::new(format!("that is more than {} rows", spending::MOST_ROWS))
+    if rows.len() > spending::MAX_ROWS {
+        return Err(UserError::new(format!("that is more than {} rows", spending::MAX_ROWS))
             .hint("ask for a shorter period")
             .into());
     }

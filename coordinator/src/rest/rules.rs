@@ -3,7 +3,7 @@
 //! A route about one user's job or files also checks that the caller is that user or an operator.
 
 use axum::http::Method;
-use remuda_common::access::{
+use remuda_common::auth::users::{
     self,
     AccessRole::{self, Admin, Operator, User, Viewer},
 };
@@ -167,7 +167,7 @@ pub(super) fn find(method: &Method, route: &str) -> Option<&'static Rule> {
 }
 
 /// For the portal, which offers only what a route would allow.
-pub(crate) fn permit(user: &access::User, method: &str, path: &str) -> Result<(), ApiError> {
+pub(crate) fn permit(user: &users::User, method: &str, path: &str) -> Result<(), ApiError> {
     match RULES.iter().find(|rule| rule.path == path && rule.method == method) {
         Some(Rule { who: AtLeast(least), action, .. }) => at_least(user, *least, action),
         _ => Err(forbidden(format!("no rule lets a user {method} {path}"))),

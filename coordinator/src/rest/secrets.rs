@@ -7,11 +7,13 @@ use axum::{
     http::StatusCode,
 };
 use remuda_common::{
-    environment,
-    ids::SecretName,
-    limits,
-    mistake::Mistake,
-    secrets::{REGISTRY_PREFIX, Secret, SecretView},
+    base::{
+        error::UserError,
+        ids::SecretName,
+        limits,
+        secrets::{REGISTRY_PREFIX, Secret, SecretView},
+    },
+    job::environment,
 };
 
 use super::{ApiError, Shared, access::Caller};
@@ -38,7 +40,7 @@ pub(super) async fn list(
 #[utoipa::path(
     put, path = "/secrets/{name}", operation_id = "set_secret", params(("name" = String, Path)),
     request_body(content = String, content_type = "text/plain"),
-    responses((status = 204), (status = 400, body = Mistake))
+    responses((status = 204), (status = 400, body = UserError))
 )]
 pub(super) async fn set(
     State(services): Shared,
@@ -46,19 +48,20 @@ pub(super) async fn set(
     name: NamePath,
     body: Body,
 ) -> Result<StatusCode, ApiError> {
-    let (Path(name), user) = (name?, caller.name().clone());
+    let Path(name) = name?;
+    let user = caller.name().clone();
     let value = to_bytes(body, limits::SECRET.length())
         .await
         .ok()
         .and_then(|bytes| String::from_utf8(bytes.into()).ok());
     let value =
         value.filter(|value| !value.is_empty() && !value.contains('\0')).ok_or_else(|| {
-            Mistake::new(format!("a secret is text of 1 byte to {}", limits::SECRET))
+            UserError::new(format!("a secret is text of 1 byte to {}", limits::SECRET))
                 .hint("encode other content with `base64`")
         })?;
     match name.as_str().starts_with(REGISTRY_PREFIX) {
         true if !value.contains(':') => {
-            return Err(Mistake::new("a registry's secret is `USER:PASSWORD`").into());
+            return Err(UserError::new("a registry's secret is `USER:PASSWORD`").into());
         }
         true => {}
         false => environment::check_secret_name(&name)?,
@@ -68,7 +71,7 @@ pub(super) async fn set(
         let own = cluster.registry.secrets.get(&user);
         if own.is_some_and(|own| own.len() >= limits::SECRETS_PER_USER && !own.contains_key(&name))
         {
-            return Err(Mistake::new(format!(
+            return Err(UserError::new(format!(
                 "a user has at most {} secrets",
                 limits::SECRETS_PER_USER
             )));
@@ -82,18 +85,19 @@ pub(super) async fn set(
 /// Remove a secret
 #[utoipa::path(
     delete, path = "/secrets/{name}", operation_id = "remove_secret", params(("name" = String, Path)),
-    responses((status = 204), (status = 404, body = Mistake))
+    responses((status = 204), (status = 404, body = UserError))
 )]
 pub(super) async fn remove(
     State(services): Shared,
     caller: Caller,
     name: NamePath,
 ) -> Result<StatusCode, ApiError> {
-    let (Path(name), user) = (name?, caller.name().clone());
+    let Path(name) = name?;
+    let user = caller.name().clone();
     let removed = services.leader.change(move |cluster, _| {
         if cluster.registry.secret(&user, &name).is_none() {
             return Err(ApiError::not_found(
-                Mistake::new(format!("{user} has no secret {name}"))
+                UserError::new(format!("{user} has no secret {name}"))
                     .hint("`remuda secret list` has them"),
             ));
         }

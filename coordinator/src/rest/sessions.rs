@@ -18,17 +18,21 @@ use axum::{
 };
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use remuda_client::lock;
 use remuda_common::{
-    api::SessionQuery,
-    control::{Dial, SESSION_PROTOCOL},
-    ids::{AttemptId, NodeName, UserName},
-    mistake::{Mistake, excerpt},
-    secrets::Secret,
-    subjects,
+    api::jobs::SessionQuery,
+    base::{
+        error::{UserError, excerpt},
+        ids::{AttemptId, NodeName, UserName},
+        secrets::Secret,
+    },
+    protocol::{
+        agent::{SESSION_PROTOCOL, SessionRequest},
+        subjects,
+    },
 };
-use remuda_init::session::CONNECT;
-use remuda_link::lock;
 use remuda_scheduler::Job;
+use remuda_wire::session::CONNECT;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
     sync::{Semaphore, oneshot},
@@ -43,7 +47,7 @@ use super::{
 use crate::{Services, accounts::random_secret};
 
 const PER_USER: usize = 512;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Dials {
@@ -57,13 +61,15 @@ pub(super) fn switched(protocol: &'static str) -> Response {
         .into_response()
 }
 
-fn running_task(job: &Job, task: Option<u32>) -> Result<(AttemptId, NodeName), Mistake> {
+fn running_task(job: &Job, task: Option<u32>) -> Result<(AttemptId, NodeName), UserError> {
     let mut running = job.live_attempts().filter(|attempt| attempt.started_at.is_some());
     let found = running.find(|attempt| task.is_none_or(|task| task == attempt.id.task));
     found.map(|attempt| (attempt.id, attempt.grant.node.clone())).ok_or_else(|| match job.state() {
-        state if state.is_final() => Mistake::new(format!("job {} has ended", job.id)),
-        _ if task.is_some() => Mistake::new(format!("that task of job {} is not running", job.id)),
-        _ => Mistake::new(format!("job {} is not running yet", job.id)),
+        state if state.is_final() => UserError::new(format!("job {} has ended", job.id)),
+        _ if task.is_some() => {
+            UserError::new(format!("that task of job {} is not running", job.id))
+        }
+        _ => UserError::new(format!("job {} is not running yet", job.id)),
     })
 }
 
@@ -72,20 +78,21 @@ async fn dial(
     node: &NodeName,
     attempt: AttemptId,
 ) -> anyhow::Result<OnUpgrade> {
-    let (token, (sender, called_back)) = (random_secret(), oneshot::channel());
+    let token = random_secret();
+    let (sender, called_back) = oneshot::channel();
     {
         let mut awaited = lock(&services.dials.awaited);
         awaited.retain(|_, sender| !sender.is_closed());
         awaited.insert(token.clone(), sender);
     }
-    let dial = Dial { attempt, link: services.link(Secret(token)) };
+    let dial = SessionRequest { attempt, link: services.link(Secret(token)) };
     let request = async_nats::Request::new()
         .payload(serde_json::to_vec(&dial)?.into())
-        .timeout(Some(PATIENCE * 2));
+        .timeout(Some(TIMEOUT * 2));
     let answer = services.bus.client.send_request(subjects::DIAL.of(node), request).await;
     let answer = answer.ok().with_context(|| format!("{node} is not answering"))?.payload;
     ensure!(answer.is_empty(), "{node}: {}", excerpt(&String::from_utf8_lossy(&answer), 400));
-    timeout(PATIENCE, called_back)
+    timeout(TIMEOUT, called_back)
         .await
         .ok()
         .and_then(Result::ok)
@@ -93,8 +100,9 @@ async fn dial(
 }
 
 async fn splice(client: OnUpgrade, agent: OnUpgrade, is_owner: bool) -> anyhow::Result<()> {
-    let (mut client, mut agent) = (TokioIo::new(client.await?), TokioIo::new(agent.await?));
-    let kind = timeout(PATIENCE, client.read_u8()).await??;
+    let mut client = TokioIo::new(client.await?);
+    let mut agent = TokioIo::new(agent.await?);
+    let kind = timeout(TIMEOUT, client.read_u8()).await??;
     ensure!(is_owner || kind != CONNECT, "only a job's owner may reach its ports");
     agent.write_u8(kind).await?;
     copy_bidirectional(&mut client, &mut agent).await?;
@@ -106,7 +114,7 @@ async fn splice(client: OnUpgrade, agent: OnUpgrade, is_owner: bool) -> anyhow::
 /// For the CLI's `exec`, `attach`, `--port` and ssh. What follows the upgrade may change in any release.
 #[utoipa::path(
     get, path = "/jobs/{id}/session", operation_id = "open_session", params(("id" = u64, Path), SessionQuery),
-    responses((status = 101), (status = 403, body = Mistake), (status = 409, body = Mistake, description = "The task is not running."))
+    responses((status = 101), (status = 403, body = UserError), (status = 409, body = UserError, description = "The task is not running."))
 )]
 pub(super) async fn open(
     State(services): Shared,
@@ -115,7 +123,8 @@ pub(super) async fn open(
     query: Result<Query<SessionQuery>, QueryRejection>,
     mut request: Request,
 ) -> Result<Response, ApiError> {
-    let (id, Query(SessionQuery { task, as_owner })) = (id?.0, query?);
+    let id = id?.0;
+    let Query(SessionQuery { task, as_owner }) = query?;
     let ((owner, running), _) = find(&services, id, move |job, _| {
         (job.accepted.user.name.clone(), running_task(job, task))
     })
@@ -127,7 +136,7 @@ pub(super) async fn open(
     caller.require_owner(&owner, "enter this job")?;
     let (attempt, node) = running.map_err(|mistake| ApiError(StatusCode::CONFLICT, mistake))?;
     if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != SESSION_PROTOCOL) {
-        return Err(Mistake::new(format!("this needs `Upgrade: {SESSION_PROTOCOL}`")).into());
+        return Err(UserError::new(format!("this needs `Upgrade: {SESSION_PROTOCOL}`")).into());
     }
     let allowance = {
         let mut all = lock(&services.dials.allowances);
@@ -136,14 +145,12 @@ pub(super) async fn open(
     let too_many = |_| {
         ApiError(
             StatusCode::TOO_MANY_REQUESTS,
-            Mistake::new(format!("a user has at most {PER_USER} sessions at once")),
+            UserError::new(format!("a user has at most {PER_USER} sessions at once")),
         )
     };
     let place = allowance.try_acquire_owned().map_err(too_many)?;
-    let (agent, client) = (
-        dial(&services, &node, attempt).await.map_err(ApiError::away)?,
-        hyper::upgrade::on(&mut request),
-    );
+    let agent = dial(&services, &node, attempt).await.map_err(ApiError::away)?;
+    let client = hyper::upgrade::on(&mut request);
     let dismissal = caller.dismissal(&services);
     tokio::spawn(async move {
         tokio::select! {
@@ -166,8 +173,9 @@ pub(super) async fn answer(
     let waiting = bearer(request.headers()).and_then(take);
     match waiting.map(|waiting| waiting.send(hyper::upgrade::on(&mut request))) {
         Some(Ok(())) => Ok(switched(SESSION_PROTOCOL)),
-        _ => {
-            Err(ApiError(StatusCode::UNAUTHORIZED, Mistake::new("no session waits for this token")))
-        }
+        _ => Err(ApiError(
+            StatusCode::UNAUTHORIZED,
+            UserError::new("no session waits for this token"),
+        )),
     }
 }

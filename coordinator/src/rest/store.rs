@@ -14,10 +14,12 @@ use axum::{
 };
 use bytes::Bytes;
 use remuda_common::{
-    api::{ChunkQuery, Whose},
-    bundle::{Digest, LARGEST_CHUNK, StoreView},
-    ids::{IdempotencyKey, UserName},
-    mistake::Mistake,
+    api::store::{ChunkQuery, OwnerQuery},
+    base::{
+        error::UserError,
+        ids::{IdempotencyKey, UserName},
+    },
+    job::bundle::{Digest, MAX_CHUNK, StoreView},
 };
 use tokio::{sync::Semaphore, time::timeout};
 
@@ -63,7 +65,7 @@ impl FromRequestParts<Arc<Services>> for Visitor {
 }
 
 fn no_chunk(digest: Digest) -> ApiError {
-    ApiError::not_found(Mistake::new(format!("the store has no chunk {digest}")))
+    ApiError::not_found(UserError::new(format!("the store has no chunk {digest}")))
 }
 
 /// Ask whether the store has a chunk, and keep it for an upload if so
@@ -85,16 +87,16 @@ pub(super) async fn has(
 
 /// Read a chunk
 #[utoipa::path(
-    get, path = "/store/chunks/{digest}", operation_id = "get_chunk", params(("digest" = String, Path), Whose),
-    responses((status = 200, content_type = "application/octet-stream"), (status = 404, body = Mistake))
+    get, path = "/store/chunks/{digest}", operation_id = "get_chunk", params(("digest" = String, Path), OwnerQuery),
+    responses((status = 200, content_type = "application/octet-stream"), (status = 404, body = UserError))
 )]
 pub(super) async fn get(
     State(services): Shared,
     Visitor(user, _): Visitor,
     digest: ChunkPath,
 ) -> Result<Bytes, ApiError> {
-    let (Path(digest), _turn) =
-        (digest?, TRANSFERS.acquire().await.context("transfers have stopped")?);
+    let Path(digest) = digest?;
+    let _turn = TRANSFERS.acquire().await.context("transfers have stopped")?;
     services.store.get(&user, digest).await.map_err(ApiError::away)?.ok_or_else(|| no_chunk(digest))
 }
 
@@ -102,7 +104,7 @@ pub(super) async fn get(
 #[utoipa::path(
     put, path = "/store/chunks/{digest}", operation_id = "put_chunk", params(("digest" = String, Path), ChunkQuery),
     request_body(content_type = "application/octet-stream"),
-    responses((status = 204), (status = 400, body = Mistake), (status = 507, body = Mistake, description = "The store or the user's quota is full."))
+    responses((status = 204), (status = 400, body = UserError), (status = 507, body = UserError, description = "The store or the user's quota is full."))
 )]
 pub(super) async fn put(
     State(services): Shared,
@@ -112,27 +114,28 @@ pub(super) async fn put(
 ) -> Result<StatusCode, ApiError> {
     // Or one user's slow uploads could take every place.
     let _own = services.throttle.upload_turn(&user).await;
-    let (Path(digest), turn) =
-        (digest?, TRANSFERS.acquire().await.context("transfers have stopped")?);
-    let content = timeout(CHUNK_ARRIVES_WITHIN, to_bytes(body, LARGEST_CHUNK))
+    let Path(digest) = digest?;
+    let turn = TRANSFERS.acquire().await.context("transfers have stopped")?;
+    let content = timeout(CHUNK_ARRIVES_WITHIN, to_bytes(body, MAX_CHUNK))
         .await
         .map_err(|_| ApiError::unavailable("the chunk came too slowly"))?;
     let content = content.map_err(|error| {
         ApiError(
             StatusCode::PAYLOAD_TOO_LARGE,
-            Mistake::new(format!("a chunk is at most 4 MiB, and whole: {error}")),
+            UserError::new(format!("a chunk is at most 4 MiB, and whole: {error}")),
         )
     })?;
     // It goes on even if the client hangs up, or the store would lose count.
     let storing = tokio::spawn(async move {
-        let (_turn, copy) = (turn, content.clone());
+        let _turn = turn;
+        let copy = content.clone();
         if content.is_empty()
             || tokio::task::spawn_blocking(move || Digest::of(&copy))
                 .await
                 .context("cannot check a chunk")?
                 != digest
         {
-            return Err(Mistake::new("the chunk is empty, or does not have that SHA-256").into());
+            return Err(UserError::new("the chunk is empty, or does not have that SHA-256").into());
         }
         let put = async || {
             services.store.put(&user, &pin, digest, content.clone()).await.map_err(ApiError::away)
@@ -149,7 +152,7 @@ pub(super) async fn put(
 /// Close an upload
 ///
 /// From then on its chunks are kept only for the jobs that refer to them.
-#[utoipa::path(delete, path = "/store/uploads/{upload}", params(("upload" = String, Path), Whose), responses((status = 204)))]
+#[utoipa::path(delete, path = "/store/uploads/{upload}", params(("upload" = String, Path), OwnerQuery), responses((status = 204)))]
 pub(super) async fn close_upload(
     State(services): Shared,
     Visitor(user, _): Visitor,
@@ -161,11 +164,11 @@ pub(super) async fn close_upload(
 }
 
 /// Show what a user has in the store
-#[utoipa::path(get, path = "/store", operation_id = "show_store", params(Whose), responses((status = 200, body = StoreView)))]
+#[utoipa::path(get, path = "/store", operation_id = "show_store", params(OwnerQuery), responses((status = 200, body = StoreView)))]
 pub(super) async fn show(
     State(services): Shared,
     caller: Caller,
-    whose: Result<Query<Whose>, QueryRejection>,
+    whose: Result<Query<OwnerQuery>, QueryRejection>,
 ) -> Result<Json<StoreView>, ApiError> {
     let user = caller.or_named(&services, whose?.0.user, "see their files")?;
     let limits = &services.config.store;
@@ -187,7 +190,7 @@ pub(super) async fn show(
 }
 
 /// Delete the uploads, outputs and checkpoints of a finished job
-#[utoipa::path(delete, path = "/jobs/{id}/files", params(("id" = u64, Path)), responses((status = 204), (status = 400, body = Mistake)))]
+#[utoipa::path(delete, path = "/jobs/{id}/files", params(("id" = u64, Path)), responses((status = 204), (status = 400, body = UserError)))]
 pub(super) async fn delete_files(
     State(services): Shared,
     caller: Caller,
@@ -197,11 +200,13 @@ pub(super) async fn delete_files(
     let user = require_own(&services, &caller, job, "delete this job's files").await?;
     let (ended_at, _) =
         find(&services, job, |job, _| job.finish.as_ref().map(|finish| finish.at)).await?;
-    let until = ended_at.ok_or_else(|| Mistake::new(format!("job {job} has not ended yet")))?
+    let until = ended_at.ok_or_else(|| UserError::new(format!("job {job} has not ended yet")))?
         + services.config.store.retention;
     let holdings = Holdings::of(&services, &user, Some(job)).await.map_err(ApiError::away)?;
     if let Some(other) = holdings.sources.get(&job) {
-        return Err(Mistake::new(format!("job {other} still needs the files of job {job}")).into());
+        return Err(
+            UserError::new(format!("job {other} still needs the files of job {job}")).into()
+        );
     }
     if holdings.kept_until(job).is_some() && !holdings.is_gone(job) {
         services

@@ -9,19 +9,27 @@ use axum::{
     http::HeaderMap,
 };
 use remuda_common::{
-    access::AccessRole,
-    api::{JobState, Origin, Plan, Submission, Submitted},
-    ending::Ending,
-    ids::JobId,
-    joining::MachineKind,
-    limits,
-    mistake::{Mistake, excerpt},
-    pipeline::{Condition, Dependencies, Dependency, Retry},
-    prediction::Prediction,
-    process::ProcessSettings,
-    spec::{Accepted, JobSpec},
-    units::Bytes,
-    why::Why,
+    api::{
+        explanation::Explanation,
+        job_updates::RetryRequest,
+        prediction::Prediction,
+        submission::{DryRun, Origin, Submission, Submitted},
+    },
+    auth::users::AccessRole,
+    base::{
+        error::{UserError, excerpt},
+        ids::JobId,
+        limits,
+        units::Bytes,
+    },
+    job::{
+        dependencies::{Condition, Dependencies, Dependency},
+        ending::Ending,
+        process::ProcessSettings,
+        spec::{Accepted, JobSpec},
+        state::JobState,
+    },
+    protocol::enrollment::MachineKind,
 };
 use remuda_scheduler::{Entrance, Job, Outcome};
 
@@ -55,11 +63,13 @@ async fn accept(
     caller: &Caller,
     submission: Submission,
 ) -> Result<Taken, ApiError> {
-    let (config, Submission { job, mut origin, user, process, .. }) =
-        (&services.config, submission);
+    let config = &services.config;
+    let Submission { job, mut origin, user, process, .. } = submission;
     let user = for_classes(services, user.as_ref().unwrap_or(caller.name())).await?;
     // An admin's variables are not for another user's job to see.
-    origin.iter_mut().filter(|_| user.name != *caller.name()).for_each(|origin| origin.env.clear());
+    for origin in origin.iter_mut().filter(|_| user.name != *caller.name()) {
+        origin.env.clear();
+    }
     let from_cluster_machine = match origin.as_ref().map(|origin| origin.hostname.clone()) {
         None => false,
         Some(host)
@@ -84,14 +94,14 @@ async fn accept(
     for source in taken.accepted.spec.files.source_jobs() {
         let (other, _) = find(services, source, |job, _| job.accepted.clone()).await?;
         if other.user.name != taken.accepted.user.name {
-            return Err(Mistake::new(format!(
+            return Err(UserError::new(format!(
                 "job {source} is {}'s, and so are its outputs",
                 other.user.name
             ))
             .into());
         }
         if other.spec.files.outputs.is_empty() {
-            return Err(Mistake::new(format!("job {source} declares no outputs to take"))
+            return Err(UserError::new(format!("job {source} declares no outputs to take"))
                 .hint("give that job `--outputs PATH`")
                 .into());
         }
@@ -128,7 +138,7 @@ async fn require_uploads(
         };
         if !is_stored {
             let fault = format!("the store does not have the upload of {}", upload.path.display());
-            return Err(Mistake::new(fault)
+            return Err(UserError::new(fault)
                 .hint("it may have expired or been deleted; `remuda submit` sends it again")
                 .into());
         }
@@ -147,8 +157,8 @@ async fn enter(
     let checksum =
         crc32fast::hash(&serde_json::to_vec(&submission.job).context("cannot encode a job")?);
     let key = key.transpose()?.map(|key| (key, checksum));
-    let (wait_for_nodes, held_by) =
-        (submission.wait_for_nodes, submission.hold.then(|| caller.name().clone()));
+    let wait_for_nodes = submission.wait_for_nodes;
+    let held_by = submission.hold.then(|| caller.name().clone());
     let Taken { accepted, mut notes, .. } = accept(services, caller, submission).await?;
     require_disk_space(services).await?;
     require_uploads(services, &accepted).await?;
@@ -170,9 +180,9 @@ async fn enter(
                 return Ok(Json(Submitted { id, notes }));
             }
             // A job that it waits for may have moved to history in between.
-            Err(mistake) => match past_outcomes(services, &accepted.spec).await? {
+            Err(error) => match past_outcomes(services, &accepted.spec).await? {
                 more if more.len() > outcomes.len() => outcomes = more,
-                _ => return Err(mistake.into()),
+                _ => return Err(error.into()),
             },
         }
     }
@@ -186,8 +196,8 @@ async fn enter(
     params(("Idempotency-Key" = Option<String>, Header)),
     responses(
         (status = 200, body = Submitted),
-        (status = 400, body = Mistake),
-        (status = 503, body = Mistake, description = "The outcome is unknown. Repeat the request."),
+        (status = 400, body = UserError),
+        (status = 503, body = UserError, description = "The outcome is unknown. Repeat the request."),
     )
 )]
 pub(super) async fn submit(
@@ -202,20 +212,21 @@ pub(super) async fn submit(
 /// Show how a job would be understood, and submit nothing
 #[utoipa::path(
     post, path = "/jobs/plan", request_body = Submission,
-    responses((status = 200, body = Plan), (status = 400, body = Mistake))
+    responses((status = 200, body = DryRun), (status = 400, body = UserError))
 )]
 pub(super) async fn plan(
     State(services): Shared,
     caller: Caller,
     body: Result<Json<Submission>, JsonRejection>,
-) -> Result<Json<Plan>, ApiError> {
+) -> Result<Json<DryRun>, ApiError> {
     let submission = from_body(&caller, body)?;
     let wait_for_nodes = submission.wait_for_nodes;
     let taken = accept(&services, &caller, submission).await?;
     let mut outcomes = past_outcomes(&services, &taken.accepted.spec).await?;
     loop {
-        let (Taken { mut accepted, mut notes, shares_folder }, mut known, now) =
-            (taken.clone(), outcomes.clone(), services.clock.now());
+        let Taken { mut accepted, mut notes, shares_folder } = taken.clone();
+        let mut known = outcomes.clone();
+        let now = services.clock.now();
         let plan = services.leader.read(move |cluster| {
             cluster.check_references(&accepted)?;
             cluster.scheduler.apply_terms(&mut accepted)?;
@@ -224,17 +235,20 @@ pub(super) async fn plan(
             cluster.scheduler.admit(&accepted.spec, wait_for_nodes)?;
             notes.extend(cluster.scheduler.notes(now, &accepted));
             let Accepted { user, spec, inherited_env, .. } = accepted;
-            let (mut job, mut sized_for) = (spec.clone(), None);
+            let mut job = spec.clone();
+            let mut sized_for = None;
             for (position, role) in job.roles.iter_mut().enumerate() {
                 if role.cpus.zip(role.memory).is_none()
                     && let Some((node, cpus, memory)) =
                         cluster.scheduler.likely_size(now, &spec, position)
                 {
-                    (sized_for, role.cpus, role.memory) = (Some(node), Some(cpus), Some(memory));
+                    sized_for = Some(node);
+                    role.cpus = Some(cpus);
+                    role.memory = Some(memory);
                 }
             }
             let inherited_env = inherited_env.into_keys().collect();
-            Ok::<_, Mistake>(Plan {
+            Ok::<_, UserError>(DryRun {
                 job,
                 user: user.name,
                 sized_for,
@@ -245,9 +259,9 @@ pub(super) async fn plan(
         });
         match plan.await? {
             Ok(plan) => return Ok(Json(plan)),
-            Err(mistake) => match past_outcomes(&services, &taken.accepted.spec).await? {
+            Err(error) => match past_outcomes(&services, &taken.accepted.spec).await? {
                 more if more.len() > outcomes.len() => outcomes = more,
-                _ => return Err(mistake.into()),
+                _ => return Err(error.into()),
             },
         }
     }
@@ -256,7 +270,7 @@ pub(super) async fn plan(
 /// Predict what a job would use, and for how long, and submit nothing
 #[utoipa::path(
     post, path = "/jobs/predict", request_body = Submission,
-    responses((status = 200, body = Prediction), (status = 400, body = Mistake))
+    responses((status = 200, body = Prediction), (status = 400, body = UserError))
 )]
 pub(super) async fn predict(
     State(services): Shared,
@@ -278,10 +292,10 @@ pub(super) async fn forecast(
     State(services): Shared,
     caller: Caller,
     body: Result<Json<Submission>, JsonRejection>,
-) -> Result<Json<Option<Why>>, ApiError> {
+) -> Result<Json<Option<Explanation>>, ApiError> {
     let submission = from_body(&caller, body)?;
-    let (wait_for_nodes, held_by) =
-        (submission.wait_for_nodes, submission.hold.then(|| caller.name().clone()));
+    let wait_for_nodes = submission.wait_for_nodes;
+    let held_by = submission.hold.then(|| caller.name().clone());
     let accepted = accept(&services, &caller, submission).await?.accepted;
     let outcomes = past_outcomes(&services, &accepted.spec).await?;
     // This is asked at each pause in someone's typing.
@@ -295,26 +309,27 @@ pub(super) async fn forecast(
     Ok(Json(why.await??))
 }
 
-fn again(job: &Job, only_failed: bool) -> Result<JobSpec, Mistake> {
-    let (id, mut spec) = (job.id, job.accepted.spec.clone());
+fn again(job: &Job, only_failed: bool) -> Result<JobSpec, UserError> {
+    let id = job.id;
+    let mut spec = job.accepted.spec.clone();
     let has_succeeded = job.state() == JobState::Succeeded;
     match job.finish.as_ref().map(|finish| &finish.ending) {
         None => {
-            return Err(Mistake::new(format!("job {id} has not ended yet"))
+            return Err(UserError::new(format!("job {id} has not ended yet"))
                 .hint(format!("`remuda wait {id}` waits for that")));
         }
         Some(Ending::DependencyFailed { dependency, .. }) => {
-            return Err(Mistake::new(format!("job {id} never ran: it waited for {dependency}"))
+            return Err(UserError::new(format!("job {id} never ran: it waited for {dependency}"))
                 .hint("submit it again, after the job that takes the place of that one"));
         }
         Some(_) if only_failed && has_succeeded => {
-            return Err(Mistake::new(format!("nothing of job {id} has failed")));
+            return Err(UserError::new(format!("nothing of job {id} has failed")));
         }
         Some(_) => {}
     }
     if only_failed && job.is_array() {
         let unknown = || {
-            Mistake::new(format!(
+            UserError::new(format!(
                 "no task of job {id} has failed, or over {} have, which it does not keep track of",
                 limits::FAILED_TASKS
             ))
@@ -339,11 +354,13 @@ fn inherited_again(
     let mut origin = origin
         .filter(|_| is_own && !names.is_empty())
         .map(|origin| Origin { folder: None, ..origin });
-    origin.iter_mut().for_each(|origin| origin.env.retain(|name, _| names.contains_key(name)));
+    for origin in origin.iter_mut() {
+        origin.env.retain(|name, _| names.contains_key(name));
+    }
     let lacking = names
         .keys()
         .filter(|name| origin.as_ref().is_none_or(|origin| !origin.env.contains_key(*name)));
-    let lacking = Vec::from_iter(lacking.map(String::as_str)).join(", ");
+    let lacking = lacking.map(String::as_str).collect::<Vec<_>>().join(", ");
     let note = (!lacking.is_empty()).then(|| {
         format!("a shell's variables are not kept, so it runs without: {}", excerpt(&lacking, 400))
     });
@@ -354,23 +371,24 @@ fn inherited_again(
 ///
 /// It has the same files, and goes on from the checkpoint of one that did not succeed.
 #[utoipa::path(
-    post, path = "/jobs/{id}/retry", request_body = Retry,
+    post, path = "/jobs/{id}/retry", request_body = RetryRequest,
     params(("id" = u64, Path), ("Idempotency-Key" = Option<String>, Header)),
-    responses((status = 200, body = Submitted), (status = 400, body = Mistake))
+    responses((status = 200, body = Submitted), (status = 400, body = UserError))
 )]
 pub(super) async fn retry(
     State(services): Shared,
     caller: Caller,
     id: JobPath,
     headers: HeaderMap,
-    body: Result<Json<Retry>, JsonRejection>,
+    body: Result<Json<RetryRequest>, JsonRejection>,
 ) -> Result<Json<Submitted>, ApiError> {
-    let (id, Json(Retry { failed, time_limit, origin })) = (id?.0, body?);
+    let id = id?.0;
+    let Json(RetryRequest { failed, time_limit, origin }) = body?;
     let owner = require_own(&services, &caller, id, "retry this job").await?;
     let ((job, first), _) =
         find(&services, id, move |job, _| (again(job, failed), job.accepted.clone())).await?;
-    let (mut job, (origin, note)) =
-        (job?, inherited_again(&first, origin, owner == *caller.name()));
+    let mut job = job?;
+    let (origin, note) = inherited_again(&first, origin, owner == *caller.name());
     job.time_limit = time_limit.or(job.time_limit);
     job.deadline.take_if(|deadline| *deadline <= services.clock.now());
     // Nobody sends the new job any input.

@@ -5,8 +5,8 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use remuda_common::ids::UserName;
-use remuda_link::lock;
+use remuda_client::lock;
+use remuda_common::base::ids::UserName;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::Instant,
@@ -18,7 +18,7 @@ const REQUESTS_AT_ONCE: usize = 16;
 const UPLOADS_AT_ONCE: usize = 16;
 const REQUESTS_WAITING: usize = 1024;
 const REFUSALS_LOGGED_PER_SECOND: f64 = 20.0;
-const MOST_SOURCES: usize = 65_536;
+const MAX_SOURCES: usize = 65_536;
 
 struct Bucket {
     spent: f64,
@@ -87,7 +87,7 @@ impl Throttle {
     /// None if this one is to be left out too, and else how many have been since the last.
     pub fn log_refusal(&self, source: String) -> Option<u64> {
         let mut all = lock(&self.refusals);
-        if all.len() >= MOST_SOURCES {
+        if all.len() >= MAX_SOURCES {
             all.clear();
         }
         let (bucket, left_out) = all.entry(source).or_default();

@@ -10,12 +10,14 @@ use axum::{
 };
 use nkeys::KeyPair;
 use remuda_common::{
-    access::{AccessRole, NewToken, TokenKind, TokenRequest, TokenView},
-    ids::UserName,
-    limits,
-    mistake::{Mistake, excerpt, quoted},
-    secrets::Secret,
-    units::Span,
+    auth::users::{AccessRole, NewToken, TokenKind, TokenRequest, TokenView},
+    base::{
+        error::{UserError, excerpt, quoted},
+        ids::UserName,
+        limits,
+        secrets::Secret,
+        units::Seconds,
+    },
 };
 
 use super::{
@@ -25,8 +27,8 @@ use super::{
 };
 use crate::accounts::AccountChange;
 
-const MOST_PER_USER: usize = 100;
-const MOST_OF_A_KIND: usize = 1000;
+const MAX_PER_USER: usize = 100;
+const MAX_OF_A_KIND: usize = 1000;
 
 fn may_see(caller: &Caller, token: &TokenView) -> bool {
     caller.user.role == AccessRole::Admin || token.user.as_ref() == Some(caller.name())
@@ -35,12 +37,13 @@ fn may_see(caller: &Caller, token: &TokenView) -> bool {
 /// List your tokens or, for an admin, all
 #[utoipa::path(get, path = "/tokens", operation_id = "list_tokens", responses((status = 200, body = Vec<TokenView>)))]
 pub(super) async fn list(State(services): Shared, caller: Caller) -> Json<Vec<TokenView>> {
-    let (accounts, now) = (services.leader.accounts(), services.clock.now());
+    let accounts = services.leader.accounts();
+    let now = services.clock.now();
     let tokens = accounts
         .tokens()
         .map(|(_, view)| view)
         .filter(|view| may_see(&caller, view) && !view.has_expired(now));
-    let mut tokens = Vec::from_iter(tokens.cloned());
+    let mut tokens: Vec<_> = tokens.cloned().collect();
     tokens.sort_by_key(|view| view.created_at);
     Json(tokens)
 }
@@ -54,7 +57,7 @@ pub(super) async fn list(State(services): Shared, caller: Caller) -> Json<Vec<To
     path = "/tokens",
     operation_id = "create_token",
     request_body = TokenRequest,
-    responses((status = 200, body = NewToken), (status = 403, body = Mistake))
+    responses((status = 200, body = NewToken), (status = 403, body = UserError))
 )]
 pub(super) async fn create(
     State(services): Shared,
@@ -65,7 +68,7 @@ pub(super) async fn create(
     let user = match kind {
         TokenKind::User => Some(user.unwrap_or_else(|| caller.name().clone())),
         _ if user.is_some() => {
-            return Err(Mistake::new(format!("a {kind} token is no user's")).into());
+            return Err(UserError::new(format!("a {kind} token is no user's")).into());
         }
         _ => None,
     };
@@ -82,10 +85,11 @@ pub(super) async fn create(
     }
     user.iter().try_for_each(|name| user_named(&services, name).map(drop))?;
     let ttl = ttl.or(kind.life());
-    if ttl.is_some_and(|ttl| !(Span(1)..=limits::TIME).contains(&ttl)) {
-        return Err(Mistake::new(format!("a token lives from 1s to {}", limits::TIME)).into());
+    if ttl.is_some_and(|ttl| !(Seconds(1)..=limits::TIME).contains(&ttl)) {
+        return Err(UserError::new(format!("a token lives from 1s to {}", limits::TIME)).into());
     }
-    let (accounts, created_at) = (services.leader.accounts(), services.clock.now());
+    let accounts = services.leader.accounts();
+    let created_at = services.clock.now();
     let shown =
         caller.token.as_ref().filter(|_| is_own).and_then(|hash| accounts.token(hash)?.expires_at);
     let expires_at = ttl.map(|ttl| created_at + ttl).into_iter().chain(shown).min();
@@ -111,7 +115,8 @@ pub(super) async fn create(
             &services.head.mint.authority,
         ),
     };
-    let (note, created_by) = (note.map(|note| excerpt(&note, 200)), caller.name().clone());
+    let note = note.map(|note| excerpt(&note, 200));
+    let created_by = caller.name().clone();
     let mut view = TokenView {
         id: String::new(),
         kind,
@@ -123,17 +128,17 @@ pub(super) async fn create(
     };
     let change = AccountChange::issue(&token, &mut view, nats_key);
     let issued = services.leader.change(move |cluster, now| {
-        let most = if user.is_some() { MOST_PER_USER } else { MOST_OF_A_KIND };
+        let most = if user.is_some() { MAX_PER_USER } else { MAX_OF_A_KIND };
         let accounts = &cluster.registry.accounts;
         let alike = accounts.tokens().filter(|(_, other)| {
             (other.kind, &other.user) == (kind, &user) && !other.has_expired(now)
         });
         if alike.count() >= most {
-            return Err(Mistake::new(format!("there are {most} such tokens already"))
+            return Err(UserError::new(format!("there are {most} such tokens already"))
                 .hint("`remuda token revoke ID` frees a place"));
         }
         if let Some(user) = user.filter(|user| accounts.user(user).is_none()) {
-            return Err(Mistake::new(format!("{user} has been removed from the cluster")));
+            return Err(UserError::new(format!("{user} has been removed from the cluster")));
         }
         cluster.change_accounts(change);
         Ok(())
@@ -150,27 +155,28 @@ pub(super) async fn create(
     path = "/tokens/{id}",
     operation_id = "revoke_token",
     params(("id" = String, Path)),
-    responses((status = 200, body = TokenView), (status = 404, body = Mistake))
+    responses((status = 200, body = TokenView), (status = 404, body = UserError))
 )]
 pub(super) async fn revoke(
     State(services): Shared,
     caller: Caller,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<TokenView>, ApiError> {
-    let (Path(id), accounts) = (id?, services.leader.accounts());
+    let Path(id) = id?;
+    let accounts = services.leader.accounts();
     let found = accounts
         .tokens()
         .find(|(_, view)| view.id.eq_ignore_ascii_case(&id) && may_see(&caller, view));
     let (hash, view) = found.ok_or_else(|| {
         ApiError::not_found(
-            Mistake::new(format!("there is no token {}", quoted(&id)))
+            UserError::new(format!("there is no token {}", quoted(&id)))
                 .hint("`remuda token list` has the ids"),
         )
     })?;
     if view.created_by == UserName::scheduler() {
         let file = services.config.state_dir.join(crate::ADMIN_TOKEN);
         let hint = format!("delete {} and restart the coordinator", file.display());
-        return Err(Mistake::new("the coordinator keeps this token itself").hint(hint).into());
+        return Err(UserError::new("the coordinator keeps this token itself").hint(hint).into());
     }
     let change = AccountChange::TokenRevoked(hash.clone());
     services.leader.change(|cluster, _| cluster.change_accounts(change)).await?;

@@ -13,22 +13,26 @@ use axum::{
 };
 use futures_util::stream;
 use remuda_common::{
-    api::NodeView,
-    audit::{AuditEntry, AuditFilter, ENTRIES_PER_PAGE},
-    control::Errand,
-    health::Resumption,
-    ids::NodeName,
-    maintenance::{DrainRequest, LabelChanges, LogLevelRequest},
-    mistake::{Mistake, excerpt},
-    subjects,
-    time::Timestamp,
+    api::{
+        audit::{AuditEntry, AuditFilter, ENTRIES_PER_PAGE},
+        nodes::NodeView,
+    },
+    base::{
+        error::{UserError, excerpt},
+        ids::NodeName,
+        time::Timestamp,
+    },
+    node::{
+        gpu_fault::ResumeRequest,
+        maintenance::{DrainRequest, LabelChanges, LogLevelRequest},
+    },
+    protocol::{agent::AgentCommand, subjects},
 };
 use remuda_scheduler::Scheduler;
 use serde::Serialize;
 
 use super::{ApiError, Shared, access::Caller, cluster::node};
-use crate::audit;
-use crate::{Services, backup::saving};
+use crate::{Services, audit, backup::saving};
 
 type NodePath = Result<Path<NodeName>, PathRejection>;
 
@@ -37,9 +41,10 @@ async fn change<T: Serialize + Send + 'static>(
     caller: &Caller,
     name: NodePath,
     body: Result<Json<T>, JsonRejection>,
-    step: impl FnOnce(&mut Scheduler, Timestamp, &NodeName, T) -> Result<(), Mistake> + Send + 'static,
+    step: impl FnOnce(&mut Scheduler, Timestamp, &NodeName, T) -> Result<(), UserError> + Send + 'static,
 ) -> Result<Json<NodeView>, ApiError> {
-    let (Path(name), Json(body)) = (name?, body?);
+    let Path(name) = name?;
+    let Json(body) = body?;
     caller.remark.set_to(&body);
     let own = node(services, name.clone()).await?.name;
     services
@@ -59,7 +64,7 @@ async fn change<T: Serialize + Send + 'static>(
     path = "/nodes/{name}/drain",
     params(("name" = String, Path)),
     request_body = DrainRequest,
-    responses((status = 200, body = NodeView), (status = 404, body = Mistake))
+    responses((status = 200, body = NodeView), (status = 404, body = UserError))
 )]
 pub(super) async fn drain(
     State(services): Shared,
@@ -81,16 +86,16 @@ pub(super) async fn drain(
     post,
     path = "/nodes/{name}/resume",
     params(("name" = String, Path)),
-    request_body = Resumption,
-    responses((status = 200, body = NodeView), (status = 404, body = Mistake))
+    request_body = ResumeRequest,
+    responses((status = 200, body = NodeView), (status = 404, body = UserError))
 )]
 pub(super) async fn resume(
     State(services): Shared,
     caller: Caller,
     name: NodePath,
-    body: Result<Json<Resumption>, JsonRejection>,
+    body: Result<Json<ResumeRequest>, JsonRejection>,
 ) -> Result<Json<NodeView>, ApiError> {
-    change(&services, &caller, name, body, |scheduler, now, node, Resumption { gpu }| {
+    change(&services, &caller, name, body, |scheduler, now, node, ResumeRequest { gpu }| {
         scheduler.resume(now, node, gpu.as_deref())
     })
     .await
@@ -103,7 +108,7 @@ pub(super) async fn resume(
     post,
     path = "/nodes/{name}/lost",
     params(("name" = String, Path)),
-    responses((status = 200, body = NodeView), (status = 404, body = Mistake))
+    responses((status = 200, body = NodeView), (status = 404, body = UserError))
 )]
 pub(super) async fn lost(
     State(services): Shared,
@@ -128,7 +133,7 @@ pub(super) async fn lost(
     path = "/nodes/{name}/labels",
     params(("name" = String, Path)),
     request_body = std::collections::BTreeMap<String, Option<String>>,
-    responses((status = 200, body = NodeView), (status = 404, body = Mistake))
+    responses((status = 200, body = NodeView), (status = 404, body = UserError))
 )]
 pub(super) async fn label(
     State(services): Shared,
@@ -144,7 +149,7 @@ pub(super) async fn label(
 }
 
 /// Set how much the coordinator or an agent logs, until it restarts
-#[utoipa::path(post, path = "/log-level", request_body = LogLevelRequest, responses((status = 204), (status = 503, body = Mistake)))]
+#[utoipa::path(post, path = "/log-level", request_body = LogLevelRequest, responses((status = 204), (status = 503, body = UserError)))]
 pub(super) async fn log_level(
     State(services): Shared,
     caller: Caller,
@@ -157,7 +162,7 @@ pub(super) async fn log_level(
         return set(request.level).map(|()| StatusCode::NO_CONTENT).map_err(ApiError::unavailable);
     };
     let name = node(&services, name).await?.name;
-    let errand = serde_json::to_vec(&Errand::SetLogLevel(request.level))
+    let errand = serde_json::to_vec(&AgentCommand::SetLogLevel(request.level))
         .context("cannot encode an errand")?;
     match services.bus.client.request(subjects::ERRAND.of(&name), errand.into()).await {
         Ok(answer) if answer.payload.is_empty() => Ok(StatusCode::NO_CONTENT),
@@ -177,8 +182,8 @@ pub(super) async fn audit(
     let Query(filter) = filter?;
     let limit = filter.limit.unwrap_or(100);
     if limit > ENTRIES_PER_PAGE {
-        let mistake = Mistake::new(format!("a page holds at most {ENTRIES_PER_PAGE} entries"));
-        return Err(mistake.hint("go further back with `until`").into());
+        let error = UserError::new(format!("a page holds at most {ENTRIES_PER_PAGE} entries"));
+        return Err(error.hint("go further back with `until`").into());
     }
     audit::copy_submissions(&services).await.map_err(ApiError::away)?;
     services.audit.find(&services.history, filter, limit).await.map(Json).map_err(ApiError::away)

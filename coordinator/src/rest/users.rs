@@ -8,10 +8,12 @@ use axum::{
     },
 };
 use remuda_common::{
-    access::{AccessRole, AccountKind, User, UserRemoved, UserRequest, UserSet},
-    ids::{JobId, UserName},
-    mistake::Mistake,
-    spec::Identity,
+    auth::users::{AccessRole, AccountKind, User, UserRemoved, UserRequest, UserSet},
+    base::{
+        error::UserError,
+        ids::{JobId, UserName},
+    },
+    job::spec::Identity,
 };
 
 use super::{
@@ -25,10 +27,11 @@ const NOBODY: u32 = 65_534;
 
 type NamePath = Result<Path<UserName>, PathRejection>;
 
-fn spare_the_founder(services: &Services, name: &UserName) -> Result<(), Mistake> {
-    match *name == services.founder.name {
-        true => Err(Mistake::new(format!("{name} runs this cluster, and stays its admin"))),
-        false => Ok(()),
+fn spare_the_founder(services: &Services, name: &UserName) -> Result<(), UserError> {
+    if *name == services.founder.name {
+        Err(UserError::new(format!("{name} runs this cluster, and stays its admin")))
+    } else {
+        Ok(())
     }
 }
 
@@ -45,7 +48,7 @@ pub(super) async fn list(State(services): Shared) -> Json<Vec<User>> {
     operation_id = "set_user",
     params(("name" = String, Path)),
     request_body = UserRequest,
-    responses((status = 200, body = UserSet), (status = 400, body = Mistake))
+    responses((status = 200, body = UserSet), (status = 400, body = UserError))
 )]
 pub(super) async fn set(
     State(services): Shared,
@@ -53,7 +56,8 @@ pub(super) async fn set(
     name: NamePath,
     body: Result<Json<UserRequest>, JsonRejection>,
 ) -> Result<Json<UserSet>, ApiError> {
-    let (Path(name), Json(UserRequest { role, uid, gid, home, service })) = (name?, body?);
+    let Path(name) = name?;
+    let Json(UserRequest { role, uid, gid, home, service }) = body?;
     spare_the_founder(&services, &name)?;
     let old = services.leader.accounts().user(&name).cloned();
     let known = match &old {
@@ -71,15 +75,13 @@ pub(super) async fn set(
         .or(known.as_ref().map(|known| known.uid))
         .or((role == AccessRole::Viewer).then_some(NOBODY));
     let uid = uid.ok_or_else(|| {
-        Mistake::new(format!("the head has no account named {name}"))
+        UserError::new(format!("the head has no account named {name}"))
             .hint("give the uid that their files belong to, with --uid")
     })?;
-    let (gid, home) = (
-        gid.or(known.as_ref().map(|known| known.gid)).unwrap_or(uid),
-        home.or(known.and_then(|known| known.home)),
-    );
+    let gid = gid.or(known.as_ref().map(|known| known.gid)).unwrap_or(uid);
+    let home = home.or(known.and_then(|known| known.home));
     if service && old.as_ref().is_some_and(|old| old.kind != AccountKind::Service) {
-        return Err(Mistake::new(format!("{name} is a person's account"))
+        return Err(UserError::new(format!("{name} is a person's account"))
             .hint("give the service account a name of its own")
             .into());
     }
@@ -88,7 +90,8 @@ pub(super) async fn set(
     caller.remark.set(format!("{name} is {role} ({kind}), with uid {uid} and gid {gid}"));
     let user = User { identity: Identity { name, uid, gid, home }, role, kind };
     check_account(&services, &user.identity)?;
-    let (accounts, name) = (services.leader.accounts(), &user.identity.name);
+    let accounts = services.leader.accounts();
+    let name = &user.identity.name;
     let twin = accounts
         .users()
         .find(|other| other.identity.uid == uid && other.identity.name != *name && uid != NOBODY);
@@ -120,7 +123,7 @@ pub(super) async fn set(
     path = "/users/{name}",
     operation_id = "remove_user",
     params(("name" = String, Path)),
-    responses((status = 200, body = UserRemoved), (status = 404, body = Mistake))
+    responses((status = 200, body = UserRemoved), (status = 404, body = UserError))
 )]
 pub(super) async fn remove(
     State(services): Shared,
@@ -138,7 +141,7 @@ pub(super) async fn remove(
         let revoked_tokens =
             cluster.registry.accounts.tokens().filter(|(_, view)| view.goes_with(&name)).count();
         let theirs = cluster.scheduler.state().jobs_of(&name, JobId::NONE);
-        let mut held_jobs = Vec::from_iter(theirs.map(|job| job.id));
+        let mut held_jobs: Vec<_> = theirs.map(|job| job.id).collect();
         held_jobs.retain(|job| {
             cluster.decide(now, |scheduler| scheduler.hold(now, *job, by.clone())).is_ok()
         });

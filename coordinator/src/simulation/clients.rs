@@ -4,11 +4,15 @@ use std::time::Duration;
 
 use rand::RngExt;
 use remuda_common::{
-    ids::UserName,
-    pipeline::{NodeLoss, Retries},
-    spec::{Accepted, Identity, JobSpec, RoleSpec},
-    time::Timestamp,
-    units::{Gpus, Span},
+    base::{
+        ids::UserName,
+        time::Timestamp,
+        units::{Gpus, Seconds},
+    },
+    job::{
+        retries::{NodeLoss, Retries},
+        spec::{Accepted, Identity, JobSpec, RoleSpec},
+    },
 };
 use remuda_scheduler::{Entrance, Input};
 use tokio::time::sleep;
@@ -19,7 +23,8 @@ use crate::cluster::{Cluster, Ticket};
 pub fn begin(world: &mut World) {
     world.oracle.clients_at_work = world.rng.random_range(3..10);
     for number in 0..world.oracle.clients_at_work {
-        let (delay, spec) = (world.millis(0..FAULTS_FOR.as_millis() as u64), job(world, number));
+        let delay = world.millis(0..FAULTS_FOR.as_millis() as u64);
+        let spec = job(world, number);
         let cancel_after = world.chance(0.15).then(|| world.millis(0..15_000));
         let shared = world.shared();
         world.tasks.spawn(async move {
@@ -48,7 +53,7 @@ fn job(world: &mut World, number: u32) -> JobSpec {
     };
     let retries = Retries {
         count: rng.random_range(0..2),
-        delay: Span(1),
+        delay: Seconds(1),
         on_node_loss,
         ..Retries::default()
     };
@@ -57,7 +62,7 @@ fn job(world: &mut World, number: u32) -> JobSpec {
         roles: vec![role],
         array,
         retries,
-        grace: Span(3),
+        grace: Seconds(3),
         ..JobSpec::default()
     }
 }
@@ -82,9 +87,11 @@ async fn confirmed<T: Send + 'static>(
 }
 
 async fn submit(world: &Shared, spec: JobSpec, cancel_after: Option<Duration>) {
-    let (name, by) = (spec.name.clone(), "ada".parse::<UserName>().unwrap());
+    let name = spec.name.clone();
+    let by = "ada".parse::<UserName>().unwrap();
     let user = Identity { name: by.clone(), uid: 1000, gid: 1000, home: None };
-    let (accepted, key) = (Accepted::new(user, spec), Some((name.parse().unwrap(), 0)));
+    let accepted = Accepted::new(user, spec);
+    let key = Some((name.parse().unwrap(), 0));
     let submitted = confirmed(world, |cluster, now| {
         cluster.submit(
             now,

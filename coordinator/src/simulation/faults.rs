@@ -32,7 +32,8 @@ pub fn begin(world: &mut World) {
         stale_read: rate(0.1),
         crash: rate(0.01),
     };
-    let (count, span) = (world.rng.random_range(0..14), FAULTS_FOR.as_millis() as u64);
+    let count = world.rng.random_range(0..14);
+    let span = FAULTS_FOR.as_millis() as u64;
     for _ in 0..count {
         let at = world.millis(0..span);
         world.after(at, strike);
@@ -48,9 +49,11 @@ fn strike(world: &mut World) {
     let leader = world.heads.iter().rposition(|head| head.handle.is_some());
     let any = world.rng.random_range(0..if world.has_three_heads { 3 } else { 1 });
     let slot = leader.filter(|_| world.chance(0.7)).unwrap_or(any);
-    let (node, length) = (world.rng.random_range(0..world.nodes.len()), world.millis(200..25_000));
+    let node = world.rng.random_range(0..world.nodes.len());
+    let length = world.millis(200..25_000);
     let until = Instant::now() + length;
-    let (away_for, back_at) = (2 * length, until + length);
+    let away_for = 2 * length;
+    let back_at = until + length;
     let kind = match world.rng.random_range(0..10) {
         0 => {
             head::crash(world, slot, length / 3);
@@ -91,7 +94,9 @@ fn strike(world: &mut World) {
         }
         8 => {
             let last = if world.chance(0.3) { world.nodes.len() - 1 } else { node };
-            world.nodes[node..=last].iter_mut().for_each(|node| node.cut_off_until = Some(back_at));
+            for node in world.nodes[node..=last].iter_mut() {
+                node.cut_off_until = Some(back_at);
+            }
             "nodes cut off"
         }
         _ => {
@@ -108,11 +113,14 @@ fn heal(world: &mut World) {
     world.tell(|| "the faults stop".to_owned());
     world.rates = Rates::default();
     let for_good = Duration::from_secs(1_000_000);
-    let down = match world.has_three_heads {
-        true => Vec::from_iter(Some(world.rng.random_range(0..6)).filter(|slot| *slot < 3)),
-        false => vec![1, 2],
+    let down = if world.has_three_heads {
+        Some(world.rng.random_range(0..6)).filter(|slot| *slot < 3).into_iter().collect::<Vec<_>>()
+    } else {
+        vec![1, 2]
     };
-    down.into_iter().for_each(|slot| head::crash(world, slot, for_good));
+    for slot in down {
+        head::crash(world, slot, for_good);
+    }
     if !world.has_three_heads {
         head::start(world, 0);
     }

@@ -10,11 +10,13 @@ use std::{
 use futures_util::FutureExt;
 use rand::RngExt;
 use remuda_common::{
-    control::DesiredSet,
-    heads::{self, HeadId, Roster},
-    joining::MachineKind,
-    subjects,
-    time::Timestamp,
+    base::time::Timestamp,
+    protocol::{
+        agent::DesiredSet,
+        enrollment::MachineKind,
+        heads::{self, HeadId, Roster},
+        subjects,
+    },
 };
 use serde::Serialize;
 use tokio::{
@@ -77,7 +79,9 @@ pub fn start(world: &mut World, slot: usize) {
 
 fn stop(world: &mut World, slot: usize) {
     let head = &mut world.heads[slot];
-    (head.life, head.handle, head.paused_until) = (head.life + 1, None, None);
+    head.life = head.life + 1;
+    head.handle = None;
+    head.paused_until = None;
     head.task.take().iter().for_each(AbortHandle::abort);
 }
 
@@ -131,8 +135,8 @@ impl World {
     }
 
     fn found(&self) -> impl FnOnce(&mut Cluster, Timestamp) + use<> {
-        let (names, has_three_heads) =
-            (Vec::from_iter(self.nodes.iter().map(|node| node.name.clone())), self.has_three_heads);
+        let names: Vec<_> = self.nodes.iter().map(|node| node.name.clone()).collect();
+        let has_three_heads = self.has_three_heads;
         move |cluster, _| {
             if cluster.registry.accounts.has_had_machine(&names[0]) {
                 return;
@@ -224,7 +228,8 @@ impl Life {
     }
 
     async fn run(&self, head: HeadId) -> anyhow::Result<()> {
-        let (config, snapshots) = (self.world.lock().config.clone(), snapshots(self));
+        let config = self.world.lock().config.clone();
+        let snapshots = snapshots(self);
         let candidate = Candidate {
             head,
             lease: config.limits.lease.duration(),
@@ -251,9 +256,9 @@ impl Surroundings<SimulatedLog> for Life {
     }
 
     fn note(&mut self, trouble: Option<&anyhow::Error>) {
-        trouble.iter().for_each(|error| {
+        for error in trouble.iter() {
             self.world.lock().tell(|| format!("standby {}: {error:#}", self.slot))
-        });
+        }
     }
 
     fn date(&self) -> Timestamp {
@@ -293,8 +298,9 @@ impl Post for Life {
             let node = world.nodes.iter().position(|node| node.name == name).unwrap();
             world.send(move |world| world.hear_set(node, set));
         } else if subject == subjects::ROLL_CALL {
-            (0..world.nodes.len())
-                .for_each(|node| world.send(move |world| world.speak(node, true)));
+            for node in 0..world.nodes.len() {
+                world.send(move |world| world.speak(node, true));
+            }
         }
     }
 }

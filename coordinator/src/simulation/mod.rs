@@ -28,7 +28,8 @@ fn run(seed: u64, is_told: bool) -> Result<Tally, String> {
 fn run_all(seeds: Range<u64>, threads: usize) -> Tally {
     let next = AtomicU64::new(seeds.start);
     let work = || {
-        let (mut sum, mut failures) = (Tally::default(), Vec::new());
+        let mut sum = Tally::default();
+        let mut failures = Vec::new();
         while let seed = next.fetch_add(1, Ordering::Relaxed)
             && seed < seeds.end
             && failures.len() < 5
@@ -40,9 +41,10 @@ fn run_all(seeds: Range<u64>, threads: usize) -> Tally {
         }
         (sum, failures)
     };
-    let (mut sum, mut failures) = (Tally::default(), Vec::new());
+    let mut sum = Tally::default();
+    let mut failures = Vec::new();
     std::thread::scope(|scope| {
-        for thread in Vec::from_iter((0..threads).map(|_| scope.spawn(work))) {
+        for thread in (0..threads).map(|_| scope.spawn(work)).collect::<Vec<_>>() {
             let (own, failed) = thread.join().unwrap();
             sum.add(&own);
             failures.extend(failed);
@@ -66,7 +68,7 @@ fn a_quick_set_of_seeds_is_safe_and_meets_every_fault() {
 
 #[test]
 fn a_seed_always_runs_the_same_way() {
-    let digests = |_| Vec::from_iter((0..12).map(|seed| run(seed, false).unwrap().digest));
+    let digests = |_| (0..12).map(|seed| run(seed, false).unwrap().digest).collect::<Vec<_>>();
     let [first, second] = [(); 2].map(digests);
     assert_eq!(first, second);
     assert_ne!(first[0], first[1]);
@@ -92,5 +94,7 @@ fn many_seeds() {
     let seeds = first..end.map_or(first + 1, |end| end.parse().unwrap());
     let tally = run_all(seeds.clone(), std::thread::available_parallelism().unwrap().get());
     println!("seeds {seeds:?} are safe, and each has made progress once its faults stopped");
-    tally.counts.iter().for_each(|(kind, count)| println!("{count:>12} {kind}"));
+    for (kind, count) in &tally.counts {
+        println!("{count:>12} {kind}");
+    }
 }

@@ -5,14 +5,18 @@ use std::{collections::BTreeMap, time::Duration};
 use rand::RngExt;
 use remuda_agent::reconciler::{Action, Order, Reconciler};
 use remuda_common::{
-    control::{Assignment, DesiredSet, Ended, Observed, Report},
-    ending::Exit,
-    ids::{AttemptId, NodeName},
-    inventory::{Gpu, Inventory},
-    joining::Protocol,
-    telemetry::{AgentId, Heartbeat, SCHEMA},
-    time::Timestamp,
-    units::{Bytes, Cpus},
+    base::{
+        ids::{AttemptId, NodeName},
+        time::Timestamp,
+        units::{Bytes, Cpus},
+    },
+    job::ending::Exit,
+    node::inventory::{Gpu, Inventory},
+    protocol::{
+        agent::{Assignment, DesiredSet, Ended, Observed, Report},
+        enrollment::Protocol,
+        telemetry::{AgentId, Heartbeat, SCHEMA},
+    },
 };
 use tokio::time::Instant;
 
@@ -119,7 +123,7 @@ impl World {
             return;
         }
         own.boots += u32::from(reboots);
-        for id in Vec::from_iter(own.containers.keys().copied().filter(|_| reboots)) {
+        for id in own.containers.keys().copied().filter(|_| reboots).collect::<Vec<_>>() {
             self.end_container(node, id, Exit::Interrupted { code: Some(255) });
         }
         self.after(down_for, move |world| world.start_agent(node));
@@ -147,7 +151,7 @@ impl World {
             own.agent.as_mut().filter(|agent| agent.id == set.agent && !lasts(own.cut_off_until))
         {
             let said =
-                (set.generation.sequence, Vec::from_iter(set.attempts.iter().map(|it| it.id)));
+                (set.generation.sequence, set.attempts.iter().map(|it| it.id).collect::<Vec<_>>());
             agent.reconciler.desire(set);
             self.tell(|| format!("node {node} hears {said:?}"));
             self.act(node);
@@ -169,17 +173,22 @@ impl World {
                 }
             }
         }
-        stirred.into_iter().for_each(|id| self.wake_supervisor(node, id));
+        for id in stirred {
+            self.wake_supervisor(node, id);
+        }
         self.speak(node, false);
     }
 
     pub fn speak(&mut self, node: usize, speaks_up: bool) {
-        let (time, world) = (self.date(self.nodes[node].clock_error), self.shared());
+        let time = self.date(self.nodes[node].clock_error);
+        let world = self.shared();
         let Node { name, inventory, agent: Some(agent), cut_off_until, .. } = &mut self.nodes[node]
         else {
             return;
         };
-        let (reconciler, name, protocol) = (&agent.reconciler, name.clone(), Protocol::CURRENT);
+        let reconciler = &agent.reconciler;
+        let name = name.clone();
+        let protocol = Protocol::CURRENT;
         let report = Report {
             protocol,
             agent: agent.id.clone(),
@@ -237,7 +246,8 @@ impl World {
 
     /// One step, from whatever state the container is in.
     fn supervise(&mut self, node: usize, id: AttemptId) {
-        let (since, own) = (self.date(self.nodes[node].clock_error), &mut self.nodes[node]);
+        let since = self.date(self.nodes[node].clock_error);
+        let own = &mut self.nodes[node];
         if lasts(own.docker_is_down_until) {
             return self.on_agent(node, RETRY_AFTER, move |world| world.supervise(node, id));
         }
@@ -260,8 +270,8 @@ impl World {
                     .containers
                     .insert(id, Container { labels, since, exit: None, is_signalled: false });
                 let longest = if self.chance(0.15) { 70_000 } else { 12_000 };
-                let (length, code) =
-                    (self.millis(100..longest), i32::from(self.rng.random_bool(0.1)));
+                let length = self.millis(100..longest);
+                let code = i32::from(self.rng.random_bool(0.1));
                 self.after(length, move |world| {
                     world.end_container(node, id, Exit::with_code(code))
                 });

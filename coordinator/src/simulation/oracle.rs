@@ -6,13 +6,13 @@ use std::{
 };
 
 use remuda_common::{
-    api::JobState,
-    control::Assignment,
-    ending::Exit,
-    ids::{AttemptId, JobId, NodeName},
-    pipeline::NodeLoss,
-    time::Timestamp,
-    units::Gpus,
+    base::{
+        ids::{AttemptId, JobId, NodeName},
+        time::Timestamp,
+        units::Gpus,
+    },
+    job::{ending::Exit, retries::NodeLoss, state::JobState},
+    protocol::agent::Assignment,
 };
 use remuda_scheduler::{Event, Sequel, State, Stop};
 use tokio::time::sleep;
@@ -69,7 +69,8 @@ impl World {
     }
 
     fn see_event(&mut self, at: Timestamp, event: &Event) -> Result<(), String> {
-        let (oracle, limits) = (&mut self.oracle, self.config.limits);
+        let oracle = &mut self.oracle;
+        let limits = self.config.limits;
         let was_live = |id| {
             oracle
                 .state
@@ -119,10 +120,9 @@ impl World {
                         format!("the task of {attempt} has two results")
                     })?;
                 }
-                let ((node, was_stopped), truth) = (
-                    ending.ok_or(format!("{attempt} ends, and was not live"))?,
-                    oracle.exits.get(attempt),
-                );
+                let (node, was_stopped) =
+                    ending.ok_or(format!("{attempt} ends, and was not live"))?;
+                let truth = oracle.exits.get(attempt);
                 if *exit != Exit::NodeLost {
                     // One that is withdrawn before it has started has no container, and may still get one.
                     let is_true = truth.map_or(!matches!(exit, Exit::Finished { .. }), |truth| {
@@ -161,7 +161,9 @@ impl World {
     pub fn see_start(&mut self, node: usize, new: &Assignment) {
         self.count("containers");
         self.tell(|| format!("  {} starts on node {node}", new.id));
-        let (id, oracle, own) = (new.id, &mut self.oracle, &self.nodes[node]);
+        let id = new.id;
+        let oracle = &mut self.oracle;
+        let own = &self.nodes[node];
         let running = || {
             self.nodes
                 .iter()
@@ -264,9 +266,9 @@ pub async fn see_it_end(world: &Shared, patience: Duration) -> Result<(), String
         {
             Ok(mut found) => {
                 let mut whole = world.lock().oracle.state.clone();
-                [&mut found, &mut whole]
-                    .into_iter()
-                    .for_each(|state| state.forget_finished(u64::MAX));
+                for state in [&mut found, &mut whole] {
+                    state.forget_finished(u64::MAX);
+                }
                 if found.records() == whole.records() {
                     return Ok(());
                 }

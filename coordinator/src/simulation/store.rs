@@ -15,7 +15,7 @@ use crate::{log::Log, snapshots::Snapshots};
 
 const JOURNAL: usize = 0;
 const SNAPSHOTS: usize = 1;
-const TIME_OUT: Duration = Duration::from_millis(1500);
+const TIMEOUT: Duration = Duration::from_millis(1500);
 
 #[derive(Default)]
 pub struct Stored {
@@ -46,9 +46,10 @@ impl World {
             return;
         };
         let at = manifest - self.rng.random_range(0..2);
-        match self.rng.random_bool(0.5) {
-            true => drop(records.remove(&at)),
-            false => records.entry(at).or_default().1 = Bytes::from_static(&[0; 40]),
+        if self.rng.random_bool(0.5) {
+            drop(records.remove(&at))
+        } else {
+            records.entry(at).or_default().1 = Bytes::from_static(&[0; 40])
         }
         self.count("damaged snapshots");
     }
@@ -79,7 +80,7 @@ impl SimulatedLog {
                 self.life.reaches_store(world) && !world.chance(world.rates.failed_call / 10.0);
             (gets_through.then(|| look(&mut world.logs[self.log], behind)), world.millis(1..4))
         };
-        sleep(if answer.is_some() { delay } else { TIME_OUT }).await;
+        sleep(if answer.is_some() { delay } else { TIMEOUT }).await;
         answer.ok_or_else(|| anyhow!("timed out"))
     }
 }
@@ -144,8 +145,9 @@ impl Log for SimulatedLog {
         let (reply, answer) = oneshot::channel();
         {
             let world = &mut *self.life.world.lock();
-            let (rate, log, is_manifest) =
-                (world.rates.failed_call / 4.0, self.log, key == "manifest");
+            let rate = world.rates.failed_call / 4.0;
+            let log = self.log;
+            let is_manifest = key == "manifest";
             let is_late = world.befalls(rate, "appends stored after their time-out");
             let delay = world.millis(if is_late { 1600..12_000 } else { 1..6 });
             if !self.life.reaches_store(world) || world.befalls(rate, "appends lost") {
@@ -167,7 +169,7 @@ impl Log for SimulatedLog {
                 Err(_lost) => std::future::pending().await,
             }
         };
-        let Ok(outcome) = timeout(TIME_OUT, heard).await else { bail!("timed out") };
+        let Ok(outcome) = timeout(TIMEOUT, heard).await else { bail!("timed out") };
         self.life.step().await;
         Ok(outcome)
     }

@@ -9,7 +9,7 @@ use std::{
 
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
-use remuda_common::time::Timestamp;
+use remuda_common::base::time::Timestamp;
 use tokio::{
     sync::Notify,
     task::JoinSet,
@@ -67,10 +67,9 @@ pub struct Tally {
 
 impl Tally {
     pub fn add(&mut self, other: &Self) {
-        other
-            .counts
-            .iter()
-            .for_each(|(kind, count)| *self.counts.entry(kind).or_default() += count);
+        for (kind, count) in &other.counts {
+            *self.counts.entry(kind).or_default() += count;
+        }
     }
 }
 
@@ -207,7 +206,8 @@ fn config(rng: &mut Pcg64) -> Config {
 }
 
 pub async fn run(seed: u64, is_told: bool) -> Result<Tally, String> {
-    let (mut rng, wake) = (Pcg64::seed_from_u64(seed), Arc::new(Notify::new()));
+    let mut rng = Pcg64::seed_from_u64(seed);
+    let wake = Arc::new(Notify::new());
     let world = Shared(Arc::new_cyclic(|shared| {
         Mutex::new(World {
             rates: Rates::default(),
@@ -237,13 +237,13 @@ pub async fn run(seed: u64, is_told: bool) -> Result<Tally, String> {
     {
         let world = &mut *world.lock();
         head::start(world, 0);
-        (0..world.nodes.len()).for_each(|node| world.start_agent(node));
+        for node in 0..world.nodes.len() {
+            world.start_agent(node);
+        }
         world.after(Duration::from_secs(1), |world| {
-            (1..3)
-                .filter(|_| world.has_three_heads)
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|slot| head::start(world, slot));
+            for slot in (1..3).filter(|_| world.has_three_heads).collect::<Vec<_>>() {
+                head::start(world, slot);
+            }
             clients::begin(world);
             faults::begin(world);
         });

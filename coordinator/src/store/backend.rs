@@ -5,11 +5,11 @@ use std::{fmt, path::Path, str::FromStr};
 
 use bytes::Bytes;
 use remuda_common::{
-    bundle::Digest,
-    ids::{ClusterId, UserName},
+    base::ids::{ClusterId, UserName},
+    job::bundle::Digest,
 };
 
-use super::{folder::Folder, jetstream::JetStream, s3::S3};
+use super::{folder::Directory, jetstream::JetStream, s3::S3};
 use crate::{Config, bus::Login};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,7 +31,7 @@ impl FromStr for Name {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        let [digest, size, parts, copy] = Vec::from_iter(text.split('-'))[..] else {
+        let [digest, size, parts, copy] = text.split('-').collect::<Vec<_>>()[..] else {
             anyhow::bail!("{text} is no chunk")
         };
         Ok(Self {
@@ -48,21 +48,21 @@ pub(super) type Found = (UserName, Name, bool);
 
 pub(super) enum Backend {
     JetStream(Box<JetStream>),
-    Folder(Folder),
+    Directory(Directory),
     S3(Box<S3>),
 }
 
 impl Backend {
-    /// Clusters that share a folder or a bucket each keep to their own part of it.
+    /// Clusters that share a directory or a bucket each keep to their own part of it.
     pub async fn open(config: &Config, login: &Login, cluster: &ClusterId) -> anyhow::Result<Self> {
         Ok(match (&config.store.folder, &config.store.s3) {
-            (Some(folder), _) => Self::Folder(Folder::open(folder, cluster).await?),
+            (Some(directory), _) => Self::Directory(Directory::open(directory, cluster).await?),
             (_, Some(s3)) => Self::S3(S3::open(s3, cluster).await?.into()),
             _ => Self::JetStream(JetStream::open(login, config.store.size).await?.into()),
         })
     }
 
-    /// A folder on the disk that it fills.
+    /// A directory on the disk that it fills.
     pub fn disk(config: &Config) -> Option<&Path> {
         config
             .store
@@ -88,7 +88,7 @@ impl Backend {
     pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
         match self {
             Self::JetStream(stream) => stream.list().await,
-            Self::Folder(folder) => folder.list().await,
+            Self::Directory(directory) => directory.list().await,
             Self::S3(bucket) => bucket.list().await,
         }
     }
@@ -96,7 +96,7 @@ impl Backend {
     pub async fn put(&self, user: &UserName, name: Name, content: Bytes) -> anyhow::Result<()> {
         match self {
             Self::JetStream(stream) => stream.put(user, name, content).await,
-            Self::Folder(folder) => folder.put(user, name, content).await,
+            Self::Directory(directory) => directory.put(user, name, content).await,
             Self::S3(bucket) => bucket.put(user, name, content).await,
         }
     }
@@ -104,7 +104,7 @@ impl Backend {
     pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
         match self {
             Self::JetStream(stream) => stream.get(user, name).await,
-            Self::Folder(folder) => folder.get(user, name).await,
+            Self::Directory(directory) => directory.get(user, name).await,
             Self::S3(bucket) => bucket.get(user, name).await,
         }
     }
@@ -113,7 +113,7 @@ impl Backend {
     pub async fn delete(&self, user: &UserName, name: Name) -> anyhow::Result<()> {
         match self {
             Self::JetStream(stream) => stream.delete(user, name).await,
-            Self::Folder(folder) => folder.delete(user, name).await,
+            Self::Directory(directory) => directory.delete(user, name).await,
             Self::S3(bucket) => bucket.delete(user, name).await,
         }
     }

@@ -1,4 +1,4 @@
-//! Chunks as files, in `CLUSTER/USER/XX/NAME`. Only the coordinator needs to see the folder.
+//! Chunks as files, in `CLUSTER/USER/XX/NAME`. Only the coordinator needs to see the directory.
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -9,25 +9,25 @@ use std::{
 
 use anyhow::Context;
 use bytes::Bytes;
-use remuda_common::ids::{ClusterId, UserName};
+use remuda_common::base::ids::{ClusterId, UserName};
 use tokio::task::spawn_blocking;
 
 use super::backend::{Found, Name};
 
-pub(super) struct Folder(PathBuf);
+pub(super) struct Directory(PathBuf);
 
-fn make(folder: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+fn make(directory: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)
 }
 
-fn inside(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    match fs::read_dir(folder) {
+fn inside(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    match fs::read_dir(directory) {
         Err(error) if error.kind() == io::ErrorKind::NotADirectory => Ok(Vec::new()),
         entries => entries?.map(|entry| Ok(entry?.path())).collect(),
     }
 }
 
-impl Folder {
+impl Directory {
     pub async fn open(root: &Path, cluster: &ClusterId) -> anyhow::Result<Self> {
         let own = root.join(cluster.as_str());
         // The root is not made: where it is missing, a mount has probably failed.
@@ -46,8 +46,8 @@ impl Folder {
     pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
         let root = self.0.clone();
         let list = move || {
-            let (mut found, last) =
-                (Vec::new(), |path: &Path| Some(path.file_name()?.to_str()?.to_owned()));
+            let mut found = Vec::new();
+            let last = |path: &Path| Some(path.file_name()?.to_str()?.to_owned());
             for of_user in inside(&root)? {
                 for file in inside(&of_user)?
                     .iter()
@@ -55,10 +55,8 @@ impl Folder {
                     .collect::<io::Result<Vec<_>>>()?
                     .concat()
                 {
-                    let (user, name) = (
-                        last(&of_user).and_then(|user| user.parse().ok()),
-                        last(&file).and_then(|name| name.parse::<Name>().ok()),
-                    );
+                    let user = last(&of_user).and_then(|user| user.parse().ok());
+                    let name = last(&file).and_then(|name| name.parse::<Name>().ok());
                     if let Some((user, name)) = user.zip(name) {
                         found.push((
                             user,
@@ -76,19 +74,19 @@ impl Folder {
     pub async fn put(&self, user: &UserName, name: Name, content: Bytes) -> anyhow::Result<()> {
         let path = self.path(user, name);
         let write = move || {
-            let folder = path.parent().unwrap_or(&path);
-            make(folder)?;
+            let directory = path.parent().unwrap_or(&path);
+            make(directory)?;
             let mut file = File::create_new(&path)?;
             file.write_all(&content)?;
             file.sync_all()?;
-            File::open(folder)?.sync_all()
+            File::open(directory)?.sync_all()
         };
         Ok(spawn_blocking(write).await??)
     }
 
     pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
         match tokio::fs::read(self.path(user, name)).await {
-            // Without its own folder, the disk is away and the chunk may well be there.
+            // Without its own directory, the disk is away and the chunk may well be there.
             Err(error)
                 if error.kind() == io::ErrorKind::NotFound
                     && tokio::fs::try_exists(&self.0).await? =>

@@ -4,11 +4,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
-    api::JobState,
-    bundle::{Bundle, StoredJob},
-    ids::{AttemptId, JobId, UserName},
-    time::Timestamp,
-    units::{Bytes, Span},
+    base::{
+        ids::{AttemptId, JobId, UserName},
+        time::Timestamp,
+        units::{Bytes, Seconds},
+    },
+    job::{
+        bundle::{Bundle, StoredJob},
+        state::JobState,
+    },
 };
 use remuda_scheduler::{Attempt, Job, Stop};
 use rusqlite::{Connection, params};
@@ -56,7 +60,8 @@ pub(crate) enum Record {
 }
 
 pub(crate) fn of_job(job: &Job) -> Vec<Record> {
-    let (spec, from) = (&job.accepted.spec, AttemptId { job: job.id, task: 0, number: 0 });
+    let spec = &job.accepted.spec;
+    let from = AttemptId { job: job.id, task: 0, number: 0 };
     let uploads = spec.files.uploads().into_iter().filter_map(|upload| upload.bundle);
     let end = job.finish.as_ref().filter(|_| !spec.files.is_empty()).map(|finish| End {
         job: job.id,
@@ -102,7 +107,7 @@ pub(crate) struct Holdings {
     pub live_attempts: BTreeSet<AttemptId>,
     /// Those that have been deleted or have expired.
     gone: BTreeSet<JobId>,
-    retention: Span,
+    retention: Seconds,
 }
 
 impl Holdings {
@@ -115,7 +120,8 @@ impl Holdings {
         let whose = user.clone();
         // The leader is asked first: nothing leaves it before history has it.
         let live = services.leader.read(move |cluster| {
-            let (state, mut known) = (cluster.scheduler.state(), Self::default());
+            let state = cluster.scheduler.state();
+            let mut known = Self::default();
             let has_files = |job: &&Job| !job.accepted.spec.files.is_empty();
             for job in state.jobs_of(&whose, JobId::NONE).filter(has_files) {
                 let spec = &job.accepted.spec;
@@ -126,14 +132,16 @@ impl Holdings {
                 known.sources.extend(sources.map(|source| (source, job.id)));
             }
             let spent = state.spent().filter(|spent| spent.consumer.user.as_ref() == Some(&whose));
-            spent
-                .filter_map(|spent| spent.attempt.as_ref())
-                .for_each(|attempt| known.take(of_attempt(attempt)));
+            for attempt in spent.filter_map(|spent| spent.attempt.as_ref()) {
+                known.take(of_attempt(attempt));
+            }
             known.gone = cluster.registry.deleted_files.keys().copied().collect();
             known
         });
-        let (mut known, whose) = (live.await?, user.clone());
-        let (now, retention) = (services.clock.now(), services.config.store.retention);
+        let mut known = live.await?;
+        let whose = user.clone();
+        let now = services.clock.now();
+        let retention = services.config.store.retention;
         let read = services.history.with_index(move |index| {
             let mut query = index.prepare_cached(
                 "SELECT record FROM holdings WHERE user = ? AND job BETWEEN ? AND ?",
@@ -158,7 +166,7 @@ impl Holdings {
         }
     }
 
-    fn expire(&mut self, now: Timestamp, retention: Span) {
+    fn expire(&mut self, now: Timestamp, retention: Seconds) {
         let is_source = |end: &End| {
             [end.job].into_iter().chain(end.retry_of).any(|job| self.sources.contains_key(&job))
         };
@@ -218,7 +226,8 @@ impl Holdings {
     pub fn by_job(&self) -> Vec<StoredJob> {
         let mut jobs = BTreeMap::new();
         for (holding, _) in self.judged().filter(|(_, is_wanted)| *is_wanted) {
-            let (job, none) = (holding.from.job, Bytes(0));
+            let job = holding.from.job;
+            let none = Bytes(0);
             let empty = StoredJob {
                 job,
                 uploads_bytes: none,
@@ -239,7 +248,7 @@ impl Holdings {
 
 #[cfg(test)]
 mod tests {
-    use remuda_common::bundle::Digest;
+    use remuda_common::job::bundle::Digest;
 
     use super::*;
 
@@ -299,7 +308,7 @@ mod tests {
             ended(2, false, None),
             ended(3, false, Some(2)),
         ]);
-        known.expire(Timestamp::from_millis(10_000), Span(10));
+        known.expire(Timestamp::from_millis(10_000), Seconds(10));
         assert_eq!(wanted(&known), [4, 2, 3]);
         assert_eq!(known.checkpoints(JobId(5), Some(JobId(2)))[&0].size, Bytes(3));
         assert!(known.checkpoints(JobId(4), None).is_empty());

@@ -7,7 +7,7 @@ use async_nats::jetstream::{
 };
 use bytes::Bytes;
 use futures_util::TryStreamExt;
-use remuda_common::{ids::UserName, units};
+use remuda_common::base::{ids::UserName, units};
 
 use super::backend::{Found, Name};
 use crate::{
@@ -94,7 +94,8 @@ impl JetStream {
 
     pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
         self.bus.require_connection()?;
-        let (mut content, mut from) = (Vec::with_capacity(name.size as usize), 1);
+        let mut content = Vec::with_capacity(name.size as usize);
+        let mut from = 1;
         for _ in 0..name.parts {
             let part = match self
                 .stream

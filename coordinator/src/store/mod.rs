@@ -16,13 +16,15 @@ use std::{
 };
 
 use anyhow::Context;
+use remuda_client::lock;
 use remuda_common::{
-    bundle::{Bundle, Digest, Manifest},
-    ids::{ClusterId, UserName},
-    mistake::Mistake,
-    units::Bytes,
+    base::{
+        error::UserError,
+        ids::{ClusterId, UserName},
+        units::Bytes,
+    },
+    job::bundle::{Bundle, Digest, Manifest},
 };
-use remuda_link::lock;
 use tokio::sync::{Notify, OnceCell, RwLock};
 
 pub use self::s3_config::S3Config;
@@ -46,7 +48,7 @@ pub(crate) struct Store {
     pub wants_sweep: Notify,
 }
 
-/// Its name in a folder or a bucket. A restored cluster has another, or trying a backup on a spare
+/// Its name in a directory or a bucket. A restored cluster has another, or trying a backup on a spare
 /// machine would sweep away the files of the cluster that still runs.
 pub(crate) fn part_of(registry: &Registry) -> anyhow::Result<ClusterId> {
     let (cluster, _) = registry.identity.as_ref().context("the cluster has no name yet")?;
@@ -113,7 +115,8 @@ impl Store {
 
     /// From a backup, whatever the quotas are now.
     pub async fn bring_back(&self, user: &UserName, content: bytes::Bytes) -> anyhow::Result<()> {
-        let (backend, digest) = (self.backend().await?, Digest::of(&content));
+        let backend = self.backend().await?;
+        let digest = Digest::of(&content);
         // A try that was cut short may have left it.
         if self.get(user, digest).await?.is_some() {
             return Ok(());
@@ -134,31 +137,32 @@ impl Store {
     }
 
     /// A full disk would disable JetStream, and with it the journal.
-    async fn check_disk(&self, size: Bytes) -> anyhow::Result<Result<(), Mistake>> {
-        let Some(folder) = Backend::disk(&self.config) else { return Ok(Ok(())) };
-        let (free, least) = (crate::free_space(folder).await?, self.config.store.keep_free);
+    async fn check_disk(&self, size: Bytes) -> anyhow::Result<Result<(), UserError>> {
+        let Some(directory) = Backend::disk(&self.config) else { return Ok(Ok(())) };
+        let free = crate::free_space(directory).await?;
+        let least = self.config.store.keep_free;
         Ok(if free >= least + size {
             Ok(())
         } else {
-            Err(Mistake::new(format!(
+            Err(UserError::new(format!(
                 "the store is full: its disk has only the {least} that is kept free"
             )))
         })
     }
 
-    fn reserve(&self, user: &UserName, size: Bytes) -> Result<(), Mistake> {
+    fn reserve(&self, user: &UserName, size: Bytes) -> Result<(), UserError> {
         let limits = &self.config.store;
         self.with_shelves(|all| {
             let total: Bytes = all.values().map(|(shelf, _)| shelf.used).sum();
             let (shelf, _) = all.entry(user.clone()).or_default();
             if shelf.used + size > limits.quota {
-                return Err(Mistake::new(format!(
+                return Err(UserError::new(format!(
                     "{user}'s files would be over their quota of {} in the store",
                     limits.quota
                 )));
             }
             if total + size > limits.size {
-                return Err(Mistake::new(format!("the store is full: it holds {}", limits.size)));
+                return Err(UserError::new(format!("the store is full: it holds {}", limits.size)));
             }
             shelf.used += size;
             Ok(())
@@ -172,11 +176,12 @@ impl Store {
         pin: &Pin,
         digest: Digest,
         content: bytes::Bytes,
-    ) -> anyhow::Result<Result<(), Mistake>> {
+    ) -> anyhow::Result<Result<(), UserError>> {
         if self.pin(user, pin, digest).await? {
             return Ok(Ok(()));
         }
-        let (backend, size) = (self.backend().await?, Bytes::of(content.len()));
+        let backend = self.backend().await?;
+        let size = Bytes::of(content.len());
         if let Err(full) = self.check_disk(size).await?.and_then(|()| self.reserve(user, size)) {
             return Ok(Err(full.hint(MAKE_ROOM)));
         }

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use bytes::Bytes;
-use remuda_common::{
+use remuda_common::base::{
+    error::excerpt,
     ids::{ClusterId, UserName},
-    mistake::excerpt,
 };
 use reqwest::{Client, RequestBuilder, StatusCode};
 use rusty_s3::{Bucket, S3Action, actions::ListObjectsV2};
@@ -66,12 +66,15 @@ impl S3 {
     }
 
     pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
-        let (mut found, mut next) = (Vec::new(), None::<String>);
+        let mut found = Vec::new();
+        let mut next = None::<String>;
         loop {
             let credentials = self.credentials.current().await;
             let mut action = self.bucket.list_objects_v2(Some(&credentials));
             action.with_prefix(self.prefix.as_str());
-            next.into_iter().for_each(|token| action.with_continuation_token(token));
+            if let Some(token) = next {
+                action.with_continuation_token(token);
+            }
             let page = self
                 .call(self.http.get(action.sign(SIGNED_FOR)))
                 .await?
@@ -80,9 +83,9 @@ impl S3 {
                 .context("cannot read the listing of S3")?;
             found.extend(page.contents.iter().filter_map(|object| {
                 // The listing is asked for with its keys encoded as in a URL.
-                let key = String::from_iter(
-                    url::form_urlencoded::parse(object.key.as_bytes()).map(|(key, _)| key),
-                );
+                let key: String = url::form_urlencoded::parse(object.key.as_bytes())
+                    .map(|(key, _)| key)
+                    .collect();
                 let (user, name) = key.strip_prefix(&self.prefix)?.split_once('/')?;
                 Some((user.parse().ok()?, name.parse().ok()?, true))
             }));

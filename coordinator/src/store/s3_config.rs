@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use remuda_common::{mistake::Mistake, web::WebUrl};
+use remuda_common::base::{error::UserError, url::WebUrl};
 use rusty_s3::{Bucket, UrlStyle};
 use serde::Deserialize;
 
@@ -43,19 +43,19 @@ pub(super) enum KeySource<'a> {
 }
 
 impl S3Config {
-    pub(crate) fn check(&self) -> Result<(), Mistake> {
+    pub(crate) fn check(&self) -> Result<(), UserError> {
         self.key_source()?;
         self.locate_bucket()?;
         Ok(())
     }
 
-    pub(super) fn key_source(&self) -> Result<KeySource<'_>, Mistake> {
+    pub(super) fn key_source(&self) -> Result<KeySource<'_>, UserError> {
         let Some(path) = &self.credentials_file else {
             if self.profile.is_some() {
-                return Err(Mistake::new("store.s3.profile needs a credentials_file"));
+                return Err(UserError::new("store.s3.profile needs a credentials_file"));
             }
             let (Some(access_key), Some(secret_key)) = (&self.access_key, &self.secret_key) else {
-                return Err(Mistake::new(
+                return Err(UserError::new(
                     "store.s3 needs access_key and secret_key, or a credentials_file",
                 ));
             };
@@ -63,15 +63,17 @@ impl S3Config {
             return Ok(KeySource::Fixed { access_key, secret_key, session_token });
         };
         if self.access_key.is_some() || self.secret_key.is_some() || self.session_token.is_some() {
-            return Err(Mistake::new("store.s3 has either a credentials_file or keys of its own"));
+            return Err(UserError::new(
+                "store.s3 has either a credentials_file or keys of its own",
+            ));
         }
         if path.is_relative() {
-            return Err(Mistake::new("store.s3.credentials_file must be an absolute path"));
+            return Err(UserError::new("store.s3.credentials_file must be an absolute path"));
         }
         Ok(KeySource::File { path, profile: self.profile.as_deref().unwrap_or(DEFAULT_PROFILE) })
     }
 
-    pub(super) fn locate_bucket(&self) -> Result<Bucket, Mistake> {
+    pub(super) fn locate_bucket(&self) -> Result<Bucket, UserError> {
         let style = match self.addressing {
             Addressing::Path => UrlStyle::Path,
             Addressing::VirtualHosted => UrlStyle::VirtualHost,
@@ -86,7 +88,7 @@ impl S3Config {
             )?)
         };
         locate().map_err(|error| {
-            Mistake::new(format!("store.s3.endpoint and bucket make no URL: {error}")).hint(
+            UserError::new(format!("store.s3.endpoint and bucket make no URL: {error}")).hint(
                 "virtual-hosted addressing needs a host name in endpoint, and a bucket name that is valid in one",
             )
         })

@@ -8,8 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use remuda_common::{mistake::quoted, units::Bytes};
-use remuda_link::lock;
+use remuda_client::lock;
+use remuda_common::base::{error::quoted, units::Bytes};
 use rusty_s3::Credentials;
 use tokio::{fs::File, io::AsyncReadExt};
 

@@ -6,17 +6,19 @@ use std::{
 };
 
 use remuda_common::{
-    bundle::Digest,
-    ids::{AttemptId, IdempotencyKey},
-    time::Timestamp,
-    units::{Bytes, Span},
+    base::{
+        ids::{AttemptId, IdempotencyKey},
+        time::Timestamp,
+        units::{Bytes, Seconds},
+    },
+    job::bundle::Digest,
 };
 
 use super::backend::Name;
 
 /// An upload that has been silent for so long has been given up.
-pub(super) const IDLE: Span = Span::minutes(60);
-const MOST_UPLOADS: usize = 1024;
+pub(super) const IDLE: Seconds = Seconds::minutes(60);
+const MAX_UPLOADS: usize = 1024;
 
 /// A transfer. No job refers to its chunks yet, so it keeps them itself.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,7 +55,7 @@ impl Shelf {
             let uploads = self.pins.iter().take_while(|(pin, _)| matches!(pin, Pin::Upload(_)));
             let oldest = uploads
                 .clone()
-                .nth(MOST_UPLOADS)
+                .nth(MAX_UPLOADS)
                 .and_then(|_| uploads.min_by_key(|(_, (at, _))| *at));
             oldest.map(|(pin, _)| pin.clone()).map(|oldest| self.pins.remove(&oldest));
         }
@@ -89,20 +91,22 @@ impl Shelf {
         let chunks_of = |needed: bool| {
             let chosen = manifests.iter().filter(|(_, is_needed)| **is_needed == needed);
             let held = chosen.filter_map(|(manifest, _)| self.chunks.get(manifest));
-            BTreeSet::from_iter(held.flat_map(|held| {
+            held.flat_map(|held| {
                 held.lists.iter().flat_map(|chunks| chunks.iter()).chain([&held.name.digest])
-            }))
+            })
+            .collect::<BTreeSet<_>>()
         };
-        let (mut kept, released) = (chunks_of(true), chunks_of(false));
+        let mut kept = chunks_of(true);
+        let released = chunks_of(false);
         kept.extend(self.pins.values().flat_map(|(_, pinned)| pinned));
         let is_spared = |held: &Held| {
             held.is_inherited && spares_inherited && !released.contains(&held.name.digest)
         };
         let unwanted =
             self.chunks.iter().filter(|(digest, held)| !kept.contains(digest) && !is_spared(held));
-        Vec::from_iter(unwanted.map(|(digest, _)| *digest))
-            .into_iter()
-            .for_each(|digest| self.remove(digest));
+        for digest in unwanted.map(|(digest, _)| *digest).collect::<Vec<_>>() {
+            self.remove(digest);
+        }
     }
 }
 
@@ -112,7 +116,8 @@ mod tests {
 
     #[test]
     fn a_sweep_spares_what_is_needed_pinned_or_perhaps_in_transfer() {
-        let (mut shelf, digest) = (Shelf::default(), |letter: char| Digest([letter as u8; 32]));
+        let mut shelf = Shelf::default();
+        let digest = |letter: char| Digest([letter as u8; 32]);
         for letter in "ABsdpio".chars() {
             shelf.add(format!("{}-1-1-0", digest(letter)).parse().unwrap(), "di".contains(letter));
         }
@@ -123,7 +128,7 @@ mod tests {
         assert!(shelf.pin(Timestamp::from_millis(0), &Pin::Upload(None), digest('p')));
         let manifests = BTreeMap::from([(digest('A'), true), (digest('B'), false)]);
         let left = |shelf: &Shelf| {
-            String::from_iter(shelf.chunks.keys().map(|digest| char::from(digest.0[0])))
+            shelf.chunks.keys().map(|digest| char::from(digest.0[0])).collect::<String>()
         };
 
         shelf.sweep(&manifests, |_, _| true, true);

@@ -3,23 +3,26 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use remuda_common::{
-    bundle::{Digest, LARGEST_CHUNK},
-    ids::UserName,
-    time::Timestamp,
-    units::{Bytes, Span},
+    base::{
+        ids::UserName,
+        time::Timestamp,
+        units::{Bytes, Seconds},
+    },
+    job::bundle::{Digest, MAX_CHUNK},
 };
 
 use super::{Pin, holdings::Holdings, shelf::IDLE};
 use crate::Services;
 
-const SWEEP_EVERY: Span = Span::minutes(10);
+const SWEEP_EVERY: Seconds = Seconds::minutes(10);
 
 /// Each manifest that a job has had, and whether any still wants it. Afterwards all have been read.
 async fn survey(
     services: &Services,
     user: &UserName,
 ) -> anyhow::Result<(Holdings, BTreeMap<Digest, bool>)> {
-    let (holdings, mut manifests) = (Holdings::of(services, user, None).await?, BTreeMap::new());
+    let holdings = Holdings::of(services, user, None).await?;
+    let mut manifests = BTreeMap::new();
     for (holding, is_wanted) in holdings.judged() {
         *manifests.entry(holding.bundle.manifest).or_default() |= is_wanted;
     }
@@ -31,7 +34,8 @@ async fn survey(
 
 /// Stops counting what is no longer wanted. It is still to be deleted.
 pub(crate) async fn release(services: &Services, user: &UserName) -> anyhow::Result<()> {
-    let (store, now) = (&services.store, services.clock.now());
+    let store = &services.store;
+    let now = services.clock.now();
     store.backend().await?;
     // Reading manifests is slow the first time, so it is done before uploads are held up.
     survey(services, user).await?;
@@ -50,7 +54,8 @@ pub(crate) async fn release(services: &Services, user: &UserName) -> anyhow::Res
 
 async fn sweep(services: &Services, user: &UserName) -> anyhow::Result<()> {
     release(services, user).await?;
-    let (store, backend) = (&services.store, services.store.backend().await?);
+    let store = &services.store;
+    let backend = services.store.backend().await?;
     if store.with_shelf(user, |shelf| !shelf.litter.is_empty()) {
         // A leader that has been superseded knows nothing of the jobs that want them by now.
         services.leader.prove().await?;
@@ -66,7 +71,7 @@ async fn sweep(services: &Services, user: &UserName) -> anyhow::Result<()> {
 
 async fn sweep_all(services: &Services) -> anyhow::Result<()> {
     services.store.backend().await?;
-    for user in services.store.with_shelves(|all| Vec::from_iter(all.keys().cloned())) {
+    for user in services.store.with_shelves(|all| all.keys().cloned().collect::<Vec<_>>()) {
         sweep(services, &user).await?;
     }
     Ok(())
@@ -77,9 +82,10 @@ async fn sweep_all(services: &Services) -> anyhow::Result<()> {
 pub(crate) async fn make_room(services: &Services, user: &UserName) -> anyhow::Result<()> {
     let total: Bytes =
         services.store.with_shelves(|all| all.values().map(|(shelf, _)| shelf.used).sum());
-    match total + Bytes::of(LARGEST_CHUNK) > services.config.store.size {
-        true => sweep_all(services).await,
-        false => sweep(services, user).await,
+    if total + Bytes::of(MAX_CHUNK) > services.config.store.size {
+        sweep_all(services).await
+    } else {
+        sweep(services, user).await
     }
 }
 

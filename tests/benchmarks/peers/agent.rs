@@ -16,10 +16,13 @@ const SETTLING: Duration = Duration::from_secs(65);
 const SECONDS: u32 = 120;
 
 pub fn measure() {
-    let (cluster, slurm) = (load::cluster(&[TASKS as u32]), Slurm::start());
+    let cluster = load::cluster(&[TASKS as u32]);
+    let slurm = Slurm::start();
     load::submit_all(&cluster, &load::users(&cluster, 1), (0..TASKS).map(|_| load::job(1, 1000)));
     load::wait_until(|| load::jobs_that_are(&cluster, "running") == TASKS as u64);
-    slurm.iter().for_each(|slurm| slurm.start_sleepers(TASKS));
+    for slurm in slurm.iter() {
+        slurm.start_sleepers(TASKS);
+    }
     sleep(SETTLING);
 
     let sum = |of: fn(u32) -> f64| {

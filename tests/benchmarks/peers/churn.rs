@@ -22,16 +22,16 @@ const SECONDS: u64 = 3600;
 const JOBS_PER_SECOND: u64 = 50;
 const JOURNAL: &str = "REMUDA_JOURNAL";
 
-/// Of the files that lie anywhere in a folder of the journal's name.
-fn journal_mib(folder: &Path) -> f64 {
+/// Of the files that lie anywhere in a directory of the journal's name.
+fn journal_mib(directory: &Path) -> f64 {
     let size = |entry: fs::DirEntry| match entry.metadata() {
         Ok(found) if found.is_dir() => journal_mib(&entry.path()),
-        Ok(found) if folder.iter().any(|part| part == JOURNAL) => {
+        Ok(found) if directory.iter().any(|part| part == JOURNAL) => {
             found.len() as f64 / f64::from(1 << 20)
         }
         _ => 0.0,
     };
-    fs::read_dir(folder).into_iter().flatten().flatten().map(size).sum()
+    fs::read_dir(directory).into_iter().flatten().flatten().map(size).sum()
 }
 
 fn levels(cluster: &Cluster) -> Vec<(String, &'static str, f64)> {
@@ -53,7 +53,8 @@ fn levels(cluster: &Cluster) -> Vec<(String, &'static str, f64)> {
 
 pub fn measure() {
     let cluster = load::cluster(&[0]);
-    let (_fleet, users) = (Fleet::start(&cluster, 100, 8), load::users(&cluster, 50));
+    let _fleet = Fleet::start(&cluster, 100, 8);
+    let users = load::users(&cluster, 50);
     let mut real = load::job(0, 1);
     real["roles"][0]["hosts"] = json!(["a"]);
     let began = Instant::now();
@@ -67,12 +68,12 @@ pub fn measure() {
         sleep(Duration::from_secs(second + 1).saturating_sub(began.elapsed()));
         levels(&cluster)
     };
-    let samples = Vec::from_iter((0..SECONDS).map(one_second));
+    let samples: Vec<_> = (0..SECONDS).map(one_second).collect();
     assert_eq!(load::jobs_that_are(&cluster, "failed"), 0);
     for (position, (what, unit, _)) in samples[0].iter().enumerate() {
         let peak =
             |some: &[Vec<(_, _, f64)>]| some.iter().map(|it| it[position].2).fold(0.0, f64::max);
-        let peaks = Vec::from_iter(samples.chunks(600).map(peak));
+        let peaks: Vec<_> = samples.chunks(600).map(peak).collect();
         eprintln!("{what}, the peak of each ten minutes: {peaks:.0?}");
         let measure = format!("An hour of churn, the peak of the last ten minutes: {what}");
         table::ratio(

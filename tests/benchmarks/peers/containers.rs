@@ -40,8 +40,10 @@ async fn bare_loop(image: &str, count: u32, at_once: usize) {
 }
 
 pub fn measure() {
-    let (image, sandbox) = (Image::with_shell(&[]), crate::sandbox());
-    let (dev, runtime) = (Dev::start(&sandbox, &[]), tokio::runtime::Runtime::new().unwrap());
+    let image = Image::with_shell(&[]);
+    let sandbox = crate::sandbox();
+    let dev = Dev::start(&sandbox, &[]);
+    let runtime = tokio::runtime::Runtime::new().unwrap();
     let bare =
         |count, at_once| rate(count, || runtime.block_on(bare_loop(&image.name, count, at_once)));
     let tried = [2, 4, 8, 16].map(|at_once| (bare(FEW, at_once), at_once));
@@ -51,7 +53,7 @@ pub fn measure() {
         image.name
     );
     let as_an_array = || {
-        let job = dev.cli.call(&Vec::from_iter(array.split(' '))).ok();
+        let job = dev.cli.call(&array.split(' ').collect::<Vec<_>>()).ok();
         dev.cli.call(&["wait", job.trim()]).ok();
         until("all are removed", || sandbox.containers().is_empty());
     };

@@ -28,7 +28,8 @@ pub fn measure() {
             load::jobs_that_are(&cluster, "running") == 0 && cluster.sandbox.containers().is_empty()
         });
         sleep(REST);
-        let (calls, began) = (cluster.docker.calls(), Instant::now());
+        let calls = cluster.docker.calls();
+        let began = Instant::now();
         submit();
         let calls = Vec::from_iter(calls.try_iter());
         ["remuda-", "/containers/create"].map(|part| {
@@ -42,20 +43,22 @@ pub fn measure() {
             .block_on(async { drop(user.wait(user.submit(load::job(0, 0)).await).await) })
     };
     let by_cli = || drop(user.cli.call(&["run", "--", "true"]).ok());
-    let (slurm, mut times) = (Slurm::start(), <[Vec<f64>; 4]>::default());
+    let slurm = Slurm::start();
+    let mut times = <[Vec<f64>; 4]>::default();
     for _ in 0..STARTS {
-        let ([first, create], [from_cli, _]) = (time(&by_rest), time(&by_cli));
+        let [first, create] = time(&by_rest);
+        let [from_cli, _] = time(&by_cli);
         until("the cluster is idle", || cluster.sandbox.containers().is_empty());
         sleep(REST);
         let srun = slurm.as_ref().map(|slurm| millis(slurm.srun_to_start()));
-        times
-            .iter_mut()
-            .zip([Some(first), Some(create), Some(from_cli), srun])
-            .for_each(|(all, one)| all.extend(one));
+        for (all, one) in times.iter_mut().zip([Some(first), Some(create), Some(from_cli), srun]) {
+            all.extend(one);
+        }
     }
     drop((slurm, cluster));
     let [first, create, from_cli, srun] = times.map(|all| (!all.is_empty()).then(|| median(all)));
-    let (hyperqueue, srun) = (("HyperQueue", hyperqueue::measure("ms_to_start")), ("`srun`", srun));
+    let hyperqueue = ("HyperQueue", hyperqueue::measure("ms_to_start"));
+    let srun = ("`srun`", srun);
     for (measure, ours, theirs, target) in [
         ("Submit to the agent's first Docker call", first, hyperqueue, Target::AtMost(1.0)),
         ("The same", first, srun, Target::AtMost(0.25)),

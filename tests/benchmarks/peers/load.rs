@@ -3,9 +3,9 @@
 use std::{thread::sleep, time::Duration};
 
 use futures_util::{StreamExt, stream};
-use remuda_common::{api::Submitted, ids::JobId};
+use remuda_client::Endpoint;
+use remuda_common::{api::submission::Submitted, base::ids::JobId};
 use remuda_harness::{Cli, Cluster, Setup};
-use remuda_link::Endpoint;
 use serde_json::{Value, json};
 
 pub struct User {

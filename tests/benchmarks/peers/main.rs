@@ -41,7 +41,7 @@ fn sandbox() -> Sandbox {
 
 fn is_installed(program: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path).any(|folder| folder.join(program).exists())
+    env::split_paths(&path).any(|directory| directory.join(program).exists())
 }
 
 /// Some peers listen on every interface, so all runs in a network that has only loopback.
@@ -55,11 +55,11 @@ fn isolate() {
 }
 
 fn main() {
-    let wanted = Vec::from_iter(env::args().skip(1).filter(|word| !word.starts_with('-')));
+    let wanted: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let names = PARTS.map(|(name, _)| name);
     assert!(wanted.iter().all(|it| names.contains(&it.as_str())), "the parts are {names:?}");
     isolate();
-    remuda_link::bus::provider().as_ref().clone().install_default().unwrap();
+    remuda_client::bus::provider().as_ref().clone().install_default().unwrap();
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     table::header();

@@ -17,7 +17,8 @@ pub struct Nomad {
 impl Nomad {
     pub fn start(runtime: &Runtime) -> Option<Self> {
         crate::is_installed("nomad").then_some(())?;
-        let (sandbox, here) = (crate::sandbox(), "127.0.0.1");
+        let sandbox = crate::sandbox();
+        let here = "127.0.0.1";
         let config = json!({
             "server": { "enabled": true, "bootstrap_expect": 1 },
             "data_dir": sandbox.path("data"),

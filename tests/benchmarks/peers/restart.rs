@@ -38,7 +38,8 @@ fn restart(cluster: &mut Cluster, with_nats: bool) -> f64 {
 
 pub fn measure() {
     let mut cluster = load::cluster(&[]);
-    let (_fleet, users) = (Fleet::start(&cluster, 100, 8), load::users(&cluster, 64));
+    let _fleet = Fleet::start(&cluster, 100, 8);
+    let users = load::users(&cluster, 64);
     let [fewer, more] = [100_000, 1_000_000].map(|history| {
         while let finished = load::jobs_that_are(&cluster, "succeeded")
             && finished < history

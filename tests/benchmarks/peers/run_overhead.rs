@@ -27,7 +27,8 @@ fn same_container(sandbox: &Sandbox, dev: &Dev) -> Vec<String> {
     dev.cli.until_job(&job, "state", "running");
     let found: Value =
         serde_json::from_str(&docker(&["inspect", &sandbox.containers()[0]])).unwrap();
-    let (config, host) = (&found[0]["Config"], &found[0]["HostConfig"]);
+    let config = &found[0]["Config"];
+    let host = &found[0]["HostConfig"];
     let log = items(&host["Mounts"]).find(|mount| mount["Target"] == "/.remuda/log").unwrap();
     let attempt = text(&log["Source"]).trim_end_matches("/log").to_owned();
     let copy = text(&serde_json::json!(sandbox.path("attempt")));
@@ -65,8 +66,9 @@ fn same_container(sandbox: &Sandbox, dev: &Dev) -> Vec<String> {
     for mount in items(&host["Mounts"]) {
         let source =
             mount["Source"].as_str().map(|s| format!(",source={}", s.replace(&attempt, &copy)));
-        let (kind, target, read_only) =
-            (text(&mount["Type"]), text(&mount["Target"]), mount["ReadOnly"] == true);
+        let kind = text(&mount["Type"]);
+        let target = text(&mount["Target"]);
+        let read_only = mount["ReadOnly"] == true;
         arguments.push(format!(
             "--mount=type={kind},target={target},readonly={read_only}{}",
             source.unwrap_or_default()
@@ -105,7 +107,8 @@ fn docker_command(arguments: &[impl AsRef<std::ffi::OsStr>]) -> Command {
 }
 
 pub fn measure() {
-    let (image, sandbox) = (Image::with_shell(&[]), crate::sandbox());
+    let image = Image::with_shell(&[]);
+    let sandbox = crate::sandbox();
     let dev = Dev::start(&sandbox, &[]);
     let same = docker_command(&same_container(&sandbox, &dev));
     let [ours, theirs] = compare(&sandbox, [dev.cli.command(&["run", "--", "true"]), same]);

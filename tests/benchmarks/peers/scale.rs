@@ -29,7 +29,8 @@ fn job(number: u64) -> Value {
     // So that each user has many shapes.
     let shape = (number + number / u64::from(USERS) * 37) % SHAPES;
     let gpus = 1 << (shape % 4);
-    let (cpus, gib) = (gpus * (4 + shape / 4 % 10), gpus * (8 + shape / 40 * 4));
+    let cpus = gpus * (4 + shape / 4 % 10);
+    let gib = gpus * (8 + shape / 40 * 4);
     let seconds = 1 + number * 7919 % 6000;
     let role = json!({ "gpus": gpus, "cpus": cpus, "memory_bytes": gib << 30, "command": ["sleep", seconds.to_string()] });
     json!({ "name": format!("sweep-{number}"), "array": "1-10", "time_limit_s": 7200, "roles": [role] })
@@ -37,11 +38,12 @@ fn job(number: u64) -> Value {
 
 /// The 99th percentile of each whole command. The users take turns, and cancel what they submit.
 fn time_commands(users: &[load::User], length: Duration) -> [f64; 3] {
-    let (began, mut times) = (Instant::now(), <[Vec<f64>; 3]>::default());
+    let began = Instant::now();
+    let mut times = <[Vec<f64>; 3]>::default();
     for (turn, user) in users.iter().cycle().enumerate().take_while(|_| began.elapsed() < length) {
         let call = |cli: &Cli, line: String| {
-            let (mut command, began) =
-                (cli.command(&Vec::from_iter(line.split(' '))), Instant::now());
+            let mut command = cli.command(&line.split(' ').collect::<Vec<_>>());
+            let began = Instant::now();
             let output = command.output().unwrap();
             assert!(output.status.success(), "{line}: {output:?}");
             (millis(began.elapsed()), String::from_utf8(output.stdout).unwrap())
@@ -52,7 +54,9 @@ fn time_commands(users: &[load::User], length: Duration) -> [f64; 3] {
         let [(jobs, _), (why, _), _] =
             ["jobs".to_owned(), format!("why {}", job.trim()), format!("cancel {}", job.trim())]
                 .map(|line| call(&user.cli, line));
-        times.iter_mut().zip([submit, jobs, why]).for_each(|(all, one)| all.push(one));
+        for (all, one) in times.iter_mut().zip([submit, jobs, why]) {
+            all.push(one);
+        }
         sleep(Duration::from_millis(300));
     }
     let medians = times.clone().map(|all| quantile(all, 0.5).round());
@@ -62,14 +66,16 @@ fn time_commands(users: &[load::User], length: Duration) -> [f64; 3] {
 
 fn cores_used(cluster: &Cluster, work: impl FnOnce()) -> [f64; 3] {
     let processes = [cluster.coordinator.id(), cluster.nats.id(), std::process::id()];
-    let (before, began) = (processes.map(cpu_seconds), Instant::now());
+    let before = processes.map(cpu_seconds);
+    let began = Instant::now();
     work();
     [0, 1, 2].map(|at| (cpu_seconds(processes[at]) - before[at]) / began.elapsed().as_secs_f64())
 }
 
 pub fn measure() {
     let cluster = load::cluster(&[]);
-    let (users, fleet) = (load::users(&cluster, USERS), Fleet::start(&cluster, NODES, 8));
+    let users = load::users(&cluster, USERS);
+    let fleet = Fleet::start(&cluster, NODES, 8);
     let silences = fleet.count_silences(&cluster);
     let idle = time_commands(&users, IDLE_FOR);
 
@@ -82,7 +88,8 @@ pub fn measure() {
         load::wait_until(|| load::jobs_that_are(&cluster, "starting") < 10);
     }
     eprintln!("{}", cluster.get("status"));
-    let (mut loaded, (running, ended)) = ([0.0; 3], fleet.tasks());
+    let mut loaded = [0.0; 3];
+    let (running, ended) = fleet.tasks();
     let cores = cores_used(&cluster, || loaded = time_commands(&users, LOADED_FOR));
     let per_minute = (fleet.tasks().1 - ended) as f64 * 60.0 / LOADED_FOR.as_secs_f64();
 

@@ -57,7 +57,8 @@ impl Slurm {
         for folder in ["state", "spool"] {
             sandbox.folder(folder);
         }
-        let (controller, slurmd) = (spawn("slurmctld", "-D"), spawn("slurmd", "-D -N one"));
+        let controller = spawn("slurmctld", "-D");
+        let slurmd = spawn("slurmd", "-D -N one");
         let slurm = Self { slurmd, _others: [controller, munge], sandbox };
         until("Slurm's node is idle", || {
             slurm.call("sinfo", "--noheader --format=%T").trim() == "idle"

@@ -15,8 +15,10 @@ const NOMADS_C1M: f64 = 3750.0;
 pub fn measure() {
     let rate = {
         let cluster = load::cluster(&[]);
-        let (_fleet, user) = (Fleet::start(&cluster, 1000, 8), load::users(&cluster, 1).remove(0));
-        let (mut array, began) = (load::job(1, 0), Instant::now());
+        let _fleet = Fleet::start(&cluster, 1000, 8);
+        let user = load::users(&cluster, 1).remove(0);
+        let mut array = load::job(1, 0);
+        let began = Instant::now();
         array["array"] = format!("1-{TASKS}").into();
         let ended = cluster.runtime.block_on(async { user.wait(user.submit(array).await).await });
         assert_eq!(ended["array"]["succeeded"], TASKS);

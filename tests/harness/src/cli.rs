@@ -57,7 +57,8 @@ impl Cli {
         let mut env = vec![("HOME".into(), sandbox.folder("home").into()), ("PATH".into(), path)];
         env.extend(login.map(|file| ("REMUDA_CONFIG".into(), file.into())));
         env.extend(std::env::var_os("DOCKER_HOST").map(|host| ("DOCKER_HOST".into(), host)));
-        let (folder, outputs) = (sandbox.folder("shared"), sandbox.folder("outputs"));
+        let folder = sandbox.folder("shared");
+        let outputs = sandbox.folder("outputs");
         Self {
             binary: sandbox.binary.clone(),
             folder,
@@ -76,13 +77,13 @@ impl Cli {
         cli
     }
 
-    /// The same user, in a folder that no node has.
+    /// The same user, in a directory that no node has.
     #[must_use]
     pub fn on_laptop(&self, sandbox: &Sandbox) -> Self {
         Self { folder: sandbox.folder("laptop"), is_laptop: true, ..self.clone() }
     }
 
-    /// Into its working folder.
+    /// Into its working directory.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
         let path = self.folder.join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();

@@ -11,9 +11,9 @@ use std::{
     sync::atomic::{AtomicU8, Ordering},
 };
 
-use remuda_common::{control::Link, joining::MachineKind};
+use remuda_client::{Credential, Endpoint, bus};
+use remuda_common::protocol::{agent::ApiEndpoint, enrollment::MachineKind};
 use remuda_coordinator::{Keys, nats_config};
-use remuda_link::{Credential, Endpoint, bus};
 use serde_json::Value;
 use stand_in_nvml::{SCRIPT_VARIABLE, Script, XIDS_SUFFIX};
 use tokio::runtime::Runtime;
@@ -60,14 +60,14 @@ impl Setup {
     }
 }
 
-/// Fields are dropped in order, so the processes end before their folder is cleaned.
+/// Fields are dropped in order, so the processes end before their directory is cleaned.
 pub struct Cluster {
     pub agents: BTreeMap<&'static str, Process>,
     pub coordinator: Process,
     pub nats: Process,
     pub docker: Proxy,
     pub admin: Cli,
-    /// An ordinary user, whose working folder is shared with jobs.
+    /// An ordinary user, whose working directory is shared with jobs.
     pub alice: Cli,
     pub runtime: Runtime,
     pub sandbox: Sandbox,
@@ -104,15 +104,14 @@ fn spawn_daemon(sandbox: &Sandbox, verb: &str, name: &str) -> Process {
 impl Cluster {
     pub fn start(sandbox: Sandbox, setup: Setup) -> Self {
         assert!(nix::unistd::geteuid().is_root(), "agents run as root; use tests/run");
-        let (host, runtime) = (own_address(), Runtime::new().unwrap());
+        let host = own_address();
+        let runtime = Runtime::new().unwrap();
         let docker = Proxy::start(runtime.handle(), sandbox.path("docker.sock"));
 
         // It fails only where another test has done this already.
         drop(bus::provider().as_ref().clone().install_default());
-        let (listen, keys) = (
-            SocketAddr::from((host, NATS_PORT)),
-            Keys::open(&sandbox.path("coordinator")).unwrap(),
-        );
+        let listen = SocketAddr::from((host, NATS_PORT));
+        let keys = Keys::open(&sandbox.path("coordinator")).unwrap();
         let mut config = nats_config::render(listen, &sandbox.folder("nats"), &keys, None).unwrap();
         if let Some(limit) = setup.max_payload {
             config["max_payload"] = limit.into();
@@ -132,7 +131,8 @@ impl Cluster {
         coordinator.until_it_says("serving");
 
         let admin = sandbox.cli(Some(sandbox.path("coordinator/client.toml")));
-        let (agents, alice) = (BTreeMap::new(), admin.clone());
+        let agents = BTreeMap::new();
+        let alice = admin.clone();
         let mut cluster =
             Self { agents, coordinator, nats, docker, admin, alice, runtime, sandbox, host, setup };
         cluster.alice = cluster.add_user("alice", USER_ID);
@@ -152,22 +152,23 @@ impl Cluster {
         cluster
     }
 
-    /// The state is inside the shared folder, so that every job tests its masking.
+    /// The state is inside the shared directory, so that every job tests its masking.
     pub fn agent_state(&self, file_name: &str) -> PathBuf {
         self.sandbox.path(&format!("shared/state-{file_name}"))
     }
 
-    pub fn admin_link(&self) -> Link {
+    pub fn admin_link(&self) -> ApiEndpoint {
         self.link_of("coordinator/client.toml")
     }
 
-    fn link_of(&self, file: &str) -> Link {
+    fn link_of(&self, file: &str) -> ApiEndpoint {
         toml::from_str(&fs::read_to_string(self.sandbox.path(file)).unwrap()).unwrap()
     }
 
     /// What `remuda join` does, without its checks of the machine.
     pub fn enrol(&self, node: &str) {
-        let (admin, issuer) = (self.admin_link(), self.keys().issuer_text());
+        let admin = self.admin_link();
+        let issuer = self.keys().issuer_text();
         let mut credential =
             Credential::new(MachineKind::Node, node.parse().unwrap(), issuer, &admin).unwrap();
         self.runtime.block_on(credential.enrol(&Endpoint::new(admin).unwrap())).unwrap();
@@ -296,7 +297,7 @@ impl Cluster {
         self.sandbox.path("shared").join(name)
     }
 
-    /// Lets go of the jobs that wait for a file of this name in the shared folder.
+    /// Lets go of the jobs that wait for a file of this name in the shared directory.
     pub fn open_gate(&self, name: &str) {
         fs::write(self.shared(name), "").unwrap();
     }
@@ -311,7 +312,7 @@ impl Cluster {
         (self.host, REST_PORT).into()
     }
 
-    pub fn link(&self, user: &str) -> Link {
+    pub fn link(&self, user: &str) -> ApiEndpoint {
         self.link_of(&format!("{user}-login.toml"))
     }
 
@@ -367,10 +368,10 @@ impl Cluster {
     pub fn nats_options(&self, user: &str) -> async_nats::ConnectOptions {
         let pass = match user {
             "coordinator" => self.keys().coordinator_pass().unwrap(),
-            "monitor" => {
-                bus::Pass::from_file(&self.admin.call(&["token", "create", "--monitor"]).ok())
-                    .unwrap()
-            }
+            "monitor" => bus::NatsCredentials::from_file(
+                &self.admin.call(&["token", "create", "--monitor"]).ok(),
+            )
+            .unwrap(),
             node => Credential::require(&self.agent_state(node)).unwrap().pass(),
         };
         bus::options(None, move || pass.clone()).unwrap()

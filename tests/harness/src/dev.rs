@@ -14,7 +14,7 @@ impl Dev {
     }
 
     pub fn start_as(sandbox: &Sandbox, ids: Option<(u32, u32)>, flags: &[&str]) -> Self {
-        // Else every other test's folder would be on the allow-list.
+        // Else every other test's directory would be on the allow-list.
         let mut cli = sandbox.cli(None).with_env("TMPDIR", sandbox.folder("tmp"));
         cli.ids = ids;
         let dir = sandbox.path("shared/dev");

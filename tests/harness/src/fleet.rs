@@ -13,24 +13,29 @@ use std::{
 use async_nats::Client;
 use futures_util::{StreamExt, stream};
 use remuda_agent::reconciler::{Action, Order, Reconciler};
+use remuda_client::{Credential, Endpoint, bus};
 use remuda_common::{
     VERSION,
-    api::NodeState,
-    control::{DesiredSet, Ended, LaunchAnswer, Observed, Report},
-    ending::Exit,
-    footprint::Footprint,
-    ids::{AttemptId, JobId, NodeName},
-    inventory::{Gpu, Inventory},
-    joining::{MachineKind, Protocol},
-    subjects::{self, PerNode},
-    telemetry::{
-        AgentId, AttemptUsage, GpuReading, GpuUse, Heartbeat, HostUsage, NodeEvent, NodeUsage,
-        SCHEMA, TaskSample,
+    base::{
+        ids::{AttemptId, JobId, NodeName},
+        time::Timestamp,
+        units::{Bytes, Cpus},
     },
-    time::Timestamp,
-    units::{Bytes, Cpus},
+    job::{ending::Exit, resource_usage::ResourceUsage},
+    node::{
+        inventory::{Gpu, Inventory},
+        state::NodeState,
+    },
+    protocol::{
+        agent::{DesiredSet, Ended, LaunchAnswer, Observed, Report},
+        enrollment::{MachineKind, Protocol},
+        subjects::{self, PerNode},
+        telemetry::{
+            AgentId, AttemptUsage, GpuReading, GpuUse, Heartbeat, HostUsage, NodeEvent, NodeUsage,
+            SCHEMA, TaskSample,
+        },
+    },
 };
-use remuda_link::{Credential, Endpoint, bus};
 use tokio::{
     sync::watch,
     task::{AbortHandle, JoinSet},
@@ -58,8 +63,8 @@ struct Tally {
 
 impl Fleet {
     pub fn start(cluster: &Cluster, nodes: u32, gpus: u32) -> Self {
-        let (admin, issuer) =
-            (Endpoint::new(cluster.admin_link()).unwrap(), cluster.keys().issuer_text());
+        let admin = Endpoint::new(cluster.admin_link()).unwrap();
+        let issuer = cluster.keys().issuer_text();
         let (started, ended) = Default::default();
         let tally =
             Arc::new(Tally { latest_start: watch::Sender::new(JobId::NONE), started, ended });
@@ -94,7 +99,8 @@ impl Fleet {
 
     /// Counts the times that a monitor hears, from now on, that a node is suspect or lost.
     pub fn count_silences(&self, cluster: &Cluster) -> watch::Receiver<u64> {
-        let (options, url) = (cluster.nats_options("monitor"), cluster.nats_url());
+        let options = cluster.nats_options("monitor");
+        let url = cluster.nats_url();
         let bus = cluster.runtime.block_on(options.connect(url)).unwrap();
         let mut events =
             cluster.runtime.block_on(bus.subscribe(subjects::NODE_EVENTS.all())).unwrap();
@@ -187,7 +193,8 @@ impl Agent {
     async fn run(mut self, offset: Duration, mut beats: u64) {
         let mut sets = self.bus.subscribe(subjects::DESIRED.of(&self.name)).await.unwrap();
         let mut roll_calls = self.bus.subscribe(subjects::ROLL_CALL).await.unwrap();
-        let (mut beat, mut last_report) = (interval_at(Instant::now() + offset, BEAT_EVERY), None);
+        let mut beat = interval_at(Instant::now() + offset, BEAT_EVERY);
+        let mut last_report = None;
         beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let mut speaks_up = false;
@@ -321,7 +328,7 @@ impl Agent {
                     ..TaskSample::default()
                 },
                 remaining_work: None,
-                so_far: Footprint::default(),
+                so_far: ResourceUsage::default(),
             }
         });
         NodeUsage {

@@ -49,7 +49,9 @@ impl ThreeHeads {
 
     pub fn start(sandbox: Sandbox, nodes: &[&'static str], limits: &str) -> Self {
         let mut this = Self::with_one(sandbox, nodes, &[], limits);
-        HEADS[1..].iter().for_each(|head| this.join(head));
+        for head in HEADS[1..].iter() {
+            this.join(head);
+        }
         this.until_whole();
         this.alice.call(&["status"]).ok();
         this
@@ -83,11 +85,10 @@ impl ThreeHeads {
         eventually("two heads stand by", || {
             std::thread::sleep(std::time::Duration::from_millis(200));
             let heads = self.heads()?;
-            let reasons = Vec::from_iter(
-                heads
-                    .iter()
-                    .filter_map(|it| Some(format!("{}: {}", it["name"], it["reason"].as_str()?))),
-            );
+            let reasons: Vec<_> = heads
+                .iter()
+                .filter_map(|it| Some(format!("{}: {}", it["name"], it["reason"].as_str()?)))
+                .collect();
             if std::mem::replace(&mut shown, reasons) != shown {
                 eprintln!("heads that lack something: {shown:?}");
             }
@@ -97,14 +98,18 @@ impl ThreeHeads {
     }
 
     pub fn kill(&mut self, head: &str) {
-        ["coordinator", "nats"].into_iter().for_each(|service| self.site.host(head).kill(service));
+        for service in ["coordinator", "nats"] {
+            self.site.host(head).kill(service);
+        }
     }
 
     pub fn revive(&mut self, head: &str) {
-        ["nats", "coordinator"].into_iter().for_each(|service| self.site.host(head).start(service));
+        for service in ["nats", "coordinator"] {
+            self.site.host(head).start(service);
+        }
     }
 
-    /// `remuda submit`, for a job that works in the shared folder. The desk is no cluster machine.
+    /// `remuda submit`, for a job that works in the shared directory. The desk is no cluster machine.
     pub fn flags(&self, more: &str) -> String {
         format!(
             "--cpus 0.1 --memory 64M --workdir {} {more}",

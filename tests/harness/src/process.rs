@@ -22,13 +22,19 @@ pub struct Process {
 
 impl Process {
     /// Its output goes to new files in `folder`.
-    pub fn spawn(command: &mut Command, folder: &Path, name: &str) -> Self {
-        Self::spawn_reading(command, Stdio::null(), folder, name)
+    pub fn spawn(command: &mut Command, directory: &Path, name: &str) -> Self {
+        Self::spawn_reading(command, Stdio::null(), directory, name)
     }
 
-    pub fn spawn_reading(command: &mut Command, input: Stdio, folder: &Path, name: &str) -> Self {
-        let stem = folder.join(format!("{name}-{}", uuid::Uuid::new_v4().simple()));
-        let (stdout, stderr) = (stem.with_extension("out"), stem.with_extension("err"));
+    pub fn spawn_reading(
+        command: &mut Command,
+        input: Stdio,
+        directory: &Path,
+        name: &str,
+    ) -> Self {
+        let stem = directory.join(format!("{name}-{}", uuid::Uuid::new_v4().simple()));
+        let stdout = stem.with_extension("out");
+        let stderr = stem.with_extension("err");
         command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
         let child = command.stdin(input).spawn();
         Self { child: child.unwrap_or_else(|e| panic!("cannot start {name}: {e}")), stdout, stderr }

@@ -91,7 +91,8 @@ impl Proxy {
 
     pub fn open(&mut self) {
         let _inside = self.runtime.enter();
-        let (listener, shared) = (UnixListener::bind(&self.socket).unwrap(), self.shared.clone());
+        let listener = UnixListener::bind(&self.socket).unwrap();
+        let shared = self.shared.clone();
         self.server = Some(tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((connection, _)) = listener.accept().await {
@@ -187,7 +188,8 @@ async fn handle(
     let (mut head, body) = request.into_parts();
     let mut body = body.collect().await?.to_bytes();
     let fault = {
-        let (mut shared, path) = (shared.lock().unwrap(), head.uri.path());
+        let mut shared = shared.lock().unwrap();
+        let path = head.uri.path();
         shared.calls.take_if(|calls| calls.send((Instant::now(), head.uri.to_string())).is_err());
         if path.ends_with("/containers/create") {
             let asked: Value = serde_json::from_slice(&body)?;

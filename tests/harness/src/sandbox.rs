@@ -1,4 +1,4 @@
-//! A test's own folder, and the cleaning up of whatever was mounted or started from it.
+//! A test's own directory, and the cleaning up of whatever was mounted or started from it.
 
 use std::{
     env,
@@ -49,11 +49,11 @@ impl Sandbox {
         fs::remove_file(self.path("bin").join(TOOLKIT_HOOK)).unwrap();
     }
 
-    /// Puts the stand-in for CUDA into the folder `driver`. The same library serves as NVML.
+    /// Puts the stand-in for CUDA into the directory `driver`. The same library serves as NVML.
     pub fn install_cuda(&self) -> PathBuf {
         let library = self.folder("driver").join("libcuda.so.1");
         if !library.exists() {
-            // A link out of the folder would lead nowhere in a container.
+            // A link out of the directory would lead nowhere in a container.
             fs::copy(stand_in_nvml(), &library).unwrap();
         }
         library
@@ -95,7 +95,7 @@ impl Sandbox {
         self.folder.path().join(name)
     }
 
-    /// A folder that any user may write to.
+    /// A directory that any user may write to.
     pub fn folder(&self, name: &str) -> PathBuf {
         let path = self.path(name);
         fs::create_dir_all(&path).unwrap();
@@ -105,13 +105,14 @@ impl Sandbox {
 
     /// Whole or not at all, since a running agent may read it at any moment.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
-        let (path, draft) = (self.path(name), self.path(&format!("{name}.new")));
-        fs::write(&draft, content).unwrap();
-        fs::rename(draft, &path).unwrap();
+        let path = self.path(name);
+        let builder = self.path(&format!("{name}.new"));
+        fs::write(&builder, content).unwrap();
+        fs::rename(builder, &path).unwrap();
         path
     }
 
-    /// Makes a folder a small disk of its own.
+    /// Makes a directory a small disk of its own.
     pub fn small_disk(&self, name: &str, size: &str) -> PathBuf {
         let path = self.folder(name);
         let mut mount = Command::new("mount");
@@ -133,7 +134,7 @@ impl Sandbox {
         cli
     }
 
-    /// Containers are this test's if they mount something from its folder.
+    /// Containers are this test's if they mount something from its directory.
     pub fn containers(&self) -> Vec<String> {
         let own = self.folder.path().to_str().unwrap();
         let listed = docker(&["ps", "--all", "--no-trunc", "--format", "{{.Names}} {{.Mounts}}"]);

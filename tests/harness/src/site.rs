@@ -1,5 +1,5 @@
 //! Machines that share only a network, and on which nothing of remuda's is set up. Each is the network
-//! namespace and host name of a holder container, with a folder for its `/`.
+//! namespace and host name of a holder container, with a directory for its `/`.
 
 use std::{
     collections::BTreeMap,
@@ -22,7 +22,7 @@ use crate::{Cli, Image, Process, Sandbox, USER_ID, docker, proxy::Proxy, stand_i
 /// Unlike alice, he is not in the group `lab`.
 pub const BOB_ID: u32 = USER_ID + 1;
 
-/// Run with the sandbox's folder, the binary, and a command.
+/// Run with the sandbox's directory, the binary, and a command.
 const WITH_OWN_USERS: &str = r#"for file in passwd group; do mount --bind "$0/$file" /etc/$file; done
 mount --bind "$1" "$0/remuda"; shift; exec "$@""#;
 
@@ -30,7 +30,7 @@ pub struct Host {
     pub services: BTreeMap<String, Process>,
     pub address: String,
     /// Its `/`, for remuda's own files.
-    pub root_folder: PathBuf,
+    pub root_directory: PathBuf,
     /// It sees the site's users, and can make no mount that Docker sees.
     pub root: Cli,
     /// The same, with this machine's own mounts and users.
@@ -76,7 +76,8 @@ impl Site {
         sandbox.write("group", "root:x:0:\nlab:x:4200:alice\n");
         sandbox.write("remuda", "");
         symlink(stand_in_nvml(), sandbox.folder("driver").join("libnvidia-ml.so.1")).unwrap();
-        let (runtime, image) = (Runtime::new().unwrap(), Image::of(&["/bin/sleep"], &[]));
+        let runtime = Runtime::new().unwrap();
+        let image = Image::of(&["/bin/sleep"], &[]);
         let mut site = Self { hosts: BTreeMap::new(), runtime, sandbox, image };
         for (name, number) in names.iter().zip(1..) {
             let host = site.boot(name, number);
@@ -97,7 +98,8 @@ impl Site {
     }
 
     fn boot(&self, name: &str, number: u8) -> Host {
-        let (sandbox, root_folder) = (&self.sandbox, self.sandbox.folder(name));
+        let sandbox = &self.sandbox;
+        let root_directory = self.sandbox.folder(name);
         // The mount marks it as this test's.
         let mark = format!("--volume={}:/mark:ro", sandbox.folder("mark").display());
         let holder = docker(&[
@@ -121,7 +123,7 @@ impl Site {
         );
         let mut agent = sandbox
             .cli(None)
-            .with_env("REMUDA_ROOT", &root_folder)
+            .with_env("REMUDA_ROOT", &root_directory)
             .with_env("DOCKER_HOST", format!("unix://{}", proxy.socket.display()))
             .with_env("LD_LIBRARY_PATH", sandbox.path("driver"))
             .with_env(SCRIPT_VARIABLE, gpus);
@@ -134,9 +136,10 @@ impl Site {
             sandbox.binary.clone().into(),
         ]);
         root.binary = sandbox.path("remuda");
-        let (services, address, daemons) =
-            (BTreeMap::new(), format!("10.77.0.{number}"), sandbox.folder("daemons"));
-        Host { services, address, root_folder, root, agent, pid, daemons, docker: proxy }
+        let services = BTreeMap::new();
+        let address = format!("10.77.0.{number}");
+        let daemons = sandbox.folder("daemons");
+        Host { services, address, root_directory, root, agent, pid, daemons, docker: proxy }
     }
 
     pub fn host(&mut self, name: &str) -> &mut Host {
@@ -145,8 +148,8 @@ impl Site {
 
     /// At home, with no login.
     pub fn user_on(&self, host: &str, user: &str) -> Cli {
-        let (home, id) =
-            (self.sandbox.path("homes").join(user), if user == "alice" { USER_ID } else { BOB_ID });
+        let home = self.sandbox.path("homes").join(user);
+        let id = if user == "alice" { USER_ID } else { BOB_ID };
         let mut cli = self.hosts[host].root.with_env("HOME", &home);
         cli.wrapper.extend(words(&format!("setpriv --reuid {id} --regid {id} --init-groups")));
         cli.folder = home;
@@ -232,9 +235,9 @@ impl Host {
 
     /// For `nats`, it goes to the server itself.
     pub fn signal(&self, service: &str, signal: Signal) {
-        self.process_of(service)
-            .into_iter()
-            .for_each(|pid| kill(Pid::from_raw(pid), signal).unwrap());
+        if let Some(pid) = self.process_of(service) {
+            kill(Pid::from_raw(pid), signal).unwrap();
+        }
     }
 
     /// Drops whatever comes from these addresses or goes to them, in place of what it dropped before.
@@ -267,16 +270,16 @@ impl Host {
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.root_folder.join(name)
+        self.root_directory.join(name)
     }
 
-    /// Each of remuda's files, with its checksum, and each folder.
+    /// Each of remuda's files, with its checksum, and each directory.
     pub fn files(&self) -> String {
         let list = "find . -type d -print -o -type f -exec cksum {} + | sort";
         String::from_utf8(
             Command::new("sh")
                 .args(["-c", list])
-                .current_dir(&self.root_folder)
+                .current_dir(&self.root_directory)
                 .output()
                 .unwrap()
                 .stdout,

@@ -33,8 +33,10 @@ impl Terminal {
         }
         let theirs = || pty.slave.try_clone().unwrap();
         command.stdin(theirs()).stdout(theirs()).stderr(theirs()).process_group(0);
-        let (keyboard, screen) = (File::from(pty.master), Arc::<Mutex<String>>::default());
-        let (mut display, shown) = (keyboard.try_clone().unwrap(), screen.clone());
+        let keyboard = File::from(pty.master);
+        let screen = Arc::<Mutex<String>>::default();
+        let mut display = keyboard.try_clone().unwrap();
+        let shown = screen.clone();
         std::thread::spawn(move || {
             let mut piece = [0; 4096];
             while let Ok(length @ 1..) = display.read(&mut piece) {

@@ -35,10 +35,12 @@ impl Server {
     ) -> Self {
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let server = Self { address: listener.local_addr().unwrap(), heard: Arc::default() };
-        let (heard, respond) = (server.heard.clone(), Arc::new(respond));
+        let heard = server.heard.clone();
+        let respond = Arc::new(respond);
         let service = service_fn(move |request: hyper::Request<Incoming>| {
-            let (heard, respond, (head, body)) =
-                (heard.clone(), respond.clone(), request.into_parts());
+            let heard = heard.clone();
+            let respond = respond.clone();
+            let (head, body) = request.into_parts();
             async move {
                 let request = Request::from_parts(head, body.collect().await.unwrap().to_bytes());
                 let response = respond(&request);

@@ -11,7 +11,7 @@ use std::{
 
 use crate::{Code, SUCCESS, put};
 
-/// In the library's folder. It holds [`Faults`].
+/// In the library's directory. It holds [`Faults`].
 pub const FAULTS_FILE: &str = "cuda-faults.json";
 /// Not a call: with this among its faults, a GPU gets one value wrong.
 pub const WRONG_RESULT: &str = "wrong result";
@@ -26,8 +26,8 @@ static MEMORY: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 
 fn fault(call: &str) -> Option<Code> {
     let Ok(gpu) = std::env::var("CUDA_VISIBLE_DEVICES") else { return Some(NO_DEVICE) };
-    let folder = std::env::var("LD_LIBRARY_PATH").ok()?;
-    let json = fs::read(format!("{folder}/{FAULTS_FILE}")).ok()?;
+    let directory = std::env::var("LD_LIBRARY_PATH").ok()?;
+    let json = fs::read(format!("{directory}/{FAULTS_FILE}")).ok()?;
     let faults: Faults = serde_json::from_slice(&json).expect("it lists faults");
     faults.get(&gpu)?.get(call).copied()
 }

@@ -82,9 +82,9 @@ impl Allocation {
         let on = |node: usize| held.iter().filter(move |part| part.node == node);
         let busy_cpus = |node| on(node).map(|part| part.cpus).sum::<usize>();
         let free_gpus = |node| {
-            Vec::from_iter(
-                (0..self.gpus).filter(|gpu| on(node).all(|part| !part.gpus.contains(gpu))),
-            )
+            (0..self.gpus)
+                .filter(|gpu| on(node).all(|part| !part.gpus.contains(gpu)))
+                .collect::<Vec<_>>()
         };
 
         let mut nodes = self.candidates(options)?;
@@ -94,7 +94,9 @@ impl Allocation {
         nodes.sort_unstable();
 
         let gpus = options.gpus.or(self.gpus_per_task.map(Gpus::PerTask)).unwrap_or_default();
-        let (mut parts, mut tasks, mut fits) = (Vec::new(), Vec::new(), true);
+        let mut parts = Vec::new();
+        let mut tasks = Vec::new();
+        let mut fits = true;
         for (part, node) in nodes.into_iter().enumerate() {
             let share = |all: usize| all / count + usize::from(part < all % count);
             let cpus = share(total) * options.cpus_per_task.or(self.cpus_per_task).unwrap_or(1);
@@ -110,7 +112,7 @@ impl Allocation {
                     self.nodes[node], self.gpus
                 ));
             }
-            let own = Vec::from_iter(free_gpus(node).into_iter().take(wanted));
+            let own: Vec<_> = free_gpus(node).into_iter().take(wanted).collect();
             fits &= own.len() == wanted
                 && (busy_cpus(node) == 0 || busy_cpus(node) + cpus <= self.cpus);
             tasks.extend((0..share(total)).map(|local_id| {

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use remuda_init::setup::RUN;
+use remuda_wire::setup::RUN;
 
 use super::layout::Part;
 

@@ -19,7 +19,7 @@ use std::{
     sync::Arc,
 };
 
-use remuda_init::setup::STEP_KEY;
+use remuda_wire::setup::STEP_KEY;
 
 use crate::{
     children::{Children, cannot_run},
@@ -35,7 +35,7 @@ pub const STEP_LIMITS: &str = "REMUDA_STEP_LIMITS";
 /// Each node has its own value of these. A step keeps that, unless the script has set another.
 pub const NODE_VARIABLES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"];
 /// A range of hosts stands for no more than this.
-const MOST_HOSTS: usize = 100_000;
+const MAX_HOSTS: usize = 100_000;
 
 fn variable<T: FromStr>(name: &str) -> Option<T> {
     env::var(name).ok()?.parse().ok()
@@ -103,7 +103,7 @@ fn is_own_id(id: &str) -> bool {
 }
 
 fn scontrol(arguments: &[OsString]) -> Result<i32, String> {
-    let words = Vec::from_iter(arguments.iter().map(|word| word.to_str().unwrap_or_default()));
+    let words: Vec<_> = arguments.iter().map(|word| word.to_str().unwrap_or_default()).collect();
     let list = match words[..] {
         ["show", "hostname" | "hostnames"] => required("SLURM_JOB_NODELIST")?,
         ["show", "hostname" | "hostnames", list] => list.to_owned(),
@@ -118,7 +118,7 @@ fn scontrol(arguments: &[OsString]) -> Result<i32, String> {
             ));
         }
     };
-    let lines = String::from_iter(host_names(&list)?.into_iter().map(|name| name + "\n"));
+    let lines: String = host_names(&list)?.into_iter().map(|name| name + "\n").collect();
     match io::stdout().write_all(lines.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.to_string()),
         _ => Ok(0),
@@ -126,6 +126,6 @@ fn scontrol(arguments: &[OsString]) -> Result<i32, String> {
 }
 
 fn host_names(list: &str) -> Result<Vec<String>, String> {
-    remuda_init::hostlist::expand(list, MOST_HOSTS)
+    remuda_wire::hostlist::expand(list, MAX_HOSTS)
         .ok_or_else(|| format!("`{list}` is not a list of hosts"))
 }

@@ -102,7 +102,8 @@ pub struct Options {
 
 impl Options {
     pub fn read(arguments: &[OsString]) -> Result<Self, String> {
-        let (mut options, mut words) = (Self::default(), arguments.iter().peekable());
+        let mut options = Self::default();
+        let mut words = arguments.iter().peekable();
         while let Some(word) = words.next_if(|word| word.as_encoded_bytes().starts_with(b"-")) {
             let word = word.to_string_lossy();
             let mut given = Vec::new();
@@ -115,10 +116,9 @@ impl Options {
                     let mut letters = word[1..].chars();
                     while let Some(letter) = letters.next() {
                         let known = SHORT.iter().find(|(short, _)| *short == letter);
-                        let (name, rest) = (
-                            known.ok_or_else(|| format!("remuda does not support -{letter}"))?.1,
-                            letters.as_str(),
-                        );
+                        let name =
+                            known.ok_or_else(|| format!("remuda does not support -{letter}"))?.1;
+                        let rest = letters.as_str();
                         let is_joined = !rest.is_empty()
                             && (!FLAGS.contains(&name) || rest.parse::<u8>().is_ok());
                         given.push((name, is_joined.then_some(rest)));

@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use remuda_init::{
+use remuda_wire::{
     session::{Exec, Message, PIECE},
     setup::STEP_KEY,
 };
@@ -37,7 +37,7 @@ const NODES_UP_WITHIN: Duration = Duration::from_secs(3600);
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
 pub(super) fn listed<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
-    Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(separator)
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
 struct Step {
@@ -49,11 +49,9 @@ struct Step {
 
 pub fn run(arguments: &[OsString]) -> Result<i32, String> {
     let options = Options::read(arguments)?;
-    options
-        .warnings
-        .iter()
-        .filter(|_| !options.is_quiet)
-        .for_each(|warning| eprintln!("srun: warning: {warning}"));
+    for warning in options.warnings.iter().filter(|_| !options.is_quiet) {
+        eprintln!("srun: warning: {warning}");
+    }
     let allocation = Allocation {
         nodes: host_names(&required::<String>("SLURM_JOB_NODELIST")?)?,
         cpus: required("SLURM_CPUS_ON_NODE")?,
@@ -115,7 +113,9 @@ fn reach(address: SocketAddr, key: &str) -> io::Result<Peer> {
 
 fn to_all(tasks: &[Peer], message: &Message) {
     // A task that has ended takes nothing more.
-    tasks.iter().for_each(|task| drop(task.send(message)));
+    for task in tasks.iter() {
+        drop(task.send(message));
+    }
 }
 
 /// One task's stdout or stderr. Lines stay whole, so that those of several tasks do not mix.
@@ -130,13 +130,14 @@ impl Sink {
     fn write(&mut self, bytes: &[u8], is_last: bool) -> io::Result<()> {
         self.unfinished.extend(bytes);
         let ends_line = |byte: &u8| b"\r\n".contains(byte);
-        let whole = match is_last || !self.is_shared || self.unfinished.len() > PIECE {
-            true => self.unfinished.len(),
-            false => self.unfinished.iter().rposition(ends_line).map_or(0, |end| end + 1),
+        let whole = if is_last || !self.is_shared || self.unfinished.len() > PIECE {
+            self.unfinished.len()
+        } else {
+            self.unfinished.iter().rposition(ends_line).map_or(0, |end| end + 1)
         };
         let lines = self.unfinished[..whole].split_inclusive(ends_line);
         let labelled =
-            Vec::from_iter(lines.flat_map(|line| [self.label.as_bytes(), line])).concat();
+            lines.flat_map(|line| [self.label.as_bytes(), line]).collect::<Vec<_>>().concat();
         self.unfinished.drain(..whole);
         lock(&self.file).write_all(&labelled)
     }
@@ -161,7 +162,7 @@ impl Step {
     }
 
     fn exported(&self) -> BTreeMap<OsString, OsString> {
-        let items = Vec::from_iter(self.options.export.as_deref().unwrap_or("ALL").split(','));
+        let items: Vec<_> = self.options.export.as_deref().unwrap_or("ALL").split(',').collect();
         let has_all = items.iter().any(|item| item.eq_ignore_ascii_case("all"));
         let is_kept = |name: &str| {
             has_all
@@ -181,7 +182,7 @@ impl Step {
         let task = &layout.tasks[rank];
         let on_part =
             |part| (0..layout.tasks.len()).filter(move |rank| layout.tasks[*rank].part == part);
-        let counts = Vec::from_iter((0..layout.parts.len()).map(|part| on_part(part).count()));
+        let counts: Vec<_> = (0..layout.parts.len()).map(|part| on_part(part).count()).collect();
         let runs = counts.chunk_by(|a, b| a == b).map(|run| match run.len() {
             1 => run[0].to_string(),
             length => format!("{}(x{length})", run[0]),
@@ -228,7 +229,7 @@ impl Step {
                 .into_iter()
                 .filter_map(|(name, count)| Some((name.into(), count?.to_string().into()))),
         );
-        let folder = env::current_dir()
+        let directory = env::current_dir()
             .unwrap_or_default()
             .join(self.options.folder.as_deref().unwrap_or_default());
         Exec {
@@ -237,18 +238,19 @@ impl Step {
                 .into_iter()
                 .map(|(name, value)| OsString::from_iter([name, "=".into(), value]))
                 .collect(),
-            folder: Some(folder.components().as_path().into()),
+            folder: Some(directory.components().as_path().into()),
             terminal: None,
         }
     }
 
     fn file_name(&self, pattern: &str, rank: usize) -> String {
-        let (mut name, mut rest) = (String::new(), pattern);
+        let mut name = String::new();
+        let mut rest = pattern;
         while let Some((before, after)) = rest.split_once('%') {
             let code = after.trim_start_matches(|c: char| c.is_ascii_digit());
             let width = after[..after.len() - code.len()].parse().unwrap_or(0).min(10);
-            let (mut letters, of) =
-                (code.chars(), |name| variable::<String>(name).unwrap_or_default());
+            let mut letters = code.chars();
+            let of = |name| variable::<String>(name).unwrap_or_default();
             let value = match letters.next() {
                 Some('j') => of("SLURM_JOB_ID"),
                 Some('J') => format!("{}.{}", of("SLURM_JOB_ID"), self.number),
@@ -269,7 +271,8 @@ impl Step {
     }
 
     fn sinks(&self) -> Result<Vec<[Sink; 2]>, String> {
-        let (options, count) = (&self.options, self.layout.tasks.len());
+        let options = &self.options;
+        let count = self.layout.tasks.len();
         let own = |stream: io::Result<_>| {
             stream
                 .map(|end| Arc::new(Mutex::new(File::from(end))))
@@ -279,10 +282,9 @@ impl Step {
             own(io::stdout().as_fd().try_clone_to_owned())?,
             own(io::stderr().as_fd().try_clone_to_owned())?,
         ];
-        let (patterns, mut files) = (
-            [options.output.as_ref(), options.errors.as_ref().or(options.output.as_ref())],
-            BTreeMap::new(),
-        );
+        let patterns =
+            [options.output.as_ref(), options.errors.as_ref().or(options.output.as_ref())];
+        let mut files = BTreeMap::new();
         let mut sink = |rank: usize, stream: usize| {
             let file = match patterns[stream].map(|pattern| self.file_name(pattern, rank)) {
                 None => own[stream].clone(),
@@ -310,7 +312,9 @@ impl Step {
 
     /// Gives the highest of its tasks' codes.
     fn run(&self) -> Result<i32, String> {
-        let (addresses, key, sinks) = (peers()?, required::<String>(STEP_KEY)?, self.sinks()?);
+        let addresses = peers()?;
+        let key = required::<String>(STEP_KEY)?;
+        let sinks = self.sinks()?;
         let name_of = |rank| &self.allocation.nodes[self.node_of(rank)];
         let start = |rank| {
             let address =
@@ -322,7 +326,8 @@ impl Step {
         let tasks: Arc<[Peer]> = (0..sinks.len()).map(start).collect::<Result<_, String>>()?;
 
         system::hold_all();
-        let (for_signals, for_input) = (tasks.clone(), tasks.clone());
+        let for_signals = tasks.clone();
+        let for_input = tasks.clone();
         thread::spawn(move || {
             loop {
                 // What the init sends, it has sent to the tasks as well.
@@ -346,7 +351,9 @@ impl Step {
         }
         drop(tell);
 
-        let (mut highest, mut kill_at, mut is_killed) = (0, None::<Instant>, false);
+        let mut highest = 0;
+        let mut kill_at = None::<Instant>;
+        let mut is_killed = false;
         loop {
             let patience = kill_at
                 .filter(|_| !is_killed)

@@ -8,7 +8,7 @@ use super::{
 };
 
 fn options(line: &str) -> Result<Options, String> {
-    Options::read(&Vec::from_iter(line.split_whitespace().map(OsString::from)))
+    Options::read(&line.split_whitespace().map(OsString::from).collect::<Vec<_>>())
 }
 
 /// Two nodes with four CPUs and two GPUs each, for four tasks.
@@ -53,7 +53,9 @@ fn a_step_takes_from_the_job_what_it_does_not_say() {
 
 #[test]
 fn steps_side_by_side_get_their_own_gpus_and_then_wait() {
-    let (flags, mut held, mut given) = ("--exclusive -N1 -n1 --gres=gpu:1", Vec::new(), Vec::new());
+    let flags = "--exclusive -N1 -n1 --gres=gpu:1";
+    let mut held = Vec::new();
+    let mut given = Vec::new();
     while let Some(layout) = lay_out(flags, &held).unwrap() {
         given.push(describe(&layout));
         held.extend(layout.parts);

@@ -14,7 +14,7 @@ use nvml_wrapper::{
     Device,
     error::{NvmlError, nvml_try},
 };
-use remuda_common::{ids::GpuUuid, units::Bytes};
+use remuda_common::base::{ids::GpuUuid, units::Bytes};
 use serde::{Deserialize, Serialize};
 
 /// Carries a [`MemoryLimit`], as JSON, to the child process that sets it.

@@ -11,11 +11,9 @@ use std::{ffi::OsStr, path::Path};
 
 use nvml_wrapper::{Device, Nvml, enum_wrappers::device::TemperatureSensor, error::NvmlError};
 use remuda_common::{
-    cuda::CudaVersion,
-    health::Symptom,
-    inventory::Gpu,
-    telemetry::{GpuReading, Vitals},
-    units::Bytes,
+    base::units::Bytes,
+    node::{cuda::CudaVersion, gpu_fault::GpuFault, inventory::Gpu},
+    protocol::telemetry::{ExtendedMetrics, GpuReading},
 };
 
 use self::vitals::Recovery;
@@ -29,7 +27,7 @@ use super::Probe;
 /// The name without a version comes only with development packages, and never under WSL.
 const LIBRARY: &str = "libnvidia-ml.so.1";
 const HOTTEST_CELSIUS: u32 = 200;
-const MOST_MILLIWATTS: u32 = 10_000_000;
+const MAX_MILLIWATTS: u32 = 10_000_000;
 
 fn library_name(library: Option<&Path>) -> &OsStr {
     library.map_or(OsStr::new(LIBRARY), Path::as_os_str)
@@ -93,7 +91,7 @@ fn why_unavailable(error: &NvmlError) -> String {
 #[derive(Default)]
 struct Readings {
     unread: Vec<String>,
-    symptom: Option<Symptom>,
+    symptom: Option<GpuFault>,
 }
 
 impl Readings {
@@ -101,8 +99,8 @@ impl Readings {
         if let Err(error) = &reading {
             self.unread.push(format!("{what}: {error}"));
             match error {
-                NvmlError::GpuLost => self.symptom = Some(Symptom::Vanished),
-                NvmlError::ResetRequired => self.symptom = Some(Symptom::NeedsReset),
+                NvmlError::GpuLost => self.symptom = Some(GpuFault::Vanished),
+                NvmlError::ResetRequired => self.symptom = Some(GpuFault::NeedsReset),
                 _ => {}
             }
         }
@@ -156,10 +154,8 @@ fn read_card(
     let uuid = device.uuid()?.parse()?;
     let mut readings = Readings::default();
     let is_partitioned = device.mig_mode().is_ok_and(|mode| mode.current != 0);
-    let (model, minor) = (
-        readings.take("model", device.name()),
-        readings.take("minor number", device.minor_number()),
-    );
+    let model = readings.take("model", device.name());
+    let minor = readings.take("minor number", device.minor_number());
     let memory = raw::memory(nvml, &device);
     let is_unified = matches!(memory, Err(NvmlError::NotSupported));
     let (memory, memory_used_bytes) = readings.memory(memory);
@@ -170,7 +166,7 @@ fn read_card(
         device.temperature(TemperatureSensor::Gpu),
         HOTTEST_CELSIUS,
     );
-    let milliwatts = readings.take_at_most("power", device.power_usage(), MOST_MILLIWATTS);
+    let milliwatts = readings.take_at_most("power", device.power_usage(), MAX_MILLIWATTS);
     let processes =
         readings.take("processes", processes::read(&device, memory, utilization_percent));
     let vitals = vitals::read(nvml, &device);
@@ -179,8 +175,8 @@ fn read_card(
     let recovery = vitals::recovery(&device);
     let symptom = readings
         .symptom
-        .or(has_failed_remap.then_some(Symptom::RemapFailed))
-        .or((recovery == Recovery::Reset).then_some(Symptom::NeedsReset));
+        .or(has_failed_remap.then_some(GpuFault::RemapFailed))
+        .or((recovery == Recovery::Reset).then_some(GpuFault::NeedsReset));
     let fault = match symptom {
         Some(symptom) => Some(symptom.to_string()),
         None => recovery.reason_to_drain().or_else(|| raw::fabric_fault(nvml, &device)),
@@ -227,7 +223,8 @@ fn read_card(
 /// NVML has no utilisation for a slice. Its heat, power and faults are its card's.
 fn read_slice(nvml: &Nvml, slice: &Device<'_>, card: &GpuReading) -> Option<GpuReading> {
     let mut readings = Readings::default();
-    let (uuid, model) = (slice.uuid().ok()?.parse().ok()?, readings.take("model", slice.name()));
+    let uuid = slice.uuid().ok()?.parse().ok()?;
+    let model = readings.take("model", slice.name());
     let (memory, memory_used_bytes) = readings.memory(raw::memory(nvml, slice));
     Some(GpuReading {
         gpu: Gpu {
@@ -242,7 +239,7 @@ fn read_slice(nvml: &Nvml, slice: &Device<'_>, card: &GpuReading) -> Option<GpuR
         utilization_percent: None,
         processes: readings.take("processes", processes::read(slice, memory, None)),
         instance: readings.take("instance", raw::instance(nvml, slice)),
-        vitals: Vitals {
+        vitals: ExtendedMetrics {
             memory_busy_percent: None,
             memory_reserved_bytes: vitals::reserved_memory(slice),
             ..card.vitals.clone()

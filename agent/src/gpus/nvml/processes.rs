@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use nvml_wrapper::{Device, enums::device::UsedGpuMemory, error::NvmlError};
 use remuda_common::{
-    telemetry::{GpuProcess, ProcessOwner},
-    units::Bytes,
+    base::units::Bytes,
+    protocol::telemetry::{GpuProcess, ProcessOwner},
 };
 
 const PROCESSES_PER_GPU: usize = 64;
@@ -15,15 +15,15 @@ const SAMPLES_SINCE: Duration = Duration::from_secs(3);
 /// So much of a GPU's utilisation may be nobody's.
 const STRAY_PERCENT: u32 = 4;
 /// The most memory that a desktop's program has, if it only draws.
-const MOST_FOR_DRAWING: u64 = 2 << 30;
+const MAX_FOR_DRAWING: u64 = 2 << 30;
 /// Programs that draw with Vulkan are listed as computing too. Real CUDA work takes more than this.
-const MOST_FOR_BOTH: u64 = 512 << 20;
+const MAX_FOR_BOTH: u64 = 512 << 20;
 
 /// A process that draws, and in little memory, is taken for a desktop's unless it turns out to be a task's.
 fn likely_owner(memory: &UsedGpuMemory, computes: bool, draws: bool) -> ProcessOwner {
     let is_a_desktops = match *memory {
-        UsedGpuMemory::Used(bytes) if computes => draws && bytes <= MOST_FOR_BOTH,
-        UsedGpuMemory::Used(bytes) => bytes <= MOST_FOR_DRAWING,
+        UsedGpuMemory::Used(bytes) if computes => draws && bytes <= MAX_FOR_BOTH,
+        UsedGpuMemory::Used(bytes) => bytes <= MAX_FOR_DRAWING,
         UsedGpuMemory::Unavailable => !computes,
     };
     if is_a_desktops { ProcessOwner::Service } else { ProcessOwner::Unknown }

@@ -6,7 +6,7 @@ use nvml_wrapper::{
     bitmasks::event::EventTypes,
     error::{NvmlError, nvml_sym, nvml_try},
 };
-use remuda_common::{telemetry::RemappedRows, units::Bytes};
+use remuda_common::{base::units::Bytes, protocol::telemetry::RemappedRows};
 
 /// Total and used. Drivers before 510 have only the first form of the call.
 pub fn memory(nvml: &Nvml, device: &Device<'_>) -> Result<(Bytes, Bytes), NvmlError> {
@@ -53,7 +53,8 @@ pub fn instance(nvml: &Nvml, slice: &Device<'_>) -> Result<[u32; 2], NvmlError> 
 /// Of the host's memory that is nearest. `nvmlDeviceGetNumaNodeId` is of the GPU's own memory.
 pub fn numa_node(nvml: &Nvml, device: &Device<'_>) -> Option<u32> {
     const WITHIN_A_NODE: u32 = 0;
-    let (call, mut nodes) = (nvml.lib().nvmlDeviceGetMemoryAffinity.as_ref().ok()?, 0);
+    let call = nvml.lib().nvmlDeviceGetMemoryAffinity.as_ref().ok()?;
+    let mut nodes = 0;
     // SAFETY: the handle is live, and the set has the one word that the call is told of.
     nvml_try(unsafe { call(device.handle(), 1, &mut nodes, WITHIN_A_NODE) }).ok()?;
     (nodes != 0).then(|| nodes.trailing_zeros())
@@ -71,8 +72,8 @@ struct Fabric {
 
 /// On a machine with NVSwitches, CUDA fails with error 802 until the fabric manager has done its work.
 pub fn fabric_fault(nvml: &Nvml, device: &Device<'_>) -> Option<String> {
-    let (call, mut fabric) =
-        (nvml.lib().nvmlDeviceGetGpuFabricInfo.as_ref().ok()?, Fabric::default());
+    let call = nvml.lib().nvmlDeviceGetGpuFabricInfo.as_ref().ok()?;
+    let mut fabric = Fabric::default();
     // SAFETY: the handle is live, and `Fabric` has the layout that the call fills in.
     nvml_try(unsafe { call(device.handle(), (&raw mut fabric).cast()) }).ok()?;
     let trouble = match (fabric.state, nvml_try(fabric.status)) {
@@ -114,7 +115,8 @@ pub struct Event {
 }
 
 pub fn next_event(nvml: &Nvml, set: &EventSet<'_>, wait_ms: u32) -> Result<Event, NvmlError> {
-    let (call, mut event) = (nvml_sym(nvml.lib().nvmlEventSetWait_v2.as_ref())?, Event::default());
+    let call = nvml_sym(nvml.lib().nvmlEventSetWait_v2.as_ref())?;
+    let mut event = Event::default();
     // SAFETY: the handle is live, and `Event` has the layout that the call fills in.
     nvml_try(unsafe { call(set.handle(), (&raw mut event).cast(), wait_ms) }).map(|()| event)
 }

@@ -6,23 +6,23 @@ use nvml_wrapper::{
     Device, Nvml,
     enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus, TopologyLevel},
 };
-use remuda_common::inventory::Topology;
+use remuda_common::node::inventory::Topology;
 
 use super::raw;
 
-const MOST_CPUS: u32 = 4096;
+const MAX_CPUS: u32 = 4096;
 
 fn ranges(mask: &[c_ulong]) -> Vec<[u32; 2]> {
     let is_set = |cpu: &u32| {
         mask.get((cpu / c_ulong::BITS) as usize)
             .is_some_and(|word| word >> (cpu % c_ulong::BITS) & 1 == 1)
     };
-    let cpus = Vec::from_iter((0..MOST_CPUS).filter(is_set));
+    let cpus: Vec<_> = (0..MAX_CPUS).filter(is_set).collect();
     cpus.chunk_by(|a, b| a + 1 == *b).map(|run| [run[0], run[run.len() - 1]]).collect()
 }
 
 pub fn read(nvml: &Nvml, device: &Device<'_>, index: u32, count: u32) -> Topology {
-    let mask = device.cpu_affinity((MOST_CPUS / c_ulong::BITS) as usize).unwrap_or_default();
+    let mask = device.cpu_affinity((MAX_CPUS / c_ulong::BITS) as usize).unwrap_or_default();
     let mut topology = Topology {
         numa_node: raw::numa_node(nvml, device),
         near_cpus: ranges(&mask),

@@ -9,14 +9,14 @@ use nvml_wrapper::{
     sys_exports::field_id::{NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, NVML_FI_DEV_MEMORY_TEMP},
 };
 use remuda_common::{
-    telemetry::{Throttle, Vitals},
-    units::Bytes,
+    base::units::Bytes,
+    protocol::telemetry::{ExtendedMetrics, Throttle},
 };
 
 use super::{HOTTEST_CELSIUS, raw};
 
 /// A count near the top of its type is a failed read.
-const MOST_ERRORS: u64 = 1 << 31;
+const MAX_ERRORS: u64 = 1 << 31;
 
 fn throttles(reasons: ThrottleReasons) -> Vec<Throttle> {
     let named = [
@@ -86,15 +86,12 @@ pub fn recovery(device: &Device<'_>) -> Recovery {
     }
 }
 
-pub fn read(nvml: &Nvml, device: &Device<'_>) -> Vitals {
+pub fn read(nvml: &Nvml, device: &Device<'_>) -> ExtendedMetrics {
     let percent = |value: Option<u32>| value.filter(|percent| *percent <= 100);
     let errors = |kind| {
-        device
-            .total_ecc_errors(kind, EccCounter::Volatile)
-            .ok()
-            .filter(|count| *count < MOST_ERRORS)
+        device.total_ecc_errors(kind, EccCounter::Volatile).ok().filter(|count| *count < MAX_ERRORS)
     };
-    Vitals {
+    ExtendedMetrics {
         pci_bus_id: device.pci_info().ok().map(|pci| pci.bus_id),
         memory_busy_percent: percent(device.utilization_rates().ok().map(|rates| rates.memory)),
         memory_reserved_bytes: reserved_memory(device),

@@ -8,7 +8,7 @@ use std::{
 };
 
 use nvml_wrapper::{bitmasks::event::EventTypes, error::NvmlError};
-use remuda_common::ids::GpuUuid;
+use remuda_common::base::ids::GpuUuid;
 use serde::{Deserialize, Serialize};
 
 use super::raw;
@@ -36,15 +36,15 @@ fn say(line: &Line) -> anyhow::Result<()> {
 
 /// Until its parent has gone. This blocks.
 pub fn watch(library: Option<&Path>) -> anyhow::Result<()> {
-    let (parent, nvml) = (parent_id(), super::open(library).map_err(anyhow::Error::msg)?);
-    let (mut cards, mut refused) = (BTreeMap::<usize, GpuUuid>::new(), Vec::new());
+    let parent = parent_id();
+    let nvml = super::open(library).map_err(anyhow::Error::msg)?;
+    let mut cards = BTreeMap::<usize, GpuUuid>::new();
+    let mut refused = Vec::new();
     let set = nvml.create_event_set();
     for index in 0..nvml.device_count()? {
         let register = || {
-            let (device, set) = (
-                nvml.device_by_index(index)?,
-                set.as_ref().map_err(|error| anyhow::anyhow!("{error}"))?,
-            );
+            let device = nvml.device_by_index(index)?;
+            let set = set.as_ref().map_err(|error| anyhow::anyhow!("{error}"))?;
             raw::register_xids(&nvml, &device, set)?;
             anyhow::Ok((raw::address(&device), device.uuid()?.parse()?))
         };

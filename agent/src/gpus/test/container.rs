@@ -7,7 +7,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use remuda_common::{folders::SYSTEM, ids::GpuUuid, units::Span};
+use remuda_common::{
+    base::{ids::GpuUuid, units::Seconds},
+    job::directories::SYSTEM,
+};
 
 use crate::{
     Config,
@@ -22,7 +25,7 @@ use crate::{
 };
 
 /// Without the persistence daemon, CUDA takes long to start on a large machine.
-const TIMEOUT: Span = Span::minutes(2);
+const TIMEOUT: Seconds = Seconds::minutes(2);
 /// What Linux adds to the path of a program that an upgrade has replaced.
 const REPLACED: &str = " (deleted)";
 
@@ -34,23 +37,25 @@ fn own_program() -> std::io::Result<PathBuf> {
         .map_or(path.clone(), PathBuf::from))
 }
 
-/// The folders outside the system's from which this program has loaded libraries.
-fn own_library_folders() -> std::io::Result<BTreeSet<PathBuf>> {
+/// The directories outside the system's from which this program has loaded libraries.
+fn own_library_directories() -> std::io::Result<BTreeSet<PathBuf>> {
     let maps = fs::read_to_string("/proc/self/maps")?;
     let files = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
     let libraries = files
         .filter(|file| file.file_name().is_some_and(|name| name.to_string_lossy().contains(".so")));
-    let is_the_systems = |folder: &&Path| SYSTEM.iter().any(|system| folder.starts_with(system));
-    let folders = libraries.filter_map(Path::parent).filter(|folder| !is_the_systems(folder));
-    Ok(folders.map(Path::to_owned).collect())
+    let is_the_systems =
+        |directory: &&Path| SYSTEM.iter().any(|system| directory.starts_with(system));
+    let directories =
+        libraries.filter_map(Path::parent).filter(|directory| !is_the_systems(directory));
+    Ok(directories.map(Path::to_owned).collect())
 }
 
 /// Where the driver's libraries are, if that is not on the loader's usual path.
-fn driver_folder(config: &Config) -> Option<PathBuf> {
+fn driver_directory(config: &Config) -> Option<PathBuf> {
     let beside_nvml = config.nvml_library.as_deref().and_then(Path::parent).map(Path::to_owned);
     let search_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let mut folders = beside_nvml.into_iter().chain(env::split_paths(&search_path));
-    folders.find(|folder| folder.join("libcuda.so.1").exists())
+    let mut directories = beside_nvml.into_iter().chain(env::split_paths(&search_path));
+    directories.find(|directory| directory.join("libcuda.so.1").exists())
 }
 
 /// This blocks.
@@ -61,15 +66,18 @@ pub(super) fn trial(
     probe: &Probe,
 ) -> Result<Trial, Failure> {
     let devices = Devices::of_node(config)?.with_gpus(std::slice::from_ref(gpu), None, probe)?;
-    let system =
-        SYSTEM.iter().map(PathBuf::from).filter(|folder| folder.is_dir() && !folder.is_symlink());
-    let folders = system.chain(own_library_folders()?);
-    let mut mounts = Vec::from_iter(folders.map(|folder| bind(&folder, &folder, true)));
+    let system = SYSTEM
+        .iter()
+        .map(PathBuf::from)
+        .filter(|directory| directory.is_dir() && !directory.is_symlink());
+    let directories = system.chain(own_library_directories()?);
+    let mut mounts: Vec<_> =
+        directories.map(|directory| bind(&directory, &directory, true)).collect();
     mounts.push(bind(&own_program()?, &private("remuda"), true));
     let mut env =
         vec![format!("CUDA_VISIBLE_DEVICES={gpu}"), "NVIDIA_VISIBLE_DEVICES=void".to_owned()];
-    if let Some(folder) = driver_folder(config) {
-        mounts.push(bind(&folder.canonicalize()?, &private("driver"), true));
+    if let Some(directory) = driver_directory(config) {
+        mounts.push(bind(&directory.canonicalize()?, &private("driver"), true));
         env.push(format!("LD_LIBRARY_PATH={}", private("driver").display()));
     }
 

@@ -7,7 +7,7 @@ use cudarc::driver::{
     result::{self, DriverError},
     sys::{self, CUresult},
 };
-use remuda_common::{cuda::TestOutcome, units::Bytes};
+use remuda_common::{base::units::Bytes, node::cuda::TestOutcome};
 use serde::{Deserialize, Serialize};
 
 const KERNEL: &str = concat!(include_str!("kernel.ptx"), "\0");

@@ -13,14 +13,16 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
+use remuda_client::files::PRIVATE;
 use remuda_common::{
-    cuda::{GpuTest, TestOutcome},
-    ids::{GpuUuid, NodeName},
-    limits::DETAIL_CHARACTERS,
-    mistake::excerpt,
-    telemetry::{GpuReading, ProcessOwner},
+    base::{
+        error::excerpt,
+        ids::{GpuUuid, NodeName},
+        limits::DETAIL_CHARACTERS,
+    },
+    node::cuda::{GpuTest, TestOutcome},
+    protocol::telemetry::{GpuReading, ProcessOwner},
 };
-use remuda_link::files::PRIVATE;
 use tokio::sync::{Mutex, watch};
 
 use self::cuda::Report;
@@ -66,7 +68,7 @@ async fn record(state_dir: &Path, results: &[GpuTest]) -> io::Result<()> {
             TestOutcome::NotRun => {}
         }
     }
-    // A machine that has not joined has no state folder.
+    // A machine that has not joined has no state directory.
     if failed == before || !tokio::fs::try_exists(state_dir).await? {
         return Ok(());
     }
@@ -185,9 +187,8 @@ async fn test_on(
     if let Some(fault) = probe.fault.as_ref().filter(|_| probe.gpus.is_empty()) {
         anyhow::bail!("{fault}");
     }
-    let gpus = BTreeSet::from_iter(
-        probe.gpus.iter().map(|reading| reading.gpu.uuid.clone()).filter(is_wanted),
-    );
+    let gpus: BTreeSet<_> =
+        probe.gpus.iter().map(|reading| reading.gpu.uuid.clone()).filter(is_wanted).collect();
     node.gpu_tests.under_way.send_replace(gpus.clone());
     let tester = Tester {
         config: &node.config,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::value_parser;
-use remuda_common::{policy::Policy, units::Span};
+use remuda_common::{base::units::Seconds, policy::Policy};
 use remuda_simulator::{Drill, DrillResult};
 use serde::Serialize;
 
@@ -29,10 +29,10 @@ pub struct Args {
     load: u32,
     /// The jobs' mean run time
     #[arg(long, value_name = "DURATION", default_value = "30m")]
-    mean_run: Span,
+    mean_run: Seconds,
     /// When the faulty nodes are repaired
     #[arg(long, value_name = "DURATION", default_value = "1d")]
-    repair_after: Span,
+    repair_after: Seconds,
     /// A policy file, in place of the default policy
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -80,7 +80,8 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         policy.scores.learn = learn;
         drill.run(&policy)
     };
-    let (with_scores, without_scores) = (learning(true)?, learning(false)?);
+    let with_scores = learning(true)?;
+    let without_scores = learning(false)?;
     let cut =
         100.0 - 100.0 * with_scores.failed_starts as f64 / without_scores.failed_starts as f64;
     let comparison = Comparison {

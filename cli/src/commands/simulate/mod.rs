@@ -9,7 +9,10 @@ use std::{
 };
 
 use indicatif::ProgressBar;
-use remuda_common::{mistake::Mistake, policy::Placement, text::counted, units::Span};
+use remuda_common::{
+    base::{error::UserError, text::counted, units::Seconds},
+    policy::Placement,
+};
 use remuda_simulator::{Packing, Source, synth::Workload};
 use serde::Serialize;
 use tokio::task::spawn_blocking;
@@ -77,9 +80,9 @@ fn print<T: Serialize>(
     }
 }
 
-pub fn source(path: &Path) -> Result<Source, Mistake> {
+pub fn source(path: &Path) -> Result<Source, UserError> {
     let file = File::open(path)
-        .map_err(|error| Mistake::new(format!("cannot read {}: {error}", path.display())))?;
+        .map_err(|error| UserError::new(format!("cannot read {}: {error}", path.display())))?;
     Source::read(&path.display().to_string(), file)
 }
 
@@ -124,9 +127,10 @@ fn generate(workload: &Workload, format: Format) -> anyhow::Result<()> {
                     counted(task.vcores, "core")
                 )
             });
-            let (submit, deadline) =
-                (seconds(job.submit_ms), or_dash(job.deadline_ms.map(seconds)));
-            let (total, tasks) = (seconds(job.total_task_time_ms), output::joined(tasks, "; "));
+            let submit = seconds(job.submit_ms);
+            let deadline = or_dash(job.deadline_ms.map(seconds));
+            let total = seconds(job.total_task_time_ms);
+            let tasks = output::joined(tasks, "; ");
             [job.name.clone(), job.user.clone(), job.queue.clone(), submit, deadline, total, tasks]
         });
         let table = output::table(
@@ -163,7 +167,7 @@ fn pack(args: &PackArgs) -> anyhow::Result<()> {
         let figures = packing.run(placement, args.seeds, &|| progress.inc(1))?;
         Ok(Named { name: placement.to_string(), preset: None, placement, figures })
     });
-    let results = results.collect::<Result<Vec<_>, Mistake>>()?;
+    let results = results.collect::<Result<Vec<_>, UserError>>()?;
     progress.finish_and_clear();
     if let Some(first) = results.first().filter(|first| first.figures.too_large > 0) {
         output::note(format_args!(
@@ -185,6 +189,6 @@ fn duration(seconds: f64) -> String {
     if seconds < 10.0 {
         format!("{}s", (seconds * 1000.0).round() / 1000.0)
     } else {
-        Span(seconds.round() as u64).to_string()
+        Seconds(seconds.round() as u64).to_string()
     }
 }

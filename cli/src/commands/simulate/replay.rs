@@ -6,13 +6,18 @@ use anyhow::Context;
 use clap::ValueEnum;
 use indicatif::ProgressBar;
 use remuda_common::{
-    api::{GpuView, HistoryQuery, NodeView, PastJob},
-    hostlist,
-    ids::NodeName,
-    mistake::Mistake,
+    api::{
+        jobs::{HistoryQuery, PastJob},
+        nodes::{GpuView, NodeView},
+    },
+    base::{
+        error::UserError,
+        hostlist,
+        ids::NodeName,
+        text::counted,
+        units::{Bytes, Cpus, Seconds},
+    },
     policy::{Placement, Policy},
-    text::counted,
-    units::{Bytes, Cpus, Span},
 };
 use remuda_simulator::{Accuracy, Errors, Metrics, Nodes, Sizing, Trace, Trial, Waits};
 use serde::Serialize;
@@ -61,7 +66,7 @@ pub struct Args {
     trace: Option<PathBuf>,
     /// In place of a trace, this cluster's jobs of the last so long, such as `30d`
     #[arg(long, value_name = "DURATION", conflicts_with_all = ["trace", "seed"])]
-    pub history: Option<Span>,
+    pub history: Option<Seconds>,
     /// Several, with commas, are compared
     #[arg(long, value_delimiter = ',')]
     preset: Vec<Preset>,
@@ -70,7 +75,7 @@ pub struct Args {
     policy: Vec<PathBuf>,
     /// How often jobs save their work. By default, one that is preempted starts over
     #[arg(long, value_name = "DURATION")]
-    checkpoint_every: Option<Span>,
+    checkpoint_every: Option<Seconds>,
     /// In place of the policy's: `least-waste`, `best-fit`, `spread` or `fgd`. Several, with commas, are compared
     #[arg(long, value_delimiter = ',')]
     placement: Vec<Placement>,
@@ -104,8 +109,9 @@ pub struct Args {
 
 pub type History = (Vec<PastJob>, Vec<NodeView>, Vec<GpuView>);
 
-pub async fn fetch_history(within_s: Span) -> anyhow::Result<History> {
-    let (client, mut jobs) = (Client::from_login()?, Vec::<PastJob>::new());
+pub async fn fetch_history(within_s: Seconds) -> anyhow::Result<History> {
+    let client = Client::from_login()?;
+    let mut jobs = Vec::<PastJob>::new();
     loop {
         let query = HistoryQuery { within_s, after: jobs.last().map(|job| job.id.0) };
         let page: Vec<PastJob> = client.call(client.get("history").query(&query)).await?;
@@ -122,7 +128,7 @@ pub async fn fetch_history(within_s: Span) -> anyhow::Result<History> {
 
 impl Args {
     /// With its title.
-    fn trace(&self, history: Option<History>) -> Result<(String, Trace), Mistake> {
+    fn trace(&self, history: Option<History>) -> Result<(String, Trace), UserError> {
         let nodes = |text: &String| {
             text.parse().map(Nodes::Count).or_else(|_| source(text.as_ref()).map(Nodes::List))
         };
@@ -132,7 +138,7 @@ impl Args {
                 .as_ref()
                 .map(nodes)
                 .transpose()
-                .map_err(|mistake| mistake.at("--nodes"))?,
+                .map_err(|error| error.at("--nodes"))?,
             gpus_per_node: self.gpus_per_node,
             cpus_per_node: self.cpus_per_node,
             memory_per_node: self.memory_per_node,
@@ -149,15 +155,16 @@ impl Args {
         Ok((title, remuda_simulator::read_trace(&source(&path)?, &sizing, self.seed)?))
     }
 
-    fn trials(&self) -> Result<Vec<(String, Option<Preset>, Trial)>, Mistake> {
+    fn trials(&self) -> Result<Vec<(String, Option<Preset>, Trial)>, UserError> {
         let presets = if self.preset.is_empty() && self.policy.is_empty() {
             &[Preset::Default][..]
         } else {
             &self.preset
         };
-        let mut trials = Vec::from_iter(
-            presets.iter().map(|&preset| (name_of(preset), Some(preset), Trial::from(preset))),
-        );
+        let mut trials: Vec<_> = presets
+            .iter()
+            .map(|&preset| (name_of(preset), Some(preset), Trial::from(preset)))
+            .collect();
         for path in &self.policy {
             let policy = files::read_policy(path)?;
             trials.push((
@@ -166,7 +173,9 @@ impl Args {
                 policy.into(),
             ));
         }
-        trials.iter_mut().for_each(|(_, _, trial)| trial.checkpoint_every = self.checkpoint_every);
+        for (_, _, trial) in trials.iter_mut() {
+            trial.checkpoint_every = self.checkpoint_every;
+        }
         let with_each_placement = trials.iter().flat_map(|(name, preset, trial)| {
             self.placement.iter().map(move |&placement| {
                 (
@@ -181,10 +190,11 @@ impl Args {
 }
 
 pub fn run(args: &Args, history: Option<History>) -> anyhow::Result<()> {
-    let (policies, (title, trace)) = (args.trials()?, args.trace(history)?);
+    let policies = args.trials()?;
+    let (title, trace) = args.trace(history)?;
     let create = |path: &PathBuf| {
         File::create(path)
-            .map_err(|error| Mistake::new(format!("cannot write {}: {error}", path.display())))
+            .map_err(|error| UserError::new(format!("cannot write {}: {error}", path.display())))
     };
     let report = args.report.as_ref().map(create).transpose()?;
     trace.notes.iter().for_each(output::note);
@@ -192,7 +202,8 @@ pub fn run(args: &Args, history: Option<History>) -> anyhow::Result<()> {
         output::note(&trace.skipped);
     }
     let progress = ProgressBar::new((trace.job_count() * policies.len()) as u64);
-    let (mut runs, mut results) = (Vec::new(), Vec::new());
+    let mut runs = Vec::new();
+    let mut results = Vec::new();
     for (name, preset, trial) in policies {
         let run = remuda_simulator::replay(&trace, &trial, &|| progress.inc(1))?;
         results.push(Named {
@@ -206,9 +217,9 @@ pub fn run(args: &Args, history: Option<History>) -> anyhow::Result<()> {
     progress.finish_and_clear();
     for Named { name, figures, .. } in &results {
         let whose = if results.len() > 1 { format!("{name}: ") } else { String::new() };
-        remarks(figures)?
-            .into_iter()
-            .for_each(|remark| output::note(format_args!("{whose}{remark}")));
+        for remark in remarks(figures)? {
+            output::note(format_args!("{whose}{remark}"));
+        }
     }
     let tables = [
         totals(&results),
@@ -226,10 +237,10 @@ pub fn run(args: &Args, history: Option<History>) -> anyhow::Result<()> {
     })
 }
 
-fn remarks(figures: &Metrics) -> Result<Vec<String>, Mistake> {
+fn remarks(figures: &Metrics) -> Result<Vec<String>, UserError> {
     let first = or_dash(figures.first_too_large.as_ref());
     if figures.jobs == 0 {
-        return Err(Mistake::new(format!(
+        return Err(UserError::new(format!(
             "this cluster can hold none of the jobs; the first: {first}"
         )));
     }

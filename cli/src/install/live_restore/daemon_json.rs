@@ -8,10 +8,10 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use remuda_link::files::{PUBLIC, folder_of, if_present, replace};
+use remuda_client::files::{PUBLIC, directory_of, if_present, replace};
 use serde_json::value::RawValue;
 
-use crate::files::{LARGEST_CONFIG, read_up_to};
+use crate::files::{MAX_CONFIG, read_up_to};
 
 const KEY: &str = "live-restore";
 const NEW_FILE: &str = "{\n  \"live-restore\": true\n}\n";
@@ -44,7 +44,7 @@ impl Edit {
     }
 
     fn create(file: &Path) -> anyhow::Result<Self> {
-        let directory = folder_of(file);
+        let directory = directory_of(file);
         let created_directory = !directory.exists();
         if created_directory {
             fs::create_dir(directory)
@@ -59,7 +59,7 @@ impl Edit {
             Self::Created { file, created_directory } => {
                 fs::remove_file(&file)?;
                 if created_directory {
-                    fs::remove_dir(folder_of(&file))?;
+                    fs::remove_dir(directory_of(&file))?;
                 }
                 Ok(())
             }
@@ -71,8 +71,8 @@ impl Edit {
 fn read(file: &Path, metadata: &Metadata) -> anyhow::Result<String> {
     // `--config-file /dev/null` is a common way to run dockerd with no file.
     ensure!(metadata.is_file(), "it is not a regular file");
-    ensure!(metadata.len() <= LARGEST_CONFIG.0, "it is larger than {LARGEST_CONFIG}");
-    String::from_utf8(read_up_to(file, LARGEST_CONFIG)?).context("it is not UTF-8 text")
+    ensure!(metadata.len() <= MAX_CONFIG.0, "it is larger than {MAX_CONFIG}");
+    String::from_utf8(read_up_to(file, MAX_CONFIG)?).context("it is not UTF-8 text")
 }
 
 /// Replaces the file's content, and gives it the mode and the owner in `metadata`.

@@ -34,7 +34,7 @@ impl Machine {
 
     async fn with_daemon_named(name: &str, flags: &[&str]) -> Self {
         // `main` does this for the real program. It fails only if another test has done it already.
-        drop(remuda_link::bus::provider().as_ref().clone().install_default());
+        drop(remuda_client::bus::provider().as_ref().clone().install_default());
         let directory = TempDir::new().unwrap();
         let program = directory.path().join(name);
         symlink(STAND_IN, &program).unwrap();

@@ -1,13 +1,13 @@
 //! One figure from earlier runs: the weighted median of what they would have used with this job's
 //! flags. A median is not dragged off by the one run that hung for a day.
 
-use remuda_common::prediction::Estimate;
+use remuda_common::api::prediction::Estimate;
 
 use super::traits::Traits;
 
 /// What is left of a run's weight with each run that has come after it.
 const FADE: f64 = 0.85;
-const MOST_FLAGS_FOLLOWED: usize = 2;
+const MAX_FLAGS_FOLLOWED: usize = 2;
 /// Runs that differ by less than this, as a mean of logarithms, need no explaining.
 const NOISE: f64 = 0.1;
 /// A flag is followed if it leaves at most this part of the error on runs that were kept back.
@@ -75,7 +75,7 @@ fn follow_a_flag(job: &Traits, runs: &mut [(&Traits, f64)], followed: &[String])
         if points.len() < 3 || points.iter().all(|(x, _)| *x == points[0].0) {
             continue;
         }
-        let flat = Vec::from_iter(points.iter().map(|(_, y)| (1.0, *y)));
+        let flat: Vec<_> = points.iter().map(|(_, y)| (1.0, *y)).collect();
         let Some(unexplained) = Form::Power.error(&flat).filter(|error| *error > NOISE) else {
             continue;
         };
@@ -103,8 +103,9 @@ pub(super) fn estimate<'a>(
     runs: impl Iterator<Item = (&'a Traits, f64)>,
     top: f64,
 ) -> Option<Estimate> {
-    let (mut runs, mut follows) = (Vec::from_iter(runs), Vec::new());
-    while follows.len() < MOST_FLAGS_FOLLOWED
+    let mut runs = Vec::from_iter(runs);
+    let mut follows = Vec::new();
+    while follows.len() < MAX_FLAGS_FOLLOWED
         && let Some(flag) = follow_a_flag(job, &mut runs, &follows)
     {
         follows.push(flag);
@@ -112,7 +113,7 @@ pub(super) fn estimate<'a>(
     let fading = std::iter::successors(Some(1.0), |weight| Some(weight * FADE));
     let weigh =
         |((traits, value), left): (&(&Traits, f64), f64)| (*value, left * job.likeness(traits));
-    let mut weighted = Vec::from_iter(runs.iter().zip(fading).map(weigh));
+    let mut weighted: Vec<_> = runs.iter().zip(fading).map(weigh).collect();
     weighted.sort_by(|a, b| a.0.total_cmp(&b.0));
     let total: f64 = weighted.iter().map(|(_, weight)| weight).sum();
     let quantile = |part: f64| {

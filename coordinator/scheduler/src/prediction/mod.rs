@@ -7,13 +7,13 @@ mod traits;
 use std::{collections::BTreeMap, sync::Arc};
 
 use remuda_common::{
-    ending::Ending,
-    footprint::Footprint,
-    limits,
-    prediction::{Basis, Estimate, Prediction, RolePrediction},
-    spec::{Accepted, RoleSpec},
-    time::Timestamp,
-    units::Span,
+    api::prediction::{Basis, Estimate, Prediction, RolePrediction},
+    base::{limits, time::Timestamp, units::Seconds},
+    job::{
+        ending::Ending,
+        resource_usage::ResourceUsage,
+        spec::{Accepted, RoleSpec},
+    },
 };
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +32,7 @@ const GENERATION: usize = 2_000;
 const RUNS_PER_SERIES: usize = 24;
 /// The typical run time is the mean of about this many.
 const TYPICAL_OF: u64 = 256;
-const WITH_NOTHING_TO_GO_BY: Span = Span::minutes(60);
+const WITH_NOTHING_TO_GO_BY: Seconds = Seconds::minutes(60);
 
 /// In the order of the fields of a [`RolePrediction`]. CPUs are in thousandths.
 type Measures = [Option<u64>; 7];
@@ -45,7 +45,7 @@ const SIZES: [usize; 2] = [1, 3];
 struct Run {
     traits: Traits,
     /// None if it was run in several pieces.
-    total: Option<Span>,
+    total: Option<Seconds>,
     /// By the hash of the role's name.
     roles: Vec<(u64, Measures)>,
 }
@@ -66,7 +66,7 @@ fn keys(Accepted { user, spec, .. }: &Accepted) -> [u64; 2] {
     [hash([user.name.as_str(), &spec.name]), hash([user.name.as_str()])]
 }
 
-fn measures(used: &Footprint) -> Measures {
+fn measures(used: &ResourceUsage) -> Measures {
     // A neighbour changes how busy a task keeps its GPU, and when.
     let alone = Some(used).filter(|used| !used.had_company);
     [
@@ -90,7 +90,7 @@ impl Predictor {
         let (ending, started_at, attempts) = match then {
             Sequel::Finish(ending) => {
                 let started_at = job.started_at.filter(|_| job.preemptions + job.retries == 0);
-                (ending, started_at, Vec::from_iter(job.attempts.values().map(Box::as_ref)))
+                (ending, started_at, job.attempts.values().map(Box::as_ref).collect::<Vec<_>>())
             }
             Sequel::OfTask(Stop::End(ending)) => {
                 (ending, last.started_at.filter(|_| last.id.number == 1), vec![last])
@@ -110,15 +110,19 @@ impl Predictor {
                 && job.retries > job.failures
                 && attempt.id.number > 1;
             let enough = has_grown.then(|| without_headroom(attempt.grant.memory));
-            let used =
-                Footprint { peak_memory_bytes: used.peak_memory_bytes.max(enough), ..used.clone() };
-            role.iter_mut().zip(measures(&used)).for_each(|(most, own)| *most = own.max(*most));
+            let used = ResourceUsage {
+                peak_memory_bytes: used.peak_memory_bytes.max(enough),
+                ..used.clone()
+            };
+            for (most, own) in role.iter_mut().zip(measures(&used)) {
+                *most = own.max(*most);
+            }
         }
         let total = started_at.map(|start| at.since(start).into());
         self.learn(&job.accepted, total, Vec::from_iter(roles));
     }
 
-    fn learn(&mut self, job: &Accepted, total: Option<Span>, roles: Vec<(u64, Measures)>) {
+    fn learn(&mut self, job: &Accepted, total: Option<Seconds>, roles: Vec<(u64, Measures)>) {
         if self.newer.len() >= GENERATION {
             self.older = std::mem::take(&mut self.newer);
         }
@@ -139,7 +143,8 @@ impl Predictor {
     }
 
     fn total(&self, job: &Accepted, traits: &Traits) -> Option<(Basis, Estimate)> {
-        let ([by_name, by_user], limit) = (keys(job), job.spec.time_limit);
+        let [by_name, by_user] = keys(job);
+        let limit = job.spec.time_limit;
         let times = |key| {
             self.series(key).iter().filter_map(|run| Some((&run.traits, run.total?.0 as f64)))
         };
@@ -154,15 +159,16 @@ impl Predictor {
         Some((basis, total))
     }
 
-    pub fn predict(&self, job: &Accepted) -> Span {
+    pub fn predict(&self, job: &Accepted) -> Seconds {
         let learnt =
-            self.total(job, &Traits::of(&job.spec)).map(|(_, total)| Span(total.likely as u64));
+            self.total(job, &Traits::of(&job.spec)).map(|(_, total)| Seconds(total.likely as u64));
         let of_anyone = if self.finished > 0 { self.typical() } else { WITH_NOTHING_TO_GO_BY };
-        learnt.or(job.spec.time_limit).unwrap_or(of_anyone).clamp(Span(1), limits::TIME)
+        learnt.or(job.spec.time_limit).unwrap_or(of_anyone).clamp(Seconds(1), limits::TIME)
     }
 
     pub fn prediction(&self, job: &Accepted) -> Prediction {
-        let (traits, runs) = (Traits::of(&job.spec), self.series(keys(job)[0]));
+        let traits = Traits::of(&job.spec);
+        let runs = self.series(keys(job)[0]);
         let of_role = |role: &RoleSpec| {
             let key = hash([role.name.as_str()]);
             let [
@@ -198,8 +204,8 @@ impl Predictor {
     }
 
     /// Of everyone's recent jobs. Zero until one has finished.
-    pub fn typical(&self) -> Span {
-        Span(self.typical_ms / 1000)
+    pub fn typical(&self) -> Seconds {
+        Seconds(self.typical_ms / 1000)
     }
 }
 

@@ -1,13 +1,13 @@
 //! What makes two runs alike.
 
 use remuda_common::{
-    spec::JobSpec,
-    units::{Cpus, Span},
+    base::units::{Cpus, Seconds},
+    job::spec::JobSpec,
 };
 use serde::{Deserialize, Serialize};
 
-const MOST_FLAGS: usize = 12;
-const LONGEST_FLAG: usize = 48;
+const MAX_FLAGS: usize = 12;
+const MAX_FLAG: usize = 48;
 /// A flag that ends in one of these is a label that happens to be a number.
 const LABELS: [&str; 7] = ["seed", "port", "rank", "id", "index", "fold", "device"];
 /// What is left of a run's weight for each way in which it differs.
@@ -20,7 +20,7 @@ pub(super) struct Traits {
     command: u64,
     gpus: u64,
     cpus: Cpus,
-    pub limit: Option<Span>,
+    pub limit: Option<Seconds>,
     /// Each with the bits of its value, so that states can be compared.
     flags: Vec<(String, u64)>,
 }
@@ -48,7 +48,8 @@ impl Traits {
             .flat_map(|text| text.lines())
             .filter(|line| !line.starts_with('#'));
         let mut words = lines.flat_map(str::split_whitespace).peekable();
-        let (mut rest, mut flags) = (Vec::new(), Vec::<(String, u64)>::new());
+        let mut rest = Vec::new();
+        let mut flags = Vec::<(String, u64)>::new();
         while let Some(word) = words.next() {
             let joined =
                 word.split_once('=').and_then(|(name, value)| Some((name, number(value)?)));
@@ -58,15 +59,13 @@ impl Traits {
                 Some((word, number(value)?))
             });
             rest.push(flag.map_or(word, |(name, _)| name));
-            let Some((name, value)) = flag.filter(|(name, _)| name.len() <= LONGEST_FLAG) else {
+            let Some((name, value)) = flag.filter(|(name, _)| name.len() <= MAX_FLAG) else {
                 continue;
             };
             let name = name.trim_start_matches('-').to_lowercase().replace('_', "-");
             let is_label =
                 name.rsplit(['-', '.']).next().is_some_and(|last| LABELS.contains(&last));
-            if !is_label
-                && flags.len() < MOST_FLAGS
-                && flags.iter().all(|(known, _)| *known != name)
+            if !is_label && flags.len() < MAX_FLAGS && flags.iter().all(|(known, _)| *known != name)
             {
                 flags.push((name, value.to_bits()));
             }

@@ -1,9 +1,13 @@
 use remuda_common::{
-    api::JobState::{Failed, Pending, Running, Starting},
-    booking::{Booking, BookingRequest},
-    mistake::Mistake,
-    spec::JobSpec,
-    units::{Gpus, Span},
+    api::booking::{Booking, BookingRequest},
+    base::{
+        error::UserError,
+        units::{Gpus, Seconds},
+    },
+    job::{
+        spec::JobSpec,
+        state::JobState::{Failed, Pending, Running, Starting},
+    },
 };
 
 use super::scenario::{Scenario, gpus, limited, of_class};
@@ -19,10 +23,10 @@ fn book(
     user: &str,
     after_s: u64,
     length_s: u64,
-) -> Result<Booking, Mistake> {
+) -> Result<Booking, UserError> {
     let request = BookingRequest {
-        start: Some(cluster.now + Span(after_s)),
-        length: Some(Span(length_s)),
+        start: Some(cluster.now + Seconds(after_s)),
+        length: Some(Seconds(length_s)),
         ..BookingRequest::default()
     };
     let booking = cluster.scheduler.book(cluster.now, user.parse().unwrap(), request, false);
@@ -41,7 +45,7 @@ fn a_booked_machine_is_lent_until_its_window_and_is_then_its_owners_alone() {
         cluster.by("bo").try_submit(inside, false).unwrap_err().message.contains("not its guest")
     );
 
-    let lent = cluster.run(JobSpec { grace: Span(30), ..gpus(1) });
+    let lent = cluster.run(JobSpec { grace: Seconds(30), ..gpus(1) });
     cluster.run(of_class("fixed", limited(gpus(1), 300)));
     let too_long = cluster.submit(of_class("fixed", limited(gpus(1), 601)));
     assert!(cluster.reason(too_long).contains("a is in booking 1 from"));
@@ -77,8 +81,8 @@ fn a_booking_that_could_not_be_kept_is_refused() {
         ("bo", 1000, 7200, "lasts from 1s to 1h"),
         ("ann", 1000, 600, "over the allotment of ann"),
     ] {
-        let mistake = book(&mut cluster, user, after_s, length_s).unwrap_err();
-        assert!(mistake.message.contains(said), "{mistake}");
+        let error = book(&mut cluster, user, after_s, length_s).unwrap_err();
+        assert!(error.message.contains(said), "{error}");
     }
     assert!(cluster.apply("classes.fixed = {}").unwrap_err().message.contains("it has bookings 1"));
     book(&mut cluster, "bo", 600, 600).unwrap();
@@ -109,8 +113,8 @@ fn a_booking_is_made_only_so_far_ahead_and_an_admin_is_told_whom_it_bars() {
     assert!(
         notes[0].starts_with("class fixed has no time limit and is not preempted for class booked")
     );
-    let mistake = book(&mut cluster, "ann", 31 * 86_400, 1).unwrap_err();
-    assert!(mistake.message.contains("starts at most 30d from now"), "{mistake}");
+    let error = book(&mut cluster, "ann", 31 * 86_400, 1).unwrap_err();
+    assert!(error.message.contains("starts at most 30d from now"), "{error}");
     book(&mut cluster, "ann", 30 * 86_400, 1).unwrap();
 }
 
@@ -118,17 +122,17 @@ fn a_booking_is_made_only_so_far_ahead_and_an_admin_is_told_whom_it_bars() {
 fn a_jobs_grace_period_lies_within_its_booking() {
     let mut cluster = Scenario::under(POLICY, &[4]);
     let booking = Some(book(&mut cluster, "user", 0, 600).unwrap().id);
-    let with_grace = |seconds| JobSpec { booking, grace: Span(seconds), ..gpus(1) };
-    let mistake = cluster.try_submit(with_grace(301), false).unwrap_err();
+    let with_grace = |seconds| JobSpec { booking, grace: Seconds(seconds), ..gpus(1) };
+    let error = cluster.try_submit(with_grace(301), false).unwrap_err();
     assert!(
-        mistake.message.ends_with("this booking a grace period of at most 5m, not 5m1s"),
-        "{mistake}"
+        error.message.ends_with("this booking a grace period of at most 5m, not 5m1s"),
+        "{error}"
     );
     let own = cluster.run(with_grace(200));
     book(&mut cluster, "bo", 600, 600).unwrap();
     let other = cluster.by("cy").submit(gpus(1));
     let holder = cluster.why(other).holders.remove(0);
-    assert_eq!((holder.expected_end, holder.has_time_limit), (cluster.now + Span(600), true));
+    assert_eq!((holder.expected_end, holder.has_time_limit), (cluster.now + Seconds(600), true));
     cluster.pass(399);
     assert_eq!(cluster.stopping(), []);
     cluster.pass(1);
@@ -138,15 +142,15 @@ fn a_jobs_grace_period_lies_within_its_booking() {
 #[test]
 fn a_booking_starts_only_once_its_victims_are_sure_to_be_gone() {
     let mut cluster = Scenario::under(POLICY, &[4]);
-    let victim = cluster.run(JobSpec { grace: Span(300), ..gpus(1) });
+    let victim = cluster.run(JobSpec { grace: Seconds(300), ..gpus(1) });
     cluster.pass(60);
-    let mistake = book(&mut cluster, "ann", 299, 60).unwrap_err();
-    assert!(mistake.message.ends_with("a runs job 1, which may take 5m to stop"), "{mistake}");
+    let error = book(&mut cluster, "ann", 299, 60).unwrap_err();
+    assert!(error.message.ends_with("a runs job 1, which may take 5m to stop"), "{error}");
     book(&mut cluster, "bo", 400, 60).unwrap();
-    let mistake = book(&mut cluster, "ann", 0, 101).unwrap_err();
-    assert!(mistake.message.contains("a is in booking 1 until"), "{mistake}");
+    let error = book(&mut cluster, "ann", 0, 101).unwrap_err();
+    assert!(error.message.contains("a is in booking 1 until"), "{error}");
     let booking = book(&mut cluster, "ann", 0, 100).unwrap();
-    assert_eq!([booking.start, booking.end], [300, 400].map(|after| cluster.now + Span(after)));
+    assert_eq!([booking.start, booking.end], [300, 400].map(|after| cluster.now + Seconds(after)));
     assert_eq!(cluster.stopping(), [victim]);
 }
 
@@ -178,7 +182,7 @@ fn a_booking_of_an_impossible_size_is_refused_in_terms_of_nodes() {
             ..BookingRequest::default()
         };
         let refused = cluster.scheduler.book(cluster.now, "ann".parse().unwrap(), request, false);
-        let mistake = refused.unwrap_err().to_string();
-        assert!(mistake.ends_with(said), "{mistake}");
+        let error = refused.unwrap_err().to_string();
+        assert!(error.ends_with(said), "{error}");
     }
 }

@@ -1,7 +1,9 @@
 use remuda_common::{
-    api::JobState::{Pending, Running, Starting},
-    spec::{JobSpec, RoleSpec},
-    units::{Bytes, Cpus, Span},
+    base::units::{Bytes, Cpus, Seconds},
+    job::{
+        spec::{JobSpec, RoleSpec},
+        state::JobState::{Pending, Running, Starting},
+    },
 };
 
 use super::scenario::{Scenario, array, gpus, job, limited, of_class, opportunistic, tasks};
@@ -59,11 +61,11 @@ fn a_job_is_held_to_the_terms_of_its_class() {
         users.ann.allotment.cpus = 0
         classes.secret.users = 'cy'";
     let mut cluster = Scenario::under(policy, &[4]);
-    let spec = cluster.by("ann").submit(JobSpec { grace: Span(30), ..gpus(1) });
+    let spec = cluster.by("ann").submit(JobSpec { grace: Seconds(30), ..gpus(1) });
     let spec = cluster.view(spec).spec.unwrap();
     assert_eq!(
         (spec.class, spec.time_limit, spec.grace),
-        ("team".parse().ok(), Some(Span(3600)), Span(10))
+        ("team".parse().ok(), Some(Seconds(3600)), Seconds(10))
     );
     for (user, spec, said) in [
         (
@@ -76,24 +78,24 @@ fn a_job_is_held_to_the_terms_of_its_class() {
         ("ann", limited(gpus(1), 7201), "class team allows a time limit of at most 2h"),
         (
             "ann",
-            JobSpec { grace: Span(60), ..gpus(1) },
+            JobSpec { grace: Seconds(60), ..gpus(1) },
             "class team allows a grace period of at most 10s",
         ),
         (
             "bo",
-            of_class("open", JobSpec { grace: Span(901), ..gpus(1) }),
+            of_class("open", JobSpec { grace: Seconds(901), ..gpus(1) }),
             "class open allows a grace period of at most 15m",
         ),
         (
             "bo",
-            of_class("open", JobSpec { grace: Span(121), ..opportunistic(gpus(1)) }),
+            of_class("open", JobSpec { grace: Seconds(121), ..opportunistic(gpus(1)) }),
             "class open allows opportunistic jobs a grace period of at most 2m",
         ),
         ("ann", opportunistic(gpus(1)), "class team allows no opportunistic jobs"),
         ("ann", JobSpec { no_preempt: true, ..gpus(1) }, "ann has no allotment"),
     ] {
-        let mistake = cluster.by(user).try_submit(spec, false).unwrap_err().to_string();
-        assert!(mistake.starts_with(said), "{mistake}");
+        let error = cluster.by(user).try_submit(spec, false).unwrap_err().to_string();
+        assert!(error.starts_with(said), "{error}");
     }
 }
 
@@ -139,7 +141,9 @@ fn a_range_is_cut_to_its_quota_and_small_jobs_do_not_keep_a_wide_one_from_it() {
         cluster.reason(later),
         format!("the rest of the quota of class default is held for job {wide}")
     );
-    smalls.iter().for_each(|id| cluster.finish(*id));
+    for id in smalls.iter() {
+        cluster.finish(*id);
+    }
     assert_eq!([cluster.state(wide), cluster.state(later)], [Starting, Pending]);
 }
 
@@ -251,7 +255,7 @@ fn the_lab_policy_keeps_room_for_interactive_work() {
 }
 
 #[test]
-fn s4_a_cancel_in_any_state_leaves_no_quota_in_use() {
+fn a_cancel_in_any_state_leaves_no_quota_in_use() {
     let policy = "min_run = 0\nclasses.default.quota.gpus = 9\nclasses.high = { priority = 1, quota.gpus = 9 }";
     let mut cluster = Scenario::under(policy, &[4]);
     let mut jobs = vec![
@@ -262,7 +266,9 @@ fn s4_a_cancel_in_any_state_leaves_no_quota_in_use() {
     ];
     jobs.push(cluster.submit(of_class("high", gpus(2))));
     assert!(!cluster.stopping().is_empty() && cluster.reason(jobs[4]).contains("to stop"));
-    jobs.iter().rev().for_each(|id| cluster.cancel(*id));
+    for id in jobs.iter().rev() {
+        cluster.cancel(*id);
+    }
     cluster.obey();
     assert!(
         cluster.scheduler.books.accounts.is_empty() && cluster.scheduler.books.groups.is_empty()

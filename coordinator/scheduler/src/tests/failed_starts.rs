@@ -1,9 +1,10 @@
 use remuda_common::{
-    api::JobState,
-    ending::{Exit, NextTry},
-    inventory::Inventory,
-    score::Points,
-    spec::{JobSpec, RoleSpec},
+    job::{
+        ending::{Exit, NextTry},
+        spec::{JobSpec, RoleSpec},
+        state::JobState,
+    },
+    node::{inventory::Inventory, score::Points},
 };
 
 use super::scenario::{Scenario, gpus, job, machine, tasks};

@@ -1,11 +1,10 @@
 use remuda_common::{
-    api::{
-        JobState::{Failed, Pending, Running, Starting, Succeeded},
-        Locality,
+    job::{
+        ending::Exit,
+        spec::{JobSpec, Locality, RoleSpec},
+        state::JobState::{Failed, Pending, Running, Starting, Succeeded},
     },
-    control::{Ended, Observed},
-    ending::Exit,
-    spec::{JobSpec, RoleSpec},
+    protocol::agent::{Ended, Observed},
 };
 
 use super::scenario::{Scenario, gang, gpus, job, machine, name, tasks};
@@ -35,7 +34,7 @@ fn a_gang_starts_whole_or_waits() {
 }
 
 #[test]
-fn s2_two_whole_cluster_gangs_take_turns_and_a_failed_start_rolls_back() {
+fn two_whole_cluster_gangs_take_turns_and_a_failed_start_rolls_back() {
     let mut cluster = Scenario::with_gpus(&[4, 4, 4]);
     let [first, second] = [(); 2].map(|()| cluster.submit(job(tasks(3, 4))));
     assert_eq!([cluster.nodes_of(first), cluster.nodes_of(second)], ["abc", ""]);
@@ -140,7 +139,7 @@ fn a_gang_that_the_cluster_cannot_hold_is_refused() {
             "a lacks the label net=ib",
         ),
     ] {
-        let mistake = Scenario::with_gpus(&[4, 4]).try_submit(gang(&roles), false).unwrap_err();
-        assert!(mistake.to_string().contains(said), "{mistake}");
+        let error = Scenario::with_gpus(&[4, 4]).try_submit(gang(&roles), false).unwrap_err();
+        assert!(error.to_string().contains(said), "{error}");
     }
 }

@@ -1,9 +1,13 @@
 use remuda_common::{
-    api::JobState::{Cancelled, Failed, Pending, Running, Succeeded},
-    control::{Ended, Observed},
-    ending::Exit,
-    ids::JobId,
-    telemetry::GpuReading,
+    base::ids::JobId,
+    job::{
+        ending::Exit,
+        state::JobState::{Cancelled, Failed, Pending, Running, Succeeded},
+    },
+    protocol::{
+        agent::{Ended, Observed},
+        telemetry::GpuReading,
+    },
 };
 
 use super::scenario::{
@@ -48,7 +52,9 @@ fn a_broken_sweep_fails_twice_and_not_a_thousand_times() {
     let mut cluster = Scenario::with_gpus(&[8]);
     let id = cluster.run(array("0-999", gpus(1)));
     assert!(cluster.reason(id).contains("its initialisation cap is 2 tasks"));
-    (0..8).for_each(|task| end_task(&mut cluster, id, task, 3));
+    for task in 0..8 {
+        end_task(&mut cluster, id, task, 3);
+    }
     let summary = cluster.view(id).summary;
     assert_eq!(
         (summary.state, summary.exit_code, summary.array.unwrap().begun),
@@ -133,8 +139,11 @@ fn the_tasks_of_an_array_fail_time_out_and_are_preempted_one_by_one() {
     cluster.obey();
     end_task(&mut cluster, id, 3, 9);
     cluster.obey();
-    let [again] =
-        &Vec::from_iter(cluster.live().into_iter().filter(|attempt| attempt.id.number == 2))[..]
+    let [again] = &cluster
+        .live()
+        .into_iter()
+        .filter(|attempt| attempt.id.number == 2)
+        .collect::<Vec<_>>()[..]
     else {
         panic!()
     };
@@ -144,7 +153,8 @@ fn the_tasks_of_an_array_fail_time_out_and_are_preempted_one_by_one() {
     end_task(&mut cluster, id, 7, 0);
     assert_eq!(cluster.reason(id), "2 of its 4 tasks failed; task 3: exited with code 9");
 
-    let (record, mut page) = (cluster.scheduler.state().job(id).unwrap(), cluster.view(id).tasks);
+    let record = cluster.scheduler.state().job(id).unwrap();
+    let mut page = cluster.view(id).tasks;
     record.fill_in(
         &mut page,
         cluster
@@ -164,7 +174,9 @@ fn the_tasks_of_an_array_fail_time_out_and_are_preempted_one_by_one() {
 fn a_million_tasks_are_one_small_record() {
     let mut cluster = Scenario::with_gpus(&[4]);
     let id = cluster.run(array("0-999999", gpus(1)));
-    (0..200).for_each(|task| end_task(&mut cluster, id, task, 0));
+    for task in 0..200 {
+        end_task(&mut cluster, id, task, 0);
+    }
     assert!(
         serde_json::to_string(cluster.scheduler.state().job(id).unwrap()).unwrap().len() < 4000
     );

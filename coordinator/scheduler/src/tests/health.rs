@@ -1,7 +1,9 @@
 use remuda_common::{
-    api::JobState::{Failed, Pending, Running, Starting},
-    ending::Exit,
-    ids::JobId,
+    base::ids::JobId,
+    job::{
+        ending::Exit,
+        state::JobState::{Failed, Pending, Running, Starting},
+    },
 };
 
 use super::scenario::{Scenario, gpus, job, machine, name, tasks};
@@ -11,7 +13,7 @@ fn faulty(cluster: &Scenario) -> Vec<String> {
         .scheduler
         .gpus()
         .iter()
-        .filter(|gpu| gpu.state == remuda_common::api::GpuState::Unavailable)
+        .filter(|gpu| gpu.state == remuda_common::node::state::GpuState::Unavailable)
         .map(|gpu| gpu.uuid.to_string())
         .collect()
 }
@@ -40,7 +42,7 @@ fn a_gang_requeues_at_no_cost_even_if_a_peer_died_of_the_fault_first() {
 }
 
 #[test]
-fn s8_a_job_that_breaks_each_gpu_is_held_and_quarantines_are_capped() {
+fn a_job_that_breaks_each_gpu_is_held_and_quarantines_are_capped() {
     let mut cluster = Scenario::with_gpus(&[8]);
     let id = cluster.run(gpus(1));
     for _ in 0..3 {
@@ -136,7 +138,9 @@ fn an_idle_warning_ends_with_the_wait_and_the_next_one_gives_notice_afresh() {
 fn one_fault_on_all_its_gpus_does_not_hold_a_job() {
     let mut cluster = Scenario::with_gpus(&[4; 4]);
     let id = cluster.run(gpus(4));
-    cluster.held(id).iter().for_each(|gpu| cluster.xid(gpu, 74));
+    for gpu in cluster.held(id).iter() {
+        cluster.xid(gpu, 74);
+    }
     cluster.obey();
     assert_eq!((cluster.state(id), faulty(&cluster).len()), (Running, 4));
 }

@@ -1,13 +1,15 @@
 //! Predictions, and what is sized and packed by them.
 
 use remuda_common::{
-    api::JobState::{Failed, Pending, Running, Starting},
-    control::{Ended, Observed},
-    ending::Exit,
-    footprint::Footprint,
-    prediction::{Basis, Prediction},
-    spec::{Accepted, Identity, JobSpec},
-    units::{Bytes, Cpus, Span},
+    api::prediction::{Basis, Prediction},
+    base::units::{Bytes, Cpus, Seconds},
+    job::{
+        ending::Exit,
+        resource_usage::ResourceUsage,
+        spec::{Accepted, Identity, JobSpec},
+        state::JobState::{Failed, Pending, Running, Starting},
+    },
+    protocol::agent::{Ended, Observed},
 };
 
 use super::scenario::{Scenario, gpus, job, tasks};
@@ -18,19 +20,19 @@ fn command(name: &str, line: &str) -> JobSpec {
     spec
 }
 
-fn using(percent: u32, gpu_gib: u64) -> Footprint {
-    Footprint {
+fn using(percent: u32, gpu_gib: u64) -> ResourceUsage {
+    ResourceUsage {
         peak_cpus: Some(Cpus::whole(1)),
         peak_memory_bytes: Some(Bytes::gib(4)),
         peak_gpu_memory_bytes: Some(Bytes::gib(gpu_gib)),
         mean_gpu_percent: Some(percent),
-        before_busy_s: Some(Span(30)),
-        after_busy_s: Some(Span(60)),
-        ..Footprint::default()
+        before_busy_s: Some(Seconds(30)),
+        after_busy_s: Some(Seconds(60)),
+        ..ResourceUsage::default()
     }
 }
 
-fn has_used(cluster: &mut Scenario, spec: JobSpec, seconds: u64, used: Footprint) {
+fn has_used(cluster: &mut Scenario, spec: JobSpec, seconds: u64, used: ResourceUsage) {
     let id = cluster.run(spec);
     cluster.pass(seconds);
     let ended = Ended { used: Some(used.into()), ..Ended::without_running(Exit::SUCCESS) };
@@ -51,8 +53,8 @@ fn a_prediction_follows_a_numeric_flag_to_a_value_that_no_run_had() {
     }
     cluster.restart();
     let prediction = predict(&cluster, command("train", "train.py --seed 9 --batch_size 256"));
-    let (total, memory) =
-        (prediction.total_s.unwrap(), prediction.roles[0].gpu_memory_bytes.clone().unwrap());
+    let total = prediction.total_s.unwrap();
+    let memory = prediction.roles[0].gpu_memory_bytes.clone().unwrap();
     assert_eq!(
         (total.likely, total.runs, total.follows),
         (100.0, 4, vec!["batch-size".to_owned()])
@@ -148,11 +150,11 @@ fn the_next_job_prepares_as_the_last_winds_down_and_gives_up_if_that_runs_on() {
 #[test]
 fn an_attempt_with_all_its_figures_is_stored_in_the_room_that_is_kept_for_it() {
     let mut cluster = Scenario::with_gpus(&[1]);
-    cluster.now = remuda_common::time::Timestamp::from_millis(1_900_000_000_123);
+    cluster.now = remuda_common::base::time::Timestamp::from_millis(1_900_000_000_123);
     cluster.restart();
     cluster.pass(1);
-    let long = Span::days(30);
-    let used = Footprint {
+    let long = Seconds::days(30);
+    let used = ResourceUsage {
         sampled_s: long,
         measured_gpu_ms: long.0 * 8000,
         used_gpu_ms: long.0 * 7000,
@@ -162,7 +164,7 @@ fn an_attempt_with_all_its_figures_is_stored_in_the_room_that_is_kept_for_it() {
         ..using(88, 80)
     };
     has_used(&mut cluster, super::scenario::limited(gpus(1), 60), 10, used.clone());
-    let job = cluster.scheduler.state().job(remuda_common::ids::JobId(1)).unwrap();
+    let job = cluster.scheduler.state().job(remuda_common::base::ids::JobId(1)).unwrap();
     let attempt = job.latest_attempt(0).unwrap();
     assert_eq!(attempt.used.as_deref(), Some(&used));
     let stored = serde_json::to_string(attempt).unwrap();
@@ -179,7 +181,9 @@ fn a_size_that_had_to_grow_is_remembered_though_no_sample_saw_why() {
     cluster.exit(id, Exit::OutOfMemory { code: 0 });
     let ended = Ended { used: Some(using(50, 8).into()), ..Ended::without_running(Exit::SUCCESS) };
     cluster.report(id, Observed::Ended(ended));
-    (0..20).for_each(|_| has_used(&mut cluster, spec.clone(), 10, using(50, 8)));
+    for _ in 0..20 {
+        has_used(&mut cluster, spec.clone(), 10, using(50, 8));
+    }
     cluster.submit(spec);
     assert_eq!(cluster.live()[0].grant.memory, Bytes::gib(10));
 }

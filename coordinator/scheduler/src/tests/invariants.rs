@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
-    ids::{JobId, NodeName},
-    resources::Resources,
-    units::Gpus,
+    base::{
+        ids::{JobId, NodeName},
+        units::Gpus,
+    },
+    node::resources::Resources,
 };
 
 use super::scenario::Scenario;
@@ -17,25 +19,28 @@ impl Scenario {
         assert_eq!(*state, self.replayed, "the journal replays to the same state");
         assert_eq!(*state, State::from(state.records().clone()), "indexes agree with records");
         self.check_derived(&Scheduler::new(self.now, self.scheduler.settings, state.clone()));
-        state.records().jobs.values().for_each(|job| check_job(job));
+        for job in state.records().jobs.values() {
+            check_job(job);
+        }
         self.check_short_cuts();
 
         let mut held = BTreeMap::<_, Gpus>::new();
         // One that takes over a GPU has the room of the one that is leaving it.
-        let own_room = Vec::from_iter(
-            self.live()
-                .into_iter()
-                .filter(|attempt| !state.overlaps(attempt))
-                .map(|attempt| attempt.grant),
-        );
+        let own_room: Vec<_> = self
+            .live()
+            .into_iter()
+            .filter(|attempt| !state.overlaps(attempt))
+            .map(|attempt| attempt.grant)
+            .collect();
         for grant in own_room.clone() {
-            grant.gpus.into_iter().for_each(|gpu| *held.entry(gpu).or_default() += grant.gpu_share);
+            for gpu in grant.gpus {
+                *held.entry(gpu).or_default() += grant.gpu_share;
+            }
         }
         assert!(held.values().all(|share| *share <= Gpus::whole(1)), "a GPU is overcommitted");
         for host in self.scheduler.hosts() {
-            let ports = Vec::from_iter(
-                state.attempts_on(host.name).filter_map(|(_, attempt)| attempt.ports),
-            );
+            let ports: Vec<_> =
+                state.attempts_on(host.name).filter_map(|(_, attempt)| attempt.ports).collect();
             assert_eq!(BTreeSet::from_iter(&ports).len(), ports.len(), "two tasks have one port");
             let granted: Resources = own_room
                 .iter()
@@ -55,9 +60,11 @@ impl Scenario {
 
     /// Asking only some of the nodes gives what asking them all would.
     fn check_short_cuts(&self) {
-        let (it, all) = (&self.scheduler, 0..self.scheduler.fleet.machines.len());
+        let it = &self.scheduler;
+        let all = 0..self.scheduler.fleet.machines.len();
         for entry in it.state.jobs_after(JobId::NONE).filter_map(|job| it.queue.entry(job.id)) {
-            let (lane, leave) = (it.queue.lane(entry.lane).unwrap(), it.leave(self.now, &entry));
+            let lane = it.queue.lane(entry.lane).unwrap();
+            let leave = it.leave(self.now, &entry);
             let Some(NodeAnswer { role, wait }) = it.node_answer(self.now, lane, leave) else {
                 continue;
             };
@@ -82,7 +89,7 @@ impl Scenario {
                 room.cpus,
                 room.memory,
                 room.tasks,
-                Vec::from_iter(room.gpus.iter().map(|gpu| gpu.free)),
+                room.gpus.iter().map(|gpu| gpu.free).collect::<Vec<_>>(),
             )
         };
         for machine in &kept.fleet.machines {
@@ -99,7 +106,7 @@ impl Scenario {
             BTreeMap::from_iter(accounts)
         };
         assert_eq!(books(kept), books(fresh), "a share or a quota has leaked");
-        let ends = BTreeSet::from_iter(kept.ends.in_order().map(|(_, id)| id));
+        let ends: BTreeSet<_> = kept.ends.in_order().map(|(_, id)| id).collect();
         assert_eq!(ends, self.live().iter().map(|attempt| attempt.id).collect());
     }
 }

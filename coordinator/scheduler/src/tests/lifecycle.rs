@@ -1,13 +1,12 @@
 use remuda_common::{
-    api::{
-        JobState::{Cancelled, Failed, Pending, Running, Starting, Succeeded},
-        NodeState,
+    base::{time::Timestamp, units::Seconds},
+    job::{
+        ending::Exit,
+        spec::JobSpec,
+        state::JobState::{Cancelled, Failed, Pending, Running, Starting, Succeeded},
     },
-    control::{Ended, Observed},
-    ending::Exit,
-    spec::JobSpec,
-    time::Timestamp,
-    units::Span,
+    node::state::NodeState,
+    protocol::agent::{Ended, Observed},
 };
 
 use super::scenario::{Scenario, gpus, name, node_fault};
@@ -32,16 +31,20 @@ fn a_finished_job_says_why_it_ended() {
 }
 
 #[test]
-fn s4_a_cancel_in_any_state_leaves_nothing_held() {
+fn a_cancel_in_any_state_leaves_nothing_held() {
     let mut cluster = Scenario::with_gpus(&[3]);
     let jobs @ [done, starting, running, _] = [1, 1, 1, 3].map(|n| cluster.submit(gpus(n)));
     cluster.start(running);
     cluster.exit(done, Exit::SUCCESS);
     assert_eq!(jobs.map(|id| cluster.state(id)), [Succeeded, Starting, Running, Pending]);
 
-    jobs.iter().for_each(|id| cluster.cancel(*id));
+    for id in jobs.iter() {
+        cluster.cancel(*id);
+    }
     let written = cluster.journal.len();
-    jobs.iter().for_each(|id| cluster.cancel(*id));
+    for id in jobs.iter() {
+        cluster.cancel(*id);
+    }
     assert_eq!(cluster.journal.len(), written, "a second cancel changes nothing");
     assert_eq!(cluster.scheduler.nodes()[0].gpus_free, 1, "GPUs stay held until the exit");
 
@@ -57,7 +60,7 @@ fn s4_a_cancel_in_any_state_leaves_nothing_held() {
 #[test]
 fn a_time_limit_counts_from_the_start_and_survives_a_restart() {
     let mut cluster = Scenario::with_gpus(&[1]);
-    let id = cluster.submit(JobSpec { time_limit: Some(Span(60)), ..gpus(1) });
+    let id = cluster.submit(JobSpec { time_limit: Some(Seconds(60)), ..gpus(1) });
     cluster.pass(100);
     cluster.start(id);
     cluster.restart();
@@ -72,11 +75,11 @@ fn a_time_limit_counts_from_the_start_and_survives_a_restart() {
 #[test]
 fn late_news_of_a_success_beats_a_time_limit() {
     let mut cluster = Scenario::with_gpus(&[1]);
-    let id = cluster.submit(JobSpec { time_limit: Some(Span(60)), ..gpus(1) });
+    let id = cluster.submit(JobSpec { time_limit: Some(Seconds(60)), ..gpus(1) });
     cluster.start(id);
     cluster.pass(90);
     let skewed = Timestamp::from_millis(1 << 40);
-    let ran = Some((skewed, skewed + Span(10)));
+    let ran = Some((skewed, skewed + Seconds(10)));
     let ended = Ended { ran, ..Ended::without_running(Exit::SUCCESS) };
     cluster.report(id, Observed::Ended(ended));
     assert_eq!(cluster.state(id), Succeeded);
@@ -93,7 +96,7 @@ fn a_failed_start_moves_the_job_to_another_node() {
 }
 
 #[test]
-fn g3_failed_starts_back_off_and_do_not_go_on_for_ever() {
+fn failed_starts_back_off_and_do_not_go_on_for_ever() {
     let mut cluster = Scenario::with_gpus(&[1]);
     let id = cluster.submit(gpus(1));
     for rest in [3, 15, 15, 15] {

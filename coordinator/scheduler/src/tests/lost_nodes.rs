@@ -1,13 +1,12 @@
 use remuda_common::{
-    api::{
-        JobState::{Cancelled, Failed, Pending, Running, Starting, Succeeded},
-        NodeState,
+    base::{ids::JobId, units::Seconds},
+    job::{
+        ending::Exit,
+        retries::{NodeLoss, Retries},
+        spec::JobSpec,
+        state::JobState::{Cancelled, Failed, Pending, Running, Starting, Succeeded},
     },
-    ending::Exit,
-    ids::JobId,
-    pipeline::{NodeLoss, Retries},
-    spec::JobSpec,
-    units::Span,
+    node::state::NodeState,
 };
 
 use super::scenario::{Scenario, array, gpus, job, limited, machine, name, tasks};
@@ -63,7 +62,7 @@ fn silence_does_not_count_while_the_scheduler_could_not_hear() {
         let mut cluster = Scenario::with_gpus(&[1]);
         let id = cluster.submit(gpus(1));
         cluster.silence("a");
-        cluster.now = cluster.now + Span::days(1);
+        cluster.now = cluster.now + Seconds::days(1);
         resume(&mut cluster);
         cluster.pass(299);
         assert_eq!(cluster.state(id), Starting);
@@ -85,9 +84,10 @@ fn each_job_fares_as_it_has_chosen() {
         for (reboots, expected) in [(false, when_lost), (true, when_rebooted)] {
             let mut cluster = Scenario::with_gpus(&[1, 1]);
             let id = cluster.run(spec.clone());
-            match reboots {
-                true => cluster.exit(id, REBOOTED),
-                false => cluster.silence(&cluster.nodes_of(id)),
+            if reboots {
+                cluster.exit(id, REBOOTED)
+            } else {
+                cluster.silence(&cluster.nodes_of(id))
             }
             cluster.pass(310);
             assert_eq!((cluster.state(id), cluster.attempt(id)), expected, "{spec:?} {reboots}");
@@ -121,7 +121,9 @@ fn a_wait_ends_with_a_cancel_or_an_operators_word() {
     cluster.silence("a");
     cluster.pass(300);
     cluster.restart();
-    [cancelled, sweep].into_iter().for_each(|id| cluster.cancel(id));
+    for id in [cancelled, sweep] {
+        cluster.cancel(id);
+    }
     assert_eq!(
         [cancelled, sweep, moved].map(|id| cluster.state(id)),
         [Cancelled, Cancelled, Running]
@@ -138,9 +140,9 @@ fn a_gang_that_waits_does_not_start_again_beside_a_task_that_may_live() {
     cluster.silence(lost.grant.node.as_str());
     cluster.report_on(
         &rebooted,
-        remuda_common::control::Observed::Ended(remuda_common::control::Ended::without_running(
-            REBOOTED,
-        )),
+        remuda_common::protocol::agent::Observed::Ended(
+            remuda_common::protocol::agent::Ended::without_running(REBOOTED),
+        ),
     );
     cluster.pass(3000);
     assert_eq!(Vec::from_iter(cluster.live().iter().map(|attempt| attempt.id)), [lost.id]);
@@ -193,7 +195,9 @@ fn when_many_fall_silent_none_is_lost_until_most_are_back() {
 #[test]
 fn machines_that_were_drained_before_they_went_off_pause_nothing() {
     let mut cluster = Scenario::with_gpus(&[1; 5]);
-    ["a", "b", "c"].into_iter().for_each(|node| cluster.drain(node, 0).unwrap());
+    for node in ["a", "b", "c"] {
+        cluster.drain(node, 0).unwrap();
+    }
     cluster.silence("abcd");
     cluster.pass(300);
     assert_eq!(cluster.node_states(), "llllr");

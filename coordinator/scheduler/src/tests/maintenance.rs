@@ -1,11 +1,8 @@
 use remuda_common::{
-    api::{
-        JobState::{Pending, Running, Starting},
-        NodeState,
-    },
-    ids::JobId,
-    pipeline::Update,
-    units::Span,
+    api::job_updates::JobUpdate,
+    base::{ids::JobId, units::Seconds},
+    job::state::JobState::{Pending, Running, Starting},
+    node::state::NodeState,
 };
 
 use super::scenario::{Scenario, gpus, limited, name, of_class, opportunistic};
@@ -25,14 +22,14 @@ fn before_a_drain_only_jobs_that_end_in_time_start_and_none_is_stopped() {
             .warnings
             .contains(&"these jobs may still run by then: 1".to_owned())
     );
-    let (too_long, short) =
-        (cluster.submit(limited(gpus(1), 601)), cluster.run(limited(gpus(1), 600)));
+    let too_long = cluster.submit(limited(gpus(1), 601));
+    let short = cluster.run(limited(gpus(1), 600));
     assert!(
         cluster
             .reason(too_long)
             .ends_with("it is to be drained at 1970-01-01T00:10:00Z by op: driver")
     );
-    let longer = Update { time_limit: Some(Span(700)), ..Update::default() };
+    let longer = JobUpdate { time_limit: Some(Seconds(700)), ..JobUpdate::default() };
     assert!(
         cluster
             .scheduler
@@ -123,7 +120,8 @@ fn a_class_takes_the_members_of_a_group_as_they_are_now() {
 #[test]
 fn only_what_began_after_the_backup_runs_on_as_a_stray() {
     let mut cluster = Scenario::with_gpus(&[1]);
-    let (known, waiting) = (cluster.run(gpus(1)), cluster.submit(gpus(1)));
+    let known = cluster.run(gpus(1));
+    let waiting = cluster.submit(gpus(1));
     cluster.restore();
     let runs_on = |cluster: &mut Scenario, stray: &str| {
         cluster.scheduler.hear_of_stray(cluster.now, stray.parse().unwrap())

@@ -1,10 +1,12 @@
 use remuda_common::{
-    api::JobState::{Cancelled, Failed, Pending, Starting, Succeeded},
-    ending::Exit,
-    ids::JobId,
-    pipeline::{Condition, Dependencies, Dependency, Retries},
-    spec::JobSpec,
-    units::Span,
+    base::{ids::JobId, units::Seconds},
+    job::{
+        dependencies::{Condition, Dependencies, Dependency},
+        ending::Exit,
+        retries::Retries,
+        spec::JobSpec,
+        state::JobState::{Cancelled, Failed, Pending, Starting, Succeeded},
+    },
 };
 
 use super::scenario::{Scenario, UNBRAKED, array, gpus};
@@ -39,7 +41,8 @@ fn a_job_starts_or_ends_by_how_the_one_before_it_has_ended() {
 #[test]
 fn a_broken_pipeline_ends_all_the_way_down_and_says_why() {
     let mut cluster = Scenario::with_gpus(&[4]);
-    let (first, slow) = (cluster.run(gpus(1)), cluster.run(gpus(1)));
+    let first = cluster.run(gpus(1));
+    let slow = cluster.run(gpus(1));
     let second = cluster.submit(after(Condition::Ok, &[first, slow]));
     let third = cluster.submit(after(Condition::Ok, &[second]));
     let mut either = after(Condition::Ok, &[first, slow]);
@@ -56,9 +59,9 @@ fn a_broken_pipeline_ends_all_the_way_down_and_says_why() {
 
 #[test]
 fn a_job_cannot_wait_for_itself() {
-    let mistake =
+    let error =
         Scenario::with_gpus(&[1]).try_submit(after(Condition::Ok, &[JobId(1)]), false).unwrap_err();
-    assert_eq!(mistake.message, "there is no job 1 to wait for");
+    assert_eq!(error.message, "there is no job 1 to wait for");
 }
 
 #[test]
@@ -77,10 +80,9 @@ fn an_array_that_follows_another_runs_the_indexes_that_succeeded() {
     let mut cluster = Scenario::under(UNBRAKED, &[4]);
     let first = cluster.run(array("0-3", gpus(1)));
     let second = cluster.submit(array("0-3", after(Condition::SameIndexOk, &[first])));
-    [0, 1, 0, 0]
-        .into_iter()
-        .enumerate()
-        .for_each(|(task, code)| cluster.end_task(first, task, code));
+    for (task, code) in [0, 1, 0, 0].into_iter().enumerate() {
+        cluster.end_task(first, task, code);
+    }
     assert_eq!(
         Vec::from_iter(cluster.live().iter().map(|it| (it.id.job, it.id.task))),
         [0, 2, 3].map(|task| (second, task))
@@ -90,12 +92,16 @@ fn an_array_that_follows_another_runs_the_indexes_that_succeeded() {
 #[test]
 fn each_task_of_an_array_has_its_own_retries_and_what_never_succeeded_is_known() {
     let mut cluster = Scenario::under(UNBRAKED, &[2]);
-    let retries = Retries { count: 1, delay: Span(30), ..Retries::default() };
+    let retries = Retries { count: 1, delay: Seconds(30), ..Retries::default() };
     let id = cluster.run(array("0-2", JobSpec { retries, ..gpus(1) }));
-    [1, 1, 0].into_iter().enumerate().for_each(|(task, code)| cluster.end_task(id, task, code));
+    for (task, code) in [1, 1, 0].into_iter().enumerate() {
+        cluster.end_task(id, task, code);
+    }
     assert_eq!(cluster.tasks_of(id), 0);
     cluster.pass(30);
-    [0, 1].into_iter().enumerate().for_each(|(task, code)| cluster.end_task(id, task, code));
+    for (task, code) in [0, 1].into_iter().enumerate() {
+        cluster.end_task(id, task, code);
+    }
     assert_eq!(cluster.state(id), Failed);
     assert_eq!(
         cluster.scheduler.state().job(id).unwrap().unsuccessful_tasks().unwrap().to_string(),
@@ -113,7 +119,7 @@ fn each_task_of_an_array_has_its_own_retries_and_what_never_succeeded_is_known()
 #[test]
 fn a_forecast_looks_past_a_dependency() {
     let mut cluster = Scenario::with_gpus(&[4]);
-    let first = cluster.run(JobSpec { time_limit: Some(Span(600)), ..gpus(1) });
+    let first = cluster.run(JobSpec { time_limit: Some(Seconds(600)), ..gpus(1) });
     let second = cluster.submit(after(Condition::Ok, &[first]));
-    assert_eq!(cluster.why(second).expected_start, Some(cluster.now + Span(600)));
+    assert_eq!(cluster.why(second).expected_start, Some(cluster.now + Seconds(600)));
 }

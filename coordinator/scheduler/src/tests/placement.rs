@@ -1,9 +1,11 @@
 use remuda_common::{
-    api::JobState::{Pending, Starting},
-    ending::Exit,
-    spec::RoleSpec,
-    telemetry::{GpuReading, HostUsage},
-    units::{Bytes, Cpus, Gpus},
+    base::units::{Bytes, Cpus, Gpus},
+    job::{
+        ending::Exit,
+        spec::RoleSpec,
+        state::JobState::{Pending, Starting},
+    },
+    protocol::telemetry::{GpuReading, HostUsage},
 };
 
 use super::scenario::{Scenario, gpus, job, machine, name, tasks};
@@ -24,7 +26,7 @@ fn unstated_cpus_and_memory_are_a_fair_part_of_the_node() {
 }
 
 #[test]
-fn s6_staggered_jobs_never_share_a_gpu() {
+fn staggered_jobs_never_share_a_gpu() {
     let mut cluster = Scenario::with_gpus(&[4]);
     let first = cluster.submit(gpus(2));
     cluster.pass(7);
@@ -103,12 +105,14 @@ fn a_task_does_not_take_the_cpus_that_idle_gpus_will_need() {
     let mut cluster = Scenario::with_gpus(&[2]);
     cluster.describe(
         "b",
-        remuda_common::inventory::Inventory {
+        remuda_common::node::inventory::Inventory {
             cpus: Cpus::whole(64),
             ..machine("b", "NVIDIA A100", 4)
         },
     );
-    (0..3).for_each(|_| cluster.has_run(gpus(1), 1));
+    for _ in 0..3 {
+        cluster.has_run(gpus(1), 1);
+    }
     let hungry = cluster.submit(job(RoleSpec { cpus: Some(Cpus::whole(8)), ..tasks(1, 1) }));
     assert_eq!(cluster.nodes_of(hungry), "b");
 }
@@ -153,7 +157,7 @@ fn a_model_picks_its_gpus_on_a_mixed_node() {
 }
 
 #[test]
-fn i5_an_impossible_shape_is_refused_with_the_nearest_that_fits() {
+fn an_impossible_shape_is_refused_with_the_nearest_that_fits() {
     let one = RoleSpec { gpus: Gpus::whole(1), ..RoleSpec::default() };
     for (role, cause, nearest) in [
         (
@@ -177,9 +181,9 @@ fn i5_an_impossible_shape_is_refused_with_the_nearest_that_fits() {
             "`--gpus 1 --cpus 32`",
         ),
     ] {
-        let mistake = Scenario::with_gpus(&[4, 8]).try_submit(job(role), false).unwrap_err();
-        assert!(mistake.message.ends_with(cause), "{mistake}");
-        assert!(mistake.hint.as_ref().unwrap().contains(nearest), "{mistake}");
+        let error = Scenario::with_gpus(&[4, 8]).try_submit(job(role), false).unwrap_err();
+        assert!(error.message.ends_with(cause), "{error}");
+        assert!(error.hint.as_ref().unwrap().contains(nearest), "{error}");
     }
 }
 
@@ -194,11 +198,12 @@ fn a_job_that_waits_for_nodes_blocks_nobody_and_starts_when_one_joins() {
 }
 
 #[test]
-fn g5_a_failed_probe_stops_placements_and_forgets_no_gpu() {
+fn a_failed_probe_stops_placements_and_forgets_no_gpu() {
     let mut cluster = Scenario::with_gpus(&[2]);
     let running = cluster.submit(gpus(1));
     let mut broken = machine("a", "NVIDIA A100", 2);
-    (broken.gpus, broken.gpu_fault) = (Vec::new(), Some("versions differ".into()));
+    broken.gpus = Vec::new();
+    broken.gpu_fault = Some("versions differ".into());
     cluster.describe("a", broken);
 
     let waiting = cluster.submit(gpus(1));
@@ -231,8 +236,8 @@ fn a_long_queue_starts_over_several_passes() {
 fn a_mig_slice_goes_to_who_names_its_profile_and_to_others_only_for_want_of_a_card() {
     let mut inventory = machine("a", "NVIDIA H100 80GB", 3);
     for slice in &mut inventory.gpus[..2] {
-        (slice.model, slice.slice_of) =
-            (Some("NVIDIA H100 80GB MIG 1g.10gb".into()), "card".parse().ok());
+        slice.model = Some("NVIDIA H100 80GB MIG 1g.10gb".into());
+        slice.slice_of = "card".parse().ok();
     }
     let mut cluster = Scenario::with_gpus(&[]);
     cluster.describe("a", inventory);

@@ -1,12 +1,11 @@
 use remuda_common::{
-    api::{
-        JobState::{Pending, Running, Starting, Succeeded},
-        Signal,
+    base::{signal::Signal, units::Seconds},
+    job::{
+        ending::Exit,
+        spec::{JobSpec, RoleSpec},
+        state::JobState::{Pending, Running, Starting, Succeeded},
     },
-    control::{Halt, HaltCause},
-    ending::Exit,
-    spec::{JobSpec, RoleSpec},
-    units::Span,
+    protocol::agent::{HaltCause, StopOrder},
 };
 
 use super::scenario::{Scenario, gpus, job, name, of_class, opportunistic, tasks};
@@ -26,9 +25,12 @@ fn with_no_policy_only_opportunistic_work_is_preempted_and_at_once() {
     let idler = cluster.run(JobSpec { signal: Signal::Usr1, ..opportunistic(gpus(1)) });
     let [other_idler, first, second] =
         [opportunistic(gpus(1)), gpus(1), gpus(1)].map(|spec| cluster.by("bo").submit(spec));
-    let halts =
-        Vec::from_iter(cluster.scheduler.assignments(&name("a")).into_iter().map(|own| own.stop));
-    assert_eq!(halts, [None, Some(Halt { signal: Signal::Usr1, cause: HaltCause::Preempted })]);
+    let halts: Vec<_> =
+        cluster.scheduler.assignments(&name("a")).into_iter().map(|own| own.stop).collect();
+    assert_eq!(
+        halts,
+        [None, Some(StopOrder { signal: Signal::Usr1, cause: HaltCause::Preempted })]
+    );
     assert_eq!(cluster.reason(first), "waiting for job 2 to stop");
     cluster.live_for(3600);
     assert_eq!(
@@ -52,11 +54,9 @@ fn it_takes_the_least_invested_work_after_its_minimum_run_and_the_victim_comes_b
     // More often than a job's starts may fail.
     for attempt in 2..9 {
         cluster.exit(young, SAVED);
-        cluster
-            .live()
-            .iter()
-            .filter(|own| own.id.job >= high)
-            .for_each(|own| cluster.finish(own.id.job));
+        for own in cluster.live().iter().filter(|own| own.id.job >= high) {
+            cluster.finish(own.id.job);
+        }
         cluster.start(young);
         assert_eq!(
             (cluster.state(young), cluster.view(young).tasks[0].attempt),
@@ -83,7 +83,7 @@ fn nothing_is_preempted_unless_that_lets_the_job_start() {
 }
 
 #[test]
-fn s3_freed_gpus_are_held_for_the_preemptor_while_its_victims_leave_one_by_one() {
+fn freed_gpus_are_held_for_the_preemptor_while_its_victims_leave_one_by_one() {
     for restarts in [false, true] {
         let mut cluster = Scenario::under(BY_PRIORITY, &[2]);
         let victims = [(); 2].map(|()| cluster.run(gpus(1)));
@@ -136,7 +136,7 @@ fn lent_gpus_come_back_up_to_the_share_and_no_further() {
             }
         }
         cluster.live_for(600);
-        let mut got = Vec::from_iter((0..users).map(|user| cluster.held_by(&format!("u{user}"))));
+        let mut got: Vec<_> = (0..users).map(|user| cluster.held_by(&format!("u{user}"))).collect();
         got.sort_by(|a, b| b.cmp(a));
         assert_eq!(
             (&got[..], u64::from(cluster.preemptions())),
@@ -190,7 +190,7 @@ fn a_job_larger_than_its_share_that_has_waited_gets_a_turn_as_long() {
 #[test]
 fn a_forecast_foresees_a_preemption() {
     let mut cluster = Scenario::under(BY_PRIORITY, &[1]);
-    cluster.run(JobSpec { grace: Span(30), ..gpus(1) });
+    cluster.run(JobSpec { grace: Seconds(30), ..gpus(1) });
     let high = cluster.submit(of_class("high", gpus(1)));
     assert_eq!(cluster.why(high).expected_start.unwrap().millis(), 90_000);
 }

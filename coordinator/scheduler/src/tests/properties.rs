@@ -8,14 +8,18 @@ use proptest::{
     test_runner::{RngSeed, TestRunner},
 };
 use remuda_common::{
-    api::{JobState, Locality},
-    booking::BookingRequest,
-    control::{Ended, Observed},
-    ending::Exit,
-    ids::JobId,
-    spec::{JobSpec, RoleSpec},
-    time::Timestamp,
-    units::{Bytes, Cpus, Gpus, Span},
+    api::booking::BookingRequest,
+    base::{
+        ids::JobId,
+        time::Timestamp,
+        units::{Bytes, Cpus, Gpus, Seconds},
+    },
+    job::{
+        ending::Exit,
+        spec::{JobSpec, Locality, RoleSpec},
+        state::JobState,
+    },
+    protocol::agent::{Ended, Observed},
 };
 
 use super::scenario::{Scenario, array, gang, gpus, name, of_class};
@@ -47,7 +51,7 @@ fn spec() -> impl Strategy<Value = JobSpec> {
     let roles = prop_oneof![4 => vec(role(), 1), 1 => vec(role(), 2)];
     (roles, option::weighted(0.9, 1..900u64), select(Locality::ALL)).prop_map(
         |(roles, limit, locality)| JobSpec {
-            time_limit: limit.map(Span),
+            time_limit: limit.map(Seconds),
             locality,
             ..gang(&roles)
         },
@@ -115,7 +119,9 @@ fn any_spec() -> impl Strategy<Value = JobSpec> {
                     let earlier = [spec.roles[0].name.clone()].into();
                     let later =
                         RoleSpec { name: "later".parse().unwrap(), after: earlier, ..first };
-                    spec.roles.iter_mut().skip(1).for_each(|role| role.auxiliary = true);
+                    for role in spec.roles.iter_mut().skip(1) {
+                        role.auxiliary = true;
+                    }
                     spec.roles.push(later);
                 }
                 7 => spec.lead = Some(first.name),
@@ -175,8 +181,8 @@ fn assert_within_quotas(cluster: &Scenario) {
 fn assert_new_attempts_end_before_any_drain(cluster: &Scenario, before: &[crate::Attempt]) {
     let state = cluster.scheduler.state();
     for attempt in cluster.live().iter().filter(|new| before.iter().all(|old| old.id != new.id)) {
-        let (job, node) =
-            (state.job(attempt.id.job).unwrap(), &state.records().nodes[&attempt.grant.node]);
+        let job = state.job(attempt.id.job).unwrap();
+        let node = &state.records().nodes[&attempt.grant.node];
         let end = job.accepted.spec.time_limit.map(|limit| attempt.placed_at + limit);
         for (_, drain) in node
             .drains()
@@ -295,8 +301,8 @@ fn take(cluster: &mut Scenario, step: Step, jobs: &mut Vec<JobId>) {
         Step::Submit(user, spec) => jobs.extend(cluster.by(user).try_submit(*spec, false)),
         Step::Book(user, after) => {
             let request = BookingRequest {
-                start: Some(cluster.now + Span(after)),
-                length: Some(Span(100)),
+                start: Some(cluster.now + Seconds(after)),
+                length: Some(Seconds(100)),
                 ..BookingRequest::default()
             };
             drop(cluster.scheduler.book(cluster.now, user.parse().unwrap(), request, false));
@@ -357,9 +363,11 @@ fn backfill_delays_no_reservation() {
     let workload = vec((spec(), 0..40u64, 1..900u64), 10..40);
     let outcome = seeded(3).run(&(queueing(), workload), |(policy, workload)| {
         let mut cluster = Scenario::under(&policy, &CLUSTER);
-        let (mut runs, mut ends, mut promises) =
-            (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
-        let (mut arrivals, mut next_arrival) = (workload.into_iter().peekable(), cluster.now);
+        let mut runs = BTreeMap::new();
+        let mut ends = BTreeMap::new();
+        let mut promises = BTreeMap::new();
+        let mut arrivals = workload.into_iter().peekable();
+        let mut next_arrival = cluster.now;
         while let Some(next) =
             ends.values().copied().chain(arrivals.peek().map(|_| next_arrival)).min()
         {
@@ -371,11 +379,11 @@ fn backfill_delays_no_reservation() {
                 cluster.finish(job);
             } else if let Some((spec, gap, run)) = arrivals.next_if(|_| next_arrival <= cluster.now)
             {
-                let run = Span(run).min(spec.time_limit.unwrap_or(Span(run)));
+                let run = Seconds(run).min(spec.time_limit.unwrap_or(Seconds(run)));
                 runs.extend(cluster.try_submit(spec, false).map(|job| (job, run)));
-                next_arrival = cluster.now + Span(gap);
+                next_arrival = cluster.now + Seconds(gap);
             }
-            for job in placed(&cluster, &Vec::from_iter(runs.keys().copied())) {
+            for job in placed(&cluster, &runs.keys().copied().collect::<Vec<_>>()) {
                 prop_assert!(
                     promises.remove(&job).is_none_or(|by| cluster.now <= by),
                     "job {job} is late"

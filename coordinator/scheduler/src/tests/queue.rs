@@ -1,10 +1,12 @@
 use std::collections::VecDeque;
 
 use remuda_common::{
-    api::JobState::{self, Pending, Running, Starting},
-    ending::Exit,
-    spec::{JobSpec, RoleSpec},
-    units::{Bytes, Span},
+    base::units::{Bytes, Seconds},
+    job::{
+        ending::Exit,
+        spec::{JobSpec, RoleSpec},
+        state::JobState::{self, Pending, Running, Starting},
+    },
 };
 
 use super::scenario::{Scenario, gpus, job, limited, tasks};
@@ -16,28 +18,31 @@ fn named(name: &str, spec: JobSpec) -> JobSpec {
 }
 
 #[test]
-fn s1_a_wide_job_starts_amid_endless_small_ones() {
+fn a_wide_job_starts_amid_endless_small_ones() {
     // Each small job runs for 80 s. With no limits they earn it a hold after ten typical runs.
     for (priority, limit, starts_within) in
         [(0, None, 880), (0, Some(80), 880), (1, None, 90), (1, Some(80), 90)]
     {
         let mut cluster = Scenario::with_gpus(&[8]);
-        let small = JobSpec { time_limit: limit.map(Span), ..gpus(1) };
+        let small = JobSpec { time_limit: limit.map(Seconds), ..gpus(1) };
         cluster.has_run(small.clone(), 80);
         let mut smalls = VecDeque::new();
         for _ in 0..8 {
             smalls.push_back(cluster.run(small.clone()));
             cluster.pass(10);
         }
-        let (wide, submitted) = (cluster.submit(JobSpec { priority, ..gpus(8) }), cluster.now);
+        let wide = cluster.submit(JobSpec { priority, ..gpus(8) });
+        let submitted = cluster.now;
         while cluster.state(wide) == Pending {
             assert!(
-                cluster.now <= submitted + Span(starts_within),
+                cluster.now <= submitted + Seconds(starts_within),
                 "priority {priority}, limit {limit:?}"
             );
             smalls.push_back(cluster.submit(small.clone()));
             cluster.finish(smalls.pop_front().unwrap());
-            smalls.iter().for_each(|&id| cluster.start(id));
+            for &id in smalls.iter() {
+                cluster.start(id);
+            }
             cluster.pass(10);
         }
     }
@@ -53,7 +58,7 @@ fn others_backfill_only_where_they_cannot_delay_the_reservation() {
     let left_over = cluster.submit(gpus(1));
     let endless = cluster.submit(gpus(1));
     let too_long = cluster.submit(limited(gpus(1), HOUR + 1));
-    let slow_to_stop = cluster.submit(JobSpec { grace: Span(1), ..limited(gpus(1), HOUR) });
+    let slow_to_stop = cluster.submit(JobSpec { grace: Seconds(1), ..limited(gpus(1), HOUR) });
     let in_time = cluster.submit(limited(gpus(3), HOUR));
     let states = [left_over, endless, too_long, slow_to_stop, in_time].map(|id| cluster.state(id));
     assert_eq!(states, [Starting, Pending, Pending, Pending, Starting]);
@@ -116,7 +121,9 @@ fn endless_jobs_of_a_higher_priority_do_not_keep_a_wide_job_waiting_for_ever() {
         smalls.push_back(cluster.submit(small.clone()));
         cluster.pass(4 * HOUR);
         cluster.finish(smalls.pop_front().unwrap());
-        smalls.iter().for_each(|&id| cluster.start(id));
+        for &id in smalls.iter() {
+            cluster.start(id);
+        }
     }
 }
 
@@ -129,7 +136,7 @@ fn a_run_that_failed_teaches_nothing_and_a_new_name_goes_by_its_limit() {
     cluster.run(gpus(1));
     let jobs = [named("train", gpus(1)), named("new", limited(gpus(1), 9 * HOUR))]
         .map(|spec| cluster.submit(spec));
-    assert_eq!(jobs.map(|id| cluster.why(id).expected_run), [Span(HOUR), Span(9 * HOUR)]);
+    assert_eq!(jobs.map(|id| cluster.why(id).expected_run), [Seconds(HOUR), Seconds(9 * HOUR)]);
 }
 
 #[test]
@@ -153,7 +160,7 @@ fn a_job_rises_as_its_slack_shrinks_and_is_told_when_it_is_too_late() {
     }
     cluster.pass(1);
     let due = cluster.submit(JobSpec {
-        deadline: Some(cluster.now + Span(49 * HOUR)),
+        deadline: Some(cluster.now + Seconds(49 * HOUR)),
         ..limited(gpus(1), HOUR)
     });
     let mut ahead = Vec::new();
@@ -178,7 +185,10 @@ fn what_is_predicted_to_be_short_goes_first_and_is_never_stopped_for_running_lon
     cluster.pass(1);
     let blocker = cluster.run(gpus(1));
     let [train, eval] = ["train", "eval"].map(|name| cluster.submit(named(name, gpus(1))));
-    assert_eq!([train, eval].map(|id| cluster.why(id).expected_run), [Span(4 * HOUR), Span(85)]);
+    assert_eq!(
+        [train, eval].map(|id| cluster.why(id).expected_run),
+        [Seconds(4 * HOUR), Seconds(85)]
+    );
 
     cluster.finish(blocker);
     cluster.start(eval);
@@ -196,7 +206,7 @@ fn a_pass_that_runs_out_of_budget_goes_on_where_it_stopped() {
     let template = cluster
         .scheduler
         .state()
-        .jobs_after(remuda_common::ids::JobId(0))
+        .jobs_after(remuda_common::base::ids::JobId(0))
         .next()
         .unwrap()
         .accepted
@@ -207,7 +217,7 @@ fn a_pass_that_runs_out_of_budget_goes_on_where_it_stopped() {
             .scheduler
             .submit(
                 cluster.now,
-                remuda_common::spec::Accepted { spec, ..(*template).clone() },
+                remuda_common::job::spec::Accepted { spec, ..(*template).clone() },
                 false,
             )
             .unwrap();

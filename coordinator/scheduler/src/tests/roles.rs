@@ -1,11 +1,13 @@
 use std::collections::BTreeSet;
 
 use remuda_common::{
-    api::JobState::{Cancelled, Failed, Pending, Running, Succeeded},
-    network::Gang,
-    pipeline::Retries,
-    spec::{JobSpec, RoleSpec},
-    units::Span,
+    base::units::Seconds,
+    job::{
+        network::Gang,
+        retries::Retries,
+        spec::{JobSpec, RoleSpec},
+        state::JobState::{Cancelled, Failed, Pending, Running, Succeeded},
+    },
 };
 
 use super::scenario::{Scenario, gang, job, tasks};
@@ -76,14 +78,14 @@ fn no_later_role_starts_after_a_failure_or_a_cancel() {
 fn a_cycle_of_roles_is_refused_by_name() {
     let cycle =
         gang(&[after("r1", tasks(1, 0)), after("r2", tasks(1, 0)), after("r1", tasks(1, 0))]);
-    let mistake = Scenario::with_gpus(&[1]).try_submit(cycle, false).unwrap_err();
-    assert_eq!(mistake.message, "the roles form a cycle: r1 after r2 after r1");
+    let error = Scenario::with_gpus(&[1]).try_submit(cycle, false).unwrap_err();
+    assert_eq!(error.message, "the roles form a cycle: r1 after r2 after r1");
 }
 
 #[test]
 fn a_gang_restarts_together_after_a_delay_that_doubles() {
     let mut cluster = Scenario::with_gpus(&[2, 2]);
-    let retries = Retries { count: 2, delay: Span(10), ..Retries::default() };
+    let retries = Retries { count: 2, delay: Seconds(10), ..Retries::default() };
     let id = cluster.run(JobSpec { retries, ..job(tasks(2, 2)) });
     for (delay, attempt) in [(10, 2), (20, 3)] {
         cluster.end_task(id, 1, 7);
@@ -109,7 +111,7 @@ fn a_gang_restarts_together_after_a_delay_that_doubles() {
 #[test]
 fn a_lost_node_costs_no_retry() {
     let mut cluster = Scenario::with_gpus(&[1, 1]);
-    let retries = Retries { count: 1, delay: Span(0), ..Retries::default() };
+    let retries = Retries { count: 1, delay: Seconds(0), ..Retries::default() };
     let id = cluster.run(JobSpec { retries, ..job(tasks(1, 1)) });
     let node = cluster.live()[0].grant.node.clone();
     cluster.beating.remove(&node);
@@ -124,7 +126,8 @@ fn tasks_are_told_of_each_other_as_their_frameworks_expect() {
     let mut cluster = Scenario::with_gpus(&[8]);
     let mut spec = gang(&[auxiliary(), tasks(2, 1)]);
     spec.roles[0].name = "ps".parse().unwrap();
-    let (id, _other) = (cluster.run(spec.clone()), cluster.run(job(tasks(2, 1))));
+    let id = cluster.run(spec.clone());
+    let _other = cluster.run(job(tasks(2, 1)));
     let attempts = cluster.live();
     assert_eq!(BTreeSet::from_iter(attempts.iter().filter_map(|attempt| attempt.ports)).len(), 5);
 

@@ -8,21 +8,29 @@ use std::{
 };
 
 use remuda_common::{
-    api::{JobState, JobView},
-    control::{Ended, Observed},
-    ending::{Exit, Lapse},
-    footprint::Footprint,
-    health::{Incident, Symptom},
-    ids::{JobId, NodeName},
-    inventory::{Gpu, Inventory},
-    maintenance::DrainRequest,
-    mistake::Mistake,
+    api::{explanation::Explanation, jobs::JobView},
+    base::{
+        error::UserError,
+        ids::{JobId, NodeName},
+        time::Timestamp,
+        units::{Bytes, Cpus, Gpus, Seconds},
+    },
+    job::{
+        ending::{Exit, StartFailureKind},
+        resource_usage::ResourceUsage,
+        spec::{Accepted, Identity, JobSpec, RoleSpec},
+        state::JobState,
+    },
+    node::{
+        gpu_fault::{GpuFault, Incident},
+        inventory::{Gpu, Inventory},
+        maintenance::DrainRequest,
+    },
     policy::{Policy, PolicyEffect},
-    spec::{Accepted, Identity, JobSpec, RoleSpec},
-    telemetry::{AttemptUsage, GpuUse, TaskSample},
-    time::Timestamp,
-    units::{Bytes, Cpus, Gpus, Span},
-    why::Why,
+    protocol::{
+        agent::{Ended, Observed},
+        telemetry::{AttemptUsage, GpuUse, TaskSample},
+    },
 };
 
 use crate::{Attempt, Event, Input, Load, Scheduler, Settings, State};
@@ -58,7 +66,7 @@ pub fn gang(roles: &[RoleSpec]) -> JobSpec {
         command: vec!["true".into()],
         ..role.clone()
     });
-    JobSpec { name: "test".into(), grace: Span(0), roles: roles.collect(), ..JobSpec::default() }
+    JobSpec { name: "test".into(), grace: Seconds(0), roles: roles.collect(), ..JobSpec::default() }
 }
 
 pub fn job(role: RoleSpec) -> JobSpec {
@@ -74,7 +82,7 @@ pub fn gpus(gpus: u64) -> JobSpec {
 }
 
 pub fn limited(spec: JobSpec, seconds: u64) -> JobSpec {
-    JobSpec { time_limit: Some(Span(seconds)), ..spec }
+    JobSpec { time_limit: Some(Seconds(seconds)), ..spec }
 }
 
 pub fn of_class(class: &str, spec: JobSpec) -> JobSpec {
@@ -94,11 +102,12 @@ pub fn opportunistic(spec: JobSpec) -> JobSpec {
 }
 
 pub fn node_fault() -> Exit {
-    Exit::NodeFault { detail: "no runtime".into(), lapse: Lapse::Fault }
+    Exit::NodeFault { detail: "no runtime".into(), lapse: StartFailureKind::Fault }
 }
 
 pub fn usage_of(attempt: &Attempt, now: TaskSample) -> AttemptUsage {
-    let (id, gpus) = (attempt.id, attempt.grant.gpus.clone());
+    let id = attempt.id;
+    let gpus = attempt.grant.gpus.clone();
     AttemptUsage {
         job: id.job,
         task: id.task,
@@ -106,7 +115,7 @@ pub fn usage_of(attempt: &Attempt, now: TaskSample) -> AttemptUsage {
         gpus,
         now,
         remaining_work: None,
-        so_far: Footprint::default(),
+        so_far: ResourceUsage::default(),
     }
 }
 
@@ -149,7 +158,7 @@ impl Scenario {
         self
     }
 
-    pub fn apply(&mut self, text: &str) -> Result<PolicyEffect, Mistake> {
+    pub fn apply(&mut self, text: &str) -> Result<PolicyEffect, UserError> {
         let (policy, lines) = Policy::read(text)?;
         let effect =
             self.scheduler.set_policy(self.now, policy, true).map_err(|fault| lines.place(fault));
@@ -219,12 +228,12 @@ impl Scenario {
 
     /// The jobs that have a task that has been told to stop.
     pub fn stopping(&self) -> Vec<JobId> {
-        let mut jobs = Vec::from_iter(
-            self.live()
-                .iter()
-                .filter(|attempt| attempt.stop.is_some())
-                .map(|attempt| attempt.id.job),
-        );
+        let mut jobs: Vec<_> = self
+            .live()
+            .iter()
+            .filter(|attempt| attempt.stop.is_some())
+            .map(|attempt| attempt.id.job)
+            .collect();
         jobs.dedup();
         jobs
     }
@@ -255,7 +264,7 @@ impl Scenario {
         self.settle();
     }
 
-    pub fn try_submit(&mut self, spec: JobSpec, wait_for_nodes: bool) -> Result<JobId, Mistake> {
+    pub fn try_submit(&mut self, spec: JobSpec, wait_for_nodes: bool) -> Result<JobId, UserError> {
         let user = Identity { name: self.user.parse().unwrap(), uid: 1000, gid: 1000, home: None };
         let accepted = Accepted::new(user, spec);
         let id = self.scheduler.submit(self.now, accepted, wait_for_nodes);
@@ -283,9 +292,9 @@ impl Scenario {
     pub fn report(&mut self, job: JobId, observed: Observed) {
         let attempts =
             self.scheduler.state().job(job).into_iter().flat_map(|job| job.attempts().cloned());
-        Vec::from_iter(attempts)
-            .iter()
-            .for_each(|attempt| self.report_on(attempt, observed.clone()));
+        for attempt in Vec::from_iter(attempts).iter() {
+            self.report_on(attempt, observed.clone());
+        }
     }
 
     pub fn run(&mut self, spec: JobSpec) -> JobId {
@@ -308,7 +317,7 @@ impl Scenario {
 
     /// Nodes say that each GPU of these jobs is so busy.
     pub fn sample(&mut self, jobs: &[JobId], utilization_percent: Option<u32>) {
-        for node in Vec::from_iter(self.beating.keys().cloned()) {
+        for node in self.beating.keys().cloned().collect::<Vec<_>>() {
             let own = self
                 .live()
                 .into_iter()
@@ -330,19 +339,19 @@ impl Scenario {
             number: self.journal.len() as u64,
             card: gpu.parse().unwrap(),
             slice: None,
-            symptom: Symptom::Xid(xid),
+            symptom: GpuFault::Xid(xid),
         };
         self.input(Input::Incident { node: name(&gpu[..1]), incident });
     }
 
     /// `target` is a node, or one GPU such as `a:1`.
-    pub fn drain(&mut self, target: &str, after_s: u64) -> Result<(), Mistake> {
+    pub fn drain(&mut self, target: &str, after_s: u64) -> Result<(), UserError> {
         let (node, gpu) = target
             .split_once(':')
             .map_or((target, None), |(node, gpu)| (node, Some(gpu.to_owned())));
         let request = DrainRequest {
             gpu,
-            at: Some(self.now + Span(after_s)),
+            at: Some(self.now + Seconds(after_s)),
             reason: Some("driver".to_owned()),
         };
         let outcome = self.scheduler.drain(self.now, &name(node), "op".parse().unwrap(), request);
@@ -356,7 +365,7 @@ impl Scenario {
         self.settle();
     }
 
-    pub fn why(&self, job: JobId) -> Why {
+    pub fn why(&self, job: JobId) -> Explanation {
         self.scheduler.clone().why(self.now, job).unwrap()
     }
 
@@ -387,10 +396,10 @@ impl Scenario {
     }
 
     pub fn pass(&mut self, seconds: u64) {
-        let end = self.now + Span(seconds);
+        let end = self.now + Seconds(seconds);
         while self.now < end {
             let next = self.scheduler.next_deadline(self.now).unwrap_or(end);
-            self.now = next.min(end).min(self.now + Span(15));
+            self.now = next.min(end).min(self.now + Seconds(15));
             for (node, inventory) in self.beating.clone() {
                 self.scheduler.handle(self.now, Input::Heartbeat { node, inventory });
             }
@@ -406,7 +415,7 @@ impl Scenario {
 
     pub fn restore(&mut self) {
         let mut records = self.replayed.records().clone();
-        records.skip_job_ids(Span(60).duration());
+        records.skip_job_ids(Seconds(60).duration());
         self.replayed = records.into();
         self.restart();
     }
@@ -433,9 +442,8 @@ impl Scenario {
             assert!(rounds.next().is_some(), "the scheduler spins");
             self.scheduler.advance(self.now);
         }
-        let events = Vec::from_iter(
-            self.scheduler.take_decisions().into_iter().map(|decision| decision.event),
-        );
+        let events: Vec<_> =
+            self.scheduler.take_decisions().into_iter().map(|decision| decision.event).collect();
         for event in &events {
             let stored = serde_json::to_string(event).unwrap();
             self.replayed.apply(&serde_json::from_str(&stored).unwrap()).unwrap();

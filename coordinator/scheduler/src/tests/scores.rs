@@ -1,12 +1,13 @@
 use remuda_common::{
-    api::NodeView,
-    cached::Fingerprint,
-    control::{Observed, Progress},
-    ending::{Exit, Lapse},
-    ids::JobId,
-    score::{NodeScoring, Points},
-    spec::{JobSpec, RoleSpec},
-    units::Bytes,
+    api::nodes::NodeView,
+    base::{ids::JobId, units::Bytes},
+    job::{
+        cache_keys::Fingerprint,
+        ending::{Exit, StartFailureKind},
+        spec::{JobSpec, RoleSpec},
+    },
+    node::score::{NodeScoring, Points},
+    protocol::agent::{Observed, Progress},
 };
 
 use super::scenario::{Scenario, gpus, job, machine, name, node_fault, tasks};
@@ -38,10 +39,10 @@ fn fail_a_start(cluster: &mut Scenario, exit: Exit) {
 #[test]
 fn each_lapse_has_its_factor_and_the_score_drifts_back_across_a_restart() {
     for (policy, lapse, points) in [
-        ("", Lapse::Fault, -3000),
-        ("", Lapse::RefusedConnection, -4000),
-        ("", Lapse::TimedOut, -5000),
-        ("scores.timeout = -1", Lapse::TimedOut, -1000),
+        ("", StartFailureKind::Fault, -3000),
+        ("", StartFailureKind::RefusedConnection, -4000),
+        ("", StartFailureKind::TimedOut, -5000),
+        ("scores.timeout = -1", StartFailureKind::TimedOut, -1000),
     ] {
         let mut cluster = Scenario::under(policy, &[1]);
         fail_a_start(&mut cluster, Exit::NodeFault { detail: String::new(), lapse });
@@ -77,7 +78,9 @@ fn a_jobs_own_failure_costs_its_node_nothing_and_a_slow_start_does() {
 fn starts_that_fail_together_all_count_within_the_bound_and_cause_one_rest() {
     let mut cluster = Scenario::with_gpus(&[4, 1, 1, 1]);
     let jobs = [(); 4].map(|()| cluster.submit(on_a()));
-    jobs.into_iter().for_each(|id| cluster.exit(id, node_fault()));
+    for id in jobs {
+        cluster.exit(id, node_fault());
+    }
     let node = first_node(&cluster);
     assert_eq!((node.score, node.back_off_until.unwrap().millis()), (Points::LEAST, 2700));
 }
@@ -140,7 +143,9 @@ fn a_node_that_fails_again_rests_for_longer_until_it_has_proved_itself() {
     };
     assert_eq!([rest_ms(&mut cluster), rest_ms(&mut cluster)], [2700, 8100]);
     assert_eq!(first_node(&cluster).starts_allowed, 1);
-    (0..8).for_each(|_| cluster.has_run(on_a(), 1));
+    for _ in 0..8 {
+        cluster.has_run(on_a(), 1);
+    }
     cluster.pass(3 * 3600);
     assert_eq!((first_node(&cluster).starts_allowed, rest_ms(&mut cluster)), (8, 2700));
 }

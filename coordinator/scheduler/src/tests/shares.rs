@@ -1,7 +1,9 @@
 use remuda_common::{
-    api::JobState::{Pending, Starting},
-    spec::{JobSpec, RoleSpec},
-    units::{Cpus, Span},
+    base::units::{Cpus, Seconds},
+    job::{
+        spec::{JobSpec, RoleSpec},
+        state::JobState::{Pending, Starting},
+    },
 };
 
 use super::scenario::{Scenario, array, gpus, job, limited, of_class, tasks};
@@ -84,7 +86,9 @@ fn with_no_policy_users_share_equally_as_room_comes_free_and_nothing_is_preempte
             .message
             .starts_with("bo holds 0 GPUs in class default, and is entitled to 2 GPUs")
     );
-    first[..4].iter().for_each(|id| cluster.finish(*id));
+    for id in first[..4].iter() {
+        cluster.finish(*id);
+    }
     assert_eq!([cluster.held_by("ann"), cluster.held_by("bo")], [2, 2]);
 }
 
@@ -159,7 +163,7 @@ fn a_priority_or_a_deadline_passes_other_users_only_where_the_policy_allows() {
             cluster.by("ann").submit(limited(gpus(1), 60));
             cluster.pass(1);
             let (priority, deadline) =
-                if by_deadline { (0, Some(cluster.now + Span(600))) } else { (1000, None) };
+                if by_deadline { (0, Some(cluster.now + Seconds(600))) } else { (1000, None) };
             let pushy =
                 cluster.by("bo").submit(JobSpec { priority, deadline, ..limited(gpus(1), 60) });
             cluster.finish(blocker);

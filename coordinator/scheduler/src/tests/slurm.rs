@@ -1,22 +1,24 @@
 use remuda_common::{
-    api::JobState::Succeeded,
-    draft::{Draft, Whereabouts},
-    slurm,
-    spec::JobSpec,
-    time::{TimeZone, Timestamp},
+    base::time::{TimeZone, Timestamp},
+    job::{spec::JobSpec, state::JobState::Succeeded},
+};
+use remuda_submit::{
+    builder::{JobBuilder, SubmitContext},
+    sbatch,
 };
 
 use super::scenario::Scenario;
 
 fn script(options: &str) -> JobSpec {
-    let mut draft = Draft::new(Whereabouts {
+    let mut builder = JobBuilder::new(SubmitContext {
         folder: "/".into(),
         home: None,
         now: Timestamp::from_millis(0),
         zone: TimeZone::UTC,
     });
-    slurm::read("job.sbatch", &format!("#!/bin/sh\n#SBATCH {options}\ntrue"), &mut draft).unwrap();
-    draft.finish().unwrap()
+    sbatch::read("job.sbatch", &format!("#!/bin/sh\n#SBATCH {options}\ntrue"), &mut builder)
+        .unwrap();
+    builder.finish().unwrap()
 }
 
 #[test]

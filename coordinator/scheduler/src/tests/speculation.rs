@@ -1,9 +1,11 @@
 use remuda_common::{
-    api::JobState::{Failed, Starting, Succeeded},
-    control::{Ended, Halt, Observed},
-    ending::Exit,
-    ids::JobId,
-    spec::JobSpec,
+    base::ids::JobId,
+    job::{
+        ending::Exit,
+        spec::JobSpec,
+        state::JobState::{Failed, Starting, Succeeded},
+    },
+    protocol::agent::{Ended, Observed, StopOrder},
 };
 
 use super::scenario::{Scenario, UNBRAKED, array, gpus};
@@ -14,7 +16,9 @@ fn with_a_straggler(counts: &[u32], speculate: bool) -> (Scenario, JobId) {
     let mut cluster = Scenario::under(UNBRAKED, counts);
     let id = cluster.run(array("0-3", JobSpec { speculate, ..gpus(1) }));
     cluster.pass(100);
-    (0..3).for_each(|task| cluster.end_task(id, task, 0));
+    for task in 0..3 {
+        cluster.end_task(id, task, 0);
+    }
     (cluster, id)
 }
 
@@ -39,7 +43,7 @@ fn the_first_copy_to_succeed_counts_and_the_other_is_killed() {
         let (mut cluster, id, copies) = with_a_duplicate();
         let loser = &copies[1 - winner];
         end(&mut cluster, &copies[winner], 0);
-        assert_eq!(cluster.scheduler.assignments(&loser.grant.node)[0].stop, Some(Halt::KILL));
+        assert_eq!(cluster.scheduler.assignments(&loser.grant.node)[0].stop, Some(StopOrder::KILL));
         end(&mut cluster, loser, 0);
         let summary = cluster.view(id).summary;
         assert_eq!((summary.state, summary.array.unwrap().succeeded), (Succeeded, 4));

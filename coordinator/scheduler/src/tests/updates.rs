@@ -1,34 +1,36 @@
 use remuda_common::{
-    api::JobState::{Failed, Pending, Running, Starting},
-    booking::BookingRequest,
-    ids::JobId,
-    pipeline::Update,
-    spec::JobSpec,
-    units::Span,
+    api::{booking::BookingRequest, job_updates::JobUpdate},
+    base::{ids::JobId, units::Seconds},
+    job::{
+        spec::JobSpec,
+        state::JobState::{Failed, Pending, Running, Starting},
+    },
 };
 
 use super::scenario::{Scenario, gpus, limited, of_class};
 
-fn update(cluster: &mut Scenario, job: JobId, update: Update) -> Result<(), String> {
+fn update(cluster: &mut Scenario, job: JobId, update: JobUpdate) -> Result<(), String> {
     let outcome = cluster.scheduler.update(cluster.now, job, update, false);
     cluster.settle();
-    outcome.map_err(|mistake| mistake.message)
+    outcome.map_err(|error| error.message)
 }
 
-fn time(seconds: u64) -> Update {
-    Update { time_limit: Some(Span(seconds)), ..Update::default() }
+fn time(seconds: u64) -> JobUpdate {
+    JobUpdate { time_limit: Some(Seconds(seconds)), ..JobUpdate::default() }
 }
 
-fn class(name: &str) -> Update {
-    Update { class: name.parse().ok(), ..Update::default() }
+fn class(name: &str) -> JobUpdate {
+    JobUpdate { class: name.parse().ok(), ..JobUpdate::default() }
 }
 
 #[test]
-fn s10_a_running_job_keeps_its_gpus_through_every_update() {
+fn a_running_job_keeps_its_gpus_through_every_update() {
     let mut cluster = Scenario::under("classes.default = {}\nclasses.other = {}", &[2]);
     let id = cluster.run(limited(gpus(1), 100));
     let held = cluster.held(id);
-    for change in [time(300), class("other"), Update { priority: Some(5), ..Update::default() }] {
+    for change in
+        [time(300), class("other"), JobUpdate { priority: Some(5), ..JobUpdate::default() }]
+    {
         update(&mut cluster, id, change).unwrap();
     }
     let next = cluster.run(gpus(1));
@@ -83,8 +85,8 @@ fn a_longer_limit_breaks_no_promise_to_a_job_or_a_booking() {
         Scenario::under("classes.default = {}\nclasses.booked.policy = 'reserve'", &[2]);
     let id = cluster.run(limited(gpus(1), 100));
     let request = BookingRequest {
-        start: Some(cluster.now + Span(600)),
-        length: Some(Span(600)),
+        start: Some(cluster.now + Seconds(600)),
+        length: Some(Seconds(600)),
         ..BookingRequest::default()
     };
     cluster.scheduler.book(cluster.now, "ann".parse().unwrap(), request, false).unwrap();
@@ -94,8 +96,9 @@ fn a_longer_limit_breaks_no_promise_to_a_job_or_a_booking() {
 #[test]
 fn a_held_job_is_passed_and_only_an_admin_lifts_an_admins_hold() {
     let mut cluster = Scenario::with_gpus(&[1]);
-    let (first, held, later) =
-        (cluster.run(gpus(1)), cluster.submit(gpus(1)), cluster.submit(gpus(1)));
+    let first = cluster.run(gpus(1));
+    let held = cluster.submit(gpus(1));
+    let later = cluster.submit(gpus(1));
     for by in ["admin", "user"] {
         cluster.scheduler.hold(cluster.now, held, by.parse().unwrap()).unwrap();
     }
@@ -117,7 +120,7 @@ fn a_shell_has_a_time_limit_and_is_never_preempted() {
         Scenario::under("min_run = '0'\nclasses.default = {}\nclasses.high.priority = 1", &[1]);
     let shell = JobSpec { shell: true, ..gpus(1) };
     let id = cluster.run(shell.clone());
-    assert_eq!(cluster.view(id).spec.unwrap().time_limit, Some(Span(8 * 3600)));
+    assert_eq!(cluster.view(id).spec.unwrap().time_limit, Some(Seconds(8 * 3600)));
     cluster.submit(of_class("high", gpus(1)));
     cluster.live_for(60);
     assert_eq!((cluster.state(id), cluster.preemptions()), (Running, 0));

@@ -1,14 +1,18 @@
 use remuda_common::{
-    api::JobState::Starting,
-    spec::{JobSpec, RoleSpec},
-    time::Timestamp,
-    units::{Bytes, Cpus, Gpus, Span},
-    why::Why,
+    api::explanation::Explanation,
+    base::{
+        time::Timestamp,
+        units::{Bytes, Cpus, Gpus, Seconds},
+    },
+    job::{
+        spec::{JobSpec, RoleSpec},
+        state::JobState::Starting,
+    },
 };
 
 use super::scenario::{Scenario, gpus, job, limited, machine, of_class, tasks};
 
-fn messages(why: &Why) -> Vec<&str> {
+fn messages(why: &Explanation) -> Vec<&str> {
     why.reasons.iter().map(|reason| reason.message.as_str()).collect()
 }
 
@@ -63,7 +67,7 @@ fn a_forecast_follows_predictions_and_comes_true() {
     let why = cluster.why(jobs[2]);
     assert_eq!(
         (why.expected_start, why.is_guess, why.jobs_ahead),
-        (Some(cluster.now + Span(200)), true, 1)
+        (Some(cluster.now + Seconds(200)), true, 1)
     );
     for id in &jobs[..2] {
         cluster.start(*id);
@@ -123,11 +127,11 @@ fn it_tells_each_side_of_a_preemption_of_class_priority_and_allows_for_grace() {
         "preempt = 'share'\nmin_run = '1m'\n[classes.default]\n[classes.high]\npriority = 1";
     let mut cluster = Scenario::under(policy, &[1]);
     cluster.has_run(gpus(1), 70);
-    let low = cluster.run(JobSpec { grace: Span(600), ..gpus(1) });
+    let low = cluster.run(JobSpec { grace: Seconds(600), ..gpus(1) });
     let high = cluster.by("ann").submit(of_class("high", gpus(1)));
     assert!(messages(&cluster.why(high)).last().unwrap().ends_with("of a lower priority: default"));
     cluster.pass(60);
-    assert_eq!(cluster.why(high).expected_start, Some(cluster.now + Span(600)));
+    assert_eq!(cluster.why(high).expected_start, Some(cluster.now + Seconds(600)));
     cluster.obey();
     assert_eq!(
         messages(&cluster.why(low)).last(),

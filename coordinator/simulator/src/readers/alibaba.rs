@@ -1,10 +1,12 @@
 //! The pod lists of Alibaba's GPU trace of 2023.
 
 use remuda_common::{
-    limits,
-    mistake::Mistake,
-    spec::RoleSpec,
-    units::{Bytes, Cpus, Gpus},
+    base::{
+        error::UserError,
+        limits,
+        units::{Bytes, Cpus, Gpus},
+    },
+    job::spec::RoleSpec,
 };
 
 use crate::{
@@ -27,17 +29,16 @@ pub(crate) fn pod(row: &Row<'_>) -> Result<RoleSpec, Unusable> {
         gpus,
         gpu_model: Some(row.text("gpu_spec").to_lowercase())
             .filter(|models| !models.is_empty() && gpus.0 > 0),
-        cpus: Some(Cpus(row.count("cpu_milli")?).max(limits::LEAST_CPUS)),
-        memory: Some(Bytes::mib(row.count("memory_mib")?).max(limits::LEAST_MEMORY)),
+        cpus: Some(Cpus(row.count("cpu_milli")?).max(limits::MIN_CPUS)),
+        memory: Some(Bytes::mib(row.count("memory_mib")?).max(limits::MIN_MEMORY)),
         ..RoleSpec::default()
     })
 }
 
-pub(super) fn read(table: &Table<'_>, sizing: &Sizing) -> Result<Trace, Mistake> {
+pub(super) fn read(table: &Table<'_>, sizing: &Sizing) -> Result<Trace, UserError> {
     table.require(&POD_COLUMNS)?;
-    let no_times = |mistake: Mistake| {
-        mistake.hint("a list with no times can only be given to `simulate pack`")
-    };
+    let no_times =
+        |error: UserError| error.hint("a list with no times can only be given to `simulate pack`");
     table.require(&["creation_time", "deletion_time"]).map_err(no_times)?;
     table.refuse_day_numbers("creation_time")?;
     let mut skipped = Skipped::default();

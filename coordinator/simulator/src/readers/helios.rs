@@ -1,10 +1,12 @@
 //! A job list with the columns of the Helios traces.
 
 use remuda_common::{
-    limits,
-    mistake::Mistake,
-    spec::RoleSpec,
-    units::{Cpus, Gpus},
+    base::{
+        error::UserError,
+        limits,
+        units::{Cpus, Gpus},
+    },
+    job::spec::RoleSpec,
 };
 
 use crate::{
@@ -14,16 +16,17 @@ use crate::{
     trace::{Part, TraceJob},
 };
 
-pub(super) fn read(table: &Table<'_>, sizing: &Sizing) -> Result<Trace, Mistake> {
+pub(super) fn read(table: &Table<'_>, sizing: &Sizing) -> Result<Trace, UserError> {
     table.require(&["gpu_num", "submit_time", "duration"])?;
     table.refuse_day_numbers("submit_time")?;
     let mut skipped = Skipped::default();
     let pools = sizing.pools(Vec::new(), &gpu_box(sizing.gpus_per_node()), &mut skipped)?;
     let sizes =
         pools.iter().flat_map(|pool| &pool.machines).map(|(_, node)| node.gpus.len() as u64);
-    let (per_node, counts_cpus) = (sizes.max().unwrap_or(0), sizing.cpus_per_node.is_some());
+    let per_node = sizes.max().unwrap_or(0);
+    let counts_cpus = sizing.cpus_per_node.is_some();
     if per_node == 0 {
-        return Err(Mistake::new("this trace needs nodes with GPUs"));
+        return Err(UserError::new("this trace needs nodes with GPUs"));
     }
     if counts_cpus {
         table.require(&["cpu_num"])?;
@@ -45,8 +48,7 @@ pub(super) fn read(table: &Table<'_>, sizing: &Sizing) -> Result<Trace, Mistake>
                     name: name.parse().map_err(Unusable::File)?,
                     replicas: tasks.try_into().unwrap_or(u32::MAX),
                     gpus: Gpus::whole(each),
-                    cpus: cpus
-                        .map(|all| all.share(each.max(1), gpus.max(1)).max(limits::LEAST_CPUS)),
+                    cpus: cpus.map(|all| all.share(each.max(1), gpus.max(1)).max(limits::MIN_CPUS)),
                     ..RoleSpec::default()
                 })
             });

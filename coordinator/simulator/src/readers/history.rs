@@ -1,11 +1,16 @@
 //! A cluster's own finished jobs, on its own nodes.
 
 use remuda_common::{
-    api::{GpuView, NodeState, NodeView, PastJob},
-    inventory::{Gpu, Inventory},
-    mistake::Mistake,
-    spec::JobSpec,
-    units::Span,
+    api::{
+        jobs::PastJob,
+        nodes::{GpuView, NodeView},
+    },
+    base::{error::UserError, units::Seconds},
+    job::spec::JobSpec,
+    node::{
+        inventory::{Gpu, Inventory},
+        state::NodeState,
+    },
 };
 
 use crate::{
@@ -19,8 +24,9 @@ pub fn from_history(
     nodes: &[NodeView],
     gpus: &[GpuView],
     sizing: &Sizing,
-) -> Result<Trace, Mistake> {
-    let (mut jobs, mut skipped) = (Vec::new(), Skipped::default());
+) -> Result<Trace, UserError> {
+    let mut jobs = Vec::new();
+    let mut skipped = Skipped::default();
     for PastJob { user, spec, submitted_at, run_ms, .. } in past {
         let Some(run_ms) = run_ms else {
             skipped.add("it never started", None);
@@ -29,7 +35,7 @@ pub fn from_history(
         let deadline_ms = spec.deadline.map(|at| at.millis());
         let class = spec.class.clone().unwrap_or_default();
         let part = Part {
-            spec: JobSpec { grace: Span(0), booking: None, ..spec },
+            spec: JobSpec { grace: Seconds(0), booking: None, ..spec },
             run_ms,
             is_late: false,
         };
@@ -46,8 +52,9 @@ pub fn from_history(
             .iter()
             .filter(|gpu| gpu.node == node.name)
             .map(|gpu| Gpu::new(gpu.uuid.clone(), gpu.index, gpu.model.clone(), gpu.memory_bytes));
-        let (cpus, memory, labels) =
-            (node.cpus_total, node.memory_total_bytes, node.labels.clone());
+        let cpus = node.cpus_total;
+        let memory = node.memory_total_bytes;
+        let labels = node.labels.clone();
         (
             node.name.clone(),
             Inventory { cpus, memory, labels, gpus: own.collect(), ..Inventory::default() },

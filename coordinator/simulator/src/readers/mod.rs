@@ -6,13 +6,13 @@ mod history;
 mod sacct;
 mod swf;
 
-use remuda_common::mistake::Mistake;
+use remuda_common::base::error::UserError;
 
 pub use self::history::from_history;
 use crate::{Sizing, Source, Trace, synth::Workload, table::Table};
 
 /// `seed` replaces that of a SYNTH file, and is refused for any other.
-pub fn read_trace(source: &Source, sizing: &Sizing, seed: Option<u64>) -> Result<Trace, Mistake> {
+pub fn read_trace(source: &Source, sizing: &Sizing, seed: Option<u64>) -> Result<Trace, UserError> {
     let first_line =
         source.text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with("//"));
     let mut trace = if first_line
@@ -20,7 +20,7 @@ pub fn read_trace(source: &Source, sizing: &Sizing, seed: Option<u64>) -> Result
     {
         Workload::generate(source, seed)?.into_trace(sizing)
     } else if seed.is_some() {
-        Err(Mistake::new("only a SYNTH file has a seed").hint("leave out --seed"))
+        Err(UserError::new("only a SYNTH file has a seed").hint("leave out --seed"))
     } else if let Some(table) = Table::find(source, &["gpu_num"]) {
         helios::read(&table, sizing)
     } else if let Some(table) = Table::find(source, &["num_gpu"]) {
@@ -32,7 +32,7 @@ pub fn read_trace(source: &Source, sizing: &Sizing, seed: Option<u64>) -> Result
     } else {
         let fault =
             if first_line.is_none() { "is empty" } else { "is in no format that can be replayed" };
-        Err(Mistake::new(format!("{} {fault}", source.name)).hint(
+        Err(UserError::new(format!("{} {fault}", source.name)).hint(
             "those are SYNTH JSON, SWF, `sacct --parsable2` with its header, \
              a CSV with a `gpu_num` column, and Alibaba's pod list, with `num_gpu`",
         ))

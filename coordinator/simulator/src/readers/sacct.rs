@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 
 use remuda_common::{
-    hostlist,
-    ids::NodeName,
-    limits,
-    mistake::Mistake,
-    spec::RoleSpec,
-    text::counted,
-    units::{Bytes, Cpus, Gpus, Span},
+    base::{
+        error::UserError,
+        hostlist,
+        ids::NodeName,
+        limits,
+        text::counted,
+        units::{Bytes, Cpus, Gpus, Seconds},
+    },
+    job::spec::RoleSpec,
 };
 
 use crate::{
@@ -27,7 +29,7 @@ const WHAT_TO_DUMP: &str = "make the dump with `sacct --allusers --allocations -
 const CPU_COLUMNS: [&str; 3] = ["NCPUS", "AllocCPUS", "ReqCPUS"];
 const NO_LIMIT: [&str; 4] = ["UNLIMITED", "INFINITE", "Partition_Limit", "INVALID"];
 /// Real dumps hold overflowed sizes.
-const MOST_MEMORY_PER_NODE: Bytes = Bytes::gib(64 * 1024);
+const MAX_MEMORY_PER_NODE: Bytes = Bytes::gib(64 * 1024);
 
 pub(super) fn find(source: &Source) -> Option<Table<'_>> {
     let with_header = ["JobID", "JobIDRaw"].iter().find_map(|id| Table::find(source, &[id]));
@@ -47,7 +49,7 @@ pub(super) fn find(source: &Source) -> Option<Table<'_>> {
 }
 
 /// `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`.
-fn duration(text: &str) -> Option<Span> {
+fn duration(text: &str) -> Option<Seconds> {
     let (days, clock) =
         text.split_once('-').map_or((None, text), |(days, clock)| (Some(days), clock));
     let fields: Vec<u64> = clock
@@ -60,18 +62,18 @@ fn duration(text: &str) -> Option<Span> {
         _ => &[3600, 60, 1],
     };
     let days = u64::from(days.map_or(Some(0), |days| days.parse::<u32>().ok())?);
-    Some(Span(
+    Some(Seconds(
         days * 86_400 + fields.iter().zip(sizes).map(|(count, size)| count * size).sum::<u64>(),
     ))
 }
 
 /// Slurm pads its fields. `1:30` is a spreadsheet's work, and may be hours and minutes.
-fn duration_in(row: &Row<'_>, column: &str) -> Result<Span, Unusable> {
+fn duration_in(row: &Row<'_>, column: &str) -> Result<Seconds, Unusable> {
     let text = row.text(column);
     if text.len() == 4 && text.find(':') == Some(1) {
         let fault = format!("`{text}` in `{column}` could be hours or minutes");
         return Err(Unusable::File(
-            Mistake::new(fault).hint("save it with hours, minutes and seconds"),
+            UserError::new(fault).hint("save it with hours, minutes and seconds"),
         ));
     }
     duration(text).map_or_else(|| unusable(&format!("`{column}` is not a duration")), Ok)
@@ -127,9 +129,9 @@ fn share(row: &Row<'_>) -> Result<(u64, Share), Unusable> {
         }
     });
     let memory = memory
-        .filter(|memory| *memory <= MOST_MEMORY_PER_NODE)
+        .filter(|memory| *memory <= MAX_MEMORY_PER_NODE)
         .unwrap_or_default()
-        .max(limits::LEAST_MEMORY);
+        .max(limits::MIN_MEMORY);
     Ok((nodes, Share { cpus: Cpus::whole(cpus), memory, gpus }))
 }
 
@@ -172,7 +174,7 @@ fn job(table: &Table<'_>, row: &Row<'_>) -> Result<(TraceJob, Ran), Unusable> {
         memory: Some(share.memory),
         ..RoleSpec::default()
     };
-    let limit = limit.filter(|limit| (Span(1)..=limits::TIME).contains(limit));
+    let limit = limit.filter(|limit| (Seconds(1)..=limits::TIME).contains(limit));
     let part = Part::new(row.text("JobName"), vec![role], limit, for_ms);
     let queue = row.text(row.first_of(&["Partition"]).unwrap_or("Account"));
     let nodes = hostlist::expand(&row.text("NodeList").replace('.', "-")).unwrap_or_default();
@@ -196,7 +198,8 @@ fn machines(runs: &[Ran]) -> Vec<Machine> {
     }
     let machines = changes.into_iter().map(|(name, mut changes)| {
         changes.sort_by_key(|(at, starts, _)| (*at, *starts));
-        let (mut held, mut most) = ([0i64; 3], [0i64; 3]);
+        let mut held = [0i64; 3];
+        let mut most = [0i64; 3];
         for (_, starts, share) in changes {
             for (kind, amount) in [share.cpus.0, share.memory.0, share.gpus].into_iter().enumerate()
             {
@@ -211,14 +214,14 @@ fn machines(runs: &[Ran]) -> Vec<Machine> {
     machines.collect()
 }
 
-pub(super) fn read(table: &Table<'_>, sizing: &Sizing) -> Result<Trace, Mistake> {
+pub(super) fn read(table: &Table<'_>, sizing: &Sizing) -> Result<Trace, UserError> {
     let has_any = |columns: &[&str]| columns.iter().any(|column| table.has(column));
-    table.require(&["Submit"]).map_err(|mistake| mistake.hint(WHAT_TO_DUMP))?;
+    table.require(&["Submit"]).map_err(|error| error.hint(WHAT_TO_DUMP))?;
     table.refuse_day_numbers("Submit")?;
     if !has_any(&["Elapsed", "ElapsedRaw", "End"])
         || !(has_any(&CPU_COLUMNS) || has_any(&["AllocTRES", "ReqTRES"]))
     {
-        return Err(Mistake::new(
+        return Err(UserError::new(
             "the dump does not say how long its jobs ran, or on how many CPUs",
         )
         .hint(WHAT_TO_DUMP));
@@ -264,7 +267,7 @@ mod tests {
         let forms = ["5", "4:00", "1:02:03", "2-12", "2-12:30", "2-12:30:01"].map(duration);
         assert_eq!(
             forms,
-            [300, 240, 3723, 216_000, 217_800, 217_801].map(|seconds| Some(Span(seconds)))
+            [300, 240, 3723, 216_000, 217_800, 217_801].map(|seconds| Some(Seconds(seconds)))
         );
         assert_eq!(["UNLIMITED", "", "1:2:3:4"].map(duration), [None; 3]);
     }

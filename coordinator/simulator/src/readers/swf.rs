@@ -1,17 +1,19 @@
 //! The Standard Workload Format. Its processors are one pool, so they are one node's CPUs.
 
 use remuda_common::{
-    limits,
-    mistake::Mistake,
-    spec::RoleSpec,
-    units::{Cpus, Span},
+    base::{
+        error::UserError,
+        limits,
+        units::{Cpus, Seconds},
+    },
+    job::spec::RoleSpec,
 };
 
 use crate::{
     Nodes, Sizing, Skipped, Source, Trace,
     machines::{copies, inventory},
     table::{some_rows, too_many_rows},
-    trace::{MOST_ROWS, Part, Pool, TraceJob},
+    trace::{MAX_ROWS, Part, Pool, TraceJob},
 };
 
 const FIELDS: usize = 18;
@@ -52,10 +54,10 @@ fn header(source: &Source, key: &str) -> Option<u64> {
     )
 }
 
-pub(super) fn read(source: &Source, sizing: &Sizing) -> Result<Trace, Mistake> {
+pub(super) fn read(source: &Source, sizing: &Sizing) -> Result<Trace, UserError> {
     let processors = match sizing.nodes {
         _ if sizing.is_more_than_a_count() => {
-            return Err(Mistake::new("an SWF log has one pool of processors, and no nodes")
+            return Err(UserError::new("an SWF log has one pool of processors, and no nodes")
                 .hint("`--nodes N` sets how many there are"));
         }
         Some(Nodes::Count(count)) => Some(count.into()),
@@ -63,11 +65,12 @@ pub(super) fn read(source: &Source, sizing: &Sizing) -> Result<Trace, Mistake> {
     };
     let processors =
         processors.filter(|count| *count <= limits::CPUS.0 / 1000).ok_or_else(|| {
-            Mistake::new(format!("{} has no usable `; MaxProcs:` line", source.name))
+            UserError::new(format!("{} has no usable `; MaxProcs:` line", source.name))
                 .hint("give the processors as `--nodes N`")
         })?;
 
-    let (mut jobs, mut skipped) = (Vec::new(), Skipped::default());
+    let mut jobs = Vec::new();
+    let mut skipped = Skipped::default();
     let is_blank = |line: &str| line.chars().all(|c| c.is_whitespace() || c == ',' || c == '"');
     for (line, number) in
         source.text.lines().zip(1..).filter(|(line, _)| !is_comment(line) && !is_blank(line))
@@ -81,7 +84,7 @@ pub(super) fn read(source: &Source, sizing: &Sizing) -> Result<Trace, Mistake> {
                     && line.matches(char::is_numeric).count() < FIELDS - 1 => {}
             Err(reason) => skipped.add(reason, Some(number)),
         }
-        if jobs.len() > MOST_ROWS {
+        if jobs.len() > MAX_ROWS {
             return Err(too_many_rows(&source.name));
         }
     }
@@ -98,8 +101,9 @@ fn job(fields: [f64; FIELDS]) -> Result<(i64, TraceJob), &'static str> {
     if submit < 0.0 || run < 0.0 || processors < 1.0 {
         return Err("its submit time, run time or size is unknown");
     }
-    let (cpus, memory) = (Some(Cpus::from_count(processors)), Some(limits::LEAST_MEMORY));
-    let limit = (limit >= 1.0).then(|| Span(limit as u64).min(limits::TIME));
+    let cpus = Some(Cpus::from_count(processors));
+    let memory = Some(limits::MIN_MEMORY);
+    let limit = (limit >= 1.0).then(|| Seconds(limit as u64).min(limits::TIME));
     let role = RoleSpec { cpus, memory, ..RoleSpec::default() };
     let part = Part::new(&program.to_string(), vec![role], limit, (run * 1000.0) as u64);
     let known = |id: f64| if id < 0.0 { String::new() } else { id.to_string() };

@@ -3,8 +3,8 @@
 use axum::Extension;
 use maud::{Markup, html};
 use remuda_common::{
-    audit::{AuditEntry, AuditFilter, Outcome},
-    time::Timestamp,
+    api::audit::{AuditEntry, AuditFilter, Outcome},
+    base::time::Timestamp,
 };
 
 use crate::portal::{
@@ -31,11 +31,13 @@ fn line(entry: &AuditEntry) -> Vec<Markup> {
 }
 
 pub async fn page(Extension(mut visitor): Visit) -> Answer {
-    let (form, now) = (&mut visitor.form, visitor.now);
+    let form = &mut visitor.form;
+    let now = visitor.now;
     let zone = form.zone.clone();
     let mut moment = |name| form.read_with(name, |text| Timestamp::typed_past(text, now, &zone));
-    let (since, until) = (moment("since"), moment("until"));
-    let refused = form.read_with("refused", remuda_common::units::yes_or_no);
+    let since = moment("since");
+    let until = moment("until");
+    let refused = form.read_with("refused", remuda_common::base::units::yes_or_no);
     // Entries may share a millisecond, so the next page says how many of those it has seen.
     let seen: usize = form.number("seen").unwrap_or(0).min(5000);
     let filter = AuditFilter {
@@ -46,7 +48,7 @@ pub async fn page(Extension(mut visitor): Visit) -> Answer {
         limit: Some(seen + PER_PAGE + 1),
     };
     let found: Vec<AuditEntry> = visitor.api.get(&with_query("audit", &filter)?).await?;
-    let shown = Vec::from_iter(found.iter().rev().skip(seen).take(PER_PAGE));
+    let shown: Vec<_> = found.iter().rev().skip(seen).take(PER_PAGE).collect();
     let older = shown.last().filter(|_| found.len() > seen + PER_PAGE).map(|last| {
         let seen = found[1..].iter().filter(|entry| entry.time == last.time).count();
         (

@@ -5,9 +5,10 @@ use std::cmp::Reverse;
 use axum::Extension;
 use maud::{Markup, html};
 use remuda_common::{
-    resources::Resource,
-    shares::{ClassView, Share},
-    text::{counted, joined},
+    api::shares::ClassView,
+    base::text::{counted, joined},
+    node::resources::Resource,
+    policy::share::Share,
 };
 
 use crate::portal::{
@@ -18,7 +19,8 @@ use crate::portal::{
 const USERS_SHOWN: usize = 12;
 
 fn line(name: Markup, share: &Share, scale: f64) -> Vec<Markup> {
-    let (held, entitled) = (share.held.gpus.count(), share.entitled_gpus.count());
+    let held = share.held.gpus.count();
+    let entitled = share.entitled_gpus.count();
     row![
         name,
         html! { div.stretch { (parts::bar(held, scale, Some(entitled))) } },
@@ -40,7 +42,7 @@ fn table<'a>(first: &str, rows: impl Iterator<Item = (Markup, &'a Share)> + Clon
 
 fn detail(class: &ClassView) -> Markup {
     let quotas = Resource::ALL.iter().filter(|resource| class.quota.amount(**resource) > 0);
-    let quotas = Vec::from_iter(quotas.map(|resource| class.quota.describe(*resource)));
+    let quotas: Vec<_> = quotas.map(|resource| class.quota.describe(*resource)).collect();
     let terms = [
         ("Policy", class.policy.to_string()),
         ("Pool", class.pool.to_string()),

@@ -10,15 +10,19 @@ use axum::{
 };
 use maud::{Markup, html};
 use remuda_common::{
-    access::AccessRole,
-    api::{JobState, JobView, Submitted, TaskView},
-    bundle::TaskOutputs,
-    ids::JobId,
-    mistake::Mistake,
-    monitoring::LoggedEvent,
-    pipeline::Retry,
-    spec::{JobSpec, spec_fields},
-    text::counted,
+    api::{
+        job_updates::RetryRequest,
+        jobs::{JobView, TaskView},
+        monitoring::LoggedEvent,
+        submission::Submitted,
+    },
+    auth::users::AccessRole,
+    base::{error::UserError, ids::JobId, text::counted},
+    job::{
+        bundle::TaskOutputs,
+        spec::{JobSpec, spec_fields},
+        state::JobState,
+    },
 };
 
 use super::{job_log, job_usage, job_wait, jobs::run_time};
@@ -46,7 +50,8 @@ pub fn task_name(job: &JobView, task: &TaskView) -> String {
 }
 
 fn actions(visitor: &Visitor, job: &JobView, spec: &JobSpec) -> Markup {
-    let (summary, id) = (&job.summary, job.summary.id);
+    let summary = &job.summary;
+    let id = job.summary.id;
     let has_failed_tasks = summary.array.is_some() && summary.state != JobState::Succeeded;
     html! {
         @if visitor.may("POST", "/jobs") {
@@ -67,7 +72,8 @@ fn actions(visitor: &Visitor, job: &JobView, spec: &JobSpec) -> Markup {
 }
 
 fn summary(visitor: &Visitor, job: &JobView) -> Markup {
-    let (it, now) = (&job.summary, visitor.now);
+    let it = &job.summary;
+    let now = visitor.now;
     let mut figures = vec![
         (
             "User",
@@ -111,7 +117,8 @@ fn task_tabs(job: &JobView, chosen: &TaskView) -> Markup {
 }
 
 fn tasks(visitor: &Visitor, job: &JobView, chosen: &TaskView, attempts: &[AttemptView]) -> Markup {
-    let (form, path) = (&visitor.form, format!("/jobs/{}", job.summary.id));
+    let form = &visitor.form;
+    let path = format!("/jobs/{}", job.summary.id);
     let from = form.text("from").parse().unwrap_or(0);
     let rest = &job.tasks[job.tasks.partition_point(|task| task.id < from)..];
     let rows = rest.iter().take(TASKS_SHOWN).map(|task| {
@@ -230,7 +237,8 @@ fn most_telling(job: &JobView, from: u32) -> Option<&TaskView> {
 }
 
 async fn show(visitor: &Visitor, id: JobId, headers: &HeaderMap) -> Answer {
-    let (api, form) = (&visitor.api, &visitor.form);
+    let api = &visitor.api;
+    let form = &visitor.form;
     let stated = |name| form.text(name).parse::<u32>().ok();
     let from = stated("from").unwrap_or(0);
     let job: JobView = api.get(&format!("jobs/{id}?from={from}")).await?;
@@ -253,10 +261,12 @@ async fn show(visitor: &Visitor, id: JobId, headers: &HeaderMap) -> Answer {
             (tasks(visitor, &job, task, &attempts))
         };
     }
-    let (own, is_over) = (job.spec.as_ref().filter(|_| may_read), job.summary.state.is_final());
-    let outputs = match own.is_some_and(|spec| !spec.files.outputs.is_empty()) {
-        true => card("outputs", "Outputs", html! {}, output_list(visitor, &job).await),
-        false => html! {},
+    let own = job.spec.as_ref().filter(|_| may_read);
+    let is_over = job.summary.state.is_final();
+    let outputs = if own.is_some_and(|spec| !spec.files.outputs.is_empty()) {
+        card("outputs", "Outputs", html! {}, output_list(visitor, &job).await)
+    } else {
+        html! {}
     };
     let body = html! {
         header.title {
@@ -286,17 +296,18 @@ pub async fn page(Extension(visitor): Visit, id: JobPath, headers: HeaderMap) ->
 }
 
 async fn change(visitor: &Visitor, id: JobId) -> Answer<(JobId, String)> {
-    let (api, verb) = (&visitor.api, visitor.form.text("do"));
+    let api = &visitor.api;
+    let verb = visitor.form.text("do");
     let done = match verb {
         "cancel" => "is cancelled",
         "hold" => "is held",
         "release" => "is released",
         "retry" | "retry-failed" => {
-            let retry = Retry { failed: verb != "retry", time_limit: None, origin: None };
+            let retry = RetryRequest { failed: verb != "retry", time_limit: None, origin: None };
             let new: Submitted = api.post(&format!("jobs/{id}/retry"), &retry).await?;
             return Ok((new.id, format!("This runs job {id} again\n{}", new.notes.join("\n"))));
         }
-        _ => return Err(Mistake::new("a job has no such action").into()),
+        _ => return Err(UserError::new("a job has no such action").into()),
     };
     api.change(Method::POST, &format!("jobs/{id}/{verb}"), &()).await?;
     Ok((id, format!("Job {id} {done}")))

@@ -12,13 +12,13 @@ use encoding_rs::{Decoder, UTF_8};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use maud::{Markup, html};
 use remuda_common::{
-    api::{JobView, LogFormat, LogQuery, TaskView},
-    ids::JobId,
-    mistake::quoted,
-    text::counted,
-    units::Bytes,
+    api::{
+        jobs::{JobView, TaskView},
+        logs::{LogFormat, LogQuery},
+    },
+    base::{error::quoted, ids::JobId, text::counted, units::Bytes},
 };
-use remuda_init::frame::{Frames, gap_notice};
+use remuda_wire::frame::{Frames, gap_notice};
 
 use super::job::{JobPath, task_name};
 use crate::{
@@ -27,13 +27,14 @@ use crate::{
 };
 
 const TAIL: Bytes = Bytes::kib(128);
-const MOST_MATCHES: usize = 500;
+const MAX_MATCHES: usize = 500;
 /// A longer line is searched in parts.
-const LONGEST_LINE: usize = 64 * 1024;
+const MAX_LINE: usize = 64 * 1024;
 const AROUND_A_MATCH: usize = 200;
 
 async fn open(visitor: &mut Visitor, job: JobId, query: LogQuery) -> Answer<Body> {
-    let (task, attempt) = (visitor.form.number("task"), visitor.form.number("attempt"));
+    let task = visitor.form.number("task");
+    let attempt = visitor.form.number("attempt");
     let query = LogQuery { task, attempt, ..query };
     visitor.api.stream(&with_query(&format!("jobs/{job}/log"), &query)?).await
 }
@@ -52,7 +53,8 @@ fn tools(job: JobId, task: &str, attempt: &str, words: &str) -> Markup {
 }
 
 pub fn card(job: &JobView, task: &TaskView, attempt: u32, tabs: Markup) -> Markup {
-    let (id, number) = (job.summary.id, task.id);
+    let id = job.summary.id;
+    let number = task.id;
     let title = match (job.tasks.len() > 1 || job.summary.array.is_some(), task.attempt > 1) {
         (false, false) => "Log".to_owned(),
         (true, false) => format!("Log of task {}", task_name(job, task)),
@@ -112,9 +114,9 @@ pub async fn feed(
             let text = body.into_data_stream().map_ok(move |frames| transcript.take(&frames));
             text.chain(stream::iter([Ok(event("end", ""))])).boxed()
         }
-        Err(ApiError(status, mistake)) => {
+        Err(ApiError(status, error)) => {
             let kind = if status.is_server_error() { "trouble" } else { "end" };
-            stream::iter([Ok(event(kind, &parts::sentence(&mistake.message)))]).boxed()
+            stream::iter([Ok(event(kind, &parts::sentence(&error.message)))]).boxed()
         }
     };
     let whole = events.take_while(|event| std::future::ready(event.is_ok())).flat_map(stream::iter);
@@ -147,7 +149,7 @@ impl Search {
     fn take(&mut self, bytes: &[u8]) {
         for part in bytes.split_inclusive(|byte| *byte == b'\n') {
             self.line.extend(part);
-            if part.ends_with(b"\n") || self.line.len() >= LONGEST_LINE {
+            if part.ends_with(b"\n") || self.line.len() >= MAX_LINE {
                 self.look();
                 self.lines_before += u64::from(part.ends_with(b"\n"));
             }
@@ -161,7 +163,8 @@ impl Search {
             text.rsplit('\r').find_map(|line| Some((line, folded(line).find(&self.words)?)));
         if let Some((line, at)) = found.filter(|_| !self.is_full()) {
             let end = at + self.words.len();
-            let (from, until) = (at.saturating_sub(AROUND_A_MATCH), end + AROUND_A_MATCH);
+            let from = at.saturating_sub(AROUND_A_MATCH);
+            let until = end + AROUND_A_MATCH;
             let parts =
                 [line.floor_char_boundary(from)..at, at..end, end..line.floor_char_boundary(until)];
             let parts = parts.map(|part| line[part].replace(char::is_control, " "));
@@ -171,12 +174,13 @@ impl Search {
     }
 
     fn is_full(&self) -> bool {
-        self.matches.len() == MOST_MATCHES
+        self.matches.len() == MAX_MATCHES
     }
 }
 
 pub async fn search(Extension(mut visitor): Visit, id: JobPath) -> Answer {
-    let (job, words) = (id?.0, visitor.form.text("find").to_owned());
+    let job = id?.0;
+    let words = visitor.form.text("find").to_owned();
     let mut pieces = open(&mut visitor, job, LogQuery::default()).await?.into_data_stream();
     let mut search = Search { words: folded(&words), ..Search::default() };
     while let Some(piece) = pieces.try_next().await.map_err(ApiError::unavailable)? {
@@ -187,14 +191,16 @@ pub async fn search(Extension(mut visitor): Visit, id: JobPath) -> Answer {
         }
     }
     search.look();
-    let (task, attempt) = (visitor.form.text("task"), visitor.form.text("attempt"));
-    let title = match search.is_full() {
-        true => format!("The first {MOST_MATCHES} lines that match"),
-        false => format!(
+    let task = visitor.form.text("task");
+    let attempt = visitor.form.text("attempt");
+    let title = if search.is_full() {
+        format!("The first {MAX_MATCHES} lines that match")
+    } else {
+        format!(
             "{} with {}",
             counted(search.matches.len(), "line"),
             quoted(&words).replace('`', "\"")
-        ),
+        )
     };
     let found = html! {
         @if search.matches.is_empty() {
@@ -218,9 +224,9 @@ pub async fn search(Extension(mut visitor): Visit, id: JobPath) -> Answer {
 #[test]
 fn a_match_is_found_across_pieces_and_in_an_unfinished_line() {
     let mut search = Search { words: "loss".to_owned(), ..Search::default() };
-    [&b"one\n\xc3"[..], b"\xa9 LO", b"SS 0.5\nthree\n\xff loss"]
-        .iter()
-        .for_each(|it| search.take(it));
+    for it in [&b"one\n\xc3"[..], b"\xa9 LO", b"SS 0.5\nthree\n\xff loss"].iter() {
+        search.take(it);
+    }
     search.look();
     let found = |number, parts: [&str; 3]| (number, parts.map(str::to_owned));
     assert_eq!(

@@ -2,9 +2,11 @@
 
 use maud::{Markup, html};
 use remuda_common::{
-    api::{JobView, TaskView},
-    monitoring::{TaskFigures, TaskHistory, TaskPoint},
-    units::{Bytes, Span},
+    api::{
+        jobs::{JobView, TaskView},
+        monitoring::{TaskFigures, TaskHistory, TaskPoint},
+    },
+    base::units::{Bytes, Seconds},
 };
 
 use super::job::task_name;
@@ -23,14 +25,14 @@ struct Measure {
 
 fn chart(Measure { title, unit, used, given }: Measure, points: &[TaskPoint]) -> Option<Chart> {
     let period = [points.first()?.time, points.last()?.time];
-    let points = Vec::from_iter(points.iter().map(|point| (point.time, used(&point.figures))));
+    let points: Vec<_> = points.iter().map(|point| (point.time, used(&point.figures))).collect();
     points.iter().find_map(|(_, value)| *value)?;
     let limit = given.map(|given| Series {
         label: "given",
         stroke: Stroke::Limit,
         points: period.map(|at| (at, Some(given))).into(),
     });
-    let length = Span::from(period[1].since(period[0]));
+    let length = Seconds::from(period[1].since(period[0]));
     Some(Chart {
         title,
         period,
@@ -88,7 +90,8 @@ pub async fn card(
     let all: Vec<TaskHistory> = visitor.api.get(&path).await?;
     let own = all.iter().find(|it| it.attempt == attempt).filter(|it| it.points.len() > 1);
     let points = own.map_or(&[][..], |own| &own.points);
-    let charts = Vec::from_iter(measures(job, task).into_iter().filter_map(|it| chart(it, points)));
+    let charts: Vec<_> =
+        measures(job, task).into_iter().filter_map(|it| chart(it, points)).collect();
     let body = html! {
         @if !job.verdicts.is_empty() {
             ul.plain.verdicts { @for verdict in &job.verdicts { li { (parts::prose(verdict)) } } }

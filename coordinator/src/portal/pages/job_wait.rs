@@ -1,14 +1,17 @@
 //! Why a job waits, and when it should start.
 
 use maud::{Markup, html};
-use remuda_common::{ids::JobId, text::counted, time::Timestamp, why::Why};
+use remuda_common::{
+    api::explanation::Explanation,
+    base::{ids::JobId, text::counted, time::Timestamp},
+};
 
 use crate::portal::{
     Visitor,
     parts::{self, row},
 };
 
-pub fn start(why: &Why, now: Timestamp) -> Markup {
+pub fn start(why: &Explanation, now: Timestamp) -> Markup {
     html! {
         @match why.expected_start {
             Some(at) if at.since(now).as_secs() == 0 => "at once",
@@ -21,11 +24,11 @@ pub fn start(why: &Why, now: Timestamp) -> Markup {
     }
 }
 
-fn reasons(why: &Why) -> Markup {
+fn reasons(why: &Explanation) -> Markup {
     html! { ul.plain { @for reason in &why.reasons { li { (parts::prose(&reason.message)) } } } }
 }
 
-fn explain(why: &Why, now: Timestamp) -> Markup {
+fn explain(why: &Explanation, now: Timestamp) -> Markup {
     let mut facts = vec![
         ("expected start", start(why, now)),
         ("expected run", html! { (parts::roughly(why.expected_run)) }),

@@ -3,12 +3,15 @@
 use axum::Extension;
 use maud::{Markup, html};
 use remuda_common::{
-    access::AccessRole,
-    api::{JobState, JobSummary, JobView},
-    ids::{JobId, UserName},
-    mistake::excerpt,
-    time::Timestamp,
-    units::Span,
+    api::jobs::{JobSummary, JobView},
+    auth::users::AccessRole,
+    base::{
+        error::excerpt,
+        ids::{JobId, UserName},
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::state::JobState,
 };
 
 use super::Outlook;
@@ -31,15 +34,16 @@ pub fn whose(visitor: &Visitor, path: &str) -> (Markup, Option<UserName>) {
     if !visitor.may("POST", "/jobs") {
         return (html! {}, None);
     }
-    let (choices, is_own) = match visitor.user.role >= AccessRole::Operator {
-        true => ([("", "All"), ("mine", "Mine")], visitor.form.text("who") == "mine"),
-        false => ([("", "Mine"), ("all", "All")], visitor.form.text("who") != "all"),
+    let (choices, is_own) = if visitor.user.role >= AccessRole::Operator {
+        ([("", "All"), ("mine", "Mine")], visitor.form.text("who") == "mine")
+    } else {
+        ([("", "Mine"), ("all", "All")], visitor.form.text("who") != "all")
     };
     (visitor.form.tabs(path, "who", &choices), is_own.then(|| visitor.user.identity.name.clone()))
 }
 
 pub fn run_time(job: &JobSummary, now: Timestamp) -> String {
-    let ran = |start| parts::roughly(Span::from(job.finished_at.unwrap_or(now).since(start)));
+    let ran = |start| parts::roughly(Seconds::from(job.finished_at.unwrap_or(now).since(start)));
     or_dash(job.started_at.map(ran))
 }
 
@@ -80,11 +84,14 @@ async fn by_id(visitor: &Visitor, text: &str) -> Answer<Option<JobSummary>> {
 /// Such a reason takes an answer from every node, so it comes from the forecast, once there is one.
 fn add_reasons(visitor: &Visitor, jobs: &mut [JobSummary]) {
     let lacks_one = |job: &&mut JobSummary| job.state == JobState::Pending && job.reason.is_none();
-    let (portal, mut waiting) = (&visitor.portal, jobs.iter_mut().filter(lacks_one).peekable());
+    let portal = &visitor.portal;
+    let mut waiting = jobs.iter_mut().filter(lacks_one).peekable();
     if waiting.peek().is_some()
         && let Some(Ok(outlook)) = portal.outlook.peek((), Outlook::take(portal.services.clone()))
     {
-        waiting.for_each(|job| job.reason = outlook.why_it_waits(job.id));
+        for job in waiting {
+            job.reason = outlook.why_it_waits(job.id);
+        }
     }
 }
 
@@ -101,7 +108,8 @@ pub async fn page(Extension(mut visitor): Visit) -> Answer {
         before: form.read("before"),
         limit: PER_PAGE + 1,
     };
-    let (form, mut jobs) = (&visitor.form, Vec::<JobSummary>::new());
+    let form = &visitor.form;
+    let mut jobs = Vec::<JobSummary>::new();
     if form.if_sound().is_some() {
         jobs = visitor.api.get(&with_query("portal/jobs", &search)?).await?;
     }

@@ -3,9 +3,8 @@
 use axum::http::Method;
 use maud::{Markup, html};
 use remuda_common::{
-    ids::NodeName,
-    maintenance::{LogLevel, LogLevelRequest},
-    mistake::Mistake,
+    base::{error::UserError, ids::NodeName},
+    node::maintenance::{LogLevel, LogLevelRequest},
 };
 
 use crate::portal::{api::Api, form::Form};
@@ -22,7 +21,7 @@ pub fn form(form: &Form, label: &str) -> Markup {
 }
 
 pub async fn set(api: &Api, form: &mut Form, node: Option<NodeName>) -> Option<String> {
-    let level = form.text("level").parse().map_err(|_| Mistake::new("choose a level").into());
+    let level = form.text("level").parse().map_err(|_| UserError::new("choose a level").into());
     let request = LogLevelRequest { level: form.check("level", level)?, node };
     form.check("level", api.change(Method::POST, "log-level", &request).await)?;
     Some(format!("It logs at {} until it restarts", request.level))

@@ -8,15 +8,14 @@ use axum::{
 };
 use maud::{Markup, html};
 use remuda_common::{
-    api::{GpuState, GpuView, NodeView},
-    health::Resumption,
-    ids::NodeName,
-    maintenance::DrainRequest,
-    mistake::Mistake,
-    monitoring::LoggedEvent,
-    score::ScoreParts,
-    text::joined,
-    time::Timestamp,
+    api::{
+        monitoring::LoggedEvent,
+        nodes::{GpuView, NodeView},
+    },
+    base::{error::UserError, ids::NodeName, text::joined, time::Timestamp},
+    node::{
+        gpu_fault::ResumeRequest, maintenance::DrainRequest, score::ScoreParts, state::GpuState,
+    },
 };
 
 use super::{jobs, log_level};
@@ -110,19 +109,17 @@ fn gpus(detail: &NodeDetail, may_resume: bool) -> Markup {
         "#Power?",
         "#ECC errors?",
     ];
-    match detail.gpus.is_empty() {
-        true => {
-            parts::empty("It has no GPUs", parts::prose("If it should, run `remuda doctor` there."))
-        }
-        false => parts::table(&headings, detail.gpus.iter().map(line)),
+    if detail.gpus.is_empty() {
+        parts::empty("It has no GPUs", parts::prose("If it should, run `remuda doctor` there."))
+    } else {
+        parts::table(&headings, detail.gpus.iter().map(line))
     }
 }
 
 fn outsiders(NodeDetail { node, gpus, .. }: &NodeDetail) -> Markup {
     let processes = gpus.iter().flat_map(|gpu| gpu.outsiders.iter().map(move |it| (gpu.index, it)));
-    let rows = Vec::from_iter(
-        processes.map(|(gpu, it)| row![gpu, it, it.owner, or_dash(it.memory_bytes)]),
-    );
+    let rows: Vec<_> =
+        processes.map(|(gpu, it)| row![gpu, it, it.owner, or_dash(it.memory_bytes)]).collect();
     html! {
         @if rows.is_empty() { p.muted { "No process outside remuda is on its GPUs." } }
         @else { (parts::table(&["GPU", "Process", "Kind?", "#GPU memory"], rows)) }
@@ -153,7 +150,7 @@ fn score(node: &NodeView, now: Timestamp) -> Markup {
 
 fn upkeep(visitor: &Visitor, detail: &NodeDetail) -> Markup {
     let form = &visitor.form;
-    let mut indexes = Vec::from_iter(detail.gpus.iter().map(|gpu| gpu.index));
+    let mut indexes: Vec<_> = detail.gpus.iter().map(|gpu| gpu.index).collect();
     indexes.dedup();
     html! {
         form.fields #drain method="post" {
@@ -170,7 +167,8 @@ fn upkeep(visitor: &Visitor, detail: &NodeDetail) -> Markup {
 async fn show(visitor: &Visitor, name: &NodeName) -> Answer {
     let detail: NodeDetail = visitor.api.get(&format!("portal/nodes/{name}")).await?;
     let events: Vec<LoggedEvent> = visitor.api.get(&format!("events?node={name}&limit=12")).await?;
-    let (node, may_change) = (&detail.node, visitor.may("POST", "/nodes/{name}/drain"));
+    let node = &detail.node;
+    let may_change = visitor.may("POST", "/nodes/{name}/drain");
     let is_held_back = node.drain.is_some() || node.back_off_until.is_some();
     let body = html! {
         (parts::heading(name.as_str(), html! {
@@ -216,7 +214,7 @@ async fn change(visitor: &mut Visitor, name: &NodeName) -> Option<String> {
             ))
         }
         "resume" => {
-            let request = Resumption { gpu: form.stated("resumed") };
+            let request = ResumeRequest { gpu: form.stated("resumed") };
             form.check(
                 WHOLE,
                 api.change(Method::POST, &format!("nodes/{name}/resume"), &request).await,
@@ -224,7 +222,7 @@ async fn change(visitor: &mut Visitor, name: &NodeName) -> Option<String> {
             Some("It is back in service".to_owned())
         }
         log_level::ACTION => log_level::set(api, form, Some(name.clone())).await,
-        _ => form.check(WHOLE, Err(Mistake::new("a node has no such action").into())),
+        _ => form.check(WHOLE, Err(UserError::new("a node has no such action").into())),
     }
 }
 

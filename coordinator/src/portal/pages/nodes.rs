@@ -3,9 +3,7 @@
 use axum::Extension;
 use maud::html;
 use remuda_common::{
-    api::{NodeState, NodeView},
-    heads::HeadState,
-    mistake::excerpt,
+    api::nodes::NodeView, base::error::excerpt, node::state::NodeState, protocol::heads::HeadState,
 };
 
 use crate::portal::{
@@ -27,8 +25,8 @@ fn line(machine: &Machine) -> Vec<maud::Markup> {
         (parts::node_links([&node.name], 1))
         @if let Some(remark) = node.reason.as_ref().or(node.warnings.first()) { small { (excerpt(remark, 56)) } }
     };
-    let (cpus, memory) =
-        (node.cpus_total - node.cpus_free, node.memory_total_bytes - node.memory_free_bytes);
+    let cpus = node.cpus_total - node.cpus_free;
+    let memory = node.memory_total_bytes - node.memory_free_bytes;
     row![
         name,
         parts::node_state(node.state),
@@ -46,22 +44,28 @@ fn line(machine: &Machine) -> Vec<maud::Markup> {
 }
 
 pub async fn page(Extension(mut visitor): Visit) -> Answer {
-    let (panorama, form) = (visitor.panorama().await?, &mut visitor.form);
+    let panorama = visitor.panorama().await?;
+    let form = &mut visitor.form;
     let only_troubled = form.text("state") == TROUBLE;
     let state: Option<NodeState> = if only_troubled { None } else { form.read("state") };
-    let (words, pool) = (form.text("q").to_lowercase(), form.text("pool"));
+    let words = form.text("q").to_lowercase();
+    let pool = form.text("pool");
     let has_words = |Machine { node, gpus }: &Machine| {
         let labels = node.labels.iter().map(|(key, value)| format!("{key}={value}"));
         let models = gpus.iter().filter_map(|gpu| gpu.model.clone());
         let mut texts = [node.name.to_string()].into_iter().chain(labels).chain(models);
         texts.any(|text| text.to_lowercase().contains(&words))
     };
-    let wanted = Vec::from_iter(panorama.machines.iter().filter(|machine| {
-        state.is_none_or(|state| state == machine.node.state)
-            && (!only_troubled || is_troubled(&machine.node))
-            && (pool.is_empty() || pool == machine.node.pool.as_str())
-            && (words.is_empty() || has_words(machine))
-    }));
+    let wanted: Vec<_> = panorama
+        .machines
+        .iter()
+        .filter(|machine| {
+            state.is_none_or(|state| state == machine.node.state)
+                && (!only_troubled || is_troubled(&machine.node))
+                && (pool.is_empty() || pool == machine.node.pool.as_str())
+                && (words.is_empty() || has_words(machine))
+        })
+        .collect();
     let (shown, pager) = parts::page_of(&wanted, PER_PAGE, "/nodes", form);
     let states =
         [TROUBLE.to_owned()].into_iter().chain(NodeState::ALL.iter().map(ToString::to_string));

@@ -3,9 +3,7 @@
 use axum::Extension;
 use maud::{Markup, html};
 use remuda_common::{
-    api::{GpuState, JobState},
-    monitoring::LoggedEvent,
-    text::counted,
+    api::monitoring::LoggedEvent, base::text::counted, job::state::JobState, node::state::GpuState,
 };
 
 use crate::portal::{
@@ -14,7 +12,7 @@ use crate::portal::{
     parts::{self, card, count},
 };
 
-const MOST_PROBLEMS: usize = 6;
+const MAX_PROBLEMS: usize = 6;
 const COLOURINGS: [(&str, &str); 3] =
     [("owner", "Owner"), ("utilisation", "Utilisation"), ("health", "Health")];
 
@@ -50,7 +48,8 @@ fn tiles(panorama: &Panorama) -> Markup {
 }
 
 fn attention(panorama: &Panorama) -> Markup {
-    let (problems, idle) = (&panorama.status.problems, panorama.held_but_idle);
+    let problems = &panorama.status.problems;
+    let idle = panorama.held_but_idle;
     let node_of = |problem: &str| {
         let name = problem.split([' ', ':']).next()?;
         let found = panorama.machines.binary_search_by(|it| it.node.name.as_str().cmp(name));
@@ -58,7 +57,7 @@ fn attention(panorama: &Panorama) -> Markup {
     };
     html! {
         ul.problems {
-            @for problem in problems.iter().take(MOST_PROBLEMS) {
+            @for problem in problems.iter().take(MAX_PROBLEMS) {
                 li.warn {
                     @match node_of(problem) {
                         Some(node) => { (parts::node_links([node], 1)) (parts::prose(&problem[node.as_str().len()..])) }
@@ -66,8 +65,8 @@ fn attention(panorama: &Panorama) -> Markup {
                     }
                 }
             }
-            @if problems.len() > MOST_PROBLEMS {
-                li.warn { a href="/nodes?state=trouble" { (problems.len() - MOST_PROBLEMS) " more" } }
+            @if problems.len() > MAX_PROBLEMS {
+                li.warn { a href="/nodes?state=trouble" { (problems.len() - MAX_PROBLEMS) " more" } }
             }
             @if idle > 0 {
                 li.warn { a href="/?map=utilisation" { (counted(idle, "GPU")) } " held by jobs, but idle" }
@@ -78,7 +77,8 @@ fn attention(panorama: &Panorama) -> Markup {
 }
 
 pub async fn page(Extension(visitor): Visit) -> Answer {
-    let (panorama, form) = (visitor.panorama().await?, &visitor.form);
+    let panorama = visitor.panorama().await?;
+    let form = &visitor.form;
     let events: Vec<LoggedEvent> = visitor.api.get("events?limit=6").await?;
     let colouring = COLOURINGS.iter().position(|(name, _)| *name == form.text("map"));
     let period = PERIODS.iter().position(|(name, _)| *name == form.text("period"));

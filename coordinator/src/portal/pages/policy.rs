@@ -6,9 +6,8 @@ use axum::{
 };
 use maud::{Markup, html};
 use remuda_common::{
-    ids::JobId,
+    base::{ids::JobId, text::counted},
     policy::{PolicyEffect, PolicyFile, PolicyView},
-    text::counted,
 };
 
 use super::log_level;

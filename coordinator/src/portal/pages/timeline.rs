@@ -5,11 +5,13 @@ use std::{collections::BTreeMap, sync::Arc};
 use axum::Extension;
 use maud::{Markup, html};
 use remuda_common::{
-    api::JobState,
-    ids::{JobId, UserName},
-    text::counted,
-    time::Timestamp,
-    units::Span,
+    base::{
+        ids::{JobId, UserName},
+        text::counted,
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::state::JobState,
 };
 use remuda_scheduler::{Expected, Scheduler};
 
@@ -20,15 +22,15 @@ use crate::{
     rest,
 };
 
-const MOST_WAITING: usize = 2000;
+const MAX_WAITING: usize = 2000;
 const PER_PAGE: usize = 50;
 /// A quarter of each lies in the past.
-const WINDOWS: [(&str, Span); 5] = [
-    ("20m", Span::minutes(20)),
-    ("2h", Span::minutes(120)),
-    ("12h", Span::minutes(720)),
-    ("2d", Span::days(2)),
-    ("2w", Span::days(14)),
+const WINDOWS: [(&str, Seconds); 5] = [
+    ("20m", Seconds::minutes(20)),
+    ("2h", Seconds::minutes(120)),
+    ("12h", Seconds::minutes(720)),
+    ("2d", Seconds::days(2)),
+    ("2w", Seconds::days(14)),
 ];
 
 pub struct Outlook {
@@ -54,7 +56,7 @@ impl Outlook {
 
     pub async fn take(services: Arc<Services>) -> Answer<Self> {
         let look = |copy: Scheduler, now| {
-            Self::new(copy.outlook(now, MOST_WAITING).into_values().collect())
+            Self::new(copy.outlook(now, MAX_WAITING).into_values().collect())
         };
         rest::on_a_copy(&services, look).await
     }
@@ -65,17 +67,19 @@ impl Outlook {
     }
 }
 
-fn lane(job: &Expected, now: Timestamp, window: Span) -> Markup {
+fn lane(job: &Expected, now: Timestamp, window: Seconds) -> Markup {
     let x = |at: Timestamp| {
         (25.0 + (at.millis() - now.millis()) as f64 / 10.0 / window.0 as f64).clamp(0.0, 100.0)
     };
     let stretch = |class: &str, from: Timestamp, until: Timestamp| {
-        let (left, width) = (x(from).min(99.6), (x(until) - x(from)).max(0.4));
+        let left = x(from).min(99.6);
+        let width = (x(until) - x(from)).max(0.4);
         html! { rect.(class) x=(format_args!("{left:.1}%")) width=(format_args!("{width:.1}%")) y="8" height="16" rx="3" {} }
     };
-    let (summary, end) = (&job.summary, job.end.unwrap_or(now).max(now));
-    let (is_waiting, doubt) =
-        (summary.state == JobState::Pending, if job.is_guess { "?" } else { "" });
+    let summary = &job.summary;
+    let end = job.end.unwrap_or(now).max(now);
+    let is_waiting = summary.state == JobState::Pending;
+    let doubt = if job.is_guess { "?" } else { "" };
     html! {
         li id={ "job-" (summary.id) } {
             div {
@@ -109,14 +113,16 @@ fn lane(job: &Expected, now: Timestamp, window: Span) -> Markup {
 
 pub async fn page(Extension(visitor): Visit) -> Answer {
     visitor.require("GET", "/jobs/{id}/why")?;
-    let (services, form, now) = (visitor.portal.services.clone(), &visitor.form, visitor.now);
+    let services = visitor.portal.services.clone();
+    let form = &visitor.form;
+    let now = visitor.now;
     let outlook = visitor.portal.outlook.get((), Outlook::take(services)).await?;
     let (tabs, user) = whose(&visitor, "/timeline");
     let positions = outlook.of_user.get(&user).map_or(&[][..], Vec::as_slice);
     let (shown, pager) = parts::page_of(positions, PER_PAGE, "/timeline", form);
-    let shown = Vec::from_iter(shown.iter().map(|position| &outlook.jobs[*position]));
+    let shown: Vec<_> = shown.iter().map(|position| &outlook.jobs[*position]).collect();
 
-    let mut ends = Vec::from_iter(shown.iter().filter_map(|job| job.end));
+    let mut ends: Vec<_> = shown.iter().filter_map(|job| job.end).collect();
     ends.sort();
     let most_end_by = ends.get(ends.len() * 3 / 4).copied().unwrap_or(now);
     let stated = WINDOWS.iter().find(|(name, _)| *name == form.text("window"));
@@ -143,7 +149,7 @@ pub async fn page(Extension(visitor): Visit) -> Answer {
             }
             (pager)
             p.muted {
-                "The forecast supposes that no more jobs come, and covers the oldest " (parts::count(MOST_WAITING as u64))
+                "The forecast supposes that no more jobs come, and covers the oldest " (parts::count(MAX_WAITING as u64))
                 " that wait. A question mark is a guess, where a job has no time limit."
             }
         }

@@ -8,9 +8,8 @@ use axum::{
 use maud::{Markup, html};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use remuda_common::{
-    access::{AccessRole, NewToken, TokenKind, TokenRequest, TokenView},
-    ids::UserName,
-    time::Timestamp,
+    auth::users::{AccessRole, NewToken, TokenKind, TokenRequest, TokenView},
+    base::{ids::UserName, time::Timestamp},
 };
 
 use crate::portal::{
@@ -56,7 +55,8 @@ fn secret(new: &NewToken) -> Markup {
 }
 
 async fn show(visitor: &Visitor, new: Option<NewToken>) -> Answer {
-    let (form, mut tokens) = (&visitor.form, visitor.api.get::<Vec<TokenView>>("tokens").await?);
+    let form = &visitor.form;
+    let mut tokens = visitor.api.get::<Vec<TokenView>>("tokens").await?;
     tokens.reverse();
     let (shown, pager) = parts::page_of(&tokens, PER_PAGE, "/tokens", &form.only(&["from"]));
     let rows = shown.iter().map(|token| line(token, visitor.now));

@@ -6,11 +6,11 @@ use axum::{
 };
 use maud::{Markup, html};
 use remuda_common::{
-    mistake::Mistake,
-    shares::{Usage, UsageBy, UsageQuery},
-    time::Timestamp,
-    units::Span,
-    usage_table,
+    api::{
+        shares::{Usage, UsageBy, UsageQuery},
+        usage_table,
+    },
+    base::{error::UserError, time::Timestamp, units::Seconds},
 };
 
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
 };
 
 const ROWS_SHOWN: usize = 50;
-const DEFAULT_PERIOD: Span = Span::days(7);
+const DEFAULT_PERIOD: Seconds = Seconds::days(7);
 
 /// With the period as it was typed, since `7d` moves on.
 pub type UsageKey = (UsageBy, [String; 3]);
@@ -60,12 +60,13 @@ impl UsageSums {
 }
 
 fn query(Visitor { form, now, .. }: &mut Visitor) -> Option<(UsageBy, [Timestamp; 2])> {
-    let (by, zone) = (form.read("by").unwrap_or(UsageBy::User), form.zone.clone());
+    let by = form.read("by").unwrap_or(UsageBy::User);
+    let zone = form.zone.clone();
     let mut moment = |name| form.read_with(name, |text| Timestamp::typed_past(text, *now, &zone));
     let period =
         [moment("since").unwrap_or(*now - DEFAULT_PERIOD), moment("until").unwrap_or(*now)];
     if period[0] > period[1] {
-        form.refuse("since", Mistake::new("the period starts after its end"));
+        form.refuse("since", UserError::new("the period starts after its end"));
     }
     form.if_sound().map(|()| (by, period))
 }

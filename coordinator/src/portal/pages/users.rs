@@ -7,10 +7,8 @@ use axum::{
 };
 use maud::{Markup, html};
 use remuda_common::{
-    access::{AccessRole, User, UserRemoved, UserRequest, UserSet},
-    ids::UserName,
-    mistake::Mistake,
-    text::counted,
+    auth::users::{AccessRole, User, UserRemoved, UserRequest, UserSet},
+    base::{error::UserError, ids::UserName, text::counted},
 };
 
 use crate::portal::{
@@ -60,7 +58,8 @@ fn new_user(form: &Form) -> Markup {
 }
 
 pub async fn page(Extension(visitor): Visit) -> Answer {
-    let (form, may_change) = (&visitor.form, visitor.may("PUT", "/users/{name}"));
+    let form = &visitor.form;
+    let may_change = visitor.may("PUT", "/users/{name}");
     let mut users: Vec<User> = visitor.api.get("users").await?;
     let words = form.text("q").to_lowercase();
     users.retain(|user| user.identity.name.as_str().to_lowercase().contains(&words));
@@ -87,8 +86,8 @@ async fn change(Visitor { api, form, .. }: &mut Visitor) -> Option<String> {
     let path = format!("users/{name}");
     if form.text("do") == "remove" {
         let removed: UserRemoved = form.check(WHOLE, api.call(Method::DELETE, &path, &()).await)?;
-        let (tokens, jobs) =
-            (counted(removed.revoked_tokens, "token"), counted(removed.held_jobs.len(), "job"));
+        let tokens = counted(removed.revoked_tokens, "token");
+        let jobs = counted(removed.held_jobs.len(), "job");
         return Some(format!("{name} is removed, with {tokens} revoked and {jobs} held"));
     }
     if is_new
@@ -99,7 +98,7 @@ async fn change(Visitor { api, form, .. }: &mut Visitor) -> Option<String> {
     {
         form.refuse(
             "name",
-            Mistake::new("there is such a user already")
+            UserError::new("there is such a user already")
                 .hint("use the list above to change their role"),
         );
     }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use remuda_common::{ids::AttemptId, time::Timestamp};
+use remuda_common::base::{ids::AttemptId, time::Timestamp};
 use serde_json::Value;
 
 use super::{NODES, load::Told, nemesis::Struck};
@@ -34,11 +34,11 @@ impl Run {
 fn read_record(text: &str) -> Result<BTreeMap<AttemptId, Run>, String> {
     let mut runs = BTreeMap::<AttemptId, Run>::new();
     for line in text.lines() {
-        let [at, what, name, id, node, gpus] = Vec::from_iter(line.split(' '))[..] else {
+        let [at, what, name, id, node, gpus] = line.split(' ').collect::<Vec<_>>()[..] else {
             return Err(format!("cannot read `{line}`"));
         };
-        let (at, id) =
-            (UNIX_EPOCH + Duration::from_secs_f64(at.parse().unwrap()), id.parse().unwrap());
+        let at = UNIX_EPOCH + Duration::from_secs_f64(at.parse().unwrap());
+        let id = id.parse().unwrap();
         match (what, runs.get_mut(&id)) {
             ("started", Some(_)) => return Err(format!("attempt {id} has started twice")),
             // One that is stopped at once may not have said that it started.
@@ -119,7 +119,7 @@ fn of_job(
     listed: &[Value],
     runs: &BTreeMap<AttemptId, Run>,
 ) -> Result<(), String> {
-    let own = Vec::from_iter(listed.iter().filter(|job| job["name"] == told.name));
+    let own: Vec<_> = listed.iter().filter(|job| job["name"] == told.name).collect();
     let (job, waited) = match (&own[..], &told.outcome) {
         ([], None) => return Ok(()),
         ([job], None) => (job, None),
@@ -139,7 +139,8 @@ fn of_job(
         ));
     }
     let id = job["id"].to_string();
-    let (shown, log) = (cluster.alice.show(&id), cluster.alice.call(&["logs", &id]).stdout);
+    let shown = cluster.alice.show(&id);
+    let log = cluster.alice.call(&["logs", &id]).stdout;
     let tasks = shown["tasks"].as_array().unwrap();
     for task in tasks {
         let accepted: AttemptId =

@@ -36,8 +36,8 @@ pub fn client(
 ) -> Vec<Told> {
     let mut all = Vec::new();
     while !is_done.load(Ordering::Relaxed) {
-        let (name, waits_for_its_node) =
-            (format!("job-{number}-{}", all.len()), rng.random_bool(0.3));
+        let name = format!("job-{number}-{}", all.len());
+        let waits_for_its_node = rng.random_bool(0.3);
         let (tasks, shape) =
             [(2, "--array 0-1"), (2, "--nodes 2"), (1, ""), (1, ""), (1, ""), (1, "")]
                 [rng.random_range(0..6)];

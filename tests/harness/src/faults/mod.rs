@@ -31,18 +31,23 @@ pub fn run(sandbox: Sandbox, count: usize, seed: u64) -> String {
     let mut cluster = ThreeHeads::start(sandbox, &NODES, LIMITS);
     // Or nodes that are lost again and again would mostly rest.
     cluster.admin.call(&["policy", "set", "scores.longest_back_off", "2s"]).ok();
-    let (is_done, alice, flags) =
-        (AtomicBool::new(false), cluster.alice.clone(), cluster.flags(""));
+    let is_done = AtomicBool::new(false);
+    let alice = cluster.alice.clone();
+    let flags = cluster.flags("");
     let (told, struck) = std::thread::scope(|scope| {
         let done = Done(&is_done);
-        let clients = Vec::from_iter((1..=4).map(|number| {
-            let (rng, alice, flags, is_done) =
-                (Pcg64::seed_from_u64(seed + number), &alice, &flags, &is_done);
-            scope.spawn(move || load::client(number, rng, alice, flags, is_done))
-        }));
+        let clients: Vec<_> = (1..=4)
+            .map(|number| {
+                let rng = Pcg64::seed_from_u64(seed + number);
+                let alice = &alice;
+                let flags = &flags;
+                let is_done = &is_done;
+                scope.spawn(move || load::client(number, rng, alice, flags, is_done))
+            })
+            .collect();
         let struck = nemesis::strike(&mut cluster, &mut Pcg64::seed_from_u64(seed), count);
         drop(done);
-        (Vec::from_iter(clients.into_iter().flat_map(|client| client.join().unwrap())), struck)
+        (clients.into_iter().flat_map(|client| client.join().unwrap()).collect::<Vec<_>>(), struck)
     });
     cluster.until_whole();
     format!("{}\n{}", struck.summary(), checker::check(&cluster, &told, &struck))

@@ -68,7 +68,9 @@ impl Struck {
 
     pub fn summary(&self) -> String {
         let mut counts = BTreeMap::<_, u32>::new();
-        self.0.iter().for_each(|fault| *counts.entry(fault.kind).or_default() += 1);
+        for fault in &self.0 {
+            *counts.entry(fault.kind).or_default() += 1;
+        }
         format!("{} faults: {counts:?}", self.0.len())
     }
 }
@@ -91,22 +93,22 @@ impl Kind {
         let is_cut = |other: &str| {
             is_on && other != name && (self != Self::SplitHeads || HEADS.contains(&other))
         };
-        let others = Vec::from_iter(
-            cluster
-                .site
-                .hosts
-                .iter()
-                .filter(|(other, _)| is_cut(other))
-                .map(|(_, host)| host.address.clone()),
-        );
-        let (host, services) = (cluster.site.host(name), self.services().iter());
+        let others: Vec<_> = cluster
+            .site
+            .hosts
+            .iter()
+            .filter(|(other, _)| is_cut(other))
+            .map(|(_, host)| host.address.clone())
+            .collect();
+        let host = cluster.site.host(name);
+        let services = self.services().iter();
         match self {
             Self::KillHead | Self::KillCoordinator | Self::KillNats | Self::KillAgent => services
                 .for_each(|service| if is_on { host.kill(service) } else { host.start(service) }),
             Self::PauseCoordinator | Self::PauseNats | Self::PauseAgent => {
-                services.for_each(|service| {
+                for service in services {
                     host.signal(service, if is_on { Signal::SIGSTOP } else { Signal::SIGCONT })
-                })
+                }
             }
             Self::IsolateHead | Self::SplitHeads | Self::IsolateNode => host.cut_off_from(&others),
             Self::DockerOutage if is_on => host.docker.close(),
@@ -128,14 +130,18 @@ fn restart_in_turn(cluster: &mut ThreeHeads) {
         }
         cluster.revive(head);
     }
-    NODES.into_iter().for_each(|node| cluster.site.host(node).start("agent"));
+    for node in NODES {
+        cluster.site.host(node).start("agent");
+    }
 }
 
 pub fn strike(cluster: &mut ThreeHeads, rng: &mut Pcg64, count: usize) -> Struck {
-    let (mut struck, mut deck) = (Vec::<Fault>::new(), Vec::new());
+    let mut struck = Vec::<Fault>::new();
+    let mut deck = Vec::new();
     let start = SystemTime::now();
     while struck.len() < count {
-        let (leader, first) = (cluster.leader(), struck.len());
+        let leader = cluster.leader();
+        let first = struck.len();
         for _ in 0..rng.random_range(1..=2).min(count - first) {
             if deck.is_empty() {
                 deck = KINDS.to_vec();

@@ -1,12 +1,14 @@
 //! The fields of the form. Each is one setting, as a flag or a job file would give it.
 
 use remuda_common::{
-    draft::Setting,
-    files::Workspace,
-    pipeline::Condition,
-    spec::{JobSpec, RoleSpec},
-    units::Bytes,
+    base::units::Bytes,
+    job::{
+        dependencies::Condition,
+        files::Workspace,
+        spec::{JobSpec, RoleSpec},
+    },
 };
+use remuda_submit::builder::Setting;
 
 use self::Shape::{Class, Line, List, Switch, Text};
 
@@ -40,7 +42,7 @@ fn or_empty(value: Option<impl ToString>) -> String {
 }
 
 fn each(values: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
-    Vec::from_iter(values.into_iter().map(|value| value.to_string())).join(separator)
+    values.into_iter().map(|value| value.to_string()).collect::<Vec<_>>().join(separator)
 }
 
 fn size(size: Option<Bytes>, is_auto: bool) -> String {
@@ -56,7 +58,10 @@ fn count(role: &RoleSpec, of_nodes: bool) -> String {
 }
 
 fn clear_count(role: &mut RoleSpec) {
-    (role.replicas, role.max_replicas, role.elastic, role.one_per_node) = (1, None, false, false);
+    role.replicas = 1;
+    role.max_replicas = None;
+    role.elastic = false;
+    role.one_per_node = false;
 }
 
 fn clear_git(job: &mut JobSpec) {

@@ -11,16 +11,16 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use remuda_common::{
-    api::{JobView, Plan, Submitted},
-    draft::Whereabouts,
-    ids::JobId,
-    limits,
-    mistake::Mistake,
-    prediction::Prediction,
-    spec::JobSpec,
-    text::joined,
-    why::Why,
+    api::{
+        explanation::Explanation,
+        jobs::JobView,
+        prediction::Prediction,
+        submission::{DryRun, Submitted},
+    },
+    base::{error::UserError, ids::JobId, limits, text::joined},
+    job::spec::JobSpec,
 };
+use remuda_submit::builder::SubmitContext;
 
 use self::{
     fields::{OF_JOB, OF_ROLE},
@@ -35,13 +35,13 @@ use crate::{
 };
 
 /// So many fields are tried, to find the one that the cluster refuses.
-const MOST_SUSPECTS: usize = 24;
+const MAX_SUSPECTS: usize = 24;
 
 /// What the cluster says of a job that it would take.
 struct Verdict {
-    plan: Plan,
+    plan: DryRun,
     prediction: Prediction,
-    why: Option<Why>,
+    why: Option<Explanation>,
     notes: Vec<String>,
 }
 
@@ -50,14 +50,15 @@ async fn base(visitor: &Visitor) -> Answer<JobSpec> {
     let Some(id) = visitor.form.stated("clone") else { return Ok(JobSpec::default()) };
     let id: JobId = id.parse()?;
     let JobView { spec, summary, .. } = visitor.api.get(&format!("jobs/{id}")).await?;
-    let refusal = Mistake::new(format!("only {} or an operator may clone job {id}", summary.user));
+    let refusal =
+        UserError::new(format!("only {} or an operator may clone job {id}", summary.user));
     Ok(reading::for_cloning(spec.ok_or(ApiError(StatusCode::FORBIDDEN, refusal))?, visitor.now))
 }
 
 async fn read(visitor: &Visitor, mut form: Form, base: JobSpec) -> Answer<(Form, Option<Reading>)> {
     let home = visitor.user.identity.home.clone();
     let folder = home.clone().unwrap_or("/".into());
-    let here = Whereabouts { folder, home, now: visitor.now, zone: form.zone.clone() };
+    let here = SubmitContext { folder, home, now: visitor.now, zone: form.zone.clone() };
     let read = move || {
         let reading = reading::read(&mut form, base, here);
         (form, reading)
@@ -74,12 +75,12 @@ async fn culprit(visitor: &Visitor, base: &JobSpec) -> Answer<String> {
     let of_job = OF_JOB.iter().rev().map(|field| field.name.to_owned());
     let all = roles(&visitor.form).into_iter().flat_map(of_role).chain(of_job);
     for name in
-        Vec::from_iter(all.filter(|it| visitor.form.stated(it).is_some()).take(MOST_SUSPECTS))
+        all.filter(|it| visitor.form.stated(it).is_some()).take(MAX_SUSPECTS).collect::<Vec<_>>()
     {
         let mut without = visitor.form.clone();
         without.set(&name, "");
         if let (_, Some(Reading { submission, .. })) = read(visitor, without, base.clone()).await?
-            && visitor.api.post::<Plan>("jobs/plan", &submission).await.is_ok()
+            && visitor.api.post::<DryRun>("jobs/plan", &submission).await.is_ok()
         {
             return Ok(name);
         }
@@ -159,7 +160,8 @@ async fn submit(mut visitor: Visitor, base: JobSpec) -> Answer<Response> {
 }
 
 pub async fn act(Extension(mut visitor): Visit) -> Answer<Response> {
-    let (base, form) = (base(&visitor).await?, &mut visitor.form);
+    let base = base(&visitor).await?;
+    let form = &mut visitor.form;
     match (form.text("do"), form.text("remove").parse::<usize>()) {
         ("submit", _) => return submit(visitor, base).await,
         ("add-role", _) => add_role(form, &base),

@@ -1,14 +1,13 @@
 //! From the form to a job. A clone keeps all that its form has no field for, or leaves as it is.
 
 use remuda_common::{
-    api::{Origin, Submission},
-    draft::{Draft, Whereabouts},
-    job_file, limits,
-    mistake::Mistake,
-    slurm::{self, Batch},
-    spec::JobSpec,
-    text::joined,
-    time::Timestamp,
+    api::submission::{Origin, Submission},
+    base::{error::UserError, limits, text::joined, time::Timestamp},
+    job::{slurm::Batch, spec::JobSpec},
+};
+use remuda_submit::{
+    builder::{JobBuilder, SubmitContext},
+    job_file, sbatch,
 };
 
 use super::fields::{Field, OF_JOB, OF_ROLE, Shape};
@@ -30,7 +29,7 @@ pub fn is_pasted(form: &Form) -> bool {
 /// A role keeps its number when another is removed, which is its position in a job that is cloned.
 pub fn roles(form: &Form) -> Vec<usize> {
     let numbers = form.text("roles").split(',').filter_map(|it| it.parse::<u16>().ok());
-    let numbers = Vec::from_iter(numbers.map(usize::from).take(limits::ROLES));
+    let numbers: Vec<_> = numbers.map(usize::from).take(limits::ROLES).collect();
     if numbers.is_empty() { vec![0] } else { numbers }
 }
 
@@ -50,14 +49,18 @@ pub fn for_cloning(mut job: JobSpec, now: Timestamp) -> JobSpec {
 }
 
 pub fn fill(form: &mut Form, job: &JobSpec) {
-    OF_JOB.iter().for_each(|field| form.set(field.name, (field.show)(job)));
+    for field in OF_JOB.iter() {
+        form.set(field.name, (field.show)(job));
+    }
     for (number, role) in job.roles.iter().enumerate() {
         form.set(&key(Some(number), "role"), &role.name);
-        OF_ROLE
-            .iter()
-            .for_each(|field| form.set(&key(Some(number), field.name), (field.show)(role)));
+        for field in OF_ROLE.iter() {
+            form.set(&key(Some(number), field.name), (field.show)(role));
+        }
     }
-    job.slurm.iter().for_each(|batch| form.set(SCRIPT, &batch.script));
+    if let Some(batch) = &job.slurm {
+        form.set(SCRIPT, &batch.script);
+    }
     form.set("roles", joined(0..job.roles.len(), ","));
 }
 
@@ -71,7 +74,7 @@ fn changes<T>(
     let differs = |field: &&Field<T>, base: &T| {
         form.text(&key(role, field.name)) != (field.show)(base).trim()
     };
-    for field in Vec::from_iter(fields.iter().filter(|field| differs(field, base))) {
+    for field in fields.iter().filter(|field| differs(field, base)).collect::<Vec<_>>() {
         (field.clear)(base);
     }
     fields.iter().filter(|field| differs(field, base)).collect()
@@ -79,16 +82,19 @@ fn changes<T>(
 
 fn apply<T>(
     form: &mut Form,
-    draft: &mut Draft,
+    builder: &mut JobBuilder,
     role: Option<usize>,
     fields: &[&Field<T>],
     is_script: bool,
 ) {
     for field in fields {
         form.read_with(&key(role, field.name), |text| {
-            let mut set = |value| match is_script {
-                true => draft.set_everywhere(field.setting, value),
-                false => draft.set(field.setting, value),
+            let mut set = |value| {
+                if is_script {
+                    builder.set_everywhere(field.setting, value)
+                } else {
+                    builder.set(field.setting, value)
+                }
             };
             match field.shape {
                 Shape::List => {
@@ -103,34 +109,38 @@ fn apply<T>(
 /// What its directives said is in the other fields by now.
 fn edit_script(form: &mut Form, batch: &mut Batch) {
     let directives =
-        |script: &str| String::from_iter(script.lines().filter(|it| it.starts_with("#SBATCH")));
+        |script: &str| script.lines().filter(|it| it.starts_with("#SBATCH")).collect::<String>();
     let edited = form.raw(SCRIPT).to_owned();
     if directives(&edited) != directives(&batch.script) {
-        let mistake = Mistake::new("a clone does not read its `#SBATCH` lines again");
-        form.refuse(SCRIPT, mistake.hint("use the fields below, or paste the script as a new job"));
+        let error = UserError::new("a clone does not read its `#SBATCH` lines again");
+        form.refuse(SCRIPT, error.hint("use the fields below, or paste the script as a new job"));
     }
     batch.script = edited;
 }
 
-fn of_fields(form: &mut Form, mut base: JobSpec, here: Whereabouts) -> Option<JobSpec> {
-    let (before, is_script) = (std::mem::take(&mut base.roles), base.slurm.is_some());
-    base.slurm.iter_mut().for_each(|batch| edit_script(form, batch));
+fn of_fields(form: &mut Form, mut base: JobSpec, here: SubmitContext) -> Option<JobSpec> {
+    let before = std::mem::take(&mut base.roles);
+    let is_script = base.slurm.is_some();
+    if let Some(batch) = &mut base.slurm {
+        edit_script(form, batch);
+    }
     let of_job = changes(form, None, OF_JOB, &mut base);
-    let mut draft = Draft::based_on(here, base);
+    let mut builder = JobBuilder::based_on(here, base);
     let numbers = roles(form);
     for (position, &number) in numbers.iter().enumerate() {
-        let (mut role, own) = (before.get(number).cloned().unwrap_or_default(), Some(number));
+        let mut role = before.get(number).cloned().unwrap_or_default();
+        let own = Some(number);
         role.name = form.read(&key(own, "role")).unwrap_or(role.name);
         if numbers[..position]
             .iter()
             .any(|it| form.text(&key(Some(*it), "role")) == role.name.as_str())
         {
-            form.refuse(&key(own, "role"), Mistake::new("another role has this name"));
+            form.refuse(&key(own, "role"), UserError::new("another role has this name"));
         }
         if ["replicas", "nodes"].iter().all(|name| form.stated(&key(own, name)).is_some()) {
             form.refuse(
                 &key(own, "nodes"),
-                Mistake::new("give a number of tasks or of nodes, not both"),
+                UserError::new("give a number of tasks or of nodes, not both"),
             );
         }
         let of_role = changes(form, own, OF_ROLE, &mut role);
@@ -139,24 +149,24 @@ fn of_fields(form: &mut Form, mut base: JobSpec, here: Whereabouts) -> Option<Jo
         if is_idle {
             form.refuse(
                 &key(own, "command"),
-                Mistake::new("give a command, or an image that has its own"),
+                UserError::new("give a command, or an image that has its own"),
             );
         }
         match position {
-            0 => draft.first_role(role),
-            _ => draft.next_role(role),
+            0 => builder.first_role(role),
+            _ => builder.next_role(role),
         }
-        apply(form, &mut draft, own, &of_role, is_script);
+        apply(form, &mut builder, own, &of_role, is_script);
     }
-    apply(form, &mut draft, None, &of_job, false);
+    apply(form, &mut builder, None, &of_job, false);
     form.if_sound()?;
-    form.check(WHOLE, draft.finish().map_err(Into::into))
+    form.check(WHOLE, builder.finish().map_err(Into::into))
 }
 
 /// Less the code fences, the indent and the no-break spaces that it has in a wiki or a chat.
 fn unwrapped(text: &str) -> String {
     let text = text.replace('\u{a0}', " ");
-    let mut lines = Vec::from_iter(text.trim_end().lines().skip_while(|it| it.trim().is_empty()));
+    let mut lines: Vec<_> = text.trim_end().lines().skip_while(|it| it.trim().is_empty()).collect();
     if let [first, .., last] = lines[..]
         && first.trim().starts_with("```")
         && last.trim() == "```"
@@ -168,39 +178,41 @@ fn unwrapped(text: &str) -> String {
     lines.iter().flat_map(|line| [line.get(shared..).unwrap_or_default(), "\n"]).collect()
 }
 
-fn of_text(text: &str, here: Whereabouts) -> Result<(JobSpec, slurm::Reading), Mistake> {
+fn of_text(text: &str, here: SubmitContext) -> Result<(JobSpec, sbatch::Reading), UserError> {
     if text.trim().is_empty() {
-        return Err(Mistake::new("paste a job file or a Slurm script"));
+        return Err(UserError::new("paste a job file or a Slurm script"));
     }
-    let (mut draft, text) = (Draft::new(here), unwrapped(&job_file::decode(text.as_bytes())?));
-    let reading = match Batch::is_script("", &text) {
-        true => slurm::read("sbatch", &text, &mut draft)?,
-        false => job_file::read(text.as_bytes(), &mut draft).map(|()| slurm::Reading::default())?,
+    let mut builder = JobBuilder::new(here);
+    let text = unwrapped(&job_file::decode(text.as_bytes())?);
+    let reading = if Batch::is_script("", &text) {
+        sbatch::read("sbatch", &text, &mut builder)?
+    } else {
+        job_file::read(text.as_bytes(), &mut builder).map(|()| sbatch::Reading::default())?
     };
-    let job = draft.finish()?;
+    let job = builder.finish()?;
     if let Some(upload) = job.files.uploads().first() {
         let fault = format!("a browser cannot upload {}", upload.path.display());
-        return Err(Mistake::new(fault).hint("use a git repository or a URL, or `remuda submit`"));
+        return Err(UserError::new(fault).hint("use a git repository or a URL, or `remuda submit`"));
     }
     Ok((job, reading))
 }
 
 /// This blocks. Where it gives nothing, the form has the faults.
-pub fn read(form: &mut Form, base: JobSpec, here: Whereabouts) -> Option<Reading> {
-    // As if from a shell on the head, in its user's home. A clone has its own folder.
+pub fn read(form: &mut Form, base: JobSpec, here: SubmitContext) -> Option<Reading> {
+    // As if from a shell on the head, in its user's home. A clone has its own directory.
     let origin = form.stated("clone").is_none().then(|| Origin {
         hostname: gethostname::gethostname().to_string_lossy().into_owned(),
         folder: here.home.clone(),
         env: Default::default(),
     });
-    let (job, reading) = match is_pasted(form) {
-        true => {
-            let read = of_text(form.raw("text"), here);
-            form.check("text", read.map_err(Into::into))?
-        }
-        false => (of_fields(form, base, here)?, slurm::Reading::default()),
+    let (job, reading) = if is_pasted(form) {
+        let read = of_text(form.raw("text"), here);
+        form.check("text", read.map_err(Into::into))?
+    } else {
+        (of_fields(form, base, here)?, sbatch::Reading::default())
     };
-    let (hold, wait_for_nodes) = (reading.hold, form.stated(WAIT_FOR_NODES).is_some());
+    let hold = reading.hold;
+    let wait_for_nodes = form.stated(WAIT_FOR_NODES).is_some();
     let submission = Submission { origin, wait_for_nodes, hold, ..Submission::of(job) };
     Some(Reading { submission, notes: reading.warnings })
 }
@@ -208,13 +220,14 @@ pub fn read(form: &mut Form, base: JobSpec, here: Whereabouts) -> Option<Reading
 #[cfg(test)]
 mod tests {
     use maud::Render;
-    use remuda_common::time::TimeZone;
+    use remuda_common::base::time::TimeZone;
 
     use super::*;
 
-    fn here() -> Whereabouts {
-        let (folder, now) = ("/home/ann".into(), Timestamp::from_millis(0));
-        Whereabouts { folder, home: None, now, zone: TimeZone::UTC }
+    fn here() -> SubmitContext {
+        let folder = "/home/ann".into();
+        let now = Timestamp::from_millis(0);
+        SubmitContext { folder, home: None, now, zone: TimeZone::UTC }
     }
 
     const JOB: &str = "
@@ -249,7 +262,7 @@ roles:
     #[test]
     fn what_is_pasted_from_a_wiki_is_the_same_job() {
         for clean in [SCRIPT_TEXT, JOB] {
-            let indented = String::from_iter(clean.lines().map(|it| format!("    {it}\n")));
+            let indented: String = clean.lines().map(|it| format!("    {it}\n")).collect();
             for pasted in [
                 format!("```sh\n{clean}```\n"),
                 format!("\n{indented}"),

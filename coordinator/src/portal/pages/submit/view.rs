@@ -1,7 +1,7 @@
 //! The form, and what the cluster says of it.
 
 use maud::{Markup, html};
-use remuda_common::{prediction::Basis, spec::spec_fields, units::Span};
+use remuda_common::{api::prediction::Basis, base::units::Seconds, job::spec::spec_fields};
 
 use super::{
     Verdict,
@@ -17,7 +17,8 @@ use crate::portal::{
 const EXAMPLE: &str = "name: train\ngpus: 1\ntime: 2h\ncommand: python train.py";
 
 fn inputs<T>(visitor: &Visitor, role: Option<usize>, fields: &[Field<T>], first: Markup) -> Markup {
-    let (form, policy) = (&visitor.form, visitor.portal.services.leader.policy());
+    let form = &visitor.form;
+    let policy = visitor.portal.services.leader.policy();
     let input = |field: &Field<T>| {
         if field.name == "command" && form.has(SCRIPT) {
             return html! { (form.field(SCRIPT, "Script").lines(14)) };
@@ -42,7 +43,8 @@ fn inputs<T>(visitor: &Visitor, role: Option<usize>, fields: &[Field<T>], first:
 }
 
 fn of_fields(visitor: &Visitor) -> Markup {
-    let (form, numbers) = (&visitor.form, roles(&visitor.form));
+    let form = &visitor.form;
+    let numbers = roles(&visitor.form);
     let is_alone = numbers.len() == 1;
     html! {
         @for number in &numbers {
@@ -68,7 +70,7 @@ fn explain(visitor: &Visitor, Verdict { plan, prediction, why, notes }: &Verdict
     let starts = html! {
         @match why {
             None => "On a cluster this large, that is forecast once it is submitted.",
-            Some(why) if why.expected_start.is_some_and(|at| at <= visitor.now + Span(1)) => "at once",
+            Some(why) if why.expected_start.is_some_and(|at| at <= visitor.now + Seconds(1)) => "at once",
             Some(why) => {
                 (job_wait::start(why, visitor.now))
                 @for reason in why.reasons.iter().take(2) { small { (reason.message) } }

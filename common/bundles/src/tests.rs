@@ -1,0 +1,191 @@
+use std::{
+    fs, io,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+};
+
+use remuda_common::{
+    base::{limits, units::Bytes},
+    job::bundle::Digest,
+};
+use tar::{Builder, EntryType, Header};
+use tempfile::{TempDir, tempdir};
+
+use crate::{Listing, Reach, pack::Chunker, paths::inner_link, reach, unpack};
+
+fn folder(files: &[(&str, &str)]) -> TempDir {
+    let directory = tempdir().unwrap();
+    for (name, content) in files {
+        let path = directory.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+    }
+    directory
+}
+
+fn packed(directory: &Path) -> Vec<u8> {
+    let mut archive = Vec::new();
+    Listing::of_workspace(directory, limits::BUNDLE).unwrap().pack(&mut archive).unwrap();
+    archive
+}
+
+#[test]
+fn a_workspace_comes_back_without_what_git_ignores() {
+    let long = format!("{}/é $x 'y'.py", "deep/".repeat(30).trim_end_matches('/'));
+    let source = folder(&[
+        (".gitignore", "*.log\r\ndata/\r\n"),
+        (".remudaignore", "!keep.log"),
+        (".git/config", ""),
+        (".env.example", "a"),
+        ("a.log", ""),
+        ("keep.log", "kept"),
+        ("data/big", ""),
+        ("run.sh", "echo"),
+        (&long, "print()"),
+    ]);
+    fs::set_permissions(source.path().join("run.sh"), fs::Permissions::from_mode(0o755)).unwrap();
+    symlink(source.path().join("run.sh"), source.path().join("deep/link")).unwrap();
+
+    let copy = tempdir().unwrap();
+    let mut files = Vec::new();
+    unpack(&mut &packed(source.path())[..], copy.path(), |path, stamp| {
+        files.extend(stamp.map(|_| path.display().to_string()));
+        Some(path.into())
+    })
+    .unwrap();
+    assert_eq!(
+        files,
+        [".env.example", ".gitignore", ".remudaignore", &long, "deep/link", "keep.log", "run.sh"]
+    );
+    assert_eq!(fs::read_link(copy.path().join("deep/link")).unwrap(), Path::new("../run.sh"));
+    assert_eq!(
+        fs::metadata(copy.path().join("run.sh")).unwrap().permissions().mode() & 0o100,
+        0o100
+    );
+    fs::File::open(source.path().join("run.sh"))
+        .unwrap()
+        .set_modified(std::time::UNIX_EPOCH)
+        .unwrap();
+    assert_eq!(packed(copy.path()), packed(source.path()), "times and places are no part of it");
+}
+
+#[test]
+fn what_git_tracks_is_sent_though_it_is_ignored() {
+    let source = folder(&[
+        (".gitignore", "*.json"),
+        (".remudaignore", "big/"),
+        ("a.json", ""),
+        ("b.json", ""),
+        ("big/c.json", ""),
+    ]);
+    for arguments in [&["init", "--quiet"][..], &["add", "--force", "a.json", "big/c.json"]] {
+        assert!(
+            std::process::Command::new("git")
+                .args(arguments)
+                .current_dir(&source)
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+    let listing = Listing::of_workspace(source.path(), limits::BUNDLE).unwrap();
+    assert_eq!(
+        ["a.json", "b.json", "big"].map(|name| listing.has(name.as_ref())),
+        [true, false, false]
+    );
+}
+
+#[test]
+fn an_upload_is_refused_over_its_limit_or_with_a_link_that_leads_out() {
+    let source = folder(&[("a", "12345")]);
+    let fault = |most| Listing::of_workspace(source.path(), Bytes(most)).err().unwrap().to_string();
+    assert!(fault(4).contains("over the limit"));
+    symlink("../other", source.path().join("out")).unwrap();
+    assert!(fault(5).contains("the link out leads outside its folder, to ../other"));
+}
+
+#[test]
+fn no_archive_reaches_outside_its_directory() {
+    use EntryType::{Fifo, Link, Regular, Symlink};
+    for (entries, words) in [
+        (&[(Regular, "../escaped", "")][..], "leads outside"),
+        (&[(Regular, "/escaped", "")], "leads outside"),
+        (&[(Symlink, "a", "..")], "leads outside"),
+        (&[(Symlink, "a/b", "/etc")], "leads outside"),
+        (&[(Symlink, "a", "b/../..")], "leads outside"),
+        (&[(Link, "a", "../secret")], "leads outside"),
+        (&[(Symlink, "a/b/up", "../.."), (Link, "top", "a/b/up")], "leads outside"),
+        (&[(Symlink, "here", "."), (Symlink, "here/up", "..")], "is a link"),
+        (&[(Regular, "planted/escaped", "")], "is a link"),
+        (&[(Fifo, "pipe", "")], "not a file"),
+    ] {
+        let mut archive = Builder::new(Vec::new());
+        for (kind, name, target) in entries {
+            let mut header = Header::new_gnu();
+            header.set_entry_type(*kind);
+            header.set_size(0);
+            header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+            header.as_old_mut().linkname[..target.len()].copy_from_slice(target.as_bytes());
+            header.set_cksum();
+            archive.append(&header, io::empty()).unwrap();
+        }
+        let outer = folder(&[("secret", ""), ("inner/own", "")]);
+        symlink("..", outer.path().join("inner/planted")).unwrap();
+        let fault = unpack(
+            &mut &archive.into_inner().unwrap()[..],
+            &outer.path().join("inner"),
+            |path, _| Some(path.into()),
+        );
+        assert!(fault.unwrap_err().to_string().contains(words), "{entries:?}");
+        assert_eq!(fs::read_dir(&outer).unwrap().count(), 2, "{entries:?}");
+    }
+}
+
+#[test]
+fn a_link_through_another_link_is_made_plain() {
+    assert_eq!(
+        inner_link("a/b".as_ref(), "../here/../c".as_ref(), &[]),
+        Some(PathBuf::from("../c"))
+    );
+}
+
+#[test]
+fn patterns_take_in_what_a_shell_would() {
+    use Reach::{Apart, Inside, OnTheWay};
+    for (pattern, path, expected) in [
+        ("", "a/b", Inside),
+        ("out", "out/a/b", Inside),
+        ("out", "outer", Apart),
+        ("runs/*/best.pt", "runs/1", OnTheWay),
+        ("runs/*/best.pt", "runs/1/best.pt", Inside),
+        ("*.pt", "a/b.pt", Apart),
+        ("**/*.pt", "b.pt", Inside),
+        ("**/*.pt", "a/b/c.pt", Inside),
+        ("**/*.pt", "a/b", OnTheWay),
+    ] {
+        assert_eq!(reach(pattern.as_ref(), path.as_ref()), expected, "{pattern} {path}");
+    }
+}
+
+#[test]
+fn an_insertion_changes_few_chunks() {
+    let noise: Vec<_> =
+        (0..400_000u32).flat_map(|number| Digest::of(&number.to_be_bytes()).0).collect();
+    let chunks = |content: &[u8]| {
+        let mut all = Vec::new();
+        let mut chunker = Chunker {
+            buffer: Vec::new(),
+            emit: |_, chunk| {
+                all.push(chunk);
+                Ok(())
+            },
+        };
+        io::Write::write_all(&mut chunker, content).unwrap();
+        chunker.finish().unwrap();
+        assert!(all.concat() == content);
+        all
+    };
+    let before = chunks(&noise);
+    let after = chunks(&[b"new", &noise[..]].concat());
+    assert!(before.len() > 5 && before[1..] == after[1..]);
+}

@@ -1,0 +1,55 @@
+//! Files that must never be seen half written. Everything here blocks.
+
+use std::{
+    fs::{DirBuilder, File, Permissions},
+    io::{self, Write},
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    path::Path,
+};
+
+use tempfile::NamedTempFile;
+
+pub const PRIVATE: u32 = 0o600;
+pub const PUBLIC: u32 = 0o644;
+
+/// Treats a file that is not there as no value.
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Any directories above it that are missing are made open, since other users' directories may go there too.
+pub fn private_directory(path: &Path) -> io::Result<()> {
+    path.parent().map(std::fs::create_dir_all).transpose()?;
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// The directory that a file is in, even if its path is only a name.
+pub fn directory_of(path: &Path) -> &Path {
+    path.parent().filter(|directory| *directory != Path::new("")).unwrap_or(Path::new("."))
+}
+
+/// Gives a file new content, whole or not at all.
+pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+    let write = || {
+        let mut file = NamedTempFile::new_in(directory_of(path)).map_err(|error| error.kind())?;
+        file.write_all(content)?;
+        file.as_file().set_permissions(Permissions::from_mode(mode))?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        File::open(directory_of(path))?.sync_all()
+    };
+    write().map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
+    })
+}
+
+/// A file's text. If there is no such file, it is made.
+pub fn kept(path: &Path, make: impl FnOnce() -> anyhow::Result<String>) -> anyhow::Result<String> {
+    if !path.try_exists()? {
+        replace(path, make()?.as_bytes(), PRIVATE)?;
+    }
+    Ok(std::fs::read_to_string(path)?.trim().to_owned())
+}

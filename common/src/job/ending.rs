@@ -1,0 +1,327 @@
+//! How attempts and jobs end.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{
+    base::{
+        ids::{BookingId, NodeName, UserName},
+        signal::signal_name,
+        units::{Bytes, Seconds},
+    },
+    job::{
+        dependencies::{Condition, Dependency},
+        state::JobState,
+    },
+    node::{cuda::CudaVersion, resources::Resource},
+};
+
+/// The code of a process that SIGKILL ended.
+const KILLED: i32 = 137;
+
+/// What became of one attempt, as its node saw it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Exit {
+    /// The command ended, and remuda had not asked it to.
+    Finished {
+        code: i32,
+        /// The signal that killed it. The code is then 128 more.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        signal: Option<u8>,
+    },
+    OutOfMemory {
+        code: i32,
+    },
+    /// The agent stopped it for taking more than its part of a GPU.
+    OverGpuMemory {
+        used: Bytes,
+        limit: Bytes,
+    },
+    /// Something outside the container ended it. Only the coordinator knows if it asked for that.
+    Interrupted {
+        code: Option<i32>,
+    },
+    ImageMissing {
+        detail: String,
+    },
+    /// It never ran, and the node is sound.
+    CannotStart {
+        detail: String,
+        /// Without it, no other try would do better.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        next_try: Option<NextTry>,
+    },
+    /// The command succeeded, but the store did not take its outputs.
+    OutputsLost {
+        detail: String,
+    },
+    /// It never ran, because its files could not be fetched.
+    StagingFailed {
+        detail: String,
+    },
+    /// It never ran, through the node's fault.
+    NodeFault {
+        detail: String,
+        lapse: StartFailureKind,
+    },
+    /// With `scontrol requeue`.
+    AskedToRequeue,
+    /// The coordinator gave up on hearing from the node.
+    NodeLost,
+}
+
+/// How a node has failed a start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StartFailureKind {
+    Fault,
+    RefusedConnection,
+    TimedOut,
+}
+
+/// How a task that a sound node could not start may still start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NextTry {
+    /// The cause may pass, as a registry's outage does.
+    Later,
+    /// The same, where another node could take the task meanwhile.
+    LaterElsewhere,
+    OnAnotherNode,
+    /// On a node whose driver supports this version.
+    WithCuda(CudaVersion),
+    /// The node's inventory now shows the cause, so placement avoids the node while that lasts.
+    ByInventory,
+}
+
+impl Exit {
+    pub const SUCCESS: Self = Self::with_code(0);
+
+    pub const fn with_code(code: i32) -> Self {
+        Self::Finished { code, signal: None }
+    }
+
+    pub fn code(&self) -> Option<i32> {
+        match *self {
+            Self::Finished { code, .. } | Self::OutOfMemory { code } => Some(code),
+            Self::Interrupted { code } => code,
+            _ => None,
+        }
+    }
+}
+
+/// Why a job ended.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Ending {
+    Exited {
+        code: i32,
+        /// The signal that killed the command. The code is then 128 more, as a shell gives it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        signal: Option<u8>,
+    },
+    /// The kernel killed one of its processes, and it then failed with this code.
+    OutOfMemory {
+        limit_bytes: Bytes,
+        code: i32,
+    },
+    OverGpuMemory {
+        used_bytes: Bytes,
+        limit_bytes: Bytes,
+    },
+    /// It asked for `auto`, ran out, and now asks for more. No job ends with this.
+    Outgrew {
+        resource: Resource,
+        had_bytes: Bytes,
+        asks_bytes: Bytes,
+    },
+    /// Its GPU was found faulty, and it was not to be requeued.
+    GpuFault {
+        node: NodeName,
+        gpu: u32,
+        detail: String,
+    },
+    /// An error spoilt its data on a GPU that is sound.
+    GpuError {
+        node: NodeName,
+        gpu: u32,
+        detail: String,
+    },
+    /// It held GPUs without using them, while other jobs waited.
+    Idle {
+        idle_s: Seconds,
+    },
+    TimeLimit {
+        limit_s: Seconds,
+    },
+    Cancelled {
+        by: UserName,
+    },
+    ImageMissing {
+        image: String,
+        detail: String,
+    },
+    CannotStart {
+        detail: String,
+    },
+    NodeFault {
+        node: NodeName,
+        attempts: u32,
+        detail: String,
+    },
+    Interrupted {
+        node: NodeName,
+    },
+    NodeLost {
+        node: NodeName,
+    },
+    /// Of an array. Tasks are `unstarted` where its first ones all failed at once.
+    TasksFailed {
+        failed: u32,
+        tasks: u32,
+        unstarted: u32,
+        first_task: u32,
+        #[schema(no_recursion)]
+        first: Box<Ending>,
+    },
+    BookingEnded {
+        booking: BookingId,
+    },
+    StagingFailed {
+        detail: String,
+    },
+    /// Its command succeeded, but the store did not take its outputs.
+    OutputsLost {
+        detail: String,
+    },
+    /// The other job has ended in this state.
+    DependencyFailed {
+        dependency: Dependency,
+        state: JobState,
+    },
+    /// In these two cases, it was not to be requeued.
+    Preempted,
+    AskedToRequeue,
+}
+
+/// Whose doing an ending is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum FaultDomain {
+    Job,
+    Node,
+    Limit,
+    Person,
+}
+
+impl Ending {
+    pub const SUCCESS: Self = Self::Exited { code: 0, signal: None };
+
+    pub fn owner(&self) -> FaultDomain {
+        match self {
+            Self::Exited { .. }
+            | Self::ImageMissing { .. }
+            | Self::CannotStart { .. }
+            | Self::StagingFailed { .. }
+            | Self::DependencyFailed { .. }
+            | Self::AskedToRequeue => FaultDomain::Job,
+            Self::OutOfMemory { .. }
+            | Self::TimeLimit { .. }
+            | Self::BookingEnded { .. }
+            | Self::OutputsLost { .. }
+            | Self::OverGpuMemory { .. }
+            | Self::Outgrew { .. }
+            | Self::Idle { .. }
+            | Self::Preempted => FaultDomain::Limit,
+            Self::TasksFailed { first, .. } => first.owner(),
+            Self::Cancelled { .. } => FaultDomain::Person,
+            Self::NodeFault { .. }
+            | Self::Interrupted { .. }
+            | Self::GpuFault { .. }
+            | Self::GpuError { .. }
+            | Self::NodeLost { .. } => FaultDomain::Node,
+        }
+    }
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exited { code, signal: None } => write!(f, "exited with code {code}"),
+            Self::Exited { signal: Some(number), .. } => match signal_name(*number) {
+                Some(name) => write!(f, "killed by signal {number} (SIG{name})"),
+                None => write!(f, "killed by signal {number}"),
+            },
+            Self::OutOfMemory { limit_bytes, code: KILLED } => {
+                write!(f, "out of memory (limit {limit_bytes})")
+            }
+            Self::OutOfMemory { limit_bytes, code } => write!(
+                f,
+                "exited with code {code}, after one of its processes ran out of memory (limit {limit_bytes})"
+            ),
+            Self::TimeLimit { limit_s } => write!(f, "reached its time limit of {limit_s}"),
+            Self::OverGpuMemory { used_bytes, limit_bytes } => write!(
+                f,
+                "stopped for using {used_bytes} of GPU memory, when its share is {limit_bytes}"
+            ),
+            Self::Outgrew { resource, had_bytes, asks_bytes } => {
+                let what = if *resource == Resource::GpuMemory { "GPU memory" } else { "memory" };
+                write!(f, "outgrew its {had_bytes} of {what}, and now asks for {asks_bytes}")
+            }
+            Self::GpuFault { node, gpu, detail } => {
+                write!(f, "GPU {node}:{gpu} failed under it: {detail}")
+            }
+            Self::GpuError { node, gpu, detail } => {
+                write!(f, "an error on GPU {node}:{gpu} spoilt its data: {detail}")
+            }
+            Self::Idle { idle_s } => {
+                write!(f, "stopped, since its GPUs were idle for {idle_s} while other jobs waited")
+            }
+            Self::Cancelled { by } => write!(f, "cancelled by {by}"),
+            Self::ImageMissing { image, detail } => {
+                write!(f, "image missing: {image} could not be pulled: {detail}")
+            }
+            Self::CannotStart { detail } => write!(f, "could not start: {detail}"),
+            Self::NodeFault { node, attempts, detail } => {
+                write!(f, "nodes failed to start it {attempts} times, last {node}: {detail}")
+            }
+            Self::Interrupted { node } => write!(
+                f,
+                "stopped on {node} from outside remuda, as by a reboot or a restart of Docker"
+            ),
+            Self::TasksFailed { failed, tasks, unstarted, first_task, first } => {
+                match unstarted {
+                    0 => write!(f, "{failed} of its {tasks} tasks failed")?,
+                    _ => write!(
+                        f,
+                        "its first {failed} failed at once, so {unstarted} of its {tasks} tasks never ran"
+                    )?,
+                }
+                write!(f, "; task {first_task}: {first}")
+            }
+            Self::StagingFailed { detail } => write!(f, "could not get its files: {detail}"),
+            Self::OutputsLost { detail } => write!(f, "its outputs could not be stored: {detail}"),
+            Self::DependencyFailed { dependency, state } => {
+                write!(f, "ended, since its dependency can never be met: it waited for ")?;
+                match dependency.condition {
+                    Condition::SameIndexOk => write!(
+                        f,
+                        "the same indexes of job {}, and none is known to have succeeded",
+                        dependency.job
+                    ),
+                    _ if *state == JobState::Cancelled => {
+                        write!(f, "{dependency}, and that was cancelled")
+                    }
+                    _ => write!(f, "{dependency}, and that has {state}"),
+                }
+            }
+            Self::AskedToRequeue => f.write_str("it asked to be requeued"),
+            Self::Preempted => f.write_str("preempted, and not to be requeued"),
+            Self::BookingEnded { booking } => write!(f, "booking {booking} ended"),
+            Self::NodeLost { node } => write!(f, "node lost: {node} stopped answering"),
+        }
+    }
+}

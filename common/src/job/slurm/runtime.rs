@@ -1,0 +1,196 @@
+//! What a running script sees: Slurm's variables, and the names of its output files.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::Batch;
+use crate::{
+    base::{
+        error::UserError,
+        ids::UserName,
+        units::{Bytes, Cpus},
+    },
+    job::{
+        directories,
+        environment::Environment,
+        network::{Gang, Purpose},
+    },
+};
+
+/// What Slurm puts in place of `%a` in a job that is no array.
+const NO_INDEX: u64 = 4_294_967_294;
+const WIDEST_NUMBER: usize = 10;
+
+/// One node's part in a running script.
+pub struct Allocation<'a> {
+    pub gang: &'a Gang<'a>,
+    pub batch: &'a Batch,
+    pub user: &'a UserName,
+    pub array_index: Option<u32>,
+    /// Counts from 1.
+    pub attempt: u32,
+    pub cpus: Cpus,
+    pub memory: Bytes,
+}
+
+pub(super) fn check_pattern(pattern: &str) -> Result<(), UserError> {
+    if pattern.is_empty() || pattern.ends_with('/') {
+        return Err(UserError::new("--output and --error name a file, not a folder"));
+    }
+    directories::check_path(&Path::new("/").join(pattern.replace("..", "_")))
+}
+
+/// `2(x3),1`.
+fn run_lengths(counts: impl Iterator<Item = u64>) -> String {
+    let counts = Vec::from_iter(counts);
+    let runs = counts.chunk_by(|a, b| a == b).map(|run| match run.len() {
+        1 => run[0].to_string(),
+        length => format!("{}(x{length})", run[0]),
+    });
+    Vec::from_iter(runs).join(",")
+}
+
+impl Allocation<'_> {
+    /// Scripts name directories after it, so as in Slurm each task of an array has a number of its own.
+    fn slurm_id(&self) -> String {
+        match self.array_index {
+            Some(index) => format!("{}{index:07}", self.gang.job),
+            None => self.gang.job.to_string(),
+        }
+    }
+
+    fn file(&self, pattern: &str) -> PathBuf {
+        let mut path = String::new();
+        let mut rest = pattern;
+        while let Some((before, after)) = rest.split_once('%') {
+            let code = after.trim_start_matches(|c: char| c.is_ascii_digit());
+            let width = after[..after.len() - code.len()].parse().unwrap_or(0).min(WIDEST_NUMBER);
+            let padded =
+                |number: &dyn std::fmt::Display| format!("{:0>width$}", number.to_string());
+            let mut letters = code.chars();
+            let value = match letters.next() {
+                Some('j' | 'J') => padded(&self.slurm_id()),
+                Some('A') => padded(&self.gang.job),
+                Some('a') => padded(&self.array_index.map_or(NO_INDEX, u64::from)),
+                Some('n' | 't') => padded(&0),
+                Some('s') => "batch".to_owned(),
+                Some('N') => self.gang.own.node.to_string(),
+                Some('u') => self.user.to_string(),
+                // A name must not lead to another directory.
+                Some('x') => self.gang.spec.name.replace('/', "_").replace("..", "__"),
+                Some('%') => "%".to_owned(),
+                _ => format!("%{}", &after[..after.len() - letters.as_str().len()]),
+            };
+            path.extend([before, &value]);
+            rest = letters.as_str();
+        }
+        (path + rest).into()
+    }
+
+    pub fn output(&self) -> Output {
+        let usual = if self.array_index.is_some() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
+        let path = self.file(self.batch.stdout.as_deref().unwrap_or(usual));
+        let errors = self.batch.stderr.as_deref().map(|pattern| self.file(pattern));
+        Output {
+            errors: errors.filter(|errors| *errors != path),
+            path,
+            appends: self.batch.append.unwrap_or(self.attempt > 1),
+        }
+    }
+
+    pub fn environment(&self) -> Environment {
+        let Self { gang, batch, .. } = self;
+        let nodes = gang.peers.len() as u64;
+        let gpus = gang.own.gpus;
+        let cpus = self.cpus.0.div_ceil(1000);
+        let names = gang.peers.iter().map(|peer| peer.node.as_str()).collect::<Vec<_>>().join(",");
+        let steps: Vec<_> = gang.peers.iter().map(|peer| peer.socket(Purpose::Steps)).collect();
+        let tasks = batch
+            .ntasks
+            .map(u64::from)
+            .or(batch.ntasks_per_node.map(|each| u64::from(each) * nodes));
+        let tasks_on = |node| tasks.map_or(1, |all| all / nodes + u64::from(node < all % nodes));
+        let text = |value: &dyn ToString| Some(value.to_string());
+        let of_gpus = |value: String| Some(value).filter(|_| gpus > 0);
+        let devices = (0..gpus).map(|device| device.to_string()).collect::<Vec<_>>().join(",");
+        let mebibytes = |size: Bytes| (size.0 >> 20).to_string();
+        let array = gang.spec.array.as_ref();
+        let variables: [(&[&str], Option<String>); 37] = [
+            (&["SLURM_JOB_ID", "SLURM_JOBID"], Some(self.slurm_id())),
+            (&["SLURM_JOB_NAME"], text(&gang.spec.name)),
+            (&["SLURM_JOB_USER"], text(self.user)),
+            (&["SLURM_CLUSTER_NAME"], text(&"remuda")),
+            (
+                &["SLURM_JOB_PARTITION"],
+                batch.partitions.first().cloned().or(gang
+                    .spec
+                    .class
+                    .as_ref()
+                    .map(ToString::to_string)),
+            ),
+            (&["SLURM_JOB_ACCOUNT"], batch.account.clone()),
+            (&["SLURM_JOB_QOS"], batch.qos.clone()),
+            (
+                &["SLURM_SUBMIT_DIR"],
+                batch.submit_dir.as_ref().map(|directory| directory.display().to_string()),
+            ),
+            (&["SLURM_JOB_NODELIST", "SLURM_NODELIST"], Some(names)),
+            (&["SLURM_JOB_NUM_NODES", "SLURM_NNODES"], text(&nodes)),
+            (
+                &["SLURM_NODEID"],
+                text(&gang.peers.iter().position(|peer| peer == gang.own).unwrap_or(0)),
+            ),
+            (&["SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS"], text(&0)),
+            (&["SLURM_NTASKS", "SLURM_NPROCS"], tasks.map(|tasks| tasks.to_string())),
+            (&["SLURM_NTASKS_PER_NODE"], batch.ntasks_per_node.map(|each| each.to_string())),
+            (&["SLURM_TASKS_PER_NODE"], Some(run_lengths((0..nodes).map(tasks_on)))),
+            (&["SLURM_CPUS_PER_TASK"], batch.cpus_per_task.map(|each| each.to_string())),
+            (&["SLURM_CPUS_ON_NODE"], text(&cpus)),
+            (&["SLURM_JOB_CPUS_PER_NODE"], Some(run_lengths((0..nodes).map(|_| cpus)))),
+            (&["SLURM_MEM_PER_NODE"], Some(mebibytes(self.memory))),
+            (&["SLURM_MEM_PER_CPU"], batch.memory_per_cpu_bytes.map(mebibytes)),
+            (&["SLURM_MEM_PER_GPU"], batch.memory_per_gpu_bytes.map(mebibytes)),
+            (&["SLURM_CPUS_PER_GPU"], batch.cpus_per_gpu.map(|each| each.to_string())),
+            (&["SLURM_SUBMIT_HOST"], batch.submit_host.clone()),
+            (&["SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"], of_gpus(gpus.to_string())),
+            (
+                &["SLURM_GPUS"],
+                of_gpus(gang.peers.iter().map(|peer| peer.gpus).sum::<usize>().to_string()),
+            ),
+            (&["SLURM_GPUS_PER_TASK"], batch.gpus_per_task.map(|each| each.to_string())),
+            (&["SLURM_JOB_GPUS"], of_gpus(devices.clone())),
+            (&["SLURM_RESTART_COUNT"], text(&(self.attempt - 1)).filter(|_| self.attempt > 1)),
+            (&["SLURM_ARRAY_JOB_ID"], array.map(|_| gang.job.to_string())),
+            (&["SLURM_ARRAY_TASK_ID"], self.array_index.map(|index| index.to_string())),
+            (&["SLURM_ARRAY_TASK_COUNT"], array.map(|array| array.count().to_string())),
+            (&["SLURM_ARRAY_TASK_MIN"], array.map(|array| array.bounds().0.to_string())),
+            (&["SLURM_ARRAY_TASK_MAX"], array.map(|array| array.bounds().1.to_string())),
+            (
+                &["SLURM_ARRAY_TASK_STEP"],
+                array.map(|array| {
+                    array.nth(1).map_or(1, |second| second - array.bounds().0).to_string()
+                }),
+            ),
+            (&["SLURMD_NODENAME"], text(&gang.own.node)),
+            (&["CUDA_VISIBLE_DEVICES"], of_gpus(devices)),
+            (&["REMUDA_STEP_PEERS"], Some(steps.join(","))),
+        ];
+        let named = variables.into_iter().filter_map(|(names, value)| Some((names, value?)));
+        named
+            .flat_map(|(names, value)| {
+                names.iter().map(move |name| ((*name).to_owned(), value.clone()))
+            })
+            .collect()
+    }
+}
+
+/// Files that get the log too.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Output {
+    /// Relative ones start from the working directory.
+    pub path: PathBuf,
+    /// If stderr has one of its own.
+    pub errors: Option<PathBuf>,
+    pub appends: bool,
+}

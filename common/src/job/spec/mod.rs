@@ -1,0 +1,348 @@
+//! What a job asks for.
+
+mod checks;
+mod fields;
+mod role;
+mod stages;
+
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub use self::{
+    checks::*,
+    fields::spec_fields,
+    role::{Demand, Mount, RoleSpec},
+};
+use crate::{
+    base::{
+        error::{UserError, excerpt},
+        ids::{BookingId, ClassName, JobId, PoolName, RoleName, SecretName, UserName},
+        limits,
+        signal::Signal,
+        time::Timestamp,
+        units::Seconds,
+        url::WebUrl,
+    },
+    job::{
+        array::Array,
+        dependencies::Dependencies,
+        directories,
+        environment::{self, Environment},
+        files::Files,
+        process::ProcessSettings,
+        retries::Retries,
+        slurm::Batch,
+    },
+};
+
+pub const DEFAULT_GRACE: Seconds = Seconds(30);
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct JobSpec {
+    pub name: String,
+    /// Without it, the user's usual class. A job that has been accepted always has one.
+    pub class: Option<ClassName>,
+    /// Without it, the class's own.
+    pub pool: Option<PoolName>,
+    pub booking: Option<BookingId>,
+    /// One task for each index, such as `0-999%8`. They start, end and are preempted one by one.
+    #[schema(value_type = Option<String>)]
+    pub array: Option<Array>,
+    /// It uses only idle capacity, counts against no share or quota, and is preempted first.
+    #[serde(default)]
+    pub opportunistic: bool,
+    /// Opts out of preemption, and so counts against its user's allotment.
+    #[serde(default)]
+    pub no_preempt: bool,
+    /// What its tasks get at a preemption or a time limit.
+    #[serde(default = "default_signal")]
+    pub signal: Signal,
+    /// How long the job may run. Without it, for ever.
+    #[serde(rename = "time_limit_s")]
+    pub time_limit: Option<Seconds>,
+    /// How long a task has between being asked to stop and SIGKILL.
+    #[serde(rename = "grace_s", default = "default_grace")]
+    pub grace: Seconds,
+    /// A file on the node that gets the log too. `%j` is the job's id, `%x` its name and `%t` the task.
+    #[schema(value_type = Option<String>)]
+    pub output: Option<PathBuf>,
+    /// Higher goes first, among its user's jobs. One point is worth a day of waiting.
+    #[serde(default)]
+    pub priority: i32,
+    /// When it should have finished. It is never stopped for missing this.
+    pub deadline: Option<Timestamp>,
+    #[serde(default = "default_locality")]
+    pub locality: Locality,
+    /// Each task has a whole node.
+    #[serde(default)]
+    pub exclusive: bool,
+    pub roles: Vec<RoleSpec>,
+    /// The role whose outcome is the job's. The others are stopped when it ends.
+    pub lead: Option<RoleName>,
+    #[serde(default)]
+    pub after: Dependencies,
+    #[serde(default)]
+    pub retries: Retries,
+    /// A straggler of an array gets one duplicate, and the first of the two to succeed counts.
+    #[serde(default)]
+    pub speculate: bool,
+    #[serde(default)]
+    pub files: Files,
+    /// Each of these secrets of its user becomes a variable.
+    #[serde(default)]
+    pub secrets: BTreeSet<SecretName>,
+    /// Those that `run` and `attach` forward.
+    #[serde(default)]
+    pub ports: BTreeSet<u16>,
+    /// Its command runs on a terminal that its user attaches to. It is never preempted.
+    #[serde(default)]
+    pub shell: bool,
+    /// Gets the job as JSON when it has ended.
+    pub webhook: Option<WebUrl>,
+    /// Its scheduling and staging are recorded in detail.
+    #[serde(default)]
+    pub trace: bool,
+    /// In place of a command.
+    pub slurm: Option<Box<Batch>>,
+    /// It goes on from that job's checkpoint.
+    pub retry_of: Option<JobId>,
+}
+
+fn default_locality() -> Locality {
+    Locality::Pack
+}
+
+fn default_signal() -> Signal {
+    Signal::Term
+}
+
+fn default_grace() -> Seconds {
+    DEFAULT_GRACE
+}
+
+/// Who a job runs as.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Identity {
+    pub name: UserName,
+    pub uid: u32,
+    pub gid: u32,
+    #[schema(value_type = Option<String>)]
+    pub home: Option<PathBuf>,
+}
+
+/// A job as the coordinator has accepted it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Accepted {
+    pub user: Identity,
+    pub spec: JobSpec,
+    /// From the submitter's shell. It often holds secrets, so no listing shows it.
+    pub inherited_env: Environment,
+    #[serde(default, skip_serializing_if = "ProcessSettings::is_default")]
+    pub process: ProcessSettings,
+}
+
+impl Accepted {
+    /// A job that inherits nothing from a shell.
+    pub fn new(user: Identity, spec: JobSpec) -> Self {
+        Self { user, spec, inherited_env: Environment::new(), process: ProcessSettings::default() }
+    }
+}
+
+impl Default for JobSpec {
+    fn default() -> Self {
+        Self {
+            name: String::new(),
+            class: None,
+            pool: None,
+            booking: None,
+            array: None,
+            opportunistic: false,
+            no_preempt: false,
+            signal: default_signal(),
+            time_limit: None,
+            grace: DEFAULT_GRACE,
+            output: None,
+            priority: 0,
+            deadline: None,
+            locality: default_locality(),
+            exclusive: false,
+            roles: Vec::new(),
+            lead: None,
+            after: Dependencies::default(),
+            retries: Retries::default(),
+            speculate: false,
+            files: Files::default(),
+            secrets: BTreeSet::new(),
+            ports: BTreeSet::new(),
+            shell: false,
+            webhook: None,
+            trace: false,
+            slurm: None,
+            retry_of: None,
+        }
+    }
+}
+
+impl JobSpec {
+    /// Checks all that can be checked without knowing the cluster.
+    pub fn check(&self) -> Result<(), UserError> {
+        check_role_count(self.roles.len())?;
+        for (position, role) in self.roles.iter().enumerate() {
+            let place = |error: UserError| match self.roles.len() {
+                1 => error,
+                _ => error.at(format_args!("role {}", role.name)),
+            };
+            role.check(!self.shell && self.slurm.is_none()).map_err(place)?;
+            if self.roles[..position].iter().any(|other| other.name == role.name) {
+                return Err(UserError::new(format!("two roles are named {}", role.name)));
+            }
+        }
+        check_task_count(self.most_tasks())?;
+        self.check_kind()?;
+        self.check_stages()?;
+        self.after.check()?;
+        self.retries.check()?;
+        self.files.check(&self.roles)?;
+        self.slurm.as_deref().map(Batch::check).transpose()?;
+        within(self.secrets.len(), 0, limits::SECRETS_PER_JOB, "the number of secrets")?;
+        self.secrets.iter().try_for_each(environment::check_secret_name)?;
+        within(self.ports.len(), 0, limits::PORTS, "the number of ports")?;
+        self.ports.iter().try_for_each(|port| within(*port, 1, u16::MAX, "a port").map(drop))?;
+        check_priority(self.priority.into())?;
+        check_name(&self.name)?;
+        self.time_limit.map(check_time).transpose()?;
+        check_grace(self.grace)?;
+        self.output.as_deref().map(directories::check_path).transpose()?;
+        Ok(())
+    }
+
+    fn check_kind(&self) -> Result<(), UserError> {
+        let fault = match () {
+            () if self.array.is_some() && self.most_tasks() > 1 => {
+                "each index of an array is one task, with no replicas, nodes or other roles"
+            }
+            () if self.roles.iter().filter(|role| role.elastic).count() > 1 => {
+                "only one role of a job may be elastic"
+            }
+            () if self.opportunistic && self.no_preempt => {
+                "an opportunistic job cannot opt out of preemption"
+            }
+            () if self.booking.is_some() && (self.opportunistic || self.pool.is_some()) => {
+                "a job in a booking has no pool, and is not opportunistic"
+            }
+            () if self.speculate && self.array.is_none() => "only an array can speculate",
+            () if self.after.are_by_task() && self.array.is_none() => {
+                "only an array can follow another task by task"
+            }
+            () if self.shell
+                && (self.array.is_some() || self.most_tasks() > 1 || self.slurm.is_some()) =>
+            {
+                "a shell is one task"
+            }
+            () if self.shell && self.opportunistic => {
+                "a shell is never preempted, so it cannot be opportunistic"
+            }
+            () if self.slurm.is_some()
+                && !matches!(&self.roles[..], [role] if !role.elastic && role.command.is_empty() && (role.one_per_node || role.most_replicas() == 1)) =>
+            {
+                "a Slurm script has one task on each node, and no other command"
+            }
+            () if self.slurm.is_some() && self.roles.iter().any(|it| it.entrypoint.is_some()) => {
+                "a Slurm script runs without any entry point"
+            }
+            () => return Ok(()),
+        };
+        Err(UserError::new(fault))
+    }
+
+    pub fn secret_names(&self) -> impl Iterator<Item = &SecretName> {
+        self.secrets.iter().chain(self.files.git().and_then(|git| git.secret.as_ref()))
+    }
+
+    /// Of an array, those of one index.
+    pub fn most_tasks(&self) -> u64 {
+        self.roles.iter().map(|role| u64::from(role.most_replicas())).sum()
+    }
+
+    /// Whether tasks that run together must reach each other.
+    pub fn is_networked(&self, stage: u32) -> bool {
+        self.roles_of_stage(stage).iter().map(|role| self.roles[*role].most_replicas()).sum::<u32>()
+            > 1
+    }
+
+    /// A role's tasks have the ids from this one on.
+    pub fn first_task_of(&self, role: usize) -> u32 {
+        self.roles.iter().take(role).map(RoleSpec::most_replicas).sum()
+    }
+
+    /// Every task that it may have, in order: its id, its role and its index there.
+    pub fn tasks(&self) -> Box<dyn Iterator<Item = (u32, &RoleSpec, u32)> + '_> {
+        if let Some((array, role)) = self.array.as_ref().zip(self.roles.first()) {
+            return Box::new(array.indexes_from(0).map(move |index| (index, role, index)));
+        }
+        let tasks = self
+            .roles
+            .iter()
+            .flat_map(|role| (0..role.most_replicas()).map(move |index| (role, index)));
+        Box::new(tasks.zip(0..).map(|((role, index), id)| (id, role, index)))
+    }
+
+    /// The id of the task that gets the standard input of `remuda run`.
+    pub fn input_task(&self) -> u32 {
+        if let Some(array) = &self.array {
+            return array.bounds().0;
+        }
+        let first_stage = self.roles_of_stage(0);
+        let working = first_stage.iter().find(|role| !self.roles[**role].auxiliary);
+        self.first_task_of(working.copied().unwrap_or(0))
+    }
+
+    pub fn has_task(&self, id: u32) -> bool {
+        self.array.as_ref().map_or(u64::from(id) < self.most_tasks(), |array| array.contains(id))
+    }
+
+    /// The role whose tasks are placed one by one, with its position: an array's, or an elastic one.
+    pub fn growing_role(&self) -> Option<(usize, &RoleSpec)> {
+        self.roles.iter().enumerate().find(|(_, role)| role.elastic || self.array.is_some())
+    }
+
+    /// One task's output file. Several tasks never share one: without `%t`, it is added.
+    pub fn output_of(&self, job: JobId, role: &RoleName, index: u32) -> Option<PathBuf> {
+        // A name must not lead to another directory.
+        let name = self.name.replace('/', "_").replace("..", "__");
+        let mut pattern = self.output.as_ref()?.to_string_lossy().into_owned();
+        if (self.most_tasks() > 1 || self.array.is_some()) && !pattern.contains("%t") {
+            pattern += ".%t";
+        }
+        let path =
+            pattern.replace("%j", &job.to_string()).replace("%t", &format!("{role}.{index}"));
+        Some(path.replace("%x", &name).into())
+    }
+}
+
+/// The name of a job that gives none: its script, else its program, else its image.
+pub fn default_name(role: &RoleSpec) -> String {
+    let file_name = |word: &String| Some(Path::new(word).file_name()?.to_str()?.to_owned());
+    let is_script = |word: &&String| {
+        !word.contains(char::is_whitespace) && [".py", ".sh"].iter().any(|end| word.ends_with(end))
+    };
+    let entrypoint = role.entrypoint.iter().filter(|program| !program.is_empty());
+    let mut words = entrypoint.chain(&role.command);
+    let word = words.clone().find(is_script).or(words.next()).or(role.image.as_ref());
+    let name = excerpt(&word.and_then(file_name).unwrap_or_default(), 40);
+    if check_name(&name).is_ok() { name } else { "job".to_owned() }
+}
+
+words!(Locality {
+    /// As few racks and nodes as will do.
+    Pack = "pack",
+    /// As many racks and nodes as can be had.
+    Spread = "spread",
+    Any = "any",
+});

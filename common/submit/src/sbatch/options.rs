@@ -1,0 +1,220 @@
+//! Turns a script's directives into a draft.
+
+use std::path::Path;
+
+use remuda_common::{
+    base::error::{UserError, excerpt, quoted},
+    job::{slurm::Batch, spec::check_name},
+};
+
+use super::{
+    directives::{self, Directive},
+    resources::{Per, Request},
+    values,
+};
+use crate::builder::{JobBuilder, Setting, range};
+
+/// Which of the submitter's variables the job gets.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub enum Export {
+    #[default]
+    All,
+    Only(Vec<String>),
+}
+
+/// What a script says that is no part of its job.
+#[derive(Debug, Default)]
+pub struct Reading {
+    pub export: Export,
+    /// Variables that `--export` sets before its `ALL`. The shell's own values replace those.
+    pub overridable: Vec<String>,
+    pub hold: bool,
+    pub warnings: Vec<String>,
+}
+
+struct Reader<'a> {
+    draft: &'a mut JobBuilder,
+    batch: Batch,
+    request: Request,
+    reading: Reading,
+}
+
+pub fn read(file_name: &str, text: &str, draft: &mut JobBuilder) -> Result<Reading, UserError> {
+    // A shell would take a carriage return for part of a word.
+    let text = text.replace("\r\n", "\n");
+    let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
+    let (found, warnings) = directives::find(&text)?;
+    let script = match text.trim_start() {
+        script if script.starts_with("#!") => script.to_owned(),
+        _ => format!("#!/bin/bash\n{text}"),
+    };
+    if script.lines().all(|line| line.trim().is_empty() || line.trim().starts_with('#')) {
+        return Err(UserError::new("the script has no command"));
+    }
+    let submit_dir =
+        Some(draft.context.folder.clone()).filter(|directory| directory.to_str().is_some());
+    let name = excerpt(file_name, 100);
+    draft.job.name = if check_name(&name).is_ok() { name } else { "sbatch".to_owned() };
+    let mut reader = Reader {
+        draft,
+        batch: Batch { script, submit_dir, ..Batch::default() },
+        request: Request::default(),
+        reading: Reading { warnings, ..Reading::default() },
+    };
+    for directive in &found {
+        reader.take(directive).map_err(|error| error.at(directive.place()))?;
+    }
+    let Reader { draft, mut batch, request, mut reading } = reader;
+    draft.job.exclusive |= request.apply(&mut batch, &mut draft.role)?;
+    let is_narrowed = request.nodes.is_some_and(|(least, _)| least > draft.role.replicas);
+    reading
+        .warnings
+        .extend(is_narrowed.then(|| {
+            "--ntasks is less than --nodes, so it gets one node for each task".to_owned()
+        }));
+    let lacks_gpus = draft.job.exclusive && draft.role.gpus.0 == 0;
+    reading.warnings.extend(lacks_gpus.then(|| {
+        "a whole node comes with only the GPUs that are asked for, and the script asks for none"
+            .to_owned()
+    }));
+    draft.job.slurm = Some(batch.into());
+    Ok(reading)
+}
+
+fn in_home(pattern: &str, builder: &JobBuilder) -> Result<String, UserError> {
+    if pattern.starts_with("~/") {
+        Ok(builder.context.resolve(pattern.as_ref())?.display().to_string())
+    } else {
+        Ok(pattern.to_owned())
+    }
+}
+
+/// Of enroot's flags, only `ro` changes anything here.
+fn plain_mount(mount: &str) -> String {
+    match Vec::from_iter(mount.splitn(3, ':'))[..] {
+        [source, target, flags] => format!(
+            "{source}:{target}:{}",
+            if flags.split('+').any(|flag| flag == "ro") { "ro" } else { "rw" }
+        ),
+        _ => mount.to_owned(),
+    }
+}
+
+impl Reader<'_> {
+    fn take(&mut self, directive: &Directive) -> Result<(), UserError> {
+        let builder = &mut *self.draft;
+        let batch = &mut self.batch;
+        let value = directive.value.as_str();
+        let mut gpus = |(model, count): (Option<String>, u32)| {
+            builder.role.gpu_model = model.or(builder.role.gpu_model.take());
+            Some(count)
+        };
+        match directive.name {
+            "gres" => self.request.gpus_per_node = gpus(values::gres(value)?),
+            "gpus-per-node" => self.request.gpus_per_node = gpus(values::gpus(value)?),
+            "gpus" => self.request.gpus_in_all = gpus(values::gpus(value)?),
+            "gpus-per-task" => batch.gpus_per_task = gpus(values::gpus(value)?),
+            "nodes" => self.request.nodes = Some(range(value)?),
+            "ntasks" => batch.ntasks = Some(values::count(value)?),
+            "ntasks-per-node" | "tasks-per-node" => {
+                batch.ntasks_per_node = Some(values::count(value)?)
+            }
+            "cpus-per-task" => batch.cpus_per_task = Some(values::count(value)?),
+            "cpus-per-gpu" => self.request.cpus_per_gpu = Some(values::count(value)?),
+            "mem" => self.set_memory(Per::Node, value)?,
+            "mem-per-cpu" => self.set_memory(Per::Cpu, value)?,
+            "mem-per-gpu" => self.set_memory(Per::Gpu, value)?,
+            "time" => builder.job.time_limit = values::time(value)?,
+            "array" => builder.set(Setting::Array, value)?,
+            "dependency" => {
+                builder.job.after = values::dependencies(value)?;
+                let is_later = builder.job.after.are_by_task();
+                self.reading.warnings.extend(is_later.then(|| {
+                    format!(
+                        "{}: with aftercorr, no task starts until all of the other array has ended",
+                        directive.place()
+                    )
+                }));
+            }
+            "signal" => batch.warning = Some(values::warning(value)?),
+            "output" => batch.stdout = Some(in_home(value, builder)?),
+            "error" => batch.stderr = Some(in_home(value, builder)?),
+            "open-mode" => {
+                batch.append = Some(match value.to_lowercase().as_str() {
+                    "append" => true,
+                    "truncate" => false,
+                    _ => {
+                        return Err(UserError::new(format!(
+                            "{} is neither append nor truncate",
+                            quoted(value)
+                        )));
+                    }
+                });
+            }
+            "job-name" => builder.set(Setting::Name, value)?,
+            "partition" => batch.partitions = value.split(',').map(str::to_owned).collect(),
+            "account" => batch.account = Some(value.to_owned()),
+            "qos" => batch.qos = Some(value.to_owned()),
+            "reservation" => builder.set(Setting::Booking, value)?,
+            "constraint" => {
+                builder.role.features.clear();
+                builder.set(Setting::Constraint, value)?;
+            }
+            "nodelist" => builder.set(Setting::Hosts, value)?,
+            "exclude" if value.is_empty() => builder.role.exclude.clear(),
+            "exclude" => builder.set(Setting::Exclude, value)?,
+            "export" => self.export(value)?,
+            "chdir" | "workdir" | "container-workdir" if Path::new(value) == Path::new(".") => {}
+            "chdir" | "workdir" | "container-workdir" => builder.set(Setting::Workdir, value)?,
+            "container-image" => builder.set(Setting::Image, &values::image(value)?)?,
+            "container-mounts" => value
+                .split(',')
+                .try_for_each(|mount| builder.set(Setting::Mount, &plain_mount(mount)))?,
+            _ if !value.is_empty() => {
+                return Err(UserError::new(format!(
+                    "remuda does not support it with {}",
+                    quoted(value)
+                )));
+            }
+            "exclusive" => builder.job.exclusive = true,
+            "requeue" => builder.job.retries.requeue = Some(true),
+            "no-requeue" => builder.job.retries.requeue = Some(false),
+            "hold" => self.reading.hold = true,
+            _ => return Err(UserError::new("remuda does not support it")),
+        }
+        Ok(())
+    }
+
+    fn set_memory(&mut self, per: Per, value: &str) -> Result<(), UserError> {
+        match self.request.memory.replace((per, values::size(value)?)) {
+            Some((earlier, _)) if earlier != per => {
+                Err(UserError::new("--mem, --mem-per-cpu and --mem-per-gpu exclude each other"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Without `ALL`, only what is listed. As in sbatch, a later item overrides an earlier one.
+    fn export(&mut self, list: &str) -> Result<(), UserError> {
+        let mut has_all = false;
+        let mut names = Vec::new();
+        let mut stated = Vec::new();
+        for item in list.split(',').filter(|item| !item.is_empty()) {
+            match item.to_uppercase().as_str() {
+                "ALL" => {
+                    has_all = true;
+                    self.reading.overridable.append(&mut stated);
+                }
+                "NONE" | "NIL" => {}
+                _ if let Some((name, _)) = item.split_once('=') => {
+                    self.draft.set(Setting::Variable, item)?;
+                    self.reading.overridable.retain(|earlier| earlier != name);
+                    stated.push(name.to_owned());
+                }
+                _ => names.push(item.to_owned()),
+            }
+        }
+        self.reading.export = if has_all { Export::All } else { Export::Only(names) };
+        Ok(())
+    }
+}

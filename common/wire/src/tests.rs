@@ -1,0 +1,133 @@
+use std::{
+    fs::{self, File},
+    path::Path,
+};
+
+use crate::{
+    frame::{Frames, Stream},
+    reader::Reader,
+    writer::Writer,
+};
+
+const LIMIT: u64 = 16 * 1024;
+
+fn reader(directory: &Path) -> Reader {
+    Reader::new(directory.into(), LIMIT, |path| File::open(path))
+}
+
+/// Each byte with its offset and stream, read in small pieces.
+fn read_all(reader: &mut Reader, mut offset: u64) -> Vec<(u64, Stream, u8)> {
+    let mut all = Vec::new();
+    loop {
+        let (frames, more) = reader.read(offset, 300).unwrap();
+        for frame in Frames(&frames) {
+            all.extend((frame.offset..).zip(frame.bytes).map(|(at, b)| (at, frame.stream, *b)));
+            offset = frame.end();
+        }
+        if !more {
+            return all;
+        }
+    }
+}
+
+fn write_pattern(writer: &mut Writer, writes: usize) -> Vec<(u64, Stream, u8)> {
+    let mut all = Vec::new();
+    for write in 0..writes {
+        let stream = if write % 3 == 0 { Stream::Stderr } else { Stream::Stdout };
+        let bytes: Vec<u8> = (0..write * 37 % 200).map(|n| (n * 7 + write) as u8).collect();
+        writer.write(stream, &bytes);
+        all.extend((all.len() as u64..).zip(bytes).map(|(at, byte)| (at, stream, byte)));
+    }
+    all
+}
+
+#[test]
+fn a_log_reads_back_from_any_offset() {
+    let directory = tempfile::tempdir().unwrap();
+    let written = write_pattern(&mut Writer::new(directory.path().into(), LIMIT), 120);
+    let mut reader = reader(directory.path());
+    for offset in [5000, 0, 1, 2047, 4000, 3999, written.len()] {
+        assert_eq!(read_all(&mut reader, offset as u64), written[offset..], "from {offset}");
+    }
+    assert_eq!(reader.end().unwrap(), written.len() as u64);
+}
+
+#[test]
+fn past_its_limit_a_log_loses_one_piece_from_the_middle() {
+    let directory = tempfile::tempdir().unwrap();
+    let written = write_pattern(&mut Writer::new(directory.path().into(), LIMIT), 2000);
+    let sizes =
+        fs::read_dir(&directory).unwrap().map(|file| file.unwrap().metadata().unwrap().len());
+    assert!(sizes.sum::<u64>() <= LIMIT);
+
+    let read = read_all(&mut reader(directory.path()), 0);
+    let head = read.iter().zip(&written).take_while(|(a, b)| a == b).count();
+    assert!(written.ends_with(&read[head..]));
+    assert!(head > 6000 && read.len() - head > 5000, "{head} of {}", read.len());
+}
+
+#[test]
+fn what_cannot_be_written_becomes_a_gap() {
+    let parent = tempfile::tempdir().unwrap();
+    let directory = parent.path().join("log");
+    let mut writer = Writer::new(directory.clone(), LIMIT);
+    writer.write(Stream::Stdout, b"lost");
+    fs::create_dir(&directory).unwrap();
+    writer.write(Stream::Stdout, b"k");
+    assert_eq!(read_all(&mut reader(&directory), 0), [(4, Stream::Stdout, b'k')]);
+}
+
+#[test]
+fn forged_files_yield_nothing() {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("0.log"), [1; 500]).unwrap();
+    fs::create_dir(directory.path().join("7.log")).unwrap();
+    File::create(directory.path().join("9.log")).unwrap().set_len(1 << 40).unwrap();
+    assert_eq!(read_all(&mut reader(directory.path()), 0), []);
+}
+
+#[test]
+fn messages_read_back_and_no_part_of_one_passes_for_it() {
+    use crate::session::{Exec, Message, Size};
+    let command = vec!["echo".into(), "".into(), "a 'b' $c\n".into()];
+    let exec = Exec {
+        command,
+        env: vec!["A=é".into()],
+        folder: Some("/a".into()),
+        terminal: Some(Size::USUAL),
+    };
+    for message in
+        [Message::Exec(exec), Message::Attach(Size::USUAL, 7), Message::Connect(8888), Message::Eof]
+    {
+        let bytes = message.encode();
+        assert_eq!(Message::read(&mut &bytes[..]).unwrap(), message);
+        assert!((0..bytes.len()).all(|cut| Message::read(&mut &bytes[..cut]).is_err()));
+    }
+    assert!(Message::read(&mut &b"1\xff\xff\xff\xff"[..]).is_err());
+}
+
+#[test]
+fn a_command_is_never_taken_for_a_setting() {
+    use crate::setup::{Limits, Setup};
+    let setup = Setup {
+        command: ["output=x", "--", ""].map(String::from).into(),
+        warning: Some((10, true)),
+        limits: Limits { umask: Some(0o77), soft: vec![(3, u64::MAX), (7, 1024)] },
+        ..Setup::default()
+    };
+    assert_eq!(Setup::from_arguments(&setup.to_arguments()), Some(setup));
+}
+
+#[test]
+fn a_start_is_either_called_off_or_made_and_never_both() {
+    use crate::exit_marker::{ExitMarker, call_off, claim, expect};
+
+    let directory = tempfile::tempdir().unwrap();
+    expect(directory.path()).unwrap();
+    assert_eq!(call_off(directory.path()).unwrap(), ExitMarker::NeverStarted);
+    assert!(claim(directory.path()).is_err());
+
+    expect(directory.path()).unwrap();
+    claim(directory.path()).unwrap();
+    assert_eq!(call_off(directory.path()).unwrap(), ExitMarker::Unfinished);
+}

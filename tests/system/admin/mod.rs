@@ -1,0 +1,11 @@
+//! Installing, operating and sharing a cluster.
+
+pub mod access;
+pub mod dev;
+pub mod install;
+pub mod maintenance;
+pub mod monitoring;
+pub mod packages;
+pub mod scheduling;
+pub mod sharing;
+pub mod simulate;

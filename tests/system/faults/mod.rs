@@ -1,0 +1,8 @@
+//! What survives when a process, a node, Docker, NATS or a disk fails.
+
+pub mod backup;
+pub mod corruption;
+pub mod crashes;
+pub mod docker_faults;
+pub mod heads;
+pub mod lost_nodes;

@@ -1,0 +1,138 @@
+//! What a release has stored must open in every later one. Each directory in tests/formats is of one format, and
+//! is never changed: a `remuda dev`, a backup of it, and what its commands printed.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use remuda_harness::{Cli, Dev, Sandbox, until};
+use serde_json::Value;
+
+use crate::{SMALL, sandbox};
+
+const FORMATS: [&str; 1] = ["1"];
+const NODES: [&str; 2] = ["--fake-nodes", "2"];
+const QUESTIONS: [&str; 13] = [
+    "jobs --all --finished",
+    "show 1",
+    "show 2",
+    "show 3",
+    "show 4",
+    "show 5",
+    "user list",
+    "token list",
+    "secret list",
+    "policy show",
+    "usage --by job --since 2020-01-01",
+    "events --job 1",
+    "audit",
+];
+
+fn fixture(format: &str, name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats").join(format).join(name)
+}
+
+fn words(line: &str) -> Vec<&str> {
+    line.split(' ').collect()
+}
+
+/// A later release may add keys and rows, and put a reason in other words. Each sandbox has its own home.
+fn is_within(old: &Value, new: &Value) -> bool {
+    match (old, new) {
+        (Value::Object(old), _) => old.iter().all(|(key, old)| {
+            ["reason", "text", "home"].contains(&key.as_str()) || is_within(old, &new[key])
+        }),
+        (Value::Array(old), Value::Array(new)) => {
+            old.iter().all(|old| new.iter().any(|new| is_within(old, new)))
+        }
+        _ => old == new,
+    }
+}
+
+fn assert_is_whole(sandbox: &Sandbox, format: &str) {
+    let dev = Dev::start(sandbox, &NODES);
+    let answers = fs::read_to_string(fixture(format, "answers.json")).unwrap();
+    let answers: Value = serde_json::from_str(&answers).unwrap();
+    for (question, old) in answers.as_object().unwrap() {
+        until(&format!("`{question}` has all that it had"), || {
+            is_within(old, &dev.cli.json(&words(question)))
+        });
+    }
+    let node = dev.cli.json(&["nodes"])[1].take();
+    assert_eq!([&node["state"], &node["labels"]["rack"]], ["drained", "r2"]);
+    assert_eq!(dev.cli.call(&["logs", "1"]).ok(), "made\n");
+    dev.cli.call(&["release", "5"]).ok();
+    assert_eq!(dev.cli.call(&["logs", "-f", "5"]).ok(), "uploaded\nsaved\nhush\n");
+}
+
+#[test]
+fn a_state_directory_of_each_format_opens_whole() {
+    for format in FORMATS {
+        let sandbox = sandbox();
+        let archive = fixture(format, "dev.tar.gz");
+        sandbox.cli(None).other("tar", &["-xf", archive.to_str().unwrap()]).finish().ok();
+        assert_is_whole(&sandbox, format);
+    }
+}
+
+#[test]
+fn a_backup_of_each_format_is_restored_whole() {
+    for format in FORMATS {
+        let sandbox = sandbox();
+        let backup = fixture(format, "dev.backup");
+        sandbox.cli(None).call(&["restore", backup.to_str().unwrap(), "--dir", "dev"]).ok();
+        assert_is_whole(&sandbox, format);
+    }
+}
+
+fn do_some_work(cli: &Cli) {
+    cli.call(&words("user add ci --service --uid 990")).ok();
+    cli.call_with_input(&["secret", "set", "KEY"], "hush").ok();
+    cli.write("sent/note", "uploaded\n");
+    cli.run(&format!("{SMALL} --gpus 1 --outputs result"), "echo saved > result; echo made").ok();
+    cli.run(&format!("{SMALL} --retries 1 --retry-delay 1s"), "exit 3").fails_with(3);
+    cli.run(&format!("{SMALL} --array 1-3 --gpus 0.5"), "true").ok();
+    cli.run(&format!("{SMALL} --nodes 2 --gpus 2"), "true").ok();
+    let flags = format!("{SMALL} --hold --upload sent --input job:1 --secret KEY");
+    cli.submit(&flags, "cat $(find . -name note) $(find . -name result); echo $KEY");
+}
+
+#[test]
+#[ignore = "for a new format: add it to FORMATS, then run tests/run --ignored write_the_newest"]
+fn write_the_newest_format() {
+    let sandbox = sandbox();
+    let format = FORMATS[FORMATS.len() - 1];
+    let path = |name| fixture(format, name).into_os_string().into_string().unwrap();
+    assert!(!fixture(format, "answers.json").exists(), "that format has its fixture");
+    fs::create_dir_all(path("")).unwrap();
+    let mut dev = Dev::start(&sandbox, &NODES);
+    fs::create_dir(dev.cli.folder.join("sent")).unwrap();
+    do_some_work(&dev.cli.with_env("PATH", "/usr/bin:/bin"));
+    until("the logs are stored", || sandbox.containers().is_empty());
+
+    // A restore leaves snapshots, and what follows is in the journal.
+    dev.cli.call(&["backup", "first.backup"]).ok();
+    dev.process.kill();
+    fs::rename(sandbox.path("shared/dev"), sandbox.path("first")).unwrap();
+    dev.cli.call(&words("restore first.backup --dir dev")).ok();
+    dev = Dev::start(&sandbox, &NODES);
+    let cli = dev.cli.with_env("PATH", "/usr/bin:/bin");
+    let killed = cli.submit(&format!("{SMALL} --gpus 1"), "sleep 1000");
+    cli.until_job(&killed, "state", "running");
+    cli.call(&["cancel", "--kill", &killed]).ok();
+    cli.call(&["wait", &killed]).fails_with(137);
+    // Nothing that is asked about may expire. Job 5 keeps the files of job 1.
+    let token = "token create --user ci";
+    for line in ["policy set order first-come", "node label fake-2 rack=r2", "drain fake-2", token]
+    {
+        dev.cli.call(&words(line)).ok();
+    }
+    let answers = QUESTIONS.map(|line| (line, dev.cli.json(&words(line))));
+    fs::write(path("answers.json"), format!("{:#}\n", Value::from_iter(answers))).unwrap();
+    dev.cli.call(&["backup", &path("dev.backup")]).ok();
+    dev.process.kill();
+    let archive =
+        ["--exclude=init-*", "--exclude=server.conf", "-czf", &path("dev.tar.gz"), "dev/state"];
+    dev.cli.other("tar", &archive).finish().ok();
+}

@@ -1,0 +1,12 @@
+//! Nodes and their GPUs: probing, limits, health and isolation.
+
+pub mod blame;
+pub mod colocated_tasks;
+pub mod confinement;
+pub mod disks;
+pub mod external_processes;
+pub mod gpus;
+pub mod hard_limits;
+pub mod health;
+pub mod node_test;
+pub mod usage;
