@@ -1,4 +1,4 @@
-//! Every figure about scheduling in docs/benchmarks.md. Arguments pick sections by name.
+//! Every figure about scheduling in docs/internals/benchmarks.md. Arguments pick sections by name.
 
 use std::{
     collections::BTreeMap,
@@ -25,7 +25,8 @@ use remuda_common::{
 };
 use remuda_scheduler::{Event, Input, Scheduler, Settings, State};
 use remuda_simulator::{
-    Accuracy, Drill, DrillResult, Nodes, Packing, Sizing, Source, Trial, read_trace, replay,
+    Accuracy, FaultInjection, FaultInjectionResult, Nodes, Packing, ReplayOptions, Sizing, Source,
+    read_trace, replay,
 };
 
 fn path_of(name: &str) -> PathBuf {
@@ -43,7 +44,7 @@ fn data(name: &str) -> Source {
 }
 
 /// Each virtual cluster is a class, weighted by its nodes.
-fn venus_classes(preempt: &str, checkpoint_every: Option<Seconds>) -> Trial {
+fn venus_classes(preempt: &str, checkpoint_every: Option<Seconds>) -> ReplayOptions {
     let list = fs::read_to_string(path_of("helios-venus/vc_nodes.csv")).unwrap();
     let classes = list.lines().skip(1).map(|line| {
         let cells: Vec<_> = line.split(',').collect();
@@ -51,7 +52,7 @@ fn venus_classes(preempt: &str, checkpoint_every: Option<Seconds>) -> Trial {
     });
     let policy =
         Policy::read(&format!("preempt = '{preempt}'\n{}", String::from_iter(classes))).unwrap().0;
-    Trial { checkpoint_every, ..policy.into() }
+    ReplayOptions { checkpoint_every, ..policy.into() }
 }
 
 fn queues() {
@@ -70,12 +71,12 @@ fn queues() {
     let split = ("Venus, split", venus(Nodes::List(data("helios-venus/vc_nodes.csv"))));
     let pool = ("Venus, one pool", venus(Nodes::Count(135)));
     for ((title, trace), name, trial) in [
-        (&kth, "`easy`", Trial::easy()),
-        (&kth, "default", Trial::default()),
-        (&split, "`sjf`", Trial::sjf()),
-        (&split, "default", Trial::default()),
-        (&pool, "`fifo`", Trial::fifo()),
-        (&pool, "default", Trial::default()),
+        (&kth, "`easy`", ReplayOptions::easy()),
+        (&kth, "default", ReplayOptions::default()),
+        (&split, "`sjf`", ReplayOptions::sjf()),
+        (&split, "default", ReplayOptions::default()),
+        (&pool, "`fifo`", ReplayOptions::fifo()),
+        (&pool, "default", ReplayOptions::default()),
         (&pool, "15 classes", venus_classes("priority", None)),
         (&pool, "15 classes that preempt", venus_classes("share", None)),
         (&pool, "the same, saving every 30m", venus_classes("share", Some(Seconds::minutes(30)))),
@@ -105,7 +106,7 @@ fn faults() {
     );
     for (load_percent, minutes) in [(60, 30), (85, 30), (100, 30), (85, 240)] {
         let [with, without] = ["", "scores.learn = false"].map(|policy| {
-            let drill = |seed| Drill {
+            let drill = |seed| FaultInjection {
                 nodes: 100,
                 faulty_percent: 5,
                 failing_percent: 50,
@@ -118,7 +119,7 @@ fn faults() {
                 .map(|seed| drill(seed).run(&Policy::read(policy).unwrap().0).unwrap())
                 .collect::<Vec<_>>()
         });
-        let sums = |of: fn(&DrillResult) -> f64| {
+        let sums = |of: fn(&FaultInjectionResult) -> f64| {
             [&with, &without].map(|all| all.iter().map(of).sum::<f64>())
         };
         let [failed, failed_without] = sums(|it| it.failed_starts as f64);

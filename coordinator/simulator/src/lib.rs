@@ -1,41 +1,41 @@
 //! Runs the real scheduler in virtual time, on recorded or generated workloads.
 //!
 //! Internal to remuda.
+//!
+//! # Layers
+//!
+//! Each module uses only those listed before it.
+//!
+//! - `traces`: reads a workload, and the cluster that it runs on.
+//! - `replay`: drives the scheduler in virtual time, and plays a trace against it.
+//! - `experiments`, `report`: simulations that make their own workload; a replay's figures and charts.
 
-mod accuracy;
-mod chart;
-#[cfg(test)]
-mod digests;
-mod drill;
-#[cfg(test)]
-mod fuzz;
-mod machines;
-mod metrics;
-mod pack;
-mod readers;
+mod experiments;
 mod replay;
-mod sample;
-pub mod synth;
-mod table;
+mod report;
 #[cfg(test)]
 mod tests;
-mod text;
-mod trace;
-mod trial;
+mod traces;
 
 pub use crate::{
-    accuracy::{Accuracy, Errors},
-    chart::chart,
-    drill::{Drill, DrillResult},
-    machines::{Nodes, Sizing},
-    metrics::{Metrics, Waits},
-    pack::{Packing, PackingResult},
-    readers::{from_history, read_trace},
-    replay::{Replay, replay},
-    text::Source,
-    trace::{Skipped, Trace},
-    trial::Trial,
+    experiments::{
+        fault_injection::{FaultInjection, FaultInjectionResult},
+        packing::{Packing, PackingResult},
+    },
+    replay::{
+        accuracy::{Accuracy, PredictionErrors},
+        options::ReplayOptions,
+        player::{OnProgress, Replay, replay},
+    },
+    report::{
+        chart::chart,
+        metrics::{Metrics, Waits},
+    },
+    traces::{
+        formats::{from_history, read_trace},
+        model::{Skipped, Trace},
+        nodes::{Nodes, Sizing},
+        source::Source,
+        synth,
+    },
 };
-
-/// Called once for each job or pod that has been dealt with.
-pub type Tick<'a> = &'a (dyn Fn() + Sync);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::value_parser;
 use remuda_common::{base::units::Seconds, policy::Policy};
-use remuda_simulator::{Drill, DrillResult};
+use remuda_simulator::{FaultInjection, FaultInjectionResult};
 use serde::Serialize;
 
 use super::duration;
@@ -45,13 +45,13 @@ pub struct Args {
 
 #[derive(Serialize)]
 struct Comparison {
-    with_scores: DrillResult,
-    without_scores: DrillResult,
+    with_scores: FaultInjectionResult,
+    without_scores: FaultInjectionResult,
     /// Null if no start failed without scores.
     failed_starts_cut_percent: Option<f64>,
 }
 
-fn row(scores: &str, result: &DrillResult) -> [String; 8] {
+fn row(scores: &str, result: &FaultInjectionResult) -> [String; 8] {
     [
         scores.to_owned(),
         result.jobs_started.to_string(),
@@ -67,7 +67,7 @@ fn row(scores: &str, result: &DrillResult) -> [String; 8] {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let mut policy: Policy =
         args.policy.as_deref().map(read_policy).transpose()?.unwrap_or_default();
-    let drill = Drill {
+    let drill = FaultInjection {
         nodes: args.nodes,
         faulty_percent: args.faulty,
         failing_percent: args.failing,

@@ -19,7 +19,9 @@ use remuda_common::{
     },
     policy::{Placement, Policy},
 };
-use remuda_simulator::{Accuracy, Errors, Metrics, Nodes, Sizing, Trace, Trial, Waits};
+use remuda_simulator::{
+    Accuracy, Metrics, Nodes, PredictionErrors, ReplayOptions, Sizing, Trace, Waits,
+};
 use serde::Serialize;
 
 use super::{Named, duration, print, source};
@@ -44,7 +46,7 @@ pub enum Preset {
     Easy,
 }
 
-impl From<Preset> for Trial {
+impl From<Preset> for ReplayOptions {
     fn from(preset: Preset) -> Self {
         match preset {
             Preset::Default => Self::default(),
@@ -155,7 +157,7 @@ impl Args {
         Ok((title, remuda_simulator::read_trace(&source(&path)?, &sizing, self.seed)?))
     }
 
-    fn trials(&self) -> Result<Vec<(String, Option<Preset>, Trial)>, UserError> {
+    fn trials(&self) -> Result<Vec<(String, Option<Preset>, ReplayOptions)>, UserError> {
         let presets = if self.preset.is_empty() && self.policy.is_empty() {
             &[Preset::Default][..]
         } else {
@@ -163,7 +165,7 @@ impl Args {
         };
         let mut trials: Vec<_> = presets
             .iter()
-            .map(|&preset| (name_of(preset), Some(preset), Trial::from(preset)))
+            .map(|&preset| (name_of(preset), Some(preset), ReplayOptions::from(preset)))
             .collect();
         for path in &self.policy {
             let policy = files::read_policy(path)?;
@@ -181,7 +183,10 @@ impl Args {
                 (
                     format!("{name}/{placement}"),
                     *preset,
-                    Trial { policy: Policy { placement, ..trial.policy.clone() }, ..*trial },
+                    ReplayOptions {
+                        policy: Policy { placement, ..trial.policy.clone() },
+                        ..*trial
+                    },
                 )
             })
         });
@@ -287,7 +292,7 @@ fn totals(results: &[Named<Metrics>]) -> String {
 }
 
 fn accuracy(results: &[Named<Metrics>]) -> Option<String> {
-    let errors = |errors: Errors| {
+    let errors = |errors: PredictionErrors| {
         format!("{}, x{:.2}", duration(errors.mean_absolute_s), errors.typical_factor)
     };
     let rows = results.iter().filter_map(|Named { name, figures, .. }| {

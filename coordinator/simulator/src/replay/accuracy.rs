@@ -9,7 +9,7 @@ use remuda_common::base::{
 use serde::Serialize;
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Serialize)]
-pub struct Errors {
+pub struct PredictionErrors {
     pub mean_absolute_s: f64,
     /// The geometric mean of the factor by which a guess was too long or too short.
     pub typical_factor: f64,
@@ -19,8 +19,8 @@ pub struct Errors {
 pub struct Accuracy {
     /// Those whose user had a finished job when they were submitted.
     pub jobs: u64,
-    pub predicted: Errors,
-    pub mean_of_last_two: Errors,
+    pub predicted: PredictionErrors,
+    pub mean_of_last_two: PredictionErrors,
 }
 
 #[derive(Default)]
@@ -68,7 +68,7 @@ impl Tally {
 
     pub fn accuracy(&self) -> Option<Accuracy> {
         let count = self.jobs as f64;
-        let [predicted, mean_of_last_two] = self.sums.map(|[absolute, of_logs]| Errors {
+        let [predicted, mean_of_last_two] = self.sums.map(|[absolute, of_logs]| PredictionErrors {
             mean_absolute_s: absolute / count,
             typical_factor: (of_logs / count).exp(),
         });

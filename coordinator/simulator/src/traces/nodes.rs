@@ -11,10 +11,10 @@ use remuda_common::{
     node::inventory::{Gpu, Inventory},
 };
 
-use crate::{
+use crate::traces::{
+    model::{Machine, Pool, Skipped},
+    source::Source,
     table::{Row, Table, Unusable, unusable},
-    text::Source,
-    trace::{Machine, Pool, Skipped},
 };
 
 const MAX_NODES: usize = 100_000;

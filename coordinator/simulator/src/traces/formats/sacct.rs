@@ -16,9 +16,11 @@ use remuda_common::{
 
 use crate::{
     Sizing, Skipped, Source, Trace,
-    machines::inventory,
-    table::{Row, Table, Unusable, unusable},
-    trace::{Machine, Part, TraceJob},
+    traces::{
+        model::{Machine, Part, TraceJob},
+        nodes::inventory,
+        table::{Row, Table, Unusable, unusable},
+    },
 };
 
 /// The fields that XDMoD asks for, with `--noheader`.

@@ -9,7 +9,10 @@ mod swf;
 use remuda_common::base::error::UserError;
 
 pub use self::history::from_history;
-use crate::{Sizing, Source, Trace, synth::Workload, table::Table};
+use crate::{
+    Sizing, Source, Trace,
+    traces::{synth::Workload, table::Table},
+};
 
 /// `seed` replaces that of a SYNTH file, and is refused for any other.
 pub fn read_trace(source: &Source, sizing: &Sizing, seed: Option<u64>) -> Result<Trace, UserError> {

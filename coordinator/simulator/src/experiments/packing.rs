@@ -14,12 +14,14 @@ use remuda_scheduler::Input;
 use serde::Serialize;
 
 use crate::{
-    Skipped, Source, Tick, Trial,
-    machines::read_node_list,
-    readers::alibaba::{POD_COLUMNS, pod},
-    replay::{accepted, scheduler_of},
-    table::{Table, unusable},
-    trace::{MAX_ROWS, Machine, Part},
+    OnProgress, ReplayOptions, Skipped, Source,
+    replay::player::{accepted, scheduler_of},
+    traces::{
+        formats::alibaba::{POD_COLUMNS, pod},
+        model::{MAX_ROWS, Machine, Part},
+        nodes::read_node_list,
+        table::{Table, unusable},
+    },
 };
 
 const FIRST_SEED: u64 = 42;
@@ -93,7 +95,7 @@ impl Packing {
         &self,
         placement: Placement,
         seeds: u32,
-        tick: Tick<'_>,
+        tick: OnProgress<'_>,
     ) -> Result<PackingResult, UserError> {
         let user: UserName = "user".parse()?;
         let seeds: Vec<u64> = (FIRST_SEED..).take(seeds.max(1) as usize).collect();
@@ -152,14 +154,15 @@ impl Packing {
         placement: Placement,
         seed: u64,
         user: &UserName,
-        tick: Tick<'_>,
+        tick: OnProgress<'_>,
     ) -> Result<[f64; 2], UserError> {
         let mut random = Pcg64::seed_from_u64(seed);
         let now = Timestamp::from_millis(0);
         let pods = self.arrivals(&mut random);
         let mut machines = self.machines.clone();
         machines.shuffle(&mut random);
-        let mut scheduler = scheduler_of(&machines, &Policy { placement, ..Trial::fifo().policy })?;
+        let mut scheduler =
+            scheduler_of(&machines, &Policy { placement, ..ReplayOptions::fifo().policy })?;
         // As published. No other placement is told.
         if placement == Placement::Fgd {
             scheduler.foretell(&self.pods);
@@ -178,7 +181,7 @@ impl Packing {
                     _ => scheduler.handle(now, Input::Cancel { job, by: user.clone() }),
                 }
             }
-            crate::replay::take_decisions(&mut scheduler);
+            crate::replay::player::take_decisions(&mut scheduler);
             for (load, (at, before)) in LOADS.into_iter().zip(&mut readings) {
                 match (percent(asked).round() as u64).cmp(&load) {
                     std::cmp::Ordering::Less => *before = percent(allocated),

@@ -11,9 +11,11 @@ use remuda_common::{
 
 use crate::{
     Sizing, Skipped, Trace,
-    machines::gpu_box,
-    table::{Row, Table, Unusable, unusable},
-    trace::{Part, TraceJob},
+    traces::{
+        model::{Part, TraceJob},
+        nodes::gpu_box,
+        table::{Row, Table, Unusable, unusable},
+    },
 };
 
 pub(crate) const POD_COLUMNS: [&str; 4] = ["cpu_milli", "memory_mib", "num_gpu", "gpu_milli"];

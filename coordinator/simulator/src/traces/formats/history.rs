@@ -15,8 +15,10 @@ use remuda_common::{
 
 use crate::{
     Sizing, Skipped, Trace,
-    table::some_rows,
-    trace::{Machine, Part, TraceJob},
+    traces::{
+        model::{Machine, Part, TraceJob},
+        table::some_rows,
+    },
 };
 
 pub fn from_history(

@@ -7,9 +7,9 @@ use csv::{ReaderBuilder, StringRecord, Trim};
 use jiff::civil::DateTime;
 use remuda_common::base::error::{UserError, quoted};
 
-use crate::{
-    text::Source,
-    trace::{MAX_ROWS, Skipped},
+use crate::traces::{
+    model::{MAX_ROWS, Skipped},
+    source::Source,
 };
 
 const HEADER_WITHIN: usize = 50;

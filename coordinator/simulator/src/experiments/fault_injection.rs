@@ -26,9 +26,11 @@ use remuda_scheduler::{Event, Input, Scheduler, TRUSTED_ABOVE};
 use serde::Serialize;
 
 use crate::{
-    machines::{copies, gpu_box},
-    replay::{accepted, scheduler_of, settle},
-    trace::{MAX_ROWS, Part},
+    replay::player::{accepted, scheduler_of, settle},
+    traces::{
+        model::{MAX_ROWS, Part},
+        nodes::{copies, gpu_box},
+    },
 };
 
 const GPUS_PER_NODE: u64 = 8;
@@ -44,7 +46,7 @@ const LOAD_AFTER_REPAIR: u32 = 120;
 
 const LOOK_EVERY: Seconds = Seconds(10);
 
-pub struct Drill {
+pub struct FaultInjection {
     pub nodes: u32,
     pub faulty_percent: u32,
     /// Of a faulty node's starts.
@@ -57,7 +59,7 @@ pub struct Drill {
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize)]
-pub struct DrillResult {
+pub struct FaultInjectionResult {
     pub faulty_nodes: usize,
     /// Before the repair, as is their wait.
     pub jobs_started: u64,
@@ -86,7 +88,7 @@ enum Due {
     Look,
 }
 
-impl Drill {
+impl FaultInjection {
     fn workload(&self, repair: Timestamp, random: &mut Pcg64) -> Result<Vec<Arrival>, UserError> {
         let mean_size = SIZES.iter().sum::<u64>() as f64 / SIZES.len() as f64;
         let mean_gap_ms = |load_percent: u32| {
@@ -125,7 +127,7 @@ impl Drill {
     }
 
     /// The same seed gives the same jobs and faulty nodes under any policy.
-    pub fn run(&self, policy: &Policy) -> Result<DrillResult, UserError> {
+    pub fn run(&self, policy: &Policy) -> Result<FaultInjectionResult, UserError> {
         if self.mean_run.0 == 0 || self.mean_run.max(self.repair_after) > Seconds::days(30) {
             return Err(UserError::new(
                 "the mean run must be from 1s to 30d, and the repair within 30d",
@@ -141,7 +143,10 @@ impl Drill {
         let run = Run {
             drill: self,
             scheduler: scheduler_of(&machines, policy)?,
-            result: DrillResult { faulty_nodes: names.len(), ..DrillResult::default() },
+            result: FaultInjectionResult {
+                faulty_nodes: names.len(),
+                ..FaultInjectionResult::default()
+            },
             not_back: names.iter().cloned().collect(),
             faulty: names.into_iter().collect(),
             repair,
@@ -155,7 +160,7 @@ impl Drill {
 }
 
 struct Run<'a> {
-    drill: &'a Drill,
+    drill: &'a FaultInjection,
     scheduler: Scheduler,
     faulty: BTreeSet<NodeName>,
     not_back: BTreeSet<NodeName>,
@@ -166,11 +171,11 @@ struct Run<'a> {
     /// The live attempts that their agents have acted on.
     begun: BTreeSet<AttemptId>,
     agenda: BinaryHeap<Reverse<(Timestamp, Due)>>,
-    result: DrillResult,
+    result: FaultInjectionResult,
 }
 
 impl Run<'_> {
-    fn play(mut self, arrivals: Vec<Arrival>) -> Result<DrillResult, UserError> {
+    fn play(mut self, arrivals: Vec<Arrival>) -> Result<FaultInjectionResult, UserError> {
         let mut arrivals = arrivals.into_iter().peekable();
         let mut now = Timestamp::from_millis(0);
         while now < self.repair + WATCHED_AFTER_REPAIR && self.result.back_in_full_use_s.is_none() {
@@ -202,7 +207,7 @@ impl Run<'_> {
     fn decide(&mut self, now: Timestamp) {
         settle(&mut self.scheduler, now);
         let mut nodes = self.scheduler.take_stirred_nodes();
-        for decision in crate::replay::take_decisions(&mut self.scheduler) {
+        for decision in crate::replay::player::take_decisions(&mut self.scheduler) {
             if let Some(job) = decision.event.finished_job() {
                 self.result.jobs_lost += u64::from(self.jobs.remove(&job).is_some());
             }

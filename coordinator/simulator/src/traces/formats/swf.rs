@@ -11,9 +11,11 @@ use remuda_common::{
 
 use crate::{
     Nodes, Sizing, Skipped, Source, Trace,
-    machines::{copies, inventory},
-    table::{some_rows, too_many_rows},
-    trace::{MAX_ROWS, Part, Pool, TraceJob},
+    traces::{
+        model::{MAX_ROWS, Part, Pool, TraceJob},
+        nodes::{copies, inventory},
+        table::{some_rows, too_many_rows},
+    },
 };
 
 const FIELDS: usize = 18;

@@ -11,9 +11,11 @@ use remuda_common::{
 
 use crate::{
     Sizing, Skipped, Trace,
-    machines::gpu_box,
-    table::{Table, Unusable, unusable},
-    trace::{Part, TraceJob},
+    traces::{
+        model::{Part, TraceJob},
+        nodes::gpu_box,
+        table::{Table, Unusable, unusable},
+    },
 };
 
 pub(super) fn read(table: &Table<'_>, sizing: &Sizing) -> Result<Trace, UserError> {

@@ -1,3 +1,6 @@
+mod digests;
+mod fuzz;
+
 use std::{fs::File, io::Write, path::Path};
 
 use flate2::{Compression, write::GzEncoder};
@@ -10,8 +13,8 @@ use remuda_common::{
 };
 
 use crate::{
-    Accuracy, Drill, Metrics, Nodes, Packing, Sizing, Source, Trace, Trial, read_trace, replay,
-    synth::Workload,
+    Accuracy, FaultInjection, Metrics, Nodes, Packing, ReplayOptions, Sizing, Source, Trace,
+    read_trace, replay, traces::synth::Workload,
 };
 
 /// The public traces are not part of the project.
@@ -39,7 +42,7 @@ fn read(text: impl AsRef<[u8]>, sizing: &Sizing) -> Result<Trace, UserError> {
     read_trace(&source(text), sizing, None)
 }
 
-fn metrics(trace: &Trace, trial: Trial) -> Metrics {
+fn metrics(trace: &Trace, trial: ReplayOptions) -> Metrics {
     replay(trace, &trial, &|| {}).unwrap().metrics(trace)
 }
 
@@ -59,7 +62,7 @@ fn assert_predicts_better_than_the_last_two(got: &Metrics) {
 #[test]
 fn a_run_time_is_judged_by_what_had_finished_before_its_submission() {
     let rows = "user,gpu_num,submit_time,duration\na,1,0,100\na,1,50,300\na,1,200,400\na,1,500,200";
-    let got = metrics(&read(rows, &on(1)).unwrap(), Trial::default()).run_times.unwrap();
+    let got = metrics(&read(rows, &on(1)).unwrap(), ReplayOptions::default()).run_times.unwrap();
     // The third is taken for 100 s, and the fourth for 200 s.
     assert_eq!((got.jobs, got.mean_of_last_two.mean_absolute_s), (2, 150.0));
     assert_within(got.mean_of_last_two.typical_factor, 2.0, 1e-9);
@@ -69,7 +72,7 @@ fn a_run_time_is_judged_by_what_had_finished_before_its_submission() {
 fn scores_spare_most_failed_starts_take_repaired_nodes_back_and_blame_no_node_for_a_job() {
     let mut failed_starts = [0; 2];
     for seed in 1..=4 {
-        let drill = Drill {
+        let drill = FaultInjection {
             nodes: 100,
             faulty_percent: 5,
             failing_percent: 50,
@@ -98,10 +101,10 @@ fn scores_spare_most_failed_starts_take_repaired_nodes_back_and_blame_no_node_fo
 fn kth_under_easy_gives_the_published_slowdown_and_the_default_beats_it() {
     let Some(log) = public("swf/KTH-SP2.swf.gz") else { return };
     let trace = read_trace(&log, &Sizing::default(), None).unwrap();
-    let easy = metrics(&trace, Trial::easy());
+    let easy = metrics(&trace, ReplayOptions::easy());
     assert_eq!((easy.jobs, easy.skipped_rows), (28_481, 0));
     assert_within(easy.mean_bounded_slowdown, 92.58, 0.9258);
-    let own = metrics(&trace, Trial::default());
+    let own = metrics(&trace, ReplayOptions::default());
     assert!(own.mean_bounded_slowdown <= 60.0 && own.max_wait_s <= 393_000.0, "{own:?}");
     assert_predicts_better_than_the_last_two(&own);
 }
@@ -112,7 +115,7 @@ fn venus_under_sjf_gives_the_reference_completion_time() {
     let nodes = public("helios-venus/vc_nodes.csv").map(Nodes::List);
     let got = metrics(
         &read_trace(&jobs, &Sizing { nodes, ..Sizing::default() }, None).unwrap(),
-        Trial::sjf(),
+        ReplayOptions::sjf(),
     );
     assert_eq!(got.jobs, 23_859);
     assert_within(got.mean_completion_s, 21_095.0, 210.95);
@@ -121,7 +124,7 @@ fn venus_under_sjf_gives_the_reference_completion_time() {
 #[test]
 fn venus_as_one_pool_hardly_waits() {
     let Some(jobs) = public("helios-venus/venus_sept_jobs.csv.gz") else { return };
-    let got = metrics(&read_trace(&jobs, &on(135), None).unwrap(), Trial::default());
+    let got = metrics(&read_trace(&jobs, &on(135), None).unwrap(), ReplayOptions::default());
     assert!(
         got.mean_wait_s <= 150.0 && got.max_wait_s <= 50_000.0,
         "{} {}",
@@ -140,7 +143,7 @@ fn a_policy_makes_classes_of_queues_and_preemption_loses_what_was_not_saved() {
     for (checkpoint_every, lost, ann_ends) in
         [(None, 12.0, 13_200.0), (Some(Seconds(3600)), 4.0, 9600.0)]
     {
-        let got = metrics(&trace, Trial { checkpoint_every, ..policy.clone().into() });
+        let got = metrics(&trace, ReplayOptions { checkpoint_every, ..policy.clone().into() });
         assert_eq!((got.preemptions, got.gpu_hours_lost, got.max_wait_s), (1, lost, 600.0));
         assert_eq!(got.mean_completion_s, (ann_ends + 600.0) / 2.0);
     }
@@ -174,7 +177,8 @@ fn alibaba_under_fgd_gives_the_published_allocation() {
 #[test]
 fn real_sacct_dumps_are_read_whole() {
     let Some(dump) = public("sacct/xdmod-phillips.log.gz") else { return };
-    let got = metrics(&read_trace(&dump, &Sizing::default(), None).unwrap(), Trial::default());
+    let got =
+        metrics(&read_trace(&dump, &Sizing::default(), None).unwrap(), ReplayOptions::default());
     assert_eq!((got.jobs + got.skipped_rows, got.too_large, got.by_user.len()), (4285, 0, 4));
     assert!(got.jobs > 4000);
 
@@ -202,7 +206,7 @@ fn hadoops_own_synth_files_generate_and_replay() {
     for name in ["sls/syn.json", "sls/syn_generic.json"] {
         let trace = read_trace(&public(name).unwrap(), &Sizing::default(), None).unwrap();
         assert_eq!(
-            (metrics(&trace, Trial::default()).jobs, trace.notes.len()),
+            (metrics(&trace, ReplayOptions::default()).jobs, trace.notes.len()),
             (10, 0),
             "{:?}",
             trace.notes
@@ -219,7 +223,7 @@ job_id,user,vc,gpu_num,submit_time,duration
 
 #[test]
 fn a_small_trace_gives_the_figures_worked_out_by_hand() {
-    let got = metrics(&read(JOBS, &on(2)).unwrap(), Trial::fifo());
+    let got = metrics(&read(JOBS, &on(2)).unwrap(), ReplayOptions::fifo());
     assert_eq!((got.jobs, got.mean_wait_s, got.max_wait_s), (3, 300.0, 900.0));
     assert_eq!((got.mean_completion_s, got.mean_bounded_slowdown), (4500.5 / 3.0, 4.0));
     assert_within(got.utilization, (8000.0 + 1200.0 + 2500.5) / (16.0 * 49_300.5), 1e-9);
@@ -294,7 +298,7 @@ fn unusable_rows_and_jobs_too_large_are_counted() {
     let text = format!(
         "{JOBS}4,bo,a,,5,5\n5,bo,a,1,5,-1\n6,bo,a,n/a,5,5\n7,bo,a,17,5,5\n8,bo,a,9999999999,5,5\n"
     );
-    let got = metrics(&read(text, &on(2)).unwrap(), Trial::fifo());
+    let got = metrics(&read(text, &on(2)).unwrap(), ReplayOptions::fifo());
     assert_eq!((got.jobs, got.skipped_rows, got.too_large), (3, 3, 2));
     assert!(
         got.skipped.to_string().contains("1: `gpu_num` is empty (first on line 5)"),
@@ -308,7 +312,7 @@ fn jobs_are_cut_to_the_listed_nodes_and_a_row_of_totals_is_no_node() {
     let list = "sn,cpu_milli,memory_mib,gpu\na,9000,9000,4\nb,9000,9000,4\nc,9000,9000,4\nTotal,27000,27000,12";
     let trace = read(JOBS, &Sizing { nodes: Some(Nodes::List(source(list))), ..Sizing::default() })
         .unwrap();
-    let got = metrics(&trace, Trial::fifo());
+    let got = metrics(&trace, ReplayOptions::fifo());
     assert_eq!((got.jobs, got.skipped_rows, got.max_wait_s), (3, 1, 900.0));
 }
 
@@ -326,8 +330,8 @@ fn an_swf_log_is_backfilled_by_requested_time() {
     );
     for log in [log.clone(), format!("A title\n{}", log.replace(' ', ";").replace('\n', "\r\n"))] {
         let trace = read(log, &Sizing::default()).unwrap();
-        let waits =
-            [Trial::fifo(), Trial::easy()].map(|trial| metrics(&trace, trial).mean_wait_s * 4.0);
+        let waits = [ReplayOptions::fifo(), ReplayOptions::easy()]
+            .map(|trial| metrics(&trace, trial).mean_wait_s * 4.0);
         assert_eq!(waits, [99.0 + 148.0 + 147.0, 99.0 + 147.0]);
     }
 }
@@ -345,7 +349,7 @@ fn a_sacct_dump_brings_its_gangs_its_gpus_and_its_nodes() {
         trace.pools[0].machines.iter().map(|(_, node)| node.gpus.len()).collect::<Vec<_>>(),
         [8, 4]
     );
-    assert_eq!(metrics(&trace, Trial::fifo()).max_wait_s, 0.0);
+    assert_eq!(metrics(&trace, ReplayOptions::fifo()).max_wait_s, 0.0);
 
     let smaller = Sizing {
         remove_nodes: vec!["g1".parse().unwrap()],
@@ -353,7 +357,7 @@ fn a_sacct_dump_brings_its_gangs_its_gpus_and_its_nodes() {
         like: "g2".parse().ok(),
         ..Sizing::default()
     };
-    assert_eq!(metrics(&read(dump, &smaller).unwrap(), Trial::fifo()).max_wait_s, 3000.0);
+    assert_eq!(metrics(&read(dump, &smaller).unwrap(), ReplayOptions::fifo()).max_wait_s, 3000.0);
 }
 
 fn synth(class: &str, jobs: u32) -> String {
@@ -380,7 +384,7 @@ fn synth_draws_by_its_weights_and_its_seed() {
     assert_ne!(workload.jobs, Workload::generate(&file, Some(8)).unwrap().jobs);
     assert_eq!(workload.unknown_keys, ["workloads[0].time_distribution[2].jobs"]);
 
-    let part = |holds: &dyn Fn(&crate::synth::Job) -> bool| {
+    let part = |holds: &dyn Fn(&crate::traces::synth::Job) -> bool| {
         workload.jobs.iter().filter(|job| holds(job)).count() as f64 / 3000.0
     };
     assert_within(part(&|job| job.submit_ms < 60_000), 2.0 / 3.0, 0.03);
@@ -412,7 +416,7 @@ fn synth_tasks_run_by_stage_execution_type_and_priority_and_streams_repeat() {
     ];
     let tasks = tasks.map(|(kind, more)| task(kind, &format!(r#""count": 1, {more}"#))).join(",");
     let trace = read(synth(&format!(r#""tasks": [{tasks}]"#), 1), &Sizing::default()).unwrap();
-    let run = replay(&trace, &Trial::default(), &|| {}).unwrap();
+    let run = replay(&trace, &ReplayOptions::default(), &|| {}).unwrap();
     assert_eq!(
         run.holdings.iter().map(|held| held.gpus).collect::<Vec<_>>(),
         [4000, 3000, 2000, 1000]
@@ -425,7 +429,8 @@ fn synth_tasks_run_by_stage_execution_type_and_priority_and_streams_repeat() {
 
     let stream =
         synth(&format!(r#""type": "stream", "tasks": [{}]"#, task("stream", r#""count": 1"#)), 1);
-    let run = replay(&read(stream, &Sizing::default()).unwrap(), &Trial::fifo(), &|| {}).unwrap();
+    let run =
+        replay(&read(stream, &Sizing::default()).unwrap(), &ReplayOptions::fifo(), &|| {}).unwrap();
     assert_eq!(
         run.holdings.iter().map(|held| held.until_ms - held.from_ms).collect::<Vec<_>>(),
         [25_000, 25_000, 10_000]

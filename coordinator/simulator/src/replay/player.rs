@@ -23,9 +23,9 @@ use remuda_common::{
 use remuda_scheduler::{Entrance, Event, Grant, Input, Scheduler, Settings, State, Stop};
 
 use crate::{
-    Tick, Trace, Trial,
-    accuracy::Tally,
-    trace::{Machine, TraceJob},
+    ReplayOptions, Trace,
+    replay::accuracy::Tally,
+    traces::model::{Machine, TraceJob},
 };
 
 /// What became of one job of the trace.
@@ -95,7 +95,7 @@ pub(crate) fn settle(scheduler: &mut Scheduler, now: Timestamp) {
 pub(crate) fn take_decisions(scheduler: &mut Scheduler) -> Vec<remuda_scheduler::Decision> {
     let decisions = scheduler.take_decisions();
     #[cfg(test)]
-    crate::digests::record(&decisions);
+    super::digest::record(&decisions);
     decisions
 }
 
@@ -104,7 +104,11 @@ pub(crate) fn accepted(user: UserName, spec: JobSpec) -> Accepted {
     Accepted::new(user, spec)
 }
 
-pub fn replay(trace: &Trace, trial: &Trial, tick: Tick<'_>) -> Result<Replay, UserError> {
+pub fn replay(
+    trace: &Trace,
+    trial: &ReplayOptions,
+    tick: OnProgress<'_>,
+) -> Result<Replay, UserError> {
     let mut result = Replay::default();
     let mut of_pools: Vec<Vec<usize>> = vec![Vec::new(); trace.pools.len()];
     let pools: BTreeMap<_, usize> =
@@ -162,7 +166,7 @@ struct Unit {
 struct Run<'a> {
     jobs: &'a [TraceJob],
     scheduler: Scheduler,
-    trial: &'a Trial,
+    trial: &'a ReplayOptions,
     /// A trace's names need not be valid user names.
     users: BTreeMap<&'a str, UserName>,
     active: BTreeMap<usize, Active>,
@@ -172,7 +176,7 @@ struct Run<'a> {
     /// Each unit's first attempt, and whether it is then preempted.
     ends: BinaryHeap<Reverse<(i64, bool, AttemptId)>>,
     result: &'a mut Replay,
-    tick: Tick<'a>,
+    tick: OnProgress<'a>,
 }
 
 impl Run<'_> {
@@ -398,3 +402,6 @@ impl Run<'_> {
         Ok(())
     }
 }
+
+/// Called once for each job or pod that has been dealt with.
+pub type OnProgress<'a> = &'a (dyn Fn() + Sync);

@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use crate::{
     Accuracy, Replay, Skipped, Trace,
-    replay::{Holding, Outcome},
-    trace::TraceJob,
+    replay::player::{Holding, Outcome},
+    traces::model::TraceJob,
 };
 
 /// Without a floor on the run time, the shortest jobs would decide the mean slowdown.

@@ -2,7 +2,7 @@
 
 use remuda_common::base::{error::excerpt, units::Seconds};
 
-use crate::{Replay, Trace, metrics::seconds};
+use crate::{Replay, Trace, report::metrics::seconds};
 
 const WIDTH: f64 = 960.0;
 const PLOT: (f64, f64) = (860.0, 170.0);

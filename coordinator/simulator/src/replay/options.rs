@@ -6,7 +6,7 @@ use remuda_common::{
 };
 
 #[derive(Debug, Default, Clone)]
-pub struct Trial {
+pub struct ReplayOptions {
     pub policy: Policy,
     /// No real scheduler does.
     pub knows_run_times: bool,
@@ -14,13 +14,13 @@ pub struct Trial {
     pub checkpoint_every: Option<Seconds>,
 }
 
-impl From<Policy> for Trial {
+impl From<Policy> for ReplayOptions {
     fn from(policy: Policy) -> Self {
         Self { policy, ..Self::default() }
     }
 }
 
-impl Trial {
+impl ReplayOptions {
     /// In order of arrival. Nothing passes a blocked job.
     pub fn fifo() -> Self {
         Policy { backfill: false, ..Self::easy().policy }.into()

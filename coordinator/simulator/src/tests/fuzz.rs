@@ -24,7 +24,8 @@ use remuda_submit::{
 };
 
 use crate::{
-    Nodes, Sizing, Source, Trial, machines::inventory, read_trace, replay, replay::scheduler_of,
+    Nodes, ReplayOptions, Sizing, Source, read_trace, replay, replay::player::scheduler_of,
+    traces::nodes::inventory,
 };
 
 const QUICK_INPUTS: u64 = 500;
@@ -230,8 +231,8 @@ fn host_lists() {
 #[test]
 fn policies() {
     let seeds = [
-        include_str!("../../../deploy/policies/lab.toml"),
-        include_str!("../../../deploy/policies/company.toml"),
+        include_str!("../../../../deploy/policies/lab.toml"),
+        include_str!("../../../../deploy/policies/company.toml"),
     ];
     fuzz(&seeds, |input| {
         Policy::read(&String::from_utf8_lossy(input)).is_ok_and(|(policy, _)| {
@@ -273,7 +274,10 @@ fn traces() {
             .flat_map(|job| &job.parts)
             .map(|part| part.spec.tasks().take(1000).count());
         if tasks.sum::<usize>() < 200 {
-            drop(replay(&trace, &Trial::default(), &|| {}).map(|replay| replay.metrics(&trace)));
+            drop(
+                replay(&trace, &ReplayOptions::default(), &|| {})
+                    .map(|replay| replay.metrics(&trace)),
+            );
         }
         true
     });

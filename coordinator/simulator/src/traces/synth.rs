@@ -16,9 +16,11 @@ use serde::Serialize;
 
 use crate::{
     Sizing, Skipped, Source, Trace,
-    machines::{copies, inventory},
-    sample::{Object, Sample, Weighted},
-    trace::{MAX_ROWS, Part, TraceJob},
+    traces::{
+        model::{MAX_ROWS, Part, TraceJob},
+        nodes::{copies, inventory},
+        sample::{Object, Sample, Weighted},
+    },
 };
 
 const MAX_FILE: Bytes = Bytes::mib(1);
