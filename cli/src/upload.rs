@@ -162,8 +162,8 @@ fn checksum(path: &Path) -> io::Result<Digest> {
 
 fn refusal(path: &Path, hint: Option<String>) -> impl FnOnce(Error) -> anyhow::Error {
     move |error| match error {
-        Error::Refused(UserError { message, hint: own }) => {
-            UserError { message, hint: own.or(hint) }
+        Error::Refused(UserError { message, hint: own, code }) => {
+            UserError { message, hint: own.or(hint), code }
                 .at(format_args!("cannot upload {}", path.display()))
                 .into()
         }

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use remuda_common::{
     api::jobs::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage, TaskView, TraceLine},
-    base::{error::UserError, ids::JobId, units::Seconds},
+    base::{error::UserError, ids::JobId},
     job::spec::spec_fields,
 };
 
@@ -12,11 +12,6 @@ use crate::{
     client::Client,
     output::{self, Format, joined, or_dash},
 };
-
-fn run_time(job: &JobSummary) -> Option<Seconds> {
-    let end = job.finished_at.unwrap_or_else(|| SystemTime::now().into());
-    Some(end.since(job.started_at?).into())
-}
 
 pub async fn fetch_all(
     client: &Client,
@@ -58,7 +53,7 @@ pub async fn list(
                         .checked_sub(4)
                         .map(|more| format!(",+{}", more + 1))
                         .unwrap_or_default(),
-                or_dash(run_time(job)),
+                or_dash(job.run_time(SystemTime::now().into())),
                 job.reason.clone().unwrap_or_default(),
             ]
         });
@@ -113,7 +108,7 @@ pub async fn show(client: &Client, id: JobId, from: u32, format: Format) -> anyh
             ("submitted", job.submitted_at.to_string()),
             ("started", or_dash(job.started_at)),
             ("finished", or_dash(job.finished_at)),
-            ("run time", or_dash(run_time(job))),
+            ("run time", or_dash(job.run_time(SystemTime::now().into()))),
         ];
         rows.extend((job.preemptions > 0).then(|| ("preemptions", job.preemptions.to_string())));
         rows.extend((job.retries > 0).then(|| ("retried", job.retries.to_string())));

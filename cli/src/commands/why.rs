@@ -3,11 +3,9 @@
 use std::time::SystemTime;
 
 use remuda_common::{
-    api::explanation::Explanation,
+    api::explanation::{Explanation, Fact, FactValue, WHY_A_GUESS},
     base::{ids::JobId, time::Timestamp, units::Seconds},
     job::state::JobState,
-    node::resources::Resource,
-    policy::share::Share,
 };
 
 use crate::{
@@ -19,36 +17,37 @@ fn when(at: Timestamp) -> String {
     format!("{at:#} (in {})", Seconds::from(at.since(SystemTime::now().into())))
 }
 
+fn fact_row(fact: Fact<'_>) -> (&'static str, String) {
+    let text = match fact.value {
+        FactValue::Text(text) => text,
+        FactValue::Reservation(reservation) => {
+            let nodes = joined(&reservation.nodes, ",");
+            match reservation.latest_start {
+                Some(at) => format!("{nodes}, by {}", when(at)),
+                None => nodes,
+            }
+        }
+        FactValue::ExpectedStart { at: None, .. } => "unknown".to_owned(),
+        FactValue::ExpectedStart { at: Some(at), is_guess: false } => when(at),
+        FactValue::ExpectedStart { at: Some(at), is_guess: true } => {
+            format!("{}; a guess, {WHY_A_GUESS}", when(at))
+        }
+        FactValue::ExpectedRun(duration) => duration.to_string(),
+        FactValue::Flags(flags) => flags.to_owned(),
+    };
+    (fact.label, text)
+}
+
 pub async fn show(client: &Client, id: JobId, format: Format) -> anyhow::Result<()> {
     let why: Explanation = client.call(client.get(&format!("jobs/{id}/why"))).await?;
     format.print(&why, |why| {
         let mut rows = vec![("state", why.state.to_string())];
         rows.extend(why.reasons.iter().map(|reason| ("reason", reason.message.clone())));
-        for (label, share) in [("its class", why.class_share), ("its user", why.user_share)] {
-            rows.extend(share.map(|Share { held, entitled_gpus, entitled_cpus, .. }| {
-                let [gpus, cpus] = [Resource::Gpus, Resource::Cpus].map(|resource| held.describe(resource));
-                (label, format!("holds {gpus} and {cpus}, and is entitled to {entitled_gpus} and {entitled_cpus}"))
-            }));
-        }
+        rows.extend(why.share_facts().into_iter().map(fact_row));
         if why.state != JobState::Pending {
             return output::fields(rows);
         }
-        rows.push(("jobs ahead", why.jobs_ahead.to_string()));
-        rows.extend(why.reservation.iter().map(|own| match own.latest_start {
-            Some(at) => ("reserved", format!("{}, by {}", joined(&own.nodes, ","), when(at))),
-            None => ("held for it", joined(&own.nodes, ",")),
-        }));
-        let doubt =
-            if why.is_guess { "; a guess, since jobs that go before it have no time limit" } else { "" };
-        rows.push((
-            "expected start",
-            why.expected_start.map_or("unknown".to_owned(), |at| when(at) + doubt),
-        ));
-        rows.push(("expected run", why.expected_run.to_string()));
-        rows.extend(why.meets_deadline.map(|meets| {
-            ("deadline", if meets { "will be met" } else { "will be missed" }.to_owned())
-        }));
-        rows.extend(why.would_start_with.iter().map(|flags| ("starts now with", flags.clone())));
+        rows.extend(why.queue_facts().into_iter().map(fact_row));
 
         let holders = why.holders.iter().map(|holder| {
             [
@@ -58,7 +57,7 @@ pub async fn show(client: &Client, id: JobId, format: Format) -> anyhow::Result<
                 holder.gpus.to_string(),
                 holder.cpus.to_string(),
                 holder.memory_bytes.to_string(),
-                when(holder.expected_end) + if holder.has_time_limit { "" } else { ", a guess" },
+                when(holder.expected_end) + holder.end_caveat(),
             ]
         });
         let mut parts = vec![output::fields(rows)];

@@ -37,7 +37,7 @@ use crate::{
     output::{self, Format},
 };
 
-fn of_mistake(check: &str, UserError { message, hint }: UserError, otherwise: &str) -> Finding {
+fn of_mistake(check: &str, UserError { message, hint, .. }: UserError, otherwise: &str) -> Finding {
     Finding::fault(check, message, hint.unwrap_or_else(|| otherwise.to_owned()))
 }
 

@@ -147,7 +147,12 @@ fn report(mut findings: Vec<Finding>) -> Option<Finding> {
 }
 
 fn as_mistake(fault: Finding) -> anyhow::Error {
-    UserError { message: format!("{}: {}", fault.check, fault.detail), hint: fault.remedy }.into()
+    UserError {
+        message: format!("{}: {}", fault.check, fault.detail),
+        hint: fault.remedy,
+        code: None,
+    }
+    .into()
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {

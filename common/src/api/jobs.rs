@@ -50,6 +50,15 @@ pub struct JobSummary {
     pub finished_at: Option<Timestamp>,
 }
 
+impl JobSummary {
+    /// How long the job ran, or has run by `now`. `None` if it has not started.
+    pub fn run_time(&self, now: Timestamp) -> Option<Seconds> {
+        let start = self.started_at?;
+        let end = self.finished_at.unwrap_or(now);
+        Some(end.since(start).into())
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ArrayCounts {
     pub tasks: u32,

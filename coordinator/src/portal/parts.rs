@@ -47,7 +47,7 @@ pub(super) fn prose(text: &str) -> Markup {
     }
 }
 
-pub(super) fn mistake(UserError { message, hint }: &UserError) -> Markup {
+pub(super) fn mistake(UserError { message, hint, .. }: &UserError) -> Markup {
     html! { (prose(&sentence(message))) @if let Some(hint) = hint { " " (prose(&sentence(hint))) } }
 }
 
