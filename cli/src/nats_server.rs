@@ -4,7 +4,7 @@ use std::{env, path::PathBuf};
 
 use nix::sys::{prctl::set_pdeathsig, signal::Signal};
 use remuda_common::base::error::UserError;
-use remuda_coordinator::nats_config::{MIN_VERSION, is_new_enough};
+use remuda_coordinator::nats::server_config::{MIN_VERSION, is_new_enough};
 use tokio::process::Command;
 
 pub const GET_ONE: &str =

@@ -15,7 +15,7 @@ use remuda_common::{
 use remuda_scheduler::Settings;
 use serde::Deserialize;
 
-use crate::store::S3Config;
+use crate::artifacts::S3Config;
 
 pub const DEFAULT_PORT: u16 = 7460;
 

@@ -2,56 +2,25 @@
 //!
 //! Internal to remuda.
 
-mod accounts;
 mod agents;
-mod announcements;
-mod audit;
-mod background;
-pub mod backup;
-mod bus;
-mod cache;
-mod clock;
-mod cluster;
+mod api;
+mod artifacts;
+pub mod auth;
+pub mod bootstrap;
 mod config;
-mod directory;
-mod envelope;
-mod event_log;
-mod fold;
-pub mod founding;
-pub mod heads;
-mod history;
-mod inbox;
-mod intake;
-mod journal;
-pub mod key_files;
-pub mod keys;
-mod launch;
-mod leader;
-mod log;
-mod log_store;
-mod mark;
-mod metrics;
-pub mod nats_config;
-mod portal;
-mod queue_size;
-mod recent;
-pub mod repair;
-mod rest;
-mod samples;
-mod search;
 #[cfg(test)]
-mod simulation;
-mod snapshots;
-mod spending;
-mod standby;
-mod store;
-mod stream;
-mod system;
-mod term;
-pub mod tls;
-mod traces;
-mod vault;
-mod webhooks;
+mod fault_sim;
+pub mod ha;
+mod history;
+mod journal;
+mod leader;
+mod logs;
+mod monitoring;
+pub mod nats;
+mod portal;
+pub mod recovery;
+mod run;
+mod util;
 
 use std::{
     collections::BTreeSet, fs, io, net::SocketAddr, os::unix::fs::PermissionsExt, path::Path,
@@ -78,24 +47,22 @@ use tokio::{
 };
 
 use crate::{
-    audit::Audit,
-    bus::Bus,
-    clock::Clock,
-    directory::Directory,
-    event_log::EventLog,
-    heads::{Role, StartAfresh, ThisHead},
-    history::History,
+    artifacts::Store,
+    auth::{nss::Directory, tls, vault::Vault},
+    ha::{Role, StartAfresh, ThisHead},
+    history::{archive::History, audit::Audit},
+    journal::{append_log::Superseded, high_water_mark},
     leader::{CutOff, Handle, Unavailable},
-    log::Superseded,
-    log_store::LogStore,
-    store::Store,
-    system::System,
-    traces::Traces,
-    vault::Vault,
+    logs::{store::LogStore, traces::Traces},
+    monitoring::{events::EventLog, metrics},
+    nats::{connection::Bus, system_account::System},
+    recovery::repair,
+    run::term,
+    util::{cache, clock::Clock},
 };
 pub use crate::{
+    auth::keys::Keys,
     config::{Config, DEFAULT_PORT, Limits, SiteCertificate, StoreConfig},
-    keys::Keys,
 };
 
 /// In the state directory.
@@ -109,10 +76,10 @@ struct Services {
     /// The admin whose token is kept in the state directory.
     founder: Identity,
     system: System,
-    others: heads::Others,
+    others: ha::Others,
     directory: Directory,
     audit: Audit,
-    throttle: rest::Throttle,
+    throttle: api::Throttle,
     bus: Bus,
     clock: Clock,
     leader: Handle,
@@ -124,8 +91,8 @@ struct Services {
     metrics: metrics::Latest,
     forecast: cache::Cache<(), remuda_scheduler::Starts>,
     vault: Vault,
-    dials: rest::Dials,
-    links: rest::Links,
+    dials: api::Dials,
+    links: api::Links,
     started_at: Timestamp,
     had_disk_space_at: tokio::sync::watch::Sender<Option<std::time::Instant>>,
     /// The attempts with files that were live then.
@@ -202,9 +169,9 @@ impl Coordinator {
             opened.await?.with_context(|| format!("cannot use {}", directory.display()))?;
         let head = Arc::new(head);
         let mut tasks = JoinSet::new();
-        tasks.spawn(rest::accept(head.clone(), (listener, socket, relayed)));
-        tasks.spawn(heads::keep_in_touch(head.clone()));
-        tasks.spawn(mark::keep_on_disk(head.clone()));
+        tasks.spawn(api::accept(head.clone(), (listener, socket, relayed)));
+        tasks.spawn(ha::keep_in_touch(head.clone()));
+        tasks.spawn(high_water_mark::keep_on_disk(head.clone()));
         tasks.spawn(tls::keep_renewed(head.clone()));
         tasks.spawn(term::run(head.clone(), founder));
         Ok(Self { admin: head.link(head.admin_token.clone()), head, tasks })

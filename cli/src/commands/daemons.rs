@@ -10,7 +10,7 @@ use std::{
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use remuda_common::{node::maintenance::LogLevel, protocol::enrollment::Protocol};
-use remuda_coordinator::{Coordinator, End, founding};
+use remuda_coordinator::{Coordinator, End, bootstrap};
 use tracing_subscriber::{
     EnvFilter, Registry, layer::SubscriberExt, reload, util::SubscriberInitExt,
 };
@@ -108,7 +108,7 @@ async fn coordinate(
 ) -> anyhow::Result<End> {
     let login_file = config.state_dir.join(login::FILE);
     let listener = tokio::net::TcpListener::from_std(listener)?;
-    let mut coordinator = Coordinator::start(config, listener, founding::root()).await?;
+    let mut coordinator = Coordinator::start(config, listener, bootstrap::root()).await?;
     if let Err(end) = coordinator.until_it_serves().await {
         return Ok(end);
     }

@@ -16,8 +16,9 @@ use nix::{
 use remuda_client::files::if_present;
 use remuda_coordinator::{
     Config, Keys,
-    heads::{self, Seat},
-    nats_config, tls,
+    auth::tls,
+    ha::{self, Seat},
+    nats::server_config,
 };
 use tokio::{
     process::{Child, Command},
@@ -47,7 +48,7 @@ impl Server {
         file: PathBuf,
     ) -> anyhow::Result<Self> {
         // A second server would open the first one's store before it found the port taken.
-        drop(remuda_coordinator::listen(nats_config::client_address(config)?).await?);
+        drop(remuda_coordinator::listen(server_config::client_address(config)?).await?);
         let certificate = tokio::fs::read(tls::server_file(config)).await?;
         let mut command = Command::new(program);
         nats_server::end_with_this_thread(command.arg("--config").arg(&file), Signal::SIGKILL);
@@ -57,7 +58,7 @@ impl Server {
             let head = seat.id.clone();
             let keys = Keys::open(&config.state_dir)?;
             let config = config.clone();
-            is_mute.spawn(async move { heads::is_mute(&config, &keys, &head).await });
+            is_mute.spawn(async move { ha::is_mute(&config, &keys, &head).await });
         }
         Ok(Self { child, file, certificate, is_mute })
     }
@@ -102,7 +103,7 @@ pub async fn run(places: &Places) -> anyhow::Result<()> {
     loop {
         let seat = Seat::load(&config.state_dir)?.unwrap_or_else(|| alone.clone());
         if known.as_ref() != Some(&seat) {
-            let file = nats_config::write(&config, &keys, &seat, &directory)?;
+            let file = server_config::write(&config, &keys, &seat, &directory)?;
             if let Some(old) = server.take_if(|running| Some(&running.file) != file.as_ref()) {
                 old.stop().await?;
             }
@@ -116,7 +117,7 @@ pub async fn run(places: &Places) -> anyhow::Result<()> {
                 },
                 None => {}
             }
-            for old in nats_config::LONE_STORE
+            for old in server_config::LONE_STORE
                 .map(|name| directory.join(name))
                 .into_iter()
                 .filter(|_| seat.has_left_its_lone_store())

@@ -21,7 +21,7 @@ use remuda_common::{
     node::state::NodeState,
     protocol::enrollment::MachineKind,
 };
-use remuda_coordinator::{Coordinator, DEFAULT_PORT, End, Keys, nats_config};
+use remuda_coordinator::{Coordinator, DEFAULT_PORT, End, Keys, nats::server_config};
 
 use self::{
     folder::Directory,
@@ -194,7 +194,7 @@ impl Dev {
     fn write_nats_config(&self) -> anyhow::Result<PathBuf> {
         let listen = loopback(self.folder.remembered.nats_port);
         let store = self.folder.state("nats");
-        let config = nats_config::render(listen, &store, &self.keys, None)?;
+        let config = server_config::render(listen, &store, &self.keys, None)?;
         let path = store.join("server.conf");
         files::write_private(&path, &serde_json::to_string_pretty(&config)?)?;
         Ok(path)

@@ -18,9 +18,11 @@ use remuda_common::{
     protocol::enrollment::{SET_THE_CLOCK, skew},
 };
 use remuda_coordinator::{
-    backup::{Manifest, PENDING, verify},
-    key_files,
-    keys::{NATS_KEY, SITE_SYSTEM_USER},
+    auth::{
+        key_files,
+        keys::{NATS_KEY, SITE_SYSTEM_USER},
+    },
+    recovery::backup::{Manifest, PENDING, verify},
 };
 use tempfile::NamedTempFile;
 use tokio::time::{Instant, sleep};

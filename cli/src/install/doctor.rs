@@ -24,11 +24,13 @@ use remuda_common::{
 };
 use remuda_coordinator::{
     DEFAULT_PORT, Keys,
-    heads::Seat,
-    keys::{NATS_KEY, SITE_SYSTEM_USER},
-    nats_config::{client_address, is_new_enough, route_address},
-    repair::FINDINGS,
-    tls,
+    auth::{
+        keys::{NATS_KEY, SITE_SYSTEM_USER},
+        tls,
+    },
+    ha::Seat,
+    nats::server_config::{client_address, is_new_enough, route_address},
+    recovery::repair::FINDINGS,
 };
 
 use super::{Places, head::NATS_PORT};

@@ -19,8 +19,8 @@ use remuda_common::{
 };
 use remuda_coordinator::{
     Config, DEFAULT_PORT, Keys,
-    nats_config::{client_address, route_address},
-    tls,
+    auth::tls,
+    nats::server_config::{client_address, route_address},
 };
 use tokio::time::{Instant, sleep};
 

@@ -19,7 +19,7 @@ use remuda_common::{
     job::directories::check_shareable,
     policy::Policy,
 };
-use remuda_coordinator::{founding, heads::Seat, keys};
+use remuda_coordinator::{auth::keys, bootstrap, ha::Seat};
 use reqwest::Method;
 
 use super::{
@@ -218,13 +218,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             "{directory} is no folder here, and a node that lacks it takes no job; if it is a slip, take it from `shared` in {file}"
         ));
     }
-    let by_sudo =
-        env::var("SUDO_USER").ok().and_then(|name| founding::first_admin(&name.parse().ok()?).ok());
+    let by_sudo = env::var("SUDO_USER")
+        .ok()
+        .and_then(|name| bootstrap::first_admin(&name.parse().ok()?).ok());
     let admin =
-        args.admin.as_ref().map(founding::first_admin).transpose()?.or(by_sudo.filter(|_| is_new));
+        args.admin.as_ref().map(bootstrap::first_admin).transpose()?.or(by_sudo.filter(|_| is_new));
     if is_new {
         head.require_free_ports().await?;
-    } else if founding::is_done(&head.config) && policy.take().is_some() {
+    } else if bootstrap::is_done(&head.config) && policy.take().is_some() {
         output::note(
             "the cluster has started before, so it keeps its policy; `remuda policy apply` and `remuda policy set access.users` change that",
         );
@@ -241,7 +242,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let goes_on = !is_changed && head.answers().await?;
     // What is left in a directory is read only when its head next leads.
     let left = (!goes_on && !is_shared)
-        .then(|| founding::leave(&head.config, policy, admin))
+        .then(|| bootstrap::leave(&head.config, policy, admin))
         .transpose()?;
     let is_running = head.start(is_changed && !is_new, STARTS_WITHIN).await? || goes_on;
     let token = match left {

@@ -16,10 +16,12 @@ use remuda_common::{
 };
 use remuda_coordinator::{
     Keys,
-    heads::Seat,
-    key_files,
-    keys::{NATS_KEY, SITE_SYSTEM_USER},
-    nats_config::route_address,
+    auth::{
+        key_files,
+        keys::{NATS_KEY, SITE_SYSTEM_USER},
+    },
+    ha::Seat,
+    nats::server_config::route_address,
 };
 
 use super::{

@@ -9,8 +9,8 @@ use std::{
 use remuda_client::files::if_present;
 use remuda_common::base::error::UserError;
 use remuda_coordinator::{
-    keys::NATS_KEY,
-    repair::{CONSENT, FINDINGS, OUTCOME},
+    auth::keys::NATS_KEY,
+    recovery::repair::{CONSENT, FINDINGS, OUTCOME},
 };
 
 use super::{Places, act_as_root, services::Systemd};

@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::ELECTION;
-use crate::{accounts::Accounts, cluster::Cluster};
+use crate::{auth::accounts::Accounts, leader::state::Cluster};
 
 const NODES_PER_READ: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(8);

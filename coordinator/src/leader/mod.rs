@@ -1,7 +1,11 @@
 //! The one task that owns the cluster's state. Each round drains the requests, decides, writes the
 //! journal, and only then answers anyone or tells any agent.
 
+pub(crate) mod agent_sessions;
 mod handle;
+pub(crate) mod queue_size;
+pub(crate) mod state;
+pub(crate) mod time_series;
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,20 +23,24 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use self::handle::{Answer, Request};
 pub(crate) use self::handle::{Handle, Unavailable};
+use self::{
+    handle::{Answer, Request},
+    state::Cluster,
+};
 use crate::{
     Config,
-    accounts::Accounts,
-    bus::Post,
-    clock::Clock,
-    cluster::Cluster,
-    event_log::EventLog,
-    fold::Change,
-    journal::{Journal, Replica},
-    log::Log,
-    snapshots::Snapshots,
-    traces,
+    auth::accounts::Accounts,
+    journal::{
+        append_log::Log,
+        record::Change,
+        snapshots::Snapshots,
+        writer::{Journal, Replica},
+    },
+    logs::traces,
+    monitoring::events::EventLog,
+    nats::connection::Post,
+    util::clock::Clock,
 };
 
 const REQUESTS_PER_ROUND: usize = 1024;

@@ -16,7 +16,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tower_service::Service;
 
 use super::Answer;
-use crate::rest::{API, ApiError, Peer, Place};
+use crate::api::{API, ApiError, Peer, Place};
 
 #[derive(Clone)]
 pub(super) struct Api {

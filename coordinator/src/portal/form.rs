@@ -8,7 +8,7 @@ use maud::{Markup, Render, html};
 use remuda_common::base::{error::UserError, time::TimeZone};
 
 use super::{Answer, parts};
-use crate::rest::ApiError;
+use crate::api::ApiError;
 
 const MAX_FIELDS: usize = 2000;
 /// In place of a field's name, for a fault of the whole form.

@@ -11,7 +11,7 @@ use maud::{DOCTYPE, Markup, html};
 use remuda_common::VERSION;
 
 use super::{Visitor, assets, form::Form, parts};
-use crate::rest::ApiError;
+use crate::api::ApiError;
 
 /// A link, its label, and the route of REST that one must be allowed to see it.
 type Entry = (&'static str, &'static str, [&'static str; 2]);

@@ -24,7 +24,7 @@ use super::{
     live,
     session::{self, Cookie},
 };
-use crate::rest::ApiError;
+use crate::api::ApiError;
 
 /// Three times the largest job file or policy, which is what encoding can make of one.
 const MAX_FORM: Bytes = Bytes::mib(4);

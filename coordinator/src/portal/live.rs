@@ -11,7 +11,7 @@ use futures_util::stream;
 use tokio::time::sleep;
 
 use super::{Answer, Portal, frame::Page, gate, parts::sentence};
-use crate::rest::ApiError;
+use crate::api::ApiError;
 
 /// A large page is sent less often.
 const BYTES_PER_SECOND: f64 = 50_000.0;

@@ -30,11 +30,7 @@ use remuda_common::{
 };
 
 use self::{api::Api, form::Form, frame::Page, panorama::Panorama};
-use crate::{
-    Services,
-    cache::Cache,
-    rest::{self, ApiError},
-};
+use crate::{Services, api::ApiError, util::cache::Cache};
 
 struct Portal {
     rest: Router,
@@ -63,7 +59,7 @@ type Answer<T = Page> = Result<T, ApiError>;
 impl Visitor {
     /// By the rule of that route of REST.
     fn require(&self, method: &str, path: &str) -> Answer<()> {
-        rest::permit(&self.user, method, path)
+        crate::api::permit(&self.user, method, path)
     }
 
     fn may(&self, method: &str, path: &str) -> bool {

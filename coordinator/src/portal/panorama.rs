@@ -21,7 +21,7 @@ use super::{
     map::{Colouring, Machine, Map},
     parts,
 };
-use crate::{Services, rest};
+use crate::{Services, api};
 
 pub(super) const PERIODS: [(&str, Seconds); 3] =
     [("1h", Seconds::minutes(60)), ("6h", Seconds::minutes(360)), ("24h", Seconds::days(1))];
@@ -84,7 +84,7 @@ fn history(pools: &[PoolHistory], now: Timestamp, period: Seconds) -> Markup {
 }
 
 async fn take(services: Arc<Services>, user: User) -> Answer<Panorama> {
-    let status = rest::status_for(&services, &user).await?;
+    let status = api::status_for(&services, &user).await?;
     let now = services.clock.now();
     let look = services.leader.read_nodes(|cluster, name| {
         let scheduler = &cluster.scheduler;
@@ -117,7 +117,7 @@ async fn take(services: Arc<Services>, user: User) -> Answer<Panorama> {
             machines,
         }
     };
-    Ok(crate::background::run(draw).await.context("cannot draw the cluster")?)
+    Ok(crate::util::low_priority::run(draw).await.context("cannot draw the cluster")?)
 }
 
 impl Visitor {

@@ -30,11 +30,11 @@ use super::{
     gate,
 };
 use crate::{
-    accounts::TokenHash,
-    rest::{
+    api::{
         ApiError,
-        for_portal::{SESSION_LIFE, session_request},
+        routes::for_portal::{SESSION_LIFE, session_request},
     },
+    auth::accounts::TokenHash,
 };
 
 /// Browsers drop a cookie of over 4,096 bytes, and encoding may triple this.

@@ -13,7 +13,7 @@ use std::{
 
 use remuda_client::{Credential, Endpoint, bus};
 use remuda_common::protocol::{agent::ApiEndpoint, enrollment::MachineKind};
-use remuda_coordinator::{Keys, nats_config};
+use remuda_coordinator::{Keys, nats::server_config};
 use serde_json::Value;
 use stand_in_nvml::{SCRIPT_VARIABLE, Script, XIDS_SUFFIX};
 use tokio::runtime::Runtime;
@@ -112,7 +112,8 @@ impl Cluster {
         drop(bus::provider().as_ref().clone().install_default());
         let listen = SocketAddr::from((host, NATS_PORT));
         let keys = Keys::open(&sandbox.path("coordinator")).unwrap();
-        let mut config = nats_config::render(listen, &sandbox.folder("nats"), &keys, None).unwrap();
+        let mut config =
+            server_config::render(listen, &sandbox.folder("nats"), &keys, None).unwrap();
         if let Some(limit) = setup.max_payload {
             config["max_payload"] = limit.into();
         }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
-use remuda_coordinator::{Keys, keys::SITE_SIGNING_KEY, nats_config};
+use remuda_coordinator::{Keys, auth::keys::SITE_SIGNING_KEY, nats::server_config};
 use remuda_harness::{Cli, Site, USER_ID, assert_has, docker, until};
 
 use crate::{SMALL, gate, sandbox};
@@ -357,9 +357,13 @@ fn the_sites_own_certificate_and_nats_are_used() {
     );
     let keys = Keys::open(&store).unwrap();
     let system_user = write("system.creds", keys.system_pass().unwrap().to_file());
-    let mut config =
-        nats_config::render("10.77.0.2:4222".parse().unwrap(), &store, &keys, Some(nats.as_ref()))
-            .unwrap();
+    let mut config = server_config::render(
+        "10.77.0.2:4222".parse().unwrap(),
+        &store,
+        &keys,
+        Some(nats.as_ref()),
+    )
+    .unwrap();
     config["jetstream"].as_object_mut().unwrap().remove("sync_interval");
     let mut server = site.hosts["gpu01"]
         .agent

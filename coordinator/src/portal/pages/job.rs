@@ -27,12 +27,12 @@ use remuda_common::{
 
 use super::{job_log, job_usage, job_wait, jobs::run_time};
 use crate::{
+    api::{ApiError, routes::for_portal::AttemptView},
     portal::{
         Answer, Page, Visit, Visitor,
         form::WHOLE,
         parts::{self, card, or_dash, row},
     },
-    rest::{ApiError, for_portal::AttemptView},
 };
 
 const TASKS_SHOWN: usize = 25;

@@ -22,8 +22,8 @@ use remuda_wire::frame::{Frames, gap_notice};
 
 use super::job::{JobPath, task_name};
 use crate::{
+    api::ApiError,
     portal::{Answer, Page, Visit, Visitor, api::with_query, live::event, parts},
-    rest::ApiError,
 };
 
 const TAIL: Bytes = Bytes::kib(128);

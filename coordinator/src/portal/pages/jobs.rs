@@ -16,13 +16,13 @@ use remuda_common::{
 
 use super::Outlook;
 use crate::{
+    api::ApiError,
+    history::search::JobSearch,
     portal::{
         Answer, Page, Visit, Visitor,
         api::with_query,
         parts::{self, or_dash, row},
     },
-    rest::ApiError,
-    search::JobSearch,
 };
 
 const PER_PAGE: u8 = 50;

@@ -20,12 +20,12 @@ use remuda_common::{
 
 use super::{jobs, log_level};
 use crate::{
+    api::routes::for_portal::NodeDetail,
     portal::{
         Answer, Page, Visit, Visitor,
         form::WHOLE,
         parts::{self, card, or_dash, row},
     },
-    rest::for_portal::NodeDetail,
 };
 
 type NodePath = Result<Path<NodeName>, PathRejection>;

@@ -17,9 +17,8 @@ use remuda_scheduler::{Expected, Scheduler};
 
 use super::jobs::whose;
 use crate::{
-    Services,
+    Services, api,
     portal::{Answer, Page, Visit, parts},
-    rest,
 };
 
 const MAX_WAITING: usize = 2000;
@@ -58,7 +57,7 @@ impl Outlook {
         let look = |copy: Scheduler, now| {
             Self::new(copy.outlook(now, MAX_WAITING).into_values().collect())
         };
-        rest::on_a_copy(&services, look).await
+        api::on_a_copy(&services, look).await
     }
 
     pub fn why_it_waits(&self, job: JobId) -> Option<String> {

@@ -14,12 +14,12 @@ use remuda_common::{
 };
 
 use crate::{
+    api::{self, ApiError},
     portal::{
         Answer, Page, Visit, Visitor,
         api::with_query,
         parts::{self, amount, row},
     },
-    rest::{self, ApiError},
 };
 
 const ROWS_SHOWN: usize = 50;
@@ -127,7 +127,7 @@ pub async fn page(Extension(mut visitor): Visit) -> Answer {
         let key = (by, ["since", "until", "zone"].map(|name| visitor.form.text(name).to_owned()));
         let services = visitor.portal.services.clone();
         let sum = async move {
-            let rows = rest::usage_in(&services, by, period).await?;
+            let rows = api::usage_in(&services, by, period).await?;
             tokio::task::spawn_blocking(move || UsageSums::new(rows, period))
                 .await
                 .map_err(ApiError::unavailable)

@@ -27,11 +27,11 @@ use self::{
     reading::{Reading, is_pasted, key, roles},
 };
 use crate::{
+    api::ApiError,
     portal::{
         Answer, Visit, Visitor,
         form::{Form, WHOLE},
     },
-    rest::ApiError,
 };
 
 /// So many fields are tried, to find the one that the cluster refuses.

@@ -1,0 +1,167 @@
+//! REST under /api/v1. The OpenAPI document is generated from the handlers.
+
+pub(crate) mod routes;
+pub(crate) mod server;
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    extract::{DefaultBodyLimit, State},
+    middleware,
+    routing::{get, post},
+};
+use remuda_common::{
+    base::{error::UserError, units::Bytes},
+    protocol::telemetry,
+};
+use utoipa::{
+    OpenApi,
+    openapi::security::{Http, HttpAuthScheme, SecurityScheme},
+};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use self::{
+    routes::{
+        admin, agents, artifacts, bookings, cluster, for_portal, gpu_test, heads,
+        jobs::{self, explain, logs, outputs, sessions, submission, updates},
+        login_links, machines, monitoring, policy, secrets, tokens, users,
+    },
+    server::auth_middleware,
+};
+pub(crate) use self::{
+    routes::{
+        cluster::status_for,
+        jobs::{explain::on_a_copy, sessions::Dials},
+        login_links::Links,
+        policy::usage_in,
+    },
+    server::{
+        connection_limit::Place,
+        connections::{Arrivals, Peer, Relayed, accept},
+        error::ApiError,
+        permissions::permit,
+        throttle::Throttle,
+    },
+};
+use crate::Services;
+
+pub(crate) const API: &str = "/api/v1";
+const MAX_BODY: Bytes = Bytes::mib(1);
+
+type Shared = State<Arc<Services>>;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(
+        title = "remuda",
+        description = "A GPU cluster scheduler. Every error has a `Mistake` as its body. \
+                       The schemas also describe the messages on NATS."
+    ),
+    security(("token" = [])),
+    components(schemas(
+        UserError,
+        telemetry::Heartbeat,
+        telemetry::NodeUsage,
+        telemetry::ClusterUsage,
+        telemetry::JobEvent,
+        telemetry::NodeEvent,
+    ))
+)]
+struct Document;
+
+pub(crate) fn router(services: Arc<Services>) -> axum::Router {
+    let api = OpenApiRouter::new()
+        .routes(routes!(jobs::list, submission::submit))
+        .routes(routes!(submission::plan))
+        .routes(routes!(jobs::show))
+        .routes(routes!(jobs::watch))
+        .routes(routes!(jobs::cancel))
+        .routes(routes!(updates::update))
+        .routes(routes!(updates::hold))
+        .routes(routes!(updates::release))
+        .routes(routes!(submission::retry))
+        .routes(routes!(sessions::open))
+        .routes(routes!(outputs::list))
+        .routes(routes!(artifacts::delete_files))
+        .routes(routes!(artifacts::show))
+        .routes(routes!(artifacts::has, artifacts::get, artifacts::put))
+        .routes(routes!(artifacts::close_upload))
+        .routes(routes!(secrets::list))
+        .routes(routes!(secrets::set, secrets::remove))
+        .routes(routes!(explain::trace))
+        .routes(routes!(explain::why))
+        .routes(routes!(explain::history))
+        .routes(routes!(logs::log))
+        .routes(routes!(cluster::nodes))
+        .routes(routes!(cluster::gpus))
+        .routes(routes!(admin::drain))
+        .routes(routes!(admin::resume))
+        .routes(routes!(admin::lost))
+        .routes(routes!(admin::label))
+        .routes(routes!(gpu_test::run))
+        .routes(routes!(admin::log_level))
+        .routes(routes!(admin::audit))
+        .routes(routes!(admin::backup))
+        .routes(routes!(machines::list))
+        .routes(routes!(machines::remove))
+        .routes(routes!(heads::list))
+        .routes(routes!(heads::remove))
+        .routes(routes!(submission::predict))
+        .routes(routes!(monitoring::tasks))
+        .routes(routes!(monitoring::job_usage))
+        .routes(routes!(monitoring::pool_usage))
+        .routes(routes!(monitoring::events))
+        .routes(routes!(cluster::status))
+        .routes(routes!(policy::show, policy::apply))
+        .routes(routes!(policy::set))
+        .routes(routes!(policy::classes))
+        .routes(routes!(policy::usage))
+        .routes(routes!(bookings::list, bookings::book))
+        .routes(routes!(bookings::cancel))
+        .routes(routes!(users::list))
+        .routes(routes!(users::set, users::remove))
+        .routes(routes!(tokens::list, tokens::create))
+        .routes(routes!(tokens::revoke));
+    let (router, mut document) =
+        OpenApiRouter::with_openapi(Document::openapi()).nest(API, api).split_for_parts();
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+
+    router
+        .route("/api/v1/openapi.json", get(async || Json(document)))
+        .route("/healthz", get(health))
+        .route("/metrics", get(monitoring::metrics))
+        // These are between coordinators and agents, and may change in any release.
+        .route("/api/v1/agent/inheritance", get(agents::inheritance))
+        .route("/api/v1/agent/trace", post(agents::trace))
+        .route("/api/v1/agent/session", get(sessions::answer))
+        .route("/api/v1/agent/introduction", get(machines::introduction))
+        .route("/api/v1/agent/join", post(machines::join))
+        .route("/api/v1/agent/welcome", get(machines::welcome))
+        .route("/api/v1/agent/relay", get(machines::relay))
+        .route("/api/v1/agent/bus", get(machines::bus))
+        .route("/api/v1/agent/head-files", get(heads::files))
+        .route("/api/v1/agent/head", post(heads::join))
+        .route("/api/v1/agent/head-report", post(heads::report))
+        .route("/api/v1/agent/roster", get(heads::roster))
+        .route("/api/v1/agent/forward", get(heads::forward))
+        // So may these, which the portal uses beside the rest.
+        .route("/api/v1/portal/link", post(login_links::create))
+        .route("/api/v1/portal/session", post(login_links::redeem))
+        .route("/api/v1/portal/me", get(for_portal::me))
+        .route("/api/v1/portal/jobs", get(for_portal::search))
+        .route("/api/v1/portal/jobs/{id}/attempts", get(for_portal::attempts))
+        .route("/api/v1/portal/jobs/{id}/usage", get(for_portal::usage))
+        .route("/api/v1/portal/jobs/{id}/outputs/{task}", get(outputs::archive))
+        .route("/api/v1/portal/nodes/{name}", get(for_portal::node))
+        .route("/api/v1/portal/forecast", post(submission::forecast))
+        .route_layer(middleware::from_fn_with_state(services.clone(), auth_middleware::guard))
+        .layer(DefaultBodyLimit::max(MAX_BODY.length()))
+        .layer(middleware::map_response_with_state(services.clone(), heads::name_them))
+        .with_state(services)
+}
+
+async fn health(State(services): Shared) -> Result<&'static str, ApiError> {
+    services.leader.trouble().map_or(Ok("ok\n"), |trouble| Err(ApiError::unavailable(trouble)))
+}

@@ -1,0 +1,219 @@
+//! Chunks, and what a user has in the store.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Context;
+use axum::{
+    Json,
+    body::{Body, to_bytes},
+    extract::{
+        FromRequestParts, Path, Query, State,
+        rejection::{PathRejection, QueryRejection},
+    },
+    http::{StatusCode, request::Parts},
+};
+use bytes::Bytes;
+use remuda_common::{
+    api::store::{ChunkQuery, OwnerQuery},
+    base::{
+        error::UserError,
+        ids::{IdempotencyKey, UserName},
+    },
+    job::bundle::{Digest, MAX_CHUNK, StoreView},
+};
+use tokio::{sync::Semaphore, time::timeout};
+
+use super::jobs::{JobPath, find, require_own};
+use crate::{
+    Services,
+    api::{
+        ApiError, Shared,
+        server::access::{Caller, Runner, bearer},
+    },
+    artifacts::{
+        Pin,
+        gc::{make_room, release},
+        references::Holdings,
+    },
+    journal::record::Change,
+};
+
+/// Each holds a chunk in memory.
+static TRANSFERS: Semaphore = Semaphore::const_new(64);
+const CHUNK_ARRIVES_WITHIN: Duration = Duration::from_secs(300);
+
+type ChunkPath = Result<Path<Digest>, PathRejection>;
+
+/// A user, or an agent for one of their attempts.
+pub(crate) struct Visitor(UserName, Pin);
+
+impl FromRequestParts<Arc<Services>> for Visitor {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(
+        parts: &mut Parts,
+        services: &Arc<Services>,
+    ) -> Result<Self, ApiError> {
+        if bearer(&parts.headers).and_then(|token| services.vault.attempt_of(token)).is_some() {
+            let Runner { attempt, job } = Runner::from_request_parts(parts, services).await?;
+            return Ok(Self(job.user.name.clone(), Pin::Attempt(attempt.id)));
+        }
+        let caller = Caller::from_request_parts(parts, services).await?;
+        let Query(ChunkQuery { user, upload }) = Query::from_request_parts(parts, services).await?;
+        Ok(Self(caller.or_named(services, user, "use their files")?, Pin::Upload(upload)))
+    }
+}
+
+fn no_chunk(digest: Digest) -> ApiError {
+    ApiError::not_found(UserError::new(format!("the store has no chunk {digest}")))
+}
+
+/// Ask whether the store has a chunk, and keep it for an upload if so
+#[utoipa::path(head, path = "/store/chunks/{digest}", operation_id = "has_chunk", params(("digest" = String, Path), ChunkQuery), responses((status = 200), (status = 404)))]
+pub(crate) async fn has(
+    State(services): Shared,
+    Visitor(user, pin): Visitor,
+    digest: ChunkPath,
+) -> Result<(), ApiError> {
+    let Path(digest) = digest?;
+    services
+        .store
+        .pin(&user, &pin, digest)
+        .await
+        .map_err(ApiError::away)?
+        .then_some(())
+        .ok_or_else(|| no_chunk(digest))
+}
+
+/// Read a chunk
+#[utoipa::path(
+    get, path = "/store/chunks/{digest}", operation_id = "get_chunk", params(("digest" = String, Path), OwnerQuery),
+    responses((status = 200, content_type = "application/octet-stream"), (status = 404, body = UserError))
+)]
+pub(crate) async fn get(
+    State(services): Shared,
+    Visitor(user, _): Visitor,
+    digest: ChunkPath,
+) -> Result<Bytes, ApiError> {
+    let Path(digest) = digest?;
+    let _turn = TRANSFERS.acquire().await.context("transfers have stopped")?;
+    services.store.get(&user, digest).await.map_err(ApiError::away)?.ok_or_else(|| no_chunk(digest))
+}
+
+/// Store a chunk of up to 4 MiB, under its SHA-256
+#[utoipa::path(
+    put, path = "/store/chunks/{digest}", operation_id = "put_chunk", params(("digest" = String, Path), ChunkQuery),
+    request_body(content_type = "application/octet-stream"),
+    responses((status = 204), (status = 400, body = UserError), (status = 507, body = UserError, description = "The store or the user's quota is full."))
+)]
+pub(crate) async fn put(
+    State(services): Shared,
+    Visitor(user, pin): Visitor,
+    digest: ChunkPath,
+    body: Body,
+) -> Result<StatusCode, ApiError> {
+    // Or one user's slow uploads could take every place.
+    let _own = services.throttle.upload_turn(&user).await;
+    let Path(digest) = digest?;
+    let turn = TRANSFERS.acquire().await.context("transfers have stopped")?;
+    let content = timeout(CHUNK_ARRIVES_WITHIN, to_bytes(body, MAX_CHUNK))
+        .await
+        .map_err(|_| ApiError::unavailable("the chunk came too slowly"))?;
+    let content = content.map_err(|error| {
+        ApiError(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            UserError::new(format!("a chunk is at most 4 MiB, and whole: {error}")),
+        )
+    })?;
+    // It goes on even if the client hangs up, or the store would lose count.
+    let storing = tokio::spawn(async move {
+        let _turn = turn;
+        let copy = content.clone();
+        if content.is_empty()
+            || tokio::task::spawn_blocking(move || Digest::of(&copy))
+                .await
+                .context("cannot check a chunk")?
+                != digest
+        {
+            return Err(UserError::new("the chunk is empty, or does not have that SHA-256").into());
+        }
+        let put = async || {
+            services.store.put(&user, &pin, digest, content.clone()).await.map_err(ApiError::away)
+        };
+        if put().await?.is_err() {
+            make_room(&services, &user).await.map_err(ApiError::away)?;
+            put().await?.map_err(|full| ApiError(StatusCode::INSUFFICIENT_STORAGE, full))?;
+        }
+        Ok(StatusCode::NO_CONTENT)
+    });
+    storing.await.context("cannot store a chunk")?
+}
+
+/// Close an upload
+///
+/// From then on its chunks are kept only for the jobs that refer to them.
+#[utoipa::path(delete, path = "/store/uploads/{upload}", params(("upload" = String, Path), OwnerQuery), responses((status = 204)))]
+pub(crate) async fn close_upload(
+    State(services): Shared,
+    Visitor(user, _): Visitor,
+    _: Caller,
+    upload: Result<Path<IdempotencyKey>, PathRejection>,
+) -> Result<StatusCode, ApiError> {
+    services.store.unpin(&user, &Pin::Upload(Some(upload?.0))).await;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Show what a user has in the store
+#[utoipa::path(get, path = "/store", operation_id = "show_store", params(OwnerQuery), responses((status = 200, body = StoreView)))]
+pub(crate) async fn show(
+    State(services): Shared,
+    caller: Caller,
+    whose: Result<Query<OwnerQuery>, QueryRejection>,
+) -> Result<Json<StoreView>, ApiError> {
+    let user = caller.or_named(&services, whose?.0.user, "see their files")?;
+    let limits = &services.config.store;
+    let look = async {
+        release(&services, &user).await?;
+        anyhow::Ok((
+            services.store.used(&user).await?,
+            Holdings::of(&services, &user, None).await?.by_job(),
+        ))
+    };
+    let (used_bytes, jobs) = look.await.map_err(ApiError::away)?;
+    Ok(Json(StoreView {
+        user,
+        used_bytes,
+        quota_bytes: limits.quota,
+        retention_s: limits.retention,
+        jobs,
+    }))
+}
+
+/// Delete the uploads, outputs and checkpoints of a finished job
+#[utoipa::path(delete, path = "/jobs/{id}/files", params(("id" = u64, Path)), responses((status = 204), (status = 400, body = UserError)))]
+pub(crate) async fn delete_files(
+    State(services): Shared,
+    caller: Caller,
+    id: JobPath,
+) -> Result<StatusCode, ApiError> {
+    let job = id?.0;
+    let user = require_own(&services, &caller, job, "delete this job's files").await?;
+    let (ended_at, _) =
+        find(&services, job, |job, _| job.finish.as_ref().map(|finish| finish.at)).await?;
+    let until = ended_at.ok_or_else(|| UserError::new(format!("job {job} has not ended yet")))?
+        + services.config.store.retention;
+    let holdings = Holdings::of(&services, &user, Some(job)).await.map_err(ApiError::away)?;
+    if let Some(other) = holdings.sources.get(&job) {
+        return Err(
+            UserError::new(format!("job {other} still needs the files of job {job}")).into()
+        );
+    }
+    if holdings.kept_until(job).is_some() && !holdings.is_gone(job) {
+        services
+            .leader
+            .change(move |cluster, at| cluster.record(Change::FilesDeleted { at, job, until }))
+            .await?;
+        services.store.wants_sweep.notify_one();
+    }
+    Ok(StatusCode::NO_CONTENT)
+}

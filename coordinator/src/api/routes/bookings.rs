@@ -1,0 +1,81 @@
+//! Booking whole machines.
+
+use axum::{
+    Json,
+    extract::{
+        Path, State,
+        rejection::{JsonRejection, PathRejection},
+    },
+};
+use remuda_common::{
+    api::booking::{Booking, BookingRequest},
+    base::{error::UserError, ids::BookingId},
+};
+
+use crate::api::{
+    ApiError, Shared,
+    server::access::{Caller, for_classes},
+};
+
+/// List the bookings that have not ended
+#[utoipa::path(get, path = "/bookings", operation_id = "list_bookings", responses((status = 200, body = Vec<Booking>)))]
+pub(crate) async fn list(
+    State(services): Shared,
+    _: Caller,
+) -> Result<Json<Vec<Booking>>, ApiError> {
+    Ok(Json(
+        services
+            .leader
+            .read(|cluster| cluster.scheduler.state().bookings().cloned().collect())
+            .await?,
+    ))
+}
+
+/// Book whole machines for a window of time
+#[utoipa::path(post, path = "/bookings", request_body = BookingRequest, responses((status = 200, body = Booking), (status = 400, body = UserError)))]
+pub(crate) async fn book(
+    State(services): Shared,
+    caller: Caller,
+    body: Result<Json<BookingRequest>, JsonRejection>,
+) -> Result<Json<Booking>, ApiError> {
+    let Json(request) = body?;
+    let user = request.user.as_ref().unwrap_or(caller.name()).clone();
+    let is_operator = caller.is_operator();
+    caller.require_owner(&user, "book machines in that name")?;
+    let accounts = services.leader.accounts.borrow().clone();
+    if let Some(unknown) =
+        request.guests.iter().chain([&user]).find(|name| accounts.user(name).is_none())
+    {
+        return Err(UserError::new(format!("there is no user {unknown}")).into());
+    }
+    for_classes(&services, &user).await?;
+    let book = services.leader.change(move |cluster, now| {
+        cluster.decide(now, |scheduler| scheduler.book(now, user, request, is_operator))
+    });
+    let booking = book.await??;
+    caller.remark.set(format!("booking {}", booking.id));
+    Ok(Json(booking))
+}
+
+/// Cancel a booking that has no jobs
+#[utoipa::path(
+    post, path = "/bookings/{id}/cancel", operation_id = "cancel_booking", params(("id" = u64, Path)),
+    responses((status = 200, body = Booking), (status = 400, body = UserError), (status = 403, body = UserError))
+)]
+pub(crate) async fn cancel(
+    State(services): Shared,
+    caller: Caller,
+    id: Result<Path<BookingId>, PathRejection>,
+) -> Result<Json<Booking>, ApiError> {
+    let id = id?.0;
+    let booking =
+        services.leader.read(move |cluster| cluster.scheduler.booking(id).cloned()).await??;
+    caller.require_owner(&booking.user, "cancel this booking")?;
+    services
+        .leader
+        .change(move |cluster, now| {
+            cluster.decide(now, |scheduler| scheduler.cancel_booking(now, id))
+        })
+        .await??;
+    Ok(Json(booking))
+}

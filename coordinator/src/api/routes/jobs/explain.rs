@@ -1,0 +1,144 @@
+//! Why a job waits, and the history that a simulation replays.
+
+use anyhow::Context;
+use axum::{
+    Json,
+    extract::{Query, State, rejection::QueryRejection},
+};
+use remuda_common::{
+    api::{
+        explanation::Explanation,
+        jobs::{HistoryQuery, JOBS_PER_PAGE, PastJob, TraceLine},
+    },
+    base::{error::UserError, ids::JobId, time::Timestamp},
+    job::spec::JobSpec,
+};
+use remuda_scheduler::{Job, Scheduler};
+use tokio::sync::Semaphore;
+
+use super::{JobPath, find, require_own};
+
+use crate::{
+    Services,
+    api::{ApiError, Shared, server::access::Caller},
+};
+
+/// Each forecast has its own copy of the scheduler.
+static FORECASTS: Semaphore = Semaphore::const_new(2);
+
+/// Away from the leader's loop.
+pub(crate) async fn on_a_copy<T: Send + 'static>(
+    services: &Services,
+    work: impl FnOnce(Scheduler, Timestamp) -> T + Send + 'static,
+) -> Result<T, ApiError> {
+    let turn = FORECASTS.acquire().await.context("forecasts have stopped")?;
+    let copy = services.leader.read(|cluster| cluster.scheduler.clone()).await?;
+    let now = services.clock.now();
+    Ok(crate::util::low_priority::run(move || (work(copy, now), turn).0)
+        .await
+        .context("the forecast failed")?)
+}
+
+/// Explain why a job waits, and forecast its start
+#[utoipa::path(
+    get, path = "/jobs/{id}/why", params(("id" = u64, Path)),
+    responses((status = 200, body = Explanation), (status = 404, body = UserError))
+)]
+pub(crate) async fn why(
+    State(services): Shared,
+    _: Caller,
+    id: JobPath,
+) -> Result<Json<Explanation>, ApiError> {
+    let id = id?.0;
+    loop {
+        let ((plain, is_costly), _) = find(&services, id, |job, lens| {
+            let plain = (!job.is_waiting()).then(|| job.why_not_waiting(lens.summary(job).reason));
+            (plain, lens.is_costly_to_copy())
+        })
+        .await?;
+        if let Some(plain) = plain {
+            return Ok(Json(plain));
+        }
+        let why = if is_costly {
+            let shared = services.clone();
+            let starts = services
+                .forecast
+                .get((), async move { on_a_copy(&shared, Scheduler::starts).await });
+            let starts = starts.await?;
+            let now = services.clock.now();
+            services.leader.read(move |cluster| cluster.scheduler.why_by(now, id, &starts)).await?
+        } else {
+            on_a_copy(&services, move |copy, now| copy.why(now, id)).await?
+        };
+        // Without an answer, it has just gone into history.
+        if let Some(why) = why {
+            return Ok(Json(why));
+        }
+    }
+}
+
+/// Read a job's trace
+///
+/// Only a job with `trace` has one, except that every call of a webhook is in it.
+#[utoipa::path(get, path = "/jobs/{id}/trace", params(("id" = u64, Path)), responses((status = 200, body = Vec<TraceLine>), (status = 404, body = UserError)))]
+pub(crate) async fn trace(
+    State(services): Shared,
+    caller: Caller,
+    id: JobPath,
+) -> Result<Json<Vec<TraceLine>>, ApiError> {
+    let job = id?.0;
+    require_own(&services, &caller, job, "read this job's trace").await?;
+    Ok(Json(services.traces.read(job).await.map_err(ApiError::away)?))
+}
+
+/// List everyone's finished jobs, with what a simulation needs
+///
+/// In pages, by id. An empty page is the last.
+#[utoipa::path(get, path = "/history", params(HistoryQuery), responses((status = 200, body = Vec<PastJob>)))]
+pub(crate) async fn history(
+    State(services): Shared,
+    query: Result<Query<HistoryQuery>, QueryRejection>,
+) -> Result<Json<Vec<PastJob>>, ApiError> {
+    let Query(HistoryQuery { within_s, after }) = query?;
+    let mut after = JobId(after.unwrap_or(0));
+    let now = services.clock.now();
+    loop {
+        let mut page = services.history.jobs(None, after, JOBS_PER_PAGE, past).await?;
+        let Some(last) = page.last() else { return Ok(Json(page)) };
+        after = last.id;
+        page.retain(|job| job.submitted_at + within_s >= now);
+        if !page.is_empty() {
+            return Ok(Json(page));
+        }
+    }
+}
+
+fn past(job: Job) -> PastJob {
+    let mut spec = job.accepted.spec.clone();
+    for (position, role) in spec.roles.iter_mut().enumerate() {
+        let tasks = job.attempts().filter(|attempt| attempt.grant.role == position).count() as u32;
+        role.replicas = tasks.max(role.replicas);
+        role.max_replicas = None;
+        role.elastic = false;
+        (role.env, role.mounts) = Default::default();
+    }
+    // A simulation has no use for these, and they lead to its user's files and to other jobs.
+    let JobSpec { files, secrets, after, webhook, .. } = &mut spec;
+    (*files, *secrets, *after, *webhook) = Default::default();
+    if let Some((array, counts)) = spec.array.as_mut().zip(job.array_counts()) {
+        array.truncate(counts.begun);
+    }
+    let ran = job.started_at.zip(job.finish.as_ref()).map(|(start, finish)| finish.at.since(start));
+    let run_ms = if job.is_array() {
+        job.mean_task_ms()
+    } else {
+        ran.map(|ran| ran.as_millis().try_into().unwrap_or(u64::MAX))
+    };
+    PastJob {
+        id: job.id,
+        user: job.accepted.user.name.clone(),
+        spec,
+        submitted_at: job.submitted_at,
+        run_ms,
+    }
+}

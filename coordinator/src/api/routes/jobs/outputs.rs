@@ -1,0 +1,119 @@
+//! The outputs that a job's tasks have left.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use anyhow::Context;
+use axum::{
+    Json,
+    body::Body,
+    extract::{Path, State, rejection::PathRejection},
+};
+use futures_util::{StreamExt, stream};
+use remuda_common::{
+    base::{error::UserError, ids::JobId},
+    job::{
+        bundle::{Bundle, TaskOutputs},
+        spec::JobSpec,
+    },
+};
+use remuda_scheduler::Stop;
+
+use super::{JobPath, ended_attempts, find, require_own};
+use crate::{
+    api::{ApiError, Shared, server::access::Caller},
+    artifacts::references::{Holdings, Kind},
+};
+
+/// Where tasks have left the same path, the one that comes first counts: that of a later stage, of
+/// the lead, or with the lower id.
+pub(crate) fn of_job(
+    holdings: &Holdings,
+    job: JobId,
+    spec: &JobSpec,
+    mut notes: BTreeMap<u32, Vec<String>>,
+) -> Result<Vec<TaskOutputs>, UserError> {
+    if holdings.is_gone(job) {
+        return Err(UserError::new(format!(
+            "the files of job {job} have been deleted, or have expired"
+        )));
+    }
+    let own = holdings.wanted(Kind::Outputs).filter(|holding| holding.from.job == job);
+    let mut bundles: BTreeMap<u32, Option<Bundle>> =
+        notes.keys().map(|task| (*task, None)).collect();
+    bundles.extend(own.map(|holding| (holding.from.task, Some(holding.bundle))));
+    let stages: Vec<_> = (0..=spec.last_stage()).map(|stage| spec.roles_of_stage(stage)).collect();
+    let tasks = bundles.into_iter().filter_map(|(task, bundle)| {
+        let position = (0..spec.roles.len()).rfind(|role| spec.first_task_of(*role) <= task)?;
+        let role = &spec.roles[position];
+        let index = task - spec.first_task_of(position);
+        let rank = (
+            stages.iter().rposition(|roles| roles.contains(&position)),
+            spec.lead.as_ref() == Some(&role.name),
+            !role.auxiliary,
+        );
+        let folder = spec.array.as_ref().map(|_| index.to_string());
+        let notes = notes.remove(&task).unwrap_or_default();
+        Some((
+            Reverse(rank),
+            TaskOutputs { task, role: role.name.clone(), index, folder, bundle, notes },
+        ))
+    });
+    let mut tasks = Vec::from_iter(tasks);
+    tasks.sort_by_key(|(rank, _)| *rank);
+    Ok(tasks.into_iter().map(|(_, outputs)| outputs).collect())
+}
+
+/// List a job's outputs
+///
+/// Each task has those of its latest attempt that left any. Where several have the same path, the
+/// first in this list counts. A bundle's chunks, joined in order, are a tar archive.
+#[utoipa::path(
+    get, path = "/jobs/{id}/outputs", operation_id = "list_outputs", params(("id" = u64, Path)),
+    responses((status = 200, body = Vec<TaskOutputs>), (status = 404, body = UserError))
+)]
+pub(crate) async fn list(
+    State(services): Shared,
+    caller: Caller,
+    id: JobPath,
+) -> Result<Json<Vec<TaskOutputs>>, ApiError> {
+    let job = id?.0;
+    let (accepted, _) = find(&services, job, |job, _| job.accepted.clone()).await?;
+    caller.require_owner(&accepted.user.name, "fetch this job's outputs")?;
+    let mut attempts = ended_attempts(&services, job, 0..=u32::MAX).await?;
+    attempts.retain(|attempt| attempt.stop != Some(Stop::Superseded));
+    attempts.sort_by_key(|attempt| attempt.id);
+    let mut notes: BTreeMap<_, _> = attempts
+        .into_iter()
+        .filter_map(|attempt| Some((attempt.id.task, attempt.saved?.notes)))
+        .collect();
+    notes.retain(|_, notes| !notes.is_empty());
+    let holdings =
+        Holdings::of(&services, &accepted.user.name, Some(job)).await.map_err(ApiError::away)?;
+    of_job(&holdings, job, &accepted.spec, notes).map(Json).map_err(ApiError::not_found)
+}
+
+/// One task's outputs, as a tar archive.
+pub(crate) async fn archive(
+    State(services): Shared,
+    caller: Caller,
+    path: Result<Path<(JobId, u32)>, PathRejection>,
+) -> Result<Body, ApiError> {
+    let Path((job, task)) = path?;
+    let owner = require_own(&services, &caller, job, "fetch this job's outputs").await?;
+    let dismissal = caller.dismissal(&services);
+    let Json(all) = list(State(services.clone()), caller, Ok(Path(job))).await?;
+    let bundle = all.into_iter().find(|outputs| outputs.task == task).and_then(|own| own.bundle);
+    let bundle = bundle.ok_or_else(|| {
+        ApiError::not_found(UserError::new(format!("task {task} of job {job} has left no outputs")))
+    })?;
+    let read = move |digest| {
+        let services = services.clone();
+        let owner = owner.clone();
+        async move {
+            services.store.get(&owner, digest).await?.context("the store has lost a part of them")
+        }
+    };
+    let manifest = bundle.read_manifest(&read(bundle.manifest).await.map_err(ApiError::away)?)?;
+    let chunks = stream::iter(manifest.0).then(move |(digest, _)| read(digest));
+    Ok(Body::from_stream(chunks.take_until(dismissal)))
+}

@@ -1,0 +1,173 @@
+//! Who may call each route. One that is not listed here is refused to everyone.
+//!
+//! A route about one user's job or files also checks that the caller is that user or an operator.
+
+use axum::http::Method;
+use remuda_common::auth::users::{
+    self,
+    AccessRole::{self, Admin, Operator, User, Viewer},
+};
+
+use super::access::{at_least, forbidden};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Who {
+    Anyone,
+    AtLeast(AccessRole),
+    /// A user, or an agent for one of their attempts.
+    UserOrAttempt,
+    Attempt,
+    /// An agent that has been asked to call back.
+    Dialled,
+    /// A join token, or an admin.
+    Invited,
+    Machine,
+    ViewerOrMachine,
+    Head,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Effect {
+    Reads,
+    /// It may wait long for others, so it holds none of its user's turns.
+    Streams,
+    /// It goes into the audit log.
+    Changes,
+    /// So does this, though it holds no turn.
+    Enters,
+}
+
+pub(crate) struct Rule {
+    method: &'static str,
+    path: &'static str,
+    pub who: Who,
+    pub effect: Effect,
+    /// It reads on from "may".
+    pub action: &'static str,
+}
+
+use self::{
+    Effect::{Changes, Enters, Reads, Streams},
+    Who::{
+        Anyone, AtLeast, Attempt, Dialled, Head, Invited, Machine, UserOrAttempt, ViewerOrMachine,
+    },
+};
+use crate::api::ApiError;
+
+const fn rule(
+    method: &'static str,
+    path: &'static str,
+    who: Who,
+    effect: Effect,
+    action: &'static str,
+) -> Rule {
+    Rule { method, path, who, effect, action }
+}
+
+#[rustfmt::skip]
+const RULES: &[Rule] = &[
+    rule("GET", "/healthz", Anyone, Reads, "check the coordinator"),
+    rule("GET", "/metrics", Anyone, Reads, "read the metrics"),
+    rule("GET", "/openapi.json", Anyone, Reads, "read the OpenAPI document"),
+    rule("GET", "/agent/introduction", Anyone, Reads, "meet the coordinator"),
+
+    rule("GET", "/status", AtLeast(Viewer), Reads, "see the cluster"),
+    rule("GET", "/nodes", AtLeast(Viewer), Reads, "list nodes"),
+    rule("GET", "/heads", AtLeast(Viewer), Reads, "list heads"),
+    rule("GET", "/gpus", AtLeast(Viewer), Reads, "list GPUs"),
+    rule("GET", "/jobs", AtLeast(Viewer), Reads, "list jobs"),
+    rule("GET", "/jobs/{id}", AtLeast(Viewer), Reads, "see a job"),
+    rule("GET", "/jobs/{id}/watch", AtLeast(Viewer), Reads, "watch a job"),
+    rule("GET", "/jobs/{id}/why", AtLeast(Viewer), Reads, "ask why a job waits"),
+    rule("GET", "/jobs/{id}/usage", AtLeast(Viewer), Reads, "see a job's usage"),
+    rule("GET", "/tasks", AtLeast(Viewer), Reads, "list tasks"),
+    rule("GET", "/pools/usage", AtLeast(Viewer), Reads, "see the pools' usage"),
+    rule("GET", "/events", AtLeast(Viewer), Reads, "list events"),
+    rule("GET", "/policy", AtLeast(Viewer), Reads, "see the policy"),
+    rule("GET", "/classes", AtLeast(Viewer), Reads, "list classes"),
+    rule("GET", "/usage", AtLeast(Viewer), Reads, "see usage"),
+    rule("GET", "/bookings", AtLeast(Viewer), Reads, "list bookings"),
+    rule("GET", "/tokens", AtLeast(Viewer), Reads, "list tokens"),
+    rule("POST", "/tokens", AtLeast(Viewer), Changes, "create a token"),
+    rule("DELETE", "/tokens/{id}", AtLeast(Viewer), Changes, "revoke a token"),
+
+    rule("POST", "/jobs", AtLeast(User), Changes, "submit a job"),
+    rule("POST", "/jobs/plan", AtLeast(User), Reads, "submit a job"),
+    rule("POST", "/jobs/predict", AtLeast(User), Reads, "ask for a prediction"),
+    rule("POST", "/jobs/{id}/cancel", AtLeast(User), Changes, "cancel a job"),
+    rule("POST", "/jobs/{id}/update", AtLeast(User), Changes, "update a job"),
+    rule("POST", "/jobs/{id}/hold", AtLeast(User), Changes, "hold a job"),
+    rule("POST", "/jobs/{id}/release", AtLeast(User), Changes, "release a job"),
+    rule("POST", "/jobs/{id}/retry", AtLeast(User), Changes, "retry a job"),
+    rule("GET", "/jobs/{id}/session", AtLeast(User), Enters, "enter a job"),
+    rule("GET", "/jobs/{id}/log", AtLeast(User), Streams, "read a log"),
+    rule("GET", "/jobs/{id}/trace", AtLeast(User), Reads, "read a trace"),
+    rule("GET", "/jobs/{id}/outputs", AtLeast(User), Reads, "fetch outputs"),
+    rule("DELETE", "/jobs/{id}/files", AtLeast(User), Changes, "delete a job's files"),
+    rule("GET", "/store", AtLeast(User), Reads, "list files"),
+    rule("HEAD", "/store/chunks/{digest}", UserOrAttempt, Reads, "upload files"),
+    rule("GET", "/store/chunks/{digest}", UserOrAttempt, Reads, "download files"),
+    rule("PUT", "/store/chunks/{digest}", UserOrAttempt, Streams, "upload files"),
+    rule("DELETE", "/store/uploads/{upload}", AtLeast(User), Reads, "upload files"),
+    rule("GET", "/secrets", AtLeast(User), Reads, "list secrets"),
+    rule("PUT", "/secrets/{name}", AtLeast(User), Changes, "set a secret"),
+    rule("DELETE", "/secrets/{name}", AtLeast(User), Changes, "remove a secret"),
+    rule("POST", "/bookings", AtLeast(User), Changes, "book machines"),
+    rule("POST", "/bookings/{id}/cancel", AtLeast(User), Changes, "cancel a booking"),
+
+    rule("POST", "/nodes/{name}/drain", AtLeast(Operator), Changes, "drain a node"),
+    rule("POST", "/nodes/{name}/resume", AtLeast(Operator), Changes, "resume a node"),
+    rule("POST", "/nodes/{name}/lost", AtLeast(Operator), Changes, "declare a node lost"),
+    rule("POST", "/nodes/{name}/labels", AtLeast(Operator), Changes, "label a node"),
+    rule("POST", "/nodes/{name}/test", AtLeast(Operator), Enters, "test a node's GPUs"),
+    rule("POST", "/log-level", AtLeast(Operator), Changes, "set a log level"),
+    rule("GET", "/history", AtLeast(Operator), Reads, "read everyone's history"),
+    rule("GET", "/users", AtLeast(Operator), Reads, "list users"),
+    rule("GET", "/machines", AtLeast(Operator), Reads, "list the machines that have joined"),
+
+    rule("POST", "/policy", AtLeast(Admin), Changes, "change the policy"),
+    rule("POST", "/policy/set", AtLeast(Admin), Changes, "change the policy"),
+    rule("PUT", "/users/{name}", AtLeast(Admin), Changes, "add or change a user"),
+    rule("DELETE", "/users/{name}", AtLeast(Admin), Changes, "remove a user"),
+    rule("DELETE", "/nodes/{name}", AtLeast(Admin), Changes, "remove a machine"),
+    rule("DELETE", "/heads/{name}", AtLeast(Admin), Changes, "remove a head"),
+    rule("GET", "/audit", AtLeast(Admin), Reads, "read the audit log"),
+    rule("GET", "/backup", AtLeast(Admin), Changes, "take a backup"),
+
+    rule("POST", "/portal/link", AtLeast(Viewer), Changes, "get a link to the portal"),
+    rule("POST", "/portal/session", Anyone, Changes, "log in to the portal"),
+    rule("GET", "/portal/me", AtLeast(Viewer), Reads, "see the portal"),
+    rule("GET", "/portal/jobs", AtLeast(Viewer), Reads, "list jobs"),
+    rule("GET", "/portal/jobs/{id}/attempts", AtLeast(Viewer), Reads, "see a job"),
+    rule("GET", "/portal/jobs/{id}/usage", AtLeast(Viewer), Reads, "see a job's usage"),
+    rule("GET", "/portal/nodes/{name}", AtLeast(Viewer), Reads, "list nodes"),
+    rule("GET", "/portal/jobs/{id}/outputs/{task}", AtLeast(User), Reads, "fetch outputs"),
+    rule("POST", "/portal/forecast", AtLeast(User), Reads, "ask for a prediction"),
+
+    rule("POST", "/agent/join", Invited, Changes, "join a machine"),
+    rule("GET", "/agent/head-files", Invited, Changes, "fetch the cluster's keys for a head"),
+    rule("POST", "/agent/head", Invited, Changes, "join a head"),
+    rule("POST", "/agent/head-report", Head, Reads, "report as a head"),
+    rule("GET", "/agent/roster", Head, Reads, "see the heads' own list"),
+    rule("GET", "/agent/forward", Head, Reads, "pass a connection on"),
+    rule("GET", "/agent/welcome", Machine, Reads, "renew a credential"),
+    rule("GET", "/agent/relay", Machine, Reads, "speak for a local user"),
+    rule("GET", "/agent/bus", ViewerOrMachine, Reads, "see nats-server's settings"),
+    rule("GET", "/agent/inheritance", Attempt, Reads, "fetch an attempt's inputs"),
+    rule("POST", "/agent/trace", Attempt, Reads, "add to a trace"),
+    rule("GET", "/agent/session", Dialled, Streams, "answer a session"),
+];
+
+pub(crate) fn find(method: &Method, route: &str) -> Option<&'static Rule> {
+    let path = route.strip_prefix(crate::api::API).unwrap_or(route);
+    let with = |method: &str| RULES.iter().find(|rule| rule.path == path && rule.method == method);
+    with(method.as_str()).or_else(|| with("GET").filter(|_| method == Method::HEAD))
+}
+
+/// For the portal, which offers only what a route would allow.
+pub(crate) fn permit(user: &users::User, method: &str, path: &str) -> Result<(), ApiError> {
+    match RULES.iter().find(|rule| rule.path == path && rule.method == method) {
+        Some(Rule { who: AtLeast(least), action, .. }) => at_least(user, *least, action),
+        _ => Err(forbidden(format!("no rule lets a user {method} {path}"))),
+    }
+}

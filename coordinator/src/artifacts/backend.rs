@@ -1,0 +1,120 @@
+//! Where chunks lie. Each copy has a name of its own, so deleting one never races with storing the
+//! same content again.
+
+use std::{fmt, path::Path, str::FromStr};
+
+use bytes::Bytes;
+use remuda_common::{
+    base::ids::{ClusterId, UserName},
+    job::bundle::Digest,
+};
+
+use super::{directory::Directory, jetstream::JetStream, s3::S3};
+use crate::{Config, nats::connection::Login};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Name {
+    pub digest: Digest,
+    pub size: u32,
+    /// How many messages JetStream holds it in.
+    pub parts: u16,
+    copy: u32,
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}-{}-{}", self.digest, self.size, self.parts, self.copy)
+    }
+}
+
+impl FromStr for Name {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let [digest, size, parts, copy] = text.split('-').collect::<Vec<_>>()[..] else {
+            anyhow::bail!("{text} is no chunk")
+        };
+        Ok(Self {
+            digest: digest.parse()?,
+            size: size.parse()?,
+            parts: parts.parse()?,
+            copy: copy.parse()?,
+        })
+    }
+}
+
+/// What a listing has found, and whether it is whole.
+pub(super) type Found = (UserName, Name, bool);
+
+pub(super) enum Backend {
+    JetStream(Box<JetStream>),
+    Directory(Directory),
+    S3(Box<S3>),
+}
+
+impl Backend {
+    /// Clusters that share a directory or a bucket each keep to their own part of it.
+    pub async fn open(config: &Config, login: &Login, cluster: &ClusterId) -> anyhow::Result<Self> {
+        Ok(match (&config.store.folder, &config.store.s3) {
+            (Some(directory), _) => Self::Directory(Directory::open(directory, cluster).await?),
+            (_, Some(s3)) => Self::S3(S3::open(s3, cluster).await?.into()),
+            _ => Self::JetStream(JetStream::open(login, config.store.size).await?.into()),
+        })
+    }
+
+    /// A directory on the disk that it fills.
+    pub fn disk(config: &Config) -> Option<&Path> {
+        config
+            .store
+            .folder
+            .as_deref()
+            .or(Some(&config.state_dir))
+            .filter(|_| config.store.s3.is_none())
+    }
+
+    pub fn new_name(&self, digest: Digest, size: usize) -> Name {
+        let parts = match self {
+            Self::JetStream(stream) => size.div_ceil(stream.part_size()).max(1),
+            _ => 1,
+        };
+        Name {
+            digest,
+            size: size as u32,
+            parts: parts as u16,
+            copy: uuid::Uuid::new_v4().as_fields().0,
+        }
+    }
+
+    pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
+        match self {
+            Self::JetStream(stream) => stream.list().await,
+            Self::Directory(directory) => directory.list().await,
+            Self::S3(bucket) => bucket.list().await,
+        }
+    }
+
+    pub async fn put(&self, user: &UserName, name: Name, content: Bytes) -> anyhow::Result<()> {
+        match self {
+            Self::JetStream(stream) => stream.put(user, name, content).await,
+            Self::Directory(directory) => directory.put(user, name, content).await,
+            Self::S3(bucket) => bucket.put(user, name, content).await,
+        }
+    }
+
+    pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
+        match self {
+            Self::JetStream(stream) => stream.get(user, name).await,
+            Self::Directory(directory) => directory.get(user, name).await,
+            Self::S3(bucket) => bucket.get(user, name).await,
+        }
+    }
+
+    /// What is not there counts as deleted.
+    pub async fn delete(&self, user: &UserName, name: Name) -> anyhow::Result<()> {
+        match self {
+            Self::JetStream(stream) => stream.delete(user, name).await,
+            Self::Directory(directory) => directory.delete(user, name).await,
+            Self::S3(bucket) => bucket.delete(user, name).await,
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Users, who repeat each request on any head until one confirms it, and the archiving of finished jobs.
+
+use std::time::Duration;
+
+use rand::RngExt;
+use remuda_common::{
+    base::{
+        ids::UserName,
+        time::Timestamp,
+        units::{Gpus, Seconds},
+    },
+    job::{
+        retries::{NodeLoss, Retries},
+        spec::{Accepted, Identity, JobSpec, RoleSpec},
+    },
+};
+use remuda_scheduler::{Entrance, Input};
+use tokio::time::sleep;
+
+use super::world::{FAULTS_FOR, Shared, World};
+use crate::leader::state::{Cluster, Ticket};
+
+pub fn begin(world: &mut World) {
+    world.oracle.clients_at_work = world.rng.random_range(3..10);
+    for number in 0..world.oracle.clients_at_work {
+        let delay = world.millis(0..FAULTS_FOR.as_millis() as u64);
+        let spec = job(world, number);
+        let cancel_after = world.chance(0.15).then(|| world.millis(0..15_000));
+        let shared = world.shared();
+        world.tasks.spawn(async move {
+            sleep(delay).await;
+            submit(&shared, spec, cancel_after).await;
+            shared.lock().oracle.clients_at_work -= 1;
+        });
+    }
+    let shared = world.shared();
+    world.tasks.spawn(archive(shared));
+}
+
+fn job(world: &mut World, number: u32) -> JobSpec {
+    let rng = &mut world.rng;
+    let on_node_loss = Some(
+        [NodeLoss::Requeue, NodeLoss::Requeue, NodeLoss::Wait, NodeLoss::Fail]
+            [rng.random_range(0..4)],
+    );
+    let one =
+        RoleSpec { command: vec!["true".into()], gpus: Gpus::whole(1), ..RoleSpec::default() };
+    let (role, array) = match rng.random_range(0..6) {
+        0 => (RoleSpec { replicas: 2, ..one }, None),
+        1 => (one, "0-2".parse().ok()),
+        2 => (RoleSpec { gpus: Gpus(500), ..one }, None),
+        _ => (one, None),
+    };
+    let retries = Retries {
+        count: rng.random_range(0..2),
+        delay: Seconds(1),
+        on_node_loss,
+        ..Retries::default()
+    };
+    JobSpec {
+        name: format!("job-{number}"),
+        roles: vec![role],
+        array,
+        retries,
+        grace: Seconds(3),
+        ..JobSpec::default()
+    }
+}
+
+async fn confirmed<T: Send + 'static>(
+    world: &Shared,
+    change: impl FnOnce(&mut Cluster, Timestamp) -> T + Clone + Send + 'static,
+) -> T {
+    loop {
+        let handle = {
+            let world = &mut *world.lock();
+            let first = world.rng.random_range(0..3);
+            (first..first + 3).find_map(|slot| world.heads[slot % 3].handle.clone())
+        };
+        if let Some(handle) = handle
+            && let Ok(outcome) = handle.change(change.clone()).await
+        {
+            return outcome;
+        }
+        sleep(Duration::from_millis(500)).await;
+    }
+}
+
+async fn submit(world: &Shared, spec: JobSpec, cancel_after: Option<Duration>) {
+    let name = spec.name.clone();
+    let by = "ada".parse::<UserName>().unwrap();
+    let user = Identity { name: by.clone(), uid: 1000, gid: 1000, home: None };
+    let accepted = Accepted::new(user, spec);
+    let key = Some((name.parse().unwrap(), 0));
+    let submitted = confirmed(world, |cluster, now| {
+        cluster.submit(
+            now,
+            Ticket {
+                accepted,
+                entrance: Entrance { wait_for_nodes: true, ..Entrance::default() },
+                key,
+                audit: None,
+            },
+        )
+    });
+    let (job, _) = submitted.await.unwrap();
+    world.lock().see_acknowledged(job, &name);
+    if let Some(delay) = cancel_after {
+        sleep(delay).await;
+        confirmed(world, move |cluster, now| cluster.handle(now, Input::Cancel { job, by })).await;
+    }
+}
+
+/// Leaders and standbys then forget them, each in its own time.
+async fn archive(world: Shared) {
+    loop {
+        sleep(Duration::from_secs(7)).await;
+        let world = &mut *world.lock();
+        let last = world.oracle.state.finished_jobs().last().and_then(|job| job.finish.as_ref());
+        let archived = last.map_or(0, |finish| finish.ordinal);
+        world.oracle.archived = archived;
+        world.tell_leaders(move |cluster, _| cluster.forget_finished(archived));
+    }
+}

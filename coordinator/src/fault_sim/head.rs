@@ -1,0 +1,304 @@
+//! A coordinator's process: it stands by, leads, and is crashed, paused and cut off.
+
+use std::{
+    pin::pin,
+    sync::Arc,
+    task::{Poll, Waker},
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use rand::RngExt;
+use remuda_common::{
+    base::time::Timestamp,
+    protocol::{
+        agent::DesiredSet,
+        enrollment::MachineKind,
+        heads::{self, HeadId, Roster},
+        subjects,
+    },
+};
+use serde::Serialize;
+use tokio::{
+    sync::{Notify, mpsc},
+    task::AbortHandle,
+    time::Instant,
+};
+
+use super::{
+    store::{SimulatedLog, snapshots},
+    world::{Shared, World},
+};
+use crate::{
+    auth::accounts::{AccountChange, Machine, TokenHash},
+    ha::standby::{self, Candidate, Surroundings},
+    journal::{append_log::Superseded, writer::Replica},
+    leader::{CutOff, Handle, Leader, state::Cluster},
+    logs::traces,
+    monitoring::events::EventLog,
+    nats::connection::Post,
+};
+
+#[derive(Default)]
+pub struct Head {
+    /// While it takes itself for the leader.
+    pub handle: Option<Handle>,
+    pub clock_error: i64,
+    /// Its next life has the id of this other.
+    pub poses_as: Option<usize>,
+    life: u64,
+    task: Option<AbortHandle>,
+    paused_until: Option<Instant>,
+    paused_task: Option<Waker>,
+    /// With whether it can tell. A server that is cut off from the others still answers its own head.
+    cut_off_until: Option<(Instant, bool)>,
+    connections: u64,
+    reconnected: Arc<Notify>,
+}
+
+/// One run of one head's coordinator.
+#[derive(Clone)]
+pub struct Life {
+    pub world: Shared,
+    slot: usize,
+    number: u64,
+}
+
+fn id_of(slot: usize) -> HeadId {
+    HeadId(slot.to_string())
+}
+
+pub fn start(world: &mut World, slot: usize) {
+    stop(world, slot);
+    let life = Life { world: world.shared(), slot, number: world.heads[slot].life };
+    let id = id_of(world.heads[slot].poses_as.take().unwrap_or(slot));
+    world.heads[slot].task = Some(world.tasks.spawn(life.run_unless_paused(id)));
+}
+
+fn stop(world: &mut World, slot: usize) {
+    let head = &mut world.heads[slot];
+    head.life = head.life + 1;
+    head.handle = None;
+    head.paused_until = None;
+    head.task.take().iter().for_each(AbortHandle::abort);
+}
+
+pub fn crash(world: &mut World, slot: usize, down_for: Duration) {
+    stop(world, slot);
+    let life = world.heads[slot].life;
+    world.after(down_for, move |world| {
+        if world.heads[slot].life == life {
+            start(world, slot);
+        }
+    });
+}
+
+pub fn pause(world: &mut World, slot: usize, length: Duration) {
+    world.heads[slot].paused_until = Some(Instant::now() + length);
+    world.after(length, move |world| {
+        world.heads[slot].paused_task.take().into_iter().for_each(Waker::wake)
+    });
+}
+
+pub fn cut_off(world: &mut World, slot: usize, length: Duration, knows_it: bool) {
+    world.heads[slot].cut_off_until = Some((Instant::now() + length, knows_it));
+    world.after(length, move |world| {
+        let head = &mut world.heads[slot];
+        head.connections += u64::from(knows_it);
+        head.reconnected.notify_one();
+    });
+}
+
+impl Head {
+    fn is_cut_off(&self) -> bool {
+        self.cut_off_until.is_some_and(|(until, _)| Instant::now() < until)
+    }
+}
+
+impl World {
+    /// As the inbox does, on every head that takes itself for the leader.
+    pub fn tell_leaders(
+        &mut self,
+        news: impl FnOnce(&mut Cluster, Timestamp) + Clone + Send + 'static,
+    ) {
+        for handle in self
+            .heads
+            .iter()
+            .filter(|head| !head.is_cut_off())
+            .filter_map(|head| head.handle.as_ref())
+        {
+            let _full_or_stopping =
+                tokio::task::unconstrained(handle.tell(news.clone())).now_or_never();
+        }
+    }
+
+    fn found(&self) -> impl FnOnce(&mut Cluster, Timestamp) + use<> {
+        let names: Vec<_> = self.nodes.iter().map(|node| node.name.clone()).collect();
+        let has_three_heads = self.has_three_heads;
+        move |cluster, _| {
+            if cluster.registry.accounts.has_had_machine(&names[0]) {
+                return;
+            }
+            let head = |slot| heads::Head {
+                id: id_of(slot),
+                name: names[0].clone(),
+                hostname: String::new(),
+                url: String::new(),
+                nats: None,
+            };
+            cluster.set_roster(Roster {
+                heads: (0..3).filter(|_| has_three_heads).map(head).collect(),
+                ..Roster::default()
+            });
+            for name in names {
+                let (hostname, address, nats_key) = Default::default();
+                cluster.change_accounts(AccountChange::MachineJoined(Machine {
+                    kind: MachineKind::Node,
+                    name,
+                    hostname,
+                    address,
+                    nats_key,
+                    token: TokenHash::of(""),
+                }));
+            }
+        }
+    }
+}
+
+impl Life {
+    /// One that no fault touches, for a last look.
+    pub fn of_an_onlooker(world: &Shared) -> Self {
+        let mut own = world.lock();
+        own.heads[0].cut_off_until = None;
+        Self { world: world.clone(), slot: 0, number: own.heads[0].life }
+    }
+
+    pub fn is_cut_off(&self, world: &World) -> bool {
+        world.heads[self.slot].is_cut_off()
+    }
+
+    /// It may crash here. And nothing that it has spawned outlives it.
+    pub async fn step(&self) {
+        let is_dead = {
+            let world = &mut *self.world.lock();
+            if world.heads[self.slot].life == self.number
+                && world.befalls(world.rates.crash, "crashes within a step")
+            {
+                let down_for = world.millis(0..5000);
+                crash(world, self.slot, down_for);
+            }
+            world.heads[self.slot].life != self.number
+        };
+        if is_dead {
+            std::future::pending().await
+        }
+    }
+
+    async fn run_unless_paused(self, id: HeadId) {
+        let mut life = pin!(self.run(id));
+        let Err(end) = std::future::poll_fn(|context| {
+            let mut world = self.world.lock();
+            let head = &mut world.heads[self.slot];
+            if head.paused_until.is_some_and(|until| Instant::now() < until) {
+                head.paused_task = Some(context.waker().clone());
+                return Poll::Pending;
+            }
+            drop(world);
+            life.as_mut().poll(context)
+        })
+        .await
+        else {
+            return;
+        };
+        let world = &mut *self.world.lock();
+        world.tell(|| format!("head {} ends: {end:#}", self.slot));
+        world.require(
+            (end.is::<Superseded>() || end.is::<CutOff>())
+                .then_some(())
+                .ok_or(format!("a head has stopped: {end:#}")),
+        );
+        if end.is::<Superseded>() {
+            world.count("leaders fenced");
+        }
+        // A head that is alone ends for good, and its service manager starts it again.
+        let down_for = world.millis(if world.has_three_heads { 1..100 } else { 2000..20_000 });
+        crash(world, self.slot, down_for);
+    }
+
+    async fn run(&self, head: HeadId) -> anyhow::Result<()> {
+        let config = self.world.lock().config.clone();
+        let snapshots = snapshots(self);
+        let candidate = Candidate {
+            head,
+            lease: config.limits.lease.duration(),
+            may_found: self.number == 1 && self.slot == 0,
+        };
+        let taken = standby::take_over(&snapshots, &candidate, &mut self.clone()).await?;
+        let outlets = (traces::Sender(mpsc::channel(1).0), EventLog::new(taken.1.now()));
+        let (leader, handle) = Leader::new(&config, taken, snapshots, self.clone(), outlets)?;
+        let found = self.world.lock().found();
+        handle.tell(found).await?;
+        self.world.lock().heads[self.slot].handle = Some(handle);
+        leader.run().await
+    }
+}
+
+impl Surroundings<SimulatedLog> for Life {
+    async fn keep_up(
+        &mut self,
+        replica: &mut Replica<SimulatedLog>,
+        _: bool,
+    ) -> anyhow::Result<()> {
+        replica.state.forget_finished(self.world.lock().oracle.archived);
+        Ok(())
+    }
+
+    fn note(&mut self, trouble: Option<&anyhow::Error>) {
+        for error in trouble.iter() {
+            self.world.lock().tell(|| format!("standby {}: {error:#}", self.slot))
+        }
+    }
+
+    fn date(&self) -> Timestamp {
+        let world = self.world.lock();
+        world.date(world.heads[self.slot].clock_error)
+    }
+
+    fn random(&mut self) -> u64 {
+        self.world.lock().rng.random()
+    }
+}
+
+impl Post for Life {
+    fn outage(&self) -> Option<String> {
+        let head = &self.world.lock().heads[self.slot];
+        (head.is_cut_off() && head.cut_off_until?.1).then(|| "NATS is down".to_owned())
+    }
+
+    fn times_connected(&self) -> u64 {
+        self.world.lock().heads[self.slot].connections
+    }
+
+    async fn reconnected(&self) {
+        let reconnected = self.world.lock().heads[self.slot].reconnected.clone();
+        reconnected.notified().await;
+    }
+
+    async fn publish(&self, subject: String, message: &(impl Serialize + Sync)) {
+        self.step().await;
+        let world = &mut *self.world.lock();
+        if self.is_cut_off(world) {
+            return;
+        }
+        if let Some(name) = subjects::DESIRED.node_in(&subject) {
+            let set: DesiredSet =
+                serde_json::from_slice(&serde_json::to_vec(message).unwrap()).unwrap();
+            let node = world.nodes.iter().position(|node| node.name == name).unwrap();
+            world.send(move |world| world.hear_set(node, set));
+        } else if subject == subjects::ROLL_CALL {
+            for node in 0..world.nodes.len() {
+                world.send(move |world| world.speak(node, true));
+            }
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! The logs and decision traces of jobs.
+
+pub(crate) mod store;
+pub(crate) mod traces;

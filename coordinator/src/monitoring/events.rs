@@ -1,0 +1,284 @@
+//! The latest events of jobs and of nodes. Publishing and storing each follow it at their own pace,
+//! so the leader waits for neither.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use futures_util::TryStreamExt;
+use remuda_common::{
+    api::monitoring::{ClusterEvent, EventFilter, LoggedEvent},
+    base::{
+        ids::{JobId, NodeName},
+        time::Timestamp,
+        units::Bytes,
+    },
+};
+use tokio::sync::watch;
+
+use crate::{
+    journal::{
+        append_log::Log,
+        envelope::{pack, seal, unseal},
+    },
+    monitoring::publisher,
+    nats::{
+        connection::Bus,
+        stream::{Stream, WhenFull},
+    },
+};
+
+/// Of each of the two kinds, so that a busy queue cannot push out what has happened to the nodes.
+const KEPT: usize = 50_000;
+const STORED: Bytes = Bytes::mib(16);
+const RECORDS_READ_AT_START: u64 = 2000;
+/// Those of a busy spell go out together.
+const PUBLISH_EVERY: Duration = Duration::from_millis(10);
+/// Each write is synced, and the journal's must not queue behind many of them.
+const STORE_EVERY: Duration = Duration::from_secs(1);
+
+/// The leader waits while a search holds the rings, so most events are ruled out without following a pointer.
+struct Entry {
+    number: u64,
+    job: Option<JobId>,
+    node_bits: u64,
+    event: Arc<LoggedEvent>,
+}
+
+#[derive(Default)]
+struct Rings {
+    of_kind: [VecDeque<Entry>; 2],
+    last_number: u64,
+}
+
+fn kind(news: &ClusterEvent) -> usize {
+    usize::from(matches!(news, ClusterEvent::Node(_)))
+}
+
+fn subjects(news: &ClusterEvent) -> (Option<JobId>, &[NodeName]) {
+    match news {
+        ClusterEvent::Job(event) => (Some(event.job), &event.nodes),
+        ClusterEvent::Node(event) => (None, std::slice::from_ref(&event.node)),
+    }
+}
+
+fn bit_of(node: &NodeName) -> u64 {
+    1 << (crc32fast::hash(node.as_str().as_bytes()) % u64::BITS)
+}
+
+impl Rings {
+    fn push(&mut self, event: LoggedEvent) {
+        self.last_number = self.last_number.max(event.number);
+        let ring = &mut self.of_kind[kind(&event.news)];
+        if ring.len() == KEPT {
+            ring.pop_front();
+        }
+        let (job, nodes) = subjects(&event.news);
+        let node_bits = nodes.iter().fold(0, |bits, node| bits | bit_of(node));
+        ring.push_back(Entry { number: event.number, job, node_bits, event: event.into() });
+    }
+
+    /// Those of a leader whose clock was ahead would be out of order, and are left out.
+    fn put_before(&mut self, earlier: Self, first_number: u64) {
+        for (ring, earlier) in self.of_kind.iter_mut().zip(earlier.of_kind) {
+            let room = KEPT - ring.len();
+            let mut next = first_number;
+            for event in earlier.into_iter().rev().take(room) {
+                if event.number < next {
+                    next = event.number;
+                    ring.push_front(event);
+                }
+            }
+        }
+    }
+
+    fn find(&self, filter: &EventFilter) -> Vec<Arc<LoggedEvent>> {
+        let limit = filter.limit.unwrap_or(usize::MAX);
+        let mut found = Vec::new();
+        let node = filter.node.as_ref().map(|node| (node, bit_of(node)));
+        let is_wanted = |entry: &&Entry| {
+            filter.job.is_none_or(|job| entry.job == Some(job))
+                && node.is_none_or(|(node, bit)| {
+                    entry.node_bits & bit != 0 && subjects(&entry.event.news).1.contains(node)
+                })
+        };
+        for ring in &self.of_kind {
+            let first = ring.partition_point(|entry| Some(entry.number) <= filter.after);
+            let wanted = ring.range(first..).filter(is_wanted).map(|entry| entry.event.clone());
+            match filter.after {
+                Some(_) => found.extend(wanted.take(limit)),
+                None => found.extend(wanted.rev().take(limit)),
+            }
+        }
+        found.sort_by_key(|event| event.number);
+        match filter.after {
+            Some(_) => found.truncate(limit),
+            None => drop(found.drain(..found.len().saturating_sub(limit))),
+        }
+        found
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct EventLog(watch::Sender<Rings>);
+
+struct Follower {
+    log: watch::Receiver<Rings>,
+    after: u64,
+}
+
+impl Follower {
+    async fn next(&mut self) -> anyhow::Result<Vec<Arc<LoggedEvent>>> {
+        let rings = self.log.wait_for(|rings| rings.last_number > self.after).await?;
+        let after = Some(std::mem::replace(&mut self.after, rings.last_number));
+        Ok(rings.find(&EventFilter { after, ..EventFilter::default() }))
+    }
+}
+
+impl EventLog {
+    pub fn new(now: Timestamp) -> Self {
+        // A client may have seen numbers that were never stored.
+        Self(watch::Sender::new(Rings {
+            last_number: now.millis().unsigned_abs() * 1000,
+            ..Rings::default()
+        }))
+    }
+
+    pub async fn open_streams(bus: &Bus) -> anyhow::Result<[Stream; 2]> {
+        let open = |name| Stream::open(bus, name, STORED, WhenFull::DropOldest);
+        Ok([open("job_events").await?, open("node_events").await?])
+    }
+
+    /// The task that brings back earlier events, and publishes and stores what is added from now on.
+    pub fn keep_in(
+        &self,
+        streams: [Stream; 2],
+    ) -> impl Future<Output = anyhow::Result<()>> + use<> {
+        let log = self.0.clone();
+        let after = self.0.borrow().last_number;
+        let [to_publish, to_store] = [(); 2].map(|()| Follower { log: log.subscribe(), after });
+        let bus = streams[0].bus.clone();
+        let load_and_store = async move {
+            let mut earlier = Rings::default();
+            for stream in &streams {
+                if let Err(error) = load(stream, &mut earlier).await {
+                    tracing::warn!("some earlier events cannot be read: {error:#}");
+                }
+            }
+            log.send_modify(|rings| rings.put_before(earlier, after));
+            store(streams, to_store).await
+        };
+        async move { tokio::try_join!(publish(bus, to_publish), load_and_store).map(drop) }
+    }
+
+    pub fn add(&self, all: Vec<ClusterEvent>) {
+        if !all.is_empty() {
+            self.0.send_modify(|rings| {
+                for news in all {
+                    rings.push(LoggedEvent { number: rings.last_number + 1, news });
+                }
+            });
+        }
+    }
+
+    pub fn find(&self, filter: &EventFilter) -> Vec<Arc<LoggedEvent>> {
+        self.0.borrow().find(filter)
+    }
+}
+
+async fn load(stream: &Stream, rings: &mut Rings) -> anyhow::Result<()> {
+    // After a head has failed, this stream's replicas may be the last to choose a leader.
+    let (first, last) = loop {
+        match stream.bounds().await {
+            Ok(bounds) => break bounds,
+            Err(error) => tracing::debug!("earlier events cannot be read yet: {error:#}"),
+        }
+        tokio::time::sleep(STORE_EVERY).await;
+    };
+    let mut records = stream.read(first.max(last.saturating_sub(RECORDS_READ_AT_START))..=last);
+    while let Some((_, sealed)) = records.try_next().await? {
+        for event in serde_json::from_slice::<Vec<LoggedEvent>>(unseal(&sealed)?)? {
+            rings.push(event);
+        }
+    }
+    Ok(())
+}
+
+async fn publish(bus: Bus, mut follower: Follower) -> anyhow::Result<()> {
+    loop {
+        for event in follower.next().await? {
+            publisher::publish(&bus, &event.news).await;
+        }
+        tokio::time::sleep(PUBLISH_EVERY).await;
+    }
+}
+
+async fn store(streams: [Stream; 2], mut follower: Follower) -> anyhow::Result<()> {
+    loop {
+        let mut of_kind = [Vec::new(), Vec::new()];
+        for event in follower.next().await? {
+            of_kind[kind(&event.news)].push(serde_json::to_string(&event)?);
+        }
+        for (stream, events) in streams.iter().zip(of_kind) {
+            for record in pack(events, stream.bus.record_room()) {
+                if let Err(error) = stream.add("all", seal(record.as_bytes())).await {
+                    tracing::warn!("some events will not outlast this coordinator: {error:#}");
+                }
+            }
+        }
+        tokio::time::sleep(STORE_EVERY).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use remuda_common::{
+        job::state::JobState,
+        node::state::NodeState,
+        protocol::telemetry::{JobEvent, NodeEvent, NodeEventKind},
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_flood_of_job_events_pushes_out_none_of_a_node() {
+        let mut rings = Rings::default();
+        let time = Timestamp::from_millis(0);
+        let node = "gpu07".parse().unwrap();
+        let lost = NodeEvent {
+            schema: 1,
+            time,
+            node,
+            state: NodeState::Lost,
+            kind: NodeEventKind::State,
+            gpu: None,
+            reason: None,
+        };
+        let of_node = EventFilter { node: Some(lost.node.clone()), ..EventFilter::default() };
+        rings.push(LoggedEvent { number: 1, news: ClusterEvent::Node(lost) });
+        let last = KEPT as u64 + 11;
+        for number in 2..=last {
+            let user = "ada".parse().unwrap();
+            let state = JobState::Pending;
+            let event = JobEvent {
+                schema: 1,
+                time,
+                job: JobId(number),
+                user,
+                state,
+                nodes: Vec::new(),
+                reason: String::new(),
+            };
+            rings.push(LoggedEvent { number, news: ClusterEvent::Job(event) });
+        }
+        let numbers =
+            |filter| rings.find(&filter).iter().map(|event| event.number).collect::<Vec<_>>();
+        assert_eq!(numbers(of_node), [1]);
+        assert_eq!(
+            numbers(EventFilter { after: Some(0), limit: Some(2), ..EventFilter::default() }),
+            [1, 12]
+        );
+        assert_eq!(
+            numbers(EventFilter { limit: Some(2), ..EventFilter::default() }),
+            [last - 1, last]
+        );
+    }
+}

@@ -1,0 +1,191 @@
+//! The coordinator's connection to NATS.
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use anyhow::{bail, ensure};
+use async_nats::{
+    Client,
+    ConnectErrorKind::{AuthorizationViolation, Dns, Io, TimedOut},
+    Event,
+    connection::State,
+    jetstream,
+};
+use remuda_client::bus::{NatsCredentials, options, servers};
+use remuda_common::{base::units::Bytes, protocol::heads::REPLICAS};
+use serde::Serialize;
+use tokio::sync::Notify;
+
+use crate::nats::server_config::{MIN_VERSION, is_new_enough};
+
+/// A node's largest desired set, and one frame of a log, must each fit one message.
+const MIN_MAX_PAYLOAD: Bytes = Bytes::kib(128);
+const MAX_RECORD: Bytes = Bytes::kib(768);
+
+/// Each has its own connection, so that neither ever waits behind the other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Traffic {
+    Control,
+    /// Usage samples and events.
+    Monitoring,
+    System,
+}
+
+#[derive(Clone)]
+pub(crate) struct Login {
+    pub urls: String,
+    pub authority: Option<String>,
+    pub pass: NatsCredentials,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("NATS at {0} refuses the coordinator's credential; it may be set up for other keys")]
+pub(crate) struct Refused(String);
+
+#[derive(Clone)]
+pub(crate) struct Bus {
+    pub client: Client,
+    reconnected: Arc<Notify>,
+    traffic: Traffic,
+    url: Arc<str>,
+}
+
+impl Bus {
+    pub async fn connect(login: &Login, traffic: Traffic) -> anyhow::Result<Self> {
+        let reconnected = Arc::new(Notify::new());
+        let notify = reconnected.clone();
+        let (name, waiting_messages) = match traffic {
+            Traffic::Control => ("remuda coordinator", 65_536),
+            Traffic::Monitoring => ("remuda coordinator's monitoring", 8192),
+            Traffic::System => ("remuda coordinator", 1024),
+        };
+        let pass = login.pass.clone();
+        let options = options(login.authority.as_deref(), move || pass.clone())?
+            .name(name)
+            .ignore_discovered_servers()
+            .subscription_capacity(waiting_messages)
+            .ping_interval(Duration::from_secs(5))
+            .reconnect_delay_callback(|tries| Duration::from_millis(100 * tries.min(5) as u64))
+            .event_callback(move |event| {
+                match event {
+                    Event::Connected => notify.notify_one(),
+                    Event::ClientError(error) => tracing::debug!("NATS: {error}"),
+                    other if traffic != Traffic::Control || other == Event::Closed => {
+                        tracing::debug!("NATS: {other}")
+                    }
+                    other => tracing::warn!("NATS: {other}"),
+                }
+                std::future::ready(())
+            });
+        let mut failures = 0u64;
+        let mut refusals = 0..3;
+        let client = loop {
+            match options.clone().connect(servers(&login.urls)?).await {
+                Ok(client) => break client,
+                // Machines and services come up in any order.
+                Err(error) if matches!(error.kind(), Io | TimedOut | Dns) => {
+                    // A server that is started beside this one takes a moment to listen.
+                    failures += 1;
+                    if failures == 2 {
+                        tracing::warn!(
+                            "cannot connect to NATS at {}: {error}; waiting for it",
+                            login.urls
+                        );
+                    }
+                    tokio::time::sleep(Duration::from_millis(500)).await;
+                }
+                // A server refuses everyone for a moment as it reads its configuration again.
+                Err(error)
+                    if error.kind() == AuthorizationViolation && refusals.next().is_some() =>
+                {
+                    tokio::time::sleep(Duration::from_millis(300)).await;
+                }
+                Err(error) if error.kind() == AuthorizationViolation => {
+                    bail!(Refused(login.urls.clone()))
+                }
+                Err(error) => bail!("cannot connect to NATS at {}: {error}", login.urls),
+            }
+        };
+        let version = client.server_info().version;
+        let [major, minor, patch] = MIN_VERSION;
+        ensure!(
+            is_new_enough(&version),
+            "nats-server {version} is too old: remuda needs {major}.{minor}.{patch} or later"
+        );
+        ensure!(
+            Bytes::of(client.max_payload()) >= MIN_MAX_PAYLOAD,
+            "nats-server's max_payload is too small: remuda needs at least {MIN_MAX_PAYLOAD}"
+        );
+        Ok(Self { client, reconnected, traffic, url: login.urls.as_str().into() })
+    }
+
+    /// The client would hold a request back until it has timed out.
+    pub fn require_connection(&self) -> anyhow::Result<()> {
+        self.outage().map_or(Ok(()), |outage| bail!(outage))
+    }
+
+    pub fn replicas(&self) -> usize {
+        if self.client.server_info().cluster.is_some() { REPLICAS } else { 1 }
+    }
+
+    pub fn jetstream(&self) -> jetstream::Context {
+        let mut context = jetstream::new(self.client.clone());
+        // While replicas choose a leader nobody answers, and the next try should come soon after they have.
+        if self.traffic == Traffic::Control && self.replicas() > 1 {
+            context.set_timeout(Duration::from_millis(1500));
+        }
+        context
+    }
+
+    /// What one stored message may hold, with room left for its envelope. The server drops the
+    /// connection of a client that sends more than its `max_payload`.
+    pub fn record_room(&self) -> usize {
+        MAX_RECORD.length().min(self.client.max_payload()).saturating_sub(4096)
+    }
+}
+
+/// What a leader needs of its connection. The fault simulation has another.
+pub(crate) trait Post: Clone + Send + Sync + 'static {
+    /// Why nothing can be sent, if that is so.
+    fn outage(&self) -> Option<String>;
+
+    fn times_connected(&self) -> u64;
+
+    fn reconnected(&self) -> impl Future<Output = ()> + Send;
+
+    /// For messages that may be lost: they are repeated, or are only news.
+    fn publish(
+        &self,
+        subject: String,
+        message: &(impl Serialize + Sync),
+    ) -> impl Future<Output = ()> + Send;
+}
+
+impl Post for Bus {
+    fn outage(&self) -> Option<String> {
+        (self.client.connection_state() != State::Connected)
+            .then(|| format!("NATS is down: the coordinator cannot reach it at {}", self.url))
+    }
+
+    fn times_connected(&self) -> u64 {
+        self.client.statistics().connects.load(Ordering::Relaxed)
+    }
+
+    async fn reconnected(&self) {
+        self.reconnected.notified().await;
+    }
+
+    async fn publish(&self, subject: String, message: &(impl Serialize + Sync)) {
+        let send = async {
+            let payload = serde_json::to_vec(message)?;
+            anyhow::Ok(self.client.publish(subject.clone(), payload.into()).await?)
+        };
+        if self.outage().is_none()
+            && let Err(error) = send.await
+        {
+            tracing::warn!("cannot publish on {subject}: {error}");
+        }
+    }
+}

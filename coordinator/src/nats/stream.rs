@@ -1,0 +1,237 @@
+//! A JetStream stream with a byte limit.
+
+use std::time::Duration;
+
+use anyhow::{Context as _, ensure};
+use async_nats::jetstream::{
+    self, Context, ErrorCode,
+    context::{GetStreamErrorKind, PublishErrorKind},
+    message::{PublishMessage, StreamMessage},
+    stream::{DiscardPolicy, LastRawMessageErrorKind, RawMessageError},
+};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use remuda_common::base::units;
+use tokio::sync::watch;
+
+use crate::{journal::append_log::Log, nats::connection::Bus};
+
+/// A server that is cut off from the others goes on leading its streams for up to 20 s.
+const REPLICA_LAG: Duration = Duration::from_secs(30);
+
+pub(crate) enum WhenFull {
+    Refuse,
+    DropOldest,
+}
+
+#[derive(Clone)]
+pub(crate) struct Stream {
+    pub bus: Bus,
+    context: Context,
+    stream: jetstream::stream::Stream,
+    name: &'static str,
+    trouble: watch::Sender<Option<String>>,
+}
+
+pub(crate) fn if_stored(
+    found: Result<StreamMessage, RawMessageError>,
+) -> anyhow::Result<Option<StreamMessage>> {
+    match found {
+        Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(None),
+        other => Ok(Some(other?)),
+    }
+}
+
+fn full_name(name: &str) -> String {
+    format!("REMUDA_{}", name.to_uppercase())
+}
+
+impl Stream {
+    /// As it is, without making or changing it.
+    pub async fn existing(bus: &Bus, name: &'static str) -> anyhow::Result<Option<Self>> {
+        let context = bus.jetstream();
+        match context.get_stream(full_name(name)).await {
+            Ok(stream) => Ok(Some(Self {
+                bus: bus.clone(),
+                context,
+                stream,
+                name,
+                trouble: watch::Sender::new(None),
+            })),
+            Err(error) if matches!(error.kind(), GetStreamErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_NOT_FOUND) => {
+                Ok(None)
+            }
+            Err(error) => {
+                Err(error).with_context(|| format!("cannot open the {name} in JetStream"))
+            }
+        }
+    }
+
+    pub async fn delete(self) -> anyhow::Result<()> {
+        Ok(self.context.delete_stream(full_name(self.name)).await.map(drop)?)
+    }
+
+    pub fn limit(&self) -> units::Bytes {
+        units::Bytes(self.stream.cached_info().config.max_bytes.unsigned_abs())
+    }
+
+    /// Those that are still there, each with its key.
+    pub fn read_keyed(
+        &self,
+        sequences: std::ops::RangeInclusive<u64>,
+    ) -> impl futures_util::Stream<Item = anyhow::Result<Option<(String, Bytes)>>> + Unpin + '_
+    {
+        let get = move |sequence| async move {
+            let message = if_stored(self.stream.get_raw_message(sequence).await)?;
+            Ok(message.and_then(|message| {
+                Some((message.subject.strip_prefix(&self.subject(""))?.to_owned(), message.payload))
+            }))
+        };
+        stream::iter(sequences).map(get).buffered(16)
+    }
+
+    pub async fn open(
+        bus: &Bus,
+        name: &'static str,
+        limit: units::Bytes,
+        when_full: WhenFull,
+    ) -> anyhow::Result<Self> {
+        let context = bus.jetstream();
+        let config = jetstream::stream::Config {
+            name: full_name(name),
+            subjects: vec![format!("remuda.store.{name}.>")],
+            max_bytes: limit.0.try_into()?,
+            num_replicas: bus.replicas(),
+            discard: match when_full {
+                WhenFull::Refuse => DiscardPolicy::New,
+                WhenFull::DropOldest => DiscardPolicy::Old,
+            },
+            ..Default::default()
+        };
+        let open = async {
+            let stream = context.get_or_create_stream(config.clone()).await?;
+            let stored = stream.cached_info().config.clone();
+            let max_bytes = config.max_bytes;
+            let num_replicas = config.num_replicas.max(stored.num_replicas);
+            if (stored.max_bytes, stored.num_replicas) != (max_bytes, num_replicas) {
+                context
+                    .update_stream(jetstream::stream::Config { max_bytes, num_replicas, ..stored })
+                    .await?;
+            }
+            anyhow::Ok(stream)
+        };
+        let stream = open.await.with_context(|| format!("cannot open the {name} in JetStream"))?;
+        Ok(Self { bus: bus.clone(), context, stream, name, trouble: watch::Sender::new(None) })
+    }
+
+    fn subject(&self, key: &str) -> String {
+        format!("remuda.store.{}.{key}", self.name)
+    }
+
+    pub async fn last_of(&self, key: &str) -> anyhow::Result<Option<Bytes>> {
+        let found = self.stream.get_last_raw_message_by_subject(&self.subject(key)).await;
+        Ok(if_stored(found)?.map(|message| message.payload))
+    }
+
+    /// Gives the acknowledgement to wait for, so that several can be under way.
+    pub async fn begin_to_add(
+        &self,
+        key: &str,
+        payload: Bytes,
+    ) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
+        let acknowledgement = self.context.publish(self.subject(key), payload).await?;
+        Ok(async { require_stored(acknowledgement.await?) })
+    }
+
+    /// For content that may safely be stored twice.
+    pub async fn add(&self, key: &str, payload: Bytes) -> anyhow::Result<()> {
+        self.begin_to_add(key, payload).await?.await
+    }
+}
+
+pub(crate) fn require_stored(
+    acknowledgement: jetstream::publish::PublishAck,
+) -> anyhow::Result<()> {
+    ensure!(acknowledgement.sequence > 0, "JetStream has answered without storing it");
+    Ok(())
+}
+
+impl Log for Stream {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn record_room(&self) -> usize {
+        self.bus.record_room()
+    }
+
+    fn lag(&self) -> Duration {
+        if self.bus.replicas() > 1 { REPLICA_LAG } else { Duration::ZERO }
+    }
+
+    fn trouble(&self) -> &watch::Sender<Option<String>> {
+        &self.trouble
+    }
+
+    async fn bounds(&self) -> anyhow::Result<(u64, u64)> {
+        self.bus.require_connection()?;
+        let info = self.stream.get_info().await?;
+        // While they choose one, any replica may answer for itself.
+        ensure!(
+            info.cluster.is_none_or(|cluster| cluster.leader.is_some()),
+            "the replicas of the {} have no leader",
+            self.name
+        );
+        Ok((info.state.first_sequence.max(1), info.state.last_sequence))
+    }
+
+    async fn get(&self, sequence: u64) -> anyhow::Result<Option<Bytes>> {
+        Ok(if_stored(self.stream.get_raw_message(sequence).await)?.map(|message| message.payload))
+    }
+
+    async fn next_of(&self, key: &str, from: u64) -> anyhow::Result<Option<(u64, Bytes)>> {
+        let found = self.stream.get_first_raw_message_by_subject(self.subject(key), from).await;
+        Ok(if_stored(found)?.map(|message| (message.sequence, message.payload)))
+    }
+
+    async fn drop_before(&self, sequence: u64) -> anyhow::Result<()> {
+        // To the server, 1 and below mean "everything".
+        if sequence > 1 {
+            self.stream.purge().sequence(sequence).await?;
+        }
+        Ok(())
+    }
+
+    async fn turn_to_another_copy(&self) -> anyhow::Result<()> {
+        if let Some(server) = self
+            .stream
+            .get_info()
+            .await?
+            .cluster
+            .and_then(|it| it.leader)
+            .filter(|_| self.bus.replicas() > 1)
+        {
+            tracing::warn!(
+                "the copy of the {} on {server} may be damaged, so another is tried",
+                self.name
+            );
+            let subject = format!("STREAM.LEADER.STEPDOWN.{}", full_name(self.name));
+            let answer: serde_json::Value =
+                self.context.request(subject, &serde_json::json!({})).await?;
+            ensure!(answer["success"] == true, "nats-server answers: {}", answer["error"]);
+        }
+        Ok(())
+    }
+
+    /// It has no `Nats-Msg-Id`: a replicated stream may take one in, fail to store its message, and then
+    /// acknowledge every further try as a duplicate.
+    async fn offer(&self, key: &str, after: u64, payload: Bytes) -> anyhow::Result<Option<u64>> {
+        self.bus.require_connection()?;
+        let message = PublishMessage::build().payload(payload).expected_last_sequence(after);
+        match self.context.send_publish(self.subject(key), message).await?.await {
+            Ok(stored) => Ok(Some(stored.sequence)),
+            Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Everything durable, in one file.
+//!
+//! The file is a line that names it, its format (1 byte), and records. A record is its kind (1 byte),
+//! the lengths of its name (2) and its content (4), big-endian, then those two. The first is the
+//! manifest. The last holds the SHA-256 of all before it.
+
+pub(crate) mod restoring;
+pub(crate) mod saving;
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, BufReader, Read},
+    path::Path,
+};
+
+use remuda_common::base::{error::UserError, ids::ClusterId, time::Timestamp, units::Bytes};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::journal::envelope::newer_format;
+
+/// A copy of this name in the state directory is restored when the coordinator starts.
+pub const PENDING: &str = "restore.backup";
+const TITLE: &[u8] = b"remuda backup\n";
+const FORMAT: u8 = 2;
+const MAX_RECORD: usize = 8 << 20;
+
+/// Copied message by message. History comes first, since it must match the state.
+const STREAMS: [&str; 7] =
+    ["history", "logs", "traces", "job_events", "node_events", "audit", "refusals"];
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    pub cluster: ClusterId,
+    pub version: String,
+    pub taken_at: Timestamp,
+    /// The coordinator's file. A `remuda dev` has none.
+    pub config: Option<String>,
+    pub key_files: BTreeMap<String, String>,
+    stream_limits: BTreeMap<String, Bytes>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Manifest = 0,
+    /// A part of the snapshot.
+    State = 1,
+    /// Named `STREAM.KEY`.
+    Message = 2,
+    /// Named for its user.
+    Chunk = 3,
+    End = 4,
+}
+
+struct Record {
+    kind: Kind,
+    name: String,
+    content: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Writer(Sha256);
+
+impl Writer {
+    fn start(&mut self) -> Vec<u8> {
+        let bytes = [TITLE, &[FORMAT]].concat();
+        self.0.update(&bytes);
+        bytes
+    }
+
+    fn record(&mut self, kind: Kind, name: &str, content: &[u8]) -> Vec<u8> {
+        let name_length = (name.len() as u16).to_be_bytes();
+        let length = (content.len() as u32).to_be_bytes();
+        let bytes = [&[kind as u8][..], &name_length, &length, name.as_bytes(), content].concat();
+        self.0.update(&bytes);
+        bytes
+    }
+
+    fn end(&mut self) -> Vec<u8> {
+        let sum = self.0.clone().finalize();
+        self.record(Kind::End, "", &sum)
+    }
+}
+
+fn damaged(how: &str) -> UserError {
+    UserError::new(format!("the backup is damaged: {how}"))
+        .hint("copy it again, or use another; nothing has been changed")
+}
+
+/// Everything here blocks.
+struct Reader {
+    file: BufReader<File>,
+    sum: Sha256,
+}
+
+impl Reader {
+    fn open(path: &Path) -> Result<(Self, Manifest), UserError> {
+        let file =
+            File::open(path).map_err(|error| UserError::new(format!("cannot read it: {error}")))?;
+        let mut reader = Self { file: BufReader::new(file), sum: Sha256::new() };
+        if !reader.take(TITLE.len()).is_ok_and(|title| title == TITLE) {
+            return Err(UserError::new("it is no backup of remuda's")
+                .hint("if it has been compressed or encrypted, undo that first"));
+        }
+        match reader.take(1)?[..] {
+            [1..=FORMAT] => {}
+            [found] if found > FORMAT => return Err(newer_format("it", found, FORMAT)),
+            _ => return Err(damaged("it has no format")),
+        }
+        let manifest = reader.next()?.and_then(|first| serde_json::from_slice(&first.content).ok());
+        Ok((reader, manifest.ok_or_else(|| damaged("its manifest cannot be read"))?))
+    }
+
+    fn take(&mut self, length: usize) -> Result<Vec<u8>, UserError> {
+        let mut bytes = vec![0; length];
+        self.file.read_exact(&mut bytes).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => damaged("it is cut short"),
+            _ => UserError::new(format!("cannot read it: {error}")),
+        })?;
+        self.sum.update(&bytes);
+        Ok(bytes)
+    }
+
+    /// None at the end, once the checksum has proved right.
+    fn next(&mut self) -> Result<Option<Record>, UserError> {
+        let sum = self.sum.clone().finalize();
+        let header = self.take(7)?;
+        let number =
+            |bytes: &[u8]| bytes.iter().fold(0, |number, byte| number << 8 | usize::from(*byte));
+        let kinds = [Kind::Manifest, Kind::State, Kind::Message, Kind::Chunk, Kind::End];
+        let kind = kinds
+            .into_iter()
+            .find(|kind| *kind as u8 == header[0] && number(&header[3..]) <= MAX_RECORD);
+        let kind = kind.ok_or_else(|| damaged("a record has been changed"))?;
+        let name = String::from_utf8_lossy(&self.take(number(&header[1..3]))?).into_owned();
+        let content = self.take(number(&header[3..]))?;
+        match kind {
+            Kind::End if content != sum[..] || !name.is_empty() => {
+                Err(damaged("its checksum is wrong"))
+            }
+            Kind::End if self.take(1).is_ok() => Err(damaged("something follows its end")),
+            Kind::End => Ok(None),
+            _ => Ok(Some(Record { kind, name, content })),
+        }
+    }
+}
+
+/// Reads all of it. This blocks.
+pub fn verify(path: &Path) -> Result<Manifest, UserError> {
+    let (mut reader, manifest) = Reader::open(path)?;
+    while reader.next()?.is_some() {}
+    Ok(manifest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_cut_or_changed_byte_is_noticed() {
+        let manifest = r#"{"cluster":"c","version":"1","taken_at":"2031-05-17T09:00:00Z","key_files":{},"stream_limits":{}}"#;
+        let mut writer = Writer::default();
+        let whole = [
+            writer.start(),
+            writer.record(Kind::Manifest, "", manifest.as_bytes()),
+            writer.record(Kind::Chunk, "ann", b"content"),
+            writer.end(),
+        ]
+        .concat();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let verdict = |bytes: &[u8]| {
+            std::fs::write(&file, bytes).unwrap();
+            verify(file.path())
+                .map(|manifest| manifest.cluster.to_string())
+                .map_err(|fault| fault.message)
+        };
+        assert_eq!(verdict(&whole).unwrap(), "c");
+        for at in 0..whole.len() {
+            let mut changed = whole.clone();
+            changed[at] ^= 1;
+            assert!(verdict(&whole[..at]).is_err() && verdict(&changed).is_err(), "byte {at}");
+            if at == TITLE.len() {
+                assert!(
+                    verdict(&changed)
+                        .unwrap_err()
+                        .contains("a newer release wrote it, in format 3")
+                );
+            }
+        }
+        assert!(verdict(&[&whole[..], b"\n"].concat()).unwrap_err().contains("follows its end"));
+    }
+}

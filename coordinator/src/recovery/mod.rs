@@ -1,0 +1,4 @@
+//! Backup, restore and repair.
+
+pub mod backup;
+pub mod repair;

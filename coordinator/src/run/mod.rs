@@ -1,0 +1,3 @@
+//! Starts a coordinator and wires its parts together.
+
+pub(crate) mod term;

@@ -1,0 +1,167 @@
+//! Costly answers that callers share. However many there are, making them again takes a fixed
+//! small part of the coordinator's time.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use remuda_client::lock;
+use tokio::{
+    sync::OnceCell,
+    time::{Instant, sleep},
+};
+
+use crate::api::ApiError;
+
+type Answer<T> = Result<T, ApiError>;
+
+const GOOD_FOR: Duration = Duration::from_secs(2);
+/// One that nobody has asked for in so long is too old to show.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(30);
+/// After making one in the background, a cache rests so many times as long as that took.
+const REST: u32 = 50;
+const MAX_REST: Duration = Duration::from_secs(60);
+const MAX_ENTRIES: usize = 256;
+
+type Slot<T> = Arc<OnceCell<Answer<Arc<T>>>>;
+
+struct Entry<T> {
+    slot: Slot<T>,
+    made_at: Instant,
+    asked_at: Instant,
+    is_being_made: bool,
+}
+
+struct Inner<K, T> {
+    entries: Mutex<BTreeMap<K, Entry<T>>>,
+    turn: tokio::sync::Mutex<()>,
+}
+
+pub(crate) struct Cache<K, T>(Arc<Inner<K, T>>);
+
+impl<K, T> Default for Cache<K, T> {
+    fn default() -> Self {
+        Self(Arc::new(Inner { entries: Mutex::new(BTreeMap::new()), turn: Default::default() }))
+    }
+}
+
+impl<K, T> Inner<K, T> {
+    fn entries(&self) -> MutexGuard<'_, BTreeMap<K, Entry<T>>> {
+        lock(&self.entries)
+    }
+}
+
+impl<K: Ord + Clone + Send + Sync + 'static, T: Send + Sync + 'static> Cache<K, T> {
+    /// It waits only if there is nothing to show.
+    pub async fn get(
+        &self,
+        key: K,
+        make: impl Future<Output = Answer<T>> + Send + 'static,
+    ) -> Answer<Arc<T>> {
+        let slot = self.slot(&key);
+        match slot.get() {
+            Some(kept) => {
+                self.renew(key, make);
+                kept.clone()
+            }
+            None => slot.get_or_init(async || make.await.map(Arc::new)).await.clone(),
+        }
+    }
+
+    /// It never waits.
+    pub fn peek(
+        &self,
+        key: K,
+        make: impl Future<Output = Answer<T>> + Send + 'static,
+    ) -> Option<Answer<Arc<T>>> {
+        let kept = self.slot(&key).get().cloned();
+        self.renew(key, make);
+        kept
+    }
+
+    /// After a change that its maker expects to see.
+    pub fn clear(&self) {
+        self.0.entries().clear();
+    }
+
+    fn slot(&self, key: &K) -> Slot<T> {
+        let mut entries = self.0.entries();
+        let now = Instant::now();
+        entries.retain(|_, entry| {
+            let has_failed = matches!(entry.slot.get(), Some(Err(_)));
+            now - entry.asked_at < FORGOTTEN_AFTER
+                && !(has_failed && now - entry.made_at > GOOD_FOR)
+        });
+        if entries.len() >= MAX_ENTRIES && !entries.contains_key(key) {
+            entries.pop_first();
+        }
+        let new =
+            || Entry { slot: Slot::default(), made_at: now, asked_at: now, is_being_made: false };
+        let entry = entries.entry(key.clone()).or_insert_with(new);
+        entry.asked_at = now;
+        entry.slot.clone()
+    }
+
+    fn renew(&self, key: K, make: impl Future<Output = Answer<T>> + Send + 'static) {
+        let mut entries = self.0.entries();
+        let waiting = Arc::strong_count(&self.0);
+        let Some(entry) = entries.get_mut(&key).filter(|_| waiting <= MAX_ENTRIES) else { return };
+        if entry.is_being_made || (entry.slot.initialized() && entry.made_at.elapsed() < GOOD_FOR) {
+            return;
+        }
+        entry.is_being_made = true;
+        let inner = self.0.clone();
+        let old = Arc::downgrade(&entry.slot);
+        tokio::spawn(async move {
+            let _turn = inner.turn.lock().await;
+            if old.strong_count() == 0 {
+                return;
+            }
+            let began = Instant::now();
+            let slot = Arc::new(OnceCell::from(make.await.map(Arc::new)));
+            // An entry that was cleared meanwhile must not get an answer from before that.
+            if let Some(entry) = inner
+                .entries()
+                .get_mut(&key)
+                .filter(|entry| Arc::as_ptr(&entry.slot) == old.as_ptr())
+            {
+                *entry = Entry { slot, made_at: Instant::now(), is_being_made: false, ..*entry };
+            }
+            sleep((began.elapsed() * REST).min(MAX_REST)).await;
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn many_pages_share_few_makings_and_a_forgotten_answer_is_never_shown() {
+        let cache = Cache::default();
+        let made = Arc::new(AtomicU32::new(0));
+        let make = || {
+            let made = made.clone();
+            async move {
+                sleep(Duration::from_millis(200)).await;
+                Ok(made.fetch_add(1, Ordering::Relaxed) + 1)
+            }
+        };
+        for _ in 0..100 {
+            for key in 0..50 {
+                cache.peek(key, make());
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
+        assert_eq!(made.load(Ordering::Relaxed), 10, "a fiftieth of 100 s, at 0.2 s each");
+        assert_eq!(*cache.get(0, make()).await.unwrap(), 1);
+
+        sleep(FORGOTTEN_AFTER).await;
+        let before = made.load(Ordering::Relaxed);
+        assert!(*cache.get(0, make()).await.unwrap() > before);
+    }
+}
