@@ -24,7 +24,7 @@ use remuda_common::{
 };
 use serde::Deserialize;
 
-use crate::{devices::FUSE, gpus::FakeGpus};
+use crate::gpu::{FakeGpus, nvidia::devices::FUSE};
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -7,14 +7,14 @@ use remuda_common::{
     job::ending::{Exit, NextTry, StartFailureKind},
 };
 
-use crate::{diagnosis::Unexplained, docker};
+use crate::{attempt::diagnosis::Unexplained, runtime::docker};
 
 #[derive(Debug)]
 pub(crate) enum Failure {
     Job(String),
     /// The node is sound, and the job may yet start.
     Retry(String, NextTry),
-    /// [`crate::diagnosis::explain`] turns it into one of the others.
+    /// [`crate::attempt::diagnosis::explain`] turns it into one of the others.
     Unexplained(Unexplained),
     Image(String),
     Staging(String),

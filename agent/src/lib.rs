@@ -2,47 +2,22 @@
 //!
 //! Internal to remuda.
 
-mod account;
+pub mod attempt;
+pub mod base;
 mod bus;
-mod check;
-pub mod checkup;
-mod cleanup;
 mod config;
-mod cpusets;
-mod devices;
-mod diagnosis;
-mod disks;
-mod dispatch;
-mod docker;
-mod errands;
+pub mod control;
 mod failure;
 mod files;
-pub mod gpus;
-mod handover;
-mod health;
-mod image_cuda;
-mod launcher;
-mod layout;
+pub mod gpu;
 mod logs;
-mod lookup;
-mod meter;
-mod metrics;
-mod mounts;
-mod network;
-mod numa_memory;
-mod outside;
-pub mod reconciler;
-mod renewal;
-mod scripts;
+pub mod node;
+pub mod runtime;
 mod sessions;
-mod shared_memory;
-mod shell;
-mod slurm;
-mod store;
-mod supervisor;
-mod toolkit;
+mod state_dir;
+pub mod telemetry;
 mod trace;
-mod usage;
+pub mod user;
 
 use std::{
     collections::BTreeSet,
@@ -70,11 +45,22 @@ use remuda_common::{
 use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 
 pub use crate::{
+    attempt::network::likely_address,
     config::{Config, Limits},
-    docker::request::resource,
-    network::likely_address,
+    runtime::docker::request::resource,
 };
-use crate::{devices::Devices, docker::request::EngineFacts, failure::Failure};
+use crate::{
+    attempt::{cpusets, shared_memory},
+    control::{commands, main_loop, renewal},
+    failure::Failure,
+    gpu::{
+        monitor,
+        nvidia::{devices::Devices, toolkit, xid_listener},
+    },
+    node::{disks, health_script, image_gc, status},
+    runtime::docker::{self, request::EngineFacts},
+    telemetry::{metrics, usage},
+};
 
 /// A node's reason for having no GPUs, until its first probe has ended.
 pub const STILL_PROBING: &str = "the first probe of the GPUs has not ended yet";
@@ -86,7 +72,7 @@ const INVENTORY_TIMEOUT: Duration = Duration::from_secs(15);
 struct Node {
     name: NodeName,
     config: Config,
-    store: store::Store,
+    store: state_dir::Store,
     credential: watch::Sender<Credential>,
     /// The revision of the list of heads, by the latest set.
     roster: AtomicU64,
@@ -97,10 +83,10 @@ struct Node {
     cache: files::Cache,
     /// Each transfer to or from the store holds a few chunks in memory.
     transfers: Semaphore,
-    probe: watch::Sender<Option<gpus::Probe>>,
+    probe: watch::Sender<Option<gpu::Probe>>,
     probes_begun: AtomicU64,
     probe_now: Notify,
-    incidents: watch::Sender<gpus::incidents::Incidents>,
+    incidents: watch::Sender<gpu::incidents::Incidents>,
     /// Why Xid events are not heard, and why the admin's check does not pass.
     deafness: watch::Sender<Option<String>>,
     check_failure: watch::Sender<Option<String>>,
@@ -113,7 +99,7 @@ struct Node {
     toolkit: toolkit::Toolkit,
     cpusets: cpusets::CpuSets,
     shared_memory: shared_memory::SharedMemory,
-    gpu_tests: gpus::test::Tests,
+    gpu_tests: gpu::test::Tests,
     /// Why the driver did not take the latest limit on a task's GPU memory.
     hard_limit_failure: watch::Sender<Option<String>>,
     usage: watch::Sender<Option<NodeUsage>>,
@@ -176,7 +162,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let state_dir = config.state_dir.clone();
     let store = off_thread(move || {
         let cannot_use = || format!("cannot use {}", state_dir.display());
-        let store = store::Store::open(&state_dir).with_context(cannot_use)?;
+        let store = state_dir::Store::open(&state_dir).with_context(cannot_use)?;
         let cpusets = cpusets::CpuSets::open(&store).with_context(cannot_use)?;
         anyhow::Ok((store, cpusets))
     });
@@ -184,13 +170,13 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let (size, host) = off_thread(measure).await?;
     let capacity = match (&config.fake_gpus, size) {
         (Some(fake), _) => fake.capacity(),
-        (None, (cpus, memory)) => health::after_reserve(cpus, memory, &config.limits),
+        (None, (cpus, memory)) => status::after_reserve(cpus, memory, &config.limits),
     };
     let (store, cpusets) = store.await?;
     let cache_size = config.limits.cache_size;
     let cache = store.root.join("cache");
     let root = store.root.clone();
-    let incidents = off_thread(move || gpus::incidents::Incidents::open(&root)).await;
+    let incidents = off_thread(move || gpu::incidents::Incidents::open(&root)).await;
     let node = Arc::new(Node {
         shared_memory: shared_memory::SharedMemory::new(&store),
         store,
@@ -210,13 +196,15 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         probe_now: Notify::new(),
         incidents: watch::Sender::new(incidents),
         deafness: watch::Sender::new(None),
-        check_failure: watch::Sender::new(config.check.as_ref().map(|_| check::NOT_YET.to_owned())),
+        check_failure: watch::Sender::new(
+            config.check.as_ref().map(|_| health_script::NOT_YET.to_owned()),
+        ),
         running: watch::Sender::default(),
         present: watch::Sender::default(),
         exited: watch::Sender::default(),
         inventory: watch::Sender::new(None),
         toolkit: toolkit::Toolkit::default(),
-        gpu_tests: gpus::test::Tests::default(),
+        gpu_tests: gpu::test::Tests::default(),
         hard_limit_failure: watch::Sender::new(None),
         usage: watch::Sender::new(None),
         outside: watch::Sender::default(),
@@ -234,32 +222,32 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let dials = node.bus.subscribe(subjects::DIAL.of(&node.name)).await?;
     let errands = node.bus.subscribe(subjects::ERRAND.of(&node.name)).await?;
     tokio::try_join!(
-        health::watch(&node, capacity),
+        status::watch(&node, capacity),
         usage::publish(&node, host, size, capacity),
-        gpus::lookout::run(&node, capacity.1),
-        gpus::events::listen(&node),
-        gpus::incidents::keep_on_disk(&node),
-        check::run_for_ever(&node),
+        monitor::run(&node, capacity.1),
+        xid_listener::listen(&node),
+        gpu::incidents::keep_on_disk(&node),
+        health_script::run_for_ever(&node),
         metrics::serve(&node),
-        dispatch::run(&node),
+        main_loop::run(&node),
         toolkit::watch(&node),
         shared_memory::sweep(&node),
-        gpus::test::retest_failed(&node),
+        gpu::test::retest_failed(&node),
         logs::serve(&node, log_requests),
         node.logs.wake_followers(),
         sessions::serve(&node, dials),
         files::forget_unsaved(&node),
-        errands::serve(&node, errands),
+        commands::serve(&node, errands),
         renewal::run(&node),
         node.bus.follow_the_heads(node.credential.subscribe()),
         disks::watch(&node),
-        cleanup::run(&node),
+        image_gc::run(&node),
     )?;
     Ok(())
 }
 
 pub fn is_running(state_dir: &std::path::Path) -> bool {
-    std::fs::File::open(state_dir.join(store::LOCK))
+    std::fs::File::open(state_dir.join(state_dir::LOCK))
         .is_ok_and(|lock| lock.try_lock_shared().is_err())
 }
 

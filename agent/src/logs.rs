@@ -18,7 +18,7 @@ use remuda_common::{
 use remuda_wire::{frame::Frame, reader::Reader};
 use tokio::{io::unix::AsyncFd, sync::watch, time::timeout};
 
-use crate::{Node, off_thread, store::if_present};
+use crate::{Node, off_thread, state_dir::if_present};
 
 const MAX_ANSWER: usize = 256 * 1024;
 const REQUESTS_AT_ONCE: usize = 1024;

@@ -22,7 +22,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use crate::{Node, mounts::path_of, off_thread};
+use crate::{Node, attempt::mounts::path_of, off_thread};
 
 const AT_ONCE: usize = 2048;
 /// A container counts as running a moment before its init listens.

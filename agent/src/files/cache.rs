@@ -17,7 +17,7 @@ use remuda_common::{
 };
 use tempfile::NamedTempFile;
 
-use crate::store::{free_space, if_present};
+use crate::state_dir::{free_space, if_present};
 
 /// The cache does not grow into this much of its disk.
 const LEFT_FREE: Bytes = Bytes::gib(1);

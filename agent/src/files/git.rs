@@ -17,7 +17,7 @@ use remuda_common::{
 use tokio::{io::AsyncReadExt, process::Command, time::timeout};
 
 use super::Desk;
-use crate::{Node, account::Account, mounts::Reachable, off_thread};
+use crate::{Node, attempt::mounts::Reachable, off_thread, user::account::Account};
 
 const TIMEOUT: Duration = Duration::from_secs(3600);
 /// Git needs a path to the workspace that its user can follow. Only git sees it mounted here.

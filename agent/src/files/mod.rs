@@ -28,10 +28,9 @@ pub(crate) use self::{
     staging::{Borrowed, stage},
 };
 use crate::{
-    Node,
-    account::Account,
-    off_thread,
-    store::{UNSAVED, free_space, remove_tree},
+    Node, off_thread,
+    state_dir::{UNSAVED, free_space, remove_tree},
+    user::account::Account,
 };
 
 const UNSAVED_KEPT: Seconds = Seconds::days(7);

@@ -30,12 +30,12 @@ use serde::{Deserialize, Serialize};
 use super::{Borrowed, UNSAVED_KEPT};
 use crate::{
     Node,
-    account::Account,
+    attempt::mounts::{Reachable, View},
     failure::Failure,
-    mounts::{Reachable, View},
     off_thread,
-    store::{AttemptDirectory, if_present},
+    state_dir::{AttemptDirectory, if_present},
     trace::Trace,
+    user::account::Account,
 };
 
 /// The attempt holds its GPUs for this long while the store is away.

@@ -23,7 +23,7 @@ use remuda_common::{
 use reqwest::Method;
 
 use super::{Desk, git, inputs};
-use crate::{Node, failure::Failure, off_thread, store::AttemptDirectory, trace::Trace};
+use crate::{Node, failure::Failure, off_thread, state_dir::AttemptDirectory, trace::Trace};
 
 /// After this, another node may have a better way to the store.
 const TIMEOUT: Duration = Duration::from_secs(300);

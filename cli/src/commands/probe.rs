@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use remuda_agent::{
     Limits,
-    gpus::{self, Prober},
+    gpu::{self, Prober},
 };
 
 use crate::output::{self, Format, joined, or_dash};
@@ -21,7 +21,7 @@ pub struct Args {
 pub async fn show(args: Args) -> anyhow::Result<()> {
     let deadline = Limits::default().probe_deadline;
     let mut probe = Prober::default().probe(args.nvml_library.as_deref(), deadline).await;
-    gpus::describe_outsiders(&mut probe, &[]);
+    gpu::describe_outsiders(&mut probe, &[]);
     args.format.print(&probe, |probe| {
         let rows = probe.gpus.iter().map(|reading| {
             let with_unit = |value: Option<u32>, unit| or_dash(value.map(|n| format!("{n}{unit}")));
@@ -84,16 +84,16 @@ pub fn as_an_agents_child() -> Option<anyhow::Result<u8>> {
     let verb = arguments.next()?;
     let library = arguments.next().map(PathBuf::from);
     let read = || {
-        let probe = serde_json::to_string(&gpus::read_nvml(library.as_deref()))?;
+        let probe = serde_json::to_string(&gpu::read_nvml(library.as_deref()))?;
         output::print(format_args!("\n{probe}"))
     };
     let test =
-        || output::print(format_args!("\n{}", serde_json::to_string(&gpus::run_cuda_test())?));
+        || output::print(format_args!("\n{}", serde_json::to_string(&gpu::run_cuda_test())?));
     let done = match verb.to_str()? {
-        gpus::PROBE_SUBCOMMAND => read(),
-        gpus::WATCH_SUBCOMMAND => gpus::watch_nvml(library.as_deref()),
-        gpus::LIMIT_SUBCOMMAND => gpus::set_memory_limit(library.as_deref()),
-        gpus::TEST_SUBCOMMAND => test(),
+        gpu::PROBE_SUBCOMMAND => read(),
+        gpu::WATCH_SUBCOMMAND => gpu::watch_nvml(library.as_deref()),
+        gpu::LIMIT_SUBCOMMAND => gpu::set_memory_limit(library.as_deref()),
+        gpu::TEST_SUBCOMMAND => test(),
         _ => return None,
     };
     Some(done.map(|()| 0))

@@ -12,7 +12,7 @@ use std::{
 };
 
 use futures_util::future::try_join_all;
-use remuda_agent::{STILL_PROBING, gpus::FakeGpus};
+use remuda_agent::{STILL_PROBING, gpu::FakeGpus};
 use remuda_client::Credential;
 use remuda_common::{
     api::nodes::NodeView,

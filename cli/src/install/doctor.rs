@@ -6,7 +6,7 @@ use std::{
     time::SystemTime,
 };
 
-use remuda_agent::checkup;
+use remuda_agent::node::doctor;
 use remuda_client::{
     Credential, Endpoint, Error,
     bus::{options, servers},
@@ -147,7 +147,7 @@ pub(super) async fn as_node(
     credential: &Credential,
 ) -> Vec<Finding> {
     let shared = credential.welcome.as_ref().map_or(&[][..], |welcome| &welcome.shared);
-    let mut findings = checkup::mounts(config, shared).await;
+    let mut findings = doctor::mounts(config, shared).await;
     findings.push(match bus(credential).await {
         Ok(urls) => Finding::ok("port", format!("NATS takes this node's credential at {urls}")),
         Err(error) => Finding::fault("port", error.to_string(), "start NATS, open its port to this machine, and start the agent, which renews its credential"),
@@ -206,7 +206,7 @@ async fn head(places: &Places) -> anyhow::Result<Vec<Finding>> {
         findings.push(Finding::fault("journal", damage, "`remuda repair` says what can be saved"));
     }
     findings.push(
-        checkup::disk(&config.state_dir, config.limits.least_free_disk, config.store.keep_free)
+        doctor::disk(&config.state_dir, config.limits.least_free_disk, config.store.keep_free)
             .await,
     );
     if let Some(Err(error)) = config.tls.as_ref().map(|site| site.load(&config.host()?)) {
@@ -235,12 +235,12 @@ async fn renewed(directory: &Path) -> anyhow::Result<Credential> {
 async fn node(places: &Places) -> anyhow::Result<Vec<Finding>> {
     let config: remuda_agent::Config = files::read_toml(&places.agent_file)?;
     config.check()?;
-    let mut findings = checkup::machine(&config).await?;
+    let mut findings = doctor::machine(&config).await?;
     let credential = match renewed(&config.state_dir).await {
         Ok(credential) => credential,
         Err(error) => return Ok([findings, unusable(error)].concat()),
     };
-    findings.extend(checkup::cuda(&config, credential.name.clone()).await?);
+    findings.extend(doctor::cuda(&config, credential.name.clone()).await?);
     findings.extend(as_node(&config, &credential).await);
     findings.extend(cluster(credential.link()).await);
     findings.push(if remuda_agent::is_running(&config.state_dir) {
@@ -271,8 +271,8 @@ async fn login_host(places: &Places) -> anyhow::Result<Vec<Finding>> {
 /// It may become either.
 async fn newcomer(places: &Places) -> anyhow::Result<Vec<Finding>> {
     let config = remuda_agent::Config::new(places.state.join("agent"));
-    let mut findings = checkup::machine(&config).await?;
-    findings.extend(checkup::cuda(&config, "localhost".parse()?).await?);
+    let mut findings = doctor::machine(&config).await?;
+    findings.extend(doctor::cuda(&config, "localhost".parse()?).await?);
     findings.push(installed_nats().await);
     let ports = [(DEFAULT_PORT, "remuda-coordinator"), (NATS_PORT, "remuda-nats")];
     findings

@@ -214,9 +214,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             .into());
     }
     if let Some((_, config)) = &agent {
-        let mut findings = remuda_agent::checkup::machine(config).await?;
+        let mut findings = remuda_agent::node::doctor::machine(config).await?;
         // `live-restore` is turned on and reported below, so that a refused join changes nothing.
-        findings.retain(|finding| finding.check != remuda_agent::checkup::LIVE_RESTORE);
+        findings.retain(|finding| finding.check != remuda_agent::node::doctor::LIVE_RESTORE);
         if let Some(fault) = report(findings) {
             return Err(as_mistake(fault));
         }
@@ -250,7 +250,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Some((settings, config)) = &agent {
         is_changed |= settings.save(PUBLIC)? && old.is_some();
         live_restore::turn_on(&places, config.docker_socket()?, args.keep_docker_config).await;
-        let tested = remuda_agent::checkup::cuda(config, credential.name.clone()).await?;
+        let tested = remuda_agent::node::doctor::cuda(config, credential.name.clone()).await?;
         // A GPU that has failed is withheld, and the rest of the node works.
         note(tested);
         fault = report(doctor::as_node(config, &credential).await);

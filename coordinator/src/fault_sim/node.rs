@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use rand::RngExt;
-use remuda_agent::reconciler::{Action, Order, Reconciler};
+use remuda_agent::{
+    attempt::order::Order,
+    control::reconciler::{Action, Reconciler},
+};
 use remuda_common::{
     base::{
         ids::{AttemptId, NodeName},

@@ -12,7 +12,10 @@ use std::{
 
 use async_nats::Client;
 use futures_util::{StreamExt, stream};
-use remuda_agent::reconciler::{Action, Order, Reconciler};
+use remuda_agent::{
+    attempt::order::Order,
+    control::reconciler::{Action, Reconciler},
+};
 use remuda_client::{Credential, Endpoint, bus};
 use remuda_common::{
     VERSION,

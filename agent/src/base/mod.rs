@@ -1,0 +1,4 @@
+//! Small tools that every other module may use.
+
+pub(crate) mod lookup;
+pub(crate) mod shell;

@@ -1,0 +1,3 @@
+//! File access with the permissions of a job's user.
+
+pub(crate) mod account;
