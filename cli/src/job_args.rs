@@ -32,7 +32,7 @@ use remuda_submit::{
     sbatch::{Export, Reading},
 };
 
-use crate::{files, output};
+use crate::{local::files, output};
 
 const COMMAND_HINT: &str = "a command goes after `--`: `remuda run -- python train.py`";
 

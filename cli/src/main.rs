@@ -1,34 +1,42 @@
-//! The one binary: parses arguments, calls, and prints.
+//! The `remuda` binary: the command line for users and admins, and the entry point of every service.
+//!
+//! # Layers
+//!
+//! Each module uses only those listed before it.
+//!
+//! - `output`, `time_args`, `slurm_hints`: printing, and small helpers for arguments.
+//! - `local`: this machine's files, signals, terminal and logging.
+//! - `client`, `job_args`: the connection to the user's cluster, and the flags that describe a job.
+//! - `commands`, `daemons`, `install`: the everyday commands, the services, and setting up a machine.
+//! - `dev`: a whole cluster in one process.
 
 mod client;
 mod commands;
+mod daemons;
 mod dev;
-mod files;
-mod from_slurm;
 mod install;
-mod interrupts;
 mod job_args;
-mod login;
-mod moments;
-mod nats_server;
+mod local;
 mod output;
-mod session;
-mod tasks;
-mod terminal;
-mod upload;
+mod slurm_hints;
+mod time_args;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
-use remuda_common::base::{error::UserError, ids::JobId};
+use remuda_common::base::ids::JobId;
 use remuda_submit::builder::Port;
 
 use crate::{
-    client::Client,
+    client::{Client, is_user_error},
     commands::{
-        audit, changes, cluster, daemons, events, fetch, follow, heads, interactive, jobs, load,
-        maintenance, manual, policy, portal, predict, probe, reserve, secrets, shares, simulate,
-        ssh, stored, submit, tokens, top, users, why,
+        admin::{audit, bookings, heads, maintenance, policy, tokens, users},
+        cluster::{events, portal, probe, shares, status, top},
+        completions,
+        interactive::{run, shell, ssh},
+        jobs::{fetch, files, follow, predict, secrets, show, submit, update, why},
+        login,
+        simulate::{self, load},
     },
     install::{backup, doctor, init, join, repair},
     job_args::JobArgs,
@@ -65,13 +73,13 @@ enum Command {
         port: Vec<Port>,
     },
     /// Run a command inside a running job
-    Exec(interactive::ExecArgs),
+    Exec(shell::ExecArgs),
     /// Print the lines for ~/.ssh/config that let ssh, rsync and VS Code enter your jobs
     SshConfig,
     /// Bring a job's outputs here
     Fetch(fetch::Args),
     /// Show what your jobs keep in the store, or delete it
-    Files(stored::Args),
+    Files(files::Args),
     /// Store tokens and registry logins for your jobs
     #[command(subcommand)]
     Secret(secrets::Command),
@@ -93,19 +101,19 @@ enum Command {
     /// Cancel jobs: SIGTERM, then SIGKILL after the grace period
     Cancel {
         #[command(flatten)]
-        jobs: changes::Selection,
+        jobs: update::Selection,
         /// SIGKILL at once, even if the grace period has begun
         #[arg(long)]
         kill: bool,
     },
     /// Keep jobs from starting
-    Hold(changes::Selection),
+    Hold(update::Selection),
     /// Let jobs that are held start
-    Release(changes::Selection),
+    Release(update::Selection),
     /// Change the priority, time limit or class of jobs
-    Update(changes::UpdateArgs),
+    Update(update::UpdateArgs),
     /// Run a finished job again, and print the new job's id
-    Retry(changes::RetryArgs),
+    Retry(update::RetryArgs),
     /// List your jobs
     Jobs {
         /// Everyone's jobs
@@ -175,7 +183,7 @@ enum Command {
     Policy(policy::Command),
     /// Book whole machines for a window of time
     #[command(subcommand)]
-    Reserve(reserve::Command),
+    Reserve(bookings::Command),
     /// Add, change, remove and list users
     #[command(subcommand)]
     User(users::Command),
@@ -231,7 +239,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let early = probe::as_an_agents_child().or_else(from_slurm::redirect);
+    let early = probe::as_an_agents_child().or_else(slurm_hints::redirect);
     let error = match early.unwrap_or_else(|| block_on(Cli::parse().command)) {
         Ok(code) => return ExitCode::from(code),
         Err(error) => error,
@@ -240,17 +248,7 @@ fn main() -> ExitCode {
         return ExitCode::from(BROKEN_PIPE);
     }
     output::to_stderr(format_args!("error: {error:#}"));
-    if is_mistake(&error) { ExitCode::from(MISTAKE) } else { ExitCode::FAILURE }
-}
-
-fn is_mistake(error: &anyhow::Error) -> bool {
-    error.chain().any(|cause| {
-        cause.is::<UserError>()
-            || matches!(
-                cause.downcast_ref(),
-                Some(client::Error::UserError(_) | client::Error::Unknown(_))
-            )
-    })
+    if is_user_error(&error) { ExitCode::from(MISTAKE) } else { ExitCode::FAILURE }
 }
 
 fn block_on(command: Command) -> anyhow::Result<u8> {
@@ -278,27 +276,27 @@ fn runtime_for(command: &Command) -> io::Result<tokio::runtime::Runtime> {
 async fn run(command: Command) -> anyhow::Result<u8> {
     let client = Client::from_login;
     match command {
-        Command::Run(args) => return submit::run(args).await,
+        Command::Run(args) => return run::run(args).await,
         Command::Wait { ids } => return follow::wait(&client()?, &ids).await,
         Command::Shell(mut args) => {
             args.is_shell = true;
-            return submit::run(args).await;
+            return run::run(args).await;
         }
-        Command::Attach { id, port } => return interactive::attach(&client()?, id, &port).await,
-        Command::Exec(args) => return interactive::exec(&client()?, args).await,
+        Command::Attach { id, port } => return shell::attach(&client()?, id, &port).await,
+        Command::Exec(args) => return shell::exec(&client()?, args).await,
         Command::Load(args) => return load::run(&client()?, args).await,
         Command::SshConfig => ssh::print_config(),
         Command::SshProxy { host } => ssh::proxy(client()?, &host).await,
         Command::Fetch(args) => fetch::run(&client()?, args).await,
-        Command::Files(args) => stored::run(&client()?, args).await,
+        Command::Files(args) => files::run(&client()?, args).await,
         Command::Secret(command) => secrets::run(&client()?, command).await,
         Command::Hold(jobs) => jobs.apply(&client()?, "hold").await,
         Command::Release(jobs) => jobs.apply(&client()?, "release").await,
-        Command::Update(args) => changes::update(&client()?, args).await,
-        Command::Retry(args) => changes::retry(&client()?, args).await,
-        Command::Trace { id, format } => jobs::trace(&client()?, id, format).await,
-        Command::Completions { shell } => manual::completions(&Cli::command(), shell),
-        Command::ManPages { folder } => manual::man_pages(&Cli::command(), &folder),
+        Command::Update(args) => update::update(&client()?, args).await,
+        Command::Retry(args) => update::retry(&client()?, args).await,
+        Command::Trace { id, format } => show::trace(&client()?, id, format).await,
+        Command::Completions { shell } => completions::completions(&Cli::command(), shell),
+        Command::ManPages { folder } => completions::man_pages(&Cli::command(), &folder),
         Command::Submit(args) => submit::submit(args).await,
         Command::Logs { id, follow, task } => {
             follow::logs(&client()?, id, task.as_deref(), follow).await
@@ -309,16 +307,16 @@ async fn run(command: Command) -> anyhow::Result<u8> {
             jobs.apply(&client()?, &format!("cancel?kill={kill}")).await
         }
         Command::Jobs { all, finished, format } => {
-            jobs::list(&client()?, all, finished, format).await
+            show::list(&client()?, all, finished, format).await
         }
-        Command::Show { id, from, format } => jobs::show(&client()?, id, from, format).await,
-        Command::Nodes(format) => cluster::nodes(&client()?, format).await,
-        Command::Gpus { free, format } => cluster::gpus(&client()?, free, format).await,
-        Command::Status(format) => cluster::status(&client()?, format).await,
+        Command::Show { id, from, format } => show::show(&client()?, id, from, format).await,
+        Command::Nodes(format) => status::nodes(&client()?, format).await,
+        Command::Gpus { free, format } => status::gpus(&client()?, free, format).await,
+        Command::Status(format) => status::status(&client()?, format).await,
         Command::Classes(format) => shares::classes(&client()?, format).await,
         Command::Usage(args) => shares::usage(&client()?, args).await,
         Command::Policy(command) => policy::run(&client()?, command).await,
-        Command::Reserve(command) => reserve::run(&client()?, command).await,
+        Command::Reserve(command) => bookings::run(&client()?, command).await,
         Command::User(command) => users::run(&client()?, command).await,
         Command::Probe(args) => probe::show(args).await,
         Command::Dev(args) => dev::run(args).await,
@@ -335,8 +333,8 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::Node(command) => maintenance::node(&client()?, command).await,
         Command::LogLevel(args) => maintenance::log_level(&client()?, args).await,
         Command::Token(command) => tokens::run(&client()?, command).await,
-        Command::Login { token } => tokens::login(token.as_deref()).await,
-        Command::Logout => tokens::logout(),
+        Command::Login { token } => login::login(token.as_deref()).await,
+        Command::Logout => login::logout(),
         Command::Audit(args) => audit::run(&client()?, args).await,
         Command::Init(args) => init::run(*args).await,
         Command::Join(args) => join::run(*args).await,

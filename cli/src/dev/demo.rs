@@ -17,7 +17,10 @@ use remuda_common::{
 
 use reqwest::Method;
 
-use crate::{client::Client, commands::submit, login};
+use crate::{
+    client::{Client, login},
+    commands::jobs::submit,
+};
 
 pub const NODES: u8 = 6;
 pub const GPUS: &str = "H100:80G:8";

@@ -1,7 +1,7 @@
 //! `dev`: NATS, a coordinator and agents on one machine, on loopback.
 
 mod demo;
-mod folder;
+mod directory;
 mod nats;
 
 use std::{
@@ -24,18 +24,19 @@ use remuda_common::{
 use remuda_coordinator::{Coordinator, DEFAULT_PORT, End, Keys, nats::server_config};
 
 use self::{
-    folder::Directory,
+    directory::Directory,
     nats::{Program, Server},
 };
 use crate::{
-    client::Client,
-    commands::{
-        daemons::{set_log_level, start_logging},
-        portal,
+    client::{Client, login},
+    commands::cluster::portal,
+    local::{
+        files,
+        logging::{set_log_level, start_logging},
+        paths::coordinator_directory,
+        signals::Interrupts,
     },
-    files,
-    interrupts::Interrupts,
-    login, output,
+    output,
 };
 
 #[derive(clap::Args)]
@@ -70,10 +71,6 @@ fn loopback(port: u16) -> SocketAddr {
 /// The port of the last start, or 0 if that has been taken.
 fn if_free(port: u16) -> u16 {
     if TcpListener::bind(loopback(port)).is_ok() { port } else { 0 }
-}
-
-pub fn coordinator_directory(root: &std::path::Path) -> PathBuf {
-    root.join("state/coordinator")
 }
 
 fn cause(end: End) -> anyhow::Error {

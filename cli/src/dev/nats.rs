@@ -32,7 +32,7 @@ impl Program {
         if let Some(image) = image {
             return Self::Image { image, container };
         }
-        match crate::nats_server::require().await {
+        match crate::local::nats_server::require().await {
             Ok(path) => Self::Installed(path),
             Err(lack) => {
                 tracing::info!("{}; using {OFFICIAL_IMAGE}", lack.message);
@@ -96,7 +96,7 @@ impl Server {
         } else {
             Signal::SIGKILL
         };
-        crate::nats_server::end_with_this_thread(&mut command, signal);
+        crate::local::nats_server::end_with_this_thread(&mut command, signal);
         let mut child = command.spawn().context("cannot start nats-server")?;
         let mut log = BufReader::new(child.stderr.take().context("no stderr")?).lines();
 

@@ -28,13 +28,14 @@ use tempfile::NamedTempFile;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Places, act_as_root,
+    act_as_root,
+    config_file::Settings,
     head::{Address, FIRST_LINES, Head},
-    settings::Settings,
 };
 use crate::{
     client::{self, Client},
-    dev, output,
+    local::paths::{self, Paths},
+    output,
 };
 
 /// And a second more for each MiB.
@@ -162,34 +163,34 @@ pub async fn restore(
         return Err(UserError::new("that cluster is on the site's own NATS").into());
     }
     if let Some(dir) = dir {
-        let state_dir = dev::coordinator_directory(&dir);
+        let state_dir = paths::coordinator_directory(&dir);
         require_blank(&state_dir, directory_of(&state_dir))?;
         put_in_place(&file, &manifest, &state_dir)?;
         output::note(format_args!("`remuda dev --dir {}` brings it back", dir.display()));
         return Ok(());
     }
     act_as_root("restore")?;
-    let places = Places::find();
+    let paths = Paths::find();
     let mut settings = match &manifest.config {
-        Some(text) => Settings::in_place_of(&places.coordinator_file, text)?,
-        None => Settings::open(&places.coordinator_file, FIRST_LINES)?,
+        Some(text) => Settings::in_place_of(&paths.coordinator_file, text)?,
+        None => Settings::open(&paths.coordinator_file, FIRST_LINES)?,
     };
-    if places.is_moved {
-        settings.set("socket", places.socket.display());
-        settings.set("state_dir", places.state.join("coordinator").display());
+    if paths.is_moved {
+        settings.set("socket", paths.socket.display());
+        settings.set("state_dir", paths.state.join("coordinator").display());
     }
-    address.apply(&mut settings, &places, has_own_nats)?;
-    let head = Head::check(&places, settings, has_own_nats).await?;
-    require_blank(&head.config.state_dir, &places.state)?;
+    address.apply(&mut settings, &paths, has_own_nats)?;
+    let head = Head::check(&paths, settings, has_own_nats).await?;
+    require_blank(&head.config.state_dir, &paths.state)?;
     head.require_free_ports().await?;
-    if !has_own_nats || places.state.join("nats/jetstream").exists() {
+    if !has_own_nats || paths.state.join("nats/jetstream").exists() {
         output::note(
             "if NATS still has this cluster, that is newer and goes on, and only the keys are restored",
         );
     }
-    if manifest.config.is_some() && places.coordinator_file.exists() {
-        let aside = places.coordinator_file.with_extension("toml.before-restore");
-        fs::rename(&places.coordinator_file, &aside)?;
+    if manifest.config.is_some() && paths.coordinator_file.exists() {
+        let aside = paths.coordinator_file.with_extension("toml.before-restore");
+        fs::rename(&paths.coordinator_file, &aside)?;
         output::note(format_args!(
             "the backup's configuration takes the place of the one that is now {}",
             aside.display()

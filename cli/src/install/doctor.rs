@@ -33,9 +33,9 @@ use remuda_coordinator::{
     recovery::repair::FINDINGS,
 };
 
-use super::{Places, head::NATS_PORT};
+use super::head::NATS_PORT;
 use crate::{
-    files, nats_server,
+    local::{files, nats_server, paths::Paths},
     output::{self, Format},
 };
 
@@ -182,8 +182,8 @@ async fn installed_nats() -> Finding {
     }
 }
 
-async fn head(places: &Places) -> anyhow::Result<Vec<Finding>> {
-    let config: remuda_coordinator::Config = files::read_toml(&places.coordinator_file)?;
+async fn head(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
+    let config: remuda_coordinator::Config = files::read_toml(&paths.coordinator_file)?;
     config.check()?;
     let mut findings = vec![port(config.listen, "remuda-coordinator", true)];
     let seat = Seat::load(&config.state_dir)?.unwrap_or_else(|| Seat::new(None));
@@ -232,8 +232,8 @@ async fn renewed(directory: &Path) -> anyhow::Result<Credential> {
     Ok(fresh.renew().await.map_or(saved, |()| fresh))
 }
 
-async fn node(places: &Places) -> anyhow::Result<Vec<Finding>> {
-    let config: remuda_agent::Config = files::read_toml(&places.agent_file)?;
+async fn node(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
+    let config: remuda_agent::Config = files::read_toml(&paths.agent_file)?;
     config.check()?;
     let mut findings = doctor::machine(&config).await?;
     let credential = match renewed(&config.state_dir).await {
@@ -255,13 +255,13 @@ async fn node(places: &Places) -> anyhow::Result<Vec<Finding>> {
     Ok(findings)
 }
 
-async fn login_host(places: &Places) -> anyhow::Result<Vec<Finding>> {
-    let mut findings = cluster(Credential::require(&places.relay_state())?.link()).await;
-    findings.push(match tokio::net::UnixStream::connect(&places.socket).await {
+async fn login_host(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
+    let mut findings = cluster(Credential::require(&paths.relay_state())?.link()).await;
+    findings.push(match tokio::net::UnixStream::connect(&paths.socket).await {
         Ok(_) => Finding::ok("relay", "it runs"),
         Err(error) => Finding::fault(
             "relay",
-            format!("{}: {error}", places.socket.display()),
+            format!("{}: {error}", paths.socket.display()),
             "start remuda-relay",
         ),
     });
@@ -269,8 +269,8 @@ async fn login_host(places: &Places) -> anyhow::Result<Vec<Finding>> {
 }
 
 /// It may become either.
-async fn newcomer(places: &Places) -> anyhow::Result<Vec<Finding>> {
-    let config = remuda_agent::Config::new(places.state.join("agent"));
+async fn newcomer(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
+    let config = remuda_agent::Config::new(paths.state.join("agent"));
     let mut findings = doctor::machine(&config).await?;
     findings.extend(doctor::cuda(&config, "localhost".parse()?).await?);
     findings.push(installed_nats().await);
@@ -282,19 +282,19 @@ async fn newcomer(places: &Places) -> anyhow::Result<Vec<Finding>> {
 
 /// Gives the exit code.
 pub async fn run(format: Format) -> anyhow::Result<u8> {
-    let places = Places::find();
+    let paths = Paths::find();
     let mut parts = Vec::new();
-    if places.coordinator_file.exists() {
-        parts.push(head(&places).await);
+    if paths.coordinator_file.exists() {
+        parts.push(head(&paths).await);
     }
-    if places.agent_file.exists() {
-        parts.push(node(&places).await);
+    if paths.agent_file.exists() {
+        parts.push(node(&paths).await);
     }
-    if places.relay_state().exists() {
-        parts.push(login_host(&places).await);
+    if paths.relay_state().exists() {
+        parts.push(login_host(&paths).await);
     }
     if parts.is_empty() {
-        parts.push(newcomer(&places).await);
+        parts.push(newcomer(&paths).await);
     }
     let mut findings: Vec<Finding> = Vec::new();
     for finding in parts.into_iter().flat_map(|part| part.unwrap_or_else(unusable)) {

@@ -25,12 +25,16 @@ use remuda_coordinator::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Places,
+    config_file::Settings,
     services::{self, COORDINATOR, NATS, Systemd, USER, write_if_changed},
-    settings::Settings,
-    socket_link,
 };
-use crate::{client::Client, nats_server};
+use crate::{
+    client::Client,
+    local::{
+        nats_server,
+        paths::{Paths, socket_link},
+    },
+};
 
 /// Not NATS's usual one, which a distribution's own nats-server takes when it is installed.
 pub const NATS_PORT: u16 = 7462;
@@ -60,7 +64,7 @@ impl Address {
     pub fn apply(
         &self,
         settings: &mut Settings,
-        places: &Places,
+        paths: &Paths,
         has_own_nats: bool,
     ) -> Result<(), UserError> {
         let known_host = settings
@@ -106,14 +110,14 @@ impl Address {
                 format!("tls://{host}:{}", self.nats_port.or(known).unwrap_or(NATS_PORT)),
             );
         }
-        settings.set_unless_stated("socket", places.socket.display());
-        settings.set_unless_stated("state_dir", places.state.join("coordinator").display());
+        settings.set_unless_stated("socket", paths.socket.display());
+        settings.set_unless_stated("state_dir", paths.state.join("coordinator").display());
         Ok(())
     }
 }
 
 pub struct Head<'a> {
-    places: &'a Places,
+    paths: &'a Paths,
     settings: Settings,
     pub config: Config,
     /// None where the site has its own NATS.
@@ -123,22 +127,22 @@ pub struct Head<'a> {
 impl<'a> Head<'a> {
     /// Finds all that would make the setting up fail, and changes nothing.
     pub async fn check(
-        places: &'a Places,
+        paths: &'a Paths,
         settings: Settings,
         has_own_nats: bool,
     ) -> anyhow::Result<Self> {
         let config: Config = settings.read()?;
-        config.check().map_err(|error| error.at(places.coordinator_file.display()))?;
+        config.check().map_err(|error| error.at(paths.coordinator_file.display()))?;
         if let Some(site) = &config.tls {
             site.load(&config.host()?)?;
             let mut files = [&site.certificate, &site.key].into_iter().chain(&site.authority);
-            Systemd::find(places).map_or(Ok(()), |systemd| {
+            Systemd::find(paths).map_or(Ok(()), |systemd| {
                 files.try_for_each(|file| systemd.require_readable(file))
             })?;
         }
         let s3_credentials = config.store.s3.as_ref().and_then(|s3| s3.credentials_file.as_ref());
         if let Some(file) = s3_credentials
-            && let Some(systemd) = Systemd::find(places)
+            && let Some(systemd) = Systemd::find(paths)
         {
             systemd.require_readable(file)?;
         }
@@ -150,7 +154,7 @@ impl<'a> Head<'a> {
                 .into());
         }
         let nats_server = if has_own_nats { Some(nats_server::require().await?) } else { None };
-        Ok(Self { places, settings, config, nats_server })
+        Ok(Self { paths, settings, config, nats_server })
     }
 
     pub async fn require_free_ports(&self) -> anyhow::Result<()> {
@@ -173,17 +177,17 @@ impl<'a> Head<'a> {
         Keys::open(&config.state_dir)?;
         let is_changed = self.save_settings()?;
         if let Some(authority) = tls::authority(config)? {
-            write_if_changed(&self.places.etc.join("authority.pem"), authority.as_bytes(), PUBLIC)?;
+            write_if_changed(&self.paths.etc.join("authority.pem"), authority.as_bytes(), PUBLIC)?;
         }
         tls::renew(config, SystemTime::now().into())?;
         if self.nats_server.is_some() {
-            private_directory(&self.places.state.join("nats"))?;
+            private_directory(&self.paths.state.join("nats"))?;
         }
         Ok(is_changed)
     }
 
     pub fn client(&self) -> anyhow::Result<Client> {
-        Client::new(socket_link(self.config.socket.as_ref().unwrap_or(&self.places.socket)))
+        Client::new(socket_link(self.config.socket.as_ref().unwrap_or(&self.paths.socket)))
     }
 
     pub async fn answers(&self) -> anyhow::Result<bool> {
@@ -193,17 +197,17 @@ impl<'a> Head<'a> {
 
     /// Says whether it runs now.
     pub async fn start(&self, is_changed: bool, patience: Duration) -> anyhow::Result<bool> {
-        let systemd = Systemd::find(self.places);
+        let systemd = Systemd::find(self.paths);
         if let Some(systemd) = &systemd {
             systemd.hand_over(USER, &[&self.config.state_dir])?;
-            systemd.hand_over("root", &[&self.places.coordinator_file])?;
+            systemd.hand_over("root", &[&self.paths.coordinator_file])?;
             if let Some(program) = &self.nats_server {
                 services::for_the_system(program)?;
-                systemd.hand_over(USER, &[&self.places.state.join("nats")])?;
+                systemd.hand_over(USER, &[&self.paths.state.join("nats")])?;
             }
         }
         let all = [NATS, COORDINATOR];
-        services::start(self.places, &all[usize::from(self.nats_server.is_none())..], is_changed)?;
+        services::start(self.paths, &all[usize::from(self.nats_server.is_none())..], is_changed)?;
         let give_up_at = Instant::now() + patience;
         while systemd.is_some() && !self.answers().await? {
             anyhow::ensure!(

@@ -23,14 +23,14 @@ use remuda_coordinator::{auth::keys, bootstrap, ha::Seat};
 use reqwest::Method;
 
 use super::{
-    Places, act_as_root,
+    act_as_root,
+    config_file::Settings,
     head::{Address, FIRST_LINES, Head},
     join,
     services::write_if_changed,
-    settings::Settings,
 };
 use crate::{
-    files,
+    local::{files, paths::Paths},
     output::{self, Format},
 };
 
@@ -178,12 +178,12 @@ async fn ask_for_token(head: &Head<'_>, admin: Option<&UserName>) -> anyhow::Res
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     act_as_root("init")?;
-    let places = Places::find();
+    let paths = Paths::find();
     let mut policy = args.starting_policy()?;
     let site_files = args.site_nats_files()?;
-    let mut settings = Settings::open(&places.coordinator_file, FIRST_LINES)?;
+    let mut settings = Settings::open(&paths.coordinator_file, FIRST_LINES)?;
     let state_dir =
-        settings.text_of("state_dir").map_or(places.state.join("coordinator"), PathBuf::from);
+        settings.text_of("state_dir").map_or(paths.state.join("coordinator"), PathBuf::from);
     let is_new = !state_dir.join(keys::NATS_KEY).exists();
     let had_site_nats = state_dir.join(keys::SITE_SYSTEM_USER).exists();
     if !is_new
@@ -199,7 +199,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         |settings: &Settings| ["url", "nats"].map(|key| settings.text_of(key).map(str::to_owned));
     let known_reach = reach(&settings);
     let has_own_nats = args.nats.is_none() && !had_site_nats;
-    args.address.apply(&mut settings, &places, has_own_nats)?;
+    args.address.apply(&mut settings, &paths, has_own_nats)?;
     args.apply(&mut settings)?;
     let has_moved = !is_new && reach(&settings) != known_reach;
     let is_shared = Seat::load(&state_dir)?.is_some_and(|seat| seat.roster.is_shared());
@@ -210,10 +210,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         .hint("stop it, run `remuda head remove` elsewhere, and join it afresh")
         .into());
     }
-    let head = Head::check(&places, settings, has_own_nats).await?;
+    let head = Head::check(&paths, settings, has_own_nats).await?;
     for directory in head.config.shared.iter().filter(|directory| !directory.is_dir()) {
         let directory = directory.display();
-        let file = places.coordinator_file.display();
+        let file = paths.coordinator_file.display();
         output::note(format_args!(
             "{directory} is no folder here, and a node that lacks it takes no job; if it is a slip, take it from `shared` in {file}"
         ));

@@ -20,11 +20,12 @@ use remuda_common::{
 };
 
 use super::{
-    Places, act_as_root, doctor, join_head, live_restore,
+    act_as_root,
+    config_file::Settings,
+    doctor, join_head, live_restore,
     services::{self, AGENT, RELAY, Systemd, USER},
-    settings::Settings,
 };
-use crate::{commands::tokens, output};
+use crate::{client::login, local::paths::Paths, output};
 
 const FIRST_LINES: &str = "# remuda's docs/reference/configuration.md explains each key. Restart the agent after a change.\n";
 
@@ -61,9 +62,9 @@ impl Args {
         }
     }
 
-    fn agent_settings(&self, places: &Places) -> anyhow::Result<(Settings, remuda_agent::Config)> {
-        let mut settings = Settings::open(&places.agent_file, FIRST_LINES)?;
-        settings.set_unless_stated("state_dir", places.state.join("agent").display());
+    fn agent_settings(&self, paths: &Paths) -> anyhow::Result<(Settings, remuda_agent::Config)> {
+        let mut settings = Settings::open(&paths.agent_file, FIRST_LINES)?;
+        settings.set_unless_stated("state_dir", paths.state.join("agent").display());
         if let Some(address) = &self.address {
             let no_address = |_| UserError::new(format!("{} is no IP address", quoted(address)));
             settings.set("address", address.parse::<IpAddr>().map_err(no_address)?);
@@ -156,14 +157,14 @@ fn as_mistake(fault: Finding) -> anyhow::Error {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let token = tokens::read(Some(&args.token))?;
-    let places = Places::find();
+    let token = login::read(Some(&args.token))?;
+    let paths = Paths::find();
     act_as_root("join")?;
     if args.head.head {
         let labelled = UserError::new("only a node has labels")
             .hint("join it as a node too, with a node's token");
         args.label.first().map_or(Ok(()), |_| Err(labelled))?;
-        return join_head::run(&places, &token, args.name, args.address, args.head).await;
+        return join_head::run(&paths, &token, args.name, args.address, args.head).await;
     }
     let (kind, agent) = match token.kind {
         TokenKind::Head => {
@@ -171,8 +172,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
                 .hint("add `--head`, or get a node's with `remuda token create`")
                 .into());
         }
-        TokenKind::Node => (MachineKind::Node, Some(args.agent_settings(&places)?)),
-        TokenKind::LoginHost if places.coordinator_file.exists() => {
+        TokenKind::Node => (MachineKind::Node, Some(args.agent_settings(&paths)?)),
+        TokenKind::LoginHost if paths.coordinator_file.exists() => {
             return Err(UserError::new("the head knows its users already").into());
         }
         TokenKind::LoginHost if args.keep_docker_config => {
@@ -193,7 +194,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         }
     };
     let directory =
-        agent.as_ref().map_or(places.relay_state(), |(_, config)| config.state_dir.clone());
+        agent.as_ref().map_or(paths.relay_state(), |(_, config)| config.state_dir.clone());
     let old = known(&directory, &token, args.name.as_ref())?;
     let (inviter, head) = meet(&token).await?;
     head.check_clock(SystemTime::now().into())?;
@@ -249,15 +250,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut fault = None;
     if let Some((settings, config)) = &agent {
         is_changed |= settings.save(PUBLIC)? && old.is_some();
-        live_restore::turn_on(&places, config.docker_socket()?, args.keep_docker_config).await;
+        live_restore::turn_on(&paths, config.docker_socket()?, args.keep_docker_config).await;
         let tested = remuda_agent::node::doctor::cuda(config, credential.name.clone()).await?;
         // A GPU that has failed is withheld, and the rest of the node works.
         note(tested);
         fault = report(doctor::as_node(config, &credential).await);
-    } else if let Some(systemd) = Systemd::find(&places) {
+    } else if let Some(systemd) = Systemd::find(&paths) {
         systemd.hand_over(USER, &[&directory])?;
     }
-    services::start(&places, &[if agent.is_some() { AGENT } else { RELAY }], is_changed)?;
+    services::start(&paths, &[if agent.is_some() { AGENT } else { RELAY }], is_changed)?;
     output::note(format_args!(
         "this machine is {kind} {} of the cluster at {}",
         credential.name, credential.url

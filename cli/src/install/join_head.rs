@@ -25,11 +25,10 @@ use remuda_coordinator::{
 };
 
 use super::{
-    Places,
+    config_file::Settings,
     head::{Address, FIRST_LINES, Head},
-    settings::Settings,
 };
-use crate::output;
+use crate::{local::paths::Paths, output};
 
 const STARTS_WITHIN: Duration = Duration::from_secs(180);
 
@@ -58,7 +57,7 @@ impl Args {
     /// The leader's file, less all that is the leader's own.
     fn settings(
         &self,
-        places: &Places,
+        paths: &Paths,
         files: &HeadFiles,
         address: Option<String>,
     ) -> anyhow::Result<Settings> {
@@ -66,7 +65,7 @@ impl Args {
         if !has_own_nats && self.nats_port.is_some() {
             return Err(UserError::new("this cluster is on the site's own NATS").into());
         }
-        let mut settings = Settings::in_place_of(&places.coordinator_file, &files.config)?;
+        let mut settings = Settings::in_place_of(&paths.coordinator_file, &files.config)?;
         let uses_site_certificates = settings.read::<remuda_coordinator::Config>()?.tls.is_some();
         for key in ["url", "listen", "socket", "state_dir"]
             .into_iter()
@@ -76,7 +75,7 @@ impl Args {
         }
         Address { address, port: self.port, nats_port: self.nats_port }.apply(
             &mut settings,
-            places,
+            paths,
             has_own_nats,
         )?;
         for (key, file) in [("certificate", &self.tls_certificate), ("key", &self.tls_key)] {
@@ -94,23 +93,23 @@ impl Args {
 
 /// It has joined before, so only its services may be missing.
 async fn again(
-    places: &Places,
+    paths: &Paths,
     token: &Token,
     seat: Option<Seat>,
     is_restated: bool,
 ) -> anyhow::Result<()> {
-    let settings = Settings::open(&places.coordinator_file, FIRST_LINES)?;
-    let keys = Keys::open(&places.state.join("coordinator"))?;
+    let settings = Settings::open(&paths.coordinator_file, FIRST_LINES)?;
+    let keys = Keys::open(&paths.state.join("coordinator"))?;
     let start_afresh = format!(
         "to start afresh, stop its services, and delete the folders `coordinator` and `nats` in {}",
-        places.state.display()
+        paths.state.display()
     );
     let Some(seat) = seat.filter(|_| keys.issuer_text() == token.issuer()) else {
         return Err(UserError::new("this machine is the head of a cluster already")
             .hint(start_afresh)
             .into());
     };
-    let head = Head::check(places, settings, !keys.uses_site_nats()).await?;
+    let head = Head::check(paths, settings, !keys.uses_site_nats()).await?;
     let (mut link, _) = meet(token).await?;
     link.token = Some(keys.head_token());
     let leader = Endpoint::new(link)?;
@@ -129,7 +128,7 @@ async fn again(
 }
 
 pub async fn run(
-    places: &Places,
+    paths: &Paths,
     token: &Token,
     name: Option<NodeName>,
     address: Option<String>,
@@ -140,21 +139,21 @@ pub async fn run(
             .hint("`remuda token create --head` makes one for a head")
             .into());
     }
-    let state_dir = places.state.join("coordinator");
+    let state_dir = paths.state.join("coordinator");
     let seat = Seat::load(&state_dir)?;
     if state_dir.join(NATS_KEY).exists() {
         let is_restated =
             name.is_some() || address.is_some() || args.port.or(args.nats_port).is_some();
-        return again(places, token, seat, is_restated).await;
+        return again(paths, token, seat, is_restated).await;
     }
-    if places.relay_state().exists() {
+    if paths.relay_state().exists() {
         return Err(UserError::new(
             "this machine is a login host, and a head knows its users by itself",
         )
-        .hint(format!("stop remuda-relay, and delete {}", places.relay_state().display()))
+        .hint(format!("stop remuda-relay, and delete {}", paths.relay_state().display()))
         .into());
     }
-    let store = places.state.join("nats");
+    let store = paths.state.join("nats");
     if store.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(UserError::new(format!("{} still has a store", store.display()))
             .hint("move it away; a head joins with none")
@@ -166,7 +165,7 @@ pub async fn run(
     let inviter = Endpoint::new(inviter)?;
     let files: HeadFiles = inviter.call(inviter.get("agent/head-files")).await?;
     let has_own_nats = !files.keys.contains_key(SITE_SYSTEM_USER);
-    let head = Head::check(places, args.settings(places, &files, address)?, has_own_nats).await?;
+    let head = Head::check(paths, args.settings(paths, &files, address)?, has_own_nats).await?;
     head.require_free_ports().await?;
     if has_own_nats {
         remuda_coordinator::listen(route_address(&head.config)?).await?;

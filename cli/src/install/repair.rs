@@ -13,8 +13,14 @@ use remuda_coordinator::{
     recovery::repair::{CONSENT, FINDINGS, OUTCOME},
 };
 
-use super::{Places, act_as_root, services::Systemd};
-use crate::{dev, files, output};
+use super::{act_as_root, services::Systemd};
+use crate::{
+    local::{
+        files,
+        paths::{self, Paths},
+    },
+    output,
+};
 
 const WHAT_IT_DOES: &str = "a repair keeps all up to the damage and, of what can be read after it, the users, tokens, secrets, policies and submissions. Jobs that run go on. Those that may have run meanwhile are held, and job ids skip ahead. It cannot be undone, so first copy NATS's folder";
 const DONE_WITHIN: Duration = Duration::from_secs(120);
@@ -30,17 +36,17 @@ pub struct Args {
 }
 
 pub async fn run(Args { yes, dir }: Args) -> anyhow::Result<()> {
-    let places = Places::find();
+    let paths = Paths::find();
     let state_dir = match &dir {
-        Some(dir) => dev::coordinator_directory(dir),
-        None if !places.coordinator_file.exists() => {
+        Some(dir) => paths::coordinator_directory(dir),
+        None if !paths.coordinator_file.exists() => {
             return Err(UserError::new("this machine is no head")
                 .hint("run it on one, or give the `--dir` of a `remuda dev`")
                 .into());
         }
         None => {
             act_as_root("repair")?;
-            files::read_toml::<remuda_coordinator::Config>(&places.coordinator_file)?.state_dir
+            files::read_toml::<remuda_coordinator::Config>(&paths.coordinator_file)?.state_dir
         }
     };
     if !state_dir.join(NATS_KEY).exists() {
@@ -56,7 +62,7 @@ pub async fn run(Args { yes, dir }: Args) -> anyhow::Result<()> {
     }
     if_present(fs::remove_file(state_dir.join(OUTCOME)))?;
     fs::write(state_dir.join(CONSENT), "")?;
-    if dir.is_some() || Systemd::find(&places).is_none() {
+    if dir.is_some() || Systemd::find(&paths).is_none() {
         output::note(format_args!(
             "the coordinator does it as it starts, and says in its log and in {} what it has saved",
             state_dir.join(OUTCOME).display()

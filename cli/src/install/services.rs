@@ -10,8 +10,7 @@ use anyhow::Context;
 use remuda_client::files::{PUBLIC, if_present, replace};
 use remuda_common::base::error::{UserError, excerpt};
 
-use super::Places;
-use crate::output;
+use crate::{local::paths::Paths, output};
 
 pub const USER: &str = "remuda";
 const PACKAGED: &str = "/usr/bin/remuda";
@@ -74,8 +73,8 @@ pub fn for_the_system(program: &Path) -> anyhow::Result<(PathBuf, bool)> {
 pub struct Systemd;
 
 impl Systemd {
-    pub fn find(places: &Places) -> Option<Self> {
-        (!places.is_moved && Path::new("/run/systemd/system").is_dir()).then_some(Self)
+    pub fn find(paths: &Paths) -> Option<Self> {
+        (!paths.is_moved && Path::new("/run/systemd/system").is_dir()).then_some(Self)
     }
 
     /// Gives these to the services' own user, whom it makes if need be.
@@ -142,8 +141,8 @@ impl Systemd {
     }
 }
 
-pub fn start(places: &Places, services: &[Service], is_changed: bool) -> anyhow::Result<()> {
-    if let Some(systemd) = Systemd::find(places) {
+pub fn start(paths: &Paths, services: &[Service], is_changed: bool) -> anyhow::Result<()> {
+    if let Some(systemd) = Systemd::find(paths) {
         return systemd.start(services, is_changed);
     }
     let again = if is_changed { ", and restart any that runs already" } else { "" };

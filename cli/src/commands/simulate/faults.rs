@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::duration;
 use crate::{
-    files::read_policy,
+    local::files::read_policy,
     output::{self, Format},
 };
 

@@ -1,6 +1,7 @@
 //! `simulate`.
 
 mod faults;
+pub mod load;
 mod replay;
 
 use std::{

@@ -27,7 +27,7 @@ use serde::Serialize;
 use super::{Named, duration, print, source};
 use crate::{
     client::Client,
-    files,
+    local::files,
     output::{self, Format, or_dash},
 };
 

@@ -11,7 +11,7 @@ use anyhow::{Context, ensure};
 use remuda_client::files::{PUBLIC, directory_of, if_present, replace};
 use serde_json::value::RawValue;
 
-use crate::files::{MAX_CONFIG, read_up_to};
+use crate::local::files::{MAX_CONFIG, read_up_to};
 
 const KEY: &str = "live-restore";
 const NEW_FILE: &str = "{\n  \"live-restore\": true\n}\n";

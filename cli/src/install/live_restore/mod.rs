@@ -19,8 +19,7 @@ use self::{
     daemon_json::Edit,
     dockerd::{Api, Process},
 };
-use super::Places;
-use crate::output;
+use crate::{local::paths::Paths, output};
 
 const DEFAULT_CONFIG_FILE: &str = "/etc/docker/daemon.json";
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(20);
@@ -45,10 +44,10 @@ enum Outcome {
 
 /// Turns the setting on for the Docker at `socket`, and tells the admin what happened. A node works
 /// without the setting, so a failure is only a warning.
-pub async fn turn_on(places: &Places, socket: PathBuf, keep_docker_config: bool) {
+pub async fn turn_on(paths: &Paths, socket: PathBuf, keep_docker_config: bool) {
     let reason_to_keep = if keep_docker_config {
         Some("--keep-docker-config was given")
-    } else if places.is_moved {
+    } else if paths.is_moved {
         Some("REMUDA_ROOT is set")
     } else {
         None

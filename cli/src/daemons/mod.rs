@@ -1,0 +1,120 @@
+//! The services: `nats`, `coordinator`, `agent` and `relay`.
+
+pub(crate) mod nats;
+pub(crate) mod relay;
+
+use std::{env, path::PathBuf, time::Duration};
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use remuda_common::protocol::enrollment::Protocol;
+use remuda_coordinator::{Coordinator, End, bootstrap};
+
+use crate::{
+    client::login,
+    local::{
+        files,
+        logging::{set_log_level, start_logging},
+        paths::Paths,
+        signals::Interrupts,
+    },
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// By default, the one in /etc/remuda
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+/// The usual limit on open files is less than one user's share of connections.
+fn allow_many_connections() -> nix::Result<()> {
+    getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most))
+}
+
+async fn until_stopped(service: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let mut interrupts = Interrupts::catch()?;
+    tokio::select! {
+        stopped = service => stopped,
+        () = interrupts.next() => Ok(()),
+    }
+}
+
+pub async fn nats() -> anyhow::Result<()> {
+    start_logging();
+    nats::run(&Paths::find()).await
+}
+
+pub async fn coordinator(args: Args) -> anyhow::Result<()> {
+    let file = args.config.unwrap_or(Paths::find().coordinator_file);
+    let text = files::read_text(&file, files::MAX_CONFIG)?;
+    let mut config: remuda_coordinator::Config = files::parse_toml(&text, &file)?;
+    config.check().map_err(|mistake| mistake.at(file.display()))?;
+    config.text = Some(text);
+    config.set_log_level = Some(set_log_level);
+    start_logging();
+    allow_many_connections()?;
+    let listener = remuda_coordinator::listen(config.listen).await?.into_std()?;
+    until_stopped(async {
+        loop {
+            let config = config.clone();
+            let listener = listener.try_clone()?;
+            // On a runtime of its own, so that nothing of a leader that has stood down runs on.
+            let life = tokio::task::spawn_blocking(move || {
+                let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+                let end = runtime.block_on(coordinate(config, listener));
+                runtime.shutdown_timeout(Duration::from_secs(5));
+                end
+            });
+            match life.await?? {
+                End::Again(why) => tracing::warn!("starting afresh: {why:#}"),
+                End::ForGood(error) => return Err(error),
+            }
+        }
+    })
+    .await
+}
+
+async fn coordinate(
+    config: remuda_coordinator::Config,
+    listener: std::net::TcpListener,
+) -> anyhow::Result<End> {
+    let login_file = config.state_dir.join(login::FILE);
+    let listener = tokio::net::TcpListener::from_std(listener)?;
+    let mut coordinator = Coordinator::start(config, listener, bootstrap::root()).await?;
+    if let Err(end) = coordinator.until_it_serves().await {
+        return Ok(end);
+    }
+    // On a full disk the coordinator must still come up, to look after the jobs that it has.
+    if let Err(error) = login::save(&login_file, &coordinator.admin) {
+        tracing::warn!("{error:#}");
+    }
+    tracing::info!(
+        "serving {}; an admin's login is in {}",
+        coordinator.admin.url,
+        login_file.display()
+    );
+    Ok(coordinator.end().await)
+}
+
+pub async fn agent(args: Args) -> anyhow::Result<()> {
+    let paths = Paths::find();
+    let file = args.config.unwrap_or(paths.agent_file);
+    let mut config: remuda_agent::Config = files::read_toml(&file)?;
+    config.check().map_err(|error| error.at(file.display()))?;
+    // The head's keys may be on this machine too.
+    config.hidden.extend([paths.etc, paths.state, file]);
+    config.set_log_level = Some(set_log_level);
+    // Lets tests stand in for another release.
+    if let Some(number) = env::var("REMUDA_PROTOCOL").ok().filter(|_| cfg!(debug_assertions)) {
+        config.protocol = Protocol(number.parse()?);
+    }
+    start_logging();
+    until_stopped(remuda_agent::run(config)).await
+}
+
+pub async fn relay() -> anyhow::Result<()> {
+    start_logging();
+    allow_many_connections()?;
+    until_stopped(relay::serve(&Paths::find())).await
+}
