@@ -8,6 +8,8 @@ mod credential;
 pub mod files;
 mod heads;
 mod http;
+pub mod request;
+pub mod routes;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

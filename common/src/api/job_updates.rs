@@ -1,13 +1,23 @@
 //! Requests that change a job or run it again.
 
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use crate::{
     api::submission::Origin,
     base::{error::UserError, ids::ClassName, units::Seconds},
     job::spec::{check_priority, check_time},
 };
+
+/// How to cancel a job.
+#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct CancelQuery {
+    /// SIGKILL at once, even if its grace period has begun.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub kill: bool,
+}
 
 /// What is null stays as it is.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -11,6 +11,7 @@ pub mod monitoring;
 pub mod nodes;
 pub mod pending_reason;
 pub mod policy_reason;
+pub mod portal;
 pub mod prediction;
 pub mod shares;
 pub mod status;

@@ -1,6 +1,6 @@
 //! The machines that each run a coordinator, of which one leads.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -13,6 +13,16 @@ pub const REPLICAS: usize = 3;
 pub const HEADS_HEADER: &str = "remuda-heads";
 /// On the answer of a head that knows no leader. The request has had no effect.
 pub const NO_LEADER_HEADER: &str = "remuda-no-leader";
+
+/// Where a connection that a standby head forwards came from: a network address, or else one of
+/// that head's own users.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct ConnectionSource {
+    pub address: Option<IpAddr>,
+    pub hostname: String,
+    pub uid: u32,
+    pub name: Option<String>,
+}
 
 /// A machine that is wiped comes back with another, since NATS must not take it for one that has voted.
 #[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

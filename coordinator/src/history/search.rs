@@ -1,13 +1,11 @@
 //! Finds jobs, the newest first, among those that the leader has and in the history's index.
 
 use remuda_common::{
-    api::jobs::JobSummary,
+    api::{jobs::JobSummary, portal::JobSearch},
     base::ids::{ClassName, JobId, UserName},
-    job::state::JobState,
 };
 use remuda_scheduler::Job;
 use rusqlite::{Connection, params};
-use serde::{Deserialize, Serialize};
 
 use crate::history::archive::as_key;
 
@@ -22,66 +20,52 @@ pub(crate) const SCHEMA: &str = "
         text, content = '', columnsize = 0, tokenize = 'trigram case_sensitive 1');
 ";
 
-#[derive(Debug, Default, Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub(crate) struct JobSearch {
-    pub user: Option<UserName>,
-    pub class: Option<ClassName>,
-    pub state: Option<JobState>,
-    pub is_unfinished: bool,
-    /// A part of its name, in lower case.
-    pub text: String,
-    pub before: Option<JobId>,
-    pub limit: u8,
-}
-
 pub(crate) fn add(index: &Connection, job: JobId, name: &str) -> anyhow::Result<()> {
     let mut insert = index.prepare_cached("INSERT INTO job_names (rowid, text) VALUES (?, ?)")?;
     Ok(insert.execute(params![as_key(job), name]).map(drop)?)
 }
 
-impl JobSearch {
-    pub fn end(&self) -> JobId {
-        self.before.unwrap_or(JobId(u64::MAX))
-    }
+/// Whether a job that the leader holds passes the filters.
+pub(crate) fn matches(search: &JobSearch, job: &Job) -> bool {
+    let spec = &job.accepted.spec;
+    search.user.as_ref().is_none_or(|user| *user == job.accepted.user.name)
+        && search.class.as_ref().is_none_or(|class| Some(class) == spec.class.as_ref())
+        && (!search.is_unfinished || job.finish.is_none())
+        && search.state.is_none_or(|state| state == job.state())
+        && (search.text.is_empty() || spec.name.to_lowercase().contains(&search.text))
+}
 
-    pub fn takes(&self, job: &Job) -> bool {
-        let spec = &job.accepted.spec;
-        self.user.as_ref().is_none_or(|user| *user == job.accepted.user.name)
-            && self.class.as_ref().is_none_or(|class| Some(class) == spec.class.as_ref())
-            && (!self.is_unfinished || job.finish.is_none())
-            && self.state.is_none_or(|state| state == job.state())
-            && (self.text.is_empty() || spec.name.to_lowercase().contains(&self.text))
+/// The archived jobs that pass the filters, the newest first.
+pub(crate) fn in_history(
+    search: &JobSearch,
+    index: &Connection,
+) -> anyhow::Result<Vec<JobSummary>> {
+    if search.is_unfinished || search.state.is_some_and(|state| !state.is_final()) {
+        return Ok(Vec::new());
     }
-
-    pub fn in_history(&self, index: &Connection) -> anyhow::Result<Vec<JobSummary>> {
-        if self.is_unfinished || self.state.is_some_and(|state| !state.is_final()) {
-            return Ok(Vec::new());
-        }
-        let (source, order, text) = if self.text.chars().count() >= TRIGRAM {
-            (
-                "job_names CROSS JOIN jobs ON id = job_names.rowid WHERE job_names MATCH ?1",
-                "job_names.rowid",
-                format!("\"{}\"", self.text.replace('"', "\"\"")),
-            )
-        } else {
-            ("jobs WHERE instr(name, ?1)", "id", self.text.clone())
-        };
-        // SQLite uses no index for a term that may or may not apply.
-        let term = |is_given: bool, column: &str, number: u8| {
-            if is_given { format!("{column} = ?{number}") } else { format!("?{number} IS NULL") }
-        };
-        let mut query = index.prepare_cached(&format!(
+    let (source, order, text) = if search.text.chars().count() >= TRIGRAM {
+        (
+            "job_names CROSS JOIN jobs ON id = job_names.rowid WHERE job_names MATCH ?1",
+            "job_names.rowid",
+            format!("\"{}\"", search.text.replace('"', "\"\"")),
+        )
+    } else {
+        ("jobs WHERE instr(name, ?1)", "id", search.text.clone())
+    };
+    // SQLite uses no index for a term that may or may not apply.
+    let term = |is_given: bool, column: &str, number: u8| {
+        if is_given { format!("{column} = ?{number}") } else { format!("?{number} IS NULL") }
+    };
+    let mut query = index.prepare_cached(&format!(
             "SELECT job FROM {source} AND {} AND {} AND {} AND {order} < ?5 ORDER BY {order} DESC LIMIT ?6",
-            term(self.user.is_some(), "user", 2),
-            term(self.class.is_some(), "class", 3),
-            term(self.state.is_some(), "state", 4),
+            term(search.user.is_some(), "user", 2),
+            term(search.class.is_some(), "class", 3),
+            term(search.state.is_some(), "state", 4),
         ))?;
-        let user = self.user.as_ref().map(UserName::as_str);
-        let class = self.class.as_ref().map(ClassName::as_str);
-        let state = self.state.map(|state| state.to_string());
-        let values = params![text, user, class, state, as_key(self.end()), self.limit];
-        let rows = query.query_map(values, |row| row.get::<_, String>(0))?;
-        rows.map(|json| Ok(serde_json::from_str::<Job>(&json?)?.summary())).collect()
-    }
+    let user = search.user.as_ref().map(UserName::as_str);
+    let class = search.class.as_ref().map(ClassName::as_str);
+    let state = search.state.map(|state| state.to_string());
+    let values = params![text, user, class, state, as_key(search.end()), search.limit];
+    let rows = query.query_map(values, |row| row.get::<_, String>(0))?;
+    rows.map(|json| Ok(serde_json::from_str::<Job>(&json?)?.summary())).collect()
 }

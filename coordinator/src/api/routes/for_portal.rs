@@ -13,15 +13,13 @@ use remuda_common::{
     api::{
         jobs::{JobSummary, TASKS_PER_PAGE},
         monitoring::TaskHistory,
-        nodes::{GpuView, NodeView},
+        portal::{AttemptView, JobSearch, NodeDetail, TaskQuery},
     },
     auth::users::{TokenKind, TokenRequest, User},
-    base::{ids::NodeName, time::Timestamp, units::Seconds},
+    base::{ids::NodeName, units::Seconds},
     job::ending::{Ending, Exit},
-    protocol::telemetry::{GpuReading, HostUsage},
 };
 use remuda_scheduler::{Attempt, Stop};
-use serde::{Deserialize, Serialize};
 
 use super::{
     cluster,
@@ -29,7 +27,7 @@ use super::{
 };
 use crate::{
     api::{ApiError, Shared, server::access::Caller},
-    history::search::JobSearch,
+    history::search,
 };
 
 const SESSION_NOTE: &str = "the portal";
@@ -56,23 +54,15 @@ pub(crate) async fn search(
     let live = services.leader.read(move |cluster| {
         let mut viewer = cluster.scheduler.viewer(now);
         let jobs = cluster.scheduler.state().jobs_before(wanted.end());
-        jobs.filter(|job| wanted.takes(job))
+        jobs.filter(|job| search::matches(&wanted, job))
             .take(limit)
             .map(|job| viewer.brief(job))
             .collect::<Vec<_>>()
     });
     let live = live.await?;
-    let past = services.history.with_index(move |index| search.in_history(index)).await?;
+    let past = services.history.with_index(move |index| search::in_history(&search, index)).await?;
     let all: BTreeMap<_, _> = live.into_iter().chain(past).map(|job| (job.id, job)).collect();
     Ok(Json(all.into_values().rev().take(limit).collect()))
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct AttemptView {
-    pub number: u32,
-    pub node: NodeName,
-    pub started_at: Option<Timestamp>,
-    pub outcome: String,
 }
 
 fn outcome(attempt: &Attempt) -> String {
@@ -102,15 +92,10 @@ fn outcome(attempt: &Attempt) -> String {
     }
 }
 
-#[derive(Deserialize)]
-pub(crate) struct OfTask {
-    task: u32,
-}
-
 pub(crate) async fn attempts(
     State(services): Shared,
     id: JobPath,
-    query: Result<Query<OfTask>, QueryRejection>,
+    query: Result<Query<TaskQuery>, QueryRejection>,
 ) -> Result<Json<Vec<AttemptView>>, ApiError> {
     let job = id?.0;
     let task = query?.task;
@@ -129,7 +114,7 @@ pub(crate) async fn attempts(
 pub(crate) async fn usage(
     State(services): Shared,
     id: JobPath,
-    query: Result<Query<OfTask>, QueryRejection>,
+    query: Result<Query<TaskQuery>, QueryRejection>,
 ) -> Result<Json<Vec<TaskHistory>>, ApiError> {
     let job = id?.0;
     let task = query?.task;
@@ -137,14 +122,6 @@ pub(crate) async fn usage(
         .leader
         .read(move |cluster| cluster.recent.of_job(job, task..=task, TASKS_PER_PAGE));
     Ok(Json(read.await?))
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct NodeDetail {
-    pub node: NodeView,
-    pub gpus: Vec<GpuView>,
-    pub jobs: Vec<JobSummary>,
-    pub readings: Option<(HostUsage, Vec<GpuReading>)>,
 }
 
 pub(crate) async fn node(

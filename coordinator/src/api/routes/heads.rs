@@ -18,7 +18,8 @@ use remuda_common::{
         url::WebUrl,
     },
     protocol::heads::{
-        HEADS_HEADER, Head, HeadFiles, HeadReport, HeadView, LeaderReply, REPLICAS, Roster,
+        ConnectionSource, HEADS_HEADER, Head, HeadFiles, HeadReport, HeadView, LeaderReply,
+        REPLICAS, Roster,
     },
 };
 
@@ -26,7 +27,7 @@ use crate::{
     ADMIN_TOKEN, Services,
     api::{
         ApiError, Shared,
-        server::{access::forbidden, auth_middleware::Remark, connections::Source},
+        server::{access::forbidden, auth_middleware::Remark},
     },
     auth::{accounts::AccountChange, key_files},
     bootstrap,
@@ -183,7 +184,7 @@ pub(crate) async fn roster(State(services): Shared) -> Json<Roster> {
 
 pub(crate) async fn forward(
     State(services): Shared,
-    source: Result<Query<Source>, QueryRejection>,
+    source: Result<Query<ConnectionSource>, QueryRejection>,
     mut request: Request,
 ) -> Result<Response, ApiError> {
     services.head.relayed.admit(&mut request, source?.0.into()).await

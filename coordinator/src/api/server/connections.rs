@@ -14,10 +14,9 @@ use remuda_common::{
     base::ids::NodeName,
     protocol::{
         enrollment::{LocalUser, RELAY_PROTOCOL},
-        heads::{HEADS_HEADER, NO_LEADER_HEADER},
+        heads::{ConnectionSource, HEADS_HEADER, NO_LEADER_HEADER},
     },
 };
-use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncRead, AsyncWrite, copy_bidirectional},
     net::{TcpListener, TcpStream, UnixListener, UnixStream},
@@ -67,17 +66,8 @@ pub(crate) enum Peer {
     },
 }
 
-/// Whom a head has taken a connection from: an address, or else one of its own users.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Source {
-    address: Option<IpAddr>,
-    hostname: String,
-    uid: u32,
-    name: Option<String>,
-}
-
-impl From<Source> for Peer {
-    fn from(Source { address, hostname, uid, name }: Source) -> Self {
+impl From<ConnectionSource> for Peer {
+    fn from(ConnectionSource { address, hostname, uid, name }: ConnectionSource) -> Self {
         address.map_or(Self::OnOtherHead { hostname, user: LocalUser { uid, name } }, Self::Remote)
     }
 }
@@ -132,12 +122,14 @@ enum Onward {
 impl Connection {
     async fn open_to(&self, leader: &Endpoint) -> anyhow::Result<reqwest::Upgraded> {
         let source = match self.peer {
-            Peer::Remote(address) => Source { address: Some(address), ..Source::default() },
+            Peer::Remote(address) => {
+                ConnectionSource { address: Some(address), ..ConnectionSource::default() }
+            }
             Peer::Local { uid } => {
                 let found =
                     tokio::task::spawn_blocking(move || nss::look_up(&Key::Uid(uid))).await??;
                 let hostname = gethostname::gethostname().to_string_lossy().into_owned();
-                Source {
+                ConnectionSource {
                     address: None,
                     hostname,
                     uid,

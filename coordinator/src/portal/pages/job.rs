@@ -14,6 +14,7 @@ use remuda_common::{
         job_updates::RetryRequest,
         jobs::{JobView, TaskView},
         monitoring::LoggedEvent,
+        portal::AttemptView,
         submission::Submitted,
     },
     auth::users::AccessRole,
@@ -27,7 +28,7 @@ use remuda_common::{
 
 use super::{job_log, job_usage, job_wait, jobs::run_time};
 use crate::{
-    api::{ApiError, routes::for_portal::AttemptView},
+    api::ApiError,
     portal::{
         Answer, Page, Visit, Visitor,
         form::WHOLE,

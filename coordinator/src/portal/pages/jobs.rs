@@ -3,7 +3,10 @@
 use axum::Extension;
 use maud::{Markup, html};
 use remuda_common::{
-    api::jobs::{JobSummary, JobView},
+    api::{
+        jobs::{JobSummary, JobView},
+        portal::JobSearch,
+    },
     auth::users::AccessRole,
     base::{
         error::excerpt,
@@ -17,7 +20,6 @@ use remuda_common::{
 use super::Outlook;
 use crate::{
     api::ApiError,
-    history::search::JobSearch,
     portal::{
         Answer, Page, Visit, Visitor,
         api::with_query,

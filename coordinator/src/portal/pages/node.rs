@@ -11,6 +11,7 @@ use remuda_common::{
     api::{
         monitoring::LoggedEvent,
         nodes::{GpuView, NodeView},
+        portal::NodeDetail,
     },
     base::{error::UserError, ids::NodeName, text::joined, time::Timestamp},
     node::{
@@ -19,13 +20,10 @@ use remuda_common::{
 };
 
 use super::{jobs, log_level};
-use crate::{
-    api::routes::for_portal::NodeDetail,
-    portal::{
-        Answer, Page, Visit, Visitor,
-        form::WHOLE,
-        parts::{self, card, or_dash, row},
-    },
+use crate::portal::{
+    Answer, Page, Visit, Visitor,
+    form::WHOLE,
+    parts::{self, card, or_dash, row},
 };
 
 type NodePath = Result<Path<NodeName>, PathRejection>;

@@ -23,7 +23,10 @@ use axum::{
 };
 use futures_util::{StreamExt, stream};
 use remuda_common::{
-    api::jobs::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage, TaskView},
+    api::{
+        job_updates::CancelQuery,
+        jobs::{JOBS_PER_PAGE, JobFilter, JobSummary, JobView, TaskPage, TaskView},
+    },
     base::{
         error::UserError,
         ids::{JobId, UserName},
@@ -279,20 +282,11 @@ pub(crate) async fn watch(
         .into_response())
 }
 
-#[derive(serde::Deserialize, utoipa::IntoParams)]
-#[into_params(parameter_in = Query)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Cancelling {
-    /// SIGKILL at once, even if its grace period has begun.
-    #[serde(default)]
-    kill: bool,
-}
-
 /// Cancel a job
 ///
 /// Its tasks get SIGTERM, then SIGKILL after its grace period. Cancelling again changes nothing.
 #[utoipa::path(
-    post, path = "/jobs/{id}/cancel", params(("id" = u64, Path), Cancelling),
+    post, path = "/jobs/{id}/cancel", params(("id" = u64, Path), CancelQuery),
     responses(
         (status = 200, body = JobView),
         (status = 204, description = "It began after the backup that was restored, and is being stopped."),
@@ -303,7 +297,7 @@ pub(crate) async fn cancel(
     State(services): Shared,
     caller: Caller,
     id: JobPath,
-    how: Result<Query<Cancelling>, QueryRejection>,
+    how: Result<Query<CancelQuery>, QueryRejection>,
 ) -> Result<Response, ApiError> {
     let job = id?.0;
     let kill = how?.kill;

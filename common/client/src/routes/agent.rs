@@ -1,0 +1,43 @@
+//! The routes that nodes, login hosts and other heads call.
+
+use remuda_common::{
+    node::doctor::BusFacts,
+    protocol::{
+        agent::UpstreamArtifacts,
+        enrollment::{JoinRequest, JoinResponse, LocalUser, ServerInfo},
+        heads::{ConnectionSource, Head, HeadFiles, HeadReport, LeaderReply, Roster},
+    },
+};
+
+use crate::request::{NoContent, Upgrade};
+
+routes! {
+    /// The cluster's identity, release and time. Needs no token.
+    server_info: GET "/agent/introduction" -> ServerInfo;
+    /// Registers a node or a login host. Needs a join token, or an admin's token.
+    join: POST "/agent/join" json(JoinRequest) -> JoinResponse;
+    /// A fresh NATS credential and the current list of heads, for a machine that has joined.
+    renew: GET "/agent/welcome" -> JoinResponse;
+    /// The version and the sync setting of each nats-server.
+    nats_servers: GET "/agent/bus" -> Vec<BusFacts>;
+    /// Carries a local user's connection from a login host.
+    relay: GET "/agent/relay" query(LocalUser) -> Upgrade;
+
+    /// The outputs and checkpoints that the calling attempt starts with.
+    upstream_artifacts: GET "/agent/inheritance" -> UpstreamArtifacts;
+    /// Adds a line to the trace of the calling attempt's job.
+    add_trace_line: POST "/agent/trace" json(str) -> NoContent;
+    /// The node's end of a session that a user has asked for.
+    answer_session: GET "/agent/session" -> Upgrade;
+
+    /// The keys and the configuration that a new head needs.
+    head_files: GET "/agent/head-files" -> HeadFiles;
+    /// Adds a head to the roster.
+    join_head: POST "/agent/head" json(Head) -> Roster;
+    /// A standby head's heartbeat.
+    report_head: POST "/agent/head-report" json(HeadReport) -> LeaderReply;
+    /// The list of heads.
+    roster: GET "/agent/roster" -> Roster;
+    /// Carries a client's connection from a standby head to the leader.
+    forward: GET "/agent/forward" query(ConnectionSource) -> Upgrade;
+}
