@@ -25,7 +25,7 @@ use std::{io, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
 use remuda_common::base::ids::JobId;
-use remuda_submit::builder::Port;
+use remuda_submit::values::Port;
 
 use crate::{
     client::{Client, is_user_error},

@@ -1,7 +1,19 @@
 //! Builds a job from what people write: flags, job files, the portal's form and Slurm's batch scripts.
 //!
 //! Internal to remuda.
+//!
+//! # Layers
+//!
+//! Each module uses only those listed before it.
+//!
+//! - `text`, `values`: decoding a file, and reading single values such as `h100:2`.
+//! - `builder`: the job while it is being put together.
+//! - `settings`: the one table of job settings. **A new setting goes here.**
+//! - `job_file`, `sbatch`: the readers of YAML or JSON, and of `#SBATCH` lines.
 
 pub mod builder;
 pub mod job_file;
 pub mod sbatch;
+pub mod settings;
+pub mod text;
+pub mod values;

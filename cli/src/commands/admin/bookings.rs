@@ -15,7 +15,7 @@ use remuda_common::{
     },
     node::inventory::read_labels,
 };
-use remuda_submit::builder;
+use remuda_submit::values;
 use serde::Serialize;
 
 use crate::{
@@ -89,7 +89,7 @@ impl CreateArgs {
         let (gpu_model, gpus) = self
             .gpus
             .as_deref()
-            .map(builder::gpus)
+            .map(values::gpus)
             .transpose()
             .map_err(|error| error.at("--gpus"))?
             .unwrap_or_default();

@@ -17,7 +17,7 @@ use remuda_common::{
     base::{error::UserError, ids::JobId},
     job::state::JobState,
 };
-use remuda_submit::builder::Port;
+use remuda_submit::values::Port;
 use remuda_wire::session::{Exec, Message};
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},

@@ -25,7 +25,7 @@ const TIMEOUT_WITH_HEADS: Duration = Duration::from_secs(60);
 pub async fn prepare(args: &JobArgs) -> anyhow::Result<(Client, Submission, Uploads)> {
     let mut submission = args.submission()?;
     let client = Client::from_login()?;
-    let uploads = Uploads::plan(&client, &mut submission, !args.files.no_upload).await?;
+    let uploads = Uploads::plan(&client, &mut submission, !args.no_upload).await?;
     Ok((client, submission, uploads))
 }
 

@@ -2,22 +2,18 @@
 
 use remuda_common::base::{error::UserError, units::yes_or_no};
 
-use super::{
-    known_entries,
-    tree::{Node, Value},
+use super::{known_entries, read_value, tree::Node};
+use crate::{
+    builder::{InputParts, JobBuilder},
+    settings::{
+        self, Key, Setting,
+        files::{GIT, UPLOAD},
+    },
 };
-use crate::builder::{InputParts, JobBuilder, Setting};
-
-const WORKSPACE_KEYS: [(&str, Setting); 4] = [
-    ("upload", Setting::Upload),
-    ("git", Setting::Git),
-    ("ref", Setting::GitRef),
-    ("secret", Setting::GitSecret),
-];
 
 #[derive(Clone, Copy)]
 enum InputKey {
-    /// With what goes before its value.
+    /// Holds the prefix that the one-line form puts before the value.
     Source(&'static str),
     To,
     Sha256,
@@ -34,26 +30,30 @@ const INPUT_KEYS: [(&str, InputKey); 6] = [
 ];
 
 pub(super) fn read_workspace(node: &Node, builder: &mut JobBuilder) -> Result<(), UserError> {
-    let is_source = |setting: Setting| matches!(setting, Setting::Upload | Setting::Git);
-    let mut entries = match &*node.value {
-        Value::Map(_) => known_entries(node, &WORKSPACE_KEYS)?,
-        _ => Vec::new(),
-    };
-    if entries.iter().filter(|(setting, _)| is_source(*setting)).count() != 1 {
+    let mut known = Vec::new();
+    for setting in settings::all() {
+        if let Key::InWorkspace(key) = setting.key {
+            known.push((key, setting));
+        }
+    }
+    let mut entries = if node.is_map() { known_entries(node, &known)? } else { Vec::new() };
+
+    let is_source = |setting: &Setting| [UPLOAD.name, GIT.name].contains(&setting.name);
+    if entries.iter().filter(|(setting, _)| is_source(setting)).count() != 1 {
         return Err(UserError::new("a workspace is either uploaded or from git")
             .hint("write `{upload: .}`, or `{git: URL, ref: main}`")
             .at(node.place));
     }
-    entries.sort_by_key(|(setting, _)| !is_source(*setting));
-    entries.into_iter().try_for_each(|(setting, value)| {
-        builder.set(setting, value.text()?).map_err(|error| error.at(value.place))
-    })
+    // A ref or a secret needs its repository to be set first.
+    entries.sort_by_key(|(setting, _)| !is_source(setting));
+    for (setting, value) in entries {
+        read_value(setting, value, builder)?;
+    }
+    Ok(())
 }
 
+/// Reads an input that is written as a map.
 pub(super) fn read_input(node: &Node, builder: &mut JobBuilder) -> Result<(), UserError> {
-    let Value::Map(_) = &*node.value else {
-        return builder.set(Setting::Input, node.text()?).map_err(|error| error.at(node.place));
-    };
     let mut parts = InputParts::default();
     for (key, value) in known_entries(node, &INPUT_KEYS)? {
         let text = value.text()?;

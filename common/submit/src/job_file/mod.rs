@@ -1,110 +1,56 @@
-//! Reads a job file, YAML or JSON, into a draft.
+//! Reads a job file, YAML or JSON. Its keys come from the table of settings.
 
 mod files;
+mod json;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod yaml;
 
-use std::{borrow::Cow, collections::BTreeSet};
+use std::collections::BTreeSet;
 
 use remuda_common::{
-    base::{
-        error::{UserError, closest, quoted},
-        limits,
-        units::Bytes,
-    },
-    job::{dependencies::Condition, spec},
+    base::error::{UserError, closest, quoted},
+    job::spec,
 };
 
 use self::tree::{Node, Value};
-use crate::builder::{JobBuilder, Setting};
+use crate::{
+    builder::JobBuilder,
+    settings::{self, Key, Setting},
+    text,
+};
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Key {
-    Single(Setting),
-    /// One value, or a list of them.
-    Many(Setting),
-    Command,
-    Env,
-    Labels,
+/// What a key at the top of a file, or in a role, stands for.
+#[derive(Clone, Copy)]
+enum Entry {
+    Setting(&'static Setting),
     Workspace,
-    Inputs,
-    /// A list of nodes, as one text or as a list.
-    Hosts(Setting),
     Roles,
 }
 
-impl Key {
-    pub(crate) fn settings(self) -> Vec<Setting> {
-        match self {
-            Self::Single(setting) | Self::Many(setting) | Self::Hosts(setting) => vec![setting],
-            Self::Command => vec![Setting::Script],
-            Self::Env => vec![Setting::Variable],
-            Self::Labels => vec![Setting::Label],
-            Self::Workspace | Self::Inputs | Self::Roles => Vec::new(),
-        }
-    }
+/// The keys of one map in a file, each with its meaning.
+type KnownKeys<T> = [(&'static str, T)];
+
+fn role_keys() -> Vec<(&'static str, Entry)> {
+    let of_roles = settings::all().filter(|setting| setting.role_accessor().is_some());
+    of_roles.map(|setting| (setting.name, Entry::Setting(setting))).collect()
 }
 
-const JOB_KEYS: [(&str, Key); 33] = [
-    ("name", Key::Single(Setting::Name)),
-    ("class", Key::Single(Setting::Class)),
-    ("pool", Key::Single(Setting::Pool)),
-    ("booking", Key::Single(Setting::Booking)),
-    ("array", Key::Single(Setting::Array)),
-    ("opportunistic", Key::Single(Setting::Opportunistic)),
-    ("no_preempt", Key::Single(Setting::NoPreempt)),
-    ("signal", Key::Single(Setting::Signal)),
-    ("time", Key::Single(Setting::Time)),
-    ("grace", Key::Single(Setting::Grace)),
-    ("output", Key::Single(Setting::Output)),
-    ("priority", Key::Single(Setting::Priority)),
-    ("deadline", Key::Single(Setting::Deadline)),
-    ("locality", Key::Single(Setting::Locality)),
-    ("exclusive", Key::Single(Setting::Exclusive)),
-    ("lead", Key::Single(Setting::Lead)),
-    ("after_ok", Key::Many(Setting::AfterJobs(Condition::Ok))),
-    ("after_any", Key::Many(Setting::AfterJobs(Condition::Any))),
-    ("after_failed", Key::Many(Setting::AfterJobs(Condition::Failed))),
-    ("retries", Key::Single(Setting::Retries)),
-    ("retry_delay", Key::Single(Setting::RetryDelay)),
-    ("requeue", Key::Single(Setting::Requeue)),
-    ("on_node_loss", Key::Single(Setting::OnNodeLoss)),
-    ("speculate", Key::Single(Setting::Speculate)),
-    ("secrets", Key::Many(Setting::Secret)),
-    ("ports", Key::Many(Setting::Port)),
-    ("webhook", Key::Single(Setting::Webhook)),
-    ("trace", Key::Single(Setting::Trace)),
-    ("workspace", Key::Workspace),
-    ("inputs", Key::Inputs),
-    ("outputs", Key::Many(Setting::Outputs)),
-    ("checkpoint", Key::Single(Setting::Checkpoint)),
-    ("roles", Key::Roles),
-];
+/// The keys that only the top of a file may have.
+fn job_keys() -> Vec<(&'static str, Entry)> {
+    let mut keys = Vec::new();
+    for setting in settings::all() {
+        if setting.job_accessor().is_some() && !matches!(setting.key, Key::InWorkspace(_)) {
+            keys.push((setting.name, Entry::Setting(setting)));
+        }
+    }
+    keys.push(("workspace", Entry::Workspace));
+    keys.push(("roles", Entry::Roles));
+    keys
+}
 
-pub(crate) const ROLE_KEYS: [(&str, Key); 19] = [
-    ("image", Key::Single(Setting::Image)),
-    ("entrypoint", Key::Single(Setting::Entrypoint)),
-    ("command", Key::Command),
-    ("env", Key::Env),
-    ("gpus", Key::Single(Setting::Gpus)),
-    ("cpus", Key::Single(Setting::Cpus)),
-    ("memory", Key::Single(Setting::Memory)),
-    ("mounts", Key::Many(Setting::Mount)),
-    ("workdir", Key::Single(Setting::Workdir)),
-    ("replicas", Key::Single(Setting::Replicas)),
-    ("nodes", Key::Single(Setting::Nodes)),
-    ("gpu_memory", Key::Single(Setting::GpuMemory)),
-    ("cuda", Key::Single(Setting::Cuda)),
-    ("labels", Key::Labels),
-    ("hosts", Key::Hosts(Setting::Hosts)),
-    ("exclude", Key::Hosts(Setting::Exclude)),
-    ("constraint", Key::Many(Setting::Constraint)),
-    ("auxiliary", Key::Single(Setting::Auxiliary)),
-    ("after", Key::Many(Setting::After)),
-];
-
-/// What other schedulers call the same things.
+/// Other schedulers' keys, each with ours, for the hint about an unknown key.
 const FOREIGN_KEYS: [(&str, &str); 12] = [
     ("depends_on", "after"),
     ("is_ps", "auxiliary"),
@@ -120,24 +66,17 @@ const FOREIGN_KEYS: [(&str, &str); 12] = [
     ("walltime", "time"),
 ];
 
-pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, UserError> {
-    if Bytes::of(bytes.len()) > limits::JOB_FILE {
-        return Err(UserError::new(format!("a job file is at most {}", limits::JOB_FILE))
-            .hint("keep data in files that the job reads"));
-    }
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-    if malformed || text.contains('\0') {
-        let line = text.lines().take_while(|line| !line.contains(['\u{fffd}', '\0'])).count() + 1;
-        return Err(UserError::new(format!("line {line}: this is not UTF-8 text"))
-            .hint("save the file as UTF-8"));
-    }
-    Ok(text)
-}
-
 pub fn read(bytes: &[u8], builder: &mut JobBuilder) -> Result<(), UserError> {
-    let root = tree::parse(&decode(bytes)?)?
-        .ok_or_else(|| UserError::new("the file is empty").hint("start with `command: ...`"))?;
-    read_keys(&root, &[&JOB_KEYS[..], &ROLE_KEYS[..]].concat(), builder)
+    let text = text::decode(bytes)?;
+    // JSON has a parser of its own, because YAML refuses the pairs of escapes that spell an emoji.
+    let root = match serde_json::from_str(&text) {
+        Ok(document) => json::parse(&text, document)?,
+        Err(_) => yaml::parse(&text)?,
+    };
+    let Some(root) = root else {
+        return Err(UserError::new("the file is empty").hint("start with `command: ...`"));
+    };
+    read_keys(&root, &[job_keys(), role_keys()].concat(), builder)
 }
 
 fn pairs(node: &Node) -> Result<&[(Node, Node)], UserError> {
@@ -149,7 +88,7 @@ fn pairs(node: &Node) -> Result<&[(Node, Node)], UserError> {
     }
 }
 
-/// One value counts as a list of one. Empty items are left out.
+/// The items of a list. One value counts as a list of one. Empty items are left out.
 fn items(node: &Node) -> impl Iterator<Item = &Node> {
     let all = match &*node.value {
         Value::List(items) => &items[..],
@@ -162,25 +101,26 @@ fn given_twice(key: &Node, name: &str) -> UserError {
     UserError::new(format!("{} is given twice", quoted(name))).hint("keep one").at(key.place)
 }
 
-/// The keys of a map that have a value, each with its meaning.
+/// The entries of a map that have a value, each with the meaning of its key.
 fn known_entries<'a, T: Copy>(
     node: &'a Node,
-    known: &[(&str, T)],
+    known: &KnownKeys<T>,
 ) -> Result<Vec<(T, &'a Node)>, UserError> {
     let mut seen = BTreeSet::new();
     let mut entries = Vec::new();
     for (key, value) in pairs(node)? {
-        let name = key.text()?.trim().to_lowercase().replace('-', "_");
-        let &(name, meaning) = known
-            .iter()
-            .find(|(known, _)| *known == name)
-            .ok_or_else(|| unknown_key(&name, known).at(key.place))?;
+        let typed = key.text()?.trim().to_lowercase().replace('-', "_");
+        let Some(&(name, meaning)) = known.iter().find(|(name, _)| *name == typed) else {
+            return Err(unknown_key(&typed, known).at(key.place));
+        };
         if !seen.insert(name) {
             return Err(given_twice(key, name));
         }
         if seen.contains("nodes") && seen.contains("replicas") {
-            return Err(UserError::new("`nodes` and `replicas` both give the number of tasks")
-                .hint("keep `nodes` for one task on each node, or `replicas` to let tasks share nodes").at(key.place));
+            let error = UserError::new("`nodes` and `replicas` both give the number of tasks");
+            let hint =
+                "keep `nodes` for one task on each node, or `replicas` to let tasks share nodes";
+            return Err(error.hint(hint).at(key.place));
         }
         if !value.is_null() {
             entries.push((meaning, value));
@@ -189,74 +129,97 @@ fn known_entries<'a, T: Copy>(
     Ok(entries)
 }
 
+fn unknown_key<T>(typed: &str, known: &KnownKeys<T>) -> UserError {
+    let error = UserError::new(format!("unknown key {}", quoted(typed)));
+    if job_keys().iter().any(|(name, _)| *name == typed) {
+        return error.hint("it belongs at the top of the file");
+    }
+    let names: Vec<&str> = known.iter().map(|(name, _)| *name).collect();
+    let foreign = FOREIGN_KEYS.iter().find(|(theirs, _)| *theirs == typed).map(|(_, ours)| *ours);
+    match foreign.or_else(|| closest(typed, names.iter().copied())) {
+        Some(likely) => {
+            error.hint(format!("did you mean `{likely}`? The keys are {}", names.join(", ")))
+        }
+        None => error.hint(format!("the keys are {}", names.join(", "))),
+    }
+}
+
 fn read_keys(
     node: &Node,
-    known: &[(&str, Key)],
+    known: &KnownKeys<Entry>,
     builder: &mut JobBuilder,
 ) -> Result<(), UserError> {
     let mut entries = known_entries(node, known)?;
-    // A role overrides the keys at the top, wherever it stands in the file.
-    entries.sort_by_key(|(meaning, _)| matches!(meaning, Key::Roles));
-    entries.into_iter().try_for_each(|(meaning, value)| read_value(meaning, value, builder))
-}
-
-fn unknown_key<T>(name: &str, known: &[(&str, T)]) -> UserError {
-    let names: Vec<&str> = known.iter().map(|(name, _)| *name).collect();
-    let foreign = FOREIGN_KEYS.iter().find(|(theirs, _)| *theirs == name).map(|(_, ours)| *ours);
-    let hint = match foreign.or_else(|| closest(name, names.iter().copied())) {
-        _ if JOB_KEYS.iter().any(|(job_key, _)| *job_key == name) => {
-            "it belongs at the top of the file".to_owned()
+    // A role overrides the keys at the top, wherever it stands in the file, so roles are read last.
+    entries.sort_by_key(|(entry, _)| matches!(entry, Entry::Roles));
+    for (entry, value) in entries {
+        match entry {
+            Entry::Setting(setting) => read_setting(setting, value, builder)?,
+            Entry::Workspace => files::read_workspace(value, builder)?,
+            Entry::Roles => read_roles(value, builder)?,
         }
-        Some(likely) => format!("did you mean `{likely}`? The keys are {}", names.join(", ")),
-        None => format!("the keys are {}", names.join(", ")),
-    };
-    UserError::new(format!("unknown key {}", quoted(name))).hint(hint)
-}
-
-fn read_value(key: Key, node: &Node, builder: &mut JobBuilder) -> Result<(), UserError> {
-    let mut set = |setting, node: &Node| {
-        builder.set(setting, node.text()?).map_err(|error| error.at(node.place))
-    };
-    match (key, &*node.value) {
-        (Key::Single(setting), _) => set(setting, node),
-        (Key::Command, Value::List(words)) => {
-            let words = words.iter().map(|word| word.text().map(str::to_owned));
-            builder.set_command(words.collect::<Result<_, _>>()?);
-            Ok(())
-        }
-        (Key::Command, _) => set(Setting::Script, node),
-        (Key::Many(setting), _) => items(node).try_for_each(|item| set(setting, item)),
-        (Key::Workspace, _) => files::read_workspace(node, builder),
-        (Key::Inputs, _) => items(node).try_for_each(|input| files::read_input(input, builder)),
-        (Key::Env, Value::List(items)) => items.iter().try_for_each(|v| set(Setting::Variable, v)),
-        (Key::Env, _) => read_variables(node, builder),
-        (Key::Labels, Value::List(items)) => items.iter().try_for_each(|l| set(Setting::Label, l)),
-        (Key::Labels, Value::Map(pairs)) => pairs.iter().try_for_each(|(key, value)| {
-            let label = format!("{}={}", key.text()?, value.text()?);
-            builder.set(Setting::Label, &label).map_err(|error| error.at(key.place))
-        }),
-        (Key::Labels, _) => set(Setting::Label, node),
-        (Key::Hosts(setting), Value::List(items)) => {
-            let list = items.iter().map(Node::text).collect::<Result<Vec<_>, _>>()?.join(",");
-            builder.set(setting, &list).map_err(|error| error.at(node.place))
-        }
-        (Key::Hosts(setting), _) => set(setting, node),
-        (Key::Roles, _) => read_roles(node, builder),
     }
+    Ok(())
+}
+
+/// Gives a setting the one value that `node` holds.
+fn read_value(setting: &Setting, node: &Node, builder: &mut JobBuilder) -> Result<(), UserError> {
+    setting.set(builder, node.text()?).map_err(|error| error.at(node.place))
+}
+
+fn read_setting(setting: &Setting, node: &Node, builder: &mut JobBuilder) -> Result<(), UserError> {
+    match (setting.key, &*node.value) {
+        (Key::Command, Value::List(words)) => {
+            let words = texts(words)?;
+            builder.set_command(words.into_iter().map(str::to_owned).collect());
+        }
+        (Key::JoinedList, Value::List(items)) => {
+            let list = texts(items)?.join(",");
+            setting.set(builder, &list).map_err(|error| error.at(node.place))?;
+        }
+        (Key::Variables | Key::Labels, Value::List(items)) => {
+            for item in items {
+                read_value(setting, item, builder)?;
+            }
+        }
+        (Key::Variables, _) => read_variables(node, builder)?,
+        (Key::Labels, Value::Map(pairs)) => {
+            for (key, value) in pairs {
+                let label = format!("{}={}", key.text()?, value.text()?);
+                setting.set(builder, &label).map_err(|error| error.at(key.place))?;
+            }
+        }
+        (Key::List | Key::Inputs, _) => {
+            for item in items(node) {
+                if setting.key == Key::Inputs && item.is_map() {
+                    files::read_input(item, builder)?;
+                } else {
+                    read_value(setting, item, builder)?;
+                }
+            }
+        }
+        _ => read_value(setting, node, builder)?,
+    }
+    Ok(())
+}
+
+fn texts(nodes: &[Node]) -> Result<Vec<&str>, UserError> {
+    nodes.iter().map(Node::text).collect()
 }
 
 fn read_roles(node: &Node, builder: &mut JobBuilder) -> Result<(), UserError> {
     let roles = pairs(node)?;
-    let from_the_top = builder.role.clone();
     spec::check_role_count(roles.len()).map_err(|error| error.at(node.place))?;
+    // The role keys at the top of the file are each role's defaults.
+    let defaults = builder.role.clone();
     for (position, (name, role)) in roles.iter().enumerate() {
         if position > 0 {
-            builder.next_role(from_the_top.clone());
+            builder.next_role(defaults.clone());
         }
         builder.role.name =
             name.text()?.parse().map_err(|error: UserError| error.at(name.place))?;
         if !role.is_null() {
-            read_keys(role, &ROLE_KEYS, builder)?;
+            read_keys(role, &role_keys(), builder)?;
         }
     }
     Ok(())

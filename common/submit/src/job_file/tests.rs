@@ -1,7 +1,7 @@
 use remuda_common::{
     base::{
         time::{TimeZone, Timestamp},
-        units::{Cpus, Gpus, Seconds},
+        units::{Bytes, Cpus, Gpus, Seconds},
     },
     job::spec::{JobSpec, Locality, Mount, RoleSpec},
 };
@@ -92,6 +92,17 @@ fn json_is_a_job_file() {
 }
 
 #[test]
+fn json_with_an_emoji_keeps_its_numbers_order_and_places() {
+    let json = r#"{"command": ["\ud83d\ude80", 1e-3, 1.10], "roles": {"z": null, "a": null}}"#;
+    let spec = job(json).unwrap();
+    assert_eq!(spec.roles[0].command, ["🚀", "1e-3", "1.10"]);
+    assert_eq!(spec.roles[0].name.as_str(), "z");
+
+    let error = job("{\"name\": \"\\ud83d\\ude80\",\n  \"name\": 1}").unwrap_err();
+    assert_eq!(error.message, "line 2, column 3: `name` is given twice");
+}
+
+#[test]
 fn a_variable_with_no_value_is_empty() {
     assert_eq!(job("command: a\nenv:\n  A:\n").unwrap().roles[0].env["A"], "");
 }
@@ -109,7 +120,7 @@ fn a_role_overrides_the_top_wherever_it_stands() {
 }
 
 #[test]
-fn a_mistake_has_its_place_and_a_suggestion() {
+fn an_error_has_its_place_and_a_suggestion() {
     for (line, message, hint) in [
         ("memroy: 1G", "line 2, column 1: unknown key `memroy`", "did you mean `memory`?"),
         ("volumes: []", "line 2, column 1: unknown key `volumes`", "did you mean `mounts`?"),
@@ -148,6 +159,8 @@ fn files_past_the_limits_are_refused() {
     for (bytes, message) in [
         (laughs.into_bytes(), "passes 50000 values"),
         (format!("command: {}{}", "[".repeat(99), "]".repeat(99)).into(), "nested more than 16"),
+        (format!("{}{}", "[".repeat(99_999), "]".repeat(99_999)).into(), "nested more than 16"),
+        (format!("[{}1]", "1,".repeat(50_000)).into(), "passes 50000 values"),
         (vec![b'#'; (1 << 20) + 1], "at most 1 MiB"),
         (b"command: a\nname: caf\xe9".to_vec(), "line 2: this is not UTF-8"),
         (b"# nothing".to_vec(), "empty"),

@@ -1,18 +1,24 @@
 //! Finds a script's `#SBATCH` options, as sbatch does.
 
-#[derive(Clone, Copy, PartialEq)]
-enum Takes {
-    Value,
-    /// Or one after `=`.
-    Nothing,
-}
-
-use Takes::{Nothing, Value};
 use remuda_common::{
     base::error::{UserError, closest, quoted},
     job::slurm::DIRECTIVE_PREFIX,
 };
 
+use self::Takes::{Nothing, Value};
+use crate::text::with_plain_spaces;
+
+const MAX_WARNINGS: usize = 20;
+
+/// Whether an option is followed by a value.
+#[derive(Clone, Copy, PartialEq)]
+enum Takes {
+    Value,
+    /// The option can have a value only after `=`.
+    Nothing,
+}
+
+/// The options that remuda acts on: the long name, the short name, and what follows.
 const HONOURED: [(&str, Option<char>, Takes); 38] = [
     ("account", Some('A'), Value),
     ("array", Some('a'), Value),
@@ -54,7 +60,7 @@ const HONOURED: [(&str, Option<char>, Takes); 38] = [
     ("workdir", None, Value),
 ];
 
-/// The job would run no differently with these.
+/// The options that are accepted with a warning, because the job would run no differently.
 const WITHOUT_EFFECT: [(&str, Option<char>, Takes); 15] = [
     ("comment", None, Value),
     ("get-user-env", None, Nothing),
@@ -73,9 +79,9 @@ const WITHOUT_EFFECT: [(&str, Option<char>, Takes); 15] = [
     ("wckey", None, Value),
 ];
 
-pub(crate) struct Directive {
+pub(super) struct Directive {
     pub line: usize,
-    /// The long one.
+    /// The option's long name.
     pub name: &'static str,
     pub value: String,
 }
@@ -97,14 +103,17 @@ fn unsupported(option: &str) -> UserError {
         .hint(format!("{likely}Write `#{DIRECTIVE_PREFIX}` to leave a line out"))
 }
 
-/// The option that a word starts, and any value that is part of the word.
+/// Finds the option that a word starts with. Also returns any value that is part of the word.
 fn option(word: &str) -> Result<(&'static str, Takes, Option<&str>), UserError> {
     if let Some(long) = word.strip_prefix("--") {
         let (typed, value) =
             long.split_once('=').map_or((long, None), |(name, value)| (name, Some(value)));
         // As in sbatch, the beginning of a name will do if no other has it.
-        let mut begun = known().filter(|(name, ..)| typed.len() > 2 && name.starts_with(typed));
-        let only = begun.next().filter(|_| begun.next().is_none());
+        let candidates: Vec<_> = known().filter(|(name, ..)| name.starts_with(typed)).collect();
+        let only = match candidates[..] {
+            [only] if typed.len() > 2 => Some(only),
+            _ => None,
+        };
         let found = known().find(|(name, ..)| *name == typed).or(only);
         return found
             .map(|(name, _, takes)| (name, takes, value))
@@ -120,13 +129,13 @@ fn option(word: &str) -> Result<(&'static str, Takes, Option<&str>), UserError> 
         return Err(UserError::new(format!("{} is not an option", quoted(word))).hint(hint));
     };
     let (name, _, takes) = known()
-        .find(|(_, own, _)| *own == Some(letter))
+        .find(|(_, short, _)| *short == Some(letter))
         .ok_or_else(|| unsupported(&format!("-{letter}")))?;
     Ok((name, takes, Some(letters.as_str()).filter(|rest| !rest.is_empty())))
 }
 
-fn of_line(line: usize, text: &str, found: &mut Vec<Directive>) -> Result<(), UserError> {
-    let words = shell_words::split(&text.replace('\u{a0}', " "))
+fn read_line(line: usize, text: &str, found: &mut Vec<Directive>) -> Result<(), UserError> {
+    let words = shell_words::split(&with_plain_spaces(text))
         .map_err(|_| UserError::new("a quote is not closed"))?;
     let mut words = words.iter();
     while let Some(word) = words.next() {
@@ -143,30 +152,39 @@ fn of_line(line: usize, text: &str, found: &mut Vec<Directive>) -> Result<(), Us
     Ok(())
 }
 
-/// Those that count, in order, and warnings about the others.
-pub(crate) fn find(script: &str) -> Result<(Vec<Directive>, Vec<String>), UserError> {
+/// Returns the directives that take effect, in order, and warnings about the others.
+pub(super) fn find(script: &str) -> Result<(Vec<Directive>, Vec<String>), UserError> {
     let mut found = Vec::new();
     let mut warnings = Vec::new();
     let mut first_command = None;
     for (text, line) in script.lines().zip(1..) {
         let trimmed = text.trim_start();
-        let directive = text.strip_prefix(DIRECTIVE_PREFIX);
-        let looks_like_one = trimmed
-            .get(..DIRECTIVE_PREFIX.len())
-            .is_some_and(|start| start.eq_ignore_ascii_case(DIRECTIVE_PREFIX));
-        match (directive, first_command) {
-            (Some(options), None) => of_line(line, options, &mut found).map_err(|error| error.at(format_args!("line {line}")))?,
-            (Some(_), Some(first)) => warnings.push(format!("line {line} is a comment, as in Slurm: directives end at the command on line {first}")),
-            _ if looks_like_one => warnings.push(format!("line {line} is a comment, as in Slurm: `{DIRECTIVE_PREFIX}` must start the line, in capitals")),
-            _ if !trimmed.is_empty() && !trimmed.starts_with('#') => first_command = first_command.or(Some(line)),
-            _ => {}
+        let start = trimmed.get(..DIRECTIVE_PREFIX.len()).unwrap_or_default();
+        if let Some(options) = text.strip_prefix(DIRECTIVE_PREFIX) {
+            match first_command {
+                None => read_line(line, options, &mut found)
+                    .map_err(|error| error.at(format_args!("line {line}")))?,
+                Some(first) => warnings.push(format!(
+                    "line {line} is a comment, as in Slurm: directives end at the command on line {first}"
+                )),
+            }
+        } else if start.eq_ignore_ascii_case(DIRECTIVE_PREFIX) {
+            warnings.push(format!(
+                "line {line} is a comment, as in Slurm: `{DIRECTIVE_PREFIX}` must start the line, in capitals"
+            ));
+        } else if !trimmed.is_empty() && !trimmed.starts_with('#') {
+            first_command = first_command.or(Some(line));
         }
     }
-    found.retain(|directive| {
-        let is_idle = WITHOUT_EFFECT.iter().any(|(name, ..)| *name == directive.name);
-        warnings.extend(is_idle.then(|| format!("{} changes nothing here", directive.place())));
-        !is_idle
-    });
-    warnings.truncate(20);
-    Ok((found, warnings))
+
+    let mut effective = Vec::new();
+    for directive in found {
+        if WITHOUT_EFFECT.iter().any(|(name, ..)| *name == directive.name) {
+            warnings.push(format!("{} changes nothing here", directive.place()));
+        } else {
+            effective.push(directive);
+        }
+    }
+    warnings.truncate(MAX_WARNINGS);
+    Ok((effective, warnings))
 }

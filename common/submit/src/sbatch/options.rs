@@ -1,4 +1,4 @@
-//! Turns a script's directives into a draft.
+//! Applies a script's directives to a job.
 
 use std::path::Path;
 
@@ -12,7 +12,10 @@ use super::{
     resources::{Per, Request},
     values,
 };
-use crate::builder::{JobBuilder, Setting, range};
+use crate::{
+    builder::JobBuilder,
+    settings::{program, queue, tasks},
+};
 
 /// Which of the submitter's variables the job gets.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -22,7 +25,7 @@ pub enum Export {
     Only(Vec<String>),
 }
 
-/// What a script says that is no part of its job.
+/// What a script says about its submission, as opposed to its job.
 #[derive(Debug, Default)]
 pub struct Reading {
     pub export: Export,
@@ -33,13 +36,13 @@ pub struct Reading {
 }
 
 struct Reader<'a> {
-    draft: &'a mut JobBuilder,
+    builder: &'a mut JobBuilder,
     batch: Batch,
     request: Request,
     reading: Reading,
 }
 
-pub fn read(file_name: &str, text: &str, draft: &mut JobBuilder) -> Result<Reading, UserError> {
+pub fn read(file_name: &str, text: &str, builder: &mut JobBuilder) -> Result<Reading, UserError> {
     // A shell would take a carriage return for part of a word.
     let text = text.replace("\r\n", "\n");
     let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
@@ -52,57 +55,54 @@ pub fn read(file_name: &str, text: &str, draft: &mut JobBuilder) -> Result<Readi
         return Err(UserError::new("the script has no command"));
     }
     let submit_dir =
-        Some(draft.context.folder.clone()).filter(|directory| directory.to_str().is_some());
+        Some(builder.context.folder.clone()).filter(|directory| directory.to_str().is_some());
     let name = excerpt(file_name, 100);
-    draft.job.name = if check_name(&name).is_ok() { name } else { "sbatch".to_owned() };
+    builder.job.name = if check_name(&name).is_ok() { name } else { "sbatch".to_owned() };
     let mut reader = Reader {
-        draft,
+        builder,
         batch: Batch { script, submit_dir, ..Batch::default() },
         request: Request::default(),
         reading: Reading { warnings, ..Reading::default() },
     };
     for directive in &found {
-        reader.take(directive).map_err(|error| error.at(directive.place()))?;
+        reader.apply(directive).map_err(|error| error.at(directive.place()))?;
     }
-    let Reader { draft, mut batch, request, mut reading } = reader;
-    draft.job.exclusive |= request.apply(&mut batch, &mut draft.role)?;
-    let is_narrowed = request.nodes.is_some_and(|(least, _)| least > draft.role.replicas);
-    reading
-        .warnings
-        .extend(is_narrowed.then(|| {
-            "--ntasks is less than --nodes, so it gets one node for each task".to_owned()
-        }));
-    let lacks_gpus = draft.job.exclusive && draft.role.gpus.0 == 0;
-    reading.warnings.extend(lacks_gpus.then(|| {
-        "a whole node comes with only the GPUs that are asked for, and the script asks for none"
-            .to_owned()
-    }));
-    draft.job.slurm = Some(batch.into());
+    let Reader { builder, mut batch, request, mut reading } = reader;
+    builder.job.exclusive |= request.apply(&mut batch, &mut builder.role)?;
+    if request.nodes.is_some_and(|nodes| nodes.min > builder.role.replicas) {
+        let warning = "--ntasks is less than --nodes, so it gets one node for each task";
+        reading.warnings.push(warning.to_owned());
+    }
+    if builder.job.exclusive && builder.role.gpus.0 == 0 {
+        let warning = "a whole node comes with only the GPUs that are asked for, and the script asks for none";
+        reading.warnings.push(warning.to_owned());
+    }
+    builder.job.slurm = Some(batch.into());
     Ok(reading)
 }
 
-fn in_home(pattern: &str, builder: &JobBuilder) -> Result<String, UserError> {
+/// Expands a leading `~/`. Other relative patterns start from the job's working directory.
+fn expand_home(pattern: &str, builder: &JobBuilder) -> Result<String, UserError> {
     if pattern.starts_with("~/") {
-        Ok(builder.context.resolve(pattern.as_ref())?.display().to_string())
+        Ok(builder.context.resolve(pattern)?.display().to_string())
     } else {
         Ok(pattern.to_owned())
     }
 }
 
-/// Of enroot's flags, only `ro` changes anything here.
+/// Rewrites one of enroot's mounts as ours. Of its flags, only `ro` changes anything here.
 fn plain_mount(mount: &str) -> String {
-    match Vec::from_iter(mount.splitn(3, ':'))[..] {
-        [source, target, flags] => format!(
-            "{source}:{target}:{}",
-            if flags.split('+').any(|flag| flag == "ro") { "ro" } else { "rw" }
-        ),
-        _ => mount.to_owned(),
-    }
+    let parts: Vec<&str> = mount.splitn(3, ':').collect();
+    let [source, target, flags] = parts[..] else {
+        return mount.to_owned();
+    };
+    let mode = if flags.split('+').any(|flag| flag == "ro") { "ro" } else { "rw" };
+    format!("{source}:{target}:{mode}")
 }
 
 impl Reader<'_> {
-    fn take(&mut self, directive: &Directive) -> Result<(), UserError> {
-        let builder = &mut *self.draft;
+    fn apply(&mut self, directive: &Directive) -> Result<(), UserError> {
+        let builder = &mut *self.builder;
         let batch = &mut self.batch;
         let value = directive.value.as_str();
         let mut gpus = |(model, count): (Option<String>, u32)| {
@@ -114,7 +114,7 @@ impl Reader<'_> {
             "gpus-per-node" => self.request.gpus_per_node = gpus(values::gpus(value)?),
             "gpus" => self.request.gpus_in_all = gpus(values::gpus(value)?),
             "gpus-per-task" => batch.gpus_per_task = gpus(values::gpus(value)?),
-            "nodes" => self.request.nodes = Some(range(value)?),
+            "nodes" => self.request.nodes = Some(value.parse()?),
             "ntasks" => batch.ntasks = Some(values::count(value)?),
             "ntasks-per-node" | "tasks-per-node" => {
                 batch.ntasks_per_node = Some(values::count(value)?)
@@ -125,20 +125,19 @@ impl Reader<'_> {
             "mem-per-cpu" => self.set_memory(Per::Cpu, value)?,
             "mem-per-gpu" => self.set_memory(Per::Gpu, value)?,
             "time" => builder.job.time_limit = values::time(value)?,
-            "array" => builder.set(Setting::Array, value)?,
+            "array" => tasks::ARRAY.set(builder, value)?,
             "dependency" => {
                 builder.job.after = values::dependencies(value)?;
-                let is_later = builder.job.after.are_by_task();
-                self.reading.warnings.extend(is_later.then(|| {
-                    format!(
+                if builder.job.after.are_by_task() {
+                    self.reading.warnings.push(format!(
                         "{}: with aftercorr, no task starts until all of the other array has ended",
                         directive.place()
-                    )
-                }));
+                    ));
+                }
             }
             "signal" => batch.warning = Some(values::warning(value)?),
-            "output" => batch.stdout = Some(in_home(value, builder)?),
-            "error" => batch.stderr = Some(in_home(value, builder)?),
+            "output" => batch.stdout = Some(expand_home(value, builder)?),
+            "error" => batch.stderr = Some(expand_home(value, builder)?),
             "open-mode" => {
                 batch.append = Some(match value.to_lowercase().as_str() {
                     "append" => true,
@@ -151,25 +150,27 @@ impl Reader<'_> {
                     }
                 });
             }
-            "job-name" => builder.set(Setting::Name, value)?,
+            "job-name" => program::NAME.set(builder, value)?,
             "partition" => batch.partitions = value.split(',').map(str::to_owned).collect(),
             "account" => batch.account = Some(value.to_owned()),
             "qos" => batch.qos = Some(value.to_owned()),
-            "reservation" => builder.set(Setting::Booking, value)?,
+            "reservation" => queue::BOOKING.set(builder, value)?,
             "constraint" => {
                 builder.role.features.clear();
-                builder.set(Setting::Constraint, value)?;
+                tasks::CONSTRAINT.set(builder, value)?;
             }
-            "nodelist" => builder.set(Setting::Hosts, value)?,
+            "nodelist" => tasks::HOSTS.set(builder, value)?,
             "exclude" if value.is_empty() => builder.role.exclude.clear(),
-            "exclude" => builder.set(Setting::Exclude, value)?,
+            "exclude" => tasks::EXCLUDE.set(builder, value)?,
             "export" => self.export(value)?,
             "chdir" | "workdir" | "container-workdir" if Path::new(value) == Path::new(".") => {}
-            "chdir" | "workdir" | "container-workdir" => builder.set(Setting::Workdir, value)?,
-            "container-image" => builder.set(Setting::Image, &values::image(value)?)?,
-            "container-mounts" => value
-                .split(',')
-                .try_for_each(|mount| builder.set(Setting::Mount, &plain_mount(mount)))?,
+            "chdir" | "workdir" | "container-workdir" => program::WORKDIR.set(builder, value)?,
+            "container-image" => program::IMAGE.set(builder, &values::image(value)?)?,
+            "container-mounts" => {
+                for mount in value.split(',') {
+                    program::MOUNTS.set(builder, &plain_mount(mount))?;
+                }
+            }
             _ if !value.is_empty() => {
                 return Err(UserError::new(format!(
                     "remuda does not support it with {}",
@@ -194,7 +195,8 @@ impl Reader<'_> {
         }
     }
 
-    /// Without `ALL`, only what is listed. As in sbatch, a later item overrides an earlier one.
+    /// Reads `--export`. Without `ALL`, the job gets only what is listed.
+    /// As in sbatch, a later item overrides an earlier one.
     fn export(&mut self, list: &str) -> Result<(), UserError> {
         let mut has_all = false;
         let mut names = Vec::new();
@@ -207,7 +209,7 @@ impl Reader<'_> {
                 }
                 "NONE" | "NIL" => {}
                 _ if let Some((name, _)) = item.split_once('=') => {
-                    self.draft.set(Setting::Variable, item)?;
+                    program::ENV.set(self.builder, item)?;
                     self.reading.overridable.retain(|earlier| earlier != name);
                     stated.push(name.to_owned());
                 }

@@ -1,4 +1,4 @@
-//! From what a script asks for the whole job, each task or each node, to what each node must have.
+//! Works out what each node must have from what a script asks for the job, a task or a node.
 
 use remuda_common::{
     base::{
@@ -11,8 +11,11 @@ use remuda_common::{
     },
 };
 
+use crate::values::TaskRange;
+
+/// What an amount in a script is counted for.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Per {
+pub(super) enum Per {
     Job,
     Node,
     Task,
@@ -20,127 +23,170 @@ pub(crate) enum Per {
     Gpu,
 }
 
+/// The script's options about resources that [`Batch`] does not keep.
 #[derive(Default)]
-pub(crate) struct Request {
-    pub nodes: Option<(u32, u32)>,
+pub(super) struct Request {
+    pub nodes: Option<TaskRange>,
     pub gpus_in_all: Option<u32>,
     pub gpus_per_node: Option<u32>,
     pub cpus_per_gpu: Option<u32>,
     pub memory: Option<(Per, Bytes)>,
 }
 
+/// How much of one resource each node gets.
+struct NodeAmount<T> {
+    amount: T,
+    /// Whether the amount shrinks if the job is later spread over more nodes.
+    is_divided: bool,
+}
+
 impl Request {
-    /// Where the script gives no way to count them, the job is put on one, to be divided later.
-    fn nodes(&self, batch: &Batch, role: &RoleSpec) -> Result<Option<(u32, u32)>, UserError> {
-        let fed = self
+    /// How many nodes the job takes. `None` means that the script gives no way to count them: the job
+    /// is then put on one node, and admission may divide it among more.
+    fn node_count(&self, batch: &Batch, role: &RoleSpec) -> Result<Option<TaskRange>, UserError> {
+        let tasks_that_gpus_allow = self
             .gpus_per_node
             .zip(batch.gpus_per_task)
-            .and_then(|(of_node, each)| of_node.checked_div(each))
+            .and_then(|(per_node, per_task)| per_node.checked_div(per_task))
             .filter(|tasks| *tasks > 0);
-        let by_tasks =
-            batch.ntasks.zip(batch.ntasks_per_node.or(fed)).map(|(all, each)| all.div_ceil(each));
-        let by_gpus = self
+        let tasks_per_node = batch.ntasks_per_node.or(tasks_that_gpus_allow);
+        let needed_for_tasks =
+            batch.ntasks.zip(tasks_per_node).map(|(total, per_node)| total.div_ceil(per_node));
+        let needed_for_gpus = self
             .gpus_in_all
             .zip(self.gpus_per_node)
-            .map(|(all, each)| all.div_ceil(each.max(1)).max(1));
+            .map(|(total, per_node)| total.div_ceil(per_node.max(1)).max(1));
         let listed = Some(role.hosts.len() as u32).filter(|count| *count > 0);
-        let Some((least, most)) =
-            self.nodes.or(by_tasks.or(by_gpus).or(listed).map(|count| (count, count)))
-        else {
+        let implied = needed_for_tasks.or(needed_for_gpus).or(listed).map(TaskRange::exactly);
+        let Some(range) = self.nodes.or(implied) else {
             return Ok(None);
         };
-        let fault = match () {
-            () if listed.is_some_and(|listed| listed < least) => {
-                "--nodelist must name at least as many nodes as the job has"
-            }
-            () if by_tasks.is_some_and(|needed| needed > most) => {
-                "--ntasks is more than --nodes can hold, by --ntasks-per-node or by their GPUs"
-            }
-            () if by_gpus.is_some_and(|needed| needed > most) => {
-                "--gpus is more than --nodes times the GPUs of each"
-            }
-            // As in Slurm, no node is left without a task.
-            () if let Some(tasks) = batch.ntasks.filter(|tasks| *tasks < least) => {
-                return Ok(Some((tasks, tasks)));
-            }
-            () if self.gpus_in_all.is_some_and(|gpus| gpus > 0 && gpus < least) => {
-                "--gpus is for the whole job, and is less than --nodes"
-            }
-            // Totals are shared out among the least, so more nodes would only be wasted.
-            () if batch.ntasks.or(self.gpus_in_all).is_some() => {
-                let count = least.max(by_tasks.max(by_gpus).unwrap_or(0));
-                return Ok(Some((count, count)));
-            }
-            () => return Ok(Some((least, most))),
-        };
-        Err(UserError::new(fault))
+
+        if listed.is_some_and(|listed| listed < range.min) {
+            return Err(UserError::new(
+                "--nodelist must name at least as many nodes as the job has",
+            ));
+        }
+        if needed_for_tasks.is_some_and(|needed| needed > range.max) {
+            return Err(UserError::new(
+                "--ntasks is more than --nodes can hold, by --ntasks-per-node or by their GPUs",
+            ));
+        }
+        if needed_for_gpus.is_some_and(|needed| needed > range.max) {
+            return Err(UserError::new("--gpus is more than --nodes times the GPUs of each"));
+        }
+        // As in Slurm, no node is left without a task.
+        if let Some(tasks) = batch.ntasks
+            && tasks < range.min
+        {
+            return Ok(Some(TaskRange::exactly(tasks)));
+        }
+        if self.gpus_in_all.is_some_and(|gpus| gpus > 0 && gpus < range.min) {
+            return Err(UserError::new("--gpus is for the whole job, and is less than --nodes"));
+        }
+        // Totals are shared out among the fewest nodes, so more would only be wasted.
+        if batch.ntasks.is_some() || self.gpus_in_all.is_some() {
+            let needed = needed_for_tasks.max(needed_for_gpus).unwrap_or(0);
+            return Ok(Some(TaskRange::exactly(range.min.max(needed))));
+        }
+        Ok(Some(range))
     }
 
-    /// Says whether the job wants all of a node's memory.
-    pub fn apply(&self, batch: &mut Batch, role: &mut RoleSpec) -> Result<bool, UserError> {
-        if let (None, None, Some((all, each))) =
-            (batch.ntasks, batch.ntasks_per_node, self.gpus_in_all.zip(batch.gpus_per_task))
-        {
-            batch.ntasks = Some((all / each.max(1)).max(1));
-        }
-        let stated = self.nodes(batch, role)?;
-        let (nodes, most) = stated.unwrap_or((1, 1));
-        role.replicas = nodes;
-        role.max_replicas = Some(most).filter(|most| *most > nodes);
-        role.one_per_node = true;
-
-        let tasks = batch.ntasks.map(|all| all.div_ceil(nodes)).or(batch.ntasks_per_node);
-        let of_tasks = |each: u32| u64::from(each) * u64::from(tasks.unwrap_or(1));
-        let (gpus_are_per, gpus) = match (self.gpus_per_node, self.gpus_in_all, batch.gpus_per_task)
-        {
-            (Some(each), ..) => (Per::Node, each.into()),
-            (_, Some(all), _) => (Per::Job, all.div_ceil(nodes).into()),
-            (.., each) => (Per::Task, of_tasks(each.unwrap_or(0))),
+    fn gpus(&self, batch: &Batch, nodes: u32, tasks: u64) -> Result<NodeAmount<u64>, UserError> {
+        let for_tasks = u64::from(batch.gpus_per_task.unwrap_or(0)) * tasks;
+        let (per, amount) = match (self.gpus_per_node, self.gpus_in_all) {
+            (Some(per_node), _) => (Per::Node, per_node.into()),
+            (None, Some(total)) => (Per::Job, total.div_ceil(nodes).into()),
+            (None, None) => (Per::Task, for_tasks),
         };
-        if of_tasks(batch.gpus_per_task.unwrap_or(0)) > gpus {
+        if for_tasks > amount {
             return Err(UserError::new(format!(
-                "by --gpus-per-task, a node's tasks need more than its {gpus} GPUs"
+                "by --gpus-per-task, a node's tasks need more than its {amount} GPUs"
             )));
         }
-        let gpus_are_divided = gpus_are_per != Per::Node;
-        let (cpus_are_divided, cpus) = match (batch.cpus_per_task, self.cpus_per_gpu) {
-            (Some(_), Some(_)) => {
+        Ok(NodeAmount { amount, is_divided: per != Per::Node })
+    }
+
+    fn cpus(
+        &self,
+        batch: &Batch,
+        tasks: Option<u32>,
+        gpus: &NodeAmount<u64>,
+    ) -> Result<NodeAmount<Option<u64>>, UserError> {
+        if let Some(per_gpu) = self.cpus_per_gpu {
+            if batch.cpus_per_task.is_some() {
                 return Err(UserError::new(
                     "--cpus-per-task and --cpus-per-gpu exclude each other",
                 ));
             }
-            (_, Some(each)) => (gpus_are_divided, Some(u64::from(each) * gpus.max(1))),
-            (None, _) if tasks.is_none() && !matches!(self.memory, Some((Per::Cpu, _))) => {
-                (false, None)
-            }
-            (each, _) => (batch.ntasks.is_some(), Some(of_tasks(each.unwrap_or(1)))),
+            let amount = u64::from(per_gpu) * gpus.amount.max(1);
+            return Ok(NodeAmount { amount: Some(amount), is_divided: gpus.is_divided });
+        }
+        let memory_is_per_cpu = matches!(self.memory, Some((Per::Cpu, _)));
+        if batch.cpus_per_task.is_none() && tasks.is_none() && !memory_is_per_cpu {
+            return Ok(NodeAmount { amount: None, is_divided: false });
+        }
+        let amount = u64::from(batch.cpus_per_task.unwrap_or(1)) * u64::from(tasks.unwrap_or(1));
+        Ok(NodeAmount { amount: Some(amount), is_divided: batch.ntasks.is_some() })
+    }
+
+    fn memory(
+        &self,
+        gpus: &NodeAmount<u64>,
+        cpus: &NodeAmount<Option<u64>>,
+    ) -> Result<NodeAmount<Option<Bytes>>, UserError> {
+        let Some((per, size)) = self.memory else {
+            return Ok(NodeAmount { amount: None, is_divided: false });
         };
-        let (memory_is_divided, memory) = match self.memory {
-            Some((Per::Gpu, _)) if gpus == 0 => {
-                return Err(UserError::new("--mem-per-gpu needs GPUs"));
-            }
-            Some((Per::Gpu, each)) => (gpus_are_divided, Some(each.share(gpus, 1))),
-            Some((Per::Cpu, each)) => (cpus_are_divided, Some(each.share(cpus.unwrap_or(1), 1))),
-            other => (false, other.map(|(_, size)| size)),
+        let (count, is_divided) = match per {
+            Per::Gpu if gpus.amount == 0 => return Err(UserError::new("--mem-per-gpu needs GPUs")),
+            Per::Gpu => (gpus.amount, gpus.is_divided),
+            Per::Cpu => (cpus.amount.unwrap_or(1), cpus.is_divided),
+            Per::Job | Per::Node | Per::Task => (1, false),
         };
-        role.gpus = Gpus::whole(gpus);
-        role.cpus = cpus.map(Cpus::whole);
-        role.memory = memory.filter(|size| size.0 > 0);
+        Ok(NodeAmount { amount: Some(size.share(count, 1)), is_divided })
+    }
+
+    /// Sizes the role. Returns whether the job wants all of a node's memory, as `--mem=0` does.
+    pub fn apply(&self, batch: &mut Batch, role: &mut RoleSpec) -> Result<bool, UserError> {
+        if batch.ntasks.is_none()
+            && batch.ntasks_per_node.is_none()
+            && let Some((total, per_task)) = self.gpus_in_all.zip(batch.gpus_per_task)
+        {
+            batch.ntasks = Some((total / per_task.max(1)).max(1));
+        }
+        let stated_nodes = self.node_count(batch, role)?;
+        let nodes = stated_nodes.unwrap_or(TaskRange::exactly(1));
+        role.replicas = nodes.min;
+        role.max_replicas = nodes.max_replicas();
+        role.one_per_node = true;
+
+        let tasks_per_node =
+            batch.ntasks.map(|total| total.div_ceil(nodes.min)).or(batch.ntasks_per_node);
+        let gpus = self.gpus(batch, nodes.min, tasks_per_node.unwrap_or(1).into())?;
+        let cpus = self.cpus(batch, tasks_per_node, &gpus)?;
+        let memory = self.memory(&gpus, &cpus)?;
+        role.gpus = Gpus::whole(gpus.amount);
+        role.cpus = cpus.amount.map(Cpus::whole);
+        role.memory = memory.amount.filter(|size| size.0 > 0);
+
         batch.cpus_per_gpu = self.cpus_per_gpu;
         match self.memory {
-            Some((Per::Cpu, each)) => batch.memory_per_cpu_bytes = Some(each),
-            Some((Per::Gpu, each)) => batch.memory_per_gpu_bytes = Some(each),
+            Some((Per::Cpu, size)) => batch.memory_per_cpu_bytes = Some(size),
+            Some((Per::Gpu, size)) => batch.memory_per_gpu_bytes = Some(size),
             _ => {}
         }
-
-        let parts =
-            batch.ntasks.or(self.gpus_in_all).filter(|parts| stated.is_none() && *parts > 1);
-        batch.divide = parts.map(|parts| SlurmLayout {
-            parts,
-            gpus: gpus_are_divided,
-            cpus: cpus_are_divided,
-            memory: memory_is_divided,
-        });
-        Ok(memory == Some(Bytes(0)))
+        if stated_nodes.is_none()
+            && let Some(parts) = batch.ntasks.or(self.gpus_in_all)
+            && parts > 1
+        {
+            batch.divide = Some(SlurmLayout {
+                parts,
+                gpus: gpus.is_divided,
+                cpus: cpus.is_divided,
+                memory: memory.is_divided,
+            });
+        }
+        Ok(memory.amount == Some(Bytes(0)))
     }
 }

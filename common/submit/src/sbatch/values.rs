@@ -14,23 +14,23 @@ use remuda_common::{
 };
 
 fn digits(text: &str) -> Option<u64> {
-    // One that overflows is as much too large as any.
+    // A number that overflows becomes the largest one, so that it is refused as too large.
     (!text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit()))
         .then(|| text.parse().unwrap_or(u64::MAX))
 }
 
-fn number(text: &str, least: u32) -> Result<u32, UserError> {
+fn number(text: &str, min: u32) -> Result<u32, UserError> {
     let number = digits(text)
         .ok_or_else(|| UserError::new(format!("{} is not a whole number", quoted(text))))?;
-    within(number, least.into(), MAX_COUNT.into(), "a count").map(|number| number as u32)
+    within(number, min.into(), MAX_COUNT.into(), "a count").map(|number| number as u32)
 }
 
-pub(crate) fn count(text: &str) -> Result<u32, UserError> {
+pub(super) fn count(text: &str) -> Result<u32, UserError> {
     number(text, 1)
 }
 
-/// None is unlimited.
-pub(crate) fn time(text: &str) -> Result<Option<Seconds>, UserError> {
+/// Reads a time limit. `None` is unlimited.
+pub(super) fn time(text: &str) -> Result<Option<Seconds>, UserError> {
     if ["unlimited", "infinite", "-1"].contains(&text.to_lowercase().as_str()) {
         return Ok(None);
     }
@@ -61,13 +61,13 @@ pub(crate) fn time(text: &str) -> Result<Option<Seconds>, UserError> {
     }
 }
 
-/// Megabytes, unless it has a unit.
-pub(crate) fn size(text: &str) -> Result<Bytes, UserError> {
+/// Reads a size, which is in mebibytes unless it has a unit.
+pub(super) fn size(text: &str) -> Result<Bytes, UserError> {
     digits(text).map_or_else(|| text.parse(), |count| Ok(Bytes(count.saturating_mul(1 << 20))))
 }
 
-/// `[TYPE:]N`.
-pub(crate) fn gpus(text: &str) -> Result<(Option<String>, u32), UserError> {
+/// Reads `[TYPE:]N`.
+pub(super) fn gpus(text: &str) -> Result<(Option<String>, u32), UserError> {
     if text.contains(',') {
         return Err(UserError::new("a job has one type of GPU"));
     }
@@ -80,8 +80,8 @@ pub(crate) fn gpus(text: &str) -> Result<(Option<String>, u32), UserError> {
     Ok((model.map(str::to_lowercase), number(count, 0)?))
 }
 
-/// `gpu[:TYPE][:N]`.
-pub(crate) fn gres(text: &str) -> Result<(Option<String>, u32), UserError> {
+/// Reads `gpu[:TYPE][:N]`.
+pub(super) fn gres(text: &str) -> Result<(Option<String>, u32), UserError> {
     let of_one = |text: &str| {
         let text = text.trim_start_matches("gres/");
         match text.split_once(':').unwrap_or((text, "1")) {
@@ -98,8 +98,8 @@ pub(crate) fn gres(text: &str) -> Result<(Option<String>, u32), UserError> {
     }
 }
 
-/// `[B:]SIGNAL[@SECONDS]`.
-pub(crate) fn warning(text: &str) -> Result<TimeLimitSignal, UserError> {
+/// Reads `[B:]SIGNAL[@SECONDS]`.
+pub(super) fn warning(text: &str) -> Result<TimeLimitSignal, UserError> {
     let (flags, rest) = text.split_once(':').unwrap_or(("", text));
     if !flags.is_empty() && !flags.eq_ignore_ascii_case("B") {
         return Err(UserError::new(format!(
@@ -121,7 +121,7 @@ pub(crate) fn warning(text: &str) -> Result<TimeLimitSignal, UserError> {
     Ok(TimeLimitSignal { signal, before, to_shell: !flags.is_empty() })
 }
 
-pub(crate) fn dependencies(text: &str) -> Result<Dependencies, UserError> {
+pub(super) fn dependencies(text: &str) -> Result<Dependencies, UserError> {
     if text.contains(',') && text.contains('?') {
         return Err(UserError::new("`,` and `?` cannot be mixed"));
     }
@@ -159,8 +159,8 @@ pub(crate) fn dependencies(text: &str) -> Result<Dependencies, UserError> {
     Ok(all)
 }
 
-/// From pyxis's `[USER@][REGISTRY#]IMAGE[:TAG]`. The login is the user's secret for that registry.
-pub(crate) fn image(text: &str) -> Result<String, UserError> {
+/// Reads pyxis's `[USER@][REGISTRY#]IMAGE[:TAG]`. The login is the user's secret for that registry.
+pub(super) fn image(text: &str) -> Result<String, UserError> {
     let text = text.trim_start_matches("docker://");
     if text.starts_with(['/', '.']) || text.ends_with(".sqsh") {
         return Err(UserError::new("remuda runs Docker images, and no squashfs files"));

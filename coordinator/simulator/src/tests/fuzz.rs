@@ -19,8 +19,9 @@ use remuda_common::{
     policy::Policy,
 };
 use remuda_submit::{
-    builder::{self, JobBuilder, Port, SubmitContext},
+    builder::{JobBuilder, SubmitContext},
     job_file, sbatch,
+    values::{self, Port},
 };
 
 use crate::{
@@ -210,7 +211,7 @@ fn units_times_and_arrays() {
             reads_back::<Array>(text),
         ];
         let others = [
-            builder::gpus(text).is_ok(),
+            values::gpus(text).is_ok(),
             text.parse::<Port>().is_ok(),
             text.parse::<Mount>().is_ok(),
         ];

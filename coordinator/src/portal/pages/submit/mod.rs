@@ -23,7 +23,7 @@ use remuda_common::{
 use remuda_submit::builder::SubmitContext;
 
 use self::{
-    fields::{OF_JOB, OF_ROLE},
+    fields::{job_fields, role_fields},
     reading::{Reading, is_pasted, key, roles},
 };
 use crate::{
@@ -71,8 +71,8 @@ async fn culprit(visitor: &Visitor, base: &JobSpec) -> Answer<String> {
     if is_pasted(&visitor.form) {
         return Ok("text".to_owned());
     }
-    let of_role = |role| OF_ROLE.iter().map(move |field| key(Some(role), field.name));
-    let of_job = OF_JOB.iter().rev().map(|field| field.name.to_owned());
+    let of_role = |role| role_fields().into_iter().map(move |field| key(Some(role), &field.name));
+    let of_job = job_fields().into_iter().rev().map(|field| field.name);
     let all = roles(&visitor.form).into_iter().flat_map(of_role).chain(of_job);
     for name in
         all.filter(|it| visitor.form.stated(it).is_some()).take(MAX_SUSPECTS).collect::<Vec<_>>()

@@ -1,19 +1,24 @@
-//! From the form to a job. A clone keeps all that its form has no field for, or leaves as it is.
+//! Turns the form into a job. A clone keeps every setting that the form does not change.
 
 use remuda_common::{
     api::submission::{Origin, Submission},
     base::{error::UserError, limits, text::joined, time::Timestamp},
-    job::{slurm::Batch, spec::JobSpec},
+    job::{
+        dependencies::Dependencies,
+        slurm::{Batch, DIRECTIVE_PREFIX},
+        spec::JobSpec,
+    },
 };
 use remuda_submit::{
     builder::{JobBuilder, SubmitContext},
     job_file, sbatch,
+    settings::Widget,
 };
 
-use super::fields::{Field, OF_JOB, OF_ROLE, Shape};
+use super::fields::{FormField, job_fields, role_fields};
 use crate::portal::form::{Form, WHOLE};
 
-/// In place of a command, in a clone of a Slurm script.
+/// The field that replaces the command in a clone of a Slurm script.
 pub const SCRIPT: &str = "script";
 pub const WAIT_FOR_NODES: &str = "wait-for-nodes";
 
@@ -26,36 +31,46 @@ pub fn is_pasted(form: &Form) -> bool {
     form.text("as") == "text"
 }
 
-/// A role keeps its number when another is removed, which is its position in a job that is cloned.
+/// The numbers of the roles in the form. A role keeps its number when another is removed, because
+/// the number is its position in the job that is being cloned.
 pub fn roles(form: &Form) -> Vec<usize> {
-    let numbers = form.text("roles").split(',').filter_map(|it| it.parse::<u16>().ok());
+    let numbers = form.text("roles").split(',').filter_map(|number| number.parse::<u16>().ok());
     let numbers: Vec<_> = numbers.map(usize::from).take(limits::ROLES).collect();
     if numbers.is_empty() { vec![0] } else { numbers }
 }
 
+/// The name of an HTML input. The field of a role has the role's number at its end.
 pub fn key(role: Option<usize>, name: &str) -> String {
     role.map_or(name.to_owned(), |role| format!("{name}-{role}"))
 }
 
-/// Less what was true only of that run.
+/// Removes from a job what held only for that run.
 pub fn for_cloning(mut job: JobSpec, now: Timestamp) -> JobSpec {
-    (job.after, job.retry_of, job.booking) = Default::default();
+    job.after = Dependencies::default();
+    job.retry_of = None;
+    job.booking = None;
     job.deadline.take_if(|deadline| *deadline <= now);
+    // A size that `auto` chose is chosen again.
     for role in &mut job.roles {
-        role.memory.take_if(|_| role.auto_memory);
-        role.gpu_memory.take_if(|_| role.auto_gpu_memory);
+        if role.auto_memory {
+            role.memory = None;
+        }
+        if role.auto_gpu_memory {
+            role.gpu_memory = None;
+        }
     }
     job
 }
 
+/// Fills the form with the settings of a job that is being cloned.
 pub fn fill(form: &mut Form, job: &JobSpec) {
-    for field in OF_JOB.iter() {
-        form.set(field.name, (field.show)(job));
+    for field in job_fields() {
+        form.set(&field.name, (field.value.show)(job));
     }
     for (number, role) in job.roles.iter().enumerate() {
         form.set(&key(Some(number), "role"), &role.name);
-        for field in OF_ROLE.iter() {
-            form.set(&key(Some(number), field.name), (field.show)(role));
+        for field in role_fields() {
+            form.set(&key(Some(number), &field.name), (field.value.show)(role));
         }
     }
     if let Some(batch) = &job.slurm {
@@ -64,52 +79,59 @@ pub fn fill(form: &mut Form, job: &JobSpec) {
     form.set("roles", joined(0..job.roles.len(), ","));
 }
 
-/// Clears what has been changed, and gives the fields that are then to be set.
-fn changes<T>(
+/// Resets the settings of `base` that the form has changed. Returns the fields that must then be set.
+fn reset_changed<T>(
     form: &Form,
     role: Option<usize>,
-    fields: &'static [Field<T>],
+    mut fields: Vec<FormField<T>>,
     base: &mut T,
-) -> Vec<&'static Field<T>> {
-    let differs = |field: &&Field<T>, base: &T| {
-        form.text(&key(role, field.name)) != (field.show)(base).trim()
+) -> Vec<FormField<T>> {
+    let differs = |field: &FormField<T>, base: &T| {
+        form.text(&key(role, &field.name)) != (field.value.show)(base).trim()
     };
-    for field in fields.iter().filter(|field| differs(field, base)).collect::<Vec<_>>() {
-        (field.clear)(base);
+    let changed: Vec<_> = fields.iter().filter(|field| differs(field, base)).collect();
+    for field in changed {
+        (field.value.reset)(base);
     }
-    fields.iter().filter(|field| differs(field, base)).collect()
+    // Resetting one setting can reset another, as a git ref does its URL, so all are compared again.
+    fields.retain(|field| differs(field, base));
+    fields
 }
 
+/// Sets each of `fields` from the form, and marks those that are wrong.
 fn apply<T>(
     form: &mut Form,
     builder: &mut JobBuilder,
     role: Option<usize>,
-    fields: &[&Field<T>],
+    fields: &[FormField<T>],
     is_script: bool,
 ) {
-    for field in fields {
-        form.read_with(&key(role, field.name), |text| {
-            let mut set = |value| {
-                if is_script {
-                    builder.set_everywhere(field.setting, value)
-                } else {
-                    builder.set(field.setting, value)
+    for FormField { name, appearance, setting, .. } in fields {
+        form.read_with(&key(role, name), |text| {
+            let values = match appearance.widget {
+                Widget::Lines => {
+                    text.lines().map(str::trim).filter(|line| !line.is_empty()).collect()
                 }
+                _ => vec![text],
             };
-            match field.shape {
-                Shape::List => {
-                    text.lines().map(str::trim).filter(|it| !it.is_empty()).try_for_each(set)
+            for value in values {
+                if is_script {
+                    setting.override_with(builder, value)?;
+                } else {
+                    setting.set(builder, value)?;
                 }
-                _ => set(text),
             }
+            Ok(())
         });
     }
 }
 
-/// What its directives said is in the other fields by now.
+/// Takes the edited text of a cloned script. Its directives are already in the other fields, so a
+/// change to them is refused.
 fn edit_script(form: &mut Form, batch: &mut Batch) {
-    let directives =
-        |script: &str| script.lines().filter(|it| it.starts_with("#SBATCH")).collect::<String>();
+    let directives = |script: &str| -> String {
+        script.lines().filter(|line| line.starts_with(DIRECTIVE_PREFIX)).collect()
+    };
     let edited = form.raw(SCRIPT).to_owned();
     if directives(&edited) != directives(&batch.script) {
         let error = UserError::new("a clone does not read its `#SBATCH` lines again");
@@ -118,72 +140,63 @@ fn edit_script(form: &mut Form, batch: &mut Batch) {
     batch.script = edited;
 }
 
+/// Marks the fields of one role that contradict each other, or leave the role nothing to run.
+fn check_role_fields(form: &mut Form, number: usize, is_script: bool) {
+    let is_stated = |name| form.stated(&key(Some(number), name)).is_some();
+    let has_two_counts = is_stated("replicas") && is_stated("nodes");
+    let has_nothing_to_run = !is_script && !is_stated("command") && !is_stated("image");
+    if has_two_counts {
+        let error = UserError::new("give a number of tasks or of nodes, not both");
+        form.refuse(&key(Some(number), "nodes"), error);
+    }
+    if has_nothing_to_run {
+        let error = UserError::new("give a command, or an image that has its own");
+        form.refuse(&key(Some(number), "command"), error);
+    }
+}
+
+/// Builds the job from the form's fields. `base` is the job that is being cloned, or an empty one.
 fn of_fields(form: &mut Form, mut base: JobSpec, here: SubmitContext) -> Option<JobSpec> {
-    let before = std::mem::take(&mut base.roles);
+    let base_roles = std::mem::take(&mut base.roles);
     let is_script = base.slurm.is_some();
     if let Some(batch) = &mut base.slurm {
         edit_script(form, batch);
     }
-    let of_job = changes(form, None, OF_JOB, &mut base);
+    let job_changes = reset_changed(form, None, job_fields(), &mut base);
     let mut builder = JobBuilder::based_on(here, base);
+
     let numbers = roles(form);
     for (position, &number) in numbers.iter().enumerate() {
-        let mut role = before.get(number).cloned().unwrap_or_default();
-        let own = Some(number);
-        role.name = form.read(&key(own, "role")).unwrap_or(role.name);
-        if numbers[..position]
-            .iter()
-            .any(|it| form.text(&key(Some(*it), "role")) == role.name.as_str())
-        {
-            form.refuse(&key(own, "role"), UserError::new("another role has this name"));
+        let mut role = base_roles.get(number).cloned().unwrap_or_default();
+        let name_key = key(Some(number), "role");
+        role.name = form.read(&name_key).unwrap_or(role.name);
+        let has_this_name =
+            |other: &usize| form.text(&key(Some(*other), "role")) == role.name.as_str();
+        if numbers[..position].iter().any(has_this_name) {
+            form.refuse(&name_key, UserError::new("another role has this name"));
         }
-        if ["replicas", "nodes"].iter().all(|name| form.stated(&key(own, name)).is_some()) {
-            form.refuse(
-                &key(own, "nodes"),
-                UserError::new("give a number of tasks or of nodes, not both"),
-            );
+        check_role_fields(form, number, is_script);
+
+        let role_changes = reset_changed(form, Some(number), role_fields(), &mut role);
+        if position == 0 {
+            builder.first_role(role);
+        } else {
+            builder.next_role(role);
         }
-        let of_role = changes(form, own, OF_ROLE, &mut role);
-        let is_idle = !is_script
-            && ["command", "image"].iter().all(|it| form.stated(&key(own, it)).is_none());
-        if is_idle {
-            form.refuse(
-                &key(own, "command"),
-                UserError::new("give a command, or an image that has its own"),
-            );
-        }
-        match position {
-            0 => builder.first_role(role),
-            _ => builder.next_role(role),
-        }
-        apply(form, &mut builder, own, &of_role, is_script);
+        apply(form, &mut builder, Some(number), &role_changes, is_script);
     }
-    apply(form, &mut builder, None, &of_job, false);
+    apply(form, &mut builder, None, &job_changes, false);
     form.if_sound()?;
     form.check(WHOLE, builder.finish().map_err(Into::into))
 }
 
-/// Less the code fences, the indent and the no-break spaces that it has in a wiki or a chat.
-fn unwrapped(text: &str) -> String {
-    let text = text.replace('\u{a0}', " ");
-    let mut lines: Vec<_> = text.trim_end().lines().skip_while(|it| it.trim().is_empty()).collect();
-    if let [first, .., last] = lines[..]
-        && first.trim().starts_with("```")
-        && last.trim() == "```"
-    {
-        lines = lines[1..lines.len() - 1].to_vec();
-    }
-    let indent = |line: &&str| line.len() - line.trim_start_matches([' ', '\t']).len();
-    let shared = lines.iter().filter(|it| !it.trim().is_empty()).map(indent).min().unwrap_or(0);
-    lines.iter().flat_map(|line| [line.get(shared..).unwrap_or_default(), "\n"]).collect()
-}
-
+/// Builds the job from a pasted job file or Slurm script.
 fn of_text(text: &str, here: SubmitContext) -> Result<(JobSpec, sbatch::Reading), UserError> {
     if text.trim().is_empty() {
         return Err(UserError::new("paste a job file or a Slurm script"));
     }
     let mut builder = JobBuilder::new(here);
-    let text = unwrapped(&job_file::decode(text.as_bytes())?);
+    let text = remuda_submit::text::clean_pasted(&remuda_submit::text::decode(text.as_bytes())?);
     let reading = if Batch::is_script("", &text) {
         sbatch::read("sbatch", &text, &mut builder)?
     } else {
@@ -197,9 +210,10 @@ fn of_text(text: &str, here: SubmitContext) -> Result<(JobSpec, sbatch::Reading)
     Ok((job, reading))
 }
 
-/// This blocks. Where it gives nothing, the form has the faults.
+/// Reads the form. If this returns `None`, the errors are marked in the form. This function blocks.
 pub fn read(form: &mut Form, base: JobSpec, here: SubmitContext) -> Option<Reading> {
-    // As if from a shell on the head, in its user's home. A clone has its own directory.
+    // A new job is submitted as if from a shell on the head, in its user's home.
+    // A clone has its own directory.
     let origin = form.stated("clone").is_none().then(|| Origin {
         hostname: gethostname::gethostname().to_string_lossy().into_owned(),
         folder: here.home.clone(),
@@ -262,7 +276,7 @@ roles:
     #[test]
     fn what_is_pasted_from_a_wiki_is_the_same_job() {
         for clean in [SCRIPT_TEXT, JOB] {
-            let indented: String = clean.lines().map(|it| format!("    {it}\n")).collect();
+            let indented: String = clean.lines().map(|line| format!("    {line}\n")).collect();
             for pasted in [
                 format!("```sh\n{clean}```\n"),
                 format!("\n{indented}"),

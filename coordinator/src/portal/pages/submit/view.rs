@@ -2,10 +2,11 @@
 
 use maud::{Markup, html};
 use remuda_common::{api::prediction::Basis, base::units::Seconds, job::spec::spec_fields};
+use remuda_submit::settings::Widget;
 
 use super::{
     Verdict,
-    fields::{Field, OF_JOB, OF_ROLE, Shape},
+    fields::{FormField, job_fields, role_fields},
     reading::{SCRIPT, WAIT_FOR_NODES, is_pasted, key, roles},
 };
 use crate::portal::{
@@ -16,28 +17,33 @@ use crate::portal::{
 
 const EXAMPLE: &str = "name: train\ngpus: 1\ntime: 2h\ncommand: python train.py";
 
-fn inputs<T>(visitor: &Visitor, role: Option<usize>, fields: &[Field<T>], first: Markup) -> Markup {
+fn inputs<T>(
+    visitor: &Visitor,
+    role: Option<usize>,
+    fields: &[FormField<T>],
+    first: Markup,
+) -> Markup {
     let form = &visitor.form;
     let policy = visitor.portal.services.leader.policy();
-    let input = |field: &Field<T>| {
-        if field.name == "command" && form.has(SCRIPT) {
+    let input = |FormField { name, appearance, .. }: &FormField<T>| {
+        if name == "command" && form.has(SCRIPT) {
             return html! { (form.field(SCRIPT, "Script").lines(14)) };
         }
-        let name = key(role, field.name);
-        let input = form.field(&name, field.label).example(field.example);
+        let name = key(role, name);
+        let input = form.field(&name, appearance.label).example(appearance.placeholder);
         html! {
-            (match field.shape {
-                Shape::Line => input,
-                Shape::Text | Shape::List => input.lines(2),
-                Shape::Switch => input.switch(),
-                Shape::Class => input.choices(Some("your usual one"), policy.classes.keys()),
+            (match appearance.widget {
+                Widget::Line => input,
+                Widget::TextArea | Widget::Lines => input.lines(2),
+                Widget::Switch => input.switch(),
+                Widget::Classes => input.choices(Some("your usual one"), policy.classes.keys()),
             })
         }
     };
-    let rare = fields.iter().filter(|field| !field.is_usual);
-    let is_used = rare.clone().any(|field| form.stated(&key(role, field.name)).is_some());
+    let rare = fields.iter().filter(|field| !field.appearance.is_common);
+    let is_used = rare.clone().any(|field| form.stated(&key(role, &field.name)).is_some());
     html! {
-        div.fields { (first) @for field in fields.iter().filter(|field| field.is_usual) { (input(field)) } }
+        div.fields { (first) @for field in fields.iter().filter(|field| field.appearance.is_common) { (input(field)) } }
         details open[is_used] { summary { "More" } div.fields { @for field in rare { (input(field)) } } }
     }
 }
@@ -53,7 +59,7 @@ fn of_fields(visitor: &Visitor) -> Markup {
                 &name,
                 if is_alone { "What to run" } else { "Role" },
                 html! { @if !is_alone { button.small name="remove" value=(number) { "Remove this role" } } },
-                inputs(visitor, Some(*number), OF_ROLE, html! {
+                inputs(visitor, Some(*number), &role_fields(), html! {
                     @if is_alone { (form.hidden(&name)) } @else { (form.field(&name, "Role's name")) }
                 }),
             ))
@@ -62,7 +68,7 @@ fn of_fields(visitor: &Visitor) -> Markup {
             button #add-role formaction="/submit#add-role" name="do" value="add-role" { "Add a role" }
             span.muted { "Such as a parameter server. All roles start together." }
         }
-        (parts::card("job", "The job", html! {}, inputs(visitor, None, OF_JOB, html! {})))
+        (parts::card("job", "The job", html! {}, inputs(visitor, None, &job_fields(), html! {})))
     }
 }
 
