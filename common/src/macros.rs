@@ -1,7 +1,8 @@
 /// An enum that is one word in JSON, in files and on screen. It is read in any letter case.
 // The word is a `tt`, since utoipa overlooks a `rename` that comes as a `literal`.
 macro_rules! words {
-    ($name:ident { $($(#[$doc:meta])* $variant:ident = $word:tt,)+ }) => {
+    ($(#[$enum_doc:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:tt,)+ }) => {
+        $(#[$enum_doc])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
         #[derive(serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
         pub enum $name {

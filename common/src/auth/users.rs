@@ -1,4 +1,4 @@
-//! Users, and the tokens that let people, machines and monitors in.
+//! User accounts, and the tokens that authenticate people, machines and monitoring tools.
 
 use std::path::PathBuf;
 
@@ -15,22 +15,27 @@ use crate::{
     job::spec::Identity,
 };
 
-// Each may do all that those before it may.
-words!(AccessRole {
+words!(
+    /// What a user is allowed to do. Each role includes the rights of the roles listed before it.
+AccessRole {
     Viewer = "viewer",
     User = "user",
     Operator = "operator",
     Admin = "admin",
 });
 
-words!(AccountKind {
+words!(
+    /// How an account came to exist: `person` was added explicitly, `member` was created because
+    /// the user is in a group that has access, and `service` is for a program.
+AccountKind {
     Person = "person",
-    /// Made at first use. Its groups decide its access role.
+    /// Created when the user first uses the cluster. The user's groups decide the access role.
     Member = "member",
-    /// A program's. It has only tokens, and is in no group.
+    /// A program's account. It authenticates only with tokens, and is in no group.
     Service = "service",
 });
 
+/// A user's account.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct User {
     #[serde(flatten)]
@@ -39,51 +44,65 @@ pub struct User {
     pub kind: AccountKind,
 }
 
-/// What is left out stays as it is or, for a new user, is as the head's name service has it.
+/// A request to add or change a user. An omitted field keeps its current value. For a new user, an
+/// omitted `uid`, `gid` or `home` comes from the head's name service.
 #[derive(Debug, Default, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct UserRequest {
-    /// For a new user, `user` by default.
+    /// The access role. A new user gets `user` by default.
     pub role: Option<AccessRole>,
+    /// The uid that the user's jobs run with.
     pub uid: Option<u32>,
+    /// The primary gid that the user's jobs run with.
     pub gid: Option<u32>,
+    /// The user's home directory.
     #[schema(value_type = Option<String>)]
     pub home: Option<PathBuf>,
+    /// If true, the account is for a program, and authenticates only with tokens.
     pub service: bool,
 }
 
+/// The result of adding or changing a user.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct UserSet {
     #[serde(flatten)]
     pub user: User,
+    /// True if the request created the account.
     pub is_new: bool,
-    /// What the admin may not expect.
+    /// Notes about effects that the admin may not expect.
     pub notes: Vec<String>,
 }
 
+/// The result of removing a user.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct UserRemoved {
+    /// The number of tokens that were revoked.
     pub revoked_tokens: usize,
-    /// Tasks that run go on.
+    /// The user's jobs that were put on hold. Tasks that are already running continue.
     pub held_jobs: Vec<JobId>,
 }
 
+/// How long a token for joining a node or a login host is valid, by default.
 pub const JOIN_TOKEN_LIFE: Seconds = Seconds::days(1);
 
-words!(TokenKind {
+words!(
+    /// What a token is for. A `user` token acts as a user. A `node`, `login-host` or `head` token
+    /// joins machines of that kind to the cluster. A `monitor` token subscribes to NATS subjects.
+TokenKind {
     User = "user",
-    /// For `remuda join`, on any number of nodes.
+    /// For `remuda join`. One token can join any number of nodes.
     Node = "node",
-    /// For `remuda join`, on machines that then say who their users are.
+    /// For `remuda join` on a login host, which the cluster then trusts to identify its local
+    /// users.
     LoginHost = "login-host",
-    /// For `remuda join --head`, on machines that then get all the cluster's keys.
+    /// For `remuda join --head`. The new head receives all of the cluster's keys.
     Head = "head",
     /// A NATS credential that can only subscribe.
     Monitor = "monitor",
 });
 
 impl TokenKind {
-    /// Unless its maker says otherwise.
+    /// How long a token of this kind is valid if its creator does not say. `None` means no expiry.
     pub fn life(self) -> Option<Seconds> {
         match self {
             Self::Node | Self::LoginHost => Some(JOIN_TOKEN_LIFE),
@@ -93,35 +112,43 @@ impl TokenKind {
     }
 }
 
+/// A request to create a token.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TokenRequest {
     pub kind: TokenKind,
-    /// For a user's token. By default, the caller.
+    /// The user whom a `user` token acts as. The default is the caller.
     pub user: Option<UserName>,
-    /// By default a day for joining, an hour for heads, and else for ever.
+    /// How long the token is valid, in seconds. The default is a day for `node` and `login-host`
+    /// tokens, and an hour for `head` tokens. Other tokens do not expire by default.
     #[serde(rename = "ttl_s")]
     pub ttl: Option<Seconds>,
+    /// Free text that is shown in the list of tokens.
     pub note: Option<String>,
 }
 
+/// A token's details, without its secret.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct TokenView {
+    /// The public id, by which the token is listed and revoked.
     pub id: String,
     pub kind: TokenKind,
+    /// The user whom a `user` token acts as.
     pub user: Option<UserName>,
     pub note: Option<String>,
     pub created_by: UserName,
     pub created_at: Timestamp,
+    /// When the token expires. Null if it never does.
     pub expires_at: Option<Timestamp>,
 }
 
 impl TokenView {
     pub fn has_expired(&self, now: Timestamp) -> bool {
-        self.expires_at.is_some_and(|at| at <= now)
+        self.expires_at.is_some_and(|expiry| expiry <= now)
     }
 
-    /// Whether removing this user revokes it: it is theirs, or they made it to join machines with.
+    /// Whether removing `user` revokes this token. That is so for the user's own tokens, and for
+    /// the join tokens that the user created.
     pub fn goes_with(&self, user: &UserName) -> bool {
         match self.kind {
             TokenKind::User => self.user.as_ref() == Some(user),
@@ -131,23 +158,27 @@ impl TokenView {
     }
 }
 
+/// A token that has just been created, with its secret.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct NewToken {
     #[serde(flatten)]
     pub view: TokenView,
-    /// Shown this once. For a monitor, the text of a NATS `.creds` file.
+    /// The secret, which cannot be retrieved again. For a `monitor` token, this is the text of a
+    /// NATS `.creds` file.
     pub token: Secret,
-    /// Of REST or, for a monitor, of NATS.
+    /// The URL of the REST API or, for a `monitor` token, of NATS.
     pub url: String,
-    /// The PEM to trust there. Null for the machine's own roots, or where there is no TLS.
+    /// The PEM of the certificate authority to trust at `url`. Null if the system's root
+    /// certificates are enough, or if the connection does not use TLS.
     pub authority: Option<String>,
 }
 
-/// It logs one browser in to the portal, once.
+/// A single-use link that logs a browser in to the portal.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PortalLink {
-    /// The leading head's URL. The path works at any head.
+    /// The URL of the leading head.
     pub portal: String,
+    /// The path of the link, which works at any head.
     pub path: String,
     pub expires_at: Timestamp,
 }

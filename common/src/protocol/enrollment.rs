@@ -1,4 +1,4 @@
-//! How a machine becomes part of a cluster, and what keeps it out.
+//! How a machine joins a cluster, and the checks of its version and its clock.
 
 use std::{fmt, path::PathBuf};
 
@@ -12,13 +12,14 @@ use crate::base::{
     units::Seconds,
 };
 
-/// Numbers what coordinators and agents say to each other. A release raises it by at most one.
+/// The version of the protocol between coordinators and agents. A release raises it by at most one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Protocol(pub u32);
 
 impl Protocol {
     pub const CURRENT: Self = Self(2);
 
+    /// Whether the two versions can work together, which adjacent versions can.
     pub fn suits(self, other: Self) -> bool {
         self.0.abs_diff(other.0) <= 1
     }
@@ -30,7 +31,8 @@ impl Default for Protocol {
     }
 }
 
-/// The part of an agent's message that every release can read.
+/// The version of a remuda program. Every release can read these fields of an agent's message, even
+/// if it cannot read the rest.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Release {
     pub protocol: Protocol,
@@ -38,10 +40,12 @@ pub struct Release {
 }
 
 impl Release {
+    /// The release of this program.
     pub fn own() -> Self {
         Self { protocol: Protocol::CURRENT, version: crate::VERSION.to_owned() }
     }
 
+    /// Fails if a machine with this release cannot work with `coordinator`.
     pub fn check_against(&self, coordinator: &Self) -> Result<(), UserError> {
         if self.protocol.suits(coordinator.protocol) {
             return Ok(());
@@ -61,88 +65,106 @@ impl fmt::Display for Release {
     }
 }
 
+/// The maximum difference between a machine's clock and the coordinator's.
 pub const MAX_SKEW: Seconds = Seconds::minutes(5);
+/// The hint for an error about clock skew.
 pub const SET_THE_CLOCK: &str = "set the one that is wrong, as with `timedatectl set-ntp true`";
 
-/// Such as `13h ahead of`, if a clock is too far from another.
-pub fn skew(own: Timestamp, other: Timestamp) -> Option<String> {
-    let (gap, side) =
-        if own > other { (own.since(other), "ahead of") } else { (other.since(own), "behind") };
-    // To the minute, so that the words do not change with each delay on the way.
-    (gap > MAX_SKEW.duration())
-        .then(|| format!("{} {side}", Seconds::minutes((gap.as_secs() + 30) / 60)))
+/// Describes how `clock` differs from `reference`, such as `13h ahead of`. Returns `None` if the
+/// difference is within [`MAX_SKEW`].
+pub fn skew(clock: Timestamp, reference: Timestamp) -> Option<String> {
+    let is_ahead = clock > reference;
+    let gap = if is_ahead { clock.since(reference) } else { reference.since(clock) };
+    if gap <= MAX_SKEW.duration() {
+        return None;
+    }
+    // Rounding to the minute keeps the text from changing with each message's network delay.
+    let rounded = Seconds::minutes((gap.as_secs() + 30) / 60);
+    let direction = if is_ahead { "ahead of" } else { "behind" };
+    Some(format!("{rounded} {direction}"))
 }
 
-/// What a coordinator tells anyone.
+/// What a coordinator reveals about itself without authentication.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ServerInfo {
-    /// The PEM that vouches for it, unless every machine's own roots do.
+    /// The PEM of the coordinator's certificate authority. `None` if the system's root certificates
+    /// are enough.
     pub authority: Option<String>,
-    /// As its tokens have it.
+    /// The issuer in this cluster's tokens, in hexadecimal.
     pub issuer: String,
+    /// The time on the coordinator's clock.
     pub time: Timestamp,
     #[serde(flatten)]
     pub release: Release,
 }
 
 impl ServerInfo {
+    /// Fails if `now`, the time on this machine, is too far from the coordinator's time.
     pub fn check_clock(&self, now: Timestamp) -> Result<(), UserError> {
-        skew(now, self.time).map_or(Ok(()), |skew| {
-            Err(UserError::new(format!("this machine's clock is {skew} the coordinator's"))
-                .hint(SET_THE_CLOCK))
-        })
+        let Some(skew) = skew(now, self.time) else { return Ok(()) };
+        Err(UserError::new(format!("this machine's clock is {skew} the coordinator's"))
+            .hint(SET_THE_CLOCK))
     }
 }
 
-words!(MachineKind {
+words!(
+    /// What a machine joined as. A `node` runs jobs, and users submit jobs from a `login-host`.
+MachineKind {
     Node = "node",
     LoginHost = "login-host",
 });
 
+/// A machine's request to join the cluster.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JoinRequest {
     pub kind: MachineKind,
     pub name: NodeName,
     pub hostname: String,
-    /// The public half of its NATS key.
+    /// The public half of the machine's NATS key.
     pub key: String,
-    /// What it will show to REST from now on.
+    /// The secret with which the machine will authenticate to the REST API after joining.
     pub token: Secret,
 }
 
-/// A machine asks for a new one well before this runs out, and may still do so afterwards.
+/// The credential and the settings that a machine gets by joining. The machine renews them well
+/// before they expire, and may still renew them afterwards.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JoinResponse {
-    /// With commas between them.
+    /// The URLs of the NATS servers, separated by commas.
     pub nats_urls: String,
+    /// The PEM of the certificate authority to trust for NATS.
     pub nats_authority: Option<String>,
-    /// Only a node has one.
+    /// The NATS credential. Only a node gets one.
     pub jwt: Option<String>,
     pub renew_every: Seconds,
-    /// Their URLs, if there are several, and the revision of that list.
+    /// The URLs of the heads, if there are several.
     pub heads: Vec<String>,
+    /// The revision of the roster that `heads` comes from.
     pub roster: u64,
+    /// The shared directories that every job may use.
     pub shared: Vec<PathBuf>,
 }
 
+/// A node or a login host that has joined the cluster.
 #[derive(Debug, Clone, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct MachineView {
     pub name: NodeName,
     pub kind: MachineKind,
     pub hostname: String,
-    /// Where it joined from.
+    /// The network address that the machine joined from.
     pub address: String,
 }
 
-/// A login host asks for a connection to be served as one of its users'.
+/// A login host's request that a connection be served as one of its local users.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LocalUser {
     pub uid: u32,
-    /// None if its name service has no such uid.
+    /// `None` if the login host's name service does not know the uid.
     pub name: Option<String>,
 }
 
-/// The `Upgrade` of such a connection, and of one that a head passes on to the leader.
+/// The HTTP `Upgrade` protocol of a relayed connection. A login host relays connections for its
+/// users, and a head relays connections to the leader.
 pub const RELAY_PROTOCOL: &str = "remuda-relay";
 
 #[cfg(test)]
@@ -150,7 +172,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn skew_is_named_with_its_size_and_side() {
+    fn skew_is_described_by_size_and_direction() {
         let head = Timestamp::from_millis(1_900_000_000_000);
         assert_eq!(skew(head + Seconds(299), head), None);
         assert_eq!(skew(head + Seconds(13 * 3600 - 1), head).unwrap(), "13h ahead of");

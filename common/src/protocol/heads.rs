@@ -1,4 +1,5 @@
-//! The machines that each run a coordinator, of which one leads.
+//! The heads, and the messages between them. A head is a machine that runs a coordinator. One head
+//! leads, and the others stand by.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -7,11 +8,13 @@ use utoipa::ToSchema;
 
 use crate::base::{ids::NodeName, secrets::Secret};
 
-/// How many heads keep a cluster going when one fails.
+/// The number of heads that a cluster needs in order to survive the failure of one.
 pub const REPLICAS: usize = 3;
-/// On every answer of a cluster with several heads: their URLs, with commas between them.
+/// The HTTP header that lists the heads' URLs, separated by commas. Every response from a cluster
+/// with several heads has it.
 pub const HEADS_HEADER: &str = "remuda-heads";
-/// On the answer of a head that knows no leader. The request has had no effect.
+/// The HTTP header that marks a response from a head that knows no leader. The request had no
+/// effect.
 pub const NO_LEADER_HEADER: &str = "remuda-no-leader";
 
 /// Where a connection that a standby head forwards came from: a network address, or else one of
@@ -24,43 +27,53 @@ pub struct ConnectionSource {
     pub name: Option<String>,
 }
 
-/// A machine that is wiped comes back with another, since NATS must not take it for one that has voted.
+/// Identifies one installation of a head. A machine that is wiped rejoins with a new id, so that
+/// NATS does not mistake it for a server that has already voted.
 #[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct HeadId(pub String);
 
 impl HeadId {
-    /// The founder's has no name, since it is made before that has one.
+    /// The first head passes no `name`, because its id is made before it has a name.
     pub fn new(name: Option<&NodeName>, unique: u32) -> Self {
-        Self(name.map_or(format!("{unique:08x}"), |name| format!("{name}-{unique:08x}")))
+        match name {
+            Some(name) => Self(format!("{name}-{unique:08x}")),
+            None => Self(format!("{unique:08x}")),
+        }
     }
 
+    /// Whether this is the id of the head that created the cluster.
     pub fn is_founders(&self) -> bool {
         !self.0.contains('-')
     }
 }
 
+/// One head of a cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Head {
     pub id: HeadId,
     pub name: NodeName,
     pub hostname: String,
+    /// The URL of the head's REST API.
     pub url: String,
-    /// The URL of its nats-server, unless the site has its own.
+    /// The URL of the head's nats-server. `None` if the site runs its own NATS.
     pub nats: Option<String>,
 }
 
-/// Empty until a second head joins.
+/// The list of a cluster's heads. It is empty until a second head joins.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Roster {
+    /// Increases whenever the roster changes.
     pub revision: u64,
-    /// Until it is replicated, the first has the only store.
+    /// Until `is_replicated` is set, the first head has the only copy of the NATS streams.
     pub heads: Vec<Head>,
-    /// Names the NATS cluster that they form, from when there are three.
+    /// The name of the NATS cluster that the heads form. It is set once there are three heads.
     pub group: Option<String>,
+    /// Whether the NATS streams are replicated across the heads.
     pub is_replicated: bool,
 }
 
 impl Roster {
+    /// Whether the cluster has more than one head.
     pub fn is_shared(&self) -> bool {
         self.heads.len() > 1
     }
@@ -73,58 +86,67 @@ impl Roster {
         self.heads.iter().map(|head| head.url.clone()).collect()
     }
 
-    /// With commas between them.
+    /// The URLs of the heads' NATS servers, separated by commas. `None` if no head runs one.
     pub fn nats_urls(&self) -> Option<String> {
         let urls: Vec<_> = self.heads.iter().filter_map(|head| head.nats.as_deref()).collect();
         (!urls.is_empty()).then(|| urls.join(","))
     }
 
+    /// Whether there are enough heads to replicate the streams, and that has not been done yet.
     pub fn is_ready_to_grow(&self) -> bool {
         self.group.is_some() && !self.is_replicated
     }
 }
 
-/// What a new head needs from the one that leads.
+/// The configuration and the keys that a joining head gets from the leader.
 #[derive(Serialize, Deserialize)]
 pub struct HeadFiles {
     pub config: String,
     pub keys: BTreeMap<String, Secret>,
 }
 
-/// What a head that does not lead tells the one that does, every second.
+/// The status that each of the other heads sends to the leader every second.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HeadReport {
     pub id: HeadId,
     pub version: String,
     /// A checksum of the settings that all heads should share.
     pub settings: u32,
-    /// Why it could not take over, if that is so.
+    /// Why this head could not take over, if something prevents that.
     pub trouble: Option<String>,
-    /// It cannot get past a damaged record, which the leader has no need of.
+    /// The head is stuck at a damaged journal record that the leader has already applied. A new
+    /// snapshot lets the head skip that record.
     pub wants_snapshot: bool,
 }
 
+/// The leader's reply to a [`HeadReport`].
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LeaderReply {
     pub leader: HeadId,
     pub roster: Roster,
 }
 
-words!(HeadState {
+words!(
+    /// The state of a head. A `standby` head can take over from the `leading` one. A `waiting` head
+    /// responds but cannot take over yet. A `silent` head does not respond.
+HeadState {
     Leading = "leading",
-    /// It follows the journal, has a whole copy of every stream, and can take over.
+    /// The head follows the journal, has a complete copy of every stream, and can take over.
     Standby = "standby",
-    /// It answers, and cannot take over yet.
+    /// The head responds, but cannot take over yet.
     Waiting = "waiting",
     Silent = "silent",
 });
 
+/// A head, which is a machine that runs a coordinator.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct HeadView {
     pub name: NodeName,
+    /// The URL of the head's REST API.
     pub url: String,
     pub state: HeadState,
-    /// What keeps it from standing by, or else is amiss.
+    /// Why the head cannot take over, or what else is wrong with it. Null if nothing is wrong.
     pub reason: Option<String>,
+    /// The version of remuda that the head runs, if known.
     pub version: Option<String>,
 }

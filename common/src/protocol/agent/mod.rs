@@ -1,0 +1,23 @@
+//! Messages between the coordinator and agents. Any of them may be lost, repeated or late.
+//!
+//! The coordinator sends each node a [`DesiredSet`], and the node's agent sends back a [`Report`].
+//! Both describe the whole node, so the next message repairs the loss of an earlier one. The other
+//! messages are requests with replies: for a [`Launch`], a log, a session or an [`AgentCommand`].
+
+mod command;
+mod desired;
+mod endpoint;
+mod launch;
+mod logs;
+mod report;
+mod session;
+
+pub use self::{
+    command::AgentCommand,
+    desired::{Assignment, DesiredSet, Generation, HaltCause, Handover, StopOrder},
+    endpoint::ApiEndpoint,
+    launch::{Colocated, Launch, LaunchAnswer, Main, Network, Staging, UpstreamArtifacts},
+    logs::{LOG_WAIT, LogRequest, LogStatus},
+    report::{Ended, Observed, Progress, Report},
+    session::{SESSION_PROTOCOL, SessionRequest},
+};
