@@ -1,4 +1,5 @@
-//! The policy's use of the groups that the head's name service knows.
+//! The policy's rules about groups: who gets an account, and who may use a class. The groups come
+//! from the head's name service.
 
 use std::{collections::BTreeSet, fmt, str::FromStr};
 
@@ -13,17 +14,17 @@ use crate::{
     },
 };
 
-/// A user's are there both by name and by number.
+/// A set of groups. The set of a user's groups holds each group twice: by name and by gid.
 pub type Groups = BTreeSet<GroupName>;
 
-/// The groups whose members get an account at first use, for each access role.
+/// For each access role, the groups whose members get an account when they first use the cluster.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Access {
     pub viewers: Groups,
     pub users: Groups,
     pub operators: Groups,
     pub admins: Groups,
-    /// Whether users see the commands of each other's jobs.
+    /// Whether users can see the commands of each other's jobs.
     pub show_commands: bool,
 }
 
@@ -37,18 +38,21 @@ impl Access {
         ]
     }
 
-    pub fn role_of(&self, own: &Groups) -> Option<AccessRole> {
+    /// The highest access role that any of `user_groups` grants.
+    pub fn role_of(&self, user_groups: &Groups) -> Option<AccessRole> {
         self.by_role()
             .into_iter()
-            .rfind(|(_, groups)| !groups.is_disjoint(own))
+            .rfind(|(_, groups)| !groups.is_disjoint(user_groups))
             .map(|(role, _)| role)
     }
 
+    /// Every group that grants an access role.
     pub fn groups(&self) -> impl Iterator<Item = &GroupName> {
         self.by_role().into_iter().flat_map(|(_, groups)| groups)
     }
 }
 
+/// One entry in a class's list of users.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Member {
@@ -80,6 +84,7 @@ impl fmt::Display for Member {
 stored_as_text!(Member);
 
 impl Class {
+    /// The groups in this class's list of users.
     pub fn groups(&self) -> impl Iterator<Item = &GroupName> {
         self.users.iter().flatten().filter_map(|member| match member {
             Member::Group(group) => Some(group),
@@ -89,6 +94,7 @@ impl Class {
 }
 
 impl Policy {
+    /// The groups that any class lists among its users.
     pub fn groups_of_classes(&self) -> impl Iterator<Item = &GroupName> {
         self.classes.values().flat_map(Class::groups)
     }

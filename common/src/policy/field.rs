@@ -1,4 +1,4 @@
-//! How each type of value is read from a policy and shown in one.
+//! How each type of value is parsed from a policy file, and shown in one.
 
 use std::collections::BTreeSet;
 
@@ -18,9 +18,11 @@ use crate::{
     },
 };
 
+/// In a class's `users`, stands for all users.
 const EVERYONE: &str = "*";
 
-/// Every value is read as text, so `8` and `"8"` are the same. A list's items have commas between them.
+/// The value of one key. Every value is parsed from text, so `8` and `"8"` mean the same. The items
+/// of a list are separated by commas.
 pub(super) trait Field {
     fn read(&mut self, text: &str) -> Result<(), UserError>;
     fn show(&self) -> Value;
@@ -30,8 +32,10 @@ pub(super) trait Field {
     }
 }
 
+/// Implements [`Field`] for one or more types. The first closure parses `text` into a value, and may
+/// use `?`. The second converts `value` into something that TOML can hold.
 macro_rules! field {
-    ($($type:ty),+; |$text:ident| $read:expr; |$own:ident| $show:expr) => {$(
+    ($($type:ty),+; |$text:ident| $read:expr; |$value:ident| $show:expr) => {$(
         impl Field for $type {
             fn read(&mut self, $text: &str) -> Result<(), UserError> {
                 *self = $read;
@@ -39,48 +43,57 @@ macro_rules! field {
             }
 
             fn show(&self) -> Value {
-                let $own = self;
+                let $value = self;
                 $show.into()
             }
         }
     )+};
 }
 
-fn items(text: &str) -> impl Iterator<Item = &str> {
+/// Splits a list at commas, semicolons and whitespace, except inside a range such as `gpu[1,3]`.
+fn split_list(text: &str) -> impl Iterator<Item = &str> {
     let mut in_range = false;
     let items = text.split(move |c: char| {
-        in_range = (in_range || c == '[') && c != ']';
+        match c {
+            '[' => in_range = true,
+            ']' => in_range = false,
+            _ => {}
+        }
         !in_range && (c == ',' || c == ';' || c.is_whitespace())
     });
     items.filter(|item| !item.is_empty())
 }
 
-fn texts(items: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
+fn to_strings(items: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
     items.into_iter().map(|item| item.to_string()).collect()
 }
 
-fn is_nothing(text: &str) -> bool {
+fn is_zero_or_unlimited(text: &str) -> bool {
     ["", "0", "none", "unlimited"].iter().any(|word| word.eq_ignore_ascii_case(text))
 }
 
-/// A number that rounds to 0 would mean the opposite: unlimited.
-fn thousandths(text: &str) -> Result<u64, UserError> {
-    match if is_nothing(text) { 0.0 } else { plain_number(text)? } {
-        count if count == 0.0 || (0.001..1e12).contains(&count) => {
-            Ok((count * 1000.0).round() as u64)
-        }
-        _ => Err(UserError::new(format!("{} is too small or too large", quoted(text)))),
+/// Parses a count of GPUs or CPUs into thousandths. A positive number that would round to 0 is
+/// refused, because 0 means unlimited.
+fn parse_thousandths(text: &str) -> Result<u64, UserError> {
+    if is_zero_or_unlimited(text) {
+        return Ok(0);
     }
+    let count = plain_number(text)?;
+    if count != 0.0 && !(0.001..1e12).contains(&count) {
+        return Err(UserError::new(format!("{} is too small or too large", quoted(text))));
+    }
+    Ok((count * 1000.0).round() as u64)
 }
 
-fn signed_number(text: &str) -> Result<f64, UserError> {
+fn parse_signed(text: &str) -> Result<f64, UserError> {
     match text.strip_prefix(['-', '−']) {
-        Some(size) => Ok(-plain_number(size)?),
+        Some(magnitude) => Ok(-plain_number(magnitude)?),
         None => plain_number(text.trim_start_matches('+')),
     }
 }
 
-fn number(thousandths: u64) -> Value {
+/// Shows thousandths as an integer if possible, and otherwise as a decimal.
+fn show_thousandths(thousandths: u64) -> Value {
     if thousandths.is_multiple_of(1000) {
         (thousandths / 1000).cast_signed().into()
     } else {
@@ -88,68 +101,103 @@ fn number(thousandths: u64) -> Value {
     }
 }
 
-/// A user's name must not be taken for that of a group.
-fn group(text: &str) -> Result<GroupName, UserError> {
-    let bare = || {
-        UserError::new(format!("{} is no group", quoted(text)))
-            .hint("write a group as `@NAME`; `remuda user add NAME --role ROLE` lets one user in")
+/// Parses `@NAME`. The `@` is required, so that a user's name is not mistaken for a group's.
+fn parse_group(text: &str) -> Result<GroupName, UserError> {
+    let Some(name) = text.strip_prefix('@') else {
+        return Err(UserError::new(format!("{} is no group", quoted(text))).hint(
+            "write a group as `@NAME`; `remuda user add NAME --role ROLE` lets one user in",
+        ));
     };
-    text.strip_prefix('@').ok_or_else(bare)?.parse()
+    name.parse()
 }
 
-field!(Choice, Order, Placement, Preempt, ClassPolicy, ClassName, PoolName; |text| text.parse()?; |own| own.to_string());
-field!(bool; |text| yes_or_no(text)?; |own| *own);
-field!(u32; |text| whole_number(text)?.try_into().unwrap_or(u32::MAX); |own| *own);
-field!(i32; |text| priority(text)?; |own| *own);
-field!(Seconds; |text| if text == "0" { Seconds(0) } else { text.parse()? }; |own| own.to_string());
-field!(Gpus, Cpus; |text| Self(thousandths(text)?); |own| number(own.0));
+/// Parses a duration that is optional. A duration of zero also means none.
+fn parse_optional_duration(text: &str) -> Result<Option<Seconds>, UserError> {
+    if is_zero_or_unlimited(text) {
+        return Ok(None);
+    }
+    let duration: Seconds = text.parse()?;
+    Ok((duration > Seconds(0)).then_some(duration))
+}
+
+/// Parses a value of any type that is a [`Field`].
+fn parse_field<T: Field + Default>(text: &str) -> Result<T, UserError> {
+    let mut value = T::default();
+    value.read(text)?;
+    Ok(value)
+}
+
+/// Parses each item of a list into a set.
+fn parse_set<T: Ord>(
+    text: &str,
+    parse_item: impl Fn(&str) -> Result<T, UserError>,
+) -> Result<BTreeSet<T>, UserError> {
+    split_list(text).map(parse_item).collect()
+}
+
+// Single values.
+
+field!(
+    Choice, Order, Placement, Preempt, ClassPolicy, ClassName, PoolName;
+    |text| text.parse()?;
+    |value| value.to_string()
+);
+field!(bool; |text| yes_or_no(text)?; |value| *value);
+field!(u32; |text| whole_number(text)?.try_into().unwrap_or(u32::MAX); |value| *value);
+// The only signed key is a class's priority.
+field!(i32; |text| priority(text)?; |value| *value);
+field!(Points; |text| parse_signed(text)?.into(); |value| f64::from(*value));
+field!(
+    Seconds;
+    |text| if text == "0" { Seconds(0) } else { text.parse()? };
+    |value| value.to_string()
+);
+field!(Gpus, Cpus; |text| Self(parse_thousandths(text)?); |value| show_thousandths(value.0));
 field!(
     Bytes;
-    |text| if is_nothing(text) { Bytes(0) } else { text.parse()? };
-    |own| if own.0 == 0 { Value::from(0) } else { own.exactly().into() }
+    |text| if is_zero_or_unlimited(text) { Bytes(0) } else { text.parse()? };
+    |value| if value.0 == 0 { Value::from(0) } else { value.exactly().into() }
 );
+
+// Optional values.
+
 field!(
     Option<Seconds>;
-    |text| (!is_nothing(text)).then(|| text.parse()).transpose()?.filter(|span| *span > Seconds(0));
-    |own| own.map_or("none".to_owned(), |span| span.to_string())
+    |text| parse_optional_duration(text)?;
+    |value| value.map_or("none".to_owned(), |duration| duration.to_string())
 );
 field!(
     Option<PoolName>, Option<ClassName>;
-    |text| (!text.is_empty()).then(|| text.parse()).transpose()?;
-    |own| own.as_ref().map(ToString::to_string).unwrap_or_default()
+    |text| if text.is_empty() { None } else { Some(text.parse()?) };
+    |value| value.as_ref().map(ToString::to_string).unwrap_or_default()
 );
 field!(
     Option<Gpus>, Option<Cpus>, Option<Bytes>;
-    |text| match text.eq_ignore_ascii_case("inherit") {
-        true => None,
-        false => Some(read_new(text)?),
-    };
-    |own| own.as_ref().map_or("inherit".into(), Field::show)
+    |text| if text.eq_ignore_ascii_case("inherit") { None } else { Some(parse_field(text)?) };
+    |value| value.as_ref().map_or("inherit".into(), Field::show)
 );
-field!(Vec<String>; |text| texts(items(text)); |own| own.clone());
-field!(BTreeSet<PoolName>; |text| items(text).map(str::parse).collect::<Result<_, _>>()?; |own| texts(own));
+
+// Lists.
+
+field!(Vec<String>; |text| to_strings(split_list(text)); |value| value.clone());
+field!(BTreeSet<PoolName>; |text| parse_set(text, str::parse)?; |value| to_strings(value));
+field!(
+    BTreeSet<u32>;
+    |text| parse_set(text, parse_field)?;
+    |value| value.iter().copied().collect::<Vec<_>>()
+);
 field!(
     Option<BTreeSet<Member>>;
-    |text| match items(text).any(|item| item == EVERYONE) {
-        true => None,
-        false => Some(items(text).map(str::parse).collect::<Result<_, _>>()?),
+    |text| if split_list(text).any(|item| item == EVERYONE) {
+        None
+    } else {
+        Some(parse_set(text, str::parse)?)
     };
-    |own| own.as_ref().map_or(texts([EVERYONE]), texts)
+    |value| value.as_ref().map_or(to_strings([EVERYONE]), to_strings)
 );
 field!(
     Groups;
-    |text| items(text).map(group).collect::<Result<_, _>>()?;
-    |own| texts(own.iter().map(|group| format!("@{group}")))
+    |text| parse_set(text, parse_group)?;
+    |value| to_strings(value.iter().map(|group| format!("@{group}")))
 );
-field!(Points; |text| signed_number(text)?.into(); |own| f64::from(*own));
-field!(
-    BTreeSet<u32>;
-    |text| items(text).map(read_new).collect::<Result<_, _>>()?;
-    |own| Vec::from_iter(own.iter().copied())
-);
-field!(Labels; |text| read_labels(text)?; |own| own.clone());
-
-fn read_new<T: Field + Default>(text: &str) -> Result<T, UserError> {
-    let mut value = T::default();
-    value.read(text).map(|()| value)
-}
+field!(Labels; |text| read_labels(text)?; |value| value.clone());

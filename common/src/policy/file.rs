@@ -1,15 +1,16 @@
-//! Reads a policy from TOML, and remembers the line of each key.
+//! Reads a policy from TOML, and records the line of each key for error messages.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, de::IntoDeserializer};
 use toml::{
-    Value,
+    Spanned, Value,
     de::{DeTable, DeValue},
 };
 
 use super::{
     Policy, PolicyError,
+    field::Field,
     keys::{Entry, Table},
 };
 use crate::base::{
@@ -17,37 +18,57 @@ use crate::base::{
     limits,
 };
 
+/// The line number of each dotted key in a policy file.
 #[derive(Debug, Default, Clone)]
 pub struct Lines(BTreeMap<String, usize>);
 
 impl Lines {
-    /// At the line of its key, or else of the nearest table around that.
-    pub fn place(&self, PolicyError { key, mistake }: PolicyError) -> UserError {
-        let mut keys =
-            std::iter::successors(Some(key.as_str()), |key| Some(key.rsplit_once('.')?.0));
-        let line = keys.find_map(|key| self.0.get(key));
-        let mistake = if key.is_empty() { mistake } else { mistake.at(&key) };
-        line.into_iter().fold(mistake, |mistake, line| mistake.at(format_args!("line {line}")))
+    /// Adds the key and its line number to an error. If the file does not have the key, the line is
+    /// that of the nearest table around the key.
+    pub fn place(&self, policy_error: PolicyError) -> UserError {
+        let mut error = policy_error.mistake;
+        if !policy_error.key.is_empty() {
+            error = error.at(&policy_error.key);
+        }
+        match self.nearest(&policy_error.key) {
+            Some(line) => error.at(format_args!("line {line}")),
+            None => error,
+        }
+    }
+
+    /// The line of `key`, or else of the nearest table around it.
+    fn nearest(&self, mut key: &str) -> Option<usize> {
+        loop {
+            if let Some(line) = self.0.get(key) {
+                return Some(*line);
+            }
+            let (table, _) = key.rsplit_once('.')?;
+            key = table;
+        }
     }
 }
 
+/// Converts a TOML value to the text that a [`Field`] parses. The items of a list or a table are
+/// joined with commas.
 pub(super) fn as_text(value: &Value) -> Result<String, UserError> {
-    let plain = |value: &Value| match value {
+    let scalar = |value: &Value| match value {
         Value::String(text) => Ok(text.clone()),
         Value::Array(_) | Value::Table(_) => Err(UserError::new("a list here holds only text")),
         other => Ok(other.to_string()),
     };
     let items: Result<Vec<String>, UserError> = match value {
-        Value::Array(items) => items.iter().map(plain).collect(),
+        Value::Array(items) => items.iter().map(scalar).collect(),
         Value::Table(pairs) => {
-            pairs.iter().map(|(key, value)| Ok(format!("{key}={}", plain(value)?))).collect()
+            pairs.iter().map(|(key, value)| Ok(format!("{key}={}", scalar(value)?))).collect()
         }
-        other => return plain(other),
+        other => return scalar(other),
     };
     Ok(items?.join(","))
 }
 
+/// Applies the keys of a TOML document to a policy.
 struct Reader {
+    /// The byte offset of each newline in the document.
     line_ends: Vec<usize>,
     lines: Lines,
 }
@@ -57,42 +78,37 @@ impl Reader {
         self.line_ends.partition_point(|end| *end < offset) + 1
     }
 
-    fn read(
+    /// Applies the keys in `stated` to `table`. `prefix` is the table's path with a dot after it,
+    /// or empty at the top level.
+    fn read_table(
         &mut self,
         table: &mut dyn Table,
-        path: &str,
+        prefix: &str,
         stated: DeTable<'_>,
     ) -> Result<(), UserError> {
-        let mut stated = Vec::from_iter(stated);
+        // Keys are read in the file's order, so that an earlier error is reported first.
+        let mut stated: Vec<_> = stated.into_iter().collect();
         stated.sort_by_key(|(key, _)| key.span().start);
         for (key, value) in stated {
             let line = self.line(key.span().start);
-            let here = |mistake: UserError| mistake.at(format_args!("line {line}"));
-            let (name, entry) = table.entry(key.get_ref(), true).map_err(here)?;
-            let path = format!("{path}{name}");
+            let at_line = |error: UserError| error.at(format_args!("line {line}"));
+            let (name, entry) = table.entry(key.get_ref(), true).map_err(at_line)?;
+            let path = format!("{prefix}{name}");
+            // TOML itself allows two spellings of one key, such as `weight` and `Weight`.
             if self.lines.0.insert(path.clone(), line).is_some() {
-                return Err(here(UserError::new(format!("{} is given twice", quoted(&path)))));
+                return Err(at_line(UserError::new(format!("{} is given twice", quoted(&path)))));
             }
             match entry {
-                Entry::Table(table) => match value.into_inner() {
-                    DeValue::Table(stated) => self.read(table, &format!("{path}."), stated)?,
-                    _ => {
-                        let hint = format!("put its keys under `[{path}]`, with single brackets");
-                        return Err(here(
-                            UserError::new(format!("`{path}` is a table")).hint(hint),
-                        ));
-                    }
-                },
-                Entry::Field(field) => {
-                    let text = match Value::deserialize(value.into_deserializer()) {
-                        Ok(Value::Array(_) | Value::Table(_)) if !field.is_list() => {
-                            Err(UserError::new("expected one value"))
-                        }
-                        Ok(value) => as_text(&value),
-                        Err(error) => Err(UserError::new(error.message())),
+                Entry::Table(table) => {
+                    let DeValue::Table(stated) = value.into_inner() else {
+                        let error = UserError::new(format!("`{path}` is a table"))
+                            .hint(format!("put its keys under `[{path}]`, with single brackets"));
+                        return Err(at_line(error));
                     };
-                    text.and_then(|text| field.read(text.trim()))
-                        .map_err(|mistake| here(mistake.at(&path)))?;
+                    self.read_table(table, &format!("{path}."), stated)?;
+                }
+                Entry::Field(field) => {
+                    read_field(field, value).map_err(|error| at_line(error.at(&path)))?;
                 }
             }
         }
@@ -100,25 +116,36 @@ impl Reader {
     }
 }
 
+fn read_field(field: &mut dyn Field, stated: Spanned<DeValue<'_>>) -> Result<(), UserError> {
+    let value = Value::deserialize(stated.into_deserializer())
+        .map_err(|error| UserError::new(error.message()))?;
+    if matches!(value, Value::Array(_) | Value::Table(_)) && !field.is_list() {
+        return Err(UserError::new("expected one value"));
+    }
+    field.read(as_text(&value)?.trim())
+}
+
 impl Policy {
-    /// What the text leaves out has its default. Checks all that needs no cluster.
+    /// Parses a policy file, and runs every check that needs no cluster. A key that `text` leaves
+    /// out gets its default.
     pub fn read(text: &str) -> Result<(Self, Lines), UserError> {
         if text.len() > limits::POLICY.length() {
             return Err(UserError::new(format!("a policy is at most {}", limits::POLICY)));
         }
-        let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
+        let line_ends = text.match_indices('\n').map(|(offset, _)| offset).collect();
         let mut reader = Reader { line_ends, lines: Lines::default() };
         let stated = DeTable::parse(text).map_err(|error| {
             let line = reader.line(error.span().map_or(0, |span| span.start));
             UserError::new(format!("line {line}: {}", error.message()))
                 .hint("a policy is TOML, with text in straight quotes: `max_time = \"4h\"`")
         })?;
+        // A file that has any classes has only those, so the default class is added afterwards.
         let mut policy = Self { classes: BTreeMap::new(), ..Self::default() };
-        reader.read(&mut policy, "", stated.into_inner())?;
+        reader.read_table(&mut policy, "", stated.into_inner())?;
         if policy.classes.is_empty() {
             policy.classes = Self::default().classes;
         }
-        policy.check().map_err(|fault| reader.lines.place(fault))?;
+        policy.check().map_err(|error| reader.lines.place(error))?;
         Ok((policy, reader.lines))
     }
 }

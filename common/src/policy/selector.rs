@@ -1,4 +1,4 @@
-//! Which nodes a pool takes.
+//! Decides which nodes a pool selects.
 
 use std::collections::BTreeSet;
 
@@ -16,25 +16,26 @@ use crate::{
 
 const MAX_PATTERNS: usize = 64;
 
-/// A node is taken for its name, or for having all of the labels.
+/// A pool's `nodes` and `labels`, prepared for matching. A node is selected if its name matches, or
+/// if it has all of the labels.
 #[derive(Debug, Default, Clone)]
 pub struct Selector {
-    pub(super) names: BTreeSet<String>,
-    pub(super) patterns: Vec<String>,
+    names: BTreeSet<String>,
+    patterns: Vec<String>,
     labels: Labels,
 }
 
 impl Selector {
+    /// Expands the pool's ranges. Fails on an invalid name or pattern, or on too many.
     pub fn new(pool: &Pool) -> Result<Self, UserError> {
-        let words = hostlist::expand_ranges(&pool.nodes.join(","))?;
-        if let Some(bad) =
-            words.iter().find(|word| word.replace(['*', '?'], "x").parse::<NodeName>().is_err())
-        {
+        let entries = hostlist::expand_ranges(&pool.nodes.join(","))?;
+        let is_valid = |entry: &str| entry.replace(['*', '?'], "x").parse::<NodeName>().is_ok();
+        if let Some(bad) = entries.iter().find(|entry| !is_valid(entry)) {
             return Err(UserError::new(format!("{} is no node name or pattern", quoted(bad)))
                 .hint("write names, ranges such as `gpu[01-08]`, or patterns with `*` and `?`"));
         }
         let (patterns, names): (Vec<_>, Vec<_>) =
-            words.into_iter().partition(|word| word.contains(['*', '?']));
+            entries.into_iter().partition(|entry| entry.contains(['*', '?']));
         if patterns.len() > MAX_PATTERNS {
             return Err(UserError::new(format!(
                 "a pool has at most {MAX_PATTERNS} patterns, and {} names",
@@ -44,16 +45,27 @@ impl Selector {
         Ok(Self { names: names.into_iter().collect(), patterns, labels: pool.labels.clone() })
     }
 
-    pub(super) fn takes_name(&self, name: &str) -> bool {
+    /// The number of nodes that are selected by their exact names.
+    pub(super) fn name_count(&self) -> usize {
+        self.names.len()
+    }
+
+    /// The first of this selector's names and patterns that `other` selects too.
+    pub(super) fn first_overlap(&self, other: &Self) -> Option<&str> {
+        let mut entries = self.names.iter().chain(&self.patterns).map(String::as_str);
+        entries.find(|entry| other.matches_name(entry))
+    }
+
+    fn matches_name(&self, name: &str) -> bool {
         self.names.contains(name) || self.patterns.iter().any(|pattern| is_like(pattern, name))
     }
 
-    pub(super) fn takes_labels(&self, labels: &Labels) -> bool {
+    pub(super) fn matches_labels(&self, labels: &Labels) -> bool {
         !self.labels.is_empty()
             && self.labels.iter().all(|(key, value)| labels.get(key) == Some(value))
     }
 
     pub fn takes(&self, node: &NodeName, labels: &Labels) -> bool {
-        self.takes_name(node.as_str()) || self.takes_labels(labels)
+        self.matches_name(node.as_str()) || self.matches_labels(labels)
     }
 }

@@ -1,5 +1,8 @@
 use super::{ClassPolicy, Order, Policy, Selector};
-use crate::base::units::{Bytes, Gpus, Seconds};
+use crate::{
+    base::units::{Bytes, Gpus, Seconds},
+    node::inventory::Labels,
+};
 
 const TEAMS: &str = r#"
 order = "first-come"
@@ -30,7 +33,7 @@ fn read(text: &str) -> Policy {
 }
 
 #[test]
-fn what_is_shown_has_every_default_and_reads_back_the_same() {
+fn a_shown_policy_has_every_default_and_parses_back_to_itself() {
     let shipped = [
         include_str!("../../../deploy/policies/lab.toml"),
         include_str!("../../../deploy/policies/company.toml"),
@@ -59,8 +62,8 @@ fn other_spellings_are_the_same_policy() {
 }
 
 #[test]
-fn an_unsound_policy_is_refused_with_its_line() {
-    for (from, to, said) in [
+fn an_invalid_policy_is_refused_with_a_line_number() {
+    for (from, to, expected) in [
         (
             "weight = 200",
             "wieght = 200",
@@ -105,7 +108,7 @@ fn an_unsound_policy_is_refused_with_its_line() {
         ),
     ] {
         let error = Policy::read(&TEAMS.replace(from, to)).unwrap_err().to_string();
-        assert!(error.starts_with(said), "{error}");
+        assert!(error.starts_with(expected), "{error}");
     }
 }
 
@@ -124,10 +127,8 @@ fn every_key_that_is_shown_can_be_set() {
 
     built.set("classes.vision.max_time", "90m").unwrap();
     built.set("order", "priority").unwrap();
-    assert_eq!(
-        (built.order, built.classes[&"vision".parse().unwrap()].max_time),
-        (Order::Priority, Some(Seconds(5400)))
-    );
+    assert_eq!(built.order, Order::Priority);
+    assert_eq!(built.classes[&"vision".parse().unwrap()].max_time, Some(Seconds(5400)));
     assert_eq!(
         built.changes_from(&teams),
         [r#"classes.vision.max_time: "2d" -> "1h30m""#, r#"order: "first-come" -> "priority""#]
@@ -142,7 +143,7 @@ fn every_key_that_is_shown_can_be_set() {
 }
 
 #[test]
-fn a_users_allotment_overrides_a_classs_which_overrides_the_clusters() {
+fn allotments_apply_in_the_order_user_class_cluster() {
     let policy = read(TEAMS);
     let gpus = |user: &str, class: &str| {
         policy.allotment_of(&user.parse().unwrap(), &policy.classes[&class.parse().unwrap()]).gpus
@@ -158,12 +159,13 @@ fn a_users_allotment_overrides_a_classs_which_overrides_the_clusters() {
 }
 
 #[test]
-fn a_pool_takes_nodes_by_name_pattern_or_label() {
+fn a_pool_selects_nodes_by_name_pattern_or_label() {
     let pool = &read(TEAMS).pools[&"big".parse().unwrap()];
     let selector = Selector::new(pool).unwrap();
     let fast = [("tier".into(), "fast".into())].into();
     let by_name = ["gpu05", "gpu03", "dgx-a-b-1", "dgx--1", "dgx-a-12"]
-        .map(|node| selector.takes(&node.parse().unwrap(), &<_>::default()));
+        .map(|node| selector.takes(&node.parse().unwrap(), &Labels::default()));
     assert_eq!(by_name, [true, false, true, true, false]);
-    assert!(selector.takes(&"gpu03".parse().unwrap(), &fast) && pool.quantum == Bytes::mib(1536));
+    assert!(selector.takes(&"gpu03".parse().unwrap(), &fast));
+    assert_eq!(pool.quantum, Bytes::mib(1536));
 }
