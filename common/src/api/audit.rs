@@ -5,41 +5,52 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::base::time::Timestamp;
 
+/// The maximum number of entries in one response.
 pub const ENTRIES_PER_PAGE: usize = 10_000;
 
-words!(Outcome {
+words!(
+    /// The result of an audited request. `failed` means that the coordinator had an error, so the
+    /// change may or may not have been made.
+Outcome {
     Done = "done",
     Refused = "refused",
-    /// The coordinator was in trouble, and the change may or may not have been made.
     Failed = "failed",
 });
 
+/// One request in the audit log.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct AuditEntry {
     pub time: Timestamp,
-    /// A user, a machine or a join token. Null for someone unknown.
+    /// The user, machine or join token that made the request. Null if the caller was not
+    /// identified.
     pub who: Option<String>,
-    /// An address, the head's socket or a login host, and the token's id.
+    /// Where the request came from: a network address, the head's socket or a login host. The id of
+    /// the token follows, if one was used.
     pub from: String,
+    /// What the caller tried to do, in words.
     pub action: String,
-    /// Its method and path.
+    /// The request's HTTP method and path.
     pub request: String,
     pub outcome: Outcome,
-    /// What changed, or why nothing did.
+    /// What the request changed, or why it changed nothing.
     pub detail: Option<String>,
 }
 
+/// Selects entries of the audit log.
 #[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields, default)]
 #[into_params(parameter_in = Query)]
 pub struct AuditFilter {
+    /// Return only the requests of this caller.
     pub who: Option<String>,
-    /// Only refusals, or none of them.
+    /// If true, return only refused requests. If false, leave them out.
     pub refused: Option<bool>,
+    /// Leave out entries from before this time.
     #[param(value_type = Option<String>)]
     pub since: Option<Timestamp>,
+    /// Leave out entries from after this time.
     #[param(value_type = Option<String>)]
     pub until: Option<Timestamp>,
-    /// The latest so many: 100 by default, and 10,000 at most.
+    /// How many of the latest entries to return. The default is 100, and the maximum is 10,000.
     pub limit: Option<usize>,
 }

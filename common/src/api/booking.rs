@@ -1,4 +1,4 @@
-//! Whole machines, booked for a window of time.
+//! Bookings, which hold whole nodes for a window of time.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,39 +14,48 @@ use crate::{
     node::resources::Resources,
 };
 
+/// A request to book whole nodes for a window of time.
 #[derive(Debug, Default, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct BookingRequest {
-    /// Whose it is. Only an operator may name someone else.
+    /// The owner of the booking. The default is the caller, and only an operator may name another
+    /// user.
     pub user: Option<UserName>,
-    /// Others who may run jobs in it.
+    /// Other users who may run jobs in the booking.
     pub guests: BTreeSet<UserName>,
-    /// By default, the user's only `reserve` class.
+    /// The class to book in. The default is the user's `reserve` class, if there is exactly one.
     pub class: Option<ClassName>,
+    /// The pool to take the nodes from. The default is the class's pool.
     pub pool: Option<PoolName>,
-    /// By default, all of `hosts`, or else one.
+    /// The number of nodes. The default is the number of `hosts`, or 1 if `hosts` is empty.
     pub nodes: Option<u32>,
+    /// The nodes to choose from. If this is empty, any node may be chosen.
     pub hosts: BTreeSet<NodeName>,
+    /// The labels that each node must have.
     pub labels: BTreeMap<String, String>,
-    /// The least that each node must have.
+    /// The minimum number of GPUs that each node must have.
     pub gpus: Gpus,
+    /// The model of GPU that each node must have.
     pub gpu_model: Option<String>,
-    /// By default, now.
+    /// When the booking starts. The default is now.
     pub start: Option<Timestamp>,
-    /// By default, the class's default time limit.
+    /// The length of the booking, in seconds. The default is the class's default time limit.
     #[serde(rename = "length_s")]
     pub length: Option<Seconds>,
 }
 
+/// Whole nodes that are booked for a window of time.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Booking {
     pub id: BookingId,
+    /// The owner of the booking.
     pub user: UserName,
+    /// Other users who may run jobs in the booking.
     pub guests: BTreeSet<UserName>,
     pub class: ClassName,
     pub nodes: Vec<NodeName>,
     pub start: Timestamp,
     pub end: Timestamp,
-    /// All that its nodes have.
+    /// The resources that the booking is charged for, which are all that its nodes have.
     pub charge: Resources,
 }

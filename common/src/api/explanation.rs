@@ -15,31 +15,39 @@ use crate::{
     policy::share::Share,
 };
 
+/// Why a job is waiting, and when it is expected to start.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Explanation {
     pub job: JobId,
     pub state: JobState,
-    /// The most telling first.
+    /// The reasons why the job waits, with the most important first.
     pub reasons: Vec<Reason>,
-    /// Waiting jobs that are tried before it: its user's own, and one for each user who goes first.
+    /// The number of waiting jobs that are tried before this one. It counts the same user's jobs
+    /// that go first, and one job for each user who goes first.
     pub jobs_ahead: usize,
-    /// Of its class, and of its user in that class, while it has a task in the queue.
+    /// The share of the job's class. Null unless the job has a task in the queue.
     pub class_share: Option<Share>,
+    /// The share of the job's user within that class. Null unless the job has a task in the queue.
     pub user_share: Option<Share>,
-    /// Running jobs that fill its quota, or else those on the nodes that could hold it: the first to
-    /// end, and the number of them all.
+    /// The running jobs that are in the way, limited to those that will end first. They either fill
+    /// the job's quota, or occupy the nodes that could run the job.
     pub holders: Vec<Holder>,
+    /// The total number of running jobs that are in the way, including any that `holders` leaves
+    /// out.
     pub holder_count: usize,
-    /// Flags with which it would start now. Each is enough by itself.
+    /// Command-line flags with which the job would start now. Any one of them is enough.
     pub would_start_with: Vec<String>,
+    /// The nodes that the scheduler is holding for the job, if any.
     pub reservation: Option<ReservationView>,
-    /// From running the scheduler forward, with no new jobs.
+    /// When the job is expected to start. The forecast simulates the scheduler, and assumes that no
+    /// new jobs arrive.
     pub expected_start: Option<Timestamp>,
-    /// The forecast rests on jobs that have no time limit.
+    /// True if `expected_start` depends on jobs that have no time limit.
     pub is_guess: bool,
+    /// How long the job is expected to run, in seconds.
     #[serde(rename = "expected_run_s")]
     pub expected_run: Seconds,
-    /// Null without a deadline.
+    /// Whether the job is expected to meet its deadline. Null if it has no deadline.
     pub meets_deadline: Option<bool>,
 }
 
@@ -101,29 +109,37 @@ impl Explanation {
     }
 }
 
+/// One reason why a job waits.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Reason {
+    /// The reason, in words.
     pub message: String,
+    /// The role that the reason applies to, if it applies to one role.
     pub role: Option<RoleName>,
-    /// How many nodes refuse in this way.
+    /// The number of nodes that cannot take a task for this reason.
     pub nodes: usize,
-    /// That of the node which is nearest to taking a task.
+    /// The details from whichever of those nodes is closest to taking a task. Null if the reason is
+    /// not about nodes.
     pub refusal: Option<FitError>,
+    /// The details of a reason that does not depend on any node, such as a quota.
     pub restraint: Option<PolicyReason>,
 }
 
 impl Reason {
+    /// A reason that has only a message.
     pub fn plain(message: String) -> Self {
         Self { message, role: None, nodes: 0, refusal: None, restraint: None }
     }
 }
 
 impl From<PolicyReason> for Reason {
-    fn from(restraint: PolicyReason) -> Self {
-        Self { restraint: Some(restraint.clone()), ..Self::plain(restraint.to_string()) }
+    fn from(reason: PolicyReason) -> Self {
+        let message = reason.to_string();
+        Self { restraint: Some(reason), ..Self::plain(message) }
     }
 }
 
+/// A running job that holds resources which a waiting job needs.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Holder {
     pub job: JobId,
@@ -133,6 +149,7 @@ pub struct Holder {
     pub cpus: Cpus,
     pub memory_bytes: Bytes,
     pub expected_end: Timestamp,
+    /// False if the job has no time limit, in which case `expected_end` is a guess.
     pub has_time_limit: bool,
 }
 
@@ -143,9 +160,11 @@ impl Holder {
     }
 }
 
+/// Nodes that the scheduler holds for a waiting job, so that other jobs cannot keep delaying it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ReservationView {
     pub nodes: Vec<NodeName>,
-    /// Null where the nodes run jobs with no time limit, and so are simply held.
+    /// The time by which the job will start. Null if the nodes run jobs with no time limit, in
+    /// which case the nodes are held until they are free.
     pub latest_start: Option<Timestamp>,
 }

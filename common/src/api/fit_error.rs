@@ -1,4 +1,4 @@
-//! Why a node does not take a task, as the scheduler itself found.
+//! Why a node cannot take a task. The scheduler's own check of the node produces these.
 
 use std::fmt;
 
@@ -15,123 +15,87 @@ use crate::{
     node::{cuda::CudaVersion, maintenance::Drain},
 };
 
+/// Why a node cannot take one of a job's tasks.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum FitError {
+    /// The job's `--hosts` or `--exclude` rules out the node.
     Excluded,
-    OutsidePool {
-        pool: PoolName,
-    },
-    OutsideBooking {
-        booking: BookingId,
-    },
-    LacksLabel {
-        key: String,
-        value: String,
-    },
-    LacksFeature {
-        feature: String,
-    },
-    /// The job has an image and GPUs.
+    /// The node is not in the job's pool.
+    OutsidePool { pool: PoolName },
+    /// The node is not in the job's booking.
+    OutsideBooking { booking: BookingId },
+    /// The node lacks a label that the job requires.
+    LacksLabel { key: String, value: String },
+    /// The node has no label or GPU model that matches a feature which the job requires.
+    LacksFeature { feature: String },
+    /// The job needs GPUs inside an image, and the node has no working NVIDIA container toolkit.
     LacksToolkit,
+    /// The node's driver does not support the CUDA version that the job needs.
     CudaTooOld {
         #[schema(value_type = String)]
         wanted: CudaVersion,
         #[schema(value_type = Option<String>)]
         newest: Option<CudaVersion>,
     },
-    /// The node is sound, and takes other jobs.
-    UnfitForJob {
-        detail: String,
-    },
-    GpuTooSmall {
-        wanted_bytes: Bytes,
-        largest_bytes: Bytes,
-    },
-    NoSuchModel {
-        wanted: String,
-    },
-    TooFewGpus {
-        wanted: u32,
-        total: u32,
-    },
-    TooFewCpus {
-        wanted: Cpus,
-        total: Cpus,
-    },
-    TooLittleMemory {
-        wanted_bytes: Bytes,
-        total_bytes: Bytes,
-    },
+    /// The node cannot start this particular job. It is healthy, and takes other jobs.
+    UnfitForJob { detail: String },
+    /// None of the node's GPUs has enough memory.
+    GpuTooSmall { wanted_bytes: Bytes, largest_bytes: Bytes },
+    /// The node has no GPU of the model that the job asks for.
+    NoSuchModel { wanted: String },
+    /// The node has too few GPUs, even when it is idle.
+    TooFewGpus { wanted: u32, total: u32 },
+    /// The node has too few CPUs, even when it is idle.
+    TooFewCpus { wanted: Cpus, total: Cpus },
+    /// The node has too little memory, even when it is idle.
+    TooLittleMemory { wanted_bytes: Bytes, total_bytes: Bytes },
+    /// The node's agent is not responding.
     Silent,
-    /// Now, or before the job would have ended.
-    Drained {
-        drain: Drain,
-    },
+    /// The node is drained, or will be drained before the job would end.
+    Drained { drain: Drain },
+    /// One of the node's GPUs is drained, or will be drained before the job would end.
     GpuDrained {
+        /// The index of the GPU on its node.
         gpu: u32,
         drain: Drain,
     },
-    NodeFault {
-        detail: String,
-    },
-    BackingOff {
-        until: Timestamp,
-        detail: String,
-    },
-    GpusFaulty {
-        wanted: u32,
-        working: u32,
-        detail: String,
-    },
-    /// Processes that are no task's are on them.
-    GpusWithheld {
-        wanted: u32,
-        left: u32,
-        detail: String,
-    },
-    UsedOutside {
-        cpus: Cpus,
-        memory_bytes: Bytes,
-    },
-    GpusBusy {
-        wanted: u32,
-        free: u32,
-    },
-    /// A fraction must fit on one GPU.
+    /// A fault keeps the node from starting any job.
+    NodeFault { detail: String },
+    /// The node takes no jobs for a while, because a start failed there.
+    BackingOff { until: Timestamp, detail: String },
+    /// Too few of the node's GPUs are working.
+    GpusFaulty { wanted: u32, working: u32, detail: String },
+    /// Too few GPUs are left, because some have processes on them that belong to no running task.
+    GpusWithheld { wanted: u32, left: u32, detail: String },
+    /// Processes outside remuda are using CPUs or memory that the task needs.
+    UsedOutside { cpus: Cpus, memory_bytes: Bytes },
+    /// Too few of the node's GPUs are free.
+    GpusBusy { wanted: u32, free: u32 },
+    /// No single GPU has enough free for the fraction of a GPU that the task asks for.
     ShareBusy {
         wanted: Gpus,
+        /// The largest fraction that is free on one GPU.
         most_free: Gpus,
     },
-    CpusBusy {
-        wanted: Cpus,
-        free: Cpus,
-    },
-    MemoryBusy {
-        wanted_bytes: Bytes,
-        free_bytes: Bytes,
-    },
+    /// Too few of the node's CPUs are free.
+    CpusBusy { wanted: Cpus, free: Cpus },
+    /// Too little of the node's memory is free.
+    MemoryBusy { wanted_bytes: Bytes, free_bytes: Bytes },
+    /// The node already runs its maximum number of tasks.
     TooManyTasks {
+        /// The maximum number of tasks on the node.
         most: usize,
     },
-    /// The job's class takes whole machines.
-    NotIdle {
-        tasks: u32,
-    },
-    /// The job might not have left by the start.
-    Booked {
-        booking: BookingId,
-        start: Timestamp,
-        end: Timestamp,
-    },
-    /// What is free is reserved for a job that has waited, and this one might delay it.
-    HeldFor {
-        job: JobId,
-        until: Option<Timestamp>,
-    },
+    /// The job's class takes whole nodes, and this node is running other tasks.
+    NotIdle { tasks: u32 },
+    /// The node is booked, and the job might not have left by the start of the booking.
+    Booked { booking: BookingId, start: Timestamp, end: Timestamp },
+    /// The node's free resources are reserved for another waiting job, which this job might delay.
+    HeldFor { job: JobId, until: Option<Timestamp> },
 }
 
-/// What it would take for a refusal to go away. Later ones are nearer to a start.
+/// What it would take to clear a [`FitError`]. A greater value is closer to a start.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Remedy {
     OtherHardware,
@@ -140,7 +104,7 @@ pub enum Remedy {
 }
 
 impl FitError {
-    /// The job was never meant for this node, whatever its size.
+    /// Whether the node is ruled out for the job, however few resources the job asks for.
     pub fn rules_it_out(&self) -> bool {
         matches!(
             self,
@@ -189,22 +153,13 @@ impl FitError {
     }
 }
 
-/// Reads on from the node's name.
+/// The text continues a sentence that begins with the node's name.
 impl fmt::Display for FitError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Excluded => f.write_str("is ruled out by the job's --hosts or --exclude"),
             Self::OutsidePool { pool } => write!(f, "is not in pool {pool}"),
             Self::OutsideBooking { booking } => write!(f, "is not in booking {booking}"),
-            Self::NotIdle { tasks } => {
-                write!(f, "runs {}, and the job takes whole machines", counted(tasks, "task"))
-            }
-            Self::Booked { booking, start, end } => {
-                write!(f, "is in booking {booking} from {start:#} to {end:#}")
-            }
-            Self::ShareBusy { wanted, most_free: Gpus(0) } => {
-                write!(f, "has no part of a GPU free, of {wanted} wanted")
-            }
             Self::LacksFeature { feature } => write!(f, "has no label or GPU model {feature}"),
             Self::LacksLabel { key, value } => write!(f, "lacks the label {key}={value}"),
             Self::LacksToolkit => f.write_str(
@@ -258,6 +213,12 @@ impl fmt::Display for FitError {
             Self::GpusBusy { wanted, free } => {
                 write!(f, "has {} free, of {wanted} wanted", counted(free, "GPU"))
             }
+            Self::ShareBusy { wanted, most_free: Gpus(0) } => {
+                write!(f, "has no part of a GPU free, of {wanted} wanted")
+            }
+            Self::ShareBusy { wanted, most_free } => {
+                write!(f, "has at most {most_free} of a GPU free, of {wanted} wanted")
+            }
             Self::CpusBusy { wanted, free } => {
                 write!(f, "has {} free, of {wanted} wanted", counted(free, "CPU"))
             }
@@ -265,12 +226,15 @@ impl fmt::Display for FitError {
                 write!(f, "has {free_bytes} of memory free, of {wanted_bytes} wanted")
             }
             Self::TooManyTasks { most } => write!(f, "already runs its limit of {most} tasks"),
+            Self::NotIdle { tasks } => {
+                write!(f, "runs {}, and the job takes whole machines", counted(tasks, "task"))
+            }
+            Self::Booked { booking, start, end } => {
+                write!(f, "is in booking {booking} from {start:#} to {end:#}")
+            }
             Self::HeldFor { job, until: None } => write!(f, "is held for job {job}"),
             Self::HeldFor { job, until: Some(until) } => {
                 write!(f, "is reserved for job {job} from {until:#}")
-            }
-            Self::ShareBusy { wanted, most_free } => {
-                write!(f, "has at most {most_free} of a GPU free, of {wanted} wanted")
             }
         }
     }

@@ -19,35 +19,44 @@ pub struct CancelQuery {
     pub kill: bool,
 }
 
-/// What is null stays as it is.
+/// A request to change a job. A field that is null or omitted keeps its current value.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct JobUpdate {
     pub priority: Option<i32>,
+    /// The new time limit, in seconds.
     #[serde(rename = "time_limit_s")]
     pub time_limit: Option<Seconds>,
     pub class: Option<ClassName>,
 }
 
 impl JobUpdate {
+    /// Fails if the update changes nothing, or if a value is out of range.
     pub fn check(&self) -> Result<(), UserError> {
         if *self == Self::default() {
             return Err(UserError::new("there is nothing to change")
                 .hint("give a priority, a time limit or a class"));
         }
-        self.priority.map(|priority| check_priority(priority.into())).transpose()?;
-        self.time_limit.map(check_time).transpose().map(drop)
+        if let Some(priority) = self.priority {
+            check_priority(priority.into())?;
+        }
+        if let Some(time_limit) = self.time_limit {
+            check_time(time_limit)?;
+        }
+        Ok(())
     }
 }
 
+/// A request to run a finished job again, as a new job.
 #[derive(Debug, Default, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct RetryRequest {
-    /// Of an array, only the tasks that have not succeeded.
+    /// If true and the job is an array, only the tasks that did not succeed run again.
     pub failed: bool,
-    /// In place of the first job's.
+    /// A time limit in seconds, to use in place of the original job's.
     #[serde(rename = "time_limit_s")]
     pub time_limit: Option<Seconds>,
-    /// Of a finished job's inherited variables only the names are kept, so it gets their values from here.
+    /// The shell that the request comes from. A finished job keeps only the names of its inherited
+    /// variables, so the new job takes their values from here.
     pub origin: Option<Origin>,
 }

@@ -1,4 +1,4 @@
-//! Jobs and their tasks, as REST lists them.
+//! Jobs and their tasks, as the REST API lists them.
 
 use std::collections::BTreeMap;
 
@@ -21,6 +21,7 @@ use crate::{
     node::score::ScoreParts,
 };
 
+/// A job, without the details of its tasks.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct JobSummary {
     pub id: JobId,
@@ -28,19 +29,25 @@ pub struct JobSummary {
     pub user: UserName,
     pub class: ClassName,
     pub state: JobState,
-    /// Why it waits, what it is doing, or why it ended.
+    /// Why the job waits, what it is doing, or why it ended.
     pub reason: Option<String>,
     pub exit_code: Option<i32>,
+    /// Why the job waits, in a form for programs.
     pub waiting: Option<PendingReason>,
+    /// How the job ended.
     pub ending: Option<Ending>,
+    /// Who or what is responsible for the way that the job ended.
     pub ending_owner: Option<FaultDomain>,
-    /// Held by all its tasks together, or else asked for. Null for a part of a GPU that is not chosen yet.
+    /// The GPUs that the job's tasks hold together or, if none is placed, that they ask for. Null
+    /// if the job asks for a part of a GPU whose size is not decided yet.
     pub gpu_count: Option<Gpus>,
-    /// How often it, or one of its tasks, has been preempted.
+    /// How many times the job, or one of its tasks, has been preempted.
     pub preemptions: u32,
-    /// How often it, or one of its tasks, has started again after failing.
+    /// How many times the job, or one of its tasks, has restarted after a failure.
     pub retries: u32,
+    /// The user who put the job on hold. Null if the job is not on hold.
     pub held_by: Option<UserName>,
+    /// The progress of an array. Null for other jobs.
     pub array: Option<ArrayCounts>,
     pub priority: i32,
     pub deadline: Option<Timestamp>,
@@ -59,119 +66,137 @@ impl JobSummary {
     }
 }
 
+/// The progress of an array's tasks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ArrayCounts {
+    /// The total number of tasks.
     pub tasks: u32,
-    /// Those that have ever been placed. They are the first so many.
+    /// The number of tasks that have ever been placed on a node. These are always the array's first
+    /// tasks.
     pub begun: u32,
     pub running: u32,
     pub succeeded: u32,
     pub failed: u32,
 }
 
+/// A job, with its tasks.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct JobView {
     #[serde(flatten)]
     pub summary: JobSummary,
-    /// Of an array, a page of up to 1,024.
+    /// The job's tasks. For an array, this is one page of at most 1,024 tasks.
     pub tasks: Vec<TaskView>,
-    /// What it has used, against what it asked for. Of an array, by this page.
+    /// Sentences that compare what the job used with what it asked for. For an array, they cover
+    /// only the page in `tasks`.
     pub verdicts: Vec<String>,
-    /// By role. For others than its user and operators, only if the policy shows commands.
+    /// The command of each role. Null unless the caller owns the job or is an operator, or the
+    /// policy sets `access.show_commands`.
     pub commands: Option<BTreeMap<RoleName, Vec<String>>>,
-    /// Only for the job's user and for operators.
+    /// The job's full specification. Null unless the caller owns the job or is an operator.
     pub spec: Option<JobSpec>,
 }
 
+/// One task of a job.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct TaskView {
-    /// Among all the tasks that the job may have. In an array, the same as `index`.
+    /// The task's number among all the tasks that the job may have. In an array, it equals `index`.
     pub id: u32,
     pub role: RoleName,
+    /// The task's index within its role.
     pub index: u32,
     pub state: JobState,
-    /// The latest attempt, counting from 1, or 0 before the first.
+    /// The number of the latest attempt, counting from 1. It is 0 before the first attempt.
     pub attempt: u32,
     pub node: Option<NodeName>,
     pub gpus: Vec<GpuUuid>,
-    /// Of each of those GPUs: 1, or a fraction.
+    /// How much of each GPU in `gpus` the task has: 1, or a fraction.
     pub gpu_share: Option<Gpus>,
     pub cpus: Option<Cpus>,
     pub memory_bytes: Option<Bytes>,
     pub exit_code: Option<i32>,
-    /// All that it wrote, once it has ended.
+    /// The size of all the output that the task wrote. Null until the task has ended.
     pub log_bytes: Option<Bytes>,
-    /// What it has used so far, or in all.
+    /// What the task has used so far or, once it has ended, in total.
     pub used: Option<ResourceUsage>,
-    /// What its node scored when it was chosen.
+    /// The score of the task's node at the time when the node was chosen.
     pub score_parts: Option<ScoreParts>,
-    /// Errors and outsiders on its GPUs, and what could not be saved of its files.
+    /// Notes about errors and other processes on the task's GPUs, and about files that could not be
+    /// saved.
     pub notes: Vec<String>,
 }
 
+/// Selects a page of jobs.
 #[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields, default)]
 #[into_params(parameter_in = Query)]
 pub struct JobFilter {
-    /// Everyone's jobs, not only the caller's.
+    /// If true, return every user's jobs, and not only the caller's.
     pub all: bool,
-    /// Finished jobs too.
+    /// If true, return finished jobs too.
     pub finished: bool,
-    /// Only jobs with a higher id: the last id of the page before.
+    /// Return only jobs with a higher id. To get the next page, pass the last id of the previous
+    /// page.
     pub after: Option<u64>,
-    /// The size of a page: 1,000 at most, and by default.
+    /// The maximum number of jobs to return. The default is 1,000, which is also the upper limit.
     pub limit: Option<usize>,
 }
 
 pub const JOBS_PER_PAGE: usize = 1000;
 pub const TASKS_PER_PAGE: usize = 1024;
 
+/// Selects a page of an array's tasks.
 #[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields, default)]
 #[into_params(parameter_in = Query)]
 pub struct TaskPage {
-    /// In an array, the index at which `tasks` begins.
+    /// For an array, the index of the first task to return.
     pub from: u32,
 }
 
-/// A finished job, with what is needed to simulate it again.
+/// A finished job, with what the simulator needs to replay it.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct PastJob {
     pub id: JobId,
     pub user: UserName,
-    /// With no variables or mounts, and a range fixed at the size that it ran with.
+    /// The job's specification, without its variables and mounts. A size that was given as a range
+    /// is fixed at the size that the job ran with.
     pub spec: JobSpec,
     pub submitted_at: Timestamp,
-    /// Null if it never ran. For an array, the mean of its tasks.
+    /// How long the job ran, in milliseconds. For an array, this is the mean of its tasks. Null if
+    /// the job never ran.
     pub run_ms: Option<u64>,
 }
 
+/// Selects a page of finished jobs.
 #[derive(Debug, Clone, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct HistoryQuery {
-    /// Jobs submitted within so many seconds before now.
+    /// Return only jobs that were submitted within this many seconds before now.
     #[param(value_type = u64)]
     pub within_s: Seconds,
-    /// Only jobs with a higher id: the last id of the page before.
+    /// Return only jobs with a higher id. To get the next page, pass the last id of the previous
+    /// page.
     pub after: Option<u64>,
 }
 
-/// One step in the scheduling or staging of a job that is traced.
+/// One step in the scheduling or staging of a job that has tracing turned on.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct TraceLine {
     pub time: Timestamp,
-    /// The node that took it. Null for the scheduler.
+    /// The node where the step happened. Null for a step of the scheduler.
     pub node: Option<NodeName>,
     pub message: String,
 }
 
+/// Selects the task for an interactive session.
 #[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields, default)]
 #[into_params(parameter_in = Query)]
 pub struct SessionQuery {
-    /// The task's `id`. By default, the first that is running.
+    /// The `id` of the task. The default is the first task that is running.
     pub task: Option<u32>,
-    /// Refuse even an operator, unless the job is theirs.
+    /// If true, the request is refused unless the caller owns the job, even if the caller is an
+    /// operator.
     pub as_owner: bool,
 }

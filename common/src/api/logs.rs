@@ -3,28 +3,29 @@
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
-words!(LogFormat {
-    /// Frames, which keep stdout and stderr apart.
+words!(
+    /// The format of a log. `frames` keeps stdout and stderr apart, and `text` merges them.
+LogFormat {
     Frames = "frames",
-    /// Both streams, merged.
     Text = "text",
 });
 
+/// Selects a part of one attempt's log.
 #[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields, default)]
 #[into_params(parameter_in = Query)]
 pub struct LogQuery {
-    /// The task's `id`. By default, the job's first.
+    /// The `id` of the task. The default is the job's first task.
     pub task: Option<u32>,
-    /// Counts from 1. By default, the latest.
+    /// The number of the attempt, counting from 1. The default is the latest attempt.
     pub attempt: Option<u32>,
-    /// Bytes of output to skip.
+    /// The number of bytes to skip at the start of the output.
     pub offset: u64,
-    /// Skip all but the last so many bytes that it has written by now.
+    /// Start this many bytes before the current end of the output.
     pub tail: Option<u64>,
-    /// Keep sending until the job ends.
+    /// If true, keep sending new output until the job ends.
     pub follow: bool,
-    /// `text` by default.
+    /// The format of the response. The default is `text`.
     #[param(inline)]
     pub format: Option<LogFormat>,
 }

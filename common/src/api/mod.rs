@@ -1,4 +1,10 @@
-//! What REST takes and gives, which is also what `--json` prints.
+//! The requests and responses of the REST API. `--json` prints the same responses.
+//!
+//! There is one file for each resource. `explanation`, `pending_reason`, `fit_error` and
+//! `policy_reason` say why a job waits, and `usage_table` formats usage for the CLI and the portal.
+//!
+//! A doc comment on a `ToSchema` or `IntoParams` type is published in the OpenAPI document, so
+//! write it for a user of the API.
 
 pub mod audit;
 pub mod booking;

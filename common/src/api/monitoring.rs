@@ -1,4 +1,4 @@
-//! What REST gives of live and recent usage, and of events.
+//! Live usage, recent usage and events, as the REST API returns them.
 
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -13,16 +13,16 @@ use crate::{
     protocol::telemetry::{JobEvent, NodeEvent, TaskSample},
 };
 
-/// Null is what could not be measured.
+/// A task's usage at one moment. A value that could not be measured is null.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct TaskFigures {
     pub cpus_used: Option<Cpus>,
     pub memory_used_bytes: Option<Bytes>,
     pub received_bytes_per_s: Option<Bytes>,
     pub sent_bytes_per_s: Option<Bytes>,
-    /// The mean of its GPUs.
+    /// The mean utilisation of the task's GPUs.
     pub gpu_percent: Option<u32>,
-    /// The sum of its GPUs.
+    /// The memory that the task uses on all of its GPUs together.
     pub gpu_memory_used_bytes: Option<Bytes>,
 }
 
@@ -39,33 +39,42 @@ impl From<&TaskSample> for TaskFigures {
     }
 }
 
+/// A running task, with its latest usage.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct RunningTask {
     pub job: JobId,
+    /// The name of the job.
     pub name: String,
     pub user: UserName,
-    /// The task's `id`.
+    /// The task's `id` within its job.
     pub task: u32,
     pub role: RoleName,
+    /// The task's index within its role.
     pub index: u32,
     pub node: NodeName,
+    /// The resources that are allocated to the task.
     pub held: Resources,
     #[serde(flatten)]
     pub figures: TaskFigures,
 }
 
+/// Selects running tasks.
 #[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields, default)]
 #[into_params(parameter_in = Query)]
 pub struct TaskFilter {
+    /// Return only the tasks of this job.
     #[param(value_type = Option<u64>)]
     pub job: Option<JobId>,
+    /// Return only the tasks of this user.
     #[param(value_type = Option<String>)]
     pub user: Option<UserName>,
+    /// Return only the tasks on this node.
     #[param(value_type = Option<String>)]
     pub node: Option<NodeName>,
 }
 
+/// A task's usage at one point in its history.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
 pub struct TaskPoint {
     pub time: Timestamp,
@@ -73,24 +82,33 @@ pub struct TaskPoint {
     pub figures: TaskFigures,
 }
 
+/// The recent usage of one attempt of a task.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct TaskHistory {
+    /// The task's `id` within its job.
     pub task: u32,
+    /// The number of the attempt, counting from 1.
     pub attempt: u32,
     pub points: Vec<TaskPoint>,
 }
 
-/// The nodes that answer. A sub-pool's are no part of its parent's.
+/// The size and the usage of a pool. Only nodes that are responding count, and a pool does not
+/// include the nodes of its sub-pools.
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize, ToSchema)]
 pub struct PoolFigures {
+    /// The resources that the pool's nodes offer, without faulty GPUs.
     pub size: Resources,
+    /// The resources that are allocated to tasks.
     pub held: Resources,
-    /// By tasks, as far as that was measured. For GPUs it is the sum of their utilisations.
+    /// The sum of the measured utilisations of the tasks' GPUs, where a fully busy GPU counts as 1.
     pub gpus_used: Option<Gpus>,
+    /// The CPUs that tasks are measured to use.
     pub cpus_used: Option<Cpus>,
+    /// The memory that tasks are measured to use.
     pub memory_used_bytes: Option<Bytes>,
 }
 
+/// A pool's size and usage at one point in its history.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
 pub struct PoolPoint {
     pub time: Timestamp,
@@ -98,23 +116,27 @@ pub struct PoolPoint {
     pub figures: PoolFigures,
 }
 
+/// The recent usage of a pool.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct PoolHistory {
     pub pool: PoolName,
     pub points: Vec<PoolPoint>,
 }
 
+/// Selects the history of pools.
 #[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields, default)]
 #[into_params(parameter_in = Query)]
 pub struct PoolFilter {
+    /// Return only this pool.
     #[param(value_type = Option<String>)]
     pub pool: Option<PoolName>,
-    /// By default, an hour ago.
+    /// The start of the history. The default is one hour ago.
     #[param(value_type = Option<String>, format = DateTime)]
     pub since: Option<Timestamp>,
 }
 
+/// Something that happened to a job or to a node.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "about", rename_all = "snake_case")]
 pub enum ClusterEvent {
@@ -122,9 +144,10 @@ pub enum ClusterEvent {
     Node(NodeEvent),
 }
 
+/// An entry in the cluster's log of events.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct LoggedEvent {
-    /// Later events have higher ones.
+    /// The event's sequence number. Later events have higher numbers.
     pub number: u64,
     #[serde(flatten)]
     pub news: ClusterEvent,
@@ -132,17 +155,20 @@ pub struct LoggedEvent {
 
 pub const EVENTS_PER_PAGE: usize = 1000;
 
+/// Selects a page of events.
 #[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields, default)]
 #[into_params(parameter_in = Query)]
 pub struct EventFilter {
-    /// Its own events, and those of jobs as they come and go there.
+    /// Return only this node's events, and the events of jobs that arrive on it or leave it.
     #[param(value_type = Option<String>)]
     pub node: Option<NodeName>,
+    /// Return only this job's events.
     #[param(value_type = Option<u64>)]
     pub job: Option<JobId>,
-    /// The first events after this number. Without it, the latest.
+    /// Return the first events after the one with this number. Without it, the latest events are
+    /// returned.
     pub after: Option<u64>,
-    /// 1,000 at most, and by default.
+    /// The maximum number of events to return. The default is 1,000, which is also the upper limit.
     pub limit: Option<usize>,
 }

@@ -1,4 +1,4 @@
-//! Nodes and GPUs, as REST lists them.
+//! Nodes and GPUs, as the REST API lists them.
 
 use std::collections::BTreeMap;
 
@@ -21,17 +21,22 @@ use crate::{
     protocol::telemetry::GpuProcess,
 };
 
+/// A node, with its state and its resources.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct NodeView {
     pub name: NodeName,
     pub state: NodeState,
-    /// What is wrong, or why it has no GPUs.
+    /// What is wrong with the node or its GPUs, or why it has no GPUs.
     pub reason: Option<String>,
-    /// From -10 to 10, as learnt from how its starts have gone. 0 is neutral.
+    /// The score that the node has earned from its successful and failed starts. It ranges from -10
+    /// to 10, and 0 is neutral.
     pub score: Points,
     pub score_parts: ScoreParts,
+    /// The number of tasks that are starting on the node.
     pub starts_in_flight: u32,
+    /// The number of tasks that may be starting on the node at once.
     pub starts_allowed: u32,
+    /// After a failed start, the time until which the node takes no jobs.
     pub back_off_until: Option<Timestamp>,
     pub drain: Option<Drain>,
     pub pool: PoolName,
@@ -41,45 +46,55 @@ pub struct NodeView {
     pub cpus_free: Cpus,
     pub memory_total_bytes: Bytes,
     pub memory_free_bytes: Bytes,
-    /// What processes outside remuda take. It is not free.
+    /// The CPUs that processes outside remuda use. They do not count as free.
     pub outside_cpus: Cpus,
+    /// The memory that processes outside remuda use. It does not count as free.
     pub outside_memory_bytes: Bytes,
+    /// True if the node's GPUs, CPUs and memory are simulated.
     pub fake: bool,
     pub driver_version: Option<String>,
-    /// The newest CUDA that its driver supports.
+    /// The newest CUDA version that the node's driver supports.
     #[schema(value_type = Option<String>)]
     pub cuda_version: Option<CudaVersion>,
-    /// Whether it can give GPUs to a job with an image. Null if that is not known.
+    /// Whether the node has a working NVIDIA container toolkit, which a job with an image needs for
+    /// its GPUs. Null if that is not known.
     pub has_toolkit: Option<bool>,
     pub labels: BTreeMap<String, String>,
     pub warnings: Vec<String>,
+    /// The jobs that have a task on the node.
     pub jobs: Vec<JobId>,
 }
 
+/// A GPU or a MIG slice, with its state and its usage.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct GpuView {
     pub uuid: GpuUuid,
     pub node: NodeName,
+    /// The index of the card on its node.
     pub index: u32,
     pub model: Option<String>,
     pub memory_bytes: Option<Bytes>,
     pub state: GpuState,
     pub reason: Option<String>,
+    /// The jobs that have a task on the GPU.
     pub jobs: Vec<JobId>,
-    /// From 0 to 1: what a job that asks for a fraction could still have.
+    /// The fraction of the GPU that a job could still get, from 0 to 1.
     pub share_free: Gpus,
-    /// The driver holds a fraction to its part of the memory. Otherwise only the watchdog does.
+    /// True if the driver keeps a task with a fraction of the GPU within its part of the memory.
+    /// Otherwise only remuda's watchdog enforces that limit.
     #[serde(default)]
     pub has_hard_limit: bool,
+    /// True if the GPU is simulated.
     pub fake: bool,
     pub memory_used_bytes: Option<Bytes>,
     pub utilization_percent: Option<u32>,
-    /// For a MIG slice, its card.
+    /// For a MIG slice, the UUID of its card.
     pub slice_of: Option<GpuUuid>,
-    /// Quarantined, missing or broken, and not merely in use outside remuda.
+    /// True if the GPU is quarantined, missing or broken. A GPU that is merely in use outside
+    /// remuda is not faulty.
     pub is_faulty: bool,
     pub quarantine: Option<Quarantine>,
     pub drain: Option<Drain>,
-    /// Processes on it that are no running task's.
+    /// The processes on the GPU that belong to no running task.
     pub outsiders: Vec<GpuProcess>,
 }

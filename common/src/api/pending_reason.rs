@@ -13,46 +13,56 @@ use crate::{
     base::ids::{NodeName, RoleName},
 };
 
-/// The short form of why a job waits.
+/// A summary of why a job waits.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct PendingReason {
-    /// The role that is furthest from having room.
+    /// The role that has room for the smallest part of its tasks.
     pub role: RoleName,
+    /// The number of tasks that the role needs to place.
     pub tasks: u32,
+    /// The number of the role's tasks that the nodes have room for now.
     pub room_for: u32,
-    /// The most promising node that takes none of its tasks, and what that node says.
+    /// Of the nodes that can take none of the role's tasks, the one that is closest to taking one.
     pub node: Option<NodeName>,
+    /// Why `node` cannot take a task.
     pub refusal: Option<FitError>,
-    /// What keeps it waiting whatever the nodes say.
+    /// A reason that keeps the job waiting even if the nodes have room.
     pub restraint: Option<PolicyReason>,
+}
+
+impl PendingReason {
+    /// What the job is waiting for, when the nodes have too little room for it.
+    fn headline(&self) -> &'static str {
+        let Some(fit_error) = &self.refusal else { return "waiting for room" };
+        if matches!(fit_error, FitError::Drained { .. } | FitError::GpuDrained { .. }) {
+            return "waiting for maintenance to end";
+        }
+        match fit_error.remedy() {
+            Remedy::OtherHardware if self.room_for == 0 => "waiting for a node that can hold it",
+            Remedy::Repair => "waiting for a node to recover",
+            Remedy::OtherHardware | Remedy::Waiting => "waiting for room",
+        }
+    }
 }
 
 impl fmt::Display for PendingReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { role, tasks, room_for, node, refusal, restraint } = self;
-        if let Some(restraint) = restraint {
-            return restraint.fmt(f);
+        if let Some(policy_reason) = restraint {
+            return policy_reason.fmt(f);
         }
-        f.write_str(match refusal.as_ref().map(FitError::remedy) {
-            _ if room_for >= tasks => {
-                return f.write_str("waiting for room for all its tasks at once");
-            }
-            Some(Remedy::OtherHardware) if *room_for == 0 => "waiting for a node that can hold it",
-            _ if matches!(
-                refusal,
-                Some(FitError::Drained { .. } | FitError::GpuDrained { .. })
-            ) =>
-            {
-                "waiting for maintenance to end"
-            }
-            Some(Remedy::Repair) => "waiting for a node to recover",
-            _ => "waiting for room",
-        })?;
+        if room_for >= tasks {
+            return f.write_str("waiting for room for all its tasks at once");
+        }
+        f.write_str(self.headline())?;
         if *tasks > 1 {
             write!(f, " ({room_for} of {tasks} {role} tasks fit)")?;
         }
-        node.as_ref()
-            .zip(refusal.as_ref())
-            .map_or(Ok(()), |(node, refusal)| write!(f, ": {node} {refusal}"))
+        if let Some(node) = node
+            && let Some(fit_error) = refusal
+        {
+            write!(f, ": {node} {fit_error}")?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Why a job waits, where no node is the cause.
+//! The reasons for a job to wait that do not depend on any node.
 
 use std::fmt;
 
@@ -16,22 +16,24 @@ use crate::{
     node::resources::{Resource, Resources},
 };
 
+/// How many unmet dependencies a message names.
+const MAX_LISTED_DEPENDENCIES: usize = 5;
+
+/// A limit on how much a set of jobs may hold together.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Quota {
-    Class {
-        class: ClassName,
-    },
-    /// Of work that is never preempted.
+    /// The quota of a class.
+    Class { class: ClassName },
+    /// A user's allotment, which limits their work that is never preempted.
     Allotment {
         user: UserName,
-        /// If it is counted for this class alone.
+        /// The class that the allotment applies to. Null if it applies across classes.
         class: Option<ClassName>,
     },
-    /// What all other classes may hold together, so that this one finds room.
-    Beside {
-        class: ClassName,
-    },
+    /// The limit on all other classes together that keeps room for `class`, as its `keep_percent`
+    /// asks.
+    Beside { class: ClassName },
 }
 
 impl fmt::Display for Quota {
@@ -47,60 +49,53 @@ impl fmt::Display for Quota {
     }
 }
 
+/// A reason for a job to wait that does not depend on any node.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum PolicyReason {
+    /// The scheduler is paused.
     Paused,
-    Held {
-        by: UserName,
-    },
-    /// Those that are not met yet.
+    /// The job is on hold until it is released.
+    Held { by: UserName },
+    /// The job is waiting for other jobs that it depends on.
     After {
+        /// The dependencies that are not met yet.
         jobs: Vec<Dependency>,
+        /// True if meeting any one of the dependencies is enough.
         any_one: bool,
     },
-    /// It has failed, and tries again then.
-    BackOff {
-        until: Timestamp,
-    },
+    /// The job has failed, and will try again at `until`.
+    BackOff { until: Timestamp },
+    /// Starting the job would exceed a quota.
     OverQuota {
         quota: Quota,
+        /// The resource that would go over the limit.
         resource: Resource,
         limit: Resources,
+        /// What is already held against the quota.
         held: Resources,
+        /// What the job would add.
         wanted: Resources,
     },
-    /// What is left of the quota is kept for a job that has waited for it.
-    QuotaHeldFor {
-        quota: Quota,
-        job: JobId,
-    },
-    /// Its room is held for it, and these jobs are leaving that room.
-    Preempting {
-        jobs: Vec<JobId>,
-    },
-    BeforeBooking {
-        booking: BookingId,
-        start: Timestamp,
-    },
-    /// With no backfill, nothing passes a job that is blocked.
-    Behind {
-        job: JobId,
-    },
-    ArrayLimit {
-        tasks: u32,
-    },
-    InitialCap {
-        tasks: u32,
-        prove_after_s: Seconds,
-    },
-    Doubling {
-        tasks: u32,
-    },
-    WorkEndsFirst {
-        tasks: u32,
-        remaining_s: Seconds,
-    },
+    /// The rest of a quota is reserved for another job, which has waited for it.
+    QuotaHeldFor { quota: Quota, job: JobId },
+    /// Room is held for the job, and `jobs` are being stopped to free that room.
+    Preempting { jobs: Vec<JobId> },
+    /// The job's booking has not started yet.
+    BeforeBooking { booking: BookingId, start: Timestamp },
+    /// Backfill is off, so the job cannot pass `job`, which is blocked ahead of it.
+    Behind { job: JobId },
+    /// The array already runs as many tasks at once as its submitter allowed.
+    ArrayLimit { tasks: u32 },
+    /// Only `tasks` tasks may run until one proves that it works. It does so by exiting with 0, by
+    /// using its GPU, or by running for `prove_after_s` seconds.
+    InitialCap { tasks: u32, prove_after_s: Seconds },
+    /// The job grows by doubling, and stays at `tasks` tasks until one of the newest proves that it
+    /// works.
+    Doubling { tasks: u32 },
+    /// The job stays at `tasks` tasks, because its remaining work should end in `remaining_s`
+    /// seconds, before a new task would be useful.
+    WorkEndsFirst { tasks: u32, remaining_s: Seconds },
 }
 
 impl fmt::Display for PolicyReason {
@@ -108,9 +103,11 @@ impl fmt::Display for PolicyReason {
         match self {
             Self::Held { by } => write!(f, "held by {by}, until `remuda release`"),
             Self::After { jobs, any_one } => {
-                let first: Vec<_> = jobs.iter().take(5).map(ToString::to_string).collect();
-                write!(f, "waiting for {}", first.join(if *any_one { ", or " } else { ", and " }))?;
-                match jobs.len() - first.len() {
+                let listed: Vec<_> =
+                    jobs.iter().take(MAX_LISTED_DEPENDENCIES).map(ToString::to_string).collect();
+                let separator = if *any_one { ", or " } else { ", and " };
+                write!(f, "waiting for {}", listed.join(separator))?;
+                match jobs.len() - listed.len() {
                     0 => Ok(()),
                     more => write!(f, ", among {more} others"),
                 }
@@ -118,20 +115,19 @@ impl fmt::Display for PolicyReason {
             Self::BackOff { until } => write!(f, "it tries again at {until:#}"),
             Self::Paused => f.write_str("the scheduler is paused"),
             Self::OverQuota { quota, resource, limit, held, wanted } => {
-                let [limit, held, wanted] = [limit, held, wanted].map(|of| of.describe(*resource));
+                let limit = limit.describe(*resource);
+                let held = held.describe(*resource);
+                let wanted = wanted.describe(*resource);
                 write!(f, "over {quota}, which is {limit}: it wants {wanted}, beside {held} held")
             }
             Self::QuotaHeldFor { quota, job } => {
                 write!(f, "the rest of {quota} is held for job {job}")
             }
+            Self::Preempting { jobs } if jobs.is_empty() => f.write_str("its room is held for it"),
             Self::Preempting { jobs } => {
                 let jobs: Vec<String> = jobs.iter().map(ToString::to_string).collect();
                 let noun = if jobs.len() == 1 { "job" } else { "jobs" };
-                if jobs.is_empty() {
-                    f.write_str("its room is held for it")
-                } else {
-                    write!(f, "waiting for {noun} {} to stop", jobs.join(", "))
-                }
+                write!(f, "waiting for {noun} {} to stop", jobs.join(", "))
             }
             Self::BeforeBooking { booking, start } => {
                 write!(f, "booking {booking} starts at {start:#}")

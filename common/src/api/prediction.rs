@@ -1,4 +1,4 @@
-//! What a job is likely to use, as `remuda predict` gives it.
+//! What a job is likely to use, as `remuda predict` shows it.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -10,65 +10,85 @@ use crate::base::{
     units::{Bytes, Seconds},
 };
 
+/// The predicted value of one measure, from the earlier runs that are most like the job. Four in
+/// five of those runs lie between `low` and `high`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Estimate {
+    /// The most likely value.
     pub likely: f64,
-    /// Four in five of the runs that are most like it lie from `low` to `high`. No run has
-    /// had more memory or GPU memory than `high`.
+    /// The lower end of the range.
     pub low: f64,
+    /// The upper end of the range. For memory and GPU memory, no earlier run has used more than
+    /// this.
     pub high: f64,
+    /// The number of earlier runs that the estimate is based on.
     pub runs: u32,
-    /// The numeric flags that it was found to depend on.
+    /// The numeric flags of the job's command that the value was found to depend on.
     pub follows: Vec<String>,
 }
 
-words!(Basis {
-    /// Its user's runs of the same name.
+words!(
+    /// What a prediction is based on. `same-name` is the user's earlier runs with the same name.
+    /// `other-jobs` is the user's other jobs, which predict only the run time. `nothing` means that
+    /// there is no suitable run.
+Basis {
     SameName = "same-name",
-    /// Its user's other jobs, which say something of its time alone.
     OtherJobs = "other-jobs",
     Nothing = "nothing",
 });
 
-/// An estimate is null where no run is behind it.
+/// What a job is likely to use. An estimate is null if no earlier run supports it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Prediction {
     pub basis: Basis,
-    /// Of the job, or of one task of an array.
+    /// The run time in seconds of the job or, for an array, of one task.
     pub total_s: Option<Estimate>,
     pub roles: Vec<RolePrediction>,
 }
 
-/// Of the role's hungriest task. CPUs and memory are peaks; the rest are means.
+/// What the most demanding task of a role is likely to use.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct RolePrediction {
     pub role: RoleName,
+    /// The peak number of CPUs in use.
     pub cpus: Option<Estimate>,
+    /// The peak memory.
     pub memory_bytes: Option<Estimate>,
+    /// The mean GPU utilisation.
     pub gpu_percent: Option<Estimate>,
+    /// The peak GPU memory.
     pub gpu_memory_bytes: Option<Estimate>,
+    /// The mean rate of incoming network traffic.
     pub received_bytes_per_s: Option<Estimate>,
-    /// The parts of the total before its GPUs are first busy, and after they last are.
+    /// The seconds of the run time before the task's GPUs are first busy.
     pub before_busy_s: Option<Estimate>,
+    /// The seconds of the run time after the task's GPUs are last busy.
     pub after_busy_s: Option<Estimate>,
 }
 
-type Unit = fn(f64) -> String;
+/// Formats the value of a measure with its unit.
+type FormatValue = fn(f64) -> String;
 
-const TIME: Unit = |seconds| Seconds(seconds.round() as u64).to_string();
-const SIZE: Unit = |bytes| Bytes(bytes as u64).to_string();
+fn format_time(seconds: f64) -> String {
+    Seconds(seconds.round() as u64).to_string()
+}
 
-fn row(what: String, estimate: Option<&Estimate>, unit: Unit) -> [String; 5] {
+fn format_size(bytes: f64) -> String {
+    Bytes(bytes as u64).to_string()
+}
+
+fn row(measure: String, estimate: Option<&Estimate>, format_value: FormatValue) -> [String; 5] {
     match estimate {
         Some(Estimate { likely, low, high, runs, follows }) => {
-            let range = format!("{} to {}", unit(*low), unit(*high));
-            [what, unit(*likely), range, runs.to_string(), follows.join(", ")]
+            let range = format!("{} to {}", format_value(*low), format_value(*high));
+            [measure, format_value(*likely), range, runs.to_string(), follows.join(", ")]
         }
-        None => [what, "unknown".to_owned(), "-".to_owned(), "0".to_owned(), String::new()],
+        None => [measure, "unknown".to_owned(), "-".to_owned(), "0".to_owned(), String::new()],
     }
 }
 
 impl Prediction {
+    /// Says in words what the prediction for the job called `name` is based on.
     pub fn describe_basis(&self, name: &str) -> String {
         let name = quoted(name);
         let runs = counted(self.total_s.as_ref().map_or(0, |total| total.runs), "run");
@@ -81,24 +101,25 @@ impl Prediction {
         }
     }
 
-    /// For each measure: what it is, its likely value, its range, the runs behind it, and the flags that it follows.
+    /// A table with one row for each measure. The columns are the measure's name, its likely value,
+    /// its range, the number of runs, and the flags that it depends on.
     pub fn rows(&self) -> Vec<[String; 5]> {
-        let mut rows = vec![row("total time".to_owned(), self.total_s.as_ref(), TIME)];
+        let mut rows = vec![row("total time".to_owned(), self.total_s.as_ref(), format_time)];
         for role in &self.roles {
-            let measures: [(&str, _, Unit); 7] = [
-                ("time before GPUs are busy", &role.before_busy_s, TIME),
-                ("time after GPUs are busy", &role.after_busy_s, TIME),
+            let measures: [(&str, _, FormatValue); 7] = [
+                ("time before GPUs are busy", &role.before_busy_s, format_time),
+                ("time after GPUs are busy", &role.after_busy_s, format_time),
                 ("peak CPUs", &role.cpus, |cpus| format!("{cpus:.2}")),
-                ("peak memory", &role.memory_bytes, SIZE),
+                ("peak memory", &role.memory_bytes, format_size),
                 ("mean GPU utilisation", &role.gpu_percent, |percent| format!("{percent:.0}%")),
-                ("peak GPU memory", &role.gpu_memory_bytes, SIZE),
-                ("bandwidth", &role.received_bytes_per_s, |rate| SIZE(rate) + "/s"),
+                ("peak GPU memory", &role.gpu_memory_bytes, format_size),
+                ("bandwidth", &role.received_bytes_per_s, |rate| format_size(rate) + "/s"),
             ];
             let prefix =
                 if self.roles.len() > 1 { format!("{}: ", role.role) } else { String::new() };
-            rows.extend(measures.map(|(what, estimate, unit)| {
-                row(format!("{prefix}{what}"), estimate.as_ref(), unit)
-            }));
+            for (measure, estimate, format_value) in measures {
+                rows.push(row(format!("{prefix}{measure}"), estimate.as_ref(), format_value));
+            }
         }
         rows
     }

@@ -1,4 +1,4 @@
-//! Submitting a job.
+//! The request that submits a job, and the responses to it.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
@@ -10,26 +10,30 @@ use crate::{
     job::{process::ProcessSettings, spec::JobSpec},
 };
 
+/// A request to run a job.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Submission {
     pub job: JobSpec,
+    /// The shell that the job is submitted from, if any.
     pub origin: Option<Origin>,
-    /// Queue the job even if no known node could hold it.
+    /// If true, the job is queued even if no known node could run it.
     #[serde(default)]
     pub wait_for_nodes: bool,
-    /// For admins: whose job it is to be.
+    /// The user to submit the job as. The default is the caller, and only an admin may name another
+    /// user.
     pub user: Option<UserName>,
-    /// It waits until it is released.
+    /// If true, the job is on hold until it is released.
     #[serde(default)]
     pub hold: bool,
-    /// The soft limits count unless `origin` is a machine outside the cluster.
+    /// Settings for the job's processes. The soft limits are ignored if `origin` is a machine
+    /// outside the cluster.
     #[serde(default)]
     pub process: ProcessSettings,
 }
 
 impl Submission {
-    /// From no shell, and with every default.
+    /// A submission of `job` with no origin, and with every default.
     pub fn of(job: JobSpec) -> Self {
         Self {
             job,
@@ -42,35 +46,41 @@ impl Submission {
     }
 }
 
-/// The shell that a job comes from. It counts only if `hostname` is a cluster machine.
+/// The shell that a job is submitted from. It is ignored unless `hostname` is one of the cluster's
+/// machines.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Origin {
     pub hostname: String,
+    /// The shell's working directory.
     #[schema(value_type = Option<String>)]
     pub folder: Option<PathBuf>,
+    /// The shell's environment variables, for the job to inherit.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
 }
 
+/// The result of submitting a job.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Submitted {
     pub id: JobId,
-    /// What the submitter may not expect.
+    /// Notes about effects that the submitter may not expect.
     pub notes: Vec<String>,
 }
 
-/// A job as understood, with every default filled in.
+/// A job as it would be accepted, with every default filled in.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct DryRun {
     #[serde(flatten)]
     pub job: JobSpec,
     pub user: UserName,
-    /// The node whose size gave the default CPUs and memory. Another node may give others.
+    /// The node whose size determined the default CPUs and memory. On another node the defaults may
+    /// differ.
     pub sized_for: Option<NodeName>,
-    /// Names only.
+    /// The names of the variables that the job would inherit, without their values.
     pub inherited_env: Vec<String>,
+    /// Notes about effects that the submitter may not expect.
     pub notes: Vec<String>,
-    /// Whether the nodes have the directory that it comes from.
+    /// Whether the directory that the job is submitted from is also available on the nodes.
     pub shares_folder: bool,
 }
