@@ -11,11 +11,12 @@ pub const ENTRIES_PER_PAGE: usize = 10_000;
 words!(
     /// The result of an audited request. `failed` means that the coordinator had an error, so the
     /// change may or may not have been made.
-Outcome {
-    Done = "done",
-    Refused = "refused",
-    Failed = "failed",
-});
+    Outcome {
+        Done = "done",
+        Refused = "refused",
+        Failed = "failed",
+    }
+);
 
 /// One request in the audit log.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -51,7 +51,7 @@ pub struct Explanation {
     pub meets_deadline: Option<bool>,
 }
 
-/// Why an expected start is only a guess. It reads on from "a guess, ".
+/// Why an expected start is only a guess. This text follows "a guess, ".
 pub const WHY_A_GUESS: &str = "since jobs that go before it have no time limit";
 
 /// One labelled line of an [`Explanation`], as both `remuda why` and the portal show it.

@@ -5,10 +5,11 @@ use utoipa::IntoParams;
 
 words!(
     /// The format of a log. `frames` keeps stdout and stderr apart, and `text` merges them.
-LogFormat {
-    Frames = "frames",
-    Text = "text",
-});
+    LogFormat {
+        Frames = "frames",
+        Text = "text",
+    }
+);
 
 /// Selects a part of one attempt's log.
 #[derive(Debug, Default, Clone, Serialize, Deserialize, IntoParams)]

@@ -31,11 +31,12 @@ words!(
     /// What a prediction is based on. `same-name` is the user's earlier runs with the same name.
     /// `other-jobs` is the user's other jobs, which predict only the run time. `nothing` means that
     /// there is no suitable run.
-Basis {
-    SameName = "same-name",
-    OtherJobs = "other-jobs",
-    Nothing = "nothing",
-});
+    Basis {
+        SameName = "same-name",
+        OtherJobs = "other-jobs",
+        Nothing = "nothing",
+    }
+);
 
 /// What a job is likely to use. An estimate is null if no earlier run supports it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]

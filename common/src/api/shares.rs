@@ -51,11 +51,12 @@ pub struct ClassView {
 
 words!(
     /// How usage is grouped into rows.
-UsageBy {
-    User = "user",
-    Class = "class",
-    Job = "job",
-});
+    UsageBy {
+        User = "user",
+        Class = "class",
+        Job = "job",
+    }
+);
 
 /// Selects a period of usage, and how to group it.
 #[derive(Debug, Clone, Serialize, Deserialize, IntoParams)]

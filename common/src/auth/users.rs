@@ -17,23 +17,25 @@ use crate::{
 
 words!(
     /// What a user is allowed to do. Each role includes the rights of the roles listed before it.
-AccessRole {
-    Viewer = "viewer",
-    User = "user",
-    Operator = "operator",
-    Admin = "admin",
-});
+    AccessRole {
+        Viewer = "viewer",
+        User = "user",
+        Operator = "operator",
+        Admin = "admin",
+    }
+);
 
 words!(
     /// How an account came to exist: `person` was added explicitly, `member` was created because
     /// the user is in a group that has access, and `service` is for a program.
-AccountKind {
-    Person = "person",
-    /// Created when the user first uses the cluster. The user's groups decide the access role.
-    Member = "member",
-    /// A program's account. It authenticates only with tokens, and is in no group.
-    Service = "service",
-});
+    AccountKind {
+        Person = "person",
+        /// Created when the user first uses the cluster. The user's groups decide the access role.
+        Member = "member",
+        /// A program's account. It authenticates only with tokens, and is in no group.
+        Service = "service",
+    }
+);
 
 /// A user's account.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -88,18 +90,19 @@ pub const JOIN_TOKEN_LIFE: Seconds = Seconds::days(1);
 words!(
     /// What a token is for. A `user` token acts as a user. A `node`, `login-host` or `head` token
     /// joins machines of that kind to the cluster. A `monitor` token subscribes to NATS subjects.
-TokenKind {
-    User = "user",
-    /// For `remuda join`. One token can join any number of nodes.
-    Node = "node",
-    /// For `remuda join` on a login host, which the cluster then trusts to identify its local
-    /// users.
-    LoginHost = "login-host",
-    /// For `remuda join --head`. The new head receives all of the cluster's keys.
-    Head = "head",
-    /// A NATS credential that can only subscribe.
-    Monitor = "monitor",
-});
+    TokenKind {
+        User = "user",
+        /// For `remuda join`. One token can join any number of nodes.
+        Node = "node",
+        /// For `remuda join` on a login host, which the cluster then trusts to identify its local
+        /// users.
+        LoginHost = "login-host",
+        /// For `remuda join --head`. The new head receives all of the cluster's keys.
+        Head = "head",
+        /// A NATS credential that can only subscribe.
+        Monitor = "monitor",
+    }
+);
 
 impl TokenKind {
     /// How long a token of this kind is valid if its creator does not say. `None` means no expiry.

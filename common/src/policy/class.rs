@@ -106,11 +106,12 @@ impl Class {
 words!(
     /// How a class's jobs are treated. `fair-share` jobs can be preempted, and `fixed-share` jobs
     /// cannot. `reserve` jobs take whole nodes, and cannot be preempted.
-ClassPolicy {
-    FairShare = "fair-share",
-    FixedShare = "fixed-share",
-    Reserve = "reserve",
-});
+    ClassPolicy {
+        FairShare = "fair-share",
+        FixedShare = "fixed-share",
+        Reserve = "reserve",
+    }
+);
 
 /// Limits on how fast arrays and elastic roles grow.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

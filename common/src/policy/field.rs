@@ -32,8 +32,8 @@ pub(super) trait Field {
     }
 }
 
-/// Implements [`Field`] for one or more types. The first closure parses `text` into a value, and may
-/// use `?`. The second converts `value` into something that TOML can hold.
+/// Implements [`Field`] for one or more types. The first closure parses `text` into a value, and
+/// may use `?`. The second converts `value` into something that TOML can hold.
 macro_rules! field {
     ($($type:ty),+; |$text:ident| $read:expr; |$value:ident| $show:expr) => {$(
         impl Field for $type {

@@ -55,7 +55,7 @@ pub(super) fn unknown<'a>(
 /// Implements [`Table`] for a struct. Each field becomes a key of the same name: `values` lists the
 /// fields that implement [`Field`], and `tables` lists the nested tables.
 macro_rules! table {
-    ($type:ty { values: [$($value:ident),* $(,)?] $(, tables: [$($table:ident),* $(,)?])? $(,)? }) => {
+    ($type:ty { values: [$($value:ident),*] $(, tables: [$($table:ident),*])? }) => {
         impl Table for $type {
             fn entries(&mut self) -> Vec<(String, Entry<'_>)> {
                 // This pattern has no `..`, so that a field with no key fails to compile. If the

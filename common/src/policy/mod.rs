@@ -117,34 +117,37 @@ impl Default for Policy {
 
 words!(
     /// The order in which waiting jobs are served.
-Order {
-    /// The class, and then the user, that holds the smallest part of its share goes first.
-    Fair = "fair",
-    FirstCome = "first-come",
-    /// Jobs go by their priority, size and age, whoever owns them.
-    Priority = "priority",
-    /// The job with the shortest predicted run time goes first.
-    Shortest = "shortest",
-});
+    Order {
+        /// The class, and then the user, that holds the smallest part of its share goes first.
+        Fair = "fair",
+        FirstCome = "first-come",
+        /// Jobs go by their priority, size and age, whoever owns them.
+        Priority = "priority",
+        /// The job with the shortest predicted run time goes first.
+        Shortest = "shortest",
+    }
+);
 
 words!(
     /// How a node is chosen among those that fit a task.
-Placement {
-    /// Chooses the node that strands the least GPU capacity, given the mix of recent requests.
-    LeastWaste = "least-waste",
-    BestFit = "best-fit",
-    Spread = "spread",
-    /// Fragmentation gradient descent (Weng et al., USENIX ATC 2023).
-    Fgd = "fgd",
-});
+    Placement {
+        /// Chooses the node that strands the least GPU capacity, given the mix of recent requests.
+        LeastWaste = "least-waste",
+        BestFit = "best-fit",
+        Spread = "spread",
+        /// Fragmentation gradient descent (Weng et al., USENIX ATC 2023).
+        Fgd = "fgd",
+    }
+);
 
 words!(
     /// Which work may be preempted. Each level includes the levels before it.
-Preempt {
-    /// Only opportunistic jobs.
-    Opportunistic = "opportunistic",
-    /// Also fair-share work in a class of lower priority.
-    Priority = "priority",
-    /// Also fair-share work that is over its share.
-    Share = "share",
-});
+    Preempt {
+        /// Only opportunistic jobs.
+        Opportunistic = "opportunistic",
+        /// Also fair-share work in a class of lower priority.
+        Priority = "priority",
+        /// Also fair-share work that is over its share.
+        Share = "share",
+    }
+);

@@ -71,9 +71,10 @@ impl Scores {
 
 words!(
     /// How the nodes' scores affect placement.
-Choice {
-    /// Always takes the best node.
-    Best = "best",
-    /// Draws a node at random, weighted by its score.
-    WeightedRandom = "weighted-random",
-});
+    Choice {
+        /// Always takes the best node.
+        Best = "best",
+        /// Draws a node at random, weighted by its score.
+        WeightedRandom = "weighted-random",
+    }
+);

@@ -109,10 +109,11 @@ impl ServerInfo {
 
 words!(
     /// What a machine joined as. A `node` runs jobs, and users submit jobs from a `login-host`.
-MachineKind {
-    Node = "node",
-    LoginHost = "login-host",
-});
+    MachineKind {
+        Node = "node",
+        LoginHost = "login-host",
+    }
+);
 
 /// A machine's request to join the cluster.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -129,14 +129,15 @@ pub struct LeaderReply {
 words!(
     /// The state of a head. A `standby` head can take over from the `leading` one. A `waiting` head
     /// responds but cannot take over yet. A `silent` head does not respond.
-HeadState {
-    Leading = "leading",
-    /// The head follows the journal, has a complete copy of every stream, and can take over.
-    Standby = "standby",
-    /// The head responds, but cannot take over yet.
-    Waiting = "waiting",
-    Silent = "silent",
-});
+    HeadState {
+        Leading = "leading",
+        /// The head follows the journal, has a complete copy of every stream, and can take over.
+        Standby = "standby",
+        /// The head responds, but cannot take over yet.
+        Waiting = "waiting",
+        Silent = "silent",
+    }
+);
 
 /// A head, which is a machine that runs a coordinator.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

@@ -137,11 +137,12 @@ pub struct ExtendedMetrics {
 
 words!(
     /// A reason why a GPU has lowered its clock speed.
-Throttle {
-    Heat = "heat",
-    PowerBrake = "power-brake",
-    Hardware = "hardware",
-});
+    Throttle {
+        Heat = "heat",
+        PowerBrake = "power-brake",
+        Hardware = "hardware",
+    }
+);
 
 /// The rows of a GPU's memory that were replaced with spare rows because of errors.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -159,17 +160,19 @@ pub struct RemappedRows {
 words!(
     /// What a process on a GPU belongs to: a running `task`, a task that has ended (`leftover`),
     /// something outside remuda (`outsider`), or a system `service` such as a display server.
-ProcessOwner {
-    Task = "task",
-    /// The process belongs to a task that has ended.
-    Leftover = "leftover",
-    /// The process was started outside remuda.
-    Outsider = "outsider",
-    /// A display server, a desktop program, or NVIDIA's MPS.
-    Service = "service",
-    /// The node has no process with this pid, or the process's container could not be looked up.
-    Unknown = "unknown",
-});
+    ProcessOwner {
+        Task = "task",
+        /// The process belongs to a task that has ended.
+        Leftover = "leftover",
+        /// The process was started outside remuda.
+        Outsider = "outsider",
+        /// A display server, a desktop program, or NVIDIA's MPS.
+        Service = "service",
+        /// The node has no process with this pid, or the process's container could not be looked
+        /// up.
+        Unknown = "unknown",
+    }
+);
 
 /// A process that is using a GPU.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -340,13 +343,14 @@ words!(
     /// What happened to a node. `state` is a change in the node's state or in the reason for it.
     /// `gpu-error` is a fault on a GPU, whatever its consequences. `quarantined` and `resumed` mean
     /// that a GPU left or returned to service. `removed` means that the node left the cluster.
-NodeEventKind {
-    State = "state",
-    GpuError = "gpu-error",
-    Quarantined = "quarantined",
-    Resumed = "resumed",
-    Removed = "removed",
-});
+    NodeEventKind {
+        State = "state",
+        GpuError = "gpu-error",
+        Quarantined = "quarantined",
+        Resumed = "resumed",
+        Removed = "removed",
+    }
+);
 
 /// Counts of the cluster's jobs, nodes and GPUs, and each class's share.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

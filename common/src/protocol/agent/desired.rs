@@ -106,11 +106,12 @@ impl StopOrder {
 
 words!(
     /// Why an attempt is being stopped.
-HaltCause {
-    Preempted = "preempted",
-    TimeLimit = "time-limit",
-    /// A person stopped the attempt, or the rest of its gang has ended.
-    Stopped = "stopped",
-    /// The attempt has no grace period, or has used it up.
-    Killed = "killed",
-});
+    HaltCause {
+        Preempted = "preempted",
+        TimeLimit = "time-limit",
+        /// A person stopped the attempt, or the rest of its gang has ended.
+        Stopped = "stopped",
+        /// The attempt has no grace period, or has used it up.
+        Killed = "killed",
+    }
+);

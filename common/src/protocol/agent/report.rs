@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Generation, Staging};
+use super::Generation;
 use crate::{
     base::{ids::AttemptId, time::Timestamp, units::Bytes},
     job::{bundle::Saved, ending::Exit, resource_usage::ResourceUsage},
