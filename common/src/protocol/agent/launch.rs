@@ -58,6 +58,7 @@ pub struct Launch {
     pub main: Main,
     pub staging: Option<Staging>,
     /// How the agent reaches the REST API on behalf of this attempt.
+    #[serde(rename = "link")]
     pub link: ApiEndpoint,
     /// Whether the agent adds the steps of staging to the job's trace.
     pub is_traced: bool,

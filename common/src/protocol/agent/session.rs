@@ -10,6 +10,7 @@ use crate::base::ids::AttemptId;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SessionRequest {
     pub attempt: AttemptId,
+    #[serde(rename = "link")]
     pub link: ApiEndpoint,
 }
 
