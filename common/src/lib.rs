@@ -6,7 +6,6 @@
 //!
 //! Each module uses only those listed before it.
 //!
-//! - `macros`: enums that are one word in JSON, in files and on screen.
 //! - `base`: ids, units, time, limits and errors.
 //! - `node`: what a node has to offer, and what can go wrong with it.
 //! - `job`: what a job asks for, and how it runs and ends.
@@ -16,11 +15,10 @@
 //! - `api`: what REST takes and gives.
 
 #[macro_use]
-mod macros;
+pub mod base;
 
 pub mod api;
 pub mod auth;
-pub mod base;
 pub mod job;
 pub mod node;
 pub mod policy;

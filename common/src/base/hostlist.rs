@@ -6,11 +6,12 @@ use crate::base::{
     limits,
 };
 
+/// Expands a list such as `gpu[01-03],login` into its names.
 pub fn expand(text: &str) -> Result<Vec<NodeName>, UserError> {
     expand_ranges(text)?.into_iter().map(NodeName::try_from).collect()
 }
 
-/// Whatever else the words hold is left as it is.
+/// Expands the ranges, without checking that the results are node names. So they may be patterns.
 pub(crate) fn expand_ranges(text: &str) -> Result<Vec<String>, UserError> {
     let malformed = || {
         UserError::new(format!("{} is not a list of up to {} nodes", quoted(text), limits::HOSTS))

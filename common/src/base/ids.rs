@@ -7,8 +7,9 @@ use utoipa::ToSchema;
 
 use crate::base::error::{UserError, quoted};
 
+/// Defines a name of ASCII letters, digits and the given punctuation, up to a maximum length.
 macro_rules! checked_name {
-    ($(#[$doc:meta])* $name:ident, $what:literal, $longest:literal, $punctuation:literal) => {
+    ($(#[$doc:meta])* $name:ident, $what:literal, $max_length:literal, $punctuation:literal) => {
         $(#[$doc])*
         #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
         #[serde(try_from = "String")]
@@ -25,7 +26,7 @@ macro_rules! checked_name {
             type Error = UserError;
 
             fn try_from(text: String) -> Result<Self, UserError> {
-                check_name(&text, $what, $longest, $punctuation)?;
+                check_name(&text, $what, $max_length, $punctuation)?;
                 Ok(Self(text.into()))
             }
         }
@@ -46,14 +47,19 @@ macro_rules! checked_name {
     };
 }
 
-fn check_name(text: &str, what: &str, longest: usize, punctuation: &str) -> Result<(), UserError> {
+fn check_name(
+    text: &str,
+    what: &str,
+    max_length: usize,
+    punctuation: &str,
+) -> Result<(), UserError> {
     let starts_well = text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_');
     let allowed = |c: char| c.is_ascii_alphanumeric() || punctuation.contains(c);
-    if starts_well && text.len() <= longest && text.chars().all(allowed) {
+    if starts_well && text.len() <= max_length && text.chars().all(allowed) {
         return Ok(());
     }
     Err(UserError::new(format!("{} is not a valid {what}", quoted(text))).hint(format!(
-        "use up to {longest} letters, digits and any of `{punctuation}`, starting with a letter or digit"
+        "use up to {max_length} letters, digits and any of `{punctuation}`, starting with a letter or digit"
     )))
 }
 
@@ -66,11 +72,11 @@ checked_name!(PoolName, "pool name", 64, "-_");
 checked_name!(SecretName, "name for a secret", 128, "_-.:");
 checked_name!(GpuUuid, "GPU UUID", 128, "-_");
 checked_name!(
-    /// Made when a journal begins. It tells one cluster's containers from another's.
+    /// Identifies a cluster, and tells its containers from another's. It is made when the journal begins.
     ClusterId, "cluster id", 32, "-"
 );
 checked_name!(
-    /// Chosen by a client, so that a submission that it repeats makes one job.
+    /// A key that a client chooses, so that repeating a submission makes only one job.
     IdempotencyKey, "idempotency key", 128, "-_.:"
 );
 
@@ -91,7 +97,7 @@ impl Default for PoolName {
 }
 
 impl UserName {
-    /// Who is said to have done what the scheduler does of its own accord.
+    /// The name that is recorded for what the scheduler does by itself.
     pub fn scheduler() -> Self {
         Self("remuda".into())
     }
@@ -108,11 +114,12 @@ impl RoleName {
     }
 }
 
+/// A job's number. Numbers rise in the order of submission.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 pub struct JobId(pub u64);
 
 impl JobId {
-    /// Ids count from 1.
+    /// An id that no job has, since ids count from 1.
     pub const NONE: Self = Self(0);
 }
 
@@ -133,6 +140,7 @@ impl FromStr for JobId {
     }
 }
 
+/// A booking's number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 pub struct BookingId(pub u64);
 
@@ -160,7 +168,7 @@ pub struct AttemptId {
     pub job: JobId,
     /// The task's position among all that the job may have, or its index in an array.
     pub task: u32,
-    /// Counts from 1.
+    /// Which try at the task this is, counting from 1.
     pub number: u32,
 }
 

@@ -1,4 +1,4 @@
-//! A page of Prometheus metrics, made afresh for each scrape.
+//! A page of Prometheus metrics, built anew for each scrape.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,9 @@ pub type Labels<'a> = [(&'a str, String)];
 pub struct Page(BTreeMap<&'static str, MetricFamily>);
 
 impl Page {
-    /// A name that ends in `_total` is a counter's. What has no value is left out, and is never 0.
+    /// Adds one sample: a counter if the name ends in `_total`, and otherwise a gauge.
+    ///
+    /// A missing value is left out, so that it is never mistaken for 0.
     pub fn add(
         &mut self,
         name: &'static str,

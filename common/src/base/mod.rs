@@ -1,5 +1,8 @@
 //! The plain values that every other layer uses: ids, units, time, limits and errors.
 
+#[macro_use]
+mod macros;
+
 pub mod error;
 pub mod hostlist;
 pub mod ids;

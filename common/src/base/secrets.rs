@@ -10,6 +10,7 @@ use crate::base::{error::UserError, ids::SecretName, time::Timestamp};
 const DOCKER_HUB: &str = "docker.io";
 pub const REGISTRY_PREFIX: &str = "registry:";
 
+/// A secret's value. `Debug` hides it.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Secret(pub String);
 
@@ -19,13 +20,14 @@ impl fmt::Debug for Secret {
     }
 }
 
+/// A secret as it is listed, without its value.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct SecretView {
     pub name: SecretName,
     pub set_at: Timestamp,
 }
 
-/// The secret that holds `USER:PASSWORD` for a registry.
+/// The name of the secret that holds `USER:PASSWORD` for a registry.
 pub fn of_registry(registry: &str) -> Result<SecretName, UserError> {
     let address = registry.split_once("://").map_or(registry, |(_, rest)| rest).to_lowercase();
     let host = address.split('/').next().unwrap_or_default();
@@ -33,7 +35,7 @@ pub fn of_registry(registry: &str) -> Result<SecretName, UserError> {
     format!("{REGISTRY_PREFIX}{host}").parse()
 }
 
-/// As Docker reads an image's name: its first part is a registry only if it looks like a host.
+/// An image's registry. As in Docker, the first part of the name is one only if it looks like a host.
 pub fn registry_of(image: &str) -> &str {
     let first = image.split_once('/').map(|(first, _)| first);
     first.filter(|host| host.contains(['.', ':']) || *host == "localhost").unwrap_or(DOCKER_HUB)

@@ -9,7 +9,7 @@ words!(Signal {
     Usr2 = "USR2",
 });
 
-/// The name of a signal of Linux, unless it is a real-time one.
+/// The name of a Linux signal, without `SIG`. Real-time signals have none.
 pub fn signal_name(number: u8) -> Option<&'static str> {
     const NAMES: [&str; 31] = [
         "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2",

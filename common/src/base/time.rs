@@ -32,20 +32,21 @@ impl Timestamp {
         self.0
     }
 
-    /// A duration from `now`, or a date and time, which is local unless it has an offset.
+    /// Reads a moment as people type it: a duration from `now`, or a date and time. A date is in `zone`
+    /// unless it has an offset.
     pub fn typed(text: &str, now: Self, zone: &TimeZone) -> Result<Self, UserError> {
-        Self::typed_with(text, zone, "from now", |span| now + span)
+        Self::typed_with(text, zone, "from now", |seconds| now + seconds)
     }
 
-    /// As [`Self::typed`], but a duration counts back.
+    /// Like [`Self::typed`], but a duration counts back from `now`.
     pub fn typed_past(text: &str, now: Self, zone: &TimeZone) -> Result<Self, UserError> {
-        Self::typed_with(text, zone, "ago", |span| now - span)
+        Self::typed_with(text, zone, "ago", |seconds| now - seconds)
     }
 
     fn typed_with(
         text: &str,
         zone: &TimeZone,
-        whence: &str,
+        direction: &str,
         from_now: impl Fn(Seconds) -> Self,
     ) -> Result<Self, UserError> {
         let text = text.trim();
@@ -53,19 +54,21 @@ impl Timestamp {
         if let Ok(moment) = text.parse().or_else(|_| local().map(|at| Self(at.as_millisecond()))) {
             return Ok(moment);
         }
-        let span = if text.eq_ignore_ascii_case("now") {
+        let seconds = if text.eq_ignore_ascii_case("now") {
             Ok(Seconds(0))
         } else {
             text.trim_start_matches('+').parse()
         };
-        span.map(from_now).map_err(|_| {
+        seconds.map(from_now).map_err(|_| {
             UserError::new(format!("{} is neither a time nor a duration", quoted(text))).hint(
-                format!("write `36h` for so long {whence}, or the year first: `2031-05-17 09:00`"),
+                format!(
+                    "write `36h` for so long {direction}, or the year first: `2031-05-17 09:00`"
+                ),
             )
         })
     }
 
-    /// Zero if `earlier` is later.
+    /// The time from `earlier` to this moment, or zero if `earlier` is later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
     }
@@ -82,17 +85,17 @@ impl Add<Duration> for Timestamp {
 impl Add<Seconds> for Timestamp {
     type Output = Self;
 
-    fn add(self, span: Seconds) -> Self {
-        self + span.duration()
+    fn add(self, seconds: Seconds) -> Self {
+        self + seconds.duration()
     }
 }
 
-/// Stops at the start of 1970.
+/// Subtraction stops at the start of 1970.
 impl Sub<Seconds> for Timestamp {
     type Output = Self;
 
-    fn sub(self, span: Seconds) -> Self {
-        Self(self.0.saturating_sub_unsigned(span.0.saturating_mul(1000)).max(0))
+    fn sub(self, seconds: Seconds) -> Self {
+        Self(self.0.saturating_sub_unsigned(seconds.0.saturating_mul(1000)).max(0))
     }
 }
 

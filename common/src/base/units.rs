@@ -12,6 +12,7 @@ use utoipa::ToSchema;
 
 use crate::base::error::{UserError, quoted};
 
+/// Defines an unsigned amount whose arithmetic saturates.
 macro_rules! amount {
     ($(#[$extra:meta])* $name:ident) => {
         #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, ToSchema)]
@@ -41,7 +42,7 @@ macro_rules! amount {
             }
         }
 
-        /// Stops at zero: a node may shrink below what it has already granted.
+        /// Subtraction stops at zero, because a node may shrink below what it has already granted.
         impl Sub for $name {
             type Output = Self;
 
@@ -106,9 +107,10 @@ macro_rules! thousandths {
 
         impl Serialize for $name {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                match self.is_whole() {
-                    true => serializer.serialize_u64(self.0 / 1000),
-                    false => serializer.serialize_f64(self.count()),
+                if self.is_whole() {
+                    serializer.serialize_u64(self.0 / 1000)
+                } else {
+                    serializer.serialize_f64(self.count())
                 }
             }
         }
@@ -151,7 +153,7 @@ fn leading_number(text: &str) -> Result<(f64, &str), UserError> {
     }
 }
 
-/// A number with no unit, bare or as `2.0`.
+/// Reads a number that has no unit, such as `2` or `2.0`.
 pub fn plain_number(text: &str) -> Result<f64, UserError> {
     match leading_number(text.trim())? {
         (number, "") => Ok(number),
@@ -159,6 +161,7 @@ pub fn plain_number(text: &str) -> Result<f64, UserError> {
     }
 }
 
+/// Reads any usual spelling of true or false.
 pub fn yes_or_no(text: &str) -> Result<bool, UserError> {
     match text.trim().to_lowercase().as_str() {
         "true" | "yes" | "on" | "1" => Ok(true),
@@ -167,6 +170,7 @@ pub fn yes_or_no(text: &str) -> Result<bool, UserError> {
     }
 }
 
+/// Adds a hint, unless the error has a more particular one.
 fn or_hint(error: UserError, hint: &str) -> UserError {
     if error.hint.is_some() { error } else { error.hint(hint) }
 }
@@ -186,15 +190,17 @@ impl Bytes {
         Self(count << 30)
     }
 
+    /// The size of this many bytes in memory.
     pub const fn of(length: usize) -> Self {
         Self(length as u64)
     }
 
+    /// The size as a length in memory.
     pub fn length(self) -> usize {
         self.0.try_into().unwrap_or(usize::MAX)
     }
 
-    /// In the largest unit that loses nothing.
+    /// Writes the size in the largest unit that needs no rounding.
     pub fn exactly(self) -> String {
         let power = (self.0.trailing_zeros() as usize / 10).min(SIZE_UNITS.len() - 1);
         format!("{}{}", self.0 >> (10 * power), SIZE_UNITS[power])
@@ -226,7 +232,7 @@ impl FromStr for Bytes {
     }
 }
 
-/// Rounds down, so that a size shown as available can be asked for as shown.
+/// The size is rounded down, so that a size shown as available can be asked for as shown.
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let power = (self.0.max(1).ilog2() as usize / 10).min(SIZE_UNITS.len() - 1);
@@ -243,7 +249,9 @@ impl FromStr for Cpus {
             Some(millis) => plain_number(millis).map(|millis| millis / 1000.0),
             None => plain_number(text),
         };
-        count.map(Self::from_count).map_err(|m| or_hint(m, "write a number such as `4` or `0.5`"))
+        count
+            .map(Self::from_count)
+            .map_err(|error| or_hint(error, "write a number such as `4` or `0.5`"))
     }
 }
 
@@ -279,7 +287,7 @@ fn seconds_in(unit: &str) -> Option<f64> {
 }
 
 /// Clock notation is refused, because `4:00` is minutes to Slurm and hours to most people.
-fn clock_notation(text: &str) -> UserError {
+fn clock_notation_error(text: &str) -> UserError {
     let (days, clock) = text.split_once('-').unwrap_or(("0", text));
     let fields: Option<Vec<u32>> =
         [days].into_iter().chain(clock.split(':')).map(|field| field.parse().ok()).collect();
@@ -305,9 +313,9 @@ impl FromStr for Seconds {
         let mut rest = text;
         let mut seconds = 0.0;
         loop {
-            let (number, after) = leading_number(rest).map_err(|m| or_hint(m, HINT))?;
+            let (number, after) = leading_number(rest).map_err(|error| or_hint(error, HINT))?;
             if after.starts_with([':', '-']) {
-                return Err(clock_notation(text));
+                return Err(clock_notation_error(text));
             }
             if after.is_empty() {
                 return Err(UserError::new(format!("the duration {} has no unit", quoted(text)))
@@ -339,7 +347,8 @@ impl fmt::Display for Seconds {
     }
 }
 
-/// For configuration files, where an amount is text with its unit: `deserialize_with = "typed"`.
+/// Reads an amount in a configuration file, where it is text with its unit. Use it as
+/// `deserialize_with = "typed"`.
 pub fn typed<'de, D, T, Field>(deserializer: D) -> Result<Field, D::Error>
 where
     D: Deserializer<'de>,
@@ -352,6 +361,7 @@ where
     text.parse::<T>().map(Into::into).map_err(de::Error::custom)
 }
 
+/// Reads a number that has no unit and no fraction.
 pub fn whole_number(text: &str) -> Result<i64, UserError> {
     match plain_number(text)? {
         number if number.fract() == 0.0 => Ok(number as i64),
@@ -374,7 +384,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_size_names_its_fault() {
+    fn a_bad_size_says_what_is_wrong() {
         for (text, fault) in [
             ("16", "no unit"),
             ("-1G", "negative"),
@@ -439,7 +449,7 @@ mod tests {
             let results = [
                 text.parse::<Bytes>().err(), text.parse::<Seconds>().err(), text.parse::<Cpus>().err(),
             ];
-            prop_assert!(results.iter().flatten().all(|mistake| mistake.hint.is_some()));
+            prop_assert!(results.iter().flatten().all(|error| error.hint.is_some()));
         }
     }
 }

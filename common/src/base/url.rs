@@ -13,13 +13,14 @@ use crate::base::{
     wildcard::is_like,
 };
 
-/// HTTP or HTTPS. It prints without its login and query, which often hold a token.
+/// An HTTP or HTTPS URL. It is displayed without its login and query, which often hold a token.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(try_from = "String", into = "String")]
 #[schema(value_type = String)]
 pub struct WebUrl(Box<Url>);
 
 impl WebUrl {
+    /// The URL with its login and query.
     pub fn whole(&self) -> &str {
         self.0.as_str()
     }
@@ -32,11 +33,14 @@ impl WebUrl {
         self.0.host_str().unwrap_or_default()
     }
 
+    /// The last segment of the path, decoded.
     pub fn file_name(&self) -> Option<Cow<'_, str>> {
         let last = self.0.path_segments()?.rfind(|segment| !segment.is_empty())?;
         Some(percent_decode_str(last).decode_utf8_lossy())
     }
 
+    /// Whether the URL's host matches one of the patterns.
+    ///
     /// A pattern is `HOST:PORT`, or `HOST` for the scheme's usual port, and may have `*`.
     pub fn is_among(&self, patterns: &[String]) -> bool {
         let port = self.0.port_or_known_default().unwrap_or_default();
@@ -119,13 +123,13 @@ mod tests {
     }
 
     #[test]
-    fn its_length_counts_as_it_is_stored() {
+    fn the_length_limit_counts_the_encoded_url() {
         let with = |count| format!("https://example.org/{}", "é".repeat(count)).parse::<WebUrl>();
         assert!(with(600).is_ok() && with(700).is_err());
     }
 
     #[test]
-    fn it_prints_no_token() {
+    fn a_displayed_url_has_no_token() {
         let url: WebUrl = "https://me:word@example.org/data.bin?signature=abc".parse().unwrap();
         assert_eq!(url.to_string(), "https://example.org/data.bin");
     }

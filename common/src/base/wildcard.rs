@@ -1,20 +1,22 @@
 //! Patterns with `*` and `?`, for the names of nodes and hosts.
 
-/// `*` stands for any text, and `?` for one character.
+/// Whether `name` matches `pattern`, in which `*` stands for any text and `?` for one character.
 pub fn is_like(pattern: &str, name: &str) -> bool {
-    // Which beginnings of the name the pattern so far can stand for.
-    let mut reached: Vec<bool> = (0..=name.len()).map(|length| length == 0).collect();
-    for wanted in pattern.bytes() {
-        let mut before = reached[0];
-        reached[0] &= wanted == b'*';
-        for (at, byte) in name.bytes().enumerate() {
-            let here = reached[at + 1];
-            reached[at + 1] = match wanted {
-                b'*' => here || reached[at],
-                _ => before && (wanted == b'?' || wanted == byte),
+    // `matches[n]` says whether the pattern so far matches the first `n` bytes of the name.
+    let mut matches = vec![false; name.len() + 1];
+    matches[0] = true;
+    for pattern_byte in pattern.bytes() {
+        let mut shorter_matched = matches[0];
+        matches[0] &= pattern_byte == b'*';
+        for (position, name_byte) in name.bytes().enumerate() {
+            let matched = matches[position + 1];
+            matches[position + 1] = match pattern_byte {
+                b'*' => matched || matches[position],
+                b'?' => shorter_matched,
+                _ => shorter_matched && pattern_byte == name_byte,
             };
-            before = here;
+            shorter_matched = matched;
         }
     }
-    reached[name.len()]
+    matches[name.len()]
 }

@@ -9,15 +9,17 @@ use crate::base::{
     limits,
 };
 
+/// The indexes of an array job.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Array {
-    /// In order, and apart.
+    /// The indexes, in rising order and with no overlap.
     runs: Vec<Run>,
     /// How many tasks may run at once.
     pub limit: Option<u32>,
 }
 
+/// Indexes at equal steps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 struct Run {
     first: u32,
@@ -45,17 +47,21 @@ impl Run {
 }
 
 fn number(text: &str) -> Result<u32, String> {
-    let fault = |_| format!("{} is not a whole number up to {}", quoted(text.trim()), u32::MAX);
-    text.trim().parse().map_err(fault)
+    let describe = |_| format!("{} is not a whole number up to {}", quoted(text.trim()), u32::MAX);
+    text.trim().parse().map_err(describe)
 }
 
 impl Array {
-    /// From indexes in rising order. None if there are none, or if they make too many ranges.
+    /// Makes an array of indexes in rising order. Returns `None` if there are none, or if
+    /// they make too many ranges.
     pub fn of(indexes: impl IntoIterator<Item = u32>, limit: Option<u32>) -> Option<Self> {
         let mut runs: Vec<Run> = Vec::new();
         for index in indexes {
             match runs.last_mut() {
-                Some(run) if run.count == 1 => (run.step, run.count) = (index - run.first, 2),
+                Some(run) if run.count == 1 => {
+                    run.step = index - run.first;
+                    run.count = 2;
+                }
                 Some(run) if index - run.last() == run.step => run.count += 1,
                 _ => runs.push(Run { first: index, step: 1, count: 1 }),
             }
@@ -63,6 +69,7 @@ impl Array {
         (1..=limits::ARRAY_RANGES).contains(&runs.len()).then_some(Self { runs, limit })
     }
 
+    /// This array without the indexes of `other`, or `None` as for [`Self::of`].
     pub fn without(&self, other: &Self) -> Option<Self> {
         let mut others = other.indexes_from(0).peekable();
         let is_kept = |index: &u32| {
@@ -72,7 +79,7 @@ impl Array {
         Self::of(self.indexes_from(0).filter(is_kept), self.limit)
     }
 
-    /// The least and the greatest index.
+    /// The lowest and the highest index.
     pub fn bounds(&self) -> (u32, u32) {
         (self.runs.first().map_or(0, |run| run.first), self.runs.last().map_or(0, |run| run.last()))
     }
@@ -81,7 +88,7 @@ impl Array {
         self.runs.iter().fold(0, |count, run| count.saturating_add(run.count))
     }
 
-    /// The index of the task that has so many before it.
+    /// The index of the task that has `before` tasks before it.
     pub fn nth(&self, mut before: u32) -> Option<u32> {
         for run in &self.runs {
             match before.checked_sub(run.count) {
@@ -98,7 +105,7 @@ impl Array {
         self.runs.iter().map(of_run).sum()
     }
 
-    /// Keeps so many of its first tasks, and at least one.
+    /// Keeps the first `count` tasks, and at least one.
     pub fn truncate(&mut self, count: u32) {
         let mut left = count.max(1);
         self.runs.retain_mut(|run| {
@@ -112,6 +119,7 @@ impl Array {
         self.nth(self.before(index)) == Some(index)
     }
 
+    /// The indexes from `index` on, in rising order.
     pub fn indexes_from(&self, index: u32) -> impl Iterator<Item = u32> {
         self.runs.iter().flat_map(move |run| {
             (index.saturating_sub(run.first).div_ceil(run.step)..run.count)
@@ -128,7 +136,10 @@ impl FromStr for Array {
             UserError::new(format!("{} is not a list of indexes: {cause}", quoted(text)))
                 .hint("write `0-99`, `1,4,10-20:2`, or `0-99%8` to run at most 8 at once")
         };
-        let (list, limit) = text.split_once('%').map_or((text, None), |(a, b)| (a, Some(b)));
+        let (list, limit) = match text.split_once('%') {
+            Some((list, limit)) => (list, Some(limit)),
+            None => (text, None),
+        };
         let runs = list.split(',').map(Run::parse).collect::<Result<_, _>>().map_err(malformed)?;
         let mut array = Self { runs, limit: limit.map(number).transpose().map_err(malformed)? };
         if array.limit == Some(0) {
@@ -157,7 +168,10 @@ impl fmt::Display for Array {
             (_, step) => format!("{}-{}:{step}", run.first, run.last()),
         });
         f.write_str(&runs.collect::<Vec<_>>().join(","))?;
-        self.limit.iter().try_for_each(|limit| write!(f, "%{limit}"))
+        if let Some(limit) = self.limit {
+            write!(f, "%{limit}")?;
+        }
+        Ok(())
     }
 }
 

@@ -1,5 +1,5 @@
 //! How the store holds files. A directory is packed as a tar archive, the archive is cut into chunks
-//! where its content says, and each chunk is named by its SHA-256. So equal parts are stored once.
+//! at points that its content decides, and each chunk is named by its SHA-256. So equal parts are stored once.
 
 use std::{fmt, str::FromStr};
 
@@ -17,7 +17,8 @@ use crate::base::{
 pub const MIN_CHUNK: usize = 512 << 10;
 pub const USUAL_CHUNK: usize = 1 << 20;
 pub const MAX_CHUNK: usize = 4 << 20;
-const ENTRY: usize = 36;
+/// A SHA-256, and then a size in 4 bytes.
+const MANIFEST_ENTRY_BYTES: usize = 36;
 
 /// A SHA-256, in hexadecimal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -64,6 +65,7 @@ pub struct Bundle {
     pub size: Bytes,
 }
 
+/// The digest and size of each chunk of a bundle, in order.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Manifest(pub Vec<(Digest, u32)>);
 
@@ -83,8 +85,8 @@ impl Manifest {
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (entries, []) = bytes.as_chunks::<ENTRY>() else { return None };
-        let read = |entry: &[u8; ENTRY]| {
+        let (entries, []) = bytes.as_chunks::<MANIFEST_ENTRY_BYTES>() else { return None };
+        let read = |entry: &[u8; MANIFEST_ENTRY_BYTES]| {
             Some((Digest(*entry.first_chunk()?), u32::from_be_bytes(*entry.last_chunk()?)))
         };
         entries.iter().map(read).collect::<Option<_>>().map(Self)
@@ -100,8 +102,7 @@ impl Manifest {
 pub struct Saved {
     pub outputs: Option<Bundle>,
     pub checkpoint: Option<Bundle>,
-
-    /// What was left out.
+    /// Messages about files that could not be saved.
     pub notes: Vec<String>,
 }
 
@@ -111,10 +112,11 @@ pub struct TaskOutputs {
     pub task: u32,
     pub role: RoleName,
     pub index: u32,
-    /// Where they go among the job's outputs: nowhere apart, or in the directory of an array's index.
+    /// The subdirectory for these files among the job's outputs, such as an array's index. If null,
+    /// they go at the top.
     pub folder: Option<String>,
     pub bundle: Option<Bundle>,
-    /// What is missing from them.
+    /// Messages about files that could not be saved.
     pub notes: Vec<String>,
 }
 
@@ -128,6 +130,8 @@ pub struct StoreView {
     pub jobs: Vec<StoredJob>,
 }
 
+/// What one job keeps in the store.
+///
 /// Jobs that have the same files share them, so these sizes may add up to more than is used.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct StoredJob {
@@ -135,6 +139,6 @@ pub struct StoredJob {
     pub uploads_bytes: Bytes,
     pub outputs_bytes: Bytes,
     pub checkpoints_bytes: Bytes,
-    /// Null until the job has ended.
+    /// When the files expire. Null until the job has ended.
     pub kept_until: Option<Timestamp>,
 }

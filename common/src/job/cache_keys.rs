@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-/// A node tells of at most so many images, and so many inputs.
+/// A node reports at most this many cached images, and this many cached inputs.
 pub const MAX_TOLD: usize = 256;
 
 /// Stands for one image or input, without showing monitoring tools whose or which it is.
@@ -22,13 +22,13 @@ pub const MAX_TOLD: usize = 256;
 pub struct Fingerprint(u64);
 
 impl Fingerprint {
-    /// Short enough to survive a JSON reader that has only floats.
+    /// A fingerprint has 48 bits, so that it survives a JSON reader that has only floats.
     fn of(text: &str) -> Self {
         let Digest([a, b, c, d, e, f, ..]) = Digest::of(text.as_bytes());
         Self(u64::from_be_bytes([0, 0, a, b, c, d, e, f]))
     }
 
-    /// A reference with a digest goes by that alone. A tag goes by its registry, path and tag.
+    /// An image with a digest is known by the digest alone, and any other by its registry, path and tag.
     pub fn of_image(reference: &str) -> Self {
         if let Some((_, digest)) = reference.split_once('@') {
             return Self::of(digest);
@@ -39,14 +39,14 @@ impl Fingerprint {
         Self::of(&format!("{name}{}", if has_tag { "" } else { ":latest" }))
     }
 
-    /// Each user has a cache of their own.
+    /// The user is part of an input's fingerprint, because each user has a cache of their own.
     pub fn of_input(user: &UserName, digest: Digest) -> Self {
         Self::of(&format!("{user} {digest}"))
     }
 }
 
 impl Accepted {
-    /// The images and inputs that a node would have to fetch for it, unless it has them.
+    /// The images and inputs that a node would have to fetch for the job, unless it has them.
     pub fn cacheable(&self) -> BTreeSet<Fingerprint> {
         let images = self.spec.roles.iter().filter_map(|role| role.image.as_deref());
         let inputs =
@@ -56,7 +56,7 @@ impl Accepted {
 }
 
 impl Files {
-    /// Of the workspace and the inputs whose content is known beforehand.
+    /// The digests of the workspace and the inputs whose content is known beforehand.
     pub fn digests(&self) -> impl Iterator<Item = Digest> {
         let of_upload = |upload: &Upload| upload.bundle.map(|bundle| bundle.manifest);
         let workspace = match &self.workspace {

@@ -13,12 +13,13 @@ use crate::{
 words!(Condition {
     Ok = "ok",
     Any = "any",
-    /// It has failed or was cancelled.
+    /// The other job has failed or was cancelled.
     Failed = "failed",
-    /// Of two arrays: the other has ended, and only the indexes that succeeded there are run.
+    /// Between two arrays: the other array has ended, and only the indexes that succeeded there are run.
     SameIndexOk = "same-index-ok",
 });
 
+/// Another job, and how it must have ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Dependency {
@@ -47,17 +48,19 @@ impl fmt::Display for Dependency {
     }
 }
 
+/// The jobs that must end before a job starts.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Dependencies {
     pub jobs: Vec<Dependency>,
-    /// One of them is enough.
+    /// Whether one met dependency is enough.
     pub any_one: bool,
-    /// At submission, its user's unfinished jobs of the same name are added.
+    /// Whether the user's unfinished jobs of the same name are added to `jobs` at submission.
     pub singleton: bool,
 }
 
 impl Dependencies {
+    /// Whether each task waits for the same index of another array, as with Slurm's `aftercorr`.
     pub fn are_by_task(&self) -> bool {
         self.jobs.iter().any(|dependency| dependency.condition == Condition::SameIndexOk)
     }
@@ -69,16 +72,13 @@ impl Dependencies {
         }
         within(self.jobs.len(), 0, limits::DEPENDENCIES, "the number of dependencies")?;
         let must_succeed = |job| self.jobs.contains(&Dependency { job, condition: Condition::Ok });
-        match self
-            .jobs
-            .iter()
-            .find(|it| !self.any_one && it.condition == Condition::Failed && must_succeed(it.job))
-        {
-            Some(both) => {
-                Err(UserError::new(format!("job {} cannot both succeed and fail", both.job))
-                    .hint("`--after-any` waits for either"))
+        for dependency in &self.jobs {
+            let job = dependency.job;
+            if !self.any_one && dependency.condition == Condition::Failed && must_succeed(job) {
+                return Err(UserError::new(format!("job {job} cannot both succeed and fail"))
+                    .hint("`--after-any` waits for either"));
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 }

@@ -34,15 +34,18 @@ pub fn check_path(path: &Path) -> Result<(), UserError> {
     Ok(())
 }
 
+/// Whether either path contains the other.
 fn overlaps(path: &Path, other: &str) -> bool {
     path.starts_with(other) || Path::new(other).starts_with(path)
 }
 
+/// Checks the path inside a container at which a job wants something mounted.
 pub fn check_target(target: &Path, has_image: bool) -> Result<(), UserError> {
     check_path(target)?;
-    let reserved = [PRIVATE, "/dev", "/proc", "/sys"].iter().any(|own| overlaps(target, own))
-        || (!has_image && SYSTEM.iter().any(|system| target == Path::new(system)));
-    if reserved {
+    let is_reserved =
+        [PRIVATE, "/dev", "/proc", "/sys"].iter().any(|reserved| overlaps(target, reserved))
+            || (!has_image && SYSTEM.iter().any(|system| target == Path::new(system)));
+    if is_reserved {
         return Err(UserError::new(format!("nothing can be mounted at {}", target.display()))
             .hint("choose a folder of its own, such as /data"));
     }

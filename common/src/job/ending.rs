@@ -28,29 +28,30 @@ pub enum Exit {
     /// The command ended, and remuda had not asked it to.
     Finished {
         code: i32,
-        /// The signal that killed it. The code is then 128 more.
+        /// The signal that killed the command. The code is then 128 more than the signal.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         signal: Option<u8>,
     },
     OutOfMemory {
         code: i32,
     },
-    /// The agent stopped it for taking more than its part of a GPU.
+    /// The agent stopped the attempt for taking more than its part of a GPU.
     OverGpuMemory {
         used: Bytes,
         limit: Bytes,
     },
-    /// Something outside the container ended it. Only the coordinator knows if it asked for that.
+    /// Something outside the container ended the attempt. Only the coordinator knows whether that was
+    /// its own order to stop.
     Interrupted {
         code: Option<i32>,
     },
     ImageMissing {
         detail: String,
     },
-    /// It never ran, and the node is sound.
+    /// The attempt never ran, and the node is sound.
     CannotStart {
         detail: String,
-        /// Without it, no other try would do better.
+        /// How the task might still start. `None` means that no other try would do better.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         next_try: Option<NextTry>,
     },
@@ -58,16 +59,16 @@ pub enum Exit {
     OutputsLost {
         detail: String,
     },
-    /// It never ran, because its files could not be fetched.
+    /// The attempt never ran, because its files could not be fetched.
     StagingFailed {
         detail: String,
     },
-    /// It never ran, through the node's fault.
+    /// The attempt never ran, through the node's fault.
     NodeFault {
         detail: String,
         lapse: StartFailureKind,
     },
-    /// With `scontrol requeue`.
+    /// The job called `scontrol requeue`.
     AskedToRequeue,
     /// The coordinator gave up on hearing from the node.
     NodeLost,
@@ -88,7 +89,7 @@ pub enum StartFailureKind {
 pub enum NextTry {
     /// The cause may pass, as a registry's outage does.
     Later,
-    /// The same, where another node could take the task meanwhile.
+    /// The cause may pass, and another node could take the task meanwhile.
     LaterElsewhere,
     OnAnotherNode,
     /// On a node whose driver supports this version.
@@ -123,7 +124,8 @@ pub enum Ending {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         signal: Option<u8>,
     },
-    /// The kernel killed one of its processes, and it then failed with this code.
+    /// The kernel killed one of the job's processes for lack of memory, and the job then failed with
+    /// this code.
     OutOfMemory {
         limit_bytes: Bytes,
         code: i32,
@@ -132,25 +134,25 @@ pub enum Ending {
         used_bytes: Bytes,
         limit_bytes: Bytes,
     },
-    /// It asked for `auto`, ran out, and now asks for more. No job ends with this.
+    /// The job asked for `auto` memory and ran out, so it is requeued with more. No job ends with this.
     Outgrew {
         resource: Resource,
         had_bytes: Bytes,
         asks_bytes: Bytes,
     },
-    /// Its GPU was found faulty, and it was not to be requeued.
+    /// The job's GPU was found faulty, and the job does not allow requeueing.
     GpuFault {
         node: NodeName,
         gpu: u32,
         detail: String,
     },
-    /// An error spoilt its data on a GPU that is sound.
+    /// An error corrupted the job's data, on a GPU that is still sound.
     GpuError {
         node: NodeName,
         gpu: u32,
         detail: String,
     },
-    /// It held GPUs without using them, while other jobs waited.
+    /// The job held GPUs without using them, while other jobs waited.
     Idle {
         idle_s: Seconds,
     },
@@ -178,7 +180,7 @@ pub enum Ending {
     NodeLost {
         node: NodeName,
     },
-    /// Of an array. Tasks are `unstarted` where its first ones all failed at once.
+    /// Tasks of an array failed. If its first tasks all failed at once, the rest are `unstarted`.
     TasksFailed {
         failed: u32,
         tasks: u32,
@@ -193,21 +195,22 @@ pub enum Ending {
     StagingFailed {
         detail: String,
     },
-    /// Its command succeeded, but the store did not take its outputs.
+    /// The job's command succeeded, but the store did not take its outputs.
     OutputsLost {
         detail: String,
     },
-    /// The other job has ended in this state.
+    /// A dependency can never be met, because the other job has ended in this state.
     DependencyFailed {
         dependency: Dependency,
         state: JobState,
     },
-    /// In these two cases, it was not to be requeued.
+    /// The job was preempted, and does not allow requeueing.
     Preempted,
+    /// The job called `scontrol requeue`, and does not allow requeueing.
     AskedToRequeue,
 }
 
-/// Whose doing an ending is.
+/// Who or what is responsible for a job's ending.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum FaultDomain {

@@ -63,11 +63,13 @@ const NOT_INHERITED: [&str; 18] = [
 ];
 const NOT_INHERITED_PREFIXES: [&str; 5] = ["NVIDIA_", "REMUDA_", "SLURM_", "SSH_", "XDG_SESSION_"];
 
+/// Whether a job gets this variable from its submitter's shell.
 pub fn is_inherited(name: &str) -> bool {
     !NOT_INHERITED.contains(&name)
         && !NOT_INHERITED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
+/// Checks that Linux can pass a variable to a program.
 pub fn check_variable(name: &str, value: &str) -> Result<(), UserError> {
     if name.is_empty() || name.contains(|c: char| c == '=' || c.is_control()) {
         return Err(UserError::new(format!("{} is not a variable name", quoted(name))));
@@ -103,6 +105,7 @@ pub fn check_secret_name(name: &SecretName) -> Result<(), UserError> {
     check_stated(name.as_str(), "")
 }
 
+/// Checks the total size of a job's variables.
 pub fn check_size<'a>(parts: impl IntoIterator<Item = &'a Environment>) -> Result<(), UserError> {
     let lengths = parts.into_iter().flatten().map(|(name, value)| name.len() + value.len() + 2);
     let size = Bytes::of(lengths.sum());

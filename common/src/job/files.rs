@@ -43,7 +43,7 @@ impl InnerPath {
         &self.0
     }
 
-    /// With the job's id for `%j`, and the task's index for `%a`.
+    /// The path with the job's id for `%j`, and the task's index for `%a`.
     pub fn filled(&self, job: &str, index: &str) -> Self {
         Self(filled(&self.0, job, index))
     }
@@ -53,6 +53,7 @@ impl InnerPath {
         Self(self.0.iter().chain(&rest.0).collect())
     }
 
+    /// Whether the path is the starting directory itself.
     pub fn is_top(&self) -> bool {
         self.0.as_os_str().is_empty()
     }
@@ -81,17 +82,19 @@ impl fmt::Display for InnerPath {
     }
 }
 
+/// The files that a job is given, and those that it leaves.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Files {
     pub workspace: Option<Workspace>,
-    /// They go into the workspace, in order.
+    /// Further files, which are put into the workspace in order.
     pub inputs: Vec<Input>,
     /// Files and directories that are collected when an attempt ends, however it ends. They may have `*`.
     pub outputs: Vec<InnerPath>,
     pub checkpoint: Option<Checkpoint>,
 }
 
+/// Where the directory that a job starts in comes from.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Workspace {
@@ -103,32 +106,33 @@ pub enum Workspace {
 #[serde(deny_unknown_fields)]
 pub struct Git {
     pub url: String,
-    /// A branch, a tag or a commit. Without it, the repository's default branch.
+    /// A branch, a tag or a commit. If null, the repository's default branch.
     #[serde(rename = "ref")]
     pub reference: Option<String>,
-    /// What that stood for at submission, so that every attempt runs the same code.
+    /// The commit that `ref` named at submission, so that every attempt runs the same code.
     pub commit: Option<String>,
-    /// Holds `USER:PASSWORD` or a token, for HTTPS.
+    /// The user's secret that holds `USER:PASSWORD` or a token, for HTTPS.
     pub secret: Option<SecretName>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Upload {
-    /// On the submitter's machine.
+    /// Where the files are on the submitter's machine.
     #[schema(value_type = String)]
     pub path: PathBuf,
-    /// Null only in a dry run.
+    /// The files in the store. Null only in a dry run.
     pub bundle: Option<Bundle>,
 }
 
+/// A file or directory that is put into the workspace.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Input {
     pub source: Source,
     pub to: InnerPath,
     pub sha256: Option<Digest>,
-    /// It is a tar archive, perhaps gzipped, and `to` is the directory for its content.
+    /// Whether the input is a tar archive, gzipped or not, to be unpacked into the directory `to`.
     #[serde(default)]
     pub unpack: bool,
 }
@@ -136,22 +140,24 @@ pub struct Input {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
-    /// Its bundle holds the file or directory under the name `content`.
+    /// An upload. Its bundle holds the file or directory under the name `content`.
     Upload(Upload),
     Url(WebUrl),
     /// The outputs of one of the same user's jobs.
     Job(JobId),
 }
 
-/// The name of an uploaded input inside its bundle, so that the name that it gets is no part of it.
+/// The name of an uploaded input inside its bundle. It is fixed, so that equal files make equal bundles
+/// whatever they are called.
 pub const CONTENT: &str = "content";
 
+/// The directory that survives from one attempt to the next.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Checkpoint {
-    /// Under the working directory. In a workspace, it is carried through the store.
+    /// A directory under the working directory. In a workspace, the store carries it between attempts.
     Relative(InnerPath),
-    /// On a mount that every node has. `%j` is the id of the job, or of the one that it retries.
+    /// A directory on a mount that every node has. `%j` is the id of the job, or of the one that it retries.
     #[schema(value_type = String)]
     Shared(PathBuf),
 }
@@ -181,14 +187,19 @@ impl fmt::Display for Workspace {
             Self::Upload(upload) => write!(f, "uploaded from {}", upload.path.display()),
             Self::Git(git) => {
                 git.fmt(f)?;
-                git.reference.iter().try_for_each(|name| write!(f, " at {name}"))?;
-                git.commit.iter().try_for_each(|commit| write!(f, " ({commit})"))
+                if let Some(name) = &git.reference {
+                    write!(f, " at {name}")?;
+                }
+                if let Some(commit) = &git.commit {
+                    write!(f, " ({commit})")?;
+                }
+                Ok(())
             }
         }
     }
 }
 
-/// Without any login that the URL has.
+/// Writes the URL without any login that it has.
 impl fmt::Display for Git {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.url.parse::<WebUrl>() {
@@ -276,7 +287,8 @@ impl Files {
         !self.is_empty() && self.shared_base(role).is_none()
     }
 
-    /// With its patterns filled in. In a shared directory, each task of an array gets its own checkpoint.
+    /// The files of one task, with `%j` and `%a` filled in. In a shared directory, each task of an array
+    /// gets its own checkpoint. `first_job` is the job that this one retries, or else this one.
     pub fn of_task(
         &self,
         job: JobId,
@@ -332,26 +344,12 @@ impl Files {
         within(self.outputs.len(), 0, limits::OUTPUTS, "the number of outputs")?;
         if let Some(Workspace::Git(git)) = &self.workspace {
             git.check_url()?;
-            git.reference
-                .iter()
-                .chain(&git.commit)
-                .try_for_each(|name| Git::check_reference(name))?;
+            for name in git.reference.iter().chain(&git.commit) {
+                Git::check_reference(name)?;
+            }
         }
         for (position, input) in self.inputs.iter().enumerate() {
-            let is_of_a_job = matches!(input.source, Source::Job(_));
-            let is_one = |input: &Input| !input.unpack && !matches!(input.source, Source::Job(_));
-            let clashes = |other: &Input| is_one(other) && other.to == input.to;
-            let fault = match () {
-                () if is_of_a_job && (input.unpack || input.sha256.is_some()) => {
-                    "a job's outputs are no single file, to check or to unpack"
-                }
-                () if is_one(input) && input.to.is_top() => "it needs a name; give one with `to`",
-                () if is_one(input) && self.inputs[..position].iter().any(clashes) => {
-                    "another input has the same name; give one with `to`"
-                }
-                () => continue,
-            };
-            return Err(UserError::new(fault).at(&input.source));
+            input.check(&self.inputs[..position]).map_err(|error| error.at(&input.source))?;
         }
         match &self.checkpoint {
             Some(Checkpoint::Shared(directory)) => directories::check_path(directory)?,
@@ -360,13 +358,37 @@ impl Files {
             }
             _ => {}
         }
-        let mut mounts = roles.iter().flat_map(|role| &role.mounts).filter(|_| !self.is_empty());
-        if mounts.any(|mount| mount.target == Path::new(WORKSPACE)) {
-            Err(UserError::new(format!(
+        let mut mounts = roles.iter().flat_map(|role| &role.mounts);
+        if !self.is_empty() && mounts.any(|mount| mount.target == Path::new(WORKSPACE)) {
+            return Err(UserError::new(format!(
                 "{WORKSPACE} holds the job's files, so nothing can be mounted there"
-            )))
-        } else {
-            Ok(())
+            )));
         }
+        Ok(())
+    }
+}
+
+impl Input {
+    /// Whether `to` is the input's own name. Archives and a job's outputs are merged into `to` instead.
+    fn takes_a_name(&self) -> bool {
+        !self.unpack && !matches!(self.source, Source::Job(_))
+    }
+
+    fn check(&self, earlier: &[Input]) -> Result<(), UserError> {
+        if matches!(self.source, Source::Job(_)) && (self.unpack || self.sha256.is_some()) {
+            return Err(UserError::new(
+                "a job's outputs are no single file, to check or to unpack",
+            ));
+        }
+        if !self.takes_a_name() {
+            return Ok(());
+        }
+        if self.to.is_top() {
+            return Err(UserError::new("it needs a name; give one with `to`"));
+        }
+        if earlier.iter().any(|other| other.takes_a_name() && other.to == self.to) {
+            return Err(UserError::new("another input has the same name; give one with `to`"));
+        }
+        Ok(())
     }
 }

@@ -20,19 +20,20 @@ use crate::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ports(pub u16);
 
+/// What each of an attempt's ports is for, in the order of their numbers.
 #[derive(Debug, Clone, Copy)]
 pub enum Purpose {
-    /// The task's own, which is also TensorFlow's.
+    /// The port for the task's own use, which TensorFlow takes too.
     Own,
     Torch,
     Jax,
-    /// Where the init takes steps from `srun`.
+    /// The port on which the init takes steps from `srun`.
     Steps,
 }
 
 impl Ports {
     pub const COUNT: u16 = 4;
-    /// For a task with a network of its own. The second is torch's usual one.
+    /// The ports of a task that has a network of its own. The second, 29500, is torch's usual port.
     pub const PRIVATE: Self = Self(29_499);
 
     pub fn of(self, purpose: Purpose) -> u16 {
@@ -42,6 +43,7 @@ impl Ports {
 
 pub const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
+/// One task of a gang, and where it can be reached.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Peer {
     pub role: usize,
@@ -81,6 +83,7 @@ impl Gang<'_> {
         self.peers.iter().map(line).collect()
     }
 
+    /// The variables that give the addresses of this task and of each role's tasks.
     pub fn addresses(&self) -> Environment {
         let mut all = Environment::from([
             ("REMUDA_ADDRESS".to_owned(), self.own.address.to_string()),
@@ -94,14 +97,18 @@ impl Gang<'_> {
         all
     }
 
-    /// `RANK`, `WORLD_SIZE` and their kin describe processes, so they are left to the launcher.
+    /// The variables that torchrun, JAX and TensorFlow read.
+    ///
+    /// `RANK`, `WORLD_SIZE` and the like describe processes, so they are left to the launcher.
     pub fn frameworks(&self) -> Environment {
         let mut trainers: Vec<_> =
             self.peers.iter().filter(|peer| !self.role(peer).auxiliary).collect();
         // An elastic role's added tasks come and go, so its first must stay first.
         trainers.sort_by_key(|peer| Some(&self.role(peer).name) != self.spec.lead.as_ref());
-        let mut all: Vec<_> =
-            self.tensorflow().map(|config| ("TF_CONFIG", config)).into_iter().collect();
+        let mut all = Vec::new();
+        if let Some(config) = self.tensorflow() {
+            all.push(("TF_CONFIG", config));
+        }
         if let Some(rank) = trainers.iter().position(|peer| *peer == self.own) {
             let first = trainers[0];
             let address = first.address.to_string();
@@ -122,7 +129,7 @@ impl Gang<'_> {
                             "PET_NNODES",
                             format!("{}:{}", fixed + role.replicas, fixed + role.most_replicas()),
                         ),
-                        // Losing a task costs one, and by default there are none.
+                        // Losing a task costs one restart, and by default torchrun allows none.
                         ("PET_MAX_RESTARTS", "10".to_owned()),
                         ("PET_RDZV_BACKEND", "c10d".to_owned()),
                         ("PET_RDZV_ENDPOINT", first.socket(Purpose::Torch)),
@@ -147,6 +154,8 @@ impl Gang<'_> {
         all.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
+    /// The value of `TF_CONFIG`.
+    ///
     /// TensorFlow refuses task types that it does not know, so other roles count as workers.
     fn tensorflow(&self) -> Option<String> {
         let kind = |peer: &Peer| {
@@ -158,7 +167,10 @@ impl Gang<'_> {
         for (peer, kind) in self.peers.iter().filter_map(|peer| Some((peer, kind(peer)?))) {
             cluster.entry(kind).or_default().push(peer.socket(Purpose::Own));
         }
-        let own = kind(self.own).filter(|_| self.peers.len() > 1)?;
+        if self.peers.len() == 1 {
+            return None;
+        }
+        let own = kind(self.own)?;
         let before = self.peers.iter().take_while(|peer| *peer != self.own);
         let index = before.filter(|peer| kind(peer) == Some(own)).count();
         Some(json!({ "cluster": cluster, "task": { "type": own, "index": index } }).to_string())

@@ -25,12 +25,12 @@ words!(InputKind { Terminal = "terminal", Stream = "stream", });
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct ProcessSettings {
-    /// As a number: 63 is `umask 077`. Without it, 022.
+    /// The umask as a number: 63 is `umask 077`. If null, the umask is 022.
     pub umask: Option<u32>,
-    /// By the names of `prlimit`, in the units of `setrlimit`. Null is unlimited.
+    /// The soft resource limits, by the names of `prlimit` and in the units of `setrlimit`. Null is unlimited.
     #[schema(value_type = BTreeMap<String, Option<u64>>)]
     pub soft_limits: BTreeMap<ResourceLimit, Option<u64>>,
-    /// The first task's standard input comes through a session, as `remuda run` sends it.
+    /// If set, the first task's standard input comes through a session, as `remuda run` sends it.
     #[schema(value_type = Option<String>)]
     pub stdin: Option<InputKind>,
 }

@@ -8,29 +8,30 @@ use crate::base::units::{Bytes, Cpus, Seconds};
 /// A GPU counts as busy above this utilisation.
 pub const BUSY_ABOVE_PERCENT: u32 = 15;
 
-/// Null is what could not be measured.
+/// What a task has used. A figure is null if it could not be measured.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ResourceUsage {
-    /// From its first sample to its latest.
+    /// The time from the task's first sample to its latest.
     pub sampled_s: Seconds,
     pub peak_cpus: Option<Cpus>,
     pub peak_memory_bytes: Option<Bytes>,
-    /// On the fullest of its GPUs.
+    /// The peak memory on the fullest of the task's GPUs.
     pub peak_gpu_memory_bytes: Option<Bytes>,
-    /// Of the busiest of its GPUs.
+    /// The peak utilisation of the busiest of the task's GPUs.
     pub peak_gpu_percent: Option<u32>,
-    /// Over all of its GPUs.
+    /// The mean utilisation over all of the task's GPUs.
     pub mean_gpu_percent: Option<u32>,
-    /// How many of its GPUs have ever been busy with it. Null unless all have been read.
+    /// How many of its GPUs the task has ever kept busy. Null unless all of them have readings.
     pub gpus_used: Option<u32>,
-    /// The time for which its GPUs have readings, summed over them.
+    /// The time for which the task's GPUs have readings, summed over the GPUs.
     pub measured_gpu_ms: u64,
-    /// The same, weighted by their utilisation.
+    /// `measured_gpu_ms`, weighted by utilisation.
     pub used_gpu_ms: u64,
     pub mean_received_bytes_per_s: Option<Bytes>,
-    /// Before its first busy sample, and since its last.
+    /// The time before the first sample in which a GPU was busy.
     pub before_busy_s: Option<Seconds>,
+    /// The time since the last sample in which a GPU was busy.
     pub after_busy_s: Option<Seconds>,
-    /// Another task or an outsider has been on one of its GPUs.
+    /// Whether another task, or a process outside remuda, has been on one of the task's GPUs.
     pub had_company: bool,
 }

@@ -10,23 +10,24 @@ use crate::{
 
 const MAX_BACKOFF: Seconds = Seconds::minutes(60);
 
+/// When a job starts again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Retries {
-    /// How often its gang, or each task of an array, starts again after failing.
+    /// How many times the job, or each task of an array, starts again after failing.
     pub count: u32,
-    /// Before the first. It doubles each time, up to an hour.
+    /// The pause before the first retry. It doubles each time, up to an hour.
     #[serde(rename = "delay_s")]
     pub delay: Seconds,
-    /// If false, a preemption or a failed GPU ends it, and so by default does a lost node.
+    /// If false, a preemption or a failed GPU ends the job, and so by default does a lost node.
     pub requeue: Option<bool>,
-    /// By default `requeue`, and for a shell `fail`.
+    /// What happens when the job's node is lost. The default is `requeue`, and `fail` for a shell.
     pub on_node_loss: Option<NodeLoss>,
 }
 
 words!(NodeLoss {
     Requeue = "requeue",
-    /// It runs again only once its attempt is known to be dead.
+    /// The job runs again only once its attempt is known to be dead.
     Wait = "wait",
     Fail = "fail",
 });

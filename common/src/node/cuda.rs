@@ -33,7 +33,7 @@ impl CudaVersion {
 impl FromStr for CudaVersion {
     type Err = UserError;
 
-    /// A patch level, as in `12.8.1`, asks nothing more of a driver and is dropped.
+    /// A patch level, as in `12.8.1`, is dropped, because it needs no newer driver.
     fn from_str(text: &str) -> Result<Self, UserError> {
         let numbers: Result<Vec<u16>, _> = text.trim().split('.').map(str::parse).collect();
         let version = match numbers.as_deref() {

@@ -8,12 +8,13 @@ words!(Verdict {
     Fault = "fault",
 });
 
+/// The result of one check.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Finding {
     pub check: String,
     pub verdict: Verdict,
     pub detail: String,
-    /// How to mend it.
+    /// How to fix the problem.
     pub remedy: Option<String>,
 }
 
@@ -31,7 +32,7 @@ impl Finding {
     }
 }
 
-/// A nats-server, by its own account.
+/// What a nats-server reports about itself.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct BusFacts {
     pub server: String,

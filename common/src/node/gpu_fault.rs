@@ -1,4 +1,4 @@
-//! What goes wrong with GPUs, and how grave it is. docs/admin/health.md has the table.
+//! What goes wrong with GPUs, and how severe it is. docs/admin/health.md has the table.
 
 use std::fmt;
 
@@ -7,17 +7,18 @@ use utoipa::ToSchema;
 
 use crate::base::{ids::GpuUuid, time::Timestamp};
 
-/// Something that happened to a card. The agent repeats it until the journal has it.
+/// A fault that a card has had. The agent reports it again and again until the journal has it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Incident {
-    /// Rises with each one on its node.
+    /// Counts the incidents of one node, so that a repeated report is recognised.
     pub number: u64,
     pub card: GpuUuid,
-    /// The MIG slice that it came from, if NVML says.
+    /// The MIG slice that the fault came from, if NVML says.
     pub slice: Option<GpuUuid>,
     pub symptom: GpuFault,
 }
 
+/// A kind of hardware or driver fault.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum GpuFault {
@@ -30,21 +31,24 @@ pub enum GpuFault {
 
 pub const CONTAINED_ECC_XID: u32 = 94;
 
-/// From the least grave up.
+/// How remuda responds to a GPU fault, from the mildest response up.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
-    /// It is only announced.
+    /// The fault only raises an event.
     Notice,
-    /// Usually the program's own doing. Its task gets a note, and lives or dies by itself.
+    /// The program usually caused the fault. Its task gets a note, and is not stopped.
     Application,
-    /// The task's data is spoilt, and the GPU is sound.
+    /// The task's data is corrupt, but the GPU is sound.
     Contained,
+    /// The GPU takes no more jobs.
     Quarantine,
 }
 
 impl Severity {
-    /// After the actions in NVIDIA's Xid catalogue. Programs cause 109 too, and an event of 144 to 150
-    /// lacks the subcode that says how grave it is. For those, the GPU's recovery action decides.
+    /// The default severity of an Xid, which follows the actions in NVIDIA's Xid catalogue.
+    ///
+    /// Programs cause Xid 109 too, and an event of 144 to 150 lacks the subcode that gives its
+    /// severity. For those Xids, the GPU's recovery action decides whether it is quarantined.
     pub fn of_xid(xid: u32) -> Self {
         match xid {
             CONTAINED_ECC_XID => Self::Contained,
@@ -110,6 +114,7 @@ impl fmt::Display for GpuFault {
     }
 }
 
+/// Why a GPU has been taken out of service, and since when.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Quarantine {
     pub since: Timestamp,
@@ -128,9 +133,11 @@ impl fmt::Display for Quarantine {
     }
 }
 
+/// A request to put a drained or quarantined node or GPU back in service.
 #[derive(Debug, Default, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct ResumeRequest {
-    /// An index or a UUID. Without it, the node, all its GPUs, and its score too.
+    /// The index or UUID of the GPU to resume. If null, the node and all its GPUs are resumed, and the
+    /// node's score is reset.
     pub gpu: Option<String>,
 }

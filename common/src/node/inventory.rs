@@ -20,9 +20,10 @@ use crate::{
 
 pub type Labels = BTreeMap<String, String>;
 
+/// The label that names a node's rack.
 pub const RACK: &str = "rack";
 
-/// `KEY=VALUE`, with commas between them.
+/// Reads `KEY=VALUE` pairs with commas between them.
 pub fn read_labels(text: &str) -> Result<Labels, UserError> {
     let pairs = text.split(',').filter(|pair| !pair.trim().is_empty());
     let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
@@ -45,23 +46,25 @@ pub fn check_labels(labels: &Labels) -> Result<(), UserError> {
     }
 }
 
+/// What a node has to offer, as its agent describes it.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Inventory {
     pub hostname: String,
-    /// Where tasks on other nodes reach its tasks.
+    /// The address at which tasks on other nodes reach this node's tasks.
     #[schema(value_type = Option<String>)]
     pub address: Option<IpAddr>,
-    /// What jobs may use, after the host's reserve.
+    /// The CPUs that jobs may use, after the reserve for the host.
     pub cpus: Cpus,
-    /// What jobs may use, after the host's reserve.
+    /// The memory that jobs may use, after the reserve for the host.
     #[serde(rename = "memory_bytes")]
     pub memory: Bytes,
-    /// The parts of those two that processes outside remuda keep taking.
+    /// The part of `cpus` that processes outside remuda keep using.
     pub outside_cpus: Cpus,
+    /// The part of `memory_bytes` that processes outside remuda keep using.
     pub outside_memory_bytes: Bytes,
     pub scoring: NodeScoring,
     pub gpus: Vec<Gpu>,
-    /// Set by the admin. `rack` says which nodes are near each other.
+    /// The labels that an admin has set. `rack` says which nodes are near each other.
     pub labels: BTreeMap<String, String>,
     pub driver_version: Option<String>,
     /// The newest CUDA that the driver supports.
@@ -75,16 +78,17 @@ pub struct Inventory {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schema(value_type = BTreeMap<String, String>)]
     pub failed_homes: BTreeMap<UserName, String>,
-    /// The GPUs, CPUs and memory are pretended.
+    /// Whether the GPUs, CPUs and memory are fake, as in `remuda dev`.
     pub fake: bool,
     /// Why some or all GPUs are not listed.
     pub gpu_fault: Option<String>,
     /// Why the node can start no job.
     pub fault: Option<String>,
-    /// What jobs here must do without.
+    /// Features that jobs on this node must do without.
     pub warnings: Vec<String>,
 }
 
+/// A whole GPU, or a MIG slice of one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Gpu {
     pub uuid: GpuUuid,
@@ -93,25 +97,25 @@ pub struct Gpu {
     pub model: Option<String>,
     #[serde(rename = "memory_bytes")]
     pub memory: Option<Bytes>,
-    /// What is wrong with it, so that it takes no job.
+    /// What is wrong with the GPU. While this is set, the GPU takes no job.
     pub fault: Option<String>,
-    /// Who else is on it, so that it takes no new job.
+    /// Who is using the GPU outside remuda. While this is set, the GPU takes no new job.
     pub withheld: Option<String>,
-    /// For a MIG slice, its card, whose index it has too.
+    /// For a MIG slice, the card that it is part of. A slice has its card's index.
     pub slice_of: Option<GpuUuid>,
-    /// Its memory is the host's.
+    /// Whether the GPU shares the host's memory.
     pub is_unified: bool,
-    /// The driver can hold a task to its part of the memory.
+    /// Whether the driver can limit a task to its part of the GPU's memory.
     #[serde(default)]
     pub has_hard_limit: bool,
     pub topology: Topology,
 }
 
-/// Other GPUs are given by index.
+/// How a GPU is connected to other GPUs and to the CPUs. Other GPUs are given by index.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Topology {
     pub nvlink_peers: Vec<u32>,
-    /// Those that it reaches through PCIe switches alone.
+    /// The GPUs that it reaches through PCIe switches alone.
     pub switch_peers: Vec<u32>,
     pub numa_node: Option<u32>,
     /// Ranges of the CPUs nearest to it, each from its first to its last.
@@ -129,11 +133,13 @@ impl Inventory {
         self.gpus.iter().map(Gpu::card).collect()
     }
 
-    /// What jobs may use as things are.
+    /// The CPUs and memory that jobs may use, less what processes outside remuda are using.
     pub fn usable(&self) -> (Cpus, Bytes) {
         (self.cpus - self.outside_cpus, self.memory - self.outside_memory_bytes)
     }
 
+    /// Whether the node has a feature that `--constraint` asks for.
+    ///
     /// A feature is a label's key, one of the words of a label's value, or a GPU model. `a|b` is either.
     pub fn has_feature(&self, wanted: &str) -> bool {
         let in_label = |(key, value): (&String, &String), name: &str| {
@@ -162,12 +168,12 @@ impl Gpu {
         }
     }
 
-    /// The physical device. Faults are its, and so strike all its slices.
+    /// The physical device. A fault belongs to the card, and so affects all its MIG slices.
     pub fn card(&self) -> &GpuUuid {
         self.slice_of.as_ref().unwrap_or(&self.uuid)
     }
 
-    /// Its card's model, and a MIG slice's profile. Either may be empty.
+    /// The card's model, and a MIG slice's profile. Either may be empty.
     pub fn model_and_profile(&self) -> (&str, &str) {
         let name = self.model.as_deref().unwrap_or_default();
         name.split_once(" MIG ").unwrap_or((name, ""))
@@ -179,18 +185,22 @@ impl Gpu {
         wanted.split('|').any(|one| self.is_model(Some(one)) && !card.is_model(Some(one)))
     }
 
-    /// Why it takes no new job.
+    /// Why the GPU takes no new job, if it takes none.
     pub fn hindrance(&self) -> Option<&String> {
         self.fault.as_ref().or(self.withheld.as_ref())
     }
 
-    /// Matches whole words, alone or run together: `a10` is no A100, and `rtx4090` is an RTX 4090.
+    /// Whether the GPU is of the wanted model.
+    ///
+    /// The match is by whole words, alone or run together: `a10` is no A100, and `rtx4090` is an RTX 4090.
     /// `a100|h100` matches either.
     pub fn is_model(&self, wanted: Option<&str>) -> bool {
         let Some(wanted) = wanted else { return true };
-        let own: Vec<String> = words(self.model.as_deref().unwrap_or_default()).collect();
+        let model_words: Vec<String> = words(self.model.as_deref().unwrap_or_default()).collect();
         let has = |word: String| {
-            (1..=own.len()).flat_map(|run| own.windows(run)).any(|run| run.concat() == word)
+            (1..=model_words.len())
+                .flat_map(|run| model_words.windows(run))
+                .any(|run| run.concat() == word)
         };
         wanted.split('|').any(|model| words(model).all(has))
     }

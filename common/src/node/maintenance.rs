@@ -10,7 +10,8 @@ use crate::base::{
     time::Timestamp,
 };
 
-/// From its time on, no job starts. Before that, only those start that will have ended by then.
+/// An order to empty a node or a GPU. From `at` on, no job starts there. Before that time, a job starts
+/// only if it will have ended by then.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Drain {
     pub at: Timestamp,
@@ -26,21 +27,24 @@ impl fmt::Display for Drain {
         } else {
             write!(f, "to be drained at {:#} by {}", self.at, self.by)?
         }
-        self.reason.iter().try_for_each(|reason| write!(f, ": {reason}"))
+        if let Some(reason) = &self.reason {
+            write!(f, ": {reason}")?;
+        }
+        Ok(())
     }
 }
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct DrainRequest {
-    /// An index or a UUID. Without it, the whole node.
+    /// The index or UUID of the GPU to drain. If null, the whole node is drained.
     pub gpu: Option<String>,
-    /// By default, now.
+    /// When the drain begins. By default, now.
     pub at: Option<Timestamp>,
     pub reason: Option<String>,
 }
 
-/// These override the labels in a node's own file. Null takes a label away.
+/// Labels that override those in a node's own configuration file. Null removes a label.
 pub type LabelChanges = BTreeMap<String, Option<String>>;
 
 words!(LogLevel {
@@ -58,6 +62,6 @@ pub type SetLogLevel = fn(LogLevel) -> Result<(), String>;
 #[serde(deny_unknown_fields)]
 pub struct LogLevelRequest {
     pub level: LogLevel,
-    /// Without it, the coordinator.
+    /// The node whose agent changes its level. If null, the coordinator changes its own.
     pub node: Option<NodeName>,
 }

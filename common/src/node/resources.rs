@@ -20,6 +20,7 @@ words!(Resource {
     Memory = "memory",
 });
 
+/// An amount of each resource.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Resources {
     pub gpus: Gpus,
@@ -40,6 +41,7 @@ impl Resources {
         }
     }
 
+    /// Applies `each` to the two amounts of every resource.
     #[must_use]
     pub fn combine(self, other: Self, each: impl Fn(u64, u64) -> u64) -> Self {
         Self {
@@ -59,15 +61,17 @@ impl Resources {
         self == Self::default()
     }
 
-    /// What `wanted` would take past these limits, beside what is `held`. A limit of 0 is none.
+    /// The first resource that would pass these limits if `wanted` were added to `held`. A limit of 0
+    /// means no limit.
     pub fn exceeded_by(self, held: Self, wanted: Self) -> Option<Resource> {
         Resource::ALL.iter().copied().find(|&resource| {
-            let [most, wanted, all] = [self, wanted, held + wanted].map(|of| of.amount(resource));
-            most > 0 && wanted > 0 && all > most
+            let limit = self.amount(resource);
+            let total = (held + wanted).amount(resource);
+            limit > 0 && wanted.amount(resource) > 0 && total > limit
         })
     }
 
-    /// `2 GPUs`, `8 GiB of memory`.
+    /// The amount of one resource in words: `2 GPUs`, `8 GiB of memory`.
     pub fn describe(self, resource: Resource) -> String {
         match resource {
             Resource::Gpus => counted(self.gpus, "GPU"),

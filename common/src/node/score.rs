@@ -27,7 +27,7 @@ impl Points {
         Self::from(f64::from(self) * factor)
     }
 
-    /// Karajan's curve: 1 at a neutral score, and never beyond a hundredth or a hundred.
+    /// The weight of a node with this score, by Karajan's curve: 1 at a neutral score, and never beyond a hundredth or a hundred.
     pub fn weight(self) -> f64 {
         let steepness = 2.0 * 100f64.ln() / std::f64::consts::PI;
         (steepness * (0.2 * f64::from(self)).atan()).exp()
@@ -66,17 +66,20 @@ impl fmt::Display for Points {
     }
 }
 
+/// The terms that add up to a node's score.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ScoreParts {
-    /// From how its starts have gone.
+    /// What the node has earned from its successful and failed starts.
     pub learnt: Points,
-    /// These three are for what is in flight.
+    /// The adjustment for starts that are in flight.
     pub starts: Points,
+    /// The adjustment for image pulls that are in flight.
     pub pulls: Points,
+    /// The adjustment for file transfers that are in flight.
     pub transfers: Points,
-    /// For load from outside remuda.
+    /// The adjustment for load from outside remuda.
     pub load: Points,
-    /// For one job's image and inputs that the node has. Always 0 in a list of nodes.
+    /// The bonus for having one job's image and inputs already. It is always 0 in a list of nodes.
     pub cached: Points,
 }
 
@@ -98,7 +101,7 @@ impl ScoreParts {
     }
 }
 
-/// `0.4 (learnt -0.6, cached 1)`
+/// Writes the total and its parts: `0.4 (learnt -0.6, cached 1)`.
 impl fmt::Display for ScoreParts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts = self.named().into_iter().filter(|(_, points)| points.0 != 0);
@@ -113,8 +116,8 @@ impl fmt::Display for ScoreParts {
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct NodeScoring {
-    /// What it has when it first joins, and when it is resumed.
+    /// The node's score when it first joins, and when it is resumed.
     pub initial: Points,
-    /// In place of the policy's.
+    /// The node's start throttle, in place of the policy's.
     pub throttle: Option<Points>,
 }

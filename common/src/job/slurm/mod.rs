@@ -35,23 +35,23 @@ pub struct Batch {
     pub ntasks_per_node: Option<u32>,
     pub cpus_per_task: Option<u32>,
     pub gpus_per_task: Option<u32>,
-    /// These three are only for the script's variables. The role has the totals.
+    /// Kept only for the script's variables, like the two sizes below. The role has the totals.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpus_per_gpu: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_per_cpu_bytes: Option<Bytes>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_per_gpu_bytes: Option<Bytes>,
-    /// With Slurm's patterns. Relative ones start from the working directory.
+    /// The file for standard output, with Slurm's patterns. A relative path starts from the working directory.
     pub stdout: Option<String>,
     pub stderr: Option<String>,
     pub append: Option<bool>,
-    /// The policy maps these to a class.
+    /// The partitions that the script names. The policy maps these, the account and the QOS to a class.
     pub partitions: Vec<String>,
     pub account: Option<String>,
     pub qos: Option<String>,
     pub warning: Option<TimeLimitSignal>,
-    /// Where the script leaves the number of nodes open.
+    /// Set if the script leaves the number of nodes open, so that admission may choose it.
     pub divide: Option<SlurmLayout>,
     #[schema(value_type = Option<String>)]
     pub submit_dir: Option<PathBuf>,
@@ -66,15 +66,15 @@ pub struct TimeLimitSignal {
     pub signal: Signal,
     #[serde(rename = "before_s")]
     pub before: Seconds,
-    /// For the script's own shell, and else for what `srun` has started.
+    /// Whether the signal goes to the script's own shell. Otherwise it goes to what `srun` has started.
     pub to_shell: bool,
 }
 
-/// The role has the whole job on one node. These parts of it may be divided among more.
+/// Which resources of a script may be divided among more nodes. The role holds the whole job on one node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SlurmLayout {
-    /// Into at most so many.
+    /// The largest number of nodes that the job can be divided among.
     pub parts: u32,
     pub gpus: bool,
     pub cpus: bool,
@@ -82,13 +82,13 @@ pub struct SlurmLayout {
 }
 
 impl SlurmLayout {
-    /// Every node gets as much as the one with the most parts needs.
+    /// The role for `nodes` nodes. Every node gets as much as the one with the most parts needs.
     pub fn among(self, nodes: u32, role: &RoleSpec) -> RoleSpec {
-        let own = u64::from(self.parts.div_ceil(nodes));
-        let all = u64::from(self.parts.max(1));
+        let parts_per_node = u64::from(self.parts.div_ceil(nodes));
+        let all_parts = u64::from(self.parts.max(1));
         let part = |is_divided: bool, amount: u64, unit: u64| {
             if is_divided {
-                amount.saturating_mul(own).div_ceil(all).next_multiple_of(unit)
+                amount.saturating_mul(parts_per_node).div_ceil(all_parts).next_multiple_of(unit)
             } else {
                 amount
             }
@@ -104,7 +104,7 @@ impl SlurmLayout {
 }
 
 impl Batch {
-    /// By its name, its first line or its directives.
+    /// Whether a file is a batch script, judging by its name, its first line or its directives.
     pub fn is_script(name: &str, text: &str) -> bool {
         let is_named = |ends: &[&str]| ends.iter().any(|end| name.to_lowercase().ends_with(end));
         !is_named(&[".yaml", ".yml", ".json"])
@@ -120,11 +120,14 @@ impl Batch {
             .chain(self.stderr.as_deref());
         patterns.map(|pattern| {
             let mut parts = pattern.split('%');
-            let start = parts.next().unwrap_or_default().to_owned();
-            parts.fold(start, |all, part| {
-                all + "*"
-                    + &part.chars().skip_while(char::is_ascii_digit).skip(1).collect::<String>()
-            })
+            let mut glob = parts.next().unwrap_or_default().to_owned();
+            for part in parts {
+                // After `%` come an optional width and one letter.
+                let literal = part.chars().skip_while(char::is_ascii_digit).skip(1);
+                glob.push('*');
+                glob.extend(literal);
+            }
+            glob
         })
     }
 
@@ -132,20 +135,21 @@ impl Batch {
         if !self.script.starts_with("#!") {
             return Err(UserError::new("the script does not start with `#!`"));
         }
-        self.arguments.iter().try_for_each(|argument| check_argument(argument))?;
-        self.submit_host.as_deref().map(check_argument).transpose()?;
-        self.stdout
-            .iter()
-            .chain(&self.stderr)
-            .try_for_each(|pattern| runtime::check_pattern(pattern))?;
-        let counts =
-            [self.ntasks, self.ntasks_per_node, self.cpus_per_task, self.divide.map(|it| it.parts)];
-        counts
-            .into_iter()
-            .flatten()
-            .try_for_each(|count| within(count, 1, MAX_COUNT, "a count").map(drop))?;
-        self.warning.iter().try_for_each(|it| {
-            within(it.before, Seconds(0), limits::GRACE, "the time of a signal").map(drop)
-        })
+        for argument in self.arguments.iter().chain(&self.submit_host) {
+            check_argument(argument)?;
+        }
+        for pattern in self.stdout.iter().chain(&self.stderr) {
+            runtime::check_pattern(pattern)?;
+        }
+        let parts = self.divide.map(|layout| layout.parts);
+        for count in
+            [self.ntasks, self.ntasks_per_node, self.cpus_per_task, parts].into_iter().flatten()
+        {
+            within(count, 1, MAX_COUNT, "a count")?;
+        }
+        if let Some(warning) = self.warning {
+            within(warning.before, Seconds(0), limits::GRACE, "the time of a signal")?;
+        }
+        Ok(())
     }
 }

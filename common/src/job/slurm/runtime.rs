@@ -28,7 +28,7 @@ pub struct Allocation<'a> {
     pub batch: &'a Batch,
     pub user: &'a UserName,
     pub array_index: Option<u32>,
-    /// Counts from 1.
+    /// The attempt's number, counting from 1.
     pub attempt: u32,
     pub cpus: Cpus,
     pub memory: Bytes,
@@ -41,17 +41,19 @@ pub(super) fn check_pattern(pattern: &str) -> Result<(), UserError> {
     directories::check_path(&Path::new("/").join(pattern.replace("..", "_")))
 }
 
-/// `2(x3),1`.
+/// Writes counts in Slurm's run-length form: `2(x3),1`.
 fn run_lengths(counts: impl Iterator<Item = u64>) -> String {
-    let counts = Vec::from_iter(counts);
+    let counts: Vec<u64> = counts.collect();
     let runs = counts.chunk_by(|a, b| a == b).map(|run| match run.len() {
         1 => run[0].to_string(),
         length => format!("{}(x{length})", run[0]),
     });
-    Vec::from_iter(runs).join(",")
+    runs.collect::<Vec<_>>().join(",")
 }
 
 impl Allocation<'_> {
+    /// The value of `SLURM_JOB_ID`.
+    ///
     /// Scripts name directories after it, so as in Slurm each task of an array has a number of its own.
     fn slurm_id(&self) -> String {
         match self.array_index {
@@ -112,7 +114,7 @@ impl Allocation<'_> {
             .or(batch.ntasks_per_node.map(|each| u64::from(each) * nodes));
         let tasks_on = |node| tasks.map_or(1, |all| all / nodes + u64::from(node < all % nodes));
         let text = |value: &dyn ToString| Some(value.to_string());
-        let of_gpus = |value: String| Some(value).filter(|_| gpus > 0);
+        let of_gpus = |value: String| (gpus > 0).then_some(value);
         let devices = (0..gpus).map(|device| device.to_string()).collect::<Vec<_>>().join(",");
         let mebibytes = |size: Bytes| (size.0 >> 20).to_string();
         let array = gang.spec.array.as_ref();
@@ -160,7 +162,7 @@ impl Allocation<'_> {
             ),
             (&["SLURM_GPUS_PER_TASK"], batch.gpus_per_task.map(|each| each.to_string())),
             (&["SLURM_JOB_GPUS"], of_gpus(devices.clone())),
-            (&["SLURM_RESTART_COUNT"], text(&(self.attempt - 1)).filter(|_| self.attempt > 1)),
+            (&["SLURM_RESTART_COUNT"], (self.attempt > 1).then(|| (self.attempt - 1).to_string())),
             (&["SLURM_ARRAY_JOB_ID"], array.map(|_| gang.job.to_string())),
             (&["SLURM_ARRAY_TASK_ID"], self.array_index.map(|index| index.to_string())),
             (&["SLURM_ARRAY_TASK_COUNT"], array.map(|array| array.count().to_string())),
@@ -176,21 +178,23 @@ impl Allocation<'_> {
             (&["CUDA_VISIBLE_DEVICES"], of_gpus(devices)),
             (&["REMUDA_STEP_PEERS"], Some(steps.join(","))),
         ];
-        let named = variables.into_iter().filter_map(|(names, value)| Some((names, value?)));
-        named
-            .flat_map(|(names, value)| {
-                names.iter().map(move |name| ((*name).to_owned(), value.clone()))
-            })
-            .collect()
+        let mut environment = Environment::new();
+        for (names, value) in variables {
+            let Some(value) = value else { continue };
+            for name in names {
+                environment.insert((*name).to_owned(), value.clone());
+            }
+        }
+        environment
     }
 }
 
 /// Files that get the log too.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Output {
-    /// Relative ones start from the working directory.
+    /// The file for standard output. A relative path starts from the working directory.
     pub path: PathBuf,
-    /// If stderr has one of its own.
+    /// The file for standard error, if that has a file of its own.
     pub errors: Option<PathBuf>,
     pub appends: bool,
 }

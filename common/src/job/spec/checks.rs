@@ -11,16 +11,17 @@ use crate::{
     job::spec,
 };
 
-pub fn within<T>(value: T, least: T, most: T, what: &str) -> Result<T, UserError>
+/// Checks that a value is from `min` to `max`. `what` names the value in the error.
+pub fn within<T>(value: T, min: T, max: T, what: &str) -> Result<T, UserError>
 where
     T: PartialOrd + fmt::Display,
 {
-    if value >= least && value <= most {
+    if value >= min && value <= max {
         return Ok(value);
     }
-    let fault = if value < least { "too small" } else { "too large" };
-    Err(UserError::new(format!("{value} is {fault} for {what}"))
-        .hint(format!("give an amount from {least} to {most}")))
+    let problem = if value < min { "too small" } else { "too large" };
+    Err(UserError::new(format!("{value} is {problem} for {what}"))
+        .hint(format!("give an amount from {min} to {max}")))
 }
 
 pub fn check_gpus(gpus: Gpus) -> Result<Gpus, UserError> {
@@ -38,8 +39,8 @@ pub fn check_gpu_memory(memory: Bytes) -> Result<Bytes, UserError> {
 }
 
 pub fn check_priority(priority: i64) -> Result<i32, UserError> {
-    let most = i64::from(limits::PRIORITY);
-    within(priority, -most, most, "a priority").map(|priority| priority as i32)
+    let max = i64::from(limits::PRIORITY);
+    within(priority, -max, max, "a priority").map(|priority| priority as i32)
 }
 
 pub fn check_cpus(cpus: Cpus) -> Result<Cpus, UserError> {
@@ -98,6 +99,7 @@ pub fn check_image(image: &str) -> Result<(), UserError> {
         .hint("write `[REGISTRY/]NAME[:TAG]`, as for `docker run`"))
 }
 
+/// Checks that Linux can pass a text to a program.
 pub fn check_argument(text: &str) -> Result<(), UserError> {
     if text.contains('\0') {
         return Err(UserError::new(format!("{} holds a NUL character", quoted(text))));
@@ -120,12 +122,13 @@ pub fn check_feature(feature: &str) -> Result<(), UserError> {
         .hint("write `a&b` for both and `a|b` for either, with no brackets or counts"))
 }
 
+/// Reads a priority as people type it, with or without a sign.
 pub fn priority(text: &str) -> Result<i32, UserError> {
     let number = match text.strip_prefix(['-', '−']) {
         Some(size) => whole_number(size).map(|size| -size),
         None => whole_number(text.trim_start_matches('+')),
     };
     spec::check_priority(
-        number.map_err(|m| m.hint("write a number; higher goes first, and 0 is usual"))?,
+        number.map_err(|error| error.hint("write a number; higher goes first, and 0 is usual"))?,
     )
 }

@@ -1,4 +1,9 @@
 //! What a job asks for, as `show`, a dry run and the portal list it.
+//!
+//! The functions here name every field of the job and the role, so a new field does not compile until
+//! it has a row or is left out on purpose.
+
+use std::fmt::Display;
 
 use crate::{
     base::{
@@ -6,12 +11,230 @@ use crate::{
         units::Bytes,
     },
     job::{
-        files::{Input, WORKSPACE},
+        files::{Files, Input, WORKSPACE},
         spec::{JobSpec, RoleSpec},
     },
 };
 
-fn sized(size: Option<Bytes>, is_auto: bool) -> Option<String> {
+const PART_OF_THE_NODE: &str = "its part of the node";
+
+/// Labels, each with a value.
+#[derive(Default)]
+struct Rows(Vec<(&'static str, String)>);
+
+impl Rows {
+    fn add(&mut self, label: &'static str, value: impl Display) {
+        self.0.push((label, value.to_string()));
+    }
+
+    /// Adds a row for each value, and so none for `None`.
+    fn add_each(&mut self, label: &'static str, values: impl IntoIterator<Item = impl Display>) {
+        for value in values {
+            self.add(label, value);
+        }
+    }
+
+    fn add_or(&mut self, label: &'static str, value: Option<impl Display>, default: &str) {
+        match value {
+            Some(value) => self.add(label, value),
+            None => self.add(label, default),
+        }
+    }
+
+    /// Adds one row with all the values, unless there are none.
+    fn add_list(
+        &mut self,
+        label: &'static str,
+        values: impl IntoIterator<Item = impl Display>,
+        separator: &str,
+    ) {
+        let mut values = values.into_iter().peekable();
+        if values.peek().is_some() {
+            self.add(label, joined(values, separator));
+        }
+    }
+}
+
+/// The job's settings as rows of a label and a value.
+pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
+    let JobSpec {
+        // Callers show the name and the class above these rows.
+        name: _,
+        class: _,
+        // These two are part of each role's `command` row.
+        shell: _,
+        slurm: _,
+        // `remuda trace` shows its effect.
+        trace: _,
+        pool,
+        booking,
+        array,
+        opportunistic,
+        no_preempt,
+        signal,
+        time_limit,
+        grace,
+        output,
+        priority,
+        deadline,
+        locality,
+        exclusive,
+        roles,
+        lead,
+        after,
+        retries,
+        speculate,
+        files,
+        secrets,
+        ports,
+        webhook,
+        retry_of,
+    } = spec;
+
+    let mut rows = Rows::default();
+    for role in roles {
+        add_role(&mut rows, spec, role);
+    }
+    rows.add_or("time limit", *time_limit, "none");
+    rows.add("grace", format_args!("{grace}, after SIG{signal}"));
+    rows.add_each("array", array);
+    rows.add_each("pool", pool);
+    rows.add_each("booking", booking);
+    if *opportunistic {
+        rows.add("preempted", "first: it is opportunistic");
+    }
+    if *no_preempt {
+        rows.add("preempted", "never");
+    }
+    rows.add("priority", priority);
+    rows.add_each("deadline", deadline.map(|at| format!("{at:#}")));
+    if spec.most_tasks() > 1 {
+        rows.add("locality", locality);
+    }
+    rows.add_each("output", output.as_ref().map(|path| path.display()));
+    if *exclusive {
+        rows.add("nodes", "whole ones");
+    }
+    add_files(&mut rows, files);
+    rows.add_list("secrets", secrets, ", ");
+    rows.add_list("ports", ports, ", ");
+    rows.add_each("lead", lead);
+    rows.add_list("waits for", &after.jobs, if after.any_one { ", or " } else { ", " });
+    if retries.count > 0 {
+        rows.add(
+            "retries",
+            format_args!("up to {}, the first after {}", retries.count, retries.delay),
+        );
+    }
+    rows.add_each("on node loss", retries.on_node_loss);
+    rows.add_each("retry of", retry_of.map(|job| format!("job {job}")));
+    if *speculate {
+        rows.add("stragglers", "get one duplicate");
+    }
+    rows.add_each("webhook", webhook);
+    rows.0
+}
+
+fn add_role(rows: &mut Rows, spec: &JobSpec, role: &RoleSpec) {
+    let RoleSpec {
+        // The scheduler sets this, and the submitter does not.
+        prefers_empty_gpu: _,
+        name,
+        replicas,
+        max_replicas,
+        elastic,
+        one_per_node,
+        auxiliary,
+        after,
+        image,
+        entrypoint,
+        command,
+        env,
+        gpus,
+        gpu_model,
+        gpu_memory,
+        cuda,
+        labels,
+        features,
+        hosts,
+        exclude,
+        cpus,
+        memory,
+        auto_memory,
+        auto_gpu_memory,
+        mounts,
+        workdir,
+    } = role;
+
+    if spec.most_tasks() > 1 {
+        let range = max_replicas.map(|max| format!(" to {max}")).unwrap_or_default();
+        let tasks = counted(format_args!("{replicas}{range}"), "task");
+        let layout = if *one_per_node {
+            ", one on each node"
+        } else if *elastic {
+            ", elastic"
+        } else {
+            ""
+        };
+        rows.add("role", format_args!("{name}: {tasks}{layout}"));
+    }
+    rows.add_or("image", image.as_ref(), "none: the node's own software");
+    if command.is_empty() {
+        rows.add("command", default_command(spec, role));
+    } else {
+        rows.add("command", shell_words::join(command));
+    }
+    let model = gpu_model.as_ref().map(|model| format!("{model}:")).unwrap_or_default();
+    if gpus.0 == 0 && gpu_memory.is_some() {
+        rows.add("gpus", format_args!("{model}a part of one"));
+    } else {
+        rows.add("gpus", format_args!("{model}{gpus}"));
+    }
+    rows.add_or("cpus", *cpus, PART_OF_THE_NODE);
+    rows.add_or("memory", describe_size(*memory, *auto_memory), PART_OF_THE_NODE);
+    rows.add_or(
+        "workdir",
+        workdir.as_ref().map(|path| path.display()),
+        default_workdir(spec, role),
+    );
+    if *auxiliary {
+        rows.add("auxiliary", "stopped when the others have finished");
+    }
+    rows.add_each("entrypoint", entrypoint.as_deref().map(shell_words::quote));
+    rows.add_each("cuda", cuda.map(|version| format!("{version} or later")));
+    rows.add_list("after", after, ", ");
+    rows.add_list("constraint", features, "&");
+    rows.add_each("gpu memory", describe_size(*gpu_memory, *auto_gpu_memory));
+    rows.add_each("label", labels.iter().map(|(key, value)| format!("{key}={value}")));
+    rows.add_list("hosts", hosts, ",");
+    rows.add_list("exclude", exclude, ",");
+    rows.add_each("mount", mounts);
+    rows.add_each("env", env.iter().map(|(name, value)| format!("{name}={value}")));
+}
+
+fn default_command(spec: &JobSpec, role: &RoleSpec) -> &'static str {
+    if spec.slurm.is_some() {
+        "a Slurm script"
+    } else if role.entrypoint.is_some() {
+        "none"
+    } else if spec.shell {
+        "a shell"
+    } else {
+        "the image's own"
+    }
+}
+
+fn default_workdir(spec: &JobSpec, role: &RoleSpec) -> &'static str {
+    if spec.files.has_workspace(role) {
+        WORKSPACE
+    } else if role.image.is_some() {
+        "the image's own"
+    } else {
+        "home"
+    }
+}
+
+fn describe_size(size: Option<Bytes>, is_auto: bool) -> Option<String> {
     match (size, is_auto) {
         (Some(size), true) => Some(format!("auto: {size}")),
         (None, true) => Some("auto, with no earlier run to go by".to_owned()),
@@ -19,126 +242,16 @@ fn sized(size: Option<Bytes>, is_auto: bool) -> Option<String> {
     }
 }
 
-pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
-    let or = |stated: Option<String>, default: &str| stated.unwrap_or_else(|| default.to_owned());
-    let mut rows = Vec::new();
-    for role in &spec.roles {
-        let command = Some(shell_words::join(&role.command)).filter(|line| !line.is_empty());
-        let model = role.gpu_model.as_ref().map(|model| format!("{model}:")).unwrap_or_default();
-        let workdir = role.workdir.as_ref().map(|path| path.display().to_string());
-        if spec.most_tasks() > 1 {
-            let range = role.max_replicas.map(|most| format!(" to {most}")).unwrap_or_default();
-            let apart = match role {
-                RoleSpec { one_per_node: true, .. } => ", one on each node",
-                RoleSpec { elastic: true, .. } => ", elastic",
-                _ => "",
-            };
-            rows.push((
-                "role",
-                format!(
-                    "{}: {}{apart}",
-                    role.name,
-                    counted(format_args!("{}{range}", role.replicas), "task")
-                ),
-            ));
-        }
-        rows.extend([
-            ("image", or(role.image.clone(), "none: the node's own software")),
-            (
-                "command",
-                or(
-                    command,
-                    match () {
-                        () if spec.slurm.is_some() => "a Slurm script",
-                        () if role.entrypoint.is_some() => "none",
-                        () if spec.shell => "a shell",
-                        () => "the image's own",
-                    },
-                ),
-            ),
-            (
-                "gpus",
-                if role.demand().devices() > 0 && role.gpus.0 == 0 {
-                    format!("{model}a part of one")
-                } else {
-                    format!("{model}{}", role.gpus)
-                },
-            ),
-            ("cpus", or(role.cpus.map(|cpus| cpus.to_string()), "its part of the node")),
-            ("memory", or(sized(role.memory, role.auto_memory), "its part of the node")),
-            (
-                "workdir",
-                or(
-                    workdir,
-                    match () {
-                        () if spec.files.has_workspace(role) => WORKSPACE,
-                        () if role.image.is_some() => "the image's own",
-                        () => "home",
-                    },
-                ),
-            ),
-        ]);
-        rows.extend(
-            role.auxiliary
-                .then(|| ("auxiliary", "stopped when the others have finished".to_owned())),
-        );
-        if let Some(entrypoint) = &role.entrypoint {
-            rows.push(("entrypoint", shell_words::quote(entrypoint).into_owned()));
-        }
-        rows.extend(role.cuda.map(|version| ("cuda", format!("{version} or later"))));
-        rows.extend((!role.after.is_empty()).then(|| ("after", joined(&role.after, ", "))));
-        rows.extend(
-            (!role.features.is_empty()).then(|| ("constraint", joined(&role.features, "&"))),
-        );
-        rows.extend(sized(role.gpu_memory, role.auto_gpu_memory).map(|size| ("gpu memory", size)));
-        rows.extend(role.labels.iter().map(|(key, value)| ("label", format!("{key}={value}"))));
-        for (label, nodes) in [("hosts", &role.hosts), ("exclude", &role.exclude)] {
-            rows.extend((!nodes.is_empty()).then(|| (label, joined(nodes, ","))));
-        }
-        rows.extend(role.mounts.iter().map(|mount| ("mount", mount.to_string())));
-        rows.extend(role.env.iter().map(|(name, value)| ("env", format!("{name}={value}"))));
-    }
-    rows.push(("time limit", or(spec.time_limit.map(|limit| limit.to_string()), "none")));
-    rows.push(("grace", format!("{}, after SIG{}", spec.grace, spec.signal)));
-    rows.extend(spec.array.iter().map(|array| ("array", array.to_string())));
-    rows.extend(spec.pool.iter().map(|pool| ("pool", pool.to_string())));
-    rows.extend(spec.booking.map(|booking| ("booking", booking.to_string())));
-    rows.extend(spec.opportunistic.then(|| ("preempted", "first: it is opportunistic".to_owned())));
-    rows.extend(spec.no_preempt.then(|| ("preempted", "never".to_owned())));
-    rows.push(("priority", spec.priority.to_string()));
-    rows.extend(spec.deadline.map(|at| ("deadline", format!("{at:#}"))));
-    rows.extend((spec.most_tasks() > 1).then(|| ("locality", spec.locality.to_string())));
-    rows.extend(spec.output.iter().map(|path| ("output", path.display().to_string())));
-    rows.extend(spec.exclusive.then(|| ("nodes", "whole ones".to_owned())));
-    rows.extend(files_and_pipeline(spec));
-    rows
+fn add_files(rows: &mut Rows, files: &Files) {
+    let Files { workspace, inputs, outputs, checkpoint } = files;
+    rows.add_each("workspace", workspace);
+    rows.add_each("input", inputs.iter().map(describe_input));
+    rows.add_list("outputs", outputs, ", ");
+    rows.add_each("checkpoint", checkpoint);
 }
 
 fn describe_input(Input { source, to, sha256, unpack }: &Input) -> String {
     let verb = if *unpack { "unpacked in" } else { "at" };
     let checked = sha256.map(|digest| format!(", with SHA-256 {digest}"));
     format!("{source}, {verb} {to}{}", checked.unwrap_or_default())
-}
-
-fn files_and_pipeline(spec: &JobSpec) -> Vec<(&'static str, String)> {
-    let files = &spec.files;
-    let mut rows = Vec::new();
-    rows.extend(files.workspace.iter().map(|workspace| ("workspace", workspace.to_string())));
-    rows.extend(files.inputs.iter().map(|input| ("input", describe_input(input))));
-    rows.extend((!files.outputs.is_empty()).then(|| ("outputs", joined(&files.outputs, ", "))));
-    rows.extend(files.checkpoint.iter().map(|directory| ("checkpoint", directory.to_string())));
-    rows.extend((!spec.secrets.is_empty()).then(|| ("secrets", joined(&spec.secrets, ", "))));
-    rows.extend((!spec.ports.is_empty()).then(|| ("ports", joined(&spec.ports, ", "))));
-    rows.extend(spec.lead.iter().map(|role| ("lead", role.to_string())));
-    rows.extend((!spec.after.jobs.is_empty()).then(|| {
-        ("waits for", joined(&spec.after.jobs, if spec.after.any_one { ", or " } else { ", " }))
-    }));
-    rows.extend((spec.retries.count > 0).then(|| {
-        ("retries", format!("up to {}, the first after {}", spec.retries.count, spec.retries.delay))
-    }));
-    rows.extend(spec.retries.on_node_loss.map(|choice| ("on node loss", choice.to_string())));
-    rows.extend(spec.retry_of.map(|job| ("retry of", format!("job {job}"))));
-    rows.extend(spec.speculate.then(|| ("stragglers", "get one duplicate".to_owned())));
-    rows.extend(spec.webhook.iter().map(|url| ("webhook", url.to_string())));
-    rows
 }

@@ -42,28 +42,32 @@ use crate::{
 
 pub const DEFAULT_GRACE: Seconds = Seconds(30);
 
+/// What a job asks for.
+// This type is at once the REST body, the journal's record and, by way of `RoleSpec`, part of the message
+// to agents, which refuse unknown fields. So a new field needs `#[serde(default, skip_serializing_if)]`.
+// People set the fields through the table in common/submit/src/settings.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct JobSpec {
     pub name: String,
-    /// Without it, the user's usual class. A job that has been accepted always has one.
+    /// The class to run in. If null, the user's usual class. An accepted job always has one.
     pub class: Option<ClassName>,
-    /// Without it, the class's own.
+    /// The pool to run in. If null, the class's own pool.
     pub pool: Option<PoolName>,
     pub booking: Option<BookingId>,
-    /// One task for each index, such as `0-999%8`. They start, end and are preempted one by one.
+    /// Indexes, such as `0-999%8`, with one task for each. The tasks start, end and are preempted one by one.
     #[schema(value_type = Option<String>)]
     pub array: Option<Array>,
-    /// It uses only idle capacity, counts against no share or quota, and is preempted first.
+    /// If true, the job uses only idle capacity, counts against no share or quota, and is preempted first.
     #[serde(default)]
     pub opportunistic: bool,
-    /// Opts out of preemption, and so counts against its user's allotment.
+    /// If true, the job is never preempted, and so counts against its user's allotment.
     #[serde(default)]
     pub no_preempt: bool,
-    /// What its tasks get at a preemption or a time limit.
+    /// The signal that the tasks get at a preemption or a time limit.
     #[serde(default = "default_signal")]
     pub signal: Signal,
-    /// How long the job may run. Without it, for ever.
+    /// How long the job may run. If null, the class's default applies, or else there is no limit.
     #[serde(rename = "time_limit_s")]
     pub time_limit: Option<Seconds>,
     /// How long a task has between being asked to stop and SIGKILL.
@@ -75,11 +79,11 @@ pub struct JobSpec {
     /// Higher goes first, among its user's jobs. One point is worth a day of waiting.
     #[serde(default)]
     pub priority: i32,
-    /// When it should have finished. It is never stopped for missing this.
+    /// When the job should have finished. It is never stopped for missing the deadline.
     pub deadline: Option<Timestamp>,
     #[serde(default = "default_locality")]
     pub locality: Locality,
-    /// Each task has a whole node.
+    /// If true, each task has a whole node.
     #[serde(default)]
     pub exclusive: bool,
     pub roles: Vec<RoleSpec>,
@@ -89,28 +93,28 @@ pub struct JobSpec {
     pub after: Dependencies,
     #[serde(default)]
     pub retries: Retries,
-    /// A straggler of an array gets one duplicate, and the first of the two to succeed counts.
+    /// If true, a straggler of an array gets one duplicate, and the first of the two to succeed counts.
     #[serde(default)]
     pub speculate: bool,
     #[serde(default)]
     pub files: Files,
-    /// Each of these secrets of its user becomes a variable.
+    /// The user's secrets that the job gets, each as a variable.
     #[serde(default)]
     pub secrets: BTreeSet<SecretName>,
-    /// Those that `run` and `attach` forward.
+    /// The ports that `remuda run` and `remuda attach` forward.
     #[serde(default)]
     pub ports: BTreeSet<u16>,
-    /// Its command runs on a terminal that its user attaches to. It is never preempted.
+    /// If true, the command runs on a terminal that the user attaches to. A shell is never preempted.
     #[serde(default)]
     pub shell: bool,
-    /// Gets the job as JSON when it has ended.
+    /// A URL that gets the job as JSON when it has ended.
     pub webhook: Option<WebUrl>,
-    /// Its scheduling and staging are recorded in detail.
+    /// If true, the job's scheduling and staging are recorded in detail.
     #[serde(default)]
     pub trace: bool,
-    /// In place of a command.
+    /// A Slurm batch script, in place of a command.
     pub slurm: Option<Box<Batch>>,
-    /// It goes on from that job's checkpoint.
+    /// The job that this one retries, and whose checkpoint it continues from.
     pub retry_of: Option<JobId>,
 }
 
@@ -141,7 +145,7 @@ pub struct Identity {
 pub struct Accepted {
     pub user: Identity,
     pub spec: JobSpec,
-    /// From the submitter's shell. It often holds secrets, so no listing shows it.
+    /// The variables of the submitter's shell. They often hold secrets, so no listing shows them.
     pub inherited_env: Environment,
     #[serde(default, skip_serializing_if = "ProcessSettings::is_default")]
     pub process: ProcessSettings,
@@ -204,16 +208,22 @@ impl JobSpec {
             }
         }
         check_task_count(self.most_tasks())?;
-        self.check_kind()?;
+        if let Some(conflict) = self.conflicting_settings() {
+            return Err(UserError::new(conflict));
+        }
         self.check_stages()?;
         self.after.check()?;
         self.retries.check()?;
         self.files.check(&self.roles)?;
         self.slurm.as_deref().map(Batch::check).transpose()?;
         within(self.secrets.len(), 0, limits::SECRETS_PER_JOB, "the number of secrets")?;
-        self.secrets.iter().try_for_each(environment::check_secret_name)?;
+        for name in &self.secrets {
+            environment::check_secret_name(name)?;
+        }
         within(self.ports.len(), 0, limits::PORTS, "the number of ports")?;
-        self.ports.iter().try_for_each(|port| within(*port, 1, u16::MAX, "a port").map(drop))?;
+        for port in &self.ports {
+            within(*port, 1, u16::MAX, "a port")?;
+        }
         check_priority(self.priority.into())?;
         check_name(&self.name)?;
         self.time_limit.map(check_time).transpose()?;
@@ -222,50 +232,50 @@ impl JobSpec {
         Ok(())
     }
 
-    fn check_kind(&self) -> Result<(), UserError> {
-        let fault = match () {
-            () if self.array.is_some() && self.most_tasks() > 1 => {
-                "each index of an array is one task, with no replicas, nodes or other roles"
+    /// Describes the first combination of settings that cannot work together, if there is one.
+    fn conflicting_settings(&self) -> Option<&'static str> {
+        let is_array = self.array.is_some();
+        let is_script = self.slurm.is_some();
+        let has_several_tasks = self.most_tasks() > 1;
+        let elastic_roles = self.roles.iter().filter(|role| role.elastic).count();
+        let suits_a_script = match &self.roles[..] {
+            [role] => {
+                let has_one_task_per_node = role.one_per_node || role.most_replicas() == 1;
+                has_one_task_per_node && !role.elastic && role.command.is_empty()
             }
-            () if self.roles.iter().filter(|role| role.elastic).count() > 1 => {
-                "only one role of a job may be elastic"
-            }
-            () if self.opportunistic && self.no_preempt => {
-                "an opportunistic job cannot opt out of preemption"
-            }
-            () if self.booking.is_some() && (self.opportunistic || self.pool.is_some()) => {
-                "a job in a booking has no pool, and is not opportunistic"
-            }
-            () if self.speculate && self.array.is_none() => "only an array can speculate",
-            () if self.after.are_by_task() && self.array.is_none() => {
-                "only an array can follow another task by task"
-            }
-            () if self.shell
-                && (self.array.is_some() || self.most_tasks() > 1 || self.slurm.is_some()) =>
-            {
-                "a shell is one task"
-            }
-            () if self.shell && self.opportunistic => {
-                "a shell is never preempted, so it cannot be opportunistic"
-            }
-            () if self.slurm.is_some()
-                && !matches!(&self.roles[..], [role] if !role.elastic && role.command.is_empty() && (role.one_per_node || role.most_replicas() == 1)) =>
-            {
-                "a Slurm script has one task on each node, and no other command"
-            }
-            () if self.slurm.is_some() && self.roles.iter().any(|it| it.entrypoint.is_some()) => {
-                "a Slurm script runs without any entry point"
-            }
-            () => return Ok(()),
+            _ => false,
         };
-        Err(UserError::new(fault))
+
+        if is_array && has_several_tasks {
+            Some("each index of an array is one task, with no replicas, nodes or other roles")
+        } else if elastic_roles > 1 {
+            Some("only one role of a job may be elastic")
+        } else if self.opportunistic && self.no_preempt {
+            Some("an opportunistic job cannot opt out of preemption")
+        } else if self.booking.is_some() && (self.opportunistic || self.pool.is_some()) {
+            Some("a job in a booking has no pool, and is not opportunistic")
+        } else if self.speculate && !is_array {
+            Some("only an array can speculate")
+        } else if self.after.are_by_task() && !is_array {
+            Some("only an array can follow another task by task")
+        } else if self.shell && (is_array || has_several_tasks || is_script) {
+            Some("a shell is one task")
+        } else if self.shell && self.opportunistic {
+            Some("a shell is never preempted, so it cannot be opportunistic")
+        } else if is_script && !suits_a_script {
+            Some("a Slurm script has one task on each node, and no other command")
+        } else if is_script && self.roles.iter().any(|role| role.entrypoint.is_some()) {
+            Some("a Slurm script runs without any entry point")
+        } else {
+            None
+        }
     }
 
     pub fn secret_names(&self) -> impl Iterator<Item = &SecretName> {
         self.secrets.iter().chain(self.files.git().and_then(|git| git.secret.as_ref()))
     }
 
-    /// Of an array, those of one index.
+    /// The largest number of tasks that the job can have. For an array, this counts one index.
     pub fn most_tasks(&self) -> u64 {
         self.roles.iter().map(|role| u64::from(role.most_replicas())).sum()
     }
@@ -276,12 +286,12 @@ impl JobSpec {
             > 1
     }
 
-    /// A role's tasks have the ids from this one on.
+    /// The id of a role's first task. Its other tasks have the ids that follow.
     pub fn first_task_of(&self, role: usize) -> u32 {
         self.roles.iter().take(role).map(RoleSpec::most_replicas).sum()
     }
 
-    /// Every task that it may have, in order: its id, its role and its index there.
+    /// Every task that the job may have, in order: its id, its role and its index there.
     pub fn tasks(&self) -> Box<dyn Iterator<Item = (u32, &RoleSpec, u32)> + '_> {
         if let Some((array, role)) = self.array.as_ref().zip(self.roles.first()) {
             return Box::new(array.indexes_from(0).map(move |index| (index, role, index)));

@@ -25,55 +25,58 @@ use crate::{
     },
 };
 
+/// One kind of task in a job, and what each such task needs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct RoleSpec {
     pub name: RoleName,
     pub replicas: u32,
-    /// With this, the role takes as many up to it as are free at the start.
+    /// If set, the role starts with as many tasks as there is room for, from `replicas` up to this.
     pub max_replicas: Option<u32>,
-    /// In place of that, it starts with `replicas`, and then grows and shrinks with its share.
+    /// If true, the role starts with `replicas` tasks, and grows and shrinks with its user's share.
     pub elastic: bool,
     pub one_per_node: bool,
-    /// It serves the other roles, and is stopped when they have finished.
+    /// If true, the role serves the other roles, and is stopped when they have finished.
     pub auxiliary: bool,
-    /// It starts when these roles have finished.
+    /// The roles that must finish before this one starts.
     pub after: BTreeSet<RoleName>,
-    /// Without it, the task runs the node's own software.
+    /// A Docker image. If null, the task runs the node's own software.
     pub image: Option<String>,
-    /// Runs in place of the image's entry point and its own command. Empty for none.
+    /// A program that replaces the image's entry point and default command. Empty means no entry point.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub entrypoint: Option<String>,
-    /// Empty for the image's own command.
+    /// The command. If empty, the image's own command runs.
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
     /// A whole number, or a fraction of one GPU.
     pub gpus: Gpus,
-    /// `h100`, or `a100|h100`.
+    /// The GPU model, such as `h100`, or alternatives such as `a100|h100`.
     pub gpu_model: Option<String>,
-    /// With whole GPUs, the least that each must have. Otherwise, the task's part of one.
+    /// With whole GPUs, the minimum memory of each. Otherwise, the size of the task's part of one GPU.
     #[serde(rename = "gpu_memory_bytes")]
     pub gpu_memory: Option<Bytes>,
     /// A node's driver must support this version of CUDA, such as `12.8`. An image can raise it.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
     pub cuda: Option<CudaVersion>,
-    /// A node must have all of these.
+    /// Labels that a node must have.
     pub labels: BTreeMap<String, String>,
-    /// And all of these, each a label's key or value or a GPU model. `a|b` is either.
+    /// Features that a node must have, each a label's key or value or a GPU model. `a|b` is either.
     pub features: BTreeSet<String>,
-    /// If there are any, only these nodes.
+    /// The only nodes that the role may use. If empty, it may use any.
     pub hosts: BTreeSet<NodeName>,
     pub exclude: BTreeSet<NodeName>,
-    /// Without it, the task's part of the node.
+    /// The CPUs of each task. If null, the task gets its part of the node.
     pub cpus: Option<Cpus>,
-    /// Without it, the task's part of the node.
+    /// The memory of each task. If null, the task gets its part of the node.
     #[serde(rename = "memory_bytes")]
     pub memory: Option<Bytes>,
-    /// These two are predicted where they are null, and raised if the task runs out.
+    /// If true, memory is predicted from earlier runs, and raised if the task runs out.
     pub auto_memory: bool,
+    /// If true, GPU memory is predicted from earlier runs, and raised if the task runs out.
     pub auto_gpu_memory: bool,
-    /// It takes an empty GPU if it can, though it asks for a part. Packing by measured use sets this.
+    /// If true, a task that asks for part of a GPU takes an empty one if it can. Packing by measured use
+    /// sets this.
     pub prefers_empty_gpu: bool,
     pub mounts: Vec<Mount>,
     #[schema(value_type = Option<String>)]
@@ -130,7 +133,7 @@ pub struct Demand {
     pub hosts: BTreeSet<NodeName>,
     pub exclude: BTreeSet<NodeName>,
     pub cuda: Option<CudaVersion>,
-    /// Its GPUs reach an image only through the NVIDIA container toolkit.
+    /// Whether the role has an image. GPUs reach an image only through the NVIDIA container toolkit.
     pub has_image: bool,
     /// Sound nodes that cannot start this job, each with the cause.
     pub unfit_nodes: BTreeMap<NodeName, String>,
@@ -144,6 +147,7 @@ impl Demand {
     }
 }
 
+/// A file or directory of the node, and where it appears in the container.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Mount {
@@ -184,7 +188,7 @@ impl RoleSpec {
         self.max_replicas.unwrap_or(self.replicas)
     }
 
-    /// To start with.
+    /// What the role needs in order to start. An elastic role starts with its minimum.
     pub fn demand(&self) -> Demand {
         Demand {
             gpus: self.gpus,
@@ -206,7 +210,7 @@ impl RoleSpec {
         }
     }
 
-    /// Whether it runs the image's own command, which expects the image's own working directory.
+    /// Whether the role runs the image's own command, which expects the image's own working directory.
     pub fn runs_images_command(&self) -> bool {
         self.command.is_empty() && self.entrypoint.is_none()
     }
@@ -235,7 +239,9 @@ impl RoleSpec {
             return Err(UserError::new("the job names a GPU model and asks for no GPU")
                 .hint("write `MODEL:COUNT`, as in `h100:2`"));
         }
-        self.command.iter().try_for_each(|argument| check_argument(argument))?;
+        for argument in &self.command {
+            check_argument(argument)?;
+        }
         self.image.as_deref().map(check_image).transpose()?;
         self.gpu_model.as_deref().map(check_gpu_model).transpose()?;
         check_gpus(self.gpus)?;
@@ -252,11 +258,15 @@ impl RoleSpec {
         }
         check_labels(&self.labels)?;
         within(self.features.len(), 0, limits::LABELS, "the number of features")?;
-        self.features.iter().try_for_each(|feature| check_feature(feature))?;
+        for feature in &self.features {
+            check_feature(feature)?;
+        }
         within(self.hosts.len().max(self.exclude.len()), 0, limits::HOSTS, "the number of hosts")?;
         self.cpus.map(check_cpus).transpose()?;
         self.memory.map(check_memory).transpose()?;
-        self.env.iter().try_for_each(|(name, value)| environment::check_stated(name, value))?;
+        for (name, value) in &self.env {
+            environment::check_stated(name, value)?;
+        }
         self.workdir.as_deref().map(directories::check_path).transpose()?;
         check_mount_count(self.mounts.len())?;
         for (position, mount) in self.mounts.iter().enumerate() {

@@ -11,11 +11,12 @@ impl JobSpec {
         self.roles.iter().position(|role| role.name == *name)
     }
 
-    /// For each role, the longest chain of roles before it. On or behind a cycle, that is at least
-    /// the number of roles.
+    /// Each role's first stage, which is the length of the longest chain of roles before it.
     fn first_stages(&self) -> Vec<u32> {
         let mut stages = vec![0; self.roles.len()];
-        for _ in self.roles.iter().filter(|role| !role.after.is_empty()).chain(self.roles.first()) {
+        // Each round lengthens the known chains by one role, and only roles that wait are in chains.
+        let waiting_roles = self.roles.iter().filter(|role| !role.after.is_empty()).count();
+        for _ in 0..=waiting_roles {
             for (position, role) in self.roles.iter().enumerate() {
                 let before = role.after.iter().filter_map(|name| self.position_of(name));
                 stages[position] = before.map(|other| stages[other] + 1).max().unwrap_or(0);
@@ -28,17 +29,18 @@ impl JobSpec {
         self.first_stages().into_iter().max().unwrap_or(0)
     }
 
-    /// By position. An auxiliary role is in its first stage and in every later one.
+    /// The positions of the roles that run in a stage. An auxiliary role is in its first stage and in every later one.
     pub fn roles_of_stage(&self, stage: u32) -> Vec<usize> {
-        let firsts = self.first_stages().into_iter().zip(&self.roles).enumerate();
-        let is_in = |first, auxiliary| first == stage || (auxiliary && first < stage);
-        firsts
-            .filter(|(_, (first, role))| is_in(*first, role.auxiliary))
-            .map(|(at, _)| at)
-            .collect()
+        let mut positions = Vec::new();
+        for (position, first) in self.first_stages().into_iter().enumerate() {
+            if first == stage || (first < stage && self.roles[position].auxiliary) {
+                positions.push(position);
+            }
+        }
+        positions
     }
 
-    /// Whether a stage waits for this task. It is over when all such have succeeded.
+    /// Whether a stage waits for this task. The stage is over when all such tasks have succeeded.
     pub fn is_awaited(&self, stage: u32, role: usize, index: u32) -> bool {
         match &self.lead {
             // The other tasks only hold their nodes for `srun`.
@@ -62,7 +64,8 @@ impl JobSpec {
 
     /// The roles of a cycle, with the first again at the end.
     fn cycle(&self) -> Option<Vec<&str>> {
-        let mut left = Vec::from_iter(&self.roles);
+        // Roles that wait for no remaining role cannot be on a cycle, so they are removed.
+        let mut left: Vec<_> = self.roles.iter().collect();
         while let Some(free) =
             left.iter().position(|role| left.iter().all(|other| !role.after.contains(&other.name)))
         {

@@ -1,4 +1,6 @@
-/// An enum that is one word in JSON, in files and on screen. It is read in any letter case.
+//! Macros for types that are stored and shown as text.
+
+/// Defines an enum that is one word in JSON, in files and on screen. It is read in any letter case.
 // The word is a `tt`, since utoipa overlooks a `rename` that comes as a `literal`.
 macro_rules! words {
     ($(#[$enum_doc:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:tt,)+ }) => {
@@ -24,9 +26,10 @@ macro_rules! words {
 
             fn from_str(text: &str) -> Result<Self, Self::Err> {
                 let plain = |word: &str| word.to_lowercase().replace(['-', '_', ' '], "");
-                let found = Self::ALL.iter().find(|own| plain(&own.to_string()) == plain(text));
+                let found = Self::ALL.iter().find(|variant| plain(&variant.to_string()) == plain(text));
                 found.copied().ok_or_else(|| {
-                    let (text, words) = ($crate::base::error::quoted(text), [$($word,)+].join(", "));
+                    let text = $crate::base::error::quoted(text);
+                    let words = [$($word,)+].join(", ");
                     Self::Err::new(format!("{text} is none of: {words}"))
                 })
             }
@@ -34,7 +37,7 @@ macro_rules! words {
     };
 }
 
-/// For a type that serde stores as the text that it displays.
+/// Adds the conversions for a type that serde stores as the text that it displays.
 macro_rules! stored_as_text {
     ($name:ident) => {
         impl TryFrom<String> for $name {
