@@ -89,7 +89,7 @@ struct Services {
     traces: Traces,
     events: EventLog,
     metrics: metrics::Latest,
-    forecast: cache::Cache<(), remuda_scheduler::Starts>,
+    forecast: cache::Cache<(), remuda_scheduler::StartForecast>,
     vault: Vault,
     dials: api::Dials,
     links: api::Links,

@@ -66,7 +66,7 @@ fn as_flags(demand: &Demand) -> String {
 }
 
 impl Scheduler {
-    pub fn admit(&self, spec: &JobSpec, wait_for_nodes: bool) -> Result<(), UserError> {
+    pub(crate) fn admit(&self, spec: &JobSpec, wait_for_nodes: bool) -> Result<(), UserError> {
         spec.check()?;
         if wait_for_nodes {
             return Ok(());

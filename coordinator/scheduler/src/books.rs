@@ -117,6 +117,10 @@ impl Books {
         })
     }
 
+    pub fn peek_user(&self, name: &UserName) -> UserIndex {
+        self.users.get(name).copied().unwrap_or(self.names.len())
+    }
+
     pub fn name(&self, user: UserIndex) -> &UserName {
         &self.names[user]
     }

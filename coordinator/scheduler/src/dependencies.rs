@@ -109,7 +109,7 @@ impl Job {
 
 impl Scheduler {
     /// Checks that each job is known, and adds the outcomes of those that have ended.
-    pub fn settle_dependencies(
+    pub(crate) fn settle_dependencies(
         &self,
         job: &mut Accepted,
         outcomes: &mut BTreeMap<JobId, Outcome>,

@@ -77,7 +77,7 @@ impl Grant {
 /// What one attempt's end means for its job.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Sequel {
+pub enum NextAction {
     /// Other tasks still hold resources, and nothing changes for them.
     GoOn,
     StopTheRest(Stop),
@@ -185,7 +185,7 @@ pub enum Event {
         saved: Option<Box<Saved>>,
         #[serde(with = "crate::compact")]
         used: Option<Box<ResourceUsage>>,
-        then: Sequel,
+        then: NextAction,
     },
     /// A job that held nothing has ended.
     JobEnded {
@@ -228,7 +228,8 @@ pub enum Event {
         reputation: Reputation,
     },
     /// With the attempts that get a note of it.
-    IncidentHeard {
+    #[serde(rename = "incident_heard")]
+    IncidentHandled {
         node: NodeName,
         incident: Incident,
         noted: Vec<AttemptId>,
@@ -299,7 +300,7 @@ impl Event {
         self.job().filter(|_| {
             matches!(
                 self,
-                Self::JobEnded { .. } | Self::AttemptEnded { then: Sequel::Finish(_), .. }
+                Self::JobEnded { .. } | Self::AttemptEnded { then: NextAction::Finish(_), .. }
             )
         })
     }
@@ -309,7 +310,7 @@ impl Event {
             Self::NodeDescribed { node, .. }
             | Self::NodeLiveness { node, .. }
             | Self::NodeScored { node, .. }
-            | Self::IncidentHeard { node, .. }
+            | Self::IncidentHandled { node, .. }
             | Self::GpuQuarantined { node, .. }
             | Self::GpuResumed { node, .. }
             | Self::DrainSet { node, .. }
@@ -327,7 +328,7 @@ impl Event {
             }
             Self::JobKilled { job } | Self::JobAmended { job, .. } => Some((*job, None)),
             Self::TaskDuplicated { job, task, .. } => Some((*job, Some(*task))),
-            Self::AttemptEnded { attempt, then: Sequel::StopTheRest(_), .. } => {
+            Self::AttemptEnded { attempt, then: NextAction::StopTheRest(_), .. } => {
                 Some((attempt.job, None))
             }
             Self::AttemptStarted { attempt, .. }
@@ -348,7 +349,7 @@ impl Event {
             Self::ClaimDropped { position, .. } => {
                 (&[][..], claims.get(*position..=*position).unwrap_or_default())
             }
-            Self::AttemptEnded { then: Sequel::GoOn | Sequel::OfTask(_), .. }
+            Self::AttemptEnded { then: NextAction::GoOn | NextAction::OfTask(_), .. }
             | Self::AttemptStarted { .. } => Default::default(),
             _ => (&[][..], claims),
         };
@@ -381,7 +382,7 @@ impl Event {
                 | Self::AttemptWarned { .. }
                 | Self::IdleWarning { .. }
                 | Self::JobHarmed { .. }
-                | Self::IncidentHeard { .. }
+                | Self::IncidentHandled { .. }
         )
     }
 }

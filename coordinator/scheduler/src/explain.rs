@@ -17,7 +17,7 @@ use crate::{
     Scheduler,
     answers::{Answers, NodeAnswer, Refuser},
     books,
-    forecast::{Forecast, Starts},
+    forecast::{Forecast, StartForecast},
     gang::{Gang, Shape},
     job::Job,
     occupants::Occupant,
@@ -83,7 +83,12 @@ impl Scheduler {
     }
 
     /// The same by an earlier forecast, which changes nothing.
-    pub fn why_by(&mut self, now: Timestamp, id: JobId, starts: &Starts) -> Option<Explanation> {
+    pub fn why_by(
+        &mut self,
+        now: Timestamp,
+        id: JobId,
+        starts: &StartForecast,
+    ) -> Option<Explanation> {
         let current = self.entitlements();
         let of_the_pass = std::mem::replace(&mut self.verdicts.entitlements, current);
         let why = self.explain(now, id, &starts.occupants, |_| starts.of(now, id));

@@ -130,6 +130,18 @@ impl Scheduler {
         self.payer(user, self.rules.group_of(spec), !self.rules.is_preemptible(spec))
     }
 
+    /// The payer of a job whose user may be new. A new user gets an index that holds nothing.
+    pub(crate) fn peek_payer(&self, user: &UserName, spec: &JobSpec) -> Payer {
+        let group = self.rules.group_of(spec);
+        let user = self.books.peek_user(user);
+        let apart = self.rules.classes[group.class].1.allotment.is_stated().then_some(group.class);
+        let is_fixed = !self.rules.is_preemptible(spec);
+        Payer {
+            account: Account { group, user },
+            allotment: is_fixed.then_some(Meter::Allotment(user, apart)),
+        }
+    }
+
     /// What one task of each role counts for in a share.
     pub(crate) fn task_shares(&self, spec: &JobSpec) -> Vec<Resources> {
         let whole = self.rules.scope_of(spec).whole_machines;

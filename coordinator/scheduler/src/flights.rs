@@ -132,7 +132,7 @@ impl Flights {
 
 impl Scheduler {
     /// The nodes whose assignments have changed since the last call, though no decision says so.
-    pub fn take_stirred_nodes(&mut self) -> BTreeSet<NodeName> {
+    pub fn take_changed_nodes(&mut self) -> BTreeSet<NodeName> {
         std::mem::take(&mut self.flights.stirred)
     }
 

@@ -27,13 +27,13 @@ pub(crate) struct Forecast {
 }
 
 /// One forecast of all the jobs that wait.
-pub struct Starts {
+pub struct StartForecast {
     of_job: BTreeMap<JobId, Forecast>,
     /// As they were when it was made.
     pub(crate) occupants: Vec<Occupant>,
 }
 
-impl Starts {
+impl StartForecast {
     pub(crate) fn of(&self, now: Timestamp, job: JobId) -> Forecast {
         let found = self.of_job.get(&job).copied().unwrap_or_default();
         Forecast { start: found.start.map(|at| at.max(now)), ..found }
@@ -41,7 +41,7 @@ impl Starts {
 }
 
 /// A job, and the time for which it is expected to hold its resources.
-pub struct Expected {
+pub struct ExpectedRun {
     pub summary: JobSummary,
     /// Both are null where the forecast has no start for it.
     pub start: Option<Timestamp>,
@@ -57,8 +57,8 @@ impl Scheduler {
             > MAX_TO_COPY_OFTEN
     }
 
-    pub fn starts(mut self, now: Timestamp) -> Starts {
-        let mut starts = Starts { of_job: BTreeMap::new(), occupants: self.occupants(now) };
+    pub fn starts(mut self, now: Timestamp) -> StartForecast {
+        let mut starts = StartForecast { of_job: BTreeMap::new(), occupants: self.occupants(now) };
         self.run_forward(now, |job, forecast| {
             starts.of_job.entry(job).or_insert(forecast);
             ControlFlow::Continue(())
@@ -79,7 +79,7 @@ impl Scheduler {
     }
 
     /// Every job that runs, and the oldest so many of those that wait.
-    pub fn outlook(mut self, now: Timestamp, most_waiting: usize) -> BTreeMap<JobId, Expected> {
+    pub fn outlook(mut self, now: Timestamp, most_waiting: usize) -> BTreeMap<JobId, ExpectedRun> {
         let mut all = BTreeMap::new();
         let mut lengths = BTreeMap::new();
         let mut viewer = self.viewer(now);
@@ -101,7 +101,7 @@ impl Scheduler {
                 }
             };
             let end = job.live_attempts().map(|attempt| job.likely_end(attempt, now)).max();
-            all.insert(job.id, Expected { summary, start, end, is_guess: has_no_limit });
+            all.insert(job.id, ExpectedRun { summary, start, end, is_guess: has_no_limit });
         }
         if !lengths.is_empty() {
             self.run_forward(now, |job, forecast| {

@@ -76,7 +76,7 @@ impl Scheduler {
             }
         }
         let noted: Vec<_> = holders.into_iter().filter(|_| gravity > Severity::Notice).collect();
-        self.decide(now, Event::IncidentHeard { node: node.clone(), incident, noted });
+        self.decide(now, Event::IncidentHandled { node: node.clone(), incident, noted });
     }
 
     fn may_quarantine(&self) -> bool {

@@ -19,7 +19,7 @@ use remuda_common::{
 };
 
 use crate::{
-    event::{Grant, Sequel},
+    event::{Grant, NextAction},
     growth::Growth,
     health::HARM_COUNTS_FOR,
     job::{Attempt, Job, Stop, tasks_of},
@@ -240,9 +240,9 @@ impl Job {
         at: Timestamp,
         id: AttemptId,
         (exit, log_bytes, saved, used): Remains,
-        then: &Sequel,
+        then: &NextAction,
     ) -> Option<Attempt> {
-        self.rank_copies(id, *then != Sequel::Withdrawn);
+        self.rank_copies(id, *then != NextAction::Withdrawn);
         let attempt = self.attempt_mut(id)?;
         let was_leaving = attempt.stop.is_some();
         attempt.exit = Some(exit);
@@ -250,11 +250,11 @@ impl Job {
         attempt.saved = saved;
         attempt.used = used;
         match then {
-            Sequel::StopTheRest(stop) | Sequel::Requeue(stop) | Sequel::OfTask(stop) => {
-                attempt.stop = Some(stop.clone())
-            }
-            Sequel::Withdrawn => attempt.stop = Some(Stop::Superseded),
-            Sequel::GoOn | Sequel::Finish(_) => {}
+            NextAction::StopTheRest(stop)
+            | NextAction::Requeue(stop)
+            | NextAction::OfTask(stop) => attempt.stop = Some(stop.clone()),
+            NextAction::Withdrawn => attempt.stop = Some(Stop::Superseded),
+            NextAction::GoOn | NextAction::Finish(_) => {}
         }
         let attempt = attempt.clone();
         self.live.tasks -= 1;
@@ -263,16 +263,16 @@ impl Job {
         self.note_ended(at, &attempt);
         self.note_failed_start(at, &attempt);
         match then {
-            Sequel::StopTheRest(stop) => self.stop(None, stop),
-            Sequel::Requeue(stop) => self.requeue(stop),
-            Sequel::OfTask(Stop::End(ending)) => {
+            NextAction::StopTheRest(stop) => self.stop(None, stop),
+            NextAction::Requeue(stop) => self.requeue(stop),
+            NextAction::OfTask(Stop::End(ending)) => {
                 self.attempts.remove(&id.task);
                 if *ending == Ending::SUCCESS {
                     self.supersede(id.task);
                 }
             }
-            Sequel::OfTask(Stop::Retry { at, .. }) => self.back_off(*at, Some(id.task)),
-            Sequel::Withdrawn => drop(self.twins.remove(&id.task)),
+            NextAction::OfTask(Stop::Retry { at, .. }) => self.back_off(*at, Some(id.task)),
+            NextAction::Withdrawn => drop(self.twins.remove(&id.task)),
             _ => {}
         }
         Some(attempt)

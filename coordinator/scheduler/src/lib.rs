@@ -31,6 +31,7 @@ mod growth;
 mod health;
 mod host;
 mod idleness;
+mod invariant;
 mod job;
 mod job_changes;
 mod job_views;
@@ -43,6 +44,7 @@ mod occupants;
 mod order;
 mod overlap;
 mod pass;
+mod plan;
 mod policy;
 mod pool_views;
 mod ports;
@@ -102,15 +104,17 @@ use crate::agenda::Agenda;
 pub use crate::{
     appraisal::verdicts,
     dependencies::Outcome,
-    event::{Decision, Event, Grant, Sequel},
-    forecast::{Expected, Starts},
+    event::{Decision, Event, Grant, NextAction},
+    forecast::{ExpectedRun, StartForecast},
     host::Load,
+    invariant::InvariantError,
     job::{Attempt, Job, Stop},
     job_views::Viewer,
+    plan::{AdmittedJob, Rejection},
     scoring::TRUSTED_ABOVE,
     settings::Settings,
-    state::{Corrupt, Records, State},
-    usage::Spent,
+    state::{InconsistentEvent, Records, State},
+    usage::UsageRecord,
 };
 
 #[derive(Debug, Clone)]
@@ -155,7 +159,7 @@ pub enum Input {
 
 /// What comes with a job at its submission.
 #[derive(Debug, Default)]
-pub struct Entrance {
+pub struct SubmitOptions {
     pub wait_for_nodes: bool,
     pub held_by: Option<UserName>,
     /// Of the jobs that it depends on and that the scheduler has forgotten.
@@ -170,6 +174,7 @@ pub struct Scheduler {
     settings: Settings,
     /// Decided and applied, but not yet taken by the caller.
     decided: Vec<Decision>,
+    invariant_errors: Vec<InvariantError>,
 
     // What agents last said. They repeat it, so it is not journalled.
     hearing: liveness::Hearing,
@@ -227,6 +232,7 @@ impl Scheduler {
             state,
             settings,
             decided: Vec::new(),
+            invariant_errors: Vec::new(),
             hearing: liveness::Hearing::default(),
             samples: BTreeMap::new(),
             flights: flights::Flights::default(),
@@ -288,38 +294,31 @@ impl Scheduler {
         accepted: Accepted,
         wait_for_nodes: bool,
     ) -> Result<JobId, UserError> {
-        self.submit_with(now, accepted, Entrance { wait_for_nodes, ..Entrance::default() })
+        self.submit_with(
+            now,
+            accepted,
+            SubmitOptions { wait_for_nodes, ..SubmitOptions::default() },
+        )
     }
 
     pub fn submit_with(
         &mut self,
         now: Timestamp,
-        mut accepted: Accepted,
-        entrance: Entrance,
+        accepted: Accepted,
+        options: SubmitOptions,
     ) -> Result<JobId, UserError> {
-        let Entrance { wait_for_nodes, held_by, mut outcomes, known_run } = entrance;
         self.retake_census(now);
-        self.apply_terms(&mut accepted)?;
-        self.size_by_history(&mut accepted);
-        self.settle_dependencies(&mut accepted, &mut outcomes)?;
-        self.admit(&accepted.spec, wait_for_nodes)?;
-        if accepted.spec.trace {
-            self.check_trace_room(&accepted.user.name)?;
-        }
-        let job = self.state.next_job_id();
-        let predicted = known_run.unwrap_or_else(|| self.predict(&accepted));
-        let accepted = Arc::new(accepted);
-        let outcomes = outcomes.into_values().collect();
-        self.decide(
-            now,
-            Event::JobSubmitted { at: now, job, accepted, predicted, held_by, outcomes },
-        );
-        self.add_to_mix(job);
-        Ok(job)
+        let admitted = self.plan_submission(accepted, options)?;
+        Ok(self.commit_submission(now, admitted))
+    }
+
+    /// The broken invariants found since the last call.
+    pub fn take_invariant_errors(&mut self) -> Vec<InvariantError> {
+        std::mem::take(&mut self.invariant_errors)
     }
 
     /// For a simulation that grants the scheduler knowledge of the mix of requests to come.
-    pub fn foretell(&mut self, jobs: &[JobSpec]) {
+    pub fn seed_request_mix(&mut self, jobs: &[JobSpec]) {
         for role in jobs.iter().flat_map(|job| &job.roles) {
             self.mix.add(&role.demand());
         }

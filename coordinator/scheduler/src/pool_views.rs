@@ -8,7 +8,7 @@ use remuda_common::{
     node::resources::Resources,
 };
 
-use crate::{Scheduler, usage::Spent};
+use crate::{Scheduler, usage::UsageRecord};
 
 fn sum<T: std::iter::Sum>(a: Option<T>, b: Option<T>) -> Option<T> {
     (a.is_some() || b.is_some()).then(|| a.into_iter().chain(b).sum())
@@ -67,7 +67,7 @@ impl Scheduler {
     }
 
     /// As [`crate::State::unrecorded_use`], with what the running attempts have used so far.
-    pub fn unrecorded_use(&self, now: Timestamp) -> (u64, Vec<Spent>) {
+    pub fn unrecorded_use(&self, now: Timestamp) -> (u64, Vec<UsageRecord>) {
         let (recorded, mut rest) = self.state.unrecorded_use(now);
         for attempt in rest
             .iter_mut()

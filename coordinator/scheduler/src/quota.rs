@@ -2,7 +2,10 @@
 
 use remuda_common::{
     api::policy_reason::{PolicyReason, Quota},
-    base::{ids::JobId, units::Bytes},
+    base::{
+        ids::{JobId, UserName},
+        units::Bytes,
+    },
     node::resources::Resources,
 };
 
@@ -125,9 +128,12 @@ impl Scheduler {
     }
 
     /// What the class or the whole policy sets, and what the user's own terms set in place of that.
-    pub(crate) fn allotments(&self, Account { user, group }: Account) -> [Resources; 2] {
+    pub(crate) fn allotments(&self, account: Account) -> [Resources; 2] {
+        self.allotments_of(self.books.name(account.user), account)
+    }
+
+    fn allotments_of(&self, name: &UserName, Account { group, .. }: Account) -> [Resources; 2] {
         let policy = &self.rules.policy;
-        let name = self.books.name(user);
         let whole = policy.allotment_of(name, &self.rules.classes[group.class].1);
         let own = policy.own_allotment(name);
         [whole - own, own].map(|mut part| {
@@ -144,6 +150,10 @@ impl Scheduler {
     }
 
     pub(crate) fn headroom(&self, payer: Payer) -> Headroom {
+        self.headroom_as(self.books.name(payer.account.user), payer)
+    }
+
+    pub(crate) fn headroom_as(&self, name: &UserName, payer: Payer) -> Headroom {
         let group = payer.account.group;
         let class = &self.rules.classes[group.class].1;
         let charged = |meter| self.books.metered(meter).charged;
@@ -158,7 +168,7 @@ impl Scheduler {
         });
         let allotments = payer.allotment.into_iter().flat_map(|meter| {
             let meters = [meter, Meter::OwnAllotment(payer.account.user)];
-            meters.into_iter().zip(self.allotments(payer.account))
+            meters.into_iter().zip(self.allotments_of(name, payer.account))
         });
         let all = allotments
             .map(|(meter, most)| (meter, None, most))
@@ -179,15 +189,22 @@ impl Scheduler {
         headroom: &Headroom,
         wanted: Resources,
     ) -> Option<PolicyReason> {
+        self.restraint_as(|user| self.books.name(user).clone(), headroom, wanted)
+    }
+
+    pub(crate) fn restraint_as(
+        &self,
+        name_of: impl Fn(usize) -> UserName,
+        headroom: &Headroom,
+        wanted: Resources,
+    ) -> Option<PolicyReason> {
         let quota = |limit: &Limit| {
             let name = |class: ClassIndex| self.rules.classes[class].0.clone();
             match limit.meter {
                 Meter::Allotment(user, class) => {
-                    Quota::Allotment { user: self.books.name(user).clone(), class: class.map(name) }
+                    Quota::Allotment { user: name_of(user), class: class.map(name) }
                 }
-                Meter::OwnAllotment(user) => {
-                    Quota::Allotment { user: self.books.name(user).clone(), class: None }
-                }
+                Meter::OwnAllotment(user) => Quota::Allotment { user: name_of(user), class: None },
                 Meter::Class(class) => Quota::Class { class: name(class) },
                 Meter::All => Quota::Beside { class: name(limit.but_for.unwrap_or_default()) },
             }

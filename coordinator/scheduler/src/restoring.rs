@@ -8,7 +8,7 @@ use remuda_common::base::{
     time::Timestamp,
 };
 
-use crate::{Corrupt, Records, Scheduler, State, event::Event};
+use crate::{InconsistentEvent, Records, Scheduler, State, event::Event};
 
 impl Records {
     /// No cluster takes a job each millisecond. So the ids that follow are new, even where this backup or
@@ -30,7 +30,7 @@ impl State {
         &self,
         later: impl Iterator<Item = &'a Event>,
         since_gap: Duration,
-    ) -> Result<(Records, BTreeSet<JobId>), Corrupt> {
+    ) -> Result<(Records, BTreeSet<JobId>), InconsistentEvent> {
         let mut records = self.records().clone();
         records.skip_job_ids(since_gap);
         let last_job = records.last_job;
@@ -55,7 +55,7 @@ impl State {
 impl Scheduler {
     /// Its node no longer has an attempt that ran before the cluster went back. It may well have ended in
     /// the time that was lost, so only a person may start it again.
-    pub fn hear_of_vanished(
+    pub fn on_vanished_attempt(
         &mut self,
         now: Timestamp,
         attempt: AttemptId,
@@ -69,7 +69,7 @@ impl Scheduler {
 
     /// An attempt from before a restore runs on a node, and is not among that node's. Says whether it
     /// began after the backup, and so is to run on. Its job must then not start a second time beside it.
-    pub fn hear_of_stray(&mut self, now: Timestamp, stray: AttemptId) -> bool {
+    pub fn on_stray_attempt(&mut self, now: Timestamp, stray: AttemptId) -> bool {
         let records = self.state.records();
         let Some(latest) = records.skipped.last() else { return false };
         let job = self

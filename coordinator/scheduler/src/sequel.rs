@@ -9,7 +9,7 @@ use remuda_common::{
 };
 
 use crate::{
-    event::Sequel,
+    event::NextAction,
     failed_starts::{self, MAX_ATTEMPTS},
     job::{Attempt, Job, Stop, with_one_more_loss},
     sizing::outgrown,
@@ -142,22 +142,22 @@ fn in_time(
 }
 
 /// Of two copies of a task, the first to succeed counts, and else the last to end.
-fn of_task(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Sequel {
+fn of_task(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> NextAction {
     let is_superseded = |copy: &Attempt| copy.stop == Some(Stop::Superseded);
     let has_rival = job
         .attempts_of(attempt.unit())
         .any(|other| other.id != attempt.id && !is_superseded(other));
     if is_superseded(attempt) || (has_rival && *exit != Exit::SUCCESS) {
-        return Sequel::Withdrawn;
+        return NextAction::Withdrawn;
     }
     let requested = in_time(attempt.stop.as_ref(), is_its_own(exit), *exit == Exit::SUCCESS, exit);
     let stop = requested.or_else(|| verdict(now, job, attempt, exit));
-    Sequel::OfTask(job.final_word(stop.unwrap_or(Stop::SUCCESS)))
+    NextAction::OfTask(job.final_word(stop.unwrap_or(Stop::SUCCESS)))
 }
 
 /// The first failure decides how a gang ends, and stops the rest of it. So does the success of all
 /// the tasks that it waits for.
-pub(crate) fn sequel(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Sequel {
+pub(crate) fn sequel(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> NextAction {
     if job.is_array() {
         return of_task(now, job, attempt, exit);
     }
@@ -173,7 +173,9 @@ pub(crate) fn sequel(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) 
         if job.stage < job.accepted.spec.last_stage() { Stop::NextStage } else { Stop::SUCCESS };
     if job.live.tasks > 1 {
         let stop = verdict(now, job, attempt, exit).or(is_done.then_some(success));
-        return stop.filter(|_| job.stopping.is_none()).map_or(Sequel::GoOn, Sequel::StopTheRest);
+        return stop
+            .filter(|_| job.stopping.is_none())
+            .map_or(NextAction::GoOn, NextAction::StopTheRest);
     }
     let was_shed = |other: &Attempt| other.is_alone && other.stop != job.stopping;
     let counted = || exits().filter(|(other, _)| !is_done || job.awaits(other));
@@ -181,7 +183,7 @@ pub(crate) fn sequel(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) 
     let stop = in_time(job.stopping.as_ref(), by_themselves, is_done, exit)
         .or_else(|| counted().rev().find_map(|(attempt, exit)| verdict(now, job, attempt, exit)));
     match job.final_word(stop.unwrap_or(success)) {
-        Stop::End(ending) => Sequel::Finish(ending),
-        again => Sequel::Requeue(again),
+        Stop::End(ending) => NextAction::Finish(ending),
+        again => NextAction::Requeue(again),
     }
 }

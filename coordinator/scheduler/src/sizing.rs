@@ -108,7 +108,7 @@ impl Scheduler {
     }
 
     /// For a new job whose terms have been applied. Gives what its submitter should know.
-    pub fn size_by_history(&self, job: &mut Accepted) -> Vec<String> {
+    pub(crate) fn size_by_history(&self, job: &mut Accepted) -> Vec<String> {
         let is_open = |role: &RoleSpec| {
             (role.auto_memory && role.memory.is_none())
                 || (role.auto_gpu_memory && role.gpu_memory.is_none())

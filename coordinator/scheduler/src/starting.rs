@@ -159,6 +159,7 @@ impl Scheduler {
     pub(crate) fn place(&mut self, now: Timestamp, entry: &Entry, mut grants: Vec<Grant>) {
         let job = entry.job();
         let Some((task, _)) = self.state.job(job).and_then(|job| job.waiting_units()) else {
+            self.invariant_errors.push(crate::InvariantError::NothingToPlace(job));
             return;
         };
         // A job that is larger than its share would be preempted as soon as its long wait was over.

@@ -19,18 +19,18 @@ use remuda_common::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    event::{Event, Grant, Sequel},
+    event::{Event, Grant, NextAction},
     job::{Attempt, Finish, Job},
     job_changes::Remains,
     node::{Ledger, Node},
     prediction::Predictor,
-    usage::{Recent, Spent},
+    usage::{Recent, UsageRecord},
 };
 
 /// An event that does not follow from the events before it.
 #[derive(Debug, thiserror::Error)]
 #[error("an event refers to {0}, which earlier events did not make")]
-pub struct Corrupt(String);
+pub struct InconsistentEvent(String);
 
 /// All that a snapshot needs to hold.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,7 +49,7 @@ pub struct Records {
     pub(crate) last_booking: u64,
     /// For each class, of them all and of each user.
     pub(crate) recent: BTreeMap<ClassName, (Recent, BTreeMap<UserName, Recent>)>,
-    pub(crate) spent: VecDeque<Spent>,
+    pub(crate) spent: VecDeque<UsageRecord>,
     /// Finished jobs and what was spent are numbered together, from 1.
     pub(crate) last_ordinal: u64,
 }
@@ -283,7 +283,7 @@ impl State {
         self.records.spent.drain(..copied);
     }
 
-    pub fn apply(&mut self, event: &Event) -> Result<(), Corrupt> {
+    pub fn apply(&mut self, event: &Event) -> Result<(), InconsistentEvent> {
         match event {
             Event::JobSubmitted { at, job, accepted, predicted, held_by, outcomes } => {
                 let mut new = Job::new(*job, accepted.clone(), *at, *predicted);
@@ -363,7 +363,7 @@ impl State {
                     (*position < job.claims.len()).then(|| job.claims.remove(*position))
                 };
                 self.change_job(*job, None, drop_it)?
-                    .ok_or_else(|| Corrupt(format!("a claim of job {job}")))?;
+                    .ok_or_else(|| InconsistentEvent(format!("a claim of job {job}")))?;
             }
             Event::PolicySet { policy } => {
                 self.records.policy = policy.clone();
@@ -379,11 +379,11 @@ impl State {
                     .records
                     .bookings
                     .remove(booking)
-                    .ok_or_else(|| Corrupt(format!("booking {booking}")))?;
+                    .ok_or_else(|| InconsistentEvent(format!("booking {booking}")))?;
                 for node in nodes_of(&closed) {
                     self.index.booked.remove(&node);
                 }
-                self.record(Spent::by_booking(&closed, *at));
+                self.record(UsageRecord::by_booking(&closed, *at));
             }
             Event::NodeDescribed { node, inventory } => {
                 let node = self.records.nodes.entry(node.clone()).or_default();
@@ -401,7 +401,7 @@ impl State {
                     .rests
                     .extend(reputation.rest.iter().map(|rest| (rest.until, node.clone())));
             }
-            Event::IncidentHeard { node, incident, noted } => {
+            Event::IncidentHandled { node, incident, noted } => {
                 self.node_mut(node)?.incidents_heard = incident.number;
                 for id in noted {
                     self.change_job(id.job, None, |job| job.note_symptom(*id, incident.symptom))?;
@@ -445,8 +445,9 @@ impl State {
         id: JobId,
         unit: Option<Option<u32>>,
         change: impl FnOnce(&mut Job) -> T,
-    ) -> Result<T, Corrupt> {
-        let job = self.records.jobs.get_mut(&id).ok_or_else(|| Corrupt(format!("job {id}")))?;
+    ) -> Result<T, InconsistentEvent> {
+        let job =
+            self.records.jobs.get_mut(&id).ok_or_else(|| InconsistentEvent(format!("job {id}")))?;
         let job = Arc::make_mut(job);
         self.index.remove_claims(job);
         for attempt in unit.into_iter().flat_map(|unit| job.attempts_of(unit)) {
@@ -464,7 +465,7 @@ impl State {
         &mut self,
         id: AttemptId,
         change: impl FnOnce(&mut Job),
-    ) -> Result<(), Corrupt> {
+    ) -> Result<(), InconsistentEvent> {
         self.require_live(id)?;
         self.change_job(id.job, Some(Some(id.task)), change)
     }
@@ -483,8 +484,8 @@ impl State {
         }
     }
 
-    fn require_live(&self, id: AttemptId) -> Result<(), Corrupt> {
-        self.live_attempt(id).map(drop).ok_or_else(|| Corrupt(format!("attempt {id}")))
+    fn require_live(&self, id: AttemptId) -> Result<(), InconsistentEvent> {
+        self.live_attempt(id).map(drop).ok_or_else(|| InconsistentEvent(format!("attempt {id}")))
     }
 
     fn end_attempt(
@@ -492,14 +493,14 @@ impl State {
         at: Timestamp,
         id: AttemptId,
         result: Remains,
-        then: &Sequel,
-    ) -> Result<(), Corrupt> {
+        then: &NextAction,
+    ) -> Result<(), InconsistentEvent> {
         self.require_live(id)?;
-        let unit = (!matches!(then, Sequel::StopTheRest(_))).then_some(id.task);
+        let unit = (!matches!(then, NextAction::StopTheRest(_))).then_some(id.task);
         let ended = self.change_job(id.job, Some(unit), |job| job.end(at, id, result, then))?;
         let Some((job, attempt)) = self.records.jobs.get(&id.job).zip(ended) else { return Ok(()) };
         self.records.predictor.learn_from(job, &attempt, then, at);
-        let spent = Spent::by_attempt(job, attempt, at);
+        let spent = UsageRecord::by_attempt(job, attempt, at);
         if !job.accepted.spec.opportunistic {
             let (all, users) =
                 self.records.recent.entry(job.class()).or_insert((Recent::NONE, BTreeMap::new()));
@@ -510,17 +511,22 @@ impl State {
         }
         self.record(spent);
         match then {
-            Sequel::Finish(ending) => self.finish(at, id.job, ending),
+            NextAction::Finish(ending) => self.finish(at, id.job, ending),
             _ => Ok(()),
         }
     }
 
-    fn record(&mut self, spent: Spent) {
+    fn record(&mut self, spent: UsageRecord) {
         self.records.last_ordinal += 1;
-        self.records.spent.push_back(Spent { ordinal: self.records.last_ordinal, ..spent });
+        self.records.spent.push_back(UsageRecord { ordinal: self.records.last_ordinal, ..spent });
     }
 
-    fn finish(&mut self, at: Timestamp, id: JobId, ending: &Ending) -> Result<(), Corrupt> {
+    fn finish(
+        &mut self,
+        at: Timestamp,
+        id: JobId,
+        ending: &Ending,
+    ) -> Result<(), InconsistentEvent> {
         self.stop_listening(id);
         let ordinal = self.records.last_ordinal + 1;
         let state = self.change_job(id, None, |job| {
@@ -546,7 +552,7 @@ impl State {
         Ok(())
     }
 
-    fn node_mut(&mut self, name: &NodeName) -> Result<&mut Node, Corrupt> {
-        self.records.nodes.get_mut(name).ok_or_else(|| Corrupt(format!("node {name}")))
+    fn node_mut(&mut self, name: &NodeName) -> Result<&mut Node, InconsistentEvent> {
+        self.records.nodes.get_mut(name).ok_or_else(|| InconsistentEvent(format!("node {name}")))
     }
 }

@@ -75,7 +75,10 @@ impl Scheduler {
     }
 
     /// Fills in its class and the class's defaults. Doing this again changes nothing.
-    pub fn apply_terms(&self, Accepted { user, spec, .. }: &mut Accepted) -> Result<(), UserError> {
+    pub(crate) fn apply_terms(
+        &self,
+        Accepted { user, spec, .. }: &mut Accepted,
+    ) -> Result<(), UserError> {
         let user = &user.name;
         spec.check()?;
         self.map_slurm_names(user, spec)?;
@@ -153,9 +156,9 @@ impl Scheduler {
     }
 
     /// For a job whose terms have been applied.
-    pub fn notes(&mut self, now: Timestamp, job: &Accepted) -> Vec<String> {
+    pub(crate) fn notes(&self, now: Timestamp, job: &Accepted) -> Vec<String> {
         let spec = &job.spec;
-        let payer = self.payer_of(&job.user.name, &job.spec);
+        let payer = self.peek_payer(&job.user.name, &job.spec);
         let policy = &self.rules.policy;
         let run = self.predict(job);
         let late = spec.deadline.and_then(|deadline| match spec.time_limit {
@@ -169,13 +172,15 @@ impl Scheduler {
         });
         let is_unheeded = (spec.priority != 0 || spec.deadline.is_some())
             && matches!(policy.order, Order::FirstCome | Order::Shortest);
-        let headroom = self.headroom(payer);
+        let headroom = self.headroom_as(&job.user.name, payer);
         let too_large = (!headroom.is_unlimited())
             .then(|| {
                 Gang::new(&Shape::of_stage(spec, 0, &self.rules), &self.fleet.kinds)
                     .least_charge(&self.fleet)
             })
-            .and_then(|least| self.restraint_of(&headroom.emptied(), least));
+            .and_then(|least| {
+                self.restraint_as(|_| job.user.name.clone(), &headroom.emptied(), least)
+            });
         let notes = [
             late,
             is_unheeded.then(|| {

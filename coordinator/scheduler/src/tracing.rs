@@ -12,7 +12,7 @@ use remuda_common::base::{
 
 use crate::{
     Scheduler,
-    event::{Event, Grant, Sequel},
+    event::{Event, Grant, NextAction},
     pass::Pass,
     queue::Entry,
     terms::listed,
@@ -72,12 +72,12 @@ fn describe(event: &Event) -> Option<String> {
         Event::AttemptEnded { attempt, exit, then, .. } => {
             let code = exit.code().map(|code| format!(" with code {code}")).unwrap_or_default();
             let then = match then {
-                Sequel::GoOn => "the others go on".to_owned(),
-                Sequel::StopTheRest(stop) => format!("the others are stopped: {stop}"),
-                Sequel::Requeue(stop) => format!("back in the queue: {stop}"),
-                Sequel::Finish(ending) => format!("the job has ended: {ending}"),
-                Sequel::OfTask(stop) => format!("of its task: {stop}"),
-                Sequel::Withdrawn => "another copy of the task counts".to_owned(),
+                NextAction::GoOn => "the others go on".to_owned(),
+                NextAction::StopTheRest(stop) => format!("the others are stopped: {stop}"),
+                NextAction::Requeue(stop) => format!("back in the queue: {stop}"),
+                NextAction::Finish(ending) => format!("the job has ended: {ending}"),
+                NextAction::OfTask(stop) => format!("of its task: {stop}"),
+                NextAction::Withdrawn => "another copy of the task counts".to_owned(),
             };
             format!("attempt {attempt} has ended{code}; {then}")
         }

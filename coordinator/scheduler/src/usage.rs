@@ -15,7 +15,7 @@ use crate::{
 
 /// One attempt or booking, from its beginning to its end.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Spent {
+pub struct UsageRecord {
     /// History is copied in this order.
     pub ordinal: u64,
     pub consumer: Consumer,
@@ -26,7 +26,7 @@ pub struct Spent {
     pub attempt: Option<Attempt>,
 }
 
-impl Spent {
+impl UsageRecord {
     pub(crate) fn by_attempt(job: &Job, attempt: Attempt, until: Timestamp) -> Self {
         let spec = &job.accepted.spec;
         let user = Some(job.accepted.user.name.clone());
@@ -102,7 +102,7 @@ impl Recent {
         self.amounts.map(|amount| amount as f64 * left)
     }
 
-    pub fn add(&mut self, spent: &Spent, half_life: Seconds) {
+    pub fn add(&mut self, spent: &UsageRecord, half_life: Seconds) {
         let charge = spent.charge.unwrap_or_default();
         let seconds = spent.until.since(spent.from).as_secs_f64();
         let [gpus, cpus] = self.faded(spent.until, half_life);
@@ -115,19 +115,21 @@ impl Recent {
 
 impl State {
     /// What has ended, and is not yet forgotten, in order.
-    pub fn spent(&self) -> impl DoubleEndedIterator<Item = &Spent> {
+    pub fn spent(&self) -> impl DoubleEndedIterator<Item = &UsageRecord> {
         self.records().spent.iter()
     }
 
     /// All use that history may lack, what goes on now included. History has the rest, which is all
     /// up to the ordinal that comes with it.
-    pub fn unrecorded_use(&self, now: Timestamp) -> (u64, Vec<Spent>) {
+    pub fn unrecorded_use(&self, now: Timestamp) -> (u64, Vec<UsageRecord>) {
         let records = self.records();
         let recorded = self.spent().next().map_or(records.last_ordinal, |first| first.ordinal - 1);
         let attempts = records.jobs.values().flat_map(|job| {
-            job.live_attempts().map(move |attempt| Spent::by_attempt(job, attempt.clone(), now))
+            job.live_attempts()
+                .map(move |attempt| UsageRecord::by_attempt(job, attempt.clone(), now))
         });
-        let bookings = records.bookings.values().map(|booking| Spent::by_booking(booking, now));
+        let bookings =
+            records.bookings.values().map(|booking| UsageRecord::by_booking(booking, now));
         (recorded, self.spent().cloned().chain(attempts).chain(bookings).collect())
     }
 }

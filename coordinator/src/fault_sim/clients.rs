@@ -14,7 +14,7 @@ use remuda_common::{
         spec::{Accepted, Identity, JobSpec, RoleSpec},
     },
 };
-use remuda_scheduler::{Entrance, Input};
+use remuda_scheduler::{Input, SubmitOptions};
 use tokio::time::sleep;
 
 use super::world::{FAULTS_FOR, Shared, World};
@@ -97,7 +97,7 @@ async fn submit(world: &Shared, spec: JobSpec, cancel_after: Option<Duration>) {
             now,
             Ticket {
                 accepted,
-                entrance: Entrance { wait_for_nodes: true, ..Entrance::default() },
+                options: SubmitOptions { wait_for_nodes: true, ..SubmitOptions::default() },
                 key,
                 audit: None,
             },

@@ -14,7 +14,7 @@ use remuda_common::{
     job::{ending::Exit, retries::NodeLoss, state::JobState},
     protocol::agent::Assignment,
 };
-use remuda_scheduler::{Event, Sequel, State, Stop};
+use remuda_scheduler::{Event, NextAction, State, Stop};
 use tokio::time::sleep;
 
 use super::{
@@ -115,7 +115,7 @@ impl World {
                 demand(oracle.ended.insert(*attempt), || {
                     format!("attempt {attempt} has two results")
                 })?;
-                if matches!(then, Sequel::OfTask(Stop::End(_))) {
+                if matches!(then, NextAction::OfTask(Stop::End(_))) {
                     demand(oracle.settled.insert((attempt.job, Some(attempt.task))), || {
                         format!("the task of {attempt} has two results")
                     })?;

@@ -9,7 +9,7 @@ use remuda_common::{
         time::Timestamp,
     },
 };
-use remuda_scheduler::{Attempt, Spent};
+use remuda_scheduler::{Attempt, UsageRecord};
 use rusqlite::{Connection, Row, params};
 
 use crate::history::archive::as_key;
@@ -85,7 +85,7 @@ fn query(by: UsageBy) -> String {
     )
 }
 
-pub(crate) fn add(index: &Connection, spent: &Spent) -> anyhow::Result<()> {
+pub(crate) fn add(index: &Connection, spent: &UsageRecord) -> anyhow::Result<()> {
     let Consumer { job, booking, name, user, class } = &spent.consumer;
     let [measured, used] = spent.gpu_use();
     let values = params![
@@ -144,7 +144,7 @@ pub(crate) fn usage(
     index: &Connection,
     by: UsageBy,
     [since, until]: [Timestamp; 2],
-    (recorded, rest): (u64, Vec<Spent>),
+    (recorded, rest): (u64, Vec<UsageRecord>),
 ) -> anyhow::Result<Vec<Usage>> {
     let mut query = index.prepare_cached(&query(by))?;
     let mut rows =
@@ -209,7 +209,7 @@ mod tests {
                 let until = 600 + 2 * ordinal;
                 let longest = if ordinal % 50 == 0 { 600 } else { 20 };
                 let name = |prefix, count| format!("{prefix}{}", ordinal % count);
-                Spent {
+                UsageRecord {
                     ordinal: ordinal.unsigned_abs(),
                     consumer: Consumer {
                         user: Some(name("user", 3).parse().unwrap()),

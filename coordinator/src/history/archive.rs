@@ -16,7 +16,7 @@ use remuda_common::base::{
     ids::{AttemptId, ClusterId, JobId, UserName},
     units::Bytes,
 };
-use remuda_scheduler::{Job, Spent, State};
+use remuda_scheduler::{Job, State, UsageRecord};
 use rusqlite::{Connection, ErrorCode, params};
 use serde::{Deserialize, Serialize};
 
@@ -75,7 +75,7 @@ enum Entry {
     Job(Box<Job>),
     /// Too large for a record, so it names its attempts, which have each come before it.
     WideJob(Box<Job>, Vec<AttemptId>),
-    Spent(Box<Spent>),
+    Spent(Box<UsageRecord>),
 }
 
 impl Entry {

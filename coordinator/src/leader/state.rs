@@ -26,7 +26,9 @@ use remuda_common::{
         telemetry::{Heartbeat, NodeUsage},
     },
 };
-use remuda_scheduler::{Entrance, Event, Input, Job, Load, Scheduler, Settings, State};
+use remuda_scheduler::{
+    AdmittedJob, Event, Input, Job, Load, Scheduler, Settings, State, SubmitOptions,
+};
 use tokio::sync::watch;
 
 use crate::{
@@ -65,7 +67,7 @@ pub(crate) struct Cluster {
 /// A submission that has passed the checks that need no state.
 pub(crate) struct Ticket {
     pub accepted: Accepted,
-    pub entrance: Entrance,
+    pub options: SubmitOptions,
     /// With the checksum of the request.
     pub key: Option<(IdempotencyKey, u32)>,
     pub audit: Option<AuditEntry>,
@@ -114,7 +116,7 @@ impl Cluster {
     pub fn submit(
         &mut self,
         now: Timestamp,
-        mut ticket: Ticket,
+        ticket: Ticket,
     ) -> Result<(JobId, Vec<String>), UserError> {
         let user = ticket.accepted.user.name.clone();
         // They may have been removed while this waited its turn.
@@ -131,12 +133,9 @@ impl Cluster {
             }
             return Ok((receipt.job, Vec::new()));
         }
-        self.queue.require_room()?;
-        self.check_references(&ticket.accepted)?;
-        self.scheduler.apply_terms(&mut ticket.accepted)?;
-        let mut notes = self.scheduler.size_by_history(&mut ticket.accepted);
-        notes.extend(self.scheduler.notes(now, &ticket.accepted));
-        let job = self.scheduler.submit_with(now, ticket.accepted, ticket.entrance)?;
+        let admitted = self.plan_submission(ticket.accepted, ticket.options)?;
+        let notes = self.scheduler.submission_notes(now, &admitted);
+        let job = self.scheduler.commit_submission(now, admitted);
         if let Some(job) = self.scheduler.state().job(job) {
             self.queue.count(job);
         }
@@ -148,11 +147,19 @@ impl Cluster {
         Ok((job, notes))
     }
 
-    /// Its secrets must exist, and its webhook be allowed.
-    pub fn check_references(
+    /// Makes every check that a new job must pass, and changes nothing. A dry run stops here.
+    pub fn plan_submission(
         &self,
-        Accepted { user, spec, .. }: &Accepted,
-    ) -> Result<(), UserError> {
+        accepted: Accepted,
+        options: SubmitOptions,
+    ) -> Result<AdmittedJob, UserError> {
+        self.queue.require_room()?;
+        self.check_references(&accepted)?;
+        Ok(self.scheduler.plan_submission(accepted, options)?)
+    }
+
+    /// Its secrets must exist, and its webhook be allowed.
+    fn check_references(&self, Accepted { user, spec, .. }: &Accepted) -> Result<(), UserError> {
         let mut names = spec.secret_names();
         if let Some(name) = names.find(|name| self.registry.secret(&user.name, name).is_none()) {
             return Err(UserError::new(format!("{} has no secret {name}", user.name))
@@ -272,7 +279,7 @@ impl Cluster {
             // An agent that has just started would take a set even from a leader that has been superseded.
             self.wants_proof |= report.generation.is_none();
             for stray in strays {
-                if !self.decide(now, |scheduler| scheduler.hear_of_stray(now, stray)) {
+                if !self.decide(now, |scheduler| scheduler.on_stray_attempt(now, stray)) {
                     self.agents.stop_stray(&node, stray);
                 }
             }
@@ -313,7 +320,7 @@ impl Cluster {
                     Observed::Ended(Ended { exit: Exit::Interrupted { code: None }, .. })
                 )
             {
-                self.decide(now, |scheduler| scheduler.hear_of_vanished(now, *id, went_back_at));
+                self.decide(now, |scheduler| scheduler.on_vanished_attempt(now, *id, went_back_at));
             }
         }
     }
@@ -367,12 +374,18 @@ impl Cluster {
     }
 
     fn collect(&mut self, now: Timestamp, mut receipt: Option<Receipt>) {
-        for node in self.scheduler.take_stirred_nodes().iter() {
+        for error in self.scheduler.take_invariant_errors() {
+            tracing::error!(%error, "the scheduler has a bug");
+            if cfg!(test) {
+                panic!("{error}");
+            }
+        }
+        for node in self.scheduler.take_changed_nodes().iter() {
             self.agents.changed(node);
         }
         for decision in self.scheduler.take_decisions() {
             self.announcer.hear(&self.scheduler, now, &decision);
-            if let Event::IncidentHeard { node, .. } = &decision.event {
+            if let Event::IncidentHandled { node, .. } = &decision.event {
                 self.agents.changed(node);
             }
             if let Some(job) = decision.event.job() {
@@ -388,5 +401,56 @@ impl Cluster {
     pub fn record(&mut self, change: Change) {
         self.registry.apply(&change);
         self.unwritten.push(change);
+    }
+}
+
+#[cfg(test)]
+mod admission_tests {
+    use remuda_common::{
+        base::units::Gpus,
+        job::spec::{Identity, JobSpec, RoleSpec},
+    };
+
+    use super::*;
+
+    /// Submits the job again and again, each time after a dry run, until both refuse it alike.
+    fn submit_until_refused(spec: &JobSpec) -> UserError {
+        let now = Timestamp::from_millis(0);
+        let journal =
+            ("test".parse().unwrap(), Generation { incarnation: 0, sequence: 0, term: 0 });
+        let mut cluster =
+            Cluster::new(now, Settings::default(), Vec::new(), Default::default(), journal);
+        let user = Identity { name: "ada".parse().unwrap(), uid: 1000, gid: 1000, home: None };
+        let accepted = Accepted::new(user, spec.clone());
+        let options = || SubmitOptions { wait_for_nodes: true, ..SubmitOptions::default() };
+        for _ in 0..2000 {
+            let dry_run = cluster.plan_submission(accepted.clone(), options());
+            let ticket =
+                Ticket { accepted: accepted.clone(), options: options(), key: None, audit: None };
+            let submission = cluster.submit(now, ticket);
+            assert_eq!(dry_run.as_ref().err(), submission.as_ref().err());
+            if let Err(error) = submission {
+                return error;
+            }
+        }
+        panic!("no limit was reached");
+    }
+
+    fn job(replicas: u32) -> JobSpec {
+        let command = vec!["true".into()];
+        let role = RoleSpec { replicas, gpus: Gpus::whole(8), command, ..RoleSpec::default() };
+        JobSpec { name: "test".into(), roles: vec![role], ..JobSpec::default() }
+    }
+
+    #[test]
+    fn a_dry_run_and_a_submission_agree_when_the_queue_is_full() {
+        let error = submit_until_refused(&job(1024));
+        assert!(error.message.starts_with("the queue is full"), "{error}");
+    }
+
+    #[test]
+    fn a_dry_run_and_a_submission_agree_at_the_limit_on_traced_jobs() {
+        let error = submit_until_refused(&JobSpec { trace: true, ..job(1) });
+        assert!(error.message.ends_with("unfinished jobs with `--trace`"), "{error}");
     }
 }

@@ -19,7 +19,7 @@ use remuda_common::{
         telemetry::{ClusterUsage, JobEvent, NodeEvent, NodeEventKind, SCHEMA},
     },
 };
-use remuda_scheduler::{Decision, Event, Scheduler, Sequel, Stop};
+use remuda_scheduler::{Decision, Event, NextAction, Scheduler, Stop};
 
 use crate::{
     Services,
@@ -97,7 +97,7 @@ impl Announcer {
 
 fn of_gpu(scheduler: &Scheduler, time: Timestamp, event: &Event) -> Option<NodeEvent> {
     let (kind, card, what): (_, &GpuUuid, _) = match event {
-        Event::IncidentHeard { incident, .. } => {
+        Event::IncidentHandled { incident, .. } => {
             (NodeEventKind::GpuError, &incident.card, incident.symptom.to_string())
         }
         Event::GpuQuarantined { card, quarantine, .. } => {
@@ -132,18 +132,20 @@ fn of_job(scheduler: &Scheduler, time: Timestamp, decision: &Decision) -> Option
             "placed on {}",
             Vec::from_iter(decision.nodes.iter().map(|node| node.as_str())).join(", ")
         ),
-        Event::AttemptEnded { then: Sequel::Finish(ending), .. }
+        Event::AttemptEnded { then: NextAction::Finish(ending), .. }
         | Event::JobEnded { ending, .. } => ending.to_string(),
-        Event::AttemptEnded { then: Sequel::OfTask(Stop::End(_)), .. } if job.finish.is_some() => {
+        Event::AttemptEnded { then: NextAction::OfTask(Stop::End(_)), .. }
+            if job.finish.is_some() =>
+        {
             return None;
         }
-        Event::AttemptEnded { then: Sequel::OfTask(Stop::End(_)), .. } => {
+        Event::AttemptEnded { then: NextAction::OfTask(Stop::End(_)), .. } => {
             "its next tasks wait".to_owned()
         }
-        Event::AttemptEnded { then: Sequel::Requeue(Stop::NextStage), .. } => {
+        Event::AttemptEnded { then: NextAction::Requeue(Stop::NextStage), .. } => {
             "its next roles wait".to_owned()
         }
-        Event::AttemptEnded { then: Sequel::Withdrawn, .. } => {
+        Event::AttemptEnded { then: NextAction::Withdrawn, .. } => {
             "another copy of a task counts".to_owned()
         }
         Event::AttemptEnded {
@@ -152,7 +154,9 @@ fn of_job(scheduler: &Scheduler, time: Timestamp, decision: &Decision) -> Option
         } => {
             format!("requeued: {detail}")
         }
-        Event::AttemptEnded { then: Sequel::Requeue(stop) | Sequel::OfTask(stop), .. } => {
+        Event::AttemptEnded {
+            then: NextAction::Requeue(stop) | NextAction::OfTask(stop), ..
+        } => {
             format!("requeued: {stop}")
         }
         _ if state == JobState::Running => "started".to_owned(),

@@ -22,7 +22,7 @@ use self::{
     traits::{Traits, hash},
 };
 use crate::{
-    event::Sequel,
+    event::NextAction,
     job::{Attempt, Job, Stop},
     sizing::without_headroom,
 };
@@ -86,13 +86,13 @@ impl Predictor {
     }
 
     /// Takes in an attempt's end. A run that was cut short says nothing of what the job needs.
-    pub fn learn_from(&mut self, job: &Job, last: &Attempt, then: &Sequel, at: Timestamp) {
+    pub fn learn_from(&mut self, job: &Job, last: &Attempt, then: &NextAction, at: Timestamp) {
         let (ending, started_at, attempts) = match then {
-            Sequel::Finish(ending) => {
+            NextAction::Finish(ending) => {
                 let started_at = job.started_at.filter(|_| job.preemptions + job.retries == 0);
                 (ending, started_at, job.attempts.values().map(Box::as_ref).collect::<Vec<_>>())
             }
-            Sequel::OfTask(Stop::End(ending)) => {
+            NextAction::OfTask(Stop::End(ending)) => {
                 (ending, last.started_at.filter(|_| last.id.number == 1), vec![last])
             }
             _ => return,

@@ -124,7 +124,7 @@ fn only_what_began_after_the_backup_runs_on_as_a_stray() {
     let waiting = cluster.submit(gpus(1));
     cluster.restore();
     let runs_on = |cluster: &mut Scenario, stray: &str| {
-        cluster.scheduler.hear_of_stray(cluster.now, stray.parse().unwrap())
+        cluster.scheduler.on_stray_attempt(cluster.now, stray.parse().unwrap())
     };
     for (stray, is_spared) in [("1-0-1", false), ("2-0-1", true), ("7-0-1", true)] {
         assert_eq!(runs_on(&mut cluster, stray), is_spared, "{stray}");

@@ -192,7 +192,7 @@ impl Run<'_> {
             {
                 self.jobs.insert(self.scheduler.submit(now, job, false)?, (run, code));
             }
-            self.decide(now);
+            self.decide(now)?;
             let next = [
                 self.agenda.peek().map(|Reverse((at, _))| *at),
                 arrivals.peek().map(|next| next.at),
@@ -204,10 +204,10 @@ impl Run<'_> {
     }
 
     /// Agents begin what has its turn, and stop at once what they are told to.
-    fn decide(&mut self, now: Timestamp) {
+    fn decide(&mut self, now: Timestamp) -> Result<(), UserError> {
         settle(&mut self.scheduler, now);
-        let mut nodes = self.scheduler.take_stirred_nodes();
-        for decision in crate::replay::player::take_decisions(&mut self.scheduler) {
+        let mut nodes = self.scheduler.take_changed_nodes();
+        for decision in crate::replay::player::take_decisions(&mut self.scheduler)? {
             if let Some(job) = decision.event.finished_job() {
                 self.result.jobs_lost += u64::from(self.jobs.remove(&job).is_some());
             }
@@ -225,6 +225,7 @@ impl Run<'_> {
             }
         }
         self.scheduler.forget_finished(u64::MAX);
+        Ok(())
     }
 
     fn report(&mut self, now: Timestamp, id: AttemptId, observed: Observed) {

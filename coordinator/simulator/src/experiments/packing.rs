@@ -117,11 +117,14 @@ impl Packing {
             by_seed.iter().map(|figures| figures[load]).sum::<f64>() / by_seed.len() as f64
         };
         let idle = scheduler_of(&self.machines, &Policy::default())?;
+        let is_too_large = |pod: &JobSpec| {
+            idle.plan_submission(accepted(user.clone(), pod.clone()), Default::default()).is_err()
+        };
         Ok(PackingResult {
             allocated_at_100: mean(0),
             allocated_at_130: mean(1),
             by_seed,
-            too_large: self.pods.iter().filter(|pod| idle.admit(pod, false).is_err()).count(),
+            too_large: self.pods.iter().filter(|pod| is_too_large(pod)).count(),
             skipped_rows: self.skipped.count(),
             skipped: self.skipped.clone(),
         })
@@ -165,7 +168,7 @@ impl Packing {
             scheduler_of(&machines, &Policy { placement, ..ReplayOptions::fifo().policy })?;
         // As published. No other placement is told.
         if placement == Placement::Fgd {
-            scheduler.foretell(&self.pods);
+            scheduler.seed_request_mix(&self.pods);
         }
         let percent = |amount: u64| amount as f64 * 100.0 / self.capacity as f64;
         let mut asked = 0;
@@ -181,7 +184,7 @@ impl Packing {
                     _ => scheduler.handle(now, Input::Cancel { job, by: user.clone() }),
                 }
             }
-            crate::replay::player::take_decisions(&mut scheduler);
+            crate::replay::player::take_decisions(&mut scheduler)?;
             for (load, (at, before)) in LOADS.into_iter().zip(&mut readings) {
                 match (percent(asked).round() as u64).cmp(&load) {
                     std::cmp::Ordering::Less => *before = percent(allocated),

@@ -20,7 +20,7 @@ use remuda_common::{
     policy::{Lines, Policy},
     protocol::agent::{Ended, Observed},
 };
-use remuda_scheduler::{Entrance, Event, Grant, Input, Scheduler, Settings, State, Stop};
+use remuda_scheduler::{Event, Grant, Input, Scheduler, Settings, State, Stop, SubmitOptions};
 
 use crate::{
     ReplayOptions, Trace,
@@ -92,11 +92,17 @@ pub(crate) fn settle(scheduler: &mut Scheduler, now: Timestamp) {
 }
 
 /// Every simulation takes its decisions here, so that `tests/run --digests` sees them all.
-pub(crate) fn take_decisions(scheduler: &mut Scheduler) -> Vec<remuda_scheduler::Decision> {
+pub(crate) fn take_decisions(
+    scheduler: &mut Scheduler,
+) -> Result<Vec<remuda_scheduler::Decision>, UserError> {
+    // A result that rests on a bug in the scheduler must not be reported.
+    if let Some(error) = scheduler.take_invariant_errors().first() {
+        return Err(UserError::new(format!("the scheduler has a bug: {error}")));
+    }
     let decisions = scheduler.take_decisions();
     #[cfg(test)]
     super::digest::record(&decisions);
-    decisions
+    Ok(decisions)
 }
 
 pub(crate) fn accepted(user: UserName, spec: JobSpec) -> Accepted {
@@ -203,7 +209,7 @@ impl Run<'_> {
                 self.arrive(now, job)?;
             }
             settle(&mut self.scheduler, now);
-            for decision in take_decisions(&mut self.scheduler) {
+            for decision in take_decisions(&mut self.scheduler)? {
                 match decision.event {
                     Event::JobPlaced { job, task, grants, .. } => {
                         self.start(now, job, task, &grants)
@@ -228,7 +234,8 @@ impl Run<'_> {
     fn arrive(&mut self, now: Timestamp, job: usize) -> Result<(), UserError> {
         let admitted = (0..self.jobs[job].parts.len()).try_for_each(|part| {
             let accepted = self.accepted(job, part)?;
-            self.scheduler.admit(&accepted.spec, false)
+            self.scheduler.plan_submission(accepted, SubmitOptions::default())?;
+            Ok::<_, UserError>(())
         });
         if let Err(error) = admitted {
             self.result.refuse(&error.message);
@@ -272,15 +279,16 @@ impl Run<'_> {
         accepted.spec.no_preempt &= policy
             .class(class)
             .is_ok_and(|class| policy.has_explicit_allotment(&accepted.user.name, class));
-        self.scheduler.apply_terms(&mut accepted).map(|()| accepted)
+        Ok(accepted)
     }
 
     fn submit(&mut self, now: Timestamp, job: usize, part: usize) -> Result<(), UserError> {
         let accepted = self.accepted(job, part)?;
         let run = Duration::from_millis(self.jobs[job].parts[part].run_ms);
         let known = self.trial.knows_run_times.then(|| run.into());
-        let entrance = Entrance { wait_for_nodes: true, known_run: known, ..Entrance::default() };
-        let id = self.scheduler.submit_with(now, accepted, entrance)?;
+        let options =
+            SubmitOptions { wait_for_nodes: true, known_run: known, ..SubmitOptions::default() };
+        let id = self.scheduler.submit_with(now, accepted, options)?;
         self.parts.insert(id, (job, part));
         if let Some(record) = self.scheduler.state().job(id).filter(|_| known.is_none()) {
             let Accepted { user, spec, .. } = &*record.accepted;

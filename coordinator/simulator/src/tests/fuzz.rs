@@ -136,12 +136,7 @@ fn as_job(fill: impl FnOnce(&mut JobBuilder) -> Result<(), UserError>) -> bool {
         let mut scheduler =
             scheduler_of(&["gpu01", "gpu02"].map(machine), &Policy::default()).unwrap();
         let user = Identity { name: "ada".parse().unwrap(), uid: 1000, gid: 1000, home: None };
-        let mut accepted = Accepted::new(user, spec);
-        if scheduler
-            .apply_terms(&mut accepted)
-            .and_then(|()| scheduler.submit_with(now, accepted, Default::default()))
-            .is_ok()
-        {
+        if scheduler.submit(now, Accepted::new(user, spec), false).is_ok() {
             scheduler.advance(now);
         }
     }

@@ -13,7 +13,7 @@ use remuda_common::{
     },
     job::state::JobState,
 };
-use remuda_scheduler::{Expected, Scheduler};
+use remuda_scheduler::{ExpectedRun, Scheduler};
 
 use super::jobs::whose;
 use crate::{
@@ -34,14 +34,14 @@ const WINDOWS: [(&str, Seconds); 5] = [
 
 pub struct Outlook {
     /// By start, with those that have none last.
-    jobs: Vec<Expected>,
+    jobs: Vec<ExpectedRun>,
     /// Positions among those. None is for everyone's.
     of_user: BTreeMap<Option<UserName>, Vec<usize>>,
     of_job: BTreeMap<JobId, usize>,
 }
 
 impl Outlook {
-    fn new(mut jobs: Vec<Expected>) -> Self {
+    fn new(mut jobs: Vec<ExpectedRun>) -> Self {
         jobs.sort_by_key(|job| (job.start.is_none(), job.start));
         let mut of_user = BTreeMap::<_, Vec<usize>>::new();
         for (position, job) in jobs.iter().enumerate() {
@@ -66,7 +66,7 @@ impl Outlook {
     }
 }
 
-fn lane(job: &Expected, now: Timestamp, window: Seconds) -> Markup {
+fn lane(job: &ExpectedRun, now: Timestamp, window: Seconds) -> Markup {
     let x = |at: Timestamp| {
         (25.0 + (at.millis() - now.millis()) as f64 / 10.0 / window.0 as f64).clamp(0.0, 100.0)
     };

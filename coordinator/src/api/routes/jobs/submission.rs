@@ -31,7 +31,7 @@ use remuda_common::{
     },
     protocol::enrollment::MachineKind,
 };
-use remuda_scheduler::{Entrance, Job, Outcome};
+use remuda_scheduler::{Job, Outcome, SubmitOptions};
 
 use super::{JobPath, explain::on_a_copy, find, require_own};
 use crate::{
@@ -166,14 +166,14 @@ async fn enter(
 
     let mut outcomes = past_outcomes(services, &accepted.spec).await?;
     loop {
-        let entrance = Entrance {
+        let options = SubmitOptions {
             wait_for_nodes,
             held_by: held_by.clone(),
             outcomes: outcomes.clone(),
             known_run: None,
         };
         let audit = Some(caller.remark.entry());
-        let ticket = Ticket { accepted: accepted.clone(), entrance, key: key.clone(), audit };
+        let ticket = Ticket { accepted: accepted.clone(), options, key: key.clone(), audit };
         match services.leader.change(|cluster, now| cluster.submit(now, ticket)).await? {
             Ok((id, more_notes)) => {
                 notes.extend(more_notes);
@@ -225,17 +225,17 @@ pub(crate) async fn plan(
     let taken = accept(&services, &caller, submission).await?;
     let mut outcomes = past_outcomes(&services, &taken.accepted.spec).await?;
     loop {
-        let Taken { mut accepted, mut notes, shares_folder } = taken.clone();
-        let mut known = outcomes.clone();
+        let Taken { accepted, mut notes, shares_folder } = taken.clone();
+        let options = SubmitOptions {
+            wait_for_nodes,
+            outcomes: outcomes.clone(),
+            ..SubmitOptions::default()
+        };
         let now = services.clock.now();
         let plan = services.leader.read(move |cluster| {
-            cluster.check_references(&accepted)?;
-            cluster.scheduler.apply_terms(&mut accepted)?;
-            notes.extend(cluster.scheduler.size_by_history(&mut accepted));
-            cluster.scheduler.settle_dependencies(&mut accepted, &mut known)?;
-            cluster.scheduler.admit(&accepted.spec, wait_for_nodes)?;
-            notes.extend(cluster.scheduler.notes(now, &accepted));
-            let Accepted { user, spec, inherited_env, .. } = accepted;
+            let admitted = cluster.plan_submission(accepted, options)?;
+            notes.extend(cluster.scheduler.submission_notes(now, &admitted));
+            let Accepted { user, spec, inherited_env, .. } = admitted.accepted().clone();
             let mut job = spec.clone();
             let mut sized_for = None;
             for (position, role) in job.roles.iter_mut().enumerate() {
@@ -278,12 +278,13 @@ pub(crate) async fn predict(
     caller: Caller,
     body: Result<Json<Submission>, JsonRejection>,
 ) -> Result<Json<Prediction>, ApiError> {
-    let mut accepted = accept(&services, &caller, from_body(&caller, body)?).await?.accepted;
+    let accepted = accept(&services, &caller, from_body(&caller, body)?).await?.accepted;
+    let outcomes = past_outcomes(&services, &accepted.spec).await?;
+    // A prediction is of use even for a job that no node could hold yet.
+    let options = SubmitOptions { wait_for_nodes: true, outcomes, ..SubmitOptions::default() };
     let prediction = services.leader.read(move |cluster| {
-        cluster
-            .scheduler
-            .apply_terms(&mut accepted)
-            .map(|()| cluster.scheduler.prediction(&accepted))
+        let admitted = cluster.scheduler.plan_submission(accepted, options)?;
+        Ok::<_, UserError>(cluster.scheduler.prediction(admitted.accepted()))
     });
     Ok(Json(prediction.await??))
 }
@@ -304,8 +305,8 @@ pub(crate) async fn forecast(
         return Ok(Json(None));
     }
     let why = on_a_copy(&services, move |mut copy, now| {
-        let entrance = Entrance { wait_for_nodes, held_by, outcomes, known_run: None };
-        copy.submit_with(now, accepted, entrance).map(|job| copy.why(now, job))
+        let options = SubmitOptions { wait_for_nodes, held_by, outcomes, known_run: None };
+        copy.submit_with(now, accepted, options).map(|job| copy.why(now, job))
     });
     Ok(Json(why.await??))
 }
