@@ -1,4 +1,4 @@
-//! The coordinator: keeps the journal, hears the agents, runs the scheduler, and serves REST and the portal.
+//! The coordinator: keeps the journal, hears the agents, runs the scheduler, and serves REST.
 //!
 //! Internal to remuda.
 
@@ -17,7 +17,7 @@ mod leader;
 mod logs;
 mod monitoring;
 pub mod nats;
-mod portal;
+pub mod portal_backend;
 pub mod recovery;
 mod run;
 mod util;
@@ -56,6 +56,7 @@ use crate::{
     logs::{store::LogStore, traces::Traces},
     monitoring::{events::EventLog, metrics},
     nats::{connection::Bus, system_account::System},
+    portal_backend::PortalRouter,
     recovery::repair,
     run::term,
     util::{cache, clock::Clock},
@@ -159,6 +160,7 @@ impl Coordinator {
         config: Config,
         listener: TcpListener,
         founder: Identity,
+        portal: PortalRouter,
     ) -> anyhow::Result<Self> {
         config.check()?;
         let directory = config.state_dir.clone();
@@ -173,7 +175,7 @@ impl Coordinator {
         tasks.spawn(ha::keep_in_touch(head.clone()));
         tasks.spawn(high_water_mark::keep_on_disk(head.clone()));
         tasks.spawn(tls::keep_renewed(head.clone()));
-        tasks.spawn(term::run(head.clone(), founder));
+        tasks.spawn(term::run(head.clone(), founder, portal));
         Ok(Self { admin: head.link(head.admin_token.clone()), head, tasks })
     }
 

@@ -81,7 +81,8 @@ async fn coordinate(
 ) -> anyhow::Result<End> {
     let login_file = config.state_dir.join(login::FILE);
     let listener = tokio::net::TcpListener::from_std(listener)?;
-    let mut coordinator = Coordinator::start(config, listener, bootstrap::root()).await?;
+    let mut coordinator =
+        Coordinator::start(config, listener, bootstrap::root(), remuda_portal::router).await?;
     if let Err(end) = coordinator.until_it_serves().await {
         return Ok(end);
     }

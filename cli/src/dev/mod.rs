@@ -225,7 +225,8 @@ impl Dev {
             allow_root: founder.uid == 0,
         };
         let shared = config.shared.clone();
-        let mut coordinator = Coordinator::start(config, listener, founder).await?;
+        let mut coordinator =
+            Coordinator::start(config, listener, founder, remuda_portal::router).await?;
         coordinator.until_it_serves().await.map_err(cause)?;
         let client = Client::new(coordinator.admin.clone())?;
         let agents = try_join_all(self.nodes.iter().map(|node| self.join(&client, node, &shared)))

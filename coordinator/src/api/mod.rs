@@ -40,7 +40,6 @@ pub(crate) use self::{
         connection_limit::Place,
         connections::{Arrivals, Peer, Relayed, accept},
         error::ApiError,
-        permissions::permit,
         throttle::Throttle,
     },
 };
@@ -55,7 +54,7 @@ type Shared = State<Arc<Services>>;
 #[openapi(
     info(
         title = "remuda",
-        description = "A GPU cluster scheduler. Every error has a `Mistake` as its body. \
+        description = "A GPU cluster scheduler. Every error has an `Error` as its body. \
                        The schemas also describe the messages on NATS."
     ),
     security(("token" = [])),

@@ -35,7 +35,7 @@ use crate::{
         connection::{self, Bus, Login, Traffic},
         system_account::{self, System},
     },
-    portal,
+    portal_backend::{self, PortalRouter},
     recovery::{backup, repair},
     util::clock::Clock,
 };
@@ -86,7 +86,11 @@ async fn patiently<T, Try: Future<Output = anyhow::Result<T>>>(
     }
 }
 
-pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Result<()> {
+pub(crate) async fn run(
+    head: Arc<ThisHead>,
+    founder: Identity,
+    portal: PortalRouter,
+) -> anyhow::Result<()> {
     let config = head.config.clone();
     let mut tasks = JoinSet::new();
     head.seat().require_member()?;
@@ -212,10 +216,7 @@ pub(crate) async fn run(head: Arc<ThisHead>, founder: Identity) -> anyhow::Resul
     tasks.spawn(async move {
         bootstrap::begin(&services, restored).await?;
         head.set_trouble(None);
-        head.role.send_replace(Role::Leading(portal::beside(
-            api::router(services.clone()),
-            services.clone(),
-        )));
+        head.role.send_replace(Role::Leading(portal_backend::router(services.clone(), portal)));
         if services.leader.roster().is_shared() {
             tracing::info!("this head leads");
         }

@@ -39,7 +39,7 @@ struct Inner<K, T> {
     turn: tokio::sync::Mutex<()>,
 }
 
-pub(crate) struct Cache<K, T>(Arc<Inner<K, T>>);
+pub struct Cache<K, T>(Arc<Inner<K, T>>);
 
 impl<K, T> Default for Cache<K, T> {
     fn default() -> Self {

@@ -5,7 +5,7 @@ use tokio::sync::oneshot;
 const NICENESS: i32 = 10;
 
 /// On a thread of its own, since none may take its priority back.
-pub(crate) async fn run<T: Send + 'static>(
+pub async fn run<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> anyhow::Result<T> {
     let (reply, outcome) = oneshot::channel();

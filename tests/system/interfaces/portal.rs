@@ -49,7 +49,7 @@ fn a_user_logs_in_submits_watches_and_cancels() {
     assert_eq!(browser.run(IS_THE_SAME_PAGE), true);
 
     browser.click("#submit");
-    browser.until_text("#faults", "of 64 wanted");
+    browser.until_text("#errors", "of 64 wanted");
     assert_eq!(browser.run("return document.activeElement.id"), "field-gpus-0");
     assert_eq!(
         [browser.value("#field-command-0"), browser.value("#field-name")],
@@ -131,7 +131,7 @@ fn an_admin_drains_and_changes_the_policy_and_a_viewer_can_do_none_of_it() {
     cluster.alice.until_job(&job, "state", "running");
     browser.log_in(&cluster.admin);
     browser.until_text("#map .legend", "alice\n1");
-    browser.click(".machine > a");
+    browser.click(".node > a");
     browser.fill("#field-reason", HOSTILE);
     browser.fill("#field-at", "teatime");
     browser.click("[value=drain]");

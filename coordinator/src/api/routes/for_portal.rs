@@ -31,10 +31,11 @@ use crate::{
 };
 
 const SESSION_NOTE: &str = "the portal";
-pub(crate) const SESSION_LIFE: Seconds = Seconds::days(7);
+pub const SESSION_LIFETIME: Seconds = Seconds::days(7);
 
-pub(crate) fn session_request() -> TokenRequest {
-    let ttl = Some(SESSION_LIFE);
+/// The request for the token of one browser session.
+pub fn session_request() -> TokenRequest {
+    let ttl = Some(SESSION_LIFETIME);
     let note = Some(SESSION_NOTE.to_owned());
     TokenRequest { kind: TokenKind::User, user: None, ttl, note }
 }

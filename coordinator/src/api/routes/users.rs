@@ -10,7 +10,7 @@ use axum::{
 use remuda_common::{
     auth::users::{AccessRole, AccountKind, User, UserRemoved, UserRequest, UserSet},
     base::{
-        error::UserError,
+        error::{ErrorCode, UserError},
         ids::{JobId, UserName},
     },
     job::spec::Identity,
@@ -82,6 +82,7 @@ pub(crate) async fn set(
     let uid = uid.ok_or_else(|| {
         UserError::new(format!("the head has no account named {name}"))
             .hint("give the uid that their files belong to, with --uid")
+            .code(ErrorCode::NotFound)
     })?;
     let gid = gid.or(known.as_ref().map(|known| known.gid)).unwrap_or(uid);
     let home = home.or(known.and_then(|known| known.home));

@@ -8,7 +8,10 @@ use axum::{
 };
 use remuda_common::{
     auth::users::{AccessRole, AccountKind, User},
-    base::{error::UserError, ids::UserName},
+    base::{
+        error::{ErrorCode, UserError},
+        ids::UserName,
+    },
     job::spec::{Accepted, Identity},
 };
 use remuda_scheduler::{Attempt, Input};
@@ -84,7 +87,9 @@ pub(crate) fn at_least(user: &User, least: AccessRole, to: &str) -> Result<(), A
 }
 
 fn no_user(name: &UserName) -> UserError {
-    UserError::new(format!("there is no user {name}")).hint("`remuda user list` has them")
+    UserError::new(format!("there is no user {name}"))
+        .hint("`remuda user list` has them")
+        .code(ErrorCode::NotFound)
 }
 
 pub(crate) fn user_named(services: &Services, name: &UserName) -> Result<User, UserError> {

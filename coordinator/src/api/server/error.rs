@@ -6,15 +6,60 @@ use axum::{
     http::StatusCode,
     response::{IntoResponse, Response},
 };
-use remuda_common::base::error::UserError;
+use remuda_common::base::error::{ErrorCode, UserError};
 
 use crate::leader::Unavailable;
 
+/// An error response.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{1}")]
-pub(crate) struct ApiError(pub StatusCode, pub UserError);
+pub struct ApiError(pub(crate) StatusCode, pub(crate) UserError);
+
+/// The code of an error that was given none.
+fn default_code(status: StatusCode) -> ErrorCode {
+    match status {
+        StatusCode::UNAUTHORIZED => ErrorCode::Unauthenticated,
+        StatusCode::FORBIDDEN => ErrorCode::Forbidden,
+        StatusCode::NOT_FOUND => ErrorCode::NotFound,
+        StatusCode::REQUEST_TIMEOUT => ErrorCode::Timeout,
+        StatusCode::CONFLICT => ErrorCode::Conflict,
+        StatusCode::GONE => ErrorCode::Gone,
+        StatusCode::PAYLOAD_TOO_LARGE => ErrorCode::TooLarge,
+        StatusCode::TOO_MANY_REQUESTS => ErrorCode::RateLimited,
+        StatusCode::SERVICE_UNAVAILABLE => ErrorCode::Unavailable,
+        StatusCode::INSUFFICIENT_STORAGE => ErrorCode::StoreFull,
+        _ if status.is_server_error() => ErrorCode::Internal,
+        _ => ErrorCode::InvalidInput,
+    }
+}
 
 impl ApiError {
+    pub fn new(status: StatusCode, body: UserError) -> Self {
+        Self(status, body)
+    }
+
+    /// The error that a response was made from, if it was made from one.
+    pub fn of_response(response: &Response) -> Option<Self> {
+        let body = response.extensions().get::<UserError>()?;
+        Some(Self::new(response.status(), body.clone()))
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.0
+    }
+
+    pub fn code(&self) -> ErrorCode {
+        self.1.code.unwrap_or_else(|| default_code(self.0))
+    }
+
+    pub fn body(&self) -> &UserError {
+        &self.1
+    }
+
+    pub fn into_body(self) -> UserError {
+        self.1
+    }
+
     pub fn not_found(error: UserError) -> Self {
         Self(StatusCode::NOT_FOUND, error)
     }
@@ -32,7 +77,11 @@ impl ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.0, Extension(self.1.clone()), Json(self.1)).into_response()
+        let status = self.status();
+        let code = self.code();
+        let body = self.into_body().code(code);
+        // The extension lets the audit log and the portal read the error without parsing JSON.
+        (status, Extension(body.clone()), Json(body)).into_response()
     }
 }
 

@@ -165,7 +165,7 @@ pub(crate) fn find(method: &Method, route: &str) -> Option<&'static Rule> {
 }
 
 /// For the portal, which offers only what a route would allow.
-pub(crate) fn permit(user: &users::User, method: &str, path: &str) -> Result<(), ApiError> {
+pub fn permit(user: &users::User, method: &str, path: &str) -> Result<(), ApiError> {
     match RULES.iter().find(|rule| rule.path == path && rule.method == method) {
         Some(Rule { who: AtLeast(least), action, .. }) => at_least(user, *least, action),
         _ => Err(forbidden(format!("no rule lets a user {method} {path}"))),
