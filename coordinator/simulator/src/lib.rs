@@ -23,12 +23,14 @@ pub use crate::{
         packing::{Packing, PackingResult},
     },
     replay::{
+        OnProgress,
         accuracy::{Accuracy, PredictionErrors},
         options::ReplayOptions,
-        player::{OnProgress, Replay, replay},
+        player::replay,
+        record::Replay,
     },
     report::{
-        chart::chart,
+        chart::{ChartError, chart},
         metrics::{Metrics, Waits},
     },
     traces::{

@@ -1,11 +1,10 @@
-//! A cluster in which some nodes fail part of their starts for a while, and are then repaired.
+//! The experiment behind `simulate faults`. Some nodes fail a share of their starts for a while,
+//! and are then repaired. It measures how well host scores avoid them, and take them back.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BTreeSet, BinaryHeap},
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use rand::{RngExt, SeedableRng, seq::SliceRandom};
+use rand_distr::Exp1;
 use rand_pcg::Pcg64;
 use remuda_common::{
     base::{
@@ -20,290 +19,312 @@ use remuda_common::{
     },
     node::score::Points,
     policy::Policy,
-    protocol::agent::{Ended, Observed},
+    protocol::agent::Observed,
 };
-use remuda_scheduler::{Event, Input, Scheduler, TRUSTED_ABOVE};
+use remuda_scheduler::{Event, TRUSTED_ABOVE};
 use serde::Serialize;
 
 use crate::{
-    replay::player::{accepted, scheduler_of, settle},
+    replay::{
+        simulation::{START, Simulation, ended, submitted_by},
+        timeline::{Timeline, earliest},
+    },
     traces::{
-        model::{MAX_ROWS, Part},
-        nodes::{copies, gpu_box},
+        model::{MAX_ROWS, job_spec},
+        nodes::{gpu_node, identical_nodes},
     },
 };
 
 const GPUS_PER_NODE: u64 = 8;
-/// Equally likely.
-const SIZES: [u64; 10] = [1, 1, 1, 1, 1, 1, 2, 2, 4, 8];
-/// The jobs of the first all exit 1.
+/// A job's GPUs are drawn from this list, in which each entry is equally likely.
+const JOB_SIZES: [u64; 10] = [1, 1, 1, 1, 1, 1, 2, 2, 4, 8];
 const USERS: u32 = 10;
-/// Whether it then fails or not.
-const START_TAKES: Seconds = Seconds(3);
-const WATCHED_AFTER_REPAIR: Seconds = Seconds::minutes(180);
-/// With less than all, packing would leave some nodes empty whatever their scores.
-const LOAD_AFTER_REPAIR: u32 = 120;
+/// Every job of this user exits with 1. No node should be blamed for that.
+const FAILING_USER: u32 = 0;
+/// How long a start takes, whether it succeeds or fails.
+const START_DURATION: Seconds = Seconds(3);
+/// How long the experiment waits for the repaired nodes to come back into full use.
+const MAX_TIME_AFTER_REPAIR: Seconds = Seconds::minutes(180);
+/// The cluster is overloaded after the repair. Otherwise, packing would leave some nodes empty
+/// whatever their scores.
+const LOAD_PERCENT_AFTER_REPAIR: u32 = 120;
+const INSPECTION_INTERVAL: Seconds = Seconds(10);
 
-const LOOK_EVERY: Seconds = Seconds(10);
-
+/// The parameters of the experiment.
 pub struct FaultInjection {
     pub nodes: u32,
+    /// The share of the nodes that is faulty.
     pub faulty_percent: u32,
-    /// Of a faulty node's starts.
+    /// The share of a faulty node's starts that fails.
     pub failing_percent: u32,
-    /// The work that arrives, as a part of what all the GPUs could do.
+    /// The work that arrives, as a share of what all the GPUs could do.
     pub load_percent: u32,
     pub mean_run: Seconds,
     pub repair_after: Seconds,
     pub seed: u64,
 }
 
+/// What one run of the experiment measured.
 #[derive(Debug, Default, Clone, PartialEq, Serialize)]
 pub struct FaultInjectionResult {
     pub faulty_nodes: usize,
-    /// Before the repair, as is their wait.
+    /// The jobs that started before the repair.
     pub jobs_started: u64,
     pub failed_starts: u64,
-    /// Those that ended because too many of their starts had failed.
+    /// The jobs that ended because too many of their starts had failed.
     pub jobs_lost: u64,
+    /// The mean wait of the jobs that started before the repair.
     pub mean_wait_s: f64,
-    /// From the repair until the last repaired node has run as many GPUs as the mean sound node, with
-    /// no back-off and a score that is not held against it. Null if one had not within three hours.
+    /// The time from the repair until every repaired node has been back in full use: it has no
+    /// backoff, its score does not count against it, and it runs as many GPUs as the average
+    /// healthy node. `None` if that took more than three hours.
     pub back_in_full_use_s: Option<Seconds>,
     pub jobs_that_exited_1: u64,
     pub lowest_score_of_a_sound_node: Points,
 }
 
-struct Arrival {
-    at: Timestamp,
-    job: Accepted,
-    run: Seconds,
-    code: i32,
+/// What a job does once it has started.
+#[derive(Clone, Copy)]
+struct Behaviour {
+    run_time: Seconds,
+    exit_code: i32,
 }
 
+struct Arrival {
+    time: Timestamp,
+    job: Accepted,
+    behaviour: Behaviour,
+}
+
+/// Actions that are due at the same time happen in this order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Due {
+enum Action {
     Exit(AttemptId),
-    Start(AttemptId),
-    Look,
+    FinishStart(AttemptId),
+    InspectNodes,
 }
 
 impl FaultInjection {
-    fn workload(&self, repair: Timestamp, random: &mut Pcg64) -> Result<Vec<Arrival>, UserError> {
-        let mean_size = SIZES.iter().sum::<u64>() as f64 / SIZES.len() as f64;
-        let mean_gap_ms = |load_percent: u32| {
-            let busy_gpus =
-                f64::from(self.nodes) * GPUS_PER_NODE as f64 * f64::from(load_percent) / 100.0;
-            mean_size * self.mean_run.0 as f64 * 1000.0 / busy_gpus
-        };
-        let [before, after] = [self.load_percent, LOAD_AFTER_REPAIR].map(mean_gap_ms);
-        let repair_ms = repair.millis() as f64;
-        let until_ms = (repair + WATCHED_AFTER_REPAIR).millis() as f64;
-        if repair_ms / before + (until_ms - repair_ms) / after > MAX_ROWS as f64 {
-            let fault = format!("that makes more than the {MAX_ROWS} jobs that can be simulated");
-            return Err(
-                UserError::new(fault).hint("take fewer nodes, longer runs or an earlier repair")
-            );
-        }
-        let mut arrivals = Vec::new();
-        let mut at_ms = 0.0;
-        while at_ms < until_ms {
-            let [gap, run] = [(); 2].map(|()| random.sample::<f64, _>(rand_distr::Exp1));
-            let user = random.random_range(0..USERS);
-            let size = SIZES[random.random_range(0..SIZES.len())];
-            let role = RoleSpec { gpus: Gpus::whole(size), ..RoleSpec::default() };
-            arrivals.push(Arrival {
-                at: Timestamp::from_millis(at_ms as i64),
-                job: accepted(
-                    format!("user{user}").parse()?,
-                    Part::new("job", vec![role], None, 0).spec,
-                ),
-                run: Seconds((run * self.mean_run.0 as f64).ceil() as u64),
-                code: (user == 0).into(),
-            });
-            at_ms += gap * if at_ms < repair_ms { before } else { after };
-        }
-        Ok(arrivals)
-    }
-
-    /// The same seed gives the same jobs and faulty nodes under any policy.
+    /// Runs the experiment. A seed gives the same jobs and faulty nodes under any policy.
     pub fn run(&self, policy: &Policy) -> Result<FaultInjectionResult, UserError> {
         if self.mean_run.0 == 0 || self.mean_run.max(self.repair_after) > Seconds::days(30) {
             return Err(UserError::new(
                 "the mean run must be from 1s to 30d, and the repair within 30d",
             ));
         }
-        let machines = copies("node", self.nodes as usize, &gpu_box(GPUS_PER_NODE))?;
+        let nodes = identical_nodes("node", self.nodes as usize, &gpu_node(GPUS_PER_NODE))?;
         let mut random = Pcg64::seed_from_u64(self.seed);
-        let mut names: Vec<_> = machines.iter().map(|(name, _)| name.clone()).collect();
-        names.shuffle(&mut random);
-        names.truncate((self.nodes * self.faulty_percent).div_ceil(100) as usize);
-        let repair = Timestamp::from_millis(0) + self.repair_after;
-        let arrivals = self.workload(repair, &mut random)?;
-        let run = Run {
-            drill: self,
-            scheduler: scheduler_of(&machines, policy)?,
-            result: FaultInjectionResult {
-                faulty_nodes: names.len(),
-                ..FaultInjectionResult::default()
-            },
-            not_back: names.iter().cloned().collect(),
-            faulty: names.into_iter().collect(),
-            repair,
+        let mut faulty: Vec<NodeName> = nodes.iter().map(|node| node.name.clone()).collect();
+        faulty.shuffle(&mut random);
+        faulty.truncate((self.nodes * self.faulty_percent).div_ceil(100) as usize);
+        let repaired_at = START + self.repair_after;
+        let arrivals = self.draw_arrivals(repaired_at, &mut random)?;
+
+        let experiment = Experiment {
+            simulation: Simulation::new(&nodes, policy)?,
+            failing_percent: self.failing_percent,
+            result: FaultInjectionResult { faulty_nodes: faulty.len(), ..Default::default() },
+            not_yet_in_full_use: faulty.iter().cloned().collect(),
+            faulty: faulty.into_iter().collect(),
+            repaired_at,
             random,
-            jobs: BTreeMap::new(),
-            begun: BTreeSet::new(),
-            agenda: BinaryHeap::from([Reverse((Timestamp::from_millis(0), Due::Look))]),
+            unfinished_jobs: BTreeMap::new(),
+            launched: BTreeSet::new(),
+            actions: Timeline::new(),
         };
-        run.play(arrivals)
+        experiment.run(arrivals)
+    }
+
+    /// The mean time between arrivals that gives this load.
+    fn mean_gap_ms(&self, load_percent: u32) -> f64 {
+        let mean_size = JOB_SIZES.iter().sum::<u64>() as f64 / JOB_SIZES.len() as f64;
+        let busy_gpus =
+            f64::from(self.nodes) * GPUS_PER_NODE as f64 * f64::from(load_percent) / 100.0;
+        mean_size * self.mean_run.0 as f64 * 1000.0 / busy_gpus
+    }
+
+    /// Draws Poisson arrivals with exponential run times.
+    fn draw_arrivals(
+        &self,
+        repaired_at: Timestamp,
+        random: &mut Pcg64,
+    ) -> Result<Vec<Arrival>, UserError> {
+        let gap_before_ms = self.mean_gap_ms(self.load_percent);
+        let gap_after_ms = self.mean_gap_ms(LOAD_PERCENT_AFTER_REPAIR);
+        let repair_ms = repaired_at.millis() as f64;
+        let end_ms = (repaired_at + MAX_TIME_AFTER_REPAIR).millis() as f64;
+        let expected_jobs = repair_ms / gap_before_ms + (end_ms - repair_ms) / gap_after_ms;
+        if expected_jobs > MAX_ROWS as f64 {
+            let message = format!("that makes more than the {MAX_ROWS} jobs that can be simulated");
+            return Err(
+                UserError::new(message).hint("take fewer nodes, longer runs or an earlier repair")
+            );
+        }
+
+        let mut arrivals = Vec::new();
+        let mut time_ms = 0.0;
+        while time_ms < end_ms {
+            let gap_factor: f64 = random.sample(Exp1);
+            let run_factor: f64 = random.sample(Exp1);
+            let user = random.random_range(0..USERS);
+            let size = JOB_SIZES[random.random_range(0..JOB_SIZES.len())];
+            let role = RoleSpec { gpus: Gpus::whole(size), ..RoleSpec::default() };
+            arrivals.push(Arrival {
+                time: Timestamp::from_millis(time_ms as i64),
+                job: submitted_by(format!("user{user}").parse()?, job_spec("job", vec![role])),
+                behaviour: Behaviour {
+                    run_time: Seconds((run_factor * self.mean_run.0 as f64).ceil() as u64),
+                    exit_code: i32::from(user == FAILING_USER),
+                },
+            });
+            let mean_gap_ms = if time_ms < repair_ms { gap_before_ms } else { gap_after_ms };
+            time_ms += gap_factor * mean_gap_ms;
+        }
+        Ok(arrivals)
     }
 }
 
-struct Run<'a> {
-    drill: &'a FaultInjection,
-    scheduler: Scheduler,
+/// The state of one run of the experiment.
+struct Experiment {
+    simulation: Simulation,
     faulty: BTreeSet<NodeName>,
-    not_back: BTreeSet<NodeName>,
-    repair: Timestamp,
+    failing_percent: u32,
+    repaired_at: Timestamp,
+    not_yet_in_full_use: BTreeSet<NodeName>,
     random: Pcg64,
-    /// Each unfinished job's run time and exit code.
-    jobs: BTreeMap<JobId, (Seconds, i32)>,
-    /// The live attempts that their agents have acted on.
-    begun: BTreeSet<AttemptId>,
-    agenda: BinaryHeap<Reverse<(Timestamp, Due)>>,
+    unfinished_jobs: BTreeMap<JobId, Behaviour>,
+    /// The attempts that are starting or running.
+    launched: BTreeSet<AttemptId>,
+    actions: Timeline<Action>,
     result: FaultInjectionResult,
 }
 
-impl Run<'_> {
-    fn play(mut self, arrivals: Vec<Arrival>) -> Result<FaultInjectionResult, UserError> {
+impl Experiment {
+    fn run(mut self, arrivals: Vec<Arrival>) -> Result<FaultInjectionResult, UserError> {
+        let end = self.repaired_at + MAX_TIME_AFTER_REPAIR;
         let mut arrivals = arrivals.into_iter().peekable();
-        let mut now = Timestamp::from_millis(0);
-        while now < self.repair + WATCHED_AFTER_REPAIR && self.result.back_in_full_use_s.is_none() {
-            while self.agenda.peek().is_some_and(|Reverse((at, _))| *at <= now)
-                && let Some(Reverse((_, due))) = self.agenda.pop()
-            {
-                match due {
-                    Due::Exit(id) => self.exit(now, id),
-                    Due::Start(id) => self.start(now, id),
-                    Due::Look => self.look(now),
+        let mut now = START;
+        self.actions.add(now, Action::InspectNodes);
+        while now < end && self.result.back_in_full_use_s.is_none() {
+            while let Some(action) = self.actions.pop_due(now) {
+                match action {
+                    Action::Exit(id) => self.exit(now, id),
+                    Action::FinishStart(id) => self.finish_start(now, id),
+                    Action::InspectNodes => self.inspect_nodes(now),
                 }
             }
-            while let Some(Arrival { job, run, code, .. }) = arrivals.next_if(|next| next.at <= now)
-            {
-                self.jobs.insert(self.scheduler.submit(now, job, false)?, (run, code));
+            while let Some(arrival) = arrivals.next_if(|arrival| arrival.time <= now) {
+                let id = self.simulation.scheduler.submit(now, arrival.job, false)?;
+                self.unfinished_jobs.insert(id, arrival.behaviour);
             }
-            self.decide(now)?;
-            let next = [
-                self.agenda.peek().map(|Reverse((at, _))| *at),
-                arrivals.peek().map(|next| next.at),
-                self.scheduler.next_deadline(now),
-            ];
-            now = next.into_iter().flatten().min().unwrap_or(now + LOOK_EVERY);
+            self.apply_decisions(now)?;
+            let next_arrival = arrivals.peek().map(|arrival| arrival.time);
+            let deadline = self.simulation.scheduler.next_deadline(now);
+            now = earliest([self.actions.next_time(), next_arrival, deadline]).unwrap_or(end);
         }
         Ok(self.result)
     }
 
-    /// Agents begin what has its turn, and stop at once what they are told to.
-    fn decide(&mut self, now: Timestamp) -> Result<(), UserError> {
-        settle(&mut self.scheduler, now);
-        let mut nodes = self.scheduler.take_changed_nodes();
-        for decision in crate::replay::player::take_decisions(&mut self.scheduler)? {
-            if let Some(job) = decision.event.finished_job() {
-                self.result.jobs_lost += u64::from(self.jobs.remove(&job).is_some());
+    /// Does what agents would do: launch each attempt that the start throttle has released, and
+    /// stop at once each attempt that must stop.
+    fn apply_decisions(&mut self, now: Timestamp) -> Result<(), UserError> {
+        let decisions = self.simulation.decide(now)?;
+        let mut changed_nodes = self.simulation.scheduler.take_changed_nodes();
+        for decision in decisions {
+            // A job that has run to its exit is already gone from `unfinished_jobs`.
+            if let Some(job) = decision.event.finished_job()
+                && self.unfinished_jobs.remove(&job).is_some()
+            {
+                self.result.jobs_lost += 1;
             }
             if matches!(decision.event, Event::StopRequested { .. }) {
-                nodes.extend(decision.nodes);
+                changed_nodes.extend(decision.nodes);
             }
         }
-        for assignment in
-            nodes.iter().flat_map(|node| self.scheduler.assignments(node)).collect::<Vec<_>>()
-        {
+
+        let scheduler = &self.simulation.scheduler;
+        let assignments: Vec<_> =
+            changed_nodes.iter().flat_map(|node| scheduler.assignments(node)).collect();
+        for assignment in assignments {
             if assignment.stop.is_some() {
                 self.end(now, assignment.id, Exit::Interrupted { code: None });
-            } else if assignment.may_start && self.begun.insert(assignment.id) {
-                self.agenda.push(Reverse((now + START_TAKES, Due::Start(assignment.id))));
+            } else if assignment.may_start && self.launched.insert(assignment.id) {
+                self.actions.add(now + START_DURATION, Action::FinishStart(assignment.id));
             }
         }
-        self.scheduler.forget_finished(u64::MAX);
+        self.simulation.forget_finished();
         Ok(())
     }
 
-    fn report(&mut self, now: Timestamp, id: AttemptId, observed: Observed) {
-        if let Some((_, attempt)) = self.scheduler.state().live_attempt(id) {
-            let node = attempt.grant.node.clone();
-            self.scheduler.handle(now, Input::Report { node, attempts: vec![(id, observed)] });
-        }
-    }
-
     fn end(&mut self, now: Timestamp, id: AttemptId, exit: Exit) {
-        self.begun.remove(&id);
-        self.report(now, id, Observed::Ended(Ended::without_running(exit)));
+        self.launched.remove(&id);
+        self.simulation.report(now, id, ended(exit));
     }
 
-    fn start(&mut self, now: Timestamp, id: AttemptId) {
-        let (Some((job, attempt)), Some(&(run, _))) =
-            (self.scheduler.state().live_attempt(id), self.jobs.get(&id.job))
-        else {
+    fn finish_start(&mut self, now: Timestamp, id: AttemptId) {
+        let Some((job, attempt)) = self.simulation.scheduler.state().live_attempt(id) else {
             return;
         };
-        let is_faulty = now < self.repair && self.faulty.contains(&attempt.grant.node);
-        if is_faulty && self.random.random_range(0..100) < self.drill.failing_percent {
+        let Some(behaviour) = self.unfinished_jobs.get(&id.job).copied() else { return };
+        let is_before_repair = now < self.repaired_at;
+        let is_faulty = is_before_repair && self.faulty.contains(&attempt.grant.node);
+        if is_faulty && self.random.random_range(0..100) < self.failing_percent {
             self.result.failed_starts += 1;
-            return self.end(
-                now,
-                id,
-                Exit::NodeFault {
-                    detail: "its start failed".to_owned(),
-                    lapse: StartFailureKind::Fault,
-                },
-            );
+            let detail = "its start failed".to_owned();
+            self.end(now, id, Exit::NodeFault { detail, lapse: StartFailureKind::Fault });
+            return;
         }
-        let result = &mut self.result;
-        let waited = now.since(job.submitted_at).as_secs_f64();
-        if now < self.repair {
+        if is_before_repair {
+            let wait_s = now.since(job.submitted_at).as_secs_f64();
+            let result = &mut self.result;
             result.jobs_started += 1;
-            result.mean_wait_s += (waited - result.mean_wait_s) / result.jobs_started as f64;
+            result.mean_wait_s += (wait_s - result.mean_wait_s) / result.jobs_started as f64;
         }
-        self.agenda.push(Reverse((now + run, Due::Exit(id))));
-        self.report(now, id, Observed::Running { since: now });
+        self.actions.add(now + behaviour.run_time, Action::Exit(id));
+        self.simulation.report(now, id, Observed::Running { since: now });
     }
 
     fn exit(&mut self, now: Timestamp, id: AttemptId) {
-        if self.begun.contains(&id)
-            && let Some((_, code)) = self.jobs.remove(&id.job)
+        if self.launched.contains(&id)
+            && let Some(Behaviour { exit_code, .. }) = self.unfinished_jobs.remove(&id.job)
         {
-            self.result.jobs_that_exited_1 += u64::from(code == 1);
-            self.end(now, id, Exit::with_code(code));
+            self.result.jobs_that_exited_1 += u64::from(exit_code == 1);
+            self.end(now, id, Exit::with_code(exit_code));
         }
     }
 
-    fn look(&mut self, now: Timestamp) {
-        self.agenda.push(Reverse((now + LOOK_EVERY, Due::Look)));
-        let (repaired, sound): (Vec<_>, Vec<_>) =
-            self.scheduler.nodes().into_iter().partition(|node| self.faulty.contains(&node.name));
-        let lowest = &mut self.result.lowest_score_of_a_sound_node;
-        *lowest = sound.iter().map(|node| node.score).fold(*lowest, Points::min);
-        if now < self.repair {
+    /// Tracks the healthy nodes' scores, and notes which repaired nodes are back in full use.
+    fn inspect_nodes(&mut self, now: Timestamp) {
+        self.actions.add(now + INSPECTION_INTERVAL, Action::InspectNodes);
+        let nodes = self.simulation.scheduler.nodes();
+        let (faulty, healthy): (Vec<_>, Vec<_>) =
+            nodes.into_iter().partition(|node| self.faulty.contains(&node.name));
+        for node in &healthy {
+            let lowest = &mut self.result.lowest_score_of_a_sound_node;
+            *lowest = node.score.min(*lowest);
+        }
+        if now < self.repaired_at {
             return;
         }
-        let running = |node: &NodeName| -> usize {
-            let started = self
-                .scheduler
-                .state()
-                .attempts_on(node)
-                .filter(|(_, own)| own.started_at.is_some());
-            started.map(|(_, own)| own.grant.gpus.len()).sum()
-        };
-        let on_sound: usize = sound.iter().map(|node| running(&node.name)).sum();
-        for node in repaired
-            .iter()
-            .filter(|node| node.back_off_until.is_none() && node.score > TRUSTED_ABOVE)
-        {
-            if running(&node.name) * sound.len() >= on_sound.max(1) {
-                self.not_back.remove(&node.name);
+
+        let in_use_on_healthy: usize =
+            healthy.iter().map(|node| self.gpus_in_use(&node.name)).sum();
+        for node in &faulty {
+            let is_trusted = node.back_off_until.is_none() && node.score > TRUSTED_ABOVE;
+            let has_average_load =
+                self.gpus_in_use(&node.name) * healthy.len() >= in_use_on_healthy.max(1);
+            if is_trusted && has_average_load {
+                self.not_yet_in_full_use.remove(&node.name);
             }
         }
-        self.result.back_in_full_use_s =
-            self.not_back.is_empty().then(|| now.since(self.repair).into());
+        if self.not_yet_in_full_use.is_empty() {
+            self.result.back_in_full_use_s = Some(now.since(self.repaired_at).into());
+        }
+    }
+
+    fn gpus_in_use(&self, node: &NodeName) -> usize {
+        let attempts = self.simulation.scheduler.state().attempts_on(node);
+        let running = attempts.filter(|(_, attempt)| attempt.started_at.is_some());
+        running.map(|(_, attempt)| attempt.grant.gpus.len()).sum()
     }
 }

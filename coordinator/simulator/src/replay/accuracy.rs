@@ -1,4 +1,5 @@
-//! How far predicted run times were off, beside the mean of the user's last two jobs.
+//! Scores the scheduler's predictions of run time against a baseline, which is the mean of the
+//! user's last two jobs.
 
 use std::collections::BTreeMap;
 
@@ -8,70 +9,99 @@ use remuda_common::base::{
 };
 use serde::Serialize;
 
+/// The errors of one way to predict run times.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Serialize)]
 pub struct PredictionErrors {
     pub mean_absolute_s: f64,
-    /// The geometric mean of the factor by which a guess was too long or too short.
+    /// The geometric mean of the factor by which a prediction was too long or too short.
     pub typical_factor: f64,
 }
 
+/// The errors of the scheduler's predictions and of the baseline, on the same jobs.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Serialize)]
 pub struct Accuracy {
-    /// Those whose user had a finished job when they were submitted.
+    /// The number of jobs scored. A job counts if its user had a finished job at its submission.
     pub jobs: u64,
     pub predicted: PredictionErrors,
     pub mean_of_last_two: PredictionErrors,
 }
 
 #[derive(Default)]
-pub(crate) struct Tally {
-    /// Each user's latest run times, in seconds.
-    latest: BTreeMap<UserName, [f64; 2]>,
-    /// Both guesses for each job that has yet to end.
-    guesses: BTreeMap<JobId, [f64; 2]>,
-    jobs: u64,
-    /// For each guess, the sums of absolute errors and of those of logarithms.
-    sums: [[f64; 2]; 2],
+struct ErrorSums {
+    absolute_s: f64,
+    log_factor: f64,
 }
 
-impl Tally {
-    pub fn submitted(
+impl ErrorSums {
+    fn add(&mut self, predicted_s: f64, actual_s: f64) {
+        self.absolute_s += (predicted_s - actual_s).abs();
+        self.log_factor += (predicted_s.max(1.0) / actual_s.max(1.0)).ln().abs();
+    }
+
+    fn means(&self, count: u64) -> PredictionErrors {
+        PredictionErrors {
+            mean_absolute_s: self.absolute_s / count as f64,
+            typical_factor: (self.log_factor / count as f64).exp(),
+        }
+    }
+}
+
+struct Predictions {
+    scheduler_s: f64,
+    baseline_s: f64,
+}
+
+/// Collects predictions at submission, and scores them when their jobs end.
+#[derive(Default)]
+pub(crate) struct AccuracyTracker {
+    /// Each user's last two run times in seconds, the latest first.
+    last_two: BTreeMap<UserName, [f64; 2]>,
+    unfinished: BTreeMap<JobId, Predictions>,
+    scored: u64,
+    scheduler: ErrorSums,
+    baseline: ErrorSums,
+}
+
+impl AccuracyTracker {
+    pub fn on_submitted(
         &mut self,
         job: JobId,
         user: &UserName,
         predicted: Seconds,
-        limit: Option<Seconds>,
+        time_limit: Option<Seconds>,
     ) {
-        if let Some([last, before]) = self.latest.get(user) {
-            // The baseline may know the limit too.
-            let mean = last.midpoint(*before).min(limit.map_or(f64::MAX, |limit| limit.0 as f64));
-            self.guesses.insert(job, [predicted.0 as f64, mean]);
+        let Some(&[last, previous]) = self.last_two.get(user) else { return };
+        // The scheduler caps its prediction at the time limit, so the baseline does too.
+        let limit_s = time_limit.map_or(f64::MAX, |limit| limit.0 as f64);
+        let baseline_s = last.midpoint(previous).min(limit_s);
+        self.unfinished.insert(job, Predictions { scheduler_s: predicted.0 as f64, baseline_s });
+    }
+
+    pub fn on_ended(&mut self, job: JobId, user: &UserName, run_s: f64) {
+        let last_two = self.last_two.entry(user.clone()).or_insert([run_s; 2]);
+        *last_two = [run_s, last_two[0]];
+        if let Some(predictions) = self.unfinished.remove(&job) {
+            self.scored += 1;
+            self.scheduler.add(predictions.scheduler_s, run_s);
+            self.baseline.add(predictions.baseline_s, run_s);
         }
     }
 
-    pub fn ended(&mut self, job: JobId, user: &UserName, ran_s: f64) {
-        let latest = self.latest.entry(user.clone()).or_insert([ran_s; 2]);
-        *latest = [ran_s, latest[0]];
-        let Some(guesses) = self.guesses.remove(&job) else { return };
-        self.jobs += 1;
-        for ([absolute, of_logs], guess) in self.sums.iter_mut().zip(guesses) {
-            *absolute += (guess - ran_s).abs();
-            *of_logs += (guess.max(1.0) / ran_s.max(1.0)).ln().abs();
-        }
-    }
-
-    /// Each scheduler has its own job ids, and learns only from its own jobs.
-    pub fn begin_pool(&mut self) {
-        self.latest.clear();
-        self.guesses.clear();
+    /// Forgets all jobs but keeps the scores. The scheduler of each virtual cluster has its own
+    /// job ids, and learns only from its own jobs.
+    pub fn on_new_scheduler(&mut self) {
+        self.last_two.clear();
+        self.unfinished.clear();
     }
 
     pub fn accuracy(&self) -> Option<Accuracy> {
-        let count = self.jobs as f64;
-        let [predicted, mean_of_last_two] = self.sums.map(|[absolute, of_logs]| PredictionErrors {
-            mean_absolute_s: absolute / count,
-            typical_factor: (of_logs / count).exp(),
-        });
-        (self.jobs > 0).then_some(Accuracy { jobs: self.jobs, predicted, mean_of_last_two })
+        if self.scored == 0 {
+            return None;
+        }
+        Some(Accuracy {
+            jobs: self.scored,
+            predicted: self.scheduler.means(self.scored),
+            mean_of_last_two: self.baseline.means(self.scored),
+        })
     }
 }

@@ -1,16 +1,17 @@
-//! The policy that a replay tries, and what it assumes.
+//! The policy that a replay runs under, and the presets that serve as baselines.
 
 use remuda_common::{
     base::units::Seconds,
     policy::{Order, Placement, Policy},
 };
 
+/// A policy, and what the replay assumes about the jobs.
 #[derive(Debug, Default, Clone)]
 pub struct ReplayOptions {
     pub policy: Policy,
-    /// No real scheduler does.
+    /// Tells the scheduler each job's true run time, which no real scheduler knows.
     pub knows_run_times: bool,
-    /// How often jobs save their work. Without it, one that is preempted starts over.
+    /// How often jobs save a checkpoint. With `None`, a preempted job starts over.
     pub checkpoint_every: Option<Seconds>,
 }
 
@@ -21,28 +22,25 @@ impl From<Policy> for ReplayOptions {
 }
 
 impl ReplayOptions {
-    /// In order of arrival. Nothing passes a blocked job.
+    /// First come, first served, with no backfill.
     pub fn fifo() -> Self {
-        Policy { backfill: false, ..Self::easy().policy }.into()
+        Self::from(Policy { backfill: false, ..Self::easy().policy })
     }
 
-    /// Shortest first. Nothing passes a blocked job.
+    /// Shortest job first, by true run times, with no backfill.
     pub fn sjf() -> Self {
-        Self {
-            knows_run_times: true,
-            ..Policy { order: Order::Shortest, ..Self::fifo().policy }.into()
-        }
+        let policy = Policy { order: Order::Shortest, ..Self::fifo().policy };
+        Self { policy, knows_run_times: true, checkpoint_every: None }
     }
 
-    /// In order of arrival, with backfill around the first blocked job.
+    /// EASY backfill: first come, first served, with backfill around the first blocked job.
     pub fn easy() -> Self {
-        Policy {
+        Self::from(Policy {
             order: Order::FirstCome,
             placement: Placement::BestFit,
             reservations: 1,
             patience: 0,
             ..Policy::default()
-        }
-        .into()
+        })
     }
 }

@@ -7,7 +7,7 @@ use remuda_common::{
 
 use crate::{
     FaultInjection, Nodes, Packing, ReplayOptions, Sizing, read_trace, replay,
-    tests::{on, public},
+    tests::{node_count, public_trace},
 };
 
 fn print_digest<T>(name: &str, simulate: impl FnOnce() -> T) {
@@ -17,14 +17,14 @@ fn print_digest<T>(name: &str, simulate: impl FnOnce() -> T) {
 #[test]
 #[ignore = "it prints digests to compare between commits; tests/run --digests"]
 fn print_digests_of_the_public_traces() {
-    let file = |name| public(name).expect("the digests need every public trace");
+    let file = |name| public_trace(name).expect("the digests need every public trace");
 
     let kth = read_trace(&file("swf/KTH-SP2.swf.gz"), &Sizing::default(), None).unwrap();
     print_digest("KTH, default", || replay(&kth, &ReplayOptions::default(), &|| {}).unwrap());
     print_digest("KTH, EASY", || replay(&kth, &ReplayOptions::easy(), &|| {}).unwrap());
 
     let venus = file("helios-venus/venus_sept_jobs.csv.gz");
-    let pooled = read_trace(&venus, &on(135), None).unwrap();
+    let pooled = read_trace(&venus, &node_count(135), None).unwrap();
     print_digest("Venus as one pool", || {
         replay(&pooled, &ReplayOptions::default(), &|| {}).unwrap()
     });

@@ -9,52 +9,52 @@ use remuda_common::{
     job::spec::RoleSpec,
 };
 
-use crate::{
-    Sizing, Skipped, Trace,
-    traces::{
-        model::{Part, TraceJob},
-        nodes::gpu_box,
-        table::{Row, Table, Unusable, unusable},
-    },
+use crate::traces::{
+    model::{Part, Skipped, Trace, TraceJob},
+    nodes::{Sizing, gpu_node},
+    table::{Row, RowError, Table, skip_row},
 };
 
 pub(crate) const POD_COLUMNS: [&str; 4] = ["cpu_milli", "memory_mib", "num_gpu", "gpu_milli"];
 
-pub(crate) fn pod(row: &Row<'_>) -> Result<RoleSpec, Unusable> {
-    let gpus = match (row.count("num_gpu")?, row.count("gpu_milli")?) {
+/// The resources that one pod asks for.
+pub(crate) fn read_pod(row: &Row<'_>) -> Result<RoleSpec, RowError> {
+    let gpus = match (row.whole_number("num_gpu")?, row.whole_number("gpu_milli")?) {
         (0, _) => Gpus(0),
-        (1, share @ 1..=1000) => Gpus(share),
+        (1, thousandths @ 1..=1000) => Gpus(thousandths),
         (count, 1000) => Gpus::whole(count),
-        _ => return unusable("`gpu_milli` is neither 1000 nor a part of one GPU"),
+        _ => return skip_row("`gpu_milli` is neither 1000 nor a part of one GPU"),
     };
+    let models = row.text("gpu_spec");
     Ok(RoleSpec {
         gpus,
-        gpu_model: Some(row.text("gpu_spec").to_lowercase())
-            .filter(|models| !models.is_empty() && gpus.0 > 0),
-        cpus: Some(Cpus(row.count("cpu_milli")?).max(limits::MIN_CPUS)),
-        memory: Some(Bytes::mib(row.count("memory_mib")?).max(limits::MIN_MEMORY)),
+        gpu_model: (gpus.0 > 0 && !models.is_empty()).then(|| models.to_lowercase()),
+        cpus: Some(Cpus(row.whole_number("cpu_milli")?).max(limits::MIN_CPUS)),
+        memory: Some(Bytes::mib(row.whole_number("memory_mib")?).max(limits::MIN_MEMORY)),
         ..RoleSpec::default()
     })
 }
 
 pub(super) fn read(table: &Table<'_>, sizing: &Sizing) -> Result<Trace, UserError> {
     table.require(&POD_COLUMNS)?;
-    let no_times =
-        |error: UserError| error.hint("a list with no times can only be given to `simulate pack`");
-    table.require(&["creation_time", "deletion_time"]).map_err(no_times)?;
+    table
+        .require(&["creation_time", "deletion_time"])
+        .map_err(|error| error.hint("a list with no times can only be given to `simulate pack`"))?;
     table.refuse_day_numbers("creation_time")?;
+    let start_column = if table.has("scheduled_time") { "scheduled_time" } else { "creation_time" };
+
     let mut skipped = Skipped::default();
     let jobs = table.read(&mut skipped, |row| {
         if table.has("scheduled_time") && row.text("scheduled_time").is_empty() {
-            return unusable("it never started");
+            return skip_row("it never started");
         }
-        let started = row.moment(row.first_of(&["scheduled_time"]).unwrap_or("creation_time"))?;
-        let Ok(run_ms) = u64::try_from(row.moment("deletion_time")? - started) else {
-            return unusable("it ends before it starts");
+        let start_ms = row.time_ms(start_column)?;
+        let Ok(run_ms) = u64::try_from(row.time_ms("deletion_time")? - start_ms) else {
+            return skip_row("it ends before it starts");
         };
-        let part = Part::new("pod", vec![pod(row)?], None, run_ms);
-        Ok(TraceJob::single("", row.text("qos"), row.moment("creation_time")?, part))
+        let part = Part::new("pod", vec![read_pod(row)?], None, run_ms);
+        Ok(TraceJob::single("", row.text("qos"), row.time_ms("creation_time")?, part))
     })?;
-    let pools = sizing.pools(Vec::new(), &gpu_box(sizing.gpus_per_node()), &mut skipped)?;
-    Ok(Trace { jobs, pools, skipped, notes: Vec::new() })
+    let clusters = sizing.clusters(Vec::new(), &gpu_node(sizing.gpus_per_node()), &mut skipped)?;
+    Ok(Trace { jobs, clusters, skipped, notes: Vec::new() })
 }

@@ -1,4 +1,4 @@
-//! A cluster's own finished jobs, on its own nodes.
+//! A live cluster's finished jobs, on that cluster's nodes.
 
 use remuda_common::{
     api::{
@@ -13,58 +13,58 @@ use remuda_common::{
     },
 };
 
-use crate::{
-    Sizing, Skipped, Trace,
-    traces::{
-        model::{Machine, Part, TraceJob},
-        table::some_rows,
-    },
+use crate::traces::{
+    model::{Node, Part, Skipped, Stage, Trace, TraceJob, require_rows},
+    nodes::Sizing,
 };
 
+/// Makes a trace from what a coordinator's REST API returns. Lost nodes are left out.
 pub fn from_history(
-    past: Vec<PastJob>,
+    past_jobs: Vec<PastJob>,
     nodes: &[NodeView],
     gpus: &[GpuView],
     sizing: &Sizing,
 ) -> Result<Trace, UserError> {
     let mut jobs = Vec::new();
     let mut skipped = Skipped::default();
-    for PastJob { user, spec, submitted_at, run_ms, .. } in past {
+    for PastJob { user, spec, submitted_at, run_ms, .. } in past_jobs {
         let Some(run_ms) = run_ms else {
             skipped.add("it never started", None);
             continue;
         };
-        let deadline_ms = spec.deadline.map(|at| at.millis());
+        let deadline_ms = spec.deadline.map(|deadline| deadline.millis());
         let class = spec.class.clone().unwrap_or_default();
-        let part = Part {
-            spec: JobSpec { grace: Seconds(0), booking: None, ..spec },
-            run_ms,
-            is_late: false,
-        };
-        jobs.push(TraceJob {
-            deadline_ms,
-            ..TraceJob::single(user.as_str(), class.as_str(), submitted_at.millis(), part)
-        });
+        let spec = JobSpec { grace: Seconds(0), booking: None, ..spec };
+        let part = Part { spec, run_ms, stage: Stage::First };
+        let job = TraceJob::single(user.as_str(), class.as_str(), submitted_at.millis(), part);
+        jobs.push(TraceJob { deadline_ms, ..job });
     }
-    let mut jobs = some_rows("the history of that period", jobs, &skipped)?;
+    require_rows("the history of that period", &jobs, &skipped)?;
     jobs.sort_by_key(|job| job.submit_ms);
 
-    let machine = |node: &NodeView| {
-        let own = gpus
-            .iter()
-            .filter(|gpu| gpu.node == node.name)
-            .map(|gpu| Gpu::new(gpu.uuid.clone(), gpu.index, gpu.model.clone(), gpu.memory_bytes));
-        let cpus = node.cpus_total;
-        let memory = node.memory_total_bytes;
-        let labels = node.labels.clone();
-        (
-            node.name.clone(),
-            Inventory { cpus, memory, labels, gpus: own.collect(), ..Inventory::default() },
-        )
+    let nodes: Vec<Node> = nodes
+        .iter()
+        .filter(|node| node.state != NodeState::Lost)
+        .map(|node| simulated_node(node, gpus))
+        .collect();
+    let largest = nodes.iter().max_by_key(|node| node.inventory.gpus.len());
+    let default_node = largest.map(|node| node.inventory.clone()).unwrap_or_default();
+    let clusters = sizing.clusters(nodes, &default_node, &mut skipped)?;
+    Ok(Trace { jobs, clusters, skipped, notes: Vec::new() })
+}
+
+fn simulated_node(node: &NodeView, all_gpus: &[GpuView]) -> Node {
+    let gpus = all_gpus
+        .iter()
+        .filter(|gpu| gpu.node == node.name)
+        .map(|gpu| Gpu::new(gpu.uuid.clone(), gpu.index, gpu.model.clone(), gpu.memory_bytes))
+        .collect();
+    let inventory = Inventory {
+        cpus: node.cpus_total,
+        memory: node.memory_total_bytes,
+        labels: node.labels.clone(),
+        gpus,
+        ..Inventory::default()
     };
-    let own: Vec<Machine> =
-        nodes.iter().filter(|node| node.state != NodeState::Lost).map(machine).collect();
-    let largest = own.iter().map(|(_, node)| node).max_by_key(|node| node.gpus.len()).cloned();
-    let pools = sizing.pools(own, &largest.unwrap_or_default(), &mut skipped)?;
-    Ok(Trace { jobs, pools, skipped, notes: Vec::new() })
+    Node { name: node.name.clone(), inventory }
 }
