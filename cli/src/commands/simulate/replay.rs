@@ -237,7 +237,7 @@ pub fn run(args: &Args, history: Option<History>) -> anyhow::Result<()> {
         output::joined(tables.into_iter().chain(accuracy(&results)), "\n\n"),
     )?;
     report.into_iter().try_for_each(|mut file| {
-        file.write_all(remuda_simulator::chart(&title, &trace, &runs).as_bytes())
+        file.write_all(remuda_simulator::chart(&title, &trace, &runs)?.as_bytes())
             .context("cannot write the report")
     })
 }
