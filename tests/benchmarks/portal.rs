@@ -1,5 +1,5 @@
-//! How long each page of the portal takes on a cluster ten times as large, and what fifty open pages do to
-//! scheduling. Both clusters run at once, with simulated agents, and take turns.
+//! How much slower each page of the portal is on a cluster ten times as large, and how much fifty
+//! open pages delay scheduling. Both clusters run at once, with simulated agents, and take turns.
 
 use std::{
     thread::sleep,
@@ -11,15 +11,15 @@ use remuda_client::Endpoint;
 use remuda_common::api::submission::Submitted;
 use remuda_harness::{
     Cluster, Fleet, Sandbox, Setup,
-    figures::{millis, quantile},
+    figures::{interleave, median, millis, quantile},
 };
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 const USERS: u64 = 20;
 const TURNS: usize = 101;
-/// Longer than the portal keeps what nobody looks at.
-const QUIET: Duration = Duration::from_secs(32);
+/// After this long with no visitor, the portal has dropped its shared caches.
+const CACHE_EXPIRY: Duration = Duration::from_secs(32);
 const OPEN_PAGES: usize = 50;
 const ROUNDS: usize = 6;
 const JOBS_PER_ROUND: usize = 200;
@@ -29,7 +29,7 @@ struct Site {
     admin: Endpoint,
     http: reqwest::Client,
     cookie: String,
-    /// The first job that has finished, that runs and that waits.
+    /// The ids that replace `FINISHED`, `RUNNING` and `WAITING` in the path of a page.
     examples: [u64; 3],
     cluster: Cluster,
 }
@@ -63,14 +63,9 @@ impl Site {
             cookie,
             cluster,
         };
-        site.submit_all(history, |number| job(number, 1, 0), "succeeded", history);
-        site.submit_all(running, |number| job(number, 4, 7200), "running", running);
-        site.submit_all(
-            running / 4,
-            |number| job(number, 1 << (number % 4), 7200),
-            "pending",
-            running / 4,
-        );
+        site.submit_all(history, |number| job(number, 1, 0), "succeeded");
+        site.submit_all(running, |number| job(number, 4, 7200), "running");
+        site.submit_all(running / 4, |number| job(number, 1 << (number % 4), 7200), "pending");
         site
     }
 
@@ -78,20 +73,23 @@ impl Site {
         self.admin.call(self.admin.post("jobs").json(&job)).await.unwrap()
     }
 
-    fn submit_all(&self, count: u64, job: fn(u64) -> Value, state: &str, until: u64) {
-        let all = stream::iter(0..count)
-            .for_each_concurrent(16, async |it| drop(self.submit(job(it)).await));
+    /// Submits jobs, and waits until they are all in this state.
+    fn submit_all(&self, count: u64, job: fn(u64) -> Value, state: &str) {
+        let all = stream::iter(0..count).for_each_concurrent(16, async |number| {
+            self.submit(job(number)).await;
+        });
         self.cluster.runtime.block_on(all);
-        while self.cluster.get("status")["jobs"][state] != until {
+        while self.cluster.get("status")["jobs"][state] != count {
             sleep(Duration::from_millis(500));
         }
-        eprintln!("{until} jobs are {state}");
+        eprintln!("{count} jobs are {state}");
     }
 
     fn request(&self, page: &str) -> reqwest::RequestBuilder {
-        let kinds = ["FINISHED", "RUNNING", "WAITING"].into_iter().zip(self.examples);
-        let path =
-            kinds.fold(page.to_owned(), |path, (kind, id)| path.replace(kind, &id.to_string()));
+        let mut path = page.to_owned();
+        for (placeholder, id) in ["FINISHED", "RUNNING", "WAITING"].into_iter().zip(self.examples) {
+            path = path.replace(placeholder, &id.to_string());
+        }
         self.http
             .get(format!("http://{}{path}", self.cluster.rest_address()))
             .header("cookie", &self.cookie)
@@ -113,7 +111,7 @@ impl Site {
         })
     }
 
-    /// As a browser keeps them up to date.
+    /// Opens pages and follows their updates, as browsers would, until the result is dropped.
     fn open_pages(&self) -> JoinSet<()> {
         let mut open = JoinSet::new();
         for page in PAGES[..LIVE_PAGES].iter().cycle().take(OPEN_PAGES) {
@@ -128,9 +126,9 @@ impl Site {
         open
     }
 
-    /// From each submission until an agent knows how to start the job.
+    /// Times jobs from their submission until a simulated agent has their launch details.
     fn time_starts(&self) -> Vec<f64> {
-        let one = async || {
+        let time_one = async || {
             let start = Instant::now();
             let id = self.submit(job(0, 0, 0)).await.id;
             self.fleet.latest_start.clone().wait_for(|latest| *latest >= id).await.unwrap();
@@ -138,12 +136,13 @@ impl Site {
         };
         let paced = |_| {
             sleep(Duration::from_millis(30));
-            self.cluster.runtime.block_on(one())
+            self.cluster.runtime.block_on(time_one())
         };
         (0..JOBS_PER_ROUND).map(paced).collect()
     }
 }
 
+/// The first this many of `PAGES` update themselves.
 const LIVE_PAGES: usize = 14;
 const PAGES: [&str; 19] = [
     "/",
@@ -168,44 +167,39 @@ const PAGES: [&str; 19] = [
 ];
 
 fn compare(sites: &[Site; 2], page: &str, turns: usize) {
-    let mut times: [Vec<f64>; 2] = Default::default();
-    for side in (0..turns).flat_map(|turn| [turn % 2, 1 - turn % 2]) {
-        times[side].push(sites[side].time_page(page));
-    }
-    let [small, large] = times.map(|times| quantile(times, 0.5));
+    let [small, large] = interleave(sites, turns, |site| site.time_page(page)).map(median);
     println!("| `{page}` | {small:.2} ms | {large:.2} ms | {:.1} |", large / small);
 }
 
 fn main() {
     let sites = [Site::start(100, 10_000), Site::start(1000, 100_000)];
-    sleep(QUIET);
-    println!("| The first view after a quiet spell | 100 nodes | 1,000 nodes | Ratio |");
-    for page in ["/", "/timeline?who=all", "/classes", "/usage", "/audit"].iter() {
+    sleep(CACHE_EXPIRY);
+    println!("| The first view with empty caches | 100 nodes | 1,000 nodes | Ratio |");
+    for page in ["/", "/timeline?who=all", "/classes", "/usage", "/audit"] {
         compare(&sites, page, 1);
     }
     println!("\n| Page | 100 nodes | 1,000 nodes | Ratio |");
-    for page in PAGES.iter() {
+    for page in PAGES {
         compare(&sites, page, TURNS);
     }
 
     let [_, large] = sites;
-    let mut times: [Vec<f64>; 3] = Default::default();
+    // The rounds with no page are split into two sets, whose difference shows the noise.
+    let mut without_pages = [Vec::new(), Vec::new()];
+    let mut with_pages = Vec::new();
     for round in 0..ROUNDS {
-        times[round % 2].extend(large.time_starts());
+        without_pages[round % 2].extend(large.time_starts());
         let mut open = large.open_pages();
-        times[2].extend(large.time_starts());
+        with_pages.extend(large.time_starts());
         assert!(open.try_join_next().is_none(), "a page has stopped");
         drop(open);
         sleep(Duration::from_secs(1));
     }
     println!("\n| From submission to start | Median | 99th percentile |");
-    for (what, times) in
-        ["no page, even rounds", "no page, odd rounds", "50 pages"].into_iter().zip(times)
+    let [even, odd] = without_pages;
+    for (case, times) in
+        [("no page, even rounds", even), ("no page, odd rounds", odd), ("50 pages", with_pages)]
     {
-        println!(
-            "| {what} | {:.2} ms | {:.2} ms |",
-            quantile(times.clone(), 0.5),
-            quantile(times, 0.99)
-        );
+        println!("| {case} | {:.2} ms | {:.2} ms |", median(times.clone()), quantile(times, 0.99));
     }
 }

@@ -1,4 +1,5 @@
-//! Every figure about scheduling in docs/internals/benchmarks.md. Arguments pick sections by name.
+//! Prints the figures about scheduling in docs/internals/benchmarks.md.
+//! The arguments name the sections to run. With none, all sections run.
 
 use std::{
     collections::BTreeMap,
@@ -30,11 +31,11 @@ use remuda_simulator::{
 };
 
 fn path_of(name: &str) -> PathBuf {
-    let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
-    std::env::var_os("REMUDA_TRACES").map_or(usual, Into::into).join(name)
+    let default_directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
+    std::env::var_os("REMUDA_TRACES").map_or(default_directory, Into::into).join(name)
 }
 
-fn data(name: &str) -> Source {
+fn public_trace(name: &str) -> Source {
     let path = path_of(name);
     Source::read(
         name,
@@ -43,7 +44,7 @@ fn data(name: &str) -> Source {
     .unwrap()
 }
 
-/// Each virtual cluster is a class, weighted by its nodes.
+/// A policy in which each of Venus's virtual clusters is a class, weighted by its nodes.
 fn venus_classes(preempt: &str, checkpoint_every: Option<Seconds>) -> ReplayOptions {
     let list = fs::read_to_string(path_of("helios-venus/vc_nodes.csv")).unwrap();
     let classes = list.lines().skip(1).map(|line| {
@@ -51,7 +52,7 @@ fn venus_classes(preempt: &str, checkpoint_every: Option<Seconds>) -> ReplayOpti
         format!("classes.{}.weight = {}\n", cells[0], cells[1])
     });
     let policy =
-        Policy::read(&format!("preempt = '{preempt}'\n{}", String::from_iter(classes))).unwrap().0;
+        Policy::read(&format!("preempt = '{preempt}'\n{}", classes.collect::<String>())).unwrap().0;
     ReplayOptions { checkpoint_every, ..policy.into() }
 }
 
@@ -61,39 +62,45 @@ fn queues() {
     );
     let venus = |nodes| {
         read_trace(
-            &data("helios-venus/venus_sept_jobs.csv.gz"),
+            &public_trace("helios-venus/venus_sept_jobs.csv.gz"),
             &Sizing { nodes: Some(nodes), ..Sizing::default() },
             None,
         )
         .unwrap()
     };
-    let kth = ("KTH", read_trace(&data("swf/KTH-SP2.swf.gz"), &Sizing::default(), None).unwrap());
-    let split = ("Venus, split", venus(Nodes::List(data("helios-venus/vc_nodes.csv"))));
+    let kth =
+        ("KTH", read_trace(&public_trace("swf/KTH-SP2.swf.gz"), &Sizing::default(), None).unwrap());
+    let split = (
+        "Venus, 15 virtual clusters",
+        venus(Nodes::List(public_trace("helios-venus/vc_nodes.csv"))),
+    );
     let pool = ("Venus, one pool", venus(Nodes::Count(135)));
-    for ((title, trace), name, trial) in [
+    for ((title, trace), name, options) in [
         (&kth, "`easy`", ReplayOptions::easy()),
         (&kth, "default", ReplayOptions::default()),
+        (&split, "`fifo`", ReplayOptions::fifo()),
         (&split, "`sjf`", ReplayOptions::sjf()),
         (&split, "default", ReplayOptions::default()),
         (&pool, "`fifo`", ReplayOptions::fifo()),
+        (&pool, "`sjf`", ReplayOptions::sjf()),
         (&pool, "default", ReplayOptions::default()),
         (&pool, "15 classes", venus_classes("priority", None)),
         (&pool, "15 classes that preempt", venus_classes("share", None)),
         (&pool, "the same, saving every 30m", venus_classes("share", Some(Seconds::minutes(30)))),
     ] {
-        let got = replay(trace, &trial, &|| {}).unwrap().metrics(trace);
-        assert_eq!(got.too_large, 0);
+        let result = replay(trace, &options, &|| {}).unwrap().metrics(trace);
+        assert_eq!(result.too_large, 0);
         println!(
             "| {title} | {name} | {:.0} | {:.0} | {:.0} | {:.2} | {} | {:.0} |",
-            got.mean_completion_s,
-            got.mean_wait_s,
-            got.max_wait_s,
-            got.mean_bounded_slowdown,
-            got.preemptions,
-            got.gpu_hours_lost
+            result.mean_completion_s,
+            result.mean_wait_s,
+            result.max_wait_s,
+            result.mean_bounded_slowdown,
+            result.preemptions,
+            result.gpu_hours_lost
         );
-        if let Some(Accuracy { jobs, predicted, mean_of_last_two }) =
-            got.run_times.filter(|_| name == "default")
+        if name == "default"
+            && let Some(Accuracy { jobs, predicted, mean_of_last_two }) = result.run_times
         {
             println!("  run times of {jobs} jobs: {predicted:.2?}, against {mean_of_last_two:.2?}");
         }
@@ -105,8 +112,8 @@ fn faults() {
         "| Load | Mean run | Failed starts | Without | Cut | Worst seed | Slowest back | Mean wait, s | Without | Jobs lost | Without |"
     );
     for (load_percent, minutes) in [(60, 30), (85, 30), (100, 30), (85, 240)] {
-        let [with, without] = ["", "scores.learn = false"].map(|policy| {
-            let drill = |seed| FaultInjection {
+        let [with_scores, without_scores] = ["", "scores.learn = false"].map(|policy| {
+            let experiment = |seed| FaultInjection {
                 nodes: 100,
                 faulty_percent: 5,
                 failing_percent: 50,
@@ -116,27 +123,27 @@ fn faults() {
                 seed,
             };
             (1..=12)
-                .map(|seed| drill(seed).run(&Policy::read(policy).unwrap().0).unwrap())
+                .map(|seed| experiment(seed).run(&Policy::read(policy).unwrap().0).unwrap())
                 .collect::<Vec<_>>()
         });
-        let sums = |of: fn(&FaultInjectionResult) -> f64| {
-            [&with, &without].map(|all| all.iter().map(of).sum::<f64>())
+        let sums = |figure: fn(&FaultInjectionResult) -> f64| {
+            [&with_scores, &without_scores].map(|all| all.iter().map(figure).sum::<f64>())
         };
-        let [failed, failed_without] = sums(|it| it.failed_starts as f64);
-        let [lost, lost_without] = sums(|it| it.jobs_lost as f64);
-        let [wait, wait_without] = sums(|it| it.mean_wait_s / 12.0);
+        let [failed, failed_without] = sums(|run| run.failed_starts as f64);
+        let [lost, lost_without] = sums(|run| run.jobs_lost as f64);
+        let [wait, wait_without] = sums(|run| run.mean_wait_s / 12.0);
         let cut = |with: f64, without: f64| 100.0 - 100.0 * with / without;
-        let worst = with
+        let worst = with_scores
             .iter()
-            .zip(&without)
-            .map(|(on, off)| cut(on.failed_starts as f64, off.failed_starts as f64))
+            .zip(&without_scores)
+            .map(|(with, without)| cut(with.failed_starts as f64, without.failed_starts as f64))
             .fold(100.0, f64::min);
-        let slowest = with
+        let slowest = with_scores
             .iter()
-            .map(|it| it.back_in_full_use_s.unwrap_or(Seconds::minutes(180)))
+            .map(|run| run.back_in_full_use_s.unwrap_or(Seconds::minutes(180)))
             .max()
             .unwrap();
-        assert!(with.iter().all(|it| it.lowest_score_of_a_sound_node.0 == 0));
+        assert!(with_scores.iter().all(|run| run.lowest_score_of_a_sound_node.0 == 0));
         println!(
             "| {load_percent}% | {minutes}m | {failed} | {failed_without} | {:.1}% | {worst:.1}% | {slowest} | {wait:.0} | {wait_without:.0} | {lost} | {lost_without} |",
             cut(failed, failed_without)
@@ -146,17 +153,17 @@ fn faults() {
 
 fn packing() {
     println!("| List | Placement | At 100% | At 130% |");
-    let nodes = data("alibaba-gpu-2023/openb_node_list_gpu_node.csv");
+    let nodes = public_trace("alibaba-gpu-2023/openb_node_list_gpu_node.csv");
     let others = ["cpu200", "gpushare60", "gpuspec20", "multigpu30"]
         .map(|list| (list, Placement::LeastWaste));
     let default = [Placement::BestFit, Placement::Fgd, Placement::LeastWaste]
         .map(|placement| ("default", placement));
     for (list, placement) in default.into_iter().chain(others) {
-        let pods = data(&format!("alibaba-gpu-2023/openb_pod_list_{list}.csv.gz"));
-        let got = Packing::read(&nodes, &pods).unwrap().run(placement, 10, &|| {}).unwrap();
+        let pods = public_trace(&format!("alibaba-gpu-2023/openb_pod_list_{list}.csv.gz"));
+        let result = Packing::read(&nodes, &pods).unwrap().run(placement, 10, &|| {}).unwrap();
         println!(
             "| {list} | {placement} | {:.2} | {:.2} |",
-            got.allocated_at_100, got.allocated_at_130
+            result.allocated_at_100, result.allocated_at_130
         );
     }
 }
@@ -170,7 +177,7 @@ struct Churn {
     now: Timestamp,
     random: Pcg64,
     running: Vec<JobId>,
-    /// Without it, no two jobs are alike.
+    /// The number of different shapes of job. With `None`, no two jobs are alike.
     shapes: Option<u64>,
     submitted: u64,
 }
@@ -202,7 +209,7 @@ impl Churn {
                 Input::Heartbeat { node: format!("n{node}").parse().unwrap(), inventory },
             );
         }
-        // A hundred tasks wait for each node.
+        // Submit until a hundred tasks wait for each node.
         while churn.submitted - (churn.running.len() as u64)
             < u64::from(nodes * 100 / TASKS_PER_JOB)
         {
@@ -218,13 +225,14 @@ impl Churn {
         self.submitted += 1;
         let shape = self.random.random_range(0..self.shapes.unwrap_or(1000));
         let gpus = [250, 500, 1000, 1000, 1000, 1000, 2000, 2000, 4000, 8000][shape as usize % 10];
-        let distinct = if self.shapes.is_none() { self.submitted } else { 0 };
+        // A few extra bytes of memory make a shape unique.
+        let extra_bytes = if self.shapes.is_none() { self.submitted } else { 0 };
         let role = RoleSpec {
             replicas: TASKS_PER_JOB,
             gpus: Gpus(gpus),
             cpus: Some(Cpus(gpus * (3 + shape / 10 % 10))),
             memory: Some(Bytes(
-                Bytes::mib(gpus * (40 + shape / 100 * 4 + shape % 10)).0 + distinct,
+                Bytes::mib(gpus * (40 + shape / 100 * 4 + shape % 10)).0 + extra_bytes,
             )),
             command: vec!["train".to_owned()],
             ..RoleSpec::default()
@@ -268,6 +276,19 @@ impl Churn {
     }
 }
 
+struct Timing {
+    mean_ms: f64,
+    median_ms: f64,
+}
+
+fn time_decisions(nodes: u32, shapes: Option<u64>, count: usize) -> Timing {
+    let mut churn = Churn::new(nodes, shapes);
+    let mut times_ms: Vec<f64> =
+        (0..count).map(|_| churn.decide().as_secs_f64() * 1000.0).collect();
+    times_ms.sort_by(f64::total_cmp);
+    Timing { mean_ms: times_ms.iter().sum::<f64>() / count as f64, median_ms: times_ms[count / 2] }
+}
+
 fn decisions() {
     println!(
         "| Shapes | 1,000 nodes: mean, median | 10,000 nodes: mean, median | Ratio of means |"
@@ -275,17 +296,15 @@ fn decisions() {
     for (title, shapes, count) in
         [("1,000", Some(1000), DECISIONS), ("all distinct", None, DECISIONS / 10)]
     {
-        let [small, large] = [1000, 10_000].map(|nodes| {
-            let mut churn = Churn::new(nodes, shapes);
-            let mut times: Vec<Duration> = (0..count).map(|_| churn.decide()).collect();
-            times.sort();
-            [times.iter().sum::<Duration>() / count as u32, times[count / 2]]
-                .map(|time| time.as_secs_f64() * 1000.0)
-        });
-        let ratio = large[0] / small[0];
+        let small = time_decisions(1000, shapes, count);
+        let large = time_decisions(10_000, shapes, count);
         println!(
-            "| {title} | {:.2} ms, {:.2} ms | {:.2} ms, {:.2} ms | {ratio:.1} |",
-            small[0], small[1], large[0], large[1]
+            "| {title} | {:.2} ms, {:.2} ms | {:.2} ms, {:.2} ms | {:.1} |",
+            small.mean_ms,
+            small.median_ms,
+            large.mean_ms,
+            large.median_ms,
+            large.mean_ms / small.mean_ms
         );
     }
 }

@@ -11,34 +11,31 @@ use std::{
     time::{Duration, Instant},
 };
 
-use remuda_harness::{Cli, Cluster, Sandbox, Setup, until};
+use remuda_harness::{
+    Cli, Cluster, Sandbox, Setup,
+    figures::{peak_mib, resident_mib},
+    until,
+};
 use tokio::net::{TcpListener, TcpStream};
 
 const MIB: u64 = 1 << 20;
-/// Half of it is in one file, and half in these.
+/// Half of the data is in one large file, and half in this many small ones.
 const SMALL_FILES: u64 = 16_384;
-const TARGET_MIB: f64 = 64.0;
 
-fn mib(process: u32, field: &str) -> Option<f64> {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix(field))?;
-    Some(line.trim().strip_suffix(" kB")?.parse::<f64>().ok()? / 1024.0)
-}
-
-/// The most that the command held.
+/// Runs a command, and returns its peak resident memory in MiB.
 fn peak_of(cli: &Cli, arguments: &[&str]) -> f64 {
     let mut process = cli.spawn(arguments);
     let mut peak = 0.0;
     while !process.has_ended() {
-        peak = mib(process.id(), "VmHWM:").unwrap_or(peak);
+        peak = peak_mib(process.id()).unwrap_or(peak);
         std::thread::sleep(Duration::from_millis(1));
     }
     process.finish().ok();
     peak
 }
 
-/// A login that leads through a relay, and the bytes that clients have sent over connections now closed.
-fn counted(cluster: &Cluster, cli: &Cli) -> (Cli, Arc<AtomicU64>, Arc<()>) {
+/// Runs a command through a TCP relay, and returns how many bytes it has sent to the coordinator.
+fn bytes_sent_by(cluster: &Cluster, cli: &Cli, arguments: &[&str]) -> u64 {
     let listener = cluster.runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
     let login = format!(
         "url = 'http://{}'\ntoken = '{}'",
@@ -46,6 +43,7 @@ fn counted(cluster: &Cluster, cli: &Cli) -> (Cli, Arc<AtomicU64>, Arc<()>) {
         cluster.token("alice")
     );
     let sent = Arc::<AtomicU64>::default();
+    // Each open connection holds a reference to this.
     let open = Arc::new(());
     let coordinator = cluster.rest_address();
     let total = sent.clone();
@@ -56,14 +54,17 @@ fn counted(cluster: &Cluster, cli: &Cli) -> (Cli, Arc<AtomicU64>, Arc<()>) {
             let open = while_open.upgrade();
             tokio::spawn(async move {
                 let mut server = TcpStream::connect(coordinator).await.unwrap();
-                let (up, _) =
+                let (uploaded, _) =
                     tokio::io::copy_bidirectional(&mut client, &mut server).await.unwrap();
-                total.fetch_add(up, Ordering::Relaxed);
+                total.fetch_add(uploaded, Ordering::Relaxed);
                 drop(open);
             });
         }
     });
-    (cli.with_env("REMUDA_CONFIG", cluster.sandbox.write("counted.toml", login)), sent, open)
+    let relayed = cli.with_env("REMUDA_CONFIG", cluster.sandbox.write("relayed.toml", login));
+    relayed.call(arguments).ok();
+    until("the command's connections have closed", || Arc::strong_count(&open) == 1);
+    sent.load(Ordering::Relaxed)
 }
 
 fn main() {
@@ -72,9 +73,9 @@ fn main() {
     let alice = cluster.alice.on_laptop(&cluster.sandbox);
     let daemons = [cluster.coordinator.id(), cluster.agents["a"].id(), cluster.nats.id()];
     let run = |script| ["run", "--upload", ".", "--outputs", "out", "--", "sh", "-c", script];
-    alice.write("first", "a small folder gives the baseline");
+    alice.write("first", "a small directory gives the baseline");
     let cli_at_rest = peak_of(&alice, &run("touch out"));
-    let at_rest = daemons.map(|process| mib(process, "VmRSS:").unwrap());
+    let at_rest = daemons.map(resident_mib);
 
     let mut random = File::open("/dev/urandom").unwrap();
     let sizes = (0..SMALL_FILES).map(|_| 512 * MIB / SMALL_FILES).chain([512 * MIB]);
@@ -89,14 +90,14 @@ fn main() {
     );
     let mut highest = 0f64;
     let mut measure = |what: &str, arguments: &[&str]| {
-        // This resets the peak.
-        for process in daemons.iter() {
+        // Writing 5 resets a process's peak.
+        for process in daemons {
             fs::write(format!("/proc/{process}/clear_refs"), "5").unwrap();
         }
         let start = Instant::now();
         let cli = peak_of(&alice, arguments) - cli_at_rest;
         let [coordinator, agent, nats] =
-            [0, 1, 2].map(|which| mib(daemons[which], "VmHWM:").unwrap() - at_rest[which]);
+            [0, 1, 2].map(|which| peak_mib(daemons[which]).unwrap() - at_rest[which]);
         println!(
             "{what:<18}{cli:>8.1}{coordinator:>13.1}{agent:>8.1}{nats:>13.1}{:>9.1}",
             start.elapsed().as_secs_f64()
@@ -109,16 +110,14 @@ fn main() {
         &["run", "--outputs", "out", "--", "sh", "-c", "head -c 1073741824 /dev/urandom > out"],
     );
     measure("fetch it", &["fetch", "3", cluster.sandbox.path("fetched").to_str().unwrap()]);
-    println!("the highest rise is {:.2} of the {TARGET_MIB} MiB allowed", highest / TARGET_MIB);
+    println!("the highest rise is {highest:.1} MiB");
 
-    let (relayed, sent, open) = counted(&cluster, &alice);
     let used = || alice.json(&["files"])["used_bytes"].as_u64().unwrap();
     let before = used();
-    relayed.call(&["submit", "--hold", "--upload", ".", "--", "true"]).ok();
-    until("its connections have closed", || Arc::strong_count(&open) == 1);
-    let sent = sent.load(Ordering::Relaxed);
+    let sent =
+        bytes_sent_by(&cluster, &alice, &["submit", "--hold", "--upload", ".", "--", "true"]);
     println!(
-        "the same folder again: {sent} bytes of requests, {:.5} of its size, and {} new bytes in the store",
+        "the same directory again: {sent} bytes of requests, {:.5} of its size, and {} new bytes in the store",
         sent as f64 / (1024 * MIB) as f64,
         used() - before
     );

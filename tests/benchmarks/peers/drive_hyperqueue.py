@@ -1,4 +1,7 @@
-"""Prints one figure of HyperQueue, with no journal and one worker of 16 slots."""
+"""Prints one figure of HyperQueue, which runs with one worker and no journal.
+
+The arguments are `latency SLOTS STARTS PAUSE_SECONDS` or `throughput SLOTS TASKS`.
+"""
 
 import statistics
 import sys
@@ -8,36 +11,46 @@ from pathlib import Path
 from hyperqueue import Client, Job
 from hyperqueue.cluster import LocalCluster, WorkerConfig
 
-STARTS = 41
-ARRAY = 5000
-
 
 def run(client: Client, job: Job) -> float:
-    """Gives the time of its submission, once it has ended."""
+    """Runs a job to its end, and returns the time at which it was submitted."""
     submitted_at = time.time()
     client.wait_for_jobs([client.submit(job)])
     return submitted_at
 
 
-def ms_to_start(client: Client) -> float:
-    def one(number: int) -> float:
-        job, clock = Job(), Path(f"started-{number}")
-        job.program(["date", "+%s.%N"], stdout=str(clock), stderr=None)
-        time.sleep(0.6)  # So that each start meets an idle scheduler.
+def ms_until_start(client: Client, starts: int, pause_seconds: float) -> float:
+    delays = []
+    for number in range(starts):
+        output = Path(f"started-{number}")
+        job = Job()
+        job.program(["/bin/date", "+%s.%N"], stdout=str(output), stderr=None)
+        time.sleep(pause_seconds)
         submitted_at = run(client, job)
-        return 1000 * (float(clock.read_text()) - submitted_at)
+        delays.append(1000 * (float(output.read_text()) - submitted_at))
+    return statistics.median(delays)
 
-    return statistics.median(map(one, range(STARTS)))
 
+def tasks_per_second(client: Client, tasks: int) -> float:
+    # The worker may not have connected yet, which must not count.
+    warm_up = Job()
+    warm_up.program(["true"], stdout=None, stderr=None)
+    run(client, warm_up)
 
-def tasks_per_second(client: Client) -> float:
     job = Job()
-    for _ in range(ARRAY):
+    for _ in range(tasks):
         job.program(["true"], stdout=None, stderr=None)
     submitted_at = run(client, job)
-    return ARRAY / (time.time() - submitted_at)
+    return tasks / (time.time() - submitted_at)
 
 
-measure = {it.__name__: it for it in (ms_to_start, tasks_per_second)}[sys.argv[1]]
-with LocalCluster(worker_config=WorkerConfig(cores=16)) as local:
-    print(measure(local.client()))
+def main() -> None:
+    measure, slots, count, *rest = sys.argv[1:]
+    with LocalCluster(worker_config=WorkerConfig(cores=int(slots))) as cluster:
+        if measure == "latency":
+            print(ms_until_start(cluster.client(), int(count), float(rest[0])))
+        else:
+            print(tasks_per_second(cluster.client(), int(count)))
+
+
+main()

@@ -1,70 +1,79 @@
-//! From a submission to the agent's calls to Docker, on an idle cluster.
+//! The time from a submission until the task's process runs, on an idle cluster.
+//!
+//! Every scheduler runs `date`, which prints the time at which it ran.
 
 use std::{
+    process::Command,
     thread::sleep,
-    time::{Duration, Instant},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use remuda_harness::{
+    Image,
     figures::{median, millis},
-    until,
 };
+use serde_json::json;
 
-use crate::{
-    hyperqueue, load,
-    slurm::Slurm,
-    table::{self, Target},
-};
+use crate::{hyperqueue, load, slurm::Slurm, table};
 
-const STARTS: usize = 41;
-const REST: Duration = Duration::from_millis(600);
+pub const STARTS: usize = 41;
+/// The pause before each start, so that the start meets an idle scheduler.
+pub const PAUSE: Duration = Duration::from_millis(600);
+const PRINT_TIME: [&str; 2] = ["/bin/date", "+%s.%N"];
+
+/// Calls `run`, which returns what `PRINT_TIME` has printed, and returns how late that time is.
+fn ms_until_start(run: impl FnOnce() -> String) -> f64 {
+    sleep(PAUSE);
+    let submitted_at = SystemTime::now();
+    let started_at = UNIX_EPOCH + Duration::from_secs_f64(run().trim().parse().unwrap());
+    millis(started_at.duration_since(submitted_at).unwrap())
+}
+
+/// Times a command that runs the program given as its last arguments.
+fn ms_until_start_by(mut launcher: Command) -> f64 {
+    ms_until_start(|| {
+        let output = launcher.args(PRINT_TIME).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    })
+}
 
 pub fn measure() {
-    let cluster = load::cluster(&[1]);
+    let image = Image::of(&PRINT_TIME[..1], &[]);
+    let cluster = load::cluster(&[0]);
     let user = load::users(&cluster, 1).remove(0);
-    // To the first call that is about the container, and to the one that makes it.
-    let time = |submit: &dyn Fn()| {
-        until("the cluster is idle", || {
-            load::jobs_that_are(&cluster, "running") == 0 && cluster.sandbox.containers().is_empty()
-        });
-        sleep(REST);
-        let calls = cluster.docker.calls();
-        let began = Instant::now();
-        submit();
-        let calls = Vec::from_iter(calls.try_iter());
-        ["remuda-", "/containers/create"].map(|part| {
-            let is_meant = |target: &str| target.contains(part) && target.contains("/containers/");
-            millis(calls.iter().find(|(_, target)| is_meant(target)).unwrap().0 - began)
-        })
-    };
-    let by_rest = || {
-        cluster
-            .runtime
-            .block_on(async { drop(user.wait(user.submit(load::job(0, 0)).await).await) })
-    };
-    let by_cli = || drop(user.cli.call(&["run", "--", "true"]).ok());
     let slurm = Slurm::start();
-    let mut times = <[Vec<f64>; 4]>::default();
+    let submit_over_rest = || {
+        let job = json!({ "name": "clock", "roles": [{ "command": PRINT_TIME }] });
+        let id = cluster.runtime.block_on(user.submit(job));
+        cluster.runtime.block_on(user.wait(id));
+        user.cli.call(&["logs", &id.to_string()]).ok()
+    };
+
+    let mut by_rest = Vec::new();
+    let mut by_cli = Vec::new();
+    let mut by_docker = Vec::new();
+    let mut by_srun = Vec::new();
     for _ in 0..STARTS {
-        let [first, create] = time(&by_rest);
-        let [from_cli, _] = time(&by_cli);
-        until("the cluster is idle", || cluster.sandbox.containers().is_empty());
-        sleep(REST);
-        let srun = slurm.as_ref().map(|slurm| millis(slurm.srun_to_start()));
-        for (all, one) in times.iter_mut().zip([Some(first), Some(create), Some(from_cli), srun]) {
-            all.extend(one);
+        by_rest.push(ms_until_start(submit_over_rest));
+        load::wait_until_idle(&cluster);
+        by_cli.push(ms_until_start_by(user.cli.command(&["run", "--"])));
+        load::wait_until_idle(&cluster);
+        let mut docker_run = Command::new("docker");
+        docker_run.args(["run", "--rm", &image.name]);
+        by_docker.push(ms_until_start_by(docker_run));
+        if let Some(slurm) = &slurm {
+            by_srun.push(ms_until_start_by(slurm.command("srun", "")));
         }
     }
-    drop((slurm, cluster));
-    let [first, create, from_cli, srun] = times.map(|all| (!all.is_empty()).then(|| median(all)));
-    let hyperqueue = ("HyperQueue", hyperqueue::measure("ms_to_start"));
-    let srun = ("`srun`", srun);
-    for (measure, ours, theirs, target) in [
-        ("Submit to the agent's first Docker call", first, hyperqueue, Target::AtMost(1.0)),
-        ("The same", first, srun, Target::AtMost(0.25)),
-        ("The same, from the start of `remuda run`", from_cli, srun, Target::None),
-        ("Submit to the call that makes the container", create, hyperqueue, Target::None),
-    ] {
-        table::ratio(measure, " ms", ours.unwrap(), theirs, target);
-    }
+    let srun = slurm.map(|_| median(by_srun));
+    drop(cluster);
+    let hyperqueue = hyperqueue::ms_until_start(STARTS, PAUSE);
+
+    let measure = "From a call of the API until the process runs";
+    table::compared(measure, " ms", median(by_rest), "HyperQueue", hyperqueue);
+    let measure = "From the start of the CLI until the process runs";
+    let by_cli = median(by_cli);
+    table::compared(measure, " ms", by_cli, "`srun`", srun);
+    table::compared(measure, " ms", by_cli, "a bare `docker run`", Some(median(by_docker)));
 }

@@ -5,7 +5,7 @@ use std::{thread::sleep, time::Duration};
 use futures_util::{StreamExt, stream};
 use remuda_client::Endpoint;
 use remuda_common::{api::submission::Submitted, base::ids::JobId};
-use remuda_harness::{Cli, Cluster, Setup};
+use remuda_harness::{Cli, Cluster, Setup, until};
 use serde_json::{Value, json};
 
 pub struct User {
@@ -13,14 +13,19 @@ pub struct User {
     pub api: Endpoint,
 }
 
-/// With the defaults, but that one user may send as fast as they can.
-pub fn cluster(gpus_of_real_nodes: &[u32]) -> Cluster {
-    let setup = Setup {
+/// The default settings, but with no limit on a user's rate of requests. There is one real node
+/// for each entry of `gpus_of_real_nodes`.
+pub fn setup(gpus_of_real_nodes: &[u32]) -> Setup {
+    Setup {
         coordinator_limits: "requests_per_second = 1000000",
         has_default_pace: true,
+        bypasses_docker_proxy: true,
         ..Setup::with_gpus(gpus_of_real_nodes)
-    };
-    Cluster::start(crate::sandbox(), setup)
+    }
+}
+
+pub fn cluster(gpus_of_real_nodes: &[u32]) -> Cluster {
+    Cluster::start(crate::sandbox(), setup(gpus_of_real_nodes))
 }
 
 pub fn users(cluster: &Cluster, count: u32) -> Vec<User> {
@@ -32,7 +37,7 @@ pub fn users(cluster: &Cluster, count: u32) -> Vec<User> {
     (0..count).map(add).collect()
 }
 
-/// A simulated agent ends it after so many seconds.
+/// A job that runs for this many seconds, on a real agent or a simulated one.
 pub fn job(gpus: u64, seconds: u64) -> Value {
     let role = json!({ "gpus": gpus, "cpus": 0.1, "memory_bytes": 128 << 20, "command": ["sleep", seconds.to_string()] });
     json!({ "name": "work", "roles": [role] })
@@ -46,14 +51,14 @@ impl User {
         self.api.call::<Submitted>(request.json(&body)).await.unwrap().id
     }
 
-    /// Gives its last state.
+    /// Waits for a job to end, and returns its final state.
     pub async fn wait(&self, job: JobId) -> Value {
         let answer = self.api.send(self.api.get(&format!("jobs/{job}/watch"))).await.unwrap();
         serde_json::from_str(answer.text().await.unwrap().lines().last().unwrap()).unwrap()
     }
 }
 
-/// The users take turns, 64 at a time.
+/// Submits the jobs as each user in turn, with 64 requests in flight.
 pub fn submit_all(cluster: &Cluster, users: &[User], jobs: impl Iterator<Item = Value>) {
     let each = stream::iter(jobs.zip(users.iter().cycle()));
     cluster.runtime.block_on(each.for_each_concurrent(64, async |(job, user)| {
@@ -61,13 +66,20 @@ pub fn submit_all(cluster: &Cluster, users: &[User], jobs: impl Iterator<Item = 
     }));
 }
 
-pub fn jobs_that_are(cluster: &Cluster, state: &str) -> u64 {
+pub fn count_jobs(cluster: &Cluster, state: &str) -> u64 {
     cluster.get("status")["jobs"][state].as_u64().unwrap_or(0)
 }
 
-/// With no deadline, unlike the tests' own.
-pub fn wait_until(mut holds: impl FnMut() -> bool) {
-    while !holds() {
+/// Polls with no timeout, because a benchmark may take longer than the harness's `until` allows.
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    while !condition() {
         sleep(Duration::from_millis(200));
     }
+}
+
+/// Waits until the last job's container has been removed.
+pub fn wait_until_idle(cluster: &Cluster) {
+    until("the cluster is idle", || {
+        count_jobs(cluster, "running") == 0 && cluster.sandbox.containers().is_empty()
+    });
 }

@@ -15,15 +15,18 @@ pub struct Nomad {
 }
 
 impl Nomad {
+    /// Returns `None` if Nomad is not installed.
     pub fn start(runtime: &Runtime) -> Option<Self> {
-        crate::is_installed("nomad").then_some(())?;
+        if !crate::is_installed("nomad") {
+            return None;
+        }
         let sandbox = crate::sandbox();
-        let here = "127.0.0.1";
+        let loopback = "127.0.0.1";
         let config = json!({
             "server": { "enabled": true, "bootstrap_expect": 1 },
             "data_dir": sandbox.path("data"),
-            "bind_addr": here,
-            "advertise": { "http": here, "rpc": here, "serf": here },
+            "bind_addr": loopback,
+            "advertise": { "http": loopback, "rpc": loopback, "serf": loopback },
             "consul": { "auto_advertise": false, "client_auto_join": false, "server_auto_join": false },
             "disable_update_check": true,
             "log_level": "ERROR",

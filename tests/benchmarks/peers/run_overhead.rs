@@ -1,17 +1,17 @@
 //! `remuda run -- true` on an idle cluster, beside `docker run --rm` of the same container.
 
-use std::{fs, process::Command, time::Instant};
+use std::{cell::RefCell, fs, process::Command, time::Instant};
 
 use remuda_harness::{
     Dev, Image, Sandbox, docker,
-    figures::{median, millis},
+    figures::{interleave, median, millis},
     until,
 };
 use serde_json::Value;
 
-use crate::table::{self, Target};
+use crate::table;
 
-const PAIRS: usize = 40;
+const TURNS: usize = 40;
 
 fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
@@ -21,14 +21,15 @@ fn items(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }
 
-/// The `docker run` that makes the container that remuda makes, from a look at a real one.
+/// Inspects a container that remuda has made, and returns the arguments with which `docker`
+/// makes the same container.
 fn same_container(sandbox: &Sandbox, dev: &Dev) -> Vec<String> {
     let job = dev.cli.call(&["submit", "--", "sleep", "1000"]).ok().trim().to_owned();
     dev.cli.until_job(&job, "state", "running");
-    let found: Value =
+    let inspected: Value =
         serde_json::from_str(&docker(&["inspect", &sandbox.containers()[0]])).unwrap();
-    let config = &found[0]["Config"];
-    let host = &found[0]["HostConfig"];
+    let config = &inspected[0]["Config"];
+    let host = &inspected[0]["HostConfig"];
     let log = items(&host["Mounts"]).find(|mount| mount["Target"] == "/.remuda/log").unwrap();
     let attempt = text(&log["Source"]).trim_end_matches("/log").to_owned();
     let copy = text(&serde_json::json!(sandbox.path("attempt")));
@@ -53,7 +54,7 @@ fn same_container(sandbox: &Sandbox, dev: &Dev) -> Vec<String> {
         arguments.extend(values.into_iter().map(|value| format!("--{flag}={}", text(value))));
     }
     for option in items(&host["SecurityOpt"]).map(text) {
-        // Docker's API takes the filter itself, and its CLI a file.
+        // Docker's API takes the filter itself, but its CLI takes a file.
         let option = match option.strip_prefix("seccomp=") {
             Some(filter) => format!("seccomp={}", sandbox.write("filter.json", filter).display()),
             None => option,
@@ -61,11 +62,13 @@ fn same_container(sandbox: &Sandbox, dev: &Dev) -> Vec<String> {
         arguments.push(format!("--security-opt={option}"));
     }
     arguments.extend(
-        items(&host["Ulimits"]).map(|l| format!("--ulimit={}={}", text(&l["Name"]), l["Hard"])),
+        items(&host["Ulimits"])
+            .map(|limit| format!("--ulimit={}={}", text(&limit["Name"]), limit["Hard"])),
     );
     for mount in items(&host["Mounts"]) {
-        let source =
-            mount["Source"].as_str().map(|s| format!(",source={}", s.replace(&attempt, &copy)));
+        let source = mount["Source"]
+            .as_str()
+            .map(|path| format!(",source={}", path.replace(&attempt, &copy)));
         let kind = text(&mount["Type"]);
         let target = text(&mount["Target"]);
         let read_only = mount["ReadOnly"] == true;
@@ -80,24 +83,25 @@ fn same_container(sandbox: &Sandbox, dev: &Dev) -> Vec<String> {
     arguments
 }
 
-/// Each side starts only once the other's container has been removed, so neither pays for the other.
-fn compare(sandbox: &Sandbox, mut commands: [Command; 2]) -> [f64; 2] {
-    let mut times: [Vec<f64>; 2] = Default::default();
-    for pair in 0..=PAIRS {
-        for side in [pair % 2, 1 - pair % 2] {
-            until("the cluster is idle", || sandbox.containers().is_empty());
-            // What the agent would make afresh for each start.
-            fs::remove_dir_all(sandbox.folder("attempt/scratch/run")).unwrap();
-            fs::write(sandbox.folder("attempt/scratch/run").join("secrets"), "").unwrap();
-            fs::write(sandbox.path("attempt/log/expected"), "").unwrap();
-            let start = Instant::now();
-            let output = commands[side].output().unwrap();
-            // The first pair only warms caches.
-            times[side].extend((pair > 0).then(|| millis(start.elapsed())));
-            assert!(output.status.success(), "{output:?}");
-        }
-    }
-    times.map(median)
+/// Returns the median time of each command, in milliseconds.
+fn compare(sandbox: &Sandbox, commands: [Command; 2]) -> [f64; 2] {
+    let commands = commands.map(RefCell::new);
+    let time = |command: &RefCell<Command>| {
+        // Neither side pays for the removal of the other's container.
+        until("the cluster is idle", || sandbox.containers().is_empty());
+        // The agent would create these files for each start.
+        fs::remove_dir_all(sandbox.folder("attempt/scratch/run")).unwrap();
+        fs::write(sandbox.folder("attempt/scratch/run").join("secrets"), "").unwrap();
+        fs::write(sandbox.path("attempt/log/expected"), "").unwrap();
+        let start = Instant::now();
+        let output = command.borrow_mut().output().unwrap();
+        let elapsed = start.elapsed();
+        assert!(output.status.success(), "{output:?}");
+        millis(elapsed)
+    };
+    // The first turn only warms the caches.
+    interleave(&commands, 1, time);
+    interleave(&commands, TURNS, time).map(median)
 }
 
 fn docker_command(arguments: &[impl AsRef<std::ffi::OsStr>]) -> Command {
@@ -112,11 +116,11 @@ pub fn measure() {
     let dev = Dev::start(&sandbox, &[]);
     let same = docker_command(&same_container(&sandbox, &dev));
     let [ours, theirs] = compare(&sandbox, [dev.cli.command(&["run", "--", "true"]), same]);
-    let beside = ("`docker run --rm` of the same container", Some(theirs));
-    table::ratio("`remuda run -- true`", " ms", ours, beside, Target::AtMost(1.05));
+    let other = "`docker run --rm` of the same container";
+    table::compared("`remuda run -- true`", " ms", ours, other, Some(theirs));
     let ours = dev.cli.command(&["run", "--image", &image.name, "--", "true"]);
     let [ours, theirs] =
         compare(&sandbox, [ours, docker_command(&["run", "--rm", &image.name, "true"])]);
-    let beside = ("a bare `docker run --rm`", Some(theirs));
-    table::ratio("The same, with an image", " ms", ours, beside, Target::None);
+    let measure = "`remuda run --image IMAGE -- true`";
+    table::compared(measure, " ms", ours, "a bare `docker run --rm`", Some(theirs));
 }

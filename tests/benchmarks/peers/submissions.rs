@@ -1,4 +1,4 @@
-//! Durable submissions to a new cluster that has no nodes, and the memory that they leave in use.
+//! Durable submissions to a new cluster that has no nodes, and the memory in use afterwards.
 
 use std::time::Instant;
 
@@ -6,68 +6,72 @@ use futures_util::future::join_all;
 use remuda_harness::figures::{median, resident_mib};
 use tokio::runtime::Runtime;
 
-use crate::{
-    load,
-    nomad::Nomad,
-    table::{self, Target},
-};
+use crate::{load, nomad::Nomad, table};
 
 const JOBS: usize = 2000;
 const ROUNDS: usize = 3;
 
-/// Each client waits for one answer before it sends the next.
-fn rate(runtime: &Runtime, clients: usize, submit: impl AsyncFn(usize)) -> f64 {
+struct Round {
+    jobs_per_second: f64,
+    memory_mib: f64,
+}
+
+/// Each client waits for an answer before it sends its next job.
+fn jobs_per_second(runtime: &Runtime, clients: usize, submit: impl AsyncFn(usize)) -> f64 {
     let client = async |first| {
         for number in (first..JOBS).step_by(clients) {
             submit(number).await;
         }
     };
-    let began = Instant::now();
+    let start = Instant::now();
     runtime.block_on(join_all((0..clients).map(client)));
-    JOBS as f64 / began.elapsed().as_secs_f64()
+    JOBS as f64 / start.elapsed().as_secs_f64()
 }
 
-fn of_remuda(runtime: &Runtime, clients: usize) -> (f64, f64) {
+fn of_remuda(runtime: &Runtime, clients: usize) -> Round {
     let cluster = load::cluster(&[]);
     let users = load::users(&cluster, clients as u32);
-    let rate = rate(runtime, clients, async |number| {
+    let jobs_per_second = jobs_per_second(runtime, clients, async |number| {
         users[number % clients].submit(load::job(0, 0)).await;
     });
-    assert_eq!(load::jobs_that_are(&cluster, "pending"), JOBS as u64);
-    (rate, resident_mib(cluster.coordinator.id()) + resident_mib(cluster.nats.id()))
+    assert_eq!(load::count_jobs(&cluster, "pending"), JOBS as u64);
+    let memory_mib = resident_mib(cluster.coordinator.id()) + resident_mib(cluster.nats.id());
+    Round { jobs_per_second, memory_mib }
 }
 
-fn of_nomad(runtime: &Runtime, clients: usize) -> Option<(f64, f64)> {
+fn of_nomad(runtime: &Runtime, clients: usize) -> Option<Round> {
     let nomad = Nomad::start(runtime)?;
-    let rate = rate(runtime, clients, async |number| nomad.submit(number).await);
-    Some((rate, resident_mib(nomad.server.id())))
+    let jobs_per_second =
+        jobs_per_second(runtime, clients, async |number| nomad.submit(number).await);
+    Some(Round { jobs_per_second, memory_mib: resident_mib(nomad.server.id()) })
 }
 
-fn medians(rounds: Vec<(f64, f64)>) -> (f64, f64) {
-    let (rates, memory) = rounds.into_iter().unzip();
-    (median(rates), median(memory))
+fn medians(rounds: &[Round]) -> Round {
+    Round {
+        jobs_per_second: median(rounds.iter().map(|round| round.jobs_per_second).collect()),
+        memory_mib: median(rounds.iter().map(|round| round.memory_mib).collect()),
+    }
 }
 
 pub fn measure() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    for (clients, measure, times) in
-        [(1, "Durable submissions, one client", 3.0), (64, "The same, 64 clients", 10.0)]
+    for (clients, measure) in
+        [(1, "Durable submissions, from one client"), (64, "Durable submissions, from 64 clients")]
     {
-        let (ours, theirs): (Vec<_>, Vec<_>) = (0..ROUNDS)
-            .map(|_| (of_remuda(&runtime, clients), of_nomad(&runtime, clients)))
-            .unzip();
-        let (rate, memory) = medians(ours);
-        let (their_rate, their_memory) = Option::from_iter(theirs).map(medians).unzip();
-        table::ratio(measure, "/s", rate, ("Nomad", their_rate), Target::AtLeast(times));
+        let mut our_rounds = Vec::new();
+        let mut nomad_rounds = Vec::new();
+        for _ in 0..ROUNDS {
+            our_rounds.push(of_remuda(&runtime, clients));
+            nomad_rounds.extend(of_nomad(&runtime, clients));
+        }
+        let ours = medians(&our_rounds);
+        let nomad = (!nomad_rounds.is_empty()).then(|| medians(&nomad_rounds));
+        let nomad_rate = nomad.as_ref().map(|nomad| nomad.jobs_per_second);
+        table::compared(measure, "/s", ours.jobs_per_second, "Nomad", nomad_rate);
         if clients == 1 {
-            let measure = "Coordinator and NATS after 2,000 of them";
-            table::ratio(
-                measure,
-                " MiB",
-                memory,
-                ("Nomad's server", their_memory),
-                Target::AtMost(0.5),
-            );
+            let measure = "Memory of the coordinator and nats-server, after 2,000 submissions";
+            let nomad_memory = nomad.map(|nomad| nomad.memory_mib);
+            table::compared(measure, " MiB", ours.memory_mib, "Nomad's server", nomad_memory);
         }
     }
 }

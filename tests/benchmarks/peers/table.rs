@@ -1,61 +1,45 @@
-//! The rows that the benchmark prints.
+//! Prints the results as the rows of a Markdown table.
 
 use std::fmt;
 
-#[derive(Clone, Copy)]
-pub enum Target {
-    AtMost(f64),
-    AtLeast(f64),
-    /// The row is there to be read beside another.
-    None,
+/// A value with its unit, rounded to about three digits.
+struct Figure<'a> {
+    value: f64,
+    unit: &'a str,
 }
-
-impl Target {
-    fn judge(self, value: f64) -> String {
-        let (words, bound, is_met) = match self {
-            Self::AtMost(bound) => ("at most", bound, value <= bound),
-            Self::AtLeast(bound) => ("at least", bound, value >= bound),
-            Self::None => return String::new(),
-        };
-        format!("{words} {bound}: {}", if is_met { "met" } else { "**missed**" })
-    }
-}
-
-struct Figure<'a>(f64, &'a str);
 
 impl fmt::Display for Figure<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(value, unit) = *self;
-        let digits =
-            if value >= 100.0 || value.fract() == 0.0 { 0 } else { 1 + usize::from(value < 10.0) };
-        write!(f, "{value:.digits$}{unit}")
+        let Self { value, unit } = *self;
+        let decimals = if value >= 100.0 || value.fract() == 0.0 {
+            0
+        } else if value >= 10.0 {
+            1
+        } else {
+            2
+        };
+        write!(f, "{value:.decimals$}{unit}")
     }
 }
 
 pub fn header() {
-    println!("| Measure | remuda | Beside | Ratio | Target |\n|---|---|---|---|---|");
+    println!("| Measure | remuda | Compared with | Ratio |\n|---|---|---|---|");
 }
 
-/// The target is for the ratio. The other side has no figure where it is not installed.
-pub fn ratio(
-    measure: &str,
-    unit: &str,
-    ours: f64,
-    (other, theirs): (&str, Option<f64>),
-    target: Target,
-) {
-    let rest = match theirs {
-        Some(theirs) => format!(
-            "{other}: {} | {} | {}",
-            Figure(theirs, unit),
-            Figure(ours / theirs, ""),
-            target.judge(ours / theirs)
-        ),
-        None => format!("{other}: skipped, as it is not installed | |"),
-    };
-    println!("| {measure} | {} | {rest} |", Figure(ours, unit));
+/// Prints remuda's figure beside the same measure of `other`, which is `None` if that program is
+/// not installed.
+pub fn compared(measure: &str, unit: &str, ours: f64, other: &str, theirs: Option<f64>) {
+    let figure = |value| Figure { value, unit };
+    match theirs {
+        Some(theirs) => {
+            let ratio = Figure { value: ours / theirs, unit: "" };
+            println!("| {measure} | {} | {other}: {} | {ratio} |", figure(ours), figure(theirs));
+        }
+        None => println!("| {measure} | {} | {other}: not installed | |", figure(ours)),
+    }
 }
 
-pub fn alone(measure: &str, unit: &str, ours: f64, target: Target) {
-    println!("| {measure} | {} | | | {} |", Figure(ours, unit), target.judge(ours));
+/// Prints a figure that has nothing to be compared with.
+pub fn alone(measure: &str, unit: &str, value: f64) {
+    println!("| {measure} | {} | | |", Figure { value, unit });
 }

@@ -1,36 +1,57 @@
-//! Tasks a second through the coordinator, the journal and NATS, to simulated agents.
+//! Real tasks per second on one node. Every scheduler runs the same array of `true`, in the same
+//! number of slots, and is timed from the submission until it reports that all tasks have ended.
 
-use std::time::Instant;
+use std::{thread::available_parallelism, time::Instant};
 
-use remuda_harness::Fleet;
+use remuda_harness::{Dev, figures::median, until};
 
-use crate::{
-    hyperqueue, load,
-    table::{self, Target},
-};
+use crate::{hyperqueue, slurm::Slurm, table};
 
-const TASKS: u32 = 100_000;
-const NOMADS_C1M: f64 = 3750.0;
+/// How many tasks may run at once.
+pub const SLOTS: u32 = 16;
+const TASKS: u32 = 300;
+const ROUNDS: usize = 3;
+
+fn tasks_per_second(run_array: impl FnOnce()) -> f64 {
+    let start = Instant::now();
+    run_array();
+    f64::from(TASKS) / start.elapsed().as_secs_f64()
+}
+
+fn of_remuda() -> f64 {
+    let sandbox = crate::sandbox();
+    let dev = Dev::start(&sandbox, &[]);
+    // With this brake, an array that should end within a minute would not grow to fill the slots.
+    dev.cli.call(&["policy", "set", "classes.default.brakes.predict", "false"]).ok();
+    let cpus = available_parallelism().unwrap().get() as f64 / f64::from(SLOTS);
+    let submit = format!("submit --array 1-{TASKS}%{SLOTS} --cpus {cpus:.3} --memory 128M -- true");
+    let rate = tasks_per_second(|| {
+        let job = dev.cli.call(&submit.split(' ').collect::<Vec<_>>()).ok();
+        let wait = dev.cli.command(&["wait", job.trim()]).output().unwrap();
+        assert!(wait.status.success(), "{wait:?}");
+    });
+    until("all containers are removed", || sandbox.containers().is_empty());
+    rate
+}
+
+fn of_slurm() -> Option<f64> {
+    let slurm = Slurm::start()?;
+    Some(tasks_per_second(|| slurm.run_array(TASKS)))
+}
 
 pub fn measure() {
-    let rate = {
-        let cluster = load::cluster(&[]);
-        let _fleet = Fleet::start(&cluster, 1000, 8);
-        let user = load::users(&cluster, 1).remove(0);
-        let mut array = load::job(1, 0);
-        let began = Instant::now();
-        array["array"] = format!("1-{TASKS}").into();
-        let ended = cluster.runtime.block_on(async { user.wait(user.submit(array).await).await });
-        assert_eq!(ended["array"]["succeeded"], TASKS);
-        f64::from(TASKS) / began.elapsed().as_secs_f64()
-    };
-    let beside = ("HyperQueue's array", hyperqueue::measure("tasks_per_second"));
-    table::ratio("Tasks to 1,000 simulated agents", "/s", rate, beside, Target::AtLeast(10.0));
-    table::ratio(
-        "The same",
-        "/s",
-        rate,
-        ("Nomad's C1M, as published", Some(NOMADS_C1M)),
-        Target::None,
-    );
+    let mut ours = Vec::new();
+    let mut slurm_rates = Vec::new();
+    let mut hyperqueue_rates = Vec::new();
+    for _ in 0..ROUNDS {
+        ours.push(of_remuda());
+        slurm_rates.extend(of_slurm());
+        hyperqueue_rates.extend(hyperqueue::tasks_per_second(TASKS));
+    }
+    let ours = median(ours);
+    let measure = format!("An array of {TASKS} real tasks, in {SLOTS} slots");
+    for (peer, rates) in [("Slurm", slurm_rates), ("HyperQueue", hyperqueue_rates)] {
+        let theirs = (!rates.is_empty()).then(|| median(rates));
+        table::compared(&measure, "/s", ours, peer, theirs);
+    }
 }

@@ -12,8 +12,10 @@ use tokio::runtime::Runtime;
 
 use crate::{Cli, Process, Sandbox, eventually, until};
 
+/// The key under which WebDriver returns an element's id.
 const ELEMENT: &str = "element-6066-11e4-a52e-4f735466cecf";
 
+/// One browser window. It can reach only loopback addresses.
 pub struct Browser {
     driver: Process,
     session: String,
@@ -26,13 +28,13 @@ impl Browser {
     pub const ENTER: &str = "\u{e007}";
 
     pub fn start(sandbox: &Sandbox) -> Self {
-        let folder = sandbox.folder("browser");
+        let directory = sandbox.folder("browser");
         let mut command = Command::new("chromedriver");
-        command.arg("--port=0").env("HOME", &folder).env("TMPDIR", &folder).process_group(0);
+        command.arg("--port=0").env("HOME", &directory).env("TMPDIR", &directory).process_group(0);
         let mut driver = Process::spawn(&mut command, &sandbox.folder("daemons"), "chromedriver");
         driver.until_it_says("started successfully on port");
-        let said = driver.stdout();
-        let port = said.rsplit("on port ").next().unwrap().trim().trim_end_matches('.');
+        let stdout = driver.stdout();
+        let port = stdout.rsplit("on port ").next().unwrap().trim().trim_end_matches('.');
         let mut browser = Self {
             session: format!("http://127.0.0.1:{port}/session"),
             http: Client::builder().no_proxy().tls_certs_only([]).build().unwrap(),
@@ -48,13 +50,13 @@ impl Browser {
             "--no-proxy-server",
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*",
         ];
-        let wanted = json!({
+        let capabilities = json!({
             "goog:chromeOptions": { "args": flags },
             "goog:loggingPrefs": { "browser": "ALL" },
             "unhandledPromptBehavior": "ignore",
         });
-        let made = browser.post("", json!({ "capabilities": { "alwaysMatch": wanted } }));
-        browser.session += &format!("/{}", made["sessionId"].as_str().unwrap());
+        let session = browser.post("", json!({ "capabilities": { "alwaysMatch": capabilities } }));
+        browser.session += &format!("/{}", session["sessionId"].as_str().unwrap());
         browser
     }
 
@@ -63,9 +65,9 @@ impl Browser {
         let request = if method == Method::POST { request.json(&body) } else { request };
         self.runtime.block_on(async {
             let response = request.send().await.unwrap();
-            let is_done = response.status().is_success();
+            let is_success = response.status().is_success();
             let value = response.json::<Value>().await.unwrap()["value"].take();
-            if is_done { Ok(value) } else { Err(value["message"].clone()) }
+            if is_success { Ok(value) } else { Err(value["message"].clone()) }
         })
     }
 
@@ -74,7 +76,7 @@ impl Browser {
         self.call(Method::POST, path, body).unwrap()
     }
 
-    /// A URL, or a path of the site that it is on.
+    /// Opens a URL, or a path on the current site.
     #[track_caller]
     pub fn open(&self, target: &str) {
         let origin =
@@ -87,7 +89,7 @@ impl Browser {
         self.open(user.call(&["portal", "--print"]).ok().trim());
     }
 
-    /// As a phone of that width.
+    /// Emulates a phone of this width.
     #[track_caller]
     pub fn resize(&self, width: u32) {
         let screen =
@@ -98,15 +100,15 @@ impl Browser {
         );
     }
 
-    /// The body of a function. A promise that it returns is awaited.
+    /// Runs the body of a JavaScript function. If that returns a promise, the promise is awaited.
     #[track_caller]
     pub fn run(&self, script: &str) -> Value {
         self.post("/execute/sync", json!({ "script": script, "args": [] }))
     }
 
-    /// What can be seen in all that match, which is empty between two pages.
+    /// The visible text of entries matching elements. It is empty while a page is loading.
     pub fn text(&self, selector: &str) -> String {
-        let script = "return Array.from(document.querySelectorAll(arguments[0]), it => it.innerText).join('\\n')";
+        let script = "return Array.from(document.querySelectorAll(arguments[0]), element => element.innerText).join('\\n')";
         let found = self.call(
             Method::POST,
             "/execute/sync",
@@ -149,7 +151,7 @@ impl Browser {
         self.post(&(self.element(selector) + "/click"), json!({}));
     }
 
-    /// In place of what the field has.
+    /// Replaces the content of a field.
     #[track_caller]
     pub fn fill(&self, selector: &str, text: &str) {
         let element = self.element(selector);
@@ -157,33 +159,34 @@ impl Browser {
         self.post(&format!("{element}/value"), json!({ "text": text }));
     }
 
-    /// Wherever the focus is.
+    /// Types keys into the element that has the focus.
     #[track_caller]
     pub fn press(&self, keys: &str) {
-        let strokes = keys
-            .chars()
-            .flat_map(|key| ["keyDown", "keyUp"].map(|it| json!({ "type": it, "value": key })));
+        let strokes = keys.chars().flat_map(|key| {
+            ["keyDown", "keyUp"].map(|action| json!({ "type": action, "value": key }))
+        });
         let keyboard =
-            json!({ "type": "key", "id": "keyboard", "actions": Vec::from_iter(strokes) });
+            json!({ "type": "key", "id": "keyboard", "actions": strokes.collect::<Vec<_>>() });
         self.post("/actions", json!({ "actions": [keyboard] }));
     }
 
-    /// Says yes to the question that is asked, and gives it.
+    /// Accepts a confirmation dialog, and returns its question.
     #[track_caller]
     pub fn confirm(&self) -> String {
-        let asked =
-            eventually("it asks", || self.call(Method::GET, "/alert/text", Value::Null).ok());
+        let question = eventually("a dialog opens", || {
+            self.call(Method::GET, "/alert/text", Value::Null).ok()
+        });
         self.post("/alert/accept", json!({}));
-        asked.as_str().unwrap().to_owned()
+        question.as_str().unwrap().to_owned()
     }
 
-    /// Errors of scripts and breaches of the content security policy, since it was last asked.
+    /// Script errors and violations of the content security policy, since the last call.
     #[track_caller]
     pub fn complaints(&self) -> Vec<Value> {
-        let mut all =
+        let mut entries =
             self.post("/se/log", json!({ "type": "browser" })).as_array().unwrap().clone();
-        all.retain(|entry| entry["source"] != "network" && entry["level"] == "SEVERE");
-        all
+        entries.retain(|entry| entry["source"] != "network" && entry["level"] == "SEVERE");
+        entries
     }
 }
 

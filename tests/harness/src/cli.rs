@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use crate::{Process, Sandbox, eventually};
 
+/// How a process ended, and what it printed.
 #[derive(Debug)]
 pub struct Outcome {
     pub code: Option<i32>,
@@ -22,14 +23,14 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// Its stdout, given that it succeeded.
+    /// Asserts success, and returns stdout.
     #[track_caller]
     pub fn ok(self) -> String {
         assert_eq!(self.code, Some(0), "{}{}", self.stdout, self.stderr);
         self.stdout
     }
 
-    /// Its stderr, given that it failed with this code.
+    /// Asserts this exit code, and returns stderr.
     #[track_caller]
     pub fn fails_with(self, code: i32) -> String {
         assert_eq!(self.code, Some(code), "{}{}", self.stdout, self.stderr);
@@ -37,6 +38,7 @@ impl Outcome {
     }
 }
 
+/// Runs commands with one user's login, environment and working directory.
 #[derive(Clone)]
 pub struct Cli {
     pub binary: PathBuf,
@@ -44,10 +46,11 @@ pub struct Cli {
     pub env: Vec<(OsString, OsString)>,
     /// The uid and gid to run with.
     pub ids: Option<(u32, u32)>,
-    /// It has another host name, so it is no cluster machine.
+    /// Commands run under another host name, so remuda treats them as outside the cluster.
     is_laptop: bool,
+    /// Where the stdout and stderr of commands are kept.
     outputs: PathBuf,
-    /// The command that runs it, such as `nsenter`.
+    /// Words that precede the binary in each command, such as `nsenter` and its options.
     pub(crate) wrapper: Vec<OsString>,
 }
 
@@ -83,7 +86,7 @@ impl Cli {
         Self { folder: sandbox.folder("laptop"), is_laptop: true, ..self.clone() }
     }
 
-    /// Into its working directory.
+    /// Writes a file in the working directory.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
         let path = self.folder.join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -109,7 +112,7 @@ impl Cli {
         .finish()
     }
 
-    /// Another program, in the same place.
+    /// Starts another program, with the same environment and working directory.
     pub fn other(&self, program: &str, arguments: &[&str]) -> Process {
         Self { binary: program.into(), ..self.clone() }.spawn(arguments)
     }
@@ -143,6 +146,7 @@ impl Cli {
         self.spawn(arguments).finish()
     }
 
+    /// Runs a command with `--json`, and parses its output.
     #[track_caller]
     pub fn json(&self, arguments: &[&str]) -> Value {
         let flags_end = arguments.iter().position(|word| *word == "--").unwrap_or(arguments.len());
@@ -150,7 +154,7 @@ impl Cli {
         serde_json::from_str(&self.call(&arguments).ok()).unwrap()
     }
 
-    /// `remuda VERB FLAGS -- sh -c SCRIPT`, with the flags split at spaces.
+    /// Starts `remuda VERB FLAGS -- sh -c SCRIPT`, with the flags split at spaces.
     pub fn script(&self, verb: &str, flags: &str, script: &str) -> Process {
         let flags: Vec<&str> = flags.split_whitespace().collect();
         self.spawn(&[&[verb], &flags[..], &["--", "/bin/sh", "-c", script]].concat())
@@ -161,7 +165,7 @@ impl Cli {
         self.script("run", flags, script).finish()
     }
 
-    /// The job's id.
+    /// Submits a shell script, and returns the job's id.
     #[track_caller]
     pub fn submit(&self, flags: &str, script: &str) -> String {
         self.script("submit", flags, script).finish().ok().trim().to_owned()
@@ -172,27 +176,30 @@ impl Cli {
         self.json(&["show", job])
     }
 
-    /// Waits until a key of a job holds these words.
+    /// Waits until a key of a job contains these words.
     #[track_caller]
     pub fn until_job(&self, job: &str, key: &str, words: &str) -> Value {
         eventually(&format!("job {job}'s {key} has {words:?}"), || {
             let shown = self.show(job);
-            let has = shown[key].to_string().contains(words);
-            assert!(has || shown["finished_at"].is_null(), "it has ended instead: {shown}");
-            has.then_some(shown)
+            let matches = shown[key].to_string().contains(words);
+            assert!(
+                matches || shown["finished_at"].is_null(),
+                "the job has ended instead: {shown}"
+            );
+            matches.then_some(shown)
         })
     }
 
-    /// Waits until a key of the first node holds these words.
+    /// Waits until a key of the first node contains these words.
     #[track_caller]
     pub fn until_node(&self, key: &str, words: &str) -> Value {
         eventually(&format!("the node's {key} has {words:?}"), || {
-            Some(self.json(&["nodes"])[0].take())
-                .filter(|node| node[key].to_string().contains(words))
+            let node = self.json(&["nodes"])[0].take();
+            node[key].to_string().contains(words).then_some(node)
         })
     }
 
-    /// Waits until a key of one GPU, by its position in the list, holds these words.
+    /// Waits until a key of one GPU, by its position in the list, contains these words.
     #[track_caller]
     pub fn until_gpu(&self, position: usize, key: &str, words: &str) -> Value {
         eventually(&format!("GPU {position}'s {key} has {words:?}"), || {
@@ -203,7 +210,7 @@ impl Cli {
         })
     }
 
-    /// Waits until a job has written these words, and so is well under way.
+    /// Waits until a job's log has these words.
     #[track_caller]
     pub fn until_log(&self, job: &str, words: &str) {
         self.spawn(&["logs", "-f", job]).until_it_says(words);

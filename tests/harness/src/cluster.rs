@@ -18,30 +18,42 @@ use serde_json::Value;
 use stand_in_nvml::{SCRIPT_VARIABLE, Script, XIDS_SUFFIX};
 use tokio::runtime::Runtime;
 
-use crate::{Cli, Process, Sandbox, proxy::Proxy, stand_in_nvml, until};
+use crate::{
+    Cli, Process, Sandbox,
+    proxy::{Proxy, engine_socket},
+    stand_in_nvml, until,
+};
 
 /// The uid of `alice`, who has no account on the machine.
 pub const USER_ID: u32 = 42_420;
 
+/// One real agent, and the GPUs that the stand-in NVML shows it.
 pub struct AgentSetup {
     pub name: &'static str,
     pub gpus: Script,
 }
 
+/// How a [`Cluster`] differs from the default, which has no agents.
 #[derive(Default)]
 pub struct Setup {
     pub agents: Vec<AgentSetup>,
-    /// Lines for the `[limits]` tables.
+    /// Lines for the `[limits]` table of each agent.
     pub agent_limits: &'static str,
+    /// Lines for the coordinator's `[limits]` table.
     pub coordinator_limits: &'static str,
+    /// The size limit of a NATS message, in bytes.
     pub max_payload: Option<u64>,
-    /// Beside the sandbox's `shared`.
+    /// Shared directories besides the sandbox's `shared`.
     pub more_shared: Vec<PathBuf>,
-    /// Lines for the top of each agent's file, and for the coordinator's `[store]` table.
+    /// Lines for the top of each agent's configuration file.
     pub agent_keys: String,
+    /// Lines for the coordinator's `[store]` table.
     pub store: String,
+    /// Off by default, because tests run side by side and would count each other as outside use.
     pub subtracts_outside_use: bool,
-    /// Otherwise agents report every second, so that tests wait less.
+    /// Agents talk straight to Docker, so the proxy adds no delay, and strips no request for GPUs.
+    pub bypasses_docker_proxy: bool,
+    /// Agents report at their default intervals. Otherwise they do every second, so tests wait less.
     pub has_default_pace: bool,
     /// The agents serve their metrics, at [`Cluster::metrics_address`].
     pub serves_metrics: bool,
@@ -50,7 +62,7 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// Nodes `a`, `b`, ... with so many GPUs each.
+    /// Nodes `a`, `b`, ... with these numbers of GPUs.
     pub fn with_gpus(counts: &[u32]) -> Self {
         let agent = |(name, &count)| AgentSetup { name, gpus: Script::with_gpus(name, count) };
         Self {
@@ -60,7 +72,8 @@ impl Setup {
     }
 }
 
-/// Fields are dropped in order, so the processes end before their directory is cleaned.
+/// A running cluster. Its fields are dropped in order, so the processes end before the sandbox
+/// is removed.
 pub struct Cluster {
     pub agents: BTreeMap<&'static str, Process>,
     pub coordinator: Process,
@@ -79,8 +92,8 @@ const NATS_PORT: u16 = 24_222;
 const REST_PORT: u16 = 27_460;
 const METRICS_PORT: u16 = 27_500;
 
-/// A loopback address of its own lets a server come back on its port, which nobody else can take.
-fn own_address() -> Ipv4Addr {
+/// A loopback address that no other cluster uses, so a restarted server finds its port still free.
+fn unique_address() -> Ipv4Addr {
     static NEXT: AtomicU8 = AtomicU8::new(1);
     let [.., high, low] = std::process::id().to_be_bytes();
     Ipv4Addr::new(127, high | 1, low, NEXT.fetch_add(1, Ordering::Relaxed))
@@ -104,11 +117,11 @@ fn spawn_daemon(sandbox: &Sandbox, verb: &str, name: &str) -> Process {
 impl Cluster {
     pub fn start(sandbox: Sandbox, setup: Setup) -> Self {
         assert!(nix::unistd::geteuid().is_root(), "agents run as root; use tests/run");
-        let host = own_address();
+        let host = unique_address();
         let runtime = Runtime::new().unwrap();
         let docker = Proxy::start(runtime.handle(), sandbox.path("docker.sock"));
 
-        // It fails only where another test has done this already.
+        // This fails only if another test has already installed the provider.
         drop(bus::provider().as_ref().clone().install_default());
         let listen = SocketAddr::from((host, NATS_PORT));
         let keys = Keys::open(&sandbox.path("coordinator")).unwrap();
@@ -153,7 +166,8 @@ impl Cluster {
         cluster
     }
 
-    /// The state is inside the shared directory, so that every job tests its masking.
+    /// An agent's state directory. It is inside the shared directory, so that every job tests that
+    /// it is hidden from containers.
     pub fn agent_state(&self, file_name: &str) -> PathBuf {
         self.sandbox.path(&format!("shared/state-{file_name}"))
     }
@@ -166,7 +180,7 @@ impl Cluster {
         toml::from_str(&fs::read_to_string(self.sandbox.path(file)).unwrap()).unwrap()
     }
 
-    /// What `remuda join` does, without its checks of the machine.
+    /// Gives a node its credential as `remuda join` does, but without checking the machine.
     pub fn enrol(&self, node: &str) {
         let admin = self.admin_link();
         let issuer = self.keys().issuer_text();
@@ -181,32 +195,33 @@ impl Cluster {
     }
 
     pub fn write_agent_config(&self, file_name: &str, node: &str) {
-        let metrics = self
-            .setup
-            .serves_metrics
-            .then(|| format!("metrics = '{}'\n", self.metrics_address(node)));
-        // No other test may depend on how full this machine's disk is.
-        let cleaning =
-            if self.setup.agent_limits.contains("clean_below") { "" } else { "clean_below = '1M'" };
-        let pace = if self.setup.has_default_pace {
-            ""
-        } else {
-            "heartbeat_every = '1s'\nusage_every = '1s'\n"
-        };
-        // CPUs and memory are a real machine's, so that tests see real limits.
-        let config = format!(
-            "state_dir = {:?}\ndocker_socket = {:?}\nnvml_library = {:?}\nlabels = {{ rack = 'of-{file_name}' }}\naddress = '{}'\n{}\
-             [limits]\n{pace}{}\n{}",
-            self.agent_state(file_name),
-            self.docker.socket,
-            self.nvml_library(),
-            self.host,
-            metrics.unwrap_or_default() + &self.setup.agent_keys + "\n",
-            self.setup.agent_limits,
-            // Tests run side by side, and each is outside use to the others.
-            format_args!("subtract_outside_use = {}\n{cleaning}", self.setup.subtracts_outside_use),
-        );
-        self.sandbox.write(&format!("{file_name}.toml"), config);
+        let setup = &self.setup;
+        let docker_socket =
+            if setup.bypasses_docker_proxy { engine_socket() } else { self.docker.socket.clone() };
+        // CPUs and memory are left as the machine's own, so that tests see real limits.
+        let mut lines = vec![
+            format!("state_dir = {:?}", self.agent_state(file_name)),
+            format!("docker_socket = {docker_socket:?}"),
+            format!("nvml_library = {:?}", self.nvml_library()),
+            format!("labels = {{ rack = 'of-{file_name}' }}"),
+            format!("address = '{}'", self.host),
+        ];
+        if setup.serves_metrics {
+            lines.push(format!("metrics = '{}'", self.metrics_address(node)));
+        }
+        lines.push(setup.agent_keys.clone());
+
+        lines.push("[limits]".to_owned());
+        if !setup.has_default_pace {
+            lines.push("heartbeat_every = '1s'\nusage_every = '1s'".to_owned());
+        }
+        lines.push(setup.agent_limits.to_owned());
+        lines.push(format!("subtract_outside_use = {}", setup.subtracts_outside_use));
+        // Only a test that sets this limit may depend on how full this machine's disk is.
+        if !setup.agent_limits.contains("clean_below") {
+            lines.push("clean_below = '1M'".to_owned());
+        }
+        self.sandbox.write(&format!("{file_name}.toml"), lines.join("\n") + "\n");
     }
 
     fn nvml_library(&self) -> PathBuf {
@@ -216,11 +231,12 @@ impl Cluster {
         self.sandbox.install_cuda()
     }
 
+    /// Sets what the stand-in NVML reports on a node from now on.
     pub fn script_gpus(&self, node: &str, script: &Script) {
         self.sandbox.write(&format!("{node}.gpus"), serde_json::to_vec(script).unwrap());
     }
 
-    /// Each is a GPU's index and an Xid. It returns when the node's agent is listening and has them.
+    /// Raises Xids, each given with its GPU's index. Returns when the node's agent has taken them.
     pub fn raise_xids(&self, node: &str, xids: &[(usize, u64)]) {
         let file = self
             .sandbox
@@ -232,23 +248,23 @@ impl Cluster {
         (self.host, METRICS_PORT + u16::from(node.as_bytes()[0])).into()
     }
 
-    /// For a server of the test's own.
+    /// A free address for a server that the test starts.
     pub fn spare_address(&self) -> SocketAddr {
         (self.host, METRICS_PORT).into()
     }
 
-    /// The host's id of the first process of a job's latest container.
+    /// The process id, as seen from outside, of the init of a job's latest container.
     pub fn pid_of(&self, job: &str) -> u32 {
         let attempt = self.admin.until_job(job, "state", "running")["tasks"][0]["attempt"].take();
-        let is_its = |name: &String| name.ends_with(&format!("-{job}-0-{attempt}"));
-        let container = self.sandbox.containers().into_iter().find(is_its).unwrap();
+        let is_latest = |name: &String| name.ends_with(&format!("-{job}-0-{attempt}"));
+        let container = self.sandbox.containers().into_iter().find(is_latest).unwrap();
         crate::docker(&["inspect", "--format", "{{.State.Pid}}", &container])
             .trim()
             .parse()
             .unwrap()
     }
 
-    /// GETs from the API, as alice.
+    /// Sends a GET to the API as alice, and parses the answer.
     #[track_caller]
     pub fn get(&self, path: &str) -> Value {
         let token = format!("Bearer {}", self.token("alice"));
@@ -298,7 +314,7 @@ impl Cluster {
         self.sandbox.path("shared").join(name)
     }
 
-    /// Lets go of the jobs that wait for a file of this name in the shared directory.
+    /// Creates a file in the shared directory, which releases the jobs that wait for it.
     pub fn open_gate(&self, name: &str) {
         fs::write(self.shared(name), "").unwrap();
     }
@@ -321,7 +337,7 @@ impl Cluster {
         self.link(user).token.unwrap().0
     }
 
-    /// GETs a path, or POSTs a body to it. Gives the status and the answer.
+    /// Sends a GET, or a POST if there is a body. Returns the status and the answer.
     pub fn rest(
         &self,
         path: &str,
@@ -341,7 +357,7 @@ impl Cluster {
         self.fetch(method, &format!("http://{}{path}", self.rest_address()), headers, body).unwrap()
     }
 
-    /// None where nothing answers.
+    /// Sends a request to any URL. Returns `None` if nothing answers.
     pub fn fetch(
         &self,
         method: &str,
@@ -350,11 +366,13 @@ impl Cluster {
         body: Option<&Value>,
     ) -> Option<(u16, String)> {
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-        let request = body
-            .into_iter()
-            .fold(http.request(method.parse().unwrap(), url), |request, body| request.json(body));
-        let request =
-            headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        let mut request = http.request(method.parse().unwrap(), url);
+        if let Some(body) = body {
+            request = request.json(body);
+        }
+        for (name, value) in headers {
+            request = request.header(*name, *value);
+        }
         self.runtime.block_on(async {
             let response = request.send().await.ok()?;
             Some((response.status().as_u16(), response.text().await.unwrap()))
@@ -365,7 +383,7 @@ impl Cluster {
         format!("nats://{}:{NATS_PORT}", self.host)
     }
 
-    /// For `coordinator`, `monitor` or a node.
+    /// Options to connect to NATS as `coordinator`, as `monitor`, or as the node of this name.
     pub fn nats_options(&self, user: &str) -> async_nats::ConnectOptions {
         let pass = match user {
             "coordinator" => self.keys().coordinator_pass().unwrap(),

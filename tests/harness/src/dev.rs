@@ -1,10 +1,11 @@
-//! A `remuda dev`.
+//! A whole cluster in one process, as `remuda dev` runs it.
 
 use crate::{Cli, Process, Sandbox};
 
+/// A running `remuda dev`, which is killed when this is dropped.
 pub struct Dev {
     pub process: Process,
-    /// Finds the cluster as a newcomer's would, with no `REMUDA_CONFIG`.
+    /// A CLI that has no `REMUDA_CONFIG`, and so finds the cluster as a new user's CLI would.
     pub cli: Cli,
 }
 
@@ -13,8 +14,9 @@ impl Dev {
         Self::start_as(sandbox, None, flags)
     }
 
+    /// Starts the cluster with this uid and gid.
     pub fn start_as(sandbox: &Sandbox, ids: Option<(u32, u32)>, flags: &[&str]) -> Self {
-        // Else every other test's directory would be on the allow-list.
+        // The temporary directory is shared with jobs, and the default one holds every test's files.
         let mut cli = sandbox.cli(None).with_env("TMPDIR", sandbox.folder("tmp"));
         cli.ids = ids;
         let dir = sandbox.path("shared/dev");

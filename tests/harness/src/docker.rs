@@ -1,7 +1,8 @@
-//! The real Docker, by its own CLI, and images that need no registry.
+//! Calls the real Docker through its CLI, and builds images without a registry.
 
 use std::{collections::BTreeSet, path::Path, process::Command};
 
+/// Runs `docker`, asserts success, and returns stdout.
 #[track_caller]
 pub fn docker(arguments: &[&str]) -> String {
     let output = Command::new("docker").args(arguments).output().expect("docker is installed");
@@ -19,7 +20,7 @@ pub struct Image {
 }
 
 impl Image {
-    /// `changes` are Dockerfile lines, such as `ENV A=b`.
+    /// Packs the programs with their shared libraries. `changes` are Dockerfile lines, such as `ENV A=b`.
     pub fn of(programs: &[impl AsRef<Path>], changes: &[&str]) -> Self {
         let mut files = BTreeSet::new();
         for program in programs.iter().map(AsRef::as_ref) {
@@ -47,7 +48,7 @@ impl Image {
         Self::of(&["/bin/sh", "/bin/cat", "/bin/true", "/usr/bin/id"], changes)
     }
 
-    /// Its registry is a closed port on this machine, so pulling it goes nowhere else.
+    /// A new image name. Its registry is a closed port on this machine, so a pull fails at once.
     pub fn unused_name() -> String {
         format!("127.0.0.1:1/remuda-test:{}", uuid::Uuid::new_v4().simple())
     }

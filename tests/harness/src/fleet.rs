@@ -1,5 +1,8 @@
-//! Simulated agents. Each has its own credential and connection to NATS, speaks the real protocol and runs
-//! the real reconciler. In place of Docker, a task takes as many seconds as its command's last word says.
+//! Simulated agents, for tests and benchmarks that need many nodes.
+//!
+//! Each agent has its own credential and connection to NATS, speaks the real protocol, and runs the
+//! real reconciler. It starts no container: a task just lasts as many seconds as the last word of
+//! its command says.
 
 use std::{
     collections::BTreeMap,
@@ -47,18 +50,19 @@ use tokio::{
 
 use crate::Cluster;
 
-const BEAT_EVERY: Duration = Duration::from_secs(5);
-const BEATS_PER_USAGE: u64 = 3;
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
+const HEARTBEATS_PER_USAGE: u64 = 3;
 const STOPPED: Exit = Exit::Interrupted { code: Some(143) };
 
+/// Simulated agents that have joined a cluster. They stop when this is dropped.
 pub struct Fleet {
-    /// The highest id of a job that any agent has been told how to start.
+    /// The highest id of a job whose launch details any agent has received.
     pub latest_start: watch::Receiver<JobId>,
-    tally: Arc<Tally>,
+    counters: Arc<Counters>,
     _agents: JoinSet<()>,
 }
 
-struct Tally {
+struct Counters {
     latest_start: watch::Sender<JobId>,
     started: AtomicU64,
     ended: AtomicU64,
@@ -68,9 +72,11 @@ impl Fleet {
     pub fn start(cluster: &Cluster, nodes: u32, gpus: u32) -> Self {
         let admin = Endpoint::new(cluster.admin_link()).unwrap();
         let issuer = cluster.keys().issuer_text();
-        let (started, ended) = Default::default();
-        let tally =
-            Arc::new(Tally { latest_start: watch::Sender::new(JobId::NONE), started, ended });
+        let counters = Arc::new(Counters {
+            latest_start: watch::Sender::new(JobId::NONE),
+            started: AtomicU64::new(0),
+            ended: AtomicU64::new(0),
+        });
         let join = async |number: u32| {
             let name: NodeName = format!("gpu{number:05}").parse().unwrap();
             let mut credential =
@@ -80,28 +86,33 @@ impl Fleet {
             let options = bus::options(None, move || credential.pass()).unwrap();
             let options = options.custom_inbox_prefix(subjects::NODE_INBOX.of(&name));
             let bus = options.retry_on_initial_connect().connect(cluster.nats_url()).await.unwrap();
-            (number, Agent::new(name, gpus, bus, tally.clone()))
+            (number, Agent::new(name, gpus, bus, counters.clone()))
         };
         let mut agents = JoinSet::new();
-        cluster.runtime.block_on(stream::iter(0..nodes).map(join).buffer_unordered(16).for_each(
-            |(number, agent)| {
-                agents.spawn(agent.run(BEAT_EVERY * number / nodes, number.into()));
-                std::future::ready(())
-            },
-        ));
-        let fleet = Self { latest_start: tally.latest_start.subscribe(), tally, _agents: agents };
+        cluster.runtime.block_on(async {
+            let mut joining = stream::iter(0..nodes).map(join).buffer_unordered(16);
+            while let Some((number, agent)) = joining.next().await {
+                agents.spawn(agent.run(HEARTBEAT_INTERVAL * number / nodes, number.into()));
+            }
+        });
+        let fleet =
+            Self { latest_start: counters.latest_start.subscribe(), counters, _agents: agents };
         crate::until("every node is ready", || cluster.get("status")["nodes"]["ready"] == nodes);
         fleet
     }
 
-    /// How many run, and how many have ended.
-    pub fn tasks(&self) -> (u64, u64) {
-        let ended = self.tally.ended.load(Relaxed);
-        (self.tally.started.load(Relaxed) - ended, ended)
+    pub fn running_tasks(&self) -> u64 {
+        // The ends are read first, so that they cannot outnumber the starts.
+        let ended = self.ended_tasks();
+        self.counters.started.load(Relaxed) - ended
     }
 
-    /// Counts the times that a monitor hears, from now on, that a node is suspect or lost.
-    pub fn count_silences(&self, cluster: &Cluster) -> watch::Receiver<u64> {
+    pub fn ended_tasks(&self) -> u64 {
+        self.counters.ended.load(Relaxed)
+    }
+
+    /// Counts the events, from now on, that mark a node as suspect or lost.
+    pub fn count_suspicions(&self, cluster: &Cluster) -> watch::Receiver<u64> {
         let options = cluster.nats_options("monitor");
         let url = cluster.nats_url();
         let bus = cluster.runtime.block_on(options.connect(url)).unwrap();
@@ -111,9 +122,9 @@ impl Fleet {
         cluster.runtime.spawn(async move {
             while let Some(message) = events.next().await {
                 let NodeEvent { state, .. } = serde_json::from_slice(&message.payload).unwrap();
-                count.send_modify(|it| {
-                    *it += u64::from(matches!(state, NodeState::Suspect | NodeState::Lost))
-                });
+                if matches!(state, NodeState::Suspect | NodeState::Lost) {
+                    count.send_modify(|count| *count += 1);
+                }
             }
         });
         counted
@@ -124,14 +135,17 @@ fn now() -> Timestamp {
     SystemTime::now().into()
 }
 
-/// What has happened to a stand-in for a container.
-enum News {
+/// What has happened to a simulated container.
+enum ContainerEvent {
+    /// The container has started, and will run for this long.
     Started(AttemptId, Duration),
     Exited(AttemptId),
 }
 
 struct Container {
+    /// When the container started, if it has.
     since: Option<Timestamp>,
+    /// The task that waits for the container's next event.
     step: AbortHandle,
 }
 
@@ -142,24 +156,25 @@ struct Agent {
     bus: Client,
     reconciler: Reconciler,
     containers: BTreeMap<AttemptId, Container>,
-    steps: JoinSet<News>,
-    tally: Arc<Tally>,
+    steps: JoinSet<ContainerEvent>,
+    counters: Arc<Counters>,
 }
 
-async fn launch(bus: Client, node: NodeName, id: AttemptId) -> News {
+/// Asks for an attempt's launch details until they come, as a real agent does.
+async fn launch(bus: Client, node: NodeName, id: AttemptId) -> ContainerEvent {
     loop {
         if let Ok(answer) = bus.request(subjects::LAUNCH.of(&node), id.to_string().into()).await
             && let Some(LaunchAnswer::Go(launch)) = serde_json::from_slice(&answer.payload).unwrap()
         {
             let seconds = launch.role.command.last().and_then(|word| word.parse().ok());
-            return News::Started(id, Duration::from_secs_f64(seconds.unwrap_or(0.0)));
+            return ContainerEvent::Started(id, Duration::from_secs_f64(seconds.unwrap_or(0.0)));
         }
         sleep(Duration::from_millis(500)).await;
     }
 }
 
 impl Agent {
-    fn new(name: NodeName, gpus: u32, bus: Client, tally: Arc<Tally>) -> Self {
+    fn new(name: NodeName, gpus: u32, bus: Client, counters: Arc<Counters>) -> Self {
         let gpu = |index| {
             let uuid = format!("GPU-{name}-{index}").parse().unwrap();
             Gpu::new(uuid, index, Some("NVIDIA H100 80GB HBM3".to_owned()), Some(Bytes::gib(80)))
@@ -183,7 +198,7 @@ impl Agent {
             reconciler,
             containers: BTreeMap::new(),
             steps: JoinSet::new(),
-            tally,
+            counters,
         }
     }
 
@@ -192,64 +207,72 @@ impl Agent {
         self.bus.publish(family.of(&self.name), payload.into()).await.unwrap();
     }
 
-    /// The two arguments spread the agents' heartbeats and samples evenly.
-    async fn run(mut self, offset: Duration, mut beats: u64) {
-        let mut sets = self.bus.subscribe(subjects::DESIRED.of(&self.name)).await.unwrap();
+    /// `offset` and `heartbeat_count` differ between agents, to spread their messages evenly.
+    async fn run(mut self, offset: Duration, mut heartbeat_count: u64) {
+        let mut desired_sets = self.bus.subscribe(subjects::DESIRED.of(&self.name)).await.unwrap();
         let mut roll_calls = self.bus.subscribe(subjects::ROLL_CALL).await.unwrap();
-        let mut beat = interval_at(Instant::now() + offset, BEAT_EVERY);
+        let mut heartbeat_timer = interval_at(Instant::now() + offset, HEARTBEAT_INTERVAL);
         let mut last_report = None;
-        beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        heartbeat_timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let mut speaks_up = false;
+            let mut is_heartbeat_due = false;
             tokio::select! {
-                Some(message) = sets.next() => {
+                Some(message) = desired_sets.next() => {
                     self.reconciler.desire(serde_json::from_slice::<DesiredSet>(&message.payload).unwrap());
                 }
-                Some(step) = self.steps.join_next() => step.into_iter().for_each(|news| self.take(news)),
-                Some(_) = roll_calls.next() => speaks_up = true,
-                _ = beat.tick() => (speaks_up, beats) = (true, beats + 1),
+                Some(step) = self.steps.join_next() => {
+                    // A step that was aborted has no event.
+                    if let Ok(event) = step {
+                        self.on_event(event);
+                    }
+                }
+                Some(_) = roll_calls.next() => is_heartbeat_due = true,
+                _ = heartbeat_timer.tick() => {
+                    is_heartbeat_due = true;
+                    heartbeat_count += 1;
+                }
             }
             self.act();
-            if speaks_up {
+            if is_heartbeat_due {
                 self.publish(subjects::HEARTBEAT, &self.heartbeat()).await;
             }
             let report = Some(self.report());
-            if speaks_up || report != last_report {
+            if is_heartbeat_due || report != last_report {
                 self.publish(subjects::REPORT, &report).await;
                 last_report = report;
             }
-            if speaks_up && beats.is_multiple_of(BEATS_PER_USAGE) {
+            if is_heartbeat_due && heartbeat_count.is_multiple_of(HEARTBEATS_PER_USAGE) {
                 self.publish(subjects::NODE_USAGE, &self.usage()).await;
             }
         }
     }
 
-    fn take(&mut self, news: News) {
-        match news {
-            News::Started(id, length) => {
+    fn on_event(&mut self, event: ContainerEvent) {
+        match event {
+            ContainerEvent::Started(id, length) => {
                 let Some(container) = self.containers.get_mut(&id) else { return };
                 let since = *container.since.insert(now());
                 container.step = self.steps.spawn(async move {
                     if !length.is_zero() {
                         sleep(length).await;
                     }
-                    News::Exited(id)
+                    ContainerEvent::Exited(id)
                 });
-                self.tally.started.fetch_add(1, Relaxed);
-                self.tally.latest_start.send_if_modified(|latest| {
+                self.counters.started.fetch_add(1, Relaxed);
+                self.counters.latest_start.send_if_modified(|latest| {
                     let before = std::mem::replace(latest, id.job.max(*latest));
                     before != *latest
                 });
                 self.reconciler.observe(id, Observed::Running { since });
             }
-            News::Exited(id) => self.end(id, Exit::SUCCESS),
+            ContainerEvent::Exited(id) => self.end(id, Exit::SUCCESS),
         }
     }
 
     fn end(&mut self, id: AttemptId, exit: Exit) {
         if let Some(Container { since, step }) = self.containers.remove(&id) {
             step.abort();
-            self.tally.ended.fetch_add(since.is_some().into(), Relaxed);
+            self.counters.ended.fetch_add(since.is_some().into(), Relaxed);
             let ran = since.map(|since| (since, now()));
             self.reconciler
                 .observe(id, Observed::Ended(Ended { ran, ..Ended::without_running(exit) }));
@@ -262,12 +285,15 @@ impl Agent {
         {
             for action in actions {
                 match action {
-                    Action::Supervise(it) => {
-                        let step =
-                            self.steps.spawn(launch(self.bus.clone(), self.name.clone(), it.id));
-                        self.containers.insert(it.id, Container { since: None, step });
-                        if it.stop.is_some() {
-                            self.end(it.id, Exit::Interrupted { code: None });
+                    Action::Supervise(assignment) => {
+                        let step = self.steps.spawn(launch(
+                            self.bus.clone(),
+                            self.name.clone(),
+                            assignment.id,
+                        ));
+                        self.containers.insert(assignment.id, Container { since: None, step });
+                        if assignment.stop.is_some() {
+                            self.end(assignment.id, Exit::Interrupted { code: None });
                         }
                     }
                     Action::Order(id, Order::Stop(_)) => self.end(id, STOPPED),
@@ -306,28 +332,33 @@ impl Agent {
     }
 
     fn usage(&self) -> NodeUsage {
+        // An arbitrary utilisation that differs between jobs, and is mostly high.
         let percent = |id: AttemptId| (100 - (id.job.0 * 37 % 100).pow(2) / 100) as u32;
         let reading = |gpu: &Gpu| {
-            let task = self.reconciler.running().find(|(it, _)| it.gpus.contains(&gpu.uuid));
+            let task = self
+                .reconciler
+                .running()
+                .find(|(assignment, _)| assignment.gpus.contains(&gpu.uuid));
             GpuReading {
-                utilization_percent: Some(task.map_or(0, |(it, _)| percent(it.id))),
+                utilization_percent: Some(task.map_or(0, |(assignment, _)| percent(assignment.id))),
                 memory_used_bytes: Some(Bytes::gib(task.map_or(0, |_| 60))),
                 temperature_celsius: Some(60),
                 power_watts: Some(400.0),
                 ..GpuReading::unmeasured(gpu.clone())
             }
         };
-        let attempts = self.reconciler.running().map(|(it, _)| {
-            let on_gpu = GpuUse { utilization_percent: Some(percent(it.id)), ..GpuUse::default() };
+        let attempts = self.reconciler.running().map(|(assignment, _)| {
+            let on_gpu =
+                GpuUse { utilization_percent: Some(percent(assignment.id)), ..GpuUse::default() };
             AttemptUsage {
-                job: it.id.job,
-                task: it.id.task,
-                attempt: it.id.number,
-                gpus: it.gpus.clone(),
+                job: assignment.id.job,
+                task: assignment.id.task,
+                attempt: assignment.id.number,
+                gpus: assignment.gpus.clone(),
                 now: TaskSample {
                     cpus_used: Some(Cpus::whole(1)),
                     memory_used_bytes: Some(Bytes::gib(1)),
-                    on_gpus: vec![on_gpu; it.gpus.len()],
+                    on_gpus: vec![on_gpu; assignment.gpus.len()],
                     ..TaskSample::default()
                 },
                 remaining_work: None,

@@ -1,4 +1,5 @@
-//! A site with three heads, some nodes, and a desk from which alice and an admin reach them over the network.
+//! A site with three heads and some nodes. Alice and an admin reach it over the network, from a
+//! machine called `desk` that is not part of the cluster.
 
 use serde_json::Value;
 
@@ -6,6 +7,7 @@ use crate::{Cli, Sandbox, Site, eventually};
 
 pub const HEADS: [&str; 3] = ["head1", "head2", "head3"];
 
+/// A cluster with high availability, set up with the same commands that an admin uses.
 pub struct ThreeHeads {
     pub alice: Cli,
     pub admin: Cli,
@@ -13,7 +15,8 @@ pub struct ThreeHeads {
 }
 
 impl ThreeHeads {
-    /// Only the first head is set up. `spares` are machines with nothing on them.
+    /// Sets up only the first head. `spares` are extra machines with nothing on them, and `limits`
+    /// are lines for the coordinator's `[limits]` table.
     pub fn with_one(
         sandbox: Sandbox,
         nodes: &[&'static str],
@@ -29,7 +32,7 @@ impl ThreeHeads {
         }
         for node in nodes {
             site.host(node).set_up(&["join", &token]);
-            // Tests run side by side, and each is outside use to the others.
+            // Tests run side by side, and would count each other as outside use.
             site.host(node).set_limits(
                 "agent",
                 "heartbeat_every = '2s'\nsubtract_outside_use = false\nclean_below = '1M'",
@@ -37,10 +40,8 @@ impl ThreeHeads {
         }
         site.until_ready(HEADS[0], nodes.len());
         let [alice, admin] = [("alice", "user"), ("bob", "admin")].map(|(name, role)| {
-            let (user, token) = (
-                site.user_on("desk", name),
-                site.hosts[HEADS[0]].root.call(&["user", "add", name, "--role", role]).ok(),
-            );
+            let user = site.user_on("desk", name);
+            let token = site.hosts[HEADS[0]].root.call(&["user", "add", name, "--role", role]).ok();
             user.call(&["login", &token]).ok();
             user
         });
@@ -48,13 +49,13 @@ impl ThreeHeads {
     }
 
     pub fn start(sandbox: Sandbox, nodes: &[&'static str], limits: &str) -> Self {
-        let mut this = Self::with_one(sandbox, nodes, &[], limits);
-        for head in HEADS[1..].iter() {
-            this.join(head);
+        let mut cluster = Self::with_one(sandbox, nodes, &[], limits);
+        for head in &HEADS[1..] {
+            cluster.join(head);
         }
-        this.until_whole();
-        this.alice.call(&["status"]).ok();
-        this
+        cluster.until_whole();
+        cluster.alice.call(&["status"]).ok();
+        cluster
     }
 
     #[track_caller]
@@ -63,7 +64,7 @@ impl ThreeHeads {
         self.site.host(head).set_up(&["join", "--head", token.trim()]);
     }
 
-    /// None while no leader answers.
+    /// The output of `remuda head list`, or `None` while no leader answers.
     pub fn heads(&self) -> Option<Vec<Value>> {
         serde_json::from_str(&self.admin.call(&["head", "list", "--json"]).stdout).ok()
     }
@@ -78,7 +79,7 @@ impl ThreeHeads {
         eventually("a head leads", || self.leader_among(&self.heads()?))
     }
 
-    /// Until either other head could take over. Gives the leader.
+    /// Waits until both standbys could take over, and returns the leader.
     #[track_caller]
     pub fn until_whole(&self) -> &'static str {
         let mut shown = Vec::new();
@@ -87,13 +88,14 @@ impl ThreeHeads {
             let heads = self.heads()?;
             let reasons: Vec<_> = heads
                 .iter()
-                .filter_map(|it| Some(format!("{}: {}", it["name"], it["reason"].as_str()?)))
+                .filter_map(|head| Some(format!("{}: {}", head["name"], head["reason"].as_str()?)))
                 .collect();
-            if std::mem::replace(&mut shown, reasons) != shown {
-                eprintln!("heads that lack something: {shown:?}");
+            if reasons != shown {
+                eprintln!("heads that are not ready: {reasons:?}");
+                shown = reasons;
             }
-            let is_whole = heads.len() == 3 && heads.iter().all(|head| head["reason"].is_null());
-            self.leader_among(&heads).filter(|_| is_whole)
+            let are_ready = heads.len() == 3 && heads.iter().all(|head| head["reason"].is_null());
+            if are_ready { self.leader_among(&heads) } else { None }
         })
     }
 
@@ -109,7 +111,8 @@ impl ThreeHeads {
         }
     }
 
-    /// `remuda submit`, for a job that works in the shared directory. The desk is no cluster machine.
+    /// Flags for a small job that works in the shared directory. The working directory must be
+    /// given, because `desk` is not part of the cluster.
     pub fn flags(&self, more: &str) -> String {
         format!(
             "--cpus 0.1 --memory 64M --workdir {} {more}",

@@ -1,6 +1,16 @@
 //! Real clusters for tests and benchmarks: the binary, nats-server and Docker.
 //!
 //! Internal to remuda.
+//!
+//! A test makes a [`Sandbox`], and starts one of these in it:
+//!
+//! - [`Dev`]: `remuda dev`, the quickest.
+//! - [`Cluster`]: separate processes, with a [`proxy`] that injects faults into Docker's API.
+//!   A [`Fleet`] adds simulated agents to it.
+//! - [`Site`]: empty machines with networks of their own, for `remuda init` and `remuda join`.
+//! - [`ThreeHeads`]: a site with high availability already set up.
+//!
+//! It then acts as a user through a [`Cli`], a [`Terminal`] or a [`Browser`].
 
 mod browser;
 mod cli;
@@ -36,7 +46,7 @@ pub use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(90);
 
-/// Waits for a value. The deadline only keeps a broken test from hanging.
+/// Polls until `attempt` gives a value. The timeout only keeps a broken test from hanging.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
@@ -49,12 +59,13 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// Polls until the condition holds.
 #[track_caller]
-pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    eventually(what, || holds().then_some(()));
+pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    eventually(what, || condition().then_some(()));
 }
 
-/// Asserts that a text, or a JSON string, holds another, and shows it if not.
+/// Asserts that a text or a JSON value contains another text, and prints both if not.
 #[macro_export]
 macro_rules! assert_has {
     ($whole:expr, $part:expr) => {{

@@ -14,6 +14,7 @@ use nix::{
 
 use crate::{Outcome, eventually, until};
 
+/// A child process whose output goes to files. It is killed when this is dropped.
 pub struct Process {
     child: Child,
     stdout: PathBuf,
@@ -21,7 +22,7 @@ pub struct Process {
 }
 
 impl Process {
-    /// Its output goes to new files in `folder`.
+    /// Starts a command, with its output in new files in `directory`.
     pub fn spawn(command: &mut Command, directory: &Path, name: &str) -> Self {
         Self::spawn_reading(command, Stdio::null(), directory, name)
     }
@@ -37,7 +38,11 @@ impl Process {
         let stderr = stem.with_extension("err");
         command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
         let child = command.stdin(input).spawn();
-        Self { child: child.unwrap_or_else(|e| panic!("cannot start {name}: {e}")), stdout, stderr }
+        Self {
+            child: child.unwrap_or_else(|error| panic!("cannot start {name}: {error}")),
+            stdout,
+            stderr,
+        }
     }
 
     pub fn id(&self) -> u32 {
@@ -52,13 +57,17 @@ impl Process {
         String::from_utf8_lossy(&fs::read(&self.stderr).unwrap()).into_owned()
     }
 
+    /// Waits until stdout or stderr contains these words.
     #[track_caller]
     pub fn until_it_says(&mut self, words: &str) {
         until(&format!("a process says {words:?}"), || {
             let ended = self.has_ended();
-            let said = self.stderr() + &self.stdout();
-            assert!(said.contains(words) || !ended, "it ended without saying {words:?}:\n{said}");
-            said.contains(words)
+            let output = self.stderr() + &self.stdout();
+            assert!(
+                output.contains(words) || !ended,
+                "it ended without saying {words:?}:\n{output}"
+            );
+            output.contains(words)
         });
     }
 
@@ -70,17 +79,17 @@ impl Process {
         kill(Pid::from_raw(self.id().cast_signed()), signal).unwrap();
     }
 
-    /// `kill -9`.
+    /// Sends SIGKILL, and waits for the process to end.
     pub fn kill(&mut self) {
         self.child.kill().unwrap();
         self.child.wait().unwrap();
     }
 
-    /// For what may take longer than any test should wait.
-    pub fn finish_within(&mut self, patience: Duration) -> Outcome {
+    /// Like `finish`, for a process that may take longer than the harness's usual timeout.
+    pub fn finish_within(&mut self, timeout: Duration) -> Outcome {
         let start = Instant::now();
         while !self.has_ended() {
-            assert!(start.elapsed() < patience, "a process has not ended:\n{}", self.stderr());
+            assert!(start.elapsed() < timeout, "a process has not ended:\n{}", self.stderr());
             std::thread::sleep(Duration::from_millis(100));
         }
         self.finish()
@@ -90,7 +99,7 @@ impl Process {
     pub fn finish(&mut self) -> Outcome {
         let status = eventually("a process ends", || self.child.try_wait().unwrap());
         let [stdout_bytes, stderr_bytes] =
-            [&self.stdout, &self.stderr].map(|f| fs::read(f).unwrap());
+            [&self.stdout, &self.stderr].map(|path| fs::read(path).unwrap());
         Outcome {
             code: status.code(),
             stdout: self.stdout(),

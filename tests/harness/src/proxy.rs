@@ -26,17 +26,18 @@ use tokio::{
     task::{JoinHandle, JoinSet},
 };
 
-type Failure = Box<dyn Error + Send + Sync>;
-type Body = UnsyncBoxBody<Bytes, Failure>;
+type BoxError = Box<dyn Error + Send + Sync>;
+type Body = UnsyncBoxBody<Bytes, BoxError>;
 
+/// What the proxy does with one request, instead of passing it on.
 pub enum Fault {
-    /// Answer with this, and leave Docker out of it.
+    /// Answer with this status and body, without calling Docker.
     Answer(u16, Value),
-    /// Let Docker do it, and then claim to have failed with this status.
+    /// Let Docker carry out the request, and then answer with this error status.
     Deny(u16),
     /// Answer 200, then send whatever the test feeds in.
     Feed(mpsc::Receiver<Value>),
-    /// Never answer, and leave Docker out of it.
+    /// Never answer, and do not call Docker.
     Hang,
 }
 
@@ -47,24 +48,51 @@ impl Fault {
 }
 
 #[derive(Default)]
-struct Shared {
-    /// Each is used once, on the next request whose path ends so.
+struct State {
+    /// Each fault is used once, on the next request whose path ends with the given text.
     faults: Vec<(&'static str, Fault)>,
     creates: Vec<Value>,
     calls: Option<sync::mpsc::Sender<(Instant, String)>>,
     keeps_memlock: bool,
-    /// Docker's words for each start of a container that has asked a driver of this name for GPUs.
+    /// For each GPU driver, the error with which containers that request it fail to start.
     refused_drivers: BTreeMap<&'static str, &'static str>,
     refused_images: BTreeMap<String, &'static str>,
     refuses_next_trial: Option<&'static str>,
     hides_oom_flag: bool,
-    /// By container, the words that its start is refused with.
-    doomed: BTreeMap<String, &'static str>,
-    /// The container whose network stands for the host's.
-    holder: Option<String>,
+    /// The error for each start that will be refused, by the end of that request's path.
+    refused_starts: BTreeMap<String, &'static str>,
+    /// The container whose network stands in for the host's network.
+    network_container: Option<String>,
 }
 
-impl Shared {
+impl State {
+    /// Records a request to create a container, and returns the body to pass on to Docker.
+    fn on_create(&mut self, uri: &hyper::Uri, original: Value) -> Value {
+        let mut create = strip_unsupported(original.clone(), self.keeps_memlock);
+        if let Some(container) = &self.network_container
+            && create["HostConfig"]["NetworkMode"] == "host"
+        {
+            create["HostConfig"]["NetworkMode"] = format!("container:{container}").into();
+            create["Hostname"] = Value::Null;
+        }
+        let query = uri.query().unwrap_or_default();
+        let name = query.split('&').find_map(|pair| pair.strip_prefix("name=")).unwrap();
+        if let Some(message) = self.refusal_for(name, &original) {
+            self.refused_starts.insert(format!("/{name}/start"), message);
+        }
+        self.creates.push(original);
+        create
+    }
+
+    /// Removes and returns the fault for a request, if there is one.
+    fn take_fault(&mut self, path: &str) -> Option<Fault> {
+        if let Some(end) = self.refused_starts.keys().find(|end| path.ends_with(*end)).cloned() {
+            return self.refused_starts.remove(&end).map(|message| Fault::error(500, message));
+        }
+        let position = self.faults.iter().position(|(end, _)| path.ends_with(end))?;
+        Some(self.faults.remove(position).1)
+    }
+
     fn refusal_for(&mut self, name: &str, create: &Value) -> Option<&'static str> {
         let driver = create["HostConfig"]["DeviceRequests"][0]["Driver"].as_str();
         let of_driver = driver.and_then(|driver| self.refused_drivers.get(driver));
@@ -74,9 +102,10 @@ impl Shared {
     }
 }
 
+/// A Unix socket that agents use as Docker's.
 pub struct Proxy {
     pub socket: PathBuf,
-    shared: Arc<Mutex<Shared>>,
+    state: Arc<Mutex<State>>,
     runtime: Handle,
     server: Option<JoinHandle<()>>,
 }
@@ -84,7 +113,7 @@ pub struct Proxy {
 impl Proxy {
     pub(crate) fn start(runtime: &Handle, socket: PathBuf) -> Self {
         let mut proxy =
-            Self { socket, shared: Arc::default(), runtime: runtime.clone(), server: None };
+            Self { socket, state: Arc::default(), runtime: runtime.clone(), server: None };
         proxy.open();
         proxy
     }
@@ -92,12 +121,12 @@ impl Proxy {
     pub fn open(&mut self) {
         let _inside = self.runtime.enter();
         let listener = UnixListener::bind(&self.socket).unwrap();
-        let shared = self.shared.clone();
+        let state = self.state.clone();
         self.server = Some(tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((connection, _)) = listener.accept().await {
-                let shared = shared.clone();
-                let service = service_fn(move |request| handle(shared.clone(), request));
+                let state = state.clone();
+                let service = service_fn(move |request| handle(state.clone(), request));
                 let server = hyper::server::conn::http1::Builder::new();
                 connections.spawn(server.serve_connection(TokioIo::new(connection), service));
             }
@@ -110,70 +139,73 @@ impl Proxy {
         self.server.take().unwrap().abort();
     }
 
+    /// Applies a fault to the next request whose path ends with `path_end`.
     pub fn inject(&self, path_end: &'static str, fault: Fault) {
-        self.shared.lock().unwrap().faults.push((path_end, fault));
+        self.state.lock().unwrap().faults.push((path_end, fault));
     }
 
     pub fn faults_left(&self) -> usize {
-        self.shared.lock().unwrap().faults.len()
+        self.state.lock().unwrap().faults.len()
     }
 
     /// Answers the next pull with frames that the test sends.
     pub fn feed_pull(&self) -> mpsc::Sender<Value> {
-        let (frames, fed) = mpsc::channel(16);
-        self.inject("/images/create", Fault::Feed(fed));
+        let (frames, receiver) = mpsc::channel(16);
+        self.inject("/images/create", Fault::Feed(receiver));
         frames
     }
 
-    /// By default it is stripped, so that no test depends on whether this engine allows it.
+    /// Passes the memlock limit on to Docker. By default that limit is stripped, so that no test
+    /// depends on whether this machine's Docker allows it.
     pub fn keep_memlock(&self) {
-        self.shared.lock().unwrap().keeps_memlock = true;
+        self.state.lock().unwrap().keeps_memlock = true;
     }
 
-    /// From now on, no container starts that asks this driver, `nvidia` or `cdi`, for GPUs.
-    pub fn refuse_gpus(&self, driver: &'static str, words: &'static str) {
-        self.shared.lock().unwrap().refused_drivers.insert(driver, words);
+    /// From now on, a container fails to start if it asks this driver, `nvidia` or `cdi`, for GPUs.
+    pub fn refuse_gpus(&self, driver: &'static str, message: &'static str) {
+        self.state.lock().unwrap().refused_drivers.insert(driver, message);
     }
 
     /// From now on, no container of this image starts.
-    pub fn refuse_image(&self, image: &str, words: &'static str) {
-        self.shared.lock().unwrap().refused_images.insert(image.to_owned(), words);
+    pub fn refuse_image(&self, image: &str, message: &'static str) {
+        self.state.lock().unwrap().refused_images.insert(image.to_owned(), message);
     }
 
     /// Refuses the next start, and then that of the known-good container, as a broken node would.
-    pub fn break_next_start(&self, words: &'static str) {
-        self.inject("/start", Fault::error(500, words));
-        self.shared.lock().unwrap().refuses_next_trial = Some(words);
+    pub fn break_next_start(&self, message: &'static str) {
+        self.inject("/start", Fault::error(500, message));
+        self.state.lock().unwrap().refuses_next_trial = Some(message);
     }
 
     /// From now on `OOMKilled` is false, as it sometimes is on cgroup v2.
     pub fn hide_oom_flag(&self) {
-        self.shared.lock().unwrap().hides_oom_flag = true;
+        self.state.lock().unwrap().hides_oom_flag = true;
     }
 
+    /// Undoes `refuse_gpus`.
     pub fn give_gpus_again(&self) {
-        self.shared.lock().unwrap().refused_drivers.clear();
+        self.state.lock().unwrap().refused_drivers.clear();
     }
 
-    pub(crate) fn use_network_of(&self, holder: &str) {
-        self.shared.lock().unwrap().holder = Some(holder.to_owned());
+    pub(crate) fn use_network_of(&self, network_container: &str) {
+        self.state.lock().unwrap().network_container = Some(network_container.to_owned());
     }
 
     /// The time and the target of each request from now on.
     pub fn calls(&self) -> sync::mpsc::Receiver<(Instant, String)> {
         let (sender, receiver) = sync::mpsc::channel();
-        self.shared.lock().unwrap().calls = Some(sender);
+        self.state.lock().unwrap().calls = Some(sender);
         receiver
     }
 
-    /// Each request for a container, as the agent sent it.
+    /// The body of each request to create a container, as the agent sent it.
     pub fn creates(&self) -> Vec<Value> {
-        self.shared.lock().unwrap().creates.clone()
+        self.state.lock().unwrap().creates.clone()
     }
 }
 
 fn answer(status: u16, body: &Value) -> Response<Body> {
-    let body = Full::new(Bytes::from(format!("{body}\n"))).map_err(Failure::from).boxed_unsync();
+    let body = Full::new(Bytes::from(format!("{body}\n"))).map_err(BoxError::from).boxed_unsync();
     Response::builder()
         .status(status)
         .header("content-type", "application/json")
@@ -182,44 +214,24 @@ fn answer(status: u16, body: &Value) -> Response<Body> {
 }
 
 async fn handle(
-    shared: Arc<Mutex<Shared>>,
+    state: Arc<Mutex<State>>,
     request: Request<Incoming>,
-) -> Result<Response<Body>, Failure> {
+) -> Result<Response<Body>, BoxError> {
     let (mut head, body) = request.into_parts();
     let mut body = body.collect().await?.to_bytes();
     let fault = {
-        let mut shared = shared.lock().unwrap();
+        let mut state = state.lock().unwrap();
         let path = head.uri.path();
-        shared.calls.take_if(|calls| calls.send((Instant::now(), head.uri.to_string())).is_err());
+        state.calls.take_if(|calls| calls.send((Instant::now(), head.uri.to_string())).is_err());
         if path.ends_with("/containers/create") {
-            let asked: Value = serde_json::from_slice(&body)?;
-            let mut create = runnable_here(asked.clone(), shared.keeps_memlock);
-            if let Some(holder) =
-                shared.holder.as_ref().filter(|_| create["HostConfig"]["NetworkMode"] == "host")
-            {
-                create["HostConfig"]["NetworkMode"] = format!("container:{holder}").into();
-                create["Hostname"] = Value::Null;
-            }
-            body = create.to_string().into();
+            body = state.on_create(&head.uri, serde_json::from_slice(&body)?).to_string().into();
             head.headers.remove("content-length");
-            let query = head.uri.query().unwrap_or_default();
-            let name = query.split('&').find_map(|pair| pair.strip_prefix("name=")).unwrap();
-            if let Some(words) = shared.refusal_for(name, &asked) {
-                shared.doomed.insert(format!("/{name}/start"), words);
-            }
-            shared.creates.push(asked);
         }
-        let doomed = shared.doomed.keys().find(|end| path.ends_with(*end)).cloned();
-        let refusal = doomed.and_then(|end| shared.doomed.remove(&end));
-        let position = shared.faults.iter().position(|(end, _)| path.ends_with(end));
-        match refusal {
-            Some(words) => Some(Fault::error(500, words)),
-            None => position.map(|position| shared.faults.remove(position).1),
-        }
+        state.take_fault(path)
     };
     let is_inspection =
         head.uri.path().contains("/containers/remuda-") && head.uri.path().ends_with("/json");
-    let hides_oom_flag = is_inspection && shared.lock().unwrap().hides_oom_flag;
+    let hides_oom_flag = is_inspection && state.lock().unwrap().hides_oom_flag;
     let request = Request::from_parts(head, Full::new(body));
     Ok(match fault {
         None if hides_oom_flag => {
@@ -228,23 +240,25 @@ async fn handle(
             container["State"]["OOMKilled"] = false.into();
             answer(head.status.as_u16(), &container)
         }
-        None => forward(request).await?.map(|body| body.map_err(Failure::from).boxed_unsync()),
+        None => forward(request).await?.map(|body| body.map_err(BoxError::from).boxed_unsync()),
         Some(Fault::Answer(status, body)) => answer(status, &body),
         Some(Fault::Hang) => std::future::pending().await,
         Some(Fault::Deny(status)) => {
             assert!(forward(request).await?.status().is_success());
             answer(status, &json!({ "message": "injected" }))
         }
-        Some(Fault::Feed(mut fed)) => {
+        Some(Fault::Feed(mut receiver)) => {
             let as_frame = |frame: Value| Ok(Frame::data(Bytes::from(format!("{frame}\r\n"))));
-            let frames =
-                stream::poll_fn(move |context| fed.poll_recv(context).map(|f| f.map(as_frame)));
+            let frames = stream::poll_fn(move |context| {
+                receiver.poll_recv(context).map(|frame| frame.map(as_frame))
+            });
             Response::new(StreamBody::new(frames).boxed_unsync())
         }
     })
 }
 
-fn runnable_here(mut create: Value, keeps_memlock: bool) -> Value {
+/// Removes what a machine without GPUs or privileges would refuse from a request for a container.
+fn strip_unsupported(mut create: Value, keeps_memlock: bool) -> Value {
     let host = &mut create["HostConfig"];
     host["DeviceRequests"] = Value::Null;
     if let Some(devices) = host["Devices"].as_array_mut() {
@@ -252,18 +266,19 @@ fn runnable_here(mut create: Value, keeps_memlock: bool) -> Value {
     }
     if let Some(limits) = host["Ulimits"].as_array_mut() {
         limits.retain(|limit| keeps_memlock || limit["Name"] != "memlock");
-        // As under Docker 29.
+        // This is the low default of Docker 29.
         limits.push(json!({ "Name": "nofile", "Soft": 1024, "Hard": 4096 }));
     }
     create
 }
 
+/// The socket of the real Docker.
 pub fn engine_socket() -> PathBuf {
     let host = std::env::var("DOCKER_HOST").unwrap_or_default();
     host.strip_prefix("unix://").unwrap_or("/var/run/docker.sock").into()
 }
 
-async fn forward(request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Failure> {
+async fn forward(request: Request<Full<Bytes>>) -> Result<Response<Incoming>, BoxError> {
     let socket = UnixStream::connect(engine_socket()).await?;
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;

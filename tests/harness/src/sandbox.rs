@@ -15,8 +15,10 @@ use tempfile::TempDir;
 
 use crate::{Cli, docker};
 
+/// A temporary directory. Dropping it removes the containers and mounts that use it, and prints
+/// the daemons' logs if the test has failed.
 pub struct Sandbox {
-    folder: TempDir,
+    root: TempDir,
     pub binary: PathBuf,
     /// Variables for each `remuda` that is started from here, daemons too.
     env: Vec<(OsString, OsString)>,
@@ -26,21 +28,21 @@ pub struct Sandbox {
 const NEWER_NATS: &str = "nats-server-newer";
 const TOOLKIT_HOOK: &str = "nvidia-container-runtime-hook";
 
-/// Cargo builds it beside the test that depends on it.
+/// The path of the stand-in NVML library, which Cargo builds beside the test's executable.
 pub fn stand_in_nvml() -> PathBuf {
     env::current_exe().unwrap().with_file_name("libstand_in_nvml.so")
 }
 
 impl Sandbox {
     pub fn new(binary: impl AsRef<Path>) -> Self {
-        let folder = tempfile::Builder::new().prefix("remuda-test-").tempdir().unwrap();
-        fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
-        let sandbox = Self { folder, binary: binary.as_ref().to_owned(), env: Vec::new() };
+        let root = tempfile::Builder::new().prefix("remuda-test-").tempdir().unwrap();
+        fs::set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
+        let sandbox = Self { root, binary: binary.as_ref().to_owned(), env: Vec::new() };
         sandbox.install_toolkit();
         sandbox
     }
 
-    /// Agents take this for the NVIDIA container toolkit. Only Docker would run it.
+    /// Creates the file by which agents detect the NVIDIA container toolkit. Nothing runs that file.
     pub fn install_toolkit(&self) {
         fs::write(self.folder("bin").join(TOOLKIT_HOOK), "").unwrap();
     }
@@ -59,7 +61,7 @@ impl Sandbox {
         library
     }
 
-    /// Each is a GPU's UUID, a call of CUDA's, and what that is to return.
+    /// Makes CUDA calls fail. Each entry is a GPU's UUID, a function's name, and the code to return.
     pub fn script_cuda(&self, faults: &[(&str, &str, Code)]) {
         let mut by_gpu = cuda::Faults::new();
         for &(gpu, call, code) in faults {
@@ -92,10 +94,10 @@ impl Sandbox {
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+        self.root.path().join(name)
     }
 
-    /// A directory that any user may write to.
+    /// Creates a directory that any user may write to, unless it exists, and returns its path.
     pub fn folder(&self, name: &str) -> PathBuf {
         let path = self.path(name);
         fs::create_dir_all(&path).unwrap();
@@ -103,27 +105,21 @@ impl Sandbox {
         path
     }
 
-    /// Whole or not at all, since a running agent may read it at any moment.
+    /// Writes a file atomically, because a running agent may read it at any moment.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
         let path = self.path(name);
-        let builder = self.path(&format!("{name}.new"));
-        fs::write(&builder, content).unwrap();
-        fs::rename(builder, &path).unwrap();
+        let temporary = self.path(&format!("{name}.new"));
+        fs::write(&temporary, content).unwrap();
+        fs::rename(temporary, &path).unwrap();
         path
     }
 
-    /// Makes a directory a small disk of its own.
+    /// Mounts a small tmpfs on a directory.
     pub fn small_disk(&self, name: &str, size: &str) -> PathBuf {
         let path = self.folder(name);
         let mut mount = Command::new("mount");
-        assert!(
-            mount
-                .args(["-t", "tmpfs", "-o", &format!("size={size}"), "test"])
-                .arg(&path)
-                .status()
-                .unwrap()
-                .success()
-        );
+        mount.args(["-t", "tmpfs", "-o", &format!("size={size}"), "test"]).arg(&path);
+        assert!(mount.status().unwrap().success());
         path
     }
 
@@ -134,11 +130,11 @@ impl Sandbox {
         cli
     }
 
-    /// Containers are this test's if they mount something from its directory.
+    /// The names of this test's containers, which are those that mount something from the sandbox.
     pub fn containers(&self) -> Vec<String> {
-        let own = self.folder.path().to_str().unwrap();
+        let root = self.root.path().to_str().unwrap();
         let listed = docker(&["ps", "--all", "--no-trunc", "--format", "{{.Names}} {{.Mounts}}"]);
-        let lines = listed.lines().filter(|line| line.contains(own));
+        let lines = listed.lines().filter(|line| line.contains(root));
         lines.filter_map(|line| Some(line.split_once(' ')?.0.to_owned())).collect()
     }
 }
@@ -164,7 +160,7 @@ impl Drop for Sandbox {
         }
         let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
         for point in mounts.lines().rev().filter_map(|line| line.split(' ').nth(1)) {
-            if Path::new(point).starts_with(self.folder.path()) {
+            if Path::new(point).starts_with(self.root.path()) {
                 umount2(point, MntFlags::MNT_DETACH).unwrap();
             }
         }

@@ -1,5 +1,7 @@
-//! Machines that share only a network, and on which nothing of remuda's is set up. Each is the network
-//! namespace and host name of a holder container, with a directory for its `/`.
+//! Machines that share only a network, and on which remuda is not set up yet.
+//!
+//! Each machine is the network namespace and host name of an idle container, its holder. A
+//! directory in the sandbox stands in for the machine's `/`.
 
 use std::{
     collections::BTreeMap,
@@ -19,28 +21,32 @@ use tokio::runtime::Runtime;
 
 use crate::{Cli, Image, Process, Sandbox, USER_ID, docker, proxy::Proxy, stand_in_nvml, until};
 
-/// Unlike alice, he is not in the group `lab`.
+/// The uid of `bob`. Unlike alice, bob is not in the group `lab`.
 pub const BOB_ID: u32 = USER_ID + 1;
 
-/// Run with the sandbox's directory, the binary, and a command.
+/// A shell script that runs a command with the site's users and groups. Its arguments are the
+/// sandbox's directory, the remuda binary, and the command.
 const WITH_OWN_USERS: &str = r#"for file in passwd group; do mount --bind "$0/$file" /etc/$file; done
 mount --bind "$1" "$0/remuda"; shift; exec "$@""#;
 
+/// One machine of a site. It may become a head, a node, or a user's desktop.
 pub struct Host {
     pub services: BTreeMap<String, Process>,
     pub address: String,
-    /// Its `/`, for remuda's own files.
+    /// The directory that remuda uses as this machine's `/`.
     pub root_directory: PathBuf,
-    /// It sees the site's users, and can make no mount that Docker sees.
+    /// Runs commands as root. They see the site's users, but Docker does not see their mounts.
     pub root: Cli,
-    /// The same, with this machine's own mounts and users.
+    /// Runs commands as root with the real machine's mounts and users, as an agent needs.
     pub agent: Cli,
+    /// The process id of the holder.
     pid: String,
     daemons: PathBuf,
     pub docker: Proxy,
 }
 
-/// Fields are dropped in order, so the holders end before their image is removed.
+/// Machines on one bridge. The fields are dropped in order, so the holders end before their image
+/// is removed.
 pub struct Site {
     pub hosts: BTreeMap<&'static str, Host>,
     runtime: Runtime,
@@ -50,12 +56,12 @@ pub struct Site {
 
 #[track_caller]
 fn ip(pid: &str, arguments: &str) {
-    let ran = Command::new("nsenter")
+    let output = Command::new("nsenter")
         .args(["-t", pid, "-n", "ip"])
         .args(arguments.split(' '))
         .output()
         .unwrap();
-    assert!(ran.status.success(), "ip {arguments}: {}", String::from_utf8_lossy(&ran.stderr));
+    assert!(output.status.success(), "ip {arguments}: {}", String::from_utf8_lossy(&output.stderr));
 }
 
 fn words(text: &str) -> impl Iterator<Item = OsString> {
@@ -63,7 +69,7 @@ fn words(text: &str) -> impl Iterator<Item = OsString> {
 }
 
 impl Site {
-    /// The first is at 10.77.0.1, and so on. Each has one GPU.
+    /// Starts the machines, at 10.77.0.1 and the following addresses. Each has one GPU.
     pub fn new(sandbox: Sandbox, names: &[&'static str]) -> Self {
         let mut passwd = "root:x:0:0::/root:/bin/sh\n".to_owned();
         for (name, id) in [("alice", USER_ID), ("bob", BOB_ID)] {
@@ -100,7 +106,7 @@ impl Site {
     fn boot(&self, name: &str, number: u8) -> Host {
         let sandbox = &self.sandbox;
         let root_directory = self.sandbox.folder(name);
-        // The mount marks it as this test's.
+        // The mount marks the container as this test's, so that the sandbox removes it.
         let mark = format!("--volume={}:/mark:ro", sandbox.folder("mark").display());
         let holder = docker(&[
             "run",
@@ -146,7 +152,7 @@ impl Site {
         self.hosts.get_mut(name).unwrap()
     }
 
-    /// At home, with no login.
+    /// A user's CLI on a machine. It runs in the user's home directory, and is not logged in.
     pub fn user_on(&self, host: &str, user: &str) -> Cli {
         let home = self.sandbox.path("homes").join(user);
         let id = if user == "alice" { USER_ID } else { BOB_ID };
@@ -156,7 +162,7 @@ impl Site {
         cli
     }
 
-    /// Gives the token that it prints.
+    /// Runs `remuda init`, and returns the join token that it prints.
     #[track_caller]
     pub fn init(&mut self, head: &str, flags: &[&str]) -> String {
         let printed = self.host(head).set_up(&[&["init"], flags].concat());
@@ -167,42 +173,34 @@ impl Site {
     #[track_caller]
     pub fn until_ready(&self, head: &str, nodes: usize) {
         until("the nodes are ready", || {
-            let all = self.hosts[head].root.json(&["nodes"]);
-            all.as_array()
-                .unwrap()
-                .iter()
-                .filter(|node| node["state"] == "ready" && node["gpus_total"] == 1)
-                .count()
-                == nodes
+            let listed = self.hosts[head].root.json(&["nodes"]);
+            let is_ready =
+                |node: &&serde_json::Value| node["state"] == "ready" && node["gpus_total"] == 1;
+            listed.as_array().unwrap().iter().filter(is_ready).count() == nodes
         });
     }
 }
 
 impl Host {
-    /// Runs a command as root, and then each service that it says to keep running. Gives its stdout.
+    /// Runs a command as root, starts each service that the command tells the admin to run, and
+    /// returns the command's stdout.
     #[track_caller]
     pub fn set_up(&mut self, arguments: &[&str]) -> String {
-        let ran = self.root.call(arguments);
-        for service in ran.stderr.lines().filter_map(|line| line.strip_prefix("    remuda ")) {
+        let output = self.root.call(arguments);
+        for service in output.stderr.lines().filter_map(|line| line.strip_prefix("    remuda ")) {
             if !self.services.contains_key(service) {
                 self.start(service);
             }
         }
-        ran.ok()
+        output.ok()
     }
 
     pub fn start(&mut self, service: &str) {
         self.kill(service);
-        let mut command =
-            if service == "agent" { &self.agent } else { &self.root }.command(&[service]);
-        self.services.insert(
-            service.to_owned(),
-            Process::spawn(
-                &mut command,
-                &self.daemons,
-                &format!("{}-{service}", self.address.replace('.', "-")),
-            ),
-        );
+        let cli = if service == "agent" { &self.agent } else { &self.root };
+        let log_name = format!("{}-{service}", self.address.replace('.', "-"));
+        let process = Process::spawn(&mut cli.command(&[service]), &self.daemons, &log_name);
+        self.services.insert(service.to_owned(), process);
     }
 
     #[track_caller]
@@ -210,9 +208,9 @@ impl Host {
         until("the coordinator serves", || self.root.call(&["status"]).code == Some(0));
     }
 
-    /// `kill -9`. A head's nats-server goes with the service that runs it.
+    /// Kills a service with SIGKILL. For `nats`, this also waits until its nats-server has ended.
     pub fn kill(&mut self, service: &str) {
-        let server = (service == "nats").then(|| self.process_of(service)).flatten();
+        let server = if service == "nats" { self.process_of(service) } else { None };
         self.services.remove(service);
         until("its server has gone", || {
             server.is_none_or(|pid| {
@@ -222,25 +220,25 @@ impl Host {
     }
 
     fn process_of(&self, service: &str) -> Option<i32> {
-        let own = self.services.get(service)?.id();
+        let pid = self.services.get(service)?.id();
         match service {
-            "nats" => fs::read_to_string(format!("/proc/{own}/task/{own}/children"))
+            "nats" => fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"))
                 .ok()?
                 .trim()
                 .parse()
                 .ok(),
-            _ => Some(own.cast_signed()),
+            _ => Some(pid.cast_signed()),
         }
     }
 
-    /// For `nats`, it goes to the server itself.
+    /// Signals a service. For `nats`, the signal goes to nats-server, and not to its parent.
     pub fn signal(&self, service: &str, signal: Signal) {
         if let Some(pid) = self.process_of(service) {
             kill(Pid::from_raw(pid), signal).unwrap();
         }
     }
 
-    /// Drops whatever comes from these addresses or goes to them, in place of what it dropped before.
+    /// Drops all packets from and to these addresses. This replaces any earlier list.
     #[track_caller]
     pub fn cut_off_from(&self, addresses: &[String]) {
         let chain = |hook, side| {
@@ -256,12 +254,12 @@ impl Host {
             chain("input", "saddr"),
             chain("output", "daddr")
         );
-        let ran =
+        let output =
             Command::new("nsenter").args(["-t", &self.pid, "-n", "nft", &rules]).output().unwrap();
-        assert!(ran.status.success(), "nft: {}", String::from_utf8_lossy(&ran.stderr));
+        assert!(output.status.success(), "nft: {}", String::from_utf8_lossy(&output.stderr));
     }
 
-    /// Adds to the `[limits]` of `coordinator` or `agent`, and restarts that.
+    /// Adds a `[limits]` table to the configuration of `coordinator` or `agent`, and restarts it.
     pub fn set_limits(&mut self, service: &str, lines: &str) {
         let file = self.path(&format!("etc/remuda/{service}.toml"));
         fs::write(&file, format!("{}\n[limits]\n{lines}\n", fs::read_to_string(&file).unwrap()))
@@ -273,17 +271,11 @@ impl Host {
         self.root_directory.join(name)
     }
 
-    /// Each of remuda's files, with its checksum, and each directory.
+    /// Lists the machine's directories, and its files with their checksums.
     pub fn files(&self) -> String {
         let list = "find . -type d -print -o -type f -exec cksum {} + | sort";
-        String::from_utf8(
-            Command::new("sh")
-                .args(["-c", list])
-                .current_dir(&self.root_directory)
-                .output()
-                .unwrap()
-                .stdout,
-        )
-        .unwrap()
+        let output =
+            Command::new("sh").args(["-c", list]).current_dir(&self.root_directory).output();
+        String::from_utf8(output.unwrap().stdout).unwrap()
     }
 }

@@ -1,4 +1,4 @@
-//! A command on a pseudo-terminal, as a person at a keyboard has it.
+//! Runs a command on a pseudo-terminal, as if a person typed into it.
 
 use std::{
     fs::File,
@@ -18,10 +18,11 @@ use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 
 use crate::{eventually, until};
 
+/// A command on a pseudo-terminal. The command is killed when this is dropped.
 pub struct Terminal {
     child: Child,
     keyboard: File,
-    /// What has not been waited for yet.
+    /// The output that `expect` has not consumed yet.
     screen: Arc<Mutex<String>>,
 }
 
@@ -31,16 +32,16 @@ impl Terminal {
         for end in [&pty.master, &pty.slave] {
             fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).unwrap();
         }
-        let theirs = || pty.slave.try_clone().unwrap();
-        command.stdin(theirs()).stdout(theirs()).stderr(theirs()).process_group(0);
+        let slave = || pty.slave.try_clone().unwrap();
+        command.stdin(slave()).stdout(slave()).stderr(slave()).process_group(0);
         let keyboard = File::from(pty.master);
         let screen = Arc::<Mutex<String>>::default();
         let mut display = keyboard.try_clone().unwrap();
         let shown = screen.clone();
         std::thread::spawn(move || {
-            let mut piece = [0; 4096];
-            while let Ok(length @ 1..) = display.read(&mut piece) {
-                *shown.lock().unwrap() += &String::from_utf8_lossy(&piece[..length]);
+            let mut buffer = [0; 4096];
+            while let Ok(length @ 1..) = display.read(&mut buffer) {
+                *shown.lock().unwrap() += &String::from_utf8_lossy(&buffer[..length]);
             }
         });
         Self { child: command.spawn().unwrap(), keyboard, screen }
@@ -50,12 +51,14 @@ impl Terminal {
         self.keyboard.write_all(keys.as_bytes()).unwrap();
     }
 
-    /// Waits for these words, after those that were last waited for.
+    /// Waits until the output contains these words, and consumes it up to their end.
     #[track_caller]
     pub fn expect(&self, words: &str) {
         until(&format!("the terminal shows {words:?}"), || {
             let mut screen = self.screen.lock().unwrap();
-            screen.find(words).map(|start| drop(screen.drain(..start + words.len()))).is_some()
+            let Some(start) = screen.find(words) else { return false };
+            screen.drain(..start + words.len());
+            true
         });
     }
 

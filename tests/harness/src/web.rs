@@ -16,35 +16,37 @@ pub type Request = hyper::Request<Bytes>;
 pub type Response = hyper::Response<Full<Bytes>>;
 
 pub fn answer(status: u16, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Response {
-    let response = headers
-        .iter()
-        .fold(hyper::Response::builder(), |all, (name, value)| all.header(*name, *value));
+    let mut response = hyper::Response::builder();
+    for (name, value) in headers {
+        response = response.header(*name, *value);
+    }
     response.status(status).body(Full::new(body.into())).unwrap()
 }
 
+/// An HTTP server that records every request.
 pub struct Server {
     pub address: SocketAddr,
-    heard: Arc<Mutex<Vec<Request>>>,
+    received: Arc<Mutex<Vec<Request>>>,
 }
 
 impl Server {
-    /// It stops with the runtime.
+    /// Starts a server, which stops when the runtime does.
     pub fn start(
         runtime: &Runtime,
         respond: impl Fn(&Request) -> Response + Send + Sync + 'static,
     ) -> Self {
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
-        let server = Self { address: listener.local_addr().unwrap(), heard: Arc::default() };
-        let heard = server.heard.clone();
+        let server = Self { address: listener.local_addr().unwrap(), received: Arc::default() };
+        let received = server.received.clone();
         let respond = Arc::new(respond);
         let service = service_fn(move |request: hyper::Request<Incoming>| {
-            let heard = heard.clone();
+            let received = received.clone();
             let respond = respond.clone();
             let (head, body) = request.into_parts();
             async move {
                 let request = Request::from_parts(head, body.collect().await.unwrap().to_bytes());
                 let response = respond(&request);
-                heard.lock().unwrap().push(request);
+                received.lock().unwrap().push(request);
                 Ok::<_, Infallible>(response)
             }
         });
@@ -65,8 +67,8 @@ impl Server {
 
     /// The body of each request for this path.
     pub fn heard(&self, path: &str) -> Vec<Bytes> {
-        let heard = self.heard.lock().unwrap();
-        heard
+        let received = self.received.lock().unwrap();
+        received
             .iter()
             .filter(|request| request.uri().path() == path)
             .map(|request| request.body().clone())

@@ -7,169 +7,197 @@ use std::{
 };
 
 use remuda_common::base::{ids::AttemptId, time::Timestamp};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{NODES, load::Told, nemesis::Struck};
+use super::{NODES, load::SubmittedJob, nemesis::FaultLog};
 use crate::{ThreeHeads, until};
 
-/// One container, in its own words.
+/// A node may be marked lost for a fault this long before: `lost_after` and one heartbeat.
+const MAX_TIME_TO_LOSS: Duration = Duration::from_secs(12);
+/// An agent that was cut off may still start a container this long after its node was marked lost.
+const MAX_START_AFTER_LOSS: Duration = Duration::from_secs(120);
+/// A container's result may be lost with its node for this long after the container has ended.
+const MAX_LOSS_AFTER_END: Duration = Duration::from_secs(60);
+
+/// One container, as it recorded itself.
 #[derive(Debug, Clone)]
 struct Run {
-    name: String,
+    job_name: String,
     node: String,
     gpus: String,
-    started: SystemTime,
-    /// With whether it was stopped.
-    ended: Option<(SystemTime, bool)>,
+    started_at: SystemTime,
+    end: Option<End>,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct End {
+    time: SystemTime,
+    /// Whether SIGTERM stopped the container before its script had finished.
+    was_stopped: bool,
 }
 
 impl Run {
+    fn ends_before(&self, other: &Self) -> bool {
+        self.end.is_some_and(|end| end.time <= other.started_at)
+    }
+
     fn overlaps(&self, other: &Self) -> bool {
-        let ends_before =
-            |one: &Self, two: &Self| one.ended.is_some_and(|(at, _)| at <= two.started);
-        !ends_before(self, other) && !ends_before(other, self)
+        !self.ends_before(other) && !other.ends_before(self)
     }
 }
 
-fn read_record(text: &str) -> Result<BTreeMap<AttemptId, Run>, String> {
-    let mut runs = BTreeMap::<AttemptId, Run>::new();
+type Runs = BTreeMap<AttemptId, Run>;
+
+/// An event in which the cluster marked a node as lost.
+struct NodeLoss {
+    node: &'static str,
+    time: SystemTime,
+}
+
+/// Parses the file that the containers append to.
+fn read_record(text: &str) -> Result<Runs, String> {
+    let mut runs = Runs::new();
     for line in text.lines() {
-        let [at, what, name, id, node, gpus] = line.split(' ').collect::<Vec<_>>()[..] else {
+        let [time, event, job_name, id, node, gpus] = line.split(' ').collect::<Vec<_>>()[..]
+        else {
             return Err(format!("cannot read `{line}`"));
         };
-        let at = UNIX_EPOCH + Duration::from_secs_f64(at.parse().unwrap());
+        let time = UNIX_EPOCH + Duration::from_secs_f64(time.parse().unwrap());
         let id = id.parse().unwrap();
-        match (what, runs.get_mut(&id)) {
-            ("started", Some(_)) => return Err(format!("attempt {id} has started twice")),
-            // One that is stopped at once may not have said that it started.
-            (_, None) => {
-                let ended = (what != "started").then_some((at, true));
-                runs.insert(
-                    id,
-                    Run {
-                        name: name.to_owned(),
-                        node: node.to_owned(),
-                        gpus: gpus.to_owned(),
-                        started: at,
-                        ended,
-                    },
-                );
+        match runs.get_mut(&id) {
+            Some(_) if event == "started" => return Err(format!("attempt {id} has started twice")),
+            Some(run) => run.end = Some(End { time, was_stopped: event == "stopped" }),
+            None => {
+                // A container that is stopped at once may not have recorded its start.
+                let end = (event != "started").then_some(End { time, was_stopped: true });
+                let run = Run {
+                    job_name: job_name.to_owned(),
+                    node: node.to_owned(),
+                    gpus: gpus.to_owned(),
+                    started_at: time,
+                    end,
+                };
+                runs.insert(id, run);
             }
-            (_, Some(run)) => run.ended = Some((at, what == "stopped")),
         }
     }
     Ok(runs)
 }
 
-/// `losses` are the times at which the cluster says that it has given each node up.
-fn of_containers(
-    runs: &BTreeMap<AttemptId, Run>,
-    told: &[Told],
-    losses: &[(String, SystemTime)],
-) -> Vec<String> {
-    let mut faults = Vec::new();
-    for (id, run) in runs {
-        let waits = told.iter().any(|job| job.name == run.name && job.waits_for_its_node);
-        for (other_id, other) in runs.range(..id) {
+fn is_same_task(a: AttemptId, b: AttemptId) -> bool {
+    a.job == b.job && a.task == b.task
+}
+
+fn has_later_attempt(runs: &Runs, id: AttemptId) -> bool {
+    runs.range(id..).any(|(other, _)| is_same_task(*other, id) && other.number > id.number)
+}
+
+/// Returns the violations that the containers' record shows.
+fn check_runs(runs: &Runs, jobs: &[SubmittedJob], losses: &[NodeLoss]) -> Vec<String> {
+    let mut violations = Vec::new();
+    for (&id, run) in runs {
+        let job = jobs.iter().find(|job| job.name == run.job_name);
+        let waits_for_its_node = job.is_some_and(|job| job.waits_for_its_node);
+        for (&other_id, other) in runs.range(..id) {
             if run.overlaps(other) && run.gpus == other.gpus {
-                faults.push(format!(
-                    "{} was in the containers of {id} and {other_id} at once",
-                    run.gpus
-                ));
+                let gpus = &run.gpus;
+                violations
+                    .push(format!("{gpus} was in the containers of {id} and {other_id} at once"));
             }
-            if run.overlaps(other) && waits && (id.job, id.task) == (other_id.job, other_id.task) {
-                faults.push(format!(
+            if run.overlaps(other) && waits_for_its_node && is_same_task(id, other_id) {
+                violations.push(format!(
                     "{id} ran beside {other_id}, though its job waits for lost nodes"
                 ));
             }
-            if (run.name == other.name) != (id.job == other_id.job) {
-                faults.push(format!(
+            if (run.job_name == other.job_name) != (id.job == other_id.job) {
+                violations.push(format!(
                     "{} as {id} and {} as {other_id} are not one job each",
-                    run.name, other.name
+                    run.job_name, other.job_name
                 ));
             }
         }
-        // A gang goes back to the queue whole, so the node that was lost may be another task's.
-        let later = runs.range(id..).any(|(other, _)| {
-            (other.job, other.task) == (id.job, id.task) && other.number > id.number
-        });
-        let is_gang = told.iter().any(|job| job.name == run.name && job.tasks > 1);
-        let was_lost = |at| {
-            losses.iter().any(|(node, lost)| {
-                *node == run.node && *lost <= at && *lost + Duration::from_secs(120) >= run.started
+
+        let Some(end) = run.end else {
+            violations.push(format!("{id} was killed outright, or still runs"));
+            continue;
+        };
+        // A gang is requeued as a whole, so the node that was lost may be another task's.
+        let is_gang = job.is_some_and(|job| job.tasks > 1);
+        let was_lost_by = |time| {
+            losses.iter().any(|loss| {
+                loss.node == run.node
+                    && loss.time <= time
+                    && loss.time + MAX_START_AFTER_LOSS >= run.started_at
             })
         };
-        match run.ended {
-            None => faults.push(format!("{id} was killed outright, or still runs")),
-            Some((at, true)) if !later || !(is_gang || was_lost(at)) => {
-                faults.push(format!("{id} was stopped, and not superseded"))
+        let ran_again = has_later_attempt(runs, id);
+        if end.was_stopped {
+            let is_superseded = ran_again && (is_gang || was_lost_by(end.time));
+            if !is_superseded {
+                violations.push(format!("{id} was stopped, and not superseded"));
             }
-            Some((at, false)) if later && !is_gang && !was_lost(at + Duration::from_secs(60)) => {
-                faults.push(format!("{id} ran to its end, and its task ran again for no reason"))
-            }
-            Some(_) => {}
+        } else if ran_again && !is_gang && !was_lost_by(end.time + MAX_LOSS_AFTER_END) {
+            violations.push(format!("{id} ran to its end, and its task ran again for no reason"));
         }
     }
-    faults
+    violations
 }
 
-fn of_job(
+/// Checks that the cluster, the client and the containers agree on one job's result.
+fn check_job(
     cluster: &ThreeHeads,
-    told: &Told,
-    listed: &[Value],
-    runs: &BTreeMap<AttemptId, Run>,
+    job: &SubmittedJob,
+    finished_jobs: &[Value],
+    runs: &Runs,
 ) -> Result<(), String> {
-    let own: Vec<_> = listed.iter().filter(|job| job["name"] == told.name).collect();
-    let (job, waited) = match (&own[..], &told.outcome) {
+    let matches: Vec<_> = finished_jobs.iter().filter(|view| view["name"] == job.name).collect();
+    let acknowledged_id = job.acknowledged.as_ref().map(|acknowledged| &acknowledged.id);
+    let view = match (&matches[..], acknowledged_id) {
+        // A submission that was not acknowledged may or may not have been accepted.
         ([], None) => return Ok(()),
-        ([job], None) => (job, None),
-        ([job], Some((id, waited))) if job["id"].as_u64() == id.parse().ok() => (job, Some(waited)),
+        ([view], None) => view,
+        ([view], Some(id)) if view["id"].as_u64() == id.parse().ok() => view,
         _ => {
             return Err(format!(
-                "it was acknowledged as {:?}, and the cluster has {own:?}",
-                told.outcome.as_ref().map(|(id, _)| id)
+                "it was acknowledged as {acknowledged_id:?}, and the cluster has {matches:?}"
             ));
         }
     };
-    if job["exit_code"] != told.code || waited.is_some_and(|waited| waited.code != Some(told.code))
-    {
+    let wait = job.acknowledged.as_ref().map(|acknowledged| &acknowledged.wait);
+    let code = job.exit_code;
+    if view["exit_code"] != code || wait.is_some_and(|wait| wait.code != Some(code)) {
         return Err(format!(
-            "it exits with {}, but the cluster has {job} and `wait` had {waited:?}",
-            told.code
+            "it exits with {code}, but the cluster has {view} and `wait` had {wait:?}"
         ));
     }
-    let id = job["id"].to_string();
+
+    let id = view["id"].to_string();
     let shown = cluster.alice.show(&id);
     let log = cluster.alice.call(&["logs", &id]).stdout;
     let tasks = shown["tasks"].as_array().unwrap();
     for task in tasks {
-        let accepted: AttemptId =
+        let attempt: AttemptId =
             format!("{id}-{}-{}", task["index"], task["attempt"]).parse().unwrap();
-        let is_true = runs.get(&accepted).is_some_and(|run| {
-            task["node"] == run.node && run.ended.is_some_and(|(_, was_stopped)| !was_stopped)
+        let run = runs.get(&attempt);
+        let ran_to_its_end = run.is_some_and(|run| {
+            task["node"] == run.node && run.end.is_some_and(|end| !end.was_stopped)
         });
-        let has_later = runs
-            .range(accepted..)
-            .nth(1)
-            .is_some_and(|(other, _)| (other.job, other.task) == (accepted.job, accepted.task));
-        if !is_true
-            || has_later
-            || !log.contains(&format!("attempt {}", accepted.number))
-            || !log.contains("done")
-        {
+        let is_logged =
+            log.contains(&format!("attempt {}", attempt.number)) && log.contains("done");
+        if !ran_to_its_end || has_later_attempt(runs, attempt) || !is_logged {
             return Err(format!(
-                "its result is that of {accepted}, which was {:?} and has logged {log:?}",
-                runs.get(&accepted)
+                "its result is that of {attempt}, which was {run:?} and has logged {log:?}"
             ));
         }
     }
-    (tasks.len() == told.tasks as usize)
-        .then_some(())
-        .ok_or(format!("it has the results {tasks:?}"))
+    if tasks.len() != job.tasks as usize {
+        return Err(format!("it has the results {tasks:?}"));
+    }
+    Ok(())
 }
 
-pub fn check(cluster: &ThreeHeads, told: &[Told], struck: &Struck) -> String {
-    until("every job has ended", || cluster.alice.json(&["jobs"]) == serde_json::json!([]));
+fn wait_until_all_is_cleaned_up(cluster: &ThreeHeads) {
+    until("every job has ended", || cluster.alice.json(&["jobs"]) == json!([]));
     until("no container is left", || {
         cluster.site.sandbox.containers().iter().all(|name| !name.starts_with("remuda-"))
     });
@@ -180,47 +208,49 @@ pub fn check(cluster: &ThreeHeads, told: &[Told], struck: &Struck) -> String {
     until("every GPU is free", || {
         cluster.alice.json(&["gpus", "--free"]).as_array().unwrap().len() == NODES.len()
     });
+}
 
-    let runs = read_record(&fs::read_to_string(cluster.shared("record")).unwrap()).unwrap();
+fn node_losses(cluster: &ThreeHeads) -> Vec<NodeLoss> {
     let mut losses = Vec::new();
     for node in NODES {
         let events = cluster.admin.json(&["events", "--node", node, "--last", "1000"]);
-        let lost = events.as_array().unwrap().iter().filter(|event| event["state"] == "lost");
-        let at = |event: &Value| {
-            UNIX_EPOCH
-                + Duration::from_millis(
-                    event["time"]
-                        .as_str()
-                        .unwrap()
-                        .parse::<Timestamp>()
-                        .unwrap()
-                        .millis()
-                        .unsigned_abs(),
-                )
-        };
-        losses.extend(lost.map(|event| (node.to_owned(), at(event))));
+        for event in events.as_array().unwrap().iter().filter(|event| event["state"] == "lost") {
+            let time: Timestamp = event["time"].as_str().unwrap().parse().unwrap();
+            let time = UNIX_EPOCH + Duration::from_millis(time.millis().unsigned_abs());
+            losses.push(NodeLoss { node, time });
+        }
     }
-    let mut faults = of_containers(&runs, told, &losses);
-    for (node, at) in losses
-        .iter()
-        .filter(|(node, at)| !struck.has_silenced(node, *at - Duration::from_secs(12), *at))
-    {
-        faults.push(format!("{node} was given up at {at:?}, though no fault had silenced it"));
-    }
-    let listed = cluster.alice.json(&["jobs", "--finished"]);
-    let listed = listed.as_array().unwrap();
-    faults.extend(told.iter().filter_map(|job| {
-        Some(format!("{}: {}", job.name, of_job(cluster, job, listed, &runs).err()?))
-    }));
-    assert!(faults.is_empty(), "{}", faults.join("\n"));
+    losses
+}
 
-    let acknowledged = told.iter().filter(|job| job.outcome.is_some()).count();
+/// Panics with every violation that it finds, and otherwise returns a summary.
+pub fn check(cluster: &ThreeHeads, jobs: &[SubmittedJob], faults: &FaultLog) -> String {
+    wait_until_all_is_cleaned_up(cluster);
+    let runs = read_record(&fs::read_to_string(cluster.shared("record")).unwrap()).unwrap();
+    let losses = node_losses(cluster);
+
+    let mut violations = check_runs(&runs, jobs, &losses);
+    for &NodeLoss { node, time } in &losses {
+        if !faults.could_have_silenced(node, time - MAX_TIME_TO_LOSS, time) {
+            violations
+                .push(format!("{node} was lost at {time:?}, though no fault had silenced it"));
+        }
+    }
+    let finished_jobs = cluster.alice.json(&["jobs", "--finished"]);
+    for job in jobs {
+        if let Err(violation) = check_job(cluster, job, finished_jobs.as_array().unwrap(), &runs) {
+            violations.push(format!("{}: {violation}", job.name));
+        }
+    }
+    assert!(violations.is_empty(), "{}", violations.join("\n"));
+
+    let acknowledged = jobs.iter().filter(|job| job.acknowledged.is_some()).count();
     assert!(acknowledged > 0, "no job was acknowledged, so nothing has been checked");
-    let stopped =
-        runs.values().filter(|run| run.ended.is_some_and(|(_, was_stopped)| was_stopped)).count();
+    let stopped = runs.values().filter(|run| run.end.is_some_and(|end| end.was_stopped)).count();
     format!(
-        "{acknowledged} jobs acknowledged and {} not; {} containers, of which {stopped} were superseded and stopped; {} nodes lost; no violation",
-        told.len() - acknowledged,
+        "{acknowledged} jobs acknowledged and {} not; {} containers, of which {stopped} were \
+         superseded and stopped; {} nodes lost; no violation",
+        jobs.len() - acknowledged,
         runs.len(),
         losses.len()
     )
@@ -232,20 +262,20 @@ mod tests {
 
     #[test]
     fn each_kind_of_violation_is_found_in_a_record() {
-        let told = [Told {
+        let jobs = [SubmittedJob {
             name: "a".to_owned(),
-            code: 0,
+            exit_code: 0,
             tasks: 1,
             waits_for_its_node: true,
-            outcome: None,
+            acknowledged: None,
         }];
-        let check = |lines: &str| {
-            read_record(&lines.replace("; ", "\n"))
-                .map_or_else(|fault| fault, |runs| of_containers(&runs, &told, &[]).join("\n"))
+        let check = |lines: &str| match read_record(&lines.replace("; ", "\n")) {
+            Ok(runs) => check_runs(&runs, &jobs, &[]).join("\n"),
+            Err(violation) => violation,
         };
         let first = "1 started a 1-0-1 n g; 3 ended a 1-0-1 n g";
         assert_eq!(check(&format!("{first}; 4 started b 2-0-1 n g; 5 ended b 2-0-1 n g")), "");
-        for (rest, fault) in [
+        for (rest, violation) in [
             ("2 started b 2-0-1 n g; 5 ended b 2-0-1 n g", "at once"),
             ("4 started a 1-0-1 n g", "started twice"),
             ("2 started a 1-0-2 m h; 5 ended a 1-0-2 m h", "ran beside"),
@@ -254,7 +284,7 @@ mod tests {
             ("4 started b 2-0-1 n g; 5 stopped b 2-0-1 n g", "not superseded"),
             ("4 started b 2-0-1 n g", "killed outright"),
         ] {
-            crate::assert_has!(check(&format!("{first}; {rest}")), fault);
+            crate::assert_has!(check(&format!("{first}; {rest}")), violation);
         }
     }
 }

@@ -1,5 +1,7 @@
-//! Faults on three heads and three nodes under a steady load, and a check of what clients were told
-//! against what the containers themselves recorded.
+//! A fault-injection test in the manner of Jepsen, on three heads and three nodes.
+//!
+//! `load` submits jobs while `nemesis` injects faults. Afterwards `checker` compares what the
+//! clients were told, what the containers recorded, and what the cluster reports.
 
 mod checker;
 mod load;
@@ -13,42 +15,44 @@ use rand_pcg::Pcg64;
 use crate::{Sandbox, ThreeHeads};
 
 const NODES: [&str; 3] = ["gpu1", "gpu2", "gpu3"];
-/// Short, so that the longer faults lose nodes.
+const CLIENTS: u64 = 4;
+/// The timeouts are short, so that the longer faults make nodes lost.
 const LIMITS: &str = "suspect_after = '6s'\nlost_after = '10s'\nsnapshot_every = '64K'";
 
-/// Stops the clients even if a fault fails the run.
-struct Done<'a>(&'a AtomicBool);
+/// Sets the flag when dropped, so that the clients stop even if the nemesis panics.
+struct StopOnDrop<'a>(&'a AtomicBool);
 
-impl Drop for Done<'_> {
+impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
         self.0.store(true, Ordering::Relaxed);
     }
 }
 
-/// Panics at what it finds wrong, and else sums the run up.
+/// Injects `count` faults. Panics if it finds a violation, and otherwise returns a summary.
 pub fn run(sandbox: Sandbox, count: usize, seed: u64) -> String {
     println!("{count} faults, from seed {seed}");
     let mut cluster = ThreeHeads::start(sandbox, &NODES, LIMITS);
-    // Or nodes that are lost again and again would mostly rest.
+    // Otherwise, nodes that are lost again and again would spend most of the run in backoff.
     cluster.admin.call(&["policy", "set", "scores.longest_back_off", "2s"]).ok();
-    let is_done = AtomicBool::new(false);
-    let alice = cluster.alice.clone();
-    let flags = cluster.flags("");
-    let (told, struck) = std::thread::scope(|scope| {
-        let done = Done(&is_done);
-        let clients: Vec<_> = (1..=4)
-            .map(|number| {
-                let rng = Pcg64::seed_from_u64(seed + number);
-                let alice = &alice;
-                let flags = &flags;
-                let is_done = &is_done;
-                scope.spawn(move || load::client(number, rng, alice, flags, is_done))
-            })
-            .collect();
-        let struck = nemesis::strike(&mut cluster, &mut Pcg64::seed_from_u64(seed), count);
-        drop(done);
-        (clients.into_iter().flat_map(|client| client.join().unwrap()).collect::<Vec<_>>(), struck)
+    let should_stop = &AtomicBool::new(false);
+    let alice = &cluster.alice.clone();
+    let flags = &cluster.flags("");
+
+    let mut jobs = Vec::new();
+    let faults = std::thread::scope(|scope| {
+        let stop_clients = StopOnDrop(should_stop);
+        let mut clients = Vec::new();
+        for number in 1..=CLIENTS {
+            let rng = Pcg64::seed_from_u64(seed + number);
+            clients.push(scope.spawn(move || load::client(number, rng, alice, flags, should_stop)));
+        }
+        let faults = nemesis::inject(&mut cluster, &mut Pcg64::seed_from_u64(seed), count);
+        drop(stop_clients);
+        for client in clients {
+            jobs.extend(client.join().unwrap());
+        }
+        faults
     });
     cluster.until_whole();
-    format!("{}\n{}", struck.summary(), checker::check(&cluster, &told, &struck))
+    format!("{}\n{}", faults.summary(), checker::check(&cluster, &jobs, &faults))
 }

@@ -1,4 +1,4 @@
-//! The faults. Up to two are under way at once, so the store sometimes loses its majority too.
+//! Injects the faults. Up to two are active at once, so NATS sometimes loses its majority too.
 
 use std::{
     collections::BTreeMap,
@@ -23,7 +23,7 @@ enum Kind {
     PauseNats,
     PauseAgent,
     IsolateHead,
-    /// Nodes and clients still reach it.
+    /// Cuts a head off from the other heads. Nodes and clients still reach it.
     SplitHeads,
     IsolateNode,
     DockerOutage,
@@ -48,22 +48,24 @@ const KINDS: [Kind; 12] = [
 pub struct Fault {
     kind: Kind,
     host: &'static str,
-    began: SystemTime,
-    ended: SystemTime,
+    started_at: SystemTime,
+    ended_at: SystemTime,
 }
 
-pub struct Struck(Vec<Fault>);
+/// Every fault of a run.
+pub struct FaultLog(Vec<Fault>);
 
-impl Struck {
-    /// Whether a fault could have kept a node from being heard at some time in this span.
-    pub fn has_silenced(&self, node: &str, from: SystemTime, to: SystemTime) -> bool {
+impl FaultLog {
+    /// Whether a fault could have blocked a node's heartbeats at some time in this period.
+    pub fn could_have_silenced(&self, node: &str, from: SystemTime, to: SystemTime) -> bool {
         let silences = |fault: &&Fault| match fault.kind {
             Kind::KillAgent | Kind::PauseAgent | Kind::IsolateNode => fault.host == node,
-            // Its nats-server may be this one, and it takes most of this run's short grace period to leave that.
+            // The node may be connected to this head's nats-server. Moving to another server takes
+            // most of this run's short `lost_after`.
             Kind::PauseNats | Kind::IsolateHead | Kind::SplitHeads => true,
             _ => false,
         };
-        self.0.iter().filter(silences).any(|fault| fault.began <= to && fault.ended >= from)
+        self.0.iter().filter(silences).any(|fault| fault.started_at <= to && fault.ended_at >= from)
     }
 
     pub fn summary(&self) -> String {
@@ -89,9 +91,9 @@ impl Kind {
         }
     }
 
-    fn set(self, cluster: &mut ThreeHeads, name: &str, is_on: bool) {
+    fn set_active(self, cluster: &mut ThreeHeads, name: &str, is_active: bool) {
         let is_cut = |other: &str| {
-            is_on && other != name && (self != Self::SplitHeads || HEADS.contains(&other))
+            is_active && other != name && (self != Self::SplitHeads || HEADS.contains(&other))
         };
         let others: Vec<_> = cluster
             .site
@@ -103,23 +105,26 @@ impl Kind {
         let host = cluster.site.host(name);
         let services = self.services().iter();
         match self {
-            Self::KillHead | Self::KillCoordinator | Self::KillNats | Self::KillAgent => services
-                .for_each(|service| if is_on { host.kill(service) } else { host.start(service) }),
+            Self::KillHead | Self::KillCoordinator | Self::KillNats | Self::KillAgent => {
+                for service in services {
+                    if is_active { host.kill(service) } else { host.start(service) }
+                }
+            }
             Self::PauseCoordinator | Self::PauseNats | Self::PauseAgent => {
                 for service in services {
-                    host.signal(service, if is_on { Signal::SIGSTOP } else { Signal::SIGCONT })
+                    host.signal(service, if is_active { Signal::SIGSTOP } else { Signal::SIGCONT })
                 }
             }
             Self::IsolateHead | Self::SplitHeads | Self::IsolateNode => host.cut_off_from(&others),
-            Self::DockerOutage if is_on => host.docker.close(),
+            Self::DockerOutage if is_active => host.docker.close(),
             Self::DockerOutage => host.docker.open(),
-            Self::RollingRestart if is_on => restart_in_turn(cluster),
+            Self::RollingRestart if is_active => restart_in_turn(cluster),
             Self::RollingRestart => {}
         }
     }
 }
 
-/// As docs/admin/high-availability.md has an admin do it.
+/// A rolling restart, by the steps in docs/admin/high-availability.md.
 fn restart_in_turn(cluster: &mut ThreeHeads) {
     for head in HEADS {
         cluster.until_whole();
@@ -135,45 +140,49 @@ fn restart_in_turn(cluster: &mut ThreeHeads) {
     }
 }
 
-pub fn strike(cluster: &mut ThreeHeads, rng: &mut Pcg64, count: usize) -> Struck {
-    let mut struck = Vec::<Fault>::new();
+/// Injects `count` faults. The kinds are dealt from a shuffled deck, so that all of them occur.
+pub fn inject(cluster: &mut ThreeHeads, rng: &mut Pcg64, count: usize) -> FaultLog {
+    let mut faults = Vec::<Fault>::new();
     let mut deck = Vec::new();
     let start = SystemTime::now();
-    while struck.len() < count {
+    while faults.len() < count {
         let leader = cluster.leader();
-        let first = struck.len();
+        let first = faults.len();
         for _ in 0..rng.random_range(1..=2).min(count - first) {
             if deck.is_empty() {
                 deck = KINDS.to_vec();
                 deck.shuffle(rng);
             }
             let kind = deck[deck.len() - 1];
-            let host = match rng.random_range(0..6) {
-                any if kind.is_on_a_node() => NODES[any % 3],
-                any => HEADS.get(any).unwrap_or(&leader),
+            let draw = rng.random_range(0..6);
+            // Half of the faults on heads go straight to the leader.
+            let host = if kind.is_on_a_node() {
+                NODES[draw % 3]
+            } else {
+                HEADS.get(draw).unwrap_or(&leader)
             };
-            if struck[first..].iter().any(|other| {
+            let conflicts = |other: &Fault| {
                 other.host == host || [other.kind, kind].contains(&Kind::RollingRestart)
-            }) {
+            };
+            if faults[first..].iter().any(conflicts) {
                 break;
             }
             deck.pop();
-            let began = SystemTime::now();
+            let started_at = SystemTime::now();
             println!(
                 "{:7.1} s  {kind:?} on {host}, with {leader} leading",
-                began.duration_since(start).unwrap().as_secs_f64()
+                started_at.duration_since(start).unwrap().as_secs_f64()
             );
-            kind.set(cluster, host, true);
-            struck.push(Fault { kind, host, began, ended: began });
+            kind.set_active(cluster, host, true);
+            faults.push(Fault { kind, host, started_at, ended_at: started_at });
         }
-        // The lengths are the subject: some are within the lease, and some past the grace period.
-        sleep(Duration::from_millis(
-            [500..3000, 3000..8000, 11_000..16_000].map(|span| rng.random_range(span))
-                [rng.random_range(0..3)],
-        ));
-        for fault in &mut struck[first..] {
-            fault.kind.set(cluster, fault.host, false);
-            fault.ended = SystemTime::now();
+        // Some faults end within the leader's lease, some after it, and some after `lost_after`.
+        let durations_ms =
+            [500..3000, 3000..8000, 11_000..16_000].map(|range| rng.random_range(range));
+        sleep(Duration::from_millis(durations_ms[rng.random_range(0..3)]));
+        for fault in &mut faults[first..] {
+            fault.kind.set_active(cluster, fault.host, false);
+            fault.ended_at = SystemTime::now();
         }
         for (name, host) in &mut cluster.site.hosts {
             for (service, process) in &mut host.services {
@@ -186,5 +195,5 @@ pub fn strike(cluster: &mut ThreeHeads, rng: &mut Pcg64, count: usize) -> Struck
         }
         sleep(Duration::from_millis(rng.random_range(0..2500)));
     }
-    Struck(struck)
+    FaultLog(faults)
 }
