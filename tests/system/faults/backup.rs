@@ -1,4 +1,4 @@
-//! Backup, wipe, restore.
+//! Backing a cluster up, wiping its head, and restoring it.
 
 use std::{fs, os::unix::fs::MetadataExt};
 
@@ -7,7 +7,7 @@ use remuda_harness::{Dev, Site, assert_has, until};
 use crate::{SMALL, cluster, gate, noise, sandbox};
 
 #[test]
-fn a_wiped_head_comes_back_with_all_that_it_had_and_adopts_what_runs() {
+fn a_restored_head_has_all_its_state_and_adopts_running_jobs() {
     let mut site = Site::new(sandbox(), &["head", "gpu01"]);
     let token = site.init("head", &["--group", "lab"]);
     site.host("gpu01").set_up(&["join", &token]);
@@ -28,7 +28,7 @@ fn a_wiped_head_comes_back_with_all_that_it_had_and_adopts_what_runs() {
     let begins_later = alice
         .submit(&format!("{SMALL} --after-any {}", alice.submit("--hold", "true")), "sleep 1000");
 
-    let all = || {
+    let snapshot = || {
         [
             &["jobs", "--all", "--finished"][..],
             &["user", "list"],
@@ -38,7 +38,7 @@ fn a_wiped_head_comes_back_with_all_that_it_had_and_adopts_what_runs() {
         ]
         .map(|command| admin.json(command))
     };
-    let before = all();
+    let before = snapshot();
     let file = site.sandbox.path("cluster.backup");
     let file = file.to_str().unwrap();
     admin.call(&["backup", file]).ok();
@@ -52,18 +52,18 @@ fn a_wiped_head_comes_back_with_all_that_it_had_and_adopts_what_runs() {
 
     let head = site.host("head");
     head.services.clear();
-    for directory in ["etc", "var", "run"].iter() {
+    for directory in ["etc", "var", "run"] {
         fs::remove_dir_all(head.path(directory)).unwrap();
     }
     let mut damaged = fs::read(file).unwrap();
     damaged[1 << 20] ^= 1;
-    for (content, fault) in [
+    for (content, error) in [
         (&damaged[..], "its checksum is wrong"),
         (&damaged[..1 << 19], "cut short"),
         (b"PK", "no backup of remuda's"),
     ] {
         let file = admin.write("damaged", content);
-        assert_has!(admin.call(&["restore", file.to_str().unwrap()]).fails_with(2), fault);
+        assert_has!(admin.call(&["restore", file.to_str().unwrap()]).fails_with(2), error);
         assert_eq!(head.files(), ".\n");
     }
     head.root
@@ -78,7 +78,8 @@ fn a_wiped_head_comes_back_with_all_that_it_had_and_adopts_what_runs() {
     head.set_up(&["restore", file]);
     head.until_it_serves();
     alice.until_job(&begins_later, "held_by", "remuda");
-    let mut after = all();
+    let mut after = snapshot();
+    // Job 5 differs, because the restore has held it.
     after[0][4].clone_from(&before[0][4]);
     assert_eq!(after, before);
     assert_eq!(bob.json(&["status"])["role"], "viewer");
@@ -103,7 +104,7 @@ fn a_wiped_head_comes_back_with_all_that_it_had_and_adopts_what_runs() {
 }
 
 #[test]
-fn a_backup_waits_for_a_store_that_is_away_for_a_moment() {
+fn a_backup_waits_out_a_short_outage_of_nats() {
     let mut cluster = cluster(&[]);
     cluster.nats.kill();
     let mut backup = cluster.admin.spawn(&["backup", "cluster.backup"]);
@@ -114,7 +115,7 @@ fn a_backup_waits_for_a_store_that_is_away_for_a_moment() {
 }
 
 #[test]
-fn a_dev_is_restored_into_its_directory() {
+fn a_dev_cluster_is_restored_into_its_directory() {
     let sandbox = sandbox();
     let mut dev = Dev::start(&sandbox, &["--fake-gpus", "1"]);
     dev.cli.run("", "true").ok();

@@ -1,4 +1,5 @@
-//! Stored state that has been damaged, cut short or put back, and a server that lies about storing it.
+//! Stored state that is corrupt, truncated or rolled back, and a NATS that acknowledges what it has
+//! not stored.
 
 use std::{fs, path::PathBuf, process::Command};
 
@@ -20,10 +21,10 @@ fn journal_length(cluster: &Cluster) -> u64 {
     stream_info(cluster, "REMUDA_JOURNAL").last_sequence
 }
 
-fn until_marked(cluster: &Cluster) {
+fn until_high_water_mark_is_saved(cluster: &Cluster) {
     let length = journal_length(cluster);
     let file = cluster.sandbox.path("coordinator/journal.mark");
-    until("the head has noted how far it is", || {
+    until("the head has saved the journal's length", || {
         let mark = serde_json::from_slice::<Value>(&fs::read(&file).unwrap_or_default());
         mark.is_ok_and(|mark| mark["sequence"].as_u64() >= Some(length))
     });
@@ -32,20 +33,21 @@ fn until_marked(cluster: &Cluster) {
 fn repair(cluster: &Cluster, flags: &[&str]) -> String {
     let root = cluster.sandbox.folder("root/etc/remuda");
     fs::copy(cluster.sandbox.path("coordinator.toml"), root.join("coordinator.toml")).unwrap();
-    let ran = cluster
+    let output = cluster
         .admin
         .with_env("REMUDA_ROOT", cluster.sandbox.path("root"))
         .call(&[&["repair"], flags].concat());
-    assert_eq!(ran.code, Some(0), "{}", ran.stderr);
-    ran.stderr
+    assert_eq!(output.code, Some(0), "{}", output.stderr);
+    output.stderr
 }
 
-/// It stops for that cause each time, until an admin agrees.
+/// Asserts that the coordinator refuses to start, for this cause, until `remuda repair --yes` has
+/// run. Returns the log of the coordinator that then starts.
 fn refuses_until_repaired(cluster: &mut Cluster, cause: &str) -> String {
     for _ in 0..2 {
-        let said = cluster.spawn_coordinator().finish().fails_with(1);
-        assert_has!(said, cause);
-        assert_has!(said, "`remuda repair`");
+        let stderr = cluster.spawn_coordinator().finish().fails_with(1);
+        assert_has!(stderr, cause);
+        assert_has!(stderr, "`remuda repair`");
         assert_has!(repair(cluster, &[]), cause);
     }
     repair(cluster, &["--yes"]);
@@ -53,6 +55,7 @@ fn refuses_until_repaired(cluster: &mut Cluster, cause: &str) -> String {
     cluster.coordinator.stderr()
 }
 
+/// Starts a job that runs until the gate `go` opens.
 fn run_until_go(cluster: &Cluster) -> String {
     let job = cluster.alice.submit(
         &format!("{SMALL} --gpus 1"),
@@ -63,7 +66,7 @@ fn run_until_go(cluster: &Cluster) -> String {
 }
 
 fn copy(from: PathBuf, to: PathBuf) {
-    drop(fs::remove_dir_all(&to));
+    let _may_not_exist = fs::remove_dir_all(&to);
     assert!(Command::new("cp").arg("-a").args([from, to]).status().unwrap().success());
 }
 
@@ -80,10 +83,10 @@ fn a_gap_in_the_journal_is_never_skipped_and_a_repair_saves_what_follows_it() {
         journal.delete_message(gap).await.unwrap()
     });
 
-    let said =
+    let stderr =
         refuses_until_repaired(&mut cluster, &format!("record {gap} of the journal is missing"));
-    assert_has!(said, "1 could not be read");
-    assert_has!(said, format!("`remuda cancel`: {later}"));
+    assert_has!(stderr, "1 could not be read");
+    assert_has!(stderr, format!("`remuda cancel`: {later}"));
     assert_has!(cluster.admin.call(&["audit"]).ok(), "repair the journal");
     bob.call(&["show", &lost]).fails_with(2);
     assert_eq!(bob.show(&later)["held_by"], "remuda");
@@ -102,11 +105,11 @@ fn a_gap_in_the_journal_is_never_skipped_and_a_repair_saves_what_follows_it() {
 
 #[test]
 fn zeroed_or_missing_blocks_of_the_journal_stop_the_coordinator_until_it_is_repaired() {
-    let harms: [fn(&mut Vec<u8>, usize); 2] = [
+    let corruptions: [fn(&mut Vec<u8>, usize); 2] = [
         |block, from| block[from + 200..from + 700].fill(0),
         |block, from| block.truncate(from + 200),
     ];
-    for harm in harms {
+    for corrupt in corruptions {
         let mut cluster = cluster(&[]);
         let account = fs::read_dir(cluster.sandbox.path("nats/jetstream"))
             .unwrap()
@@ -116,15 +119,15 @@ fn zeroed_or_missing_blocks_of_the_journal_stop_the_coordinator_until_it_is_repa
             .path();
         let file = account.join("streams/REMUDA_JOURNAL/msgs/1.blk");
         let kept = cluster.alice.submit("--wait-for-nodes --name kept", "true");
-        let sound_length = fs::read(&file).unwrap().len();
+        let intact_length = fs::read(&file).unwrap().len();
         for _ in 0..3 {
             cluster.alice.submit("--wait-for-nodes", "true");
         }
-        until_marked(&cluster);
+        until_high_water_mark_is_saved(&cluster);
         cluster.coordinator.kill();
         cluster.nats.kill();
         let mut block = fs::read(&file).unwrap();
-        harm(&mut block, sound_length);
+        corrupt(&mut block, intact_length);
         fs::write(&file, block).unwrap();
         cluster.start_nats();
 
@@ -134,33 +137,36 @@ fn zeroed_or_missing_blocks_of_the_journal_stop_the_coordinator_until_it_is_repa
 }
 
 #[test]
-fn an_older_store_is_noticed_and_what_has_begun_since_runs_on() {
-    for is_all_put_back in [false, true] {
+fn a_rolled_back_store_is_detected_and_jobs_that_started_since_keep_running() {
+    for is_whole_head_rolled_back in [false, true] {
         let mut cluster = cluster(&[2]);
         let known = run_until_go(&cluster);
-        let directories = if is_all_put_back { &["nats", "coordinator"][..] } else { &["nats"] };
-        until_marked(&cluster);
-        for name in directories.iter() {
+        let directories =
+            if is_whole_head_rolled_back { &["nats", "coordinator"][..] } else { &["nats"] };
+        until_high_water_mark_is_saved(&cluster);
+        for name in directories {
             copy(cluster.sandbox.path(name), cluster.sandbox.path(&format!("old-{name}")))
         }
         let unknown = run_until_go(&cluster);
-        until_marked(&cluster);
-        if is_all_put_back {
+        until_high_water_mark_is_saved(&cluster);
+        if is_whole_head_rolled_back {
             cluster.coordinator.kill();
         }
         cluster.nats.kill();
-        for name in directories.iter() {
+        for name in directories {
             copy(cluster.sandbox.path(&format!("old-{name}")), cluster.sandbox.path(name))
         }
         cluster.start_nats();
 
-        if is_all_put_back {
-            // Only the node can tell.
+        if is_whole_head_rolled_back {
+            // The high-water mark was rolled back too, so only the node knows of the later job.
             cluster.start_coordinator();
             cluster.alice.until_node("reason", "`remuda repair`");
             repair(&cluster, &["--yes"]);
             cluster.coordinator.until_it_says("the journal is repaired");
-            until("it serves again", || cluster.alice.call(&["status"]).code == Some(0));
+            until("the coordinator serves again", || {
+                cluster.alice.call(&["status"]).code == Some(0)
+            });
         } else {
             assert_has!(cluster.coordinator.finish().fails_with(1), "though it has had");
             refuses_until_repaired(&mut cluster, "though it has had");
@@ -174,7 +180,7 @@ fn an_older_store_is_noticed_and_what_has_begun_since_runs_on() {
 }
 
 #[test]
-fn a_damaged_snapshot_gives_way_to_the_older_and_a_damaged_index_is_built_afresh() {
+fn a_damaged_snapshot_falls_back_to_an_older_one_and_a_damaged_index_is_rebuilt() {
     let mut cluster =
         cluster_with(Setup { coordinator_limits: "snapshot_every = '1K'", ..Setup::default() });
     until("the journal is trimmed", || {
@@ -236,19 +242,20 @@ fn an_acknowledgement_with_sequence_0_confirms_nothing() {
             jetstream::new(client.clone()).update_stream(config).await.unwrap()
         });
     };
-    // The test answers in the stream's place, as a replicated one does for a message that it has dropped.
+    // The test takes the stream's place, and answers as a replicated stream does for a message that
+    // it has dropped.
     listen_on("elsewhere");
-    let mut offers = cluster.runtime.block_on(client.subscribe(subjects)).unwrap();
+    let mut appends = cluster.runtime.block_on(client.subscribe(subjects)).unwrap();
     let mut submit = cluster.alice.script("submit", "--wait-for-nodes --name kept", "true");
     cluster.runtime.block_on(async {
         for _ in 0..3 {
-            let reply = offers.next().await.unwrap().reply.unwrap();
+            let reply = appends.next().await.unwrap().reply.unwrap();
             client
                 .publish(reply, r#"{"stream":"REMUDA_JOURNAL","seq":0,"duplicate":true}"#.into())
                 .await
                 .unwrap();
         }
-        offers.unsubscribe().await.unwrap();
+        appends.unsubscribe().await.unwrap();
     });
     assert!(submit.stdout().is_empty() && journal_length(&cluster) == length);
 

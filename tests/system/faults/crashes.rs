@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use crate::{cluster, cluster_with, gate, sandbox};
 
-/// One job runs through the outage with `run` attached, one ends during it, and one waits.
+/// Causes an outage with `stop`, ends it with `start`, and checks three jobs. One runs throughout
+/// with `remuda run` attached, one ends during the outage, and one is queued.
 fn survives(stop: fn(&mut Cluster), start: fn(&mut Cluster)) {
     let mut cluster = cluster(&[2]);
     let script = format!(
@@ -87,7 +88,7 @@ fn jobs_survive_an_outage_of_dockers_socket() {
 }
 
 #[test]
-fn a_container_pruned_behind_the_agents_back_keeps_its_result_and_is_not_run_again() {
+fn a_container_pruned_while_the_agent_is_down_keeps_its_result_and_is_not_run_again() {
     let mut cluster = cluster(&[0]);
     let job = cluster.alice.submit("", &format!("echo up; {}; exit 4", gate("go")));
     cluster.alice.until_log(&job, "up");
@@ -102,7 +103,7 @@ fn a_container_pruned_behind_the_agents_back_keeps_its_result_and_is_not_run_aga
 }
 
 #[test]
-fn a_job_whose_start_a_crash_cut_short_still_runs() {
+fn a_job_still_runs_if_the_agent_crashes_during_its_start() {
     let mut cluster = cluster(&[0]);
     for was_removed in [false, true] {
         cluster.docker.inject("/start", Fault::Hang);
@@ -126,13 +127,13 @@ fn every_job_runs_once_however_often_the_agent_is_killed() {
     let jobs: Vec<String> = (0..16)
         .map(|_| cluster.alice.submit("--cpus 0.4", "echo $REMUDA_JOB_ID >> runs"))
         .collect();
-    // The pauses are the subject: they land the kills at different steps of a start.
+    // The pauses vary, so that the kills land at different steps of a start.
     for pause in (1..=16).map(|step| Duration::from_millis(step * 37)) {
         std::thread::sleep(pause);
         cluster.kill_agent("a");
         cluster.start_agent("a");
     }
-    for job in jobs.iter() {
+    for job in &jobs {
         cluster.alice.call(&["wait", job]).ok();
     }
     assert_eq!(fs::read_to_string(cluster.shared("runs")).unwrap().lines().count(), 16);
@@ -182,7 +183,7 @@ fn snapshots_trim_the_journal_and_a_deleted_index_is_rebuilt() {
 }
 
 #[test]
-fn a_second_coordinator_makes_the_first_stand_down() {
+fn a_second_coordinator_makes_the_first_step_down() {
     let mut cluster = cluster(&[]);
     let config = fs::read_to_string(cluster.sandbox.path("coordinator.toml")).unwrap();
     cluster.sandbox.write("coordinator.toml", config.replace(":27460", ":0"));
@@ -193,7 +194,7 @@ fn a_second_coordinator_makes_the_first_stand_down() {
 }
 
 #[test]
-fn a_clone_of_a_live_node_is_sent_away_and_both_are_named() {
+fn a_clone_of_a_live_node_is_refused_and_both_are_named() {
     let mut cluster = cluster(&[1]);
     cluster.write_agent_config("twin", "a");
     let config = fs::read_to_string(cluster.sandbox.path("twin.toml")).unwrap();
@@ -202,16 +203,21 @@ fn a_clone_of_a_live_node_is_sent_away_and_both_are_named() {
         "twin.toml",
         config.replace(&format!("address = '{host}'"), "address = '127.9.9.9'"),
     );
-    let [own, copy] = ["a", "twin"].map(|name| cluster.agent_state(name));
+    let [original, copy] = ["a", "twin"].map(|name| cluster.agent_state(name));
     assert!(
-        std::process::Command::new("cp").arg("-a").args([own, copy]).status().unwrap().success()
+        std::process::Command::new("cp")
+            .arg("-a")
+            .args([original, copy])
+            .status()
+            .unwrap()
+            .success()
     );
     cluster.script_gpus("twin", &stand_in_nvml::Script::with_gpus("twin", 4));
     cluster.start_agent("twin");
-    let said = cluster.agents.get_mut("twin").unwrap().finish().fails_with(2);
-    for place in [said, cluster.admin.call(&["status"]).ok()] {
-        assert_has!(place, format!("({host}) keeps it"));
-        assert_has!(place, "(127.9.9.9) is refused as a clone");
+    let stderr = cluster.agents.get_mut("twin").unwrap().finish().fails_with(2);
+    for text in [stderr, cluster.admin.call(&["status"]).ok()] {
+        assert_has!(text, format!("({host}) keeps it"));
+        assert_has!(text, "(127.9.9.9) is refused as a clone");
     }
     assert_eq!(cluster.alice.run("--gpus 1", "echo $REMUDA_GPUS").ok(), "GPU-a0\n");
 }
@@ -223,7 +229,7 @@ fn with_nats_down_the_cause_is_named_and_nothing_is_half_done() {
         cluster.nats.kill();
         until("the coordinator notices", || cluster.rest("/healthz", &[], None).0 == 503);
     };
-    // Before any job, since nothing can be read while a write is under way, and one follows each submission.
+    // This comes before any job. A write follows each submission, and reads wait for that write.
     kill_nats(&mut cluster);
     assert_has!(cluster.alice.call(&["status"]).ok(), "NATS is down");
     cluster.start_nats();
@@ -246,6 +252,7 @@ fn with_nats_down_the_cause_is_named_and_nothing_is_half_done() {
     coordinator.until_it_says("serving");
 }
 
+/// Fills the disk that a directory is on, and returns the file that fills it.
 fn fill(sandbox: &Sandbox, directory: &str) -> std::path::PathBuf {
     let file = sandbox.path(directory).join("filler");
     let full = std::io::copy(&mut std::io::repeat(1), &mut fs::File::create(&file).unwrap());

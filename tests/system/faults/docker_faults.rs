@@ -1,4 +1,4 @@
-//! A Docker that fails, lies or stalls.
+//! A Docker that fails, gives wrong answers, or stalls.
 
 use std::{fs, time::Duration};
 
@@ -11,7 +11,7 @@ fn runs_exactly_once(cluster: &Cluster) {
     let job = cluster.alice.submit("", "echo ran >> runs; echo log");
     assert_eq!(cluster.alice.call(&["logs", "-f", &job]).ok(), "log\n");
     assert_eq!(cluster.alice.show(&job)["state"], "succeeded");
-    assert_eq!(cluster.docker.faults_left(), 0, "the fault was met");
+    assert_eq!(cluster.docker.faults_left(), 0, "the fault was injected");
     until("no container is left", || cluster.sandbox.containers().is_empty());
     assert_eq!(fs::read_to_string(cluster.shared("runs")).unwrap(), "ran\n");
     fs::remove_file(cluster.shared("runs")).unwrap();
@@ -27,7 +27,7 @@ fn a_name_that_is_taken_does_not_block_a_start() {
 }
 
 #[test]
-fn a_call_that_fails_after_it_has_worked_runs_the_job_once() {
+fn a_job_runs_once_if_a_call_succeeds_but_reports_an_error() {
     let cluster = cluster(&[0]);
     for path in ["/start", "/containers/create", "/wait"] {
         cluster.docker.inject(path, Fault::Deny(500));
@@ -42,10 +42,10 @@ fn a_call_that_fails_after_it_has_worked_runs_the_job_once() {
 }
 
 #[test]
-fn only_this_nodes_own_strays_are_swept() {
+fn only_this_nodes_own_stray_containers_are_removed() {
     let image = Image::with_shell(&[]);
     let mut cluster = cluster(&[0]);
-    let own = cluster.alice.json(&["status"])["cluster"].as_str().unwrap().to_owned();
+    let cluster_id = cluster.alice.json(&["status"])["cluster"].as_str().unwrap().to_owned();
     let volume = format!("--volume={}:/shared", cluster.shared("").display());
     let stray = |cluster: &str, node: &str| {
         let name = format!("remuda-{cluster}-{node}-99-0-1");
@@ -67,8 +67,8 @@ fn only_this_nodes_own_strays_are_swept() {
         name
     };
     cluster.kill_agent("a");
-    let ours = stray(&own, "a");
-    let others = [stray(&own, "b"), stray(&format!("x{own}"), "a")];
+    let ours = stray(&cluster_id, "a");
+    let others = [stray(&cluster_id, "b"), stray(&format!("x{cluster_id}"), "a")];
     cluster.start_agent("a");
     until("the stray is gone", || !cluster.sandbox.containers().contains(&ours));
     for name in others {
@@ -87,7 +87,7 @@ fn with_docker_down_a_job_waits_and_is_told_why() {
 }
 
 #[test]
-fn a_job_is_told_why_also_where_docker_went_down_before_the_agent_had_listed_its_containers() {
+fn a_job_is_told_why_it_waits_if_docker_goes_down_during_the_agents_first_listing() {
     let mut cluster = cluster(&[0]);
     cluster.kill_agent("a");
     cluster.docker.inject("/containers/json", Fault::Hang);
@@ -102,7 +102,7 @@ fn a_job_is_told_why_also_where_docker_went_down_before_the_agent_had_listed_its
 }
 
 #[test]
-fn a_start_that_docker_makes_after_its_task_has_been_given_back_runs_nothing() {
+fn a_late_start_by_docker_runs_nothing_once_its_task_has_been_requeued() {
     let mut cluster = cluster(&[0]);
     cluster.docker.inject("/start", Fault::Hang);
     let mut run = cluster.alice.script("run", "", "echo $REMUDA_ATTEMPT >> runs");
@@ -118,17 +118,17 @@ fn a_start_that_docker_makes_after_its_task_has_been_given_back_runs_nothing() {
 }
 
 #[test]
-fn a_pull_that_fails_after_its_200_has_failed() {
+fn a_pull_can_fail_after_docker_has_answered_200() {
     let cluster = cluster(&[0]);
     let error = json!({ "errorDetail": { "message": "bad checksum" }, "error": "bad checksum" });
     for (last_frame, cause) in
         [(error, "bad checksum"), (json!({ "status": "Done" }), "Docker still lacks it")]
     {
         cluster.docker.feed_pull().try_send(last_frame).unwrap();
-        let said =
+        let stderr =
             cluster.alice.run(&format!("--image {}", Image::unused_name()), "true").fails_with(125);
-        assert_has!(said, "image missing");
-        assert_has!(said, cause);
+        assert_has!(stderr, "image missing");
+        assert_has!(stderr, cause);
     }
     assert!(cluster.docker.creates().is_empty());
 }
@@ -145,7 +145,7 @@ fn a_pull_may_be_slow_but_may_not_stall() {
     run.until_it_says("the pull stalled for 3s");
     until("the second pull has begun", || cluster.docker.faults_left() == 0);
 
-    // The pace is the subject here: these frames take twice as long as a stall may.
+    // Together these frames take twice as long as `pull_stall`, but each shows progress.
     for gib in 1..=12u64 {
         let detail = json!({ "current": gib << 30, "total": 12u64 << 30 });
         slow.blocking_send(
@@ -166,8 +166,8 @@ fn locked_memory_is_unlimited_or_the_node_warns() {
     let cluster = cluster(&[0]);
     cluster.docker.keep_memlock();
     let limit = cluster.alice.run("", "ulimit -l").ok();
-    let asked = cluster.docker.creates()[0]["HostConfig"]["Ulimits"][0].take();
-    assert_eq!(asked, json!({ "Name": "memlock", "Soft": -1, "Hard": -1 }));
+    let ulimit = cluster.docker.creates()[0]["HostConfig"]["Ulimits"][0].take();
+    assert_eq!(ulimit, json!({ "Name": "memlock", "Soft": -1, "Hard": -1 }));
     if limit == "unlimited\n" {
         assert_eq!(cluster.alice.json(&["nodes"])[0]["warnings"], json!([]));
         cluster.docker.inject(
@@ -217,7 +217,7 @@ fn no_pull_begins_on_a_disk_that_is_too_full() {
     cluster.docker.inject("/info", Fault::Answer(200, json!({ "DockerRootDir": disk })));
     let _pull = cluster.docker.feed_pull();
     cluster.alice.submit(&format!("--image {}", Image::unused_name()), "true");
-    until("the job is turned away", || {
+    until("the node refuses the pull", || {
         cluster.alice.call(&["events"]).ok().contains("too full for a pull")
     });
 }

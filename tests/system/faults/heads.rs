@@ -7,8 +7,8 @@ use remuda_harness::{HEADS, Sandbox, ThreeHeads, assert_has, faults, until};
 
 use crate::{gate, noise, sandbox};
 
-/// Makes two tests of each function: one on the machine's `nats-server`, and one on a later release. They
-/// elect leaders by different rules.
+/// Makes two tests of each function, one on the machine's `nats-server` and one on a later release,
+/// because the two elect leaders by different rules.
 macro_rules! on_both_servers {
     ($($test:ident),* $(,)?) => {
         mod installed_nats {
@@ -29,12 +29,12 @@ macro_rules! on_both_servers {
 
 on_both_servers!(
     a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it,
-    a_paused_leader_that_wakes_changes_nothing_and_jobs_outlast_every_head,
+    a_paused_leader_that_wakes_changes_nothing_and_jobs_survive_losing_every_head,
     a_standby_that_was_paused_while_its_server_restarted_catches_up_and_takes_over,
-    a_copy_of_the_journal_that_is_damaged_gives_way_to_a_sound_one,
+    a_damaged_replica_of_the_journal_is_passed_over_for_an_intact_one,
     a_few_faults_under_load_break_no_guarantee,
-    a_server_that_starts_mute_is_started_again_and_a_head_that_nats_has_forgotten_is_replaced,
-    a_move_that_fails_goes_back_to_the_old_store_and_a_backup_outlasts_an_election,
+    a_server_that_never_joins_raft_is_restarted_and_a_head_that_nats_has_forgotten_is_replaced,
+    a_failed_migration_keeps_the_old_store_and_a_backup_survives_an_election,
 );
 
 fn open_gate(cluster: &ThreeHeads, name: &str) {
@@ -45,12 +45,18 @@ fn until_status(cluster: &ThreeHeads, words: &str) {
     until(words, || cluster.admin.call(&["status"]).stdout.contains(words));
 }
 
+/// Waits until a service on a head has logged these words.
+fn until_logged(cluster: &mut ThreeHeads, head: &str, service: &str, words: &str) {
+    cluster.site.host(head).services.get_mut(service).unwrap().until_it_says(words);
+}
+
 /// The head whose nats-server was the last to log that it leads this stream.
 fn stream_leader(cluster: &ThreeHeads, stream: &str) -> &'static str {
     let elected_at = |head: &&str| {
         let log = cluster.site.hosts[*head].services["nats"].stderr();
-        let line =
-            log.lines().rfind(|it| it.contains("new stream leader") && it.contains(stream))?;
+        let line = log
+            .lines()
+            .rfind(|line| line.contains("new stream leader") && line.contains(stream))?;
         // The time follows the process id.
         Some(line.split_once("] ")?.1.to_owned())
     };
@@ -94,7 +100,8 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it(san
     until_status(&cluster, "two heads do not outlast a failure");
     assert_eq!(cluster.site.user_on("head2", "alice").json(&["jobs"]).as_array().unwrap().len(), 2);
 
-    // It does not stop for a move that cannot work, and resumes one that a crash cuts short.
+    // The first head keeps serving while the migration cannot work, and resumes the migration
+    // after a crash.
     let third = cluster.site.hosts["head3"].address.clone();
     cluster.site.hosts["head2"].cut_off_from(&[third]);
     cluster.join("head3");
@@ -142,21 +149,15 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it(san
         "has its three heads"
     );
     admin.call(&["head", "remove", "head1"]).ok();
-    // As it would at a reboot.
+    // The removed head starts its services again, as it would after a reboot.
     cluster.revive("head1");
     for service in ["coordinator", "nats"] {
-        cluster
-            .site
-            .host("head1")
-            .services
-            .get_mut(service)
-            .unwrap()
-            .until_it_says("has been removed");
+        until_logged(&mut cluster, "head1", service, "has been removed");
     }
     cluster.join("head4");
     cluster.until_whole();
 
-    // The store now needs the newcomer.
+    // With another head down, NATS has a majority only if the new head counts.
     let lost = if cluster.leader() == "head3" { "head3" } else { "head2" };
     cluster.kill(lost);
     alice.run(&cluster.flags("--gpus 1"), "true").ok();
@@ -174,7 +175,7 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it(san
     assert_has!(newcomer.call(&["audit"]).ok(), "remove a head");
 }
 
-/// One job ends while no head is up, and one runs on.
+/// Kills every head for this long. One job ends during the outage, and one keeps running.
 fn all_heads_go_down(cluster: &mut ThreeHeads, outage: Duration) {
     let alice = cluster.alice.clone();
     let [ends, goes_on] = [("down", "exit 9"), ("up", "true")].map(|(name, end)| {
@@ -192,7 +193,7 @@ fn all_heads_go_down(cluster: &mut ThreeHeads, outage: Duration) {
     open_gate(cluster, "down");
     until("the job has ended", || cluster.shared(&format!("{ends}.done")).exists());
     assert_has!(alice.call(&["jobs"]).fails_with(1), "cannot reach any head");
-    // Its length is the subject: it is longer than a node may be silent.
+    // The outage must last longer than `lost_after`, to show that it makes no node lost.
     std::thread::sleep(outage);
 
     for head in HEADS {
@@ -207,14 +208,14 @@ fn all_heads_go_down(cluster: &mut ThreeHeads, outage: Duration) {
     }
 }
 
-fn a_paused_leader_that_wakes_changes_nothing_and_jobs_outlast_every_head(sandbox: Sandbox) {
+fn a_paused_leader_that_wakes_changes_nothing_and_jobs_survive_losing_every_head(sandbox: Sandbox) {
     let mut cluster =
         ThreeHeads::start(sandbox, &["gpu1"], "suspect_after = '8s'\nlost_after = '14s'");
     let alice = cluster.alice.clone();
     let old = cluster.leader();
     let held = alice.submit(&cluster.flags("--hold --gpus 1"), "echo $REMUDA_ATTEMPT >> runs");
     cluster.site.hosts[old].signal("coordinator", Signal::SIGSTOP);
-    // This waits in the old leader's socket, and is read when that wakes.
+    // This request waits in the old leader's socket, and is read when that leader wakes.
     let mut stale = cluster.site.hosts[old].root.spawn(&["release", &held]);
     let running = alice.submit(&cluster.flags("--gpus 1"), &format!("echo up; {}", gate("go")));
     alice.until_log(&running, "up");
@@ -223,13 +224,7 @@ fn a_paused_leader_that_wakes_changes_nothing_and_jobs_outlast_every_head(sandbo
 
     cluster.site.hosts[old].signal("coordinator", Signal::SIGCONT);
     assert_ne!(stale.finish().code, Some(0));
-    cluster
-        .site
-        .host(old)
-        .services
-        .get_mut("coordinator")
-        .unwrap()
-        .until_it_says("another coordinator has taken over");
+    until_logged(&mut cluster, old, "coordinator", "another coordinator has taken over");
     assert_ne!(cluster.until_whole(), old);
     open_gate(&cluster, "go");
     alice.call(&["wait", &running]).ok();
@@ -250,7 +245,7 @@ fn a_standby_that_was_paused_while_its_server_restarted_catches_up_and_takes_ove
             .unwrap();
     cluster.site.hosts[paused].signal("coordinator", Signal::SIGSTOP);
     cluster.site.host(paused).start("nats");
-    // So many that the journal is trimmed past what it has read.
+    // This many jobs get the journal trimmed past the point that the paused standby has read.
     let jobs: Vec<_> = (0..20).map(|_| alice.submit("--wait-for-nodes", "true")).collect();
     alice.call(&["cancel", &jobs[0]]).ok();
     for head in [other, leader] {
@@ -262,11 +257,11 @@ fn a_standby_that_was_paused_while_its_server_restarted_catches_up_and_takes_ove
     assert_eq!(alice.show(&jobs[0])["state"], "cancelled");
 }
 
-fn a_copy_of_the_journal_that_is_damaged_gives_way_to_a_sound_one(sandbox: Sandbox) {
+fn a_damaged_replica_of_the_journal_is_passed_over_for_an_intact_one(sandbox: Sandbox) {
     let mut cluster = ThreeHeads::start(sandbox, &[], "");
     let job = cluster.alice.submit("--wait-for-nodes --name precious", "true");
     cluster.until_whole();
-    // It is the one that is read.
+    // Reads are served from the replica on the stream's leader.
     let damaged = stream_leader(&cluster, "JOURNAL");
     for head in HEADS {
         cluster.site.host(head).kill("coordinator");
@@ -275,25 +270,19 @@ fn a_copy_of_the_journal_that_is_damaged_gives_way_to_a_sound_one(sandbox: Sandb
     let directory = host.path("var/lib/remuda/nats");
     let edit = "for f in \"$0\"/*/jetstream/*/streams/REMUDA_JOURNAL/msgs/*.blk; do at=$(grep -abom1 precious $f | head -1); printf X | dd of=$f bs=1 seek=${at%:*} conv=notrunc; done";
     host.root.other("sh", &["-ec", edit, directory.to_str().unwrap()]).finish().ok();
-    // Until the server has let go of what it had in memory.
+    // Wait until nats-server has dropped its cached copy of the block.
     std::thread::sleep(Duration::from_secs(12));
     cluster.site.host(damaged).start("coordinator");
-    cluster
-        .site
-        .host(damaged)
-        .services
-        .get_mut("coordinator")
-        .unwrap()
-        .until_it_says("so another is tried");
+    until_logged(&mut cluster, damaged, "coordinator", "so another is tried");
     assert_eq!(cluster.leader(), damaged);
     assert_eq!(cluster.alice.show(&job)["name"], "precious");
 }
 
-/// Makes the first nats-server that `head` starts behave as one that has started mute.
+/// Makes the first nats-server that `head` starts take no part in Raft, as a race in 2.10 can.
 fn start_mute_once(cluster: &mut ThreeHeads, head: &str) {
-    let folder = cluster.site.sandbox.folder("mute");
+    let directory = cluster.site.sandbox.folder("mute");
     let path = std::env::var("PATH").unwrap();
-    // Without JetStream it has nothing to say in Raft.
+    // A server with JetStream switched off sends no Raft messages.
     let mute_once = format!(
         r#"#!/bin/sh
 [ "$1" = --config ] && mkdir "$0.used" && sed 's/"max_file_store"/"enabled": false, &/' "$2" > "$0.conf" && set -- "$1" "$0.conf"
@@ -302,62 +291,62 @@ PATH='{path}' exec nats-server "$@""#
     let script = cluster.site.sandbox.write("mute/nats-server", mute_once);
     fs::set_permissions(script, fs::Permissions::from_mode(0o755)).unwrap();
     let host = cluster.site.host(head);
-    host.root = host.root.with_env("PATH", format!("{}:{path}", folder.display()));
+    host.root = host.root.with_env("PATH", format!("{}:{path}", directory.display()));
 }
 
-fn a_server_that_starts_mute_is_started_again_and_a_head_that_nats_has_forgotten_is_replaced(
+fn a_server_that_never_joins_raft_is_restarted_and_a_head_that_nats_has_forgotten_is_replaced(
     sandbox: Sandbox,
 ) {
     let mut cluster = ThreeHeads::with_one(sandbox, &[], &["head4"], "");
-    // Only 2.10 has that fault, so `remuda nats` watches for it only there.
+    // Only 2.10 has that race, so `remuda nats` watches for it only on that version.
     let can_be_mute =
         cluster.site.hosts["head1"].services["nats"].stderr().contains("Version:  2.10.");
     if can_be_mute {
         start_mute_once(&mut cluster, "head3");
     }
-    for head in HEADS[1..].iter() {
+    for head in &HEADS[1..] {
         cluster.join(head);
     }
     cluster.until_whole();
-    let third_said = cluster.site.hosts["head3"].services["nats"].stderr();
-    assert_eq!(third_said.contains("without a voice"), can_be_mute, "{third_said}");
+    let third_log = cluster.site.hosts["head3"].services["nats"].stderr();
+    assert_eq!(third_log.contains("without a voice"), can_be_mute, "{third_log}");
 
     for head in HEADS {
         cluster.kill(head);
     }
-    for head in HEADS[..2].iter() {
+    for head in &HEADS[..2] {
         cluster.revive(head);
     }
-    until("it is removed", || cluster.admin.call(&["head", "remove", "head3"]).code == Some(0));
+    until("the head is removed", || {
+        cluster.admin.call(&["head", "remove", "head3"]).code == Some(0)
+    });
     cluster.join("head4");
     cluster.until_whole();
 }
 
-fn a_move_that_fails_goes_back_to_the_old_store_and_a_backup_outlasts_an_election(
-    sandbox: Sandbox,
-) {
+fn a_failed_migration_keeps_the_old_store_and_a_backup_survives_an_election(sandbox: Sandbox) {
     let mut cluster = ThreeHeads::with_one(sandbox, &[], &[], "");
     let before = cluster.alice.submit("--wait-for-nodes --name before", "true");
-    // While this is paused, the move cannot get past the restart of the first head's server.
-    let supervisor = |cluster: &ThreeHeads, signal| {
+    // While `remuda nats` is paused, the migration cannot restart the first head's nats-server.
+    let signal_supervisor = |cluster: &ThreeHeads, signal| {
         cluster.site.hosts["head1"].services["nats"].signal(signal);
     };
-    supervisor(&cluster, Signal::SIGSTOP);
-    for head in HEADS[1..].iter() {
+    signal_supervisor(&cluster, Signal::SIGSTOP);
+    for head in &HEADS[1..] {
         cluster.join(head);
     }
     let first = cluster.site.host("head1");
     first.services.get_mut("coordinator").unwrap().until_it_says("is joining the other two");
-    for head in HEADS[1..].iter() {
+    for head in &HEADS[1..] {
         cluster.kill(head);
     }
-    supervisor(&cluster, Signal::SIGCONT);
+    signal_supervisor(&cluster, Signal::SIGCONT);
 
     let failure = cluster.site.hosts["head1"].path("var/lib/remuda/coordinator/growth.failed");
-    until("the move is given up", || failure.exists());
+    until("the migration is given up", || failure.exists());
     until_status(&cluster, "it is tried again after 10m");
     let between = cluster.alice.submit("--wait-for-nodes --name between", "true");
-    for head in HEADS[1..].iter() {
+    for head in &HEADS[1..] {
         cluster.revive(head);
     }
     fs::remove_file(failure).unwrap();

@@ -1,4 +1,4 @@
-//! Nodes that fall silent, and what their jobs have chosen for that.
+//! Nodes that stop sending heartbeats, and each choice of `--on-node-loss`.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use remuda_harness::{Cluster, Setup, Site, assert_has, docker, until};
 
 use crate::{SMALL, cluster, cluster_with, gate, sandbox};
 
-fn impatient(gpus: &[u32]) -> Cluster {
+fn cluster_with_short_timeouts(gpus: &[u32]) -> Cluster {
     cluster_with(Setup {
         coordinator_limits: "suspect_after = '4s'\nlost_after = '6s'",
         ..Setup::with_gpus(gpus)
@@ -15,8 +15,8 @@ fn impatient(gpus: &[u32]) -> Cluster {
 }
 
 #[test]
-fn a_job_that_has_chosen_to_fail_does_and_is_stopped_when_its_node_returns() {
-    let mut cluster = impatient(&[1]);
+fn a_job_set_to_fail_on_node_loss_fails_and_is_stopped_when_its_node_returns() {
+    let mut cluster = cluster_with_short_timeouts(&[1]);
     let job = cluster.alice.submit(
         "--gpus 1 --on-node-loss fail",
         "mkdir held; trap 'rmdir held; exit' TERM; echo up; sleep 1000 & wait",
@@ -52,7 +52,7 @@ fn a_minute_with_no_network_costs_a_job_nothing() {
     );
     attached.until_it_says("one");
     site.hosts["gpu01"].cut_off_from(&[site.hosts["head"].address.clone()]);
-    // Its length is the subject.
+    // A minute makes the node suspect, but not lost.
     std::thread::sleep(Duration::from_secs(60));
     assert_has!(alice.until_node("state", "suspect")["reason"], "gpu01");
     site.hosts["gpu01"].cut_off_from(&[]);
@@ -63,8 +63,8 @@ fn a_minute_with_no_network_costs_a_job_nothing() {
 }
 
 #[test]
-fn a_frozen_agent_is_taken_back_and_stops_only_what_was_superseded() {
-    let cluster = impatient(&[2, 0]);
+fn a_frozen_agent_rejoins_and_stops_only_what_was_superseded() {
+    let cluster = cluster_with_short_timeouts(&[2, 0]);
     cluster.admin.call(&["drain", "b"]).ok();
     let script = format!(
         "trap 'touch stopped-$REMUDA_JOB_ID; exit' TERM; echo up $REMUDA_ATTEMPT; {}",
@@ -99,13 +99,13 @@ fn a_node_that_has_rebooted_is_not_waited_for() {
     cluster.kill_agent("a");
     docker(&["kill", &cluster.sandbox.containers()[0]]);
     cluster.start_agent("a");
-    // The grace period is longer than any test waits.
+    // `lost_after` is longer than this call may take, so the job cannot have waited for it.
     cluster.alice.call(&["wait", &job]).ok();
 }
 
 #[test]
 fn when_every_node_falls_silent_requeueing_pauses_until_an_operator_says_otherwise() {
-    let mut cluster = impatient(&[0, 0, 0]);
+    let mut cluster = cluster_with_short_timeouts(&[0, 0, 0]);
     let job = cluster.alice.submit("", "echo up; [ $REMUDA_ATTEMPT = 2 ] || sleep 1000");
     cluster.alice.until_log(&job, "up");
     let node = cluster.alice.show(&job)["tasks"][0]["node"].as_str().unwrap().to_owned();

@@ -1,4 +1,4 @@
-//! One user's job never costs the others a node.
+//! A failed start is blamed on the job or on the node, and one user's job never costs others a node.
 
 use std::{thread, time::Duration};
 
@@ -25,22 +25,25 @@ fn assert_no_node_is_blamed(cluster: &Cluster) {
 }
 
 #[test]
-fn an_unknown_refusal_is_the_jobs_own_where_a_known_good_container_starts() {
+fn an_unknown_start_error_is_the_jobs_fault_if_a_known_good_container_starts() {
     let cluster = cluster(&[1]);
     let image = Image::with_shell(&[]);
     cluster.docker.refuse_image(&image.name, "something that nobody has seen");
-    let said = cluster.alice.run(&format!("--image {}", image.name), "true").fails_with(125);
-    assert_has!(said, "something that nobody has seen");
+    let stderr = cluster.alice.run(&format!("--image {}", image.name), "true").fails_with(125);
+    assert_has!(stderr, "something that nobody has seen");
     assert_no_node_is_blamed(&cluster);
 }
 
 #[test]
-fn an_unknown_refusal_is_the_nodes_fault_where_a_known_good_container_fails_too() {
+fn an_unknown_start_error_is_the_nodes_fault_if_a_known_good_container_fails_too() {
     let cluster = cluster(&[1, 1]);
     cluster.docker.break_next_start("cannot make a cgroup");
-    let second = cluster.alice.run("--gpus 1", "echo $REMUDA_ATTEMPT $REMUDA_NODE").ok();
-    let (position, blamed) = if second == "2 a\n" { (1, "b") } else { (0, "a") };
-    assert!(cluster.alice.json(&["nodes"])[position]["score"].as_f64() < Some(-2.0), "{second}");
+    let second_attempt = cluster.alice.run("--gpus 1", "echo $REMUDA_ATTEMPT $REMUDA_NODE").ok();
+    let (position, blamed) = if second_attempt == "2 a\n" { (1, "b") } else { (0, "a") };
+    assert!(
+        cluster.alice.json(&["nodes"])[position]["score"].as_f64() < Some(-2.0),
+        "{second_attempt}"
+    );
     assert_has!(cluster.alice.call(&["events", "--node", blamed]).ok(), "cannot make a cgroup");
 }
 
@@ -63,7 +66,7 @@ fn a_node_without_the_toolkit_gets_only_the_jobs_that_need_none() {
 }
 
 #[test]
-fn a_missing_toolkit_is_in_the_inventory_before_any_job_meets_it() {
+fn a_missing_toolkit_is_in_the_inventory_before_any_job_needs_it() {
     let cluster = cluster(&[1]);
     let image = Image::with_shell(&[]);
     cluster.alice.until_node("has_toolkit", "true");
@@ -101,19 +104,19 @@ fn an_image_that_needs_a_newer_cuda_goes_to_a_node_that_has_it_or_fails_alone() 
     let image = Image::with_shell(&["ENV NVIDIA_REQUIRE_CUDA=cuda>=13.0"]);
     let flags = format!("--gpus 1 --image {}", image.name);
     assert_eq!(cluster.alice.run(&flags, "echo $REMUDA_NODE").ok(), "b\n");
-    let said = cluster.alice.run(&format!("{flags} --hosts a"), "true").fails_with(125);
-    assert_has!(said, "its image needs CUDA 13.0");
+    let stderr = cluster.alice.run(&format!("{flags} --hosts a"), "true").fails_with(125);
+    assert_has!(stderr, "its image needs CUDA 13.0");
 
     let refused_by_the_hook = Image::with_shell(&[]);
-    let words = "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=13.2, please update your driver";
-    cluster.docker.refuse_image(&refused_by_the_hook.name, words);
+    let message = "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=13.2, please update your driver";
+    cluster.docker.refuse_image(&refused_by_the_hook.name, message);
     let flags = format!("--gpus 1 --image {}", refused_by_the_hook.name);
     assert_has!(cluster.alice.run(&flags, "true").fails_with(125), "its image needs CUDA 13.2");
     assert_no_node_is_blamed(&cluster);
 }
 
 #[test]
-fn a_pull_whose_bytes_stop_has_stalled_though_its_frames_go_on() {
+fn a_pull_that_reports_no_new_bytes_has_stalled() {
     let cluster =
         cluster_with(Setup { agent_limits: "pull_stall = '2s'", ..Setup::with_gpus(&[0]) });
     let frames = cluster.docker.feed_pull();
@@ -139,7 +142,7 @@ fn a_job_whose_registry_is_down_is_tried_again() {
 }
 
 #[test]
-fn a_long_pull_holds_up_no_other_start() {
+fn a_long_pull_delays_no_other_start() {
     let cluster = cluster(&[0]);
     cluster.apply_policy("scores = { most_starts = 1 }");
     let _pull = cluster.docker.feed_pull();
@@ -151,13 +154,13 @@ fn a_long_pull_holds_up_no_other_start() {
 }
 
 #[test]
-fn a_hung_home_keeps_only_its_own_user_from_the_node() {
+fn a_hung_home_directory_blocks_only_its_own_user() {
     let sandbox = sandbox();
     sandbox.folder("export/bob");
     let server = serve_nfs(&sandbox);
     let setup = Setup { agent_limits: "mount_deadline = '2s'", ..Setup::with_gpus(&[0]) };
     let cluster = Cluster::start(sandbox, setup);
-    // It must end first, or cleaning up after a failure would hang too.
+    // Declared again so that it is dropped before the cluster, whose cleanup would hang on the mount.
     let server = server;
     let home = cluster.sandbox.path("nfs/bob").display().to_string();
     let add = ["user", "add", "bob", "--uid", &BOB.to_string(), "--home", &home];

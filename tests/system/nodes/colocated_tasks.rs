@@ -12,7 +12,7 @@ fn sorted_lines(text: &str) -> Vec<&str> {
 }
 
 #[test]
-fn they_share_one_bounded_shm_that_is_new_for_each_attempt() {
+fn tasks_on_one_node_share_one_bounded_shm_that_is_new_for_each_attempt() {
     let cluster = cluster(&[2]);
     let script = format!(
         "touch /dev/shm/$REMUDA_ATTEMPT.$REMUDA_TASK_INDEX
@@ -31,7 +31,7 @@ fn they_share_one_bounded_shm_that_is_new_for_each_attempt() {
 }
 
 #[test]
-fn they_may_open_each_others_gpus_and_cuda_selects_their_own() {
+fn tasks_on_one_node_may_open_each_others_gpus_and_cuda_selects_their_own() {
     let cluster = cluster(&[3]);
     let flags = format!("{SMALL} --replicas 2 --gpus 1");
     let printed = cluster.alice.run(&flags, "echo $CUDA_VISIBLE_DEVICES $NCCL_SOCKET_IFNAME").ok();

@@ -1,4 +1,4 @@
-//! What people run by hand beside remuda.
+//! Processes that use a node's GPUs or memory without going through remuda.
 
 use std::{fs, os::unix::fs::symlink};
 
@@ -7,8 +7,8 @@ use stand_in_nvml::Script;
 
 use crate::{NO_SUCH_PID, SMALL, cluster, cluster_with, gate};
 
-/// A process of that name, started by root.
-fn by_hand(cluster: &Cluster, name: &str) -> Process {
+/// Starts a process with this name, as root and outside remuda.
+fn start_external(cluster: &Cluster, name: &str) -> Process {
     let program = cluster.sandbox.path(name);
     symlink("/bin/sh", &program).unwrap();
     let mut process = cluster
@@ -19,11 +19,11 @@ fn by_hand(cluster: &Cluster, name: &str) -> Process {
 }
 
 #[test]
-fn an_outsider_withholds_its_gpu_and_is_left_alone_while_services_withhold_nothing() {
+fn an_external_process_blocks_its_gpu_and_is_left_alone_but_system_services_block_nothing() {
     let cluster = cluster(&[3]);
     let [mut trainer, display, mps, browser] =
         ["trainer", "Xorg", "nvidia-cuda-mps-server", "browser"]
-            .map(|name| by_hand(&cluster, name));
+            .map(|name| start_external(&cluster, name));
     let mut script = Script::with_gpus("a", 3);
     script.gpus[0].processes = vec![(trainer.id(), 70 << 30)];
     script.gpus[1].processes = vec![(mps.id(), 1 << 20), (display.id(), 1 << 20)];
@@ -50,9 +50,9 @@ fn an_outsider_withholds_its_gpu_and_is_left_alone_while_services_withhold_nothi
 }
 
 #[test]
-fn a_desktops_small_programs_withhold_nothing_though_they_compute_too() {
+fn small_desktop_programs_block_no_gpu_even_if_they_compute() {
     let cluster = cluster(&[2]);
-    let [files, renderer] = ["nautilus", "blender"].map(|name| by_hand(&cluster, name));
+    let [files, renderer] = ["nautilus", "blender"].map(|name| start_external(&cluster, name));
     let mut script = Script::with_gpus("a", 2);
     for (gpu, process) in
         script.gpus.iter_mut().zip([(files.id(), 54 << 20), (renderer.id(), 6 << 30)])
@@ -66,27 +66,27 @@ fn a_desktops_small_programs_withhold_nothing_though_they_compute_too() {
 }
 
 #[test]
-fn an_outsider_on_a_jobs_gpu_is_reported_and_not_charged_to_it() {
+fn an_external_process_on_a_jobs_gpu_is_reported_and_not_charged_to_it() {
     let cluster = cluster(&[1]);
     let job = cluster.alice.submit(&format!("--gpu-memory 10G {SMALL}"), &gate("go"));
-    let own = cluster.pid_of(&job);
-    let outsider = by_hand(&cluster, "trainer");
+    let job_pid = cluster.pid_of(&job);
+    let external = start_external(&cluster, "trainer");
     let mut script = Script::with_gpus("a", 1);
-    script.gpus[0].processes = vec![(own, 2 << 30), (outsider.id(), 60 << 30)];
-    script.gpus[0].busy = vec![(own, 20), (outsider.id(), 75)];
+    script.gpus[0].processes = vec![(job_pid, 2 << 30), (external.id(), 60 << 30)];
+    script.gpus[0].busy = vec![(job_pid, 20), (external.id(), 75)];
     script.gpus[0].utilization = 95;
     cluster.script_gpus("a", &script);
 
     cluster.alice.until_job(&job, "tasks", "root (trainer");
     let task = eventually("the sample is in", || {
-        Some(cluster.alice.json(&["top"])[0].take())
-            .filter(|task| task["gpu_memory_used_bytes"].as_u64() > Some(0))
+        let task = cluster.alice.json(&["top"])[0].take();
+        (task["gpu_memory_used_bytes"].as_u64() > Some(0)).then_some(task)
     });
     assert_eq!([&task["gpu_percent"], &task["gpu_memory_used_bytes"]], [20, 2u64 << 30]);
 
     script.gpus[0].busy.clear();
     cluster.script_gpus("a", &script);
-    until("a busy GPU with no samples of processes is no reading", || {
+    until("a busy GPU with no samples for each process gives no reading", || {
         cluster.alice.json(&["top"])[0]["gpu_percent"].is_null()
     });
     cluster.open_gate("go");
@@ -94,7 +94,7 @@ fn an_outsider_on_a_jobs_gpu_is_reported_and_not_charged_to_it() {
 }
 
 #[test]
-fn a_pid_that_the_host_lacks_and_absurd_readings_fail_no_job_and_are_no_idleness() {
+fn unknown_pids_and_absurd_readings_fail_no_job_and_do_not_count_as_idle() {
     let cluster = cluster(&[1]);
     cluster.apply_policy(
         "paused = false\nclasses.default.idle = { warn_after = '1s', stop_after = '2s' }",
@@ -113,7 +113,7 @@ fn a_pid_that_the_host_lacks_and_absurd_readings_fail_no_job_and_are_no_idleness
             .unwrap_or(0)
     };
     let from = sampled();
-    until("it would have been stopped twice over", || sampled() > from + 6);
+    until("an idle job would have been stopped twice over", || sampled() > from + 6);
 
     cluster.script_gpus("a", &Script::with_gpus("a", 1));
     assert_has!(cluster.alice.until_job(&job, "state", "failed")["reason"], "idle");
@@ -121,7 +121,7 @@ fn a_pid_that_the_host_lacks_and_absurd_readings_fail_no_job_and_are_no_idleness
 }
 
 #[test]
-fn memory_that_is_taken_outside_is_not_offered() {
+fn memory_that_is_used_outside_remuda_is_not_offered() {
     let setup = Setup {
         subtracts_outside_use: true,
         agent_limits: "reserve_memory = '1M'",
@@ -129,7 +129,7 @@ fn memory_that_is_taken_outside_is_not_offered() {
     };
     let cluster = cluster_with(setup);
     let total = cluster.alice.json(&["nodes"])[0]["memory_total_bytes"].as_u64().unwrap();
-    // A node counts in steps of a 32nd.
+    // A node reports outside use in steps of 1/32 of its memory.
     let taken = total / 30;
     let disk = cluster.sandbox.small_disk("memory", &(2 * taken).to_string());
     nix::fcntl::posix_fallocate(
@@ -139,9 +139,9 @@ fn memory_that_is_taken_outside_is_not_offered() {
     )
     .unwrap();
 
-    let node = eventually("it is noticed", || {
-        Some(cluster.alice.json(&["nodes"])[0].take())
-            .filter(|node| node["outside_memory_bytes"].as_u64() >= Some(total / 32))
+    let node = eventually("the outside use is reported", || {
+        let node = cluster.alice.json(&["nodes"])[0].take();
+        (node["outside_memory_bytes"].as_u64() >= Some(total / 32)).then_some(node)
     });
     assert_eq!(node["memory_free_bytes"], total - node["outside_memory_bytes"].as_u64().unwrap());
     let whole = cluster.alice.submit(&format!("--memory {}M", total >> 20), "true");

@@ -10,7 +10,7 @@ use crate::{NO_SUCH_PID, cluster, gate, node_with, sandbox};
 
 fn probe(sandbox: &Sandbox, library: &Path, script: &Script) -> Value {
     let script = sandbox.write("gpus", serde_json::to_vec(script).unwrap());
-    // Found as the real one is: by its versioned name alone, on the loader's path.
+    // The probe must find this as it finds the real library: by its versioned name, on the loader's path.
     fs::copy(library, sandbox.folder("lib").join("libnvidia-ml.so.1")).unwrap();
     let cli = sandbox.cli(None).with_env("LD_LIBRARY_PATH", sandbox.path("lib"));
     cli.with_env(nvml::SCRIPT_VARIABLE, script).json(&["probe"])
@@ -67,7 +67,7 @@ fn any_one_reading_may_be_missing() {
         let mut read = probe(&sandbox, &stand_in_nvml(), &script)["gpus"][0].take();
         assert_has!(std::mem::replace(&mut read["unread"], json!([])), "not available");
         let mut expected = full_reading();
-        for key in keys.iter() {
+        for key in keys {
             expected[key] = Value::Null;
         }
         if call.contains("Utilization") {
@@ -81,6 +81,7 @@ fn any_one_reading_may_be_missing() {
 #[test]
 fn an_old_driver_without_a_symbol_loses_at_most_that_reading() {
     let sandbox = sandbox();
+    // Changing a symbol's name in the library makes that symbol missing.
     let mut library = fs::read(stand_in_nvml()).unwrap();
     for symbol in
         ["GetPowerUsage", "GetMemoryInfo_v2", "GetComputeRunningProcesses_v3", "GetMigMode"]
@@ -100,9 +101,9 @@ fn an_old_driver_without_a_symbol_loses_at_most_that_reading() {
 
 #[test]
 fn a_machine_with_no_driver_says_so() {
-    let said =
+    let printed =
         sandbox().cli(None).call(&["probe", "--nvml-library", "/nowhere/libnvidia-ml.so.1"]).ok();
-    assert_has!(said, "no GPUs: no NVIDIA driver is installed (/nowhere/libnvidia-ml.so.1");
+    assert_has!(printed, "no GPUs: no NVIDIA driver is installed (/nowhere/libnvidia-ml.so.1");
 }
 
 #[test]
@@ -113,10 +114,9 @@ fn a_lost_gpu_does_not_take_its_neighbours_with_it() {
     script.gpus[2].failing.insert("nvmlDeviceGetTemperature".into(), nvml::GPU_IS_LOST);
     cluster.script_gpus("a", &script);
     let node = cluster.alice.until_node("reason", "GPU 0 cannot be read");
-    assert_eq!(
-        (&node["state"], &node["gpus_total"], &node["gpus_free"]),
-        (&json!("ready"), &json!(4), &json!(2))
-    );
+    assert_eq!(node["state"], "ready");
+    assert_eq!(node["gpus_total"], 4);
+    assert_eq!(node["gpus_free"], 2);
     assert_eq!(cluster.alice.run("--gpus 2", "echo $REMUDA_GPUS").ok(), "GPU-a1,GPU-a3\n");
 
     let wide = cluster.alice.submit("--gpus 3", "true");
@@ -131,7 +131,7 @@ fn a_gpu_whose_handle_gives_an_unknown_error_has_vanished() {
     script.gpus[0].failing.insert("nvmlDeviceGetHandleByIndex_v2".into(), nvml::UNKNOWN);
     cluster.script_gpus("a", &script);
     cluster.alice.until_node("reason", "GPU 0 cannot be read");
-    until("it is quarantined", || {
+    until("the GPU is quarantined", || {
         cluster.alice.call(&["events"]).ok().contains("it has vanished [GPU-a0]")
     });
 }
@@ -145,7 +145,7 @@ fn a_gpu_in_mig_mode_is_not_offered_whole() {
     assert_eq!(cluster.alice.run("--gpus 1", "echo $REMUDA_GPUS").ok(), "GPU-a1\n");
 }
 
-/// A fault of the whole driver comes and goes under a running job.
+/// Breaks the whole driver under a running job, expects `words` as the reason, and then repairs it.
 fn driver_fault_spares_running_jobs(broken: Script, agent_limits: &'static str, words: &str) {
     let cluster = node_with(Script::with_gpus("a", 2), agent_limits);
     let running = cluster.alice.submit("--gpus 1", &gate("go"));
@@ -258,7 +258,8 @@ fn a_job_with_an_image_gets_its_gpus_by_uuid_through_cdi_or_the_runtime() {
         assert_eq!(cluster.alice.run(&flags, "echo $NVIDIA_VISIBLE_DEVICES").ok(), visible);
         let host = cluster.docker.creates().pop().unwrap()["HostConfig"].take();
         assert_eq!(host["DeviceRequests"], json!([request]));
-        // What only the runtime's hook has granted, systemd takes away at its next reload.
+        // At its next reload, systemd revokes devices that only the runtime's hook has granted.
+        // So the request must list them too.
         assert_eq!(
             host["Devices"].to_string().contains("/dev/nvidia0"),
             request["Driver"] == "nvidia"
@@ -315,10 +316,8 @@ fn a_task_runs_on_any_cpus_where_docker_lacks_the_near_ones() {
         .docker
         .creates()
         .iter()
-        .map(|it| it["HostConfig"]["CpusetCpus"].is_string())
+        .map(|create| create["HostConfig"]["CpusetCpus"].is_string())
         .collect();
-    assert_eq!(
-        (pinned, &cluster.alice.show("1")["tasks"][0]["attempt"]),
-        (vec![true, false], &json!(1))
-    );
+    assert_eq!(pinned, [true, false]);
+    assert_eq!(cluster.alice.show("1")["tasks"][0]["attempt"], 1);
 }

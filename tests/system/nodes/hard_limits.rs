@@ -1,4 +1,4 @@
-//! The driver's own limit on the GPU memory of a fraction.
+//! The driver's job_pid limit on the GPU memory of a fraction.
 
 use std::fs;
 
@@ -7,13 +7,14 @@ use stand_in_nvml::{LIMITS_SUFFIX, MemoryLimit, Script, UNKNOWN};
 
 use crate::{SMALL, gate, node_with};
 
-/// The first GPU's driver has limits, and the second's has not.
+/// Two GPUs, of which only the first supports a memory limit.
 fn mixed_gpus() -> Script {
     let mut script = Script::with_gpus("a", 2);
     script.gpus[0].has_memory_limits = true;
     script
 }
 
+/// The limits that the agent has set through the stand-in NVML.
 fn limits_set(cluster: &Cluster) -> Vec<MemoryLimit> {
     let file = cluster.sandbox.path(&format!("a.gpus{LIMITS_SUFFIX}"));
     let lines = fs::read_to_string(file).unwrap_or_default();
@@ -35,11 +36,11 @@ fn a_fraction_gets_the_drivers_limit_before_its_command_starts() {
     let [limit] = <[_; 1]>::try_from(limits_set(&cluster)).unwrap();
     assert_eq!((limit.gpu.as_str(), limit.hard), ("GPU-a0", 20 << 30));
     let members = fs::read_to_string(format!("{}/cgroup.procs", limit.cgroup)).unwrap();
-    let own = cluster.pid_of(&job);
-    assert!(members.lines().any(|pid| pid == own.to_string()), "{members}");
+    let job_pid = cluster.pid_of(&job);
+    assert!(members.lines().any(|pid| pid == job_pid.to_string()), "{members}");
 
     let mut script = mixed_gpus();
-    script.gpus[0].processes = vec![(own, 30 << 30)];
+    script.gpus[0].processes = vec![(job_pid, 30 << 30)];
     cluster.script_gpus("a", &script);
     let stopped = cluster.alice.until_job(&job, "state", "failed");
     assert_has!(stopped["reason"], "stopped for using 30 GiB");

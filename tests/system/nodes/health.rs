@@ -1,4 +1,4 @@
-//! GPUs and nodes that go wrong, and what becomes of their jobs.
+//! Faults of GPUs and nodes, and what happens to their jobs.
 
 use std::fs;
 
@@ -33,19 +33,20 @@ fn until_event(cluster: &Cluster, words: &str) {
 #[test]
 fn xid_95_quarantines_one_gpu_and_its_job_moves_while_xid_13_quarantines_nothing() {
     let cluster = cluster(&[3]);
-    let [struck, neighbour] = [(); 2].map(|()| running_on_one_gpu(&cluster));
+    let affected = running_on_one_gpu(&cluster);
+    let neighbour = running_on_one_gpu(&cluster);
 
     cluster.raise_xids("a", &[(1, 13)]);
     cluster.alice.until_job(&neighbour, "tasks", "Xid 13");
     assert_eq!(gpu_states(&cluster), ["allocated", "allocated", "free"]);
 
     cluster.raise_xids("a", &[(0, 95)]);
-    cluster.alice.until_job(&struck, "tasks", "GPU-a2");
+    cluster.alice.until_job(&affected, "tasks", "GPU-a2");
     cluster.open_gate("go");
-    cluster.alice.call(&["wait", &struck, &neighbour]).ok();
-    assert_has!(cluster.alice.call(&["logs", &struck]).ok(), "on GPU-a2");
+    cluster.alice.call(&["wait", &affected, &neighbour]).ok();
+    assert_has!(cluster.alice.call(&["logs", &affected]).ok(), "on GPU-a2");
     let attempts =
-        [&struck, &neighbour].map(|job| cluster.alice.show(job)["tasks"][0]["attempt"].take());
+        [&affected, &neighbour].map(|job| cluster.alice.show(job)["tasks"][0]["attempt"].take());
     assert_eq!(attempts, [2, 1]);
     assert_eq!(gpu_states(&cluster), ["unavailable", "free", "free"]);
     assert_has!(cluster.alice.call(&["gpus"]).ok(), "quarantined: Xid 95");
@@ -54,11 +55,12 @@ fn xid_95_quarantines_one_gpu_and_its_job_moves_while_xid_13_quarantines_nothing
 }
 
 #[test]
-fn after_an_xid_that_may_be_grave_the_recovery_action_decides() {
+fn after_an_xid_that_may_be_severe_the_recovery_action_decides() {
     let cluster = cluster(&[3]);
     let job = running_on_one_gpu(&cluster);
     let mut script = Script::with_gpus("a", 3);
-    let [reset, drain_and_reset] = [1, 4];
+    let reset = 1;
+    let drain_and_reset = 4;
     script.gpus[1].recovery_action = reset;
     script.gpus[2].recovery_action = drain_and_reset;
     cluster.script_gpus("a", &script);
@@ -82,7 +84,7 @@ fn a_contained_error_fails_the_job_and_keeps_the_gpu() {
 }
 
 #[test]
-fn a_quarantine_outlasts_restarts_and_a_new_order_until_an_admin_ends_it() {
+fn a_quarantine_survives_restarts_and_renumbered_gpus_until_an_admin_ends_it() {
     let mut cluster = cluster(&[2]);
     cluster.raise_xids("a", &[(0, 48)]);
     cluster.alice.until_gpu(0, "reason", "Xid 48");
@@ -105,7 +107,7 @@ fn a_quarantine_outlasts_restarts_and_a_new_order_until_an_admin_ends_it() {
 }
 
 #[test]
-fn an_xid_that_comes_while_nobody_coordinates_is_not_lost() {
+fn an_xid_is_not_lost_while_the_coordinator_is_down() {
     let mut cluster = cluster(&[1]);
     cluster.coordinator.kill();
     cluster.raise_xids("a", &[(0, 79)]);
@@ -120,7 +122,7 @@ fn an_xid_that_comes_while_nobody_coordinates_is_not_lost() {
 }
 
 #[test]
-fn a_gpu_that_is_gone_after_a_restart_is_missed() {
+fn a_gpu_that_is_gone_after_a_restart_is_reported_as_faulty() {
     let mut cluster = cluster(&[4]);
     cluster.kill_agent("a");
     cluster.script_gpus("a", &Script::with_gpus("a", 3));
@@ -135,7 +137,7 @@ fn a_gpu_that_is_gone_after_a_restart_is_missed() {
 }
 
 #[test]
-fn slices_are_gpus_and_a_fault_of_their_card_strikes_all() {
+fn mig_slices_count_as_gpus_and_a_fault_of_their_card_affects_all() {
     let mut script = Script::with_gpus("a", 1);
     script.gpus[0].slices = Some(7);
     let cluster = node_with(script, "");
@@ -172,7 +174,7 @@ fn every_xid_is_kept_and_the_worst_decides() {
 }
 
 #[test]
-fn a_gpu_that_vanishes_in_silence_gives_up_its_job() {
+fn the_job_of_a_gpu_that_vanishes_without_an_xid_moves_to_another() {
     let cluster = cluster(&[2]);
     let job = running_on_one_gpu(&cluster);
     let mut script = Script::with_gpus("a", 2);
@@ -192,15 +194,19 @@ fn memory_errors_quarantine_up_to_the_cap_and_a_throttled_gpu_is_used_last() {
     script.gpus[1].uncorrected_errors = 5;
     let cluster = node_with(script.clone(), "");
     cluster.alice.until_gpu(0, "reason", "throttled");
-    let given = || cluster.alice.run("--gpus 1", "echo $REMUDA_GPUS").ok();
-    assert_eq!(given(), "GPU-a1\n", "errors from before it was first seen count for nothing");
+    let allocated_gpu = || cluster.alice.run("--gpus 1", "echo $REMUDA_GPUS").ok();
+    assert_eq!(
+        allocated_gpu(),
+        "GPU-a1\n",
+        "errors from before it was first seen count for nothing"
+    );
 
     script.gpus[1].uncorrected_errors += 1;
     cluster.script_gpus("a", &script);
     cluster.alice.until_gpu(1, "reason", "quarantined: an uncorrectable ECC error");
     cluster.raise_xids("a", &[(2, 48)]);
     assert_eq!(cluster.alice.until_gpu(2, "reason", "used last")["state"], "free");
-    assert_eq!(given(), "GPU-a3\n");
+    assert_eq!(allocated_gpu(), "GPU-a3\n");
 
     script.gpus[3].has_failed_remap = true;
     cluster.script_gpus("a", &script);
@@ -208,7 +214,7 @@ fn memory_errors_quarantine_up_to_the_cap_and_a_throttled_gpu_is_used_last() {
 }
 
 #[test]
-fn an_admins_check_gates_the_node_and_spares_its_jobs() {
+fn a_failing_health_script_blocks_new_jobs_and_spares_running_ones() {
     let directory = tempfile::tempdir().unwrap();
     let flag = directory.path().join("broken");
     let agent_keys = format!(
@@ -250,7 +256,7 @@ fn a_gpu_is_held_until_a_killed_jobs_processes_have_left_it() {
 }
 
 #[test]
-fn a_job_that_spoils_each_node_that_it_leaves_is_held() {
+fn a_job_that_leaves_stuck_processes_on_each_node_is_held() {
     let cluster = cluster(&[1, 1, 1]);
     cluster.apply_policy("health.hold_after = 2");
     let script = "until [ -e end-$REMUDA_GPUS ]; do sleep 0.05; done; exit 1";

@@ -41,7 +41,7 @@ fn only_a_definite_error_withholds_a_gpu_and_a_pass_returns_it() {
 }
 
 #[test]
-fn a_gpu_that_a_job_has_is_left_alone() {
+fn a_gpu_that_is_in_use_is_not_tested() {
     let cluster = with_cuda(2);
     let job = cluster.alice.submit(&format!("--gpus 1 {SMALL}"), &gate("go"));
     cluster.alice.until_job(&job, "state", "running");
@@ -55,7 +55,7 @@ fn a_gpu_that_a_job_has_is_left_alone() {
 #[test]
 fn a_test_that_cannot_run_withholds_nothing() {
     let mut cluster = cluster(&[1]);
-    // A machine with NVIDIA's driver has the real library, and that knows no such GPU.
+    // On a machine with NVIDIA's driver, the job would find the real library, which lacks this GPU.
     let has_real_cuda = std::path::Path::new("/dev/nvidiactl").exists();
     if !has_real_cuda {
         let results = cluster.admin.json(&["node", "test"]);

@@ -1,20 +1,20 @@
-//! What tasks really use, and what is made of that.
+//! Measuring what tasks really use, and acting on those measurements.
 
 use remuda_harness::{Image, assert_has, eventually, until};
-use serde_json::{Value, json};
+use serde_json::Value;
 use stand_in_nvml::Script;
 
 use crate::{SMALL, cluster, gate};
 
-/// Shell that keeps so many MB in memory, and exits with 0 even if that is killed.
-fn holding(megabytes: u32) -> String {
+/// A script that holds this many MB for 4 s. It exits with 0 even if the holding process is killed.
+fn hold_memory(megabytes: u32) -> String {
     format!(
         "/usr/bin/python3 -c 'import time; kept = b\"x\" * {megabytes}_000_000; time.sleep(4)'; true"
     )
 }
 
 #[test]
-fn use_is_shown_live_judged_accounted_and_learnt_from() {
+fn usage_is_shown_live_rated_accounted_and_used_for_predictions() {
     let cluster = cluster(&[4]);
     let alice = &cluster.alice;
     let flags = "--name train --gpus 4 --cpus 0.3 --memory 256M";
@@ -23,7 +23,9 @@ fn use_is_shown_live_judged_accounted_and_learnt_from() {
             &[&["predict"], &flags.split(' ').collect::<Vec<_>>()[..], &["--", "true"]].concat(),
         )
     };
-    assert_eq!((&predict()["basis"], &predict()["total_s"]), (&json!("nothing"), &Value::Null));
+    let without_history = predict();
+    assert_eq!(without_history["basis"], "nothing");
+    assert_eq!(without_history["total_s"], Value::Null);
 
     let job = alice.submit(flags, "until [ -e go ]; do :; done");
     let mut script = Script::with_gpus("a", 4);
@@ -31,8 +33,8 @@ fn use_is_shown_live_judged_accounted_and_learnt_from() {
     script.gpus[0].utilization = 94;
     cluster.script_gpus("a", &script);
     let task = eventually("all is measured", || {
-        Some(alice.json(&["top", &job])[0].take())
-            .filter(|task| task["gpu_percent"] == 25 && task["cpus_used"].as_f64() > Some(0.05))
+        let task = alice.json(&["top", &job])[0].take();
+        (task["gpu_percent"] == 25 && task["cpus_used"].as_f64() > Some(0.05)).then_some(task)
     });
     assert_eq!(task["gpu_memory_used_bytes"], 3u64 << 30);
     assert_has!(alice.call(&["top"]).ok(), "25%   3 GiB");
@@ -58,10 +60,8 @@ fn use_is_shown_live_judged_accounted_and_learnt_from() {
 
     let prediction = predict();
     let gpu_memory = &prediction["roles"][0]["gpu_memory_bytes"];
-    assert_eq!(
-        (gpu_memory["likely"].as_f64(), &gpu_memory["runs"]),
-        (Some(f64::from(3u32 << 30)), &json!(1))
-    );
+    assert_eq!(gpu_memory["likely"].as_f64(), Some(f64::from(3u32 << 30)));
+    assert_eq!(gpu_memory["runs"], 1);
     assert!(prediction["total_s"]["likely"].as_f64() >= Some(30.0), "{prediction}");
     assert_has!(alice.call(&["predict", "--name", "train", "--", "true"]).ok(), "3 GiB to 3 GiB");
 }
@@ -72,9 +72,9 @@ fn a_task_on_a_network_of_its_own_has_its_traffic_measured() {
     let image = Image::of(&["/bin/sh", "/bin/sleep"], &[]);
     cluster.alice.submit(&format!("--image {} {SMALL}", image.name), "sleep 100");
     let network =
-        eventually("it is created", || cluster.docker.creates().pop())["HostConfig"]["NetworkMode"]
+        eventually("the container is created", || cluster.docker.creates().pop())["HostConfig"]["NetworkMode"]
             .take();
-    let task = eventually("it has rates", || {
+    let task = eventually("the task has rates", || {
         cluster.alice.json(&["top"]).get(0).filter(|task| task["cpus_used"].is_number()).cloned()
     });
     assert_eq!(task["received_bytes_per_s"].is_number(), network != "host", "{network}: {task}");
@@ -83,8 +83,9 @@ fn a_task_on_a_network_of_its_own_has_its_traffic_measured() {
 #[test]
 fn a_task_over_its_gpu_memory_is_stopped_and_its_neighbour_is_not() {
     let cluster = cluster(&[1]);
-    let [greedy, modest] =
-        [(); 2].map(|()| cluster.alice.submit(&format!("--gpu-memory 10G {SMALL}"), &gate("go")));
+    let submit = || cluster.alice.submit(&format!("--gpu-memory 10G {SMALL}"), &gate("go"));
+    let greedy = submit();
+    let modest = submit();
     let mut script = Script::with_gpus("a", 1);
     script.gpus[0].processes =
         vec![(cluster.pid_of(&greedy), 14 << 30), (cluster.pid_of(&modest), 9 << 30)];
@@ -98,10 +99,10 @@ fn a_task_over_its_gpu_memory_is_stopped_and_its_neighbour_is_not() {
 }
 
 #[test]
-fn automatic_memory_goes_by_the_last_run_and_grows_after_running_out() {
+fn automatic_memory_follows_the_last_run_and_grows_after_running_out() {
     let cluster = cluster(&[0]);
     let run = |megabytes| {
-        let job = cluster.alice.submit("--name load --memory auto", &holding(megabytes));
+        let job = cluster.alice.submit("--name load --memory auto", &hold_memory(megabytes));
         cluster.alice.call(&["wait", &job]).ok();
         cluster.alice.show(&job)["tasks"][0].take()
     };
@@ -111,7 +112,7 @@ fn automatic_memory_goes_by_the_last_run_and_grows_after_running_out() {
 }
 
 #[test]
-fn the_next_job_starts_once_the_last_has_gone_quiet_on_their_gpu() {
+fn the_next_job_starts_once_the_previous_one_has_stopped_using_their_gpu() {
     let cluster = cluster(&[1]);
     cluster.apply_policy("classes.default.packing.overlap = true");
     let alice = &cluster.alice;
@@ -121,12 +122,14 @@ fn the_next_job_starts_once_the_last_has_gone_quiet_on_their_gpu() {
         script.gpus[0].processes = vec![(cluster.pid_of(job), 1 << 30)];
         script.gpus[0].utilization = utilization;
         cluster.script_gpus("a", &script);
-        until("it is seen", || alice.json(&["top", job])[0]["gpu_percent"] == utilization);
+        until("the utilisation is reported", || {
+            alice.json(&["top", job])[0]["gpu_percent"] == utilization
+        });
     };
     let first = alice.submit(&flags, &gate("first"));
     keep_busy(&first, 90);
     keep_busy(&first, 0);
-    until("it has wound down for a while", || {
+    until("the first job has been idle for a while", || {
         alice.show(&first)["tasks"][0]["used"]["after_busy_s"].as_u64() >= Some(6)
     });
     cluster.script_gpus("a", &Script::with_gpus("a", 1));
@@ -135,10 +138,8 @@ fn the_next_job_starts_once_the_last_has_gone_quiet_on_their_gpu() {
 
     let [second, third] = ["second", "third"].map(|name| alice.submit(&flags, &gate(name)));
     keep_busy(&second, 90);
-    assert_eq!(
-        (&alice.show(&third)["state"], cluster.docker.creates().len()),
-        (&json!("starting"), 2)
-    );
+    assert_eq!(alice.show(&third)["state"], "starting");
+    assert_eq!(cluster.docker.creates().len(), 2);
     keep_busy(&second, 0);
     alice.until_job(&third, "state", "running");
     assert_eq!(alice.show(&second)["state"], "running");
