@@ -9,22 +9,21 @@ use remuda_common::{
     base::{error::UserError, ids::UserName, time::Timestamp},
     job::spec::Identity,
     policy::Policy,
-    protocol::heads::{HeadId, Roster},
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Config, Keys, Services,
     auth::{
-        accounts::{AccountChange, Mint, TokenHash, check_identity},
+        accounts::{AccountChange, Mint, check_identity},
         nss::{self, Key},
         tls,
     },
+    leader::CommandError,
     recovery::backup,
 };
 
 const FILE: &str = "founding.json";
-const FOUNDERS_TOKEN: &str = "kept in the coordinator's state folder";
 
 #[derive(Default, Serialize, Deserialize)]
 struct Founding {
@@ -94,12 +93,16 @@ pub fn leave(
 
 /// What a leader does before it serves. The text says what has just been restored.
 pub(crate) async fn begin(services: &Services, restored: Option<String>) -> anyhow::Result<()> {
-    admit_founder(services).await?;
+    let token = services.head.admin_token.0.clone();
+    services
+        .leader
+        .admit_founder(services.founder.clone(), services.head.seat().id.clone(), token)
+        .await?;
     take_up(services).await?;
     if let Some(what) = restored {
         // The site's NATS may still have had the cluster, with heads that are gone.
         if services.leader.roster().is_shared() {
-            services.leader.change(|cluster, _| cluster.set_roster(Roster::default())).await?;
+            services.leader.forget_other_heads().await?;
         }
         services
             .audit
@@ -108,52 +111,6 @@ pub(crate) async fn begin(services: &Services, restored: Option<String>) -> anyh
         tokio::fs::remove_file(services.config.state_dir.join(backup::PENDING)).await?;
     }
     Ok(())
-}
-
-/// Each head has a token of its own. The first has had one since before it had an id.
-pub(crate) fn note_of_token(head: &HeadId) -> String {
-    if head.is_founders() {
-        FOUNDERS_TOKEN.to_owned()
-    } else {
-        format!("{FOUNDERS_TOKEN} on {}", head.0)
-    }
-}
-
-/// Makes the founder an admin, with the state directory's token in place of any that it had before.
-async fn admit_founder(services: &Services) -> anyhow::Result<()> {
-    let identity = services.founder.clone();
-    let token = &services.head.admin_token.0;
-    let seat = services.head.seat();
-    let accounts = services.leader.accounts();
-    let name = identity.name.clone();
-    let note = Some(note_of_token(&seat.id));
-    let user = User { identity, role: AccessRole::Admin, kind: AccountKind::Person };
-    if accounts.token(&TokenHash::of(token)).is_some_and(|it| it.user.as_ref() == Some(&name)) {
-        if accounts.user(&name) != Some(&user) {
-            let change = AccountChange::UserSet(user);
-            services.leader.change(|cluster, _| cluster.change_accounts(change)).await?;
-        }
-        return Ok(());
-    }
-    let old = accounts.tokens().filter(|(_, view)| {
-        view.created_by == UserName::scheduler() && (view.note == note || !seat.roster.is_shared())
-    });
-    let mut changes: Vec<_> =
-        old.map(|(hash, _)| AccountChange::TokenRevoked(hash.clone())).collect();
-    let mut view = TokenView {
-        id: String::new(),
-        kind: TokenKind::User,
-        user: Some(name),
-        note: note.clone(),
-        created_by: UserName::scheduler(),
-        created_at: services.clock.now(),
-        expires_at: None,
-    };
-    changes.extend([AccountChange::UserSet(user), AccountChange::issue(token, &mut view, None)]);
-    Ok(services
-        .leader
-        .change(|cluster, _| changes.into_iter().for_each(|change| cluster.change_accounts(change)))
-        .await?)
 }
 
 async fn take_up(services: &Services) -> anyhow::Result<()> {
@@ -170,19 +127,15 @@ async fn take_up(services: &Services) -> anyhow::Result<()> {
     });
     let detail =
         made.chain(policy.as_ref().map(|_| "a policy".to_owned())).collect::<Vec<_>>().join(", ");
-    let founded = services.leader.change(|cluster, now| {
-        for change in accounts {
-            cluster.change_accounts(change);
+    services.leader.add_initial_accounts(accounts).await?;
+    if let Some(policy) = policy {
+        match services.leader.set_initial_policy(policy).await {
+            Ok(()) => {}
+            Err(CommandError::Unavailable(error)) => return Err(error.into()),
+            Err(error) => tracing::error!(
+                "the policy that `remuda init` was given does not suit the cluster: {error}"
+            ),
         }
-        policy
-            .map(|policy| cluster.decide(now, |scheduler| scheduler.set_policy(now, policy, false)))
-            .transpose()
-    });
-    if let Err(fault) = founded.await? {
-        tracing::error!(
-            "the policy that `remuda init` was given does not suit the cluster: {}",
-            fault.mistake
-        );
     }
     services
         .audit

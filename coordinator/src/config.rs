@@ -9,7 +9,11 @@ use remuda_common::{
         units::{Bytes, Seconds, typed},
         url::WebUrl,
     },
-    job::{directories::check_shareable, network::Ports},
+    job::{
+        directories::{AllowList, check_shareable},
+        network::Ports,
+        spec::Identity,
+    },
     node::maintenance::SetLogLevel,
 };
 use remuda_scheduler::Settings;
@@ -183,6 +187,12 @@ impl StoreConfig {
 impl Config {
     pub fn is_encrypted(&self) -> bool {
         self.url.as_ref().is_some_and(|url| url.starts_with("https://"))
+    }
+
+    /// The directories that a user's jobs may use.
+    pub(crate) fn allow_list(&self, user: &Identity) -> AllowList {
+        let home = if self.homes { user.home.as_ref() } else { None };
+        AllowList::new(self.shared.iter().chain(home).cloned())
     }
 
     pub(crate) fn public_url(&self, bound: SocketAddr) -> String {

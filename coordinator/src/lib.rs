@@ -52,14 +52,14 @@ use crate::{
     ha::{Role, StartAfresh, ThisHead},
     history::{archive::History, audit::Audit},
     journal::{append_log::Superseded, high_water_mark},
-    leader::{CutOff, Handle, Unavailable},
-    logs::{store::LogStore, traces::Traces},
-    monitoring::{events::EventLog, metrics},
+    leader::{CutOff, Handle},
+    logs::{events::EventLog, store::LogStore, traces::Traces},
+    monitoring::metrics,
     nats::{connection::Bus, system_account::System},
     portal_backend::PortalRouter,
     recovery::repair,
     run::term,
-    util::{cache, clock::Clock},
+    util::{cache, clock::Clock, unavailable::Unavailable},
 };
 pub use crate::{
     auth::keys::Keys,

@@ -138,7 +138,7 @@ impl Backend {
     /// Every node, sorted by name.
     pub async fn nodes(&self) -> Result<Vec<NodeSnapshot>, ApiError> {
         let nodes = self.services.leader.read_nodes(|cluster, name| {
-            let scheduler = &cluster.scheduler;
+            let scheduler = cluster.scheduler();
             let node = scheduler.node(name)?;
             let jobs = node.jobs.iter().filter_map(|id| scheduler.state().job(*id));
             let job_owners = jobs.map(|job| (job.id, job.accepted.user.name.clone())).collect();
@@ -149,7 +149,11 @@ impl Backend {
 
     /// Each pool's size and use over time.
     pub async fn pool_history(&self, since: Timestamp) -> Result<Vec<PoolHistory>, ApiError> {
-        Ok(self.services.leader.read(move |cluster| cluster.recent.of_pools(None, since)).await?)
+        Ok(self
+            .services
+            .leader
+            .read(move |cluster| cluster.usage_history().of_pools(None, since))
+            .await?)
     }
 
     /// The expected start and end of each running job, and of the oldest waiting ones.

@@ -14,7 +14,7 @@ use remuda_common::{
 };
 use remuda_scheduler::{Attempt, Job};
 
-use crate::{Services, api::routes::jobs::validate, auth::vault::KEY_FILE, leader::state::Cluster};
+use crate::{Services, auth::vault::KEY_FILE, leader::Cluster};
 
 pub(crate) fn answer(
     services: &Services,
@@ -22,7 +22,7 @@ pub(crate) fn answer(
     node: &NodeName,
     id: AttemptId,
 ) -> Option<LaunchAnswer> {
-    let live = cluster.scheduler.state().live_attempt(id);
+    let live = cluster.scheduler().state().live_attempt(id);
     let (job, attempt) = live.filter(|(_, live)| live.grant.node == *node)?;
     Some(
         launch(services, cluster, job, attempt)
@@ -47,7 +47,7 @@ fn launch(
     job: &Job,
     attempt: &Attempt,
 ) -> Result<Launch, String> {
-    let state = cluster.scheduler.state();
+    let state = cluster.scheduler().state();
     let user = &job.accepted.user;
     let spec = &job.accepted.spec;
     let grant = &attempt.grant;
@@ -59,7 +59,7 @@ fn launch(
 
     let secret = |name: &SecretName| -> Result<Secret, String> {
         let sealed = cluster
-            .registry
+            .registry()
             .secret(&user.name, name)
             .ok_or_else(|| format!("the secret {name} has been removed"))?;
         let value = services.vault.open(&user.name, name, sealed);
@@ -69,7 +69,7 @@ fn launch(
         .image
         .as_ref()
         .and_then(|image| secrets::of_registry(secrets::registry_of(image)).ok());
-    let registry = registry.filter(|name| cluster.registry.secret(&user.name, name).is_some());
+    let registry = registry.filter(|name| cluster.registry().secret(&user.name, name).is_some());
 
     let stated_output = spec.output_of(job.id, &role.name, index).map(|path| Output {
         path,
@@ -149,7 +149,7 @@ fn launch(
         grace: spec.grace,
         signal: spec.signal,
         output,
-        allowed: validate::allow_list(&services.config, user),
+        allowed: services.config.allow_list(user),
         gang_env: gang.addresses().into_iter().chain(variables).collect(),
         secrets: spec
             .secrets

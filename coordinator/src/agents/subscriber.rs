@@ -17,8 +17,8 @@ use serde::de::DeserializeOwned;
 use serde_json::value::to_raw_value;
 
 use crate::{
-    Services, agents::launch, journal::append_log::Superseded, leader::Unavailable,
-    nats::connection::Post,
+    Services, agents::launch, journal::append_log::Superseded, nats::connection::Publisher,
+    util::unavailable::Unavailable,
 };
 
 const LAUNCHES_AT_ONCE: usize = 256;
@@ -66,7 +66,7 @@ impl Inbox {
                             && report.protocol.suits(Protocol::CURRENT)
                         {
                             services.logs.collect(&node, &report.logs);
-                            leader.tell(|cluster, now| cluster.report(now, node, report)).await?;
+                            leader.on_report(node, report).await?;
                         }
                     }
                     // The journal would say so too, but only when this coordinator next writes.
@@ -95,7 +95,7 @@ async fn hear_heartbeat(services: &Services, message: &Message) -> Result<(), Un
         && let Some((_, release)) = decode::<Release>(subjects::HEARTBEAT, message)
         && let Err(why) = release.check_against(&Release::own())
     {
-        return services.leader.tell(|cluster, now| cluster.too_far_apart(now, node, why)).await;
+        return services.leader.on_incompatible_agent(node, why).await;
     }
     let Ok(beat) =
         beat.inspect_err(|error| tracing::warn!("cannot read a heartbeat of {node}: {error}"))
@@ -103,7 +103,7 @@ async fn hear_heartbeat(services: &Services, message: &Message) -> Result<(), Un
         return Ok(());
     };
     let skew = skew(beat.time, SystemTime::now().into());
-    services.leader.tell(|cluster, now| cluster.heartbeat(now, node, beat, skew)).await
+    services.leader.on_heartbeat(node, beat, skew).await
 }
 
 async fn answer_launch(services: &Arc<Services>, request: Message) {

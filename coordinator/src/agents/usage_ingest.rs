@@ -41,11 +41,7 @@ pub(crate) async fn hear(mut samples: Subscriber, services: Arc<Services>) -> an
                         .collect::<Vec<_>>()
                 };
                 let read = tokio::task::spawn_blocking(read).await?;
-                let taken = services.leader.change(|cluster, now| {
-                    for (node, usage) in read {
-                        cluster.usage(now, node, usage);
-                    }
-                });
+                let taken = services.leader.on_usage(read);
                 if let Err(error) = taken.await {
                     tracing::debug!("some usage samples are dropped: {error}");
                 }

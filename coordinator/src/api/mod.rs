@@ -25,7 +25,7 @@ use self::{
     routes::{
         admin, agents, artifacts, bookings, cluster, for_portal, gpu_test, heads,
         jobs::{self, explain, logs, outputs, sessions, submission, updates},
-        login_links, machines, monitoring, policy, secrets, tokens, users,
+        login_links, machines, monitoring, nodes, policy, secrets, tokens, users,
     },
     server::auth_middleware,
 };
@@ -92,12 +92,12 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .routes(routes!(explain::why))
         .routes(routes!(explain::history))
         .routes(routes!(logs::log))
-        .routes(routes!(cluster::nodes))
-        .routes(routes!(cluster::gpus))
-        .routes(routes!(admin::drain))
-        .routes(routes!(admin::resume))
-        .routes(routes!(admin::lost))
-        .routes(routes!(admin::label))
+        .routes(routes!(nodes::nodes))
+        .routes(routes!(nodes::gpus))
+        .routes(routes!(nodes::drain))
+        .routes(routes!(nodes::resume))
+        .routes(routes!(nodes::lost))
+        .routes(routes!(nodes::label))
         .routes(routes!(gpu_test::run))
         .routes(routes!(admin::log_level))
         .routes(routes!(admin::audit))
@@ -157,7 +157,7 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .route("/api/v1/portal/forecast", post(submission::forecast))
         .route_layer(middleware::from_fn_with_state(services.clone(), auth_middleware::guard))
         .layer(DefaultBodyLimit::max(MAX_BODY.length()))
-        .layer(middleware::map_response_with_state(services.clone(), heads::name_them))
+        .layer(middleware::map_response_with_state(services.clone(), heads::add_heads_header))
         .with_state(services)
 }
 

@@ -58,7 +58,7 @@ async fn sweep(services: &Services, user: &UserName) -> anyhow::Result<()> {
     let backend = services.store.backend().await?;
     if store.with_shelf(user, |shelf| !shelf.litter.is_empty()) {
         // A leader that has been superseded knows nothing of the jobs that want them by now.
-        services.leader.prove().await?;
+        services.leader.confirm_leadership().await?;
     }
     while let Some(name) = store.with_shelf(user, |shelf| shelf.litter.last().copied()) {
         backend.delete(user, name).await?;

@@ -120,7 +120,7 @@ impl Holdings {
         let whose = user.clone();
         // The leader is asked first: nothing leaves it before history has it.
         let live = services.leader.read(move |cluster| {
-            let state = cluster.scheduler.state();
+            let state = cluster.scheduler().state();
             let mut known = Self::default();
             let has_files = |job: &&Job| !job.accepted.spec.files.is_empty();
             for job in state.jobs_of(&whose, JobId::NONE).filter(has_files) {
@@ -135,7 +135,7 @@ impl Holdings {
             for attempt in spent.filter_map(|spent| spent.attempt.as_ref()) {
                 known.take(of_attempt(attempt));
             }
-            known.gone = cluster.registry.deleted_files.keys().copied().collect();
+            known.gone = cluster.registry().deleted_files.keys().copied().collect();
             known
         });
         let mut known = live.await?;

@@ -19,7 +19,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use crate::leader::Unavailable;
+use crate::util::unavailable::Unavailable;
 
 const FRESH_FOR: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(5);

@@ -6,7 +6,6 @@ use rand::RngExt;
 use remuda_common::{
     base::{
         ids::UserName,
-        time::Timestamp,
         units::{Gpus, Seconds},
     },
     job::{
@@ -14,11 +13,11 @@ use remuda_common::{
         spec::{Accepted, Identity, JobSpec, RoleSpec},
     },
 };
-use remuda_scheduler::{Input, SubmitOptions};
+use remuda_scheduler::SubmitOptions;
 use tokio::time::sleep;
 
 use super::world::{FAULTS_FOR, Shared, World};
-use crate::leader::state::{Cluster, Ticket};
+use crate::leader::{CommandError, Handle, SubmitRequest};
 
 pub fn begin(world: &mut World) {
     world.oracle.clients_at_work = world.rng.random_range(3..10);
@@ -67,20 +66,23 @@ fn job(world: &mut World, number: u32) -> JobSpec {
     }
 }
 
-async fn confirmed<T: Send + 'static>(
-    world: &Shared,
-    change: impl FnOnce(&mut Cluster, Timestamp) -> T + Clone + Send + 'static,
-) -> T {
+/// Repeats a command on any head that takes itself for the leader, until one confirms it.
+async fn until_confirmed<T, Reply>(world: &Shared, command: impl Fn(Handle) -> Reply) -> T
+where
+    Reply: Future<Output = Result<T, CommandError>>,
+{
     loop {
         let handle = {
             let world = &mut *world.lock();
             let first = world.rng.random_range(0..3);
             (first..first + 3).find_map(|slot| world.heads[slot % 3].handle.clone())
         };
-        if let Some(handle) = handle
-            && let Ok(outcome) = handle.change(change.clone()).await
-        {
-            return outcome;
+        if let Some(handle) = handle {
+            match command(handle).await {
+                Ok(outcome) => return outcome,
+                Err(CommandError::Unavailable(_)) => {}
+                Err(refusal) => panic!("a client's request is refused: {refusal}"),
+            }
         }
         sleep(Duration::from_millis(500)).await;
     }
@@ -90,24 +92,21 @@ async fn submit(world: &Shared, spec: JobSpec, cancel_after: Option<Duration>) {
     let name = spec.name.clone();
     let by = "ada".parse::<UserName>().unwrap();
     let user = Identity { name: by.clone(), uid: 1000, gid: 1000, home: None };
-    let accepted = Accepted::new(user, spec);
-    let key = Some((name.parse().unwrap(), 0));
-    let submitted = confirmed(world, |cluster, now| {
-        cluster.submit(
-            now,
-            Ticket {
-                accepted,
-                options: SubmitOptions { wait_for_nodes: true, ..SubmitOptions::default() },
-                key,
-                audit: None,
-            },
-        )
-    });
-    let (job, _) = submitted.await.unwrap();
+    let request = || SubmitRequest {
+        accepted: Accepted::new(user.clone(), spec.clone()),
+        options: SubmitOptions { wait_for_nodes: true, ..SubmitOptions::default() },
+        key: Some((name.parse().unwrap(), 0)),
+        audit: None,
+    };
+    let submit = |leader: Handle| async move { leader.submit(request()).await };
+    let (job, _) = until_confirmed(world, submit).await;
     world.lock().see_acknowledged(job, &name);
     if let Some(delay) = cancel_after {
         sleep(delay).await;
-        confirmed(world, move |cluster, now| cluster.handle(now, Input::Cancel { job, by })).await;
+        let by = &by;
+        let cancel =
+            |leader: Handle| async move { Ok(leader.cancel_job(job, by.clone(), false).await?) };
+        until_confirmed(world, cancel).await;
     }
 }
 
@@ -119,6 +118,6 @@ async fn archive(world: Shared) {
         let last = world.oracle.state.finished_jobs().last().and_then(|job| job.finish.as_ref());
         let archived = last.map_or(0, |finish| finish.ordinal);
         world.oracle.archived = archived;
-        world.tell_leaders(move |cluster, _| cluster.forget_finished(archived));
+        world.send_to_leaders(async |leader| leader.forget_finished(archived).await);
     }
 }

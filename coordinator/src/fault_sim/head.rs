@@ -30,13 +30,13 @@ use super::{
     world::{Shared, World},
 };
 use crate::{
-    auth::accounts::{AccountChange, Machine, TokenHash},
+    auth::accounts::{Machine, TokenHash},
     ha::standby::{self, Candidate, Surroundings},
     journal::{append_log::Superseded, writer::Replica},
-    leader::{CutOff, Handle, Leader, state::Cluster},
-    logs::traces,
-    monitoring::events::EventLog,
-    nats::connection::Post,
+    leader::{CutOff, Handle, Leader, Outputs},
+    logs::{events::EventLog, traces},
+    nats::connection::Publisher,
+    util::unavailable::Unavailable,
 };
 
 #[derive(Default)]
@@ -116,52 +116,39 @@ impl Head {
 }
 
 impl World {
-    /// As the inbox does, on every head that takes itself for the leader.
-    pub fn tell_leaders(
-        &mut self,
-        news: impl FnOnce(&mut Cluster, Timestamp) + Clone + Send + 'static,
-    ) {
-        for handle in self
-            .heads
-            .iter()
-            .filter(|head| !head.is_cut_off())
-            .filter_map(|head| head.handle.as_ref())
-        {
-            let _full_or_stopping =
-                tokio::task::unconstrained(handle.tell(news.clone())).now_or_never();
+    /// Queues a command on every head that takes itself for the leader, as the subscriber does.
+    pub fn send_to_leaders(&mut self, command: impl AsyncFn(&Handle) -> Result<(), Unavailable>) {
+        for head in &self.heads {
+            if !head.is_cut_off()
+                && let Some(handle) = &head.handle
+            {
+                let _full_or_stopping = tokio::task::unconstrained(command(handle)).now_or_never();
+            }
         }
     }
 
-    fn found(&self) -> impl FnOnce(&mut Cluster, Timestamp) + use<> {
-        let names: Vec<_> = self.nodes.iter().map(|node| node.name.clone()).collect();
-        let has_three_heads = self.has_three_heads;
-        move |cluster, _| {
-            if cluster.registry.accounts.has_had_machine(&names[0]) {
-                return;
-            }
-            let head = |slot| heads::Head {
-                id: id_of(slot),
-                name: names[0].clone(),
-                hostname: String::new(),
-                url: String::new(),
-                nats: None,
-            };
-            cluster.set_roster(Roster {
-                heads: (0..3).filter(|_| has_three_heads).map(head).collect(),
-                ..Roster::default()
-            });
-            for name in names {
-                let (hostname, address, nats_key) = Default::default();
-                cluster.change_accounts(AccountChange::MachineJoined(Machine {
-                    kind: MachineKind::Node,
-                    name,
-                    hostname,
-                    address,
-                    nats_key,
-                    token: TokenHash::of(""),
-                }));
-            }
-        }
+    fn roster(&self) -> Roster {
+        let count = if self.has_three_heads { 3 } else { 0 };
+        let head = |slot| heads::Head {
+            id: id_of(slot),
+            name: self.nodes[0].name.clone(),
+            hostname: String::new(),
+            url: String::new(),
+            nats: None,
+        };
+        Roster { heads: (0..count).map(head).collect(), ..Roster::default() }
+    }
+
+    fn machines(&self) -> Vec<Machine> {
+        let machines = self.nodes.iter().map(|node| Machine {
+            kind: MachineKind::Node,
+            name: node.name.clone(),
+            hostname: String::new(),
+            address: String::new(),
+            nats_key: String::new(),
+            token: TokenHash::of(""),
+        });
+        machines.collect()
     }
 }
 
@@ -233,11 +220,17 @@ impl Life {
             lease: config.limits.lease.duration(),
             may_found: self.number == 1 && self.slot == 0,
         };
-        let taken = standby::take_over(&snapshots, &candidate, &mut self.clone()).await?;
-        let outlets = (traces::Sender(mpsc::channel(1).0), EventLog::new(taken.1.now()));
-        let (leader, handle) = Leader::new(&config, taken, snapshots, self.clone(), outlets)?;
-        let found = self.world.lock().found();
-        handle.tell(found).await?;
+        let (replica, clock) =
+            standby::take_over(&snapshots, &candidate, &mut self.clone()).await?;
+        let outputs = Outputs {
+            publisher: self.clone(),
+            traces: traces::Sender(mpsc::channel(1).0),
+            events: EventLog::new(clock.now()),
+        };
+        let (leader, handle) = Leader::new(&config, replica, clock, snapshots, outputs)?;
+        let roster = self.world.lock().roster();
+        let machines = self.world.lock().machines();
+        handle.seed_cluster(roster, machines).await?;
         self.world.lock().heads[self.slot].handle = Some(handle);
         leader.run().await
     }
@@ -269,7 +262,7 @@ impl Surroundings<SimulatedLog> for Life {
     }
 }
 
-impl Post for Life {
+impl Publisher for Life {
     fn outage(&self) -> Option<String> {
         let head = &self.world.lock().heads[self.slot];
         (head.is_cut_off() && head.cut_off_until?.1).then(|| "NATS is down".to_owned())

@@ -216,18 +216,19 @@ impl World {
                 inventory: inventory.clone(),
             };
             self.send(move |own| {
-                own.tell_leaders(move |cluster, now| {
-                    world
-                        .lock()
-                        .oracle
-                        .heard
-                        .insert((cluster.agents.newest.term, beat.node.clone()), now);
-                    cluster.heartbeat(now, beat.node.clone(), beat, None);
+                own.send_to_leaders(async |leader| {
+                    let world = world.clone();
+                    let node = beat.node.clone();
+                    let note_heartbeat = move |term, now| {
+                        world.lock().oracle.heard.insert((term, node), now);
+                    };
+                    leader.observe_round(note_heartbeat).await?;
+                    leader.on_heartbeat(beat.node.clone(), beat.clone(), None).await
                 });
             });
         }
         self.send(move |own| {
-            own.tell_leaders(move |cluster, now| cluster.report(now, name, report))
+            own.send_to_leaders(async |leader| leader.on_report(name.clone(), report.clone()).await)
         });
     }
 

@@ -50,7 +50,7 @@ async fn check_readiness(head: &ThisHead, roster: &Roster) -> anyhow::Result<()>
 
 /// For a leader. It ends its term once the move can begin.
 pub(crate) async fn watch(services: Arc<Services>) -> anyhow::Result<()> {
-    let mut rosters = services.leader.roster.clone();
+    let mut rosters = services.leader.watch_roster();
     loop {
         let roster = rosters.borrow_and_update().clone();
         services.head.hear_of(&roster).await?;

@@ -239,7 +239,7 @@ impl History {
     pub async fn archive(&self, leader: &Handle) -> anyhow::Result<()> {
         loop {
             match self.archive_some(leader).await {
-                Ok(0) => leader.has_history.notified().await,
+                Ok(0) => leader.history_due().await,
                 Ok(ENTRIES_PER_COPY) => {}
                 Ok(_) => tokio::time::sleep(GATHER_FOR).await,
                 Err(error) => {
@@ -255,7 +255,7 @@ impl History {
     async fn archive_some(&self, leader: &Handle) -> anyhow::Result<usize> {
         let _alone = self.moving.lock().await;
         let mut entries =
-            leader.read(|cluster| Entry::oldest_of(cluster.scheduler.state())).await?;
+            leader.read(|cluster| Entry::oldest_of(cluster.scheduler().state())).await?;
         let count = entries.len();
         if count == 0 {
             return Ok(0);
@@ -269,7 +269,7 @@ impl History {
             sequence = self.stream.append("jobs", sequence, seal(record.as_bytes())).await?;
         }
         let indexed = self.catch_up().await?.ordinal;
-        leader.tell(move |cluster, _| cluster.forget_finished(indexed)).await?;
+        leader.forget_finished(indexed).await?;
         Ok(count)
     }
 }

@@ -21,7 +21,6 @@ use crate::{
     journal::{
         append_log::Log,
         envelope::{pack, seal, unseal},
-        record::Change,
     },
     nats::{
         connection::Bus,
@@ -196,13 +195,13 @@ pub(crate) async fn copy_submissions(
 ) -> anyhow::Result<()> {
     let _alone = audit.copying.lock().await;
     let [changes, _] = &audit.streams;
-    let entries = leader.read(|cluster| cluster.registry.audited.clone()).await?;
+    let entries = leader.read(|cluster| cluster.registry().audited.clone()).await?;
     let Some(&job) = entries.keys().next_back() else { return Ok(()) };
     let entries = entries.values().map(serde_json::to_string).collect::<Result<_, _>>()?;
     for record in pack(entries, changes.bus.record_room()) {
         changes.add(LATE, seal(record.as_bytes())).await?;
     }
-    Ok(leader.tell(move |cluster, _| cluster.record(Change::AuditCopied { job })).await?)
+    Ok(leader.mark_audit_copied(job).await?)
 }
 
 /// So that a query has little left to index.

@@ -83,7 +83,7 @@ pub(crate) async fn keep_on_disk(head: Arc<ThisHead>) -> anyhow::Result<()> {
 
 /// For a leader.
 pub(crate) async fn follow(services: Arc<Services>, first: Mark) -> anyhow::Result<()> {
-    let mut written = services.leader.written.clone();
+    let mut written = services.leader.watch_journal_sequence();
     loop {
         let sequence = *written.borrow_and_update();
         services.head.mark.send_replace(Some(Mark { sequence, ..first.clone() }));

@@ -79,13 +79,13 @@ pub(crate) enum Change {
     Decided {
         event: Event,
         #[serde(default, skip_serializing_if = "Option::is_none")]
-        receipt: Option<Receipt>,
+        receipt: Option<IdempotencyRecord>,
     },
 }
 
 /// Lets a repeated submission be answered with the job that the first one made.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Receipt {
+pub(crate) struct IdempotencyRecord {
     pub user: UserName,
     pub key: IdempotencyKey,
     /// Of the request, to catch a key that is used again for another job.
@@ -94,18 +94,18 @@ pub(crate) struct Receipt {
 }
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
-#[serde(from = "Vec<Receipt>", into = "Vec<Receipt>")]
-pub(crate) struct Receipts {
-    by_key: BTreeMap<(UserName, IdempotencyKey), Arc<Receipt>>,
-    oldest_first: VecDeque<Arc<Receipt>>,
+#[serde(from = "Vec<IdempotencyRecord>", into = "Vec<IdempotencyRecord>")]
+pub(crate) struct IdempotencyRecords {
+    by_key: BTreeMap<(UserName, IdempotencyKey), Arc<IdempotencyRecord>>,
+    oldest_first: VecDeque<Arc<IdempotencyRecord>>,
 }
 
-impl Receipts {
-    pub fn find(&self, user: &UserName, key: &IdempotencyKey) -> Option<&Receipt> {
+impl IdempotencyRecords {
+    pub fn find(&self, user: &UserName, key: &IdempotencyKey) -> Option<&IdempotencyRecord> {
         self.by_key.get(&(user.clone(), key.clone())).map(Arc::as_ref)
     }
 
-    fn add(&mut self, receipt: Receipt) {
+    fn add(&mut self, receipt: IdempotencyRecord) {
         let receipt = Arc::new(receipt);
         self.by_key.insert((receipt.user.clone(), receipt.key.clone()), receipt.clone());
         self.oldest_first.push_back(receipt);
@@ -117,8 +117,8 @@ impl Receipts {
     }
 }
 
-impl From<Vec<Receipt>> for Receipts {
-    fn from(list: Vec<Receipt>) -> Self {
+impl From<Vec<IdempotencyRecord>> for IdempotencyRecords {
+    fn from(list: Vec<IdempotencyRecord>) -> Self {
         let mut receipts = Self::default();
         for receipt in list {
             receipts.add(receipt);
@@ -127,8 +127,8 @@ impl From<Vec<Receipt>> for Receipts {
     }
 }
 
-impl From<Receipts> for Vec<Receipt> {
-    fn from(receipts: Receipts) -> Self {
+impl From<IdempotencyRecords> for Vec<IdempotencyRecord> {
+    fn from(receipts: IdempotencyRecords) -> Self {
         receipts.oldest_first.into_iter().map(Arc::unwrap_or_clone).collect()
     }
 }
@@ -146,7 +146,7 @@ pub(crate) struct Registry {
     /// When it was last restored or repaired.
     pub went_back_at: Option<Timestamp>,
     pub accounts: Arc<Accounts>,
-    pub receipts: Receipts,
+    pub receipts: IdempotencyRecords,
     pub secrets: Arc<BTreeMap<UserName, BTreeMap<SecretName, Sealed>>>,
     /// Jobs whose files are no longer kept, each until they would have expired anyway.
     pub deleted_files: BTreeMap<JobId, Timestamp>,

@@ -1,4 +1,4 @@
-//! Which agent speaks for each node, and what each is owed. No I/O.
+//! Which agent speaks for each node, and which desired sets are due. No I/O.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,73 +20,106 @@ use remuda_common::{
 };
 use remuda_scheduler::Scheduler;
 
-/// What a machine said just before it went down arrives within this.
-const LAST_WORDS: Seconds = Seconds(2);
-const CLONE_SHOWN_FOR: Seconds = Seconds::minutes(60);
+/// The last message that a machine sent before it went down arrives within this time.
+const MAX_MESSAGE_DELAY: Seconds = Seconds(2);
+const CLONE_WARNING_LIFE: Seconds = Seconds::minutes(60);
 
-/// A machine that claims a name while another still has it: the same one rebooted, or a clone.
-struct Rival {
+/// An agent that claims a node's name while an agent of another boot still holds it. It runs on
+/// the same machine after a reboot, or on a clone of that machine.
+struct DuplicateAgent {
     agent: AgentId,
     machine: String,
     since: Timestamp,
 }
 
-#[derive(Default, PartialEq)]
-enum Standing {
-    /// It gets no set until it has said which one it has.
-    #[default]
-    Unheard,
-    Sound,
-    /// It has had a set that this journal never made. One from here would stop all that began since.
+/// Whether an agent may be sent desired sets.
+#[derive(PartialEq)]
+enum SyncState {
+    /// The agent gets no set until it has reported which set it has.
+    Unreported,
+    Synced,
+    /// The agent has had a set that this journal never made. A set from this journal would stop
+    /// everything that has begun since.
     Ahead,
 }
 
-struct Session {
-    agent: AgentId,
-    machine: String,
-    heard: Timestamp,
-    /// Of the node's current set, once that has been sent.
-    generation: Option<Generation>,
-    standing: Standing,
-    rival: Option<Rival>,
-    /// The last clone that was sent away.
-    clash: Option<(Timestamp, String)>,
-    skew: Option<String>,
-    /// Each with whether it is to be stopped.
-    strays: BTreeMap<AttemptId, bool>,
+/// What to do with a stray: an attempt that began in the time that a restore or a repair has lost.
+#[derive(Clone, Copy, PartialEq)]
+enum StrayAction {
+    Leave,
+    Stop,
 }
 
-pub(crate) struct Agents {
+/// One run of the agent that speaks for a node.
+struct Session {
+    agent: AgentId,
+    /// The machine's hostname and address, for messages.
+    machine: String,
+    last_heartbeat: Timestamp,
+    /// The generation of the node's current set, once that set has been sent.
+    generation: Option<Generation>,
+    sync: SyncState,
+    duplicate: Option<DuplicateAgent>,
+    /// When a clone was last refused, and the warning about it.
+    clone_warning: Option<(Timestamp, String)>,
+    /// How far the node's clock is off, if that is worth a warning.
+    skew: Option<String>,
+    strays: BTreeMap<AttemptId, StrayAction>,
+}
+
+impl Session {
+    fn strays_to(&self, action: StrayAction) -> impl Iterator<Item = AttemptId> {
+        self.strays.iter().filter(move |(_, chosen)| **chosen == action).map(|(id, _)| *id)
+    }
+}
+
+/// The sessions of all agents, and the messages that wait for the end of the round.
+pub(crate) struct AgentSessions {
     cluster: ClusterId,
-    /// As of the last round.
-    pub newest: Generation,
-    shared: Vec<PathBuf>,
+    /// The journal's position as of the last round.
+    generation: Generation,
+    shared_directories: Vec<PathBuf>,
     /// How long a machine must be silent before another may take its name.
     name_held_for: Seconds,
     sessions: BTreeMap<NodeName, Session>,
-    owed: BTreeSet<NodeName>,
-    errands: Vec<(NodeName, AgentCommand)>,
+    /// Nodes that are to be sent their desired set.
+    due: BTreeSet<NodeName>,
+    commands: Vec<(NodeName, AgentCommand)>,
 }
 
-fn describe(heartbeat: &Heartbeat) -> String {
+fn describe_machine(heartbeat: &Heartbeat) -> String {
     let hostname = excerpt(&heartbeat.inventory.hostname, 64);
-    let address = heartbeat.inventory.address;
-    address.map_or(hostname.clone(), |address| format!("{hostname} ({address})"))
+    match heartbeat.inventory.address {
+        Some(address) => format!("{hostname} ({address})"),
+        None => hostname,
+    }
 }
 
-impl Agents {
+impl AgentSessions {
     pub fn new(
         cluster: ClusterId,
-        newest: Generation,
-        shared: Vec<PathBuf>,
+        generation: Generation,
+        shared_directories: Vec<PathBuf>,
         name_held_for: Seconds,
     ) -> Self {
-        let (sessions, owed, errands) = Default::default();
-        Self { cluster, newest, shared, name_held_for, sessions, owed, errands }
+        Self {
+            cluster,
+            generation,
+            shared_directories,
+            name_held_for,
+            sessions: BTreeMap::new(),
+            due: BTreeSet::new(),
+            commands: Vec::new(),
+        }
     }
 
-    /// Whether to believe this agent. Two machines under one name would each run every job.
-    pub fn admit(
+    pub fn generation(&self) -> Generation {
+        self.generation
+    }
+
+    /// Returns whether this agent speaks for the node. Only one may, since two machines under one
+    /// name would each run every job.
+    pub fn on_heartbeat(
         &mut self,
         now: Timestamp,
         node: &NodeName,
@@ -94,50 +127,51 @@ impl Agents {
         skew: Option<String>,
     ) -> bool {
         let agent = heartbeat.agent.clone();
-        let machine = describe(heartbeat);
+        let machine = describe_machine(heartbeat);
         match self.sessions.get_mut(node) {
-            Some(own) if own.agent == agent => {
-                if let Some(rival) = own.rival.take_if(|rival| now >= rival.since + LAST_WORDS) {
-                    let fault = format!(
+            Some(session) if session.agent == agent => {
+                // The holder of the name is still alive, so the duplicate is a clone and no reboot.
+                let is_clone =
+                    |duplicate: &mut DuplicateAgent| now >= duplicate.since + MAX_MESSAGE_DELAY;
+                if let Some(clone) = session.duplicate.take_if(is_clone) {
+                    let warning = format!(
                         "two machines have the credential of {node}: {machine} keeps it, and {} is refused as a clone",
-                        rival.machine
+                        clone.machine
                     );
-                    tracing::warn!("{fault}");
-                    own.clash = Some((now, fault.clone()));
-                    let why = UserError::new(fault).hint(
+                    tracing::warn!("{warning}");
+                    session.clone_warning = Some((now, warning.clone()));
+                    let why = UserError::new(warning).hint(
                         "delete the clone's state folder, and join it under a name of its own",
                     );
-                    self.errands
-                        .push((node.clone(), AgentCommand::Dismiss { run: rival.agent.run, why }));
+                    let dismissal = AgentCommand::Dismiss { run: clone.agent.run, why };
+                    self.commands.push((node.clone(), dismissal));
                 }
-                own.heard = now;
-                own.machine = machine;
-                own.skew = skew;
+                session.last_heartbeat = now;
+                session.machine = machine;
+                session.skew = skew;
                 true
             }
-            Some(held)
-                if held.agent.boot != agent.boot && now < held.heard + self.name_held_for =>
+            Some(session)
+                if session.agent.boot != agent.boot
+                    && now < session.last_heartbeat + self.name_held_for =>
             {
-                if held.rival.as_ref().is_none_or(|rival| rival.agent.boot != agent.boot) {
-                    held.rival = Some(Rival { agent: agent.clone(), machine, since: now });
-                }
-                if let Some(rival) = &mut held.rival {
-                    rival.agent = agent.clone();
+                match &mut session.duplicate {
+                    Some(known) if known.agent.boot == agent.boot => known.agent = agent,
+                    _ => session.duplicate = Some(DuplicateAgent { agent, machine, since: now }),
                 }
                 false
             }
             _ => {
-                let (generation, standing, rival, clash, strays) = Default::default();
                 let session = Session {
                     agent,
                     machine,
-                    heard: now,
-                    generation,
-                    standing,
-                    rival,
-                    clash,
+                    last_heartbeat: now,
+                    generation: None,
+                    sync: SyncState::Unreported,
+                    duplicate: None,
+                    clone_warning: None,
                     skew,
-                    strays,
+                    strays: BTreeMap::new(),
                 };
                 self.sessions.insert(node.clone(), session);
                 true
@@ -145,42 +179,51 @@ impl Agents {
         }
     }
 
+    /// Whether the node's agent has had a set that this journal never made.
     pub fn is_ahead(&self, node: &NodeName) -> bool {
-        self.sessions.get(node).is_some_and(|session| session.standing == Standing::Ahead)
+        self.sessions.get(node).is_some_and(|session| session.sync == SyncState::Ahead)
     }
 
-    /// Gives the strays that are new, or None if the report is not to be believed.
-    pub fn take_report(
+    /// Returns the strays that are new in a report, or `None` if the report is to be ignored.
+    pub fn on_report(
         &mut self,
         node: &NodeName,
         report: &Report,
         is_ahead: bool,
     ) -> Option<Vec<AttemptId>> {
-        let session =
-            self.sessions.get_mut(node).filter(|session| session.agent == report.agent)?;
-        if is_ahead || session.standing == Standing::Ahead {
-            session.standing = Standing::Ahead;
+        let session = self.sessions.get_mut(node)?;
+        if session.agent != report.agent {
             return None;
         }
-        let is_new = std::mem::replace(&mut session.standing, Standing::Sound) == Standing::Unheard;
-        if is_new || session.generation != report.generation {
-            self.owed.insert(node.clone());
+        if is_ahead || session.sync == SyncState::Ahead {
+            session.sync = SyncState::Ahead;
+            return None;
         }
-        let Some(strays) = report.strays.as_ref().filter(|_| self.newest.incarnation > 1) else {
-            return Some(Vec::new());
-        };
-        let new: Vec<_> =
-            strays.iter().filter(|id| !session.strays.contains_key(id)).copied().collect();
-        session.strays.retain(|id, _| strays.contains(id));
-        session.strays.extend(new.iter().map(|id| (*id, false)));
-        Some(new)
+        if session.sync == SyncState::Unreported || session.generation != report.generation {
+            self.due.insert(node.clone());
+        }
+        session.sync = SyncState::Synced;
+
+        let mut new_strays = Vec::new();
+        // The first incarnation has had no restore or repair, and so has no strays.
+        if self.generation.incarnation > 1
+            && let Some(strays) = &report.strays
+        {
+            session.strays.retain(|id, _| strays.contains(id));
+            new_strays.extend(strays.iter().filter(|id| !session.strays.contains_key(id)));
+            session.strays.extend(new_strays.iter().map(|id| (*id, StrayAction::Leave)));
+        }
+        Some(new_strays)
     }
 
     pub fn stop_stray(&mut self, node: &NodeName, stray: AttemptId) {
-        self.sessions.get_mut(node).map(|session| session.strays.insert(stray, true));
-        self.changed(node);
+        if let Some(session) = self.sessions.get_mut(node) {
+            session.strays.insert(stray, StrayAction::Stop);
+        }
+        self.mark_changed(node);
     }
 
+    /// A node that runs a stray attempt of this job.
     pub fn node_of_stray(&self, job: JobId) -> Option<&NodeName> {
         self.sessions
             .iter()
@@ -188,100 +231,99 @@ impl Agents {
             .map(|(node, _)| node)
     }
 
-    /// Says how many there were.
+    /// Stops all stray attempts of a job, and returns how many there are.
     pub fn stop_strays(&mut self, job: JobId) -> usize {
         let mut count = 0;
         for (node, session) in &mut self.sessions {
-            for (_, is_unwanted) in session.strays.iter_mut().filter(|(id, _)| id.job == job) {
-                *is_unwanted = true;
+            for (_, action) in session.strays.iter_mut().filter(|(id, _)| id.job == job) {
+                *action = StrayAction::Stop;
                 session.generation = None;
-                count = count + 1;
-                self.owed.insert(node.clone());
+                self.due.insert(node.clone());
+                count += 1;
             }
         }
         count
     }
 
-    /// What an admin should know of a node, and the scheduler need not.
+    /// What an admin should know about a node's agent, and the scheduler need not.
     pub fn warnings(&self, now: Timestamp, node: &NodeName) -> Vec<String> {
-        let Some(session) = self.sessions.get(node) else { return Vec::new() };
-        let skew = session
-            .skew
-            .iter()
-            .map(|skew| format!("its clock is {skew} the coordinator's; {SET_THE_CLOCK}"));
-        let clash = session
-            .clash
-            .iter()
-            .filter(|(at, _)| now < *at + CLONE_SHOWN_FOR)
-            .map(|(_, fault)| fault.clone());
-        let jobs: BTreeSet<_> = session
-            .strays
-            .iter()
-            .filter(|(_, is_unwanted)| !**is_unwanted)
-            .map(|(id, _)| id.job)
-            .collect();
-        let strays = jobs.into_iter().map(|job| {
-            format!("job {job} began in the time that a restore or a repair has lost, and runs on unwatched; `remuda cancel {job}` stops it")
-        });
-        skew.chain(clash).chain(strays).collect()
+        let mut warnings = Vec::new();
+        let Some(session) = self.sessions.get(node) else { return warnings };
+        if let Some(skew) = &session.skew {
+            warnings.push(format!("its clock is {skew} the coordinator's; {SET_THE_CLOCK}"));
+        }
+        if let Some((at, warning)) = &session.clone_warning
+            && now < *at + CLONE_WARNING_LIFE
+        {
+            warnings.push(warning.clone());
+        }
+        let stray_jobs: BTreeSet<_> =
+            session.strays_to(StrayAction::Leave).map(|id| id.job).collect();
+        for job in stray_jobs {
+            warnings.push(format!(
+                "job {job} began in the time that a restore or a repair has lost, and runs on unwatched; `remuda cancel {job}` stops it"
+            ));
+        }
+        warnings
     }
 
-    /// It gets no more sets, which it might misread.
-    pub fn turn_away(&mut self, node: &NodeName, why: UserError) {
+    /// Warns an incompatible agent, and sends it no more sets, which it might misread.
+    pub fn reject(&mut self, node: &NodeName, why: UserError) {
         self.forget(node);
-        self.errands.push((node.clone(), AgentCommand::Warn(why)));
+        self.commands.push((node.clone(), AgentCommand::Warn(why)));
     }
 
     pub fn forget(&mut self, node: &NodeName) {
         self.sessions.remove(node);
     }
 
-    pub fn changed(&mut self, node: &NodeName) {
+    /// Notes that a node's desired set has changed, so that it is sent under a new generation.
+    pub fn mark_changed(&mut self, node: &NodeName) {
         if let Some(session) = self.sessions.get_mut(node) {
             session.generation = None;
-            self.owed.insert(node.clone());
+            self.due.insert(node.clone());
         }
     }
 
-    pub fn all_changed(&mut self) {
-        for node in self.sessions.keys().cloned().collect::<Vec<_>>().iter() {
-            self.changed(node);
+    pub fn mark_all_changed(&mut self) {
+        for (node, session) in &mut self.sessions {
+            session.generation = None;
+            self.due.insert(node.clone());
         }
     }
 
-    pub fn take_errands(&mut self) -> Vec<(NodeName, AgentCommand)> {
-        std::mem::take(&mut self.errands)
+    pub fn take_commands(&mut self) -> Vec<(NodeName, AgentCommand)> {
+        std::mem::take(&mut self.commands)
     }
 
-    /// A set that is only sent again keeps its generation, or acknowledgements would never catch up.
-    pub fn take_owed(
+    /// Builds the sets that are due. `sequence` is that of the last record in the journal.
+    pub fn take_desired_sets(
         &mut self,
         scheduler: &Scheduler,
         sequence: u64,
-        roster: u64,
+        roster_revision: u64,
     ) -> Vec<(NodeName, DesiredSet)> {
-        self.newest.sequence = sequence;
-        let newest = self.newest;
-        let sets = std::mem::take(&mut self.owed).into_iter().filter_map(|node| {
-            let session =
-                self.sessions.get_mut(&node).filter(|it| it.standing == Standing::Sound)?;
+        self.generation.sequence = sequence;
+        let mut sets = Vec::new();
+        for node in std::mem::take(&mut self.due) {
+            let Some(session) = self.sessions.get_mut(&node) else { continue };
+            if session.sync != SyncState::Synced {
+                continue;
+            }
+            // A set that is only repeated keeps its generation, or reports would never catch up.
+            let generation = *session.generation.get_or_insert(self.generation);
             let set = DesiredSet {
                 cluster: self.cluster.clone(),
                 agent: session.agent.clone(),
-                generation: *session.generation.get_or_insert(newest),
+                generation,
                 attempts: scheduler.assignments(&node),
                 incidents_heard: scheduler.state().incidents_heard(&node),
-                shared: self.shared.clone(),
-                roster,
-                unwanted: session
-                    .strays
-                    .iter()
-                    .filter(|(_, is_unwanted)| **is_unwanted)
-                    .map(|(id, _)| *id)
-                    .collect(),
+                shared: self.shared_directories.clone(),
+                roster: roster_revision,
+                unwanted: session.strays_to(StrayAction::Stop).collect(),
             };
-            Some((node, set))
-        });
-        sets.collect()
+            sets.push((node, set));
+        }
+        sets
     }
 }

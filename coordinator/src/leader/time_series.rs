@@ -14,12 +14,13 @@ use remuda_common::{
     },
 };
 
-/// A day's.
+/// One day of points, at one every 15 seconds.
 const POINTS_PER_POOL: usize = 5760;
 const POINTS_PER_ATTEMPT: usize = 120;
 const ATTEMPTS_KEPT: usize = 10_000;
 
-/// Points over a whole attempt, which grow further apart as it goes on. The last is the latest.
+/// Points that cover a whole attempt. They grow further apart as the attempt goes on, but the last
+/// point is always the latest sample.
 #[derive(Default)]
 struct Series {
     points: Vec<TaskPoint>,
@@ -41,15 +42,17 @@ impl Series {
     }
 }
 
+/// The recent usage of pools and attempts.
 #[derive(Default)]
-pub(crate) struct Recent {
+pub(crate) struct UsageHistory {
     pools: BTreeMap<PoolName, VecDeque<PoolPoint>>,
     attempts: BTreeMap<AttemptId, Series>,
+    /// Finds the attempt to drop when there are too many.
     by_latest_point: BTreeSet<(Timestamp, AttemptId)>,
 }
 
-impl Recent {
-    pub fn add_pools(&mut self, time: Timestamp, pools: BTreeMap<PoolName, PoolFigures>) {
+impl UsageHistory {
+    pub fn add_pool_points(&mut self, time: Timestamp, pools: BTreeMap<PoolName, PoolFigures>) {
         self.pools.retain(|name, _| pools.contains_key(name));
         for (name, figures) in pools {
             let points = self.pools.entry(name).or_default();
@@ -60,7 +63,7 @@ impl Recent {
         }
     }
 
-    pub fn add_task(&mut self, id: AttemptId, point: TaskPoint) {
+    pub fn add_attempt_point(&mut self, id: AttemptId, point: TaskPoint) {
         let series = self.attempts.entry(id).or_default();
         if let Some(latest) = series.points.last() {
             self.by_latest_point.remove(&(latest.time, id));
@@ -83,16 +86,17 @@ impl Recent {
         histories.collect()
     }
 
-    pub fn of_job(&self, job: JobId, tasks: RangeInclusive<u32>, most: usize) -> Vec<TaskHistory> {
+    pub fn of_job(&self, job: JobId, tasks: RangeInclusive<u32>, limit: usize) -> Vec<TaskHistory> {
         let attempts = self.attempts.range(AttemptId { job, task: *tasks.start(), number: 0 }..);
-        let own =
-            attempts.take_while(|(id, _)| id.job == job && tasks.contains(&id.task)).take(most);
-        own.map(|(id, series)| TaskHistory {
-            task: id.task,
-            attempt: id.number,
-            points: series.points.clone(),
-        })
-        .collect()
+        let of_job =
+            attempts.take_while(|(id, _)| id.job == job && tasks.contains(&id.task)).take(limit);
+        of_job
+            .map(|(id, series)| TaskHistory {
+                task: id.task,
+                attempt: id.number,
+                points: series.points.clone(),
+            })
+            .collect()
     }
 }
 
@@ -119,12 +123,12 @@ mod tests {
     }
 
     #[test]
-    fn the_attempt_that_was_heard_of_longest_ago_is_dropped() {
-        let mut recent = Recent::default();
+    fn the_attempt_with_the_oldest_sample_is_dropped() {
+        let mut recent = UsageHistory::default();
         let id = |job| AttemptId { job: JobId(job), task: 0, number: 1 };
         for job in 2..=ATTEMPTS_KEPT as u64 + 1 {
-            recent.add_task(id(1), at(job as i64));
-            recent.add_task(id(job), at(job as i64));
+            recent.add_attempt_point(id(1), at(job as i64));
+            recent.add_attempt_point(id(job), at(job as i64));
         }
         assert_eq!([1, 2, 3].map(|job| recent.of_job(JobId(job), 0..=0, 9).len()), [1, 0, 1]);
     }

@@ -50,10 +50,10 @@ pub(crate) async fn text(services: &Services) -> anyhow::Result<String> {
     }
     let now = services.clock.now();
     let figures = tokio::try_join!(
-        services.leader.read(move |cluster| Figures::of(&cluster.scheduler, now)),
+        services.leader.read(move |cluster| Figures::of(cluster.scheduler(), now)),
         services
             .leader
-            .read_nodes(|it, name| (it.scheduler.node(name), it.scheduler.gpus_of(name))),
+            .read_nodes(|it, name| (it.scheduler().node(name), it.scheduler().gpus_of(name))),
     );
     let is_healthy = figures.is_ok() && services.leader.trouble().is_none();
     let roster = services.leader.roster();

@@ -1,6 +1,5 @@
 //! Metrics, events and webhooks.
 
-pub(crate) mod events;
 pub(crate) mod metrics;
 pub(crate) mod publisher;
 pub(crate) mod webhooks;

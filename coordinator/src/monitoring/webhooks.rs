@@ -9,7 +9,7 @@ use remuda_common::{VERSION, api::jobs::TraceLine, base::ids::JobId};
 use reqwest::redirect::Policy;
 use tokio::time::{Instant, sleep_until};
 
-use crate::{Services, journal::record::Change};
+use crate::Services;
 
 /// The pause doubles from a second, so the last try is about 17 minutes after the first.
 const TRIES: u32 = 11;
@@ -27,9 +27,9 @@ pub(crate) async fn call_all(services: Arc<Services>) -> anyhow::Result<()> {
         if look_at <= now {
             let ended = services.leader.read(|cluster| {
                 let has_ended = |job: &JobId| {
-                    cluster.scheduler.state().job(*job).is_none_or(|job| job.finish.is_some())
+                    cluster.scheduler().state().job(*job).is_none_or(|job| job.finish.is_some())
                 };
-                cluster.registry.webhooks.iter().copied().filter(has_ended).collect::<Vec<_>>()
+                cluster.registry().webhooks.iter().copied().filter(has_ended).collect::<Vec<_>>()
             });
             let ended = ended.await.inspect_err(|error| tracing::debug!("webhooks wait: {error}"));
             look_at = now + if ended.is_ok() { LOOK_EVERY } else { Duration::from_secs(1) };
@@ -49,7 +49,7 @@ pub(crate) async fn call_all(services: Arc<Services>) -> anyhow::Result<()> {
         }
         let retries = owed.values().filter_map(|(_, at)| *at).filter(|_| calls.len() < AT_ONCE);
         tokio::select! {
-            () = services.leader.has_webhook.notified() => look_at = now,
+            () = services.leader.webhook_due() => look_at = now,
             () = sleep_until(retries.fold(look_at, Instant::min)) => {}
             Some(ended) = calls.next() => match ended? {
                 (job, None) => drop(owed.remove(&job)),
@@ -70,19 +70,15 @@ async fn try_once(services: Arc<Services>, job: JobId, tries: u32) -> (JobId, Op
         tracing::warn!(%job, "{message}");
     }
     services.traces.sender.add(job, TraceLine { time: services.clock.now(), node: None, message });
-    let is_settled = (called.is_ok() || tries >= TRIES)
-        && services
-            .leader
-            .change(move |cluster, _| cluster.record(Change::WebhookSettled { job }))
-            .await
-            .is_ok();
+    let is_settled =
+        (called.is_ok() || tries >= TRIES) && services.leader.settle_webhook(job).await.is_ok();
     (job, (!is_settled).then_some(tries))
 }
 
 async fn call(services: &Services, id: JobId) -> anyhow::Result<()> {
     let job = match services
         .leader
-        .read(move |cluster| cluster.scheduler.state().job(id).cloned())
+        .read(move |cluster| cluster.scheduler().state().job(id).cloned())
         .await?
     {
         Some(job) => job,

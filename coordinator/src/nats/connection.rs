@@ -24,6 +24,9 @@ use crate::nats::server_config::{MIN_VERSION, is_new_enough};
 const MIN_MAX_PAYLOAD: Bytes = Bytes::kib(128);
 const MAX_RECORD: Bytes = Bytes::kib(768);
 
+/// Longer than NATS takes to choose another server to lead a stream.
+pub(crate) const ELECTION_TIMEOUT: Duration = Duration::from_secs(12);
+
 /// Each has its own connection, so that neither ever waits behind the other.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Traffic {
@@ -147,7 +150,7 @@ impl Bus {
 }
 
 /// What a leader needs of its connection. The fault simulation has another.
-pub(crate) trait Post: Clone + Send + Sync + 'static {
+pub(crate) trait Publisher: Clone + Send + Sync + 'static {
     /// Why nothing can be sent, if that is so.
     fn outage(&self) -> Option<String>;
 
@@ -163,7 +166,7 @@ pub(crate) trait Post: Clone + Send + Sync + 'static {
     ) -> impl Future<Output = ()> + Send;
 }
 
-impl Post for Bus {
+impl Publisher for Bus {
     fn outage(&self) -> Option<String> {
         (self.client.connection_state() != State::Connected)
             .then(|| format!("NATS is down: the coordinator cannot reach it at {}", self.url))

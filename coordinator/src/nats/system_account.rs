@@ -12,7 +12,7 @@ use crate::{
     Services,
     auth::keys::Keys,
     nats::{
-        connection::{Bus, Login, Post, Traffic},
+        connection::{Bus, Login, Publisher, Traffic},
         server_config::peer_id,
     },
 };
@@ -115,7 +115,7 @@ async fn expel_strays(services: &Services) -> anyhow::Result<()> {
     for member in services.system.members().await? {
         if services.leader.roster().heads.iter().all(|head| peer_id(&head.id) != member) {
             // A leader that has been superseded may not know of the newest head.
-            services.leader.prove().await?;
+            services.leader.confirm_leadership().await?;
             tracing::warn!(
                 "the nats-server of a head that has been removed is back, as {member}; it is removed again"
             );
@@ -145,7 +145,7 @@ pub(crate) async fn enforce_revocations(services: &Services) -> anyhow::Result<(
     let current = (system.bus.times_connected(), revoked);
     if told.as_ref() != Some(&current) {
         // The list of a leader that has been superseded would let some back in.
-        services.leader.prove().await?;
+        services.leader.confirm_leadership().await?;
         system.set_account(&services.head.keys, services.clock.latest(), &current.1).await?;
         *told = Some(current);
     }

@@ -28,9 +28,9 @@ use crate::{
         snapshots::Snapshots,
         writer,
     },
-    leader::Leader,
-    logs::{store::LogStore, traces::Traces},
-    monitoring::{events::EventLog, metrics, publisher, webhooks},
+    leader::{Leader, Outputs},
+    logs::{events::EventLog, store::LogStore, traces::Traces},
+    monitoring::{metrics, publisher, webhooks},
     nats::{
         connection::{self, Bus, Login, Traffic},
         system_account::{self, System},
@@ -165,10 +165,10 @@ pub(crate) async fn run(
     );
     let (leader, handle) = Leader::new(
         &config,
-        (replica, clock),
+        replica,
+        clock,
         snapshots,
-        bus.clone(),
-        (traces.sender.clone(), events.clone()),
+        Outputs { publisher: bus.clone(), traces: traces.sender.clone(), events: events.clone() },
     )?;
     let services = Arc::new(Services {
         vault: Vault::new(&head.vault_key, &cluster)?,
@@ -212,7 +212,7 @@ pub(crate) async fn run(
     tasks.spawn(webhooks::call_all(services.clone()));
     tasks.spawn(gc::sweep_for_ever(services.clone()));
     tasks.spawn(usage_ingest::hear(usage, services.clone()));
-    tasks.spawn(publisher::publish_totals(monitoring, services.clone()));
+    tasks.spawn(publisher::publish_totals(monitoring, services.leader.clone(), clock));
     tasks.spawn(async move {
         bootstrap::begin(&services, restored).await?;
         head.set_trouble(None);

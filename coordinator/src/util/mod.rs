@@ -3,3 +3,4 @@
 pub(crate) mod cache;
 pub(crate) mod clock;
 pub(crate) mod low_priority;
+pub mod unavailable;

@@ -1,4 +1,4 @@
-//! What an agent asks and tells over HTTP, on behalf of one attempt.
+//! What an agent requests and reports over HTTP, on behalf of one attempt.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use axum::{
 };
 use remuda_common::{
     api::jobs::TraceLine,
-    base::error::UserError,
+    base::{error::UserError, ids::JobId},
     job::{
         bundle::TaskOutputs,
         files::{Checkpoint, InnerPath, Source},
@@ -16,66 +16,79 @@ use remuda_common::{
     protocol::agent::UpstreamArtifacts,
 };
 
-use super::jobs::find;
+use super::jobs::{accepted_job, find};
 use crate::{
     api::{ApiError, Shared, routes::jobs::outputs, server::access::Runner},
     artifacts::references::Holdings,
 };
 
+/// Lists the outputs and checkpoints that an attempt starts with.
 pub(crate) async fn inheritance(
     State(services): Shared,
     Runner { attempt, job }: Runner,
 ) -> Result<Json<UpstreamArtifacts>, ApiError> {
     let id = attempt.id;
     let spec = &job.spec;
-    let mut inheritance = UpstreamArtifacts::default();
-    let of =
-        async |only| Holdings::of(&services, &job.user.name, only).await.map_err(ApiError::away);
-    // Later ones replace what earlier ones have put in place.
-    let mut add = |to: &InnerPath, tasks: Vec<TaskOutputs>| {
-        for TaskOutputs { folder, bundle, .. } in tasks.into_iter().rev() {
-            let folder = to.join(&folder.unwrap_or_default().parse()?);
-            inheritance.outputs.extend(bundle.map(|bundle| (folder, bundle)));
-        }
-        Ok::<_, UserError>(())
+    let holdings_of = async |only_job: Option<JobId>| {
+        Holdings::of(&services, &job.user.name, only_job).await.map_err(ApiError::away)
     };
+    let mut upstream = UpstreamArtifacts::default();
+
     for input in &spec.files.inputs {
         let Source::Job(source) = input.source else { continue };
-        let (other, _) = find(&services, source, |job, _| job.accepted.clone()).await?;
-        let tasks =
-            outputs::of_job(&of(Some(source)).await?, source, &other.spec, BTreeMap::new())?;
+        let other = accepted_job(&services, source).await?;
+        let holdings = holdings_of(Some(source)).await?;
+        let tasks = outputs::of_job(&holdings, source, &other.spec, BTreeMap::new())?;
         if tasks.is_empty() {
             return Err(UserError::new(format!("job {source} has left no outputs")).into());
         }
-        add(&input.to, tasks)?;
+        add_outputs(&mut upstream, &input.to, tasks)?;
     }
 
-    let is_in_workspace =
-        spec.roles.get(attempt.grant.role).is_some_and(|role| spec.files.has_workspace(role));
-    if is_in_workspace && spec.last_stage() > 0 {
-        let (stage, _) = find(&services, id.job, |job, _| job.stage).await?;
-        let current: Vec<_> = spec
-            .roles_of_stage(stage)
-            .into_iter()
-            .map(|role| &spec.roles[role])
-            .filter(|role| !role.auxiliary)
-            .map(|role| &role.name)
-            .collect();
-        let mut tasks = outputs::of_job(&of(Some(id.job)).await?, id.job, spec, BTreeMap::new())?;
+    let role = spec.roles.get(attempt.grant.role);
+    if !role.is_some_and(|role| spec.files.has_workspace(role)) {
+        return Ok(Json(upstream));
+    }
+    // In a job with stages, a task gets the outputs of the roles that came before its own.
+    if spec.last_stage() > 0 {
+        let stage = find(&services, id.job, |job, _| job.stage).await?;
+        let roles = spec.roles_of_stage(stage).into_iter().map(|role| &spec.roles[role]);
+        let current: Vec<_> = roles.filter(|role| !role.auxiliary).map(|role| &role.name).collect();
+        let holdings = holdings_of(Some(id.job)).await?;
+        let mut tasks = outputs::of_job(&holdings, id.job, spec, BTreeMap::new())?;
         tasks.retain(|task| !current.contains(&&task.role));
-        add(&InnerPath::default(), tasks)?;
+        add_outputs(&mut upstream, &InnerPath::default(), tasks)?;
     }
-    if is_in_workspace && matches!(spec.files.checkpoint, Some(Checkpoint::Relative(_))) {
-        let checkpoints = of(Some(id.job).filter(|_| spec.retry_of.is_none()))
-            .await?
-            .checkpoints(id.job, spec.retry_of);
-        let usable =
-            checkpoints.into_iter().filter(|(task, _)| *task == id.task || spec.array.is_none());
-        inheritance.checkpoints = usable.map(|(task, bundle)| (bundle, task == id.task)).collect();
+    if matches!(spec.files.checkpoint, Some(Checkpoint::Relative(_))) {
+        // A retry may go on from a checkpoint of any earlier job in its chain.
+        let only_job = if spec.retry_of.is_some() { None } else { Some(id.job) };
+        for (task, bundle) in holdings_of(only_job).await?.checkpoints(id.job, spec.retry_of) {
+            let is_own = task == id.task;
+            if is_own || spec.array.is_none() {
+                upstream.checkpoints.push((bundle, is_own));
+            }
+        }
     }
-    Ok(Json(inheritance))
+    Ok(Json(upstream))
 }
 
+/// `tasks` are in order of precedence. They are added in reverse, because the agent lets each
+/// bundle overwrite those before it.
+fn add_outputs(
+    upstream: &mut UpstreamArtifacts,
+    target: &InnerPath,
+    tasks: Vec<TaskOutputs>,
+) -> Result<(), UserError> {
+    for task in tasks.into_iter().rev() {
+        let directory = target.join(&task.folder.unwrap_or_default().parse()?);
+        if let Some(bundle) = task.bundle {
+            upstream.outputs.push((directory, bundle));
+        }
+    }
+    Ok(())
+}
+
+/// Adds one of an agent's steps to the trace of its job.
 pub(crate) async fn trace(
     State(services): Shared,
     Runner { attempt, job }: Runner,

@@ -1,4 +1,4 @@
-//! Chunks, and what a user has in the store.
+//! The store of users' files: its chunks, and what each user has in it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -35,19 +35,19 @@ use crate::{
         gc::{make_room, release},
         references::Holdings,
     },
-    journal::record::Change,
 };
 
-/// Each holds a chunk in memory.
+/// Limits the transfers that run at once, since each holds a chunk in memory.
 static TRANSFERS: Semaphore = Semaphore::const_new(64);
-const CHUNK_ARRIVES_WITHIN: Duration = Duration::from_secs(300);
+const CHUNK_TIMEOUT: Duration = Duration::from_secs(300);
 
 type ChunkPath = Result<Path<Digest>, PathRejection>;
 
-/// A user, or an agent for one of their attempts.
-pub(crate) struct Visitor(UserName, Pin);
+/// Whose chunks a request is about, and what keeps them while no job refers to them. The caller is
+/// a user, or an agent on behalf of one of a user's attempts.
+pub(crate) struct ChunkOwner(UserName, Pin);
 
-impl FromRequestParts<Arc<Services>> for Visitor {
+impl FromRequestParts<Arc<Services>> for ChunkOwner {
     type Rejection = ApiError;
 
     async fn from_request_parts(
@@ -72,17 +72,12 @@ fn no_chunk(digest: Digest) -> ApiError {
 #[utoipa::path(head, path = "/store/chunks/{digest}", operation_id = "has_chunk", params(("digest" = String, Path), ChunkQuery), responses((status = 200), (status = 404)))]
 pub(crate) async fn has(
     State(services): Shared,
-    Visitor(user, pin): Visitor,
+    ChunkOwner(user, pin): ChunkOwner,
     digest: ChunkPath,
 ) -> Result<(), ApiError> {
     let Path(digest) = digest?;
-    services
-        .store
-        .pin(&user, &pin, digest)
-        .await
-        .map_err(ApiError::away)?
-        .then_some(())
-        .ok_or_else(|| no_chunk(digest))
+    let is_stored = services.store.pin(&user, &pin, digest).await.map_err(ApiError::away)?;
+    if is_stored { Ok(()) } else { Err(no_chunk(digest)) }
 }
 
 /// Read a chunk
@@ -92,11 +87,11 @@ pub(crate) async fn has(
 )]
 pub(crate) async fn get(
     State(services): Shared,
-    Visitor(user, _): Visitor,
+    ChunkOwner(user, _): ChunkOwner,
     digest: ChunkPath,
 ) -> Result<Bytes, ApiError> {
     let Path(digest) = digest?;
-    let _turn = TRANSFERS.acquire().await.context("transfers have stopped")?;
+    let _permit = TRANSFERS.acquire().await.context("transfers have stopped")?;
     services.store.get(&user, digest).await.map_err(ApiError::away)?.ok_or_else(|| no_chunk(digest))
 }
 
@@ -108,15 +103,15 @@ pub(crate) async fn get(
 )]
 pub(crate) async fn put(
     State(services): Shared,
-    Visitor(user, pin): Visitor,
+    ChunkOwner(user, pin): ChunkOwner,
     digest: ChunkPath,
     body: Body,
 ) -> Result<StatusCode, ApiError> {
-    // Or one user's slow uploads could take every place.
-    let _own = services.throttle.upload_turn(&user).await;
+    // The user's own limit comes first, or one user's slow uploads could take every permit.
+    let _user_permit = services.throttle.upload_turn(&user).await;
     let Path(digest) = digest?;
-    let turn = TRANSFERS.acquire().await.context("transfers have stopped")?;
-    let content = timeout(CHUNK_ARRIVES_WITHIN, to_bytes(body, MAX_CHUNK))
+    let permit = TRANSFERS.acquire().await.context("transfers have stopped")?;
+    let content = timeout(CHUNK_TIMEOUT, to_bytes(body, MAX_CHUNK))
         .await
         .map_err(|_| ApiError::unavailable("the chunk came too slowly"))?;
     let content = content.map_err(|error| {
@@ -125,16 +120,13 @@ pub(crate) async fn put(
             UserError::new(format!("a chunk is at most 4 MiB, and whole: {error}")),
         )
     })?;
-    // It goes on even if the client hangs up, or the store would lose count.
+    // Storing goes on even if the client hangs up, or the store would lose count of its size.
     let storing = tokio::spawn(async move {
-        let _turn = turn;
+        let _permit = permit;
         let copy = content.clone();
-        if content.is_empty()
-            || tokio::task::spawn_blocking(move || Digest::of(&copy))
-                .await
-                .context("cannot check a chunk")?
-                != digest
-        {
+        let actual = tokio::task::spawn_blocking(move || Digest::of(&copy));
+        let actual = actual.await.context("cannot check a chunk")?;
+        if content.is_empty() || actual != digest {
             return Err(UserError::new("the chunk is empty, or does not have that SHA-256").into());
         }
         let put = async || {
@@ -155,7 +147,7 @@ pub(crate) async fn put(
 #[utoipa::path(delete, path = "/store/uploads/{upload}", params(("upload" = String, Path), OwnerQuery), responses((status = 204)))]
 pub(crate) async fn close_upload(
     State(services): Shared,
-    Visitor(user, _): Visitor,
+    ChunkOwner(user, _): ChunkOwner,
     _: Caller,
     upload: Result<Path<IdempotencyKey>, PathRejection>,
 ) -> Result<StatusCode, ApiError> {
@@ -168,18 +160,13 @@ pub(crate) async fn close_upload(
 pub(crate) async fn show(
     State(services): Shared,
     caller: Caller,
-    whose: Result<Query<OwnerQuery>, QueryRejection>,
+    query: Result<Query<OwnerQuery>, QueryRejection>,
 ) -> Result<Json<StoreView>, ApiError> {
-    let user = caller.or_named(&services, whose?.0.user, "see their files")?;
+    let user = caller.or_named(&services, query?.0.user, "see their files")?;
     let limits = &services.config.store;
-    let look = async {
-        release(&services, &user).await?;
-        anyhow::Ok((
-            services.store.used(&user).await?,
-            Holdings::of(&services, &user, None).await?.by_job(),
-        ))
-    };
-    let (used_bytes, jobs) = look.await.map_err(ApiError::away)?;
+    release(&services, &user).await.map_err(ApiError::away)?;
+    let used_bytes = services.store.used(&user).await.map_err(ApiError::away)?;
+    let jobs = Holdings::of(&services, &user, None).await.map_err(ApiError::away)?.by_job();
     Ok(Json(StoreView {
         user,
         used_bytes,
@@ -198,10 +185,10 @@ pub(crate) async fn delete_files(
 ) -> Result<StatusCode, ApiError> {
     let job = id?.0;
     let user = require_own(&services, &caller, job, "delete this job's files").await?;
-    let (ended_at, _) =
+    let ended_at =
         find(&services, job, |job, _| job.finish.as_ref().map(|finish| finish.at)).await?;
-    let until = ended_at.ok_or_else(|| UserError::new(format!("job {job} has not ended yet")))?
-        + services.config.store.retention;
+    let ended_at =
+        ended_at.ok_or_else(|| UserError::new(format!("job {job} has not ended yet")))?;
     let holdings = Holdings::of(&services, &user, Some(job)).await.map_err(ApiError::away)?;
     if let Some(other) = holdings.sources.get(&job) {
         return Err(
@@ -209,10 +196,7 @@ pub(crate) async fn delete_files(
         );
     }
     if holdings.kept_until(job).is_some() && !holdings.is_gone(job) {
-        services
-            .leader
-            .change(move |cluster, at| cluster.record(Change::FilesDeleted { at, job, until }))
-            .await?;
+        services.leader.delete_files(job, ended_at + services.config.store.retention).await?;
         services.store.wants_sweep.notify_one();
     }
     Ok(StatusCode::NO_CONTENT)

@@ -1,4 +1,4 @@
-//! Booking whole machines.
+//! Booking whole nodes.
 
 use axum::{
     Json,
@@ -23,12 +23,9 @@ pub(crate) async fn list(
     State(services): Shared,
     _: Caller,
 ) -> Result<Json<Vec<Booking>>, ApiError> {
-    Ok(Json(
-        services
-            .leader
-            .read(|cluster| cluster.scheduler.state().bookings().cloned().collect())
-            .await?,
-    ))
+    let bookings =
+        services.leader.read(|cluster| cluster.scheduler().state().bookings().cloned().collect());
+    Ok(Json(bookings.await?))
 }
 
 /// Book whole machines for a window of time
@@ -40,19 +37,15 @@ pub(crate) async fn book(
 ) -> Result<Json<Booking>, ApiError> {
     let Json(request) = body?;
     let user = request.user.as_ref().unwrap_or(caller.name()).clone();
-    let is_operator = caller.is_operator();
     caller.require_owner(&user, "book machines in that name")?;
-    let accounts = services.leader.accounts.borrow().clone();
+    let accounts = services.leader.accounts();
     if let Some(unknown) =
         request.guests.iter().chain([&user]).find(|name| accounts.user(name).is_none())
     {
         return Err(UserError::new(format!("there is no user {unknown}")).into());
     }
     for_classes(&services, &user).await?;
-    let book = services.leader.change(move |cluster, now| {
-        cluster.decide(now, |scheduler| scheduler.book(now, user, request, is_operator))
-    });
-    let booking = book.await??;
+    let booking = services.leader.book(user, request, caller.is_operator()).await?;
     caller.remark.set(format!("booking {}", booking.id));
     Ok(Json(booking))
 }
@@ -69,13 +62,8 @@ pub(crate) async fn cancel(
 ) -> Result<Json<Booking>, ApiError> {
     let id = id?.0;
     let booking =
-        services.leader.read(move |cluster| cluster.scheduler.booking(id).cloned()).await??;
+        services.leader.read(move |cluster| cluster.scheduler().booking(id).cloned()).await??;
     caller.require_owner(&booking.user, "cancel this booking")?;
-    services
-        .leader
-        .change(move |cluster, now| {
-            cluster.decide(now, |scheduler| scheduler.cancel_booking(now, id))
-        })
-        .await??;
+    services.leader.cancel_booking(id).await?;
     Ok(Json(booking))
 }

@@ -1,16 +1,13 @@
-//! Nodes, GPUs and the cluster as a whole.
+//! The status of the cluster as a whole, with everything that an admin should look into.
 
 use std::time::{Duration, Instant, SystemTime};
 
 use axum::{Json, extract::State, http::StatusCode};
 use remuda_common::{
     VERSION,
-    api::{
-        nodes::{GpuView, NodeView},
-        status::Status,
-    },
+    api::{nodes::NodeView, status::Status},
     auth::users::User,
-    base::{error::UserError, ids::NodeName, text::counted},
+    base::{error::UserError, ids::NodeName, text::counted, time::Timestamp},
     node::state::NodeState,
     protocol::enrollment::skew,
 };
@@ -18,47 +15,16 @@ use remuda_common::{
 use crate::{
     Services,
     api::{ApiError, Shared, server::access::Caller},
-    leader::state::Cluster,
+    leader::Cluster,
 };
 
-/// Each look costs a change of thread, which a flood of submissions would feel.
-const DISK_LOOK_LASTS: Duration = Duration::from_millis(10);
+/// How long a check of the disk holds. Each check needs a blocking thread, which would slow down a
+/// flood of submissions.
+const DISK_CHECK_LIFE: Duration = Duration::from_millis(10);
 
 const SETTLING: &str = "after the restore or repair, nothing starts until each node has said what it runs, is removed, or is lost";
-const AFTER_SILENCE: &str =
+const MASS_SILENCE_HINT: &str =
     "mend the network, or give up those that are down with `remuda node lost`";
-
-/// List the nodes
-#[utoipa::path(get, path = "/nodes", responses((status = 200, body = Vec<NodeView>)))]
-pub(crate) async fn nodes(
-    State(services): Shared,
-    _: Caller,
-) -> Result<Json<Vec<NodeView>>, ApiError> {
-    let now = services.clock.now();
-    let nodes = services.leader.read_nodes(move |cluster, name| cluster.node(now, name)).await?;
-    Ok(Json(nodes.into_iter().flatten().collect()))
-}
-
-pub(crate) async fn node(services: &Services, name: NodeName) -> Result<NodeView, ApiError> {
-    let unknown =
-        UserError::new(format!("there is no node {name}")).hint("`remuda nodes` lists them");
-    let now = services.clock.now();
-    services
-        .leader
-        .read(move |cluster| cluster.node(now, &name))
-        .await?
-        .ok_or(ApiError::not_found(unknown))
-}
-
-/// List the GPUs
-#[utoipa::path(get, path = "/gpus", responses((status = 200, body = Vec<GpuView>)))]
-pub(crate) async fn gpus(
-    State(services): Shared,
-    _: Caller,
-) -> Result<Json<Vec<GpuView>>, ApiError> {
-    let gpus = services.leader.read_nodes(|cluster, name| cluster.scheduler.gpus_of(name)).await?;
-    Ok(Json(gpus.into_iter().flatten().collect()))
-}
 
 /// Sum up the cluster
 #[utoipa::path(get, path = "/status", responses((status = 200, body = Status)))]
@@ -71,49 +37,36 @@ pub(crate) async fn status(
 
 pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Status, ApiError> {
     let now = services.clock.now();
-    let look = services.leader.read(move |cluster| {
-        let settling = cluster.is_settling(now).then(|| SETTLING.to_owned());
-        let silence = cluster.scheduler.mass_silence().map(|(silent, all)| {
-            format!("{silent} of {all} nodes are silent, so requeueing is paused; {AFTER_SILENCE}")
-        });
-        let warnings: Vec<_> = settling.into_iter().chain(silence).collect();
-        (cluster.scheduler.totals(), warnings, cluster.scheduler.state().policy().paused)
-    });
-    let (totals, mut warnings, is_paused) = look.await?;
-    let look = move |cluster: &Cluster, name: &NodeName| {
-        let of_agent = cluster.agents.warnings(now, name).into_iter();
-        (
-            cluster.scheduler.node(name),
-            of_agent.map(|it| format!("{name}: {it}")).collect::<Vec<_>>(),
-        )
-    };
-    let (nodes, of_agents): (Vec<_>, Vec<_>) =
-        services.leader.read_nodes(look).await?.into_iter().unzip();
-    warnings.extend(of_agents.into_iter().flatten());
-    let jump = skew(SystemTime::now().into(), now).map(|skew| {
-        format!("the head's date has jumped, and is {skew} the coordinator's own count; if it is right now, restart the coordinator")
-    });
-    let certificate =
-        services.head.certificate.as_ref().and_then(|served| served.borrow().trouble.clone());
-    let paused = is_paused.then(|| "the scheduler is paused, so nothing starts".to_owned());
-    let of_nodes = nodes.into_iter().flatten().filter_map(|node| match node.state {
-        // A machine that never had a GPU is no problem.
-        NodeState::Ready if node.gpus_total == 0 => None,
-        NodeState::Ready => Some(format!("{}: {}", node.name, node.reason?)),
-        _ => node.reason,
-    });
-    let full_disk = require_disk_space(services).await.err().map(|error| error.1.message);
+    let overall = services
+        .leader
+        .read(move |cluster| (cluster.scheduler().totals(), scheduling_warnings(cluster, now)));
+    let (totals, scheduling_warnings) = overall.await?;
+    let nodes =
+        services.leader.read_nodes(move |cluster, name| NodeProblems::of(cluster, name, now));
+    let nodes = nodes.await?;
     let heads = services.others.views(services).await;
-    let of_heads = services.others.problems(&services.leader.roster(), &heads);
-    let history = match services.history.progress().await {
-        Ok(progress) => (progress.lost > 0).then(|| {
-            format!(
-                "history has {} that cannot be read, so some finished jobs are missing",
-                counted(progress.lost, "record")
-            )
-        }),
-        Err(error) => Some(format!("{error:#}")),
-    };
+
+    let mut problems = Vec::new();
+    problems.extend(services.leader.trouble());
+    if let Err(full) = require_disk_space(services).await {
+        problems.push(full.1.message);
+    }
+    problems.extend(services.others.problems(&services.leader.roster(), &heads));
+    problems.extend(history_problem(services).await);
+    if services.leader.policy().paused {
+        problems.push("the scheduler is paused, so nothing starts".to_owned());
+    }
+    if let Some(skew) = skew(SystemTime::now().into(), services.clock.now()) {
+        problems.push(format!(
+            "the head's date has jumped, and is {skew} the coordinator's own count; if it is right now, restart the coordinator"
+        ));
+    }
+    if let Some(certificate) = &services.head.certificate {
+        problems.extend(certificate.borrow().trouble.clone());
+    }
+    problems.extend(nodes.iter().filter_map(|node| node.state.clone()));
+    problems.extend(scheduling_warnings);
+    problems.extend(nodes.into_iter().flat_map(|node| node.agent));
     Ok(Status {
         heads,
         cluster: services.cluster.clone(),
@@ -121,35 +74,70 @@ pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Statu
         user: user.identity.name.clone(),
         role: user.role,
         totals,
-        problems: services
-            .leader
-            .trouble()
-            .into_iter()
-            .chain(full_disk)
-            .chain(of_heads)
-            .chain(history)
-            .chain(paused)
-            .chain(jump)
-            .chain(certificate)
-            .chain(of_nodes)
-            .chain(warnings)
-            .collect(),
+        problems,
     })
+}
+
+fn scheduling_warnings(cluster: &Cluster, now: Timestamp) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if cluster.is_settling(now) {
+        warnings.push(SETTLING.to_owned());
+    }
+    if let Some((silent, all)) = cluster.scheduler().mass_silence() {
+        warnings.push(format!(
+            "{silent} of {all} nodes are silent, so requeueing is paused; {MASS_SILENCE_HINT}"
+        ));
+    }
+    warnings
+}
+
+struct NodeProblems {
+    /// Why the node, or a part of it, takes no jobs.
+    state: Option<String>,
+    /// Warnings about the node's agent.
+    agent: Vec<String>,
+}
+
+impl NodeProblems {
+    fn of(cluster: &Cluster, name: &NodeName, now: Timestamp) -> Self {
+        let describe = |node: NodeView| match node.state {
+            // A node that never had a GPU is no problem.
+            NodeState::Ready if node.gpus_total == 0 => None,
+            NodeState::Ready => Some(format!("{name}: {}", node.reason?)),
+            _ => node.reason,
+        };
+        let warnings = cluster.agents().warnings(now, name);
+        Self {
+            state: cluster.scheduler().node(name).and_then(describe),
+            agent: warnings.iter().map(|warning| format!("{name}: {warning}")).collect(),
+        }
+    }
+}
+
+async fn history_problem(services: &Services) -> Option<String> {
+    match services.history.progress().await {
+        Ok(progress) if progress.lost == 0 => None,
+        Ok(progress) => Some(format!(
+            "history has {} that cannot be read, so some finished jobs are missing",
+            counted(progress.lost, "record")
+        )),
+        Err(error) => Some(format!("{error:#}")),
+    }
 }
 
 /// A full disk disables JetStream, so the last of the space is kept for work already accepted.
 pub(crate) async fn require_disk_space(services: &Services) -> Result<(), ApiError> {
-    let least = services.config.limits.least_free_disk;
-    if services.had_disk_space_at.borrow().is_some_and(|at| at.elapsed() < DISK_LOOK_LASTS) {
+    let min_free = services.config.limits.least_free_disk;
+    if services.had_disk_space_at.borrow().is_some_and(|at| at.elapsed() < DISK_CHECK_LIFE) {
         return Ok(());
     }
-    if crate::free_space(&services.config.state_dir).await? >= least {
+    if crate::free_space(&services.config.state_dir).await? >= min_free {
         services.had_disk_space_at.send_replace(Some(Instant::now()));
         return Ok(());
     }
     let directory = services.config.state_dir.display();
     let error = UserError::new(format!(
-        "the coordinator's disk is full: {directory} has under {least} free"
+        "the coordinator's disk is full: {directory} has under {min_free} free"
     ))
     .hint("free some space; running jobs go on meanwhile");
     Err(ApiError(StatusCode::INSUFFICIENT_STORAGE, error))

@@ -22,8 +22,8 @@ use remuda_common::{
 use remuda_scheduler::{Attempt, Stop};
 
 use super::{
-    cluster,
     jobs::{JobPath, ended_attempts, find},
+    nodes::find_node,
 };
 use crate::{
     api::{ApiError, Shared, server::access::Caller},
@@ -53,8 +53,8 @@ pub(crate) async fn search(
     let wanted = search.clone();
     let limit = search.limit.into();
     let live = services.leader.read(move |cluster| {
-        let mut viewer = cluster.scheduler.viewer(now);
-        let jobs = cluster.scheduler.state().jobs_before(wanted.end());
+        let mut viewer = cluster.scheduler().viewer(now);
+        let jobs = cluster.scheduler().state().jobs_before(wanted.end());
         jobs.filter(|job| search::matches(&wanted, job))
             .take(limit)
             .map(|job| viewer.brief(job))
@@ -100,7 +100,7 @@ pub(crate) async fn attempts(
 ) -> Result<Json<Vec<AttemptView>>, ApiError> {
     let job = id?.0;
     let task = query?.task;
-    let (latest, _) = find(&services, job, move |job, _| job.latest_attempt(task).cloned()).await?;
+    let latest = find(&services, job, move |job, _| job.latest_attempt(task).cloned()).await?;
     let all = latest.into_iter().chain(ended_attempts(&services, job, task..=task).await?);
     let all: BTreeMap<_, _> = all.map(|attempt| (attempt.id.number, attempt)).collect();
     let view = |attempt: Attempt| AttemptView {
@@ -121,7 +121,7 @@ pub(crate) async fn usage(
     let task = query?.task;
     let read = services
         .leader
-        .read(move |cluster| cluster.recent.of_job(job, task..=task, TASKS_PER_PAGE));
+        .read(move |cluster| cluster.usage_history().of_job(job, task..=task, TASKS_PER_PAGE));
     Ok(Json(read.await?))
 }
 
@@ -129,9 +129,9 @@ pub(crate) async fn node(
     State(services): Shared,
     name: Result<Path<NodeName>, PathRejection>,
 ) -> Result<Json<NodeDetail>, ApiError> {
-    let node = cluster::node(&services, name?.0).await?;
+    let node = find_node(&services, &name?.0).await?;
     let detail = services.leader.read(move |cluster| {
-        let scheduler = &cluster.scheduler;
+        let scheduler = cluster.scheduler();
         let jobs = node.jobs.iter().filter_map(|job| Some(scheduler.state().job(*job)?.summary()));
         NodeDetail {
             gpus: scheduler.gpus_of(&node.name),

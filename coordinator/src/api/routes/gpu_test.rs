@@ -1,4 +1,4 @@
-//! `remuda node test`: asks a node's agent to prove its GPUs.
+//! `remuda node test`: asks a node's agent to test its GPUs.
 
 use anyhow::Context;
 use axum::{
@@ -14,7 +14,7 @@ use remuda_common::{
     protocol::{agent::AgentCommand, subjects},
 };
 
-use super::cluster::node;
+use super::nodes::find_node;
 use crate::api::{ApiError, Shared};
 
 /// Test a node's GPUs
@@ -35,21 +35,21 @@ pub(crate) async fn run(
     State(services): Shared,
     name: Result<Path<NodeName>, PathRejection>,
 ) -> Result<Json<Vec<GpuTest>>, ApiError> {
-    let name = node(&services, name?.0).await?.name;
-    let errand = serde_json::to_vec(&AgentCommand::TestGpus).context("cannot encode an errand")?;
+    let name = find_node(&services, &name?.0).await?.name;
+    let command = serde_json::to_vec(&AgentCommand::TestGpus).context("cannot encode a command")?;
     let request = async_nats::Request::new()
-        .payload(errand.into())
+        .payload(command.into())
         .timeout(Some(GPU_TEST_TIMEOUT.duration()));
     let why_not = match services.bus.client.send_request(subjects::ERRAND.of(&name), request).await
     {
         Ok(answer) => match serde_json::from_slice(&answer.payload) {
             Ok(results) => return Ok(Json(results)),
-            // An agent answers with plain text when it cannot run an errand.
+            // An agent answers with plain text when it cannot run a command.
             Err(_) => excerpt(&String::from_utf8_lossy(&answer.payload), 400),
         },
         Err(_) => format!("{name} is not answering"),
     };
-    let gpus = services.leader.read(move |cluster| cluster.scheduler.gpus_of(&name)).await?;
+    let gpus = services.leader.read(move |cluster| cluster.scheduler().gpus_of(&name)).await?;
     let not_run = gpus.into_iter().map(|gpu| GpuTest {
         node: gpu.node,
         gpu: gpu.index,

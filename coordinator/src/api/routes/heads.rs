@@ -11,12 +11,7 @@ use axum::{
 };
 use remuda_common::{
     auth::users::{TokenKind, TokenView},
-    base::{
-        error::UserError,
-        ids::{NodeName, UserName},
-        secrets::Secret,
-        url::WebUrl,
-    },
+    base::{error::UserError, ids::NodeName, secrets::Secret, url::WebUrl},
     protocol::heads::{
         ConnectionSource, HEADS_HEADER, Head, HeadFiles, HeadReport, HeadView, LeaderReply,
         REPLICAS, Roster,
@@ -29,22 +24,23 @@ use crate::{
         ApiError, Shared,
         server::{access::forbidden, auth_middleware::Remark},
     },
-    auth::{accounts::AccountChange, key_files},
-    bootstrap,
+    auth::key_files,
     nats::server_config::peer_id,
 };
 
+/// The join token that the caller has shown. An admin shows none.
 type Invitation = Option<Extension<TokenView>>;
 
 fn conflict(error: UserError) -> ApiError {
     ApiError(StatusCode::CONFLICT, error)
 }
 
-/// So that clients know where else to go.
-pub(crate) async fn name_them(State(services): Shared, mut response: Response) -> Response {
+/// Lists the heads in each response, so that clients know where else to go.
+pub(crate) async fn add_heads_header(State(services): Shared, mut response: Response) -> Response {
     let roster = services.leader.roster();
-    let listed = roster.is_shared().then(|| roster.urls().join(",").try_into().ok()).flatten();
-    if let Some(listed) = listed {
+    if roster.is_shared()
+        && let Ok(listed) = roster.urls().join(",").try_into()
+    {
         response.headers_mut().insert(HEADS_HEADER, listed);
     }
     response
@@ -58,17 +54,7 @@ fn require_head_token(invitation: &Invitation) -> Result<(), ApiError> {
     }
 }
 
-fn require_room(roster: &Roster) -> Result<(), ApiError> {
-    if roster.heads.len() < REPLICAS {
-        Ok(())
-    } else {
-        Err(conflict(
-            UserError::new("the cluster has its three heads")
-                .hint("to replace one that is dead, first run `remuda head remove NAME`"),
-        ))
-    }
-}
-
+/// Gives a joining head the cluster's configuration and keys.
 pub(crate) async fn files(
     State(services): Shared,
     invitation: Invitation,
@@ -84,54 +70,22 @@ pub(crate) async fn files(
     Ok(Json(HeadFiles { config, keys }))
 }
 
-fn first_head(services: &Services) -> Result<Head, UserError> {
+/// This head's entry, for a roster that does not list it yet.
+fn this_head(services: &Services) -> Result<Head, UserError> {
     let hostname = gethostname::gethostname().to_string_lossy().into_owned();
+    let short_name = hostname.split('.').next().unwrap_or_default();
+    let name = short_name.parse().or_else(|_| "first".parse())?;
+    let has_own_nats = !services.head.keys.uses_site_nats();
     Ok(Head {
         id: services.head.seat().id.clone(),
-        name: hostname
-            .split('.')
-            .next()
-            .unwrap_or_default()
-            .parse()
-            .or_else(|_| "first".parse())?,
+        name,
         hostname,
         url: services.head.mint.url.clone(),
-        nats: (!services.head.keys.uses_site_nats()).then(|| services.config.nats.clone()),
+        nats: has_own_nats.then(|| services.config.nats.clone()),
     })
 }
 
-/// None if it is there already.
-fn with_one_more(roster: &Roster, first: Head, new: Head) -> Result<Option<Roster>, ApiError> {
-    if roster.heads.contains(&new) {
-        return Ok(None);
-    }
-    let mut roster = roster.clone();
-    roster.heads.extend(roster.heads.is_empty().then_some(first));
-    let is_alike = |old: &&Head| {
-        old.id == new.id
-            || old.name == new.name
-            || old.url == new.url
-            || (old.nats.is_some() && old.nats == new.nats)
-    };
-    if let Some(Head { name, url, .. }) = roster.heads.iter().find(is_alike) {
-        let hint = format!(
-            "give another `--name` and `--address`; if this machine takes its place, first run `remuda head remove {name}`"
-        );
-        return Err(conflict(
-            UserError::new(format!("the cluster has a head {name} at {url}")).hint(hint),
-        ));
-    }
-    require_room(&roster)?;
-    let has_own_nats = new.nats.is_some();
-    roster.heads.push(new);
-    if has_own_nats && roster.heads.len() == REPLICAS {
-        roster
-            .group
-            .get_or_insert_with(|| format!("heads-{:08x}", uuid::Uuid::new_v4().as_fields().0));
-    }
-    Ok(Some(roster))
-}
-
+/// Adds a head to the roster.
 pub(crate) async fn join(
     State(services): Shared,
     Extension(remark): Extension<Remark>,
@@ -140,7 +94,8 @@ pub(crate) async fn join(
 ) -> Result<Json<Roster>, ApiError> {
     require_head_token(&invitation)?;
     let Json(new) = body?;
-    let first = first_head(&services)?;
+    let first = this_head(&services)?;
+    // These texts go into headers, and into lists with commas.
     let is_plain =
         |text: &str| text.len() <= 300 && text.chars().all(|c| c.is_ascii_graphic() && c != ',');
     let texts = [&new.id.0, &new.hostname, &new.url].into_iter().chain(&new.nats);
@@ -150,30 +105,27 @@ pub(crate) async fn join(
     {
         return Err(UserError::new("that describes no head of this cluster").into());
     }
-    new.nats.iter().try_for_each(|url| remuda_client::bus::servers(url).map(drop))?;
+    if let Some(url) = &new.nats {
+        remuda_client::bus::servers(url)?;
+    }
     remark.set(format!("{} joins as head {} at {}", new.hostname, new.name, new.url));
-    // The first head's id must outlast it before the journal names it.
+    // A lone head has never saved its id, and must do so before the journal names it.
     services.head.change_seat(|_| ()).await?;
-    let joined = services.leader.change(move |cluster, _| {
-        if let Some(roster) = with_one_more(&cluster.registry.roster, first, new)? {
-            cluster.set_roster(roster);
-        }
-        Ok::<_, ApiError>(Roster::clone(&cluster.registry.roster))
-    });
-    Ok(Json(joined.await??))
+    Ok(Json(services.leader.join_head(first, new).await?))
 }
 
+/// Takes the periodic report of a head that does not lead.
 pub(crate) async fn report(
     State(services): Shared,
     body: Result<Json<HeadReport>, JsonRejection>,
 ) -> Result<Json<LeaderReply>, ApiError> {
-    // One that cannot write may have been superseded.
+    // A leader that cannot write may have been superseded, so it must not claim to lead.
     if let Some(trouble) = services.leader.trouble() {
         return Err(ApiError::unavailable(trouble));
     }
     let roster = Roster::clone(&services.leader.roster());
     if services.others.hear(&roster, body?.0) {
-        services.leader.tell(|cluster, _| cluster.wants_snapshot = true).await?;
+        services.leader.request_snapshot().await?;
     }
     Ok(Json(LeaderReply { leader: services.head.seat().id.clone(), roster }))
 }
@@ -182,6 +134,7 @@ pub(crate) async fn roster(State(services): Shared) -> Json<Roster> {
     Json(Roster::clone(&services.leader.roster()))
 }
 
+/// Takes a client's connection that another head passes on.
 pub(crate) async fn forward(
     State(services): Shared,
     source: Result<Query<ConnectionSource>, QueryRejection>,
@@ -219,7 +172,8 @@ pub(crate) async fn remove(
     };
     let id = before.heads.iter().find(|head| head.name == name).ok_or_else(unknown)?.id.clone();
     if id == services.head.seat().id || !services.others.is_silent(&id) {
-        return Err(conflict(UserError::new(format!("{name} still runs")).hint("stop remuda-coordinator and remuda-nats there, and wait until `remuda head list` has it as silent")));
+        let hint = "stop remuda-coordinator and remuda-nats there, and wait until `remuda head list` has it as silent";
+        return Err(conflict(UserError::new(format!("{name} still runs")).hint(hint)));
     }
     if before.is_replicated && before.heads.len() < REPLICAS {
         return Err(conflict(
@@ -230,23 +184,6 @@ pub(crate) async fn remove(
     if before.is_replicated {
         services.system.remove_server(&peer_id(&id)).await.map_err(ApiError::away)?;
     }
-    let removed = services.leader.change(move |cluster, _| {
-        if cluster.registry.roster != before {
-            return Err(ApiError::unavailable("the heads have just changed"));
-        }
-        let mut roster = Roster::clone(&before);
-        roster.heads.retain(|head| head.id != id);
-        roster.group.take_if(|_| !before.is_replicated);
-        cluster.set_roster(roster);
-        let accounts = cluster.registry.accounts.clone();
-        let note = Some(bootstrap::note_of_token(&id));
-        for (hash, _) in accounts
-            .tokens()
-            .filter(|(_, token)| token.created_by == UserName::scheduler() && token.note == note)
-        {
-            cluster.change_accounts(AccountChange::TokenRevoked(hash.clone()));
-        }
-        Ok(StatusCode::NO_CONTENT)
-    });
-    removed.await?
+    services.leader.remove_head(id, before).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

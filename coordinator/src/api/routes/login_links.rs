@@ -31,34 +31,42 @@ use crate::{
 const LIFE: Seconds = Seconds::minutes(15);
 const MAX_PER_USER: usize = 20;
 
-/// They do not outlast the leader.
+struct LoginLink {
+    expires_at: Timestamp,
+    maker: Caller,
+}
+
+/// The unused links, by the hash of their code. They are in memory alone, and end with the leader.
 #[derive(Default)]
-pub(crate) struct Links(Mutex<BTreeMap<TokenHash, (Timestamp, Caller)>>);
+pub(crate) struct Links(Mutex<BTreeMap<TokenHash, LoginLink>>);
 
 impl Links {
-    fn valid(&self, now: Timestamp) -> MutexGuard<'_, BTreeMap<TokenHash, (Timestamp, Caller)>> {
+    fn valid(&self, now: Timestamp) -> MutexGuard<'_, BTreeMap<TokenHash, LoginLink>> {
         let mut all = lock(&self.0);
-        all.retain(|_, (expires_at, _)| now < *expires_at);
+        all.retain(|_, link| now < link.expires_at);
         all
     }
 }
 
+/// Makes a link. If the user has too many, their oldest stops working.
 pub(crate) async fn create(State(services): Shared, caller: Caller) -> Json<PortalLink> {
     let code = random_secret();
     let now = services.clock.now();
     let mut all = services.links.valid(now);
-    let own = all.iter().filter(|(_, (_, maker))| maker.name() == caller.name());
-    if own.clone().count() >= MAX_PER_USER
-        && let Some(oldest) = own.min_by_key(|(_, (at, _))| *at).map(|(hash, _)| hash.clone())
+    let of_user = all.iter().filter(|(_, link)| link.maker.name() == caller.name());
+    if of_user.clone().count() >= MAX_PER_USER
+        && let Some((oldest, _)) = of_user.min_by_key(|(_, link)| link.expires_at)
     {
+        let oldest = oldest.clone();
         all.remove(&oldest);
     }
-    all.insert(TokenHash::of(&code), (now + LIFE, caller));
+    all.insert(TokenHash::of(&code), LoginLink { expires_at: now + LIFE, maker: caller });
     let portal = services.head.mint.url.clone();
     let path = format!("/login/{code}");
     Json(PortalLink { portal, path, expires_at: now + LIFE })
 }
 
+/// Uses a link up, and gives a token for its maker.
 pub(crate) async fn redeem(
     State(services): Shared,
     Extension(remark): Extension<Remark>,
@@ -68,11 +76,12 @@ pub(crate) async fn redeem(
     let now = services.clock.now();
     let found = services.links.valid(now).remove(&hash);
     let accounts = services.leader.accounts();
-    let is_still_let_in = |(_, maker): &(_, Caller)| {
-        let mut shown = maker.token.iter();
-        shown.all(|token| accounts.token(token).is_some_and(|view| !view.has_expired(now)))
+    // A link must not outlive the token that it was made with.
+    let has_valid_token = |link: &LoginLink| match &link.maker.token {
+        Some(token) => accounts.token(token).is_some_and(|view| !view.has_expired(now)),
+        None => true,
     };
-    let (_, maker) = found.filter(is_still_let_in).ok_or_else(|| {
+    let LoginLink { maker, .. } = found.filter(has_valid_token).ok_or_else(|| {
         let error = UserError::new("this link has been used, or has expired");
         ApiError(StatusCode::UNAUTHORIZED, error.hint("`remuda portal` makes another"))
     })?;

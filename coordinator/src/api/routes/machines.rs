@@ -8,7 +8,6 @@ use axum::{
         Path, Query, Request, State,
         rejection::{JsonRejection, PathRejection, QueryRejection},
     },
-    http::StatusCode,
     response::Response,
 };
 use nkeys::{KeyPair, KeyPairType};
@@ -17,8 +16,6 @@ use remuda_common::{
     base::{
         error::{UserError, excerpt},
         ids::NodeName,
-        limits,
-        time::Timestamp,
     },
     node::doctor::BusFacts,
     protocol::enrollment::{
@@ -32,11 +29,11 @@ use crate::{
         ApiError, Shared,
         server::{access::forbidden, auth_middleware::Remark, connections::Peer},
     },
-    auth::accounts::{AccountChange, Machine, TokenHash},
-    leader::state::Cluster,
+    auth::accounts::{Machine, TokenHash},
     nats::system_account,
 };
 
+/// Waits until NATS has cut off every credential that the journal has revoked.
 pub(crate) async fn enforce_revocations(services: &Services) -> Result<(), ApiError> {
     system_account::enforce_revocations(services).await.map_err(|error| {
         ApiError::unavailable(format!(
@@ -45,34 +42,37 @@ pub(crate) async fn enforce_revocations(services: &Services) -> Result<(), ApiEr
     })
 }
 
+/// Gives a machine what it needs in order to trust this cluster, before it shows any token.
 pub(crate) async fn introduction(State(services): Shared) -> Json<ServerInfo> {
     let authority = services.head.mint.authority.clone();
     let issuer = services.head.keys.issuer_text();
     Json(ServerInfo { authority, issuer, time: SystemTime::now().into(), release: Release::own() })
 }
 
+/// Describes the nats-servers, for `remuda doctor`.
 pub(crate) async fn bus(State(services): Shared) -> Result<Json<Vec<BusFacts>>, ApiError> {
     services.system.facts().await.map(Json).map_err(ApiError::away)
 }
 
+/// Gives a machine that has joined a fresh credential and the current addresses.
 pub(crate) async fn welcome(
     State(services): Shared,
     Extension(machine): Extension<Machine>,
 ) -> Result<Json<JoinResponse>, ApiError> {
     let life = services.config.limits.credential_life;
     let roster = services.leader.roster();
-    let jwt = (machine.kind == MachineKind::Node).then(|| {
-        services.head.keys.node_jwt(
-            &machine.name,
-            &machine.nats_key,
-            services.clock.latest() + life,
-        )
-    });
+    let jwt = if machine.kind == MachineKind::Node {
+        let expires_at = services.clock.latest() + life;
+        Some(services.head.keys.node_jwt(&machine.name, &machine.nats_key, expires_at)?)
+    } else {
+        None
+    };
     Ok(Json(JoinResponse {
-        // Those to come as well: an agent cannot change its list while it has no connection.
+        // This includes servers that are still to join, because an agent cannot change its list
+        // while it has no connection.
         nats_urls: roster.nats_urls().unwrap_or_else(|| services.nats_urls()),
         nats_authority: services.head.login.authority.clone(),
-        jwt: jwt.transpose()?,
+        jwt,
         heads: if roster.is_shared() { roster.urls() } else { Vec::new() },
         roster: roster.revision,
         renew_every: life.share(1, 3),
@@ -80,47 +80,7 @@ pub(crate) async fn welcome(
     }))
 }
 
-/// Only an admin may take a name from the machine that has it.
-fn enrol(
-    cluster: &mut Cluster,
-    now: Timestamp,
-    new: Machine,
-    may_replace: bool,
-) -> Result<(), ApiError> {
-    let accounts = cluster.registry.accounts.clone();
-    let Machine { kind, name, .. } = &new;
-    let conflict = |error| Err(ApiError(StatusCode::CONFLICT, error));
-    match accounts.machine(*kind, name) {
-        Some(old) if (&old.nats_key, &old.token) == (&new.nats_key, &new.token) => return Ok(()),
-        Some(old) if !may_replace => {
-            let fault = format!(
-                "{} ({}) has joined as {name}, so {} ({}) cannot",
-                old.hostname, old.address, new.hostname, new.address
-            );
-            return conflict(UserError::new(fault).hint(format!(
-                "give this one another `--name`, or first run `remuda node remove {name}`"
-            )));
-        }
-        _ if accounts.knows_key(&new.nats_key) => {
-            return conflict(UserError::new("its key is another's, or has been revoked"));
-        }
-        Some(_) => cluster.change_accounts(AccountChange::MachineRemoved {
-            at: now,
-            kind: *kind,
-            name: name.clone(),
-        }),
-        None if accounts.machines(*kind).count() >= 2 * limits::HOSTS => {
-            return conflict(UserError::new(format!(
-                "a cluster has at most {} machines",
-                2 * limits::HOSTS
-            )));
-        }
-        None => {}
-    }
-    cluster.change_accounts(AccountChange::MachineJoined(new));
-    Ok(())
-}
-
+/// Registers a node or a login host.
 pub(crate) async fn join(
     State(services): Shared,
     Extension(peer): Extension<Peer>,
@@ -133,12 +93,11 @@ pub(crate) async fn join(
     if invitation.as_ref().is_some_and(|invitation| invitation.kind != needed) {
         return Err(forbidden(format!("only a {needed} token joins a {kind}")));
     }
-    // Removing the machine would revoke whatever key it names.
-    let own = services.head.keys.coordinator_key()?.public_key();
-    if !KeyPair::from_public_key(&key)
-        .is_ok_and(|it| it.key_pair_type() == KeyPairType::User && it.public_key() == key)
-        || key == own
-    {
+    let is_user_key = KeyPair::from_public_key(&key)
+        .is_ok_and(|pair| pair.key_pair_type() == KeyPairType::User && pair.public_key() == key);
+    // Removing the machine revokes its key, so that must not be the coordinator's.
+    let coordinator_key = services.head.keys.coordinator_key()?.public_key();
+    if !is_user_key || key == coordinator_key {
         return Err(UserError::new("that is no public key of a NATS user's own").into());
     }
     let hostname = excerpt(&hostname, 255);
@@ -146,13 +105,13 @@ pub(crate) async fn join(
     let token = TokenHash::of(&token.0);
     remark.set(format!("{hostname} joins as {kind} {name}"));
     let machine = Machine { kind, name, hostname, address, nats_key: key, token };
-    let may_replace = invitation.is_none();
-    let new = machine.clone();
-    services.leader.change(move |cluster, now| enrol(cluster, now, new, may_replace)).await??;
+    let is_admin = invitation.is_none();
+    services.leader.join_machine(machine.clone(), is_admin).await?;
     welcome(State(services), Extension(machine)).await
 }
 
-/// What follows the upgrade is HTTP again, as from that user.
+/// Takes a connection that a login host passes on. What follows the upgrade is HTTP again, as from
+/// the user that the login host names.
 pub(crate) async fn relay(
     State(services): Shared,
     Extension(machine): Extension<Machine>,
@@ -193,30 +152,9 @@ pub(crate) async fn remove(
     name: Result<Path<NodeName>, PathRejection>,
 ) -> Result<Json<Vec<MachineView>>, ApiError> {
     let Path(name) = name?;
-    if !services.leader.accounts().has_had_machine(&name) {
-        return Err(ApiError::not_found(
-            UserError::new(format!("no machine has joined as {name}"))
-                .hint("`remuda node list` has them"),
-        ));
-    }
-    let own = name.clone();
-    let removed = services.leader.change(move |cluster, at| {
-        cluster.decide(at, |scheduler| scheduler.remove_node(at, &own));
-        let accounts = cluster.registry.accounts.clone();
-        let removed: Vec<_> = MachineKind::ALL
-            .iter()
-            .filter_map(|kind| accounts.machine(*kind, &own))
-            .map(view)
-            .collect();
-        for MachineView { kind, name, .. } in removed.clone() {
-            cluster.change_accounts(AccountChange::MachineRemoved { at, kind, name });
-        }
-        removed
-    });
-    let removed = removed.await?;
-    // By now its agent has been sent an empty set, and so stops its containers if it still listens.
-    services.leader.tell(move |cluster, _| cluster.agents.forget(&name)).await?;
+    let removed = services.leader.remove_machine(name).await?;
+    // The agent's empty set must reach NATS before its credential is revoked there.
     services.bus.client.flush().await.map_err(ApiError::unavailable)?;
     enforce_revocations(&services).await?;
-    Ok(Json(removed))
+    Ok(Json(removed.iter().map(view).collect()))
 }

@@ -25,21 +25,22 @@ use remuda_common::{
 };
 
 use super::{
-    cluster,
     jobs::{JobPath, find},
+    nodes::find_node,
 };
 use crate::{
     Services,
     api::{ApiError, Shared, server::access::Caller},
 };
 
+/// Fails with a 404 if a filter names a node or a job that does not exist.
 async fn require_known(
     services: &Services,
     node: Option<NodeName>,
     job: Option<JobId>,
 ) -> Result<(), ApiError> {
     if let Some(name) = node {
-        cluster::node(services, name).await?;
+        find_node(services, &name).await?;
     }
     if let Some(job) = job {
         find(services, job, |_, _| ()).await?;
@@ -63,7 +64,7 @@ pub(crate) async fn tasks(
     };
     let mut tasks: Vec<_> = services
         .leader
-        .read(|cluster| cluster.scheduler.running_tasks().filter(is_wanted).collect())
+        .read(|cluster| cluster.scheduler().running_tasks().filter(is_wanted).collect())
         .await?;
     tasks.sort_by_key(|task| (task.job, task.task));
     Ok(Json(tasks))
@@ -85,12 +86,10 @@ pub(crate) async fn job_usage(
     let job = id?.0;
     let from = page?.from;
     require_known(&services, None, Some(job)).await?;
-    Ok(Json(
-        services
-            .leader
-            .read(move |cluster| cluster.recent.of_job(job, from..=u32::MAX, TASKS_PER_PAGE))
-            .await?,
-    ))
+    let usage = services
+        .leader
+        .read(move |cluster| cluster.usage_history().of_job(job, from..=u32::MAX, TASKS_PER_PAGE));
+    Ok(Json(usage.await?))
 }
 
 /// Show the pools' usage over time
@@ -105,10 +104,10 @@ pub(crate) async fn pool_usage(
     let Query(PoolFilter { pool, since }) = filter?;
     let since = since.unwrap_or(services.clock.now() - Seconds::minutes(60));
     let found = services.leader.read(move |cluster| match pool {
-        Some(pool) if !cluster.scheduler.state().policy().pools.contains_key(&pool) => {
+        Some(pool) if !cluster.scheduler().state().policy().pools.contains_key(&pool) => {
             Err(UserError::new(format!("there is no pool {pool}")))
         }
-        _ => Ok(cluster.recent.of_pools(pool.as_ref(), since)),
+        _ => Ok(cluster.usage_history().of_pools(pool.as_ref(), since)),
     });
     Ok(Json(found.await?.map_err(ApiError::not_found)?))
 }

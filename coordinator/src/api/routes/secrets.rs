@@ -16,10 +16,7 @@ use remuda_common::{
     job::environment,
 };
 
-use crate::{
-    api::{ApiError, Shared, server::access::Caller},
-    journal::record::Change,
-};
+use crate::api::{ApiError, Shared, server::access::Caller};
 
 type NamePath = Result<Path<SecretName>, PathRejection>;
 
@@ -30,8 +27,10 @@ pub(crate) async fn list(
     caller: Caller,
 ) -> Result<Json<Vec<SecretView>>, ApiError> {
     let views = services.leader.read(move |cluster| {
-        let own = cluster.registry.secrets.get(caller.name()).into_iter().flatten();
-        own.map(|(name, sealed)| SecretView { name: name.clone(), set_at: sealed.set_at }).collect()
+        let secrets = cluster.registry().secrets.get(caller.name()).into_iter().flatten();
+        secrets
+            .map(|(name, sealed)| SecretView { name: name.clone(), set_at: sealed.set_at })
+            .collect()
     });
     Ok(Json(views.await?))
 }
@@ -52,36 +51,25 @@ pub(crate) async fn set(
 ) -> Result<StatusCode, ApiError> {
     let Path(name) = name?;
     let user = caller.name().clone();
-    let value = to_bytes(body, limits::SECRET.length())
-        .await
-        .ok()
-        .and_then(|bytes| String::from_utf8(bytes.into()).ok());
-    let value =
-        value.filter(|value| !value.is_empty() && !value.contains('\0')).ok_or_else(|| {
-            UserError::new(format!("a secret is text of 1 byte to {}", limits::SECRET))
-                .hint("encode other content with `base64`")
-        })?;
-    match name.as_str().starts_with(REGISTRY_PREFIX) {
-        true if !value.contains(':') => {
-            return Err(UserError::new("a registry's secret is `USER:PASSWORD`").into());
-        }
-        true => {}
-        false => environment::check_secret_name(&name)?,
+    let value = read_value(body).await.ok_or_else(|| {
+        UserError::new(format!("a secret is text of 1 byte to {}", limits::SECRET))
+            .hint("encode other content with `base64`")
+    })?;
+    if !name.as_str().starts_with(REGISTRY_PREFIX) {
+        environment::check_secret_name(&name)?;
+    } else if !value.contains(':') {
+        return Err(UserError::new("a registry's secret is `USER:PASSWORD`").into());
     }
-    let value = Some(services.vault.seal(&user, &name, Secret(value), services.clock.now())?);
-    let set = services.leader.change(move |cluster, _| {
-        let own = cluster.registry.secrets.get(&user);
-        if own.is_some_and(|own| own.len() >= limits::SECRETS_PER_USER && !own.contains_key(&name))
-        {
-            return Err(UserError::new(format!(
-                "a user has at most {} secrets",
-                limits::SECRETS_PER_USER
-            )));
-        }
-        cluster.record(Change::SecretSet { user, name, value });
-        Ok(StatusCode::NO_CONTENT)
-    });
-    Ok(set.await??)
+    let sealed = services.vault.seal(&user, &name, Secret(value), services.clock.now())?;
+    services.leader.set_secret(user, name, sealed).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// The body, if it can be the value of an environment variable.
+async fn read_value(body: Body) -> Option<String> {
+    let bytes = to_bytes(body, limits::SECRET.length()).await.ok()?;
+    let value = String::from_utf8(bytes.into()).ok()?;
+    if value.is_empty() || value.contains('\0') { None } else { Some(value) }
 }
 
 /// Remove a secret
@@ -95,16 +83,6 @@ pub(crate) async fn remove(
     name: NamePath,
 ) -> Result<StatusCode, ApiError> {
     let Path(name) = name?;
-    let user = caller.name().clone();
-    let removed = services.leader.change(move |cluster, _| {
-        if cluster.registry.secret(&user, &name).is_none() {
-            return Err(ApiError::not_found(
-                UserError::new(format!("{user} has no secret {name}"))
-                    .hint("`remuda secret list` has them"),
-            ));
-        }
-        cluster.record(Change::SecretSet { user, name, value: None });
-        Ok(StatusCode::NO_CONTENT)
-    });
-    removed.await?
+    services.leader.remove_secret(caller.name().clone(), name).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

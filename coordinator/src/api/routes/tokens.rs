@@ -16,21 +16,20 @@ use remuda_common::{
         ids::UserName,
         limits,
         secrets::Secret,
+        time::Timestamp,
         units::Seconds,
     },
 };
 
 use super::machines::enforce_revocations;
 use crate::{
+    Services,
     api::{
         ApiError, Shared,
         server::access::{Caller, at_least, forbidden, user_named},
     },
-    auth::accounts::AccountChange,
+    auth::accounts::{Issued, TokenHash},
 };
-
-const MAX_PER_USER: usize = 100;
-const MAX_OF_A_KIND: usize = 1000;
 
 fn may_see(caller: &Caller, token: &TokenView) -> bool {
     caller.user.role == AccessRole::Admin || token.user.as_ref() == Some(caller.name())
@@ -67,88 +66,99 @@ pub(crate) async fn create(
     body: Result<Json<TokenRequest>, JsonRejection>,
 ) -> Result<Json<NewToken>, ApiError> {
     let Json(TokenRequest { kind, user, ttl, note }) = body?;
-    let user = match kind {
-        TokenKind::User => Some(user.unwrap_or_else(|| caller.name().clone())),
-        _ if user.is_some() => {
-            return Err(UserError::new(format!("a {kind} token is no user's")).into());
-        }
-        _ => None,
-    };
-    let is_own = user.as_ref() == Some(caller.name());
-    if !is_own {
-        at_least(&caller.user, AccessRole::Admin, "create a token that is not their own")?;
-    }
-    // It would outlast the removal of whoever made it.
-    if !is_own && user.as_ref() == Some(&services.founder.name) {
-        return Err(forbidden(format!(
-            "only {} may create a token of their own",
-            services.founder.name
-        )));
-    }
-    user.iter().try_for_each(|name| user_named(&services, name).map(drop))?;
+    let user = token_user(&services, &caller, kind, user)?;
     let ttl = ttl.or(kind.life());
     if ttl.is_some_and(|ttl| !(Seconds(1)..=limits::TIME).contains(&ttl)) {
         return Err(UserError::new(format!("a token lives from 1s to {}", limits::TIME)).into());
     }
-    let accounts = services.leader.accounts();
     let created_at = services.clock.now();
-    let shown =
-        caller.token.as_ref().filter(|_| is_own).and_then(|hash| accounts.token(hash)?.expires_at);
-    let expires_at = ttl.map(|ttl| created_at + ttl).into_iter().chain(shown).min();
-    let (token, nats_key, url, authority) = match kind {
-        TokenKind::Monitor => {
-            let key = KeyPair::new_user();
-            let pass = services
-                .head
-                .keys
-                .monitor_pass(&key, expires_at)
-                .context("cannot sign a credential")?;
-            (
-                pass.to_file(),
-                Some(key.public_key()),
-                services.nats_urls(),
-                &services.head.login.authority,
-            )
-        }
-        _ => (
-            services.head.mint.token(kind, expires_at),
-            None,
-            services.head.mint.url.clone(),
-            &services.head.mint.authority,
-        ),
-    };
-    let note = note.map(|note| excerpt(&note, 200));
-    let created_by = caller.name().clone();
-    let mut view = TokenView {
-        id: String::new(),
+    let mut expires_at = ttl.map(|ttl| created_at + ttl);
+    // Users must not be able to prolong their access by making a token with a token.
+    if user.as_ref() == Some(caller.name())
+        && let Some(shown) = &caller.token
+        && let Some(limit) =
+            services.leader.accounts().token(shown).and_then(|view| view.expires_at)
+    {
+        expires_at = Some(expires_at.map_or(limit, |at| at.min(limit)));
+    }
+
+    let Credential { token, nats_key, url, authority } =
+        make_credential(&services, kind, expires_at)?;
+    let hash = TokenHash::of(&token);
+    let view = TokenView {
+        id: hash.id(),
         kind,
-        user: user.clone(),
-        note,
-        created_by,
+        user,
+        note: note.map(|note| excerpt(&note, 200)),
+        created_by: caller.name().clone(),
         created_at,
         expires_at,
     };
-    let change = AccountChange::issue(&token, &mut view, nats_key);
-    let issued = services.leader.change(move |cluster, now| {
-        let most = if user.is_some() { MAX_PER_USER } else { MAX_OF_A_KIND };
-        let accounts = &cluster.registry.accounts;
-        let alike = accounts.tokens().filter(|(_, other)| {
-            (other.kind, &other.user) == (kind, &user) && !other.has_expired(now)
+    services.leader.issue_token(hash, Issued { view: view.clone(), nats_key }).await?;
+    let for_user = view.user.as_ref().map(|user| format!(" for {user}")).unwrap_or_default();
+    caller.remark.set(format!("{kind} token {}{for_user}", view.id));
+    Ok(Json(NewToken { view, token: Secret(token), url, authority }))
+}
+
+/// Checks that the caller may make this token, and returns its user, if its kind has one.
+fn token_user(
+    services: &Services,
+    caller: &Caller,
+    kind: TokenKind,
+    named: Option<UserName>,
+) -> Result<Option<UserName>, ApiError> {
+    let user = match kind {
+        TokenKind::User => Some(named.unwrap_or_else(|| caller.name().clone())),
+        _ if named.is_some() => {
+            return Err(UserError::new(format!("a {kind} token is no user's")).into());
+        }
+        _ => None,
+    };
+    if user.as_ref() != Some(caller.name()) {
+        at_least(&caller.user, AccessRole::Admin, "create a token that is not their own")?;
+        // The founder is never removed, so such a token would outlast the removal of its maker.
+        let founder = &services.founder.name;
+        if user.as_ref() == Some(founder) {
+            return Err(forbidden(format!("only {founder} may create a token of their own")));
+        }
+    }
+    if let Some(name) = &user {
+        user_named(services, name)?;
+    }
+    Ok(user)
+}
+
+/// A new token, and the server that it is for.
+struct Credential {
+    token: String,
+    /// The public key of a monitor, whose token is a NATS credential.
+    nats_key: Option<String>,
+    url: String,
+    authority: Option<String>,
+}
+
+fn make_credential(
+    services: &Services,
+    kind: TokenKind,
+    expires_at: Option<Timestamp>,
+) -> anyhow::Result<Credential> {
+    if kind == TokenKind::Monitor {
+        let key = KeyPair::new_user();
+        let pass = services.head.keys.monitor_pass(&key, expires_at);
+        return Ok(Credential {
+            token: pass.context("cannot sign a credential")?.to_file(),
+            nats_key: Some(key.public_key()),
+            url: services.nats_urls(),
+            authority: services.head.login.authority.clone(),
         });
-        if alike.count() >= most {
-            return Err(UserError::new(format!("there are {most} such tokens already"))
-                .hint("`remuda token revoke ID` frees a place"));
-        }
-        if let Some(user) = user.filter(|user| accounts.user(user).is_none()) {
-            return Err(UserError::new(format!("{user} has been removed from the cluster")));
-        }
-        cluster.change_accounts(change);
-        Ok(())
-    });
-    issued.await??;
-    let whose = view.user.as_ref().map(|user| format!(" for {user}")).unwrap_or_default();
-    caller.remark.set(format!("{kind} token {}{whose}", view.id));
-    Ok(Json(NewToken { view, token: Secret(token), url, authority: authority.clone() }))
+    }
+    let issuer = &services.head.mint;
+    Ok(Credential {
+        token: issuer.token(kind, expires_at),
+        nats_key: None,
+        url: issuer.url.clone(),
+        authority: issuer.authority.clone(),
+    })
 }
 
 /// Revoke a token
@@ -180,8 +190,7 @@ pub(crate) async fn revoke(
         let hint = format!("delete {} and restart the coordinator", file.display());
         return Err(UserError::new("the coordinator keeps this token itself").hint(hint).into());
     }
-    let change = AccountChange::TokenRevoked(hash.clone());
-    services.leader.change(|cluster, _| cluster.change_accounts(change)).await?;
+    services.leader.revoke_token(hash.clone()).await?;
     if view.kind == TokenKind::Monitor {
         enforce_revocations(&services).await?;
     }

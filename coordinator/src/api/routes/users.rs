@@ -1,4 +1,4 @@
-//! Users.
+//! Listing, adding, changing and removing users.
 
 use axum::{
     Json,
@@ -11,7 +11,7 @@ use remuda_common::{
     auth::users::{AccessRole, AccountKind, User, UserRemoved, UserRequest, UserSet},
     base::{
         error::{ErrorCode, UserError},
-        ids::{JobId, UserName},
+        ids::UserName,
     },
     job::spec::Identity,
 };
@@ -25,14 +25,15 @@ use crate::{
             identity::check_account,
         },
     },
-    auth::{accounts::AccountChange, nss::Key},
+    auth::nss::Key,
 };
 
+/// The uid of a viewer who has no account on the head.
 const NOBODY: u32 = 65_534;
 
 type NamePath = Result<Path<UserName>, PathRejection>;
 
-fn spare_the_founder(services: &Services, name: &UserName) -> Result<(), UserError> {
+fn refuse_founder(services: &Services, name: &UserName) -> Result<(), UserError> {
     if *name == services.founder.name {
         Err(UserError::new(format!("{name} runs this cluster, and stays its admin")))
     } else {
@@ -62,63 +63,79 @@ pub(crate) async fn set(
     body: Result<Json<UserRequest>, JsonRejection>,
 ) -> Result<Json<UserSet>, ApiError> {
     let Path(name) = name?;
-    let Json(UserRequest { role, uid, gid, home, service }) = body?;
-    spare_the_founder(&services, &name)?;
+    let Json(request) = body?;
+    refuse_founder(&services, &name)?;
     let old = services.leader.accounts().user(&name).cloned();
-    let known = match &old {
-        // A viewer may have been added with no uid of their own.
-        Some(old) if old.identity.uid != NOBODY => Some(old.identity.clone()),
-        _ => services
-            .directory
-            .find(Key::Name(name.clone()))
-            .await?
-            .map(|person| person.identity.clone()),
-    };
-    let known = known.filter(|known| uid.is_none_or(|uid| uid == known.uid));
-    let role = role.or(old.as_ref().map(|old| old.role)).unwrap_or(AccessRole::User);
-    let uid = uid
-        .or(known.as_ref().map(|known| known.uid))
-        .or((role == AccessRole::Viewer).then_some(NOBODY));
-    let uid = uid.ok_or_else(|| {
-        UserError::new(format!("the head has no account named {name}"))
-            .hint("give the uid that their files belong to, with --uid")
-            .code(ErrorCode::NotFound)
-    })?;
-    let gid = gid.or(known.as_ref().map(|known| known.gid)).unwrap_or(uid);
-    let home = home.or(known.and_then(|known| known.home));
-    if service && old.as_ref().is_some_and(|old| old.kind != AccountKind::Service) {
-        return Err(UserError::new(format!("{name} is a person's account"))
-            .hint("give the service account a name of its own")
-            .into());
-    }
-    let is_service = service || old.as_ref().is_some_and(|old| old.kind == AccountKind::Service);
-    let kind = if is_service { AccountKind::Service } else { AccountKind::Person };
+    let user = complete_user(&services, name, request, old.as_ref()).await?;
+    let User { identity: Identity { name, uid, gid, .. }, role, kind } = &user;
     caller.remark.set(format!("{name} is {role} ({kind}), with uid {uid} and gid {gid}"));
-    let user = User { identity: Identity { name, uid, gid, home }, role, kind };
     check_account(&services, &user.identity)?;
+    let notes = note_clashes(&services, &user.identity).await;
+    services.leader.set_user(user.clone()).await?;
+    Ok(Json(UserSet { user, is_new: old.is_none(), notes }))
+}
+
+/// Fills in what a request leaves out, from the old account or else from the head's name service.
+async fn complete_user(
+    services: &Services,
+    name: UserName,
+    request: UserRequest,
+    old: Option<&User>,
+) -> Result<User, ApiError> {
+    let known = match old {
+        Some(old) if old.identity.uid != NOBODY => Some(old.identity.clone()),
+        _ => {
+            let person = services.directory.find(Key::Name(name.clone())).await?;
+            person.map(|person| person.identity.clone())
+        }
+    };
+    // Under another uid, the known gid and home are somebody else's.
+    let known = known.filter(|known| request.uid.is_none_or(|uid| uid == known.uid));
+    let role = request.role.or(old.map(|old| old.role)).unwrap_or(AccessRole::User);
+    let uid = match request.uid.or(known.as_ref().map(|known| known.uid)) {
+        Some(uid) => uid,
+        None if role == AccessRole::Viewer => NOBODY,
+        None => {
+            let error = UserError::new(format!("the head has no account named {name}"));
+            let error = error.hint("give the uid that their files belong to, with --uid");
+            return Err(error.code(ErrorCode::NotFound).into());
+        }
+    };
+    let gid = request.gid.or(known.as_ref().map(|known| known.gid)).unwrap_or(uid);
+    let home = request.home.or(known.and_then(|known| known.home));
+    let kind = match old.map(|old| old.kind) {
+        Some(AccountKind::Service) => AccountKind::Service,
+        Some(_) if request.service => {
+            let error = UserError::new(format!("{name} is a person's account"));
+            return Err(error.hint("give the service account a name of its own").into());
+        }
+        None if request.service => AccountKind::Service,
+        _ => AccountKind::Person,
+    };
+    Ok(User { identity: Identity { name, uid, gid, home }, role, kind })
+}
+
+/// Warns of another user with the same uid, and of an account on the head with the same name.
+async fn note_clashes(services: &Services, identity: &Identity) -> Vec<String> {
+    let Identity { name, uid, .. } = identity;
+    let mut notes = Vec::new();
     let accounts = services.leader.accounts();
-    let name = &user.identity.name;
-    let twin = accounts
-        .users()
-        .find(|other| other.identity.uid == uid && other.identity.name != *name && uid != NOBODY);
-    let namesake = services
-        .directory
-        .find(Key::Name(name.clone()))
-        .await
-        .ok()
-        .flatten()
-        .filter(|it| it.identity.uid != uid);
-    let notes = [
-        twin.map(|twin| {
-            format!("{} has uid {uid} too, so each can reach the other's files", twin.identity.name)
-        }),
-        namesake.map(|it| {
-            format!("the head's {name} has uid {}, and so is not this user", it.identity.uid)
-        }),
-    ];
-    let change = AccountChange::UserSet(user.clone());
-    services.leader.change(|cluster, _| cluster.change_accounts(change)).await?;
-    Ok(Json(UserSet { user, is_new: old.is_none(), notes: notes.into_iter().flatten().collect() }))
+    let mut others =
+        accounts.users().map(|user| &user.identity).filter(|other| other.name != *name);
+    if *uid != NOBODY
+        && let Some(other) = others.find(|other| other.uid == *uid)
+    {
+        notes
+            .push(format!("{} has uid {uid} too, so each can reach the other's files", other.name));
+    }
+    // This is only a note, so it does not matter if the name service is down.
+    if let Ok(Some(person)) = services.directory.find(Key::Name(name.clone())).await
+        && person.identity.uid != *uid
+    {
+        let local_uid = person.identity.uid;
+        notes.push(format!("the head's {name} has uid {local_uid}, and so is not this user"));
+    }
+    notes
 }
 
 /// Remove a user
@@ -137,24 +154,11 @@ pub(crate) async fn remove(
     name: NamePath,
 ) -> Result<Json<UserRemoved>, ApiError> {
     let Path(name) = name?;
-    spare_the_founder(&services, &name)?;
+    refuse_founder(&services, &name)?;
     if !services.leader.accounts().was_removed(&name) {
         user_named(&services, &name).map_err(ApiError::not_found)?;
     }
-    // They could release what is held in their own name.
-    let by = if name == *caller.name() { UserName::scheduler() } else { caller.name().clone() };
-    let removed = services.leader.change(move |cluster, now| {
-        let revoked_tokens =
-            cluster.registry.accounts.tokens().filter(|(_, view)| view.goes_with(&name)).count();
-        let theirs = cluster.scheduler.state().jobs_of(&name, JobId::NONE);
-        let mut held_jobs: Vec<_> = theirs.map(|job| job.id).collect();
-        held_jobs.retain(|job| {
-            cluster.decide(now, |scheduler| scheduler.hold(now, *job, by.clone())).is_ok()
-        });
-        cluster.change_accounts(AccountChange::UserRemoved(name));
-        UserRemoved { revoked_tokens, held_jobs }
-    });
-    let removed = removed.await?;
+    let removed = services.leader.remove_user(name, caller.name().clone()).await?;
     caller.remark.set(format!(
         "tokens revoked: {}; jobs held: {}",
         removed.revoked_tokens,

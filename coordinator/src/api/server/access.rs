@@ -14,7 +14,7 @@ use remuda_common::{
     },
     job::spec::{Accepted, Identity},
 };
-use remuda_scheduler::{Attempt, Input};
+use remuda_scheduler::Attempt;
 
 use super::auth_middleware::Remark;
 use crate::{Services, api::ApiError, auth::accounts::TokenHash};
@@ -47,7 +47,7 @@ impl FromRequestParts<Arc<Services>> for Runner {
             .and_then(|token| services.vault.attempt_of(token))
             .ok_or_else(refusal)?;
         let found = services.leader.read(move |cluster| {
-            let (job, attempt) = cluster.scheduler.state().live_attempt(id)?;
+            let (job, attempt) = cluster.scheduler().state().live_attempt(id)?;
             Some(Self { attempt: attempt.clone(), job: job.accepted.clone() })
         });
         found.await?.ok_or_else(refusal)
@@ -108,12 +108,8 @@ pub(crate) async fn for_classes(
             .same_as(name, identity.uid)
             .await?
             .filter(|_| kind != AccountKind::Service);
-        let user = name.clone();
         let groups = person.map(|person| person.groups.clone()).unwrap_or_default();
-        services
-            .leader
-            .tell(|cluster, now| cluster.handle(now, Input::Groups { user, groups }))
-            .await?;
+        services.leader.set_groups(name.clone(), groups).await?;
     }
     Ok(identity)
 }
@@ -159,7 +155,7 @@ impl Caller {
     /// Ends when their token expires or is revoked, or they are removed or given a lesser access role.
     pub fn dismissal(&self, services: &Services) -> impl Future<Output = ()> + use<> {
         let Self { user, token, .. } = self.clone();
-        let mut accounts = services.leader.accounts.clone();
+        let mut accounts = services.leader.watch_accounts();
         let expires_at =
             token.as_ref().and_then(|token| accounts.borrow().token(token)?.expires_at);
         let left = expires_at.map_or(Duration::MAX, |at| at.since(services.clock.now()));

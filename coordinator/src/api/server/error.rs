@@ -8,7 +8,7 @@ use axum::{
 };
 use remuda_common::base::error::{ErrorCode, UserError};
 
-use crate::leader::Unavailable;
+use crate::{leader::CommandError, util::unavailable::Unavailable};
 
 /// An error response.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -94,6 +94,17 @@ impl From<UserError> for ApiError {
 impl From<Unavailable> for ApiError {
     fn from(error: Unavailable) -> Self {
         Self::unavailable(error)
+    }
+}
+
+impl From<CommandError> for ApiError {
+    fn from(error: CommandError) -> Self {
+        match error {
+            CommandError::Invalid(error) => error.into(),
+            CommandError::NotFound(error) => Self::not_found(error),
+            CommandError::Conflict(error) => Self(StatusCode::CONFLICT, error),
+            CommandError::Unavailable(error) => error.into(),
+        }
     }
 }
 

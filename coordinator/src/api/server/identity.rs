@@ -22,7 +22,7 @@ use crate::{
     Services,
     api::ApiError,
     auth::{
-        accounts::{AccountChange, Accounts, Machine, TokenHash, check_identity},
+        accounts::{Accounts, Machine, TokenHash, check_identity},
         nss::Key,
     },
 };
@@ -109,15 +109,7 @@ async fn as_member(
     if services.leader.accounts().user(name) == Some(&user) {
         return Ok(user);
     }
-    let new = user.clone();
-    let is_set = services.leader.change(move |cluster, _| {
-        let accounts = &cluster.registry.accounts;
-        let name = &new.identity.name;
-        let is_open = !accounts.was_removed(name)
-            && accounts.user(name).is_none_or(|old| old.kind == new.kind && *old != new);
-        is_open.then(|| cluster.change_accounts(AccountChange::UserSet(new))).is_some()
-    });
-    if is_set.await? {
+    if services.leader.set_member(user.clone()).await? {
         let entry = AuditEntry {
             time: services.clock.now(),
             who: Some(name.to_string()),

@@ -11,7 +11,6 @@ use remuda_common::{
         jobs::{HistoryQuery, JOBS_PER_PAGE, PastJob, TraceLine},
     },
     base::{error::UserError, ids::JobId, time::Timestamp},
-    job::spec::JobSpec,
 };
 use remuda_scheduler::{Job, Scheduler};
 use tokio::sync::Semaphore;
@@ -21,22 +20,26 @@ use super::{JobPath, find, require_own};
 use crate::{
     Services,
     api::{ApiError, Shared, server::access::Caller},
+    util::low_priority,
 };
 
-/// Each forecast has its own copy of the scheduler.
+/// Limits the forecasts that run at once, since each holds its own copy of the scheduler.
 static FORECASTS: Semaphore = Semaphore::const_new(2);
 
-/// Away from the leader's loop.
+/// Runs slow `work` on a copy of the scheduler, so that the leader does not wait for it.
 pub(crate) async fn on_a_copy<T: Send + 'static>(
     services: &Services,
     work: impl FnOnce(Scheduler, Timestamp) -> T + Send + 'static,
 ) -> Result<T, ApiError> {
-    let turn = FORECASTS.acquire().await.context("forecasts have stopped")?;
-    let copy = services.leader.read(|cluster| cluster.scheduler.clone()).await?;
+    let permit = FORECASTS.acquire().await.context("forecasts have stopped")?;
+    let copy = services.leader.read(|cluster| cluster.scheduler().clone()).await?;
     let now = services.clock.now();
-    Ok(crate::util::low_priority::run(move || (work(copy, now), turn).0)
-        .await
-        .context("the forecast failed")?)
+    let result = low_priority::run(move || {
+        // The thread holds the permit, because it runs on even if the client hangs up.
+        let _permit = permit;
+        work(copy, now)
+    });
+    Ok(result.await.context("the forecast failed")?)
 }
 
 /// Explain why a job waits, and forecast its start
@@ -51,26 +54,32 @@ pub(crate) async fn why(
 ) -> Result<Json<Explanation>, ApiError> {
     let id = id?.0;
     loop {
-        let ((plain, is_costly), _) = find(&services, id, |job, lens| {
-            let plain = (!job.is_waiting()).then(|| job.why_not_waiting(lens.summary(job).reason));
-            (plain, lens.is_costly_to_copy())
-        })
-        .await?;
-        if let Some(plain) = plain {
-            return Ok(Json(plain));
+        let found = find(&services, id, |job, renderer| {
+            let is_waiting = job.is_waiting();
+            let not_waiting =
+                (!is_waiting).then(|| job.why_not_waiting(renderer.summary(job).reason));
+            (not_waiting, renderer.is_costly_to_copy())
+        });
+        let (not_waiting, is_costly_to_copy) = found.await?;
+        if let Some(explanation) = not_waiting {
+            return Ok(Json(explanation));
         }
-        let why = if is_costly {
+        let why = if is_costly_to_copy {
+            // On a large cluster, all callers share one forecast of every job's start.
             let shared = services.clone();
             let starts = services
                 .forecast
                 .get((), async move { on_a_copy(&shared, Scheduler::starts).await });
             let starts = starts.await?;
             let now = services.clock.now();
-            services.leader.read(move |cluster| cluster.scheduler.why_by(now, id, &starts)).await?
+            services
+                .leader
+                .explain_job(id, now, starts)
+                .await?
         } else {
             on_a_copy(&services, move |copy, now| copy.why(now, id)).await?
         };
-        // Without an answer, it has just gone into history.
+        // With no answer, the job has just moved to history, so it is looked up again.
         if let Some(why) = why {
             return Ok(Json(why));
         }
@@ -103,7 +112,7 @@ pub(crate) async fn history(
     let mut after = JobId(after.unwrap_or(0));
     let now = services.clock.now();
     loop {
-        let mut page = services.history.jobs(None, after, JOBS_PER_PAGE, past).await?;
+        let mut page = services.history.jobs(None, after, JOBS_PER_PAGE, past_job).await?;
         let Some(last) = page.last() else { return Ok(Json(page)) };
         after = last.id;
         page.retain(|job| job.submitted_at + within_s >= now);
@@ -113,18 +122,22 @@ pub(crate) async fn history(
     }
 }
 
-fn past(job: Job) -> PastJob {
+/// A finished job as a simulation needs it: at the size that it ran with, and with nothing private.
+fn past_job(job: Job) -> PastJob {
     let mut spec = job.accepted.spec.clone();
     for (position, role) in spec.roles.iter_mut().enumerate() {
         let tasks = job.attempts().filter(|attempt| attempt.grant.role == position).count() as u32;
         role.replicas = tasks.max(role.replicas);
         role.max_replicas = None;
         role.elastic = false;
-        (role.env, role.mounts) = Default::default();
+        role.env.clear();
+        role.mounts.clear();
     }
-    // A simulation has no use for these, and they lead to its user's files and to other jobs.
-    let JobSpec { files, secrets, after, webhook, .. } = &mut spec;
-    (*files, *secrets, *after, *webhook) = Default::default();
+    // A simulation has no use for these fields, and they point to the user's files and to other jobs.
+    spec.files = Default::default();
+    spec.secrets.clear();
+    spec.after = Default::default();
+    spec.webhook = None;
     if let Some((array, counts)) = spec.array.as_mut().zip(job.array_counts()) {
         array.truncate(counts.begun);
     }

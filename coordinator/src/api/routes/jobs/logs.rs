@@ -19,15 +19,16 @@ use remuda_common::{
     job::{ending::Exit, state::JobState},
     protocol::agent::{LOG_WAIT, LogRequest, LogStatus},
 };
-use remuda_scheduler::{Attempt, Job, Stop};
+use remuda_scheduler::{Attempt, Stop};
 use remuda_wire::frame::{Frame, Frames, gap_notice};
 
-use super::{JobPath, Lens, NextChange, ended_attempts, find};
+use super::{JobPath, accepted_job, ended_attempts, lookup::find_and_watch};
 use crate::{
     Services,
     api::{ApiError, Shared, server::access::Caller},
+    leader::JobChange,
     logs::store::end_of,
-    nats::connection::Post,
+    nats::connection::Publisher,
 };
 
 /// Read a job's log
@@ -50,9 +51,10 @@ pub(crate) async fn log(
 ) -> Result<Response, ApiError> {
     let job = id?.0;
     let Query(LogQuery { task, attempt, offset, tail, follow, format }) = query?;
-    let (accepted, _) = find(&services, job, |job, _| job.accepted.clone()).await?;
+    let accepted = accepted_job(&services, job).await?;
     caller.require_owner(&accepted.user.name, "read this job's log")?;
-    let task = task.or_else(|| Some(accepted.spec.tasks().next()?.0)).unwrap_or(0);
+    let first_task = accepted.spec.tasks().next().map_or(0, |(task, ..)| task);
+    let task = task.unwrap_or(first_task);
     if !accepted.spec.has_task(task) {
         return Err(UserError::new(format!("job {job} has no task {task}"))
             .hint("give the `id` of one of its `tasks`")
@@ -66,13 +68,13 @@ pub(crate) async fn log(
         job,
         task,
         number: attempt,
-        ended: None,
+        known: None,
         offset,
         tail,
         follow,
         format,
         cursor: 0,
-        done: false,
+        is_done: false,
     };
     // The first piece comes before the headers, so that a failure can still have a status.
     let first = reader.next().await?;
@@ -83,35 +85,48 @@ pub(crate) async fn log(
         Ok::<_, ApiError>(reader.next().await?.map(|piece| (piece, reader)))
     });
     let headers = [(CONTENT_TYPE, "application/octet-stream"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    Ok((headers, Body::from_stream(stream::iter(first.map(Ok)).chain(rest).take_until(dismissal)))
-        .into_response())
+    let pieces = stream::iter(first.map(Ok)).chain(rest).take_until(dismissal);
+    Ok((headers, Body::from_stream(pieces)).into_response())
 }
 
+/// Reads one task's log, a piece at a time.
 struct Reader {
     services: Arc<Services>,
     job: JobId,
     task: u32,
-    /// Without it, the latest.
+    /// The attempt's number. Without one, the reader takes the latest attempt.
     number: Option<u32>,
-    /// The attempt, once it can no longer change.
-    ended: Option<Attempt>,
+    /// The attempt that gave the last piece. It is kept until the job changes, so that a piece
+    /// costs no round of the leader.
+    known: Option<Source>,
     offset: u64,
-    /// Until it has been turned into an offset.
+    /// How many of the last bytes are wanted, until that has been turned into an offset.
     tail: Option<u64>,
     follow: bool,
     format: LogFormat,
-    /// Its place in the store.
+    /// The reader's position in the log store.
     cursor: u64,
-    done: bool,
+    is_done: bool,
 }
 
-enum Found {
-    Running(Box<Attempt>, NextChange),
+/// Where the next piece of a log comes from.
+enum Source {
+    Running(Box<Attempt>, JobChange),
     Ended(Box<Attempt>),
-    /// It wrote nothing that counts, and a later one may have.
-    Nothing,
-    NotYet(NextChange),
+    /// The attempt wrote nothing that counts, though a later attempt may have.
+    Empty,
+    /// The attempt has not started yet.
+    NotYet(JobChange),
+    /// The task has had no such attempt, and never will.
     Never,
+}
+
+/// What a job knows about the task whose log is read.
+struct TaskStatus {
+    latest: Option<Attempt>,
+    /// Whether the task will have no more attempts.
+    is_done: bool,
+    job_state: JobState,
 }
 
 fn end_mark(offset: u64) -> Bytes {
@@ -121,77 +136,93 @@ fn end_mark(offset: u64) -> Bytes {
 }
 
 impl Reader {
-    async fn find(&mut self) -> Result<Found, ApiError> {
-        if let Some(ended) = &self.ended {
-            return Ok(Found::Ended(ended.clone().into()));
-        }
-        let task = self.task;
-        let number = self.number;
-        let describe = move |job: &Job, _: Lens<'_>| {
-            (job.latest_attempt(task).cloned(), job.is_done_with(task), job.state())
-        };
-        let ((latest, is_done, state), change) = find(&self.services, self.job, describe).await?;
-        let is_wanted = |attempt: &Attempt| number.is_none_or(|number| number == attempt.id.number);
-        let attempt = match latest {
-            // Until all of a gang has started it may be rolled back.
-            Some(latest)
-                if is_wanted(&latest) && state == JobState::Starting && !latest.is_alone =>
-            {
-                return Ok(Found::NotYet(change));
+    async fn source(&mut self) -> Result<Source, ApiError> {
+        match self.known.take() {
+            Some(Source::Running(attempt, change)) if !change.has_happened() => {
+                Ok(Source::Running(attempt, change))
             }
-            Some(latest) if is_wanted(&latest) => latest,
-            _ if is_done
-                || latest.as_ref().is_some_and(|latest| Some(latest.id.number) > number) =>
-            {
-                let mut all = ended_attempts(&self.services, self.job, task..=task).await?;
-                all.sort_by_key(|attempt| attempt.id.number);
-                let has_later =
-                    latest.iter().chain(&all).any(|attempt| Some(attempt.id.number) > number);
-                all.retain(|attempt| number.is_some() || attempt.stop != Some(Stop::Superseded));
-                match all.into_iter().rfind(is_wanted) {
-                    Some(attempt) => attempt,
-                    None => return Ok(if has_later { Found::Nothing } else { Found::Never }),
-                }
-            }
-            _ => return Ok(if state.is_final() { Found::Never } else { Found::NotYet(change) }),
-        };
-        let has_run = !matches!(attempt.stop, Some(Stop::Requeue | Stop::Withdrawn))
-            && (attempt.started_at.is_some() || attempt.log_bytes.0 > 0);
-        if has_run {
-            self.number = Some(attempt.id.number);
-            self.ended = attempt.exit.is_some().then(|| attempt.clone());
+            Some(Source::Ended(attempt)) => Ok(Source::Ended(attempt)),
+            _ => self.look_up_source().await,
         }
-        Ok(match (has_run, &attempt.exit) {
-            (true, Some(_)) => Found::Ended(attempt.into()),
-            (true, None) => Found::Running(attempt.into(), change),
-            (false, Some(_)) if number.is_some() || is_done || state.is_final() => Found::Nothing,
-            (false, _) => Found::NotYet(change),
-        })
     }
 
+    async fn look_up_source(&mut self) -> Result<Source, ApiError> {
+        let task = self.task;
+        let status = find_and_watch(&self.services, self.job, move |job, _| TaskStatus {
+            latest: job.latest_attempt(task).cloned(),
+            is_done: job.is_done_with(task),
+            job_state: job.state(),
+        });
+        let (TaskStatus { latest, is_done, job_state }, change) = status.await?;
+        let number = self.number;
+        let is_wanted = |attempt: &Attempt| number.is_none_or(|number| number == attempt.id.number);
+        let is_later = |attempt: &Attempt| Some(attempt.id.number) > number;
+        let attempt = match latest {
+            Some(latest) if is_wanted(&latest) => {
+                // Until all tasks of a gang have started, their attempts may be rolled back.
+                if job_state == JobState::Starting && !latest.is_alone {
+                    return Ok(Source::NotYet(change));
+                }
+                latest
+            }
+            _ if is_done || latest.as_ref().is_some_and(is_later) => {
+                let mut ended = ended_attempts(&self.services, self.job, task..=task).await?;
+                ended.sort_by_key(|attempt| attempt.id.number);
+                let has_later = latest.iter().chain(&ended).any(is_later);
+                if number.is_none() {
+                    ended.retain(|attempt| attempt.stop != Some(Stop::Superseded));
+                }
+                match ended.into_iter().rfind(is_wanted) {
+                    Some(attempt) => attempt,
+                    None if has_later => return Ok(Source::Empty),
+                    None => return Ok(Source::Never),
+                }
+            }
+            _ if job_state.is_final() => return Ok(Source::Never),
+            _ => return Ok(Source::NotYet(change)),
+        };
+
+        let is_rolled_back = matches!(attempt.stop, Some(Stop::Requeue | Stop::Withdrawn));
+        let has_run = !is_rolled_back && (attempt.started_at.is_some() || attempt.log_bytes.0 > 0);
+        let has_ended = attempt.exit.is_some();
+        if !has_run {
+            let awaits_no_other = number.is_some() || is_done || job_state.is_final();
+            let is_empty = has_ended && awaits_no_other;
+            return Ok(if is_empty { Source::Empty } else { Source::NotYet(change) });
+        }
+        self.number = Some(attempt.id.number);
+        if has_ended {
+            Ok(Source::Ended(attempt.into()))
+        } else {
+            Ok(Source::Running(attempt.into(), change))
+        }
+    }
+
+    /// The next piece, which may be empty, or `None` at the end.
     async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
-        if self.done {
+        if self.is_done {
             return Ok(None);
         }
-        let found = self.find().await?;
+        let mut source = self.source().await?;
         if let Some(tail) = self.tail.take() {
-            self.offset = self.offset.max(self.length(&found).await?.saturating_sub(tail));
+            self.offset = self.offset.max(self.length(&source).await?.saturating_sub(tail));
         }
-        let frames = match found {
-            Found::Ended(attempt) => self.of_ended(&attempt).await?,
-            Found::Running(attempt, change) => self.of_running(&attempt, change).await?,
-            Found::Nothing => {
-                self.done = true;
+        let frames = match &mut source {
+            Source::Ended(attempt) => self.read_ended(attempt).await?,
+            Source::Running(attempt, change) => self.read_running(attempt, change).await?,
+            Source::Empty => {
+                self.is_done = true;
                 Bytes::new()
             }
-            Found::NotYet(change) if self.follow => {
+            Source::NotYet(change) if self.follow => {
                 tokio::select! {
-                    () = change.arrives() => Bytes::new(),
+                    () = change.wait() => Bytes::new(),
                     () = tokio::time::sleep(LOG_WAIT.duration()) => Bytes::new(),
                 }
             }
-            Found::NotYet(_) | Found::Never => return Ok(None),
+            Source::NotYet(_) | Source::Never => return Ok(None),
         };
+        self.known = Some(source);
         let from = self.offset;
         self.offset = end_of(&frames).map_or(from, |end| end.max(from));
         Ok(Some(match self.format {
@@ -202,72 +233,71 @@ impl Reader {
         }))
     }
 
-    async fn length(&self, found: &Found) -> Result<u64, ApiError> {
-        match found {
-            Found::Ended(attempt) => Ok(attempt.log_bytes.0),
-            Found::Running(attempt, _) => {
+    async fn length(&self, source: &Source) -> Result<u64, ApiError> {
+        match source {
+            Source::Ended(attempt) => Ok(attempt.log_bytes.0),
+            Source::Running(attempt, _) => {
                 let request = LogRequest::Measure { attempt: attempt.id };
                 let answer = self.services.logs.ask_node(&attempt.grant.node, request).await;
                 Ok(end_of(&answer.map_err(ApiError::unavailable)?.1).unwrap_or(0))
             }
-            Found::Nothing | Found::NotYet(_) | Found::Never => Ok(0),
+            Source::Empty | Source::NotYet(_) | Source::Never => Ok(0),
         }
     }
 
-    async fn of_running(
+    async fn read_running(
         &mut self,
         attempt: &Attempt,
-        change: NextChange,
+        change: &mut JobChange,
     ) -> Result<Bytes, ApiError> {
         let node = &attempt.grant.node;
         let request =
             LogRequest::Read { attempt: attempt.id, offset: self.offset, wait: self.follow };
         let (status, frames) = tokio::select! {
             answer = self.services.logs.ask_node(node, request) => answer.map_err(ApiError::unavailable)?,
-            () = change.arrives() => return Ok(Bytes::new()),
+            () = change.wait() => return Ok(Bytes::new()),
         };
         if status == LogStatus::Absent {
             return Err(ApiError::unavailable(format!("{node} does not have the log")));
         }
-        self.done = status == LogStatus::CaughtUp && !self.follow;
+        self.is_done = status == LogStatus::CaughtUp && !self.follow;
         Ok(frames)
     }
 
-    async fn of_ended(&mut self, attempt: &Attempt) -> Result<Bytes, ApiError> {
+    async fn read_ended(&mut self, attempt: &Attempt) -> Result<Bytes, ApiError> {
         let node = &attempt.grant.node;
         let lost = attempt.exit == Some(Exit::NodeLost);
         let end = attempt.log_bytes.0;
         if lost || self.offset < end {
-            if let Some(frames) = self.stored(attempt).await? {
+            if let Some(frames) = self.read_stored(attempt).await? {
                 return Ok(frames);
             }
             let request =
                 LogRequest::Read { attempt: attempt.id, offset: self.offset, wait: false };
             let from_node = match self.services.logs.ask_node(node, request).await {
                 Ok((_, frames)) => frames,
-                // What the store has of a lost node's log came after its return, so is all of it.
+                // The store gets a lost node's log only after the node returns, so it has all of it.
                 Err(_) if lost && self.cursor > 0 => Bytes::new(),
                 Err(_) if lost => {
                     let message = format!("the log is on {node}, which is lost");
-                    let mistake =
-                        UserError::new(message).hint("it can be read if the node returns");
-                    return Err(ApiError(StatusCode::GONE, mistake));
+                    let error = UserError::new(message).hint("it can be read if the node returns");
+                    return Err(ApiError(StatusCode::GONE, error));
                 }
                 Err(error) => return Err(ApiError::unavailable(error)),
             };
             if !from_node.is_empty() {
                 return Ok(from_node);
             }
-            // It may have been stored and released since the store was asked.
-            if let Some(frames) = self.stored(attempt).await? {
+            // The log may have been stored and released since the store was asked.
+            if let Some(frames) = self.read_stored(attempt).await? {
                 return Ok(frames);
             }
         }
-        self.done = true;
+        self.is_done = true;
         Ok(end_mark(end.max(self.offset)))
     }
 
-    async fn stored(&mut self, attempt: &Attempt) -> Result<Option<Bytes>, ApiError> {
+    async fn read_stored(&mut self, attempt: &Attempt) -> Result<Option<Bytes>, ApiError> {
         if let Some(outage) = self.services.bus.outage() {
             return Err(ApiError::unavailable(outage));
         }
@@ -280,6 +310,7 @@ impl Reader {
     }
 }
 
+/// The frames' content, with a notice wherever bytes are missing.
 fn as_text(frames: &[u8], mut offset: u64) -> Bytes {
     let mut text = Vec::new();
     for frame in Frames(frames) {

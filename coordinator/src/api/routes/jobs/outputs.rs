@@ -18,14 +18,14 @@ use remuda_common::{
 };
 use remuda_scheduler::Stop;
 
-use super::{JobPath, ended_attempts, find, require_own};
+use super::{JobPath, accepted_job, ended_attempts, require_own};
 use crate::{
     api::{ApiError, Shared, server::access::Caller},
     artifacts::references::{Holdings, Kind},
 };
 
-/// Where tasks have left the same path, the one that comes first counts: that of a later stage, of
-/// the lead, or with the lower id.
+/// The outputs of a job's tasks, in order of precedence. Where tasks have left the same path, the
+/// first in the list counts: the task of a later stage, then of the lead role, then with the lower id.
 pub(crate) fn of_job(
     holdings: &Holdings,
     job: JobId,
@@ -37,28 +37,29 @@ pub(crate) fn of_job(
             "the files of job {job} have been deleted, or have expired"
         )));
     }
-    let own = holdings.wanted(Kind::Outputs).filter(|holding| holding.from.job == job);
+    let outputs = holdings.wanted(Kind::Outputs).filter(|holding| holding.from.job == job);
     let mut bundles: BTreeMap<u32, Option<Bundle>> =
         notes.keys().map(|task| (*task, None)).collect();
-    bundles.extend(own.map(|holding| (holding.from.task, Some(holding.bundle))));
+    bundles.extend(outputs.map(|holding| (holding.from.task, Some(holding.bundle))));
     let stages: Vec<_> = (0..=spec.last_stage()).map(|stage| spec.roles_of_stage(stage)).collect();
-    let tasks = bundles.into_iter().filter_map(|(task, bundle)| {
-        let position = (0..spec.roles.len()).rfind(|role| spec.first_task_of(*role) <= task)?;
+    let mut tasks = Vec::new();
+    for (task, bundle) in bundles {
+        let position = (0..spec.roles.len()).rfind(|role| spec.first_task_of(*role) <= task);
+        let Some(position) = position else { continue };
         let role = &spec.roles[position];
         let index = task - spec.first_task_of(position);
-        let rank = (
-            stages.iter().rposition(|roles| roles.contains(&position)),
-            spec.lead.as_ref() == Some(&role.name),
-            !role.auxiliary,
-        );
-        let folder = spec.array.as_ref().map(|_| index.to_string());
-        let notes = notes.remove(&task).unwrap_or_default();
-        Some((
-            Reverse(rank),
-            TaskOutputs { task, role: role.name.clone(), index, folder, bundle, notes },
-        ))
-    });
-    let mut tasks = Vec::from_iter(tasks);
+        let last_stage = stages.iter().rposition(|roles| roles.contains(&position));
+        let is_lead = spec.lead.as_ref() == Some(&role.name);
+        let outputs = TaskOutputs {
+            task,
+            role: role.name.clone(),
+            index,
+            folder: spec.array.is_some().then(|| index.to_string()),
+            bundle,
+            notes: notes.remove(&task).unwrap_or_default(),
+        };
+        tasks.push((Reverse((last_stage, is_lead, !role.auxiliary)), outputs));
+    }
     tasks.sort_by_key(|(rank, _)| *rank);
     Ok(tasks.into_iter().map(|(_, outputs)| outputs).collect())
 }
@@ -77,7 +78,7 @@ pub(crate) async fn list(
     id: JobPath,
 ) -> Result<Json<Vec<TaskOutputs>>, ApiError> {
     let job = id?.0;
-    let (accepted, _) = find(&services, job, |job, _| job.accepted.clone()).await?;
+    let accepted = accepted_job(&services, job).await?;
     caller.require_owner(&accepted.user.name, "fetch this job's outputs")?;
     let mut attempts = ended_attempts(&services, job, 0..=u32::MAX).await?;
     attempts.retain(|attempt| attempt.stop != Some(Stop::Superseded));
@@ -102,7 +103,8 @@ pub(crate) async fn archive(
     let owner = require_own(&services, &caller, job, "fetch this job's outputs").await?;
     let dismissal = caller.dismissal(&services);
     let Json(all) = list(State(services.clone()), caller, Ok(Path(job))).await?;
-    let bundle = all.into_iter().find(|outputs| outputs.task == task).and_then(|own| own.bundle);
+    let bundle =
+        all.into_iter().find(|outputs| outputs.task == task).and_then(|outputs| outputs.bundle);
     let bundle = bundle.ok_or_else(|| {
         ApiError::not_found(UserError::new(format!("task {task} of job {job} has left no outputs")))
     })?;

@@ -49,16 +49,18 @@ use crate::{
     auth::accounts::random_secret,
 };
 
-const PER_USER: usize = 512;
+const MAX_PER_USER: usize = 512;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The sessions that are being opened, and each user's limit on open sessions.
 #[derive(Default)]
 pub(crate) struct Dials {
-    /// By the token that the agent has been given.
+    /// Sessions whose agent has yet to call back, by the token that the agent has been given.
     awaited: Mutex<BTreeMap<String, oneshot::Sender<OnUpgrade>>>,
     allowances: Mutex<BTreeMap<UserName, Arc<Semaphore>>>,
 }
 
+/// The response that upgrades a connection to `protocol`.
 pub(crate) fn switched(protocol: &'static str) -> Response {
     (StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, protocol)])
         .into_response()
@@ -67,15 +69,20 @@ pub(crate) fn switched(protocol: &'static str) -> Response {
 fn running_task(job: &Job, task: Option<u32>) -> Result<(AttemptId, NodeName), UserError> {
     let mut running = job.live_attempts().filter(|attempt| attempt.started_at.is_some());
     let found = running.find(|attempt| task.is_none_or(|task| task == attempt.id.task));
-    found.map(|attempt| (attempt.id, attempt.grant.node.clone())).ok_or_else(|| match job.state() {
-        state if state.is_final() => UserError::new(format!("job {} has ended", job.id)),
-        _ if task.is_some() => {
-            UserError::new(format!("that task of job {} is not running", job.id))
-        }
-        _ => UserError::new(format!("job {} is not running yet", job.id)),
-    })
+    if let Some(attempt) = found {
+        return Ok((attempt.id, attempt.grant.node.clone()));
+    }
+    let message = if job.state().is_final() {
+        format!("job {} has ended", job.id)
+    } else if task.is_some() {
+        format!("that task of job {} is not running", job.id)
+    } else {
+        format!("job {} is not running yet", job.id)
+    };
+    Err(UserError::new(message))
 }
 
+/// Asks an agent to call back, and returns the agent's connection.
 async fn dial(
     services: &Services,
     node: &NodeName,
@@ -95,11 +102,10 @@ async fn dial(
     let answer = services.bus.client.send_request(subjects::DIAL.of(node), request).await;
     let answer = answer.ok().with_context(|| format!("{node} is not answering"))?.payload;
     ensure!(answer.is_empty(), "{node}: {}", excerpt(&String::from_utf8_lossy(&answer), 400));
-    timeout(TIMEOUT, called_back)
-        .await
-        .ok()
-        .and_then(Result::ok)
-        .with_context(|| format!("{node} has not called back"))
+    match timeout(TIMEOUT, called_back).await {
+        Ok(Ok(connection)) => Ok(connection),
+        Ok(Err(_)) | Err(_) => anyhow::bail!("{node} has not called back"),
+    }
 }
 
 async fn splice(client: OnUpgrade, agent: OnUpgrade, is_owner: bool) -> anyhow::Result<()> {
@@ -128,7 +134,7 @@ pub(crate) async fn open(
 ) -> Result<Response, ApiError> {
     let id = id?.0;
     let Query(SessionQuery { task, as_owner }) = query?;
-    let ((owner, running), _) = find(&services, id, move |job, _| {
+    let (owner, running) = find(&services, id, move |job, _| {
         (job.accepted.user.name.clone(), running_task(job, task))
     })
     .await?;
@@ -137,37 +143,39 @@ pub(crate) async fn open(
         return Err(forbidden(format!("only {owner} may reach job {id} in this way")));
     }
     caller.require_owner(&owner, "enter this job")?;
-    let (attempt, node) = running.map_err(|mistake| ApiError(StatusCode::CONFLICT, mistake))?;
+    let (attempt, node) = running.map_err(|error| ApiError(StatusCode::CONFLICT, error))?;
     if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != SESSION_PROTOCOL) {
         return Err(UserError::new(format!("this needs `Upgrade: {SESSION_PROTOCOL}`")).into());
     }
     let allowance = {
         let mut all = lock(&services.dials.allowances);
-        all.entry(caller.name().clone()).or_insert_with(|| Semaphore::new(PER_USER).into()).clone()
+        all.entry(caller.name().clone())
+            .or_insert_with(|| Semaphore::new(MAX_PER_USER).into())
+            .clone()
     };
     let too_many = |_| {
         ApiError(
             StatusCode::TOO_MANY_REQUESTS,
-            UserError::new(format!("a user has at most {PER_USER} sessions at once")),
+            UserError::new(format!("a user has at most {MAX_PER_USER} sessions at once")),
         )
     };
-    let place = allowance.try_acquire_owned().map_err(too_many)?;
+    let permit = allowance.try_acquire_owned().map_err(too_many)?;
     let agent = dial(&services, &node, attempt).await.map_err(ApiError::away)?;
     let client = hyper::upgrade::on(&mut request);
     let dismissal = caller.dismissal(&services);
     tokio::spawn(async move {
         tokio::select! {
-                    spliced = splice(client, agent, is_owner) => if let Err(error) = spliced {
-                        tracing::debug!(%attempt, "a session has ended: {error}");
-                    },
-                    () = dismissal => {}
+            spliced = splice(client, agent, is_owner) => if let Err(error) = spliced {
+                tracing::debug!(%attempt, "a session has ended: {error}");
+            },
+            () = dismissal => {}
         }
-        drop(place);
+        drop(permit);
     });
     Ok(switched(SESSION_PROTOCOL))
 }
 
-/// An agent calls back.
+/// Takes an agent's call back, and hands its connection to the request that waits for it.
 pub(crate) async fn answer(
     State(services): Shared,
     mut request: Request,

@@ -18,8 +18,9 @@ use remuda_common::{
     auth::users::AccessRole,
     base::{
         error::{UserError, excerpt},
-        ids::JobId,
+        ids::{IdempotencyKey, JobId},
         limits,
+        time::Timestamp,
         units::Bytes,
     },
     job::{
@@ -33,22 +34,23 @@ use remuda_common::{
 };
 use remuda_scheduler::{Job, Outcome, SubmitOptions};
 
-use super::{JobPath, explain::on_a_copy, find, require_own};
+use super::{JobPath, accepted_job, explain::on_a_copy, find, require_own};
 use crate::{
     Services,
     api::{
         ApiError, Shared,
         routes::{
             cluster::require_disk_space,
-            jobs::validate::{Intake, Taken},
+            jobs::validate::{ValidatedJob, Validator},
         },
         server::access::{Caller, at_least, for_classes},
     },
-    leader::state::Ticket,
+    leader::{Cluster, CommandError, SubmitRequest},
 };
 
-/// It would run whatever it likes with that user's uid.
-fn from_body(
+/// Reads a submission. Only an admin may submit for another user, since the job could run anything
+/// with that user's uid.
+fn read_submission(
     caller: &Caller,
     body: Result<Json<Submission>, JsonRejection>,
 ) -> Result<Submission, ApiError> {
@@ -59,73 +61,102 @@ fn from_body(
     Ok(submission)
 }
 
-async fn accept(
+/// Makes the checks that come before the scheduler's admission.
+async fn validate(
     services: &Services,
     caller: &Caller,
     submission: Submission,
-) -> Result<Taken, ApiError> {
-    let config = &services.config;
+) -> Result<ValidatedJob, ApiError> {
     let Submission { job, mut origin, user, process, .. } = submission;
     let user = for_classes(services, user.as_ref().unwrap_or(caller.name())).await?;
-    // An admin's variables are not for another user's job to see.
-    for origin in origin.iter_mut().filter(|_| user.name != *caller.name()) {
-        origin.env.clear();
+    let mut from_cluster_machine = false;
+    if let Some(origin) = &mut origin {
+        // An admin's variables are not for another user's job to see.
+        if user.name != *caller.name() {
+            origin.env.clear();
+        }
+        from_cluster_machine = is_cluster_machine(services, origin.hostname.clone()).await?;
     }
-    let from_cluster_machine = match origin.as_ref().map(|origin| origin.hostname.clone()) {
-        None => false,
-        Some(host)
-            if gethostname::gethostname() == *host
-                || config.login_hosts.contains(&host)
-                || services.leader.roster().heads.iter().any(|head| head.hostname == host)
-                || services
-                    .leader
-                    .accounts()
-                    .machines(MachineKind::LoginHost)
-                    .any(|it| it.hostname == host) =>
-        {
-            true
-        }
-        Some(host) => {
-            services.leader.read(move |c| c.scheduler.state().has_hostname(&host)).await?
-        }
-    };
-    let largest = limits::JOB.min(Bytes::of(services.bus.record_room()).share(4, 5));
-    let taken =
-        Intake { config, from_cluster_machine, largest }.accept(user, job, origin, process)?;
-    for source in taken.accepted.spec.files.source_jobs() {
-        let (other, _) = find(services, source, |job, _| job.accepted.clone()).await?;
-        if other.user.name != taken.accepted.user.name {
-            return Err(UserError::new(format!(
-                "job {source} is {}'s, and so are its outputs",
-                other.user.name
-            ))
-            .into());
-        }
-        if other.spec.files.outputs.is_empty() {
-            return Err(UserError::new(format!("job {source} declares no outputs to take"))
-                .hint("give that job `--outputs PATH`")
-                .into());
-        }
-    }
-    Ok(taken)
+    // The job must fit one record of the journal, with room to spare.
+    let max_size = limits::JOB.min(Bytes::of(services.bus.record_room()).share(4, 5));
+    let validator = Validator { config: &services.config, from_cluster_machine, max_size };
+    let validated = validator.validate(user, job, origin, process)?;
+    require_source_jobs(services, &validated.accepted).await?;
+    Ok(validated)
 }
 
-/// Of the jobs that it waits for, those that history has.
-async fn past_outcomes(
-    services: &Services,
-    spec: &JobSpec,
-) -> Result<BTreeMap<JobId, Outcome>, ApiError> {
+/// Whether a host is a head, a login host or a node, and so has the nodes' directories and software.
+async fn is_cluster_machine(services: &Services, hostname: String) -> Result<bool, ApiError> {
+    let is_head = gethostname::gethostname() == *hostname
+        || services.leader.roster().heads.iter().any(|head| head.hostname == hostname);
+    let accounts = services.leader.accounts();
+    let is_login_host = services.config.login_hosts.contains(&hostname)
+        || accounts.machines(MachineKind::LoginHost).any(|machine| machine.hostname == hostname);
+    if is_head || is_login_host {
+        return Ok(true);
+    }
+    let is_node =
+        services.leader.read(move |cluster| cluster.scheduler().state().has_hostname(&hostname));
+    Ok(is_node.await?)
+}
+
+/// Checks that each job whose outputs this job takes is the same user's, and declares outputs.
+async fn require_source_jobs(services: &Services, accepted: &Accepted) -> Result<(), ApiError> {
+    for source in accepted.spec.files.source_jobs() {
+        let other = accepted_job(services, source).await?;
+        if other.user.name != accepted.user.name {
+            let message = format!("job {source} is {}'s, and so are its outputs", other.user.name);
+            return Err(UserError::new(message).into());
+        }
+        if other.spec.files.outputs.is_empty() {
+            let error = UserError::new(format!("job {source} declares no outputs to take"));
+            return Err(error.hint("give that job `--outputs PATH`").into());
+        }
+    }
+    Ok(())
+}
+
+type Outcomes = BTreeMap<JobId, Outcome>;
+
+/// The outcomes of the jobs that this job waits for, as far as those jobs are in history.
+async fn past_outcomes(services: &Services, spec: &JobSpec) -> Result<Outcomes, ApiError> {
+    let dependencies = spec.after.jobs.iter().map(|dependency| dependency.job);
     let mut outcomes = BTreeMap::new();
-    for id in
-        spec.after.jobs.iter().map(|dependency| dependency.job).chain(spec.files.source_jobs())
-    {
-        let outcome =
-            services.history.job(id).await?.and_then(|job| job.outcome(spec.after.are_by_task()));
-        outcomes.extend(outcome.map(|outcome| (id, outcome)));
+    for id in dependencies.chain(spec.files.source_jobs()) {
+        if let Some(job) = services.history.job(id).await?
+            && let Some(outcome) = job.outcome(spec.after.are_by_task())
+        {
+            outcomes.insert(id, outcome);
+        }
     }
     Ok(outcomes)
 }
 
+/// Runs `admit` with the outcomes of a job's dependencies. A dependency may move from the leader to
+/// history in between, so a refusal is final only if history has no more of them afterwards.
+async fn with_past_outcomes<T, Reply>(
+    services: &Services,
+    spec: &JobSpec,
+    admit: impl Fn(Outcomes) -> Reply,
+) -> Result<T, ApiError>
+where
+    Reply: Future<Output = Result<T, CommandError>>,
+{
+    let mut outcomes = past_outcomes(services, spec).await?;
+    loop {
+        let known = outcomes.len();
+        let refusal = match admit(outcomes).await {
+            Err(CommandError::Invalid(refusal)) => refusal,
+            other => return Ok(other?),
+        };
+        outcomes = past_outcomes(services, spec).await?;
+        if outcomes.len() <= known {
+            return Err(refusal.into());
+        }
+    }
+}
+
+/// Checks that the store has everything that the job uploads.
 async fn require_uploads(
     services: &Services,
     Accepted { user, spec, .. }: &Accepted,
@@ -138,8 +169,9 @@ async fn require_uploads(
             None => false,
         };
         if !is_stored {
-            let fault = format!("the store does not have the upload of {}", upload.path.display());
-            return Err(UserError::new(fault)
+            let message =
+                format!("the store does not have the upload of {}", upload.path.display());
+            return Err(UserError::new(message)
                 .hint("it may have expired or been deleted; `remuda submit` sends it again")
                 .into());
         }
@@ -147,46 +179,43 @@ async fn require_uploads(
     Ok(())
 }
 
-async fn enter(
+/// The request's idempotency key, if it has one, with the checksum of its job.
+fn idempotency_key(
+    headers: &HeaderMap,
+    job: &JobSpec,
+) -> Result<Option<(IdempotencyKey, u32)>, ApiError> {
+    let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
+    let key = String::from_utf8_lossy(key.as_bytes()).parse()?;
+    let encoded = serde_json::to_vec(job).context("cannot encode a job")?;
+    Ok(Some((key, crc32fast::hash(&encoded))))
+}
+
+async fn submit_job(
     services: &Services,
     caller: &Caller,
     headers: &HeaderMap,
     submission: Submission,
 ) -> Result<Json<Submitted>, ApiError> {
-    let key =
-        headers.get("idempotency-key").map(|key| String::from_utf8_lossy(key.as_bytes()).parse());
-    let checksum =
-        crc32fast::hash(&serde_json::to_vec(&submission.job).context("cannot encode a job")?);
-    let key = key.transpose()?.map(|key| (key, checksum));
+    let key = idempotency_key(headers, &submission.job)?;
     let wait_for_nodes = submission.wait_for_nodes;
     let held_by = submission.hold.then(|| caller.name().clone());
-    let Taken { accepted, mut notes, .. } = accept(services, caller, submission).await?;
+    let ValidatedJob { accepted, mut notes, .. } = validate(services, caller, submission).await?;
     require_disk_space(services).await?;
     require_uploads(services, &accepted).await?;
 
-    let mut outcomes = past_outcomes(services, &accepted.spec).await?;
-    loop {
-        let options = SubmitOptions {
-            wait_for_nodes,
-            held_by: held_by.clone(),
-            outcomes: outcomes.clone(),
-            known_run: None,
-        };
-        let audit = Some(caller.remark.entry());
-        let ticket = Ticket { accepted: accepted.clone(), options, key: key.clone(), audit };
-        match services.leader.change(|cluster, now| cluster.submit(now, ticket)).await? {
-            Ok((id, more_notes)) => {
-                notes.extend(more_notes);
-                caller.remark.is_in_the_journal();
-                return Ok(Json(Submitted { id, notes }));
-            }
-            // A job that it waits for may have moved to history in between.
-            Err(error) => match past_outcomes(services, &accepted.spec).await? {
-                more if more.len() > outcomes.len() => outcomes = more,
-                _ => return Err(error.into()),
-            },
-        }
-    }
+    let submitted = with_past_outcomes(services, &accepted.spec, |outcomes| {
+        let held_by = held_by.clone();
+        services.leader.submit(SubmitRequest {
+            accepted: accepted.clone(),
+            options: SubmitOptions { wait_for_nodes, held_by, outcomes, known_run: None },
+            key: key.clone(),
+            audit: Some(caller.remark.entry()),
+        })
+    });
+    let (id, scheduler_notes) = submitted.await?;
+    caller.remark.is_in_the_journal();
+    notes.extend(scheduler_notes);
+    Ok(Json(Submitted { id, notes }))
 }
 
 /// Submit a job
@@ -207,7 +236,7 @@ pub(crate) async fn submit(
     headers: HeaderMap,
     body: Result<Json<Submission>, JsonRejection>,
 ) -> Result<Json<Submitted>, ApiError> {
-    enter(&services, &caller, &headers, from_body(&caller, body)?).await
+    submit_job(&services, &caller, &headers, read_submission(&caller, body)?).await
 }
 
 /// Show how a job would be understood, and submit nothing
@@ -220,52 +249,44 @@ pub(crate) async fn plan(
     caller: Caller,
     body: Result<Json<Submission>, JsonRejection>,
 ) -> Result<Json<DryRun>, ApiError> {
-    let submission = from_body(&caller, body)?;
+    let submission = read_submission(&caller, body)?;
     let wait_for_nodes = submission.wait_for_nodes;
-    let taken = accept(&services, &caller, submission).await?;
-    let mut outcomes = past_outcomes(&services, &taken.accepted.spec).await?;
-    loop {
-        let Taken { accepted, mut notes, shares_folder } = taken.clone();
-        let options = SubmitOptions {
-            wait_for_nodes,
-            outcomes: outcomes.clone(),
-            ..SubmitOptions::default()
-        };
-        let now = services.clock.now();
-        let plan = services.leader.read(move |cluster| {
-            let admitted = cluster.plan_submission(accepted, options)?;
-            notes.extend(cluster.scheduler.submission_notes(now, &admitted));
-            let Accepted { user, spec, inherited_env, .. } = admitted.accepted().clone();
-            let mut job = spec.clone();
-            let mut sized_for = None;
-            for (position, role) in job.roles.iter_mut().enumerate() {
-                if role.cpus.zip(role.memory).is_none()
-                    && let Some((node, cpus, memory)) =
-                        cluster.scheduler.likely_size(now, &spec, position)
-                {
-                    sized_for = Some(node);
-                    role.cpus = Some(cpus);
-                    role.memory = Some(memory);
-                }
-            }
-            let inherited_env = inherited_env.into_keys().collect();
-            Ok::<_, UserError>(DryRun {
-                job,
-                user: user.name,
-                sized_for,
-                inherited_env,
-                notes,
-                shares_folder,
-            })
-        });
-        match plan.await? {
-            Ok(plan) => return Ok(Json(plan)),
-            Err(error) => match past_outcomes(&services, &taken.accepted.spec).await? {
-                more if more.len() > outcomes.len() => outcomes = more,
-                _ => return Err(error.into()),
-            },
+    let validated = validate(&services, &caller, submission).await?;
+    let leader = &services.leader;
+    let now = services.clock.now();
+    let plan = with_past_outcomes(&services, &validated.accepted.spec, |outcomes| {
+        let job = validated.clone();
+        let options = SubmitOptions { wait_for_nodes, outcomes, ..SubmitOptions::default() };
+        async move { Ok(leader.read(move |cluster| dry_run(cluster, now, job, options)).await??) }
+    });
+    Ok(Json(plan.await?))
+}
+
+fn dry_run(
+    cluster: &Cluster,
+    now: Timestamp,
+    validated: ValidatedJob,
+    options: SubmitOptions,
+) -> Result<DryRun, UserError> {
+    let ValidatedJob { accepted, mut notes, shares_folder } = validated;
+    let scheduler = cluster.scheduler();
+    let admitted = cluster.plan_submission(accepted, options)?;
+    notes.extend(scheduler.submission_notes(now, &admitted));
+    let Accepted { user, spec, inherited_env, .. } = admitted.accepted().clone();
+    // A role that states no CPUs or memory is shown with what its likeliest node would give it.
+    let mut job = spec.clone();
+    let mut sized_for = None;
+    for (position, role) in job.roles.iter_mut().enumerate() {
+        if (role.cpus.is_none() || role.memory.is_none())
+            && let Some((node, cpus, memory)) = scheduler.likely_size(now, &spec, position)
+        {
+            sized_for = Some(node);
+            role.cpus = Some(cpus);
+            role.memory = Some(memory);
         }
     }
+    let inherited_env = inherited_env.into_keys().collect();
+    Ok(DryRun { job, user: user.name, sized_for, inherited_env, notes, shares_folder })
 }
 
 /// Predict what a job would use, and for how long, and submit nothing
@@ -278,13 +299,13 @@ pub(crate) async fn predict(
     caller: Caller,
     body: Result<Json<Submission>, JsonRejection>,
 ) -> Result<Json<Prediction>, ApiError> {
-    let accepted = accept(&services, &caller, from_body(&caller, body)?).await?.accepted;
+    let accepted = validate(&services, &caller, read_submission(&caller, body)?).await?.accepted;
     let outcomes = past_outcomes(&services, &accepted.spec).await?;
     // A prediction is of use even for a job that no node could hold yet.
     let options = SubmitOptions { wait_for_nodes: true, outcomes, ..SubmitOptions::default() };
     let prediction = services.leader.read(move |cluster| {
-        let admitted = cluster.scheduler.plan_submission(accepted, options)?;
-        Ok::<_, UserError>(cluster.scheduler.prediction(admitted.accepted()))
+        let admitted = cluster.scheduler().plan_submission(accepted, options)?;
+        Ok::<_, UserError>(cluster.scheduler().prediction(admitted.accepted()))
     });
     Ok(Json(prediction.await??))
 }
@@ -295,13 +316,13 @@ pub(crate) async fn forecast(
     caller: Caller,
     body: Result<Json<Submission>, JsonRejection>,
 ) -> Result<Json<Option<Explanation>>, ApiError> {
-    let submission = from_body(&caller, body)?;
+    let submission = read_submission(&caller, body)?;
     let wait_for_nodes = submission.wait_for_nodes;
     let held_by = submission.hold.then(|| caller.name().clone());
-    let accepted = accept(&services, &caller, submission).await?.accepted;
+    let accepted = validate(&services, &caller, submission).await?.accepted;
     let outcomes = past_outcomes(&services, &accepted.spec).await?;
-    // This is asked at each pause in someone's typing.
-    if services.leader.read(|cluster| cluster.scheduler.is_costly_to_copy()).await? {
+    // The portal asks this at each pause in someone's typing, so it has to be cheap.
+    if services.leader.read(|cluster| cluster.scheduler().is_costly_to_copy()).await? {
         return Ok(Json(None));
     }
     let why = on_a_copy(&services, move |mut copy, now| {
@@ -311,7 +332,8 @@ pub(crate) async fn forecast(
     Ok(Json(why.await??))
 }
 
-fn again(job: &Job, only_failed: bool) -> Result<JobSpec, UserError> {
+/// The spec of a job that runs `job` again.
+fn retry_spec(job: &Job, only_failed: bool) -> Result<JobSpec, UserError> {
     let id = job.id;
     let mut spec = job.accepted.spec.clone();
     let has_succeeded = job.state() == JobState::Succeeded;
@@ -338,25 +360,26 @@ fn again(job: &Job, only_failed: bool) -> Result<JobSpec, UserError> {
         };
         spec.array = Some(job.unsuccessful_tasks().ok_or_else(unknown)?);
     }
-    // It has waited once. The jobs whose outputs it takes would otherwise have to have succeeded.
+    // The first job has done the waiting. The jobs whose outputs it takes are listed with `Any`,
+    // since they would otherwise have to have succeeded.
     let jobs =
         spec.files.source_jobs().map(|job| Dependency { job, condition: Condition::Any }).collect();
-    let retry_of = spec.retry_of.or(Some(id)).filter(|_| !has_succeeded);
+    let retry_of = if has_succeeded { None } else { spec.retry_of.or(Some(id)) };
     Ok(JobSpec { after: Dependencies { jobs, ..Dependencies::default() }, retry_of, ..spec })
 }
 
-/// The variables that the first job inherited, with the values that they have in `origin` now.
-fn inherited_again(
+/// The origin of a retry: the variables that the first job inherited, with the values that they
+/// have in `origin` now. Also returns a note that names the variables that `origin` lacks.
+fn retry_origin(
     first: &Accepted,
     origin: Option<Origin>,
     is_own: bool,
 ) -> (Option<Origin>, Option<String>) {
     let names = &first.inherited_env;
-    // It starts where the first one did.
-    let mut origin = origin
-        .filter(|_| is_own && !names.is_empty())
-        .map(|origin| Origin { folder: None, ..origin });
-    for origin in origin.iter_mut() {
+    let mut origin = if is_own && !names.is_empty() { origin } else { None };
+    if let Some(origin) = &mut origin {
+        // The retry starts in the directory that the first job did.
+        origin.folder = None;
         origin.env.retain(|name, _| names.contains_key(name));
     }
     let lacking = names
@@ -387,16 +410,16 @@ pub(crate) async fn retry(
     let id = id?.0;
     let Json(RetryRequest { failed, time_limit, origin }) = body?;
     let owner = require_own(&services, &caller, id, "retry this job").await?;
-    let ((job, first), _) =
-        find(&services, id, move |job, _| (again(job, failed), job.accepted.clone())).await?;
+    let (job, first) =
+        find(&services, id, move |job, _| (retry_spec(job, failed), job.accepted.clone())).await?;
     let mut job = job?;
-    let (origin, note) = inherited_again(&first, origin, owner == *caller.name());
+    let (origin, note) = retry_origin(&first, origin, owner == *caller.name());
     job.time_limit = time_limit.or(job.time_limit);
     job.deadline.take_if(|deadline| *deadline <= services.clock.now());
     // Nobody sends the new job any input.
     let process = ProcessSettings { stdin: None, ..first.process.clone() };
     let submission = Submission { origin, user: Some(owner), process, ..Submission::of(job) };
-    let mut submitted = enter(&services, &caller, &headers, submission).await?;
+    let mut submitted = submit_job(&services, &caller, &headers, submission).await?;
     submitted.notes.extend(note);
     Ok(submitted)
 }

@@ -6,9 +6,8 @@ use axum::{
 };
 use remuda_common::{
     api::{job_updates::JobUpdate, jobs::JobView},
-    base::{error::UserError, ids::JobId, time::Timestamp},
+    base::{error::UserError, ids::JobId},
 };
-use remuda_scheduler::Scheduler;
 
 use super::{JobPath, require_own, view};
 use crate::{
@@ -19,22 +18,14 @@ use crate::{
     },
 };
 
-async fn change(
-    services: &Services,
-    caller: &Caller,
-    id: JobPath,
-    step: impl FnOnce(&mut Scheduler, Timestamp, JobId) -> Result<(), UserError> + Send + 'static,
-) -> Result<Json<JobView>, ApiError> {
-    let job = id?.0;
+/// Checks that the caller may change a job, and brings the groups of the job's user up to date,
+/// since they decide which classes the job may be in.
+async fn prepare_change(services: &Services, caller: &Caller, job: JobId) -> Result<(), ApiError> {
     let owner = require_own(services, caller, job, "change this job").await?;
     if services.leader.accounts().user(&owner).is_some() {
         for_classes(services, &owner).await?;
     }
-    services
-        .leader
-        .change(move |cluster, now| cluster.amend(now, job, |scheduler| step(scheduler, now, job)))
-        .await??;
-    Ok(Json(view(services, caller, job, None).await?.0))
+    Ok(())
 }
 
 /// Change a job's priority, time limit or class
@@ -51,12 +42,11 @@ pub(crate) async fn update(
     body: Result<Json<JobUpdate>, JsonRejection>,
 ) -> Result<Json<JobView>, ApiError> {
     let Json(update) = body?;
-    let is_operator = caller.is_operator();
     caller.remark.set_to(&update);
-    change(&services, &caller, id, move |scheduler, now, job| {
-        scheduler.update(now, job, update, is_operator)
-    })
-    .await
+    let Path(job) = id?;
+    prepare_change(&services, &caller, job).await?;
+    services.leader.update_job(job, update, caller.is_operator()).await?;
+    Ok(Json(view(&services, &caller, job).await?))
 }
 
 /// Hold a job
@@ -68,8 +58,10 @@ pub(crate) async fn hold(
     caller: Caller,
     id: JobPath,
 ) -> Result<Json<JobView>, ApiError> {
-    let by = caller.name().clone();
-    change(&services, &caller, id, |scheduler, now, job| scheduler.hold(now, job, by)).await
+    let Path(job) = id?;
+    prepare_change(&services, &caller, job).await?;
+    services.leader.hold_job(job, caller.name().clone()).await?;
+    Ok(Json(view(&services, &caller, job).await?))
 }
 
 /// Release a job that is held
@@ -79,19 +71,15 @@ pub(crate) async fn release(
     caller: Caller,
     id: JobPath,
 ) -> Result<Json<JobView>, ApiError> {
-    let is_operator = caller.is_operator();
     let Path(job) = id?;
-    if let Some(node) =
-        services.leader.read(move |cluster| cluster.agents.node_of_stray(job).cloned()).await?
-    {
+    let stray = services.leader.read(move |cluster| cluster.agents().node_of_stray(job).cloned());
+    if let Some(node) = stray.await? {
         let error = UserError::new(format!(
             "job {job} began after the backup that was restored, and still runs on {node}"
         ));
         return Err(error.hint("let that end, or cancel it").into());
     }
-    let id = Ok(Path(job));
-    change(&services, &caller, id, move |scheduler, now, job| {
-        scheduler.release(now, job, is_operator)
-    })
-    .await
+    prepare_change(&services, &caller, job).await?;
+    services.leader.release_job(job, caller.is_operator()).await?;
+    Ok(Json(view(&services, &caller, job).await?))
 }

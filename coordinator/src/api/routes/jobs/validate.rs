@@ -17,76 +17,64 @@ use remuda_common::{
     },
 };
 
-use crate::{auth::accounts::check_identity, config::Config, leader::queue_size::stored_size};
+use crate::{auth::accounts::check_identity, config::Config, leader::stored_size};
 
-pub(crate) fn allow_list(config: &Config, user: &Identity) -> AllowList {
-    let home = user.home.iter().filter(|_| config.homes);
-    AllowList::new(config.shared.iter().chain(home).cloned())
-}
-
-pub(crate) struct Intake<'a> {
+/// The checks of a submission that need none of the leader's state.
+pub(crate) struct Validator<'a> {
     pub config: &'a Config,
     /// Whether the submission's origin has the nodes' directories and software.
     pub from_cluster_machine: bool,
-    pub largest: Bytes,
+    /// The largest stored size that a job may have.
+    pub max_size: Bytes,
 }
 
+/// A job that is ready for the scheduler's admission.
 #[derive(Clone)]
-pub(crate) struct Taken {
+pub(crate) struct ValidatedJob {
     pub accepted: Accepted,
-    /// What the submitter may not expect.
+    /// Notes on whatever the submitter may not expect.
     pub notes: Vec<String>,
+    /// Whether the nodes can see the directory that the job was submitted from.
     pub shares_folder: bool,
 }
 
-impl Intake<'_> {
-    pub fn accept(
+impl Validator<'_> {
+    pub fn validate(
         &self,
         user: Identity,
         mut spec: JobSpec,
         origin: Option<Origin>,
         mut process: ProcessSettings,
-    ) -> Result<Taken, UserError> {
+    ) -> Result<ValidatedJob, UserError> {
         process.check()?;
         check_identity(&user, self.config.allow_root)?;
         spec.check()?;
-        let allowed = allow_list(self.config, &user);
+        let allowed = self.config.allow_list(&user);
         let mut notes = Vec::new();
         let mut inherited_env = Environment::new();
-        let directory = origin.as_ref().and_then(|origin| origin.folder.as_deref());
-        let shares_folder = self.from_cluster_machine
-            && directory.is_some_and(|directory| allowed.allows(directory));
+        let mut shares_folder = false;
 
         if let Some(origin) = origin {
             if let Some(batch) = &mut spec.slurm {
                 batch.submit_host = Some(excerpt(&origin.hostname, 255));
             }
-            // A laptop's limits suit the laptop. Its umask still says who may read its user's files.
-            if !self.from_cluster_machine {
-                process.soft_limits.clear();
-            }
-            let own_software = spec.roles.iter().any(|role| role.image.is_none());
-            let wants_directory = !spec.files.fill_a_workspace();
-            let has_command = spec.shell || spec.slurm.is_some();
+            let uses_node_software = spec.roles.iter().any(|role| role.image.is_none());
             if self.from_cluster_machine {
-                // An image's own command expects the image's own working directory.
-                let roles =
-                    spec.roles.iter_mut().filter(|role| wants_directory && role.workdir.is_none());
-                for role in roles.filter(|role| has_command || !role.runs_images_command()) {
-                    role.workdir = starting_directory(&origin, &allowed, &mut notes);
+                shares_folder = origin.folder.as_ref().is_some_and(|path| allowed.allows(path));
+                inherit_directory(&mut spec, &origin, &allowed, &mut notes);
+                if uses_node_software {
+                    inherited_env = inherit_environment(&spec, origin.env)?;
                 }
-                if own_software {
-                    inherited_env = inherit(origin.env)?;
-                    // A shell often has the same value, which would then be stored unencrypted.
-                    for name in spec.secret_names() {
-                        inherited_env.remove(name.as_str());
-                    }
+            } else {
+                // A laptop's limits suit only the laptop. Its umask is kept, since that says who
+                // may read the user's files.
+                process.soft_limits.clear();
+                if uses_node_software && !spec.files.fill_a_workspace() {
+                    notes.push(format!(
+                        "{} is no cluster machine, so the job gets neither this folder nor this environment",
+                        origin.hostname
+                    ));
                 }
-            } else if own_software && wants_directory {
-                notes.push(format!(
-                    "{} is no cluster machine, so the job gets neither this folder nor this environment",
-                    origin.hostname
-                ));
             }
         }
         collect_script_output(&mut spec, &mut notes);
@@ -96,26 +84,48 @@ impl Intake<'_> {
         }
 
         let accepted = Accepted { user, spec, inherited_env, process };
-        let size = stored_size(&accepted);
-        if size > self.largest {
-            return Err(UserError::new(format!(
-                "the job is {size}; the limit is {}",
-                self.largest
-            ))
-            .hint(
-                "put long scripts and values in files, use `--clean-env`, or ask for fewer tasks",
-            ));
+        self.check_storable(&accepted)?;
+        notes.dedup();
+        Ok(ValidatedJob { accepted, notes, shares_folder })
+    }
+
+    fn check_storable(&self, accepted: &Accepted) -> Result<(), UserError> {
+        let size = stored_size(accepted);
+        if size > self.max_size {
+            let hint =
+                "put long scripts and values in files, use `--clean-env`, or ask for fewer tasks";
+            let message = format!("the job is {size}; the limit is {}", self.max_size);
+            return Err(UserError::new(message).hint(hint));
         }
-        // One that could be written and not read would stop the journal's next reader.
+        // A spec that could be written and not read would stop the journal's next reader.
         serde_json::to_vec(&accepted.spec)
             .and_then(|stored| serde_json::from_slice::<JobSpec>(&stored))
             .map_err(|error| UserError::new(format!("the job cannot be stored: {error}")))?;
-        notes.dedup();
-        Ok(Taken { accepted, notes, shares_folder })
+        Ok(())
     }
 }
 
-/// A Slurm script with no shared directory runs in a workspace, where its output files would be lost.
+/// Lets the roles that state no working directory start where the job was submitted.
+fn inherit_directory(
+    spec: &mut JobSpec,
+    origin: &Origin,
+    allowed: &AllowList,
+    notes: &mut Vec<String>,
+) {
+    if spec.files.fill_a_workspace() {
+        return;
+    }
+    let has_command = spec.shell || spec.slurm.is_some();
+    for role in &mut spec.roles {
+        // An image's own command expects the image's own working directory.
+        if role.workdir.is_none() && (has_command || !role.runs_images_command()) {
+            role.workdir = starting_directory(origin, allowed, notes);
+        }
+    }
+}
+
+/// Adds a Slurm script's output files to the job's outputs, if the script has no shared directory.
+/// It then runs in a workspace, where those files would be lost.
 fn collect_script_output(spec: &mut JobSpec, notes: &mut Vec<String>) {
     let Some((batch, role)) = spec.slurm.as_mut().zip(spec.roles.first()) else { return };
     if spec.files.shared_base(role).is_some() {
@@ -141,6 +151,7 @@ fn collect_script_output(spec: &mut JobSpec, notes: &mut Vec<String>) {
     }
 }
 
+/// Checks that a role uses only directories on the allow-list, or its own workspace and mounts.
 fn check_directories(
     spec: &JobSpec,
     role: &RoleSpec,
@@ -155,18 +166,17 @@ fn check_directories(
             allowed.require(directory)
         }
     };
-    role.mounts.iter().try_for_each(|mount| allowed.require(&mount.source))?;
-    files.git().and_then(Git::folder).map(|directory| allowed.require(directory)).transpose()?;
-    let of_script =
-        spec.slurm.iter().flat_map(|batch| batch.stdout.iter().chain(&batch.stderr)).map(Path::new);
-    for output in spec
-        .output
-        .as_deref()
-        .into_iter()
-        .chain(of_script)
-        .filter(|path| path.is_absolute() && *path != Path::new("/dev/null"))
-    {
-        if role.mounts.iter().all(|mount| mount.target != output) {
+    for mount in &role.mounts {
+        allowed.require(&mount.source)?;
+    }
+    if let Some(repository) = files.git().and_then(Git::folder) {
+        allowed.require(repository)?;
+    }
+    let script_outputs =
+        spec.slurm.iter().flat_map(|batch| batch.stdout.iter().chain(&batch.stderr));
+    for output in spec.output.as_deref().into_iter().chain(script_outputs.map(Path::new)) {
+        let is_mounted = role.mounts.iter().any(|mount| mount.target == output);
+        if output.is_absolute() && output != Path::new("/dev/null") && !is_mounted {
             require(output.parent().unwrap_or(output)).map_err(|error| {
                 error.at("--output writes the log on the node, and `--outputs` collects files")
             })?;
@@ -175,10 +185,14 @@ fn check_directories(
     if let Some(Checkpoint::Shared(directory)) = &files.checkpoint {
         require(directory)?;
     }
-    let base = files.shared_base(role).filter(|_| !files.is_empty());
-    base.map_or(Ok(()), require).map_err(|error| {
-        error.at("the working folder must outlast the task, to hold its outputs or checkpoint")
-    })
+    if !files.is_empty()
+        && let Some(base) = files.shared_base(role)
+    {
+        require(base).map_err(|error| {
+            error.at("the working folder must outlast the task, to hold its outputs or checkpoint")
+        })?;
+    }
+    Ok(())
 }
 
 fn starting_directory(
@@ -198,8 +212,14 @@ fn starting_directory(
     Some(directory)
 }
 
-fn inherit(mut env: Environment) -> Result<Environment, UserError> {
+fn inherit_environment(spec: &JobSpec, mut env: Environment) -> Result<Environment, UserError> {
     env.retain(|name, _| environment::is_inherited(name));
-    env.iter().try_for_each(|(name, value)| environment::check_variable(name, value))?;
+    for (name, value) in &env {
+        environment::check_variable(name, value)?;
+    }
+    // A shell often has a secret's value too, which would then be stored unencrypted.
+    for name in spec.secret_names() {
+        env.remove(name.as_str());
+    }
     Ok(env)
 }

@@ -11,6 +11,7 @@ use remuda_common::{
         time::Timestamp,
         units::Bytes,
     },
+    protocol::subjects,
 };
 use tokio::sync::watch;
 
@@ -19,9 +20,8 @@ use crate::{
         append_log::Log,
         envelope::{pack, seal, unseal},
     },
-    monitoring::publisher,
     nats::{
-        connection::Bus,
+        connection::{Bus, Publisher},
         stream::{Stream, WhenFull},
     },
 };
@@ -53,7 +53,7 @@ fn kind(news: &ClusterEvent) -> usize {
     usize::from(matches!(news, ClusterEvent::Node(_)))
 }
 
-fn subjects(news: &ClusterEvent) -> (Option<JobId>, &[NodeName]) {
+fn job_and_nodes(news: &ClusterEvent) -> (Option<JobId>, &[NodeName]) {
     match news {
         ClusterEvent::Job(event) => (Some(event.job), &event.nodes),
         ClusterEvent::Node(event) => (None, std::slice::from_ref(&event.node)),
@@ -71,7 +71,7 @@ impl Rings {
         if ring.len() == KEPT {
             ring.pop_front();
         }
-        let (job, nodes) = subjects(&event.news);
+        let (job, nodes) = job_and_nodes(&event.news);
         let node_bits = nodes.iter().fold(0, |bits, node| bits | bit_of(node));
         ring.push_back(Entry { number: event.number, job, node_bits, event: event.into() });
     }
@@ -97,7 +97,7 @@ impl Rings {
         let is_wanted = |entry: &&Entry| {
             filter.job.is_none_or(|job| entry.job == Some(job))
                 && node.is_none_or(|(node, bit)| {
-                    entry.node_bits & bit != 0 && subjects(&entry.event.news).1.contains(node)
+                    entry.node_bits & bit != 0 && job_and_nodes(&entry.event.news).1.contains(node)
                 })
         };
         for ring in &self.of_kind {
@@ -205,7 +205,14 @@ async fn load(stream: &Stream, rings: &mut Rings) -> anyhow::Result<()> {
 async fn publish(bus: Bus, mut follower: Follower) -> anyhow::Result<()> {
     loop {
         for event in follower.next().await? {
-            publisher::publish(&bus, &event.news).await;
+            match &event.news {
+                ClusterEvent::Job(event) => {
+                    bus.publish(subjects::job_events(event.job), event).await
+                }
+                ClusterEvent::Node(event) => {
+                    bus.publish(subjects::NODE_EVENTS.of(&event.node), event).await;
+                }
+            }
         }
         tokio::time::sleep(PUBLISH_EVERY).await;
     }

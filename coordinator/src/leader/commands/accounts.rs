@@ -1,0 +1,238 @@
+//! Commands that change users, tokens and secrets.
+
+use remuda_common::{
+    auth::users::{AccessRole, AccountKind, TokenKind, TokenView, User, UserRemoved},
+    base::{
+        error::UserError,
+        ids::{JobId, SecretName, UserName},
+        limits,
+        time::Timestamp,
+    },
+    job::spec::Identity,
+    policy::Groups,
+    protocol::heads::HeadId,
+};
+use remuda_scheduler::Input;
+
+use super::CommandError;
+use crate::{
+    auth::{
+        accounts::{AccountChange, Issued, TokenHash},
+        vault::Sealed,
+    },
+    journal::record::Change,
+    leader::{Cluster, Handle},
+    util::unavailable::Unavailable,
+};
+
+const MAX_TOKENS_PER_USER: usize = 100;
+/// The limit for each kind of token that belongs to no user.
+const MAX_TOKENS_OF_A_KIND: usize = 1000;
+const ADMIN_TOKEN_NOTE: &str = "kept in the coordinator's state folder";
+
+impl Handle {
+    /// Adds a user, or replaces the user of that name.
+    pub async fn set_user(&self, user: User) -> Result<(), Unavailable> {
+        self.change(|cluster, _| cluster.change_accounts(AccountChange::UserSet(user))).await
+    }
+
+    /// Makes or updates the account that a user gets by being in a group. It never brings back a
+    /// removed user, or replaces an account of another kind. Returns whether anything changed.
+    pub async fn set_member(&self, member: User) -> Result<bool, Unavailable> {
+        self.change(move |cluster, _| {
+            let accounts = &cluster.registry().accounts;
+            let name = &member.identity.name;
+            let should_set = match accounts.user(name) {
+                Some(old) => old.kind == member.kind && *old != member,
+                None => !accounts.was_removed(name),
+            };
+            if should_set {
+                cluster.change_accounts(AccountChange::UserSet(member));
+            }
+            should_set
+        })
+        .await
+    }
+
+    /// Gives the scheduler a user's groups. It does not wait for the round.
+    pub async fn set_groups(&self, user: UserName, groups: Groups) -> Result<(), Unavailable> {
+        self.enqueue(|cluster, now| cluster.handle(now, Input::Groups { user, groups })).await
+    }
+
+    /// Removes a user, revokes their tokens and holds their jobs. `by` is who removes them.
+    pub async fn remove_user(
+        &self,
+        name: UserName,
+        by: UserName,
+    ) -> Result<UserRemoved, Unavailable> {
+        self.change(move |cluster, now| remove_user(cluster, now, name, by)).await
+    }
+
+    /// Makes the founder an admin, with `token` in place of any token that this head had before.
+    /// It writes nothing if all of that is so already.
+    pub async fn admit_founder(
+        &self,
+        founder: Identity,
+        head: HeadId,
+        token: String,
+    ) -> Result<(), Unavailable> {
+        let user = User { identity: founder, role: AccessRole::Admin, kind: AccountKind::Person };
+        let name = &user.identity.name;
+        let accounts = self.accounts();
+        let known_token = accounts.token(&TokenHash::of(&token));
+        if known_token.is_none_or(|view| view.user.as_ref() != Some(name)) {
+            let replace = move |cluster: &mut Cluster, now| {
+                replace_admin_token(cluster, now, user, &head, &token);
+            };
+            self.change(replace).await
+        } else if accounts.user(name) != Some(&user) {
+            self.set_user(user).await
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Applies the account changes that `remuda init` has prepared.
+    pub async fn add_initial_accounts(
+        &self,
+        changes: Vec<AccountChange>,
+    ) -> Result<(), Unavailable> {
+        self.change(|cluster, _| {
+            for change in changes {
+                cluster.change_accounts(change);
+            }
+        })
+        .await
+    }
+
+    pub async fn issue_token(&self, hash: TokenHash, issued: Issued) -> Result<(), CommandError> {
+        Ok(self.change(|cluster, now| issue_token(cluster, now, hash, issued)).await??)
+    }
+
+    pub async fn revoke_token(&self, hash: TokenHash) -> Result<(), Unavailable> {
+        self.change(|cluster, _| cluster.change_accounts(AccountChange::TokenRevoked(hash))).await
+    }
+
+    pub async fn set_secret(
+        &self,
+        user: UserName,
+        name: SecretName,
+        value: Sealed,
+    ) -> Result<(), CommandError> {
+        self.change(move |cluster, _| {
+            let max = limits::SECRETS_PER_USER;
+            if let Some(secrets) = cluster.registry().secrets.get(&user)
+                && secrets.len() >= max
+                && !secrets.contains_key(&name)
+            {
+                return Err(UserError::new(format!("a user has at most {max} secrets")).into());
+            }
+            cluster.record(Change::SecretSet { user, name, value: Some(value) });
+            Ok(())
+        })
+        .await?
+    }
+
+    pub async fn remove_secret(
+        &self,
+        user: UserName,
+        name: SecretName,
+    ) -> Result<(), CommandError> {
+        self.change(move |cluster, _| {
+            if cluster.registry().secret(&user, &name).is_none() {
+                let error = UserError::new(format!("{user} has no secret {name}"));
+                return Err(CommandError::NotFound(error.hint("`remuda secret list` has them")));
+            }
+            cluster.record(Change::SecretSet { user, name, value: None });
+            Ok(())
+        })
+        .await?
+    }
+}
+
+fn remove_user(cluster: &mut Cluster, now: Timestamp, name: UserName, by: UserName) -> UserRemoved {
+    // Users who remove themselves could otherwise release jobs that are held in their own name.
+    let held_by = if name == by { UserName::scheduler() } else { by };
+    let tokens = cluster.registry().accounts.tokens();
+    let revoked_tokens = tokens.filter(|(_, view)| view.goes_with(&name)).count();
+    let jobs = cluster.scheduler().state().jobs_of(&name, JobId::NONE);
+    let jobs: Vec<_> = jobs.map(|job| job.id).collect();
+    let mut held_jobs = Vec::new();
+    for job in jobs {
+        // The scheduler refuses to hold a job that has ended.
+        if cluster.decide(now, |scheduler| scheduler.hold(now, job, held_by.clone())).is_ok() {
+            held_jobs.push(job);
+        }
+    }
+    cluster.change_accounts(AccountChange::UserRemoved(name));
+    UserRemoved { revoked_tokens, held_jobs }
+}
+
+fn issue_token(
+    cluster: &mut Cluster,
+    now: Timestamp,
+    hash: TokenHash,
+    issued: Issued,
+) -> Result<(), UserError> {
+    let accounts = &cluster.registry().accounts;
+    let new = &issued.view;
+    let max = if new.user.is_some() { MAX_TOKENS_PER_USER } else { MAX_TOKENS_OF_A_KIND };
+    let is_similar = |other: &TokenView| {
+        other.kind == new.kind && other.user == new.user && !other.has_expired(now)
+    };
+    if accounts.tokens().filter(|(_, other)| is_similar(other)).count() >= max {
+        return Err(UserError::new(format!("there are {max} such tokens already"))
+            .hint("`remuda token revoke ID` frees a place"));
+    }
+    if let Some(user) = &new.user
+        && accounts.user(user).is_none()
+    {
+        return Err(UserError::new(format!("{user} has been removed from the cluster")));
+    }
+    cluster.change_accounts(AccountChange::TokenIssued(hash, issued));
+    Ok(())
+}
+
+/// The note that marks the admin token in a head's state directory. The first head's note names no
+/// head, because that head has had its token since before it had an id.
+fn admin_token_note(head: &HeadId) -> String {
+    if head.is_founders() {
+        ADMIN_TOKEN_NOTE.to_owned()
+    } else {
+        format!("{ADMIN_TOKEN_NOTE} on {}", head.0)
+    }
+}
+
+/// Revokes the admin tokens that `head` has kept or, with `None`, that any head has kept.
+pub(super) fn revoke_admin_tokens(cluster: &mut Cluster, head: Option<&HeadId>) {
+    let note = head.map(admin_token_note);
+    let accounts = cluster.registry().accounts.clone();
+    for (hash, view) in accounts.tokens() {
+        if view.created_by == UserName::scheduler() && (note.is_none() || view.note == note) {
+            cluster.change_accounts(AccountChange::TokenRevoked(hash.clone()));
+        }
+    }
+}
+
+fn replace_admin_token(
+    cluster: &mut Cluster,
+    now: Timestamp,
+    founder: User,
+    head: &HeadId,
+    token: &str,
+) {
+    // A lone head also revokes the tokens of heads that the cluster no longer has.
+    let has_other_heads = cluster.registry().roster.is_shared();
+    revoke_admin_tokens(cluster, has_other_heads.then_some(head));
+    let mut view = TokenView {
+        id: String::new(),
+        kind: TokenKind::User,
+        user: Some(founder.identity.name.clone()),
+        note: Some(admin_token_note(head)),
+        created_by: UserName::scheduler(),
+        created_at: now,
+        expires_at: None,
+    };
+    cluster.change_accounts(AccountChange::UserSet(founder));
+    cluster.change_accounts(AccountChange::issue(token, &mut view, None));
+}
