@@ -1,6 +1,6 @@
 //! What `remuda init` leaves for a coordinator that does not run yet.
 
-use std::{fs, time::SystemTime};
+use std::{fs, sync::Arc, time::SystemTime};
 
 use anyhow::Context;
 use remuda_client::files::{self, PRIVATE, if_present};
@@ -13,20 +13,25 @@ use remuda_common::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Config, Keys, Services,
+    Keys,
     auth::{
         accounts::{AccountChange, Mint, check_identity},
+        credentials::ADMIN_TOKEN,
         nss::{self, Key},
         tls,
     },
-    leader::CommandError,
-    recovery::backup,
+    config::Config,
+    error::RunError,
+    history::audit::Audit,
+    leader::{CommandError, Handle},
+    util::clock::Clock,
 };
 
 const FILE: &str = "founding.json";
 
+/// The policy and the accounts that the first leader is to start with.
 #[derive(Default, Serialize, Deserialize)]
-struct Founding {
+struct InitialSetup {
     policy: Option<Policy>,
     accounts: Vec<AccountChange>,
 }
@@ -36,7 +41,7 @@ pub fn root() -> Identity {
     Identity { name: UserName::root(), uid: 0, gid: 0, home: None }
 }
 
-/// This blocks, as does all else here that is not async.
+/// Looks up the account that is to be the first admin. This blocks.
 pub fn first_admin(name: &UserName) -> anyhow::Result<Identity> {
     let found = nss::look_up(&Key::Name(name.clone()))?;
     let person =
@@ -45,30 +50,29 @@ pub fn first_admin(name: &UserName) -> anyhow::Result<Identity> {
     Ok(person.identity)
 }
 
-fn read(config: &Config) -> anyhow::Result<Option<Founding>> {
-    let content = if_present(fs::read(config.state_dir.join(FILE)))?;
-    content
-        .map(|content| serde_json::from_slice(&content))
-        .transpose()
-        .with_context(|| format!("{FILE} is damaged"))
+fn read(config: &Config) -> anyhow::Result<Option<InitialSetup>> {
+    let Some(content) = if_present(fs::read(config.state_dir.join(FILE)))? else { return Ok(None) };
+    Ok(Some(serde_json::from_slice(&content).with_context(|| format!("{FILE} is damaged"))?))
 }
 
-/// Whether a coordinator has ever run here. The policy is then the cluster's own.
+/// Whether a coordinator has ever run here. If so, `remuda init` no longer sets the policy.
 pub fn is_done(config: &Config) -> bool {
-    config.state_dir.join(crate::ADMIN_TOKEN).exists()
+    config.state_dir.join(ADMIN_TOKEN).exists()
 }
 
-/// Gives a token for nodes to join with.
+/// Leaves a policy, an admin and a node token for the coordinator's next start. Returns that token.
+/// This blocks.
 pub fn leave(
     config: &Config,
     policy: Option<Policy>,
     admin: Option<Identity>,
 ) -> anyhow::Result<String> {
-    let mut founding = read(config)?.unwrap_or_default();
-    founding.policy = policy.or(founding.policy);
-    let admin =
-        admin.map(|identity| User { identity, role: AccessRole::Admin, kind: AccountKind::Person });
-    founding.accounts.extend(admin.map(AccountChange::UserSet));
+    let mut setup = read(config)?.unwrap_or_default();
+    setup.policy = policy.or(setup.policy);
+    if let Some(identity) = admin {
+        let user = User { identity, role: AccessRole::Admin, kind: AccountKind::Person };
+        setup.accounts.push(AccountChange::UserSet(user));
+    }
     let issuer = Keys::open(&config.state_dir)?.issuer();
     let url = config.public_url(config.listen);
     let mint = Mint { issuer, url, authority: tls::authority(config)? };
@@ -86,50 +90,26 @@ pub fn leave(
         created_at,
         expires_at,
     };
-    founding.accounts.push(AccountChange::issue(&token, &mut view, None));
-    files::replace(&config.state_dir.join(FILE), &serde_json::to_vec(&founding)?, PRIVATE)?;
+    setup.accounts.push(AccountChange::issue(&token, &mut view, None));
+    files::replace(&config.state_dir.join(FILE), &serde_json::to_vec(&setup)?, PRIVATE)?;
     Ok(token)
 }
 
-/// What a leader does before it serves. The text says what has just been restored.
-pub(crate) async fn begin(services: &Services, restored: Option<String>) -> anyhow::Result<()> {
-    let token = services.head.admin_token.0.clone();
-    services
-        .leader
-        .admit_founder(services.founder.clone(), services.head.seat().id.clone(), token)
-        .await?;
-    take_up(services).await?;
-    if let Some(what) = restored {
-        // The site's NATS may still have had the cluster, with heads that are gone.
-        if services.leader.roster().is_shared() {
-            services.leader.forget_other_heads().await?;
-        }
-        services
-            .audit
-            .add_from_the_head(services.clock.now(), "restore a backup", "remuda restore", what)
-            .await;
-        tokio::fs::remove_file(services.config.state_dir.join(backup::PENDING)).await?;
-    }
-    Ok(())
-}
-
-async fn take_up(services: &Services) -> anyhow::Result<()> {
-    let config = services.config.clone();
-    let Some(Founding { policy, accounts }) =
-        tokio::task::spawn_blocking(move || read(&config)).await??
-    else {
+/// Applies what `remuda init` has left, if there is anything, and deletes it.
+pub(crate) async fn apply(
+    config: &Arc<Config>,
+    leader: &Handle,
+    audit: &Audit,
+    clock: Clock,
+) -> Result<(), RunError> {
+    let for_reader = config.clone();
+    let Some(setup) = tokio::task::spawn_blocking(move || read(&for_reader)).await?? else {
         return Ok(());
     };
-    let made = accounts.iter().filter_map(|change| match change {
-        AccountChange::UserSet(user) => Some(format!("admin {}", user.identity.name)),
-        AccountChange::TokenIssued(_, issued) => Some(format!("node token {}", issued.view.id)),
-        _ => None,
-    });
-    let detail =
-        made.chain(policy.as_ref().map(|_| "a policy".to_owned())).collect::<Vec<_>>().join(", ");
-    services.leader.add_initial_accounts(accounts).await?;
-    if let Some(policy) = policy {
-        match services.leader.set_initial_policy(policy).await {
+    let summary = setup.summary();
+    leader.add_initial_accounts(setup.accounts).await?;
+    if let Some(policy) = setup.policy {
+        match leader.set_initial_policy(policy).await {
             Ok(()) => {}
             Err(CommandError::Unavailable(error)) => return Err(error.into()),
             Err(error) => tracing::error!(
@@ -137,9 +117,26 @@ async fn take_up(services: &Services) -> anyhow::Result<()> {
             ),
         }
     }
-    services
-        .audit
-        .add_from_the_head(services.clock.now(), "set up the cluster", "remuda init", detail)
-        .await;
-    Ok(tokio::fs::remove_file(services.config.state_dir.join(FILE)).await?)
+    audit.add_from_the_head(clock.now(), "set up the cluster", "remuda init", summary).await;
+    Ok(tokio::fs::remove_file(config.state_dir.join(FILE)).await?)
+}
+
+impl InitialSetup {
+    /// A description for the audit log.
+    fn summary(&self) -> String {
+        let mut parts = Vec::new();
+        for change in &self.accounts {
+            match change {
+                AccountChange::UserSet(user) => parts.push(format!("admin {}", user.identity.name)),
+                AccountChange::TokenIssued(_, issued) => {
+                    parts.push(format!("node token {}", issued.view.id))
+                }
+                _ => {}
+            }
+        }
+        if self.policy.is_some() {
+            parts.push("a policy".to_owned());
+        }
+        parts.join(", ")
+    }
 }

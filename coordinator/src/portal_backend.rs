@@ -32,16 +32,17 @@ use tokio::sync::OwnedSemaphorePermit;
 use tower_service::Service;
 
 use crate::{
-    Services,
-    api::{self, Peer, Place},
+    api::{self, Peer, Place, Services},
     auth::accounts::TokenHash,
+    history::accounting::Period,
 };
 pub use crate::{
     api::{
+        cache::Cache,
         routes::for_portal::{SESSION_LIFETIME, session_request},
         server::{error::ApiError, permissions::permit as check_permission},
     },
-    util::{cache::Cache, low_priority::run as run_at_low_priority},
+    util::low_priority::run as run_at_low_priority,
 };
 
 /// Builds the portal's routes. The binary passes one in, because the portal's crate is above this.
@@ -119,7 +120,7 @@ impl Backend {
     }
 
     pub fn uses_tls(&self) -> bool {
-        self.services.head.certificate.is_some()
+        self.services.certificate.is_some()
     }
 
     /// The first admin, who can be neither changed nor removed.
@@ -170,6 +171,6 @@ impl Backend {
         since: Timestamp,
         until: Timestamp,
     ) -> Result<Vec<Usage>, ApiError> {
-        api::usage_in(&self.services, by, [since, until]).await
+        api::usage_in(&self.services, by, Period { since, until }).await
     }
 }

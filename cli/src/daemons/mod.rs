@@ -83,6 +83,11 @@ async fn coordinate(
     let listener = tokio::net::TcpListener::from_std(listener)?;
     let mut coordinator =
         Coordinator::start(config, listener, bootstrap::root(), remuda_portal::router).await?;
+    // systemd is told now, and not once this head serves: that may wait for NATS or for other heads,
+    // which an admin may start only after `systemctl start` has returned.
+    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
     if let Err(end) = coordinator.until_it_serves().await {
         return Ok(end);
     }

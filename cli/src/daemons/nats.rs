@@ -17,7 +17,7 @@ use remuda_client::files::if_present;
 use remuda_coordinator::{
     Config, Keys,
     auth::tls,
-    ha::{self, Seat},
+    ha::{self, Membership},
     nats::server_config,
 };
 use tokio::{
@@ -44,7 +44,7 @@ impl Server {
     async fn start(
         program: &Path,
         config: &Config,
-        seat: &Seat,
+        membership: &Membership,
         file: PathBuf,
     ) -> anyhow::Result<Self> {
         // A second server would open the first one's store before it found the port taken.
@@ -54,8 +54,8 @@ impl Server {
         nats_server::end_with_this_thread(command.arg("--config").arg(&file), Signal::SIGKILL);
         let child = command.spawn().context("cannot start nats-server")?;
         let mut is_mute = JoinSet::new();
-        if seat.group().is_some() {
-            let head = seat.id.clone();
+        if membership.group().is_some() {
+            let head = membership.id.clone();
             let keys = Keys::open(&config.state_dir)?;
             let config = config.clone();
             is_mute.spawn(async move { ha::is_mute(&config, &keys, &head).await });
@@ -99,17 +99,19 @@ pub async fn run(paths: &Paths) -> anyhow::Result<()> {
     let mut interrupts = Interrupts::catch()?;
     let mut server = None::<Server>;
     let mut known = None;
-    let alone = Seat::new(None);
+    let alone = Membership::new(None);
     loop {
-        let seat = Seat::load(&config.state_dir)?.unwrap_or_else(|| alone.clone());
-        if known.as_ref() != Some(&seat) {
-            let file = server_config::write(&config, &keys, &seat, &directory)?;
+        let membership = Membership::load(&config.state_dir)?.unwrap_or_else(|| alone.clone());
+        if known.as_ref() != Some(&membership) {
+            let file = ha::write_server_files(&config, &keys, &membership, &directory)?;
             if let Some(old) = server.take_if(|running| Some(&running.file) != file.as_ref()) {
                 old.stop().await?;
             }
             match file.filter(|_| server.is_none()) {
-                Some(file) => server = Some(Server::start(&program, &config, &seat, file).await?),
-                None if server.is_none() => match seat.require_member() {
+                Some(file) => {
+                    server = Some(Server::start(&program, &config, &membership, file).await?)
+                }
+                None if server.is_none() => match membership.require_member() {
                     Ok(()) => {
                         tracing::info!("this head's server starts when a third head has joined")
                     }
@@ -120,20 +122,20 @@ pub async fn run(paths: &Paths) -> anyhow::Result<()> {
             for old in server_config::LONE_STORE
                 .map(|name| directory.join(name))
                 .into_iter()
-                .filter(|_| seat.has_left_its_lone_store())
+                .filter(|_| membership.has_left_its_lone_store())
             {
                 if_present(tokio::fs::remove_dir_all(old).await)?;
             }
-            known = Some(seat.clone());
+            known = Some(membership.clone());
         }
         let certificate = tokio::fs::read(tls::server_file(&config)).await?;
         if let Some(old) =
             server.take_if(|it| it.certificate != certificate || it.has_proved_mute())
         {
-            server = Some(if seat.group().is_some() {
+            server = Some(if membership.group().is_some() {
                 let file = old.file.clone();
                 old.stop().await?;
-                Server::start(&program, &config, &seat, file).await?
+                Server::start(&program, &config, &membership, file).await?
             } else {
                 old.signal(Signal::SIGHUP)?;
                 Server { certificate, ..old }

@@ -28,7 +28,7 @@ use remuda_coordinator::{
         keys::{NATS_KEY, SITE_SYSTEM_USER},
         tls,
     },
-    ha::Seat,
+    ha::Membership,
     nats::server_config::{client_address, is_new_enough, route_address},
     recovery::repair::FINDINGS,
 };
@@ -186,14 +186,14 @@ async fn head(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
     let config: remuda_coordinator::Config = files::read_toml(&paths.coordinator_file)?;
     config.check()?;
     let mut findings = vec![port(config.listen, "remuda-coordinator", true)];
-    let seat = Seat::load(&config.state_dir)?.unwrap_or_else(|| Seat::new(None));
-    if let Err(removal) = seat.require_member() {
+    let membership = Membership::load(&config.state_dir)?.unwrap_or_else(|| Membership::new(None));
+    if let Err(removal) = membership.require_member() {
         return Ok(vec![of_mistake("head", removal, "")]);
     }
     if !config.state_dir.join(SITE_SYSTEM_USER).exists() {
         findings.push(installed_nats().await);
-        let has_server = seat.is_first() || seat.group().is_some();
-        let has_routes = seat.group().is_some();
+        let has_server = membership.is_first() || membership.group().is_some();
+        let has_routes = membership.group().is_some();
         let ports = [(client_address(&config)?, has_server), (route_address(&config)?, has_routes)];
         findings.extend(
             ports

@@ -19,7 +19,7 @@ use remuda_common::{
     job::directories::check_shareable,
     policy::Policy,
 };
-use remuda_coordinator::{auth::keys, bootstrap, ha::Seat};
+use remuda_coordinator::{auth::keys, bootstrap, ha::Membership};
 use reqwest::Method;
 
 use super::{
@@ -202,7 +202,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     args.address.apply(&mut settings, &paths, has_own_nats)?;
     args.apply(&mut settings)?;
     let has_moved = !is_new && reach(&settings) != known_reach;
-    let is_shared = Seat::load(&state_dir)?.is_some_and(|seat| seat.roster.is_shared());
+    let is_shared =
+        Membership::load(&state_dir)?.is_some_and(|membership| membership.roster.is_shared());
     if has_moved && is_shared {
         return Err(UserError::new(
             "this is one of several heads, and the others know it by its address",

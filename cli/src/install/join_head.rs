@@ -20,7 +20,7 @@ use remuda_coordinator::{
         key_files,
         keys::{NATS_KEY, SITE_SYSTEM_USER},
     },
-    ha::Seat,
+    ha::Membership,
     nats::server_config::route_address,
 };
 
@@ -95,7 +95,7 @@ impl Args {
 async fn again(
     paths: &Paths,
     token: &Token,
-    seat: Option<Seat>,
+    membership: Option<Membership>,
     is_restated: bool,
 ) -> anyhow::Result<()> {
     let settings = Settings::open(&paths.coordinator_file, FIRST_LINES)?;
@@ -104,7 +104,7 @@ async fn again(
         "to start afresh, stop its services, and delete the folders `coordinator` and `nats` in {}",
         paths.state.display()
     );
-    let Some(seat) = seat.filter(|_| keys.issuer_text() == token.issuer()) else {
+    let Some(membership) = membership.filter(|_| keys.issuer_text() == token.issuer()) else {
         return Err(UserError::new("this machine is the head of a cluster already")
             .hint(start_afresh)
             .into());
@@ -114,7 +114,7 @@ async fn again(
     link.token = Some(keys.head_token());
     let leader = Endpoint::new(link)?;
     let Some(own) =
-        leader.call::<Roster>(leader.get("agent/roster")).await?.head(&seat.id).cloned()
+        leader.call::<Roster>(leader.get("agent/roster")).await?.head(&membership.id).cloned()
     else {
         return Err(UserError::new("this head has been removed from its cluster")
             .hint(start_afresh)
@@ -140,11 +140,11 @@ pub async fn run(
             .into());
     }
     let state_dir = paths.state.join("coordinator");
-    let seat = Seat::load(&state_dir)?;
+    let membership = Membership::load(&state_dir)?;
     if state_dir.join(NATS_KEY).exists() {
         let is_restated =
             name.is_some() || address.is_some() || args.port.or(args.nats_port).is_some();
-        return again(paths, token, seat, is_restated).await;
+        return again(paths, token, membership, is_restated).await;
     }
     if paths.relay_state().exists() {
         return Err(UserError::new(
@@ -183,25 +183,25 @@ pub async fn run(
 
     // Its id is saved first and the key that marks a cluster last, so that a join that is cut short can be run again.
     let name = name.map_or_else(remuda_agent::default_node_name, Ok)?;
-    let mut seat = seat.unwrap_or_else(|| Seat::new(Some(&name)));
+    let mut membership = membership.unwrap_or_else(|| Membership::new(Some(&name)));
     private_directory(&state_dir)?;
-    seat.save(&state_dir)?;
+    membership.save(&state_dir)?;
     let own = heads::Head {
-        id: seat.id.clone(),
+        id: membership.id.clone(),
         name,
         hostname: gethostname::gethostname().to_string_lossy().into_owned(),
         url: head.config.url.clone().unwrap_or_default(),
         nats: has_own_nats.then(|| head.config.nats.clone()),
     };
-    seat.roster = inviter.call(inviter.post("agent/head").json(&own)).await?;
-    seat.save(&state_dir)?;
+    membership.roster = inviter.call(inviter.post("agent/head").json(&own)).await?;
+    membership.save(&state_dir)?;
     head.save_settings()?;
     key_files::write(&state_dir, |name| Some(&files.keys.get(name)?.0))?;
     head.write()?;
     head.start(false, STARTS_WITHIN).await?;
 
     output::note(format_args!("this machine is head {} at {}", own.name, own.url));
-    output::note(match &seat.roster {
+    output::note(match &membership.roster {
         roster if roster.is_ready_to_grow() => {
             "the store now moves to all three, and for that while the cluster takes no requests; jobs run on, and `remuda head list` shows when it is done"
         }

@@ -1,4 +1,6 @@
-//! What an agent is told when it asks for one attempt. No I/O.
+//! Builds everything that an agent needs in order to start one attempt. No I/O.
+
+use std::sync::Arc;
 
 use remuda_common::{
     base::{
@@ -7,164 +9,211 @@ use remuda_common::{
     },
     job::{
         network::Gang,
-        process::ProcessSettings,
         slurm::{Allocation, Output},
+        spec::RoleSpec,
     },
     protocol::agent::{Launch, LaunchAnswer, Main, Network, Staging},
 };
 use remuda_scheduler::{Attempt, Job};
 
-use crate::{Services, auth::vault::KEY_FILE, leader::Cluster};
+use crate::{
+    auth::vault::{KEY_FILE, Vault},
+    config::Config,
+    ha::Endpoints,
+    leader::Cluster,
+};
 
-pub(crate) fn answer(
-    services: &Services,
-    cluster: &Cluster,
-    node: &NodeName,
-    id: AttemptId,
-) -> Option<LaunchAnswer> {
-    let live = cluster.scheduler().state().live_attempt(id);
-    let (job, attempt) = live.filter(|(_, live)| live.grant.node == *node)?;
-    Some(
-        launch(services, cluster, job, attempt)
-            .map_or_else(LaunchAnswer::Refused, |launch| LaunchAnswer::Go(launch.into())),
-    )
+/// Answers agents' requests to launch. An attempt's spec and secrets are fetched apart from the
+/// desired sets, which keeps those sets small.
+pub(crate) struct LaunchBuilder {
+    pub config: Arc<Config>,
+    pub vault: Arc<Vault>,
+    pub endpoints: Endpoints,
 }
 
+/// Why an attempt cannot be launched, as its user will read it.
+type Refusal = String;
+
+/// What a task runs, which differs for the tasks of a Slurm script.
+struct Program {
+    main: Main,
+    variables: Vec<(String, String)>,
+    output: Option<Output>,
+}
+
+impl LaunchBuilder {
+    /// Returns `None` if the attempt is not live on this node.
+    pub fn answer(
+        &self,
+        cluster: &Cluster,
+        node: &NodeName,
+        id: AttemptId,
+    ) -> Option<LaunchAnswer> {
+        let (job, attempt) = cluster.scheduler().state().live_attempt(id)?;
+        if attempt.grant.node != *node {
+            return None;
+        }
+        Some(match self.build(cluster, job, attempt) {
+            Ok(launch) => LaunchAnswer::Go(launch.into()),
+            Err(refusal) => LaunchAnswer::Refused(refusal),
+        })
+    }
+
+    fn build(&self, cluster: &Cluster, job: &Job, attempt: &Attempt) -> Result<Launch, Refusal> {
+        let state = cluster.scheduler().state();
+        let accepted = &job.accepted;
+        let spec = &accepted.spec;
+        let grant = &attempt.grant;
+        let peers = state.peers_of(attempt.id);
+        let own = peers.iter().find(|peer| peer.role == grant.role && peer.index == attempt.index);
+        let (Some(role), Some(own)) = (spec.roles.get(grant.role), own) else {
+            return Err("it is no task of its job".to_owned());
+        };
+        let gang = Gang { job: job.id, spec, peers: &peers, own };
+        let program = self.program(job, attempt, role, &gang);
+
+        let mut secrets = Vec::new();
+        for name in &spec.secrets {
+            secrets.push((name.clone(), self.secret(cluster, job, name)?));
+        }
+        let staging = if spec.files.is_empty() {
+            None
+        } else {
+            Some(self.staging(cluster, job, role, &gang)?)
+        };
+        // A task in an image has the image's environment, and not that of its submitter's shell.
+        let inherited_env =
+            if role.image.is_none() { accepted.inherited_env.clone() } else { Default::default() };
+        let mut process = accepted.process.clone();
+        if attempt.id.task != spec.input_task() {
+            process.stdin = None;
+        }
+        let class = state.policy().classes.get(&job.class());
+        Ok(Launch {
+            user: accepted.user.clone(),
+            role: role.clone(),
+            index: attempt.index,
+            replicas: replicas(job, attempt),
+            inherited_env,
+            process,
+            time_limit: spec.time_limit,
+            cpus: grant.cpus,
+            memory: grant.memory,
+            enforce_memory: class.is_none_or(|class| class.enforce_memory),
+            grace: spec.grace,
+            signal: spec.signal,
+            output: program.output,
+            allowed: self.config.allow_list(&accepted.user),
+            gang_env: gang.addresses().into_iter().chain(program.variables).collect(),
+            secrets: secrets.into_iter().collect(),
+            registry_login: self.registry_login(cluster, job, role)?,
+            network: attempt.ports.map(|ports| Network {
+                ports,
+                hosts: gang.hosts(),
+                colocated: job.colocated_with(attempt),
+            }),
+            main: program.main,
+            staging,
+            link: self.endpoints.with_token(self.vault.attempt_token(attempt.id)),
+            is_traced: spec.trace,
+        })
+    }
+
+    fn program(&self, job: &Job, attempt: &Attempt, role: &RoleSpec, gang: &Gang<'_>) -> Program {
+        let spec = gang.spec;
+        let stated_output = spec.output_of(job.id, &role.name, attempt.index).map(|path| Output {
+            path,
+            errors: None,
+            appends: attempt.id.number > 1,
+        });
+        let Some(batch) = spec.slurm.as_deref() else {
+            let main = if spec.shell { Main::Terminal } else { Main::Command };
+            let variables = gang.frameworks().into_iter().collect();
+            return Program { main, variables, output: stated_output };
+        };
+        let allocation = Allocation {
+            gang,
+            batch,
+            user: &job.accepted.user.name,
+            array_index: job.is_array().then_some(attempt.index),
+            attempt: attempt.id.number,
+            cpus: attempt.grant.cpus,
+            memory: attempt.grant.memory,
+        };
+        // Only the first task runs the script. The others wait for its `srun` steps.
+        let runs_script = gang.peers.first() == Some(gang.own);
+        Program {
+            main: Main::Slurm {
+                script: runs_script.then(|| (batch.script.clone(), batch.arguments.clone())),
+                step_key: self.vault.step_key(job.id),
+                warning: batch.warning,
+            },
+            variables: allocation.environment().into_iter().collect(),
+            output: runs_script.then(|| stated_output.unwrap_or_else(|| allocation.output())),
+        }
+    }
+
+    fn staging(
+        &self,
+        cluster: &Cluster,
+        job: &Job,
+        role: &RoleSpec,
+        gang: &Gang<'_>,
+    ) -> Result<Staging, Refusal> {
+        let spec = gang.spec;
+        let first_job = spec.retry_of.unwrap_or(job.id);
+        let git_login = match spec.files.git().and_then(|git| git.secret.as_ref()) {
+            Some(name) => Some(self.secret(cluster, job, name)?),
+            None => None,
+        };
+        let first_awaited =
+            gang.peers.iter().find(|peer| spec.is_awaited(0, peer.role, peer.index));
+        Ok(Staging {
+            files: spec.files.of_task(job.id, first_job, role, gang.own.index, job.is_array()),
+            git_login,
+            largest_checkpoint: self.config.store.largest_checkpoint,
+            job_goes_on: gang.peers.len() > 1 || job.stage < spec.last_stage(),
+            owes_outputs: spec.last_stage() == 0
+                && first_awaited.is_none_or(|first| first == gang.own),
+        })
+    }
+
+    /// The user's login at the registry of the role's image, if they have stored one.
+    fn registry_login(
+        &self,
+        cluster: &Cluster,
+        job: &Job,
+        role: &RoleSpec,
+    ) -> Result<Option<Secret>, Refusal> {
+        if let Some(image) = &role.image
+            && let Ok(name) = secrets::of_registry(secrets::registry_of(image))
+            && cluster.registry().secret(&job.accepted.user.name, &name).is_some()
+        {
+            return Ok(Some(self.secret(cluster, job, &name)?));
+        }
+        Ok(None)
+    }
+
+    /// Decrypts a secret of the job's user.
+    fn secret(&self, cluster: &Cluster, job: &Job, name: &SecretName) -> Result<Secret, Refusal> {
+        let user = &job.accepted.user.name;
+        let Some(sealed) = cluster.registry().secret(user, name) else {
+            return Err(format!("the secret {name} has been removed"));
+        };
+        self.vault.open(user, name, sealed).ok_or_else(|| {
+            format!("the secret {name} must be set again, since the coordinator's {KEY_FILE} has changed")
+        })
+    }
+}
+
+/// The number of tasks in an attempt's role, as the task is told it.
 fn replicas(job: &Job, attempt: &Attempt) -> u32 {
-    let is_beside = |other: &&Attempt| {
+    if let Some(array) = &job.accepted.spec.array {
+        return array.count();
+    }
+    // A task that was started on its own no longer counts once it has ended.
+    let counts = |other: &&Attempt| {
         other.grant.role == attempt.grant.role && (!other.is_alone || other.exit.is_none())
     };
-    job.accepted
-        .spec
-        .array
-        .as_ref()
-        .map_or_else(|| job.attempts().filter(is_beside).count() as u32, |array| array.count())
-}
-
-fn launch(
-    services: &Services,
-    cluster: &Cluster,
-    job: &Job,
-    attempt: &Attempt,
-) -> Result<Launch, String> {
-    let state = cluster.scheduler().state();
-    let user = &job.accepted.user;
-    let spec = &job.accepted.spec;
-    let grant = &attempt.grant;
-    let index = attempt.index;
-    let peers = state.peers_of(attempt.id);
-    let own = peers.iter().find(|peer| (peer.role, peer.index) == (grant.role, index));
-    let (role, own) = spec.roles.get(grant.role).zip(own).ok_or("it is no task of its job")?;
-    let gang = Gang { job: job.id, spec, peers: &peers, own };
-
-    let secret = |name: &SecretName| -> Result<Secret, String> {
-        let sealed = cluster
-            .registry()
-            .secret(&user.name, name)
-            .ok_or_else(|| format!("the secret {name} has been removed"))?;
-        let value = services.vault.open(&user.name, name, sealed);
-        value.ok_or_else(|| format!("the secret {name} must be set again, since the coordinator's {KEY_FILE} has changed"))
-    };
-    let registry = role
-        .image
-        .as_ref()
-        .and_then(|image| secrets::of_registry(secrets::registry_of(image)).ok());
-    let registry = registry.filter(|name| cluster.registry().secret(&user.name, name).is_some());
-
-    let stated_output = spec.output_of(job.id, &role.name, index).map(|path| Output {
-        path,
-        errors: None,
-        appends: attempt.id.number > 1,
-    });
-    let (main, variables, output) = match spec.slurm.as_deref() {
-        None => (
-            if spec.shell { Main::Terminal } else { Main::Command },
-            gang.frameworks(),
-            stated_output,
-        ),
-        Some(batch) => {
-            let array_index = job.is_array().then_some(index);
-            let is_first = peers.first() == Some(own);
-            let allocation = Allocation {
-                gang: &gang,
-                batch,
-                user: &user.name,
-                array_index,
-                attempt: attempt.id.number,
-                cpus: grant.cpus,
-                memory: grant.memory,
-            };
-            let script = is_first.then(|| (batch.script.clone(), batch.arguments.clone()));
-            let main = Main::Slurm {
-                script,
-                step_key: services.vault.step_key(job.id),
-                warning: batch.warning,
-            };
-            (
-                main,
-                allocation.environment(),
-                is_first.then(|| stated_output.unwrap_or_else(|| allocation.output())),
-            )
-        }
-    };
-    let staging = Staging {
-        files: spec.files.of_task(
-            job.id,
-            spec.retry_of.unwrap_or(job.id),
-            role,
-            index,
-            job.is_array(),
-        ),
-        git_login: spec.files.git().and_then(|git| git.secret.as_ref()).map(secret).transpose()?,
-        largest_checkpoint: services.config.store.largest_checkpoint,
-        job_goes_on: peers.len() > 1 || job.stage < spec.last_stage(),
-        owes_outputs: spec.last_stage() == 0
-            && peers
-                .iter()
-                .find(|peer| spec.is_awaited(0, peer.role, peer.index))
-                .is_none_or(|first| first == own),
-    };
-    Ok(Launch {
-        user: user.clone(),
-        role: role.clone(),
-        index,
-        replicas: replicas(job, attempt),
-        inherited_env: if role.image.is_none() {
-            job.accepted.inherited_env.clone()
-        } else {
-            Default::default()
-        },
-        process: ProcessSettings {
-            stdin: job.accepted.process.stdin.filter(|_| attempt.id.task == spec.input_task()),
-            ..job.accepted.process.clone()
-        },
-        time_limit: spec.time_limit,
-        cpus: grant.cpus,
-        memory: grant.memory,
-        enforce_memory: state
-            .policy()
-            .classes
-            .get(&job.class())
-            .is_none_or(|class| class.enforce_memory),
-        grace: spec.grace,
-        signal: spec.signal,
-        output,
-        allowed: services.config.allow_list(user),
-        gang_env: gang.addresses().into_iter().chain(variables).collect(),
-        secrets: spec
-            .secrets
-            .iter()
-            .map(|name| Ok((name.clone(), secret(name)?)))
-            .collect::<Result<_, String>>()?,
-        registry_login: registry.as_ref().map(secret).transpose()?,
-        network: attempt.ports.map(|ports| Network {
-            ports,
-            hosts: gang.hosts(),
-            colocated: job.colocated_with(attempt),
-        }),
-        main,
-        staging: (!spec.files.is_empty()).then_some(staging),
-        link: services.link(services.vault.attempt_token(attempt.id)),
-        is_traced: spec.trace,
-    })
+    job.attempts().filter(counts).count() as u32
 }

@@ -1,5 +1,11 @@
-//! What the coordinator receives from agents, and how it answers them.
+//! The leader's side of its conversation with agents over NATS.
+//!
+//! - `subscriber`: receives heartbeats, reports and requests to launch.
+//! - `launch`: builds the answer to a request to launch.
+//! - `usage_ingest`: receives usage samples.
+//! - `revocations`: keeps NATS refusing the credentials of removed nodes and monitors.
 
 pub(crate) mod launch;
+pub(crate) mod revocations;
 pub(crate) mod subscriber;
 pub(crate) mod usage_ingest;

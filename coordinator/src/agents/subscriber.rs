@@ -1,11 +1,12 @@
-//! Hears the agents. A message is from the node that its subject names, whatever it says inside.
+//! Receives the agents' messages. A message is from the node that its subject names, whatever the
+//! message says inside, because NATS lets each node publish only on its own subjects.
 
 use std::{sync::Arc, time::SystemTime};
 
 use async_nats::{Message, Subscriber};
 use futures_util::StreamExt;
 use remuda_common::{
-    base::ids::NodeName,
+    base::ids::{AttemptId, NodeName},
     protocol::{
         agent::{LaunchAnswer, Report},
         enrollment::{Protocol, Release, skew},
@@ -16,35 +17,45 @@ use remuda_common::{
 use serde::de::DeserializeOwned;
 use serde_json::value::to_raw_value;
 
+use super::launch::LaunchBuilder;
 use crate::{
-    Services, agents::launch, journal::append_log::Superseded, nats::connection::Publisher,
+    error::RunError,
+    leader::Handle,
+    logs::store::LogStore,
+    nats::connection::{Bus, Publisher},
     util::unavailable::Unavailable,
 };
 
 const LAUNCHES_AT_ONCE: usize = 256;
 
-/// Made before the leader calls the roll, so that no answer is missed.
-pub(crate) struct Inbox {
+/// A leader's subscriptions. They are made before the leader's roll call, so that no answer is missed.
+pub(crate) struct Subscriptions {
+    bus: Bus,
     heartbeats: Subscriber,
     reports: Subscriber,
     launches: Subscriber,
     roll_calls: Subscriber,
 }
 
-pub(crate) fn decode<T: DeserializeOwned>(
+/// A message's node and its body. A message that cannot be read is logged.
+pub(super) fn decode<T: DeserializeOwned>(
     family: PerNode,
     message: &Message,
 ) -> Option<(NodeName, T)> {
-    let subject = &message.subject;
-    let body = serde_json::from_slice(&message.payload);
-    let body =
-        body.inspect_err(|error| tracing::warn!("cannot read a message on {subject}: {error}"));
-    family.node_in(subject).zip(body.ok())
+    match serde_json::from_slice(&message.payload) {
+        Ok(body) => Some((family.node_in(&message.subject)?, body)),
+        Err(error) => {
+            tracing::warn!("cannot read a message on {}: {error}", message.subject);
+            None
+        }
+    }
 }
 
-impl Inbox {
-    pub async fn open(client: &async_nats::Client) -> anyhow::Result<Self> {
+impl Subscriptions {
+    pub async fn open(bus: &Bus) -> anyhow::Result<Self> {
+        let client = &bus.client;
         Ok(Self {
+            bus: bus.clone(),
             heartbeats: client.subscribe(subjects::HEARTBEAT.all()).await?,
             reports: client.subscribe(subjects::REPORT.all()).await?,
             launches: client.subscribe(subjects::LAUNCH.all()).await?,
@@ -52,85 +63,124 @@ impl Inbox {
         })
     }
 
-    pub async fn run(mut self, services: Arc<Services>, epoch: u64) -> anyhow::Result<()> {
-        let leader = &services.leader;
-        let services = &services;
-        let news = async {
+    /// Passes messages on to the leader. `epoch` is the sequence of the leader's first record.
+    pub async fn run(
+        mut self,
+        leader: Handle,
+        logs: Arc<LogStore>,
+        launch_builder: Arc<LaunchBuilder>,
+        epoch: u64,
+    ) -> Result<(), RunError> {
+        let receive = async {
             loop {
                 tokio::select! {
-                    // A report counts only from an agent whose heartbeat has been heard.
+                    // Heartbeats come first, since a report counts only after its agent's heartbeat.
                     biased;
-                    Some(message) = self.heartbeats.next() => hear_heartbeat(services, &message).await?,
-                    Some(message) = self.reports.next() => {
-                        if let Some((node, report)) = decode::<Report>(subjects::REPORT, &message)
-                            && report.protocol.suits(Protocol::CURRENT)
-                        {
-                            services.logs.collect(&node, &report.logs);
-                            leader.on_report(node, report).await?;
-                        }
-                    }
-                    // The journal would say so too, but only when this coordinator next writes.
-                    Some(call) = self.roll_calls.next() => {
-                        if serde_json::from_slice(&call.payload).is_ok_and(|theirs: u64| theirs > epoch) {
-                            return Err(Superseded.into());
-                        }
-                    }
+                    Some(message) = self.heartbeats.next() => on_heartbeat(&leader, &message).await?,
+                    Some(message) = self.reports.next() => on_report(&leader, &logs, &message).await?,
+                    Some(message) = self.roll_calls.next() => on_roll_call(epoch, &message)?,
                     else => return Ok(()),
                 }
             }
         };
-        let answer = |request| answer_launch(services, request);
+        let answer =
+            |request| on_launch_request(&self.bus, &leader, launch_builder.clone(), request);
         tokio::select! {
-            stopped = news => stopped,
+            stopped = receive => stopped,
             () = self.launches.for_each_concurrent(LAUNCHES_AT_ONCE, answer) => Ok(()),
         }
     }
 }
 
-async fn hear_heartbeat(services: &Services, message: &Message) -> Result<(), Unavailable> {
+async fn on_heartbeat(leader: &Handle, message: &Message) -> Result<(), Unavailable> {
     let Some(node) = subjects::HEARTBEAT.node_in(&message.subject) else { return Ok(()) };
-    let beat = serde_json::from_slice::<Heartbeat>(&message.payload);
-    // That of a far release may be unreadable, and still says which release it is.
-    if !beat.as_ref().is_ok_and(|beat| beat.protocol.suits(Protocol::CURRENT))
+    let heartbeat = serde_json::from_slice::<Heartbeat>(&message.payload);
+    // The heartbeat of a distant release may be unreadable, and still says which release that is.
+    if !heartbeat.as_ref().is_ok_and(|heartbeat| heartbeat.protocol.suits(Protocol::CURRENT))
         && let Some((_, release)) = decode::<Release>(subjects::HEARTBEAT, message)
-        && let Err(why) = release.check_against(&Release::own())
+        && let Err(error) = release.check_against(&Release::own())
     {
-        return services.leader.on_incompatible_agent(node, why).await;
+        return leader.on_incompatible_agent(node, error).await;
     }
-    let Ok(beat) =
-        beat.inspect_err(|error| tracing::warn!("cannot read a heartbeat of {node}: {error}"))
-    else {
-        return Ok(());
-    };
-    let skew = skew(beat.time, SystemTime::now().into());
-    services.leader.on_heartbeat(node, beat, skew).await
+    match heartbeat {
+        Ok(heartbeat) => {
+            let skew = skew(heartbeat.time, SystemTime::now().into());
+            leader.on_heartbeat(node, heartbeat, skew).await
+        }
+        Err(error) => {
+            tracing::warn!("cannot read a heartbeat of {node}: {error}");
+            Ok(())
+        }
+    }
 }
 
-async fn answer_launch(services: &Arc<Services>, request: Message) {
-    let attempt = str::from_utf8(&request.payload).ok().and_then(|id| id.parse().ok());
-    let asked = subjects::LAUNCH.node_in(&request.subject).zip(attempt).zip(request.reply);
-    // The server does not check reply subjects, so a node could have its answer sent anywhere.
-    let is_own_inbox = |((node, _), reply): &((NodeName, _), async_nats::Subject)| {
-        reply.starts_with(&format!("{}.", subjects::NODE_INBOX.of(node)))
-    };
-    let Some(((node, attempt), reply)) = asked.filter(is_own_inbox) else {
-        tracing::warn!("ignoring a malformed request on {}", request.subject);
+async fn on_report(
+    leader: &Handle,
+    logs: &Arc<LogStore>,
+    message: &Message,
+) -> Result<(), Unavailable> {
+    if let Some((node, report)) = decode::<Report>(subjects::REPORT, message)
+        && report.protocol.suits(Protocol::CURRENT)
+    {
+        logs.collect(&node, &report.logs);
+        leader.on_report(node, report).await?;
+    }
+    Ok(())
+}
+
+/// A roll call with a later epoch means that another coordinator has taken over. The journal would
+/// show that too, but only when this coordinator next writes.
+fn on_roll_call(epoch: u64, message: &Message) -> Result<(), RunError> {
+    match serde_json::from_slice::<u64>(&message.payload) {
+        Ok(other_epoch) if other_epoch > epoch => Err(RunError::Superseded),
+        _ => Ok(()),
+    }
+}
+
+struct LaunchRequest {
+    node: NodeName,
+    attempt: AttemptId,
+    reply_subject: String,
+}
+
+impl LaunchRequest {
+    fn parse(message: &Message) -> Option<Self> {
+        let node = subjects::LAUNCH.node_in(&message.subject)?;
+        let attempt = str::from_utf8(&message.payload).ok()?.parse().ok()?;
+        let reply_subject = message.reply.as_ref()?.to_string();
+        // The server does not check reply subjects, so a node could have its answer sent anywhere.
+        let is_own_inbox =
+            reply_subject.starts_with(&format!("{}.", subjects::NODE_INBOX.of(&node)));
+        is_own_inbox.then_some(Self { node, attempt, reply_subject })
+    }
+}
+
+async fn on_launch_request(
+    bus: &Bus,
+    leader: &Handle,
+    builder: Arc<LaunchBuilder>,
+    message: Message,
+) {
+    let Some(LaunchRequest { node, attempt, reply_subject }) = LaunchRequest::parse(&message)
+    else {
+        tracing::warn!("ignoring a malformed request on {}", message.subject);
         return;
     };
-    let for_leader = services.clone();
-    let answer =
-        services.leader.read(move |cluster| launch::answer(&for_leader, cluster, &node, attempt));
-    let bus = &services.bus;
-    let reply = reply.into_string();
-    match answer.await.map(|answer| to_raw_value(&answer)) {
-        Ok(Ok(json)) if json.get().len() <= bus.client.max_payload() => {
-            bus.publish(reply, &json).await;
+    let answer = match leader.read(move |cluster| builder.answer(cluster, &node, attempt)).await {
+        Ok(answer) => answer,
+        Err(error) => {
+            tracing::debug!(%attempt, "its agent will ask again: {error}");
+            return;
         }
-        Ok(Ok(_)) => {
-            let why = "with its secrets and its peers, it is larger than nats-server's max_payload";
-            bus.publish(reply, &LaunchAnswer::Refused(why.to_owned())).await;
+    };
+    let refusal = match to_raw_value(&answer) {
+        Ok(json) if json.get().len() <= bus.client.max_payload() => {
+            return bus.publish(reply_subject, &json).await;
         }
-        Ok(Err(error)) => bus.publish(reply, &LaunchAnswer::Refused(error.to_string())).await,
-        Err(error) => tracing::debug!(%attempt, "its agent will ask again: {error}"),
-    }
+        Ok(_) => {
+            "with its secrets and its peers, it is larger than nats-server's max_payload".to_owned()
+        }
+        Err(error) => error.to_string(),
+    };
+    bus.publish(reply_subject, &LaunchAnswer::Refused(refusal)).await;
 }

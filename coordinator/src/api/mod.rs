@@ -1,7 +1,13 @@
 //! REST under /api/v1. The OpenAPI document is generated from the handlers.
+//!
+//! - `server`: what stands before every route: connections, authentication, permissions and limits.
+//! - `routes`: the handlers. [`router`] lists them all.
+//! - `services`: the state that handlers share. `cache`: costly answers that callers share.
 
+pub(crate) mod cache;
 pub(crate) mod routes;
 pub(crate) mod server;
+mod services;
 
 use std::sync::Arc;
 
@@ -21,6 +27,7 @@ use utoipa::{
 };
 use utoipa_axum::{router::OpenApiRouter, routes};
 
+pub(crate) use self::services::Services;
 use self::{
     routes::{
         admin, agents, artifacts, bookings, cluster, for_portal, gpu_test, heads,
@@ -38,12 +45,11 @@ pub(crate) use self::{
     },
     server::{
         connection_limit::Place,
-        connections::{Arrivals, Peer, Relayed, accept},
+        connections::{Frontend, Listeners, Peer, Relayed, accept},
         error::ApiError,
         throttle::Throttle,
     },
 };
-use crate::Services;
 
 pub(crate) const API: &str = "/api/v1";
 const MAX_BODY: Bytes = Bytes::mib(1);
@@ -131,7 +137,7 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .route("/api/v1/openapi.json", get(async || Json(document)))
         .route("/healthz", get(health))
         .route("/metrics", get(monitoring::metrics))
-        // These are between coordinators and agents, and may change in any release.
+        // The routes between coordinators and agents are internal, and may change in any release.
         .route("/api/v1/agent/inheritance", get(agents::inheritance))
         .route("/api/v1/agent/trace", post(agents::trace))
         .route("/api/v1/agent/session", get(sessions::answer))
@@ -145,7 +151,7 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .route("/api/v1/agent/head-report", post(heads::report))
         .route("/api/v1/agent/roster", get(heads::roster))
         .route("/api/v1/agent/forward", get(heads::forward))
-        // So may these, which the portal uses beside the rest.
+        // The routes that only the portal uses are internal too.
         .route("/api/v1/portal/link", post(login_links::create))
         .route("/api/v1/portal/session", post(login_links::redeem))
         .route("/api/v1/portal/me", get(for_portal::me))
@@ -162,5 +168,8 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
 }
 
 async fn health(State(services): Shared) -> Result<&'static str, ApiError> {
-    services.leader.trouble().map_or(Ok("ok\n"), |trouble| Err(ApiError::unavailable(trouble)))
+    match services.leader.trouble() {
+        Some(trouble) => Err(ApiError::unavailable(trouble)),
+        None => Ok("ok\n"),
+    }
 }

@@ -10,7 +10,7 @@ use remuda_common::{
 };
 
 use super::{directory::Directory, jetstream::JetStream, s3::S3};
-use crate::{Config, nats::connection::Login};
+use crate::{config::Config, nats::connection::Login};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Name {

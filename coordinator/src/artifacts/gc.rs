@@ -1,102 +1,142 @@
 //! Deletes from the store what no job wants any more.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use remuda_common::{
     base::{
-        ids::UserName,
+        ids::{AttemptId, JobId, UserName},
         time::Timestamp,
         units::{Bytes, Seconds},
     },
     job::bundle::{Digest, MAX_CHUNK},
 };
+use remuda_scheduler::State;
 
-use super::{Pin, references::Holdings, user_index::IDLE};
-use crate::Services;
+use super::{
+    Pin, Store,
+    references::{ReferenceFinder, References},
+    user_index::IDLE,
+};
 
-const SWEEP_EVERY: Seconds = Seconds::minutes(10);
+const SWEEP_INTERVAL: Seconds = Seconds::minutes(10);
 
-/// Each manifest that a job has had, and whether any still wants it. Afterwards all have been read.
-async fn survey(
-    services: &Services,
-    user: &UserName,
-) -> anyhow::Result<(Holdings, BTreeMap<Digest, bool>)> {
-    let holdings = Holdings::of(services, user, None).await?;
-    let mut manifests = BTreeMap::new();
-    for (holding, is_wanted) in holdings.judged() {
-        *manifests.entry(holding.bundle.manifest).or_default() |= is_wanted;
-    }
-    for manifest in manifests.keys() {
-        services.store.chunks_of(user, *manifest).await?;
-    }
-    Ok((holdings, manifests))
+/// A leader's garbage collector for the store.
+pub(crate) struct GarbageCollector {
+    store: Arc<Store>,
+    references: ReferenceFinder,
+    started_at: Timestamp,
+    /// See [`attempts_with_files`].
+    inherited_attempts: BTreeSet<AttemptId>,
 }
 
-/// Stops counting what is no longer wanted. It is still to be deleted.
-pub(crate) async fn release(services: &Services, user: &UserName) -> anyhow::Result<()> {
-    let store = &services.store;
-    let now = services.clock.now();
-    store.backend().await?;
-    // Reading manifests is slow the first time, so it is done before uploads are held up.
-    survey(services, user).await?;
-    let _alone = store.gate(user).write_owned().await;
-    let (holdings, manifests) = survey(services, user).await?;
-    let keeps = |pin: &Pin, used_at: Timestamp| match pin {
-        Pin::Upload(_) => now < used_at + IDLE,
-        Pin::Attempt(attempt) => holdings.live_attempts.contains(attempt),
-    };
-    // An attempt that was saving before a restart may be reported any time while it lives.
-    let spares_inherited = now < services.started_at + IDLE
-        || holdings.live_attempts.iter().any(|attempt| services.found_running.contains(attempt));
-    store.with_shelf(user, |shelf| shelf.sweep(&manifests, keeps, spares_inherited));
-    Ok(())
+/// The live attempts that may be saving files. Pins are kept in memory alone, so a new leader does
+/// not know which chunks these attempts have stored already.
+pub(crate) fn attempts_with_files(state: &State) -> BTreeSet<AttemptId> {
+    let jobs = state.jobs_after(JobId::NONE).filter(|job| !job.accepted.spec.files.is_empty());
+    jobs.flat_map(|job| job.live_attempts().map(|attempt| attempt.id)).collect()
 }
 
-async fn sweep(services: &Services, user: &UserName) -> anyhow::Result<()> {
-    release(services, user).await?;
-    let store = &services.store;
-    let backend = services.store.backend().await?;
-    if store.with_shelf(user, |shelf| !shelf.litter.is_empty()) {
-        // A leader that has been superseded knows nothing of the jobs that want them by now.
-        services.leader.confirm_leadership().await?;
+impl GarbageCollector {
+    /// `inherited_attempts` are the [`attempts_with_files`] at the moment of taking over.
+    pub fn new(
+        store: Arc<Store>,
+        references: ReferenceFinder,
+        inherited_attempts: BTreeSet<AttemptId>,
+    ) -> Self {
+        let started_at = store.clock.now();
+        Self { store, references, started_at, inherited_attempts }
     }
-    while let Some(name) = store.with_shelf(user, |shelf| shelf.litter.last().copied()) {
-        backend.delete(user, name).await?;
-        store.with_shelf(user, |shelf| {
-            shelf.litter.iter().rposition(|other| *other == name).map(|at| shelf.litter.remove(at))
-        });
-    }
-    Ok(())
-}
 
-async fn sweep_all(services: &Services) -> anyhow::Result<()> {
-    services.store.backend().await?;
-    for user in services.store.with_shelves(|all| all.keys().cloned().collect::<Vec<_>>()) {
-        sweep(services, &user).await?;
-    }
-    Ok(())
-}
-
-/// For a user whose chunk has been refused. If the whole store is full, it may be of what others no
-/// longer want.
-pub(crate) async fn make_room(services: &Services, user: &UserName) -> anyhow::Result<()> {
-    let total: Bytes =
-        services.store.with_shelves(|all| all.values().map(|(shelf, _)| shelf.used).sum());
-    if total + Bytes::of(MAX_CHUNK) > services.config.store.size {
-        sweep_all(services).await
-    } else {
-        sweep(services, user).await
-    }
-}
-
-pub(crate) async fn sweep_for_ever(services: Arc<Services>) -> anyhow::Result<()> {
-    loop {
-        tokio::select! {
-            () = tokio::time::sleep(SWEEP_EVERY.min(services.config.store.retention).duration()) => {}
-            () = services.store.wants_sweep.notified() => {}
+    /// Sweeps at each interval, and whenever the store asks for it.
+    pub async fn run(self: Arc<Self>) -> anyhow::Result<()> {
+        let interval = SWEEP_INTERVAL.min(self.references.retention);
+        loop {
+            tokio::select! {
+                () = tokio::time::sleep(interval.duration()) => {}
+                () = self.store.wants_sweep.notified() => {}
+            }
+            if let Err(error) = self.sweep_all().await {
+                tracing::warn!("expired files stay for now: {error:#}");
+            }
         }
-        if let Err(error) = sweep_all(&services).await {
-            tracing::warn!("expired files stay for now: {error:#}");
+    }
+
+    /// Frees space for a user whose chunk has been refused. If the whole store is full, the space
+    /// may be held by what other users no longer want.
+    pub async fn make_room(&self, user: &UserName) -> anyhow::Result<()> {
+        let total: Bytes =
+            self.store.with_shelves(|all| all.values().map(|(shelf, _)| shelf.used).sum());
+        if total + Bytes::of(MAX_CHUNK) > self.store.config.store.size {
+            self.sweep_all().await
+        } else {
+            self.sweep(user).await
         }
+    }
+
+    /// Stops counting a user's chunks that are no longer wanted. A sweep deletes them later.
+    pub async fn release(&self, user: &UserName) -> anyhow::Result<()> {
+        let store = &self.store;
+        let now = store.clock.now();
+        store.backend().await?;
+        // Reading manifests is slow the first time, so it is done before uploads are held up.
+        self.survey(user).await?;
+        let _exclusive = store.gate(user).write_owned().await;
+        let (references, manifests) = self.survey(user).await?;
+        let is_pin_live = |pin: &Pin, used_at: Timestamp| match pin {
+            Pin::Upload(_) => now < used_at + IDLE,
+            Pin::Attempt(attempt) => references.live_attempts.contains(attempt),
+        };
+        // An attempt that was saving before a restart may be reported at any time while it lives.
+        let spares_inherited = now < self.started_at + IDLE
+            || !references.live_attempts.is_disjoint(&self.inherited_attempts);
+        store.with_shelf(user, |shelf| shelf.sweep(&manifests, is_pin_live, spares_inherited));
+        Ok(())
+    }
+
+    /// Returns a user's references, and for each manifest among them whether any job still wants
+    /// it. It also reads those manifests, so that the store knows their chunks.
+    async fn survey(
+        &self,
+        user: &UserName,
+    ) -> anyhow::Result<(References, BTreeMap<Digest, bool>)> {
+        let references = self.references.find(user, None).await?;
+        let mut manifests = BTreeMap::new();
+        for (reference, is_wanted) in references.judged() {
+            *manifests.entry(reference.bundle.manifest).or_default() |= is_wanted;
+        }
+        for manifest in manifests.keys() {
+            self.store.chunks_of(user, *manifest).await?;
+        }
+        Ok((references, manifests))
+    }
+
+    async fn sweep(&self, user: &UserName) -> anyhow::Result<()> {
+        self.release(user).await?;
+        let store = &self.store;
+        let backend = store.backend().await?;
+        if store.with_shelf(user, |shelf| !shelf.litter.is_empty()) {
+            // A leader that has been superseded knows nothing of the jobs that want the chunks by now.
+            self.references.leader.confirm_leadership().await?;
+        }
+        while let Some(name) = store.with_shelf(user, |shelf| shelf.litter.last().copied()) {
+            backend.delete(user, name).await?;
+            store.with_shelf(user, |shelf| {
+                if let Some(position) = shelf.litter.iter().rposition(|other| *other == name) {
+                    shelf.litter.remove(position);
+                }
+            });
+        }
+        Ok(())
+    }
+
+    async fn sweep_all(&self) -> anyhow::Result<()> {
+        self.store.backend().await?;
+        for user in self.store.with_shelves(|all| all.keys().cloned().collect::<Vec<_>>()) {
+            self.sweep(&user).await?;
+        }
+        Ok(())
     }
 }

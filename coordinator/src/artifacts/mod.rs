@@ -6,7 +6,6 @@ pub(crate) mod gc;
 mod jetstream;
 pub(crate) mod references;
 mod s3;
-mod s3_config;
 mod s3_credentials;
 mod user_index;
 
@@ -27,9 +26,13 @@ use remuda_common::{
 };
 use tokio::sync::{Notify, OnceCell, RwLock};
 
-pub use self::s3_config::S3Config;
 use self::{backend::Backend, user_index::Shelf};
-use crate::{Config, journal::record::Registry, nats::connection::Login, util::clock::Clock};
+use crate::{
+    config::Config,
+    journal::registry::Registry,
+    nats::connection::Login,
+    util::{clock::Clock, disk::free_space},
+};
 
 pub(crate) use self::user_index::Pin;
 const MAKE_ROOM: &str = "`remuda files` shows what is kept, and `remuda files delete ID` frees it";
@@ -139,7 +142,7 @@ impl Store {
     /// A full disk would disable JetStream, and with it the journal.
     async fn check_disk(&self, size: Bytes) -> anyhow::Result<Result<(), UserError>> {
         let Some(directory) = Backend::disk(&self.config) else { return Ok(Ok(())) };
-        let free = crate::free_space(directory).await?;
+        let free = free_space(directory).await?;
         let least = self.config.store.keep_free;
         Ok(if free >= least + size {
             Ok(())

@@ -1,7 +1,10 @@
 //! Which bundles a user's jobs have brought and left, and which of them are still wanted. All of
 //! it follows from the journal and the history.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use remuda_common::{
     base::{
@@ -9,99 +12,57 @@ use remuda_common::{
         time::Timestamp,
         units::{Bytes, Seconds},
     },
-    job::{
-        bundle::{Bundle, StoredJob},
-        state::JobState,
-    },
+    job::bundle::{Bundle, StoredJob},
 };
-use remuda_scheduler::{Attempt, Job, Stop};
-use rusqlite::{Connection, params};
-use serde::{Deserialize, Serialize};
 
-use crate::{Services, history::archive::as_key};
+use crate::{
+    history::{
+        History,
+        artifact_records::{self, ArtifactRecord, BundleKind, JobEnd, Reference},
+    },
+    leader::{Cluster, Handle},
+    util::clock::Clock,
+};
 
-pub(crate) const SCHEMA: &str = "
-    CREATE TABLE IF NOT EXISTS holdings (
-        user TEXT, job INTEGER, record TEXT, PRIMARY KEY (user, job, record)
-    ) WITHOUT ROWID;
-";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Kind {
-    Upload,
-    Outputs,
-    Checkpoint,
-    /// Of a copy of a task that has lost.
-    Superseded,
+/// Finds a user's [`References`], from the leader and from history.
+#[derive(Clone)]
+pub(crate) struct ReferenceFinder {
+    pub leader: Handle,
+    pub history: Arc<History>,
+    pub clock: Clock,
+    /// How long a finished job's files are kept.
+    pub retention: Seconds,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Holding {
-    pub kind: Kind,
-    /// Of an upload, only the job counts.
-    pub from: AttemptId,
-    pub bundle: Bundle,
-}
-
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct End {
-    job: JobId,
-    at: Timestamp,
-    has_succeeded: bool,
-    retry_of: Option<JobId>,
-}
-
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Record {
-    Holds(Holding),
-    Ended(End),
-}
-
-pub(crate) fn of_job(job: &Job) -> Vec<Record> {
-    let spec = &job.accepted.spec;
-    let from = AttemptId { job: job.id, task: 0, number: 0 };
-    let uploads = spec.files.uploads().into_iter().filter_map(|upload| upload.bundle);
-    let end = job.finish.as_ref().filter(|_| !spec.files.is_empty()).map(|finish| End {
-        job: job.id,
-        at: finish.at,
-        has_succeeded: job.state() == JobState::Succeeded,
-        retry_of: spec.retry_of,
-    });
-    uploads
-        .map(|bundle| Record::Holds(Holding { kind: Kind::Upload, from, bundle }))
-        .chain(end.map(Record::Ended))
-        .collect()
-}
-
-pub(crate) fn of_attempt(attempt: &Attempt) -> Vec<Record> {
-    let saved = attempt
-        .saved
-        .iter()
-        .flat_map(|saved| [(Kind::Outputs, saved.outputs), (Kind::Checkpoint, saved.checkpoint)]);
-    let records = saved.filter_map(|(kind, bundle)| {
-        let kind = if attempt.stop == Some(Stop::Superseded) { Kind::Superseded } else { kind };
-        Some(Record::Holds(Holding { kind, from: attempt.id, bundle: bundle? }))
-    });
-    records.collect()
-}
-
-pub(crate) fn add(index: &Connection, user: &UserName, records: Vec<Record>) -> anyhow::Result<()> {
-    for record in records {
-        let (Record::Holds(Holding { from: AttemptId { job, .. }, .. })
-        | Record::Ended(End { job, .. })) = record;
-        let values = params![user.as_str(), as_key(job), serde_json::to_string(&record)?];
-        index.prepare_cached("INSERT OR IGNORE INTO holdings VALUES (?, ?, ?)")?.execute(values)?;
+impl ReferenceFinder {
+    /// With `only_job`, the result may lack the bundles of other jobs.
+    pub async fn find(
+        &self,
+        user: &UserName,
+        only_job: Option<JobId>,
+    ) -> anyhow::Result<References> {
+        let owner = user.clone();
+        // The leader is asked first, because nothing leaves the leader before history has it.
+        let mut references =
+            self.leader.read(move |cluster| References::in_leader(cluster, &owner)).await?;
+        let past = self.history.artifact_records(user.clone(), only_job).await?;
+        let now = self.clock.now();
+        let retention = self.retention;
+        // A user may have very many records.
+        let merged = tokio::task::spawn_blocking(move || {
+            references.add(past);
+            references.expire(now, retention);
+            references
+        });
+        Ok(merged.await?)
     }
-    Ok(())
 }
 
-/// Of one user.
+/// The bundles that one user's jobs refer to.
 #[derive(Default)]
-pub(crate) struct Holdings {
-    all: BTreeSet<Holding>,
-    ends: BTreeMap<JobId, End>,
+pub(crate) struct References {
+    all: BTreeSet<Reference>,
+    ends: BTreeMap<JobId, JobEnd>,
     /// Jobs whose outputs or checkpoints unfinished jobs will take, each with one such job.
     pub sources: BTreeMap<JobId, JobId>,
     pub live_attempts: BTreeSet<AttemptId>,
@@ -110,64 +71,49 @@ pub(crate) struct Holdings {
     retention: Seconds,
 }
 
-impl Holdings {
-    /// With `only`, it knows of no other job's bundles.
-    pub async fn of(
-        services: &Services,
-        user: &UserName,
-        only: Option<JobId>,
-    ) -> anyhow::Result<Self> {
-        let whose = user.clone();
-        // The leader is asked first: nothing leaves it before history has it.
-        let live = services.leader.read(move |cluster| {
-            let state = cluster.scheduler().state();
-            let mut known = Self::default();
-            let has_files = |job: &&Job| !job.accepted.spec.files.is_empty();
-            for job in state.jobs_of(&whose, JobId::NONE).filter(has_files) {
-                let spec = &job.accepted.spec;
-                known.take(of_job(job));
-                known.live_attempts.extend(job.live_attempts().map(|attempt| attempt.id));
-                let sources =
-                    spec.files.source_jobs().chain(spec.retry_of).filter(|_| job.finish.is_none());
-                known.sources.extend(sources.map(|source| (source, job.id)));
+impl References {
+    fn in_leader(cluster: &Cluster, user: &UserName) -> Self {
+        let state = cluster.scheduler().state();
+        let mut references = Self::default();
+        for job in state.jobs_of(user, JobId::NONE) {
+            let spec = &job.accepted.spec;
+            if spec.files.is_empty() {
+                continue;
             }
-            let spent = state.spent().filter(|spent| spent.consumer.user.as_ref() == Some(&whose));
-            for attempt in spent.filter_map(|spent| spent.attempt.as_ref()) {
-                known.take(of_attempt(attempt));
+            references.add(artifact_records::of_job(job));
+            references.live_attempts.extend(job.live_attempts().map(|attempt| attempt.id));
+            if job.finish.is_none() {
+                for source in spec.files.source_jobs().chain(spec.retry_of) {
+                    references.sources.insert(source, job.id);
+                }
             }
-            known.gone = cluster.registry().deleted_files.keys().copied().collect();
-            known
-        });
-        let mut known = live.await?;
-        let whose = user.clone();
-        let now = services.clock.now();
-        let retention = services.config.store.retention;
-        let read = services.history.with_index(move |index| {
-            let mut query = index.prepare_cached(
-                "SELECT record FROM holdings WHERE user = ? AND job BETWEEN ? AND ?",
-            )?;
-            let values =
-                params![whose.as_str(), only.map_or(0, as_key), only.map_or(i64::MAX, as_key)];
-            for json in query.query_map(values, |row| row.get::<_, String>(0))? {
-                known.take([serde_json::from_str(&json?)?]);
+        }
+        for record in state.spent() {
+            if record.consumer.user.as_ref() == Some(user)
+                && let Some(attempt) = &record.attempt
+            {
+                references.add(artifact_records::of_attempt(attempt));
             }
-            known.expire(now, retention);
-            Ok(known)
-        });
-        read.await
+        }
+        references.gone = cluster.registry().deleted_files.keys().copied().collect();
+        references
     }
 
-    fn take(&mut self, records: impl IntoIterator<Item = Record>) {
+    fn add(&mut self, records: impl IntoIterator<Item = ArtifactRecord>) {
         for record in records {
             match record {
-                Record::Holds(holding) => _ = self.all.insert(holding),
-                Record::Ended(end) => _ = self.ends.insert(end.job, end),
+                ArtifactRecord::Holds(reference) => {
+                    self.all.insert(reference);
+                }
+                ArtifactRecord::Ended(end) => {
+                    self.ends.insert(end.job, end);
+                }
             }
         }
     }
 
     fn expire(&mut self, now: Timestamp, retention: Seconds) {
-        let is_source = |end: &End| {
+        let is_source = |end: &JobEnd| {
             [end.job].into_iter().chain(end.retry_of).any(|job| self.sources.contains_key(&job))
         };
         let expired = self.ends.values().filter(|end| end.at + retention <= now && !is_source(end));
@@ -184,27 +130,27 @@ impl Holdings {
     }
 
     /// Each, and whether it is still wanted. Of a task's outputs and checkpoints, only the latest is.
-    pub fn judged(&self) -> impl Iterator<Item = (&Holding, bool)> {
+    pub fn judged(&self) -> impl Iterator<Item = (&Reference, bool)> {
         let nexts = self.all.iter().skip(1).map(Some).chain([None]);
-        self.all.iter().zip(nexts).map(|(holding, next)| {
-            let of_task = |it: &Holding| (it.kind, it.from.job, it.from.task);
-            let is_latest = next.is_none_or(|next| of_task(next) != of_task(holding));
-            let is_wanted = match holding.kind {
-                Kind::Upload => true,
-                Kind::Outputs => is_latest,
-                Kind::Checkpoint => {
+        self.all.iter().zip(nexts).map(|(reference, next)| {
+            let of_task = |it: &Reference| (it.kind, it.from.job, it.from.task);
+            let is_latest = next.is_none_or(|next| of_task(next) != of_task(reference));
+            let is_wanted = match reference.kind {
+                BundleKind::Upload => true,
+                BundleKind::Outputs => is_latest,
+                BundleKind::Checkpoint => {
                     is_latest
-                        && self.ends.get(&holding.from.job).is_none_or(|end| !end.has_succeeded)
+                        && self.ends.get(&reference.from.job).is_none_or(|end| !end.has_succeeded)
                 }
-                Kind::Superseded => false,
+                BundleKind::Superseded => false,
             };
-            (holding, is_wanted && !self.is_gone(holding.from.job))
+            (reference, is_wanted && !self.is_gone(reference.from.job))
         })
     }
 
-    pub fn wanted(&self, kind: Kind) -> impl Iterator<Item = &Holding> {
-        self.judged().filter_map(move |(holding, is_wanted)| {
-            (is_wanted && holding.kind == kind).then_some(holding)
+    pub fn wanted(&self, kind: BundleKind) -> impl Iterator<Item = &Reference> {
+        self.judged().filter_map(move |(reference, is_wanted)| {
+            (is_wanted && reference.kind == kind).then_some(reference)
         })
     }
 
@@ -218,15 +164,15 @@ impl Holdings {
                 })
         };
         let own = self
-            .wanted(Kind::Checkpoint)
-            .filter(|holding| holding.from.job <= job && is_kin(holding.from.job));
-        own.map(|holding| (holding.from.task, holding.bundle)).collect()
+            .wanted(BundleKind::Checkpoint)
+            .filter(|reference| reference.from.job <= job && is_kin(reference.from.job));
+        own.map(|reference| (reference.from.task, reference.bundle)).collect()
     }
 
     pub fn by_job(&self) -> Vec<StoredJob> {
         let mut jobs = BTreeMap::new();
-        for (holding, _) in self.judged().filter(|(_, is_wanted)| *is_wanted) {
-            let job = holding.from.job;
+        for (reference, _) in self.judged().filter(|(_, is_wanted)| *is_wanted) {
+            let job = reference.from.job;
             let none = Bytes(0);
             let empty = StoredJob {
                 job,
@@ -236,11 +182,11 @@ impl Holdings {
                 kept_until: self.kept_until(job),
             };
             let sums = jobs.entry(job).or_insert(empty);
-            *match holding.kind {
-                Kind::Upload => &mut sums.uploads_bytes,
-                Kind::Checkpoint => &mut sums.checkpoints_bytes,
-                Kind::Outputs | Kind::Superseded => &mut sums.outputs_bytes,
-            } += holding.bundle.size;
+            *match reference.kind {
+                BundleKind::Upload => &mut sums.uploads_bytes,
+                BundleKind::Checkpoint => &mut sums.checkpoints_bytes,
+                BundleKind::Outputs | BundleKind::Superseded => &mut sums.outputs_bytes,
+            } += reference.bundle.size;
         }
         jobs.into_values().collect()
     }
@@ -253,16 +199,16 @@ mod tests {
     use super::*;
 
     /// Its size stands for its name.
-    fn holds(kind: Kind, from: &str, size: u64) -> Record {
-        Record::Holds(Holding {
+    fn holds(kind: BundleKind, from: &str, size: u64) -> ArtifactRecord {
+        ArtifactRecord::Holds(Reference {
             kind,
             from: from.parse().unwrap(),
             bundle: Bundle { manifest: Digest([0; 32]), size: Bytes(size) },
         })
     }
 
-    fn ended(job: u64, has_succeeded: bool, retry_of: Option<u64>) -> Record {
-        Record::Ended(End {
+    fn ended(job: u64, has_succeeded: bool, retry_of: Option<u64>) -> ArtifactRecord {
+        ArtifactRecord::Ended(JobEnd {
             job: JobId(job),
             at: Timestamp::from_millis(0),
             has_succeeded,
@@ -270,41 +216,42 @@ mod tests {
         })
     }
 
-    fn wanted(known: &Holdings) -> Vec<u64> {
+    fn wanted(known: &References) -> Vec<u64> {
         known
             .judged()
             .filter(|(_, is_wanted)| *is_wanted)
-            .map(|(holding, _)| holding.bundle.size.0)
+            .map(|(reference, _)| reference.bundle.size.0)
             .collect()
     }
 
     #[test]
     fn only_the_latest_of_a_task_is_kept_and_no_checkpoint_of_a_success() {
-        let mut known = Holdings::default();
-        known.take([
-            holds(Kind::Outputs, "1-0-1", 1),
-            holds(Kind::Outputs, "1-0-2", 2),
-            holds(Kind::Superseded, "1-0-3", 3),
-            holds(Kind::Outputs, "1-1-1", 4),
-            holds(Kind::Checkpoint, "1-0-1", 5),
-            holds(Kind::Checkpoint, "1-0-2", 6),
+        let mut known = References::default();
+        known.add([
+            holds(BundleKind::Outputs, "1-0-1", 1),
+            holds(BundleKind::Outputs, "1-0-2", 2),
+            holds(BundleKind::Superseded, "1-0-3", 3),
+            holds(BundleKind::Outputs, "1-1-1", 4),
+            holds(BundleKind::Checkpoint, "1-0-1", 5),
+            holds(BundleKind::Checkpoint, "1-0-2", 6),
         ]);
         assert_eq!(wanted(&known), [2, 4, 6]);
-        known.take([ended(1, true, None)]);
+        known.add([ended(1, true, None)]);
         assert_eq!(wanted(&known), [2, 4]);
     }
 
     #[test]
     fn files_expire_unless_an_unfinished_job_will_take_them() {
-        let mut known = Holdings { sources: [(JobId(2), JobId(5))].into(), ..Holdings::default() };
-        known.take([
-            holds(Kind::Upload, "1-0-0", 1),
-            holds(Kind::Upload, "4-0-0", 4),
+        let mut known =
+            References { sources: [(JobId(2), JobId(5))].into(), ..References::default() };
+        known.add([
+            holds(BundleKind::Upload, "1-0-0", 1),
+            holds(BundleKind::Upload, "4-0-0", 4),
             ended(1, true, None),
         ]);
-        known.take([
-            holds(Kind::Checkpoint, "2-0-7", 2),
-            holds(Kind::Checkpoint, "3-0-1", 3),
+        known.add([
+            holds(BundleKind::Checkpoint, "2-0-7", 2),
+            holds(BundleKind::Checkpoint, "3-0-1", 3),
             ended(2, false, None),
             ended(3, false, Some(2)),
         ]);

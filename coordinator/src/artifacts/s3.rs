@@ -12,10 +12,10 @@ use reqwest::{Client, RequestBuilder, StatusCode};
 use rusty_s3::{Bucket, S3Action, actions::ListObjectsV2};
 
 use super::{
-    S3Config,
     backend::{Found, Name},
     s3_credentials::Provider,
 };
+use crate::config::s3::S3Config;
 
 const SIGNED_FOR: Duration = Duration::from_secs(900);
 
@@ -28,7 +28,8 @@ pub(super) struct S3 {
 
 impl S3 {
     pub async fn open(config: &S3Config, cluster: &ClusterId) -> anyhow::Result<Self> {
-        let builder = crate::web_client(&config.endpoint).timeout(Duration::from_secs(120));
+        let builder =
+            crate::util::http::web_client(&config.endpoint).timeout(Duration::from_secs(120));
         Ok(Self {
             http: tokio::task::spawn_blocking(|| builder.build()).await??,
             bucket: config.locate_bucket()?,

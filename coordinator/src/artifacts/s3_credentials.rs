@@ -13,7 +13,7 @@ use remuda_common::base::{error::quoted, units::Bytes};
 use rusty_s3::Credentials;
 use tokio::{fs::File, io::AsyncReadExt};
 
-use super::s3_config::{KeySource, S3Config};
+use crate::config::s3::{KeySource, S3Config};
 
 const MAX_FILE_SIZE: Bytes = Bytes::mib(1);
 

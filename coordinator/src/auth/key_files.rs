@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io, path::Path};
 use anyhow::Context;
 use remuda_client::files::{PRIVATE, if_present, replace};
 
-use crate::auth::{keys, tls, vault};
+use crate::auth::{credentials::ADMIN_TOKEN, keys, tls, vault};
 
 /// Not all of them need be there.
 const NAMES: [&str; 8] = [
@@ -16,7 +16,7 @@ const NAMES: [&str; 8] = [
     tls::AUTHORITY,
     tls::AUTHORITY_KEY,
     vault::KEY_FILE,
-    crate::ADMIN_TOKEN,
+    ADMIN_TOKEN,
 ];
 
 pub(crate) async fn read(state_dir: &Path) -> anyhow::Result<BTreeMap<String, String>> {

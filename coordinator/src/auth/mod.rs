@@ -1,6 +1,8 @@
-//! Users, machines, tokens, keys and certificates.
+//! Who is who: accounts and tokens, the head's keys and certificates, the name service, and the
+//! encryption of users' secrets.
 
 pub(crate) mod accounts;
+pub(crate) mod credentials;
 pub mod key_files;
 pub mod keys;
 pub(crate) mod nss;

@@ -17,7 +17,7 @@ use remuda_client::{
     bus::provider,
     files::{self, PRIVATE, if_present},
 };
-use remuda_common::base::{error::UserError, time::Timestamp, units::Seconds, url::WebUrl};
+use remuda_common::base::{error::UserError, time::Timestamp, units::Seconds};
 use rustls::{
     RootCertStore, ServerConfig,
     client::{WebPkiServerVerifier, danger::ServerCertVerifier},
@@ -26,7 +26,10 @@ use rustls::{
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::{Config, Keys, config::SiteCertificate, ha::ThisHead};
+use crate::{
+    Keys,
+    config::{Config, SiteCertificate},
+};
 
 pub(crate) const AUTHORITY: &str = "authority.pem";
 pub(crate) const AUTHORITY_KEY: &str = "authority.key";
@@ -222,13 +225,6 @@ pub fn renew(config: &Config, now: Timestamp) -> anyhow::Result<String> {
     Ok(pem)
 }
 
-impl Config {
-    pub fn host(&self) -> Result<String, UserError> {
-        let url: WebUrl = self.url.as_deref().unwrap_or_default().parse()?;
-        Ok(url.host().trim_matches(['[', ']']).to_owned())
-    }
-}
-
 /// The certificate in use, and why there is no newer one.
 pub(crate) struct Served {
     pem: String,
@@ -253,11 +249,13 @@ impl Served {
 }
 
 /// `remuda nats` sees the new file by itself.
-pub(crate) async fn keep_renewed(head: Arc<ThisHead>) -> anyhow::Result<()> {
-    let Some(served) = &head.certificate else { return std::future::pending().await };
+pub(crate) async fn keep_renewed(
+    config: Arc<Config>,
+    served: watch::Sender<Served>,
+) -> anyhow::Result<()> {
     loop {
         let renewal = async {
-            let config = head.config.clone();
+            let config = config.clone();
             let now = SystemTime::now().into();
             let pem = tokio::task::spawn_blocking(move || renew(&config, now)).await??;
             if pem != served.borrow().pem {
@@ -273,7 +271,7 @@ pub(crate) async fn keep_renewed(head: Arc<ThisHead>) -> anyhow::Result<()> {
             tracing::error!("{trouble}");
         }
         served.send_modify(|served| served.trouble = trouble);
-        let pause = head.config.limits.certificate_life.share(1, 10).clamp(Seconds(1), MAX_PAUSE);
+        let pause = config.limits.certificate_life.share(1, 10).clamp(Seconds(1), MAX_PAUSE);
         tokio::time::sleep(pause.duration()).await;
     }
 }

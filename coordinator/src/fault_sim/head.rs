@@ -31,9 +31,10 @@ use super::{
 };
 use crate::{
     auth::accounts::{Machine, TokenHash},
-    ha::standby::{self, Candidate, Surroundings},
-    journal::{append_log::Superseded, writer::Replica},
-    leader::{CutOff, Handle, Leader, Outputs},
+    error::RunError,
+    ha::standby::{self, Candidate, StandbyHooks, Takeover},
+    journal::replica::Replica,
+    leader::{Handle, Leader, Outputs},
     logs::{events::EventLog, traces},
     nats::connection::Publisher,
     util::unavailable::Unavailable,
@@ -199,28 +200,25 @@ impl Life {
         };
         let world = &mut *self.world.lock();
         world.tell(|| format!("head {} ends: {end:#}", self.slot));
-        world.require(
-            (end.is::<Superseded>() || end.is::<CutOff>())
-                .then_some(())
-                .ok_or(format!("a head has stopped: {end:#}")),
-        );
-        if end.is::<Superseded>() {
-            world.count("leaders fenced");
+        match end {
+            RunError::Superseded => world.count("leaders fenced"),
+            RunError::CutOff(_) => {}
+            _ => world.require(Err(format!("a head has stopped: {end:#}"))),
         }
         // A head that is alone ends for good, and its service manager starts it again.
         let down_for = world.millis(if world.has_three_heads { 1..100 } else { 2000..20_000 });
         crash(world, self.slot, down_for);
     }
 
-    async fn run(&self, head: HeadId) -> anyhow::Result<()> {
+    async fn run(&self, head: HeadId) -> Result<(), RunError> {
         let config = self.world.lock().config.clone();
         let snapshots = snapshots(self);
         let candidate = Candidate {
             head,
             lease: config.limits.lease.duration(),
-            may_found: self.number == 1 && self.slot == 0,
+            may_start_journal: self.number == 1 && self.slot == 0,
         };
-        let (replica, clock) =
+        let Takeover { replica, clock } =
             standby::take_over(&snapshots, &candidate, &mut self.clone()).await?;
         let outputs = Outputs {
             publisher: self.clone(),
@@ -236,18 +234,18 @@ impl Life {
     }
 }
 
-impl Surroundings<SimulatedLog> for Life {
-    async fn keep_up(
+impl StandbyHooks<SimulatedLog> for Life {
+    async fn after_read(
         &mut self,
         replica: &mut Replica<SimulatedLog>,
-        _: bool,
-    ) -> anyhow::Result<()> {
+        _is_fresh: bool,
+    ) -> Result<(), RunError> {
         replica.state.forget_finished(self.world.lock().oracle.archived);
         Ok(())
     }
 
-    fn note(&mut self, trouble: Option<&anyhow::Error>) {
-        for error in trouble.iter() {
+    fn report_trouble(&mut self, trouble: Option<&RunError>) {
+        if let Some(error) = trouble {
             self.world.lock().tell(|| format!("standby {}: {error:#}", self.slot))
         }
     }

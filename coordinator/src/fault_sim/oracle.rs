@@ -23,8 +23,8 @@ use super::{
     world::{FAULTS_FOR, Shared, World},
 };
 use crate::journal::{
-    record::Change,
-    writer::{Record, Replica},
+    record::{Change, Record},
+    replica::Replica,
 };
 
 #[derive(Default)]
@@ -258,7 +258,8 @@ pub async fn see_it_end(world: &Shared, patience: Duration) -> Result<(), String
         let snapshots = store::snapshots(&Life::of_an_onlooker(world));
         let cold_start = async {
             let mut replica = Replica::load(&snapshots).await?;
-            replica.catch_up().await.map(|_| replica.state)
+            replica.catch_up().await?;
+            anyhow::Ok(replica.state)
         };
         match tokio::time::timeout(Duration::from_secs(5), cold_start)
             .await

@@ -11,7 +11,13 @@ use tokio::{
 };
 
 use super::{head::Life, world::World};
-use crate::journal::{append_log::Log, snapshots::Snapshots};
+use crate::{
+    journal::{
+        append_log::AppendLog,
+        snapshots::{MANIFEST_KEY, Snapshots},
+    },
+    nats::stream::Bounds,
+};
 
 const JOURNAL: usize = 0;
 const SNAPSHOTS: usize = 1;
@@ -91,7 +97,7 @@ impl Life {
     }
 }
 
-impl Log for SimulatedLog {
+impl AppendLog for SimulatedLog {
     fn name(&self) -> &'static str {
         ["journal", "snapshots"][self.log]
     }
@@ -100,7 +106,7 @@ impl Log for SimulatedLog {
         self.life.world.lock().record_room.max(if self.log == SNAPSHOTS { 8000 } else { 0 })
     }
 
-    fn lag(&self) -> Duration {
+    fn max_lag(&self) -> Duration {
         Duration::from_secs(if self.life.world.lock().has_three_heads { 30 } else { 0 })
     }
 
@@ -108,12 +114,10 @@ impl Log for SimulatedLog {
         &self.trouble
     }
 
-    async fn bounds(&self) -> anyhow::Result<(u64, u64)> {
-        self.call(|log, behind| {
-            (
-                log.records.keys().next().map_or(log.last + 1, |first| *first),
-                log.last.saturating_sub(behind),
-            )
+    async fn bounds(&self) -> anyhow::Result<Bounds> {
+        self.call(|log, behind| Bounds {
+            first: log.records.keys().next().map_or(log.last + 1, |first| *first),
+            last: log.last.saturating_sub(behind),
         })
         .await
     }
@@ -147,7 +151,7 @@ impl Log for SimulatedLog {
             let world = &mut *self.life.world.lock();
             let rate = world.rates.failed_call / 4.0;
             let log = self.log;
-            let is_manifest = key == "manifest";
+            let is_manifest = key == MANIFEST_KEY;
             let is_late = world.befalls(rate, "appends stored after their time-out");
             let delay = world.millis(if is_late { 1600..12_000 } else { 1..6 });
             if !self.life.reaches_store(world) || world.befalls(rate, "appends lost") {

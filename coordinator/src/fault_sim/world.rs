@@ -24,7 +24,7 @@ use super::{
     oracle::{self, Oracle},
     store::Stored,
 };
-use crate::Config;
+use crate::config::Config;
 
 pub const FAULTS_FOR: Duration = Duration::from_secs(45);
 /// Nodes that have been lost rest for a while, and a clock may have gone back.

@@ -1,161 +1,196 @@
 //! Moves the store from the first head's lone nats-server to the cluster of all three.
 //!
-//! The other two servers connect to each other while the first head still leads. The first head then stops
-//! leading, takes a backup, has its server join with an empty directory, restores, and reads everything back.
-//! Each step is noted in its seat, so a crash resumes the move, and until the last step the old store is
-//! there to go back to.
+//! The other two servers connect to each other while the first head still leads. The first head
+//! then stops leading, takes a backup, has its server join with an empty directory, restores the
+//! backup, and reads everything back. Each step is noted in its membership, so a crash resumes the
+//! move, and until the last step the old store is there to go back to.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
+use backon::Retryable;
 use remuda_client::files::if_present;
 use remuda_common::protocol::heads::Roster;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{StartAfresh, ThisHead, membership::Growth, readiness};
+use super::{
+    HeadStatus, MembershipStore, Peers, membership::MigrationStep, readiness::ReadinessCheck,
+};
 use crate::{
-    Services,
-    journal::writer::Replica,
+    config::Config,
+    error::RunError,
+    journal::replica::Replica,
     nats::{
-        connection::{Bus, Traffic},
+        connection::{Bus, Login, Traffic},
         stream::Stream,
     },
     recovery::backup::{restoring, saving},
-    util::clock::Clock,
+    util::{clock::Clock, retry::backoff},
 };
 
-const BACKUP: &str = "growth.backup";
-/// Why the last try was given up. While it is fresh there is no other.
-const FAILURE: &str = "growth.failed";
+const BACKUP_FILE: &str = "growth.backup";
+/// Says why the last try failed. There is no new try until this file is old or has been deleted.
+const FAILURE_FILE: &str = "growth.failed";
 const RETRY_AFTER: Duration = Duration::from_secs(600);
-const ANSWERS_WITHIN: Duration = Duration::from_secs(3);
-/// For its server to start, and for the three to agree.
-const FORMS_WITHIN: Duration = Duration::from_secs(60);
-const COPIES_TRIED: u32 = 3;
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// The time for this head's server to restart, and for the three servers to elect a leader.
+const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
+/// The copy is retried until the join timeout, and then this many times more.
+const LATE_COPY_RETRIES: u32 = 2;
+const MOVING: &str = "the store is moving to three heads";
 
-/// Whatever can be known to fail is found before anything stops.
-async fn check_readiness(head: &ThisHead, roster: &Roster) -> anyhow::Result<()> {
-    let failure = head.config.state_dir.join(FAILURE);
-    if let Some(written) = if_present(tokio::fs::metadata(&failure).await)?
-        && written.modified()?.elapsed().is_ok_and(|age| age < RETRY_AFTER)
-    {
-        let cause = tokio::fs::read_to_string(&failure).await?;
-        anyhow::bail!(
-            "{cause}; it is tried again after 10m, or once {} is deleted",
-            failure.display()
-        );
-    }
-    readiness::check(head, roster).await
+/// The steps of the move. Each does nothing unless the move has reached it.
+#[derive(Clone)]
+pub(crate) struct Migration {
+    pub config: Arc<Config>,
+    pub login: Login,
+    /// The login to NATS's system account.
+    pub system_login: Login,
+    pub membership: MembershipStore,
+    pub status: HeadStatus,
 }
 
-/// For a leader. It ends its term once the move can begin.
-pub(crate) async fn watch(services: Arc<Services>) -> anyhow::Result<()> {
-    let mut rosters = services.leader.watch_roster();
-    loop {
-        let roster = rosters.borrow_and_update().clone();
-        services.head.hear_of(&roster).await?;
-        if !roster.is_ready_to_grow() {
-            rosters.changed().await?;
-            continue;
+impl Migration {
+    /// Step 1, for a leader: adopts each new roster, and ends the term once the move can begin.
+    pub async fn watch(
+        self,
+        mut rosters: tokio::sync::watch::Receiver<Arc<Roster>>,
+        peers: Arc<Peers>,
+    ) -> Result<(), RunError> {
+        loop {
+            let roster = rosters.borrow_and_update().clone();
+            self.membership.on_roster(&roster).await?;
+            if !roster.is_ready_to_grow() {
+                rosters.changed().await.context("the leader has stopped")?;
+                continue;
+            }
+            match self.check_readiness(&roster).await {
+                Ok(()) => {
+                    return Err(RunError::Restart("the store is about to move to three heads"));
+                }
+                Err(blocker) => peers.set_migration_blocker(format!("{blocker:#}")),
+            }
+            sleep(CHECK_INTERVAL).await;
         }
-        match check_readiness(&services.head, &roster).await {
-            Ok(()) => return Err(StartAfresh("the store is about to move to three heads").into()),
-            Err(why) => drop(services.others.growth.send_replace(Some(format!("{why:#}")))),
+    }
+
+    /// Step 2, for a coordinator that has taken over and does not lead yet, so that nothing changes
+    /// meanwhile: takes the backup, and restarts.
+    pub async fn begin_if_ready(
+        &self,
+        replica: &Replica<Stream>,
+        clock: Clock,
+    ) -> Result<(), RunError> {
+        let roster = &replica.registry.roster;
+        if !roster.is_ready_to_grow() || self.check_readiness(roster).await.is_err() {
+            return Ok(());
         }
-        sleep(Duration::from_secs(1)).await;
-    }
-}
-
-/// For a coordinator that has taken over and does not lead yet, so that nothing changes meanwhile.
-pub(crate) async fn begin_if_ready(
-    head: &Arc<ThisHead>,
-    replica: &Replica<Stream>,
-    clock: Clock,
-) -> anyhow::Result<()> {
-    let roster = replica.registry.roster.clone();
-    if !roster.is_ready_to_grow() || check_readiness(head, &roster).await.is_err() {
-        return Ok(());
-    }
-    head.set_trouble(Some("the store is moving to three heads".to_owned()));
-    let roster =
-        Roster { revision: roster.revision + 1, is_replicated: true, ..Roster::clone(&roster) };
-    let mut snapshot = replica.snapshot();
-    snapshot.registry.roster = roster.clone().into();
-    match saving::to_file(head, snapshot, clock, &head.config.state_dir.join(BACKUP)).await {
-        Ok(()) => {
-            head.change_seat(|seat| (seat.roster, seat.growth) = (roster, Some(Growth::Copying)))
-                .await?
+        self.status.set_trouble(MOVING);
+        let roster =
+            Roster { revision: roster.revision + 1, is_replicated: true, ..Roster::clone(roster) };
+        let mut snapshot = replica.snapshot();
+        snapshot.registry.roster = roster.clone().into();
+        let file = self.file(BACKUP_FILE);
+        if let Err(error) = saving::to_file(&self.config, &self.login, snapshot, clock, &file).await
+        {
+            return Ok(self.note_failure(&error.context("its backup has failed")).await?);
         }
-        Err(error) => return note_failure(head, &error.context("its backup has failed")).await,
+        let begin = self.membership.update(|membership| {
+            membership.roster = roster;
+            membership.migration = Some(MigrationStep::Copying);
+        });
+        begin.await?;
+        Err(RunError::Restart("its nats-server is joining the other two"))
     }
-    Err(StartAfresh("its nats-server is joining the other two").into())
-}
 
-async fn note_failure(head: &ThisHead, error: &anyhow::Error) -> anyhow::Result<()> {
-    tracing::error!("the store stays on this head for now: {error:#}");
-    if_present(tokio::fs::remove_file(head.config.state_dir.join(BACKUP)).await)?;
-    Ok(tokio::fs::write(head.config.state_dir.join(FAILURE), format!("{error:#}")).await?)
-}
-
-async fn copy(head: &Arc<ThisHead>) -> anyhow::Result<()> {
-    let give_up_at = Instant::now() + FORMS_WITHIN;
-    let bus = loop {
-        let join = async {
-            let bus = Bus::connect(&head.login, Traffic::Monitoring).await?;
-            ensure!(bus.replicas() > 1, "`remuda nats` has not restarted its server");
-            bus.jetstream().query_account().await?;
-            Ok(bus)
+    /// Step 3, before a coordinator connects: fills the new store, or goes back to the old one.
+    pub async fn copy_if_begun(&self) -> anyhow::Result<()> {
+        if self.membership.get().migration != Some(MigrationStep::Copying) {
+            return Ok(());
+        }
+        self.status.set_trouble(MOVING);
+        let Err(error) = self.copy().await else {
+            let verified = Some(MigrationStep::Verified);
+            return self.membership.update(|membership| membership.migration = verified).await;
         };
-        match timeout(ANSWERS_WITHIN, join).await.unwrap_or_else(|late| Err(late.into())) {
-            Ok(bus) => break bus,
-            Err(error) if Instant::now() > give_up_at => {
-                return Err(error.context("its nats-server has not joined the other two"));
-            }
-            Err(_) => sleep(Duration::from_millis(250)).await,
-        }
-    };
-    let file = head.config.state_dir.join(BACKUP);
-    let mut tries = 1..COPIES_TRIED;
-    loop {
-        match restoring::as_it_was(head, &bus, &file).await {
-            // A server that has just joined is not known to have room for replicas yet.
-            Err(error) if Instant::now() < give_up_at || tries.next().is_some() => {
-                tracing::info!("the copy begins again: {}", error.root_cause());
-                sleep(Duration::from_secs(1)).await;
-            }
-            outcome => return outcome,
-        }
+        let go_back = self.membership.update(|membership| {
+            membership.roster.revision -= 1;
+            membership.roster.is_replicated = false;
+            membership.migration = None;
+        });
+        go_back.await?;
+        self.note_failure(&error).await
     }
-}
 
-/// Before a coordinator connects for good.
-pub(crate) async fn resume(head: &Arc<ThisHead>) -> anyhow::Result<()> {
-    if head.seat().growth != Some(Growth::Copying) {
-        return Ok(());
-    }
-    head.set_trouble(Some("the store is moving to three heads".to_owned()));
-    match copy(head).await {
-        Ok(()) => head.change_seat(|seat| seat.growth = Some(Growth::Verified)).await,
-        Err(error) => {
-            let go_back = head.change_seat(|seat| {
-                seat.roster.revision = seat.roster.revision - 1;
-                seat.roster.is_replicated = false;
-                seat.growth = None;
-            });
-            go_back.await?;
-            note_failure(head, &error).await
+    /// Step 4, once the new journal has had a leader. `remuda nats` then deletes the old store.
+    pub async fn finish(&self) -> anyhow::Result<()> {
+        if self.membership.get().migration.is_none() {
+            return Ok(());
         }
-    }
-}
-
-/// Once the new journal has had a leader. `remuda nats` then deletes the old store.
-pub(crate) async fn finish(head: &ThisHead) -> anyhow::Result<()> {
-    if head.seat().growth.is_some() {
-        for file in [BACKUP, FAILURE] {
-            if_present(tokio::fs::remove_file(head.config.state_dir.join(file)).await)?;
+        for name in [BACKUP_FILE, FAILURE_FILE] {
+            if_present(tokio::fs::remove_file(self.file(name)).await)?;
         }
-        head.change_seat(|seat| seat.growth = None).await?;
+        self.membership.update(|membership| membership.migration = None).await?;
         tracing::info!("the store is on three heads now");
+        Ok(())
     }
-    Ok(())
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.config.state_dir.join(name)
+    }
+
+    /// Finds whatever can be known to fail, before anything stops.
+    async fn check_readiness(&self, roster: &Roster) -> anyhow::Result<()> {
+        let failure = self.file(FAILURE_FILE);
+        if let Some(metadata) = if_present(tokio::fs::metadata(&failure).await)?
+            && metadata.modified()?.elapsed().is_ok_and(|age| age < RETRY_AFTER)
+        {
+            let cause = tokio::fs::read_to_string(&failure).await?;
+            anyhow::bail!(
+                "{cause}; it is tried again after 10m, or once {} is deleted",
+                failure.display()
+            );
+        }
+        let Self { config, login, system_login, .. } = self;
+        ReadinessCheck { config, login, system_login, roster }.run().await
+    }
+
+    async fn note_failure(&self, error: &anyhow::Error) -> anyhow::Result<()> {
+        tracing::error!("the store stays on this head for now: {error:#}");
+        if_present(tokio::fs::remove_file(self.file(BACKUP_FILE)).await)?;
+        Ok(tokio::fs::write(self.file(FAILURE_FILE), format!("{error:#}")).await?)
+    }
+
+    async fn copy(&self) -> anyhow::Result<()> {
+        let deadline = Instant::now() + JOIN_TIMEOUT;
+        let connect = || async { timeout(CONNECT_TIMEOUT, self.connect_to_cluster()).await? };
+        let bus = connect
+            .retry(backoff(Duration::from_millis(250)))
+            .when(|_| Instant::now() <= deadline)
+            .await
+            .context("its nats-server has not joined the other two")?;
+
+        // A server that has just joined is not known to have room for replicas yet.
+        let mut late_failures = 0;
+        let should_retry = |_: &anyhow::Error| {
+            if Instant::now() >= deadline {
+                late_failures += 1;
+            }
+            late_failures <= LATE_COPY_RETRIES
+        };
+        let file = self.file(BACKUP_FILE);
+        (|| restoring::unchanged(&self.config, &self.login, &bus, &file))
+            .retry(backoff(Duration::from_secs(1)))
+            .when(should_retry)
+            .notify(|error, _| tracing::info!("the copy begins again: {}", error.root_cause()))
+            .await
+    }
+
+    async fn connect_to_cluster(&self) -> anyhow::Result<Bus> {
+        let bus = Bus::connect(&self.login, Traffic::Monitoring).await?;
+        ensure!(bus.replicas() > 1, "`remuda nats` has not restarted its server");
+        bus.jetstream().query_account().await?;
+        Ok(bus)
+    }
 }

@@ -1,7 +1,8 @@
 //! Finds a nats-server that cannot take part in Raft.
 //!
-//! As 2.10 starts, the sender of its Raft messages may look for the system account a moment before that is
-//! set, and then drops all that it is given until the next start. The server looks well in every other way.
+//! When nats-server 2.10 starts, the sender of its Raft messages may look for the system account a
+//! moment before that account is set. It then drops every message until the next start, while the
+//! server looks healthy in every other way.
 
 use std::time::Duration;
 
@@ -9,8 +10,9 @@ use futures_util::{StreamExt, stream::select_all};
 use remuda_common::protocol::heads::HeadId;
 
 use crate::{
-    Config, Keys,
+    Keys,
     auth::tls,
+    config::Config,
     nats::{
         connection::{Bus, Login, Traffic},
         server_config,
@@ -22,7 +24,7 @@ const SPEAKS_WITHIN: Duration = Duration::from_secs(12);
 const ENTRIES: &str = "$NRG.AE._meta_";
 const VOTES_AND_ANSWERS: [&str; 2] = ["$NRG.V._meta_", "$NRG.R.*"];
 
-/// For a head's own server, which has just started as one of a cluster.
+/// Whether a head's own server, which has just started as one of a cluster, sends no Raft messages.
 pub async fn is_mute(config: &Config, keys: &Keys, head: &HeadId) -> anyhow::Result<bool> {
     let authority = tls::authority(config)?;
     let pass = keys.system_pass()?;

@@ -1,117 +1,142 @@
 //! Follows the journal, and takes it over when its leader stops writing.
 //!
-//! The journal is the lease: a leader among several heads writes at least three times in each. That
-//! only decides when to try. Appending at the expected sequence is what makes one leader, and ends the last.
+//! The journal is the lease: a leader among several heads writes at least three times in each lease
+//! period. The lease only decides when a standby tries to take over. What makes one leader, and
+//! stops the last, is the append at an expected sequence.
 
 use std::time::Duration;
 
-use remuda_common::{
-    base::{error::UserError, time::Timestamp},
-    protocol::heads::HeadId,
-};
+use anyhow::{Context, anyhow};
+use remuda_common::{base::time::Timestamp, protocol::heads::HeadId};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
+    error::RunError,
     journal::{
-        append_log::{Damage, Doubt, Log, Superseded},
+        append_log::{AppendLog, CorruptionTimer},
         record::{Change, Term},
+        replica::Replica,
         snapshots::Snapshots,
-        writer::Replica,
     },
     util::clock::Clock,
 };
 
-const LOOKS_PER_LEASE: u32 = 12;
-/// Only one replica is read at a time, and the damage may be that one's alone.
-const TRUST_A_COPY_FOR: Duration = Duration::from_secs(3);
+const POLLS_PER_LEASE: u32 = 12;
+/// Only one of JetStream's replicas answers at a time, and the corruption may be in that one alone.
+const SWITCH_REPLICA_AFTER: Duration = Duration::from_secs(3);
 
+/// The head that is to take over.
 pub(crate) struct Candidate {
     pub head: HeadId,
     pub lease: Duration,
-    /// Whether it may write a journal's first record. A head that has joined waits for that.
-    pub may_found: bool,
+    /// Whether this head may write a journal's first record. A head that has joined waits for that.
+    pub may_start_journal: bool,
 }
 
-/// What a standby does beside following.
-pub(crate) trait Surroundings<L>: Send {
-    /// It does not take over while this fails. `is_fresh` is set until this has worked since a snapshot
-    /// was loaded.
-    fn keep_up(
+/// What a standby does besides following the journal. The fault simulation has its own.
+pub(crate) trait StandbyHooks<L>: Send {
+    /// Runs after each read of the journal. The standby does not take over while this fails.
+    /// `is_fresh` is set from the loading of a snapshot until this has succeeded once.
+    fn after_read(
         &mut self,
         replica: &mut Replica<L>,
         is_fresh: bool,
-    ) -> impl Future<Output = anyhow::Result<()>> + Send;
+    ) -> impl Future<Output = Result<(), RunError>> + Send;
 
-    fn note(&mut self, trouble: Option<&anyhow::Error>);
+    /// Receives the error of each poll, or `None` if the poll went well.
+    fn report_trouble(&mut self, trouble: Option<&RunError>);
 
+    /// The system's date.
     fn date(&self) -> Timestamp;
 
     fn random(&mut self) -> u64;
 }
 
-struct Standby<'a, L, S> {
+/// A journal that this coordinator has become the only writer of.
+pub(crate) struct Takeover<L> {
+    pub replica: Replica<L>,
+    /// The clock to lead by.
+    pub clock: Clock,
+}
+
+struct Standby<'a, L, H> {
     snapshots: &'a Snapshots<L>,
     candidate: &'a Candidate,
-    around: &'a mut S,
+    hooks: &'a mut H,
     replica: Option<Replica<L>>,
     is_fresh: bool,
-    /// Since when the journal could be read, and has had nothing new.
+    /// Since when the journal has been readable and has had nothing new.
     quiet_since: Option<Instant>,
     leaders_clock: Option<Clock>,
 }
 
-/// Returns once this coordinator is the journal's only writer, with the clock to lead by.
-pub(crate) async fn take_over<L: Log>(
+/// Stands by until this coordinator has taken the journal over.
+pub(crate) async fn take_over<L: AppendLog>(
     snapshots: &Snapshots<L>,
     candidate: &Candidate,
-    around: &mut impl Surroundings<L>,
-) -> anyhow::Result<(Replica<L>, Clock)> {
-    let mut this = Standby {
+    hooks: &mut impl StandbyHooks<L>,
+) -> Result<Takeover<L>, RunError> {
+    let mut standby = Standby {
         snapshots,
         candidate,
-        around,
+        hooks,
         replica: None,
         is_fresh: true,
         quiet_since: None,
         leaders_clock: None,
     };
-    let mut doubt = Doubt::default();
-    let mut turned_at = Duration::ZERO;
+    let mut corruption = CorruptionTimer::default();
+    // The corruption timer's reading at the last switch of replicas.
+    let mut switched_at = Duration::ZERO;
     loop {
-        let outcome = this.look().await;
-        this.around.note(outcome.as_ref().err().filter(|error| !error.is::<Superseded>()));
+        let outcome = standby.poll().await;
+        standby.hooks.report_trouble(match &outcome {
+            // It is no trouble if another standby has won the race to take over.
+            Ok(_) | Err(RunError::Superseded) => None,
+            Err(error) => Some(error),
+        });
         match outcome {
-            Ok(Some(taken)) => return Ok(taken),
-            Ok(None) => (doubt, turned_at) = Default::default(),
-            Err(error) if error.is::<UserError>() => return Err(error),
-            Err(error) if !error.is::<Damage>() => this.quiet_since = None,
-            // A newer snapshot may lead past it, as it does past records that have been trimmed.
-            Err(error) => {
-                let lasted = doubt.seen_again();
-                if lasted > snapshots.journal.lag() {
+            Ok(Some(takeover)) => return Ok(takeover),
+            Ok(None) => {
+                corruption = CorruptionTimer::default();
+                switched_at = Duration::ZERO;
+            }
+            Err(error @ (RunError::NeedsAdmin(_) | RunError::Restart(_))) => return Err(error),
+            Err(error @ RunError::Corrupt(_)) => {
+                let corrupt_for = corruption.observe();
+                if corrupt_for > snapshots.journal.max_lag() {
                     return Err(error);
                 }
-                this.replica = None;
-                this.quiet_since = None;
-                if lasted > turned_at + TRUST_A_COPY_FOR {
-                    turned_at = lasted;
-                    for log in [&snapshots.journal, &snapshots.log] {
-                        if let Err(error) = log.turn_to_another_copy().await {
-                            tracing::warn!(
-                                "cannot read another copy of the {}: {error:#}",
-                                log.name()
-                            );
-                        }
-                    }
+                // A newer snapshot may lead past the bad record, as it does past trimmed records.
+                standby.replica = None;
+                standby.quiet_since = None;
+                if corrupt_for > switched_at + SWITCH_REPLICA_AFTER {
+                    switched_at = corrupt_for;
+                    switch_replicas(snapshots).await;
                 }
             }
+            Err(
+                RunError::Superseded
+                | RunError::CutOff(_)
+                | RunError::LeaderUnavailable(_)
+                | RunError::Other(_),
+            ) => standby.quiet_since = None,
         }
-        sleep(candidate.lease / LOOKS_PER_LEASE).await;
+        sleep(candidate.lease / POLLS_PER_LEASE).await;
     }
 }
 
-impl<L: Log, S: Surroundings<L>> Standby<'_, L, S> {
-    async fn look(&mut self) -> anyhow::Result<Option<(Replica<L>, Clock)>> {
+async fn switch_replicas<L: AppendLog>(snapshots: &Snapshots<L>) {
+    for log in [&snapshots.journal, &snapshots.log] {
+        if let Err(error) = log.switch_replica().await {
+            tracing::warn!("cannot read another copy of the {}: {error:#}", log.name());
+        }
+    }
+}
+
+impl<L: AppendLog, H: StandbyHooks<L>> Standby<'_, L, H> {
+    /// Reads what is new in the journal, and takes over if no other head can be leading.
+    async fn poll(&mut self) -> Result<Option<Takeover<L>>, RunError> {
         let replica = match &mut self.replica {
             Some(replica) => replica,
             None => {
@@ -119,50 +144,67 @@ impl<L: Log, S: Surroundings<L>> Standby<'_, L, S> {
                 self.replica.insert(Replica::load(self.snapshots).await?)
             }
         };
-        let looked_at = Instant::now();
-        // Only a record that is known to be new says what time the leader has.
-        if replica.catch_up().await? && self.quiet_since.take().is_some() {
-            self.leaders_clock = replica.at.map(Clock::at);
+        let read_at = Instant::now();
+        let has_new_records = replica.catch_up().await?;
+        if has_new_records {
+            // Only a record that has come since the last poll says what time the leader has.
+            if self.quiet_since.is_some() {
+                self.leaders_clock = replica.at.map(Clock::at);
+            }
+            self.quiet_since = None;
         }
-        let quiet_for =
-            looked_at.saturating_duration_since(*self.quiet_since.get_or_insert_with(Instant::now));
-        self.around.keep_up(replica, self.is_fresh).await?;
+        let quiet_since = *self.quiet_since.get_or_insert_with(Instant::now);
+        let quiet_for = read_at.saturating_duration_since(quiet_since);
+        self.hooks.after_read(replica, self.is_fresh).await?;
         self.is_fresh = false;
 
-        let Candidate { head, lease, may_found } = self.candidate;
-        let registry = &replica.registry;
-        let may_be_led = registry.roster.is_shared()
-            && registry.term().is_none_or(|term| term.head != *head)
-            && quiet_for < *lease;
-        let must_wait = if replica.journal.sequence == 0 { !may_found } else { may_be_led };
-        if must_wait {
+        if !self.candidate.may_take_over(replica, quiet_for) {
             return Ok(None);
         }
+        let clock = Clock::for_new_leader(self.leaders_clock, self.hooks.date());
+        self.candidate.begin_term(replica, self.hooks.random(), clock).await?;
+        Ok(self.replica.take().map(|replica| Takeover { replica, clock }))
+    }
+}
 
-        let clock = Clock::succeeding(self.leaders_clock, self.around.date());
-        let term = Term {
-            id: self.around.random(),
-            head: head.clone(),
-            first: replica.journal.sequence + 1,
-        };
-        let (cluster, incarnation) = match registry.identity.clone() {
+impl Candidate {
+    fn may_take_over<L>(&self, replica: &Replica<L>, quiet_for: Duration) -> bool {
+        if replica.journal.sequence == 0 {
+            return self.may_start_journal;
+        }
+        let registry = &replica.registry;
+        let was_last_leader = registry.term().is_some_and(|term| term.head == self.head);
+        !registry.roster.is_shared() || was_last_leader || quiet_for >= self.lease
+    }
+
+    /// Appends the record that makes this head the leader.
+    async fn begin_term<L: AppendLog>(
+        &self,
+        replica: &mut Replica<L>,
+        term_id: u64,
+        clock: Clock,
+    ) -> Result<(), RunError> {
+        let (cluster, incarnation) = match replica.registry.identity.clone() {
             Some(identity) => identity,
-            None => (format!("{:08x}", term.id as u32).parse()?, 1),
+            None => {
+                let id = format!("{:08x}", term_id as u32);
+                (id.parse().context("cannot name the cluster")?, 1)
+            }
         };
-        replica.journal.term = term.id;
-        let epoch = [Change::Epoch { cluster, incarnation, term }];
-        timeout(2 * *lease, replica.journal.append(clock.now(), &epoch)).await.map_err(
-            |late| {
-                replica
-                    .journal
-                    .log
-                    .trouble()
-                    .send_replace(None)
-                    .map_or_else(|| late.into(), anyhow::Error::msg)
-            },
-        )??;
-        replica.registry.apply(&epoch[0]);
+        let term =
+            Term { id: term_id, head: self.head.clone(), first: replica.journal.sequence + 1 };
+        let epoch = Change::Epoch { cluster, incarnation, term };
+        replica.journal.term = term_id;
+        let append = replica.journal.append(clock.now(), std::slice::from_ref(&epoch));
+        match timeout(2 * self.lease, append).await {
+            Ok(outcome) => outcome?,
+            Err(elapsed) => {
+                let trouble = replica.journal.log.trouble().send_replace(None);
+                return Err(anyhow!(trouble.unwrap_or_else(|| elapsed.to_string())).into());
+            }
+        }
+        replica.registry.apply(&epoch);
         replica.at = Some(clock.now());
-        Ok(self.replica.take().map(|replica| (replica, clock)))
+        Ok(())
     }
 }

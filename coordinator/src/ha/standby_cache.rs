@@ -1,99 +1,138 @@
-//! What a standby keeps warm beside the journal, so that taking over costs it no more than one record.
+//! What a standby keeps ready besides the journal's state, so that taking over costs it no more
+//! than one record.
 
 use std::{
-    sync::Arc,
+    path::PathBuf,
     time::{Duration, SystemTime},
 };
 
+use anyhow::Context;
 use remuda_client::files::if_present;
 use remuda_common::base::time::Timestamp;
 use tokio::time::Instant;
 
-use super::ThisHead;
+use super::{HeadStatus, MembershipStore, Migration, RoleTracker, standby::StandbyHooks};
 use crate::{
-    ha::standby::Surroundings,
-    history::archive::{self, History},
-    journal::{append_log::Damage, high_water_mark::Mark, writer::Replica},
+    error::RunError,
+    history::{self, History},
+    journal::{
+        high_water_mark::{HighWaterMark, JournalPosition},
+        replica::Replica,
+    },
     nats::{connection::Bus, stream::Stream},
     recovery::repair,
 };
 
-const INDEX_EVERY: Duration = Duration::from_secs(5);
+const INDEX_INTERVAL: Duration = Duration::from_secs(5);
 
-pub(crate) struct Following {
-    head: Arc<ThisHead>,
+/// Keeps a standby's history index, high-water mark, membership and role in step with the journal.
+pub(crate) struct StandbyCache {
+    state_dir: PathBuf,
     bus: Bus,
+    mark: HighWaterMark,
+    membership: MembershipStore,
+    roles: RoleTracker,
+    status: HeadStatus,
+    migration: Migration,
     history: Option<History>,
     indexed_at: Instant,
-    /// The term whose leader it has begun to follow.
-    term: Option<u64>,
+    /// The id of the term whose leader this head follows.
+    followed_term: Option<u64>,
 }
 
-impl Following {
-    pub fn new(head: Arc<ThisHead>, bus: Bus) -> Self {
-        Self { head, bus, history: None, indexed_at: Instant::now(), term: None }
+impl StandbyCache {
+    pub fn new(bus: Bus, mark: HighWaterMark, roles: RoleTracker, migration: Migration) -> Self {
+        Self {
+            state_dir: migration.config.state_dir.clone(),
+            membership: migration.membership.clone(),
+            status: migration.status.clone(),
+            bus,
+            mark,
+            roles,
+            migration,
+            history: None,
+            indexed_at: Instant::now(),
+            followed_term: None,
+        }
     }
 
-    /// A cluster that has just been founded has none yet.
-    pub async fn history(
+    /// Hands the history over to the leader that this standby has become.
+    pub async fn into_history(mut self, replica: &Replica<Stream>) -> Result<History, RunError> {
+        self.open_history(replica).await?;
+        Ok(self.history.context("it has no history")?)
+    }
+
+    /// Opens the index of the replica's incarnation. A journal that has had no leader has none.
+    async fn open_history(
         &mut self,
         replica: &Replica<Stream>,
-    ) -> anyhow::Result<Option<&mut History>> {
+    ) -> Result<Option<&mut History>, RunError> {
         let Some((cluster, incarnation)) = &replica.registry.identity else { return Ok(None) };
-        let file = archive::index_file(&self.head.config.state_dir, cluster, *incarnation);
-        if self.history.as_ref().is_none_or(|open| open.file != file) {
+        let file = history::index_file(&self.state_dir, cluster, *incarnation);
+        if self.history.as_ref().is_none_or(|open| open.index_file() != file) {
             self.history = Some(History::open(&self.bus, file).await?);
         }
         Ok(self.history.as_mut())
     }
 
-    pub fn into_history(self) -> Option<History> {
-        self.history
-    }
-}
-
-impl Surroundings<Stream> for Following {
-    async fn keep_up(
+    /// Indexes what is new in history, and drops those jobs from the replica.
+    async fn index_history(
         &mut self,
         replica: &mut Replica<Stream>,
         is_fresh: bool,
-    ) -> anyhow::Result<()> {
-        let head = self.head.clone();
-        let reached = Mark::of(&replica.registry, replica.journal.sequence);
-        head.mark.borrow().iter().try_for_each(|mark| mark.check(reached.as_ref()))?;
-        // A copy that no leader has used yet may still be given up.
-        if replica.journal.sequence > 0 {
-            head.mark.send_if_modified(|mark| std::mem::replace(mark, reached) != *mark);
-            head.hear_of(&replica.registry.roster).await?;
-            super::migrate::finish(&head).await?;
+    ) -> Result<(), RunError> {
+        self.indexed_at = Instant::now();
+        let Some(history) = self.open_history(replica).await? else { return Ok(()) };
+        match history.catch_up().await {
+            Ok(indexed) => replica.state.forget_finished(indexed.ordinal),
+            // Only a freshly loaded snapshot can lack jobs that the index does not have either.
+            Err(error) if is_fresh => return Err(error.context("cannot index the history").into()),
+            Err(error) => tracing::debug!("history is indexed later: {error:#}"),
         }
+        Ok(())
+    }
+}
+
+impl StandbyHooks<Stream> for StandbyCache {
+    async fn after_read(
+        &mut self,
+        replica: &mut Replica<Stream>,
+        is_fresh: bool,
+    ) -> Result<(), RunError> {
+        let position = JournalPosition::of(&replica.registry, replica.journal.sequence);
+        self.mark.check(position.as_ref())?;
+        // A copied store that no leader has written to may still be given up, so nothing relies on it.
+        if replica.journal.sequence > 0 {
+            self.mark.set(position);
+            self.membership.on_roster(&replica.registry.roster).await?;
+            self.migration.finish().await?;
+        }
+        // The journal has been read to its end, so any earlier finding of damage no longer holds.
         if is_fresh {
-            if_present(tokio::fs::remove_file(head.config.state_dir.join(repair::FINDINGS)).await)?;
+            if_present(tokio::fs::remove_file(self.state_dir.join(repair::FINDINGS)).await)?;
         }
         let term = replica.registry.term();
-        if std::mem::replace(&mut self.term, term.map(|term| term.id)) != self.term {
-            term.iter().try_for_each(|term| head.follow(&term.head))?;
-        }
-
-        if is_fresh || self.indexed_at.elapsed() >= INDEX_EVERY {
-            self.indexed_at = Instant::now();
-            if let Some(history) = self.history(replica).await? {
-                match history.catch_up().await {
-                    Ok(indexed) => replica.state.forget_finished(indexed.ordinal),
-                    // Only a snapshot can lack jobs that the index does not have.
-                    Err(error) if is_fresh => return Err(error.context("cannot index the history")),
-                    Err(error) => tracing::debug!("history is indexed later: {error:#}"),
-                }
+        let term_id = term.map(|term| term.id);
+        if term_id != self.followed_term {
+            self.followed_term = term_id;
+            if let Some(term) = term {
+                self.roles.follow(&term.head)?;
             }
+        }
+        if is_fresh || self.indexed_at.elapsed() >= INDEX_INTERVAL {
+            self.index_history(replica, is_fresh).await?;
         }
         Ok(())
     }
 
-    fn note(&mut self, trouble: Option<&anyhow::Error>) {
-        self.head
-            .set_trouble(trouble.map(|error| format!("it cannot follow the journal: {error:#}")));
-        let is_damaged = trouble.is_some_and(anyhow::Error::is::<Damage>);
-        self.head.report.send_modify(|report| report.wants_snapshot = is_damaged);
+    fn report_trouble(&mut self, trouble: Option<&RunError>) {
+        match trouble {
+            Some(error) => {
+                self.status.set_trouble(format!("it cannot follow the journal: {error:#}"))
+            }
+            None => self.status.clear_trouble(),
+        }
+        self.status.set_wants_snapshot(matches!(trouble, Some(RunError::Corrupt(_))));
     }
 
     fn date(&self) -> Timestamp {

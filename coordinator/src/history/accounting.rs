@@ -12,10 +12,10 @@ use remuda_common::{
 use remuda_scheduler::{Attempt, UsageRecord};
 use rusqlite::{Connection, Row, params};
 
-use crate::history::archive::as_key;
+use super::index::{IndexError, IndexResult, as_key};
 
 const HOUR_MS: i64 = 3_600_000;
-/// Thousandths of a GPU or a CPU, times milliseconds.
+/// One GPU-hour or CPU-hour in the unit of the sums: thousandths of a GPU or a CPU, times milliseconds.
 const ONE_HOUR: f64 = 1000.0 * HOUR_MS as f64;
 pub(crate) const MAX_ROWS: usize = 200_000;
 
@@ -33,14 +33,29 @@ pub(crate) const SCHEMA: &str = "
         PRIMARY KEY (hour, user, class)) WITHOUT ROWID;
 ";
 
+/// The period that usage is summed over.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Period {
+    pub since: Timestamp,
+    pub until: Timestamp,
+}
+
+/// The usage that the leader holds, and where that begins.
+pub(crate) struct UnrecordedUsage {
+    /// The index counts up to this ordinal, even if it has more by now.
+    pub after_ordinal: u64,
+    pub records: Vec<UsageRecord>,
+}
+
 /// The five sums of a row of usage, over rows of `spent` that count for `ms` each.
 const SUMS: &str = "total(gpus * ms), total(gpus * ms * preempted), total(cpus * ms),
     total(gpus * ms * measured), total(gpus * ms * used)";
 /// The part of a row of `spent` that lies between ?1 and ?2.
 const OVERLAP: &str = "min(until_ms, ?2) - max(from_ms, ?1)";
 
-/// Adds what has come after this ordinal to the hour in which it ended, so that a sum need not visit each attempt.
-pub(crate) fn roll_up(index: &Connection, after: i64) -> anyhow::Result<()> {
+/// Adds each row after this ordinal to the hour in which it ended, so that a sum over a long
+/// period need not visit each attempt.
+pub(super) fn roll_up(index: &Connection, after: i64) -> IndexResult<()> {
     let mut statement = index.prepare_cached(&format!(
         "INSERT INTO spent_hourly
          SELECT until_ms / {HOUR_MS}, user, class, min(from_ms), max(until_ms), max(ordinal), {SUMS}
@@ -51,10 +66,12 @@ pub(crate) fn roll_up(index: &Connection, after: i64) -> anyhow::Result<()> {
             gpus = gpus + excluded.gpus, preempted = preempted + excluded.preempted, cpus = cpus + excluded.cpus,
             measured = measured + excluded.measured, used = used + excluded.used"
     ))?;
-    Ok(statement.execute([after]).map(drop)?)
+    statement.execute([after])?;
+    Ok(())
 }
 
-/// An hour that the period cuts into, or that has more than is `recorded` (?3), is summed attempt by attempt.
+/// The SQL that sums usage from ?1 to ?2, up to ordinal ?3. Whole hours come from `spent_hourly`.
+/// An hour that the period cuts into, or that has rows past ?3, is summed attempt by attempt.
 fn query(by: UsageBy) -> String {
     let columns = match by {
         UsageBy::User => "NULL, NULL, NULL, user, NULL",
@@ -85,7 +102,7 @@ fn query(by: UsageBy) -> String {
     )
 }
 
-pub(crate) fn add(index: &Connection, spent: &UsageRecord) -> anyhow::Result<()> {
+pub(super) fn add(index: &Connection, spent: &UsageRecord) -> IndexResult<()> {
     let Consumer { job, booking, name, user, class } = &spent.consumer;
     let [measured, used] = spent.gpu_use();
     let values = params![
@@ -113,11 +130,11 @@ pub(crate) fn add(index: &Connection, spent: &UsageRecord) -> anyhow::Result<()>
     Ok(())
 }
 
-pub(crate) fn attempts(
+pub(super) fn attempts(
     index: &Connection,
     job: JobId,
     tasks: RangeInclusive<u32>,
-) -> anyhow::Result<Vec<Attempt>> {
+) -> IndexResult<Vec<Attempt>> {
     let mut query =
         index.prepare_cached("SELECT attempt FROM spent WHERE job = ? AND task BETWEEN ? AND ?")?;
     let rows = query.query_map(params![as_key(job), tasks.start(), tasks.end()], |row| {
@@ -126,29 +143,31 @@ pub(crate) fn attempts(
     rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect()
 }
 
-fn consumer(row: &Row<'_>) -> anyhow::Result<Consumer> {
+fn consumer(row: &Row<'_>) -> IndexResult<Consumer> {
     let id = |column| row.get::<_, Option<i64>>(column);
     let text = |column| row.get::<_, Option<String>>(column);
     Ok(Consumer {
         job: id(0)?.map(|id| JobId(id.cast_unsigned())),
         booking: id(1)?.map(|id| BookingId(id.cast_unsigned())),
         name: text(2)?,
-        user: text(3)?.map(TryInto::try_into).transpose()?,
-        class: text(4)?.map(TryInto::try_into).transpose()?,
+        user: text(3)?.map(TryInto::try_into).transpose().map_err(IndexError::InvalidName)?,
+        class: text(4)?.map(TryInto::try_into).transpose().map_err(IndexError::InvalidName)?,
     })
 }
 
-/// The index gives all up to the ordinal `recorded`, and `rest` is the remainder. It stops one row
-/// past [`MOST_ROWS`].
-pub(crate) fn usage(
+/// Sums up the usage in the index and the usage that the leader still holds.
+pub(super) fn usage(
     index: &Connection,
     by: UsageBy,
-    [since, until]: [Timestamp; 2],
-    (recorded, rest): (u64, Vec<UsageRecord>),
-) -> anyhow::Result<Vec<Usage>> {
+    Period { since, until }: Period,
+    unrecorded: UnrecordedUsage,
+) -> IndexResult<Vec<Usage>> {
     let mut query = index.prepare_cached(&query(by))?;
-    let mut rows =
-        query.query(params![since.millis(), until.millis(), i64::try_from(recorded)?])?;
+    let mut rows = query.query(params![
+        since.millis(),
+        until.millis(),
+        i64::try_from(unrecorded.after_ordinal)?
+    ])?;
     let mut sums = BTreeMap::<Consumer, [f64; 5]>::new();
     let mut add = |consumer, parts: [f64; 5]| {
         let sum = sums.entry(consumer).or_default();
@@ -159,9 +178,12 @@ pub(crate) fn usage(
     while let Some(row) = rows.next()? {
         add(consumer(row)?, [row.get(5)?, row.get(6)?, row.get(7)?, row.get(8)?, row.get(9)?]);
     }
-    for spent in rest {
+    for spent in unrecorded.records {
         let ms = spent.until.min(until).since(spent.from.max(since)).as_millis() as f64;
-        let Some(charge) = spent.charge.filter(|_| ms > 0.0) else { continue };
+        let Some(charge) = spent.charge else { continue };
+        if ms == 0.0 {
+            continue;
+        }
         let gpus = charge.gpus.0 as f64 * ms;
         let preempted = f64::from(u8::from(spent.was_preempted()));
         let [measured, used] = spent.gpu_use();
@@ -236,10 +258,14 @@ mod tests {
         for turn in 0..200 {
             let mut period = [(); 2].map(|()| minute(20 * random.random_range(0..70)));
             period.sort();
+            let period = Period { since: period[0], until: period[1] };
             let by = [UsageBy::User, UsageBy::Class][turn % 2];
             let recorded = 101 + turn;
             let sum = |recorded: usize| {
-                let rest = (recorded as u64, all[recorded..].to_vec());
+                let rest = UnrecordedUsage {
+                    after_ordinal: recorded as u64,
+                    records: all[recorded..].to_vec(),
+                };
                 serde_json::to_value(usage(&index, by, period, rest).unwrap()).unwrap()
             };
             assert_eq!(sum(recorded), sum(0), "{period:?}");

@@ -1,5 +1,5 @@
-//! The audit log. Changes and refusals each have a stream, so that no flood of the one pushes out the
-//! other. SQLite indexes both. A submission's entry comes by way of the journal.
+//! The audit log. Changes and refusals each have a stream, so that a flood of refusals pushes out
+//! no change. SQLite indexes both. A submission's entry comes by way of the journal.
 
 use std::{
     collections::VecDeque,
@@ -12,30 +12,31 @@ use remuda_common::{
     api::audit::{AuditEntry, AuditFilter, Outcome},
     base::{ids::UserName, time::Timestamp, units::Bytes},
 };
-use rusqlite::params;
-use tokio::sync::{Mutex, mpsc, oneshot};
+use rusqlite::{Connection, params};
+use tokio::{
+    sync::{Mutex, mpsc, oneshot},
+    time::sleep,
+};
 
+use super::{History, index::IndexResult};
 use crate::{
-    Services,
-    history::archive::History,
-    journal::{
-        append_log::Log,
-        envelope::{pack, seal, unseal},
-    },
+    journal::envelope::{pack, seal, unseal},
+    leader::Handle,
     nats::{
         connection::Bus,
-        stream::{Stream, WhenFull},
+        stream::{Bounds, Stream, WhenFull},
     },
 };
 
-const CHANGES: Bytes = Bytes::gib(1);
-const REFUSALS: Bytes = Bytes::mib(128);
-const COPY_EVERY: Duration = Duration::from_secs(1);
-const INDEX_EVERY: Duration = Duration::from_secs(15);
-/// The key of records that may be stored twice.
-const LATE: &str = "late";
-const LATE_RECORDS_KEPT: usize = 256;
-const WAITING_ENTRIES: usize = 4096;
+const CHANGES_LIMIT: Bytes = Bytes::gib(1);
+const REFUSALS_LIMIT: Bytes = Bytes::mib(128);
+const COPY_INTERVAL: Duration = Duration::from_secs(1);
+const INDEX_INTERVAL: Duration = Duration::from_secs(15);
+const RECORD_KEY: &str = "all";
+/// The key of records that may have been stored twice. The index drops their repeated entries.
+const LATE_KEY: &str = "late";
+const MAX_LATE_RECORDS: usize = 256;
+const MAX_PENDING_ENTRIES: usize = 4096;
 const RECORDS_PER_TRANSACTION: u64 = 64;
 
 pub(crate) const SCHEMA: &str = "
@@ -46,61 +47,71 @@ pub(crate) const SCHEMA: &str = "
     CREATE INDEX IF NOT EXISTS audit_by_time ON audit (time);
 ";
 
+/// Adds an entry, unless it is late (?6) and is there already.
 const ADD: &str = "INSERT INTO audit SELECT ?1, ?2, ?3, ?4, ?5
     WHERE NOT (?6 AND EXISTS (SELECT * FROM audit WHERE time = ?3 AND entry = ?5))";
 
-/// The sender is dropped once the entry has been written.
-type Waiting = (AuditEntry, oneshot::Sender<()>);
+/// An entry on its way to a stream.
+struct PendingEntry {
+    entry: AuditEntry,
+    /// Dropped once the entry has been written, which wakes the request that waits for that.
+    _written: oneshot::Sender<()>,
+}
 
+#[derive(Clone)]
+struct Streams {
+    changes: Stream,
+    refusals: Stream,
+}
+
+impl Streams {
+    /// Each stream, with whether it holds refusals.
+    fn both(&self) -> [(&Stream, bool); 2] {
+        [(&self.changes, false), (&self.refusals, true)]
+    }
+}
+
+/// Adds entries to the audit log, and finds them.
 pub(crate) struct Audit {
-    streams: [Stream; 2],
-    sender: mpsc::Sender<Waiting>,
+    streams: Streams,
+    pending: mpsc::Sender<PendingEntry>,
     indexing: Mutex<()>,
     copying: Mutex<()>,
 }
 
-/// A damaged record shows in the log, and hides none that follow.
-fn entries_of(sequence: u64, sealed: &[u8]) -> serde_json::Result<Vec<AuditEntry>> {
-    let loss = |error| AuditEntry {
-        time: SystemTime::now().into(),
-        who: None,
-        from: "the head".to_owned(),
-        action: "read the audit log".to_owned(),
-        request: format!("record {sequence}"),
-        outcome: Outcome::Failed,
-        detail: Some(format!("its entries are lost: {error}")),
-    };
-    unseal(sealed).map_or_else(|error| Ok(vec![loss(error)]), serde_json::from_slice)
+/// The task that writes new entries to the streams.
+pub(crate) struct AuditWriter {
+    streams: Streams,
+    pending: mpsc::Receiver<PendingEntry>,
 }
 
 impl Audit {
-    /// With the task that writes it.
-    pub async fn open(
-        bus: &Bus,
-    ) -> anyhow::Result<(Self, impl Future<Output = anyhow::Result<()>> + use<>)> {
-        let open = |name, limit| Stream::open(bus, name, limit, WhenFull::DropOldest);
-        let streams = [open("audit", CHANGES).await?, open("refusals", REFUSALS).await?];
-        let (sender, receiver) = mpsc::channel(WAITING_ENTRIES);
-        Ok((
-            Self {
-                streams: streams.clone(),
-                sender,
-                indexing: Mutex::default(),
-                copying: Mutex::default(),
-            },
-            write(streams, receiver),
-        ))
+    pub async fn open(bus: &Bus) -> anyhow::Result<(Self, AuditWriter)> {
+        let streams = Streams {
+            changes: Stream::open(bus, "audit", CHANGES_LIMIT, WhenFull::DropOldest).await?,
+            refusals: Stream::open(bus, "refusals", REFUSALS_LIMIT, WhenFull::DropOldest).await?,
+        };
+        let (sender, receiver) = mpsc::channel(MAX_PENDING_ENTRIES);
+        let writer = AuditWriter { streams: streams.clone(), pending: receiver };
+        let audit = Self {
+            streams,
+            pending: sender,
+            indexing: Mutex::default(),
+            copying: Mutex::default(),
+        };
+        Ok((audit, writer))
     }
 
-    /// Returns once it is on disk or, if JetStream cannot take it yet, in the coordinator's own log.
+    /// Returns once the entry is on disk or, if JetStream cannot take it yet, in the coordinator's
+    /// own log.
     pub async fn add(&self, entry: AuditEntry) {
         let (sender, written) = oneshot::channel();
-        if self.sender.send((entry, sender)).await.is_ok() {
-            drop(written.await);
+        if self.pending.send(PendingEntry { entry, _written: sender }).await.is_ok() {
+            let _closed = written.await;
         }
     }
 
-    /// For what root has done to the head's own files.
+    /// Adds an entry for a command that root has run on the head's own files.
     pub async fn add_from_the_head(
         &self,
         time: Timestamp,
@@ -120,107 +131,186 @@ impl Audit {
         self.add(entry).await;
     }
 
-    async fn catch_up(&self, history: &History) -> anyhow::Result<()> {
-        let _alone = self.indexing.lock().await;
-        self.index(history, false).await?;
-        self.index(history, true).await
-    }
-
-    async fn index(&self, history: &History, refused: bool) -> anyhow::Result<()> {
-        let stream = &self.streams[usize::from(refused)];
-        let (first, last) = stream.bounds().await?;
-        let known = history.with_index(move |index| {
-            index.execute(
-                "DELETE FROM audit WHERE refused = ? AND sequence < ?",
-                params![refused, i64::try_from(first)?],
-            )?;
-            let query = "SELECT coalesce(max(sequence), 0) FROM audit WHERE refused = ?";
-            Ok(index.query_row(query, [refused], |row| row.get::<_, i64>(0))?.unsigned_abs())
-        });
-        for from in (first.max(known.await? + 1)..=last).step_by(RECORDS_PER_TRANSACTION as usize) {
-            let sequences = from..=last.min(from + RECORDS_PER_TRANSACTION - 1);
-            let records: Vec<_> = stream.read_keyed(sequences.clone()).try_collect().await?;
-            let added = history.with_index(move |index| {
-                let transaction = index.transaction()?;
-                for (sequence, (key, sealed)) in
-                    sequences.zip(records).filter_map(|(at, record)| Some((at, record?)))
-                {
-                    for entry in entries_of(sequence, &sealed)? {
-                        let sequence = i64::try_from(sequence)?;
-                        let json = serde_json::to_string(&entry)?;
-                        let values = params![
-                            refused,
-                            sequence,
-                            entry.time.millis(),
-                            entry.who,
-                            json,
-                            key == LATE
-                        ];
-                        transaction.prepare_cached(ADD)?.execute(values)?;
-                    }
-                }
-                Ok(transaction.commit()?)
-            });
-            added.await?;
-        }
-        Ok(())
-    }
-
-    /// The latest so many, oldest first.
+    /// The latest `limit` entries that pass the filter, oldest first.
     pub async fn find(
         &self,
+        leader: &Handle,
         history: &History,
         filter: AuditFilter,
         limit: usize,
     ) -> anyhow::Result<Vec<AuditEntry>> {
-        self.catch_up(history).await?;
-        let found = history.with_index(move |index| {
-            let mut query = index.prepare_cached(
-                "SELECT entry FROM audit WHERE time BETWEEN ?1 AND ?2
-                 AND (?3 IS NULL OR who = ?3) AND (?4 IS NULL OR refused = ?4)
-                 ORDER BY time DESC, rowid DESC LIMIT ?5",
-            )?;
-            let since = filter.since.map_or(0, Timestamp::millis);
-            let until = filter.until.map_or(i64::MAX, Timestamp::millis);
-            let values = params![since, until, filter.who, filter.refused, i64::try_from(limit)?];
-            let rows = query.query_map(values, |row| row.get::<_, String>(0))?;
-            rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect::<anyhow::Result<Vec<_>>>()
-        });
-        Ok(found.await?.into_iter().rev().collect())
+        let bring_up_to_date = || async {
+            self.copy_submissions(leader).await?;
+            self.catch_up(history).await
+        };
+        self.streams.changes.bus.retry_during_election(bring_up_to_date).await?;
+        history.with_index(move |index| find_in_index(index, filter, limit)).await
     }
-}
 
-pub(crate) async fn copy_submissions(
-    Services { audit, leader, .. }: &Services,
-) -> anyhow::Result<()> {
-    let _alone = audit.copying.lock().await;
-    let [changes, _] = &audit.streams;
-    let entries = leader.read(|cluster| cluster.registry().audited.clone()).await?;
-    let Some(&job) = entries.keys().next_back() else { return Ok(()) };
-    let entries = entries.values().map(serde_json::to_string).collect::<Result<_, _>>()?;
-    for record in pack(entries, changes.bus.record_room()) {
-        changes.add(LATE, seal(record.as_bytes())).await?;
-    }
-    Ok(leader.mark_audit_copied(job).await?)
-}
-
-/// So that a query has little left to index.
-pub(crate) async fn index_for_ever(services: Arc<Services>) -> anyhow::Result<()> {
-    loop {
-        tokio::time::sleep(INDEX_EVERY).await;
-        if let Err(error) = services.audit.catch_up(&services.history).await {
-            tracing::debug!("the audit log is indexed later: {error:#}");
+    /// Indexes new records at intervals, so that a query has few left to index.
+    pub async fn run_indexer(self: Arc<Self>, history: Arc<History>) -> anyhow::Result<()> {
+        loop {
+            sleep(INDEX_INTERVAL).await;
+            if let Err(error) = self.catch_up(&history).await {
+                tracing::debug!("the audit log is indexed later: {error:#}");
+            }
         }
     }
+
+    /// Copies the entries of submissions from the leader to the stream, at intervals.
+    pub async fn run_copier(self: Arc<Self>, leader: Handle) -> anyhow::Result<()> {
+        loop {
+            sleep(COPY_INTERVAL).await;
+            if let Err(error) = self.copy_submissions(&leader).await
+                && leader.trouble().is_none()
+            {
+                tracing::warn!("cannot copy submissions to the audit log yet: {error:#}");
+            }
+        }
+    }
+
+    async fn copy_submissions(&self, leader: &Handle) -> anyhow::Result<()> {
+        let _copying = self.copying.lock().await;
+        let entries = leader.read(|cluster| cluster.registry().audited.clone()).await?;
+        let Some(&last_job) = entries.keys().next_back() else { return Ok(()) };
+        let entries = entries.values().map(serde_json::to_string).collect::<Result<_, _>>()?;
+        let stream = &self.streams.changes;
+        for record in pack(entries, stream.bus.record_room()) {
+            stream.add(LATE_KEY, seal(record.as_bytes())).await?;
+        }
+        Ok(leader.mark_audit_copied(last_job).await?)
+    }
+
+    async fn catch_up(&self, history: &History) -> anyhow::Result<()> {
+        let _indexing = self.indexing.lock().await;
+        for (stream, refused) in self.streams.both() {
+            index_stream(history, stream, refused).await?;
+        }
+        Ok(())
+    }
 }
 
-pub(crate) async fn copy_submissions_for_ever(services: Arc<Services>) -> anyhow::Result<()> {
-    loop {
-        tokio::time::sleep(COPY_EVERY).await;
-        if let Err(error) = copy_submissions(&services).await
-            && services.leader.trouble().is_none()
-        {
-            tracing::warn!("cannot copy submissions to the audit log yet: {error:#}");
+/// Brings the index of one stream up to date, and drops what that stream has dropped.
+async fn index_stream(history: &History, stream: &Stream, refused: bool) -> anyhow::Result<()> {
+    let Bounds { first, last } = stream.bounds().await?;
+    let indexed = history.with_index(move |index| {
+        let delete = "DELETE FROM audit WHERE refused = ? AND sequence < ?";
+        index.execute(delete, params![refused, i64::try_from(first)?])?;
+        let query = "SELECT coalesce(max(sequence), 0) FROM audit WHERE refused = ?";
+        Ok(index.query_row(query, [refused], |row| row.get::<_, i64>(0))?.unsigned_abs())
+    });
+    let first_new = first.max(indexed.await? + 1);
+    for from in (first_new..=last).step_by(RECORDS_PER_TRANSACTION as usize) {
+        let sequences = from..=last.min(from + RECORDS_PER_TRANSACTION - 1);
+        let records: Vec<_> = stream.read_keyed(sequences.clone()).try_collect().await?;
+        let added = history.with_index(move |index| {
+            let transaction = index.transaction()?;
+            for (sequence, record) in sequences.zip(records) {
+                if let Some((key, sealed)) = record {
+                    add_to_index(&transaction, refused, sequence, &key, &sealed)?;
+                }
+            }
+            Ok(transaction.commit()?)
+        });
+        added.await?;
+    }
+    Ok(())
+}
+
+fn add_to_index(
+    index: &Connection,
+    refused: bool,
+    sequence: u64,
+    key: &str,
+    sealed: &[u8],
+) -> IndexResult<()> {
+    let is_late = key == LATE_KEY;
+    for entry in entries_of(sequence, sealed)? {
+        let sequence = i64::try_from(sequence)?;
+        let json = serde_json::to_string(&entry)?;
+        let values = params![refused, sequence, entry.time.millis(), entry.who, json, is_late];
+        index.prepare_cached(ADD)?.execute(values)?;
+    }
+    Ok(())
+}
+
+/// The entries of a record. A damaged record becomes one entry that says so, and hides no later one.
+fn entries_of(sequence: u64, sealed: &[u8]) -> serde_json::Result<Vec<AuditEntry>> {
+    match unseal(sealed) {
+        Ok(content) => serde_json::from_slice(content),
+        Err(error) => Ok(vec![AuditEntry {
+            time: SystemTime::now().into(),
+            who: None,
+            from: "the head".to_owned(),
+            action: "read the audit log".to_owned(),
+            request: format!("record {sequence}"),
+            outcome: Outcome::Failed,
+            detail: Some(format!("its entries are lost: {error}")),
+        }]),
+    }
+}
+
+fn find_in_index(
+    index: &Connection,
+    filter: AuditFilter,
+    limit: usize,
+) -> IndexResult<Vec<AuditEntry>> {
+    let mut query = index.prepare_cached(
+        "SELECT entry FROM audit WHERE time BETWEEN ?1 AND ?2
+         AND (?3 IS NULL OR who = ?3) AND (?4 IS NULL OR refused = ?4)
+         ORDER BY time DESC, rowid DESC LIMIT ?5",
+    )?;
+    let since = filter.since.map_or(0, Timestamp::millis);
+    let until = filter.until.map_or(i64::MAX, Timestamp::millis);
+    let values = params![since, until, filter.who, filter.refused, i64::try_from(limit)?];
+    let mut entries = Vec::new();
+    for json in query.query_map(values, |row| row.get::<_, String>(0))? {
+        entries.push(serde_json::from_str(&json?)?);
+    }
+    entries.reverse();
+    Ok(entries)
+}
+
+impl AuditWriter {
+    /// Writes entries in batches. A record that JetStream does not take goes to the coordinator's
+    /// log at once, and is tried again later.
+    pub async fn run(mut self) -> anyhow::Result<()> {
+        let mut batch = Vec::new();
+        let mut late = VecDeque::<(&Stream, String)>::new();
+        loop {
+            tokio::select! {
+                count = self.pending.recv_many(&mut batch, MAX_PENDING_ENTRIES) => {
+                    if count == 0 {
+                        return Ok(());
+                    }
+                }
+                () = sleep(COPY_INTERVAL), if !late.is_empty() => {}
+            }
+            let mut has_failed = false;
+            for (stream, refused) in self.streams.both() {
+                let mut entries = Vec::new();
+                for PendingEntry { entry, .. } in &batch {
+                    if (entry.outcome == Outcome::Refused) == refused {
+                        entries.push(serde_json::to_string(entry)?);
+                    }
+                }
+                for record in pack(entries, stream.bus.record_room()) {
+                    if let Err(error) = store(stream, RECORD_KEY, &record).await {
+                        tracing::error!("the audit log lacks these so far ({error}): {record}");
+                        if late.len() < MAX_LATE_RECORDS {
+                            late.push_back((stream, record));
+                        }
+                        has_failed = true;
+                    }
+                }
+            }
+            batch.clear();
+            while !has_failed
+                && let Some((stream, record)) = late.front()
+                && store(stream, LATE_KEY, record).await.is_ok()
+            {
+                late.pop_front();
+            }
         }
     }
 }
@@ -228,37 +318,6 @@ pub(crate) async fn copy_submissions_for_ever(services: Arc<Services>) -> anyhow
 async fn store(stream: &Stream, key: &str, record: &str) -> anyhow::Result<()> {
     stream.bus.require_connection()?;
     stream.add(key, seal(record.as_bytes())).await
-}
-
-async fn write(streams: [Stream; 2], mut receiver: mpsc::Receiver<Waiting>) -> anyhow::Result<()> {
-    let mut waiting = Vec::new();
-    let mut late = VecDeque::<(&Stream, String)>::new();
-    loop {
-        tokio::select! {
-            count = receiver.recv_many(&mut waiting, WAITING_ENTRIES) => if count == 0 { return Ok(()) },
-            () = tokio::time::sleep(COPY_EVERY), if !late.is_empty() => {}
-        }
-        let mut is_failing = false;
-        for (stream, refused) in streams.iter().zip([false, true]) {
-            let own =
-                waiting.iter().filter(|(entry, _)| (entry.outcome == Outcome::Refused) == refused);
-            let own =
-                own.map(|(entry, _)| serde_json::to_string(entry)).collect::<Result<_, _>>()?;
-            for record in pack(own, stream.bus.record_room()) {
-                if let Err(error) = store(stream, "all", &record).await {
-                    tracing::error!("the audit log lacks these so far ({error}): {record}");
-                    late.extend((late.len() < LATE_RECORDS_KEPT).then_some((stream, record)));
-                    is_failing = true;
-                }
-            }
-        }
-        waiting.clear();
-        while let Some((stream, record)) = late.front().filter(|_| !is_failing)
-            && store(stream, LATE, record).await.is_ok()
-        {
-            late.pop_front();
-        }
-    }
 }
 
 #[cfg(test)]

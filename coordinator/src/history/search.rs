@@ -7,9 +7,10 @@ use remuda_common::{
 use remuda_scheduler::Job;
 use rusqlite::{Connection, params};
 
-use crate::history::archive::as_key;
+use super::index::{IndexResult, as_key};
 
-/// A trigram index finds any part of a name that is at least so long. A shorter one soon matches.
+/// The trigram index finds any part of a name that has at least this many characters. A shorter
+/// part is found by a scan, which soon has enough matches.
 const TRIGRAM: usize = 3;
 
 pub(crate) const SCHEMA: &str = "
@@ -20,9 +21,10 @@ pub(crate) const SCHEMA: &str = "
         text, content = '', columnsize = 0, tokenize = 'trigram case_sensitive 1');
 ";
 
-pub(crate) fn add(index: &Connection, job: JobId, name: &str) -> anyhow::Result<()> {
+pub(super) fn add(index: &Connection, job: JobId, name: &str) -> IndexResult<()> {
     let mut insert = index.prepare_cached("INSERT INTO job_names (rowid, text) VALUES (?, ?)")?;
-    Ok(insert.execute(params![as_key(job), name]).map(drop)?)
+    insert.execute(params![as_key(job), name])?;
+    Ok(())
 }
 
 /// Whether a job that the leader holds passes the filters.
@@ -36,10 +38,7 @@ pub(crate) fn matches(search: &JobSearch, job: &Job) -> bool {
 }
 
 /// The archived jobs that pass the filters, the newest first.
-pub(crate) fn in_history(
-    search: &JobSearch,
-    index: &Connection,
-) -> anyhow::Result<Vec<JobSummary>> {
+pub(super) fn in_history(search: &JobSearch, index: &Connection) -> IndexResult<Vec<JobSummary>> {
     if search.is_unfinished || search.state.is_some_and(|state| !state.is_final()) {
         return Ok(Vec::new());
     }

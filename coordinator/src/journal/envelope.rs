@@ -1,10 +1,18 @@
-//! What is stored in a stream: the format version (1 byte), the CRC-32 of that and the content (4 bytes,
-//! big-endian), then the content.
+//! The envelope around each record in a stream.
+//!
+//! It is the format version (1 byte), the CRC-32 of that version and the content (4 bytes,
+//! big-endian), and then the content.
+
+use std::fmt::Display;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
 use remuda_common::base::error::UserError;
+use serde::de::DeserializeOwned;
 
+use super::JournalError;
+
+const UPGRADE_HINT: &str = "upgrade remuda; nothing has been changed";
 const FORMAT: u8 = 2;
 
 fn checksum(format: u8, content: &[u8]) -> [u8; 4] {
@@ -14,6 +22,7 @@ fn checksum(format: u8, content: &[u8]) -> [u8; 4] {
     sum.finalize().to_be_bytes()
 }
 
+/// Puts content in an envelope.
 pub(crate) fn seal(content: &[u8]) -> Bytes {
     [&[FORMAT][..], &checksum(FORMAT, content), content].concat().into()
 }
@@ -24,37 +33,55 @@ fn open(sealed: &[u8]) -> anyhow::Result<(u8, &[u8])> {
     Ok((*format, content))
 }
 
+/// Checks the envelope, and returns the content.
 pub(crate) fn unseal(sealed: &[u8]) -> anyhow::Result<&[u8]> {
     refuse_newer("it", sealed)?;
     Ok(open(sealed)?.1)
 }
 
-/// One that is damaged says nothing of its format.
-pub(crate) fn refuse_newer(what: &str, sealed: &[u8]) -> Result<(), UserError> {
-    match sealed.first().filter(|format| **format > FORMAT && open(sealed).is_ok()) {
-        Some(format) => Err(newer_format(what, format, FORMAT)),
-        None => Ok(()),
+/// Unseals and parses a record. `what` names the record in errors.
+pub(super) fn decode<T: DeserializeOwned>(what: &str, sealed: &[u8]) -> Result<T, JournalError> {
+    refuse_newer(what, sealed).map_err(JournalError::NewerFormat)?;
+    let (_, content) = open(sealed)
+        .map_err(|error| JournalError::Corrupt(format!("{what} is damaged: {error}")))?;
+    serde_json::from_slice(content).map_err(|error| unparsable(what, &error))
+}
+
+/// The error for content that has the right checksum and cannot be parsed. The content is as it
+/// was written, so a repair would only destroy it.
+pub(super) fn unparsable(what: &str, error: &serde_json::Error) -> JournalError {
+    let message = format!("a newer release seems to have written {what}: {error}");
+    JournalError::NewerFormat(UserError::new(message).hint(UPGRADE_HINT))
+}
+
+/// Fails if a newer release has written the record. The version of a damaged record is not believed.
+pub(super) fn refuse_newer(what: &str, sealed: &[u8]) -> Result<(), UserError> {
+    match sealed.first() {
+        Some(&format) if format > FORMAT && open(sealed).is_ok() => {
+            Err(newer_format(what, format, FORMAT))
+        }
+        _ => Ok(()),
     }
 }
 
-pub(crate) fn newer_format(
-    what: &str,
-    found: impl std::fmt::Display,
-    own: impl std::fmt::Display,
-) -> UserError {
+pub(crate) fn newer_format(what: &str, found: impl Display, supported: impl Display) -> UserError {
     UserError::new(format!(
-        "a newer release wrote {what}, in format {found}; this one reads format {own}"
+        "a newer release wrote {what}, in format {found}; this one reads format {supported}"
     ))
-    .hint("upgrade remuda; nothing has been changed")
+    .hint(UPGRADE_HINT)
 }
 
-/// Joins JSON values into arrays, each as long as fits in `room`, in order.
+/// Joins JSON values into arrays, in order. Each array is as long as fits in `room` bytes.
 pub(crate) fn pack(values: Vec<String>, room: usize) -> Vec<String> {
+    // Each of these lacks its closing bracket until the end.
     let mut arrays: Vec<String> = Vec::new();
     for value in values {
-        match arrays.last_mut().filter(|array| array.len() + value.len() + 2 <= room) {
-            Some(array) => array.extend([",", &value]),
-            None => arrays.push(format!("[{value}")),
+        match arrays.last_mut() {
+            Some(array) if array.len() + ",]".len() + value.len() <= room => {
+                array.push(',');
+                array.push_str(&value);
+            }
+            _ => arrays.push(format!("[{value}")),
         }
     }
     arrays.into_iter().map(|array| array + "]").collect()
@@ -74,6 +101,17 @@ mod tests {
             assert!(unseal(&damaged).is_err() && unseal(&sealed[..position]).is_err());
             assert!(refuse_newer("it", &damaged).is_ok());
         }
+    }
+
+    #[test]
+    fn only_a_wrong_checksum_counts_as_corruption() {
+        let mut damaged = seal(b"[1]").to_vec();
+        damaged[6] ^= 1;
+        let newer = [&[FORMAT + 1][..], &checksum(FORMAT + 1, b"[1]"), b"[1]"].concat();
+        let decode = |sealed: &[u8]| decode::<Vec<u8>>("it", sealed);
+        assert!(matches!(decode(&damaged), Err(JournalError::Corrupt(_))));
+        assert!(matches!(decode(&newer), Err(JournalError::NewerFormat(_))));
+        assert!(matches!(decode(&seal(b"{}")), Err(JournalError::NewerFormat(_))));
     }
 
     #[test]

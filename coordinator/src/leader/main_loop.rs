@@ -24,11 +24,10 @@ use super::{
 use crate::{
     auth::accounts::Accounts,
     config::Config,
+    error::RunError,
     journal::{
-        append_log::Log,
-        record::Change,
-        snapshots::Snapshots,
-        writer::{Journal, Replica},
+        append_log::AppendLog, record::Change, replica::Replica, snapshots::Snapshots,
+        writer::Journal,
     },
     logs::{events::EventLog, traces},
     nats::connection::{ELECTION_TIMEOUT, Publisher},
@@ -41,11 +40,6 @@ const MAX_IDLE: Duration = Duration::from_secs(1);
 const MAX_GAP: Duration = Duration::from_secs(5);
 const RENEWALS_PER_LEASE: u32 = 3;
 const PULSE_INTERVAL: Duration = Duration::from_secs(2);
-
-/// It may be the one head that is cut off, so it sends its clients on to the others.
-#[derive(Debug, thiserror::Error)]
-#[error("this head stands down, since {0}")]
-pub(crate) struct CutOff(String);
 
 /// Where a leader sends what it has decided, once that is in the journal.
 pub(crate) struct Outputs<P> {
@@ -82,7 +76,7 @@ pub(crate) struct Leader<L, P> {
     webhook_due: Arc<Notify>,
 }
 
-impl<L: Log, P: Publisher> Leader<L, P> {
+impl<L: AppendLog, P: Publisher> Leader<L, P> {
     /// Makes a leader from a replica that has just taken the journal over.
     pub fn new(
         config: &Config,
@@ -131,7 +125,7 @@ impl<L: Log, P: Publisher> Leader<L, P> {
     }
 
     /// Runs rounds until this coordinator can no longer write the journal.
-    pub async fn run(mut self) -> anyhow::Result<()> {
+    pub async fn run(mut self) -> Result<(), RunError> {
         let publisher = self.outputs.publisher.clone();
         let epoch = self.journal.sequence;
         // The number of the current connection to NATS, or `None` during an outage.
@@ -201,7 +195,7 @@ impl<L: Log, P: Publisher> Leader<L, P> {
     }
 
     /// Appends the round's changes. With none, it writes only to renew the lease or if asked to.
-    async fn write(&mut self, now: Timestamp, changes: &[Change]) -> anyhow::Result<()> {
+    async fn write(&mut self, now: Timestamp, changes: &[Change]) -> Result<(), RunError> {
         let has_other_heads = self.has_other_heads();
         let is_forced = self.cluster.take_forced_write();
         let must_renew = has_other_heads && self.renewed_at.elapsed() >= self.renew_every;
@@ -216,7 +210,7 @@ impl<L: Log, P: Publisher> Leader<L, P> {
             Err(elapsed) => {
                 let trouble = self.journal.log.trouble().borrow().clone();
                 let cause = trouble.unwrap_or_else(|| format!("the journal's {elapsed}"));
-                return Err(CutOff(cause).into());
+                return Err(RunError::CutOff(cause));
             }
         }
         self.written.send_replace(self.journal.sequence);
@@ -224,7 +218,7 @@ impl<L: Log, P: Publisher> Leader<L, P> {
     }
 
     /// Writes the round to the journal, and only then lets anyone see its effects.
-    async fn commit_round(&mut self, now: Timestamp, answers: Vec<Answer>) -> anyhow::Result<()> {
+    async fn commit_round(&mut self, now: Timestamp, answers: Vec<Answer>) -> Result<(), RunError> {
         let changes = self.cluster.take_unwritten();
         let events = self.cluster.take_events(now);
         self.write(now, &changes).await?;
@@ -276,7 +270,7 @@ impl<L: Log, P: Publisher> Leader<L, P> {
         }
     }
 
-    fn snapshot_if_due(&mut self, now: Timestamp) -> anyhow::Result<()> {
+    fn snapshot_if_due(&mut self, now: Timestamp) -> Result<(), RunError> {
         if let Some(saved) = self.saving.try_join_next() {
             self.last_snapshot_size = saved?;
         }

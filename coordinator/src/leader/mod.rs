@@ -22,7 +22,7 @@ mod time_series;
 pub(crate) use self::{
     commands::{CommandError, PolicyChange},
     handle::{Handle, JobChange},
-    main_loop::{CutOff, Leader, Outputs},
+    main_loop::{Leader, Outputs},
     queue_size::stored_size,
     state::{Cluster, SubmitRequest},
 };

@@ -1,8 +1,9 @@
-//! The latest events of jobs and of nodes. Publishing and storing each follow it at their own pace,
-//! so the leader waits for neither.
+//! The latest events of jobs and of nodes, in memory. One task publishes them and another stores
+//! them, each at its own pace, so the leader waits for neither.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
+use backon::Retryable;
 use futures_util::TryStreamExt;
 use remuda_common::{
     api::monitoring::{ClusterEvent, EventFilter, LoggedEvent},
@@ -17,44 +18,50 @@ use tokio::sync::watch;
 
 use crate::{
     journal::{
-        append_log::Log,
+        append_log::AppendLog,
         envelope::{pack, seal, unseal},
     },
     nats::{
         connection::{Bus, Publisher},
-        stream::{Stream, WhenFull},
+        stream::{Bounds, Stream, WhenFull},
     },
+    util::retry::backoff,
 };
 
-/// Of each of the two kinds, so that a busy queue cannot push out what has happened to the nodes.
-const KEPT: usize = 50_000;
-const STORED: Bytes = Bytes::mib(16);
+/// The number of job events that are kept, and also the number of node events. Each kind has its
+/// own ring, so that a busy queue cannot push out what has happened to the nodes.
+const MAX_EVENTS: usize = 50_000;
+const STREAM_LIMIT: Bytes = Bytes::mib(16);
 const RECORDS_READ_AT_START: u64 = 2000;
-/// Those of a busy spell go out together.
-const PUBLISH_EVERY: Duration = Duration::from_millis(10);
+/// Events that come close together are published in one batch.
+const PUBLISH_INTERVAL: Duration = Duration::from_millis(10);
 /// Each write is synced, and the journal's must not queue behind many of them.
-const STORE_EVERY: Duration = Duration::from_secs(1);
+const STORE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The leader waits while a search holds the rings, so most events are ruled out without following a pointer.
+/// An event, with copies of what searches filter by. The leader waits while a search holds the
+/// rings, so a search must rule most events out without following a pointer.
 struct Entry {
     number: u64,
     job: Option<JobId>,
+    /// A Bloom filter of the event's nodes.
     node_bits: u64,
     event: Arc<LoggedEvent>,
 }
 
 #[derive(Default)]
 struct Rings {
+    /// The job events and the node events, each oldest first.
     of_kind: [VecDeque<Entry>; 2],
     last_number: u64,
 }
 
-fn kind(news: &ClusterEvent) -> usize {
-    usize::from(matches!(news, ClusterEvent::Node(_)))
+/// The position of an event's ring and of its stream: 0 for a job event, and 1 for a node event.
+fn kind(event: &ClusterEvent) -> usize {
+    usize::from(matches!(event, ClusterEvent::Node(_)))
 }
 
-fn job_and_nodes(news: &ClusterEvent) -> (Option<JobId>, &[NodeName]) {
-    match news {
+fn job_and_nodes(event: &ClusterEvent) -> (Option<JobId>, &[NodeName]) {
+    match event {
         ClusterEvent::Job(event) => (Some(event.job), &event.nodes),
         ClusterEvent::Node(event) => (None, std::slice::from_ref(&event.node)),
     }
@@ -68,7 +75,7 @@ impl Rings {
     fn push(&mut self, event: LoggedEvent) {
         self.last_number = self.last_number.max(event.number);
         let ring = &mut self.of_kind[kind(&event.news)];
-        if ring.len() == KEPT {
+        if ring.len() == MAX_EVENTS {
             ring.pop_front();
         }
         let (job, nodes) = job_and_nodes(&event.news);
@@ -76,10 +83,11 @@ impl Rings {
         ring.push_back(Entry { number: event.number, job, node_bits, event: event.into() });
     }
 
-    /// Those of a leader whose clock was ahead would be out of order, and are left out.
+    /// Puts the stored events of earlier leaders in front. Events of a leader whose clock was ahead
+    /// would be out of order, and are left out.
     fn put_before(&mut self, earlier: Self, first_number: u64) {
         for (ring, earlier) in self.of_kind.iter_mut().zip(earlier.of_kind) {
-            let room = KEPT - ring.len();
+            let room = MAX_EVENTS - ring.len();
             let mut next = first_number;
             for event in earlier.into_iter().rev().take(room) {
                 if event.number < next {
@@ -111,15 +119,17 @@ impl Rings {
         found.sort_by_key(|event| event.number);
         match filter.after {
             Some(_) => found.truncate(limit),
-            None => drop(found.drain(..found.len().saturating_sub(limit))),
+            None => found = found.split_off(found.len().saturating_sub(limit)),
         }
         found
     }
 }
 
+/// The latest events, numbered in order.
 #[derive(Clone)]
 pub(crate) struct EventLog(watch::Sender<Rings>);
 
+/// A reader that gets each event once.
 struct Follower {
     log: watch::Receiver<Rings>,
     after: u64,
@@ -135,7 +145,8 @@ impl Follower {
 
 impl EventLog {
     pub fn new(now: Timestamp) -> Self {
-        // A client may have seen numbers that were never stored.
+        // Numbers start from the time, since a client may have seen numbers of the last leader that
+        // were never stored.
         Self(watch::Sender::new(Rings {
             last_number: now.millis().unsigned_abs() * 1000,
             ..Rings::default()
@@ -143,18 +154,16 @@ impl EventLog {
     }
 
     pub async fn open_streams(bus: &Bus) -> anyhow::Result<[Stream; 2]> {
-        let open = |name| Stream::open(bus, name, STORED, WhenFull::DropOldest);
+        let open = |name| Stream::open(bus, name, STREAM_LIMIT, WhenFull::DropOldest);
         Ok([open("job_events").await?, open("node_events").await?])
     }
 
-    /// The task that brings back earlier events, and publishes and stores what is added from now on.
-    pub fn keep_in(
-        &self,
-        streams: [Stream; 2],
-    ) -> impl Future<Output = anyhow::Result<()>> + use<> {
+    /// Returns the task that loads earlier events, and publishes and stores what is added from now on.
+    pub fn writer(&self, streams: [Stream; 2]) -> impl Future<Output = anyhow::Result<()>> + use<> {
         let log = self.0.clone();
         let after = self.0.borrow().last_number;
-        let [to_publish, to_store] = [(); 2].map(|()| Follower { log: log.subscribe(), after });
+        let to_publish = Follower { log: log.subscribe(), after };
+        let to_store = Follower { log: log.subscribe(), after };
         let bus = streams[0].bus.clone();
         let load_and_store = async move {
             let mut earlier = Rings::default();
@@ -166,14 +175,17 @@ impl EventLog {
             log.send_modify(|rings| rings.put_before(earlier, after));
             store(streams, to_store).await
         };
-        async move { tokio::try_join!(publish(bus, to_publish), load_and_store).map(drop) }
+        async move {
+            tokio::try_join!(publish(bus, to_publish), load_and_store)?;
+            Ok(())
+        }
     }
 
-    pub fn add(&self, all: Vec<ClusterEvent>) {
-        if !all.is_empty() {
+    pub fn add(&self, events: Vec<ClusterEvent>) {
+        if !events.is_empty() {
             self.0.send_modify(|rings| {
-                for news in all {
-                    rings.push(LoggedEvent { number: rings.last_number + 1, news });
+                for event in events {
+                    rings.push(LoggedEvent { number: rings.last_number + 1, news: event });
                 }
             });
         }
@@ -186,13 +198,10 @@ impl EventLog {
 
 async fn load(stream: &Stream, rings: &mut Rings) -> anyhow::Result<()> {
     // After a head has failed, this stream's replicas may be the last to choose a leader.
-    let (first, last) = loop {
-        match stream.bounds().await {
-            Ok(bounds) => break bounds,
-            Err(error) => tracing::debug!("earlier events cannot be read yet: {error:#}"),
-        }
-        tokio::time::sleep(STORE_EVERY).await;
-    };
+    let Bounds { first, last } = (|| stream.bounds())
+        .retry(backoff(STORE_INTERVAL))
+        .notify(|error, _| tracing::debug!("earlier events cannot be read yet: {error:#}"))
+        .await?;
     let mut records = stream.read(first.max(last.saturating_sub(RECORDS_READ_AT_START))..=last);
     while let Some((_, sealed)) = records.try_next().await? {
         for event in serde_json::from_slice::<Vec<LoggedEvent>>(unseal(&sealed)?)? {
@@ -214,7 +223,7 @@ async fn publish(bus: Bus, mut follower: Follower) -> anyhow::Result<()> {
                 }
             }
         }
-        tokio::time::sleep(PUBLISH_EVERY).await;
+        tokio::time::sleep(PUBLISH_INTERVAL).await;
     }
 }
 
@@ -231,7 +240,7 @@ async fn store(streams: [Stream; 2], mut follower: Follower) -> anyhow::Result<(
                 }
             }
         }
-        tokio::time::sleep(STORE_EVERY).await;
+        tokio::time::sleep(STORE_INTERVAL).await;
     }
 }
 
@@ -261,7 +270,7 @@ mod tests {
         };
         let of_node = EventFilter { node: Some(lost.node.clone()), ..EventFilter::default() };
         rings.push(LoggedEvent { number: 1, news: ClusterEvent::Node(lost) });
-        let last = KEPT as u64 + 11;
+        let last = MAX_EVENTS as u64 + 11;
         for number in 2..=last {
             let user = "ada".parse().unwrap();
             let state = JobState::Pending;

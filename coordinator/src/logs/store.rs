@@ -21,29 +21,29 @@ use remuda_common::{
 use remuda_wire::frame::Frames;
 
 use crate::{
-    journal::{
-        append_log::Log,
-        envelope::{seal, unseal},
-    },
+    journal::envelope::{seal, unseal},
     nats::{
         connection::Bus,
         stream::{Stream, WhenFull},
     },
 };
 
-/// The rest wait on their nodes, which go on offering them.
+/// The number of nodes whose logs are collected at once. Other nodes go on offering theirs.
 const NODES_AT_ONCE: usize = 8;
 
+/// The logs of attempts, on their nodes and in the stream.
 pub(crate) struct LogStore {
     stream: Stream,
+    /// The nodes whose logs are being collected.
     collecting: Mutex<BTreeSet<NodeName>>,
 }
 
+/// The offset in the log after the last of these frames.
 pub(crate) fn end_of(frames: &[u8]) -> Option<u64> {
     Frames(frames).last().map(|frame| frame.end())
 }
 
-/// With its node, so that no other can put words into an attempt's log.
+/// The key of an attempt's records. It names the node, so that no other node can write that log.
 fn key(attempt: AttemptId, node: &NodeName) -> String {
     format!("{attempt}.{node}")
 }
@@ -54,6 +54,7 @@ impl LogStore {
         Ok(Self { stream, collecting: Mutex::default() })
     }
 
+    /// Sends a request to a node's agent. Returns the status, and the frames that came with it.
     pub async fn ask_node(
         &self,
         node: &NodeName,
@@ -83,9 +84,11 @@ impl LogStore {
         offset: u64,
         cursor: &mut u64,
     ) -> anyhow::Result<Option<Bytes>> {
-        while let Some((sequence, sealed)) =
-            self.stream.next_of(&key(attempt, node), *cursor + 1).await?
-        {
+        let key = key(attempt, node);
+        loop {
+            let from = *cursor + 1;
+            let next = self.stream.bus.retry_during_election(|| self.stream.next_of(&key, from));
+            let Some((sequence, sealed)) = next.await? else { return Ok(None) };
             *cursor = sequence;
             let mut frames = Vec::new();
             for frame in Frames(unseal(&sealed)?).filter_map(|frame| frame.from_offset(offset)) {
@@ -95,18 +98,15 @@ impl LogStore {
                 return Ok(Some(frames.into()));
             }
         }
-        Ok(None)
     }
 
     /// Starts to move a node's finished logs into the store, unless that is under way.
     pub fn collect(self: &Arc<Self>, node: &NodeName, attempts: &[AttemptId]) {
         let mut collecting = lock(&self.collecting);
-        if attempts.is_empty()
-            || collecting.len() >= NODES_AT_ONCE
-            || !collecting.insert(node.clone())
-        {
+        if attempts.is_empty() || collecting.len() >= NODES_AT_ONCE || collecting.contains(node) {
             return;
         }
+        collecting.insert(node.clone());
         let store = self.clone();
         let node = node.clone();
         let attempts = attempts.to_vec();
@@ -121,6 +121,7 @@ impl LogStore {
         });
     }
 
+    /// Copies the part of a log that the stream lacks, and then lets the node delete the log.
     async fn collect_one(&self, node: &NodeName, attempt: AttemptId) -> anyhow::Result<()> {
         let key = key(attempt, node);
         let mut offset = match self.stream.last_of(&key).await? {
@@ -137,6 +138,7 @@ impl LogStore {
                 break;
             }
         }
-        self.ask_node(node, LogRequest::Release { attempt }).await.map(drop)
+        self.ask_node(node, LogRequest::Release { attempt }).await?;
+        Ok(())
     }
 }

@@ -9,10 +9,7 @@ use remuda_common::{
 use tokio::sync::mpsc;
 
 use crate::{
-    journal::{
-        append_log::Log,
-        envelope::{pack, seal, unseal},
-    },
+    journal::envelope::{pack, seal, unseal},
     nats::{
         connection::Bus,
         stream::{Stream, WhenFull},
@@ -22,47 +19,50 @@ use crate::{
 const LIMIT: Bytes = Bytes::mib(256);
 const WAITING_LINES: usize = 16_384;
 const MAX_LINE: usize = 2000;
-/// Of one job, the first so many are read.
+/// Only this many lines of one job's trace are read.
 const MAX_LINES: usize = 100_000;
 
+/// Queues lines for the task that writes traces.
 #[derive(Clone)]
 pub(crate) struct Sender(pub mpsc::Sender<(JobId, TraceLine)>);
 
 impl Sender {
-    /// It never waits, so tracing cannot hold up what it traces.
+    /// Adds a line, or drops it if the queue is full. Tracing must never hold up what it traces.
     pub fn add(&self, job: JobId, line: TraceLine) {
-        if self
-            .0
-            .try_send((job, TraceLine { message: excerpt(&line.message, MAX_LINE), ..line }))
-            .is_err()
-        {
+        let line = TraceLine { message: excerpt(&line.message, MAX_LINE), ..line };
+        if self.0.try_send((job, line)).is_err() {
             tracing::debug!(%job, "a line of its trace is dropped");
         }
     }
 }
 
-#[derive(Clone)]
+/// The stored traces.
 pub(crate) struct Traces {
     stream: Stream,
     pub sender: Sender,
 }
 
+/// The task that writes queued lines to the stream.
+pub(crate) struct TraceWriter {
+    stream: Stream,
+    receiver: mpsc::Receiver<(JobId, TraceLine)>,
+}
+
 impl Traces {
-    /// With the task that writes them.
-    pub async fn open(
-        bus: &Bus,
-    ) -> anyhow::Result<(Self, impl Future<Output = anyhow::Result<()>> + use<>)> {
+    pub async fn open(bus: &Bus) -> anyhow::Result<(Self, TraceWriter)> {
         let stream = Stream::open(bus, "traces", LIMIT, WhenFull::DropOldest).await?;
         let (sender, receiver) = mpsc::channel(WAITING_LINES);
-        Ok((Self { stream: stream.clone(), sender: Sender(sender) }, write(stream, receiver)))
+        let writer = TraceWriter { stream: stream.clone(), receiver };
+        Ok((Self { stream, sender: Sender(sender) }, writer))
     }
 
     pub async fn read(&self, job: JobId) -> anyhow::Result<Vec<TraceLine>> {
+        let key = job.to_string();
         let mut lines = Vec::new();
         let mut from = 1;
-        while lines.len() < MAX_LINES
-            && let Some((sequence, sealed)) = self.stream.next_of(&job.to_string(), from).await?
-        {
+        while lines.len() < MAX_LINES {
+            let next = self.stream.bus.retry_during_election(|| self.stream.next_of(&key, from));
+            let Some((sequence, sealed)) = next.await? else { break };
             lines.extend(serde_json::from_slice::<Vec<TraceLine>>(unseal(&sealed)?)?);
             from = sequence + 1;
         }
@@ -70,23 +70,24 @@ impl Traces {
     }
 }
 
-async fn write(
-    stream: Stream,
-    mut receiver: mpsc::Receiver<(JobId, TraceLine)>,
-) -> anyhow::Result<()> {
-    let mut lines = Vec::new();
-    while receiver.recv_many(&mut lines, WAITING_LINES).await > 0 {
-        let mut by_job = BTreeMap::<JobId, Vec<String>>::new();
-        for (job, line) in lines.drain(..) {
-            by_job.entry(job).or_default().push(serde_json::to_string(&line)?);
-        }
-        for (job, lines) in by_job {
-            for record in pack(lines, stream.bus.record_room()) {
-                if let Err(error) = stream.add(&job.to_string(), seal(record.as_bytes())).await {
-                    tracing::warn!(%job, "a part of its trace is lost: {error:#}");
+impl TraceWriter {
+    pub async fn run(mut self) -> anyhow::Result<()> {
+        let mut batch = Vec::new();
+        while self.receiver.recv_many(&mut batch, WAITING_LINES).await > 0 {
+            let mut by_job = BTreeMap::<JobId, Vec<String>>::new();
+            for (job, line) in batch.drain(..) {
+                by_job.entry(job).or_default().push(serde_json::to_string(&line)?);
+            }
+            for (job, lines) in by_job {
+                for record in pack(lines, self.stream.bus.record_room()) {
+                    if let Err(error) =
+                        self.stream.add(&job.to_string(), seal(record.as_bytes())).await
+                    {
+                        tracing::warn!(%job, "a part of its trace is lost: {error:#}");
+                    }
                 }
             }
         }
+        Ok(())
     }
-    Ok(())
 }

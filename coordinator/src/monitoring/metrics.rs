@@ -15,14 +15,28 @@ use remuda_common::{
 use remuda_scheduler::Scheduler;
 use tokio::{sync::Mutex, time::Instant};
 
-use crate::Services;
+use crate::{
+    leader::Handle,
+    util::{clock::Clock, unavailable::Unavailable},
+};
 
-/// However often it is asked for, the leader is asked only this often.
-const FRESH_FOR: Duration = Duration::from_secs(1);
+/// However often the page is requested, the leader is asked at most this often.
+const MAX_AGE: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
-pub(crate) struct Latest(Mutex<Option<(Instant, String)>>);
+/// The page, rendered on demand and then kept for a moment.
+pub(crate) struct MetricsPage {
+    leader: Handle,
+    clock: Clock,
+    /// The latest text, and when it was rendered.
+    latest: Mutex<Option<(Instant, String)>>,
+}
 
+struct NodeFigures {
+    node: Option<NodeView>,
+    gpus: Vec<GpuView>,
+}
+
+/// The figures of the cluster as a whole.
 struct Figures {
     totals: Totals,
     pools: Vec<(PoolName, PoolFigures)>,
@@ -43,71 +57,86 @@ impl Figures {
     }
 }
 
-pub(crate) async fn text(services: &Services) -> anyhow::Result<String> {
-    let mut latest = services.metrics.0.lock().await;
-    if let Some((_, text)) = latest.as_ref().filter(|(at, _)| at.elapsed() < FRESH_FOR) {
-        return Ok(text.clone());
+impl MetricsPage {
+    pub fn new(leader: Handle, clock: Clock) -> Self {
+        Self { leader, clock, latest: Mutex::default() }
     }
-    let now = services.clock.now();
-    let figures = tokio::try_join!(
-        services.leader.read(move |cluster| Figures::of(cluster.scheduler(), now)),
-        services
-            .leader
-            .read_nodes(|it, name| (it.scheduler().node(name), it.scheduler().gpus_of(name))),
-    );
-    let is_healthy = figures.is_ok() && services.leader.trouble().is_none();
-    let roster = services.leader.roster();
-    let others = roster.heads.iter().filter(|head| head.id != services.head.seat().id);
-    let silent_heads = others.filter(|head| services.others.is_silent(&head.id)).count();
-    let write = move || {
-        let mut page = Page::default();
-        page.add(
-            "remuda_coordinator_info",
-            "The coordinator's version.",
-            &[("version", VERSION.to_owned())],
-            1.0,
-        );
-        page.add(
-            "remuda_coordinator_healthy",
-            "1 while it can write its journal.",
-            &[],
-            f64::from(is_healthy),
-        );
-        page.add("remuda_heads_silent", "Heads that do not answer.", &[], silent_heads as f64);
-        if let Ok((figures, nodes)) = figures {
-            page.add(
-                "remuda_requeueing_paused",
-                "1 while so many nodes are silent that none is given up.",
-                &[],
-                f64::from(figures.is_requeueing_paused),
-            );
-            page.add(
-                "remuda_paused",
-                "1 while the policy lets nothing start.",
-                &[],
-                f64::from(figures.is_paused),
-            );
-            page.add(
-                "remuda_longest_wait_seconds",
-                "Of the oldest job in the queue that has never run.",
-                &[],
-                figures.longest_wait.as_secs_f64(),
-            );
-            add_totals(&mut page, &figures.totals);
-            for (name, pool) in &figures.pools {
-                add_pool(&mut page, name, pool);
-            }
-            for (node, gpus) in nodes {
-                for node in node.iter() {
-                    add_node(&mut page, node);
-                }
-                add_gpus(&mut page, &gpus);
-            }
+
+    /// The page's text. If the leader cannot answer, it has only the coordinator's node_label metrics.
+    pub async fn text(&self, silent_heads: usize) -> anyhow::Result<String> {
+        let mut latest = self.latest.lock().await;
+        if let Some((rendered_at, text)) = &*latest
+            && rendered_at.elapsed() < MAX_AGE
+        {
+            return Ok(text.clone());
         }
-        page.into_text()
-    };
-    let text = tokio::task::spawn_blocking(write).await??;
-    Ok(latest.insert((Instant::now(), text)).1.clone())
+        let figures = self.read_figures().await;
+        let is_healthy = figures.is_ok() && self.leader.trouble().is_none();
+        let render = move || {
+            let mut page = Page::default();
+            add_coordinator(&mut page, is_healthy, silent_heads);
+            if let Ok((cluster, nodes)) = figures {
+                add_cluster(&mut page, &cluster);
+                for NodeFigures { node, gpus } in &nodes {
+                    if let Some(node) = node {
+                        add_node(&mut page, node);
+                    }
+                    add_gpus(&mut page, gpus);
+                }
+            }
+            page.into_text()
+        };
+        let text = tokio::task::spawn_blocking(render).await??;
+        *latest = Some((Instant::now(), text.clone()));
+        Ok(text)
+    }
+
+    async fn read_figures(&self) -> Result<(Figures, Vec<NodeFigures>), Unavailable> {
+        let now = self.clock.now();
+        let cluster = self.leader.read(move |cluster| Figures::of(cluster.scheduler(), now));
+        let nodes = self.leader.read_nodes(|cluster, name| NodeFigures {
+            node: cluster.scheduler().node(name),
+            gpus: cluster.scheduler().gpus_of(name),
+        });
+        tokio::try_join!(cluster, nodes)
+    }
+}
+
+fn add_coordinator(page: &mut Page, is_healthy: bool, silent_heads: usize) {
+    let version = [("version", VERSION.to_owned())];
+    page.add("remuda_coordinator_info", "The coordinator's version.", &version, 1.0);
+    page.add(
+        "remuda_coordinator_healthy",
+        "1 while it can write its journal.",
+        &[],
+        f64::from(is_healthy),
+    );
+    page.add("remuda_heads_silent", "Heads that do not answer.", &[], silent_heads as f64);
+}
+
+fn add_cluster(page: &mut Page, figures: &Figures) {
+    page.add(
+        "remuda_requeueing_paused",
+        "1 while so many nodes are silent that none is given up.",
+        &[],
+        f64::from(figures.is_requeueing_paused),
+    );
+    page.add(
+        "remuda_paused",
+        "1 while the policy lets nothing start.",
+        &[],
+        f64::from(figures.is_paused),
+    );
+    page.add(
+        "remuda_longest_wait_seconds",
+        "Of the oldest job in the queue that has never run.",
+        &[],
+        figures.longest_wait.as_secs_f64(),
+    );
+    add_totals(page, &figures.totals);
+    for (name, pool) in &figures.pools {
+        add_pool(page, name, pool);
+    }
 }
 
 fn add_totals(page: &mut Page, totals: &Totals) {
@@ -172,9 +201,9 @@ fn add_pool(page: &mut Page, pool: &PoolName, figures: &PoolFigures) {
 }
 
 fn add_node(page: &mut Page, node: &NodeView) {
-    let own = ("node", node.name.to_string());
+    let node_label = ("node", node.name.to_string());
     for state in NodeState::ALL {
-        let labels = [own.clone(), ("state", state.to_string())];
+        let labels = [node_label.clone(), ("state", state.to_string())];
         page.add(
             "remuda_node_state",
             "1 for the state that it is in.",
@@ -197,7 +226,7 @@ fn add_node(page: &mut Page, node: &NodeView) {
         ("remuda_node_gpus", "All its GPUs, missing ones too.", node.gpus_total.into()),
         ("remuda_node_free_gpus", "Those that a job could have.", node.gpus_free.into()),
     ] {
-        page.add(name, help, std::slice::from_ref(&own), value);
+        page.add(name, help, std::slice::from_ref(&node_label), value);
     }
 }
 

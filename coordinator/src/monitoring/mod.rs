@@ -1,4 +1,4 @@
-//! Metrics, events and webhooks.
+//! What the leader gives to other systems: the page for Prometheus, totals on NATS, and webhooks.
 
 pub(crate) mod metrics;
 pub(crate) mod publisher;

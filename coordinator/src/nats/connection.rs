@@ -5,25 +5,30 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use async_nats::{
     Client,
     ConnectErrorKind::{AuthorizationViolation, Dns, Io, TimedOut},
-    Event,
+    ConnectOptions, Event,
     connection::State,
     jetstream,
 };
+use backon::{ConstantBuilder, Retryable};
 use remuda_client::bus::{NatsCredentials, options, servers};
 use remuda_common::{base::units::Bytes, protocol::heads::REPLICAS};
 use serde::Serialize;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 
-use crate::nats::server_config::{MIN_VERSION, is_new_enough};
+use crate::{
+    nats::server_config::{MIN_VERSION, is_new_enough},
+    util::retry::backoff,
+};
 
 /// A node's largest desired set, and one frame of a log, must each fit one message.
 const MIN_MAX_PAYLOAD: Bytes = Bytes::kib(128);
 const MAX_RECORD: Bytes = Bytes::kib(768);
 
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 /// Longer than NATS takes to choose another server to lead a stream.
 pub(crate) const ELECTION_TIMEOUT: Duration = Duration::from_secs(12);
 
@@ -44,8 +49,12 @@ pub(crate) struct Login {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("NATS at {0} refuses the coordinator's credential; it may be set up for other keys")]
-pub(crate) struct Refused(String);
+pub(crate) enum ConnectError {
+    #[error("NATS at {0} refuses the coordinator's credential; it may be set up for other keys")]
+    Refused(String),
+    #[error(transparent)]
+    Other(#[from] anyhow::Error),
+}
 
 #[derive(Clone)]
 pub(crate) struct Bus {
@@ -56,7 +65,8 @@ pub(crate) struct Bus {
 }
 
 impl Bus {
-    pub async fn connect(login: &Login, traffic: Traffic) -> anyhow::Result<Self> {
+    /// Connects, and waits for as long as no server can be reached.
+    pub async fn connect(login: &Login, traffic: Traffic) -> Result<Self, ConnectError> {
         let reconnected = Arc::new(Notify::new());
         let notify = reconnected.clone();
         let (name, waiting_messages) = match traffic {
@@ -65,7 +75,8 @@ impl Bus {
             Traffic::System => ("remuda coordinator", 1024),
         };
         let pass = login.pass.clone();
-        let options = options(login.authority.as_deref(), move || pass.clone())?
+        let options = options(login.authority.as_deref(), move || pass.clone())
+            .map_err(anyhow::Error::from)?
             .name(name)
             .ignore_discovered_servers()
             .subscription_capacity(waiting_messages)
@@ -82,45 +93,8 @@ impl Bus {
                 }
                 std::future::ready(())
             });
-        let mut failures = 0u64;
-        let mut refusals = 0..3;
-        let client = loop {
-            match options.clone().connect(servers(&login.urls)?).await {
-                Ok(client) => break client,
-                // Machines and services come up in any order.
-                Err(error) if matches!(error.kind(), Io | TimedOut | Dns) => {
-                    // A server that is started beside this one takes a moment to listen.
-                    failures += 1;
-                    if failures == 2 {
-                        tracing::warn!(
-                            "cannot connect to NATS at {}: {error}; waiting for it",
-                            login.urls
-                        );
-                    }
-                    tokio::time::sleep(Duration::from_millis(500)).await;
-                }
-                // A server refuses everyone for a moment as it reads its configuration again.
-                Err(error)
-                    if error.kind() == AuthorizationViolation && refusals.next().is_some() =>
-                {
-                    tokio::time::sleep(Duration::from_millis(300)).await;
-                }
-                Err(error) if error.kind() == AuthorizationViolation => {
-                    bail!(Refused(login.urls.clone()))
-                }
-                Err(error) => bail!("cannot connect to NATS at {}: {error}", login.urls),
-            }
-        };
-        let version = client.server_info().version;
-        let [major, minor, patch] = MIN_VERSION;
-        ensure!(
-            is_new_enough(&version),
-            "nats-server {version} is too old: remuda needs {major}.{minor}.{patch} or later"
-        );
-        ensure!(
-            Bytes::of(client.max_payload()) >= MIN_MAX_PAYLOAD,
-            "nats-server's max_payload is too small: remuda needs at least {MIN_MAX_PAYLOAD}"
-        );
+        let client = connect_when_reachable(&options, &login.urls).await?;
+        check_server(&client)?;
         Ok(Self { client, reconnected, traffic, url: login.urls.as_str().into() })
     }
 
@@ -131,6 +105,23 @@ impl Bus {
 
     pub fn replicas(&self) -> usize {
         if self.client.server_info().cluster.is_some() { REPLICAS } else { 1 }
+    }
+
+    /// Repeats a request to JetStream for as long as an election may take. Each replicated stream
+    /// elects its own leader, so one may still be silent after the journal's is back. The request
+    /// must be safe to repeat.
+    pub async fn retry_during_election<T, Reply>(
+        &self,
+        request: impl FnMut() -> Reply,
+    ) -> anyhow::Result<T>
+    where
+        Reply: Future<Output = anyhow::Result<T>>,
+    {
+        let deadline = Instant::now() + ELECTION_TIMEOUT;
+        let may_be_election = |_: &anyhow::Error| {
+            self.replicas() > 1 && self.outage().is_none() && Instant::now() < deadline
+        };
+        request.retry(backoff(MAX_RETRY_DELAY)).when(may_be_election).await
     }
 
     pub fn jetstream(&self) -> jetstream::Context {
@@ -147,6 +138,51 @@ impl Bus {
     pub fn record_room(&self) -> usize {
         MAX_RECORD.length().min(self.client.max_payload()).saturating_sub(4096)
     }
+}
+
+async fn connect_when_reachable(
+    options: &ConnectOptions,
+    urls: &str,
+) -> Result<Client, ConnectError> {
+    let servers = &servers(urls).map_err(anyhow::Error::from)?;
+    // Machines and services come up in any order.
+    let reach = || {
+        let mut failures = 0u64;
+        (|| options.clone().connect(servers.clone()))
+            .retry(backoff(MAX_RETRY_DELAY))
+            .when(|error| matches!(error.kind(), Io | TimedOut | Dns))
+            .notify(move |error, _| {
+                // A server that is started beside the coordinator takes a moment to listen.
+                failures += 1;
+                if failures == 4 {
+                    tracing::warn!("cannot connect to NATS at {urls}: {error}; waiting for it");
+                }
+            })
+    };
+    // A server refuses everyone for a moment while it reloads its configuration.
+    let during_reload = ConstantBuilder::new()
+        .with_delay(Duration::from_millis(300))
+        .with_max_times(3)
+        .with_jitter();
+    let connected = reach.retry(during_reload).when(|error| error.kind() == AuthorizationViolation);
+    connected.await.map_err(|error| match error.kind() {
+        AuthorizationViolation => ConnectError::Refused(urls.to_owned()),
+        _ => anyhow!("cannot connect to NATS at {urls}: {error}").into(),
+    })
+}
+
+fn check_server(client: &Client) -> anyhow::Result<()> {
+    let version = client.server_info().version;
+    let [major, minor, patch] = MIN_VERSION;
+    ensure!(
+        is_new_enough(&version),
+        "nats-server {version} is too old: remuda needs {major}.{minor}.{patch} or later"
+    );
+    ensure!(
+        Bytes::of(client.max_payload()) >= MIN_MAX_PAYLOAD,
+        "nats-server's max_payload is too small: remuda needs at least {MIN_MAX_PAYLOAD}"
+    );
+    Ok(())
 }
 
 /// What a leader needs of its connection. The fault simulation has another.

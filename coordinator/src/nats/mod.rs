@@ -1,4 +1,9 @@
-//! The coordinator's connection to NATS, its streams, and the configuration of nats-server.
+//! The coordinator's use of NATS.
+//!
+//! - `connection`: connecting, and publishing messages that may be lost.
+//! - `stream`: a JetStream stream with a byte limit.
+//! - `system_account`: requests to nats-server itself.
+//! - `server_config`: the configuration of a nats-server that remuda runs.
 
 pub(crate) mod connection;
 pub mod server_config;

@@ -1,15 +1,9 @@
 //! The configuration of a nats-server for remuda: durable writes, TLS, and whose credentials count.
 
-use std::{
-    net::SocketAddr,
-    path::{Path, PathBuf},
-};
+use std::{net::SocketAddr, path::Path};
 
 use anyhow::Context;
-use remuda_client::{
-    bus::servers,
-    files::{self, PRIVATE},
-};
+use remuda_client::bus::servers;
 use remuda_common::{
     base::error::UserError,
     job::bundle::Digest,
@@ -17,11 +11,7 @@ use remuda_common::{
 };
 use serde_json::{Value, json};
 
-use crate::{
-    Config,
-    auth::{keys::Keys, tls},
-    ha::Seat,
-};
+use crate::{auth::keys::Keys, config::Config};
 
 /// The oldest nats-server that remuda accepts.
 pub const MIN_VERSION: [u64; 3] = [2, 10, 23];
@@ -92,58 +82,6 @@ pub(crate) fn route_of(head: &Head) -> anyhow::Result<String> {
         .and_then(|url| url.rsplit_once(':'))
         .context("it has no nats-server")?;
     Ok(format!("{}:{}", start.trim_start_matches("tls://"), port.parse::<u16>()?.saturating_add(1)))
-}
-
-/// Writes the files of an installed head's server. Gives its configuration's, which lies in the directory of its
-/// store, or None while this head is to have no server. This blocks.
-///
-/// A server that joins a cluster deletes the streams that it had alone, so it gets another directory then.
-pub fn write(
-    config: &Config,
-    keys: &Keys,
-    seat: &Seat,
-    directory: &Path,
-) -> anyhow::Result<Option<PathBuf>> {
-    let store = match seat.group() {
-        Some(group) => directory.join(group),
-        None if seat.is_first() => directory.to_owned(),
-        None => return Ok(None),
-    };
-    files::private_directory(&store)?;
-    let mut server =
-        render(client_address(config)?, &store, keys, Some(&tls::server_file(config)))?;
-    if let Some((group, own)) = seat.group().zip(seat.roster.head(&seat.id)) {
-        let [authority, certificate] =
-            ["routes-authority.pem", "routes.pem"].map(|name| store.join(name));
-        for (file, pem) in
-            [&authority, &certificate].into_iter().zip(tls::for_routes(keys, &config.host()?)?)
-        {
-            files::replace(file, pem.as_bytes(), PRIVATE)?;
-        }
-        // Its own is among them, since their number is the size that a new cluster expects.
-        let routes =
-            seat.roster.heads.iter().map(|head| Ok(format!("nats-route://{}", route_of(head)?)));
-        server["server_name"] = json!(seat.id);
-        server["cluster"] = json!({
-            "name": group,
-            "listen": route_address(config)?,
-            "advertise": route_of(own)?,
-            "no_advertise": true,
-            // One route to each, so that none is ever half there.
-            "pool_size": -1,
-            "routes": routes.collect::<anyhow::Result<Vec<_>>>()?,
-            "tls": { "ca_file": authority, "cert_file": certificate, "key_file": certificate, "timeout": 10 },
-        });
-        // A route that has gone silent is made afresh, and not left to TCP's ever longer pauses.
-        server["ping_interval"] = "5s".into();
-    }
-    let file = store.join("server.conf");
-    files::replace(
-        &file,
-        format!("# `remuda nats` writes this afresh.\n{server:#}\n").as_bytes(),
-        PRIVATE,
-    )?;
-    Ok(Some(file))
 }
 
 #[cfg(test)]

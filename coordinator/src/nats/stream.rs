@@ -1,7 +1,5 @@
 //! A JetStream stream with a byte limit.
 
-use std::time::Duration;
-
 use anyhow::{Context as _, ensure};
 use async_nats::jetstream::{
     self, Context, ErrorCode,
@@ -14,10 +12,16 @@ use futures_util::{StreamExt, stream};
 use remuda_common::base::units;
 use tokio::sync::watch;
 
-use crate::{journal::append_log::Log, nats::connection::Bus};
+use crate::nats::connection::Bus;
 
-/// A server that is cut off from the others goes on leading its streams for up to 20 s.
-const REPLICA_LAG: Duration = Duration::from_secs(30);
+/// The range of sequences in a stream.
+#[derive(Clone, Copy)]
+pub(crate) struct Bounds {
+    /// The first sequence that is still held.
+    pub first: u64,
+    /// The last sequence that was ever written, or 0.
+    pub last: u64,
+}
 
 pub(crate) enum WhenFull {
     Refuse,
@@ -156,24 +160,18 @@ pub(crate) fn require_stored(
     Ok(())
 }
 
-impl Log for Stream {
-    fn name(&self) -> &'static str {
+/// Access by sequence. Each method tries once.
+impl Stream {
+    pub fn name(&self) -> &'static str {
         self.name
     }
 
-    fn record_room(&self) -> usize {
-        self.bus.record_room()
-    }
-
-    fn lag(&self) -> Duration {
-        if self.bus.replicas() > 1 { REPLICA_LAG } else { Duration::ZERO }
-    }
-
-    fn trouble(&self) -> &watch::Sender<Option<String>> {
+    /// Why appends are not getting through, while that is so.
+    pub fn trouble(&self) -> &watch::Sender<Option<String>> {
         &self.trouble
     }
 
-    async fn bounds(&self) -> anyhow::Result<(u64, u64)> {
+    pub async fn bounds(&self) -> anyhow::Result<Bounds> {
         self.bus.require_connection()?;
         let info = self.stream.get_info().await?;
         // While they choose one, any replica may answer for itself.
@@ -182,19 +180,20 @@ impl Log for Stream {
             "the replicas of the {} have no leader",
             self.name
         );
-        Ok((info.state.first_sequence.max(1), info.state.last_sequence))
+        Ok(Bounds { first: info.state.first_sequence.max(1), last: info.state.last_sequence })
     }
 
-    async fn get(&self, sequence: u64) -> anyhow::Result<Option<Bytes>> {
+    pub async fn get(&self, sequence: u64) -> anyhow::Result<Option<Bytes>> {
         Ok(if_stored(self.stream.get_raw_message(sequence).await)?.map(|message| message.payload))
     }
 
-    async fn next_of(&self, key: &str, from: u64) -> anyhow::Result<Option<(u64, Bytes)>> {
+    /// The first message with this key from sequence `from` on, with its sequence.
+    pub async fn next_of(&self, key: &str, from: u64) -> anyhow::Result<Option<(u64, Bytes)>> {
         let found = self.stream.get_first_raw_message_by_subject(self.subject(key), from).await;
         Ok(if_stored(found)?.map(|message| (message.sequence, message.payload)))
     }
 
-    async fn drop_before(&self, sequence: u64) -> anyhow::Result<()> {
+    pub async fn drop_before(&self, sequence: u64) -> anyhow::Result<()> {
         // To the server, 1 and below mean "everything".
         if sequence > 1 {
             self.stream.purge().sequence(sequence).await?;
@@ -202,7 +201,8 @@ impl Log for Stream {
         Ok(())
     }
 
-    async fn turn_to_another_copy(&self) -> anyhow::Result<()> {
+    /// Makes the stream's leading replica step down, so that another replica answers.
+    pub async fn switch_replica(&self) -> anyhow::Result<()> {
         if let Some(server) = self
             .stream
             .get_info()
@@ -223,9 +223,16 @@ impl Log for Stream {
         Ok(())
     }
 
-    /// It has no `Nats-Msg-Id`: a replicated stream may take one in, fail to store its message, and then
+    /// Stores a message if the last sequence is `after`. Returns the sequence that is acknowledged.
+    ///
+    /// The message has no `Nats-Msg-Id`: a replicated stream may take one in, fail to store its message, and then
     /// acknowledge every further try as a duplicate.
-    async fn offer(&self, key: &str, after: u64, payload: Bytes) -> anyhow::Result<Option<u64>> {
+    pub async fn offer(
+        &self,
+        key: &str,
+        after: u64,
+        payload: Bytes,
+    ) -> anyhow::Result<Option<u64>> {
         self.bus.require_connection()?;
         let message = PublishMessage::build().payload(payload).expected_last_sequence(after);
         match self.context.send_publish(self.subject(key), message).await?.await {

@@ -1,15 +1,14 @@
 //! What the coordinator asks of nats-server itself: revocations, its settings and its peers.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, ensure};
 use futures_util::StreamExt;
 use remuda_common::{base::time::Timestamp, node::doctor::BusFacts, protocol::heads::HeadId};
 use serde_json::Value;
-use tokio::{sync::Mutex, time::timeout};
+use tokio::time::timeout;
 
 use crate::{
-    Services,
     auth::keys::Keys,
     nats::{
         connection::{Bus, Login, Publisher, Traffic},
@@ -17,22 +16,24 @@ use crate::{
     },
 };
 
-const RETRY_AFTER: Duration = Duration::from_secs(1);
-const LOOK_FOR_STRAYS_EVERY: Duration = Duration::from_secs(5);
 /// The answer to removing a server twice.
 const NOT_A_MEMBER: u32 = 10_044;
 /// For the other servers of a cluster, once one has answered.
 const STRAGGLERS: Duration = Duration::from_millis(300);
 
+#[derive(Clone)]
 pub(crate) struct System {
     bus: Bus,
-    /// The revoked keys that NATS has been told, and over which of the connections to it.
-    told: Mutex<Option<(u64, Vec<String>)>>,
 }
 
 impl System {
     pub async fn connect(login: &Login) -> anyhow::Result<Self> {
-        Ok(Self { bus: Bus::connect(login, Traffic::System).await?, told: Mutex::default() })
+        Ok(Self { bus: Bus::connect(login, Traffic::System).await? })
+    }
+
+    /// Rises whenever the connection is made again, perhaps to a server that has restarted.
+    pub fn times_connected(&self) -> u64 {
+        self.bus.times_connected()
     }
 
     async fn ask(&self, subject: String, payload: String) -> anyhow::Result<()> {
@@ -100,7 +101,7 @@ impl System {
     }
 
     /// The peer ids of those that JetStream counts on, whether they run or not.
-    async fn members(&self) -> anyhow::Result<BTreeSet<String>> {
+    pub async fn members(&self) -> anyhow::Result<BTreeSet<String>> {
         let servers = self.ask_all().await?;
         let groups = servers.iter().map(|server| &server["jetstream"]["meta"]);
         let peers = groups.flat_map(|it| it["replicas"].as_array().into_iter().flatten());
@@ -108,59 +109,5 @@ impl System {
         let leaders =
             leaders.filter_map(|it| Some(peer_id(&HeadId(it["server_name"].as_str()?.to_owned()))));
         Ok(peers.filter_map(|it| Some(it["peer"].as_str()?.to_owned())).chain(leaders).collect())
-    }
-}
-
-async fn expel_strays(services: &Services) -> anyhow::Result<()> {
-    for member in services.system.members().await? {
-        if services.leader.roster().heads.iter().all(|head| peer_id(&head.id) != member) {
-            // A leader that has been superseded may not know of the newest head.
-            services.leader.confirm_leadership().await?;
-            tracing::warn!(
-                "the nats-server of a head that has been removed is back, as {member}; it is removed again"
-            );
-            services.system.remove_server(&member).await?;
-        }
-    }
-    Ok(())
-}
-
-/// The server of a removed head joins again if it is started, and would keep its replicas from the next head.
-pub(crate) async fn keep_strays_out(services: Arc<Services>) -> anyhow::Result<()> {
-    loop {
-        tokio::time::sleep(LOOK_FOR_STRAYS_EVERY).await;
-        if services.leader.roster().is_replicated
-            && let Err(error) = expel_strays(&services).await
-        {
-            tracing::debug!("cannot check which servers JetStream has: {error:#}");
-        }
-    }
-}
-
-/// When this returns, NATS has cut off all that the journal has revoked.
-pub(crate) async fn enforce_revocations(services: &Services) -> anyhow::Result<()> {
-    let system = &services.system;
-    let mut told = system.told.lock().await;
-    let revoked: Vec<_> = services.leader.accounts().revoked_keys().cloned().collect();
-    let current = (system.bus.times_connected(), revoked);
-    if told.as_ref() != Some(&current) {
-        // The list of a leader that has been superseded would let some back in.
-        services.leader.confirm_leadership().await?;
-        system.set_account(&services.head.keys, services.clock.latest(), &current.1).await?;
-        *told = Some(current);
-    }
-    Ok(())
-}
-
-/// A server that comes back may have lost them.
-pub(crate) async fn keep_revocations_enforced(services: Arc<Services>) -> anyhow::Result<()> {
-    let mut is_failing = false;
-    loop {
-        let outcome = enforce_revocations(&services).await;
-        if let Some(error) = outcome.as_ref().err().filter(|_| !is_failing) {
-            tracing::warn!("revocations do not hold yet: {error:#}");
-        }
-        is_failing = outcome.is_err();
-        tokio::time::sleep(RETRY_AFTER).await;
     }
 }

@@ -1,159 +1,193 @@
 //! Goes on from a damaged journal, with what can be trusted of it, once an admin has agreed.
 //!
-//! `remuda repair` only leaves a file in the state directory, and the coordinator does the rest. So it needs
-//! no connection of its own, and works for a `remuda dev` too.
+//! `remuda repair` only leaves a file in the state directory, and the coordinator does the rest. So
+//! the command needs no connection of its own, and works for a `remuda dev` too.
 
-use std::{fmt::Write, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use futures_util::TryStreamExt;
 use remuda_client::files::if_present;
-use remuda_common::base::{error::UserError, text::counted};
+use remuda_common::base::{error::UserError, ids::JobId, text::counted, time::Timestamp};
 
 use crate::{
-    Config,
-    ha::{StartAfresh, ThisHead},
+    error::RunError,
     journal::{
-        append_log::{Damage, Log, Superseded},
+        JournalError,
+        append_log::AppendLog,
         high_water_mark,
-        record::Change,
+        record::{Change, Record},
+        replica::Replica,
         snapshots::{Snapshot, Snapshots},
-        writer::{Record, Replica},
+        writer::Journal,
     },
     util::clock::Clock,
 };
 
-/// In the state directory: what the coordinator has found, the admin's consent, and what has been done.
+/// The file in the state directory that says what damage the coordinator has found.
 pub const FINDINGS: &str = "damage.txt";
+/// The file with which an admin agrees to a repair.
 pub const CONSENT: &str = "repair.wanted";
+/// The file that says what the last repair has done.
 pub const OUTCOME: &str = "repair.txt";
-const JOBS_NAMED: usize = 200;
+const MAX_JOBS_NAMED: usize = 200;
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Leaves the findings for `remuda repair`, and names that.
-pub(crate) async fn if_damage(config: &Config, error: anyhow::Error) -> anyhow::Error {
-    let Some(Damage(found)) = error.downcast_ref() else { return error };
-    if let Err(error) = tokio::fs::write(config.state_dir.join(FINDINGS), found).await {
+/// Leaves a finding for `remuda repair`, and returns the error that points an admin to that command.
+pub(crate) async fn report_damage(state_dir: &Path, finding: &str) -> anyhow::Error {
+    if let Err(error) = tokio::fs::write(state_dir.join(FINDINGS), finding).await {
         tracing::warn!("cannot write {FINDINGS}: {error}");
     }
     anyhow::anyhow!(
-        "{found}\nhint: running jobs go on, and nothing has been changed; `remuda repair` says what can be saved"
+        "{finding}\nhint: running jobs go on, and nothing has been changed; `remuda repair` says what can be saved"
     )
 }
 
-/// Ends this coordinator when an admin asks for a repair, so that the next begins with that.
-pub(crate) async fn watch(head: Arc<ThisHead>) -> anyhow::Result<()> {
-    while !tokio::fs::try_exists(head.config.state_dir.join(CONSENT)).await? {
-        tokio::time::sleep(Duration::from_secs(1)).await;
+/// Restarts the coordinator when an admin asks for a repair, since a repair runs at the start.
+pub(crate) async fn watch_for_consent(state_dir: PathBuf) -> Result<(), RunError> {
+    while !tokio::fs::try_exists(state_dir.join(CONSENT)).await? {
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
-    Err(StartAfresh("an admin has asked for a repair").into())
+    Err(RunError::Restart("an admin has asked for a repair"))
 }
 
-/// Says what it has done, if it was asked to.
-pub(crate) async fn if_wanted<L: Log>(
-    config: &Config,
+/// Repairs the journal if an admin has agreed to that, and returns a summary of what was done.
+pub(crate) async fn run_if_wanted<L: AppendLog>(
+    state_dir: &Path,
     snapshots: &Snapshots<L>,
-) -> anyhow::Result<Option<String>> {
-    let file = |name| config.state_dir.join(name);
-    if !tokio::fs::try_exists(file(CONSENT)).await? {
+) -> Result<Option<String>, RunError> {
+    if !tokio::fs::try_exists(state_dir.join(CONSENT)).await? {
         return Ok(None);
     }
-    let outcome = match run(snapshots, Clock::start()).await {
-        Err(error) if !error.is::<UserError>() => return Err(error),
-        outcome => outcome,
+    let outcome = run(snapshots, Clock::start()).await;
+    let text = match &outcome {
+        Ok(summary) => summary.clone(),
+        Err(RunError::NeedsAdmin(error)) => error.to_string(),
+        // The consent stays, so the repair is tried again.
+        Err(_) => return outcome.map(Some),
     };
-    let text = outcome.as_ref().map_or_else(|error| format!("{error:#}"), String::clone);
     tracing::warn!("{text}");
-    tokio::fs::write(file(OUTCOME), text).await?;
+    tokio::fs::write(state_dir.join(OUTCOME), text).await?;
     if outcome.is_ok() {
-        if_present(tokio::fs::remove_file(file(FINDINGS)).await)?;
+        if_present(tokio::fs::remove_file(state_dir.join(FINDINGS)).await)?;
     }
-    tokio::fs::remove_file(file(CONSENT)).await?;
+    tokio::fs::remove_file(state_dir.join(CONSENT)).await?;
     outcome.map(Some)
 }
 
-/// The state at the last record that follows, with no gap, from a whole snapshot.
-async fn sound_part<L: Log>(snapshots: &Snapshots<L>, last: u64) -> anyhow::Result<Replica<L>> {
-    let mut replica = Replica::load(snapshots).await?;
-    match replica.read_up_to(last).await {
-        Err(error) if error.is::<Damage>() => {}
-        other => return other.map(|()| replica),
-    }
-    // That one has taken in a part of the bad record.
-    let sound_until = replica.journal.sequence;
-    replica = Replica::load(snapshots).await?;
-    replica.read_up_to(sound_until).await.map(|()| replica)
-}
-
-pub(crate) async fn run<L: Log>(snapshots: &Snapshots<L>, clock: Clock) -> anyhow::Result<String> {
-    let journal = &snapshots.journal;
-    if sound_part(snapshots, journal.bounds().await?.1).await?.registry.identity.is_none() {
+async fn run<L: AppendLog>(snapshots: &Snapshots<L>, clock: Clock) -> Result<String, RunError> {
+    let log = &snapshots.journal;
+    if sound_part(snapshots, log.bounds().await?.last).await?.registry.identity.is_none() {
+        let message =
+            "nothing can be repaired: no snapshot is whole, and the journal lacks its beginning";
         let hint = format!(
             "`remuda restore` brings back a backup; to start with no jobs and no users, delete NATS's store and the coordinator's {}",
             high_water_mark::FILE
         );
-        return Err(UserError::new(
-            "nothing can be repaired: no snapshot is whole, and the journal lacks its beginning",
-        )
-        .hint(hint)
-        .into());
+        return Err(RunError::NeedsAdmin(UserError::new(message).hint(hint)));
     }
-    // It ends any leader's term, and stops every other head until the snapshot below is there.
-    let fence = loop {
-        let (_, sequence) = journal.bounds().await?;
-        let mut writer = crate::journal::writer::Journal {
-            log: journal.clone(),
-            sequence,
-            since_snapshot: Default::default(),
-            term: 0,
-        };
-        match writer.append(clock.now(), &[Change::Repairing]).await {
-            Err(error) if error.is::<Superseded>() => {}
-            other => break other.map(|()| writer.sequence)?,
-        }
-    };
+    let fence = write_fence(log, clock).await?;
     let Replica { journal: sound, mut registry, state, at } =
         sound_part(snapshots, fence - 1).await?;
+    let rest = read_rest(log, sound.sequence + 1, fence - 1).await?;
 
-    let mut later = Vec::new();
-    let mut lost = 0;
-    let mut records = journal.scan(sound.sequence + 1..=fence - 1);
-    while let Some((sequence, sealed)) = records.try_next().await? {
-        match sealed.map(|sealed| Record::decode(sequence, &sealed)) {
-            Some(Ok(record)) => later.extend(record.changes),
-            Some(Err(error)) if !error.is::<Damage>() => return Err(error),
-            _ => lost += 1,
-        }
-    }
-    for change in later.iter() {
+    for change in &rest.changes {
         registry.apply(change);
     }
-    let events = later.iter().filter_map(|change| match change {
+    let events = rest.changes.iter().filter_map(|change| match change {
         Change::Decided { event, .. } => Some(event),
         _ => None,
     });
     let now = clock.now();
-    let (records, held) = state.salvage(events, at.map_or(Duration::ZERO, |at| now.since(at)))?;
+    let since_sound = at.map_or(Duration::ZERO, |at| now.since(at));
+    let (records, held_jobs) = state.salvage(events, since_sound).map_err(anyhow::Error::from)?;
     registry.reincarnate(now);
     registry.went_back_at = Some(now);
     snapshots.start_from(Snapshot { sequence: fence, at: Some(now), registry, records }).await?;
+    Ok(summarise(sound.sequence, at, &rest, &held_jobs))
+}
 
-    let mut said = format!("the journal is repaired: it was sound up to record {}", sound.sequence);
-    at.iter().try_for_each(|at| write!(said, ", of {at:#}"))?;
-    let rest = (fence - 1).saturating_sub(sound.sequence);
-    if rest > 0 {
-        write!(
-            said,
-            "; of the {} after that, {lost} could not be read, and the rest gave their users, tokens, secrets, policies and submissions",
-            counted(rest, "record")
-        )?;
+/// The state at the last record, up to `last`, that follows from a whole snapshot with no gap.
+async fn sound_part<L: AppendLog>(
+    snapshots: &Snapshots<L>,
+    last: u64,
+) -> Result<Replica<L>, JournalError> {
+    let mut replica = Replica::load(snapshots).await?;
+    match replica.read_up_to(last).await {
+        Ok(()) => return Ok(replica),
+        Err(JournalError::Corrupt(_)) => {}
+        Err(error) => return Err(error),
     }
-    if !held.is_empty() {
-        let named =
-            held.iter().take(JOBS_NAMED).map(ToString::to_string).collect::<Vec<_>>().join(", ");
-        write!(
-            said,
-            "; {} may have run or been cancelled since, and must wait for `remuda release` or `remuda cancel`: {named}",
-            counted(held.len(), "job")
-        )?;
+    // That replica may have applied a part of the bad record, so a new one stops before the record.
+    let sound_until = replica.journal.sequence;
+    replica = Replica::load(snapshots).await?;
+    replica.read_up_to(sound_until).await?;
+    Ok(replica)
+}
+
+/// Appends a record that ends any leader's term, and that stops every other head until the repair
+/// has saved its snapshot. Returns the record's sequence.
+async fn write_fence<L: AppendLog>(log: &L, clock: Clock) -> Result<u64, JournalError> {
+    loop {
+        let mut journal = Journal::at(log.clone(), log.bounds().await?.last);
+        match journal.append(clock.now(), &[Change::Repairing]).await {
+            Ok(()) => return Ok(journal.sequence),
+            // A leader has written in between.
+            Err(JournalError::Superseded) => {}
+            Err(error) => return Err(error),
+        }
     }
-    Ok(said)
+}
+
+/// What can be read of the records after the sound part.
+#[derive(Default)]
+struct Rest {
+    changes: Vec<Change>,
+    records: u64,
+    unreadable_records: u64,
+}
+
+async fn read_rest<L: AppendLog>(log: &L, first: u64, last: u64) -> Result<Rest, JournalError> {
+    let mut rest = Rest::default();
+    let mut records = log.scan(first..=last);
+    while let Some((sequence, sealed)) = records.try_next().await? {
+        rest.records += 1;
+        match sealed.map(|sealed| Record::decode(sequence, &sealed)) {
+            Some(Ok(record)) => rest.changes.extend(record.changes),
+            None | Some(Err(JournalError::Corrupt(_))) => rest.unreadable_records += 1,
+            Some(Err(error)) => return Err(error),
+        }
+    }
+    Ok(rest)
+}
+
+fn summarise(
+    last_sound: u64,
+    last_sound_at: Option<Timestamp>,
+    rest: &Rest,
+    held_jobs: &BTreeSet<JobId>,
+) -> String {
+    let mut summary = format!("the journal is repaired: it was sound up to record {last_sound}");
+    if let Some(at) = last_sound_at {
+        summary += &format!(", of {at:#}");
+    }
+    if rest.records > 0 {
+        summary += &format!(
+            "; of the {} after that, {} could not be read, and the rest gave their users, tokens, secrets, policies and submissions",
+            counted(rest.records, "record"),
+            rest.unreadable_records
+        );
+    }
+    if !held_jobs.is_empty() {
+        let ids: Vec<_> = held_jobs.iter().take(MAX_JOBS_NAMED).map(JobId::to_string).collect();
+        summary += &format!(
+            "; {} may have run or been cancelled since, and must wait for `remuda release` or `remuda cancel`: {}",
+            counted(held_jobs.len(), "job"),
+            ids.join(", ")
+        );
+    }
+    summary
 }

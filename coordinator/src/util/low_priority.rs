@@ -4,7 +4,8 @@ use tokio::sync::oneshot;
 
 const NICENESS: i32 = 10;
 
-/// On a thread of its own, since none may take its priority back.
+/// Runs `work` at a low priority. It gets a new thread, because a thread that has lowered its
+/// priority may not raise it again.
 pub async fn run<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> anyhow::Result<T> {

@@ -1,6 +1,8 @@
-//! Small helpers that know nothing of the cluster.
+//! Small helpers that know nothing of the cluster: the clock, retries, and the like.
 
-pub(crate) mod cache;
 pub(crate) mod clock;
+pub(crate) mod disk;
+pub(crate) mod http;
 pub(crate) mod low_priority;
-pub mod unavailable;
+pub(crate) mod retry;
+pub(crate) mod unavailable;

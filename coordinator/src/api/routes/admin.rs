@@ -20,11 +20,7 @@ use remuda_common::{
 };
 
 use super::nodes::find_node;
-use crate::{
-    api::{ApiError, Shared, server::access::Caller},
-    history::audit,
-    recovery::backup::saving,
-};
+use crate::api::{ApiError, Shared, server::access::Caller};
 
 const DEFAULT_AUDIT_ENTRIES: usize = 100;
 
@@ -66,8 +62,8 @@ pub(crate) async fn audit(
         let error = UserError::new(format!("a page holds at most {ENTRIES_PER_PAGE} entries"));
         return Err(error.hint("go further back with `until`").into());
     }
-    audit::copy_submissions(&services).await.map_err(ApiError::away)?;
-    services.audit.find(&services.history, filter, limit).await.map(Json).map_err(ApiError::away)
+    let entries = services.audit.find(&services.leader, &services.history, filter, limit);
+    Ok(Json(entries.await.map_err(ApiError::away)?))
 }
 
 /// Take a backup
@@ -75,7 +71,7 @@ pub(crate) async fn audit(
 /// It holds the cluster's keys. One that breaks off lacks its checksum, and is refused.
 #[utoipa::path(get, path = "/backup", responses((status = 200, content_type = "application/octet-stream")))]
 pub(crate) async fn backup(State(services): Shared) -> Result<impl IntoResponse, ApiError> {
-    let mut pieces = saving::start(services);
+    let mut pieces = services.backup.start();
     // The first piece comes before the headers, so that a failure can still have a status.
     let first = pieces.recv().await.transpose().map_err(ApiError::away)?;
     let rest = stream::poll_fn(move |context| pieces.poll_recv(context));

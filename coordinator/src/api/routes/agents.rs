@@ -17,10 +17,7 @@ use remuda_common::{
 };
 
 use super::jobs::{accepted_job, find};
-use crate::{
-    api::{ApiError, Shared, routes::jobs::outputs, server::access::Runner},
-    artifacts::references::Holdings,
-};
+use crate::api::{ApiError, Shared, routes::jobs::outputs, server::access::Runner};
 
 /// Lists the outputs and checkpoints that an attempt starts with.
 pub(crate) async fn inheritance(
@@ -29,16 +26,16 @@ pub(crate) async fn inheritance(
 ) -> Result<Json<UpstreamArtifacts>, ApiError> {
     let id = attempt.id;
     let spec = &job.spec;
-    let holdings_of = async |only_job: Option<JobId>| {
-        Holdings::of(&services, &job.user.name, only_job).await.map_err(ApiError::away)
+    let references_of = async |only_job: Option<JobId>| {
+        services.references.find(&job.user.name, only_job).await.map_err(ApiError::away)
     };
     let mut upstream = UpstreamArtifacts::default();
 
     for input in &spec.files.inputs {
         let Source::Job(source) = input.source else { continue };
         let other = accepted_job(&services, source).await?;
-        let holdings = holdings_of(Some(source)).await?;
-        let tasks = outputs::of_job(&holdings, source, &other.spec, BTreeMap::new())?;
+        let references = references_of(Some(source)).await?;
+        let tasks = outputs::of_job(&references, source, &other.spec, BTreeMap::new())?;
         if tasks.is_empty() {
             return Err(UserError::new(format!("job {source} has left no outputs")).into());
         }
@@ -54,15 +51,15 @@ pub(crate) async fn inheritance(
         let stage = find(&services, id.job, |job, _| job.stage).await?;
         let roles = spec.roles_of_stage(stage).into_iter().map(|role| &spec.roles[role]);
         let current: Vec<_> = roles.filter(|role| !role.auxiliary).map(|role| &role.name).collect();
-        let holdings = holdings_of(Some(id.job)).await?;
-        let mut tasks = outputs::of_job(&holdings, id.job, spec, BTreeMap::new())?;
+        let references = references_of(Some(id.job)).await?;
+        let mut tasks = outputs::of_job(&references, id.job, spec, BTreeMap::new())?;
         tasks.retain(|task| !current.contains(&&task.role));
         add_outputs(&mut upstream, &InnerPath::default(), tasks)?;
     }
     if matches!(spec.files.checkpoint, Some(Checkpoint::Relative(_))) {
         // A retry may go on from a checkpoint of any earlier job in its chain.
         let only_job = if spec.retry_of.is_some() { None } else { Some(id.job) };
-        for (task, bundle) in holdings_of(only_job).await?.checkpoints(id.job, spec.retry_of) {
+        for (task, bundle) in references_of(only_job).await?.checkpoints(id.job, spec.retry_of) {
             let is_own = task == id.task;
             if is_own || spec.array.is_none() {
                 upstream.checkpoints.push((bundle, is_own));

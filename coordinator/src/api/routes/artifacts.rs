@@ -25,16 +25,11 @@ use tokio::{sync::Semaphore, time::timeout};
 
 use super::jobs::{JobPath, find, require_own};
 use crate::{
-    Services,
     api::{
-        ApiError, Shared,
+        ApiError, Services, Shared,
         server::access::{Caller, Runner, bearer},
     },
-    artifacts::{
-        Pin,
-        gc::{make_room, release},
-        references::Holdings,
-    },
+    artifacts::Pin,
 };
 
 /// Limits the transfers that run at once, since each holds a chunk in memory.
@@ -133,7 +128,7 @@ pub(crate) async fn put(
             services.store.put(&user, &pin, digest, content.clone()).await.map_err(ApiError::away)
         };
         if put().await?.is_err() {
-            make_room(&services, &user).await.map_err(ApiError::away)?;
+            services.garbage_collector.make_room(&user).await.map_err(ApiError::away)?;
             put().await?.map_err(|full| ApiError(StatusCode::INSUFFICIENT_STORAGE, full))?;
         }
         Ok(StatusCode::NO_CONTENT)
@@ -164,9 +159,9 @@ pub(crate) async fn show(
 ) -> Result<Json<StoreView>, ApiError> {
     let user = caller.or_named(&services, query?.0.user, "see their files")?;
     let limits = &services.config.store;
-    release(&services, &user).await.map_err(ApiError::away)?;
+    services.garbage_collector.release(&user).await.map_err(ApiError::away)?;
     let used_bytes = services.store.used(&user).await.map_err(ApiError::away)?;
-    let jobs = Holdings::of(&services, &user, None).await.map_err(ApiError::away)?.by_job();
+    let jobs = services.references.find(&user, None).await.map_err(ApiError::away)?.by_job();
     Ok(Json(StoreView {
         user,
         used_bytes,
@@ -189,13 +184,13 @@ pub(crate) async fn delete_files(
         find(&services, job, |job, _| job.finish.as_ref().map(|finish| finish.at)).await?;
     let ended_at =
         ended_at.ok_or_else(|| UserError::new(format!("job {job} has not ended yet")))?;
-    let holdings = Holdings::of(&services, &user, Some(job)).await.map_err(ApiError::away)?;
-    if let Some(other) = holdings.sources.get(&job) {
+    let references = services.references.find(&user, Some(job)).await.map_err(ApiError::away)?;
+    if let Some(other) = references.sources.get(&job) {
         return Err(
             UserError::new(format!("job {other} still needs the files of job {job}")).into()
         );
     }
-    if holdings.kept_until(job).is_some() && !holdings.is_gone(job) {
+    if references.kept_until(job).is_some() && !references.is_gone(job) {
         services.leader.delete_files(job, ended_at + services.config.store.retention).await?;
         services.store.wants_sweep.notify_one();
     }

@@ -13,9 +13,9 @@ use remuda_common::{
 };
 
 use crate::{
-    Services,
-    api::{ApiError, Shared, server::access::Caller},
+    api::{ApiError, Services, Shared, server::access::Caller},
     leader::Cluster,
+    util::disk::free_space,
 };
 
 /// How long a check of the disk holds. Each check needs a blocking thread, which would slow down a
@@ -44,14 +44,14 @@ pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Statu
     let nodes =
         services.leader.read_nodes(move |cluster, name| NodeProblems::of(cluster, name, now));
     let nodes = nodes.await?;
-    let heads = services.others.views(services).await;
+    let heads = services.peers.views(&services.leader.roster()).await;
 
     let mut problems = Vec::new();
     problems.extend(services.leader.trouble());
     if let Err(full) = require_disk_space(services).await {
         problems.push(full.1.message);
     }
-    problems.extend(services.others.problems(&services.leader.roster(), &heads));
+    problems.extend(services.peers.problems(&services.leader.roster(), &heads));
     problems.extend(history_problem(services).await);
     if services.leader.policy().paused {
         problems.push("the scheduler is paused, so nothing starts".to_owned());
@@ -61,7 +61,7 @@ pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Statu
             "the head's date has jumped, and is {skew} the coordinator's own count; if it is right now, restart the coordinator"
         ));
     }
-    if let Some(certificate) = &services.head.certificate {
+    if let Some(certificate) = &services.certificate {
         problems.extend(certificate.borrow().trouble.clone());
     }
     problems.extend(nodes.iter().filter_map(|node| node.state.clone()));
@@ -131,7 +131,7 @@ pub(crate) async fn require_disk_space(services: &Services) -> Result<(), ApiErr
     if services.had_disk_space_at.borrow().is_some_and(|at| at.elapsed() < DISK_CHECK_LIFE) {
         return Ok(());
     }
-    if crate::free_space(&services.config.state_dir).await? >= min_free {
+    if free_space(&services.config.state_dir).await? >= min_free {
         services.had_disk_space_at.send_replace(Some(Instant::now()));
         return Ok(());
     }

@@ -61,7 +61,7 @@ pub(crate) async fn search(
             .collect::<Vec<_>>()
     });
     let live = live.await?;
-    let past = services.history.with_index(move |index| search::in_history(&search, index)).await?;
+    let past = services.history.search(search).await?;
     let all: BTreeMap<_, _> = live.into_iter().chain(past).map(|job| (job.id, job)).collect();
     Ok(Json(all.into_values().rev().take(limit).collect()))
 }

@@ -19,12 +19,11 @@ use remuda_common::{
 };
 
 use crate::{
-    ADMIN_TOKEN, Services,
     api::{
-        ApiError, Shared,
+        ApiError, Services, Shared,
         server::{access::forbidden, auth_middleware::Remark},
     },
-    auth::key_files,
+    auth::{credentials::ADMIN_TOKEN, key_files},
     nats::server_config::peer_id,
 };
 
@@ -75,12 +74,12 @@ fn this_head(services: &Services) -> Result<Head, UserError> {
     let hostname = gethostname::gethostname().to_string_lossy().into_owned();
     let short_name = hostname.split('.').next().unwrap_or_default();
     let name = short_name.parse().or_else(|_| "first".parse())?;
-    let has_own_nats = !services.head.keys.uses_site_nats();
+    let has_own_nats = !services.credentials.keys.uses_site_nats();
     Ok(Head {
-        id: services.head.seat().id.clone(),
+        id: services.membership.get().id.clone(),
         name,
         hostname,
-        url: services.head.mint.url.clone(),
+        url: services.credentials.token_issuer.url.clone(),
         nats: has_own_nats.then(|| services.config.nats.clone()),
     })
 }
@@ -110,7 +109,7 @@ pub(crate) async fn join(
     }
     remark.set(format!("{} joins as head {} at {}", new.hostname, new.name, new.url));
     // A lone head has never saved its id, and must do so before the journal names it.
-    services.head.change_seat(|_| ()).await?;
+    services.membership.save().await?;
     Ok(Json(services.leader.join_head(first, new).await?))
 }
 
@@ -124,10 +123,10 @@ pub(crate) async fn report(
         return Err(ApiError::unavailable(trouble));
     }
     let roster = Roster::clone(&services.leader.roster());
-    if services.others.hear(&roster, body?.0) {
+    if services.peers.on_report(&roster, body?.0) {
         services.leader.request_snapshot().await?;
     }
-    Ok(Json(LeaderReply { leader: services.head.seat().id.clone(), roster }))
+    Ok(Json(LeaderReply { leader: services.membership.get().id.clone(), roster }))
 }
 
 pub(crate) async fn roster(State(services): Shared) -> Json<Roster> {
@@ -140,7 +139,7 @@ pub(crate) async fn forward(
     source: Result<Query<ConnectionSource>, QueryRejection>,
     mut request: Request,
 ) -> Result<Response, ApiError> {
-    services.head.relayed.admit(&mut request, source?.0.into()).await
+    services.relayed.admit(&mut request, source?.0.into()).await
 }
 
 /// List the heads
@@ -148,7 +147,7 @@ pub(crate) async fn forward(
 /// It is empty for a cluster that has only one.
 #[utoipa::path(get, path = "/heads", operation_id = "list_heads", responses((status = 200, body = Vec<HeadView>)))]
 pub(crate) async fn list(State(services): Shared) -> Json<Vec<HeadView>> {
-    Json(services.others.views(&services).await)
+    Json(services.peers.views(&services.leader.roster()).await)
 }
 
 /// Remove a head that is down, so that another can take its place
@@ -171,7 +170,7 @@ pub(crate) async fn remove(
         )
     };
     let id = before.heads.iter().find(|head| head.name == name).ok_or_else(unknown)?.id.clone();
-    if id == services.head.seat().id || !services.others.is_silent(&id) {
+    if id == services.membership.get().id || !services.peers.is_silent(&id) {
         let hint = "stop remuda-coordinator and remuda-nats there, and wait until `remuda head list` has it as silent";
         return Err(conflict(UserError::new(format!("{name} still runs")).hint(hint)));
     }

@@ -61,7 +61,7 @@ pub(crate) async fn create(State(services): Shared, caller: Caller) -> Json<Port
         all.remove(&oldest);
     }
     all.insert(TokenHash::of(&code), LoginLink { expires_at: now + LIFE, maker: caller });
-    let portal = services.head.mint.url.clone();
+    let portal = services.credentials.token_issuer.url.clone();
     let path = format!("/login/{code}");
     Json(PortalLink { portal, path, expires_at: now + LIFE })
 }

@@ -24,18 +24,16 @@ use remuda_common::{
 };
 
 use crate::{
-    Services,
     api::{
-        ApiError, Shared,
+        ApiError, Services, Shared,
         server::{access::forbidden, auth_middleware::Remark, connections::Peer},
     },
     auth::accounts::{Machine, TokenHash},
-    nats::system_account,
 };
 
 /// Waits until NATS has cut off every credential that the journal has revoked.
 pub(crate) async fn enforce_revocations(services: &Services) -> Result<(), ApiError> {
-    system_account::enforce_revocations(services).await.map_err(|error| {
+    services.revocations.enforce().await.map_err(|error| {
         ApiError::unavailable(format!(
             "it is revoked, and NATS will be told as soon as it can be: {error:#}"
         ))
@@ -44,8 +42,8 @@ pub(crate) async fn enforce_revocations(services: &Services) -> Result<(), ApiEr
 
 /// Gives a machine what it needs in order to trust this cluster, before it shows any token.
 pub(crate) async fn introduction(State(services): Shared) -> Json<ServerInfo> {
-    let authority = services.head.mint.authority.clone();
-    let issuer = services.head.keys.issuer_text();
+    let authority = services.credentials.token_issuer.authority.clone();
+    let issuer = services.credentials.keys.issuer_text();
     Json(ServerInfo { authority, issuer, time: SystemTime::now().into(), release: Release::own() })
 }
 
@@ -63,7 +61,7 @@ pub(crate) async fn welcome(
     let roster = services.leader.roster();
     let jwt = if machine.kind == MachineKind::Node {
         let expires_at = services.clock.latest() + life;
-        Some(services.head.keys.node_jwt(&machine.name, &machine.nats_key, expires_at)?)
+        Some(services.credentials.keys.node_jwt(&machine.name, &machine.nats_key, expires_at)?)
     } else {
         None
     };
@@ -71,7 +69,7 @@ pub(crate) async fn welcome(
         // This includes servers that are still to join, because an agent cannot change its list
         // while it has no connection.
         nats_urls: roster.nats_urls().unwrap_or_else(|| services.nats_urls()),
-        nats_authority: services.head.login.authority.clone(),
+        nats_authority: services.credentials.nats_authority(),
         jwt,
         heads: if roster.is_shared() { roster.urls() } else { Vec::new() },
         roster: roster.revision,
@@ -96,7 +94,7 @@ pub(crate) async fn join(
     let is_user_key = KeyPair::from_public_key(&key)
         .is_ok_and(|pair| pair.key_pair_type() == KeyPairType::User && pair.public_key() == key);
     // Removing the machine revokes its key, so that must not be the coordinator's.
-    let coordinator_key = services.head.keys.coordinator_key()?.public_key();
+    let coordinator_key = services.credentials.keys.coordinator_key()?.public_key();
     if !is_user_key || key == coordinator_key {
         return Err(UserError::new("that is no public key of a NATS user's own").into());
     }
@@ -122,7 +120,7 @@ pub(crate) async fn relay(
         return Err(forbidden("only a login host may speak for its users".to_owned()));
     }
     let peer = Peer::Relayed { host: machine.name, credential: machine.token, user: user?.0 };
-    services.head.relayed.admit(&mut request, peer).await
+    services.relayed.admit(&mut request, peer).await
 }
 
 fn view(machine: &Machine) -> MachineView {

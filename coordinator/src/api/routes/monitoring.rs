@@ -28,10 +28,7 @@ use super::{
     jobs::{JobPath, find},
     nodes::find_node,
 };
-use crate::{
-    Services,
-    api::{ApiError, Shared, server::access::Caller},
-};
+use crate::api::{ApiError, Services, Shared, server::access::Caller};
 
 /// Fails with a 404 if a filter names a node or a job that does not exist.
 async fn require_known(
@@ -131,8 +128,7 @@ pub(crate) async fn events(
 }
 
 pub(crate) async fn metrics(State(services): Shared) -> Result<impl IntoResponse, ApiError> {
-    Ok((
-        [(CONTENT_TYPE, metrics_page::CONTENT_TYPE)],
-        crate::monitoring::metrics::text(&services).await?,
-    ))
+    let silent_heads = services.peers.count_silent(&services.leader.roster());
+    let text = services.metrics.text(silent_heads).await?;
+    Ok(([(CONTENT_TYPE, metrics_page::CONTENT_TYPE)], text))
 }

@@ -16,10 +16,7 @@ use remuda_common::{
     },
 };
 
-use crate::{
-    Services,
-    api::{ApiError, Shared, server::access::Caller},
-};
+use crate::api::{ApiError, Services, Shared, server::access::Caller};
 
 type NodePath = Result<Path<NodeName>, PathRejection>;
 

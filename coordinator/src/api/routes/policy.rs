@@ -15,10 +15,9 @@ use remuda_common::{
 };
 
 use crate::{
-    Services,
-    api::{ApiError, Shared, routes::jobs::explain::on_a_copy, server::access::Caller},
+    api::{ApiError, Services, Shared, routes::jobs::explain::on_a_copy, server::access::Caller},
     auth::nss::unknown_groups,
-    history::accounting,
+    history::accounting::{self, Period, UnrecordedUsage},
     leader::PolicyChange,
 };
 
@@ -109,21 +108,21 @@ pub(crate) async fn usage(
         let message = format!("the period starts at {since:#}, after its end at {until:#}");
         return Err(UserError::new(message).into());
     }
-    Ok(Json(usage_in(&services, by, [since, until]).await?))
+    Ok(Json(usage_in(&services, by, Period { since, until }).await?))
 }
 
 /// Sums up usage in a period, from history and from what the leader still holds.
 pub(crate) async fn usage_in(
     services: &Services,
     by: UsageBy,
-    period: [Timestamp; 2],
+    period: Period,
 ) -> Result<Vec<Usage>, ApiError> {
     let now = services.clock.now();
-    let rest = services.leader.read(move |cluster| cluster.scheduler().unrecorded_use(now)).await?;
-    let rows = services
-        .history
-        .with_index(move |index| accounting::usage(index, by, period, rest))
-        .await?;
+    let unrecorded = services.leader.read(move |cluster| {
+        let (after_ordinal, records) = cluster.scheduler().unrecorded_use(now);
+        UnrecordedUsage { after_ordinal, records }
+    });
+    let rows = services.history.usage(by, period, unrecorded.await?).await?;
     if rows.len() > accounting::MAX_ROWS {
         return Err(UserError::new(format!("that is more than {} rows", accounting::MAX_ROWS))
             .hint("ask for a shorter period")

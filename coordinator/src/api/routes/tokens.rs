@@ -23,12 +23,14 @@ use remuda_common::{
 
 use super::machines::enforce_revocations;
 use crate::{
-    Services,
     api::{
-        ApiError, Shared,
+        ApiError, Services, Shared,
         server::access::{Caller, at_least, forbidden, user_named},
     },
-    auth::accounts::{Issued, TokenHash},
+    auth::{
+        accounts::{Issued, TokenHash},
+        credentials::ADMIN_TOKEN,
+    },
 };
 
 fn may_see(caller: &Caller, token: &TokenView) -> bool {
@@ -144,15 +146,15 @@ fn make_credential(
 ) -> anyhow::Result<Credential> {
     if kind == TokenKind::Monitor {
         let key = KeyPair::new_user();
-        let pass = services.head.keys.monitor_pass(&key, expires_at);
+        let pass = services.credentials.keys.monitor_pass(&key, expires_at);
         return Ok(Credential {
             token: pass.context("cannot sign a credential")?.to_file(),
             nats_key: Some(key.public_key()),
             url: services.nats_urls(),
-            authority: services.head.login.authority.clone(),
+            authority: services.credentials.nats_authority(),
         });
     }
-    let issuer = &services.head.mint;
+    let issuer = &services.credentials.token_issuer;
     Ok(Credential {
         token: issuer.token(kind, expires_at),
         nats_key: None,
@@ -186,7 +188,7 @@ pub(crate) async fn revoke(
         )
     })?;
     if view.created_by == UserName::scheduler() {
-        let file = services.config.state_dir.join(crate::ADMIN_TOKEN);
+        let file = services.config.state_dir.join(ADMIN_TOKEN);
         let hint = format!("delete {} and restart the coordinator", file.display());
         return Err(UserError::new("the coordinator keeps this token itself").hint(hint).into());
     }

@@ -17,9 +17,8 @@ use remuda_common::{
 };
 
 use crate::{
-    Services,
     api::{
-        ApiError, Shared,
+        ApiError, Services, Shared,
         server::{
             access::{Caller, user_named},
             identity::check_account,

@@ -17,7 +17,10 @@ use remuda_common::{
 use remuda_scheduler::Attempt;
 
 use super::auth_middleware::Remark;
-use crate::{Services, api::ApiError, auth::accounts::TokenHash};
+use crate::{
+    api::{ApiError, Services},
+    auth::accounts::TokenHash,
+};
 
 pub(crate) fn bearer(headers: &HeaderMap) -> Option<&str> {
     let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;

@@ -29,10 +29,7 @@ use super::{
     identity::{Party, identify},
     permissions::{self, Effect, Rule, Who},
 };
-use crate::{
-    Services,
-    api::{ApiError, MAX_BODY, Shared},
-};
+use crate::api::{ApiError, MAX_BODY, Services, Shared};
 
 const MAX_DETAIL: usize = 2000;
 const BODY_WITHIN: Duration = Duration::from_secs(60);

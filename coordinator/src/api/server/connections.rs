@@ -5,6 +5,7 @@ use std::{fmt, future::pending, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use axum::{Router, response::Response};
+use backon::BackoffBuilder;
 use hyper::{
     Request, body::Incoming, server::conn::http1, service::service_fn, upgrade::OnUpgrade,
 };
@@ -20,7 +21,7 @@ use remuda_common::{
 use tokio::{
     io::{AsyncRead, AsyncWrite, copy_bidirectional},
     net::{TcpListener, TcpStream, UnixListener, UnixStream},
-    sync::mpsc,
+    sync::{mpsc, watch},
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -33,13 +34,15 @@ use crate::{
     auth::{
         accounts::TokenHash,
         nss::{self, Key},
+        tls,
     },
-    ha::{Role, ThisHead},
+    ha::{Endpoints, HeadStatus, Role, RoleTracker},
+    util::retry::backoff,
 };
 
 /// Most changes of leader are over by then.
 const LEADER_WITHIN: Duration = Duration::from_secs(8);
-const RETRY_AFTER: Duration = Duration::from_millis(250);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(250);
 const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
 /// Longer than clients keep an idle connection.
 const REQUEST_WITHIN: Duration = Duration::from_secs(120);
@@ -84,6 +87,7 @@ impl fmt::Display for Peer {
 }
 
 /// Connections that a login host or another head has opened, each for one client.
+#[derive(Clone)]
 pub(crate) struct Relayed(mpsc::Sender<(OnUpgrade, Peer)>);
 pub(crate) type Arrivals = mpsc::Receiver<(OnUpgrade, Peer)>;
 
@@ -108,8 +112,23 @@ impl Relayed {
     }
 }
 
+/// What a head needs in order to serve a connection, whether it leads or not.
+pub(crate) struct Frontend {
+    pub roles: RoleTracker,
+    pub status: HeadStatus,
+    pub endpoints: Endpoints,
+    pub certificate: Option<watch::Receiver<tls::Served>>,
+}
+
+/// Where a head's connections come from.
+pub(crate) struct Listeners {
+    pub network: TcpListener,
+    pub socket: Option<UnixListener>,
+    pub relayed: Arrivals,
+}
+
 struct Connection {
-    head: Arc<ThisHead>,
+    head: Arc<Frontend>,
     peer: Peer,
     place: Arc<Place>,
 }
@@ -145,7 +164,8 @@ impl Connection {
         self,
         mut io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) -> anyhow::Result<()> {
-        let mut roles = self.head.role.subscribe();
+        let mut roles = self.head.roles.subscribe();
+        let mut delays = backoff(MAX_RETRY_DELAY).build();
         let mut cause = None;
         let find = async {
             loop {
@@ -159,7 +179,7 @@ impl Connection {
                             Err(error) => cause = Some(format!("{error:#}")),
                         },
                     }
-                    sleep(RETRY_AFTER).await;
+                    sleep(delays.next().unwrap_or(MAX_RETRY_DELAY)).await;
                     None
                 };
                 tokio::select! {
@@ -180,19 +200,18 @@ impl Connection {
             Err(_) => {
                 let cause = self
                     .head
-                    .report
-                    .borrow()
+                    .status
+                    .report()
                     .trouble
-                    .clone()
                     .or(cause)
                     .unwrap_or("it is starting".to_owned());
-                let heads = self.head.seat().roster.urls().join(",");
+                let heads = self.head.endpoints.membership.get().roster.urls().join(",");
                 let headers = [
                     (NO_LEADER_HEADER, "1".to_owned()),
                     (HEADS_HEADER, heads),
                     ("connection", "close".to_owned()),
                 ];
-                let refusal = format!("{} knows no leader: {cause}", self.head.mint.url);
+                let refusal = format!("{} knows no leader: {cause}", self.head.endpoints.url);
                 Router::new().fallback(async move || (headers, ApiError::unavailable(refusal)))
             }
         };
@@ -245,10 +264,8 @@ enum Way {
     Relay(OnUpgrade),
 }
 
-pub(crate) async fn accept(
-    head: Arc<ThisHead>,
-    (listener, socket, mut relayed): (TcpListener, Option<UnixListener>, Arrivals),
-) -> anyhow::Result<()> {
+pub(crate) async fn accept(head: Arc<Frontend>, listeners: Listeners) -> anyhow::Result<()> {
+    let Listeners { network: listener, socket, mut relayed } = listeners;
     let crowd = Arc::default();
     let mut open = JoinSet::new();
     let accept_locally = async || {

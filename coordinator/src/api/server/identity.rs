@@ -19,8 +19,7 @@ use remuda_common::{
 
 use super::{access::forbidden, connections::Peer};
 use crate::{
-    Services,
-    api::ApiError,
+    api::{ApiError, Services},
     auth::{
         accounts::{Accounts, Machine, TokenHash, check_identity},
         nss::Key,
@@ -55,7 +54,7 @@ fn unknown(error: UserError) -> ApiError {
 fn why_unknown(services: &Services, token: &str) -> UserError {
     const ANOTHER: &str = "`remuda token create` makes another";
     match token.parse::<Token>() {
-        Ok(token) if token.issuer != services.head.mint.issuer => {
+        Ok(token) if token.issuer != services.credentials.token_issuer.issuer => {
             UserError::new("the token is of another cluster")
         }
         Ok(Token { expires_at: Some(at), .. }) if at <= services.clock.now() => {
@@ -210,7 +209,7 @@ pub(crate) async fn identify(
     }
     let hash = TokenHash::of(token);
     let refusal = || unknown(why_unknown(services, token));
-    if hash == TokenHash::of(&services.head.keys.head_token().0) {
+    if hash == TokenHash::of(&services.credentials.keys.head_token().0) {
         return Ok(Party::Head);
     }
     let view = accounts

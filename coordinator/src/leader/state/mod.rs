@@ -39,7 +39,8 @@ use crate::{
     auth::accounts::AccountChange,
     config::Config,
     journal::{
-        record::{Change, IdempotencyRecord, Registry},
+        record::{Change, IdempotencyRecord},
+        registry::Registry,
         snapshots::Snapshot,
     },
 };

@@ -112,7 +112,7 @@ mod tests {
     use remuda_scheduler::State;
 
     use super::*;
-    use crate::journal::record::Registry;
+    use crate::journal::registry::Registry;
 
     /// Submits the job again and again, each time after a dry run, until both refuse it alike.
     fn submit_until_refused(spec: &JobSpec) -> UserError {

@@ -1,8 +1,9 @@
-//! Everything durable, in one file.
+//! Backups: everything durable, in one file. `saving` writes one, and `restoring` reads one back.
 //!
-//! The file is a line that names it, its format (1 byte), and records. A record is its kind (1 byte),
-//! the lengths of its name (2) and its content (4), big-endian, then those two. The first is the
-//! manifest. The last holds the SHA-256 of all before it.
+//! The file is a title line, the format version (1 byte), and records. A record is its kind (1
+//! byte), the length of its name (2 bytes), the length of its content (4 bytes), the name and the
+//! content. Lengths are big-endian. The first record is the manifest. The last record holds the
+//! SHA-256 of everything before it.
 
 pub(crate) mod restoring;
 pub(crate) mod saving;
@@ -20,22 +21,23 @@ use sha2::{Digest, Sha256};
 
 use crate::journal::envelope::newer_format;
 
-/// A copy of this name in the state directory is restored when the coordinator starts.
+/// A backup of this name in the state directory is restored when the coordinator starts.
 pub const PENDING: &str = "restore.backup";
 const TITLE: &[u8] = b"remuda backup\n";
 const FORMAT: u8 = 2;
 const MAX_RECORD: usize = 8 << 20;
 
-/// Copied message by message. History comes first, since it must match the state.
+/// The streams that are copied message by message. History comes first, since it must match the state.
 const STREAMS: [&str; 7] =
     ["history", "logs", "traces", "job_events", "node_events", "audit", "refusals"];
 
+/// What a backup says about itself, and the files that a head needs before it can restore the rest.
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     pub cluster: ClusterId,
     pub version: String,
     pub taken_at: Timestamp,
-    /// The coordinator's file. A `remuda dev` has none.
+    /// The coordinator's configuration file. A `remuda dev` has none.
     pub config: Option<String>,
     pub key_files: BTreeMap<String, String>,
     stream_limits: BTreeMap<String, Bytes>,
@@ -46,9 +48,9 @@ enum Kind {
     Manifest = 0,
     /// A part of the snapshot.
     State = 1,
-    /// Named `STREAM.KEY`.
+    /// A message of a stream. Its name is `STREAM.KEY`.
     Message = 2,
-    /// Named for its user.
+    /// A chunk of a user's files. Its name is the user's.
     Chunk = 3,
     End = 4,
 }
@@ -59,6 +61,7 @@ struct Record {
     content: Vec<u8>,
 }
 
+/// Encodes the pieces of a backup, and keeps their running checksum.
 #[derive(Default)]
 struct Writer(Sha256);
 
@@ -88,7 +91,7 @@ fn damaged(how: &str) -> UserError {
         .hint("copy it again, or use another; nothing has been changed")
 }
 
-/// Everything here blocks.
+/// Reads a backup's records, and keeps their running checksum. Its methods block.
 struct Reader {
     file: BufReader<File>,
     sum: Sha256,
@@ -122,19 +125,19 @@ impl Reader {
         Ok(bytes)
     }
 
-    /// None at the end, once the checksum has proved right.
+    /// The next record, or `None` at the end, once the checksum has proved right.
     fn next(&mut self) -> Result<Option<Record>, UserError> {
         let sum = self.sum.clone().finalize();
         let header = self.take(7)?;
-        let number =
-            |bytes: &[u8]| bytes.iter().fold(0, |number, byte| number << 8 | usize::from(*byte));
+        let name_length = usize::from(u16::from_be_bytes([header[1], header[2]]));
+        let length = u32::from_be_bytes([header[3], header[4], header[5], header[6]]) as usize;
         let kinds = [Kind::Manifest, Kind::State, Kind::Message, Kind::Chunk, Kind::End];
-        let kind = kinds
-            .into_iter()
-            .find(|kind| *kind as u8 == header[0] && number(&header[3..]) <= MAX_RECORD);
-        let kind = kind.ok_or_else(|| damaged("a record has been changed"))?;
-        let name = String::from_utf8_lossy(&self.take(number(&header[1..3]))?).into_owned();
-        let content = self.take(number(&header[3..]))?;
+        let kind = match kinds.into_iter().find(|kind| *kind as u8 == header[0]) {
+            Some(kind) if length <= MAX_RECORD => kind,
+            _ => return Err(damaged("a record has been changed")),
+        };
+        let name = String::from_utf8_lossy(&self.take(name_length)?).into_owned();
+        let content = self.take(length)?;
         match kind {
             Kind::End if content != sum[..] || !name.is_empty() => {
                 Err(damaged("its checksum is wrong"))
@@ -146,7 +149,7 @@ impl Reader {
     }
 }
 
-/// Reads all of it. This blocks.
+/// Reads a whole backup to check it, and returns its manifest. This blocks.
 pub fn verify(path: &Path) -> Result<Manifest, UserError> {
     let (mut reader, manifest) = Reader::open(path)?;
     while reader.next()?.is_some() {}
@@ -173,7 +176,7 @@ mod tests {
             std::fs::write(&file, bytes).unwrap();
             verify(file.path())
                 .map(|manifest| manifest.cluster.to_string())
-                .map_err(|fault| fault.message)
+                .map_err(|error| error.message)
         };
         assert_eq!(verdict(&whole).unwrap(), "c");
         for at in 0..whole.len() {

@@ -10,65 +10,82 @@ use tokio::{io::AsyncWriteExt, sync::mpsc};
 
 use super::{Kind, Manifest, STREAMS, Writer, verify};
 use crate::{
-    Config, Services,
     artifacts::{Store, part_of},
     auth::key_files,
-    ha::ThisHead,
-    journal::{append_log::Log, snapshots::Snapshot},
+    config::Config,
+    history::History,
+    journal::snapshots::Snapshot,
+    leader::Handle,
     nats::{
-        connection::{Bus, Traffic},
-        stream::Stream,
+        connection::{Bus, Login, Traffic},
+        stream::{Bounds, Stream},
     },
     util::clock::Clock,
 };
 
-const PART: usize = 1 << 20;
+/// The size of each record of the snapshot.
+const STATE_PART_SIZE: usize = 1 << 20;
 
 type Pieces = mpsc::Sender<anyhow::Result<Vec<u8>>>;
-/// Each with its first and last sequence.
-type Streams = Vec<(Stream, (u64, u64))>;
+/// The streams to copy, each with the range that it had when the snapshot was taken.
+type Streams = Vec<(Stream, Bounds)>;
 
-/// The pieces of the file, from a running cluster. After an error there are no more, and so it never
-/// gets its checksum.
-pub(crate) fn start(services: Arc<Services>) -> mpsc::Receiver<anyhow::Result<Vec<u8>>> {
-    let (sender, pieces) = mpsc::channel(4);
-    tokio::spawn(async move {
-        if let Err(error) = of_leader(&services, &sender).await {
-            tracing::warn!("a backup has failed: {error:#}");
-            drop(sender.send(Err(error)).await);
-        }
-    });
-    pieces
+/// What a backup of a running cluster reads.
+#[derive(Clone)]
+pub(crate) struct LiveBackup {
+    pub config: Arc<Config>,
+    pub login: Login,
+    pub leader: Handle,
+    pub history: Arc<History>,
+    pub store: Arc<Store>,
+    pub clock: Clock,
 }
 
-async fn of_leader(services: &Services, pieces: &Pieces) -> anyhow::Result<()> {
-    if let Some(trouble) = services.leader.trouble() {
-        anyhow::bail!(trouble);
+impl LiveBackup {
+    /// Starts a backup, and returns the pieces of its file. No piece follows an error, so a failed
+    /// backup never gets its checksum.
+    pub fn start(&self) -> mpsc::Receiver<anyhow::Result<Vec<u8>>> {
+        let (sender, pieces) = mpsc::channel(4);
+        let backup = self.clone();
+        tokio::spawn(async move {
+            if let Err(error) = backup.run(&sender).await {
+                tracing::warn!("a backup has failed: {error:#}");
+                let _reader_may_be_gone = sender.send(Err(error)).await;
+            }
+        });
+        pieces
     }
-    // Its own, so that no heartbeat waits behind it.
-    let bus = Bus::connect(&services.head.login, Traffic::Monitoring).await?;
-    // Or a job could be in neither the state nor the history, or in a history that is ahead of it.
-    let standstill = services.history.moving.lock().await;
-    let now = services.clock.now();
-    let snapshot = services.leader.read(move |cluster| cluster.snapshot(0, now)).await?;
-    let streams = streams(&bus).await?;
-    drop(standstill);
-    write(&services.config, snapshot, streams, Some(&services.store), pieces).await
+
+    async fn run(&self, pieces: &Pieces) -> anyhow::Result<()> {
+        if let Some(trouble) = self.leader.trouble() {
+            anyhow::bail!(trouble);
+        }
+        // A backup has its own connection, so that no heartbeat waits behind it.
+        let bus = Bus::connect(&self.login, Traffic::Monitoring).await?;
+        // Without the pause, a job could be in neither the state nor the history, or the history
+        // could be ahead of the state.
+        let pause = self.history.pause_archiving().await;
+        let now = self.clock.now();
+        let snapshot = self.leader.read(move |cluster| cluster.snapshot(0, now)).await?;
+        let streams = bus.retry_during_election(|| streams(&bus)).await?;
+        drop(pause);
+        write(&self.config, snapshot, streams, Some(&self.store), pieces).await
+    }
 }
 
-/// Of all that NATS has, while nobody leads.
+/// Saves everything that NATS holds to a file, and checks the file. Nobody may lead meanwhile.
 pub(crate) async fn to_file(
-    head: &ThisHead,
+    config: &Arc<Config>,
+    login: &Login,
     snapshot: Snapshot,
     clock: Clock,
     path: &Path,
 ) -> anyhow::Result<()> {
-    let config = &head.config;
     let (sender, mut pieces) = mpsc::channel(4);
-    let streams = streams(&Bus::connect(&head.login, Traffic::Monitoring).await?).await?;
-    let store = Store::new(config.clone(), head.login.clone(), part_of(&snapshot.registry)?, clock);
+    let streams = streams(&Bus::connect(login, Traffic::Monitoring).await?).await?;
+    let store = Store::new(config.clone(), login.clone(), part_of(&snapshot.registry)?, clock);
     let produce = async move {
-        let store = Some(&store).filter(|_| config.store.is_in_nats());
+        let store = if config.store.is_in_nats() { Some(&store) } else { None };
         write(config, Snapshot { sequence: 0, ..snapshot }, streams, store, &sender).await
     };
     let consume = async {
@@ -87,7 +104,8 @@ pub(crate) async fn to_file(
     };
     tokio::try_join!(produce, consume)?;
     let path = path.to_owned();
-    Ok(tokio::task::spawn_blocking(move || verify(&path)).await?.map(drop)?)
+    tokio::task::spawn_blocking(move || verify(&path)).await??;
+    Ok(())
 }
 
 async fn streams(bus: &Bus) -> anyhow::Result<Streams> {
@@ -113,24 +131,21 @@ async fn write(
     let key_files = key_files::read(&config.state_dir).await?;
     let stream_limits =
         streams.iter().map(|(stream, _)| (stream.name().to_owned(), stream.limit())).collect();
-    let ((cluster, _), taken_at) = snapshot
-        .registry
-        .identity
-        .clone()
-        .zip(snapshot.at)
-        .context("the cluster has had no leader")?;
+    let (Some((cluster, _)), Some(taken_at)) = (snapshot.registry.identity.clone(), snapshot.at)
+    else {
+        anyhow::bail!("the cluster has had no leader");
+    };
     let config = config.text.clone();
     let version = VERSION.to_owned();
     let mut writer = Writer::default();
     let manifest = Manifest { cluster, version, taken_at, config, key_files, stream_limits };
     send(writer.start()).await?;
     send(writer.record(Kind::Manifest, "", &serde_json::to_vec(&manifest)?)).await?;
-    for part in
-        tokio::task::spawn_blocking(move || serde_json::to_vec(&snapshot)).await??.chunks(PART)
-    {
+    let state = tokio::task::spawn_blocking(move || serde_json::to_vec(&snapshot)).await??;
+    for part in state.chunks(STATE_PART_SIZE) {
         send(writer.record(Kind::State, "", part)).await?;
     }
-    for (stream, (first, last)) in streams {
+    for (stream, Bounds { first, last }) in streams {
         let mut messages = stream.read_keyed(first..=last);
         while let Some(message) = messages.try_next().await? {
             if let Some((key, payload)) = message {

@@ -18,8 +18,7 @@ use tokio::sync::Semaphore;
 use super::{JobPath, find, require_own};
 
 use crate::{
-    Services,
-    api::{ApiError, Shared, server::access::Caller},
+    api::{ApiError, Services, Shared, server::access::Caller},
     util::low_priority,
 };
 
@@ -72,10 +71,7 @@ pub(crate) async fn why(
                 .get((), async move { on_a_copy(&shared, Scheduler::starts).await });
             let starts = starts.await?;
             let now = services.clock.now();
-            services
-                .leader
-                .explain_job(id, now, starts)
-                .await?
+            services.leader.explain_job(id, now, starts).await?
         } else {
             on_a_copy(&services, move |copy, now| copy.why(now, id)).await?
         };

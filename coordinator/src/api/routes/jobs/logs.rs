@@ -24,8 +24,7 @@ use remuda_wire::frame::{Frame, Frames, gap_notice};
 
 use super::{JobPath, accepted_job, ended_attempts, lookup::find_and_watch};
 use crate::{
-    Services,
-    api::{ApiError, Shared, server::access::Caller},
+    api::{ApiError, Services, Shared, server::access::Caller},
     leader::JobChange,
     logs::store::end_of,
     nats::connection::Publisher,

@@ -14,9 +14,7 @@ use remuda_common::{
 use remuda_scheduler::{Attempt, Job, Scheduler, verdicts};
 
 use crate::{
-    Services,
-    api::{ApiError, server::access::Caller},
-    history::accounting,
+    api::{ApiError, Services, server::access::Caller},
     leader::JobChange,
 };
 
@@ -116,8 +114,7 @@ pub(crate) async fn ended_attempts(
             .collect::<Vec<_>>()
     });
     let with_leader = with_leader.await?;
-    let mut attempts =
-        services.history.with_index(move |index| accounting::attempts(index, job, tasks)).await?;
+    let mut attempts = services.history.attempts(job, tasks).await?;
     attempts.extend(with_leader);
     Ok(attempts)
 }

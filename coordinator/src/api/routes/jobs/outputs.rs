@@ -21,26 +21,28 @@ use remuda_scheduler::Stop;
 use super::{JobPath, accepted_job, ended_attempts, require_own};
 use crate::{
     api::{ApiError, Shared, server::access::Caller},
-    artifacts::references::{Holdings, Kind},
+    artifacts::references::References,
+    history::artifact_records::BundleKind,
 };
 
 /// The outputs of a job's tasks, in order of precedence. Where tasks have left the same path, the
 /// first in the list counts: the task of a later stage, then of the lead role, then with the lower id.
 pub(crate) fn of_job(
-    holdings: &Holdings,
+    references: &References,
     job: JobId,
     spec: &JobSpec,
     mut notes: BTreeMap<u32, Vec<String>>,
 ) -> Result<Vec<TaskOutputs>, UserError> {
-    if holdings.is_gone(job) {
+    if references.is_gone(job) {
         return Err(UserError::new(format!(
             "the files of job {job} have been deleted, or have expired"
         )));
     }
-    let outputs = holdings.wanted(Kind::Outputs).filter(|holding| holding.from.job == job);
+    let outputs =
+        references.wanted(BundleKind::Outputs).filter(|reference| reference.from.job == job);
     let mut bundles: BTreeMap<u32, Option<Bundle>> =
         notes.keys().map(|task| (*task, None)).collect();
-    bundles.extend(outputs.map(|holding| (holding.from.task, Some(holding.bundle))));
+    bundles.extend(outputs.map(|reference| (reference.from.task, Some(reference.bundle))));
     let stages: Vec<_> = (0..=spec.last_stage()).map(|stage| spec.roles_of_stage(stage)).collect();
     let mut tasks = Vec::new();
     for (task, bundle) in bundles {
@@ -88,9 +90,9 @@ pub(crate) async fn list(
         .filter_map(|attempt| Some((attempt.id.task, attempt.saved?.notes)))
         .collect();
     notes.retain(|_, notes| !notes.is_empty());
-    let holdings =
-        Holdings::of(&services, &accepted.user.name, Some(job)).await.map_err(ApiError::away)?;
-    of_job(&holdings, job, &accepted.spec, notes).map(Json).map_err(ApiError::not_found)
+    let references =
+        services.references.find(&accepted.user.name, Some(job)).await.map_err(ApiError::away)?;
+    of_job(&references, job, &accepted.spec, notes).map(Json).map_err(ApiError::not_found)
 }
 
 /// One task's outputs, as a tar archive.

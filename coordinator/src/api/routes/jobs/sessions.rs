@@ -41,9 +41,8 @@ use tokio::{
 
 use super::{JobPath, find};
 use crate::{
-    Services,
     api::{
-        ApiError, Shared,
+        ApiError, Services, Shared,
         server::access::{Caller, bearer, forbidden},
     },
     auth::accounts::random_secret,
@@ -95,7 +94,7 @@ async fn dial(
         awaited.retain(|_, sender| !sender.is_closed());
         awaited.insert(token.clone(), sender);
     }
-    let dial = SessionRequest { attempt, link: services.link(Secret(token)) };
+    let dial = SessionRequest { attempt, link: services.endpoints.with_token(Secret(token)) };
     let request = async_nats::Request::new()
         .payload(serde_json::to_vec(&dial)?.into())
         .timeout(Some(TIMEOUT * 2));

@@ -36,9 +36,8 @@ use remuda_scheduler::{Job, Outcome, SubmitOptions};
 
 use super::{JobPath, accepted_job, explain::on_a_copy, find, require_own};
 use crate::{
-    Services,
     api::{
-        ApiError, Shared,
+        ApiError, Services, Shared,
         routes::{
             cluster::require_disk_space,
             jobs::validate::{ValidatedJob, Validator},

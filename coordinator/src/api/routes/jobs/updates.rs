@@ -10,12 +10,9 @@ use remuda_common::{
 };
 
 use super::{JobPath, require_own, view};
-use crate::{
-    Services,
-    api::{
-        ApiError, Shared,
-        server::access::{Caller, for_classes},
-    },
+use crate::api::{
+    ApiError, Services, Shared,
+    server::access::{Caller, for_classes},
 };
 
 /// Checks that the caller may change a job, and brings the groups of the job's user up to date,

@@ -1,5 +1,7 @@
 //! The coordinator's configuration file. docs/reference/configuration.md explains each key.
 
+pub(crate) mod s3;
+
 use std::{net::SocketAddr, path::PathBuf};
 
 use remuda_common::{
@@ -19,23 +21,24 @@ use remuda_common::{
 use remuda_scheduler::Settings;
 use serde::Deserialize;
 
-use crate::artifacts::S3Config;
+use self::s3::S3Config;
 
 pub const DEFAULT_PORT: u16 = 7460;
 
+/// `coordinator.toml`.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     #[serde(default = "loopback")]
     pub listen: SocketAddr,
-    /// How others reach `listen`. With `https`, that has TLS.
+    /// The URL at which other machines reach `listen`. With `https`, the coordinator serves TLS.
     pub url: Option<String>,
-    /// Where this machine's users are known by their uid.
+    /// A Unix socket on which this machine's users are known by their uid, and need no token.
     pub socket: Option<PathBuf>,
-    /// Without it, the cluster has an authority of its own.
+    /// The site's certificate. Without one, the cluster has a certificate authority of its own.
     pub tls: Option<SiteCertificate>,
     pub state_dir: PathBuf,
-    /// URLs, with commas between them.
+    /// The URLs of the NATS servers, separated by commas.
     pub nats: String,
     /// Directories that every job may use.
     #[serde(default)]
@@ -46,28 +49,29 @@ pub struct Config {
     /// Machines with no agent that share the nodes' directories and software.
     #[serde(default)]
     pub login_hosts: Vec<String>,
-    /// The first and the last that tasks on the nodes' own networks are given.
+    /// The first and the last port that tasks on a node's own network may be given.
     pub ports: Option<[u16; 2]>,
     #[serde(default)]
     pub store: StoreConfig,
     #[serde(default)]
     pub limits: Limits,
-    /// Only a `remuda dev` that root started sets this.
+    /// Whether jobs may run as root. Only a `remuda dev` that root has started sets this.
     #[serde(skip)]
     pub allow_root: bool,
-    /// What this was read from, for backups. The file may have been changed since.
+    /// The text that this was read from, for backups and new heads. The file may have changed since.
     #[serde(skip)]
     pub text: Option<String>,
     #[serde(skip)]
     pub set_log_level: Option<SetLogLevel>,
 }
 
+/// The `[tls]` table: a certificate that the site provides.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SiteCertificate {
     pub certificate: PathBuf,
     pub key: PathBuf,
-    /// Without it, every machine's own roots must trust the certificate.
+    /// The authority's certificate. Without it, every machine's own roots must trust the certificate.
     pub authority: Option<PathBuf>,
 }
 
@@ -79,6 +83,7 @@ fn yes() -> bool {
     true
 }
 
+/// The `[limits]` table.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
@@ -100,8 +105,42 @@ pub struct Limits {
     pub certificate_life: Seconds,
     #[serde(deserialize_with = "typed::<_, Seconds, _>")]
     pub credential_life: Seconds,
-    /// For each user.
+    /// The rate limit of each user.
     pub requests_per_second: u32,
+}
+
+/// Fails with `message` unless `holds`.
+fn require(holds: bool, message: impl Into<String>) -> Result<(), UserError> {
+    if holds { Ok(()) } else { Err(UserError::new(message)) }
+}
+
+impl Limits {
+    fn check(&self) -> Result<(), UserError> {
+        require(self.suspect_after >= Seconds(1), "limits.suspect_after must be at least 1s")?;
+        require(
+            self.lost_after >= self.suspect_after,
+            "limits.lost_after must be at least suspect_after",
+        )?;
+        require(self.most_silent_percent <= 100, "limits.most_silent_percent must be at most 100")?;
+        require(
+            (Seconds(1)..=Seconds(60)).contains(&self.lease),
+            "limits.lease must be from 1s to 1m",
+        )?;
+        require(
+            self.snapshot_every <= Bytes::mib(256),
+            "limits.snapshot_every must be at most 256M",
+        )?;
+        require(self.log_store >= Bytes::mib(1), "limits.log_store must be at least 1M")?;
+        require(
+            (Seconds(3)..=Seconds::days(825)).contains(&self.certificate_life),
+            "limits.certificate_life must be from 3s to 825d",
+        )?;
+        require(
+            (Seconds(3)..=Seconds::days(180)).contains(&self.credential_life),
+            "limits.credential_life must be from 3s to 180d",
+        )?;
+        require(self.requests_per_second >= 1, "limits.requests_per_second must be at least 1")
+    }
 }
 
 impl Default for Limits {
@@ -122,10 +161,11 @@ impl Default for Limits {
     }
 }
 
+/// The `[store]` table: where users' files are kept, and how many.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct StoreConfig {
-    /// With neither of these, files are kept in JetStream.
+    /// With neither `folder` nor `s3`, files are kept in JetStream.
     pub folder: Option<PathBuf>,
     pub s3: Option<S3Config>,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
@@ -163,24 +203,20 @@ impl StoreConfig {
         if let Some(s3) = &self.s3 {
             s3.check()?;
         }
-        let rule = match () {
-            () if self.folder.is_some() && self.s3.is_some() => "store has either a folder or s3",
-            () if self.folder.as_ref().is_some_and(|directory| directory.is_relative()) => {
-                "store.folder must be an absolute path"
-            }
-            () if !(Seconds(1)..=limits::TIME).contains(&self.retention) => {
-                "store.retention must be from 1s to 3650d"
-            }
-            () if self.size > Bytes::gib(1 << 30) => "store.size is too large",
-            () if self.largest_checkpoint > limits::BUNDLE => {
-                return Err(UserError::new(format!(
-                    "store.largest_checkpoint must be at most {}",
-                    limits::BUNDLE
-                )));
-            }
-            () => return Ok(()),
-        };
-        Err(UserError::new(rule))
+        require(self.folder.is_none() || self.s3.is_none(), "store has either a folder or s3")?;
+        require(
+            self.folder.as_ref().is_none_or(|directory| directory.is_absolute()),
+            "store.folder must be an absolute path",
+        )?;
+        require(
+            (Seconds(1)..=limits::TIME).contains(&self.retention),
+            "store.retention must be from 1s to 3650d",
+        )?;
+        require(self.size <= Bytes::gib(1 << 30), "store.size is too large")?;
+        require(
+            self.largest_checkpoint <= limits::BUNDLE,
+            format!("store.largest_checkpoint must be at most {}", limits::BUNDLE),
+        )
     }
 }
 
@@ -195,66 +231,55 @@ impl Config {
         AllowList::new(self.shared.iter().chain(home).cloned())
     }
 
+    /// The host name or address in `url`.
+    pub fn host(&self) -> Result<String, UserError> {
+        let url: WebUrl = self.url.as_deref().unwrap_or_default().parse()?;
+        Ok(url.host().trim_matches(['[', ']']).to_owned())
+    }
+
+    /// The URL that clients are given. `bound` is the address that the coordinator listens on.
     pub(crate) fn public_url(&self, bound: SocketAddr) -> String {
-        self.url
-            .as_ref()
-            .map_or_else(|| format!("http://{bound}"), |url| url.trim_end_matches('/').to_owned())
+        match &self.url {
+            Some(url) => url.trim_end_matches('/').to_owned(),
+            None => format!("http://{bound}"),
+        }
     }
 
     pub fn check(&self) -> Result<(), UserError> {
-        self.shared.iter().try_for_each(|directory| check_shareable(directory))?;
+        for directory in &self.shared {
+            check_shareable(directory)?;
+        }
         self.store.check()?;
         remuda_client::bus::servers(&self.nats)?;
-        self.url.iter().try_for_each(|url| url.parse::<WebUrl>().map(drop))?;
-        if !self.is_encrypted()
-            && (self.url.is_some() || self.tls.is_some() || !self.listen.ip().is_loopback())
-        {
+        if let Some(url) = &self.url {
+            url.parse::<WebUrl>()?;
+        }
+        let needs_tls = self.url.is_some() || self.tls.is_some() || !self.listen.ip().is_loopback();
+        if needs_tls && !self.is_encrypted() {
             return Err(UserError::new("url must be `https://HOST:PORT`")
                 .hint("only a coordinator that listens on loopback may go without one"));
         }
-        if self.shared.len() > limits::MOUNTS
-            || self.shared.iter().map(|directory| directory.as_os_str().len()).sum::<usize>()
-                > limits::PATH_BYTES
-        {
-            return Err(UserError::new(format!(
+        let shared_bytes: usize =
+            self.shared.iter().map(|directory| directory.as_os_str().len()).sum();
+        require(
+            self.shared.len() <= limits::MOUNTS && shared_bytes <= limits::PATH_BYTES,
+            format!(
                 "shared has at most {} folders, and {} bytes",
                 limits::MOUNTS,
                 limits::PATH_BYTES
-            )));
+            ),
+        )?;
+        if let Some([first, last]) = self.ports {
+            let needed = limits::ATTEMPTS_PER_NODE * u32::from(Ports::COUNT);
+            require(
+                first >= 1024 && u32::from(last) + 1 >= u32::from(first) + needed,
+                format!("ports must start at 1024 or above, and span at least {needed}"),
+            )?;
         }
-        let needed = limits::ATTEMPTS_PER_NODE * u32::from(Ports::COUNT);
-        if self.ports.is_some_and(|[first, last]| {
-            first < 1024 || u32::from(last) + 1 < u32::from(first) + needed
-        }) {
-            return Err(UserError::new(format!(
-                "ports must start at 1024 or above, and span at least {needed}"
-            )));
-        }
-        let limits = self.limits;
-        let rule = match () {
-            () if limits.suspect_after < Seconds(1) => "suspect_after must be at least 1s",
-            () if limits.lost_after < limits.suspect_after => {
-                "lost_after must be at least suspect_after"
-            }
-            () if limits.most_silent_percent > 100 => "most_silent_percent must be at most 100",
-            () if !(Seconds(1)..=Seconds(60)).contains(&limits.lease) => {
-                "lease must be from 1s to 1m"
-            }
-            () if limits.snapshot_every > Bytes::mib(256) => "snapshot_every must be at most 256M",
-            () if limits.log_store < Bytes::mib(1) => "log_store must be at least 1M",
-            () if !(Seconds(3)..=Seconds::days(825)).contains(&limits.certificate_life) => {
-                "certificate_life must be from 3s to 825d"
-            }
-            () if !(Seconds(3)..=Seconds::days(180)).contains(&limits.credential_life) => {
-                "credential_life must be from 3s to 180d"
-            }
-            () if limits.requests_per_second == 0 => "requests_per_second must be at least 1",
-            () => return Ok(()),
-        };
-        Err(UserError::new(format!("limits.{rule}")))
+        self.limits.check()
     }
 
-    /// A checksum of what should be the same on every head.
+    /// A checksum of the settings that should be the same on every head.
     pub(crate) fn shared_settings(&self) -> u32 {
         let StoreConfig { folder, s3, size, quota, retention, largest_checkpoint, .. } =
             &self.store;
@@ -270,6 +295,7 @@ impl Config {
         crc32fast::hash(format!("{all:?}").as_bytes())
     }
 
+    /// The scheduler's part of the configuration.
     pub(crate) fn settings(&self) -> Settings {
         Settings {
             suspect_after: self.limits.suspect_after,

@@ -37,7 +37,7 @@ enum Addressing {
     VirtualHosted,
 }
 
-pub(super) enum KeySource<'a> {
+pub(crate) enum KeySource<'a> {
     Fixed { access_key: &'a str, secret_key: &'a str, session_token: Option<&'a str> },
     File { path: &'a Path, profile: &'a str },
 }
@@ -49,7 +49,7 @@ impl S3Config {
         Ok(())
     }
 
-    pub(super) fn key_source(&self) -> Result<KeySource<'_>, UserError> {
+    pub(crate) fn key_source(&self) -> Result<KeySource<'_>, UserError> {
         let Some(path) = &self.credentials_file else {
             if self.profile.is_some() {
                 return Err(UserError::new("store.s3.profile needs a credentials_file"));
@@ -73,7 +73,7 @@ impl S3Config {
         Ok(KeySource::File { path, profile: self.profile.as_deref().unwrap_or(DEFAULT_PROFILE) })
     }
 
-    pub(super) fn locate_bucket(&self) -> Result<Bucket, UserError> {
+    pub(crate) fn locate_bucket(&self) -> Result<Bucket, UserError> {
         let style = match self.addressing {
             Addressing::Path => UrlStyle::Path,
             Addressing::VirtualHosted => UrlStyle::VirtualHost,

@@ -1,0 +1,122 @@
+//! Records of the bundles that jobs have brought and left, and their table in the history's index.
+
+use remuda_common::{
+    base::{
+        ids::{AttemptId, JobId, UserName},
+        time::Timestamp,
+    },
+    job::{bundle::Bundle, state::JobState},
+};
+use remuda_scheduler::{Attempt, Job, Stop};
+use rusqlite::{Connection, params};
+use serde::{Deserialize, Serialize};
+
+use super::index::{IndexResult, as_key};
+
+pub(crate) const SCHEMA: &str = "
+    CREATE TABLE IF NOT EXISTS holdings (
+        user TEXT, job INTEGER, record TEXT, PRIMARY KEY (user, job, record)
+    ) WITHOUT ROWID;
+";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum BundleKind {
+    Upload,
+    Outputs,
+    Checkpoint,
+    /// Outputs or a checkpoint of a speculative copy that another copy has beaten.
+    Superseded,
+}
+
+/// A bundle in the store, and the attempt that refers to it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Reference {
+    pub kind: BundleKind,
+    /// For an upload, only the job's id in this counts.
+    pub from: AttemptId,
+    pub bundle: Bundle,
+}
+
+/// The end of a job that has files. Its files expire some time after that.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct JobEnd {
+    pub job: JobId,
+    pub at: Timestamp,
+    pub has_succeeded: bool,
+    pub retry_of: Option<JobId>,
+}
+
+/// One fact that decides which bundles are kept.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum ArtifactRecord {
+    Holds(Reference),
+    Ended(JobEnd),
+}
+
+/// The records of a job's uploads and of its end.
+pub(crate) fn of_job(job: &Job) -> Vec<ArtifactRecord> {
+    let spec = &job.accepted.spec;
+    let from = AttemptId { job: job.id, task: 0, number: 0 };
+    let mut records = Vec::new();
+    for bundle in spec.files.uploads().into_iter().filter_map(|upload| upload.bundle) {
+        records.push(ArtifactRecord::Holds(Reference { kind: BundleKind::Upload, from, bundle }));
+    }
+    if let Some(finish) = &job.finish
+        && !spec.files.is_empty()
+    {
+        records.push(ArtifactRecord::Ended(JobEnd {
+            job: job.id,
+            at: finish.at,
+            has_succeeded: job.state() == JobState::Succeeded,
+            retry_of: spec.retry_of,
+        }));
+    }
+    records
+}
+
+/// The records of the outputs and the checkpoint that an attempt has saved.
+pub(crate) fn of_attempt(attempt: &Attempt) -> Vec<ArtifactRecord> {
+    let mut records = Vec::new();
+    let Some(saved) = &attempt.saved else { return records };
+    let is_superseded = attempt.stop == Some(Stop::Superseded);
+    for (kind, bundle) in
+        [(BundleKind::Outputs, saved.outputs), (BundleKind::Checkpoint, saved.checkpoint)]
+    {
+        if let Some(bundle) = bundle {
+            let kind = if is_superseded { BundleKind::Superseded } else { kind };
+            records.push(ArtifactRecord::Holds(Reference { kind, from: attempt.id, bundle }));
+        }
+    }
+    records
+}
+
+pub(super) fn add(
+    index: &Connection,
+    user: &UserName,
+    records: Vec<ArtifactRecord>,
+) -> IndexResult<()> {
+    for record in records {
+        let job = match record {
+            ArtifactRecord::Holds(reference) => reference.from.job,
+            ArtifactRecord::Ended(end) => end.job,
+        };
+        let values = params![user.as_str(), as_key(job), serde_json::to_string(&record)?];
+        index.prepare_cached("INSERT OR IGNORE INTO holdings VALUES (?, ?, ?)")?.execute(values)?;
+    }
+    Ok(())
+}
+
+pub(super) fn read(
+    index: &Connection,
+    user: &UserName,
+    only_job: Option<JobId>,
+) -> IndexResult<Vec<ArtifactRecord>> {
+    let mut query = index
+        .prepare_cached("SELECT record FROM holdings WHERE user = ? AND job BETWEEN ? AND ?")?;
+    let values =
+        params![user.as_str(), only_job.map_or(0, as_key), only_job.map_or(i64::MAX, as_key)];
+    let rows = query.query_map(values, |row| row.get::<_, String>(0))?;
+    rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect()
+}

@@ -1,0 +1,167 @@
+//! The journalled state that is not the scheduler's: accounts, secrets, heads and the like.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+};
+
+use remuda_common::{
+    api::audit::AuditEntry,
+    base::{
+        ids::{ClusterId, IdempotencyKey, JobId, SecretName, UserName},
+        time::Timestamp,
+    },
+    protocol::{agent::Generation, heads::Roster},
+};
+use remuda_scheduler::Event;
+use serde::{Deserialize, Serialize};
+
+use super::record::{Change, IdempotencyRecord, Term};
+use crate::auth::{accounts::Accounts, vault::Sealed};
+
+const MAX_IDEMPOTENCY_RECORDS: usize = 100_000;
+const MAX_TERMS: usize = 256;
+
+/// The latest submissions that had an idempotency key.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+#[serde(from = "Vec<IdempotencyRecord>", into = "Vec<IdempotencyRecord>")]
+pub(crate) struct IdempotencyRecords {
+    by_key: BTreeMap<(UserName, IdempotencyKey), Arc<IdempotencyRecord>>,
+    oldest_first: VecDeque<Arc<IdempotencyRecord>>,
+}
+
+impl IdempotencyRecords {
+    pub fn find(&self, user: &UserName, key: &IdempotencyKey) -> Option<&IdempotencyRecord> {
+        self.by_key.get(&(user.clone(), key.clone())).map(Arc::as_ref)
+    }
+
+    fn add(&mut self, receipt: IdempotencyRecord) {
+        let receipt = Arc::new(receipt);
+        self.by_key.insert((receipt.user.clone(), receipt.key.clone()), receipt.clone());
+        self.oldest_first.push_back(receipt);
+        if self.oldest_first.len() > MAX_IDEMPOTENCY_RECORDS
+            && let Some(oldest) = self.oldest_first.pop_front()
+        {
+            self.by_key.remove(&(oldest.user.clone(), oldest.key.clone()));
+        }
+    }
+}
+
+impl From<Vec<IdempotencyRecord>> for IdempotencyRecords {
+    fn from(list: Vec<IdempotencyRecord>) -> Self {
+        let mut receipts = Self::default();
+        for receipt in list {
+            receipts.add(receipt);
+        }
+        receipts
+    }
+}
+
+impl From<IdempotencyRecords> for Vec<IdempotencyRecord> {
+    fn from(receipts: IdempotencyRecords) -> Self {
+        receipts.oldest_first.into_iter().map(Arc::unwrap_or_clone).collect()
+    }
+}
+
+/// What the journal's changes fold into, apart from the scheduler's state.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub(crate) struct Registry {
+    /// The cluster's id and its incarnation, which rises with each restore and repair. It is `None`
+    /// only before the first leader.
+    pub identity: Option<(ClusterId, u32)>,
+    /// The latest terms of this incarnation, oldest first.
+    terms: VecDeque<Term>,
+    pub roster: Arc<Roster>,
+    /// The incarnation that began with the latest restore.
+    pub restored_as: Option<u32>,
+    /// When the cluster was last restored or repaired.
+    pub went_back_at: Option<Timestamp>,
+    pub accounts: Arc<Accounts>,
+    pub receipts: IdempotencyRecords,
+    pub secrets: Arc<BTreeMap<UserName, BTreeMap<SecretName, Sealed>>>,
+    /// Jobs whose files are no longer kept, each until they would have expired anyway.
+    pub deleted_files: BTreeMap<JobId, Timestamp>,
+    /// Jobs whose webhooks are still to be called.
+    pub webhooks: BTreeSet<JobId>,
+    /// Entries that are still to be copied to the audit log.
+    pub audited: BTreeMap<JobId, AuditEntry>,
+}
+
+impl Registry {
+    pub fn apply(&mut self, change: &Change) {
+        match change {
+            Change::Epoch { cluster, incarnation, term } => {
+                self.identity = Some((cluster.clone(), *incarnation));
+                self.terms.push_back(term.clone());
+                self.terms.drain(..self.terms.len().saturating_sub(MAX_TERMS));
+            }
+            Change::Repairing => {}
+            Change::Heads(roster) => self.roster = roster.clone(),
+            Change::Account(change) => Arc::make_mut(&mut self.accounts).apply(change),
+            Change::SecretSet { user, name, value } => {
+                let secrets = Arc::make_mut(&mut self.secrets).entry(user.clone()).or_default();
+                match value {
+                    Some(value) => secrets.insert(name.clone(), value.clone()),
+                    None => secrets.remove(name),
+                };
+            }
+            Change::FilesDeleted { at, job, until } => {
+                self.deleted_files.retain(|_, until| *until > *at);
+                self.deleted_files.insert(*job, *until);
+            }
+            Change::WebhookSettled { job } => {
+                self.webhooks.remove(job);
+            }
+            Change::Audited { job, entry } => {
+                self.audited.insert(*job, entry.clone());
+            }
+            Change::AuditCopied { job } => self.audited.retain(|audited, _| audited > job),
+            Change::Decided { event, receipt } => {
+                if let Some(receipt) = receipt {
+                    self.receipts.add(receipt.clone());
+                }
+                if let Event::JobSubmitted { job, accepted, .. } = event
+                    && accepted.spec.webhook.is_some()
+                {
+                    self.webhooks.insert(*job);
+                }
+            }
+        }
+    }
+
+    /// The term of the latest leader.
+    pub fn term(&self) -> Option<&Term> {
+        self.terms.back()
+    }
+
+    /// Starts a new incarnation. A restored or repaired state needs one, because it goes on in a
+    /// journal that does not lead to it.
+    pub fn reincarnate(&mut self, now: Timestamp) {
+        // The number comes from the clock, so that it rises even if the same backup is restored a second time.
+        let by_clock = u32::try_from(now.millis() / 1000).unwrap_or(0);
+        if let Some((_, incarnation)) = &mut self.identity {
+            *incarnation = by_clock.max(incarnation.saturating_add(1));
+        }
+        self.terms.clear();
+    }
+
+    /// Whether an agent's desired set was made from this journal, or from an earlier incarnation.
+    /// `newest` is the journal's current position.
+    pub fn has_led_to(&self, set: Generation, newest: Generation) -> bool {
+        if set.incarnation != newest.incarnation {
+            return set < newest;
+        }
+        match self.terms.iter().position(|term| term.id == set.term) {
+            Some(position) => match self.terms.get(position + 1) {
+                Some(next_term) => set.sequence < next_term.first,
+                None => set.sequence <= newest.sequence,
+            },
+            // An unknown term is believed only if it is older than all that are still kept.
+            None => self.terms.len() == MAX_TERMS && set.sequence < self.terms[0].first,
+        }
+    }
+
+    pub fn secret(&self, user: &UserName, name: &SecretName) -> Option<&Sealed> {
+        self.secrets.get(user)?.get(name)
+    }
+}
