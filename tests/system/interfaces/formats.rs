@@ -1,5 +1,7 @@
-//! What a release has stored must open in every later one. Each directory in tests/formats is of one format, and
-//! is never changed: a `remuda dev`, a backup of it, and what its commands printed.
+//! What one release has stored must open in every later one.
+//!
+//! Each directory in tests/formats is the fixture of one storage format, and is never changed. It holds
+//! the state of a `remuda dev`, a backup of that state, and what some commands printed about it.
 
 use std::{
     fs,
@@ -13,7 +15,8 @@ use crate::{SMALL, sandbox};
 
 const FORMATS: [&str; 1] = ["1"];
 const NODES: [&str; 2] = ["--fake-nodes", "2"];
-const QUESTIONS: [&str; 13] = [
+/// The commands whose output a fixture records.
+const RECORDED_COMMANDS: [&str; 13] = [
     "jobs --all --finished",
     "show 1",
     "show 2",
@@ -37,26 +40,27 @@ fn words(line: &str) -> Vec<&str> {
     line.split(' ').collect()
 }
 
-/// A later release may add keys and rows, and put a reason in other words. Each sandbox has its own home.
-fn is_within(old: &Value, new: &Value) -> bool {
+/// Whether `new` has everything that `old` has. A later release may add keys and rows, and may reword a
+/// reason or a text. `home` differs because each sandbox has its own.
+fn is_subset(old: &Value, new: &Value) -> bool {
     match (old, new) {
         (Value::Object(old), _) => old.iter().all(|(key, old)| {
-            ["reason", "text", "home"].contains(&key.as_str()) || is_within(old, &new[key])
+            ["reason", "text", "home"].contains(&key.as_str()) || is_subset(old, &new[key])
         }),
         (Value::Array(old), Value::Array(new)) => {
-            old.iter().all(|old| new.iter().any(|new| is_within(old, new)))
+            old.iter().all(|old| new.iter().any(|new| is_subset(old, new)))
         }
         _ => old == new,
     }
 }
 
-fn assert_is_whole(sandbox: &Sandbox, format: &str) {
+fn assert_data_is_intact(sandbox: &Sandbox, format: &str) {
     let dev = Dev::start(sandbox, &NODES);
     let answers = fs::read_to_string(fixture(format, "answers.json")).unwrap();
     let answers: Value = serde_json::from_str(&answers).unwrap();
-    for (question, old) in answers.as_object().unwrap() {
-        until(&format!("`{question}` has all that it had"), || {
-            is_within(old, &dev.cli.json(&words(question)))
+    for (command, old) in answers.as_object().unwrap() {
+        until(&format!("`{command}` has all that it had"), || {
+            is_subset(old, &dev.cli.json(&words(command)))
         });
     }
     let node = dev.cli.json(&["nodes"])[1].take();
@@ -67,26 +71,27 @@ fn assert_is_whole(sandbox: &Sandbox, format: &str) {
 }
 
 #[test]
-fn a_state_directory_of_each_format_opens_whole() {
+fn a_state_directory_of_each_format_opens_with_all_its_data() {
     for format in FORMATS {
         let sandbox = sandbox();
         let archive = fixture(format, "dev.tar.gz");
         sandbox.cli(None).other("tar", &["-xf", archive.to_str().unwrap()]).finish().ok();
-        assert_is_whole(&sandbox, format);
+        assert_data_is_intact(&sandbox, format);
     }
 }
 
 #[test]
-fn a_backup_of_each_format_is_restored_whole() {
+fn a_backup_of_each_format_is_restored_with_all_its_data() {
     for format in FORMATS {
         let sandbox = sandbox();
         let backup = fixture(format, "dev.backup");
         sandbox.cli(None).call(&["restore", backup.to_str().unwrap(), "--dir", "dev"]).ok();
-        assert_is_whole(&sandbox, format);
+        assert_data_is_intact(&sandbox, format);
     }
 }
 
-fn do_some_work(cli: &Cli) {
+/// Leaves one of each kind of thing that is stored: users, secrets, files, and jobs in several states.
+fn populate(cli: &Cli) {
     cli.call(&words("user add ci --service --uid 990")).ok();
     cli.call_with_input(&["secret", "set", "KEY"], "hush").ok();
     cli.write("sent/note", "uploaded\n");
@@ -108,10 +113,11 @@ fn write_the_newest_format() {
     fs::create_dir_all(path("")).unwrap();
     let mut dev = Dev::start(&sandbox, &NODES);
     fs::create_dir(dev.cli.folder.join("sent")).unwrap();
-    do_some_work(&dev.cli.with_env("PATH", "/usr/bin:/bin"));
+    populate(&dev.cli.with_env("PATH", "/usr/bin:/bin"));
     until("the logs are stored", || sandbox.containers().is_empty());
 
-    // A restore leaves snapshots, and what follows is in the journal.
+    // The fixture must have both snapshots and journal records. A restore writes snapshots, and the
+    // changes after it go into the journal.
     dev.cli.call(&["backup", "first.backup"]).ok();
     dev.process.kill();
     fs::rename(sandbox.path("shared/dev"), sandbox.path("first")).unwrap();
@@ -122,13 +128,13 @@ fn write_the_newest_format() {
     cli.until_job(&killed, "state", "running");
     cli.call(&["cancel", "--kill", &killed]).ok();
     cli.call(&["wait", &killed]).fails_with(137);
-    // Nothing that is asked about may expire. Job 5 keeps the files of job 1.
+    // Nothing that the recorded commands show may expire. Job 5 keeps the files of job 1 alive.
     let token = "token create --user ci";
     for line in ["policy set order first-come", "node label fake-2 rack=r2", "drain fake-2", token]
     {
         dev.cli.call(&words(line)).ok();
     }
-    let answers = QUESTIONS.map(|line| (line, dev.cli.json(&words(line))));
+    let answers = RECORDED_COMMANDS.map(|line| (line, dev.cli.json(&words(line))));
     fs::write(path("answers.json"), format!("{:#}\n", Value::from_iter(answers))).unwrap();
     dev.cli.call(&["backup", &path("dev.backup")]).ok();
     dev.process.kill();

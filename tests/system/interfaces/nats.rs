@@ -1,4 +1,4 @@
-//! What goes over NATS, and who may hear and say it.
+//! The messages on NATS, and who may publish and subscribe to them.
 
 use std::{fs, sync::mpsc, time::Duration};
 
@@ -31,6 +31,7 @@ impl Monitor {
         Self(messages)
     }
 
+    /// Waits for the next message that is `wanted`, and discards those before it.
     #[track_caller]
     pub fn until(&mut self, wanted: impl Fn(&Value) -> bool) -> Value {
         eventually("the message comes", || self.0.try_iter().find(&wanted))
@@ -40,18 +41,15 @@ impl Monitor {
 #[test]
 fn a_monitor_sees_heartbeats_usage_and_events() {
     let cluster = cluster(&[2]);
-    let subjects = [
-        "remuda.heartbeat.*",
-        "remuda.metrics.node.*",
-        "remuda.events.job.*",
-        "remuda.metrics.cluster",
-    ];
-    let [mut beats, mut usage, mut events, mut totals] =
-        subjects.map(|subject| Monitor::new(&cluster, subject));
-    let beat = beats.until(|_| true);
-    assert_eq!((&beat["schema"], &beat["node"]), (&json!(1), &json!("a")));
-    assert_eq!(beat["version"], env!("CARGO_PKG_VERSION"));
-    assert_eq!(beat["inventory"]["gpus"][1]["uuid"], "GPU-a1");
+    let mut heartbeats = Monitor::new(&cluster, "remuda.heartbeat.*");
+    let mut usage = Monitor::new(&cluster, "remuda.metrics.node.*");
+    let mut events = Monitor::new(&cluster, "remuda.events.job.*");
+    let mut totals = Monitor::new(&cluster, "remuda.metrics.cluster");
+    let heartbeat = heartbeats.until(|_| true);
+    assert_eq!(heartbeat["schema"], 1);
+    assert_eq!(heartbeat["node"], "a");
+    assert_eq!(heartbeat["version"], env!("CARGO_PKG_VERSION"));
+    assert_eq!(heartbeat["inventory"]["gpus"][1]["uuid"], "GPU-a1");
 
     cluster.alice.submit("--gpus 1", &gate("go"));
     let sample = usage.until(|message| message["attempts"][0]["cpus_used"].is_number());
@@ -79,24 +77,34 @@ fn a_monitor_sees_a_node_change_state() {
     );
 }
 
-/// What the server says to a client, in lower case.
-fn listen(
-    cluster: &Cluster,
-    options: ConnectOptions,
-) -> (async_nats::Client, impl Fn(&str) + use<>) {
-    let (sender, events) = mpsc::channel();
-    let options = options.event_callback(move |event| {
-        drop(sender.send(event.to_string().to_lowercase()));
-        std::future::ready(())
-    });
-    let client = cluster.runtime.block_on(options.connect(cluster.nats_url())).unwrap();
-    (client, move |words: &str| {
-        let mut said = std::iter::from_fn(|| events.recv_timeout(Duration::from_secs(60)).ok());
-        assert!(
-            said.any(|event| event.contains(&words.to_lowercase())),
-            "nats-server did not say: {words}"
-        );
-    })
+/// A NATS client, with the errors and other events that the server sends it.
+struct Connection {
+    client: async_nats::Client,
+    /// In lower case.
+    events: mpsc::Receiver<String>,
+}
+
+impl Connection {
+    fn open(cluster: &Cluster, options: ConnectOptions) -> Self {
+        let (sender, events) = mpsc::channel();
+        let options = options.event_callback(move |event| {
+            drop(sender.send(event.to_string().to_lowercase()));
+            std::future::ready(())
+        });
+        let client = cluster.runtime.block_on(options.connect(cluster.nats_url())).unwrap();
+        Self { client, events }
+    }
+
+    /// Waits for an event that has `words` in it.
+    #[track_caller]
+    fn expect_event(&self, words: &str) {
+        while let Ok(event) = self.events.recv_timeout(Duration::from_secs(60)) {
+            if event.contains(&words.to_lowercase()) {
+                return;
+            }
+        }
+        panic!("nats-server did not say: {words}");
+    }
 }
 
 #[test]
@@ -108,7 +116,7 @@ fn a_credential_reaches_only_its_own_subjects() {
         "$JS.API.STREAM.MSG.GET.REMUDA_JOURNAL",
         "$SYS.REQ.CLAIMS.UPDATE",
     ];
-    let of_a = [
+    let subjects_of_node_a = [
         "heartbeat",
         "metrics.node",
         "control.report",
@@ -131,31 +139,38 @@ fn a_credential_reaches_only_its_own_subjects() {
         ">",
     ];
     for user in ["b", "monitor"] {
-        let (client, hears) = listen(&cluster, cluster.nats_options(user));
-        let own = (user == "monitor").then_some("remuda.heartbeat.b");
-        for subject in of_a.iter().map(String::as_str).chain(journal).chain(others).chain(own) {
+        let connection = Connection::open(&cluster, cluster.nats_options(user));
+        let client = &connection.client;
+        let mut forbidden: Vec<_> =
+            subjects_of_node_a.iter().map(String::as_str).chain(journal).chain(others).collect();
+        if user == "monitor" {
+            forbidden.push("remuda.heartbeat.b");
+        }
+        for subject in forbidden {
             cluster.runtime.block_on(client.publish(subject.to_owned(), "{}".into())).unwrap();
-            hears(&format!("violation for publish to \"{subject}"));
+            connection.expect_event(&format!("violation for publish to \"{subject}"));
         }
         for subject in private {
-            let _kept = cluster.runtime.block_on(client.subscribe(subject)).unwrap();
-            hears(&format!("violation for subscription to \"{subject}"));
-            let _inside = cluster.runtime.enter();
-            drop(_kept);
+            let subscription = cluster.runtime.block_on(client.subscribe(subject)).unwrap();
+            connection.expect_event(&format!("violation for subscription to \"{subject}"));
+            // Dropping a subscription needs a runtime.
+            let _runtime = cluster.runtime.enter();
+            drop(subscription);
         }
     }
     assert!(cluster.runtime.block_on(async_nats::connect(cluster.nats_url())).is_err());
 }
 
 #[test]
-fn a_node_gets_no_launch_of_anothers_and_cannot_have_an_answer_sent_elsewhere() {
+fn a_node_can_neither_fetch_another_nodes_launch_nor_redirect_the_reply() {
     let cluster = cluster(&[0, 0]);
     cluster.alice.call_with_input(&["secret", "set", "KEY"], "hush").ok();
     let job = cluster.alice.submit("--hosts a --secret KEY", &gate("go"));
     cluster.alice.until_job(&job, "state", "running");
-    let ask = |node: &str| {
+    // Asks for the launch twice: with the reply aimed at the journal's stream, and then properly.
+    let fetch_launch = |node: &str| {
         let options = cluster.nats_options(node).custom_inbox_prefix(format!("_INBOX.node.{node}"));
-        let client = listen(&cluster, options).0;
+        let client = Connection::open(&cluster, options).client;
         let subject = format!("remuda.control.launch.{node}");
         let answer = cluster.runtime.block_on(async {
             client
@@ -170,19 +185,19 @@ fn a_node_gets_no_launch_of_anothers_and_cannot_have_an_answer_sent_elsewhere() 
         });
         String::from_utf8(answer.payload.into()).unwrap()
     };
-    assert_has!(ask("a"), "hush");
-    assert_eq!(ask("b"), "null");
+    assert_has!(fetch_launch("a"), "hush");
+    assert_eq!(fetch_launch("b"), "null");
     assert_has!(cluster.coordinator.stderr(), "ignoring a malformed request");
     cluster.alice.call(&["cancel", &job]).ok();
 }
 
 #[test]
-fn what_is_revoked_is_cut_off_at_once_and_stays_out_with_no_coordinator() {
+fn a_revoked_credential_is_disconnected_at_once_and_stays_out_without_a_coordinator() {
     let mut cluster = cluster(&[0, 0]);
     let job = cluster.alice.submit("--hosts b --on-node-loss fail", "sleep 1000");
     cluster.alice.until_job(&job, "state", "running");
     let credentials = ["b", "monitor"].map(|user| cluster.nats_options(user));
-    let clients = credentials.clone().map(|options| listen(&cluster, options));
+    let connections = credentials.clone().map(|options| Connection::open(&cluster, options));
     let tokens = cluster.admin.json(&["token", "list"]);
     let monitor =
         tokens.as_array().unwrap().iter().find(|token| token["kind"] == "monitor").unwrap();
@@ -194,8 +209,8 @@ fn what_is_revoked_is_cut_off_at_once_and_stays_out_with_no_coordinator() {
         cluster.admin.call(&["node", "remove", "c"]).fails_with(2),
         "no machine has joined as c"
     );
-    for (_, hears) in clients.iter() {
-        hears("revoked");
+    for connection in &connections {
+        connection.expect_event("revoked");
     }
     assert_eq!(cluster.admin.json(&["nodes"]).as_array().unwrap().len(), 1);
     assert_eq!(cluster.alice.show(&job)["ending"]["kind"], "node_lost");
@@ -213,7 +228,7 @@ fn what_is_revoked_is_cut_off_at_once_and_stays_out_with_no_coordinator() {
 }
 
 #[test]
-fn nothing_outgrows_a_small_max_payload() {
+fn jobs_snapshots_and_logs_fit_a_small_max_payload() {
     let coordinator_limits = "snapshot_every = '200K'";
     let mut cluster = cluster_with(Setup {
         max_payload: Some(128 << 10),
@@ -230,7 +245,11 @@ fn nothing_outgrows_a_small_max_payload() {
                     200
                 )
             };
-            scope.spawn(move || (0..100).for_each(|_| submit()));
+            scope.spawn(move || {
+                for _ in 0..100 {
+                    submit();
+                }
+            });
         }
     });
     let bytes = noise(1_000_000);

@@ -5,12 +5,14 @@ use serde_json::json;
 
 use crate::{SMALL, cluster, gate, sandbox};
 
+/// Text that would run a script if a page failed to escape it.
 const HOSTILE: &str = "<script>window.pwned=1</script><img src=x onerror=window.pwned=1>";
+/// A mark on the page is lost if the browser loads a new one, and survives a live update.
 const MARK_THE_PAGE: &str = "window.isTheSamePage = true";
 const IS_THE_SAME_PAGE: &str = "return window.isTheSamePage === true";
 
 #[track_caller]
-fn assert_is_harmless(browser: &Browser) {
+fn assert_nothing_was_injected(browser: &Browser) {
     assert_eq!(browser.count("main script, main img"), 0);
     assert_eq!(browser.run("return window.pwned"), json!(null));
 }
@@ -30,7 +32,7 @@ fn a_user_logs_in_submits_watches_and_cancels() {
     browser.until_text("h1", "Submit a job");
     assert_eq!(browser.run("return document.cookie"), "");
 
-    // It is checked as it is typed, by remuda's parsers and then by the cluster.
+    // The form is checked as it is typed, by remuda's parsers and then by the cluster.
     let more = cluster.shared("more");
     let command = format!(
         "echo '{HOSTILE}'; {}; printf 'a\\rsecond é\\n'; sleep 1000",
@@ -46,6 +48,7 @@ fn a_user_logs_in_submits_watches_and_cancels() {
     browser.fill("#field-memory-0", "128M");
     browser.fill("#field-gpus-0", "64");
     browser.until_text("#note-gpus-0", "of 64 wanted");
+    assert_eq!(browser.count("#field-wait-for-nodes"), 1);
     assert_eq!(browser.run(IS_THE_SAME_PAGE), true);
 
     browser.click("#submit");
@@ -58,7 +61,7 @@ fn a_user_logs_in_submits_watches_and_cancels() {
     browser.fill("#field-gpus-0", "1");
     browser.until_text("#answer", "The cluster can take it");
     assert_has!(browser.text("#answer"), "in 59m");
-    assert_is_harmless(&browser);
+    assert_nothing_was_injected(&browser);
     browser.click("#submit");
 
     browser.until_text("#state", "pending");
@@ -74,7 +77,7 @@ fn a_user_logs_in_submits_watches_and_cancels() {
     browser.until_text("#usage figcaption", "given 128 MiB");
     assert_eq!(browser.run(IS_THE_SAME_PAGE), true);
     assert_has!(browser.text("h1"), HOSTILE);
-    assert_is_harmless(&browser);
+    assert_nothing_was_injected(&browser);
 
     for page in [
         "/jobs",
@@ -86,11 +89,11 @@ fn a_user_logs_in_submits_watches_and_cancels() {
     ] {
         browser.open(page);
         browser.until_text("main", HOSTILE);
-        assert_is_harmless(&browser);
+        assert_nothing_was_injected(&browser);
     }
     assert_eq!(browser.value("#field-command-0"), command);
 
-    // By the keyboard alone.
+    // The job can be cancelled with the keyboard alone.
     browser.open("/jobs/2");
     browser.press(
         &[Browser::TAB, Browser::ENTER, Browser::TAB, Browser::TAB, Browser::ENTER].concat(),
@@ -102,7 +105,7 @@ fn a_user_logs_in_submits_watches_and_cancels() {
     browser.until_text("h1", "Job 3");
     browser.until_text(".log", "second");
 
-    // What was typed outlasts a visit elsewhere, and the end of the session.
+    // What was typed survives a visit to another page, and the end of the session.
     browser.open("/submit");
     browser.fill("#field-command-0", "true");
     browser.fill("#field-gpus-0", "1");
@@ -141,7 +144,7 @@ fn an_admin_drains_and_changes_the_policy_and_a_viewer_can_do_none_of_it() {
     browser.click("[value=drain]");
     browser.until_text("#state", "draining");
     assert_has!(browser.text("#summary"), HOSTILE);
-    assert_is_harmless(&browser);
+    assert_nothing_was_injected(&browser);
     browser.click("#resume");
     browser.until_text("#state", "ready");
 
@@ -170,14 +173,19 @@ fn an_admin_drains_and_changes_the_policy_and_a_viewer_can_do_none_of_it() {
     browser.click("[value=add]");
     browser.until_text("#note-name", "such a user already");
     browser.open("/tokens");
+    browser.fill("#field-user", "nobody-here");
+    browser.fill("#field-ttl", "1h");
+    browser.click("#create");
+    browser.until_text("#note-user", "no user nobody-here");
     browser.fill("#field-user", "vera");
     browser.click("#create");
     browser.until_text("#new-token", "only this once");
     let vera = cluster.log_in("vera", &browser.text("#new-token pre"));
     browser.open("/audit");
     browser.until_text("#entries", HOSTILE);
-    assert_is_harmless(&browser);
+    assert_nothing_was_injected(&browser);
 
+    // A viewer sees no forms, and a request that is made by hand changes nothing.
     browser.log_in(&vera);
     let state = || {
         [
@@ -186,7 +194,7 @@ fn an_admin_drains_and_changes_the_policy_and_a_viewer_can_do_none_of_it() {
             &["node", "list"],
             &["user", "list"],
         ]
-        .map(|it| cluster.admin.call(it).ok())
+        .map(|command| cluster.admin.call(command).ok())
     };
     let before = (state(), cluster.get("nodes")[0]["state"].take());
     for (page, body) in [
@@ -205,13 +213,14 @@ fn an_admin_drains_and_changes_the_policy_and_a_viewer_can_do_none_of_it() {
         assert_eq!(browser.count("main form[method=post]"), 0, "{page}");
         assert!(!browser.text("main").contains("private\n"), "{page}");
         let forged = format!(
-            "return fetch({page:?}, {{ method: 'POST', body: new URLSearchParams({body:?}) }}).then(it => it.status)"
+            "return fetch({page:?}, {{ method: 'POST', body: new URLSearchParams({body:?}) }}).then(response => response.status)"
         );
         assert_eq!(browser.run(&forged), 403, "{page} {body}");
     }
     assert_has!(browser.text("main"), "ask one of the cluster's admins");
     assert_eq!((state(), cluster.get("nodes")[0]["state"].take()), before);
 
+    // An open page survives a restart of the coordinator, and notices when its session ends.
     browser.open("/jobs");
     browser.run(MARK_THE_PAGE);
     cluster.coordinator.kill();
@@ -227,13 +236,13 @@ fn an_admin_drains_and_changes_the_policy_and_a_viewer_can_do_none_of_it() {
 }
 
 #[test]
-fn the_demo_is_alive_at_the_link_that_dev_prints_and_no_page_is_wider_than_a_phone() {
+fn the_demo_runs_at_the_link_that_dev_prints_and_no_page_is_wider_than_a_phone() {
     let sandbox = sandbox();
     let mut dev = Dev::start(&sandbox, &["--demo", "--fake-nodes", "1", "--fake-gpus", "2"]);
     dev.process.until_it_says("works once");
-    let said = dev.process.stderr();
+    let stderr = dev.process.stderr();
     let browser = Browser::start(&sandbox);
-    browser.open(said.split("the portal is at ").nth(1).unwrap().lines().next().unwrap());
+    browser.open(stderr.split("the portal is at ").nth(1).unwrap().lines().next().unwrap());
     browser.until_text("#map .legend", "language");
     browser.click("#map a[href*=utilisation]");
     browser.until_text("#map .legend", "80% or more");
@@ -247,7 +256,7 @@ fn the_demo_is_alive_at_the_link_that_dev_prints_and_no_page_is_wider_than_a_pho
         browser.open(page);
         assert_eq!(browser.count(".empty.whole"), 0, "{page}");
         let unnamed = "return Array.from(document.querySelectorAll('input:not([type=hidden]), select, textarea'))
-            .filter(it => !it.labels.length && !it.ariaLabel).length";
+            .filter(input => !input.labels.length && !input.ariaLabel).length";
         assert_eq!(browser.run(unnamed), 0, "{page}");
         assert_eq!(browser.run("return document.documentElement.scrollWidth"), 360, "{page}");
     }

@@ -7,15 +7,15 @@ use reqwest::{header::HeaderMap, redirect::Policy};
 
 use crate::{SMALL, cluster, gate};
 
-const OWN: (&str, &str) = ("sec-fetch-site", "same-origin");
+const SAME_ORIGIN: (&str, &str) = ("sec-fetch-site", "same-origin");
 
-struct Answer {
+struct Response {
     status: u16,
     headers: HeaderMap,
     body: String,
 }
 
-impl Answer {
+impl Response {
     fn header(&self, name: &str) -> &str {
         self.headers[name].to_str().unwrap()
     }
@@ -26,18 +26,15 @@ impl Answer {
         links.map(|rest| rest.split('"').next().unwrap().parse().unwrap()).collect()
     }
 
+    /// Where the pager's link to the next page leads.
     fn next_page(&self) -> Option<String> {
-        Some(
-            self.body
-                .split("rel=\"next\" href=\"")
-                .nth(1)?
-                .split('"')
-                .next()?
-                .replace("&amp;", "&"),
-        )
+        let (_, rest) = self.body.split_once("rel=\"next\" href=\"")?;
+        let (url, _) = rest.split_once('"')?;
+        Some(url.replace("&amp;", "&"))
     }
 }
 
+/// A browser's cookie, without a browser.
 #[derive(Clone)]
 struct Session<'a> {
     cluster: &'a Cluster,
@@ -45,17 +42,26 @@ struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    fn none(cluster: &'a Cluster) -> Self {
+    fn anonymous(cluster: &'a Cluster) -> Self {
         Self { cluster, cookie: String::new() }
     }
 
-    fn of(cluster: &'a Cluster, user: &Cli) -> Self {
+    fn log_in(cluster: &'a Cluster, user: &Cli) -> Self {
         let link = user.call(&["portal", "--print"]).ok();
-        let answer = Self::none(cluster).get(&link[link.find("/login/").unwrap()..]);
-        Self { cluster, cookie: answer.header("set-cookie").split(';').next().unwrap().to_owned() }
+        let response = Self::anonymous(cluster).get(&link[link.find("/login/").unwrap()..]);
+        Self {
+            cluster,
+            cookie: response.header("set-cookie").split(';').next().unwrap().to_owned(),
+        }
     }
 
-    fn send(&self, path: &str, headers: &[(&str, &str)], form: Option<&[(&str, &str)]>) -> Answer {
+    /// Sends a GET, or with a form a POST.
+    fn send(
+        &self,
+        path: &str,
+        headers: &[(&str, &str)],
+        form: Option<&[(&str, &str)]>,
+    ) -> Response {
         let http =
             reqwest::Client::builder().no_proxy().tls_certs_only([]).redirect(Policy::none());
         let url = format!("http://{}{}", self.cluster.rest_address(), path.trim());
@@ -67,24 +73,29 @@ impl<'a> Session<'a> {
             }
             None => http.get(url),
         };
-        let request =
-            headers.iter().fold(request.header("cookie", &self.cookie), |all, (name, value)| {
-                all.header(*name, *value)
-            });
+        let mut request = request.header("cookie", &self.cookie);
+        for (name, value) in headers {
+            request = request.header(*name, *value);
+        }
         self.cluster.runtime.block_on(async {
             let response = request.send().await.unwrap();
             let status = response.status().as_u16();
             let headers = response.headers().clone();
-            Answer { status, headers, body: response.text().await.unwrap() }
+            Response { status, headers, body: response.text().await.unwrap() }
         })
     }
 
-    fn get(&self, path: &str) -> Answer {
+    fn get(&self, path: &str) -> Response {
         self.send(path, &[], None)
     }
 
-    fn post(&self, path: &str, fields: &[(&str, &str)]) -> Answer {
-        self.send(path, &[OWN], Some(fields))
+    /// Every page of a list, from `path` on.
+    fn all_pages(&self, path: &str) -> impl Iterator<Item = Response> {
+        std::iter::successors(Some(self.get(path)), |page| Some(self.get(&page.next_page()?)))
+    }
+
+    fn post(&self, path: &str, fields: &[(&str, &str)]) -> Response {
+        self.send(path, &[SAME_ORIGIN], Some(fields))
     }
 }
 
@@ -92,17 +103,18 @@ impl<'a> Session<'a> {
 fn a_link_works_once_and_no_other_site_or_stranger_gets_anything() {
     let cluster = cluster(&[]);
     let alice = &cluster.alice;
-    let stranger = Session::none(&cluster);
+    let stranger = Session::anonymous(&cluster);
     let job = alice.submit("--wait-for-nodes --port 8888 --env KEY=hush", "true");
 
-    // The browser is given a port of the command's own, and not the link.
+    // `remuda portal` opens the browser at a local port that redirects to the link, so the link never
+    // appears in a command line. This stand-in for a browser records the redirect.
     let fetch = "#!/usr/bin/python3\nimport http.client, sys\nlink = http.client.HTTPConnection(sys.argv[1][7:-1])\n\
                  link.request('GET', '/')\nopen('link', 'w').write(link.getresponse().headers['location'])\n";
     let opener = alice.write("opener", fetch);
     fs::set_permissions(&opener, fs::Permissions::from_mode(0o755)).unwrap();
     assert_eq!(alice.with_env("BROWSER", opener).call(&["portal"]).ok(), "");
     until("the opener has written", || {
-        fs::read_to_string(cluster.shared("link")).is_ok_and(|it| !it.is_empty())
+        fs::read_to_string(cluster.shared("link")).is_ok_and(|link| !link.is_empty())
     });
     let link = alice.read("link");
     let path = link.strip_prefix(&format!("http://{}", cluster.rest_address())).unwrap();
@@ -116,10 +128,10 @@ fn a_link_works_once_and_no_other_site_or_stranger_gets_anything() {
     let pages = "/ /jobs /jobs/1 /jobs/1/feed /jobs/1/log /jobs/1/log.txt /jobs/1/outputs/0 /timeline /submit \
                  /nodes /nodes/a /classes /usage /usage.csv /policy /users /tokens /audit";
     for page in pages.split(' ') {
-        let answer = stranger.get(page);
-        assert_eq!(answer.status, 401, "{page}");
+        let response = stranger.get(page);
+        assert_eq!(response.status, 401, "{page}");
         assert_has!(
-            answer.header("content-security-policy"),
+            response.header("content-security-policy"),
             "default-src 'none'; script-src 'self';"
         );
     }
@@ -128,32 +140,39 @@ fn a_link_works_once_and_no_other_site_or_stranger_gets_anything() {
         "event: logged-out"
     );
 
-    let own = Session::of(&cluster, alice);
+    let session = Session::log_in(&cluster, alice);
     let host = cluster.rest_address().ip();
     let cancel = [("do", "cancel")];
-    let of_a_job = format!("http://{host}:8888");
+    let job_origin = format!("http://{host}:8888");
     for headers in [
         &[][..],
         &[("sec-fetch-site", "same-site")],
         &[("sec-fetch-site", "cross-site")],
-        &[("origin", &of_a_job)],
+        &[("origin", &job_origin)],
     ] {
         for page in ["/jobs/1", "/logout", "/login"] {
-            assert_eq!(own.send(page, headers, Some(&cancel)).status, 403, "{page} {headers:?}");
+            assert_eq!(
+                session.send(page, headers, Some(&cancel)).status,
+                403,
+                "{page} {headers:?}"
+            );
         }
     }
-    assert_eq!(own.get("/api/v1/jobs").status, 401, "REST takes no cookie");
+    assert_eq!(session.get("/api/v1/jobs").status, 401, "REST takes no cookie");
     assert_eq!(alice.show(&job)["state"], "pending");
-    assert_has!(own.get("/jobs/1").body, "KEY=hush");
-    assert_has!(own.get("/jobs/1").body, "href=\"http://127.0.0.1:8888/\"");
+    assert_has!(session.get("/jobs/1").body, "KEY=hush");
+    assert_has!(session.get("/jobs/1").body, "href=\"http://127.0.0.1:8888/\"");
     assert_has!(
-        own.send("/jobs/1", &[("host", "127.0.0.1:7460")], None).body,
+        session.send("/jobs/1", &[("host", "127.0.0.1:7460")], None).body,
         "href=\"http://localhost:8888/\""
     );
-    assert!(!own.get("/submit?command-0=planted").body.contains("planted"));
-    assert_eq!(own.post("/submit", &[("as", "text"), ("text", &"#".repeat(5 << 20))]).status, 413);
+    assert!(!session.get("/submit?command-0=planted").body.contains("planted"));
+    assert_eq!(
+        session.post("/submit", &[("as", "text"), ("text", &"#".repeat(5 << 20))]).status,
+        413
+    );
 
-    let bob = Session::of(&cluster, &cluster.add_user("bob", 42_421));
+    let bob = Session::log_in(&cluster, &cluster.add_user("bob", 42_421));
     assert!(!bob.get("/jobs/1").body.contains("hush"));
     for page in [
         "/jobs/1/log.txt",
@@ -169,20 +188,24 @@ fn a_link_works_once_and_no_other_site_or_stranger_gets_anything() {
     assert_eq!(bob.post("/jobs/1", &cancel).status, 403);
     assert_has!(cluster.admin.call(&["audit", "--refused"]).ok(), "cancel a job");
     assert_eq!(
-        [own.get("/jobs/99").status, own.get("/jobs/x").status, own.get("/nope").status],
+        [
+            session.get("/jobs/99").status,
+            session.get("/jobs/x").status,
+            session.get("/nope").status
+        ],
         [404, 400, 404]
     );
 
-    assert_eq!(own.post("/logout", &[]).status, 303);
-    assert_eq!(own.get("/").status, 401);
+    assert_eq!(session.post("/logout", &[]).status, 303);
+    assert_eq!(session.get("/").status, 401);
 }
 
 #[test]
-fn pasted_jobs_run_and_their_logs_outputs_and_usage_can_be_taken_away() {
+fn pasted_jobs_run_and_their_logs_outputs_and_usage_can_be_downloaded() {
     let cluster = cluster(&[1]);
-    let own = Session::of(&cluster, &cluster.alice);
+    let session = Session::log_in(&cluster, &cluster.alice);
     let submit = |text: &str| {
-        own.post("/submit", &[("as", "text"), ("do", "submit"), ("key", "k"), ("text", text)])
+        session.post("/submit", &[("as", "text"), ("do", "submit"), ("key", "k"), ("text", text)])
     };
     let refused = submit("command: true\r\ngpsu: 1\r\n");
     assert_eq!(refused.status, 400);
@@ -199,26 +222,26 @@ fn pasted_jobs_run_and_their_logs_outputs_and_usage_can_be_taken_away() {
         ["/jobs/1"; 2]
     );
     cluster.alice.until_log("1", "100000");
-    let whole: String = (1..=100_000).map(|it| format!("{it}\n")).collect();
+    let whole: String = (1..=100_000).map(|number| format!("{number}\n")).collect();
     let token = format!("Bearer {}", cluster.token("alice"));
     let tail = || cluster.rest("/api/v1/jobs/1/log?tail=13", &[("authorization", &token)], None).1;
     assert_eq!(tail(), "99999\n100000\n");
     cluster.open_gate("end");
     cluster.alice.call(&["wait", "1"]).ok();
     assert_eq!(tail(), "99999\n100000\n");
-    assert!(own.get("/jobs/1/log.txt").body == whole);
-    assert_has!(own.get("/jobs/1/log?find=7777").body, "19 lines with");
-    let feed = own.get("/jobs/1/feed").body;
+    assert!(session.get("/jobs/1/log.txt").body == whole);
+    assert_has!(session.get("/jobs/1/log?find=7777").body, "19 lines with");
+    let feed = session.get("/jobs/1/feed").body;
     assert!(feed.len() < whole.len() / 2 && feed.contains("The download has what came before"));
     assert_has!(
-        own.get(&format!("/jobs/1/feed?offset={}", whole.len() - 7)).body,
+        session.get(&format!("/jobs/1/feed?offset={}", whole.len() - 7)).body,
         "data: \"100000\\n\""
     );
     assert_has!(feed, "event: end");
-    let archive = own.get("/jobs/1/outputs/0").body;
+    let archive = session.get("/jobs/1/outputs/0").body;
     assert!(archive.starts_with("result\0") && archive.contains("kept\n"));
     assert_eq!(
-        own.get("/usage.csv?by=job&since=1d").body,
+        session.get("/usage.csv?by=job&since=1d").body,
         cluster.alice.call(&["usage", "--by", "job", "--csv"]).ok()
     );
 
@@ -235,14 +258,14 @@ fn pasted_jobs_run_and_their_logs_outputs_and_usage_can_be_taken_away() {
     let roles = [role(0, "ps"), role(2, "worker")].concat();
     let mut fields: Vec<_> = roles.iter().map(|(key, value)| (key.as_str(), *value)).collect();
     fields.extend([("roles", "0,2"), ("replicas-2", "2"), ("do", "submit")]);
-    assert_eq!(own.post("/submit", &fields).header("location"), "/jobs/3");
+    assert_eq!(session.post("/submit", &fields).header("location"), "/jobs/3");
     cluster.alice.call(&["wait", "3"]).ok();
-    assert_has!(own.get("/jobs/3?task=2").body, "Log of task worker.1");
+    assert_has!(session.get("/jobs/3?task=2").body, "Log of task worker.1");
     let failing = "array: 0-2\ncpus: 0.1\nmemory: 128M\ncommand: test $REMUDA_TASK_INDEX != 1";
     assert_eq!(submit(failing).header("location"), "/jobs/4");
     cluster.alice.call(&["wait", "4"]).fails_with(1);
-    assert_has!(own.get("/jobs/4").body, "Log of task 1");
-    let again = own.post("/submit", &[("as", "text"), ("text", &file)]);
+    assert_has!(session.get("/jobs/4").body, "Log of task 1");
+    let again = session.post("/submit", &[("as", "text"), ("text", &file)]);
     assert_has!(again.body, "From earlier runs named");
 }
 
@@ -263,26 +286,25 @@ fn jobs_are_found_and_paged_alike_in_the_queue_and_in_history() {
         }
     }
     bob.submit(&format!("--wait-for-nodes --name épée {SMALL}"), "true");
-    let own = Session::of(&cluster, &cluster.alice);
+    let session = Session::log_in(&cluster, &cluster.alice);
     let found = |query: &str| {
-        let pages = std::iter::successors(Some(own.get(&format!("/jobs?{query}"))), |page| {
-            Some(own.get(&page.next_page()?))
-        });
-        pages.flat_map(|page| page.jobs()).collect::<Vec<_>>()
+        session
+            .all_pages(&format!("/jobs?{query}"))
+            .flat_map(|page| page.jobs())
+            .collect::<Vec<_>>()
     };
-    let those = |is_wanted: fn(&u64) -> bool| (1..=121).rev().filter(is_wanted).collect::<Vec<_>>();
-    assert_eq!(found(""), those(|id| *id <= 120));
-    assert_eq!(found("who=all&q=%C3%89P%C3%89"), those(|id| id % 2 == 0 || *id == 121));
-    assert_eq!(found("q=p%C3%A9&state=cancelled"), those(|id| id % 6 == 0));
-    assert_eq!(found("state=unfinished&class=default"), those(|id| id % 3 != 0 && *id <= 120));
+    let ids_where =
+        |is_wanted: fn(&u64) -> bool| (1..=121).rev().filter(is_wanted).collect::<Vec<_>>();
+    assert_eq!(found(""), ids_where(|id| *id <= 120));
+    assert_eq!(found("who=all&q=%C3%89P%C3%89"), ids_where(|id| id % 2 == 0 || *id == 121));
+    assert_eq!(found("q=p%C3%A9&state=cancelled"), ids_where(|id| id % 6 == 0));
+    assert_eq!(found("state=unfinished&class=default"), ids_where(|id| id % 3 != 0 && *id <= 120));
     assert_eq!(found("q=%229%25"), [9]);
     assert_eq!(found("who=all&user=bob"), [121]);
     assert_eq!(found("q=121"), [121]);
-    assert_has!(own.get("/jobs?q=nothing").body, "Clear the filters");
+    assert_has!(session.get("/jobs?q=nothing").body, "Clear the filters");
 
-    let admin = Session::of(&cluster, &cluster.admin);
-    let pages = std::iter::successors(Some(admin.get("/audit?who=alice")), |page| {
-        Some(admin.get(&page.next_page()?))
-    });
+    let admin = Session::log_in(&cluster, &cluster.admin);
+    let pages = admin.all_pages("/audit?who=alice");
     assert_eq!(pages.map(|page| page.body.matches("submit a job").count()).sum::<usize>(), 120);
 }

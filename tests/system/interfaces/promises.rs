@@ -1,5 +1,7 @@
-//! What programs rely on. docs/schemas has the OpenAPI document and the subjects' schemas, and
-//! `REMUDA_WRITE_SCHEMAS=1` brings them up to date, unless that would break a program.
+//! Checks the published schemas in docs/schemas: the OpenAPI document, and one for each NATS subject.
+//!
+//! They must match the code, and a change must not break a program that relies on them. With
+//! `REMUDA_WRITE_SCHEMAS=1` these tests rewrite the files, unless that would be a breaking change.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,70 +15,123 @@ use utoipa::ToSchema;
 
 use crate::cluster;
 
-const PROSE: [&str; 5] = ["description", "summary", "example", "examples", "info"];
+/// The keys of a schema that are for people, and may change freely.
+const PROSE_KEYS: [&str; 5] = ["description", "summary", "example", "examples", "info"];
 
+/// The values of an object, or the items of an array.
 fn children(value: &Value) -> impl Iterator<Item = &Value> {
     let values = value.as_object().into_iter().flat_map(|object| object.values());
     values.chain(value.as_array().into_iter().flatten())
 }
 
-/// Adds the schemas that programs send, as JSON pointers.
-fn find_sent(document: &Value, part: &Value, is_sent: bool, found: &mut BTreeSet<String>) {
-    if let Some(pointer) = part["$ref"].as_str().and_then(|it| it.strip_prefix('#'))
-        && is_sent
+/// Adds to `found` the JSON pointer of each schema that a request's body in `part` refers to.
+fn find_request_schemas(
+    document: &Value,
+    part: &Value,
+    is_in_request: bool,
+    found: &mut BTreeSet<String>,
+) {
+    if let Some(pointer) = part["$ref"].as_str().and_then(|reference| reference.strip_prefix('#'))
+        && is_in_request
         && found.insert(pointer.to_owned())
     {
-        find_sent(document, document.pointer(pointer).unwrap(), true, found);
+        find_request_schemas(document, document.pointer(pointer).unwrap(), true, found);
     }
     for child in children(part) {
-        find_sent(document, child, is_sent || std::ptr::eq(child, &part["requestBody"]), found);
+        let is_request_body = std::ptr::eq(child, &part["requestBody"]);
+        find_request_schemas(document, child, is_in_request || is_request_body, found);
     }
 }
 
-/// Where `new` lacks something of `old`, or demands more of a program.
-fn breaks(at: &str, old: &Value, new: &Value, sent: &BTreeSet<String>) -> Vec<String> {
-    let is_in =
-        |list: &Value, item: &Value| children(list).any(|it| breaks(at, item, it, sent).is_empty());
-    let is_sent = sent.iter().any(|pointer| format!("{at}/").starts_with(&format!("{pointer}/")));
-    let keys = children(&new["required"]).filter(|key| is_sent && !is_in(&old["required"], key));
-    let parameters = children(&new["parameters"]).filter(|it| {
-        it["required"] == true
-            && !children(&old["parameters"]).any(|known| known["name"] == it["name"])
-    });
-    let demands = keys.chain(parameters).map(|it| format!("{at} now requires {it}"));
-    let losses = match old {
-        Value::Object(fields) => {
-            let is_prose = |key: &str| PROSE.contains(&key) && !at.ends_with("/properties");
-            let kept = fields.iter().filter(|(key, _)| !is_prose(key));
-            kept.flat_map(|(key, old)| breaks(&format!("{at}/{key}"), old, &new[key], sent))
-                .collect()
-        }
-        Value::Array(items) => items
-            .iter()
-            .filter(|it| !is_in(new, it))
-            .map(|it| format!("{at} has lost {it}"))
-            .collect(),
-        _ => Vec::from_iter((old != new).then(|| format!("{at} was {old}, and is {new}"))),
-    };
-    losses.into_iter().chain(demands).collect()
+/// Compares parts of two versions of a document. `at` is always the parts' JSON pointer.
+struct Comparison {
+    /// The JSON pointers of the schemas that programs send.
+    request_schemas: BTreeSet<String>,
 }
 
-fn breaks_of(old: &Value, new: &Value) -> Vec<String> {
-    let mut sent = BTreeSet::new();
-    find_sent(old, old, false, &mut sent);
-    breaks("", old, new, &sent)
+impl Comparison {
+    fn breaking_changes(&self, at: &str, old: &Value, new: &Value) -> Vec<String> {
+        let mut changes = self.removals(at, old, new);
+        changes.extend(self.new_requirements(at, old, new));
+        changes
+    }
+
+    /// Whether `list` has an item that can take the place of `item`.
+    fn contains(&self, at: &str, list: &Value, item: &Value) -> bool {
+        children(list).any(|candidate| self.breaking_changes(at, item, candidate).is_empty())
+    }
+
+    /// What `old` has, and `new` lacks or has changed.
+    fn removals(&self, at: &str, old: &Value, new: &Value) -> Vec<String> {
+        let mut changes = Vec::new();
+        match old {
+            Value::Object(fields) => {
+                for (key, old_value) in fields {
+                    // A type may have a property that is itself called `description`.
+                    let is_prose =
+                        PROSE_KEYS.contains(&key.as_str()) && !at.ends_with("/properties");
+                    if !is_prose {
+                        changes.extend(self.breaking_changes(
+                            &format!("{at}/{key}"),
+                            old_value,
+                            &new[key],
+                        ));
+                    }
+                }
+            }
+            Value::Array(items) => {
+                for item in items.iter().filter(|item| !self.contains(at, new, item)) {
+                    changes.push(format!("{at} has lost {item}"));
+                }
+            }
+            _ if old != new => changes.push(format!("{at} was {old}, and is {new}")),
+            _ => {}
+        }
+        changes
+    }
+
+    /// The keys and parameters that a request must have under `new`, but not under `old`.
+    fn new_requirements(&self, at: &str, old: &Value, new: &Value) -> Vec<String> {
+        let mut required = Vec::new();
+        let is_within = |pointer: &String| format!("{at}/").starts_with(&format!("{pointer}/"));
+        if self.request_schemas.iter().any(is_within) {
+            required.extend(
+                children(&new["required"]).filter(|key| !self.contains(at, &old["required"], key)),
+            );
+        }
+        for parameter in children(&new["parameters"]) {
+            let is_new =
+                !children(&old["parameters"]).any(|known| known["name"] == parameter["name"]);
+            if is_new && parameter["required"] == true {
+                required.push(parameter);
+            }
+        }
+        required.into_iter().map(|requirement| format!("{at} now requires {requirement}")).collect()
+    }
+}
+
+/// Each way in which a program that was written for `old` could fail with `new`.
+fn breaking_changes(old: &Value, new: &Value) -> Vec<String> {
+    let mut request_schemas = BTreeSet::new();
+    find_request_schemas(old, old, false, &mut request_schemas);
+    Comparison { request_schemas }.breaking_changes("", old, new)
 }
 
 fn assert_is_published(name: &str, current: &Value) {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("docs/schemas/{name}.json"));
     let published: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    assert_eq!(breaks_of(&published, current), [""; 0], "this breaks programs that use {name}");
+    assert_eq!(
+        breaking_changes(&published, current),
+        [""; 0],
+        "this breaks programs that use {name}"
+    );
     match env::var_os("REMUDA_WRITE_SCHEMAS") {
         Some(_) => fs::write(path, format!("{current:#}\n")).unwrap(),
         None => assert!(published == *current, "{name}.json is out of date"),
     }
 }
 
+/// A JSON Schema of one message that stands alone, without the OpenAPI document.
 fn schema_of<T: ToSchema>(subject: &str) -> Value {
     let mut parts = Vec::new();
     T::schemas(&mut parts);
@@ -88,7 +143,7 @@ fn schema_of<T: ToSchema>(subject: &str) -> Value {
 }
 
 #[test]
-fn the_subjects_keep_their_promises() {
+fn the_subjects_match_their_published_schemas() {
     for (name, schema) in [
         ("heartbeat", schema_of::<Heartbeat>("remuda.heartbeat.<node>")),
         ("metrics-node", schema_of::<NodeUsage>("remuda.metrics.node.<node>")),
@@ -101,43 +156,39 @@ fn the_subjects_keep_their_promises() {
 }
 
 #[test]
-fn the_routes_keep_their_promises_and_a_break_would_be_noticed() {
+fn the_routes_match_the_published_document_and_a_breaking_change_would_be_noticed() {
     let current = cluster(&[]).get("openapi.json");
     assert_is_published("openapi", &current);
 
-    let with = |pointer: &str, change: &dyn Fn(&mut Value)| {
+    let is_breaking = |pointer: &str, change: &dyn Fn(&mut Value)| {
         let mut changed = current.clone();
         change(changed.pointer_mut(pointer).expect(pointer));
-        breaks_of(&current, &changed).len()
+        !breaking_changes(&current, &changed).is_empty()
     };
-    let add = |item: Value| move |list: &mut Value| list.as_array_mut().unwrap().push(item.clone());
-    let drop_last = |list: &mut Value| drop(list.as_array_mut().unwrap().pop());
-    let schemas = |path| format!("/components/schemas/{path}");
-    let of_listing = "/paths/~1api~1v1~1jobs/get";
-    let parameters = format!("{of_listing}/parameters");
-    for (case, found, is_break) in [
-        ("a route goes", with(of_listing, &|it| *it = Value::Null), true),
-        ("a state goes", with(&schemas("JobState/enum"), &drop_last), true),
-        ("a key may be absent", with(&schemas("JobSummary/required"), &drop_last), true),
-        (
-            "a type changes",
-            with(&schemas("JobSummary/properties/name/type"), &|it| *it = "integer".into()),
-            true,
-        ),
-        ("a request needs more", with(&schemas("Submission/required"), &add(json!("new"))), true),
-        (
-            "a query needs more",
-            with(&parameters, &add(json!({ "name": "new", "required": true }))),
-            true,
-        ),
-        ("a query may have more", with(&parameters, &add(json!({ "name": "new" }))), false),
-        ("an answer has more", with(&schemas("JobSummary/required"), &add(json!("new"))), false),
-        (
-            "the words change",
-            with(&format!("{of_listing}/summary"), &|it| *it = "new".into()),
-            false,
-        ),
-    ] {
-        assert_eq!(found > 0, is_break, "{case}");
-    }
+    let set = |new: Value| move |value: &mut Value| *value = new.clone();
+    let push =
+        |item: Value| move |list: &mut Value| list.as_array_mut().unwrap().push(item.clone());
+    let pop = |list: &mut Value| drop(list.as_array_mut().unwrap().pop());
+    let schema = |path| format!("/components/schemas/{path}");
+    let route = "/paths/~1api~1v1~1jobs/get";
+    let parameters = format!("{route}/parameters");
+
+    assert!(is_breaking(route, &set(Value::Null)), "a route is removed");
+    assert!(is_breaking(&schema("JobState/enum"), &pop), "a state is removed");
+    assert!(is_breaking(&schema("JobSummary/required"), &pop), "a response may lack a key");
+    let name_type = schema("JobSummary/properties/name/type");
+    assert!(is_breaking(&name_type, &set(json!("integer"))), "a type changes");
+    assert!(
+        is_breaking(&schema("Submission/required"), &push(json!("new"))),
+        "a request needs more"
+    );
+    let required_parameter = json!({ "name": "new", "required": true });
+    assert!(is_breaking(&parameters, &push(required_parameter)), "a query needs more");
+
+    assert!(!is_breaking(&parameters, &push(json!({ "name": "new" }))), "a query may have more");
+    assert!(
+        !is_breaking(&schema("JobSummary/required"), &push(json!("new"))),
+        "a response has more"
+    );
+    assert!(!is_breaking(&format!("{route}/summary"), &set(json!("new"))), "the prose changes");
 }
