@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use remuda_common::{
     base::{
-        error::UserError,
+        error::{ErrorCode, UserError},
         ids::{JobId, UserName},
         time::Timestamp,
         units::Seconds,
@@ -27,14 +27,17 @@ pub enum Rejection {
     TraceLimit(UserError),
 }
 
+/// Gives the error the REST code of its kind of rejection, unless it has a more exact one.
 impl From<Rejection> for UserError {
     fn from(rejection: Rejection) -> Self {
-        match rejection {
-            Rejection::ClassLimit(error)
-            | Rejection::UnknownDependency(error)
-            | Rejection::NeverFits(error)
-            | Rejection::TraceLimit(error) => error,
-        }
+        let (mut error, code) = match rejection {
+            Rejection::ClassLimit(error) => (error, ErrorCode::ClassForbids),
+            Rejection::UnknownDependency(error) => (error, ErrorCode::NotFound),
+            Rejection::NeverFits(error) => (error, ErrorCode::NeverFits),
+            Rejection::TraceLimit(error) => (error, ErrorCode::QueueFull),
+        };
+        error.code.get_or_insert(code);
+        error
     }
 }
 

@@ -3,7 +3,11 @@
 use std::collections::BTreeMap;
 
 use remuda_common::{
-    base::{error::UserError, ids::JobId, units::Bytes},
+    base::{
+        error::{ErrorCode, UserError},
+        ids::JobId,
+        units::Bytes,
+    },
     job::spec::Accepted,
 };
 use remuda_scheduler::Job;
@@ -50,6 +54,7 @@ impl QueueSize {
             return Ok(());
         }
         Err(UserError::new(format!("the queue is full: its jobs take {QUEUE_LIMIT}"))
+            .code(ErrorCode::QueueFull)
             .hint("wait for some to end, or cancel some"))
     }
 }

@@ -16,7 +16,7 @@ use bytes::Bytes;
 use remuda_common::{
     api::store::{ChunkQuery, OwnerQuery},
     base::{
-        error::UserError,
+        error::{ErrorCode, UserError},
         ids::{IdempotencyKey, UserName},
     },
     job::bundle::{Digest, MAX_CHUNK, StoreView},
@@ -110,7 +110,7 @@ pub(crate) async fn put(
         .await
         .map_err(|_| ApiError::unavailable("the chunk came too slowly"))?;
     let content = content.map_err(|error| {
-        ApiError(
+        ApiError::new(
             StatusCode::PAYLOAD_TOO_LARGE,
             UserError::new(format!("a chunk is at most 4 MiB, and whole: {error}")),
         )
@@ -129,7 +129,7 @@ pub(crate) async fn put(
         };
         if put().await?.is_err() {
             services.garbage_collector.make_room(&user).await.map_err(ApiError::away)?;
-            put().await?.map_err(|full| ApiError(StatusCode::INSUFFICIENT_STORAGE, full))?;
+            put().await?.map_err(|full| ApiError::new(StatusCode::INSUFFICIENT_STORAGE, full))?;
         }
         Ok(StatusCode::NO_CONTENT)
     });
@@ -182,13 +182,14 @@ pub(crate) async fn delete_files(
     let user = require_own(&services, &caller, job, "delete this job's files").await?;
     let ended_at =
         find(&services, job, |job, _| job.finish.as_ref().map(|finish| finish.at)).await?;
-    let ended_at =
-        ended_at.ok_or_else(|| UserError::new(format!("job {job} has not ended yet")))?;
+    let ended_at = ended_at.ok_or_else(|| {
+        UserError::new(format!("job {job} has not ended yet")).code(ErrorCode::Conflict)
+    })?;
     let references = services.references.find(&user, Some(job)).await.map_err(ApiError::away)?;
     if let Some(other) = references.sources.get(&job) {
-        return Err(
-            UserError::new(format!("job {other} still needs the files of job {job}")).into()
-        );
+        return Err(UserError::new(format!("job {other} still needs the files of job {job}"))
+            .code(ErrorCode::Conflict)
+            .into());
     }
     if references.kept_until(job).is_some() && !references.is_gone(job) {
         services.leader.delete_files(job, ended_at + services.config.store.retention).await?;

@@ -9,7 +9,10 @@ use axum::{
 };
 use remuda_common::{
     api::booking::{Booking, BookingRequest},
-    base::{error::UserError, ids::BookingId},
+    base::{
+        error::{ErrorCode, UserError},
+        ids::BookingId,
+    },
 };
 
 use crate::api::{
@@ -42,7 +45,9 @@ pub(crate) async fn book(
     if let Some(unknown) =
         request.guests.iter().chain([&user]).find(|name| accounts.user(name).is_none())
     {
-        return Err(UserError::new(format!("there is no user {unknown}")).into());
+        return Err(UserError::new(format!("there is no user {unknown}"))
+            .code(ErrorCode::NotFound)
+            .into());
     }
     for_classes(&services, &user).await?;
     let booking = services.leader.book(user, request, caller.is_operator()).await?;

@@ -49,7 +49,7 @@ pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Statu
     let mut problems = Vec::new();
     problems.extend(services.leader.trouble());
     if let Err(full) = require_disk_space(services).await {
-        problems.push(full.1.message);
+        problems.push(full.into_body().message);
     }
     problems.extend(services.peers.problems(&services.leader.roster(), &heads));
     problems.extend(history_problem(services).await);
@@ -140,5 +140,5 @@ pub(crate) async fn require_disk_space(services: &Services) -> Result<(), ApiErr
         "the coordinator's disk is full: {directory} has under {min_free} free"
     ))
     .hint("free some space; running jobs go on meanwhile");
-    Err(ApiError(StatusCode::INSUFFICIENT_STORAGE, error))
+    Err(ApiError::new(StatusCode::INSUFFICIENT_STORAGE, error))
 }

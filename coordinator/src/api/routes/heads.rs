@@ -31,7 +31,7 @@ use crate::{
 type Invitation = Option<Extension<TokenView>>;
 
 fn conflict(error: UserError) -> ApiError {
-    ApiError(StatusCode::CONFLICT, error)
+    ApiError::new(StatusCode::CONFLICT, error)
 }
 
 /// Lists the heads in each response, so that clients know where else to go.

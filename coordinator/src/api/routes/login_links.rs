@@ -83,7 +83,7 @@ pub(crate) async fn redeem(
     };
     let LoginLink { maker, .. } = found.filter(has_valid_token).ok_or_else(|| {
         let error = UserError::new("this link has been used, or has expired");
-        ApiError(StatusCode::UNAUTHORIZED, error.hint("`remuda portal` makes another"))
+        ApiError::new(StatusCode::UNAUTHORIZED, error.hint("`remuda portal` makes another"))
     })?;
     remark.credit(maker.name().to_string());
     let caller = Caller { user: user_named(&services, maker.name())?, remark, ..maker };

@@ -10,7 +10,10 @@ use axum::{
 };
 use remuda_common::{
     api::shares::{ClassView, Usage, UsageBy, UsageQuery},
-    base::{error::UserError, time::Timestamp},
+    base::{
+        error::{ErrorCode, UserError},
+        time::Timestamp,
+    },
     policy::{Policy, PolicyEffect, PolicyFile, PolicySetting, PolicyView},
 };
 
@@ -125,6 +128,7 @@ pub(crate) async fn usage_in(
     let rows = services.history.usage(by, period, unrecorded.await?).await?;
     if rows.len() > accounting::MAX_ROWS {
         return Err(UserError::new(format!("that is more than {} rows", accounting::MAX_ROWS))
+            .code(ErrorCode::TooLarge)
             .hint("ask for a shorter period")
             .into());
     }

@@ -105,7 +105,8 @@ async fn complete_user(
     let kind = match old.map(|old| old.kind) {
         Some(AccountKind::Service) => AccountKind::Service,
         Some(_) if request.service => {
-            let error = UserError::new(format!("{name} is a person's account"));
+            let error =
+                UserError::new(format!("{name} is a person's account")).code(ErrorCode::Conflict);
             return Err(error.hint("give the service account a name of its own").into());
         }
         None if request.service => AccountKind::Service,

@@ -41,7 +41,7 @@ impl FromRequestParts<Arc<Services>> for Runner {
         services: &Arc<Services>,
     ) -> Result<Self, ApiError> {
         let refusal = || {
-            ApiError(
+            ApiError::new(
                 StatusCode::UNAUTHORIZED,
                 UserError::new("the coordinator no longer counts on this attempt"),
             )
@@ -176,5 +176,5 @@ impl Caller {
 }
 
 pub(crate) fn forbidden(message: String) -> ApiError {
-    ApiError(StatusCode::FORBIDDEN, UserError::new(message))
+    ApiError::new(StatusCode::FORBIDDEN, UserError::new(message))
 }

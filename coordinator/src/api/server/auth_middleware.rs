@@ -97,11 +97,12 @@ fn check(rule: &Rule, party: &Party) -> Result<(), ApiError> {
 
 /// A body that never comes would hold its turn for ever.
 async fn read(body: Body) -> Result<bytes::Bytes, ApiError> {
-    let late =
-        |_| ApiError(StatusCode::REQUEST_TIMEOUT, UserError::new("the request came too slowly"));
+    let late = |_| {
+        ApiError::new(StatusCode::REQUEST_TIMEOUT, UserError::new("the request came too slowly"))
+    };
     let read = timeout(BODY_WITHIN, to_bytes(body, MAX_BODY.length())).await.map_err(late)?;
     read.map_err(|_| {
-        ApiError(
+        ApiError::new(
             StatusCode::PAYLOAD_TOO_LARGE,
             UserError::new(format!("a request is at most {MAX_BODY}, and whole")),
         )
@@ -133,7 +134,7 @@ impl Visit {
         let throttle = &self.services.throttle;
         let mut turn = None;
         let too_many =
-            |fault: String| ApiError(StatusCode::TOO_MANY_REQUESTS, UserError::new(fault));
+            |fault: String| ApiError::new(StatusCode::TOO_MANY_REQUESTS, UserError::new(fault));
         if let Party::User(user, token) = &party {
             self.remark
                 .draft()

@@ -212,7 +212,7 @@ impl Connection {
                     ("connection", "close".to_owned()),
                 ];
                 let refusal = format!("{} knows no leader: {cause}", self.head.endpoints.url);
-                Router::new().fallback(async move || (headers, ApiError::unavailable(refusal)))
+                Router::new().fallback(async move || (headers, ApiError::no_leader(refusal)))
             }
         };
         let service = service_fn(move |mut request: Request<Incoming>| {

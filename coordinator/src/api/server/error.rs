@@ -12,8 +12,11 @@ use crate::{leader::CommandError, util::unavailable::Unavailable};
 
 /// An error response.
 #[derive(Debug, Clone, thiserror::Error)]
-#[error("{1}")]
-pub struct ApiError(pub(crate) StatusCode, pub(crate) UserError);
+#[error("{body}")]
+pub struct ApiError {
+    status: StatusCode,
+    body: UserError,
+}
 
 /// The code of an error that was given none.
 fn default_code(status: StatusCode) -> ErrorCode {
@@ -35,7 +38,7 @@ fn default_code(status: StatusCode) -> ErrorCode {
 
 impl ApiError {
     pub fn new(status: StatusCode, body: UserError) -> Self {
-        Self(status, body)
+        Self { status, body }
     }
 
     /// The error that a response was made from, if it was made from one.
@@ -45,23 +48,23 @@ impl ApiError {
     }
 
     pub fn status(&self) -> StatusCode {
-        self.0
+        self.status
     }
 
     pub fn code(&self) -> ErrorCode {
-        self.1.code.unwrap_or_else(|| default_code(self.0))
+        self.body.code.unwrap_or_else(|| default_code(self.status))
     }
 
     pub fn body(&self) -> &UserError {
-        &self.1
+        &self.body
     }
 
     pub fn into_body(self) -> UserError {
-        self.1
+        self.body
     }
 
     pub fn not_found(error: UserError) -> Self {
-        Self(StatusCode::NOT_FOUND, error)
+        Self::new(StatusCode::NOT_FOUND, error)
     }
 
     /// Of the store, which may well come back.
@@ -71,7 +74,15 @@ impl ApiError {
 
     /// Worth trying again.
     pub fn unavailable(cause: impl ToString) -> Self {
-        Self(StatusCode::SERVICE_UNAVAILABLE, UserError::new(cause.to_string()))
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, UserError::new(cause.to_string()))
+    }
+
+    /// The error of a head that could pass the request to no leader, so that it had no effect.
+    pub(crate) fn no_leader(message: String) -> Self {
+        Self::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            UserError::new(message).code(ErrorCode::NoLeader),
+        )
     }
 }
 
@@ -87,7 +98,7 @@ impl IntoResponse for ApiError {
 
 impl From<UserError> for ApiError {
     fn from(error: UserError) -> Self {
-        Self(StatusCode::BAD_REQUEST, error)
+        Self::new(StatusCode::BAD_REQUEST, error)
     }
 }
 
@@ -102,7 +113,7 @@ impl From<CommandError> for ApiError {
         match error {
             CommandError::Invalid(error) => error.into(),
             CommandError::NotFound(error) => Self::not_found(error),
-            CommandError::Conflict(error) => Self(StatusCode::CONFLICT, error),
+            CommandError::Conflict(error) => Self::new(StatusCode::CONFLICT, error),
             CommandError::Unavailable(error) => error.into(),
         }
     }
@@ -111,7 +122,7 @@ impl From<CommandError> for ApiError {
 impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
         tracing::error!("a request failed: {error:#}");
-        Self(StatusCode::INTERNAL_SERVER_ERROR, UserError::new(format!("{error:#}")))
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, UserError::new(format!("{error:#}")))
     }
 }
 
@@ -123,7 +134,7 @@ impl From<JsonRejection> for ApiError {
             }
             _ => rejection.body_text(),
         };
-        Self(rejection.status(), UserError::new(message))
+        Self::new(rejection.status(), UserError::new(message))
     }
 }
 

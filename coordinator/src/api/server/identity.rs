@@ -48,7 +48,7 @@ impl Party {
 }
 
 fn unknown(error: UserError) -> ApiError {
-    ApiError(StatusCode::UNAUTHORIZED, error)
+    ApiError::new(StatusCode::UNAUTHORIZED, error)
 }
 
 fn why_unknown(services: &Services, token: &str) -> UserError {

@@ -3,7 +3,7 @@
 use remuda_common::{
     auth::users::{AccessRole, AccountKind, TokenKind, TokenView, User, UserRemoved},
     base::{
-        error::UserError,
+        error::{ErrorCode, UserError},
         ids::{JobId, SecretName, UserName},
         limits,
         time::Timestamp,
@@ -125,7 +125,9 @@ impl Handle {
                 && secrets.len() >= max
                 && !secrets.contains_key(&name)
             {
-                return Err(UserError::new(format!("a user has at most {max} secrets")).into());
+                return Err(UserError::new(format!("a user has at most {max} secrets"))
+                    .code(ErrorCode::StoreFull)
+                    .into());
             }
             cluster.record(Change::SecretSet { user, name, value: Some(value) });
             Ok(())
@@ -182,6 +184,7 @@ fn issue_token(
     };
     if accounts.tokens().filter(|(_, other)| is_similar(other)).count() >= max {
         return Err(UserError::new(format!("there are {max} such tokens already"))
+            .code(ErrorCode::StoreFull)
             .hint("`remuda token revoke ID` frees a place"));
     }
     if let Some(user) = &new.user

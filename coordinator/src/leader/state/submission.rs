@@ -3,7 +3,7 @@
 use remuda_common::{
     api::audit::AuditEntry,
     base::{
-        error::UserError,
+        error::{ErrorCode, UserError},
         ids::{IdempotencyKey, JobId},
         time::Timestamp,
         url::WebUrl,
@@ -43,7 +43,9 @@ impl Cluster {
             if receipt.checksum != *checksum {
                 let message =
                     format!("the key {key} was used for job {}, which differs", receipt.job);
-                return Err(UserError::new(message).hint("give each job a key of its own"));
+                return Err(UserError::new(message)
+                    .code(ErrorCode::Conflict)
+                    .hint("give each job a key of its own"));
             }
             return Ok((receipt.job, Vec::new()));
         }
@@ -79,6 +81,7 @@ impl Cluster {
         let mut names = spec.secret_names();
         if let Some(name) = names.find(|name| self.registry.secret(&user.name, name).is_none()) {
             return Err(UserError::new(format!("{} has no secret {name}", user.name))
+                .code(ErrorCode::NotFound)
                 .hint(format!("store it with `remuda secret set {name}`")));
         }
         match &spec.webhook {
@@ -98,7 +101,9 @@ impl Cluster {
         } else {
             format!("it allows {}", hosts.join(", "))
         };
-        Err(UserError::new(format!("the policy allows no webhook to {url}")).hint(hint))
+        Err(UserError::new(format!("the policy allows no webhook to {url}"))
+            .code(ErrorCode::Forbidden)
+            .hint(hint))
     }
 }
 

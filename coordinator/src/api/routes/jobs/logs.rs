@@ -15,7 +15,10 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use remuda_common::{
     api::logs::{LogFormat, LogQuery},
-    base::{error::UserError, ids::JobId},
+    base::{
+        error::{ErrorCode, UserError},
+        ids::JobId,
+    },
     job::{ending::Exit, state::JobState},
     protocol::agent::{LOG_WAIT, LogRequest, LogStatus},
 };
@@ -56,6 +59,7 @@ pub(crate) async fn log(
     let task = task.unwrap_or(first_task);
     if !accepted.spec.has_task(task) {
         return Err(UserError::new(format!("job {job} has no task {task}"))
+            .code(ErrorCode::NotFound)
             .hint("give the `id` of one of its `tasks`")
             .into());
     }
@@ -280,7 +284,7 @@ impl Reader {
                 Err(_) if lost => {
                     let message = format!("the log is on {node}, which is lost");
                     let error = UserError::new(message).hint("it can be read if the node returns");
-                    return Err(ApiError(StatusCode::GONE, error));
+                    return Err(ApiError::new(StatusCode::GONE, error));
                 }
                 Err(error) => return Err(ApiError::unavailable(error)),
             };

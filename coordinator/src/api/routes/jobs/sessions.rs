@@ -142,7 +142,7 @@ pub(crate) async fn open(
         return Err(forbidden(format!("only {owner} may reach job {id} in this way")));
     }
     caller.require_owner(&owner, "enter this job")?;
-    let (attempt, node) = running.map_err(|error| ApiError(StatusCode::CONFLICT, error))?;
+    let (attempt, node) = running.map_err(|error| ApiError::new(StatusCode::CONFLICT, error))?;
     if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != SESSION_PROTOCOL) {
         return Err(UserError::new(format!("this needs `Upgrade: {SESSION_PROTOCOL}`")).into());
     }
@@ -153,7 +153,7 @@ pub(crate) async fn open(
             .clone()
     };
     let too_many = |_| {
-        ApiError(
+        ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
             UserError::new(format!("a user has at most {MAX_PER_USER} sessions at once")),
         )
@@ -183,7 +183,7 @@ pub(crate) async fn answer(
     let waiting = bearer(request.headers()).and_then(take);
     match waiting.map(|waiting| waiting.send(hyper::upgrade::on(&mut request))) {
         Some(Ok(())) => Ok(switched(SESSION_PROTOCOL)),
-        _ => Err(ApiError(
+        _ => Err(ApiError::new(
             StatusCode::UNAUTHORIZED,
             UserError::new("no session waits for this token"),
         )),

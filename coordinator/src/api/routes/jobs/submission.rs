@@ -17,7 +17,7 @@ use remuda_common::{
     },
     auth::users::AccessRole,
     base::{
-        error::{UserError, excerpt},
+        error::{ErrorCode, UserError, excerpt},
         ids::{IdempotencyKey, JobId},
         limits,
         time::Timestamp,
@@ -105,7 +105,7 @@ async fn require_source_jobs(services: &Services, accepted: &Accepted) -> Result
         let other = accepted_job(services, source).await?;
         if other.user.name != accepted.user.name {
             let message = format!("job {source} is {}'s, and so are its outputs", other.user.name);
-            return Err(UserError::new(message).into());
+            return Err(UserError::new(message).code(ErrorCode::Forbidden).into());
         }
         if other.spec.files.outputs.is_empty() {
             let error = UserError::new(format!("job {source} declares no outputs to take"));
@@ -171,6 +171,7 @@ async fn require_uploads(
             let message =
                 format!("the store does not have the upload of {}", upload.path.display());
             return Err(UserError::new(message)
+                .code(ErrorCode::NotFound)
                 .hint("it may have expired or been deleted; `remuda submit` sends it again")
                 .into());
         }
@@ -339,14 +340,18 @@ fn retry_spec(job: &Job, only_failed: bool) -> Result<JobSpec, UserError> {
     match job.finish.as_ref().map(|finish| &finish.ending) {
         None => {
             return Err(UserError::new(format!("job {id} has not ended yet"))
+                .code(ErrorCode::Conflict)
                 .hint(format!("`remuda wait {id}` waits for that")));
         }
         Some(Ending::DependencyFailed { dependency, .. }) => {
             return Err(UserError::new(format!("job {id} never ran: it waited for {dependency}"))
+                .code(ErrorCode::Conflict)
                 .hint("submit it again, after the job that takes the place of that one"));
         }
         Some(_) if only_failed && has_succeeded => {
-            return Err(UserError::new(format!("nothing of job {id} has failed")));
+            return Err(
+                UserError::new(format!("nothing of job {id} has failed")).code(ErrorCode::Conflict)
+            );
         }
         Some(_) => {}
     }

@@ -6,7 +6,10 @@ use axum::{
 };
 use remuda_common::{
     api::{job_updates::JobUpdate, jobs::JobView},
-    base::{error::UserError, ids::JobId},
+    base::{
+        error::{ErrorCode, UserError},
+        ids::JobId,
+    },
 };
 
 use super::{JobPath, require_own, view};
@@ -73,7 +76,8 @@ pub(crate) async fn release(
     if let Some(node) = stray.await? {
         let error = UserError::new(format!(
             "job {job} began after the backup that was restored, and still runs on {node}"
-        ));
+        ))
+        .code(ErrorCode::Conflict);
         return Err(error.hint("let that end, or cancel it").into());
     }
     prepare_change(&services, &caller, job).await?;

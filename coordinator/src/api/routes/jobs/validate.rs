@@ -5,7 +5,7 @@ use std::path::Path;
 use remuda_common::{
     api::submission::Origin,
     base::{
-        error::{UserError, excerpt},
+        error::{ErrorCode, UserError, excerpt},
         units::Bytes,
     },
     job::{
@@ -95,7 +95,7 @@ impl Validator<'_> {
             let hint =
                 "put long scripts and values in files, use `--clean-env`, or ask for fewer tasks";
             let message = format!("the job is {size}; the limit is {}", self.max_size);
-            return Err(UserError::new(message).hint(hint));
+            return Err(UserError::new(message).code(ErrorCode::TooLarge).hint(hint));
         }
         // A spec that could be written and not read would stop the journal's next reader.
         serde_json::to_vec(&accepted.spec)
