@@ -1,5 +1,6 @@
-//! Costly answers that callers share. However many there are, making them again takes a fixed
-//! small part of the coordinator's time.
+//! A cache of costly answers that callers share. A stale answer is served while it is refreshed in
+//! the background. However many entries there are, refreshing takes a small, fixed share of the
+//! coordinator's time.
 
 use std::{
     collections::BTreeMap,
@@ -17,12 +18,13 @@ use crate::api::ApiError;
 
 type Answer<T> = Result<T, ApiError>;
 
-const GOOD_FOR: Duration = Duration::from_secs(2);
-/// One that nobody has asked for in so long is too old to show.
+/// An answer that is older than this is refreshed when it is next asked for.
+const FRESH_FOR: Duration = Duration::from_secs(2);
+/// An entry that nobody has asked for in this time is too old to show, and is dropped.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(30);
-/// After making one in the background, a cache rests so many times as long as that took.
-const REST: u32 = 50;
-const MAX_REST: Duration = Duration::from_secs(60);
+/// After a refresh, the cache pauses this many times as long as the refresh took.
+const PAUSE_FACTOR: u32 = 50;
+const MAX_PAUSE: Duration = Duration::from_secs(60);
 const MAX_ENTRIES: usize = 256;
 
 type Slot<T> = Arc<OnceCell<Answer<Arc<T>>>>;
@@ -31,19 +33,24 @@ struct Entry<T> {
     slot: Slot<T>,
     made_at: Instant,
     asked_at: Instant,
-    is_being_made: bool,
+    is_refreshing: bool,
 }
 
 struct Inner<K, T> {
     entries: Mutex<BTreeMap<K, Entry<T>>>,
-    turn: tokio::sync::Mutex<()>,
+    /// Held through each refresh and the pause after it.
+    refresh_lock: tokio::sync::Mutex<()>,
 }
 
+/// Answers by key. Errors are cached too, but only briefly.
 pub struct Cache<K, T>(Arc<Inner<K, T>>);
 
 impl<K, T> Default for Cache<K, T> {
     fn default() -> Self {
-        Self(Arc::new(Inner { entries: Mutex::new(BTreeMap::new()), turn: Default::default() }))
+        Self(Arc::new(Inner {
+            entries: Mutex::new(BTreeMap::new()),
+            refresh_lock: Default::default(),
+        }))
     }
 }
 
@@ -54,7 +61,7 @@ impl<K, T> Inner<K, T> {
 }
 
 impl<K: Ord + Clone + Send + Sync + 'static, T: Send + Sync + 'static> Cache<K, T> {
-    /// It waits only if there is nothing to show.
+    /// Returns the cached answer. It waits for `make` only if there is none.
     pub async fn get(
         &self,
         key: K,
@@ -63,25 +70,25 @@ impl<K: Ord + Clone + Send + Sync + 'static, T: Send + Sync + 'static> Cache<K, 
         let slot = self.slot(&key);
         match slot.get() {
             Some(kept) => {
-                self.renew(key, make);
+                self.refresh(key, make);
                 kept.clone()
             }
             None => slot.get_or_init(async || make.await.map(Arc::new)).await.clone(),
         }
     }
 
-    /// It never waits.
+    /// Returns the cached answer, if there is one, and has `make` run in the background if need be.
     pub fn peek(
         &self,
         key: K,
         make: impl Future<Output = Answer<T>> + Send + 'static,
     ) -> Option<Answer<Arc<T>>> {
         let kept = self.slot(&key).get().cloned();
-        self.renew(key, make);
+        self.refresh(key, make);
         kept
     }
 
-    /// After a change that its maker expects to see.
+    /// Drops every answer. Call it after a change that the user who made it expects to see.
     pub fn clear(&self) {
         self.0.entries().clear();
     }
@@ -92,44 +99,46 @@ impl<K: Ord + Clone + Send + Sync + 'static, T: Send + Sync + 'static> Cache<K, 
         entries.retain(|_, entry| {
             let has_failed = matches!(entry.slot.get(), Some(Err(_)));
             now - entry.asked_at < FORGOTTEN_AFTER
-                && !(has_failed && now - entry.made_at > GOOD_FOR)
+                && !(has_failed && now - entry.made_at > FRESH_FOR)
         });
         if entries.len() >= MAX_ENTRIES && !entries.contains_key(key) {
             entries.pop_first();
         }
         let new =
-            || Entry { slot: Slot::default(), made_at: now, asked_at: now, is_being_made: false };
+            || Entry { slot: Slot::default(), made_at: now, asked_at: now, is_refreshing: false };
         let entry = entries.entry(key.clone()).or_insert_with(new);
         entry.asked_at = now;
         entry.slot.clone()
     }
 
-    fn renew(&self, key: K, make: impl Future<Output = Answer<T>> + Send + 'static) {
+    fn refresh(&self, key: K, make: impl Future<Output = Answer<T>> + Send + 'static) {
         let mut entries = self.0.entries();
-        let waiting = Arc::strong_count(&self.0);
-        let Some(entry) = entries.get_mut(&key).filter(|_| waiting <= MAX_ENTRIES) else { return };
-        if entry.is_being_made || (entry.slot.initialized() && entry.made_at.elapsed() < GOOD_FOR) {
+        // Each refresh that is queued holds a reference, so this bounds their number.
+        if Arc::strong_count(&self.0) > MAX_ENTRIES {
             return;
         }
-        entry.is_being_made = true;
+        let Some(entry) = entries.get_mut(&key) else { return };
+        if entry.is_refreshing || (entry.slot.initialized() && entry.made_at.elapsed() < FRESH_FOR)
+        {
+            return;
+        }
+        entry.is_refreshing = true;
         let inner = self.0.clone();
         let old = Arc::downgrade(&entry.slot);
         tokio::spawn(async move {
-            let _turn = inner.turn.lock().await;
+            let _refreshing = inner.refresh_lock.lock().await;
             if old.strong_count() == 0 {
                 return;
             }
             let began = Instant::now();
             let slot = Arc::new(OnceCell::from(make.await.map(Arc::new)));
             // An entry that was cleared meanwhile must not get an answer from before that.
-            if let Some(entry) = inner
-                .entries()
-                .get_mut(&key)
-                .filter(|entry| Arc::as_ptr(&entry.slot) == old.as_ptr())
+            if let Some(entry) = inner.entries().get_mut(&key)
+                && Arc::as_ptr(&entry.slot) == old.as_ptr()
             {
-                *entry = Entry { slot, made_at: Instant::now(), is_being_made: false, ..*entry };
+                *entry = Entry { slot, made_at: Instant::now(), is_refreshing: false, ..*entry };
             }
-            sleep((began.elapsed() * REST).min(MAX_REST)).await;
+            sleep((began.elapsed() * PAUSE_FACTOR).min(MAX_PAUSE)).await;
         });
     }
 }
@@ -141,7 +150,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn many_pages_share_few_makings_and_a_forgotten_answer_is_never_shown() {
+    async fn many_pages_share_few_refreshes_and_a_forgotten_answer_is_never_shown() {
         let cache = Cache::default();
         let made = Arc::new(AtomicU32::new(0));
         let make = || {

@@ -39,8 +39,8 @@ use self::{
 pub(crate) use self::{
     routes::{
         cluster::status_for,
-        jobs::{explain::on_a_copy, sessions::Dials},
-        login_links::Links,
+        jobs::{explain::on_a_copy, sessions::Sessions},
+        login_links::LoginLinks,
         policy::usage_in,
     },
     server::{

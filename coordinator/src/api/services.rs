@@ -6,7 +6,7 @@ use remuda_common::{base::ids::ClusterId, job::spec::Identity};
 use remuda_scheduler::StartForecast;
 use tokio::sync::watch;
 
-use super::{Dials, Links, Relayed, Throttle, cache::Cache};
+use super::{LoginLinks, Relayed, Sessions, Throttle, cache::Cache};
 use crate::{
     agents::revocations::Revocations,
     artifacts::{Store, gc::GarbageCollector, references::ReferenceFinder},
@@ -61,8 +61,8 @@ pub(crate) struct Services {
     // The API's own state
     pub relayed: Relayed,
     pub throttle: Throttle,
-    pub dials: Dials,
-    pub links: Links,
+    pub sessions: Sessions,
+    pub login_links: LoginLinks,
     /// The forecast that all explanations share on a large cluster.
     pub forecast: Cache<(), StartForecast>,
     /// When the state directory's disk was last found to have room.

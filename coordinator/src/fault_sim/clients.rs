@@ -1,4 +1,5 @@
-//! Users, who repeat each request on any head until one confirms it, and the archiving of finished jobs.
+//! Simulated users, who repeat each request on any head until one confirms it, and a stand-in for
+//! the archiving of finished jobs.
 
 use std::time::Duration;
 
@@ -16,32 +17,30 @@ use remuda_common::{
 use remuda_scheduler::SubmitOptions;
 use tokio::time::sleep;
 
-use super::world::{FAULTS_FOR, Shared, World};
+use super::world::{FAULT_PERIOD, Shared, World};
 use crate::leader::{CommandError, Handle, SubmitRequest};
 
 pub fn begin(world: &mut World) {
-    world.oracle.clients_at_work = world.rng.random_range(3..10);
-    for number in 0..world.oracle.clients_at_work {
-        let delay = world.millis(0..FAULTS_FOR.as_millis() as u64);
-        let spec = job(world, number);
+    world.oracle.active_clients = world.rng.random_range(3..10);
+    for number in 0..world.oracle.active_clients {
+        let delay = world.millis(0..FAULT_PERIOD.as_millis() as u64);
+        let spec = random_job(world, number);
         let cancel_after = world.chance(0.15).then(|| world.millis(0..15_000));
         let shared = world.shared();
         world.tasks.spawn(async move {
             sleep(delay).await;
             submit(&shared, spec, cancel_after).await;
-            shared.lock().oracle.clients_at_work -= 1;
+            shared.lock().oracle.active_clients -= 1;
         });
     }
     let shared = world.shared();
     world.tasks.spawn(archive(shared));
 }
 
-fn job(world: &mut World, number: u32) -> JobSpec {
+fn random_job(world: &mut World, number: u32) -> JobSpec {
     let rng = &mut world.rng;
-    let on_node_loss = Some(
-        [NodeLoss::Requeue, NodeLoss::Requeue, NodeLoss::Wait, NodeLoss::Fail]
-            [rng.random_range(0..4)],
-    );
+    let choices = [NodeLoss::Requeue, NodeLoss::Requeue, NodeLoss::Wait, NodeLoss::Fail];
+    let on_node_loss = Some(choices[rng.random_range(0..4)]);
     let one =
         RoleSpec { command: vec!["true".into()], gpus: Gpus::whole(1), ..RoleSpec::default() };
     let (role, array) = match rng.random_range(0..6) {
@@ -100,7 +99,7 @@ async fn submit(world: &Shared, spec: JobSpec, cancel_after: Option<Duration>) {
     };
     let submit = |leader: Handle| async move { leader.submit(request()).await };
     let (job, _) = until_confirmed(world, submit).await;
-    world.lock().see_acknowledged(job, &name);
+    world.lock().on_job_acknowledged(job, &name);
     if let Some(delay) = cancel_after {
         sleep(delay).await;
         let by = &by;
@@ -110,7 +109,8 @@ async fn submit(world: &Shared, spec: JobSpec, cancel_after: Option<Duration>) {
     }
 }
 
-/// Leaders and standbys then forget them, each in its own time.
+/// Declares the finished jobs archived at intervals. Leaders and standbys then forget those jobs,
+/// each in its own time.
 async fn archive(world: Shared) {
     loop {
         sleep(Duration::from_secs(7)).await;

@@ -1,5 +1,5 @@
-//! What goes wrong, and when it stops. A seed chooses the rates too, so some have none of a kind and
-//! some far too many.
+//! What goes wrong, and when it stops. A seed chooses the rates too, so some seeds have no fault of
+//! a kind and some have far too many.
 
 use std::time::Duration;
 
@@ -8,9 +8,10 @@ use tokio::time::Instant;
 
 use super::{
     head,
-    world::{FAULTS_FOR, World},
+    world::{FAULT_PERIOD, World},
 };
 
+/// The probabilities of the faults that can hit any message or any call to the store.
 #[derive(Default, Clone, Copy)]
 pub struct Rates {
     pub loss: f64,
@@ -18,12 +19,12 @@ pub struct Rates {
     pub lateness: f64,
     pub failed_call: f64,
     pub stale_read: f64,
-    /// At each call to the store and each message.
+    /// The chance that a head crashes at a call to the store or at a message.
     pub crash: f64,
 }
 
 pub fn begin(world: &mut World) {
-    let mut rate = |most: f64| [0.0, most / 10.0, most][world.rng.random_range(0..3)];
+    let mut rate = |max: f64| [0.0, max / 10.0, max][world.rng.random_range(0..3)];
     world.rates = Rates {
         loss: rate(0.3),
         repeat: rate(0.3),
@@ -33,22 +34,26 @@ pub fn begin(world: &mut World) {
         crash: rate(0.01),
     };
     let count = world.rng.random_range(0..14);
-    let span = FAULTS_FOR.as_millis() as u64;
+    let span = FAULT_PERIOD.as_millis() as u64;
     for _ in 0..count {
         let at = world.millis(0..span);
-        world.after(at, strike);
+        world.after(at, inject_fault);
     }
     if world.chance(0.3) {
         let at = world.millis(0..span);
         world.after(at, World::damage_newest_snapshot);
     }
-    world.after(FAULTS_FOR, heal);
+    world.after(FAULT_PERIOD, stop_faults);
 }
 
-fn strike(world: &mut World) {
+/// Injects one random fault into a head, a node or the store.
+fn inject_fault(world: &mut World) {
     let leader = world.heads.iter().rposition(|head| head.handle.is_some());
     let any = world.rng.random_range(0..if world.has_three_heads { 3 } else { 1 });
-    let slot = leader.filter(|_| world.chance(0.7)).unwrap_or(any);
+    let slot = match leader {
+        Some(leader) if world.chance(0.7) => leader,
+        _ => any,
+    };
     let node = world.rng.random_range(0..world.nodes.len());
     let length = world.millis(200..25_000);
     let until = Instant::now() + length;
@@ -64,8 +69,8 @@ fn strike(world: &mut World) {
             "pauses of a head"
         }
         2 => {
-            let knows_it = world.chance(0.5);
-            head::cut_off(world, slot, length, knows_it);
+            let is_noticed = world.chance(0.5);
+            head::cut_off(world, slot, length, is_noticed);
             "heads cut off"
         }
         3 => {
@@ -105,23 +110,24 @@ fn strike(world: &mut World) {
         }
     };
     world.count(kind);
-    world.tell(|| format!("  head {slot} or node {node}, for {length:?}"));
+    world.trace(|| format!("  head {slot} or node {node}, for {length:?}"));
 }
 
-/// What has begun runs its course. Of three heads, one may stay down for good.
-fn heal(world: &mut World) {
-    world.tell(|| "the faults stop".to_owned());
+/// Stops injecting faults. Those that have begun run their course, and one of three heads may stay
+/// down for good.
+fn stop_faults(world: &mut World) {
+    world.trace(|| "the faults stop".to_owned());
     world.rates = Rates::default();
     let for_good = Duration::from_secs(1_000_000);
-    let down = if world.has_three_heads {
-        Some(world.rng.random_range(0..6)).filter(|slot| *slot < 3).into_iter().collect::<Vec<_>>()
+    if world.has_three_heads {
+        let slot = world.rng.random_range(0..6);
+        if slot < 3 {
+            head::crash(world, slot, for_good);
+        }
     } else {
-        vec![1, 2]
-    };
-    for slot in down {
-        head::crash(world, slot, for_good);
-    }
-    if !world.has_three_heads {
+        // Any second leader goes, and the one real head starts again.
+        head::crash(world, 1, for_good);
+        head::crash(world, 2, for_good);
         head::start(world, 0);
     }
 }

@@ -40,26 +40,36 @@ use crate::{
     util::unavailable::Unavailable,
 };
 
+/// One of the three machines that can run a coordinator.
 #[derive(Default)]
 pub struct Head {
-    /// While it takes itself for the leader.
+    /// Set while the head takes itself for the leader.
     pub handle: Option<Handle>,
+    /// By how many milliseconds the head's date is off.
     pub clock_error: i64,
-    /// Its next life has the id of this other.
+    /// The head whose id this head's next process is to have.
     pub poses_as: Option<usize>,
-    life: u64,
+    /// The number of the head's current process.
+    process: u64,
     task: Option<AbortHandle>,
     paused_until: Option<Instant>,
     paused_task: Option<Waker>,
-    /// With whether it can tell. A server that is cut off from the others still answers its own head.
-    cut_off_until: Option<(Instant, bool)>,
+    partition: Option<Partition>,
     connections: u64,
     reconnected: Arc<Notify>,
 }
 
+/// A period in which a head reaches neither the store nor the nodes.
+#[derive(Clone, Copy)]
+struct Partition {
+    until: Instant,
+    /// Whether the head can tell. A server that is cut off from the others still answers its own head.
+    is_noticed: bool,
+}
+
 /// One run of one head's coordinator.
 #[derive(Clone)]
-pub struct Life {
+pub struct Process {
     pub world: Shared,
     slot: usize,
     number: u64,
@@ -71,24 +81,27 @@ fn id_of(slot: usize) -> HeadId {
 
 pub fn start(world: &mut World, slot: usize) {
     stop(world, slot);
-    let life = Life { world: world.shared(), slot, number: world.heads[slot].life };
+    let process = Process { world: world.shared(), slot, number: world.heads[slot].process };
     let id = id_of(world.heads[slot].poses_as.take().unwrap_or(slot));
-    world.heads[slot].task = Some(world.tasks.spawn(life.run_unless_paused(id)));
+    world.heads[slot].task = Some(world.tasks.spawn(process.run_unless_paused(id)));
 }
 
 fn stop(world: &mut World, slot: usize) {
     let head = &mut world.heads[slot];
-    head.life = head.life + 1;
+    head.process += 1;
     head.handle = None;
     head.paused_until = None;
-    head.task.take().iter().for_each(AbortHandle::abort);
+    if let Some(task) = head.task.take() {
+        task.abort();
+    }
 }
 
+/// Stops a head, and starts it again after `down_for` unless something else has started it by then.
 pub fn crash(world: &mut World, slot: usize, down_for: Duration) {
     stop(world, slot);
-    let life = world.heads[slot].life;
+    let process = world.heads[slot].process;
     world.after(down_for, move |world| {
-        if world.heads[slot].life == life {
+        if world.heads[slot].process == process {
             start(world, slot);
         }
     });
@@ -97,22 +110,24 @@ pub fn crash(world: &mut World, slot: usize, down_for: Duration) {
 pub fn pause(world: &mut World, slot: usize, length: Duration) {
     world.heads[slot].paused_until = Some(Instant::now() + length);
     world.after(length, move |world| {
-        world.heads[slot].paused_task.take().into_iter().for_each(Waker::wake)
+        if let Some(task) = world.heads[slot].paused_task.take() {
+            task.wake();
+        }
     });
 }
 
-pub fn cut_off(world: &mut World, slot: usize, length: Duration, knows_it: bool) {
-    world.heads[slot].cut_off_until = Some((Instant::now() + length, knows_it));
+pub fn cut_off(world: &mut World, slot: usize, length: Duration, is_noticed: bool) {
+    world.heads[slot].partition = Some(Partition { until: Instant::now() + length, is_noticed });
     world.after(length, move |world| {
         let head = &mut world.heads[slot];
-        head.connections += u64::from(knows_it);
+        head.connections += u64::from(is_noticed);
         head.reconnected.notify_one();
     });
 }
 
 impl Head {
     fn is_cut_off(&self) -> bool {
-        self.cut_off_until.is_some_and(|(until, _)| Instant::now() < until)
+        self.partition.is_some_and(|partition| Instant::now() < partition.until)
     }
 }
 
@@ -153,29 +168,30 @@ impl World {
     }
 }
 
-impl Life {
-    /// One that no fault touches, for a last look.
-    pub fn of_an_onlooker(world: &Shared) -> Self {
-        let mut own = world.lock();
-        own.heads[0].cut_off_until = None;
-        Self { world: world.clone(), slot: 0, number: own.heads[0].life }
+impl Process {
+    /// A process that no fault touches, for the cold start at the end of a run.
+    pub fn observer(world: &Shared) -> Self {
+        let mut locked = world.lock();
+        locked.heads[0].partition = None;
+        Self { world: world.clone(), slot: 0, number: locked.heads[0].process }
     }
 
     pub fn is_cut_off(&self, world: &World) -> bool {
         world.heads[self.slot].is_cut_off()
     }
 
-    /// It may crash here. And nothing that it has spawned outlives it.
+    /// A point at which the process may crash. After a crash, every task of the process hangs at its
+    /// next step, so that none outlives it.
     pub async fn step(&self) {
         let is_dead = {
             let world = &mut *self.world.lock();
-            if world.heads[self.slot].life == self.number
-                && world.befalls(world.rates.crash, "crashes within a step")
+            if world.heads[self.slot].process == self.number
+                && world.fault_happens(world.rates.crash, "crashes within a step")
             {
                 let down_for = world.millis(0..5000);
                 crash(world, self.slot, down_for);
             }
-            world.heads[self.slot].life != self.number
+            world.heads[self.slot].process != self.number
         };
         if is_dead {
             std::future::pending().await
@@ -183,7 +199,7 @@ impl Life {
     }
 
     async fn run_unless_paused(self, id: HeadId) {
-        let mut life = pin!(self.run(id));
+        let mut process = pin!(self.run(id));
         let Err(end) = std::future::poll_fn(|context| {
             let mut world = self.world.lock();
             let head = &mut world.heads[self.slot];
@@ -192,20 +208,20 @@ impl Life {
                 return Poll::Pending;
             }
             drop(world);
-            life.as_mut().poll(context)
+            process.as_mut().poll(context)
         })
         .await
         else {
             return;
         };
         let world = &mut *self.world.lock();
-        world.tell(|| format!("head {} ends: {end:#}", self.slot));
+        world.trace(|| format!("head {} ends: {end:#}", self.slot));
         match end {
             RunError::Superseded => world.count("leaders fenced"),
             RunError::CutOff(_) => {}
             _ => world.require(Err(format!("a head has stopped: {end:#}"))),
         }
-        // A head that is alone ends for good, and its service manager starts it again.
+        // A lone head exits, and it takes its service manager a while to start it again.
         let down_for = world.millis(if world.has_three_heads { 1..100 } else { 2000..20_000 });
         crash(world, self.slot, down_for);
     }
@@ -234,7 +250,7 @@ impl Life {
     }
 }
 
-impl StandbyHooks<SimulatedLog> for Life {
+impl StandbyHooks<SimulatedLog> for Process {
     async fn after_read(
         &mut self,
         replica: &mut Replica<SimulatedLog>,
@@ -246,7 +262,7 @@ impl StandbyHooks<SimulatedLog> for Life {
 
     fn report_trouble(&mut self, trouble: Option<&RunError>) {
         if let Some(error) = trouble {
-            self.world.lock().tell(|| format!("standby {}: {error:#}", self.slot))
+            self.world.lock().trace(|| format!("standby {}: {error:#}", self.slot))
         }
     }
 
@@ -260,10 +276,10 @@ impl StandbyHooks<SimulatedLog> for Life {
     }
 }
 
-impl Publisher for Life {
+impl Publisher for Process {
     fn outage(&self) -> Option<String> {
         let head = &self.world.lock().heads[self.slot];
-        (head.is_cut_off() && head.cut_off_until?.1).then(|| "NATS is down".to_owned())
+        (head.is_cut_off() && head.partition?.is_noticed).then(|| "NATS is down".to_owned())
     }
 
     fn times_connected(&self) -> u64 {

@@ -1,6 +1,13 @@
-//! The fault simulation. The leader, the standby, the journal, snapshots, the scheduler and the agent's
-//! reconciler are the real ones. Time, JetStream, the bus and Docker are not, and a seed decides all that
-//! they do.
+//! The fault simulation. The leader, the standby, the journal, snapshots, the scheduler and the
+//! agent's reconciler are the real ones. Time, JetStream, the bus and Docker are simulated, and a
+//! seed decides everything that they do.
+//!
+//! - `world`: virtual time, the queue of events, and the random number generator.
+//! - `head`, `node`, `store`, `clients`: the simulated coordinators, nodes, JetStream and users.
+//! - `faults`: what goes wrong, and when that stops.
+//! - `oracle`: the checks of safety and progress.
+//!
+//! The order of random draws is part of each seed's story. A change to it changes every digest.
 
 mod clients;
 mod faults;
@@ -12,50 +19,54 @@ mod world;
 
 use std::{
     ops::Range,
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use self::world::Tally;
 
 const QUICK_SEEDS: u64 = 150;
+const MAX_FAILURES_SHOWN: usize = 5;
 
-fn run(seed: u64, is_told: bool) -> Result<Tally, String> {
+fn run(seed: u64, is_verbose: bool) -> Result<Tally, String> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-    runtime.unwrap().block_on(world::run(seed, is_told))
+    runtime.unwrap().block_on(world::run(seed, is_verbose))
 }
 
+/// Runs the seeds on several threads, and fails if any seed violates a check.
 fn run_all(seeds: Range<u64>, threads: usize) -> Tally {
-    let next = AtomicU64::new(seeds.start);
+    let is_verbose = seeds.end - seeds.start == 1;
+    let next_seed = AtomicU64::new(seeds.start);
+    let sum = Mutex::new(Tally::default());
+    let failures = Mutex::new(Vec::new());
     let work = || {
-        let mut sum = Tally::default();
-        let mut failures = Vec::new();
-        while let seed = next.fetch_add(1, Ordering::Relaxed)
+        while let seed = next_seed.fetch_add(1, Ordering::Relaxed)
             && seed < seeds.end
-            && failures.len() < 5
+            && failures.lock().unwrap().len() < MAX_FAILURES_SHOWN
         {
-            match run(seed, seeds.end - seeds.start == 1) {
-                Ok(tally) => sum.add(&tally),
-                Err(violation) => failures.push(format!("seed {seed}: {violation}")),
+            match run(seed, is_verbose) {
+                Ok(tally) => sum.lock().unwrap().add(&tally),
+                Err(violation) => {
+                    failures.lock().unwrap().push(format!("seed {seed}: {violation}"))
+                }
             }
         }
-        (sum, failures)
     };
-    let mut sum = Tally::default();
-    let mut failures = Vec::new();
     std::thread::scope(|scope| {
-        for thread in (0..threads).map(|_| scope.spawn(work)).collect::<Vec<_>>() {
-            let (own, failed) = thread.join().unwrap();
-            sum.add(&own);
-            failures.extend(failed);
+        for _ in 0..threads {
+            scope.spawn(work);
         }
     });
+    let failures = failures.into_inner().unwrap();
     assert!(
         failures.is_empty(),
         "{}\n`tests/run --simulate SEED` tells what led to one",
         failures.join("\n")
     );
-    sum
+    sum.into_inner().unwrap()
 }
 
 #[test]
@@ -68,8 +79,9 @@ fn a_quick_set_of_seeds_is_safe_and_meets_every_fault() {
 
 #[test]
 fn a_seed_always_runs_the_same_way() {
-    let digests = |_| (0..12).map(|seed| run(seed, false).unwrap().digest).collect::<Vec<_>>();
-    let [first, second] = [(); 2].map(digests);
+    let digests = || (0..12).map(|seed| run(seed, false).unwrap().digest).collect::<Vec<_>>();
+    let first = digests();
+    let second = digests();
     assert_eq!(first, second);
     assert_ne!(first[0], first[1]);
 }
@@ -88,10 +100,13 @@ fn print_digests_of_the_fault_seeds() {
 #[ignore = "it takes as long as it is told to; tests/run --simulate"]
 fn many_seeds() {
     let stated = std::env::var("REMUDA_SEEDS").unwrap();
-    let (first, end) =
-        stated.split_once("..").map_or((&stated[..], None), |(first, end)| (first, Some(end)));
-    let first = first.parse().unwrap();
-    let seeds = first..end.map_or(first + 1, |end| end.parse().unwrap());
+    let seeds = match stated.split_once("..") {
+        Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),
+        None => {
+            let seed: u64 = stated.parse().unwrap();
+            seed..seed + 1
+        }
+    };
     let tally = run_all(seeds.clone(), std::thread::available_parallelism().unwrap().get());
     println!("seeds {seeds:?} are safe, and each has made progress once its faults stopped");
     for (kind, count) in &tally.counts {

@@ -156,7 +156,7 @@ impl World {
             let said =
                 (set.generation.sequence, set.attempts.iter().map(|it| it.id).collect::<Vec<_>>());
             agent.reconciler.desire(set);
-            self.tell(|| format!("node {node} hears {said:?}"));
+            self.trace(|| format!("node {node} hears {said:?}"));
             self.act(node);
         }
     }
@@ -220,7 +220,7 @@ impl World {
                     let world = world.clone();
                     let node = beat.node.clone();
                     let note_heartbeat = move |term, now| {
-                        world.lock().oracle.heard.insert((term, node), now);
+                        world.lock().oracle.last_heartbeats.insert((term, node), now);
                     };
                     leader.observe_round(note_heartbeat).await?;
                     leader.on_heartbeat(beat.node.clone(), beat.clone(), None).await
@@ -242,7 +242,7 @@ impl World {
             self.nodes[node].containers.get_mut(&id).filter(|it| it.exit.is_none())
         {
             container.exit = Some(exit.clone());
-            self.tell(|| format!("container {id} ends: {exit:?}"));
+            self.trace(|| format!("container {id} ends: {exit:?}"));
             self.oracle.exits.insert(id, Some(exit));
             self.wake_supervisor(node, id);
         }
@@ -269,7 +269,7 @@ impl World {
             None if is_stopped || assignment.started => Exit::Interrupted { code: None },
             None => {
                 let labels = assignment.clone();
-                self.see_start(node, &labels);
+                self.on_container_start(node, &labels);
                 self.nodes[node]
                     .containers
                     .insert(id, Container { labels, since, exit: None, is_signalled: false });
@@ -285,7 +285,7 @@ impl World {
             Some(running) => {
                 agent.reconciler.observe(id, Observed::Running { since: running.since });
                 if order.halt().is_some() && !std::mem::replace(&mut running.is_signalled, true) {
-                    self.see_stop(id);
+                    self.on_container_stop(id);
                     let grace = self.millis(1..3000);
                     self.after(grace, move |world| {
                         world.end_container(node, id, Exit::with_code(143))

@@ -1,4 +1,4 @@
-//! The checks. It sees each record as it is stored, and each container as it starts and is stopped.
+//! The checks of the simulation. The oracle sees each record as it is stored, and each container as it starts and is stopped.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,29 +14,32 @@ use remuda_common::{
     job::{ending::Exit, retries::NodeLoss, state::JobState},
     protocol::agent::Assignment,
 };
-use remuda_scheduler::{Event, NextAction, State, Stop};
+use remuda_scheduler::{Attempt, Event, NextAction, State, Stop};
 use tokio::time::sleep;
 
 use super::{
-    head::Life,
+    head::Process,
     store,
-    world::{FAULTS_FOR, Shared, World},
+    world::{FAULT_PERIOD, Shared, World},
 };
 use crate::journal::{
     record::{Change, Record},
     replica::Replica,
 };
 
+/// The truth about a run, against which the journal and the nodes are checked.
 #[derive(Default)]
 pub struct Oracle {
     /// The fold of the whole journal. It forgets nothing.
     pub state: State,
-    /// Of every container that has ever started.
+    /// The exit of every container that has ever started, or `None` while that container runs.
     pub exits: BTreeMap<AttemptId, Option<Exit>>,
-    /// When the leader of a term last heard a node, by its own clock.
-    pub heard: BTreeMap<(u64, NodeName), Timestamp>,
+    /// When the leader of a term last got a node's heartbeat, by that leader's clock.
+    pub last_heartbeats: BTreeMap<(u64, NodeName), Timestamp>,
+    /// The ordinal up to which finished jobs count as archived.
     pub archived: u64,
-    pub clients_at_work: u32,
+    pub active_clients: u32,
+    /// The id of the latest term, and when that term began.
     term: Option<(u64, Timestamp)>,
     placed: BTreeMap<AttemptId, NodeName>,
     ended: BTreeSet<AttemptId>,
@@ -45,22 +48,39 @@ pub struct Oracle {
     names: BTreeSet<String>,
 }
 
-fn demand(holds: bool, violation: impl FnOnce() -> String) -> Result<(), String> {
-    holds.then_some(()).ok_or_else(violation)
+fn check_that(holds: bool, violation: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(violation()) }
+}
+
+impl Oracle {
+    /// Checks that the journal gives an attempt the exit that its container really had.
+    fn check_exit(&self, attempt: AttemptId, exit: &Exit) -> Result<(), String> {
+        let truth = self.exits.get(&attempt);
+        let is_true = match truth {
+            Some(truth) => truth.as_ref() == Some(exit),
+            // An attempt that is withdrawn before its start has no container, and may still get one.
+            None => !matches!(exit, Exit::Finished { .. }),
+        };
+        check_that(is_true, || {
+            format!(
+                "{attempt} is said to have ended with {exit:?}, and its container with {truth:?}"
+            )
+        })
+    }
 }
 
 impl World {
-    pub fn see_record(&mut self, sequence: u64, sealed: &[u8]) {
+    pub fn on_record(&mut self, sequence: u64, sealed: &[u8]) {
         let Record { at, changes } = Record::decode(sequence, sealed).unwrap();
         for change in changes {
-            self.tell(|| format!("record {sequence}: {:.160}", format!("{change:?}")));
+            self.trace(|| format!("record {sequence}: {:.160}", format!("{change:?}")));
             match change {
                 Change::Epoch { term, .. } => {
                     self.oracle.term = Some((term.id, at));
                     self.count("terms");
                 }
                 Change::Decided { event, .. } => {
-                    let verdict = self.see_event(at, &event);
+                    let verdict = self.on_event(at, &event);
                     self.require(verdict);
                 }
                 _ => {}
@@ -68,119 +88,114 @@ impl World {
         }
     }
 
-    fn see_event(&mut self, at: Timestamp, event: &Event) -> Result<(), String> {
+    fn on_event(&mut self, at: Timestamp, event: &Event) -> Result<(), String> {
         let oracle = &mut self.oracle;
-        let limits = self.config.limits;
-        let was_live = |id| {
-            oracle
-                .state
-                .live_attempt(id)
-                .map(|(_, attempt)| (attempt.grant.node.clone(), attempt.stop.is_some()))
-        };
-        let ending = match event {
-            Event::AttemptEnded { attempt, .. } => was_live(*attempt),
+        let live_before = match event {
+            Event::AttemptEnded { attempt, .. } => {
+                oracle.state.live_attempt(*attempt).map(|(_, live)| live.clone())
+            }
             _ => None,
         };
         oracle.state.apply(event).map_err(|error| format!("the journal does not fold: {error}"))?;
-        let live = event
-            .job()
-            .and_then(|job| oracle.state.job(job))
-            .into_iter()
-            .flat_map(|job| job.live_attempts());
-        oracle.placed.extend(live.map(|attempt| (attempt.id, attempt.grant.node.clone())));
+        if let Some(job) = event.job().and_then(|job| oracle.state.job(job)) {
+            for attempt in job.live_attempts() {
+                oracle.placed.insert(attempt.id, attempt.grant.node.clone());
+            }
+        }
         if let Some(job) = event.finished_job() {
-            demand(oracle.settled.insert((job, None)), || format!("job {job} has two results"))?;
+            check_that(oracle.settled.insert((job, None)), || {
+                format!("job {job} has two results")
+            })?;
         }
         match event {
             Event::JobSubmitted { accepted, .. } => {
-                demand(oracle.names.insert(accepted.spec.name.clone()), || {
+                check_that(oracle.names.insert(accepted.spec.name.clone()), || {
                     format!("{} has become two jobs", accepted.spec.name)
                 })
             }
-            Event::JobPlaced { grants, .. } => grants
-                .iter()
-                .flat_map(|grant| grant.gpus.iter().map(move |gpu| (grant, gpu)))
-                .try_for_each(|(grant, gpu)| {
-                    let owners = oracle
-                        .state
-                        .attempts_on(&grant.node)
-                        .filter(|(_, attempt)| attempt.grant.gpus.contains(gpu));
-                    demand(
-                        owners.map(|(_, attempt)| attempt.grant.gpu_share).sum::<Gpus>()
-                            <= Gpus::whole(1),
-                        || format!("the journal gives {gpu} to two owners"),
-                    )
-                }),
+            Event::JobPlaced { grants, .. } => {
+                for grant in grants {
+                    for gpu in &grant.gpus {
+                        let on_node = oracle.state.attempts_on(&grant.node);
+                        let owners =
+                            on_node.filter(|(_, attempt)| attempt.grant.gpus.contains(gpu));
+                        let given: Gpus = owners.map(|(_, attempt)| attempt.grant.gpu_share).sum();
+                        check_that(given <= Gpus::whole(1), || {
+                            format!("the journal gives {gpu} to two owners")
+                        })?;
+                    }
+                }
+                Ok(())
+            }
             Event::AttemptEnded { attempt, exit, then, .. } => {
-                demand(oracle.ended.insert(*attempt), || {
+                check_that(oracle.ended.insert(*attempt), || {
                     format!("attempt {attempt} has two results")
                 })?;
                 if matches!(then, NextAction::OfTask(Stop::End(_))) {
-                    demand(oracle.settled.insert((attempt.job, Some(attempt.task))), || {
+                    check_that(oracle.settled.insert((attempt.job, Some(attempt.task))), || {
                         format!("the task of {attempt} has two results")
                     })?;
                 }
-                let (node, was_stopped) =
-                    ending.ok_or(format!("{attempt} ends, and was not live"))?;
-                let truth = oracle.exits.get(attempt);
-                if *exit != Exit::NodeLost {
-                    // One that is withdrawn before it has started has no container, and may still get one.
-                    let is_true = truth.map_or(!matches!(exit, Exit::Finished { .. }), |truth| {
-                        truth.as_ref() == Some(exit)
-                    });
-                    return demand(is_true, || {
-                        format!(
-                            "{attempt} is said to have ended with {exit:?}, and its container with {truth:?}"
-                        )
-                    });
+                let live = live_before.ok_or(format!("{attempt} ends, and was not live"))?;
+                if *exit == Exit::NodeLost {
+                    self.check_node_loss(at, &live)
+                } else {
+                    oracle.check_exit(*attempt, exit)
                 }
-                let (term, began) = oracle.term.unwrap();
-                // Within `suspect_after` of its last words, a node that has rebooted is taken for a clone.
-                let heard = oracle
-                    .heard
-                    .get(&(term, node.clone()))
-                    .map_or(began, |heard| began.max(*heard - limits.suspect_after));
-                self.count("nodes lost");
-                demand(was_stopped || at >= heard + limits.lost_after, || {
-                    format!("{node} is given up before its grace period is over")
-                })
             }
             _ => Ok(()),
         }
     }
 
-    pub fn see_acknowledged(&mut self, job: JobId, name: &str) {
+    /// Checks that a node is given up only after it has been silent for `lost_after`.
+    fn check_node_loss(&mut self, at: Timestamp, attempt: &Attempt) -> Result<(), String> {
+        let limits = self.config.limits;
+        let node = &attempt.grant.node;
+        let (term, term_began) = self.oracle.term.unwrap();
+        let silent_since = match self.oracle.last_heartbeats.get(&(term, node.clone())) {
+            // For `suspect_after`, a node that has rebooted is taken for a clone, and its
+            // heartbeats do not count.
+            Some(last_heartbeat) => term_began.max(*last_heartbeat - limits.suspect_after),
+            None => term_began,
+        };
+        self.count("nodes lost");
+        check_that(attempt.stop.is_some() || at >= silent_since + limits.lost_after, || {
+            format!("{node} is given up before its grace period is over")
+        })
+    }
+
+    pub fn on_job_acknowledged(&mut self, job: JobId, name: &str) {
         self.count("jobs acknowledged");
         let is_stored =
             self.oracle.state.job(job).is_some_and(|job| job.accepted.spec.name == name);
-        self.require(demand(is_stored, || {
+        self.require(check_that(is_stored, || {
             format!("{name} is acknowledged as job {job}, and the journal does not have it")
         }));
     }
 
-    pub fn see_start(&mut self, node: usize, new: &Assignment) {
+    pub fn on_container_start(&mut self, node: usize, new: &Assignment) {
         self.count("containers");
-        self.tell(|| format!("  {} starts on node {node}", new.id));
+        self.trace(|| format!("  {} starts on node {node}", new.id));
         let id = new.id;
         let oracle = &mut self.oracle;
-        let own = &self.nodes[node];
+        let starting_on = &self.nodes[node];
         let running = || {
             self.nodes
                 .iter()
                 .flat_map(|node| node.containers.values())
-                .filter(|it| it.exit.is_none())
-                .map(|it| &it.labels)
+                .filter(|container| container.exit.is_none())
+                .map(|container| &container.labels)
         };
         let mut check = || {
-            demand(oracle.placed.get(&id) == Some(&own.name), || {
-                format!("{id} starts on {}, where the journal has not placed it", own.name)
+            check_that(oracle.placed.get(&id) == Some(&starting_on.name), || {
+                format!("{id} starts on {}, where the journal has not placed it", starting_on.name)
             })?;
-            demand(oracle.exits.insert(id, None).is_none(), || {
+            check_that(oracle.exits.insert(id, None).is_none(), || {
                 format!("{id} starts a second time")
             })?;
             for gpu in &new.gpus {
                 let owners = running().chain([new]).filter(|owner| owner.gpus.contains(gpu));
-                demand(
+                check_that(
                     owners.map(|owner| owner.gpu_share).sum::<Gpus>() <= Gpus::whole(1),
                     || format!("{gpu} is in two owners' containers"),
                 )?;
@@ -191,7 +206,7 @@ impl World {
                 .is_some_and(|job| job.accepted.spec.on_node_loss() == NodeLoss::Wait);
             let overlaps =
                 running().any(|other| (other.id.job, other.id.task) == (id.job, id.task));
-            demand(!(waits && overlaps), || {
+            check_that(!(waits && overlaps), || {
                 format!("{id} runs beside an earlier attempt, though its job waits for lost nodes")
             })
         };
@@ -199,27 +214,33 @@ impl World {
         self.require(verdict);
     }
 
-    pub fn see_stop(&mut self, id: AttemptId) {
+    pub fn on_container_stop(&mut self, id: AttemptId) {
         let is_superseded = self.oracle.ended.contains(&id);
         if is_superseded {
             self.count("superseded containers stopped");
         }
         let is_ordered =
             self.oracle.state.live_attempt(id).is_some_and(|(_, attempt)| attempt.stop.is_some());
-        self.require(demand(is_superseded || is_ordered, || {
+        self.require(check_that(is_superseded || is_ordered, || {
             format!("{id} is killed, and the journal has it running")
         }));
     }
 
-    fn what_is_left(&self) -> Option<String> {
-        let job = self.oracle.state.jobs_after(JobId::NONE).find(|job| job.finish.is_none());
-        let container = self.nodes.iter().find_map(|node| node.containers.keys().next());
-        (self.oracle.clients_at_work > 0)
-            .then(|| "a client has no answer".to_owned())
-            .or(job.map(|job| format!("job {} is {}", job.id, job.state())))
-            .or(container.map(|id| format!("container {id} is still there")))
+    /// Describes something that has not finished yet, if anything has not.
+    fn unfinished_work(&self) -> Option<String> {
+        if self.oracle.active_clients > 0 {
+            return Some("a client has no answer".to_owned());
+        }
+        if let Some(job) =
+            self.oracle.state.jobs_after(JobId::NONE).find(|job| job.finish.is_none())
+        {
+            return Some(format!("job {} is {}", job.id, job.state()));
+        }
+        let container = self.nodes.iter().find_map(|node| node.containers.keys().next())?;
+        Some(format!("container {container} is still there"))
     }
 
+    /// Checks that each task of a job that has succeeded had a container that succeeded.
     fn check_results(&self) -> Result<(), String> {
         let Oracle { state, exits, .. } = &self.oracle;
         for job in state.jobs_after(JobId::NONE).filter(|job| job.state() == JobState::Succeeded) {
@@ -227,7 +248,7 @@ impl World {
                 let has_succeeded = exits.iter().any(|(id, exit)| {
                     (id.job, id.task) == (job.id, task) && *exit == Some(Exit::SUCCESS)
                 });
-                demand(has_succeeded, || {
+                check_that(has_succeeded, || {
                     format!("job {} has succeeded, and no container of its task {task} has", job.id)
                 })?;
             }
@@ -236,14 +257,13 @@ impl World {
     }
 }
 
-/// Once the faults stop, every job ends, nothing is left behind, and a cold start finds the same state.
-pub async fn see_it_end(world: &Shared, patience: Duration) -> Result<(), String> {
-    sleep(FAULTS_FOR + Duration::from_secs(2)).await;
+/// Checks that, once the faults stop, every job ends, nothing is left behind, and a cold start
+/// finds the same state.
+pub async fn check_progress(world: &Shared, timeout: Duration) -> Result<(), String> {
+    sleep(FAULT_PERIOD + Duration::from_secs(2)).await;
     loop {
-        let (left, is_late) = {
-            let world = world.lock();
-            (world.what_is_left(), world.began.elapsed() > patience)
-        };
+        let left = world.lock().unfinished_work();
+        let is_late = world.lock().began.elapsed() > timeout;
         match left {
             None => break,
             Some(left) if is_late => {
@@ -253,9 +273,14 @@ pub async fn see_it_end(world: &Shared, patience: Duration) -> Result<(), String
         }
     }
     world.lock().check_results()?;
+    check_cold_start(world).await
+}
+
+/// Checks that the snapshots and the rest of the journal give the state that the whole journal does.
+async fn check_cold_start(world: &Shared) -> Result<(), String> {
     let mut last_error = String::new();
     for _ in 0..60 {
-        let snapshots = store::snapshots(&Life::of_an_onlooker(world));
+        let snapshots = store::snapshots(&Process::observer(world));
         let cold_start = async {
             let mut replica = Replica::load(&snapshots).await?;
             replica.catch_up().await?;

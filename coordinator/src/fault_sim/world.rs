@@ -1,4 +1,4 @@
-//! Virtual time, the events that wait for it, and the seed's luck.
+//! The state of one simulated run: virtual time, the queue of events, and the random numbers.
 
 use std::{
     collections::BTreeMap,
@@ -26,9 +26,12 @@ use super::{
 };
 use crate::config::Config;
 
-pub const FAULTS_FOR: Duration = Duration::from_secs(45);
-/// Nodes that have been lost rest for a while, and a clock may have gone back.
-const PROGRESS_WITHIN: Duration = Duration::from_secs(1800);
+/// For how long faults are injected.
+pub const FAULT_PERIOD: Duration = Duration::from_secs(45);
+/// The time in which every job must end. It is long, because a node that has been lost backs off
+/// for a while, and because a clock may have gone back.
+const PROGRESS_TIMEOUT: Duration = Duration::from_secs(1800);
+/// Everything that is counted. The quick set of seeds must meet each of these at least once.
 pub const ALL_KINDS: [&str; 26] = [
     "messages lost",
     "messages repeated",
@@ -58,10 +61,11 @@ pub const ALL_KINDS: [&str; 26] = [
     "superseded containers stopped",
 ];
 
+/// How often each kind of thing has happened.
 #[derive(Default, Clone)]
 pub struct Tally {
     pub counts: BTreeMap<&'static str, u64>,
-    /// Of every record that was stored.
+    /// A checksum over every record that was stored.
     pub digest: u32,
 }
 
@@ -75,6 +79,7 @@ impl Tally {
 
 type Event = Box<dyn FnOnce(&mut World) + Send>;
 
+/// Everything that is simulated, and the oracle that watches it.
 pub struct World {
     pub rng: Pcg64,
     pub rates: Rates,
@@ -91,13 +96,17 @@ pub struct World {
     pub tasks: JoinSet<()>,
     pub began: Instant,
     shared: std::sync::Weak<Mutex<World>>,
+    /// Events by their time, and then by the order in which they were made.
     events: BTreeMap<(Instant, u64), Event>,
     events_made: u64,
+    /// Wakes the event loop before the time that it has gone to sleep until.
     has_earlier_event: Arc<Notify>,
     violation: Option<String>,
-    is_told: bool,
+    /// Whether to print the story of the run.
+    is_verbose: bool,
 }
 
+/// A handle on the world, for tasks.
 #[derive(Clone)]
 pub struct Shared(Arc<Mutex<World>>);
 
@@ -116,26 +125,33 @@ impl World {
         rate > 0.0 && self.rng.random_bool(rate)
     }
 
-    /// Counts it too.
-    pub fn befalls(&mut self, rate: f64, kind: &'static str) -> bool {
-        self.chance(rate).then(|| self.count(kind)).is_some()
+    /// Decides whether a fault happens, and counts it if so.
+    pub fn fault_happens(&mut self, rate: f64, kind: &'static str) -> bool {
+        let happens = self.chance(rate);
+        if happens {
+            self.count(kind);
+        }
+        happens
     }
 
+    /// A random duration.
     pub fn millis(&mut self, range: Range<u64>) -> Duration {
         Duration::from_millis(self.rng.random_range(range))
     }
 
     pub fn count(&mut self, kind: &'static str) {
         *self.tally.counts.entry(kind).or_default() += 1;
-        self.tell(|| kind.to_owned());
+        self.trace(|| kind.to_owned());
     }
 
-    pub fn tell(&self, what: impl FnOnce() -> String) {
-        if self.is_told {
+    /// Prints a line of the story, if the run is verbose.
+    pub fn trace(&self, what: impl FnOnce() -> String) {
+        if self.is_verbose {
             println!("{:8.3} {}", self.began.elapsed().as_secs_f64(), what());
         }
     }
 
+    /// Ends the run at the first violation.
     pub fn require(&mut self, verdict: Result<(), String>) {
         if let Err(violation) = verdict {
             self.violation.get_or_insert(format!(
@@ -146,7 +162,7 @@ impl World {
         }
     }
 
-    /// By a clock that is off by so many milliseconds.
+    /// The date by a clock that is off by `error` milliseconds.
     pub fn date(&self, error: i64) -> Timestamp {
         Timestamp::from_millis(1_900_000_000_000 + error) + self.began.elapsed()
     }
@@ -160,29 +176,32 @@ impl World {
         self.events.insert((at, self.events_made), Box::new(event));
     }
 
-    /// Over the bus.
+    /// Sends a message over the bus, which may lose, repeat or delay it.
     pub fn send(&mut self, arrive: impl FnOnce(&mut Self) + Clone + Send + 'static) {
-        let copies = match () {
-            () if self.befalls(self.rates.loss, "messages lost") => 0,
-            () if self.befalls(self.rates.repeat, "messages repeated") => 2,
-            () => 1,
+        let copies = if self.fault_happens(self.rates.loss, "messages lost") {
+            0
+        } else if self.fault_happens(self.rates.repeat, "messages repeated") {
+            2
+        } else {
+            1
         };
         for _ in 0..copies {
             let longest =
-                if self.befalls(self.rates.lateness, "messages late") { 15_000 } else { 4 };
+                if self.fault_happens(self.rates.lateness, "messages late") { 15_000 } else { 4 };
             let delay = self.millis(1..longest);
             self.after(delay, arrive.clone());
         }
     }
 
-    /// Gives the time of the next.
+    /// Runs the events that are due. Returns the time of the next event, or the first violation.
     fn run_due_events(&mut self) -> Result<Instant, String> {
         while let Some(ended) = self.tasks.try_join_next() {
-            self.require(
-                ended.or_else(
-                    |error| if error.is_panic() { Err(error.to_string()) } else { Ok(()) },
-                ),
-            );
+            // A task that was only aborted is a head that has crashed on purpose.
+            if let Err(error) = ended
+                && error.is_panic()
+            {
+                self.require(Err(error.to_string()));
+            }
         }
         while self.violation.is_none()
             && let Some(due) =
@@ -191,8 +210,11 @@ impl World {
             due.remove()(self);
         }
         let next =
-            self.events.first_key_value().map_or(Instant::now() + FAULTS_FOR, |((at, _), _)| *at);
-        self.violation.take().map_or(Ok(next), Err)
+            self.events.first_key_value().map_or(Instant::now() + FAULT_PERIOD, |((at, _), _)| *at);
+        match self.violation.take() {
+            Some(violation) => Err(violation),
+            None => Ok(next),
+        }
     }
 }
 
@@ -205,7 +227,8 @@ fn config(rng: &mut Pcg64) -> Config {
     toml::from_str(&format!("state_dir = '/'\nnats = ''\n[limits]\n{limits}")).unwrap()
 }
 
-pub async fn run(seed: u64, is_told: bool) -> Result<Tally, String> {
+/// Runs one seed to its end, or to its first violation.
+pub async fn run(seed: u64, is_verbose: bool) -> Result<Tally, String> {
     let mut rng = Pcg64::seed_from_u64(seed);
     let wake = Arc::new(Notify::new());
     let world = Shared(Arc::new_cyclic(|shared| {
@@ -230,7 +253,7 @@ pub async fn run(seed: u64, is_told: bool) -> Result<Tally, String> {
             events_made: 0,
             has_earlier_event: wake.clone(),
             violation: None,
-            is_told,
+            is_verbose,
             rng,
         })
     }));
@@ -241,8 +264,9 @@ pub async fn run(seed: u64, is_told: bool) -> Result<Tally, String> {
             world.start_agent(node);
         }
         world.after(Duration::from_secs(1), |world| {
-            for slot in (1..3).filter(|_| world.has_three_heads).collect::<Vec<_>>() {
-                head::start(world, slot);
+            if world.has_three_heads {
+                head::start(world, 1);
+                head::start(world, 2);
             }
             clients::begin(world);
             faults::begin(world);
@@ -261,19 +285,13 @@ pub async fn run(seed: u64, is_told: bool) -> Result<Tally, String> {
     let outcome = tokio::select! {
         biased;
         violation = events => violation,
-        outcome = oracle::see_it_end(&world, PROGRESS_WITHIN) => outcome,
+        outcome = oracle::check_progress(&world, PROGRESS_TIMEOUT) => outcome,
     };
-    // Its tasks and events hold it in turn.
-    let (tally, _leftovers) = {
-        let world = &mut *world.lock();
-        (
-            world.tally.clone(),
-            (
-                std::mem::take(&mut world.tasks),
-                std::mem::take(&mut world.events),
-                std::mem::take(&mut world.heads),
-            ),
-        )
-    };
+    // Tasks, events and heads hold the world, so they are taken out in order to free it. They are
+    // dropped only after the lock has been released, since dropping one may take the lock.
+    let tally = world.lock().tally.clone();
+    let _tasks = std::mem::take(&mut world.lock().tasks);
+    let _events = std::mem::take(&mut world.lock().events);
+    let _heads = std::mem::take(&mut world.lock().heads);
     outcome.map(|()| tally)
 }

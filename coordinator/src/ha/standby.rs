@@ -208,3 +208,116 @@ impl Candidate {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Mutex};
+
+    use bytes::Bytes;
+    use remuda_client::lock;
+    use remuda_common::base::error::UserError;
+    use tokio::sync::watch;
+
+    use super::*;
+    use crate::nats::stream::Bounds;
+
+    const MAX_LAG: Duration = Duration::from_secs(30);
+
+    /// A log that never fails.
+    #[derive(Clone, Default)]
+    struct MemoryLog {
+        records: Arc<Mutex<Vec<Bytes>>>,
+        trouble: watch::Sender<Option<String>>,
+    }
+
+    impl AppendLog for MemoryLog {
+        fn name(&self) -> &'static str {
+            "log"
+        }
+
+        fn record_room(&self) -> usize {
+            4096
+        }
+
+        fn max_lag(&self) -> Duration {
+            MAX_LAG
+        }
+
+        fn trouble(&self) -> &watch::Sender<Option<String>> {
+            &self.trouble
+        }
+
+        async fn bounds(&self) -> anyhow::Result<Bounds> {
+            Ok(Bounds { first: 1, last: lock(&self.records).len() as u64 })
+        }
+
+        async fn get(&self, sequence: u64) -> anyhow::Result<Option<Bytes>> {
+            Ok(lock(&self.records).get(sequence as usize - 1).cloned())
+        }
+
+        async fn next_of(&self, _: &str, _: u64) -> anyhow::Result<Option<(u64, Bytes)>> {
+            Ok(None)
+        }
+
+        async fn drop_before(&self, _: u64) -> anyhow::Result<()> {
+            Ok(())
+        }
+
+        async fn offer(&self, _: &str, after: u64, payload: Bytes) -> anyhow::Result<Option<u64>> {
+            lock(&self.records).push(payload);
+            Ok(Some(after + 1))
+        }
+    }
+
+    /// Hooks that fail with one kind of error until a deadline.
+    struct FailingHooks {
+        error: fn() -> RunError,
+        until: Instant,
+    }
+
+    impl StandbyHooks<MemoryLog> for FailingHooks {
+        async fn after_read(
+            &mut self,
+            _: &mut Replica<MemoryLog>,
+            _: bool,
+        ) -> Result<(), RunError> {
+            if Instant::now() < self.until { Err((self.error)()) } else { Ok(()) }
+        }
+
+        fn report_trouble(&mut self, _: Option<&RunError>) {}
+
+        fn date(&self) -> Timestamp {
+            Timestamp::from_millis(0)
+        }
+
+        fn random(&mut self) -> u64 {
+            1
+        }
+    }
+
+    async fn stand_by(error: fn() -> RunError, fails_for: Duration) -> Result<(), RunError> {
+        let snapshots = Snapshots { log: MemoryLog::default(), journal: MemoryLog::default() };
+        let lease = Duration::from_secs(3);
+        let candidate = Candidate { head: HeadId("a".to_owned()), lease, may_start_journal: true };
+        let mut hooks = FailingHooks { error, until: Instant::now() + fails_for };
+        take_over(&snapshots, &candidate, &mut hooks).await?;
+        Ok(())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_the_variant_decides_whether_an_error_stops_a_standby() {
+        let needs_admin = || RunError::NeedsAdmin(UserError::new("upgrade"));
+        let outcome = stand_by(needs_admin, Duration::from_secs(1)).await;
+        assert!(matches!(outcome, Err(RunError::NeedsAdmin(_))));
+
+        let same_error_wrapped = || RunError::Other(UserError::new("upgrade").into());
+        assert!(stand_by(same_error_wrapped, 2 * MAX_LAG).await.is_ok());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn corruption_stops_a_standby_only_if_it_outlasts_the_lag_of_a_replica() {
+        let corrupt = || RunError::Corrupt("a record is missing".to_owned());
+        assert!(stand_by(corrupt, MAX_LAG / 2).await.is_ok());
+        assert!(matches!(stand_by(corrupt, 2 * MAX_LAG).await, Err(RunError::Corrupt(_))));
+    }
+}

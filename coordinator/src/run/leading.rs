@@ -196,8 +196,8 @@ fn build_services(
         backup,
         relayed: head.relayed.clone(),
         throttle: Throttle::new(config.limits.requests_per_second),
-        dials: Default::default(),
-        links: Default::default(),
+        sessions: Default::default(),
+        login_links: Default::default(),
         forecast: Default::default(),
         had_disk_space_at: Default::default(),
     })

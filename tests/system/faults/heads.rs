@@ -169,9 +169,8 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it(san
     }
     assert!(fs::read(alice.folder.join("back/out")).unwrap() == fs::read(input).unwrap());
     assert_eq!(alice.read("back/late"), "three\n");
-    // Each stream elects its own leader, and the lost head may have led this one.
+    // The lost head may have led the audit's stream, so this read may have to wait out an election.
     let newcomer = &cluster.site.hosts["head4"].root;
-    until("the audit stream has a leader", || newcomer.call(&["audit"]).code == Some(0));
     assert_has!(newcomer.call(&["audit"]).ok(), "remove a head");
 }
 

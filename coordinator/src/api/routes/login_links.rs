@@ -38,9 +38,9 @@ struct LoginLink {
 
 /// The unused links, by the hash of their code. They are in memory alone, and end with the leader.
 #[derive(Default)]
-pub(crate) struct Links(Mutex<BTreeMap<TokenHash, LoginLink>>);
+pub(crate) struct LoginLinks(Mutex<BTreeMap<TokenHash, LoginLink>>);
 
-impl Links {
+impl LoginLinks {
     fn valid(&self, now: Timestamp) -> MutexGuard<'_, BTreeMap<TokenHash, LoginLink>> {
         let mut all = lock(&self.0);
         all.retain(|_, link| now < link.expires_at);
@@ -52,7 +52,7 @@ impl Links {
 pub(crate) async fn create(State(services): Shared, caller: Caller) -> Json<PortalLink> {
     let code = random_secret();
     let now = services.clock.now();
-    let mut all = services.links.valid(now);
+    let mut all = services.login_links.valid(now);
     let of_user = all.iter().filter(|(_, link)| link.maker.name() == caller.name());
     if of_user.clone().count() >= MAX_PER_USER
         && let Some((oldest, _)) = of_user.min_by_key(|(_, link)| link.expires_at)
@@ -74,7 +74,7 @@ pub(crate) async fn redeem(
 ) -> Result<Json<NewToken>, ApiError> {
     let hash = TokenHash::of(&code?.0.0);
     let now = services.clock.now();
-    let found = services.links.valid(now).remove(&hash);
+    let found = services.login_links.valid(now).remove(&hash);
     let accounts = services.leader.accounts();
     // A link must not outlive the token that it was made with.
     let has_valid_token = |link: &LoginLink| match &link.maker.token {

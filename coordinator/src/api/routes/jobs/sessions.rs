@@ -53,10 +53,10 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The sessions that are being opened, and each user's limit on open sessions.
 #[derive(Default)]
-pub(crate) struct Dials {
+pub(crate) struct Sessions {
     /// Sessions whose agent has yet to call back, by the token that the agent has been given.
     awaited: Mutex<BTreeMap<String, oneshot::Sender<OnUpgrade>>>,
-    allowances: Mutex<BTreeMap<UserName, Arc<Semaphore>>>,
+    permits_by_user: Mutex<BTreeMap<UserName, Arc<Semaphore>>>,
 }
 
 /// The response that upgrades a connection to `protocol`.
@@ -82,7 +82,7 @@ fn running_task(job: &Job, task: Option<u32>) -> Result<(AttemptId, NodeName), U
 }
 
 /// Asks an agent to call back, and returns the agent's connection.
-async fn dial(
+async fn request_call_back(
     services: &Services,
     node: &NodeName,
     attempt: AttemptId,
@@ -90,13 +90,13 @@ async fn dial(
     let token = random_secret();
     let (sender, called_back) = oneshot::channel();
     {
-        let mut awaited = lock(&services.dials.awaited);
+        let mut awaited = lock(&services.sessions.awaited);
         awaited.retain(|_, sender| !sender.is_closed());
         awaited.insert(token.clone(), sender);
     }
-    let dial = SessionRequest { attempt, link: services.endpoints.with_token(Secret(token)) };
+    let session = SessionRequest { attempt, link: services.endpoints.with_token(Secret(token)) };
     let request = async_nats::Request::new()
-        .payload(serde_json::to_vec(&dial)?.into())
+        .payload(serde_json::to_vec(&session)?.into())
         .timeout(Some(TIMEOUT * 2));
     let answer = services.bus.client.send_request(subjects::DIAL.of(node), request).await;
     let answer = answer.ok().with_context(|| format!("{node} is not answering"))?.payload;
@@ -146,8 +146,8 @@ pub(crate) async fn open(
     if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != SESSION_PROTOCOL) {
         return Err(UserError::new(format!("this needs `Upgrade: {SESSION_PROTOCOL}`")).into());
     }
-    let allowance = {
-        let mut all = lock(&services.dials.allowances);
+    let permits = {
+        let mut all = lock(&services.sessions.permits_by_user);
         all.entry(caller.name().clone())
             .or_insert_with(|| Semaphore::new(MAX_PER_USER).into())
             .clone()
@@ -158,8 +158,8 @@ pub(crate) async fn open(
             UserError::new(format!("a user has at most {MAX_PER_USER} sessions at once")),
         )
     };
-    let permit = allowance.try_acquire_owned().map_err(too_many)?;
-    let agent = dial(&services, &node, attempt).await.map_err(ApiError::away)?;
+    let permit = permits.try_acquire_owned().map_err(too_many)?;
+    let agent = request_call_back(&services, &node, attempt).await.map_err(ApiError::away)?;
     let client = hyper::upgrade::on(&mut request);
     let dismissal = caller.dismissal(&services);
     tokio::spawn(async move {
@@ -179,7 +179,7 @@ pub(crate) async fn answer(
     State(services): Shared,
     mut request: Request,
 ) -> Result<Response, ApiError> {
-    let take = |token| lock(&services.dials.awaited).remove(token);
+    let take = |token| lock(&services.sessions.awaited).remove(token);
     let waiting = bearer(request.headers()).and_then(take);
     match waiting.map(|waiting| waiting.send(hyper::upgrade::on(&mut request))) {
         Some(Ok(())) => Ok(switched(SESSION_PROTOCOL)),
