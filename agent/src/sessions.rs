@@ -12,7 +12,7 @@ use std::{
 use anyhow::Context;
 use futures_util::StreamExt;
 use nix::fcntl::OFlag;
-use remuda_client::Endpoint;
+use remuda_client::{Client, routes};
 use remuda_common::protocol::agent::{SESSION_PROTOCOL, SessionRequest};
 use remuda_wire::setup::SOCKET;
 use reqwest::Upgraded;
@@ -82,6 +82,6 @@ async fn join(
             }
         }
     };
-    let coordinator = off_thread(|| Endpoint::new(link)).await?;
-    Ok((init, coordinator.upgrade(coordinator.get("agent/session"), SESSION_PROTOCOL).await?))
+    let coordinator = off_thread(|| Client::new(link)).await?;
+    Ok((init, coordinator.upgrade(routes::agent::answer_session(), SESSION_PROTOCOL).await?))
 }

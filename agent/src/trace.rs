@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use remuda_bundles::Remote;
+use remuda_client::{Client, routes};
 use remuda_common::protocol::agent::ApiEndpoint;
-use reqwest::Method;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -19,10 +18,8 @@ impl Trace {
     pub async fn say(&self, step: String) {
         let Some(link) = self.0.clone() else { return };
         let send = async {
-            let remote = crate::off_thread(|| Remote::new(link, Duration::ZERO)).await?;
-            remote
-                .call(|| remote.request(Method::POST, "agent/trace").json(&step).timeout(TIMEOUT))
-                .await
+            let client = crate::off_thread(|| Client::new(link)).await?;
+            anyhow::Ok(client.send(routes::agent::add_trace_line(&step).timeout(TIMEOUT)).await?)
         };
         if let Err(error) = send.await {
             tracing::debug!("a line of a trace is lost: {error}");

@@ -1,4 +1,4 @@
-//! What to type in place of Slurm's commands.
+//! Tells a user who types one of Slurm's commands, as in `remuda sbatch`, what to use instead.
 
 use remuda_common::base::error::UserError;
 
@@ -14,8 +14,15 @@ const COMMANDS: [(&str, &str); 9] = [
     ("scontrol", "`remuda show`, `update`, `hold`, `drain` or `reserve`"),
 ];
 
-pub fn redirect() -> Option<anyhow::Result<u8>> {
-    let verb = std::env::args_os().nth(1)?;
-    let (theirs, ours) = COMMANDS.into_iter().find(|(theirs, _)| verb == *theirs)?;
-    Some(Err(UserError::new(format!("{theirs} is Slurm's")).hint(format!("use {ours}")).into()))
+/// Fails with a hint if this process's first argument is a Slurm command.
+pub fn check() -> Result<(), UserError> {
+    let Some(subcommand) = std::env::args_os().nth(1) else { return Ok(()) };
+    for (slurm, equivalent) in COMMANDS {
+        if subcommand == slurm {
+            return Err(
+                UserError::new(format!("{slurm} is Slurm's")).hint(format!("use {equivalent}"))
+            );
+        }
+    }
+    Ok(())
 }

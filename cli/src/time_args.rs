@@ -1,4 +1,4 @@
-//! Times that are given as flags, in this machine's zone.
+//! Parses the times that flags take, in this machine's time zone.
 
 use std::time::SystemTime;
 
@@ -7,19 +7,20 @@ use remuda_common::base::{
     time::{TimeZone, Timestamp},
 };
 
-type Reader = fn(&str, Timestamp, &TimeZone) -> Result<Timestamp, UserError>;
+type Parser = fn(&str, Timestamp, &TimeZone) -> Result<Timestamp, UserError>;
 
-fn read(flag: &str, text: Option<&str>, reader: Reader) -> Result<Option<Timestamp>, UserError> {
-    let moment = text.map(|text| reader(text, SystemTime::now().into(), &TimeZone::system()));
-    moment.transpose().map_err(|error| error.at(flag))
+fn parse(flag: &str, text: Option<&str>, parser: Parser) -> Result<Option<Timestamp>, UserError> {
+    let Some(text) = text else { return Ok(None) };
+    let time = parser(text, SystemTime::now().into(), &TimeZone::system());
+    time.map(Some).map_err(|error| error.at(flag))
 }
 
-/// `2h` is two hours ago.
+/// Parses a flag's value, if it has one. `2h` means two hours ago.
 pub fn past(flag: &str, text: Option<&str>) -> Result<Option<Timestamp>, UserError> {
-    read(flag, text, Timestamp::typed_past)
+    parse(flag, text, Timestamp::typed_past)
 }
 
-/// `2h` is two hours from now.
+/// Parses a flag's value, if it has one. `2h` means two hours from now.
 pub fn future(flag: &str, text: Option<&str>) -> Result<Option<Timestamp>, UserError> {
-    read(flag, text, Timestamp::typed)
+    parse(flag, text, Timestamp::typed)
 }

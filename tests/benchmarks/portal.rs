@@ -7,7 +7,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-use remuda_client::Endpoint;
+use remuda_client::{Client, routes};
 use remuda_common::api::submission::Submitted;
 use remuda_harness::{
     Cluster, Fleet, Sandbox, Setup,
@@ -26,7 +26,7 @@ const JOBS_PER_ROUND: usize = 200;
 
 struct Site {
     fleet: Fleet,
-    admin: Endpoint,
+    admin: Client,
     http: reqwest::Client,
     cookie: String,
     /// The ids that replace `FINISHED`, `RUNNING` and `WAITING` in the path of a page.
@@ -57,7 +57,7 @@ impl Site {
         let running = u64::from(nodes) * 2;
         let site = Self {
             fleet: Fleet::start(&cluster, nodes, 8),
-            admin: Endpoint::new(cluster.admin_link()).unwrap(),
+            admin: Client::new(cluster.admin_link()).unwrap(),
             examples: [1, history + 1, history + running + 1],
             http,
             cookie,
@@ -70,7 +70,8 @@ impl Site {
     }
 
     async fn submit(&self, job: Value) -> Submitted {
-        self.admin.call(self.admin.post("jobs").json(&job)).await.unwrap()
+        let submission = serde_json::from_value(job).unwrap();
+        self.admin.call(routes::submit_job(&submission)).await.unwrap()
     }
 
     /// Submits jobs, and waits until they are all in this state.

@@ -11,6 +11,7 @@ use std::{
 
 use futures_util::stream;
 use remuda_bundles::{Error, Remote, Stamp, consume, make_directories, unpack};
+use remuda_client::routes;
 use remuda_common::{
     base::{error::UserError, units::Bytes},
     job::{
@@ -20,7 +21,6 @@ use remuda_common::{
     },
     protocol::agent::{Launch, Progress, Staging, UpstreamArtifacts},
 };
-use reqwest::Method;
 
 use super::{Desk, git, inputs};
 use crate::{Node, failure::Failure, off_thread, state_dir::AttemptDirectory, trace::Trace};
@@ -109,11 +109,9 @@ pub(crate) async fn stage(
 impl<Show: FnMut(Progress)> Stager<'_, Show> {
     async fn inheritance(&mut self) -> Result<UpstreamArtifacts, Error> {
         (self.show)(Progress::Staging { done: Bytes(0), total: Bytes(0) });
-        let answer =
-            self.remote.call(|| self.remote.request(Method::GET, "agent/inheritance")).await?;
-        let answer = answer
-            .ok_or_else(|| UserError::new("a job that it takes outputs from is no longer known"))?;
-        Ok(serde_json::from_slice(&answer).map_err(io::Error::other)?)
+        let artifacts = self.remote.call(routes::agent::upstream_artifacts()).await?;
+        Ok(artifacts
+            .ok_or_else(|| UserError::new("a job that it takes outputs from is no longer known"))?)
     }
 
     /// With whether the node had it.

@@ -1,4 +1,4 @@
-//! The client's file, which says where the cluster is and who the user is.
+//! The login file, which says where the cluster is and holds the user's token.
 
 use std::{
     env,
@@ -7,11 +7,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use nix::unistd::{User, getegid, geteuid};
+use nix::unistd::geteuid;
 use remuda_common::{
     auth::token::Token,
     base::{error::UserError, secrets::Secret, units::Bytes},
-    job::{directories::check_shareable, spec::Identity},
     protocol::agent::ApiEndpoint,
 };
 use serde::Deserialize;
@@ -23,10 +22,17 @@ use crate::{
 
 pub const FILE: &str = "client.toml";
 
-/// A [`ApiEndpoint`] that a person may have typed.
+/// Where this user's commands go.
+pub struct Login {
+    pub endpoint: ApiEndpoint,
+    /// `None` for the local socket, which needs no login file.
+    pub file: Option<PathBuf>,
+}
+
+/// The fields of an [`ApiEndpoint`], read strictly because a person may have typed them.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Login {
+struct LoginFile {
     url: String,
     #[serde(default)]
     heads: Vec<String>,
@@ -34,94 +40,98 @@ struct Login {
     authority: Option<String>,
 }
 
-fn own_directory(variable: &str, in_home: &str) -> Option<PathBuf> {
-    let stated =
-        env::var_os(variable).map(PathBuf::from).filter(|directory| directory.is_absolute());
-    Some(stated.or_else(|| Some(env::home_dir()?.join(in_home)))?.join("remuda"))
+/// remuda's directory under the one that an XDG variable names, or else under its default in the home.
+fn xdg_directory(variable: &str, default_in_home: &str) -> Option<PathBuf> {
+    let base = match env::var_os(variable).map(PathBuf::from) {
+        Some(directory) if directory.is_absolute() => directory,
+        _ => env::home_dir()?.join(default_in_home),
+    };
+    Some(base.join("remuda"))
 }
 
+fn state_directory() -> Option<PathBuf> {
+    xdg_directory("XDG_STATE_HOME", ".local/state")
+}
+
+/// Where `remuda dev` keeps its state unless it is given `--dir`.
 pub fn default_dev_directory() -> Option<PathBuf> {
-    Some(own_directory("XDG_STATE_HOME", ".local/state")?.join("dev"))
+    Some(state_directory()?.join("dev"))
 }
 
-/// A link to the file of the `remuda dev` that this user started last.
+/// A symbolic link to the login file of the `remuda dev` that this user started last.
 pub fn running_dev_link() -> Option<PathBuf> {
-    Some(own_directory("XDG_STATE_HOME", ".local/state")?.join("running-dev.toml"))
+    Some(state_directory()?.join("running-dev.toml"))
 }
 
-fn stated_file() -> Option<PathBuf> {
+/// The login file that `REMUDA_CONFIG` names.
+pub fn file_from_environment() -> Option<PathBuf> {
     env::var_os("REMUDA_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
-/// Where `remuda login` keeps a login.
-pub fn own_file() -> Option<PathBuf> {
-    stated_file().or_else(|| Some(own_directory("XDG_CONFIG_HOME", ".config")?.join(FILE)))
+/// The file that `remuda login` writes.
+pub fn user_file() -> Option<PathBuf> {
+    file_from_environment()
+        .or_else(|| Some(xdg_directory("XDG_CONFIG_HOME", ".config")?.join(FILE)))
 }
 
-pub fn save(path: &Path, link: &ApiEndpoint) -> anyhow::Result<()> {
-    files::write_private(path, &toml::to_string(link)?)
+pub fn save(path: &Path, endpoint: &ApiEndpoint) -> anyhow::Result<()> {
+    files::write_private(path, &toml::to_string(endpoint)?)
 }
 
-/// The other lines of the file stay as they are.
-pub fn remember_heads(path: &Path, link: &ApiEndpoint) -> anyhow::Result<()> {
+/// Updates the URL and the heads in a login file, and leaves its other lines as they are.
+pub fn save_heads(path: &Path, endpoint: &ApiEndpoint) -> anyhow::Result<()> {
     let mut document: toml_edit::DocumentMut =
         files::read_text(path, files::MAX_CONFIG)?.parse()?;
-    document["url"] = toml_edit::value(&link.url);
-    document["heads"] = toml_edit::value(toml_edit::Array::from_iter(&link.heads));
+    let heads: toml_edit::Array = endpoint.heads.iter().collect();
+    document["url"] = toml_edit::value(&endpoint.url);
+    document["heads"] = toml_edit::value(heads);
     // Root may be using another user's file, or a link to one.
-    let (path, owner) = (path.canonicalize()?, path.metadata()?.uid());
-    anyhow::ensure!(owner == geteuid().as_raw(), "it is another user's");
+    let path = path.canonicalize()?;
+    anyhow::ensure!(path.metadata()?.uid() == geteuid().as_raw(), "it is another user's");
     files::write_private(&path, &document.to_string())
 }
 
-/// With the file that it is in, if any.
-pub fn find() -> Result<(ApiEndpoint, Option<PathBuf>), UserError> {
-    let existing = |path: Option<PathBuf>| path.filter(|path| path.exists());
-    let login = stated_file().or(existing(own_file()));
+fn read(path: PathBuf) -> Result<Login, UserError> {
+    let LoginFile { url, heads, token, authority } = files::read_toml(&path)?;
+    Ok(Login { endpoint: ApiEndpoint { url, heads, authority, token }, file: Some(path) })
+}
+
+/// Finds the user's cluster. In order, it tries the user's own login file, a running `remuda dev`,
+/// this machine's socket, and the default directory of `remuda dev`.
+pub fn find() -> Result<Login, UserError> {
+    let if_exists = |path: Option<PathBuf>| path.filter(|path| path.exists());
+    if let Some(file) = file_from_environment().or(if_exists(user_file())) {
+        return read(file);
+    }
     let paths = Paths::find();
-    let is_installed = [&paths.socket, &paths.coordinator_file, &paths.relay_state()]
-        .iter()
-        .any(|path| path.exists());
-    let dev = existing(running_dev_link()).filter(|_| login.is_none());
-    if is_installed && dev.is_some() {
-        crate::output::note("this goes to your `remuda dev`, and not to this machine's cluster");
+    let is_installed =
+        paths.socket.exists() || paths.coordinator_file.exists() || paths.relay_state().exists();
+    if let Some(file) = if_exists(running_dev_link()) {
+        if is_installed {
+            output::note("this goes to your `remuda dev`, and not to this machine's cluster");
+        }
+        return read(file);
     }
-    let own = login.or(dev);
-    if own.is_none() && is_installed {
-        return Ok((paths.local_link(), None));
+    if is_installed {
+        return Ok(Login { endpoint: paths.socket_endpoint(), file: None });
     }
-    let path = own
-        .or(existing(default_dev_directory().map(|directory| directory.join(FILE))))
-        .ok_or_else(|| {
-            UserError::new("no cluster is set up for you")
-                .hint("give `remuda login` a token, or start one on this machine with `remuda dev`")
-        })?;
-    let Login { url, heads, token, authority } = files::read_toml(&path)?;
-    Ok((ApiEndpoint { url, heads, authority, token }, Some(path)))
+    match if_exists(default_dev_directory().map(|directory| directory.join(FILE))) {
+        Some(file) => read(file),
+        None => Err(UserError::new("no cluster is set up for you")
+            .hint("give `remuda login` a token, or start one on this machine with `remuda dev`")),
+    }
 }
 
-/// Whoever runs this process, as a user of the cluster.
-pub fn own_identity() -> anyhow::Result<Identity> {
-    let uid = geteuid();
-    let gid = getegid();
-    let name = User::from_uid(uid)?.and_then(|user| user.name.parse().ok());
-    Ok(Identity {
-        name: name.map_or_else(|| format!("uid{uid}").parse(), Ok)?,
-        uid: uid.as_raw(),
-        gid: gid.as_raw(),
-        home: env::home_dir().filter(|home| check_shareable(home).is_ok()),
-    })
-}
-
-/// With none, or with `-`, it comes from standard input, where no list of processes shows it.
-pub fn read(stated: Option<&str>) -> anyhow::Result<Token> {
-    let text = match stated.filter(|text| *text != "-") {
-        Some(text) => text.to_owned(),
-        None if io::stdin().is_terminal() => {
+/// Parses a token from an argument. With no argument, or with `-`, the token is read from standard
+/// input, where no list of processes shows it.
+pub fn read_token(argument: Option<&str>) -> anyhow::Result<Token> {
+    let text = match argument {
+        Some(text) if text != "-" => text.to_owned(),
+        _ if io::stdin().is_terminal() => {
             output::note("paste the token, and press Enter");
             io::stdin().lines().next().transpose()?.unwrap_or_default()
         }
-        None => files::read_text(files::or_stdin(Path::new("-")), Bytes::kib(16))?,
+        _ => files::read_text(Path::new(files::STDIN), Bytes::kib(16))?,
     };
     Ok(text.parse()?)
 }

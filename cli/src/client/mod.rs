@@ -1,63 +1,78 @@
-//! The coordinator, as this user reaches it.
+//! The connection to the user's cluster: the login, sessions in running tasks, and finding those tasks.
 
-pub(crate) mod login;
-pub(crate) mod session;
-pub(crate) mod tasks;
+pub mod login;
+pub mod session;
+pub mod tasks;
 
-use std::{ops::Deref, time::Duration};
+use std::{io, time::Duration};
 
 use remuda_bundles::Remote;
-use remuda_client::Endpoint;
-pub use remuda_client::Error;
-use remuda_common::{
-    base::{error::UserError, ids::UserName},
-    protocol::agent::ApiEndpoint,
-};
+use remuda_client::{Client, Error};
+use remuda_common::base::{error::UserError, ids::UserName};
 
-/// A transfer outlasts a restart of the coordinator, or a change of leader.
-const STORE_TIMEOUT: Duration = Duration::from_secs(45);
+/// Long enough for a transfer to outlast a restart of the coordinator, or a change of leader.
+const STORE_RETRY_TIMEOUT: Duration = Duration::from_secs(45);
 
-#[derive(Clone)]
-pub struct Client(Endpoint);
+/// A client of the cluster that this user is logged in to. It keeps the login's list of heads up to date.
+pub fn from_login() -> anyhow::Result<Client> {
+    let login::Login { endpoint, file } = login::find()?;
+    let client = Client::new(endpoint)?;
+    if let Some(file) = file {
+        client.on_heads_changed(move |endpoint| {
+            // A login that is read-only, or another user's, still works with the heads that it lists.
+            // A warning would be repeated by every command.
+            drop(login::save_heads(&file, endpoint));
+        });
+    }
+    Ok(client)
+}
 
-impl Deref for Client {
-    type Target = Endpoint;
+/// A client of the store, for the caller's own files or those of the user whom an operator names.
+pub fn store(client: &Client, user: Option<&UserName>) -> anyhow::Result<Remote> {
+    Ok(Remote::new(client.current_endpoint(), STORE_RETRY_TIMEOUT)?.for_user(user.cloned()))
+}
 
-    fn deref(&self) -> &Endpoint {
-        &self.0
+/// An error while data is copied between the cluster and this process. Only the cluster's side is
+/// ever worth a retry.
+///
+/// This is not a `std::error::Error`, so that `?` hands `main` the inner error, whose type decides the
+/// exit code.
+#[derive(Debug)]
+pub enum CopyError {
+    Cluster(Error),
+    Local(io::Error),
+}
+
+impl CopyError {
+    /// Whether the reader of this process's output has gone.
+    pub fn is_broken_pipe(&self) -> bool {
+        matches!(self, Self::Local(error) if error.kind() == io::ErrorKind::BrokenPipe)
     }
 }
 
-impl Client {
-    pub fn from_login() -> anyhow::Result<Self> {
-        let (link, file) = login::find()?;
-        let client = Self::new(link)?;
-        if let Some(file) = file {
-            client.remember_with(move |link| {
-                // A login that is read-only still works, only with the heads that it has.
-                if let Err(error) = login::remember_heads(&file, link) {
-                    tracing::debug!("{} keeps its list of heads: {error:#}", file.display());
-                }
-            });
+impl From<Error> for CopyError {
+    fn from(error: Error) -> Self {
+        Self::Cluster(error)
+    }
+}
+
+impl From<UserError> for CopyError {
+    fn from(error: UserError) -> Self {
+        Self::Cluster(Error::Refused(error))
+    }
+}
+
+impl From<io::Error> for CopyError {
+    fn from(error: io::Error) -> Self {
+        Self::Local(error)
+    }
+}
+
+impl From<CopyError> for anyhow::Error {
+    fn from(error: CopyError) -> Self {
+        match error {
+            CopyError::Cluster(error) => error.into(),
+            CopyError::Local(error) => error.into(),
         }
-        Ok(client)
     }
-
-    pub fn new(link: ApiEndpoint) -> anyhow::Result<Self> {
-        Ok(Self(Endpoint::new(link)?))
-    }
-
-    /// The store, for this user or for the one that an operator names.
-    pub fn store(&self, user: Option<&UserName>) -> anyhow::Result<Remote> {
-        let mut remote = Remote::new(self.current_link(), STORE_TIMEOUT)?;
-        remote.query.extend(user.map(|user| ("user", user.to_string())));
-        Ok(remote)
-    }
-}
-
-pub fn is_user_error(error: &anyhow::Error) -> bool {
-    error.chain().any(|cause| {
-        cause.is::<UserError>()
-            || matches!(cause.downcast_ref(), Some(Error::UserError(_) | Error::Unknown(_)))
-    })
 }

@@ -1,7 +1,9 @@
-//! The client's end of a session in a running task.
+//! The client's end of a session: a connection into a running task, for a terminal, a command, a port
+//! or the task's standard input.
 
 use std::{io, time::Duration};
 
+use remuda_client::{Client, Error, routes};
 use remuda_common::{
     api::jobs::SessionQuery,
     base::{
@@ -13,57 +15,60 @@ use remuda_common::{
 use remuda_wire::session::{self, HEADER, Message, PIECE, PING_EVERY};
 use reqwest::Upgraded;
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadHalf, WriteHalf},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf},
     time::timeout,
 };
 
-use crate::{
-    client::{Client, Error},
-    output::write_now,
-};
+use crate::output::write_now;
 
-const SILENCE: Duration = PING_EVERY.saturating_mul(4);
+/// A session counts as broken after this long without a message or a ping.
+const READ_TIMEOUT: Duration = PING_EVERY.saturating_mul(4);
 
+/// The half of a session that receives messages.
 pub struct Incoming(ReadHalf<Upgraded>);
+
+/// The half of a session that sends messages.
 pub struct Outgoing(WriteHalf<Upgraded>);
 
+/// An open session.
 pub struct Session {
     pub incoming: Incoming,
     pub outgoing: Outgoing,
-    /// Of a terminal's output, where it goes on.
+    /// The offset from which a terminal's output, or a task's input, continues.
     pub offset: u64,
 }
 
 fn broken(error: io::Error) -> Error {
-    Error::Interrupted(match error.kind() {
+    let message = match error.kind() {
         io::ErrorKind::UnexpectedEof => "the session was cut off".to_owned(),
         _ => format!("the session broke: {error}"),
-    })
+    };
+    Error::Interrupted(UserError::new(message))
 }
 
 impl Incoming {
-    /// A refusal is an error. Once this has been cancelled, the session is of no more use.
+    /// The next message that is not a ping. A refusal from the task is [`Error::Failed`].
+    ///
+    /// This is not cancel safe: once the future has been dropped, the session cannot be read again.
     pub async fn next(&mut self) -> Result<Message, Error> {
         loop {
-            let read = async {
-                let mut header = [0; HEADER];
-                self.0.read_exact(&mut header).await?;
-                let mut content = vec![0; session::length(header)?];
-                self.0.read_exact(&mut content).await?;
-                Message::decode(header, content)
-            };
-            match timeout(SILENCE, read)
-                .await
-                .unwrap_or_else(|late| Err(late.into()))
-                .map_err(broken)?
-            {
+            let read = timeout(READ_TIMEOUT, self.read_message()).await;
+            match read.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(broken)? {
                 Message::Ping => {}
-                Message::Refused(why) => {
-                    return Err(Error::Failed(UserError::new(excerpt(&why, 400))));
+                Message::Refused(reason) => {
+                    return Err(Error::Failed(UserError::new(excerpt(&reason, 400))));
                 }
                 message => return Ok(message),
             }
         }
+    }
+
+    async fn read_message(&mut self) -> io::Result<Message> {
+        let mut header = [0; HEADER];
+        self.0.read_exact(&mut header).await?;
+        let mut content = vec![0; session::length(header)?];
+        self.0.read_exact(&mut content).await?;
+        Message::decode(header, content)
     }
 }
 
@@ -74,17 +79,17 @@ impl Outgoing {
 }
 
 impl Session {
+    /// Opens a session in a job. The `first` message says what the session is for.
     pub async fn open(
         client: &Client,
         job: JobId,
         query: &SessionQuery,
         first: &Message,
     ) -> Result<Self, Error> {
-        let request = client.get(&format!("jobs/{job}/session")).query(query);
-        let (incoming, outgoing) =
-            tokio::io::split(client.upgrade(request, SESSION_PROTOCOL).await?);
-        let mut incoming = Incoming(incoming);
-        let mut outgoing = Outgoing(outgoing);
+        let connection = client.upgrade(routes::open_session(job, query), SESSION_PROTOCOL).await?;
+        let (reader, writer) = tokio::io::split(connection);
+        let mut incoming = Incoming(reader);
+        let mut outgoing = Outgoing(writer);
         outgoing.send(first).await?;
         match incoming.next().await? {
             Message::Ready(offset) => Ok(Self { incoming, outgoing, offset }),
@@ -92,23 +97,27 @@ impl Session {
         }
     }
 
-    /// Joins a session that leads to a port with a connection here, until both have ended.
-    pub async fn carry(self, local: impl AsyncRead + AsyncWrite) -> anyhow::Result<()> {
+    /// Copies data both ways between a session that leads to a port and a local connection, until
+    /// both directions have ended.
+    pub async fn tunnel(self, local: impl AsyncRead + AsyncWrite) -> anyhow::Result<()> {
         let Self { mut incoming, mut outgoing, .. } = self;
-        let (mut from, mut to) = tokio::io::split(local);
-        let up = async {
-            let mut piece = vec![0; PIECE];
-            while let length @ 1.. = from.read(&mut piece).await? {
-                outgoing.send(&Message::Data(piece[..length].to_vec())).await?;
+        let (mut local_reader, mut local_writer) = tokio::io::split(local);
+        let to_job = async {
+            let mut buffer = vec![0; PIECE];
+            while let length @ 1.. = local_reader.read(&mut buffer).await? {
+                outgoing.send(&Message::Data(buffer[..length].to_vec())).await?;
             }
-            anyhow::Ok(outgoing.send(&Message::Eof).await?)
+            outgoing.send(&Message::Eof).await?;
+            anyhow::Ok(())
         };
-        let down = async {
+        let from_job = async {
             while let Message::Data(bytes) = incoming.next().await? {
-                write_now(&mut to, &bytes).await?;
+                write_now(&mut local_writer, &bytes).await?;
             }
-            anyhow::Ok(tokio::io::AsyncWriteExt::shutdown(&mut to).await?)
+            local_writer.shutdown().await?;
+            anyhow::Ok(())
         };
-        tokio::try_join!(up, down).map(drop)
+        tokio::try_join!(to_job, from_job)?;
+        Ok(())
     }
 }

@@ -1,69 +1,107 @@
-//! The tasks of a job that a person means by `--task`.
+//! Finds the job and the tasks whose logs, outputs or sessions a command wants.
 
+use remuda_client::{Client, Error, request::Request, routes};
 use remuda_common::{
-    api::jobs::JobView,
+    api::jobs::{JobView, TaskPage},
     base::{
         error::{UserError, quoted},
         ids::{JobId, RoleName},
     },
+    job::spec::JobSpec,
 };
 
-use crate::{client::Client, output};
+use crate::output;
 
+/// One task of a job's spec, whether or not it has started.
 pub struct Task<'a> {
-    /// Among all of the job's.
+    /// The task's position among all the job's tasks, from 0. An array's ids may have gaps.
     pub position: u32,
     pub id: u32,
     pub role: &'a RoleName,
     pub index: u32,
 }
 
-/// For one that the caller may not look into, `route` is asked anyway, so that the refusal is audited.
-pub async fn job_to_look_into(client: &Client, id: JobId, route: &str) -> anyhow::Result<JobView> {
-    let job: JobView = client.call(client.get(&format!("jobs/{id}"))).await?;
+/// The value of `--task`.
+#[derive(Clone, Copy)]
+enum Selector<'a> {
+    All,
+    Index(u32),
+    Role(&'a str),
+    RoleAndIndex(&'a str, u32),
+    /// It has a dot, but no number after the dot.
+    Invalid,
+}
+
+impl<'a> Selector<'a> {
+    fn parse(text: Option<&'a str>) -> Self {
+        let Some(text) = text else { return Self::All };
+        match text.split_once('.') {
+            Some((role, index)) => {
+                index.parse().map_or(Self::Invalid, |index| Self::RoleAndIndex(role, index))
+            }
+            None => text.parse().map_or(Self::Role(text), Self::Index),
+        }
+    }
+
+    fn matches(self, task: &Task<'_>) -> bool {
+        match self {
+            Self::All => true,
+            Self::Index(index) => index == task.index,
+            Self::Role(role) => role == task.role.as_str(),
+            Self::RoleAndIndex(role, index) => role == task.role.as_str() && index == task.index,
+            Self::Invalid => false,
+        }
+    }
+}
+
+/// Fetches a job in order to make a request that only the job's user and operators may make.
+///
+/// A view without a spec shows that the caller is neither. The `intended` request is then sent anyway,
+/// so that the coordinator words the refusal and records it in the audit log.
+pub async fn fetch_private_job<T>(
+    client: &Client,
+    id: JobId,
+    intended: Request<T>,
+) -> Result<JobView, Error> {
+    let job = client.call(routes::show_job(id, &TaskPage::default())).await?;
     if job.spec.is_none() {
-        client.send(client.get(&format!("jobs/{id}/{route}"))).await?;
+        client.send(intended).await?;
     }
     Ok(job)
 }
 
-/// `wanted` is `ROLE.INDEX`, a role, or an index. There is at least one.
-pub fn named<'a>(
+/// The tasks that `--task` selects, of which there is at least one. `selector` is `ROLE.INDEX`, a role
+/// or an index, and `None` selects every task.
+pub fn select<'a>(
     job: &'a JobView,
-    wanted: Option<&'a str>,
+    selector: Option<&'a str>,
 ) -> Result<impl Iterator<Item = Task<'a>>, UserError> {
-    let id = job.summary.id;
-    let user = &job.summary.user;
-    let spec = job.spec.as_ref().ok_or_else(|| {
-        UserError::new(format!("only {user} or an operator may look into job {id}"))
-    })?;
-    let (role, index) = match wanted.map(|text| (text, text.split_once('.'))) {
-        Some((_, Some((role, index)))) => (Some(role), Some(index.parse().ok())),
-        Some((text, None)) => {
-            text.parse().map_or((Some(text), None), |index: u32| (None, Some(Some(index))))
-        }
-        None => (None, None),
+    let Some(spec) = &job.spec else {
+        let id = job.summary.id;
+        let user = &job.summary.user;
+        return Err(UserError::new(format!("only {user} or an operator may look into job {id}")));
     };
-    let all = (0..).zip(spec.tasks()).map(|(position, (id, role, index))| Task {
-        position,
-        id,
-        role: &role.name,
-        index,
-    });
-    let is_meant = move |task: &Task<'_>| {
-        role.is_none_or(|role| role == task.role.as_str())
-            && index.is_none_or(|index| index == Some(task.index))
-    };
-    let mut tasks = all.filter(is_meant).peekable();
+    let parsed = Selector::parse(selector);
+    let mut tasks = (0..)
+        .zip(spec.tasks())
+        .map(|(position, (id, role, index))| Task { position, id, role: &role.name, index })
+        .filter(move |task| parsed.matches(task))
+        .peekable();
     if tasks.peek().is_none() {
-        let names = job.tasks.iter().take(8).map(|task| format!("{}.{}", task.role, task.index));
-        let known =
-            spec.array.as_ref().map_or_else(|| output::joined(names, ", "), ToString::to_string);
-        return Err(UserError::new(format!(
-            "job {id} has no task {}",
-            quoted(wanted.unwrap_or_default())
-        ))
-        .hint(format!("it has {known}")));
+        return Err(no_such_task(job, spec, selector.unwrap_or_default()));
     }
     Ok(tasks)
+}
+
+fn no_such_task(job: &JobView, spec: &JobSpec, selector: &str) -> UserError {
+    let known = match &spec.array {
+        Some(array) => array.to_string(),
+        None => {
+            let names =
+                job.tasks.iter().take(8).map(|task| format!("{}.{}", task.role, task.index));
+            output::joined(names, ", ")
+        }
+    };
+    UserError::new(format!("job {} has no task {}", job.summary.id, quoted(selector)))
+        .hint(format!("it has {known}"))
 }

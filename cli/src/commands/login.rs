@@ -1,26 +1,20 @@
 //! `login` and `logout`.
 
-use std::time::SystemTime;
+use std::{fs, time::SystemTime};
 
 use remuda_client::{
-    Error,
+    Client, Error,
     files::{directory_of, if_present, private_directory},
-    meet,
+    meet, routes,
 };
-use remuda_common::{api::status::Status, auth::users::TokenKind, base::error::UserError};
+use remuda_common::{auth::users::TokenKind, base::error::UserError};
 
-use crate::{
-    client::{
-        Client,
-        login::{self, read},
-    },
-    output,
-};
+use crate::{client::login, output};
 
-pub async fn login(stated: Option<&str>) -> anyhow::Result<()> {
-    let token = read(stated)?;
-    let file = login::own_file();
-    let file = file.ok_or_else(|| {
+/// Checks a token with its cluster, and saves it as this user's login.
+pub async fn login(token: Option<&str>) -> anyhow::Result<()> {
+    let token = login::read_token(token)?;
+    let file = login::user_file().ok_or_else(|| {
         UserError::new("there is no home folder").hint("name a file in REMUDA_CONFIG")
     })?;
     if token.kind != TokenKind::User {
@@ -28,35 +22,36 @@ pub async fn login(stated: Option<&str>) -> anyhow::Result<()> {
             .hint("`remuda token create --user` makes one to log in with")
             .into());
     }
-    let (link, head) = meet(&token).await?;
-    let client = Client::new(link)?;
-    let status: Status = match client.call(client.get("status")).await {
-        Err(error @ Error::Unreachable(_)) => {
-            return Err(head
-                .check_clock(SystemTime::now().into())
-                .err()
-                .map_or(error.into(), Into::into));
-        }
-        other => other?,
-    };
+    let (endpoint, server) = meet(&token).await?;
+    let client = Client::new(endpoint)?;
+    let status = client.call(routes::status()).await;
+    if let Err(Error::Unreachable(_)) = status {
+        // The server has just answered, so a wrong clock may be what fails its certificate.
+        server.check_clock(SystemTime::now().into())?;
+    }
+    let status = status?;
+
     private_directory(directory_of(&file))?;
-    login::save(&file, &client.current_link())?;
+    login::save(&file, &client.current_endpoint())?;
     output::note(format_args!(
         "you are {} ({}) at {}; the login is in {}",
         status.user,
         status.role,
-        client.link.url,
+        client.endpoint().url,
         file.display()
     ));
     Ok(())
 }
 
 pub fn logout() -> anyhow::Result<()> {
-    let removed =
-        login::own_file().map(|file| if_present(std::fs::remove_file(file))).transpose()?.flatten();
-    output::note(removed.map_or(
-        "you have no login here",
-        |()| "the login is forgotten; `remuda token revoke` ends its token everywhere",
-    ));
+    let was_removed = match login::user_file() {
+        Some(file) => if_present(fs::remove_file(file))?.is_some(),
+        None => false,
+    };
+    output::note(if was_removed {
+        "the login is forgotten; `remuda token revoke` ends its token everywhere"
+    } else {
+        "you have no login here"
+    });
     Ok(())
 }

@@ -1,7 +1,8 @@
-//! The services: `nats`, `coordinator`, `agent` and `relay`.
+//! The entry points of the services: `nats`, `coordinator`, `agent` and `relay`. The coordinator and the
+//! agent are crates of their own, so this only reads their configuration and runs them until a signal.
 
-pub(crate) mod nats;
-pub(crate) mod relay;
+mod nats;
+mod relay;
 
 use std::{env, path::PathBuf, time::Duration};
 
@@ -21,17 +22,18 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// By default, the one in /etc/remuda
+    /// The configuration file [default: the one in /etc/remuda]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
-/// The usual limit on open files is less than one user's share of connections.
+/// Raises the limit on open files. The usual limit is less than one user's share of connections.
 fn allow_many_connections() -> nix::Result<()> {
-    getrlimit(Resource::RLIMIT_NOFILE)
-        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most))
+    let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)
 }
 
+/// Runs a service until it fails, or until Ctrl-C or SIGTERM.
 async fn until_stopped(service: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let mut interrupts = Interrupts::catch()?;
     tokio::select! {
@@ -45,11 +47,13 @@ pub async fn nats() -> anyhow::Result<()> {
     nats::run(&Paths::find()).await
 }
 
+/// Runs the coordinator, and starts it again in the same process whenever it asks for that. The
+/// listener stays open throughout, so clients wait and are not refused.
 pub async fn coordinator(args: Args) -> anyhow::Result<()> {
     let file = args.config.unwrap_or(Paths::find().coordinator_file);
     let text = files::read_text(&file, files::MAX_CONFIG)?;
     let mut config: remuda_coordinator::Config = files::parse_toml(&text, &file)?;
-    config.check().map_err(|mistake| mistake.at(file.display()))?;
+    config.check().map_err(|error| error.at(file.display()))?;
     config.text = Some(text);
     config.set_log_level = Some(set_log_level);
     start_logging();
@@ -59,14 +63,14 @@ pub async fn coordinator(args: Args) -> anyhow::Result<()> {
         loop {
             let config = config.clone();
             let listener = listener.try_clone()?;
-            // On a runtime of its own, so that nothing of a leader that has stood down runs on.
-            let life = tokio::task::spawn_blocking(move || {
+            // Each run has a runtime of its own, so that no task of a leader that has stood down survives.
+            let run = tokio::task::spawn_blocking(move || {
                 let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
-                let end = runtime.block_on(coordinate(config, listener));
+                let end = runtime.block_on(run_coordinator_once(config, listener));
                 runtime.shutdown_timeout(Duration::from_secs(5));
                 end
             });
-            match life.await?? {
+            match run.await?? {
                 End::Again(why) => tracing::warn!("starting afresh: {why:#}"),
                 End::ForGood(error) => return Err(error),
             }
@@ -75,7 +79,8 @@ pub async fn coordinator(args: Args) -> anyhow::Result<()> {
     .await
 }
 
-async fn coordinate(
+/// Runs the coordinator until it stands down or fails.
+async fn run_coordinator_once(
     config: remuda_coordinator::Config,
     listener: std::net::TcpListener,
 ) -> anyhow::Result<End> {
@@ -108,11 +113,13 @@ pub async fn agent(args: Args) -> anyhow::Result<()> {
     let file = args.config.unwrap_or(paths.agent_file);
     let mut config: remuda_agent::Config = files::read_toml(&file)?;
     config.check().map_err(|error| error.at(file.display()))?;
-    // The head's keys may be on this machine too.
+    // Jobs must not see these paths. If this machine is also a head, they hold the cluster's keys.
     config.hidden.extend([paths.etc, paths.state, file]);
     config.set_log_level = Some(set_log_level);
-    // Lets tests stand in for another release.
-    if let Some(number) = env::var("REMUDA_PROTOCOL").ok().filter(|_| cfg!(debug_assertions)) {
+    // In a debug build, tests can make the agent pretend to be another release.
+    if cfg!(debug_assertions)
+        && let Ok(number) = env::var("REMUDA_PROTOCOL")
+    {
         config.protocol = Protocol(number.parse()?);
     }
     start_logging();

@@ -1,4 +1,4 @@
-//! Runs a head's nats-server, alone or with the other heads', as its seat says from moment to moment.
+//! Supervises a head's nats-server, and runs it alone or in a cluster as the head's membership changes.
 //!
 //! A server in a cluster is never told to read its configuration again: after that, 2.10 may elect no leader
 //! over a route that is made later. It is restarted instead. A new head needs neither, since it makes the routes.
@@ -28,16 +28,17 @@ use tokio::{
 
 use crate::local::{files, nats_server, paths::Paths, signals::Interrupts};
 
-const LOOK_EVERY: Duration = Duration::from_millis(500);
-const STOPS_WITHIN: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A running nats-server.
 struct Server {
     child: Child,
-    file: PathBuf,
-    /// As it was when the server read it.
+    config_file: PathBuf,
+    /// The certificate as it was when the server last read it.
     certificate: Vec<u8>,
-    /// Until it is known to take part in its cluster.
-    is_mute: JoinSet<anyhow::Result<bool>>,
+    /// Finds out whether the server has failed to take part in its cluster's elections.
+    watchdog: JoinSet<anyhow::Result<bool>>,
 }
 
 impl Server {
@@ -53,18 +54,18 @@ impl Server {
         let mut command = Command::new(program);
         nats_server::end_with_this_thread(command.arg("--config").arg(&file), Signal::SIGKILL);
         let child = command.spawn().context("cannot start nats-server")?;
-        let mut is_mute = JoinSet::new();
+        let mut watchdog = JoinSet::new();
         if membership.group().is_some() {
             let head = membership.id.clone();
             let keys = Keys::open(&config.state_dir)?;
             let config = config.clone();
-            is_mute.spawn(async move { ha::is_mute(&config, &keys, &head).await });
+            watchdog.spawn(async move { ha::is_mute(&config, &keys, &head).await });
         }
-        Ok(Self { child, file, certificate, is_mute })
+        Ok(Self { child, config_file: file, certificate, watchdog })
     }
 
-    fn has_proved_mute(&mut self) -> bool {
-        match self.is_mute.try_join_next().map(|found| found?) {
+    fn needs_restart(&mut self) -> bool {
+        match self.watchdog.try_join_next().map(|found| found?) {
             Some(Ok(true)) => {
                 tracing::warn!(
                     "nats-server has started without a voice in its cluster, so it starts again"
@@ -81,74 +82,112 @@ impl Server {
         self.child.id().map_or(Ok(()), |id| kill(Pid::from_raw(id.cast_signed()), signal))
     }
 
-    /// It hands on the streams that it leads, which spares the others an election.
+    /// Stops the server gracefully. It hands over the streams that it leads, which spares the other
+    /// servers an election.
     async fn stop(mut self) -> anyhow::Result<()> {
         self.signal(Signal::SIGINT)?;
-        if timeout(STOPS_WITHIN, self.child.wait()).await.is_err() {
+        if timeout(STOP_TIMEOUT, self.child.wait()).await.is_err() {
             self.child.kill().await?;
         }
         Ok(())
     }
 }
 
-pub async fn run(paths: &Paths) -> anyhow::Result<()> {
-    let program = nats_server::require().await?;
-    let directory = paths.state.join("nats");
-    let config: Config = files::read_toml(&paths.coordinator_file)?;
-    let keys = Keys::open(&config.state_dir)?;
-    let mut interrupts = Interrupts::catch()?;
-    let mut server = None::<Server>;
-    let mut known = None;
-    let alone = Membership::new(None);
-    loop {
-        let membership = Membership::load(&config.state_dir)?.unwrap_or_else(|| alone.clone());
-        if known.as_ref() != Some(&membership) {
-            let file = ha::write_server_files(&config, &keys, &membership, &directory)?;
-            if let Some(old) = server.take_if(|running| Some(&running.file) != file.as_ref()) {
-                old.stop().await?;
-            }
-            match file.filter(|_| server.is_none()) {
-                Some(file) => {
-                    server = Some(Server::start(&program, &config, &membership, file).await?)
-                }
-                None if server.is_none() => match membership.require_member() {
-                    Ok(()) => {
-                        tracing::info!("this head's server starts when a third head has joined")
-                    }
-                    Err(removal) => tracing::warn!("{removal}"),
-                },
-                None => {}
-            }
-            for old in server_config::LONE_STORE
-                .map(|name| directory.join(name))
-                .into_iter()
-                .filter(|_| membership.has_left_its_lone_store())
-            {
-                if_present(tokio::fs::remove_dir_all(old).await)?;
-            }
-            known = Some(membership.clone());
-        }
-        let certificate = tokio::fs::read(tls::server_file(&config)).await?;
-        if let Some(old) =
-            server.take_if(|it| it.certificate != certificate || it.has_proved_mute())
+/// Keeps the server in line with the head's membership and certificate.
+struct Supervisor {
+    program: PathBuf,
+    directory: PathBuf,
+    config: Config,
+    keys: Keys,
+    /// `None` while this head is not meant to run a server.
+    server: Option<Server>,
+}
+
+impl Supervisor {
+    /// Writes the server's configuration, and starts, restarts or stops the server to match.
+    async fn apply_membership(&mut self, membership: &Membership) -> anyhow::Result<()> {
+        let file = ha::write_server_files(&self.config, &self.keys, membership, &self.directory)?;
+        if let Some(outdated) =
+            self.server.take_if(|server| Some(&server.config_file) != file.as_ref())
         {
-            server = Some(if membership.group().is_some() {
-                let file = old.file.clone();
-                old.stop().await?;
-                Server::start(&program, &config, &membership, file).await?
-            } else {
-                old.signal(Signal::SIGHUP)?;
-                Server { certificate, ..old }
-            });
+            outdated.stop().await?;
         }
-        tokio::select! {
-            () = sleep(LOOK_EVERY) => {}
-            () = interrupts.next() => return match server { Some(server) => server.stop().await, None => Ok(()) },
+        if self.server.is_none() {
+            match (file, membership.require_member()) {
+                (Some(file), _) => self.start(membership, file).await?,
+                (None, Ok(())) => {
+                    tracing::info!("this head's server starts when a third head has joined")
+                }
+                (None, Err(removal)) => tracing::warn!("{removal}"),
+            }
         }
-        if let Some(status) =
-            server.as_mut().map(|server| server.child.try_wait()).transpose()?.flatten()
+        if membership.has_left_its_lone_store() {
+            for name in server_config::LONE_STORE {
+                if_present(tokio::fs::remove_dir_all(self.directory.join(name)).await)?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn start(&mut self, membership: &Membership, file: PathBuf) -> anyhow::Result<()> {
+        self.server = Some(Server::start(&self.program, &self.config, membership, file).await?);
+        Ok(())
+    }
+
+    /// Reloads or restarts the server if its certificate has been renewed, or if it has no vote.
+    async fn refresh(&mut self, membership: &Membership) -> anyhow::Result<()> {
+        let certificate = tokio::fs::read(tls::server_file(&self.config)).await?;
+        let is_stale =
+            |server: &mut Server| server.certificate != certificate || server.needs_restart();
+        let Some(server) = self.server.take_if(is_stale) else { return Ok(()) };
+        if membership.group().is_some() {
+            let file = server.config_file.clone();
+            server.stop().await?;
+            return self.start(membership, file).await;
+        }
+        server.signal(Signal::SIGHUP)?;
+        self.server = Some(Server { certificate, ..server });
+        Ok(())
+    }
+
+    fn require_alive(&mut self) -> anyhow::Result<()> {
+        if let Some(server) = &mut self.server
+            && let Some(status) = server.child.try_wait()?
         {
             anyhow::bail!("nats-server has ended with {status}");
+        }
+        Ok(())
+    }
+
+    async fn stop(self) -> anyhow::Result<()> {
+        match self.server {
+            Some(server) => server.stop().await,
+            None => Ok(()),
+        }
+    }
+}
+
+pub async fn run(paths: &Paths) -> anyhow::Result<()> {
+    let program = nats_server::require().await?;
+    let config: Config = files::read_toml(&paths.coordinator_file)?;
+    let keys = Keys::open(&config.state_dir)?;
+    let state_dir = config.state_dir.clone();
+    let directory = paths.state.join("nats");
+    let mut supervisor = Supervisor { program, directory, config, keys, server: None };
+    let mut interrupts = Interrupts::catch()?;
+    // A new membership has a random id, so the one that stands in for a missing file is made only once.
+    let only_head = Membership::new(None);
+    let mut applied = None;
+    loop {
+        let membership = Membership::load(&state_dir)?.unwrap_or_else(|| only_head.clone());
+        if applied.as_ref() != Some(&membership) {
+            supervisor.apply_membership(&membership).await?;
+            applied = Some(membership.clone());
+        }
+        supervisor.refresh(&membership).await?;
+        tokio::select! {
+            () = sleep(POLL_INTERVAL) => supervisor.require_alive()?,
+            () = interrupts.next() => return supervisor.stop().await,
         }
     }
 }

@@ -1,17 +1,24 @@
-//! On a login host: passes each local connection on to the coordinator, with the uid at its other end.
+//! A login host's relay. It passes each connection to the local socket on to the coordinator, with the
+//! uid of the process that connected.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use nix::unistd::{Uid, User};
-use remuda_client::{Credential, Endpoint, Error};
+use remuda_client::{Client, Credential, Error, routes};
 use remuda_common::{
-    base::error::UserError,
+    base::error::{ErrorCode, UserError},
     protocol::enrollment::{LocalUser, RELAY_PROTOCOL},
 };
 use reqwest::Upgraded;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy, copy_bidirectional, sink},
-    net::UnixStream,
+    net::{UnixListener, UnixStream},
     sync::Semaphore,
     time::{sleep, timeout},
 };
@@ -19,72 +26,88 @@ use tokio::{
 use crate::local::paths::Paths;
 
 const CONNECTIONS_PER_USER: usize = 2048;
-const TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a client may take to read a refusal.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(10);
 
-async fn open(coordinator: &Endpoint, uid: u32) -> Result<Upgraded, Error> {
-    let found = tokio::task::spawn_blocking(move || User::from_uid(Uid::from_raw(uid))).await;
-    let Ok(Ok(found)) = found else {
-        return Err(Error::Unreachable("this machine's name service does not answer".to_owned()));
+/// Opens a connection to the coordinator on behalf of a local user.
+async fn connect(coordinator: &Client, uid: u32) -> Result<Upgraded, Error> {
+    let lookup = tokio::task::spawn_blocking(move || User::from_uid(Uid::from_raw(uid))).await;
+    let Ok(Ok(account)) = lookup else {
+        return Err(Error::Unreachable(UserError::new(
+            "this machine's name service does not answer",
+        )));
     };
-    let request =
-        coordinator.get("agent/relay").query(&LocalUser { uid, name: found.map(|user| user.name) });
-    coordinator.upgrade(request, RELAY_PROTOCOL).await
+    let user = LocalUser { uid, name: account.map(|account| account.name) };
+    coordinator.upgrade(routes::agent::relay(&user), RELAY_PROTOCOL).await
 }
 
-/// In the coordinator's place, so that the user sees the cause.
+/// Answers a local client with an HTTP error in the coordinator's place, so that the user sees the cause.
 async fn refuse(mut client: UnixStream, error: Error) -> anyhow::Result<()> {
-    let (status, mistake) = match error {
-        Error::Unreachable(cause) | Error::Interrupted(cause) => {
-            ("503 Service Unavailable", UserError::new(cause))
-        }
-        Error::UserError(mistake)
-        | Error::Unknown(mistake)
-        | Error::Failed(mistake)
-        | Error::Gone(mistake) => ("403 Forbidden", mistake),
+    let (status, default_code) = if error.is_transient() {
+        ("503 Service Unavailable", ErrorCode::Unavailable)
+    } else {
+        ("403 Forbidden", ErrorCode::Forbidden)
     };
-    let body = serde_json::to_string(&mistake)?;
+    let detail = error.detail().clone().code(error.code().unwrap_or(default_code));
+    let body = serde_json::to_string(&detail)?;
     let head = format!(
         "HTTP/1.1 {status}\r\ncontent-type: application/json\r\nconnection: close\r\ncontent-length: {}",
         body.len()
     );
-    // A client takes no answer before it has asked, and none from a socket that has closed on its request.
+    // An HTTP client accepts no response before it has sent its request, and none if the socket closes
+    // while it is still sending. So the request's first byte is awaited, and the rest is drained.
     client.read_u8().await?;
     client.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).await?;
-    Ok(copy(&mut client, &mut sink()).await.map(drop)?)
+    copy(&mut client, &mut sink()).await?;
+    Ok(())
 }
 
-async fn carry(coordinator: &Endpoint, mut client: UnixStream, uid: u32) -> anyhow::Result<()> {
-    match open(coordinator, uid).await {
-        Ok(mut onward) => Ok(copy_bidirectional(&mut client, &mut onward).await.map(drop)?),
-        Err(error) => timeout(TIMEOUT, refuse(client, error)).await?,
+async fn relay(coordinator: &Client, mut client: UnixStream, uid: u32) -> anyhow::Result<()> {
+    match connect(coordinator, uid).await {
+        Ok(mut upstream) => {
+            copy_bidirectional(&mut client, &mut upstream).await?;
+            Ok(())
+        }
+        Err(error) => timeout(REFUSAL_TIMEOUT, refuse(client, error)).await?,
     }
 }
 
-pub async fn serve(paths: &Paths) -> anyhow::Result<()> {
-    let directory = paths.relay_state();
-    let credential = Credential::require(&paths.relay_state())?;
-    let coordinator = Endpoint::new(credential.link())?;
-    coordinator.remember_with(move |link| {
-        let directory = directory.clone();
-        let heads = link.heads.clone();
+/// This blocks.
+fn save_heads(state_dir: &Path, heads: Vec<String>) -> anyhow::Result<()> {
+    let mut credential = Credential::require(state_dir)?;
+    credential.set_heads(heads);
+    credential.save(state_dir)
+}
+
+/// A client with the login host's credential, which keeps the credential's list of heads up to date.
+fn coordinator_client(state_dir: PathBuf) -> anyhow::Result<Client> {
+    let client = Client::new(Credential::require(&state_dir)?.link())?;
+    client.on_heads_changed(move |endpoint| {
+        let state_dir = state_dir.clone();
+        let heads = endpoint.heads.clone();
         tokio::task::spawn_blocking(move || {
-            let saved = Credential::require(&directory).and_then(|mut own| {
-                own.set_heads(heads);
-                own.save(&directory)
-            });
-            saved
-                .unwrap_or_else(|error| tracing::warn!("cannot save the list of heads: {error:#}"));
+            if let Err(error) = save_heads(&state_dir, heads) {
+                tracing::warn!("cannot save the list of heads: {error:#}");
+            }
         });
     });
+    Ok(client)
+}
+
+/// The next connection, and the uid of the process at its other end.
+async fn accept(listener: &UnixListener) -> io::Result<(UnixStream, u32)> {
+    let (client, _) = listener.accept().await?;
+    let uid = client.peer_cred()?.uid();
+    Ok((client, uid))
+}
+
+pub async fn serve(paths: &Paths) -> anyhow::Result<()> {
+    let coordinator = coordinator_client(paths.relay_state())?;
     let listener = remuda_coordinator::listen_locally(&paths.socket)?;
-    let mut allowances = BTreeMap::new();
-    tracing::info!("serving {} for {}", paths.socket.display(), coordinator.link.url);
+    let mut limits_by_uid = BTreeMap::new();
+    tracing::info!("serving {} for {}", paths.socket.display(), coordinator.endpoint().url);
     loop {
-        let (uid, client) = match listener
-            .accept()
-            .await
-            .and_then(|(client, _)| Ok((client.peer_cred()?.uid(), client)))
-        {
+        let (client, uid) = match accept(&listener).await {
             Ok(accepted) => accepted,
             Err(error) => {
                 tracing::warn!("a connection has failed: {error}");
@@ -92,17 +115,17 @@ pub async fn serve(paths: &Paths) -> anyhow::Result<()> {
                 continue;
             }
         };
-        let allowance =
-            allowances.entry(uid).or_insert_with(|| Arc::new(Semaphore::new(CONNECTIONS_PER_USER)));
-        let (Ok(place), coordinator) = (allowance.clone().try_acquire_owned(), coordinator.clone())
-        else {
-            continue;
-        };
+        let limit = limits_by_uid
+            .entry(uid)
+            .or_insert_with(|| Arc::new(Semaphore::new(CONNECTIONS_PER_USER)));
+        // A connection over its user's limit is closed at once.
+        let Ok(permit) = limit.clone().try_acquire_owned() else { continue };
+        let coordinator = coordinator.clone();
         tokio::spawn(async move {
-            if let Err(error) = carry(&coordinator, client, uid).await {
+            if let Err(error) = relay(&coordinator, client, uid).await {
                 tracing::debug!("a connection of uid {uid} has ended: {error:#}");
             }
-            drop(place);
+            drop(permit);
         });
     }
 }

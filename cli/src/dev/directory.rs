@@ -1,4 +1,5 @@
-//! The directory of a `remuda dev`: two logins that people use, and `state/`, which no job may see.
+//! The directory of a `remuda dev`. It has the admin's login, a monitor's credential and `state/`, and
+//! no job may see any of them.
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -16,19 +17,21 @@ use crate::{client::login, local::files};
 
 /// What stays the same from one start to the next, so that clients and monitors carry on.
 #[derive(Serialize, Deserialize)]
-pub struct Remembered {
+pub struct SavedSettings {
+    /// Makes the name of the NATS container unique to this directory.
     pub id: String,
     pub port: u16,
     pub nats_port: u16,
 }
 
+/// The directory, locked for as long as this value lives.
 pub struct Directory {
     pub root: PathBuf,
-    pub remembered: Remembered,
+    pub saved: SavedSettings,
     _lock: File,
 }
 
-fn random() -> String {
+fn random_id() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }
 
@@ -45,13 +48,13 @@ impl Directory {
                 .hint("use that one, or give this one its own --dir and --port")
         })?;
         let file = root.join("state/dev.toml");
-        let remembered = if file.exists() {
+        let saved = if file.exists() {
             files::read_toml(&file)?
         } else {
-            Remembered { id: random(), port: 0, nats_port: 0 }
+            SavedSettings { id: random_id(), port: 0, nats_port: 0 }
         };
-        let directory = Self { root, remembered, _lock: lock };
-        // Its presence is the sign that the cluster can take jobs.
+        let directory = Self { root, saved, _lock: lock };
+        // The login file is the sign that the cluster can take jobs, so it is absent until then.
         if_present(fs::remove_file(directory.client_file()))?;
         Ok(directory)
     }
@@ -68,12 +71,13 @@ impl Directory {
         self.root.join("monitor.creds")
     }
 
+    /// The paths that are masked in every job's container.
     pub fn hidden(&self) -> Vec<PathBuf> {
         vec![self.root.join("state"), self.client_file(), self.monitor_file()]
     }
 
     pub fn save(&self) -> anyhow::Result<()> {
-        files::write_private(&self.state("dev.toml"), &toml::to_string(&self.remembered)?)
+        files::write_private(&self.state("dev.toml"), &toml::to_string(&self.saved)?)
     }
 
     /// Lets this user's commands find the cluster with no `REMUDA_CONFIG`.
@@ -85,8 +89,13 @@ impl Directory {
         symlink(self.client_file(), link)
     }
 
+    /// Undoes [`Self::advertise`], unless another `remuda dev` has advertised itself since.
     pub fn withdraw(&self) -> io::Result<()> {
-        let own = |link: &PathBuf| fs::read_link(link).is_ok_and(|to| to == self.client_file());
-        login::running_dev_link().filter(own).map_or(Ok(()), fs::remove_file)
+        if let Some(link) = login::running_dev_link()
+            && fs::read_link(&link).is_ok_and(|target| target == self.client_file())
+        {
+            fs::remove_file(link)?;
+        }
+        Ok(())
     }
 }

@@ -1,24 +1,23 @@
-//! `doctor`.
+//! `doctor`: checks each role that this machine has, and says how to fix what is wrong.
 
 use std::{
     net::{SocketAddr, TcpListener},
-    path::Path,
     time::SystemTime,
 };
 
 use remuda_agent::node::doctor;
 use remuda_client::{
-    Credential, Endpoint, Error,
+    Client, Credential, Error,
     bus::{options, servers},
     files::if_present,
-    introduce,
+    introduce, routes,
 };
 use remuda_common::{
     base::error::UserError,
     node::doctor::{BusFacts, Finding, Verdict},
     protocol::{
         agent::ApiEndpoint,
-        enrollment::{Release, SET_THE_CLOCK},
+        enrollment::{Release, SET_THE_CLOCK, ServerInfo},
         heads::REPLICAS,
     },
 };
@@ -35,228 +34,239 @@ use remuda_coordinator::{
 
 use super::head::NATS_PORT;
 use crate::{
+    exit_code,
     local::{files, nats_server, paths::Paths},
     output::{self, Format},
 };
 
-fn of_mistake(check: &str, UserError { message, hint, .. }: UserError, otherwise: &str) -> Finding {
-    Finding::fault(check, message, hint.unwrap_or_else(|| otherwise.to_owned()))
+/// A fault whose remedy is the error's hint, or else `default_remedy`.
+fn fault_from(check: &str, error: UserError, default_remedy: &str) -> Finding {
+    Finding::fault(check, error.message, error.hint.unwrap_or_else(|| default_remedy.to_owned()))
 }
 
-fn unusable(error: anyhow::Error) -> Vec<Finding> {
-    let otherwise = if nix::unistd::geteuid().is_root() {
+/// The finding for a file that could not be read or used, which ends the checks of its role.
+fn configuration_fault(error: anyhow::Error) -> Finding {
+    let default_remedy = if nix::unistd::geteuid().is_root() {
         "mend that file"
     } else {
         "run `remuda doctor` as root"
     };
     let text = format!("{error:#}");
-    let (detail, hint) = text.split_once("\nhint: ").unwrap_or((&text, otherwise));
-    vec![Finding::fault("configuration", detail, hint)]
+    let (detail, remedy) = text.split_once("\nhint: ").unwrap_or((&text, default_remedy));
+    Finding::fault("configuration", detail, remedy)
 }
 
-fn of_server(BusFacts { server, version, syncs_always }: BusFacts) -> Finding {
-    let server = remuda_common::base::error::excerpt(&server, 12);
-    match (is_new_enough(&version), syncs_always) {
-        (false, _) => Finding::fault(
-            "nats",
-            format!("{server} runs {version}, which is too old"),
-            nats_server::GET_ONE,
-        ),
-        (_, false) => Finding::fault(
+fn check_nats_server(facts: BusFacts) -> Finding {
+    let server = remuda_common::base::error::excerpt(&facts.server, 12);
+    let version = facts.version;
+    if !is_new_enough(&version) {
+        let detail = format!("{server} runs {version}, which is too old");
+        return Finding::fault("nats", detail, nats_server::INSTALL_HINT);
+    }
+    if !facts.syncs_always {
+        return Finding::fault(
             "nats",
             format!("{server} does not sync each write, so a power cut would lose jobs"),
             "set `sync_interval: always` in its `jetstream` block, and restart it",
-        ),
-        _ => Finding::ok("nats", format!("{server} runs {version}, and syncs each write")),
+        );
     }
+    Finding::ok("nats", format!("{server} runs {version}, and syncs each write"))
 }
 
-/// The coordinator, its clock and its NATS, as this link reaches them.
-async fn cluster(link: ApiEndpoint) -> Vec<Finding> {
-    let unreachable = "start remuda-coordinator on the head, and open its port; if the head has moved, run `remuda join` again";
-    let mut url = link.url.clone();
-    let heads = link.heads.len();
-    let mut found = introduce(&url).await;
-    for other in &link.heads {
-        if found.is_err() {
-            url = other.clone();
-            found = introduce(other).await;
+/// Asks the coordinator about its nats-servers. This is the first request that checks the coordinator's
+/// certificate and uses this machine's token, so a failure may be about either of those.
+async fn check_nats_servers(client: &Client) -> Vec<Finding> {
+    let servers = match client.call(routes::agent::nats_servers()).await {
+        Ok(servers) => servers,
+        Err(Error::Unauthenticated(error) | Error::Refused(error)) => {
+            return vec![fault_from("credential", error, "join again")];
         }
-    }
-    let (head, own) = match (found, Endpoint::new(link)) {
-        (Ok(head), Ok(own)) => (head, own),
-        (Err(error), _) => {
-            return vec![Finding::fault("coordinator", error.to_string(), unreachable)];
+        Err(Error::Unreachable(error)) => {
+            let remedy =
+                "check the clock; if the head has a new authority, run `remuda join` again";
+            return vec![Finding::fault("certificate", error.message, remedy)];
         }
-        (_, Err(mistake)) => return vec![of_mistake("coordinator", mistake, unreachable)],
+        Err(error) => {
+            return vec![Finding::fault(
+                "nats",
+                error.to_string(),
+                "start remuda-nats on the head",
+            )];
+        }
     };
-    let mut findings = vec![
-        match Release::own().check_against(&head.release) {
-            Ok(()) => Finding::ok("coordinator", format!("{} answers at {url}", head.release)),
-            Err(mistake) => of_mistake("coordinator", mistake, ""),
-        },
-        match head.check_clock(SystemTime::now().into()) {
-            Ok(()) => Finding::ok("clock", "it agrees with the coordinator's"),
-            Err(mistake) => of_mistake("clock", mistake, SET_THE_CLOCK),
-        },
-    ];
-    match own.call::<Vec<BusFacts>>(own.get("agent/bus")).await {
-        Ok(servers) => {
-            if heads >= REPLICAS && servers.len() < REPLICAS {
-                let found = format!("only {} of {REPLICAS} servers answer", servers.len());
-                findings.push(Finding::warning(
-                    "nats",
-                    found,
-                    "`remuda head list` says which is missing",
-                ));
-            }
-            findings.extend(servers.into_iter().map(of_server));
-        }
-        Err(Error::Unknown(mistake) | Error::UserError(mistake)) => {
-            findings.push(of_mistake("credential", mistake, "join again"))
-        }
-        Err(Error::Unreachable(cause)) => {
-            findings.push(Finding::fault(
-                "certificate",
-                cause,
-                "check the clock; if the head has a new authority, run `remuda join` again",
-            ));
-        }
-        Err(error) => findings.push(Finding::fault(
-            "nats",
-            error.to_string(),
-            "start remuda-nats on the head",
-        )),
+    let mut findings = Vec::new();
+    if client.endpoint().heads.len() >= REPLICAS && servers.len() < REPLICAS {
+        let detail = format!("only {} of {REPLICAS} servers answer", servers.len());
+        findings.push(Finding::warning("nats", detail, "`remuda head list` says which is missing"));
     }
+    findings.extend(servers.into_iter().map(check_nats_server));
     findings
 }
 
-async fn bus(credential: &Credential) -> anyhow::Result<String> {
-    let welcome = credential.welcome.clone().ok_or_else(|| anyhow::anyhow!("it has not joined"))?;
-    let pass = credential.pass();
-    let options = options(welcome.nats_authority.as_deref(), move || pass.clone())?;
-    let connected = options.connect(servers(&welcome.nats_urls)?).await;
-    connected
-        .map(|_| welcome.nats_urls.clone())
-        .map_err(|error| anyhow::anyhow!("NATS at {}: {error}", welcome.nats_urls))
+/// The URL of the first head that answers, and its answer. The error is that of the last head.
+async fn first_answering_head(endpoint: &ApiEndpoint) -> Result<(String, ServerInfo), Error> {
+    let ask = async |url: &String| Ok((url.clone(), introduce(url).await?));
+    let mut outcome = ask(&endpoint.url).await;
+    for url in &endpoint.heads {
+        if outcome.is_err() {
+            outcome = ask(url).await;
+        }
+    }
+    outcome
 }
 
-/// What can be checked only once it has joined.
-pub(super) async fn as_node(
+/// Checks the coordinator, its clock and its NATS, as this machine reaches them.
+async fn check_cluster(endpoint: ApiEndpoint) -> Vec<Finding> {
+    let remedy = "start remuda-coordinator on the head, and open its port; if the head has moved, run `remuda join` again";
+    let (url, server) = match first_answering_head(&endpoint).await {
+        Ok(answer) => answer,
+        Err(error) => return vec![Finding::fault("coordinator", error.to_string(), remedy)],
+    };
+    let client = match Client::new(endpoint) {
+        Ok(client) => client,
+        Err(error) => return vec![fault_from("coordinator", error, remedy)],
+    };
+    let release = match Release::own().check_against(&server.release) {
+        Ok(()) => Finding::ok("coordinator", format!("{} answers at {url}", server.release)),
+        Err(error) => fault_from("coordinator", error, ""),
+    };
+    let clock = match server.check_clock(SystemTime::now().into()) {
+        Ok(()) => Finding::ok("clock", "it agrees with the coordinator's"),
+        Err(error) => fault_from("clock", error, SET_THE_CLOCK),
+    };
+    let mut findings = vec![release, clock];
+    findings.extend(check_nats_servers(&client).await);
+    findings
+}
+
+/// Connects to NATS as the agent would, and gives the servers' URLs.
+async fn connect_to_nats(credential: &Credential) -> anyhow::Result<String> {
+    let Some(welcome) = &credential.welcome else { anyhow::bail!("it has not joined") };
+    let urls = &welcome.nats_urls;
+    let nats_credentials = credential.pass();
+    let options = options(welcome.nats_authority.as_deref(), move || nats_credentials.clone())?;
+    match options.connect(servers(urls)?).await {
+        Ok(_) => Ok(urls.clone()),
+        Err(error) => anyhow::bail!("NATS at {urls}: {error}"),
+    }
+}
+
+/// The checks of a node that are possible only once it has joined.
+pub(super) async fn check_joined_node(
     config: &remuda_agent::Config,
     credential: &Credential,
 ) -> Vec<Finding> {
     let shared = credential.welcome.as_ref().map_or(&[][..], |welcome| &welcome.shared);
     let mut findings = doctor::mounts(config, shared).await;
-    findings.push(match bus(credential).await {
+    let remedy = "start NATS, open its port to this machine, and start the agent, which renews its credential";
+    findings.push(match connect_to_nats(credential).await {
         Ok(urls) => Finding::ok("port", format!("NATS takes this node's credential at {urls}")),
-        Err(error) => Finding::fault("port", error.to_string(), "start NATS, open its port to this machine, and start the agent, which renews its credential"),
+        Err(error) => Finding::fault("port", error.to_string(), remedy),
     });
     findings
 }
 
-fn port(address: SocketAddr, service: &str, should_be_taken: bool) -> Finding {
+fn is_in_use(address: SocketAddr) -> bool {
+    TcpListener::bind(address).is_err()
+}
+
+fn check_listening(address: SocketAddr, service: &str) -> Finding {
     let port = address.port();
-    match (TcpListener::bind(address).is_err(), should_be_taken) {
-        (true, true) => Finding::ok("port", format!("{port} is in use, as {service} has it")),
-        (false, false) => Finding::ok("port", format!("{port} is free for {service}")),
-        (false, true) => {
-            Finding::fault("port", format!("nothing listens on {port}"), format!("start {service}"))
-        }
-        (true, false) => Finding::warning(
-            "port",
-            format!("{port} is taken"),
-            "on a head, free it or give `remuda init` another",
-        ),
+    if is_in_use(address) {
+        Finding::ok("port", format!("{port} is in use, as {service} has it"))
+    } else {
+        Finding::fault("port", format!("nothing listens on {port}"), format!("start {service}"))
     }
 }
 
-async fn installed_nats() -> Finding {
+fn check_port_is_free(port: u16, service: &str) -> Finding {
+    if is_in_use(([0, 0, 0, 0], port).into()) {
+        let remedy = "on a head, free it or give `remuda init` another";
+        Finding::warning("port", format!("{port} is taken"), remedy)
+    } else {
+        Finding::ok("port", format!("{port} is free for {service}"))
+    }
+}
+
+async fn check_installed_nats() -> Finding {
     match nats_server::require().await {
         Ok(program) => Finding::ok("nats", format!("{} is new enough", program.display())),
-        Err(error) => Finding::warning(
-            "nats",
-            format!("a head needs one, and {}", error.message),
-            nats_server::GET_ONE,
-        ),
+        Err(error) => {
+            let detail = format!("a head needs one, and {}", error.message);
+            Finding::warning("nats", detail, nats_server::INSTALL_HINT)
+        }
     }
 }
 
-async fn head(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
+async fn check_head(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
     let config: remuda_coordinator::Config = files::read_toml(&paths.coordinator_file)?;
     config.check()?;
-    let mut findings = vec![port(config.listen, "remuda-coordinator", true)];
-    let membership = Membership::load(&config.state_dir)?.unwrap_or_else(|| Membership::new(None));
+    let state_dir = &config.state_dir;
+    let membership = Membership::load(state_dir)?.unwrap_or_else(|| Membership::new(None));
     if let Err(removal) = membership.require_member() {
-        return Ok(vec![of_mistake("head", removal, "")]);
+        return Ok(vec![fault_from("head", removal, "")]);
     }
-    if !config.state_dir.join(SITE_SYSTEM_USER).exists() {
-        findings.push(installed_nats().await);
-        let has_server = membership.is_first() || membership.group().is_some();
-        let has_routes = membership.group().is_some();
-        let ports = [(client_address(&config)?, has_server), (route_address(&config)?, has_routes)];
-        findings.extend(
-            ports
-                .into_iter()
-                .filter(|(_, is_used)| *is_used)
-                .map(|(address, _)| port(address, "remuda-nats", true)),
-        );
+
+    let mut findings = vec![check_listening(config.listen, "remuda-coordinator")];
+    if !state_dir.join(SITE_SYSTEM_USER).exists() {
+        findings.push(check_installed_nats().await);
+        // A second head runs no nats-server until a third has joined.
+        let is_clustered = membership.group().is_some();
+        if membership.is_first() || is_clustered {
+            findings.push(check_listening(client_address(&config)?, "remuda-nats"));
+        }
+        if is_clustered {
+            findings.push(check_listening(route_address(&config)?, "remuda-nats"));
+        }
     }
-    if let Some(damage) = if_present(std::fs::read_to_string(config.state_dir.join(FINDINGS)))? {
+    if let Some(damage) = if_present(std::fs::read_to_string(state_dir.join(FINDINGS)))? {
         findings.push(Finding::fault("journal", damage, "`remuda repair` says what can be saved"));
     }
-    findings.push(
-        doctor::disk(&config.state_dir, config.limits.least_free_disk, config.store.keep_free)
-            .await,
-    );
-    if let Some(Err(error)) = config.tls.as_ref().map(|site| site.load(&config.host()?)) {
-        findings.push(of_mistake("certificate", error, "put a good one in its place"));
+    findings
+        .push(doctor::disk(state_dir, config.limits.least_free_disk, config.store.keep_free).await);
+    if let Some(site_tls) = &config.tls
+        && let Err(error) = config.host().and_then(|host| site_tls.load(&host))
+    {
+        findings.push(fault_from("certificate", error, "put a good one in its place"));
     }
+
     let url = config.url.clone().unwrap_or(format!("http://{}", config.listen));
     let authority = tls::authority(&config)?;
-    let keys = config
-        .state_dir
-        .join(NATS_KEY)
-        .exists()
-        .then(|| Keys::open(&config.state_dir))
-        .transpose()?;
-    findings
-        .extend(cluster(ApiEndpoint::to(url, authority, keys.map(|keys| keys.head_token()))).await);
+    // Opening the keys would create any that are missing.
+    let has_keys = state_dir.join(NATS_KEY).exists();
+    let token = if has_keys { Some(Keys::open(state_dir)?.head_token()) } else { None };
+    findings.extend(check_cluster(ApiEndpoint::to(url, authority, token)).await);
     Ok(findings)
 }
 
-/// As the agent would have it by now.
-async fn renewed(directory: &Path) -> anyhow::Result<Credential> {
-    let saved = Credential::require(directory)?;
-    let mut fresh = saved.clone();
-    Ok(fresh.renew().await.map_or(saved, |()| fresh))
-}
-
-async fn node(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
+async fn check_node(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
     let config: remuda_agent::Config = files::read_toml(&paths.agent_file)?;
     config.check()?;
     let mut findings = doctor::machine(&config).await?;
-    let credential = match renewed(&config.state_dir).await {
+    let mut credential = match Credential::require(&config.state_dir) {
         Ok(credential) => credential,
-        Err(error) => return Ok([findings, unusable(error)].concat()),
+        Err(error) => {
+            findings.push(configuration_fault(error));
+            return Ok(findings);
+        }
     };
+    // The agent would renew the credential as it starts. If that fails, `check_cluster` finds out why.
+    drop(credential.renew().await);
     findings.extend(doctor::cuda(&config, credential.name.clone()).await?);
-    findings.extend(as_node(&config, &credential).await);
-    findings.extend(cluster(credential.link()).await);
+    findings.extend(check_joined_node(&config, &credential).await);
+    findings.extend(check_cluster(credential.link()).await);
     findings.push(if remuda_agent::is_running(&config.state_dir) {
         Finding::ok("agent", "it runs")
     } else {
-        Finding::fault(
-            "agent",
-            "it does not run",
-            "start remuda-agent; `journalctl -u remuda-agent` says why it ended",
-        )
+        let remedy = "start remuda-agent; `journalctl -u remuda-agent` says why it ended";
+        Finding::fault("agent", "it does not run", remedy)
     });
     Ok(findings)
 }
 
-async fn login_host(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
-    let mut findings = cluster(Credential::require(&paths.relay_state())?.link()).await;
+async fn check_login_host(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
+    let credential = Credential::require(&paths.relay_state())?;
+    let mut findings = check_cluster(credential.link()).await;
     findings.push(match tokio::net::UnixStream::connect(&paths.socket).await {
         Ok(_) => Finding::ok("relay", "it runs"),
         Err(error) => Finding::fault(
@@ -268,53 +278,57 @@ async fn login_host(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
     Ok(findings)
 }
 
-/// It may become either.
-async fn newcomer(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
+/// Checks a machine that has no role yet, and may become a node or a head.
+async fn check_new_machine(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
     let config = remuda_agent::Config::new(paths.state.join("agent"));
     let mut findings = doctor::machine(&config).await?;
     findings.extend(doctor::cuda(&config, "localhost".parse()?).await?);
-    findings.push(installed_nats().await);
-    let ports = [(DEFAULT_PORT, "remuda-coordinator"), (NATS_PORT, "remuda-nats")];
-    findings
-        .extend(ports.map(|(number, service)| port(([0, 0, 0, 0], number).into(), service, false)));
+    findings.push(check_installed_nats().await);
+    findings.push(check_port_is_free(DEFAULT_PORT, "remuda-coordinator"));
+    findings.push(check_port_is_free(NATS_PORT, "remuda-nats"));
     Ok(findings)
 }
 
-/// Gives the exit code.
-pub async fn run(format: Format) -> anyhow::Result<u8> {
-    let paths = Paths::find();
-    let mut parts = Vec::new();
-    if paths.coordinator_file.exists() {
-        parts.push(head(&paths).await);
-    }
-    if paths.agent_file.exists() {
-        parts.push(node(&paths).await);
-    }
-    if paths.relay_state().exists() {
-        parts.push(login_host(&paths).await);
-    }
-    if parts.is_empty() {
-        parts.push(newcomer(&paths).await);
-    }
-    let mut findings: Vec<Finding> = Vec::new();
-    for finding in parts.into_iter().flat_map(|part| part.unwrap_or_else(unusable)) {
-        if findings
-            .iter()
-            .all(|known| (&known.check, &known.detail) != (&finding.check, &finding.detail))
-        {
-            findings.push(finding);
+fn describe(findings: &[Finding]) -> String {
+    let mut rows = Vec::new();
+    for finding in findings {
+        rows.push(vec![finding.verdict.to_string(), finding.check.clone(), finding.detail.clone()]);
+        if let Some(remedy) = &finding.remedy {
+            rows.push(vec![String::new(), String::new(), format!("to mend it: {remedy}")]);
         }
     }
-    format.print(&findings, |findings| {
-        output::columns(findings.iter().flat_map(|it| {
-            let remedy = it
-                .remedy
-                .iter()
-                .map(|remedy| vec![String::new(), String::new(), format!("to mend it: {remedy}")]);
-            [vec![it.verdict.to_string(), it.check.clone(), it.detail.clone()]]
-                .into_iter()
-                .chain(remedy)
-        }))
-    })?;
-    Ok(findings.iter().any(|finding| finding.verdict == Verdict::Fault).into())
+    output::columns(rows)
+}
+
+/// Gives the exit code, which is a failure if any check has found a fault.
+pub async fn run(format: Format) -> anyhow::Result<u8> {
+    let paths = Paths::find();
+    let mut by_role = Vec::new();
+    if paths.coordinator_file.exists() {
+        by_role.push(check_head(&paths).await);
+    }
+    if paths.agent_file.exists() {
+        by_role.push(check_node(&paths).await);
+    }
+    if paths.relay_state().exists() {
+        by_role.push(check_login_host(&paths).await);
+    }
+    if by_role.is_empty() {
+        by_role.push(check_new_machine(&paths).await);
+    }
+
+    // A machine with two roles makes some checks twice.
+    let mut findings: Vec<Finding> = Vec::new();
+    for outcome in by_role {
+        for finding in outcome.unwrap_or_else(|error| vec![configuration_fault(error)]) {
+            let is_repeat =
+                |known: &Finding| known.check == finding.check && known.detail == finding.detail;
+            if !findings.iter().any(is_repeat) {
+                findings.push(finding);
+            }
+        }
+    }
+    format.print(findings.as_slice(), describe)?;
+    let has_fault = findings.iter().any(|finding| finding.verdict == Verdict::Fault);
+    Ok(if has_fault { exit_code::FAILURE } else { exit_code::SUCCESS })
 }

@@ -1,150 +1,171 @@
 //! The head's files and services, which `init`, `join --head` and `restore` put in place.
 
 use std::{
-    net::{IpAddr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
     time::{Duration, SystemTime},
 };
 
+use backon::Retryable;
 use remuda_client::{
+    Client,
     bus::servers,
     files::{PUBLIC, private_directory},
+    retry, routes,
 };
-use remuda_common::{
-    api::status::Status,
-    base::{
-        error::{UserError, quoted},
-        url::WebUrl,
-    },
+use remuda_common::base::{
+    error::{UserError, quoted},
+    url::WebUrl,
 };
 use remuda_coordinator::{
     Config, DEFAULT_PORT, Keys,
     auth::tls,
     nats::server_config::{client_address, route_address},
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{
-    config_file::Settings,
+    config_file::ConfigFile,
     services::{self, COORDINATOR, NATS, Systemd, USER, write_if_changed},
 };
-use crate::{
-    client::Client,
-    local::{
-        nats_server,
-        paths::{Paths, socket_link},
-    },
+use crate::local::{
+    nats_server,
+    paths::{Paths, socket_endpoint},
 };
 
-/// Not NATS's usual one, which a distribution's own nats-server takes when it is installed.
+/// This is not NATS's usual port, which a distribution's nats-server takes as soon as it is installed.
 pub const NATS_PORT: u16 = 7462;
-pub const FIRST_LINES: &str = "# remuda's docs/reference/configuration.md explains each key. Restart the coordinator after a change.\n";
-/// It may hold the keys to S3.
-const FOR_THE_GROUP: u32 = 0o640;
+pub const NEW_FILE_HEADER: &str = "# remuda's docs/reference/configuration.md explains each key. Restart the coordinator after a change.\n";
+/// Only root and the services' group may read the configuration, since it may hold the keys to S3.
+const CONFIG_MODE: u32 = 0o640;
 
 #[derive(clap::Args)]
-pub struct Address {
-    /// The name or address by which every machine reaches this one. By default, that of its default route
+pub struct AddressArgs {
+    /// The host name or address by which every machine reaches this one [default: the address of this machine's default route]
     #[arg(long, value_name = "HOST")]
     pub address: Option<String>,
-    /// For REST. By default, 7460
+    /// The port for REST [default: 7460]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1024..))]
     pub port: Option<u16>,
-    /// For the head's own NATS. By default, 7462
+    /// The port for the head's own NATS [default: 7462]
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1024..65535))]
     pub nats_port: Option<u16>,
 }
 
-impl Address {
-    pub fn is_stated(&self) -> bool {
+impl AddressArgs {
+    pub fn is_given(&self) -> bool {
         self.address.is_some() || self.port.is_some() || self.nats_port.is_some()
     }
 
-    /// What is not stated stays as the file has it.
+    /// Writes the addresses into the coordinator's configuration. Whatever no flag gives stays as the
+    /// file has it.
     pub fn apply(
         &self,
-        settings: &mut Settings,
+        file: &mut ConfigFile,
         paths: &Paths,
         has_own_nats: bool,
     ) -> Result<(), UserError> {
-        let known_host = settings
-            .text_of("url")
-            .and_then(|url| Some(url.parse::<WebUrl>().ok()?.host().to_owned()));
-        let is_new = known_host.is_none();
-        let host = self
-            .address
-            .clone()
-            .or(known_host)
-            .or_else(|| Some(remuda_agent::likely_address()?.to_string()));
-        let host = host.ok_or_else(|| {
-            UserError::new("this machine has no address but loopback").hint("give `--address`")
-        })?;
-        let host = host.trim().trim_matches(['[', ']']).to_lowercase();
-        if rustls::pki_types::ServerName::try_from(&host[..]).is_err() {
-            return Err(UserError::new(format!(
-                "{} is neither a host name nor an address",
-                quoted(&host)
-            ))
-            .hint("leave out any scheme and port"));
-        }
-        if host.parse().is_ok_and(|address: IpAddr| address.is_unspecified()) {
-            return Err(UserError::new(format!("no machine can reach {host}"))
-                .hint("give this machine's own address; it listens on all of them anyway"));
-        }
-        let (host, any) = match host.parse::<Ipv6Addr>() {
-            Ok(_) => (format!("[{host}]"), IpAddr::from([0u16; 8])),
-            Err(_) => (host, IpAddr::from([0u8; 4])),
+        let saved_url: Option<WebUrl> = file.get_text("url").and_then(|url| url.parse().ok());
+        let is_new = saved_url.is_none();
+        let saved_host = saved_url.map(|url| url.host().to_owned());
+        let host = match self.address.clone().or(saved_host) {
+            Some(host) => host,
+            None => default_host()?,
         };
+        let mut host = check_host(&host)?;
+        let mut every_address = IpAddr::from(Ipv4Addr::UNSPECIFIED);
+        if host.parse::<Ipv6Addr>().is_ok() {
+            host = format!("[{host}]");
+            every_address = Ipv6Addr::UNSPECIFIED.into();
+        }
+
         if is_new || self.address.is_some() || self.port.is_some() {
-            let known =
-                settings.text_of("listen").and_then(|listen| listen.parse::<SocketAddr>().ok());
-            let port = self.port.or(known.map(|listen| listen.port())).unwrap_or(DEFAULT_PORT);
-            settings.set("listen", SocketAddr::new(any, port));
-            settings.set("url", format!("https://{host}:{port}"));
+            let port = self.port.or(saved_rest_port(file)).unwrap_or(DEFAULT_PORT);
+            file.set("listen", SocketAddr::new(every_address, port));
+            file.set("url", format!("https://{host}:{port}"));
         }
-        if has_own_nats && (is_new || self.is_stated()) {
-            let known =
-                settings.text_of("nats").and_then(|urls| Some(servers(urls).ok()?.pop()?.port()));
-            settings.set(
-                "nats",
-                format!("tls://{host}:{}", self.nats_port.or(known).unwrap_or(NATS_PORT)),
-            );
+        if has_own_nats && (is_new || self.is_given()) {
+            let port = self.nats_port.or(saved_nats_port(file)).unwrap_or(NATS_PORT);
+            file.set("nats", format!("tls://{host}:{port}"));
         }
-        settings.set_unless_stated("socket", paths.socket.display());
-        settings.set_unless_stated("state_dir", paths.state.join("coordinator").display());
+        file.set_default("socket", paths.socket.display());
+        file.set_default("state_dir", paths.state.join("coordinator").display());
         Ok(())
     }
 }
 
+fn default_host() -> Result<String, UserError> {
+    match remuda_agent::likely_address() {
+        Some(address) => Ok(address.to_string()),
+        None => {
+            Err(UserError::new("this machine has no address but loopback").hint("give `--address`"))
+        }
+    }
+}
+
+/// Checks that other machines could use a host name or an address, and gives it in lower case without
+/// brackets.
+fn check_host(text: &str) -> Result<String, UserError> {
+    let host = text.trim().trim_matches(['[', ']']).to_lowercase();
+    if rustls::pki_types::ServerName::try_from(host.as_str()).is_err() {
+        let message = format!("{} is neither a host name nor an address", quoted(&host));
+        return Err(UserError::new(message).hint("leave out any scheme and port"));
+    }
+    if host.parse().is_ok_and(|address: IpAddr| address.is_unspecified()) {
+        return Err(UserError::new(format!("no machine can reach {host}"))
+            .hint("give this machine's own address; it listens on all of them anyway"));
+    }
+    Ok(host)
+}
+
+fn saved_rest_port(file: &ConfigFile) -> Option<u16> {
+    let address: SocketAddr = file.get_text("listen")?.parse().ok()?;
+    Some(address.port())
+}
+
+fn saved_nats_port(file: &ConfigFile) -> Option<u16> {
+    let servers = servers(file.get_text("nats")?).ok()?;
+    Some(servers.last()?.port())
+}
+
+/// The files that the configuration names, and that the coordinator's service must be able to read.
+fn referenced_files(config: &Config) -> Vec<&PathBuf> {
+    let mut files = Vec::new();
+    if let Some(tls) = &config.tls {
+        files.extend([&tls.certificate, &tls.key]);
+        files.extend(&tls.authority);
+    }
+    if let Some(s3) = &config.store.s3 {
+        files.extend(&s3.credentials_file);
+    }
+    files
+}
+
+/// A head's configuration that has been checked, and is ready to be written and started.
 pub struct Head<'a> {
     paths: &'a Paths,
-    settings: Settings,
+    file: ConfigFile,
     pub config: Config,
-    /// None where the site has its own NATS.
+    /// The program to run, or `None` if the cluster uses the site's NATS.
     nats_server: Option<PathBuf>,
 }
 
 impl<'a> Head<'a> {
-    /// Finds all that would make the setting up fail, and changes nothing.
+    /// Looks for everything that would make the setup fail, and changes none of remuda's files.
     pub async fn check(
         paths: &'a Paths,
-        settings: Settings,
+        file: ConfigFile,
         has_own_nats: bool,
     ) -> anyhow::Result<Self> {
-        let config: Config = settings.read()?;
+        let config: Config = file.read()?;
         config.check().map_err(|error| error.at(paths.coordinator_file.display()))?;
-        if let Some(site) = &config.tls {
-            site.load(&config.host()?)?;
-            let mut files = [&site.certificate, &site.key].into_iter().chain(&site.authority);
-            Systemd::find(paths).map_or(Ok(()), |systemd| {
-                files.try_for_each(|file| systemd.require_readable(file))
-            })?;
+        if let Some(tls) = &config.tls {
+            tls.load(&config.host()?)?;
         }
-        let s3_credentials = config.store.s3.as_ref().and_then(|s3| s3.credentials_file.as_ref());
-        if let Some(file) = s3_credentials
-            && let Some(systemd) = Systemd::find(paths)
-        {
-            systemd.require_readable(file)?;
+        if let Some(systemd) = Systemd::find(paths) {
+            for path in referenced_files(&config) {
+                systemd.require_readable(path)?;
+            }
         }
         if has_own_nats
             && [client_address(&config)?, route_address(&config)?].contains(&config.listen)
@@ -154,28 +175,28 @@ impl<'a> Head<'a> {
                 .into());
         }
         let nats_server = if has_own_nats { Some(nats_server::require().await?) } else { None };
-        Ok(Self { paths, settings, config, nats_server })
+        Ok(Self { paths, file, config, nats_server })
     }
 
     pub async fn require_free_ports(&self) -> anyhow::Result<()> {
-        let own_nats =
-            self.nats_server.as_ref().map(|_| client_address(&self.config)).transpose()?;
-        let mut held = Vec::new();
-        for address in [self.config.listen].into_iter().chain(own_nats) {
-            held.push(remuda_coordinator::listen(address).await?);
+        let _rest_listener = remuda_coordinator::listen(self.config.listen).await?;
+        if self.nats_server.is_some() {
+            remuda_coordinator::listen(client_address(&self.config)?).await?;
         }
         Ok(())
     }
 
-    pub fn save_settings(&self) -> anyhow::Result<bool> {
-        self.settings.save(FOR_THE_GROUP)
+    /// Writes the configuration file alone, and returns whether it has changed.
+    pub fn save_config(&self) -> anyhow::Result<bool> {
+        self.file.save(CONFIG_MODE)
     }
 
-    /// Says whether anything has changed.
+    /// Writes the configuration, and creates any missing keys and certificates. Returns whether the
+    /// configuration has changed.
     pub fn write(&self) -> anyhow::Result<bool> {
         let config = &self.config;
         Keys::open(&config.state_dir)?;
-        let is_changed = self.save_settings()?;
+        let is_changed = self.save_config()?;
         if let Some(authority) = tls::authority(config)? {
             write_if_changed(&self.paths.etc.join("authority.pem"), authority.as_bytes(), PUBLIC)?;
         }
@@ -186,36 +207,43 @@ impl<'a> Head<'a> {
         Ok(is_changed)
     }
 
+    /// A client of the coordinator's socket, on which root needs no token.
     pub fn client(&self) -> anyhow::Result<Client> {
-        Client::new(socket_link(self.config.socket.as_ref().unwrap_or(&self.paths.socket)))
+        let socket = self.config.socket.as_ref().unwrap_or(&self.paths.socket);
+        Ok(Client::new(socket_endpoint(socket))?)
     }
 
-    pub async fn answers(&self) -> anyhow::Result<bool> {
+    pub async fn is_serving(&self) -> anyhow::Result<bool> {
         let client = self.client()?;
-        Ok(client.call::<Status>(client.get("status")).await.is_ok())
+        Ok(client.call(routes::status()).await.is_ok())
     }
 
-    /// Says whether it runs now.
-    pub async fn start(&self, is_changed: bool, patience: Duration) -> anyhow::Result<bool> {
-        let systemd = Systemd::find(self.paths);
-        if let Some(systemd) = &systemd {
-            systemd.hand_over(USER, &[&self.config.state_dir])?;
-            systemd.hand_over("root", &[&self.paths.coordinator_file])?;
-            if let Some(program) = &self.nats_server {
-                services::for_the_system(program)?;
-                systemd.hand_over(USER, &[&self.paths.state.join("nats")])?;
-            }
+    /// Starts the head's services, and waits until the coordinator answers. Returns `false` if there
+    /// is no systemd, in which case the admin has been told what to start.
+    pub async fn start(&self, is_changed: bool, timeout: Duration) -> anyhow::Result<bool> {
+        let services: &[_] =
+            if self.nats_server.is_some() { &[NATS, COORDINATOR] } else { &[COORDINATOR] };
+        let Some(systemd) = Systemd::find(self.paths) else {
+            services::start(self.paths, services, is_changed)?;
+            return Ok(false);
+        };
+        systemd.set_owner(USER, &self.config.state_dir)?;
+        systemd.set_owner("root", &self.paths.coordinator_file)?;
+        if let Some(program) = &self.nats_server {
+            services::install_program(program)?;
+            systemd.set_owner(USER, &self.paths.state.join("nats"))?;
         }
-        let all = [NATS, COORDINATOR];
-        services::start(self.paths, &all[usize::from(self.nats_server.is_none())..], is_changed)?;
-        let give_up_at = Instant::now() + patience;
-        while systemd.is_some() && !self.answers().await? {
-            anyhow::ensure!(
-                Instant::now() < give_up_at,
-                "the coordinator does not answer yet; `journalctl -u remuda-coordinator -u remuda-nats` has the cause"
-            );
-            sleep(Duration::from_millis(200)).await;
-        }
-        Ok(systemd.is_some())
+        services::start(self.paths, services, is_changed)?;
+
+        let client = self.client()?;
+        let deadline = Instant::now() + timeout;
+        let ask_status = || client.call(routes::status());
+        let status =
+            ask_status.retry(retry::during_outage()).when(|_| Instant::now() < deadline).await;
+        anyhow::ensure!(
+            status.is_ok(),
+            "the coordinator does not answer yet; `journalctl -u remuda-coordinator -u remuda-nats` has the cause"
+        );
+        Ok(true)
     }
 }

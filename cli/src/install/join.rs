@@ -1,8 +1,14 @@
-//! `join`.
+//! `join`: makes this machine a node or a login host. Running it again renews what it has set up.
 
-use std::{fs, net::IpAddr, path::Path, time::SystemTime};
+use std::{
+    fs,
+    net::IpAddr,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
 
-use remuda_client::{Credential, Endpoint, Error, files::PUBLIC, meet};
+use anyhow::Context;
+use remuda_client::{Client, Credential, Error, files::PUBLIC, meet};
 use remuda_common::{
     auth::{token::Token, users::TokenKind},
     base::{
@@ -21,29 +27,29 @@ use remuda_common::{
 
 use super::{
     act_as_root,
-    config_file::Settings,
+    config_file::ConfigFile,
     doctor, join_head, live_restore,
     services::{self, AGENT, RELAY, Systemd, USER},
 };
 use crate::{client::login, local::paths::Paths, output};
 
-const FIRST_LINES: &str = "# remuda's docs/reference/configuration.md explains each key. Restart the agent after a change.\n";
+const NEW_FILE_HEADER: &str = "# remuda's docs/reference/configuration.md explains each key. Restart the agent after a change.\n";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// From `remuda init` or `remuda token create`. `-` reads it from standard input
+    /// A token from `remuda init` or `remuda token create`, or `-` to read it from standard input
     token: String,
-    /// By default, the host name without its domain
+    /// This machine's name in the cluster [default: the host name without its domain]
     #[arg(long)]
     name: Option<NodeName>,
     /// A label for this node, such as `rack=r1`
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',')]
     label: Vec<String>,
-    /// Where tasks on other nodes reach this one's. By default, the address that reaches the head. With
-    /// --head, the name or address by which every machine reaches this one
+    /// The address at which tasks on other nodes reach this node's tasks [default: the address that
+    /// reaches the head]. With --head, the host name or address by which every machine reaches this one
     #[arg(long)]
     address: Option<String>,
-    /// Do not turn on Docker's `live-restore`. Without that, a restart of Docker stops every job
+    /// Do not turn on Docker's `live-restore`. Without that setting, a restart of Docker stops every job
     #[arg(long, conflicts_with = "head")]
     keep_docker_config: bool,
     #[command(flatten)]
@@ -51,7 +57,8 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn of(token: &str, keep_docker_config: bool) -> Self {
+    /// The arguments with which `init --node` joins its own machine.
+    pub fn for_node(token: &str, keep_docker_config: bool) -> Self {
         Self {
             token: token.to_owned(),
             name: None,
@@ -62,208 +69,261 @@ impl Args {
         }
     }
 
-    fn agent_settings(&self, paths: &Paths) -> anyhow::Result<(Settings, remuda_agent::Config)> {
-        let mut settings = Settings::open(&paths.agent_file, FIRST_LINES)?;
-        settings.set_unless_stated("state_dir", paths.state.join("agent").display());
-        if let Some(address) = &self.address {
-            let no_address = |_| UserError::new(format!("{} is no IP address", quoted(address)));
-            settings.set("address", address.parse::<IpAddr>().map_err(no_address)?);
+    /// Applies the flags to the agent's configuration in memory, and checks the result.
+    fn agent_setup(&self, paths: &Paths) -> anyhow::Result<AgentSetup> {
+        let mut file = ConfigFile::open(&paths.agent_file, NEW_FILE_HEADER)?;
+        file.set_default("state_dir", paths.state.join("agent").display());
+        if let Some(text) = &self.address {
+            let address: IpAddr = text
+                .parse()
+                .map_err(|_| UserError::new(format!("{} is no IP address", quoted(text))))?;
+            file.set("address", address);
         }
         for (key, value) in read_labels(&self.label.join(","))? {
-            settings.set_in("labels", &key, &value);
+            file.set_in("labels", &key, &value);
         }
-        let config: remuda_agent::Config = settings.read()?;
+        let config: remuda_agent::Config = file.read()?;
         config.check()?;
-        Ok((settings, config))
+        Ok(AgentSetup { file, config })
+    }
+
+    /// What the token makes of this machine, if the flags fit that.
+    fn machine_kind(&self, token: &Token, paths: &Paths) -> Result<MachineKind, UserError> {
+        match token.kind {
+            TokenKind::Node => Ok(MachineKind::Node),
+            TokenKind::LoginHost if paths.coordinator_file.exists() => {
+                Err(UserError::new("the head knows its users already"))
+            }
+            TokenKind::LoginHost if self.keep_docker_config => {
+                Err(UserError::new("only a node uses Docker")
+                    .hint("leave out `--keep-docker-config`"))
+            }
+            TokenKind::LoginHost if !self.label.is_empty() || self.address.is_some() => {
+                Err(UserError::new("only a node has labels or an address"))
+            }
+            TokenKind::LoginHost => Ok(MachineKind::LoginHost),
+            TokenKind::Head => Err(UserError::new("that token is for a head")
+                .hint("add `--head`, or get a node's with `remuda token create`")),
+            TokenKind::User | TokenKind::Monitor => {
+                Err(UserError::new("that is a user's token, for `remuda login`")
+                    .hint("`remuda token create` makes one to join with"))
+            }
+        }
     }
 }
 
-/// The credential that this machine has already, if it may go on with that.
-fn known(
+/// A node's configuration, which is not saved until the node has joined.
+struct AgentSetup {
+    file: ConfigFile,
+    config: remuda_agent::Config,
+}
+
+/// The credential from an earlier join, if there is one. Fails if that credential is for another
+/// cluster, machine or name.
+fn earlier_credential(
     directory: &Path,
     token: &Token,
     name: Option<&NodeName>,
 ) -> anyhow::Result<Option<Credential>> {
-    let Some(own) = Credential::load(directory)?
-        .filter(|own| own.welcome.is_some() || own.issuer == token.issuer())
-    else {
-        return Ok(None);
-    };
+    let Some(credential) = Credential::load(directory)? else { return Ok(None) };
     let start_afresh = format!(
         "to start afresh, delete {}; unless this is a copy of {name}, also run `remuda node remove {name}` on its head",
         directory.display(),
-        name = own.name
+        name = credential.name
     );
-    if own.issuer != token.issuer() {
-        return Err(UserError::new(format!("this machine is in another cluster, at {}", own.url))
-            .hint(start_afresh)
-            .into());
-    }
-    own.check_machine(directory)?;
-    match name {
-        _ if own.was_made_under_this_hostname() && name.is_none() => Ok(Some(own)),
-        Some(name) if *name == own.name => Ok(Some(own)),
-        _ if own.was_made_under_this_hostname() => {
-            Err(UserError::new(format!("this machine has joined as {}", own.name))
-                .hint(start_afresh)
-                .into())
+    if credential.issuer != token.issuer() {
+        // A join of another cluster that never succeeded can simply be replaced.
+        if credential.welcome.is_none() {
+            return Ok(None);
         }
-        _ => Err(own.on_a_clone(directory).into()),
+        let message = format!("this machine is in another cluster, at {}", credential.url);
+        return Err(UserError::new(message).hint(start_afresh).into());
+    }
+    credential.check_machine(directory)?;
+    // Giving the credential's name confirms that a machine with a new host name is no clone.
+    if name == Some(&credential.name) {
+        return Ok(Some(credential));
+    }
+    if !credential.was_made_under_this_hostname() {
+        return Err(credential.on_a_clone(directory).into());
+    }
+    if name.is_some() {
+        let message = format!("this machine has joined as {}", credential.name);
+        return Err(UserError::new(message).hint(start_afresh).into());
+    }
+    Ok(Some(credential))
+}
+
+/// Renews an earlier credential at the token's address. `None` if the cluster does not know it.
+async fn renew(
+    mut credential: Credential,
+    endpoint: &ApiEndpoint,
+) -> Result<Option<Credential>, Error> {
+    credential.url.clone_from(&endpoint.url);
+    credential.authority.clone_from(&endpoint.authority);
+    match credential.renew().await {
+        Ok(()) => Ok(Some(credential)),
+        Err(Error::Unauthenticated(_)) => Ok(None),
+        Err(error) => Err(error),
     }
 }
 
-/// The key is saved first, so that a join that is cut short can be run again.
-async fn enrol(
+/// Registers a new credential. It is saved first, so that a join that is cut short can be run again.
+/// If the cluster refuses it, the directory is put back as it was.
+async fn register(
     mut new: Credential,
-    old: Option<Credential>,
+    earlier: Option<&Credential>,
     directory: &Path,
-    inviter: ApiEndpoint,
+    endpoint: ApiEndpoint,
 ) -> anyhow::Result<Credential> {
-    let made: Vec<_> = directory.ancestors().take_while(|directory| !directory.exists()).collect();
+    let created_directories: Vec<&Path> =
+        directory.ancestors().take_while(|path| !path.exists()).collect();
     new.save(directory)?;
-    let outcome = new.enrol(&Endpoint::new(inviter)?).await;
-    if matches!(outcome, Err(Error::UserError(_) | Error::Unknown(_))) {
-        match old {
-            Some(old) => old.save(directory)?,
+    let outcome = new.enrol(&Client::new(endpoint)?).await;
+    if outcome.as_ref().is_err_and(Error::is_user_error) {
+        match earlier {
+            Some(earlier) => earlier.save(directory)?,
             None => Credential::remove(directory)?,
         }
-        made.into_iter().try_for_each(fs::remove_dir)?;
+        for created in created_directories {
+            fs::remove_dir(created)?;
+        }
     }
-    Ok(outcome.map(|()| new)?)
+    outcome?;
+    Ok(new)
 }
 
-fn note(findings: impl IntoIterator<Item = Finding>) {
-    for finding in findings.into_iter().filter(|it| it.verdict != Verdict::Ok) {
-        let remedy = finding.remedy.unwrap_or_default();
-        output::note(format_args!("{}: {}; {remedy}", finding.check, finding.detail));
-    }
-}
-
-/// Notes all but the first fault, and gives that one.
-fn report(mut findings: Vec<Finding>) -> Option<Finding> {
-    let first = findings.iter().position(|it| it.verdict == Verdict::Fault);
-    let first = first.map(|position| findings.remove(position));
-    note(findings);
-    first
-}
-
-fn as_mistake(fault: Finding) -> anyhow::Error {
-    UserError {
-        message: format!("{}: {}", fault.check, fault.detail),
-        hint: fault.remedy,
-        code: None,
-    }
-    .into()
-}
-
-pub async fn run(args: Args) -> anyhow::Result<()> {
-    let token = login::read(Some(&args.token))?;
-    let paths = Paths::find();
-    act_as_root("join")?;
-    if args.head.head {
-        let labelled = UserError::new("only a node has labels")
-            .hint("join it as a node too, with a node's token");
-        args.label.first().map_or(Ok(()), |_| Err(labelled))?;
-        return join_head::run(&paths, &token, args.name, args.address, args.head).await;
-    }
-    let (kind, agent) = match token.kind {
-        TokenKind::Head => {
-            return Err(UserError::new("that token is for a head")
-                .hint("add `--head`, or get a node's with `remuda token create`")
-                .into());
-        }
-        TokenKind::Node => (MachineKind::Node, Some(args.agent_settings(&paths)?)),
-        TokenKind::LoginHost if paths.coordinator_file.exists() => {
-            return Err(UserError::new("the head knows its users already").into());
-        }
-        TokenKind::LoginHost if args.keep_docker_config => {
-            return Err(UserError::new("only a node uses Docker")
-                .hint("leave out `--keep-docker-config`")
-                .into());
-        }
-        TokenKind::LoginHost if args.label.is_empty() && args.address.is_none() => {
-            (MachineKind::LoginHost, None)
-        }
-        TokenKind::LoginHost => {
-            return Err(UserError::new("only a node has labels or an address").into());
-        }
-        _ => {
-            return Err(UserError::new("that is a user's token, for `remuda login`")
-                .hint("`remuda token create` makes one to join with")
-                .into());
-        }
+/// Whether a service that runs with one credential must restart to use the other.
+fn connects_differently(old: &Credential, new: &Credential) -> bool {
+    let nats = |credential: &Credential| {
+        let welcome = credential.welcome.clone()?;
+        Some((welcome.nats_urls, welcome.nats_authority))
     };
-    let directory =
-        agent.as_ref().map_or(paths.relay_state(), |(_, config)| config.state_dir.clone());
-    let old = known(&directory, &token, args.name.as_ref())?;
-    let (inviter, head) = meet(&token).await?;
-    head.check_clock(SystemTime::now().into())?;
-    Release::own().check_against(&head.release)?;
+    old.link() != new.link() || nats(old) != nats(new)
+}
 
-    let mut current = old.clone();
-    if let Some(own) = &mut current {
-        own.url = inviter.url.clone();
-        own.authority = inviter.authority.clone();
-        match own.renew().await {
-            Err(Error::Unknown(_)) => current = None,
-            other => other?,
+fn print_problems(findings: Vec<Finding>) {
+    for finding in findings {
+        if finding.verdict != Verdict::Ok {
+            let remedy = finding.remedy.unwrap_or_default();
+            output::note(format_args!("{}: {}; {remedy}", finding.check, finding.detail));
         }
     }
-    if let Some(at) = token.expires_at.filter(|at| current.is_none() && *at <= head.time) {
-        return Err(UserError::new(format!("the token expired at {at:#}"))
+}
+
+/// Turns the first fault into an error, and prints the other problems.
+fn require_no_fault(mut findings: Vec<Finding>) -> Result<(), UserError> {
+    let position = findings.iter().position(|finding| finding.verdict == Verdict::Fault);
+    let first_fault = position.map(|position| findings.remove(position));
+    print_problems(findings);
+    let Some(fault) = first_fault else { return Ok(()) };
+    let mut error = UserError::new(format!("{}: {}", fault.check, fault.detail));
+    error.hint = fault.remedy;
+    Err(error)
+}
+
+/// The checks that a node must pass before it joins.
+async fn check_node(config: &remuda_agent::Config) -> anyhow::Result<()> {
+    let mut findings = remuda_agent::node::doctor::machine(config).await?;
+    // `live-restore` is turned on and reported after the join, so that a refused join changes nothing.
+    findings.retain(|finding| finding.check != remuda_agent::node::doctor::LIVE_RESTORE);
+    Ok(require_no_fault(findings)?)
+}
+
+/// Finds or makes this machine's credential, and registers it if the cluster does not know it.
+async fn obtain_credential(
+    args: &Args,
+    token: &Token,
+    machine: &Machine,
+    earlier: Option<&Credential>,
+) -> anyhow::Result<Credential> {
+    let (endpoint, server) = meet(token).await?;
+    server.check_clock(SystemTime::now().into())?;
+    Release::own().check_against(&server.release)?;
+
+    let renewed = match earlier {
+        Some(earlier) => renew(earlier.clone(), &endpoint).await?,
+        None => None,
+    };
+    // A machine that the cluster still knows needs no valid token.
+    if renewed.is_none()
+        && let Some(expiry) = token.expires_at
+        && expiry <= server.time
+    {
+        return Err(UserError::new(format!("the token expired at {expiry:#}"))
             .hint("`remuda token create` on the head makes another")
             .into());
     }
-    if let Some((_, config)) = &agent {
-        let mut findings = remuda_agent::node::doctor::machine(config).await?;
-        // `live-restore` is turned on and reported below, so that a refused join changes nothing.
-        findings.retain(|finding| finding.check != remuda_agent::node::doctor::LIVE_RESTORE);
-        if let Some(fault) = report(findings) {
-            return Err(as_mistake(fault));
-        }
+    if let Some(agent) = &machine.agent {
+        check_node(&agent.config).await?;
     }
-    let credential = match current {
-        Some(own) => own,
-        None => {
-            let name = args
-                .name
-                .or(old.as_ref().map(|old| old.name.clone()))
-                .map_or_else(remuda_agent::default_node_name, Ok)?;
-            enrol(
-                Credential::new(kind, name, head.issuer, &inviter)?,
-                old.clone(),
-                &directory,
-                inviter,
-            )
-            .await?
-        }
+    if let Some(credential) = renewed {
+        return Ok(credential);
+    }
+    let name = match args.name.as_ref().or(earlier.map(|earlier| &earlier.name)) {
+        Some(name) => name.clone(),
+        None => remuda_agent::default_node_name()?,
     };
-    credential.save(&directory)?;
+    let new = Credential::new(machine.kind, name, server.issuer, &endpoint)?;
+    register(new, earlier, &machine.state_dir, endpoint).await
+}
 
-    let reach = |own: &Credential| {
-        (
-            own.link(),
-            own.welcome.as_ref().map(|it| (it.nats_urls.clone(), it.nats_authority.clone())),
-        )
-    };
-    let mut is_changed = old.as_ref().is_some_and(|old| reach(old) != reach(&credential));
-    let mut fault = None;
-    if let Some((settings, config)) = &agent {
-        is_changed |= settings.save(PUBLIC)? && old.is_some();
-        live_restore::turn_on(&paths, config.docker_socket()?, args.keep_docker_config).await;
-        let tested = remuda_agent::node::doctor::cuda(config, credential.name.clone()).await?;
-        // A GPU that has failed is withheld, and the rest of the node works.
-        note(tested);
-        fault = report(doctor::as_node(config, &credential).await);
-    } else if let Some(systemd) = Systemd::find(&paths) {
-        systemd.hand_over(USER, &[&directory])?;
+/// What this machine is to become.
+struct Machine {
+    kind: MachineKind,
+    /// Where the credential is kept.
+    state_dir: PathBuf,
+    /// `None` for a login host.
+    agent: Option<AgentSetup>,
+}
+
+impl Machine {
+    fn new(args: &Args, token: &Token, paths: &Paths) -> anyhow::Result<Self> {
+        let kind = args.machine_kind(token, paths)?;
+        if kind != MachineKind::Node {
+            return Ok(Self { kind, state_dir: paths.relay_state(), agent: None });
+        }
+        let agent = args.agent_setup(paths)?;
+        Ok(Self { kind, state_dir: agent.config.state_dir.clone(), agent: Some(agent) })
     }
-    services::start(&paths, &[if agent.is_some() { AGENT } else { RELAY }], is_changed)?;
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let token = login::read_token(Some(&args.token))?;
+    let paths = Paths::find();
+    act_as_root("join")?;
+    if args.head.head {
+        if !args.label.is_empty() {
+            return Err(UserError::new("only a node has labels")
+                .hint("join it as a node too, with a node's token")
+                .into());
+        }
+        return join_head::run(&paths, &token, args.name, args.address, args.head).await;
+    }
+    let machine = Machine::new(&args, &token, &paths)?;
+    let earlier = earlier_credential(&machine.state_dir, &token, args.name.as_ref())?;
+    let credential = obtain_credential(&args, &token, &machine, earlier.as_ref()).await?;
+    credential.save(&machine.state_dir)?;
+
+    let mut needs_restart =
+        earlier.as_ref().is_some_and(|earlier| connects_differently(earlier, &credential));
+    let mut health = Ok(());
+    if let Some(AgentSetup { file, config }) = &machine.agent {
+        needs_restart |= file.save(PUBLIC)? && earlier.is_some();
+        live_restore::turn_on(&paths, config.docker_socket()?, args.keep_docker_config).await;
+        // A GPU that fails its test is withheld, and the rest of the node works.
+        print_problems(remuda_agent::node::doctor::cuda(config, credential.name.clone()).await?);
+        health = require_no_fault(doctor::check_joined_node(config, &credential).await);
+        services::start(&paths, &[AGENT], needs_restart)?;
+    } else {
+        if let Some(systemd) = Systemd::find(&paths) {
+            systemd.set_owner(USER, &machine.state_dir)?;
+        }
+        services::start(&paths, &[RELAY], needs_restart)?;
+    }
     output::note(format_args!(
-        "this machine is {kind} {} of the cluster at {}",
-        credential.name, credential.url
+        "this machine is {} {} of the cluster at {}",
+        machine.kind, credential.name, credential.url
     ));
-    fault.map_or(Ok(()), |fault| {
-        Err(as_mistake(fault).context("it takes no job until this is mended"))
-    })
+    health.context("it takes no job until this is mended")
 }

@@ -1,17 +1,17 @@
-//! `join --head`.
+//! `join --head`: makes this machine another head of an existing cluster.
 
 use std::{
     path::{self, PathBuf},
     time::{Duration, SystemTime},
 };
 
-use remuda_client::{Endpoint, files::private_directory, meet};
+use remuda_client::{Client, files::private_directory, meet, routes};
 use remuda_common::{
     auth::{token::Token, users::TokenKind},
     base::{error::UserError, ids::NodeName},
     protocol::{
         enrollment::Release,
-        heads::{self, HeadFiles, Roster},
+        heads::{self, HeadFiles},
     },
 };
 use remuda_coordinator::{
@@ -25,105 +25,143 @@ use remuda_coordinator::{
 };
 
 use super::{
-    config_file::Settings,
-    head::{Address, FIRST_LINES, Head},
+    config_file::ConfigFile,
+    head::{AddressArgs, Head, NEW_FILE_HEADER},
 };
 use crate::{local::paths::Paths, output};
 
-const STARTS_WITHIN: Duration = Duration::from_secs(180);
+const START_TIMEOUT: Duration = Duration::from_secs(180);
 
 #[derive(Default, clap::Args)]
 #[group(id = "further-head")]
 #[command(next_help_heading = "A further head")]
 pub struct Args {
-    /// Make it one of three heads, with a token from `remuda token create --head`
+    /// Make this machine one of three heads, with a token from `remuda token create --head`
     #[arg(long)]
     pub head: bool,
-    /// For REST. By default, 7460
+    /// The port for REST [default: 7460]
     #[arg(long, requires = "head", value_parser = clap::value_parser!(u16).range(1024..))]
     port: Option<u16>,
-    /// For its NATS, which takes the next one too. By default, 7462
+    /// The port for this head's NATS, which also uses the port after it [default: 7462]
     #[arg(long, requires = "head", value_name = "PORT", value_parser = clap::value_parser!(u16).range(1024..65535))]
     nats_port: Option<u16>,
-    /// If the cluster uses the site's certificates, this machine's. By default, at the same path as on the leader
+    /// This machine's certificate, if the cluster uses the site's certificates [default: the same path as on the leader]
     #[arg(long, value_name = "FILE", requires_all = ["head", "tls_key"])]
     tls_certificate: Option<PathBuf>,
-    /// Its key
+    /// The certificate's private key
     #[arg(long, value_name = "FILE", requires = "tls_certificate")]
     tls_key: Option<PathBuf>,
 }
 
 impl Args {
-    /// The leader's file, less all that is the leader's own.
-    fn settings(
+    /// This head's configuration: the leader's, with this machine's addresses and paths.
+    fn config_file(
         &self,
         paths: &Paths,
         files: &HeadFiles,
         address: Option<String>,
-    ) -> anyhow::Result<Settings> {
+    ) -> anyhow::Result<ConfigFile> {
         let has_own_nats = !files.keys.contains_key(SITE_SYSTEM_USER);
         if !has_own_nats && self.nats_port.is_some() {
             return Err(UserError::new("this cluster is on the site's own NATS").into());
         }
-        let mut settings = Settings::in_place_of(&paths.coordinator_file, &files.config)?;
-        let uses_site_certificates = settings.read::<remuda_coordinator::Config>()?.tls.is_some();
-        for key in ["url", "listen", "socket", "state_dir"]
-            .into_iter()
-            .chain(has_own_nats.then_some("nats"))
-        {
-            settings.remove(key);
+        let mut config = ConfigFile::replacing(&paths.coordinator_file, &files.config)?;
+        let uses_site_certificates = config.read::<remuda_coordinator::Config>()?.tls.is_some();
+        for key in ["url", "listen", "socket", "state_dir"] {
+            config.remove(key);
         }
-        Address { address, port: self.port, nats_port: self.nats_port }.apply(
-            &mut settings,
-            paths,
-            has_own_nats,
-        )?;
+        if has_own_nats {
+            config.remove("nats");
+        }
+        let addresses = AddressArgs { address, port: self.port, nats_port: self.nats_port };
+        addresses.apply(&mut config, paths, has_own_nats)?;
         for (key, file) in [("certificate", &self.tls_certificate), ("key", &self.tls_key)] {
             match file {
                 Some(_) if !uses_site_certificates => {
                     return Err(UserError::new("this cluster makes its own certificates").into());
                 }
-                Some(file) => settings.set_in("tls", key, path::absolute(file)?.display()),
+                Some(file) => config.set_in("tls", key, path::absolute(file)?.display()),
                 None => {}
             }
         }
-        Ok(settings)
+        Ok(config)
     }
 }
 
-/// It has joined before, so only its services may be missing.
-async fn again(
+/// Finishes the setup of a head that has joined before, and may lack only its services.
+/// `has_ignored_flags` says that a name or an address was given, which can no longer change.
+async fn rejoin(
     paths: &Paths,
     token: &Token,
     membership: Option<Membership>,
-    is_restated: bool,
+    has_ignored_flags: bool,
 ) -> anyhow::Result<()> {
-    let settings = Settings::open(&paths.coordinator_file, FIRST_LINES)?;
+    let config = ConfigFile::open(&paths.coordinator_file, NEW_FILE_HEADER)?;
     let keys = Keys::open(&paths.state.join("coordinator"))?;
     let start_afresh = format!(
         "to start afresh, stop its services, and delete the folders `coordinator` and `nats` in {}",
         paths.state.display()
     );
-    let Some(membership) = membership.filter(|_| keys.issuer_text() == token.issuer()) else {
-        return Err(UserError::new("this machine is the head of a cluster already")
-            .hint(start_afresh)
-            .into());
+    let membership = match membership {
+        Some(membership) if keys.issuer_text() == token.issuer() => membership,
+        _ => {
+            let error = UserError::new("this machine is the head of a cluster already");
+            return Err(error.hint(start_afresh).into());
+        }
     };
-    let head = Head::check(paths, settings, !keys.uses_site_nats()).await?;
-    let (mut link, _) = meet(token).await?;
-    link.token = Some(keys.head_token());
-    let leader = Endpoint::new(link)?;
-    let Some(own) =
-        leader.call::<Roster>(leader.get("agent/roster")).await?.head(&membership.id).cloned()
+    let head = Head::check(paths, config, !keys.uses_site_nats()).await?;
+    let (mut endpoint, _) = meet(token).await?;
+    endpoint.token = Some(keys.head_token());
+    let leader = Client::new(endpoint)?;
+    let Some(this_head) = leader.call(routes::agent::roster()).await?.head(&membership.id).cloned()
     else {
         return Err(UserError::new("this head has been removed from its cluster")
             .hint(start_afresh)
             .into());
     };
     head.write()?;
-    head.start(false, STARTS_WITHIN).await?;
-    let kept = if is_restated { ", and keeps that name and address" } else { "" };
-    output::note(format_args!("this machine is head {} at {} already{kept}", own.name, own.url));
+    head.start(false, START_TIMEOUT).await?;
+    let kept = if has_ignored_flags { ", and keeps that name and address" } else { "" };
+    output::note(format_args!(
+        "this machine is head {} at {} already{kept}",
+        this_head.name, this_head.url
+    ));
+    Ok(())
+}
+
+/// Fails if this machine is a login host, or has a store that an earlier head left.
+fn require_unused_machine(paths: &Paths) -> anyhow::Result<()> {
+    if paths.relay_state().exists() {
+        return Err(UserError::new(
+            "this machine is a login host, and a head knows its users by itself",
+        )
+        .hint(format!("stop remuda-relay, and delete {}", paths.relay_state().display()))
+        .into());
+    }
+    let store = paths.state.join("nats");
+    if store.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
+        return Err(UserError::new(format!("{} still has a store", store.display()))
+            .hint("move it away; a head joins with none")
+            .into());
+    }
+    Ok(())
+}
+
+async fn require_ports_and_store(head: &Head<'_>, has_own_nats: bool) -> anyhow::Result<()> {
+    head.require_free_ports().await?;
+    if has_own_nats {
+        remuda_coordinator::listen(route_address(&head.config)?).await?;
+    }
+    if let Some(directory) =
+        head.config.store.folder.as_ref().filter(|directory| !directory.is_dir())
+    {
+        return Err(UserError::new(format!(
+            "this machine lacks {}, where the cluster keeps its files",
+            directory.display()
+        ))
+        .hint("every head must have that same folder, as over NFS")
+        .into());
+    }
     Ok(())
 }
 
@@ -142,65 +180,42 @@ pub async fn run(
     let state_dir = paths.state.join("coordinator");
     let membership = Membership::load(&state_dir)?;
     if state_dir.join(NATS_KEY).exists() {
-        let is_restated =
+        let has_ignored_flags =
             name.is_some() || address.is_some() || args.port.or(args.nats_port).is_some();
-        return again(paths, token, membership, is_restated).await;
+        return rejoin(paths, token, membership, has_ignored_flags).await;
     }
-    if paths.relay_state().exists() {
-        return Err(UserError::new(
-            "this machine is a login host, and a head knows its users by itself",
-        )
-        .hint(format!("stop remuda-relay, and delete {}", paths.relay_state().display()))
-        .into());
-    }
-    let store = paths.state.join("nats");
-    if store.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
-        return Err(UserError::new(format!("{} still has a store", store.display()))
-            .hint("move it away; a head joins with none")
-            .into());
-    }
-    let (inviter, leader) = meet(token).await?;
-    leader.check_clock(SystemTime::now().into())?;
-    Release::own().check_against(&leader.release)?;
-    let inviter = Endpoint::new(inviter)?;
-    let files: HeadFiles = inviter.call(inviter.get("agent/head-files")).await?;
-    let has_own_nats = !files.keys.contains_key(SITE_SYSTEM_USER);
-    let head = Head::check(paths, args.settings(paths, &files, address)?, has_own_nats).await?;
-    head.require_free_ports().await?;
-    if has_own_nats {
-        remuda_coordinator::listen(route_address(&head.config)?).await?;
-    }
-    if let Some(directory) =
-        head.config.store.folder.as_ref().filter(|directory| !directory.is_dir())
-    {
-        return Err(UserError::new(format!(
-            "this machine lacks {}, where the cluster keeps its files",
-            directory.display()
-        ))
-        .hint("every head must have that same folder, as over NFS")
-        .into());
-    }
+    require_unused_machine(paths)?;
 
-    // Its id is saved first and the key that marks a cluster last, so that a join that is cut short can be run again.
+    let (endpoint, server) = meet(token).await?;
+    server.check_clock(SystemTime::now().into())?;
+    Release::own().check_against(&server.release)?;
+    let leader = Client::new(endpoint)?;
+    let files = leader.call(routes::agent::head_files()).await?;
+    let has_own_nats = !files.keys.contains_key(SITE_SYSTEM_USER);
+    let head = Head::check(paths, args.config_file(paths, &files, address)?, has_own_nats).await?;
+    require_ports_and_store(&head, has_own_nats).await?;
+
+    // The head's id is saved first, and the key that marks a cluster is written last, so that a join
+    // that is cut short can be run again.
     let name = name.map_or_else(remuda_agent::default_node_name, Ok)?;
     let mut membership = membership.unwrap_or_else(|| Membership::new(Some(&name)));
     private_directory(&state_dir)?;
     membership.save(&state_dir)?;
-    let own = heads::Head {
+    let this_head = heads::Head {
         id: membership.id.clone(),
         name,
         hostname: gethostname::gethostname().to_string_lossy().into_owned(),
         url: head.config.url.clone().unwrap_or_default(),
         nats: has_own_nats.then(|| head.config.nats.clone()),
     };
-    membership.roster = inviter.call(inviter.post("agent/head").json(&own)).await?;
+    membership.roster = leader.call(routes::agent::join_head(&this_head)).await?;
     membership.save(&state_dir)?;
-    head.save_settings()?;
+    head.save_config()?;
     key_files::write(&state_dir, |name| Some(&files.keys.get(name)?.0))?;
     head.write()?;
-    head.start(false, STARTS_WITHIN).await?;
+    head.start(false, START_TIMEOUT).await?;
 
-    output::note(format_args!("this machine is head {} at {}", own.name, own.url));
+    output::note(format_args!("this machine is head {} at {}", this_head.name, this_head.url));
     output::note(match &membership.roster {
         roster if roster.is_ready_to_grow() => {
             "the store now moves to all three, and for that while the cluster takes no requests; jobs run on, and `remuda head list` shows when it is done"

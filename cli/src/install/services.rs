@@ -1,4 +1,4 @@
-//! Has systemd run remuda's services or, where there is none, says what to run.
+//! Installs and starts remuda's services with systemd. Without systemd, it prints what to run.
 
 use std::{
     env, fs,
@@ -12,15 +12,18 @@ use remuda_common::base::error::{UserError, excerpt};
 
 use crate::{local::paths::Paths, output};
 
+/// The account that the coordinator, nats-server and the relay run as.
 pub const USER: &str = "remuda";
-const PACKAGED: &str = "/usr/bin/remuda";
-const GENERATED: &str = "# remuda writes this afresh. Change it with `systemctl edit`.\n";
-const SYSTEM_USER: &str = include_str!("../../../deploy/systemd/remuda.sysusers");
+const PACKAGED_BINARY: &str = "/usr/bin/remuda";
+const GENERATED_HEADER: &str = "# remuda writes this afresh. Change it with `systemctl edit`.\n";
+const SYSUSERS_LINE: &str = include_str!("../../../deploy/systemd/remuda.sysusers");
 
+/// One of remuda's daemons.
 #[derive(Clone, Copy)]
 pub struct Service {
-    /// Of its subcommand, and of its unit after `remuda-`.
+    /// The service's subcommand. Its unit is `remuda-NAME.service`.
     name: &'static str,
+    /// The text of the unit file.
     unit: &'static str,
 }
 
@@ -35,6 +38,7 @@ pub const AGENT: Service =
 pub const RELAY: Service =
     Service { name: "relay", unit: include_str!("../../../deploy/systemd/remuda-relay.service") };
 
+/// Runs a program to its end, and fails with its stderr if it fails.
 fn run(command: &mut Command) -> anyhow::Result<()> {
     let program = command.get_program().display().to_string();
     let output =
@@ -47,7 +51,7 @@ fn run(command: &mut Command) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Says whether it has changed.
+/// Writes a file unless it has this content already, and returns whether it was written.
 pub fn write_if_changed(path: &Path, content: &[u8], mode: u32) -> anyhow::Result<bool> {
     let is_changed = if_present(fs::read(path))?.is_none_or(|old| old != content);
     if is_changed {
@@ -56,81 +60,100 @@ pub fn write_if_changed(path: &Path, content: &[u8], mode: u32) -> anyhow::Resul
     Ok(is_changed)
 }
 
-/// A service must not run from a home, which it cannot enter and whose user could change it. Gives
-/// the place, and whether the program there is new.
-pub fn for_the_system(program: &Path) -> anyhow::Result<(PathBuf, bool)> {
-    if program.starts_with("/usr") {
-        return Ok((program.to_owned(), false));
-    }
-    let target = Path::new("/usr/local/bin").join(program.file_name().context("it has no name")?);
-    let is_new = write_if_changed(&target, &fs::read(program)?, 0o755)?;
-    if is_new {
-        output::note(format_args!("copied {} to {}", program.display(), target.display()));
-    }
-    Ok((target, is_new))
+/// A program in a place where a service can run it.
+pub struct InstalledProgram {
+    path: PathBuf,
+    /// Whether this call has put a new program there.
+    is_new: bool,
 }
 
+/// Copies a program to /usr/local/bin, unless it is under /usr already. A service must not run from a
+/// home directory, which the service cannot enter and whose user could replace the program.
+pub fn install_program(program: &Path) -> anyhow::Result<InstalledProgram> {
+    if program.starts_with("/usr") {
+        return Ok(InstalledProgram { path: program.to_owned(), is_new: false });
+    }
+    let path = Path::new("/usr/local/bin").join(program.file_name().context("it has no name")?);
+    let is_new = write_if_changed(&path, &fs::read(program)?, 0o755)?;
+    if is_new {
+        output::note(format_args!("copied {} to {}", program.display(), path.display()));
+    }
+    Ok(InstalledProgram { path, is_new })
+}
+
+impl Service {
+    fn unit_name(self) -> String {
+        format!("remuda-{}.service", self.name)
+    }
+
+    /// Makes sure that systemd has a unit that runs `program`, and returns whether anything changed.
+    fn install_unit(self, program: &Path) -> anyhow::Result<bool> {
+        let local_unit = Path::new("/etc/systemd/system").join(self.unit_name());
+        let packaged_unit = Path::new("/lib/systemd/system").join(self.unit_name());
+        if program != Path::new(PACKAGED_BINARY) || !packaged_unit.exists() {
+            let unit = self.unit.replace(PACKAGED_BINARY, &program.to_string_lossy());
+            return write_if_changed(
+                &local_unit,
+                format!("{GENERATED_HEADER}{unit}").as_bytes(),
+                PUBLIC,
+            );
+        }
+        // A unit that was generated before the package was installed would hide the package's unit.
+        let text = if_present(fs::read(&local_unit))?;
+        let is_generated = text.is_some_and(|text| text.starts_with(GENERATED_HEADER.as_bytes()));
+        if is_generated {
+            fs::remove_file(local_unit)?;
+        }
+        Ok(is_generated)
+    }
+}
+
+/// Proof that systemd manages this installation.
 pub struct Systemd;
 
 impl Systemd {
     pub fn find(paths: &Paths) -> Option<Self> {
-        (!paths.is_moved && Path::new("/run/systemd/system").is_dir()).then_some(Self)
+        let is_running = Path::new("/run/systemd/system").is_dir();
+        if is_running && !paths.has_custom_root { Some(Self) } else { None }
     }
 
-    /// Gives these to the services' own user, whom it makes if need be.
-    pub fn hand_over(&self, owner: &str, paths: &[&Path]) -> anyhow::Result<()> {
-        run(Command::new("systemd-sysusers").args(["--inline", SYSTEM_USER.trim()]))?;
-        paths.iter().try_for_each(|path| {
-            run(Command::new("chown").args(["-R", &format!("{owner}:{USER}"), "--"]).arg(path))
-        })
+    fn create_service_user(&self) -> anyhow::Result<()> {
+        run(Command::new("systemd-sysusers").args(["--inline", SYSUSERS_LINE.trim()]))
     }
 
+    /// Gives a file or a directory tree to `owner`, and to the group of the services' user.
+    pub fn set_owner(&self, owner: &str, path: &Path) -> anyhow::Result<()> {
+        self.create_service_user()?;
+        run(Command::new("chown").args(["-R", &format!("{owner}:{USER}"), "--"]).arg(path))
+    }
+
+    /// Fails unless the coordinator's service could read a file.
     pub fn require_readable(&self, path: &Path) -> anyhow::Result<()> {
-        self.hand_over(USER, &[])?;
+        self.create_service_user()?;
+        // The unit's sandbox hides these directories.
         let is_hidden =
             ["/home", "/root", "/tmp"].iter().any(|directory| path.starts_with(directory));
-        if is_hidden
-            || run(Command::new("runuser").args(["-u", USER, "--", "test", "-r"]).arg(path))
-                .is_err()
-        {
+        let mut read_test = Command::new("runuser");
+        read_test.args(["-u", USER, "--", "test", "-r"]).arg(path);
+        if is_hidden || run(&mut read_test).is_err() {
+            let message = format!("the coordinator could not read {}", path.display());
             let hint = format!(
                 "keep it under /etc, and let the user {USER} read it, as with `chgrp {USER} FILE; chmod g+r FILE`"
             );
-            return Err(UserError::new(format!(
-                "the coordinator could not read {}",
-                path.display()
-            ))
-            .hint(hint)
-            .into());
+            return Err(UserError::new(message).hint(hint).into());
         }
         Ok(())
     }
 
     fn start(&self, services: &[Service], mut is_changed: bool) -> anyhow::Result<()> {
-        let (program, is_new) = for_the_system(&env::current_exe()?)?;
-        let units: Vec<_> =
-            services.iter().map(|service| format!("remuda-{}.service", service.name)).collect();
-        for (service, unit) in services.iter().zip(&units) {
-            let own = Path::new("/etc/systemd/system").join(unit);
-            if program != Path::new(PACKAGED)
-                || !Path::new("/lib/systemd/system").join(unit).exists()
-            {
-                let text = format!(
-                    "{GENERATED}{}",
-                    service.unit.replace(PACKAGED, &program.to_string_lossy())
-                );
-                is_changed |= write_if_changed(&own, text.as_bytes(), PUBLIC)?;
-            } else if if_present(fs::read(&own))?
-                .is_some_and(|text| text.starts_with(GENERATED.as_bytes()))
-            {
-                // From before the package, whose unit it would hide.
-                fs::remove_file(own)?;
-                is_changed = true;
-            }
+        let program = install_program(&env::current_exe()?)?;
+        for service in services {
+            is_changed |= service.install_unit(&program.path)?;
         }
+        let units: Vec<String> = services.iter().map(|service| service.unit_name()).collect();
         run(Command::new("systemctl").arg("daemon-reload"))?;
         run(Command::new("systemctl").arg("reenable").args(&units))?;
-        if is_new {
+        if program.is_new {
             run(Command::new("systemctl").args(["try-restart", "remuda-*.service"]))?;
         }
         run(Command::new("systemctl")
@@ -141,6 +164,7 @@ impl Systemd {
     }
 }
 
+/// Starts services, or says how to. With `is_changed`, services that are running are restarted.
 pub fn start(paths: &Paths, services: &[Service], is_changed: bool) -> anyhow::Result<()> {
     if let Some(systemd) = Systemd::find(paths) {
         return systemd.start(services, is_changed);
@@ -149,7 +173,7 @@ pub fn start(paths: &Paths, services: &[Service], is_changed: bool) -> anyhow::R
     output::note(format_args!(
         "systemd does not look after this installation, so keep these running{again}:"
     ));
-    for service in services.iter() {
+    for service in services {
         output::to_stderr(format_args!("    remuda {}", service.name));
     }
     Ok(())

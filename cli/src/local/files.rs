@@ -1,4 +1,4 @@
-//! Small files that people write, and secret ones that remuda writes for them.
+//! Reads the small files that people write, and writes files that hold secrets. Everything here blocks.
 
 use std::{
     fs::File,
@@ -15,9 +15,10 @@ use remuda_common::{
 use serde::de::DeserializeOwned;
 
 pub const STDIN: &str = "/dev/stdin";
+/// The size limit of a configuration file.
 pub const MAX_CONFIG: Bytes = Bytes::mib(1);
 
-/// Reads one byte past the limit, so that a caller can tell that it was passed.
+/// Reads a file up to one byte past the limit, so that the caller can tell if the file is too large.
 pub fn read_up_to(path: &Path, limit: Bytes) -> Result<Vec<u8>, UserError> {
     let mut bytes = Vec::new();
     // Under sudo or su, standard input is often another user's, and cannot be opened again.
@@ -31,11 +32,12 @@ pub fn read_up_to(path: &Path, limit: Bytes) -> Result<Vec<u8>, UserError> {
     Ok(bytes)
 }
 
-/// `-` is standard input.
+/// Turns the argument `-` into the path of standard input.
 pub fn or_stdin(path: &Path) -> &Path {
     if path == Path::new("-") { Path::new(STDIN) } else { path }
 }
 
+/// Reads a UTF-8 file, without any byte order mark.
 pub fn read_text(path: &Path, limit: Bytes) -> Result<String, UserError> {
     let bytes = read_up_to(path, limit)?;
     if Bytes::of(bytes.len()) > limit {
@@ -52,6 +54,7 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T, UserError> {
     parse_toml(&read_text(path, MAX_CONFIG)?, path)
 }
 
+/// Parses a file's text. `path` is only for the error.
 pub fn parse_toml<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T, UserError> {
     // The parser's own message would quote the line, which may hold a password.
     toml::from_str(text).map_err(|error| {
@@ -61,12 +64,13 @@ pub fn parse_toml<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T, Use
     })
 }
 
-/// Whole or not at all, and readable by its owner alone.
+/// Replaces a file atomically, with one that only its owner can read.
 pub fn write_private(path: &Path, content: &str) -> anyhow::Result<()> {
     Ok(replace(path, content.as_bytes(), PRIVATE)?)
 }
 
 pub fn read_policy(path: &Path) -> Result<Policy, UserError> {
-    let read = Policy::read(&read_text(path, limits::POLICY)?);
-    read.map(|(policy, _)| policy).map_err(|error| error.at(path.display()))
+    let text = read_text(path, limits::POLICY)?;
+    let (policy, _) = Policy::read(&text).map_err(|error| error.at(path.display()))?;
+    Ok(policy)
 }

@@ -1,15 +1,17 @@
 //! Finds out which account is at the other end of a loopback connection.
 
-use std::{io, net::Ipv4Addr};
+use std::{fs, io, net::Ipv4Addr};
 
 use anyhow::ensure;
+use remuda_client::files::if_present;
 use tokio::net::TcpStream;
 
-/// Others on a login node can reach its loopback too.
-pub async fn require_own_account(local: &TcpStream) -> anyhow::Result<()> {
-    let theirs = local.peer_addr()?.port();
-    let ours = local.local_addr()?.port();
-    let uid = tokio::task::spawn_blocking(move || uid_of(theirs, ours)).await??;
+/// Fails unless the connection comes from this process's own user. On a shared machine, every user can
+/// reach a port on loopback.
+pub async fn require_own_account(connection: &TcpStream) -> anyhow::Result<()> {
+    let peer_port = connection.peer_addr()?.port();
+    let local_port = connection.local_addr()?.port();
+    let uid = tokio::task::spawn_blocking(move || socket_owner(peer_port, local_port)).await??;
     ensure!(
         uid == Some(nix::unistd::geteuid().as_raw()),
         "refused a connection that is not from your own account"
@@ -17,23 +19,22 @@ pub async fn require_own_account(local: &TcpStream) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Of the socket that has connected from one loopback port to another. This blocks.
-fn uid_of(from: u16, to: u16) -> io::Result<Option<u32>> {
-    // A socket that has been closed is shown as root's, in no process's inode.
-    let is_open = |inode: &str| inode != "0";
-    let address =
-        |port: u16| format!("{:08X}:{port:04X}", u32::from_ne_bytes(Ipv4Addr::LOCALHOST.octets()));
-    for table in ["/proc/net/tcp", "/proc/net/tcp6"]
-        .into_iter()
-        .filter(|table| std::path::Path::new(table).exists())
-    {
-        for line in std::fs::read_to_string(table)?.lines() {
-            if let [_, local, remote, _, _, _, _, uid, _, inode, ..] =
-                line.split_whitespace().collect::<Vec<_>>()[..]
-                && local.ends_with(&address(from))
-                && remote.ends_with(&address(to))
-                && is_open(inode)
-            {
+/// A loopback address as `/proc/net/tcp` writes it. In `tcp6`, a mapped address ends with the same text.
+fn proc_address(port: u16) -> String {
+    format!("{:08X}:{port:04X}", u32::from_ne_bytes(Ipv4Addr::LOCALHOST.octets()))
+}
+
+/// The uid of the socket that has connected from one loopback port to another. This blocks.
+fn socket_owner(from_port: u16, to_port: u16) -> io::Result<Option<u32>> {
+    let from = proc_address(from_port);
+    let to = proc_address(to_port);
+    for table in ["/proc/net/tcp", "/proc/net/tcp6"] {
+        let text = if_present(fs::read_to_string(table))?.unwrap_or_default();
+        for line in text.lines() {
+            let columns: Vec<&str> = line.split_whitespace().collect();
+            let [_, local, remote, _, _, _, _, uid, _, inode, ..] = columns[..] else { continue };
+            // A closed socket has inode 0, and is shown as root's whoever owned it.
+            if local.ends_with(&from) && remote.ends_with(&to) && inode != "0" {
                 return Ok(uid.parse().ok());
             }
         }

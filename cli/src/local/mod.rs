@@ -1,9 +1,10 @@
-//! The machine that the command runs on: its files, signals, terminal and logging.
+//! The machine that the command runs on: its account, files, signals, terminal, log and nats-server.
 
-pub(crate) mod files;
+pub mod account;
+pub mod files;
 pub mod logging;
 pub mod loopback;
-pub(crate) mod nats_server;
+pub mod nats_server;
 pub mod paths;
-pub(crate) mod signals;
-pub(crate) mod terminal;
+pub mod signals;
+pub mod terminal;

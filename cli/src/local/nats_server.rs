@@ -7,9 +7,11 @@ use remuda_common::base::error::UserError;
 use remuda_coordinator::nats::server_config::{MIN_VERSION, is_new_enough};
 use tokio::process::Command;
 
-pub const GET_ONE: &str =
+/// How to install a nats-server.
+pub const INSTALL_HINT: &str =
     "run /usr/share/remuda/install-nats, which the source has as deploy/install-nats";
 
+/// The first nats-server that is new enough, on `PATH` or in the usual directories.
 pub async fn require() -> Result<PathBuf, UserError> {
     let mut directories: Vec<PathBuf> =
         env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
@@ -23,10 +25,11 @@ pub async fn require() -> Result<PathBuf, UserError> {
     }
     let [major, minor, patch] = MIN_VERSION;
     Err(UserError::new(format!("no nats-server {major}.{minor}.{patch} or later is installed"))
-        .hint(GET_ONE))
+        .hint(INSTALL_HINT))
 }
 
-/// Spawn it from the main thread. It gets a group of its own, so that Ctrl-C reaches it only through remuda.
+/// Has the kernel send `signal` to a child when the thread that spawns it ends, so spawn the child from
+/// the main thread. The child gets its own process group, so that Ctrl-C reaches it only through remuda.
 pub fn end_with_this_thread(command: &mut Command, signal: Signal) {
     command.process_group(0).kill_on_drop(true);
     // SAFETY: prctl is safe to call between fork and exec.

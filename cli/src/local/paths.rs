@@ -1,13 +1,17 @@
 //! Where remuda keeps its files on this machine.
 
-use std::{env, path::PathBuf};
+use std::{
+    env,
+    path::{self, Path, PathBuf},
+};
 
 use remuda_client::SOCKET_SCHEME;
 use remuda_common::protocol::agent::ApiEndpoint;
 
-/// Where an installation keeps its files. `REMUDA_ROOT` moves them all under one directory.
+/// The paths of an installation. `REMUDA_ROOT` moves them all under one directory.
 pub struct Paths {
-    pub is_moved: bool,
+    /// Whether `REMUDA_ROOT` is set. Such an installation leaves systemd and Docker's settings alone.
+    pub has_custom_root: bool,
     pub etc: PathBuf,
     pub state: PathBuf,
     pub socket: PathBuf,
@@ -17,11 +21,11 @@ pub struct Paths {
 
 impl Paths {
     pub fn find() -> Self {
-        let moved = env::var_os("REMUDA_ROOT").and_then(|root| std::path::absolute(root).ok());
-        let root = moved.clone().unwrap_or_else(|| "/".into());
+        let custom_root = env::var_os("REMUDA_ROOT").and_then(|root| path::absolute(root).ok());
+        let root = custom_root.as_deref().unwrap_or(Path::new("/"));
         let etc = root.join("etc/remuda");
         Self {
-            is_moved: moved.is_some(),
+            has_custom_root: custom_root.is_some(),
             state: root.join("var/lib/remuda"),
             socket: root.join("run/remuda/api.sock"),
             coordinator_file: etc.join("coordinator.toml"),
@@ -30,19 +34,23 @@ impl Paths {
         }
     }
 
+    /// The state directory of a login host. Its presence marks the machine as one.
     pub fn relay_state(&self) -> PathBuf {
         self.state.join("relay")
     }
 
-    pub fn local_link(&self) -> ApiEndpoint {
-        socket_link(&self.socket)
+    /// The coordinator, as this machine's own users reach it.
+    pub fn socket_endpoint(&self) -> ApiEndpoint {
+        socket_endpoint(&self.socket)
     }
 }
 
-pub fn socket_link(socket: &std::path::Path) -> ApiEndpoint {
+/// A coordinator on a Unix socket, which knows the caller without a token.
+pub fn socket_endpoint(socket: &Path) -> ApiEndpoint {
     ApiEndpoint::to(format!("{SOCKET_SCHEME}{}", socket.display()), None, None)
 }
 
-pub fn coordinator_directory(root: &std::path::Path) -> PathBuf {
-    root.join("state/coordinator")
+/// The coordinator's state directory, inside the directory of a `remuda dev`.
+pub fn dev_coordinator_directory(dev_directory: &Path) -> PathBuf {
+    dev_directory.join("state/coordinator")
 }

@@ -1,17 +1,21 @@
-//! Data goes to stdout, and everything else to stderr.
+//! Printing. Data goes to stdout, and messages go to stderr.
+
+mod tables;
 
 use std::{
     fmt::Display,
     io::{self, Write},
 };
 
-use comfy_table::{Table, presets::NOTHING};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 pub use remuda_common::base::text::{joined, or_dash, percent};
-use remuda_common::base::{error::excerpt, units::Bytes};
+use remuda_common::base::units::Bytes;
 use serde::Serialize;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
+pub use self::tables::{columns, fields, table};
+
+// The `--json` flag. A doc comment here would become the help of any command that has none.
 #[derive(Default, clap::Args, Clone, Copy)]
 pub struct Format {
     /// Print JSON
@@ -20,67 +24,72 @@ pub struct Format {
 }
 
 impl Format {
-    pub fn print<T: Serialize>(
+    /// Prints `data` as JSON, or else the text that `to_text` makes of it.
+    pub fn print<T: Serialize + ?Sized>(
         self,
         data: &T,
-        for_people: impl FnOnce(&T) -> String,
+        to_text: impl FnOnce(&T) -> String,
     ) -> anyhow::Result<()> {
-        print(if self.json { serde_json::to_string_pretty(data)? } else { for_people(data) })
+        print(if self.json { serde_json::to_string_pretty(data)? } else { to_text(data) })
     }
 }
 
+/// Prints a line to stdout. Unlike `println!`, this does not panic on a closed pipe.
 pub fn print(text: impl Display) -> anyhow::Result<()> {
     Ok(writeln!(io::stdout().lock(), "{text}")?)
 }
 
 pub fn to_stderr(text: impl Display) {
-    // With stderr gone there is nowhere to say so.
+    // If stderr is closed, there is nowhere to report that.
     drop(writeln!(io::stderr().lock(), "{text}"));
 }
 
+/// Prints a message from remuda itself, marked so that it stands out among a job's output.
 pub fn note(text: impl Display) {
     to_stderr(format_args!("remuda: {text}"));
 }
 
-pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-}
-
-/// Cells hold other people's text, so control characters are taken out.
-pub fn columns(rows: impl Iterator<Item = Vec<String>>) -> String {
-    let mut table = Table::new();
-    table.load_style(NOTHING);
-    table.add_rows(rows.map(|row| row.into_iter().map(|cell| excerpt(&cell, 2000))));
-    for column in table.column_iter_mut() {
-        column.set_padding((0, 2));
+pub fn notes(texts: impl IntoIterator<Item = impl Display>) {
+    for text in texts {
+        note(text);
     }
-    table.trim_fmt()
 }
 
-pub fn table<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> String {
-    columns([header.map(str::to_owned)].into_iter().chain(rows).map(Vec::from))
+/// The errors of a command that goes on after a failure. The last one becomes the command's own error,
+/// and each earlier one is printed when the next arrives.
+pub struct LastError<E>(Option<E>);
+
+impl<E> Default for LastError<E> {
+    fn default() -> Self {
+        Self(None)
+    }
 }
 
-/// Labels on the left and values on the right.
-pub fn fields<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
-    columns(rows.into_iter().map(|(label, value)| vec![label.to_owned(), value]))
+impl<E: Display> LastError<E> {
+    pub fn push(&mut self, error: E) {
+        if let Some(earlier) = self.0.replace(error) {
+            note(earlier);
+        }
+    }
+
+    pub fn into_result(self) -> Result<(), E> {
+        self.0.map_or(Ok(()), Err)
+    }
 }
 
-/// It shows only on a terminal.
-pub fn transfer_bar(what: String, total: Bytes) -> anyhow::Result<ProgressBar> {
+/// A progress bar for an upload or a download. It shows only on a terminal.
+pub fn transfer_bar(label: String, total: Bytes) -> anyhow::Result<ProgressBar> {
     let style = ProgressStyle::with_template(
         "{msg} {wide_bar} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}",
     )?;
     Ok(ProgressBar::new(total.0)
         .with_style(style)
-        .with_message(what)
+        .with_message(label)
         .with_finish(ProgressFinish::AndClear))
 }
 
-pub async fn write_now(mut to: impl AsyncWrite + Unpin, bytes: &[u8]) -> io::Result<()> {
-    to.write_all(bytes).await?;
-    to.flush().await
+/// Writes and flushes.
+pub async fn write_now(mut writer: impl AsyncWrite + Unpin, bytes: &[u8]) -> io::Result<()> {
+    writer.write_all(bytes).await?;
+    writer.flush().await
 }

@@ -1,7 +1,11 @@
-//! Packs directories for the store, moves them, and unpacks them. The CLI and the agent both do that.
+//! Bundles: directories that are packed as tar archives, cut into chunks, and kept in the store.
+//!
+//! The CLI and the agent both use this crate. To upload, make a [`Listing`] and give its `pack` to
+//! [`Remote::send`]. To download, give a bundle's chunks to [`consume`], with [`unpack`] as the reader.
 //!
 //! Internal to remuda.
 
+mod error;
 mod listing;
 mod pack;
 mod paths;
@@ -11,37 +15,11 @@ mod tests;
 mod transfer;
 mod unpack;
 
-use std::{io, path::Path};
-
-use remuda_common::base::error::UserError;
-
 pub use crate::{
+    error::Error,
     listing::{IGNORE_FILE, Listing},
     paths::{Reach, reach},
     remote::Remote,
     transfer::{Sent, consume},
     unpack::{Stamp, make_directories, make_room, unpack},
 };
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// Trying again would not help.
-    #[error("{0}")]
-    Refused(#[from] UserError),
-    #[error("{0}")]
-    Unreachable(String),
-    #[error("{0}")]
-    Io(#[from] io::Error),
-}
-
-/// Names the file in an error.
-fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("{}: {error}", shown(path)))
-}
-
-fn shown(path: &Path) -> String {
-    remuda_common::base::error::excerpt(
-        &path.strip_prefix(".").unwrap_or(path).to_string_lossy(),
-        160,
-    )
-}

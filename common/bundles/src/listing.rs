@@ -16,60 +16,69 @@ use remuda_common::{
     job::files::{CONTENT, InnerPath},
 };
 
-use crate::{Error, Reach, Stamp, at, paths::inner_link, reach, shown};
+use crate::{
+    error::{Error, printable, unreadable, with_path},
+    paths::{Reach, inner_link, reach},
+    unpack::Stamp,
+};
 
-/// Like `.gitignore`, and it overrides that.
+/// A file with the syntax of `.gitignore`, whose rules override those of `.gitignore`.
 pub const IGNORE_FILE: &str = ".remudaignore";
 const MAX_NOTES: usize = 4;
 
 pub(crate) enum Kind {
     Directory,
     File,
-    /// With its time.
-    Link(PathBuf, u64),
+    Link { target: PathBuf, modified: u64 },
 }
 
+/// The files, directories and links that go into one bundle.
 pub struct Listing {
     pub(crate) root: PathBuf,
     /// What the root is called inside the bundle.
     pub(crate) name: PathBuf,
-    /// Relative to the root, in order.
+    /// Paths relative to the root, in the order in which they are packed.
     pub(crate) entries: Vec<(PathBuf, Kind)>,
-    /// An upload has no times, so that its content alone decides what is sent. And it is whole
-    /// or refused, where of a job's outputs as much as can be is kept.
+    /// An upload has no modification times, so that its content alone decides which chunks are sent.
+    /// Any file that cannot be packed fails an upload, whereas a job's outputs keep all that they can.
     pub(crate) is_upload: bool,
-    /// What has not changed since then, its task was only given.
+    /// When the task's inputs were in place. The task did not write a file that is unchanged since then.
     given_at: Option<SystemTime>,
+    /// The total size of the files.
     pub size: Bytes,
+    /// The reasons for the first few entries that were left out.
     notes: Vec<String>,
     left_out: usize,
 }
 
+/// A walk in order of name, which ignores nothing until it is told to.
 fn walk(root: &Path) -> WalkBuilder {
     let mut walk = WalkBuilder::new(root);
     walk.standard_filters(false).sort_by_file_name(Ord::cmp);
     walk
 }
 
-type Found = Result<(fs::Metadata, PathBuf), ignore::Error>;
+type WalkEntry = Result<(fs::Metadata, PathBuf), ignore::Error>;
 
-fn entries(walk: &WalkBuilder) -> impl Iterator<Item = Found> {
+fn entries(walk: &WalkBuilder) -> impl Iterator<Item = WalkEntry> {
     walk.build().map(|entry| entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path()))))
 }
 
-/// As after `git add --force`. Where git cannot say, there are none.
+/// The files that git tracks although it ignores them, as after `git add --force`. Empty if git fails.
 fn tracked_though_ignored(root: &Path) -> BTreeSet<PathBuf> {
     let listed = Command::new("git")
         .args(["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"])
         .current_dir(root)
         .output();
     let listed = listed.map(|listed| listed.stdout).unwrap_or_default();
-    let (own, _) = Gitignore::new(root.join(IGNORE_FILE));
+    let (remuda_rules, _) = Gitignore::new(root.join(IGNORE_FILE));
     let paths = listed
         .split(|byte| *byte == 0)
         .filter(|name| !name.is_empty())
         .map(|name| root.join(OsStr::from_bytes(name)));
-    paths.filter(|path| !own.matched_path_or_any_parents(path, false).is_ignore()).collect()
+    paths
+        .filter(|path| !remuda_rules.matched_path_or_any_parents(path, false).is_ignore())
+        .collect()
 }
 
 impl Listing {
@@ -86,23 +95,22 @@ impl Listing {
         }
     }
 
-    pub(crate) fn time_of(&self, facts: &fs::Metadata) -> u64 {
-        let changed_at =
-            UNIX_EPOCH + Duration::new(facts.ctime().unsigned_abs(), facts.ctime_nsec() as u32);
+    /// The modification time that goes into the archive. See [`Stamp::modified`].
+    pub(crate) fn time_of(&self, metadata: &fs::Metadata) -> u64 {
+        let changed_at = UNIX_EPOCH
+            + Duration::new(metadata.ctime().unsigned_abs(), metadata.ctime_nsec() as u32);
         if self.is_upload || Some(changed_at) <= self.given_at {
             0
         } else {
-            facts.mtime().max(1).unsigned_abs()
+            metadata.mtime().max(1).unsigned_abs()
         }
     }
 
-    /// Without `.git`, and without what git would ignore.
-    pub fn of_workspace(directory: &Path, most: Bytes) -> Result<Self, Error> {
-        let root = directory
-            .canonicalize()
-            .map_err(|error| UserError::new(at(directory)(error).to_string()))?;
+    /// Lists a directory to upload as a workspace, without `.git` and without what git would ignore.
+    pub fn of_workspace(directory: &Path, max_size: Bytes) -> Result<Self, Error> {
+        let root = directory.canonicalize().map_err(|error| unreadable(directory, error))?;
         if !root.is_dir() {
-            return Err(UserError::new(format!("{} is not a folder", shown(directory)))
+            return Err(UserError::new(format!("{} is not a folder", printable(directory)))
                 .hint("give a file with `--input`")
                 .into());
         }
@@ -114,20 +122,24 @@ impl Listing {
             .filter_entry(|entry| entry.file_name() != ".git");
         let tracked =
             if is_in_repository { tracked_though_ignored(&root) } else { BTreeSet::new() };
-        // One may have been deleted since it was added.
+        // A tracked file may have been deleted since it was added.
         let added = tracked
             .iter()
             .filter_map(|path| Some(Ok((fs::symlink_metadata(path).ok()?, path.clone()))));
         let found = entries(&walk)
             .filter(|found| !found.as_ref().is_ok_and(|(_, path)| tracked.contains(path)))
             .chain(added);
-        Self::new(&root, "", true).fill(found, &[root.clone(), directory.into()], most, |_, _| true)
+        Self::new(&root, "", true).fill(
+            found,
+            &[root.clone(), directory.into()],
+            max_size,
+            |_, _| true,
+        )
     }
 
-    /// A file or a directory, whole.
+    /// Lists a file or a directory to upload as an input. `.gitignore` does not apply.
     pub fn of_input(path: &Path) -> Result<Self, Error> {
-        let root =
-            path.canonicalize().map_err(|error| UserError::new(at(path)(error).to_string()))?;
+        let root = path.canonicalize().map_err(|error| unreadable(path, error))?;
         let mut walk = walk(&root);
         walk.add_custom_ignore_filename(IGNORE_FILE);
         Self::new(&root, CONTENT, true).fill(
@@ -138,114 +150,116 @@ impl Listing {
         )
     }
 
-    /// What matches under the working directory, which the job knew as `seen_as`. Paths in `hidden` are
-    /// not entered, and what is not `is_own` is left out. A directory has no stamp.
+    /// Lists a task's outputs or checkpoint: what matches `patterns` under the current directory, which
+    /// the job knew as `seen_as`.
+    ///
+    /// Paths in `hidden` are not entered. A match is listed only if `is_wanted` accepts it, which gets
+    /// no stamp for a directory.
     pub fn of_results(
         patterns: &[InnerPath],
         seen_as: &Path,
         hidden: &[PathBuf],
-        most: Bytes,
+        max_size: Bytes,
         given_at: Option<SystemTime>,
-        is_own: impl Fn(&Path, Option<Stamp>) -> bool,
+        is_wanted: impl Fn(&Path, Option<Stamp>) -> bool,
     ) -> Result<Self, Error> {
         let root = Path::new(".");
         let patterns = patterns.to_vec();
         let hidden = hidden.to_vec();
         let reach_of = move |path: &Path| {
-            let all = patterns.iter().filter(|_| !hidden.iter().any(|own| own == path));
-            all.map(|pattern| reach(pattern.path(), path)).max().unwrap_or(Reach::Apart)
+            if hidden.iter().any(|hidden_path| hidden_path == path) {
+                return Reach::Apart;
+            }
+            patterns.iter().map(|pattern| reach(pattern.path(), path)).max().unwrap_or(Reach::Apart)
         };
         let mut walk = walk(root);
-        let of_entry = reach_of.clone();
+        let reach_of_entry = reach_of.clone();
         walk.filter_entry(move |entry| {
-            of_entry(entry.path().strip_prefix(".").unwrap_or(entry.path())) > Reach::Apart
+            let path = entry.path().strip_prefix(".").unwrap_or(entry.path());
+            reach_of_entry(path) != Reach::Apart
         });
-        Self { given_at, ..Self::new(root, "", false) }.fill(
-            entries(&walk),
-            &[seen_as.into()],
-            most,
-            |path, facts| match reach_of(path) {
-                Reach::Inside => is_own(
-                    path,
-                    (!facts.is_dir()).then(|| Stamp { size: facts.len(), modified: facts.mtime() }),
-                ),
-                // What lies behind it is not collected, which must not pass in silence.
-                _ => facts.is_symlink() && path.is_dir(),
-            },
-        )
+        let is_listed = |path: &Path, metadata: &fs::Metadata| {
+            if reach_of(path) != Reach::Inside {
+                // Matches behind a link are not collected. Listing the link makes that visible.
+                return metadata.is_symlink() && path.is_dir();
+            }
+            let stamp = Stamp { size: metadata.len(), modified: metadata.mtime() };
+            is_wanted(path, if metadata.is_dir() { None } else { Some(stamp) })
+        };
+        let listing = Self { given_at, ..Self::new(root, "", false) };
+        listing.fill(entries(&walk), &[seen_as.into()], max_size, is_listed)
     }
 
+    /// Adds the entries of a walk. `roots` are the absolute paths by which links may know the root.
     fn fill(
         mut self,
-        found: impl Iterator<Item = Found>,
+        found: impl Iterator<Item = WalkEntry>,
         roots: &[PathBuf],
-        most: Bytes,
+        max_size: Bytes,
         is_wanted: impl Fn(&Path, &fs::Metadata) -> bool,
     ) -> Result<Self, Error> {
         for entry in found {
-            let (facts, whole) = match entry {
+            let (metadata, full_path) = match entry {
                 Ok(found) => found,
                 Err(error) => {
                     self.leave_out(UserError::new(error.to_string()))?;
                     continue;
                 }
             };
-            let path = whole.strip_prefix(&self.root).map_err(io::Error::other)?.to_owned();
-            let kind = match () {
-                () if !is_wanted(&path, &facts)
-                    || (whole == self.root && self.name.as_os_str().is_empty()) =>
-                {
-                    continue;
-                }
-                () if facts.is_dir() => Kind::Directory,
-                () if facts.is_file() => Kind::File,
-                () if facts.is_symlink() => {
-                    let target = fs::read_link(&whole).map_err(at(&path))?;
-                    let Some(inner) = inner_link(&path, &target, roots) else {
-                        let fault = format!(
-                            "the link {} leads outside its folder, to {}",
-                            shown(&path),
-                            shown(&target)
-                        );
-                        self.leave_out(UserError::new(fault).hint(format!("name it in .gitignore or {IGNORE_FILE}; `--input` sends a file from elsewhere")))?;
-                        continue;
-                    };
-                    Kind::Link(inner, self.time_of(&facts))
-                }
-                () if whole == self.root => {
-                    return Err(UserError::new(format!(
-                        "{} is neither a file nor a folder",
-                        shown(&whole)
-                    ))
-                    .into());
-                }
-                // Sockets and pipes have no content.
-                () => continue,
-            };
-            self.size += Bytes(if facts.is_file() { facts.len() } else { 0 });
-            self.entries.push((path, kind));
-            if self.size > most || self.entries.len() > limits::FILES_PER_BUNDLE {
-                let limit = if self.size > most {
-                    most.to_string()
-                } else {
-                    format!("{} files", limits::FILES_PER_BUNDLE)
-                };
-                return Err(UserError::new(format!("it is over the limit of {limit}")).into());
+            let path = full_path.strip_prefix(&self.root).map_err(io::Error::other)?.to_owned();
+            let is_root = full_path == self.root;
+            if !is_wanted(&path, &metadata) || (is_root && self.name.as_os_str().is_empty()) {
+                continue;
             }
+            let kind = if metadata.is_dir() {
+                Kind::Directory
+            } else if metadata.is_file() {
+                self.size += Bytes(metadata.len());
+                Kind::File
+            } else if metadata.is_symlink() {
+                let target = fs::read_link(&full_path).map_err(with_path(&path))?;
+                let Some(inner_target) = inner_link(&path, &target, roots) else {
+                    self.leave_out(link_leads_outside(&path, &target))?;
+                    continue;
+                };
+                Kind::Link { target: inner_target, modified: self.time_of(&metadata) }
+            } else if is_root {
+                let message = format!("{} is neither a file nor a folder", printable(&full_path));
+                return Err(UserError::new(message).into());
+            } else {
+                // Sockets and pipes have no content.
+                continue;
+            };
+            self.entries.push((path, kind));
+            self.check_limits(max_size)?;
         }
         Ok(self)
     }
 
-    pub(crate) fn leave_out(&mut self, fault: UserError) -> Result<(), UserError> {
+    fn check_limits(&self, max_size: Bytes) -> Result<(), UserError> {
+        let limit = if self.size > max_size {
+            max_size.to_string()
+        } else if self.entries.len() > limits::FILES_PER_BUNDLE {
+            format!("{} files", limits::FILES_PER_BUNDLE)
+        } else {
+            return Ok(());
+        };
+        Err(UserError::new(format!("it is over the limit of {limit}")))
+    }
+
+    /// Deals with an entry that cannot be packed: an upload fails, and other listings note the reason.
+    pub(crate) fn leave_out(&mut self, reason: UserError) -> Result<(), UserError> {
         if self.is_upload {
-            return Err(fault);
+            return Err(reason);
         }
         self.left_out += 1;
-        self.notes
-            .extend((self.left_out <= MAX_NOTES).then(|| format!("refused: {}", fault.message)));
+        if self.left_out <= MAX_NOTES {
+            self.notes.push(format!("refused: {}", reason.message));
+        }
         Ok(())
     }
 
+    /// Whether any entry matches the pattern.
     pub fn has(&self, pattern: &Path) -> bool {
         self.entries.iter().any(|(path, _)| reach(pattern, path) == Reach::Inside)
     }
@@ -254,10 +268,20 @@ impl Listing {
         self.entries.is_empty()
     }
 
-    /// What has been left out.
+    /// What has been left out and why, for the job's user to read.
     pub fn notes(&self) -> Vec<String> {
-        let more =
-            self.left_out.checked_sub(MAX_NOTES + 1).map(|more| format!("and {} more", more + 1));
-        self.notes.iter().cloned().chain(more).collect()
+        let mut notes = self.notes.clone();
+        if self.left_out > MAX_NOTES {
+            notes.push(format!("and {} more", self.left_out - MAX_NOTES));
+        }
+        notes
     }
+}
+
+fn link_leads_outside(link: &Path, target: &Path) -> UserError {
+    let link = printable(link);
+    let target = printable(target);
+    UserError::new(format!("the link {link} leads outside its folder, to {target}")).hint(format!(
+        "name it in .gitignore or {IGNORE_FILE}; `--input` sends a file from elsewhere"
+    ))
 }

@@ -13,14 +13,15 @@ use std::{
 use bytes::Bytes;
 use fastcdc::v2020::FastCDC;
 use nix::fcntl::OFlag;
-use remuda_common::{
-    base::error::UserError,
-    job::bundle::{Digest, MAX_CHUNK, MIN_CHUNK, USUAL_CHUNK},
-};
+use remuda_common::job::bundle::{Digest, MAX_CHUNK, MIN_CHUNK, USUAL_CHUNK};
 use tar::{Builder, EntryType, Header};
 
-use crate::{Error, Listing, at, listing::Kind};
+use crate::{
+    error::{Error, unreadable, with_path},
+    listing::{Kind, Listing},
+};
 
+/// Opens a file without following a link or waiting on a pipe, and gives the path that it really has.
 fn open(path: &Path) -> io::Result<(File, PathBuf)> {
     let file = File::options()
         .read(true)
@@ -30,13 +31,30 @@ fn open(path: &Path) -> io::Result<(File, PathBuf)> {
     Ok((file, real))
 }
 
+/// Opens a listed file. A directory on its path may have been swapped for a link since it was listed,
+/// so this checks that it is still a regular file under the root.
+fn open_listed(path: &Path, real_root: &Path) -> io::Result<(File, fs::Metadata)> {
+    let (file, real_path) = open(path)?;
+    let metadata = file.metadata()?;
+    if !metadata.is_file() || !real_path.starts_with(real_root) {
+        return Err(io::Error::other("it has been replaced"));
+    }
+    Ok((file, metadata))
+}
+
+/// Unlike `Path::join`, this adds no trailing slash if `path` is empty.
+fn join(start: &Path, path: &Path) -> PathBuf {
+    start.iter().chain(path).collect()
+}
+
 impl Listing {
+    /// Writes the entries as a tar archive. This empties the listing, but its notes remain.
     pub fn pack(&mut self, to: &mut dyn Write) -> Result<(), Error> {
         let mut archive = Builder::new(to);
-        let (_, real_root) = open(&self.root).map_err(at(&self.root))?;
+        let (_, real_root) = open(&self.root).map_err(with_path(&self.root))?;
         for (path, kind) in std::mem::take(&mut self.entries) {
-            let [name, source] =
-                [&self.name, &self.root].map(|start| PathBuf::from_iter(start.iter().chain(&path)));
+            let name = join(&self.name, &path);
+            let source = join(&self.root, &path);
             let mut header = Header::new_gnu();
             header.set_uid(0);
             header.set_gid(0);
@@ -47,28 +65,17 @@ impl Listing {
                     header.set_entry_type(EntryType::Directory);
                     archive.append_data(&mut header, name, io::empty())?;
                 }
-                Kind::Link(target, time) => {
-                    header.set_mtime(time);
+                Kind::Link { target, modified } => {
+                    header.set_mtime(modified);
                     header.set_entry_type(EntryType::Symlink);
                     archive.append_link(&mut header, name, target)?;
                 }
-                Kind::File => {
-                    // A directory on the way may have been swapped for a link since it was listed.
-                    let opened = open(&source).and_then(|(file, real)| match file.metadata()? {
-                        facts if facts.is_file() && real.starts_with(&real_root) => {
-                            Ok((file, facts))
-                        }
-                        _ => Err(io::Error::other("it has been replaced")),
-                    });
-                    match opened {
-                        Ok((file, facts)) => self
-                            .append(&mut archive, header, &name, file, &facts)
-                            .map_err(at(&source))?,
-                        Err(error) => {
-                            self.leave_out(UserError::new(at(&source)(error).to_string()))?
-                        }
-                    }
-                }
+                Kind::File => match open_listed(&source, &real_root) {
+                    Ok((file, metadata)) => self
+                        .append(&mut archive, header, &name, file, &metadata)
+                        .map_err(with_path(&source))?,
+                    Err(error) => self.leave_out(unreadable(&source, error))?,
+                },
             }
         }
         Ok(archive.finish()?)
@@ -80,12 +87,12 @@ impl Listing {
         mut header: Header,
         name: &Path,
         file: File,
-        facts: &fs::Metadata,
+        metadata: &fs::Metadata,
     ) -> io::Result<()> {
-        header.set_size(facts.len());
-        header.set_mode(facts.mode() & 0o777);
-        header.set_mtime(self.time_of(facts));
-        let mut content = io::BufReader::with_capacity(64 << 10, file).take(facts.len());
+        header.set_size(metadata.len());
+        header.set_mode(metadata.mode() & 0o777);
+        header.set_mtime(self.time_of(metadata));
+        let mut content = io::BufReader::with_capacity(64 << 10, file).take(metadata.len());
         archive.append_data(&mut header, name, &mut content)?;
         if content.limit() == 0 {
             Ok(())
@@ -95,7 +102,8 @@ impl Listing {
     }
 }
 
-/// Cuts where the content says, so a change to one file leaves the other chunks as they were.
+/// A writer that cuts its input into chunks, and gives each to `emit`. The cuts depend on the content
+/// alone, so a change to one file leaves the other chunks as they were.
 pub(crate) struct Chunker<F> {
     pub buffer: Vec<u8>,
     pub emit: F,
@@ -109,6 +117,7 @@ impl<F: FnMut(Digest, Bytes) -> io::Result<()>> Chunker<F> {
         (self.emit)(Digest::of(&chunk), chunk)
     }
 
+    /// Emits the rest of the input.
     pub fn finish(mut self) -> io::Result<()> {
         while !self.buffer.is_empty() {
             self.cut()?;

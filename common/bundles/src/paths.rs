@@ -1,61 +1,87 @@
-//! Which paths a pattern takes in, and which links stay inside a directory. No I/O.
+//! Which paths a pattern matches, and which links stay inside a directory. No I/O.
 
 use std::{
+    borrow::Cow,
     collections::BTreeSet,
+    ops::RangeInclusive,
     path::{Component, Path, PathBuf},
 };
 
 use remuda_common::base::wildcard::is_like;
 
+/// How a path relates to a pattern, from the worst match to the best.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
+    /// Neither the path nor anything under it can match.
     Apart,
-    /// Something under it may match.
+    /// The path does not match, but something under it may.
     OnTheWay,
-    /// It matches, or is under a directory that does.
+    /// The path matches, or is under a directory that matches.
     Inside,
 }
 
-/// In a pattern, `*` is any part of a name, and `**` is any run of directories.
+/// The positions in a pattern that can be reached from `start` by letting each `**` match nothing.
+fn skipping_globstars(parts: &[Cow<'_, str>], start: usize) -> RangeInclusive<usize> {
+    let globstars = parts[start..].iter().take_while(|part| *part == "**").count();
+    start..=start + globstars
+}
+
+/// Matches a path against a pattern, in which `*` is any part of a name and `**` is any run of
+/// directories.
 pub fn reach(pattern: &Path, path: &Path) -> Reach {
     let parts: Vec<_> = pattern.iter().map(|part| part.to_string_lossy()).collect();
-    let is_run = |position: usize| parts.get(position).is_some_and(|part| part == "**");
-    let onward =
-        |from: usize| from..=(from..parts.len()).find(|at| !is_run(*at)).unwrap_or(parts.len());
-    let mut positions = BTreeSet::from_iter(onward(0));
-    for name in path.iter().map(|name| name.to_string_lossy()) {
-        if positions.contains(&parts.len()) {
+    let end = parts.len();
+    // Every position in the pattern that the names so far can lead to.
+    let mut positions: BTreeSet<usize> = skipping_globstars(&parts, 0).collect();
+    for name in path {
+        if positions.contains(&end) {
             break;
         }
-        let matching = positions.iter().filter(|at| is_like(&parts[**at], &name));
-        positions = matching.flat_map(|&at| onward(at + usize::from(!is_run(at)))).collect();
+        let name = name.to_string_lossy();
+        let mut next_positions = BTreeSet::new();
+        for position in positions {
+            if parts[position] == "**" {
+                next_positions.extend(skipping_globstars(&parts, position));
+            } else if is_like(&parts[position], &name) {
+                next_positions.extend(skipping_globstars(&parts, position + 1));
+            }
+        }
+        positions = next_positions;
     }
-    match positions.last() {
-        None => Reach::Apart,
-        Some(last) if *last == parts.len() => Reach::Inside,
-        Some(_) => Reach::OnTheWay,
+    if positions.contains(&end) {
+        Reach::Inside
+    } else if positions.is_empty() {
+        Reach::Apart
+    } else {
+        Reach::OnTheWay
     }
 }
 
-/// A link's target with `..` only at its start, if it stays inside. No chain of such links can
-/// lead out. `roots` are the absolute paths by which the directory is known.
+/// Rewrites a link's target as a relative path that has `..` only at its start. No chain of such links
+/// can lead out of the root. Gives `None` if the target is outside the root.
+///
+/// `link` is relative to the root, and `roots` are the absolute paths by which the root is known.
 pub(crate) fn inner_link(link: &Path, target: &Path, roots: &[PathBuf]) -> Option<PathBuf> {
     let directory = link.parent()?;
-    let (mut place, rest) = if target.is_absolute() {
-        (PathBuf::new(), roots.iter().find_map(|root| target.strip_prefix(root).ok())?)
+    let from_root = if target.is_absolute() {
+        roots.iter().find_map(|root| target.strip_prefix(root).ok())?.to_owned()
     } else {
-        (directory.to_owned(), target)
+        directory.join(target)
     };
-    for part in rest.components() {
-        match part {
-            Component::ParentDir => place.pop().then_some(())?,
-            Component::Normal(name) => place.push(name),
+    let mut resolved = PathBuf::new();
+    for component in from_root.components() {
+        match component {
+            Component::ParentDir => {
+                if !resolved.pop() {
+                    return None;
+                }
+            }
+            Component::Normal(name) => resolved.push(name),
             _ => {}
         }
     }
-    let shared = directory.iter().zip(&place).take_while(|(a, b)| a == b).count();
-    let way = PathBuf::from_iter(
-        directory.iter().skip(shared).map(|_| "..".as_ref()).chain(place.iter().skip(shared)),
-    );
-    Some(if way.as_os_str().is_empty() { ".".into() } else { way })
+    let shared_depth = directory.iter().zip(&resolved).take_while(|(a, b)| a == b).count();
+    let mut relative: PathBuf = directory.iter().skip(shared_depth).map(|_| "..").collect();
+    relative.extend(resolved.iter().skip(shared_depth));
+    Some(if relative.as_os_str().is_empty() { ".".into() } else { relative })
 }

@@ -1,3 +1,5 @@
+//! Tests of listing, packing, chunking and unpacking, on temporary directories.
+
 use std::{
     fs, io,
     os::unix::fs::{PermissionsExt, symlink},
@@ -13,7 +15,7 @@ use tempfile::{TempDir, tempdir};
 
 use crate::{Listing, Reach, pack::Chunker, paths::inner_link, reach, unpack};
 
-fn folder(files: &[(&str, &str)]) -> TempDir {
+fn directory_with(files: &[(&str, &str)]) -> TempDir {
     let directory = tempdir().unwrap();
     for (name, content) in files {
         let path = directory.path().join(name);
@@ -32,7 +34,7 @@ fn packed(directory: &Path) -> Vec<u8> {
 #[test]
 fn a_workspace_comes_back_without_what_git_ignores() {
     let long = format!("{}/é $x 'y'.py", "deep/".repeat(30).trim_end_matches('/'));
-    let source = folder(&[
+    let source = directory_with(&[
         (".gitignore", "*.log\r\ndata/\r\n"),
         (".remudaignore", "!keep.log"),
         (".git/config", ""),
@@ -66,12 +68,16 @@ fn a_workspace_comes_back_without_what_git_ignores() {
         .unwrap()
         .set_modified(std::time::UNIX_EPOCH)
         .unwrap();
-    assert_eq!(packed(copy.path()), packed(source.path()), "times and places are no part of it");
+    assert_eq!(
+        packed(copy.path()),
+        packed(source.path()),
+        "an upload depends on neither its times nor its location"
+    );
 }
 
 #[test]
 fn what_git_tracks_is_sent_though_it_is_ignored() {
-    let source = folder(&[
+    let source = directory_with(&[
         (".gitignore", "*.json"),
         (".remudaignore", "big/"),
         ("a.json", ""),
@@ -97,11 +103,12 @@ fn what_git_tracks_is_sent_though_it_is_ignored() {
 
 #[test]
 fn an_upload_is_refused_over_its_limit_or_with_a_link_that_leads_out() {
-    let source = folder(&[("a", "12345")]);
-    let fault = |most| Listing::of_workspace(source.path(), Bytes(most)).err().unwrap().to_string();
-    assert!(fault(4).contains("over the limit"));
+    let source = directory_with(&[("a", "12345")]);
+    let error =
+        |max_size| Listing::of_workspace(source.path(), Bytes(max_size)).err().unwrap().to_string();
+    assert!(error(4).contains("over the limit"));
     symlink("../other", source.path().join("out")).unwrap();
-    assert!(fault(5).contains("the link out leads outside its folder, to ../other"));
+    assert!(error(5).contains("the link out leads outside its folder, to ../other"));
 }
 
 #[test]
@@ -129,20 +136,20 @@ fn no_archive_reaches_outside_its_directory() {
             header.set_cksum();
             archive.append(&header, io::empty()).unwrap();
         }
-        let outer = folder(&[("secret", ""), ("inner/own", "")]);
+        let outer = directory_with(&[("secret", ""), ("inner/own", "")]);
         symlink("..", outer.path().join("inner/planted")).unwrap();
-        let fault = unpack(
+        let error = unpack(
             &mut &archive.into_inner().unwrap()[..],
             &outer.path().join("inner"),
             |path, _| Some(path.into()),
         );
-        assert!(fault.unwrap_err().to_string().contains(words), "{entries:?}");
+        assert!(error.unwrap_err().to_string().contains(words), "{entries:?}");
         assert_eq!(fs::read_dir(&outer).unwrap().count(), 2, "{entries:?}");
     }
 }
 
 #[test]
-fn a_link_through_another_link_is_made_plain() {
+fn a_link_through_another_link_is_normalised() {
     assert_eq!(
         inner_link("a/b".as_ref(), "../here/../c".as_ref(), &[]),
         Some(PathBuf::from("../c"))
@@ -150,7 +157,7 @@ fn a_link_through_another_link_is_made_plain() {
 }
 
 #[test]
-fn patterns_take_in_what_a_shell_would() {
+fn patterns_match_what_a_shell_would() {
     use Reach::{Apart, Inside, OnTheWay};
     for (pattern, path, expected) in [
         ("", "a/b", Inside),

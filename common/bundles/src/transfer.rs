@@ -1,4 +1,5 @@
-//! Joins the network to the disk. Each side has its own thread, and few chunks are between them.
+//! Moves bundles between the network and the disk. The disk's side runs on a thread that may block,
+//! and only a few chunks are in memory between the two sides.
 
 use std::{
     collections::BTreeSet,
@@ -14,25 +15,28 @@ use remuda_common::{
 };
 use tokio::{sync::mpsc, task::spawn_blocking};
 
-use crate::{Error, Remote, pack::Chunker};
+use crate::{error::Error, pack::Chunker, remote::Remote};
 
-/// The store is asked about so many chunks at once. They are sent one by one, since nats-server
+/// How many chunks the store is asked about at once. Chunks are sent one by one, since nats-server
 /// keeps far more in memory when a stream is not read in the order in which it was written.
-const ASKED_AHEAD: usize = 3;
+const LOOKUPS_AT_ONCE: usize = 3;
 
+/// The result of an upload.
 pub struct Sent {
     pub bundle: Bundle,
-    /// What the store did not have yet.
+    /// The size of the chunks that the store did not have yet.
     pub new: units::Bytes,
 }
 
-struct Incoming {
+/// A blocking reader of the pieces that an async task sends.
+struct ChannelReader {
+    /// `None` marks the end. A channel that closes without it has broken off.
     pieces: mpsc::Receiver<Option<Bytes>>,
     current: Bytes,
     has_ended: bool,
 }
 
-impl Read for Incoming {
+impl Read for ChannelReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.current.is_empty() && !self.has_ended {
             let next = self
@@ -48,29 +52,35 @@ impl Read for Incoming {
     }
 }
 
-/// Has `work` read a stream, on a thread that may block.
+/// Runs `work` on a thread that may block, with a reader of the stream. An error of the stream takes
+/// precedence over the error that it causes in `work`.
 pub async fn consume<T: Send + 'static>(
     pieces: impl Stream<Item = Result<Bytes, Error>>,
     work: impl FnOnce(&mut (dyn Read + Send)) -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     let (sender, receiver) = mpsc::channel(1);
     let working = spawn_blocking(move || {
-        work(&mut Incoming { pieces: receiver, current: Bytes::new(), has_ended: false })
+        work(&mut ChannelReader { pieces: receiver, current: Bytes::new(), has_ended: false })
     });
     let feed = async move {
-        let mut pieces = pin!(pieces.map_ok(Some).chain(stream::iter([Ok(None)])));
-        while let Some(piece) = pieces.try_next().await?
-            && sender.send(piece).await.is_ok()
-        {}
-        Ok::<_, Error>(())
+        let mut pieces = pin!(pieces);
+        loop {
+            let piece = pieces.try_next().await?;
+            let is_end = piece.is_none();
+            // A failed send means that `work` has returned, and its result says why.
+            if sender.send(piece).await.is_err() || is_end {
+                return Ok::<_, Error>(());
+            }
+        }
     };
-    let fed = feed.await;
-    let worked = working.await;
-    fed.and(worked.map_err(io::Error::other)?)
+    let feed_result = feed.await;
+    let work_result = working.await.map_err(io::Error::other)?;
+    feed_result.and(work_result)
 }
 
 impl Remote {
-    /// Stores what `pack` writes, on a thread that may block. `on_chunk` hears of each one's size.
+    /// Uploads what `pack` writes, as a bundle. `pack` runs on a thread that may block. `on_chunk` is
+    /// called with the size of each chunk, whether or not the chunk had to be sent.
     pub async fn send<T: Send + 'static>(
         &self,
         pack: impl FnOnce(&mut (dyn Write + Send)) -> Result<T, Error> + Send + 'static,
@@ -88,13 +98,13 @@ impl Remote {
             chunker.finish()?;
             Ok::<_, Error>(packed)
         });
-        let ask = |(digest, chunk): (Digest, Bytes)| async move {
-            Ok::<_, Error>((digest, chunk, self.has(digest).await?))
+        let look_up = |(digest, chunk): (Digest, Bytes)| async move {
+            Ok::<_, Error>((digest, chunk, self.has_chunk(digest).await?))
         };
         let mut chunks = pin!(
             stream::poll_fn(move |context| receiver.poll_recv(context))
-                .map(ask)
-                .buffered(ASKED_AHEAD)
+                .map(look_up)
+                .buffered(LOOKUPS_AT_ONCE)
         );
         let mut manifest = Manifest::default();
         let mut sent = BTreeSet::new();
@@ -102,17 +112,17 @@ impl Remote {
         while let Some((digest, chunk, is_stored)) = chunks.try_next().await? {
             let length = chunk.len();
             if !is_stored && sent.insert(digest) {
-                self.put(digest, chunk).await?;
+                self.put_chunk(digest, chunk).await?;
                 new += length;
             }
             manifest.0.push((digest, length as u32));
             on_chunk(length as u64);
         }
         let packed = packing.await.map_err(io::Error::other)??;
-        let list = manifest.encode();
-        let bundle = Bundle { manifest: Digest::of(&list), size: manifest.size() };
-        if !self.has(bundle.manifest).await? {
-            self.put(bundle.manifest, list.into()).await?;
+        let encoded = manifest.encode();
+        let bundle = Bundle { manifest: Digest::of(&encoded), size: manifest.size() };
+        if !self.has_chunk(bundle.manifest).await? {
+            self.put_chunk(bundle.manifest, encoded.into()).await?;
         }
         Ok((Sent { bundle, new: units::Bytes::of(new) }, packed))
     }

@@ -21,11 +21,17 @@ use remuda_common::base::{error::UserError, limits};
 use serde::{Deserialize, Serialize};
 use tar::{Archive, Entry, EntryType};
 
-use crate::{Error, at, paths::inner_link, shown};
+use crate::{
+    error::{Error, printable, with_path},
+    paths::inner_link,
+};
 
-/// For one entry's headers, which are read into memory.
-const MAX_HEADERS: u64 = 1 << 20;
+/// The limit on one entry's headers, which are read into memory.
+const MAX_HEADER_BYTES: u64 = 1 << 20;
+/// Later times in an archive are cut to this one, which is about 2,000 years away.
+const MAX_MODIFIED: u64 = 1 << 36;
 
+/// A file's size and modification time, by which a change to the file is detected.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub size: u64,
@@ -34,18 +40,26 @@ pub struct Stamp {
 }
 
 impl Stamp {
+    /// Whether a task wrote the file, as opposed to being given it.
     pub fn is_written(self) -> bool {
         self.modified != 0
     }
 }
 
-struct Metered<'a>(&'a mut dyn Read, &'a Cell<u64>);
+/// A reader that fails once more than `allowance` bytes have been read. The allowance can be changed
+/// while the tar parser owns the reader.
+struct LimitedReader<'a> {
+    inner: &'a mut dyn Read,
+    allowance: &'a Cell<u64>,
+}
 
-impl Read for Metered<'_> {
+impl Read for LimitedReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.0.read(buffer)?;
-        let left = self.1.get().checked_sub(length as u64);
-        self.1.set(left.ok_or_else(|| io::Error::other("an entry's header is too long"))?);
+        let length = self.inner.read(buffer)?;
+        let Some(left) = self.allowance.get().checked_sub(length as u64) else {
+            return Err(io::Error::other("an entry's header is too long"));
+        };
+        self.allowance.set(left);
         Ok(length)
     }
 }
@@ -54,64 +68,67 @@ fn leads_outside(what: String) -> Error {
     UserError::new(format!("{what} leads outside its folder")).into()
 }
 
-fn inner(path: &Path) -> Result<PathBuf, Error> {
+/// The path without any `.`, or an error if it is absolute or has `..`.
+fn inner_path(path: &Path) -> Result<PathBuf, Error> {
     let parts = path.components().filter(|part| *part != Component::CurDir);
     if parts.clone().all(|part| matches!(part, Component::Normal(_))) {
         Ok(parts.collect())
     } else {
-        Err(leads_outside(format!("the path {}", shown(path))))
+        Err(leads_outside(format!("the path {}", printable(path))))
     }
 }
 
-/// Makes each directory of an inner path, and gives the whole path.
+/// Creates each directory of `path` under `root`, and gives the full path. It refuses to go through a link.
 pub fn make_directories(root: &Path, path: &Path) -> Result<PathBuf, Error> {
-    let mut place = root.to_owned();
+    let mut current = root.to_owned();
     for name in path {
-        place.push(name);
-        match fs::symlink_metadata(&place) {
-            Ok(facts) if facts.is_dir() => {}
-            Ok(facts) => {
-                let kind = if facts.is_symlink() { "link" } else { "file" };
+        current.push(name);
+        match fs::symlink_metadata(&current) {
+            Ok(metadata) if metadata.is_dir() => {}
+            Ok(metadata) => {
+                let kind = if metadata.is_symlink() { "link" } else { "file" };
                 return Err(UserError::new(format!(
                     "{} is a {kind}, where a folder is needed",
-                    shown(&place)
+                    printable(&current)
                 ))
                 .into());
             }
-            Err(_) => fs::create_dir(&place).map_err(at(&place))?,
+            Err(_) => fs::create_dir(&current).map_err(with_path(&current))?,
         }
     }
-    Ok(place)
+    Ok(current)
 }
 
-/// The whole path of a file, and a free name beside it to write it under first.
+/// Creates the directories above a file. Gives the file's full path, and a free temporary path beside it.
 pub fn make_room(root: &Path, path: &Path) -> Result<(PathBuf, PathBuf), Error> {
     let partial = make_directories(root, path.parent().unwrap_or(path))?
         .join(format!(".remuda-partial-{}", std::process::id()));
-    if_present(fs::remove_file(&partial)).map_err(at(&partial))?;
+    if_present(fs::remove_file(&partial)).map_err(with_path(&partial))?;
     Ok((root.join(path), partial))
 }
 
-/// `place` gives each entry's path under `root`, or none to pass it over. Files and symbolic links come with their stamps.
-/// It must not move an entry up, or a link that stayed inside the archive could lead out.
+fn damaged(error: io::Error) -> UserError {
+    let cause = printable(error.to_string().as_ref());
+    UserError::new(format!("not a tar archive, or a damaged one: {cause}"))
+}
+
+/// Unpacks an archive into `root`.
+///
+/// `destination` gives each entry's path under `root`, or `None` to skip the entry. It gets a stamp
+/// for files and symbolic links. It must not move an entry up, or a link that stayed inside the archive
+/// could lead out of `root`.
 pub fn unpack(
     from: &mut dyn Read,
     root: &Path,
-    mut place: impl FnMut(&Path, Option<Stamp>) -> Option<PathBuf>,
+    mut destination: impl FnMut(&Path, Option<Stamp>) -> Option<PathBuf>,
 ) -> Result<(), Error> {
-    let allowance = Cell::new(MAX_HEADERS);
-    let mut archive = Archive::new(Metered(from, &allowance));
-    let mut total = 0u64;
-    let damaged = |error: io::Error| {
-        UserError::new(format!(
-            "not a tar archive, or a damaged one: {}",
-            shown(error.to_string().as_ref())
-        ))
-    };
+    let allowance = Cell::new(MAX_HEADER_BYTES);
+    let mut archive = Archive::new(LimitedReader { inner: from, allowance: &allowance });
+    let mut total_size = 0u64;
     for (count, entry) in archive.entries().map_err(damaged)?.enumerate() {
         let mut entry = entry.map_err(damaged)?;
-        total = total.saturating_add(entry.size());
-        if total > limits::BUNDLE.0 || count >= limits::FILES_PER_BUNDLE {
+        total_size = total_size.saturating_add(entry.size());
+        if total_size > limits::BUNDLE.0 || count >= limits::FILES_PER_BUNDLE {
             return Err(UserError::new(format!(
                 "it unpacks to over {} or {} files",
                 limits::BUNDLE,
@@ -120,39 +137,63 @@ pub fn unpack(
             .into());
         }
         allowance.set(entry.size());
-        let kind = entry.header().entry_type();
-        let name = inner(&entry.path()?)?;
-        let modified = entry.header().mtime().unwrap_or(0).min(1 << 36).cast_signed();
-        let is_file = kind.is_file() || kind.is_gnu_sparse() || kind.is_contiguous();
-        let size = entry
-            .link_name_bytes()
-            .filter(|_| kind.is_symlink())
-            .map_or(entry.size(), |target| target.len() as u64);
-        let stamp = (is_file || kind.is_symlink()).then_some(Stamp { size, modified });
-        let path = (!kind.is_pax_global_extensions()).then(|| place(&name, stamp)).flatten();
-        match path {
-            Some(path) if kind.is_dir() => drop(make_directories(root, &path)?),
-            Some(path) => {
-                let (whole, partial) = make_room(root, &path)?;
-                if is_file {
-                    write_file(&mut entry, &partial).map_err(at(&whole))?
-                } else {
-                    make_link(&entry, &name, &partial, |target| {
-                        place(target, None).map(|path| (root, path))
-                    })?
-                }
-                if stamp.is_some_and(Stamp::is_written) {
-                    let time = TimeSpec::new(modified, 0);
-                    utimensat(AT_FDCWD, &partial, &time, &time, UtimensatFlags::NoFollowSymlink)
-                        .map_err(|error| at(&whole)(error.into()))?;
-                }
-                fs::rename(&partial, &whole).map_err(at(&whole))?;
-            }
-            None => {}
-        }
+        unpack_entry(&mut entry, root, &mut destination)?;
+        // Content that was skipped must not count against the next entry's headers.
         io::copy(&mut entry, &mut io::sink())?;
-        allowance.set(MAX_HEADERS);
+        allowance.set(MAX_HEADER_BYTES);
     }
+    Ok(())
+}
+
+fn is_file(kind: EntryType) -> bool {
+    kind.is_file() || kind.is_gnu_sparse() || kind.is_contiguous()
+}
+
+/// Only files and symbolic links have a stamp. A link's size is the length of its target.
+fn stamp_of(entry: &Entry<'_, impl Read>) -> Option<Stamp> {
+    let kind = entry.header().entry_type();
+    let size = if is_file(kind) {
+        entry.size()
+    } else if kind.is_symlink() {
+        entry.link_name_bytes().map_or(entry.size(), |target| target.len() as u64)
+    } else {
+        return None;
+    };
+    let modified = entry.header().mtime().unwrap_or(0).min(MAX_MODIFIED).cast_signed();
+    Some(Stamp { size, modified })
+}
+
+fn unpack_entry(
+    entry: &mut Entry<'_, impl Read>,
+    root: &Path,
+    destination: &mut impl FnMut(&Path, Option<Stamp>) -> Option<PathBuf>,
+) -> Result<(), Error> {
+    let kind = entry.header().entry_type();
+    let name = inner_path(&entry.path()?)?;
+    if kind.is_pax_global_extensions() {
+        return Ok(());
+    }
+    let stamp = stamp_of(entry);
+    let Some(path) = destination(&name, stamp) else { return Ok(()) };
+    if kind.is_dir() {
+        make_directories(root, &path)?;
+        return Ok(());
+    }
+
+    let (full_path, temporary) = make_room(root, &path)?;
+    if is_file(kind) {
+        write_file(entry, &temporary).map_err(with_path(&full_path))?;
+    } else {
+        make_link(entry, &name, &temporary, root, |target| destination(target, None))?;
+    }
+    if let Some(stamp) = stamp
+        && stamp.is_written()
+    {
+        let time = TimeSpec::new(stamp.modified, 0);
+        utimensat(AT_FDCWD, &temporary, &time, &time, UtimensatFlags::NoFollowSymlink)
+            .map_err(|error| with_path(&full_path)(error.into()))?;
+    }
+    fs::rename(&temporary, &full_path).map_err(with_path(&full_path))?;
     Ok(())
 }
 
@@ -166,33 +207,36 @@ fn write_file(entry: &mut Entry<'_, impl Read>, path: &Path) -> io::Result<()> {
     writer.flush()
 }
 
-fn make_link<'a>(
+/// Creates the symbolic or hard link that the archive calls `name`, at `path`.
+fn make_link(
     entry: &Entry<'_, impl Read>,
     name: &Path,
     path: &Path,
-    place: impl FnOnce(&Path) -> Option<(&'a Path, PathBuf)>,
+    root: &Path,
+    destination: impl FnOnce(&Path) -> Option<PathBuf>,
 ) -> Result<(), Error> {
     let target = entry.link_name()?.unwrap_or_default();
-    let outside = || leads_outside(format!("the link {}, to {},", shown(name), shown(&target)));
+    let outside =
+        || leads_outside(format!("the link {}, to {},", printable(name), printable(&target)));
     match entry.header().entry_type() {
         EntryType::Symlink => {
-            Ok(symlink(inner_link(name, &target, &[]).ok_or_else(outside)?, path)
-                .map_err(at(name))?)
+            let inner_target = inner_link(name, &target, &[]).ok_or_else(outside)?;
+            Ok(symlink(inner_target, path).map_err(with_path(name))?)
         }
         EntryType::Link => {
-            let (root, first) =
-                place(&inner(&target).map_err(|_| outside())?).ok_or_else(outside)?;
-            let first = make_directories(root, first.parent().unwrap_or(&first))?
-                .join(first.file_name().unwrap_or_default());
-            // A symbolic link would mean something else in another directory.
-            if fs::symlink_metadata(&first).map_err(at(&first))?.is_file() {
-                Ok(fs::hard_link(first, path).map_err(at(name))?)
-            } else {
-                Err(outside())
+            let inner_target = inner_path(&target).map_err(|_| outside())?;
+            let original = destination(&inner_target).ok_or_else(outside)?;
+            let directory = make_directories(root, original.parent().unwrap_or(&original))?;
+            let original = directory.join(original.file_name().unwrap_or_default());
+            // A hard link to a symbolic link would lead somewhere else from its own directory.
+            if !fs::symlink_metadata(&original).map_err(with_path(&original))?.is_file() {
+                return Err(outside());
             }
+            Ok(fs::hard_link(original, path).map_err(with_path(name))?)
         }
         _ => {
-            Err(UserError::new(format!("{} is not a file, a folder or a link", shown(name))).into())
+            Err(UserError::new(format!("{} is not a file, a folder or a link", printable(name)))
+                .into())
         }
     }
 }

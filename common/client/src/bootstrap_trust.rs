@@ -1,4 +1,4 @@
-//! The first contact with a cluster, of which only a token is known.
+//! The first contact with a cluster of which only a token is known.
 
 use remuda_common::{
     auth::token::{Token, pin_of},
@@ -6,27 +6,28 @@ use remuda_common::{
     protocol::{agent::ApiEndpoint, enrollment::ServerInfo},
 };
 
-use crate::{Endpoint, Error};
+use crate::{error::Error, http::Client, routes};
 
-/// Anyone may have written the answer. It still works when a wrong clock fails every certificate.
+/// Asks a server who it is, without checking its certificate, so the answer proves nothing. This
+/// works even when a wrong clock makes every certificate invalid.
 pub async fn introduce(url: &str) -> Result<ServerInfo, Error> {
-    let stranger = Endpoint::untrusted(url).map_err(Error::UserError)?;
-    stranger.call(stranger.get("agent/introduction")).await
+    let client = Client::untrusted(url).map_err(Error::Refused)?;
+    client.call(routes::agent::server_info()).await
 }
 
-/// The token's secret goes nowhere before the server has proved to be the one that made it.
+/// Checks that the server at a token's URL has the authority that the token pins, and gives an
+/// endpoint that trusts only that authority. The token's secret is not sent before then.
 pub async fn meet(token: &Token) -> Result<(ApiEndpoint, ServerInfo), Error> {
-    let found = introduce(&token.url).await?;
-    if found.issuer != token.issuer() || found.authority.as_deref().map(pin_of) != token.pin {
-        let fault = format!(
+    let server = introduce(&token.url).await?;
+    if server.issuer != token.issuer() || server.authority.as_deref().map(pin_of) != token.pin {
+        let message = format!(
             "the token is of another cluster than the one at {}, or that has a new authority",
             token.url
         );
-        return Err(Error::UserError(
-            UserError::new(fault).hint("get a new one there, with `remuda token create`"),
-        ));
+        let error = UserError::new(message).hint("get a new one there, with `remuda token create`");
+        return Err(Error::Refused(error));
     }
-    let url = token.url.clone();
-    let token = Some(Secret(token.to_string()));
-    Ok((ApiEndpoint::to(url, found.authority.clone(), token), found))
+    let secret = Secret(token.to_string());
+    let endpoint = ApiEndpoint::to(token.url.clone(), server.authority.clone(), Some(secret));
+    Ok((endpoint, server))
 }

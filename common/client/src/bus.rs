@@ -1,4 +1,4 @@
-//! The way to NATS.
+//! Connecting to NATS: server URLs, credentials and TLS.
 
 use std::sync::Arc;
 
@@ -19,28 +19,31 @@ pub struct NatsCredentials {
 }
 
 impl NatsCredentials {
-    /// As a `.creds` file, which NATS's own tools and libraries read.
+    /// The text of a `.creds` file, which NATS's own tools and libraries read.
     pub fn to_file(&self) -> String {
         let block =
             |name, text| format!("-----BEGIN {name}-----\n{text}\n------END {name}------\n");
         format!("{}\n{}", block("NATS USER JWT", &self.jwt), block("USER NKEY SEED", &self.seed))
     }
 
+    /// Reads a `.creds` file. A JWT starts with `ey`, and a user's seed with `SU`.
     pub fn from_file(text: &str) -> Option<Self> {
         let word =
             |start| text.split_whitespace().find(|word| word.starts_with(start)).map(str::to_owned);
         Some(Self { jwt: word("ey")?, seed: word("SU")? })
     }
 
-    fn answer(self, nonce: &[u8]) -> Result<Auth, AuthError> {
+    /// Answers the server's challenge.
+    fn sign(self, nonce: &[u8]) -> Result<Auth, AuthError> {
         let signature = KeyPair::from_seed(&self.seed).and_then(|key| key.sign(nonce));
         let mut auth = Auth::new();
-        (auth.jwt, auth.signature) = (Some(self.jwt), Some(signature.map_err(AuthError::new)?));
+        auth.jwt = Some(self.jwt);
+        auth.signature = Some(signature.map_err(AuthError::new)?);
         Ok(auth)
     }
 }
 
-/// Anything but loopback needs TLS.
+/// Parses URLs that are separated by commas. Every server that is not on loopback must use TLS.
 pub fn servers(urls: &str) -> Result<Vec<ServerAddr>, UserError> {
     let is_safe = |server: &ServerAddr| {
         server.tls_required()
@@ -55,6 +58,7 @@ pub fn servers(urls: &str) -> Result<Vec<ServerAddr>, UserError> {
     urls.split(',').map(read).collect()
 }
 
+/// The cryptography that all of remuda's TLS uses.
 #[expect(
     deprecated,
     reason = "the other provider is a large C library, and NATS needs ring anyway"
@@ -63,19 +67,22 @@ pub fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
+/// The certificates in a PEM text, as roots of trust.
 pub fn roots(authority: &str) -> Result<RootCertStore, UserError> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(authority.as_bytes()).flatten());
     if roots.is_empty() { Err(UserError::new("it holds no certificate in PEM")) } else { Ok(roots) }
 }
 
-/// `pass` is asked at each connection, so that a renewed one counts.
+/// The options for a connection that trusts `authority`, or else the machine's own roots. `credentials`
+/// is called at each reconnection, so that a renewed credential takes effect.
 pub fn options(
     authority: Option<&str>,
-    pass: impl Fn() -> NatsCredentials + Send + Sync + 'static,
+    credentials: impl Fn() -> NatsCredentials + Send + Sync + 'static,
 ) -> Result<ConnectOptions, UserError> {
-    let options =
-        ConnectOptions::with_auth_callback(move |nonce| std::future::ready(pass().answer(&nonce)));
+    let options = ConnectOptions::with_auth_callback(move |nonce| {
+        std::future::ready(credentials().sign(&nonce))
+    });
     let Some(authority) = authority else { return Ok(options) };
     let tls = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     let tls = tls

@@ -1,4 +1,4 @@
-//! What a machine has once it has joined. Its key is made on it, and never leaves it.
+//! The credential of a node or a login host. Its key is made on that machine, and never leaves it.
 
 use std::{fs, path::Path};
 
@@ -15,29 +15,33 @@ use remuda_common::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Endpoint, Error,
     bus::NatsCredentials,
+    error::Error,
     files::{self, PRIVATE, if_present},
+    http::Client,
+    routes,
 };
 
 const FILE: &str = "credential.json";
 const FORMAT: u32 = 1;
 
+/// What a machine keeps about the cluster that it has joined.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Credential {
-    /// Of this file, and of all else in its directory.
+    /// The format of this file, and of everything else in its directory.
     format: u32,
     pub kind: MachineKind,
     pub name: NodeName,
+    /// The machine's private NATS key.
     seed: Secret,
-    /// As its cluster's tokens have it.
+    /// Identifies the cluster, as in the cluster's tokens.
     pub issuer: String,
     pub url: String,
     pub authority: Option<String>,
-    /// Of the machine that it was made on.
+    /// The host name and the id of the machine that made the credential, by which a clone is detected.
     hostname: String,
     machine_id: Option<String>,
-    /// None until the coordinator has answered.
+    /// The coordinator's latest answer to a join or a renewal. `None` until the join has succeeded.
     pub welcome: Option<JoinResponse>,
 }
 
@@ -46,15 +50,18 @@ fn hostname() -> String {
 }
 
 fn machine_id() -> Option<String> {
-    Some(fs::read_to_string("/etc/machine-id").ok()?.trim().to_owned()).filter(|id| !id.is_empty())
+    let text = fs::read_to_string("/etc/machine-id").ok()?;
+    let id = text.trim();
+    if id.is_empty() { None } else { Some(id.to_owned()) }
 }
 
 impl Credential {
+    /// Makes a new key, which the cluster does not know yet.
     pub fn new(
         kind: MachineKind,
         name: NodeName,
         issuer: String,
-        link: &ApiEndpoint,
+        endpoint: &ApiEndpoint,
     ) -> anyhow::Result<Self> {
         Ok(Self {
             format: FORMAT,
@@ -62,67 +69,77 @@ impl Credential {
             name,
             seed: Secret(KeyPair::new_user().seed()?),
             issuer,
-            url: link.url.clone(),
-            authority: link.authority.clone(),
+            url: endpoint.url.clone(),
+            authority: endpoint.authority.clone(),
             hostname: hostname(),
             machine_id: machine_id(),
             welcome: None,
         })
     }
 
-    /// This blocks, as does saving.
+    /// Reads the credential in a state directory, if there is one. This blocks.
     pub fn load(directory: &Path) -> anyhow::Result<Option<Self>> {
         let path = directory.join(FILE);
-        let read = || {
-            let Some(content) = if_present(fs::read(&path))? else { return Ok(None) };
-            let found: serde_json::Value = serde_json::from_slice(&content)?;
-            if found["format"].as_u64() > Some(FORMAT.into()) {
-                let fault = format!(
-                    "a newer release wrote it, in format {}; this one reads format {FORMAT}",
-                    found["format"]
-                );
-                return Err(UserError::new(fault)
-                    .hint("upgrade remuda; nothing has been changed")
-                    .into());
-            }
-            anyhow::Ok(Some(serde_json::from_value(found)?))
-        };
-        read().with_context(|| format!("cannot use {}", path.display()))
+        Self::read(&path).with_context(|| format!("cannot use {}", path.display()))
     }
 
-    /// For a service, which cannot start without one.
+    fn read(path: &Path) -> anyhow::Result<Option<Self>> {
+        let Some(content) = if_present(fs::read(path))? else { return Ok(None) };
+        let json: serde_json::Value = serde_json::from_slice(&content)?;
+        if let Some(format) = json["format"].as_u64()
+            && format > FORMAT.into()
+        {
+            let message = format!(
+                "a newer release wrote it, in format {format}; this one reads format {FORMAT}"
+            );
+            return Err(UserError::new(message)
+                .hint("upgrade remuda; nothing has been changed")
+                .into());
+        }
+        Ok(Some(serde_json::from_value(json)?))
+    }
+
+    /// Reads the credential of a service, which cannot start before its machine has joined.
     pub fn require(directory: &Path) -> anyhow::Result<Self> {
-        let own = Self::load(directory)?.filter(|own| own.welcome.is_some()).ok_or_else(|| {
-            UserError::new(format!(
-                "this machine has not joined a cluster: {} has no credential",
-                directory.display()
-            ))
-            .hint("run `remuda join TOKEN`")
-        })?;
-        own.check_machine(directory)?;
-        Ok(own)
-    }
-
-    pub fn check_machine(&self, directory: &Path) -> Result<(), UserError> {
-        if self.machine_id.as_ref().zip(machine_id()).is_some_and(|(then, now)| *then != now) {
-            Err(self.on_a_clone(directory))
-        } else {
-            Ok(())
+        match Self::load(directory)? {
+            Some(credential) if credential.welcome.is_some() => {
+                credential.check_machine(directory)?;
+                Ok(credential)
+            }
+            _ => {
+                let directory = directory.display();
+                let message =
+                    format!("this machine has not joined a cluster: {directory} has no credential");
+                Err(UserError::new(message).hint("run `remuda join TOKEN`").into())
+            }
         }
     }
 
+    /// Fails if the credential was made on a machine with another machine id.
+    pub fn check_machine(&self, directory: &Path) -> Result<(), UserError> {
+        match (&self.machine_id, machine_id()) {
+            (Some(saved), Some(current)) if *saved != current => Err(self.on_a_clone(directory)),
+            _ => Ok(()),
+        }
+    }
+
+    /// The error for a credential that was made on another machine.
     pub fn on_a_clone(&self, directory: &Path) -> UserError {
         let name = &self.name;
-        let then = &self.hostname;
-        let now = hostname();
-        UserError::new(format!("this machine, {now}, has the credential of {name}, which was made on {then}; it may be a clone"))
-            .hint(format!("to join it as a machine of its own, delete {} and run `remuda join`", directory.display()))
+        let original = &self.hostname;
+        let current = hostname();
+        let directory = directory.display();
+        UserError::new(format!(
+            "this machine, {current}, has the credential of {name}, which was made on {original}; it may be a clone"
+        ))
+        .hint(format!("to join it as a machine of its own, delete {directory} and run `remuda join`"))
     }
 
     pub fn was_made_under_this_hostname(&self) -> bool {
         self.hostname == hostname()
     }
 
+    /// This blocks.
     pub fn save(&self, directory: &Path) -> anyhow::Result<()> {
         files::private_directory(directory)
             .with_context(|| format!("cannot make {}", directory.display()))?;
@@ -133,54 +150,61 @@ impl Credential {
         if_present(fs::remove_file(directory.join(FILE))).map(drop)
     }
 
+    /// The machine's token for REST. It is derived from the key, so there is one secret to keep.
     fn token(&self) -> Secret {
         let proof = Digest::of(format!("REST {}", self.seed.0).as_bytes());
         Secret(format!("machine.{}.{}.{proof}", self.kind, self.name))
     }
 
+    /// Where this machine reaches REST, with its token.
     pub fn link(&self) -> ApiEndpoint {
-        let heads = self.welcome.iter().flat_map(|welcome| welcome.heads.clone()).collect();
-        ApiEndpoint {
-            heads,
-            ..ApiEndpoint::to(self.url.clone(), self.authority.clone(), Some(self.token()))
+        let mut endpoint =
+            ApiEndpoint::to(self.url.clone(), self.authority.clone(), Some(self.token()));
+        if let Some(welcome) = &self.welcome {
+            endpoint.heads.clone_from(&welcome.heads);
         }
+        endpoint
     }
 
     pub fn set_heads(&mut self, heads: Vec<String>) {
-        let mut link = self.link();
-        link.set_heads(heads);
-        self.url = link.url;
+        let mut endpoint = self.link();
+        endpoint.set_heads(heads);
+        self.url = endpoint.url;
         if let Some(welcome) = &mut self.welcome {
-            welcome.heads.clone_from(&link.heads);
+            welcome.heads = endpoint.heads;
         }
     }
 
+    /// What this machine connects to NATS with.
     pub fn pass(&self) -> NatsCredentials {
         let jwt = self.welcome.as_ref().and_then(|welcome| welcome.jwt.clone());
         NatsCredentials { jwt: jwt.unwrap_or_default(), seed: self.seed.0.clone() }
     }
 
-    /// `inviter` holds a join token, or is an admin. Repeating this changes nothing.
-    pub async fn enrol(&mut self, inviter: &Endpoint) -> Result<(), Error> {
-        let key = KeyPair::from_seed(&self.seed.0);
-        let key = key.map_err(|error| {
+    /// Registers the key with the cluster. `client` has a join token or an admin's token. Repeating
+    /// this changes nothing.
+    pub async fn enrol(&mut self, client: &Client) -> Result<(), Error> {
+        let key = KeyPair::from_seed(&self.seed.0).map_err(|error| {
             Error::Failed(UserError::new(format!("its key is damaged: {error}")))
         })?;
-        let kind = self.kind;
-        let name = self.name.clone();
-        let token = self.token();
-        let request =
-            JoinRequest { kind, name, hostname: hostname(), key: key.public_key(), token };
-        self.welcome = Some(inviter.call(inviter.post("agent/join").json(&request)).await?);
+        let request = JoinRequest {
+            kind: self.kind,
+            name: self.name.clone(),
+            hostname: hostname(),
+            key: key.public_key(),
+            token: self.token(),
+        };
+        self.welcome = Some(client.call(routes::agent::join(&request)).await?);
         Ok(())
     }
 
-    /// It depends on no clock, so no jump of the date can lock a machine out for good.
+    /// Gets a fresh NATS credential and list of heads. The machine's REST token never expires, so no
+    /// jump of the date can lock the machine out for good.
     pub async fn renew(&mut self) -> Result<(), Error> {
-        let own = Endpoint::new(self.link()).map_err(Error::UserError)?;
-        let welcome: JoinResponse = own.call(own.get("agent/welcome")).await?;
-        self.set_heads(welcome.heads.clone());
-        self.welcome = Some(welcome);
+        let client = Client::new(self.link()).map_err(Error::Refused)?;
+        let response = client.call(routes::agent::renew()).await?;
+        self.set_heads(response.heads.clone());
+        self.welcome = Some(response);
         Ok(())
     }
 }

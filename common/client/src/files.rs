@@ -9,7 +9,9 @@ use std::{
 
 use tempfile::NamedTempFile;
 
+/// The mode of a file that only its owner may read.
 pub const PRIVATE: u32 = 0o600;
+/// The mode of a file that everyone may read.
 pub const PUBLIC: u32 = 0o644;
 
 /// Treats a file that is not there as no value.
@@ -20,9 +22,12 @@ pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// Any directories above it that are missing are made open, since other users' directories may go there too.
+/// Creates a directory that only its owner may enter. Missing parents get the usual mode, because other
+/// users' directories may go there too.
 pub fn private_directory(path: &Path) -> io::Result<()> {
-    path.parent().map(std::fs::create_dir_all).transpose()?;
+    if let Some(parent) = path.parent() {
+        std::fs::create_dir_all(parent)?;
+    }
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
@@ -31,7 +36,7 @@ pub fn directory_of(path: &Path) -> &Path {
     path.parent().filter(|directory| *directory != Path::new("")).unwrap_or(Path::new("."))
 }
 
-/// Gives a file new content, whole or not at all.
+/// Replaces a file's content atomically and durably.
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let write = || {
         let mut file = NamedTempFile::new_in(directory_of(path)).map_err(|error| error.kind())?;
@@ -46,7 +51,7 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     })
 }
 
-/// A file's text. If there is no such file, it is made.
+/// Reads a file's text, trimmed. A missing file is first created as a private one, with the text from `make`.
 pub fn kept(path: &Path, make: impl FnOnce() -> anyhow::Result<String>) -> anyhow::Result<String> {
     if !path.try_exists()? {
         replace(path, make()?.as_bytes(), PRIVATE)?;

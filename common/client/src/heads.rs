@@ -7,76 +7,98 @@ use reqwest::Url;
 
 use crate::lock;
 
-type Remember = Box<dyn Fn(&ApiEndpoint) + Send + Sync>;
+type OnChange = Box<dyn Fn(&ApiEndpoint) + Send + Sync>;
 
-pub(crate) struct Heads(Mutex<Known>);
+/// The URLs of a cluster's heads, in the order in which to try them.
+pub(crate) struct Heads(Mutex<State>);
 
-struct Known {
-    link: ApiEndpoint,
-    /// Never empty. One that fails goes to the back.
+struct State {
+    /// What a client would save, to start from next time.
+    endpoint: ApiEndpoint,
+    /// Never empty. A head that fails moves to the back.
     order: Vec<String>,
-    remember: Option<Remember>,
-    learns: bool,
+    on_change: Option<OnChange>,
+    /// The lists of heads in responses are ignored.
+    is_fixed: bool,
 }
 
-fn is_at(head: &str, url: &Url) -> bool {
+fn has_same_origin(head: &str, url: &Url) -> bool {
     Url::parse(head).is_ok_and(|head| head.origin() == url.origin())
 }
 
 impl Heads {
-    pub fn of(link: &ApiEndpoint) -> Self {
-        let own = Some(&link.url).filter(|url| !link.heads.contains(url));
-        let order = own.into_iter().chain(&link.heads).cloned().collect();
-        Self(Mutex::new(Known { link: link.clone(), order, remember: None, learns: true }))
-    }
-
-    pub fn only(link: &ApiEndpoint) -> Self {
-        Self(Mutex::new(Known {
-            link: link.clone(),
-            order: vec![link.url.clone()],
-            remember: None,
-            learns: false,
+    /// A `url` that is not among the endpoint's heads, such as a tunnel's, is tried first.
+    pub fn new(endpoint: &ApiEndpoint) -> Self {
+        let mut order = endpoint.heads.clone();
+        if !order.contains(&endpoint.url) {
+            order.insert(0, endpoint.url.clone());
+        }
+        Self(Mutex::new(State {
+            endpoint: endpoint.clone(),
+            order,
+            on_change: None,
+            is_fixed: false,
         }))
     }
 
-    fn known(&self) -> MutexGuard<'_, Known> {
+    /// The endpoint's `url` alone, for good.
+    pub fn fixed(endpoint: &ApiEndpoint) -> Self {
+        let order = vec![endpoint.url.clone()];
+        Self(Mutex::new(State {
+            endpoint: endpoint.clone(),
+            order,
+            on_change: None,
+            is_fixed: true,
+        }))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.0)
     }
 
-    pub fn remember_with(&self, remember: Remember) {
-        self.known().remember = Some(remember);
+    pub fn on_change(&self, callback: OnChange) {
+        self.state().on_change = Some(callback);
     }
 
     pub fn first(&self) -> String {
-        self.known().order[0].clone()
+        self.state().order[0].clone()
     }
 
     pub fn count(&self) -> usize {
-        self.known().order.len()
+        self.state().order.len()
     }
 
-    pub fn link(&self) -> ApiEndpoint {
-        self.known().link.clone()
+    pub fn endpoint(&self) -> ApiEndpoint {
+        self.state().endpoint.clone()
     }
 
-    pub fn put_last(&self, failed: &Url) {
-        self.known().order.sort_by_key(|head| is_at(head, failed));
+    pub fn move_to_back(&self, failed: &Url) {
+        self.state().order.sort_by_key(|head| has_same_origin(head, failed));
     }
 
-    /// From the list that comes with an answer.
-    pub fn learn(&self, listed: &str) {
-        let listed: Vec<_> = listed.split(',').filter(|url| url.starts_with("https://")).collect();
-        let Known { link, order, remember, learns: true } = &mut *self.known() else { return };
-        let new: Vec<_> = listed.iter().filter(|url| order.iter().all(|old| old != *url)).collect();
-        order.extend(new.into_iter().map(ToString::to_string));
-        let heads: Vec<_> =
-            order.iter().filter(|url| listed.contains(&&url[..])).cloned().collect();
-        if heads != link.heads && !heads.is_empty() {
-            link.set_heads(heads);
-            order.retain(|url| *url == link.url || link.heads.contains(url));
-            for remember in remember.iter() {
-                remember(link);
+    /// Takes in the list of heads from a response: new heads go to the back, and heads that the list
+    /// lacks are dropped.
+    pub fn learn(&self, header: &str) {
+        let listed: Vec<&str> =
+            header.split(',').filter(|url| url.starts_with("https://")).collect();
+        let State { endpoint, order, on_change, is_fixed } = &mut *self.state();
+        if *is_fixed {
+            return;
+        }
+        for url in &listed {
+            if !order.iter().any(|known| known == url) {
+                order.push((*url).to_owned());
             }
+        }
+        let mut heads = order.clone();
+        heads.retain(|url| listed.contains(&url.as_str()));
+        if heads.is_empty() || heads == endpoint.heads {
+            return;
+        }
+        endpoint.set_heads(heads);
+        order.retain(|url| *url == endpoint.url || endpoint.heads.contains(url));
+        if let Some(on_change) = on_change {
+            on_change(endpoint);
         }
     }
 }
@@ -87,21 +109,21 @@ mod tests {
 
     #[test]
     fn the_head_that_works_is_remembered_first_and_one_that_has_left_is_forgotten() {
-        let heads = Heads::of(&ApiEndpoint::to("https://a".to_owned(), None, None));
+        let heads = Heads::new(&ApiEndpoint::to("https://a".to_owned(), None, None));
         heads.learn("https://b,https://a,https://c");
-        heads.put_last(&"https://a/api/v1/jobs".parse().unwrap());
+        heads.move_to_back(&"https://a/api/v1/jobs".parse().unwrap());
         heads.learn("https://a,https://b,https://c");
-        assert_eq!(Heads::of(&heads.link()).first(), "https://b");
+        assert_eq!(Heads::new(&heads.endpoint()).first(), "https://b");
         heads.learn("https://b,https://c,https://d,http://plain");
-        assert_eq!(heads.link().url, "https://b");
-        assert_eq!(heads.link().heads, ["https://b", "https://c", "https://d"]);
+        assert_eq!(heads.endpoint().url, "https://b");
+        assert_eq!(heads.endpoint().heads, ["https://b", "https://c", "https://d"]);
         assert_eq!(heads.count(), 3);
     }
 
     #[test]
-    fn a_tunnel_stays_the_first_way_in() {
-        let heads = Heads::of(&ApiEndpoint::to("https://localhost:9".to_owned(), None, None));
+    fn a_tunnel_is_still_tried_first() {
+        let heads = Heads::new(&ApiEndpoint::to("https://localhost:9".to_owned(), None, None));
         heads.learn("https://a,https://b");
-        assert_eq!(Heads::of(&heads.link()).first(), "https://localhost:9");
+        assert_eq!(Heads::new(&heads.endpoint()).first(), "https://localhost:9");
     }
 }

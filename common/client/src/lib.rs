@@ -1,14 +1,19 @@
-//! How remuda's parts reach the coordinator and NATS, and whom they trust there.
+//! How remuda's programs reach the coordinator and NATS, and decide whom to trust there.
+//!
+//! To call REST, make a request with a function of [`routes`] and give it to a [`Client`], as in
+//! `client.call(routes::list_nodes()).await`. The client fails over between a cluster's heads.
 //!
 //! Internal to remuda.
 
 mod bootstrap_trust;
 pub mod bus;
 mod credential;
+mod error;
 pub mod files;
 mod heads;
 mod http;
 pub mod request;
+pub mod retry;
 pub mod routes;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -16,10 +21,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use crate::{
     bootstrap_trust::{introduce, meet},
     credential::Credential,
-    http::{Endpoint, Error, SOCKET_SCHEME, root_cause},
+    error::{Error, root_cause},
+    http::{Client, ResponseBytes, ResponseLines, SOCKET_SCHEME},
 };
 
-/// Nothing that is kept behind these is left half changed by a panic.
+/// Locks a mutex even if it is poisoned. Use it only for data that a panic cannot leave half changed.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use remuda_client::routes;
 use remuda_common::protocol::heads::LeaderReply;
 use tokio::time::sleep;
 
@@ -30,8 +31,8 @@ pub(crate) async fn run(
             _ => Some(roles.client_of(others[failures % others.len()])?),
         };
         if let Some(target) = target {
-            let request = target.post("agent/head-report").json(&status.report()).timeout(TIMEOUT);
-            match target.call::<LeaderReply>(request).await {
+            let request = routes::agent::report_head(&status.report()).timeout(TIMEOUT);
+            match target.call(request).await {
                 Ok(LeaderReply { leader, roster }) => {
                     membership.on_roster(&roster).await?;
                     roles.follow(&leader)?;

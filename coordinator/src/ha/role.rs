@@ -1,6 +1,6 @@
 //! Whether this head leads, or which head it follows. That decides where its connections go.
 
-use remuda_client::Endpoint;
+use remuda_client::Client;
 use remuda_common::{
     base::secrets::Secret,
     protocol::{
@@ -18,7 +18,7 @@ pub(crate) enum Role {
     /// This head knows no leader, so its connections wait.
     Waiting,
     /// This head passes its connections on to that leader.
-    Following(HeadId, Endpoint),
+    Following(HeadId, Client),
     /// This head serves its connections with this router.
     Leading(axum::Router),
 }
@@ -86,8 +86,9 @@ impl RoleTracker {
     }
 
     /// A client that calls one other head, with the heads' own token.
-    pub(super) fn client_of(&self, head: &Head) -> Result<Endpoint, RunError> {
+    pub(super) fn client_of(&self, head: &Head) -> Result<Client, RunError> {
         let own = self.endpoints.with_token(self.head_token.clone());
-        Endpoint::alone(ApiEndpoint { url: head.url.clone(), ..own }).map_err(RunError::NeedsAdmin)
+        Client::for_one_head(ApiEndpoint { url: head.url.clone(), ..own })
+            .map_err(RunError::NeedsAdmin)
     }
 }

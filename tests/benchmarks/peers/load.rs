@@ -3,14 +3,14 @@
 use std::{thread::sleep, time::Duration};
 
 use futures_util::{StreamExt, stream};
-use remuda_client::Endpoint;
-use remuda_common::{api::submission::Submitted, base::ids::JobId};
+use remuda_client::{Client, routes};
+use remuda_common::base::ids::JobId;
 use remuda_harness::{Cli, Cluster, Setup, until};
 use serde_json::{Value, json};
 
 pub struct User {
     pub cli: Cli,
-    pub api: Endpoint,
+    pub api: Client,
 }
 
 /// The default settings, but with no limit on a user's rate of requests. There is one real node
@@ -32,7 +32,7 @@ pub fn users(cluster: &Cluster, count: u32) -> Vec<User> {
     let add = |number| {
         let name = format!("user{number}");
         let cli = cluster.add_user(&name, 43_000 + number);
-        User { cli, api: Endpoint::new(cluster.link(&name)).unwrap() }
+        User { cli, api: Client::new(cluster.link(&name)).unwrap() }
     };
     (0..count).map(add).collect()
 }
@@ -46,15 +46,18 @@ pub fn job(gpus: u64, seconds: u64) -> Value {
 impl User {
     pub async fn submit(&self, job: Value) -> JobId {
         let body = json!({ "job": job, "wait_for_nodes": true });
-        let request =
-            self.api.post("jobs").header("idempotency-key", uuid::Uuid::new_v4().to_string());
-        self.api.call::<Submitted>(request.json(&body)).await.unwrap().id
+        let request = routes::submit_job(&serde_json::from_value(body).unwrap());
+        self.api.call(request.idempotency_key(uuid::Uuid::new_v4().to_string())).await.unwrap().id
     }
 
     /// Waits for a job to end, and returns its final state.
     pub async fn wait(&self, job: JobId) -> Value {
-        let answer = self.api.send(self.api.get(&format!("jobs/{job}/watch"))).await.unwrap();
-        serde_json::from_str(answer.text().await.unwrap().lines().last().unwrap()).unwrap()
+        let mut views = self.api.stream_lines(routes::watch_job(job)).await.unwrap();
+        let mut last = None;
+        while let Some(view) = views.next().await.unwrap() {
+            last = Some(view);
+        }
+        json!(last.unwrap())
     }
 }
 

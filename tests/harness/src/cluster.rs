@@ -11,7 +11,7 @@ use std::{
     sync::atomic::{AtomicU8, Ordering},
 };
 
-use remuda_client::{Credential, Endpoint, bus};
+use remuda_client::{Client, Credential, bus};
 use remuda_common::protocol::{agent::ApiEndpoint, enrollment::MachineKind};
 use remuda_coordinator::{Keys, nats::server_config};
 use serde_json::Value;
@@ -186,7 +186,7 @@ impl Cluster {
         let issuer = self.keys().issuer_text();
         let mut credential =
             Credential::new(MachineKind::Node, node.parse().unwrap(), issuer, &admin).unwrap();
-        self.runtime.block_on(credential.enrol(&Endpoint::new(admin).unwrap())).unwrap();
+        self.runtime.block_on(credential.enrol(&Client::new(admin).unwrap())).unwrap();
         credential.save(&self.agent_state(node)).unwrap();
     }
 

@@ -19,7 +19,7 @@ use remuda_agent::{
     attempt::order::Order,
     control::reconciler::{Action, Reconciler},
 };
-use remuda_client::{Credential, Endpoint, bus};
+use remuda_client::{Credential, bus};
 use remuda_common::{
     VERSION,
     base::{
@@ -70,7 +70,7 @@ struct Counters {
 
 impl Fleet {
     pub fn start(cluster: &Cluster, nodes: u32, gpus: u32) -> Self {
-        let admin = Endpoint::new(cluster.admin_link()).unwrap();
+        let admin = remuda_client::Client::new(cluster.admin_link()).unwrap();
         let issuer = cluster.keys().issuer_text();
         let counters = Arc::new(Counters {
             latest_start: watch::Sender::new(JobId::NONE),
@@ -80,7 +80,7 @@ impl Fleet {
         let join = async |number: u32| {
             let name: NodeName = format!("gpu{number:05}").parse().unwrap();
             let mut credential =
-                Credential::new(MachineKind::Node, name.clone(), issuer.clone(), &admin.link)
+                Credential::new(MachineKind::Node, name.clone(), issuer.clone(), admin.endpoint())
                     .unwrap();
             credential.enrol(&admin).await.unwrap();
             let options = bus::options(None, move || credential.pass()).unwrap();

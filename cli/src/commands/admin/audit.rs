@@ -1,64 +1,71 @@
-//! `audit`.
+//! `audit`: who has changed what, and who was refused.
 
+use remuda_client::{Client, request::API_PREFIX, routes};
 use remuda_common::api::audit::{AuditEntry, AuditFilter};
 
 use crate::{
-    client::Client,
     output::{self, Format, or_dash},
     time_args,
 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only what this user did or tried
+    /// Show only what this user did or tried
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
-    /// Only refusals
+    /// Show only requests that were refused
     #[arg(long, conflicts_with = "changes")]
     refused: bool,
-    /// No refusals
+    /// Leave out requests that were refused
     #[arg(long)]
     changes: bool,
-    /// `7d` ago, or `2031-05-17 09:00`
+    /// Show entries from this time on: `7d` ago, or `2031-05-17 09:00`
     #[arg(long, value_name = "WHEN")]
     since: Option<String>,
-    /// The same, for the end
+    /// Show entries up to this time, in the same forms as --since
     #[arg(long, value_name = "WHEN")]
     until: Option<String>,
-    /// How many of the latest to show, up to 10000
+    /// How many of the latest entries to show, up to 10000
     #[arg(short = 'n', long, value_name = "N", default_value_t = 100)]
     last: usize,
     #[command(flatten)]
     format: Format,
 }
 
+fn table(entries: &[AuditEntry]) -> String {
+    let rows = entries.iter().map(|entry| {
+        [
+            format!("{:#}", entry.time),
+            or_dash(entry.who.as_ref()),
+            entry.from.clone(),
+            entry.outcome.to_string(),
+            entry.action.clone(),
+            entry.request.replace(API_PREFIX, ""),
+            entry.detail.clone().unwrap_or_default(),
+        ]
+    });
+    output::table(["TIME", "WHO", "FROM", "OUTCOME", "ACTION", "REQUEST", "DETAIL"], rows)
+}
+
 pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
+    let refused = match (args.refused, args.changes) {
+        (true, _) => Some(true),
+        (_, true) => Some(false),
+        _ => None,
+    };
     let filter = AuditFilter {
         who: args.user,
-        refused: (args.refused || args.changes).then_some(args.refused),
+        refused,
         since: time_args::past("--since", args.since.as_deref())?,
         until: time_args::past("--until", args.until.as_deref())?,
         limit: Some(args.last),
     };
-    let entries: Vec<AuditEntry> = client.call(client.get("audit").query(&filter)).await?;
+    let entries = client.call(routes::audit_log(&filter)).await?;
     if entries.len() == args.last {
         output::note(format_args!(
             "these are the latest {}; `--last` or `--until` shows earlier ones",
             args.last
         ));
     }
-    args.format.print(&entries, |entries| {
-        let rows = entries.iter().map(|entry| {
-            [
-                format!("{:#}", entry.time),
-                or_dash(entry.who.as_ref()),
-                entry.from.clone(),
-                entry.outcome.to_string(),
-                entry.action.clone(),
-                entry.request.replace("/api/v1", ""),
-                entry.detail.clone().unwrap_or_default(),
-            ]
-        });
-        output::table(["TIME", "WHO", "FROM", "OUTCOME", "ACTION", "REQUEST", "DETAIL"], rows)
-    })
+    args.format.print(entries.as_slice(), table)
 }

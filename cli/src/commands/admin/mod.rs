@@ -1,10 +1,13 @@
-//! Commands with which admins manage nodes, heads, users, tokens and the policy.
+//! Commands with which admins manage nodes, heads, users, tokens, bookings and the policy.
 
 pub mod audit;
 pub mod bookings;
+pub mod drain;
 pub mod heads;
-pub mod maintenance;
-pub mod node_test;
+pub mod log_level;
+mod node_test;
+pub mod nodes;
 pub mod policy;
+mod targets;
 pub mod tokens;
 pub mod users;

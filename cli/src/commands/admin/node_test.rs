@@ -1,24 +1,20 @@
-//! `node test`.
+//! `node test`: runs a small CUDA kernel on each idle GPU.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use remuda_client::Endpoint;
+use remuda_client::{Client, routes};
 use remuda_common::{
-    api::nodes::NodeView,
     base::ids::NodeName,
     node::cuda::{GPU_TEST_TIMEOUT, GpuTest, TestOutcome},
 };
 
-use super::maintenance::whole_nodes;
-use crate::{
-    client::Client,
-    output::{self, Format},
-};
+use super::targets;
+use crate::output::{self, Format};
 
 const NODES_AT_ONCE: usize = 32;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A node, or several such as `gpu[01-08]`. By default, all that have GPUs
+    /// A node, or a range such as `gpu[01-08]` [default: every node that has GPUs]
     nodes: Vec<String>,
     #[command(flatten)]
     format: Format,
@@ -26,9 +22,9 @@ pub struct Args {
 
 async fn nodes_to_test(client: &Client, named: Vec<String>) -> anyhow::Result<Vec<NodeName>> {
     if !named.is_empty() {
-        return whole_nodes(client, named.join(",")).await;
+        return targets::resolve_nodes(client, named.join(",")).await;
     }
-    let nodes: Vec<NodeView> = client.call(client.get("nodes")).await?;
+    let nodes = client.call(routes::list_nodes()).await?;
     Ok(nodes.into_iter().filter(|node| node.gpus_total > 0).map(|node| node.name).collect())
 }
 
@@ -50,10 +46,12 @@ pub async fn run(client: &Client, Args { nodes, format }: Args) -> anyhow::Resul
     if nodes.is_empty() {
         output::note("no node has a GPU; `remuda nodes` says why");
     }
-    let patient = Endpoint::with_patience(client.current_link(), 2 * GPU_TEST_TIMEOUT.duration())?;
-    let test = |node| patient.call::<Vec<GpuTest>>(patient.post(&format!("nodes/{node}/test")));
+    // The coordinator sends nothing until a node's tests have finished.
+    let read_timeout = 2 * GPU_TEST_TIMEOUT.duration();
+    let client = Client::with_read_timeout(client.current_endpoint(), read_timeout)?;
+    let test = |node| client.call(routes::test_node(&node));
     let results = stream::iter(nodes).map(test).buffered(NODES_AT_ONCE).try_concat().await?;
-    format.print(&results, |results| table(results))?;
+    format.print(results.as_slice(), table)?;
     let failed = results.iter().filter(|test| test.outcome == TestOutcome::Failed).count();
     anyhow::ensure!(
         failed == 0,

@@ -1,86 +1,96 @@
-//! `policy`.
+//! `policy`: shows and changes the rules by which the cluster is shared.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use remuda_client::{Client, Error, routes};
 use remuda_common::{
     base::limits,
-    policy::{PolicyEffect, PolicyFile, PolicySetting, PolicyView},
+    policy::{PolicyEffect, PolicyFile, PolicySetting},
 };
 
 use crate::{
-    client::{self, Client},
     local::files,
     output::{self, Format, joined},
 };
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Print the policy as TOML, with every default
+    /// Print the policy as TOML, including every default
     Show(Format),
-    /// Replace the policy with a TOML file. What the file leaves out has its default
+    /// Replace the policy with a TOML file. Any key that the file leaves out gets its default
     Apply {
-        /// `-` reads standard input
+        /// The policy file, or `-` for standard input
         file: PathBuf,
         #[command(flatten)]
-        how: How,
+        options: ChangeOptions,
     },
     /// Set one key, such as `order first-come`, `paused true` or `classes.vision.weight 200`
     Set {
+        /// The key, with dots between its parts
         key: String,
+        /// The new value
         #[arg(allow_negative_numbers = true)]
         value: String,
         #[command(flatten)]
-        how: How,
+        options: ChangeOptions,
     },
 }
 
 #[derive(clap::Args)]
-pub struct How {
-    /// Say which jobs would start or be preempted, and change nothing
+pub struct ChangeOptions {
+    /// Show which jobs would start or be preempted, and change nothing
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
     format: Format,
 }
 
-pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
-    let (effect, how): (PolicyEffect, _) = match command {
-        Command::Show(format) => {
-            let view: PolicyView = client.call(client.get("policy")).await?;
-            return format.print(&view.policy, |_| view.text.trim_end().to_owned());
+async fn apply(client: &Client, file: &Path, dry_run: bool) -> anyhow::Result<PolicyEffect> {
+    let text = files::read_text(files::or_stdin(file), limits::POLICY)?;
+    match client.call(routes::apply_policy(&PolicyFile { text, dry_run })).await {
+        // The coordinator knows the line of an error, but not the name of the file.
+        Err(Error::Refused(error)) if error.message.starts_with("line ") => {
+            Err(error.at(file.display()).into())
         }
-        Command::Apply { file, how } => {
-            let body = PolicyFile {
-                text: files::read_text(files::or_stdin(&file), limits::POLICY)?,
-                dry_run: how.dry_run,
-            };
-            let effect =
-                client.call(client.post("policy").json(&body)).await.map_err(|error| match error {
-                    client::Error::UserError(mistake) if mistake.message.starts_with("line ") => {
-                        client::Error::UserError(mistake.at(file.display()))
-                    }
-                    other => other,
-                });
-            (effect?, how)
-        }
-        Command::Set { key, value, how } => {
-            let body = PolicySetting { key, value, dry_run: how.dry_run };
-            (client.call(client.post("policy/set").json(&body)).await?, how)
-        }
+        outcome => Ok(outcome?),
+    }
+}
+
+fn describe(effect: &PolicyEffect, dry_run: bool) -> String {
+    let [change_label, start_label, preempt_label] = if dry_run {
+        ["would change", "would start", "would preempt"]
+    } else {
+        ["changed", "starts", "preempts"]
     };
-    effect.notes.iter().for_each(output::note);
-    how.format.print(&effect, |effect| {
-        let labels = if how.dry_run {
-            ["would change", "would start", "would preempt"]
-        } else {
-            ["changed", "starts", "preempts"]
-        };
-        let nothing = effect.changes.is_empty().then(|| "nothing".to_owned());
-        let changes =
-            effect.changes.iter().cloned().chain(nothing).map(|change| (labels[0], change));
-        output::fields(changes.chain([
-            (labels[1], joined(&effect.start, ", ")),
-            (labels[2], joined(&effect.preempt, ", ")),
-        ]))
-    })
+    let mut rows: Vec<_> =
+        effect.changes.iter().map(|change| (change_label, change.clone())).collect();
+    if rows.is_empty() {
+        rows.push((change_label, "nothing".to_owned()));
+    }
+    rows.push((start_label, joined(&effect.start, ", ")));
+    rows.push((preempt_label, joined(&effect.preempt, ", ")));
+    output::fields(rows)
+}
+
+fn print_effect(effect: &PolicyEffect, options: &ChangeOptions) -> anyhow::Result<()> {
+    output::notes(&effect.notes);
+    options.format.print(effect, |effect| describe(effect, options.dry_run))
+}
+
+pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Show(format) => {
+            let view = client.call(routes::show_policy()).await?;
+            format.print(&view.policy, |_| view.text.trim_end().to_owned())
+        }
+        Command::Apply { file, options } => {
+            let effect = apply(client, &file, options.dry_run).await?;
+            print_effect(&effect, &options)
+        }
+        Command::Set { key, value, options } => {
+            let setting = PolicySetting { key, value, dry_run: options.dry_run };
+            let effect = client.call(routes::set_policy_key(&setting)).await?;
+            print_effect(&effect, &options)
+        }
+    }
 }

@@ -1,5 +1,6 @@
-//! `token`.
+//! `token`: creates, lists and revokes tokens.
 
+use remuda_client::{Client, routes};
 use remuda_common::{
     auth::{
         token::{Token, id_of},
@@ -11,50 +12,48 @@ use remuda_common::{
         units::Seconds,
     },
 };
-use reqwest::Method;
 
-use crate::{
-    client::Client,
-    output::{self, Format, or_dash},
-};
+use crate::output::{self, Format, or_dash};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Print a new token. Unless a flag says otherwise, it is for nodes to join with
+    /// Create a token and print it. Without a flag for another kind, the token lets nodes join
     Create(CreateArgs),
-    /// List your tokens or, for an admin, all
+    /// List your tokens. An admin sees everyone's
     List(Format),
-    /// Make a token stop working. Machines that have joined with it stay
+    /// Revoke a token. Machines that have already joined with it stay in the cluster
     Revoke {
-        /// As `remuda token list` has it, or the token itself
+        /// The token's id from `remuda token list`, or the token itself
         id: String,
     },
 }
 
 #[derive(clap::Args)]
 pub struct CreateArgs {
-    /// For `remuda login` and REST, as this user or else as you
+    /// Create a token for `remuda login` and REST, for this user or else for you
     #[arg(long, value_name = "NAME", group = "kind")]
+    // This is how clap spells a flag whose value is optional.
     user: Option<Option<UserName>>,
-    /// For a machine to join as a login host, which then says who its users are
+    /// Create a token for joining a login host. The cluster trusts a login host to identify its users
     #[arg(long, group = "kind")]
     login_host: bool,
-    /// For a machine to join as a head, which gets all the cluster's keys
+    /// Create a token for joining a head. A head gets all the cluster's keys
     #[arg(long, group = "kind")]
     head: bool,
-    /// A NATS credential that can only subscribe, as a .creds file
+    /// Create a NATS credential that can only subscribe, printed as a .creds file
     #[arg(long, group = "kind")]
     monitor: bool,
-    /// How long it works. By default a day for joining, an hour for a head, and else for ever
+    /// How long the token is valid [default: a day for a node or a login host, an hour for a head, and otherwise no limit]
     #[arg(long, value_name = "DURATION")]
     ttl: Option<Seconds>,
-    /// What it is for
+    /// A note on what the token is for
     #[arg(long, value_name = "TEXT")]
     note: Option<String>,
     #[command(flatten)]
     format: Format,
 }
 
+/// Tells the user how to use a new token.
 pub fn explain(new: &NewToken) {
     let until = new.view.expires_at.map(|at| format!(" until {at:#}")).unwrap_or_default();
     let usage = match new.view.kind {
@@ -74,54 +73,72 @@ pub fn explain(new: &NewToken) {
     output::note(format_args!("{usage}; it is shown once, and its id is {}", new.view.id));
 }
 
+impl CreateArgs {
+    fn kind(&self) -> TokenKind {
+        if self.user.is_some() {
+            TokenKind::User
+        } else if self.login_host {
+            TokenKind::LoginHost
+        } else if self.head {
+            TokenKind::Head
+        } else if self.monitor {
+            TokenKind::Monitor
+        } else {
+            TokenKind::Node
+        }
+    }
+}
+
+async fn create(client: &Client, args: CreateArgs) -> anyhow::Result<()> {
+    let request = TokenRequest {
+        kind: args.kind(),
+        user: args.user.flatten(),
+        ttl: args.ttl,
+        note: args.note,
+    };
+    let new = client.call(routes::create_token(&request)).await?;
+    explain(&new);
+    args.format.print(&new, |new| new.token.0.trim_end().to_owned())
+}
+
+fn table(tokens: &[TokenView]) -> String {
+    let rows = tokens.iter().map(|token| {
+        [
+            token.id.clone(),
+            token.kind.to_string(),
+            or_dash(token.user.as_ref()),
+            format!("{:#} by {}", token.created_at, token.created_by),
+            or_dash(token.expires_at.map(|at| format!("{at:#}"))),
+            token.note.clone().unwrap_or_default(),
+        ]
+    });
+    output::table(["ID", "KIND", "USER", "CREATED", "EXPIRES", "NOTE"], rows)
+}
+
+async fn revoke(client: &Client, id_or_token: String) -> anyhow::Result<()> {
+    let id = match id_or_token.parse::<Token>() {
+        Ok(token) => id_of(&token.to_string()),
+        Err(_) => id_or_token,
+    };
+    if id.is_empty() || !id.chars().all(|c| c.is_ascii_hexdigit()) {
+        // This may be a damaged token, so only its start is shown.
+        let start: String = id.chars().take(12).collect();
+        return Err(UserError::new(format!("{} is not a token's id", quoted(&start)))
+            .hint("`remuda token list` has them")
+            .into());
+    }
+    let token = client.call(routes::revoke_token(&id)).await?;
+    output::note(format_args!("{} token {} is revoked", token.kind, token.id));
+    Ok(())
+}
+
 pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Create(CreateArgs { user, login_host, head, monitor, ttl, note, format }) => {
-            let kind = match () {
-                () if user.is_some() => TokenKind::User,
-                () if login_host => TokenKind::LoginHost,
-                () if head => TokenKind::Head,
-                () if monitor => TokenKind::Monitor,
-                () => TokenKind::Node,
-            };
-            let new: NewToken = client
-                .call(client.post("tokens").json(&TokenRequest {
-                    kind,
-                    user: user.flatten(),
-                    ttl,
-                    note,
-                }))
-                .await?;
-            explain(&new);
-            format.print(&new, |new| new.token.0.trim_end().to_owned())
-        }
+        Command::Create(args) => create(client, args).await,
         Command::List(format) => {
-            format.print(&client.call(client.get("tokens")).await?, |tokens: &Vec<TokenView>| {
-                let rows = tokens.iter().map(|token| {
-                    [
-                        token.id.clone(),
-                        token.kind.to_string(),
-                        or_dash(token.user.as_ref()),
-                        format!("{:#} by {}", token.created_at, token.created_by),
-                        or_dash(token.expires_at.map(|at| format!("{at:#}"))),
-                        token.note.clone().unwrap_or_default(),
-                    ]
-                });
-                output::table(["ID", "KIND", "USER", "CREATED", "EXPIRES", "NOTE"], rows)
-            })
+            let tokens = client.call(routes::list_tokens()).await?;
+            format.print(tokens.as_slice(), table)
         }
-        Command::Revoke { id } => {
-            let id = id.parse::<Token>().map_or(id, |token| id_of(&token.to_string()));
-            if id.is_empty() || !id.chars().all(|c| c.is_ascii_hexdigit()) {
-                let shown = quoted(&id.chars().take(12).collect::<String>());
-                return Err(UserError::new(format!("{shown} is not a token's id"))
-                    .hint("`remuda token list` has them")
-                    .into());
-            }
-            let token: TokenView =
-                client.call(client.request(Method::DELETE, &format!("tokens/{id}"))).await?;
-            output::note(format_args!("{} token {} is revoked", token.kind, token.id));
-            Ok(())
-        }
+        Command::Revoke { id } => revoke(client, id).await,
     }
 }

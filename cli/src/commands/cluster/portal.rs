@@ -1,8 +1,9 @@
-//! `portal`: a browser, logged in.
+//! `portal`: opens the web portal in a browser that is logged in.
 
 use std::{env, ffi::OsString, net::Ipv4Addr, process::Stdio, time::Duration};
 
 use anyhow::Context;
+use remuda_client::{Client, routes};
 use remuda_common::auth::users::PortalLink;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -11,32 +12,37 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{client::Client, local::loopback::require_own_account, output};
+use crate::{local::loopback::require_own_account, output};
 
-const BROWSER_WITHIN: Duration = Duration::from_secs(30);
+/// How long the browser has to start and ask for the link.
+const BROWSER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Browsers open connections that they may never use.
-const REQUEST_WITHIN: Duration = Duration::from_secs(2);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only print the link, as on a machine with no browser
+    /// Print the login link instead of opening a browser
     #[arg(long)]
     print: bool,
 }
 
-/// At the address that this client uses, which may be the only one that it can reach.
-pub async fn link(client: &Client) -> anyhow::Result<String> {
-    let PortalLink { portal, path, .. } = client.call(client.post("portal/link")).await?;
-    let own = Some(client.current_link().url).filter(|url| url.starts_with("http"));
-    Ok(own.unwrap_or(portal) + &path)
+/// Makes a link that logs a browser in once. The link has the address that this client uses, which may
+/// be the only one that this machine can reach. A client of a socket uses the portal's own address.
+pub async fn login_link(client: &Client) -> anyhow::Result<String> {
+    let PortalLink { portal, path, .. } = client.call(routes::portal::create_login_link()).await?;
+    let url = client.current_endpoint().url;
+    let origin = if url.starts_with("http") { url } else { portal };
+    Ok(origin + &path)
 }
 
+/// The program that opens a URL, if the user has named one or has a desktop.
 fn browser() -> Option<OsString> {
-    let stated = |name| env::var_os(name).filter(|value| !value.is_empty());
-    let desktop = stated("DISPLAY").or(stated("WAYLAND_DISPLAY"));
-    stated("BROWSER").or(desktop.map(|_| "xdg-open".into()))
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
+    let has_desktop = variable("DISPLAY").is_some() || variable("WAYLAND_DISPLAY").is_some();
+    variable("BROWSER").or_else(|| has_desktop.then(|| "xdg-open".into()))
 }
 
+/// Reads one HTTP request, and answers it with a redirect.
 async fn redirect(mut stream: TcpStream, link: &str) -> anyhow::Result<()> {
     require_own_account(&stream).await?;
     let mut lines = BufReader::new((&mut stream).take(64 * 1024)).lines();
@@ -45,8 +51,8 @@ async fn redirect(mut stream: TcpStream, link: &str) -> anyhow::Result<()> {
     Ok(stream.write_all(answer.as_bytes()).await?)
 }
 
-/// Everyone on this machine can read a command line, so the browser is given a port here, which
-/// sends only its own user on to the link.
+/// Opens a login link in a browser. Every user of this machine can read a command line, so the browser
+/// is given a local port instead, which redirects only this user to the link.
 async fn open(browser: OsString, link: &str) -> anyhow::Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let mut opener = Command::new(&browser)
@@ -58,23 +64,27 @@ async fn open(browser: OsString, link: &str) -> anyhow::Result<()> {
         .with_context(|| format!("cannot run {}", browser.display()))?;
     let serve = async {
         loop {
-            match timeout(REQUEST_WITHIN, redirect(listener.accept().await?.0, link)).await {
+            let (stream, _) = listener.accept().await?;
+            match timeout(REQUEST_TIMEOUT, redirect(stream, link)).await {
                 Ok(Ok(())) => return Ok(()),
                 Ok(Err(error)) => output::note(format_args!("{error:#}")),
-                Err(_unused) => {}
+                // The browser has opened this connection in advance, and not used it.
+                Err(_elapsed) => {}
             }
         }
     };
     let failure = async { opener.wait().await.ok().filter(|status| !status.success()) };
     tokio::select! {
-        served = timeout(BROWSER_WITHIN, serve) => served.context("no browser has come")?,
+        served = timeout(BROWSER_TIMEOUT, serve) => served.context("no browser has come")?,
         Some(status) = failure => anyhow::bail!("{} has failed ({status})", browser.display()),
     }
 }
 
 pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
-    let link = link(client).await?;
-    if let Some(browser) = browser().filter(|_| !args.print) {
+    let link = login_link(client).await?;
+    if !args.print
+        && let Some(browser) = browser()
+    {
         match open(browser, &link).await {
             Ok(()) => {
                 output::note("the portal is open in your browser");

@@ -1,4 +1,4 @@
-//! `probe`.
+//! `probe`: this machine's GPUs, as an agent would see them.
 
 use std::path::PathBuf;
 
@@ -11,7 +11,7 @@ use crate::output::{self, Format, joined, or_dash};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// NVML's library, where it is not libnvidia-ml.so.1 on the usual path
+    /// The NVML library [default: libnvidia-ml.so.1 on the library path]
     #[arg(long, value_name = "PATH")]
     nvml_library: Option<PathBuf>,
     #[command(flatten)]

@@ -1,7 +1,8 @@
-//! `classes` and `usage`.
+//! `classes` and `usage`: how the cluster is shared now, and who has used it.
 
-use std::io;
+use std::io::{self, Write};
 
+use remuda_client::{Client, routes};
 use remuda_common::{
     api::{
         shares::{ClassView, Usage, UsageBy, UsageQuery},
@@ -12,25 +13,11 @@ use remuda_common::{
 };
 
 use crate::{
-    client::Client,
     output::{self, Format, joined, or_dash},
     time_args,
 };
 
-const SHARE_HEADER: [&str; 5] = ["ENTITLED GPUS", "HELD GPUS", "HELD CPUS", "RUNNING", "WAITING"];
-
-fn share_cells(share: &Share) -> [String; 5] {
-    let entitled = (share.entitled_gpus.count() * 10.0).round() / 10.0;
-    [
-        entitled.to_string(),
-        share.held.gpus.to_string(),
-        share.held.cpus.to_string(),
-        share.running_jobs.to_string(),
-        share.waiting_jobs.to_string(),
-    ]
-}
-
-fn terms(class: &ClassView) -> [String; 9] {
+fn limits_row(class: &ClassView) -> [String; 9] {
     let quotas = Resource::ALL.iter().filter(|resource| class.quota.amount(**resource) > 0);
     [
         class.name.to_string(),
@@ -45,54 +32,77 @@ fn terms(class: &ClassView) -> [String; 9] {
     ]
 }
 
+fn limits_table(classes: &[ClassView]) -> String {
+    let header = [
+        "CLASS",
+        "POLICY",
+        "POOL",
+        "PRIORITY",
+        "WEIGHT",
+        "DEFAULT TIME",
+        "MAX TIME",
+        "QUOTA",
+        "USERS",
+    ];
+    output::table(header, classes.iter().map(limits_row))
+}
+
+fn share_row(name: String, share: &Share, opportunistic_gpus: String) -> [String; 7] {
+    let entitled_gpus = (share.entitled_gpus.count() * 10.0).round() / 10.0;
+    [
+        name,
+        entitled_gpus.to_string(),
+        share.held.gpus.to_string(),
+        share.held.cpus.to_string(),
+        share.running_jobs.to_string(),
+        share.waiting_jobs.to_string(),
+        opportunistic_gpus,
+    ]
+}
+
+fn share_table(classes: &[ClassView]) -> String {
+    let mut rows = Vec::new();
+    for class in classes {
+        rows.push(share_row(
+            class.name.to_string(),
+            &class.share,
+            class.opportunistic_gpus.to_string(),
+        ));
+        for user in &class.users {
+            rows.push(share_row(
+                format!("{}/{}", class.name, user.user),
+                &user.share,
+                String::new(),
+            ));
+        }
+    }
+    let header = [
+        "CLASS/USER",
+        "ENTITLED GPUS",
+        "HELD GPUS",
+        "HELD CPUS",
+        "RUNNING",
+        "WAITING",
+        "OPPORTUNISTIC GPUS",
+    ];
+    output::table(header, rows)
+}
+
 pub async fn classes(client: &Client, format: Format) -> anyhow::Result<()> {
-    let classes: Vec<ClassView> = client.call(client.get("classes")).await?;
-    format.print(&classes, |classes| {
-        let header = [
-            "CLASS",
-            "POLICY",
-            "POOL",
-            "PRIORITY",
-            "WEIGHT",
-            "DEFAULT TIME",
-            "MAX TIME",
-            "QUOTA",
-            "USERS",
-        ];
-        let shares = classes.iter().flat_map(|class| {
-            let row = |name: String, share, last: String| {
-                [name].into_iter().chain(share_cells(share)).chain([last]).collect()
-            };
-            let users = class.users.iter().map(move |own| {
-                row(format!("{}/{}", class.name, own.user), &own.share, String::new())
-            });
-            [row(class.name.to_string(), &class.share, class.opportunistic_gpus.to_string())]
-                .into_iter()
-                .chain(users)
-        });
-        let share_header = ["CLASS/USER"]
-            .into_iter()
-            .chain(SHARE_HEADER)
-            .chain(["OPPORTUNISTIC GPUS"])
-            .map(str::to_owned)
-            .collect();
-        format!(
-            "{}\n\n{}",
-            output::table(header, classes.iter().map(terms)),
-            output::columns([share_header].into_iter().chain(shares))
-        )
-    })
+    let classes = client.call(routes::list_classes()).await?;
+    format
+        .print(&classes, |classes| format!("{}\n\n{}", limits_table(classes), share_table(classes)))
 }
 
 #[derive(clap::Args)]
 pub struct UsageArgs {
-    /// `user`, `class` or `job`
+    /// Group the usage by `user`, `class` or `job`
     #[arg(long, default_value = "user")]
     by: UsageBy,
-    /// So long ago, such as `7d`, or a date. By default, from the beginning
+    /// Count usage from this time on: `7d` ago, or a date [default: the beginning]
     #[arg(long, value_name = "WHEN")]
     since: Option<String>,
-    /// Likewise. By default, now
+    /// Count usage up to this time, in the same forms as --since [default: now]
     #[arg(long, value_name = "WHEN")]
     until: Option<String>,
     /// Print CSV
@@ -108,18 +118,20 @@ pub async fn usage(client: &Client, args: UsageArgs) -> anyhow::Result<()> {
         since: time_args::past("--since", args.since.as_deref())?,
         until: time_args::past("--until", args.until.as_deref())?,
     };
-    let rows: Vec<Usage> = client.call(client.get("usage").query(&query)).await?;
+    let rows = client.call(routes::usage(&query)).await?;
     if args.csv {
-        return Ok(io::Write::write_all(
-            &mut io::stdout().lock(),
-            &usage_table::csv(args.by, &rows)?,
-        )?);
+        let csv = usage_table::csv(args.by, &rows)?;
+        return Ok(io::stdout().write_all(&csv)?);
     }
-    args.format.print(&rows, |rows| {
-        let header = usage_table::header(args.by)
-            .map(|name| name.to_uppercase().replace("_HOURS", "-HOURS").replace('_', " "))
-            .collect();
-        let rows = rows.iter().map(|usage| usage_table::cells(args.by, usage, |name| name, 2));
-        output::columns([header].into_iter().chain(rows))
-    })
+    args.format.print(&rows, |rows| describe_usage(args.by, rows))
+}
+
+fn describe_usage(by: UsageBy, rows: &[Usage]) -> String {
+    // The CSV's `gpu_hours` becomes `GPU-HOURS`.
+    let to_title = |name: &str| name.to_uppercase().replace("_HOURS", "-HOURS").replace('_', " ");
+    let mut lines = vec![usage_table::header(by).map(to_title).collect()];
+    for usage in rows {
+        lines.push(usage_table::cells(by, usage, |name| name, 2));
+    }
+    output::columns(lines)
 }

@@ -1,4 +1,4 @@
-//! `top`.
+//! `top`: what the running tasks are using.
 
 use std::{
     cmp::Reverse,
@@ -6,31 +6,29 @@ use std::{
     time::Duration,
 };
 
+use remuda_client::{Client, routes};
 use remuda_common::{
     api::monitoring::{RunningTask, TaskFilter},
     base::ids::{JobId, NodeName, UserName},
 };
 
-use crate::{
-    client::Client,
-    output::{self, Format, or_dash},
-};
+use crate::output::{self, Format, or_dash};
 
 const REDRAW_EVERY: Duration = Duration::from_secs(2);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only this job's tasks
+    /// Show only this job's tasks
     #[arg(value_name = "ID")]
     job: Option<JobId>,
-    /// Only this user's
+    /// Show only this user's tasks
     #[arg(long, value_name = "NAME")]
     user: Option<UserName>,
-    /// Only those on this node
+    /// Show only the tasks on this node
     #[arg(long, value_name = "NAME")]
     node: Option<NodeName>,
-    /// Print once and end, as it does when the output is no terminal
+    /// Print once and exit. This is the default when the output is not a terminal
     #[arg(long)]
     once: bool,
     #[command(flatten)]
@@ -76,9 +74,10 @@ fn table(tasks: &[RunningTask]) -> String {
     )
 }
 
-/// Where not all fit, those that hold most GPUs.
+/// The table, cut to the terminal's height. If not all tasks fit, it shows those that hold the most GPUs.
 fn screen(mut tasks: Vec<RunningTask>) -> String {
     let height = rustix::termios::tcgetwinsize(io::stdout()).map_or(0, |size| size.ws_row);
+    // The header, the line about the rest, and the cursor each take a row.
     let room = usize::from(height).saturating_sub(3);
     let count = tasks.len();
     if room == 0 || count <= room {
@@ -90,10 +89,10 @@ fn screen(mut tasks: Vec<RunningTask>) -> String {
 
 pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
     let filter = TaskFilter { job: args.job, user: args.user, node: args.node };
-    let fetch = || client.call::<Vec<RunningTask>>(client.get("tasks").query(&filter));
+    let fetch = || client.call(routes::list_tasks(&filter));
     let first = fetch().await?;
     if args.once || args.format.json || !io::stdout().is_terminal() {
-        return args.format.print(&first, |tasks| table(tasks));
+        return args.format.print(first.as_slice(), table);
     }
     let mut text = screen(first);
     loop {
@@ -101,7 +100,7 @@ pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
         tokio::time::sleep(REDRAW_EVERY).await;
         text = match fetch().await {
             Ok(tasks) => screen(tasks),
-            Err(error) if error.may_pass() => format!("{error}; trying again"),
+            Err(error) if error.is_transient() => format!("{error}; trying again"),
             Err(error) => return Err(error.into()),
         };
     }

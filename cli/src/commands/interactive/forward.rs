@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use remuda_client::Client;
 use remuda_common::{api::jobs::SessionQuery, base::ids::JobId};
 use remuda_wire::session::Message;
 use tokio::{
@@ -14,15 +15,14 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{
-    client::{Client, session::Session},
-    local::loopback::require_own_account,
-    output,
-};
+use crate::{client::session::Session, local::loopback::require_own_account, output};
 
-const AT_ONCE: usize = 256;
+const MAX_CONNECTIONS_PER_PORT: usize = 256;
+/// `accept` fails at once for as long as, say, the process has no file descriptor to spare.
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
-/// It goes on until the result is dropped. A port that is taken here is replaced by a free one.
+/// Forwards the ports until the result is dropped. If a port is taken on this machine, a free one is
+/// used instead.
 pub async fn start(
     client: &Client,
     job: JobId,
@@ -30,15 +30,12 @@ pub async fn start(
 ) -> anyhow::Result<JoinSet<Infallible>> {
     let mut listeners = JoinSet::new();
     for &port in ports {
-        let listener = TcpListener::bind(
-            &[port, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))[..],
-        )
-        .await?;
-        // By name, since a dev's portal is on 127.0.0.1, and its cookie would go to this page too.
-        output::note(format_args!(
-            "port {port} of job {job} is at http://localhost:{}",
-            listener.local_addr()?.port()
-        ));
+        let same_or_free = [port, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+        let listener = TcpListener::bind(same_or_free.as_slice()).await?;
+        let local_port = listener.local_addr()?.port();
+        // The URL says `localhost` because the portal of `remuda dev` is on 127.0.0.1, and a browser
+        // would send the portal's cookie to every port of that address.
+        output::note(format_args!("port {port} of job {job} is at http://localhost:{local_port}"));
         listeners.spawn(serve(client.clone(), job, port, listener));
     }
     Ok(listeners)
@@ -46,16 +43,16 @@ pub async fn start(
 
 async fn serve(client: Client, job: JobId, port: u16, listener: TcpListener) -> Infallible {
     let mut connections = JoinSet::new();
-    let mut last_trouble = String::new();
+    let mut last_error = String::new();
     loop {
-        let trouble = tokio::select! {
-            accepted = listener.accept(), if connections.len() < AT_ONCE => match accepted {
+        let error = tokio::select! {
+            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS_PER_PORT => match accepted {
                 Ok((local, _)) => {
-                    connections.spawn(join(client.clone(), job, port, local));
+                    connections.spawn(forward_connection(client.clone(), job, port, local));
                     continue;
                 }
                 Err(error) => {
-                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
                     error.to_string()
                 }
             },
@@ -65,24 +62,27 @@ async fn serve(client: Client, job: JobId, port: u16, listener: TcpListener) -> 
                 Err(error) => error.to_string(),
             },
         };
-        // A browser tries again and again.
-        if std::mem::replace(&mut last_trouble, trouble) != last_trouble {
-            output::note(format_args!("port {port}: {last_trouble}"));
+        // A browser tries again and again, so a repeated error is printed only once.
+        if error != last_error {
+            output::note(format_args!("port {port}: {error}"));
+            last_error = error;
         }
     }
 }
 
-async fn join(client: Client, job: JobId, port: u16, local: TcpStream) -> anyhow::Result<()> {
+async fn forward_connection(
+    client: Client,
+    job: JobId,
+    port: u16,
+    local: TcpStream,
+) -> anyhow::Result<()> {
     require_own_account(&local).await?;
     local.set_nodelay(true)?;
-    let session = Session::open(
-        &client,
-        job,
-        &SessionQuery { task: None, as_owner: true },
-        &Message::Connect(port),
-    )
-    .await?;
-    // Either end may drop a connection at any time, and each tells its own user.
-    drop(session.carry(local).await);
+    let query = SessionQuery { task: None, as_owner: true };
+    let session = Session::open(&client, job, &query, &Message::Connect(port)).await?;
+    // An error here means that one end has reset the connection, which browsers do all the time. The
+    // other end sees the close, and reports it if it matters. If the cluster is the cause, the next
+    // connection fails to open, and that is reported.
+    drop(session.tunnel(local).await);
     Ok(())
 }

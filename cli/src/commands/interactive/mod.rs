@@ -1,7 +1,10 @@
-//! Commands that connect the user's terminal, standard input or ports to a running job.
+//! Commands that connect the user's terminal, standard input or ports to a running job: `run`, `shell`,
+//! `attach`, `exec` and the ssh proxy.
 
-pub(crate) mod forward;
+pub mod attach;
+mod console;
+pub mod exec;
+mod forward;
 pub mod run;
-pub mod shell;
 pub mod ssh;
-pub mod stdin;
+mod stdin;

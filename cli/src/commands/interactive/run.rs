@@ -1,29 +1,30 @@
 //! `run` and `shell`: submit a job, and stay connected to it until it ends.
 
-use remuda_common::{api::submission::Submission, base::error::UserError};
+use remuda_client::routes;
+use remuda_common::base::error::UserError;
 
+use super::{attach, forward, stdin};
 use crate::{
-    commands::{
-        interactive::{forward, shell, stdin},
-        jobs::{
-            follow,
-            submit::{prepare, send, submit},
-        },
+    commands::jobs::{
+        follow,
+        submit::{self, Prepared},
     },
+    exit_code,
     job_args::JobArgs,
     local::signals::Interrupts,
 };
 
-/// `run` and `shell`.
+/// Gives the job's exit code.
 pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
     if args.dry_run {
-        return submit(args).await.map(|()| 0);
+        submit::run(args).await?;
+        return Ok(exit_code::SUCCESS);
     }
     if args.format.json {
-        let mistake = UserError::new("this prints the job's own output, so it has no --json");
-        return Err(mistake.hint("use `submit --json`, or add --dry-run").into());
+        let error = UserError::new("this prints the job's own output, so it has no --json");
+        return Err(error.hint("use `submit --json`, or add --dry-run").into());
     }
-    let (client, mut submission, uploads) = prepare(&args).await?;
+    let Prepared { client, mut submission, uploads } = submit::prepare(&args).await?;
     if args.allows_stdin()? {
         submission.process.stdin = stdin::kind();
     }
@@ -32,22 +33,25 @@ pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
             .hint("use `submit`, and have them `remuda attach`")
             .into());
     }
-    // Caught from before the submission, so that an early Ctrl-C cannot leave a job behind.
-    let queue = async |whole: &Submission| {
-        anyhow::Ok((Interrupts::catch()?, send(&client, "jobs", whole).await?.id))
-    };
-    let (interrupts, job) = uploads.send_for(&client, &mut submission, queue).await?;
-    let _forwarding = forward::start(&client, job, &submission.job.ports).await?;
+
+    let upload = uploads.send(&client, &mut submission).await?;
+    // Signals are caught from before the submission, so that an early Ctrl-C cannot leave a job behind.
+    let interrupts = Interrupts::catch()?;
+    let outcome = submit::send(&client, routes::submit_job(&submission)).await;
+    upload.close_after(&client, &outcome).await;
+    let id = outcome?.id;
+
+    let _forwarding = forward::start(&client, id, &submission.job.ports).await?;
     if args.is_shell {
-        return shell::enter_new(&client, job, interrupts).await;
+        return attach::enter_new_shell(&client, id, interrupts).await;
     }
-    let input_task = submission.job.input_task();
+    let has_input = submission.process.stdin.is_some();
     tokio::select! {
-        code = follow::run(&client, job, interrupts) => code,
-        error = stdin::pass(&client, job, input_task), if submission.process.stdin.is_some() => {
-            // The job must not take a part of its input for the whole.
-            follow::cancel(&client, job).await?;
-            Err(error.context(format!("cancelled job {job}, which cannot get its input")))
+        code = follow::follow_or_cancel(&client, id, interrupts) => code,
+        error = stdin::forward(&client, id, submission.job.input_task()), if has_input => {
+            // The job must not mistake a part of its input for the whole.
+            follow::cancel(&client, id).await?;
+            Err(error.context(format!("cancelled job {id}, which cannot get its input")))
         }
     }
 }

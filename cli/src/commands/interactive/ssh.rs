@@ -1,11 +1,12 @@
 //! `ssh-config`, and the proxy that it names. The proxy is itself the SSH server, on the user's own
-//! machine, and turns each channel into a session. So no job needs an sshd, and nobody a key.
+//! machine, and turns each SSH channel into a session. So jobs need no sshd, and users need no keys.
 
 use std::{env, ffi::OsString, os::unix::ffi::OsStringExt, sync::Arc};
 
 use anyhow::Context;
+use remuda_client::{Client, Error};
 use remuda_common::{
-    api::jobs::SessionQuery,
+    api::jobs::{JobFilter, SessionQuery},
     base::{
         error::{UserError, quoted},
         ids::JobId,
@@ -20,29 +21,32 @@ use russh::{
     server::{self, Auth, ChannelOpenHandle, Msg},
 };
 
-use super::shell::choose_task;
+use super::exec::choose_task;
 use crate::{
-    client::{Client, session::Session},
+    client::{login, session::Session},
     commands::jobs::show,
     output,
 };
 
 pub const PROXY_SUBCOMMAND: &str = "ssh-proxy";
 const HOST_PREFIX: &str = "remuda-";
+/// The number of the extended data stream that SSH uses for stderr.
 const STDERR: u32 = 1;
-/// What ssh itself gives when it fails.
+/// The exit code of ssh itself when it fails.
 const FAILED: u32 = 255;
+/// Starts the job's sftp-server, which each distribution keeps in a different place.
 const SFTP: &str = r#"for folder in /usr/lib/openssh /usr/libexec/openssh /usr/lib/ssh /usr/libexec; do
     [ ! -x "$folder/sftp-server" ] || exec "$folder/sftp-server"
 done
 echo "remuda: the job has no sftp-server; use rsync, or scp -O" >&2; exit 127"#;
 
+/// `ssh-config`.
 pub fn print_config() -> anyhow::Result<()> {
     let mut words = Vec::new();
-    if let Some(login) = env::var_os("REMUDA_CONFIG").filter(|path| !path.is_empty()) {
+    if let Some(file) = login::file_from_environment() {
         words.extend([
             "env".to_owned(),
-            format!("REMUDA_CONFIG={}", std::path::absolute(login)?.display()),
+            format!("REMUDA_CONFIG={}", std::path::absolute(file)?.display()),
         ]);
     }
     words.extend([env::current_exe()?.display().to_string(), PROXY_SUBCOMMAND.to_owned()]);
@@ -60,64 +64,82 @@ pub fn print_config() -> anyhow::Result<()> {
     ))
 }
 
-/// `remuda-ID`, `remuda-ID.TASK`, or `remuda-NAME` for the newest running job of that name.
-async fn find<'a>(client: &Client, host: &'a str) -> anyhow::Result<(JobId, Option<&'a str>)> {
-    let name = host.strip_prefix(HOST_PREFIX).unwrap_or(host);
-    let (id, task) = name.split_once('.').map_or((name, None), |(id, task)| (id, Some(task)));
-    if let Ok(id) = id.parse() {
-        return Ok((id, task));
-    }
-    let own = show::fetch_all(client, false, false).await?;
-    let found = own
-        .iter()
-        .rfind(|job| job.state == JobState::Running && job.name.eq_ignore_ascii_case(name));
-    Ok((
-        found
-            .ok_or_else(|| {
-                UserError::new(format!("none of your running jobs is named {}", quoted(name)))
-            })?
-            .id,
-        None,
-    ))
+/// The job that an ssh host name stands for, with the `--task` selector if the name has one.
+struct Target<'a> {
+    job: JobId,
+    selector: Option<&'a str>,
 }
 
-pub async fn proxy(client: Client, host: &str) -> anyhow::Result<()> {
-    let (job, task) = find(&client, host).await?;
-    let query = choose_task(&client, job, task, true).await?;
-    // Nothing listens on port 0. This only has a refusal said in words, before ssh says that the connection closed.
-    match Session::open(&client, job, &query, &Message::Connect(0)).await {
-        Ok(_) | Err(crate::client::Error::Failed(_)) => {}
-        Err(error) => return Err(error.into()),
+/// Resolves `remuda-ID`, `remuda-ID.TASK`, or `remuda-NAME` for the newest running job of that name.
+async fn find_target<'a>(client: &Client, host: &'a str) -> anyhow::Result<Target<'a>> {
+    let name = host.strip_prefix(HOST_PREFIX).unwrap_or(host);
+    let (id, selector) = match name.split_once('.') {
+        Some((id, selector)) => (id, Some(selector)),
+        None => (name, None),
+    };
+    if let Ok(job) = id.parse() {
+        return Ok(Target { job, selector });
     }
+    let jobs = show::fetch_all(client, JobFilter::default()).await?;
+    let newest = jobs
+        .iter()
+        .rfind(|job| job.state == JobState::Running && job.name.eq_ignore_ascii_case(name));
+    let Some(job) = newest else {
+        let message = format!("none of your running jobs is named {}", quoted(name));
+        return Err(UserError::new(message).into());
+    };
+    Ok(Target { job: job.id, selector: None })
+}
+
+/// A server with a throwaway host key that asks for no login. Only the ssh that started this process
+/// can reach it.
+fn server_config() -> anyhow::Result<server::Config> {
     let seed =
         ring::rand::generate(&SystemRandom::new()).ok().context("no random numbers")?.expose();
     let mut config = server::Config::default();
     config.keys = vec![Ed25519Keypair::from_seed(&seed).into()];
     config.methods = (&[MethodKind::None][..]).into();
     config.inactivity_timeout = None;
+    Ok(config)
+}
+
+/// Serves SSH on standard input and output, as ssh's `ProxyCommand`.
+pub async fn proxy(client: Client, host: &str) -> anyhow::Result<()> {
+    let Target { job, selector } = find_target(&client, host).await?;
+    let task = choose_task(&client, job, selector).await?;
+    let handler = SshHandler { client, job, query: SessionQuery { task, as_owner: true } };
+    // This trial session gets a refusal printed in words, where ssh would only say that the connection
+    // closed. Nothing listens on port 0, so a failure inside the task means that access is allowed.
+    match handler.open(Message::Connect(0)).await {
+        Ok(_) | Err(Error::Failed(_)) => {}
+        Err(error) => return Err(error.into()),
+    }
     let pipes = tokio::io::join(tokio::io::stdin(), tokio::io::stdout());
-    match server::run_stream(Arc::new(config), pipes, Door { client, job, query }).await?.await {
-        // ssh has gone.
+    let connection = server::run_stream(Arc::new(server_config()?), pipes, handler).await?;
+    match connection.await {
+        // These errors mean that ssh has exited.
         Ok(()) | Err(russh::Error::IO(_) | russh::Error::Disconnect) => Ok(()),
         Err(error) => Err(error.into()),
     }
 }
 
+/// Opens a session in one task for each channel of an SSH connection.
 #[derive(Clone)]
-struct Door {
+struct SshHandler {
     client: Client,
     job: JobId,
     query: SessionQuery,
 }
 
 fn size(columns: u32, rows: u32) -> Size {
-    let size =
-        u16::try_from(rows).ok().zip(u16::try_from(columns).ok()).filter(|(rows, _)| *rows > 0);
-    size.map_or(Size::USUAL, |(rows, columns)| Size { rows, columns })
+    match (u16::try_from(rows), u16::try_from(columns)) {
+        (Ok(rows @ 1..), Ok(columns)) => Size { rows, columns },
+        _ => Size::USUAL,
+    }
 }
 
-/// What the requests on a new channel add up to. None if it is closed first.
-async fn wanted(channel: &mut Channel<Msg>) -> Option<Exec> {
+/// Reads the requests on a new channel until they name a command. `None` if the channel closes first.
+async fn read_command(channel: &mut Channel<Msg>) -> Option<Exec> {
     let mut exec = Exec::default();
     let by_shell = |shell: &str, line| vec![shell.into(), "-c".into(), OsString::from_vec(line)];
     loop {
@@ -127,9 +149,11 @@ async fn wanted(channel: &mut Channel<Msg>) -> Option<Exec> {
                 exec.env.push(format!("TERM={term}").into());
             }
             ChannelMsg::WindowChange { col_width, row_height, .. } => {
-                exec.terminal = exec.terminal.and(Some(size(col_width, row_height)))
+                if exec.terminal.is_some() {
+                    exec.terminal = Some(size(col_width, row_height));
+                }
             }
-            // A locale that the job lacks would have every command complain.
+            // With a locale that the job lacks, every command would print a warning.
             ChannelMsg::SetEnv { variable_name: name, variable_value: value, .. }
                 if name != "LANG" && !name.starts_with("LC_") =>
             {
@@ -137,6 +161,7 @@ async fn wanted(channel: &mut Channel<Msg>) -> Option<Exec> {
             }
             ChannelMsg::RequestShell { .. } => return Some(exec),
             ChannelMsg::Exec { command, .. } => {
+                // An empty name stands for the shell that a session would start by default.
                 return Some(Exec { command: by_shell("", command), ..exec });
             }
             ChannelMsg::RequestSubsystem { name, .. } if name == "sftp" => {
@@ -147,18 +172,31 @@ async fn wanted(channel: &mut Channel<Msg>) -> Option<Exec> {
     }
 }
 
-impl Door {
-    async fn open(&self, first: Message) -> Result<Session, crate::client::Error> {
+impl SshHandler {
+    async fn open(&self, first: Message) -> Result<Session, Error> {
         Session::open(&self.client, self.job, &self.query, &first).await
     }
 
-    async fn serve(self, mut channel: Channel<Msg>) -> Result<(), russh::Error> {
-        let Some(exec) = wanted(&mut channel).await else { return Ok(()) };
+    /// Connects a channel to a port on the task's loopback, as for `ssh -L`.
+    async fn serve_port(self, channel: Channel<Msg>, port: u16, reply: ChannelOpenHandle) {
+        // ssh reports the rejection itself. Programs such as VS Code try a port again and again, and
+        // this process's stderr is the user's terminal, so the cause is not printed as well.
+        let Ok(session) = self.open(Message::Connect(port)).await else {
+            return reply.reject(ChannelOpenFailure::ConnectFailed).await;
+        };
+        reply.accept().await;
+        // On an error the channel closes, which is all that a TCP connection can say to its user.
+        drop(session.tunnel(channel.into_stream()).await);
+    }
+
+    /// Runs the command, shell or sftp-server that a channel asks for.
+    async fn serve_command(self, mut channel: Channel<Msg>) -> Result<(), russh::Error> {
+        let Some(exec) = read_command(&mut channel).await else { return Ok(()) };
         let (mut from_ssh, to_ssh) = channel.split();
         let run = async {
             let Session { mut incoming, mut outgoing, .. } = self.open(Message::Exec(exec)).await?;
-            let up = async {
-                // It reads on after the session has ended, or every other channel would be held up.
+            let to_job = async {
+                // Reading goes on after the session has ended. An unread channel would block all others.
                 let mut is_open = true;
                 while let Some(request) = from_ssh.wait().await {
                     let message = match request {
@@ -173,7 +211,7 @@ impl Door {
                     is_open = is_open && outgoing.send(&message).await.is_ok();
                 }
             };
-            let down = async {
+            let from_job = async {
                 loop {
                     match incoming.next().await? {
                         Message::Data(bytes) => to_ssh.data_bytes(bytes).await?,
@@ -184,8 +222,8 @@ impl Door {
                 }
             };
             tokio::select! {
-                code = down => code,
-                () = up => Ok(FAILED),
+                code = from_job => code,
+                () = to_job => Ok(FAILED),
             }
         };
         let ended = run.await;
@@ -199,8 +237,7 @@ impl Door {
     }
 }
 
-/// A channel's task fails only when ssh has gone, and then nobody is left to tell.
-impl server::Handler for Door {
+impl server::Handler for SshHandler {
     type Error = russh::Error;
 
     async fn auth_none(&mut self, _user: &str) -> Result<Auth, Self::Error> {
@@ -213,7 +250,8 @@ impl server::Handler for Door {
         reply: ChannelOpenHandle,
         _: &mut server::Session,
     ) -> Result<(), Self::Error> {
-        tokio::spawn(self.clone().serve(channel));
+        // The task fails only when ssh has exited, and then nobody is left to report to.
+        tokio::spawn(self.clone().serve_command(channel));
         reply.accept().await;
         Ok(())
     }
@@ -228,18 +266,13 @@ impl server::Handler for Door {
         reply: ChannelOpenHandle,
         _: &mut server::Session,
     ) -> Result<(), Self::Error> {
-        let door = self.clone();
-        let port =
-            u16::try_from(port).ok().filter(|_| ["localhost", "127.0.0.1", "::1"].contains(&host));
+        let handler = self.clone();
+        let is_loopback = ["localhost", "127.0.0.1", "::1"].contains(&host);
         tokio::spawn(async move {
-            let Some(port) = port else {
-                return reply.reject(ChannelOpenFailure::AdministrativelyProhibited).await;
-            };
-            let Ok(session) = door.open(Message::Connect(port)).await else {
-                return reply.reject(ChannelOpenFailure::ConnectFailed).await;
-            };
-            reply.accept().await;
-            drop(session.carry(channel.into_stream()).await);
+            match u16::try_from(port) {
+                Ok(port) if is_loopback => handler.serve_port(channel, port, reply).await,
+                _ => reply.reject(ChannelOpenFailure::AdministrativelyProhibited).await,
+            }
         });
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! Passes the standard input of `run` to its job's first task. It goes on where it was after an outage,
-//! and starts again for a new attempt.
+//! Forwards the standard input of `run` to its job's first task. After an outage the input continues
+//! where it was, and a new attempt gets it again from the start.
 
 use std::{
     collections::VecDeque,
@@ -18,29 +18,31 @@ use nix::{
     sys::signal::{SigSet, Signal},
     unistd::{getpgrp, tcgetpgrp},
 };
+use remuda_client::{
+    Client, Error,
+    retry::{self, Backoff},
+    routes,
+};
 use remuda_common::{
-    api::jobs::{JobView, SessionQuery},
+    api::jobs::{JobView, SessionQuery, TaskPage},
     base::{ids::JobId, units::Bytes},
     job::{process::InputKind, state::JobState},
 };
 use remuda_wire::session::{Message, PIECE};
-use tokio::{sync::mpsc, time::sleep};
+use tokio::sync::mpsc;
 
 use crate::{
-    client::{
-        self, Client,
-        session::{Outgoing, Session},
-    },
-    commands::jobs::follow::{self, RETRY_AFTER},
+    client::session::{Outgoing, Session},
+    commands::jobs::watch::{self, Outage},
     local::files::STDIN,
 };
 
 /// How much of the latest input is kept, to be sent again. Far less is ever in flight.
-const KEPT: Bytes = Bytes::mib(64);
-/// The pause between tries to open a session doubles each time.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const MAX_KEPT: Bytes = Bytes::mib(64);
+/// The bounds of the pause between tries to open a session.
+const MIN_PAUSE: Duration = Duration::from_millis(20);
 const MAX_PAUSE: Duration = Duration::from_secs(3);
-const LOOK_FOR_THE_FOREGROUND_EVERY: Duration = Duration::from_millis(200);
+const FOREGROUND_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 fn is_in_the_background() -> bool {
     tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp())
@@ -51,20 +53,25 @@ fn may_have_a_pager() -> bool {
     fs::metadata("/dev/stdout").is_ok_and(|output| output.file_type().is_fifo())
 }
 
-/// None for /dev/null and a directory, and for a terminal that another program may be reading.
-pub fn kind() -> Option<InputKind> {
-    if io::stdin().is_terminal() {
-        return (!is_in_the_background() && !may_have_a_pager()).then_some(InputKind::Terminal);
-    }
-    let device = |path| {
-        let found = fs::metadata(path).ok().filter(|found| found.file_type().is_char_device());
-        found.map(|found| found.rdev())
-    };
-    let is_null = device(STDIN).is_some_and(|own| Some(own) == device("/dev/null"));
-    (!is_null && !Path::new(STDIN).is_dir()).then_some(InputKind::Stream)
+/// The device number, if the path is a character device.
+fn character_device(path: &str) -> Option<u64> {
+    let metadata = fs::metadata(path).ok()?;
+    metadata.file_type().is_char_device().then(|| metadata.rdev())
 }
 
-/// Reads until the end. This blocks.
+/// What this process's standard input is, if it should be forwarded. It is not forwarded if it is
+/// /dev/null, a directory, or a terminal that another program may be reading.
+pub fn kind() -> Option<InputKind> {
+    if io::stdin().is_terminal() {
+        let is_contested = is_in_the_background() || may_have_a_pager();
+        return if is_contested { None } else { Some(InputKind::Terminal) };
+    }
+    let device = character_device(STDIN);
+    let is_null = device.is_some() && device == character_device("/dev/null");
+    if is_null || Path::new(STDIN).is_dir() { None } else { Some(InputKind::Stream) }
+}
+
+/// Sends standard input to a channel, until the input ends or the channel closes. This blocks.
 fn read_pieces(pieces: &mpsc::Sender<io::Result<Vec<u8>>>, was_a_terminal: bool) -> io::Result<()> {
     // With this signal blocked, a read from the background fails, and does not stop the process.
     SigSet::from(Signal::SIGTTIN).thread_block()?;
@@ -82,17 +89,19 @@ fn read_pieces(pieces: &mpsc::Sender<io::Result<Vec<u8>>>, was_a_terminal: bool)
                 thread::sleep(Duration::from_millis(10))
             }
             Err(error) if was_a_terminal && error.raw_os_error() == Some(Errno::EIO as i32) => {
-                // A terminal that has hung up is none any more. Its job goes on without input.
+                // Either this process is in the background, or the terminal has hung up and no longer
+                // counts as one. After a hang-up, the job goes on without input.
                 if !io::stdin().is_terminal() {
                     return Ok(());
                 }
-                thread::sleep(LOOK_FOR_THE_FOREGROUND_EVERY);
+                thread::sleep(FOREGROUND_POLL_INTERVAL);
             }
             Err(error) => return Err(error),
         }
     }
 }
 
+/// Standard input, with its latest part kept so that it can be sent again.
 struct Input {
     pieces: mpsc::Receiver<io::Result<Vec<u8>>>,
     kept: VecDeque<u8>,
@@ -112,10 +121,10 @@ impl Input {
         Self { pieces, kept: VecDeque::new(), kept_from: 0 }
     }
 
-    /// The next piece from this offset, or nothing at the end of the input.
+    /// The piece that starts at this offset. It is empty at the end of the input.
     async fn piece_at(&mut self, offset: u64) -> anyhow::Result<Vec<u8>> {
         let Some(start) = offset.checked_sub(self.kept_from) else {
-            bail!("it has started again, and only the last {KEPT} of its input is kept");
+            bail!("it has started again, and only the last {MAX_KEPT} of its input is kept");
         };
         if start < self.kept.len() as u64 {
             return Ok(self.kept.range(start as usize..).take(PIECE).copied().collect());
@@ -123,13 +132,14 @@ impl Input {
         let piece = self.pieces.recv().await.transpose().context("cannot read standard input")?;
         let piece = piece.unwrap_or_default();
         self.kept.extend(&piece);
-        let excess = self.kept.len().saturating_sub(KEPT.length());
+        let excess = self.kept.len().saturating_sub(MAX_KEPT.length());
         self.kept.drain(..excess);
         self.kept_from += excess as u64;
         Ok(piece)
     }
 
-    /// Returns only an error of the input itself. A session that has broken is for its reader to report.
+    /// Sends the input from an offset to its end. This returns only if the input itself fails. If the
+    /// session breaks, its reader reports that.
     async fn send_from(&mut self, mut offset: u64, outgoing: &mut Outgoing) -> anyhow::Error {
         loop {
             let piece = match self.piece_at(offset).await {
@@ -145,70 +155,75 @@ impl Input {
     }
 }
 
-/// Waits until a later attempt of the task than `done` runs, and gives its number.
+/// The number of the task's running attempt, if that is later than the attempt `after`.
+fn running_attempt(job: &JobView, task_id: u32, after: u32) -> Option<u32> {
+    let task = job.tasks.iter().find(|task| task.id == task_id)?;
+    (task.state == JobState::Running && task.attempt > after).then_some(task.attempt)
+}
+
+/// A watch leaves out the tasks of an array, so they must be asked for once any of them runs.
+fn is_running_array(job: &JobView) -> bool {
+    job.tasks.is_empty() && job.summary.state == JobState::Running
+}
+
+/// Waits until the task runs an attempt that is later than `after`, and gives that attempt's number.
+/// Gives `None` if the task ends first.
 async fn next_attempt(
     client: &Client,
-    job: JobId,
-    task: u32,
-    done: u32,
-) -> Result<u32, client::Error> {
-    let running = |view: &JobView| {
-        let own = view.tasks.iter().find(|own| own.id == task && own.state == JobState::Running);
-        own.map(|own| own.attempt).filter(|attempt| *attempt > done)
-    };
-    // A watch leaves out the tasks of an array, so those are asked for once any of them runs.
-    let is_running_array =
-        |view: &JobView| view.tasks.is_empty() && view.summary.state == JobState::Running;
+    id: JobId,
+    task_id: u32,
+    after: u32,
+) -> Result<Option<u32>, Error> {
+    let may_be_running =
+        |job: &JobView| running_attempt(job, task_id, after).is_some() || is_running_array(job);
+    let mut backoff = Backoff::new(retry::during_outage());
     loop {
-        let mut view = follow::quietly_until(client, job, |view| {
-            running(view).is_some() || is_running_array(view)
-        })
-        .await?;
-        if is_running_array(&view) {
-            match client.call(client.get(&format!("jobs/{job}?from={task}"))).await {
-                Ok(with_tasks) => view = with_tasks,
-                Err(error) if error.may_pass() => {}
+        let mut job = watch::until(client, id, Outage::quiet(), may_be_running).await?;
+        if is_running_array(&job) {
+            match client.call(routes::show_job(id, &TaskPage { from: task_id })).await {
+                Ok(job_with_tasks) => job = job_with_tasks,
+                Err(error) if error.is_transient() => {}
                 Err(error) => return Err(error),
             }
         }
-        if let Some(attempt) = running(&view) {
-            return Ok(attempt);
+        if let Some(attempt) = running_attempt(&job, task_id, after) {
+            return Ok(Some(attempt));
         }
-        let has_ended = view.tasks.iter().any(|own| own.id == task && own.state.is_final());
-        if has_ended || view.summary.state.is_final() {
-            return pending().await;
+        let has_ended = job.tasks.iter().any(|task| task.id == task_id && task.state.is_final());
+        if has_ended || job.summary.state.is_final() {
+            return Ok(None);
         }
-        sleep(RETRY_AFTER).await;
+        backoff.wait().await;
     }
 }
 
-/// Returns only when the job cannot get its input.
-pub async fn pass(client: &Client, job: JobId, task: u32) -> anyhow::Error {
-    let mut input = None;
+/// Forwards standard input to each attempt of a task. This returns only if the job cannot get its input.
+pub async fn forward(client: &Client, id: JobId, task_id: u32) -> anyhow::Error {
     let was_a_terminal = io::stdin().is_terminal();
-    let query = SessionQuery { task: Some(task), as_owner: false };
-    let mut done = 0;
-    let mut pause = SHORTEST_PAUSE;
+    let query = SessionQuery { task: Some(task_id), as_owner: false };
+    let mut input = None;
+    // The latest attempt that wants no more input.
+    let mut finished_attempt = 0;
+    let mut open_backoff = Backoff::new(retry::exponential(MIN_PAUSE, MAX_PAUSE));
+    let mut reconnect_backoff = Backoff::new(retry::during_outage());
     loop {
-        let attempt = match next_attempt(client, job, task, done).await {
-            Ok(attempt) => attempt,
-            // Following the job meets the same error, and reports it.
-            Err(_) => return pending().await,
+        // The caller follows the job at the same time, and reports its end or the same error.
+        let Ok(Some(attempt)) = next_attempt(client, id, task_id, finished_attempt).await else {
+            return pending().await;
         };
-        let Ok(mut session) = Session::open(client, job, &query, &Message::Input).await else {
-            // The task has only just begun or ended, or the cluster is away.
-            sleep(pause).await;
-            pause = MAX_PAUSE.min(2 * pause);
+        let Ok(mut session) = Session::open(client, id, &query, &Message::Input).await else {
+            // The task has only just started or ended, or the cluster is unavailable.
+            open_backoff.wait().await;
             continue;
         };
-        pause = SHORTEST_PAUSE;
-        // Until the job runs, what is typed stays in the terminal, where its user can still edit it.
+        open_backoff.reset();
+        // Until the job runs, what is typed stays in the terminal, where the user can still edit it.
         let input = input.get_or_insert_with(|| Input::open(was_a_terminal));
         tokio::select! {
             error = input.send_from(session.offset, &mut session.outgoing) => return error,
-            last_word = session.incoming.next() => match last_word {
-                Ok(Message::Eof) => done = attempt,
-                _ => sleep(RETRY_AFTER).await,
+            reply = session.incoming.next() => match reply {
+                Ok(Message::Eof) => finished_attempt = attempt,
+                _ => reconnect_backoff.wait().await,
             },
         }
     }

@@ -1,158 +1,194 @@
-//! `fetch`.
+//! `fetch`: downloads a job's outputs.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
+    io::Read,
     path::{Path, PathBuf},
 };
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use remuda_bundles::{Error, Reach, Stamp, consume, make_directories, reach, unpack};
+use indicatif::ProgressBar;
+use remuda_bundles::{Error, Reach, Remote, Stamp, consume, make_directories, reach, unpack};
+use remuda_client::{Client, routes};
 use remuda_common::{
+    api::jobs::JobSummary,
     base::{
         error::{UserError, excerpt},
         ids::JobId,
         text::counted,
         units::Bytes,
     },
-    job::{bundle::TaskOutputs, files::InnerPath},
+    job::{
+        bundle::{Bundle, TaskOutputs},
+        files::InnerPath,
+    },
 };
 
 use crate::{
-    client::{Client, tasks},
+    client::{self, tasks},
     output,
 };
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The id of the job
     id: JobId,
-    /// Where to put them. By default, `outputs-ID`. Each index of an array gets a directory there
-    folder: Option<PathBuf>,
-    /// Only this task or role, such as `worker.0`, or index of an array
+    /// Where to put the files [default: outputs-ID]. Each task of an array gets its own subdirectory
+    #[arg(value_name = "FOLDER")]
+    directory: Option<PathBuf>,
+    /// Fetch only this task (such as `worker.0`), this role, or this index of an array
     #[arg(long)]
     task: Option<String>,
 }
 
-#[derive(Default)]
-struct Tally {
+/// Merges the outputs of several tasks into one directory, and keeps count of what it has written.
+struct Merger {
+    root: PathBuf,
+    /// The files that have been written, by their path under the root.
     files: BTreeMap<PathBuf, Stamp>,
-    /// Paths at which a later task has written too.
-    clashes: BTreeSet<PathBuf>,
+    /// The paths that more than one task has written. The first task's file is kept.
+    conflicts: BTreeSet<PathBuf>,
+    /// The job's output patterns that nothing has matched yet.
     unmatched: Vec<InnerPath>,
-    /// The tasks ran in one directory, and have each collected the same files.
+    /// The tasks ran in one shared directory, so each of them has collected the same files.
     is_shared: bool,
 }
 
-impl Tally {
-    /// Whether it counts, at its place.
-    fn admit(&mut self, directory: &InnerPath, path: &Path, stamp: Option<Stamp>) -> bool {
+impl Merger {
+    /// Decides whether to write an entry of a task's archive. A directory has no stamp.
+    fn accept(&mut self, subdirectory: &InnerPath, path: &Path, stamp: Option<Stamp>) -> bool {
         self.unmatched
             .retain(|pattern| reach(pattern.filled("*", "*").path(), path) != Reach::Inside);
-        let place = directory.path().join(path);
-        // What a task was only given yields to what another has written.
-        match (self.files.get(&place), stamp) {
-            (Some(first), Some(later))
-                if !later.is_written() || (self.is_shared && *first == later) =>
-            {
-                false
+        let destination = subdirectory.path().join(path);
+        if let Some(&existing) = self.files.get(&destination) {
+            // A file that a task was only given yields to a file that another task has written.
+            let adds_nothing =
+                stamp.is_some_and(|new| !new.is_written() || (self.is_shared && new == existing));
+            if adds_nothing {
+                return false;
             }
-            (Some(first), later) if first.is_written() || later.is_none() => {
-                self.clashes.insert(place);
-                false
-            }
-            _ => {
-                self.files.extend(stamp.map(|stamp| (place, stamp)));
-                true
+            if existing.is_written() || stamp.is_none() {
+                self.conflicts.insert(destination);
+                return false;
             }
         }
+        if let Some(stamp) = stamp {
+            self.files.insert(destination, stamp);
+        }
+        true
+    }
+
+    /// Downloads one task's bundle, and unpacks it into a subdirectory of the root.
+    async fn add(
+        mut self,
+        store: &Remote,
+        bundle: Bundle,
+        subdirectory: InnerPath,
+        bar: &ProgressBar,
+    ) -> Result<Self, Error> {
+        let manifest = store.manifest(bundle).await?;
+        let chunks = stream::iter(manifest.0)
+            .then(|(digest, _)| store.chunk(digest))
+            .inspect_ok(|chunk| bar.inc(chunk.len() as u64));
+        let unpack_all = move |archive: &mut (dyn Read + Send)| {
+            let directory = make_directories(&self.root, subdirectory.path())?;
+            unpack(archive, &directory, |path, stamp| {
+                self.accept(&subdirectory, path, stamp).then(|| path.into())
+            })?;
+            Ok(self)
+        };
+        consume(chunks, unpack_all).await
+    }
+
+    fn report(&self) {
+        for pattern in &self.unmatched {
+            output::note(format_args!("nothing was left of {pattern}"));
+        }
+        if let Some(first) = self.conflicts.first() {
+            let count = counted(self.conflicts.len(), "path");
+            let first = excerpt(&first.to_string_lossy(), 200);
+            output::note(format_args!(
+                "several tasks have left {count}, such as {first}; these are the first task's, and `--task` fetches another's"
+            ));
+        }
+        let count = counted(self.files.len(), "file");
+        let size = Bytes(self.files.values().map(|stamp| stamp.size).sum());
+        output::note(format_args!("fetched {count} ({size}) into {}", self.root.display()));
     }
 }
 
-pub async fn run(client: &Client, Args { id, folder, task }: Args) -> anyhow::Result<()> {
-    let job = tasks::job_to_look_into(client, id, "outputs").await?;
-    let wanted = tasks::named(&job, task.as_deref())?.map(|task| task.id);
-    let wanted = task.is_some().then(|| BTreeSet::from_iter(wanted));
-    let declared = job.spec.as_ref().map(|spec| spec.files.outputs.clone()).unwrap_or_default();
-    if declared.is_empty() {
+fn nothing_left(id: JobId, patterns: &[InnerPath]) -> anyhow::Error {
+    anyhow!("job {id} has left nothing of {}", output::joined(patterns, ", "))
+}
+
+/// Fails if there is nothing to fetch, and warns if more may come.
+fn check_available(job: &JobSummary, size: Bytes, patterns: &[InnerPath]) -> anyhow::Result<()> {
+    let JobSummary { id, state, .. } = *job;
+    if size == Bytes(0) {
+        if state.is_final() {
+            return Err(nothing_left(id, patterns));
+        }
+        let message = format!("job {id} is {state}, and outputs are collected when a task ends");
+        return Err(UserError::new(message)
+            .hint(format!("`remuda wait {id}` waits for that"))
+            .into());
+    }
+    if !state.is_final() {
+        output::note(format_args!(
+            "job {id} is {state}; these are from the attempts that have ended"
+        ));
+    }
+    Ok(())
+}
+
+pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
+    let id = args.id;
+    let job = tasks::fetch_private_job(client, id, routes::job_outputs(id)).await?;
+    let selected = tasks::select(&job, args.task.as_deref())?;
+    let Some(spec) = job.spec.as_ref().filter(|spec| !spec.files.outputs.is_empty()) else {
         return Err(UserError::new(format!("job {id} declares no outputs"))
             .hint("name them with `--outputs PATH`, or under `outputs` in the job file")
             .into());
+    };
+    let patterns = &spec.files.outputs;
+
+    let mut all_outputs = client.call(routes::job_outputs(id)).await?;
+    if args.task.is_some() {
+        let selected: BTreeSet<u32> = selected.map(|task| task.id).collect();
+        all_outputs.retain(|outputs| selected.contains(&outputs.task));
     }
-    let mut all: Vec<TaskOutputs> = client.call(client.get(&format!("jobs/{id}/outputs"))).await?;
-    all.retain(|outputs| wanted.as_ref().is_none_or(|wanted| wanted.contains(&outputs.task)));
-    for TaskOutputs { role, index, notes, .. } in &all {
-        for note in notes.iter() {
+    for TaskOutputs { role, index, notes, .. } in &all_outputs {
+        for note in notes {
             output::note(format_args!("{role}.{index}: {}", excerpt(note, 1000)));
         }
     }
-    let state = job.summary.state;
-    let total =
-        all.iter().filter_map(|outputs| outputs.bundle).map(|bundle| bundle.size).sum::<Bytes>();
-    match (total, state.is_final()) {
-        (Bytes(0), true) => {
-            anyhow::bail!("job {id} has left nothing of {}", output::joined(&declared, ", "))
-        }
-        (Bytes(0), false) => {
-            return Err(UserError::new(format!(
-                "job {id} is {state}, and outputs are collected when a task ends"
-            ))
-            .hint(format!("`remuda wait {id}` waits for that"))
-            .into());
-        }
-        (_, false) => output::note(format_args!(
-            "job {id} is {state}; these are from the attempts that have ended"
-        )),
-        (_, true) => {}
-    }
+    let size: Bytes = all_outputs.iter().filter_map(|outputs| Some(outputs.bundle?.size)).sum();
+    check_available(&job.summary, size, patterns)?;
 
-    let root = folder.unwrap_or_else(|| format!("outputs-{id}").into());
+    let root = args.directory.unwrap_or_else(|| format!("outputs-{id}").into());
     fs::create_dir_all(&root).with_context(|| format!("cannot make {}", root.display()))?;
-    let remote = client.store(Some(&job.summary.user))?;
-    let bar = output::transfer_bar(format!("fetching job {id}"), total)?;
-    let is_shared =
-        job.spec.iter().any(|spec| spec.roles.iter().any(|role| !spec.files.has_workspace(role)));
-    let mut tally = Tally { unmatched: declared.clone(), is_shared, ..Tally::default() };
-    for TaskOutputs { role, index, folder, bundle, .. } in all {
-        let Some(bundle) = bundle else { continue };
-        let root = root.clone();
-        let folder: InnerPath = folder.unwrap_or_default().parse()?;
-        let fetch = async {
-            let chunks = stream::iter(remote.manifest(bundle).await?.0)
-                .then(|(digest, _)| remote.chunk(digest));
-            let work = move |content: &mut (dyn std::io::Read + Send)| {
-                unpack(content, &make_directories(&root, folder.path())?, |path, stamp| {
-                    tally.admit(&folder, path, stamp).then(|| path.into())
-                })
-                .map(|()| tally)
-            };
-            consume(chunks.inspect_ok(|chunk| bar.inc(chunk.len() as u64)), work).await
-        };
-        tally = fetch.await.map_err(|error: Error| {
-            anyhow::anyhow!("cannot fetch the outputs of {role}.{index}: {error}")
+    let store = client::store(client, Some(&job.summary.user))?;
+    let bar = output::transfer_bar(format!("fetching job {id}"), size)?;
+    let mut merger = Merger {
+        root,
+        files: BTreeMap::new(),
+        conflicts: BTreeSet::new(),
+        unmatched: patterns.clone(),
+        is_shared: spec.roles.iter().any(|role| !spec.files.has_workspace(role)),
+    };
+    for outputs in all_outputs {
+        let Some(bundle) = outputs.bundle else { continue };
+        let subdirectory: InnerPath = outputs.folder.unwrap_or_default().parse()?;
+        merger = merger.add(&store, bundle, subdirectory, &bar).await.map_err(|error| {
+            anyhow!("cannot fetch the outputs of {}.{}: {error}", outputs.role, outputs.index)
         })?;
     }
     drop(bar);
-    anyhow::ensure!(
-        tally.unmatched != declared,
-        "job {id} has left nothing of {}",
-        output::joined(&declared, ", ")
-    );
-    for pattern in &tally.unmatched {
-        output::note(format_args!("nothing was left of {pattern}"));
+    if merger.unmatched == *patterns {
+        return Err(nothing_left(id, patterns));
     }
-    if let Some(first) = tally.clashes.first() {
-        let count = counted(tally.clashes.len(), "path");
-        let first = excerpt(&first.to_string_lossy(), 200);
-        output::note(format_args!(
-            "several tasks have left {count}, such as {first}; these are the first task's, and `--task` fetches another's"
-        ));
-    }
-    let size = Bytes(tally.files.values().map(|stamp| stamp.size).sum());
-    output::note(format_args!(
-        "fetched {} ({size}) into {}",
-        counted(tally.files.len(), "file"),
-        root.display()
-    ));
+    merger.report();
     Ok(())
 }

@@ -1,23 +1,21 @@
-//! `files`.
+//! `files`: what jobs keep in the store.
 
+use remuda_client::{Client, routes};
 use remuda_common::{
     api::store::OwnerQuery,
     base::ids::{JobId, UserName},
     job::bundle::StoreView,
 };
-use reqwest::Method;
 
-use crate::{
-    client::Client,
-    output::{self, Format},
-};
+use super::update::for_each_job;
+use crate::output::{self, Format};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
 pub struct Args {
     #[command(subcommand)]
     command: Option<Command>,
-    /// For admins: another user's
+    /// Show this user's files instead of yours (for admins)
     #[arg(long, value_name = "NAME")]
     user: Option<UserName>,
     #[command(flatten)]
@@ -26,27 +24,35 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Delete the uploads, outputs and checkpoints of finished jobs, for good
+    /// Permanently delete the uploads, outputs and checkpoints of finished jobs
     Delete {
+        /// The ids of the jobs
         #[arg(required = true, value_name = "ID")]
         ids: Vec<JobId>,
     },
 }
 
-pub async fn run(client: &Client, Args { command, user, format }: Args) -> anyhow::Result<()> {
-    if let Some(Command::Delete { ids }) = command {
-        let delete = async |id| {
-            client.send(client.request(Method::DELETE, &format!("jobs/{id}/files"))).await.map(drop)
-        };
-        return super::update::for_each(ids, delete).await;
+fn describe(view: &StoreView) -> String {
+    let StoreView { user, used_bytes, quota_bytes, retention_s, jobs } = view;
+    let rows = jobs.iter().map(|job| {
+        [
+            job.job.to_string(),
+            job.uploads_bytes.to_string(),
+            job.outputs_bytes.to_string(),
+            job.checkpoints_bytes.to_string(),
+            output::or_dash(job.kept_until.map(|time| format!("{time:#}"))),
+        ]
+    });
+    let table = output::table(["JOB", "UPLOADS", "OUTPUTS", "CHECKPOINTS", "KEPT UNTIL"], rows);
+    format!(
+        "{user} uses {used_bytes} of {quota_bytes}. A job's files are kept for {retention_s} after it ends.\n\n{table}"
+    )
+}
+
+pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
+    if let Some(Command::Delete { ids }) = args.command {
+        return for_each_job(ids, async |id| client.send(routes::delete_job_files(id)).await).await;
     }
-    let view: StoreView = client.call(client.get("store").query(&OwnerQuery { user })).await?;
-    format.print(&view, |StoreView { user, used_bytes, quota_bytes, retention_s, jobs }| {
-        let rows = jobs.iter().map(|job| {
-            let [uploads, outputs, checkpoints] = [job.uploads_bytes, job.outputs_bytes, job.checkpoints_bytes].map(|size| size.to_string());
-            [job.job.to_string(), uploads, outputs, checkpoints, output::or_dash(job.kept_until.map(|at| format!("{at:#}")))]
-        });
-        let table = output::table(["JOB", "UPLOADS", "OUTPUTS", "CHECKPOINTS", "KEPT UNTIL"], rows);
-        format!("{user} uses {used_bytes} of {quota_bytes}. A job's files are kept for {retention_s} after it ends.\n\n{table}")
-    })
+    let view = client.call(routes::show_store(&OwnerQuery { user: args.user })).await?;
+    args.format.print(&view, describe)
 }

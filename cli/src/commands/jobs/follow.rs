@@ -1,370 +1,277 @@
-//! Following a job to its end, for `run`, `wait` and `logs`. They outlast any outage of the cluster.
+//! `logs` and `wait`, and following a job's output to its end for `run` and `attach`. All of these
+//! outlast any outage of the cluster.
 
-use std::{
-    cell::{Cell, RefCell},
-    io::{self, IsTerminal},
-    time::Duration,
-};
+use std::{cell::Cell, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use indicatif::{ProgressBar, ProgressFinish};
+use remuda_client::{Client, Error, routes};
 use remuda_common::{
-    api::jobs::{JobSummary, JobView},
+    api::{
+        job_updates::CancelQuery,
+        jobs::{JobSummary, JobView},
+        logs::LogQuery,
+    },
     base::ids::JobId,
     job::{ending::Ending, state::JobState},
 };
-use tokio::{
-    sync::oneshot,
-    time::{Instant, sleep},
-};
+use tokio::sync::oneshot;
 
-use super::log_copy::LogCopy;
+use super::{
+    log_copy::LogCopy,
+    watch::{self, Outage, WaitDisplay},
+};
 use crate::{
-    client::{self, Client},
+    client::{CopyError, tasks},
+    exit_code,
     local::signals::Interrupts,
     output,
 };
 
-pub const RETRY_AFTER: Duration = Duration::from_millis(250);
-/// How long to keep asking for the rest of the log of a job that has ended.
+/// How long to keep asking for the rest of a log after its job has ended.
 const LOG_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// Each takes a connection.
+/// How many logs are followed at once. Each takes a connection.
 const TASKS_AT_ONCE: usize = 128;
 
-const TIMED_OUT: u8 = 124;
-const NO_CODE: u8 = 125;
-pub const CANCELLED: u8 = 130;
+/// A job that was followed to its end.
+struct Followed {
+    job: JobSummary,
+    /// The first error that cut one of the job's logs short.
+    log_error: Option<Error>,
+}
 
-/// A job that was stopped has not succeeded, whatever code it chose to leave with.
-fn exit_code(job: &JobSummary) -> u8 {
-    match (job.exit_code.and_then(|code| u8::try_from(code).ok()), &job.ending) {
-        (Some(code @ 1..), _) => code,
-        _ if job.state == JobState::Succeeded => 0,
-        (_, Some(Ending::TimeLimit { .. } | Ending::BookingEnded { .. })) => TIMED_OUT,
-        _ if job.state == JobState::Cancelled => CANCELLED,
-        _ => NO_CODE,
+/// The code with which a command exits for a job that has ended. A job that was stopped has not
+/// succeeded, even if its command exited with 0.
+fn exit_code_of(job: &JobSummary) -> u8 {
+    if let Some(Ok(code @ 1..)) = job.exit_code.map(u8::try_from) {
+        return code;
+    }
+    match (job.state, &job.ending) {
+        (JobState::Succeeded, _) => exit_code::SUCCESS,
+        (_, Some(Ending::TimeLimit { .. } | Ending::BookingEnded { .. })) => exit_code::TIMED_OUT,
+        (JobState::Cancelled, _) => exit_code::CANCELLED,
+        _ => exit_code::JOB_FAILED,
     }
 }
 
-/// Later tasks have no log.
-fn tasks_begun(job: &JobSummary) -> u32 {
-    job.array.map_or(u32::MAX, |counts| counts.begun)
+/// Whether the task at this position has a log. An array's tasks start in order, and the later ones
+/// may never have started.
+fn has_log(job: &JobSummary, position: u32) -> bool {
+    job.array.is_none_or(|counts| position < counts.begun)
 }
 
-fn report_end(job: &JobSummary) {
-    let lead = if job.state == JobState::Cancelled { "was" } else { "failed:" };
-    output::note(format_args!("job {} {lead} {}", job.id, output::or_dash(job.reason.as_ref())));
+fn report_failure(job: &JobSummary) {
+    let verb = if job.state == JobState::Cancelled { "was" } else { "failed:" };
+    output::note(format_args!("job {} {verb} {}", job.id, output::or_dash(job.reason.as_ref())));
 }
 
-/// Says once that the cluster is away, and paces the retries.
-#[derive(Default)]
-pub struct Outage {
-    since: Cell<Option<Instant>>,
-    said: Cell<bool>,
-    is_quiet: bool,
-}
-
-impl Outage {
-    pub fn end(&self) {
-        self.since.set(None);
-        self.said.set(false);
+/// Reports how a job ended unless its command simply exited, and gives the exit code.
+pub fn conclude(job: &JobSummary) -> u8 {
+    if !matches!(job.ending, Some(Ending::Exited { signal: None, .. })) {
+        report_failure(job);
     }
+    exit_code_of(job)
+}
 
-    fn length(&self) -> Duration {
-        self.since.get().map_or(Duration::ZERO, |since| since.elapsed())
-    }
-
-    pub async fn sit_out(&self, error: client::Error) -> Result<(), client::Error> {
-        if !error.may_pass() {
-            return Err(error);
+impl Followed {
+    fn conclude(self) -> u8 {
+        if let Some(error) = self.log_error {
+            output::note(format_args!("the output above is not whole: {error}"));
         }
-        self.since.set(self.since.get().or_else(|| Some(Instant::now())));
-        // A restart is over before it is worth a word.
-        if !self.is_quiet && self.length() > Duration::from_secs(2) && !self.said.replace(true) {
-            output::note(format_args!("{error}; still trying, and the job is unaffected"));
-        }
-        sleep(RETRY_AFTER).await;
-        Ok(())
+        conclude(&self.job)
     }
 }
 
-pub async fn until_ended(
+/// Copies one task's log to its end. Gives the error that cut the log short, if there was one.
+async fn follow_task(
     client: &Client,
-    id: JobId,
-    mut show: impl FnMut(&JobView),
-) -> Result<JobSummary, client::Error> {
-    let never = |job: &JobView| {
-        show(job);
-        false
-    };
-    Ok(until(client, id, never).await?.summary)
-}
-
-/// Shows what the job waits for, until it runs or has ended.
-pub async fn until_begun(client: &Client, id: JobId) -> Result<JobView, client::Error> {
-    let waiting = Waiting::default();
-    let has_begun = |job: &JobView| {
-        waiting.show(&job.summary);
-        job.summary.state == JobState::Running
-    };
-    until(client, id, has_begun).await
-}
-
-/// Until the job has ended, or `holds` of it.
-async fn until(
-    client: &Client,
-    id: JobId,
-    holds: impl FnMut(&JobView) -> bool,
-) -> Result<JobView, client::Error> {
-    watch_until(client, id, Outage::default(), holds).await
-}
-
-/// The same, beside another watch that tells of outages.
-pub async fn quietly_until(
-    client: &Client,
-    id: JobId,
-    holds: impl FnMut(&JobView) -> bool,
-) -> Result<JobView, client::Error> {
-    watch_until(client, id, Outage { is_quiet: true, ..Outage::default() }, holds).await
-}
-
-async fn watch_until(
-    client: &Client,
-    id: JobId,
-    outage: Outage,
-    mut holds: impl FnMut(&JobView) -> bool,
-) -> Result<JobView, client::Error> {
+    mut log: LogCopy,
+    has_job_ended: &Cell<bool>,
+    display: Option<&WaitDisplay>,
+) -> Result<Option<Error>, CopyError> {
+    let mut outage = Outage::reported();
     loop {
-        let watch = async {
-            let mut response = client.send(client.get(&format!("jobs/{id}/watch"))).await?;
-            let mut pending = Vec::new();
-            while let Some(chunk) = response.chunk().await.map_err(|error| client.broken(error))? {
-                outage.end();
-                pending.extend(chunk);
-                while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
-                    let job = client.decode::<JobView>(pending.drain(..=end).as_slice())?;
-                    if holds(&job) || job.summary.state.is_final() {
-                        return Ok(job);
-                    }
-                }
-            }
-            Err(client::Error::Interrupted("the coordinator hung up".to_owned()))
-        };
-        match watch.await {
-            Ok(job) => return Ok(job),
-            Err(error) => outage.sit_out(error).await?,
-        }
-    }
-}
-
-/// Streams the logs until the job has ended and all of them are written. Also gives the error that
-/// cut one short, if any did.
-async fn follow(
-    client: &Client,
-    id: JobId,
-    task: Option<&str>,
-    mut show: impl FnMut(&JobSummary),
-    before_output: impl Fn(),
-) -> anyhow::Result<(JobSummary, Option<client::Error>)> {
-    let ended = Cell::new(false);
-    let begun_tasks = Cell::new(u32::MAX);
-    let (tell, begun) = oneshot::channel();
-    let watch = async {
-        let mut tell = Some(tell);
-        let job = until_ended(client, id, |job| {
-            show(&job.summary);
-            let has_begun = !matches!(job.summary.state, JobState::Pending | JobState::Starting);
-            if let Some(tell) = tell.take_if(|_| has_begun) {
-                // The copy may have failed and gone; its error is reported where it is awaited.
-                drop(tell.send(job.clone()));
-            }
-        });
-        let job = job.await?;
-        ended.set(true);
-        begun_tasks.set(tasks_begun(&job));
-        anyhow::Ok(job)
-    };
-    let copy_one = async |mut copy: LogCopy| {
-        let outage = Outage::default();
         let on_data = |has_output| {
             outage.end();
-            if has_output {
-                before_output();
+            if has_output && let Some(display) = display {
+                display.clear();
             }
         };
-        while let Err(error) = copy.resume(client, true, on_data).await {
-            match error.downcast::<client::Error>()? {
-                error @ (client::Error::Failed(_) | client::Error::Gone(_)) => {
-                    return Ok(Some(error));
-                }
-                error if ended.get() && outage.length() > LOG_TIMEOUT => return Ok(Some(error)),
-                error => outage.sit_out(error).await?,
-            }
+        let error = match log.follow(client, on_data).await {
+            Ok(()) => return Ok(None),
+            Err(CopyError::Cluster(error)) => error,
+            Err(error) => return Err(error),
+        };
+        let is_lost = matches!(error, Error::Failed(_) | Error::Gone(_));
+        if is_lost || (has_job_ended.get() && outage.duration() > LOG_TIMEOUT) {
+            return Ok(Some(error));
         }
-        anyhow::Ok(None)
+        outage.wait_to_retry(error).await?;
+    }
+}
+
+/// Copies the logs of the selected tasks, until the job has ended and all of them are written.
+async fn follow_job(
+    client: &Client,
+    id: JobId,
+    selector: Option<&str>,
+    display: Option<&WaitDisplay>,
+) -> Result<Followed, CopyError> {
+    let has_ended = Cell::new(false);
+    // Until the job has ended, any task may yet start.
+    let started_tasks = Cell::new(u32::MAX);
+    let (start_sender, start_receiver) = oneshot::channel();
+
+    let watch_job = async {
+        let mut start_sender = Some(start_sender);
+        let on_view = |job: &JobView| {
+            if let Some(display) = display {
+                display.show(&job.summary);
+            }
+            let has_started = !matches!(job.summary.state, JobState::Pending | JobState::Starting);
+            if has_started && let Some(sender) = start_sender.take() {
+                // The receiver lives for as long as this future is polled.
+                drop(sender.send(job.clone()));
+            }
+            false
+        };
+        let job = watch::until(client, id, Outage::reported(), on_view).await?.summary;
+        has_ended.set(true);
+        if let Some(counts) = job.array {
+            started_tasks.set(counts.begun);
+        }
+        Ok::<_, CopyError>(job)
     };
-    let copy_all = async {
-        let job = begun.await?;
-        if LogCopy::of(&job, task)?.nth(TASKS_AT_ONCE).is_some() {
+    let copy_logs = async {
+        // The sender is dropped unused only if the watch fails, and then the watch's error is reported.
+        let Ok(job) = start_receiver.await else { return Ok(None) };
+        if tasks::select(&job, selector)?.nth(TASKS_AT_ONCE).is_some() {
             output::note(format_args!(
                 "following {TASKS_AT_ONCE} tasks at a time; `logs -f --task` picks one"
             ));
         }
-        let copies =
-            LogCopy::of(&job, task)?.take_while(|(position, _)| *position < begun_tasks.get());
-        let errors =
-            stream::iter(copies).map(|(_, copy)| copy_one(copy)).buffer_unordered(TASKS_AT_ONCE);
-        errors.try_fold(None, async |first: Option<_>, error| Ok(first.or(error))).await
+        let logs = LogCopy::for_tasks(&job, selector)?
+            .take_while(|log| log.position < started_tasks.get());
+        stream::iter(logs)
+            .map(|log| follow_task(client, log, &has_ended, display))
+            .buffer_unordered(TASKS_AT_ONCE)
+            .try_fold(None, async |first: Option<Error>, error| Ok(first.or(error)))
+            .await
     };
-    tokio::try_join!(watch, copy_all)
+    let (job, log_error) = tokio::try_join!(watch_job, copy_logs)?;
+    Ok(Followed { job, log_error })
 }
 
+/// `logs`.
 pub async fn logs(
     client: &Client,
     id: JobId,
-    task: Option<&str>,
+    selector: Option<&str>,
     keep_following: bool,
 ) -> anyhow::Result<()> {
-    if keep_following {
-        // Only a refusal counts here, since following waits out a coordinator that is away.
-        let refusal = crate::client::tasks::job_to_look_into(client, id, "log").await.err();
-        refusal
-            .filter(|error| {
-                matches!(error.downcast_ref(), Some(crate::client::Error::UserError(_)))
-            })
-            .map_or(Ok(()), Err)?;
-        let (_, cut_short) = follow(client, id, task, |_| {}, || {}).await?;
-        return cut_short.map_or(Ok(()), |error| Err(error.into()));
+    let job = tasks::fetch_private_job(client, id, routes::job_log(id, &LogQuery::default())).await;
+    match job {
+        Err(error @ Error::Refused(_)) => Err(error.into()),
+        // Following does without this view of the job, and waits for a coordinator that is down.
+        _ if keep_following => match follow_job(client, id, selector, None).await?.log_error {
+            Some(error) => Err(error.into()),
+            None => Ok(()),
+        },
+        job => Ok(print_logs(client, &job?, selector).await?),
     }
-    // One node that does not answer must not hide the logs of the others.
-    let mut cut_short = None;
-    let job = crate::client::tasks::job_to_look_into(client, id, "log").await?;
-    for (_, mut copy) in
-        LogCopy::of(&job, task)?.take_while(|(position, _)| *position < tasks_begun(&job.summary))
-    {
-        if let Err(error) = copy.resume(client, false, drop).await {
-            cut_short.replace(error.downcast::<client::Error>()?).iter().for_each(output::note);
-        }
-    }
-    cut_short.map_or(Ok(()), |error| Err(error.into()))
 }
 
-/// For a reader who does not see the log, which has the same notes.
-pub async fn end_with_notes(client: &Client, id: JobId) -> Result<JobSummary, client::Error> {
-    let JobView { summary, tasks, spec, .. } = until(client, id, |_| false).await?;
-    for task in tasks.iter().filter(|_| spec.is_some()) {
-        for note in &task.notes {
-            output::note(format_args!("job {id}, {}.{}: {note}", task.role, task.index))
+/// Prints what the selected tasks have written so far. One node that does not answer must not hide the
+/// logs of the others, so this goes on after an error.
+async fn print_logs(
+    client: &Client,
+    job: &JobView,
+    selector: Option<&str>,
+) -> Result<(), CopyError> {
+    let mut errors = output::LastError::default();
+    let logs = LogCopy::for_tasks(job, selector)?;
+    for mut log in logs.take_while(|log| has_log(&job.summary, log.position)) {
+        match log.print_so_far(client).await {
+            Ok(()) => {}
+            Err(CopyError::Cluster(error)) => errors.push(error),
+            Err(error) => return Err(error),
         }
     }
-    Ok(summary)
+    Ok(errors.into_result()?)
 }
 
+/// Waits for a job to end, and prints its tasks' notes. This is for a user who does not see the job's
+/// log, which has the same notes.
+pub async fn wait_and_print_notes(client: &Client, id: JobId) -> Result<JobSummary, Error> {
+    let job = watch::until_ended(client, id).await?;
+    if job.spec.is_some() {
+        for task in &job.tasks {
+            for note in &task.notes {
+                output::note(format_args!("job {id}, {}.{}: {note}", task.role, task.index));
+            }
+        }
+    }
+    Ok(job.summary)
+}
+
+/// `wait`. Gives the exit code of the first job that did not succeed.
 pub async fn wait(client: &Client, ids: &[JobId]) -> anyhow::Result<u8> {
-    let mut code = 0;
+    let mut code = exit_code::SUCCESS;
     for &id in ids {
-        let job = end_with_notes(client, id).await?;
+        let job = wait_and_print_notes(client, id).await?;
         if job.state != JobState::Succeeded {
-            report_end(&job);
+            report_failure(&job);
         }
-        code = if code == 0 { exit_code(&job) } else { code };
+        if code == exit_code::SUCCESS {
+            code = exit_code_of(&job);
+        }
     }
     Ok(code)
 }
 
-/// What a job is waiting for: a spinner on a terminal, and elsewhere a line for each new reason.
-#[derive(Default)]
-struct Waiting {
-    spinner: RefCell<Option<ProgressBar>>,
-    said: RefCell<String>,
-}
-
-fn spinner() -> ProgressBar {
-    let spinner = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
-    spinner.enable_steady_tick(Duration::from_millis(120));
-    spinner
-}
-
-impl Waiting {
-    fn show(&self, job: &JobSummary) {
-        let reason = job
-            .reason
-            .as_deref()
-            .filter(|_| matches!(job.state, JobState::Pending | JobState::Starting));
-        let Some(reason) = reason else { return self.clear() };
-        self.spinner
-            .borrow_mut()
-            .get_or_insert_with(spinner)
-            .set_message(format!("job {}: {reason}", job.id));
-        // A pull's figures change all the time.
-        let gist = if job.state == JobState::Pending {
-            reason
-        } else {
-            reason.split(' ').next().unwrap_or(reason)
-        };
-        if !io::stderr().is_terminal()
-            && gist != "starting"
-            && self.said.replace(gist.to_owned()) != gist
-        {
-            output::note(format_args!("job {}: {reason}", job.id));
-        }
-    }
-
-    fn clear(&self) {
-        self.spinner.take();
-    }
-}
-
-pub async fn cancel(client: &Client, id: JobId) -> Result<(), client::Error> {
-    let outage = Outage::default();
-    while let Err(error) = client.send(client.post(&format!("jobs/{id}/cancel"))).await {
-        outage.sit_out(error).await?;
+/// Cancels a job, and keeps trying through an outage.
+pub async fn cancel(client: &Client, id: JobId) -> Result<(), Error> {
+    let mut outage = Outage::reported();
+    while let Err(error) = client.send(routes::cancel_job(id, &CancelQuery::default())).await {
+        outage.wait_to_retry(error).await?;
     }
     Ok(())
 }
 
-pub async fn run(client: &Client, id: JobId, mut interrupts: Interrupts) -> anyhow::Result<u8> {
-    let waiting = Waiting::default();
-    let to_the_end = async {
-        let followed = follow(client, id, None, |job| waiting.show(job), || waiting.clear()).await;
-        // Nobody reads the output any more, which ends a command in any other pipeline too.
-        if followed.as_ref().is_err_and(output::is_broken_pipe) {
+/// Follows the job of `run`, and gives its exit code. Ctrl-C cancels the job, and a second Ctrl-C stops
+/// waiting for it.
+pub async fn follow_or_cancel(
+    client: &Client,
+    id: JobId,
+    mut interrupts: Interrupts,
+) -> anyhow::Result<u8> {
+    let display = WaitDisplay::default();
+    let follow = async {
+        let followed = follow_job(client, id, None, Some(&display)).await;
+        // Nobody reads the output any more, which would end any other command in a pipeline too.
+        if followed.as_ref().is_err_and(CopyError::is_broken_pipe) {
             cancel(client, id).await?;
         }
-        followed.map_err(|error| error.context(format!("stopped following job {id}")))
+        followed.map_err(|error| {
+            anyhow::Error::from(error).context(format!("stopped following job {id}"))
+        })
     };
     let interrupted_twice = async {
         interrupts.next().await;
-        waiting.clear();
+        display.clear();
         output::note(format_args!("cancelling job {id}; Ctrl-C again to stop waiting for it"));
         tokio::select! {
             Err(error) = cancel(client, id) => Err(error),
-            () = interrupts.next() => Ok(()),
+            () = interrupts.next() => Ok(exit_code::CANCELLED),
         }
     };
-    let (job, cut_short) = tokio::select! {
-        followed = to_the_end => followed?,
-        left = interrupted_twice => return Ok(left.map(|()| CANCELLED)?),
-    };
-    Ok(conclude(&job, cut_short))
+    tokio::select! {
+        followed = follow => Ok(followed?.conclude()),
+        code = interrupted_twice => Ok(code?),
+    }
 }
 
-/// As `run`, except that nothing here stops the job.
-pub async fn look_on(client: &Client, id: JobId) -> anyhow::Result<u8> {
-    let waiting = Waiting::default();
-    let (job, cut_short) =
-        follow(client, id, None, |job| waiting.show(job), || waiting.clear()).await?;
-    Ok(conclude(&job, cut_short))
-}
-
-/// Says what the output has not, and gives the exit code.
-pub fn conclude(job: &JobSummary, cut_short: Option<client::Error>) -> u8 {
-    if let Some(error) = cut_short {
-        output::note(format_args!("the output above is not whole: {error}"));
-    }
-    if !matches!(job.ending, Some(Ending::Exited { signal: None, .. })) {
-        report_end(job);
-    }
-    exit_code(job)
+/// Follows a job for `attach`, and gives its exit code. Nothing here stops the job.
+pub async fn follow_only(client: &Client, id: JobId) -> anyhow::Result<u8> {
+    let display = WaitDisplay::default();
+    Ok(follow_job(client, id, None, Some(&display)).await?.conclude())
 }

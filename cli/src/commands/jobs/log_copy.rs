@@ -1,7 +1,8 @@
-//! Copies the logs of one task's attempts to this process's own two streams, each byte once.
+//! Copies the logs of one task's attempts to this process's stdout and stderr, each byte once.
 
-use std::io;
+use std::{io, mem};
 
+use remuda_client::{Client, Error, ResponseBytes, routes};
 use remuda_common::{
     api::{
         jobs::JobView,
@@ -10,65 +11,85 @@ use remuda_common::{
     base::{error::UserError, ids::JobId},
 };
 use remuda_wire::frame::{self, Frame, Frames, Stream, gap_notice};
-use reqwest::{Response, StatusCode};
 
 use crate::{
-    client::{Client, Error, tasks},
+    client::{CopyError, tasks},
     output::write_now,
 };
 
+/// The progress of copying one task's log. After an error, the next call goes on where the last stopped.
 pub struct LogCopy {
     job: JobId,
     task: u32,
-    /// The one being copied, and how far.
+    /// The task's position among the job's tasks.
+    pub position: u32,
+    /// The attempt that is being copied.
     attempt: u32,
+    /// How much of that attempt's output has been copied.
     offset: u64,
-    /// An earlier attempt has written something.
-    follows_output: bool,
-    /// Why the last attempt's log has broken off. It is the job's error only if no other attempt follows.
-    lost: Option<UserError>,
-    /// Where several tasks share the streams, each line starts with this.
+    /// An earlier attempt wrote something, so this attempt's first output needs a heading.
+    needs_heading: bool,
+    /// Why the rest of the previous attempt's log is lost. This is an error only if no attempt follows.
+    loss: Option<UserError>,
+    /// Starts each line, where several tasks share the output.
     prefix: Option<String>,
-    /// For stdout and stderr, a line that is not whole yet.
-    unfinished: [Vec<u8>; 2],
+    /// The incomplete last lines, which are held back only if there is a prefix.
+    partial_stdout: Vec<u8>,
+    partial_stderr: Vec<u8>,
 }
 
 impl LogCopy {
-    /// Each comes with its task's position in the job.
-    pub fn of<'a>(
+    /// One copy for each task that `--task` selects.
+    pub fn for_tasks<'a>(
         job: &'a JobView,
-        wanted: Option<&'a str>,
-    ) -> Result<impl Iterator<Item = (u32, Self)> + 'a, UserError> {
-        let several = tasks::named(job, wanted)?.nth(1).is_some();
-        Ok(tasks::named(job, wanted)?.map(move |task| {
-            let prefix = several.then(|| format!("[{}.{}] ", task.role, task.index));
-            (
-                task.position,
-                Self { task: task.id, prefix, ..Self::of_first_task(job.summary.id, 1, 0) },
-            )
+        selector: Option<&'a str>,
+    ) -> Result<impl Iterator<Item = Self> + 'a, UserError> {
+        let are_several = tasks::select(job, selector)?.nth(1).is_some();
+        Ok(tasks::select(job, selector)?.map(move |task| Self {
+            task: task.id,
+            position: task.position,
+            prefix: are_several.then(|| format!("[{}.{}] ", task.role, task.index)),
+            ..Self::for_first_task(job.summary.id, 1, 0)
         }))
     }
 
-    pub fn of_first_task(job: JobId, attempt: u32, offset: u64) -> Self {
+    /// A copy that starts at an offset in one attempt of a job's first task.
+    pub fn for_first_task(job: JobId, attempt: u32, offset: u64) -> Self {
         Self {
             job,
             task: 0,
+            position: 0,
             attempt,
             offset,
-            follows_output: false,
-            lost: None,
+            needs_heading: false,
+            loss: None,
             prefix: None,
-            unfinished: Default::default(),
+            partial_stdout: Vec::new(),
+            partial_stderr: Vec::new(),
         }
     }
 
-    /// Goes on from where it stopped. `on_data` hears of each piece, and whether it has output.
-    pub async fn resume(
+    /// Copies what the task has written by now.
+    pub async fn print_so_far(&mut self, client: &Client) -> Result<(), CopyError> {
+        self.copy_attempts(client, false, |_| {}).await
+    }
+
+    /// Copies until the task has ended for good. `on_data` is called before each piece of the response
+    /// is written, with whether that piece has any output.
+    pub async fn follow(
+        &mut self,
+        client: &Client,
+        on_data: impl FnMut(bool),
+    ) -> Result<(), CopyError> {
+        self.copy_attempts(client, true, on_data).await
+    }
+
+    async fn copy_attempts(
         &mut self,
         client: &Client,
         follow: bool,
         mut on_data: impl FnMut(bool),
-    ) -> anyhow::Result<()> {
+    ) -> Result<(), CopyError> {
         loop {
             let query = LogQuery {
                 task: Some(self.task),
@@ -78,106 +99,117 @@ impl LogCopy {
                 follow,
                 format: Some(LogFormat::Frames),
             };
-            let request = client.get(&format!("jobs/{}/log", self.job)).query(&query);
-            match (client.send(request).await, self.lost.take()) {
-                (Ok(response), lost) if response.status() == StatusCode::NO_CONTENT => {
-                    return lost.map_or(Ok(()), |lost| Err(Error::Gone(lost).into()));
+            match client.stream(routes::job_log(self.job, &query)).await {
+                // There is no such attempt, so the previous one was the last.
+                Ok(response) if response.is_no_content() => {
+                    return match self.loss.take() {
+                        Some(loss) => Err(Error::Gone(loss).into()),
+                        None => Ok(()),
+                    };
                 }
-                (Ok(response), lost) => {
-                    if let Some(lost) = lost {
-                        let note = format!(
-                            "remuda: attempt {} is not shown whole: {}\n",
-                            self.attempt - 1,
-                            lost.message
-                        );
-                        self.emit(Stream::Stderr, note.as_bytes()).await?;
-                    }
-                    self.copy(client, response, &mut on_data).await?;
+                Ok(response) => {
+                    self.report_loss().await?;
+                    self.copy_attempt(response, &mut on_data).await?;
                 }
-                (Err(Error::Gone(lost)), _) => self.lost = Some(lost),
-                (Err(error), lost) => {
-                    self.lost = lost;
-                    return Err(error.into());
-                }
+                Err(Error::Gone(loss)) => self.loss = Some(loss),
+                Err(error) => return Err(error.into()),
             }
-            self.follows_output |= self.offset > 0;
-            self.attempt = self.attempt + 1;
+            self.needs_heading |= self.offset > 0;
+            self.attempt += 1;
             self.offset = 0;
         }
     }
 
-    async fn copy(
+    async fn report_loss(&mut self) -> io::Result<()> {
+        let Some(loss) = self.loss.take() else { return Ok(()) };
+        let attempt = self.attempt - 1;
+        let note = format!("remuda: attempt {attempt} is not shown whole: {}\n", loss.message);
+        self.write(Stream::Stderr, note.as_bytes()).await
+    }
+
+    async fn copy_attempt(
         &mut self,
-        client: &Client,
-        mut response: Response,
+        mut response: ResponseBytes<'_>,
         on_data: &mut impl FnMut(bool),
-    ) -> anyhow::Result<()> {
-        let mut pending = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(|error| client.broken(error))? {
-            pending.extend(chunk);
-            let mut frames = Frames(&pending);
-            let whole: Vec<Frame<'_>> = frames.by_ref().collect();
-            let used = pending.len() - frames.0.len();
-            let has_output = whole.iter().any(|frame| !frame.bytes.is_empty());
+    ) -> Result<(), CopyError> {
+        let mut unread = Vec::new();
+        while let Some(chunk) = response.next().await? {
+            unread.extend_from_slice(&chunk);
+            let mut parser = Frames(&unread);
+            let frames: Vec<Frame<'_>> = parser.by_ref().collect();
+            let parsed_length = unread.len() - parser.0.len();
+
+            let has_output = frames.iter().any(|frame| !frame.bytes.is_empty());
             on_data(has_output);
-            if has_output && std::mem::take(&mut self.follows_output) {
-                self.emit(
-                    Stream::Stderr,
-                    format!("remuda: attempt {} begins\n", self.attempt).as_bytes(),
-                )
-                .await?;
+            if has_output && mem::take(&mut self.needs_heading) {
+                let heading = format!("remuda: attempt {} begins\n", self.attempt);
+                self.write(Stream::Stderr, heading.as_bytes()).await?;
             }
-            self.write(&whole).await?;
-            pending.drain(..used);
+            self.write_frames(&frames).await?;
+            unread.drain(..parsed_length);
         }
-        for (stream, rest) in [Stream::Stdout, Stream::Stderr]
-            .into_iter()
-            .zip(self.unfinished.each_ref().map(Vec::len))
-        {
-            if rest > 0 {
-                self.emit(stream, b"\n").await?;
+        for stream in [Stream::Stdout, Stream::Stderr] {
+            if !self.partial_line(stream).is_empty() {
+                self.write(stream, b"\n").await?;
             }
         }
         Ok(())
     }
 
-    async fn write(&mut self, frames: &[Frame<'_>]) -> io::Result<()> {
+    /// Writes the part of the frames that is past the offset, with one write for each run of frames.
+    async fn write_frames(&mut self, frames: &[Frame<'_>]) -> io::Result<()> {
         for run in frames.chunk_by(|a, b| a.stream == b.stream && a.end() == b.offset) {
-            if run[0].offset > self.offset {
-                self.emit(Stream::Stderr, gap_notice(run[0].offset - self.offset).as_bytes())
-                    .await?;
+            let first = &run[0];
+            if first.offset > self.offset {
+                let notice = gap_notice(first.offset - self.offset);
+                self.write(Stream::Stderr, notice.as_bytes()).await?;
             }
-            let new = run.iter().filter_map(|frame| frame.from_offset(self.offset));
-            self.emit(run[0].stream, &new.map(|frame| frame.bytes).collect::<Vec<_>>().concat())
-                .await?;
+            let mut new_bytes = Vec::new();
+            for frame in run.iter().filter_map(|frame| frame.from_offset(self.offset)) {
+                new_bytes.extend_from_slice(frame.bytes);
+            }
+            self.write(first.stream, &new_bytes).await?;
             self.offset = run.iter().map(Frame::end).fold(self.offset, u64::max);
         }
         Ok(())
     }
 
-    async fn emit(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
-        let lines = self.prefix.as_ref().map(|prefix| {
-            whole_lines(prefix, &mut self.unfinished[usize::from(stream == Stream::Stderr)], bytes)
-        });
-        match (stream, lines.as_deref().unwrap_or(bytes)) {
-            (_, []) => Ok(()),
-            (Stream::Stdout, bytes) => write_now(tokio::io::stdout(), bytes).await,
-            (Stream::Stderr, bytes) => write_now(tokio::io::stderr(), bytes).await,
+    fn partial_line(&mut self, stream: Stream) -> &mut Vec<u8> {
+        match stream {
+            Stream::Stdout => &mut self.partial_stdout,
+            Stream::Stderr => &mut self.partial_stderr,
         }
+    }
+
+    async fn write(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
+        let Some(prefix) = self.prefix.clone() else { return write_to(stream, bytes).await };
+        let lines = prefixed_lines(&prefix, self.partial_line(stream), bytes);
+        write_to(stream, &lines).await
     }
 }
 
-/// A progress bar's `\r` ends a line too, or it would never show.
-fn whole_lines(prefix: &str, unfinished: &mut Vec<u8>, bytes: &[u8]) -> Vec<u8> {
+async fn write_to(stream: Stream, bytes: &[u8]) -> io::Result<()> {
+    if bytes.is_empty() {
+        return Ok(());
+    }
+    match stream {
+        Stream::Stdout => write_now(tokio::io::stdout(), bytes).await,
+        Stream::Stderr => write_now(tokio::io::stderr(), bytes).await,
+    }
+}
+
+/// Adds `bytes` to a partial line, and takes out the lines that are complete, each with the prefix.
+/// `\r` ends a line too, or a progress bar would never show.
+fn prefixed_lines(prefix: &str, partial_line: &mut Vec<u8>, bytes: &[u8]) -> Vec<u8> {
     let mut lines = Vec::new();
     for piece in bytes.split_inclusive(|byte| b"\r\n".contains(byte)) {
-        unfinished.extend(piece);
-        if unfinished.len() >= frame::LONGEST && !piece.ends_with(b"\n") {
-            unfinished.push(b'\n');
+        partial_line.extend(piece);
+        if partial_line.len() >= frame::LONGEST && !piece.ends_with(b"\n") {
+            partial_line.push(b'\n');
         }
-        if let Some(b'\r' | b'\n') = unfinished.last() {
+        if let Some(b'\r' | b'\n') = partial_line.last() {
             lines.extend(prefix.as_bytes());
-            lines.append(unfinished);
+            lines.append(partial_line);
         }
     }
     lines

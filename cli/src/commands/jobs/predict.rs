@@ -1,11 +1,9 @@
-//! `predict`.
+//! `predict`: what a job is likely to use, judging by earlier runs.
 
-use remuda_common::{
-    api::prediction::{Basis, Prediction},
-    base::error::UserError,
-};
+use remuda_client::routes;
+use remuda_common::{api::prediction::Basis, base::error::UserError};
 
-use super::submit;
+use super::submit::{self, Prepared};
 use crate::{job_args::JobArgs, output};
 
 pub async fn run(args: JobArgs) -> anyhow::Result<()> {
@@ -13,8 +11,8 @@ pub async fn run(args: JobArgs) -> anyhow::Result<()> {
         let error = UserError::new("this submits nothing, so it has no --dry-run");
         return Err(error.hint("`submit --dry-run` shows the job as understood").into());
     }
-    let (client, submission, _) = submit::prepare(&args).await?;
-    let prediction: Prediction = client.call(client.post("jobs/predict").json(&submission)).await?;
+    let Prepared { client, submission, .. } = submit::prepare(&args).await?;
+    let prediction = client.call(routes::predict_job(&submission)).await?;
     args.format.print(&prediction, |prediction| {
         let basis = prediction.describe_basis(&submission.job.name);
         let header = ["WHAT", "LIKELY", "RANGE", "RUNS", "FOLLOWS"];

@@ -1,17 +1,19 @@
-//! `secret`.
+//! `secret`: tokens and registry logins that the cluster keeps for a user's jobs.
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, IsTerminal},
+    path::Path,
+};
 
+use remuda_client::{Client, routes};
 use remuda_common::base::{
     error::UserError,
     ids::SecretName,
     limits,
     secrets::{self, SecretView},
 };
-use reqwest::Method;
 
 use crate::{
-    client::Client,
     local::{files, signals::Interrupts, terminal},
     output::{self, Format},
 };
@@ -20,36 +22,42 @@ use crate::{
 pub enum Command {
     /// Store a secret, read from standard input. A job gets it with `--secret NAME`
     Set {
+        /// The name of the secret, which is also the name of its environment variable
         name: String,
-        /// Caught only to say that a value is no argument.
+        // Accepted only in order to explain that a value must not be an argument.
         #[arg(hide = true, allow_hyphen_values = true)]
         value: Vec<String>,
     },
-    /// Store your login to a private registry, with its password from standard input
+    /// Store your login to a private registry, with the password read from standard input
     Login {
-        /// Such as `ghcr.io`
+        /// The registry, such as `ghcr.io`
         registry: String,
+        /// Your user name at the registry
         #[arg(short, long)]
         username: String,
     },
     /// List the names of your secrets
     List(Format),
-    /// Remove a secret. Tasks that are running keep it
-    Remove { name: SecretName },
+    /// Remove a secret. Running tasks keep their copy
+    Remove {
+        /// The name of the secret
+        name: SecretName,
+    },
 }
 
-/// The line end after a single line is no part of it.
+/// Reads a secret from standard input, without showing it. The line end after a single line is removed.
 async fn read_value(what: &str) -> anyhow::Result<String> {
     let text = if io::stdin().is_terminal() {
         let mut interrupts = Interrupts::catch()?;
         let _hidden = terminal::Mode::without_echo()?;
         output::note(format_args!("type {what}, which is not shown, and then Enter"));
+        let read_line = tokio::task::spawn_blocking(|| io::stdin().lines().next().transpose());
         tokio::select! {
-            line = tokio::task::spawn_blocking(|| io::stdin().lines().next().transpose()) => line??.unwrap_or_default(),
+            line = read_line => line??.unwrap_or_default(),
             () = interrupts.next() => anyhow::bail!("nothing was stored"),
         }
     } else {
-        files::read_text(files::or_stdin("-".as_ref()), limits::SECRET)?
+        files::read_text(Path::new(files::STDIN), limits::SECRET)?
     };
     let line = text.trim_end_matches(['\r', '\n']);
     if line.is_empty() {
@@ -60,36 +68,41 @@ async fn read_value(what: &str) -> anyhow::Result<String> {
     Ok(if line.contains('\n') { text } else { line.to_owned() })
 }
 
-pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
-    let about = |method, name: &SecretName| client.request(method, &format!("secrets/{name}"));
-    let (name, value) = match command {
-        // The value stays out of the message.
-        Command::Set { name, value } if name.contains('=') || !value.is_empty() => {
-            let error =
-                UserError::new("a secret's value is no argument, since others can see those");
-            return Err(error
-                .hint("use `remuda secret set NAME < FILE`, or type it when asked")
-                .into());
-        }
-        Command::Set { name, .. } => (name.parse()?, read_value("the value").await?),
-        Command::Login { registry, username } => (
-            secrets::of_registry(&registry)?,
-            format!("{username}:{}", read_value("the password").await?),
-        ),
-        Command::Remove { name } => {
-            return Ok(client.send(about(Method::DELETE, &name)).await.map(drop)?);
-        }
-        Command::List(format) => {
-            let all: Vec<SecretView> = client.call(client.get("secrets")).await?;
-            return format.print(&all, |all| {
-                output::table(
-                    ["NAME", "SET"],
-                    all.iter().map(|it| [it.name.to_string(), format!("{:#}", it.set_at)]),
-                )
-            });
-        }
-    };
-    client.send(about(Method::PUT, &name).body(value)).await?;
+async fn store(client: &Client, name: &SecretName, value: String) -> anyhow::Result<()> {
+    client.send(routes::set_secret(name, value)).await?;
     output::note(format_args!("{name} is stored"));
     Ok(())
+}
+
+fn table(secrets: &[SecretView]) -> String {
+    let rows =
+        secrets.iter().map(|secret| [secret.name.to_string(), format!("{:#}", secret.set_at)]);
+    output::table(["NAME", "SET"], rows)
+}
+
+pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Set { name, value } => {
+            if name.contains('=') || !value.is_empty() {
+                // The message must not repeat the value.
+                return Err(UserError::new(
+                    "a secret's value is no argument, since others can see those",
+                )
+                .hint("use `remuda secret set NAME < FILE`, or type it when asked")
+                .into());
+            }
+            let name = name.parse()?;
+            store(client, &name, read_value("the value").await?).await
+        }
+        Command::Login { registry, username } => {
+            let name = secrets::of_registry(&registry)?;
+            let password = read_value("the password").await?;
+            store(client, &name, format!("{username}:{password}")).await
+        }
+        Command::Remove { name } => Ok(client.send(routes::remove_secret(&name)).await?),
+        Command::List(format) => {
+            let secrets = client.call(routes::list_secrets()).await?;
+            format.print(secrets.as_slice(), table)
+        }
+    }
 }

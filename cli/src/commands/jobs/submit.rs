@@ -1,98 +1,118 @@
-//! `submit` and `run`.
+//! `submit`, and the steps of a submission that other commands share.
 
 use std::time::Duration;
 
+use backon::Retryable;
+use remuda_client::{Client, Error, request::Request, retry, routes};
 use remuda_common::{
     api::submission::{DryRun, Submission, Submitted},
     base::text::counted,
     job::spec::spec_fields,
 };
-use serde::Serialize;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
-use super::follow;
+use super::upload::Uploads;
 use crate::{
-    client::{self, Client},
-    commands::jobs::upload::Uploads,
+    client,
     job_args::JobArgs,
     output::{self, Format},
 };
 
-const TIMEOUT: Duration = Duration::from_secs(10);
-/// It outlasts any change of leader.
-const TIMEOUT_WITH_HEADS: Duration = Duration::from_secs(60);
+/// How long a submission whose response was lost is repeated, if the cluster has one head.
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(10);
+/// The same for several heads, where it must outlast a change of leader.
+const CONFIRM_TIMEOUT_WITH_HEADS: Duration = Duration::from_secs(60);
 
-pub async fn prepare(args: &JobArgs) -> anyhow::Result<(Client, Submission, Uploads)> {
-    let mut submission = args.submission()?;
-    let client = Client::from_login()?;
-    let uploads = Uploads::plan(&client, &mut submission, !args.no_upload).await?;
-    Ok((client, submission, uploads))
+/// A job that is ready to be sent, with the files that it needs.
+pub struct Prepared {
+    pub client: Client,
+    pub submission: Submission,
+    pub uploads: Uploads,
 }
 
-pub async fn submit(args: JobArgs) -> anyhow::Result<()> {
-    let (client, mut submission, uploads) = prepare(&args).await?;
+/// Builds a job from its flags and its file, and lists its uploads. Nothing is sent yet.
+pub async fn prepare(args: &JobArgs) -> anyhow::Result<Prepared> {
+    let mut submission = args.submission()?;
+    let client = client::from_login()?;
+    let uploads = Uploads::plan(&client, &mut submission, !args.no_upload).await?;
+    Ok(Prepared { client, submission, uploads })
+}
+
+/// `submit`.
+pub async fn run(args: JobArgs) -> anyhow::Result<()> {
+    let Prepared { client, mut submission, uploads } = prepare(&args).await?;
     if args.dry_run {
-        return show_plan(&client, &submission, args.format).await;
+        return dry_run(&client, &submission, args.format).await;
     }
-    let submitted = uploads
-        .send_for(&client, &mut submission, async |whole| send(&client, "jobs", whole).await)
-        .await?;
+    let upload = uploads.send(&client, &mut submission).await?;
+    let outcome = send(&client, routes::submit_job(&submission)).await;
+    upload.close_after(&client, &outcome).await;
+    let submitted = outcome?;
     if !submission.job.ports.is_empty() {
         output::note(format_args!("`remuda attach {}` forwards its ports", submitted.id));
     }
     args.format.print(&submitted, |submitted| submitted.id.to_string())
 }
 
-pub async fn send(client: &Client, path: &str, body: &impl Serialize) -> anyhow::Result<Submitted> {
-    send_quietly(client, path, body)
-        .await
-        .inspect(|submitted| submitted.notes.iter().for_each(output::note))
+/// Like [`send_quietly`], and prints the coordinator's notes on the job.
+pub async fn send(client: &Client, request: Request<Submitted>) -> Result<Submitted, Error> {
+    let submitted = send_quietly(client, request).await?;
+    output::notes(&submitted.notes);
+    Ok(submitted)
 }
 
-/// Repeats a request whose reply was lost. Its key keeps that from making a second job.
+/// Sends a request that creates a job, and repeats it if the response is lost. An idempotency key keeps
+/// the repeat from creating a second job.
 pub async fn send_quietly(
     client: &Client,
-    path: &str,
-    body: &impl Serialize,
-) -> anyhow::Result<Submitted> {
-    let key = uuid::Uuid::new_v4().to_string();
-    let mut doubt: Option<Instant> = None;
-    loop {
-        let request = client.post(path).header("Idempotency-Key", &key).json(body);
-        match (client.call::<Submitted>(request).await, doubt) {
-            (Ok(submitted), _) => return Ok(submitted),
-            (Err(error @ client::Error::Interrupted(_)), None) => {
-                output::note(format_args!("{error}; trying again"));
-                doubt = Some(Instant::now());
-            }
-            (Err(error), Some(since)) if error.may_pass() => anyhow::ensure!(
-                since.elapsed()
-                    < if client.current_link().heads.is_empty() {
-                        TIMEOUT
-                    } else {
-                        TIMEOUT_WITH_HEADS
-                    },
-                "{error}\nhint: the job is not confirmed; check `remuda jobs` before you submit it again"
-            ),
-            (Err(error), _) => return Err(error.into()),
+    request: Request<Submitted>,
+) -> Result<Submitted, Error> {
+    let request = request.idempotency_key(uuid::Uuid::new_v4().to_string());
+    let send_once = || client.call(request.clone());
+    match send_once().await {
+        Err(error @ Error::Interrupted(_)) => output::note(format_args!("{error}; trying again")),
+        // A request that never left has created nothing, so its error is reported at once.
+        outcome => return outcome,
+    }
+
+    let first_failure = Instant::now();
+    let outcome = send_once
+        .retry(retry::during_outage())
+        .when(|error| error.is_transient() && first_failure.elapsed() < confirm_timeout(client))
+        .await;
+    match outcome {
+        Err(error) if error.is_transient() => {
+            let hint = "the job is not confirmed; check `remuda jobs` before you submit it again";
+            Err(Error::Interrupted(error.detail().clone().hint(hint)))
         }
-        sleep(follow::RETRY_AFTER).await;
+        outcome => outcome,
     }
 }
 
-async fn show_plan(client: &Client, submission: &Submission, format: Format) -> anyhow::Result<()> {
-    let plan: DryRun = client.call(client.post("jobs/plan").json(submission)).await?;
-    plan.notes.iter().for_each(output::note);
-    format.print(&plan, |plan| {
-        let mut rows = vec![
-            ("name", plan.job.name.clone()),
-            ("user", plan.user.to_string()),
-            ("class", output::or_dash(plan.job.class.as_ref())),
-        ];
-        rows.extend(spec_fields(&plan.job));
-        rows.push(("inherits", counted(plan.inherited_env.len(), "variable")));
-        let sized = |node| ("defaults", format!("unstated CPUs and memory are its part of {node}"));
-        rows.extend(plan.sized_for.as_ref().map(sized));
-        output::fields(rows)
-    })
+fn confirm_timeout(client: &Client) -> Duration {
+    if client.current_endpoint().heads.is_empty() {
+        CONFIRM_TIMEOUT
+    } else {
+        CONFIRM_TIMEOUT_WITH_HEADS
+    }
+}
+
+async fn dry_run(client: &Client, submission: &Submission, format: Format) -> anyhow::Result<()> {
+    let plan = client.call(routes::plan_job(submission)).await?;
+    output::notes(&plan.notes);
+    format.print(&plan, describe_plan)
+}
+
+fn describe_plan(plan: &DryRun) -> String {
+    let mut rows = vec![
+        ("name", plan.job.name.clone()),
+        ("user", plan.user.to_string()),
+        ("class", output::or_dash(plan.job.class.as_ref())),
+    ];
+    rows.extend(spec_fields(&plan.job));
+    rows.push(("inherits", counted(plan.inherited_env.len(), "variable")));
+    if let Some(node) = &plan.sized_for {
+        rows.push(("defaults", format!("unstated CPUs and memory are its part of {node}")));
+    }
+    output::fields(rows)
 }

@@ -1,13 +1,16 @@
 //! `cancel`, `hold`, `release`, `update` and `retry`.
 
+use std::cmp::Reverse;
+
+use remuda_client::{Client, Error, routes};
 use remuda_common::{
     api::{
-        job_updates::{JobUpdate, RetryRequest},
-        jobs::{JobSummary, JobView},
+        job_updates::{CancelQuery, JobUpdate, RetryRequest},
+        jobs::{JobFilter, JobSummary},
     },
     base::{
         error::UserError,
-        ids::{ClassName, JobId, UserName},
+        ids::{ClassName, JobId},
         units::Seconds,
         wildcard::is_like,
     },
@@ -16,44 +19,49 @@ use remuda_common::{
 
 use super::{show, submit};
 use crate::{
-    client::{self, Client},
     job_args,
     output::{self, Format, or_dash},
 };
 
-/// Jobs by their ids, or those of yours that have not ended and match every filter.
+/// The jobs to change: those with the given ids, or else your unfinished jobs that match every filter.
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("which").required(true).multiple(true))]
 pub struct Selection {
+    /// The ids of the jobs
     #[arg(value_name = "ID", group = "which", conflicts_with_all = ["mine", "name", "state", "class", "user"])]
     ids: Vec<JobId>,
-    /// All of your jobs
+    /// Select all of your unfinished jobs
     #[arg(long, group = "which")]
     mine: bool,
-    /// Your jobs with this name, which may have `*`
+    /// Select your jobs with this name. `*` matches any text
     #[arg(long, group = "which")]
     name: Option<String>,
-    /// Your jobs that are `pending`, `starting` or `running`
+    /// Select your jobs in this state: `pending`, `starting` or `running`
     #[arg(long, group = "which")]
     state: Option<JobState>,
-    /// Your jobs in this class
+    /// Select your jobs in this class
     #[arg(long, group = "which")]
     class: Option<ClassName>,
-    /// For admins: this user's jobs in place of yours. It may have `*`
+    /// Select this user's jobs instead of yours (for admins). `*` matches any text
     #[arg(long, group = "which", conflicts_with = "mine")]
     user: Option<String>,
-    /// Print the ids of the jobs, and change nothing
+    /// Print the ids of the selected jobs, and change nothing
     #[arg(long)]
     dry_run: bool,
 }
 
+/// What to do to each selected job.
+#[derive(Clone, Copy)]
+pub enum Action {
+    Cancel { kill: bool },
+    Hold,
+    Release,
+}
+
 impl Selection {
-    fn takes(&self, job: &JobSummary) -> bool {
-        let is_named = |pattern: &Option<String>, name: &str| {
-            pattern.as_ref().is_none_or(|pattern| is_like(pattern, name))
-        };
-        is_named(&self.name, &job.name)
-            && is_named(&self.user, UserName::as_str(&job.user))
+    fn matches(&self, job: &JobSummary) -> bool {
+        self.name.as_ref().is_none_or(|pattern| is_like(pattern, &job.name))
+            && self.user.as_ref().is_none_or(|pattern| is_like(pattern, job.user.as_str()))
             && self.state.is_none_or(|state| state == job.state)
             && self.class.as_ref().is_none_or(|class| *class == job.class)
     }
@@ -67,116 +75,115 @@ impl Selection {
                 UserError::new(format!("a job that is {state} can no longer be changed")).into()
             );
         }
-        let mut jobs = show::fetch_all(client, self.user.is_some(), false).await?;
-        jobs.retain(|job| self.takes(job));
+        let filter = JobFilter { all: self.user.is_some(), ..JobFilter::default() };
+        let mut jobs = show::fetch_all(client, filter).await?;
+        jobs.retain(|job| self.matches(job));
         if jobs.is_empty() {
             output::note("no unfinished job matches");
         }
-        // Later ones first, so that none starts because one that it waits for, or behind, has gone.
-        jobs.sort_by_key(|job| (job.state != JobState::Pending, std::cmp::Reverse(job.id)));
+        // Pending jobs go first, from the newest. Otherwise one could start when a job that it depends
+        // on, or waits behind, is cancelled.
+        jobs.sort_by_key(|job| (job.state != JobState::Pending, Reverse(job.id)));
         Ok(jobs.into_iter().map(|job| job.id).collect())
     }
 
-    /// `action` is the last part of a route.
-    pub async fn apply(&self, client: &Client, action: &str) -> anyhow::Result<()> {
+    pub async fn apply(&self, client: &Client, action: Action) -> anyhow::Result<()> {
         let ids = self.ids(client).await?;
         if self.dry_run {
             return ids.iter().try_for_each(output::print);
         }
-        let change = async |id| {
-            let response = client.send(client.post(&format!("jobs/{id}/{action}"))).await?;
-            let body = response.bytes().await.map_err(|error| client.broken(error))?;
-            if body.is_empty() {
-                output::note(format_args!("job {id}: stopping what has begun since the backup"));
-                return Ok(());
-            }
-            let JobView { summary: job, .. } = client.decode(&body)?;
-            match (job.state, job.reason) {
-                (state @ (JobState::Succeeded | JobState::Failed), _) => {
-                    output::note(format_args!("job {id} had already {state}"))
-                }
-                (JobState::Running, None) if job.held_by.is_some() => output::note(format_args!(
-                    "job {id} runs on, and is held if it returns to the queue"
-                )),
-                (state, reason) => output::note(format_args!(
-                    "job {id}: {}",
-                    reason.unwrap_or_else(|| state.to_string())
-                )),
-            }
-            Ok(())
-        };
-        for_each(ids, change).await
+        for_each_job(ids, async |id| apply_to_job(client, id, action).await).await
     }
 }
 
-/// One job that cannot be changed does not spare the rest.
-pub async fn for_each(
+async fn apply_to_job(client: &Client, id: JobId, action: Action) -> Result<(), Error> {
+    let job = match action {
+        Action::Cancel { kill } => {
+            client.call(routes::cancel_job(id, &CancelQuery { kill })).await?
+        }
+        Action::Hold => Some(client.call(routes::hold_job(id)).await?),
+        Action::Release => Some(client.call(routes::release_job(id)).await?),
+    };
+    output::note(match job {
+        Some(job) => describe_state(job.summary),
+        None => format!("job {id}: stopping what has begun since the backup"),
+    });
+    Ok(())
+}
+
+fn describe_state(job: JobSummary) -> String {
+    let JobSummary { id, state, reason, held_by, .. } = job;
+    match (state, reason) {
+        (JobState::Succeeded | JobState::Failed, _) => format!("job {id} had already {state}"),
+        (JobState::Running, None) if held_by.is_some() => {
+            format!("job {id} runs on, and is held if it returns to the queue")
+        }
+        (_, Some(reason)) => format!("job {id}: {reason}"),
+        (_, None) => format!("job {id}: {state}"),
+    }
+}
+
+/// Changes every job, even if some fail. This returns the last error, and prints the others.
+pub async fn for_each_job(
     ids: Vec<JobId>,
-    change: impl AsyncFn(JobId) -> Result<(), client::Error>,
+    change: impl AsyncFn(JobId) -> Result<(), Error>,
 ) -> anyhow::Result<()> {
-    let mut failure = None;
+    let mut errors = output::LastError::default();
     for id in ids {
         if let Err(error) = change(id).await {
-            failure.replace(error).into_iter().for_each(output::note);
+            errors.push(error);
         }
     }
-    failure.map_or(Ok(()), |error| Err(error.into()))
+    Ok(errors.into_result()?)
 }
 
 #[derive(clap::Args)]
 pub struct UpdateArgs {
+    /// The ids of the jobs
     #[arg(required = true, value_name = "ID")]
     ids: Vec<JobId>,
+    /// The new priority
     #[arg(long, value_name = "N", allow_hyphen_values = true, value_parser = spec::priority)]
     priority: Option<i32>,
-    /// The whole time limit, which counts from the job's start
+    /// The new time limit, counted from the job's start
     #[arg(long, value_name = "DURATION")]
     time: Option<Seconds>,
+    /// The new class
     #[arg(long)]
     class: Option<ClassName>,
 }
 
-pub async fn update(
-    client: &Client,
-    UpdateArgs { ids, priority, time, class }: UpdateArgs,
-) -> anyhow::Result<()> {
-    let update = JobUpdate { priority, time_limit: time, class };
+pub async fn update(client: &Client, args: UpdateArgs) -> anyhow::Result<()> {
+    let update = JobUpdate { priority: args.priority, time_limit: args.time, class: args.class };
     let change = async |id| {
-        let JobView { summary: job, spec, .. } =
-            client.call(client.post(&format!("jobs/{id}/update")).json(&update)).await?;
-        let limit = or_dash(spec.and_then(|spec| spec.time_limit));
+        let job = client.call(routes::update_job(id, &update)).await?;
+        let time_limit = or_dash(job.spec.and_then(|spec| spec.time_limit));
         output::note(format_args!(
-            "job {id}: class {}, priority {}, time limit {limit}",
-            job.class, job.priority
+            "job {id}: class {}, priority {}, time limit {time_limit}",
+            job.summary.class, job.summary.priority
         ));
         Ok(())
     };
-    for_each(ids, change).await
+    for_each_job(args.ids, change).await
 }
 
 #[derive(clap::Args)]
 pub struct RetryArgs {
+    /// The id of the finished job
     id: JobId,
-    /// Of an array, only the tasks that have not succeeded
+    /// For an array, run only the tasks that did not succeed
     #[arg(long)]
     failed: bool,
-    /// In place of its time limit
+    /// Give the new job this time limit instead of the old one
     #[arg(long, value_name = "DURATION")]
     time: Option<Seconds>,
     #[command(flatten)]
     format: Format,
 }
 
-pub async fn retry(
-    client: &Client,
-    RetryArgs { id, failed, time, format }: RetryArgs,
-) -> anyhow::Result<()> {
-    let origin = Some(job_args::origin(None, job_args::own_environment()));
-    let submitted = submit::send(
-        client,
-        &format!("jobs/{id}/retry"),
-        &RetryRequest { failed, time_limit: time, origin },
-    )
-    .await?;
-    format.print(&submitted, |submitted| submitted.id.to_string())
+pub async fn retry(client: &Client, args: RetryArgs) -> anyhow::Result<()> {
+    let origin = job_args::origin(None, job_args::own_environment());
+    let request = RetryRequest { failed: args.failed, time_limit: args.time, origin: Some(origin) };
+    let submitted = submit::send(client, routes::retry_job(args.id, &request)).await?;
+    args.format.print(&submitted, |submitted| submitted.id.to_string())
 }

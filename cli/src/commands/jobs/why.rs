@@ -1,17 +1,15 @@
-//! `why`.
+//! `why`: what a job is waiting for, and when it should start.
 
 use std::time::SystemTime;
 
+use remuda_client::{Client, routes};
 use remuda_common::{
-    api::explanation::{Explanation, Fact, FactValue, WHY_A_GUESS},
+    api::explanation::{Explanation, Fact, FactValue, Holder, WHY_A_GUESS},
     base::{ids::JobId, time::Timestamp, units::Seconds},
     job::state::JobState,
 };
 
-use crate::{
-    client::Client,
-    output::{self, Format, joined},
-};
+use crate::output::{self, Format, joined};
 
 fn when(at: Timestamp) -> String {
     format!("{at:#} (in {})", Seconds::from(at.since(SystemTime::now().into())))
@@ -38,37 +36,41 @@ fn fact_row(fact: Fact<'_>) -> (&'static str, String) {
     (fact.label, text)
 }
 
-pub async fn show(client: &Client, id: JobId, format: Format) -> anyhow::Result<()> {
-    let why: Explanation = client.call(client.get(&format!("jobs/{id}/why"))).await?;
-    format.print(&why, |why| {
-        let mut rows = vec![("state", why.state.to_string())];
-        rows.extend(why.reasons.iter().map(|reason| ("reason", reason.message.clone())));
-        rows.extend(why.share_facts().into_iter().map(fact_row));
-        if why.state != JobState::Pending {
-            return output::fields(rows);
-        }
-        rows.extend(why.queue_facts().into_iter().map(fact_row));
+fn holder_table(holders: &[Holder]) -> String {
+    let rows = holders.iter().map(|holder| {
+        [
+            holder.job.to_string(),
+            holder.user.to_string(),
+            joined(&holder.nodes, ","),
+            holder.gpus.to_string(),
+            holder.cpus.to_string(),
+            holder.memory_bytes.to_string(),
+            when(holder.expected_end) + holder.end_caveat(),
+        ]
+    });
+    output::table(["HELD BY", "USER", "NODES", "GPUS", "CPUS", "MEMORY", "EXPECTED END"], rows)
+}
 
-        let holders = why.holders.iter().map(|holder| {
-            [
-                holder.job.to_string(),
-                holder.user.to_string(),
-                joined(&holder.nodes, ","),
-                holder.gpus.to_string(),
-                holder.cpus.to_string(),
-                holder.memory_bytes.to_string(),
-                when(holder.expected_end) + holder.end_caveat(),
-            ]
-        });
-        let mut parts = vec![output::fields(rows)];
-        if !why.holders.is_empty() {
-            parts.push(output::table(
-                ["HELD BY", "USER", "NODES", "GPUS", "CPUS", "MEMORY", "EXPECTED END"],
-                holders,
-            ));
-        }
-        let more = why.holder_count - why.holders.len();
-        parts.extend((more > 0).then(|| format!("and {more} more")));
-        parts.join("\n\n")
-    })
+fn describe(why: &Explanation) -> String {
+    let mut rows = vec![("state", why.state.to_string())];
+    rows.extend(why.reasons.iter().map(|reason| ("reason", reason.message.clone())));
+    rows.extend(why.share_facts().into_iter().map(fact_row));
+    if why.state != JobState::Pending {
+        return output::fields(rows);
+    }
+    rows.extend(why.queue_facts().into_iter().map(fact_row));
+
+    let mut sections = vec![output::fields(rows)];
+    if !why.holders.is_empty() {
+        sections.push(holder_table(&why.holders));
+    }
+    if why.holder_count > why.holders.len() {
+        sections.push(format!("and {} more", why.holder_count - why.holders.len()));
+    }
+    sections.join("\n\n")
+}
+
+pub async fn run(client: &Client, id: JobId, format: Format) -> anyhow::Result<()> {
+    let why = client.call(routes::explain_job(id)).await?;
+    format.print(&why, describe)
 }

@@ -1,4 +1,4 @@
-//! `simulate faults`.
+//! `simulate faults`: how much node scores help when some nodes fail their starts.
 
 use std::path::PathBuf;
 
@@ -15,34 +15,35 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Each has 8 GPUs
+    /// How many nodes to simulate, each with 8 GPUs
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u32).range(2..=10_000))]
     nodes: u32,
-    /// How many of the nodes are faulty, rounded up
+    /// The percentage of nodes that are faulty, rounded up to whole nodes
     #[arg(long, value_name = "PERCENT", default_value_t = 5, value_parser = value_parser!(u32).range(0..=50))]
     faulty: u32,
-    /// How many of their starts fail
+    /// The percentage of starts that fail on a faulty node
     #[arg(long, value_name = "PERCENT", default_value_t = 50, value_parser = value_parser!(u32).range(0..=100))]
     failing: u32,
-    /// The work that arrives, against what all the GPUs could do
+    /// The work that arrives, as a percentage of what all the GPUs could do
     #[arg(long, value_name = "PERCENT", default_value_t = 85, value_parser = value_parser!(u32).range(1..=200))]
     load: u32,
     /// The jobs' mean run time
     #[arg(long, value_name = "DURATION", default_value = "30m")]
     mean_run: Seconds,
-    /// When the faulty nodes are repaired
+    /// How long until the faulty nodes are repaired
     #[arg(long, value_name = "DURATION", default_value = "1d")]
     repair_after: Seconds,
-    /// A policy file, in place of the default policy
+    /// Use this policy file instead of the default policy
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
-    /// Picks the jobs and the faulty nodes
+    /// The random seed, which picks the jobs and the faulty nodes
     #[arg(long, default_value_t = 1)]
     seed: u64,
     #[command(flatten)]
     format: Format,
 }
 
+/// The same run with node scores and without them.
 #[derive(Serialize)]
 struct Comparison {
     with_scores: FaultInjectionResult,
@@ -51,9 +52,9 @@ struct Comparison {
     failed_starts_cut_percent: Option<f64>,
 }
 
-fn row(scores: &str, result: &FaultInjectionResult) -> [String; 8] {
+fn row(label: &str, result: &FaultInjectionResult) -> [String; 8] {
     [
-        scores.to_owned(),
+        label.to_owned(),
         result.jobs_started.to_string(),
         result.failed_starts.to_string(),
         result.jobs_lost.to_string(),
@@ -67,7 +68,7 @@ fn row(scores: &str, result: &FaultInjectionResult) -> [String; 8] {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let mut policy: Policy =
         args.policy.as_deref().map(read_policy).transpose()?.unwrap_or_default();
-    let drill = FaultInjection {
+    let experiment = FaultInjection {
         nodes: args.nodes,
         faulty_percent: args.faulty,
         failing_percent: args.failing,
@@ -76,12 +77,12 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         repair_after: args.repair_after,
         seed: args.seed,
     };
-    let mut learning = |learn| {
+    let mut run_with_scores = |learn| {
         policy.scores.learn = learn;
-        drill.run(&policy)
+        experiment.run(&policy)
     };
-    let with_scores = learning(true)?;
-    let without_scores = learning(false)?;
+    let with_scores = run_with_scores(true)?;
+    let without_scores = run_with_scores(false)?;
     let cut =
         100.0 - 100.0 * with_scores.failed_starts as f64 / without_scores.failed_starts as f64;
     let comparison = Comparison {
@@ -89,22 +90,24 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         without_scores,
         failed_starts_cut_percent: cut.is_finite().then_some(cut),
     };
-    args.format.print(&comparison, |all| {
-        let header = [
-            "SCORES",
-            "JOBS STARTED",
-            "FAILED STARTS",
-            "JOBS LOST",
-            "MEAN WAIT",
-            "BACK IN FULL USE",
-            "EXITED 1",
-            "LOWEST SOUND SCORE",
-        ];
-        let table =
-            output::table(header, [row("on", &all.with_scores), row("off", &all.without_scores)]);
-        let cut = all
-            .failed_starts_cut_percent
-            .map(|cut| format!("scores cut failed starts by {cut:.1}%"));
-        output::joined([table].into_iter().chain(cut), "\n\n")
-    })
+    args.format.print(&comparison, describe)
+}
+
+fn describe(comparison: &Comparison) -> String {
+    let header = [
+        "SCORES",
+        "JOBS STARTED",
+        "FAILED STARTS",
+        "JOBS LOST",
+        "MEAN WAIT",
+        "BACK IN FULL USE",
+        "EXITED 1",
+        "LOWEST SOUND SCORE",
+    ];
+    let rows = [row("on", &comparison.with_scores), row("off", &comparison.without_scores)];
+    let table = output::table(header, rows);
+    match comparison.failed_starts_cut_percent {
+        Some(cut) => format!("{table}\n\nscores cut failed starts by {cut:.1}%"),
+        None => table,
+    }
 }

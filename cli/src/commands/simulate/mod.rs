@@ -1,60 +1,34 @@
-//! `simulate`.
+//! `simulate`, which runs the real scheduler in virtual time, and `load`, which plays a workload on a
+//! real cluster.
 
 mod faults;
+mod generate;
 pub mod load;
+mod pack;
 mod replay;
 
-use std::{
-    fs::File,
-    path::{Path, PathBuf},
-};
+use std::{fs::File, path::Path};
 
-use indicatif::ProgressBar;
 use remuda_common::{
-    base::{error::UserError, text::counted, units::Seconds},
+    base::{error::UserError, units::Seconds},
     policy::Placement,
 };
-use remuda_simulator::{Packing, Source, synth::Workload};
+use remuda_simulator::Source;
 use serde::Serialize;
 use tokio::task::spawn_blocking;
 
-use crate::output::{self, Format, or_dash};
+use crate::output::Format;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Replay a trace, or this cluster's history, through the scheduler
     Replay(Box<replay::Args>),
-    /// Fill nodes with pods that never end, and say how much of the GPUs gets allocated
-    Pack(PackArgs),
-    /// Let some nodes fail their starts, and compare host scores with none
+    /// Fill nodes with pods that never end, and show what share of the GPUs is allocated
+    Pack(pack::Args),
+    /// Make some nodes fail their starts, and compare the outcome with node scores and without them
     Faults(faults::Args),
     /// Print the jobs that a Hadoop SLS SYNTH file describes
-    Generate {
-        file: PathBuf,
-        /// In place of the file's `rand_seed`
-        #[arg(long)]
-        seed: Option<u64>,
-        #[command(flatten)]
-        format: Format,
-    },
-}
-
-#[derive(clap::Args)]
-pub struct PackArgs {
-    /// Alibaba's node list
-    #[arg(long, value_name = "FILE")]
-    nodes: PathBuf,
-    /// Alibaba's pod list
-    #[arg(long, value_name = "FILE")]
-    pods: PathBuf,
-    /// How many random orders to take the mean of
-    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=1000))]
-    seeds: u32,
-    /// `least-waste`, `best-fit`, `spread` or `fgd`. Several, with commas, are compared
-    #[arg(long, value_delimiter = ',', default_value = "least-waste")]
-    placement: Vec<Placement>,
-    #[command(flatten)]
-    format: Format,
+    Generate(generate::Args),
 }
 
 /// One policy's figures.
@@ -69,19 +43,16 @@ struct Named<T> {
     figures: T,
 }
 
-/// One policy is an object, and a comparison is an array of them.
-fn print<T: Serialize>(
-    format: Format,
-    results: &[Named<T>],
-    for_people: String,
-) -> anyhow::Result<()> {
+/// Prints the text, or JSON: an object for one policy, and an array for a comparison.
+fn print<T: Serialize>(format: Format, results: &[Named<T>], text: String) -> anyhow::Result<()> {
     match results {
-        [only] => format.print(only, |_| for_people),
-        _ => format.print(&results, |_| for_people),
+        [only] => format.print(only, |_| text),
+        _ => format.print(&results, |_| text),
     }
 }
 
-pub fn source(path: &Path) -> Result<Source, UserError> {
+/// Reads a trace or another input of the simulator. This blocks.
+fn source(path: &Path) -> Result<Source, UserError> {
     let file = File::open(path)
         .map_err(|error| UserError::new(format!("cannot read {}: {error}", path.display())))?;
     Source::read(&path.display().to_string(), file)
@@ -96,96 +67,14 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
     };
     let work = move || match command {
         Command::Replay(args) => replay::run(&args, history),
-        Command::Pack(args) => pack(&args),
+        Command::Pack(args) => pack::run(&args),
         Command::Faults(args) => faults::run(&args),
-        Command::Generate { file, seed, format } => {
-            generate(&Workload::generate(&source(&file)?, seed)?, format)
-        }
+        Command::Generate(args) => generate::run(&args),
     };
     spawn_blocking(work).await?
 }
 
-fn generate(workload: &Workload, format: Format) -> anyhow::Result<()> {
-    workload.notes().iter().for_each(output::note);
-    format.print(workload, |workload| {
-        let seconds = |ms: u64| format!("{}s", ms as f64 / 1000.0);
-        let rows = workload.jobs.iter().map(|job| {
-            let kinds = job.tasks.chunk_by(|a, b| {
-                (&a.kind, a.memory_mb, a.vcores, a.gpus) == (&b.kind, b.memory_mb, b.vcores, b.gpus)
-            });
-            let tasks = kinds.map(|alike| {
-                let task = &alike[0];
-                let gpus = if task.gpus.0 > 0 {
-                    format!(", {}", counted(task.gpus, "GPU"))
-                } else {
-                    String::new()
-                };
-                format!(
-                    "{} {} ({} MB, {}{gpus})",
-                    alike.len(),
-                    task.kind,
-                    task.memory_mb,
-                    counted(task.vcores, "core")
-                )
-            });
-            let submit = seconds(job.submit_ms);
-            let deadline = or_dash(job.deadline_ms.map(seconds));
-            let total = seconds(job.total_task_time_ms);
-            let tasks = output::joined(tasks, "; ");
-            [job.name.clone(), job.user.clone(), job.queue.clone(), submit, deadline, total, tasks]
-        });
-        let table = output::table(
-            ["JOB", "USER", "QUEUE", "SUBMIT", "DEADLINE", "TASK TIME", "TASKS"],
-            rows,
-        );
-        let (tasks, time) = workload
-            .jobs
-            .iter()
-            .fold((0, 0), |all, job| (all.0 + job.tasks.len(), all.1 + job.total_task_time_ms));
-        let counts = [
-            (workload.jobs.len() as u64, "job"),
-            (tasks as u64, "task"),
-            (workload.nodes, "node"),
-            (workload.racks, "rack"),
-        ];
-        let [jobs, tasks, nodes, racks] = counts.map(|(count, noun)| counted(count, noun));
-        format!(
-            "{table}\n\n{jobs} with {tasks} and {} of task time, for {nodes} in {racks}",
-            seconds(time)
-        )
-    })
-}
-
-fn pack(args: &PackArgs) -> anyhow::Result<()> {
-    let packing = Packing::read(&source(&args.nodes)?, &source(&args.pods)?)?;
-    if packing.skipped.count() > 0 {
-        output::note(&packing.skipped);
-    }
-    let progress = ProgressBar::new(
-        packing.pods_per_seed() * u64::from(args.seeds) * args.placement.len() as u64,
-    );
-    let results = args.placement.iter().map(|&placement| {
-        let figures = packing.run(placement, args.seeds, &|| progress.inc(1))?;
-        Ok(Named { name: placement.to_string(), preset: None, placement, figures })
-    });
-    let results = results.collect::<Result<Vec<_>, UserError>>()?;
-    progress.finish_and_clear();
-    if let Some(first) = results.first().filter(|first| first.figures.too_large > 0) {
-        output::note(format_args!(
-            "no node could ever hold {}",
-            counted(first.figures.too_large, "pod")
-        ));
-    }
-    let rows = results.iter().map(|Named { name, figures, .. }| {
-        [
-            name.clone(),
-            format!("{:.2}%", figures.allocated_at_100),
-            format!("{:.2}%", figures.allocated_at_130),
-        ]
-    });
-    print(args.format, &results, output::table(["PLACEMENT", "ALLOCATED AT 100%", "AT 130%"], rows))
-}
-
+/// A duration for a table: to the millisecond if it is short, and otherwise to the second.
 fn duration(seconds: f64) -> String {
     if seconds < 10.0 {
         format!("{}s", (seconds * 1000.0).round() / 1000.0)

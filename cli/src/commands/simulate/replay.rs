@@ -1,10 +1,16 @@
-//! `simulate replay`.
+//! `simulate replay`: replays a trace under one or more policies, and compares the results.
 
-use std::{collections::BTreeMap, fs::File, io::Write, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::Write,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Context;
 use clap::ValueEnum;
 use indicatif::ProgressBar;
+use remuda_client::routes;
 use remuda_common::{
     api::{
         jobs::{HistoryQuery, PastJob},
@@ -26,11 +32,12 @@ use serde::Serialize;
 
 use super::{Named, duration, print, source};
 use crate::{
-    client::Client,
+    client,
     local::files,
     output::{self, Format, or_dash},
 };
 
+/// How many queues or users a table of waits lists.
 const GROUPS_SHOWN: usize = 12;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
@@ -63,43 +70,46 @@ fn name_of(value: impl ValueEnum) -> String {
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// SYNTH JSON, SWF, `sacct --parsable2`, a Helios job CSV or Alibaba's pod list; may be gzipped
+    /// The trace: SYNTH JSON, SWF, the output of `sacct --parsable2`, a Helios job CSV or Alibaba's pod list. It may be gzipped
     #[arg(required_unless_present = "history")]
     trace: Option<PathBuf>,
-    /// In place of a trace, this cluster's jobs of the last so long, such as `30d`
+    /// Instead of a trace, replay this cluster's jobs from a recent period, such as `30d`
     #[arg(long, value_name = "DURATION", conflicts_with_all = ["trace", "seed"])]
     pub history: Option<Seconds>,
-    /// Several, with commas, are compared
+    /// A built-in policy. To compare several, separate them with commas
     #[arg(long, value_delimiter = ',')]
     preset: Vec<Preset>,
-    /// A policy file. A job is of the class that has its queue's name. Several are compared, with any presets
+    /// A policy file. Each job gets the class that is named after its queue. Repeat the flag to compare several files, along with any presets
     #[arg(long, value_name = "FILE")]
     policy: Vec<PathBuf>,
-    /// How often jobs save their work. By default, one that is preempted starts over
+    /// How often jobs save their work. Without this, a preempted job starts over
     #[arg(long, value_name = "DURATION")]
     checkpoint_every: Option<Seconds>,
-    /// In place of the policy's: `least-waste`, `best-fit`, `spread` or `fgd`. Several, with commas, are compared
+    /// Override the policy's placement rule with `least-waste`, `best-fit`, `spread` or `fgd`. To compare several, separate them with commas
     #[arg(long, value_delimiter = ',')]
     placement: Vec<Placement>,
-    /// How many nodes there are, or a file that lists them or the virtual clusters
+    /// The number of nodes, or a file that lists the nodes or the virtual clusters
     #[arg(long, value_name = "N|FILE")]
     nodes: Option<String>,
+    /// The GPUs of each node
     #[arg(long, value_name = "N")]
     gpus_per_node: Option<u64>,
+    /// The CPUs of each node
     #[arg(long, value_name = "N")]
     cpus_per_node: Option<Cpus>,
+    /// The memory of each node
     #[arg(long, value_name = "SIZE")]
     memory_per_node: Option<Bytes>,
-    /// Add so many copies of the node with the most GPUs
+    /// Add this many copies of the node with the most GPUs
     #[arg(long, value_name = "N")]
     add_nodes: Option<u32>,
-    /// Copy this node instead
+    /// With --add-nodes, copy this node instead
     #[arg(long, value_name = "NODE", requires = "add_nodes")]
     like: Option<NodeName>,
     /// Leave these nodes out, such as `gpu[01-02]`
     #[arg(long, value_name = "NODES")]
     remove_nodes: Option<String>,
-    /// In place of a SYNTH file's `rand_seed`
+    /// Use this random seed instead of a SYNTH file's `rand_seed`
     #[arg(long)]
     seed: Option<u64>,
     /// Write charts of utilisation, queue length and waits to this SVG file
@@ -109,139 +119,165 @@ pub struct Args {
     format: Format,
 }
 
-pub type History = (Vec<PastJob>, Vec<NodeView>, Vec<GpuView>);
+/// A cluster's finished jobs, and the hardware to replay them on.
+pub struct History {
+    jobs: Vec<PastJob>,
+    nodes: Vec<NodeView>,
+    gpus: Vec<GpuView>,
+}
 
-pub async fn fetch_history(within_s: Seconds) -> anyhow::Result<History> {
-    let client = Client::from_login()?;
-    let mut jobs = Vec::<PastJob>::new();
+/// Fetches the jobs that were submitted within a period before now.
+pub async fn fetch_history(period: Seconds) -> anyhow::Result<History> {
+    let client = client::from_login()?;
+    let mut jobs: Vec<PastJob> = Vec::new();
     loop {
-        let query = HistoryQuery { within_s, after: jobs.last().map(|job| job.id.0) };
-        let page: Vec<PastJob> = client.call(client.get("history").query(&query)).await?;
+        let query = HistoryQuery { within_s: period, after: jobs.last().map(|job| job.id.0) };
+        let page = client.call(routes::job_history(&query)).await?;
         if page.is_empty() {
-            return Ok((
-                jobs,
-                client.call(client.get("nodes")).await?,
-                client.call(client.get("gpus")).await?,
-            ));
+            break;
         }
         jobs.extend(page);
     }
+    let nodes = client.call(routes::list_nodes()).await?;
+    let gpus = client.call(routes::list_gpus()).await?;
+    Ok(History { jobs, nodes, gpus })
+}
+
+/// One policy to replay the trace under.
+struct Variant {
+    name: String,
+    preset: Option<Preset>,
+    options: ReplayOptions,
+}
+
+fn file_name(path: &Path) -> String {
+    or_dash(path.file_name().map(std::ffi::OsStr::display))
 }
 
 impl Args {
-    /// With its title.
-    fn trace(&self, history: Option<History>) -> Result<(String, Trace), UserError> {
-        let nodes = |text: &String| {
-            text.parse().map(Nodes::Count).or_else(|_| source(text.as_ref()).map(Nodes::List))
+    fn sizing(&self) -> Result<Sizing, UserError> {
+        let nodes = match &self.nodes {
+            None => None,
+            Some(text) if let Ok(count) = text.parse() => Some(Nodes::Count(count)),
+            Some(path) => {
+                Some(Nodes::List(source(path.as_ref()).map_err(|error| error.at("--nodes"))?))
+            }
         };
-        let sizing = Sizing {
-            nodes: self
-                .nodes
-                .as_ref()
-                .map(nodes)
-                .transpose()
-                .map_err(|error| error.at("--nodes"))?,
+        Ok(Sizing {
+            nodes,
             gpus_per_node: self.gpus_per_node,
             cpus_per_node: self.cpus_per_node,
             memory_per_node: self.memory_per_node,
             add_nodes: self.add_nodes.unwrap_or(0),
             like: self.like.clone(),
             remove_nodes: hostlist::expand(self.remove_nodes.as_deref().unwrap_or_default())?,
-        };
-        if let Some((jobs, nodes, gpus)) = history {
-            let title = format!("The last {}", or_dash(self.history));
-            return Ok((title, remuda_simulator::from_history(jobs, &nodes, &gpus, &sizing)?));
-        }
-        let path = self.trace.clone().unwrap_or_default();
-        let title = or_dash(path.file_name().map(std::ffi::OsStr::display));
-        Ok((title, remuda_simulator::read_trace(&source(&path)?, &sizing, self.seed)?))
+        })
     }
 
-    fn trials(&self) -> Result<Vec<(String, Option<Preset>, ReplayOptions)>, UserError> {
-        let presets = if self.preset.is_empty() && self.policy.is_empty() {
-            &[Preset::Default][..]
-        } else {
-            &self.preset
-        };
-        let mut trials: Vec<_> = presets
-            .iter()
-            .map(|&preset| (name_of(preset), Some(preset), ReplayOptions::from(preset)))
-            .collect();
-        for path in &self.policy {
-            let policy = files::read_policy(path)?;
-            trials.push((
-                or_dash(path.file_name().map(std::ffi::OsStr::display)),
-                None,
-                policy.into(),
-            ));
+    fn read_trace(&self, history: Option<History>) -> Result<Trace, UserError> {
+        let sizing = self.sizing()?;
+        if let Some(History { jobs, nodes, gpus }) = history {
+            return remuda_simulator::from_history(jobs, &nodes, &gpus, &sizing);
         }
-        for (_, _, trial) in trials.iter_mut() {
-            trial.checkpoint_every = self.checkpoint_every;
-        }
-        let with_each_placement = trials.iter().flat_map(|(name, preset, trial)| {
-            self.placement.iter().map(move |&placement| {
-                (
-                    format!("{name}/{placement}"),
-                    *preset,
-                    ReplayOptions {
-                        policy: Policy { placement, ..trial.policy.clone() },
-                        ..*trial
-                    },
-                )
-            })
-        });
-        Ok(if self.placement.is_empty() { trials } else { with_each_placement.collect() })
+        let path = self.trace.clone().unwrap_or_default();
+        remuda_simulator::read_trace(&source(&path)?, &sizing, self.seed)
     }
+
+    /// The title of the report.
+    fn title(&self) -> String {
+        match &self.trace {
+            Some(path) => file_name(path),
+            None => format!("The last {}", or_dash(self.history)),
+        }
+    }
+
+    /// Each preset and each policy file, with each placement rule if any are given.
+    fn variants(&self) -> Result<Vec<Variant>, UserError> {
+        let mut presets = self.preset.clone();
+        if presets.is_empty() && self.policy.is_empty() {
+            presets.push(Preset::Default);
+        }
+        let mut variants = Vec::new();
+        for preset in presets {
+            variants.push(Variant {
+                name: name_of(preset),
+                preset: Some(preset),
+                options: preset.into(),
+            });
+        }
+        for path in &self.policy {
+            let options = files::read_policy(path)?.into();
+            variants.push(Variant { name: file_name(path), preset: None, options });
+        }
+        for variant in &mut variants {
+            variant.options.checkpoint_every = self.checkpoint_every;
+        }
+        if self.placement.is_empty() {
+            return Ok(variants);
+        }
+
+        let mut with_placements = Vec::new();
+        for Variant { name, preset, options } in &variants {
+            for &placement in &self.placement {
+                let policy = Policy { placement, ..options.policy.clone() };
+                with_placements.push(Variant {
+                    name: format!("{name}/{placement}"),
+                    preset: *preset,
+                    options: ReplayOptions { policy, ..*options },
+                });
+            }
+        }
+        Ok(with_placements)
+    }
+}
+
+fn create_report(path: &Path) -> Result<File, UserError> {
+    File::create(path)
+        .map_err(|error| UserError::new(format!("cannot write {}: {error}", path.display())))
 }
 
 pub fn run(args: &Args, history: Option<History>) -> anyhow::Result<()> {
-    let policies = args.trials()?;
-    let (title, trace) = args.trace(history)?;
-    let create = |path: &PathBuf| {
-        File::create(path)
-            .map_err(|error| UserError::new(format!("cannot write {}: {error}", path.display())))
-    };
-    let report = args.report.as_ref().map(create).transpose()?;
-    trace.notes.iter().for_each(output::note);
+    let variants = args.variants()?;
+    let trace = args.read_trace(history)?;
+    // The report is created first, so that a wrong path does not waste a long replay.
+    let report = args.report.as_deref().map(create_report).transpose()?;
+    output::notes(&trace.notes);
     if trace.skipped.count() > 0 {
         output::note(&trace.skipped);
     }
-    let progress = ProgressBar::new((trace.job_count() * policies.len()) as u64);
+
+    let progress = ProgressBar::new((trace.job_count() * variants.len()) as u64);
     let mut runs = Vec::new();
     let mut results = Vec::new();
-    for (name, preset, trial) in policies {
-        let run = remuda_simulator::replay(&trace, &trial, &|| progress.inc(1))?;
-        results.push(Named {
-            name: name.clone(),
-            preset,
-            placement: trial.policy.placement,
-            figures: run.metrics(&trace),
-        });
+    for Variant { name, preset, options } in variants {
+        let run = remuda_simulator::replay(&trace, &options, &|| progress.inc(1))?;
+        let placement = options.policy.placement;
+        results.push(Named { name: name.clone(), preset, placement, figures: run.metrics(&trace) });
         runs.push((name, run));
     }
     progress.finish_and_clear();
+
     for Named { name, figures, .. } in &results {
-        let whose = if results.len() > 1 { format!("{name}: ") } else { String::new() };
+        let prefix = if results.len() > 1 { format!("{name}: ") } else { String::new() };
         for remark in remarks(figures)? {
-            output::note(format_args!("{whose}{remark}"));
+            output::note(format_args!("{prefix}{remark}"));
         }
     }
-    let tables = [
+    let mut tables = vec![
         totals(&results),
-        waits(&results, "QUEUE", |m| &m.by_queue),
-        waits(&results, "USER", |m| &m.by_user),
+        waits(&results, "QUEUE", |metrics| &metrics.by_queue),
+        waits(&results, "USER", |metrics| &metrics.by_user),
     ];
-    print(
-        args.format,
-        &results,
-        output::joined(tables.into_iter().chain(accuracy(&results)), "\n\n"),
-    )?;
-    report.into_iter().try_for_each(|mut file| {
-        file.write_all(remuda_simulator::chart(&title, &trace, &runs)?.as_bytes())
-            .context("cannot write the report")
-    })
+    tables.extend(accuracy(&results));
+    print(args.format, &results, tables.join("\n\n"))?;
+    if let Some(mut file) = report {
+        let chart = remuda_simulator::chart(&args.title(), &trace, &runs)?;
+        file.write_all(chart.as_bytes()).context("cannot write the report")?;
+    }
+    Ok(())
 }
 
+/// What a reader must know to interpret one policy's figures. Fails if no job ran at all.
 fn remarks(figures: &Metrics) -> Result<Vec<String>, UserError> {
     let first = or_dash(figures.first_too_large.as_ref());
     if figures.jobs == 0 {
@@ -249,13 +285,27 @@ fn remarks(figures: &Metrics) -> Result<Vec<String>, UserError> {
             "this cluster can hold none of the jobs; the first: {first}"
         )));
     }
-    let [mean, longest] = [figures.mean_task_wait_s, figures.max_task_wait_s].map(duration);
-    let remarks = [
-        (figures.too_large > 0).then(|| format!("left out {} that the cluster cannot hold or the policy refuses; the first: {first}", counted(figures.too_large, "job"))),
-        (figures.max_task_wait_s > figures.max_wait_s).then(|| format!("a job's wait ends when its first task starts; tasks waited {mean} on average, and {longest} at most")),
-        (figures.cut_at_time_limit > 0).then(|| format!("cut {} short at the time limit", counted(figures.cut_at_time_limit, "job"))),
-    ];
-    Ok(remarks.into_iter().flatten().collect())
+    let mut remarks = Vec::new();
+    if figures.too_large > 0 {
+        let jobs = counted(figures.too_large, "job");
+        remarks.push(format!(
+            "left out {jobs} that the cluster cannot hold or the policy refuses; the first: {first}"
+        ));
+    }
+    if figures.max_task_wait_s > figures.max_wait_s {
+        let mean = duration(figures.mean_task_wait_s);
+        let longest = duration(figures.max_task_wait_s);
+        remarks.push(format!(
+            "a job's wait ends when its first task starts; tasks waited {mean} on average, and {longest} at most"
+        ));
+    }
+    if figures.cut_at_time_limit > 0 {
+        remarks.push(format!(
+            "cut {} short at the time limit",
+            counted(figures.cut_at_time_limit, "job")
+        ));
+    }
+    Ok(remarks)
 }
 
 fn totals(results: &[Named<Metrics>]) -> String {
@@ -291,41 +341,52 @@ fn totals(results: &[Named<Metrics>]) -> String {
     output::table(header, rows)
 }
 
+/// A table of how well run times were predicted, or `None` if no policy predicted any.
 fn accuracy(results: &[Named<Metrics>]) -> Option<String> {
-    let errors = |errors: PredictionErrors| {
+    let describe = |errors: PredictionErrors| {
         format!("{}, x{:.2}", duration(errors.mean_absolute_s), errors.typical_factor)
     };
-    let rows = results.iter().filter_map(|Named { name, figures, .. }| {
-        let Accuracy { jobs, predicted, mean_of_last_two } = figures.run_times?;
-        Some([name.clone(), jobs.to_string(), errors(predicted), errors(mean_of_last_two)])
-    });
+    let mut rows = Vec::new();
+    for Named { name, figures, .. } in results {
+        if let Some(Accuracy { jobs, predicted, mean_of_last_two }) = figures.run_times {
+            rows.push([
+                name.clone(),
+                jobs.to_string(),
+                describe(predicted),
+                describe(mean_of_last_two),
+            ]);
+        }
+    }
     let header =
         ["POLICY", "JOBS PREDICTED", "MEAN ERROR, TYPICAL FACTOR", "BY THE USER'S LAST TWO"];
-    rows.clone().next().map(|_| output::table(header, rows))
+    if rows.is_empty() { None } else { Some(output::table(header, rows)) }
 }
 
-/// The groups with the most jobs, and their waits under each policy.
+/// A table of the queues or users with the most jobs, and their waits under each policy.
 fn waits(
     results: &[Named<Metrics>],
     title: &str,
     groups: fn(&Metrics) -> &BTreeMap<String, Waits>,
 ) -> String {
-    let mut names: Vec<(&String, &Waits)> =
+    // The groups and their numbers of jobs come from the first policy.
+    let mut by_size: Vec<(&String, &Waits)> =
         results.iter().take(1).flat_map(|first| groups(&first.figures)).collect();
-    names.sort_by_key(|(_, waits)| std::cmp::Reverse(waits.jobs));
-    let policies = results.iter().map(|result| format!("{}: MEAN, LONGEST WAIT", result.name));
-    let header = [title.to_owned(), "JOBS".to_owned()].into_iter().chain(policies).collect();
-    let rows = names.iter().take(GROUPS_SHOWN).map(|(name, first)| {
-        let each = results.iter().map(|result| {
-            let waits = groups(&result.figures).get(*name);
-            or_dash(waits.map(|waits| {
-                format!("{}, {}", duration(waits.mean_wait_s), duration(waits.max_wait_s))
-            }))
-        });
-        [(*name).clone(), first.jobs.to_string()].into_iter().chain(each).collect()
-    });
-    let table = output::columns([header].into_iter().chain(rows));
-    match names.len().saturating_sub(GROUPS_SHOWN) {
+    by_size.sort_by_key(|(_, waits)| std::cmp::Reverse(waits.jobs));
+
+    let mut header = vec![title.to_owned(), "JOBS".to_owned()];
+    header.extend(results.iter().map(|result| format!("{}: MEAN, LONGEST WAIT", result.name)));
+    let describe =
+        |waits: &Waits| format!("{}, {}", duration(waits.mean_wait_s), duration(waits.max_wait_s));
+    let mut rows = vec![header];
+    for &(name, first) in by_size.iter().take(GROUPS_SHOWN) {
+        let mut row = vec![name.clone(), first.jobs.to_string()];
+        for result in results {
+            row.push(or_dash(groups(&result.figures).get(name).map(describe)));
+        }
+        rows.push(row);
+    }
+    let table = output::columns(rows);
+    match by_size.len().saturating_sub(GROUPS_SHOWN) {
         0 => table,
         more => format!("{table}\nand {more} more, in --json"),
     }

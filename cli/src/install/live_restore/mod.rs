@@ -47,7 +47,7 @@ enum Outcome {
 pub async fn turn_on(paths: &Paths, socket: PathBuf, keep_docker_config: bool) {
     let reason_to_keep = if keep_docker_config {
         Some("--keep-docker-config was given")
-    } else if paths.is_moved {
+    } else if paths.has_custom_root {
         Some("REMUDA_ROOT is set")
     } else {
         None

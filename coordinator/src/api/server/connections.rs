@@ -10,7 +10,7 @@ use hyper::{
     Request, body::Incoming, server::conn::http1, service::service_fn, upgrade::OnUpgrade,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
-use remuda_client::Endpoint;
+use remuda_client::{Client, routes};
 use remuda_common::{
     base::ids::NodeName,
     protocol::{
@@ -139,7 +139,7 @@ enum Onward {
 }
 
 impl Connection {
-    async fn open_to(&self, leader: &Endpoint) -> anyhow::Result<reqwest::Upgraded> {
+    async fn open_to(&self, leader: &Client) -> anyhow::Result<reqwest::Upgraded> {
         let source = match self.peer {
             Peer::Remote(address) => {
                 ConnectionSource { address: Some(address), ..ConnectionSource::default() }
@@ -157,7 +157,7 @@ impl Connection {
             }
             _ => anyhow::bail!("this head no longer leads"),
         };
-        Ok(leader.upgrade(leader.get("agent/forward").query(&source), RELAY_PROTOCOL).await?)
+        Ok(leader.upgrade(routes::agent::forward(&source), RELAY_PROTOCOL).await?)
     }
 
     async fn converse(
