@@ -3,11 +3,13 @@
 use std::{
     net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use remuda_common::{
     base::{
         error::UserError,
+        ids::NodeName,
         units::{Bytes, Cpus, Seconds, typed},
     },
     job::{
@@ -24,16 +26,30 @@ use remuda_common::{
 };
 use serde::Deserialize;
 
-use crate::gpu::{FakeGpus, nvidia::devices::FUSE};
+use crate::{
+    gpu::{
+        FakeGpus, GpuBackend,
+        fake::FakeBackend,
+        nvidia::{self, Nvidia},
+    },
+    runtime::{
+        ContainerEngine,
+        docker::{Allowances, Docker},
+        node_devices::NodeDevices,
+    },
+};
 
+const FUSE_DEVICE: &str = "/dev/fuse";
+
+/// The contents of `agent.toml`.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    /// With the credential that `remuda join` has left there.
+    /// The directory in which `remuda join` has left the credential.
     pub state_dir: PathBuf,
     pub docker_socket: Option<PathBuf>,
     pub nvml_library: Option<PathBuf>,
-    /// Where tasks on other nodes reach this one's.
+    /// The address at which tasks on other nodes reach this node's tasks.
     pub address: Option<IpAddr>,
     /// The directory of the InfiniBand devices.
     pub infiniband: Option<PathBuf>,
@@ -48,7 +64,7 @@ pub struct Config {
     /// Soft limits that tasks do not take from their submitters' shells.
     #[serde(default)]
     pub limits_not_inherited: Vec<ResourceLimit>,
-    /// For every task here, such as `NCCL_SOCKET_IFNAME`.
+    /// Variables for every task here, such as `NCCL_SOCKET_IFNAME`.
     #[serde(default)]
     pub env: Environment,
     #[serde(default)]
@@ -56,7 +72,7 @@ pub struct Config {
     /// Files and directories that no job may see, besides `state_dir`.
     #[serde(default)]
     pub hidden: Vec<PathBuf>,
-    /// Where Prometheus scrapes it. Without this, it listens on no port.
+    /// Where Prometheus scrapes the agent. Without this, the agent listens on no port.
     pub metrics: Option<SocketAddr>,
     pub check: Option<Check>,
     #[serde(default)]
@@ -79,7 +95,7 @@ pub struct Config {
     pub set_log_level: Option<SetLogLevel>,
 }
 
-/// The admin's, for /bin/sh, around each attempt.
+/// The admin's commands for /bin/sh that run before and after each attempt.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Scripts {
@@ -99,27 +115,28 @@ impl Default for Scripts {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Check {
-    /// For /bin/sh.
+    /// A command for /bin/sh.
     pub command: String,
-    #[serde(default = "usual_check_every", deserialize_with = "typed::<_, Seconds, _>")]
+    #[serde(default = "default_check_every", deserialize_with = "typed::<_, Seconds, _>")]
     pub every: Seconds,
-    #[serde(default = "usual_check_deadline", deserialize_with = "typed::<_, Seconds, _>")]
+    #[serde(default = "default_check_deadline", deserialize_with = "typed::<_, Seconds, _>")]
     pub deadline: Seconds,
 }
 
-fn usual_check_every() -> Seconds {
+fn default_check_every() -> Seconds {
     Seconds::minutes(1)
 }
 
-fn usual_check_deadline() -> Seconds {
+fn default_check_deadline() -> Seconds {
     Seconds(30)
 }
 
+/// The `[limits]` table: sizes, intervals and timeouts.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
     pub subtract_outside_use: bool,
-    /// On Docker's own disk.
+    /// The free space that a pull needs on the disk that holds images.
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub least_free_for_pulls: Bytes,
     #[serde(deserialize_with = "typed::<_, Cpus, _>")]
@@ -167,7 +184,7 @@ impl Default for Limits {
 }
 
 impl Config {
-    /// With every default.
+    /// A configuration with every default.
     pub fn new(state_dir: PathBuf) -> Self {
         Self {
             state_dir,
@@ -195,10 +212,43 @@ impl Config {
         }
     }
 
+    /// The node's container engine. Another engine would be chosen here.
+    pub(crate) fn container_engine(&self) -> Result<Arc<dyn ContainerEngine>, UserError> {
+        let allowances =
+            Allowances { user_namespaces: self.user_namespaces, io_uring: self.io_uring };
+        Ok(Arc::new(Docker::new(self.docker_socket()?, allowances)))
+    }
+
+    pub(crate) fn gpu_backend(&self, node: &NodeName) -> Arc<dyn GpuBackend> {
+        match &self.fake_gpus {
+            Some(gpus) => Arc::new(FakeBackend { node: node.clone(), gpus: gpus.clone() }),
+            None => self.real_gpu_backend(),
+        }
+    }
+
+    /// The backend for the machine's real GPUs. Another vendor would be chosen here.
+    pub(crate) fn real_gpu_backend(&self) -> Arc<dyn GpuBackend> {
+        Arc::new(Nvidia::new(nvidia::Settings {
+            nvml_library: self.nvml_library.clone(),
+            nvml_timeout: self.limits.probe_deadline,
+            toolkit_poll_interval: self.limits.heartbeat_every,
+        }))
+    }
+
     /// The devices that the admin has asked for, whether or not the node has them.
-    pub(crate) fn further_devices(&self) -> impl Iterator<Item = &Path> {
-        let fuse = self.user_namespaces.then_some(Path::new(FUSE));
-        self.devices.iter().map(PathBuf::as_path).chain(fuse)
+    pub(crate) fn node_devices(&self) -> NodeDevices {
+        let mut extra = self.devices.clone();
+        if self.user_namespaces {
+            extra.push(FUSE_DEVICE.into());
+        }
+        NodeDevices { infiniband: self.infiniband.clone(), extra }
+    }
+
+    /// Everything that no job may see, given the real path of the state directory.
+    pub(crate) fn hidden_with(&self, state_dir: &Path) -> Vec<PathBuf> {
+        let mut hidden = self.hidden.clone();
+        hidden.push(state_dir.to_owned());
+        hidden
     }
 
     fn check_devices(&self) -> Result<(), UserError> {
@@ -214,10 +264,13 @@ impl Config {
         Ok(())
     }
 
+    /// Checks the values that parsing alone does not.
     pub fn check(&self) -> Result<(), UserError> {
         self.check_devices()?;
         check_labels(&self.labels)?;
-        self.env.iter().try_for_each(|(name, value)| environment::check_stated(name, value))?;
+        for (name, value) in &self.env {
+            environment::check_stated(name, value)?;
+        }
         let limits = self.limits;
         let of_check = self
             .check
@@ -231,8 +284,8 @@ impl Config {
             ("limits.mount_deadline", limits.mount_deadline),
             ("scripts.deadline", self.scripts.deadline),
         ];
-        for (key, span) in of_check.chain(of_limits) {
-            if !(Seconds(1)..=Seconds::days(1)).contains(&span) {
+        for (key, duration) in of_check.chain(of_limits) {
+            if !(Seconds(1)..=Seconds::days(1)).contains(&duration) {
                 return Err(UserError::new(format!("{key} must be from 1s to 1d")));
             }
         }
@@ -252,6 +305,7 @@ impl Config {
         Ok(())
     }
 
+    /// Docker's socket, from this file, or `DOCKER_HOST`, or else the usual place.
     pub fn docker_socket(&self) -> Result<PathBuf, UserError> {
         match (&self.docker_socket, std::env::var("DOCKER_HOST").unwrap_or_default().as_str()) {
             (Some(socket), _) => Ok(socket.clone()),

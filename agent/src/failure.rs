@@ -1,4 +1,4 @@
-//! Why an attempt could not be started, by whose fault it is.
+//! Why an attempt could not be started, and who is to blame.
 
 use std::fmt;
 
@@ -7,23 +7,25 @@ use remuda_common::{
     job::ending::{Exit, NextTry, StartFailureKind},
 };
 
-use crate::{attempt::diagnosis::Unexplained, runtime::docker};
-
+/// A failed start. Each variant carries the text that the job's user sees.
 #[derive(Debug)]
-pub(crate) enum Failure {
+pub enum Failure {
+    /// The job itself is wrong, and would fail on any node.
     Job(String),
-    /// The node is sound, and the job may yet start.
+    /// The node is healthy, and the job may still start later or elsewhere.
     Retry(String, NextTry),
-    /// [`crate::attempt::diagnosis::explain`] turns it into one of the others.
-    Unexplained(Unexplained),
+    /// The job's image does not exist, or its user may not pull it.
     Image(String),
+    /// The job's files could not be fetched.
     Staging(String),
+    /// The node is at fault.
     Node(String),
-    /// Docker has refused the connection. Another try may well work.
+    /// The connection to the container runtime failed. The supervisor tries again.
     Unreachable(String),
+    /// The container runtime did not answer in time.
     TimedOut(String),
-    /// Another try on this node may well work.
-    Passing(String),
+    /// The cause has probably gone, so the supervisor tries again on this node.
+    Transient(String),
 }
 
 impl fmt::Display for Failure {
@@ -31,13 +33,12 @@ impl fmt::Display for Failure {
         match self {
             Self::Job(detail)
             | Self::Retry(detail, _)
-            | Self::Unexplained(Unexplained { detail, .. })
             | Self::Image(detail)
             | Self::Staging(detail)
             | Self::Node(detail)
             | Self::Unreachable(detail)
             | Self::TimedOut(detail)
-            | Self::Passing(detail) => f.write_str(detail),
+            | Self::Transient(detail) => f.write_str(detail),
         }
     }
 }
@@ -54,27 +55,15 @@ impl From<Failure> for Exit {
         match failure {
             Failure::Job(_) => Self::CannotStart { detail, next_try: None },
             Failure::Retry(_, next_try) => Self::CannotStart { detail, next_try: Some(next_try) },
-            Failure::Unexplained(_) => Self::CannotStart { detail, next_try: Some(NextTry::Later) },
             Failure::Staging(_) => Self::StagingFailed { detail },
             Failure::Image(_) => Self::ImageMissing { detail },
-            Failure::Node(_) | Failure::Passing(_) => {
+            Failure::Node(_) | Failure::Transient(_) => {
                 Self::NodeFault { detail, lapse: StartFailureKind::Fault }
             }
             Failure::Unreachable(_) => {
                 Self::NodeFault { detail, lapse: StartFailureKind::RefusedConnection }
             }
             Failure::TimedOut(_) => Self::NodeFault { detail, lapse: StartFailureKind::TimedOut },
-        }
-    }
-}
-
-/// For a call whose failure is the node's doing.
-impl From<docker::Error> for Failure {
-    fn from(error: docker::Error) -> Self {
-        match &error {
-            docker::Error::Refused { .. } => Self::Node(error.to_string()),
-            docker::Error::NoAnswer { is_late: true, .. } => Self::TimedOut(error.to_string()),
-            docker::Error::NoAnswer { .. } => Self::Unreachable(error.to_string()),
         }
     }
 }

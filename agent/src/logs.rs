@@ -1,4 +1,4 @@
-//! Answers the coordinator's requests for logs, and keeps each log until it has been stored.
+//! Answers the coordinator's requests for logs, and keeps each log until the coordinator has stored it.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -8,9 +8,10 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use async_nats::{Message, Subscriber};
 use futures_util::StreamExt;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
-use remuda_client::lock;
+use remuda_client::{files::if_present, lock};
 use remuda_common::{
     base::ids::AttemptId,
     protocol::agent::{LOG_WAIT, LogRequest, LogStatus},
@@ -18,12 +19,36 @@ use remuda_common::{
 use remuda_wire::{frame::Frame, reader::Reader};
 use tokio::{io::unix::AsyncFd, sync::watch, time::timeout};
 
-use crate::{Node, off_thread, state_dir::if_present};
+use crate::{base::off_thread, bus::Bus, state_dir::StateDir};
 
-const MAX_ANSWER: usize = 256 * 1024;
-const REQUESTS_AT_ONCE: usize = 1024;
-const LOGS_PER_REPORT: usize = 64;
+const MAX_ANSWER_BYTES: usize = 256 * 1024;
+const MAX_CONCURRENT_REQUESTS: usize = 1024;
+const MAX_LOGS_PER_REPORT: usize = 64;
 
+/// The finished logs, whose containers are gone, that wait for the coordinator to store them.
+#[derive(Default)]
+pub struct KeptLogs(Mutex<BTreeSet<AttemptId>>);
+
+impl KeptLogs {
+    pub fn keep(&self, attempt: AttemptId) {
+        lock(&self.0).insert(attempt);
+    }
+
+    pub fn contains(&self, attempt: AttemptId) -> bool {
+        lock(&self.0).contains(&attempt)
+    }
+
+    /// As many as one report takes.
+    pub fn to_report(&self) -> Vec<AttemptId> {
+        lock(&self.0).iter().take(MAX_LOGS_PER_REPORT).copied().collect()
+    }
+
+    fn forget(&self, attempt: AttemptId) {
+        lock(&self.0).remove(&attempt);
+    }
+}
+
+/// Lets tokio poll an inotify instance.
 struct Changes(Inotify);
 
 impl AsRawFd for Changes {
@@ -32,42 +57,54 @@ impl AsRawFd for Changes {
     }
 }
 
-pub(crate) struct Logs {
-    changes: AsyncFd<Changes>,
-    /// Dropping a sender wakes the requests that wait on its directory.
-    waiting: Mutex<HashMap<WatchDescriptor, watch::Sender<()>>>,
-    readers: Mutex<BTreeMap<AttemptId, Reader>>,
-    /// Logs whose containers are gone.
-    kept: Mutex<BTreeSet<AttemptId>>,
+/// The reply to one request.
+struct Answer {
+    status: LogStatus,
+    body: Vec<u8>,
 }
 
-impl Logs {
-    pub fn new() -> io::Result<Self> {
+impl Answer {
+    const ABSENT: Self = Self { status: LogStatus::Absent, body: Vec::new() };
+}
+
+/// Serves the logs in the state directory.
+pub struct LogServer {
+    bus: Bus,
+    state_dir: Arc<StateDir>,
+    kept: Arc<KeptLogs>,
+    changes: AsyncFd<Changes>,
+    /// Dropping a sender wakes the requests that wait for a change in its directory.
+    waiting: Mutex<HashMap<WatchDescriptor, watch::Sender<()>>>,
+    /// The readers of earlier requests, which know where in its log each one stopped.
+    readers: Mutex<BTreeMap<AttemptId, Reader>>,
+}
+
+impl LogServer {
+    pub fn new(bus: Bus, state_dir: Arc<StateDir>, kept: Arc<KeptLogs>) -> io::Result<Self> {
         let changes = Changes(Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?);
         // SAFETY: `Changes` owns its descriptor, and never closes or replaces it while it lives.
         #[allow(unsafe_code)]
         let changes = unsafe { AsyncFd::register(changes) }?;
         Ok(Self {
+            bus,
+            state_dir,
+            kept,
             changes,
             waiting: Mutex::default(),
             readers: Mutex::default(),
-            kept: Mutex::default(),
         })
     }
 
-    pub fn keep(&self, attempt: AttemptId) {
-        lock(&self.kept).insert(attempt);
+    pub async fn run(&self, requests: Subscriber) -> anyhow::Result<()> {
+        let serving =
+            requests.for_each_concurrent(MAX_CONCURRENT_REQUESTS, |request| self.handle(request));
+        tokio::select! {
+            () = serving => anyhow::bail!("the connection to NATS was closed"),
+            failed = self.wake_followers() => failed,
+        }
     }
 
-    pub fn is_kept(&self, attempt: AttemptId) -> bool {
-        lock(&self.kept).contains(&attempt)
-    }
-
-    pub fn kept(&self) -> Vec<AttemptId> {
-        lock(&self.kept).iter().take(LOGS_PER_REPORT).copied().collect()
-    }
-
-    /// One-shot, so a job that nobody follows costs the agent nothing however much it writes.
+    /// The watch is one-shot, so a job that nobody follows costs the agent nothing, however much it writes.
     fn next_change(&self, directory: &Path) -> io::Result<watch::Receiver<()>> {
         let mut waiting = lock(&self.waiting);
         let flags = AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_ONESHOT;
@@ -75,7 +112,7 @@ impl Logs {
         Ok(waiting.entry(watch).or_default().subscribe())
     }
 
-    pub async fn wake_followers(&self) -> anyhow::Result<()> {
+    async fn wake_followers(&self) -> anyhow::Result<()> {
         loop {
             let read = |changes: &Changes| Ok(changes.0.read_events()?);
             for event in self.changes.async_io(tokio::io::Interest::READABLE, read).await? {
@@ -83,80 +120,72 @@ impl Logs {
             }
         }
     }
-}
 
-pub(crate) async fn serve(
-    node: &Arc<Node>,
-    requests: async_nats::Subscriber,
-) -> anyhow::Result<()> {
-    let handle = async |message: async_nats::Message| {
-        let answer = match serde_json::from_slice(&message.payload) {
-            Ok(request) => answer(node, request).await,
-            Err(error) => Err(error.into()),
-        };
-        let (status, body) = answer.unwrap_or_else(|e| (LogStatus::Failed, e.to_string().into()));
-        if let Some(reply) = message.reply {
-            node.bus.send(reply.into_string(), [&[status as u8], body.as_slice()].concat()).await;
-        }
-    };
-    requests.for_each_concurrent(REQUESTS_AT_ONCE, handle).await;
-    anyhow::bail!("the connection to NATS was closed")
-}
+    async fn handle(&self, request: Message) {
+        let answer = self.answer(&request.payload).await.unwrap_or_else(|error| Answer {
+            status: LogStatus::Failed,
+            body: error.to_string().into(),
+        });
+        self.bus.reply(request, [&[answer.status as u8], answer.body.as_slice()].concat()).await;
+    }
 
-async fn answer(node: &Arc<Node>, request: LogRequest) -> io::Result<(LogStatus, Vec<u8>)> {
-    match request {
-        LogRequest::Read { attempt, offset, wait } => {
-            // Watch first and read second, or a write between the two would wake nobody.
-            let directory = node.store.attempt(attempt).log();
-            let change = if wait { if_present(node.logs.next_change(&directory))? } else { None };
-            let (status, frames) = read(node, attempt, offset).await?;
-            if let Some(mut change) = change.filter(|_| frames.is_empty())
-                && timeout(LOG_WAIT.duration(), change.changed()).await.is_ok()
-            {
-                return read(node, attempt, offset).await;
+    async fn answer(&self, request: &[u8]) -> io::Result<Answer> {
+        match serde_json::from_slice(request)? {
+            LogRequest::Read { attempt, offset, wait: false } => self.read(attempt, offset).await,
+            LogRequest::Read { attempt, offset, wait: true } => self.follow(attempt, offset).await,
+            LogRequest::Measure { attempt } => {
+                let directory = self.state_dir.attempt(attempt);
+                let end = off_thread(move || directory.log_bytes()).await?;
+                let mut body = Vec::new();
+                Frame::end_mark(end.0).encode(&mut body);
+                Ok(Answer { status: LogStatus::CaughtUp, body })
             }
-            Ok((status, frames))
-        }
-        LogRequest::Measure { attempt } => {
-            let directory = node.store.attempt(attempt);
-            let mut frame = Vec::new();
-            Frame::end_mark(off_thread(move || directory.log_bytes()).await?.0).encode(&mut frame);
-            Ok((LogStatus::CaughtUp, frame))
-        }
-        LogRequest::Release { attempt } => {
-            if node.logs.is_kept(attempt) {
-                let directory = node.store.attempt(attempt);
-                let removed = off_thread(move || directory.remove()).await;
-                lock(&node.logs.kept).remove(&attempt);
-                lock(&node.logs.readers).remove(&attempt);
-                removed?;
+            LogRequest::Release { attempt } => {
+                if self.kept.contains(attempt) {
+                    let directory = self.state_dir.attempt(attempt);
+                    let removed = off_thread(move || directory.remove()).await;
+                    self.kept.forget(attempt);
+                    lock(&self.readers).remove(&attempt);
+                    removed?;
+                }
+                Ok(Answer::ABSENT)
             }
-            Ok((LogStatus::Absent, Vec::new()))
         }
     }
-}
 
-async fn read(
-    node: &Arc<Node>,
-    attempt: AttemptId,
-    offset: u64,
-) -> io::Result<(LogStatus, Vec<u8>)> {
-    let most = MAX_ANSWER.min(node.bus.largest_message() / 2);
-    let node = node.clone();
-    let read = off_thread(move || {
-        let used_before = lock(&node.logs.readers).remove(&attempt);
-        let reader =
-            used_before.map_or_else(|| node.store.attempt(attempt).log_reader(), |r| Ok(Some(r)));
-        let Some(mut reader) = reader? else { return Ok(None) };
-        let read = if_present(reader.read(offset, most))?;
-        if read.as_ref().is_some_and(|(frames, _)| offset > 0 || !frames.is_empty()) {
-            lock(&node.logs.readers).insert(attempt, reader);
+    /// Reads from an offset, and waits a while if there is nothing there yet.
+    async fn follow(&self, attempt: AttemptId, offset: u64) -> io::Result<Answer> {
+        // Watch first and read second, or a write between the two would wake nobody.
+        let change = if_present(self.next_change(&self.state_dir.attempt(attempt).log()))?;
+        let answer = self.read(attempt, offset).await?;
+        if answer.body.is_empty()
+            && let Some(mut change) = change
+            && timeout(LOG_WAIT.duration(), change.changed()).await.is_ok()
+        {
+            return self.read(attempt, offset).await;
         }
-        io::Result::Ok(read)
-    });
-    Ok(match read.await? {
-        Some((frames, true)) => (LogStatus::More, frames),
-        Some((frames, false)) => (LogStatus::CaughtUp, frames),
-        None => (LogStatus::Absent, Vec::new()),
-    })
+        Ok(answer)
+    }
+
+    async fn read(&self, attempt: AttemptId, offset: u64) -> io::Result<Answer> {
+        let max_bytes = MAX_ANSWER_BYTES.min(self.bus.max_message_bytes() / 2);
+        let directory = self.state_dir.attempt(attempt);
+        let earlier_reader = lock(&self.readers).remove(&attempt);
+        let read = off_thread(move || {
+            let reader = match earlier_reader {
+                Some(reader) => Some(reader),
+                None => directory.log_reader()?,
+            };
+            let Some(mut reader) = reader else { return Ok(None) };
+            let piece = if_present(reader.read(offset, max_bytes))?;
+            io::Result::Ok(piece.map(|piece| (reader, piece)))
+        });
+        let Some((reader, (body, has_more))) = read.await? else { return Ok(Answer::ABSENT) };
+        // Only the reader of a log that has content is kept, because an empty log is never released.
+        if offset > 0 || !body.is_empty() {
+            lock(&self.readers).insert(attempt, reader);
+        }
+        let status = if has_more { LogStatus::More } else { LogStatus::CaughtUp };
+        Ok(Answer { status, body })
+    }
 }

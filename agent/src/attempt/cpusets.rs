@@ -1,4 +1,4 @@
-//! Which CPUs each task is kept on, so that `nproc` and thread pools see as many as it was given.
+//! Pins each task to some CPUs, so that `nproc` and thread pools see as many as it was given.
 
 use std::{cmp::Reverse, collections::BTreeMap, fs, io, sync::Mutex};
 
@@ -6,7 +6,7 @@ use nix::{
     sched::{CpuSet, sched_getaffinity},
     unistd::Pid,
 };
-use remuda_client::lock;
+use remuda_client::{files::if_present, lock};
 use remuda_common::base::{
     ids::{AttemptId, GpuUuid},
     units::Cpus,
@@ -15,16 +15,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     gpu::Probe,
-    state_dir::{AttemptDirectory, Store, if_present},
+    state_dir::{AttemptDirectory, StateDir},
 };
 
 const FILE: &str = "cpuset";
 /// One CPU, in the thousandths that tasks ask for.
 const WHOLE: u64 = 1000;
 
+/// The CPUs of one task.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Pinning {
-    /// The task's part of each CPU.
+pub struct Pinning {
+    /// The task's part of each CPU, in thousandths.
     shares: BTreeMap<u32, u64>,
 }
 
@@ -33,25 +34,27 @@ impl Pinning {
         self.shares.keys().copied().collect()
     }
 
-    /// For an agent that restarts. This blocks.
+    /// Saves the pinning for an agent that restarts. This blocks.
     pub fn save(&self, directory: &AttemptDirectory) -> io::Result<()> {
         fs::write(directory.scratch(FILE), serde_json::to_vec(self)?)
     }
 }
 
-pub(crate) struct CpuSets {
-    /// In the order in which equally good ones are taken.
+/// The pinnings of all tasks on the node.
+pub struct CpuSets {
+    /// The CPUs that the agent may use, in the order in which equally good ones are taken.
     usable: Vec<u32>,
     pinnings: Mutex<BTreeMap<AttemptId, Pinning>>,
 }
 
 /// The CPUs nearest to these GPUs.
-pub(crate) fn near(gpus: &[GpuUuid], probe: &Probe) -> Vec<u32> {
+pub fn near(gpus: &[GpuUuid], probe: &Probe) -> Vec<u32> {
     let readings = gpus.iter().filter_map(|gpu| probe.reading(gpu));
     let ranges = readings.flat_map(|reading| &reading.gpu.topology.near_cpus);
     ranges.flat_map(|[first, last]| *first..=*last).collect()
 }
 
+/// Chooses a task's CPUs, given the load on each. Returns `None` if the task needs them all.
 /// Fractions are packed together, which leaves whole CPUs for the tasks that need them.
 fn choose(
     usable: &[u32],
@@ -73,7 +76,7 @@ fn choose(
         (overload, !near.contains(cpu), left_over)
     });
     let best = &cpus[..count as usize];
-    // Fake nodes offer more than there is.
+    // A node can be overbooked, because a fake one offers more CPUs than it has.
     let is_overbooked = cpus.iter().map(free).sum::<u64>() < granted.0;
     if is_overbooked || best.iter().all(|cpu| free(cpu) >= share) {
         return Some(Pinning { shares: best.iter().map(|cpu| (*cpu, share)).collect() });
@@ -84,26 +87,28 @@ fn choose(
     let mut shares = BTreeMap::new();
     for cpu in cpus {
         let taken = free(&cpu).min(wanted);
-        shares.extend((taken > 0).then_some((cpu, taken)));
+        if taken > 0 {
+            shares.insert(cpu, taken);
+        }
         wanted -= taken;
     }
     Some(Pinning { shares })
 }
 
 impl CpuSets {
-    /// This blocks.
-    pub fn open(store: &Store) -> io::Result<Self> {
+    /// Restores the pinnings that an earlier run of the agent has saved. This blocks.
+    pub fn open(state_dir: &StateDir) -> io::Result<Self> {
         let allowed = sched_getaffinity(Pid::from_raw(0))?;
         let is_allowed = |cpu: &usize| allowed.is_set(*cpu) == Ok(true);
         let mut usable: Vec<_> =
             (0..CpuSet::count()).filter(is_allowed).map(|cpu| cpu as u32).collect();
         // Several agents on one machine would otherwise all fill its first CPU.
-        let start = crc32fast::hash(store.boot.as_bytes()) as usize % usable.len().max(1);
+        let start = crc32fast::hash(state_dir.boot_id.as_bytes()) as usize % usable.len().max(1);
         usable.rotate_left(start);
 
         let mut pinnings = BTreeMap::new();
-        for id in store.attempts()? {
-            let saved = if_present(fs::read(store.attempt(id).scratch(FILE)))?;
+        for id in state_dir.attempts()? {
+            let saved = if_present(fs::read(state_dir.attempt(id).scratch(FILE)))?;
             // A crash may have cut the file short. The task then only shares its CPUs.
             if let Some(Ok(pinning)) = saved.map(|json| serde_json::from_slice(&json)) {
                 pinnings.insert(id, pinning);
@@ -112,7 +117,7 @@ impl CpuSets {
         Ok(Self { usable, pinnings: Mutex::new(pinnings) })
     }
 
-    /// None for a task that has as many CPUs as there are.
+    /// Returns `None` for a task that has as many CPUs as there are, and so needs no pinning.
     pub fn assign(&self, id: AttemptId, granted: Cpus, near: &[u32]) -> Option<Pinning> {
         let mut pinnings = lock(&self.pinnings);
         pinnings.remove(&id);
@@ -138,10 +143,11 @@ mod tests {
 
     #[test]
     fn tasks_get_cpus_of_their_own_near_their_gpus_and_fractions_share_one() {
-        let sets = CpuSets { usable: Vec::from_iter(0..8), pinnings: Mutex::default() };
+        let sets = CpuSets { usable: (0..8).collect(), pinnings: Mutex::default() };
         let id = |job: u32| format!("{job}-0-1").parse().unwrap();
-        let assign =
-            |job, cpus, near: &[u32]| sets.assign(id(job), Cpus(cpus), near).map(|it| it.cpus());
+        let assign = |job, cpus, near: &[u32]| {
+            sets.assign(id(job), Cpus(cpus), near).map(|pinning| pinning.cpus())
+        };
         assert_eq!(assign(1, 3000, &[4, 5, 6, 7]).unwrap(), [4, 5, 6]);
         assert_eq!(assign(2, 2000, &[4, 5, 6, 7]).unwrap(), [0, 7]);
         assert_eq!(assign(3, 250, &[]).unwrap(), [1]);

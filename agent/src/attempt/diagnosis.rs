@@ -1,79 +1,93 @@
-//! Decides whose fault it is when Docker refuses a container. The node is blamed only if a container
+//! Decides who is to blame when the runtime refuses a container. The node is blamed only if a container
 //! that is known to be good fails there too.
 
 use std::sync::Arc;
 
-use remuda_common::job::ending::NextTry;
+use remuda_common::job::{ending::NextTry, environment::Environment};
+use tokio::sync::watch;
 
 use crate::{
-    Node,
+    base::{Trigger, off_thread},
     failure::Failure,
-    gpu::nvidia::{devices::Devices, image_requirement},
-    off_thread,
-    runtime::docker::{self, CONFLICT},
+    gpu::GpuBackend,
+    runtime::{
+        Devices, Feature, Image, RuntimeError, node_devices::NodeDevices, trial::KnownGoodContainer,
+    },
 };
 
-/// Docker's words for a mount that does not suit its target, or a limit too small to start under.
-const OF_THE_JOB: [&str; 5] =
-    ["not a directory", "is a directory", "duplicate mount point", "oom-killed", "memory limit"];
-
-/// A start that failed for no known cause.
-#[derive(Debug)]
-pub(crate) struct Unexplained {
-    pub detail: String,
-    has_timed_out: bool,
-    devices: Devices,
+/// Diagnoses failed starts, and remembers the features that the runtime has refused.
+pub struct Diagnoser {
+    pub known_good: KnownGoodContainer,
+    pub gpu_backend: Arc<dyn GpuBackend>,
+    pub node_devices: NodeDevices,
+    pub recheck_health: Trigger,
+    pub is_cpuset_refused: watch::Sender<bool>,
+    pub is_memlock_refused: watch::Sender<bool>,
 }
 
-/// What Docker's words alone say.
-pub(crate) fn classify(error: docker::Error, devices: &Devices) -> Failure {
-    let text = error.to_string();
-    let has_timed_out = matches!(error, docker::Error::NoAnswer { is_late: true, .. });
-    match error {
-        docker::Error::NoAnswer { is_late: false, .. } => error.into(),
-        docker::Error::Refused { status: CONFLICT, .. } => Failure::Passing(text),
-        _ if let Some(version) = image_requirement::in_refusal(&text) => {
-            image_requirement::failure(version)
+impl Diagnoser {
+    /// `devices` are those of the container that has failed.
+    pub async fn diagnose(&self, error: RuntimeError, devices: &Devices) -> Failure {
+        let detail = error.to_string();
+        // The next start does without a feature that has been refused.
+        if let RuntimeError::Unsupported { feature, .. } = error {
+            self.record_refusal(feature, &detail);
+            return Failure::Transient(detail);
         }
-        _ if OF_THE_JOB.iter().any(|words| text.to_lowercase().contains(words)) => {
-            // The cause is at the end, behind the name of every layer that passed it on.
-            let of_mount =
-                text.split_once("to rootfs at ").map(|(_, end)| format!("cannot mount at {end}"));
-            Failure::Job(of_mount.unwrap_or(text))
+        if let RuntimeError::UnmetCondition { condition, .. } = &error
+            && let Some(failure) = self.gpu_backend.explain_unmet_condition(condition)
+        {
+            return failure;
         }
-        _ => Failure::Unexplained(Unexplained {
-            detail: text,
-            has_timed_out,
-            devices: devices.clone(),
-        }),
-    }
-}
 
-pub(crate) async fn explain(node: &Arc<Node>, start: Unexplained) -> Failure {
-    let Unexplained { detail, has_timed_out, devices } = start;
-    let of_the_node = |failure| match failure {
-        Failure::Node(_) => Failure::Node(detail.clone()),
-        docker_is_away => docker_is_away,
-    };
-    let Err(failure) = node.run_known_good(&devices).await else {
-        return if has_timed_out {
-            Failure::Retry(detail, NextTry::Later)
-        } else {
-            Failure::Retry(detail, NextTry::OnAnotherNode)
+        let Err(with_same_devices) = self.run_known_good(devices.clone()).await else {
+            let has_timed_out = matches!(error, RuntimeError::TimedOut(_));
+            let next_try = if has_timed_out { NextTry::Later } else { NextTry::OnAnotherNode };
+            return Failure::Retry(detail, next_try);
         };
-    };
-    let Some(injector) = devices.injector else { return of_the_node(failure) };
-
-    let for_thread = node.clone();
-    let without_gpus = match off_thread(move || Devices::of_node(&for_thread.config)).await {
-        Ok(devices) => node.run_known_good(&devices).await,
-        Err(error) => Err(error.into()),
-    };
-    if let Err(failure) = without_gpus {
-        return of_the_node(failure);
+        if devices.request.is_none() {
+            return blame_node(with_same_devices, detail);
+        }
+        if let Err(without_gpus) = self.run_known_good_without_gpus().await {
+            return blame_node(without_gpus, detail);
+        }
+        // Only the container toolkit is at fault. The next start takes another way to the GPUs, or gives
+        // the task back.
+        self.gpu_backend.record_toolkit_fault(devices, &with_same_devices.to_string());
+        self.recheck_health.fire();
+        Failure::Transient(detail)
     }
-    // Only the toolkit is at fault. The next start takes another way, or gives the task back.
-    node.toolkit.note_fault(injector, &devices.gpus, &failure.to_string());
-    node.recheck.notify_one();
-    Failure::Passing(detail)
+
+    fn record_refusal(&self, feature: Feature, detail: &str) {
+        match feature {
+            Feature::Cpuset => {
+                tracing::warn!("tasks will not be kept on CPUs of their own: {detail}");
+                self.is_cpuset_refused.send_replace(true);
+            }
+            Feature::UnlimitedMemlock => {
+                self.is_memlock_refused.send_replace(true);
+                self.recheck_health.fire();
+            }
+        }
+    }
+
+    async fn run_known_good(&self, devices: Devices) -> Result<(), Failure> {
+        let mut env = Environment::new();
+        self.gpu_backend.confine_variables(&mut env, &devices, &devices.gpus, &Image::default());
+        self.known_good.run(devices, env).await
+    }
+
+    async fn run_known_good_without_gpus(&self) -> Result<(), Failure> {
+        let node_devices = self.node_devices.clone();
+        let files = off_thread(move || node_devices.files()).await?;
+        self.run_known_good(Devices { files, ..Devices::default() }).await
+    }
+}
+
+/// The user sees their own container's error, unless the trial has found the runtime to be down.
+fn blame_node(trial_failure: Failure, detail: String) -> Failure {
+    match trial_failure {
+        Failure::Node(_) => Failure::Node(detail),
+        runtime_is_down => runtime_is_down,
+    }
 }

@@ -1,4 +1,5 @@
-//! Makes an attempt's files and mounts, and describes the container that uses them. Everything here blocks.
+//! Gives a prepared attempt its devices, CPUs, mounts and files, and describes the container that
+//! uses them.
 
 use std::{
     fs::{self, File},
@@ -6,183 +7,268 @@ use std::{
     sync::Arc,
 };
 
-use bollard::models::ContainerCreateBody;
 use remuda_bundles::make_directories;
 use remuda_common::{
     base::ids::GpuUuid,
-    job::files::WORKSPACE,
+    job::{ending::NextTry, files::WORKSPACE},
     protocol::agent::{Assignment, Launch, Main},
 };
 use remuda_wire::setup::STEP_KEY;
+use tokio::{sync::watch, time::timeout};
 
+use super::{
+    container_spec::ContainerPlan,
+    cpusets::{self, CpuSets, Pinning},
+    mounts::MountPlan,
+    network,
+    prepare::Prepared,
+    shared_memory::SharedMemory,
+};
 use crate::{
-    Node,
-    attempt::{cpusets::Pinning, mounts::View, network},
+    base::off_thread,
+    config::Config,
     failure::Failure,
     files,
     gpu::{
-        Probe, memory_limit,
-        nvidia::{devices::Devices, toolkit::Injector},
+        DeviceError, GpuBackend, Probe, memory_limit::MemoryLimiter, monitor::Probes,
+        testing::GpuTests,
     },
-    runtime::docker::{
-        Owner,
-        images::Image,
-        request::{Container, EngineFacts, private},
-    },
-    state_dir::AttemptDirectory,
-    user::account::Account,
+    node::inventory::InventoryWatch,
+    runtime::{Capabilities, ContainerEngine, ContainerSpec, Devices, Owner, private_path},
+    state_dir::{AttemptDirectory, StateDir},
+    user::Account,
 };
 
-pub(crate) struct Layout {
-    pub node: Arc<Node>,
-    pub owner: Owner,
-    pub assignment: Assignment,
-    pub launch: Arc<Launch>,
-    pub image: Image,
-    pub probe: Probe,
-    pub engine: EngineFacts,
-    /// The real GPUs that the container may open.
-    pub gpus: Vec<GpuUuid>,
-    pub injector: Option<Injector>,
-    pub pinning: Option<Pinning>,
-    pub lock_memory: bool,
+/// Lays out the containers of this node.
+pub struct Layouts {
+    pub config: Arc<Config>,
+    pub state_dir: Arc<StateDir>,
+    pub engine: Arc<dyn ContainerEngine>,
+    pub gpu_backend: Arc<dyn GpuBackend>,
+    pub probes: Probes,
+    pub gpu_tests: Arc<GpuTests>,
+    pub memory_limiter: Arc<MemoryLimiter>,
+    pub cpusets: Arc<CpuSets>,
+    pub shared_memory: Arc<SharedMemory>,
+    pub inventory: InventoryWatch,
+    pub is_cpuset_refused: watch::Receiver<bool>,
+    pub is_memlock_refused: watch::Receiver<bool>,
 }
 
-impl Layout {
-    pub fn make(
-        &self,
-        borrowed: files::Borrowed,
-    ) -> Result<(ContainerCreateBody, Devices), Failure> {
-        let Self { node, launch, assignment, .. } = self;
-        let account = Account::look_up(&launch.user)?;
-        let directory = node.store.attempt(assignment.id);
-        let mut devices = Devices::of_node(&node.config)?;
-        if !self.gpus.is_empty() {
-            devices = devices.with_gpus(&self.gpus, self.injector, &self.probe)?;
-        }
-        let mut view = View::build(launch, &account, &node.hidden(), &directory.pins)?;
-        if node.config.user_namespaces && launch.role.image.is_none() {
-            view.add_apptainer_directories();
-        }
-        files::plan_saving(&directory, launch, &view, borrowed)?;
-        self.make_mount_points(&directory, &view, &account)?;
+/// One attempt, with what has been chosen for it before the blocking part of its layout.
+struct Allocation {
+    owner: Owner,
+    assignment: Assignment,
+    directory: AttemptDirectory,
+    prepared: Arc<Prepared>,
+    capabilities: Capabilities,
+    probe: Probe,
+    /// The GPUs, as yet without their device files.
+    devices: Devices,
+    pinning: Option<Pinning>,
+}
 
-        let home = self.home(&view, &account);
-        self.write_files(&directory, &account, &home)?;
-        if let Some(pinning) = &self.pinning {
+impl Layouts {
+    pub async fn lay_out(
+        self: &Arc<Self>,
+        owner: &Owner,
+        assignment: &Assignment,
+        directory: &AttemptDirectory,
+        prepared: &Arc<Prepared>,
+    ) -> Result<ContainerSpec, Failure> {
+        let launch = &prepared.launch;
+        prepared.trace.record("making its container".to_owned()).await;
+        let capabilities = self.engine.capabilities().await?;
+        let devices = self.choose_devices(assignment, launch).await?;
+        self.gpu_tests.wait_until_free(&assignment.gpus).await;
+
+        let probe = self.probes.latest();
+        let mut pinning = None;
+        if capabilities.has_cpusets && !*self.is_cpuset_refused.borrow() {
+            let near_cpus = cpusets::near(&assignment.gpus, &probe);
+            pinning = self.cpusets.assign(assignment.id, launch.cpus, &near_cpus);
+        }
+        let allocation = Allocation {
+            owner: owner.clone(),
+            assignment: assignment.clone(),
+            directory: directory.clone(),
+            prepared: prepared.clone(),
+            capabilities,
+            probe,
+            devices,
+            pinning,
+        };
+        let layouts = self.clone();
+        let work = off_thread(move || layouts.set_up(allocation));
+        let time_limit = self.config.limits.mount_deadline;
+        timeout(time_limit.duration(), work).await.unwrap_or_else(|_elapsed| {
+            // The shared directories and the home have answered, so this is a directory of the job's.
+            let detail = format!("a folder of the task's has not answered for {time_limit}");
+            Err(Failure::Retry(detail, NextTry::Later))
+        })
+    }
+
+    async fn choose_devices(
+        &self,
+        assignment: &Assignment,
+        launch: &Launch,
+    ) -> Result<Devices, Failure> {
+        let gpus = gpus_to_open(assignment, launch);
+        let has_image = launch.role.image.is_some();
+        match self.gpu_backend.choose_devices(&*self.engine, gpus, has_image).await {
+            Ok(devices) => Ok(devices),
+            Err(DeviceError::Runtime(error)) => Err(error.into()),
+            Err(DeviceError::NoToolkit(detail)) => {
+                let shown =
+                    self.inventory.wait_until_shown(|shown| shown.has_toolkit == Some(false));
+                Err(Failure::Retry(detail, shown.await))
+            }
+        }
+    }
+
+    /// This blocks, perhaps for ever.
+    fn set_up(&self, allocation: Allocation) -> Result<ContainerSpec, Failure> {
+        let Allocation {
+            owner,
+            assignment,
+            directory,
+            prepared,
+            capabilities,
+            probe,
+            mut devices,
+            pinning,
+        } = allocation;
+        let launch = &*prepared.launch;
+        let account = Account::look_up(&launch.user)?;
+        devices.files = self.config.node_devices().files()?;
+        self.gpu_backend.add_device_files(&mut devices, &probe)?;
+
+        let hidden = self.config.hidden_with(&self.state_dir.root);
+        let mut mounts = MountPlan::build(launch, &account, &hidden, &directory.pins)?;
+        if self.config.user_namespaces && launch.role.image.is_none() {
+            mounts.add_apptainer_directories();
+        }
+        files::plan_upload(&directory, launch, |path| mounts.on_node(path), &prepared.peer_files)?;
+        make_mount_points(launch, &directory, &mounts, &account)?;
+
+        let home = home(launch, &mounts, &account);
+        write_files(launch, &owner, &directory, &account, &home)?;
+        if let Some(pinning) = &pinning {
             pinning.save(&directory)?;
         }
-        if memory_limit::applies(node, assignment, launch, &self.probe) {
+        if self.memory_limiter.applies(&assignment, launch, &probe) {
             directory.hold_command()?;
         }
-        let colocated = launch.network.as_ref().and_then(|network| network.colocated.as_ref());
-        let shared_memory =
-            colocated.map(|gang| node.shared_memory.prepare(assignment.id.job, gang));
+        let gang = launch.network.as_ref().and_then(|network| network.colocated.as_ref());
+        let shared_memory = gang.map(|gang| self.shared_memory.prepare(assignment.id.job, gang));
 
-        let container = Container {
-            owner: &self.owner,
-            assignment,
+        let plan = ContainerPlan {
+            owner: &owner,
+            assignment: &assignment,
             launch,
-            image: &self.image,
-            config: &node.config,
-            engine: self.engine,
-            devices: &devices,
-            cpuset: self.pinning.as_ref().map(Pinning::cpus),
+            image: &prepared.image,
+            config: &self.config,
+            gpu_backend: &*self.gpu_backend,
+            engine_cpus: capabilities.cpus,
+            devices,
+            cpuset: pinning.as_ref().map(Pinning::cpus),
             shared_memory: shared_memory.transpose()?,
-            interface: self.nccl_interface()?,
-            view,
+            nccl_interface: self.nccl_interface(launch)?,
+            mounts,
             home,
-            groups: account.groups.iter().map(ToString::to_string).collect(),
-            folder: &directory,
-            init: &node.store.init,
-            lock_memory: self.lock_memory,
+            groups: account.groups.iter().map(|gid| gid.as_raw()).collect(),
+            directory: &directory,
+            init: &self.state_dir.init,
+            has_unlimited_memlock: !*self.is_memlock_refused.borrow(),
         };
-        Ok((container.request()?, devices))
+        plan.to_spec()
     }
 
-    /// Docker would make these as root, and an agent that is not root could never remove them.
-    fn make_mount_points(
-        &self,
-        directory: &AttemptDirectory,
-        view: &View,
-        account: &Account<'_>,
-    ) -> Result<(), Failure> {
-        for parent in view.binds.iter().filter_map(|bind| bind.target.parent()) {
-            if let Ok(inside) = parent.strip_prefix("/tmp") {
-                fs::create_dir_all(directory.scratch("tmp").join(inside))
-                    .map_err(|error| Failure::Job(format!("cannot mount in /tmp: {error}")))?;
-            }
-            if let Ok(inside) = parent.strip_prefix(WORKSPACE)
-                && self.launch.has_workspace()
-            {
-                let workspace = File::open(directory.workspace())?;
-                let made = account.act_in(&workspace, || make_directories(".".as_ref(), inside))?;
-                made.map_err(|error| {
-                    Failure::Job(format!("cannot mount in {WORKSPACE}: {error}"))
-                })?;
-            }
-        }
-        Ok(())
-    }
-
-    /// An image gets a spare home, or packages in the real one would override the image's.
-    fn home(&self, view: &View, account: &Account<'_>) -> PathBuf {
-        let launch = &self.launch;
-        let is_mounted = |home: &Path| {
-            view.on_host(home).is_some_and(|real| account.act(|| real.is_dir()).unwrap_or(false))
-        };
-        match &launch.user.home {
-            Some(home)
-                if launch.role.image.is_none()
-                    && launch.allowed.allows(home)
-                    && is_mounted(home) =>
-            {
-                home.clone()
-            }
-            _ => private("home"),
-        }
-    }
-
-    fn write_files(
-        &self,
-        directory: &AttemptDirectory,
-        account: &Account<'_>,
-        home: &Path,
-    ) -> Result<(), Failure> {
-        let launch = &self.launch;
-        let (passwd, group) = account.files(home, launch.role.image.is_some())?;
-        directory.write_scratch("passwd", &passwd, 0o644)?;
-        directory.write_scratch("group", &group, 0o644)?;
-        if let Some(network) = &launch.network {
-            network::require_free(network.ports)?;
-            directory.write_scratch(
-                "hosts",
-                &network::hosts_file(network, &self.owner.node)?,
-                0o644,
-            )?;
-        }
-        let mut secrets: Vec<_> =
-            launch.secrets.iter().map(|(name, value)| (name.as_str(), value)).collect();
-        if let Main::Slurm { script, step_key, .. } = &launch.main {
-            secrets.push((STEP_KEY, step_key));
-            directory.write_scratch(
-                "script",
-                script.as_ref().map_or("", |(text, _)| text),
-                0o755,
-            )?;
-        }
-        let pairs = secrets.iter().map(|(name, value)| format!("{name}={}\0", value.0));
-        Ok(directory.write_secrets(&launch.user, &String::from_iter(pairs))?)
-    }
-
-    fn nccl_interface(&self) -> Result<Option<String>, Failure> {
-        let sees_the_nodes_settings = self.launch.role.image.is_none();
-        if self.launch.network.is_none()
-            || (sees_the_nodes_settings && network::is_nccl_interface_configured())
+    fn nccl_interface(&self, launch: &Launch) -> Result<Option<String>, Failure> {
+        let sees_node_files = launch.role.image.is_none();
+        if launch.network.is_none() || (sees_node_files && network::is_nccl_interface_configured())
         {
             return Ok(None);
         }
-        let address = self.node.inventory.borrow().as_ref().and_then(|inventory| inventory.address);
+        let address =
+            self.inventory.latest.borrow().as_ref().and_then(|inventory| inventory.address);
         Ok(Some(network::nccl_interface(address)?))
     }
+}
+
+/// The task's own GPUs and, if it has them whole, those of its gang's other tasks on this node.
+fn gpus_to_open(assignment: &Assignment, launch: &Launch) -> Vec<GpuUuid> {
+    let mut gpus = assignment.gpus.clone();
+    let colocated = launch.network.as_ref().and_then(|network| network.colocated.as_ref());
+    if let Some(gang) = colocated
+        && !gpus.is_empty()
+        && assignment.gpu_share.is_whole()
+    {
+        gpus.extend(gang.gpus.iter().filter(|gpu| !assignment.gpus.contains(gpu)).cloned());
+    }
+    gpus
+}
+
+/// The runtime would make these as root, and an agent that is not root could never remove them.
+fn make_mount_points(
+    launch: &Launch,
+    directory: &AttemptDirectory,
+    mounts: &MountPlan,
+    account: &Account<'_>,
+) -> Result<(), Failure> {
+    for parent in mounts.binds.iter().filter_map(|bind| bind.target.parent()) {
+        if let Ok(inside) = parent.strip_prefix("/tmp") {
+            fs::create_dir_all(directory.scratch("tmp").join(inside))
+                .map_err(|error| Failure::Job(format!("cannot mount in /tmp: {error}")))?;
+        }
+        if let Ok(inside) = parent.strip_prefix(WORKSPACE)
+            && launch.has_workspace()
+        {
+            let workspace = File::open(directory.workspace())?;
+            let made = account.run_in(&workspace, || make_directories(".".as_ref(), inside))?;
+            made.map_err(|error| Failure::Job(format!("cannot mount in {WORKSPACE}: {error}")))?;
+        }
+    }
+    Ok(())
+}
+
+/// The task's home directory. A job with an image gets an empty one, or packages in the user's real
+/// home would override the image's.
+fn home(launch: &Launch, mounts: &MountPlan, account: &Account<'_>) -> PathBuf {
+    if let Some(home) = &launch.user.home
+        && launch.role.image.is_none()
+        && launch.allowed.allows(home)
+        && let Some(real) = mounts.on_node(home)
+        && account.run(|| real.is_dir()).unwrap_or(false)
+    {
+        return home.clone();
+    }
+    private_path("home")
+}
+
+/// Writes the files that the container mounts, and the secrets that its init reads.
+fn write_files(
+    launch: &Launch,
+    owner: &Owner,
+    directory: &AttemptDirectory,
+    account: &Account<'_>,
+    home: &Path,
+) -> Result<(), Failure> {
+    let account_files = account.files(home, launch.role.image.is_some())?;
+    directory.write_scratch("passwd", &account_files.passwd, 0o644)?;
+    directory.write_scratch("group", &account_files.group, 0o644)?;
+    if let Some(network) = &launch.network {
+        network::require_free(network.ports)?;
+        directory.write_scratch("hosts", &network::hosts_file(network, &owner.node)?, 0o644)?;
+    }
+    let mut secrets = String::new();
+    for (name, value) in &launch.secrets {
+        secrets += &format!("{name}={}\0", value.0);
+    }
+    if let Main::Slurm { script, step_key, .. } = &launch.main {
+        secrets += &format!("{STEP_KEY}={}\0", step_key.0);
+        let text = script.as_ref().map_or("", |(text, _arguments)| text);
+        directory.write_scratch("script", text, 0o755)?;
+    }
+    Ok(directory.write_secrets(&launch.user, &secrets)?)
 }

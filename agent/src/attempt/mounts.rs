@@ -1,282 +1,241 @@
-//! Which of the node's directories a container sees. Everything here blocks.
+//! Decides which of the node's directories a container sees. Everything here blocks.
 //!
-//! Docker resolves a path again, as root, when the container starts. So it is only ever handed
-//! paths that no user can change: the allow-list's roots, and pins. A pin is a bind mount, in the
-//! agent's own directory, of what the user could open.
+//! The runtime resolves each path again, as root, when the container starts. So it is only ever given
+//! paths that no user can change: the roots of the allow-list, and [`pins`].
 
 use std::{
-    fs::{self, File},
-    io,
-    os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
+    fs, io,
     path::{Path, PathBuf},
 };
 
-use nix::{
-    errno::Errno,
-    fcntl::OFlag,
-    mount::{MntFlags, MsFlags, mount, umount2},
-};
 use remuda_common::{
     job::{
         directories::{AllowList, SYSTEM},
         files::WORKSPACE,
-        spec::Mount,
+        spec::Mount as JobMount,
     },
     protocol::agent::Launch,
 };
 
-use crate::{failure::Failure, state_dir::if_present, user::account::Account};
+use crate::{
+    failure::Failure,
+    runtime::Mount,
+    state_dir::pins,
+    user::{Account, AllowedPaths, OpenPath, open_handle},
+};
 
 const APPTAINER_DIRECTORIES: [&str; 2] = ["/var/lib/apptainer", "/var/lib/singularity"];
 
-pub(crate) struct Bind {
-    /// What Docker is handed.
-    pub source: PathBuf,
+/// One of the node's files or directories, mounted in a container.
+pub struct Bind {
+    /// The path that the runtime is given.
+    source: PathBuf,
     pub target: PathBuf,
-    pub read_only: bool,
-    /// Whether later mounts on the host, such as autofs makes, show through.
-    pub follows_host: bool,
-    /// Where it really is on the host.
+    read_only: bool,
+    /// Later mounts on the node, such as those of autofs, appear in the container too.
+    propagates: bool,
+    /// The path on the node with its links resolved. It differs from `source` if that is a pin.
     real: PathBuf,
 }
 
-/// A place in the container where one of remuda's own files would show.
-pub(crate) struct Mask {
-    pub target: PathBuf,
-    pub is_directory: bool,
-}
-
-/// An allow-list, as this node has it.
-pub(crate) struct Reachable {
-    /// Each with where it really is.
-    roots: Vec<(PathBuf, PathBuf)>,
-    pub hidden: Vec<PathBuf>,
-}
-
-impl Reachable {
-    pub fn new(allowed: &AllowList, hidden: &[PathBuf], account: &Account<'_>) -> Self {
-        let mut this = Self {
-            roots: Vec::new(),
-            hidden: hidden.iter().filter_map(|path| path.canonicalize().ok()).collect(),
-        };
-        // A root that this node lacks is left out. A job that needs it is told so by its path.
-        for root in allowed.roots() {
-            // Where root is squashed, only the user may be able to get there.
-            let handle = open_place(root).or_else(|_| account.act(|| open_place(root))?);
-            let real = handle.and_then(|handle| fs::read_link(path_of(&handle))).ok();
-            this.roots
-                .extend(real.filter(|real| !this.hides(real)).map(|real| (root.clone(), real)));
+impl Bind {
+    fn read_only_in_place(directory: PathBuf) -> Self {
+        Self {
+            source: directory.clone(),
+            target: directory.clone(),
+            read_only: true,
+            propagates: false,
+            real: directory,
         }
-        this
-    }
-
-    fn hides(&self, path: &Path) -> bool {
-        self.hidden.iter().any(|own| path.starts_with(own))
-    }
-
-    /// A handle on a place, and where that really is. The inner error is the job's own.
-    pub fn open(
-        &self,
-        account: &Account<'_>,
-        path: &Path,
-    ) -> io::Result<io::Result<(File, PathBuf)>> {
-        let handle = match account.act(|| open_place(path))? {
-            Ok(handle) => handle,
-            Err(error) => return Ok(Err(error)),
-        };
-        let real = fs::read_link(path_of(&handle))?;
-        Ok(if self.roots.iter().any(|(_, root)| real.starts_with(root)) && !self.hides(&real) {
-            Ok((handle, real))
-        } else {
-            Err(io::Error::other(format!("{} is not on the allow-list", real.display())))
-        })
     }
 }
 
-pub(crate) struct View {
+/// A path in the container that is covered, because a hidden path of the node would show there.
+struct Mask {
+    target: PathBuf,
+    is_directory: bool,
+}
+
+/// What a container sees of the node's file system.
+pub struct MountPlan {
     pub binds: Vec<Bind>,
-    pub masks: Vec<Mask>,
+    masks: Vec<Mask>,
 }
 
-impl View {
+impl MountPlan {
     pub fn build(
         launch: &Launch,
         account: &Account<'_>,
         hidden: &[PathBuf],
-        pins: &Path,
+        pin_directory: &Path,
     ) -> Result<Self, Failure> {
-        let reachable = Reachable::new(&launch.allowed, hidden, account);
-        let mut view = Self { binds: Vec::new(), masks: Vec::new() };
+        let allowed = AllowedPaths::new(&launch.allowed, hidden, account);
+        let mut plan = Self { binds: Vec::new(), masks: Vec::new() };
         if launch.role.image.is_none() {
-            view.add_node_directories(&reachable, account, pins)?;
-            view.binds
-                .retain(|bind| !(launch.has_workspace() && bind.target.starts_with(WORKSPACE)));
-        }
-        for (number, wanted) in wanted_mounts(launch, account)?.into_iter().enumerate() {
-            let cannot = |why: &dyn std::fmt::Display| {
-                Failure::Job(format!("cannot mount {}: {why}", wanted.source.display()))
-            };
-            let (handle, real) =
-                reachable.open(account, &wanted.source)?.map_err(|error| cannot(&error))?;
-            // Docker would make a missing target itself, as root, in the host's directory.
-            if let Some(place) = view.on_host(&wanted.target)
-                && let Err(error) = account.act(|| open_place(&place))?
-            {
-                let target = wanted.target.display();
-                return Err(cannot(&format!(
-                    "{target} is in a node's folder, so it must exist: {error}"
-                )));
+            plan.add_node_directories(&allowed, account, pin_directory)?;
+            if launch.has_workspace() {
+                plan.binds.retain(|bind| !bind.target.starts_with(WORKSPACE));
             }
-            // Whoever runs the agent can use Docker anyway, so their paths need no pin.
-            let source = if account.runs_the_agent() {
-                real.clone()
-            } else {
-                pin(&handle, &pins.join(number.to_string()))?
-            };
-            let Mount { target, read_only, .. } = wanted;
-            view.binds.retain(|bind| bind.target != target);
-            view.binds.push(Bind { source, target, read_only, follows_host: false, real });
         }
-        view.mask(&reachable.hidden);
-        Ok(view)
+        for (number, mount) in job_mounts(launch, account)?.into_iter().enumerate() {
+            plan.add_job_mount(mount, &allowed, account, pin_directory.join(number.to_string()))?;
+        }
+        plan.add_masks(&allowed.hidden);
+        Ok(plan)
     }
 
     /// Apptainer builds its containers on an empty directory of its own under /var.
     pub fn add_apptainer_directories(&mut self) {
         for directory in APPTAINER_DIRECTORIES.map(PathBuf::from) {
-            if directory.is_dir() && self.on_host(&directory).is_none() {
-                let bind = Bind {
-                    source: directory.clone(),
-                    target: directory.clone(),
-                    read_only: true,
-                    follows_host: false,
-                    real: directory,
-                };
-                self.binds.push(bind);
+            if directory.is_dir() && self.on_node(&directory).is_none() {
+                self.binds.push(Bind::read_only_in_place(directory));
             }
         }
     }
 
+    /// Where a path in the container really is, if it is in one of the node's directories.
+    pub fn on_node(&self, path: &Path) -> Option<PathBuf> {
+        let enclosing = self.binds.iter().filter(|bind| path.starts_with(&bind.target));
+        let innermost = enclosing.max_by_key(|bind| bind.target.as_os_str().len())?;
+        let rest = path.strip_prefix(&innermost.target).ok()?;
+        Some(innermost.real.components().chain(rest.components()).collect())
+    }
+
+    pub fn to_mounts(&self) -> impl Iterator<Item = Mount> {
+        let binds = self.binds.iter().map(|bind| Mount::Bind {
+            source: bind.source.clone(),
+            target: bind.target.clone(),
+            read_only: bind.read_only,
+            propagates: bind.propagates,
+        });
+        let masks = self.masks.iter().map(|mask| {
+            if mask.is_directory {
+                Mount::EmptyDirectory { target: mask.target.clone() }
+            } else {
+                Mount::read_only("/dev/null", &mask.target)
+            }
+        });
+        binds.chain(masks)
+    }
+
+    /// Adds what a job without an image sees: the system's directories, and the allow-list's roots.
     fn add_node_directories(
         &mut self,
-        reachable: &Reachable,
+        allowed: &AllowedPaths,
         account: &Account<'_>,
-        pins: &Path,
+        pin_directory: &Path,
     ) -> io::Result<()> {
+        // The node image repeats those system directories that are links, such as /bin.
+        let system =
+            SYSTEM.iter().map(PathBuf::from).filter(|path| path.is_dir() && !path.is_symlink());
+        self.binds.extend(system.map(Bind::read_only_in_place));
+
         let mount_table = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
-        // The node image repeats system directories that are links, such as /bin.
-        let system = SYSTEM.iter().map(PathBuf::from).filter(|f| f.is_dir() && !f.is_symlink());
-        let system = system.map(|directory| (directory.clone(), directory, true));
-        let shared = reachable.roots.iter().map(|(root, real)| (root.clone(), real.clone(), false));
-        for (target, real, read_only) in system.chain(shared) {
-            let follows_host = !read_only && propagates(&mount_table, &real);
-            // Docker could not get there by its path.
-            let (source, follows_host) = if real.metadata().is_ok() {
-                (real.clone(), follows_host)
-            } else {
-                let (handle, _) = reachable.open(account, &target)??;
-                (pin(&handle, &pins.join(format!("root-{}", self.binds.len())))?, false)
+        for root in &allowed.roots {
+            let mut bind = Bind {
+                source: root.real.clone(),
+                target: root.path.clone(),
+                read_only: false,
+                propagates: propagates(&mount_table, &root.real),
+                real: root.real.clone(),
             };
-            self.binds.push(Bind { source, target, read_only, follows_host, real });
+            // If root cannot reach the directory by its path, the runtime cannot either.
+            if root.real.metadata().is_err() {
+                let opened = allowed.open(account, &root.path)??;
+                bind.source = pin_directory.join(format!("root-{}", self.binds.len()));
+                bind.propagates = false;
+                pins::create(&opened.handle, &bind.source)?;
+            }
+            self.binds.push(bind);
         }
         Ok(())
     }
 
-    /// Where a path in the container really is, if it is in one of the node's directories.
-    pub fn on_host(&self, path: &Path) -> Option<PathBuf> {
-        let around =
-            self.binds.iter().filter_map(|b| Some((b, path.strip_prefix(&b.target).ok()?)));
-        let (bind, rest) = around.max_by_key(|(bind, _)| bind.target.as_os_str().len())?;
-        Some(bind.real.components().chain(rest.components()).collect())
+    fn add_job_mount(
+        &mut self,
+        mount: JobMount,
+        allowed: &AllowedPaths,
+        account: &Account<'_>,
+        pin: PathBuf,
+    ) -> Result<(), Failure> {
+        let cannot_mount = |cause: String| {
+            Failure::Job(format!("cannot mount {}: {cause}", mount.source.display()))
+        };
+        let opened = allowed.open(account, &mount.source)?;
+        let OpenPath { handle, real } = opened.map_err(|error| cannot_mount(error.to_string()))?;
+        // The runtime would make a missing target itself, as root, in the node's directory.
+        if let Some(target_on_node) = self.on_node(&mount.target)
+            && let Err(error) = account.run(|| open_handle(&target_on_node))?
+        {
+            let target = mount.target.display();
+            return Err(cannot_mount(format!(
+                "{target} is in a node's folder, so it must exist: {error}"
+            )));
+        }
+        // Whoever runs the agent can use the runtime directly anyway, so their paths need no pin.
+        let source = if account.runs_the_agent() {
+            real.clone()
+        } else {
+            pins::create(&handle, &pin)?;
+            pin
+        };
+        let JobMount { target, read_only, .. } = mount;
+        self.binds.retain(|bind| bind.target != target);
+        self.binds.push(Bind { source, target, read_only, propagates: false, real });
+        Ok(())
     }
 
-    fn mask(&mut self, hidden: &[PathBuf]) {
-        for own in AllowList::new(hidden.iter().cloned()).roots() {
+    fn add_masks(&mut self, hidden: &[PathBuf]) {
+        // An allow-list keeps only the outermost of nested paths.
+        for path in AllowList::new(hidden.iter().cloned()).roots() {
             for bind in &self.binds {
-                let Ok(rest) = own.strip_prefix(&bind.real) else { continue };
+                let Ok(rest) = path.strip_prefix(&bind.real) else { continue };
                 let target = bind.target.join(rest);
-                let shows = self.on_host(&target).as_ref() == Some(own);
-                if shows && self.masks.iter().all(|mask| mask.target != target) {
-                    self.masks.push(Mask { target, is_directory: own.is_dir() });
+                let is_visible = self.on_node(&target).as_ref() == Some(path);
+                if is_visible && self.masks.iter().all(|mask| mask.target != target) {
+                    self.masks.push(Mask { target, is_directory: path.is_dir() });
                 }
             }
         }
     }
 }
 
-/// The job's own mounts, outermost first. A job with an image sees no roots, so it also gets its
-/// working directory, and the directories of its output files and its checkpoint.
-fn wanted_mounts(launch: &Launch, account: &Account<'_>) -> Result<Vec<Mount>, Failure> {
+/// The job's own mounts, outermost first. A job with an image sees none of the allow-list's roots, so it
+/// also gets its working directory, and the directories of its output files and its checkpoint.
+fn job_mounts(launch: &Launch, account: &Account<'_>) -> Result<Vec<JobMount>, Failure> {
     let mut mounts = launch.role.mounts.clone();
-    let workdir = launch.role.workdir.as_deref();
-    let outputs =
-        launch.output.iter().flat_map(|output| [&output.path].into_iter().chain(&output.errors));
-    let checkpoint = launch.checkpoint();
-    let implied = workdir
-        .into_iter()
-        .chain(outputs.filter_map(|file| file.parent()))
-        .chain(checkpoint.as_deref());
-    for directory in implied.filter(|f| launch.role.image.is_some() && launch.allowed.allows(f)) {
-        if mounts.iter().any(|mount| directory.starts_with(&mount.target))
-            || (launch.has_workspace() && directory.starts_with(WORKSPACE))
-        {
+    let implied =
+        if launch.role.image.is_some() { implied_directories(launch) } else { Vec::new() };
+    for directory in implied {
+        let is_mounted = mounts.iter().any(|mount| directory.starts_with(&mount.target))
+            || (launch.has_workspace() && directory.starts_with(WORKSPACE));
+        if is_mounted || !launch.allowed.allows(&directory) {
             continue;
         }
-        if Some(directory) != workdir {
-            let cannot =
-                |error| Failure::Job(format!("cannot make {}: {error}", directory.display()));
-            account.make_directories(directory, launch.process.umask)?.map_err(cannot)?;
+        if launch.role.workdir.as_ref() != Some(&directory) {
+            let made = account.make_directories(&directory, launch.process.umask)?;
+            made.map_err(|error| {
+                Failure::Job(format!("cannot make {}: {error}", directory.display()))
+            })?;
         }
-        mounts.push(Mount { source: directory.into(), target: directory.into(), read_only: false });
+        mounts.push(JobMount { source: directory.clone(), target: directory, read_only: false });
     }
     mounts.sort_by(|a, b| a.target.cmp(&b.target));
     Ok(mounts)
 }
 
-/// A handle on where a path leads, which gives no access to the content.
-fn open_place(path: &Path) -> io::Result<File> {
-    let open = |flags: OFlag| File::options().read(true).custom_flags(flags.bits()).open(path);
-    // Only asking for a directory wakes an automounter.
-    match open(OFlag::O_PATH | OFlag::O_DIRECTORY) {
-        Err(error) if error.kind() == io::ErrorKind::NotADirectory => open(OFlag::O_PATH),
-        other => other,
+fn implied_directories(launch: &Launch) -> Vec<PathBuf> {
+    let mut directories = Vec::new();
+    directories.extend(launch.role.workdir.clone());
+    if let Some(output) = &launch.output {
+        let files = [&output.path].into_iter().chain(&output.errors);
+        directories.extend(files.filter_map(|file| file.parent()).map(Path::to_owned));
     }
+    directories.extend(launch.checkpoint());
+    directories
 }
 
-pub(crate) fn path_of(handle: &File) -> PathBuf {
-    format!("/proc/self/fd/{}", handle.as_raw_fd()).into()
-}
-
-fn pin(handle: &File, pin: &Path) -> io::Result<PathBuf> {
-    const NONE: Option<&str> = None;
-    fs::create_dir_all(pin.parent().unwrap_or(pin))?;
-    if handle.metadata()?.is_dir() {
-        fs::create_dir(pin)
-    } else {
-        File::create_new(pin).map(drop)
-    }?;
-    mount(Some(&path_of(handle)), pin, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)?;
-    // Otherwise unmounting the pin would also unmount whatever is mounted inside the original.
-    mount(NONE, pin, NONE, MsFlags::MS_SLAVE | MsFlags::MS_REC, NONE)?;
-    Ok(pin.to_owned())
-}
-
-/// Never deletes recursively: a pin that is still mounted holds a user's data.
-pub(crate) fn unpin_all(pins: &Path) -> io::Result<()> {
-    let Some(entries) = if_present(fs::read_dir(pins))? else { return Ok(()) };
-    for entry in entries {
-        let pin = entry?.path();
-        match umount2(&pin, MntFlags::MNT_DETACH) {
-            // Not mounted, as after a reboot.
-            Ok(()) | Err(Errno::EINVAL) => {}
-            Err(error) => return Err(error.into()),
-        }
-        if pin.is_dir() { fs::remove_dir(pin) } else { fs::remove_file(pin) }?;
-    }
-    fs::remove_dir(pins)
-}
-
-/// Docker refuses `rslave` for a directory on a private mount.
+/// Whether later mounts under a directory can propagate. A runtime refuses to try on a private mount.
 fn propagates(mount_table: &str, directory: &Path) -> bool {
     let mounts = mount_table.lines().filter_map(|line| {
         let mut fields = line.split(" - ").next()?.split(' ');

@@ -1,56 +1,51 @@
-//! The admin's scripts before and after each attempt. They get no text of the user's choosing.
+//! Runs the admin's scripts before and after each attempt. They get no text of the user's choosing.
 
 use std::{fs, io, path::PathBuf};
 
 use remuda_client::files::{PRIVATE, if_present, replace};
 use remuda_common::{
-    base::{error::excerpt, limits::DETAIL_CHARACTERS},
+    base::{error::excerpt, ids::NodeName, limits::DETAIL_CHARACTERS},
     job::{ending::Exit, environment::Environment},
-    protocol::agent::{Assignment, Ended, Launch},
+    protocol::agent::{Assignment, Ended, Launch, Progress},
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Node, base::shell, failure::Failure, off_thread, runtime::docker::request::comma_separated,
+    base::{off_thread, shell},
+    config::Scripts,
+    failure::Failure,
+    runtime::{OnProgress, comma_separated},
     state_dir::AttemptDirectory,
 };
 
-/// On disk from before the first script until after the second, so that a restart skips neither.
+/// This is on disk from before the prolog until after the epilog, so that a restart skips neither.
 #[derive(Clone, Serialize, Deserialize)]
-struct Due {
+struct ScriptState {
     env: Environment,
-    is_prepared: bool,
+    #[serde(rename = "is_prepared")]
+    has_prolog_run: bool,
 }
 
-async fn read(path: PathBuf) -> io::Result<Option<Due>> {
+async fn load(path: PathBuf) -> io::Result<Option<ScriptState>> {
     let content = off_thread(move || if_present(fs::read(path))).await?;
     Ok(content.map(|content| serde_json::from_slice(&content)).transpose()?)
 }
 
-async fn write(path: PathBuf, due: Due) -> io::Result<()> {
+async fn save(path: PathBuf, state: ScriptState) -> io::Result<()> {
     off_thread(move || {
-        path.parent().map(fs::create_dir_all).transpose()?;
-        replace(&path, &serde_json::to_vec(&due)?, PRIVATE)
+        if let Some(directory) = path.parent() {
+            fs::create_dir_all(directory)?;
+        }
+        replace(&path, &serde_json::to_vec(&state)?, PRIVATE)
     })
     .await
 }
 
-pub(crate) async fn before(
-    node: &Node,
-    assignment: &Assignment,
-    launch: &Launch,
-    show: impl FnOnce(),
-) -> Result<(), Failure> {
-    let scripts = &node.config.scripts;
+/// The variables that both scripts get.
+pub fn variables(node: &NodeName, assignment: &Assignment, launch: &Launch) -> Environment {
     let id = assignment.id;
-    let path = node.store.attempt(assignment.id).scripts();
-    if (scripts.before.is_none() && scripts.after.is_none())
-        || read(path.clone()).await?.is_some_and(|due| due.is_prepared)
-    {
-        return Ok(());
-    }
-    let env = [
-        ("NODE", node.name.to_string()),
+    let variables = [
+        ("NODE", node.to_string()),
         ("JOB_ID", id.job.to_string()),
         ("ROLE", launch.role.name.to_string()),
         ("TASK_INDEX", launch.index.to_string()),
@@ -60,38 +55,48 @@ pub(crate) async fn before(
         ("UID", launch.user.uid.to_string()),
         ("GID", launch.user.gid.to_string()),
     ];
-    let due = Due {
-        env: env.map(|(name, value)| (format!("REMUDA_{name}"), value)).into(),
-        is_prepared: false,
-    };
-    write(path.clone(), due.clone()).await?;
-    if let Some(command) = &scripts.before {
-        show();
-        let ran = shell::run(command, &due.env, scripts.deadline).await;
-        ran.map_err(|error| {
-            Failure::Node(format!("its script before an attempt failed: {error:#}"))
-        })?;
-    }
-    Ok(write(path, Due { is_prepared: true, ..due }).await?)
+    variables.map(|(name, value)| (format!("REMUDA_{name}"), value)).into()
 }
 
-/// The attempt keeps its GPUs until this has ended.
-pub(crate) async fn after(node: &Node, directory: &AttemptDirectory, ended: &mut Ended) {
-    let scripts = &node.config.scripts;
-    let path = directory.scripts();
-    let run = async {
-        let Some(Due { mut env, .. }) = read(path.clone()).await? else { return Ok(()) };
-        if let Exit::Finished { code, .. } | Exit::OutOfMemory { code } = ended.exit {
-            env.insert("REMUDA_EXIT_CODE".to_owned(), code.to_string());
+pub async fn run_prolog(
+    scripts: &Scripts,
+    directory: &AttemptDirectory,
+    env: Environment,
+    on_progress: OnProgress<'_>,
+) -> Result<(), Failure> {
+    if scripts.before.is_none() && scripts.after.is_none() {
+        return Ok(());
+    }
+    let path = directory.scripts_file();
+    if load(path.clone()).await?.is_some_and(|state| state.has_prolog_run) {
+        return Ok(());
+    }
+    let state = ScriptState { env, has_prolog_run: false };
+    save(path.clone(), state.clone()).await?;
+    if let Some(command) = &scripts.before {
+        on_progress(Progress::RunningScript);
+        if let Err(error) = shell::run(command, &state.env, scripts.deadline).await {
+            return Err(Failure::Node(format!("its script before an attempt failed: {error:#}")));
         }
-        if let Some(command) = &scripts.after {
-            shell::run(command, &env, scripts.deadline).await?;
-        }
-        anyhow::Ok(off_thread(move || fs::remove_file(path)).await?)
-    };
-    let failure = run
-        .await
-        .err()
-        .map(|error| format!("its script after job {} failed: {error:#}", directory.id.job));
-    ended.script_failure = failure.map(|failure| excerpt(&failure, DETAIL_CHARACTERS));
+    }
+    Ok(save(path, ScriptState { has_prolog_run: true, ..state }).await?)
+}
+
+/// The attempt keeps its GPUs until this has ended. A failure is recorded in `ended`.
+pub async fn run_epilog(scripts: &Scripts, directory: &AttemptDirectory, ended: &mut Ended) {
+    if let Err(error) = try_epilog(scripts, directory.scripts_file(), &ended.exit).await {
+        let failure = format!("its script after job {} failed: {error:#}", directory.id.job);
+        ended.script_failure = Some(excerpt(&failure, DETAIL_CHARACTERS));
+    }
+}
+
+async fn try_epilog(scripts: &Scripts, path: PathBuf, exit: &Exit) -> anyhow::Result<()> {
+    let Some(ScriptState { mut env, .. }) = load(path.clone()).await? else { return Ok(()) };
+    if let Exit::Finished { code, .. } | Exit::OutOfMemory { code } = exit {
+        env.insert("REMUDA_EXIT_CODE".to_owned(), code.to_string());
+    }
+    if let Some(command) = &scripts.after {
+        shell::run(command, &env, scripts.deadline).await?;
+    }
+    Ok(off_thread(move || fs::remove_file(path)).await?)
 }

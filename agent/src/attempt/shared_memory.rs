@@ -13,7 +13,10 @@ use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
     unistd::geteuid,
 };
-use remuda_client::{files::private_directory, lock};
+use remuda_client::{
+    files::{if_present, private_directory},
+    lock,
+};
 use remuda_common::{
     base::{ids::JobId, units::Bytes},
     protocol::agent::Colocated,
@@ -21,22 +24,23 @@ use remuda_common::{
 use tokio::sync::watch;
 
 use crate::{
-    Node, off_thread,
-    state_dir::{Store, if_present, remove_tree},
+    base::off_thread,
+    state_dir::{StateDir, remove_tree},
 };
 
 const MIN_SIZE: Bytes = Bytes::mib(64);
 
-/// For tasks that have so much memory.
-pub(crate) fn size_for(memory: Bytes) -> Bytes {
+/// The size of /dev/shm for tasks that have this much memory.
+pub fn size_for(memory: Bytes) -> Bytes {
     memory.share(1, 2).max(MIN_SIZE)
 }
 
-/// Has one directory, `JOB-ROUND`, for each gang.
-pub(crate) struct SharedMemory {
+/// The shared memory of the node's gangs, with one directory `JOB-ROUND` for each.
+pub struct SharedMemory {
     root: PathBuf,
-    /// The jobs that have, or are about to have, a task here. None until the coordinator has spoken.
-    pub jobs: watch::Sender<Option<BTreeSet<JobId>>>,
+    /// The jobs that have a task here, or are about to. `None` until that is known.
+    jobs: watch::Receiver<Option<BTreeSet<JobId>>>,
+    /// Held while directories are made or released.
     changing: Mutex<()>,
 }
 
@@ -52,36 +56,39 @@ fn release(directory: &Path) -> io::Result<()> {
 }
 
 impl SharedMemory {
-    pub fn new(store: &Store) -> Self {
+    pub fn new(state_dir: &StateDir, jobs: watch::Receiver<Option<BTreeSet<JobId>>>) -> Self {
         // An agent that is not root can mount nothing, so it uses the machine's own /dev/shm.
         let root = if geteuid().is_root() {
-            store.root.join("shm")
+            state_dir.root.join("shm")
         } else {
-            PathBuf::from(format!("/dev/shm/remuda-{}", store.boot))
+            PathBuf::from(format!("/dev/shm/remuda-{}", state_dir.boot_id))
         };
-        Self { root, jobs: watch::Sender::new(None), changing: Mutex::new(()) }
+        Self { root, jobs, changing: Mutex::new(()) }
     }
 
-    fn folders(&self) -> io::Result<Vec<(JobId, PathBuf)>> {
+    fn directories(&self) -> io::Result<Vec<(JobId, PathBuf)>> {
         let mut directories = Vec::new();
         for entry in if_present(fs::read_dir(&self.root))?.into_iter().flatten() {
             let entry = entry?;
             let name = entry.file_name();
             let job = name.to_str().and_then(|name| name.split('-').next()?.parse().ok());
-            directories.extend(job.map(|job| (job, entry.path())));
+            if let Some(job) = job {
+                directories.push((job, entry.path()));
+            }
         }
         Ok(directories)
     }
 
-    /// Makes the gang's directory, unless one of its tasks has. This blocks.
+    /// Makes the gang's directory, unless it exists, and releases those of its earlier rounds.
+    /// This blocks.
     pub fn prepare(&self, job: JobId, gang: &Colocated) -> io::Result<PathBuf> {
-        let _alone = lock(&self.changing);
+        let _guard = lock(&self.changing);
         private_directory(&self.root)?;
         if self.root.symlink_metadata()?.uid() != geteuid().as_raw() {
             return Err(io::Error::other(format!("{} is another user's", self.root.display())));
         }
         let directory = self.root.join(format!("{job}-{}", gang.round));
-        for (owner, earlier) in self.folders()? {
+        for (owner, earlier) in self.directories()? {
             if owner == job && earlier != directory {
                 release(&earlier)?;
             }
@@ -97,25 +104,25 @@ impl SharedMemory {
 
     /// This blocks.
     fn release_unused(&self) -> io::Result<()> {
-        let _alone = lock(&self.changing);
+        let _guard = lock(&self.changing);
         let Some(jobs) = self.jobs.borrow().clone() else { return Ok(()) };
-        for (job, directory) in self.folders()? {
+        for (job, directory) in self.directories()? {
             if !jobs.contains(&job) {
                 release(&directory)?;
             }
         }
         Ok(())
     }
-}
 
-/// Frees each gang's memory when its last task has left the node.
-pub(crate) async fn sweep(node: &Arc<Node>) -> anyhow::Result<()> {
-    let mut jobs = node.shared_memory.jobs.subscribe();
-    loop {
-        jobs.changed().await?;
-        let node = node.clone();
-        if let Err(error) = off_thread(move || node.shared_memory.release_unused()).await {
-            tracing::warn!("cannot free a gang's shared memory: {error}");
+    /// Frees each gang's memory when its last task has left the node.
+    pub async fn release_when_unused(self: &Arc<Self>) -> anyhow::Result<()> {
+        let mut jobs = self.jobs.clone();
+        loop {
+            jobs.changed().await?;
+            let shared_memory = self.clone();
+            if let Err(error) = off_thread(move || shared_memory.release_unused()).await {
+                tracing::warn!("cannot free a gang's shared memory: {error}");
+            }
         }
     }
 }

@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use remuda_wire::setup::{SLURM_COMMANDS, SLURM_DIRECTORY};
 
-use crate::runtime::docker::request::private;
+use crate::runtime::private_path;
 
 const BASH: &str = "/bin/bash";
-/// `module` is a shell function. Slurm passes it on from the login shell, which a laptop has not.
+/// Defines the shell function `module`, and then runs the script. Slurm would pass that function on from
+/// the submitter's login shell, but a job from a laptop has none.
 /// OpenHPC's profile defines nothing while `SLURM_NODELIST` is set.
 const WITH_MODULES: &str = r#"if ! declare -F module >/dev/null; then
     for profile in /etc/profile.d/*[Mm]odule*.sh /etc/profile.d/*lmod*.sh; do
@@ -16,30 +17,31 @@ const WITH_MODULES: &str = r#"if ! declare -F module >/dev/null; then
 fi
 exec "$0" "$@""#;
 
-/// This blocks.
-pub(crate) fn command(arguments: &[String], has_image: bool) -> Vec<String> {
-    let wrapper = [BASH, "-c", WITH_MODULES]
-        .map(str::to_owned)
-        .into_iter()
-        .filter(|_| !has_image && Path::new(BASH).exists());
-    wrapper
-        .chain([private("script").display().to_string()])
-        .chain(arguments.iter().cloned())
-        .collect()
+/// The variable through which bash imports [`not_found_handler`].
+pub const NOT_FOUND_HANDLER_VARIABLE: &str = "BASH_FUNC_command_not_found_handle%%";
+
+/// The command that runs the job's script. This blocks.
+pub fn command(arguments: &[String], has_image: bool) -> Vec<String> {
+    let mut command = Vec::new();
+    if !has_image && Path::new(BASH).exists() {
+        command.extend([BASH, "-c", WITH_MODULES].map(str::to_owned));
+    }
+    command.push(private_path("script").display().to_string());
+    command.extend_from_slice(arguments);
+    command
 }
 
-/// For a script that sets PATH afresh, as `#!/bin/bash -l` does.
-pub(crate) fn fallback_variable() -> (String, String) {
+/// A bash function that finds Slurm's commands for a script that resets PATH, as `#!/bin/bash -l` does.
+pub fn not_found_handler() -> String {
     let names = SLURM_COMMANDS.join("|");
-    let body = format!(
+    format!(
         r#"() {{ case $1 in {names}) exec {SLURM_DIRECTORY}/"$@";; esac; echo "$0: $1: command not found" >&2; return 127; }}"#
-    );
-    ("BASH_FUNC_command_not_found_handle%%".to_owned(), body)
+    )
 }
 
-/// Where the init is mounted as Slurm's commands. A node that still has Slurm's own has them covered.
-/// This blocks.
-pub(crate) fn command_paths(has_image: bool) -> Vec<PathBuf> {
+/// Where the init is mounted as Slurm's commands. On a node that still has Slurm, the init
+/// covers the real commands too. This blocks.
+pub fn command_paths(has_image: bool) -> Vec<PathBuf> {
     let in_directory = |directory| SLURM_COMMANDS.map(|name| Path::new(directory).join(name));
     let of_node = ["/usr/bin", "/usr/local/bin"]
         .into_iter()

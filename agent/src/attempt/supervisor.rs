@@ -1,396 +1,383 @@
 //! Sees one attempt through, from whatever state its container is in.
 //!
-//! No reply from Docker is taken as the truth about a container: a call can fail after it has
-//! worked. Each step ends by inspecting, and an engine that does not answer means "unknown".
+//! No reply from the runtime is taken as the truth about a container, because a call can fail after it
+//! has worked. Each step begins with an inspection, and a runtime that does not answer means "unknown".
+//!
+//! The fault simulation runs this code, and a seed must always run the same way. So every `select!` is
+//! `biased`, jitter is seeded, and all I/O goes through the two traits.
 
 use std::{future::pending, sync::Arc, time::Duration};
 
-use bollard::models::{ContainerState, ContainerStateStatusEnum as Status};
+use backon::{BackoffBuilder, ExponentialBackoff};
 use remuda_common::{
-    base::{ids::AttemptId, time::Timestamp},
+    base::ids::AttemptId,
     job::ending::{Exit, NextTry},
     protocol::agent::{Assignment, Ended, Observed, Progress, StopOrder},
 };
-use remuda_wire::{
-    exit_marker::{self, ExitMarker},
-    setup::WARN_SIGNAL,
-};
+use remuda_wire::{exit_marker::ExitMarker, setup::WARN_SIGNAL};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, sleep, sleep_until},
 };
 
+use super::{host::AttemptHost, order::Order};
 use crate::{
-    Node,
-    attempt::{diagnosis, handover, order::Order, prepare, prolog_epilog},
+    base::backoff,
     failure::Failure,
-    files,
-    gpu::{memory_limit, monitor},
-    off_thread,
-    runtime::docker::{self, Owner},
-    state_dir::AttemptDirectory,
+    runtime::{
+        ContainerExit, ContainerName, ContainerRuntime, ContainerSpec, ContainerStatus, Owner,
+        RuntimeError,
+    },
 };
 
-const RETRY_AFTER: Duration = Duration::from_millis(500);
-const PROGRESS_EVERY: Duration = Duration::from_millis(250);
-/// Enough to find that Docker refuses locked memory, cpusets, CDI and the hook, one after another.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+/// SIGKILL is sent again if the container outlives it for this long.
+const KILL_INTERVAL: Duration = Duration::from_secs(10);
+/// Enough to find that the runtime refuses locked memory, cpusets, CDI and the hook, one after another.
 const MAX_STARTS: u32 = 5;
 
-pub(crate) enum News {
+/// What a supervisor reports to the agent's main loop.
+pub enum Event {
     Observed(AttemptId, Observed),
+    /// The attempt's container and files are gone, and its supervisor has finished.
     Removed(AttemptId),
 }
 
-pub(crate) struct Supervisor {
-    node: Arc<Node>,
-    owner: Owner,
+/// Why a try to start the container has failed.
+enum StartError {
+    Known(Failure),
+    /// The diagnosis takes time, so it waits until an inspection has shown that nothing is running.
+    Undiagnosed(RuntimeError, Box<ContainerSpec>),
+}
+
+impl StartError {
+    fn from_runtime(error: RuntimeError, spec: &ContainerSpec) -> Self {
+        match error {
+            RuntimeError::Unreachable(_) | RuntimeError::BadJob(_) => Self::Known(error.into()),
+            // The runtime has carried out an earlier try late.
+            RuntimeError::Conflict(detail) => Self::Known(Failure::Transient(detail)),
+            other => Self::Undiagnosed(other, Box::new(spec.clone())),
+        }
+    }
+}
+
+impl From<Failure> for StartError {
+    fn from(failure: Failure) -> Self {
+        Self::Known(failure)
+    }
+}
+
+/// How far this supervisor has got with stopping the container.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stopping {
+    NotAsked,
+    /// The job has had its signal, and is in its grace period.
+    Signalled {
+        kill_at: Instant,
+    },
+    Killed {
+        repeat_at: Instant,
+    },
+}
+
+/// The state of retrying a step that has failed.
+struct Retries {
+    delays: ExponentialBackoff,
+    last_error: String,
+}
+
+/// Takes charge of one attempt: adopts its container if there is one, and otherwise starts it.
+pub struct Supervisor<H> {
+    runtime: Arc<dyn ContainerRuntime>,
+    host: H,
     assignment: Assignment,
+    container: ContainerName,
     orders: watch::Receiver<Order>,
-    news: mpsc::Sender<News>,
-    name: String,
-    folder: AttemptDirectory,
-    /// How often this run of the agent has tried to start it, and why the last try failed.
+    events: mpsc::Sender<Event>,
+    /// How often this supervisor has tried to start the container.
     starts: u32,
-    failure: Option<Failure>,
-    /// Set once it has been asked to stop.
-    kill_at: Option<Instant>,
-    is_killed: bool,
+    last_start_error: Option<StartError>,
+    stopping: Stopping,
+    /// The job has been warned of its time limit.
     is_warned: bool,
+    /// `None` unless the latest step has failed.
+    retries: Option<Retries>,
 }
 
-fn moment(text: Option<&String>) -> Option<Timestamp> {
-    text?.parse().ok()
-}
-
-impl Supervisor {
+impl<H: AttemptHost> Supervisor<H> {
     pub fn new(
-        node: Arc<Node>,
-        owner: Owner,
+        runtime: Arc<dyn ContainerRuntime>,
+        host: H,
+        owner: &Owner,
         assignment: Assignment,
         orders: watch::Receiver<Order>,
-        news: mpsc::Sender<News>,
+        events: mpsc::Sender<Event>,
     ) -> Self {
-        let name = owner.container_name(assignment.id);
-        let folder = node.store.attempt(assignment.id);
         Self {
-            node,
-            owner,
+            runtime,
+            host,
+            container: owner.container_name(assignment.id),
             assignment,
             orders,
-            news,
-            name,
-            folder,
+            events,
             starts: 0,
-            failure: None,
-            kill_at: None,
-            is_killed: false,
+            last_start_error: None,
+            stopping: Stopping::NotAsked,
             is_warned: false,
+            retries: None,
         }
     }
 
-    /// It then starts nothing. An attempt that surely never ran goes back to the queue.
+    /// Makes this supervisor start nothing. If its attempt surely never ran, the attempt ends with this
+    /// failure and goes back to the queue.
     #[must_use]
-    pub fn giving_back(self, why: Failure) -> Self {
-        Self { starts: MAX_STARTS, failure: Some(why), ..self }
+    pub fn without_starting(self, failure: Failure) -> Self {
+        Self { starts: MAX_STARTS, last_start_error: Some(failure.into()), ..self }
     }
 
     pub async fn run(mut self) {
-        let mut ended = self.until_done(Self::step).await;
-        self.node.cpusets.release(self.assignment.id);
-        self.node.exited.send_if_modified(|exited| exited.insert(self.assignment.id));
-        let has_real_gpus =
-            !self.assignment.gpus.is_empty() && self.node.config.fake_gpus.is_none();
-        // Its neighbours can still open its GPUs, so those are looked at before another job gets them.
-        let needs_a_look = ended.exit != Exit::SUCCESS || self.assignment.is_colocated;
-        if has_real_gpus && ended.ran.is_some() && needs_a_look {
-            ended.leaves_processes = monitor::look_after(&self.node, self.assignment.id).await;
-        }
-        self.save(&mut ended).await;
-        prolog_epilog::after(&self.node, &self.folder, &mut ended).await;
+        let mut ended = self.run_until_ended().await;
+        self.host.on_ended(&mut ended).await;
+        self.upload(&mut ended).await;
+        self.host.run_epilog(&mut ended).await;
         if matches!(ended.exit, Exit::NodeFault { .. }) {
             tracing::warn!(attempt = %self.assignment.id, "could not start: {:?}", ended.exit);
-            self.node.recheck.notify_one();
+            self.host.recheck_health();
         }
         let has_log = ended.log_bytes.0 > 0;
-        self.tell(Observed::Ended(ended)).await;
-        self.ordered(|order| (order == Order::Remove).then_some(())).await;
-        self.until_done(async |this| Ok(Some(this.node.engine.remove(&this.name).await?))).await;
+        self.report(Observed::Ended(ended)).await;
 
-        let directory = self.folder.clone();
-        let cleared = off_thread(move || {
-            directory.clear().and_then(|()| if has_log { Ok(()) } else { directory.remove() })
-        });
-        if let Err(error) = cleared.await {
-            tracing::warn!(attempt = %self.assignment.id, "cannot remove its files: {error}");
+        self.wait_for_order(|order| order == Order::Remove).await;
+        self.retries = None;
+        while let Err(error) = self.runtime.remove(&self.container).await {
+            self.back_off(error.into()).await;
         }
-        if has_log {
-            self.node.logs.keep(self.assignment.id);
-        }
-        self.node.exited.send_if_modified(|exited| exited.remove(&self.assignment.id));
-        self.send(News::Removed(self.assignment.id)).await;
+        self.host.clean_up(has_log).await;
+        self.send(Event::Removed(self.assignment.id)).await;
     }
 
-    async fn until_done<T>(
-        &mut self,
-        step: impl AsyncFn(&mut Self) -> anyhow::Result<Option<T>>,
-    ) -> T {
-        let mut last_error = String::new();
+    async fn run_until_ended(&mut self) -> Ended {
         loop {
-            match step(self).await {
-                Ok(Some(done)) => return done,
-                Ok(None) => last_error.clear(),
-                Err(error) => {
-                    if std::mem::replace(&mut last_error, format!("{error:#}")) != last_error {
-                        tracing::warn!(attempt = %self.assignment.id, "will try again: {last_error}");
-                        self.node.recheck.notify_one();
-                    }
-                    sleep(RETRY_AFTER).await;
-                }
+            match self.step().await {
+                Ok(Some(ended)) => return ended,
+                Ok(None) => self.retries = None,
+                Err(error) => self.back_off(error).await,
             }
         }
     }
 
+    /// Waits before a failed step is retried, and logs the error unless it is the same as the last.
+    async fn back_off(&mut self, error: anyhow::Error) {
+        let id = self.assignment.id;
+        let retries = self.retries.get_or_insert_with(|| {
+            let seed = crc32fast::hash(id.to_string().as_bytes());
+            let delays = backoff::quick().with_jitter_seed(seed.into()).build();
+            Retries { delays, last_error: String::new() }
+        });
+        let error = format!("{error:#}");
+        if error != retries.last_error {
+            tracing::warn!(attempt = %id, "will try again: {error}");
+            self.host.recheck_health();
+            retries.last_error = error;
+        }
+        sleep(retries.delays.next().unwrap_or(backoff::MAX_QUICK_DELAY)).await;
+    }
+
+    /// Inspects the container and takes one step. Returns the attempt's result once it has ended.
     async fn step(&mut self) -> anyhow::Result<Option<Ended>> {
-        let state = match self.node.engine.inspect(&self.name).await {
-            Ok(state) => state,
-            Err(error) => return self.engine_failed(error).await.map(Some),
+        let status = match self.runtime.inspect(&self.container).await {
+            Ok(status) => status,
+            Err(error) => return self.on_inspection_failed(error).await.map(Some),
         };
-        let Some(state) = state else { return self.without_container().await };
-        // Docker dates the start of a container that has had none to the year 1.
-        let since = moment(state.started_at.as_ref()).filter(|at| *at > Timestamp::from_millis(0));
-        let never_ran = state.status == Some(Status::CREATED)
-            || (since.is_none() && state.running != Some(true));
-        match state.status {
-            // Its pins may not have survived, so it is made afresh.
-            _ if never_ran => self.node.engine.remove(&self.name).await?,
-            Some(Status::EXITED | Status::DEAD | Status::REMOVING) => {
-                return self.exited(Some(&state)).await.map(Some);
-            }
-            _ => {
-                let since = since.unwrap_or_else(crate::now);
-                self.tell(Observed::Running { since }).await;
-                memory_limit::impose(&self.node, &self.assignment, state.pid).await?;
+        match status {
+            None => return self.on_no_container().await,
+            // The container's pins may not have survived a reboot, so it is removed and made again.
+            Some(ContainerStatus::Created) => self.runtime.remove(&self.container).await?,
+            Some(ContainerStatus::Running { since, pid }) => {
+                let since = since.unwrap_or_else(|| self.host.now());
+                self.report(Observed::Running { since }).await;
+                self.host.on_running(pid).await?;
                 self.watch().await?;
             }
+            Some(ContainerStatus::Exited(exit)) => return self.conclude(exit).await.map(Some),
         }
         Ok(None)
     }
 
-    /// An attempt that surely never ran goes back to the queue. Any other waits for Docker.
-    async fn engine_failed(&mut self, error: docker::Error) -> anyhow::Result<Ended> {
-        let log = self.folder.log();
-        if !self.assignment.started
-            && off_thread(move || exit_marker::call_off(&log)).await? == ExitMarker::NeverStarted
-        {
+    /// An attempt that surely never ran goes back to the queue. Any other waits for the runtime.
+    async fn on_inspection_failed(&self, error: RuntimeError) -> anyhow::Result<Ended> {
+        if !self.assignment.started && self.host.revoke_start().await? == ExitMarker::NeverStarted {
             return Ok(Ended::without_running(Failure::from(error).into()));
         }
         Err(error.into())
     }
 
-    async fn verdict(&self) -> std::io::Result<ExitMarker> {
-        let log = self.folder.log();
-        off_thread(move || exit_marker::read(&log)).await
-    }
-
-    async fn without_container(&mut self) -> anyhow::Result<Option<Ended>> {
-        let stopped = self.assignment.stop.or(self.orders.borrow().halt()).is_some();
-        if stopped || self.assignment.started || self.verdict().await? != ExitMarker::NeverStarted {
-            return self.exited(None).await.map(Some);
+    /// Starts the container, unless the attempt has run before, is no longer wanted, or cannot start.
+    async fn on_no_container(&mut self) -> anyhow::Result<Option<Ended>> {
+        // The runtime may yet carry out an earlier try's calls. Once that try's start is revoked, they
+        // can neither run the command a second time, nor run it after the attempt has been given back.
+        let has_run =
+            self.assignment.started || self.host.revoke_start().await? != ExitMarker::NeverStarted;
+        let is_stopped = self.assignment.stop.is_some() || self.orders.borrow().halt().is_some();
+        if has_run || is_stopped {
+            return self.conclude(ContainerExit::default()).await.map(Some);
         }
-        let failure = match self.failure.take() {
-            Some(Failure::Unexplained(start)) => Some(diagnosis::explain(&self.node, start).await),
-            known => known,
+        let failure = match self.last_start_error.take() {
+            None => None,
+            Some(StartError::Known(failure)) => Some(failure),
+            Some(StartError::Undiagnosed(error, spec)) => {
+                Some(self.host.diagnose(error, &spec).await)
+            }
         };
-        match failure {
-            // A refusal that no other container meets may have been a passing one.
-            Some(
-                Failure::Passing(_)
-                | Failure::Unreachable(_)
-                | Failure::Retry(_, NextTry::OnAnotherNode),
-            )
-            | None
-                if self.starts < MAX_STARTS => {}
-            failure => {
-                let vanished = || Failure::Node("its container keeps disappearing".to_owned());
-                return Ok(Some(Ended::without_running(failure.unwrap_or_else(vanished).into())));
-            }
+        if self.starts < MAX_STARTS && failure.as_ref().is_none_or(is_worth_another_start) {
+            self.starts += 1;
+            self.last_start_error = self.start().await.err();
+            return Ok(None);
         }
-        self.starts += 1;
-        self.failure = self.launch().await.err();
-        Ok(None)
+        let failure =
+            failure.unwrap_or_else(|| Failure::Node("its container keeps disappearing".to_owned()));
+        Ok(Some(Ended::without_running(failure.into())))
     }
 
-    /// Progress that does not fit is dropped: newer progress will follow.
-    fn reporter(&self, describe: impl Fn(Progress) -> Observed) -> impl FnMut(Progress) {
-        let mut shown: Option<Instant> = None;
-        move |progress| {
-            let news = News::Observed(self.assignment.id, describe(progress));
-            if shown.is_none_or(|at| at.elapsed() >= PROGRESS_EVERY)
-                && self.news.try_send(news).is_ok()
-            {
-                shown = Some(Instant::now());
-            }
-        }
-    }
-
-    async fn launch(&self) -> Result<(), Failure> {
-        let node = &self.node;
-        let owner = &self.owner;
-        let assignment = &self.assignment;
+    /// After an error the container may exist, and may even be running. An order to stop abandons the
+    /// preparation, which is no error.
+    async fn start(&self) -> Result<(), StartError> {
+        let mut on_progress = self.progress_reporter(Observed::Preparing);
         let prepared = tokio::select! {
-            prepared = prepare::prepare(node, owner, assignment, self.reporter(Observed::Preparing)) => prepared?,
-            _ = self.ordered(Order::halt) => return Ok(()),
+            biased;
+            _ = self.wait_for_stop_order() => return Ok(()),
+            prepared = self.host.prepare(&mut on_progress) => prepared?,
         };
-        if assignment.follows.is_some() {
-            self.tell(Observed::Preparing(Progress::WaitingForGpus)).await;
+        if self.assignment.follows.is_some() {
+            self.report(Observed::Preparing(Progress::WaitingForGpus)).await;
             tokio::select! {
-                () = handover::wait(node, assignment, prepared.memory()) => {}
-                _ = self.ordered(Order::halt) => return Ok(()),
+                biased;
+                _ = self.wait_for_stop_order() => return Ok(()),
+                () = self.host.wait_for_handover(&prepared) => {}
             }
         }
-        self.tell(Observed::Preparing(Progress::Starting)).await;
-        prepare::start(node, owner, assignment, prepared).await
+        self.report(Observed::Preparing(Progress::Starting)).await;
+        let spec = self.host.lay_out(&prepared).await?;
+        self.runtime.create(&spec).await.map_err(|error| StartError::from_runtime(error, &spec))?;
+        self.host.allow_start().await.map_err(Failure::from)?;
+        self.runtime.start(&spec).await.map_err(|error| StartError::from_runtime(error, &spec))
     }
 
-    /// The attempt keeps its place on the node until this is done. A kill cuts it short.
-    async fn save(&self, ended: &mut Ended) {
-        let since = ended.ran.map_or_else(crate::now, |(since, _)| since);
-        let show = self.reporter(|progress| Observed::Saving { since, progress });
+    /// Returns when the container has exited, or when one signal has been dealt with.
+    async fn watch(&mut self) -> Result<(), RuntimeError> {
+        let opposite_order = if self.is_warned { Order::Run } else { Order::Warn };
+        // The exit comes last, so that the runtime is not asked to wait if an order is already due.
         tokio::select! {
             biased;
-            () = self.ordered(|order| (order == Order::Stop(StopOrder::KILL)).then_some(())) => {}
-            () = files::save(&self.node, &self.folder, ended, show) => {}
+            stop = self.next_stop() => self.stop(stop).await,
+            _ = self.wait_for_order(|order| order == opposite_order) => self.toggle_warning().await,
+            exited = self.runtime.wait(&self.container) => exited,
         }
     }
 
-    /// Until the container exits, or until one step of stopping it has been taken.
-    async fn watch(&mut self) -> Result<(), docker::Error> {
-        let engine = &self.node.engine;
-        let next_signal = async {
-            match self.kill_at {
-                None => {
-                    Some(self.ordered(Order::halt).await).filter(|halt| *halt != StopOrder::KILL)
-                }
-                Some(kill_at) => {
-                    let cut_short = self.ordered(|order| {
-                        (order == Order::Stop(StopOrder::KILL) && !self.is_killed).then_some(())
-                    });
-                    tokio::select! {
-                        () = sleep_until(kill_at) => None,
-                        () = cut_short => None,
-                    }
-                }
-            }
-        };
-        let warning_changes = self.ordered(|order| {
-            (order == if self.is_warned { Order::Run } else { Order::Warn }).then_some(())
-        });
-        let halt = tokio::select! {
-            exited = engine.wait(&self.name) => return exited,
-            () = warning_changes => {
-                if !self.is_warned {
-                    engine.signal(&self.name, WARN_SIGNAL.0).await?;
-                }
-                self.is_warned = !self.is_warned;
-                return Ok(());
-            }
-            halt = next_signal => halt,
-        };
-        let (signal, patience) = match halt {
-            Some(halt) => {
-                self.warn(halt).await;
-                (format!("SIG{}", halt.signal), self.assignment.grace.duration())
-            }
-            None => ("SIGKILL".to_owned(), Duration::from_secs(10)),
-        };
-        engine.signal(&self.name, &signal).await?;
-        self.kill_at = Some(Instant::now() + patience);
-        self.is_killed = halt.is_none();
+    /// Waits until the next step of stopping the container is due.
+    async fn next_stop(&self) -> StopOrder {
+        match self.stopping {
+            Stopping::NotAsked => return self.wait_for_stop_order().await,
+            Stopping::Signalled { kill_at } => tokio::select! {
+                biased;
+                () = sleep_until(kill_at) => {}
+                _ = self.wait_for_order(|order| order == Order::KILL) => {}
+            },
+            Stopping::Killed { repeat_at } => sleep_until(repeat_at).await,
+        }
+        StopOrder::KILL
+    }
+
+    async fn stop(&mut self, stop: StopOrder) -> Result<(), RuntimeError> {
+        if stop == StopOrder::KILL {
+            self.runtime.signal(&self.container, "SIGKILL").await?;
+            self.stopping = Stopping::Killed { repeat_at: Instant::now() + KILL_INTERVAL };
+            return Ok(());
+        }
+        // The warning is written before the signal is sent, so that a handler can read why it has come.
+        let grace = self.assignment.grace;
+        if let Err(error) = self.host.write_stop_warning(stop, self.host.now() + grace).await {
+            tracing::warn!(attempt = %self.assignment.id, "it gets its signal, but no warning file: {error}");
+        }
+        self.runtime.signal(&self.container, &format!("SIG{}", stop.signal)).await?;
+        self.stopping = Stopping::Signalled { kill_at: Instant::now() + grace.duration() };
         Ok(())
     }
 
-    /// Before the signal, so that a handler can read why it has come.
-    async fn warn(&self, halt: StopOrder) {
-        let directory = self.folder.clone();
-        let deadline = crate::now() + self.assignment.grace;
-        let text =
-            format!("{}\n", serde_json::json!({ "cause": halt.cause, "deadline": deadline }));
-        if let Err(error) = off_thread(move || directory.write_warning(&text)).await {
-            tracing::warn!(attempt = %self.assignment.id, "it gets its signal, but no warning file: {error}");
+    /// Warns the job of its time limit or, after an extension, gets ready to warn it again.
+    async fn toggle_warning(&mut self) -> Result<(), RuntimeError> {
+        if !self.is_warned {
+            self.runtime.signal(&self.container, WARN_SIGNAL.0).await?;
         }
+        self.is_warned = !self.is_warned;
+        Ok(())
     }
 
-    async fn exited(&self, state: Option<&ContainerState>) -> anyhow::Result<Ended> {
-        let log = self.folder.log();
-        let out_of_memory = off_thread(move || exit_marker::ran_out_of_memory(&log)).await
-            || state.is_some_and(|state| state.oom_killed == Some(true));
-        let code = state.and_then(|state| state.exit_code?.try_into().ok());
-        let directory = self.folder.clone();
-        let excess = off_thread(move || directory.excess()).await?;
-        let exit = match (self.verdict().await?, code) {
-            (verdict, _)
-                if let Some(used) = excess
-                    && verdict != ExitMarker::Finished(0) =>
-            {
-                // With no limit of its own, it was on a GPU of which it has no share.
-                Exit::OverGpuMemory {
-                    used,
-                    limit: self.assignment.gpu_memory_limit.unwrap_or_default(),
-                }
-            }
-            (ExitMarker::Finished(0), _) if out_of_memory && self.assignment.has_guessed_memory => {
-                Exit::OutOfMemory { code: 0 }
-            }
-            // A job may lose a worker to its memory limit, recover, and end well or be cancelled.
-            (ExitMarker::Finished(code @ 1..), _) if out_of_memory => Exit::OutOfMemory { code },
-            (ExitMarker::Signalled(signal), _) if out_of_memory => {
-                Exit::OutOfMemory { code: 128 + i32::from(signal) }
-            }
-            (ExitMarker::Signalled(signal), _) => {
-                Exit::Finished { code: 128 + i32::from(signal), signal: Some(signal) }
-            }
-            (ExitMarker::Unable, _) => {
-                let directory = self.folder.clone();
-                let said = off_thread(move || directory.first_words()).await?;
-                Failure::Job(said.trim_start_matches("remuda: ").to_owned()).into()
-            }
-            (ExitMarker::Finished(code), _) => Exit::with_code(code),
-            (ExitMarker::Requeue, _) => Exit::AskedToRequeue,
-            (_, Some(code)) if out_of_memory && self.kill_at.is_none() => {
-                Exit::OutOfMemory { code }
-            }
-            (_, code) => Exit::Interrupted { code },
-        };
-        let ran =
-            state.and_then(|s| moment(s.started_at.as_ref()).zip(moment(s.finished_at.as_ref())));
-        let directory = self.folder.clone();
-        let (log_bytes, meter) =
-            off_thread(move || (directory.log_bytes(), directory.meter())).await;
-        let used = meter.map(|meter| Box::new(meter.footprint));
-        Ok(Ended { ran, log_bytes: log_bytes?, used, ..Ended::without_running(exit) })
+    async fn conclude(&self, container: ContainerExit) -> anyhow::Result<Ended> {
+        let was_stopped = self.stopping != Stopping::NotAsked;
+        Ok(self.host.evidence().await?.conclude(&self.assignment, container, was_stopped))
+    }
+
+    /// The attempt keeps its place on the node until the upload is done. An order to kill cuts it short.
+    async fn upload(&self, ended: &mut Ended) {
+        let since = ended.ran.map_or_else(|| self.host.now(), |(since, _)| since);
+        let mut on_progress =
+            self.progress_reporter(move |progress| Observed::Saving { since, progress });
+        tokio::select! {
+            biased;
+            _ = self.wait_for_order(|order| order == Order::KILL) => {}
+            () = self.host.upload(ended, &mut on_progress) => {}
+        }
     }
 
     /// Never returns once the agent is shutting down, which must leave containers as they are.
-    async fn ordered<T>(&self, wanted: impl Fn(Order) -> Option<T>) -> T {
-        let given = self
-            .orders
-            .clone()
-            .wait_for(|given| wanted(*given).is_some())
-            .await
-            .map(|given| *given);
-        match given.ok().and_then(wanted) {
-            Some(found) => found,
-            None => pending().await,
+    async fn wait_for_order(&self, is_wanted: impl Fn(Order) -> bool) -> Order {
+        let mut orders = self.orders.clone();
+        let given = orders.wait_for(|order| is_wanted(*order)).await.map(|order| *order);
+        match given {
+            Ok(order) => order,
+            Err(_agent_is_stopping) => pending().await,
         }
     }
 
-    async fn tell(&self, observed: Observed) {
-        self.send(News::Observed(self.assignment.id, observed)).await;
+    async fn wait_for_stop_order(&self) -> StopOrder {
+        let order = self.wait_for_order(|order| order.halt().is_some()).await;
+        order.halt().unwrap_or(StopOrder::PLAIN)
     }
 
-    async fn send(&self, news: News) {
-        if self.news.send(news).await.is_err() {
+    /// Progress that comes too soon, or does not fit in the channel, is dropped. Newer progress follows.
+    fn progress_reporter(
+        &self,
+        to_observed: impl Fn(Progress) -> Observed + Send,
+    ) -> impl FnMut(Progress) + Send {
+        let mut reported_at: Option<Instant> = None;
+        move |progress| {
+            let event = Event::Observed(self.assignment.id, to_observed(progress));
+            if reported_at.is_none_or(|at| at.elapsed() >= PROGRESS_INTERVAL)
+                && self.events.try_send(event).is_ok()
+            {
+                reported_at = Some(Instant::now());
+            }
+        }
+    }
+
+    async fn report(&self, observed: Observed) {
+        self.send(Event::Observed(self.assignment.id, observed)).await;
+    }
+
+    /// Never returns once the agent is shutting down.
+    async fn send(&self, event: Event) {
+        if self.events.send(event).await.is_err() {
             pending::<()>().await;
         }
     }
+}
+
+fn is_worth_another_start(failure: &Failure) -> bool {
+    // `OnAnotherNode` means that the runtime has refused this container and no other, which may pass.
+    matches!(
+        failure,
+        Failure::Transient(_) | Failure::Unreachable(_) | Failure::Retry(_, NextTry::OnAnotherNode)
+    )
 }

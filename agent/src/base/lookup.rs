@@ -1,4 +1,4 @@
-//! Asks a name service that may hang. A thread cannot be stopped, so no second joins one that is stuck.
+//! Calls to a name service that may hang.
 
 use std::time::Duration;
 
@@ -7,24 +7,31 @@ use tokio::{
     time::timeout,
 };
 
+/// Runs lookups one at a time. A thread cannot be stopped, so no new one starts while the last is stuck.
 #[derive(Default)]
-pub(crate) struct Lookup<T> {
+pub struct Lookup<T> {
     stuck: Option<JoinHandle<T>>,
 }
 
 impl<T: Send + 'static> Lookup<T> {
+    /// Returns `None` if the work takes too long, or if an earlier lookup is still stuck.
     pub async fn within(
         &mut self,
-        deadline: Duration,
+        duration: Duration,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Option<T> {
         if self.stuck.as_ref().is_some_and(|thread| !thread.is_finished()) {
             return None;
         }
+        self.stuck = None;
         let mut thread = spawn_blocking(work);
-        let answer = timeout(deadline, &mut thread).await;
-        self.stuck = answer.is_err().then_some(thread);
-        answer.ok()?.ok()
+        match timeout(duration, &mut thread).await {
+            Ok(joined) => joined.ok(),
+            Err(_elapsed) => {
+                self.stuck = Some(thread);
+                None
+            }
+        }
     }
 }
 

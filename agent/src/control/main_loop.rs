@@ -1,19 +1,24 @@
-//! The agent's main loop: hears the coordinator, runs the reconciler's actions, and reports.
+//! The agent's main loop. It receives desired sets, carries out the reconciler's actions, and sends
+//! heartbeats and reports.
 
 use std::{
-    collections::BTreeMap,
-    sync::{Arc, atomic::Ordering},
-    time::Duration,
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    sync::Arc,
 };
 
 use anyhow::Context;
 use futures_util::StreamExt;
 use remuda_common::{
     VERSION,
-    base::ids::AttemptId,
+    base::{
+        ids::{AttemptId, ClusterId, JobId, NodeName},
+        units::Seconds,
+    },
     node::inventory::Inventory,
     protocol::{
         agent::{Assignment, DesiredSet, Report},
+        enrollment::Protocol,
         subjects,
         telemetry::{AgentId, Heartbeat, SCHEMA},
     },
@@ -21,106 +26,159 @@ use remuda_common::{
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
-    time::{MissedTickBehavior, interval, sleep},
+    time::{MissedTickBehavior, interval},
 };
 
+use super::{
+    reconciler::{Action, Reconciler},
+    survey::{Survey, Surveyor},
+};
 use crate::{
-    Node,
     attempt::{
+        local_host::{AttemptSteps, LocalHost},
         order::Order,
-        supervisor::{News, Supervisor},
+        supervisor::{Event, Supervisor},
     },
-    control::reconciler::{Action, Reconciler},
+    base::{now, off_thread, send_if_changed},
+    bus::Bus,
     failure::Failure,
-    off_thread,
-    runtime::docker::{self, Owner},
-    telemetry::usage::{Running, Task},
+    gpu::{incidents::IncidentLog, task_usage::RunningTask},
+    logs::KeptLogs,
+    runtime::{ContainerRuntime, Owner},
+    state_dir::StateDir,
 };
 
-/// Catches a container that Docker made late, after its attempt was given up.
-const SURVEY_EVERY: Duration = Duration::from_secs(60);
-const RETRY_SURVEY_AFTER: Duration = Duration::from_millis(500);
+const EVENT_QUEUE_LENGTH: usize = 256;
 
-struct Dispatch {
-    node: Arc<Node>,
-    agent: AgentId,
-    /// Known once a coordinator has spoken.
-    owner: Option<Owner>,
-    reconciler: Reconciler,
-    orders: BTreeMap<AttemptId, watch::Sender<Order>>,
-    tasks: JoinSet<()>,
-    news: mpsc::Sender<News>,
-    surveys: mpsc::Sender<Survey>,
-    /// Why Docker has not listed the node's containers.
-    survey_failure: String,
+/// What the main loop publishes to the agent's other tasks. Nothing else writes these.
+#[derive(Default)]
+pub struct Published {
+    pub running: watch::Sender<Vec<RunningTask>>,
+    /// The attempts that have not ended, whether or not they are running.
+    pub live_attempts: watch::Sender<BTreeSet<AttemptId>>,
+    /// The jobs that have a task here, or are about to. `None` until that is known.
+    pub jobs: watch::Sender<Option<BTreeSet<JobId>>>,
+    pub shared_directories: watch::Sender<Vec<PathBuf>>,
+    /// The revision of the list of heads.
+    pub roster_revision: watch::Sender<u64>,
 }
 
-/// What is on the node, or why that is not known.
-type Survey = Result<Vec<Assignment>, String>;
+/// What the main loop uses.
+pub struct MainLoop {
+    pub node: NodeName,
+    pub agent: AgentId,
+    pub protocol: Protocol,
+    pub heartbeat_interval: Seconds,
+    pub bus: Bus,
+    pub runtime: Arc<dyn ContainerRuntime>,
+    pub state_dir: Arc<StateDir>,
+    pub steps: Arc<AttemptSteps>,
+    pub incidents: IncidentLog,
+    pub kept_logs: Arc<KeptLogs>,
+    pub inventory: watch::Receiver<Option<Inventory>>,
+    pub published: Published,
+}
 
-pub(crate) async fn run(node: &Arc<Node>) -> anyhow::Result<()> {
-    let mut inventory = node.inventory.subscribe();
-    let mut desired = node.bus.subscribe(subjects::DESIRED.of(&node.name)).await?;
-    let mut roll_calls = node.bus.subscribe(subjects::ROLL_CALL.to_owned()).await?;
-    let (news, mut all_news) = mpsc::channel(256);
-    let (surveys, mut surveyed) = mpsc::channel(1);
-    let mut this = Dispatch {
-        node: node.clone(),
-        agent: AgentId { boot: node.store.boot.clone(), run: node.run.clone() },
-        owner: None,
-        reconciler: Reconciler::default(),
-        orders: BTreeMap::new(),
-        tasks: JoinSet::new(),
-        news,
-        surveys,
-        survey_failure: String::new(),
-    };
-    let mut beat = interval(node.config.limits.heartbeat_every.duration());
-    beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut last_report = None;
-    let mut incidents = node.incidents.subscribe();
-    loop {
-        let mut speak_up = false;
-        tokio::select! {
-            Some(message) = desired.next() => this.hear(&message.payload).await?,
-            Some(news) = all_news.recv() => this.take(news),
-            Some(survey) = surveyed.recv() => this.take_survey(survey),
-            Some(ended) = this.tasks.join_next() => ended.context("a supervisor failed")?,
-            Ok(()) = incidents.changed() => {}
-            Some(_) = roll_calls.next() => speak_up = true,
-            Ok(()) = inventory.changed() => speak_up = true,
-            () = node.bus.reconnected.notified() => speak_up = true,
-            _ = beat.tick() => speak_up = true,
-        }
-        while let Ok(news) = all_news.try_recv() {
-            this.take(news);
-        }
-        let jobs = this.reconciler.jobs();
-        node.shared_memory.jobs.send_if_modified(|known| std::mem::replace(known, jobs) != *known);
-        this.act();
-        node.running.send_replace(this.running());
-        node.present.send_replace(this.reconciler.present());
-        // What explains an ending goes out before it.
-        speak_up |= inventory.has_changed()?;
+/// What the main loop changes as it runs.
+struct State {
+    /// The cluster is known once a coordinator has sent a desired set.
+    owner: Option<Owner>,
+    reconciler: Reconciler,
+    /// The way to each attempt's supervisor.
+    orders: BTreeMap<AttemptId, watch::Sender<Order>>,
+    /// The supervisors, and the surveyor.
+    tasks: JoinSet<()>,
+    events: mpsc::Sender<Event>,
+    surveys: mpsc::Sender<Survey>,
+    /// Why the latest survey that failed has failed.
+    survey_error: String,
+    last_report: Option<Report>,
+}
 
-        let Some(current) = inventory.borrow_and_update().clone() else { continue };
-        let report = Some(this.report());
-        let strays = |report: &Option<Report>| {
-            report.as_ref().and_then(|report| report.strays.clone()).unwrap_or_default()
-        };
-        speak_up |= strays(&report) != strays(&last_report);
-        if speak_up {
-            node.bus.publish(subjects::HEARTBEAT, &this.heartbeat(current)).await;
+impl State {
+    fn on_event(&mut self, event: Event) {
+        match event {
+            Event::Observed(id, observed) => self.reconciler.observe(id, observed),
+            Event::Removed(id) => {
+                self.reconciler.removed(id);
+                self.orders.remove(&id);
+            }
         }
-        if speak_up || report != last_report {
-            node.bus.publish(subjects::REPORT, &report).await;
-            last_report = report;
+    }
+
+    fn on_survey(&mut self, survey: Survey) {
+        match survey {
+            Ok(found) => self.reconciler.survey(found),
+            Err(error) => {
+                self.survey_error = format!("{error:#}");
+                self.reconciler.fail_survey();
+            }
         }
+    }
+
+    fn running_tasks(&self) -> Vec<RunningTask> {
+        let Some(owner) = &self.owner else { return Vec::new() };
+        let tasks = self.reconciler.running().map(|(assignment, since)| RunningTask {
+            container: owner.container_name(assignment.id),
+            assignment: assignment.clone(),
+            since,
+        });
+        tasks.collect()
     }
 }
 
-impl Dispatch {
-    async fn hear(&mut self, payload: &[u8]) -> anyhow::Result<()> {
+impl MainLoop {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let mut desired_sets = self.bus.subscribe_as_node(subjects::DESIRED).await?;
+        let mut roll_calls = self.bus.subscribe(subjects::ROLL_CALL.to_owned()).await?;
+        let mut inventory = self.inventory.clone();
+        let mut incidents = self.incidents.subscribe();
+        let (event_sender, mut events) = mpsc::channel(EVENT_QUEUE_LENGTH);
+        let (survey_sender, mut surveys) = mpsc::channel(1);
+        let mut state = State {
+            owner: None,
+            reconciler: Reconciler::default(),
+            orders: BTreeMap::new(),
+            tasks: JoinSet::new(),
+            events: event_sender,
+            surveys: survey_sender,
+            survey_error: String::new(),
+            last_report: None,
+        };
+        let mut heartbeats = interval(self.heartbeat_interval.duration());
+        heartbeats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let mut is_heartbeat_due = false;
+            tokio::select! {
+                Some(message) = desired_sets.next() => {
+                    self.on_desired_set(&mut state, &message.payload).await?;
+                }
+                Some(event) = events.recv() => state.on_event(event),
+                Some(survey) = surveys.recv() => state.on_survey(survey),
+                Some(ended) = state.tasks.join_next() => ended.context("a supervisor failed")?,
+                Ok(()) = incidents.changed() => {}
+                Some(_) = roll_calls.next() => is_heartbeat_due = true,
+                Ok(()) = inventory.changed() => is_heartbeat_due = true,
+                () = self.bus.reconnected() => is_heartbeat_due = true,
+                _ = heartbeats.tick() => is_heartbeat_due = true,
+            }
+            while let Ok(event) = events.try_recv() {
+                state.on_event(event);
+            }
+            // The jobs are published before a supervisor starts, or its gang's /dev/shm could be freed.
+            send_if_changed(&self.published.jobs, state.reconciler.jobs());
+            self.carry_out_plan(&mut state);
+            self.published.running.send_replace(state.running_tasks());
+            self.published.live_attempts.send_replace(state.reconciler.live_attempts());
+
+            // A change of the inventory may explain an attempt's end, so it is sent before the report.
+            is_heartbeat_due |= inventory.has_changed()?;
+            let Some(current) = inventory.borrow_and_update().clone() else { continue };
+            self.send_updates(&mut state, current, is_heartbeat_due).await;
+        }
+    }
+
+    async fn on_desired_set(&self, state: &mut State, payload: &[u8]) -> anyhow::Result<()> {
         let set: DesiredSet = match serde_json::from_slice(payload) {
             Ok(set) => set,
             Err(error) => {
@@ -128,66 +186,43 @@ impl Dispatch {
                 return Ok(());
             }
         };
-        if set.agent != self.agent || Some(set.generation) < self.reconciler.generation() {
+        if set.agent != self.agent || Some(set.generation) < state.reconciler.generation() {
             return Ok(());
         }
-        if self.owner.as_ref().is_none_or(|owner| owner.cluster != set.cluster) {
-            let node = self.node.clone();
-            let cluster = set.cluster.clone();
-            off_thread(move || node.store.belong_to(&cluster)).await?;
-            let owner = Owner { cluster: set.cluster.clone(), node: self.node.name.clone() };
-            self.tasks.spawn(survey(self.node.clone(), owner.clone(), self.surveys.clone()));
-            self.owner = Some(owner);
+        if state.owner.as_ref().is_none_or(|owner| owner.cluster != set.cluster) {
+            self.bind_to_cluster(state, &set.cluster).await?;
         }
-        self.node
-            .incidents
-            .send_if_modified(|incidents| incidents.forget_up_to(set.incidents_heard));
-        self.node.disks.shared.send_replace(set.shared.clone());
-        self.node.roster.store(set.roster, Ordering::Relaxed);
-        self.reconciler.desire(set);
+        self.incidents.acknowledge(set.incidents_heard);
+        self.published.shared_directories.send_replace(set.shared.clone());
+        self.published.roster_revision.send_replace(set.roster);
+        state.reconciler.desire(set);
         Ok(())
     }
 
-    fn take_survey(&mut self, survey: Survey) {
-        match survey {
-            Ok(found) => self.reconciler.survey(found),
-            Err(why) => {
-                self.survey_failure = why;
-                self.reconciler.fail_survey();
-            }
-        }
+    /// Fails if the node belongs to another cluster. Otherwise the surveys can begin.
+    async fn bind_to_cluster(&self, state: &mut State, cluster: &ClusterId) -> anyhow::Result<()> {
+        let state_dir = self.state_dir.clone();
+        let to_record = cluster.clone();
+        off_thread(move || state_dir.bind_to_cluster(&to_record)).await?;
+        let owner = Owner { cluster: cluster.clone(), node: self.node.clone() };
+        let surveyor = Surveyor {
+            runtime: self.runtime.clone(),
+            state_dir: self.state_dir.clone(),
+            kept_logs: self.kept_logs.clone(),
+            owner: owner.clone(),
+        };
+        state.tasks.spawn(surveyor.run(state.surveys.clone()));
+        state.owner = Some(owner);
+        Ok(())
     }
 
-    fn take(&mut self, news: News) {
-        match news {
-            News::Observed(id, observed) => self.reconciler.observe(id, observed),
-            News::Removed(id) => {
-                self.reconciler.removed(id);
-                self.orders.remove(&id);
-            }
-        }
-    }
-
-    fn act(&mut self) {
-        let Some(owner) = &self.owner else { return };
-        for action in self.reconciler.plan() {
+    fn carry_out_plan(&self, state: &mut State) {
+        let Some(owner) = state.owner.clone() else { return };
+        for action in state.reconciler.plan() {
             match action {
-                Action::Supervise(assignment) => {
-                    let (order, orders) = watch::channel(Order::Run);
-                    self.orders.insert(assignment.id, order);
-                    let node = self.node.clone();
-                    let news = self.news.clone();
-                    let mut supervisor =
-                        Supervisor::new(node, owner.clone(), assignment, orders, news);
-                    // Until Docker has listed what runs, any GPU may be in use.
-                    if !self.reconciler.is_informed() {
-                        supervisor = supervisor
-                            .giving_back(Failure::Unreachable(self.survey_failure.clone()));
-                    }
-                    self.tasks.spawn(supervisor.run());
-                }
+                Action::Supervise(assignment) => self.spawn_supervisor(state, &owner, assignment),
                 Action::Order(id, order) => {
-                    if let Some(orders) = self.orders.get(&id) {
+                    if let Some(orders) = state.orders.get(&id) {
                         orders.send_replace(order);
                     }
                 }
@@ -195,67 +230,75 @@ impl Dispatch {
         }
     }
 
-    fn running(&self) -> Running {
-        let task = |(assignment, since): (&Assignment, _)| {
-            Some(Task {
-                container: self.owner.as_ref()?.container_name(assignment.id),
-                assignment: assignment.clone(),
-                since,
-            })
+    fn spawn_supervisor(&self, state: &mut State, owner: &Owner, assignment: Assignment) {
+        let (order_sender, orders) = watch::channel(Order::Run);
+        state.orders.insert(assignment.id, order_sender);
+        let host = LocalHost {
+            steps: self.steps.clone(),
+            owner: owner.clone(),
+            assignment: assignment.clone(),
+            directory: self.state_dir.attempt(assignment.id),
         };
-        self.reconciler.running().filter_map(task).collect()
+        let events = state.events.clone();
+        let mut supervisor =
+            Supervisor::new(self.runtime.clone(), host, owner, assignment, orders, events);
+        // Until the runtime has listed its containers, any GPU may be in use.
+        if !state.reconciler.is_informed() {
+            supervisor =
+                supervisor.without_starting(Failure::Unreachable(state.survey_error.clone()));
+        }
+        state.tasks.spawn(supervisor.run());
     }
 
-    fn heartbeat(&self, mut inventory: Inventory) -> Heartbeat {
-        for stray in self.reconciler.strays() {
+    /// Sends a report if it has changed. A heartbeat is always followed by a report.
+    async fn send_updates(&self, state: &mut State, inventory: Inventory, is_heartbeat_due: bool) {
+        let report = self.report(&state.reconciler);
+        // The heartbeat withholds the GPUs of strays, so it is due when those change.
+        let strays_before = state.last_report.as_ref().map(strays).unwrap_or_default();
+        let sends_heartbeat = is_heartbeat_due || strays(&report) != strays_before;
+        if sends_heartbeat {
+            self.bus
+                .publish(subjects::HEARTBEAT, &self.heartbeat(&state.reconciler, inventory))
+                .await;
+        }
+        if sends_heartbeat || state.last_report.as_ref() != Some(&report) {
+            self.bus.publish(subjects::REPORT, &report).await;
+            state.last_report = Some(report);
+        }
+    }
+
+    fn heartbeat(&self, reconciler: &Reconciler, mut inventory: Inventory) -> Heartbeat {
+        for stray in reconciler.strays() {
             for gpu in inventory.gpus.iter_mut().filter(|gpu| stray.gpus.contains(&gpu.uuid)) {
                 gpu.withheld =
                     Some(format!("in use by job {}, which began after the backup", stray.id.job));
             }
         }
         Heartbeat {
-            protocol: self.node.config.protocol,
+            protocol: self.protocol,
             schema: SCHEMA,
-            node: self.node.name.clone(),
-            time: crate::now(),
+            node: self.node.clone(),
+            time: now(),
             version: VERSION.to_owned(),
             agent: self.agent.clone(),
             inventory,
         }
     }
 
-    fn report(&self) -> Report {
+    fn report(&self, reconciler: &Reconciler) -> Report {
+        let strays = reconciler.strays().map(|stray| stray.id);
         Report {
             agent: self.agent.clone(),
-            generation: self.reconciler.generation(),
-            attempts: self.reconciler.report(),
-            incidents: self.node.incidents.borrow().to_report(),
-            logs: self.node.logs.kept(),
-            protocol: self.node.config.protocol,
-            strays: self
-                .reconciler
-                .is_informed()
-                .then(|| self.reconciler.strays().map(|stray| stray.id).collect()),
+            generation: reconciler.generation(),
+            attempts: reconciler.report(),
+            incidents: self.incidents.subscribe().borrow().to_report(),
+            logs: self.kept_logs.to_report(),
+            protocol: self.protocol,
+            strays: reconciler.is_informed().then(|| strays.collect()),
         }
     }
 }
 
-async fn survey(node: Arc<Node>, owner: Owner, surveys: mpsc::Sender<Survey>) {
-    let look = async || -> anyhow::Result<Vec<Assignment>> {
-        let mut found = node.engine.list(&owner).await?;
-        let for_thread = node.clone();
-        let directories = off_thread(move || for_thread.store.attempts()).await?;
-        found.extend(
-            directories.into_iter().filter(|id| !node.logs.is_kept(*id)).map(docker::leftover),
-        );
-        Ok(found)
-    };
-    loop {
-        let survey = look().await.map_err(|error| format!("{error:#}"));
-        let pause = if survey.is_ok() { SURVEY_EVERY } else { RETRY_SURVEY_AFTER };
-        if surveys.send(survey).await.is_err() {
-            return;
-        }
-        sleep(pause).await;
-    }
+fn strays(report: &Report) -> &[AttemptId] {
+    report.strays.as_deref().unwrap_or_default()
 }

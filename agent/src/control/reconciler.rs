@@ -13,9 +13,11 @@ use remuda_common::{
 
 use crate::attempt::order::Order;
 
-/// Results carry error texts, so a report takes only so many. The rest follow as these are taken.
-const ENDINGS_PER_REPORT: usize = 32;
+/// Results carry error texts, so a report takes only this many. The rest follow once the coordinator
+/// has journalled these.
+const MAX_ENDINGS_PER_REPORT: usize = 32;
 
+/// What the agent must do next.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Action {
     /// Take charge of an attempt: adopt its container if there is one, and else start it.
@@ -23,6 +25,7 @@ pub enum Action {
     Order(AttemptId, Order),
 }
 
+/// An attempt that has a supervisor.
 struct Tracked {
     assignment: Assignment,
     observed: Observed,
@@ -35,16 +38,18 @@ impl Tracked {
     }
 }
 
+/// Compares the coordinator's latest desired set with the attempts on the node.
 #[derive(Default)]
 pub struct Reconciler {
     generation: Option<Generation>,
     desired: BTreeMap<AttemptId, Assignment>,
     tracked: BTreeMap<AttemptId, Tracked>,
-    /// Containers that Docker has listed and nobody supervises yet.
+    /// The attempts of the latest survey that have no supervisor yet.
     found: Vec<Assignment>,
-    /// Until Docker has been asked once, any GPU may be in use.
+    /// Until one survey has succeeded, any GPU may be in use.
     surveyed: bool,
     survey_has_failed: bool,
+    /// The strays that the coordinator wants stopped.
     unwanted: Vec<AttemptId>,
 }
 
@@ -53,33 +58,30 @@ impl Reconciler {
         self.generation
     }
 
+    /// Takes in a desired set, unless a newer one has already come.
     pub fn desire(&mut self, set: DesiredSet) {
-        if Some(set.generation) >= self.generation {
-            self.generation = Some(set.generation);
-            let incarnation = set.generation.incarnation;
-            self.desired = set
-                .attempts
-                .into_iter()
-                .map(|wanted| (wanted.id, Assignment { incarnation, ..wanted }))
-                .collect();
-            for tracked in self
-                .tracked
-                .values_mut()
-                .filter(|own| self.desired.contains_key(&own.assignment.id))
-            {
+        if Some(set.generation) < self.generation {
+            return;
+        }
+        let incarnation = set.generation.incarnation;
+        self.generation = Some(set.generation);
+        self.unwanted = set.unwanted;
+        self.desired.clear();
+        for wanted in set.attempts {
+            if let Some(tracked) = self.tracked.get_mut(&wanted.id) {
                 tracked.assignment.incarnation = incarnation;
             }
-            self.unwanted = set.unwanted;
+            self.desired.insert(wanted.id, Assignment { incarnation, ..wanted });
         }
     }
 
-    /// What is on the node, by the containers' labels and the attempts' directories.
+    /// Takes in what is on the node, according to the containers' labels and the attempts' directories.
     pub fn survey(&mut self, found: Vec<Assignment>) {
         self.found = found;
         self.surveyed = true;
     }
 
-    /// Until a survey succeeds, new attempts are then handed to supervisors that only give them back.
+    /// Records a failed survey. Until one succeeds, new attempts get supervisors that only give them back.
     pub fn fail_survey(&mut self) {
         self.survey_has_failed = true;
     }
@@ -94,12 +96,13 @@ impl Reconciler {
         self.tracked.remove(&id);
     }
 
+    /// Whether both the desired set and the contents of the node are known.
     pub fn is_informed(&self) -> bool {
         self.surveyed && self.generation.is_some()
     }
 
-    /// A coordinator that has been restored from a backup knows nothing of what began since. That may
-    /// be weeks of work, so it runs on.
+    /// The live attempts that began after the backup from which the coordinator has been restored. It
+    /// does not know them, but they may be weeks of work, so they run on.
     pub fn strays(&self) -> impl Iterator<Item = &Assignment> {
         let incarnation = self.generation.map_or(0, |generation| generation.incarnation);
         let live = self
@@ -107,23 +110,38 @@ impl Reconciler {
             .values()
             .filter(|tracked| !tracked.has_ended())
             .map(|tracked| &tracked.assignment);
-        live.filter(move |own| own.incarnation < incarnation)
+        live.filter(move |assignment| assignment.incarnation < incarnation)
     }
 
+    /// Returns the actions that are due, and assumes that they are carried out.
     pub fn plan(&mut self) -> Vec<Action> {
-        let mut actions = Vec::new();
         if self.generation.is_none() || !(self.surveyed || self.survey_has_failed) {
-            return actions;
+            return Vec::new();
         }
+        let mut actions = self.adopt_found();
+        actions.extend(self.supervise_desired());
+        actions.extend(self.update_orders());
+        actions
+    }
+
+    fn adopt_found(&mut self) -> Vec<Action> {
+        let mut actions = Vec::new();
         for found in std::mem::take(&mut self.found) {
-            // Found with no GPUs, it is at most a directory, and must wait its turn like a new one.
+            // A wanted attempt that is found with no GPUs may be only a directory, so it waits its
+            // turn like a new one.
             let wanted = self.desired.get(&found.id);
             if wanted.is_none() || !found.gpus.is_empty() {
                 actions.extend(self.track(wanted.cloned().unwrap_or(found)));
             }
         }
+        actions
+    }
+
+    fn supervise_desired(&mut self) -> Vec<Action> {
         let untracked = self.desired.values().filter(|new| !self.tracked.contains_key(&new.id));
-        for wanted in untracked.cloned().collect::<Vec<_>>() {
+        let untracked: Vec<_> = untracked.cloned().collect();
+        let mut actions = Vec::new();
+        for wanted in untracked {
             let is_due = if self.surveyed {
                 wanted.started
                     || wanted.stop.is_some()
@@ -135,21 +153,24 @@ impl Reconciler {
                 actions.extend(self.track(wanted));
             }
         }
+        actions
+    }
+
+    fn update_orders(&mut self) -> Vec<Action> {
         let spared: BTreeSet<_> =
-            self.strays().map(|own| own.id).filter(|id| !self.unwanted.contains(id)).collect();
+            self.strays().map(|stray| stray.id).filter(|id| !self.unwanted.contains(id)).collect();
+        let mut actions = Vec::new();
         for (id, tracked) in &mut self.tracked {
             // An exited container stays until the coordinator has journalled its result.
             let order = match self.desired.get(id) {
                 None if tracked.has_ended() => Order::Remove,
                 None if spared.contains(id) => Order::Run,
                 None => Order::Stop(StopOrder::PLAIN),
-                Some(wanted) => wanted
-                    .stop
-                    .map_or(if wanted.warn { Order::Warn } else { Order::Run }, Order::Stop),
+                Some(Assignment { stop: Some(stop), .. }) => Order::Stop(*stop),
+                Some(wanted) if wanted.warn => Order::Warn,
+                Some(_) => Order::Run,
             };
-            if order.stage() > tracked.order.stage()
-                || (tracked.order.stage() == 0 && order != tracked.order)
-            {
+            if order.supersedes(tracked.order) {
                 tracked.order = order;
                 actions.push(Action::Order(*id, order));
             }
@@ -167,7 +188,8 @@ impl Reconciler {
         Some(Action::Supervise(assignment))
     }
 
-    /// Its supervisor waits for the attempt that it follows, once all else is prepared.
+    /// Whether an attempt's GPUs have room for it. The attempt that it follows does not count, because
+    /// its supervisor waits for that one once everything else is prepared.
     fn has_room_for(&self, wanted: &Assignment) -> bool {
         let followed = wanted.follows.map(|handover| handover.from);
         let others =
@@ -181,7 +203,7 @@ impl Reconciler {
         })
     }
 
-    /// Each with its start.
+    /// The running attempts, each with the time of its start.
     pub fn running(&self) -> impl Iterator<Item = (&Assignment, Timestamp)> {
         self.tracked.values().filter_map(|tracked| match tracked.observed {
             Observed::Running { since } => Some((&tracked.assignment, since)),
@@ -189,16 +211,18 @@ impl Reconciler {
         })
     }
 
-    pub fn present(&self) -> BTreeSet<AttemptId> {
+    /// The supervised attempts that have not ended.
+    pub fn live_attempts(&self) -> BTreeSet<AttemptId> {
         self.tracked.iter().filter(|(_, tracked)| !tracked.has_ended()).map(|(id, _)| *id).collect()
     }
 
     /// The jobs that have a task here, or are about to. None until that is known.
     pub fn jobs(&self) -> Option<BTreeSet<JobId>> {
-        let attempts = self.desired.keys().copied().chain(self.present());
+        let attempts = self.desired.keys().copied().chain(self.live_attempts());
         self.is_informed().then(|| attempts.map(|id| id.job).collect())
     }
 
+    /// The state of each desired attempt, with those that have ended first.
     pub fn report(&self) -> Vec<(AttemptId, Observed)> {
         let waiting =
             if self.surveyed { Progress::WaitingForGpus } else { Progress::WaitingForDocker };
@@ -209,7 +233,7 @@ impl Reconciler {
         });
         let (mut ended, live): (Vec<_>, Vec<_>) =
             all.partition(|(_, observed)| matches!(observed, Observed::Ended(_)));
-        ended.truncate(ENDINGS_PER_REPORT);
+        ended.truncate(MAX_ENDINGS_PER_REPORT);
         [ended, live].concat()
     }
 }
@@ -293,7 +317,7 @@ mod tests {
         node.desire(restored(1));
         node.survey(vec![stray.clone()]);
         assert_eq!(node.plan(), [Action::Supervise(stray.clone())]);
-        assert_eq!(Vec::from_iter(node.strays()), [&stray]);
+        assert_eq!(node.strays().collect::<Vec<_>>(), [&stray]);
         assert_eq!(node.report(), [(new.id, Observed::Preparing(Progress::WaitingForGpus))]);
         node.desire(DesiredSet { unwanted: vec![stray.id], ..restored(2) });
         assert_eq!(node.plan(), [Action::Order(stray.id, Order::Stop(StopOrder::PLAIN))]);

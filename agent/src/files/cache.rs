@@ -1,5 +1,5 @@
-//! Chunks and downloads that this node has had, by user and SHA-256. Those used longest ago go first.
-//! Readers check the content, so nothing is synced. Everything here blocks.
+//! The node's cache of chunks and downloads, by user and SHA-256. The least recently used entries are
+//! evicted first. Readers check the content, so nothing is synced to disk. Everything here blocks.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,29 +10,32 @@ use std::{
     time::SystemTime,
 };
 
-use remuda_client::lock;
+use remuda_client::{files::if_present, lock};
 use remuda_common::{
     base::{ids::UserName, units::Bytes},
     job::{bundle::Digest, cache_keys::Fingerprint},
 };
 use tempfile::NamedTempFile;
 
-use crate::state_dir::{free_space, if_present};
+use crate::state_dir::free_space;
 
 /// The cache does not grow into this much of its disk.
-const LEFT_FREE: Bytes = Bytes::gib(1);
+const MIN_FREE_DISK: Bytes = Bytes::gib(1);
 
-/// Ends the name of an empty entry, which says that the entry of that name is a whole input, or lists one.
-const WHOLE: &str = ".whole";
+/// The suffix of an empty marker entry. The entry without the suffix is a whole input, or the manifest of
+/// one, and not just a chunk.
+const WHOLE_SUFFIX: &str = ".whole";
 
-pub(crate) struct Cache {
-    folder: PathBuf,
+/// A directory of entries, with a limit on their total size.
+pub struct Cache {
+    directory: PathBuf,
     pub limit: Bytes,
     index: Mutex<Index>,
 }
 
 #[derive(Default)]
 struct Index {
+    /// Each entry's last use and size, by name.
     entries: BTreeMap<String, (SystemTime, Bytes)>,
     by_use: BTreeSet<(SystemTime, String)>,
     total: Bytes,
@@ -59,21 +62,22 @@ fn name(user: &UserName, digest: Digest) -> String {
 }
 
 impl Cache {
-    pub fn open(folder: PathBuf, limit: Bytes) -> io::Result<Self> {
+    pub fn open(directory: PathBuf, limit: Bytes) -> io::Result<Self> {
         let mut index = Index::default();
-        for entry in fs::read_dir(&folder)? {
+        for entry in fs::read_dir(&directory)? {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
-            let facts = entry.metadata()?;
-            // Drafts start with a dot, and no user's name does.
+            let metadata = entry.metadata()?;
+            // The names of temporary files start with a dot, and no user's name does.
             if name.starts_with('.') {
                 fs::remove_file(entry.path())?
             } else {
-                index.add(name, facts.modified()?, Bytes(facts.len()))
+                index.add(name, metadata.modified()?, Bytes(metadata.len()))
             }
         }
-        let cache = Self { folder, limit, index: Mutex::new(index) };
-        cache.shrink().map(|()| cache)
+        let cache = Self { directory, limit, index: Mutex::new(index) };
+        cache.shrink()?;
+        Ok(cache)
     }
 
     fn index(&self) -> MutexGuard<'_, Index> {
@@ -84,9 +88,9 @@ impl Cache {
         self.shrink_to(self.limit)
     }
 
-    /// Until so much of its disk is free, or it is empty.
+    /// Evicts entries until this much of the disk is free, or the cache is empty.
     pub fn make_room(&self, wanted: Bytes) -> io::Result<()> {
-        let lacking = wanted - free_space(&self.folder)?;
+        let lacking = wanted - free_space(&self.directory)?;
         let total = self.index().total;
         self.shrink_to(total - lacking)
     }
@@ -97,7 +101,7 @@ impl Cache {
             && let Some((_, oldest)) = index.by_use.first().cloned()
         {
             index.remove(&oldest);
-            if_present(fs::remove_file(self.folder.join(oldest)))?;
+            if_present(fs::remove_file(self.directory.join(oldest)))?;
         }
         Ok(())
     }
@@ -106,46 +110,50 @@ impl Cache {
         let name = name(user, digest);
         let now = SystemTime::now();
         let mut index = self.index();
-        let Some((size, file)) =
-            index.remove(&name).zip(if_present(File::open(self.folder.join(&name)))?)
-        else {
+        let Some(size) = index.remove(&name) else { return Ok(None) };
+        let Some(file) = if_present(File::open(self.directory.join(&name)))? else {
             return Ok(None);
         };
         index.add(name, now, size);
-        file.set_modified(now).map(|()| Some(file))
+        file.set_modified(now)?;
+        Ok(Some(file))
     }
 
-    /// After an input has been staged. A bundle's list is read before its chunks, and so goes first.
-    pub fn note_whole(&self, user: &UserName, digest: Digest) -> io::Result<()> {
+    /// Marks an input as cached in whole. A bundle's manifest is read before its chunks, so it is evicted
+    /// before any of them.
+    pub fn mark_whole(&self, user: &UserName, digest: Digest) -> io::Result<()> {
         let name = name(user, digest);
         let mut index = self.index();
         if index.entries.contains_key(&name) {
-            File::create(self.folder.join(name.clone() + WHOLE))?;
-            index.add(name + WHOLE, SystemTime::now(), Bytes(0));
+            File::create(self.directory.join(name.clone() + WHOLE_SUFFIX))?;
+            index.add(name + WHOLE_SUFFIX, SystemTime::now(), Bytes(0));
         }
         Ok(())
     }
 
-    /// Those used last come first.
-    pub fn whole_inputs(&self, most: usize) -> Vec<Fingerprint> {
+    /// The inputs that are cached in whole, max recently used first.
+    pub fn whole_inputs(&self, max: usize) -> Vec<Fingerprint> {
         let index = self.index();
-        let names = index.by_use.iter().rev().filter_map(|(_, name)| name.strip_suffix(WHOLE));
+        let names =
+            index.by_use.iter().rev().filter_map(|(_, name)| name.strip_suffix(WHOLE_SUFFIX));
         let inputs = names.filter(|name| index.entries.contains_key(*name)).filter_map(|name| {
             let (user, digest) = name.rsplit_once('-')?;
             Some(Fingerprint::of_input(&user.parse().ok()?, digest.parse().ok()?))
         });
-        inputs.take(most).collect()
+        inputs.take(max).collect()
     }
 
-    /// None if there is no room for so much.
-    pub fn draft(&self, size: Bytes) -> io::Result<Option<NamedTempFile>> {
-        let has_room = size <= self.limit && free_space(&self.folder)? >= LEFT_FREE + size + size;
-        has_room.then(|| NamedTempFile::new_in(&self.folder)).transpose()
+    /// Makes a temporary file for a new entry, unless there is no room for one of this size.
+    pub fn temporary_file(&self, size: Bytes) -> io::Result<Option<NamedTempFile>> {
+        let has_room =
+            size <= self.limit && free_space(&self.directory)? >= MIN_FREE_DISK + size + size;
+        has_room.then(|| NamedTempFile::new_in(&self.directory)).transpose()
     }
 
-    pub fn keep(&self, user: &UserName, digest: Digest, builder: NamedTempFile) -> io::Result<()> {
+    /// Turns a temporary file into an entry.
+    pub fn keep(&self, user: &UserName, digest: Digest, file: NamedTempFile) -> io::Result<()> {
         let name = name(user, digest);
-        let size = Bytes(builder.persist(self.folder.join(&name))?.metadata()?.len());
+        let size = Bytes(file.persist(self.directory.join(&name))?.metadata()?.len());
         self.index().add(name, SystemTime::now(), size);
         self.shrink()
     }
@@ -156,7 +164,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_was_used_longest_ago_goes_first() {
+    fn the_least_recently_used_entry_is_evicted_first() {
         let directory = tempfile::tempdir().unwrap();
         let user = "ann".parse().unwrap();
         let open = |limit| Cache::open(directory.path().into(), Bytes(limit)).unwrap();
@@ -164,14 +172,14 @@ mod tests {
         let digest = |number| Digest([number; 32]);
         let has = |cache: &Cache, number| cache.find(&user, digest(number)).unwrap().is_some();
         for number in 1..=3 {
-            let draft = NamedTempFile::new_in(&directory).unwrap();
-            draft.as_file().set_len(10).unwrap();
-            cache.keep(&user, digest(number), draft).unwrap();
+            let file = NamedTempFile::new_in(&directory).unwrap();
+            file.as_file().set_len(10).unwrap();
+            cache.keep(&user, digest(number), file).unwrap();
             assert!(has(&cache, 1));
         }
         assert_eq!([2, 3].map(|number| has(&cache, number)), [false, true]);
         assert!(cache.find(&"bo".parse().unwrap(), digest(3)).unwrap().is_none());
-        assert!(cache.draft(Bytes(21)).unwrap().is_none());
+        assert!(cache.temporary_file(Bytes(21)).unwrap().is_none());
         drop(open(10));
         assert_eq!(fs::read_dir(&directory).unwrap().count(), 1);
     }

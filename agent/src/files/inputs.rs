@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use flate2::bufread::MultiGzDecoder;
 use futures_util::stream;
 use remuda_bundles::{Error, consume, make_directories, make_room, unpack};
@@ -22,13 +23,17 @@ use remuda_common::{
 use reqwest::StatusCode;
 use sha2::{Digest as _, Sha256};
 
-use super::Desk;
-use crate::{Node, off_thread};
+use super::{Cache, Transfers, Workspace};
+use crate::base::off_thread;
 
-const GZIP: [u8; 2] = [0x1f, 0x8b];
-const TRIES: u64 = 3;
-const DOWNLOADED: u32 = 0o644;
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+/// A download is tried again after one second, and once more after two.
+const DOWNLOAD_RETRIES: ExponentialBuilder =
+    ExponentialBuilder::new().with_min_delay(Duration::from_secs(1)).with_max_times(2);
+const DOWNLOADED_MODE: u32 = 0o644;
+const BUFFER_BYTES: usize = 256 << 10;
 
+/// A reader that hashes what passes through it, enforces the limit on its size, and may copy it to a file.
 struct Checked<'a> {
     from: &'a mut dyn Read,
     hash: Sha256,
@@ -44,12 +49,14 @@ impl Read for Checked<'_> {
         if self.size > limits::BUNDLE {
             return Err(io::Error::other(format!("it is over the limit of {}", limits::BUNDLE)));
         }
-        self.copy.map(|mut copy| copy.write_all(&buffer[..length])).transpose()?;
+        if let Some(mut copy) = self.copy {
+            copy.write_all(&buffer[..length])?;
+        }
         Ok(length)
     }
 }
 
-/// Into the working directory. This blocks.
+/// Puts an input into the working directory, and checks its SHA-256. This blocks.
 pub(super) fn place(
     from: &mut dyn Read,
     input: &Input,
@@ -59,13 +66,13 @@ pub(super) fn place(
     let here = Path::new(".");
     let to = input.to.path();
     let mut content = BufReader::with_capacity(
-        256 << 10,
+        BUFFER_BYTES,
         Checked { from, hash: Sha256::new(), size: Bytes(0), copy },
     );
     if input.unpack {
         let directory = make_directories(here, to)?;
         let as_named = |path: &Path, _| Some(path.to_owned());
-        if content.fill_buf()?.starts_with(&GZIP) {
+        if content.fill_buf()?.starts_with(&GZIP_MAGIC) {
             unpack(&mut MultiGzDecoder::new(&mut content), &directory, as_named)?
         } else {
             unpack(&mut content, &directory, as_named)?
@@ -73,14 +80,9 @@ pub(super) fn place(
         io::copy(&mut content, &mut io::sink())?;
     } else {
         let (whole, partial) = make_room(here, to)?;
-        io::copy(
-            &mut content,
-            &mut File::options()
-                .write(true)
-                .create_new(true)
-                .mode(mode & 0o777 | 0o600)
-                .open(&partial)?,
-        )?;
+        let mode = mode & 0o777 | 0o600;
+        let mut file = File::options().write(true).create_new(true).mode(mode).open(&partial)?;
+        io::copy(&mut content, &mut file)?;
         fs::rename(partial, whole)?;
     }
     match (Digest(content.into_inner().hash.finalize().into()), input.sha256) {
@@ -91,105 +93,107 @@ pub(super) fn place(
     }
 }
 
-/// Only what has a checksum is cached, since a URL may stand for something else next time. True if
-/// it came from the cache.
+/// Where a download has come from.
+pub(super) enum Origin {
+    Cache,
+    Server,
+}
+
+/// Only an input with a checksum is cached, since a URL may give something else next time.
 pub(super) async fn download(
-    node: &Arc<Node>,
-    desk: &Desk,
+    transfers: &Arc<Transfers>,
+    workspace: &Workspace,
     url: &WebUrl,
     input: &Input,
-    show: &mut impl FnMut(Progress),
-) -> Result<bool, Error> {
-    let of_thread = (node.clone(), desk.clone(), input.clone());
-    let is_cached = off_thread(move || {
-        let (node, desk, input) = of_thread;
-        let cached = input
-            .sha256
-            .map(|digest| node.cache.find(&desk.user.name, digest))
-            .transpose()?
-            .flatten();
-        let Some(mut file) = cached else { return io::Result::Ok(false) };
-        // A damaged archive must not be unpacked, since the download would not remove what it left.
-        let mut check =
-            Checked { from: &mut file, hash: Sha256::new(), size: Bytes(0), copy: None };
-        io::copy(&mut BufReader::with_capacity(256 << 10, &mut check), &mut io::sink())?;
-        let is_sound = Some(Digest(check.hash.finalize().into())) == input.sha256;
-        io::Seek::rewind(&mut file)?;
-        Ok(is_sound && desk.work(|| place(&mut file, &input, DOWNLOADED, None)).is_ok())
-    });
-    if is_cached.await? {
-        return Ok(true);
+    on_progress: &mut impl FnMut(Progress),
+) -> Result<Origin, Error> {
+    let from_cache = {
+        let cache = transfers.cache.clone();
+        let workspace = workspace.clone();
+        let input = input.clone();
+        off_thread(move || place_from_cache(&cache, &workspace, &input))
+    };
+    if from_cache.await? {
+        return Ok(Origin::Cache);
     }
-    let mut tries = 1;
+    let mut delays = DOWNLOAD_RETRIES.build();
     loop {
-        match download_once(node, desk, url, input, show).await {
-            Err(Error::Unreachable(_)) if tries < TRIES => {
-                tokio::time::sleep(Duration::from_secs(tries)).await
-            }
-            // The job has chosen the URL, so this is no fault of the node.
-            Err(Error::Unreachable(cause)) => return Err(UserError::new(cause).into()),
-            other => return other.map(|()| false),
+        match download_once(transfers, workspace, url, input, on_progress).await {
+            Ok(()) => return Ok(Origin::Server),
+            Err(Error::Unreachable(cause)) => match delays.next() {
+                Some(delay) => tokio::time::sleep(delay).await,
+                // The job has chosen the URL, so the node is not to blame.
+                None => return Err(UserError::new(cause).into()),
+            },
+            Err(error) => return Err(error),
         }
-        tries += 1;
     }
 }
 
+/// Returns whether the cache had an intact copy of the input. This blocks.
+fn place_from_cache(cache: &Cache, workspace: &Workspace, input: &Input) -> io::Result<bool> {
+    let Some(digest) = input.sha256 else { return Ok(false) };
+    let Some(mut file) = cache.find(&workspace.user.name, digest)? else { return Ok(false) };
+    // A damaged archive must not be unpacked, since the download would not remove what it left.
+    let mut check = Checked { from: &mut file, hash: Sha256::new(), size: Bytes(0), copy: None };
+    io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, &mut check), &mut io::sink())?;
+    if Digest(check.hash.finalize().into()) != digest {
+        return Ok(false);
+    }
+    io::Seek::rewind(&mut file)?;
+    Ok(workspace.run(|| place(&mut file, input, DOWNLOADED_MODE, None)).is_ok())
+}
+
 async fn download_once(
-    node: &Arc<Node>,
-    desk: &Desk,
+    transfers: &Arc<Transfers>,
+    workspace: &Workspace,
     url: &WebUrl,
     input: &Input,
-    show: &mut impl FnMut(Progress),
+    on_progress: &mut impl FnMut(Progress),
 ) -> Result<(), Error> {
     let broken = |error: reqwest::Error| Error::Unreachable(root_cause(&error.without_url()));
     let builder = reqwest::Client::builder()
         .user_agent(format!("remuda/{VERSION}"))
         .connect_timeout(Duration::from_secs(30));
-    let builder = builder.read_timeout(node.config.limits.pull_stall.duration());
-    let response = off_thread(|| builder.build())
-        .await
-        .map_err(broken)?
-        .get(url.whole())
-        .send()
-        .await
-        .map_err(broken)?;
+    let builder = builder.read_timeout(transfers.stall_timeout.duration());
+    let client = off_thread(|| builder.build()).await.map_err(broken)?;
+    let response = client.get(url.whole()).send().await.map_err(broken)?;
     let status = response.status();
     let total = response.content_length().map(Bytes);
-    match status {
-        _ if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
-            return Err(Error::Unreachable(format!("the server answers {status}")));
-        }
-        _ if !status.is_success() => {
-            return Err(UserError::new(format!("the server answers {status}")).into());
-        }
-        _ if total > Some(limits::BUNDLE) => {
-            return Err(
-                UserError::new(format!("it is over the limit of {}", limits::BUNDLE)).into()
-            );
-        }
-        _ => {}
+    if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS {
+        return Err(Error::Unreachable(format!("the server answers {status}")));
     }
-    let pieces =
-        stream::try_unfold((response, Bytes(0), show), |(mut response, done, show)| async move {
-            show(Progress::Staging { done, total: total.unwrap_or_default() });
+    if !status.is_success() {
+        return Err(UserError::new(format!("the server answers {status}")).into());
+    }
+    if total > Some(limits::BUNDLE) {
+        return Err(UserError::new(format!("it is over the limit of {}", limits::BUNDLE)).into());
+    }
+    let pieces = stream::try_unfold(
+        (response, Bytes(0), on_progress),
+        |(mut response, done, on_progress)| async move {
+            on_progress(Progress::Staging { done, total: total.unwrap_or_default() });
             let piece = response.chunk().await.map_err(broken)?;
             Ok(piece.map(|piece| {
                 let done = done + Bytes::of(piece.len());
-                (piece, (response, done, show))
+                (piece, (response, done, on_progress))
             }))
-        });
-    let node = node.clone();
-    let desk = desk.clone();
+        },
+    );
+    let cache = transfers.cache.clone();
+    let workspace = workspace.clone();
     let input = input.clone();
     let placed = consume(pieces, move |content| {
-        // With no length, it could be larger than the whole cache.
-        let draft =
-            input.sha256.and(total).map(|size| node.cache.draft(size)).transpose()?.flatten();
-        desk.work(|| {
-            place(content, &input, DOWNLOADED, draft.as_ref().map(|draft| draft.as_file()))
-        })?;
-        if let Some((draft, digest)) = draft.zip(input.sha256)
-            && let Err(error) = node.cache.keep(&desk.user.name, digest, draft)
+        // A download of unknown length is not cached, since it could be larger than the whole cache.
+        let copy = match (input.sha256, total) {
+            (Some(_), Some(size)) => cache.temporary_file(size)?,
+            _ => None,
+        };
+        let copy_file = copy.as_ref().map(|copy| copy.as_file());
+        workspace.run(|| place(content, &input, DOWNLOADED_MODE, copy_file))?;
+        if let Some(copy) = copy
+            && let Some(digest) = input.sha256
+            && let Err(error) = cache.keep(&workspace.user.name, digest, copy)
         {
             tracing::warn!("cannot keep a download in the cache: {error}");
         }

@@ -1,77 +1,71 @@
-//! An attempt's files: fetched before it starts, and sent to the store when it has ended. They are
+//! An attempt's files: fetched before it starts, and uploaded to the store when it has ended. They are
 //! read and written with their user's permissions.
 
 mod cache;
 mod git;
 mod inputs;
-mod saving;
 mod staging;
+mod trace;
+pub mod unsaved;
+mod upload_outputs;
 
-use std::{
-    collections::BTreeSet,
-    fs::{self, File},
-    io,
-    path::PathBuf,
-    sync::Arc,
-    time::Duration,
-};
+use std::{fs::File, path::PathBuf, sync::Arc};
 
 use remuda_bundles::Error;
+use remuda_client::Credential;
 use remuda_common::{
-    base::units::{Bytes, Seconds},
+    base::{ids::NodeName, units::Seconds},
     job::spec::Identity,
 };
+use tokio::sync::{Semaphore, watch};
 
-pub(crate) use self::{
+pub use self::{
     cache::Cache,
-    saving::{plan_saving, save},
-    staging::{Borrowed, stage},
+    staging::{PeerCheckpointFiles, stage},
+    trace::Trace,
+    upload_outputs::{plan_upload, upload},
 };
-use crate::{
-    Node, off_thread,
-    state_dir::{UNSAVED, free_space, remove_tree},
-    user::account::Account,
-};
+use crate::user::Account;
 
-const UNSAVED_KEPT: Seconds = Seconds::days(7);
+/// Each transfer to or from the store holds a few chunks in memory.
+const MAX_CONCURRENT_TRANSFERS: usize = 8;
 
-/// A workspace, and whose it is.
-#[derive(Clone)]
-struct Desk {
-    user: Identity,
-    folder: PathBuf,
+/// What the transfers of all attempts on this node share.
+pub struct Transfers {
+    node: NodeName,
+    cache: Arc<Cache>,
+    permits: Semaphore,
+    /// The paths that no job may read.
+    hidden: Vec<PathBuf>,
+    /// A download fails if it makes no progress for this long.
+    stall_timeout: Seconds,
+    /// The credential has the current list of heads.
+    credential: watch::Receiver<Credential>,
 }
 
-impl Desk {
-    /// `work` has the workspace for its working directory. This blocks.
-    fn work<T: Send>(&self, work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
-        Account::look_up(&self.user)?.act_in(&File::open(&self.folder)?, work)?
+impl Transfers {
+    pub fn new(
+        cache: Arc<Cache>,
+        hidden: Vec<PathBuf>,
+        stall_timeout: Seconds,
+        credential: watch::Receiver<Credential>,
+    ) -> Self {
+        let node = credential.borrow().name.clone();
+        let permits = Semaphore::new(MAX_CONCURRENT_TRANSFERS);
+        Self { node, cache, permits, hidden, stall_timeout, credential }
     }
 }
 
-pub(crate) async fn forget_unsaved(node: &Arc<Node>) -> anyhow::Result<()> {
-    loop {
-        let directory = node.store.root.join(UNSAVED);
-        let least_free = node.config.limits.least_free_disk + Bytes::gib(1);
-        let removed = off_thread(move || {
-            let dated = |entry: io::Result<fs::DirEntry>| {
-                entry.and_then(|entry| Ok((entry.metadata()?.modified()?, entry.path())))
-            };
-            for (since, path) in
-                fs::read_dir(&directory)?.map(dated).collect::<io::Result<BTreeSet<_>>>()?
-            {
-                if since.elapsed().is_ok_and(|age| age > UNSAVED_KEPT.duration())
-                    || free_space(&directory)? < least_free
-                {
-                    tracing::info!("removing {}, for its age or for lack of room", path.display());
-                    remove_tree(&path)?;
-                }
-            }
-            io::Result::Ok(())
-        });
-        if let Err(error) = removed.await {
-            tracing::warn!("cannot remove old workspaces: {error}");
-        }
-        tokio::time::sleep(Duration::from_secs(60)).await;
+/// An attempt's workspace directory, and the user who owns it.
+#[derive(Clone)]
+struct Workspace {
+    user: Identity,
+    directory: PathBuf,
+}
+
+impl Workspace {
+    /// Runs `work` as the user, with the workspace as its working directory. This blocks.
+    fn run<T: Send>(&self, work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
+        Account::look_up(&self.user)?.run_in(&File::open(&self.directory)?, work)?
     }
 }

@@ -17,21 +17,25 @@ use remuda_common::{
     job::{
         bundle::{Bundle, Digest},
         ending::NextTry,
-        files::{CONTENT, InnerPath, Input, Source, Upload, Workspace},
+        files::{CONTENT, Files, InnerPath, Input, Source, Upload, Workspace as WorkspaceSource},
     },
     protocol::agent::{Launch, Progress, Staging, UpstreamArtifacts},
 };
 
-use super::{Desk, git, inputs};
-use crate::{Node, failure::Failure, off_thread, state_dir::AttemptDirectory, trace::Trace};
+use super::{
+    Trace, Transfers, Workspace, git,
+    inputs::{self, Origin},
+};
+use crate::{base::off_thread, failure::Failure, state_dir::AttemptDirectory};
 
-/// After this, another node may have a better way to the store.
-const TIMEOUT: Duration = Duration::from_secs(300);
+/// How long the store may be unreachable. After that, another node may have a better route to it.
+const STORE_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Files, links and directories of the checkpoint that other tasks of the gang have saved. Unless they change, this task
-/// does not save them again, or no file could ever be deleted from a checkpoint.
-pub(crate) type Borrowed = BTreeMap<PathBuf, Option<Stamp>>;
+/// The files, links and directories of the checkpoint that other tasks of the gang have saved. This task
+/// saves them again only if they change. Otherwise no file could ever be deleted from a checkpoint.
+pub type PeerCheckpointFiles = BTreeMap<PathBuf, Option<Stamp>>;
 
+/// Decides who is to blame for an error in staging `what`.
 fn failure(what: impl Display) -> impl FnOnce(Error) -> Failure {
     move |error| match error {
         Error::Io(error) if error.kind() == io::ErrorKind::StorageFull => {
@@ -39,7 +43,7 @@ fn failure(what: impl Display) -> impl FnOnce(Error) -> Failure {
             Failure::Retry(format!("{what}: {error}"), NextTry::Later)
         }
         Error::Unreachable(cause) => Failure::Node(cause),
-        Error::Refused(mistake) => Failure::Staging(format!("{what}: {}", mistake.message)),
+        Error::Refused(refusal) => Failure::Staging(format!("{what}: {}", refusal.message)),
         Error::Io(error) => Failure::Staging(format!("{what}: {error}")),
     }
 }
@@ -48,50 +52,73 @@ fn bundle_of(upload: &Upload) -> Result<Bundle, Error> {
     Ok(upload.bundle.ok_or_else(|| UserError::new("it was never uploaded"))?)
 }
 
-struct Stager<'a, Show> {
-    node: &'a Arc<Node>,
-    desk: Desk,
+/// A chunk of a bundle.
+struct Chunk {
+    content: bytes::Bytes,
+    was_cached: bool,
+}
+
+/// The version of a path in a checkpoint that the workspace has.
+struct Placed {
+    stamp: Option<Stamp>,
+    /// This task has saved it, and no other task of its gang.
+    is_own: bool,
+}
+
+/// Fills one workspace.
+struct Stager<'a, OnProgress> {
+    transfers: &'a Arc<Transfers>,
+    workspace: Workspace,
     remote: Remote,
     trace: &'a Trace,
-    show: Show,
+    on_progress: OnProgress,
     done: Bytes,
     total: Bytes,
 }
 
-pub(crate) async fn stage(
-    node: &Arc<Node>,
+/// Fills an attempt's workspace, and returns what the other tasks of its gang have put in its checkpoint.
+pub async fn stage(
+    transfers: &Arc<Transfers>,
     directory: &AttemptDirectory,
     launch: &Arc<Launch>,
     trace: &Trace,
-    show: impl FnMut(Progress),
-) -> Result<Borrowed, Failure> {
+    on_progress: impl FnMut(Progress),
+) -> Result<PeerCheckpointFiles, Failure> {
     let Some(Staging { files, git_login, .. }) = &launch.staging else {
-        return Ok(Borrowed::new());
+        return Ok(PeerCheckpointFiles::new());
     };
     let link = launch.link.clone();
     let remote =
-        crate::off_thread(|| Remote::new(link, TIMEOUT)).await.map_err(failure("the store"))?;
-    let desk = Desk { user: launch.user.clone(), folder: directory.workspace() };
-    let mut stager = Stager { node, desk, remote, trace, show, done: Bytes(0), total: Bytes(0) };
-    // Asked even where nothing is expected, so that no job runs whose outputs could not be sent.
+        off_thread(|| Remote::new(link, STORE_TIMEOUT)).await.map_err(failure("the store"))?;
+    let workspace = Workspace { user: launch.user.clone(), directory: directory.workspace() };
+    let mut stager = Stager {
+        transfers,
+        workspace,
+        remote,
+        trace,
+        on_progress,
+        done: Bytes(0),
+        total: Bytes(0),
+    };
+    // The store is asked even if nothing is expected, so that no job runs whose outputs could not be sent.
     let UpstreamArtifacts { outputs, checkpoints } =
-        stager.inheritance().await.map_err(failure("its inputs"))?;
+        stager.upstream_artifacts().await.map_err(failure("its inputs"))?;
     let uploads = files.uploads().into_iter().filter_map(|upload| upload.bundle);
     stager.total = uploads
-        .chain(outputs.iter().map(|it| it.1))
-        .chain(checkpoints.iter().map(|it| it.0))
+        .chain(outputs.iter().map(|(_, bundle)| *bundle))
+        .chain(checkpoints.iter().map(|(bundle, _)| *bundle))
         .map(|bundle| bundle.size)
         .sum();
 
     match &files.workspace {
-        Some(Workspace::Git(source)) => {
-            (stager.show)(Progress::Cloning);
-            git::clone(node, &stager.desk, launch, source, git_login.as_ref())
+        Some(WorkspaceSource::Git(source)) => {
+            (stager.on_progress)(Progress::Cloning);
+            git::clone(transfers, &stager.workspace, launch, source, git_login.as_ref())
                 .await
                 .map_err(failure(format!("cannot clone {source}")))?;
-            trace.say(format!("cloned {source}")).await;
+            trace.record(format!("cloned {source}")).await;
         }
-        Some(Workspace::Upload(upload)) => {
+        Some(WorkspaceSource::Upload(upload)) => {
             let work =
                 |content: &mut dyn Read| unpack(content, ".".as_ref(), |path, _| Some(path.into()));
             let staged = async { stager.read("the workspace", bundle_of(upload)?, work).await };
@@ -103,87 +130,98 @@ pub(crate) async fn stage(
         stager.input(input).await.map_err(failure(&input.source))?;
     }
     stager.outputs(outputs).await.map_err(failure("the outputs that it takes"))?;
-    stager.checkpoints(checkpoints).await.map_err(failure("its checkpoint"))
+    let peer_files = stager.checkpoints(checkpoints).await.map_err(failure("its checkpoint"))?;
+    mark_inputs_as_cached(transfers, launch, files).await;
+    Ok(peer_files)
 }
 
-impl<Show: FnMut(Progress)> Stager<'_, Show> {
-    async fn inheritance(&mut self) -> Result<UpstreamArtifacts, Error> {
-        (self.show)(Progress::Staging { done: Bytes(0), total: Bytes(0) });
+/// The node reports the marked inputs, so that placement prefers it for jobs that need them.
+async fn mark_inputs_as_cached(transfers: &Transfers, launch: &Launch, files: &Files) {
+    let cache = transfers.cache.clone();
+    let user = launch.user.name.clone();
+    let digests: Vec<_> = files.digests().into_iter().collect();
+    let mark = move || digests.into_iter().try_for_each(|digest| cache.mark_whole(&user, digest));
+    if let Err(error) = off_thread(mark).await {
+        tracing::warn!("cannot note what is cached: {error}");
+    }
+}
+
+impl<OnProgress: FnMut(Progress)> Stager<'_, OnProgress> {
+    async fn upstream_artifacts(&mut self) -> Result<UpstreamArtifacts, Error> {
+        (self.on_progress)(Progress::Staging { done: Bytes(0), total: Bytes(0) });
         let artifacts = self.remote.call(routes::agent::upstream_artifacts()).await?;
-        Ok(artifacts
-            .ok_or_else(|| UserError::new("a job that it takes outputs from is no longer known"))?)
+        let unknown = || UserError::new("a job that it takes outputs from is no longer known");
+        Ok(artifacts.ok_or_else(unknown)?)
     }
 
-    /// With whether the node had it.
-    async fn chunk(
-        &mut self,
-        digest: Digest,
-        may_cache: bool,
-    ) -> Result<(bytes::Bytes, bool), Error> {
-        let node = self.node.clone();
-        let user = self.desk.user.name.clone();
-        let of_thread = (node.clone(), user.clone());
+    async fn chunk(&mut self, digest: Digest, may_cache: bool) -> Result<Chunk, Error> {
+        let cache = self.transfers.cache.clone();
+        let user = self.workspace.user.name.clone();
         let cached = off_thread(move || {
             let mut content = Vec::new();
-            of_thread
-                .0
-                .cache
-                .find(&of_thread.1, digest)?
-                .map(|mut file| file.read_to_end(&mut content))
-                .transpose()?;
-            io::Result::Ok(Some(content).filter(|content| Digest::of(content) == digest))
+            if let Some(mut file) = cache.find(&user, digest)? {
+                file.read_to_end(&mut content)?;
+            }
+            io::Result::Ok((Digest::of(&content) == digest).then_some(content))
         });
         if let Some(content) = cached.await? {
-            return Ok((content.into(), true));
+            return Ok(Chunk { content: content.into(), was_cached: true });
         }
+
         let content = self.remote.chunk(digest).await?;
+        let cache = self.transfers.cache.clone();
+        let user = self.workspace.user.name.clone();
         let copy = content.clone();
         let keep = move || {
-            let Some(mut draft) = node.cache.draft(Bytes::of(copy.len()))? else { return Ok(()) };
-            draft.write_all(&copy)?;
-            node.cache.keep(&user, digest, draft)
+            let Some(mut file) = cache.temporary_file(Bytes::of(copy.len()))? else {
+                return Ok(());
+            };
+            file.write_all(&copy)?;
+            cache.keep(&user, digest, file)
         };
         if may_cache && let Err(error) = off_thread(keep).await {
             tracing::warn!("cannot cache a chunk: {error}");
         }
-        Ok((content, false))
+        Ok(Chunk { content, was_cached: false })
     }
 
-    /// `work` reads the bundle as the user, in the workspace.
+    /// Fetches a bundle, and passes its content to `work`, which runs as the user in the workspace.
     async fn read<T: Send + 'static>(
         &mut self,
         what: &str,
         bundle: Bundle,
         work: impl FnOnce(&mut dyn Read) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let _turn = self.node.transfers.acquire().await.map_err(io::Error::other)?;
-        let desk = self.desk.clone();
+        let _permit = self.transfers.permits.acquire().await.map_err(io::Error::other)?;
+        let workspace = self.workspace.clone();
         let trace = self.trace;
         let mut cached = Bytes(0);
-        // One that does not fit would only push all else out.
-        let may_cache = bundle.size <= self.node.cache.limit;
-        let chunks =
-            bundle.read_manifest(&self.chunk(bundle.manifest, may_cache).await?.0)?.0.into_iter();
+        // A bundle that does not fit in the cache would only evict everything else.
+        let may_cache = bundle.size <= self.transfers.cache.limit;
+        let manifest = self.chunk(bundle.manifest, may_cache).await?;
+        let chunks = bundle.read_manifest(&manifest.content)?.0.into_iter();
         let pieces = stream::try_unfold(
             (self, chunks, &mut cached),
-            |(this, mut chunks, cached)| async move {
+            |(stager, mut chunks, cached)| async move {
                 let Some((digest, _)) = chunks.next() else { return Ok(None) };
-                let (content, was_cached) = this.chunk(digest, may_cache).await?;
-                *cached += Bytes::of(content.len() * usize::from(was_cached));
-                this.done += Bytes::of(content.len());
-                (this.show)(Progress::Staging { done: this.done, total: this.total });
-                Ok(Some((content, (this, chunks, cached))))
+                let Chunk { content, was_cached } = stager.chunk(digest, may_cache).await?;
+                if was_cached {
+                    *cached += Bytes::of(content.len());
+                }
+                stager.done += Bytes::of(content.len());
+                (stager.on_progress)(Progress::Staging { done: stager.done, total: stager.total });
+                Ok(Some((content, (stager, chunks, cached))))
             },
         );
-        let result = consume(pieces, move |content| desk.work(|| work(content))).await?;
+        let result = consume(pieces, move |content| workspace.run(|| work(content))).await?;
         trace
-            .say(format!("staged {what}: {}, with {cached} from the node's cache", bundle.size))
+            .record(format!("staged {what}: {}, with {cached} from the node's cache", bundle.size))
             .await;
         Ok(result)
     }
 
-    /// Later ones replace earlier ones, except that what a task was only given does not replace what
-    /// another has written.
+    /// Unpacks the outputs of other tasks. A later file replaces an earlier one, except that a file which
+    /// a task was only given does not replace one that a task has written.
     async fn outputs(&mut self, bundles: Vec<(InnerPath, Bundle)>) -> Result<(), Error> {
         let mut written = BTreeSet::new();
         for (to, bundle) in bundles {
@@ -191,9 +229,11 @@ impl<Show: FnMut(Progress)> Stager<'_, Show> {
             let work = move |content: &mut dyn Read| {
                 let place = |path: &Path, stamp: Option<Stamp>| {
                     let whole = to.path().join(path);
-                    let counts = stamp.is_none_or(Stamp::is_written) || !written.contains(&whole);
-                    written.extend(stamp.is_some_and(Stamp::is_written).then_some(whole));
-                    counts.then(|| path.to_owned())
+                    let wins = stamp.is_none_or(Stamp::is_written) || !written.contains(&whole);
+                    if stamp.is_some_and(Stamp::is_written) {
+                        written.insert(whole);
+                    }
+                    wins.then(|| path.to_owned())
                 };
                 unpack(content, &make_directories(".".as_ref(), to.path())?, place)
                     .map(|()| written)
@@ -205,21 +245,25 @@ impl<Show: FnMut(Progress)> Stager<'_, Show> {
 
     async fn input(&mut self, input: &Input) -> Result<(), Error> {
         let what = input.source.to_string();
-        let own = input.clone();
         match &input.source {
             Source::Job(_) => Ok(()),
             Source::Url(url) => {
-                let was_cached =
-                    inputs::download(self.node, &self.desk, url, input, &mut self.show).await?;
-                self.trace
-                    .say(format!(
-                        "{} {url}",
-                        if was_cached { "the node's cache has" } else { "downloaded" }
-                    ))
-                    .await;
+                let download = inputs::download(
+                    self.transfers,
+                    &self.workspace,
+                    url,
+                    input,
+                    &mut self.on_progress,
+                );
+                let step = match download.await? {
+                    Origin::Cache => format!("the node's cache has {url}"),
+                    Origin::Server => format!("downloaded {url}"),
+                };
+                self.trace.record(step).await;
                 Ok(())
             }
             Source::Upload(upload) if input.unpack || input.sha256.is_some() => {
+                let input = input.clone();
                 let work = move |content: &mut dyn Read| {
                     let mut archive = tar::Archive::new(content);
                     let first = archive
@@ -232,15 +276,15 @@ impl<Show: FnMut(Progress)> Stager<'_, Show> {
                         UserError::new("it is no single file, to check or to unpack")
                     })?;
                     let mode = file.header().mode()?;
-                    inputs::place(&mut file, &own, mode, None)
+                    inputs::place(&mut file, &input, mode, None)
                 };
                 self.read(&what, bundle_of(upload)?, work).await
             }
             Source::Upload(upload) => {
+                let input = input.clone();
                 let place = move |path: &Path, _| {
-                    Some(PathBuf::from_iter(
-                        own.to.path().iter().chain(path.strip_prefix(CONTENT).ok()?),
-                    ))
+                    let inside = path.strip_prefix(CONTENT).ok()?;
+                    Some(input.to.path().iter().chain(inside).collect::<PathBuf>())
                 };
                 self.read(&what, bundle_of(upload)?, |content| unpack(content, ".".as_ref(), place))
                     .await
@@ -248,28 +292,33 @@ impl<Show: FnMut(Progress)> Stager<'_, Show> {
         }
     }
 
-    /// Every task gets what all have saved. Of two files with one path, the newer counts.
-    async fn checkpoints(&mut self, mut bundles: Vec<(Bundle, bool)>) -> Result<Borrowed, Error> {
-        let mut placed = BTreeMap::<PathBuf, (Option<Stamp>, bool)>::new();
-        // Its own comes first, and so wins a tie.
+    /// Every task of a gang gets what all have saved. Of two files with one path, the newer one wins.
+    async fn checkpoints(
+        &mut self,
+        mut bundles: Vec<(Bundle, bool)>,
+    ) -> Result<PeerCheckpointFiles, Error> {
+        let mut placed = BTreeMap::<PathBuf, Placed>::new();
+        // This task's own checkpoint comes first, and so wins a tie.
         bundles.sort_by_key(|(_, is_own)| !is_own);
         for (bundle, is_own) in bundles {
             let work = move |content: &mut dyn Read| {
                 let place = |path: &Path, stamp: Option<Stamp>| {
                     let time = |stamp: Option<Stamp>| stamp.map(|stamp| stamp.modified);
-                    let counts = placed.get(path).is_none_or(|(old, _)| time(*old) < time(stamp));
-                    placed.extend(counts.then(|| (path.to_owned(), (stamp, is_own))));
-                    counts.then(|| path.to_owned())
+                    let wins = placed.get(path).is_none_or(|old| time(old.stamp) < time(stamp));
+                    if wins {
+                        placed.insert(path.to_owned(), Placed { stamp, is_own });
+                    }
+                    wins.then(|| path.to_owned())
                 };
                 unpack(content, ".".as_ref(), place).map(|()| placed)
             };
             placed = self.read("a checkpoint", bundle, work).await?;
         }
-        // A name that is not text could not be written down, so that file is saved again.
+        // A name that is not UTF-8 cannot go into the upload plan, so that file is saved again.
         Ok(placed
             .into_iter()
-            .filter(|(path, (_, is_own))| !is_own && path.to_str().is_some())
-            .map(|(path, (stamp, _))| (path, stamp))
+            .filter(|(path, placed)| !placed.is_own && path.to_str().is_some())
+            .map(|(path, placed)| (path, placed.stamp))
             .collect())
     }
 }

@@ -1,26 +1,36 @@
-//! Pretended GPUs, for trying remuda on a machine that has none.
+//! Fake GPUs, for trying remuda on a machine that has none.
 
 use std::str::FromStr;
 
+use async_trait::async_trait;
 use remuda_common::{
     base::{
         error::{UserError, excerpt, quoted},
-        ids::NodeName,
+        ids::{GpuUuid, NodeName},
+        text::counted,
         time::Timestamp,
         units::{Bytes, Cpus},
     },
-    node::inventory::Gpu,
+    job::environment::Environment,
+    node::{doctor::Finding, inventory::Gpu},
     protocol::telemetry::GpuReading,
 };
 
-use super::Probe;
-use crate::telemetry::usage::Task;
+use super::{DeviceError, GpuBackend, Probe, nvidia, task_usage::RunningTask, testing::TestReport};
+use crate::{
+    base::{Capacity, now},
+    failure::Failure,
+    runtime::{ContainerEngine, DeviceFile, Devices, Image},
+};
 
-const MOST: usize = 64;
+const MAX_GPUS: usize = 64;
+const CPUS_PER_GPU: u64 = 12;
+const GIB_PER_GPU: u64 = 96;
 
-/// Each GPU's model and memory, from `4` or `A100:80G:4,T4:16G:1`.
+/// The GPUs of a fake node, parsed from `4` or `A100:80G:4,T4:16G:1`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct FakeGpus {
+    /// Each GPU's model and memory.
     gpus: Vec<(String, Bytes)>,
     pretends_use: bool,
 }
@@ -30,50 +40,116 @@ impl FromStr for FakeGpus {
 
     fn from_str(text: &str) -> Result<Self, UserError> {
         let malformed = || {
-            UserError::new(format!("{} does not describe 1 to {MOST} GPUs", quoted(text)))
+            UserError::new(format!("{} does not describe 1 to {MAX_GPUS} GPUs", quoted(text)))
                 .hint("write a count such as `4`, or a list such as `A100:80G:4,T4:16G:1`")
         };
         let mut gpus = Vec::new();
         for group in text.split(',') {
-            let (model, memory, count) = match group.split(':').map(str::trim).collect::<Vec<_>>()[..]
-            {
+            let fields: Vec<_> = group.split(':').map(str::trim).collect();
+            let (model, memory, count) = match fields[..] {
                 [count] => ("A100", Bytes::gib(80), count),
                 [model, memory, count] if !model.is_empty() => (model, memory.parse()?, count),
                 _ => return Err(malformed()),
             };
-            let count = count.parse().ok().filter(|count| (1..=MOST - gpus.len()).contains(count));
-            gpus.extend(vec![(excerpt(model, 64), memory); count.ok_or_else(malformed)?]);
+            let count: usize = count.parse().map_err(|_| malformed())?;
+            if count == 0 || count > MAX_GPUS - gpus.len() {
+                return Err(malformed());
+            }
+            gpus.extend(vec![(excerpt(model, 64), memory); count]);
         }
         Ok(Self { gpus, pretends_use: false })
     }
 }
 
 impl FakeGpus {
-    pub(crate) fn capacity(&self) -> (Cpus, Bytes) {
-        let count = self.gpus.len() as u64;
-        (Cpus::whole(12 * count), Bytes::gib(96 * count))
-    }
-
-    /// For a demonstration: each job seems to keep its GPUs busy in a way of its own.
+    /// Makes each job seem to keep its GPUs busy in a way of its own, for a demonstration.
     #[must_use]
     pub fn pretending_use(self) -> Self {
         Self { pretends_use: true, ..self }
     }
 
-    /// Nothing is measured, so every reading is missing, unless use is pretended.
-    pub(crate) fn probe(&self, node: &NodeName, running: &[Task], now: Timestamp) -> Probe {
-        let gpus = self.gpus.iter().zip(0..).filter_map(|((model, memory), index)| {
-            let uuid = format!("GPU-{node}-{index}").parse().ok()?;
-            let task = running.iter().find(|task| task.assignment.gpus.contains(&uuid));
-            let reading =
-                GpuReading::unmeasured(Gpu::new(uuid, index, Some(model.clone()), Some(*memory)));
-            Some(if self.pretends_use { in_use(reading, task, now) } else { reading })
-        });
-        Probe { gpus: gpus.collect(), ..Probe::default() }
+    fn capacity(&self) -> Capacity {
+        let count = self.gpus.len() as u64;
+        Capacity {
+            cpus: Cpus::whole(CPUS_PER_GPU * count),
+            memory: Bytes::gib(GIB_PER_GPU * count),
+        }
     }
 }
 
-fn in_use(reading: GpuReading, task: Option<&Task>, now: Timestamp) -> GpuReading {
+/// The backend of a fake node. Its containers get no GPU.
+pub(crate) struct FakeBackend {
+    pub node: NodeName,
+    pub gpus: FakeGpus,
+}
+
+#[async_trait]
+impl GpuBackend for FakeBackend {
+    /// Nothing is measured, so every reading is missing unless use is pretended.
+    async fn probe(&self, running: &[RunningTask]) -> Probe {
+        let mut probe = Probe::default();
+        for (index, (model, memory)) in (0..).zip(&self.gpus.gpus) {
+            let Ok(uuid) = format!("GPU-{}-{index}", self.node).parse() else { continue };
+            let task = running.iter().find(|task| task.assignment.gpus.contains(&uuid));
+            let gpu = Gpu::new(uuid, index, Some(model.clone()), Some(*memory));
+            let mut reading = GpuReading::unmeasured(gpu);
+            if self.gpus.pretends_use {
+                reading = pretend_use(reading, task, now());
+            }
+            probe.gpus.push(reading);
+        }
+        probe
+    }
+
+    fn pretended_capacity(&self) -> Option<Capacity> {
+        Some(self.gpus.capacity())
+    }
+
+    async fn choose_devices(
+        &self,
+        _: &dyn ContainerEngine,
+        _: Vec<GpuUuid>,
+        _: bool,
+    ) -> Result<Devices, DeviceError> {
+        Ok(Devices::default())
+    }
+
+    /// The fake GPUs pose as NVIDIA's, so a job sees the variables that it would on a real node.
+    fn default_variables(&self) -> Environment {
+        nvidia::environment::defaults()
+    }
+
+    /// The machine may have real GPUs too, which an image must not be able to claim.
+    fn confine_variables(
+        &self,
+        env: &mut Environment,
+        devices: &Devices,
+        assigned: &[GpuUuid],
+        image: &Image,
+    ) {
+        nvidia::environment::confine(env, devices, assigned, image);
+    }
+
+    async fn test_gpu(
+        &self,
+        _: &dyn ContainerEngine,
+        _: &GpuUuid,
+        _: &Probe,
+        _: Vec<DeviceFile>,
+    ) -> Result<TestReport, Failure> {
+        Ok(TestReport::not_run("it is a fake GPU", None))
+    }
+
+    fn check_driver(&self, probe: &Probe) -> Finding {
+        Finding::ok(
+            "driver",
+            format!("none is needed for {}", counted(probe.gpus.len(), "fake GPU")),
+        )
+    }
+}
+
+/// Gives a GPU a load that depends on its job, and that rises and falls slowly.
+fn pretend_use(reading: GpuReading, task: Option<&RunningTask>, now: Timestamp) -> GpuReading {
     const USUAL_PERCENTS: [f64; 7] = [88.0, 93.0, 84.0, 62.0, 90.0, 5.0, 38.0];
     let usual = task.map_or(0.0, |task| USUAL_PERCENTS[(task.assignment.id.job.0 % 7) as usize]);
     let wave = (now.millis() as f64 / 9000.0 + f64::from(reading.gpu.index)).sin();
@@ -96,7 +172,7 @@ mod tests {
         let gpus: FakeGpus = "A100:80G:2, T4:16G:1".parse().unwrap();
         let a100 = ("A100".to_owned(), Bytes::gib(80));
         assert_eq!(gpus.gpus, [a100.clone(), a100, ("T4".to_owned(), Bytes::gib(16))]);
-        assert_eq!(gpus.capacity(), (Cpus::whole(36), Bytes::gib(288)));
+        assert_eq!(gpus.capacity(), Capacity { cpus: Cpus::whole(36), memory: Bytes::gib(288) });
         for bad in ["", "0", "65", "64,1", "-1", "A100:4", "A100:80:4"] {
             assert!(bad.parse::<FakeGpus>().is_err(), "{bad}");
         }

@@ -1,4 +1,4 @@
-//! What has gone wrong from one probe to the next. No I/O.
+//! Finds new faults by comparing each probe with the earlier ones. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,35 +6,48 @@ use remuda_common::{base::ids::GpuUuid, node::gpu_fault::GpuFault};
 
 use super::Probe;
 
-#[derive(Default, Clone)]
-pub(crate) struct Baseline {
-    /// Those that have been seen and have not vanished.
+/// What earlier probes have shown.
+#[derive(Clone)]
+pub struct FaultDetector {
+    /// The cards that have been seen, and have not vanished since.
     cards: BTreeSet<GpuUuid>,
-    pub uncorrectable_errors: BTreeMap<GpuUuid, u64>,
-    standing: Vec<(GpuUuid, GpuFault)>,
+    /// Each card's latest count of uncorrectable ECC errors.
+    uncorrectable_errors: BTreeMap<GpuUuid, u64>,
+    /// The faults that have been reported and still show, so that each is reported only once.
+    reported: Vec<(GpuUuid, GpuFault)>,
 }
 
-impl Baseline {
-    /// A probe that has failed shows nothing to be gone.
-    pub fn advance(&mut self, probe: &Probe) -> Vec<(GpuUuid, GpuFault)> {
-        let mut found = probe.symptoms.clone();
-        found.retain(|symptom| !self.standing.contains(symptom));
+impl FaultDetector {
+    pub fn new(uncorrectable_errors: BTreeMap<GpuUuid, u64>) -> Self {
+        Self { cards: BTreeSet::new(), uncorrectable_errors, reported: Vec::new() }
+    }
+
+    pub fn uncorrectable_errors(&self) -> &BTreeMap<GpuUuid, u64> {
+        &self.uncorrectable_errors
+    }
+
+    /// Takes in a probe, and returns the faults that are new, each with its card.
+    pub fn update(&mut self, probe: &Probe) -> Vec<(GpuUuid, GpuFault)> {
+        let mut faults = probe.card_faults.clone();
+        faults.retain(|fault| !self.reported.contains(fault));
         let listed: BTreeSet<_> = probe.gpus.iter().map(|reading| reading.gpu.card()).collect();
-        self.standing.retain(|(card, _)| !listed.contains(card));
-        self.standing.extend(probe.symptoms.clone());
-        let gone = self.cards.extract_if(.., |card| probe.is_complete && !listed.contains(card));
-        found.extend(gone.map(|card| (card, GpuFault::Vanished)));
+        self.reported.retain(|(card, _)| !listed.contains(card));
+        self.reported.extend(probe.card_faults.clone());
+
+        // A probe that has failed does not show that any card is gone.
+        if probe.is_complete {
+            let vanished = self.cards.extract_if(.., |card| !listed.contains(card));
+            faults.extend(vanished.map(|card| (card, GpuFault::Vanished)));
+        }
         for reading in &probe.gpus {
             let card = reading.gpu.card();
-            let errors = reading.vitals.uncorrected_ecc_errors;
             self.cards.insert(card.clone());
-            let known =
-                errors.and_then(|errors| self.uncorrectable_errors.insert(card.clone(), errors));
-            found.extend(
-                (known.is_some() && errors > known)
-                    .then(|| (card.clone(), GpuFault::UncorrectableEcc)),
-            );
+            let Some(errors) = reading.vitals.uncorrected_ecc_errors else { continue };
+            let earlier = self.uncorrectable_errors.insert(card.clone(), errors);
+            if earlier.is_some_and(|earlier| errors > earlier) {
+                faults.push((card.clone(), GpuFault::UncorrectableEcc));
+            }
         }
-        found
+        faults
     }
 }

@@ -1,115 +1,152 @@
-//! The incidents that the coordinator has yet to journal. They are kept on disk meanwhile.
+//! The GPU faults that the coordinator has yet to journal. They are kept on disk meanwhile.
 
 use std::{
     collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
+use remuda_client::files::{PRIVATE, if_present, replace};
 use remuda_common::{
     base::{ids::GpuUuid, time::Timestamp},
     node::gpu_fault::{GpuFault, Incident},
 };
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
-use crate::{
-    Node, off_thread,
-    state_dir::{if_present, replace},
-};
+use crate::base::{now, off_thread};
 
-const PER_REPORT: usize = 32;
-/// A program can raise one Xid thousands of times a second.
-const REPEATS_AFTER: Duration = Duration::from_secs(1);
+const MAX_PER_REPORT: usize = 32;
+/// A program can raise one Xid thousands of times a second, so repeats within this time are only counted.
+const MIN_REPEAT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Of each symptom on each GPU, only the latest is kept. So there are few, and a flood of one
-/// cannot push out a graver one.
-#[derive(Default, Clone, Serialize, Deserialize)]
-pub(crate) struct Incidents {
-    last_number: u64,
-    unheard: Vec<Incident>,
-    /// As last read, so that errors are noticed that came while the agent was down.
-    pub uncorrectable_errors: BTreeMap<GpuUuid, u64>,
-    /// By card and code, how often each Xid has come since the agent started, and when it last did.
-    #[serde(skip)]
-    pub xids: BTreeMap<(GpuUuid, u32), (u64, Timestamp)>,
+/// How often one Xid has come on one card since the agent started.
+#[derive(Clone, Copy)]
+pub struct XidCount {
+    pub count: u64,
+    /// When the Xid last became an incident.
+    pub last_at: Timestamp,
 }
 
-fn file(root: &Path) -> PathBuf {
-    root.join("incidents")
+/// The content of the log. Only the latest incident of each fault on each GPU is kept. So there are few,
+/// and a flood of one fault cannot push out a graver one.
+#[derive(Default, Clone, Serialize, Deserialize)]
+pub struct Incidents {
+    last_number: u64,
+    #[serde(rename = "unheard")]
+    unacknowledged: Vec<Incident>,
+    /// Each card's count at the latest probe, which reveals errors that came while the agent was down.
+    pub uncorrectable_errors: BTreeMap<GpuUuid, u64>,
+    /// The counts by card and Xid.
+    #[serde(skip)]
+    pub xids: BTreeMap<(GpuUuid, u32), XidCount>,
 }
 
 impl Incidents {
     /// This blocks.
-    pub fn open(root: &Path) -> Self {
-        let read = || -> io::Result<Option<Self>> {
-            Ok(if_present(fs::read(file(root)))?
-                .map(|json| serde_json::from_slice(&json))
-                .transpose()?)
-        };
-        let stored = read().inspect_err(|error| {
-            tracing::warn!(
-                "a GPU's incident may be lost: cannot read {}: {error}",
-                file(root).display()
-            )
-        });
-        stored.ok().flatten().unwrap_or_default()
+    fn load(file: &Path) -> io::Result<Self> {
+        match if_present(fs::read(file))? {
+            Some(json) => Ok(serde_json::from_slice(&json)?),
+            None => Ok(Self::default()),
+        }
     }
 
+    /// The oldest incidents, as many as one report takes.
     pub fn to_report(&self) -> Vec<Incident> {
-        self.unheard.iter().take(PER_REPORT).cloned().collect()
+        self.unacknowledged.iter().take(MAX_PER_REPORT).cloned().collect()
     }
 
-    pub fn forget_up_to(&mut self, heard: u64) -> bool {
-        self.last_number = self.last_number.max(heard);
-        self.unheard.extract_if(.., |incident| incident.number <= heard).count() > 0
+    /// Returns whether any incident was dropped.
+    fn acknowledge(&mut self, up_to: u64) -> bool {
+        self.last_number = self.last_number.max(up_to);
+        self.unacknowledged.extract_if(.., |incident| incident.number <= up_to).count() > 0
     }
 
-    /// Whether there is now more to report.
+    /// Returns whether there is something new to report.
     fn add(
         &mut self,
         now: Timestamp,
         card: GpuUuid,
         slice: Option<GpuUuid>,
-        symptom: GpuFault,
+        fault: GpuFault,
     ) -> bool {
-        let is_same = |known: &Incident| {
-            (&known.card, &known.slice, known.symptom) == (&card, &slice, symptom)
-        };
-        if let GpuFault::Xid(xid) = symptom {
-            let (count, at) = self.xids.entry((card.clone(), xid)).or_insert((0, now));
-            *count += 1;
-            if *count > 1 && slice.is_none() && now < *at + REPEATS_AFTER {
+        if let GpuFault::Xid(xid) = fault {
+            let unseen = XidCount { count: 0, last_at: now };
+            let seen = self.xids.entry((card.clone(), xid)).or_insert(unseen);
+            seen.count += 1;
+            if seen.count > 1 && slice.is_none() && now < seen.last_at + MIN_REPEAT_INTERVAL {
                 return false;
             }
-            *at = now;
+            seen.last_at = now;
         }
-        self.unheard.retain(|known| !is_same(known));
-        // By the clock, so that numbers still rise after the state directory has been emptied.
+        self.unacknowledged
+            .retain(|known| known.card != card || known.slice != slice || known.symptom != fault);
+        // Numbers follow the clock, so that they still rise after the state directory has been emptied.
         self.last_number = (self.last_number + 1).max(now.millis().unsigned_abs());
-        self.unheard.push(Incident { number: self.last_number, card, slice, symptom });
+        self.unacknowledged.push(Incident {
+            number: self.last_number,
+            card,
+            slice,
+            symptom: fault,
+        });
         true
     }
 }
 
-pub(crate) fn raise(node: &Node, card: GpuUuid, slice: Option<GpuUuid>, symptom: GpuFault) {
-    if node
-        .incidents
-        .send_if_modified(|incidents| incidents.add(crate::now(), card.clone(), slice, symptom))
-    {
-        tracing::warn!("{card}: {symptom}");
-    }
+/// The node's log of incidents. Clones share it, and only its methods change it.
+#[derive(Clone)]
+pub struct IncidentLog {
+    file: PathBuf,
+    incidents: watch::Sender<Incidents>,
 }
 
-pub(crate) async fn keep_on_disk(node: &Arc<Node>) -> anyhow::Result<()> {
-    let mut incidents = node.incidents.subscribe();
-    loop {
-        incidents.changed().await?;
-        let json = serde_json::to_vec(&*incidents.borrow_and_update())?;
-        let path = file(&node.store.root);
-        if let Err(error) = off_thread(move || replace(&path, &json, 0o600)).await {
-            tracing::warn!("a restart of the agent may lose a GPU's incident: {error}");
+impl IncidentLog {
+    /// This blocks.
+    pub fn open(state_dir: &Path) -> Self {
+        let file = state_dir.join("incidents");
+        let incidents = Incidents::load(&file).unwrap_or_else(|error| {
+            tracing::warn!("a GPU's incident may be lost: cannot read {}: {error}", file.display());
+            Incidents::default()
+        });
+        Self { file, incidents: watch::Sender::new(incidents) }
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Incidents> {
+        self.incidents.subscribe()
+    }
+
+    /// Records a fault of a card, or of one slice of it.
+    pub fn raise(&self, card: GpuUuid, slice: Option<GpuUuid>, fault: GpuFault) {
+        let add = |incidents: &mut Incidents| incidents.add(now(), card.clone(), slice, fault);
+        if self.incidents.send_if_modified(add) {
+            tracing::warn!("{card}: {fault}");
+        }
+    }
+
+    /// Drops the incidents up to this number, which the coordinator has journalled.
+    pub fn acknowledge(&self, up_to: u64) {
+        self.incidents.send_if_modified(|incidents| incidents.acknowledge(up_to));
+    }
+
+    pub(super) fn set_uncorrectable_errors(&self, counts: &BTreeMap<GpuUuid, u64>) {
+        self.incidents.send_if_modified(|incidents| {
+            let has_changed = incidents.uncorrectable_errors != *counts;
+            incidents.uncorrectable_errors.clone_from(counts);
+            has_changed
+        });
+    }
+
+    /// Writes the log to disk after each change.
+    pub async fn persist(&self) -> anyhow::Result<()> {
+        let mut incidents = self.subscribe();
+        loop {
+            incidents.changed().await?;
+            let json = serde_json::to_vec(&*incidents.borrow_and_update())?;
+            let file = self.file.clone();
+            if let Err(error) = off_thread(move || replace(&file, &json, PRIVATE)).await {
+                tracing::warn!("a restart of the agent may lose a GPU's incident: {error}");
+            }
         }
     }
 }
@@ -127,11 +164,12 @@ mod tests {
         for millis in 5..10_000 {
             incidents.add(at(millis), card.clone(), None, GpuFault::Xid(13));
         }
-        let symptoms =
-            |of: &Incidents| of.to_report().iter().map(|it| it.symptom).collect::<Vec<_>>();
-        assert_eq!(symptoms(&incidents), [GpuFault::Xid(62), GpuFault::Xid(13)]);
-        assert_eq!(incidents.xids[&(card, 13)].0, 9995);
-        incidents.forget_up_to(5);
-        assert_eq!(symptoms(&incidents), [GpuFault::Xid(13)]);
+        let faults = |incidents: &Incidents| -> Vec<_> {
+            incidents.to_report().iter().map(|incident| incident.symptom).collect()
+        };
+        assert_eq!(faults(&incidents), [GpuFault::Xid(62), GpuFault::Xid(13)]);
+        assert_eq!(incidents.xids[&(card, 13)].count, 9995);
+        incidents.acknowledge(5);
+        assert_eq!(faults(&incidents), [GpuFault::Xid(13)]);
     }
 }

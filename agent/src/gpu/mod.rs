@@ -1,138 +1,192 @@
-//! This machine's GPUs.
+//! The node's GPUs.
+//!
+//! [`GpuBackend`] is everything that depends on the vendor. `nvidia` implements it, and so does `fake`.
+//! To support another vendor, add a directory that implements the trait, choose it in
+//! `Config::real_gpu_backend`, and list its helper processes in [`run_helper`]. The other files here monitor
+//! and test the GPUs of any backend.
 
-mod fake;
+pub(crate) mod fake;
 mod fault_detection;
 pub(crate) mod incidents;
 pub(crate) mod memory_limit;
 pub(crate) mod monitor;
-pub mod nvidia;
+pub(crate) mod nvidia;
+mod probe;
 mod process_attribution;
-pub(crate) mod test;
+pub(crate) mod task_usage;
+pub(crate) mod testing;
+mod watchdog;
 
-use std::{path::Path, process::Stdio};
+use std::path::Path;
 
+use async_trait::async_trait;
 use remuda_common::{
-    base::{error::excerpt, ids::GpuUuid, limits::DETAIL_CHARACTERS, units::Seconds},
-    node::{cuda::CudaVersion, gpu_fault::GpuFault},
-    protocol::telemetry::{GpuProcess, GpuReading},
-};
-use serde::{Deserialize, Serialize};
-use tokio::{
-    io::AsyncReadExt,
-    process::{Child, Command},
+    base::{ids::GpuUuid, units::Bytes},
+    job::environment::Environment,
+    node::doctor::Finding,
+    protocol::telemetry::GpuReading,
 };
 
-pub use self::{
-    fake::FakeGpus,
-    nvidia::nvml::{read as read_nvml, set_memory_limit, watch as watch_nvml},
-    process_attribution::describe_outsiders,
-    test::cuda::run as run_cuda_test,
+pub(crate) use self::process_attribution::describe_processes;
+pub use self::{fake::FakeGpus, probe::Probe};
+use self::{incidents::IncidentLog, monitor::Probes, task_usage::RunningTask, testing::TestReport};
+use crate::{
+    base::{Capacity, Trigger},
+    failure::Failure,
+    runtime::{
+        ContainerEngine, DeviceFile, Devices, Image, RuntimeError, trial::KnownGoodContainer,
+    },
 };
 
-/// The hidden subcommand of this binary that calls [`read_nvml`] and prints the result.
-pub const PROBE_SUBCOMMAND: &str = "read-nvml";
-/// The one that calls [`watch_nvml`].
-pub const WATCH_SUBCOMMAND: &str = "watch-nvml";
-/// The one that calls [`set_memory_limit`].
-pub const LIMIT_SUBCOMMAND: &str = "limit-gpu-memory";
-/// The one that calls [`run_cuda_test`] and prints the result.
-pub const TEST_SUBCOMMAND: &str = "test-cuda";
+/// One vendor's GPUs: how to read them, and how to give them to a container.
+///
+/// The methods with a default are for features that a backend may lack.
+#[async_trait]
+pub(crate) trait GpuBackend: Send + Sync {
+    /// Reads every GPU. It returns within the probe's deadline even if the driver hangs.
+    async fn probe(&self, running: &[RunningTask]) -> Probe;
 
-#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Probe {
-    pub driver_version: Option<String>,
-    /// The newest that the driver supports.
-    pub cuda_version: Option<CudaVersion>,
-    pub gpus: Vec<GpuReading>,
-    /// Why some or all GPUs are not listed.
-    pub fault: Option<String>,
-    /// Every card that is not listed is known to be gone.
-    pub is_complete: bool,
-    /// What the readings themselves show to be wrong with cards.
-    pub symptoms: Vec<(GpuUuid, GpuFault)>,
-    /// Counts an agent's probes, as they begin.
-    #[serde(skip)]
-    pub(crate) number: u64,
-}
-
-/// Runs a hidden subcommand of this program.
-fn spawn(subcommand: &str, library: Option<&Path>) -> std::io::Result<Child> {
-    own_command(subcommand, library).spawn()
-}
-
-fn own_command(subcommand: &str, library: Option<&Path>) -> Command {
-    // This path still leads to the running program after an upgrade has replaced its file.
-    let mut command = Command::new("/proc/self/exe");
-    command
-        .arg0("remuda")
-        .arg(subcommand)
-        .args(library)
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .kill_on_drop(true);
-    command
-}
-
-impl Probe {
-    pub(crate) fn reading(&self, gpu: &GpuUuid) -> Option<&GpuReading> {
-        self.gpus.iter().find(|reading| reading.gpu.uuid == *gpu)
+    /// Runs beside the agent, to report faults as they happen and to keep [`Self::status`] current.
+    async fn watch(&self, _context: WatchContext) -> anyhow::Result<()> {
+        Ok(())
     }
 
-    pub(crate) fn processes(&self) -> impl Iterator<Item = &GpuProcess> {
-        self.gpus.iter().flat_map(|reading| reading.processes.iter().flatten())
+    fn status(&self) -> BackendStatus {
+        BackendStatus::default()
     }
 
-    pub(crate) fn failed(fault: &str) -> Self {
-        Self { fault: Some(excerpt(fault, DETAIL_CHARACTERS)), ..Self::default() }
+    /// The CPUs and memory that the node claims in place of its own, if its hardware is pretended.
+    fn pretended_capacity(&self) -> Option<Capacity> {
+        None
+    }
+
+    /// The GPU memory that Linux counts as the node's own. This blocks.
+    fn memory_counted_as_hosts(&self) -> MemoryTotals {
+        MemoryTotals::default()
+    }
+
+    /// The name of a GPU's device file, for the labels of metrics.
+    fn device_name(&self, _reading: &GpuReading) -> Option<String> {
+        None
+    }
+
+    /// Fails if the driver is too old for an image. The job's variables override the image's.
+    fn check_image(
+        &self,
+        _image: &Image,
+        _job_env: &Environment,
+        _probe: &Probe,
+    ) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    /// Interprets the condition of a [`RuntimeError::UnmetCondition`].
+    fn explain_unmet_condition(&self, _condition: &str) -> Option<Failure> {
+        None
+    }
+
+    /// Chooses how a container gets these GPUs. The result has no device files yet.
+    async fn choose_devices(
+        &self,
+        engine: &dyn ContainerEngine,
+        gpus: Vec<GpuUuid>,
+        has_image: bool,
+    ) -> Result<Devices, DeviceError>;
+
+    /// Adds the device files of the GPUs that [`Self::choose_devices`] has chosen. This blocks.
+    fn add_device_files(&self, _devices: &mut Devices, _probe: &Probe) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    /// Variables for every container, which its image or its job may override.
+    fn default_variables(&self) -> Environment;
+
+    /// Sets the variables that keep a container to its devices. `assigned` are the task's own GPUs,
+    /// which may be fewer than it can open. Nothing overrides these variables.
+    fn confine_variables(
+        &self,
+        env: &mut Environment,
+        devices: &Devices,
+        assigned: &[GpuUuid],
+        image: &Image,
+    );
+
+    /// Records that a known-good container has failed with these GPUs and has run without them, so
+    /// that [`Self::choose_devices`] takes another way.
+    fn record_toolkit_fault(&self, _devices: &Devices, _fault: &str) {}
+
+    /// Asks for the container toolkit to be examined again at once.
+    fn recheck_toolkit(&self) {}
+
+    /// Makes the driver limit the memory that the processes of a cgroup can take on a GPU. It is called
+    /// only if a probe has offered `has_hard_limit`.
+    async fn set_memory_limit(
+        &self,
+        _gpu: &GpuUuid,
+        _cgroup: &Path,
+        _bytes: Bytes,
+    ) -> anyhow::Result<()> {
+        anyhow::bail!("the driver has no limits on memory")
+    }
+
+    /// Runs real work on one idle GPU, in a container that also gets the node's other devices.
+    async fn test_gpu(
+        &self,
+        engine: &dyn ContainerEngine,
+        gpu: &GpuUuid,
+        probe: &Probe,
+        node_devices: Vec<DeviceFile>,
+    ) -> Result<TestReport, Failure>;
+
+    /// Checks the driver, for `remuda doctor`.
+    fn check_driver(&self, probe: &Probe) -> Finding;
+
+    /// Checks that an image can get a GPU, for `remuda doctor`.
+    async fn check_toolkit(
+        &self,
+        _known_good: &KnownGoodContainer,
+        _probe: &Probe,
+    ) -> Result<Vec<Finding>, RuntimeError> {
+        Ok(Vec::new())
     }
 }
 
-/// Probes in a fresh child process each time. A hung driver can block a caller beyond even
-/// SIGKILL, and only a fresh process notices a driver that was installed or upgraded.
+/// What a backend's background work uses.
+pub(crate) struct WatchContext {
+    pub probes: Probes,
+    pub incidents: IncidentLog,
+    pub known_good: KnownGoodContainer,
+    /// Tells the agent that [`GpuBackend::status`] has changed.
+    pub recheck_health: Trigger,
+}
+
+/// A backend's part of the node's inventory.
 #[derive(Default)]
-pub struct Prober {
-    /// A child that has missed its deadline. No other starts until it has died.
-    stuck: Option<Child>,
+pub(crate) struct BackendStatus {
+    /// Whether an image can get GPUs. `None` until that is known.
+    pub has_toolkit: Option<bool>,
+    pub warnings: Vec<String>,
 }
 
-impl Prober {
-    pub async fn probe(&mut self, library: Option<&Path>, deadline: Seconds) -> Probe {
-        match self.run_child(library, deadline).await {
-            Ok(Some(probe)) => probe,
-            Ok(None) => Probe::failed(&format!(
-                "NVML did not answer within {deadline}; the NVIDIA driver may be hung"
-            )),
-            Err(error) => Probe::failed(&format!("the GPU probe failed: {error:#}")),
-        }
-    }
+/// Why a container cannot get its GPUs.
+pub(crate) enum DeviceError {
+    /// There is no working way to put GPUs into an image, and [`GpuBackend::status`] says so.
+    NoToolkit(String),
+    Runtime(RuntimeError),
+}
 
-    async fn run_child(
-        &mut self,
-        library: Option<&Path>,
-        deadline: Seconds,
-    ) -> anyhow::Result<Option<Probe>> {
-        if let Some(stuck) = &mut self.stuck
-            && stuck.try_wait()?.is_none()
-        {
-            return Ok(None);
-        }
-        let mut child = spawn(PROBE_SUBCOMMAND, library)?;
-        let mut output = Vec::new();
-        let finish = async {
-            if let Some(stdout) = child.stdout.as_mut() {
-                stdout.take(16 << 20).read_to_end(&mut output).await?;
-            }
-            child.wait().await
-        };
-        let Ok(status) = tokio::time::timeout(deadline.duration(), finish).await else {
-            child.start_kill()?;
-            self.stuck = Some(child);
-            return Ok(None);
-        };
-        let status = status?;
-        anyhow::ensure!(status.success(), "it ended with {status}");
-        // The driver's library may print notices of its own first.
-        let last_line = output.trim_ascii_end().rsplit(|byte| *byte == b'\n').next();
-        Ok(Some(serde_json::from_slice(last_line.unwrap_or_default())?))
-    }
+/// The size of some memory, and how much of it is available.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct MemoryTotals {
+    pub total: Bytes,
+    pub available: Bytes,
+}
+
+/// Runs this process as a backend's helper, if its arguments ask for that.
+///
+/// A backend calls its driver in child processes, which are hidden subcommands of the agent's own
+/// program. They start without the argument parser and the async runtime, which would be most of
+/// their memory.
+pub fn run_helper() -> Option<anyhow::Result<()>> {
+    nvidia::helper::run_from_arguments()
 }

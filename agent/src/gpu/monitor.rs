@@ -1,10 +1,6 @@
-//! Probes the GPUs again and again, and acts on what it sees.
+//! Probes the GPUs at intervals, raises incidents, and kills tasks that exceed their GPU memory.
 
-use std::{
-    collections::BTreeSet,
-    sync::{Arc, atomic::Ordering},
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use remuda_common::{
     base::{
@@ -12,225 +8,245 @@ use remuda_common::{
         units::{Bytes, Seconds},
     },
     node::gpu_fault::{CONTAINED_ECC_XID, GpuFault},
-    protocol::telemetry::{GpuProcess, ProcessOwner},
+    protocol::telemetry::ProcessOwner,
 };
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
 
+pub use super::process_attribution::ProcessAttributor;
 use super::{
-    Probe, Prober, fault_detection::Baseline, incidents, process_attribution::Owners, test,
+    GpuBackend, Probe,
+    fault_detection::FaultDetector,
+    incidents::IncidentLog,
+    task_usage::RunningTask,
+    testing,
+    watchdog::{self, Excess},
 };
 use crate::{
-    Node, off_thread,
-    telemetry::usage::{Running, Task, use_of},
+    base::{Trigger, now, off_thread},
+    runtime::ContainerRuntime,
+    state_dir::StateDir,
 };
 
-/// While a task is new or has only a part of its GPU, and while something is left on a GPU.
-const CLOSELY: Duration = Duration::from_secs(2);
-const NEW_FOR: Seconds = Seconds::minutes(1);
+/// The interval between probes while a task is new, a task has a memory limit, or a finished task has
+/// left a process on a GPU.
+const FAST_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a task counts as new.
+const NEW_TASK_PERIOD: Seconds = Seconds::minutes(1);
+/// The delay before a suspicious probe is repeated, and between checks of whether a probe is due.
 const TICK: Duration = Duration::from_millis(250);
-const KILL_DEADLINE: Duration = Duration::from_secs(5);
-/// So long an ended attempt is kept back, while its processes leave its GPUs.
-const LEAVING_TIME: Duration = Duration::from_secs(5);
-/// A contained error is counted as uncorrectable too.
-const XID_EXPLAINS_FOR: Seconds = Seconds::minutes(2);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long the report of an attempt's end waits for the attempt's processes to leave its GPUs.
+const PROCESS_EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The driver counts a contained ECC error as uncorrectable too. For this long after the Xid of a
+/// contained error, a rise in that count is no new fault.
+const CONTAINED_ERROR_PERIOD: Seconds = Seconds::minutes(2);
 
-/// `capacity` is the host's memory for jobs.
-pub(crate) async fn run(node: &Arc<Node>, capacity: Bytes) -> anyhow::Result<()> {
-    let mut lookout =
-        Lookout { node, capacity, prober: Prober::default(), owners: Owners::default() };
-    let mut baseline = Baseline::default();
-    let mut doubts = BTreeSet::new();
-    baseline.uncorrectable_errors = node.incidents.borrow().uncorrectable_errors.clone();
-    loop {
-        let mut probe = lookout.look().await;
-        // One odd reading proves nothing: a process may just have ended between two calls.
-        let first_excess = excesses(&probe, &node.running.borrow());
-        let is_odd = !baseline.clone().advance(&probe).is_empty()
-            || !first_excess.is_empty()
-            || !unknown_pids(&probe).is_subset(&doubts);
-        if is_odd {
-            sleep(TICK).await;
-            probe = lookout.look().await;
-        }
-        doubts = unknown_pids(&probe);
-        for (card, symptom) in baseline.advance(&probe) {
-            let contained = node
-                .incidents
-                .borrow()
-                .xids
-                .get(&(card.clone(), CONTAINED_ECC_XID))
-                .map(|(_, at)| *at);
-            let recently = Seconds(XID_EXPLAINS_FOR.0 + node.config.limits.usage_every.0);
-            if symptom != GpuFault::UncorrectableEcc
-                || contained.is_none_or(|at| at + recently < crate::now())
-            {
-                incidents::raise(node, card, None, symptom);
+/// Makes the monitor's end of the probes, and the end that everything else reads.
+pub fn probe_channel() -> (ProbeSender, Probes) {
+    let sender = ProbeSender {
+        latest: watch::Sender::new(None),
+        begun: watch::Sender::new(0),
+        requests: Trigger::default(),
+    };
+    let probes = Probes {
+        latest: sender.latest.subscribe(),
+        begun: sender.begun.subscribe(),
+        requests: sender.requests.clone(),
+    };
+    (sender, probes)
+}
+
+/// The monitor's end of the probes.
+pub struct ProbeSender {
+    latest: watch::Sender<Option<Probe>>,
+    /// The number of probes that have begun.
+    begun: watch::Sender<u64>,
+    requests: Trigger,
+}
+
+/// Reads the monitor's probes, and asks for new ones.
+#[derive(Clone)]
+pub struct Probes {
+    latest: watch::Receiver<Option<Probe>>,
+    begun: watch::Receiver<u64>,
+    requests: Trigger,
+}
+
+impl Probes {
+    /// The latest probe. It lists no GPU until the first probe has ended.
+    pub fn latest(&self) -> Probe {
+        self.latest.borrow().clone().unwrap_or_default()
+    }
+
+    /// The value is `None` until the first probe has ended.
+    pub fn subscribe(&self) -> watch::Receiver<Option<Probe>> {
+        self.latest.clone()
+    }
+
+    /// Asks the monitor to probe at once.
+    pub fn request(&self) {
+        self.requests.fire();
+    }
+
+    /// Returns a probe that has begun after this call.
+    pub async fn fresh(&self) -> Probe {
+        let mut probes = self.subscribe();
+        let begun = *self.begun.borrow();
+        self.request();
+        let is_fresh =
+            |probe: &Option<Probe>| probe.as_ref().is_some_and(|probe| probe.number > begun);
+        let fresh = probes.wait_for(is_fresh).await;
+        fresh.ok().and_then(|probe| probe.clone()).unwrap_or_default()
+    }
+
+    /// Probes until an attempt that has ended has no process on any GPU, and returns true if some stay.
+    /// The first probe also finds any fault that caused the end, so that it is reported first.
+    pub async fn do_processes_linger(&self, attempt: AttemptId) -> bool {
+        let mut has_processes = false;
+        let wait = async {
+            loop {
+                let probe = self.fresh().await;
+                has_processes = probe.processes().any(|process| process.attempt == Some(attempt));
+                if !has_processes {
+                    return;
+                }
+                sleep(2 * TICK).await;
             }
-        }
-        node.incidents.send_if_modified(|kept| {
-            let counts = baseline.uncorrectable_errors.clone();
-            std::mem::replace(&mut kept.uncorrectable_errors, counts) != kept.uncorrectable_errors
-        });
-        let excess = excesses(&probe, &node.running.borrow());
-        withhold(&mut probe, &node.running.borrow(), &node.exited.borrow());
-        let has_leftovers =
-            probe.processes().any(|process| process.owner == ProcessOwner::Leftover);
-        node.probe.send_replace(Some(probe));
-        for (task, used) in excess {
-            if first_excess.iter().any(|(first, _)| first.assignment.id == task.assignment.id) {
-                stop_for_memory(node, &task, used).await;
-            }
-        }
-        pause(node, has_leftovers).await;
+        };
+        let has_timed_out = timeout(PROCESS_EXIT_TIMEOUT, wait).await.is_err();
+        has_timed_out && has_processes
     }
 }
 
-struct Lookout<'a> {
-    node: &'a Node,
-    capacity: Bytes,
-    prober: Prober,
-    owners: Owners,
+/// The task that probes the GPUs.
+pub struct Monitor {
+    pub backend: Arc<dyn GpuBackend>,
+    pub runtime: Arc<dyn ContainerRuntime>,
+    pub state_dir: Arc<StateDir>,
+    pub attributor: ProcessAttributor,
+    pub incidents: IncidentLog,
+    pub probes: ProbeSender,
+    pub running: watch::Receiver<Vec<RunningTask>>,
+    pub exited: watch::Receiver<BTreeSet<AttemptId>>,
+    pub memory_limit_failure: watch::Receiver<Option<String>>,
+    /// The node's memory for jobs, which is also the size of a GPU with unified memory.
+    pub node_memory: Bytes,
+    /// The usual interval between probes.
+    pub interval: Seconds,
 }
 
-impl Lookout<'_> {
-    async fn look(&mut self) -> Probe {
-        let node = self.node;
-        let config = &self.node.config;
-        let number = node.probes_begun.fetch_add(1, Ordering::Relaxed) + 1;
-        let mut probe = match &config.fake_gpus {
-            Some(fake) => fake.probe(&node.name, &node.running.borrow(), crate::now()),
-            None => {
-                self.prober
-                    .probe(config.nvml_library.as_deref(), config.limits.probe_deadline)
-                    .await
+impl Monitor {
+    pub async fn run(mut self) -> anyhow::Result<()> {
+        let saved_errors = self.incidents.subscribe().borrow().uncorrectable_errors.clone();
+        let mut detector = FaultDetector::new(saved_errors);
+        let mut unknown_before = BTreeSet::new();
+        loop {
+            let mut probe = self.probe().await;
+            // One odd reading proves nothing, since a process may have ended between two calls to the
+            // driver. So anything new is confirmed by a second probe.
+            let first_excesses = watchdog::find_excesses(&probe, &self.running.borrow());
+            let is_suspicious = !detector.clone().update(&probe).is_empty()
+                || !first_excesses.is_empty()
+                || !unknown_pids(&probe).is_subset(&unknown_before);
+            if is_suspicious {
+                sleep(TICK).await;
+                probe = self.probe().await;
             }
-        };
-        self.owners.attribute(node, &mut probe).await;
-        for reading in probe.gpus.iter_mut().filter(|reading| reading.gpu.is_unified) {
-            reading.gpu.memory = Some(self.capacity);
+            unknown_before = unknown_pids(&probe);
+            self.raise_incidents(&mut detector, &probe);
+
+            let excesses = watchdog::find_excesses(&probe, &self.running.borrow());
+            watchdog::withhold_busy_gpus(&mut probe, &self.running.borrow(), &self.exited.borrow());
+            let has_leftovers =
+                probe.processes().any(|process| process.owner == ProcessOwner::Leftover);
+            self.probes.latest.send_replace(Some(probe));
+            for excess in excesses {
+                let attempt = excess.task.assignment.id;
+                let is_confirmed =
+                    first_excesses.iter().any(|first| first.task.assignment.id == attempt);
+                if is_confirmed && let Err(error) = self.kill(&excess).await {
+                    tracing::warn!(%attempt, "it is over its GPU memory, and cannot be stopped yet: {error:#}");
+                }
+            }
+            self.wait_until_due(has_leftovers).await;
         }
-        let failed_gpus = test::failed_gpus(&node.store.root).await;
-        let has_limit_failed = node.hard_limit_failure.borrow().is_some();
-        for gpu in probe.gpus.iter_mut().map(|reading| &mut reading.gpu) {
-            gpu.fault = gpu.fault.take().or_else(|| failed_gpus.get(&gpu.uuid).cloned());
-            gpu.has_hard_limit &= !has_limit_failed;
+    }
+
+    /// Takes the backend's probe, and adds what the agent knows about the GPUs and their processes.
+    async fn probe(&mut self) -> Probe {
+        self.probes.begun.send_modify(|begun| *begun += 1);
+        let number = *self.probes.begun.borrow();
+        let running = self.running.borrow().clone();
+        let mut probe = self.backend.probe(&running).await;
+        self.attributor.attribute(&mut probe).await;
+        let failed_tests = testing::failed_gpus(&self.state_dir.root).await;
+        let has_limit_failed = self.memory_limit_failure.borrow().is_some();
+        for reading in &mut probe.gpus {
+            let gpu = &mut reading.gpu;
+            if gpu.is_unified {
+                gpu.memory = Some(self.node_memory);
+            }
+            if gpu.fault.is_none() {
+                gpu.fault = failed_tests.get(&gpu.uuid).cloned();
+            }
+            if has_limit_failed {
+                gpu.has_hard_limit = false;
+            }
         }
         Probe { number, ..probe }
     }
-}
 
-async fn pause(node: &Node, has_leftovers: bool) {
-    let began = Instant::now();
-    let usual = node.config.limits.usage_every.duration();
-    let needs_watching = |task: &Task| {
-        task.assignment.gpu_memory_limit.is_some() || crate::now() < task.since + NEW_FOR
-    };
-    let is_close = || has_leftovers || node.running.borrow().iter().any(needs_watching);
-    while began.elapsed() < if is_close() { CLOSELY.min(usual) } else { usual } {
-        if timeout(TICK, node.probe_now.notified()).await.is_ok() {
-            return;
+    fn raise_incidents(&self, detector: &mut FaultDetector, probe: &Probe) {
+        for (card, fault) in detector.update(probe) {
+            let is_explained =
+                fault == GpuFault::UncorrectableEcc && self.has_recent_contained_error(&card);
+            if !is_explained {
+                self.incidents.raise(card, None, fault);
+            }
+        }
+        self.incidents.set_uncorrectable_errors(detector.uncorrectable_errors());
+    }
+
+    fn has_recent_contained_error(&self, card: &GpuUuid) -> bool {
+        let incidents = self.incidents.subscribe();
+        let seen = incidents.borrow().xids.get(&(card.clone(), CONTAINED_ECC_XID)).copied();
+        let period = Seconds(CONTAINED_ERROR_PERIOD.0 + self.interval.0);
+        seen.is_some_and(|seen| now() <= seen.last_at + period)
+    }
+
+    /// The reason is written down first, so that the supervisor finds it when the container exits.
+    async fn kill(&self, excess: &Excess) -> anyhow::Result<()> {
+        let directory = self.state_dir.attempt(excess.task.assignment.id);
+        let used = excess.used;
+        off_thread(move || directory.record_gpu_memory_excess(used)).await?;
+        Ok(timeout(KILL_TIMEOUT, self.runtime.signal(&excess.task.container, "SIGKILL")).await??)
+    }
+
+    async fn wait_until_due(&self, has_leftovers: bool) {
+        let began = Instant::now();
+        while began.elapsed() < self.current_interval(has_leftovers) {
+            if self.probes.requests.fired_within(TICK).await {
+                return;
+            }
+        }
+    }
+
+    fn current_interval(&self, has_leftovers: bool) -> Duration {
+        let needs_watching = |task: &RunningTask| {
+            task.assignment.gpu_memory_limit.is_some() || now() < task.since + NEW_TASK_PERIOD
+        };
+        if has_leftovers || self.running.borrow().iter().any(needs_watching) {
+            FAST_INTERVAL.min(self.interval.duration())
+        } else {
+            self.interval.duration()
         }
     }
 }
 
 fn unknown_pids(probe: &Probe) -> BTreeSet<u32> {
-    probe
-        .processes()
-        .filter(|process| process.owner == ProcessOwner::Unknown)
-        .map(|process| process.pid)
-        .collect()
-}
-
-/// The tasks that have more of their GPU's memory than their share, with how much.
-fn excesses(probe: &Probe, running: &Running) -> Vec<(Task, Bytes)> {
-    let over = running.iter().filter_map(|task| {
-        let (limit, gpu) = task.assignment.gpu_memory_limit.zip(task.assignment.gpus.first())?;
-        let used = use_of(task, probe.reading(gpu)?).memory_bytes.filter(|used| *used > limit)?;
-        Some((task.clone(), used))
-    });
-    over.chain(trespassers(probe, running)).collect()
-}
-
-/// The tasks that use a GPU which a task of their gang once had, and which is now another job's.
-fn trespassers(probe: &Probe, running: &Running) -> Vec<(Task, Bytes)> {
-    let mut found = Vec::new();
-    for reading in &probe.gpus {
-        let has_it = |task: &&Task| task.assignment.gpus.contains(&reading.gpu.uuid);
-        let Some(holder) = running.iter().find(has_it) else { continue };
-        for process in reading.processes.iter().flatten() {
-            if let Some(task) = visitor(process, &reading.gpu.uuid, running)
-                && task.assignment.id.job != holder.assignment.id.job
-            {
-                found.push((task.clone(), process.memory_bytes.unwrap_or_default()));
-            }
-        }
-    }
-    found
-}
-
-/// The task of a process, if that task reaches this GPU only because it was a neighbour's.
-fn visitor<'a>(process: &GpuProcess, gpu: &GpuUuid, running: &'a Running) -> Option<&'a Task> {
-    let task = running.iter().find(|task| Some(task.assignment.id) == process.attempt)?;
-    (task.assignment.is_colocated && !task.assignment.gpus.contains(gpu)).then_some(task)
-}
-
-async fn stop_for_memory(node: &Node, task: &Task, used: Bytes) {
-    let directory = node.store.attempt(task.assignment.id);
-    let stop = async {
-        off_thread(move || directory.note_excess(used)).await?;
-        anyhow::Ok(timeout(KILL_DEADLINE, node.engine.signal(&task.container, "SIGKILL")).await??)
-    };
-    if let Err(error) = stop.await {
-        tracing::warn!(attempt = %task.assignment.id, "it is over its GPU memory, and cannot be stopped yet: {error:#}");
-    }
-}
-
-/// On a GPU that a task has, an unknown process may well be that task's.
-fn withhold(probe: &mut Probe, running: &Running, exited: &BTreeSet<AttemptId>) {
-    let is_assigned = |gpu: &GpuUuid| running.iter().any(|task| task.assignment.gpus.contains(gpu));
-    let is_in_use = |gpu: &GpuUuid| {
-        let mut assignments = running.iter().map(|task| &task.assignment);
-        assignments.any(|it| it.gpus.contains(gpu) && !exited.contains(&it.id))
-    };
-    for reading in &mut probe.gpus {
-        let reason = |process: &GpuProcess| match process.owner {
-            ProcessOwner::Leftover => Some(format!("held by what is left of {process}")),
-            ProcessOwner::Outsider => Some(format!("used outside remuda by {process}")),
-            ProcessOwner::Unknown if !is_assigned(&reading.gpu.uuid) => {
-                Some(format!("used by {process}"))
-            }
-            ProcessOwner::Task if !is_in_use(&reading.gpu.uuid) => {
-                visitor(process, &reading.gpu.uuid, running)
-                    .map(|_| format!("still used by {process}"))
-            }
-            _ => None,
-        };
-        reading.gpu.withheld = reading.processes.iter().flatten().find_map(reason);
-    }
-}
-
-/// A probe that has begun after this call.
-pub(crate) async fn fresh_probe(node: &Node) -> Probe {
-    let mut probes = node.probe.subscribe();
-    let begun = node.probes_begun.load(Ordering::Relaxed);
-    node.probe_now.notify_one();
-    let fresh =
-        probes.wait_for(|probe| probe.as_ref().is_some_and(|probe| probe.number > begun)).await;
-    fresh.ok().and_then(|probe| probe.clone()).unwrap_or_default()
-}
-
-/// Looks at the GPUs after an attempt has ended badly, so that a fault that was the cause is reported
-/// before the ending. Says whether processes of the attempt stay on them.
-pub(crate) async fn look_after(node: &Node, id: AttemptId) -> bool {
-    let mut stay = false;
-    let look = async {
-        loop {
-            stay = fresh_probe(node).await.processes().any(|process| process.attempt == Some(id));
-            if !stay {
-                return;
-            }
-            sleep(2 * TICK).await;
-        }
-    };
-    timeout(LEAVING_TIME, look).await.is_err() && stay
+    let unknown = probe.processes().filter(|process| process.owner == ProcessOwner::Unknown);
+    unknown.map(|process| process.pid).collect()
 }

@@ -1,19 +1,25 @@
-//! Whose each process on a GPU is. NVML gives the host's process ids, and the host's cgroups say
-//! which container each is in.
+//! Finds out whose each process on a GPU is. The driver gives the node's process ids, and the node's
+//! cgroups say which container each process is in.
 
-use std::{collections::BTreeMap, fs, time::Duration};
+use std::{collections::BTreeMap, fs, sync::Arc, time::Duration};
 
 use nix::unistd::{Uid, User};
 use remuda_common::{
-    base::{error::excerpt, ids::AttemptId},
+    base::{
+        error::excerpt,
+        ids::{AttemptId, NodeName},
+    },
     protocol::telemetry::{GpuProcess, ProcessOwner},
 };
 use tokio::time::timeout;
 
 use super::Probe;
-use crate::{Node, base::lookup::Lookup, runtime::docker::Tenant};
+use crate::{
+    base::lookup::Lookup,
+    runtime::{ContainerEngine, Tenant, cgroup},
+};
 
-/// As the kernel has them, cut to 15 bytes.
+/// Programs that use a GPU without taking it from jobs. The kernel cuts each name to 15 bytes.
 const SERVICES: [&str; 12] = [
     "X",
     "Xorg",
@@ -29,137 +35,166 @@ const SERVICES: [&str; 12] = [
     "nv-hostengine",
 ];
 const COMMAND_BYTES: usize = 15;
-const DEADLINE: Duration = Duration::from_secs(3);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
-struct Facts {
-    container: Option<String>,
+/// What /proc says about a process.
+struct ProcessInfo {
+    container_id: Option<String>,
     user: String,
     command: String,
 }
 
-/// Where Docker itself runs in a container, that one comes first.
-pub(super) fn containers_in(cgroups: &str) -> impl Iterator<Item = &str> {
-    cgroups.split(|c: char| !c.is_ascii_hexdigit()).filter(|word| word.len() == 64)
+impl ProcessInfo {
+    /// Returns `None` if the process has gone. This blocks.
+    fn read(pid: u32) -> Option<Self> {
+        let read = |name: &str| {
+            let bytes = fs::read(format!("/proc/{pid}/{name}")).ok()?;
+            Some(String::from_utf8_lossy(&bytes).into_owned())
+        };
+        let status = read("status")?;
+        let uids = status.lines().find_map(|line| line.strip_prefix("Uid:"))?;
+        let uid = uids.split_whitespace().next()?.parse().ok()?;
+        let user = match User::from_uid(Uid::from_raw(uid)) {
+            Ok(Some(user)) => user.name,
+            _ => format!("uid {uid}"),
+        };
+        Some(Self {
+            container_id: read("cgroup")?.lines().find_map(cgroup::container_id).map(str::to_owned),
+            user,
+            command: excerpt(read("comm")?.trim(), COMMAND_BYTES + 1),
+        })
+    }
+
+    /// Copies the user and the command to a process, and marks the process if it is a service.
+    fn describe(&self, process: &mut GpuProcess, more_services: &[String]) {
+        let mut services = SERVICES.into_iter().chain(more_services.iter().map(String::as_str));
+        if services.any(|name| name.get(..COMMAND_BYTES).unwrap_or(name) == self.command) {
+            process.owner = ProcessOwner::Service;
+        }
+        process.user = Some(self.user.clone());
+        process.command = Some(self.command.clone());
+    }
 }
 
-/// This blocks.
-fn facts(pid: u32) -> Option<Facts> {
-    let read = |name: &str| {
-        fs::read(format!("/proc/{pid}/{name}"))
-            .ok()
-            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
-    };
-    let status = read("status")?;
-    let uid = status
-        .lines()
-        .find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok())?;
-    let user = User::from_uid(Uid::from_raw(uid))
-        .ok()
-        .flatten()
-        .map_or(format!("uid {uid}"), |user| user.name);
-    let container =
-        read("cgroup")?.lines().find_map(|line| containers_in(line).last().map(str::to_owned));
-    Some(Facts { container, user, command: excerpt(read("comm")?.trim(), COMMAND_BYTES + 1) })
-}
-
-fn is_service(facts: &Facts, services: &[String]) -> bool {
-    let is_named = |name: &str| name.get(..COMMAND_BYTES).unwrap_or(name) == facts.command;
-    SERVICES.into_iter().chain(services.iter().map(String::as_str)).any(is_named)
-}
-
-fn mark_outside(process: &mut GpuProcess, facts: &Facts, services: &[String]) {
-    let is_service = process.owner == ProcessOwner::Service || is_service(facts, services);
-    process.owner = if is_service { ProcessOwner::Service } else { ProcessOwner::Outsider };
-    process.user = Some(facts.user.clone());
-    process.command = Some(facts.command.clone());
-}
-
-fn each_process(probe: &mut Probe) -> impl Iterator<Item = &mut GpuProcess> {
-    probe.gpus.iter_mut().flat_map(|reading| reading.processes.iter_mut().flatten())
-}
-
-/// Gives each process its user and command, and marks the services, without asking Docker. This blocks.
-pub fn describe_outsiders(probe: &mut Probe, services: &[String]) {
-    for process in each_process(probe) {
-        if let Some(facts) = facts(process.pid) {
-            if is_service(&facts, services) {
-                process.owner = ProcessOwner::Service;
-            }
-            process.user = Some(facts.user);
-            process.command = Some(facts.command);
+/// Gives each process its user and command, and marks the services, without asking the container
+/// engine. This blocks.
+pub fn describe_processes(probe: &mut Probe, more_services: &[String]) {
+    for process in probe.processes_mut() {
+        if let Some(info) = ProcessInfo::read(process.pid) {
+            info.describe(process, more_services);
         }
     }
 }
 
-/// The container and the attempt of each task's process, for as long as NVML lists that process. One
-/// that is dying has left its cgroup already.
-#[derive(Default)]
-pub(crate) struct Owners {
-    of_tasks: BTreeMap<u32, (String, AttemptId)>,
-    lookup: Lookup<BTreeMap<u32, Facts>>,
+/// A process that an earlier probe has found in an attempt's container.
+#[derive(Clone)]
+struct TaskProcess {
+    container_id: String,
+    attempt: AttemptId,
 }
 
-impl Owners {
-    pub async fn attribute(&mut self, node: &Node, probe: &mut Probe) {
+/// The container engine's answers during one probe.
+#[derive(Default)]
+struct Tenants {
+    by_container_id: BTreeMap<String, Tenant>,
+    /// After one call has failed, no more are made, so that the probe is not held up.
+    has_engine_failed: bool,
+}
+
+/// Attributes the processes of each probe to tasks, services and outsiders.
+pub struct ProcessAttributor {
+    node: NodeName,
+    engine: Arc<dyn ContainerEngine>,
+    /// The admin's `gpu_services`.
+    more_services: Vec<String>,
+    /// A task's process is remembered for as long as the driver lists it, because a process that is
+    /// dying has already left its cgroup.
+    task_processes: BTreeMap<u32, TaskProcess>,
+    lookup: Lookup<BTreeMap<u32, ProcessInfo>>,
+}
+
+impl ProcessAttributor {
+    pub fn new(
+        node: NodeName,
+        engine: Arc<dyn ContainerEngine>,
+        more_services: Vec<String>,
+    ) -> Self {
+        Self {
+            node,
+            engine,
+            more_services,
+            task_processes: BTreeMap::new(),
+            lookup: Lookup::default(),
+        }
+    }
+
+    pub async fn attribute(&mut self, probe: &mut Probe) {
         let pids: Vec<_> = probe.processes().map(|process| process.pid).collect();
         if probe.is_complete && probe.gpus.iter().all(|reading| reading.processes.is_some()) {
-            self.of_tasks.retain(|pid, _| pids.contains(pid));
+            self.task_processes.retain(|pid, _| pids.contains(pid));
         }
-        // Looking up a user may need a directory server.
-        let look = move || {
-            pids.into_iter().filter_map(|pid| Some((pid, facts(pid)?))).collect::<BTreeMap<_, _>>()
+        // Looking up a user may need a directory server, which may hang.
+        let read_all = move || {
+            pids.into_iter().filter_map(|pid| Some((pid, ProcessInfo::read(pid)?))).collect()
         };
-        let all_facts = self.lookup.within(DEADLINE, look).await.unwrap_or_default();
-        let mut tenants = BTreeMap::new();
-        let mut docker_answers = true;
-        for process in each_process(probe) {
-            let facts = all_facts.get(&process.pid);
-            let known = self.of_tasks.get(&process.pid).cloned();
-            let container = known
-                .as_ref()
-                .map(|(id, _)| id)
-                .or(facts.and_then(|it| it.container.as_ref()))
-                .cloned();
-            if let Some(id) =
-                container.as_ref().filter(|id| docker_answers && !tenants.contains_key(*id))
-            {
-                match timeout(DEADLINE, node.engine.tenant(id, &node.name)).await {
-                    Ok(Ok(tenant)) => drop(tenants.insert(id.clone(), tenant)),
-                    _ => docker_answers = false,
-                }
-            }
-            let tenant =
-                container.as_ref().map_or(Some(Tenant::Other), |id| tenants.get(id).copied());
-            let (attempt, is_running) = match (tenant, known) {
-                (Some(Tenant::Attempt { id, is_running }), _) => (id, is_running),
-                (tenant, Some((_, id))) => (id, tenant.is_none()),
-                (Some(Tenant::Other), None) => {
-                    if let Some(facts) = facts {
-                        mark_outside(process, facts, &node.config.gpu_services);
-                    }
-                    continue;
-                }
-                (None, None) => continue,
-            };
-            process.owner = if is_running { ProcessOwner::Task } else { ProcessOwner::Leftover };
-            process.attempt = Some(attempt);
-            self.of_tasks.extend(container.map(|container| (process.pid, (container, attempt))));
+        let infos = self.lookup.within(LOOKUP_TIMEOUT, read_all).await.unwrap_or_default();
+        let mut tenants = Tenants::default();
+        for process in probe.processes_mut() {
+            let info = infos.get(&process.pid);
+            self.attribute_process(process, info, &mut tenants).await;
         }
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::containers_in;
-
-    #[test]
-    fn a_container_is_found_under_either_cgroup_version_and_driver() {
-        let id = "0123456789abcdef".repeat(4);
-        for line in
-            [format!("4:memory:/docker/{id}"), format!("0::/system.slice/docker-{id}.scope")]
-        {
-            assert_eq!(containers_in(&line).last(), Some(id.as_str()));
+    async fn attribute_process(
+        &mut self,
+        process: &mut GpuProcess,
+        info: Option<&ProcessInfo>,
+        tenants: &mut Tenants,
+    ) {
+        let remembered = self.task_processes.get(&process.pid).cloned();
+        let container_id = match &remembered {
+            Some(remembered) => Some(remembered.container_id.clone()),
+            None => info.and_then(|info| info.container_id.clone()),
+        };
+        let tenant = match &container_id {
+            Some(id) => self.tenant(id, tenants).await,
+            None => Some(Tenant::Other),
+        };
+        let (attempt, owner) = match (tenant, remembered) {
+            (Some(Tenant::Attempt { id, is_running: true }), _) => (id, ProcessOwner::Task),
+            (Some(Tenant::Attempt { id, is_running: false }), _) => (id, ProcessOwner::Leftover),
+            // The task's container has been removed.
+            (Some(Tenant::Other), Some(remembered)) => (remembered.attempt, ProcessOwner::Leftover),
+            // The engine does not answer, so the task is assumed to be running still.
+            (None, Some(remembered)) => (remembered.attempt, ProcessOwner::Task),
+            (Some(Tenant::Other), None) => {
+                if let Some(info) = info {
+                    info.describe(process, &self.more_services);
+                    if process.owner != ProcessOwner::Service {
+                        process.owner = ProcessOwner::Outsider;
+                    }
+                }
+                return;
+            }
+            (None, None) => return,
+        };
+        process.owner = owner;
+        process.attempt = Some(attempt);
+        if let Some(container_id) = container_id {
+            self.task_processes.insert(process.pid, TaskProcess { container_id, attempt });
         }
-        assert_eq!(containers_in("0::/user.slice/user-1000.slice/session-4.scope").next(), None);
+    }
+
+    /// Returns `None` if the engine does not answer.
+    async fn tenant(&self, container_id: &str, tenants: &mut Tenants) -> Option<Tenant> {
+        if !tenants.has_engine_failed && !tenants.by_container_id.contains_key(container_id) {
+            match timeout(LOOKUP_TIMEOUT, self.engine.tenant(container_id, &self.node)).await {
+                Ok(Ok(tenant)) => {
+                    tenants.by_container_id.insert(container_id.to_owned(), tenant);
+                }
+                _ => tenants.has_engine_failed = true,
+            }
+        }
+        tenants.by_container_id.get(container_id).copied()
     }
 }

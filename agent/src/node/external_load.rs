@@ -1,4 +1,4 @@
-//! How much of the CPUs and memory is taken by what remuda did not start. No I/O.
+//! How much of the CPUs and memory is taken by processes that remuda did not start. No I/O.
 
 use std::collections::VecDeque;
 
@@ -7,59 +7,66 @@ use remuda_common::base::{
     units::{Bytes, Cpus, Seconds},
 };
 
-/// Only what is taken all through so many of the usual sampling intervals counts.
-const INTERVALS: u64 = 4;
+use crate::base::Capacity;
 
-/// Each change is journalled, so the figures move in steps.
-pub(crate) struct Outside {
-    capacity: (Cpus, Bytes),
+/// A load counts only if it lasts through this many sampling intervals.
+const WINDOW_INTERVALS: u64 = 4;
+
+/// The lasting external load. Each change of it is journalled, so it moves in coarse steps.
+pub struct ExternalLoad {
+    offered: Capacity,
     window: Seconds,
-    samples: VecDeque<(Timestamp, Cpus, Bytes)>,
-    taken: (Cpus, Bytes),
+    samples: VecDeque<(Timestamp, Capacity)>,
+    load: Capacity,
 }
 
-fn in_steps(known: u64, measured: u64, step: u64) -> u64 {
+/// Rounds a measurement down to a step, but keeps the current value while the two are close.
+fn with_hysteresis(current: u64, measured: u64, step: u64) -> u64 {
     let step = step.max(1);
-    if measured >= known + step || measured + step / 2 < known {
+    if measured >= current + step || measured + step / 2 < current {
         measured / step * step
     } else {
-        known
+        current
     }
 }
 
-impl Outside {
-    pub fn new(capacity: (Cpus, Bytes), usage_every: Seconds) -> Self {
+impl ExternalLoad {
+    pub fn new(offered: Capacity, sampling_interval: Seconds) -> Self {
         Self {
-            capacity,
-            window: usage_every.share(INTERVALS, 1),
+            offered,
+            window: sampling_interval.share(WINDOW_INTERVALS, 1),
             samples: VecDeque::new(),
-            taken: Default::default(),
+            load: Capacity::default(),
         }
     }
 
-    /// Takes what is in use beyond the tasks and the host's reserve, and gives what to subtract.
-    pub fn add(&mut self, now: Timestamp, cpus: Cpus, memory: Bytes) -> (Cpus, Bytes) {
-        self.samples.push_back((now, cpus, memory));
-        let is_old = |sample: Option<&(Timestamp, Cpus, Bytes)>| {
-            sample.is_some_and(|(at, ..)| *at + self.window <= now)
-        };
-        while is_old(self.samples.get(1)) {
+    /// Takes a sample of what is in use beyond the tasks and the reserve, and returns what to subtract
+    /// from the node's offer.
+    pub fn add(&mut self, now: Timestamp, sample: Capacity) -> Capacity {
+        self.samples.push_back((now, sample));
+        let is_old = |sample: &(Timestamp, Capacity)| sample.0 + self.window <= now;
+        // One old sample stays, to show that the samples span the whole window.
+        while self.samples.get(1).is_some_and(is_old) {
             self.samples.pop_front();
         }
-        if is_old(self.samples.front()) {
-            let least = self.samples.iter().fold((cpus, memory), |least, (_, cpus, memory)| {
-                (least.0.min(*cpus), least.1.min(*memory))
-            });
-            let (all_cpus, all_memory) = self.capacity;
-            let cpu_step = Cpus::whole((all_cpus.0 / 16_000).max(1));
-            // CPUs can be shared in a pinch, so one is always left.
-            self.taken = (
-                Cpus(in_steps(self.taken.0.0, least.0.0, cpu_step.0))
-                    .min(all_cpus - Cpus::whole(1)),
-                Bytes(in_steps(self.taken.1.0, least.1.0, all_memory.0 / 32)).min(all_memory),
-            );
+        if !self.samples.front().is_some_and(is_old) {
+            return self.load;
         }
-        self.taken
+        let mut min = sample;
+        for (_, earlier) in &self.samples {
+            min.cpus = min.cpus.min(earlier.cpus);
+            min.memory = min.memory.min(earlier.memory);
+        }
+        let cpu_step = Cpus::whole((self.offered.cpus.0 / Cpus::whole(16).0).max(1));
+        let memory_step = self.offered.memory.0 / 32;
+        let cpus = Cpus(with_hysteresis(self.load.cpus.0, min.cpus.0, cpu_step.0));
+        let memory = Bytes(with_hysteresis(self.load.memory.0, min.memory.0, memory_step));
+        self.load = Capacity {
+            // CPUs can be shared when they are short, so one is always left for jobs.
+            cpus: cpus.min(self.offered.cpus - Cpus::whole(1)),
+            memory: memory.min(self.offered.memory),
+        };
+        self.load
     }
 }
 
@@ -69,11 +76,12 @@ mod tests {
 
     #[test]
     fn only_lasting_use_counts_and_noise_changes_nothing() {
-        let mut outside = Outside::new((Cpus::whole(16), Bytes::gib(64)), Seconds(15));
+        let amount = |cpus, gib| Capacity { cpus: Cpus(cpus), memory: Bytes::gib(gib) };
+        let mut load = ExternalLoad::new(amount(16_000, 64), Seconds(15));
         let mut times = (0..).map(|step| Timestamp::from_millis(step * 15_000));
-        let mut add = |cpus, gib| outside.add(times.next().unwrap(), Cpus(cpus), Bytes::gib(gib));
-        let none = Default::default();
-        let some = (Cpus::whole(4), Bytes::gib(20));
+        let mut add = |cpus, gib| load.add(times.next().unwrap(), amount(cpus, gib));
+        let none = Capacity::default();
+        let some = amount(4000, 20);
         assert_eq!(
             [add(0, 0), add(4100, 21), add(4100, 21), add(4100, 21), add(4100, 21)],
             [none; 5]

@@ -1,158 +1,226 @@
-//! What this node can offer, and what keeps it from starting jobs.
+//! Keeps the node's inventory current: what the node offers, and what keeps it from starting jobs.
 
 use std::{
-    path::Path,
-    sync::{Arc, atomic::Ordering},
+    collections::BTreeMap,
+    net::IpAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
+use remuda_client::Credential;
 use remuda_common::{
     base::{
         error::excerpt,
+        ids::{NodeName, UserName},
         limits::DETAIL_CHARACTERS,
         units::{Bytes, Cpus},
     },
     node::inventory::Inventory,
 };
-use tokio::time::timeout;
-
-use crate::{
-    Node,
-    attempt::network,
-    base::lookup::Lookup,
-    config::Limits,
-    gpu::{Probe, nvidia::toolkit::RENEW_CDI},
-    off_thread,
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
 };
 
-const PING_DEADLINE: Duration = Duration::from_secs(10);
-const RECHECK_A_FAULT_EVERY: Duration = Duration::from_secs(1);
+use super::{address::address_seen_by_nats, disks::FailedHome};
+use crate::{
+    base::{Capacity, Trigger, lookup::Lookup, off_thread, send_if_changed},
+    config::{Config, Limits},
+    gpu::{GpuBackend, Probe, monitor::Probes},
+    runtime::{ContainerEngine, node_devices::NodeDevices},
+    state_dir::free_space,
+};
 
-/// What jobs may use of a host. CPUs can be shared in a pinch and memory cannot, so a small
-/// machine keeps back only memory.
-pub(crate) fn after_reserve(cpus: u64, memory: Bytes, limits: &Limits) -> (Cpus, Bytes) {
-    let usual_memory = memory.share(1, 20).clamp(Bytes::mib(512), Bytes::gib(16));
-    (
-        Cpus::whole(cpus) - limits.reserve_cpus.unwrap_or(Cpus::whole((cpus / 16).min(2))),
-        memory - limits.reserve_memory.unwrap_or(usual_memory),
-    )
+/// A node's reason for having no GPUs, until its first probe has ended.
+pub const STILL_PROBING: &str = "the first probe of the GPUs has not ended yet";
+
+const ADDRESS_LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
+const INTERVAL_WHILE_FAULTY: Duration = Duration::from_secs(1);
+
+/// The node's CPUs and memory.
+#[derive(Clone, Copy)]
+pub struct NodeSize {
+    /// What the machine has.
+    pub total: Capacity,
+    /// What jobs may use.
+    pub offered: Capacity,
+    /// The offer is made up, and says nothing about the machine.
+    pub is_pretended: bool,
 }
 
-/// Keeps `inventory` current. It runs apart from the heartbeats, which must not wait for Docker.
-pub(crate) async fn watch(node: &Arc<Node>, (cpus, memory): (Cpus, Bytes)) -> anyhow::Result<()> {
-    let every = node.config.limits.heartbeat_every.duration();
-    let hostname = gethostname::gethostname().to_string_lossy().into_owned();
-    let mut probes = node.probe.subscribe();
-    let mut address = None;
-    let mut lookup = Lookup::default();
-    // A node that spoke before its first probe would seem, for a moment, to have no GPUs.
-    if timeout(every, probes.wait_for(Option::is_some)).await.is_err() {
-        tracing::warn!("the first probe of the GPUs is slow");
+impl NodeSize {
+    pub fn new(total: Capacity, pretended: Option<Capacity>, limits: &Limits) -> Self {
+        let offered = pretended.unwrap_or(total - reserve(total, limits));
+        Self { total, offered, is_pretended: pretended.is_some() }
     }
-    loop {
-        let fault = fault(node).await;
-        let mut warnings = warnings(node).await;
-        if address.is_none() {
-            let node = node.clone();
-            // A name server may be slow, and the node can work without an address.
-            address =
-                lookup.within(PING_DEADLINE, move || network::own_address(&node)).await.flatten();
+}
+
+/// What is kept back for the operating system. CPUs can be shared when they are short and memory
+/// cannot, so a small machine keeps back only memory.
+fn reserve(total: Capacity, limits: &Limits) -> Capacity {
+    let default_cpus = Cpus::whole((total.cpus.0 / Cpus::whole(16).0).min(2));
+    let default_memory = total.memory.share(1, 20).clamp(Bytes::mib(512), Bytes::gib(16));
+    Capacity {
+        cpus: limits.reserve_cpus.unwrap_or(default_cpus),
+        memory: limits.reserve_memory.unwrap_or(default_memory),
+    }
+}
+
+/// What the agent's other tasks have found out about the node.
+pub struct HealthInputs {
+    pub check_failure: watch::Receiver<Option<String>>,
+    pub shared_directory_fault: watch::Receiver<Option<String>>,
+    pub failed_homes: watch::Receiver<BTreeMap<UserName, FailedHome>>,
+    pub memory_limit_failure: watch::Receiver<Option<String>>,
+    pub is_memlock_refused: watch::Receiver<bool>,
+    pub external_load: watch::Receiver<Capacity>,
+}
+
+/// The task that takes the inventory. It runs apart from the heartbeats, which must not wait for the
+/// container engine.
+pub struct StatusTask {
+    pub config: Arc<Config>,
+    pub size: NodeSize,
+    pub state_dir: PathBuf,
+    pub engine: Arc<dyn ContainerEngine>,
+    pub gpu_backend: Arc<dyn GpuBackend>,
+    pub probes: Probes,
+    pub credential: watch::Receiver<Credential>,
+    pub inputs: HealthInputs,
+    pub recheck: Trigger,
+    pub inventory: watch::Sender<Option<Inventory>>,
+}
+
+impl StatusTask {
+    pub async fn run(self, node: &NodeName) -> anyhow::Result<()> {
+        let interval = self.config.limits.heartbeat_every.duration();
+        let hostname = gethostname::gethostname().to_string_lossy().into_owned();
+        let mut probes = self.probes.subscribe();
+        let mut address = self.config.address;
+        let mut lookup = Lookup::default();
+        // A node that reported before its first probe would seem, for a moment, to have no GPUs.
+        if timeout(interval, probes.wait_for(Option::is_some)).await.is_err() {
+            tracing::warn!("the first probe of the GPUs is slow");
         }
-        warnings.extend(
-            address
-                .is_none()
-                .then(|| "it has no address that other nodes can reach; set `address`".to_owned()),
-        );
-        let probe = probes.borrow_and_update().clone();
-        let probe = probe.unwrap_or_else(|| Probe::failed(crate::STILL_PROBING));
-        let pause = if fault.is_some() { RECHECK_A_FAULT_EVERY } else { every };
-        let (outside_cpus, outside_memory_bytes) = *node.outside.borrow();
-        let current = Inventory {
-            outside_cpus,
-            outside_memory_bytes,
-            scoring: node.config.score,
-            hostname: hostname.clone(),
-            address,
-            cpus,
-            memory,
-            gpus: probe.gpus.into_iter().map(|reading| reading.gpu).collect(),
-            labels: node.config.labels.clone(),
-            driver_version: probe.driver_version,
-            cuda_version: probe.cuda_version,
-            has_toolkit: node.toolkit.state.borrow().works,
-            failed_homes: node.disks.failed_homes(),
-            fake: node.config.fake_gpus.is_some(),
-            gpu_fault: probe.fault,
-            fault,
-            warnings,
-        };
-        node.inventory.send_if_modified(|known| {
-            let before = known.replace(current.clone());
-            let said = before.iter().flat_map(troubles).collect::<Vec<_>>();
-            for trouble in troubles(&current).filter(|trouble| !said.contains(trouble)) {
-                tracing::warn!("{}: {trouble}", node.name);
+        loop {
+            let fault = self.fault().await;
+            let delay = if fault.is_some() { INTERVAL_WHILE_FAULTY } else { interval };
+            let mut warnings = self.warnings().await;
+            if address.is_none() {
+                address = self.find_address(&mut lookup).await;
             }
-            before != *known
-        });
-        tokio::select! {
-            () = tokio::time::sleep(pause) => {}
-            () = node.recheck.notified() => {}
-            changed = probes.changed() => changed?,
+            if address.is_none() {
+                warnings
+                    .push("it has no address that other nodes can reach; set `address`".to_owned());
+            }
+            let probe = probes.borrow_and_update().clone();
+            let probe = probe.unwrap_or_else(|| Probe::failed(STILL_PROBING));
+            let external_load = *self.inputs.external_load.borrow();
+            let inventory = Inventory {
+                outside_cpus: external_load.cpus,
+                outside_memory_bytes: external_load.memory,
+                scoring: self.config.score,
+                hostname: hostname.clone(),
+                address,
+                cpus: self.size.offered.cpus,
+                memory: self.size.offered.memory,
+                gpus: probe.gpus.into_iter().map(|reading| reading.gpu).collect(),
+                labels: self.config.labels.clone(),
+                driver_version: probe.driver_version,
+                cuda_version: probe.cuda_version,
+                has_toolkit: self.gpu_backend.status().has_toolkit,
+                failed_homes: self.failed_homes(),
+                fake: self.size.is_pretended,
+                gpu_fault: probe.fault,
+                fault,
+                warnings,
+            };
+            log_new_problems(node, self.inventory.borrow().as_ref(), &inventory);
+            send_if_changed(&self.inventory, Some(inventory));
+            tokio::select! {
+                () = sleep(delay) => {}
+                () = self.recheck.fired() => {}
+                changed = probes.changed() => changed?,
+            }
         }
+    }
+
+    /// A name server may be slow, and the node can work without an address, so this gives up early.
+    async fn find_address(&self, lookup: &mut Lookup<Option<IpAddr>>) -> Option<IpAddr> {
+        let nats_urls = self.credential.borrow().welcome.as_ref()?.nats_urls.clone();
+        lookup.within(ADDRESS_LOOKUP_TIMEOUT, move || address_seen_by_nats(&nats_urls)).await?
+    }
+
+    fn failed_homes(&self) -> BTreeMap<UserName, String> {
+        let homes = self.inputs.failed_homes.borrow();
+        homes.iter().map(|(user, home)| (user.clone(), home.detail.clone())).collect()
+    }
+
+    /// The first reason why the node can start no job.
+    async fn fault(&self) -> Option<String> {
+        if let Some(failure) = self.inputs.check_failure.borrow().clone() {
+            return Some(failure);
+        }
+        if let Some(fault) = self.inputs.shared_directory_fault.borrow().clone() {
+            return Some(fault);
+        }
+        if let Err(error) = self.engine.ping().await {
+            return Some(excerpt(&error.to_string(), DETAIL_CHARACTERS));
+        }
+        let min_free = self.config.limits.least_free_disk;
+        let state_dir = self.state_dir.clone();
+        let free = off_thread(move || free_space(&state_dir)).await;
+        let directory = self.state_dir.display();
+        match free {
+            Ok(free) if free >= min_free => None,
+            Ok(_) => {
+                Some(format!("the disk of {directory} is full (less than {min_free} is free)"))
+            }
+            Err(error) => Some(format!("cannot use {directory}: {error}")),
+        }
+    }
+
+    async fn warnings(&self) -> Vec<String> {
+        let devices = self.config.node_devices();
+        let mut warnings = off_thread(move || missing_file_warnings(&devices)).await;
+        warnings.extend(self.gpu_backend.status().warnings);
+        warnings.extend(self.inputs.memory_limit_failure.borrow().clone());
+        if *self.inputs.is_memlock_refused.borrow() {
+            warnings.push(
+                "Docker refuses unlimited locked memory, so jobs get its own limit; \
+             NCCL may fall back from InfiniBand to TCP"
+                    .to_owned(),
+            );
+        }
+        warnings
     }
 }
 
-fn troubles(inventory: &Inventory) -> impl Iterator<Item = &String> {
+/// This blocks.
+fn missing_file_warnings(devices: &NodeDevices) -> Vec<String> {
+    let mut warnings = Vec::new();
+    // The runtime mounts its own files over these, and cannot create them in a read-only /etc.
+    for file in ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"] {
+        if Path::new(file).symlink_metadata().is_err() {
+            warnings.push(format!("{file} is missing, so only jobs with an image can start"));
+        }
+    }
+    for device in devices.missing() {
+        warnings.push(format!("{} is missing, so jobs run without it", device.display()));
+    }
+    warnings
+}
+
+fn problems(inventory: &Inventory) -> impl Iterator<Item = &String> {
     inventory.fault.iter().chain(&inventory.gpu_fault).chain(&inventory.warnings)
 }
 
-async fn fault(node: &Arc<Node>) -> Option<String> {
-    if let failure @ Some(_) = node.check_failure.borrow().clone() {
-        return failure;
+fn log_new_problems(node: &NodeName, before: Option<&Inventory>, current: &Inventory) {
+    let known: Vec<_> = before.into_iter().flat_map(problems).collect();
+    for problem in problems(current).filter(|problem| !known.contains(problem)) {
+        tracing::warn!("{node}: {problem}");
     }
-    if let fault @ Some(_) = node.disks.fault.borrow().clone() {
-        return fault;
-    }
-    let ping = timeout(PING_DEADLINE, node.engine.ping()).await;
-    if let Err(error) = ping.unwrap_or_else(|late| Err(node.engine.no_answer(late))) {
-        return Some(excerpt(&error.to_string(), DETAIL_CHARACTERS));
-    }
-    let least = node.config.limits.least_free_disk;
-    let directory = node.store.root.display();
-    let for_thread = node.clone();
-    match off_thread(move || crate::state_dir::free_space(&for_thread.store.root)).await {
-        Ok(free) if free >= least => None,
-        Ok(_) => Some(format!("the disk of {directory} is full (less than {least} is free)")),
-        Err(error) => Some(format!("cannot use {directory}: {error}")),
-    }
-}
-
-async fn warnings(node: &Node) -> Vec<String> {
-    // Docker mounts its own over these, and cannot make them in a read-only /etc.
-    let needed = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"].into_iter();
-    let missing = needed.filter(|file| Path::new(file).symlink_metadata().is_err());
-    let missing =
-        missing.map(|file| format!("{file} is missing, so only jobs with an image can start"));
-    let mut warnings: Vec<String> = off_thread(move || missing.collect()).await;
-    let devices: Vec<_> = node.config.further_devices().map(Path::to_owned).collect();
-    let missing = devices.into_iter().filter(|device| !device.exists());
-    let missing =
-        missing.map(|device| format!("{} is missing, so jobs run without it", device.display()));
-    warnings.extend(off_thread(move || Vec::from_iter(missing)).await);
-    warnings.extend(node.toolkit.state.borrow().warnings());
-    warnings.extend(node.hard_limit_failure.borrow().clone());
-    warnings.extend(node.deafness.borrow().clone());
-    if node.has_fragile_gpus.load(Ordering::Relaxed) {
-        warnings.push(format!("Docker has no CDI names for the GPUs, and their device files are not known, so `systemctl daemon-reload` may cut jobs off from them; with Docker 28.2 or later, {RENEW_CDI}"));
-    }
-    if node.memlock_refused.load(Ordering::Relaxed) {
-        warnings.push(
-            "Docker refuses unlimited locked memory, so jobs get its own limit; \
-             NCCL may fall back from InfiniBand to TCP"
-                .to_owned(),
-        );
-    }
-    warnings
 }
 
 #[cfg(test)]
@@ -160,8 +228,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_reserve_grows_with_the_host_up_to_a_cap() {
-        let left = |cpus, gib| after_reserve(cpus, Bytes::gib(gib), &Limits::default());
+    fn the_reserve_grows_with_the_machine_up_to_a_cap() {
+        let left = |cpus, gib| {
+            let total = Capacity { cpus: Cpus::whole(cpus), memory: Bytes::gib(gib) };
+            let offered = NodeSize::new(total, None, &Limits::default()).offered;
+            (offered.cpus, offered.memory)
+        };
         assert_eq!(left(2, 4), (Cpus::whole(2), Bytes::mib(3584)));
         assert_eq!(left(16, 100), (Cpus::whole(15), Bytes::gib(95)));
         assert_eq!(left(128, 2048), (Cpus::whole(126), Bytes::gib(2032)));

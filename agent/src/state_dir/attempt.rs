@@ -8,6 +8,7 @@ use std::{
 };
 
 use nix::fcntl::OFlag;
+use remuda_client::files::if_present;
 use remuda_common::{
     base::{ids::AttemptId, units::Bytes},
     job::spec::Identity,
@@ -19,13 +20,14 @@ use remuda_wire::{
     writer,
 };
 
-use super::{UNSAVED, if_present, remove_tree};
-use crate::telemetry::meter::Meter;
+use super::{UNSAVED, pins, remove_tree};
 
-/// Both are in an attempt's log directory, which is the job's to write, and so trusted in nothing.
-pub(crate) const WARNING: &str = "warning";
-pub(crate) const REMAINING: &str = "remaining";
+/// The file in the log directory where the agent says why the job is being stopped.
+pub const WARNING_FILE: &str = "warning";
+/// The file in the log directory where the job may say how much work it has left.
+pub const REMAINING_FILE: &str = "remaining";
 
+/// Opens a file that the job may have replaced with a link or a pipe.
 fn open_untrusted(path: &Path) -> io::Result<File> {
     File::options()
         .read(true)
@@ -33,7 +35,8 @@ fn open_untrusted(path: &Path) -> io::Result<File> {
         .open(path)
 }
 
-fn give(path: &Path, user: &Identity) -> io::Result<()> {
+/// An agent that is not root runs only its own user's jobs, so its files have the right owner already.
+fn set_owner(path: &Path, user: &Identity) -> io::Result<()> {
     if nix::unistd::geteuid().is_root() {
         chown(path, Some(user.uid), Some(user.gid))
     } else {
@@ -41,15 +44,25 @@ fn give(path: &Path, user: &Identity) -> io::Result<()> {
     }
 }
 
+/// Reads a file that holds one number. Returns `None` if the file is missing or damaged.
+fn read_number(path: &Path) -> io::Result<Option<u64>> {
+    let text = if_present(fs::read_to_string(path))?;
+    Ok(text.and_then(|text| text.parse().ok()))
+}
+
+/// The paths of one attempt's files. The directory need not exist.
 #[derive(Clone)]
-pub(crate) struct AttemptDirectory {
-    pub(super) root: PathBuf,
-    pub pins: PathBuf,
-    pub unsaved: PathBuf,
+pub struct AttemptDirectory {
     pub id: AttemptId,
+    pub(super) root: PathBuf,
+    /// The directory of the attempt's [`pins`].
+    pub pins: PathBuf,
+    /// Where the workspace is kept if its results cannot be uploaded.
+    pub unsaved: PathBuf,
 }
 
 impl AttemptDirectory {
+    /// The log directory. The job can write to it, so nothing in it is trusted.
     pub fn log(&self) -> PathBuf {
         self.root.join("log")
     }
@@ -62,24 +75,25 @@ impl AttemptDirectory {
         self.scratch("workspace")
     }
 
-    pub fn scripts(&self) -> PathBuf {
+    pub fn scripts_file(&self) -> PathBuf {
         self.root.join("scripts")
     }
 
-    pub fn to_save(&self) -> PathBuf {
+    pub fn upload_plan_file(&self) -> PathBuf {
         self.root.join("to-save")
     }
 
-    /// Afresh, apart from the log.
+    pub fn usage_file(&self) -> PathBuf {
+        self.root.join("used")
+    }
+
+    /// Makes the attempt's directories. Of what an earlier try to start has left, only the log stays.
     pub fn create(&self, user: &Identity, log_limit: Bytes) -> io::Result<()> {
         self.clear()?;
-        for directory in ["home", "run", "space", "tmp", "workspace"]
-            .map(|name| self.scratch(name))
-            .into_iter()
-            .chain([self.log()])
-        {
+        let scratch = ["home", "run", "space", "tmp", "workspace"].map(|name| self.scratch(name));
+        for directory in scratch.into_iter().chain([self.log()]) {
             fs::create_dir_all(&directory)?;
-            give(&directory, user)?;
+            set_owner(&directory, user)?;
         }
         fs::set_permissions(self.scratch("tmp"), Permissions::from_mode(0o1777))?;
         fs::write(self.root.join("log-limit"), log_limit.0.to_string())
@@ -92,16 +106,12 @@ impl AttemptDirectory {
 
     pub fn write_secrets(&self, user: &Identity, content: &str) -> io::Result<()> {
         let path = self.scratch("run").join(SECRETS);
-        File::options()
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&path)?
-            .write_all(content.as_bytes())?;
-        give(&path, user)
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+        file.write_all(content.as_bytes())?;
+        set_owner(&path, user)
     }
 
-    /// The init then waits for [`Self::release_command`].
+    /// Makes the init wait for [`Self::release_command`] before it runs the job's command.
     pub fn hold_command(&self) -> io::Result<()> {
         File::create_new(self.scratch("run").join(HOLD)).map(drop)
     }
@@ -114,89 +124,78 @@ impl AttemptDirectory {
         if_present(fs::remove_file(self.scratch("run").join(HOLD))).map(drop)
     }
 
-    /// It is then set aside when the directory is cleared.
+    /// Makes [`Self::clear`] move the workspace to `unsaved`, and not delete it.
     pub fn mark_unsaved(&self) -> io::Result<()> {
         File::create(self.scratch(UNSAVED)).map(drop)
     }
 
-    /// Anything that is there already stays, so no link is followed.
+    /// Writes the warning file, unless anything has that name already. So no link is followed.
     pub fn write_warning(&self, text: &str) -> io::Result<()> {
-        match File::create_new(self.log().join(WARNING)) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-            made => {
-                let mut file = made?;
-                file.write_all(text.as_bytes())?;
-                file.set_permissions(Permissions::from_mode(0o644))
-            }
-        }
+        let mut file = match File::create_new(self.log().join(WARNING_FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(()),
+            created => created?,
+        };
+        file.write_all(text.as_bytes())?;
+        file.set_permissions(Permissions::from_mode(0o644))
     }
 
-    /// None unless the task has written a number there.
+    /// How much work the task says that it has left, if it has written a valid number.
     pub fn remaining_work(&self) -> Option<f64> {
-        let text =
-            io::read_to_string(open_untrusted(&self.log().join(REMAINING)).ok()?.take(64)).ok()?;
+        let file = open_untrusted(&self.log().join(REMAINING_FILE)).ok()?;
+        let text = io::read_to_string(file.take(64)).ok()?;
         text.trim().parse().ok().filter(|left: &f64| left.is_finite() && *left >= 0.0)
     }
 
-    /// None if it has not been sampled, or a crash has spoilt the figures.
-    pub fn meter(&self) -> Option<Meter> {
-        serde_json::from_slice(&fs::read(self.root.join("used")).ok()?).ok()
-    }
-
-    pub fn keep_meter(&self, meter: &Meter) -> io::Result<()> {
-        let builder = self.root.join("used.new");
-        fs::write(&builder, serde_json::to_vec(meter)?)?;
-        fs::rename(builder, self.root.join("used"))
-    }
-
-    pub fn note_excess(&self, used: Bytes) -> io::Result<()> {
+    /// Records that the attempt is being killed for using this much GPU memory.
+    pub fn record_gpu_memory_excess(&self, used: Bytes) -> io::Result<()> {
         fs::write(self.root.join("excess"), used.0.to_string())
     }
 
-    pub fn excess(&self) -> io::Result<Option<Bytes>> {
-        Ok(if_present(fs::read_to_string(self.root.join("excess")))?
-            .and_then(|text| text.parse().ok())
-            .map(Bytes))
+    pub fn gpu_memory_excess(&self) -> io::Result<Option<Bytes>> {
+        Ok(read_number(&self.root.join("excess"))?.map(Bytes))
     }
 
+    /// Returns `None` if the attempt has no log.
     pub fn log_reader(&self) -> io::Result<Option<Reader>> {
-        let limit = if_present(fs::read_to_string(self.root.join("log-limit")))?;
-        let limit = limit.and_then(|limit| limit.parse().ok());
+        let limit = read_number(&self.root.join("log-limit"))?;
         Ok(limit.map(|limit| Reader::new(self.log(), limit, open_untrusted)))
     }
 
+    /// How much the attempt has written to its log, including the parts that were dropped.
     pub fn log_bytes(&self) -> io::Result<Bytes> {
-        let end = self.log_reader()?.map(|mut reader| if_present(reader.end())).transpose()?;
-        Ok(Bytes(end.flatten().unwrap_or(0)))
+        let Some(mut reader) = self.log_reader()? else { return Ok(Bytes(0)) };
+        Ok(Bytes(if_present(reader.end())?.unwrap_or(0)))
     }
 
-    /// After the task has ended. Gives the new end.
-    pub fn add_to_log(&self, end: Bytes, text: &str) -> io::Result<Bytes> {
+    /// Appends to the log of a task that has ended, and returns the log's new end.
+    pub fn append_to_log(&self, end: Bytes, text: &str) -> io::Result<Bytes> {
         if !text.is_empty() {
             writer::add_last_words(&self.log(), end.0, text.as_bytes())?;
         }
         Ok(end + Bytes::of(text.len()))
     }
 
-    pub fn first_words(&self) -> io::Result<String> {
-        let read = self.log_reader()?.map(|mut reader| reader.read(0, 0)).transpose()?;
-        let frames = read.unwrap_or_default().0;
+    /// The start of the log. An init that could not run the command says why there.
+    pub fn start_of_log(&self) -> io::Result<String> {
+        let Some(mut reader) = self.log_reader()? else { return Ok(String::new()) };
+        let (frames, _has_more) = reader.read(0, 0)?;
         Ok(Frames(&frames).map(|frame| String::from_utf8_lossy(frame.bytes)).collect())
     }
 
-    /// Removes all but the log.
+    /// Removes the attempt's mounts and scratch files. The log stays.
     pub fn clear(&self) -> io::Result<()> {
-        crate::attempt::mounts::unpin_all(&self.pins)?;
+        pins::remove_all(&self.pins)?;
         if self.scratch(UNSAVED).try_exists()? && self.workspace().try_exists()? {
-            // In a directory of its own, whose time says when that was.
+            // The workspace goes into a new directory, whose time says when it was set aside.
             remove_tree(&self.unsaved)?;
             fs::create_dir_all(&self.unsaved)?;
             fs::rename(self.workspace(), self.unsaved.join("workspace"))?;
         }
-        if_present(fs::remove_file(self.to_save()))?;
+        if_present(fs::remove_file(self.upload_plan_file()))?;
         remove_tree(&self.root.join("scratch"))
     }
 
+    /// Removes what [`Self::clear`] has left.
     pub fn remove(&self) -> io::Result<()> {
         if_present(fs::remove_dir_all(&self.root)).map(drop)
     }

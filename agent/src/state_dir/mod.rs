@@ -1,27 +1,30 @@
-//! The agent's state directory. Everything here blocks, so callers use [`crate::off_thread`].
+//! The agent's state directory. Everything here blocks, so callers use [`crate::base::off_thread`].
 //!
 //! ```text
-//! credential.json, cluster who this agent is, and whose
+//! credential.json         this agent's name and keys
+//! cluster                 the id of the cluster that the node belongs to
 //! lock                    held by the agent that runs
 //! init-CHECKSUM           PID 1 for containers
-//! attempts/ID/log/        the job's to write; kept until the coordinator has stored it
+//! attempts/ID/log/        written by the job; kept until the coordinator has stored it
 //! attempts/ID/log-limit   the size at which that log wraps
-//! attempts/ID/scratch/    its workspace, /tmp, scratch space, spare home, and the init's socket
-//! attempts/ID/to-save     what to send to the store when it has ended
-//! attempts/ID/used        what it has used so far
-//! attempts/ID/excess      the GPU memory for which it was stopped
-//! attempts/ID/scripts     what the admin's scripts are told, until the second has run
-//! incidents               what has happened to GPUs, until the coordinator has it
+//! attempts/ID/scratch/    the workspace, /tmp, scratch space, spare home, and the init's socket
+//! attempts/ID/to-save     what to upload when the attempt has ended
+//! attempts/ID/used        the resources that the attempt has used so far
+//! attempts/ID/excess      the GPU memory for which the attempt was stopped
+//! attempts/ID/scripts     the variables for the admin's scripts, until the second script has run
+//! incidents               GPU faults that the coordinator has yet to journal
 //! failed-gpus             the GPUs that have failed `remuda node test`, until they pass
 //! shm/JOB-ROUND           a tmpfs: the /dev/shm of a gang's tasks
 //! cache/                  chunks and downloads
 //! pulled-images/ID        when an image that remuda has pulled was last used
 //! private-images/ID/USER  who has shown that they may pull an image that was pulled with a login
 //! unsaved/JOB-TASK/       a workspace whose results are not all in the store
-//! pins/ID/N               its mounts; apart, so that no recursive delete ever enters one
+//! pins/ID/N               an attempt's mounts, kept apart so that no recursive delete enters one
 //! ```
 
 mod attempt;
+mod images;
+pub mod pins;
 
 use std::{
     collections::BTreeSet,
@@ -30,128 +33,156 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::Command,
+    time::SystemTime,
 };
 
 use anyhow::Context;
-use remuda_client::files::private_directory;
+use remuda_client::files::{if_present, private_directory, replace};
 use remuda_common::{
     base::{
         error::UserError,
-        ids::{AttemptId, ClusterId, UserName},
+        ids::{AttemptId, ClusterId},
         units::Bytes,
     },
     job::bundle::Digest,
 };
 
-pub(crate) use remuda_client::files::{if_present, replace};
+pub use self::{
+    attempt::{AttemptDirectory, REMAINING_FILE, WARNING_FILE},
+    images::ImageRecords,
+};
 
-pub(crate) use self::attempt::{AttemptDirectory, REMAINING, WARNING};
+const INIT_PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
-const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
+const ATTEMPTS: &str = "attempts";
+const PINS: &str = "pins";
+const PRIVATE_IMAGES: &str = "private-images";
+const PULLED_IMAGES: &str = "pulled-images";
+const LOCK: &str = "lock";
+pub const CACHE: &str = "cache";
+pub const CLUSTER: &str = "cluster";
+pub const UNSAVED: &str = "unsaved";
 
-pub(crate) const PULLED_IMAGES: &str = "pulled-images";
-pub(crate) const CLUSTER: &str = "cluster";
-pub(crate) const LOCK: &str = "lock";
-pub(crate) const UNSAVED: &str = "unsaved";
-
-pub(crate) struct Store {
+/// The state directory, locked for this agent.
+pub struct StateDir {
     pub root: PathBuf,
+    /// The init program, which every container mounts.
     pub init: PathBuf,
-    /// Only one agent at a time can have this value, since it names the lock.
-    pub boot: String,
+    /// Identifies this boot of the machine and the lock file, so only one agent at a time can have it.
+    pub boot_id: String,
     _lock: File,
 }
 
-pub(crate) fn free_space(directory: &Path) -> io::Result<Bytes> {
+/// Whether an agent holds the lock of this state directory.
+pub fn is_running(state_dir: &Path) -> bool {
+    File::open(state_dir.join(LOCK)).is_ok_and(|lock| lock.try_lock_shared().is_err())
+}
+
+/// The free space on the disk that holds a directory.
+pub fn free_space(directory: &Path) -> io::Result<Bytes> {
     let disk = nix::sys::statvfs::statvfs(directory)?;
     Ok(Bytes(disk.blocks_available().saturating_mul(disk.fragment_size())))
 }
 
-/// Of a directory that a job has had.
-pub(crate) fn remove_tree(directory: &Path) -> io::Result<()> {
-    // Root is not held up by the read-only directories that Go and others leave.
+/// Removes a directory that a job has written to, if it exists.
+pub fn remove_tree(directory: &Path) -> io::Result<()> {
+    // Go and other tools leave read-only directories, which only root can empty as they are.
     if !nix::unistd::geteuid().is_root() && directory.exists() {
         Command::new("chmod").args(["-fR", "u+rwX"]).arg(directory).status()?;
     }
     if_present(fs::remove_dir_all(directory)).map(drop)
 }
 
-/// Makes a file, whole or not at all, unless it is already there.
-fn keep(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+/// The entries of a directory, each with the time of its last change, oldest first.
+pub fn entries_by_age(directory: &Path) -> io::Result<BTreeSet<(SystemTime, PathBuf)>> {
+    let mut entries = BTreeSet::new();
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        entries.insert((entry.metadata()?.modified()?, entry.path()));
+    }
+    Ok(entries)
+}
+
+/// Writes a file atomically, unless it already exists.
+fn write_if_absent(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     if path.try_exists()? { Ok(()) } else { replace(path, content, mode) }
 }
 
-/// The file is named for its content, so an upgrade never changes it under a running container.
-pub(crate) fn install_init(directory: &Path) -> io::Result<PathBuf> {
-    let init = directory.join(format!("init-{:08x}", crc32fast::hash(INIT)));
-    keep(&init, INIT, 0o555)?;
+/// Writes the init program into a directory. The file is named for its content, so an upgrade never
+/// changes it under a running container.
+pub fn install_init(directory: &Path) -> io::Result<PathBuf> {
+    let init = directory.join(format!("init-{:08x}", crc32fast::hash(INIT_PROGRAM)));
+    write_if_absent(&init, INIT_PROGRAM, 0o555)?;
     Ok(init)
 }
 
-impl Store {
+fn boot_id(lock: &File) -> io::Result<String> {
+    let kernel_boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let lock = lock.metadata()?;
+    let hostname = gethostname::gethostname();
+    let identity = format!("{kernel_boot_id} {} {} {}", lock.dev(), lock.ino(), hostname.display());
+    Ok(Digest::of(identity.as_bytes()).to_string()[..16].to_owned())
+}
+
+impl StateDir {
     pub fn open(root: &Path) -> anyhow::Result<Self> {
-        for directory in ["attempts", "cache", "pins", "private-images", PULLED_IMAGES, UNSAVED] {
-            private_directory(root).and_then(|()| private_directory(&root.join(directory)))?;
+        private_directory(root)?;
+        for directory in [ATTEMPTS, CACHE, PINS, PRIVATE_IMAGES, PULLED_IMAGES, UNSAVED] {
+            private_directory(&root.join(directory))?;
         }
         let root = root.canonicalize()?;
         let lock = File::create(root.join(LOCK))?;
         lock.try_lock().context("another agent is using it")?;
         let init = install_init(&root)?;
-        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        let facts = lock.metadata()?;
-        let place = format!(
-            "{boot_id} {} {} {}",
-            facts.dev(),
-            facts.ino(),
-            gethostname::gethostname().display()
-        );
-        let boot = Digest::of(place.as_bytes()).to_string()[..16].to_owned();
-        Ok(Self { root, init, boot, _lock: lock })
+        Ok(Self { root, init, boot_id: boot_id(&lock)?, _lock: lock })
     }
 
-    /// Job ids start again in a new cluster, so its attempts would be mistaken for these.
-    pub fn belong_to(&self, cluster: &ClusterId) -> anyhow::Result<()> {
+    /// Records the node's cluster the first time, and afterwards refuses any other. Job ids start
+    /// again in a new cluster, so its attempts would be mistaken for those in this directory.
+    pub fn bind_to_cluster(&self, cluster: &ClusterId) -> anyhow::Result<()> {
         let path = self.root.join(CLUSTER);
-        keep(&path, cluster.as_str().as_bytes(), 0o600)?;
-        let own = fs::read_to_string(path)?;
-        if own != cluster.as_str() {
-            let fault = format!("this node belongs to cluster {own}, and found cluster {cluster}");
+        write_if_absent(&path, cluster.as_str().as_bytes(), 0o600)?;
+        let recorded = fs::read_to_string(path)?;
+        if recorded != cluster.as_str() {
+            let message =
+                format!("this node belongs to cluster {recorded}, and found cluster {cluster}");
             let hint = format!(
-                "to move it, remove the containers labelled remuda.cluster={own}, then {}",
+                "to move it, remove the containers labelled remuda.cluster={recorded}, then {}",
                 self.root.display()
             );
-            return Err(UserError::new(fault).hint(hint).into());
+            return Err(UserError::new(message).hint(hint).into());
         }
         Ok(())
     }
 
-    /// Whether a user may run an image that is here without pulling it.
-    pub fn may_use_image(&self, id: &str, user: &UserName) -> io::Result<bool> {
-        let allowed = self.root.join("private-images").join(id);
-        Ok(!allowed.try_exists()? || allowed.join(user.as_str()).try_exists()?)
-    }
-
-    pub fn note_pull(&self, id: &str, user: &UserName, had_login: bool) -> io::Result<()> {
-        let allowed = self.root.join("private-images").join(id);
-        if had_login {
-            fs::create_dir_all(allowed.join(user.as_str()))
-        } else {
-            if_present(fs::remove_dir_all(allowed)).map(drop)
-        }
-    }
-
-    /// Mounts that were slow to answer may have been pinned after their attempt had gone.
+    /// The attempts that have left anything here. Pins count too, because a mount that was slow to
+    /// answer may have been pinned after its attempt had gone.
     pub fn attempts(&self) -> io::Result<BTreeSet<AttemptId>> {
-        let entries =
-            fs::read_dir(self.root.join("attempts"))?.chain(fs::read_dir(self.root.join("pins"))?);
-        let ids = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().parse().ok()));
-        ids.filter_map(Result::transpose).collect()
+        let mut ids = BTreeSet::new();
+        for directory in [ATTEMPTS, PINS] {
+            for entry in fs::read_dir(self.root.join(directory))? {
+                if let Ok(id) = entry?.file_name().to_string_lossy().parse() {
+                    ids.insert(id);
+                }
+            }
+        }
+        Ok(ids)
     }
 
     pub fn attempt(&self, id: AttemptId) -> AttemptDirectory {
-        let own = |kind: &str| self.root.join(kind).join(id.to_string());
-        // One for each task, so that one that is preempted often does not fill the disk.
-        let unsaved = self.root.join(UNSAVED).join(format!("{}-{}", id.job, id.task));
-        AttemptDirectory { root: own("attempts"), pins: own("pins"), unsaved, id }
+        AttemptDirectory {
+            id,
+            root: self.root.join(ATTEMPTS).join(id.to_string()),
+            pins: self.root.join(PINS).join(id.to_string()),
+            // One for each task and not for each attempt, or frequent preemption would fill the disk.
+            unsaved: self.root.join(UNSAVED).join(format!("{}-{}", id.job, id.task)),
+        }
+    }
+
+    pub fn images(&self) -> ImageRecords {
+        ImageRecords {
+            pulled: self.root.join(PULLED_IMAGES),
+            private: self.root.join(PRIVATE_IMAGES),
+        }
     }
 }

@@ -1,6 +1,6 @@
-//! Sums a task's samples up into its footprint. No I/O.
+//! Sums a task's samples up into its resource usage.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fs, io};
 
 use remuda_common::{
     base::{
@@ -12,17 +12,23 @@ use remuda_common::{
 };
 use serde::{Deserialize, Serialize};
 
-/// One sample does not speak for a longer time, as when the agent has been stopped.
+use crate::state_dir::AttemptDirectory;
+
+/// A longer gap between samples, as when the agent was stopped, does not count as measured time.
 const MAX_STEP: Seconds = Seconds::minutes(5);
 
+/// The running totals of one attempt.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
-pub(crate) struct Meter {
-    pub footprint: ResourceUsage,
-    /// The first and the latest: of all samples, and of the busy ones.
+pub struct Meter {
+    #[serde(rename = "footprint")]
+    pub usage: ResourceUsage,
+    /// The times of the first and the latest sample.
     sampled: Option<[Timestamp; 2]>,
+    /// The times of the first and the latest sample in which a GPU was busy.
     busy: Option<[Timestamp; 2]>,
-    /// By their positions.
+    /// The positions, among the task's GPUs, of those whose utilisation has been read.
     gpus_read: BTreeSet<usize>,
+    /// The positions of the GPUs that have been busy.
     gpus_used: BTreeSet<usize>,
     received: Bytes,
     received_over_ms: u64,
@@ -33,13 +39,25 @@ fn extended(span: Option<[Timestamp; 2]>, to: Timestamp) -> [Timestamp; 2] {
 }
 
 impl Meter {
+    /// Returns `None` if the attempt has not been sampled, or a crash has damaged the file. This blocks.
+    pub fn load(directory: &AttemptDirectory) -> Option<Self> {
+        serde_json::from_slice(&fs::read(directory.usage_file()).ok()?).ok()
+    }
+
+    /// This blocks.
+    pub fn save(&self, directory: &AttemptDirectory) -> io::Result<()> {
+        let temporary = directory.usage_file().with_extension("new");
+        fs::write(&temporary, serde_json::to_vec(self)?)?;
+        fs::rename(temporary, directory.usage_file())
+    }
+
     pub fn add(&mut self, at: Timestamp, sample: &TaskSample) {
         let step = self
             .sampled
             .map(|[_, latest]| at.since(latest))
             .filter(|step| *step <= MAX_STEP.duration());
         let step_ms = step.map_or(0, |step| step.as_millis() as u64);
-        let used = &mut self.footprint;
+        let used = &mut self.usage;
         used.peak_cpus = used.peak_cpus.max(sample.cpus_used);
         used.peak_memory_bytes = used.peak_memory_bytes.max(sample.memory_used_bytes);
         if let Some(rate) = sample.received_bytes_per_s {
@@ -70,7 +88,8 @@ impl Meter {
         let [first, latest] = *self.sampled.insert(extended(self.sampled, at));
         used.sampled_s = latest.since(first).into();
         if let Some([first_busy, last_busy]) = self.busy {
-            // After one busy sample alone, the two parts would leave no time between them.
+            // With only one busy sample, the times before and after it would leave no busy time, so
+            // each is halved.
             let parts = [first_busy.since(first), latest.since(last_busy)];
             let [before, after] =
                 parts.map(|part| if first_busy == last_busy { part / 2 } else { part });
@@ -95,7 +114,7 @@ mod tests {
                 &TaskSample { on_gpus, ..TaskSample::default() },
             );
         }
-        meter.footprint
+        meter.usage
     }
 
     #[test]

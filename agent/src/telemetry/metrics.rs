@@ -1,74 +1,130 @@
-//! The agent's page for Prometheus: remuda's own names, and dcgm-exporter's.
+//! The agent's page for Prometheus.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use anyhow::Context;
 use axum::{
     Router,
     extract::State,
     http::{StatusCode, header},
-    response::IntoResponse,
+    response::{IntoResponse, Response},
     routing::get,
 };
 use remuda_common::{
     VERSION,
     api::monitoring::TaskFigures,
     base::{
+        ids::NodeName,
         metrics_page::{CONTENT_TYPE, Page},
+        text::joined,
         units::Bytes,
     },
-    protocol::telemetry::{AttemptUsage, GpuReading, ProcessOwner, Throttle},
+    protocol::telemetry::{AttemptUsage, GpuReading, NodeUsage, ProcessOwner, Throttle},
 };
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::watch};
 
-use crate::{Node, gpu::incidents::Incidents, telemetry::usage::Task};
+use super::dcgm;
+use crate::{
+    base::Capacity,
+    gpu::{GpuBackend, incidents::Incidents, task_usage::RunningTask},
+};
 
-pub(crate) async fn serve(node: &Arc<Node>) -> anyhow::Result<()> {
-    let Some(address) = node.config.metrics else { return Ok(()) };
-    let listener = TcpListener::bind(address)
-        .await
-        .with_context(|| format!("cannot serve metrics on {address}"))?;
-    let scrape = async |State(node): State<Arc<Node>>| match page(&node).into_text() {
+type Labels = Vec<(&'static str, String)>;
+
+/// What the page shows.
+pub struct MetricSources {
+    pub node: NodeName,
+    pub gpu_backend: Arc<dyn GpuBackend>,
+    pub usage: watch::Receiver<Option<NodeUsage>>,
+    pub running: watch::Receiver<Vec<RunningTask>>,
+    pub incidents: watch::Receiver<Incidents>,
+    pub external_load: watch::Receiver<Capacity>,
+}
+
+/// Binds the address in the agent's configuration, if it has one.
+pub async fn listen(address: Option<SocketAddr>) -> anyhow::Result<Option<TcpListener>> {
+    let Some(address) = address else { return Ok(None) };
+    let listener = TcpListener::bind(address).await;
+    Ok(Some(listener.with_context(|| format!("cannot serve metrics on {address}"))?))
+}
+
+pub async fn serve(listener: Option<TcpListener>, sources: MetricSources) -> anyhow::Result<()> {
+    let Some(listener) = listener else { return Ok(()) };
+    let router = Router::new().route("/metrics", get(scrape)).with_state(Arc::new(sources));
+    Ok(axum::serve(listener, router).await?)
+}
+
+async fn scrape(State(sources): State<Arc<MetricSources>>) -> Response {
+    match page(&sources).into_text() {
         Ok(text) => ([(header::CONTENT_TYPE, CONTENT_TYPE)], text).into_response(),
         Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
-    };
-    Ok(axum::serve(listener, Router::new().route("/metrics", get(scrape)).with_state(node.clone()))
-        .await?)
+    }
 }
 
 fn bytes(value: Option<Bytes>) -> Option<f64> {
     value.map(|bytes| bytes.0 as f64)
 }
 
-/// `job` is Prometheus's own label, for what it scrapes.
-fn holders<'a>(tasks: impl Iterator<Item = &'a Task> + Clone) -> [(&'static str, String); 2] {
-    let joined = |all: BTreeSet<String>| Vec::from_iter(all).join(",");
-    [
-        ("job_id", joined(tasks.clone().map(|task| task.assignment.id.job.to_string()).collect())),
-        (
-            "user",
-            joined(
-                tasks.filter_map(|task| Some(task.assignment.user.as_ref()?.to_string())).collect(),
-            ),
-        ),
-    ]
+/// Labels that list the jobs and the users of some tasks. Prometheus keeps the label `job` for itself.
+fn holder_labels(tasks: &[&RunningTask]) -> Labels {
+    let assignments = || tasks.iter().map(|task| &task.assignment);
+    let jobs: BTreeSet<_> = assignments().map(|assignment| assignment.id.job.to_string()).collect();
+    let users: BTreeSet<_> = assignments()
+        .filter_map(|assignment| assignment.user.as_ref())
+        .map(ToString::to_string)
+        .collect();
+    vec![("job_id", joined(&jobs, ",")), ("user", joined(&users, ","))]
 }
 
-fn page(node: &Node) -> Page {
+fn page(sources: &MetricSources) -> Page {
     let mut page = Page::default();
-    let own = [("node", node.name.to_string())];
-    page.add(
-        "remuda_agent_info",
-        "The agent's version.",
-        &[own[0].clone(), ("version", VERSION.to_owned())],
-        1.0,
-    );
-    let usage = node.usage.borrow();
-    let running = node.running.borrow();
-    let incidents = node.incidents.borrow();
+    let node_label = ("node", sources.node.to_string());
+    let labels = [node_label.clone(), ("version", VERSION.to_owned())];
+    page.add("remuda_agent_info", "The agent's version.", &labels, 1.0);
+
+    let usage = sources.usage.borrow();
+    let running = sources.running.borrow();
+    let incidents = sources.incidents.borrow();
     let Some(usage) = &*usage else { return page };
+    add_host(&mut page, std::slice::from_ref(&node_label), usage, *sources.external_load.borrow());
+    for reading in &usage.gpus {
+        let holds_gpu = |task: &&RunningTask| task.assignment.gpus.contains(&reading.gpu.uuid);
+        let holders: Vec<_> = running.iter().filter(holds_gpu).collect();
+        let mut labels = vec![node_label.clone()];
+        labels.extend(dcgm::labels(
+            &sources.node,
+            reading,
+            sources.gpu_backend.device_name(reading),
+        ));
+        labels.extend(holder_labels(&holders));
+        dcgm::add_metrics(&mut page, &labels, reading, &incidents);
+        add_gpu_health(&mut page, &labels, reading);
+    }
+    for ((card, xid), seen) in &incidents.xids {
+        let labels = [node_label.clone(), ("UUID", card.to_string()), ("xid", xid.to_string())];
+        let help = "Xid events since the agent started.";
+        page.add("remuda_gpu_xids_total", help, &labels, seen.count as f64);
+    }
+    for attempt in &usage.attempts {
+        let Some(task) = running.iter().find(|task| task.assignment.id == attempt.id()) else {
+            continue;
+        };
+        let mut labels = vec![node_label.clone()];
+        labels.extend(holder_labels(&[task]));
+        labels.push(("task", attempt.task.to_string()));
+        labels.push(("attempt", attempt.attempt.to_string()));
+        add_task(&mut page, &labels, attempt);
+    }
+    page
+}
+
+fn add_host(
+    page: &mut Page,
+    labels: &[(&str, String)],
+    usage: &NodeUsage,
+    external_load: Capacity,
+) {
     let host = usage.host;
-    let (outside_cpus, outside_memory) = *node.outside.borrow();
     for (name, help, value) in [
         (
             "remuda_agent_sample_timestamp_seconds",
@@ -93,177 +149,22 @@ fn page(node: &Node) -> Page {
         (
             "remuda_host_outside_cpus",
             "CPUs lost to use outside remuda.",
-            Some(outside_cpus.count()),
+            Some(external_load.cpus.count()),
         ),
         (
             "remuda_host_outside_memory_bytes",
             "Memory lost to use outside remuda.",
-            bytes(Some(outside_memory)),
-        ),
-    ] {
-        page.add(name, help, &own, value);
-    }
-    for reading in &usage.gpus {
-        let tasks = running.iter().filter(|task| task.assignment.gpus.contains(&reading.gpu.uuid));
-        let labels = [&own[..], &gpu_labels(node, reading), &holders(tasks)].concat();
-        add_dcgm(&mut page, &labels, reading, &incidents);
-        add_health(&mut page, &labels, reading);
-    }
-    for ((card, xid), (count, _)) in &incidents.xids {
-        let labels = [own[0].clone(), ("UUID", card.to_string()), ("xid", xid.to_string())];
-        page.add(
-            "remuda_gpu_xids_total",
-            "Xid events since the agent started.",
-            &labels,
-            *count as f64,
-        );
-    }
-    for attempt in &usage.attempts {
-        let Some(task) = running.iter().find(|task| task.assignment.id == attempt.id()) else {
-            continue;
-        };
-        let of_task =
-            [("task", attempt.task.to_string()), ("attempt", attempt.attempt.to_string())];
-        add_task(&mut page, &[&own[..], &holders([task].into_iter()), &of_task].concat(), attempt);
-    }
-    page
-}
-
-fn gpu_labels(node: &Node, reading: &GpuReading) -> [(&'static str, String); 10] {
-    let (model, profile) = reading.gpu.model_and_profile();
-    let slice = reading.gpu.slice_of.as_ref().map(|_| reading.gpu.uuid.to_string());
-    [
-        ("gpu", reading.gpu.index.to_string()),
-        ("UUID", reading.gpu.card().to_string()),
-        ("pci_bus_id", reading.vitals.pci_bus_id.clone().unwrap_or_default()),
-        ("device", reading.minor.map(|minor| format!("nvidia{minor}")).unwrap_or_default()),
-        // promtool refuses dcgm-exporter's `modelName`. The scrape configuration restores it.
-        ("model_name", model.to_owned()),
-        // dcgm-exporter has renamed this label, and dashboards use either.
-        ("Hostname", node.name.to_string()),
-        ("hostname", node.name.to_string()),
-        ("GPU_I_ID", reading.instance.map(|[id, _]| id.to_string()).unwrap_or_default()),
-        ("GPU_I_PROFILE", profile.to_owned()),
-        ("slice", slice.unwrap_or_default()),
-    ]
-}
-
-fn add_dcgm(
-    page: &mut Page,
-    labels: &[(&str, String)],
-    reading: &GpuReading,
-    incidents: &Incidents,
-) {
-    let vitals = &reading.vitals;
-    let rows = reading.vitals.remapped_rows;
-    let used = reading.memory_used_bytes;
-    let reserved = vitals.memory_reserved_bytes;
-    let number = |value: Option<u32>| value.map(f64::from);
-    let count = |value: Option<u64>| value.map(|count| count as f64);
-    let mebibytes = |value: Option<Bytes>| value.map(|bytes| (bytes.0 >> 20) as f64);
-    let own_xids = incidents.xids.iter().filter(|((card, _), _)| card == reading.gpu.card());
-    let last_xid = own_xids.max_by_key(|(_, (_, at))| *at).map_or(0, |((_, xid), _)| *xid);
-    for (name, help, value) in [
-        (
-            "DCGM_FI_DEV_GPU_UTIL",
-            "How busy the GPU is, in percent.",
-            number(reading.utilization_percent),
-        ),
-        (
-            "DCGM_FI_DEV_MEM_COPY_UTIL",
-            "How busy its memory is, in percent.",
-            number(vitals.memory_busy_percent),
-        ),
-        (
-            "DCGM_FI_DEV_ENC_UTIL",
-            "How busy its encoder is, in percent.",
-            number(vitals.encoder_percent),
-        ),
-        (
-            "DCGM_FI_DEV_DEC_UTIL",
-            "How busy its decoder is, in percent.",
-            number(vitals.decoder_percent),
-        ),
-        ("DCGM_FI_DEV_FB_USED", "MiB of its memory in use.", mebibytes(used)),
-        (
-            "DCGM_FI_DEV_FB_FREE",
-            "MiB of its memory that programs can still have.",
-            mebibytes(
-                reading
-                    .gpu
-                    .memory
-                    .zip(used)
-                    .map(|(all, used)| all - used - reserved.unwrap_or_default()),
-            ),
-        ),
-        (
-            "DCGM_FI_DEV_FB_RESERVED",
-            "MiB of its memory that the driver keeps.",
-            mebibytes(reserved),
-        ),
-        (
-            "DCGM_FI_DEV_GPU_TEMP",
-            "Degrees Celsius of its chip.",
-            number(reading.temperature_celsius),
-        ),
-        (
-            "DCGM_FI_DEV_MEMORY_TEMP",
-            "Degrees Celsius of its memory.",
-            number(vitals.memory_temperature_celsius),
-        ),
-        ("DCGM_FI_DEV_POWER_USAGE", "Watts that it draws.", reading.power_watts),
-        (
-            "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION",
-            "Millijoules since the driver was loaded.",
-            count(vitals.energy_millijoules),
-        ),
-        ("DCGM_FI_DEV_SM_CLOCK", "MHz of its multiprocessors.", number(vitals.sm_clock_mhz)),
-        ("DCGM_FI_DEV_MEM_CLOCK", "MHz of its memory.", number(vitals.memory_clock_mhz)),
-        (
-            "DCGM_FI_DEV_ECC_SBE_VOL_TOTAL",
-            "Corrected ECC errors since the driver was loaded.",
-            count(vitals.corrected_ecc_errors),
-        ),
-        (
-            "DCGM_FI_DEV_ECC_DBE_VOL_TOTAL",
-            "Uncorrected ECC errors since the driver was loaded.",
-            count(vitals.uncorrected_ecc_errors),
-        ),
-        (
-            "DCGM_FI_DEV_CORRECTABLE_REMAPPED_ROWS",
-            "Rows replaced after corrected errors.",
-            number(rows.map(|rows| rows.correctable)),
-        ),
-        (
-            "DCGM_FI_DEV_UNCORRECTABLE_REMAPPED_ROWS",
-            "Rows replaced after uncorrected errors.",
-            number(rows.map(|rows| rows.uncorrectable)),
-        ),
-        (
-            "DCGM_FI_DEV_ROW_REMAP_PENDING",
-            "1 if a row is replaced at the next reset.",
-            rows.map(|rows| f64::from(rows.is_pending)),
-        ),
-        (
-            "DCGM_FI_DEV_ROW_REMAP_FAILURE",
-            "1 if a row could not be replaced.",
-            rows.map(|rows| f64::from(rows.has_failed)),
-        ),
-        (
-            "DCGM_FI_DEV_XID_ERRORS",
-            "Its latest Xid since the agent started, or 0.",
-            Some(last_xid.into()),
+            bytes(Some(external_load.memory)),
         ),
     ] {
         page.add(name, help, labels, value);
     }
 }
 
-fn add_health(page: &mut Page, labels: &[(&str, String)], reading: &GpuReading) {
-    let outsiders = reading
-        .processes
-        .as_ref()
-        .map(|all| all.iter().filter(|it| it.owner == ProcessOwner::Outsider).count() as f64);
+fn add_gpu_health(page: &mut Page, labels: &[(&str, String)], reading: &GpuReading) {
+    let outsiders = reading.processes.as_ref().map(|processes| {
+        processes.iter().filter(|process| process.owner == ProcessOwner::Outsider).count() as f64
+    });
     page.add(
         "remuda_gpu_outside_processes",
         "Processes on it that remuda did not start.",

@@ -1,5 +1,9 @@
-//! Measurements of the node and its tasks.
+//! Measurements of the node and its tasks: sampling them, summing them up for each attempt, and serving
+//! them to Prometheus.
 
-pub(crate) mod meter;
-pub(crate) mod metrics;
-pub(crate) mod usage;
+mod dcgm;
+pub mod host;
+pub mod meter;
+pub mod metrics;
+mod task_sampler;
+pub mod usage;

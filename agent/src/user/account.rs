@@ -1,4 +1,4 @@
-//! A job's user as this node knows them.
+//! A job's user, as this node knows them.
 
 use std::{
     ffi::CString,
@@ -14,10 +14,17 @@ use nix::{
 };
 use remuda_common::job::spec::Identity;
 
-pub(crate) struct Account<'a> {
-    pub identity: &'a Identity,
-    /// Looked up at each start, so a group that was revoked is gone from the next job.
+/// A user with their groups on this node.
+pub struct Account<'a> {
+    identity: &'a Identity,
+    /// The groups are looked up at each start, so a revoked group is gone from the next job.
     pub groups: Vec<Gid>,
+}
+
+/// The contents of a container's /etc/passwd and /etc/group.
+pub struct AccountFiles {
+    pub passwd: String,
+    pub group: String,
 }
 
 impl<'a> Account<'a> {
@@ -34,55 +41,59 @@ impl<'a> Account<'a> {
         nix::unistd::geteuid().as_raw() == self.identity.uid
     }
 
-    /// The container's /etc/passwd and /etc/group. The user's own line is first, so that it wins.
-    pub fn files(&self, home: &Path, with_image: bool) -> io::Result<(String, String)> {
+    /// The user's own lines come first, so that they win over others with the same name or id.
+    pub fn files(&self, home: &Path, has_image: bool) -> io::Result<AccountFiles> {
         let Identity { name, uid, gid, .. } = self.identity;
-        let shell = if with_image { "/bin/sh" } else { "/bin/bash" };
+        let shell = if has_image { "/bin/sh" } else { "/bin/bash" };
         let mut passwd = format!("{name}:x:{uid}:{gid}::{}:{shell}\n", home.display());
         let mut group = String::new();
         for &gid in &self.groups {
-            let own = Group::from_gid(gid)?.map_or_else(|| name.to_string(), |group| group.name);
-            group += &format!("{own}:x:{gid}:{name}\n");
+            let group_name = match Group::from_gid(gid)? {
+                Some(known) => known.name,
+                None => name.to_string(),
+            };
+            group += &format!("{group_name}:x:{gid}:{name}\n");
         }
-        if with_image {
+        if has_image {
             passwd += "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n";
             group += "root:x:0:\nnogroup:x:65534:\n";
         } else {
             passwd += &String::from_utf8_lossy(&fs::read("/etc/passwd")?);
             group += &String::from_utf8_lossy(&fs::read("/etc/group")?);
         }
-        Ok((passwd, group))
+        Ok(AccountFiles { passwd, group })
     }
 
-    /// Runs `work` with the user's file permissions, on a thread that ends with it.
-    pub fn act<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+    /// Runs `work` with the user's file permissions.
+    pub fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
         if self.runs_the_agent() {
             return Ok(work());
         }
-        self.on_own_thread(|| Ok(work()))
+        self.on_new_thread(|| Ok(work()))
     }
 
-    /// The same, with `folder` for the thread's working directory. The user need not be able to reach
-    /// that by its path.
-    pub fn act_in<T: Send>(
+    /// Runs `work` with the user's file permissions, and with `directory` as its working directory.
+    /// The user need not be able to reach that directory by its path.
+    pub fn run_in<T: Send>(
         &self,
         directory: &File,
         work: impl FnOnce() -> T + Send,
     ) -> io::Result<T> {
-        self.on_own_thread(|| {
+        self.on_new_thread(|| {
             unshare(CloneFlags::CLONE_FS)?;
             fchdir(directory)?;
             Ok(work())
         })
     }
 
-    /// Makes a directory and its parents, as the user's own `mkdir -p` would.
+    /// Makes a directory and its parents, as the user's `mkdir -p` would. The outer error is the
+    /// node's, and the inner error is the user's.
     pub fn make_directories(
         &self,
         directory: &Path,
         mask: Option<u32>,
     ) -> io::Result<io::Result<()>> {
-        self.on_own_thread(|| {
+        self.on_new_thread(|| {
             if let Some(mask) = mask {
                 unshare(CloneFlags::CLONE_FS)?;
                 umask(Mode::from_bits_truncate(mask));
@@ -91,7 +102,8 @@ impl<'a> Account<'a> {
         })
     }
 
-    fn on_own_thread<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    /// The thread ends with the work, so that no other work inherits the user's ids.
+    fn on_new_thread<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
         let as_user = || {
             if !self.runs_the_agent() {
                 self.take_file_permissions()?;

@@ -105,6 +105,9 @@ pub async fn serve(paths: &Paths) -> anyhow::Result<()> {
     let coordinator = coordinator_client(paths.relay_state())?;
     let listener = remuda_coordinator::listen_locally(&paths.socket)?;
     let mut limits_by_uid = BTreeMap::new();
+    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
     tracing::info!("serving {} for {}", paths.socket.display(), coordinator.endpoint().url);
     loop {
         let (client, uid) = match accept(&listener).await {

@@ -252,7 +252,7 @@ async fn check_node(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
     };
     // The agent would renew the credential as it starts. If that fails, `check_cluster` finds out why.
     drop(credential.renew().await);
-    findings.extend(doctor::cuda(&config, credential.name.clone()).await?);
+    findings.extend(doctor::test_gpus(&config, credential.name.clone()).await?);
     findings.extend(check_joined_node(&config, &credential).await);
     findings.extend(check_cluster(credential.link()).await);
     findings.push(if remuda_agent::is_running(&config.state_dir) {
@@ -282,7 +282,7 @@ async fn check_login_host(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
 async fn check_new_machine(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
     let config = remuda_agent::Config::new(paths.state.join("agent"));
     let mut findings = doctor::machine(&config).await?;
-    findings.extend(doctor::cuda(&config, "localhost".parse()?).await?);
+    findings.extend(doctor::test_gpus(&config, "localhost".parse()?).await?);
     findings.push(check_installed_nats().await);
     findings.push(check_port_is_free(DEFAULT_PORT, "remuda-coordinator"));
     findings.push(check_port_is_free(NATS_PORT, "remuda-nats"));

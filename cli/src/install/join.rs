@@ -312,7 +312,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         needs_restart |= file.save(PUBLIC)? && earlier.is_some();
         live_restore::turn_on(&paths, config.docker_socket()?, args.keep_docker_config).await;
         // A GPU that fails its test is withheld, and the rest of the node works.
-        print_problems(remuda_agent::node::doctor::cuda(config, credential.name.clone()).await?);
+        print_problems(
+            remuda_agent::node::doctor::test_gpus(config, credential.name.clone()).await?,
+        );
         health = require_no_fault(doctor::check_joined_node(config, &credential).await);
         services::start(&paths, &[AGENT], needs_restart)?;
     } else {

@@ -1,4 +1,4 @@
-//! The devices that a container gets: its GPUs, what goes with them, and the node's others.
+//! How a container gets NVIDIA's GPUs: the request to the runtime, and the device files.
 
 use std::{
     fs, io,
@@ -7,137 +7,104 @@ use std::{
     process::Command,
 };
 
-use bollard::models::{DeviceMapping, DeviceRequest, HostConfig};
 use nix::sys::stat::{major, minor};
+use remuda_client::files::if_present;
 use remuda_common::base::ids::GpuUuid;
 
 use crate::{
-    Config,
     failure::Failure,
-    gpu::{Probe, nvidia::toolkit::Injector},
-    runtime::docker::request::comma_separated,
-    state_dir::if_present,
+    gpu::Probe,
+    runtime::{DeviceRequest, Devices, node_devices::entries_named},
 };
 
-pub(crate) const FUSE: &str = "/dev/fuse";
-
-#[derive(Debug, Clone)]
-struct DeviceFile {
-    on_host: PathBuf,
-    inside: PathBuf,
-}
-
-#[derive(Debug, Default, Clone)]
-pub(crate) struct Devices {
-    /// Those that the container may open.
-    pub gpus: Vec<GpuUuid>,
-    /// What puts the driver's libraries into an image. A job without one has the node's own.
-    pub injector: Option<Injector>,
-    files: Vec<DeviceFile>,
-    /// The hook grants GPUs whose files are not known, and systemd can take those away.
-    pub are_fragile: bool,
-}
-
-impl Devices {
-    /// What every job on the node gets. This blocks.
-    pub fn of_node(config: &Config) -> io::Result<Self> {
-        let mut devices =
-            Self { files: infiniband(config.infiniband.as_deref())?, ..Self::default() };
-        devices.add_files(config.further_devices().filter(|path| path.exists()));
-        Ok(devices)
-    }
-
-    fn add_files(&mut self, paths: impl IntoIterator<Item = impl Into<PathBuf>>) {
-        for path in paths.into_iter().map(Into::into) {
-            if self.files.iter().all(|known| known.inside != path) {
-                self.files.push(DeviceFile { on_host: path.clone(), inside: path });
-            }
-        }
-    }
-
-    /// This blocks.
-    pub fn with_gpus(
-        mut self,
-        gpus: &[GpuUuid],
-        injector: Option<Injector>,
-        probe: &Probe,
-    ) -> Result<Self, Failure> {
-        self.gpus = gpus.to_vec();
-        self.injector = injector;
-        match injector {
-            None => self.add_files(device_files(gpus, probe)?),
-            // The files go with it, or systemd would not know that the container may use them.
-            Some(Injector::Hook) => match device_files(gpus, probe) {
-                Ok(files) => self.add_files(files),
-                Err(_) => self.are_fragile = true,
-            },
-            Some(Injector::Cdi) => {}
-        }
-        let dev = Path::new("/dev");
-        self.add_files(interconnect_files(dev)?);
-        if injector != Some(Injector::Cdi) {
-            let readings = gpus.iter().filter_map(|gpu| probe.reading(gpu));
-            let cards = readings.filter(|reading| reading.gpu.slice_of.is_none());
-            let bus_ids = cards.filter_map(|reading| reading.vitals.pci_bus_id.as_deref());
-            self.add_files(graphics_files(dev, bus_ids));
-        }
-        Ok(self)
-    }
-
-    /// The value of `NVIDIA_VISIBLE_DEVICES`.
-    pub fn visible_to_the_hook(&self) -> String {
-        match self.injector {
-            Some(Injector::Hook) => comma_separated(&self.gpus),
-            _ => "void".to_owned(),
-        }
-    }
-
-    pub fn add_to(&self, mut config: HostConfig) -> HostConfig {
-        let mappings = self.files.iter().map(|file| DeviceMapping {
-            path_on_host: Some(file.on_host.display().to_string()),
-            path_in_container: Some(file.inside.display().to_string()),
-            cgroup_permissions: Some("rw".to_owned()),
-        });
-        if !self.files.is_empty() {
-            config.devices = Some(mappings.collect());
-        }
-        config.device_requests = self.injector.map(|injector| vec![self.request(injector)]);
-        config
-    }
-
-    fn request(&self, injector: Injector) -> DeviceRequest {
-        match injector {
-            Injector::Cdi => DeviceRequest {
-                driver: Some("cdi".to_owned()),
-                device_ids: Some(self.gpus.iter().map(cdi_name).collect()),
-                ..Default::default()
-            },
-            Injector::Hook => DeviceRequest {
-                driver: Some("nvidia".to_owned()),
-                device_ids: Some(self.gpus.iter().map(ToString::to_string).collect()),
-                capabilities: Some(vec![vec!["gpu".to_owned()]]),
-                ..Default::default()
-            },
-        }
-    }
-}
-
-pub(crate) fn cdi_name(gpu: &GpuUuid) -> String {
-    format!("nvidia.com/gpu={gpu}")
-}
-
+pub const CONTROL_DEVICE: &str = "/dev/nvidiactl";
 /// Under WSL this one file stands for every GPU.
-const WSL: &str = "/dev/dxg";
+const WSL_DEVICE: &str = "/dev/dxg";
 const CAPABILITIES: &str = "/proc/driver/nvidia/capabilities";
 const UNIFIED_MEMORY: [&str; 2] = ["/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"];
 
-/// The device files of these GPUs. Minor numbers change at a reboot, so each is found by UUID.
-/// This blocks.
-fn device_files(gpus: &[GpuUuid], probe: &Probe) -> Result<Vec<String>, Failure> {
-    if Path::new(WSL).exists() {
-        return Ok(vec![WSL.to_owned()]);
+/// A way in which the container toolkit puts GPUs, and the driver's libraries, into an image.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Injector {
+    /// CDI is preferred, because GPUs that the hook adds can vanish at a `systemctl daemon-reload`.
+    Cdi,
+    Hook,
+}
+
+impl Injector {
+    /// The injectors that are worth a try for these GPUs, best first.
+    pub fn candidates(cdi_devices: &[String], gpus: &[GpuUuid]) -> Vec<Self> {
+        if gpus.iter().all(|gpu| cdi_devices.contains(&cdi_name(gpu))) {
+            vec![Self::Cdi, Self::Hook]
+        } else {
+            vec![Self::Hook]
+        }
     }
-    let mut files = vec!["/dev/nvidiactl".to_owned()];
+
+    /// The injector that a container uses, if any.
+    pub fn of(devices: &Devices) -> Option<Self> {
+        devices.request.as_ref().map(|request| match request {
+            DeviceRequest::Cdi { .. } => Self::Cdi,
+            DeviceRequest::Hook { .. } => Self::Hook,
+        })
+    }
+
+    /// Asks for these GPUs through this injector. The result has no device files yet.
+    pub fn devices(self, gpus: Vec<GpuUuid>) -> Devices {
+        let request = match self {
+            Self::Cdi => DeviceRequest::Cdi { names: gpus.iter().map(cdi_name).collect() },
+            Self::Hook => DeviceRequest::Hook {
+                driver: "nvidia".to_owned(),
+                ids: gpus.iter().map(ToString::to_string).collect(),
+            },
+        };
+        Devices { gpus, request: Some(request), files: Vec::new() }
+    }
+}
+
+fn cdi_name(gpu: &GpuUuid) -> String {
+    format!("nvidia.com/gpu={gpu}")
+}
+
+/// Whether a container keeps its GPUs when systemd reloads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Lasting,
+    /// Only the hook has granted the GPUs, because their device files are not known.
+    Revocable,
+}
+
+/// Adds the device files of a container's GPUs, and the files that go with them. This blocks.
+pub fn add_gpu_files(devices: &mut Devices, probe: &Probe) -> Result<Access, Failure> {
+    let injector = Injector::of(devices);
+    let gpus = devices.gpus.clone();
+    let mut access = Access::Lasting;
+    match injector {
+        None => devices.add_files(device_files(&gpus, probe)?),
+        // The files are listed beside the hook, or systemd would not know that the container may use them.
+        Some(Injector::Hook) => match device_files(&gpus, probe) {
+            Ok(files) => devices.add_files(files),
+            Err(_) => access = Access::Revocable,
+        },
+        Some(Injector::Cdi) => {}
+    }
+    let dev = Path::new("/dev");
+    devices.add_files(interconnect_files(dev)?);
+    if injector != Some(Injector::Cdi) {
+        let readings = gpus.iter().filter_map(|gpu| probe.reading(gpu));
+        let cards = readings.filter(|reading| reading.gpu.slice_of.is_none());
+        let bus_ids = cards.filter_map(|reading| reading.vitals.pci_bus_id.as_deref());
+        devices.add_files(graphics_files(dev, bus_ids));
+    }
+    Ok(access)
+}
+
+/// The device files of these GPUs. Minor numbers change at a reboot, so each is found by UUID.
+fn device_files(gpus: &[GpuUuid], probe: &Probe) -> Result<Vec<String>, Failure> {
+    if Path::new(WSL_DEVICE).exists() {
+        return Ok(vec![WSL_DEVICE.to_owned()]);
+    }
+    let mut files = vec![CONTROL_DEVICE.to_owned()];
     for uuid in gpus {
         let reading = probe.reading(uuid);
         let minor = reading.and_then(|reading| reading.minor).ok_or_else(|| {
@@ -156,8 +123,18 @@ fn device_files(gpus: &[GpuUuid], probe: &Probe) -> Result<Vec<String>, Failure>
             }
         }
     }
-    // After a boot these are missing until something has used CUDA.
-    if Path::new(&files[0]).exists() && !Path::new(UNIFIED_MEMORY[0]).exists() {
+    files.extend(unified_memory_files());
+    for file in files.iter().filter(|file| Path::new(file).exists()) {
+        if let Err(error) = link_for_systemd(file) {
+            tracing::warn!("a `systemctl daemon-reload` may cut jobs off from {file}: {error}");
+        }
+    }
+    Ok(files)
+}
+
+fn unified_memory_files() -> impl Iterator<Item = String> {
+    // After a boot these files are missing until something has used CUDA.
+    if Path::new(CONTROL_DEVICE).exists() && !Path::new(UNIFIED_MEMORY[0]).exists() {
         match Command::new("nvidia-modprobe").args(["-u", "-c=0"]).status() {
             Ok(status) if status.success() => {}
             failure => {
@@ -165,13 +142,7 @@ fn device_files(gpus: &[GpuUuid], probe: &Probe) -> Result<Vec<String>, Failure>
             }
         }
     }
-    files.extend(UNIFIED_MEMORY.iter().filter(|f| Path::new(f).exists()).map(ToString::to_string));
-    for file in files.iter().filter(|file| Path::new(file).exists()) {
-        if let Err(error) = link_for_systemd(file) {
-            tracing::warn!("a `systemctl daemon-reload` may cut jobs off from {file}: {error}");
-        }
-    }
-    Ok(files)
+    UNIFIED_MEMORY.into_iter().filter(|file| Path::new(file).exists()).map(str::to_owned)
 }
 
 /// The device file that opens a MIG instance, unless the driver is one that has no such files.
@@ -187,19 +158,8 @@ fn capability_file(access: &str) -> io::Result<Option<String>> {
     Ok(Some(file))
 }
 
-fn entries_named(directory: &Path, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<PathBuf>> {
-    let mut paths = Vec::new();
-    for entry in if_present(fs::read_dir(directory))?.into_iter().flatten() {
-        let entry = entry?;
-        if entry.file_name().to_str().is_some_and(&is_wanted) {
-            paths.push(entry.path());
-        }
-    }
-    paths.sort();
-    Ok(paths)
-}
-
-/// GDRCopy, GPUDirect Storage, and the IMEX channels without which NCCL fails on multi-node NVLink.
+/// The devices of GDRCopy and GPUDirect Storage, and the IMEX channels, without which NCCL fails on
+/// multi-node NVLink.
 fn interconnect_files(dev: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files = entries_named(dev, |name| name == "gdrdrv" || name.starts_with("nvidia-fs"))?;
     let channels = dev.join("nvidia-caps-imex-channels");
@@ -207,7 +167,7 @@ fn interconnect_files(dev: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// What Vulkan and EGL open for the GPUs at these PCI addresses, as far as the node has it.
+/// The files that Vulkan and EGL open for the GPUs at these PCI addresses, where they exist.
 fn graphics_files<'a>(dev: &Path, bus_ids: impl Iterator<Item = &'a str>) -> Vec<PathBuf> {
     let mut wanted = vec![dev.join("nvidia-modeset")];
     for bus_id in bus_ids {
@@ -221,7 +181,8 @@ fn graphics_files<'a>(dev: &Path, bus_ids: impl Iterator<Item = &'a str>) -> Vec
     wanted.into_iter().filter_map(|path| path.canonicalize().ok()).collect()
 }
 
-/// Older runc tells systemd of a device by its link under /dev/char, and the driver makes none.
+/// Makes a link under /dev/char. Older runc names a device to systemd by that link, and the driver
+/// makes none.
 fn link_for_systemd(file: &str) -> io::Result<()> {
     let device = fs::metadata(file)?.rdev();
     let link = format!("/dev/char/{}:{}", major(device), minor(device));
@@ -229,18 +190,6 @@ fn link_for_systemd(file: &str) -> io::Result<()> {
         return Ok(());
     }
     std::os::unix::fs::symlink(file, link)
-}
-
-fn infiniband(directory: Option<&Path>) -> io::Result<Vec<DeviceFile>> {
-    let usual = Path::new("/dev/infiniband");
-    // The others manage the fabric.
-    let is_for_jobs = |name: &str| name.starts_with("uverbs") || name == "rdma_cm";
-    let paths = entries_named(directory.unwrap_or(usual), is_for_jobs)?;
-    let file = |on_host: PathBuf| {
-        let inside = usual.join(on_host.file_name().unwrap_or_default());
-        DeviceFile { on_host, inside }
-    };
-    Ok(paths.into_iter().map(file).collect())
 }
 
 #[cfg(test)]

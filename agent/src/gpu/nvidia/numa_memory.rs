@@ -9,17 +9,16 @@ use std::{
 
 use remuda_common::base::units::Bytes;
 
-#[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct Memory {
-    pub total: Bytes,
-    pub available: Bytes,
-}
+use crate::gpu::MemoryTotals;
 
-pub(crate) struct GpuNodes {
-    /// `/`, except in tests.
+/// The NUMA nodes that are the memory of GPUs.
+pub struct GpuNumaNodes {
+    /// The root of the file system, which tests replace.
     root: PathBuf,
-    /// The NUMA nodes with memory and with CPUs, as they were when the driver was last asked.
-    layout: [String; 2],
+    /// The kernel's list of the NUMA nodes that have memory, when the driver was last asked.
+    with_memory: String,
+    /// The kernel's list of the NUMA nodes that have CPUs, at the same time.
+    with_cpus: String,
     nodes: BTreeSet<u32>,
 }
 
@@ -32,32 +31,35 @@ fn number_after(table: &str, word: &str) -> Option<u64> {
     table.split_whitespace().skip_while(|other| *other != word).nth(1)?.parse().ok()
 }
 
-impl GpuNodes {
+impl GpuNumaNodes {
     pub fn new(root: PathBuf) -> Self {
-        Self { root, layout: Default::default(), nodes: BTreeSet::new() }
+        Self { root, with_memory: String::new(), with_cpus: String::new(), nodes: BTreeSet::new() }
     }
 
-    /// Asking wakes each GPU, so it is done only when memory has come or gone, and some node has no CPU.
-    fn ask_the_driver(&mut self, numa: &Path) {
-        let layout = ["has_memory", "has_cpu"].map(|name| read(&numa.join(name)));
-        if layout == self.layout {
+    /// Asking the driver wakes each GPU. So it is asked only when memory has come or gone, and some NUMA
+    /// node has no CPU.
+    fn refresh(&mut self, numa: &Path) {
+        let with_memory = read(&numa.join("has_memory"));
+        let with_cpus = read(&numa.join("has_cpu"));
+        if with_memory == self.with_memory && with_cpus == self.with_cpus {
             return;
         }
         self.nodes.clear();
-        if layout[0] != layout[1] {
+        if with_memory != with_cpus {
             let gpus = fs::read_dir(self.root.join("proc/driver/nvidia/gpus"));
             for gpu in gpus.into_iter().flatten().flatten() {
                 let node = number_after(&read(&gpu.path().join("numa_status")), "Node:");
                 self.nodes.extend(node.and_then(|node| u32::try_from(node).ok()));
             }
         }
-        self.layout = layout;
+        self.with_memory = with_memory;
+        self.with_cpus = with_cpus;
     }
 
-    pub fn memory(&mut self) -> Memory {
+    pub fn memory(&mut self) -> MemoryTotals {
         let numa = self.root.join("sys/devices/system/node");
-        self.ask_the_driver(&numa);
-        let mut memory = Memory::default();
+        self.refresh(&numa);
+        let mut memory = MemoryTotals::default();
         for node in &self.nodes {
             let table = read(&numa.join(format!("node{node}/meminfo")));
             let size = |key| Bytes::kib(number_after(&table, key).unwrap_or(0));
@@ -94,9 +96,12 @@ mod tests {
         }
         write("sys/devices/system/node/has_cpu", "0\n");
         write("sys/devices/system/node/has_memory", "0\n");
-        let mut nodes = GpuNodes::new(root.path().into());
-        assert_eq!(nodes.memory(), Memory::default());
+        let mut nodes = GpuNumaNodes::new(root.path().into());
+        assert_eq!(nodes.memory(), MemoryTotals::default());
         write("sys/devices/system/node/has_memory", "0-2\n");
-        assert_eq!(nodes.memory(), Memory { total: Bytes::kib(9000), available: Bytes::kib(2000) });
+        assert_eq!(
+            nodes.memory(),
+            MemoryTotals { total: Bytes::kib(9000), available: Bytes::kib(2000) }
+        );
     }
 }

@@ -1,101 +1,123 @@
-//! Whether, and how, Docker can give GPUs to an image: the state of the NVIDIA container toolkit.
+//! The state of the NVIDIA container toolkit: whether, and how, an image can be given GPUs.
 
-use std::{collections::BTreeMap, env, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, env, time::Duration};
 
-use bollard::models::SystemInfo;
-use remuda_common::base::{error::excerpt, ids::GpuUuid, limits::DETAIL_CHARACTERS};
-use tokio::{
-    sync::{Notify, watch},
-    time::{Instant, timeout},
+use remuda_common::base::{
+    error::excerpt, ids::GpuUuid, limits::DETAIL_CHARACTERS, units::Seconds,
 };
+use tokio::{sync::watch, time::Instant};
 
+use super::{
+    devices::{self, Injector},
+    environment,
+};
 use crate::{
-    Node,
+    base::{Trigger, off_thread, send_if_changed},
     failure::Failure,
-    gpu::nvidia::devices::{Devices, cdi_name},
-    off_thread,
+    gpu::{BackendStatus, Probe, WatchContext},
+    runtime::trial::KnownGoodContainer,
 };
 
-/// Docker looks for this on its path as it starts.
+/// Docker looks for this program on its path as it starts.
 const HOOK_PROGRAM: &str = "nvidia-container-runtime-hook";
-const RETRY_A_FAULT_EVERY: Duration = Duration::from_secs(60);
-/// Each try leaves an error in Docker's log, and many nodes are meant to have no toolkit.
-const RETRY_WITHOUT_A_HOOK_EVERY: Duration = Duration::from_secs(600);
+const EXAMINE_INTERVAL: Duration = Duration::from_secs(60);
+/// Each failed try leaves an error in Docker's log, and many nodes are meant to have no toolkit.
+const EXAMINE_INTERVAL_WITHOUT_HOOK: Duration = Duration::from_secs(600);
 
-pub(crate) const RENEW_CDI: &str = "run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, or `systemctl restart nvidia-cdi-refresh` where that exists";
-pub(crate) const INSTALL: &str =
-    "install nvidia-container-toolkit, then run `systemctl restart docker`";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Injector {
-    /// Preferred, because GPUs that the hook adds can vanish at a `systemctl daemon-reload`.
-    Cdi,
-    Hook,
-}
-
-/// The ways that are worth a try for these GPUs, the best first.
-pub(crate) fn injectors(info: &SystemInfo, gpus: &[GpuUuid]) -> Vec<Injector> {
-    let discovered = info.discovered_devices.iter().flatten();
-    let names: Vec<_> = discovered.filter_map(|device| device.id.clone()).collect();
-    if gpus.iter().all(|gpu| names.contains(&cdi_name(gpu))) {
-        vec![Injector::Cdi, Injector::Hook]
-    } else {
-        vec![Injector::Hook]
-    }
-}
+pub const RENEW_CDI: &str = "run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, or \
+                             `systemctl restart nvidia-cdi-refresh` where that exists";
 
 #[derive(Default, Clone, PartialEq)]
-pub(crate) struct State {
-    /// None until it is known.
-    pub works: Option<bool>,
+struct State {
+    /// Whether some injector works. `None` until that is known.
+    works: Option<bool>,
     has_hook_program: bool,
-    /// The ways in which a known-good container has failed to get a GPU, with Docker's words.
+    /// The injectors with which a known-good container has failed to get a GPU, each with its error.
     faults: BTreeMap<Injector, String>,
-    /// The GPUs with which the toolkit last failed. It may work with others, so these are the ones to retest.
+    /// The GPUs with which the toolkit last failed. It may work with others, so these are retested.
     suspects: Vec<GpuUuid>,
 }
 
-impl State {
-    pub fn warnings(&self) -> Vec<String> {
-        let mut warnings = Vec::new();
-        if let Some(fault) = self.faults.get(&Injector::Cdi) {
-            warnings.push(format!("Docker cannot give GPUs through CDI; {RENEW_CDI}: {fault}"));
-        }
-        if let Some(fault) = self.faults.get(&Injector::Hook)
-            && self.has_hook_program
-            && self.works == Some(false)
-        {
-            warnings.push(format!(
-                "the NVIDIA container toolkit is installed and fails; `systemctl restart docker` may mend it: {fault}"
-            ));
-        }
-        warnings
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Toolkit {
-    pub state: watch::Sender<State>,
-    pub recheck: Notify,
+/// Tracks which injectors work.
+pub struct Toolkit {
+    state: watch::Sender<State>,
+    poll_interval: Seconds,
+    recheck: Trigger,
 }
 
 impl Toolkit {
-    pub fn note_fault(&self, injector: Injector, gpus: &[GpuUuid], fault: &str) {
-        let fault = excerpt(fault, DETAIL_CHARACTERS);
+    pub fn new(poll_interval: Seconds) -> Self {
+        Self { state: watch::Sender::default(), poll_interval, recheck: Trigger::default() }
+    }
+
+    pub fn status(&self) -> BackendStatus {
+        let state = self.state.borrow();
+        let mut warnings = Vec::new();
+        if let Some(fault) = state.faults.get(&Injector::Cdi) {
+            warnings.push(format!("Docker cannot give GPUs through CDI; {RENEW_CDI}: {fault}"));
+        }
+        if let Some(fault) = state.faults.get(&Injector::Hook)
+            && state.has_hook_program
+            && state.works == Some(false)
+        {
+            warnings.push(format!(
+                "the NVIDIA container toolkit is installed and fails; \
+                 `systemctl restart docker` may mend it: {fault}"
+            ));
+        }
+        BackendStatus { has_toolkit: state.works, warnings }
+    }
+
+    pub fn record_fault(&self, injector: Injector, gpus: &[GpuUuid], fault: &str) {
         self.state.send_modify(|state| {
-            state.faults.insert(injector, fault);
+            state.faults.insert(injector, excerpt(fault, DETAIL_CHARACTERS));
             state.suspects = gpus.to_vec();
         });
     }
 
-    /// The best way that has not failed. With none left, the node says that it has no toolkit.
-    pub fn choose(&self, info: &SystemInfo, gpus: &[GpuUuid]) -> Option<Injector> {
-        let is_sound = |injector: &Injector| !self.state.borrow().faults.contains_key(injector);
-        let chosen = injectors(info, gpus).into_iter().find(is_sound);
+    /// The best injector that has not failed. If none is left, the status says so from then on.
+    pub fn choose(&self, cdi_devices: &[String], gpus: &[GpuUuid]) -> Option<Injector> {
+        let has_not_failed =
+            |injector: &Injector| !self.state.borrow().faults.contains_key(injector);
+        let chosen = Injector::candidates(cdi_devices, gpus).into_iter().find(has_not_failed);
         if chosen.is_none() {
             self.state.send_modify(|state| state.works = Some(false));
         }
         chosen
+    }
+
+    pub fn recheck(&self) {
+        self.recheck.fire();
+    }
+
+    /// Examines the toolkit at intervals, on request, and when its hook is installed or removed.
+    pub async fn watch(&self, context: &WatchContext) -> anyhow::Result<()> {
+        context.probes.subscribe().wait_for(Option::is_some).await?;
+        let mut examined_at: Option<Instant> = None;
+        loop {
+            let has_hook_program = off_thread(has_hook_program).await;
+            let before = self.state.borrow().clone();
+            let interval =
+                if has_hook_program { EXAMINE_INTERVAL } else { EXAMINE_INTERVAL_WITHOUT_HOOK };
+            let is_due = has_hook_program != before.has_hook_program
+                || examined_at.is_none_or(|at| at.elapsed() >= interval);
+            if is_due && let Some(gpus) = gpus_to_try(&context.probes.latest(), &before.suspects) {
+                match examine(context, &before.faults, gpus, has_hook_program).await {
+                    Ok(state) => {
+                        examined_at = Some(Instant::now());
+                        if send_if_changed(&self.state, state) {
+                            context.recheck_health.fire();
+                        }
+                    }
+                    Err(failure) => {
+                        tracing::debug!("cannot examine the container toolkit: {failure}")
+                    }
+                }
+            }
+            if self.recheck.fired_within(self.poll_interval.duration()).await {
+                examined_at = None;
+            }
+        }
     }
 }
 
@@ -105,80 +127,59 @@ fn has_hook_program() -> bool {
     env::split_paths(&path).any(|directory| directory.join(HOOK_PROGRAM).is_file())
 }
 
-/// An installed toolkit is assumed to work until it has failed. Otherwise a known-good container tests it.
+/// Runs a known-good container that gets these GPUs through this injector.
+pub async fn try_injector(
+    known_good: &KnownGoodContainer,
+    injector: Injector,
+    gpus: &[GpuUuid],
+    probe: Probe,
+) -> Result<(), Failure> {
+    let mut devices = injector.devices(gpus.to_vec());
+    let add_files = move || devices::add_gpu_files(&mut devices, &probe).map(|_| devices);
+    let devices = off_thread(add_files).await?;
+    let env = environment::for_hook(&devices);
+    known_good.run(devices, env).await
+}
+
+/// An injector that is installed is assumed to work until it has failed. Any other is tested with a
+/// known-good container. An error means that the container engine does not answer.
 async fn examine(
-    node: &Arc<Node>,
+    context: &WatchContext,
+    earlier_faults: &BTreeMap<Injector, String>,
     gpus: Vec<GpuUuid>,
     has_hook_program: bool,
 ) -> Result<State, Failure> {
-    let faults_before = node.toolkit.state.borrow().faults.clone();
     let mut state = State { works: Some(true), has_hook_program, ..State::default() };
-    if has_hook_program && faults_before.is_empty() {
+    if has_hook_program && earlier_faults.is_empty() {
         return Ok(state);
     }
-    for injector in injectors(&node.engine.info().await?, &gpus) {
+    let known_good = &context.known_good;
+    for injector in Injector::candidates(&known_good.engine.cdi_devices().await?, &gpus) {
         let is_installed = injector == Injector::Cdi || has_hook_program;
-        if is_installed && !faults_before.contains_key(&injector) {
+        if is_installed && !earlier_faults.contains_key(&injector) {
             return Ok(state);
         }
-        let probe = node.probe.borrow().clone().unwrap_or_default();
-        let tried = gpus.clone();
-        let devices =
-            off_thread(move || Devices::default().with_gpus(&tried, Some(injector), &probe))
-                .await?;
-        match node.run_known_good(&devices).await {
+        let fault = match try_injector(known_good, injector, &gpus, context.probes.latest()).await {
             Ok(()) => return Ok(state),
-            Err(Failure::Node(fault)) => {
-                state.suspects.clone_from(&gpus);
-                // The first words stay, since each container's name would change the inventory.
-                let first_words = faults_before.get(&injector).cloned();
-                state.faults.insert(
-                    injector,
-                    first_words.unwrap_or_else(|| excerpt(&fault, DETAIL_CHARACTERS)),
-                );
-            }
-            Err(docker_is_away) => return Err(docker_is_away),
-        }
+            Err(Failure::Node(fault)) => excerpt(&fault, DETAIL_CHARACTERS),
+            Err(engine_is_down) => return Err(engine_is_down),
+        };
+        // The first error's text is kept. Each new one names another container, and would change the
+        // inventory.
+        state.faults.insert(injector, earlier_faults.get(&injector).cloned().unwrap_or(fault));
+        state.suspects.clone_from(&gpus);
     }
     Ok(State { works: Some(false), ..state })
 }
 
-/// The suspects that NVML finds sound, or else the first GPU that it does.
-fn gpus_to_try(node: &Node, suspects: &[GpuUuid]) -> Option<Vec<GpuUuid>> {
-    let probe = node.probe.borrow();
-    let gpus = probe.iter().flat_map(|probe| &probe.gpus).map(|reading| &reading.gpu);
-    let mut sound = gpus.filter(|gpu| gpu.fault.is_none()).map(|gpu| gpu.uuid.clone());
-    let sound_suspects: Vec<_> = sound.clone().filter(|gpu| suspects.contains(gpu)).collect();
-    if sound_suspects.is_empty() { sound.next().map(|gpu| vec![gpu]) } else { Some(sound_suspects) }
-}
-
-pub(crate) async fn watch(node: &Arc<Node>) -> anyhow::Result<()> {
-    if node.config.fake_gpus.is_some() {
-        return Ok(());
+/// The suspects that are healthy, or else the first GPU that is. `None` if no GPU is healthy.
+fn gpus_to_try(probe: &Probe, suspects: &[GpuUuid]) -> Option<Vec<GpuUuid>> {
+    let healthy = probe.gpus.iter().filter(|reading| reading.gpu.fault.is_none());
+    let mut gpus: Vec<_> = healthy.map(|reading| reading.gpu.uuid.clone()).collect();
+    let first = gpus.first()?.clone();
+    gpus.retain(|gpu| suspects.contains(gpu));
+    if gpus.is_empty() {
+        gpus.push(first);
     }
-    let mut probes = node.probe.subscribe();
-    probes.wait_for(Option::is_some).await?;
-    let mut examined_at: Option<Instant> = None;
-    loop {
-        let has_hook_program = off_thread(has_hook_program).await;
-        let before = node.toolkit.state.borrow().clone();
-        let pause = if has_hook_program { RETRY_A_FAULT_EVERY } else { RETRY_WITHOUT_A_HOOK_EVERY };
-        let is_due = has_hook_program != before.has_hook_program
-            || examined_at.is_none_or(|at| at.elapsed() >= pause);
-        if is_due && let Some(gpus) = gpus_to_try(node, &before.suspects) {
-            match examine(node, gpus, has_hook_program).await {
-                Ok(state) => {
-                    examined_at = Some(Instant::now());
-                    if node.toolkit.state.send_replace(state.clone()) != state {
-                        node.recheck.notify_one();
-                    }
-                }
-                Err(failure) => tracing::debug!("cannot examine the container toolkit: {failure}"),
-            }
-        }
-        let tick = node.config.limits.heartbeat_every.duration();
-        if timeout(tick, node.toolkit.recheck.notified()).await.is_ok() {
-            examined_at = None;
-        }
-    }
+    Some(gpus)
 }

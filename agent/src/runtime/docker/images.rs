@@ -1,109 +1,117 @@
-//! The images on the node, and the one that is made for jobs that name none.
+//! The images in Docker, including the one that remuda makes for jobs that name none.
 
-use std::{fs, io, path::Path};
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
 
 use bollard::{
-    models::ImageConfig,
-    query_parameters::{
-        CreateImageOptions, ListContainersOptions, ListImagesOptions, RemoveImageOptions,
-    },
+    models::SystemInfo,
+    query_parameters::{CreateImageOptions, ListImagesOptions, RemoveImageOptions},
 };
 use futures_util::TryStreamExt;
 use remuda_common::job::directories::SYSTEM;
 use tokio::sync::Mutex;
 
-use super::{Engine, Error, if_found};
-use crate::failure::Failure;
+use super::{
+    Docker,
+    error::{Error, if_found},
+};
+use crate::{
+    base::off_thread,
+    runtime::{Image, RuntimeError},
+};
 
-pub(crate) struct Image {
-    pub name: String,
-    /// Empty for the node image.
-    pub id: String,
-    pub config: ImageConfig,
-}
-
-impl Image {
-    /// The value that the image gives a variable.
-    pub fn variable(&self, name: &str) -> Option<&str> {
-        let mut pairs = self.config.env.iter().flatten();
-        pairs.find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+/// Where images take up space. With containerd's store, the default of Docker 29, that is outside
+/// Docker's own directory.
+pub fn directories(info: &SystemInfo) -> Vec<PathBuf> {
+    let mut directories: Vec<_> = info.docker_root_dir.iter().map(PathBuf::from).collect();
+    let mut driver_status = info.driver_status.iter().flatten().flatten();
+    if driver_status.any(|value| value.starts_with("io.containerd.snapshotter")) {
+        directories.push("/var/lib/containerd".into());
     }
+    directories
 }
 
-impl Engine {
-    pub async fn find_image(&self, name: &str) -> Result<Option<Image>, Error> {
-        let found = self.client()?.inspect_image(name).await;
-        let found = if_found(found.map_err(|error| self.explain(error)))?;
-        Ok(found.map(|i| Image {
+impl Docker {
+    pub(super) async fn inspect_image(&self, name: &str) -> Result<Option<Image>, Error> {
+        let found = if_found(self.checked(self.client()?.inspect_image(name).await))?;
+        let Some(image) = found else { return Ok(None) };
+        let config = image.config.unwrap_or_default();
+        Ok(Some(Image {
             name: name.to_owned(),
-            id: i.id.unwrap_or_default(),
-            config: i.config.unwrap_or_default(),
+            id: image.id.unwrap_or_default(),
+            env: config.env.unwrap_or_default(),
+            entrypoint: config.entrypoint.unwrap_or_default(),
+            command: config.cmd.unwrap_or_default(),
+            working_dir: config.working_dir.filter(|path| !path.is_empty()).map(PathBuf::from),
         }))
     }
 
-    /// Takes these names from it and, unless it has others, removes it. False while a container has it.
-    pub async fn remove_image(&self, id: &str, names: &str) -> Result<bool, Error> {
+    pub(super) async fn remove_unused_image(
+        &self,
+        id: &str,
+        names: &[String],
+    ) -> Result<bool, Error> {
         let client = self.client()?;
-        let explain = |error| self.explain(error);
-        let Some(image) = if_found(client.inspect_image(id).await.map_err(explain))? else {
+        let Some(image) = if_found(self.checked(client.inspect_image(id).await))? else {
             return Ok(true);
         };
-        let filters = Some([("ancestor".to_owned(), vec![id.to_owned()])].into());
-        let users = client
-            .list_containers(Some(ListContainersOptions {
-                all: true,
-                filters,
-                ..Default::default()
-            }))
-            .await;
-        if !users.map_err(explain)?.is_empty() {
+        if !self.list_containers("ancestor", vec![id.to_owned()]).await?.is_empty() {
             return Ok(false);
         }
-        let mut doomed =
-            Vec::from_iter(image.repo_tags.unwrap_or_default().is_empty().then_some(id));
-        for name in names.lines() {
-            doomed
-                .extend(self.find_image(name).await?.filter(|named| named.id == id).map(|_| name));
+        let mut to_remove = Vec::new();
+        if image.repo_tags.unwrap_or_default().is_empty() {
+            to_remove.push(id);
         }
-        for name in doomed {
-            if_found(
-                client.remove_image(name, None::<RemoveImageOptions>, None).await.map_err(explain),
-            )?;
+        for name in names {
+            // The name may have moved to a newer image.
+            if self.inspect_image(name).await?.is_some_and(|named| named.id == id) {
+                to_remove.push(name);
+            }
+        }
+        for name in to_remove {
+            let removed = client.remove_image(name, None::<RemoveImageOptions>, None).await;
+            if_found(self.checked(removed))?;
         }
         Ok(true)
     }
 
-    /// Each tag and digest, of the newest image first.
-    pub async fn image_names(&self) -> Result<Vec<String>, Error> {
-        let listed = self.client()?.list_images(None::<ListImagesOptions>).await;
-        let images = listed.map_err(|error| self.explain(error))?;
-        Ok(images
-            .into_iter()
-            .flat_map(|image| [image.repo_tags, image.repo_digests].concat())
-            .collect())
+    pub(super) async fn list_image_names(&self) -> Result<Vec<String>, Error> {
+        let images = self.checked(self.client()?.list_images(None::<ListImagesOptions>).await)?;
+        let mut names = Vec::new();
+        for image in images {
+            names.extend(image.repo_tags);
+            names.extend(image.repo_digests);
+        }
+        Ok(names)
     }
 
-    /// A nearly empty image, over which the node's own directories are mounted.
-    pub async fn node_image(&self) -> Result<Image, Failure> {
+    pub(super) async fn find_or_import_node_image(&self) -> Result<Image, RuntimeError> {
+        // The lock is static, so that the several agents of `remuda dev` import the image only once.
         static IMPORTING: Mutex<()> = Mutex::const_new(());
-        let fault = <Failure as From<Error>>::from;
-        let archive = crate::off_thread(node_archive).await?;
+        let archive = off_thread(node_image_archive).await.map_err(|error| {
+            RuntimeError::Other(format!("cannot prepare the task's files: {error}"))
+        })?;
         let name = format!("remuda-node:{:08x}", crc32fast::hash(&archive));
-        let _alone = IMPORTING.lock().await;
-        if let Some(image) = self.find_image(&name).await.map_err(fault)? {
+        let _importing = IMPORTING.lock().await;
+        if let Some(image) = self.inspect_image(&name).await? {
             return Ok(image);
         }
-        let from_src = Some("-".to_owned());
-        let repo = Some(name.clone());
-        let options = CreateImageOptions { from_src, repo, ..Default::default() };
+        let options = CreateImageOptions {
+            from_src: Some("-".to_owned()),
+            repo: Some(name.clone()),
+            ..Default::default()
+        };
         let body = Some(bollard::body_full(archive.into()));
-        let frames = self.client().map_err(fault)?.create_image(Some(options), body, None);
-        frames.try_collect::<Vec<_>>().await.map_err(|error| fault(self.explain(error)))?;
-        Ok(Image { name, id: String::new(), config: ImageConfig::default() })
+        let frames = self.client()?.create_image(Some(options), body, None);
+        self.checked(frames.try_collect::<Vec<_>>().await)?;
+        Ok(Image { name, ..Image::default() })
     }
 }
 
-fn node_archive() -> io::Result<Vec<u8>> {
+/// The content of the node image: a few empty directories, and the node's links such as /bin.
+fn node_image_archive() -> io::Result<Vec<u8>> {
     let header = |kind, mode| {
         let mut header = tar::Header::new_gnu();
         header.set_entry_type(kind);

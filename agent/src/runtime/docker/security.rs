@@ -7,13 +7,11 @@ use bollard::models::{HostConfig, SystemInfo};
 use nix::libc;
 use serde_json::{Value, json};
 
-use crate::Config;
-
 /// The calls that any job may make, on 64-bit and 32-bit machines. The kernel still checks each one.
 const ORDINARY_CALLS: &str = include_str!("system_calls.txt");
-/// Off by default: a ring's operations bypass the filter, and have been the way in for many exploits.
+/// io_uring is off by default. A ring's operations bypass the filter, and have been the way in for many exploits.
 const IO_URING_CALLS: [&str; 3] = ["io_uring_enter", "io_uring_register", "io_uring_setup"];
-/// What a container runtime inside a job needs.
+/// The calls that a container runtime inside a job needs.
 const NAMESPACE_CALLS: &str = "chroot clone clone3 fsconfig fsmount fsopen fspick mount mount_setattr \
     move_mount open_tree pivot_root setdomainname sethostname setns umount umount2 unshare";
 const NAMESPACE_FLAGS: i32 = libc::CLONE_NEWCGROUP
@@ -24,7 +22,7 @@ const NAMESPACE_FLAGS: i32 = libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWUSER
     | libc::CLONE_NEWUTS;
 const AF_XDP: i32 = 44;
-/// The other families, such as the kernel's ciphers and a hypervisor's sockets, are closed.
+/// The socket families that a job may use. The others, such as the kernel's ciphers and a hypervisor's sockets, are closed.
 const SOCKET_FAMILIES: [i32; 9] = [
     libc::AF_UNIX,
     libc::AF_INET,
@@ -37,37 +35,45 @@ const SOCKET_FAMILIES: [i32; 9] = [
     AF_XDP,
 ];
 
+/// What the admin allows jobs beyond the default.
+#[derive(Default, Clone, Copy)]
+pub struct Allowances {
+    pub user_namespaces: bool,
+    pub io_uring: bool,
+}
+
+/// The confinement of every container on this node.
 #[derive(Clone, Copy)]
-pub(crate) struct Security {
-    /// False if Docker has no seccomp, or has a profile that the admin chose.
+pub struct Security {
+    /// Whether remuda's filter is used. It is not if Docker has no seccomp, or if Docker has a profile
+    /// that the admin chose and nothing needs to be allowed beyond that.
     has_own_filter: bool,
-    user_namespaces: bool,
-    io_uring: bool,
+    allowances: Allowances,
 }
 
 fn allow(names: impl IntoIterator<Item = &'static str>) -> Value {
-    json!({ "names": Vec::from_iter(names), "action": "SCMP_ACT_ALLOW" })
+    let names: Vec<_> = names.into_iter().collect();
+    json!({ "names": names, "action": "SCMP_ACT_ALLOW" })
 }
 
 fn allow_if(name: &str, argument: &Value) -> Value {
     json!({ "names": [name], "action": "SCMP_ACT_ALLOW", "args": [argument] })
 }
 
-/// Libraries fall back on older calls when they get this error.
+/// Fails these calls with `ENOSYS`, which makes libraries fall back on older calls.
 fn pretend_absent(names: &[&str]) -> Value {
     json!({ "names": names, "action": "SCMP_ACT_ERRNO", "errnoRet": libc::ENOSYS })
 }
 
 impl Security {
-    pub fn new(config: &Config, info: &SystemInfo) -> Self {
+    pub fn new(allowances: Allowances, info: &SystemInfo) -> Self {
         let mut options = info.security_options.iter().flatten();
         let profile = options.find_map(|option| option.strip_prefix("name=seccomp,profile="));
-        let is_widened = config.user_namespaces || config.io_uring;
+        let is_widened = allowances.user_namespaces || allowances.io_uring;
         Self {
             has_own_filter: profile
                 .is_some_and(|name| is_widened || ["default", "builtin"].contains(&name)),
-            user_namespaces: config.user_namespaces,
-            io_uring: config.io_uring,
+            allowances,
         }
     }
 
@@ -79,15 +85,17 @@ impl Security {
                 &json!({ "index": 0, "value": family, "op": "SCMP_CMP_EQ" }),
             ));
         }
-        if self.user_namespaces {
+        if self.allowances.user_namespaces {
             rules.push(allow(NAMESPACE_CALLS.split_whitespace()));
         } else {
-            let makes_no_namespace = json!({ "index": 0, "value": NAMESPACE_FLAGS, "valueTwo": 0, "op": "SCMP_CMP_MASKED_EQ" });
+            let makes_no_namespace = json!({
+                "index": 0, "value": NAMESPACE_FLAGS, "valueTwo": 0, "op": "SCMP_CMP_MASKED_EQ"
+            });
             rules.push(allow_if("clone", &makes_no_namespace));
-            // Its flags are in memory, where a filter cannot read them.
+            // The flags of `clone3` are in memory, where a filter cannot read them.
             rules.push(pretend_absent(&["clone3"]));
         }
-        rules.push(if self.io_uring {
+        rules.push(if self.allowances.io_uring {
             allow(IO_URING_CALLS)
         } else {
             pretend_absent(&IO_URING_CALLS)
@@ -107,7 +115,7 @@ impl Security {
         }
         let mut config =
             HostConfig { cap_drop: Some(vec!["ALL".to_owned()]), ..HostConfig::default() };
-        if self.user_namespaces {
+        if self.allowances.user_namespaces {
             // Docker's AppArmor profile forbids every mount, and the kernel mounts no new /proc while
             // parts of the old one are covered.
             options.push("apparmor=unconfined".to_owned());
@@ -128,7 +136,7 @@ mod tests {
         let has_own_filter = |profile: &str| {
             let options = vec![format!("name=seccomp,profile={profile}")];
             let info = SystemInfo { security_options: Some(options), ..SystemInfo::default() };
-            Security::new(&Config::new("/state".into()), &info).has_own_filter
+            Security::new(Allowances::default(), &info).has_own_filter
         };
         assert_eq!(
             ["default", "builtin", "/etc/strict.json"].map(has_own_filter),

@@ -1,123 +1,83 @@
-//! Short containers of remuda's own, which show what a node can do.
-
-use std::path::Path;
+//! Runs trials in Docker.
 
 use bollard::{
-    models::{ContainerCreateBody, HostConfig, HostConfigLogConfig},
+    models::ContainerCreateBody,
     query_parameters::{LogsOptions, RemoveContainerOptions},
 };
 use futures_util::TryStreamExt;
 use remuda_common::base::{time::Timestamp, units::Seconds};
-use remuda_wire::setup::CHECK;
 use tokio::time::timeout;
 
 use super::{
-    Engine, Error, if_found,
-    request::{bind, private},
-    security::Security,
+    Docker,
+    error::Error,
+    request::{self, TRIAL_LABEL},
 };
-use crate::{failure::Failure, gpu::nvidia::devices::Devices};
+use crate::{
+    base::now,
+    runtime::{
+        ContainerName, ContainerRuntime, RuntimeError,
+        trial::{Trial, TrialResult},
+    },
+};
 
-const NOBODY: &str = "65534:65534";
-const START_TIMEOUT: Seconds = Seconds(60);
-const LABEL: &str = "remuda.trial";
-/// No trial lasts so long, so one that is older was left by a process that died.
+/// No trial lasts this long, so an older one was left by a process that died.
 const STALE_AFTER: Seconds = Seconds::minutes(10);
 const OUTPUT_LINES: &str = "20";
 
-pub(crate) struct Trial {
-    pub command: Vec<String>,
-    pub env: Vec<String>,
-    pub host_config: HostConfig,
-    pub timeout: Seconds,
-}
-
-pub(crate) struct TrialResult {
-    pub code: i64,
-    pub output: String,
-}
-
-impl Engine {
-    /// Runs a container that is known to be good, confined as a job is and with these devices.
-    pub async fn run_known_good(
-        &self,
-        init: &Path,
-        security: Security,
-        devices: &Devices,
-    ) -> Result<(), Failure> {
-        let mut host_config = devices.add_to(security.host_config());
-        host_config.mounts = Some(vec![bind(init, &private("init"), true)]);
-        host_config.memory = Some(64 << 20);
-        let trial = Trial {
-            command: vec![private("init").display().to_string(), CHECK.to_owned()],
-            env: vec![format!("NVIDIA_VISIBLE_DEVICES={}", devices.visible_to_the_hook())],
-            host_config,
-            timeout: START_TIMEOUT,
-        };
-        match self.run_trial(trial).await? {
-            TrialResult { code: 0, .. } => Ok(()),
-            TrialResult { code, output } => {
-                Err(Failure::Node(format!("it exited with {code}: {output}")))
-            }
-        }
-    }
-
-    async fn remove_stale_trials(&self) -> Result<(), Error> {
-        for container in self.with_labels(vec![LABEL.to_owned()]).await? {
-            let created = Timestamp::from_millis(container.created.unwrap_or(0) * 1000);
-            if let Some(id) = container.id.filter(|_| created + STALE_AFTER < crate::now()) {
-                self.remove_by_force(&id).await?;
-            }
-        }
-        Ok(())
-    }
-
-    pub async fn run_trial(&self, trial: Trial) -> Result<TrialResult, Failure> {
+impl Docker {
+    pub(super) async fn run_and_remove(&self, trial: Trial) -> Result<TrialResult, RuntimeError> {
+        let security = self.facts().await?.security;
         if let Err(error) = self.remove_stale_trials().await {
             tracing::debug!("cannot remove the containers of earlier trials: {error}");
         }
-        let log_config = HostConfigLogConfig { typ: Some("json-file".to_owned()), config: None };
-        let request = ContainerCreateBody {
-            image: Some(self.node_image().await?.name),
-            user: Some(NOBODY.to_owned()),
-            labels: Some([(LABEL.to_owned(), String::new())].into()),
-            entrypoint: Some(trial.command),
-            env: Some(trial.env),
-            host_config: Some(HostConfig { log_config: Some(log_config), ..trial.host_config }),
-            ..ContainerCreateBody::default()
-        };
-        let name = format!("remuda-trial-{}", uuid::Uuid::new_v4().simple());
-        let outcome = timeout(trial.timeout.duration(), self.run_to_its_end(&name, request)).await;
-        if let Err(error) = self.remove_by_force(&name).await {
+        let image = self.find_or_import_node_image().await?;
+        let body = request::for_trial(&trial, image.name, security);
+        let name = ContainerName(format!("remuda-trial-{}", uuid::Uuid::new_v4().simple()));
+        let outcome = timeout(trial.timeout.duration(), self.run_to_end(&name, body)).await;
+        if let Err(error) = self.force_remove(&name.0).await {
             tracing::warn!("cannot remove the container {name}: {error}");
         }
-        let late = |_| Failure::TimedOut(format!("it did not end within {}", trial.timeout));
-        Ok(outcome.map_err(late)??)
+        outcome.unwrap_or_else(|_elapsed| {
+            Err(RuntimeError::TimedOut(format!("it did not end within {}", trial.timeout)))
+        })
     }
 
-    async fn run_to_its_end(
+    async fn run_to_end(
         &self,
-        name: &str,
-        request: ContainerCreateBody,
-    ) -> Result<TrialResult, Error> {
-        self.create(name, request).await?;
-        self.start(name).await?;
+        name: &ContainerName,
+        body: ContainerCreateBody,
+    ) -> Result<TrialResult, RuntimeError> {
+        self.create_container(name, body).await?;
+        self.start_container(name).await?;
         self.wait(name).await?;
-        let code = self.inspect(name).await?.and_then(|state| state.exit_code).unwrap_or(-1);
+        let container = self.inspect_container(&name.0).await?;
+        let code = container.and_then(|container| container.state?.exit_code).unwrap_or(-1);
         let options = LogsOptions {
             stdout: true,
             stderr: true,
             tail: OUTPUT_LINES.to_owned(),
             ..Default::default()
         };
-        let lines = self.client()?.logs(name, Some(options)).map_ok(|line| line.to_string());
-        let output: String = lines.try_collect().await.map_err(|error| self.explain(error))?;
+        let lines = self.client()?.logs(&name.0, Some(options)).map_ok(|line| line.to_string());
+        let output: String = self.checked(lines.try_collect().await)?;
         Ok(TrialResult { code, output: output.trim().to_owned() })
     }
 
-    async fn remove_by_force(&self, name: &str) -> Result<(), Error> {
+    async fn remove_stale_trials(&self) -> Result<(), Error> {
+        for container in self.list_containers("label", vec![TRIAL_LABEL.to_owned()]).await? {
+            let created = Timestamp::from_millis(container.created.unwrap_or(0) * 1000);
+            if let Some(id) = container.id
+                && created + STALE_AFTER < now()
+            {
+                self.force_remove(&id).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn force_remove(&self, name_or_id: &str) -> Result<(), Error> {
         let options = RemoveContainerOptions { force: true, ..Default::default() };
-        let removed = self.client()?.remove_container(name, Some(options)).await;
-        if_found(removed.map_err(|error| self.explain(error))).map(drop)
+        self.remove_container(name_or_id, options).await
     }
 }

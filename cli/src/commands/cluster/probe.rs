@@ -2,10 +2,7 @@
 
 use std::path::PathBuf;
 
-use remuda_agent::{
-    Limits,
-    gpu::{self, Prober},
-};
+use remuda_agent::{Config, node::doctor};
 
 use crate::output::{self, Format, joined, or_dash};
 
@@ -19,9 +16,9 @@ pub struct Args {
 }
 
 pub async fn show(args: Args) -> anyhow::Result<()> {
-    let deadline = Limits::default().probe_deadline;
-    let mut probe = Prober::default().probe(args.nvml_library.as_deref(), deadline).await;
-    gpu::describe_outsiders(&mut probe, &[]);
+    // A probe uses no state directory.
+    let config = Config { nvml_library: args.nvml_library, ..Config::new(PathBuf::new()) };
+    let probe = doctor::probe(&config).await;
     args.format.print(&probe, |probe| {
         let rows = probe.gpus.iter().map(|reading| {
             let with_unit = |value: Option<u32>, unit| or_dash(value.map(|n| format!("{n}{unit}")));
@@ -78,23 +75,7 @@ pub async fn show(args: Args) -> anyhow::Result<()> {
     })
 }
 
-/// The children that call the driver for an agent go without the parser and the runtime, which would be most of their memory.
+/// Runs this process as one of the children that call the GPU driver for an agent, if it is one.
 pub fn as_an_agents_child() -> Option<anyhow::Result<u8>> {
-    let mut arguments = std::env::args_os().skip(1);
-    let verb = arguments.next()?;
-    let library = arguments.next().map(PathBuf::from);
-    let read = || {
-        let probe = serde_json::to_string(&gpu::read_nvml(library.as_deref()))?;
-        output::print(format_args!("\n{probe}"))
-    };
-    let test =
-        || output::print(format_args!("\n{}", serde_json::to_string(&gpu::run_cuda_test())?));
-    let done = match verb.to_str()? {
-        gpu::PROBE_SUBCOMMAND => read(),
-        gpu::WATCH_SUBCOMMAND => gpu::watch_nvml(library.as_deref()),
-        gpu::LIMIT_SUBCOMMAND => gpu::set_memory_limit(library.as_deref()),
-        gpu::TEST_SUBCOMMAND => test(),
-        _ => return None,
-    };
-    Some(done.map(|()| 0))
+    Some(remuda_agent::gpu::run_helper()?.map(|()| 0))
 }

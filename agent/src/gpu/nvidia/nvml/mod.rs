@@ -1,32 +1,31 @@
-//! Reads NVML. Each GPU and each reading may fail by itself.
+//! Reads NVML. Each GPU and each reading may fail by itself. Only helper processes run this code.
 
 mod memory_limits;
+mod optional_metrics;
 mod processes;
 mod raw;
 mod topology;
-mod vitals;
 mod xids;
 
 use std::{ffi::OsStr, path::Path};
 
 use nvml_wrapper::{Device, Nvml, enum_wrappers::device::TemperatureSensor, error::NvmlError};
 use remuda_common::{
-    base::units::Bytes,
+    base::{error::UserError, units::Bytes},
     node::{cuda::CudaVersion, gpu_fault::GpuFault, inventory::Gpu},
     protocol::telemetry::{ExtendedMetrics, GpuReading},
 };
 
-use self::vitals::Recovery;
-pub use self::{memory_limits::set_memory_limit, xids::watch};
-pub(crate) use self::{
-    memory_limits::{LIMIT_VARIABLE, MemoryLimit, cgroup_root},
-    xids::Line,
+use self::optional_metrics::Recovery;
+pub use self::{
+    memory_limits::{MemoryLimit, set_memory_limit},
+    xids::{WatcherMessage, watch_xids},
 };
 use crate::gpu::Probe;
 
-/// The name without a version comes only with development packages, and never under WSL.
+/// The library's name without a version comes only with development packages, and never under WSL.
 const LIBRARY: &str = "libnvidia-ml.so.1";
-const HOTTEST_CELSIUS: u32 = 200;
+const MAX_CELSIUS: u32 = 200;
 const MAX_MILLIWATTS: u32 = 10_000_000;
 
 fn library_name(library: Option<&Path>) -> &OsStr {
@@ -37,7 +36,7 @@ fn open(library: Option<&Path>) -> Result<Nvml, String> {
     Nvml::builder().lib_path(library_name(library)).init().map_err(|error| why_unavailable(&error))
 }
 
-/// This can block for ever. Call it through [`crate::gpu::Prober`].
+/// Reads every GPU. This can block for ever.
 pub fn read(library: Option<&Path>) -> Probe {
     let nvml = match open(library) {
         Ok(nvml) => nvml,
@@ -50,25 +49,42 @@ pub fn read(library: Option<&Path>) -> Probe {
     let mut probe = Probe {
         driver_version: nvml.sys_driver_version().ok(),
         cuda_version: nvml.sys_cuda_driver_version().ok().and_then(CudaVersion::from_driver),
-        // With none at all, the driver is the likelier cause.
+        // With no GPU at all, the driver is the likelier cause.
         is_complete: count > 0,
         ..Probe::default()
     };
-    let mut faults =
-        Vec::from_iter((count == 0).then(|| "the NVIDIA driver finds no GPU".to_owned()));
-    let mut is_unknown = false;
-    for index in 0..count {
-        if let Err(error) = read_card(&nvml, library, index, count, &mut probe) {
-            // A card that has fallen off the bus gives either.
-            is_unknown |= matches!(error.downcast_ref(), Some(NvmlError::Unknown));
-            probe.is_complete &=
-                matches!(error.downcast_ref(), Some(NvmlError::GpuLost | NvmlError::Unknown));
-            faults.push(format!("GPU {index} cannot be read: {error}"));
-        }
+    let mut faults = Vec::new();
+    if count == 0 {
+        faults.push("the NVIDIA driver finds no GPU".to_owned());
     }
-    probe.is_complete &= !(is_unknown && probe.gpus.is_empty());
-    let fault = if faults.is_empty() { None } else { Probe::failed(&faults.join("; ")).fault };
-    Probe { fault, ..probe }
+    let mut has_unknown_error = false;
+    for index in 0..count {
+        let Err(error) = read_card(&nvml, library, index, count, &mut probe) else { continue };
+        // A card that has fallen off the bus gives one of the first two errors.
+        match error {
+            CardError::Nvml(NvmlError::GpuLost) => {}
+            CardError::Nvml(NvmlError::Unknown) => has_unknown_error = true,
+            _ => probe.is_complete = false,
+        }
+        faults.push(format!("GPU {index} cannot be read: {error}"));
+    }
+    // If no card at all can be read, an unknown error more likely comes from the driver.
+    if has_unknown_error && probe.gpus.is_empty() {
+        probe.is_complete = false;
+    }
+    if !faults.is_empty() {
+        probe.fault = Probe::failed(&faults.join("; ")).fault;
+    }
+    probe
+}
+
+/// Why a card cannot be identified.
+#[derive(Debug, thiserror::Error)]
+enum CardError {
+    #[error(transparent)]
+    Nvml(#[from] NvmlError),
+    #[error(transparent)]
+    BadUuid(#[from] UserError),
 }
 
 fn why_unavailable(error: &NvmlError) -> String {
@@ -87,11 +103,19 @@ fn why_unavailable(error: &NvmlError) -> String {
     }
 }
 
-/// Keeps what went wrong while readings are taken.
+/// Collects what goes wrong while the readings of one GPU are taken.
 #[derive(Default)]
 struct Readings {
+    /// Each missing reading, with the cause.
     unread: Vec<String>,
-    symptom: Option<GpuFault>,
+    fault: Option<GpuFault>,
+}
+
+/// The readings of a GPU's memory.
+#[derive(Default)]
+struct MemoryReading {
+    total: Option<Bytes>,
+    used: Option<Bytes>,
 }
 
 impl Readings {
@@ -99,57 +123,57 @@ impl Readings {
         if let Err(error) = &reading {
             self.unread.push(format!("{what}: {error}"));
             match error {
-                NvmlError::GpuLost => self.symptom = Some(GpuFault::Vanished),
-                NvmlError::ResetRequired => self.symptom = Some(GpuFault::NeedsReset),
+                NvmlError::GpuLost => self.fault = Some(GpuFault::Vanished),
+                NvmlError::ResetRequired => self.fault = Some(GpuFault::NeedsReset),
                 _ => {}
             }
         }
         reading.ok()
     }
 
-    /// A figure that cannot be true is no reading.
-    fn at_most<T: PartialOrd + std::fmt::Debug>(
+    /// Treats a value above `max` as a failed reading.
+    fn plausible<T: PartialOrd + std::fmt::Debug>(
         &mut self,
         what: &str,
-        reading: Option<T>,
-        most: T,
+        value: T,
+        max: T,
     ) -> Option<T> {
-        let absurd = reading.as_ref().filter(|value| **value > most);
-        self.unread.extend(absurd.map(|value| format!("{what}: {value:?} cannot be true")));
-        reading.filter(|value| *value <= most)
+        if value > max {
+            self.unread.push(format!("{what}: {value:?} cannot be true"));
+            return None;
+        }
+        Some(value)
     }
 
     fn take_at_most(
         &mut self,
         what: &str,
         reading: Result<u32, NvmlError>,
-        most: u32,
+        max: u32,
     ) -> Option<u32> {
-        let reading = self.take(what, reading);
-        self.at_most(what, reading, most)
+        let value = self.take(what, reading)?;
+        self.plausible(what, value, max)
     }
 
-    /// Total and used.
-    fn memory(
-        &mut self,
-        reading: Result<(Bytes, Bytes), NvmlError>,
-    ) -> (Option<Bytes>, Option<Bytes>) {
-        let (total, used) = self.take("memory", reading).filter(|(total, _)| total.0 > 0).unzip();
-        (
-            total,
-            self.at_most("memory used", used.map(|used| used.0), total.map_or(0, |total| total.0))
-                .map(Bytes),
-        )
+    fn take_memory(&mut self, reading: Result<raw::Memory, NvmlError>) -> MemoryReading {
+        match self.take("memory", reading) {
+            Some(raw::Memory { total, used }) if total.0 > 0 => MemoryReading {
+                total: Some(total),
+                used: self.plausible("memory used", used.0, total.0).map(Bytes),
+            },
+            _ => MemoryReading::default(),
+        }
     }
 }
 
+/// Adds a card to the probe, or its slices if it has any.
 fn read_card(
     nvml: &Nvml,
     library: Option<&Path>,
     index: u32,
     count: u32,
     probe: &mut Probe,
-) -> anyhow::Result<()> {
+) -> Result<(), CardError> {
     let device = nvml.device_by_index(index)?;
     let uuid = device.uuid()?.parse()?;
     let mut readings = Readings::default();
@@ -158,27 +182,31 @@ fn read_card(
     let minor = readings.take("minor number", device.minor_number());
     let memory = raw::memory(nvml, &device);
     let is_unified = matches!(memory, Err(NvmlError::NotSupported));
-    let (memory, memory_used_bytes) = readings.memory(memory);
+    let MemoryReading { total: memory, used: memory_used_bytes } = readings.take_memory(memory);
     let busy = device.utilization_rates().map(|rates| rates.gpu);
     let utilization_percent = readings.take_at_most("utilisation", busy, 100);
     let temperature_celsius = readings.take_at_most(
         "temperature",
         device.temperature(TemperatureSensor::Gpu),
-        HOTTEST_CELSIUS,
+        MAX_CELSIUS,
     );
     let milliwatts = readings.take_at_most("power", device.power_usage(), MAX_MILLIWATTS);
     let processes =
         readings.take("processes", processes::read(&device, memory, utilization_percent));
-    let vitals = vitals::read(nvml, &device);
+    let vitals = optional_metrics::read(nvml, &device);
 
-    let has_failed_remap = vitals.remapped_rows.is_some_and(|rows| rows.has_failed);
-    let recovery = vitals::recovery(&device);
-    let symptom = readings
-        .symptom
-        .or(has_failed_remap.then_some(GpuFault::RemapFailed))
-        .or((recovery == Recovery::Reset).then_some(GpuFault::NeedsReset));
-    let fault = match symptom {
-        Some(symptom) => Some(symptom.to_string()),
+    let recovery = optional_metrics::recovery(&device);
+    let card_fault = if readings.fault.is_some() {
+        readings.fault
+    } else if vitals.remapped_rows.is_some_and(|rows| rows.has_failed) {
+        Some(GpuFault::RemapFailed)
+    } else if recovery == Recovery::Reset {
+        Some(GpuFault::NeedsReset)
+    } else {
+        None
+    };
+    let fault = match card_fault {
+        Some(card_fault) => Some(card_fault.to_string()),
         None => recovery.reason_to_drain().or_else(|| raw::fabric_fault(nvml, &device)),
     };
     let has_hard_limit =
@@ -202,30 +230,39 @@ fn read_card(
         vitals,
         unread: readings.unread,
     };
-    probe.symptoms.extend(symptom.map(|symptom| (card.gpu.uuid.clone(), symptom)));
-    let positions = 0..if is_partitioned { device.mig_device_count().unwrap_or(0) } else { 0 };
-    // A position that holds no slice gives an error.
-    let slices = positions.filter_map(|position| {
-        read_slice(nvml, &device.mig_device_by_index(position).ok()?, &card)
-    });
-    let slices = Vec::from_iter(slices);
-    if slices.is_empty() {
-        card.gpu.fault = card
-            .gpu
-            .fault
-            .or_else(|| is_partitioned.then(|| "MIG mode is on, and it has no slices".to_owned()));
-        probe.gpus.push(card);
+    if let Some(card_fault) = card_fault {
+        probe.card_faults.push((card.gpu.uuid.clone(), card_fault));
     }
-    probe.gpus.extend(slices);
+    if is_partitioned {
+        let slices = read_slices(nvml, &device, &card);
+        if !slices.is_empty() {
+            probe.gpus.extend(slices);
+            return Ok(());
+        }
+        card.gpu.fault.get_or_insert_with(|| "MIG mode is on, and it has no slices".to_owned());
+    }
+    probe.gpus.push(card);
     Ok(())
 }
 
-/// NVML has no utilisation for a slice. Its heat, power and faults are its card's.
+fn read_slices(nvml: &Nvml, device: &Device<'_>, card: &GpuReading) -> Vec<GpuReading> {
+    let mut slices = Vec::new();
+    for position in 0..device.mig_device_count().unwrap_or(0) {
+        // A position that holds no slice gives an error.
+        if let Ok(slice) = device.mig_device_by_index(position) {
+            slices.extend(read_slice(nvml, &slice, card));
+        }
+    }
+    slices
+}
+
+/// NVML has no utilisation for a slice. A slice's temperature, power and faults are those of its card.
 fn read_slice(nvml: &Nvml, slice: &Device<'_>, card: &GpuReading) -> Option<GpuReading> {
     let mut readings = Readings::default();
     let uuid = slice.uuid().ok()?.parse().ok()?;
     let model = readings.take("model", slice.name());
-    let (memory, memory_used_bytes) = readings.memory(raw::memory(nvml, slice));
+    let MemoryReading { total: memory, used: memory_used_bytes } =
+        readings.take_memory(raw::memory(nvml, slice));
     Some(GpuReading {
         gpu: Gpu {
             uuid,
@@ -241,7 +278,7 @@ fn read_slice(nvml: &Nvml, slice: &Device<'_>, card: &GpuReading) -> Option<GpuR
         instance: readings.take("instance", raw::instance(nvml, slice)),
         vitals: ExtendedMetrics {
             memory_busy_percent: None,
-            memory_reserved_bytes: vitals::reserved_memory(slice),
+            memory_reserved_bytes: optional_metrics::reserved_memory(slice),
             ..card.vitals.clone()
         },
         unread: readings.unread,

@@ -8,27 +8,30 @@ use remuda_common::{
     protocol::telemetry::{GpuProcess, ProcessOwner},
 };
 
-const PROCESSES_PER_GPU: usize = 64;
+const MAX_PROCESSES_PER_GPU: usize = 64;
 /// The driver keeps its samples of processes for some seconds.
-const SAMPLES_SINCE: Duration = Duration::from_secs(3);
+const SAMPLE_WINDOW: Duration = Duration::from_secs(3);
 
-/// So much of a GPU's utilisation may be nobody's.
-const STRAY_PERCENT: u32 = 4;
-/// The most memory that a desktop's program has, if it only draws.
-const MAX_FOR_DRAWING: u64 = 2 << 30;
-/// Programs that draw with Vulkan are listed as computing too. Real CUDA work takes more than this.
-const MAX_FOR_BOTH: u64 = 512 << 20;
+/// The part of a GPU's utilisation that the samples of its processes need not account for.
+const UNATTRIBUTED_PERCENT: u32 = 4;
+/// The max memory of a desktop program that only draws.
+const MAX_DRAWING_BYTES: u64 = 2 << 30;
+/// The max memory of a desktop program that is also listed as computing, as those that use Vulkan are.
+/// Real CUDA work takes more.
+const MAX_DRAWING_AND_COMPUTING_BYTES: u64 = 512 << 20;
 
-/// A process that draws, and in little memory, is taken for a desktop's unless it turns out to be a task's.
+/// A process that draws, and in little memory, is taken for a desktop program, unless it is later found
+/// in a task's container.
 fn likely_owner(memory: &UsedGpuMemory, computes: bool, draws: bool) -> ProcessOwner {
-    let is_a_desktops = match *memory {
-        UsedGpuMemory::Used(bytes) if computes => draws && bytes <= MAX_FOR_BOTH,
-        UsedGpuMemory::Used(bytes) => bytes <= MAX_FOR_DRAWING,
+    let is_desktop_program = match *memory {
+        UsedGpuMemory::Used(bytes) if computes => draws && bytes <= MAX_DRAWING_AND_COMPUTING_BYTES,
+        UsedGpuMemory::Used(bytes) => bytes <= MAX_DRAWING_BYTES,
         UsedGpuMemory::Unavailable => !computes,
     };
-    if is_a_desktops { ProcessOwner::Service } else { ProcessOwner::Unknown }
+    if is_desktop_program { ProcessOwner::Service } else { ProcessOwner::Unknown }
 }
 
+/// Lists the processes on a GPU, given the GPU's total memory and its utilisation in percent.
 pub fn read(
     device: &Device<'_>,
     total: Option<Bytes>,
@@ -42,7 +45,7 @@ pub fn read(
     let since = SystemTime::now()
         .duration_since(UNIX_EPOCH)
         .unwrap_or_default()
-        .saturating_sub(SAMPLES_SINCE);
+        .saturating_sub(SAMPLE_WINDOW);
     let samples = match device.process_utilization_stats(since.as_micros() as u64) {
         // No process has done any work in that time.
         Err(NvmlError::NotFound) => Some(Vec::new()),
@@ -51,12 +54,12 @@ pub fn read(
     // Samples that do not account for a busy GPU would make its tasks look idle.
     let samples = samples.filter(|samples| {
         let accounted: u32 = samples.iter().map(|sample| sample.sm_util).sum();
-        busy.is_some_and(|busy| busy <= 2 * accounted + STRAY_PERCENT)
+        busy.is_some_and(|busy| busy <= 2 * accounted + UNATTRIBUTED_PERCENT)
     });
     let computes = |pid| computing.iter().any(|process| process.pid == pid);
     let draws = |pid| drawing.iter().any(|process| process.pid == pid);
     let all = computing.iter().chain(drawing.iter().filter(|process| !computes(process.pid)));
-    let processes = all.take(PROCESSES_PER_GPU).map(|process| {
+    let processes = all.take(MAX_PROCESSES_PER_GPU).map(|process| {
         let owner =
             likely_owner(&process.used_gpu_memory, computes(process.pid), draws(process.pid));
         let memory = match process.used_gpu_memory {
@@ -66,8 +69,8 @@ pub fn read(
             UsedGpuMemory::Unavailable => None,
         };
         let utilization_percent = samples.as_ref().map(|samples| {
-            let own = samples.iter().filter(|sample| sample.pid == process.pid);
-            own.map(|sample| sample.sm_util).max().unwrap_or(0)
+            let of_process = samples.iter().filter(|sample| sample.pid == process.pid);
+            of_process.map(|sample| sample.sm_util).max().unwrap_or(0)
         });
         GpuProcess { owner, utilization_percent, ..GpuProcess::unknown(process.pid, memory) }
     });

@@ -1,4 +1,4 @@
-//! The calls that the wrapper lacks.
+//! The NVML calls that the `nvml-wrapper` crate lacks.
 #![allow(unsafe_code)]
 
 use nvml_wrapper::{
@@ -8,17 +8,25 @@ use nvml_wrapper::{
 };
 use remuda_common::{base::units::Bytes, protocol::telemetry::RemappedRows};
 
-/// Total and used. Drivers before 510 have only the first form of the call.
-pub fn memory(nvml: &Nvml, device: &Device<'_>) -> Result<(Bytes, Bytes), NvmlError> {
+pub struct Memory {
+    pub total: Bytes,
+    pub used: Bytes,
+}
+
+/// Falls back on the first version of the call, which is all that drivers before 510 have.
+pub fn memory(nvml: &Nvml, device: &Device<'_>) -> Result<Memory, NvmlError> {
     match device.memory_info() {
         Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => {
             let call = nvml_sym(nvml.lib().nvmlDeviceGetMemoryInfo.as_ref())?;
             let mut total_free_used = [0u64; 3];
             // SAFETY: the handle is live, and `nvmlMemory_t` is these three integers.
             nvml_try(unsafe { call(device.handle(), total_free_used.as_mut_ptr().cast()) })?;
-            Ok((Bytes(total_free_used[0]), Bytes(total_free_used[2])))
+            let [total, _free, used] = total_free_used;
+            Ok(Memory { total: Bytes(total), used: Bytes(used) })
         }
-        other => other.map(|memory| (Bytes(memory.total), Bytes(memory.used))),
+        other => {
+            other.map(|memory| Memory { total: Bytes(memory.total), used: Bytes(memory.used) })
+        }
     }
 }
 
@@ -50,7 +58,8 @@ pub fn instance(nvml: &Nvml, slice: &Device<'_>) -> Result<[u32; 2], NvmlError> 
     Ok([gpu, compute])
 }
 
-/// Of the host's memory that is nearest. `nvmlDeviceGetNumaNodeId` is of the GPU's own memory.
+/// The NUMA node of the host memory nearest to a GPU. `nvmlDeviceGetNumaNodeId` would give that of the
+/// GPU's own memory.
 pub fn numa_node(nvml: &Nvml, device: &Device<'_>) -> Option<u32> {
     const WITHIN_A_NODE: u32 = 0;
     let call = nvml.lib().nvmlDeviceGetMemoryAffinity.as_ref().ok()?;
@@ -76,23 +85,23 @@ pub fn fabric_fault(nvml: &Nvml, device: &Device<'_>) -> Option<String> {
     let mut fabric = Fabric::default();
     // SAFETY: the handle is live, and `Fabric` has the layout that the call fills in.
     nvml_try(unsafe { call(device.handle(), (&raw mut fabric).cast()) }).ok()?;
-    let trouble = match (fabric.state, nvml_try(fabric.status)) {
+    let problem = match (fabric.state, nvml_try(fabric.status)) {
         (1 | 2, _) => "is not ready".to_owned(),
         (3, Err(error)) if !matches!(error, NvmlError::NotSupported) => {
             format!("has failed ({error})")
         }
         _ => return None,
     };
-    Some(format!("its NVLink fabric {trouble}; is nvidia-fabricmanager running?"))
+    Some(format!("its NVLink fabric {problem}; is nvidia-fabricmanager running?"))
 }
 
-/// Tells devices apart even after they have left the bus, when they no longer give their UUID.
+/// A number that tells devices apart even after they have left the bus, when they no longer give their UUID.
 pub fn address(device: &Device<'_>) -> usize {
     // SAFETY: the handle is only compared.
     unsafe { device.handle() as usize }
 }
 
-/// The wrapper would free the whole set if one device refused.
+/// Adds a device to an event set. The wrapper's call would free the whole set if one device refused.
 pub fn register_xids(
     nvml: &Nvml,
     device: &Device<'_>,
@@ -103,7 +112,7 @@ pub fn register_xids(
     nvml_try(unsafe { call(device.handle(), EventTypes::CRITICAL_XID_ERROR.bits(), set.handle()) })
 }
 
-/// `nvmlEventData_t`. The wrapper's leaves out the instances.
+/// `nvmlEventData_t`. The wrapper's version leaves out the instances.
 #[repr(C)]
 #[derive(Default)]
 pub struct Event {

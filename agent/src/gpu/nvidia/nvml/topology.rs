@@ -12,6 +12,7 @@ use super::raw;
 
 const MAX_CPUS: u32 = 4096;
 
+/// The runs of set bits in a mask of CPUs, each as its first and last CPU.
 fn ranges(mask: &[c_ulong]) -> Vec<[u32; 2]> {
     let is_set = |cpu: &u32| {
         mask.get((cpu / c_ulong::BITS) as usize)
@@ -21,6 +22,7 @@ fn ranges(mask: &[c_ulong]) -> Vec<[u32; 2]> {
     cpus.chunk_by(|a, b| a + 1 == *b).map(|run| [run[0], run[run.len() - 1]]).collect()
 }
 
+/// Reads the topology of the GPU at `index`, one of `count` GPUs.
 pub fn read(nvml: &Nvml, device: &Device<'_>, index: u32, count: u32) -> Topology {
     let mask = device.cpu_affinity((MAX_CPUS / c_ulong::BITS) as usize).unwrap_or_default();
     let mut topology = Topology {
@@ -37,8 +39,12 @@ pub fn read(nvml: &Nvml, device: &Device<'_>, index: u32, count: u32) -> Topolog
             ancestor,
             Ok(TopologyLevel::Internal | TopologyLevel::Single | TopologyLevel::Multiple)
         );
-        topology.nvlink_peers.extend(has_nvlink.then_some(peer));
-        topology.switch_peers.extend(shares_a_switch.then_some(peer));
+        if has_nvlink {
+            topology.nvlink_peers.push(peer);
+        }
+        if shares_a_switch {
+            topology.switch_peers.push(peer);
+        }
     }
     topology
 }

@@ -1,11 +1,6 @@
-//! Listens for Xid events, in a process of its own, and prints each as a line of JSON.
+//! Listens for Xid events, in a child process of the agent.
 
-use std::{
-    collections::BTreeMap,
-    io::{self, Write},
-    os::unix::process::parent_id,
-    path::Path,
-};
+use std::{collections::BTreeMap, os::unix::process::parent_id, path::Path};
 
 use nvml_wrapper::{bitmasks::event::EventTypes, error::NvmlError};
 use remuda_common::base::ids::GpuUuid;
@@ -14,11 +9,14 @@ use serde::{Deserialize, Serialize};
 use super::raw;
 
 const WAIT_MS: u32 = 500;
+/// NVML's GPU instance for an event that concerns the whole card.
+const NO_INSTANCE: u32 = u32::MAX;
 
+/// One line of the listener's output.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Line {
-    /// The first. With each card that cannot be watched comes the cause.
+pub enum WatcherMessage {
+    /// The first message. It lists each card that cannot be watched, with the cause.
     Watching {
         refused: Vec<String>,
     },
@@ -29,13 +27,12 @@ pub(crate) enum Line {
     },
 }
 
-fn say(line: &Line) -> anyhow::Result<()> {
-    // The driver's library may have left a line of its own unfinished.
-    Ok(writeln!(io::stdout(), "\n{}", serde_json::to_string(line)?)?)
-}
-
-/// Until its parent has gone. This blocks.
-pub fn watch(library: Option<&Path>) -> anyhow::Result<()> {
+/// Sends each event until the parent process has gone, or returns at once if no card can be watched.
+/// This blocks.
+pub fn watch_xids(
+    library: Option<&Path>,
+    send: impl Fn(&WatcherMessage) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     let parent = parent_id();
     let nvml = super::open(library).map_err(anyhow::Error::msg)?;
     let mut cards = BTreeMap::<usize, GpuUuid>::new();
@@ -49,11 +46,13 @@ pub fn watch(library: Option<&Path>) -> anyhow::Result<()> {
             anyhow::Ok((raw::address(&device), device.uuid()?.parse()?))
         };
         match register() {
-            Ok((address, uuid)) => drop(cards.insert(address, uuid)),
+            Ok((address, uuid)) => {
+                cards.insert(address, uuid);
+            }
             Err(error) => refused.push(format!("GPU {index}: {error}")),
         }
     }
-    say(&Line::Watching { refused })?;
+    send(&WatcherMessage::Watching { refused })?;
     while let Ok(set) = &set
         && !cards.is_empty()
         && parent_id() == parent
@@ -62,11 +61,12 @@ pub fn watch(library: Option<&Path>) -> anyhow::Result<()> {
             Err(NvmlError::Timeout) => continue,
             other => other?,
         };
-        if let Some((card, xid)) = cards.get(&event.device).zip(event.data.try_into().ok())
+        if let Some(card) = cards.get(&event.device)
+            && let Ok(xid) = event.data.try_into()
             && event.kind & EventTypes::CRITICAL_XID_ERROR.bits() != 0
         {
-            let gpu_instance = Some(event.gpu_instance).filter(|instance| *instance != u32::MAX);
-            say(&Line::Xid { card: card.clone(), gpu_instance, xid })?;
+            let gpu_instance = (event.gpu_instance != NO_INSTANCE).then_some(event.gpu_instance);
+            send(&WatcherMessage::Xid { card: card.clone(), gpu_instance, xid })?;
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Readings that many models lack, so that their absence is worth no remark.
+//! Readings that many models of GPU lack, so that a missing one is not reported as an error.
 
 use nvml_wrapper::{
     Device, Nvml,
@@ -13,7 +13,7 @@ use remuda_common::{
     protocol::telemetry::{ExtendedMetrics, Throttle},
 };
 
-use super::{HOTTEST_CELSIUS, raw};
+use super::{MAX_CELSIUS, raw};
 
 /// A count near the top of its type is a failed read.
 const MAX_ERRORS: u64 = 1 << 31;
@@ -45,22 +45,22 @@ fn field(device: &Device<'_>, id: u32) -> Option<u64> {
 
 fn memory_temperature(device: &Device<'_>) -> Option<u32> {
     let celsius = u32::try_from(field(device, NVML_FI_DEV_MEMORY_TEMP)?).ok()?;
-    (1..=HOTTEST_CELSIUS).contains(&celsius).then_some(celsius)
+    (1..=MAX_CELSIUS).contains(&celsius).then_some(celsius)
 }
 
-/// Drivers before 510 count it as used.
+/// The memory that the driver keeps for itself. Drivers before 510 count that as used.
 pub fn reserved_memory(device: &Device<'_>) -> Option<Bytes> {
     let memory = device.memory_info().ok()?;
     (memory.reserved <= memory.total).then_some(Bytes(memory.reserved))
 }
 
-/// What the driver says that a GPU needs, after `nvmlDeviceGpuRecoveryAction_t`.
+/// What the driver says that a GPU needs, from `nvmlDeviceGpuRecoveryAction_t`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Recovery {
     None,
-    /// A reset of the GPU or its bus, or a reboot. Work on it cannot go on.
+    /// The GPU or its bus needs a reset, or the node a reboot. Work on the GPU cannot go on.
     Reset,
-    /// Work on it may end first.
+    /// The GPU needs a reset, but the work on it may finish first.
     DrainThenReset,
     ImexDomain,
 }
@@ -95,8 +95,12 @@ pub fn read(nvml: &Nvml, device: &Device<'_>) -> ExtendedMetrics {
         pci_bus_id: device.pci_info().ok().map(|pci| pci.bus_id),
         memory_busy_percent: percent(device.utilization_rates().ok().map(|rates| rates.memory)),
         memory_reserved_bytes: reserved_memory(device),
-        encoder_percent: percent(device.encoder_utilization().ok().map(|it| it.utilization)),
-        decoder_percent: percent(device.decoder_utilization().ok().map(|it| it.utilization)),
+        encoder_percent: percent(
+            device.encoder_utilization().ok().map(|encoder| encoder.utilization),
+        ),
+        decoder_percent: percent(
+            device.decoder_utilization().ok().map(|decoder| decoder.utilization),
+        ),
         sm_clock_mhz: device.clock_info(Clock::SM).ok(),
         memory_clock_mhz: device.clock_info(Clock::Memory).ok(),
         memory_temperature_celsius: memory_temperature(device),

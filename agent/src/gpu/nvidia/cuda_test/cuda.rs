@@ -1,4 +1,4 @@
-//! The work that proves one GPU. It runs inside a container, as a hidden subcommand of this program.
+//! The work that tests one GPU. It runs inside a container, as a hidden subcommand of this program.
 #![allow(unsafe_code)]
 
 use std::{ffi::c_void, ptr};
@@ -8,38 +8,22 @@ use cudarc::driver::{
     sys::{self, CUresult},
 };
 use remuda_common::{base::units::Bytes, node::cuda::TestOutcome};
-use serde::{Deserialize, Serialize};
+
+use crate::gpu::testing::TestReport;
 
 const KERNEL: &str = concat!(include_str!("kernel.ptx"), "\0");
-/// As in the kernel.
+/// The factor by which kernel.ptx multiplies.
 const FACTOR: u32 = 2_654_435_761;
 const THREADS_PER_BLOCK: u32 = 256;
 const BLOCKS: u32 = 16_384;
 const WORDS: usize = (THREADS_PER_BLOCK * BLOCKS) as usize;
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Report {
-    pub outcome: TestOutcome,
-    pub detail: String,
-    pub remedy: Option<String>,
-}
-
-impl Report {
-    pub(super) fn not_run(detail: impl Into<String>, remedy: Option<&str>) -> Self {
-        Self {
-            outcome: TestOutcome::NotRun,
-            detail: detail.into(),
-            remedy: remedy.map(str::to_owned),
-        }
-    }
-}
 
 const INSTALL_CUDA: &str =
     "install the driver's compute libraries: libnvidia-compute on Ubuntu, libcuda1 on Debian";
 const CHECK_HARDWARE: &str = "look for an Xid in `remuda events` and `dmesg`; reset the GPU or reboot, and replace it if it fails again";
 
 /// Whether an error shows that jobs would fail on this GPU too, and what to do about it.
-fn judge(error: CUresult) -> (TestOutcome, &'static str) {
+fn classify(error: CUresult) -> (TestOutcome, &'static str) {
     use CUresult::*;
     use TestOutcome::{Failed, NotRun};
     match error {
@@ -77,16 +61,16 @@ fn judge(error: CUresult) -> (TestOutcome, &'static str) {
     }
 }
 
-fn failed_to(step: &str) -> impl Fn(DriverError) -> Report {
+fn failed_to(step: &str) -> impl Fn(DriverError) -> TestReport {
     move |DriverError(error)| {
-        let (outcome, remedy) = judge(error);
+        let (outcome, remedy) = classify(error);
         let detail = format!("cannot {step}: {error:?} ({})", error as u32);
-        Report { outcome, detail, remedy: Some(remedy.to_owned()) }
+        TestReport { outcome, detail, remedy: Some(remedy.to_owned()) }
     }
 }
 
-/// What the kernel has written on the first visible GPU. The process's exit frees everything.
-fn compute(mut seed: u32) -> Result<Vec<u32>, Report> {
+/// Runs the kernel on the first visible GPU, and returns what it wrote. The process's exit frees everything.
+fn compute(mut seed: u32) -> Result<Vec<u32>, TestReport> {
     result::init().map_err(failed_to("initialise CUDA"))?;
     let device = result::device::get(0).map_err(failed_to("find the GPU"))?;
     let mut words = vec![0; WORDS];
@@ -117,13 +101,13 @@ fn compute(mut seed: u32) -> Result<Vec<u32>, Report> {
     Ok(words)
 }
 
-/// This can block for ever.
-pub fn run() -> Report {
+/// Tests the first visible GPU. This can block for ever.
+pub fn run() -> TestReport {
     // SAFETY: loading the driver's library runs only its own initialisers.
     if !unsafe { sys::is_culib_present() } {
-        return Report::not_run("a job here finds no libcuda.so.1", Some(INSTALL_CUDA));
+        return TestReport::not_run("a job here finds no libcuda.so.1", Some(INSTALL_CUDA));
     }
-    // A new seed each time, so that what an earlier test left in the memory cannot pass.
+    // The seed is new each time, so that what an earlier test left in the memory cannot pass.
     let seed = uuid::Uuid::new_v4().as_fields().0;
     let words = match compute(seed) {
         Ok(words) => words,
@@ -131,12 +115,12 @@ pub fn run() -> Report {
     };
     let expected = (0..).map(|index: u32| index.wrapping_mul(FACTOR).wrapping_add(seed));
     match words.into_iter().zip(expected).filter(|(found, expected)| found != expected).count() {
-        0 => Report {
+        0 => TestReport {
             outcome: TestOutcome::Passed,
             detail: format!("a kernel filled {} correctly", Bytes::of(WORDS * size_of::<u32>())),
             remedy: None,
         },
-        wrong => Report {
+        wrong => TestReport {
             outcome: TestOutcome::Failed,
             detail: format!("a kernel got {wrong} of {WORDS} values wrong"),
             remedy: Some(CHECK_HARDWARE.to_owned()),

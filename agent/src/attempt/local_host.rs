@@ -1,0 +1,139 @@
+//! The [`AttemptHost`] of a real node.
+
+use std::{io, sync::Arc};
+
+use async_trait::async_trait;
+use remuda_common::{
+    base::time::Timestamp,
+    protocol::agent::{Assignment, Ended, StopOrder},
+};
+use remuda_wire::exit_marker::{self, ExitMarker};
+
+use super::{
+    diagnosis::Diagnoser,
+    evidence::Evidence,
+    finish::Finisher,
+    handover::HandoverWatch,
+    host::AttemptHost,
+    layout::Layouts,
+    prepare::{Prepared, Preparer},
+};
+use crate::{
+    base::{Trigger, now, off_thread},
+    failure::Failure,
+    gpu::memory_limit::MemoryLimiter,
+    runtime::{ContainerSpec, OnProgress, Owner, RuntimeError},
+    state_dir::AttemptDirectory,
+    telemetry::meter::Meter,
+};
+
+/// The parts that carry out the steps of every attempt on this node.
+pub struct AttemptSteps {
+    pub preparer: Preparer,
+    pub handover: HandoverWatch,
+    pub layouts: Arc<Layouts>,
+    pub diagnoser: Diagnoser,
+    pub memory_limiter: Arc<MemoryLimiter>,
+    pub finisher: Finisher,
+    pub recheck_health: Trigger,
+}
+
+/// Binds those steps to one attempt.
+pub struct LocalHost {
+    pub steps: Arc<AttemptSteps>,
+    pub owner: Owner,
+    pub assignment: Assignment,
+    pub directory: AttemptDirectory,
+}
+
+impl LocalHost {
+    async fn in_directory<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&AttemptDirectory) -> T + Send + 'static,
+    ) -> T {
+        let directory = self.directory.clone();
+        off_thread(move || work(&directory)).await
+    }
+}
+
+#[async_trait]
+impl AttemptHost for LocalHost {
+    type Prepared = Arc<Prepared>;
+
+    fn now(&self) -> Timestamp {
+        now()
+    }
+
+    fn recheck_health(&self) {
+        self.steps.recheck_health.fire();
+    }
+
+    async fn prepare(&self, on_progress: OnProgress<'_>) -> Result<Arc<Prepared>, Failure> {
+        let preparer = &self.steps.preparer;
+        preparer.prepare(&self.assignment, &self.directory, on_progress).await.map(Arc::new)
+    }
+
+    async fn wait_for_handover(&self, prepared: &Arc<Prepared>) {
+        self.steps.handover.wait(&self.assignment, prepared.launch.memory).await;
+    }
+
+    async fn lay_out(&self, prepared: &Arc<Prepared>) -> Result<ContainerSpec, Failure> {
+        self.steps.layouts.lay_out(&self.owner, &self.assignment, &self.directory, prepared).await
+    }
+
+    async fn allow_start(&self) -> io::Result<()> {
+        self.in_directory(|directory| exit_marker::expect(&directory.log())).await
+    }
+
+    async fn revoke_start(&self) -> io::Result<ExitMarker> {
+        self.in_directory(|directory| exit_marker::call_off(&directory.log())).await
+    }
+
+    async fn diagnose(&self, error: RuntimeError, spec: &ContainerSpec) -> Failure {
+        self.steps.diagnoser.diagnose(error, &spec.devices).await
+    }
+
+    async fn on_running(&self, init_pid: Option<u32>) -> io::Result<()> {
+        self.steps.memory_limiter.impose(&self.assignment, self.directory.clone(), init_pid).await
+    }
+
+    async fn write_stop_warning(&self, stop: StopOrder, deadline: Timestamp) -> io::Result<()> {
+        let warning = serde_json::json!({ "cause": stop.cause, "deadline": deadline });
+        self.in_directory(move |directory| directory.write_warning(&format!("{warning}\n"))).await
+    }
+
+    async fn evidence(&self) -> io::Result<Evidence> {
+        self.in_directory(read_evidence).await
+    }
+
+    async fn on_ended(&self, ended: &mut Ended) {
+        self.steps.finisher.on_ended(&self.assignment, ended).await;
+    }
+
+    async fn upload(&self, ended: &mut Ended, on_progress: OnProgress<'_>) {
+        self.steps.finisher.upload(&self.directory, ended, on_progress).await;
+    }
+
+    async fn run_epilog(&self, ended: &mut Ended) {
+        self.steps.finisher.run_epilog(&self.directory, ended).await;
+    }
+
+    async fn clean_up(&self, keep_log: bool) {
+        self.steps.finisher.clean_up(self.directory.clone(), keep_log).await;
+    }
+}
+
+/// This blocks.
+fn read_evidence(directory: &AttemptDirectory) -> io::Result<Evidence> {
+    let marker = exit_marker::read(&directory.log())?;
+    let init_error =
+        if marker == ExitMarker::Unable { directory.start_of_log()? } else { String::new() };
+    Ok(Evidence {
+        marker,
+        init_error,
+        ran_out_of_memory: exit_marker::ran_out_of_memory(&directory.log()),
+        gpu_memory_excess: directory.gpu_memory_excess()?,
+        log_bytes: directory.log_bytes()?,
+        usage: Meter::load(directory).map(|meter| meter.usage),
+    })
+}
