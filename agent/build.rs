@@ -1,4 +1,4 @@
-//! Compiles the init as a static program, to be carried inside the one binary. Cargo cannot yet
+//! Compiles the init as a static program, which the agent embeds. Cargo cannot yet
 //! build a dependency with its own linking options, so this calls rustc itself.
 
 use std::{env, error::Error, process::Command};
@@ -15,9 +15,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         "-o",
         &library,
     ])?;
-    let uses = format!("--extern=remuda_wire={library}");
+    let extern_flag = format!("--extern=remuda_wire={library}");
     let program = format!("{out}/init");
-    rustc(&["init/src/main.rs", &uses, "-Clto", "-Cstrip=symbols", "-o", &program])
+    rustc(&["init/src/main.rs", &extern_flag, "-Clto", "-Cstrip=symbols", "-o", &program])
 }
 
 fn rustc(arguments: &[&str]) -> Result<(), Box<dyn Error>> {

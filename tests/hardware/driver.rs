@@ -1,4 +1,4 @@
-//! What remuda reads from NVML, beside `nvidia-smi`. These tests need no containers.
+//! Compares what remuda reads from NVML with `nvidia-smi`. These tests need no containers.
 
 use std::time::Duration;
 
@@ -22,9 +22,9 @@ fn the_probe_agrees_with_nvidia_smi() {
         let theirs: Vec<&str> = line.split(", ").collect();
         let ours = gpus.iter().find(|gpu| gpu["uuid"] == theirs[0]).expect("the same UUIDs");
         assert_eq!([&ours["model"], &probe["driver_version"]], [theirs[1], theirs[2]]);
-        // The two samples are moments apart, so what moves is given some room.
+        // The two samples are moments apart, so each figure that changes has a tolerance.
         let mib = f64::from(1 << 20);
-        for (key, unit, text, room) in [
+        for (key, unit, text, tolerance) in [
             ("memory_bytes", mib, theirs[3], 1.0),
             ("memory_used_bytes", mib, theirs[4], 64.0),
             ("utilization_percent", 1.0, theirs[5], 10.0),
@@ -33,7 +33,7 @@ fn the_probe_agrees_with_nvidia_smi() {
         ] {
             match (ours[key].as_f64(), text.parse::<f64>().ok()) {
                 (Some(ours), Some(theirs)) => {
-                    assert!((ours / unit - theirs).abs() <= room, "{key}: {ours}, {theirs}")
+                    assert!((ours / unit - theirs).abs() <= tolerance, "{key}: {ours}, {theirs}")
                 }
                 (ours, theirs) => assert_eq!(ours, theirs, "{key}"),
             }
@@ -52,9 +52,9 @@ fn the_probe_agrees_with_nvidia_smi() {
 fn every_gpu_can_be_registered_for_xid_events() {
     let mut watcher = Process::spawn(remuda().arg("watch-nvml"));
     watcher.wait_for_output("]}}");
-    let said: Value =
+    let message: Value =
         serde_json::from_str(watcher.stdout().trim().lines().last().unwrap()).unwrap();
-    assert_eq!(said, json!({"watching": {"refused": []}}));
+    assert_eq!(message, json!({"watching": {"refused": []}}));
     // The watcher exits at once if it has no GPU to watch. The pause is long enough for several of
     // its waits for an event to time out.
     std::thread::sleep(Duration::from_secs(2));
@@ -92,7 +92,7 @@ fn the_topology_agrees_with_nvidia_smi() {
                 format!("{}-{}", range[0], range[1])
             }
         });
-        assert_eq!(Vec::from_iter(ranges).join(","), *affinity.next().unwrap_or(&""), "{row}");
+        assert_eq!(ranges.collect::<Vec<_>>().join(","), *affinity.next().unwrap_or(&""), "{row}");
         if let Some(node) = affinity.next().and_then(|node| node.parse::<u64>().ok()) {
             assert_eq!(ours["numa_node"], node, "{row}");
         }

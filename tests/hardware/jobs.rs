@@ -11,29 +11,29 @@ const HOLD_GPU_MEMORY: &str = include_str!("../hardware-kit/jobs/hold_gpu_memory
 /// A `remuda dev` with this machine's GPUs. Fields are dropped in order, so the directory goes last.
 struct Cluster {
     _process: Process,
-    folder: TempDir,
+    directory: TempDir,
 }
 
 impl Cluster {
     fn start() -> Self {
-        let folder = TempDir::new().unwrap();
+        let directory = TempDir::new().unwrap();
         let mut command = remuda();
-        command.args(["dev", "--port", "0", "--dir"]).arg(folder.path().join("dev"));
+        command.args(["dev", "--port", "0", "--dir"]).arg(directory.path().join("dev"));
         // Otherwise the user's own commands would go to this cluster from now on.
-        command.env("XDG_STATE_HOME", folder.path()).current_dir(&folder);
+        command.env("XDG_STATE_HOME", directory.path()).current_dir(&directory);
         let mut process = Process::spawn(&mut command);
         process.wait_for_output("its login is");
-        Self { _process: process, folder }
+        Self { _process: process, directory }
     }
 
     fn remuda(&self, arguments: &[&str]) -> Command {
         let mut command = remuda();
-        command.args(arguments).current_dir(&self.folder);
-        command.env("REMUDA_CONFIG", self.folder.path().join("dev/client.toml"));
+        command.args(arguments).current_dir(&self.directory);
+        command.env("REMUDA_CONFIG", self.directory.path().join("dev/client.toml"));
         command
     }
 
-    /// What a job with so many GPUs prints.
+    /// Runs a job with this many GPUs, and returns what it prints.
     fn run(&self, gpus: &str, script: &str) -> String {
         output(&mut self.remuda(&["run", "--gpus", gpus, "--", "sh", "-c", script]))
     }

@@ -11,15 +11,15 @@ use std::{
 
 use crate::{Code, SUCCESS, put};
 
-/// In the library's directory. It holds [`Faults`].
+/// The file in the library's directory that holds the [`Faults`].
 pub const FAULTS_FILE: &str = "cuda-faults.json";
-/// Not a call: with this among its faults, a GPU gets one value wrong.
+/// A GPU that has this key among its faults computes one value wrong. The key is not the name of a call.
 pub const WRONG_RESULT: &str = "wrong result";
 pub const OUT_OF_MEMORY: Code = 2;
 const NO_DEVICE: Code = 100;
 pub const SYSTEM_NOT_READY: Code = 802;
 
-/// By a GPU's UUID, and then by call, what to return.
+/// The codes to return, by a GPU's UUID and then by the name of the call.
 pub type Faults = BTreeMap<String, BTreeMap<String, Code>>;
 
 static MEMORY: Mutex<Vec<u32>> = Mutex::new(Vec::new());

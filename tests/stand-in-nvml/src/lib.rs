@@ -17,9 +17,11 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 pub const SCRIPT_VARIABLE: &str = "STAND_IN_NVML_SCRIPT";
-/// Added to the script's path. That file lists GPU indexes with Xids, and whoever waits for events takes it.
+/// The file whose name is the script's with this suffix lists Xids, each with a GPU's index. The process
+/// that waits for events reads the file and removes it.
 pub const XIDS_SUFFIX: &str = ".xids";
-/// Added to the script's path. That file gets a line of JSON for each [`MemoryLimit`] that is set.
+/// The file whose name is the script's with this suffix gets a line of JSON for each [`MemoryLimit`] that
+/// is set.
 pub const LIMITS_SUFFIX: &str = ".limits";
 
 /// `nvmlReturn_t`.
@@ -34,7 +36,7 @@ const TIMEOUT: Code = 10;
 pub const GPU_IS_LOST: Code = 15;
 pub const VERSION_MISMATCH: Code = 18;
 pub const UNKNOWN: Code = 999;
-/// Not NVML's: a call with this code never returns.
+/// A call that is scripted with this code never returns. NVML has no such code.
 pub const HANG: Code = Code::MAX;
 
 pub const DRIVER_VERSION: &str = "570.86.15";
@@ -46,25 +48,28 @@ pub const UTILIZATION: c_uint = 2;
 pub const TEMPERATURE: c_uint = 41;
 pub const MILLIWATTS: c_uint = 68_500;
 
+/// What the stand-in driver has, and which of its calls fail.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Script {
     pub gpus: Vec<Gpu>,
     /// The newest CUDA that the driver supports, as NVML writes it, if not 12.8.
     #[serde(default)]
     pub cuda_version: Option<c_int>,
-    /// What to return from the calls, by name, that concern no one GPU.
+    /// The codes to return from calls that concern no one GPU, by the name of the call.
     pub failing: BTreeMap<String, Code>,
 }
 
+/// One card of a script.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Gpu {
     pub uuid: String,
     pub model: String,
     pub minor: u32,
-    /// With this, MIG mode is on.
+    /// The number of MIG slices. If this is set, MIG mode is on.
     pub slices: Option<u32>,
-    /// Each process's id and memory.
+    /// The id and the memory of each process that computes.
     pub processes: Vec<(u32, u64)>,
+    /// The id and the memory of each process that draws.
     pub drawing: Vec<(u32, u64)>,
     /// Each process's id and utilisation.
     pub busy: Vec<(u32, u32)>,
@@ -73,11 +78,13 @@ pub struct Gpu {
     pub has_failed_remap: bool,
     pub throttle_reasons: u64,
     pub fabric_state: u8,
-    /// By index.
+    /// The indexes of the GPUs that this one has an NVLink to.
     pub nvlink_peers: Vec<usize>,
+    /// The indexes of the GPUs on the same PCIe switch.
     pub switch_peers: Vec<usize>,
-    /// Bit masks.
+    /// A bit mask of the nearest NUMA nodes.
     pub numa_nodes: u64,
+    /// A bit mask of the nearest CPUs.
     pub near_cpus: u64,
     #[serde(default)]
     pub memory_reserved: u64,
@@ -87,6 +94,7 @@ pub struct Gpu {
     /// The driver can limit the memory of a cgroup.
     #[serde(default)]
     pub has_memory_limits: bool,
+    /// The codes to return from calls about this GPU, by the name of the call.
     pub failing: BTreeMap<String, Code>,
 }
 
@@ -132,8 +140,8 @@ fn unless_failing(
     }
 }
 
-/// A card's handle is its index plus one, so that none is null. Each of its slices has so much more
-/// than the one before.
+/// A card's handle is its index plus one, so that none is null. The handle of each of its slices is
+/// this much greater than the one before.
 const SLICE_STEP: usize = 1000;
 
 fn on_gpu(handle: usize, call: &str, answer: impl FnOnce(&Gpu) -> Code) -> Code {
@@ -213,6 +221,7 @@ impl Limits {
     }
 }
 
+/// A limit that the agent has set, as tests read it back.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct MemoryLimit {
     pub gpu: String,
@@ -244,6 +253,7 @@ fn get_limits(gpu: &Gpu, limits: &mut Limits) -> Code {
     }
 }
 
+/// Fills in a call's output parameter, and returns success.
 fn put<T>(out: &mut T, value: T) -> Code {
     *out = value;
     SUCCESS
@@ -264,6 +274,7 @@ impl Text {
     }
 }
 
+/// `nvmlProcessInfo_t`.
 #[repr(C)]
 pub struct Process {
     pid: c_uint,
@@ -271,6 +282,7 @@ pub struct Process {
     instances: [c_uint; 2],
 }
 
+/// `nvmlProcessUtilizationSample_t`.
 #[repr(C)]
 pub struct ProcessSample {
     pid: c_uint,
@@ -344,9 +356,11 @@ system_calls! {
         on_gpu(handle, "nvmlDeviceGetHandleByIndex_v2", |_| put(out, handle))
     }
     nvmlDeviceGetMigDeviceHandleByIndex(card: usize, position: c_uint, out: &mut usize) {
-        on_gpu(card, "nvmlDeviceGetMigDeviceHandleByIndex", |gpu| match Some(position) < gpu.slices {
-            true => put(out, card + SLICE_STEP * (position as usize + 1)),
-            false => NOT_FOUND,
+        on_gpu(card, "nvmlDeviceGetMigDeviceHandleByIndex", |gpu| {
+            if position >= gpu.slices.unwrap_or(0) {
+                return NOT_FOUND;
+            }
+            put(out, card + SLICE_STEP * (position as usize + 1))
         })
     }
     nvmlDeviceGetGpuInstanceId(slice: usize, out: &mut c_uint) {
@@ -357,8 +371,9 @@ system_calls! {
     nvmlEventSetWait_v2(_set: usize, out: &mut Event, _wait_ms: c_uint) { next_event(out) }
     nvmlDeviceRegisterEvents(handle: usize, kinds: u64, _set: usize) {
         on_gpu(handle, "nvmlDeviceRegisterEvents", |_| {
-            let mut registered = REGISTERED.lock().expect("nothing has panicked");
-            registered.extend((kinds & XID_EVENTS != 0).then_some(handle));
+            if kinds & XID_EVENTS != 0 {
+                REGISTERED.lock().expect("nothing has panicked").push(handle);
+            }
             SUCCESS
         })
     }
@@ -420,12 +435,15 @@ gpu_calls! {
     }
     nvmlDeviceGetCpuAffinity(gpu, _words: c_uint, out: &mut u64) { put(out, gpu.near_cpus) }
     nvmlDeviceGetP2PStatus(gpu, other: usize, capability: c_uint, out: &mut c_uint) {
-        let (nvlink, ok, not_supported) = (2, 0, 5);
-        let has_it = capability == nvlink && gpu.nvlink_peers.contains(&(other - 1));
-        put(out, if has_it { ok } else { not_supported })
+        const NVLINK: c_uint = 2;
+        const P2P_OK: c_uint = 0;
+        const P2P_NOT_SUPPORTED: c_uint = 5;
+        let has_link = capability == NVLINK && gpu.nvlink_peers.contains(&(other - 1));
+        put(out, if has_link { P2P_OK } else { P2P_NOT_SUPPORTED })
     }
     nvmlDeviceGetTopologyCommonAncestor(gpu, other: usize, out: &mut c_uint) {
-        let (one_switch, whole_system) = (10, 50);
-        put(out, if gpu.switch_peers.contains(&(other - 1)) { one_switch } else { whole_system })
+        const ONE_SWITCH: c_uint = 10;
+        const WHOLE_SYSTEM: c_uint = 50;
+        put(out, if gpu.switch_peers.contains(&(other - 1)) { ONE_SWITCH } else { WHOLE_SYSTEM })
     }
 }
