@@ -1,6 +1,7 @@
 //! Who may do what, the audit log, and the limits on one user.
 
 use std::{
+    collections::BTreeMap,
     io::{Read, Write},
     net::TcpStream,
 };
@@ -11,9 +12,12 @@ use serde_json::{Value, json};
 use crate::{cluster, cluster_with};
 
 const ROLES: [&str; 4] = ["viewer", "user", "operator", "admin"];
+const USER: usize = 1;
+const OPERATOR: usize = 2;
+const ADMIN: usize = 3;
 
-/// Each operation, under the least access role that may call it. `*` marks one on a job of someone
-/// else's, which takes an operator.
+/// Every operation, listed under the lowest access role that may call it. `*` marks an operation that
+/// only an operator may call on another user's job.
 const OPERATIONS: [&str; 4] = [
     "GET status, GET nodes, GET heads, GET gpus, GET jobs, GET jobs/{id}, GET jobs/{id}/watch, GET jobs/{id}/why, \
      GET jobs/{id}/usage, GET tasks, GET pools/usage, GET events, GET policy, GET classes, GET usage, \
@@ -30,16 +34,40 @@ const OPERATIONS: [&str; 4] = [
      GET backup, DELETE heads/{name}",
 ];
 
-fn add(cluster: &Cluster, name: &str, flags: &[&str]) -> Cli {
+fn add_user(cluster: &Cluster, name: &str, flags: &[&str]) -> Cli {
     let token =
         cluster.admin.call(&[&["user", "add", name, "--uid", "42500"], flags].concat()).ok();
     cluster.log_in(name, &token)
 }
 
+/// The status of a request. A POST has an empty JSON object as its body.
 fn status(cluster: &Cluster, token: Option<&str>, method: &str, path: &str) -> u16 {
     let header = token.map(|token| format!("Bearer {}", token.trim()));
     let headers: Vec<_> = header.iter().map(|header| ("authorization", header.as_str())).collect();
-    cluster.request(method, path, &headers, (method == "POST").then(|| json!({})).as_ref()).0
+    let body = if method == "POST" { Some(json!({})) } else { None };
+    cluster.request(method, path, &headers, body.as_ref()).0
+}
+
+/// Who may call one operation. Roles are positions in [`ROLES`].
+#[derive(Debug)]
+struct Permission {
+    /// The lowest role that may call it on the caller's own job.
+    on_own_job: usize,
+    /// The lowest role that may call it on another user's job.
+    on_others_job: usize,
+}
+
+fn expected_permissions() -> BTreeMap<&'static str, Permission> {
+    let mut permissions = BTreeMap::new();
+    for (role, operations) in OPERATIONS.iter().enumerate() {
+        for operation in operations.split(", ") {
+            let on_others_job = if operation.starts_with('*') { OPERATOR } else { role };
+            let permission = Permission { on_own_job: role, on_others_job };
+            let earlier = permissions.insert(operation.trim_start_matches('*'), permission);
+            assert!(earlier.is_none(), "{operation} is listed twice");
+        }
+    }
+    permissions
 }
 
 #[test]
@@ -48,80 +76,63 @@ fn every_route_is_walked_as_each_role_and_as_no_one() {
     cluster.enrol("a");
     let job = cluster.alice.submit("--wait-for-nodes", "true");
     cluster.alice.call(&["cancel", &job]).ok();
-    for role in ROLES.iter() {
-        add(&cluster, role, &["--role", role]);
+    for role in ROLES {
+        add_user(&cluster, role, &["--role", role]);
     }
-    let tokens = ROLES.map(|role| cluster.token(role));
-    let owner = cluster.token("alice");
-    let of_node = remuda_client::Credential::require(&cluster.agent_state("a"))
-        .unwrap()
-        .link()
-        .token
-        .unwrap()
-        .0;
-    let no_users = [cluster.admin.call(&["token", "create"]).ok(), of_node];
+    let role_tokens = ROLES.map(|role| cluster.token(role));
+    let owner_token = cluster.token("alice");
+    let join_token = cluster.admin.call(&["token", "create"]).ok();
+    let node_credential = remuda_client::Credential::require(&cluster.agent_state("a")).unwrap();
+    let node_token = node_credential.link().token.unwrap().0;
 
     let document: Value =
         serde_json::from_str(&cluster.rest("/api/v1/openapi.json", &[], None).1).unwrap();
-    let by_role = OPERATIONS.iter().enumerate();
-    let mut expected: Vec<_> =
-        by_role.flat_map(|(role, all)| all.split(", ").map(move |one| (role, one))).collect();
+    let mut permissions = expected_permissions();
     for (route, methods) in document["paths"].as_object().unwrap() {
         for method in methods.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
             let operation = format!("{method} {}", route.trim_start_matches("/api/v1/"));
-            let position =
-                expected.iter().position(|(_, known)| known.trim_start_matches('*') == operation);
-            let (least, known) =
-                expected.remove(position.unwrap_or_else(|| panic!("who may {operation}?")));
+            let Some(permission) = permissions.remove(operation.as_str()) else {
+                panic!("add {operation} to OPERATIONS");
+            };
             let path = route.replace("{id}", &job).replace(['{', '}'], "");
-            let ask = |token| status(&cluster, token, &method, &path);
-            assert_eq!([ask(None), ask(Some("wrong"))], [401; 2], "{operation}");
-            assert_eq!([ask(Some(&no_users[0])), ask(Some(&no_users[1]))], [403; 2], "{operation}");
-            let of_others = if known.starts_with('*') { 2 } else { least };
-            let callers = tokens
-                .iter()
-                .enumerate()
-                .map(|(role, token)| (ROLES[role], token, role >= of_others));
-            for (who, token, may) in callers.chain([("its owner", &owner, least <= 1)]) {
-                let status = ask(Some(token));
-                assert!(
-                    status != 401 && status < 500 && (status != 403) == may,
-                    "{operation} as {who}: {status}"
-                );
+            let status_with = |token: Option<&str>| status(&cluster, token, &method, &path);
+            assert_eq!(status_with(None), 401, "{operation}");
+            assert_eq!(status_with(Some("wrong")), 401, "{operation}");
+            assert_eq!(status_with(Some(&join_token)), 403, "{operation}");
+            assert_eq!(status_with(Some(&node_token)), 403, "{operation}");
+
+            let check = |caller: &str, token: &str, is_allowed: bool| {
+                let status = status_with(Some(token));
+                assert!(status != 401 && status < 500, "{operation} as {caller}: {status}");
+                assert_eq!(status != 403, is_allowed, "{operation} as {caller}: {status}");
+            };
+            for (role, token) in role_tokens.iter().enumerate() {
+                check(ROLES[role], token, role >= permission.on_others_job);
             }
+            check("the job's owner", &owner_token, USER >= permission.on_own_job);
         }
     }
-    assert_eq!(expected, []);
+    assert!(permissions.is_empty(), "there are no such operations: {permissions:?}");
 
-    for (method, path) in [
+    let machine_routes = [
         ("GET", "inheritance"),
         ("POST", "trace"),
         ("GET", "session"),
         ("GET", "welcome"),
         ("GET", "relay"),
         ("POST", "join"),
-    ] {
-        for token in [None, Some(&tokens[2][..])] {
-            assert!(
-                [401, 403].contains(&status(
-                    &cluster,
-                    token,
-                    method,
-                    &format!("/api/v1/agent/{path}")
-                )),
-                "{path}"
-            );
+    ];
+    for (method, name) in machine_routes {
+        for token in [None, Some(role_tokens[OPERATOR].as_str())] {
+            let status = status(&cluster, token, method, &format!("/api/v1/agent/{name}"));
+            assert!(matches!(status, 401 | 403), "{name}: {status}");
         }
     }
-    assert_eq!(
-        status(&cluster, Some(&no_users[1]), "GET", "/api/v1/agent/relay?uid=42420&name=alice"),
-        403
-    );
-    assert_eq!(
-        status(&cluster, Some(&tokens[3]), "DELETE", "/api/v1/policy"),
-        403,
-        "it has no rule"
-    );
+    let relay_as_alice = "/api/v1/agent/relay?uid=42420&name=alice";
+    assert_eq!(status(&cluster, Some(&node_token), "GET", relay_as_alice), 403);
+    let without_a_rule = status(&cluster, Some(&role_tokens[ADMIN]), "DELETE", "/api/v1/policy");
+    assert_eq!(without_a_rule, 403);
+
     for reference in document.to_string().split("#/components/schemas/").skip(1) {
         let name = reference.split('"').next().unwrap();
         assert!(document["components"]["schemas"][name].is_object(), "{name} is not defined");
@@ -133,7 +144,7 @@ fn users_see_each_others_jobs_and_nothing_inside_them() {
     let cluster = cluster(&[0]);
     let alice = cluster.alice.with_env("INHERITED", "hush");
     let bob = cluster.add_user("bob", USER_ID + 1);
-    let operator = add(&cluster, "olga", &["--role", "operator"]);
+    let operator = add_user(&cluster, "olga", &["--role", "operator"]);
     let job = alice.submit("--env STATED=private", "sleep 1000");
     assert_eq!(bob.json(&["jobs"]), json!([]));
     assert_eq!(bob.json(&["jobs", "--all"])[0]["user"], "alice");
@@ -160,7 +171,7 @@ fn users_see_each_others_jobs_and_nothing_inside_them() {
         assert_has!(operator.call(forbidden).fails_with(2), "only an admin");
     }
     cluster.admin.call(&["user", "add", "robot", "--role=viewer"]).ok();
-    for (arguments, fault) in [
+    for (arguments, message) in [
         (["eve", "--uid=0"], "no job runs as root"),
         (["remuda", "--uid=7"], "remuda's own"),
         (["root", "--role=viewer"], "stays its admin"),
@@ -168,7 +179,7 @@ fn users_see_each_others_jobs_and_nothing_inside_them() {
     ] {
         assert_has!(
             cluster.admin.call(&[&["user", "add"], &arguments[..]].concat()).fails_with(2),
-            fault
+            message
         );
     }
 }
@@ -193,13 +204,15 @@ fn tokens_expire_and_removal_revokes_them_holds_jobs_and_is_audited() {
     let mut cluster = cluster(&[0]);
     let admin = cluster.admin.clone();
     let alice = cluster.alice.clone();
-    let brief = alice.call(&["token", "create", "--user", "--ttl", "4s"]).ok();
-    let briefly = cluster.log_in("brief", &brief);
-    let child = briefly.json(&["token", "create", "--user"]);
-    assert!(child["expires_at"].is_string(), "a token that expires makes none that lasts");
-    until("it has expired", || briefly.call(&["jobs"]).stderr.contains("the token expired at"));
+    let short_token = alice.call(&["token", "create", "--user", "--ttl", "4s"]).ok();
+    let with_short_token = cluster.log_in("brief", &short_token);
+    let child = with_short_token.json(&["token", "create", "--user"]);
+    assert!(child["expires_at"].is_string(), "a token that expires cannot create one that lasts");
+    until("the token has expired", || {
+        with_short_token.call(&["jobs"]).stderr.contains("the token expired at")
+    });
 
-    let robot = add(&cluster, "robot", &["--service"]);
+    let robot = add_user(&cluster, "robot", &["--service"]);
     let id = robot.json(&["token", "list"])[0]["id"].as_str().unwrap().to_owned();
     assert_has!(alice.call(&["token", "revoke", &id]).fails_with(2), "there is no token");
     robot.call(&["token", "revoke", &cluster.token("robot")]).ok();
@@ -224,12 +237,12 @@ fn tokens_expire_and_removal_revokes_them_holds_jobs_and_is_audited() {
     );
 
     let log = admin.json(&["audit"]);
-    let lines = log.as_array().unwrap().iter().map(|entry| {
+    let entries = log.as_array().unwrap().iter().map(|entry| {
         ["who", "outcome", "action", "detail"]
             .map(|key| entry[key].as_str().unwrap_or("-"))
             .join(" | ")
     });
-    let lines = Vec::from_iter(lines).join("\n");
+    let lines = entries.collect::<Vec<_>>().join("\n");
     for line in [
         "root | done | add or change a user | robot is user (service), with uid 42500",
         "alice | done | submit a job | job 1, as alice",
@@ -240,17 +253,16 @@ fn tokens_expire_and_removal_revokes_them_holds_jobs_and_is_audited() {
     ] {
         assert_has!(lines, line);
     }
-    let own = admin.json(&["audit", "--user", "robot", "--changes", "--since", "1h"]);
-    assert_eq!(own.as_array().unwrap().len(), 1);
-    assert!(
-        own[0]["from"].as_str().unwrap().starts_with("127.")
-            && own[0]["from"].as_str().unwrap().ends_with(&id)
-    );
+    let robots_changes = admin.json(&["audit", "--user", "robot", "--changes", "--since", "1h"]);
+    assert_eq!(robots_changes.as_array().unwrap().len(), 1);
+    let source = robots_changes[0]["from"].as_str().unwrap();
+    assert!(source.starts_with("127.") && source.ends_with(&id), "{source}");
 
     let stored = admin
         .other("grep", &["-rlaF", "-e", &cluster.token("alice"), "../nats", "../coordinator"])
         .finish();
-    assert_eq!((stored.code, stored.stdout.as_str()), (Some(1), ""), "only hashes are kept");
+    assert_eq!(stored.code, Some(1), "only hashes are kept");
+    assert_eq!(stored.stdout, "", "only hashes are kept");
 }
 
 #[test]
@@ -275,7 +287,7 @@ fn one_users_flood_is_refused_and_locks_nobody_else_out() {
         status_of(send(format!("GET /api/v1/jobs {head}x: {}\r\n\r\n", "x".repeat(70_000)))),
         "431"
     );
-    // More than she has turns for, and none ever sends its body.
+    // These are more requests than one user may have open, and none ever sends its body.
     let stalled: Vec<_> = (0..300)
         .map(|_| send(format!("POST /api/v1/jobs {head}content-length: 9\r\n\r\n")))
         .collect();
@@ -287,5 +299,9 @@ fn one_users_flood_is_refused_and_locks_nobody_else_out() {
     let statuses: Vec<_> =
         (0..200).map(|_| status_of(send(format!("GET /api/v1/jobs {head}\r\n")))).collect();
     assert!(statuses.contains(&"429".to_owned()));
-    assert_eq!(cluster.alice.json(&["jobs", "--all"])[0]["user"], "bob", "the CLI waits its turn");
+    assert_eq!(
+        cluster.alice.json(&["jobs", "--all"])[0]["user"],
+        "bob",
+        "the CLI retries until it is under the limit"
+    );
 }

@@ -1,4 +1,4 @@
-//! `remuda dev`.
+//! `remuda dev`: a whole cluster in one process.
 
 use std::{fs, net::TcpListener, os::unix::fs::MetadataExt, process::Command};
 
@@ -16,10 +16,8 @@ fn fake_nodes_take_jobs_and_are_labelled_as_fake() {
     let sandbox = sandbox();
     let dev = Dev::start(&sandbox, &["--fake-gpus", "A100:80G:2,T4:16G:1", "--fake-nodes", "2"]);
     let node = dev.cli.json(&["nodes"])[1].take();
-    assert_eq!(
-        (&node["cpus_total"], &node["memory_total_bytes"]),
-        (&json!(36), &json!(288u64 << 30))
-    );
+    assert_eq!(node["cpus_total"], 36);
+    assert_eq!(node["memory_total_bytes"], json!(288u64 << 30));
     assert_has!(dev.cli.call(&["gpus"]).ok(), "fake-2:2  T4 (fake)    16 GiB");
 
     let script =
@@ -69,8 +67,8 @@ fn a_port_or_a_directory_in_use_is_named() {
     let sandbox = sandbox();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
-    let said = sandbox.cli(None).call(&["dev", "--port", &port]).fails_with(2);
-    assert_has!(said, format!("port {port} is already in use"));
+    let printed = sandbox.cli(None).call(&["dev", "--port", &port]).fails_with(2);
+    assert_has!(printed, format!("port {port} is already in use"));
 
     let dev = Dev::start(&sandbox, &["--fake-gpus", "1"]);
     assert_has!(
@@ -80,7 +78,7 @@ fn a_port_or_a_directory_in_use_is_named() {
     dev.cli.call(&["status"]).ok();
 }
 
-/// The image is laid out as the official one is: the server is its entry point.
+/// Like the official image, the test's image has the server as its entry point.
 #[test]
 fn nats_can_run_from_an_image() {
     let found = Command::new("sh").args(["-c", "command -v nats-server"]).output().unwrap().stdout;
@@ -107,7 +105,9 @@ fn an_ordinary_user_can_run_dev_and_it_cleans_up_after_their_jobs() {
     let image = Image::of(&["/bin/sh", "/bin/mkdir"], &[]);
     let mut sandbox = sandbox();
     let copy = sandbox.path("remuda");
-    fs::copy(std::mem::replace(&mut sandbox.binary, copy.clone()), copy).unwrap();
+    // The build directory may be closed to other users.
+    fs::copy(&sandbox.binary, &copy).unwrap();
+    sandbox.binary = copy;
     let docker_group = fs::metadata("/var/run/docker.sock").unwrap().gid();
     let dev = Dev::start_as(&sandbox, Some((USER_ID, docker_group)), &["--fake-gpus", "1"]);
 
@@ -118,5 +118,7 @@ fn an_ordinary_user_can_run_dev_and_it_cleans_up_after_their_jobs() {
     );
     dev.cli.run("--mount .:/tmp/deep/er", "mkdir -p /tmp/a/b && chmod 555 /tmp/a").ok();
     let attempts = sandbox.path("shared/dev/state/nodes/fake-1/attempts");
-    until("nothing is left", || fs::read_dir(&attempts).unwrap().next().is_none());
+    until("the attempts' directories are removed", || {
+        fs::read_dir(&attempts).unwrap().next().is_none()
+    });
 }

@@ -14,7 +14,7 @@ use crate::{SMALL, gate, sandbox};
 
 const GUIDE: &str = include_str!("../../../docs/admin/install.md");
 
-/// Its date is off by what the file says, such as `+13h`.
+/// A CLI whose clock is off by the amount in a file, such as `+13h`.
 fn with_clock(cli: &Cli, file: &Path) -> Cli {
     let library =
         format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH);
@@ -25,13 +25,17 @@ fn with_clock(cli: &Cli, file: &Path) -> Cli {
         .with_env("FAKETIME_DISABLE_SHM", "1")
 }
 
-fn verdicts(cli: &Cli) -> String {
+/// The findings of `remuda doctor`, one on each line, as `VERDICT CHECK: DETAIL REMEDY`.
+fn doctor_report(cli: &Cli) -> String {
     let findings: serde_json::Value =
         serde_json::from_str(&cli.call(&["doctor", "--json"]).stdout).unwrap();
-    let lines = findings.as_array().unwrap().iter().map(|it| {
-        format!("{} {}: {} {}\n", it["verdict"], it["check"], it["detail"], it["remedy"])
-    });
-    String::from_iter(lines).replace('"', "")
+    let mut lines = String::new();
+    for finding in findings.as_array().unwrap() {
+        let [verdict, check, detail, remedy] =
+            ["verdict", "check", "detail", "remedy"].map(|key| &finding[key]);
+        lines += &format!("{verdict} {check}: {detail} {remedy}\n");
+    }
+    lines.replace('"', "")
 }
 
 #[test]
@@ -77,13 +81,8 @@ open(f"{sys.argv[1]}/{os.environ['REMUDA_NODE']}", "w").write(peer.getpeername()
         )
         .ok();
     for (node, peer) in [("gpu01", "10.77.0.3"), ("gpu02", "10.77.0.2")] {
-        assert_eq!(
-            (
-                fs::read_to_string(data.join(node)).unwrap().as_str(),
-                data.join(node).metadata().unwrap().uid()
-            ),
-            (peer, USER_ID)
-        );
+        assert_eq!(fs::read_to_string(data.join(node)).unwrap(), peer);
+        assert_eq!(data.join(node).metadata().unwrap().uid(), USER_ID);
     }
     assert_has!(admin.call(&["audit", "--user", "alice"]).ok(), format!("uid {USER_ID} on login"));
     let job = site
@@ -104,9 +103,9 @@ open(f"{sys.argv[1]}/{os.environ['REMUDA_NODE']}", "w").write(peer.getpeername()
         "root on `login` is nobody"
     );
     let elsewhere = site.user_on("gpu01", "bob");
-    let bobs = admin.call(&["user", "add", "bob"]).ok();
+    let bobs_token = admin.call(&["user", "add", "bob"]).ok();
     assert_has!(elsewhere.call(&["jobs"]).fails_with(2), "no cluster is set up for you");
-    elsewhere.call_with_input(&["login"], bobs).ok();
+    elsewhere.call_with_input(&["login"], bobs_token).ok();
     assert_eq!(elsewhere.json(&["status"])["user"], "bob");
     admin
         .call_with_input(
@@ -123,10 +122,13 @@ print(socket.create_connection(("10.77.0.1", 7462)).recv(999))
 (rest := socket.create_connection(("10.77.0.1", 7460))).sendall(b"GET /healthz HTTP/1.1\r\n\r\n")
 print(rest.recv(999))
 "#;
-    let heard = site.hosts["gpu01"].root.other("/usr/bin/python3", &["-c", plain]).finish().ok();
-    assert!(heard.contains(r#""tls_required":true"#) && !heard.contains("HTTP"), "{heard}");
-    let on_head = verdicts(&admin);
-    let on_node = verdicts(&site.hosts["gpu01"].root);
+    let received = site.hosts["gpu01"].root.other("/usr/bin/python3", &["-c", plain]).finish().ok();
+    assert!(
+        received.contains(r#""tls_required":true"#) && !received.contains("HTTP"),
+        "{received}"
+    );
+    let on_head = doctor_report(&admin);
+    let on_node = doctor_report(&site.hosts["gpu01"].root);
     assert!(!(on_head.clone() + &on_node).contains("fault"), "{on_head}{on_node}");
     assert_has!(on_head, "and syncs each write");
     for finding in [
@@ -143,7 +145,7 @@ print(rest.recv(999))
         assert_has!(on_node, finding);
     }
 
-    let kept = |site: &Site| {
+    let configuration_and_keys = |site: &Site| {
         ["head", "gpu01"].map(|host| {
             let files = site.hosts[host].files();
             files
@@ -152,16 +154,15 @@ print(rest.recv(999))
                 .collect::<String>()
         })
     };
-    let before = kept(&site);
-    let id = admin.json(&["token", "list"]);
-    let id = id.as_array().unwrap().iter().find(|token| token["kind"] == "node").unwrap()["id"]
-        .as_str()
-        .unwrap()
-        .to_owned();
-    admin.call(&["token", "revoke", &id]).ok();
+    let before = configuration_and_keys(&site);
+    let tokens = admin.json(&["token", "list"]);
+    let join_token =
+        tokens.as_array().unwrap().iter().find(|token| token["kind"] == "node").unwrap();
+    admin.call(&["token", "revoke", join_token["id"].as_str().unwrap()]).ok();
     let fresh = site.init("head", &flags);
     site.host("gpu01").set_up(&["join", &token]);
-    assert_eq!((kept(&site), &alice.show(&job)["state"]), (before, &"running".into()));
+    assert_eq!(configuration_and_keys(&site), before);
+    assert_eq!(alice.show(&job)["state"], "running");
 
     admin.call(&["user", "remove", "alice"]).ok();
     assert_has!(alice.call(&["jobs"]).fails_with(2), "alice has been removed");
@@ -171,7 +172,7 @@ print(rest.recv(999))
         "this machine has been removed"
     );
     assert_has!(
-        verdicts(&site.hosts["gpu02"].root),
+        doctor_report(&site.hosts["gpu02"].root),
         "fault credential: this machine has been removed"
     );
     assert_has!(site.hosts["gpu02"].root.call(&["join", &token]).fails_with(2), "has been revoked");
@@ -207,7 +208,7 @@ fn a_bad_token_clock_clone_or_key_is_named_and_changes_nothing() {
     let foreign = site.hosts["gpu01"].root.with_env("REMUDA_ROOT", site.sandbox.path("other"));
     let foreign = foreign.call(&["init", "--address", "10.77.0.1"]).ok();
     let policy = site.sandbox.write("policy.toml", "ordre = 'fair'");
-    for (flags, fault) in [
+    for (flags, message) in [
         (["--policy", policy.to_str().unwrap()], "did you mean `order`"),
         (["--shared", "/run"], "cannot be shared"),
         (["--admin", "eve"], "no account named eve"),
@@ -215,7 +216,7 @@ fn a_bad_token_clock_clone_or_key_is_named_and_changes_nothing() {
     ] {
         assert_has!(
             site.hosts["head"].root.call(&[&["init"], &flags[..]].concat()).fails_with(2),
-            fault
+            message
         );
         assert_eq!(site.hosts["head"].files(), ".\n");
     }
@@ -233,20 +234,22 @@ fn a_bad_token_clock_clone_or_key_is_named_and_changes_nothing() {
     assert_eq!(
         admin.json(&["policy", "show"])["order"],
         "shortest",
-        "it starts with one only once"
+        "--policy applies only to a cluster's first start"
     );
-    let [expired, of_a_user] = [["--ttl", "1s"], ["--user", "bob"]]
+    let [expired, user_token] = [["--ttl", "1s"], ["--user", "bob"]]
         .map(|flags| admin.call(&[&["token", "create"], &flags[..]].concat()).ok());
     site.host("gpu01").set_up(&["join", &token]);
-    until("it has expired", || admin.json(&["token", "list"]).as_array().unwrap().len() == 5);
+    until("the token has expired", || {
+        admin.json(&["token", "list"]).as_array().unwrap().len() == 5
+    });
 
     let node = &site.hosts["gpu02"];
     let clock = site.sandbox.path("clock");
-    for (arguments, skew, fault) in [
+    for (arguments, skew, message) in [
         (&[&expired[..]][..], "+0", "the token expired at"),
         (&[&token[..token.len() - 9]], "+0", "the token is mangled"),
         (&[&foreign], "+0", "of another cluster"),
-        (&[&of_a_user], "+0", "for `remuda login`"),
+        (&[&user_token], "+0", "for `remuda login`"),
         (
             &[&token, "--name", "gpu01"],
             "+0",
@@ -259,9 +262,9 @@ fn a_bad_token_clock_clone_or_key_is_named_and_changes_nothing() {
         fs::write(&clock, skew).unwrap();
         assert_has!(
             with_clock(&node.root, &clock).call(&[&["join"], arguments].concat()).fails_with(2),
-            fault
+            message
         );
-        assert_eq!(node.files(), ".\n", "{fault}");
+        assert_eq!(node.files(), ".\n", "{message}");
     }
 
     let original = site.hosts["gpu01"].path("var");
@@ -283,8 +286,9 @@ fn a_bad_token_clock_clone_or_key_is_named_and_changes_nothing() {
     ] {
         let host = &site.hosts[host];
         let file = format!("etc/remuda/{file}.toml");
-        let typed = format!("stat_dir = '/x'\n{}", fs::read_to_string(host.path(&file)).unwrap());
-        fs::write(host.path(&file), &typed).unwrap();
+        let misspelt =
+            format!("stat_dir = '/x'\n{}", fs::read_to_string(host.path(&file)).unwrap());
+        fs::write(host.path(&file), &misspelt).unwrap();
         for command in commands {
             assert_has!(
                 host.root.call(command).fails_with(2),
@@ -292,7 +296,7 @@ fn a_bad_token_clock_clone_or_key_is_named_and_changes_nothing() {
             );
         }
         assert_has!(host.root.call(&["doctor"]).stdout, "unknown field `stat_dir`");
-        assert_eq!(fs::read_to_string(host.path(&file)).unwrap(), typed);
+        assert_eq!(fs::read_to_string(host.path(&file)).unwrap(), misspelt);
     }
 }
 
@@ -312,10 +316,10 @@ fn credentials_and_certificates_renew_themselves_through_jumps_of_the_date() {
     let job = alice.submit(SMALL, &gate("go"));
     alice.until_job(&job, "state", "running");
 
-    // Down for longer than its credential and the head's certificate live.
+    // The node stays down until both its credential and the head's certificate have expired.
     site.host("gpu01").services.clear();
     let mut certificates = std::collections::BTreeSet::new();
-    until("it has been renewed four times", || {
+    until("the certificate has been renewed four times", || {
         certificates.insert(fs::read(&file).unwrap());
         certificates.len() > 4
     });
@@ -341,7 +345,7 @@ fn the_sites_own_certificate_and_nats_are_used() {
     let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
     let write =
         |name: &str, text: String| site.sandbox.write(name, text).to_str().unwrap().to_owned();
-    let [heads, nats] = ["10.77.0.1", "10.77.0.2"].map(|address| {
+    let [head_certificate, nats] = ["10.77.0.1", "10.77.0.2"].map(|address| {
         let key = KeyPair::generate().unwrap();
         let certificate = CertificateParams::new([address.to_owned()])
             .unwrap()
@@ -373,7 +377,7 @@ fn the_sites_own_certificate_and_nats_are_used() {
     let tls = |file| ["--tls-certificate", file, "--tls-key", file, "--tls-authority", &authority];
     let wrong = site.hosts["head"].root.call(&[&["init"], &tls(&nats)[..]].concat());
     assert_has!(wrong.fails_with(2), "cannot serve 10.77.0.1");
-    let bus = [
+    let nats_flags = [
         "--nats",
         "tls://10.77.0.2:4222",
         "--nats-signing-key",
@@ -383,8 +387,10 @@ fn the_sites_own_certificate_and_nats_are_used() {
         "--nats-authority",
         &authority,
     ];
-    let token = site.init("head", &[&tls(&heads)[..], &bus, &["--group", "lab"]].concat());
-    assert_eq!(Vec::from_iter(site.hosts["head"].services.keys()), ["coordinator"]);
+    let token = site
+        .init("head", &[&tls(&head_certificate)[..], &nats_flags, &["--group", "lab"]].concat());
+    let services: Vec<_> = site.hosts["head"].services.keys().collect();
+    assert_eq!(services, ["coordinator"]);
     site.host("gpu01").set_up(&["join", &token]);
     site.until_ready("head", 1);
     assert_eq!(
@@ -401,7 +407,7 @@ fn the_sites_own_certificate_and_nats_are_used() {
             .ok(),
         "ok"
     );
-    assert_has!(verdicts(&site.hosts["head"].root), "does not sync each write");
+    assert_has!(doctor_report(&site.hosts["head"].root), "does not sync each write");
     site.hosts["head"].root.call(&["node", "remove", "gpu01"]).ok();
     site.host("gpu01").services.get_mut("agent").unwrap().until_it_says("evoked");
 }
@@ -411,7 +417,7 @@ fn on_a_head_that_is_a_node_a_user_reaches_neither_root_nor_the_keys_nor_docker(
     let mut site = Site::new(sandbox(), &["head"]);
     let root_directory = site.hosts["head"].root_directory.clone();
     let image = remuda_harness::Image::with_shell(&[]);
-    // At its worst: remuda's directories are shared and open, beside a program that is setuid root.
+    // The worst case: remuda's directories are shared and readable, and hold a program that is setuid root.
     let token =
         site.init("head", &["--group", "lab", "--shared", root_directory.to_str().unwrap()]);
     site.host("head").set_up(&["join", &token]);
@@ -426,22 +432,22 @@ fn on_a_head_that_is_a_node_a_user_reaches_neither_root_nor_the_keys_nor_docker(
     std::os::unix::fs::symlink("/var/run/docker.sock", root_directory.join("docker")).unwrap();
 
     let alice = site.user_on("head", "alice");
-    let at = root_directory.display();
+    let root = root_directory.display();
     let script = format!(
-        "cd {at}; ./id -u; cat var/lib/remuda/nats/server.conf var/lib/remuda/coordinator/nats.key; test -S docker || echo none"
+        "cd {root}; ./id -u; cat var/lib/remuda/nats/server.conf var/lib/remuda/coordinator/nats.key; test -S docker || echo none"
     );
-    for flags in [String::new(), format!("--image {} --mount {at}:{at}", image.name)] {
+    for flags in [String::new(), format!("--image {} --mount {root}:{root}", image.name)] {
         assert_eq!(alice.run(&flags, &script).ok(), format!("{USER_ID}\nnone\n"));
     }
-    for (flags, code, fault) in [
-        (format!("--mount {at}/var/lib/remuda/coordinator:/m"), 125, "not on the allow-list"),
-        (format!("--mount {at}/docker:/m"), 125, "not on the allow-list"),
-        (format!("--mount {at}/../../../run/docker.sock:/m"), 2, "not on the allow-list"),
+    for (flags, code, message) in [
+        (format!("--mount {root}/var/lib/remuda/coordinator:/m"), 125, "not on the allow-list"),
+        (format!("--mount {root}/docker:/m"), 125, "not on the allow-list"),
+        (format!("--mount {root}/../../../run/docker.sock:/m"), 2, "not on the allow-list"),
         ("--mount /:/m".to_owned(), 2, "not on the allow-list"),
         ("--env NVIDIA_VISIBLE_DEVICES=all".to_owned(), 2, "cannot set"),
         ("--user root".to_owned(), 2, "only an admin"),
     ] {
-        assert_has!(alice.run(&flags, "true").fails_with(code), fault);
+        assert_has!(alice.run(&flags, "true").fails_with(code), message);
     }
     let from_the_shell =
         alice.with_env("NVIDIA_VISIBLE_DEVICES", "all").run("", "echo $NVIDIA_VISIBLE_DEVICES");

@@ -1,4 +1,4 @@
-//! Drains, labels, the admin's scripts, log levels, cleaning up, and other releases.
+//! Drains, labels, the admin's scripts, log levels, disk clean-up, and mixing releases.
 
 use std::fs;
 
@@ -11,14 +11,9 @@ fn nodes_and_gpus_are_drained_labelled_and_resumed() {
     let mut cluster = cluster(&[2, 1]);
     let admin = cluster.admin.clone();
     let alice = cluster.alice.clone();
-    let states = || {
-        admin
-            .json(&["nodes"])
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|node| node["state"].clone())
-            .collect::<Vec<_>>()
+    let states = || -> Vec<_> {
+        let nodes = admin.json(&["nodes"]);
+        nodes.as_array().unwrap().iter().map(|node| node["state"].clone()).collect()
     };
     assert_has!(admin.call(&["drain", "a,c"]).fails_with(2), "there is no node c");
     assert_eq!(states(), ["ready", "ready"]);
@@ -76,14 +71,14 @@ fn the_admins_scripts_run_once_around_each_attempt_and_their_failures_are_the_no
 
 #[test]
 fn a_filling_disk_loses_the_cache_and_the_unused_images_that_remuda_pulled() {
-    let admins = Image::with_shell(&[]);
+    let admins_image = Image::with_shell(&[]);
     let pulled = Image::with_shell(&["ENV PULLED=yes"]);
     let cluster =
         cluster_with(Setup { agent_limits: "clean_below = '1000T'", ..Setup::with_gpus(&[0]) });
     let exists = |image: &Image| !docker(&["images", "--quiet", &image.name]).is_empty();
     let laptop = cluster.alice.on_laptop(&cluster.sandbox);
     laptop.write("data", "rows");
-    laptop.run(&format!("--image {} --upload .", admins.name), "cat data").ok();
+    laptop.run(&format!("--image {} --upload .", admins_image.name), "cat data").ok();
 
     let name = Image::unused_name();
     let pull = cluster.docker.feed_pull();
@@ -96,12 +91,12 @@ fn a_filling_disk_loses_the_cache_and_the_unused_images_that_remuda_pulled() {
         fs::read_dir(cluster.agent_state("a").join("cache"))
             .unwrap()
             .flatten()
-            .all(|file| file.metadata().is_ok_and(|it| it.len() == 0))
+            .all(|file| file.metadata().is_ok_and(|metadata| metadata.len() == 0))
     });
-    assert!(!docker(&["images", "--quiet", &name]).is_empty(), "it is in use");
+    assert!(!docker(&["images", "--quiet", &name]).is_empty(), "an image that is in use stays");
     cluster.open_gate("go");
     until("the image is gone", || docker(&["images", "--quiet", &name]).is_empty());
-    assert!(exists(&admins) && exists(&pulled), "a name that the admin has given stays");
+    assert!(exists(&admins_image) && exists(&pulled), "a name that the admin has given stays");
 }
 
 #[test]
@@ -118,14 +113,14 @@ fn an_agent_one_release_apart_works_and_a_larger_gap_is_named_and_stops_no_job()
             .with_env(stand_in_nvml::SCRIPT_VARIABLE, cluster.sandbox.path("a.gpus"));
         cli.spawn(&["agent", "--config", config.to_str().unwrap()])
     };
-    let mut distant = agent_with("4");
-    distant.until_it_says("more than one release apart");
+    let mut distant_agent = agent_with("4");
+    distant_agent.until_it_says("more than one release apart");
     let node = alice.until_node("reason", "(protocol 4) and the coordinator remuda");
     assert_has!(node["reason"], "upgrade remuda on the head");
     assert_eq!([&node["state"], &alice.show(&job)["state"]], ["faulty", "running"]);
-    distant.kill();
-    for near in ["3", "1"] {
-        let _agent = agent_with(near);
+    distant_agent.kill();
+    for protocol in ["3", "1"] {
+        let _agent = agent_with(protocol);
         assert_eq!(
             alice.run("--gpus 1 --cpus 0.1 --memory 128M", "echo $REMUDA_GPUS").ok(),
             "GPU-a0\n"
@@ -153,16 +148,10 @@ fn data_of_a_newer_format_is_refused_untouched() {
     let last = cluster.runtime.block_on(async {
         let client = cluster.nats_options("coordinator").connect(cluster.nats_url()).await.unwrap();
         let jetstream = async_nats::jetstream::new(client);
-        jetstream
-            .publish(
-                "remuda.store.journal.record",
-                b"\x03\x55\x3c\x59\x24 of the future"[..].into(),
-            )
-            .await
-            .unwrap()
-            .await
-            .unwrap()
-            .sequence
+        // The first byte is the record's format, and the next four are its checksum.
+        let record = b"\x03\x55\x3c\x59\x24 of the future";
+        let published = jetstream.publish("remuda.store.journal.record", record[..].into()).await;
+        published.unwrap().await.unwrap().sequence
     });
     assert_has!(
         cluster.spawn_coordinator().finish().fails_with(2),

@@ -1,13 +1,19 @@
 //! What monitoring tools get: the subjects' schemas, Prometheus, and events.
 
-use std::{fs, io::Write, net::TcpStream, path::PathBuf};
+use std::{
+    fs,
+    io::{BufRead, BufReader, Write},
+    net::TcpStream,
+    path::PathBuf,
+};
 
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use remuda_harness::{Cluster, Setup, assert_has, eventually, until};
 use serde_json::{Value, json};
 
 use crate::{SMALL, cluster, cluster_with, gate, interfaces::nats::Monitor};
 
-fn project(path: &str) -> String {
+fn repository_path(path: &str) -> String {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(path).display().to_string()
 }
 
@@ -38,7 +44,7 @@ fn every_subject_keeps_to_its_schema() {
                 "jsonschema",
                 "-i",
                 "message.json",
-                &project(&format!("docs/schemas/{name}.json")),
+                &repository_path(&format!("docs/schemas/{name}.json")),
             ];
             cluster.admin.other("/usr/bin/python3", &arguments).finish()
         };
@@ -48,25 +54,30 @@ fn every_subject_keeps_to_its_schema() {
     }
 }
 
+/// The series that Prometheus has for an expression.
 fn query(cluster: &Cluster, expression: &str) -> Vec<Value> {
     let url = reqwest::Url::parse_with_params(
         &format!("http://{}/api/v1/query", cluster.spare_address()),
         [("query", expression)],
     );
-    let answer =
-        cluster.fetch("GET", url.unwrap().as_str(), &[], None).filter(|(status, _)| *status != 503);
-    answer.map_or(Vec::new(), |(status, body)| {
-        assert_eq!(status, 200, "{expression}: {body}");
-        serde_json::from_str::<Value>(&body).unwrap()["data"]["result"].as_array().unwrap().clone()
-    })
+    // Prometheus refuses connections, and then answers 503, while it starts.
+    let Some((status, body)) = cluster.fetch("GET", url.unwrap().as_str(), &[], None) else {
+        return Vec::new();
+    };
+    if status == 503 {
+        return Vec::new();
+    }
+    assert_eq!(status, 200, "{expression}: {body}");
+    let response: Value = serde_json::from_str(&body).unwrap();
+    response["data"]["result"].as_array().unwrap().clone()
 }
 
 #[test]
 fn prometheus_scrapes_both_and_the_rules_and_the_dashboard_work() {
     let cluster = cluster_with(Setup { serves_metrics: true, ..Setup::with_gpus(&[2]) });
     let admin = &cluster.admin;
-    let rules = project("deploy/monitoring/alerts.yml");
-    let shipped = fs::read_to_string(project("deploy/monitoring/prometheus.yml")).unwrap();
+    let rules = repository_path("deploy/monitoring/alerts.yml");
+    let shipped = fs::read_to_string(repository_path("deploy/monitoring/prometheus.yml")).unwrap();
     let config = shipped
         .replace("head:7460", &cluster.rest_address().to_string())
         .replace("gpu01:7461, gpu02:7461", &cluster.metrics_address("a").to_string())
@@ -84,8 +95,8 @@ fn prometheus_scrapes_both_and_the_rules_and_the_dashboard_work() {
     cluster.alice.run("", "true").ok();
     let job = cluster.alice.submit("--gpus 1", &gate("go"));
     cluster.raise_xids("a", &[(1, 48)]);
-    let of_job = format!("DCGM_FI_DEV_GPU_TEMP{{job_id='{job}', user='alice'}}");
-    let series = eventually("the agent is scraped", || query(&cluster, &of_job).pop());
+    let temperature_query = format!("DCGM_FI_DEV_GPU_TEMP{{job_id='{job}', user='alice'}}");
+    let series = eventually("the agent is scraped", || query(&cluster, &temperature_query).pop());
     assert_eq!(
         [&series["metric"]["UUID"], &series["metric"]["modelName"], &series["value"][1]],
         ["GPU-a0", "NVIDIA H100 80GB HBM3", "41"]
@@ -95,9 +106,10 @@ fn prometheus_scrapes_both_and_the_rules_and_the_dashboard_work() {
         !query(&cluster, firing).is_empty()
     });
 
-    let dashboard: Value =
-        serde_json::from_slice(&fs::read(project("deploy/monitoring/grafana.json")).unwrap())
-            .unwrap();
+    let dashboard: Value = serde_json::from_slice(
+        &fs::read(repository_path("deploy/monitoring/grafana.json")).unwrap(),
+    )
+    .unwrap();
     let panels = dashboard["panels"].as_array().unwrap().iter();
     for target in panels.flat_map(|panel| panel["targets"].as_array().unwrap()) {
         let expression = target["expr"].as_str().unwrap().replace("$node", ".*");
@@ -112,7 +124,10 @@ fn prometheus_scrapes_both_and_the_rules_and_the_dashboard_work() {
         admin.other("/bin/sh", &["-c", "promtool check metrics < page"]).finish().ok();
     }
     admin
-        .other("promtool", &["check", "config", &project("deploy/monitoring/prometheus.yml")])
+        .other(
+            "promtool",
+            &["check", "config", &repository_path("deploy/monitoring/prometheus.yml")],
+        )
         .finish()
         .ok();
     admin.other("promtool", &["check", "rules", &rules]).finish().ok();
@@ -129,7 +144,8 @@ fn gpu_memory_and_the_hosts_label_are_as_dcgm_exporter_has_them() {
     setup.agents[0].gpus.gpus[0].memory_reserved = 500 << 20;
     let cluster = cluster_with(setup);
     let url = format!("http://{}/metrics", cluster.metrics_address("a"));
-    let page = eventually("it is served", || cluster.fetch("GET", &url, &[], None)).1;
+    let page =
+        eventually("the agent serves its metrics", || cluster.fetch("GET", &url, &[], None)).1;
     for (name, mebibytes) in [("USED", 3), ("RESERVED", 500), ("FREE", 81_920 - 503)] {
         let series = format!("DCGM_FI_DEV_FB_{name}{{");
         let line = page.lines().find(|line| line.starts_with(&series)).unwrap();
@@ -147,29 +163,42 @@ fn events_are_listed_followed_and_kept() {
     follower.until_it_says("exited with code 3");
     assert!(!follower.stdout().contains("job 1 "), "{}", follower.stdout());
 
-    let states = |cluster: &Cluster| {
-        cluster
-            .alice
-            .json(&["events", "--job", "1"])
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|event| event["state"].clone())
-            .collect::<Vec<_>>()
+    let states = |cluster: &Cluster| -> Vec<Value> {
+        let events = cluster.alice.json(&["events", "--job", "1"]);
+        events.as_array().unwrap().iter().map(|event| event["state"].clone()).collect()
     };
     assert_eq!(states(&cluster), ["pending", "starting", "running", "succeeded"]);
     assert_has!(cluster.alice.call(&["events", "--node", "c"]).fails_with(2), "no node c");
 
-    // Events are stored once a second, which is as often as these come.
-    let mut beats = Monitor::new(&cluster, "remuda.heartbeat.a");
+    // Events are stored once a second, so they are all stored after a few heartbeats.
+    let mut heartbeats = Monitor::new(&cluster, "remuda.heartbeat.a");
     for _ in 0..4 {
-        beats.until(|_| true);
+        heartbeats.until(|_| true);
     }
     cluster.coordinator.kill();
     cluster.start_coordinator();
     assert_eq!(states(&cluster).len(), 4);
     cluster.alice.run("--hosts b", "exit 4").fails_with(4);
     follower.until_it_says("exited with code 4");
+}
+
+/// Subscribes to all that a monitor may, by speaking NATS's protocol directly. A client library would
+/// read the messages, and this connection must not.
+fn subscribe_without_reading(cluster: &Cluster) -> TcpStream {
+    let mut connection =
+        TcpStream::connect(cluster.nats_url().trim_start_matches("nats://")).unwrap();
+    let mut info = String::new();
+    BufReader::new(&connection).read_line(&mut info).unwrap();
+    let nonce =
+        serde_json::from_str::<Value>(info.trim_start_matches("INFO ")).unwrap()["nonce"].take();
+    let credentials = cluster.keys().own_monitor_pass().unwrap();
+    let signature = nkeys::KeyPair::from_seed(&credentials.seed)
+        .unwrap()
+        .sign(nonce.as_str().unwrap().as_bytes())
+        .unwrap();
+    let login = json!({ "jwt": credentials.jwt, "sig": BASE64_URL_SAFE_NO_PAD.encode(signature), "verbose": false });
+    write!(connection, "CONNECT {login}\r\nSUB remuda.metrics.> 1\r\nSUB remuda.heartbeat.* 2\r\nSUB remuda.events.> 3\r\n").unwrap();
+    connection
 }
 
 #[test]
@@ -180,17 +209,7 @@ fn a_flood_of_metrics_and_a_stalled_subscriber_hold_up_no_job() {
     });
     let mut sample = Monitor::new(&cluster, "remuda.metrics.node.b").until(|_| true);
     sample["padding"] = "x".repeat(50_000).into();
-    let mut stalled = TcpStream::connect(cluster.nats_url().trim_start_matches("nats://")).unwrap();
-    let mut info = String::new();
-    std::io::BufRead::read_line(&mut std::io::BufReader::new(&stalled), &mut info).unwrap();
-    let nonce = serde_json::from_str::<Value>(&info[5..]).unwrap()["nonce"].take();
-    let pass = cluster.keys().own_monitor_pass().unwrap();
-    let signature = nkeys::KeyPair::from_seed(&pass.seed)
-        .unwrap()
-        .sign(nonce.as_str().unwrap().as_bytes())
-        .unwrap();
-    let login = json!({ "jwt": pass.jwt, "sig": base64::Engine::encode(&base64::prelude::BASE64_URL_SAFE_NO_PAD, signature), "verbose": false });
-    write!(stalled, "CONNECT {login}\r\nSUB remuda.metrics.> 1\r\nSUB remuda.heartbeat.* 2\r\nSUB remuda.events.> 3\r\n").unwrap();
+    let _stalled = subscribe_without_reading(&cluster);
 
     let connect = cluster.nats_options("b").connect(cluster.nats_url());
     let payload = bytes::Bytes::from(sample.to_string());

@@ -6,15 +6,17 @@ use remuda_harness::{Sandbox, Site, assert_has};
 
 use crate::sandbox;
 
+/// Runs a program that must succeed, and gives its stdout followed by its stderr.
 #[track_caller]
 fn run(command: &mut Command) -> String {
-    let ran = command.output().unwrap();
-    let said = String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()).into_owned();
-    assert!(ran.status.success(), "{said}");
-    said
+    let outcome = command.output().unwrap();
+    let printed = String::from_utf8_lossy(&[outcome.stdout, outcome.stderr].concat()).into_owned();
+    assert!(outcome.status.success(), "{printed}");
+    printed
 }
 
-fn runs_a_job(binary: &Path) {
+/// Sets up a head that is also a node with this binary, and runs a job on it.
+fn assert_runs_a_job(binary: &Path) {
     let mut site = Site::new(Sandbox::new(binary), &["head"]);
     let token = site.init("head", &["--group", "lab"]);
     site.host("head").set_up(&["join", &token]);
@@ -43,13 +45,14 @@ fn the_deb_has_its_units_and_manuals_and_runs_a_job() {
     ] {
         assert_has!(listed, file);
     }
-    for (unit, most_exposure) in [("nats", "20"), ("coordinator", "20"), ("relay", "20")] {
-        let mut rate = Command::new("systemd-analyze");
-        run(rate
-            .args(["security", "--offline=true", "--threshold", most_exposure])
+    // systemd rates how exposed a unit is from 0 to 100, and fails above the threshold.
+    for unit in ["nats", "coordinator", "relay"] {
+        let mut analyze = Command::new("systemd-analyze");
+        run(analyze
+            .args(["security", "--offline=true", "--threshold", "20"])
             .arg(root.join(format!("lib/systemd/system/remuda-{unit}.service"))));
     }
-    runs_a_job(&root.join("usr/bin/remuda"));
+    assert_runs_a_job(&root.join("usr/bin/remuda"));
 }
 
 #[test]
@@ -62,5 +65,5 @@ fn cargo_installs_it_from_a_git_url() {
         .args(["install", "--locked", "--git", url, "remuda", "--root"])
         .arg(sandbox.path(""))
         .current_dir(sandbox.path("")));
-    runs_a_job(&sandbox.path("bin/remuda"));
+    assert_runs_a_job(&sandbox.path("bin/remuda"));
 }

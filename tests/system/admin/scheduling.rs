@@ -20,26 +20,25 @@ fn a_two_node_gang_waits_on_its_reservation_while_a_short_job_backfills() {
     let blocker = alice.submit("--gpus 1 --time 1h", &gate("go"));
     alice.until_job(&blocker, "state", "running");
     // Neither task can end unless the other is running too.
-    let meet = format!(
+    let rendezvous = format!(
         "touch here-$REMUDA_TASK_INDEX; {}; {}; echo $REMUDA_GPUS of $REMUDA_REPLICAS",
         gate("here-0"),
         gate("here-1")
     );
-    let mut gang = alice.script("run", "--nodes 2 --gpus 2 --output out", &meet);
+    let mut gang = alice.script("run", "--nodes 2 --gpus 2 --output out", &rendezvous);
     gang.until_it_says("1 of 2 main tasks fit");
     let too_long = alice.submit("--gpus 1 --time 2h", "test -e here-0");
     assert_eq!(alice.run("--gpus 2 --time 10m", "echo backfilled").ok(), "backfilled\n");
 
     let why = alice.json(&["why", "2"]);
-    assert_eq!((&why["holders"][0]["job"], &why["is_guess"]), (&json!(1), &json!(false)));
-    assert!(
-        why["expected_start"].as_str() <= why["reservation"]["latest_start"].as_str()
-            && why["expected_start"].is_string()
-    );
+    assert_eq!(why["holders"][0]["job"], 1);
+    assert_eq!(why["is_guess"], false);
+    let expected_start = why["expected_start"].as_str().unwrap();
+    assert!(expected_start <= why["reservation"]["latest_start"].as_str().unwrap(), "{why}");
     assert_eq!(why["would_start_with"], json!(["--nodes 1", "--gpus 1"]));
-    let said = alice.call(&["why", &too_long]).ok();
-    assert_has!(said, "is reserved for job 2");
-    assert_has!(said, "starts now with  --time 5");
+    let message = alice.call(&["why", &too_long]).ok();
+    assert_has!(message, "is reserved for job 2");
+    assert_has!(message, "starts now with  --time 5");
     assert_has!(alice.call(&["jobs"]).ok(), "it starts by");
 
     cluster.open_gate("go");
@@ -62,13 +61,9 @@ fn a_gang_that_cannot_start_whole_is_rolled_back_and_a_failure_stops_it_all() {
     cluster.docker.break_next_start("cannot make a cgroup");
     let script = "if [ $REMUDA_ATTEMPT$REMUDA_TASK_INDEX = 21 ]; then until [ -e up ]; do sleep 0.05; done; exit 3; fi
                   echo attempt $REMUDA_ATTEMPT; [ $REMUDA_ATTEMPT = 1 ] || touch up; sleep 1000";
-    let ran = cluster.alice.run("--nodes 2 --gpus 1", script);
-    assert_eq!(
-        (ran.code, ran.stdout.as_str()),
-        (Some(3), "[main.0] attempt 2\n"),
-        "{}",
-        ran.stderr
-    );
+    let outcome = cluster.alice.run("--nodes 2 --gpus 1", script);
+    assert_eq!(outcome.code, Some(3), "{}", outcome.stderr);
+    assert_eq!(outcome.stdout, "[main.0] attempt 2\n", "{}", outcome.stderr);
     until("no container is left", || cluster.sandbox.containers().is_empty());
 }
 
@@ -100,7 +95,8 @@ fn fractions_run_side_by_side_on_one_gpu_and_survive_a_restart_of_the_agent() {
             .until_log(&cluster.alice.submit(flags, &script), &format!("GPU-a0 {share}\n"));
     }
     let gpu: Value = cluster.alice.json(&["gpus"])[0].take();
-    assert_eq!((&gpu["jobs"], &gpu["share_free"]), (&json!([1, 2]), &json!(0.25)));
+    assert_eq!(gpu["jobs"], json!([1, 2]));
+    assert_eq!(gpu["share_free"], 0.25);
     cluster.kill_agent("a");
     cluster.start_agent("a");
     cluster.alice.run("--gpus 0.25", "true").ok();
@@ -113,9 +109,9 @@ fn fractions_run_side_by_side_on_one_gpu_and_survive_a_restart_of_the_agent() {
 #[test]
 fn a_job_that_cannot_make_its_deadline_is_told_so_and_still_runs() {
     let cluster = cluster(&[0]);
-    let ran = cluster.alice.run("--time 2h --deadline 1h --priority -2", "true");
-    assert_has!(ran.stderr, "it cannot make its deadline");
-    ran.ok();
+    let outcome = cluster.alice.run("--time 2h --deadline 1h --priority -2", "true");
+    assert_has!(outcome.stderr, "it cannot make its deadline");
+    outcome.ok();
     assert_eq!(cluster.alice.show("1")["priority"], -2);
     assert_eq!(cluster.alice.json(&["why", "1"])["reasons"][0]["message"], "exited with code 0");
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{cluster, gate};
 
-/// Counts steps from its checkpoint on, and saves on SIGUSR1.
+/// A script that counts steps from its checkpoint on, and saves the checkpoint on SIGUSR1.
 const TRAINER: &str = r#"
     file=step-$REMUDA_JOB_ID; step=$(cat $file 2>/dev/null || echo 0)
     trap 'echo $step > $file; echo saved at $step; cat $REMUDA_WARNING_FILE >&2; exit 0' USR1
@@ -26,11 +26,11 @@ fn victims_save_a_checkpoint_for_a_second_class_and_later_resume_from_it() {
     let second = alice.submit("--gpus 1 --cpus 0.1 --memory 64M --signal usr1", TRAINER);
     alice.until_log(&second, "attempt 1 from 0");
 
-    let needed = [(); 2].map(|()| bob.submit("--gpus 1 --cpus 0.1 --memory 64M", &gate("go")));
-    bob.until_job(&needed[0], "state", "running");
+    let bobs_jobs = [(); 2].map(|()| bob.submit("--gpus 1 --cpus 0.1 --memory 64M", &gate("go")));
+    bob.until_job(&bobs_jobs[0], "state", "running");
     assert_eq!(alice.json(&["classes"])[0]["entitled_gpus"], json!(1.98));
     cluster.admin.call(&["policy", "set", "classes.speech.priority", "1"]).ok();
-    bob.until_job(&needed[1], "state", "running");
+    bob.until_job(&bobs_jobs[1], "state", "running");
     assert_has!(alice.show(&second)["reason"], "preempted for job");
     cluster.coordinator.kill();
     cluster.start_coordinator();
@@ -39,20 +39,18 @@ fn victims_save_a_checkpoint_for_a_second_class_and_later_resume_from_it() {
     attached.until_it_says("attempt 2 from");
     alice.until_log(&second, "attempt 2 from");
     cluster.open_gate("done");
-    let ran = attached.finish();
-    assert_has!(ran.stderr, r#""cause":"preempted""#);
-    let saved = |job: &str| {
-        fs::read_to_string(cluster.shared(&format!("step-{job}")))
-            .unwrap()
-            .trim()
-            .parse::<u32>()
-            .unwrap()
+    let outcome = attached.finish();
+    assert_has!(outcome.stderr, r#""cause":"preempted""#);
+    let saved = |job: &str| -> u32 {
+        let text = fs::read_to_string(cluster.shared(&format!("step-{job}"))).unwrap();
+        text.trim().parse().unwrap()
     };
-    let story = |step| format!("attempt 1 from 0\nsaved at {step}\nattempt 2 from {step}\n");
-    assert_eq!(ran.ok(), story(saved("1")));
+    let expected_log = |step| format!("attempt 1 from 0\nsaved at {step}\nattempt 2 from {step}\n");
+    assert_eq!(outcome.ok(), expected_log(saved("1")));
     alice.call(&["wait", &second]).ok();
-    assert_eq!(alice.call(&["logs", &second]).ok(), story(saved(&second)));
-    assert!(saved("1") > 0 && alice.show("1")["preemptions"] == 1);
+    assert_eq!(alice.call(&["logs", &second]).ok(), expected_log(saved(&second)));
+    assert!(saved("1") > 0);
+    assert_eq!(alice.show("1")["preemptions"], 1);
     assert_eq!(fs::read_to_string(cluster.shared("out")).unwrap().matches("attempt").count(), 2);
     let usage = alice.json(&["usage", "--by", "class"]);
     assert!(
@@ -61,7 +59,7 @@ fn victims_save_a_checkpoint_for_a_second_class_and_later_resume_from_it() {
     );
 }
 
-/// The launcher does as torchrun does: it passes the signal on, and kills a worker that is late.
+/// The script acts like torchrun: it passes the signal on, and kills a worker that is late.
 #[test]
 fn a_worker_has_the_whole_grace_period_to_save() {
     let cluster = cluster(&[1]);
@@ -82,16 +80,9 @@ fn a_policy_is_tried_refused_whole_changed_and_kept_across_a_restart() {
     cluster.apply_policy("min_run = 0\n[classes.default]\nenforce_memory = false\n[classes.urgent]\n[classes.closed]\nusers = ['nobody']");
     let low = alice.submit("--gpus 1", &gate("go"));
     alice.until_job(&low, "state", "running");
-    assert_eq!(
-        docker(&[
-            "inspect",
-            "--format",
-            "{{.HostConfig.Memory}}",
-            &cluster.sandbox.containers()[0]
-        ])
-        .trim(),
-        "0"
-    );
+    let container = &cluster.sandbox.containers()[0];
+    let memory_limit = docker(&["inspect", "--format", "{{.HostConfig.Memory}}", container]);
+    assert_eq!(memory_limit.trim(), "0");
     let high = alice.submit("--gpus 1 --class urgent", "true");
     assert_has!(
         alice.run("--class closed", "true").fails_with(2),
@@ -107,19 +98,17 @@ fn a_policy_is_tried_refused_whole_changed_and_kept_across_a_restart() {
     let effect = admin.json(&["policy", "apply", "new.toml", "--dry-run"]);
     assert_eq!([&effect["start"], &effect["preempt"]], [&json!([2]), &json!([1])]);
     assert_has!(alice.call(&["policy", "apply", "new.toml"]).fails_with(2), "only an admin");
-    for (text, said) in [
+    for (text, printed) in [
         ("[classes.urgent]\nweight = 0", "bad.toml: line 2"),
         ("[classes.default]", "class urgent cannot be removed: it has jobs 2"),
     ] {
         fs::write(cluster.shared("bad.toml"), text).unwrap();
-        assert_has!(admin.call(&["policy", "apply", "bad.toml"]).fails_with(2), said);
+        assert_has!(admin.call(&["policy", "apply", "bad.toml"]).fails_with(2), printed);
     }
     cluster.coordinator.kill();
     cluster.start_coordinator();
-    assert_eq!(
-        (alice.call(&["policy", "show"]).ok(), &alice.show(&low)["preemptions"]),
-        (before, &json!(0))
-    );
+    assert_eq!(alice.call(&["policy", "show"]).ok(), before);
+    assert_eq!(alice.show(&low)["preemptions"], 0);
 
     admin.call(&["policy", "set", "paused", "true"]).ok();
     cluster.open_gate("go");
@@ -130,12 +119,13 @@ fn a_policy_is_tried_refused_whole_changed_and_kept_across_a_restart() {
 }
 
 #[test]
-fn a_booking_keeps_its_machine_for_its_owner_and_is_charged_for_all_of_it() {
+fn a_booking_keeps_its_node_for_its_owner_and_is_charged_for_all_of_it() {
     let cluster = cluster(&[2]);
     let alice = &cluster.alice;
     cluster.apply_policy("[classes.default]\n[classes.booked]\npolicy = 'reserve'");
-    let made = alice.json(&["reserve", "create", "--time", "1h", "--", "printenv", "REMUDA_GPUS"]);
-    alice.call(&["wait", &made["job"].to_string()]).ok();
+    let booking =
+        alice.json(&["reserve", "create", "--time", "1h", "--", "printenv", "REMUDA_GPUS"]);
+    alice.call(&["wait", &booking["job"].to_string()]).ok();
     assert_eq!(alice.call(&["logs", "1"]).ok(), "GPU-a0,GPU-a1\n");
     let outside = alice.submit("--gpus 1", "true");
     assert_has!(alice.show(&outside)["reason"], "a is in booking 1");
@@ -160,7 +150,7 @@ fn usage_counts_what_is_held_and_its_csv_keeps_names_as_text() {
     };
     let by_user = hours(alice.json(&["usage", "--since", "1h"]));
     assert!(by_user >= 4.0 / 3600.0);
-    until("history has them", || {
+    until("the history has both jobs", || {
         cluster.admin.json(&["simulate", "replay", "--history", "1h"])["jobs"] == 2
     });
     assert!((hours(alice.json(&["usage", "--by", "job"])) - by_user).abs() < 1e-9);

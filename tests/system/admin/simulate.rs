@@ -1,4 +1,4 @@
-//! `remuda simulate`, as it is typed.
+//! `remuda simulate`, from the command line. The simulator's own tests are in its crate.
 
 use std::fs;
 
@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{cluster, gate, sandbox};
 
+/// The JSON that `remuda simulate` prints for these arguments.
 fn figures(cli: &Cli, arguments: &str) -> Value {
     let arguments: Vec<&str> =
         ["simulate"].into_iter().chain(arguments.split(' ')).chain(["--json"]).collect();
@@ -38,10 +39,10 @@ fn policies_are_compared_in_a_table_in_json_and_in_a_chart() {
 
     let arguments =
         "simulate replay <jobs>.csv --nodes 1 --gpus-per-node 4 --preset fifo,sjf --report out.svg";
-    let said = cli.call(&arguments.split(' ').collect::<Vec<_>>());
-    assert_has!(said.stderr, "1: `gpu_num` is not a number (first on line 5)");
-    assert_has!(said.stderr, "left out 1 job that the cluster cannot hold");
-    assert_has!(said.ok(), "ann   2     50s, 1m40s                5s, 10s");
+    let printed = cli.call(&arguments.split(' ').collect::<Vec<_>>());
+    assert_has!(printed.stderr, "1: `gpu_num` is not a number (first on line 5)");
+    assert_has!(printed.stderr, "left out 1 job that the cluster cannot hold");
+    assert_has!(printed.ok(), "ann   2     50s, 1m40s                5s, 10s");
     let chart = fs::read_to_string(sandbox.path("shared/out.svg")).unwrap();
     assert_has!(chart, "&lt;jobs&gt;.csv");
     assert_eq!(chart.matches("<polyline").count(), 6);
@@ -74,7 +75,9 @@ fn the_clusters_own_history_shows_what_another_node_would_do() {
     cluster.open_gate("go");
     cluster.alice.call(&["wait", &jobs[0], &jobs[1], &submitted]).ok();
 
-    until("history has them all", || figures(&cluster.admin, "replay --history 1h")["jobs"] == 3);
+    until("the history has all three jobs", || {
+        figures(&cluster.admin, "replay --history 1h")["jobs"] == 3
+    });
     assert!(figures(&cluster.admin, "replay --history 1h")["max_wait_s"].as_f64() > Some(0.5));
     assert_eq!(figures(&cluster.admin, "replay --history 1h --add-nodes 2")["max_wait_s"], 0.0);
     let without =

@@ -9,14 +9,14 @@ use crate::{cluster, gate};
 fn an_array_runs_each_index_once_and_keeps_each_result_and_log() {
     let cluster = cluster(&[2]);
     let alice = &cluster.alice;
-    let ran = alice.run(
+    let outcome = alice.run(
         "--array 1-7:2%2 --gpus 1",
         "echo $REMUDA_TASK_INDEX of $REMUDA_REPLICAS; test $REMUDA_TASK_INDEX != 5 || exit 9",
     );
-    let mut lines: Vec<_> = ran.stdout.lines().collect();
+    let mut lines: Vec<_> = outcome.stdout.lines().collect();
     lines.sort_unstable();
     assert_eq!(lines, ["[main.1] 1 of 4", "[main.3] 3 of 4", "[main.5] 5 of 4", "[main.7] 7 of 4"]);
-    assert_has!(ran.fails_with(9), "1 of its 4 tasks failed; task 5: exited with code 9");
+    assert_has!(outcome.fails_with(9), "1 of its 4 tasks failed; task 5: exited with code 9");
     let tasks = alice.show("1")["tasks"].take();
     assert_eq!([0, 1, 2, 3].map(|task| tasks[task]["exit_code"].as_i64()), [0, 0, 9, 0].map(Some));
     assert_eq!(alice.call(&["logs", "1", "--task", "7"]).ok(), "7 of 4\n");
@@ -26,9 +26,9 @@ fn an_array_runs_each_index_once_and_keeps_each_result_and_log() {
 #[test]
 fn a_broken_sweep_of_a_million_fails_twice() {
     let cluster = cluster(&[4]);
-    let ran = cluster.alice.run("--array 0-999999 --gpus 1", "echo no module; exit 1");
-    assert_eq!(ran.stdout.lines().count(), 2);
-    assert_has!(ran.fails_with(1), "999998 of its 1000000 tasks never ran");
+    let outcome = cluster.alice.run("--array 0-999999 --gpus 1", "echo no module; exit 1");
+    assert_eq!(outcome.stdout.lines().count(), 2);
+    assert_has!(outcome.fails_with(1), "999998 of its 1000000 tasks never ran");
     assert_eq!(
         cluster.alice.json(&["show", "1", "--from", "999999"])["tasks"][0]["state"],
         "cancelled"
@@ -36,7 +36,7 @@ fn a_broken_sweep_of_a_million_fails_twice() {
 }
 
 #[test]
-fn an_elastic_role_grows_shrinks_for_other_work_and_heeds_its_file() {
+fn an_elastic_role_grows_shrinks_for_other_work_and_obeys_its_remaining_file() {
     let cluster = cluster(&[4]);
     let alice = &cluster.alice;
     let size = "--gpus 1 --cpus 0.1 --memory 64M";
@@ -44,7 +44,7 @@ fn an_elastic_role_grows_shrinks_for_other_work_and_heeds_its_file() {
         .apply_policy("preempt = 'share'\nmin_run = 0\nclasses.default.brakes.prove_after = '1s'");
     let script = format!("{}; echo 0 > $REMUDA_REMAINING_FILE; {}", gate("nearly"), gate("done"));
     let job = alice.submit(&format!("{size} --replicas 1..8"), &script);
-    until("it has every GPU", || alice.show(&job)["gpu_count"] == 4);
+    until("the job has every GPU", || alice.show(&job)["gpu_count"] == 4);
     let other = alice.submit(size, &gate("go"));
     alice.until_job(&other, "state", "running");
     cluster.open_gate("nearly");

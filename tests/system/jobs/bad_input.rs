@@ -1,4 +1,4 @@
-//! Mistakes, as the CLI reports them.
+//! Errors in a user's input, as the CLI reports them.
 
 use std::fs;
 
@@ -8,11 +8,11 @@ use serde_json::json;
 use crate::{cluster, sandbox};
 
 #[test]
-fn a_mistake_exits_with_2_before_any_cluster_is_needed() {
+fn a_user_error_exits_with_2_before_any_cluster_is_needed() {
     let sandbox = sandbox();
     let cli = sandbox.cli(None);
     sandbox.write("shared/job.yaml", "command: a\n\ngpu: 1\n");
-    for (arguments, said) in [
+    for (arguments, printed) in [
         (
             &["job.yaml"][..],
             "job.yaml: line 3, column 1: unknown key `gpu`\nhint: did you mean `gpus`?",
@@ -32,17 +32,18 @@ fn a_mistake_exits_with_2_before_any_cluster_is_needed() {
     ] {
         let outcome = cli.call(&[&["submit"], arguments].concat());
         assert_eq!(outcome.stdout, "");
-        assert_has!(outcome.fails_with(2), said);
+        assert_has!(outcome.fails_with(2), printed);
     }
-    let large = (0..3).fold(cli, |cli, n| cli.with_env(&format!("V{n}"), "v".repeat(100_000)));
+    let value = "v".repeat(100_000);
+    let large = cli.with_env("V0", &value).with_env("V1", &value).with_env("V2", &value);
     assert_has!(large.run("", "true").fails_with(2), "the limit is 256 KiB");
 }
 
 #[test]
 fn an_impossible_shape_is_explained_at_submission() {
     let cluster = cluster(&[8]);
-    let said = cluster.alice.run("--gpus 12", "true").fails_with(2);
-    assert_has!(said, "a has 8 GPUs, of 12 wanted\nhint: the nearest that fits is `--gpus 8`");
+    let printed = cluster.alice.run("--gpus 12", "true").fails_with(2);
+    assert_has!(printed, "a has 8 GPUs, of 12 wanted\nhint: the nearest that fits is `--gpus 8`");
     assert_eq!(cluster.alice.json(&["jobs", "--finished"]), json!([]));
     let job = cluster.alice.submit("--gpus 12 --wait-for-nodes", "true");
     assert_eq!(
@@ -60,10 +61,9 @@ fn a_dry_run_shows_the_defaults_that_the_job_then_gets() {
     )
     .unwrap();
     let plan = cluster.alice.json(&["submit", "--dry-run", "job.yaml"]);
-    assert_eq!(
-        (&plan["time_limit_s"], &plan["grace_s"], &plan["name"]),
-        (&json!(5400), &json!(30), &json!("true"))
-    );
+    assert_eq!(plan["time_limit_s"], 5400);
+    assert_eq!(plan["grace_s"], 30);
+    assert_eq!(plan["name"], "true");
     assert_eq!(plan["roles"][0]["workdir"], json!(cluster.alice.folder));
     let node = cluster.alice.json(&["nodes"])[0].take();
     assert_eq!(plan["roles"][0]["memory_bytes"], node["memory_total_bytes"].as_u64().unwrap() / 4);

@@ -13,32 +13,32 @@ fn a_gpu_job_runs_and_its_output_and_code_come_back() {
     let cluster = cluster(&[2]);
     let script = "echo $REMUDA_JOB_ID $REMUDA_ROLE $REMUDA_TASK_INDEX $REMUDA_ATTEMPT $REMUDA_NODE \
                   $REMUDA_GPUS; echo oops >&2; exit 7";
-    let ran = cluster.alice.run("--gpus h100:2 --name first", script);
-    assert_eq!(ran.stdout, "1 main 0 1 a GPU-a0,GPU-a1\n");
-    assert_eq!(ran.fails_with(7), "oops\n");
+    let outcome = cluster.alice.run("--gpus h100:2 --name first", script);
+    assert_eq!(outcome.stdout, "1 main 0 1 a GPU-a0,GPU-a1\n");
+    assert_eq!(outcome.fails_with(7), "oops\n");
 
     let job = cluster.alice.show("1");
     let expected = json!({
         "id": 1, "name": "first", "user": "alice", "class": "default", "state": "failed",
         "reason": "exited with code 7", "exit_code": 7, "ending_owner": "job",
     });
-    for (key, value) in expected.as_object().unwrap().iter() {
+    for (key, value) in expected.as_object().unwrap() {
         assert_eq!(job[key], *value);
     }
     let expected = json!({
         "role": "main", "index": 0, "state": "failed", "attempt": 1, "node": "a",
         "gpus": ["GPU-a0", "GPU-a1"],
     });
-    for (key, value) in expected.as_object().unwrap().iter() {
+    for (key, value) in expected.as_object().unwrap() {
         assert_eq!(job["tasks"][0][key], *value);
     }
     assert_has!(cluster.alice.call(&["wait", "1"]).fails_with(7), "exited with code 7");
     assert_eq!(cluster.alice.json(&["jobs"]), json!([]));
     assert_has!(cluster.alice.call(&["jobs", "--finished"]).ok(), "first  alice  default  failed");
-    until("its container is removed", || cluster.sandbox.containers().is_empty());
+    until("the job's container is removed", || cluster.sandbox.containers().is_empty());
 }
 
-/// Docker's own events say when each container ran, and the requests say which device it had.
+/// Docker's own events show when each container ran, and the agents' requests to Docker show its GPU.
 #[test]
 fn twelve_jobs_share_four_gpus_and_never_overlap() {
     let cluster = cluster(&[2, 2]);
@@ -60,7 +60,7 @@ fn twelve_jobs_share_four_gpus_and_never_overlap() {
 
     let script = format!("mkdir $REMUDA_GPUS && {} && sleep 0.2 && rmdir $REMUDA_GPUS", gate("go"));
     let jobs: Vec<String> = (0..12).map(|_| cluster.alice.submit("--gpus 1", &script)).collect();
-    until("four run at once", || cluster.alice.json(&["status"])["jobs"]["running"] == 4);
+    until("four jobs run at once", || cluster.alice.json(&["status"])["jobs"]["running"] == 4);
     assert_eq!(cluster.alice.json(&["gpus", "--free"]), json!([]));
     cluster.open_gate("go");
     let ids: Vec<&str> = jobs.iter().map(String::as_str).collect();
@@ -73,13 +73,14 @@ fn twelve_jobs_share_four_gpus_and_never_overlap() {
         (labels["remuda.attempt"].as_str().unwrap().to_owned(), gpu)
     };
     let gpus: BTreeMap<String, String> = cluster.docker.creates().iter().map(gpu_of).collect();
-    until("Docker has told of all twelve", || events.stdout().lines().count() == 24);
+    until("Docker has reported each start and each end", || events.stdout().lines().count() == 24);
     let mut in_use = BTreeMap::new();
     for (action, attempt) in events.stdout().lines().map(|line| line.split_once(' ').unwrap()) {
         let was_in_use = in_use.insert(&gpus[attempt], action == "start").unwrap_or(false);
         assert_eq!(was_in_use, action == "die", "{action} of {attempt} on {}", gpus[attempt]);
     }
-    assert_eq!((gpus.len(), in_use.len()), (12, 4));
+    assert_eq!(gpus.len(), 12);
+    assert_eq!(in_use.len(), 4);
 }
 
 #[test]
@@ -111,15 +112,16 @@ fn cancelling_in_every_state_frees_everything() {
     let pending = alice.submit("--gpus 3", "true");
 
     for _ in 0..2 {
-        let said = cluster.admin.call(&["cancel", &pending, &starting, &running, "1"]);
-        assert_has!(said.stderr, "job 1 had already succeeded");
-        said.ok();
+        let printed = cluster.admin.call(&["cancel", &pending, &starting, &running, "1"]);
+        assert_has!(printed.stderr, "job 1 had already succeeded");
+        printed.ok();
     }
     for (job, code) in [(&pending, 130), (&starting, 130), (&running, 143)] {
         assert_has!(alice.call(&["wait", job]).fails_with(code), "was cancelled by root");
     }
     let node = &alice.json(&["nodes"])[0];
-    assert_eq!((&node["gpus_free"], &node["cpus_free"]), (&json!(3), &node["cpus_total"]));
+    assert_eq!(node["gpus_free"], 3);
+    assert_eq!(node["cpus_free"], node["cpus_total"]);
     assert_eq!(node["memory_free_bytes"], node["memory_total_bytes"]);
     until("no container is left", || cluster.sandbox.containers().is_empty());
 }
@@ -135,26 +137,26 @@ fn ctrl_c_cancels_and_a_wrapped_program_still_gets_its_grace() {
     run.signal(Signal::SIGINT);
     cluster.alice.until_job("1", "reason", "stopping: cancelled by alice");
     cluster.open_gate("disk");
-    let ran = run.finish();
-    assert_eq!(ran.stdout, "up\nsaved\n");
-    assert_has!(ran.fails_with(143), "job 1 was cancelled by alice");
+    let outcome = run.finish();
+    assert_eq!(outcome.stdout, "up\nsaved\n");
+    assert_has!(outcome.fails_with(143), "job 1 was cancelled by alice");
 }
 
 #[test]
 fn cancel_with_kill_allows_no_grace_even_where_it_has_begun() {
     let cluster = cluster(&[0]);
-    let stubborn = "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done";
+    let ignores_sigterm = "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done";
     for (id, output) in [("1", "up\n"), ("2", "up\nasked\n")] {
-        let mut run = cluster.alice.script("run", "--grace 15m", stubborn);
+        let mut run = cluster.alice.script("run", "--grace 15m", ignores_sigterm);
         run.until_it_says("up");
         if output.contains("asked") {
             cluster.alice.call(&["cancel", id]).ok();
             run.until_it_says("asked");
         }
         cluster.alice.call(&["cancel", "--kill", id]).ok();
-        let ran = run.finish();
-        assert_eq!(ran.stdout, output);
-        assert_has!(ran.fails_with(137), "was cancelled by alice");
+        let outcome = run.finish();
+        assert_eq!(outcome.stdout, output);
+        assert_has!(outcome.fails_with(137), "was cancelled by alice");
     }
 }
 
@@ -184,7 +186,8 @@ fn a_finished_job_says_truthfully_why_it_ended() {
         let id = cluster.alice.submit(flags, script);
         assert_has!(cluster.alice.call(&["wait", &id]).fails_with(code), reason);
         let job = cluster.alice.show(&id);
-        assert_eq!((&job["state"], &job["ending_owner"]), (&json!("failed"), &json!(owner)));
+        assert_eq!(job["state"], "failed");
+        assert_eq!(job["ending_owner"], owner);
         assert_eq!(job["tasks"][0]["attempt"], 1);
     }
     assert_has!(

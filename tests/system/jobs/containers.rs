@@ -38,8 +38,11 @@ fn python_runs_from_an_activated_virtual_environment_as_an_ordinary_user() {
     );
 
     let printed = shell.call(&["-c", &session]).ok();
-    let at = home.display();
-    assert_eq!(printed, format!("{at}/env alice {USER_ID} {at} found\n{at} None None\n"));
+    let home_text = home.display();
+    assert_eq!(
+        printed,
+        format!("{home_text}/env alice {USER_ID} {home_text} found\n{home_text} None None\n")
+    );
     assert_eq!(home.join("model.pt").metadata().unwrap().uid(), USER_ID);
 }
 
@@ -59,7 +62,8 @@ fn every_resource_and_setting_takes_effect() {
     let create = &cluster.docker.creates()[0];
     let host = &create["HostConfig"];
     assert_eq!([&host["Memory"], &host["MemorySwap"]], [&json!(1 << 30); 2]);
-    assert_eq!((&host["NanoCpus"], &create["StopTimeout"]), (&json!(500_000_000), &json!(7)));
+    assert_eq!(host["NanoCpus"], 500_000_000);
+    assert_eq!(create["StopTimeout"], 7);
     assert_eq!(alice.show("1")["name"], "filed");
 }
 
@@ -72,11 +76,11 @@ fn a_job_has_no_privileges_and_sees_nothing_of_remuda() {
         grep -E ' /(usr|etc) ' /proc/mounts | cut -d' ' -f4 | cut -d, -f1
         cp /bin/echo /tmp/echo && /tmp/echo executable; getent hosts localhost >/dev/null && echo resolves
         test -s /etc/resolv.conf && echo to stderr > /dev/stderr";
-    let ran = cluster.alice.run("", script);
-    assert_eq!(ran.stderr, "to stderr\n");
+    let outcome = cluster.alice.run("", script);
+    assert_eq!(outcome.stderr, "to stderr\n");
     let expected =
         "CapBnd:0000000000000000\nNoNewPrivs:1\nalice\n42420\nro\nro\nexecutable\nresolves\n";
-    assert_eq!(ran.ok(), expected);
+    assert_eq!(outcome.ok(), expected);
     assert_has!(cluster.admin.run("", "true").fails_with(2), "no job runs as root");
 }
 
@@ -119,7 +123,7 @@ fn mounts_come_from_the_allow_list_and_with_the_users_own_rights() {
     fs::set_permissions(cluster.shared("closed"), Permissions::from_mode(0o750)).unwrap();
     fs::set_permissions(cluster.agent_state("a"), Permissions::from_mode(0o755)).unwrap();
     let new_target = format!("data:{}", cluster.shared("made-by-root").display());
-    for (mount, code, fault) in [
+    for (mount, code, message) in [
         ("../private:/m", 2, "is not on the allow-list"),
         ("link:/m", 125, "private is not on the allow-list"),
         ("state-a:/m", 125, "state-a is not on the allow-list"),
@@ -127,7 +131,10 @@ fn mounts_come_from_the_allow_list_and_with_the_users_own_rights() {
         (&new_target, 125, "so it must exist"),
         ("data:/.remuda/log", 2, "nothing can be mounted at"),
     ] {
-        assert_has!(cluster.alice.run(&format!("--mount {mount}"), "true").fails_with(code), fault);
+        assert_has!(
+            cluster.alice.run(&format!("--mount {mount}"), "true").fails_with(code),
+            message
+        );
     }
     assert!(!cluster.shared("made-by-root").exists());
 }
@@ -137,7 +144,7 @@ fn a_job_from_a_directory_off_the_allow_list_starts_at_home() {
     let cluster = cluster(&[0]);
     let mut alice = cluster.alice.clone();
     alice.folder = cluster.sandbox.folder("elsewhere");
-    let ran = alice.run("", "pwd");
-    assert_has!(ran.stderr, "elsewhere is not on the allow-list");
-    assert_eq!(ran.ok().trim(), cluster.sandbox.path("home-alice").to_str().unwrap());
+    let outcome = alice.run("", "pwd");
+    assert_has!(outcome.stderr, "elsewhere is not on the allow-list");
+    assert_eq!(outcome.ok().trim(), cluster.sandbox.path("home-alice").to_str().unwrap());
 }

@@ -44,9 +44,12 @@ roles:
   report: {after: worker, command: cat said-0 said-1}
 ",
     );
-    let ran = alice.call(&["run", "job.yaml"]);
-    assert_has!(ran.stderr, "since the job would not find `talk.py`");
-    assert_eq!(ran.ok(), "[report.0] ps heard worker 0 of 2\n[report.0] ps heard worker 1 of 2\n");
+    let outcome = alice.call(&["run", "job.yaml"]);
+    assert_has!(outcome.stderr, "since the job would not find `talk.py`");
+    assert_eq!(
+        outcome.ok(),
+        "[report.0] ps heard worker 0 of 2\n[report.0] ps heard worker 1 of 2\n"
+    );
     let tasks = alice.show("1")["tasks"].take();
     assert_ne!(tasks[1]["node"], tasks[2]["node"]);
     assert!(tasks.as_array().unwrap().iter().all(|task| task["state"] == "succeeded"), "{tasks}");
@@ -65,12 +68,12 @@ fn a_gang_restarts_together_from_the_checkpoint_of_its_first_task() {
          esac",
         gate(&saved)
     );
-    let ran = alice
+    let outcome = alice
         .run(&format!("{SMALL} --nodes 2 --retries 1 --retry-delay 1s --checkpoint ckpt"), &script)
         .ok();
-    assert_has!(ran, "[main.0] step 5\n");
-    assert_has!(ran, "[main.1] step 5\n");
-    assert!(!ran.contains("junk"));
+    assert_has!(outcome, "[main.0] step 5\n");
+    assert_has!(outcome, "[main.1] step 5\n");
+    assert!(!outcome.contains("junk"));
     assert_eq!(alice.show("1")["retries"], 1);
 }
 
@@ -85,11 +88,11 @@ fn what_one_task_replaces_in_a_checkpoint_no_other_brings_back() {
          {}; rm -rf ck/step-*; mkdir ck/step-$n; echo $n > ck/step-$n/w; ln -sfn step-$n ck/latest; exit 1",
         gate(&format!("{up}$n"))
     );
-    let ran = alice
+    let outcome = alice
         .run(&format!("{SMALL} --nodes 2 --retries 3 --retry-delay 0s --checkpoint ck"), &script)
         .ok();
     for task in 0..2 {
-        assert_has!(ran, format!("[main.{task}] ck/latest ck/step-3 3\n"));
+        assert_has!(outcome, format!("[main.{task}] ck/latest ck/step-3 3\n"));
     }
 }
 
@@ -127,24 +130,19 @@ roles:
 fn a_task_gets_its_nodes_infiniband_devices_and_variables() {
     let devices = tempfile::tempdir().unwrap();
     for name in ["uverbs0", "rdma_cm", "umad0"] {
-        assert!(
-            Command::new("mknod")
-                .args(["-m", "666"])
-                .arg(devices.path().join(name))
-                .args(["c", "1", "3"])
-                .status()
-                .unwrap()
-                .success()
-        );
+        // Each stand-in is /dev/null under another name.
+        let mut mknod = Command::new("mknod");
+        mknod.args(["-m", "666"]).arg(devices.path().join(name)).args(["c", "1", "3"]);
+        assert!(mknod.status().unwrap().success());
     }
     let agent_keys =
         format!("infiniband = {:?}\nenv = {{ NCCL_IB_HCA = 'mlx5_0' }}\n", devices.path());
     let cluster = cluster_with(Setup { agent_keys, ..Setup::with_gpus(&[0]) });
-    let ran = cluster.alice.with_env("NCCL_IB_HCA", "of-the-login-node").run(
+    let outcome = cluster.alice.with_env("NCCL_IB_HCA", "of-the-login-node").run(
         "",
         "ls /dev/infiniband; echo $NCCL_IB_HCA > /dev/infiniband/uverbs0 && echo $NCCL_IB_HCA",
     );
-    assert_eq!(ran.ok(), "rdma_cm\nuverbs0\nmlx5_0\n");
+    assert_eq!(outcome.ok(), "rdma_cm\nuverbs0\nmlx5_0\n");
 }
 
 #[test]
@@ -155,33 +153,17 @@ fn torchrun_spans_two_nodes_is_preempted_and_resumes() {
     let alice = cluster.alice.on_laptop(&cluster.sandbox);
     alice.write(
         "train.py",
-        fs::read(crate::jobs::examples::folder("torchrun").join("train.py")).unwrap(),
+        fs::read(crate::jobs::examples::example_directory("torchrun").join("train.py")).unwrap(),
     );
     let path = format!("PATH={}/bin:/usr/bin:/bin", std::env::var("TORCH_ENVIRONMENT").unwrap());
     let train = |steps: &str, pause: &str| {
-        let flags = [
-            "submit",
-            "--nodes",
-            "2",
-            "--gpus",
-            "1",
-            "--memory",
-            "3G",
-            "--checkpoint",
-            "checkpoint",
-            "--outputs",
-            "result.json",
-            "--env",
-            &path,
-        ];
-        alice
-            .call(
-                &[&flags[..], &["--", "torchrun", "train.py", "--steps", steps, "--pause", pause]]
-                    .concat(),
-            )
-            .ok()
-            .trim()
-            .to_owned()
+        let flags =
+            "submit --nodes 2 --gpus 1 --memory 3G --checkpoint checkpoint --outputs result.json";
+        let mut arguments: Vec<&str> = flags.split(' ').collect();
+        arguments.extend([
+            "--env", &path, "--", "torchrun", "train.py", "--steps", steps, "--pause", pause,
+        ]);
+        alice.call(&arguments).ok().trim().to_owned()
     };
     let result = |job: &str| {
         alice.call(&["wait", job]).ok();
@@ -202,10 +184,8 @@ fn torchrun_spans_two_nodes_is_preempted_and_resumes() {
     }
 
     let undisturbed = result(&train("300", "0"));
-    assert_eq!(
-        [&resumed["weights"], &undisturbed["resumed_at"]],
-        [&undisturbed["weights"], &Value::from(0)]
-    );
+    assert_eq!(undisturbed["resumed_at"], 0);
+    assert_eq!(resumed["weights"], undisturbed["weights"]);
     let [before, after] = ["untrained_loss", "loss"].map(|key| resumed[key].as_f64().unwrap());
     assert!(after < before / 10.0, "{resumed}");
     println!("{resumed}");

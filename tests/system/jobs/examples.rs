@@ -9,37 +9,37 @@ use remuda_harness::{Cli, Dev, Sandbox, assert_has};
 
 use crate::sandbox;
 
-pub fn folder(name: &str) -> PathBuf {
+pub fn example_directory(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy/examples").join(name)
 }
 
-/// In a copy of the example's directory.
-fn inside(dev: &Dev, sandbox: &Sandbox, name: &str) -> Cli {
+/// A CLI whose working directory is a copy of an example's directory.
+fn in_example(dev: &Dev, sandbox: &Sandbox, name: &str) -> Cli {
     let mut cli = dev.cli.on_laptop(sandbox);
-    cli.other("cp", &["-r", folder(name).to_str().unwrap(), "."]).finish().ok();
+    cli.other("cp", &["-r", example_directory(name).to_str().unwrap(), "."]).finish().ok();
     cli.folder.push(name);
     cli
 }
 
 #[test]
-fn the_examples_run_on_a_pretended_cluster() {
+fn the_examples_run_on_fake_nodes() {
     let sandbox = sandbox();
     let dev = Dev::start(&sandbox, &["--fake-nodes", "2"]);
-    let sweep = inside(&dev, &sandbox, "sweep");
+    let sweep = in_example(&dev, &sandbox, "sweep");
     sweep.call(&["submit", "sweep.yaml"]).ok();
     assert_has!(
         sweep.call(&["run", "best.yaml", "--after-ok", "1", "--input", "job:1,to=trials"]).ok(),
         "the best of 6 trials"
     );
     assert_has!(
-        inside(&dev, &sandbox, "ps-workers").call(&["run", "job.yaml"]).ok(),
+        in_example(&dev, &sandbox, "ps-workers").call(&["run", "job.yaml"]).ok(),
         "the slope is 3.00"
     );
 
     // These need images, so they are only planned here.
     for name in ["notebook", "torchrun"] {
         assert_has!(
-            inside(&dev, &sandbox, name).call(&["submit", "job.yaml", "--dry-run"]).ok(),
+            in_example(&dev, &sandbox, name).call(&["submit", "job.yaml", "--dry-run"]).ok(),
             "/workspace"
         );
     }

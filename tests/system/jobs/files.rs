@@ -19,20 +19,25 @@ fn a_directory_is_sent_once_and_cached_on_the_node() {
     let alice = cluster.alice.on_laptop(&cluster.sandbox);
     alice.write("data.bin", noise(1, 9_000_000));
     alice.write("z.txt", "first");
-    let run = || {
-        let ran = alice.run("--upload . --trace", "cat z.txt; wc -c < data.bin");
-        (ran.stderr.clone(), ran.ok(), alice.json(&["files"])["used_bytes"].as_u64().unwrap())
-    };
+    let run = || alice.run("--upload . --trace", "cat z.txt; wc -c < data.bin");
+    let stored_bytes = || alice.json(&["files"])["used_bytes"].as_u64().unwrap();
+
     let first = run();
+    assert_has!(first.stderr, "sent 8.5 MiB of 8.5 MiB");
+    first.ok();
+    let stored_at_first = stored_bytes();
+
     let second = run();
-    assert_has!(first.0, "sent 8.5 MiB of 8.5 MiB");
-    assert_has!(second.0, "nothing was sent");
-    assert_eq!((second.1.as_str(), second.2), ("first9000000\n", first.2));
+    assert_has!(second.stderr, "nothing was sent");
+    assert_eq!(second.ok(), "first9000000\n");
+    assert_eq!(stored_bytes(), stored_at_first);
     assert_has!(alice.call(&["trace", "2"]).ok(), "with 8.5 MiB from the node's cache");
 
+    // A change to one small file costs at most one chunk.
     alice.write("z.txt", "later");
-    let third = run();
-    assert!(third.1 == "later9000000\n" && third.2 - first.2 < 4_200_000, "{third:?}");
+    assert_eq!(run().ok(), "later9000000\n");
+    let added = stored_bytes() - stored_at_first;
+    assert!(added < 4_200_000, "{added}");
 }
 
 #[test]
@@ -51,18 +56,18 @@ fn inputs_arrive_checked_and_unpacked_and_a_failed_download_is_the_jobs() {
         "/set.tgz" => answer(200, &[], archive.clone()),
         _ => answer(404, &[], ""),
     });
-    let with = |input: &str, script: &str| {
+    let run_with_input = |input: &str, script: &str| {
         alice.call(&["run", "--no-upload", "--input", input, "--", "sh", "-c", script])
     };
 
     let url = format!("{},to=data,unpack,sha256={digest}", server.url("/set.tgz"));
     for _ in 0..2 {
-        assert_eq!(with(&url, "cat data/set/a.txt").ok(), "of the archive ");
+        assert_eq!(run_with_input(&url, "cat data/set/a.txt").ok(), "of the archive ");
     }
     assert_eq!(server.heard("/set.tgz").len(), 1, "the node has cached it");
-    assert_eq!(with("my 'notes' $HOME.txt", "cat my*").ok(), "local ");
-    assert_eq!(with("set,to=deep/er", "cat deep/er/a.txt").ok(), "of the archive ");
-    assert_eq!(with("set.tgz,unpack", "cat set/a.txt").ok(), "of the archive ");
+    assert_eq!(run_with_input("my 'notes' $HOME.txt", "cat my*").ok(), "local ");
+    assert_eq!(run_with_input("set,to=deep/er", "cat deep/er/a.txt").ok(), "of the archive ");
+    assert_eq!(run_with_input("set.tgz,unpack", "cat set/a.txt").ok(), "of the archive ");
 
     for (input, words) in [
         (
@@ -78,14 +83,20 @@ fn inputs_arrive_checked_and_unpacked_and_a_failed_download_is_the_jobs() {
             "the path ../laptop/set/a.txt leads outside its folder".to_owned(),
         ),
     ] {
-        assert_has!(with(&input, "true").fails_with(125), words);
+        assert_has!(run_with_input(&input, "true").fails_with(125), words);
     }
     assert_eq!(alice.show("6")["ending_owner"], "job");
     fs::set_permissions(alice.write("x.sh", "echo runs"), fs::Permissions::from_mode(0o755))
         .unwrap();
-    assert_eq!(with(&format!("x.sh,sha256={}", Digest::of(b"echo runs")), "./x.sh").ok(), "runs\n");
-    assert_has!(with(&format!("x.sh,sha256={digest}"), "true").fails_with(2), "its SHA-256 is");
-    assert_has!(with("set.zip,unpack", "true").fails_with(2), "no .zip");
+    assert_eq!(
+        run_with_input(&format!("x.sh,sha256={}", Digest::of(b"echo runs")), "./x.sh").ok(),
+        "runs\n"
+    );
+    assert_has!(
+        run_with_input(&format!("x.sh,sha256={digest}"), "true").fails_with(2),
+        "its SHA-256 is"
+    );
+    assert_has!(run_with_input("set.zip,unpack", "true").fails_with(2), "no .zip");
     assert_eq!(alice.json(&["nodes"])[0]["state"], "ready");
 }
 
@@ -137,20 +148,18 @@ fn outputs_come_back_from_a_failed_job_and_nothing_from_outside_their_directory(
     let alice = cluster.alice.on_laptop(&cluster.sandbox);
     let script = "mkdir -p out/empty; echo ok > 'out/é $x \"y\"'; ln -s /etc/shadow out/leak; ln -s /etc linked; exit 4";
     alice.run("--outputs out --outputs linked/passwd --outputs typo", script).fails_with(4);
-    let said = alice.call(&["fetch", "1"]).stderr;
+    let printed = alice.call(&["fetch", "1"]).stderr;
     for words in [
         "the link out/leak leads outside its folder",
         "the link linked leads outside",
         "nothing was left of typo",
         "fetched 1 file",
     ] {
-        assert_has!(said, words);
+        assert_has!(printed, words);
     }
     assert_eq!(alice.read("outputs-1/out/é $x \"y\""), "ok\n");
-    assert!(
-        alice.folder.join("outputs-1/out/empty").is_dir()
-            && !alice.folder.join("outputs-1/out/leak").is_symlink()
-    );
+    assert!(alice.folder.join("outputs-1/out/empty").is_dir());
+    assert!(!alice.folder.join("outputs-1/out/leak").is_symlink());
 
     assert_has!(
         cluster.add_user("bob", 42_421).call(&["fetch", "1"]).fails_with(2),
@@ -167,13 +176,13 @@ fn outputs_come_back_from_a_failed_job_and_nothing_from_outside_their_directory(
 }
 
 #[test]
-fn a_success_that_leaves_no_outputs_says_so_and_passes_off_no_earlier_ones() {
+fn a_success_that_leaves_no_outputs_says_so_and_does_not_return_an_earlier_attempts() {
     let cluster = cluster(&[0]);
     let alice = cluster.alice.on_laptop(&cluster.sandbox);
     let script = "[ $REMUDA_ATTEMPT = 2 ] && exec touch modle; echo partial > model; exit 1";
-    let ran = alice.run("--retries 1 --retry-delay 0s --outputs model", script);
-    for said in [ran.stderr, alice.call(&["wait", "1"]).stderr] {
-        assert_has!(said, "it has left nothing at model; an admin finds its workspace");
+    let outcome = alice.run("--retries 1 --retry-delay 0s --outputs model", script);
+    for printed in [outcome.stderr, alice.call(&["wait", "1"]).stderr] {
+        assert_has!(printed, "it has left nothing at model; an admin finds its workspace");
     }
     assert_has!(alice.call(&["fetch", "1"]).fails_with(1), "has left nothing of model");
     until("the workspace is set aside", || {

@@ -7,19 +7,20 @@ use remuda_harness::{Cli, Image, Process, Terminal, assert_has, eventually, unti
 
 use crate::{cluster, gate, noise};
 
-/// It serves `page` on port 8888 of its own loopback.
+/// A script that serves `/page` on port 8888 of its task's loopback.
 const SERVER: &str = "echo a notebook > /tmp/page; cd /tmp; exec /usr/bin/python3 -m http.server --bind 127.0.0.1 8888";
 
-fn get(cli: &Cli, address: &str) -> Option<String> {
+/// Fetches `/page` as the CLI's user, or gives `None` if that fails.
+fn fetch_page(cli: &Cli, address: &str) -> Option<String> {
     let script = format!(
         "import http.client as h; c = h.HTTPConnection('{address}'); c.request('GET', '/page'); print(c.getresponse().read().decode(), end='')"
     );
-    Some(cli.other("/usr/bin/python3", &["-c", &script]).finish())
-        .filter(|got| got.code == Some(0))
-        .map(|got| got.stdout)
+    let outcome = cli.other("/usr/bin/python3", &["-c", &script]).finish();
+    if outcome.code == Some(0) { Some(outcome.stdout) } else { None }
 }
 
-fn forwarded(process: &mut Process) -> String {
+/// Waits until `run` or `attach` has announced a forwarded port, and gives its address.
+fn forwarded_address(process: &mut Process) -> String {
     process.until_it_says("is at http://");
     process.stderr().split("is at http://").nth(1).unwrap().lines().next().unwrap().to_owned()
 }
@@ -46,11 +47,12 @@ fn a_shell_has_a_real_terminal_and_outlasts_its_connections() {
     cluster.coordinator.kill();
     until("the connection has dropped", || !terminal.is_raw());
     cluster.start_coordinator();
-    until("it has attached again", || terminal.is_raw());
+    until("the shell has attached again", || terminal.is_raw());
     terminal.type_in("echo again $kept\r");
     terminal.expect("again 42");
     terminal.signal(Signal::SIGHUP);
-    assert_eq!((terminal.finish(), terminal.is_raw()), (Some(0), false));
+    assert_eq!(terminal.finish(), Some(0));
+    assert!(!terminal.is_raw());
 
     let mut terminal = Terminal::start(alice.command(&["attach", "1"]));
     terminal.expect("again 42");
@@ -90,13 +92,13 @@ fn exec_passes_arguments_streams_and_codes_unchanged() {
     let cluster = cluster(&[0]);
     let alice = &cluster.alice;
     let job = alice.submit("--replicas 2 --cpus 0.5 --memory 128M", &gate("go"));
-    let odd = ["a b", "", "'$HOME'", "\"é\"\n", "--task"];
+    let awkward = ["a b", "", "'$HOME'", "\"é\"\n", "--task"];
     assert_eq!(
-        alice.call(&[&["exec", &job, "--", "printf", "<%s>"][..], &odd].concat()).ok(),
-        format!("<{}>", odd.join("><"))
+        alice.call(&[&["exec", &job, "--", "printf", "<%s>"][..], &awkward].concat()).ok(),
+        format!("<{}>", awkward.join("><"))
     );
     let data = noise(3, 2_000_000);
-    let ran = alice.call_with_input(
+    let run_outcome = alice.call_with_input(
         &[
             "exec",
             &job,
@@ -109,13 +111,13 @@ fn exec_passes_arguments_streams_and_codes_unchanged() {
         ],
         &data,
     );
-    assert!(ran.stdout_bytes == data);
-    assert_eq!(ran.fails_with(5), "1 42420\n");
-    let mut stubborn =
+    assert!(run_outcome.stdout_bytes == data);
+    assert_eq!(run_outcome.fails_with(5), "1 42420\n");
+    let mut ignores_sigint =
         alice.spawn(&["exec", &job, "--", "sh", "-c", "trap '' INT; echo up; sleep 600"]);
-    stubborn.until_it_says("up");
-    stubborn.signal(Signal::SIGTERM);
-    stubborn.finish().fails_with(143);
+    ignores_sigint.until_it_says("up");
+    ignores_sigint.signal(Signal::SIGTERM);
+    ignores_sigint.finish().fails_with(143);
     assert_has!(alice.call(&["exec", &job, "--", "no-such"]).fails_with(127), "command not found");
 
     let mut terminal =
@@ -154,19 +156,20 @@ fn a_page_comes_through_a_forwarded_port_for_its_owner_only() {
     let cluster = cluster(&[0]);
     let alice = cluster.alice.on_laptop(&cluster.sandbox);
     let mut run = alice.script("run", "--port 8888", SERVER);
-    let address = forwarded(&mut run);
-    assert_eq!(eventually("the page comes", || get(&alice, &address)), "a notebook\n");
+    let address = forwarded_address(&mut run);
+    assert_eq!(eventually("the page comes", || fetch_page(&alice, &address)), "a notebook\n");
 
     let mut neighbour = cluster.alice.clone();
     neighbour.ids = Some((42_421, 42_421));
-    assert_eq!(get(&neighbour, &address), None);
+    assert_eq!(fetch_page(&neighbour, &address), None);
     run.until_it_says("not from your own account");
     assert_has!(cluster.admin.call(&["attach", "1", "--port", "8888"]).fails_with(2), "only alice");
 
+    // A hang-up ends `run` itself, and leaves the job running.
     run.signal(Signal::SIGHUP);
-    run.finish();
+    assert_eq!(run.finish().code, None);
     let mut attached = alice.spawn(&["attach", "1"]);
-    assert_eq!(get(&alice, &forwarded(&mut attached)).unwrap(), "a notebook\n");
+    assert_eq!(fetch_page(&alice, &forwarded_address(&mut attached)).unwrap(), "a notebook\n");
     attached.signal(Signal::SIGINT);
     attached.finish().ok();
     assert_eq!(alice.show("1")["state"], "running");
@@ -180,11 +183,11 @@ fn openssh_and_rsync_enter_their_owners_job() {
     alice.until_log(&job, "Serving");
     alice.write("config", alice.call(&["ssh-config"]).ok());
     let ssh = |arguments: &[&str]| alice.other("ssh", &[&["-F", "config"], arguments].concat());
-    let ran = ssh(&["remuda-1", "echo $REMUDA_JOB_ID $(id -un); echo aside >&2; exit 6"]).finish();
-    assert_eq!(
-        (ran.stdout.as_str(), ran.stderr.as_str(), ran.code),
-        ("1 alice\n", "aside\n", Some(6))
-    );
+    let run_outcome =
+        ssh(&["remuda-1", "echo $REMUDA_JOB_ID $(id -un); echo aside >&2; exit 6"]).finish();
+    assert_eq!(run_outcome.stdout, "1 alice\n");
+    assert_eq!(run_outcome.stderr, "aside\n");
+    assert_eq!(run_outcome.code, Some(6));
     assert_has!(ssh(&["-tt", "remuda-lab", "tty"]).finish().ok(), "/dev/pts/");
 
     let data = noise(4, 20_000_000);
@@ -201,7 +204,7 @@ fn openssh_and_rsync_enter_their_owners_job() {
     // VS Code reaches its server in this way.
     let address = format!("{}:28888", cluster.rest_address().ip());
     let _tunnel = ssh(&["-N", "-L", &format!("{address}:localhost:8888"), "remuda-1"]);
-    assert_eq!(eventually("the page comes", || get(&alice, &address)), "a notebook\n");
+    assert_eq!(eventually("the page comes", || fetch_page(&alice, &address)), "a notebook\n");
 
     alice.write("config", cluster.admin.call(&["ssh-config"]).ok());
     assert_has!(ssh(&["remuda-1", "true"]).finish().fails_with(255), "only alice");

@@ -6,7 +6,7 @@ use remuda_harness::{Cluster, Image, Setup, USER_ID, assert_has, until};
 
 use crate::{cluster, cluster_with, gate};
 
-fn until_the_node_has_let_go(cluster: &Cluster) {
+fn until_logs_are_stored(cluster: &Cluster) {
     let attempts = cluster.agent_state("a").join("attempts");
     until("the logs are stored", || fs::read_dir(&attempts).unwrap().next().is_none());
 }
@@ -33,12 +33,13 @@ fn a_log_is_live_byte_for_byte_and_outlives_its_container_and_node() {
     cluster.open_gate("go");
     let live = run.finish();
 
-    until_the_node_has_let_go(&cluster);
+    until_logs_are_stored(&cluster);
     cluster.kill_agent("a");
     for outcome in
         [live, cluster.alice.call(&["logs", "1"]), cluster.alice.call(&["logs", "-f", "1"])]
     {
-        assert_eq!((outcome.code, &outcome.stderr_bytes[..]), (Some(0), &b"\r 10%\r100%\xff"[..]));
+        assert_eq!(outcome.code, Some(0));
+        assert_eq!(&outcome.stderr_bytes[..], &b"\r 10%\r100%\xff"[..]);
         assert!(outcome.stdout_bytes == bytes);
     }
 }
@@ -54,7 +55,7 @@ fn a_log_past_its_limit_drops_its_middle_and_the_output_file_does_not() {
     assert!(fs::read_to_string(&file).unwrap() == whole);
     assert_eq!(file.metadata().unwrap().uid(), USER_ID);
 
-    until_the_node_has_let_go(&cluster);
+    until_logs_are_stored(&cluster);
     let log = cluster.alice.call(&["logs", &job]);
     assert!(log.stdout.starts_with("1\n2\n3\n") && log.stdout.ends_with("199999\n200000\n"));
     assert!((48_000..=65_536).contains(&log.stdout.len()), "{}", log.stdout.len());
@@ -81,12 +82,13 @@ fn a_job_with_an_image_writes_its_output_file_too() {
 #[test]
 fn a_job_cannot_make_the_agent_read_another_file() {
     let cluster = cluster(&[0]);
+    // The file holds a valid log frame, so it would be shown if the agent followed the link.
     let frame = [&[1, 0, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0, 6][..], b"secret"].concat();
     let secret = cluster.sandbox.write("secret", frame);
     let script =
         format!("echo hello; cd /.remuda/log; ln -s {} 9.log; mkfifo 8.log", secret.display());
     assert_eq!(cluster.alice.run("", &script).ok(), "hello\n");
-    until_the_node_has_let_go(&cluster);
+    until_logs_are_stored(&cluster);
     assert_eq!(cluster.alice.call(&["logs", "1"]).ok(), "hello\n");
 }
 
@@ -104,7 +106,7 @@ fn a_run_whose_reader_has_gone_cancels_its_job() {
 }
 
 #[test]
-fn what_outlives_the_command_may_finish_writing_but_cannot_keep_the_job() {
+fn a_process_that_outlives_the_command_may_finish_writing_but_cannot_keep_the_job() {
     let cluster = cluster(&[0]);
     let script = "sleep 1000 & exec > >(sleep 0.3; tee copy); echo last";
     assert_eq!(cluster.alice.call(&["run", "--", "bash", "-c", script]).ok(), "last\n");

@@ -6,7 +6,7 @@ use std::{
 };
 
 use remuda_harness::{
-    assert_has, eventually, until,
+    assert_has, until,
     web::{Server, answer},
 };
 use serde_json::Value;
@@ -31,10 +31,10 @@ fn a_pipeline_with_a_straggler_runs_from_an_upload_and_comes_back_byte_for_byte(
     alice.write("evaluate.sh", "mkdir model; cat sweep/[0-3]/out/part > model/whole.bin; ln -s /workspace/model/whole.bin model/latest");
 
     let prepare = alice.submit(&format!("{SMALL} --upload . --outputs parts"), "sh prepare.sh");
-    let sweep = format!(
+    let sweep_flags = format!(
         "{SMALL} --upload . --array 0-3 --speculate --after-ok {prepare} --input job:{prepare} --outputs out"
     );
-    let sweep = alice.submit(&sweep, "sh sweep.sh");
+    let sweep = alice.submit(&sweep_flags, "sh sweep.sh");
     let evaluate = alice.submit(
         &format!(
             "{SMALL} --upload . --after-ok {sweep} --input job:{sweep},to=sweep --outputs model/"
@@ -86,10 +86,8 @@ fn a_retry_inherits_what_the_first_job_did_and_says_what_it_cannot() {
         .with_env("RATE", "0.5")
         .with_env("OTHER", "new")
         .call(&["retry", "1", "--time", "2h"]);
-    assert_eq!(
-        (again.stderr.as_str(), alice.call(&["attach", "3"]).stdout.as_str()),
-        ("", "0.5 none\n")
-    );
+    assert_eq!(again.stderr, "");
+    assert_eq!(alice.call(&["attach", "3"]).stdout, "0.5 none\n");
     assert_eq!(alice.show("3")["spec"]["time_limit_s"], 7200);
 }
 
@@ -104,20 +102,18 @@ fn an_update_changes_no_gpu_and_jobs_are_held_and_cancelled_by_filter() {
     assert_has!(alice.call(&["update", &running, "--time", "4d"]).fails_with(2), "at most 3d");
     alice.call(&["update", &running, "--time", "3d", "--priority", "-2", "--class", "other"]).ok();
     let shown = alice.show(&running);
-    assert_eq!(
-        (&shown["tasks"][0]["gpus"], &shown["spec"]["time_limit_s"]),
-        (&gpus, &Value::from(259_200))
-    );
+    assert_eq!(shown["tasks"][0]["gpus"], gpus);
+    assert_eq!(shown["spec"]["time_limit_s"], 259_200);
     let real = alice.call(&["exec", &running, "--", "printenv", "REMUDA_GPUS"]).ok();
     assert_eq!(real.trim(), gpus[0]);
     assert_ne!(alice.run(&size, "printenv REMUDA_GPUS").ok(), real);
 
     let held = ["sweep-a", "sweep-b", "kept"]
         .map(|name| alice.submit(&format!("{size} --hold --name {name}"), "true"));
-    let bobs = cluster.add_user("bob", 42_421).submit("--hold --name sweep-c", "true");
+    let bobs_job = cluster.add_user("bob", 42_421).submit("--hold --name sweep-c", "true");
     alice.call(&["cancel", "--name", "sweep-*", "--state", "pending"]).ok();
-    let states =
-        [&held[0], &held[1], &held[2], &bobs, &running].map(|job| alice.show(job)["state"].take());
+    let states = [&held[0], &held[1], &held[2], &bobs_job, &running]
+        .map(|job| alice.show(job)["state"].take());
     assert_eq!(states, ["cancelled", "cancelled", "pending", "pending", "running"]);
     assert_has!(alice.call(&["cancel", "--user", "bob"]).fails_with(2), "only bob or an operator");
     alice.call(&["cancel"]).fails_with(2);
@@ -141,19 +137,22 @@ fn a_webhook_is_called_at_allowed_hosts_only_and_outlasts_a_restart() {
     cluster.apply_policy(&format!("webhook_hosts = ['{}']", server.address));
     cluster.alice.run(&flags, "exit 3").fails_with(3);
     let trace = |cluster: &remuda_harness::Cluster| cluster.alice.call(&["trace", "1"]).ok();
-    until("it has failed once", || trace(&cluster).contains("answered 307"));
+    until("the webhook has failed once", || trace(&cluster).contains("answered 307"));
 
     cluster.coordinator.kill();
     IS_UP.store(true, Ordering::Relaxed);
     cluster.start_coordinator();
-    until("it has been called", || trace(&cluster).contains("its webhook has been called"));
+    until("the webhook has been called", || {
+        trace(&cluster).contains("its webhook has been called")
+    });
     let job: Value = serde_json::from_slice(&server.heard("/hook").pop().unwrap()).unwrap();
-    assert_eq!((&job["state"], &job["exit_code"]), (&"failed".into(), &3.into()));
+    assert_eq!(job["state"], "failed");
+    assert_eq!(job["exit_code"], 3);
     assert!(server.heard("/elsewhere").is_empty() && !trace(&cluster).contains("abc"));
 }
 
 #[test]
-fn an_admin_submits_as_another_user_and_a_trace_tells_each_step() {
+fn an_admin_submits_as_another_user_and_a_trace_shows_each_step() {
     let cluster = cluster(&[1]);
     let admin = cluster.admin.with_env("OF_THE_ADMIN", "1").on_laptop(&cluster.sandbox);
     admin.write("who.sh", "id -u; echo ${OF_THE_ADMIN:-unset} | tee out");
@@ -169,10 +168,10 @@ fn an_admin_submits_as_another_user_and_a_trace_tells_each_step() {
             .ok(),
         "unset\n"
     );
-    let trace = eventually("the trace is whole", || {
-        Some(cluster.alice.call(&["trace", "1"]).ok())
-            .filter(|trace| trace.contains("the job has ended"))
+    until("the trace is complete", || {
+        cluster.alice.call(&["trace", "1"]).ok().contains("the job has ended")
     });
+    let trace = cluster.alice.call(&["trace", "1"]).ok();
     for step in [
         "submitted to class",
         "could take it",

@@ -29,18 +29,21 @@ fn a_secret_reaches_its_users_tasks_and_is_written_nowhere() {
         &format!("printf %s \"$HF_TOKEN\" | sha256sum; {}", gate("go")),
     );
     alice.until_log(&job, &Digest::of(value.as_bytes()).to_string());
-    let mut shown: Vec<_> = [&["show", &job][..], &["secret", "list"], &["trace", &job]]
-        .map(|words| alice.json(words).to_string())
-        .into_iter()
-        .collect();
-    shown.push(docker(&["inspect", &cluster.sandbox.containers()[0]]));
-    assert!(shown[1].contains("HF_TOKEN") && !shown.concat().contains(MARK));
+    let secret_list = alice.json(&["secret", "list"]).to_string();
+    assert_has!(secret_list, "HF_TOKEN");
+    let job_view = alice.json(&["show", &job]).to_string();
+    let trace = alice.json(&["trace", &job]).to_string();
+    let container = docker(&["inspect", &cluster.sandbox.containers()[0]]);
+    for shown in [secret_list, job_view, trace, container] {
+        assert!(!shown.contains(MARK), "{shown}");
+    }
     let root = cluster.sandbox.path("");
     let found = alice
         .with_env("LC_ALL", "C")
         .other("grep", &["-rlaD", "skip", MARK, root.to_str().unwrap()])
         .finish();
-    assert_eq!((found.stdout.as_str(), found.code), ("", Some(1)), "{}", found.stderr);
+    assert_eq!(found.stdout, "", "{}", found.stderr);
+    assert_eq!(found.code, Some(1), "{}", found.stderr);
 
     let later = alice.submit("--secret HF_TOKEN --hold", "true");
     alice.call(&["secret", "remove", "HF_TOKEN"]).ok();
@@ -63,26 +66,42 @@ fn a_private_image_is_for_those_who_can_pull_it() {
     let layer = fs::read(cluster.shared("layer.tar")).unwrap();
     let id = |bytes: &[u8]| format!("sha256:{}", Digest::of(bytes));
     let platform = docker(&["version", "--format", "{{.Server.Arch}}"]);
-    let config = json!({ "architecture": platform.trim(), "os": "linux", "author": cluster.nats_url(), "rootfs": { "type": "layers", "diff_ids": [id(&layer)] } }).to_string();
-    let part = |kind: &str, bytes: &[u8]| json!({ "mediaType": format!("application/vnd.oci.image.{kind}"), "size": bytes.len(), "digest": id(bytes) });
-    let kind = "application/vnd.oci.image.manifest.v1+json";
-    let manifest = json!({ "schemaVersion": 2, "mediaType": kind, "config": part("config.v1+json", config.as_bytes()), "layers": [part("layer.v1.tar", &layer)] }).to_string();
-    let registry = Server::start(&cluster.runtime, move |request| match request.uri().path() {
+    // The author makes the image's id unique to this test.
+    let config = json!({
+        "architecture": platform.trim(),
+        "os": "linux",
+        "author": cluster.nats_url(),
+        "rootfs": { "type": "layers", "diff_ids": [id(&layer)] },
+    })
+    .to_string();
+    let descriptor = |kind: &str, bytes: &[u8]| {
+        let media_type = format!("application/vnd.oci.image.{kind}");
+        json!({ "mediaType": media_type, "size": bytes.len(), "digest": id(bytes) })
+    };
+    let manifest_type = "application/vnd.oci.image.manifest.v1+json";
+    let manifest = json!({
+        "schemaVersion": 2,
+        "mediaType": manifest_type,
+        "config": descriptor("config.v1+json", config.as_bytes()),
+        "layers": [descriptor("layer.v1.tar", &layer)],
+    })
+    .to_string();
+    let registry = Server::start(&cluster.runtime, move |request| {
         // `al:pa:ss???` in base 64.
-        _ if request
-            .headers()
-            .get("authorization")
-            .is_none_or(|login| login != "Basic YWw6cGE6c3M/Pz8=") =>
-        {
-            answer(401, &[("www-authenticate", "Basic realm=\"test\"")], "")
+        let login = request.headers().get("authorization");
+        if login.is_none_or(|login| login != "Basic YWw6cGE6c3M/Pz8=") {
+            return answer(401, &[("www-authenticate", "Basic realm=\"test\"")], "");
         }
-        path if path.ends_with(&id(&layer)) => answer(200, &[], layer.clone()),
-        path if path.ends_with(&id(config.as_bytes())) => answer(200, &[], config.clone()),
-        _ => answer(
-            200,
-            &[("content-type", kind), ("docker-content-digest", &id(manifest.as_bytes()))],
-            manifest.clone(),
-        ),
+        let path = request.uri().path();
+        if path.ends_with(&id(&layer)) {
+            return answer(200, &[], layer.clone());
+        }
+        if path.ends_with(&id(config.as_bytes())) {
+            return answer(200, &[], config.clone());
+        }
+        let digest = id(manifest.as_bytes());
+        let headers = [("content-type", manifest_type), ("docker-content-digest", &digest)];
+        answer(200, &headers, manifest.clone())
     });
 
     let image = Image { name: format!("{}/lab/model:1", registry.address) };

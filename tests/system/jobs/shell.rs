@@ -43,9 +43,9 @@ fn a_job_inherits_soft_limits_and_may_raise_them_as_on_the_host() {
     );
     assert_eq!(printed.ok(), "4096\n777\n12\nunlimited\n");
 
-    // The proxy gives each container a hard limit of 4096.
-    let above_the_nodes = "ulimit -S -n 5000; remuda run -- sh -c 'ulimit -n'";
-    assert_eq!(in_bash(&cluster.alice, above_the_nodes).ok(), "4096\n");
+    // The Docker proxy gives each container a hard limit of 4096.
+    let above_the_hard_limit = "ulimit -S -n 5000; remuda run -- sh -c 'ulimit -n'";
+    assert_eq!(in_bash(&cluster.alice, above_the_hard_limit).ok(), "4096\n");
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn a_job_has_a_tmpdir_and_sees_the_cpus_that_it_was_given() {
 }
 
 #[test]
-fn an_ending_tells_a_signal_from_an_exit_code() {
+fn an_ending_distinguishes_a_signal_from_an_exit_code() {
     let cluster = cluster(&[0]);
     for (script, ending, words) in [
         (
@@ -136,8 +136,8 @@ fn a_slurm_script_has_slurms_variables_and_the_later_export_wins() {
     assert_eq!(run("--export=FOO=script,ALL", "echo $FOO"), "shell\n");
 }
 
-/// Like torchrun before 2.12, but with one second in place of thirty.
-const IMPATIENT_TORCHRUN: &str = "import os, signal, subprocess, sys, time
+/// Acts like torchrun before 2.12, which kills its workers 30 s after SIGTERM. This one waits 1 s.
+const OLD_TORCHRUN: &str = "import os, signal, subprocess, sys, time
 worker = subprocess.Popen(['sh', 'worker.sh'], env={**os.environ, 'TORCHELASTIC_RUN_ID': 'a'})
 helper = subprocess.Popen(['sh', '-c', 'trap : TERM; read x'], stdin=subprocess.PIPE)
 def stop(*_):
@@ -154,7 +154,7 @@ while True:
 fn an_old_torchrun_does_not_cut_its_workers_grace_short() {
     let cluster = cluster(&[0]);
     let alice = &cluster.alice;
-    alice.write("torchrun", IMPATIENT_TORCHRUN);
+    alice.write("torchrun", OLD_TORCHRUN);
     alice.write(
         "worker.sh",
         "trap 'sleep 3; echo saved; exit' TERM; echo up; while :; do sleep 0.1; done 2>/dev/null",

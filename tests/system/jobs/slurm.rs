@@ -4,7 +4,7 @@ use remuda_harness::assert_has;
 
 use crate::cluster;
 
-fn sorted(text: &str) -> Vec<&str> {
+fn sorted_lines(text: &str) -> Vec<&str> {
     let mut lines: Vec<_> = text.lines().collect();
     lines.sort_unstable();
     lines
@@ -33,13 +33,13 @@ srun -K sh -c '[ $SLURM_PROCID = 3 ] && exit 9; sleep 600'
          2.0 {second} {second} 0 a '$b'\n3.1 {second} {second} 1 a '$b'\n\
          0: piped\nhosts {first} {second} 4"
     );
-    assert_eq!(sorted(&alice.read("logs/two-1.out")), sorted(&expected));
+    assert_eq!(sorted_lines(&alice.read("logs/two-1.out")), sorted_lines(&expected));
     assert_eq!(
         alice.read("logs/two-1.err"),
         format!("srun: error: {second}: task 3: Exited with exit code 9\n")
     );
     assert_eq!(alice.show("1")["spec"]["time_limit_s"], 240);
-    // The machine may have Slurm's own.
+    // An ordinary job has none of this. The test machine may have Slurm's own srun, so only remuda's counts.
     assert_eq!(
         alice.run("", "(env; command -v srun) | grep -c 'SLURM\\|remuda.*/srun'").stdout,
         "0\n"
@@ -106,15 +106,18 @@ fn a_signal_comes_before_the_time_limit_and_a_stop_reaches_each_step_once() {
         "#!/bin/bash\n#SBATCH -N2 -t 60 --signal=USR1@600\nsrun sh step.sh\n",
     );
     let job = alice.call(&["submit", "long.sbatch"]).ok().trim().to_owned();
-    let until_both =
-        |word: &str| (0..2).for_each(|rank| alice.until_log(&job, &format!("{word} {rank}")));
+    let until_both = |word: &str| {
+        for rank in 0..2 {
+            alice.until_log(&job, &format!("{word} {rank}"));
+        }
+    };
     until_both("up");
     alice.call(&["update", &job, "--time", "10m"]).ok();
     until_both("warned");
     alice.call(&["cancel", &job]).ok();
     alice.call(&["wait", &job]);
     let output = alice.read("slurm-1.out");
-    let of_steps: Vec<_> =
-        sorted(&output).into_iter().filter(|line| !line.starts_with("srun:")).collect();
-    assert_eq!(of_steps, ["stopped 0", "stopped 1", "up 0", "up 1", "warned 0", "warned 1"]);
+    let step_lines: Vec<_> =
+        sorted_lines(&output).into_iter().filter(|line| !line.starts_with("srun:")).collect();
+    assert_eq!(step_lines, ["stopped 0", "stopped 1", "up 0", "up 1", "warned 0", "warned 1"]);
 }

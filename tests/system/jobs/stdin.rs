@@ -27,12 +27,12 @@ fn piped_and_redirected_input_reaches_the_first_task_alone() {
 #[test]
 fn a_while_read_loop_keeps_its_input_with_no_stdin_and_with_submit() {
     let cluster = cluster(&[0]);
-    let each = |command: &str| {
+    let for_each_line = |command: &str| {
         in_bash(&cluster.alice, &format!(r"printf 'a\nb\n' | while read x; do {command}; done"))
             .ok()
     };
-    assert_eq!(each("remuda run --no-stdin -- sh -c \"cat; echo $x\""), "a\nb\n");
-    assert_eq!(each("remuda submit -- true"), "3\n4\n");
+    assert_eq!(for_each_line("remuda run --no-stdin -- sh -c \"cat; echo $x\""), "a\nb\n");
+    assert_eq!(for_each_line("remuda submit -- true"), "3\n4\n");
 }
 
 #[test]
@@ -62,7 +62,8 @@ fn input_goes_on_where_it_was_after_the_agent_and_the_coordinator_restart() {
     assert_eq!(run.finish().ok(), "before\nduring\nafter\n");
 }
 
-/// Gives bash a controlling terminal and job control, and types what it reads.
+/// A Python program that runs bash with a controlling terminal and job control, and types its own
+/// standard input there.
 const ON_A_TERMINAL: &str = "import pty, sys; pty.spawn(['bash', '-mc', sys.argv[1]])";
 
 #[test]
@@ -90,7 +91,7 @@ fn a_terminal_is_read_in_the_foreground_and_never_from_the_background() {
 fn a_terminal_that_hangs_up_ends_the_input_and_not_the_job() {
     let cluster = cluster(&[0]);
     let terminal = nix::pty::openpty(None, None).unwrap();
-    // Copies are closed in children, so that only this test keeps the terminal open.
+    // Unlike the originals, these copies are closed on `exec`, so only this test keeps the terminal open.
     let [keyboard, input] = [terminal.master, terminal.slave].map(|end| end.try_clone().unwrap());
     let mut command = cluster.alice.command(&["run", "--", "sh", "-c", "cat; echo went on"]);
     let outputs = cluster.sandbox.folder("outputs");

@@ -1,4 +1,4 @@
-//! The store: its three kinds, and its limits.
+//! The store: its three backends (JetStream, a directory and S3), and its limits.
 
 mod stand_in_s3;
 
@@ -9,14 +9,16 @@ use remuda_harness::{Cluster, Setup, assert_has, until};
 use self::stand_in_s3::{Addressing, Keys, StandInS3};
 use crate::{noise, sandbox};
 
+/// A cluster with one node, and with these lines as the configuration of its store.
 fn with_store(store: impl FnOnce(&remuda_harness::Sandbox) -> String) -> Cluster {
     let sandbox = sandbox();
     let store = store(&sandbox);
     Cluster::start(sandbox, Setup { store, ..Setup::with_gpus(&[0]) })
 }
 
-/// Files go in, outlast a restart, come back, and go when they are deleted.
-fn keeps_files(mut cluster: Cluster, stored: impl Fn(&Cluster) -> u64) {
+/// Asserts that files are stored, outlast a restart, can be fetched, and take no room once deleted.
+/// `stored` measures the bytes in the backend.
+fn assert_keeps_files(mut cluster: Cluster, stored: impl Fn(&Cluster) -> u64) {
     let alice = cluster.alice.on_laptop(&cluster.sandbox);
     let data = noise(2, 5_000_000);
     alice.write("in.bin", &data);
@@ -35,43 +37,26 @@ fn keeps_files(mut cluster: Cluster, stored: impl Fn(&Cluster) -> u64) {
 
 #[test]
 fn jetstream_keeps_files() {
-    keeps_files(with_store(|_| String::new()), |cluster| {
+    assert_keeps_files(with_store(|_| String::new()), |cluster| {
         cluster.runtime.block_on(async {
             let client =
                 cluster.nats_options("coordinator").connect(cluster.nats_url()).await.unwrap();
-            async_nats::jetstream::new(client)
-                .get_stream("REMUDA_FILES")
-                .await
-                .unwrap()
-                .cached_info()
-                .state
-                .bytes
+            let stream =
+                async_nats::jetstream::new(client).get_stream("REMUDA_FILES").await.unwrap();
+            stream.cached_info().state.bytes
         })
     });
 }
 
 #[test]
 fn a_directory_keeps_files() {
-    keeps_files(
-        with_store(|sandbox| format!("folder = {:?}", sandbox.folder("store"))),
-        |cluster| {
-            let sizes = cluster
-                .admin
-                .other(
-                    "find",
-                    &[
-                        cluster.sandbox.path("store").to_str().unwrap(),
-                        "-type",
-                        "f",
-                        "-printf",
-                        "%s\n",
-                    ],
-                )
-                .finish()
-                .stdout;
-            sizes.lines().map(|size| size.parse::<u64>().unwrap()).sum()
-        },
-    );
+    let cluster = with_store(|sandbox| format!("folder = {:?}", sandbox.folder("store")));
+    assert_keeps_files(cluster, |cluster| {
+        let store = cluster.sandbox.path("store");
+        let arguments = [store.to_str().unwrap(), "-type", "f", "-printf", "%s\n"];
+        let sizes = cluster.admin.other("find", &arguments).finish().stdout;
+        sizes.lines().map(|size| size.parse::<u64>().unwrap()).sum()
+    });
 }
 
 #[test]
@@ -81,7 +66,7 @@ fn s3_keeps_files() {
         "s3 = {{ endpoint = '{}', bucket = 'files', access_key = 'key', secret_key = 'secret' }}",
         s3.url()
     );
-    keeps_files(with_store(|_| config), |_| s3.stored_bytes());
+    assert_keeps_files(with_store(|_| config), |_| s3.stored_bytes());
 }
 
 #[test]
@@ -94,7 +79,7 @@ fn s3_keeps_files_in_a_virtual_hosted_bucket_with_a_session_token() {
     let sandbox = sandbox().with_env("http_proxy", s3.url());
     let cluster =
         Cluster::start(sandbox, Setup { store: store.to_owned(), ..Setup::with_gpus(&[0]) });
-    keeps_files(cluster, |_| s3.stored_bytes());
+    assert_keeps_files(cluster, |_| s3.stored_bytes());
 }
 
 #[test]
@@ -137,17 +122,20 @@ fn a_quota_or_a_full_store_refuses_files_loses_none_and_stops_no_other_job() {
     assert_has!(alice.run("--input two", "true").fails_with(2), "over their quota of 4 MiB");
     assert_has!(bob.run("--input one", "true").fails_with(2), "the store is full");
 
-    let said = alice.run("--outputs out", "head -c 3000000 /dev/urandom > out").fails_with(125);
-    assert_has!(said, "its outputs could not be stored: alice's files would be over their quota");
+    let printed = alice.run("--outputs out", "head -c 3000000 /dev/urandom > out").fails_with(125);
+    assert_has!(
+        printed,
+        "its outputs could not be stored: alice's files would be over their quota"
+    );
     let kept = cluster.agent_state("a").join("unsaved/2-0");
-    assert_has!(said, kept.display());
+    assert_has!(printed, kept.display());
     until("the node has set them aside", || {
         fs::metadata(kept.join("workspace/out")).is_ok_and(|file| file.len() == 3_000_000)
     });
-    let said = alice
+    let printed = alice
         .run("--checkpoint saved", "head -c 2000000 /dev/zero > saved/big; false")
         .fails_with(1);
-    assert_has!(said, "remuda: its checkpoint is not stored");
+    assert_has!(printed, "remuda: its checkpoint is not stored");
     assert_has!(alice.show("3")["tasks"][0]["notes"], "over the limit of 1 MiB");
     assert_eq!(alice.run("", "echo goes on").ok(), "goes on\n");
 
@@ -179,5 +167,5 @@ fn files_expire_unless_a_job_that_waits_needs_them() {
 
     alice.call(&["release", &second]).ok();
     assert_eq!(alice.call(&["attach", &second]).ok(), "passed on\n");
-    until("all have expired", || alice.json(&["files"])["used_bytes"] == 0);
+    until("all files have expired", || alice.json(&["files"])["used_bytes"] == 0);
 }

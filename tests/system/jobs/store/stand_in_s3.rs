@@ -128,7 +128,7 @@ impl Bucket {
     /// Each page has one key, so that paging is tested.
     fn list(&self, request: &Request) -> Response {
         let page =
-            parameters(request).get("continuation-token").map_or(0, |it| it.parse().unwrap());
+            parameters(request).get("continuation-token").map_or(0, |token| token.parse().unwrap());
         let entry = match self.objects.keys().nth(page) {
             Some(key) => format!(
                 "<Contents><Key>{}</Key></Contents><NextContinuationToken>{}</NextContinuationToken>",
