@@ -1,5 +1,9 @@
 //! The coordinator's configuration file. docs/reference/configuration.md explains each key.
+//!
+//! - `s3`: the `[store.s3]` table.
+//! - `checksum`: how heads compare their settings.
 
+mod checksum;
 pub(crate) mod s3;
 
 use std::{net::SocketAddr, path::PathBuf};
@@ -277,22 +281,6 @@ impl Config {
             )?;
         }
         self.limits.check()
-    }
-
-    /// A checksum of the settings that should be the same on every head.
-    pub(crate) fn shared_settings(&self) -> u32 {
-        let StoreConfig { folder, s3, size, quota, retention, largest_checkpoint, .. } =
-            &self.store;
-        let store = (
-            folder,
-            s3.as_ref().map(|s3| (&s3.bucket, s3.endpoint.to_string())),
-            size,
-            quota,
-            retention,
-            largest_checkpoint,
-        );
-        let all = (&self.shared, self.homes, &self.login_hosts, self.ports, self.limits, store);
-        crc32fast::hash(format!("{all:?}").as_bytes())
     }
 
     /// The scheduler's part of the configuration.

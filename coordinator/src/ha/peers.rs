@@ -79,25 +79,26 @@ impl Peers {
         if !roster.is_shared() {
             return Vec::new();
         }
-        let own = self.own_status.report();
+        let leader = self.own_status.report();
         let replicas =
             if roster.is_replicated { current_replicas(&self.bus).await } else { Ok(Vec::new()) };
         let mut views = Vec::new();
         for head in &roster.heads {
             let store_problem = if head.nats.is_some() && !roster.is_replicated {
-                (head.id != own.id).then(|| "the store has not moved to three heads yet".to_owned())
+                (head.id != leader.id)
+                    .then(|| "the store has not moved to three heads yet".to_owned())
             } else {
                 replica_problem(head, &replicas)
             };
-            views.push(self.view(head, &own, store_problem));
+            views.push(self.view(head, &leader, store_problem));
         }
         views
     }
 
-    fn view(&self, head: &Head, own: &HeadReport, store_problem: Option<String>) -> HeadView {
-        let is_leader = head.id == own.id;
+    fn view(&self, head: &Head, leader: &HeadReport, store_problem: Option<String>) -> HeadView {
+        let is_leader = head.id == leader.id;
         let report = if is_leader {
-            Some(own.clone())
+            Some(leader.clone())
         } else {
             lock(&self.reports).get(&head.id).map(|last| last.report.clone())
         };
@@ -109,7 +110,7 @@ impl Peers {
             None => (HeadState::Waiting, Some("it has not spoken to this leader yet".to_owned())),
             Some(report) => match store_problem.or(report.trouble.clone()) {
                 Some(problem) => (HeadState::Waiting, Some(problem)),
-                None if report.settings != own.settings => {
+                None if report.settings != leader.settings => {
                     let warning = "its coordinator.toml has other settings than the leader's";
                     (HeadState::Standby, Some(warning.to_owned()))
                 }

@@ -87,8 +87,8 @@ impl RoleTracker {
 
     /// A client that calls one other head, with the heads' own token.
     pub(super) fn client_of(&self, head: &Head) -> Result<Client, RunError> {
-        let own = self.endpoints.with_token(self.head_token.clone());
-        Client::for_one_head(ApiEndpoint { url: head.url.clone(), ..own })
+        let endpoint = self.endpoints.with_token(self.head_token.clone());
+        Client::for_one_head(ApiEndpoint { url: head.url.clone(), ..endpoint })
             .map_err(RunError::NeedsAdmin)
     }
 }

@@ -250,7 +250,7 @@ mod tests {
             })
             .collect();
         for record in all.chunks(7) {
-            for spent in record.iter() {
+            for spent in record {
                 add(&index, spent).unwrap();
             }
             roll_up(&index, record[0].ordinal.cast_signed() - 1).unwrap();

@@ -1,6 +1,11 @@
 //! Running work outlives remuda, and nothing that was acknowledged is lost.
 
-use std::{fs, time::Duration};
+use std::{
+    fs,
+    net::TcpListener,
+    os::unix::{fs::PermissionsExt, net::UnixDatagram},
+    time::Duration,
+};
 
 use remuda_harness::{Cluster, Sandbox, Setup, assert_has, docker, proxy::Fault, until};
 use serde_json::Value;
@@ -327,4 +332,27 @@ fn a_full_disk_under_nats_is_named_and_loses_no_acknowledged_job() {
     cluster.coordinator.kill();
     cluster.start_coordinator();
     assert_eq!(cluster.alice.show(&kept)["name"], "kept");
+}
+
+/// Otherwise `systemctl start` would wait for a NATS, or for other heads, that are started later.
+#[test]
+fn a_coordinator_is_ready_for_systemd_while_it_still_waits_for_nats() {
+    let sandbox = sandbox();
+    let silent_nats = TcpListener::bind("127.0.0.1:0").unwrap();
+    let config = format!(
+        "listen = '127.0.0.1:0'\nstate_dir = '{}'\nnats = 'nats://{}'",
+        sandbox.folder("state").display(),
+        silent_nats.local_addr().unwrap()
+    );
+    let config = sandbox.write("coordinator.toml", config);
+    let socket = sandbox.path("notify");
+    let systemd = UnixDatagram::bind(&socket).unwrap();
+    fs::set_permissions(&socket, fs::Permissions::from_mode(0o666)).unwrap();
+    systemd.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+
+    let cli = sandbox.cli(None).with_env("NOTIFY_SOCKET", &socket);
+    let _coordinator = cli.spawn(&["coordinator", "--config", config.to_str().unwrap()]);
+    let mut notice = [0; 64];
+    let length = systemd.recv(&mut notice).unwrap();
+    assert_eq!(String::from_utf8_lossy(&notice[..length]).trim(), "READY=1");
 }

@@ -68,7 +68,7 @@ pub(crate) async fn audit(
 
 /// Take a backup
 ///
-/// It holds the cluster's keys. One that breaks off lacks its checksum, and is refused.
+/// A backup holds the cluster's keys. A download that breaks off lacks its checksum, and is refused.
 #[utoipa::path(get, path = "/backup", responses((status = 200, content_type = "application/octet-stream")))]
 pub(crate) async fn backup(State(services): Shared) -> Result<impl IntoResponse, ApiError> {
     let mut pieces = services.backup.start();

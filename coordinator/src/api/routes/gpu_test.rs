@@ -19,8 +19,8 @@ use crate::api::{ApiError, Shared};
 
 /// Test a node's GPUs
 ///
-/// Each GPU that nothing uses runs a small CUDA kernel in a job's container. One that fails takes no
-/// job until it passes. The answer may take minutes.
+/// Each GPU that nothing uses runs a small CUDA kernel in a job's container. A GPU that fails takes
+/// no job until it passes. The response may take minutes.
 #[utoipa::path(
     post,
     path = "/nodes/{name}/test",

@@ -59,10 +59,13 @@ pub(crate) async fn files(
     invitation: Invitation,
 ) -> Result<Json<HeadFiles>, ApiError> {
     require_head_token(&invitation)?;
-    let config = services.config.text.clone().filter(|_| services.config.is_encrypted());
-    let config = config.ok_or_else(|| {
-        conflict(UserError::new("only a cluster that `remuda init` has set up can have more heads"))
-    })?;
+    let config = match &services.config.text {
+        Some(text) if services.config.is_encrypted() => text.clone(),
+        _ => {
+            let message = "only a cluster that `remuda init` has set up can have more heads";
+            return Err(conflict(UserError::new(message)));
+        }
+    };
     let mut keys = key_files::read(&services.config.state_dir).await?;
     keys.remove(ADMIN_TOKEN);
     let keys = keys.into_iter().map(|(name, key)| (name, Secret(key))).collect();
@@ -144,7 +147,7 @@ pub(crate) async fn forward(
 
 /// List the heads
 ///
-/// It is empty for a cluster that has only one.
+/// The list is empty for a cluster that has only one head.
 #[utoipa::path(get, path = "/heads", operation_id = "list_heads", responses((status = 200, body = Vec<HeadView>)))]
 pub(crate) async fn list(State(services): Shared) -> Json<Vec<HeadView>> {
     Json(services.peers.views(&services.leader.roster()).await)

@@ -137,13 +137,13 @@ pub(crate) async fn list(State(services): Shared) -> Json<Vec<MachineView>> {
 
 /// Remove a node or a login host
 ///
-/// Its credential stops working at once, and its jobs fare as if it were lost.
+/// The machine's credential stops working at once. A node's jobs are handled as if it were lost.
 #[utoipa::path(
     delete,
     path = "/nodes/{name}",
     operation_id = "remove_node",
     params(("name" = String, Path)),
-    responses((status = 200, body = Vec<MachineView>, description = "Empty if it was removed before."))
+    responses((status = 200, body = Vec<MachineView>, description = "Empty if the machine was removed before."))
 )]
 pub(crate) async fn remove(
     State(services): Shared,

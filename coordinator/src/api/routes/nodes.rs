@@ -55,7 +55,8 @@ pub(crate) async fn gpus(
 
 /// Drain a node or one of its GPUs
 ///
-/// It stops no job. Before its time, only jobs whose time limit ends by then start there.
+/// A drain stops no job. Before a scheduled drain begins, a job starts there only if its time limit
+/// ends by then.
 #[utoipa::path(
     post,
     path = "/nodes/{name}/drain",
@@ -79,7 +80,8 @@ pub(crate) async fn drain(
 
 /// Put a node or one of its GPUs back into service
 ///
-/// It ends drains and quarantines, and forgets GPUs that are missing. A whole node also loses its back-off.
+/// This ends drains and quarantines, and forgets GPUs that are missing. For a whole node, it also
+/// ends the node's backoff.
 #[utoipa::path(
     post,
     path = "/nodes/{name}/resume",
@@ -103,7 +105,8 @@ pub(crate) async fn resume(
 
 /// Declare a silent node lost
 ///
-/// Its jobs fare as they have chosen, at once, and those that would wait for it are requeued.
+/// Each job on the node is handled at once as its `on_node_loss` says. A job that would wait for
+/// the node is requeued.
 #[utoipa::path(
     post,
     path = "/nodes/{name}/lost",

@@ -60,7 +60,7 @@ async fn change_policy(
 
 /// Replace the policy
 ///
-/// One with any mistake is refused whole, and the old one stays.
+/// A policy with any error is refused whole, and the old policy stays.
 #[utoipa::path(post, path = "/policy", request_body = PolicyFile, responses((status = 200, body = PolicyEffect), (status = 400, body = UserError)))]
 pub(crate) async fn apply(
     State(services): Shared,

@@ -37,7 +37,7 @@ pub(crate) async fn list(
 
 /// Set a secret
 ///
-/// The body is its value. `registry:HOST` holds `USER:PASSWORD` for the images of that registry.
+/// The body is the secret's value. `registry:HOST` holds `USER:PASSWORD` for the images of that registry.
 #[utoipa::path(
     put, path = "/secrets/{name}", operation_id = "set_secret", params(("name" = String, Path)),
     request_body(content = String, content_type = "text/plain"),

@@ -53,8 +53,8 @@ pub(crate) async fn list(State(services): Shared, caller: Caller) -> Json<Vec<To
 
 /// Create a token
 ///
-/// Anyone may make one for themselves, which expires no later than the one that they show. Only an
-/// admin may make others.
+/// Users may make a token for themselves, which expires no later than the token that they call with.
+/// Only an admin may make any other token.
 #[utoipa::path(
     post,
     path = "/tokens",

@@ -140,7 +140,7 @@ async fn note_clashes(services: &Services, identity: &Identity) -> Vec<String> {
 
 /// Remove a user
 ///
-/// Their tokens are revoked and their jobs held. No group gives them an account again.
+/// The user's tokens are revoked and their jobs held. No group gives them an account again.
 #[utoipa::path(
     delete,
     path = "/users/{name}",

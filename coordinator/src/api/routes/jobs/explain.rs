@@ -84,7 +84,7 @@ pub(crate) async fn why(
 
 /// Read a job's trace
 ///
-/// Only a job with `trace` has one, except that every call of a webhook is in it.
+/// Only a job with `trace` records its steps. The calls of a webhook are in every job's trace.
 #[utoipa::path(get, path = "/jobs/{id}/trace", params(("id" = u64, Path)), responses((status = 200, body = Vec<TraceLine>), (status = 404, body = UserError)))]
 pub(crate) async fn trace(
     State(services): Shared,
@@ -98,7 +98,7 @@ pub(crate) async fn trace(
 
 /// List everyone's finished jobs, with what a simulation needs
 ///
-/// In pages, by id. An empty page is the last.
+/// The jobs come in pages, by id. An empty page is the last.
 #[utoipa::path(get, path = "/history", params(HistoryQuery), responses((status = 200, body = Vec<PastJob>)))]
 pub(crate) async fn history(
     State(services): Shared,

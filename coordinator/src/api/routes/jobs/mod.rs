@@ -114,8 +114,8 @@ enum WatchStep {
 
 /// Watch a job
 ///
-/// One line of JSON at once, at each change and at least every few seconds, until the job ends.
-/// An array's tasks are left out.
+/// The response has one line of JSON at once, then one at each change and at least every few seconds,
+/// until the job ends. An array's tasks are left out.
 #[utoipa::path(
     get, path = "/jobs/{id}/watch", params(("id" = u64, Path)),
     responses((status = 200, body = JobView, content_type = "application/x-ndjson"))
@@ -163,12 +163,12 @@ pub(crate) async fn watch(
 
 /// Cancel a job
 ///
-/// Its tasks get SIGTERM, then SIGKILL after its grace period. Cancelling again changes nothing.
+/// The job's tasks get SIGTERM, then SIGKILL after its grace period. Cancelling again changes nothing.
 #[utoipa::path(
     post, path = "/jobs/{id}/cancel", params(("id" = u64, Path), CancelQuery),
     responses(
         (status = 200, body = JobView),
-        (status = 204, description = "It began after the backup that was restored, and is being stopped."),
+        (status = 204, description = "The job began after the backup that was restored, and is being stopped."),
         (status = 403, body = UserError),
     )
 )]

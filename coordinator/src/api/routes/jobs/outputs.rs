@@ -68,8 +68,8 @@ pub(crate) fn of_job(
 
 /// List a job's outputs
 ///
-/// Each task has those of its latest attempt that left any. Where several have the same path, the
-/// first in this list counts. A bundle's chunks, joined in order, are a tar archive.
+/// A task's outputs are those of its latest attempt that left any. Where several tasks have the same
+/// path, the first in this list counts. A bundle's chunks, joined in order, are a tar archive.
 #[utoipa::path(
     get, path = "/jobs/{id}/outputs", operation_id = "list_outputs", params(("id" = u64, Path)),
     responses((status = 200, body = Vec<TaskOutputs>), (status = 404, body = UserError))

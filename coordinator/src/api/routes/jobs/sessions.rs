@@ -119,7 +119,7 @@ async fn splice(client: OnUpgrade, agent: OnUpgrade, is_owner: bool) -> anyhow::
 
 /// Open a session in a running task
 ///
-/// For the CLI's `exec`, `attach`, `--port` and ssh. What follows the upgrade may change in any release.
+/// The CLI uses this for `exec`, `attach`, `--port` and ssh. What follows the upgrade may change in any release.
 #[utoipa::path(
     get, path = "/jobs/{id}/session", operation_id = "open_session", params(("id" = u64, Path), SessionQuery),
     responses((status = 101), (status = 403, body = UserError), (status = 409, body = UserError, description = "The task is not running."))

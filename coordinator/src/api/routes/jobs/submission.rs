@@ -220,7 +220,7 @@ async fn submit_job(
 
 /// Submit a job
 ///
-/// It is on disk when the answer comes. Repeating a request with its key makes no second job.
+/// The job is on disk before the response is sent. Repeating a request with its key makes no second job.
 #[utoipa::path(
     post, path = "/jobs", request_body = Submission,
     params(("Idempotency-Key" = Option<String>, Header)),
@@ -398,7 +398,7 @@ fn retry_origin(
 
 /// Run a finished job again, as a new job
 ///
-/// It has the same files, and goes on from the checkpoint of one that did not succeed.
+/// The new job has the same files. If the old job did not succeed, the new one starts from its checkpoint.
 #[utoipa::path(
     post, path = "/jobs/{id}/retry", request_body = RetryRequest,
     params(("id" = u64, Path), ("Idempotency-Key" = Option<String>, Header)),
