@@ -21,3 +21,6 @@ pub enum InvariantError {
     #[error("job {0} is in the queue, but has no task that waits")]
     NothingToPlace(JobId),
 }
+
+/// The result of a step that fails only if the scheduler has a bug.
+pub(crate) type Checked<T> = Result<T, InvariantError>;

@@ -1,5 +1,5 @@
-//! Events and states as each stored format has them, chosen so that each key and kind that the scenarios
-//! reach is in at least one.
+//! Events and states as each stored format has them, chosen so that each key and kind that the
+//! scenarios reach is in at least one.
 
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;

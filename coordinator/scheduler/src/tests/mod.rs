@@ -1,25 +1,11 @@
-mod bookings;
-mod classes;
-mod failed_starts;
+//! The scheduler's tests. Most are scenarios, written with the helpers in `scenario.rs`, and every
+//! step of a scenario runs the checks in `invariants.rs`.
+
+mod broken_invariants;
 mod formats;
-mod gangs;
-mod growth;
-mod health;
-mod history;
 mod invariants;
-mod lifecycle;
-mod lost_nodes;
-mod maintenance;
-mod pipelines;
-mod placement;
-mod preemption;
+mod jobs;
+mod nodes;
 mod properties;
-mod queue;
-mod roles;
 mod scenario;
-mod scores;
-mod shares;
-mod slurm;
-mod speculation;
-mod updates;
-mod why;
+mod scheduling;

@@ -263,7 +263,7 @@ proptest! {
         everyone.keys().for_each(|node| cluster.scheduler.resume(cluster.now, node, None).unwrap());
         cluster.apply(&policy.replace("gpus = 4", "gpus = 0").replace("gpus = 5", "gpus = 0")).unwrap();
         loop {
-            let backs_off = |id: &JobId| cluster.scheduler.state().job(*id).is_some_and(|job| job.finish.is_none() && !job.back_offs.is_empty());
+            let backs_off = |id: &JobId| cluster.scheduler.state().job(*id).is_some_and(|job| job.finish.is_none() && !job.backoffs.is_empty());
             match placed(&cluster, &jobs).first() {
                 Some(&job) => cluster.finish(job),
                 None if jobs.iter().any(backs_off) => cluster.pass(60),
@@ -271,7 +271,7 @@ proptest! {
             }
         }
         prop_assert!(jobs.iter().all(|job| cluster.state(*job).is_final()));
-        prop_assert!(cluster.scheduler.books.accounts.is_empty(), "a share or a quota has leaked");
+        prop_assert!(cluster.scheduler.has_no_charges(), "a share or a quota has leaked");
     }
 
     #[test]
@@ -392,7 +392,7 @@ fn backfill_delays_no_reservation() {
                 ends.insert(job, cluster.now + runs.remove(&job).unwrap());
                 cluster.start(job);
             }
-            for held in &cluster.scheduler.reservations {
+            for held in cluster.scheduler.reservations() {
                 if let Some(at) = held.plan.at {
                     promises
                         .entry(held.entry.job())

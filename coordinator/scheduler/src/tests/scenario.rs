@@ -42,7 +42,7 @@ pub fn name(node: &str) -> NodeName {
     node.parse().unwrap()
 }
 
-/// Four CPUs and 32 GiB for each GPU, or for none.
+/// A node with four CPUs and 32 GiB for each GPU, or in all if it has no GPU.
 pub fn machine(node: &str, model: &str, gpus: u32) -> Inventory {
     let gpu = |index| {
         Gpu::new(
@@ -119,6 +119,7 @@ pub fn usage_of(attempt: &Attempt, now: TaskSample) -> AttemptUsage {
     }
 }
 
+/// A scheduler, a clock and stand-ins for the agents.
 pub struct Scenario {
     pub scheduler: Scheduler,
     pub now: Timestamp,
@@ -126,7 +127,7 @@ pub struct Scenario {
     pub beating: BTreeMap<NodeName, Inventory>,
     pub journal: Vec<Event>,
     pub(super) replayed: State,
-    /// Whose the next jobs are.
+    /// The user who submits the next jobs.
     user: String,
 }
 
@@ -153,6 +154,7 @@ impl Scenario {
         scenario
     }
 
+    /// Makes `user` the submitter of the next jobs.
     pub fn by(&mut self, user: &str) -> &mut Self {
         user.clone_into(&mut self.user);
         self
@@ -193,7 +195,8 @@ impl Scenario {
         });
     }
 
-    /// Agents start all that is placed, and stop all that they are told to, until nothing is left to do.
+    /// Agents start all that is placed, and stop all that they are told to, until nothing is left
+    /// to do.
     pub fn obey(&mut self) {
         for _ in 0..1000 {
             let Some(attempt) = self
@@ -242,7 +245,7 @@ impl Scenario {
         self.scheduler.state().records().jobs.values().map(|job| job.preemptions).sum()
     }
 
-    /// In whole GPUs.
+    /// The whole GPUs that a user holds.
     pub fn held_by(&self, user: &str) -> u64 {
         let own = self
             .scheduler
@@ -264,10 +267,14 @@ impl Scenario {
         self.settle();
     }
 
-    pub fn try_submit(&mut self, spec: JobSpec, wait_for_nodes: bool) -> Result<JobId, UserError> {
+    /// The job as the current user would submit it.
+    pub fn accepted(&self, spec: JobSpec) -> Accepted {
         let user = Identity { name: self.user.parse().unwrap(), uid: 1000, gid: 1000, home: None };
-        let accepted = Accepted::new(user, spec);
-        let id = self.scheduler.submit(self.now, accepted, wait_for_nodes);
+        Accepted::new(user, spec)
+    }
+
+    pub fn try_submit(&mut self, spec: JobSpec, wait_for_nodes: bool) -> Result<JobId, UserError> {
+        let id = self.scheduler.submit(self.now, self.accepted(spec), wait_for_nodes);
         self.settle();
         id
     }
@@ -297,6 +304,7 @@ impl Scenario {
         }
     }
 
+    /// Submits a job that must be placed at once, and reports it as running.
     pub fn run(&mut self, spec: JobSpec) -> JobId {
         let job = self.submit(spec);
         assert_eq!(self.state(job), JobState::Starting);
@@ -369,7 +377,7 @@ impl Scenario {
         self.scheduler.clone().why(self.now, job).unwrap()
     }
 
-    /// The node of each task, with nothing between them.
+    /// The names of the nodes of the job's tasks, joined with nothing between them.
     pub fn nodes_of(&self, job: JobId) -> String {
         self.view(job)
             .tasks
@@ -395,6 +403,7 @@ impl Scenario {
         self.report(job, Observed::Ended(Ended::without_running(exit)));
     }
 
+    /// Lets time pass, with heartbeats but no other reports.
     pub fn pass(&mut self, seconds: u64) {
         let end = self.now + Seconds(seconds);
         while self.now < end {
@@ -409,7 +418,7 @@ impl Scenario {
 
     /// A new coordinator takes over from the journal.
     pub fn restart(&mut self) {
-        self.scheduler = Scheduler::new(self.now, self.scheduler.settings, self.replayed.clone());
+        self.scheduler = Scheduler::new(self.now, Settings::default(), self.replayed.clone());
         self.settle();
     }
 
@@ -436,12 +445,14 @@ impl Scenario {
         self.view(job).tasks[0].gpus.iter().map(ToString::to_string).collect()
     }
 
+    /// Runs the scheduler until nothing is due, replays its decisions, and checks the invariants.
     pub fn settle(&mut self) {
         let mut rounds = 0..10_000;
         while self.scheduler.next_deadline(self.now).is_some_and(|at| at <= self.now) {
             assert!(rounds.next().is_some(), "the scheduler spins");
             self.scheduler.advance(self.now);
         }
+        assert_eq!(self.scheduler.take_invariant_errors(), []);
         let events: Vec<_> =
             self.scheduler.take_decisions().into_iter().map(|decision| decision.event).collect();
         for event in &events {
@@ -455,7 +466,8 @@ impl Scenario {
     }
 }
 
-/// For `tests/run --digests`: appends a digest of this scenario's decisions to the file that it names.
+/// For `tests/run --digests`: appends a digest of this scenario's decisions to the file that it
+/// names.
 impl Drop for Scenario {
     fn drop(&mut self) {
         let Some(path) = std::env::var_os("REMUDA_SCENARIO_DIGESTS") else {

@@ -1,0 +1,108 @@
+//! Checks a new policy against the jobs, bookings and nodes that the cluster has.
+
+use remuda_common::{
+    base::{error::UserError, ids::JobId},
+    job::spec::JobSpec,
+    policy::{Class, ClassPolicy, PolicyError},
+};
+
+use crate::{nodes::ClusterView, policy::compiled::CompiledPolicy, text::listed};
+
+/// Refuses a policy that removes a class or a pool that is in use, or that puts a node in two
+/// pools.
+pub(crate) fn check_against_cluster(
+    cluster: ClusterView<'_>,
+    rules: &CompiledPolicy,
+) -> Result<(), PolicyError> {
+    let policy = &rules.policy;
+    let jobs = || cluster.state.records().jobs.values().filter(|job| job.finish.is_none());
+    let in_use = |what: String, jobs: Vec<_>, bookings: Vec<_>| {
+        let lists = [("jobs", jobs), ("bookings", bookings)]
+            .into_iter()
+            .filter(|(_, ids): &(_, Vec<u64>)| !ids.is_empty());
+        let users = lists
+            .map(|(noun, ids)| format!("{noun} {}", listed(ids)))
+            .collect::<Vec<_>>()
+            .join(", and ");
+        let mistake = UserError::new(format!("{what} cannot be removed: it has {users}"))
+            .hint("keep it until they have ended; `users = []` closes a class to new jobs");
+        if users.is_empty() { Ok(()) } else { Err(PolicyError { key: String::new(), mistake }) }
+    };
+    for class in
+        cluster.rules.policy.classes.keys().filter(|class| !policy.classes.contains_key(class))
+    {
+        let job_ids = jobs()
+            .filter(|job| job.accepted.spec.class.as_ref() == Some(class))
+            .map(|job| job.id.0);
+        let bookings = cluster
+            .state
+            .bookings()
+            .filter(|booking| booking.class == *class)
+            .map(|booking| booking.id.0);
+        in_use(format!("class {class}"), job_ids.collect(), bookings.collect())?;
+    }
+    for pool in cluster.rules.policy.pools.keys().filter(|pool| !policy.pools.contains_key(pool)) {
+        let job_ids =
+            jobs().filter(|job| job.accepted.spec.pool.as_ref() == Some(pool)).map(|job| job.id.0);
+        in_use(format!("pool {pool}"), job_ids.collect(), Vec::new())?;
+    }
+    for node in &cluster.index.nodes {
+        if let [first, second, ..] =
+            Vec::from_iter(rules.pools_that_take(&node.name, &node.inventory.labels))[..]
+        {
+            return Err(PolicyError::in_two_pools(
+                &node.name,
+                &rules.pools[first].name,
+                &rules.pools[second].name,
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Notes on the policy in force. `stuck` are the waiting jobs that fit no node or quota.
+pub(crate) fn policy_notes(cluster: ClusterView<'_>, stuck: Vec<JobId>) -> Vec<String> {
+    let policy = &cluster.rules.policy;
+    let mut notes = Vec::new();
+    for pool in &cluster.rules.pools {
+        let is_empty = cluster.nodes.capacity().size_of(pool.reach.clone()).is_zero();
+        if is_empty && policy.classes.values().any(|class| policy.permits(class, &pool.name)) {
+            notes.push(format!("pool {} has no nodes yet", pool.name));
+        }
+    }
+    if !policy.classes.contains_key(&policy.default_class) {
+        notes.push(
+            "there is no default class, so a user who is not in exactly one needs `--class`"
+                .to_owned(),
+        );
+    }
+    notes.extend(classes_that_bookings_bar(cluster));
+    if !stuck.is_empty() {
+        notes.push(format!("these jobs stay queued, and fit no node or quota: {}", listed(stuck)));
+    }
+    notes
+}
+
+/// A note for each class whose jobs must keep off booked nodes, since they have no time limit and
+/// cannot be preempted for a booking.
+fn classes_that_bookings_bar(cluster: ClusterView<'_>) -> impl Iterator<Item = String> {
+    let rules = cluster.rules;
+    let classes = &cluster.rules.classes;
+    classes.iter().filter_map(move |(name, class)| {
+        let job = JobSpec { class: Some(name.clone()), ..JobSpec::default() };
+        let pools = rules.reach_of(rules.group_of(&job));
+        let yields_above = rules.yields_above(&job);
+        let bars = |other: &Class| {
+            other.policy == ClassPolicy::Reserve
+                && pools.contains(&rules.pool(&other.pool))
+                && yields_above.is_none_or(|priority| priority >= other.priority)
+        };
+        let (booked, _) = classes.iter().find(|(other, terms)| other != name && bars(terms))?;
+        class.default_time.or(class.max_time).is_none().then(|| {
+            format!(
+                "class {name} has no time limit and is not preempted for class {booked}, so \
+                     its jobs without `--time` keep off a node from the moment that it is booked"
+            )
+        })
+    })
+}

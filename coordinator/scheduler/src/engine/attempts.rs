@@ -1,0 +1,145 @@
+//! What agents report about attempts: progress, starts and exits.
+
+use remuda_common::{
+    base::{
+        ids::{AttemptId, NodeName},
+        time::Timestamp,
+    },
+    job::ending::Exit,
+    protocol::agent::{Ended, Observed, Progress},
+};
+
+use crate::{
+    admission::auto_size::size_up,
+    engine::Scheduler,
+    invariant::Checked,
+    lifecycle::{
+        attempt::{end_time, start_time},
+        attempt_outcome::next_action,
+        failed_starts::plan_next_try,
+    },
+    nodes::drain::after_script_failure,
+    scaling::brakes::{Proof, widen_on_proof},
+    state::event::Event,
+};
+
+use crate::nodes::score;
+
+impl Scheduler {
+    pub(super) fn on_report(
+        &mut self,
+        now: Timestamp,
+        node: &NodeName,
+        id: AttemptId,
+        observed: Observed,
+    ) {
+        if self.state.live_attempt(id).is_none_or(|(_, attempt)| attempt.grant.node != *node) {
+            return;
+        }
+        let result = self.apply_report(now, node, id, observed);
+        self.or_report(result);
+    }
+
+    fn apply_report(
+        &mut self,
+        now: Timestamp,
+        node: &NodeName,
+        id: AttemptId,
+        observed: Observed,
+    ) -> Checked<()> {
+        match observed {
+            Observed::Preparing(progress) => self.on_progress(now, node, id, progress),
+            Observed::Running { since } => self.on_running(now, node, id, since)?,
+            Observed::Saving { since, progress } => {
+                self.on_running(now, node, id, since)?;
+                self.on_progress(now, node, id, progress);
+            }
+            Observed::Ended(ended) => {
+                if let Some((since, _)) = ended.ran {
+                    self.on_running(now, node, id, since)?;
+                }
+                if ended.leaves_processes {
+                    self.implicate(now, id.job, node.to_string());
+                }
+                if let Some(failure) = &ended.script_failure {
+                    self.commit_all(now, after_script_failure(now, &self.state, node, failure));
+                }
+                let exit = ended.exit.clone();
+                self.end_attempt(now, id, ended);
+                if let Exit::NodeFault { detail, lapse } = exit {
+                    self.penalize_node(now, node, lapse, Some(&detail));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn on_progress(&mut self, now: Timestamp, node: &NodeName, id: AttemptId, progress: Progress) {
+        if self.start_throttle.on_progress(now, node, id, progress) {
+            self.rescore(node);
+        }
+    }
+
+    fn on_running(
+        &mut self,
+        now: Timestamp,
+        node: &NodeName,
+        id: AttemptId,
+        since: Timestamp,
+    ) -> Checked<()> {
+        let (_, attempt) = self.state.require_attempt(id)?;
+        if attempt.started_at.is_some() {
+            return Ok(());
+        }
+        let at = start_time(now, attempt, since);
+        let took = self.start_throttle.creation_time(node, id, at);
+        let score = score::after_start(now, &self.state, node, took);
+        self.start_throttle.remove(node, id);
+        self.commit(now, Event::AttemptStarted { at, attempt: id, score });
+        Ok(())
+    }
+
+    /// Ends an attempt, which must be live.
+    pub(super) fn end_attempt(&mut self, now: Timestamp, id: AttemptId, ended: Ended) {
+        let result = self.commit_end(now, id, ended);
+        self.or_report(result);
+    }
+
+    fn commit_end(&mut self, now: Timestamp, id: AttemptId, ended: Ended) -> Checked<()> {
+        let Ended { mut exit, ran, log_bytes, saved, mut used, .. } = ended;
+        if let (Exit::OverGpuMemory { used: peak, .. }, Some(used)) = (&exit, &mut used) {
+            used.peak_gpu_memory_bytes = used.peak_gpu_memory_bytes.max(Some(*peak));
+        }
+        self.commit_all(now, size_up(self.admission_view(), id, &exit));
+        if let Exit::CannotStart { next_try, .. } = &mut exit
+            && let Some(suggested) = *next_try
+        {
+            let (job, attempt) = self.state.require_attempt(id)?;
+            let plan = plan_next_try(self.admission_view(), job, attempt, suggested);
+            *next_try = plan.next_try;
+            self.commit_all(now, plan.amendment);
+        }
+
+        let (job, attempt) = self.state.require_attempt(id)?;
+        let is_array = job.is_array();
+        let node = attempt.grant.node.clone();
+        let at = end_time(now, attempt, ran);
+        let then = next_action(now, job, attempt, &exit);
+        let proof = if exit == Exit::SUCCESS {
+            Proof::Succeeded
+        } else {
+            Proof::RanFor(at.since(attempt.started_at.unwrap_or(at)))
+        };
+        self.commit_all(now, widen_on_proof(self.cluster(), id, proof));
+        self.start_throttle.remove(&node, id);
+        self.idle_reclaimer.on_attempt_ended(id);
+        self.commit(
+            now,
+            Event::AttemptEnded { at, attempt: id, exit, log_bytes, saved, used, then },
+        );
+        if is_array {
+            self.review_job(now, id.job);
+        }
+        Ok(())
+    }
+}

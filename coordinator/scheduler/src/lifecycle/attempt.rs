@@ -1,0 +1,65 @@
+//! Decisions about one live attempt: its start and end times, its time limit, and its withdrawal.
+
+use remuda_common::{
+    base::{ids::AttemptId, time::Timestamp},
+    job::ending::Ending,
+};
+
+use crate::{
+    invariant::Checked,
+    state::{
+        State,
+        event::Event,
+        job::{Attempt, Job, Stop},
+    },
+};
+
+/// When the attempt started. The node's clock is believed only where it could be right.
+pub(crate) fn start_time(now: Timestamp, attempt: &Attempt, reported: Timestamp) -> Timestamp {
+    if (attempt.placed_at..=now).contains(&reported) { reported } else { now }
+}
+
+/// When the attempt ended, given the start and end by its node's clock. The report of an exit can
+/// be hours late, and the job is not charged for that.
+pub(crate) fn end_time(
+    now: Timestamp,
+    attempt: &Attempt,
+    ran: Option<(Timestamp, Timestamp)>,
+) -> Timestamp {
+    match (attempt.started_at, ran) {
+        (Some(started_at), Some((from, to))) => now.min(started_at + to.since(from)),
+        _ => now,
+    }
+}
+
+/// When the attempt is to get the signal that Slurm's `--signal` asks for.
+pub(crate) fn time_limit_warning_at(job: &Job, attempt: &Attempt) -> Option<Timestamp> {
+    if !attempt.is_staying() || attempt.is_warned {
+        return None;
+    }
+    Some(attempt.limit_at? - job.accepted.spec.slurm.as_ref()?.warning?.before)
+}
+
+/// Stops the job or the array task whose time limit is the earliest, if that limit is reached.
+pub(crate) fn enforce_time_limit(now: Timestamp, state: &State) -> Checked<Option<Event>> {
+    let Some(&(_, id)) = state.index().time_limits.first().filter(|(at, _)| *at <= now) else {
+        return Ok(None);
+    };
+    let job = state.require_job(id.job)?;
+    let limit_s = job.accepted.spec.time_limit.unwrap_or_default();
+    let task = job.is_array().then_some(id.task);
+    Ok(Some(Event::StopRequested {
+        job: id.job,
+        task,
+        stop: Stop::End(Ending::TimeLimit { limit_s }),
+    }))
+}
+
+/// Sends an attempt back to the queue, with its gang, at no cost to the job.
+pub(crate) fn withdraw(state: &State, id: AttemptId) -> Option<Event> {
+    let (job, attempt) = state.live_attempt(id).filter(|(_, attempt)| attempt.is_staying())?;
+    if job.speculative_copies.contains_key(&id.task) {
+        return Some(Event::DuplicateDropped { attempt: id });
+    }
+    Some(Event::StopRequested { job: id.job, task: attempt.unit(), stop: Stop::Withdrawn })
+}

@@ -1,0 +1,51 @@
+//! Rebuilds the state after going back to a backup, or to before the damage in a journal.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use remuda_common::base::ids::{JobId, UserName};
+
+use crate::state::{Records, State, apply::InconsistentEvent, event::Event};
+
+impl Records {
+    /// Skips every job id that may have been given out since the backup. No cluster takes a job
+    /// each millisecond, so later ids are new, even if this backup or a later one has been restored
+    /// before.
+    pub fn skip_job_ids(&mut self, since_backup: Duration) {
+        let first = JobId(self.last_job + 1);
+        let millis = u64::try_from(since_backup.as_millis()).unwrap_or(0);
+        self.last_job += millis + 1000;
+        // History may hold later entries too, and takes only those that are numbered above them.
+        self.last_ordinal += (millis + 1000) * 1000;
+        self.skipped.push(first..=JobId(self.last_job));
+    }
+}
+
+impl State {
+    /// Applies the submissions and policies among the events that follow a gap in the journal. Any
+    /// job that the events mention may have run or been cancelled since, so it is held. Returns the
+    /// records and the held jobs.
+    pub fn salvage<'a>(
+        &self,
+        later: impl Iterator<Item = &'a Event>,
+        since_gap: Duration,
+    ) -> Result<(Records, BTreeSet<JobId>), InconsistentEvent> {
+        let mut records = self.records().clone();
+        records.skip_job_ids(since_gap);
+        let last_job = records.last_job;
+        let mut state = Self::from(records);
+        let mut held = BTreeSet::new();
+        for event in later {
+            if matches!(event, Event::JobSubmitted { .. } | Event::PolicySet { .. }) {
+                state.apply(event)?;
+            }
+            let job = event.job().and_then(|job| state.job(job)).filter(|job| job.finish.is_none());
+            if let Some(job) = job.filter(|job| job.held_by.is_none()).map(|job| job.id) {
+                state.apply(&Event::JobHeld { job, by: UserName::scheduler() })?;
+                held.insert(job);
+            }
+        }
+        let mut records = state.records().clone();
+        records.last_job = records.last_job.max(last_job);
+        Ok((records, held))
+    }
+}

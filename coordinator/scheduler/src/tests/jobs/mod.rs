@@ -1,0 +1,12 @@
+//! Scenarios of what happens to a job, from its admission to its end.
+
+mod admission;
+mod dependencies;
+mod failed_starts;
+mod lifecycle;
+mod prediction;
+mod roles;
+mod scaling;
+mod slurm;
+mod speculation;
+mod updates;
