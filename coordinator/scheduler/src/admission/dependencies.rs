@@ -29,7 +29,7 @@ pub(super) fn resolve(
             .extend(namesakes.map(|other| Dependency { job: other.id, condition: Condition::Any }));
     }
     // Outputs are whole only when their job has succeeded.
-    for source in Vec::from_iter(spec.files.source_jobs()) {
+    for source in spec.files.source_jobs() {
         if spec.after.jobs.iter().all(|dependency| dependency.job != source) {
             spec.after.jobs.push(Dependency { job: source, condition: Condition::Ok });
         }

@@ -38,26 +38,39 @@ pub(crate) fn could_ever_hold(view: AdmissionView<'_>, shape: &Shape) -> bool {
 }
 
 fn check_stage(view: AdmissionView<'_>, spec: &JobSpec, stage: u32) -> Result<(), UserError> {
-    let shape = Shape::of_stage(spec, stage, &view.cluster.rules);
+    let shape = Shape::of_stage(spec, stage, view.cluster.rules);
     if could_ever_hold(view, &shape) {
         return Ok(());
     }
     let gang = Gang::new(&shape, &view.cluster.index.kinds);
-    let mut of_roles = shape.pick(&spec.roles).zip(&gang.requests).filter_map(|(role, request)| {
-        let error = why_never_fits(view.cluster, role, request)?;
+    let mut error = first_role_error(view.cluster, spec, &shape, &gang).unwrap_or_else(|| {
+        UserError::new("the cluster could hold each role of this job, but not all at once").hint(
+            "ask for fewer tasks, or state `cpus` and `memory`: a task with all of a node's GPUs \
+             otherwise takes the rest too",
+        )
+    });
+    error.hint = Some(match error.hint {
+        Some(hint) => format!("{hint}; {WAIT_ANYWAY}"),
+        None => WAIT_ANYWAY.to_owned(),
+    });
+    Err(error)
+}
+
+fn first_role_error(
+    cluster: ClusterView<'_>,
+    spec: &JobSpec,
+    shape: &Shape,
+    gang: &Gang,
+) -> Option<UserError> {
+    let mut roles = shape.pick(&spec.roles).zip(&gang.requests);
+    roles.find_map(|(role, request)| {
+        let error = why_never_fits(cluster, role, request)?;
         Some(if spec.roles.len() > 1 {
             error.at(format_args!("role {}", role.name))
         } else {
             error
         })
-    });
-    let mut error = of_roles.next().unwrap_or_else(|| {
-            UserError::new("the cluster could hold each role of this job, but not all at once")
-                .hint("ask for fewer tasks, or state `cpus` and `memory`: a task with all of a node's GPUs otherwise takes the rest too")
-        });
-    error.hint =
-        Some(error.hint.map_or(WAIT_ANYWAY.to_owned(), |hint| format!("{hint}; {WAIT_ANYWAY}")));
-    Err(error)
+    })
 }
 
 /// Why no idle and healthy nodes could hold the role's tasks. `None` if some could.
@@ -79,53 +92,53 @@ pub(crate) fn why_never_fits(
         return Some(UserError::new(format!("there is no node {unknown}")).hint(hint));
     }
     if room_for > 0 {
-        let (message, flag) = if demand.one_per_node {
-            (
-                format!(
-                    "only {} could hold one of its {} tasks",
-                    counted(room_for, "node"),
-                    demand.replicas
-                ),
-                "nodes",
-            )
-        } else {
-            (
-                format!("the cluster could hold only {room_for} of its {} tasks", demand.replicas),
-                "replicas",
-            )
-        };
-        return Some(
-            UserError::new(message).hint(format!("the nearest that fits is `--{flag} {room_for}`")),
-        );
+        return Some(too_many_tasks(demand, room_for));
     }
-    let refusals = nodes.iter().filter_map(|node| {
+    Some(no_node_suits(cluster, request))
+}
+
+fn too_many_tasks(demand: &Demand, room_for: u32) -> UserError {
+    let tasks = demand.replicas;
+    if demand.one_per_node {
+        let nodes = counted(room_for, "node");
+        UserError::new(format!("only {nodes} could hold one of its {tasks} tasks"))
+            .hint(format!("the nearest that fits is `--nodes {room_for}`"))
+    } else {
+        UserError::new(format!("the cluster could hold only {room_for} of its {tasks} tasks"))
+            .hint(format!("the nearest that fits is `--replicas {room_for}`"))
+    }
+}
+
+/// Names the node that comes nearest to holding one task, and what that node lacks.
+fn no_node_suits(cluster: ClusterView<'_>, request: &ResolvedRequest) -> UserError {
+    let demand = &request.demand;
+    let refusals = cluster.index.nodes.iter().filter_map(|node| {
         let refusal = request.could_hold(node).err()?;
         let lacks_software =
             matches!(refusal, FitError::LacksToolkit | FitError::CudaTooOld { .. });
         let allowed = lacks_software || !refusal.rules_it_out();
         Some((node, refusal, allowed.then(|| trimmed(demand, node))))
     });
+    // Of equally near nodes, the first wins.
     let nearest = refusals.rev().max_by_key(|(node, _, fitting)| {
-        (
-            request.is_in_scope(node),
-            fitting.as_ref().map(|fit| {
-                (fit.gpu_model.is_some(), fit.gpus, fit.gpu_memory, fit.memory, fit.cpus)
-            }),
-        )
+        let size = fitting
+            .as_ref()
+            .map(|fit| (fit.gpu_model.is_some(), fit.gpus, fit.gpu_memory, fit.memory, fit.cpus));
+        (request.is_in_scope(node), size)
     });
     let Some((node, refusal, fitting)) = nearest else {
-        return Some(UserError::new("no node has joined the cluster yet"));
+        return UserError::new("no node has joined the cluster yet");
     };
     let cause = match (&refusal, &node.inventory.gpu_fault) {
-        (FitError::TooFewGpus { .. } | FitError::NoSuchModel { .. }, Some(message)) => {
-            format!(" ({message})")
+        (FitError::TooFewGpus { .. } | FitError::NoSuchModel { .. }, Some(fault)) => {
+            format!(" ({fault})")
         }
         (FitError::NoSuchModel { .. }, None) => known_models(cluster),
         _ => String::new(),
     };
     let error =
         UserError::new(format!("no node could ever hold this job: {} {refusal}{cause}", node.name));
-    Some(match fitting {
+    match fitting {
         _ if refusal == FitError::LacksToolkit => {
             error.hint("run it without an image, or have an admin run `remuda doctor` on that node")
         }
@@ -138,7 +151,7 @@ pub(crate) fn why_never_fits(
             spread_out(demand, &fitting)
         )),
         None => error.hint("`remuda nodes` lists the nodes and their labels"),
-    })
+    }
 }
 
 fn known_models(cluster: ClusterView<'_>) -> String {
@@ -147,7 +160,7 @@ fn known_models(cluster: ClusterView<'_>) -> String {
     if models.is_empty() {
         String::new()
     } else {
-        format!(" (the cluster has {})", Vec::from_iter(models).join(", "))
+        format!(" (the cluster has {})", models.into_iter().collect::<Vec<_>>().join(", "))
     }
 }
 
@@ -161,10 +174,8 @@ fn trimmed(demand: &Demand, node: &IndexedNode) -> Demand {
     let gpu_memory = demand.gpu_memory.zip(largest).map(|(wanted, largest)| wanted.min(largest));
     let large_enough = || of_model().filter(|gpu| gpu.memory >= gpu_memory);
     // A task has one MIG slice at most.
-    let count = large_enough()
-        .filter(|gpu| gpu.slice_of.is_none())
-        .count()
-        .max(large_enough().take(1).count()) as u64;
+    let cards = large_enough().filter(|gpu| gpu.slice_of.is_none()).count();
+    let count = cards.max(large_enough().take(1).count()) as u64;
     fitting.gpus = demand.gpus.min(Gpus::whole(count));
     fitting.gpu_memory = gpu_memory;
     fitting.cpus = demand.cpus.map(|cpus| cpus.min(node.idle.cpus));

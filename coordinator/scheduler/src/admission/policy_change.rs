@@ -15,40 +15,28 @@ pub(crate) fn check_against_cluster(
     rules: &CompiledPolicy,
 ) -> Result<(), PolicyError> {
     let policy = &rules.policy;
-    let jobs = || cluster.state.records().jobs.values().filter(|job| job.finish.is_none());
-    let in_use = |what: String, jobs: Vec<_>, bookings: Vec<_>| {
-        let lists = [("jobs", jobs), ("bookings", bookings)]
-            .into_iter()
-            .filter(|(_, ids): &(_, Vec<u64>)| !ids.is_empty());
-        let users = lists
-            .map(|(noun, ids)| format!("{noun} {}", listed(ids)))
-            .collect::<Vec<_>>()
-            .join(", and ");
-        let mistake = UserError::new(format!("{what} cannot be removed: it has {users}"))
-            .hint("keep it until they have ended; `users = []` closes a class to new jobs");
-        if users.is_empty() { Ok(()) } else { Err(PolicyError { key: String::new(), mistake }) }
+    let current = &cluster.rules.policy;
+    let jobs_with = |is_user: &dyn Fn(&JobSpec) -> bool| -> Vec<JobId> {
+        let unfinished = cluster.state.jobs_after(JobId::NONE).filter(|job| job.finish.is_none());
+        unfinished.filter(|job| is_user(&job.accepted.spec)).map(|job| job.id).collect()
     };
-    for class in
-        cluster.rules.policy.classes.keys().filter(|class| !policy.classes.contains_key(class))
-    {
-        let job_ids = jobs()
-            .filter(|job| job.accepted.spec.class.as_ref() == Some(class))
-            .map(|job| job.id.0);
-        let bookings = cluster
-            .state
-            .bookings()
-            .filter(|booking| booking.class == *class)
-            .map(|booking| booking.id.0);
-        in_use(format!("class {class}"), job_ids.collect(), bookings.collect())?;
+    for class in current.classes.keys().filter(|class| !policy.classes.contains_key(class)) {
+        let jobs = jobs_with(&|spec| spec.class.as_ref() == Some(class));
+        let bookings = cluster.state.bookings().filter(|booking| booking.class == *class);
+        check_unused(
+            &format!("class {class}"),
+            jobs,
+            bookings.map(|booking| booking.id.0).collect(),
+        )?;
     }
-    for pool in cluster.rules.policy.pools.keys().filter(|pool| !policy.pools.contains_key(pool)) {
-        let job_ids =
-            jobs().filter(|job| job.accepted.spec.pool.as_ref() == Some(pool)).map(|job| job.id.0);
-        in_use(format!("pool {pool}"), job_ids.collect(), Vec::new())?;
+    for pool in current.pools.keys().filter(|pool| !policy.pools.contains_key(pool)) {
+        let jobs = jobs_with(&|spec| spec.pool.as_ref() == Some(pool));
+        check_unused(&format!("pool {pool}"), jobs, Vec::new())?;
     }
     for node in &cluster.index.nodes {
-        if let [first, second, ..] =
-            Vec::from_iter(rules.pools_that_take(&node.name, &node.inventory.labels))[..]
+        let mut pools = rules.pools_that_take(&node.name, &node.inventory.labels);
+        if let Some(first) = pools.next()
+            && let Some(second) = pools.next()
         {
             return Err(PolicyError::in_two_pools(
                 &node.name,
@@ -58,6 +46,23 @@ pub(crate) fn check_against_cluster(
         }
     }
     Ok(())
+}
+
+fn check_unused(what: &str, jobs: Vec<JobId>, bookings: Vec<u64>) -> Result<(), PolicyError> {
+    let mut users = Vec::new();
+    if !jobs.is_empty() {
+        users.push(format!("jobs {}", listed(jobs)));
+    }
+    if !bookings.is_empty() {
+        users.push(format!("bookings {}", listed(bookings)));
+    }
+    if users.is_empty() {
+        return Ok(());
+    }
+    let error =
+        UserError::new(format!("{what} cannot be removed: it has {}", users.join(", and ")))
+            .hint("keep it until they have ended; `users = []` closes a class to new jobs");
+    Err(PolicyError { key: String::new(), mistake: error })
 }
 
 /// Notes on the policy in force. `stuck` are the waiting jobs that fit no node or quota.

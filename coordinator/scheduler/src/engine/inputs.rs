@@ -1,4 +1,4 @@
-//! Inputs: what the scheduler is told, and need not answer.
+//! Inputs: messages to the scheduler that get no answer.
 
 use remuda_common::{
     base::{

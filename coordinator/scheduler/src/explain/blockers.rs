@@ -29,27 +29,21 @@ pub(crate) struct Occupant {
 pub(crate) fn occupants(view: &PassView<'_>) -> Vec<Occupant> {
     let jobs: BTreeSet<_> =
         view.backfill.expected_ends().in_order().map(|(_, attempt)| attempt.job).collect();
-    let mut all: Vec<_> = jobs
-        .into_iter()
-        .filter_map(|id| view.cluster.state.job(id))
-        .map(|job| {
-            let attempts = job.live_attempts();
-            let booking = view.cluster.state.booking_of(job);
-            let ends = attempts.clone().map(|attempt| job.likely_end(attempt, view.now));
-            Occupant {
-                job: job.id,
-                end: ends.chain(booking.map(|booking| booking.end)).min().unwrap_or(view.now),
-                has_time_limit: job.accepted.spec.time_limit.is_some() || booking.is_some(),
-                nodes: attempts
-                    .map(|attempt| attempt.grant.node.clone())
-                    .collect::<BTreeSet<_>>()
-                    .into_iter()
-                    .collect(),
-            }
-        })
-        .collect();
-    all.sort_by_key(|occupant| occupant.end);
-    all
+    let state = view.cluster.state;
+    let mut occupants = Vec::new();
+    for job in jobs.into_iter().filter_map(|id| state.job(id)) {
+        let booking_end = state.booking_of(job).map(|booking| booking.end);
+        let ends = job.live_attempts().map(|attempt| job.likely_end(attempt, view.now));
+        let nodes: BTreeSet<_> = job.live_attempts().map(|attempt| &attempt.grant.node).collect();
+        occupants.push(Occupant {
+            job: job.id,
+            end: ends.chain(booking_end).min().unwrap_or(view.now),
+            has_time_limit: job.accepted.spec.time_limit.is_some() || booking_end.is_some(),
+            nodes: nodes.into_iter().cloned().collect(),
+        });
+    }
+    occupants.sort_by_key(|occupant| occupant.end);
+    occupants
 }
 
 pub(crate) fn unsuitable_nodes<'a>(view: &PassView<'a>, shape: &Shape) -> BTreeSet<&'a NodeName> {

@@ -195,7 +195,7 @@ fn describe_grant(grant: &Grant) -> String {
     let gpus = if grant.gpus.is_empty() {
         String::new()
     } else {
-        format!(", {} of {}", grant.gpu_share, listed(Vec::from_iter(&grant.gpus)))
+        format!(", {} of {}", grant.gpu_share, listed(grant.gpus.iter().collect()))
     };
     format!("{} ({}, {}{gpus})", grant.node, counted(grant.cpus, "CPU"), grant.memory)
 }

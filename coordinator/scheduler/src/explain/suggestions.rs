@@ -83,7 +83,7 @@ fn largest(max: u64, works: impl Fn(u64) -> bool) -> Option<u64> {
 
 /// The flags that would each, by itself, let the demand start.
 fn smaller_demands(asked: &Demand, starts: impl Fn(&Demand) -> bool) -> Vec<String> {
-    // Less of one thing, in round steps, with all else as it was.
+    // Finds the most of one resource below `amount`, in whole steps, with which the demand starts.
     let less = |amount: u64, step: u64, set: &dyn Fn(&mut Demand, u64)| {
         let with = |steps: u64| {
             let mut demand = asked.clone();
@@ -94,48 +94,50 @@ fn smaller_demands(asked: &Demand, starts: impl Fn(&Demand) -> bool) -> Vec<Stri
     };
     let gib = Bytes::gib(1).0;
     let stated = |size: Option<Bytes>| size.unwrap_or_default();
-    let tasks = less(asked.replicas.into(), 1, &|demand, count| {
-        (demand.replicas, demand.max_replicas) = (count as u32, count as u32)
-    });
-    let gpus = [1000, 50].into_iter().find_map(|step| {
-        less(
-            if step == 1000 { asked.gpus.0 } else { asked.gpus.0.min(1000) },
-            step,
-            &|demand, gpus| demand.gpus = Gpus(gpus),
-        )
-    });
-    let any_model = Demand { gpu_model: None, ..asked.clone() };
-    let anywhere = Demand {
-        labels: <_>::default(),
-        features: <_>::default(),
-        hosts: <_>::default(),
-        exclude: <_>::default(),
-        ..asked.clone()
+    let mut flags = Vec::new();
+
+    let set_tasks = |demand: &mut Demand, count| {
+        demand.replicas = count as u32;
+        demand.max_replicas = count as u32;
     };
-    let changes = [
-        tasks.map(|demand| {
-            format!(
-                "--{} {}",
-                if asked.one_per_node { "nodes" } else { "replicas" },
-                demand.replicas
-            )
-        }),
-        gpus.map(|demand| gpus_flag(&demand)),
-        (any_model != *asked && starts(&any_model)).then(|| gpus_flag(&any_model)),
-        less(stated(asked.gpu_memory).0, gib, &|demand, size| {
-            demand.gpu_memory = Some(Bytes(size))
-        })
-        .map(|demand| size_flag("gpu-memory", stated(demand.gpu_memory))),
-        less(asked.cpus.unwrap_or(Cpus::whole(1024)).0, 1000, &|demand, cpus| {
-            demand.cpus = Some(Cpus(cpus))
-        })
-        .map(|demand| format!("--cpus {}", demand.cpus.unwrap_or_default())),
-        less(asked.memory.unwrap_or(Bytes::gib(65_536)).0, gib, &|demand, size| {
-            demand.memory = Some(Bytes(size))
-        })
-        .map(|demand| size_flag("memory", stated(demand.memory))),
-        (anywhere != *asked && starts(&anywhere))
-            .then(|| "no --label, --constraint, --hosts or --exclude".to_owned()),
-    ];
-    changes.into_iter().flatten().collect()
+    if let Some(demand) = less(asked.replicas.into(), 1, &set_tasks) {
+        let flag = if asked.one_per_node { "nodes" } else { "replicas" };
+        flags.push(format!("--{flag} {}", demand.replicas));
+    }
+
+    // Fewer whole GPUs, or else twentieths of one.
+    let set_gpus = |demand: &mut Demand, thousandths| demand.gpus = Gpus(thousandths);
+    let fewer_gpus =
+        less(asked.gpus.0, 1000, &set_gpus).or_else(|| less(asked.gpus.0.min(1000), 50, &set_gpus));
+    if let Some(demand) = fewer_gpus {
+        flags.push(gpus_flag(&demand));
+    }
+    let any_model = Demand { gpu_model: None, ..asked.clone() };
+    if any_model != *asked && starts(&any_model) {
+        flags.push(gpus_flag(&any_model));
+    }
+    let set_gpu_memory = |demand: &mut Demand, size| demand.gpu_memory = Some(Bytes(size));
+    if let Some(demand) = less(stated(asked.gpu_memory).0, gib, &set_gpu_memory) {
+        flags.push(size_flag("gpu-memory", stated(demand.gpu_memory)));
+    }
+
+    // For an amount that the job leaves unstated, the search starts above what any node has.
+    let set_cpus = |demand: &mut Demand, thousandths| demand.cpus = Some(Cpus(thousandths));
+    if let Some(demand) = less(asked.cpus.unwrap_or(Cpus::whole(1024)).0, 1000, &set_cpus) {
+        flags.push(format!("--cpus {}", demand.cpus.unwrap_or_default()));
+    }
+    let set_memory = |demand: &mut Demand, size| demand.memory = Some(Bytes(size));
+    if let Some(demand) = less(asked.memory.unwrap_or(Bytes::gib(65_536)).0, gib, &set_memory) {
+        flags.push(size_flag("memory", stated(demand.memory)));
+    }
+
+    let mut anywhere = asked.clone();
+    anywhere.labels.clear();
+    anywhere.features.clear();
+    anywhere.hosts.clear();
+    anywhere.exclude.clear();
+    if anywhere != *asked && starts(&anywhere) {
+        flags.push("no --label, --constraint, --hosts or --exclude".to_owned());
+    }
+    flags
 }

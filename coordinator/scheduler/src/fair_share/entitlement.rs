@@ -89,8 +89,8 @@ fn divide(all: f64, bids: &[Bid]) -> Vec<f64> {
             break;
         }
         level = next;
-        rising = rising + change;
-        left = left - needed;
+        rising += change;
+        left -= needed;
     }
     bids.iter().map(|bid| (level * bid.weight).min(bid.max).max(bid.min)).collect()
 }
@@ -99,8 +99,8 @@ fn divide(all: f64, bids: &[Bid]) -> Vec<f64> {
 fn take(free: &mut [f64], mut amount: f64) {
     for pool in free {
         let part = amount.min(*pool).max(0.0);
-        *pool = *pool - part;
-        amount = amount - part;
+        *pool -= part;
+        amount -= part;
     }
 }
 

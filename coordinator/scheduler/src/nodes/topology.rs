@@ -63,7 +63,7 @@ impl GpuLinks {
             {
                 let (link, more) = self.reach(next, &set);
                 worst = worst.max(link);
-                sum = sum + more;
+                sum += more;
                 set.push(next);
             }
             best = best.filter(|(known, _)| *known <= (worst, sum)).or(Some(((worst, sum), set)));

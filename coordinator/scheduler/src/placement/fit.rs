@@ -47,6 +47,7 @@ pub(crate) struct ResolvedRequest {
     /// For each kind of GPU, the thousandths of one that a task takes, or 0 if that kind will not
     /// do.
     pub shares: Vec<u16>,
+    /// How many GPUs one task uses, in whole or in part.
     pub devices: u32,
     pub scope: NodeScope,
 }
@@ -112,8 +113,9 @@ impl ResolvedRequest {
         let (cpus, memory) = self.unrounded_size(node);
         let idle = &node.idle;
         let quantum = node.quantum.0;
-        // A part of the node has its part of a unified GPU in it. A stated size does not.
-        let is_apart =
+        // With unified memory, a default size includes the task's part of the GPU's memory. A
+        // stated size does not, so that part is added.
+        let needs_gpu_part =
             node.is_unified && self.demand.memory.is_some() && self.demand.gpus < Gpus::whole(1);
         let on_gpu = || {
             node.inventory
@@ -121,7 +123,7 @@ impl ResolvedRequest {
                 .share(self.demand.gpus.0, 1000)
                 .max(self.demand.gpu_memory.unwrap_or_default())
         };
-        let memory = if is_apart { memory + on_gpu() } else { memory };
+        let memory = if needs_gpu_part { memory + on_gpu() } else { memory };
         match self.demand.memory {
             _ if self.scope.whole_nodes => (cpus.max(idle.cpus), memory.max(idle.memory)),
             Some(_) if quantum > 0 => {
@@ -241,9 +243,9 @@ impl ResolvedRequest {
         let (cpus, memory) = self.size(node);
         let by_cpus = at_least_one(room.cpus.0 / cpus.0.max(1), Shortage::Cpus)?;
         let by_memory = at_least_one(room.memory.0 / memory.0.max(1), Shortage::Memory)?;
-        let most = at_least_one(room.tasks.into(), Shortage::Tasks)?;
-        let most = if *one_per_node { 1 } else { most.min(limits::TASKS) };
-        Ok(by_gpus.min(by_cpus).min(by_memory).min(most) as u32)
+        let by_tasks = at_least_one(room.tasks.into(), Shortage::Tasks)?;
+        let by_tasks = if *one_per_node { 1 } else { by_tasks.min(limits::TASKS) };
+        Ok(by_gpus.min(by_cpus).min(by_memory).min(by_tasks) as u32)
     }
 
     /// How many tasks the node could hold if it were idle and healthy.

@@ -244,7 +244,9 @@ impl Arrangement<'_> {
                 .and_modify(|slot_count| *slot_count = slot_count.saturating_sub(1));
             match self.offer(scorer, role, request, position) {
                 Some(offer) => offers[best] = offer,
-                None => drop(offers.remove(best)),
+                None => {
+                    offers.remove(best);
+                }
             }
         }
         count

@@ -37,11 +37,13 @@ struct Request {
     memory: Option<Bytes>,
 }
 
+/// How many tasks have lately made each request.
 #[derive(Default, Clone)]
 pub(crate) struct RequestHistogram {
     recent: VecDeque<(Request, u64)>,
     counts: BTreeMap<Request, u64>,
     arrivals: usize,
+    /// Whether the model needs rebuilding.
     stale: bool,
     /// Set once the histogram has been seeded. Later requests are not counted.
     is_frozen: bool,
@@ -104,6 +106,8 @@ impl RequestHistogram {
         &self.model
     }
 
+    /// Rebuilds the model if enough requests, or a new kind of GPU, have arrived since the last
+    /// time.
     pub fn learn(&mut self, kinds: &[Gpu]) {
         if std::mem::take(&mut self.stale) || self.model.slivers.len() != kinds.len() {
             self.model = FragmentationModel::new(&self.counts, kinds);
@@ -146,9 +150,10 @@ impl FragmentationModel {
             let common = classes.filter(|class| tasks_of(class) >= min_typical).map(|class| {
                 (class[0].0.cpus.unwrap_or_default(), tasks_of(class) as f64 / typical_total)
             });
-            model.typical.extend(
-                Some((request, Vec::from_iter(common))).filter(|(_, list)| !list.is_empty()),
-            );
+            let common: Vec<_> = common.collect();
+            if !common.is_empty() {
+                model.typical.push((request, common));
+            }
         }
         let all_gpus = all_gpus.max(1.0);
         for (_, part) in &mut model.selective {
@@ -164,6 +169,7 @@ impl FragmentationModel {
         model
     }
 
+    /// How much will end up unused of a GPU of this kind that has this much free.
     pub fn sliver(&self, kind: usize, free: u16) -> f64 {
         self.slivers.get(kind).map_or(0.0, |table| table[usize::from(free)])
     }
@@ -171,13 +177,13 @@ impl FragmentationModel {
     /// How many thousandths of a GPU these CPUs and this memory could keep busy.
     pub fn feeds(&self, node: &IndexedNode, cpus: Cpus, memory: Bytes) -> f64 {
         let gpus = f64::from(WHOLE_GPU) * node.idle.gpus.len().max(1) as f64;
-        let fed = |free: u64, per_gpu: PerGpuDemand, all: u64| match per_gpu.stated
-            + per_gpu.unstated * all as f64 / gpus
-        {
-            0.0 => f64::INFINITY,
-            each => free as f64 / each,
+        let gpus_fed = |free: u64, per_gpu: PerGpuDemand, all: u64| {
+            let needed = per_gpu.stated + per_gpu.unstated * all as f64 / gpus;
+            if needed == 0.0 { f64::INFINITY } else { free as f64 / needed }
         };
-        fed(cpus.0, self.cpus, node.idle.cpus.0).min(fed(memory.0, self.memory, node.idle.memory.0))
+        let by_cpus = gpus_fed(cpus.0, self.cpus, node.idle.cpus.0);
+        let by_memory = gpus_fed(memory.0, self.memory, node.idle.memory.0);
+        by_cpus.min(by_memory)
     }
 
     /// For each kind of GPU, from 0 to 1: how much of what is free the selective requests will need

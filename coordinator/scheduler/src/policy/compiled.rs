@@ -85,34 +85,8 @@ pub(crate) struct NodeScope {
 impl CompiledPolicy {
     /// The policy must have passed its check.
     pub fn new(policy: Arc<Policy>) -> Self {
-        let path_of = |name| {
-            let mut path = Vec::from_iter(policy.lineage(name));
-            path.reverse();
-            path
-        };
-        let mut paths: Vec<Vec<&PoolName>> = policy.pools.keys().map(path_of).collect();
-        paths.sort();
-        let pools = paths.iter().enumerate().filter_map(|(position, path)| {
-            let (&name, mut above) =
-                (path.last()?, path.iter().rev().filter_map(|name| policy.pools.get(name)));
-            Some(PoolRules {
-                name: name.clone(),
-                reach: position
-                    ..position
-                        + paths[position..]
-                            .iter()
-                            .take_while(|other| other.starts_with(path))
-                            .count(),
-                depth: path.len(),
-                root: paths.partition_point(|other| other[0] < path[0]),
-                quantum: above
-                    .find(|pool| pool.quantum.0 > 0)
-                    .map_or(Bytes(0), |pool| pool.quantum),
-                selector: Selector::new(policy.pools.get(name)?).unwrap_or_default(),
-            })
-        });
-        let pools = pools.collect();
-        let classes = Vec::from_iter(policy.classes.clone());
+        let pools = compile_pools(&policy);
+        let classes: Vec<_> = policy.classes.clone().into_iter().collect();
         let classes_with_kept_room =
             (0..classes.len()).filter(|&class| classes[class].1.keep_percent > 0).collect();
         Self { policy, pools, classes, classes_with_kept_room }
@@ -220,4 +194,31 @@ impl CompiledPolicy {
             by_priority.then(|| self.class_of(spec).1.priority)
         }
     }
+}
+
+/// Numbers the pools depth first, by sorting their paths from the root.
+fn compile_pools(policy: &Policy) -> Vec<PoolRules> {
+    let mut paths: Vec<Vec<&PoolName>> = Vec::new();
+    for name in policy.pools.keys() {
+        let mut path: Vec<_> = policy.lineage(name).collect();
+        path.reverse();
+        paths.push(path);
+    }
+    paths.sort();
+    let compile = |(position, path): (usize, &Vec<&PoolName>)| {
+        let &name = path.last()?;
+        let subtree = paths[position..].iter().take_while(|other| other.starts_with(path));
+        // A pool with no quantum has that of its nearest ancestor.
+        let mut upwards = path.iter().rev().filter_map(|name| policy.pools.get(name));
+        let quantum = upwards.find(|pool| pool.quantum.0 > 0).map_or(Bytes(0), |pool| pool.quantum);
+        Some(PoolRules {
+            name: name.clone(),
+            reach: position..position + subtree.count(),
+            depth: path.len(),
+            root: paths.partition_point(|other| other[0] < path[0]),
+            quantum,
+            selector: Selector::new(policy.pools.get(name)?).unwrap_or_default(),
+        })
+    };
+    paths.iter().enumerate().filter_map(compile).collect()
 }

@@ -116,7 +116,7 @@ pub(super) fn estimate<'a>(
     runs: impl Iterator<Item = (&'a Features, f64)>,
     top: f64,
 ) -> Option<Estimate> {
-    let mut runs = Vec::from_iter(runs);
+    let mut runs: Vec<_> = runs.collect();
     let mut follows = Vec::new();
     while follows.len() < MAX_FLAGS_FOLLOWED
         && let Some(flag) = scale_by_best_flag(job, &mut runs, &follows)

@@ -138,9 +138,9 @@ impl State {
                 if let Some(backoff) = before.backoff {
                     self.index.backoffs.remove(&(backoff.until, node.clone()));
                 }
-                self.index
-                    .backoffs
-                    .extend(reputation.backoff.iter().map(|backoff| (backoff.until, node.clone())));
+                if let Some(backoff) = &reputation.backoff {
+                    self.index.backoffs.insert((backoff.until, node.clone()));
+                }
             }
             Event::IncidentHandled { node, incident, noted } => {
                 self.node_mut(node)?.incidents_heard = incident.number;
@@ -165,7 +165,9 @@ impl State {
                 if let Some(at) = before {
                     self.index.drains.remove(&(at, name.clone()));
                 }
-                self.index.drains.extend(after.map(|at| (at, name.clone())));
+                if let Some(at) = after {
+                    self.index.drains.insert((at, name.clone()));
+                }
             }
             Event::NodeLabelled { node, labels } => {
                 let node = self.node_mut(node)?;

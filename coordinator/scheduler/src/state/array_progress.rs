@@ -141,7 +141,7 @@ impl Job {
     pub(crate) fn widen(&mut self, width: u32) {
         if let Some(growth) = &mut self.growth {
             growth.width = width;
-            growth.wave = growth.wave + 1;
+            growth.wave += 1;
             growth.newest.clear();
         }
     }

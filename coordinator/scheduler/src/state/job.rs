@@ -138,8 +138,9 @@ impl Stop {
     /// Whether the stop costs one of the job's retries. A node's fault, a failed start, the job's
     /// own request and an outgrown predicted size cost none.
     pub(crate) fn uses_a_retry(&self) -> bool {
-        !self.is_failed_start()
-            && matches!(self, Self::Retry { after, .. } if after.owner() != FaultDomain::Node && !matches!(after, Ending::AskedToRequeue | Ending::Outgrew { .. }))
+        let Self::Retry { after, .. } = self else { return false };
+        let is_free = matches!(after, Ending::AskedToRequeue | Ending::Outgrew { .. });
+        !is_free && !self.is_failed_start() && after.owner() != FaultDomain::Node
     }
 }
 

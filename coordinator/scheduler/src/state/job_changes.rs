@@ -51,20 +51,23 @@ impl Job {
         let last = self.latest_attempt(task);
         let of_duplicate = self.growth.as_ref().and_then(|growth| growth.duplicated.get(&task));
         let number = last.map(|last| last.id.number).max(of_duplicate.copied()).unwrap_or(0) + 1;
-        let (failed_starts, failures) = match last {
-            _ if !is_alone => (self.failed_starts, self.failures),
-            None => (0, 0),
-            Some(last) => (
-                last.failed_starts
-                    + u32::from(last.stop.as_ref().is_some_and(Stop::is_failed_start)),
-                last.failures + u32::from(last.stop.as_ref().is_some_and(Stop::uses_a_retry)),
-            ),
-        };
-        let quick_losses = match last.and_then(|last| Some((last, last.stop.as_ref()?))) {
-            _ if !is_alone => self.quick_losses,
-            Some((last, stop)) => stop.count_losses(last.quick_losses, last.started_at),
-            None => 0,
-        };
+        // A gang counts for all its tasks. A task that is a unit by itself counts on from its last
+        // attempt.
+        let mut failed_starts = self.failed_starts;
+        let mut failures = self.failures;
+        let mut quick_losses = self.quick_losses;
+        if is_alone {
+            failed_starts = last.map_or(0, |last| last.failed_starts);
+            failures = last.map_or(0, |last| last.failures);
+            quick_losses = 0;
+            if let Some(last) = last
+                && let Some(stop) = &last.stop
+            {
+                failed_starts += u32::from(stop.is_failed_start());
+                failures += u32::from(stop.uses_a_retry());
+                quick_losses = stop.count_losses(last.quick_losses, last.started_at);
+            }
+        }
         self.live.tasks += 1;
         self.live.granted += grant.resources();
         Attempt {
@@ -288,7 +291,9 @@ impl Job {
                 }
             }
             NextAction::OfTask(Stop::Retry { at, .. }) => self.backoff(*at, Some(id.task)),
-            NextAction::Withdrawn => drop(self.speculative_copies.remove(&id.task)),
+            NextAction::Withdrawn => {
+                self.speculative_copies.remove(&id.task);
+            }
             _ => {}
         }
         Some(attempt)
@@ -304,7 +309,7 @@ impl Job {
             Stop::Retry { at, .. } => self.backoff(*at, None),
             Stop::NextStage => {
                 self.first_stage_started_at = self.first_stage_started_at.or(self.started_at);
-                self.stage = self.stage + 1;
+                self.stage += 1;
                 self.failed_starts = 0;
             }
             _ => {}

@@ -56,7 +56,8 @@ impl NodeRecord {
             (is_missing || ledger.gpus.contains_key(&gpu.uuid))
                 && new.gpus.iter().all(|listed| listed.uuid != gpu.uuid)
         });
-        for gpu in Vec::from_iter(missing) {
+        let missing: Vec<&Gpu> = missing.collect();
+        for gpu in missing {
             let fault = new
                 .gpu_fault
                 .as_ref()
@@ -82,8 +83,12 @@ impl NodeRecord {
     pub fn set_drain(&mut self, card: Option<&GpuUuid>, drain: Option<Drain>) {
         match (card, drain) {
             (None, drain) => self.drain = drain,
-            (Some(card), Some(drain)) => drop(self.drained_cards.insert(card.clone(), drain)),
-            (Some(card), None) => drop(self.drained_cards.remove(card)),
+            (Some(card), Some(drain)) => {
+                self.drained_cards.insert(card.clone(), drain);
+            }
+            (Some(card), None) => {
+                self.drained_cards.remove(card);
+            }
         }
         self.rebuild_inventory();
     }

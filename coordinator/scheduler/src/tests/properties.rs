@@ -1,3 +1,5 @@
+//! Properties that must hold under random sequences of inputs.
+
 use std::collections::BTreeMap;
 
 use proptest::{
@@ -168,8 +170,8 @@ fn assert_within_quotas(cluster: &Scenario) {
             .scheduler
             .state()
             .bookings()
-            .filter(|own| own.user.as_str() == user)
-            .map(|own| own.charge.gpus.0)
+            .filter(|booking| booking.user.as_str() == user)
+            .map(|booking| booking.charge.gpus.0)
             .sum();
         assert!(
             held(&|job| job.accepted.user.name.as_str() == user && is_fixed(job)) + booked
@@ -248,7 +250,7 @@ proptest! {
     #[test]
     fn any_history_is_safe_and_then_drains(policy in policy(), steps in vec(step(), 0..70)) {
         let mut cluster = Scenario::under(&policy, &CLUSTER);
-        let (everyone, mut jobs) = (cluster.beating.clone(), Vec::new());
+        let (everyone, mut jobs) = (cluster.heartbeating.clone(), Vec::new());
         for step in steps {
             let before = cluster.live();
             take(&mut cluster, step, &mut jobs);
@@ -258,15 +260,17 @@ proptest! {
         for &job in &jobs {
             prop_assert!(cluster.state(job) != JobState::Pending || !cluster.why(job).reasons.is_empty());
         }
-        cluster.beating = everyone.clone();
-        cluster.pass(400);
-        everyone.keys().for_each(|node| cluster.scheduler.resume(cluster.now, node, None).unwrap());
+        cluster.heartbeating = everyone.clone();
+        cluster.advance_by(400);
+        for node in everyone.keys() {
+            cluster.scheduler.resume(cluster.now, node, None).unwrap();
+        }
         cluster.apply(&policy.replace("gpus = 4", "gpus = 0").replace("gpus = 5", "gpus = 0")).unwrap();
         loop {
             let backs_off = |id: &JobId| cluster.scheduler.state().job(*id).is_some_and(|job| job.finish.is_none() && !job.backoffs.is_empty());
             match placed(&cluster, &jobs).first() {
                 Some(&job) => cluster.finish(job),
-                None if jobs.iter().any(backs_off) => cluster.pass(60),
+                None if jobs.iter().any(backs_off) => cluster.advance_by(60),
                 None => break,
             }
         }
@@ -286,10 +290,10 @@ proptest! {
                 for (user, size, count) in own {
                     cluster.by(user).submit(array(&format!("1-{count}"), gpus(*size)));
                 }
-                cluster.live_for(10);
+                cluster.run_for(10);
             }
             cluster.set("paused", "false");
-            cluster.live_for(30);
+            cluster.run_for(30);
             cluster.held_by("ann")
         };
         prop_assert!(held(pieces) <= held(1));
@@ -314,8 +318,8 @@ fn take(cluster: &mut Scenario, step: Step, jobs: &mut Vec<JobId>) {
             cluster.report_task(JobId(job), task, Observed::Ended(Ended::without_running(exit)))
         }
         Step::Cancel(job) => cluster.cancel(JobId(job)),
-        Step::Pass(seconds) => cluster.pass(seconds),
-        Step::Silence(node) => drop(cluster.beating.remove(&name(node))),
+        Step::Pass(seconds) => cluster.advance_by(seconds),
+        Step::Silence(node) => drop(cluster.heartbeating.remove(&name(node))),
         Step::Restart => cluster.restart(),
         Step::Drain(target, after) => drop(cluster.drain(target, after)),
         Step::Remove(node) => cluster.remove(node),
@@ -342,12 +346,12 @@ fn decisions_settle_with_no_preemption_loop() {
         let mut cluster = Scenario::under(&policy, &CLUSTER);
         for (user, spec, gap) in workload {
             drop(cluster.by(user).try_submit(JobSpec { time_limit: None, ..spec }, false));
-            cluster.live_for(gap);
+            cluster.run_for(gap);
             assert_within_quotas(&cluster);
         }
-        cluster.live_for(1200);
+        cluster.run_for(1200);
         let decisions = cluster.journal.len();
-        cluster.live_for(1200);
+        cluster.run_for(1200);
         prop_assert_eq!(&cluster.journal[decisions..], []);
         preemptions.set(preemptions.get() + cluster.preemptions());
         Ok(())
@@ -373,7 +377,7 @@ fn backfill_delays_no_reservation() {
         {
             // In step with the scheduler's own timers, so that no job is placed unnoticed.
             let next = next.min(cluster.scheduler.next_deadline(cluster.now).unwrap_or(next));
-            cluster.pass(next.since(cluster.now).as_secs());
+            cluster.advance_by(next.since(cluster.now).as_secs());
             if let Some((&job, _)) = ends.iter().find(|(_, end)| **end <= cluster.now) {
                 ends.remove(&job);
                 cluster.finish(job);

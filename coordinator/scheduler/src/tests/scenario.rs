@@ -43,7 +43,7 @@ pub fn name(node: &str) -> NodeName {
 }
 
 /// A node with four CPUs and 32 GiB for each GPU, or in all if it has no GPU.
-pub fn machine(node: &str, model: &str, gpus: u32) -> Inventory {
+pub fn inventory_of(node: &str, model: &str, gpus: u32) -> Inventory {
     let gpu = |index| {
         Gpu::new(
             format!("{node}-{index}").parse().unwrap(),
@@ -93,8 +93,8 @@ pub fn array(indexes: &str, spec: JobSpec) -> JobSpec {
     JobSpec { array: Some(indexes.parse().unwrap()), ..spec }
 }
 
-pub fn elastic(least: u32, most: u32) -> JobSpec {
-    job(RoleSpec { max_replicas: Some(most), elastic: true, ..tasks(least, 1) })
+pub fn elastic(min: u32, max: u32) -> JobSpec {
+    job(RoleSpec { max_replicas: Some(max), elastic: true, ..tasks(min, 1) })
 }
 
 pub fn opportunistic(spec: JobSpec) -> JobSpec {
@@ -124,7 +124,7 @@ pub struct Scenario {
     pub scheduler: Scheduler,
     pub now: Timestamp,
     /// The nodes that send heartbeats as time passes.
-    pub beating: BTreeMap<NodeName, Inventory>,
+    pub heartbeating: BTreeMap<NodeName, Inventory>,
     pub journal: Vec<Event>,
     pub(super) replayed: State,
     /// The user who submits the next jobs.
@@ -142,14 +142,14 @@ impl Scenario {
         let mut scenario = Self {
             scheduler: Scheduler::new(now, Settings::default(), State::default()),
             now,
-            beating: BTreeMap::new(),
+            heartbeating: BTreeMap::new(),
             journal: Vec::new(),
             replayed: State::default(),
             user: "user".to_owned(),
         };
         scenario.apply(policy).unwrap();
         for (node, &count) in ('a'..='z').map(String::from).zip(counts) {
-            scenario.describe(&node, machine(&node, "NVIDIA A100", count));
+            scenario.describe(&node, inventory_of(&node, "NVIDIA A100", count));
         }
         scenario
     }
@@ -221,10 +221,10 @@ impl Scenario {
     }
 
     /// Lets time pass with agents that obey at once.
-    pub fn live_for(&mut self, seconds: u64) {
+    pub fn run_for(&mut self, seconds: u64) {
         self.obey();
         for _ in 0..seconds.div_ceil(10) {
-            self.pass(10);
+            self.advance_by(10);
             self.obey();
         }
     }
@@ -247,18 +247,18 @@ impl Scenario {
 
     /// The whole GPUs that a user holds.
     pub fn held_by(&self, user: &str) -> u64 {
-        let own = self
+        let jobs = self
             .scheduler
             .state()
             .records()
             .jobs
             .values()
             .filter(|job| job.accepted.user.name.as_str() == user);
-        own.map(|job| job.live.granted.gpus.0).sum::<u64>() / 1000
+        jobs.map(|job| job.live.granted.gpus.0).sum::<u64>() / 1000
     }
 
     pub fn describe(&mut self, node: &str, inventory: Inventory) {
-        self.beating.insert(name(node), inventory.clone());
+        self.heartbeating.insert(name(node), inventory.clone());
         self.input(Input::Heartbeat { node: name(node), inventory });
     }
 
@@ -299,7 +299,7 @@ impl Scenario {
     pub fn report(&mut self, job: JobId, observed: Observed) {
         let attempts =
             self.scheduler.state().job(job).into_iter().flat_map(|job| job.attempts().cloned());
-        for attempt in Vec::from_iter(attempts).iter() {
+        for attempt in attempts.collect::<Vec<_>>().iter() {
             self.report_on(attempt, observed.clone());
         }
     }
@@ -317,20 +317,20 @@ impl Scenario {
     }
 
     /// Teaches the scheduler that such a job takes so long.
-    pub fn has_run(&mut self, spec: JobSpec, seconds: u64) {
+    pub fn teach_run_time(&mut self, spec: JobSpec, seconds: u64) {
         let job = self.run(spec);
-        self.pass(seconds);
+        self.advance_by(seconds);
         self.finish(job);
     }
 
     /// Nodes say that each GPU of these jobs is so busy.
     pub fn sample(&mut self, jobs: &[JobId], utilization_percent: Option<u32>) {
-        for node in self.beating.keys().cloned().collect::<Vec<_>>() {
-            let own = self
+        for node in self.heartbeating.keys().cloned().collect::<Vec<_>>() {
+            let on_node = self
                 .live()
                 .into_iter()
-                .filter(|own| own.grant.node == node && jobs.contains(&own.id.job));
-            let attempts = own.map(|attempt| {
+                .filter(|attempt| attempt.grant.node == node && jobs.contains(&attempt.id.job));
+            let attempts = on_node.map(|attempt| {
                 let on_gpus = vec![
                     GpuUse { utilization_percent, ..GpuUse::default() };
                     attempt.grant.gpus.len()
@@ -368,7 +368,7 @@ impl Scenario {
     }
 
     pub fn remove(&mut self, node: &str) {
-        self.beating.remove(&name(node));
+        self.heartbeating.remove(&name(node));
         self.scheduler.remove_node(self.now, &name(node));
         self.settle();
     }
@@ -404,12 +404,12 @@ impl Scenario {
     }
 
     /// Lets time pass, with heartbeats but no other reports.
-    pub fn pass(&mut self, seconds: u64) {
+    pub fn advance_by(&mut self, seconds: u64) {
         let end = self.now + Seconds(seconds);
         while self.now < end {
             let next = self.scheduler.next_deadline(self.now).unwrap_or(end);
             self.now = next.min(end).min(self.now + Seconds(15));
-            for (node, inventory) in self.beating.clone() {
+            for (node, inventory) in self.heartbeating.clone() {
                 self.scheduler.handle(self.now, Input::Heartbeat { node, inventory });
             }
             self.settle();

@@ -1,4 +1,4 @@
-//! What an agent is told to have on its node.
+//! The attempts that an agent must have on its node.
 
 use remuda_common::{
     base::{ids::NodeName, units::Gpus},

@@ -31,8 +31,12 @@ pub(super) fn node_state(node: NodeSnapshot<'_>) -> NodeState {
     match node.record.liveness {
         Liveness::Lost => NodeState::Lost,
         _ if !node.answering => NodeState::Suspect,
-        _ if node.record.drain.as_ref().is_some_and(|drain| drain.has_begun) => {
-            if node.ledger.attempts.is_empty() { NodeState::Drained } else { NodeState::Draining }
+        _ if node.record.is_drained() => {
+            if node.ledger.attempts.is_empty() {
+                NodeState::Drained
+            } else {
+                NodeState::Draining
+            }
         }
         _ if node.is_open().is_err() => NodeState::Faulty,
         _ => NodeState::Ready,
@@ -50,38 +54,32 @@ pub(super) fn gpu_state(node: NodeSnapshot<'_>, gpu: &Gpu) -> GpuState {
 }
 
 /// Why the node takes no tasks, if it takes none.
-fn trouble(node: NodeSnapshot<'_>) -> Option<String> {
+fn why_closed(node: NodeSnapshot<'_>) -> Option<String> {
     node.is_open().err().map(|refusal| format!("{} {refusal}", node.name))
 }
 
-/// What is amiss with GPUs that still take jobs, or that a job still has.
+/// What is wrong with GPUs that still take jobs, or that a job still has.
 fn gpu_warnings(node: NodeSnapshot<'_>) -> Vec<String> {
     let mut warnings = Vec::new();
     for gpu in &node.inventory().gpus {
-        let vitals = node.reading(&gpu.uuid).map(|reading| &reading.vitals);
-        let remarks = [
-            node.record
-                .drained_cards
-                .get(gpu.card())
-                .filter(|drain| !drain.has_begun)
-                .map(ToString::to_string),
-            match &gpu.withheld {
-                Some(by) if node.ledger.gpus.contains_key(&gpu.uuid) => {
-                    Some(format!("a job has it, and it is also {by}"))
-                }
-                _ => None,
-            },
-            vitals
-                .and_then(|metrics| metrics.throttled_by.first())
-                .map(|cause| format!("throttled ({cause})")),
-            vitals
-                .and_then(|metrics| metrics.remapped_rows)
-                .filter(|rows| rows.is_pending)
-                .map(|_| "a memory row is replaced at its next reset".to_owned()),
-        ];
-        warnings.extend(
-            remarks.into_iter().flatten().map(|remark| format!("GPU {}: {remark}", gpu.index)),
-        );
+        let mut warn = |remark: String| warnings.push(format!("GPU {}: {remark}", gpu.index));
+        if let Some(drain) = node.record.drained_cards.get(gpu.card())
+            && !drain.has_begun
+        {
+            warn(drain.to_string());
+        }
+        if let Some(cause) = &gpu.withheld
+            && node.ledger.gpus.contains_key(&gpu.uuid)
+        {
+            warn(format!("a job has it, and it is also {cause}"));
+        }
+        let Some(reading) = node.reading(&gpu.uuid) else { continue };
+        if let Some(cause) = reading.vitals.throttled_by.first() {
+            warn(format!("throttled ({cause})"));
+        }
+        if reading.vitals.remapped_rows.is_some_and(|rows| rows.is_pending) {
+            warn("a memory row is replaced at its next reset".to_owned());
+        }
     }
     warnings.dedup();
     warnings
@@ -107,7 +105,7 @@ pub(crate) fn gpu_view(node: NodeSnapshot<'_>, gpu: &Gpu) -> GpuView {
         reason: gpu
             .hindrance()
             .cloned()
-            .or_else(|| trouble(node))
+            .or_else(|| why_closed(node))
             .or_else(|| why_used_last(node, gpu)),
         jobs: jobs_of(node.ledger.gpus.get(&gpu.uuid).into_iter().flat_map(BTreeMap::keys)),
         share_free: if gpu.hindrance().is_none() && node.is_open().is_ok() {
@@ -133,58 +131,29 @@ pub(crate) fn gpu_view(node: NodeSnapshot<'_>, gpu: &Gpu) -> GpuView {
 pub(crate) fn node_view(view: &StatusView<'_>, node: NodeSnapshot<'_>) -> NodeView {
     let inventory = node.inventory();
     let rules = view.pass.cluster.rules;
-    let parts = score_parts(
-        view.pass.now,
-        &rules.policy.scores,
-        node,
-        view.start_throttle.in_flight(node.name),
-    );
+    let in_flight = view.start_throttle.in_flight(node.name);
+    let parts = score_parts(view.pass.now, &rules.policy.scores, node, in_flight);
     let (cpus, memory) = inventory.usable();
     let pool = rules.pools[rules.pool_of(node.name, &inventory.labels)].name.clone();
-    let other_pools = rules.pools_that_take(node.name, &inventory.labels).skip(1);
-    let in_two = other_pools.map(|other| {
-        format!(
-            "the policy puts it in pool {} too; it counts as in {pool}",
-            rules.pools[other].name
-        )
-    });
-    let warnings = inventory
-        .warnings
-        .iter()
-        .cloned()
-        .chain(in_two)
-        .chain(drain_warnings(node, view.pass.cluster.state))
-        .chain(gpu_warnings(node))
-        .chain(
-            inventory
-                .failed_homes
-                .iter()
-                .map(|(user, why)| format!("no job of {user} starts here: {why}")),
-        )
-        .collect();
-    let gpu_fault = || {
-        let of_one = |gpu: &Gpu| {
-            let beyond_the_cap =
-                || node.record.quarantines.get(gpu.card()).map(ToString::to_string);
-            Some(format!("GPU {}: {}", gpu.index, gpu.fault.clone().or_else(beyond_the_cap)?))
-        };
-        let withheld = |gpu: &Gpu| Some(format!("GPU {} is {}", gpu.index, gpu.withheld.as_ref()?));
-        let of_each = inventory.gpus.iter().filter_map(|gpu| of_one(gpu).or_else(|| withheld(gpu)));
-        let mut troubles = Vec::from_iter(of_each);
-        // The slices of a card have one index, and one fate.
-        troubles.dedup();
-        inventory
-            .gpu_fault
-            .clone()
-            .or_else(|| troubles.into_iter().reduce(|all, next| format!("{all}; {next}")))
-    };
+
+    let mut warnings = inventory.warnings.clone();
+    for other in rules.pools_that_take(node.name, &inventory.labels).skip(1) {
+        let other = &rules.pools[other].name;
+        warnings.push(format!("the policy puts it in pool {other} too; it counts as in {pool}"));
+    }
+    warnings.extend(drain_warnings(node, view.pass.cluster.state));
+    warnings.extend(gpu_warnings(node));
+    for (user, cause) in &inventory.failed_homes {
+        warnings.push(format!("no job of {user} starts here: {cause}"));
+    }
+
     NodeView {
         name: node.name.clone(),
         state: node_state(node),
-        reason: trouble(node).or_else(gpu_fault),
+        reason: why_closed(node).or_else(|| gpu_faults(node)),
         score: parts.learnt,
         score_parts: parts,
-        starts_in_flight: view.start_throttle.in_flight(node.name).starts,
+        starts_in_flight: in_flight.starts,
         starts_allowed: starts_allowed(view.pass.now, &rules.policy.scores, node),
         back_off_until: node.record.reputation.backoff.as_ref().map(|backoff| backoff.until),
         drain: node.record.drain.clone(),
@@ -207,6 +176,27 @@ pub(crate) fn node_view(view: &StatusView<'_>, node: NodeSnapshot<'_>) -> NodeVi
         pool,
         jobs: jobs_of(&node.ledger.attempts),
     }
+}
+
+/// Why some of the node's GPUs are out of use or quarantined, if any is.
+fn gpu_faults(node: NodeSnapshot<'_>) -> Option<String> {
+    let inventory = node.inventory();
+    if let Some(fault) = &inventory.gpu_fault {
+        return Some(fault.clone());
+    }
+    let mut faults = Vec::new();
+    for gpu in &inventory.gpus {
+        if let Some(fault) = &gpu.fault {
+            faults.push(format!("GPU {}: {fault}", gpu.index));
+        } else if let Some(unenforced) = node.record.quarantines.get(gpu.card()) {
+            faults.push(format!("GPU {}: {unenforced}", gpu.index));
+        } else if let Some(cause) = &gpu.withheld {
+            faults.push(format!("GPU {} is {cause}", gpu.index));
+        }
+    }
+    // The MIG slices of a card have the same index and the same fault.
+    faults.dedup();
+    (!faults.is_empty()).then(|| faults.join("; "))
 }
 
 fn jobs_of<'a>(attempts: impl IntoIterator<Item = &'a AttemptId>) -> Vec<JobId> {

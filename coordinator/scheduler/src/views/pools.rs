@@ -17,14 +17,14 @@ fn sum<T: std::iter::Sum>(a: Option<T>, b: Option<T>) -> Option<T> {
 
 /// The figures of each pool, over the nodes that answer.
 pub(crate) fn pool_figures(cluster: ClusterView<'_>) -> BTreeMap<PoolName, PoolFigures> {
-    let mut pool_figures = vec![PoolFigures::default(); cluster.rules.pools.len()];
+    let mut pools = vec![PoolFigures::default(); cluster.rules.pools.len()];
     for node in cluster.all_nodes().filter(|node| node.answering) {
         let inventory = node.inventory();
-        let pool = &mut pool_figures[cluster.rules.pool_of(node.name, &inventory.labels)];
+        let pool = &mut pools[cluster.rules.pool_of(node.name, &inventory.labels)];
         let (cpus, memory) = inventory.usable();
-        let sound = inventory.gpus.iter().filter(|gpu| gpu.fault.is_none());
-        let gpus = Gpus::whole(sound.clone().count() as u64);
-        let gpu_memory = sound.filter_map(|gpu| gpu.memory).sum();
+        let healthy = inventory.gpus.iter().filter(|gpu| gpu.fault.is_none());
+        let gpus = Gpus::whole(healthy.clone().count() as u64);
+        let gpu_memory = healthy.filter_map(|gpu| gpu.memory).sum();
         pool.size += Resources { gpus, gpu_memory, cpus, memory };
         for (_, attempt) in cluster.state.attempts_on(node.name) {
             pool.held += attempt.grant.resources();
@@ -39,7 +39,7 @@ pub(crate) fn pool_figures(cluster: ClusterView<'_>) -> BTreeMap<PoolName, PoolF
             pool.memory_used_bytes = sum(pool.memory_used_bytes, sample.memory_used_bytes);
         }
     }
-    cluster.rules.pools.iter().map(|pool| pool.name.clone()).zip(pool_figures).collect()
+    cluster.rules.pools.iter().map(|pool| pool.name.clone()).zip(pools).collect()
 }
 
 /// Every task that has started. A node that is silent gives no figures.
@@ -68,14 +68,15 @@ pub(crate) fn running_tasks(cluster: ClusterView<'_>) -> impl Iterator<Item = Ru
 
 /// The same as `State::unrecorded_use`, with what the running attempts have used so far.
 pub(crate) fn unrecorded_use(cluster: ClusterView<'_>, now: Timestamp) -> (u64, Vec<UsageRecord>) {
-    let (recorded, mut rest) = cluster.state.unrecorded_use(now);
-    for attempt in rest
-        .iter_mut()
-        .filter_map(|spent| spent.attempt.as_mut())
-        .filter(|attempt| attempt.exit.is_none())
-    {
-        let usage = cluster.node(&attempt.grant.node).and_then(|node| node.usage_of(attempt.id));
-        attempt.used = usage.map(|usage| usage.so_far.clone().into());
+    let (recorded, mut records) = cluster.state.unrecorded_use(now);
+    for record in &mut records {
+        if let Some(attempt) = &mut record.attempt
+            && attempt.exit.is_none()
+        {
+            let usage =
+                cluster.node(&attempt.grant.node).and_then(|node| node.usage_of(attempt.id));
+            attempt.used = usage.map(|usage| usage.so_far.clone().into());
+        }
     }
-    (recorded, rest)
+    (recorded, records)
 }

@@ -10,7 +10,7 @@ use remuda_common::{
 
 use crate::{
     Input, Rejection, SubmitOptions,
-    tests::scenario::{Scenario, gpus, machine, name, of_class},
+    tests::scenario::{Scenario, gpus, inventory_of, name, of_class},
 };
 
 /// Makes a dry run and then submits the job. Both must have the same result, which is returned.
@@ -67,7 +67,7 @@ fn a_dry_runs_notes_count_a_node_that_has_joined_since_the_last_pass() {
     };
     assert!(notes(&cluster)[0].starts_with("it waits until the policy changes"));
 
-    let inventory = machine("b", "NVIDIA A100", 4);
+    let inventory = inventory_of("b", "NVIDIA A100", 4);
     cluster.scheduler.handle(cluster.now, Input::Heartbeat { node: name("b"), inventory });
 
     assert_eq!(notes(&cluster), Vec::<String>::new());

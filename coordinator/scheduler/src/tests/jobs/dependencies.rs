@@ -1,3 +1,5 @@
+//! Jobs that wait for other jobs.
+
 use remuda_common::{
     base::{ids::JobId, units::Seconds},
     job::{
@@ -31,7 +33,7 @@ fn a_job_starts_or_ends_by_how_the_one_before_it_has_ended() {
         let early = cluster.submit(after(condition, &[first]));
         assert!(cluster.reason(early).starts_with("waiting for job 1 to"));
         cluster.restart();
-        cluster.pass(1);
+        cluster.advance_by(1);
         cluster.exit(first, Exit::with_code(code));
         let late = cluster.submit(after(condition, &[first]));
         assert_eq!([early, late].map(|job| cluster.state(job)), [state; 2], "{condition} {code}");
@@ -84,7 +86,7 @@ fn an_array_that_follows_another_runs_the_indexes_that_succeeded() {
         cluster.end_task(first, task, code);
     }
     assert_eq!(
-        Vec::from_iter(cluster.live().iter().map(|it| (it.id.job, it.id.task))),
+        cluster.live().iter().map(|attempt| (attempt.id.job, attempt.id.task)).collect::<Vec<_>>(),
         [0, 2, 3].map(|task| (second, task))
     );
 }
@@ -98,7 +100,7 @@ fn each_task_of_an_array_has_its_own_retries_and_what_never_succeeded_is_known()
         cluster.end_task(id, task, code);
     }
     assert_eq!(cluster.tasks_of(id), 0);
-    cluster.pass(30);
+    cluster.advance_by(30);
     for (task, code) in [0, 1].into_iter().enumerate() {
         cluster.end_task(id, task, code);
     }
@@ -113,7 +115,7 @@ fn each_task_of_an_array_has_its_own_retries_and_what_never_succeeded_is_known()
     cluster.cancel(cancelled);
     cluster.obey();
     let left = cluster.scheduler.state().job(cancelled).unwrap().unsuccessful_tasks().unwrap();
-    assert_eq!(Vec::from_iter(left.indexes_from(0)), [0, 2, 3, 4, 5, 6, 7, 8, 9]);
+    assert_eq!(left.indexes_from(0).collect::<Vec<_>>(), [0, 2, 3, 4, 5, 6, 7, 8, 9]);
 }
 
 #[test]

@@ -1,3 +1,5 @@
+//! Jobs that a healthy node cannot start.
+
 use remuda_common::{
     job::{
         ending::{Exit, NextTry},
@@ -7,7 +9,7 @@ use remuda_common::{
     node::{inventory::Inventory, score::Points},
 };
 
-use crate::tests::scenario::{Scenario, gpus, job, machine, tasks};
+use crate::tests::scenario::{Scenario, gpus, inventory_of, job, tasks};
 
 fn cannot_start(next_try: NextTry) -> Exit {
     Exit::CannotStart { detail: "no luck".to_owned(), next_try: Some(next_try) }
@@ -18,7 +20,7 @@ fn with_image() -> JobSpec {
 }
 
 fn a100(node: &str) -> Inventory {
-    machine(node, "NVIDIA A100", 1)
+    inventory_of(node, "NVIDIA A100", 1)
 }
 
 #[track_caller]
@@ -29,7 +31,7 @@ fn assert_no_node_is_blamed(cluster: &Scenario) {
 }
 
 #[test]
-fn a_job_that_a_sound_node_refuses_tries_each_other_node_once() {
+fn a_job_that_a_healthy_node_refuses_tries_each_other_node_once() {
     let mut cluster = Scenario::with_gpus(&[1, 1]);
     let id = cluster.submit(gpus(1));
     let first = cluster.nodes_of(id);
@@ -52,9 +54,9 @@ fn tries_five_times(mut cluster: Scenario) {
     let id = cluster.submit(with_image());
     for pause in [5, 30, 180, 1080] {
         cluster.exit(id, cannot_start(NextTry::Later));
-        cluster.pass(pause - 1);
+        cluster.advance_by(pause - 1);
         assert!(cluster.live().is_empty(), "{pause}");
-        cluster.pass(1);
+        cluster.advance_by(1);
         assert_eq!(cluster.live().len(), 1, "{pause}");
     }
     cluster.exit(id, cannot_start(NextTry::Later));
@@ -68,7 +70,7 @@ fn after_a_cause_that_may_pass_other_nodes_go_first_but_only_for_a_while() {
     let id = cluster.submit(with_image());
     let first = cluster.nodes_of(id);
     cluster.exit(id, cannot_start(NextTry::Later));
-    cluster.pass(5);
+    cluster.advance_by(5);
     assert_ne!(cluster.nodes_of(id), first);
     cluster.cancel(id);
     cluster.obey();
@@ -77,9 +79,9 @@ fn after_a_cause_that_may_pass_other_nodes_go_first_but_only_for_a_while() {
     let id = cluster.submit(with_image());
     cluster.exit(id, cannot_start(NextTry::Later));
     cluster.restart();
-    cluster.pass(304);
+    cluster.advance_by(304);
     assert_eq!(cluster.tasks_of(id), 0);
-    cluster.pass(1);
+    cluster.advance_by(1);
     assert_eq!(cluster.tasks_of(id), 1);
 }
 
@@ -116,7 +118,7 @@ fn a_refusal_names_the_node_that_lacks_only_the_toolkit() {
 }
 
 #[test]
-fn a_failed_home_keeps_its_user_away_until_it_is_mended() {
+fn a_failed_home_directory_keeps_its_user_away_until_it_is_repaired() {
     let mut cluster = Scenario::with_gpus(&[]);
     let failed_homes = [("bob".parse().unwrap(), "his home hangs".to_owned())].into();
     cluster.describe("a", Inventory { failed_homes, ..a100("a") });

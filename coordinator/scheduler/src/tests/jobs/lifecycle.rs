@@ -1,3 +1,5 @@
+//! Starts, exits, cancels and time limits.
+
 use remuda_common::{
     base::{time::Timestamp, units::Seconds},
     job::{
@@ -61,23 +63,23 @@ fn a_cancel_in_any_state_leaves_nothing_held() {
 fn a_time_limit_counts_from_the_start_and_survives_a_restart() {
     let mut cluster = Scenario::with_gpus(&[1]);
     let id = cluster.submit(JobSpec { time_limit: Some(Seconds(60)), ..gpus(1) });
-    cluster.pass(100);
+    cluster.advance_by(100);
     cluster.start(id);
     cluster.restart();
-    cluster.pass(59);
+    cluster.advance_by(59);
     assert!(cluster.scheduler.assignments(&name("a"))[0].stop.is_none());
-    cluster.pass(1);
+    cluster.advance_by(1);
     assert!(cluster.scheduler.assignments(&name("a"))[0].stop.is_some());
     cluster.exit(id, TERMINATED);
     assert_eq!(cluster.reason(id), "reached its time limit of 1m");
 }
 
 #[test]
-fn late_news_of_a_success_beats_a_time_limit() {
+fn a_late_report_of_a_success_beats_a_time_limit() {
     let mut cluster = Scenario::with_gpus(&[1]);
     let id = cluster.submit(JobSpec { time_limit: Some(Seconds(60)), ..gpus(1) });
     cluster.start(id);
-    cluster.pass(90);
+    cluster.advance_by(90);
     let skewed = Timestamp::from_millis(1 << 40);
     let ran = Some((skewed, skewed + Seconds(10)));
     let ended = Ended { ran, ..Ended::without_running(Exit::SUCCESS) };
@@ -101,9 +103,9 @@ fn failed_starts_back_off_and_do_not_go_on_for_ever() {
     let id = cluster.submit(gpus(1));
     for rest in [3, 15, 15, 15] {
         cluster.exit(id, node_fault());
-        cluster.pass(rest - 1);
+        cluster.advance_by(rest - 1);
         assert!(cluster.reason(id).ends_with("a rests after a failed start: no runtime"));
-        cluster.pass(1);
+        cluster.advance_by(1);
         assert_eq!(cluster.state(id), Starting);
     }
     cluster.exit(id, node_fault());

@@ -34,7 +34,7 @@ fn using(percent: u32, gpu_gib: u64) -> ResourceUsage {
 
 fn has_used(cluster: &mut Scenario, spec: JobSpec, seconds: u64, used: ResourceUsage) {
     let id = cluster.run(spec);
-    cluster.pass(seconds);
+    cluster.advance_by(seconds);
     let ended = Ended { used: Some(used.into()), ..Ended::without_running(Exit::SUCCESS) };
     cluster.report(id, Observed::Ended(ended));
 }
@@ -131,14 +131,14 @@ fn the_next_job_prepares_as_the_last_winds_down_and_gives_up_if_that_runs_on() {
     has_used(&mut cluster, gpus(1), 1000, using(90, 8));
     let [last, next] = [cluster.run(gpus(1)), cluster.submit(gpus(1))];
     // The last one's 60 s of winding down, the next one's 30 s of warming up, and 15 s to start.
-    cluster.pass(894);
+    cluster.advance_by(894);
     assert_eq!(cluster.state(next), Pending);
-    cluster.pass(1);
+    cluster.advance_by(1);
     cluster.restart();
     assert_eq!([cluster.state(last), cluster.state(next)], [Running, Starting]);
 
     cluster.start(next);
-    cluster.pass(225);
+    cluster.advance_by(225);
     assert_eq!(cluster.stopping(), [next]);
     cluster.obey();
     assert_eq!([cluster.state(last), cluster.state(next)], [Running, Pending]);
@@ -153,7 +153,7 @@ fn an_attempt_with_all_its_figures_is_stored_in_the_room_that_is_kept_for_it() {
     let mut cluster = Scenario::with_gpus(&[1]);
     cluster.now = remuda_common::base::time::Timestamp::from_millis(1_900_000_000_123);
     cluster.restart();
-    cluster.pass(1);
+    cluster.advance_by(1);
     let long = Seconds::days(30);
     let used = ResourceUsage {
         sampled_s: long,

@@ -1,3 +1,5 @@
+//! Jobs with several roles and stages, and their retries.
+
 use std::collections::BTreeSet;
 
 use remuda_common::{
@@ -54,7 +56,10 @@ fn a_later_role_holds_nothing_until_the_earlier_has_finished() {
     cluster.end_task(id, 0, 0);
     cluster.obey();
     assert_eq!(cluster.task_states(id), [Succeeded, Running, Running]);
-    assert_eq!(Vec::from_iter(cluster.view(id).tasks.iter().map(|task| task.attempt)), [1, 2, 1]);
+    assert_eq!(
+        cluster.view(id).tasks.iter().map(|task| task.attempt).collect::<Vec<_>>(),
+        [1, 2, 1]
+    );
     cluster.end_task(id, 2, 0);
     cluster.obey();
     assert_eq!(cluster.state(id), Succeeded);
@@ -91,9 +96,9 @@ fn a_gang_restarts_together_after_a_delay_that_doubles() {
         cluster.end_task(id, 1, 7);
         cluster.obey();
         assert!(cluster.reason(id).starts_with("exited with code 7; it tries again at"));
-        cluster.pass(delay - 1);
+        cluster.advance_by(delay - 1);
         assert_eq!(cluster.state(id), Pending);
-        cluster.pass(1);
+        cluster.advance_by(1);
         cluster.obey();
         assert!(
             cluster
@@ -114,8 +119,8 @@ fn a_lost_node_costs_no_retry() {
     let retries = Retries { count: 1, delay: Seconds(0), ..Retries::default() };
     let id = cluster.run(JobSpec { retries, ..job(tasks(1, 1)) });
     let node = cluster.live()[0].grant.node.clone();
-    cluster.beating.remove(&node);
-    cluster.live_for(310);
+    cluster.heartbeating.remove(&node);
+    cluster.run_for(310);
     cluster.end_task(id, 0, 1);
     cluster.obey();
     assert_eq!((cluster.state(id), cluster.view(id).tasks[0].attempt), (Running, 3));

@@ -1,3 +1,5 @@
+//! How arrays and elastic roles grow and shrink.
+
 use remuda_common::{
     base::ids::JobId,
     job::{
@@ -11,7 +13,7 @@ use remuda_common::{
 };
 
 use crate::tests::scenario::{
-    Scenario, array, elastic, gpus, job, limited, machine, name, opportunistic, tasks,
+    Scenario, array, elastic, gpus, inventory_of, job, limited, name, opportunistic, tasks,
 };
 use crate::{Input, Load};
 
@@ -24,7 +26,7 @@ fn widths<const N: usize>(cluster: &mut Scenario, job: JobId) -> [usize; N] {
     [(); N].map(|()| {
         cluster.obey();
         let width = cluster.tasks_of(job);
-        cluster.pass(10);
+        cluster.advance_by(10);
         width
     })
 }
@@ -73,7 +75,7 @@ fn a_task_proves_itself_by_succeeding_or_by_using_its_gpu() {
     end_task(&mut cluster, id, 0, 0);
     cluster.obey();
     assert_eq!(cluster.tasks_of(id), 4);
-    let gpus = machine("a", "NVIDIA A100", 8).gpus.into_iter();
+    let gpus = inventory_of("a", "NVIDIA A100", 8).gpus.into_iter();
     let gpus = gpus
         .map(|gpu| GpuReading { utilization_percent: Some(90), ..GpuReading::unmeasured(gpu) })
         .collect();
@@ -85,7 +87,7 @@ fn a_task_proves_itself_by_succeeding_or_by_using_its_gpu() {
 fn an_array_does_not_grow_where_its_work_will_end_first_unless_that_proves_wrong() {
     let mut cluster = Scenario::with_gpus(&[8]);
     let id = cluster.run(array("0-19", gpus(1)));
-    cluster.pass(2);
+    cluster.advance_by(2);
     end_task(&mut cluster, id, 0, 0);
     assert!(
         cluster
@@ -103,7 +105,7 @@ fn an_arrays_remaining_work_counts_each_tasks_start_but_not_the_first_pull() {
     let mut cluster = Scenario::with_gpus(&[8]);
     let id = cluster.submit(array("0-39", gpus(1)));
     for (startup_s, task, left) in [(15, 0, "1s"), (2, 2, "38s")] {
-        cluster.pass(startup_s);
+        cluster.advance_by(startup_s);
         cluster.obey();
         end_task(&mut cluster, id, task, 0);
         let reason = cluster.reason(id);
@@ -124,7 +126,7 @@ fn an_elastic_role_does_not_grow_where_its_file_says_that_little_is_left() {
                 node: name("a"),
                 load: Load { attempts: vec![usage], ..Load::default() },
             });
-            cluster.pass(5);
+            cluster.advance_by(5);
         }
         assert_eq!(cluster.tasks_of(id), width);
     }
@@ -134,7 +136,7 @@ fn an_elastic_role_does_not_grow_where_its_file_says_that_little_is_left() {
 fn the_tasks_of_an_array_fail_time_out_and_are_preempted_one_by_one() {
     let mut cluster = Scenario::under("classes.default.brakes.initial_cap = 3", &[3]);
     let id = cluster.run(opportunistic(array("1-7:2", limited(gpus(1), 100))));
-    cluster.pass(20);
+    cluster.advance_by(20);
     end_task(&mut cluster, id, 1, 0);
     let other = cluster.submit(gpus(1));
     cluster.obey();
@@ -149,7 +151,7 @@ fn the_tasks_of_an_array_fail_time_out_and_are_preempted_one_by_one() {
         panic!()
     };
     assert_eq!((again.index, cluster.state(other)), (7, Running));
-    cluster.live_for(80);
+    cluster.run_for(80);
     assert_eq!(cluster.tasks_of(id), 1);
     end_task(&mut cluster, id, 7, 0);
     assert_eq!(cluster.reason(id), "2 of its 4 tasks failed; task 3: exited with code 9");
@@ -163,10 +165,10 @@ fn the_tasks_of_an_array_fail_time_out_and_are_preempted_one_by_one() {
             .state()
             .spent()
             .filter_map(|spent| spent.attempt.clone())
-            .filter(|own| own.id.job == id),
+            .filter(|attempt| attempt.id.job == id),
     );
     assert_eq!(
-        Vec::from_iter(page.iter().map(|task| (task.index, task.state))),
+        page.iter().map(|task| (task.index, task.state)).collect::<Vec<_>>(),
         [(1, Succeeded), (3, Failed), (5, Failed), (7, Succeeded)]
     );
 }
@@ -194,12 +196,12 @@ fn an_elastic_role_shrinks_with_its_share_and_grows_back_without_a_restart() {
     for user in ["ann", "bo"] {
         let mut cluster = Scenario::under("preempt = 'share'\nmin_run = 0", &[8]);
         let id = cluster.by("ann").submit(elastic(2, 16));
-        cluster.live_for(30);
+        cluster.run_for(30);
         let other = cluster.by(user).submit(elastic(1, 16));
-        cluster.live_for(60);
+        cluster.run_for(60);
         assert_eq!([cluster.tasks_of(id), cluster.tasks_of(other)], [4, 4], "{user}");
         cluster.cancel(other);
-        cluster.live_for(30);
+        cluster.run_for(30);
         let tasks = cluster.view(id).tasks;
         assert_eq!((cluster.tasks_of(id), tasks[0].attempt, tasks[7].attempt), (8, 1, 2));
     }
@@ -209,9 +211,9 @@ fn an_elastic_role_shrinks_with_its_share_and_grows_back_without_a_restart() {
 fn an_elastic_role_outlives_a_task_that_it_added_and_stops_growing_once_one_has_finished() {
     let mut cluster = Scenario::with_gpus(&[2, 2]);
     let id = cluster.submit(elastic(2, 4));
-    cluster.live_for(20);
-    cluster.beating.remove(&name("b"));
-    cluster.live_for(300);
+    cluster.run_for(20);
+    cluster.heartbeating.remove(&name("b"));
+    cluster.run_for(300);
     assert_eq!((cluster.state(id), cluster.tasks_of(id)), (Running, 2));
     end_task(&mut cluster, id, 0, 0);
     assert_eq!(cluster.tasks_of(id), 1);

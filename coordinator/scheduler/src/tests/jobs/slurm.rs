@@ -1,3 +1,5 @@
+//! Jobs that come from Slurm scripts.
+
 use remuda_common::{
     base::time::{TimeZone, Timestamp},
     job::{spec::JobSpec, state::JobState::Succeeded},
@@ -66,9 +68,9 @@ fn a_script_is_warned_ahead_of_its_limit_and_ends_its_other_nodes() {
     let id = cluster.run(script("-N 2 -t 10 --signal=B:USR1@90 -C a100"));
     let is_warned =
         |cluster: &Scenario| cluster.scheduler.assignments(&"a".parse().unwrap())[0].warn;
-    cluster.pass(509);
+    cluster.advance_by(509);
     assert!(!is_warned(&cluster));
-    cluster.pass(1);
+    cluster.advance_by(1);
     assert!(is_warned(&cluster) && cluster.stopping().is_empty());
     cluster.end_task(id, 0, 0);
     cluster.obey();

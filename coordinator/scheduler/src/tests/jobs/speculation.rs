@@ -1,3 +1,5 @@
+//! Speculative copies of straggling tasks.
+
 use remuda_common::{
     base::ids::JobId,
     job::{
@@ -15,7 +17,7 @@ use crate::tests::scenario::{Scenario, UNBRAKED, array, gpus};
 fn with_a_straggler(counts: &[u32], speculate: bool) -> (Scenario, JobId) {
     let mut cluster = Scenario::under(UNBRAKED, counts);
     let id = cluster.run(array("0-3", JobSpec { speculate, ..gpus(1) }));
-    cluster.pass(100);
+    cluster.advance_by(100);
     for task in 0..3 {
         cluster.end_task(id, task, 0);
     }
@@ -24,9 +26,9 @@ fn with_a_straggler(counts: &[u32], speculate: bool) -> (Scenario, JobId) {
 
 fn with_a_duplicate() -> (Scenario, JobId, [Attempt; 2]) {
     let (mut cluster, id) = with_a_straggler(&[2, 2], true);
-    cluster.pass(99);
+    cluster.advance_by(99);
     assert_eq!(cluster.tasks_of(id), 1);
-    cluster.pass(1);
+    cluster.advance_by(1);
     cluster.obey();
     let copies: [Attempt; 2] = cluster.live().try_into().unwrap();
     assert_ne!(copies[0].grant.node, copies[1].grant.node);
@@ -57,7 +59,7 @@ fn a_task_fails_only_if_both_copies_do_and_gets_no_third() {
     {
         let (mut cluster, id, copies) = with_a_duplicate();
         end(&mut cluster, &copies[first], 1);
-        cluster.pass(1000);
+        cluster.advance_by(1000);
         assert_eq!(cluster.tasks_of(id), 1);
         end(&mut cluster, &copies[1 - first], code);
         assert_eq!(cluster.state(id), state);
@@ -68,7 +70,7 @@ fn a_task_fails_only_if_both_copies_do_and_gets_no_third() {
 fn there_is_no_duplicate_without_asking_or_without_another_node() {
     for (counts, speculate) in [(&[2, 2][..], false), (&[4], true)] {
         let (mut cluster, id) = with_a_straggler(counts, speculate);
-        cluster.pass(1000);
+        cluster.advance_by(1000);
         assert_eq!(cluster.tasks_of(id), 1);
     }
 }

@@ -1,3 +1,5 @@
+//! Changing, holding and releasing a job.
+
 use remuda_common::{
     api::{booking::BookingRequest, job_updates::JobUpdate},
     base::{ids::JobId, units::Seconds},
@@ -36,9 +38,9 @@ fn a_running_job_keeps_its_gpus_through_every_update() {
     let next = cluster.run(gpus(1));
     assert_eq!(cluster.held(id), held);
     assert_ne!(cluster.held(next), held);
-    cluster.live_for(290);
+    cluster.run_for(290);
     assert_eq!(cluster.state(id), Running);
-    cluster.live_for(10);
+    cluster.run_for(10);
     assert_eq!(
         (cluster.state(id), cluster.reason(id).as_str()),
         (Failed, "reached its time limit of 5m")
@@ -54,7 +56,7 @@ fn an_update_stays_within_the_terms_of_the_class() {
         classes.far.pool = 'far'";
     let mut cluster = Scenario::under(policy, &[2, 2]);
     let id = cluster.run(gpus(2));
-    cluster.pass(60);
+    cluster.advance_by(60);
     for (change, says) in [
         (time(7200), "a time limit of at most 1h"),
         (time(30), "it has already run for 1m"),
@@ -122,7 +124,7 @@ fn a_shell_has_a_time_limit_and_is_never_preempted() {
     let id = cluster.run(shell.clone());
     assert_eq!(cluster.view(id).spec.unwrap().time_limit, Some(Seconds(8 * 3600)));
     cluster.submit(of_class("high", gpus(1)));
-    cluster.live_for(60);
+    cluster.run_for(60);
     assert_eq!((cluster.state(id), cluster.preemptions()), (Running, 0));
     assert!(
         cluster

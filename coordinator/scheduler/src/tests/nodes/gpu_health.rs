@@ -1,3 +1,5 @@
+//! GPU faults, quarantines and idle GPUs.
+
 use remuda_common::{
     base::ids::JobId,
     job::{
@@ -6,7 +8,7 @@ use remuda_common::{
     },
 };
 
-use crate::tests::scenario::{Scenario, gpus, job, machine, name, tasks};
+use crate::tests::scenario::{Scenario, gpus, inventory_of, job, name, tasks};
 
 fn faulty(cluster: &Scenario) -> Vec<String> {
     cluster
@@ -63,7 +65,7 @@ const IDLE: &str = "classes.default.idle = { warn_after = '10m', stop_after = '3
 
 fn minutes_at(cluster: &mut Scenario, id: JobId, minutes: u32, percent: Option<u32>) {
     for _ in 0..minutes {
-        cluster.pass(60);
+        cluster.advance_by(60);
         cluster.sample(&[id], percent);
     }
 }
@@ -88,7 +90,7 @@ fn a_missing_reading_a_gap_or_any_use_ends_an_idle_spell() {
     let breaks: [fn(&mut Scenario, JobId); 3] = [
         |cluster, id| cluster.sample(&[id], None),
         |cluster, id| cluster.sample(&[id], Some(5)),
-        |cluster, _| cluster.pass(600),
+        |cluster, _| cluster.advance_by(600),
     ];
     for interrupt in breaks {
         let mut cluster = Scenario::under(IDLE, &[1]);
@@ -103,7 +105,7 @@ fn a_missing_reading_a_gap_or_any_use_ends_an_idle_spell() {
 
 fn idle_minutes(cluster: &mut Scenario, jobs: &[JobId], minutes: u32) {
     for _ in 0..minutes {
-        cluster.pass(60);
+        cluster.advance_by(60);
         cluster.sample(jobs, Some(0));
     }
 }
@@ -123,7 +125,7 @@ fn only_as_many_idle_jobs_are_stopped_as_let_another_start() {
 }
 
 #[test]
-fn an_idle_warning_ends_with_the_wait_and_the_next_one_gives_notice_afresh() {
+fn an_idle_warning_ends_with_the_wait_and_the_next_one_gives_full_notice() {
     let mut cluster = Scenario::under(IDLE, &[1]);
     let [idler, first] = [cluster.run(gpus(1)), cluster.submit(gpus(1))];
     idle_minutes(&mut cluster, &[idler], 15);
@@ -163,8 +165,8 @@ fn beyond_the_cap_a_job_does_not_loop_and_a_resumption_makes_room_for_the_next_q
 fn a_quarantine_follows_its_card_to_another_node() {
     let mut cluster = Scenario::with_gpus(&[1, 1]);
     cluster.xid("a-0", 48);
-    cluster.describe("a", machine("new", "NVIDIA A100", 1));
+    cluster.describe("a", inventory_of("new", "NVIDIA A100", 1));
     assert!(faulty(&cluster).is_empty());
-    cluster.describe("b", machine("a", "NVIDIA A100", 1));
+    cluster.describe("b", inventory_of("a", "NVIDIA A100", 1));
     assert_eq!(faulty(&cluster), ["a-0"]);
 }

@@ -1,3 +1,5 @@
+//! Nodes that fall silent, and the jobs on them.
+
 use remuda_common::{
     base::{ids::JobId, units::Seconds},
     job::{
@@ -10,7 +12,7 @@ use remuda_common::{
 };
 
 use crate::Input;
-use crate::tests::scenario::{Scenario, array, gpus, job, limited, machine, name, tasks};
+use crate::tests::scenario::{Scenario, array, gpus, inventory_of, job, limited, name, tasks};
 
 const REBOOTED: Exit = Exit::Interrupted { code: Some(255) };
 
@@ -20,11 +22,11 @@ fn choosing(choice: NodeLoss, spec: JobSpec) -> JobSpec {
 
 impl Scenario {
     fn silence(&mut self, nodes: &str) {
-        self.beating.retain(|node, _| !nodes.contains(node.as_str()));
+        self.heartbeating.retain(|node, _| !nodes.contains(node.as_str()));
     }
 
     fn bring_back(&mut self, node: &str) {
-        self.describe(node, machine(node, "NVIDIA A100", 1));
+        self.describe(node, inventory_of(node, "NVIDIA A100", 1));
     }
 
     /// The first letter of each node's state.
@@ -42,21 +44,21 @@ fn a_silent_node_is_suspect_and_then_lost() {
     let mut cluster = Scenario::with_gpus(&[2]);
     let running = cluster.run(choosing(NodeLoss::Fail, gpus(1)));
     cluster.silence("a");
-    cluster.pass(20);
+    cluster.advance_by(20);
     let waiting = cluster.submit(gpus(1));
-    cluster.pass(279);
+    cluster.advance_by(279);
     assert_eq!([cluster.state(running), cluster.state(waiting)], [Running, Pending]);
     assert_eq!(cluster.scheduler.nodes()[0].state, NodeState::Suspect);
-    cluster.pass(1);
+    cluster.advance_by(1);
     assert_eq!(cluster.reason(running), "node lost: a stopped answering");
 
-    cluster.describe("a", machine("a", "NVIDIA A100", 2));
+    cluster.describe("a", inventory_of("a", "NVIDIA A100", 2));
     cluster.finish(running);
     assert_eq!([cluster.state(running), cluster.state(waiting)], [Failed, Starting]);
 }
 
 #[test]
-fn silence_does_not_count_while_the_scheduler_could_not_hear() {
+fn silence_does_not_count_while_no_heartbeat_could_arrive() {
     let deafness: [fn(&mut Scenario); 2] = [Scenario::restart, |c| c.input(Input::Listening)];
     for resume in deafness {
         let mut cluster = Scenario::with_gpus(&[1]);
@@ -64,15 +66,15 @@ fn silence_does_not_count_while_the_scheduler_could_not_hear() {
         cluster.silence("a");
         cluster.now = cluster.now + Seconds::days(1);
         resume(&mut cluster);
-        cluster.pass(299);
+        cluster.advance_by(299);
         assert_eq!(cluster.state(id), Starting);
-        cluster.pass(1);
+        cluster.advance_by(1);
         assert_eq!(cluster.state(id), Pending);
     }
 }
 
 #[test]
-fn each_job_fares_as_it_has_chosen() {
+fn a_lost_nodes_jobs_requeue_wait_or_fail_as_each_has_chosen() {
     let no_requeue = Retries { requeue: Some(false), ..Retries::default() };
     for (spec, when_lost, when_rebooted) in [
         (gpus(1), (Starting, 2), (Starting, 2)),
@@ -89,7 +91,7 @@ fn each_job_fares_as_it_has_chosen() {
             } else {
                 cluster.silence(&cluster.nodes_of(id))
             }
-            cluster.pass(310);
+            cluster.advance_by(310);
             assert_eq!((cluster.state(id), cluster.attempt(id)), expected, "{spec:?} {reboots}");
         }
     }
@@ -100,17 +102,17 @@ fn a_job_that_waits_outlasts_restarts_and_its_time_limit_and_keeps_its_result() 
     let mut cluster = Scenario::with_gpus(&[1]);
     let id = cluster.run(choosing(NodeLoss::Wait, limited(gpus(1), 1000)));
     cluster.silence("a");
-    cluster.pass(400);
+    cluster.advance_by(400);
     assert!(cluster.reason(id).contains("a is lost, and the job waits"), "{}", cluster.reason(id));
     cluster.restart();
-    cluster.pass(1000);
+    cluster.advance_by(1000);
     cluster.bring_back("a");
     cluster.finish(id);
     assert_eq!((cluster.state(id), cluster.attempt(id)), (Succeeded, 1));
 }
 
 #[test]
-fn a_wait_ends_with_a_cancel_or_an_operators_word() {
+fn a_wait_for_a_lost_node_ends_with_a_cancel_or_when_an_operator_declares_it_lost() {
     let mut cluster = Scenario::with_gpus(&[3]);
     let [cancelled, sweep, moved] = [gpus(1), array("0", gpus(1)), gpus(1)]
         .map(|spec| cluster.run(choosing(NodeLoss::Wait, spec)));
@@ -119,7 +121,7 @@ fn a_wait_ends_with_a_cancel_or_an_operators_word() {
         "a is not silent"
     );
     cluster.silence("a");
-    cluster.pass(300);
+    cluster.advance_by(300);
     cluster.restart();
     for id in [cancelled, sweep] {
         cluster.cancel(id);
@@ -144,10 +146,10 @@ fn a_gang_that_waits_does_not_start_again_beside_a_task_that_may_live() {
             remuda_common::protocol::agent::Ended::without_running(REBOOTED),
         ),
     );
-    cluster.pass(3000);
-    assert_eq!(Vec::from_iter(cluster.live().iter().map(|attempt| attempt.id)), [lost.id]);
+    cluster.advance_by(3000);
+    assert_eq!(cluster.live().iter().map(|attempt| attempt.id).collect::<Vec<_>>(), [lost.id]);
     cluster.bring_back(lost.grant.node.as_str());
-    cluster.live_for(20);
+    cluster.run_for(20);
     assert_eq!((cluster.state(id), cluster.attempt(id)), (Running, 2));
 }
 
@@ -157,7 +159,7 @@ fn a_job_that_keeps_bringing_its_node_down_is_not_requeued_for_ever() {
         let mut cluster = Scenario::with_gpus(&[1]);
         let id = cluster.submit(spec);
         for run_s in [10, 10, 10, 10, 3600, 10, 10, 10, 10, 10] {
-            cluster.live_for(20 + run_s);
+            cluster.run_for(20 + run_s);
             assert_eq!(cluster.state(id), Running);
             cluster.exit(id, REBOOTED);
         }
@@ -170,7 +172,7 @@ fn when_many_fall_silent_none_is_lost_until_most_are_back() {
     let mut cluster = Scenario::with_gpus(&[1; 6]);
     let jobs = [(); 6].map(|()| cluster.run(gpus(1)));
     cluster.silence("abcd");
-    cluster.pass(3000);
+    cluster.advance_by(3000);
     assert_eq!(
         (cluster.node_states().as_str(), cluster.scheduler.mass_silence()),
         ("ssssrr", Some((4, 6)))
@@ -183,22 +185,22 @@ fn when_many_fall_silent_none_is_lost_until_most_are_back() {
 
     cluster.scheduler.declare_lost(cluster.now, &name("d")).unwrap();
     cluster.bring_back("a");
-    cluster.pass(299);
+    cluster.advance_by(299);
     assert_eq!(
         (cluster.node_states().as_str(), cluster.scheduler.mass_silence()),
         ("rsslrr", None)
     );
-    cluster.pass(1);
+    cluster.advance_by(1);
     assert_eq!(cluster.node_states(), "rlllrr");
 }
 
 #[test]
-fn machines_that_were_drained_before_they_went_off_pause_nothing() {
+fn nodes_that_were_drained_before_they_went_off_pause_nothing() {
     let mut cluster = Scenario::with_gpus(&[1; 5]);
     for node in ["a", "b", "c"] {
         cluster.drain(node, 0).unwrap();
     }
     cluster.silence("abcd");
-    cluster.pass(300);
+    cluster.advance_by(300);
     assert_eq!(cluster.node_states(), "llllr");
 }

@@ -1,3 +1,5 @@
+//! Drains, labels and restores.
+
 use remuda_common::{
     api::job_updates::JobUpdate,
     base::{ids::JobId, units::Seconds},
@@ -40,9 +42,9 @@ fn before_a_drain_only_jobs_that_end_in_time_start_and_none_is_stopped() {
     );
 
     cluster.restart();
-    cluster.live_for(590);
+    cluster.run_for(590);
     assert_eq!(state_of_a(&cluster), NodeState::Ready);
-    cluster.live_for(20);
+    cluster.run_for(20);
     assert_eq!((state_of_a(&cluster), cluster.state(endless)), (NodeState::Draining, Running));
     cluster.finish(endless);
     assert_eq!(state_of_a(&cluster), NodeState::Drained);
@@ -67,7 +69,7 @@ fn a_gpu_that_is_to_be_drained_leaves_the_others_to_any_job() {
     assert_eq!([endless, medium, short].map(|job| cluster.held(job)), [["a-2"], ["a-1"], ["a-0"]]);
     cluster.finish(short);
     assert!(cluster.reason(another).contains("only to jobs whose time limit ends first"));
-    cluster.live_for(100);
+    cluster.run_for(100);
     assert_eq!(cluster.scheduler.gpus()[0].reason.as_deref(), Some("drained by op: driver"));
     cluster.scheduler.resume(cluster.now, &name("a"), Some("0")).unwrap();
     cluster.settle();
@@ -93,7 +95,7 @@ fn labels_override_the_nodes_own_and_move_it_between_pools() {
     for (value, pool) in [(Some("big"), "big"), (None, "default")] {
         let changes = [("size".to_owned(), value.map(str::to_owned))].into();
         cluster.scheduler.label(cluster.now, &name("a"), changes).unwrap();
-        cluster.pass(30);
+        cluster.advance_by(30);
         assert_eq!(cluster.scheduler.nodes()[0].pool.as_str(), pool);
     }
     assert!(
@@ -132,7 +134,7 @@ fn only_what_began_after_the_backup_runs_on_as_a_stray() {
     let later = cluster.submit(gpus(1));
     assert_eq!((later, runs_on(&mut cluster, "61003-0-1")), (JobId(61_003), false));
     cluster.finish(known);
-    cluster.pass(5);
+    cluster.advance_by(5);
     assert_eq!([waiting, later].map(|job| cluster.state(job)), [Pending, Starting]);
 }
 

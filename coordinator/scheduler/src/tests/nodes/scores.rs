@@ -1,3 +1,5 @@
+//! Node scores, backoffs and the throttle on starts.
+
 use remuda_common::{
     api::nodes::NodeView,
     base::{ids::JobId, units::Bytes},
@@ -10,7 +12,7 @@ use remuda_common::{
     protocol::agent::{Observed, Progress},
 };
 
-use crate::tests::scenario::{Scenario, gpus, job, machine, name, node_fault, tasks};
+use crate::tests::scenario::{Scenario, gpus, inventory_of, job, name, node_fault, tasks};
 use crate::{Input, Load};
 
 fn first_node(cluster: &Scenario) -> NodeView {
@@ -18,8 +20,10 @@ fn first_node(cluster: &Scenario) -> NodeView {
 }
 
 fn may_start(cluster: &Scenario) -> Vec<u64> {
-    let all = cluster.beating.keys().flat_map(|node| cluster.scheduler.assignments(node));
-    all.filter(|own| own.may_start && !own.started).map(|own| own.id.job.0).collect()
+    let all = cluster.heartbeating.keys().flat_map(|node| cluster.scheduler.assignments(node));
+    all.filter(|assignment| assignment.may_start && !assignment.started)
+        .map(|assignment| assignment.id.job.0)
+        .collect()
 }
 
 fn on_a() -> JobSpec {
@@ -37,7 +41,7 @@ fn fail_a_start(cluster: &mut Scenario, exit: Exit) {
 }
 
 #[test]
-fn each_lapse_has_its_factor_and_the_score_drifts_back_across_a_restart() {
+fn each_kind_of_failed_start_has_its_penalty_and_the_score_decays_across_a_restart() {
     for (policy, lapse, points) in [
         ("", StartFailureKind::Fault, -3000),
         ("", StartFailureKind::RefusedConnection, -4000),
@@ -48,7 +52,7 @@ fn each_lapse_has_its_factor_and_the_score_drifts_back_across_a_restart() {
         fail_a_start(&mut cluster, Exit::NodeFault { detail: String::new(), lapse });
         assert_eq!(first_node(&cluster).score, Points(points));
         cluster.restart();
-        cluster.pass(600);
+        cluster.advance_by(600);
         assert_eq!(first_node(&cluster).score, Points(points / 2));
     }
 }
@@ -68,14 +72,14 @@ fn a_jobs_own_failure_costs_its_node_nothing_and_a_slow_start_does() {
         let mut cluster = Scenario::with_gpus(&[1]);
         let id = cluster.submit(gpus(1));
         cluster.report(id, Observed::Preparing(progress));
-        cluster.pass(21);
+        cluster.advance_by(21);
         cluster.start(id);
         assert_eq!(first_node(&cluster).score, Points(points));
     }
 }
 
 #[test]
-fn starts_that_fail_together_all_count_within_the_bound_and_cause_one_rest() {
+fn starts_that_fail_together_all_count_within_the_bound_and_cause_one_backoff() {
     let mut cluster = Scenario::with_gpus(&[4, 1, 1, 1]);
     let jobs = [(); 4].map(|()| cluster.submit(on_a()));
     for id in jobs {
@@ -88,7 +92,7 @@ fn starts_that_fail_together_all_count_within_the_bound_and_cause_one_rest() {
 #[test]
 fn the_throttle_limits_starts_and_not_tasks() {
     let mut cluster = Scenario::with_gpus(&[]);
-    let mut inventory = machine("a", "A100", 4);
+    let mut inventory = inventory_of("a", "A100", 4);
     inventory.scoring =
         NodeScoring { initial: Points::whole(-1), throttle: Some(Points::whole(2)) };
     cluster.describe("a", inventory);
@@ -117,8 +121,8 @@ fn what_is_in_flight_lowers_the_score_until_it_ends_however_it_ends() {
         Scenario::start,
         |cluster, id| cluster.exit(id, Exit::ImageMissing { detail: String::new() }),
         |cluster, _| {
-            cluster.beating.clear();
-            cluster.pass(300);
+            cluster.heartbeating.clear();
+            cluster.advance_by(300);
         },
     ];
     for end in endings {
@@ -133,20 +137,20 @@ fn what_is_in_flight_lowers_the_score_until_it_ends_however_it_ends() {
 }
 
 #[test]
-fn a_node_that_fails_again_rests_for_longer_until_it_has_proved_itself() {
+fn a_node_that_fails_again_backs_off_for_longer_until_it_has_proved_itself() {
     let mut cluster = Scenario::with_gpus(&[1; 4]);
     let rest_ms = |cluster: &mut Scenario| {
         fail_a_start(cluster, node_fault());
         let rest = first_node(cluster).back_off_until.unwrap().since(cluster.now).as_millis();
-        cluster.pass(3 * 3600);
+        cluster.advance_by(3 * 3600);
         rest
     };
     assert_eq!([rest_ms(&mut cluster), rest_ms(&mut cluster)], [2700, 8100]);
     assert_eq!(first_node(&cluster).starts_allowed, 1);
     for _ in 0..8 {
-        cluster.has_run(on_a(), 1);
+        cluster.teach_run_time(on_a(), 1);
     }
-    cluster.pass(3 * 3600);
+    cluster.advance_by(3 * 3600);
     assert_eq!((first_node(&cluster).starts_allowed, rest_ms(&mut cluster)), (8, 2700));
 }
 
@@ -163,7 +167,7 @@ fn a_cached_image_draws_a_job_by_digest_unless_that_node_fails_its_starts() {
     assert_eq!(cluster.view(same).tasks[0].score_parts.unwrap().to_string(), "1 (cached 1)");
     cluster.exit(same, node_fault());
     cluster.finish(same);
-    cluster.pass(60);
+    cluster.advance_by(60);
     let again = cluster.submit(of_image("torch@sha256:aa"));
     assert_eq!(cluster.nodes_of(again), "a");
 }
@@ -171,7 +175,7 @@ fn a_cached_image_draws_a_job_by_digest_unless_that_node_fails_its_starts() {
 #[test]
 fn a_weighted_choice_goes_by_karajans_weights() {
     let mut cluster = Scenario::under("scores.choice = 'weighted-random'", &[1]);
-    let mut inventory = machine("b", "NVIDIA A100", 1);
+    let mut inventory = inventory_of("b", "NVIDIA A100", 1);
     inventory.scoring.initial = Points::whole(2);
     cluster.describe("b", inventory);
     let on_b = (0..300).filter(|_| {

@@ -1,3 +1,5 @@
+//! Booking whole nodes, and what that means for other jobs.
+
 use remuda_common::{
     api::booking::{Booking, BookingRequest},
     base::{
@@ -35,12 +37,12 @@ fn book(
 }
 
 #[test]
-fn a_booked_machine_is_lent_until_its_window_and_is_then_its_owners_alone() {
+fn a_booked_node_is_lent_until_its_window_and_is_then_its_owners_alone() {
     let mut cluster = Scenario::under(POLICY, &[4]);
     let booking = book(&mut cluster, "ann", 600, 600).unwrap();
     let inside = JobSpec { booking: Some(booking.id), ..gpus(1) };
-    let own = cluster.by("ann").submit(inside.clone());
-    assert_eq!(cluster.reason(own), "booking 1 starts at 1970-01-01T00:10:00Z");
+    let booked = cluster.by("ann").submit(inside.clone());
+    assert_eq!(cluster.reason(booked), "booking 1 starts at 1970-01-01T00:10:00Z");
     assert!(
         cluster.by("bo").try_submit(inside, false).unwrap_err().message.contains("not its guest")
     );
@@ -50,23 +52,25 @@ fn a_booked_machine_is_lent_until_its_window_and_is_then_its_owners_alone() {
     let too_long = cluster.submit(of_class("fixed", limited(gpus(1), 601)));
     assert!(cluster.reason(too_long).contains("a is in booking 1 from"));
     cluster.restart();
-    cluster.live_for(560);
-    cluster.pass(10);
+    cluster.run_for(560);
+    cluster.advance_by(10);
     assert_eq!(cluster.reason(lent), "stopping, to be requeued: preempted for booking 1");
-    cluster.live_for(30);
-    assert_eq!([own, lent, too_long].map(|id| cluster.state(id)), [Running, Pending, Pending]);
+    cluster.run_for(30);
+    assert_eq!([booked, lent, too_long].map(|id| cluster.state(id)), [Running, Pending, Pending]);
     assert_eq!(cluster.scheduler.totals().classes[&booking.class].held.gpus.count(), 4.0);
 
-    cluster.live_for(600);
-    assert_eq!([own, lent, too_long].map(|id| cluster.state(id)), [Failed, Running, Running]);
-    assert_eq!(cluster.reason(own), "booking 1 ended");
+    cluster.run_for(600);
+    assert_eq!([booked, lent, too_long].map(|id| cluster.state(id)), [Failed, Running, Running]);
+    assert_eq!(cluster.reason(booked), "booking 1 ended");
     let charged =
         cluster.scheduler.state().spent().filter(|spent| spent.consumer.user == "ann".parse().ok());
     assert_eq!(
-        Vec::from_iter(charged.filter_map(|spent| Some((
-            spent.charge?.gpus.count(),
-            spent.until.since(spent.from).as_secs()
-        )))),
+        charged
+            .filter_map(|spent| Some((
+                spent.charge?.gpus.count(),
+                spent.until.since(spent.from).as_secs()
+            )))
+            .collect::<Vec<_>>(),
         [(4.0, 600)]
     );
 }
@@ -89,16 +93,16 @@ fn a_booking_that_could_not_be_kept_is_refused() {
 }
 
 #[test]
-fn cancelling_a_booking_frees_its_machine_once_it_has_no_jobs() {
+fn cancelling_a_booking_frees_its_node_once_it_has_no_jobs() {
     let mut cluster = Scenario::under(POLICY, &[4]);
     let booking = book(&mut cluster, "user", 0, 600).unwrap().id;
-    let own = cluster.run(JobSpec { booking: Some(booking), ..gpus(1) });
+    let booked = cluster.run(JobSpec { booking: Some(booking), ..gpus(1) });
     let other = cluster.submit(gpus(1));
     assert_eq!(
         cluster.scheduler.cancel_booking(cluster.now, booking).unwrap_err().message,
         "booking 1 still has jobs: 1"
     );
-    cluster.finish(own);
+    cluster.finish(booked);
     assert_eq!(cluster.state(other), Pending);
     cluster.scheduler.cancel_booking(cluster.now, booking).unwrap();
     cluster.settle();
@@ -128,22 +132,22 @@ fn a_jobs_grace_period_lies_within_its_booking() {
         error.message.ends_with("this booking a grace period of at most 5m, not 5m1s"),
         "{error}"
     );
-    let own = cluster.run(with_grace(200));
+    let booked = cluster.run(with_grace(200));
     book(&mut cluster, "bo", 600, 600).unwrap();
     let other = cluster.by("cy").submit(gpus(1));
     let holder = cluster.why(other).holders.remove(0);
     assert_eq!((holder.expected_end, holder.has_time_limit), (cluster.now + Seconds(600), true));
-    cluster.pass(399);
+    cluster.advance_by(399);
     assert_eq!(cluster.stopping(), []);
-    cluster.pass(1);
-    assert_eq!(cluster.stopping(), [own]);
+    cluster.advance_by(1);
+    assert_eq!(cluster.stopping(), [booked]);
 }
 
 #[test]
 fn a_booking_starts_only_once_its_victims_are_sure_to_be_gone() {
     let mut cluster = Scenario::under(POLICY, &[4]);
     let victim = cluster.run(JobSpec { grace: Seconds(300), ..gpus(1) });
-    cluster.pass(60);
+    cluster.advance_by(60);
     let error = book(&mut cluster, "ann", 299, 60).unwrap_err();
     assert!(error.message.ends_with("a runs job 1, which may take 5m to stop"), "{error}");
     book(&mut cluster, "bo", 400, 60).unwrap();

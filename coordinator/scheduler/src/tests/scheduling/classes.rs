@@ -1,3 +1,5 @@
+//! Classes, pools, quotas and allotments.
+
 use remuda_common::{
     base::units::{Bytes, Cpus, Seconds},
     job::{
@@ -195,12 +197,12 @@ fn a_users_own_allotment_is_one_total_over_all_classes() {
 
 #[test]
 fn in_the_shipped_policies_work_without_gpus_is_held_to_an_allotment_too() {
-    for (policy, spec, most) in [
+    for (policy, spec, max) in [
         (LAB, of_class("interactive", cpus(8)), 1),
         (COMPANY, of_class("research", JobSpec { no_preempt: true, ..cpus(8) }), 8),
     ] {
         let mut cluster = Scenario::under(policy, &[8; 4]);
-        for _ in 0..most {
+        for _ in 0..max {
             cluster.run(spec.clone());
         }
         let over = cluster.submit(spec);
@@ -225,7 +227,7 @@ fn room_that_is_kept_has_the_cpus_that_its_gpus_need() {
 }
 
 #[test]
-fn a_reserve_class_takes_whole_idle_machines_and_is_charged_for_them() {
+fn a_reserve_class_takes_whole_idle_nodes_and_is_charged_for_them() {
     let mut cluster = Scenario::under(
         "classes.default = {}\nclasses.whole = { policy = 'reserve', quota.gpus = 8 }",
         &[8, 4, 4],
@@ -248,7 +250,7 @@ fn a_reserve_class_takes_whole_idle_machines_and_is_charged_for_them() {
 fn the_lab_policy_keeps_room_for_interactive_work() {
     let mut cluster = Scenario::under(LAB, &[8, 8, 4]);
     let sweep = cluster.by("ann").submit(array("0-99", gpus(1)));
-    cluster.live_for(100);
+    cluster.run_for(100);
     assert_eq!(cluster.tasks_of(sweep), 18);
     assert!(cluster.reason(sweep).contains("keeps room for class interactive"));
     cluster.by("bo").run(of_class("interactive", gpus(1)));
@@ -297,7 +299,7 @@ fn a_change_of_policy_says_what_it_does_and_loses_no_job() {
     cluster.set("paused", "yes");
     cluster.obey();
     cluster.restart();
-    cluster.live_for(10);
+    cluster.run_for(10);
     assert_eq!(cluster.reason(high), "the scheduler is paused");
     cluster.set("paused", "no");
     cluster.obey();

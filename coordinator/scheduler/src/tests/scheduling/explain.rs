@@ -1,3 +1,5 @@
+//! What `why` says of a waiting job, and whether its forecasts come true.
+
 use remuda_common::{
     api::explanation::Explanation,
     base::{
@@ -10,14 +12,14 @@ use remuda_common::{
     },
 };
 
-use crate::tests::scenario::{Scenario, gpus, job, limited, machine, of_class, tasks};
+use crate::tests::scenario::{Scenario, gpus, inventory_of, job, limited, of_class, tasks};
 
 fn messages(why: &Explanation) -> Vec<&str> {
     why.reasons.iter().map(|reason| reason.message.as_str()).collect()
 }
 
 #[test]
-fn it_gives_each_reason_the_holders_and_a_forecast() {
+fn why_gives_each_reason_the_holders_and_a_forecast() {
     let mut cluster = Scenario::with_gpus(&[4, 4, 4, 1]);
     let holders = [600, 300].map(|limit| cluster.run(limited(gpus(3), limit)));
     let gang = cluster.submit(limited(job(tasks(3, 2)), 1000));
@@ -42,7 +44,7 @@ fn it_gives_each_reason_the_holders_and_a_forecast() {
 }
 
 #[test]
-fn a_shared_forecast_says_the_same_but_of_a_job_that_is_newer() {
+fn a_shared_forecast_says_the_same_except_for_a_newer_job() {
     let mut cluster = Scenario::with_gpus(&[2, 2]);
     for limit in [600, 300] {
         cluster.run(limited(gpus(2), limit));
@@ -62,7 +64,7 @@ fn a_shared_forecast_says_the_same_but_of_a_job_that_is_newer() {
 #[test]
 fn a_forecast_follows_predictions_and_comes_true() {
     let mut cluster = Scenario::with_gpus(&[1]);
-    cluster.has_run(gpus(1), 100);
+    cluster.teach_run_time(gpus(1), 100);
     let jobs = [cluster.run(gpus(1)), cluster.submit(gpus(1)), cluster.submit(gpus(1))];
     let why = cluster.why(jobs[2]);
     assert_eq!(
@@ -71,7 +73,7 @@ fn a_forecast_follows_predictions_and_comes_true() {
     );
     for id in &jobs[..2] {
         cluster.start(*id);
-        cluster.pass(100);
+        cluster.advance_by(100);
         cluster.finish(*id);
     }
     assert_eq!((cluster.state(jobs[2]), Some(cluster.now)), (Starting, why.expected_start));
@@ -87,7 +89,7 @@ fn a_job_that_no_node_can_hold_has_no_forecast() {
 }
 
 #[test]
-fn each_change_that_it_suggests_does_start_the_job() {
+fn each_change_that_why_suggests_does_start_the_job() {
     let asked = RoleSpec { cpus: Some(Cpus::whole(1)), memory: Some(Bytes::gib(1)), ..tasks(1, 1) };
     let with = |role: RoleSpec| limited(job(role), 60);
     let cases: [(JobSpec, &str, JobSpec); 4] = [
@@ -110,7 +112,7 @@ fn each_change_that_it_suggests_does_start_the_job() {
     ];
     for (blocked, advice, changed) in cases {
         let mut cluster = Scenario::with_gpus(&[4]);
-        cluster.describe("b", machine("b", "Tesla T4", 1));
+        cluster.describe("b", inventory_of("b", "Tesla T4", 1));
         cluster.run(limited(gpus(1), 3600));
         cluster.run(limited(gpus(3), 3600));
         cluster.submit(gpus(4));
@@ -122,15 +124,15 @@ fn each_change_that_it_suggests_does_start_the_job() {
 }
 
 #[test]
-fn it_tells_each_side_of_a_preemption_of_class_priority_and_allows_for_grace() {
+fn why_names_class_priority_to_each_side_of_a_preemption_and_allows_for_grace() {
     let policy =
         "preempt = 'share'\nmin_run = '1m'\n[classes.default]\n[classes.high]\npriority = 1";
     let mut cluster = Scenario::under(policy, &[1]);
-    cluster.has_run(gpus(1), 70);
+    cluster.teach_run_time(gpus(1), 70);
     let low = cluster.run(JobSpec { grace: Seconds(600), ..gpus(1) });
     let high = cluster.by("ann").submit(of_class("high", gpus(1)));
     assert!(messages(&cluster.why(high)).last().unwrap().ends_with("of a lower priority: default"));
-    cluster.pass(60);
+    cluster.advance_by(60);
     assert_eq!(cluster.why(high).expected_start, Some(cluster.now + Seconds(600)));
     cluster.obey();
     assert_eq!(
@@ -145,5 +147,8 @@ fn the_holders_of_a_job_over_its_quota_are_those_that_fill_it() {
     cluster.run(gpus(1));
     cluster.run(of_class("small", gpus(0)));
     let [first, second] = [(); 2].map(|()| cluster.submit(of_class("small", gpus(1))));
-    assert_eq!(Vec::from_iter(cluster.why(second).holders.iter().map(|it| it.job)), [first]);
+    assert_eq!(
+        cluster.why(second).holders.iter().map(|holder| holder.job).collect::<Vec<_>>(),
+        [first]
+    );
 }

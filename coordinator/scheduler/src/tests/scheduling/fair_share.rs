@@ -1,3 +1,5 @@
+//! How the cluster is divided among classes and users.
+
 use remuda_common::{
     base::units::{Cpus, Seconds},
     job::{
@@ -20,7 +22,7 @@ fn entitled(cluster: &Scenario) -> Vec<f64> {
 }
 
 /// Each class has one user, of the same name.
-fn want(cluster: &mut Scenario, class: &str, count: u32, gpus_each: u64) {
+fn submit_many(cluster: &mut Scenario, class: &str, count: u32, gpus_each: u64) {
     cluster.by(class).submit(of_class(class, array(&format!("1-{count}"), gpus(gpus_each))));
 }
 
@@ -39,7 +41,7 @@ fn classes_share_by_weight_and_what_one_cannot_use_goes_to_the_others() {
             );
             let mut cluster = Scenario::under(&policy, &[4; 25]);
             for (class, count) in [("c", 100), ("b", 100), ("a", first_wants)] {
-                want(&mut cluster, class, count, 1);
+                submit_many(&mut cluster, class, count, 1);
                 cluster.obey();
             }
             cluster.set("paused", "false");
@@ -75,7 +77,7 @@ fn with_no_policy_users_share_equally_as_room_comes_free_and_nothing_is_preempte
     let mut cluster = Scenario::with_gpus(&[4]);
     let first = [(); 8].map(|()| cluster.by("ann").submit(gpus(1)));
     let second = [(); 8].map(|()| cluster.by("bo").submit(gpus(1)));
-    cluster.live_for(3600);
+    cluster.run_for(3600);
     assert_eq!((cluster.held_by("ann"), cluster.preemptions()), (4, 0));
     let why = cluster.why(second[0]);
     assert_eq!(why.user_share.unwrap().entitled_gpus.count(), 2.0);
@@ -109,12 +111,12 @@ fn a_share_goes_by_the_dominant_resource() {
 fn recent_use_breaks_a_tie_until_it_has_faded() {
     for (idle_s, next) in [(0, "bo"), (3000, "ann")] {
         let mut cluster = Scenario::under("half_life = '2m'", &[1]);
-        cluster.by("ann").has_run(gpus(1), 600);
+        cluster.by("ann").teach_run_time(gpus(1), 600);
         let blocker = cluster.by("cy").run(gpus(1));
         for user in ["ann", "bo"] {
             cluster.by(user).submit(limited(gpus(1), 60));
         }
-        cluster.pass(idle_s);
+        cluster.advance_by(idle_s);
         cluster.finish(blocker);
         assert_eq!(cluster.held_by(next), 1, "after {idle_s} s");
     }
@@ -126,12 +128,12 @@ fn users_take_turns_however_old_ones_backlog_is() {
     for _ in 0..12 {
         cluster.by("ann").submit(gpus(4));
     }
-    cluster.live_for(3 * 86_400);
+    cluster.run_for(3 * 86_400);
     for _ in 0..12 {
         cluster.by("bo").submit(gpus(4));
     }
     let turns = [(); 12].map(|()| {
-        cluster.live_for(3600);
+        cluster.run_for(3600);
         cluster.finish(cluster.live()[0].id.job);
         cluster.held_by("bo") > 0
     });
@@ -161,7 +163,7 @@ fn a_priority_or_a_deadline_passes_other_users_only_where_the_policy_allows() {
             let mut cluster = Scenario::under(policy, &[1]);
             let blocker = cluster.by("cy").run(gpus(1));
             cluster.by("ann").submit(limited(gpus(1), 60));
-            cluster.pass(1);
+            cluster.advance_by(1);
             let (priority, deadline) =
                 if by_deadline { (0, Some(cluster.now + Seconds(600))) } else { (1000, None) };
             let pushy =
@@ -177,9 +179,12 @@ fn a_priority_or_a_deadline_passes_other_users_only_where_the_policy_allows() {
 #[test]
 fn a_priority_holds_nodes_against_its_users_own_jobs_and_no_others() {
     let mut cluster = Scenario::with_gpus(&[4]);
-    cluster.has_run(gpus(1), 600);
+    cluster.teach_run_time(gpus(1), 600);
     cluster.by("ann").run(gpus(2));
     let wide = cluster.submit(JobSpec { priority: 5, ..gpus(4) });
-    let [own, other] = ["ann", "bo"].map(|user| cluster.by(user).submit(gpus(1)));
-    assert_eq!([wide, own, other].map(|id| cluster.state(id)), [Pending, Pending, Starting]);
+    let [of_same_user, other] = ["ann", "bo"].map(|user| cluster.by(user).submit(gpus(1)));
+    assert_eq!(
+        [wide, of_same_user, other].map(|id| cluster.state(id)),
+        [Pending, Pending, Starting]
+    );
 }

@@ -1,3 +1,5 @@
+//! Jobs whose tasks start together.
+
 use remuda_common::{
     job::{
         ending::Exit,
@@ -7,7 +9,7 @@ use remuda_common::{
     protocol::agent::{Ended, Observed},
 };
 
-use crate::tests::scenario::{Scenario, gang, gpus, job, machine, name, tasks};
+use crate::tests::scenario::{Scenario, gang, gpus, inventory_of, job, name, tasks};
 
 fn ended(exit: Exit) -> Observed {
     Observed::Ended(Ended::without_running(exit))
@@ -17,7 +19,7 @@ fn ended(exit: Exit) -> Observed {
 fn racked(nodes: &[(&str, u32)]) -> Scenario {
     let mut cluster = Scenario::with_gpus(&[]);
     for (node, (rack, count)) in ["a", "b", "c", "d", "e"].into_iter().zip(nodes) {
-        let mut inventory = machine(node, "NVIDIA A100", *count);
+        let mut inventory = inventory_of(node, "NVIDIA A100", *count);
         inventory.labels.insert("rack".into(), (*rack).into());
         cluster.describe(node, inventory);
     }
@@ -48,7 +50,7 @@ fn two_whole_cluster_gangs_take_turns_and_a_failed_start_rolls_back() {
     assert_eq!([cluster.state(first), cluster.state(second)], [Pending, Pending]);
     assert!(cluster.scheduler.nodes().iter().all(|node| node.jobs.is_empty()));
 
-    cluster.pass(3);
+    cluster.advance_by(3);
     assert_eq!((cluster.view(first).tasks[2].attempt, cluster.state(second)), (2, Pending));
     cluster.finish(first);
     assert_eq!(cluster.nodes_of(second), "abc");
@@ -114,8 +116,8 @@ fn each_role_has_its_own_labels_and_hosts() {
 fn a_range_takes_what_is_free_and_then_stays_fixed() {
     let mut cluster = Scenario::with_gpus(&[2, 2, 2, 2]);
     let busy = cluster.run(gpus(2));
-    let range = |replicas, most| {
-        job(RoleSpec { max_replicas: Some(most), one_per_node: true, ..tasks(replicas, 1) })
+    let range = |replicas, max| {
+        job(RoleSpec { max_replicas: Some(max), one_per_node: true, ..tasks(replicas, 1) })
     };
     let [wide, capped] = [range(2, 8), range(1, 2)].map(|spec| cluster.submit(spec));
     cluster.finish(busy);

@@ -1,3 +1,5 @@
+//! Which node and which GPUs a task gets.
+
 use remuda_common::{
     base::units::{Bytes, Cpus, Gpus},
     job::{
@@ -8,7 +10,7 @@ use remuda_common::{
     protocol::telemetry::{GpuReading, HostUsage},
 };
 
-use crate::tests::scenario::{Scenario, gpus, job, machine, name, tasks};
+use crate::tests::scenario::{Scenario, gpus, inventory_of, job, name, tasks};
 use crate::{Input, Load};
 
 #[test]
@@ -29,7 +31,7 @@ fn unstated_cpus_and_memory_are_a_fair_part_of_the_node() {
 fn staggered_jobs_never_share_a_gpu() {
     let mut cluster = Scenario::with_gpus(&[4]);
     let first = cluster.submit(gpus(2));
-    cluster.pass(7);
+    cluster.advance_by(7);
     let second = cluster.submit(gpus(2));
     let wide = cluster.submit(gpus(4));
     assert_eq!([cluster.held(first), cluster.held(second)], [["a-0", "a-1"], ["a-2", "a-3"]]);
@@ -57,7 +59,7 @@ fn fractions_share_one_gpu_and_never_span_two() {
 #[test]
 fn gpu_memory_is_a_share_of_whichever_gpu_it_lands_on() {
     let mut cluster = Scenario::with_gpus(&[]);
-    let mut mixed = machine("a", "NVIDIA A100", 2);
+    let mut mixed = inventory_of("a", "NVIDIA A100", 2);
     mixed.gpus[0].memory = Some(Bytes::gib(16));
     cluster.describe("a", mixed);
     let of = |gib, gpus| job(RoleSpec { gpu_memory: Some(Bytes::gib(gib)), ..tasks(1, gpus) });
@@ -91,7 +93,7 @@ fn the_named_placements_differ() {
 #[test]
 fn a_model_that_others_insist_on_is_left_for_them() {
     let mut cluster = Scenario::with_gpus(&[8]);
-    cluster.describe("b", machine("b", "Tesla T4", 2));
+    cluster.describe("b", inventory_of("b", "Tesla T4", 2));
     let before = cluster.submit(gpus(1));
     assert_eq!(cluster.nodes_of(before), "b", "the tighter fit, while nobody has asked for a T4");
     cluster.finish(before);
@@ -107,11 +109,11 @@ fn a_task_does_not_take_the_cpus_that_idle_gpus_will_need() {
         "b",
         remuda_common::node::inventory::Inventory {
             cpus: Cpus::whole(64),
-            ..machine("b", "NVIDIA A100", 4)
+            ..inventory_of("b", "NVIDIA A100", 4)
         },
     );
     for _ in 0..3 {
-        cluster.has_run(gpus(1), 1);
+        cluster.teach_run_time(gpus(1), 1);
     }
     let hungry = cluster.submit(job(RoleSpec { cpus: Some(Cpus::whole(8)), ..tasks(1, 1) }));
     assert_eq!(cluster.nodes_of(hungry), "b");
@@ -129,7 +131,7 @@ fn load_from_outside_steers_work_away() {
     let mut cluster = Scenario::with_gpus(&[2, 2]);
     let host = HostUsage { cpu_percent: Some(90), ..HostUsage::default() };
     cluster.input(Input::Load { node: name("a"), load: Load { host, ..Load::default() } });
-    let first = GpuReading::unmeasured(machine("b", "NVIDIA A100", 1).gpus.remove(0));
+    let first = GpuReading::unmeasured(inventory_of("b", "NVIDIA A100", 1).gpus.remove(0));
     let busy = GpuReading { memory_used_bytes: Some(Bytes::gib(40)), ..first };
     let load = Load { gpus: vec![busy], ..Load::default() };
     cluster.input(Input::Load { node: name("b"), load });
@@ -137,7 +139,12 @@ fn load_from_outside_steers_work_away() {
     let id = cluster.submit(gpus(1));
     assert_eq!(cluster.held(id), ["b-1"]);
     assert_eq!(
-        Vec::from_iter(cluster.scheduler.nodes().iter().map(|node| node.score_parts.to_string())),
+        cluster
+            .scheduler
+            .nodes()
+            .iter()
+            .map(|node| node.score_parts.to_string())
+            .collect::<Vec<_>>(),
         ["-3.6 (load -3.6)", "-0.2 (starts -0.2)"]
     );
 }
@@ -145,7 +152,7 @@ fn load_from_outside_steers_work_away() {
 #[test]
 fn a_model_picks_its_gpus_on_a_mixed_node() {
     let mut cluster = Scenario::with_gpus(&[]);
-    let mut mixed = machine("a", "NVIDIA A100", 3);
+    let mut mixed = inventory_of("a", "NVIDIA A100", 3);
     mixed.gpus[2].model = Some("Tesla T4".into());
     cluster.describe("a", mixed);
     let t4 = || {
@@ -193,7 +200,7 @@ fn a_job_that_waits_for_nodes_blocks_nobody_and_starts_when_one_joins() {
     let wide = cluster.try_submit(gpus(8), true).unwrap();
     let small = cluster.submit(gpus(1));
     assert_eq!([cluster.state(wide), cluster.state(small)], [Pending, Starting]);
-    cluster.describe("b", machine("b", "NVIDIA H100", 8));
+    cluster.describe("b", inventory_of("b", "NVIDIA H100", 8));
     assert_eq!(cluster.nodes_of(wide), "b");
 }
 
@@ -201,7 +208,7 @@ fn a_job_that_waits_for_nodes_blocks_nobody_and_starts_when_one_joins() {
 fn a_failed_probe_stops_placements_and_forgets_no_gpu() {
     let mut cluster = Scenario::with_gpus(&[2]);
     let running = cluster.submit(gpus(1));
-    let mut broken = machine("a", "NVIDIA A100", 2);
+    let mut broken = inventory_of("a", "NVIDIA A100", 2);
     broken.gpus = Vec::new();
     broken.gpu_fault = Some("versions differ".into());
     cluster.describe("a", broken);
@@ -214,10 +221,10 @@ fn a_failed_probe_stops_placements_and_forgets_no_gpu() {
     );
     assert_eq!(cluster.state(running), Starting);
     let written = cluster.journal.len();
-    cluster.pass(30);
+    cluster.advance_by(30);
     assert_eq!(cluster.journal.len(), written, "steady heartbeats write nothing");
 
-    cluster.describe("a", machine("a", "NVIDIA A100", 2));
+    cluster.describe("a", inventory_of("a", "NVIDIA A100", 2));
     assert_eq!(cluster.held(waiting), ["a-1"]);
 }
 
@@ -228,13 +235,13 @@ fn a_long_queue_starts_over_several_passes() {
     for _ in 0..300 {
         cluster.try_submit(tiny.clone(), true).unwrap();
     }
-    cluster.describe("a", machine("a", "none", 0));
+    cluster.describe("a", inventory_of("a", "none", 0));
     assert_eq!(cluster.scheduler.totals().jobs[&Starting], 300);
 }
 
 #[test]
 fn a_mig_slice_goes_to_who_names_its_profile_and_to_others_only_for_want_of_a_card() {
-    let mut inventory = machine("a", "NVIDIA H100 80GB", 3);
+    let mut inventory = inventory_of("a", "NVIDIA H100 80GB", 3);
     for slice in &mut inventory.gpus[..2] {
         slice.model = Some("NVIDIA H100 80GB MIG 1g.10gb".into());
         slice.slice_of = "card".parse().ok();

@@ -1,3 +1,5 @@
+//! Which work is preempted, when, and for whom.
+
 use remuda_common::{
     base::{signal::Signal, units::Seconds},
     job::{
@@ -32,7 +34,7 @@ fn with_no_policy_only_opportunistic_work_is_preempted_and_at_once() {
         [None, Some(StopOrder { signal: Signal::Usr1, cause: HaltCause::Preempted })]
     );
     assert_eq!(cluster.reason(first), "waiting for job 2 to stop");
-    cluster.live_for(3600);
+    cluster.run_for(3600);
     assert_eq!(
         [idler, other_idler, first, second].map(|id| cluster.state(id)),
         [Pending, Pending, Running, Pending]
@@ -41,21 +43,21 @@ fn with_no_policy_only_opportunistic_work_is_preempted_and_at_once() {
 }
 
 #[test]
-fn it_takes_the_least_invested_work_after_its_minimum_run_and_the_victim_comes_back() {
+fn the_least_invested_work_is_preempted_after_its_minimum_run_and_comes_back() {
     let mut cluster = Scenario::under(BY_PRIORITY, &[3]);
     let old = cluster.run(gpus(1));
-    cluster.pass(5);
+    cluster.advance_by(5);
     let young = cluster.run(gpus(1));
-    cluster.pass(5);
+    cluster.advance_by(5);
     cluster.run(of_class("fixed", gpus(1)));
-    cluster.pass(60);
+    cluster.advance_by(60);
     let high = cluster.submit(of_class("high", gpus(1)));
     assert_eq!(cluster.stopping(), [young]);
     // More often than a job's starts may fail.
     for attempt in 2..9 {
         cluster.exit(young, SAVED);
-        for own in cluster.live().iter().filter(|own| own.id.job >= high) {
-            cluster.finish(own.id.job);
+        for attempt in cluster.live().iter().filter(|attempt| attempt.id.job >= high) {
+            cluster.finish(attempt.id.job);
         }
         cluster.start(young);
         assert_eq!(
@@ -63,9 +65,9 @@ fn it_takes_the_least_invested_work_after_its_minimum_run_and_the_victim_comes_b
             (Running, attempt)
         );
         cluster.submit(of_class("high", on("a", 2)));
-        cluster.pass(59);
+        cluster.advance_by(59);
         assert_eq!(cluster.stopping(), []);
-        cluster.pass(1);
+        cluster.advance_by(1);
         cluster.exit(old, SAVED);
     }
 }
@@ -78,7 +80,7 @@ fn nothing_is_preempted_unless_that_lets_the_job_start() {
         cluster.run(of_class("fixed", on(node, 1)));
     }
     let wide = cluster.submit(of_class("high", gpus(2)));
-    cluster.live_for(600);
+    cluster.run_for(600);
     assert_eq!((cluster.state(wide), cluster.preemptions()), (Pending, 0));
 }
 
@@ -87,18 +89,18 @@ fn freed_gpus_are_held_for_the_preemptor_while_its_victims_leave_one_by_one() {
     for restarts in [false, true] {
         let mut cluster = Scenario::under(BY_PRIORITY, &[2]);
         let victims = [(); 2].map(|()| cluster.run(gpus(1)));
-        cluster.pass(60);
+        cluster.advance_by(60);
         let high = cluster.submit(of_class("high", gpus(2)));
         cluster.exit(victims[0], SAVED);
         if restarts {
             cluster.restart();
         }
         let rival = cluster.by("bo").submit(of_class("high", gpus(1)));
-        cluster.pass(30);
+        cluster.advance_by(30);
         assert_eq!([victims[0], rival].map(|id| cluster.state(id)), [Pending; 2]);
         assert!(cluster.reason(rival).contains("a is held for job 3"), "{}", cluster.reason(rival));
         cluster.exit(victims[1], SAVED);
-        cluster.live_for(600);
+        cluster.run_for(600);
         assert_eq!((cluster.state(high), cluster.preemptions()), (Running, 2));
     }
 }
@@ -116,9 +118,9 @@ fn a_victim_that_finishes_before_its_signal_has_succeeded() {
 fn a_gang_is_preempted_whole_and_one_victim_serves_several_jobs() {
     let mut cluster = Scenario::under(BY_PRIORITY, &[2, 2, 1]);
     let gang = cluster.run(job(tasks(2, 2)));
-    cluster.pass(1);
+    cluster.advance_by(1);
     cluster.run(gpus(1));
-    cluster.pass(60);
+    cluster.advance_by(60);
     let high = [2, 1, 1].map(|count| cluster.submit(of_class("high", gpus(count))));
     assert_eq!(cluster.stopping(), [gang]);
     cluster.obey();
@@ -135,7 +137,7 @@ fn lent_gpus_come_back_up_to_the_share_and_no_further() {
                 cluster.by(&format!("u{user}")).submit(gpus(1));
             }
         }
-        cluster.live_for(600);
+        cluster.run_for(600);
         let mut got: Vec<_> = (0..users).map(|user| cluster.held_by(&format!("u{user}"))).collect();
         got.sort_by(|a, b| b.cmp(a));
         assert_eq!(
@@ -153,7 +155,7 @@ fn a_share_of_a_classs_quota_comes_back_too() {
             cluster.by(user).submit(gpus(1));
         }
     }
-    cluster.live_for(600);
+    cluster.run_for(600);
     assert_eq!([cluster.held_by("ann"), cluster.held_by("bo")], [2, 2]);
 }
 
@@ -163,7 +165,7 @@ fn small_work_is_moved_for_a_wide_job_that_is_below_its_share() {
         let mut cluster = Scenario::under(&format!("{policy}\nplacement = 'spread'"), &[4, 4]);
         let small = [(); 2].map(|()| cluster.by("ann").run(gpus(1)));
         let wide = cluster.by("bo").submit(gpus(4));
-        cluster.live_for(600);
+        cluster.run_for(600);
         assert_eq!(
             (small.map(|id| cluster.state(id)), cluster.preemptions()),
             ([Running; 2], moves)
@@ -177,13 +179,13 @@ fn a_job_larger_than_its_share_that_has_waited_gets_a_turn_as_long() {
     let mut cluster = Scenario::under(BY_SHARE, &[4]);
     let first = cluster.by("ann").run(gpus(2));
     let wide = cluster.by("bo").submit(gpus(4));
-    cluster.live_for(1000);
+    cluster.run_for(1000);
     cluster.by("ann").submit(gpus(4));
     cluster.finish(first);
     let small = cluster.submit(gpus(1));
-    cluster.live_for(990);
+    cluster.run_for(990);
     assert_eq!([cluster.state(wide), cluster.state(small)], [Running, Pending]);
-    cluster.live_for(20);
+    cluster.run_for(20);
     assert_eq!([cluster.state(wide), cluster.state(small)], [Pending, Running]);
 }
 

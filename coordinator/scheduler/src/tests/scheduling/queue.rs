@@ -1,3 +1,5 @@
+//! The order of the queue, reservations and backfill.
+
 use std::collections::VecDeque;
 
 use remuda_common::{
@@ -25,11 +27,11 @@ fn a_wide_job_starts_amid_endless_small_ones() {
     {
         let mut cluster = Scenario::with_gpus(&[8]);
         let small = JobSpec { time_limit: limit.map(Seconds), ..gpus(1) };
-        cluster.has_run(small.clone(), 80);
+        cluster.teach_run_time(small.clone(), 80);
         let mut smalls = VecDeque::new();
         for _ in 0..8 {
             smalls.push_back(cluster.run(small.clone()));
-            cluster.pass(10);
+            cluster.advance_by(10);
         }
         let wide = cluster.submit(JobSpec { priority, ..gpus(8) });
         let submitted = cluster.now;
@@ -43,7 +45,7 @@ fn a_wide_job_starts_amid_endless_small_ones() {
             for &id in smalls.iter() {
                 cluster.start(id);
             }
-            cluster.pass(10);
+            cluster.advance_by(10);
         }
     }
 }
@@ -91,12 +93,12 @@ fn with_no_time_limits_one_node_is_held_and_others_backfill_elsewhere() {
 fn a_hold_moves_off_a_node_whose_job_turns_out_to_be_long() {
     let mut cluster = Scenario::with_gpus(&[4, 4]);
     cluster.run(gpus(3));
-    cluster.pass(HOUR / 2);
+    cluster.advance_by(HOUR / 2);
     cluster.run(gpus(3));
     let wide = cluster.submit(gpus(4));
     let held = |cluster: &Scenario| cluster.why(wide).reservation.unwrap().nodes[0].to_string();
     assert_eq!(held(&cluster), "a");
-    cluster.pass(HOUR);
+    cluster.advance_by(HOUR);
     assert_eq!(held(&cluster), "b");
 }
 
@@ -119,7 +121,7 @@ fn endless_jobs_of_a_higher_priority_do_not_keep_a_wide_job_waiting_for_ever() {
     while cluster.state(wide) == Pending {
         assert!(cluster.now.millis() < 72 * 3_600_000);
         smalls.push_back(cluster.submit(small.clone()));
-        cluster.pass(4 * HOUR);
+        cluster.advance_by(4 * HOUR);
         cluster.finish(smalls.pop_front().unwrap());
         for &id in smalls.iter() {
             cluster.start(id);
@@ -130,7 +132,7 @@ fn endless_jobs_of_a_higher_priority_do_not_keep_a_wide_job_waiting_for_ever() {
 #[test]
 fn a_run_that_failed_teaches_nothing_and_a_new_name_goes_by_its_limit() {
     let mut cluster = Scenario::with_gpus(&[1]);
-    cluster.has_run(named("train", gpus(1)), HOUR);
+    cluster.teach_run_time(named("train", gpus(1)), HOUR);
     let crash = cluster.run(named("train", gpus(1)));
     cluster.exit(crash, Exit::with_code(1));
     cluster.run(gpus(1));
@@ -145,7 +147,7 @@ fn a_day_of_waiting_is_worth_a_point_of_priority() {
         let mut cluster = Scenario::with_gpus(&[1]);
         cluster.run(gpus(1));
         let older = cluster.submit(JobSpec { priority: -1, ..gpus(1) });
-        cluster.pass(waited);
+        cluster.advance_by(waited);
         cluster.submit(gpus(1));
         assert_eq!(cluster.why(older).jobs_ahead == 0, first_is_older);
     }
@@ -158,19 +160,19 @@ fn a_job_rises_as_its_slack_shrinks_and_is_told_when_it_is_too_late() {
     for priority in [0, 1, 2] {
         cluster.submit(JobSpec { priority, ..limited(gpus(1), HOUR) });
     }
-    cluster.pass(1);
+    cluster.advance_by(1);
     let due = cluster.submit(JobSpec {
         deadline: Some(cluster.now + Seconds(49 * HOUR)),
         ..limited(gpus(1), HOUR)
     });
     let mut ahead = Vec::new();
     for hours in [0, 25, 12, 6, 3] {
-        cluster.pass(hours * HOUR);
+        cluster.advance_by(hours * HOUR);
         ahead.push(cluster.why(due).jobs_ahead);
     }
     assert_eq!(ahead, [3, 2, 1, 0, 0]);
     assert!(!cluster.reason(due).contains("deadline"));
-    cluster.pass(3 * HOUR);
+    cluster.advance_by(3 * HOUR);
     assert!(cluster.reason(due).ends_with("it cannot make its deadline"));
     assert_eq!(cluster.why(due).meets_deadline, Some(false));
 }
@@ -178,11 +180,11 @@ fn a_job_rises_as_its_slack_shrinks_and_is_told_when_it_is_too_late() {
 #[test]
 fn what_is_predicted_to_be_short_goes_first_and_is_never_stopped_for_running_long() {
     let mut cluster = Scenario::with_gpus(&[1]);
-    cluster.has_run(named("train", gpus(1)), 4 * HOUR);
-    cluster.has_run(named("eval", gpus(1)), 60);
-    cluster.has_run(named("eval", gpus(1)), 120);
+    cluster.teach_run_time(named("train", gpus(1)), 4 * HOUR);
+    cluster.teach_run_time(named("eval", gpus(1)), 60);
+    cluster.teach_run_time(named("eval", gpus(1)), 120);
     cluster.restart();
-    cluster.pass(1);
+    cluster.advance_by(1);
     let blocker = cluster.run(gpus(1));
     let [train, eval] = ["train", "eval"].map(|name| cluster.submit(named(name, gpus(1))));
     assert_eq!(
@@ -192,7 +194,7 @@ fn what_is_predicted_to_be_short_goes_first_and_is_never_stopped_for_running_lon
 
     cluster.finish(blocker);
     cluster.start(eval);
-    cluster.pass(HOUR);
+    cluster.advance_by(HOUR);
     assert_eq!(
         (cluster.state(train), cluster.state(eval), cluster.view(eval).summary.reason),
         (Pending, Running, None)
@@ -232,9 +234,9 @@ fn a_long_overdue_wide_job_has_first_pick_of_the_gap_before_a_reservation() {
     cluster.by("ann").run(limited(gpus(1), 96 * HOUR));
     let blocker = cluster.by("bo").run(limited(gpus(3), 72 * HOUR));
     cluster.by("cy").submit(limited(gpus(4), HOUR));
-    cluster.pass(24 * HOUR);
+    cluster.advance_by(24 * HOUR);
     let wide = cluster.by("bo").submit(limited(gpus(3), HOUR));
-    cluster.pass(47 * HOUR);
+    cluster.advance_by(47 * HOUR);
     let narrow = cluster.by("di").submit(limited(gpus(1), 20 * HOUR));
     cluster.finish(blocker);
     assert_eq!([cluster.nodes_of(wide), cluster.nodes_of(narrow)], ["a", ""]);
@@ -254,8 +256,8 @@ fn the_longest_wait_leaves_out_the_time_for_which_a_job_is_held() {
     cluster.run(gpus(1));
     let held = cluster.submit(gpus(1));
     cluster.scheduler.hold(cluster.now, held, "op".parse().unwrap()).unwrap();
-    cluster.pass(HOUR);
+    cluster.advance_by(HOUR);
     cluster.submit(gpus(1));
-    cluster.pass(60);
+    cluster.advance_by(60);
     assert_eq!(cluster.scheduler.longest_wait(cluster.now).as_secs(), 60);
 }
