@@ -1,5 +1,4 @@
-//! Where chunks lie. Each copy has a name of its own, so deleting one never races with storing the
-//! same content again.
+//! Where chunks are stored: in JetStream, in a directory, or in S3.
 
 use std::{fmt, path::Path, str::FromStr};
 
@@ -12,12 +11,15 @@ use remuda_common::{
 use super::{directory::Directory, jetstream::JetStream, s3::S3};
 use crate::{config::Config, nats::connection::Login};
 
+/// The name of one stored copy of a chunk. Each copy has a name of its own, so deleting one never
+/// races with storing the same content again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Name {
     pub digest: Digest,
     pub size: u32,
-    /// How many messages JetStream holds it in.
+    /// The number of messages that hold the chunk in JetStream. It is 1 in the other backends.
     pub parts: u16,
+    /// A random number that tells two copies of the same content apart.
     copy: u32,
 }
 
@@ -43,8 +45,13 @@ impl FromStr for Name {
     }
 }
 
-/// What a listing has found, and whether it is whole.
-pub(super) type Found = (UserName, Name, bool);
+/// One copy of a chunk that a listing has found.
+pub(super) struct Found {
+    pub user: UserName,
+    pub name: Name,
+    /// False if the write was interrupted.
+    pub is_complete: bool,
+}
 
 pub(super) enum Backend {
     JetStream(Box<JetStream>),
@@ -53,7 +60,8 @@ pub(super) enum Backend {
 }
 
 impl Backend {
-    /// Clusters that share a directory or a bucket each keep to their own part of it.
+    /// Opens the configured backend. Clusters that share a directory or a bucket each use their own
+    /// part of it.
     pub async fn open(config: &Config, login: &Login, cluster: &ClusterId) -> anyhow::Result<Self> {
         Ok(match (&config.store.folder, &config.store.s3) {
             (Some(directory), _) => Self::Directory(Directory::open(directory, cluster).await?),
@@ -62,14 +70,12 @@ impl Backend {
         })
     }
 
-    /// A directory on the disk that it fills.
+    /// A directory on the local disk that the store fills. `None` for S3.
     pub fn disk(config: &Config) -> Option<&Path> {
-        config
-            .store
-            .folder
-            .as_deref()
-            .or(Some(&config.state_dir))
-            .filter(|_| config.store.s3.is_none())
+        if config.store.s3.is_some() {
+            return None;
+        }
+        Some(config.store.folder.as_deref().unwrap_or(&config.state_dir))
     }
 
     pub fn new_name(&self, digest: Digest, size: usize) -> Name {
@@ -109,7 +115,7 @@ impl Backend {
         }
     }
 
-    /// What is not there counts as deleted.
+    /// Deletes a copy. It is no error if the copy does not exist.
     pub async fn delete(&self, user: &UserName, name: Name) -> anyhow::Result<()> {
         match self {
             Self::JetStream(stream) => stream.delete(user, name).await,

@@ -5,6 +5,7 @@ use std::{
     io::{self, Write},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
+    str::FromStr,
 };
 
 use anyhow::Context;
@@ -16,26 +17,47 @@ use super::backend::{Found, Name};
 
 pub(super) struct Directory(PathBuf);
 
-fn make(directory: &Path) -> io::Result<()> {
+fn create_private_directory(directory: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(directory)
 }
 
-fn inside(directory: &Path) -> io::Result<Vec<PathBuf>> {
+/// The entries of a directory. A file has none.
+fn entries_of(directory: &Path) -> io::Result<Vec<PathBuf>> {
     match fs::read_dir(directory) {
         Err(error) if error.kind() == io::ErrorKind::NotADirectory => Ok(Vec::new()),
         entries => entries?.map(|entry| Ok(entry?.path())).collect(),
     }
 }
 
+fn parse_file_name<T: FromStr>(path: &Path) -> Option<T> {
+    path.file_name()?.to_str()?.parse().ok()
+}
+
+/// Lists every chunk under `root`, and skips files with other names. This blocks.
+fn list_chunks(root: &Path) -> io::Result<Vec<Found>> {
+    let mut found = Vec::new();
+    for user_directory in entries_of(root)? {
+        let Some(user) = parse_file_name::<UserName>(&user_directory) else { continue };
+        for shard in entries_of(&user_directory)? {
+            for file in entries_of(&shard)? {
+                let Some(name) = parse_file_name::<Name>(&file) else { continue };
+                let is_complete = fs::metadata(&file)?.len() == u64::from(name.size);
+                found.push(Found { user: user.clone(), name, is_complete });
+            }
+        }
+    }
+    Ok(found)
+}
+
 impl Directory {
     pub async fn open(root: &Path, cluster: &ClusterId) -> anyhow::Result<Self> {
-        let own = root.join(cluster.as_str());
-        // The root is not made: where it is missing, a mount has probably failed.
-        match tokio::fs::DirBuilder::new().mode(0o700).create(&own).await {
+        let directory = root.join(cluster.as_str());
+        // The root is not created. If it is missing, a mount has probably failed.
+        match tokio::fs::DirBuilder::new().mode(0o700).create(&directory).await {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
                 Err(error).context(format!("cannot use {}", root.display()))
             }
-            _ => Ok(Self(own)),
+            _ => Ok(Self(directory)),
         }
     }
 
@@ -45,37 +67,14 @@ impl Directory {
 
     pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
         let root = self.0.clone();
-        let list = move || {
-            let mut found = Vec::new();
-            let last = |path: &Path| Some(path.file_name()?.to_str()?.to_owned());
-            for of_user in inside(&root)? {
-                for file in inside(&of_user)?
-                    .iter()
-                    .map(|part| inside(part))
-                    .collect::<io::Result<Vec<_>>>()?
-                    .concat()
-                {
-                    let user = last(&of_user).and_then(|user| user.parse().ok());
-                    let name = last(&file).and_then(|name| name.parse::<Name>().ok());
-                    if let Some((user, name)) = user.zip(name) {
-                        found.push((
-                            user,
-                            name,
-                            fs::metadata(&file)?.len() == u64::from(name.size),
-                        ));
-                    }
-                }
-            }
-            io::Result::Ok(found)
-        };
-        Ok(spawn_blocking(list).await??)
+        Ok(spawn_blocking(move || list_chunks(&root)).await??)
     }
 
     pub async fn put(&self, user: &UserName, name: Name, content: Bytes) -> anyhow::Result<()> {
         let path = self.path(user, name);
         let write = move || {
             let directory = path.parent().unwrap_or(&path);
-            make(directory)?;
+            create_private_directory(directory)?;
             let mut file = File::create_new(&path)?;
             file.write_all(&content)?;
             file.sync_all()?;
@@ -86,7 +85,8 @@ impl Directory {
 
     pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
         match tokio::fs::read(self.path(user, name)).await {
-            // Without its own directory, the disk is away and the chunk may well be there.
+            // If the cluster's whole directory is missing, the disk is not mounted, and the chunk may
+            // well exist. That is an error.
             Err(error)
                 if error.kind() == io::ErrorKind::NotFound
                     && tokio::fs::try_exists(&self.0).await? =>

@@ -68,7 +68,7 @@ impl GarbageCollector {
     /// may be held by what other users no longer want.
     pub async fn make_room(&self, user: &UserName) -> anyhow::Result<()> {
         let total: Bytes =
-            self.store.with_shelves(|all| all.values().map(|(shelf, _)| shelf.used).sum());
+            self.store.with_shelves(|all| all.values().map(|state| state.shelf.used).sum());
         if total + Bytes::of(MAX_CHUNK) > self.store.config.store.size {
             self.sweep_all().await
         } else {

@@ -1,4 +1,4 @@
-//! Chunks in a stream of their own. Each is a run of messages on one subject.
+//! Chunks in a stream of their own. Each chunk is a series of messages on one subject.
 
 use anyhow::Context as _;
 use async_nats::jetstream::{
@@ -18,15 +18,24 @@ use crate::nats::{
 const SUBJECT: &str = "remuda.store.files";
 
 pub(super) struct JetStream {
-    /// Its own, so that no heartbeat and no write to the journal waits behind files.
+    /// A connection of its own, so that no heartbeat and no write to the journal waits behind
+    /// files.
     bus: Bus,
     context: Context,
     stream: Stream,
 }
 
-/// A user's name may have dots.
+/// The subject of one copy. The user's name is in hexadecimal, because it may contain dots.
 fn subject(user: &UserName, name: Name) -> String {
     format!("{SUBJECT}.{}.{name}", hex::encode(user.as_str()))
+}
+
+/// The inverse of [`subject`]. `messages` is the number of messages that the subject has.
+fn parse_subject(subject: &str, messages: usize) -> Option<Found> {
+    let (user, name) = subject.strip_prefix(SUBJECT)?.strip_prefix('.')?.split_once('.')?;
+    let user = String::from_utf8(hex::decode(user).ok()?).ok()?.parse().ok()?;
+    let name: Name = name.parse().ok()?;
+    Some(Found { user, name, is_complete: messages == usize::from(name.parts) })
 }
 
 impl JetStream {
@@ -34,7 +43,8 @@ impl JetStream {
         let bus = Bus::connect(login, Traffic::Control).await?;
         let context = jetstream::new(bus.client.clone());
         // The server holds a few of a stream's blocks in memory, and makes them half as large where
-        // the stream is limited by subject and not by bytes. The coordinator keeps to `size` itself.
+        // the stream is limited by subject and not by bytes. So the stream has no byte limit, and the
+        // coordinator enforces `size` itself.
         let config = Config {
             name: "REMUDA_FILES".to_owned(),
             subjects: vec![format!("{SUBJECT}.>")],
@@ -43,17 +53,18 @@ impl JetStream {
             num_replicas: bus.replicas(),
             ..Default::default()
         };
-        // So this empty one claims that room, or files could take what the server has promised the journal.
-        let room = Config {
+        // This second, empty stream reserves `size` in the server. Without it, files could take the
+        // space that the server has promised to the journal.
+        let reservation = Config {
             name: "REMUDA_FILES_ROOM".to_owned(),
             subjects: vec![format!("{SUBJECT}-room")],
-            // With some for the subjects, and for chunks that are about to be deleted.
+            // The extra is for the subjects, and for chunks that are about to be deleted.
             max_bytes: (size + size.share(1, 50) + units::Bytes::mib(64)).0.try_into()?,
             num_replicas: bus.replicas(),
             ..Default::default()
         };
         let open = async {
-            context.create_or_update_stream(room).await?;
+            context.create_or_update_stream(reservation).await?;
             context.create_or_update_stream(config.clone()).await?;
             anyhow::Ok(context.get_stream(&config.name).await?)
         };
@@ -66,27 +77,18 @@ impl JetStream {
     }
 
     pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
-        let read = |subject: &str, count: usize| {
-            let (user, name) = subject.strip_prefix(SUBJECT)?.strip_prefix('.')?.split_once('.')?;
-            let name: Name = name.parse().ok()?;
-            Some((
-                String::from_utf8(hex::decode(user).ok()?).ok()?.parse().ok()?,
-                name,
-                count == usize::from(name.parts),
-            ))
-        };
         let subjects = self.stream.info_with_subjects(format!("{SUBJECT}.>")).await?;
         Ok(subjects
-            .try_filter_map(async |(subject, count)| Ok(read(&subject, count)))
+            .try_filter_map(async |(subject, count)| Ok(parse_subject(&subject, count)))
             .try_collect()
             .await?)
     }
 
     pub async fn put(&self, user: &UserName, name: Name, mut content: Bytes) -> anyhow::Result<()> {
         self.bus.require_connection()?;
-        let each = content.len().div_ceil(name.parts.into());
+        let part_size = content.len().div_ceil(name.parts.into());
         for _ in 0..name.parts {
-            let part = content.split_to(each.min(content.len()));
+            let part = content.split_to(part_size.min(content.len()));
             require_stored(self.context.publish(subject(user, name), part).await?.await?)?;
         }
         Ok(())
@@ -103,7 +105,8 @@ impl JetStream {
                 .await
             {
                 Err(error) if error.kind() == DirectGetErrorKind::NotFound => {
-                    // Any replica answers those, even one that is behind. Only their leader answers this.
+                    // Any replica may answer a direct get, even one that is behind. Only the stream's
+                    // leader answers this kind of request.
                     let found = self
                         .stream
                         .get_first_raw_message_by_subject(subject(user, name), from)

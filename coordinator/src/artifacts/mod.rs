@@ -26,7 +26,7 @@ use remuda_common::{
 };
 use tokio::sync::{Notify, OnceCell, RwLock};
 
-use self::{backend::Backend, user_index::Shelf};
+use self::{backend::{Backend, Found}, user_index::Shelf};
 use crate::{
     config::Config,
     journal::registry::Registry,
@@ -35,29 +35,38 @@ use crate::{
 };
 
 pub(crate) use self::user_index::Pin;
-const MAKE_ROOM: &str = "`remuda files` shows what is kept, and `remuda files delete ID` frees it";
+const MAKE_ROOM_HINT: &str = "`remuda files` shows what is kept, and `remuda files delete ID` frees it";
 
-/// Each with its gate.
-type Shelves = BTreeMap<UserName, (Shelf, Arc<RwLock<()>>)>;
+#[derive(Default)]
+struct UserState {
+    shelf: Shelf,
+    /// See [`Store::gate`].
+    gate: Arc<RwLock<()>>,
+}
 
+type Shelves = BTreeMap<UserName, UserState>;
+
+/// The chunks of all users: the backend that holds them, and an index of them in memory.
 pub(crate) struct Store {
     config: Arc<Config>,
     login: Login,
     cluster: ClusterId,
     clock: Clock,
-    /// Opened on first use, so that a store that is away keeps no job without files from running.
+    /// Opened on first use, so that jobs without files still run while the backend is unreachable.
     backend: OnceCell<Backend>,
     shelves: Mutex<Shelves>,
     pub wants_sweep: Notify,
 }
 
-/// Its name in a directory or a bucket. A restored cluster has another, or trying a backup on a spare
-/// machine would sweep away the files of the cluster that still runs.
+/// The name of this cluster's part of a directory or a bucket. A restored cluster gets a new name.
+/// Otherwise, trying a backup on a spare machine would sweep away the files of the cluster that
+/// still runs.
 pub(crate) fn part_of(registry: &Registry) -> anyhow::Result<ClusterId> {
     let (cluster, _) = registry.identity.as_ref().context("the cluster has no name yet")?;
-    Ok(registry
-        .restored_as
-        .map_or(Ok(cluster.clone()), |incarnation| format!("{cluster}-{incarnation}").parse())?)
+    match registry.restored_as {
+        Some(incarnation) => Ok(format!("{cluster}-{incarnation}").parse()?),
+        None => Ok(cluster.clone()),
+    }
 }
 
 impl Store {
@@ -78,21 +87,22 @@ impl Store {
     }
 
     fn with_shelf<T>(&self, user: &UserName, work: impl FnOnce(&mut Shelf) -> T) -> T {
-        self.with_shelves(|all| work(&mut all.entry(user.clone()).or_default().0))
+        self.with_shelves(|users| work(&mut users.entry(user.clone()).or_default().shelf))
     }
 
-    /// A sweep holds it alone, and whatever pins or unpins shares it. So a sweep sees either the pin
-    /// or the job that has taken its place.
+    /// The lock that orders a user's sweeps and pins. A sweep holds it for writing, and whatever
+    /// pins or unpins holds it for reading. A sweep thus sees either a pin or the job that has
+    /// taken over from that pin.
     fn gate(&self, user: &UserName) -> Arc<RwLock<()>> {
-        self.with_shelves(|all| all.entry(user.clone()).or_default().1.clone())
+        self.with_shelves(|users| users.entry(user.clone()).or_default().gate.clone())
     }
 
     async fn backend(&self) -> anyhow::Result<&Backend> {
         let open = async || {
             let backend = Backend::open(&self.config, &self.login, &self.cluster).await?;
-            for (user, name, is_whole) in backend.list().await? {
+            for Found { user, name, is_complete } in backend.list().await? {
                 self.with_shelf(&user, |shelf| {
-                    if is_whole { shelf.add(name, true) } else { shelf.litter.push(name) }
+                    if is_complete { shelf.add(name, true) } else { shelf.litter.push(name) }
                 });
             }
             anyhow::Ok(backend)
@@ -107,27 +117,25 @@ impl Store {
 
     pub async fn all_chunks(&self) -> anyhow::Result<Vec<(UserName, Digest)>> {
         self.backend().await?;
-        Ok(self.with_shelves(|all| {
-            all.iter()
-                .flat_map(|(user, (shelf, _))| {
-                    shelf.chunks.keys().map(|digest| (user.clone(), *digest))
-                })
-                .collect()
-        }))
+        let mut chunks = Vec::new();
+        for (user, state) in lock(&self.shelves).iter() {
+            chunks.extend(state.shelf.chunks.keys().map(|digest| (user.clone(), *digest)));
+        }
+        Ok(chunks)
     }
 
-    /// From a backup, whatever the quotas are now.
+    /// Stores a chunk from a backup, regardless of the quotas.
     pub async fn bring_back(&self, user: &UserName, content: bytes::Bytes) -> anyhow::Result<()> {
         let backend = self.backend().await?;
         let digest = Digest::of(&content);
-        // A try that was cut short may have left it.
+        // An interrupted restore may already have stored the chunk.
         if self.get(user, digest).await?.is_some() {
             return Ok(());
         }
         backend.put(user, backend.new_name(digest, content.len()), content).await
     }
 
-    /// False if the chunk is not there.
+    /// Protects a chunk from sweeps. Returns false if the user has no such chunk.
     pub async fn pin(&self, user: &UserName, pin: &Pin, digest: Digest) -> anyhow::Result<bool> {
         self.backend().await?;
         let _shared = self.gate(user).read_owned().await;
@@ -139,25 +147,28 @@ impl Store {
         self.with_shelf(user, |shelf| shelf.pins.remove(pin));
     }
 
-    /// A full disk would disable JetStream, and with it the journal.
+    /// The inner result is an error if storing `size` more would use up the space that is kept
+    /// free. A full disk would disable JetStream, and with it the journal.
     async fn check_disk(&self, size: Bytes) -> anyhow::Result<Result<(), UserError>> {
         let Some(directory) = Backend::disk(&self.config) else { return Ok(Ok(())) };
         let free = free_space(directory).await?;
-        let least = self.config.store.keep_free;
-        Ok(if free >= least + size {
+        let keep_free = self.config.store.keep_free;
+        Ok(if free >= keep_free + size {
             Ok(())
         } else {
             Err(UserError::new(format!(
-                "the store is full: its disk has only the {least} that is kept free"
+                "the store is full: its disk has only the {keep_free} that is kept free"
             )))
         })
     }
 
+    /// Counts `size` against the user's quota and the store's size, or fails if either is too
+    /// small.
     fn reserve(&self, user: &UserName, size: Bytes) -> Result<(), UserError> {
         let limits = &self.config.store;
-        self.with_shelves(|all| {
-            let total: Bytes = all.values().map(|(shelf, _)| shelf.used).sum();
-            let (shelf, _) = all.entry(user.clone()).or_default();
+        self.with_shelves(|users| {
+            let total: Bytes = users.values().map(|state| state.shelf.used).sum();
+            let shelf = &mut users.entry(user.clone()).or_default().shelf;
             if shelf.used + size > limits.quota {
                 return Err(UserError::new(format!(
                     "{user}'s files would be over their quota of {} in the store",
@@ -172,7 +183,8 @@ impl Store {
         })
     }
 
-    /// The inner error is a lack of room. This must not be cancelled.
+    /// Stores a chunk, and pins it. The inner result is an error if there is no room. The future
+    /// must not be cancelled, or the space that it has reserved is never given back.
     pub async fn put(
         &self,
         user: &UserName,
@@ -186,7 +198,7 @@ impl Store {
         let backend = self.backend().await?;
         let size = Bytes::of(content.len());
         if let Err(full) = self.check_disk(size).await?.and_then(|()| self.reserve(user, size)) {
-            return Ok(Err(full.hint(MAKE_ROOM)));
+            return Ok(Err(full.hint(MAKE_ROOM_HINT)));
         }
         let name = backend.new_name(digest, content.len());
         let written = backend.put(user, name, content).await;
@@ -203,7 +215,8 @@ impl Store {
         written.context("cannot write to the store").map(Ok)
     }
 
-    /// A chunk that turns out to be damaged is forgotten, so that the next upload brings it again.
+    /// Reads a chunk. A chunk that turns out to be damaged is dropped, so that the next upload
+    /// sends it again.
     pub async fn get(
         &self,
         user: &UserName,
@@ -224,7 +237,7 @@ impl Store {
         Ok(content)
     }
 
-    /// None if it is not there, or is no manifest.
+    /// The chunks that a manifest lists. `None` if that chunk is missing, or is not a manifest.
     async fn chunks_of(
         &self,
         user: &UserName,
@@ -235,23 +248,27 @@ impl Store {
         {
             return Ok(Some(known));
         }
-        let listed = self.get(user, manifest).await?.and_then(|content| Manifest::decode(&content));
-        let listed = listed
-            .map(|Manifest(chunks)| Arc::from_iter(chunks.into_iter().map(|(digest, _)| digest)));
+        let Some(content) = self.get(user, manifest).await? else { return Ok(None) };
+        let Some(Manifest(entries)) = Manifest::decode(&content) else { return Ok(None) };
+        let chunks: Arc<[Digest]> = entries.into_iter().map(|(digest, _)| digest).collect();
         self.with_shelf(user, |shelf| {
-            shelf.chunks.get_mut(&manifest).map(|held| held.lists.clone_from(&listed))
+            if let Some(held) = shelf.chunks.get_mut(&manifest) {
+                held.lists = Some(chunks.clone());
+            }
         });
-        Ok(listed)
+        Ok(Some(chunks))
     }
 
+    /// Whether the user has a bundle's manifest and every chunk that it lists.
     pub async fn has_whole(&self, user: &UserName, bundle: Bundle) -> anyhow::Result<bool> {
         let Some(chunks) = self.chunks_of(user, bundle.manifest).await? else { return Ok(false) };
-        let size = |shelf: &mut Shelf| {
-            chunks
-                .iter()
-                .map(|chunk| Some(Bytes(shelf.chunks.get(chunk)?.name.size.into())))
-                .sum::<Option<Bytes>>()
-        };
-        Ok(self.with_shelf(user, size) == Some(bundle.size))
+        Ok(self.with_shelf(user, |shelf| {
+            let mut size = Bytes(0);
+            for digest in chunks.iter() {
+                let Some(held) = shelf.chunks.get(digest) else { return false };
+                size += Bytes(held.name.size.into());
+            }
+            size == bundle.size
+        }))
     }
 }

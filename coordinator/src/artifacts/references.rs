@@ -1,5 +1,5 @@
-//! Which bundles a user's jobs have brought and left, and which of them are still wanted. All of
-//! it follows from the journal and the history.
+//! Which bundles a user's jobs have uploaded and saved, and which of those are still wanted. All
+//! of this is derived from the journal and the history.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -63,10 +63,11 @@ impl ReferenceFinder {
 pub(crate) struct References {
     all: BTreeSet<Reference>,
     ends: BTreeMap<JobId, JobEnd>,
-    /// Jobs whose outputs or checkpoints unfinished jobs will take, each with one such job.
+    /// The jobs whose outputs or checkpoints an unfinished job will take, each with one such
+    /// unfinished job.
     pub sources: BTreeMap<JobId, JobId>,
     pub live_attempts: BTreeSet<AttemptId>,
-    /// Those that have been deleted or have expired.
+    /// The jobs whose files have been deleted or have expired.
     gone: BTreeSet<JobId>,
     retention: Seconds,
 }
@@ -99,6 +100,7 @@ impl References {
         references
     }
 
+    /// Writes records to the history's index. Writing one twice changes nothing.
     fn add(&mut self, records: impl IntoIterator<Item = ArtifactRecord>) {
         for record in records {
             match record {
@@ -112,6 +114,7 @@ impl References {
         }
     }
 
+    /// Marks as gone the jobs whose retention is over, unless an unfinished job needs their files.
     fn expire(&mut self, now: Timestamp, retention: Seconds) {
         let is_source = |end: &JobEnd| {
             [end.job].into_iter().chain(end.retry_of).any(|job| self.sources.contains_key(&job))
@@ -129,10 +132,12 @@ impl References {
         self.gone.contains(&job)
     }
 
-    /// Each, and whether it is still wanted. Of a task's outputs and checkpoints, only the latest is.
+    /// Each reference, and whether its bundle is still wanted. Of a task's outputs and checkpoints,
+    /// only the latest are.
     pub fn judged(&self) -> impl Iterator<Item = (&Reference, bool)> {
-        let nexts = self.all.iter().skip(1).map(Some).chain([None]);
-        self.all.iter().zip(nexts).map(|(reference, next)| {
+        // The set's order puts the attempts of one task next to each other, with the latest last.
+        let successors = self.all.iter().skip(1).map(Some).chain([None]);
+        self.all.iter().zip(successors).map(|(reference, next)| {
             let of_task = |it: &Reference| (it.kind, it.from.job, it.from.task);
             let is_latest = next.is_none_or(|next| of_task(next) != of_task(reference));
             let is_wanted = match reference.kind {
@@ -154,7 +159,8 @@ impl References {
         })
     }
 
-    /// By task, the latest of a job and of those that it retries.
+    /// Each task's latest checkpoint, from `job` itself or from an earlier job in its chain of
+    /// retries.
     pub fn checkpoints(&self, job: JobId, retry_of: Option<JobId>) -> BTreeMap<u32, Bundle> {
         let is_kin = |other: JobId| {
             other == job
@@ -169,16 +175,16 @@ impl References {
         own.map(|reference| (reference.from.task, reference.bundle)).collect()
     }
 
+    /// The sizes of the wanted bundles, summed for each job.
     pub fn by_job(&self) -> Vec<StoredJob> {
         let mut jobs = BTreeMap::new();
         for (reference, _) in self.judged().filter(|(_, is_wanted)| *is_wanted) {
             let job = reference.from.job;
-            let none = Bytes(0);
             let empty = StoredJob {
                 job,
-                uploads_bytes: none,
-                outputs_bytes: none,
-                checkpoints_bytes: none,
+                uploads_bytes: Bytes(0),
+                outputs_bytes: Bytes(0),
+                checkpoints_bytes: Bytes(0),
                 kept_until: self.kept_until(job),
             };
             let sums = jobs.entry(job).or_insert(empty);
@@ -198,7 +204,7 @@ mod tests {
 
     use super::*;
 
-    /// Its size stands for its name.
+    /// A reference to a bundle. The tests tell bundles apart by their size.
     fn holds(kind: BundleKind, from: &str, size: u64) -> ArtifactRecord {
         ArtifactRecord::Holds(Reference {
             kind,
@@ -230,6 +236,7 @@ mod tests {
         known.add([
             holds(BundleKind::Outputs, "1-0-1", 1),
             holds(BundleKind::Outputs, "1-0-2", 2),
+            /// Saved by a speculative copy of a task that another copy beat.
             holds(BundleKind::Superseded, "1-0-3", 3),
             holds(BundleKind::Outputs, "1-1-1", 4),
             holds(BundleKind::Checkpoint, "1-0-1", 5),

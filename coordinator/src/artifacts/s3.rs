@@ -17,7 +17,7 @@ use super::{
 };
 use crate::config::s3::S3Config;
 
-const SIGNED_FOR: Duration = Duration::from_secs(900);
+const SIGNATURE_LIFETIME: Duration = Duration::from_secs(900);
 
 pub(super) struct S3 {
     http: Client,
@@ -42,7 +42,17 @@ impl S3 {
         format!("{}{user}/{name}", self.prefix)
     }
 
-    /// None if there is no such object. No error has the URL, which is signed.
+    /// The inverse of [`Self::key`], for a key that is URL-encoded, as a listing gives it.
+    fn parse_key(&self, encoded: &str) -> Option<Found> {
+        let key: String =
+            url::form_urlencoded::parse(encoded.as_bytes()).map(|(key, _)| key).collect();
+        let (user, name) = key.strip_prefix(&self.prefix)?.split_once('/')?;
+        // S3 stores an object whole or not at all.
+        Some(Found { user: user.parse().ok()?, name: name.parse().ok()?, is_complete: true })
+    }
+
+    /// Sends a request, and returns the response's body, or `None` if there is no such object.
+    /// Errors leave the URL out, because it is signed.
     async fn call(&self, request: RequestBuilder) -> anyhow::Result<Option<Bytes>> {
         let exchange = async {
             let response = request.send().await?;
@@ -68,30 +78,23 @@ impl S3 {
 
     pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
         let mut found = Vec::new();
-        let mut next = None::<String>;
+        let mut continuation = None::<String>;
         loop {
             let credentials = self.credentials.current().await;
             let mut action = self.bucket.list_objects_v2(Some(&credentials));
             action.with_prefix(self.prefix.as_str());
-            if let Some(token) = next {
+            if let Some(token) = continuation {
                 action.with_continuation_token(token);
             }
             let page = self
-                .call(self.http.get(action.sign(SIGNED_FOR)))
+                .call(self.http.get(action.sign(SIGNATURE_LIFETIME)))
                 .await?
                 .context("S3 gives no listing")?;
             let page = ListObjectsV2::parse_response(str::from_utf8(&page)?)
                 .context("cannot read the listing of S3")?;
-            found.extend(page.contents.iter().filter_map(|object| {
-                // The listing is asked for with its keys encoded as in a URL.
-                let key: String = url::form_urlencoded::parse(object.key.as_bytes())
-                    .map(|(key, _)| key)
-                    .collect();
-                let (user, name) = key.strip_prefix(&self.prefix)?.split_once('/')?;
-                Some((user.parse().ok()?, name.parse().ok()?, true))
-            }));
-            next = page.next_continuation_token.filter(|token| !token.is_empty());
-            if next.is_none() {
+            found.extend(page.contents.iter().filter_map(|object| self.parse_key(&object.key)));
+            continuation = page.next_continuation_token.filter(|token| !token.is_empty());
+            if continuation.is_none() {
                 return Ok(found);
             }
         }
@@ -99,8 +102,10 @@ impl S3 {
 
     pub async fn put(&self, user: &UserName, name: Name, content: Bytes) -> anyhow::Result<()> {
         let credentials = self.credentials.current().await;
-        let url =
-            self.bucket.put_object(Some(&credentials), &self.key(user, name)).sign(SIGNED_FOR);
+        let url = self
+            .bucket
+            .put_object(Some(&credentials), &self.key(user, name))
+            .sign(SIGNATURE_LIFETIME);
         self.call(self.http.put(url).body(content))
             .await?
             .context("S3 does not take the object")
@@ -109,15 +114,19 @@ impl S3 {
 
     pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
         let credentials = self.credentials.current().await;
-        let url =
-            self.bucket.get_object(Some(&credentials), &self.key(user, name)).sign(SIGNED_FOR);
+        let url = self
+            .bucket
+            .get_object(Some(&credentials), &self.key(user, name))
+            .sign(SIGNATURE_LIFETIME);
         self.call(self.http.get(url)).await
     }
 
     pub async fn delete(&self, user: &UserName, name: Name) -> anyhow::Result<()> {
         let credentials = self.credentials.current().await;
-        let url =
-            self.bucket.delete_object(Some(&credentials), &self.key(user, name)).sign(SIGNED_FOR);
+        let url = self
+            .bucket
+            .delete_object(Some(&credentials), &self.key(user, name))
+            .sign(SIGNATURE_LIFETIME);
         self.call(self.http.delete(url)).await.map(drop)
     }
 }

@@ -1,4 +1,4 @@
-//! What one user has in the store, and which of it may go. No I/O.
+//! What one user has in the store, and which of it may be deleted. No I/O.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,58 +16,78 @@ use remuda_common::{
 
 use super::backend::Name;
 
-/// An upload that has been silent for so long has been given up.
+/// An upload that has sent nothing for this long counts as abandoned.
 pub(super) const IDLE: Seconds = Seconds::minutes(60);
 const MAX_UPLOADS: usize = 1024;
 
-/// A transfer. No job refers to its chunks yet, so it keeps them itself.
+/// A transfer in progress. No job refers to its chunks yet, so the pin keeps them from being
+/// deleted.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Pin {
     Upload(Option<IdempotencyKey>),
     Attempt(AttemptId),
 }
 
+/// The chunks that one [`Pin`] protects.
+pub(super) struct Pinned {
+    last_used_at: Timestamp,
+    chunks: BTreeSet<Digest>,
+}
+
 pub(super) struct Held {
     pub name: Name,
-    /// It is from before a restart, so a transfer that is no longer known may have pinned it.
+    /// The chunk was stored before this coordinator started. Pins are kept only in memory, so a
+    /// transfer that is still running may have pinned it.
     pub is_inherited: bool,
-    /// If it has been read as a manifest.
+    /// The chunks that this one lists, once it has been read as a manifest.
     pub lists: Option<Arc<[Digest]>>,
 }
 
+/// One user's chunks.
 #[derive(Default)]
 pub(super) struct Shelf {
     pub chunks: BTreeMap<Digest, Held>,
-    /// With what is being written.
+    /// What counts against the user's quota, including the chunks that are being written.
     pub used: Bytes,
-    pub pins: BTreeMap<Pin, (Timestamp, BTreeSet<Digest>)>,
-    /// Copies that count for nothing, and are still to be deleted.
+    pub pins: BTreeMap<Pin, Pinned>,
+    /// Copies that no longer count against the quota, and have yet to be deleted.
     pub litter: Vec<Name>,
 }
 
 impl Shelf {
-    /// False if the chunk is not here.
+    /// Protects a chunk from sweeps. Returns false if the user has no such chunk.
     pub fn pin(&mut self, now: Timestamp, pin: &Pin, digest: Digest) -> bool {
         if !self.chunks.contains_key(&digest) {
             return false;
         }
         if !self.pins.contains_key(pin) && matches!(pin, Pin::Upload(_)) {
-            let uploads = self.pins.iter().take_while(|(pin, _)| matches!(pin, Pin::Upload(_)));
-            let oldest = uploads
-                .clone()
-                .nth(MAX_UPLOADS)
-                .and_then(|_| uploads.min_by_key(|(_, (at, _))| *at));
-            oldest.map(|(pin, _)| pin.clone()).map(|oldest| self.pins.remove(&oldest));
+            self.limit_uploads();
         }
-        let (at, pinned) = self.pins.entry(pin.clone()).or_insert((now, BTreeSet::new()));
-        *at = now;
-        pinned.insert(digest);
+        let empty = Pinned { last_used_at: now, chunks: BTreeSet::new() };
+        let pinned = self.pins.entry(pin.clone()).or_insert(empty);
+        pinned.last_used_at = now;
+        pinned.chunks.insert(digest);
         true
     }
 
+    /// Drops the pin of the least recently used upload, if there are too many uploads.
+    fn limit_uploads(&mut self) {
+        // Uploads sort before attempts.
+        let uploads = self.pins.iter().take_while(|(pin, _)| matches!(pin, Pin::Upload(_)));
+        if uploads.clone().count() <= MAX_UPLOADS {
+            return;
+        }
+        if let Some((oldest, _)) = uploads.min_by_key(|(_, pinned)| pinned.last_used_at) {
+            let oldest = oldest.clone();
+            self.pins.remove(&oldest);
+        }
+    }
+
+    /// Records a stored copy. A second copy of the same content becomes garbage.
     pub fn add(&mut self, name: Name, is_inherited: bool) {
         if self.chunks.contains_key(&name.digest) {
-            return self.litter.push(name);
+            self.litter.push(name);
+            return;
         }
         self.used += Bytes(name.size.into());
         self.chunks.insert(name.digest, Held { name, is_inherited, lists: None });
@@ -80,31 +100,36 @@ impl Shelf {
         }
     }
 
-    /// `manifests` says of each whether it is still needed, and all of them must have been read.
+    /// Removes every chunk that is neither pinned nor part of a needed bundle.
+    ///
+    /// `manifests` says whether each manifest is still needed, and all of them must have been read.
+    /// `keeps_pin` is given each pin and the time of its last use. With `spares_inherited`, an
+    /// inherited chunk stays too, unless it is known to be part of a bundle that is not needed.
     pub fn sweep(
         &mut self,
         manifests: &BTreeMap<Digest, bool>,
-        keeps: impl Fn(&Pin, Timestamp) -> bool,
+        keeps_pin: impl Fn(&Pin, Timestamp) -> bool,
         spares_inherited: bool,
     ) {
-        self.pins.retain(|pin, (at, _)| keeps(pin, *at));
-        let chunks_of = |needed: bool| {
-            let chosen = manifests.iter().filter(|(_, is_needed)| **is_needed == needed);
-            let held = chosen.filter_map(|(manifest, _)| self.chunks.get(manifest));
-            held.flat_map(|held| {
-                held.lists.iter().flat_map(|chunks| chunks.iter()).chain([&held.name.digest])
-            })
-            .collect::<BTreeSet<_>>()
-        };
-        let mut kept = chunks_of(true);
-        let released = chunks_of(false);
-        kept.extend(self.pins.values().flat_map(|(_, pinned)| pinned));
-        let is_spared = |held: &Held| {
-            held.is_inherited && spares_inherited && !released.contains(&held.name.digest)
-        };
-        let unwanted =
-            self.chunks.iter().filter(|(digest, held)| !kept.contains(digest) && !is_spared(held));
-        for digest in unwanted.map(|(digest, _)| *digest).collect::<Vec<_>>() {
+        self.pins.retain(|pin, pinned| keeps_pin(pin, pinned.last_used_at));
+        let mut needed: BTreeSet<&Digest> =
+            self.pins.values().flat_map(|pinned| &pinned.chunks).collect();
+        let mut released = BTreeSet::new();
+        for (digest, is_needed) in manifests {
+            let Some(manifest) = self.chunks.get(digest) else { continue };
+            let set = if *is_needed { &mut needed } else { &mut released };
+            set.insert(digest);
+            set.extend(manifest.lists.as_deref().unwrap_or_default());
+        }
+
+        let mut unwanted = Vec::new();
+        for (digest, chunk) in &self.chunks {
+            let is_spared = spares_inherited && chunk.is_inherited && !released.contains(digest);
+            if !needed.contains(digest) && !is_spared {
+                unwanted.push(*digest);
+            }
+        }
+        for digest in unwanted {
             self.remove(digest);
         }
     }
@@ -116,6 +141,8 @@ mod tests {
 
     #[test]
     fn a_sweep_spares_what_is_needed_pinned_or_perhaps_in_transfer() {
+        // Each letter is a chunk. `A` and `B` are manifests, and only `A` is needed. `s` is in both,
+        // `d` and `p` only in `B`, and `i` and `o` in neither. `p` is pinned. `d` and `i` are inherited.
         let mut shelf = Shelf::default();
         let digest = |letter: char| Digest([letter as u8; 32]);
         for letter in "ABsdpio".chars() {
@@ -134,6 +161,8 @@ mod tests {
         shelf.sweep(&manifests, |_, _| true, true);
         assert_eq!(left(&shelf), "Aips");
         shelf.sweep(&manifests, |_, _| false, false);
-        assert_eq!((left(&shelf).as_str(), shelf.used, shelf.litter.len()), ("As", Bytes(2), 5));
+        assert_eq!(left(&shelf), "As");
+        assert_eq!(shelf.used, Bytes(2));
+        assert_eq!(shelf.litter.len(), 5);
     }
 }

@@ -20,14 +20,15 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-/// Longer than any node's credential lives.
+/// How long a removed machine's NATS key stays revoked: longer than any node's credential lives.
 const NODE_KEY_REVOKED_FOR: Seconds = Seconds::days(365);
 
-/// 244 random bits, so a fast hash protects it well enough.
+/// A secret of 244 random bits. With that many, a fast hash is enough to protect it.
 pub(crate) fn random_secret() -> String {
     format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple())
 }
 
+/// A token's SHA-256, in hexadecimal.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct TokenHash(String);
 
@@ -36,22 +37,26 @@ impl TokenHash {
         Self(hex::encode(Sha256::digest(token)))
     }
 
+    /// The start of the hash, by which people list and revoke the token.
     pub fn id(&self) -> String {
         self.0.chars().take(ID_LENGTH).collect()
     }
 }
 
+/// A token as the journal stores it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Issued {
     pub view: TokenView,
-    /// Of a monitor.
+    /// The public NATS key, if this is a monitor's credential.
     pub nats_key: Option<String>,
 }
 
-/// What every token of one cluster says of it.
+/// Makes tokens. Each one carries these facts, so that a client needs nothing else to connect.
 pub(crate) struct Mint {
+    /// Tells this cluster's tokens from those of another.
     pub issuer: [u8; 6],
     pub url: String,
+    /// The certificate authority that clients must trust, in PEM.
     pub authority: Option<String>,
 }
 
@@ -66,22 +71,24 @@ impl Mint {
     }
 }
 
+/// A node or a login host that has joined the cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Machine {
     pub kind: MachineKind,
     pub name: NodeName,
     pub hostname: String,
-    /// Where it joined from.
+    /// The address that the machine joined from.
     pub address: String,
     pub nats_key: String,
     pub token: TokenHash,
 }
 
+/// A change to [`Accounts`], as the journal stores it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum AccountChange {
     UserSet(User),
-    /// With their tokens.
+    /// Also revokes the user's tokens.
     UserRemoved(UserName),
     TokenIssued(TokenHash, Issued),
     TokenRevoked(TokenHash),
@@ -94,7 +101,7 @@ pub(crate) enum AccountChange {
 }
 
 impl AccountChange {
-    /// Fills in the view's id.
+    /// The change that records a new token. Also fills in the id in `view`.
     pub fn issue(token: &str, view: &mut TokenView, nats_key: Option<String>) -> Self {
         let hash = TokenHash::of(token);
         view.id = hash.id();
@@ -102,16 +109,17 @@ impl AccountChange {
     }
 }
 
+/// Everyone and everything that may call the cluster.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub(crate) struct Accounts {
     users: BTreeMap<UserName, User>,
-    /// No group gives these a new account.
+    /// Users whom an admin has removed. Membership of a group gives them no new account.
     removed: BTreeSet<UserName>,
     tokens: BTreeMap<TokenHash, Issued>,
     machines: BTreeMap<MachineKind, BTreeMap<NodeName, Machine>>,
-    /// So that removing one twice can be told from a slip in its name.
+    /// Machines that have been removed. Removing one again succeeds, while a misspelt name fails.
     former_machines: BTreeSet<NodeName>,
-    /// Keys that NATS must refuse, each until its last credential has expired, if it ever does.
+    /// The keys that NATS must refuse, each with the time when its last credential expires, if any.
     revoked: BTreeMap<String, Option<Timestamp>>,
 }
 
@@ -146,26 +154,27 @@ impl Accounts {
 
     pub fn has_had_machine(&self, name: &NodeName) -> bool {
         self.former_machines.contains(name)
-            || self.machines.values().any(|all| all.contains_key(name))
+            || self.machines.values().any(|of_kind| of_kind.contains_key(name))
     }
 
-    /// The token is `machine.KIND.NAME.SECRET`.
+    /// The machine that a token belongs to. Such a token is `machine.KIND.NAME.SECRET`.
     pub fn machine_with(&self, token: &str) -> Option<&Machine> {
         let (kind, rest) = token.strip_prefix("machine.")?.split_once('.')?;
-        let machine = self.machine(kind.parse().ok()?, &rest.split_once('.')?.0.parse().ok()?);
-        machine.filter(|machine| machine.token == TokenHash::of(token))
+        let (name, _secret) = rest.split_once('.')?;
+        let machine = self.machine(kind.parse().ok()?, &name.parse().ok()?)?;
+        (machine.token == TokenHash::of(token)).then_some(machine)
     }
 
     pub fn revoked_keys(&self) -> impl Iterator<Item = &String> {
         self.revoked.keys()
     }
 
-    /// Whether a NATS key is anyone's, or has been.
+    /// Whether a NATS key is in use or has been revoked.
     pub fn knows_key(&self, key: &str) -> bool {
-        let of_machines =
+        let machine_keys =
             self.machines.values().flat_map(BTreeMap::values).map(|machine| &machine.nats_key);
-        let of_monitors = self.tokens.values().filter_map(|issued| issued.nats_key.as_ref());
-        self.revoked.contains_key(key) || of_machines.chain(of_monitors).any(|known| known == key)
+        let monitor_keys = self.tokens.values().filter_map(|issued| issued.nats_key.as_ref());
+        self.revoked.contains_key(key) || machine_keys.chain(monitor_keys).any(|known| known == key)
     }
 
     pub fn apply(&mut self, change: &AccountChange) {
@@ -177,11 +186,12 @@ impl Accounts {
             AccountChange::UserRemoved(name) => {
                 self.users.remove(name);
                 self.removed.insert(name.clone());
-                let theirs = self
+                let tokens: Vec<_> = self
                     .tokens()
                     .filter(|(_, view)| view.goes_with(name))
-                    .map(|(hash, _)| hash.clone());
-                for hash in Vec::from_iter(theirs).iter() {
+                    .map(|(hash, _)| hash.clone())
+                    .collect();
+                for hash in &tokens {
                     self.revoke(hash);
                 }
             }
@@ -199,10 +209,10 @@ impl Accounts {
             AccountChange::MachineRemoved { at, kind, name } => {
                 self.revoked.retain(|_, until| until.is_none_or(|until| until > *at));
                 self.former_machines.insert(name.clone());
-                let removed = self.machines.get_mut(kind).and_then(|all| all.remove(name));
-                self.revoked.extend(
-                    removed.map(|machine| (machine.nats_key, Some(*at + NODE_KEY_REVOKED_FOR))),
-                );
+                let removed = self.machines.get_mut(kind).and_then(|of_kind| of_kind.remove(name));
+                if let Some(machine) = removed {
+                    self.revoked.insert(machine.nats_key, Some(*at + NODE_KEY_REVOKED_FOR));
+                }
             }
         }
     }
@@ -225,7 +235,7 @@ pub(crate) fn check_identity(identity: &Identity, allow_root: bool) -> Result<()
         return Err(UserError::new(format!("Docker takes no uid or gid above {}", i32::MAX)));
     }
     match home {
-        // It goes into the container's /etc/passwd.
+        // The home goes into the container's /etc/passwd, where a colon separates fields.
         Some(home) if home.to_string_lossy().contains(':') => {
             Err(UserError::new("a home folder cannot have `:` in its path"))
         }

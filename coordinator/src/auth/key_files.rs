@@ -1,4 +1,4 @@
-//! The files that make a state directory one cluster's. A backup and a new head each get a copy.
+//! The key files in a state directory, which identify its cluster. A backup and a new head each get a copy.
 
 use std::{collections::BTreeMap, io, path::Path};
 
@@ -7,7 +7,7 @@ use remuda_client::files::{PRIVATE, if_present, replace};
 
 use crate::auth::{credentials::ADMIN_TOKEN, keys, tls, vault};
 
-/// Not all of them need be there.
+/// A cluster need not have all of these files.
 const NAMES: [&str; 8] = [
     keys::NATS_KEY,
     keys::SITE_SIGNING_KEY,
@@ -19,22 +19,29 @@ const NAMES: [&str; 8] = [
     ADMIN_TOKEN,
 ];
 
+/// The content of each key file that exists, by its name.
 pub(crate) async fn read(state_dir: &Path) -> anyhow::Result<BTreeMap<String, String>> {
     let mut found = BTreeMap::new();
     for name in NAMES {
         let content = if_present(tokio::fs::read_to_string(state_dir.join(name)).await);
         let content = content.with_context(|| format!("cannot read {name}"))?;
-        found.extend(content.map(|content| (name.to_owned(), content)));
+        if let Some(content) = content {
+            found.insert(name.to_owned(), content);
+        }
     }
     Ok(found)
 }
 
-/// The key that marks a cluster comes last, so that a copy that is cut short begins again. This blocks.
+/// Writes each key file that `content_of` has. The NATS key marks a directory as a cluster's, and
+/// is written last, so that an interrupted copy starts again. This blocks.
 pub fn write<'a>(
     state_dir: &Path,
     content_of: impl Fn(&str) -> Option<&'a String>,
 ) -> io::Result<()> {
-    let mut given = NAMES.into_iter().rev().filter_map(|name| Some((name, content_of(name)?)));
-    given
-        .try_for_each(|(name, content)| replace(&state_dir.join(name), content.as_bytes(), PRIVATE))
+    for name in NAMES.into_iter().rev() {
+        if let Some(content) = content_of(name) {
+            replace(&state_dir.join(name), content.as_bytes(), PRIVATE)?;
+        }
+    }
+    Ok(())
 }

@@ -21,18 +21,21 @@ use serde_json::{Value, json};
 use crate::auth::accounts::random_secret;
 
 pub const NATS_KEY: &str = "nats.key";
-/// These are there only for a NATS that is the site's own.
+// These three files exist only if the cluster uses the site's own NATS.
 pub const SITE_SIGNING_KEY: &str = "site-nats.nk";
 pub const SITE_SYSTEM_USER: &str = "site-nats.creds";
 pub const SITE_AUTHORITY: &str = "site-nats.pem";
 
-/// Before any revocation, whatever the date is said to be.
+/// The issue time of credentials, in Unix seconds. NATS revokes by issue time, and this is before
+/// any revocation, however wrong a clock is.
 const LONG_AGO: i64 = 1;
+/// The end of the year 9999, in Unix seconds. A key that is revoked until then is revoked for good.
 const END_OF_TIME: i64 = 253_402_300_799;
 const UNLIMITED: i32 = -1;
 
+/// The cluster's NATS keys, and the other secrets that are derived from the same root.
 pub struct Keys {
-    /// Every key but the site's is derived from this.
+    /// The secret from which every key is derived, apart from those of a site's own NATS.
     root: String,
     operator: KeyPair,
     account: KeyPair,
@@ -44,21 +47,23 @@ fn derive(root: &str, purpose: &str) -> [u8; 32] {
     Digest::of(format!("{purpose} {root}").as_bytes()).0
 }
 
-fn key(root: &str, kind: KeyPairType, purpose: &str) -> anyhow::Result<KeyPair> {
+fn derive_key(root: &str, kind: KeyPairType, purpose: &str) -> anyhow::Result<KeyPair> {
     Ok(KeyPair::new_from_raw(kind, derive(root, purpose))?)
 }
 
+/// Makes a NATS JWT from its claims.
 fn sign(issuer: &KeyPair, mut claims: Value) -> anyhow::Result<String> {
     claims["iss"] = issuer.public_key().into();
     claims["nats"]["version"] = 2.into();
     claims["jti"] = Digest::of(claims.to_string().as_bytes()).to_string().into();
-    let [header, claims] = [json!({ "typ": "JWT", "alg": "ed25519-nkey" }), claims]
-        .map(|part| URL_SAFE_NO_PAD.encode(part.to_string()));
+    let header = json!({ "typ": "JWT", "alg": "ed25519-nkey" });
+    let header = URL_SAFE_NO_PAD.encode(header.to_string());
+    let claims = URL_SAFE_NO_PAD.encode(claims.to_string());
     let signed = format!("{header}.{claims}");
     Ok(format!("{signed}.{}", URL_SAFE_NO_PAD.encode(issuer.sign(signed.as_bytes())?)))
 }
 
-fn seconds(time: Timestamp) -> i64 {
+fn unix_seconds(time: Timestamp) -> i64 {
     time.millis() / 1000
 }
 
@@ -66,26 +71,29 @@ fn user_jwt(
     account: &KeyPair,
     key: &str,
     name: &str,
-    mut rights: Value,
+    mut permissions: Value,
     expires: Option<Timestamp>,
 ) -> anyhow::Result<String> {
-    rights["type"] = "user".into();
+    permissions["type"] = "user".into();
     for limit in ["subs", "data", "payload"] {
-        rights[limit] = UNLIMITED.into();
+        permissions[limit] = UNLIMITED.into();
     }
-    let exp = expires.map_or(0, seconds);
-    sign(account, json!({ "sub": key, "name": name, "iat": LONG_AGO, "exp": exp, "nats": rights }))
+    let exp = expires.map_or(0, unix_seconds);
+    sign(
+        account,
+        json!({ "sub": key, "name": name, "iat": LONG_AGO, "exp": exp, "nats": permissions }),
+    )
 }
 
-fn pass(
+fn user_credentials(
     account: &KeyPair,
     key: &KeyPair,
     name: &str,
-    rights: Value,
+    permissions: Value,
     expires: Option<Timestamp>,
 ) -> anyhow::Result<NatsCredentials> {
     Ok(NatsCredentials {
-        jwt: user_jwt(account, &key.public_key(), name, rights, expires)?,
+        jwt: user_jwt(account, &key.public_key(), name, permissions, expires)?,
         seed: key.seed()?,
     })
 }
@@ -98,13 +106,13 @@ fn account_claims(key: &KeyPair, name: &str, issued: i64) -> Value {
     json!({ "sub": key.public_key(), "name": name, "iat": issued, "nats": nats })
 }
 
-/// An operator's seed, alone or as `nsc` saves it.
+/// Reads an operator's seed, either bare or in a file as `nsc` saves it.
 pub fn signing_key(text: &str) -> Option<KeyPair> {
     KeyPair::from_seed(text.split_whitespace().find(|word| word.starts_with("SO"))?).ok()
 }
 
 impl Keys {
-    /// They are made if they are not there. This blocks.
+    /// Reads the keys from a state directory, and creates them if there are none. This blocks.
     pub fn open(state_dir: &Path) -> anyhow::Result<Self> {
         files::private_directory(state_dir)?;
         let root = files::kept(&state_dir.join(NATS_KEY), || Ok(random_secret()))?;
@@ -112,13 +120,13 @@ impl Keys {
         let damaged = |name| format!("{name} is damaged");
         let operator = match read(SITE_SIGNING_KEY)? {
             Some(text) => signing_key(&text).context(damaged(SITE_SIGNING_KEY))?,
-            None => key(&root, KeyPairType::Operator, "operator")?,
+            None => derive_key(&root, KeyPairType::Operator, "operator")?,
         };
         let system_user = read(SITE_SYSTEM_USER)?
             .map(|text| NatsCredentials::from_file(&text).context(damaged(SITE_SYSTEM_USER)));
         Ok(Self {
             operator,
-            account: key(&root, KeyPairType::Account, "account")?,
+            account: derive_key(&root, KeyPairType::Account, "account")?,
             site_system_user: system_user.transpose()?,
             site_authority: read(SITE_AUTHORITY)?,
             root,
@@ -129,36 +137,38 @@ impl Keys {
         self.site_system_user.is_some()
     }
 
-    /// No secret. It tells this cluster's tokens from another's.
+    /// An id that tells this cluster's tokens from those of another. It is not secret.
     pub(crate) fn issuer(&self) -> [u8; 6] {
-        let [a, b, c, d, e, f, ..] = derive(&self.root, "issuer");
-        [a, b, c, d, e, f]
+        let digest = derive(&self.root, "issuer");
+        std::array::from_fn(|index| digest[index])
     }
 
     pub fn issuer_text(&self) -> String {
         hex::encode(self.issuer())
     }
 
-    /// What one head shows to another's REST.
+    /// The token with which one head calls another head's REST.
     pub fn head_token(&self) -> Secret {
         Secret(format!("head.{}", hex::encode(derive(&self.root, "head"))))
     }
 
-    /// Of the authority by which the heads' nats-servers know each other.
+    /// The seed of the certificate authority by which the heads' nats-servers authenticate each
+    /// other.
     pub(crate) fn routes_seed(&self) -> [u8; 32] {
         derive(&self.root, "routes")
     }
 
     fn system_account(&self) -> anyhow::Result<KeyPair> {
-        key(&self.root, KeyPairType::Account, "system account")
+        derive_key(&self.root, KeyPairType::Account, "system account")
     }
 
-    /// The part of nats-server's configuration that has it trust these keys.
+    /// The part of nats-server's configuration that makes it trust these keys.
     pub(crate) fn trust(&self) -> anyhow::Result<Value> {
         let system = self.system_account()?;
         let nats = json!({ "type": "operator", "system_account": system.public_key() });
         let operator = json!({ "sub": self.operator.public_key(), "name": "remuda", "iat": LONG_AGO, "nats": nats });
-        // The server keeps a later version of an account in place of the one that it starts with.
+        // These are only first versions. If the server has stored a later version of an account, it
+        // keeps that one, so a restart undoes no revocation.
         let accounts = [
             (
                 system.public_key(),
@@ -173,12 +183,13 @@ impl Keys {
         }))
     }
 
+    /// The definition of remuda's account in NATS, with the keys that NATS must refuse.
     pub(crate) fn account_jwt<'a>(
         &self,
         now: Timestamp,
         revoked: impl IntoIterator<Item = &'a String>,
     ) -> anyhow::Result<String> {
-        let mut claims = account_claims(&self.account, "remuda", seconds(now).max(LONG_AGO));
+        let mut claims = account_claims(&self.account, "remuda", unix_seconds(now).max(LONG_AGO));
         for limit in ["mem_storage", "disk_storage", "streams", "consumer"] {
             claims["nats"]["limits"][limit] = UNLIMITED.into();
         }
@@ -187,17 +198,17 @@ impl Keys {
     }
 
     pub(crate) fn coordinator_key(&self) -> anyhow::Result<KeyPair> {
-        key(&self.root, KeyPairType::User, "coordinator")
+        derive_key(&self.root, KeyPairType::User, "coordinator")
     }
 
     pub fn coordinator_pass(&self) -> anyhow::Result<NatsCredentials> {
-        pass(&self.account, &self.coordinator_key()?, "coordinator", json!({}), None)
+        user_credentials(&self.account, &self.coordinator_key()?, "coordinator", json!({}), None)
     }
 
     pub fn system_pass(&self) -> anyhow::Result<NatsCredentials> {
         match &self.site_system_user {
-            Some(theirs) => Ok(theirs.clone()),
-            None => pass(
+            Some(credentials) => Ok(credentials.clone()),
+            None => user_credentials(
                 &self.system_account()?,
                 &self.coordinator_key()?,
                 "coordinator",
@@ -207,40 +218,44 @@ impl Keys {
         }
     }
 
+    /// A credential that allows one node's subjects, and no others.
     pub(crate) fn node_jwt(
         &self,
         node: &NodeName,
         key: &str,
         expires: Timestamp,
     ) -> anyhow::Result<String> {
-        let says = [subjects::HEARTBEAT, subjects::NODE_USAGE, subjects::REPORT, subjects::LAUNCH];
-        let hears = [subjects::DESIRED, subjects::LOG, subjects::DIAL, subjects::ERRAND];
-        let mut hears = hears.map(|family| family.of(node)).to_vec();
-        hears.extend([
+        let publishes =
+            [subjects::HEARTBEAT, subjects::NODE_USAGE, subjects::REPORT, subjects::LAUNCH];
+        let subscribes = [subjects::DESIRED, subjects::LOG, subjects::DIAL, subjects::ERRAND];
+        let mut subscribes = subscribes.map(|family| family.of(node)).to_vec();
+        subscribes.extend([
             subjects::ROLL_CALL.to_owned(),
             subjects::PULSE.to_owned(),
             format!("{}.>", subjects::NODE_INBOX.of(node)),
         ]);
-        let rights = json!({
-            "pub": { "allow": says.map(|family| family.of(node)) },
-            "sub": { "allow": hears },
-            // It may answer each request once, within two minutes.
+        let permissions = json!({
+            "pub": { "allow": publishes.map(|family| family.of(node)) },
+            "sub": { "allow": subscribes },
+            // The node may answer each request once, within two minutes.
             "resp": { "max": 1, "ttl": 120_000_000_000u64 },
         });
-        user_jwt(&self.account, key, &format!("node {node}"), rights, Some(expires))
+        user_jwt(&self.account, key, &format!("node {node}"), permissions, Some(expires))
     }
 
+    /// A credential that may subscribe to the monitoring subjects, and publish nothing.
     pub fn monitor_pass(
         &self,
         key: &KeyPair,
         expires: Option<Timestamp>,
     ) -> anyhow::Result<NatsCredentials> {
-        let rights = json!({ "pub": { "deny": [">"] }, "sub": { "allow": subjects::MONITORED } });
-        pass(&self.account, key, "monitor", rights, expires)
+        let permissions =
+            json!({ "pub": { "deny": [">"] }, "sub": { "allow": subjects::MONITORED } });
+        user_credentials(&self.account, key, "monitor", permissions, expires)
     }
 
-    /// The same each time, for a `remuda dev`.
+    /// The monitoring credential of `remuda dev`, which is the same on every run.
     pub fn own_monitor_pass(&self) -> anyhow::Result<NatsCredentials> {
-        self.monitor_pass(&key(&self.root, KeyPairType::User, "monitor")?, None)
+        self.monitor_pass(&derive_key(&self.root, KeyPairType::User, "monitor")?, None)
     }
 }

@@ -21,42 +21,55 @@ use tokio::{
 
 use crate::util::unavailable::Unavailable;
 
-const FRESH_FOR: Duration = Duration::from_secs(10);
+const CACHE_LIFETIME: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_KEPT: usize = 100_000;
-/// A server that hangs keeps each of these threads.
+const MAX_CACHED: usize = 100_000;
+/// Limits the concurrent look-ups, because each holds a thread for as long as an LDAP server hangs.
 static LOOKUPS: Semaphore = Semaphore::const_new(16);
 
+/// An account in the name service.
 pub(crate) struct Person {
     pub identity: Identity,
     pub groups: Groups,
 }
 
+/// What an account is looked up by.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Key {
     Name(UserName),
     Uid(u32),
 }
 
+/// The result of a look-up: `None` if the name service has no such account.
 type Found = Option<Arc<Person>>;
 
-#[derive(Default)]
-pub(crate) struct Directory(Mutex<BTreeMap<Key, (Instant, Found)>>);
+#[derive(Clone)]
+struct CacheEntry {
+    at: Instant,
+    found: Found,
+}
 
-/// This blocks.
+/// Looks accounts up, and caches the results.
+#[derive(Default)]
+pub(crate) struct Directory {
+    cache: Mutex<BTreeMap<Key, CacheEntry>>,
+}
+
+/// Asks the name service directly, without the cache. This blocks.
 pub(crate) fn look_up(key: &Key) -> anyhow::Result<Option<Person>> {
     let found = match key {
         Key::Name(name) => User::from_name(name.as_str())?,
         Key::Uid(uid) => User::from_uid(Uid::from_raw(*uid))?,
     };
-    let Some((name, user)) = found.and_then(|user| Some((user.name.parse().ok()?, user))) else {
-        return Ok(None);
-    };
+    let Some(user) = found else { return Ok(None) };
+    let Ok(name) = user.name.parse() else { return Ok(None) };
+    // The policy may give a group by its name or by its number, so both are listed.
     let mut groups = Groups::new();
     for gid in getgrouplist(&CString::new(user.name)?, user.gid)? {
-        let names =
-            Group::from_gid(gid)?.map(|group| group.name).into_iter().chain([gid.to_string()]);
-        groups.extend(names.filter_map(|name| name.parse().ok()));
+        if let Some(group) = Group::from_gid(gid)? {
+            groups.extend(group.name.parse().ok());
+        }
+        groups.extend(gid.to_string().parse().ok());
     }
     let home = Some(user.dir).filter(|home| check_shareable(home).is_ok());
     Ok(Some(Person {
@@ -65,17 +78,24 @@ pub(crate) fn look_up(key: &Key) -> anyhow::Result<Option<Person>> {
     }))
 }
 
-async fn ask<T: Send + 'static>(
+/// Runs a blocking look-up on a thread, with a timeout.
+async fn run_lookup<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> Result<T, Unavailable> {
-    let answer = timeout(TIMEOUT, async {
-        let turn = LOOKUPS.acquire().await?;
-        tokio::task::spawn_blocking(move || (work(), turn).0).await?
-    });
-    let answer = answer.await.unwrap_or_else(|late| Err(late.into()));
-    answer.map_err(|error| Unavailable(format!("the head's name service does not answer: {error}")))
+    let lookup = async {
+        let permit = LOOKUPS.acquire().await?;
+        let thread = tokio::task::spawn_blocking(move || {
+            // The thread keeps the permit even after the caller has timed out.
+            let _permit = permit;
+            work()
+        });
+        thread.await?
+    };
+    let result = timeout(TIMEOUT, lookup).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+    result.map_err(|error| Unavailable(format!("the head's name service does not answer: {error}")))
 }
 
+/// The groups among `groups` that the name service does not know. A number always counts as known.
 pub(crate) async fn unknown_groups(
     mut groups: Vec<GroupName>,
 ) -> Result<Vec<GroupName>, Unavailable> {
@@ -83,33 +103,34 @@ pub(crate) async fn unknown_groups(
         group.as_str().parse::<u32>().is_err()
             && matches!(Group::from_name(group.as_str()), Ok(None))
     };
-    ask(move || Ok(groups.extract_if(.., |group| is_unknown(group)).collect())).await
+    run_lookup(move || Ok(groups.extract_if(.., |group| is_unknown(group)).collect())).await
 }
 
 impl Directory {
-    fn with<T>(&self, work: impl FnOnce(&mut BTreeMap<Key, (Instant, Found)>) -> T) -> T {
-        work(&mut lock(&self.0))
-    }
-
-    /// While the name service fails, its last answer holds.
+    /// Finds an account. While the name service fails, its last answer is used, however old.
     pub async fn find(&self, key: Key) -> Result<Found, Unavailable> {
-        let known = self.with(|all| all.get(&key).cloned());
-        if let Some((_, Some(person))) = known.clone().filter(|(at, _)| at.elapsed() < FRESH_FOR) {
-            return Ok(Some(person));
+        let cached = lock(&self.cache).get(&key).cloned();
+        // A missing account is looked up again each time, so a new one works at once.
+        if let Some(CacheEntry { at, found: Some(person) }) = &cached
+            && at.elapsed() < CACHE_LIFETIME
+        {
+            return Ok(Some(person.clone()));
         }
-        let asked = key.clone();
-        let found = ask(move || Ok(look_up(&asked)?.map(Arc::new))).await;
-        let found = found.or_else(|error| known.map(|(_, found)| found).ok_or(error))?;
-        self.with(|all| {
-            if all.len() >= MAX_KEPT {
-                all.clear();
-            }
-            all.insert(key, (Instant::now(), found.clone()));
-        });
+        let wanted = key.clone();
+        let found = match run_lookup(move || Ok(look_up(&wanted)?.map(Arc::new))).await {
+            Ok(found) => found,
+            Err(error) => cached.ok_or(error)?.found,
+        };
+        let mut cache = lock(&self.cache);
+        if cache.len() >= MAX_CACHED {
+            cache.clear();
+        }
+        cache.insert(key, CacheEntry { at: Instant::now(), found: found.clone() });
         Ok(found)
     }
 
-    /// A namesake with another uid is someone else.
+    /// The account with this name, provided that it also has this uid. With another uid, it is
+    /// someone else.
     pub async fn same_as(&self, name: &UserName, uid: u32) -> Result<Found, Unavailable> {
         Ok(self.find(Key::Name(name.clone())).await?.filter(|person| person.identity.uid == uid))
     }

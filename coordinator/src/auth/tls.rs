@@ -1,4 +1,5 @@
-//! The head's certificate, for REST and NATS: one of the cluster's own authority, or the site's.
+//! The head's certificate, for REST and NATS. The cluster's own authority issues it, unless the site
+//! provides one.
 
 use std::{
     collections::BTreeSet,
@@ -33,17 +34,18 @@ use crate::{
 
 pub(crate) const AUTHORITY: &str = "authority.pem";
 pub(crate) const AUTHORITY_KEY: &str = "authority.key";
-const SERVER: &str = "server.pem";
-const MAX_PAUSE: Seconds = Seconds::minutes(1);
-/// Agents get it with each task.
-const MAX_AUTHORITY: usize = 16 * 1024;
+const SERVER_FILE: &str = "server.pem";
+const MAX_RENEWAL_INTERVAL: Seconds = Seconds::minutes(1);
+/// The limit on the size of a site's authority, which is sent to an agent with every task.
+const MAX_AUTHORITY_BYTES: usize = 16 * 1024;
 
-/// The key is in the same file, so that the two are replaced at once.
+/// The file with the head's certificate. The key is in the same file, so that both are replaced at
+/// once.
 pub fn server_file(config: &Config) -> PathBuf {
-    config.state_dir.join(SERVER)
+    config.state_dir.join(SERVER_FILE)
 }
 
-/// The first line of a certificate's file, which readers of PEM pass over.
+/// What a certificate was issued for, as JSON on the first line of its file. PEM readers skip it.
 #[derive(Serialize, Deserialize)]
 struct Label {
     names: BTreeSet<String>,
@@ -51,7 +53,8 @@ struct Label {
     expires: Timestamp,
 }
 
-fn named(mut params: CertificateParams, name: &str, expires: SystemTime) -> CertificateParams {
+/// Gives a certificate its subject, a random serial number and its period of validity.
+fn with_subject(mut params: CertificateParams, name: &str, expires: SystemTime) -> CertificateParams {
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     params.serial_number = Some(SerialNumber::from_slice(uuid::Uuid::new_v4().as_bytes()));
@@ -63,12 +66,13 @@ fn named(mut params: CertificateParams, name: &str, expires: SystemTime) -> Cert
 
 fn authority_params() -> CertificateParams {
     let expires = rcgen::date_time_ymd(2100, 1, 1).into();
-    let mut params = named(CertificateParams::default(), "remuda authority", expires);
+    let mut params = with_subject(CertificateParams::default(), "remuda authority", expires);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     params
 }
 
+/// Reads the key of the cluster's own authority, and creates it if there is none.
 fn authority_key(state_dir: &Path) -> anyhow::Result<KeyPair> {
     let pem =
         files::kept(&state_dir.join(AUTHORITY_KEY), || Ok(KeyPair::generate()?.serialize_pem()))?;
@@ -80,7 +84,8 @@ fn read(path: &Path) -> Result<String, UserError> {
         .map_err(|error| UserError::new(format!("cannot read {}: {error}", path.display())))
 }
 
-/// What clients are to trust. None where there is no TLS, or where their own roots do. This blocks.
+/// The authority that clients must trust, in PEM. `None` if there is no TLS, or if the system's
+/// roots are enough. This blocks.
 pub fn authority(config: &Config) -> anyhow::Result<Option<String>> {
     match &config.tls {
         _ if !config.is_encrypted() => Ok(None),
@@ -105,18 +110,32 @@ fn server_config(pem: &str) -> anyhow::Result<ServerConfig> {
     Ok(builder.with_no_client_auth().with_single_cert(chain(pem), key)?)
 }
 
+/// Checks that `pem` has a usable key, and a certificate that a client with `roots` accepts for `host`.
+fn verify(pem: &str, roots: RootCertStore, host: &str) -> anyhow::Result<()> {
+    let chain = chain(pem);
+    let (leaf, intermediates) = chain.split_first().context("it holds no certificate in PEM")?;
+    server_config(pem)?;
+    let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build()?;
+    let name = ServerName::try_from(host)?;
+    verifier.verify_server_cert(leaf, intermediates, &name, &[], UnixTime::now())?;
+    Ok(())
+}
+
 impl SiteCertificate {
     fn authority(&self) -> Result<Option<String>, UserError> {
         let Some(path) = &self.authority else { return Ok(None) };
         let text = read(path)?;
-        // Anyone may ask for it, and the file may hold a key too.
-        let blocks = text.split_inclusive("-----END CERTIFICATE-----");
-        let blocks = blocks.filter_map(|block| {
-            Some(block[block.find("-----BEGIN CERTIFICATE-----")?..].replace('\r', "") + "\n")
-        });
-        let pem = String::from_iter(blocks);
+        // Only the certificates are taken, because anyone may fetch the result and the file may
+        // also hold a private key.
+        let mut pem = String::new();
+        for block in text.split_inclusive("-----END CERTIFICATE-----") {
+            if let Some(start) = block.find("-----BEGIN CERTIFICATE-----") {
+                pem += &block[start..].replace('\r', "");
+                pem.push('\n');
+            }
+        }
         remuda_client::bus::roots(&pem).map_err(|error| error.at(path.display()))?;
-        if pem.len() > MAX_AUTHORITY {
+        if pem.len() > MAX_AUTHORITY_BYTES {
             Err(UserError::new("it is over 16 KiB")
                 .hint("keep only the authority that signed the head's certificate")
                 .at(path.display()))
@@ -125,7 +144,8 @@ impl SiteCertificate {
         }
     }
 
-    /// With its key. It is checked as a client would, or a wrong one would shut every node out.
+    /// Reads the site's certificate and its key. They are checked as a client would check them,
+    /// because a wrong certificate would lock every node out.
     pub fn load(&self, host: &str) -> Result<String, UserError> {
         let pem = format!("{}\n{}", read(&self.certificate)?, read(&self.key)?);
         let roots = match self.authority()? {
@@ -136,51 +156,40 @@ impl SiteCertificate {
                 roots
             }
         };
-        let check = || {
-            let chain = chain(&pem);
-            let (own, others) = chain.split_first().context("it holds no certificate in PEM")?;
-            server_config(&pem)?;
-            let verifier =
-                WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build()?;
-            anyhow::Ok(verifier.verify_server_cert(
-                own,
-                others,
-                &ServerName::try_from(host)?,
-                &[],
-                UnixTime::now(),
-            )?)
-        };
-        check().map(|_| pem.clone()).map_err(|error| {
+        verify(&pem, roots, host).map_err(|error| {
             UserError::new(format!("{} cannot serve {host}: {error:#}", self.certificate.display()))
                 .hint("it needs that name, its own key, its whole chain, and an authority that is not itself; give that too, unless every machine trusts it")
-        })
+        })?;
+        Ok(pem)
     }
 }
 
-fn own_certificate(config: &Config, known: Option<&str>, now: Timestamp) -> anyhow::Result<String> {
+/// A certificate from the cluster's own authority, with its key. The `current` one is kept while it
+/// has the right names and two thirds of its life left.
+fn self_issued_certificate(config: &Config, current: Option<&str>, now: Timestamp) -> anyhow::Result<String> {
     let mut names =
         BTreeSet::from([config.host()?, "localhost".to_owned(), "127.0.0.1".to_owned()]);
-    names.extend(
-        gethostname::gethostname()
-            .into_string()
-            .ok()
-            .filter(|name| ServerName::try_from(&name[..]).is_ok()),
-    );
+    if let Ok(hostname) = gethostname::gethostname().into_string()
+        && ServerName::try_from(hostname.as_str()).is_ok()
+    {
+        names.insert(hostname);
+    }
     let life = config.limits.certificate_life;
-    let is_good = |pem: &&str| {
-        let label = serde_json::from_str::<Label>(pem.lines().next().unwrap_or_default());
-        label.is_ok_and(|label| {
-            (&label.names, label.life) == (&names, life) && now + life.share(2, 3) < label.expires
-        })
-    };
-    if let Some(pem) = known.filter(is_good) {
+    if let Some(pem) = current
+        && let Ok(label) = serde_json::from_str::<Label>(pem.lines().next().unwrap_or_default())
+        && label.names == names
+        && label.life == life
+        && now + life.share(2, 3) < label.expires
+    {
         return Ok(pem.to_owned());
     }
+
     let key = KeyPair::generate()?;
     let expires = now + life;
     let end = UNIX_EPOCH + Duration::from_millis(expires.millis().unsigned_abs());
+    let alternative_names: Vec<_> = names.iter().cloned().collect();
     let mut params =
-        named(CertificateParams::new(Vec::from_iter(names.clone()))?, "remuda head", end);
+        with_subject(CertificateParams::new(alternative_names)?, "remuda head", end);
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     params.use_authority_key_identifier_extension = true;
     let certificate = params
@@ -193,15 +202,15 @@ fn own_certificate(config: &Config, known: Option<&str>, now: Timestamp) -> anyh
     ))
 }
 
-/// The authority of the routes between nats-servers, and this head's certificate with its key. Only heads
-/// can make either, so they need not expire.
+/// For the routes between nats-servers: their authority, and this head's certificate with its key.
+/// Only heads can make either, so neither needs to expire.
 pub(crate) fn for_routes(keys: &Keys, host: &str) -> anyhow::Result<[String; 2]> {
     // PKCS #8 around an Ed25519 seed, as in RFC 8410.
     let der = [&hex::decode("302e020100300506032b657004220420")?[..], &keys.routes_seed()].concat();
     let authority_key = KeyPair::try_from(der)?;
     let key = KeyPair::generate()?;
     let authority = authority_params().self_signed(&authority_key)?;
-    let mut params = named(
+    let mut params = with_subject(
         CertificateParams::new([host.to_owned()])?,
         "remuda route",
         rcgen::date_time_ymd(2100, 1, 1).into(),
@@ -212,23 +221,24 @@ pub(crate) fn for_routes(keys: &Keys, host: &str) -> anyhow::Result<[String; 2]>
     Ok([authority.pem(), certificate.pem() + &key.serialize_pem()])
 }
 
-/// Brings the head's certificate up to date, and gives its text. This blocks.
+/// Brings the file of the head's certificate up to date, and returns its content. This blocks.
 pub fn renew(config: &Config, now: Timestamp) -> anyhow::Result<String> {
-    let known = if_present(fs::read_to_string(server_file(config)))?;
+    let current = if_present(fs::read_to_string(server_file(config)))?;
     let pem = match &config.tls {
         Some(site) => site.load(&config.host()?)?,
-        None => own_certificate(config, known.as_deref(), now)?,
+        None => self_issued_certificate(config, current.as_deref(), now)?,
     };
-    if known.as_ref() != Some(&pem) {
+    if current.as_ref() != Some(&pem) {
         files::replace(&server_file(config), pem.as_bytes(), PRIVATE)?;
     }
     Ok(pem)
 }
 
-/// The certificate in use, and why there is no newer one.
+/// The certificate that the head is serving.
 pub(crate) struct Served {
     pem: String,
     pub config: Arc<ServerConfig>,
+    /// Why the last renewal failed, if it did.
     pub trouble: Option<String>,
 }
 
@@ -237,7 +247,8 @@ impl Served {
         Ok(Self { config: server_config(&pem)?.into(), pem, trouble: None })
     }
 
-    /// The last one will do for a start, so that a full disk keeps no coordinator down. This blocks.
+    /// Loads the certificate to serve, if TLS is on. If it cannot be renewed, the previous one is
+    /// used, so that a full disk does not stop a coordinator from starting. This blocks.
     pub fn open(config: &Config, now: Timestamp) -> anyhow::Result<Option<watch::Sender<Self>>> {
         if !config.is_encrypted() {
             return Ok(None);
@@ -248,7 +259,7 @@ impl Served {
     }
 }
 
-/// `remuda nats` sees the new file by itself.
+/// Renews the certificate at intervals. `remuda nats` notices the new file by itself.
 pub(crate) async fn keep_renewed(
     config: Arc<Config>,
     served: watch::Sender<Served>,
@@ -267,11 +278,11 @@ pub(crate) async fn keep_renewed(
         let trouble = renewal.await.err();
         let trouble =
             trouble.map(|error| format!("the head's certificate cannot be renewed: {error:#}"));
-        for trouble in trouble.iter() {
+        if let Some(trouble) = &trouble {
             tracing::error!("{trouble}");
         }
         served.send_modify(|served| served.trouble = trouble);
-        let pause = config.limits.certificate_life.share(1, 10).clamp(Seconds(1), MAX_PAUSE);
-        tokio::time::sleep(pause.duration()).await;
+        let interval = config.limits.certificate_life.share(1, 10).clamp(Seconds(1), MAX_RENEWAL_INTERVAL);
+        tokio::time::sleep(interval.duration()).await;
     }
 }

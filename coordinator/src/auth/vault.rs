@@ -13,25 +13,28 @@ use ring::{
 };
 use serde::{Deserialize, Serialize};
 
-/// In the state directory.
+/// The name of the key's file in the state directory.
 pub(crate) const KEY_FILE: &str = "secrets.key";
-const ATTEMPT: &str = "attempt";
+/// The first part of an attempt's token.
+const ATTEMPT_PREFIX: &str = "attempt";
 
-/// A secret as the journal has it.
+/// A user's secret, encrypted, as the journal stores it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Sealed {
     pub set_at: Timestamp,
-    /// In hexadecimal: the nonce, then the ChaCha20-Poly1305 of the value.
+    /// The nonce, and then the value encrypted with ChaCha20-Poly1305, in hexadecimal.
     content: String,
 }
 
+/// The two keys that are derived from the coordinator's: one to encrypt, and one to sign.
 pub(crate) struct Vault {
     cipher: LessSafeKey,
     signer: hmac::Key,
 }
 
-/// So that a sealed value cannot be moved to another user or name.
-fn bound_to(user: &UserName, name: &SecretName) -> Aad<String> {
+/// The associated data of a secret. It keeps a sealed value from being moved to another user or
+/// name.
+fn associated_data(user: &UserName, name: &SecretName) -> Aad<String> {
     Aad::from(format!("{user}/{name}"))
 }
 
@@ -60,7 +63,7 @@ impl Vault {
         let sealed = SystemRandom::new().fill(&mut nonce).and_then(|()| {
             self.cipher.seal_in_place_append_tag(
                 Nonce::assume_unique_for_key(nonce),
-                bound_to(user, name),
+                associated_data(user, name),
                 &mut content,
             )
         });
@@ -68,29 +71,37 @@ impl Vault {
         Ok(Sealed { set_at, content: hex::encode([&nonce[..], &content].concat()) })
     }
 
-    /// None if it was sealed with another key.
+    /// Decrypts a secret. Returns `None` if it was sealed with another key, or for another user or
+    /// name.
     pub fn open(&self, user: &UserName, name: &SecretName, sealed: &Sealed) -> Option<Secret> {
         let mut bytes = hex::decode(&sealed.content).ok()?;
         let (nonce, content) = bytes.split_first_chunk_mut()?;
         let value = self
             .cipher
-            .open_in_place(Nonce::assume_unique_for_key(*nonce), bound_to(user, name), content)
+            .open_in_place(
+                Nonce::assume_unique_for_key(*nonce),
+                associated_data(user, name),
+                content,
+            )
             .ok()?;
         String::from_utf8(value.to_vec()).ok().map(Secret)
     }
 
-    /// With it, an agent reaches the files of an attempt's user, for as long as that attempt lives.
+    /// The token with which an agent reaches the files of an attempt's user, for as long as the
+    /// attempt is live.
     pub fn attempt_token(&self, attempt: AttemptId) -> Secret {
-        let claim = format!("{ATTEMPT}.{attempt}");
+        let claim = format!("{ATTEMPT_PREFIX}.{attempt}");
         Secret(format!("{claim}.{}", hex::encode(hmac::sign(&self.signer, claim.as_bytes()))))
     }
 
+    /// The attempt that a token was signed for, if the signature is valid.
     pub fn attempt_of(&self, token: &str) -> Option<AttemptId> {
         let (claim, signature) = token.rsplit_once('.')?;
         hmac::verify(&self.signer, claim.as_bytes(), &hex::decode(signature).ok()?).ok()?;
-        claim.strip_prefix(ATTEMPT)?.strip_prefix('.')?.parse().ok()
+        claim.strip_prefix(ATTEMPT_PREFIX)?.strip_prefix('.')?.parse().ok()
     }
 
+    /// The key with which the tasks of one job authenticate `srun` steps to each other.
     pub fn step_key(&self, job: JobId) -> Secret {
         Secret(hex::encode(hmac::sign(&self.signer, format!("steps.{job}").as_bytes())))
     }

@@ -24,23 +24,30 @@ use crate::{
     util::retry::backoff,
 };
 
-/// A node's largest desired set, and one frame of a log, must each fit one message.
+/// The smallest `max_payload` that remuda accepts. A node's largest desired set, and one frame of a
+/// log, must each fit in one message.
 const MIN_MAX_PAYLOAD: Bytes = Bytes::kib(128);
 const MAX_RECORD: Bytes = Bytes::kib(768);
+/// How many times in a row a refused credential is tried again.
+const MAX_REFUSALS: u32 = 3;
 
 const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 /// Longer than NATS takes to choose another server to lead a stream.
 pub(crate) const ELECTION_TIMEOUT: Duration = Duration::from_secs(12);
 
-/// Each has its own connection, so that neither ever waits behind the other.
+/// What a connection carries. Each kind has a connection of its own, so that none waits behind
+/// another.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Traffic {
+    /// The journal, and messages to and from agents.
     Control,
     /// Usage samples and events.
     Monitoring,
+    /// Requests to nats-server itself, in its system account.
     System,
 }
 
+/// Where NATS is, and how to authenticate to it.
 #[derive(Clone)]
 pub(crate) struct Login {
     pub urls: String,
@@ -56,6 +63,7 @@ pub(crate) enum ConnectError {
     Other(#[from] anyhow::Error),
 }
 
+/// One connection to NATS. It reconnects by itself.
 #[derive(Clone)]
 pub(crate) struct Bus {
     pub client: Client,
@@ -65,11 +73,11 @@ pub(crate) struct Bus {
 }
 
 impl Bus {
-    /// Connects, and waits for as long as no server can be reached.
+    /// Connects, and checks that the server is suitable. Waits for as long as the server is down.
     pub async fn connect(login: &Login, traffic: Traffic) -> Result<Self, ConnectError> {
         let reconnected = Arc::new(Notify::new());
         let notify = reconnected.clone();
-        let (name, waiting_messages) = match traffic {
+        let (name, subscription_capacity) = match traffic {
             Traffic::Control => ("remuda coordinator", 65_536),
             Traffic::Monitoring => ("remuda coordinator's monitoring", 8192),
             Traffic::System => ("remuda coordinator", 1024),
@@ -79,7 +87,7 @@ impl Bus {
             .map_err(anyhow::Error::from)?
             .name(name)
             .ignore_discovered_servers()
-            .subscription_capacity(waiting_messages)
+            .subscription_capacity(subscription_capacity)
             .ping_interval(Duration::from_secs(5))
             .reconnect_delay_callback(|tries| Duration::from_millis(100 * tries.min(5) as u64))
             .event_callback(move |event| {
@@ -98,11 +106,15 @@ impl Bus {
         Ok(Self { client, reconnected, traffic, url: login.urls.as_str().into() })
     }
 
-    /// The client would hold a request back until it has timed out.
+    /// Fails at once if NATS is down. The client would otherwise hold a request until it timed out.
     pub fn require_connection(&self) -> anyhow::Result<()> {
-        self.outage().map_or(Ok(()), |outage| bail!(outage))
+        match self.outage() {
+            Some(outage) => bail!(outage),
+            None => Ok(()),
+        }
     }
 
+    /// How many copies of each stream there should be.
     pub fn replicas(&self) -> usize {
         if self.client.server_info().cluster.is_some() { REPLICAS } else { 1 }
     }
@@ -126,15 +138,16 @@ impl Bus {
 
     pub fn jetstream(&self) -> jetstream::Context {
         let mut context = jetstream::new(self.client.clone());
-        // While replicas choose a leader nobody answers, and the next try should come soon after they have.
+        // Nobody answers while the replicas elect a leader. With a short timeout, the next try comes
+        // soon after the election.
         if self.traffic == Traffic::Control && self.replicas() > 1 {
             context.set_timeout(Duration::from_millis(1500));
         }
         context
     }
 
-    /// What one stored message may hold, with room left for its envelope. The server drops the
-    /// connection of a client that sends more than its `max_payload`.
+    /// The largest payload of one stored message, which leaves room for its envelope. The server
+    /// drops the connection of a client that sends more than its `max_payload`.
     pub fn record_room(&self) -> usize {
         MAX_RECORD.length().min(self.client.max_payload()).saturating_sub(4096)
     }
@@ -185,16 +198,16 @@ fn check_server(client: &Client) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// What a leader needs of its connection. The fault simulation has another.
+/// What a leader needs of its connection. The fault simulation has a second implementation.
 pub(crate) trait Publisher: Clone + Send + Sync + 'static {
-    /// Why nothing can be sent, if that is so.
+    /// Why nothing can be sent, or `None` while connected.
     fn outage(&self) -> Option<String>;
 
     fn times_connected(&self) -> u64;
 
     fn reconnected(&self) -> impl Future<Output = ()> + Send;
 
-    /// For messages that may be lost: they are repeated, or are only news.
+    /// Sends a message that may be lost, because it will be repeated or is only informative.
     fn publish(
         &self,
         subject: String,

@@ -1,4 +1,5 @@
-//! The configuration of a nats-server for remuda: durable writes, TLS, and whose credentials count.
+//! The configuration of a nats-server for remuda: durable writes, TLS, and which credentials it
+//! accepts.
 
 use std::{net::SocketAddr, path::Path};
 
@@ -15,18 +16,20 @@ use crate::{auth::keys::Keys, config::Config};
 
 /// The oldest nats-server that remuda accepts.
 pub const MIN_VERSION: [u64; 3] = [2, 10, 23];
-/// Whether a version such as `2.10.27` or `v2.11.0-beta` will do.
+/// Whether remuda accepts a version such as `2.10.27` or `v2.11.0-beta`.
 pub fn is_new_enough(version: &str) -> bool {
     is_at_least(version, MIN_VERSION)
 }
 
-pub(crate) fn is_at_least(version: &str, least: [u64; 3]) -> bool {
+pub(crate) fn is_at_least(version: &str, minimum: [u64; 3]) -> bool {
     let numbers = version.trim().trim_start_matches('v').split(['.', '-']);
-    numbers.map_while(|number| number.parse().ok()).collect::<Vec<u64>>()[..] >= least[..]
+    let numbers: Vec<u64> = numbers.map_while(|number| number.parse().ok()).collect();
+    numbers[..] >= minimum[..]
 }
 
-/// nats-server reads JSON as well as its own syntax. Port 0 has it pick a free one. `certificate`
-/// holds its key too.
+/// The configuration of a single server, as JSON, which nats-server reads as well as its own
+/// syntax. With port 0, the server picks a free port. The file `certificate` must also hold the
+/// key.
 pub fn render(
     listen: SocketAddr,
     store: &Path,
@@ -54,34 +57,38 @@ pub fn render(
     Ok(config)
 }
 
-/// What the server of a head that is alone keeps in its directory.
+/// The subdirectories that a single head's server keeps its data in.
 pub const LONE_STORE: [&str; 2] = ["jetstream", "accounts"];
 
+/// Where this head's server listens for clients.
 pub fn client_address(config: &Config) -> Result<SocketAddr, UserError> {
     let port = servers(&config.nats)?.first().map_or(0, async_nats::ServerAddr::port);
     Ok(SocketAddr::new(config.listen.ip(), port))
 }
 
-/// The heads' servers reach each other on the port after their clients'.
+/// Where this head's server listens for the other heads' servers: on the port after the clients'
+/// port.
 pub fn route_address(config: &Config) -> Result<SocketAddr, UserError> {
-    client_address(config).map(|own| SocketAddr::new(own.ip(), own.port().saturating_add(1)))
+    let clients = client_address(config)?;
+    Ok(SocketAddr::new(clients.ip(), clients.port().saturating_add(1)))
 }
 
-/// What Raft calls a head's server. Its name is known only to servers that have heard it since they started.
+/// The id of a head's server in Raft, computed as nats-server does. A server knows a peer's name
+/// only if it has heard from that peer since it started, so requests use this id.
 pub(crate) fn peer_id(head: &HeadId) -> String {
     const DIGITS: &[u8] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
     let digit = |byte: &u8| char::from(DIGITS[usize::from(*byte) % DIGITS.len()]);
     Digest::of(head.0.as_bytes()).0[..8].iter().map(digit).collect()
 }
 
-/// As `HOST:PORT`.
+/// Where the other servers reach a head's server, as `HOST:PORT`.
 pub(crate) fn route_of(head: &Head) -> anyhow::Result<String> {
-    let (start, port) = head
+    let (host, port) = head
         .nats
         .as_deref()
         .and_then(|url| url.rsplit_once(':'))
         .context("it has no nats-server")?;
-    Ok(format!("{}:{}", start.trim_start_matches("tls://"), port.parse::<u16>()?.saturating_add(1)))
+    Ok(format!("{}:{}", host.trim_start_matches("tls://"), port.parse::<u16>()?.saturating_add(1)))
 }
 
 #[cfg(test)]
@@ -93,14 +100,14 @@ mod tests {
 
     #[test]
     fn versions_compare_by_number() {
-        for (version, will_do) in [
+        for (version, is_accepted) in [
             ("2.9.25", false),
             ("2.10.9", false),
             ("v2.10.23\n", true),
             ("2.11.0-RC.1", true),
             ("", false),
         ] {
-            assert_eq!(super::is_new_enough(version), will_do, "{version}");
+            assert_eq!(super::is_new_enough(version), is_accepted, "{version}");
         }
     }
 }

@@ -23,11 +23,13 @@ pub(crate) struct Bounds {
     pub last: u64,
 }
 
+/// What a stream does with a new message once it has reached its limit.
 pub(crate) enum WhenFull {
     Refuse,
     DropOldest,
 }
 
+/// One of remuda's streams. Each message has a key, which is the last part of its subject.
 #[derive(Clone)]
 pub(crate) struct Stream {
     pub bus: Bus,
@@ -37,6 +39,7 @@ pub(crate) struct Stream {
     trouble: watch::Sender<Option<String>>,
 }
 
+/// Turns the error for a missing message into `None`.
 pub(crate) fn if_stored(
     found: Result<StreamMessage, RawMessageError>,
 ) -> anyhow::Result<Option<StreamMessage>> {
@@ -51,7 +54,7 @@ fn full_name(name: &str) -> String {
 }
 
 impl Stream {
-    /// As it is, without making or changing it.
+    /// Opens a stream if it exists, without creating or changing it.
     pub async fn existing(bus: &Bus, name: &'static str) -> anyhow::Result<Option<Self>> {
         let context = bus.jetstream();
         match context.get_stream(full_name(name)).await {
@@ -79,7 +82,7 @@ impl Stream {
         units::Bytes(self.stream.cached_info().config.max_bytes.unsigned_abs())
     }
 
-    /// Those that are still there, each with its key.
+    /// Reads a range of messages, each with its key. A message that is no longer stored is `None`.
     pub fn read_keyed(
         &self,
         sequences: std::ops::RangeInclusive<u64>,
@@ -87,13 +90,14 @@ impl Stream {
     {
         let get = move |sequence| async move {
             let message = if_stored(self.stream.get_raw_message(sequence).await)?;
-            Ok(message.and_then(|message| {
-                Some((message.subject.strip_prefix(&self.subject(""))?.to_owned(), message.payload))
-            }))
+            let Some(message) = message else { return Ok(None) };
+            let key = message.subject.strip_prefix(&self.subject("")).map(str::to_owned);
+            Ok(key.map(|key| (key, message.payload)))
         };
         stream::iter(sequences).map(get).buffered(16)
     }
 
+    /// Opens a stream, and creates it or updates its limit and its number of replicas as needed.
     pub async fn open(
         bus: &Bus,
         name: &'static str,
@@ -117,7 +121,7 @@ impl Stream {
             let stored = stream.cached_info().config.clone();
             let max_bytes = config.max_bytes;
             let num_replicas = config.num_replicas.max(stored.num_replicas);
-            if (stored.max_bytes, stored.num_replicas) != (max_bytes, num_replicas) {
+            if stored.max_bytes != max_bytes || stored.num_replicas != num_replicas {
                 context
                     .update_stream(jetstream::stream::Config { max_bytes, num_replicas, ..stored })
                     .await?;
@@ -132,12 +136,14 @@ impl Stream {
         format!("remuda.store.{}.{key}", self.name)
     }
 
+    /// The latest message with this key.
     pub async fn last_of(&self, key: &str) -> anyhow::Result<Option<Bytes>> {
         let found = self.stream.get_last_raw_message_by_subject(&self.subject(key)).await;
         Ok(if_stored(found)?.map(|message| message.payload))
     }
 
-    /// Gives the acknowledgement to wait for, so that several can be under way.
+    /// Sends a message, and returns a future of its acknowledgement, so that several can be in
+    /// flight.
     pub async fn begin_to_add(
         &self,
         key: &str,
@@ -147,12 +153,13 @@ impl Stream {
         Ok(async { require_stored(acknowledgement.await?) })
     }
 
-    /// For content that may safely be stored twice.
+    /// Appends a message. A retry may store it twice, so that must be harmless.
     pub async fn add(&self, key: &str, payload: Bytes) -> anyhow::Result<()> {
         self.begin_to_add(key, payload).await?.await
     }
 }
 
+/// Fails for an acknowledgement that has no sequence number.
 pub(crate) fn require_stored(
     acknowledgement: jetstream::publish::PublishAck,
 ) -> anyhow::Result<()> {
@@ -174,7 +181,7 @@ impl Stream {
     pub async fn bounds(&self) -> anyhow::Result<Bounds> {
         self.bus.require_connection()?;
         let info = self.stream.get_info().await?;
-        // While they choose one, any replica may answer for itself.
+        // During an election, any replica may answer with its own stale state.
         ensure!(
             info.cluster.is_none_or(|cluster| cluster.leader.is_some()),
             "the replicas of the {} have no leader",
@@ -203,13 +210,9 @@ impl Stream {
 
     /// Makes the stream's leading replica step down, so that another replica answers.
     pub async fn switch_replica(&self) -> anyhow::Result<()> {
-        if let Some(server) = self
-            .stream
-            .get_info()
-            .await?
-            .cluster
-            .and_then(|it| it.leader)
-            .filter(|_| self.bus.replicas() > 1)
+        let info = self.stream.get_info().await?;
+        if let Some(server) = info.cluster.and_then(|cluster| cluster.leader)
+            && self.bus.replicas() > 1
         {
             tracing::warn!(
                 "the copy of the {} on {server} may be damaged, so another is tried",
@@ -223,10 +226,8 @@ impl Stream {
         Ok(())
     }
 
-    /// Stores a message if the last sequence is `after`. Returns the sequence that is acknowledged.
-    ///
-    /// The message has no `Nats-Msg-Id`: a replicated stream may take one in, fail to store its message, and then
-    /// acknowledge every further try as a duplicate.
+    /// The message has no `Nats-Msg-Id`, because a replicated stream may record the id, fail to
+    /// store the message, and then acknowledge every retry as a duplicate.
     pub async fn offer(
         &self,
         key: &str,
