@@ -134,7 +134,7 @@ impl GarbageCollector {
 
     async fn sweep_all(&self) -> anyhow::Result<()> {
         self.store.backend().await?;
-        for user in self.store.with_shelves(|all| all.keys().cloned().collect::<Vec<_>>()) {
+        for user in self.store.with_shelves(|users| users.keys().cloned().collect::<Vec<_>>()) {
             self.sweep(&user).await?;
         }
         Ok(())

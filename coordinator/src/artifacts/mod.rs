@@ -1,4 +1,9 @@
 //! The store of users' files. Each user has their own chunks, so nobody can learn what another has.
+//!
+//! - `backend`: where chunks are stored, which is `jetstream`, `directory` or `s3`.
+//! - `user_index`: one user's chunks and pins, in memory.
+//! - `references`: which bundles a user's jobs still want.
+//! - `gc`: deletes the rest.
 
 mod backend;
 mod directory;
@@ -26,7 +31,10 @@ use remuda_common::{
 };
 use tokio::sync::{Notify, OnceCell, RwLock};
 
-use self::{backend::{Backend, Found}, user_index::Shelf};
+use self::{
+    backend::{Backend, Found},
+    user_index::Shelf,
+};
 use crate::{
     config::Config,
     journal::registry::Registry,
@@ -35,7 +43,8 @@ use crate::{
 };
 
 pub(crate) use self::user_index::Pin;
-const MAKE_ROOM_HINT: &str = "`remuda files` shows what is kept, and `remuda files delete ID` frees it";
+const MAKE_ROOM_HINT: &str =
+    "`remuda files` shows what is kept, and `remuda files delete ID` frees it";
 
 #[derive(Default)]
 struct UserState {

@@ -100,7 +100,6 @@ impl References {
         references
     }
 
-    /// Writes records to the history's index. Writing one twice changes nothing.
     fn add(&mut self, records: impl IntoIterator<Item = ArtifactRecord>) {
         for record in records {
             match record {
@@ -138,8 +137,9 @@ impl References {
         // The set's order puts the attempts of one task next to each other, with the latest last.
         let successors = self.all.iter().skip(1).map(Some).chain([None]);
         self.all.iter().zip(successors).map(|(reference, next)| {
-            let of_task = |it: &Reference| (it.kind, it.from.job, it.from.task);
-            let is_latest = next.is_none_or(|next| of_task(next) != of_task(reference));
+            let task_of =
+                |reference: &Reference| (reference.kind, reference.from.job, reference.from.task);
+            let is_latest = next.is_none_or(|next| task_of(next) != task_of(reference));
             let is_wanted = match reference.kind {
                 BundleKind::Upload => true,
                 BundleKind::Outputs => is_latest,
@@ -162,17 +162,17 @@ impl References {
     /// Each task's latest checkpoint, from `job` itself or from an earlier job in its chain of
     /// retries.
     pub fn checkpoints(&self, job: JobId, retry_of: Option<JobId>) -> BTreeMap<u32, Bundle> {
-        let is_kin = |other: JobId| {
+        let is_in_chain = |other: JobId| {
             other == job
                 || retry_of.is_some_and(|first| {
                     other == first
                         || self.ends.get(&other).is_some_and(|end| end.retry_of == retry_of)
                 })
         };
-        let own = self
+        let checkpoints = self
             .wanted(BundleKind::Checkpoint)
-            .filter(|reference| reference.from.job <= job && is_kin(reference.from.job));
-        own.map(|reference| (reference.from.task, reference.bundle)).collect()
+            .filter(|reference| reference.from.job <= job && is_in_chain(reference.from.job));
+        checkpoints.map(|reference| (reference.from.task, reference.bundle)).collect()
     }
 
     /// The sizes of the wanted bundles, summed for each job.
@@ -188,11 +188,12 @@ impl References {
                 kept_until: self.kept_until(job),
             };
             let sums = jobs.entry(job).or_insert(empty);
-            *match reference.kind {
+            let sum = match reference.kind {
                 BundleKind::Upload => &mut sums.uploads_bytes,
                 BundleKind::Checkpoint => &mut sums.checkpoints_bytes,
                 BundleKind::Outputs | BundleKind::Superseded => &mut sums.outputs_bytes,
-            } += reference.bundle.size;
+            };
+            *sum += reference.bundle.size;
         }
         jobs.into_values().collect()
     }
@@ -222,8 +223,8 @@ mod tests {
         })
     }
 
-    fn wanted(known: &References) -> Vec<u64> {
-        known
+    fn wanted(references: &References) -> Vec<u64> {
+        references
             .judged()
             .filter(|(_, is_wanted)| *is_wanted)
             .map(|(reference, _)| reference.bundle.size.0)
@@ -232,39 +233,38 @@ mod tests {
 
     #[test]
     fn only_the_latest_of_a_task_is_kept_and_no_checkpoint_of_a_success() {
-        let mut known = References::default();
-        known.add([
+        let mut references = References::default();
+        references.add([
             holds(BundleKind::Outputs, "1-0-1", 1),
             holds(BundleKind::Outputs, "1-0-2", 2),
-            /// Saved by a speculative copy of a task that another copy beat.
             holds(BundleKind::Superseded, "1-0-3", 3),
             holds(BundleKind::Outputs, "1-1-1", 4),
             holds(BundleKind::Checkpoint, "1-0-1", 5),
             holds(BundleKind::Checkpoint, "1-0-2", 6),
         ]);
-        assert_eq!(wanted(&known), [2, 4, 6]);
-        known.add([ended(1, true, None)]);
-        assert_eq!(wanted(&known), [2, 4]);
+        assert_eq!(wanted(&references), [2, 4, 6]);
+        references.add([ended(1, true, None)]);
+        assert_eq!(wanted(&references), [2, 4]);
     }
 
     #[test]
     fn files_expire_unless_an_unfinished_job_will_take_them() {
-        let mut known =
+        let mut references =
             References { sources: [(JobId(2), JobId(5))].into(), ..References::default() };
-        known.add([
+        references.add([
             holds(BundleKind::Upload, "1-0-0", 1),
             holds(BundleKind::Upload, "4-0-0", 4),
             ended(1, true, None),
         ]);
-        known.add([
+        references.add([
             holds(BundleKind::Checkpoint, "2-0-7", 2),
             holds(BundleKind::Checkpoint, "3-0-1", 3),
             ended(2, false, None),
             ended(3, false, Some(2)),
         ]);
-        known.expire(Timestamp::from_millis(10_000), Seconds(10));
-        assert_eq!(wanted(&known), [4, 2, 3]);
-        assert_eq!(known.checkpoints(JobId(5), Some(JobId(2)))[&0].size, Bytes(3));
-        assert!(known.checkpoints(JobId(4), None).is_empty());
+        references.expire(Timestamp::from_millis(10_000), Seconds(10));
+        assert_eq!(wanted(&references), [4, 2, 3]);
+        assert_eq!(references.checkpoints(JobId(5), Some(JobId(2)))[&0].size, Bytes(3));
+        assert!(references.checkpoints(JobId(4), None).is_empty());
     }
 }

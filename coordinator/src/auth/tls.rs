@@ -54,7 +54,11 @@ struct Label {
 }
 
 /// Gives a certificate its subject, a random serial number and its period of validity.
-fn with_subject(mut params: CertificateParams, name: &str, expires: SystemTime) -> CertificateParams {
+fn with_subject(
+    mut params: CertificateParams,
+    name: &str,
+    expires: SystemTime,
+) -> CertificateParams {
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     params.serial_number = Some(SerialNumber::from_slice(uuid::Uuid::new_v4().as_bytes()));
@@ -166,7 +170,11 @@ impl SiteCertificate {
 
 /// A certificate from the cluster's own authority, with its key. The `current` one is kept while it
 /// has the right names and two thirds of its life left.
-fn self_issued_certificate(config: &Config, current: Option<&str>, now: Timestamp) -> anyhow::Result<String> {
+fn self_issued_certificate(
+    config: &Config,
+    current: Option<&str>,
+    now: Timestamp,
+) -> anyhow::Result<String> {
     let mut names =
         BTreeSet::from([config.host()?, "localhost".to_owned(), "127.0.0.1".to_owned()]);
     if let Ok(hostname) = gethostname::gethostname().into_string()
@@ -188,8 +196,7 @@ fn self_issued_certificate(config: &Config, current: Option<&str>, now: Timestam
     let expires = now + life;
     let end = UNIX_EPOCH + Duration::from_millis(expires.millis().unsigned_abs());
     let alternative_names: Vec<_> = names.iter().cloned().collect();
-    let mut params =
-        with_subject(CertificateParams::new(alternative_names)?, "remuda head", end);
+    let mut params = with_subject(CertificateParams::new(alternative_names)?, "remuda head", end);
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     params.use_authority_key_identifier_extension = true;
     let certificate = params
@@ -282,7 +289,8 @@ pub(crate) async fn keep_renewed(
             tracing::error!("{trouble}");
         }
         served.send_modify(|served| served.trouble = trouble);
-        let interval = config.limits.certificate_life.share(1, 10).clamp(Seconds(1), MAX_RENEWAL_INTERVAL);
+        let interval =
+            config.limits.certificate_life.share(1, 10).clamp(Seconds(1), MAX_RENEWAL_INTERVAL);
         tokio::time::sleep(interval.duration()).await;
     }
 }

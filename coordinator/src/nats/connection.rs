@@ -28,8 +28,6 @@ use crate::{
 /// log, must each fit in one message.
 const MIN_MAX_PAYLOAD: Bytes = Bytes::kib(128);
 const MAX_RECORD: Bytes = Bytes::kib(768);
-/// How many times in a row a refused credential is tried again.
-const MAX_REFUSALS: u32 = 3;
 
 const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 /// Longer than NATS takes to choose another server to lead a stream.

@@ -226,6 +226,8 @@ impl Stream {
         Ok(())
     }
 
+    /// Stores a message if the last sequence is `after`. Returns the sequence that is acknowledged.
+    ///
     /// The message has no `Nats-Msg-Id`, because a replicated stream may record the id, fail to
     /// store the message, and then acknowledge every retry as a duplicate.
     pub async fn offer(

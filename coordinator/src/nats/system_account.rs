@@ -16,11 +16,13 @@ use crate::{
     },
 };
 
-/// The answer to removing a server twice.
+/// JetStream's error code for removing a server that has already been removed.
 const NOT_A_MEMBER: u32 = 10_044;
-/// For the other servers of a cluster, once one has answered.
-const STRAGGLERS: Duration = Duration::from_millis(300);
+const FIRST_REPLY_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long to wait for another server's reply, once one server has replied.
+const FURTHER_REPLY_TIMEOUT: Duration = Duration::from_millis(300);
 
+/// A connection to nats-server's system account.
 #[derive(Clone)]
 pub(crate) struct System {
     bus: Bus,
@@ -36,15 +38,15 @@ impl System {
         self.bus.times_connected()
     }
 
-    async fn ask(&self, subject: String, payload: String) -> anyhow::Result<()> {
+    /// Sends a request, and fails if the server reports an error.
+    async fn request(&self, subject: String, payload: String) -> anyhow::Result<()> {
         self.bus.require_connection()?;
         ensure!(
             payload.len() <= self.bus.client.max_payload(),
             "it is more than nats-server's max_payload"
         );
-        let answer: Value = serde_json::from_slice(
-            &self.bus.client.request(subject, payload.into()).await?.payload,
-        )?;
+        let reply = self.bus.client.request(subject, payload.into()).await?;
+        let answer: Value = serde_json::from_slice(&reply.payload)?;
         ensure!(
             answer["error"].is_null() || answer["error"]["err_code"] == NOT_A_MEMBER,
             "nats-server answers: {}",
@@ -53,43 +55,46 @@ impl System {
         Ok(())
     }
 
+    /// Replaces the definition of remuda's account. NATS disconnects whoever uses a `revoked` key.
     pub async fn set_account(
         &self,
         keys: &Keys,
         now: Timestamp,
         revoked: &[String],
     ) -> anyhow::Result<()> {
-        let update = self.ask("$SYS.REQ.CLAIMS.UPDATE".to_owned(), keys.account_jwt(now, revoked)?);
+        let update =
+            self.request("$SYS.REQ.CLAIMS.UPDATE".to_owned(), keys.account_jwt(now, revoked)?);
         update.await.context("cannot update remuda's account in NATS")
     }
 
-    /// Its replicas go to the next server that joins.
+    /// Removes a server from JetStream. Its replicas go to the next server that joins.
     pub async fn remove_server(&self, peer_id: &str) -> anyhow::Result<()> {
         let request = serde_json::json!({ "peer_id": peer_id }).to_string();
-        self.ask("$JS.API.SERVER.REMOVE".to_owned(), request)
+        self.request("$JS.API.SERVER.REMOVE".to_owned(), request)
             .await
             .context("NATS does not let go of its server")
     }
 
-    /// What each server that answers says of itself.
-    async fn ask_all(&self) -> anyhow::Result<Vec<Value>> {
+    /// The status (`varz`) of each server that replies.
+    async fn server_statuses(&self) -> anyhow::Result<Vec<Value>> {
         let client = &self.bus.client;
         let inbox = client.new_inbox();
-        let mut patience = 10 * STRAGGLERS;
-        let mut all = Vec::new();
-        let mut answers = client.subscribe(inbox.clone()).await?;
+        let mut wait = FIRST_REPLY_TIMEOUT;
+        let mut statuses = Vec::new();
+        let mut replies = client.subscribe(inbox.clone()).await?;
         client.publish_with_reply("$SYS.REQ.SERVER.PING.VARZ", inbox, "".into()).await?;
-        while let Ok(Some(answer)) = timeout(patience, answers.next()).await {
-            all.push(serde_json::from_slice::<Value>(&answer.payload)?["data"].take());
-            patience = STRAGGLERS;
+        while let Ok(Some(answer)) = timeout(wait, replies.next()).await {
+            statuses.push(serde_json::from_slice::<Value>(&answer.payload)?["data"].take());
+            wait = FURTHER_REPLY_TIMEOUT;
         }
         ensure!(
-            !all.is_empty(),
+            !statuses.is_empty(),
             self.bus.outage().unwrap_or_else(|| "no nats-server answers".to_owned())
         );
-        Ok(all)
+        Ok(statuses)
     }
 
+    /// What `remuda doctor` checks about each server.
     pub async fn facts(&self) -> anyhow::Result<Vec<BusFacts>> {
         let facts = |server: &Value| {
             let text = |key: &str| server[key].as_str().unwrap_or_default().to_owned();
@@ -97,17 +102,24 @@ impl System {
             let syncs_always = storage.is_null() || storage["sync_always"] == true;
             BusFacts { server: text("server_name"), version: text("version"), syncs_always }
         };
-        Ok(self.ask_all().await?.iter().map(facts).collect())
+        Ok(self.server_statuses().await?.iter().map(facts).collect())
     }
 
-    /// The peer ids of those that JetStream counts on, whether they run or not.
+    /// The peer ids of the servers that JetStream counts on, whether they run or not.
     pub async fn members(&self) -> anyhow::Result<BTreeSet<String>> {
-        let servers = self.ask_all().await?;
-        let groups = servers.iter().map(|server| &server["jetstream"]["meta"]);
-        let peers = groups.flat_map(|it| it["replicas"].as_array().into_iter().flatten());
-        let leaders = servers.iter().filter(|it| it["jetstream"]["meta"]["replicas"].is_array());
-        let leaders =
-            leaders.filter_map(|it| Some(peer_id(&HeadId(it["server_name"].as_str()?.to_owned()))));
-        Ok(peers.filter_map(|it| Some(it["peer"].as_str()?.to_owned())).chain(leaders).collect())
+        let mut members = BTreeSet::new();
+        for server in self.server_statuses().await? {
+            // Only the leader of JetStream's own Raft group lists replicas, and it leaves itself out.
+            let Some(replicas) = server["jetstream"]["meta"]["replicas"].as_array() else {
+                continue;
+            };
+            members.extend(
+                replicas.iter().filter_map(|replica| replica["peer"].as_str()).map(str::to_owned),
+            );
+            if let Some(name) = server["server_name"].as_str() {
+                members.insert(peer_id(&HeadId(name.to_owned())));
+            }
+        }
+        Ok(members)
     }
 }

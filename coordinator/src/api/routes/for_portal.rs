@@ -1,4 +1,4 @@
-//! Reads that only the portal needs, each no larger than a page.
+//! The read-only routes that only the portal uses. Each returns no more than one page shows.
 
 use std::collections::BTreeMap;
 
@@ -44,30 +44,33 @@ pub(crate) async fn me(caller: Caller) -> Json<User> {
     Json(caller.user)
 }
 
+/// Finds jobs, unfinished or archived, with the newest first.
 pub(crate) async fn search(
     State(services): Shared,
     search: Result<Query<JobSearch>, QueryRejection>,
 ) -> Result<Json<Vec<JobSummary>>, ApiError> {
     let Query(search) = search?;
     let now = services.clock.now();
-    let wanted = search.clone();
+    let filter = search.clone();
     let limit = search.limit.into();
     let live = services.leader.read(move |cluster| {
         let mut viewer = cluster.scheduler().viewer(now);
-        let jobs = cluster.scheduler().state().jobs_before(wanted.end());
-        jobs.filter(|job| search::matches(&wanted, job))
+        let jobs = cluster.scheduler().state().jobs_before(filter.end());
+        jobs.filter(|job| search::matches(&filter, job))
             .take(limit)
             .map(|job| viewer.brief(job))
             .collect::<Vec<_>>()
     });
     let live = live.await?;
-    let past = services.history.search(search).await?;
-    let all: BTreeMap<_, _> = live.into_iter().chain(past).map(|job| (job.id, job)).collect();
+    // The leader is asked first, because a job leaves the leader only once the history has it.
+    let archived = services.history.search(search).await?;
+    let all: BTreeMap<_, _> = live.into_iter().chain(archived).map(|job| (job.id, job)).collect();
     Ok(Json(all.into_values().rev().take(limit).collect()))
 }
 
+/// How an attempt has ended, and why it was stopped, in words.
 fn outcome(attempt: &Attempt) -> String {
-    let how = match &attempt.exit {
+    let exit = match &attempt.exit {
         None if attempt.started_at.is_some() => "running".to_owned(),
         None => "starting".to_owned(),
         &Some(Exit::Finished { code, signal }) => Ending::Exited { code, signal }.to_string(),
@@ -85,24 +88,27 @@ fn outcome(attempt: &Attempt) -> String {
         ) => format!("could not start: {detail}"),
     };
     match (&attempt.exit, &attempt.stop) {
-        (Some(Exit::Finished { .. }), Some(Stop::End(_))) | (_, None) => how,
+        (Some(Exit::Finished { .. }), Some(Stop::End(_))) | (_, None) => exit,
         (Some(Exit::Interrupted { .. }), Some(stop @ Stop::End(_))) => {
             format!("stopped, as its job has ended: {stop}")
         }
-        (_, Some(stop)) => format!("{how}; {stop}"),
+        (_, Some(stop)) => format!("{exit}; {stop}"),
     }
 }
 
+/// Every attempt of one task.
 pub(crate) async fn attempts(
     State(services): Shared,
     id: JobPath,
     query: Result<Query<TaskQuery>, QueryRejection>,
 ) -> Result<Json<Vec<AttemptView>>, ApiError> {
-    let job = id?.0;
+    let Path(job) = id?;
     let task = query?.task;
     let latest = find(&services, job, move |job, _| job.latest_attempt(task).cloned()).await?;
-    let all = latest.into_iter().chain(ended_attempts(&services, job, task..=task).await?);
-    let all: BTreeMap<_, _> = all.map(|attempt| (attempt.id.number, attempt)).collect();
+    let ended = ended_attempts(&services, job, task..=task).await?;
+    // An attempt may be in both, or be listed twice.
+    let all: BTreeMap<_, _> =
+        latest.into_iter().chain(ended).map(|attempt| (attempt.id.number, attempt)).collect();
     let view = |attempt: Attempt| AttemptView {
         number: attempt.id.number,
         started_at: attempt.started_at,
@@ -112,12 +118,13 @@ pub(crate) async fn attempts(
     Ok(Json(all.into_values().map(view).collect()))
 }
 
+/// The recent samples of one task's resource usage.
 pub(crate) async fn usage(
     State(services): Shared,
     id: JobPath,
     query: Result<Query<TaskQuery>, QueryRejection>,
 ) -> Result<Json<Vec<TaskHistory>>, ApiError> {
-    let job = id?.0;
+    let Path(job) = id?;
     let task = query?.task;
     let read = services
         .leader
@@ -125,11 +132,13 @@ pub(crate) async fn usage(
     Ok(Json(read.await?))
 }
 
+/// One node, with its GPUs, its jobs and its latest readings.
 pub(crate) async fn node(
     State(services): Shared,
     name: Result<Path<NodeName>, PathRejection>,
 ) -> Result<Json<NodeDetail>, ApiError> {
-    let node = find_node(&services, &name?.0).await?;
+    let Path(name) = name?;
+    let node = find_node(&services, &name).await?;
     let detail = services.leader.read(move |cluster| {
         let scheduler = cluster.scheduler();
         let jobs = node.jobs.iter().filter_map(|job| Some(scheduler.state().job(*job)?.summary()));

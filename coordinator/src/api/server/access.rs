@@ -1,4 +1,4 @@
-//! The caller of a route, and what they may do to what is another's.
+//! The caller of a route, and the checks of what the caller may do to other users' things.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,6 +13,7 @@ use remuda_common::{
         ids::UserName,
     },
     job::spec::{Accepted, Identity},
+    policy::Groups,
 };
 use remuda_scheduler::Attempt;
 
@@ -22,12 +23,13 @@ use crate::{
     auth::accounts::TokenHash,
 };
 
+/// The token in a request's `Authorization` header.
 pub(crate) fn bearer(headers: &HeaderMap) -> Option<&str> {
     let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }
 
-/// An agent, on behalf of an attempt that is live.
+/// Extracts an agent that calls on behalf of a live attempt.
 pub(crate) struct Runner {
     pub attempt: Attempt,
     pub job: Arc<Accepted>,
@@ -40,7 +42,7 @@ impl FromRequestParts<Arc<Services>> for Runner {
         parts: &mut Parts,
         services: &Arc<Services>,
     ) -> Result<Self, ApiError> {
-        let refusal = || {
+        let unauthenticated = || {
             ApiError::new(
                 StatusCode::UNAUTHORIZED,
                 UserError::new("the coordinator no longer counts on this attempt"),
@@ -48,18 +50,20 @@ impl FromRequestParts<Arc<Services>> for Runner {
         };
         let id = bearer(&parts.headers)
             .and_then(|token| services.vault.attempt_of(token))
-            .ok_or_else(refusal)?;
+            .ok_or_else(unauthenticated)?;
         let found = services.leader.read(move |cluster| {
             let (job, attempt) = cluster.scheduler().state().live_attempt(id)?;
             Some(Self { attempt: attempt.clone(), job: job.accepted.clone() })
         });
-        found.await?.ok_or_else(refusal)
+        found.await?.ok_or_else(unauthenticated)
     }
 }
 
+/// Extracts the user whom the middleware has authenticated.
 #[derive(Clone)]
 pub(crate) struct Caller {
     pub user: User,
+    /// `None` if the user was identified by their uid on a socket.
     pub token: Option<TokenHash>,
     pub remark: Remark,
 }
@@ -76,15 +80,18 @@ impl FromRequestParts<Arc<Services>> for Caller {
     }
 }
 
-pub(crate) fn at_least(user: &User, least: AccessRole, to: &str) -> Result<(), ApiError> {
-    let who = match least {
-        _ if user.role >= least => return Ok(()),
+/// Fails unless the user has this access role or a higher one. `action` reads on from "may".
+pub(crate) fn at_least(user: &User, min_role: AccessRole, action: &str) -> Result<(), ApiError> {
+    if user.role >= min_role {
+        return Ok(());
+    }
+    let who = match min_role {
         AccessRole::Admin => "an admin",
         AccessRole::Operator => "an operator or an admin",
         _ => "a user",
     };
     Err(forbidden(format!(
-        "only {who} may {to}, and {}'s access role is {}",
+        "only {who} may {action}, and {}'s access role is {}",
         user.identity.name, user.role
     )))
 }
@@ -99,19 +106,20 @@ pub(crate) fn user_named(services: &Services, name: &UserName) -> Result<User, U
     services.leader.accounts().user(name).cloned().ok_or_else(|| no_user(name))
 }
 
-/// Tells the scheduler their groups, if a class goes by any.
+/// Returns a user's identity. If any class is open by group, this first gives the scheduler the
+/// user's current groups.
 pub(crate) async fn for_classes(
     services: &Services,
     name: &UserName,
 ) -> Result<Identity, ApiError> {
     let User { identity, kind, .. } = user_named(services, name)?;
     if services.leader.policy().groups_of_classes().next().is_some() {
-        let person = services
-            .directory
-            .same_as(name, identity.uid)
-            .await?
-            .filter(|_| kind != AccountKind::Service);
-        let groups = person.map(|person| person.groups.clone()).unwrap_or_default();
+        let person = services.directory.same_as(name, identity.uid).await?;
+        let groups = match person {
+            // A service account is in no group, even if the head has an account of that name.
+            Some(person) if kind != AccountKind::Service => person.groups.clone(),
+            _ => Groups::new(),
+        };
         services.leader.set_groups(name.clone(), groups).await?;
     }
     Ok(identity)
@@ -126,20 +134,22 @@ impl Caller {
         self.user.role >= AccessRole::Operator
     }
 
+    /// Whether the caller may manage this user's jobs and files.
     pub fn acts_for(&self, user: &UserName) -> bool {
         self.is_operator() || self.name() == user
     }
 
-    /// Whose files are meant: the caller's, or those of the user that an operator has named.
+    /// The user whose files a request is about: the one that an operator has `named`, or else the
+    /// caller.
     pub fn or_named(
         &self,
         services: &Services,
         named: Option<UserName>,
-        to: &str,
+        action: &str,
     ) -> Result<UserName, ApiError> {
         let name = named.unwrap_or_else(|| self.name().clone());
         let accounts = services.leader.accounts();
-        self.require_owner(&name, to)?;
+        self.require_owner(&name, action)?;
         if accounts.user(&name).is_some() || accounts.was_removed(&name) {
             Ok(name)
         } else {
@@ -147,28 +157,31 @@ impl Caller {
         }
     }
 
-    pub fn require_owner(&self, owner: &UserName, to: &str) -> Result<(), ApiError> {
+    pub fn require_owner(&self, owner: &UserName, action: &str) -> Result<(), ApiError> {
         if self.acts_for(owner) {
             Ok(())
         } else {
-            Err(forbidden(format!("only {owner} or an operator may {to}")))
+            Err(forbidden(format!("only {owner} or an operator may {action}")))
         }
     }
 
-    /// Ends when their token expires or is revoked, or they are removed or given a lesser access role.
+    /// Completes when the caller loses their access: their token expires or is revoked, or they are
+    /// removed or given a lower access role. A long response uses this to end.
     pub fn dismissal(&self, services: &Services) -> impl Future<Output = ()> + use<> {
         let Self { user, token, .. } = self.clone();
         let mut accounts = services.leader.watch_accounts();
         let expires_at =
             token.as_ref().and_then(|token| accounts.borrow().token(token)?.expires_at);
-        let left = expires_at.map_or(Duration::MAX, |at| at.since(services.clock.now()));
+        let time_left = expires_at.map_or(Duration::MAX, |at| at.since(services.clock.now()));
         async move {
-            let dismissed = accounts.wait_for(|accounts| {
-                accounts.user(&user.identity.name).is_none_or(|now| now.role < user.role)
+            let access_lost = accounts.wait_for(|accounts| {
+                accounts.user(&user.identity.name).is_none_or(|current| current.role < user.role)
                     || token.as_ref().is_some_and(|token| accounts.token(token).is_none())
             });
-            // When the leader stops, its streams must break. One that ended would be taken for whole.
-            if tokio::time::timeout(left, dismissed).await.is_ok_and(|it| it.is_err()) {
+            let leader_has_stopped =
+                matches!(tokio::time::timeout(time_left, access_lost).await, Ok(Err(_)));
+            // A stopping leader's streams must break. A client would take a clean end for the whole data.
+            if leader_has_stopped {
                 std::future::pending().await
             }
         }

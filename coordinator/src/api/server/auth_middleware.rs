@@ -1,5 +1,5 @@
-//! Stands before every route: finds who is calling, applies the route's rule and the caller's limits,
-//! and writes the audit log.
+//! The middleware before every route. It finds who is calling, applies the route's rule and the
+//! caller's limits, and writes the audit log.
 
 use std::{
     sync::{Arc, Mutex, MutexGuard},
@@ -17,10 +17,10 @@ use axum::{
 use remuda_client::lock;
 use remuda_common::{
     api::audit::{AuditEntry, Outcome},
-    auth::users::AccessRole,
+    auth::users::{AccessRole, User},
     base::error::{UserError, excerpt},
 };
-use tokio::{sync::OwnedSemaphorePermit, time::timeout};
+use tokio::time::timeout;
 
 use super::{
     access::{Caller, at_least, bearer, forbidden},
@@ -28,172 +28,218 @@ use super::{
     connections::Peer,
     identity::{Party, identify},
     permissions::{self, Effect, Rule, Who},
+    throttle::RequestPermit,
 };
-use crate::api::{ApiError, MAX_BODY, Services, Shared};
+use crate::{
+    api::{ApiError, MAX_BODY, Services, Shared},
+    auth::accounts::TokenHash,
+};
 
-const MAX_DETAIL: usize = 2000;
-const BODY_WITHIN: Duration = Duration::from_secs(60);
+const MAX_DETAIL_CHARS: usize = 2000;
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
-type Turn = [OwnedSemaphorePermit; 2];
-
-/// A request's entry in the audit log, which its handler may add to.
+/// A request's future entry in the audit log, which its handler may add to.
 #[derive(Clone)]
-pub(crate) struct Remark(Arc<Mutex<JobBuilder>>);
+pub(crate) struct Remark(Arc<Mutex<PendingEntry>>);
 
-struct JobBuilder {
+struct PendingEntry {
     entry: AuditEntry,
     is_written: bool,
 }
 
 impl Remark {
-    fn draft(&self) -> MutexGuard<'_, JobBuilder> {
+    fn new(entry: AuditEntry) -> Self {
+        Self(Arc::new(Mutex::new(PendingEntry { entry, is_written: false })))
+    }
+
+    fn pending(&self) -> MutexGuard<'_, PendingEntry> {
         lock(&self.0)
     }
 
+    /// Sets the entry's detail.
     pub fn set(&self, detail: impl Into<String>) {
-        self.draft().entry.detail = Some(detail.into());
+        self.pending().entry.detail = Some(detail.into());
     }
 
-    /// To what a request has asked for, less what it has left out.
+    /// Sets the entry's detail to the fields of a request's body that are not null.
     pub fn set_to(&self, request: &impl serde::Serialize) {
-        let fields = serde_json::to_value(request).unwrap_or_default();
-        let stated = fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-        self.set(
-            stated.map(|(key, value)| format!("{key}: {value}")).collect::<Vec<_>>().join(", "),
-        );
+        let body = serde_json::to_value(request).unwrap_or_default();
+        let mut fields = Vec::new();
+        for (key, value) in body.as_object().into_iter().flatten() {
+            if !value.is_null() {
+                fields.push(format!("{key}: {value}"));
+            }
+        }
+        self.set(fields.join(", "));
     }
 
+    /// Sets who has made the request.
     pub fn credit(&self, who: String) {
-        self.draft().entry.who = Some(who);
+        self.pending().entry.who = Some(who);
     }
 
     pub fn entry(&self) -> AuditEntry {
-        self.draft().entry.clone()
+        self.pending().entry.clone()
     }
 
+    /// Notes that the handler has put the entry in the journal, so the middleware writes none.
     pub fn is_in_the_journal(&self) {
-        self.draft().is_written = true;
+        self.pending().is_written = true;
     }
 }
 
-fn check(rule: &Rule, party: &Party) -> Result<(), ApiError> {
-    let least = match (rule.who, party) {
+/// Fails unless a route's rule lets `party` call it.
+fn authorise(rule: &Rule, party: &Party) -> Result<(), ApiError> {
+    let min_role = match (rule.who, party) {
         (Who::UserOrAttempt | Who::Attempt, Party::Attempt(_))
-        | (Who::Invited, Party::Invitation(_))
+        | (Who::JoinTokenOrAdmin, Party::Invitation(_))
         | (Who::Head | Who::ViewerOrMachine, Party::Head)
         | (Who::Machine | Who::ViewerOrMachine, Party::Machine(_)) => return Ok(()),
         (Who::AtLeast(role), _) => role,
         (Who::UserOrAttempt, _) => AccessRole::User,
         (Who::ViewerOrMachine, _) => AccessRole::Viewer,
-        (Who::Invited, _) => AccessRole::Admin,
+        (Who::JoinTokenOrAdmin, _) => AccessRole::Admin,
         _ => return Err(forbidden(format!("only remuda's own services may {}", rule.action))),
     };
     match party {
-        Party::User(user, _) => at_least(user, least, rule.action),
+        Party::User(user, _) => at_least(user, min_role, rule.action),
         Party::Invitation(_) => Err(forbidden("this token is only for `remuda join`".to_owned())),
         other => Err(forbidden(format!("{} may not {}", other.name(), rule.action))),
     }
 }
 
-/// A body that never comes would hold its turn for ever.
-async fn read(body: Body) -> Result<bytes::Bytes, ApiError> {
-    let late = |_| {
-        ApiError::new(StatusCode::REQUEST_TIMEOUT, UserError::new("the request came too slowly"))
-    };
-    let read = timeout(BODY_WITHIN, to_bytes(body, MAX_BODY.length())).await.map_err(late)?;
-    read.map_err(|_| {
-        ApiError::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            UserError::new(format!("a request is at most {MAX_BODY}, and whole")),
-        )
-    })
+/// Reads a request's whole body, with a timeout. A body that never came would otherwise hold the
+/// request's permit for ever.
+async fn buffer_body(request: Request) -> Result<Request, ApiError> {
+    let (parts, body) = request.into_parts();
+    match timeout(BODY_TIMEOUT, to_bytes(body, MAX_BODY.length())).await {
+        Ok(Ok(bytes)) => Ok(Request::from_parts(parts, Body::from(bytes))),
+        Ok(Err(_)) => {
+            let error = UserError::new(format!("a request is at most {MAX_BODY}, and whole"));
+            Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, error))
+        }
+        Err(_) => {
+            let error = UserError::new("the request came too slowly");
+            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, error))
+        }
+    }
 }
 
-struct Visit {
+fn rate_limited(message: impl Into<String>) -> ApiError {
+    ApiError::new(StatusCode::TOO_MANY_REQUESTS, UserError::new(message))
+}
+
+/// A request that may go on to its handler.
+struct Admitted {
+    request: Request,
+    /// Held until the handler has answered.
+    permit: Option<RequestPermit>,
+}
+
+/// What the middleware keeps about one request.
+struct RequestContext {
     services: Arc<Services>,
     peer: Peer,
     remark: Remark,
 }
 
-impl Visit {
-    /// Gives the request back, with its user's turn.
-    async fn admit(
-        &self,
-        rule: &Rule,
-        mut request: Request,
-    ) -> Result<(Request, Option<Turn>), ApiError> {
+impl RequestContext {
+    /// Authenticates and authorises a request, and adds its caller to its extensions.
+    async fn admit(&self, rule: &Rule, mut request: Request) -> Result<Admitted, ApiError> {
         request.extensions_mut().insert(self.remark.clone());
-        if matches!(rule.who, Who::Anyone | Who::Dialled) {
-            return Ok((request, None));
+        if matches!(rule.who, Who::Anyone | Who::CalledBackAgent) {
+            return Ok(Admitted { request, permit: None });
         }
         let party = identify(&self.services, bearer(request.headers()), &self.peer).await?;
         self.remark.credit(party.name());
-        for place in request.extensions().get::<Arc<Place>>().iter() {
-            place.count_against(party.name());
+        if let Some(connection) = request.extensions().get::<Arc<Place>>() {
+            connection.count_against(party.name());
         }
-        let throttle = &self.services.throttle;
-        let mut turn = None;
-        let too_many =
-            |fault: String| ApiError::new(StatusCode::TOO_MANY_REQUESTS, UserError::new(fault));
         if let Party::User(user, token) = &party {
-            self.remark
-                .draft()
-                .entry
-                .from
-                .extend(token.iter().map(|token| format!(", token {}", token.id())));
-            if !throttle.is_within_rate(&user.identity.name) {
-                return Err(too_many(format!(
-                    "a user makes at most {} requests a second",
-                    throttle.per_second
-                )));
+            if let Some(token) = token {
+                self.remark.pending().entry.from += &format!(", token {}", token.id());
             }
+            self.check_rate(user)?;
         }
-        check(rule, &party)?;
-        if let (Party::User(user, _), Effect::Reads | Effect::Changes) = (&party, rule.effect) {
-            let own = throttle.request_turn(&user.identity.name).await;
-            turn = Some(
-                own.ok_or_else(|| too_many("too many of this user's requests wait".to_owned()))?,
-            );
-            let (head, body) = request.into_parts();
-            request = Request::from_parts(head, read(body).await?.into());
-        }
-        let extensions = request.extensions_mut();
+        authorise(rule, &party)?;
+
         match party {
-            Party::User(user, token) => {
-                drop(extensions.insert(Caller { user, token, remark: self.remark.clone() }))
+            Party::User(user, token) => return self.admit_user(rule, request, user, token).await,
+            Party::Invitation(token) => {
+                request.extensions_mut().insert(token);
             }
-            Party::Invitation(token) => drop(extensions.insert(token)),
-            Party::Machine(machine) => drop(extensions.insert(machine)),
+            Party::Machine(machine) => {
+                request.extensions_mut().insert(machine);
+            }
             Party::Attempt(_) | Party::Head => {}
         }
-        Ok((request, turn))
+        Ok(Admitted { request, permit: None })
     }
 
-    async fn record(self, is_change: bool, status: StatusCode, said: Option<String>) {
+    fn check_rate(&self, user: &User) -> Result<(), ApiError> {
+        let throttle = &self.services.throttle;
+        if throttle.is_within_rate(&user.identity.name) {
+            return Ok(());
+        }
+        Err(rate_limited(format!("a user makes at most {} requests a second", throttle.per_second)))
+    }
+
+    /// Applies the limit on a user's concurrent requests.
+    async fn admit_user(
+        &self,
+        rule: &Rule,
+        mut request: Request,
+        user: User,
+        token: Option<TokenHash>,
+    ) -> Result<Admitted, ApiError> {
+        let mut permit = None;
+        if matches!(rule.effect, Effect::Reads | Effect::Changes) {
+            permit = self.services.throttle.request_turn(&user.identity.name).await;
+            if permit.is_none() {
+                return Err(rate_limited("too many of this user's requests wait"));
+            }
+            request = buffer_body(request).await?;
+        }
+        request.extensions_mut().insert(Caller { user, token, remark: self.remark.clone() });
+        Ok(Admitted { request, permit })
+    }
+
+    /// Writes the request to the audit log, if it was a change or if access was denied.
+    async fn audit(self, is_change: bool, status: StatusCode, error_message: Option<String>) {
         let Self { services, peer, remark } = self;
-        let is_barred =
-            [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN, StatusCode::TOO_MANY_REQUESTS]
-                .contains(&status);
-        if (!is_change && !is_barred) || remark.draft().is_written {
+        let is_denied = matches!(
+            status,
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::TOO_MANY_REQUESTS
+        );
+        if !(is_change || is_denied) || remark.pending().is_written {
             return;
         }
         let mut entry = remark.entry();
-        let mut detail = said.or(entry.detail.take()).map(|detail| excerpt(&detail, MAX_DETAIL));
+        let detail = error_message.or(entry.detail);
+        entry.detail = detail.map(|detail| excerpt(&detail, MAX_DETAIL_CHARS));
         if status.is_client_error() {
-            let Some(left_out) =
-                services.throttle.log_refusal(entry.who.clone().unwrap_or(peer.to_string()))
-            else {
-                return;
-            };
-            for detail in detail.iter_mut().filter(|_| left_out > 0) {
+            let source = entry.who.clone().unwrap_or_else(|| peer.to_string());
+            let Some(left_out) = services.throttle.log_refusal(source) else { return };
+            if let Some(detail) = &mut entry.detail
+                && left_out > 0
+            {
                 *detail += &format!(" (after {left_out} refusals that came too fast to be listed)");
             }
             entry.outcome = Outcome::Refused;
         } else if status.is_server_error() {
             entry.outcome = Outcome::Failed;
         }
-        services.audit.add(AuditEntry { detail, ..entry }).await;
+        services.audit.add(entry).await;
     }
+}
+
+/// The response to a request that never reached its handler.
+fn refuse(error: ApiError) -> Response {
+    let mut response = error.into_response();
+    if response.status() == StatusCode::TOO_MANY_REQUESTS {
+        response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    }
+    response
 }
 
 pub(crate) async fn guard(
@@ -205,7 +251,7 @@ pub(crate) async fn guard(
 ) -> Response {
     let rule = permissions::find(request.method(), route.as_str());
     let target = request.uri().path_and_query().map_or("", |target| target.as_str());
-    let entry = AuditEntry {
+    let remark = Remark::new(AuditEntry {
         time: services.clock.now(),
         who: None,
         from: peer.to_string(),
@@ -213,33 +259,31 @@ pub(crate) async fn guard(
         request: excerpt(&format!("{} {target}", request.method()), 200),
         outcome: Outcome::Done,
         detail: None,
+    });
+    let context = RequestContext { services, peer, remark };
+    let admission = match rule {
+        Some(rule) => context.admit(rule, request).await,
+        None => Err(forbidden(format!("no rule allows {}", context.remark.entry().request))),
     };
+
     let is_change =
-        rule.is_some_and(|rule| matches!(rule.effect, Effect::Changes | Effect::Enters));
-    let remark = Remark(Arc::new(Mutex::new(JobBuilder { entry, is_written: false })));
-    let visit = Visit { services, peer, remark };
-    let admitted = match rule {
-        Some(rule) => visit.admit(rule, request).await,
-        None => Err(forbidden(format!("no rule allows {}", visit.remark.entry().request))),
-    };
-    let has_passed = admitted.is_ok();
+        rule.is_some_and(|rule| matches!(rule.effect, Effect::Changes | Effect::OpensSession));
+    let must_finish = is_change && admission.is_ok();
     let serve = async move {
-        let mut response = match admitted {
-            Ok((request, _turn)) => next.run(request).await,
-            Err(refusal) => refusal.into_response(),
+        let response = match admission {
+            Ok(Admitted { request, permit: _permit }) => next.run(request).await,
+            Err(error) => refuse(error),
         };
-        if !has_passed && response.status() == StatusCode::TOO_MANY_REQUESTS {
-            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
-        }
-        let said = response.extensions().get::<UserError>().map(|error| error.message.clone());
-        visit.record(is_change, response.status(), said).await;
+        let error_message = ApiError::of_response(&response).map(|error| error.into_body().message);
+        context.audit(is_change, response.status(), error_message).await;
         response
     };
-    match is_change && has_passed {
-        // It goes on if the client hangs up, or a change could slip past the log.
-        true => tokio::spawn(serve)
-            .await
-            .unwrap_or_else(|panic| ApiError::from(anyhow::Error::from(panic)).into_response()),
-        false => serve.await,
+    if !must_finish {
+        return serve.await;
+    }
+    // A task of its own goes on if the client hangs up. Otherwise a change could be made and never logged.
+    match tokio::spawn(serve).await {
+        Ok(response) => response,
+        Err(panic) => ApiError::from(anyhow::Error::from(panic)).into_response(),
     }
 }

@@ -8,69 +8,69 @@ use std::{
 use remuda_client::lock;
 use tokio::sync::Notify;
 
-const CONNECTIONS_PER_SOURCE: usize = 4096;
+const MAX_CONNECTIONS_PER_SOURCE: usize = 4096;
 
-/// Open connections, by whose they are, the oldest first.
+/// The open connections of each source: an address, or the holder of a credential.
 #[derive(Default)]
 pub(crate) struct Crowd {
-    next: u64,
+    last_id: u64,
+    /// By source and then by id, which puts the oldest first. Each has the signal that closes it.
     open: BTreeMap<String, BTreeMap<u64, Arc<Notify>>>,
 }
 
 impl Crowd {
-    fn leave(&mut self, owner: &str, number: u64) {
-        if self
-            .open
-            .get_mut(owner)
-            .is_some_and(|own| own.remove(&number).is_some() && own.is_empty())
-        {
-            self.open.remove(owner);
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    fn remove(&mut self, source: &str, id: u64) {
+        let Some(connections) = self.open.get_mut(source) else { return };
+        connections.remove(&id);
+        if connections.is_empty() {
+            self.open.remove(source);
         }
     }
 }
 
-/// One connection. It counts against its address until it has shown a credential, and against its
-/// holder from then on. Past the limit the oldest goes, so whoever shares an address cannot fill it.
+/// One open connection. It counts against its address until it has shown a credential, and against
+/// that credential's holder from then on. At the limit the source's oldest connection is closed, so
+/// that nobody can lock out others who share an address.
 pub(crate) struct Place {
-    crowd: Arc<Mutex<Crowd>>,
-    number: u64,
-    owner: Mutex<String>,
+    table: Arc<Mutex<Crowd>>,
+    id: u64,
+    source: Mutex<String>,
+    /// Notified when the connection must close to make room.
     pub eviction: Arc<Notify>,
 }
 
 impl Place {
-    pub fn new(crowd: &Arc<Mutex<Crowd>>, owner: String) -> Self {
-        let number = {
-            let mut crowd = lock(crowd);
-            crowd.next += 1;
-            crowd.next
-        };
-        let place = Self {
-            crowd: crowd.clone(),
-            number,
-            owner: Mutex::default(),
-            eviction: Arc::default(),
-        };
-        place.count_against(owner);
-        place
+    pub fn new(table: &Arc<Mutex<Crowd>>, source: String) -> Self {
+        let id = lock(table).next_id();
+        let permit =
+            Self { table: table.clone(), id, source: Mutex::default(), eviction: Arc::default() };
+        permit.count_against(source);
+        permit
     }
 
-    pub fn count_against(&self, owner: String) {
-        let mut crowd = lock(&self.crowd);
-        crowd.leave(&std::mem::replace(&mut *lock(&self.owner), owner.clone()), self.number);
-        let own = crowd.open.entry(owner).or_default();
-        if own.len() >= CONNECTIONS_PER_SOURCE
-            && let Some((_, oldest)) = own.pop_first()
+    /// Moves the connection to another source.
+    pub fn count_against(&self, source: String) {
+        let mut table = lock(&self.table);
+        let previous = std::mem::replace(&mut *lock(&self.source), source.clone());
+        table.remove(&previous, self.id);
+        let connections = table.open.entry(source).or_default();
+        if connections.len() >= MAX_CONNECTIONS_PER_SOURCE
+            && let Some((_, oldest)) = connections.pop_first()
         {
             oldest.notify_one();
         }
-        own.insert(self.number, self.eviction.clone());
+        connections.insert(self.id, self.eviction.clone());
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        lock(&self.crowd).leave(&lock(&self.owner), self.number);
+        lock(&self.table).remove(&lock(&self.source), self.id);
     }
 }
 
@@ -81,16 +81,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_flood_of_connections_pushes_out_only_its_own() {
-        let crowd = Arc::default();
-        let known = Place::new(&crowd, "host".to_owned());
-        let unknown = Place::new(&crowd, "host".to_owned());
+    fn a_flood_of_connections_evicts_only_those_of_its_own_source() {
+        let table = Arc::default();
+        let known = Place::new(&table, "host".to_owned());
+        let unknown = Place::new(&table, "host".to_owned());
         known.count_against("ann".to_owned());
-        let flood: Vec<_> =
-            (0..CONNECTIONS_PER_SOURCE).map(|_| Place::new(&crowd, "host".to_owned())).collect();
-        let is_evicted = |place: &Place| place.eviction.notified().now_or_never().is_some();
+        let flood: Vec<_> = (0..MAX_CONNECTIONS_PER_SOURCE)
+            .map(|_| Place::new(&table, "host".to_owned()))
+            .collect();
+        let is_evicted = |permit: &Place| permit.eviction.notified().now_or_never().is_some();
         assert_eq!([&known, &unknown, &flood[0]].map(is_evicted), [false, true, false]);
         drop((known, unknown, flood));
-        assert!(lock(&crowd).open.is_empty());
+        assert!(lock(&table).open.is_empty());
     }
 }

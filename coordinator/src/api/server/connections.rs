@@ -1,7 +1,7 @@
-//! Takes connections: from the network, from the head's socket, and through login hosts and other heads.
-//! A head that does not lead passes each on to the one that does.
+//! Accepts connections: from the network, from the head's Unix socket, and relayed by login hosts and
+//! other heads. A head that does not lead forwards each connection to the leader.
 
-use std::{fmt, future::pending, net::IpAddr, sync::Arc, time::Duration};
+use std::{fmt, future::pending, io, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use axum::{Router, response::Response};
@@ -40,38 +40,33 @@ use crate::{
     util::retry::backoff,
 };
 
-/// Most changes of leader are over by then.
-const LEADER_WITHIN: Duration = Duration::from_secs(8);
+/// How long a connection waits for a leader. Most failovers take less.
+const LEADER_TIMEOUT: Duration = Duration::from_secs(8);
 const MAX_RETRY_DELAY: Duration = Duration::from_millis(250);
-const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
-/// Longer than clients keep an idle connection.
-const REQUEST_WITHIN: Duration = Duration::from_secs(120);
-const MAX_HEAD: usize = 64 * 1024;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long to wait for a request's headers. It is longer than clients keep an idle connection.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_HEADER_BYTES: usize = 64 * 1024;
 
 /// Where a connection comes from.
 #[derive(Clone)]
 pub(crate) enum Peer {
+    /// The network.
     Remote(IpAddr),
-    /// By the kernel's word.
-    Local {
-        uid: u32,
-    },
-    /// By a login host's word.
-    Relayed {
-        host: NodeName,
-        credential: TokenHash,
-        user: LocalUser,
-    },
-    /// By the word of a head that does not lead.
-    OnOtherHead {
-        hostname: String,
-        user: LocalUser,
-    },
+    /// The head's own socket. The kernel vouches for the uid.
+    Local { uid: u32 },
+    /// A login host's socket. That host vouches for the user.
+    Relayed { host: NodeName, credential: TokenHash, user: LocalUser },
+    /// The socket of a head that does not lead. That head vouches for the user.
+    OnOtherHead { hostname: String, user: LocalUser },
 }
 
 impl From<ConnectionSource> for Peer {
     fn from(ConnectionSource { address, hostname, uid, name }: ConnectionSource) -> Self {
-        address.map_or(Self::OnOtherHead { hostname, user: LocalUser { uid, name } }, Self::Remote)
+        match address {
+            Some(address) => Self::Remote(address),
+            None => Self::OnOtherHead { hostname, user: LocalUser { uid, name } },
+        }
     }
 }
 
@@ -89,6 +84,7 @@ impl fmt::Display for Peer {
 /// Connections that a login host or another head has opened, each for one client.
 #[derive(Clone)]
 pub(crate) struct Relayed(mpsc::Sender<(OnUpgrade, Peer)>);
+/// The receiving end of [`Relayed`].
 pub(crate) type Arrivals = mpsc::Receiver<(OnUpgrade, Peer)>;
 
 impl Relayed {
@@ -97,7 +93,8 @@ impl Relayed {
         (Self(sender), receiver)
     }
 
-    /// What follows the upgrade is HTTP again, as from that peer.
+    /// Upgrades a request's connection. What follows on it is HTTP again, and counts as coming from
+    /// `peer`.
     pub(crate) async fn admit(
         &self,
         request: &mut axum::extract::Request,
@@ -130,16 +127,20 @@ pub(crate) struct Listeners {
 struct Connection {
     head: Arc<Frontend>,
     peer: Peer,
-    place: Arc<Place>,
+    permit: Arc<Place>,
 }
 
-enum Onward {
+/// What handles a connection's requests.
+enum Destination {
+    /// This head, which leads.
     Here(Router),
+    /// Another head, over this connection to it.
     Leader(reqwest::Upgraded),
 }
 
 impl Connection {
-    async fn open_to(&self, leader: &Client) -> anyhow::Result<reqwest::Upgraded> {
+    /// Opens a connection to the leader, which takes it as coming from this connection's peer.
+    async fn connect_to_leader(&self, leader: &Client) -> anyhow::Result<reqwest::Upgraded> {
         let source = match self.peer {
             Peer::Remote(address) => {
                 ConnectionSource { address: Some(address), ..ConnectionSource::default() }
@@ -152,150 +153,168 @@ impl Connection {
                     address: None,
                     hostname,
                     uid,
-                    name: found.map(|it| it.identity.name.to_string()),
+                    name: found.map(|person| person.identity.name.to_string()),
                 }
             }
+            // A connection is relayed only to a leader, and is not relayed a second time.
             _ => anyhow::bail!("this head no longer leads"),
         };
         Ok(leader.upgrade(routes::agent::forward(&source), RELAY_PROTOCOL).await?)
     }
 
-    async fn converse(
+    /// Waits until this head leads, or has connected to the head that does. Meanwhile `last_error`
+    /// says why the latest try to connect has failed.
+    async fn find_destination(
+        &self,
+        roles: &mut watch::Receiver<Role>,
+        last_error: &mut Option<String>,
+    ) -> Destination {
+        let mut delays = backoff(MAX_RETRY_DELAY).build();
+        loop {
+            let role = roles.borrow_and_update().clone();
+            let attempt = async {
+                let leader = match role {
+                    Role::Waiting => return pending().await,
+                    Role::Leading(router) => return Some(Destination::Here(router)),
+                    Role::Following(_, leader) => leader,
+                };
+                match self.connect_to_leader(&leader).await {
+                    Ok(upgraded) => return Some(Destination::Leader(upgraded)),
+                    Err(error) => *last_error = Some(format!("{error:#}")),
+                }
+                sleep(delays.next().unwrap_or(MAX_RETRY_DELAY)).await;
+                None
+            };
+            tokio::select! {
+                found = attempt => if let Some(destination) = found { return destination },
+                Ok(()) = roles.changed() => {}
+            }
+        }
+    }
+
+    /// A router that answers every request with "no leader", and lists the other heads to try.
+    fn no_leader_router(&self, last_error: Option<String>) -> Router {
+        let endpoints = &self.head.endpoints;
+        let cause = self.head.status.report().trouble.or(last_error);
+        let cause = cause.as_deref().unwrap_or("it is starting");
+        let error = ApiError::no_leader(format!("{} knows no leader: {cause}", endpoints.url));
+        let headers = [
+            (NO_LEADER_HEADER, "1".to_owned()),
+            (HEADS_HEADER, endpoints.membership.get().roster.urls().join(",")),
+            ("connection", "close".to_owned()),
+        ];
+        Router::new().fallback(async move || (headers, error))
+    }
+
+    /// Serves HTTP on `io`, or forwards its bytes to the leader.
+    async fn serve_io(
         self,
         mut io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) -> anyhow::Result<()> {
         let mut roles = self.head.roles.subscribe();
-        let mut delays = backoff(MAX_RETRY_DELAY).build();
-        let mut cause = None;
-        let find = async {
-            loop {
-                let role = roles.borrow_and_update().clone();
-                let opened = async {
-                    match role {
-                        Role::Waiting => return pending().await,
-                        Role::Leading(router) => return Some(Onward::Here(router)),
-                        Role::Following(_, leader) => match self.open_to(&leader).await {
-                            Ok(upgraded) => return Some(Onward::Leader(upgraded)),
-                            Err(error) => cause = Some(format!("{error:#}")),
-                        },
-                    }
-                    sleep(delays.next().unwrap_or(MAX_RETRY_DELAY)).await;
-                    None
-                };
-                tokio::select! {
-                    onward = opened => if let Some(onward) = onward { return onward },
-                    Ok(()) = roles.changed() => {}
-                }
-            }
-        };
-        let router = match timeout(LEADER_WITHIN, find).await {
-            Ok(Onward::Here(router)) => router,
-            Ok(Onward::Leader(mut leader)) => {
+        let mut last_error = None;
+        let found =
+            timeout(LEADER_TIMEOUT, self.find_destination(&mut roles, &mut last_error)).await;
+        let router = match found {
+            Ok(Destination::Here(router)) => router,
+            Ok(Destination::Leader(mut leader)) => {
                 return tokio::select! {
                     copied = copy_bidirectional(&mut io, &mut leader) => Ok(copied.map(drop)?),
-                    // A leader that is paused or cut off closes nothing.
+                    // A leader that is paused or cut off would never close the connection itself.
                     _ = roles.changed() => Err(anyhow::anyhow!("another head leads now")),
                 };
             }
-            Err(_) => {
-                let cause = self
-                    .head
-                    .status
-                    .report()
-                    .trouble
-                    .or(cause)
-                    .unwrap_or("it is starting".to_owned());
-                let heads = self.head.endpoints.membership.get().roster.urls().join(",");
-                let headers = [
-                    (NO_LEADER_HEADER, "1".to_owned()),
-                    (HEADS_HEADER, heads),
-                    ("connection", "close".to_owned()),
-                ];
-                let refusal = format!("{} knows no leader: {cause}", self.head.endpoints.url);
-                Router::new().fallback(async move || (headers, ApiError::no_leader(refusal)))
-            }
+            Err(_) => self.no_leader_router(last_error),
         };
         let service = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().insert(self.peer.clone());
-            request.extensions_mut().insert(self.place.clone());
+            request.extensions_mut().insert(self.permit.clone());
             router.clone().call(request)
         });
         let mut server = http1::Builder::new();
         server
             .timer(TokioTimer::new())
-            .header_read_timeout(REQUEST_WITHIN)
-            .max_header_size(MAX_HEAD);
+            .header_read_timeout(HEADER_TIMEOUT)
+            .max_header_size(MAX_HEADER_BYTES);
         Ok(server.serve_connection(TokioIo::new(io), service).with_upgrades().await?)
     }
 
-    async fn serve(self, way: Way) {
-        let peer = self.peer.clone();
-        let eviction = self.place.eviction.clone();
-        let conversation = async {
-            match way {
-                Way::Network(stream, tls) => {
-                    // Streams send small pieces, which Nagle's algorithm would hold back for 40 ms.
-                    stream.set_nodelay(true)?;
-                    match tls {
-                        Some(tls) => {
-                            self.converse(timeout(HANDSHAKE_WITHIN, tls.accept(stream)).await??)
-                                .await
-                        }
-                        None => self.converse(stream).await,
-                    }
-                }
-                Way::Socket(stream) => self.converse(stream).await,
-                Way::Relay(upgrade) => self.converse(TokioIo::new(upgrade.await?)).await,
+    async fn serve_transport(self, transport: Transport) -> anyhow::Result<()> {
+        match transport {
+            Transport::Network(stream, tls) => {
+                // Streams send small pieces, which Nagle's algorithm would hold back for 40 ms.
+                stream.set_nodelay(true)?;
+                let Some(tls) = tls else { return self.serve_io(stream).await };
+                let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??;
+                self.serve_io(stream).await
             }
-        };
-        let ended = tokio::select! {
-            ended = conversation => ended,
+            Transport::Socket(stream) => self.serve_io(stream).await,
+            Transport::Relay(upgrade) => self.serve_io(TokioIo::new(upgrade.await?)).await,
+        }
+    }
+
+    /// Serves the connection until it ends, or is evicted to make room for newer ones.
+    async fn serve(self, transport: Transport) {
+        let peer = self.peer.clone();
+        let eviction = self.permit.eviction.clone();
+        let result = tokio::select! {
+            result = self.serve_transport(transport) => result,
             () = eviction.notified() => Err(anyhow::anyhow!("too many newer ones have come")),
         };
-        if let Err(error) = ended {
+        if let Err(error) = result {
             tracing::debug!("a connection from {peer} has ended: {error:#}");
         }
     }
 }
 
-enum Way {
+/// A connection that has just been accepted.
+enum Transport {
     Network(TcpStream, Option<TlsAcceptor>),
     Socket(UnixStream),
     Relay(OnUpgrade),
 }
 
+async fn accept_from_network(
+    listener: &TcpListener,
+    head: &Frontend,
+) -> io::Result<(Peer, Transport)> {
+    let (stream, address) = listener.accept().await?;
+    // The certificate is read for each connection, so a renewed one is used at once.
+    let tls = head.certificate.as_ref().map(|served| served.borrow().config.clone().into());
+    Ok((Peer::Remote(address.ip().to_canonical()), Transport::Network(stream, tls)))
+}
+
+/// Without a socket, this waits for ever.
+async fn accept_from_socket(socket: Option<&UnixListener>) -> io::Result<(Peer, Transport)> {
+    let Some(socket) = socket else { return pending().await };
+    let (stream, _) = socket.accept().await?;
+    let uid = stream.peer_cred()?.uid();
+    Ok((Peer::Local { uid }, Transport::Socket(stream)))
+}
+
+/// Accepts connections for ever, and serves each in a task of its own.
 pub(crate) async fn accept(head: Arc<Frontend>, listeners: Listeners) -> anyhow::Result<()> {
-    let Listeners { network: listener, socket, mut relayed } = listeners;
-    let crowd = Arc::default();
-    let mut open = JoinSet::new();
-    let accept_locally = async || {
-        let Some(socket) = &socket else { return pending().await };
-        let (stream, _) = socket.accept().await?;
-        Ok::<_, std::io::Error>((
-            Peer::Local { uid: stream.peer_cred()?.uid() },
-            Way::Socket(stream),
-        ))
-    };
+    let Listeners { network, socket, mut relayed } = listeners;
+    let connection_table = Arc::default();
+    let mut tasks = JoinSet::new();
     loop {
         let accepted = tokio::select! {
-            accepted = listener.accept() => accepted.map(|(stream, from)| {
-                let tls = head.certificate.as_ref().map(|it| it.borrow().config.clone().into());
-                (Peer::Remote(from.ip().to_canonical()), Way::Network(stream, tls))
-            }),
-            accepted = accept_locally() => accepted,
-            Some((upgrade, peer)) = relayed.recv() => Ok((peer, Way::Relay(upgrade))),
-            Some(ended) = open.join_next() => match ended {
+            accepted = accept_from_network(&network, &head) => accepted,
+            accepted = accept_from_socket(socket.as_ref()) => accepted,
+            Some((upgrade, peer)) = relayed.recv() => Ok((peer, Transport::Relay(upgrade))),
+            Some(ended) = tasks.join_next() => match ended {
                 Ok(()) => continue,
-                Err(panic) => Err(std::io::Error::from(panic)),
+                Err(panic) => Err(io::Error::from(panic)),
             },
         };
         match accepted {
-            Ok((peer, way)) => {
-                let place = Place::new(&crowd, format!("from {peer}")).into();
-                open.spawn(Connection { head: head.clone(), peer, place }.serve(way));
+            Ok((peer, transport)) => {
+                let permit = Arc::new(Place::new(&connection_table, format!("from {peer}")));
+                tasks.spawn(Connection { head: head.clone(), peer, permit }.serve(transport));
             }
             Err(error) => {
                 tracing::warn!("a connection has failed: {error}");
+                // An error such as a lack of file descriptors would otherwise make this loop spin.
                 sleep(Duration::from_millis(100)).await;
             }
         }

@@ -1,4 +1,7 @@
-//! Every failure of a request, as a status and a [`UserError`].
+//! Turns every failure of a request into a status and a JSON body with a code.
+//!
+//! The status implies the code. Where it does not, as for a full queue with status 400, whatever makes
+//! the error sets one with [`UserError::code`]. docs/reference/api.md lists the codes.
 
 use axum::{
     Extension, Json,
@@ -67,12 +70,12 @@ impl ApiError {
         Self::new(StatusCode::NOT_FOUND, error)
     }
 
-    /// Of the store, which may well come back.
+    /// Like [`Self::unavailable`], with the whole chain of causes in the message.
     pub fn away(error: anyhow::Error) -> Self {
         Self::unavailable(format!("{error:#}"))
     }
 
-    /// Worth trying again.
+    /// The error for an outage, which a client may retry.
     pub fn unavailable(cause: impl ToString) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, UserError::new(cause.to_string()))
     }

@@ -26,16 +26,20 @@ use crate::{
     },
 };
 
+/// Who has made a request.
 pub(crate) enum Party {
-    /// With the token that they have shown, if any.
+    /// A user, with the token that they sent, if any.
     User(User, Option<TokenHash>),
+    /// A machine that has yet to join, with its join token.
     Invitation(TokenView),
     Machine(Machine),
+    /// An agent, on behalf of one attempt.
     Attempt(AttemptId),
     Head,
 }
 
 impl Party {
+    /// The name in messages and in the audit log.
     pub fn name(&self) -> String {
         match self {
             Self::User(user, _) => user.identity.name.to_string(),
@@ -47,44 +51,56 @@ impl Party {
     }
 }
 
-fn unknown(error: UserError) -> ApiError {
+fn unauthenticated(error: UserError) -> ApiError {
     ApiError::new(StatusCode::UNAUTHORIZED, error)
 }
 
-fn why_unknown(services: &Services, token: &str) -> UserError {
-    const ANOTHER: &str = "`remuda token create` makes another";
-    match token.parse::<Token>() {
-        Ok(token) if token.issuer != services.credentials.token_issuer.issuer => {
-            UserError::new("the token is of another cluster")
-        }
-        Ok(Token { expires_at: Some(at), .. }) if at <= services.clock.now() => {
-            UserError::new(format!("the token expired at {at:#}")).hint(ANOTHER)
-        }
-        Ok(Token { kind: TokenKind::Node, .. }) => UserError::new("the token has been revoked, or the coordinator has not been restarted since `remuda init` asked for that").hint(ANOTHER),
-        Ok(_) => UserError::new("the token has been revoked").hint(ANOTHER),
-        Err(_) if token.starts_with("machine.") => {
-            UserError::new("this machine has been removed from the cluster")
-                .hint("`remuda join TOKEN` adds it again")
-        }
-        Err(mangled) if token.starts_with("remuda_") => mangled,
-        Err(_) => UserError::new("the request has no token that this cluster knows")
-            .hint("`remuda login` saves one"),
-    }
+fn machine_removed() -> UserError {
+    UserError::new("this machine has been removed from the cluster")
+        .hint("`remuda join TOKEN` adds it again")
 }
 
-/// Whatever runs as the coordinator's own user could read its keys.
+fn no_known_token() -> UserError {
+    UserError::new("the request has no token that this cluster knows")
+        .hint("`remuda login` saves one")
+}
+
+/// Works out, from a token's own content, why the cluster does not accept it.
+fn explain_invalid_token(services: &Services, text: &str) -> UserError {
+    let token = match text.parse::<Token>() {
+        Ok(token) => token,
+        Err(_) if text.starts_with("machine.") => return machine_removed(),
+        Err(malformed) if text.starts_with("remuda_") => return malformed,
+        Err(_) => return no_known_token(),
+    };
+    if token.issuer != services.credentials.token_issuer.issuer {
+        return UserError::new("the token is of another cluster");
+    }
+    let message = match token.expires_at {
+        Some(at) if at <= services.clock.now() => format!("the token expired at {at:#}"),
+        _ if token.kind == TokenKind::Node => "the token has been revoked, or the coordinator has \
+            not been restarted since `remuda init` asked for that"
+            .to_owned(),
+        _ => "the token has been revoked".to_owned(),
+    };
+    UserError::new(message).hint("`remuda token create` makes another")
+}
+
+/// Checks that jobs may run as this identity. The coordinator's own user is refused, because its
+/// jobs could read the cluster's keys.
 pub(crate) fn check_account(services: &Services, identity: &Identity) -> Result<(), UserError> {
     check_identity(identity, services.config.allow_root)?;
-    let is_own =
+    let is_coordinators_uid =
         identity.uid == nix::unistd::geteuid().as_raw() && identity.uid != services.founder.uid;
-    if is_own || identity.name == UserName::scheduler() {
+    if is_coordinators_uid || identity.name == UserName::scheduler() {
         Err(UserError::new(format!("{} has remuda's own name or uid", identity.name)))
     } else {
         Ok(())
     }
 }
 
-/// A member's account is made at first use, and follows the name service from then on.
+/// Identifies a user by their groups. Such an account is created at first use, and from then on
+/// follows the name service.
 async fn as_member(
     services: &Services,
     name: &UserName,
@@ -97,14 +113,14 @@ async fn as_member(
     let (person, role) = person.zip(role).ok_or_else(|| {
         let error =
             UserError::new(format!("{name} has no account, and is in no group that gives one"));
-        unknown(error.hint(format!("an admin adds one with `remuda user add {name}`")))
+        unauthenticated(error.hint(format!("an admin adds one with `remuda user add {name}`")))
     })?;
     let user = User {
         identity: Identity { name: name.clone(), ..person.identity.clone() },
         role,
         kind: AccountKind::Member,
     };
-    check_account(services, &user.identity).map_err(unknown)?;
+    check_account(services, &user.identity).map_err(unauthenticated)?;
     if services.leader.accounts().user(name) == Some(&user) {
         return Ok(user);
     }
@@ -123,6 +139,7 @@ async fn as_member(
     Ok(user)
 }
 
+/// Finds the account of a local user. Its uid must match as well as its name.
 async fn by_name(
     services: &Services,
     accounts: &Accounts,
@@ -131,67 +148,65 @@ async fn by_name(
     peer: &Peer,
 ) -> Result<User, ApiError> {
     match accounts.user(name) {
-        None if accounts.was_removed(name) => {
-            Err(unknown(UserError::new(format!("{name} has been removed from the cluster"))))
-        }
-        Some(user) if user.identity.uid != uid => Err(unknown(UserError::new(format!(
+        None if accounts.was_removed(name) => Err(unauthenticated(UserError::new(format!(
+            "{name} has been removed from the cluster"
+        )))),
+        Some(user) if user.identity.uid != uid => Err(unauthenticated(UserError::new(format!(
             "{name} has uid {uid} here, and uid {} in the cluster",
             user.identity.uid
         )))),
-        Some(user) if user.kind == AccountKind::Service => Err(unknown(UserError::new(format!(
-            "{name} is a service account, and needs its token"
-        )))),
+        Some(user) if user.kind == AccountKind::Service => Err(unauthenticated(UserError::new(
+            format!("{name} is a service account, and needs its token"),
+        ))),
         Some(user) if user.kind == AccountKind::Person => Ok(user.clone()),
         _ => as_member(services, name, uid, peer).await,
     }
 }
 
+fn no_usable_name(uid: u32) -> ApiError {
+    let error = UserError::new(format!("uid {uid} has no name that remuda can use"));
+    unauthenticated(error.hint("`remuda login` takes a token"))
+}
+
+/// The name of a user whom a login host or another head vouches for.
+fn name_of(user: &LocalUser) -> Result<UserName, ApiError> {
+    let name = user.name.as_ref().and_then(|name| name.parse().ok());
+    name.ok_or_else(|| no_usable_name(user.uid))
+}
+
+/// Identifies a request that has no token, by the uid that its connection comes from.
 async fn by_peer(services: &Services, accounts: &Accounts, peer: &Peer) -> Result<User, ApiError> {
-    let nameless = |uid| {
-        unknown(
-            UserError::new(format!("uid {uid} has no name that remuda can use"))
-                .hint("`remuda login` takes a token"),
-        )
-    };
     let (name, uid) = match peer {
-        Peer::Remote(_) => return Err(unknown(why_unknown(services, ""))),
-        Peer::OnOtherHead { user: LocalUser { uid: uid @ 1.., name }, .. } => {
-            (name.as_ref().and_then(|name| name.parse().ok()).ok_or_else(|| nameless(uid))?, *uid)
-        }
-        Peer::Local { uid: 0 } | Peer::OnOtherHead { .. } => {
+        Peer::Remote(_) => return Err(unauthenticated(no_known_token())),
+        // Root on a head acts as the cluster's founder.
+        Peer::Local { uid: 0 } | Peer::OnOtherHead { user: LocalUser { uid: 0, .. }, .. } => {
             (services.founder.name.clone(), services.founder.uid)
         }
-        Peer::Local { uid } => (
-            services
-                .directory
-                .find(Key::Uid(*uid))
-                .await?
-                .ok_or_else(|| nameless(uid))?
-                .identity
-                .name
-                .clone(),
-            *uid,
-        ),
-        Peer::Relayed { host, credential, user: LocalUser { uid, name } } => {
-            if accounts
-                .machine(MachineKind::LoginHost, host)
-                .is_none_or(|known| known.token != *credential)
-            {
-                return Err(unknown(why_unknown(services, "machine.")));
+        Peer::Local { uid } => {
+            let person = services.directory.find(Key::Uid(*uid)).await?;
+            let person = person.ok_or_else(|| no_usable_name(*uid))?;
+            (person.identity.name.clone(), *uid)
+        }
+        Peer::OnOtherHead { user, .. } => (name_of(user)?, user.uid),
+        Peer::Relayed { host, credential, user } => {
+            // The login host may have been removed since it opened this connection.
+            let login_host = accounts.machine(MachineKind::LoginHost, host);
+            if login_host.is_none_or(|known| known.token != *credential) {
+                return Err(unauthenticated(machine_removed()));
             }
-            if *uid == 0 {
-                let fault = format!(
+            if user.uid == 0 {
+                return Err(forbidden(format!(
                     "root on {} is nobody to the cluster; use your own account",
                     quoted(host.as_str())
-                );
-                return Err(forbidden(fault));
+                )));
             }
-            (name.as_ref().and_then(|name| name.parse().ok()).ok_or_else(|| nameless(uid))?, *uid)
+            (name_of(user)?, user.uid)
         }
     };
     by_name(services, accounts, &name, uid, peer).await
 }
 
+/// Identifies a request by its token or, if it has none, by its connection.
 pub(crate) async fn identify(
     services: &Arc<Services>,
     token: Option<&str>,
@@ -208,22 +223,25 @@ pub(crate) async fn identify(
         return Ok(Party::Machine(machine.clone()));
     }
     let hash = TokenHash::of(token);
-    let refusal = || unknown(why_unknown(services, token));
     if hash == TokenHash::of(&services.credentials.keys.head_token().0) {
         return Ok(Party::Head);
     }
-    let view = accounts
-        .token(&hash)
-        .filter(|view| !view.has_expired(services.clock.now()))
-        .ok_or_else(refusal)?;
-    match (view.kind, view.user.as_ref().and_then(|name| accounts.user(name))) {
-        (TokenKind::Node | TokenKind::LoginHost | TokenKind::Head, _) => {
+    let invalid_token = || unauthenticated(explain_invalid_token(services, token));
+    let now = services.clock.now();
+    let view =
+        accounts.token(&hash).filter(|view| !view.has_expired(now)).ok_or_else(invalid_token)?;
+    match view.kind {
+        TokenKind::Node | TokenKind::LoginHost | TokenKind::Head => {
             Ok(Party::Invitation(view.clone()))
         }
-        (TokenKind::User, Some(User { identity, kind: AccountKind::Member, .. })) => Ok(
-            Party::User(as_member(services, &identity.name, identity.uid, peer).await?, Some(hash)),
-        ),
-        (TokenKind::User, Some(user)) => Ok(Party::User(user.clone(), Some(hash))),
-        _ => Err(refusal()),
+        TokenKind::Monitor => Err(invalid_token()),
+        TokenKind::User => {
+            let user = view.user.as_ref().and_then(|name| accounts.user(name));
+            let mut user = user.ok_or_else(invalid_token)?.clone();
+            if user.kind == AccountKind::Member {
+                user = as_member(services, &user.identity.name, user.identity.uid, peer).await?;
+            }
+            Ok(Party::User(user, Some(hash)))
+        }
     }
 }

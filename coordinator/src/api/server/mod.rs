@@ -1,4 +1,12 @@
-//! What stands before every route: connections, authentication, permissions and limits.
+//! Everything that a request passes before it reaches its route.
+//!
+//! - `connections`, `connection_limit`: accepting connections, and forwarding them to the leader.
+//! - `auth_middleware`: runs the next three for each request, and writes the audit log.
+//! - `identity`: who is calling.
+//! - `permissions`: the table of who may call each route.
+//! - `throttle`: each user's limits.
+//! - `access`: the checks that a handler makes itself, such as who owns a job.
+//! - `error`: the responses for errors.
 
 pub(crate) mod access;
 pub(crate) mod auth_middleware;

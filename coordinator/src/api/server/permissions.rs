@@ -1,4 +1,4 @@
-//! Who may call each route. One that is not listed here is refused to everyone.
+//! Who may call each route. A route that is not listed here is refused to everyone.
 //!
 //! A route about one user's job or files also checks that the caller is that user or an operator.
 
@@ -10,31 +10,38 @@ use remuda_common::auth::users::{
 
 use super::access::{at_least, forbidden};
 
+/// Who may call a route.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Who {
     Anyone,
     AtLeast(AccessRole),
     /// A user, or an agent for one of their attempts.
     UserOrAttempt,
+    /// An agent, on behalf of a live attempt.
     Attempt,
-    /// An agent that has been asked to call back.
-    Dialled,
-    /// A join token, or an admin.
-    Invited,
+    /// An agent that has been asked to call back. The route's handler checks its one-time token.
+    CalledBackAgent,
+    /// The holder of a join token, or an admin.
+    JoinTokenOrAdmin,
+    /// A node or a login host that has joined.
     Machine,
     ViewerOrMachine,
+    /// Another head.
     Head,
 }
 
+/// Whether a route's calls are audited, and whether they count among the user's concurrent
+/// requests.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Effect {
+    /// Not audited. Counts as a concurrent request.
     Reads,
-    /// It may wait long for others, so it holds none of its user's turns.
+    /// Not audited. Does not count as a concurrent request, because it may last long.
     Streams,
-    /// It goes into the audit log.
+    /// Audited. Counts as a concurrent request.
     Changes,
-    /// So does this, though it holds no turn.
-    Enters,
+    /// Audited. Does not count as a concurrent request, because it may last long.
+    OpensSession,
 }
 
 pub(crate) struct Rule {
@@ -42,14 +49,15 @@ pub(crate) struct Rule {
     path: &'static str,
     pub who: Who,
     pub effect: Effect,
-    /// It reads on from "may".
+    /// What the route does, for messages and the audit log. It reads on from "may".
     pub action: &'static str,
 }
 
 use self::{
-    Effect::{Changes, Enters, Reads, Streams},
+    Effect::{Changes, OpensSession, Reads, Streams},
     Who::{
-        Anyone, AtLeast, Attempt, Dialled, Head, Invited, Machine, UserOrAttempt, ViewerOrMachine,
+        Anyone, AtLeast, Attempt, CalledBackAgent, Head, JoinTokenOrAdmin, Machine, UserOrAttempt,
+        ViewerOrMachine,
     },
 };
 use crate::api::ApiError;
@@ -99,7 +107,7 @@ const RULES: &[Rule] = &[
     rule("POST", "/jobs/{id}/hold", AtLeast(User), Changes, "hold a job"),
     rule("POST", "/jobs/{id}/release", AtLeast(User), Changes, "release a job"),
     rule("POST", "/jobs/{id}/retry", AtLeast(User), Changes, "retry a job"),
-    rule("GET", "/jobs/{id}/session", AtLeast(User), Enters, "enter a job"),
+    rule("GET", "/jobs/{id}/session", AtLeast(User), OpensSession, "enter a job"),
     rule("GET", "/jobs/{id}/log", AtLeast(User), Streams, "read a log"),
     rule("GET", "/jobs/{id}/trace", AtLeast(User), Reads, "read a trace"),
     rule("GET", "/jobs/{id}/outputs", AtLeast(User), Reads, "fetch outputs"),
@@ -119,7 +127,7 @@ const RULES: &[Rule] = &[
     rule("POST", "/nodes/{name}/resume", AtLeast(Operator), Changes, "resume a node"),
     rule("POST", "/nodes/{name}/lost", AtLeast(Operator), Changes, "declare a node lost"),
     rule("POST", "/nodes/{name}/labels", AtLeast(Operator), Changes, "label a node"),
-    rule("POST", "/nodes/{name}/test", AtLeast(Operator), Enters, "test a node's GPUs"),
+    rule("POST", "/nodes/{name}/test", AtLeast(Operator), OpensSession, "test a node's GPUs"),
     rule("POST", "/log-level", AtLeast(Operator), Changes, "set a log level"),
     rule("GET", "/history", AtLeast(Operator), Reads, "read everyone's history"),
     rule("GET", "/users", AtLeast(Operator), Reads, "list users"),
@@ -144,9 +152,9 @@ const RULES: &[Rule] = &[
     rule("GET", "/portal/jobs/{id}/outputs/{task}", AtLeast(User), Reads, "fetch outputs"),
     rule("POST", "/portal/forecast", AtLeast(User), Reads, "ask for a prediction"),
 
-    rule("POST", "/agent/join", Invited, Changes, "join a machine"),
-    rule("GET", "/agent/head-files", Invited, Changes, "fetch the cluster's keys for a head"),
-    rule("POST", "/agent/head", Invited, Changes, "join a head"),
+    rule("POST", "/agent/join", JoinTokenOrAdmin, Changes, "join a machine"),
+    rule("GET", "/agent/head-files", JoinTokenOrAdmin, Changes, "fetch the cluster's keys for a head"),
+    rule("POST", "/agent/head", JoinTokenOrAdmin, Changes, "join a head"),
     rule("POST", "/agent/head-report", Head, Reads, "report as a head"),
     rule("GET", "/agent/roster", Head, Reads, "see the heads' own list"),
     rule("GET", "/agent/forward", Head, Reads, "pass a connection on"),
@@ -155,19 +163,27 @@ const RULES: &[Rule] = &[
     rule("GET", "/agent/bus", ViewerOrMachine, Reads, "see nats-server's settings"),
     rule("GET", "/agent/inheritance", Attempt, Reads, "fetch an attempt's inputs"),
     rule("POST", "/agent/trace", Attempt, Reads, "add to a trace"),
-    rule("GET", "/agent/session", Dialled, Streams, "answer a session"),
+    rule("GET", "/agent/session", CalledBackAgent, Streams, "answer a session"),
 ];
 
-pub(crate) fn find(method: &Method, route: &str) -> Option<&'static Rule> {
-    let path = route.strip_prefix(crate::api::API).unwrap_or(route);
-    let with = |method: &str| RULES.iter().find(|rule| rule.path == path && rule.method == method);
-    with(method.as_str()).or_else(|| with("GET").filter(|_| method == Method::HEAD))
+fn find_exact(method: &str, path: &str) -> Option<&'static Rule> {
+    RULES.iter().find(|rule| rule.path == path && rule.method == method)
 }
 
-/// For the portal, which offers only what a route would allow.
+/// The rule of a route. A HEAD without a rule of its own has the rule of the GET.
+pub(crate) fn find(method: &Method, route: &str) -> Option<&'static Rule> {
+    let path = route.strip_prefix(crate::api::API).unwrap_or(route);
+    match find_exact(method.as_str(), path) {
+        None if method == Method::HEAD => find_exact("GET", path),
+        found => found,
+    }
+}
+
+/// Fails unless a user's access role allows a route. The portal uses this to offer only what REST
+/// would allow.
 pub fn permit(user: &users::User, method: &str, path: &str) -> Result<(), ApiError> {
-    match RULES.iter().find(|rule| rule.path == path && rule.method == method) {
-        Some(Rule { who: AtLeast(least), action, .. }) => at_least(user, *least, action),
+    match find_exact(method, path) {
+        Some(Rule { who: AtLeast(min_role), action, .. }) => at_least(user, *min_role, action),
         _ => Err(forbidden(format!("no rule lets a user {method} {path}"))),
     }
 }
