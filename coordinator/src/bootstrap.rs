@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Keys,
     auth::{
-        accounts::{AccountChange, Mint, check_identity},
+        accounts::{AccountChange, TokenIssuer, check_identity},
         credentials::ADMIN_TOKEN,
         nss::{self, Key},
         tls,
@@ -75,7 +75,7 @@ pub fn leave(
     }
     let issuer = Keys::open(&config.state_dir)?.issuer();
     let url = config.public_url(config.listen);
-    let mint = Mint { issuer, url, authority: tls::authority(config)? };
+    let mint = TokenIssuer { issuer, url, authority: tls::authority(config)? };
     let created_at = Timestamp::from(SystemTime::now());
     let kind = TokenKind::Node;
     let expires_at = Some(created_at + JOIN_TOKEN_LIFE);

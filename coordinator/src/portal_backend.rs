@@ -32,7 +32,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tower_service::Service;
 
 use crate::{
-    api::{self, Peer, Place, Services},
+    api::{self, ConnectionPermit, Peer, Services},
     auth::accounts::TokenHash,
     history::accounting::Period,
 };
@@ -40,7 +40,7 @@ pub use crate::{
     api::{
         cache::Cache,
         routes::for_portal::{SESSION_LIFETIME, session_request},
-        server::{error::ApiError, permissions::permit as check_permission},
+        server::{error::ApiError, permissions::check_permission},
     },
     util::low_priority::run as run_at_low_priority,
 };
@@ -100,7 +100,7 @@ impl Backend {
         if let Some(peer) = browser_request.extensions.get::<Peer>() {
             origin.insert(peer.clone());
         }
-        if let Some(permit) = browser_request.extensions.get::<Arc<Place>>() {
+        if let Some(permit) = browser_request.extensions.get::<Arc<ConnectionPermit>>() {
             origin.insert(permit.clone());
         }
         RestConnection { rest: self.rest.clone(), origin }
@@ -108,7 +108,7 @@ impl Backend {
 
     /// Waits until the user may send another large body. Hold the permit while reading it.
     pub async fn upload_permit(&self, user: &User) -> Option<OwnedSemaphorePermit> {
-        self.services.throttle.upload_turn(&user.identity.name).await
+        self.services.throttle.upload_permit(&user.identity.name).await
     }
 
     pub fn now(&self) -> Timestamp {

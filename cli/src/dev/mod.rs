@@ -301,8 +301,11 @@ impl Dev {
     /// Writes the logins, and tells the user that the cluster is ready.
     async fn announce(&self, client: &Client, nodes: &[NodeView]) -> anyhow::Result<()> {
         let link = portal::login_link(client).await?;
-        let monitor =
-            format!("NATS_URL={}\n\n{}", self.nats_url(), self.keys.own_monitor_pass()?.to_file());
+        let monitor = format!(
+            "NATS_URL={}\n\n{}",
+            self.nats_url(),
+            self.keys.dev_monitor_credentials()?.to_file()
+        );
         files::write_private(&self.directory.monitor_file(), &monitor)?;
         if login::running_dev_link().is_some_and(|other| other.exists()) {
             output::note(

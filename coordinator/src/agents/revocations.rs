@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::sync::Mutex;
 
 use crate::{
-    auth::credentials::HeadCredentials, leader::Handle, nats::system_account::System,
+    auth::credentials::HeadCredentials, leader::Handle, nats::system_account::SystemAccount,
     util::clock::Clock,
 };
 
@@ -21,7 +21,7 @@ struct SentList {
 
 /// Sends the journal's list of revoked keys to NATS.
 pub(crate) struct Revocations {
-    system: System,
+    system: SystemAccount,
     leader: Handle,
     credentials: Arc<HeadCredentials>,
     clock: Clock,
@@ -30,7 +30,7 @@ pub(crate) struct Revocations {
 
 impl Revocations {
     pub fn new(
-        system: System,
+        system: SystemAccount,
         leader: Handle,
         credentials: Arc<HeadCredentials>,
         clock: Clock,

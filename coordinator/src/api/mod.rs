@@ -44,7 +44,7 @@ pub(crate) use self::{
         policy::usage_in,
     },
     server::{
-        connection_limit::Place,
+        connection_limit::ConnectionPermit,
         connections::{Frontend, Listeners, Peer, Relayed, accept},
         error::ApiError,
         throttle::Throttle,
@@ -161,7 +161,10 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .route("/api/v1/portal/jobs/{id}/outputs/{task}", get(outputs::archive))
         .route("/api/v1/portal/nodes/{name}", get(for_portal::node))
         .route("/api/v1/portal/forecast", post(submission::forecast))
-        .route_layer(middleware::from_fn_with_state(services.clone(), auth_middleware::guard))
+        .route_layer(middleware::from_fn_with_state(
+            services.clone(),
+            auth_middleware::authorise_and_audit,
+        ))
         .layer(DefaultBodyLimit::max(MAX_BODY.length()))
         .layer(middleware::map_response_with_state(services.clone(), heads::add_heads_header))
         .with_state(services)

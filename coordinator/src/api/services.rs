@@ -10,14 +10,14 @@ use super::{LoginLinks, Relayed, Sessions, Throttle, cache::Cache};
 use crate::{
     agents::revocations::Revocations,
     artifacts::{Store, gc::GarbageCollector, references::ReferenceFinder},
-    auth::{credentials::HeadCredentials, nss::Directory, tls, vault::Vault},
+    auth::{credentials::HeadCredentials, nss::NameService, tls, vault::Vault},
     config::Config,
     ha::{Endpoints, MembershipStore, Peers},
     history::{History, audit::Audit},
     leader::Handle,
     logs::{events::EventLog, store::LogStore, traces::Traces},
     monitoring::metrics::MetricsPage,
-    nats::{connection::Bus, system_account::System},
+    nats::{connection::Bus, system_account::SystemAccount},
     recovery::backup::saving::LiveBackup,
     util::clock::Clock,
 };
@@ -34,14 +34,14 @@ pub(crate) struct Services {
     /// The admin whose token is kept in the state directory.
     pub founder: Identity,
     pub credentials: Arc<HeadCredentials>,
-    pub certificate: Option<watch::Receiver<tls::Served>>,
-    pub directory: Directory,
+    pub certificate: Option<watch::Receiver<tls::ServedCertificate>>,
+    pub name_service: NameService,
     pub vault: Arc<Vault>,
     pub revocations: Arc<Revocations>,
 
     // NATS and the heads
     pub bus: Bus,
-    pub system: System,
+    pub system: SystemAccount,
     pub membership: MembershipStore,
     pub endpoints: Endpoints,
     pub peers: Arc<Peers>,

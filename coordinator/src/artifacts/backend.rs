@@ -14,7 +14,7 @@ use crate::{config::Config, nats::connection::Login};
 /// The name of one stored copy of a chunk. Each copy has a name of its own, so deleting one never
 /// races with storing the same content again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Name {
+pub(super) struct CopyName {
     pub digest: Digest,
     pub size: u32,
     /// The number of messages that hold the chunk in JetStream. It is 1 in the other backends.
@@ -23,13 +23,13 @@ pub(super) struct Name {
     copy: u32,
 }
 
-impl fmt::Display for Name {
+impl fmt::Display for CopyName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}-{}-{}-{}", self.digest, self.size, self.parts, self.copy)
     }
 }
 
-impl FromStr for Name {
+impl FromStr for CopyName {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
@@ -46,9 +46,9 @@ impl FromStr for Name {
 }
 
 /// One copy of a chunk that a listing has found.
-pub(super) struct Found {
+pub(super) struct ListedCopy {
     pub user: UserName,
-    pub name: Name,
+    pub name: CopyName,
     /// False if the write was interrupted.
     pub is_complete: bool,
 }
@@ -78,12 +78,12 @@ impl Backend {
         Some(config.store.folder.as_deref().unwrap_or(&config.state_dir))
     }
 
-    pub fn new_name(&self, digest: Digest, size: usize) -> Name {
+    pub fn new_name(&self, digest: Digest, size: usize) -> CopyName {
         let parts = match self {
             Self::JetStream(stream) => size.div_ceil(stream.part_size()).max(1),
             _ => 1,
         };
-        Name {
+        CopyName {
             digest,
             size: size as u32,
             parts: parts as u16,
@@ -91,7 +91,7 @@ impl Backend {
         }
     }
 
-    pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
+    pub async fn list(&self) -> anyhow::Result<Vec<ListedCopy>> {
         match self {
             Self::JetStream(stream) => stream.list().await,
             Self::Directory(directory) => directory.list().await,
@@ -99,7 +99,7 @@ impl Backend {
         }
     }
 
-    pub async fn put(&self, user: &UserName, name: Name, content: Bytes) -> anyhow::Result<()> {
+    pub async fn put(&self, user: &UserName, name: CopyName, content: Bytes) -> anyhow::Result<()> {
         match self {
             Self::JetStream(stream) => stream.put(user, name, content).await,
             Self::Directory(directory) => directory.put(user, name, content).await,
@@ -107,7 +107,7 @@ impl Backend {
         }
     }
 
-    pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
+    pub async fn get(&self, user: &UserName, name: CopyName) -> anyhow::Result<Option<Bytes>> {
         match self {
             Self::JetStream(stream) => stream.get(user, name).await,
             Self::Directory(directory) => directory.get(user, name).await,
@@ -116,7 +116,7 @@ impl Backend {
     }
 
     /// Deletes a copy. It is no error if the copy does not exist.
-    pub async fn delete(&self, user: &UserName, name: Name) -> anyhow::Result<()> {
+    pub async fn delete(&self, user: &UserName, name: CopyName) -> anyhow::Result<()> {
         match self {
             Self::JetStream(stream) => stream.delete(user, name).await,
             Self::Directory(directory) => directory.delete(user, name).await,

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use remuda_common::base::ids::{ClusterId, UserName};
 use tokio::task::spawn_blocking;
 
-use super::backend::{Found, Name};
+use super::backend::{CopyName, ListedCopy};
 
 pub(super) struct Directory(PathBuf);
 
@@ -34,15 +34,15 @@ fn parse_file_name<T: FromStr>(path: &Path) -> Option<T> {
 }
 
 /// Lists every chunk under `root`, and skips files with other names. This blocks.
-fn list_chunks(root: &Path) -> io::Result<Vec<Found>> {
+fn list_chunks(root: &Path) -> io::Result<Vec<ListedCopy>> {
     let mut found = Vec::new();
     for user_directory in entries_of(root)? {
         let Some(user) = parse_file_name::<UserName>(&user_directory) else { continue };
         for shard in entries_of(&user_directory)? {
             for file in entries_of(&shard)? {
-                let Some(name) = parse_file_name::<Name>(&file) else { continue };
+                let Some(name) = parse_file_name::<CopyName>(&file) else { continue };
                 let is_complete = fs::metadata(&file)?.len() == u64::from(name.size);
-                found.push(Found { user: user.clone(), name, is_complete });
+                found.push(ListedCopy { user: user.clone(), name, is_complete });
             }
         }
     }
@@ -61,16 +61,16 @@ impl Directory {
         }
     }
 
-    fn path(&self, user: &UserName, name: Name) -> PathBuf {
+    fn path(&self, user: &UserName, name: CopyName) -> PathBuf {
         self.0.join(format!("{user}/{:02x}/{name}", name.digest.0[0]))
     }
 
-    pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
+    pub async fn list(&self) -> anyhow::Result<Vec<ListedCopy>> {
         let root = self.0.clone();
         Ok(spawn_blocking(move || list_chunks(&root)).await??)
     }
 
-    pub async fn put(&self, user: &UserName, name: Name, content: Bytes) -> anyhow::Result<()> {
+    pub async fn put(&self, user: &UserName, name: CopyName, content: Bytes) -> anyhow::Result<()> {
         let path = self.path(user, name);
         let write = move || {
             let directory = path.parent().unwrap_or(&path);
@@ -83,7 +83,7 @@ impl Directory {
         Ok(spawn_blocking(write).await??)
     }
 
-    pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
+    pub async fn get(&self, user: &UserName, name: CopyName) -> anyhow::Result<Option<Bytes>> {
         match tokio::fs::read(self.path(user, name)).await {
             // If the cluster's whole directory is missing, the disk is not mounted, and the chunk may
             // well exist. That is an error.
@@ -97,7 +97,7 @@ impl Directory {
         }
     }
 
-    pub async fn delete(&self, user: &UserName, name: Name) -> anyhow::Result<()> {
+    pub async fn delete(&self, user: &UserName, name: CopyName) -> anyhow::Result<()> {
         match tokio::fs::remove_file(self.path(user, name)).await {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
             _ => Ok(()),

@@ -18,7 +18,7 @@ use remuda_scheduler::State;
 use super::{
     Pin, Store,
     references::{ReferenceFinder, References},
-    user_index::IDLE,
+    user_index::UPLOAD_IDLE_TIMEOUT,
 };
 
 const SWEEP_INTERVAL: Seconds = Seconds::minutes(10);
@@ -68,7 +68,7 @@ impl GarbageCollector {
     /// may be held by what other users no longer want.
     pub async fn make_room(&self, user: &UserName) -> anyhow::Result<()> {
         let total: Bytes =
-            self.store.with_shelves(|all| all.values().map(|state| state.shelf.used).sum());
+            self.store.with_users(|users| users.values().map(|state| state.index.used).sum());
         if total + Bytes::of(MAX_CHUNK) > self.store.config.store.size {
             self.sweep_all().await
         } else {
@@ -83,16 +83,16 @@ impl GarbageCollector {
         store.backend().await?;
         // Reading manifests is slow the first time, so it is done before uploads are held up.
         self.survey(user).await?;
-        let _exclusive = store.gate(user).write_owned().await;
+        let _exclusive = store.sweep_lock(user).write_owned().await;
         let (references, manifests) = self.survey(user).await?;
         let is_pin_live = |pin: &Pin, used_at: Timestamp| match pin {
-            Pin::Upload(_) => now < used_at + IDLE,
+            Pin::Upload(_) => now < used_at + UPLOAD_IDLE_TIMEOUT,
             Pin::Attempt(attempt) => references.live_attempts.contains(attempt),
         };
         // An attempt that was saving before a restart may be reported at any time while it lives.
-        let spares_inherited = now < self.started_at + IDLE
+        let spares_inherited = now < self.started_at + UPLOAD_IDLE_TIMEOUT
             || !references.live_attempts.is_disjoint(&self.inherited_attempts);
-        store.with_shelf(user, |shelf| shelf.sweep(&manifests, is_pin_live, spares_inherited));
+        store.with_index(user, |index| index.sweep(&manifests, is_pin_live, spares_inherited));
         Ok(())
     }
 
@@ -117,15 +117,15 @@ impl GarbageCollector {
         self.release(user).await?;
         let store = &self.store;
         let backend = store.backend().await?;
-        if store.with_shelf(user, |shelf| !shelf.litter.is_empty()) {
+        if store.with_index(user, |index| !index.garbage.is_empty()) {
             // A leader that has been superseded knows nothing of the jobs that want the chunks by now.
             self.references.leader.confirm_leadership().await?;
         }
-        while let Some(name) = store.with_shelf(user, |shelf| shelf.litter.last().copied()) {
+        while let Some(name) = store.with_index(user, |index| index.garbage.last().copied()) {
             backend.delete(user, name).await?;
-            store.with_shelf(user, |shelf| {
-                if let Some(position) = shelf.litter.iter().rposition(|other| *other == name) {
-                    shelf.litter.remove(position);
+            store.with_index(user, |index| {
+                if let Some(position) = index.garbage.iter().rposition(|other| *other == name) {
+                    index.garbage.remove(position);
                 }
             });
         }
@@ -134,7 +134,7 @@ impl GarbageCollector {
 
     async fn sweep_all(&self) -> anyhow::Result<()> {
         self.store.backend().await?;
-        for user in self.store.with_shelves(|users| users.keys().cloned().collect::<Vec<_>>()) {
+        for user in self.store.with_users(|users| users.keys().cloned().collect::<Vec<_>>()) {
             self.sweep(&user).await?;
         }
         Ok(())

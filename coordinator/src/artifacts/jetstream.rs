@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::TryStreamExt;
 use remuda_common::base::{ids::UserName, units};
 
-use super::backend::{Found, Name};
+use super::backend::{CopyName, ListedCopy};
 use crate::nats::{
     connection::{Bus, Login, Traffic},
     stream::{if_stored, require_stored},
@@ -26,16 +26,16 @@ pub(super) struct JetStream {
 }
 
 /// The subject of one copy. The user's name is in hexadecimal, because it may contain dots.
-fn subject(user: &UserName, name: Name) -> String {
+fn subject(user: &UserName, name: CopyName) -> String {
     format!("{SUBJECT}.{}.{name}", hex::encode(user.as_str()))
 }
 
 /// The inverse of [`subject`]. `messages` is the number of messages that the subject has.
-fn parse_subject(subject: &str, messages: usize) -> Option<Found> {
+fn parse_subject(subject: &str, messages: usize) -> Option<ListedCopy> {
     let (user, name) = subject.strip_prefix(SUBJECT)?.strip_prefix('.')?.split_once('.')?;
     let user = String::from_utf8(hex::decode(user).ok()?).ok()?.parse().ok()?;
-    let name: Name = name.parse().ok()?;
-    Some(Found { user, name, is_complete: messages == usize::from(name.parts) })
+    let name: CopyName = name.parse().ok()?;
+    Some(ListedCopy { user, name, is_complete: messages == usize::from(name.parts) })
 }
 
 impl JetStream {
@@ -76,7 +76,7 @@ impl JetStream {
         self.bus.record_room()
     }
 
-    pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
+    pub async fn list(&self) -> anyhow::Result<Vec<ListedCopy>> {
         let subjects = self.stream.info_with_subjects(format!("{SUBJECT}.>")).await?;
         Ok(subjects
             .try_filter_map(async |(subject, count)| Ok(parse_subject(&subject, count)))
@@ -84,7 +84,12 @@ impl JetStream {
             .await?)
     }
 
-    pub async fn put(&self, user: &UserName, name: Name, mut content: Bytes) -> anyhow::Result<()> {
+    pub async fn put(
+        &self,
+        user: &UserName,
+        name: CopyName,
+        mut content: Bytes,
+    ) -> anyhow::Result<()> {
         self.bus.require_connection()?;
         let part_size = content.len().div_ceil(name.parts.into());
         for _ in 0..name.parts {
@@ -94,7 +99,7 @@ impl JetStream {
         Ok(())
     }
 
-    pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
+    pub async fn get(&self, user: &UserName, name: CopyName) -> anyhow::Result<Option<Bytes>> {
         self.bus.require_connection()?;
         let mut content = Vec::with_capacity(name.size as usize);
         let mut from = 1;
@@ -122,7 +127,7 @@ impl JetStream {
         Ok(Some(content.into()))
     }
 
-    pub async fn delete(&self, user: &UserName, name: Name) -> anyhow::Result<()> {
+    pub async fn delete(&self, user: &UserName, name: CopyName) -> anyhow::Result<()> {
         self.bus.require_connection()?;
         self.stream.purge().filter(subject(user, name)).await?;
         Ok(())

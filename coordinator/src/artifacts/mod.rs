@@ -32,8 +32,8 @@ use remuda_common::{
 use tokio::sync::{Notify, OnceCell, RwLock};
 
 use self::{
-    backend::{Backend, Found},
-    user_index::Shelf,
+    backend::{Backend, ListedCopy},
+    user_index::UserIndex,
 };
 use crate::{
     config::Config,
@@ -48,12 +48,12 @@ const MAKE_ROOM_HINT: &str =
 
 #[derive(Default)]
 struct UserState {
-    shelf: Shelf,
-    /// See [`Store::gate`].
-    gate: Arc<RwLock<()>>,
+    index: UserIndex,
+    /// See [`Store::sweep_lock`].
+    sweep_lock: Arc<RwLock<()>>,
 }
 
-type Shelves = BTreeMap<UserName, UserState>;
+type Users = BTreeMap<UserName, UserState>;
 
 /// The chunks of all users: the backend that holds them, and an index of them in memory.
 pub(crate) struct Store {
@@ -63,14 +63,14 @@ pub(crate) struct Store {
     clock: Clock,
     /// Opened on first use, so that jobs without files still run while the backend is unreachable.
     backend: OnceCell<Backend>,
-    shelves: Mutex<Shelves>,
+    users: Mutex<Users>,
     pub wants_sweep: Notify,
 }
 
 /// The name of this cluster's part of a directory or a bucket. A restored cluster gets a new name.
 /// Otherwise, trying a backup on a spare machine would sweep away the files of the cluster that
 /// still runs.
-pub(crate) fn part_of(registry: &Registry) -> anyhow::Result<ClusterId> {
+pub(crate) fn namespace_of(registry: &Registry) -> anyhow::Result<ClusterId> {
     let (cluster, _) = registry.identity.as_ref().context("the cluster has no name yet")?;
     match registry.restored_as {
         Some(incarnation) => Ok(format!("{cluster}-{incarnation}").parse()?),
@@ -86,32 +86,32 @@ impl Store {
             cluster,
             clock,
             backend: OnceCell::new(),
-            shelves: Mutex::default(),
+            users: Mutex::default(),
             wants_sweep: Notify::new(),
         }
     }
 
-    fn with_shelves<T>(&self, work: impl FnOnce(&mut Shelves) -> T) -> T {
-        work(&mut lock(&self.shelves))
+    fn with_users<T>(&self, work: impl FnOnce(&mut Users) -> T) -> T {
+        work(&mut lock(&self.users))
     }
 
-    fn with_shelf<T>(&self, user: &UserName, work: impl FnOnce(&mut Shelf) -> T) -> T {
-        self.with_shelves(|users| work(&mut users.entry(user.clone()).or_default().shelf))
+    fn with_index<T>(&self, user: &UserName, work: impl FnOnce(&mut UserIndex) -> T) -> T {
+        self.with_users(|users| work(&mut users.entry(user.clone()).or_default().index))
     }
 
     /// The lock that orders a user's sweeps and pins. A sweep holds it for writing, and whatever
     /// pins or unpins holds it for reading. A sweep thus sees either a pin or the job that has
     /// taken over from that pin.
-    fn gate(&self, user: &UserName) -> Arc<RwLock<()>> {
-        self.with_shelves(|users| users.entry(user.clone()).or_default().gate.clone())
+    fn sweep_lock(&self, user: &UserName) -> Arc<RwLock<()>> {
+        self.with_users(|users| users.entry(user.clone()).or_default().sweep_lock.clone())
     }
 
     async fn backend(&self) -> anyhow::Result<&Backend> {
         let open = async || {
             let backend = Backend::open(&self.config, &self.login, &self.cluster).await?;
-            for Found { user, name, is_complete } in backend.list().await? {
-                self.with_shelf(&user, |shelf| {
-                    if is_complete { shelf.add(name, true) } else { shelf.litter.push(name) }
+            for ListedCopy { user, name, is_complete } in backend.list().await? {
+                self.with_index(&user, |index| {
+                    if is_complete { index.add(name, true) } else { index.garbage.push(name) }
                 });
             }
             anyhow::Ok(backend)
@@ -121,20 +121,24 @@ impl Store {
 
     pub async fn used(&self, user: &UserName) -> anyhow::Result<Bytes> {
         self.backend().await?;
-        Ok(self.with_shelf(user, |shelf| shelf.used))
+        Ok(self.with_index(user, |index| index.used))
     }
 
     pub async fn all_chunks(&self) -> anyhow::Result<Vec<(UserName, Digest)>> {
         self.backend().await?;
         let mut chunks = Vec::new();
-        for (user, state) in lock(&self.shelves).iter() {
-            chunks.extend(state.shelf.chunks.keys().map(|digest| (user.clone(), *digest)));
+        for (user, state) in lock(&self.users).iter() {
+            chunks.extend(state.index.chunks.keys().map(|digest| (user.clone(), *digest)));
         }
         Ok(chunks)
     }
 
     /// Stores a chunk from a backup, regardless of the quotas.
-    pub async fn bring_back(&self, user: &UserName, content: bytes::Bytes) -> anyhow::Result<()> {
+    pub async fn restore_chunk(
+        &self,
+        user: &UserName,
+        content: bytes::Bytes,
+    ) -> anyhow::Result<()> {
         let backend = self.backend().await?;
         let digest = Digest::of(&content);
         // An interrupted restore may already have stored the chunk.
@@ -147,13 +151,13 @@ impl Store {
     /// Protects a chunk from sweeps. Returns false if the user has no such chunk.
     pub async fn pin(&self, user: &UserName, pin: &Pin, digest: Digest) -> anyhow::Result<bool> {
         self.backend().await?;
-        let _shared = self.gate(user).read_owned().await;
-        Ok(self.with_shelf(user, |shelf| shelf.pin(self.clock.now(), pin, digest)))
+        let _shared = self.sweep_lock(user).read_owned().await;
+        Ok(self.with_index(user, |index| index.pin(self.clock.now(), pin, digest)))
     }
 
     pub async fn unpin(&self, user: &UserName, pin: &Pin) {
-        let _shared = self.gate(user).read_owned().await;
-        self.with_shelf(user, |shelf| shelf.pins.remove(pin));
+        let _shared = self.sweep_lock(user).read_owned().await;
+        self.with_index(user, |index| index.pins.remove(pin));
     }
 
     /// The inner result is an error if storing `size` more would use up the space that is kept
@@ -175,10 +179,10 @@ impl Store {
     /// small.
     fn reserve(&self, user: &UserName, size: Bytes) -> Result<(), UserError> {
         let limits = &self.config.store;
-        self.with_shelves(|users| {
-            let total: Bytes = users.values().map(|state| state.shelf.used).sum();
-            let shelf = &mut users.entry(user.clone()).or_default().shelf;
-            if shelf.used + size > limits.quota {
+        self.with_users(|users| {
+            let total: Bytes = users.values().map(|state| state.index.used).sum();
+            let index = &mut users.entry(user.clone()).or_default().index;
+            if index.used + size > limits.quota {
                 return Err(UserError::new(format!(
                     "{user}'s files would be over their quota of {} in the store",
                     limits.quota
@@ -187,7 +191,7 @@ impl Store {
             if total + size > limits.size {
                 return Err(UserError::new(format!("the store is full: it holds {}", limits.size)));
             }
-            shelf.used += size;
+            index.used += size;
             Ok(())
         })
     }
@@ -211,15 +215,15 @@ impl Store {
         }
         let name = backend.new_name(digest, content.len());
         let written = backend.put(user, name, content).await;
-        let _shared = self.gate(user).read_owned().await;
-        self.with_shelf(user, |shelf| {
-            shelf.used -= size;
+        let _shared = self.sweep_lock(user).read_owned().await;
+        self.with_index(user, |index| {
+            index.used -= size;
             if written.is_ok() {
-                shelf.add(name, false)
+                index.add(name, false)
             } else {
-                shelf.litter.push(name)
+                index.garbage.push(name)
             }
-            shelf.pin(self.clock.now(), pin, digest);
+            index.pin(self.clock.now(), pin, digest);
         });
         written.context("cannot write to the store").map(Ok)
     }
@@ -232,16 +236,16 @@ impl Store {
         digest: Digest,
     ) -> anyhow::Result<Option<bytes::Bytes>> {
         let backend = self.backend().await?;
-        let known = |shelf: &mut Shelf| shelf.chunks.get(&digest).map(|held| held.name);
-        let Some(name) = self.with_shelf(user, known) else { return Ok(None) };
+        let known = |index: &mut UserIndex| index.chunks.get(&digest).map(|chunk| chunk.name);
+        let Some(name) = self.with_index(user, known) else { return Ok(None) };
         let content = backend.get(user, name).await.context("cannot read from the store")?;
         let content = tokio::task::spawn_blocking(move || {
             content.filter(|content| Digest::of(content) == digest)
         })
         .await?;
-        if content.is_none() && self.with_shelf(user, known) == Some(name) {
+        if content.is_none() && self.with_index(user, known) == Some(name) {
             tracing::error!("chunk {digest} of {user} is damaged or missing in the store");
-            self.with_shelf(user, |shelf| shelf.remove(digest));
+            self.with_index(user, |index| index.remove(digest));
         }
         Ok(content)
     }
@@ -253,29 +257,29 @@ impl Store {
         manifest: Digest,
     ) -> anyhow::Result<Option<Arc<[Digest]>>> {
         if let Some(known) =
-            self.with_shelf(user, |shelf| shelf.chunks.get(&manifest)?.lists.clone())
+            self.with_index(user, |index| index.chunks.get(&manifest)?.listed_chunks.clone())
         {
             return Ok(Some(known));
         }
         let Some(content) = self.get(user, manifest).await? else { return Ok(None) };
         let Some(Manifest(entries)) = Manifest::decode(&content) else { return Ok(None) };
         let chunks: Arc<[Digest]> = entries.into_iter().map(|(digest, _)| digest).collect();
-        self.with_shelf(user, |shelf| {
-            if let Some(held) = shelf.chunks.get_mut(&manifest) {
-                held.lists = Some(chunks.clone());
+        self.with_index(user, |index| {
+            if let Some(chunk) = index.chunks.get_mut(&manifest) {
+                chunk.listed_chunks = Some(chunks.clone());
             }
         });
         Ok(Some(chunks))
     }
 
     /// Whether the user has a bundle's manifest and every chunk that it lists.
-    pub async fn has_whole(&self, user: &UserName, bundle: Bundle) -> anyhow::Result<bool> {
+    pub async fn has_bundle(&self, user: &UserName, bundle: Bundle) -> anyhow::Result<bool> {
         let Some(chunks) = self.chunks_of(user, bundle.manifest).await? else { return Ok(false) };
-        Ok(self.with_shelf(user, |shelf| {
+        Ok(self.with_index(user, |index| {
             let mut size = Bytes(0);
             for digest in chunks.iter() {
-                let Some(held) = shelf.chunks.get(digest) else { return false };
-                size += Bytes(held.name.size.into());
+                let Some(chunk) = index.chunks.get(digest) else { return false };
+                size += Bytes(chunk.name.size.into());
             }
             size == bundle.size
         }))

@@ -12,7 +12,7 @@ use reqwest::{Client, RequestBuilder, StatusCode};
 use rusty_s3::{Bucket, S3Action, actions::ListObjectsV2};
 
 use super::{
-    backend::{Found, Name},
+    backend::{CopyName, ListedCopy},
     s3_credentials::Provider,
 };
 use crate::config::s3::S3Config;
@@ -38,17 +38,17 @@ impl S3 {
         })
     }
 
-    fn key(&self, user: &UserName, name: Name) -> String {
+    fn key(&self, user: &UserName, name: CopyName) -> String {
         format!("{}{user}/{name}", self.prefix)
     }
 
     /// The inverse of [`Self::key`], for a key that is URL-encoded, as a listing gives it.
-    fn parse_key(&self, encoded: &str) -> Option<Found> {
+    fn parse_key(&self, encoded: &str) -> Option<ListedCopy> {
         let key: String =
             url::form_urlencoded::parse(encoded.as_bytes()).map(|(key, _)| key).collect();
         let (user, name) = key.strip_prefix(&self.prefix)?.split_once('/')?;
         // S3 stores an object whole or not at all.
-        Some(Found { user: user.parse().ok()?, name: name.parse().ok()?, is_complete: true })
+        Some(ListedCopy { user: user.parse().ok()?, name: name.parse().ok()?, is_complete: true })
     }
 
     /// Sends a request, and returns the response's body, or `None` if there is no such object.
@@ -76,7 +76,7 @@ impl S3 {
         bail!("S3 answers {status} for the bucket {}: {}", self.bucket.name(), excerpt(code, 80))
     }
 
-    pub async fn list(&self) -> anyhow::Result<Vec<Found>> {
+    pub async fn list(&self) -> anyhow::Result<Vec<ListedCopy>> {
         let mut found = Vec::new();
         let mut continuation = None::<String>;
         loop {
@@ -100,7 +100,7 @@ impl S3 {
         }
     }
 
-    pub async fn put(&self, user: &UserName, name: Name, content: Bytes) -> anyhow::Result<()> {
+    pub async fn put(&self, user: &UserName, name: CopyName, content: Bytes) -> anyhow::Result<()> {
         let credentials = self.credentials.current().await;
         let url = self
             .bucket
@@ -112,7 +112,7 @@ impl S3 {
             .map(drop)
     }
 
-    pub async fn get(&self, user: &UserName, name: Name) -> anyhow::Result<Option<Bytes>> {
+    pub async fn get(&self, user: &UserName, name: CopyName) -> anyhow::Result<Option<Bytes>> {
         let credentials = self.credentials.current().await;
         let url = self
             .bucket
@@ -121,7 +121,7 @@ impl S3 {
         self.call(self.http.get(url)).await
     }
 
-    pub async fn delete(&self, user: &UserName, name: Name) -> anyhow::Result<()> {
+    pub async fn delete(&self, user: &UserName, name: CopyName) -> anyhow::Result<()> {
         let credentials = self.credentials.current().await;
         let url = self
             .bucket

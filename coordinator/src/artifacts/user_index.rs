@@ -14,10 +14,10 @@ use remuda_common::{
     job::bundle::Digest,
 };
 
-use super::backend::Name;
+use super::backend::CopyName;
 
 /// An upload that has sent nothing for this long counts as abandoned.
-pub(super) const IDLE: Seconds = Seconds::minutes(60);
+pub(super) const UPLOAD_IDLE_TIMEOUT: Seconds = Seconds::minutes(60);
 const MAX_UPLOADS: usize = 1024;
 
 /// A transfer in progress. No job refers to its chunks yet, so the pin keeps them from being
@@ -34,27 +34,27 @@ pub(super) struct Pinned {
     chunks: BTreeSet<Digest>,
 }
 
-pub(super) struct Held {
-    pub name: Name,
+pub(super) struct StoredChunk {
+    pub name: CopyName,
     /// The chunk was stored before this coordinator started. Pins are kept only in memory, so a
     /// transfer that is still running may have pinned it.
     pub is_inherited: bool,
     /// The chunks that this one lists, once it has been read as a manifest.
-    pub lists: Option<Arc<[Digest]>>,
+    pub listed_chunks: Option<Arc<[Digest]>>,
 }
 
 /// One user's chunks.
 #[derive(Default)]
-pub(super) struct Shelf {
-    pub chunks: BTreeMap<Digest, Held>,
+pub(super) struct UserIndex {
+    pub chunks: BTreeMap<Digest, StoredChunk>,
     /// What counts against the user's quota, including the chunks that are being written.
     pub used: Bytes,
     pub pins: BTreeMap<Pin, Pinned>,
     /// Copies that no longer count against the quota, and have yet to be deleted.
-    pub litter: Vec<Name>,
+    pub garbage: Vec<CopyName>,
 }
 
-impl Shelf {
+impl UserIndex {
     /// Protects a chunk from sweeps. Returns false if the user has no such chunk.
     pub fn pin(&mut self, now: Timestamp, pin: &Pin, digest: Digest) -> bool {
         if !self.chunks.contains_key(&digest) {
@@ -84,19 +84,19 @@ impl Shelf {
     }
 
     /// Records a stored copy. A second copy of the same content becomes garbage.
-    pub fn add(&mut self, name: Name, is_inherited: bool) {
+    pub fn add(&mut self, name: CopyName, is_inherited: bool) {
         if self.chunks.contains_key(&name.digest) {
-            self.litter.push(name);
+            self.garbage.push(name);
             return;
         }
         self.used += Bytes(name.size.into());
-        self.chunks.insert(name.digest, Held { name, is_inherited, lists: None });
+        self.chunks.insert(name.digest, StoredChunk { name, is_inherited, listed_chunks: None });
     }
 
     pub fn remove(&mut self, digest: Digest) {
-        if let Some(Held { name, .. }) = self.chunks.remove(&digest) {
+        if let Some(StoredChunk { name, .. }) = self.chunks.remove(&digest) {
             self.used -= Bytes(name.size.into());
-            self.litter.push(name);
+            self.garbage.push(name);
         }
     }
 
@@ -119,7 +119,7 @@ impl Shelf {
             let Some(manifest) = self.chunks.get(digest) else { continue };
             let set = if *is_needed { &mut needed } else { &mut released };
             set.insert(digest);
-            set.extend(manifest.lists.as_deref().unwrap_or_default());
+            set.extend(manifest.listed_chunks.as_deref().unwrap_or_default());
         }
 
         let mut unwanted = Vec::new();
@@ -143,26 +143,26 @@ mod tests {
     fn a_sweep_spares_what_is_needed_pinned_or_perhaps_in_transfer() {
         // Each letter is a chunk. `A` and `B` are manifests, and only `A` is needed. `s` is in both,
         // `d` and `p` only in `B`, and `i` and `o` in neither. `p` is pinned. `d` and `i` are inherited.
-        let mut shelf = Shelf::default();
+        let mut index = UserIndex::default();
         let digest = |letter: char| Digest([letter as u8; 32]);
         for letter in "ABsdpio".chars() {
-            shelf.add(format!("{}-1-1-0", digest(letter)).parse().unwrap(), "di".contains(letter));
+            index.add(format!("{}-1-1-0", digest(letter)).parse().unwrap(), "di".contains(letter));
         }
         for (manifest, chunks) in [('A', "s"), ('B', "sdp")] {
-            shelf.chunks.get_mut(&digest(manifest)).unwrap().lists =
+            index.chunks.get_mut(&digest(manifest)).unwrap().listed_chunks =
                 Some(chunks.chars().map(digest).collect());
         }
-        assert!(shelf.pin(Timestamp::from_millis(0), &Pin::Upload(None), digest('p')));
+        assert!(index.pin(Timestamp::from_millis(0), &Pin::Upload(None), digest('p')));
         let manifests = BTreeMap::from([(digest('A'), true), (digest('B'), false)]);
-        let left = |shelf: &Shelf| {
-            shelf.chunks.keys().map(|digest| char::from(digest.0[0])).collect::<String>()
+        let left = |index: &UserIndex| {
+            index.chunks.keys().map(|digest| char::from(digest.0[0])).collect::<String>()
         };
 
-        shelf.sweep(&manifests, |_, _| true, true);
-        assert_eq!(left(&shelf), "Aips");
-        shelf.sweep(&manifests, |_, _| false, false);
-        assert_eq!(left(&shelf), "As");
-        assert_eq!(shelf.used, Bytes(2));
-        assert_eq!(shelf.litter.len(), 5);
+        index.sweep(&manifests, |_, _| true, true);
+        assert_eq!(left(&index), "Aips");
+        index.sweep(&manifests, |_, _| false, false);
+        assert_eq!(left(&index), "As");
+        assert_eq!(index.used, Bytes(2));
+        assert_eq!(index.garbage.len(), 5);
     }
 }

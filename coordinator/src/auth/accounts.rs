@@ -45,14 +45,14 @@ impl TokenHash {
 
 /// A token as the journal stores it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Issued {
+pub(crate) struct IssuedToken {
     pub view: TokenView,
     /// The public NATS key, if this is a monitor's credential.
     pub nats_key: Option<String>,
 }
 
 /// Makes tokens. Each one carries these facts, so that a client needs nothing else to connect.
-pub(crate) struct Mint {
+pub(crate) struct TokenIssuer {
     /// Tells this cluster's tokens from those of another.
     pub issuer: [u8; 6],
     pub url: String,
@@ -60,7 +60,7 @@ pub(crate) struct Mint {
     pub authority: Option<String>,
 }
 
-impl Mint {
+impl TokenIssuer {
     pub fn token(&self, kind: TokenKind, expires_at: Option<Timestamp>) -> String {
         let mut secret = [0; 24];
         secret.copy_from_slice(&Sha256::digest(random_secret())[..24]);
@@ -90,7 +90,7 @@ pub(crate) enum AccountChange {
     UserSet(User),
     /// Also revokes the user's tokens.
     UserRemoved(UserName),
-    TokenIssued(TokenHash, Issued),
+    TokenIssued(TokenHash, IssuedToken),
     TokenRevoked(TokenHash),
     MachineJoined(Machine),
     MachineRemoved {
@@ -105,7 +105,7 @@ impl AccountChange {
     pub fn issue(token: &str, view: &mut TokenView, nats_key: Option<String>) -> Self {
         let hash = TokenHash::of(token);
         view.id = hash.id();
-        Self::TokenIssued(hash, Issued { view: view.clone(), nats_key })
+        Self::TokenIssued(hash, IssuedToken { view: view.clone(), nats_key })
     }
 }
 
@@ -115,7 +115,7 @@ pub(crate) struct Accounts {
     users: BTreeMap<UserName, User>,
     /// Users whom an admin has removed. Membership of a group gives them no new account.
     removed: BTreeSet<UserName>,
-    tokens: BTreeMap<TokenHash, Issued>,
+    tokens: BTreeMap<TokenHash, IssuedToken>,
     machines: BTreeMap<MachineKind, BTreeMap<NodeName, Machine>>,
     /// Machines that have been removed. Removing one again succeeds, while a misspelt name fails.
     former_machines: BTreeSet<NodeName>,
@@ -218,7 +218,7 @@ impl Accounts {
     }
 
     fn revoke(&mut self, hash: &TokenHash) {
-        if let Some(Issued { view, nats_key: Some(key) }) = self.tokens.remove(hash) {
+        if let Some(IssuedToken { view, nats_key: Some(key) }) = self.tokens.remove(hash) {
             self.revoked.insert(key, view.expires_at);
         }
     }

@@ -6,7 +6,7 @@ use remuda_client::files;
 use remuda_common::base::secrets::Secret;
 
 use super::{
-    accounts::{Mint, random_secret},
+    accounts::{TokenIssuer, random_secret},
     keys::Keys,
     tls, vault,
 };
@@ -18,7 +18,7 @@ pub(crate) const ADMIN_TOKEN: &str = "admin.token";
 /// What a head proves itself with, and what it signs and encrypts with.
 pub(crate) struct HeadCredentials {
     pub keys: Keys,
-    pub token_issuer: Mint,
+    pub token_issuer: TokenIssuer,
     pub admin_token: Secret,
     pub vault_key: String,
 }
@@ -29,7 +29,7 @@ impl HeadCredentials {
     pub fn open(config: &Config, bound: SocketAddr) -> anyhow::Result<Self> {
         let keys = Keys::open(&config.state_dir)?;
         let secret = |name| files::kept(&config.state_dir.join(name), || Ok(random_secret()));
-        let token_issuer = Mint {
+        let token_issuer = TokenIssuer {
             issuer: keys.issuer(),
             url: config.public_url(bound),
             authority: tls::authority(config)?,

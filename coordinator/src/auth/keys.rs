@@ -201,11 +201,11 @@ impl Keys {
         derive_key(&self.root, KeyPairType::User, "coordinator")
     }
 
-    pub fn coordinator_pass(&self) -> anyhow::Result<NatsCredentials> {
+    pub fn coordinator_credentials(&self) -> anyhow::Result<NatsCredentials> {
         user_credentials(&self.account, &self.coordinator_key()?, "coordinator", json!({}), None)
     }
 
-    pub fn system_pass(&self) -> anyhow::Result<NatsCredentials> {
+    pub fn system_credentials(&self) -> anyhow::Result<NatsCredentials> {
         match &self.site_system_user {
             Some(credentials) => Ok(credentials.clone()),
             None => user_credentials(
@@ -244,7 +244,7 @@ impl Keys {
     }
 
     /// A credential that may subscribe to the monitoring subjects, and publish nothing.
-    pub fn monitor_pass(
+    pub fn monitor_credentials(
         &self,
         key: &KeyPair,
         expires: Option<Timestamp>,
@@ -255,7 +255,7 @@ impl Keys {
     }
 
     /// The monitoring credential of `remuda dev`, which is the same on every run.
-    pub fn own_monitor_pass(&self) -> anyhow::Result<NatsCredentials> {
-        self.monitor_pass(&derive_key(&self.root, KeyPairType::User, "monitor")?, None)
+    pub fn dev_monitor_credentials(&self) -> anyhow::Result<NatsCredentials> {
+        self.monitor_credentials(&derive_key(&self.root, KeyPairType::User, "monitor")?, None)
     }
 }

@@ -51,7 +51,7 @@ struct CacheEntry {
 
 /// Looks accounts up, and caches the results.
 #[derive(Default)]
-pub(crate) struct Directory {
+pub(crate) struct NameService {
     cache: Mutex<BTreeMap<Key, CacheEntry>>,
 }
 
@@ -106,7 +106,7 @@ pub(crate) async fn unknown_groups(
     run_lookup(move || Ok(groups.extract_if(.., |group| is_unknown(group)).collect())).await
 }
 
-impl Directory {
+impl NameService {
     /// Finds an account. While the name service fails, its last answer is used, however old.
     pub async fn find(&self, key: Key) -> Result<Found, Unavailable> {
         let cached = lock(&self.cache).get(&key).cloned();
@@ -131,7 +131,7 @@ impl Directory {
 
     /// The account with this name, provided that it also has this uid. With another uid, it is
     /// someone else.
-    pub async fn same_as(&self, name: &UserName, uid: u32) -> Result<Found, Unavailable> {
+    pub async fn find_with_uid(&self, name: &UserName, uid: u32) -> Result<Found, Unavailable> {
         Ok(self.find(Key::Name(name.clone())).await?.filter(|person| person.identity.uid == uid))
     }
 }

@@ -242,14 +242,14 @@ pub fn renew(config: &Config, now: Timestamp) -> anyhow::Result<String> {
 }
 
 /// The certificate that the head is serving.
-pub(crate) struct Served {
+pub(crate) struct ServedCertificate {
     pem: String,
     pub config: Arc<ServerConfig>,
     /// Why the last renewal failed, if it did.
     pub trouble: Option<String>,
 }
 
-impl Served {
+impl ServedCertificate {
     fn of(pem: String) -> anyhow::Result<Self> {
         Ok(Self { config: server_config(&pem)?.into(), pem, trouble: None })
     }
@@ -269,7 +269,7 @@ impl Served {
 /// Renews the certificate at intervals. `remuda nats` notices the new file by itself.
 pub(crate) async fn keep_renewed(
     config: Arc<Config>,
-    served: watch::Sender<Served>,
+    served: watch::Sender<ServedCertificate>,
 ) -> anyhow::Result<()> {
     loop {
         let renewal = async {
@@ -277,7 +277,7 @@ pub(crate) async fn keep_renewed(
             let now = SystemTime::now().into();
             let pem = tokio::task::spawn_blocking(move || renew(&config, now)).await??;
             if pem != served.borrow().pem {
-                served.send_replace(Served::of(pem)?);
+                served.send_replace(ServedCertificate::of(pem)?);
                 tracing::info!("the head has a new certificate");
             }
             anyhow::Ok(())

@@ -20,7 +20,7 @@ const ATTEMPT_PREFIX: &str = "attempt";
 
 /// A user's secret, encrypted, as the journal stores it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Sealed {
+pub(crate) struct SealedSecret {
     pub set_at: Timestamp,
     /// The nonce, and then the value encrypted with ChaCha20-Poly1305, in hexadecimal.
     content: String,
@@ -57,7 +57,7 @@ impl Vault {
         name: &SecretName,
         value: Secret,
         set_at: Timestamp,
-    ) -> anyhow::Result<Sealed> {
+    ) -> anyhow::Result<SealedSecret> {
         let mut nonce = [0; NONCE_LEN];
         let mut content = value.0.into_bytes();
         let sealed = SystemRandom::new().fill(&mut nonce).and_then(|()| {
@@ -68,12 +68,17 @@ impl Vault {
             )
         });
         sealed.map_err(|_| anyhow!("cannot encrypt the secret"))?;
-        Ok(Sealed { set_at, content: hex::encode([&nonce[..], &content].concat()) })
+        Ok(SealedSecret { set_at, content: hex::encode([&nonce[..], &content].concat()) })
     }
 
     /// Decrypts a secret. Returns `None` if it was sealed with another key, or for another user or
     /// name.
-    pub fn open(&self, user: &UserName, name: &SecretName, sealed: &Sealed) -> Option<Secret> {
+    pub fn open(
+        &self,
+        user: &UserName,
+        name: &SecretName,
+        sealed: &SealedSecret,
+    ) -> Option<Secret> {
         let mut bytes = hex::decode(&sealed.content).ok()?;
         let (nonce, content) = bytes.split_first_chunk_mut()?;
         let value = self

@@ -27,8 +27,8 @@ const VOTES_AND_ANSWERS: [&str; 2] = ["$NRG.V._meta_", "$NRG.R.*"];
 /// Whether a head's own server, which has just started as one of a cluster, sends no Raft messages.
 pub async fn is_mute(config: &Config, keys: &Keys, head: &HeadId) -> anyhow::Result<bool> {
     let authority = tls::authority(config)?;
-    let pass = keys.system_pass()?;
-    let login = Login { urls: config.nats.clone(), authority, pass };
+    let credentials = keys.system_credentials()?;
+    let login = Login { urls: config.nats.clone(), authority, credentials };
     let client = Bus::connect(&login, Traffic::System).await?.client;
     if !client.server_info().version.starts_with("2.10.") {
         return Ok(false);

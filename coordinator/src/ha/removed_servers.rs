@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use crate::{
     leader::Handle,
-    nats::{server_config::peer_id, system_account::System},
+    nats::{server_config::peer_id, system_account::SystemAccount},
 };
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
-pub(crate) async fn keep_out(system: System, leader: Handle) -> anyhow::Result<()> {
+pub(crate) async fn keep_out(system: SystemAccount, leader: Handle) -> anyhow::Result<()> {
     loop {
         tokio::time::sleep(CHECK_INTERVAL).await;
         if leader.roster().is_replicated
@@ -21,7 +21,7 @@ pub(crate) async fn keep_out(system: System, leader: Handle) -> anyhow::Result<(
     }
 }
 
-async fn remove_again(system: &System, leader: &Handle) -> anyhow::Result<()> {
+async fn remove_again(system: &SystemAccount, leader: &Handle) -> anyhow::Result<()> {
     for member in system.members().await? {
         if leader.roster().heads.iter().all(|head| peer_id(&head.id) != member) {
             // A leader that has been superseded may not know of the newest head.

@@ -14,7 +14,7 @@ use remuda_scheduler::Event;
 use serde::{Deserialize, Serialize};
 
 use super::{JournalError, envelope};
-use crate::auth::{accounts::AccountChange, vault::Sealed};
+use crate::auth::{accounts::AccountChange, vault::SealedSecret};
 
 /// The key that the journal's records are stored under.
 pub(super) const RECORD_KEY: &str = "record";
@@ -61,7 +61,7 @@ pub(crate) enum Change {
     SecretSet {
         user: UserName,
         name: SecretName,
-        value: Option<Sealed>,
+        value: Option<SealedSecret>,
     },
     /// A job's files are deleted. `until` is when they would have expired.
     FilesDeleted {

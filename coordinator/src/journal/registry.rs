@@ -17,7 +17,7 @@ use remuda_scheduler::Event;
 use serde::{Deserialize, Serialize};
 
 use super::record::{Change, IdempotencyRecord, Term};
-use crate::auth::{accounts::Accounts, vault::Sealed};
+use crate::auth::{accounts::Accounts, vault::SealedSecret};
 
 const MAX_IDEMPOTENCY_RECORDS: usize = 100_000;
 const MAX_TERMS: usize = 256;
@@ -78,7 +78,7 @@ pub(crate) struct Registry {
     pub went_back_at: Option<Timestamp>,
     pub accounts: Arc<Accounts>,
     pub receipts: IdempotencyRecords,
-    pub secrets: Arc<BTreeMap<UserName, BTreeMap<SecretName, Sealed>>>,
+    pub secrets: Arc<BTreeMap<UserName, BTreeMap<SecretName, SealedSecret>>>,
     /// Jobs whose files are no longer kept, each until they would have expired anyway.
     pub deleted_files: BTreeMap<JobId, Timestamp>,
     /// Jobs whose webhooks are still to be called.
@@ -161,7 +161,7 @@ impl Registry {
         }
     }
 
-    pub fn secret(&self, user: &UserName, name: &SecretName) -> Option<&Sealed> {
+    pub fn secret(&self, user: &UserName, name: &SecretName) -> Option<&SealedSecret> {
         self.secrets.get(user)?.get(name)
     }
 }

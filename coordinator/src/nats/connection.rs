@@ -50,7 +50,7 @@ pub(crate) enum Traffic {
 pub(crate) struct Login {
     pub urls: String,
     pub authority: Option<String>,
-    pub pass: NatsCredentials,
+    pub credentials: NatsCredentials,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -80,8 +80,8 @@ impl Bus {
             Traffic::Monitoring => ("remuda coordinator's monitoring", 8192),
             Traffic::System => ("remuda coordinator", 1024),
         };
-        let pass = login.pass.clone();
-        let options = options(login.authority.as_deref(), move || pass.clone())
+        let credentials = login.credentials.clone();
+        let options = options(login.authority.as_deref(), move || credentials.clone())
             .map_err(anyhow::Error::from)?
             .name(name)
             .ignore_discovered_servers()

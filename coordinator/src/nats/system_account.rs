@@ -24,11 +24,11 @@ const FURTHER_REPLY_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// A connection to nats-server's system account.
 #[derive(Clone)]
-pub(crate) struct System {
+pub(crate) struct SystemAccount {
     bus: Bus,
 }
 
-impl System {
+impl SystemAccount {
     pub async fn connect(login: &Login) -> anyhow::Result<Self> {
         Ok(Self { bus: Bus::connect(login, Traffic::System).await? })
     }

@@ -24,7 +24,7 @@ pub(super) struct Head {
     pub login: Login,
     /// The login to NATS's system account.
     pub system_login: Login,
-    pub certificate: Option<watch::Sender<tls::Served>>,
+    pub certificate: Option<watch::Sender<tls::ServedCertificate>>,
     pub membership: MembershipStore,
     pub endpoints: Endpoints,
     pub roles: RoleTracker,
@@ -45,7 +45,7 @@ impl Head {
         let login = Login {
             urls: config.nats.clone(),
             authority: credentials.nats_authority(),
-            pass: credentials.keys.coordinator_pass()?,
+            credentials: credentials.keys.coordinator_credentials()?,
         };
         let membership = MembershipStore::open(&config.state_dir)?;
         let endpoints = Endpoints {
@@ -54,8 +54,11 @@ impl Head {
             membership: membership.clone(),
         };
         Ok(Self {
-            system_login: Login { pass: credentials.keys.system_pass()?, ..login.clone() },
-            certificate: tls::Served::open(&config, Clock::start().now())?,
+            system_login: Login {
+                credentials: credentials.keys.system_credentials()?,
+                ..login.clone()
+            },
+            certificate: tls::ServedCertificate::open(&config, Clock::start().now())?,
             roles: RoleTracker::new(endpoints.clone(), credentials.keys.head_token()),
             status: HeadStatus::new(membership.get().id.clone(), &config),
             mark: HighWaterMark::load(&config.state_dir)?,
@@ -69,7 +72,7 @@ impl Head {
         })
     }
 
-    pub fn watch_certificate(&self) -> Option<watch::Receiver<tls::Served>> {
+    pub fn watch_certificate(&self) -> Option<watch::Receiver<tls::ServedCertificate>> {
         self.certificate.as_ref().map(watch::Sender::subscribe)
     }
 

@@ -62,7 +62,7 @@ impl TermStart {
             cluster,
             epoch,
             position: JournalPosition::of(registry, epoch).context("it has not taken over")?,
-            store_name: artifacts::part_of(registry)?,
+            store_name: artifacts::namespace_of(registry)?,
             attempts_with_files: gc::attempts_with_files(&replica.state),
         })
     }
@@ -177,7 +177,7 @@ fn build_services(
         founder: head.founder.clone(),
         credentials: head.credentials.clone(),
         certificate: head.watch_certificate(),
-        directory: Default::default(),
+        name_service: Default::default(),
         vault: Vault::new(&head.credentials.vault_key, &start.cluster)?.into(),
         revocations: revocations.into(),
         bus: connections.control.clone(),

@@ -27,7 +27,7 @@ use crate::{
     nats::{
         connection::{Bus, ConnectError, Traffic},
         stream::Stream,
-        system_account::System,
+        system_account::SystemAccount,
     },
     recovery::{backup::restoring, repair},
     util::{clock::Clock, retry::backoff},
@@ -41,7 +41,7 @@ const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 pub(super) struct Connections {
     pub control: Bus,
     pub monitoring: Bus,
-    pub system: System,
+    pub system: SystemAccount,
 }
 
 /// The streams that a leader uses. They are opened before the takeover, because a head's failure
@@ -106,7 +106,7 @@ pub(super) async fn take_over(head: &Head, tasks: &mut Tasks) -> Result<NewTerm,
 }
 
 /// Connects to NATS's system account and to remuda's own, once the right server is there.
-async fn connect(head: &Head) -> anyhow::Result<(System, Bus)> {
+async fn connect(head: &Head) -> anyhow::Result<(SystemAccount, Bus)> {
     let keys = &head.credentials.keys;
     let membership = head.membership.get();
     if !keys.uses_site_nats() && !membership.is_first() && membership.group().is_none() {
@@ -115,7 +115,7 @@ async fn connect(head: &Head) -> anyhow::Result<(System, Bus)> {
         return std::future::pending().await;
     }
     loop {
-        let system = System::connect(&head.system_login).await?;
+        let system = SystemAccount::connect(&head.system_login).await?;
         let bus = match Bus::connect(&head.login, Traffic::Control).await {
             // A site's NATS does not know remuda's account yet. The account is sent only in this
             // case, because sending it at each start would undo revocations.

@@ -386,7 +386,7 @@ impl Cluster {
     /// Options to connect to NATS as `coordinator`, as `monitor`, or as the node of this name.
     pub fn nats_options(&self, user: &str) -> async_nats::ConnectOptions {
         let pass = match user {
-            "coordinator" => self.keys().coordinator_pass().unwrap(),
+            "coordinator" => self.keys().coordinator_credentials().unwrap(),
             "monitor" => bus::NatsCredentials::from_file(
                 &self.admin.call(&["token", "create", "--monitor"]).ok(),
             )

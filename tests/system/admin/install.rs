@@ -360,7 +360,7 @@ fn the_sites_own_certificate_and_nats_are_used() {
         nkeys::KeyPair::new_operator().seed().unwrap(),
     );
     let keys = Keys::open(&store).unwrap();
-    let system_user = write("system.creds", keys.system_pass().unwrap().to_file());
+    let system_user = write("system.creds", keys.system_credentials().unwrap().to_file());
     let mut config = server_config::render(
         "10.77.0.2:4222".parse().unwrap(),
         &store,

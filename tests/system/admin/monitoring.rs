@@ -191,7 +191,7 @@ fn subscribe_without_reading(cluster: &Cluster) -> TcpStream {
     BufReader::new(&connection).read_line(&mut info).unwrap();
     let nonce =
         serde_json::from_str::<Value>(info.trim_start_matches("INFO ")).unwrap()["nonce"].take();
-    let credentials = cluster.keys().own_monitor_pass().unwrap();
+    let credentials = cluster.keys().dev_monitor_credentials().unwrap();
     let signature = nkeys::KeyPair::from_seed(&credentials.seed)
         .unwrap()
         .sign(nonce.as_str().unwrap().as_bytes())

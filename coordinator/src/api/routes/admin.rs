@@ -32,7 +32,7 @@ pub(crate) async fn log_level(
     body: Result<Json<LogLevelRequest>, JsonRejection>,
 ) -> Result<StatusCode, ApiError> {
     let Json(request) = body?;
-    caller.remark.set_to(&request);
+    caller.audit_note.set_detail_from(&request);
     let Some(name) = request.node else {
         let set = services.config.set_log_level.context("the coordinator has no log of its own")?;
         set(request.level).map_err(ApiError::unavailable)?;
@@ -63,7 +63,7 @@ pub(crate) async fn audit(
         return Err(error.hint("go further back with `until`").into());
     }
     let entries = services.audit.find(&services.leader, &services.history, filter, limit);
-    Ok(Json(entries.await.map_err(ApiError::away)?))
+    Ok(Json(entries.await.map_err(ApiError::outage)?))
 }
 
 /// Take a backup
@@ -73,7 +73,7 @@ pub(crate) async fn audit(
 pub(crate) async fn backup(State(services): Shared) -> Result<impl IntoResponse, ApiError> {
     let mut pieces = services.backup.start();
     // The first piece comes before the headers, so that a failure can still have a status.
-    let first = pieces.recv().await.transpose().map_err(ApiError::away)?;
+    let first = pieces.recv().await.transpose().map_err(ApiError::outage)?;
     let rest = stream::poll_fn(move |context| pieces.poll_recv(context));
     let all = stream::iter(first.map(Ok)).chain(rest);
     Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(all)))

@@ -17,17 +17,17 @@ use remuda_common::{
 };
 
 use super::jobs::{accepted_job, find};
-use crate::api::{ApiError, Shared, routes::jobs::outputs, server::access::Runner};
+use crate::api::{ApiError, Shared, routes::jobs::outputs, server::access::AttemptCaller};
 
 /// Lists the outputs and checkpoints that an attempt starts with.
 pub(crate) async fn inheritance(
     State(services): Shared,
-    Runner { attempt, job }: Runner,
+    AttemptCaller { attempt, job }: AttemptCaller,
 ) -> Result<Json<UpstreamArtifacts>, ApiError> {
     let id = attempt.id;
     let spec = &job.spec;
     let references_of = async |only_job: Option<JobId>| {
-        services.references.find(&job.user.name, only_job).await.map_err(ApiError::away)
+        services.references.find(&job.user.name, only_job).await.map_err(ApiError::outage)
     };
     let mut upstream = UpstreamArtifacts::default();
 
@@ -88,7 +88,7 @@ fn add_outputs(
 /// Adds one of an agent's steps to the trace of its job.
 pub(crate) async fn trace(
     State(services): Shared,
-    Runner { attempt, job }: Runner,
+    AttemptCaller { attempt, job }: AttemptCaller,
     body: Result<Json<String>, JsonRejection>,
 ) -> Result<(), ApiError> {
     let Json(step) = body?;

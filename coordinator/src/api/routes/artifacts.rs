@@ -27,7 +27,7 @@ use super::jobs::{JobPath, find, require_own};
 use crate::{
     api::{
         ApiError, Services, Shared,
-        server::access::{Caller, Runner, bearer},
+        server::access::{AttemptCaller, Caller, bearer},
     },
     artifacts::Pin,
 };
@@ -50,12 +50,13 @@ impl FromRequestParts<Arc<Services>> for ChunkOwner {
         services: &Arc<Services>,
     ) -> Result<Self, ApiError> {
         if bearer(&parts.headers).and_then(|token| services.vault.attempt_of(token)).is_some() {
-            let Runner { attempt, job } = Runner::from_request_parts(parts, services).await?;
+            let AttemptCaller { attempt, job } =
+                AttemptCaller::from_request_parts(parts, services).await?;
             return Ok(Self(job.user.name.clone(), Pin::Attempt(attempt.id)));
         }
         let caller = Caller::from_request_parts(parts, services).await?;
         let Query(ChunkQuery { user, upload }) = Query::from_request_parts(parts, services).await?;
-        Ok(Self(caller.or_named(services, user, "use their files")?, Pin::Upload(upload)))
+        Ok(Self(caller.target_user(services, user, "use their files")?, Pin::Upload(upload)))
     }
 }
 
@@ -71,7 +72,7 @@ pub(crate) async fn has(
     digest: ChunkPath,
 ) -> Result<(), ApiError> {
     let Path(digest) = digest?;
-    let is_stored = services.store.pin(&user, &pin, digest).await.map_err(ApiError::away)?;
+    let is_stored = services.store.pin(&user, &pin, digest).await.map_err(ApiError::outage)?;
     if is_stored { Ok(()) } else { Err(no_chunk(digest)) }
 }
 
@@ -87,7 +88,12 @@ pub(crate) async fn get(
 ) -> Result<Bytes, ApiError> {
     let Path(digest) = digest?;
     let _permit = TRANSFERS.acquire().await.context("transfers have stopped")?;
-    services.store.get(&user, digest).await.map_err(ApiError::away)?.ok_or_else(|| no_chunk(digest))
+    services
+        .store
+        .get(&user, digest)
+        .await
+        .map_err(ApiError::outage)?
+        .ok_or_else(|| no_chunk(digest))
 }
 
 /// Store a chunk of up to 4 MiB, under its SHA-256
@@ -103,7 +109,7 @@ pub(crate) async fn put(
     body: Body,
 ) -> Result<StatusCode, ApiError> {
     // The user's own limit comes first, or one user's slow uploads could take every permit.
-    let _user_permit = services.throttle.upload_turn(&user).await;
+    let _user_permit = services.throttle.upload_permit(&user).await;
     let Path(digest) = digest?;
     let permit = TRANSFERS.acquire().await.context("transfers have stopped")?;
     let content = timeout(CHUNK_TIMEOUT, to_bytes(body, MAX_CHUNK))
@@ -125,10 +131,10 @@ pub(crate) async fn put(
             return Err(UserError::new("the chunk is empty, or does not have that SHA-256").into());
         }
         let put = async || {
-            services.store.put(&user, &pin, digest, content.clone()).await.map_err(ApiError::away)
+            services.store.put(&user, &pin, digest, content.clone()).await.map_err(ApiError::outage)
         };
         if put().await?.is_err() {
-            services.garbage_collector.make_room(&user).await.map_err(ApiError::away)?;
+            services.garbage_collector.make_room(&user).await.map_err(ApiError::outage)?;
             put().await?.map_err(|full| ApiError::new(StatusCode::INSUFFICIENT_STORAGE, full))?;
         }
         Ok(StatusCode::NO_CONTENT)
@@ -157,11 +163,11 @@ pub(crate) async fn show(
     caller: Caller,
     query: Result<Query<OwnerQuery>, QueryRejection>,
 ) -> Result<Json<StoreView>, ApiError> {
-    let user = caller.or_named(&services, query?.0.user, "see their files")?;
+    let user = caller.target_user(&services, query?.0.user, "see their files")?;
     let limits = &services.config.store;
-    services.garbage_collector.release(&user).await.map_err(ApiError::away)?;
-    let used_bytes = services.store.used(&user).await.map_err(ApiError::away)?;
-    let jobs = services.references.find(&user, None).await.map_err(ApiError::away)?.by_job();
+    services.garbage_collector.release(&user).await.map_err(ApiError::outage)?;
+    let used_bytes = services.store.used(&user).await.map_err(ApiError::outage)?;
+    let jobs = services.references.find(&user, None).await.map_err(ApiError::outage)?.by_job();
     Ok(Json(StoreView {
         user,
         used_bytes,
@@ -185,7 +191,7 @@ pub(crate) async fn delete_files(
     let ended_at = ended_at.ok_or_else(|| {
         UserError::new(format!("job {job} has not ended yet")).code(ErrorCode::Conflict)
     })?;
-    let references = services.references.find(&user, Some(job)).await.map_err(ApiError::away)?;
+    let references = services.references.find(&user, Some(job)).await.map_err(ApiError::outage)?;
     if let Some(other) = references.sources.get(&job) {
         return Err(UserError::new(format!("job {other} still needs the files of job {job}"))
             .code(ErrorCode::Conflict)

@@ -17,7 +17,7 @@ use remuda_common::{
 
 use crate::api::{
     ApiError, Shared,
-    server::access::{Caller, for_classes},
+    server::access::{Caller, identity_for_scheduling},
 };
 
 /// List the bookings that have not ended
@@ -49,9 +49,9 @@ pub(crate) async fn book(
             .code(ErrorCode::NotFound)
             .into());
     }
-    for_classes(&services, &user).await?;
+    identity_for_scheduling(&services, &user).await?;
     let booking = services.leader.book(user, request, caller.is_operator()).await?;
-    caller.remark.set(format!("booking {}", booking.id));
+    caller.audit_note.set_detail(format!("booking {}", booking.id));
     Ok(Json(booking))
 }
 

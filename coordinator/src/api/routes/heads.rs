@@ -21,14 +21,14 @@ use remuda_common::{
 use crate::{
     api::{
         ApiError, Services, Shared,
-        server::{access::forbidden, auth_middleware::Remark},
+        server::{access::forbidden, auth_middleware::AuditNote},
     },
     auth::{credentials::ADMIN_TOKEN, key_files},
     nats::server_config::peer_id,
 };
 
 /// The join token that the caller has shown. An admin shows none.
-type Invitation = Option<Extension<TokenView>>;
+type JoinToken = Option<Extension<TokenView>>;
 
 fn conflict(error: UserError) -> ApiError {
     ApiError::new(StatusCode::CONFLICT, error)
@@ -45,7 +45,7 @@ pub(crate) async fn add_heads_header(State(services): Shared, mut response: Resp
     response
 }
 
-fn require_head_token(invitation: &Invitation) -> Result<(), ApiError> {
+fn require_head_token(invitation: &JoinToken) -> Result<(), ApiError> {
     if invitation.as_ref().is_none_or(|token| token.kind == TokenKind::Head) {
         Ok(())
     } else {
@@ -56,7 +56,7 @@ fn require_head_token(invitation: &Invitation) -> Result<(), ApiError> {
 /// Gives a joining head the cluster's configuration and keys.
 pub(crate) async fn files(
     State(services): Shared,
-    invitation: Invitation,
+    invitation: JoinToken,
 ) -> Result<Json<HeadFiles>, ApiError> {
     require_head_token(&invitation)?;
     let config = match &services.config.text {
@@ -90,8 +90,8 @@ fn this_head(services: &Services) -> Result<Head, UserError> {
 /// Adds a head to the roster.
 pub(crate) async fn join(
     State(services): Shared,
-    Extension(remark): Extension<Remark>,
-    invitation: Invitation,
+    Extension(audit_note): Extension<AuditNote>,
+    invitation: JoinToken,
     body: Result<Json<Head>, JsonRejection>,
 ) -> Result<Json<Roster>, ApiError> {
     require_head_token(&invitation)?;
@@ -110,7 +110,7 @@ pub(crate) async fn join(
     if let Some(url) = &new.nats {
         remuda_client::bus::servers(url)?;
     }
-    remark.set(format!("{} joins as head {} at {}", new.hostname, new.name, new.url));
+    audit_note.set_detail(format!("{} joins as head {} at {}", new.hostname, new.name, new.url));
     // A lone head has never saved its id, and must do so before the journal names it.
     services.membership.save().await?;
     Ok(Json(services.leader.join_head(first, new).await?))
@@ -184,7 +184,7 @@ pub(crate) async fn remove(
         ));
     }
     if before.is_replicated {
-        services.system.remove_server(&peer_id(&id)).await.map_err(ApiError::away)?;
+        services.system.remove_server(&peer_id(&id)).await.map_err(ApiError::outage)?;
     }
     services.leader.remove_head(id, before).await?;
     Ok(StatusCode::NO_CONTENT)

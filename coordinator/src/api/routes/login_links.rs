@@ -21,8 +21,8 @@ use crate::{
     api::{
         ApiError, Shared,
         server::{
-            access::{Caller, user_named},
-            auth_middleware::Remark,
+            access::{Caller, find_user},
+            auth_middleware::AuditNote,
         },
     },
     auth::accounts::{TokenHash, random_secret},
@@ -69,7 +69,7 @@ pub(crate) async fn create(State(services): Shared, caller: Caller) -> Json<Port
 /// Uses a link up, and gives a token for its maker.
 pub(crate) async fn redeem(
     State(services): Shared,
-    Extension(remark): Extension<Remark>,
+    Extension(audit_note): Extension<AuditNote>,
     code: Result<Json<Secret>, JsonRejection>,
 ) -> Result<Json<NewToken>, ApiError> {
     let hash = TokenHash::of(&code?.0.0);
@@ -85,7 +85,7 @@ pub(crate) async fn redeem(
         let error = UserError::new("this link has been used, or has expired");
         ApiError::new(StatusCode::UNAUTHORIZED, error.hint("`remuda portal` makes another"))
     })?;
-    remark.credit(maker.name().to_string());
-    let caller = Caller { user: user_named(&services, maker.name())?, remark, ..maker };
+    audit_note.set_caller(maker.name().to_string());
+    let caller = Caller { user: find_user(&services, maker.name())?, audit_note, ..maker };
     tokens::create(State(services), caller, Ok(Json(session_request()))).await
 }

@@ -26,7 +26,7 @@ use remuda_common::{
 use crate::{
     api::{
         ApiError, Services, Shared,
-        server::{access::forbidden, auth_middleware::Remark, connections::Peer},
+        server::{access::forbidden, auth_middleware::AuditNote, connections::Peer},
     },
     auth::accounts::{Machine, TokenHash},
 };
@@ -49,7 +49,7 @@ pub(crate) async fn introduction(State(services): Shared) -> Json<ServerInfo> {
 
 /// Describes the nats-servers, for `remuda doctor`.
 pub(crate) async fn bus(State(services): Shared) -> Result<Json<Vec<BusFacts>>, ApiError> {
-    services.system.facts().await.map(Json).map_err(ApiError::away)
+    services.system.facts().await.map(Json).map_err(ApiError::outage)
 }
 
 /// Gives a machine that has joined a fresh credential and the current addresses.
@@ -82,7 +82,7 @@ pub(crate) async fn welcome(
 pub(crate) async fn join(
     State(services): Shared,
     Extension(peer): Extension<Peer>,
-    Extension(remark): Extension<Remark>,
+    Extension(audit_note): Extension<AuditNote>,
     invitation: Option<Extension<TokenView>>,
     body: Result<Json<JoinRequest>, JsonRejection>,
 ) -> Result<Json<JoinResponse>, ApiError> {
@@ -101,7 +101,7 @@ pub(crate) async fn join(
     let hostname = excerpt(&hostname, 255);
     let address = peer.to_string();
     let token = TokenHash::of(&token.0);
-    remark.set(format!("{hostname} joins as {kind} {name}"));
+    audit_note.set_detail(format!("{hostname} joins as {kind} {name}"));
     let machine = Machine { kind, name, hostname, address, nats_key: key, token };
     let is_admin = invitation.is_none();
     services.leader.join_machine(machine.clone(), is_admin).await?;

@@ -72,7 +72,7 @@ pub(crate) async fn drain(
 ) -> Result<Json<NodeView>, ApiError> {
     let Path(name) = name?;
     let Json(request) = body?;
-    caller.remark.set_to(&request);
+    caller.audit_note.set_detail_from(&request);
     find_node(&services, &name).await?;
     services.leader.drain_node(name.clone(), caller.name().clone(), request).await?;
     Ok(Json(find_node(&services, &name).await?))
@@ -97,7 +97,7 @@ pub(crate) async fn resume(
 ) -> Result<Json<NodeView>, ApiError> {
     let Path(name) = name?;
     let Json(request) = body?;
-    caller.remark.set_to(&request);
+    caller.audit_note.set_detail_from(&request);
     find_node(&services, &name).await?;
     services.leader.resume_node(name.clone(), request.gpu).await?;
     Ok(Json(find_node(&services, &name).await?))
@@ -142,7 +142,7 @@ pub(crate) async fn label(
     let Path(name) = name?;
     let Json(changes) = body?;
     // `set_to` would leave out the nulls, which here remove labels.
-    caller.remark.set(serde_json::json!(changes).to_string());
+    caller.audit_note.set_detail(serde_json::json!(changes).to_string());
     find_node(&services, &name).await?;
     services.leader.label_node(name.clone(), changes).await?;
     Ok(Json(find_node(&services, &name).await?))

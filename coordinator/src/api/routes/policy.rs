@@ -46,7 +46,11 @@ async fn change_policy(
         services.leader.change_policy(change).await?
     };
     let mut effect = outcome.effect;
-    caller.remark.set(if dry_run { "a dry run".to_owned() } else { effect.changes.join("; ") });
+    caller.audit_note.set_detail(if dry_run {
+        "a dry run".to_owned()
+    } else {
+        effect.changes.join("; ")
+    });
     match unknown_groups(outcome.groups).await {
         Ok(groups) => {
             for group in groups {

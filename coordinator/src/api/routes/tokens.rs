@@ -25,10 +25,10 @@ use super::machines::enforce_revocations;
 use crate::{
     api::{
         ApiError, Services, Shared,
-        server::access::{Caller, at_least, forbidden, user_named},
+        server::access::{Caller, find_user, forbidden, require_role},
     },
     auth::{
-        accounts::{Issued, TokenHash},
+        accounts::{IssuedToken, TokenHash},
         credentials::ADMIN_TOKEN,
     },
 };
@@ -96,9 +96,9 @@ pub(crate) async fn create(
         created_at,
         expires_at,
     };
-    services.leader.issue_token(hash, Issued { view: view.clone(), nats_key }).await?;
+    services.leader.issue_token(hash, IssuedToken { view: view.clone(), nats_key }).await?;
     let for_user = view.user.as_ref().map(|user| format!(" for {user}")).unwrap_or_default();
-    caller.remark.set(format!("{kind} token {}{for_user}", view.id));
+    caller.audit_note.set_detail(format!("{kind} token {}{for_user}", view.id));
     Ok(Json(NewToken { view, token: Secret(token), url, authority }))
 }
 
@@ -117,7 +117,7 @@ fn token_user(
         _ => None,
     };
     if user.as_ref() != Some(caller.name()) {
-        at_least(&caller.user, AccessRole::Admin, "create a token that is not their own")?;
+        require_role(&caller.user, AccessRole::Admin, "create a token that is not their own")?;
         // The founder is never removed, so such a token would outlast the removal of its maker.
         let founder = &services.founder.name;
         if user.as_ref() == Some(founder) {
@@ -125,7 +125,7 @@ fn token_user(
         }
     }
     if let Some(name) = &user {
-        user_named(services, name)?;
+        find_user(services, name)?;
     }
     Ok(user)
 }
@@ -146,9 +146,9 @@ fn make_credential(
 ) -> anyhow::Result<Credential> {
     if kind == TokenKind::Monitor {
         let key = KeyPair::new_user();
-        let pass = services.credentials.keys.monitor_pass(&key, expires_at);
+        let credentials = services.credentials.keys.monitor_credentials(&key, expires_at);
         return Ok(Credential {
-            token: pass.context("cannot sign a credential")?.to_file(),
+            token: credentials.context("cannot sign a credential")?.to_file(),
             nats_key: Some(key.public_key()),
             url: services.nats_urls(),
             authority: services.credentials.nats_authority(),

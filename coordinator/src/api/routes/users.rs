@@ -20,7 +20,7 @@ use crate::{
     api::{
         ApiError, Services, Shared,
         server::{
-            access::{Caller, user_named},
+            access::{Caller, find_user},
             identity::check_account,
         },
     },
@@ -67,7 +67,9 @@ pub(crate) async fn set(
     let old = services.leader.accounts().user(&name).cloned();
     let user = complete_user(&services, name, request, old.as_ref()).await?;
     let User { identity: Identity { name, uid, gid, .. }, role, kind } = &user;
-    caller.remark.set(format!("{name} is {role} ({kind}), with uid {uid} and gid {gid}"));
+    caller
+        .audit_note
+        .set_detail(format!("{name} is {role} ({kind}), with uid {uid} and gid {gid}"));
     check_account(&services, &user.identity)?;
     let notes = note_clashes(&services, &user.identity).await;
     services.leader.set_user(user.clone()).await?;
@@ -84,7 +86,7 @@ async fn complete_user(
     let known = match old {
         Some(old) if old.identity.uid != NOBODY => Some(old.identity.clone()),
         _ => {
-            let person = services.directory.find(Key::Name(name.clone())).await?;
+            let person = services.name_service.find(Key::Name(name.clone())).await?;
             person.map(|person| person.identity.clone())
         }
     };
@@ -129,7 +131,7 @@ async fn note_clashes(services: &Services, identity: &Identity) -> Vec<String> {
             .push(format!("{} has uid {uid} too, so each can reach the other's files", other.name));
     }
     // This is only a note, so it does not matter if the name service is down.
-    if let Ok(Some(person)) = services.directory.find(Key::Name(name.clone())).await
+    if let Ok(Some(person)) = services.name_service.find(Key::Name(name.clone())).await
         && person.identity.uid != *uid
     {
         let local_uid = person.identity.uid;
@@ -156,10 +158,10 @@ pub(crate) async fn remove(
     let Path(name) = name?;
     refuse_founder(&services, &name)?;
     if !services.leader.accounts().was_removed(&name) {
-        user_named(&services, &name).map_err(ApiError::not_found)?;
+        find_user(&services, &name).map_err(ApiError::not_found)?;
     }
     let removed = services.leader.remove_user(name, caller.name().clone()).await?;
-    caller.remark.set(format!(
+    caller.audit_note.set_detail(format!(
         "tokens revoked: {}; jobs held: {}",
         removed.revoked_tokens,
         removed.held_jobs.len()

@@ -17,7 +17,7 @@ use remuda_common::{
 };
 use remuda_scheduler::Attempt;
 
-use super::auth_middleware::Remark;
+use super::auth_middleware::AuditNote;
 use crate::{
     api::{ApiError, Services},
     auth::accounts::TokenHash,
@@ -30,12 +30,12 @@ pub(crate) fn bearer(headers: &HeaderMap) -> Option<&str> {
 }
 
 /// Extracts an agent that calls on behalf of a live attempt.
-pub(crate) struct Runner {
+pub(crate) struct AttemptCaller {
     pub attempt: Attempt,
     pub job: Arc<Accepted>,
 }
 
-impl FromRequestParts<Arc<Services>> for Runner {
+impl FromRequestParts<Arc<Services>> for AttemptCaller {
     type Rejection = ApiError;
 
     async fn from_request_parts(
@@ -65,7 +65,7 @@ pub(crate) struct Caller {
     pub user: User,
     /// `None` if the user was identified by their uid on a socket.
     pub token: Option<TokenHash>,
-    pub remark: Remark,
+    pub audit_note: AuditNote,
 }
 
 impl FromRequestParts<Arc<Services>> for Caller {
@@ -81,7 +81,11 @@ impl FromRequestParts<Arc<Services>> for Caller {
 }
 
 /// Fails unless the user has this access role or a higher one. `action` reads on from "may".
-pub(crate) fn at_least(user: &User, min_role: AccessRole, action: &str) -> Result<(), ApiError> {
+pub(crate) fn require_role(
+    user: &User,
+    min_role: AccessRole,
+    action: &str,
+) -> Result<(), ApiError> {
     if user.role >= min_role {
         return Ok(());
     }
@@ -102,19 +106,19 @@ fn no_user(name: &UserName) -> UserError {
         .code(ErrorCode::NotFound)
 }
 
-pub(crate) fn user_named(services: &Services, name: &UserName) -> Result<User, UserError> {
+pub(crate) fn find_user(services: &Services, name: &UserName) -> Result<User, UserError> {
     services.leader.accounts().user(name).cloned().ok_or_else(|| no_user(name))
 }
 
 /// Returns a user's identity. If any class is open by group, this first gives the scheduler the
 /// user's current groups.
-pub(crate) async fn for_classes(
+pub(crate) async fn identity_for_scheduling(
     services: &Services,
     name: &UserName,
 ) -> Result<Identity, ApiError> {
-    let User { identity, kind, .. } = user_named(services, name)?;
+    let User { identity, kind, .. } = find_user(services, name)?;
     if services.leader.policy().groups_of_classes().next().is_some() {
-        let person = services.directory.same_as(name, identity.uid).await?;
+        let person = services.name_service.find_with_uid(name, identity.uid).await?;
         let groups = match person {
             // A service account is in no group, even if the head has an account of that name.
             Some(person) if kind != AccountKind::Service => person.groups.clone(),
@@ -141,7 +145,7 @@ impl Caller {
 
     /// The user whose files a request is about: the one that an operator has `named`, or else the
     /// caller.
-    pub fn or_named(
+    pub fn target_user(
         &self,
         services: &Services,
         named: Option<UserName>,
@@ -167,7 +171,7 @@ impl Caller {
 
     /// Completes when the caller loses their access: their token expires or is revoked, or they are
     /// removed or given a lower access role. A long response uses this to end.
-    pub fn dismissal(&self, services: &Services) -> impl Future<Output = ()> + use<> {
+    pub fn access_revoked(&self, services: &Services) -> impl Future<Output = ()> + use<> {
         let Self { user, token, .. } = self.clone();
         let mut accounts = services.leader.watch_accounts();
         let expires_at =

@@ -23,10 +23,10 @@ use remuda_common::{
 use tokio::time::timeout;
 
 use super::{
-    access::{Caller, at_least, bearer, forbidden},
-    connection_limit::Place,
+    access::{Caller, bearer, forbidden, require_role},
+    connection_limit::ConnectionPermit,
     connections::Peer,
-    identity::{Party, identify},
+    identity::{Principal, identify},
     permissions::{self, Effect, Rule, Who},
     throttle::RequestPermit,
 };
@@ -40,14 +40,14 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A request's future entry in the audit log, which its handler may add to.
 #[derive(Clone)]
-pub(crate) struct Remark(Arc<Mutex<PendingEntry>>);
+pub(crate) struct AuditNote(Arc<Mutex<PendingEntry>>);
 
 struct PendingEntry {
     entry: AuditEntry,
     is_written: bool,
 }
 
-impl Remark {
+impl AuditNote {
     fn new(entry: AuditEntry) -> Self {
         Self(Arc::new(Mutex::new(PendingEntry { entry, is_written: false })))
     }
@@ -57,12 +57,12 @@ impl Remark {
     }
 
     /// Sets the entry's detail.
-    pub fn set(&self, detail: impl Into<String>) {
+    pub fn set_detail(&self, detail: impl Into<String>) {
         self.pending().entry.detail = Some(detail.into());
     }
 
     /// Sets the entry's detail to the fields of a request's body that are not null.
-    pub fn set_to(&self, request: &impl serde::Serialize) {
+    pub fn set_detail_from(&self, request: &impl serde::Serialize) {
         let body = serde_json::to_value(request).unwrap_or_default();
         let mut fields = Vec::new();
         for (key, value) in body.as_object().into_iter().flatten() {
@@ -70,11 +70,11 @@ impl Remark {
                 fields.push(format!("{key}: {value}"));
             }
         }
-        self.set(fields.join(", "));
+        self.set_detail(fields.join(", "));
     }
 
     /// Sets who has made the request.
-    pub fn credit(&self, who: String) {
+    pub fn set_caller(&self, who: String) {
         self.pending().entry.who = Some(who);
     }
 
@@ -83,27 +83,29 @@ impl Remark {
     }
 
     /// Notes that the handler has put the entry in the journal, so the middleware writes none.
-    pub fn is_in_the_journal(&self) {
+    pub fn mark_written(&self) {
         self.pending().is_written = true;
     }
 }
 
-/// Fails unless a route's rule lets `party` call it.
-fn authorise(rule: &Rule, party: &Party) -> Result<(), ApiError> {
-    let min_role = match (rule.who, party) {
-        (Who::UserOrAttempt | Who::Attempt, Party::Attempt(_))
-        | (Who::JoinTokenOrAdmin, Party::Invitation(_))
-        | (Who::Head | Who::ViewerOrMachine, Party::Head)
-        | (Who::Machine | Who::ViewerOrMachine, Party::Machine(_)) => return Ok(()),
+/// Fails unless a route's rule lets `principal` call it.
+fn authorise(rule: &Rule, principal: &Principal) -> Result<(), ApiError> {
+    let min_role = match (rule.who, principal) {
+        (Who::UserOrAttempt | Who::Attempt, Principal::Attempt(_))
+        | (Who::JoinTokenOrAdmin, Principal::JoinToken(_))
+        | (Who::Head | Who::ViewerOrMachine, Principal::Head)
+        | (Who::Machine | Who::ViewerOrMachine, Principal::Machine(_)) => return Ok(()),
         (Who::AtLeast(role), _) => role,
         (Who::UserOrAttempt, _) => AccessRole::User,
         (Who::ViewerOrMachine, _) => AccessRole::Viewer,
         (Who::JoinTokenOrAdmin, _) => AccessRole::Admin,
         _ => return Err(forbidden(format!("only remuda's own services may {}", rule.action))),
     };
-    match party {
-        Party::User(user, _) => at_least(user, min_role, rule.action),
-        Party::Invitation(_) => Err(forbidden("this token is only for `remuda join`".to_owned())),
+    match principal {
+        Principal::User(user, _) => require_role(user, min_role, rule.action),
+        Principal::JoinToken(_) => {
+            Err(forbidden("this token is only for `remuda join`".to_owned()))
+        }
         other => Err(forbidden(format!("{} may not {}", other.name(), rule.action))),
     }
 }
@@ -140,45 +142,47 @@ struct Admitted {
 struct RequestContext {
     services: Arc<Services>,
     peer: Peer,
-    remark: Remark,
+    audit_note: AuditNote,
 }
 
 impl RequestContext {
     /// Authenticates and authorises a request, and adds its caller to its extensions.
     async fn admit(&self, rule: &Rule, mut request: Request) -> Result<Admitted, ApiError> {
-        request.extensions_mut().insert(self.remark.clone());
+        request.extensions_mut().insert(self.audit_note.clone());
         if matches!(rule.who, Who::Anyone | Who::CalledBackAgent) {
             return Ok(Admitted { request, permit: None });
         }
-        let party = identify(&self.services, bearer(request.headers()), &self.peer).await?;
-        self.remark.credit(party.name());
-        if let Some(connection) = request.extensions().get::<Arc<Place>>() {
-            connection.count_against(party.name());
+        let principal = identify(&self.services, bearer(request.headers()), &self.peer).await?;
+        self.audit_note.set_caller(principal.name());
+        if let Some(connection) = request.extensions().get::<Arc<ConnectionPermit>>() {
+            connection.count_against(principal.name());
         }
-        if let Party::User(user, token) = &party {
+        if let Principal::User(user, token) = &principal {
             if let Some(token) = token {
-                self.remark.pending().entry.from += &format!(", token {}", token.id());
+                self.audit_note.pending().entry.from += &format!(", token {}", token.id());
             }
             self.check_rate(user)?;
         }
-        authorise(rule, &party)?;
+        authorise(rule, &principal)?;
 
-        match party {
-            Party::User(user, token) => return self.admit_user(rule, request, user, token).await,
-            Party::Invitation(token) => {
+        match principal {
+            Principal::User(user, token) => {
+                return self.admit_user(rule, request, user, token).await;
+            }
+            Principal::JoinToken(token) => {
                 request.extensions_mut().insert(token);
             }
-            Party::Machine(machine) => {
+            Principal::Machine(machine) => {
                 request.extensions_mut().insert(machine);
             }
-            Party::Attempt(_) | Party::Head => {}
+            Principal::Attempt(_) | Principal::Head => {}
         }
         Ok(Admitted { request, permit: None })
     }
 
     fn check_rate(&self, user: &User) -> Result<(), ApiError> {
         let throttle = &self.services.throttle;
-        if throttle.is_within_rate(&user.identity.name) {
+        if throttle.count_request(&user.identity.name) {
             return Ok(());
         }
         Err(rate_limited(format!("a user makes at most {} requests a second", throttle.per_second)))
@@ -194,27 +198,31 @@ impl RequestContext {
     ) -> Result<Admitted, ApiError> {
         let mut permit = None;
         if matches!(rule.effect, Effect::Reads | Effect::Changes) {
-            permit = self.services.throttle.request_turn(&user.identity.name).await;
+            permit = self.services.throttle.request_permit(&user.identity.name).await;
             if permit.is_none() {
                 return Err(rate_limited("too many of this user's requests wait"));
             }
             request = buffer_body(request).await?;
         }
-        request.extensions_mut().insert(Caller { user, token, remark: self.remark.clone() });
+        request.extensions_mut().insert(Caller {
+            user,
+            token,
+            audit_note: self.audit_note.clone(),
+        });
         Ok(Admitted { request, permit })
     }
 
     /// Writes the request to the audit log, if it was a change or if access was denied.
     async fn audit(self, is_change: bool, status: StatusCode, error_message: Option<String>) {
-        let Self { services, peer, remark } = self;
+        let Self { services, peer, audit_note } = self;
         let is_denied = matches!(
             status,
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::TOO_MANY_REQUESTS
         );
-        if !(is_change || is_denied) || remark.pending().is_written {
+        if !(is_change || is_denied) || audit_note.pending().is_written {
             return;
         }
-        let mut entry = remark.entry();
+        let mut entry = audit_note.entry();
         let detail = error_message.or(entry.detail);
         entry.detail = detail.map(|detail| excerpt(&detail, MAX_DETAIL_CHARS));
         if status.is_client_error() {
@@ -242,7 +250,7 @@ fn refuse(error: ApiError) -> Response {
     response
 }
 
-pub(crate) async fn guard(
+pub(crate) async fn authorise_and_audit(
     State(services): Shared,
     Extension(peer): Extension<Peer>,
     route: MatchedPath,
@@ -251,7 +259,7 @@ pub(crate) async fn guard(
 ) -> Response {
     let rule = permissions::find(request.method(), route.as_str());
     let target = request.uri().path_and_query().map_or("", |target| target.as_str());
-    let remark = Remark::new(AuditEntry {
+    let audit_note = AuditNote::new(AuditEntry {
         time: services.clock.now(),
         who: None,
         from: peer.to_string(),
@@ -260,10 +268,10 @@ pub(crate) async fn guard(
         outcome: Outcome::Done,
         detail: None,
     });
-    let context = RequestContext { services, peer, remark };
+    let context = RequestContext { services, peer, audit_note };
     let admission = match rule {
         Some(rule) => context.admit(rule, request).await,
-        None => Err(forbidden(format!("no rule allows {}", context.remark.entry().request))),
+        None => Err(forbidden(format!("no rule allows {}", context.audit_note.entry().request))),
     };
 
     let is_change =

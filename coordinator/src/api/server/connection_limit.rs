@@ -12,13 +12,13 @@ const MAX_CONNECTIONS_PER_SOURCE: usize = 4096;
 
 /// The open connections of each source: an address, or the holder of a credential.
 #[derive(Default)]
-pub(crate) struct Crowd {
+pub(crate) struct ConnectionTable {
     last_id: u64,
     /// By source and then by id, which puts the oldest first. Each has the signal that closes it.
     open: BTreeMap<String, BTreeMap<u64, Arc<Notify>>>,
 }
 
-impl Crowd {
+impl ConnectionTable {
     fn next_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
@@ -36,16 +36,16 @@ impl Crowd {
 /// One open connection. It counts against its address until it has shown a credential, and against
 /// that credential's holder from then on. At the limit the source's oldest connection is closed, so
 /// that nobody can lock out others who share an address.
-pub(crate) struct Place {
-    table: Arc<Mutex<Crowd>>,
+pub(crate) struct ConnectionPermit {
+    table: Arc<Mutex<ConnectionTable>>,
     id: u64,
     source: Mutex<String>,
     /// Notified when the connection must close to make room.
     pub eviction: Arc<Notify>,
 }
 
-impl Place {
-    pub fn new(table: &Arc<Mutex<Crowd>>, source: String) -> Self {
+impl ConnectionPermit {
+    pub fn new(table: &Arc<Mutex<ConnectionTable>>, source: String) -> Self {
         let id = lock(table).next_id();
         let permit =
             Self { table: table.clone(), id, source: Mutex::default(), eviction: Arc::default() };
@@ -68,7 +68,7 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         lock(&self.table).remove(&lock(&self.source), self.id);
     }
@@ -83,13 +83,14 @@ mod tests {
     #[test]
     fn a_flood_of_connections_evicts_only_those_of_its_own_source() {
         let table = Arc::default();
-        let known = Place::new(&table, "host".to_owned());
-        let unknown = Place::new(&table, "host".to_owned());
+        let known = ConnectionPermit::new(&table, "host".to_owned());
+        let unknown = ConnectionPermit::new(&table, "host".to_owned());
         known.count_against("ann".to_owned());
         let flood: Vec<_> = (0..MAX_CONNECTIONS_PER_SOURCE)
-            .map(|_| Place::new(&table, "host".to_owned()))
+            .map(|_| ConnectionPermit::new(&table, "host".to_owned()))
             .collect();
-        let is_evicted = |permit: &Place| permit.eviction.notified().now_or_never().is_some();
+        let is_evicted =
+            |permit: &ConnectionPermit| permit.eviction.notified().now_or_never().is_some();
         assert_eq!([&known, &unknown, &flood[0]].map(is_evicted), [false, true, false]);
         drop((known, unknown, flood));
         assert!(lock(&table).open.is_empty());

@@ -28,7 +28,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tower_service::Service;
 
-use super::connection_limit::Place;
+use super::connection_limit::ConnectionPermit;
 use crate::{
     api::{ApiError, routes::jobs::sessions::switched},
     auth::{
@@ -114,7 +114,7 @@ pub(crate) struct Frontend {
     pub roles: RoleTracker,
     pub status: HeadStatus,
     pub endpoints: Endpoints,
-    pub certificate: Option<watch::Receiver<tls::Served>>,
+    pub certificate: Option<watch::Receiver<tls::ServedCertificate>>,
 }
 
 /// Where a head's connections come from.
@@ -127,7 +127,7 @@ pub(crate) struct Listeners {
 struct Connection {
     head: Arc<Frontend>,
     peer: Peer,
-    permit: Arc<Place>,
+    permit: Arc<ConnectionPermit>,
 }
 
 /// What handles a connection's requests.
@@ -309,7 +309,8 @@ pub(crate) async fn accept(head: Arc<Frontend>, listeners: Listeners) -> anyhow:
         };
         match accepted {
             Ok((peer, transport)) => {
-                let permit = Arc::new(Place::new(&connection_table, format!("from {peer}")));
+                let permit =
+                    Arc::new(ConnectionPermit::new(&connection_table, format!("from {peer}")));
                 tasks.spawn(Connection { head: head.clone(), peer, permit }.serve(transport));
             }
             Err(error) => {

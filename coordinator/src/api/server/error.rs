@@ -71,7 +71,7 @@ impl ApiError {
     }
 
     /// Like [`Self::unavailable`], with the whole chain of causes in the message.
-    pub fn away(error: anyhow::Error) -> Self {
+    pub fn outage(error: anyhow::Error) -> Self {
         Self::unavailable(format!("{error:#}"))
     }
 

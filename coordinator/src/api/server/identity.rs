@@ -27,23 +27,23 @@ use crate::{
 };
 
 /// Who has made a request.
-pub(crate) enum Party {
+pub(crate) enum Principal {
     /// A user, with the token that they sent, if any.
     User(User, Option<TokenHash>),
     /// A machine that has yet to join, with its join token.
-    Invitation(TokenView),
+    JoinToken(TokenView),
     Machine(Machine),
     /// An agent, on behalf of one attempt.
     Attempt(AttemptId),
     Head,
 }
 
-impl Party {
+impl Principal {
     /// The name in messages and in the audit log.
     pub fn name(&self) -> String {
         match self {
             Self::User(user, _) => user.identity.name.to_string(),
-            Self::Invitation(token) => format!("{} token {}", token.kind, token.id),
+            Self::JoinToken(token) => format!("{} token {}", token.kind, token.id),
             Self::Machine(machine) => format!("{} {}", machine.kind, machine.name),
             Self::Attempt(id) => format!("attempt {id}"),
             Self::Head => "another head".to_owned(),
@@ -107,7 +107,7 @@ async fn as_member(
     uid: u32,
     peer: &Peer,
 ) -> Result<User, ApiError> {
-    let person = services.directory.same_as(name, uid).await?;
+    let person = services.name_service.find_with_uid(name, uid).await?;
     let role =
         person.as_ref().and_then(|person| services.leader.policy().access.role_of(&person.groups));
     let (person, role) = person.zip(role).ok_or_else(|| {
@@ -183,7 +183,7 @@ async fn by_peer(services: &Services, accounts: &Accounts, peer: &Peer) -> Resul
             (services.founder.name.clone(), services.founder.uid)
         }
         Peer::Local { uid } => {
-            let person = services.directory.find(Key::Uid(*uid)).await?;
+            let person = services.name_service.find(Key::Uid(*uid)).await?;
             let person = person.ok_or_else(|| no_usable_name(*uid))?;
             (person.identity.name.clone(), *uid)
         }
@@ -211,20 +211,20 @@ pub(crate) async fn identify(
     services: &Arc<Services>,
     token: Option<&str>,
     peer: &Peer,
-) -> Result<Party, ApiError> {
+) -> Result<Principal, ApiError> {
     let accounts = services.leader.accounts();
     let Some(token) = token else {
-        return Ok(Party::User(by_peer(services, &accounts, peer).await?, None));
+        return Ok(Principal::User(by_peer(services, &accounts, peer).await?, None));
     };
     if let Some(id) = services.vault.attempt_of(token) {
-        return Ok(Party::Attempt(id));
+        return Ok(Principal::Attempt(id));
     }
     if let Some(machine) = accounts.machine_with(token) {
-        return Ok(Party::Machine(machine.clone()));
+        return Ok(Principal::Machine(machine.clone()));
     }
     let hash = TokenHash::of(token);
     if hash == TokenHash::of(&services.credentials.keys.head_token().0) {
-        return Ok(Party::Head);
+        return Ok(Principal::Head);
     }
     let invalid_token = || unauthenticated(explain_invalid_token(services, token));
     let now = services.clock.now();
@@ -232,7 +232,7 @@ pub(crate) async fn identify(
         accounts.token(&hash).filter(|view| !view.has_expired(now)).ok_or_else(invalid_token)?;
     match view.kind {
         TokenKind::Node | TokenKind::LoginHost | TokenKind::Head => {
-            Ok(Party::Invitation(view.clone()))
+            Ok(Principal::JoinToken(view.clone()))
         }
         TokenKind::Monitor => Err(invalid_token()),
         TokenKind::User => {
@@ -241,7 +241,7 @@ pub(crate) async fn identify(
             if user.kind == AccountKind::Member {
                 user = as_member(services, &user.identity.name, user.identity.uid, peer).await?;
             }
-            Ok(Party::User(user, Some(hash)))
+            Ok(Principal::User(user, Some(hash)))
         }
     }
 }

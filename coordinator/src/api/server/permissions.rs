@@ -8,7 +8,7 @@ use remuda_common::auth::users::{
     AccessRole::{self, Admin, Operator, User, Viewer},
 };
 
-use super::access::{at_least, forbidden};
+use super::access::{forbidden, require_role};
 
 /// Who may call a route.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -181,9 +181,9 @@ pub(crate) fn find(method: &Method, route: &str) -> Option<&'static Rule> {
 
 /// Fails unless a user's access role allows a route. The portal uses this to offer only what REST
 /// would allow.
-pub fn permit(user: &users::User, method: &str, path: &str) -> Result<(), ApiError> {
+pub fn check_permission(user: &users::User, method: &str, path: &str) -> Result<(), ApiError> {
     match find_exact(method, path) {
-        Some(Rule { who: AtLeast(min_role), action, .. }) => at_least(user, *min_role, action),
+        Some(Rule { who: AtLeast(min_role), action, .. }) => require_role(user, *min_role, action),
         _ => Err(forbidden(format!("no rule lets a user {method} {path}"))),
     }
 }

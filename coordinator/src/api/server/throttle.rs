@@ -97,12 +97,12 @@ impl Throttle {
     }
 
     /// Counts a request against the user's rate. Returns false if it is over that rate.
-    pub fn is_within_rate(&self, user: &UserName) -> bool {
+    pub fn count_request(&self, user: &UserName) -> bool {
         self.with_limits(user, |limits| limits.rate.try_add(self.per_second.into()))
     }
 
     /// Waits until another of the user's requests may run. Returns `None` if too many wait already.
-    pub async fn request_turn(&self, user: &UserName) -> Option<RequestPermit> {
+    pub async fn request_permit(&self, user: &UserName) -> Option<RequestPermit> {
         let running_or_waiting = self.with_limits(user, |limits| limits.running_or_waiting.clone());
         let running_or_waiting = running_or_waiting.try_acquire_owned().ok()?;
         let running = self.with_limits(user, |limits| limits.running.clone());
@@ -111,7 +111,7 @@ impl Throttle {
     }
 
     /// Waits until the user may send another large body.
-    pub async fn upload_turn(&self, user: &UserName) -> Option<OwnedSemaphorePermit> {
+    pub async fn upload_permit(&self, user: &UserName) -> Option<OwnedSemaphorePermit> {
         self.with_limits(user, |limits| limits.uploads.clone()).acquire_owned().await.ok()
     }
 

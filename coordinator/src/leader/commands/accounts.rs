@@ -17,8 +17,8 @@ use remuda_scheduler::Input;
 use super::CommandError;
 use crate::{
     auth::{
-        accounts::{AccountChange, Issued, TokenHash},
-        vault::Sealed,
+        accounts::{AccountChange, IssuedToken, TokenHash},
+        vault::SealedSecret,
     },
     journal::record::Change,
     leader::{Cluster, Handle},
@@ -105,7 +105,11 @@ impl Handle {
         .await
     }
 
-    pub async fn issue_token(&self, hash: TokenHash, issued: Issued) -> Result<(), CommandError> {
+    pub async fn issue_token(
+        &self,
+        hash: TokenHash,
+        issued: IssuedToken,
+    ) -> Result<(), CommandError> {
         Ok(self.change(|cluster, now| issue_token(cluster, now, hash, issued)).await??)
     }
 
@@ -117,7 +121,7 @@ impl Handle {
         &self,
         user: UserName,
         name: SecretName,
-        value: Sealed,
+        value: SealedSecret,
     ) -> Result<(), CommandError> {
         self.change(move |cluster, _| {
             let max = limits::SECRETS_PER_USER;
@@ -174,7 +178,7 @@ fn issue_token(
     cluster: &mut Cluster,
     now: Timestamp,
     hash: TokenHash,
-    issued: Issued,
+    issued: IssuedToken,
 ) -> Result<(), UserError> {
     let accounts = &cluster.registry().accounts;
     let new = &issued.view;

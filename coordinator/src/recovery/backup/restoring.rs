@@ -14,7 +14,7 @@ use tokio::task::spawn_blocking;
 
 use super::{Kind, Manifest, PENDING, Reader, Record, STREAMS};
 use crate::{
-    artifacts::{Store, part_of},
+    artifacts::{Store, namespace_of},
     config::Config,
     journal::{
         append_log::AppendLog,
@@ -134,7 +134,7 @@ async fn fill(
     let mut snapshot = records.read_snapshot().await?;
     snapshot.registry.reincarnate(clock.now());
     adjust(&manifest, &mut snapshot);
-    let part = part_of(&snapshot.registry)?;
+    let part = namespace_of(&snapshot.registry)?;
     let open_store = || Store::new(config.clone(), login.clone(), part.clone(), clock);
     let chunks = copy_records(&mut records, &mut streams, &open_store()).await?;
 
@@ -182,7 +182,7 @@ async fn copy_records(
             try_join_all(in_flight.drain(..)).await?;
             let user: UserName = name.parse()?;
             chunks.push((user.clone(), Digest::of(&content)));
-            store.bring_back(&user, content.into()).await?;
+            store.restore_chunk(&user, content.into()).await?;
             continue;
         }
         let unknown = || format!("{name} is in no stream");

@@ -10,7 +10,7 @@ use tokio::{io::AsyncWriteExt, sync::mpsc};
 
 use super::{Kind, Manifest, STREAMS, Writer, verify};
 use crate::{
-    artifacts::{Store, part_of},
+    artifacts::{Store, namespace_of},
     auth::key_files,
     config::Config,
     history::History,
@@ -83,7 +83,7 @@ pub(crate) async fn to_file(
 ) -> anyhow::Result<()> {
     let (sender, mut pieces) = mpsc::channel(4);
     let streams = streams(&Bus::connect(login, Traffic::Monitoring).await?).await?;
-    let store = Store::new(config.clone(), login.clone(), part_of(&snapshot.registry)?, clock);
+    let store = Store::new(config.clone(), login.clone(), namespace_of(&snapshot.registry)?, clock);
     let produce = async move {
         let store = if config.store.is_in_nats() { Some(&store) } else { None };
         write(config, Snapshot { sequence: 0, ..snapshot }, streams, store, &sender).await

@@ -93,7 +93,7 @@ pub(crate) async fn trace(
 ) -> Result<Json<Vec<TraceLine>>, ApiError> {
     let job = id?.0;
     require_own(&services, &caller, job, "read this job's trace").await?;
-    Ok(Json(services.traces.read(job).await.map_err(ApiError::away)?))
+    Ok(Json(services.traces.read(job).await.map_err(ApiError::outage)?))
 }
 
 /// List everyone's finished jobs, with what a simulation needs

@@ -65,7 +65,7 @@ pub(crate) async fn log(
     }
 
     let format = format.unwrap_or(LogFormat::Text);
-    let dismissal = caller.dismissal(&services);
+    let access_revoked = caller.access_revoked(&services);
     let mut reader = Reader {
         services,
         job,
@@ -88,7 +88,7 @@ pub(crate) async fn log(
         Ok::<_, ApiError>(reader.next().await?.map(|piece| (piece, reader)))
     });
     let headers = [(CONTENT_TYPE, "application/octet-stream"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    let pieces = stream::iter(first.map(Ok)).chain(rest).take_until(dismissal);
+    let pieces = stream::iter(first.map(Ok)).chain(rest).take_until(access_revoked);
     Ok((headers, Body::from_stream(pieces)).into_response())
 }
 

@@ -126,7 +126,7 @@ pub(crate) async fn watch(
     id: JobPath,
 ) -> Result<Response, ApiError> {
     let Path(id) = id?;
-    let dismissal = caller.dismissal(&services);
+    let access_revoked = caller.access_revoked(&services);
     let (job, change) = view_and_watch(&services, &caller, id, None).await?;
     let lines = stream::try_unfold(WatchStep::Send(job.into(), change), move |step| {
         let services = services.clone();
@@ -157,7 +157,7 @@ pub(crate) async fn watch(
             Ok(Some((line, next)))
         }
     });
-    let body = Body::from_stream(lines.take_until(dismissal));
+    let body = Body::from_stream(lines.take_until(access_revoked));
     Ok(([(CONTENT_TYPE, "application/x-ndjson")], body).into_response())
 }
 

@@ -91,7 +91,7 @@ pub(crate) async fn list(
         .collect();
     notes.retain(|_, notes| !notes.is_empty());
     let references =
-        services.references.find(&accepted.user.name, Some(job)).await.map_err(ApiError::away)?;
+        services.references.find(&accepted.user.name, Some(job)).await.map_err(ApiError::outage)?;
     of_job(&references, job, &accepted.spec, notes).map(Json).map_err(ApiError::not_found)
 }
 
@@ -103,7 +103,7 @@ pub(crate) async fn archive(
 ) -> Result<Body, ApiError> {
     let Path((job, task)) = path?;
     let owner = require_own(&services, &caller, job, "fetch this job's outputs").await?;
-    let dismissal = caller.dismissal(&services);
+    let access_revoked = caller.access_revoked(&services);
     let Json(all) = list(State(services.clone()), caller, Ok(Path(job))).await?;
     let bundle =
         all.into_iter().find(|outputs| outputs.task == task).and_then(|outputs| outputs.bundle);
@@ -117,7 +117,7 @@ pub(crate) async fn archive(
             services.store.get(&owner, digest).await?.context("the store has lost a part of them")
         }
     };
-    let manifest = bundle.read_manifest(&read(bundle.manifest).await.map_err(ApiError::away)?)?;
+    let manifest = bundle.read_manifest(&read(bundle.manifest).await.map_err(ApiError::outage)?)?;
     let chunks = stream::iter(manifest.0).then(move |(digest, _)| read(digest));
-    Ok(Body::from_stream(chunks.take_until(dismissal)))
+    Ok(Body::from_stream(chunks.take_until(access_revoked)))
 }

@@ -159,15 +159,15 @@ pub(crate) async fn open(
         )
     };
     let permit = permits.try_acquire_owned().map_err(too_many)?;
-    let agent = request_call_back(&services, &node, attempt).await.map_err(ApiError::away)?;
+    let agent = request_call_back(&services, &node, attempt).await.map_err(ApiError::outage)?;
     let client = hyper::upgrade::on(&mut request);
-    let dismissal = caller.dismissal(&services);
+    let access_revoked = caller.access_revoked(&services);
     tokio::spawn(async move {
         tokio::select! {
             spliced = splice(client, agent, is_owner) => if let Err(error) = spliced {
                 tracing::debug!(%attempt, "a session has ended: {error}");
             },
-            () = dismissal => {}
+            () = access_revoked => {}
         }
         drop(permit);
     });

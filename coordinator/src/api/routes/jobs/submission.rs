@@ -42,7 +42,7 @@ use crate::{
             cluster::require_disk_space,
             jobs::validate::{ValidatedJob, Validator},
         },
-        server::access::{Caller, at_least, for_classes},
+        server::access::{Caller, identity_for_scheduling, require_role},
     },
     leader::{Cluster, CommandError, SubmitRequest},
 };
@@ -55,7 +55,7 @@ fn read_submission(
 ) -> Result<Submission, ApiError> {
     let Json(submission) = body?;
     if submission.user.as_ref().is_some_and(|user| user != caller.name()) {
-        at_least(&caller.user, AccessRole::Admin, "submit as another user")?;
+        require_role(&caller.user, AccessRole::Admin, "submit as another user")?;
     }
     Ok(submission)
 }
@@ -67,7 +67,7 @@ async fn validate(
     submission: Submission,
 ) -> Result<ValidatedJob, ApiError> {
     let Submission { job, mut origin, user, process, .. } = submission;
-    let user = for_classes(services, user.as_ref().unwrap_or(caller.name())).await?;
+    let user = identity_for_scheduling(services, user.as_ref().unwrap_or(caller.name())).await?;
     let mut from_cluster_machine = false;
     if let Some(origin) = &mut origin {
         // An admin's variables are not for another user's job to see.
@@ -163,7 +163,7 @@ async fn require_uploads(
     for upload in spec.files.uploads() {
         let is_stored = match upload.bundle {
             Some(bundle) => {
-                services.store.has_whole(&user.name, bundle).await.map_err(ApiError::away)?
+                services.store.has_bundle(&user.name, bundle).await.map_err(ApiError::outage)?
             }
             None => false,
         };
@@ -209,11 +209,11 @@ async fn submit_job(
             accepted: accepted.clone(),
             options: SubmitOptions { wait_for_nodes, held_by, outcomes, known_run: None },
             key: key.clone(),
-            audit: Some(caller.remark.entry()),
+            audit: Some(caller.audit_note.entry()),
         })
     });
     let (id, scheduler_notes) = submitted.await?;
-    caller.remark.is_in_the_journal();
+    caller.audit_note.mark_written();
     notes.extend(scheduler_notes);
     Ok(Json(Submitted { id, notes }))
 }

@@ -15,7 +15,7 @@ use remuda_common::{
 use super::{JobPath, require_own, view};
 use crate::api::{
     ApiError, Services, Shared,
-    server::access::{Caller, for_classes},
+    server::access::{Caller, identity_for_scheduling},
 };
 
 /// Checks that the caller may change a job, and brings the groups of the job's user up to date,
@@ -23,7 +23,7 @@ use crate::api::{
 async fn prepare_change(services: &Services, caller: &Caller, job: JobId) -> Result<(), ApiError> {
     let owner = require_own(services, caller, job, "change this job").await?;
     if services.leader.accounts().user(&owner).is_some() {
-        for_classes(services, &owner).await?;
+        identity_for_scheduling(services, &owner).await?;
     }
     Ok(())
 }
@@ -42,7 +42,7 @@ pub(crate) async fn update(
     body: Result<Json<JobUpdate>, JsonRejection>,
 ) -> Result<Json<JobView>, ApiError> {
     let Json(update) = body?;
-    caller.remark.set_to(&update);
+    caller.audit_note.set_detail_from(&update);
     let Path(job) = id?;
     prepare_change(&services, &caller, job).await?;
     services.leader.update_job(job, update, caller.is_operator()).await?;
