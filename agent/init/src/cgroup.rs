@@ -1,11 +1,11 @@
-//! What the container's own cgroup says. Docker's flag for running out of memory is set by an
-//! event that, on cgroup v2, may come after the container's exit.
+//! Asks the container's cgroup whether it ran out of memory. Docker's own flag for that is not
+//! enough: on cgroup v2, the event that sets the flag may come after the container has exited.
 
 use std::fs;
 
 const ROOT: &str = "/sys/fs/cgroup";
 
-/// The files that may hold the container's count of kills, the likeliest first.
+/// The files that count the container's out-of-memory kills, under cgroup v2 and under v1.
 fn counter_files(own_cgroups: &str) -> [String; 2] {
     // The path is `/` unless the container shares the host's cgroup namespace.
     let path = own_cgroups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or_default();

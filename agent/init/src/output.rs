@@ -1,23 +1,30 @@
-//! Where the command's output goes: to the log, and to the files that the job has named.
+//! Writes the command's output to the log, and copies it to the files that the job has named.
 
 use std::{
     fs::{self, File},
     io::Write,
     path::Path,
+    time::Duration,
 };
 
 use remuda_wire::{frame::Stream, setup::Setup, writer::Writer};
 
+/// How long a process's output is still read after the process has ended. A background process,
+/// such as the `tee` of `exec > >(tee log)`, has this long to finish.
+pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
+
 pub struct Output {
     log: Writer,
-    /// All of it, or stdout and then stderr.
+    /// No file, one file for both streams, or a file for stdout followed by a file for stderr.
     copies: Vec<File>,
 }
 
-/// For appending, since other tasks may write to the same file.
+/// Opens an output file in append mode, because other tasks may write to the same file.
 pub fn open_copy(path: &Path, keeps_content: bool) -> Result<File, String> {
     let open = || {
-        path.parent().map(fs::create_dir_all).transpose()?;
+        if let Some(parent) = path.parent() {
+            fs::create_dir_all(parent)?;
+        }
         if !keeps_content {
             File::create(path)?;
         }
@@ -48,11 +55,12 @@ impl Output {
             if stream == Stream::Stdout { self.copies.first_mut() } else { self.copies.last_mut() };
         if let Some(Err(error)) = copy.map(|file| file.write_all(bytes)) {
             self.copies.clear();
-            self.complain(&format!("stopped writing the output file: {error}"));
+            self.write_error(&format!("stopped writing the output file: {error}"));
         }
     }
 
-    pub fn complain(&mut self, message: &str) {
+    /// Adds a message of the init's own to the task's stderr.
+    pub fn write_error(&mut self, message: &str) {
         self.write(Stream::Stderr, format!("remuda: {message}\n").as_bytes());
     }
 }

@@ -1,16 +1,16 @@
-//! Serves sessions: from the agent on a Unix socket, and from `srun` over TCP.
+//! Serves sessions, which come from the agent on a Unix socket, and from `srun` over TCP.
+//!
+//! A session that needs several threads gives each a sender of a channel on which nothing is sent.
+//! The channel closes when all those threads have ended, and until then the session sends pings.
 
 use std::{
     convert::Infallible,
     fs::File,
     io::{self, Read, Write},
     net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream},
-    os::{
-        fd::OwnedFd,
-        unix::net::{UnixListener, UnixStream},
-    },
+    os::unix::net::UnixListener,
     sync::{
-        Arc, Mutex, OnceLock,
+        Arc, OnceLock,
         atomic::{AtomicUsize, Ordering},
         mpsc,
     },
@@ -20,160 +20,92 @@ use std::{
 
 use remuda_wire::{
     frame::Stream,
-    session::{Exec, Message, PIECE, PING_EVERY},
+    session::{CHUNK_SIZE, Exec, Message, PING_INTERVAL, Size},
 };
 
 use crate::{
-    LAST_WORDS,
-    children::{Child, Children, Kind, code_of},
+    children::{Child, Children, Kind, exit_code},
     console::Console,
-    lock,
+    output::DRAIN_TIMEOUT,
+    peer::Peer,
     stdin::Stdin,
     system::{self, SIGHUP, SIGKILL},
+    threads::in_background,
 };
 
-/// On each of the two listeners.
-const AT_ONCE: usize = 1024;
-const LOOK_EVERY_MS: i32 = 100;
-/// No pipe holds more.
-const PIPE: usize = 1 << 20;
+const MAX_SESSIONS_PER_LISTENER: usize = 1024;
+const OUTPUT_POLL_INTERVAL_MS: i32 = 100;
+/// The most that Linux lets a pipe hold, by default.
+const MAX_PIPE_SIZE: usize = 1 << 20;
 
-#[derive(Clone)]
-pub struct Peer {
-    /// It may be a TCP socket, which takes the same calls.
-    socket: Arc<UnixStream>,
-    sending: Arc<Mutex<()>>,
+/// The number of steps whose exit codes have not been sent yet.
+static UNREPORTED_STEPS: AtomicUsize = AtomicUsize::new(0);
+
+pub fn has_unreported_steps() -> bool {
+    UNREPORTED_STEPS.load(Ordering::Relaxed) > 0
 }
 
-impl Peer {
-    pub fn new(socket: impl Into<OwnedFd>) -> Self {
-        Self { socket: Arc::new(socket.into().into()), sending: Arc::default() }
-    }
-
-    /// A failure may have torn a message, so it ends the session.
-    pub fn send(&self, message: &Message) -> io::Result<()> {
-        let _alone = lock(&self.sending);
-        (&*self.socket).write_all(&message.encode()).inspect_err(|_| self.hang_up())
-    }
-
-    pub fn receive(&self) -> io::Result<Message> {
-        Message::read(&mut &*self.socket)
-    }
-
-    pub fn set_patience(&self, patience: Duration) -> io::Result<()> {
-        self.socket.set_write_timeout(Some(patience))
-    }
-
-    pub fn end_with(&self, last: &Message) {
-        if self.send(last).is_ok() {
-            // To close with input unread would reset the connection, and lose what was sent.
-            let _already_gone = self.socket.shutdown(Shutdown::Write);
-        }
-    }
-
-    pub fn hang_up(&self) {
-        let _already_gone = self.socket.shutdown(Shutdown::Both);
-    }
-
-    /// Until `done` has no sender, or the peer has gone.
-    fn keep_alive(&self, done: &mpsc::Receiver<Infallible>) {
-        while done.recv_timeout(PING_EVERY) == Err(mpsc::RecvTimeoutError::Timeout)
-            && self.send(&Message::Ping).is_ok()
-        {}
-    }
-}
-
-pub struct Host {
+/// The parts of a task that a session from the agent can reach.
+pub struct Targets {
     pub children: Arc<Children>,
     pub console: Option<Arc<Console>>,
     pub stdin: Option<Arc<Stdin>>,
 }
 
-pub fn in_background(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    thread::Builder::new().spawn(work).map(drop)
-}
-
-/// A session that fails is closed, which is all that its client can still be told.
-fn accept_all<S: Send + 'static>(
-    mut accept: impl FnMut() -> io::Result<S> + Send + 'static,
-    serve: impl Fn(S) -> io::Result<()> + Send + Sync + 'static,
+/// Accepts connections in the background, and serves each in a thread of its own.
+fn accept_all<Socket: Send + 'static>(
+    mut accept: impl FnMut() -> io::Result<Socket> + Send + 'static,
+    serve: impl Fn(Socket) -> io::Result<()> + Send + Sync + 'static,
 ) -> io::Result<()> {
-    let open = Arc::new(());
+    // Each session holds a reference to `serve`, so the references count the sessions.
     let serve = Arc::new(serve);
+    let mut accept_one = move || {
+        let socket = accept()?;
+        if Arc::strong_count(&serve) > MAX_SESSIONS_PER_LISTENER {
+            return Ok(());
+        }
+        let serve = serve.clone();
+        in_background(move || {
+            // A session that fails is closed, which is all that its client can still be told.
+            let _closed_either_way = serve(socket);
+        })
+    };
     in_background(move || {
         loop {
-            let place = open.clone();
-            let serve = serve.clone();
-            let started = accept().and_then(|socket| {
-                if Arc::strong_count(&open) > AT_ONCE {
-                    Ok(())
-                } else {
-                    in_background(move || drop((serve(socket), place)))
-                }
-            });
-            if started.is_err() {
-                // Out of descriptors or threads, until other sessions end.
+            if accept_one().is_err() {
+                // There are no descriptors or threads left, until other sessions end.
                 thread::sleep(Duration::from_millis(100));
             }
         }
     })
 }
 
-pub fn serve_visitors(listener: UnixListener, host: Host) -> io::Result<()> {
+/// Serves the sessions that the agent relays from users.
+pub fn serve_agent(listener: UnixListener, targets: Targets) -> io::Result<()> {
     accept_all(
         move || listener.accept(),
         move |(socket, _)| {
             let peer = Peer::new(socket);
-            match (peer.receive()?, &host.console) {
-                (Message::Exec(exec), _) => run(&peer, &host.children, Kind::Visitor, &exec),
-                (Message::Connect(port), _) => connect(&peer, port),
-                (Message::Input, _) => take_input(&peer, host.stdin.clone()),
-                (Message::Attach(size, seen), Some(console)) => {
-                    console.attach(&peer, size, seen)?;
-                    let (typing, done) = mpsc::channel();
-                    let client = peer.clone();
-                    let terminal = console.terminal.try_clone()?;
-                    in_background(move || {
-                        drop((pass_input(&client, terminal, true, drop), typing))
-                    })?;
-                    peer.keep_alive(&done);
-                    peer.hang_up();
-                    Ok(())
-                }
+            match (peer.receive()?, &targets.console) {
+                (Message::Exec(exec), _) => run(&peer, &targets.children, Kind::Exec, &exec),
+                (Message::Connect(port), _) => forward_port(&peer, port),
+                (Message::Input, _) => receive_stdin(&peer, targets.stdin.clone()),
+                (Message::Attach(size, seen), Some(console)) => attach(&peer, console, size, seen),
                 _ => peer.send(&Message::Refused("this task has no terminal".to_owned())),
             }
         },
     )
 }
 
-fn take_input(peer: &Peer, stdin: Option<Arc<Stdin>>) -> io::Result<()> {
-    let Some(stdin) = stdin else {
-        return peer.send(&Message::Refused("this task takes no input".to_owned()));
-    };
-    let (receiving, done) = mpsc::channel();
-    let client = peer.clone();
-    in_background(move || {
-        // To close with input unread would reset the connection before the client has the last word.
-        if stdin.receive(&client).is_ok() {
-            while client.receive().is_ok() {}
-        }
-        drop(receiving);
-    })?;
-    peer.keep_alive(&done);
-    peer.hang_up();
-    Ok(())
-}
-
-/// A connection starts with the job's key. Anyone on the network can make one.
+/// Serves `srun`. Anyone on the network can connect, so a connection must start with the job's key.
 pub fn serve_steps(listener: TcpListener, key: Vec<u8>, children: Arc<Children>) -> io::Result<()> {
     accept_all(
         move || listener.accept(),
         move |(mut socket, _)| {
-            let mut given = vec![0; key.len()];
-            socket.set_read_timeout(Some(PING_EVERY))?;
-            socket.read_exact(&mut given)?;
-            // In a time that does not depend on where they differ.
-            if given.iter().zip(&key).fold(0, |differences, (a, b)| differences | (a ^ b)) != 0 {
+            let mut given_key = vec![0; key.len()];
+            socket.set_read_timeout(Some(PING_INTERVAL))?;
+            socket.read_exact(&mut given_key)?;
+            if !equal_in_constant_time(&given_key, &key) {
                 return Ok(());
             }
             socket.set_read_timeout(None)?;
@@ -187,140 +119,215 @@ pub fn serve_steps(listener: TcpListener, key: Vec<u8>, children: Arc<Children>)
     )
 }
 
-/// Until the peer has gone. Input that the process no longer takes is dropped.
-fn pass_input(peer: &Peer, input: File, is_terminal: bool, signal: impl Fn(i32)) -> io::Result<()> {
+/// Compares two keys of the same length, in a time that does not reveal where they differ.
+fn equal_in_constant_time(a: &[u8], b: &[u8]) -> bool {
+    a.iter().zip(b).fold(0, |differences, (a, b)| differences | (a ^ b)) == 0
+}
+
+/// Runs `work` in another thread and pings the peer meanwhile. Then it ends the session.
+fn run_with_pings(peer: &Peer, work: impl FnOnce(&Peer) + Send + 'static) -> io::Result<()> {
+    let (working, workers) = mpsc::channel();
+    let client = peer.clone();
+    in_background(move || {
+        work(&client);
+        drop(working);
+    })?;
+    peer.keep_alive(&workers);
+    peer.hang_up();
+    Ok(())
+}
+
+fn attach(peer: &Peer, console: &Console, size: Size, seen: u64) -> io::Result<()> {
+    console.attach(peer, size, seen)?;
+    let terminal = console.terminal.try_clone()?;
+    run_with_pings(peer, move |client| {
+        // A terminal turns keys like Ctrl-C into signals by itself.
+        let ignore_signal = |_| {};
+        let _client_has_gone = forward_input(client, terminal, true, ignore_signal);
+    })
+}
+
+fn receive_stdin(peer: &Peer, stdin: Option<Arc<Stdin>>) -> io::Result<()> {
+    let Some(stdin) = stdin else {
+        return peer.send(&Message::Refused("this task takes no input".to_owned()));
+    };
+    run_with_pings(peer, move |client| {
+        if stdin.receive(client).is_ok() {
+            client.drain();
+        }
+    })
+}
+
+/// Passes the peer's input and signals to a process, until the peer has gone. Input that the
+/// process no longer reads is dropped.
+fn forward_input(
+    peer: &Peer,
+    input: File,
+    is_terminal: bool,
+    on_signal: impl Fn(i32),
+) -> io::Result<Infallible> {
     let mut input = Some(input);
     loop {
         match (peer.receive()?, &mut input) {
-            (Message::Data(bytes), _) => {
-                drop(input.take_if(|input| input.write_all(&bytes).is_err()))
+            (Message::Data(bytes), Some(file)) => {
+                let is_still_read = file.write_all(&bytes).is_ok();
+                if !is_still_read {
+                    input = None;
+                }
             }
             (Message::Eof, _) if !is_terminal => input = None,
             (Message::Resize(size), Some(terminal)) if is_terminal => {
-                system::resize(terminal, size)?
+                system::resize(terminal, size)?;
             }
-            (Message::Signal(number), _) => signal(number.into()),
+            (Message::Signal(number), _) => on_signal(number.into()),
             _ => {}
         }
     }
 }
 
-/// What the process has left in the background may hold its output open. After `until`, only what has
-/// been written already is passed on, however slowly the peer takes it.
-fn pass_output(peer: &Peer, stream: Stream, mut output: File, until: &OnceLock<Instant>) {
-    let mut piece = vec![0; PIECE];
-    let mut left = PIPE / PIECE;
-    while left > 0 {
-        let is_late = until.get().is_some_and(|until| *until <= Instant::now());
-        match system::is_readable(&output, if is_late { 0 } else { LOOK_EVERY_MS }) {
-            true => left -= usize::from(is_late),
-            false if is_late => return,
-            false => continue,
+/// Passes a process's output to the peer.
+///
+/// A background process may hold the output open for ever. So once `deadline` has passed, this
+/// sends only what the pipe already holds, however slowly the peer takes it.
+fn forward_output(peer: &Peer, stream: Stream, mut output: File, deadline: &OnceLock<Instant>) {
+    let mut buffer = vec![0; CHUNK_SIZE];
+    let mut late_reads_left = MAX_PIPE_SIZE / CHUNK_SIZE;
+    while late_reads_left > 0 {
+        if deadline.get().is_some_and(|deadline| *deadline <= Instant::now()) {
+            if !system::is_readable(&output, 0) {
+                return;
+            }
+            late_reads_left -= 1;
+        } else if !system::is_readable(&output, OUTPUT_POLL_INTERVAL_MS) {
+            continue;
         }
-        // A terminal gives an error in place of the end.
-        let Ok(length @ 1..) = output.read(&mut piece) else { return };
-        let wrap = if stream == Stream::Stdout { Message::Data } else { Message::Errors };
-        if peer.send(&wrap(piece[..length].to_vec())).is_err() {
+        // A terminal reports its end as an error.
+        let Ok(length @ 1..) = output.read(&mut buffer) else { return };
+        let bytes = buffer[..length].to_vec();
+        let message = match stream {
+            Stream::Stdout => Message::Data(bytes),
+            Stream::Stderr => Message::Errors(bytes),
+        };
+        if peer.send(&message).is_err() {
             return;
         }
     }
 }
 
-/// Steps whose ends have not been sent yet. The init waits for them before it leaves.
-pub static UNREPORTED: AtomicUsize = AtomicUsize::new(0);
-
+/// Runs a process for the peer, and relays its input, output and exit code.
 fn run(peer: &Peer, children: &Arc<Children>, kind: Kind, exec: &Exec) -> io::Result<()> {
     peer.send(&Message::Ready(0))?;
     let Child { id, input, outputs, exit } = match children.spawn(kind, exec) {
         Ok(child) => child,
-        Err((code, message)) => {
-            peer.send(&Message::Errors(format!("remuda: {message}\n").into()))?;
-            peer.end_with(&Message::Exit(code as u8));
-            loop {
-                peer.receive()?;
-            }
+        Err(error) => {
+            peer.send(&Message::Errors(format!("remuda: {}\n", error.message).into()))?;
+            peer.end_with(&Message::Exit(error.code as u8));
+            peer.drain();
+            return Ok(());
         }
     };
-    let at_hang_up = if kind == Kind::Step { SIGKILL } else { SIGHUP };
+    let is_step = kind == Kind::Step;
+    let hang_up_signal = if is_step { SIGKILL } else { SIGHUP };
     let is_terminal = exec.terminal.is_some();
-    let client = peer.clone();
-    let family = children.clone();
-    in_background(move || {
-        // A step's own workers must live to write a checkpoint, so only it is signalled.
-        let signal = |number| match kind == Kind::Step && number != SIGKILL {
-            true if family.of_kind(kind).contains(&id) => system::send(id, number),
-            _ => family.signal_group(id, number),
-        };
-        let _gone = pass_input(&client, input, is_terminal, signal);
-        family.signal_group(id, at_hang_up);
+    in_background({
+        let peer = peer.clone();
+        let children = children.clone();
+        move || {
+            let on_signal = |number| {
+                // A step's workers must live to write a checkpoint, so only the step is signalled.
+                if is_step && number != SIGKILL && children.of_kind(Kind::Step).contains(&id) {
+                    system::send(id, number);
+                } else {
+                    children.signal_group(id, number);
+                }
+            };
+            let _peer_has_gone = forward_input(&peer, input, is_terminal, on_signal);
+            children.signal_group(id, hang_up_signal);
+        }
     })?;
 
-    let until = &OnceLock::new();
-    let count = usize::from(kind == Kind::Step);
-    UNREPORTED.fetch_add(count, Ordering::Relaxed);
-    let code = thread::scope(|scope| {
+    if is_step {
+        UNREPORTED_STEPS.fetch_add(1, Ordering::Relaxed);
+    }
+    let output_deadline = &OnceLock::new();
+    let code = thread::scope(|scope| -> io::Result<i32> {
         for (stream, output) in outputs {
-            thread::Builder::new()
-                .spawn_scoped(scope, move || pass_output(peer, stream, output, until))?;
+            let forward = move || forward_output(peer, stream, output, output_deadline);
+            thread::Builder::new().spawn_scoped(scope, forward)?;
         }
-        let code = loop {
-            match exit.recv_timeout(PING_EVERY) {
-                Ok(status) => break code_of(status),
-                Err(_) if peer.send(&Message::Ping).is_ok() => {}
-                Err(_) => children.signal_group(id, at_hang_up),
+        let status = loop {
+            if let Ok(status) = exit.recv_timeout(PING_INTERVAL) {
+                break status;
+            }
+            if peer.send(&Message::Ping).is_err() {
+                children.signal_group(id, hang_up_signal);
             }
         };
-        until.get_or_init(|| Instant::now() + LAST_WORDS);
-        io::Result::Ok(code)
+        output_deadline.get_or_init(|| Instant::now() + DRAIN_TIMEOUT);
+        Ok(exit_code(status))
     });
-    if kind == Kind::Step {
-        // Its GPUs are about to go to another step.
+    if is_step {
+        // Nothing of the step may be left, because its GPUs are about to go to another step.
         system::send_to_group(id, SIGKILL);
     }
-    let sent = code.map(|code| peer.end_with(&Message::Exit(code as u8)));
-    UNREPORTED.fetch_sub(count, Ordering::Relaxed);
-    sent
+    let result = code.map(|code| peer.end_with(&Message::Exit(code as u8)));
+    if is_step {
+        UNREPORTED_STEPS.fetch_sub(1, Ordering::Relaxed);
+    }
+    result
 }
 
-fn connect(peer: &Peer, port: u16) -> io::Result<()> {
+/// Connects the peer to a port on the task's loopback interface.
+fn forward_port(peer: &Peer, port: u16) -> io::Result<()> {
     let addresses =
         [SocketAddr::from((Ipv6Addr::LOCALHOST, port)), (Ipv4Addr::LOCALHOST, port).into()];
     let server = match TcpStream::connect(&addresses[..]) {
         Ok(server) => Arc::new(server),
         Err(error) => {
-            return peer.send(&Message::Refused(format!(
-                "nothing in the task answers on port {port}: {error}"
-            )));
+            let message = format!("nothing in the task answers on port {port}: {error}");
+            return peer.send(&Message::Refused(message));
         }
     };
     server.set_nodelay(true)?;
     peer.send(&Message::Ready(0))?;
 
-    let (working, done) = mpsc::channel();
-    let client = peer.clone();
-    let from = server.clone();
-    let reading = working.clone();
-    in_background(move || {
-        let mut piece = vec![0; PIECE];
-        while let Ok(length @ 1..) = (&*from).read(&mut piece)
-            && client.send(&Message::Data(piece[..length].to_vec())).is_ok()
-        {}
-        drop((client.send(&Message::Eof), reading));
+    let (working, workers) = mpsc::channel();
+    in_background({
+        let peer = peer.clone();
+        let server = server.clone();
+        let working = working.clone();
+        move || {
+            let _peer_has_gone = copy_from_server(&server, &peer);
+            drop(working);
+        }
     })?;
-    let client = peer.clone();
-    let to = server.clone();
-    in_background(move || {
-        let pass = || -> io::Result<Infallible> {
-            loop {
-                match client.receive()? {
-                    Message::Data(bytes) => (&*to).write_all(&bytes)?,
-                    Message::Eof => to.shutdown(Shutdown::Write)?,
-                    _ => {}
-                }
-            }
-        };
-        drop((pass(), to.shutdown(Shutdown::Both), working));
+    in_background({
+        let peer = peer.clone();
+        let server = server.clone();
+        move || {
+            let _either_has_gone = copy_to_server(&peer, &server);
+            let _already_closed = server.shutdown(Shutdown::Both);
+            drop(working);
+        }
     })?;
-    peer.keep_alive(&done);
+    peer.keep_alive(&workers);
     server.shutdown(Shutdown::Both)
+}
+
+fn copy_from_server(mut server: &TcpStream, peer: &Peer) -> io::Result<()> {
+    let mut buffer = vec![0; CHUNK_SIZE];
+    while let Ok(length @ 1..) = server.read(&mut buffer) {
+        peer.send(&Message::Data(buffer[..length].to_vec()))?;
+    }
+    peer.send(&Message::Eof)
+}
+
+fn copy_to_server(peer: &Peer, mut server: &TcpStream) -> io::Result<Infallible> {
+    loop {
+        match peer.receive()? {
+            Message::Data(bytes) => server.write_all(&bytes)?,
+            Message::Eof => server.shutdown(Shutdown::Write)?,
+            _ => {}
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! The command's standard input, which `remuda run` sends through one session after another.
+//! The command's standard input. `remuda run` sends it, and resumes in a new session if one breaks.
 
 use std::{
     fs::File,
@@ -10,20 +10,20 @@ use std::{
 
 use remuda_wire::session::Message;
 
-use crate::{lock, sessions::Peer};
+use crate::{peer::Peer, threads::lock};
 
-/// With no client for so long, the input is taken to be abandoned.
+/// The input counts as abandoned when it has had no client for this long.
 pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Stdin {
-    /// The client that came last.
+    /// The client that connected last.
     client: Mutex<Option<Peer>>,
     /// One session holds this from its start to its end, so that bytes stay in order.
     pipe: Mutex<Pipe>,
 }
 
 struct Pipe {
-    /// None once the input has ended.
+    /// `None` once the input has ended.
     file: Option<File>,
     written: u64,
     client_left_at: Instant,
@@ -37,7 +37,7 @@ impl Stdin {
 
     /// Passes on what this client sends, until the input ends or the client has gone.
     pub fn receive(&self, client: &Peer) -> io::Result<()> {
-        // The earlier connection may be dead without anyone having noticed.
+        // The earlier connection may be dead but undetected, and its session still holds the pipe.
         if let Some(earlier) = lock(&self.client).replace(client.clone()) {
             earlier.hang_up();
         }
@@ -47,8 +47,8 @@ impl Stdin {
         outcome
     }
 
-    /// Returns false when the input has ended, and true when it has had no client for this long.
-    pub fn until_abandoned(&self, timeout: Duration) -> bool {
+    /// Waits until the input has had no client for `timeout`. Returns false if the input ends first.
+    pub fn wait_until_abandoned(&self, timeout: Duration) -> bool {
         loop {
             thread::sleep(timeout / 10);
             let pipe = lock(&self.pipe);
@@ -61,7 +61,7 @@ impl Stdin {
         }
     }
 
-    pub fn end(&self) {
+    pub fn close(&self) {
         lock(&self.pipe).file = None;
     }
 }
@@ -91,14 +91,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_input_that_is_abandoned_stays_open_until_it_is_ended() {
+    fn an_input_that_is_abandoned_stays_open_until_it_is_closed() {
         let (reader, writer) = io::pipe().unwrap();
         let stdin = Stdin::new(OwnedFd::from(writer).into());
         let timeout = Duration::from_millis(10);
-        assert!(stdin.until_abandoned(timeout));
+        assert!(stdin.wait_until_abandoned(timeout));
         assert!(lock(&stdin.pipe).file.is_some());
-        stdin.end();
+        stdin.close();
         assert_eq!(io::read_to_string(reader).unwrap(), "");
-        assert!(!stdin.until_abandoned(timeout));
+        assert!(!stdin.wait_until_abandoned(timeout));
     }
 }

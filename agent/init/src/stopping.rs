@@ -9,7 +9,7 @@ use std::{fs, thread, time::Duration};
 use crate::system;
 
 const TORCHRUN_TIMEOUT_SECONDS: u64 = 30;
-const LOOK_EVERY: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 struct Process {
     id: u32,
@@ -29,7 +29,7 @@ fn is_torchrun(command_line: &[u8]) -> bool {
     is_python && script_or_module.is_some_and(|name| names.contains(&name))
 }
 
-/// None once it has ended, even if nobody has reaped it yet.
+/// Returns `None` for a process that has ended, even if it has not been reaped yet.
 fn read_process(id: u32) -> Option<Process> {
     let command_line =
         fs::read(format!("/proc/{id}/cmdline")).ok().filter(|line| !line.is_empty())?;
@@ -45,7 +45,7 @@ fn other_processes() -> Vec<Process> {
     ids.filter(|id| *id != 1).filter_map(read_process).collect()
 }
 
-/// torchrun has other children too, which end only when it does.
+/// Tells torchrun's workers from its other children, which end only when torchrun does.
 fn is_a_worker(id: u32) -> bool {
     let environment = fs::read(format!("/proc/{id}/environ")).unwrap_or_default();
     environment.split(|byte| *byte == 0).any(|pair| pair.starts_with(b"TORCHELASTIC_RUN_ID="))
@@ -59,7 +59,7 @@ fn workers_of(torchrun: u32, all: &[Process]) -> Vec<u32> {
 fn signal_after_workers(torchrun: u32, workers: Vec<u32>, signal: i32) {
     let wait_and_signal = move || {
         while workers.iter().any(|worker| read_process(*worker).is_some()) {
-            thread::sleep(LOOK_EVERY);
+            thread::sleep(POLL_INTERVAL);
         }
         system::send(torchrun, signal);
     };
@@ -68,7 +68,9 @@ fn signal_after_workers(torchrun: u32, workers: Vec<u32>, signal: i32) {
     }
 }
 
+/// Sends stop signals, with special care for torchrun.
 pub struct Stopper {
+    /// Whether the job's grace period is longer than the time that torchrun gives its workers.
     outlasts_torchrun: bool,
 }
 
@@ -77,6 +79,7 @@ impl Stopper {
         Self { outlasts_torchrun: grace_seconds > TORCHRUN_TIMEOUT_SECONDS }
     }
 
+    /// Stops one process. If it is torchrun, its workers get the signal first.
     pub fn signal_one(&self, id: u32, signal: i32) {
         if !self.outlasts_torchrun || !read_process(id).is_some_and(|process| process.is_torchrun) {
             return system::send(id, signal);
@@ -88,6 +91,7 @@ impl Stopper {
         signal_after_workers(id, workers, signal);
     }
 
+    /// Stops every process. Any torchrun gets the signal after its workers have ended.
     pub fn signal_all(&self, signal: i32) {
         let all = if self.outlasts_torchrun { other_processes() } else { Vec::new() };
         if !all.iter().any(|process| process.is_torchrun) {

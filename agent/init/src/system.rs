@@ -1,6 +1,25 @@
-//! The few calls into the C library that an init needs and Rust's own library lacks.
+//! The calls into the C library that an init needs and that Rust's standard library lacks.
+//!
+//! They are declared by hand, because the init is built without Cargo and cannot use `libc`.
 
 #![allow(unsafe_code)]
+
+// The constants and structures below are those of the kernel's generic 64-bit interface. PowerPC has
+// other ioctl numbers, and MIPS and SPARC also have other signal numbers, flags and limits.
+#[cfg(not(all(
+    target_os = "linux",
+    target_pointer_width = "64",
+    any(
+        target_arch = "x86_64",
+        target_arch = "aarch64",
+        target_arch = "riscv64",
+        target_arch = "loongarch64",
+        target_arch = "s390x",
+    ),
+)))]
+compile_error!(
+    "remuda's init supports only 64-bit Linux on x86-64, ARM64, RISC-V, LoongArch and s390x"
+);
 
 use std::{
     ffi::{c_int, c_short, c_ulong},
@@ -34,10 +53,11 @@ const SIG_SETMASK: c_int = 2;
 const WNOHANG: c_int = 1;
 const RLIMIT_NOFILE: c_int = 7;
 const RLIMIT_COUNT: c_int = 16;
-const MANY_FILES: u64 = 1 << 20;
+const MAX_OPEN_FILES: u64 = 1 << 20;
 /// Makes the kernel kill any of the job's processes before the init, which records why the task ended.
 const OOM_SCORE_OF_A_JOB: &str = "500";
 
+/// `sigset_t`.
 #[repr(C)]
 struct SignalSet([u64; 16]);
 
@@ -53,6 +73,7 @@ struct SignalInfo {
     rest: [c_int; 27],
 }
 
+/// `struct pollfd`.
 #[repr(C)]
 struct Poll {
     descriptor: c_int,
@@ -74,24 +95,25 @@ unsafe extern "C" {
     safe fn setrlimit(resource: c_int, limits: &[u64; 2]) -> c_int;
 }
 
-fn mask(set: &SignalSet) {
+fn set_signal_mask(set: &SignalSet) {
     // SAFETY: the set is as large as the C library's, and the old mask is not asked for.
     unsafe { sigprocmask(SIG_SETMASK, set, ptr::null_mut()) };
 }
 
-/// Docker 29 allows 1,024 open files at first, which data loaders soon use up.
-pub fn allow_many_files() -> io::Result<()> {
+/// Raises the soft limit on open files. Docker 29 sets it to 1,024, which data loaders soon use up.
+pub fn raise_open_file_limit() -> io::Result<()> {
     let mut limits = [0; 2];
     checked(getrlimit(RLIMIT_NOFILE, &mut limits))?;
     let [soft, hard] = limits;
-    checked(setrlimit(RLIMIT_NOFILE, &[soft.max(hard.min(MANY_FILES)), hard]))
+    checked(setrlimit(RLIMIT_NOFILE, &[soft.max(hard.min(MAX_OPEN_FILES)), hard]))
 }
 
 pub fn set_umask(mask: u32) {
     umask(mask);
 }
 
-/// This process's own. Call it before any other thread makes files.
+/// This process's umask and soft limits. Reading the umask briefly changes it, so no other thread
+/// may be creating files.
 pub fn current_limits() -> Limits {
     let mask = umask(0);
     umask(mask);
@@ -102,8 +124,8 @@ pub fn current_limits() -> Limits {
     Limits { umask: Some(mask), soft: soft.collect() }
 }
 
-/// A soft limit goes as high as the node's hard one at most.
-fn apply(wanted: &Limits) -> io::Result<()> {
+/// Sets the umask and the soft limits. Each soft limit is capped at the node's hard limit.
+fn apply_limits(wanted: &Limits) -> io::Result<()> {
     if let Some(mask) = wanted.umask {
         umask(mask);
     }
@@ -116,19 +138,20 @@ fn apply(wanted: &Limits) -> io::Result<()> {
     Ok(())
 }
 
-/// Holds every signal for [`next`]. Threads started later inherit this.
-pub fn hold_all() {
-    mask(&EVERY_SIGNAL);
+/// Blocks every signal, so that [`next_signal`] can take it. Threads started later inherit this.
+pub fn block_all_signals() {
+    set_signal_mask(&EVERY_SIGNAL);
 }
 
-/// Gives the command its signals back, and a session of its own so that `kill 0` spares the init.
-pub fn release_for(command: &mut Command, has_terminal: bool, limits: Limits) {
+/// Makes a command start with its signals unblocked, with these limits, and in a session of its
+/// own, so that `kill 0` spares the init.
+pub fn prepare_child(command: &mut Command, has_terminal: bool, limits: Limits) {
     let prepare = move || {
-        mask(&NO_SIGNAL);
+        set_signal_mask(&NO_SIGNAL);
         setsid();
-        // A score that is higher already cannot be lowered, and serves as well.
+        // This fails if the score is higher already, and such a score serves as well.
         let _is_higher = fs::write("/proc/self/oom_score_adj", OOM_SCORE_OF_A_JOB);
-        apply(&limits)?;
+        apply_limits(&limits)?;
         if has_terminal {
             // SAFETY: this request takes a number.
             checked(unsafe { ioctl(0, TIOCSCTTY, 0) })?;
@@ -141,11 +164,12 @@ pub fn release_for(command: &mut Command, has_terminal: bool, limits: Limits) {
 
 pub struct Signal {
     pub number: c_int,
-    /// 0 from outside the container, where a sender has no id of this namespace.
+    /// The sender's process id, which is 0 if the sender is outside the container.
     pub sender: c_int,
 }
 
-pub fn next() -> Signal {
+/// Waits for a blocked signal.
+pub fn next_signal() -> Signal {
     loop {
         let mut info = SignalInfo::default();
         // SAFETY: both structures have the size and alignment of the C library's.
@@ -156,7 +180,7 @@ pub fn next() -> Signal {
     }
 }
 
-/// A process that has already gone needs no signal, so failure means nothing here.
+/// Signals a process. Failure is ignored, because a process that has gone needs no signal.
 pub fn send(pid: u32, signal: c_int) {
     kill(pid.cast_signed(), signal);
 }
@@ -171,7 +195,7 @@ pub fn send_to_group_or_process(pid: u32, signal: c_int) {
     }
 }
 
-/// To every other process in the container.
+/// Signals every other process in the container.
 pub fn broadcast(signal: c_int) {
     kill(-1, signal);
 }
@@ -182,6 +206,7 @@ pub enum Reaped {
     NoneLeft,
 }
 
+/// Reaps one child that has ended, without waiting.
 pub fn reap() -> Reaped {
     let mut status = 0;
     // SAFETY: `status` is valid for writing.
@@ -196,17 +221,17 @@ fn checked(result: c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// The init's end of a new terminal, and the command's.
+/// Opens a pseudo-terminal, and returns its master and its slave.
 pub fn open_terminal(size: Size) -> io::Result<(File, File)> {
     let open =
         |path: &str| File::options().read(true).write(true).custom_flags(O_NOCTTY).open(path);
-    let own = open("/dev/ptmx")?;
+    let master = open("/dev/ptmx")?;
     let mut number = 0u32;
-    checked(unlockpt(own.as_raw_fd()))?;
+    checked(unlockpt(master.as_raw_fd()))?;
     // SAFETY: this request writes one 32-bit number.
-    checked(unsafe { ioctl(own.as_raw_fd(), TIOCGPTN, &raw mut number) })?;
-    resize(&own, size)?;
-    Ok((own, open(&format!("/dev/pts/{number}"))?))
+    checked(unsafe { ioctl(master.as_raw_fd(), TIOCGPTN, &raw mut number) })?;
+    resize(&master, size)?;
+    Ok((master, open(&format!("/dev/pts/{number}"))?))
 }
 
 pub fn resize(terminal: &File, size: Size) -> io::Result<()> {
@@ -215,9 +240,9 @@ pub fn resize(terminal: &File, size: Size) -> io::Result<()> {
     checked(unsafe { ioctl(terminal.as_raw_fd(), TIOCSWINSZ, window.as_ptr()) })
 }
 
-/// False if a read would still block after so long.
+/// Waits up to this long until a read would not block, and returns whether that is so.
 pub fn is_readable(file: &File, milliseconds: c_int) -> bool {
-    let mut one = Poll { descriptor: file.as_raw_fd(), wanted: POLLIN, found: 0 };
+    let mut request = Poll { descriptor: file.as_raw_fd(), wanted: POLLIN, found: 0 };
     // SAFETY: the structure is laid out as the C library's, and there is one of it.
-    unsafe { poll(&mut one, 1, milliseconds) != 0 }
+    unsafe { poll(&mut request, 1, milliseconds) != 0 }
 }

@@ -14,7 +14,7 @@ use remuda_common::{
     },
     protocol::agent::{Assignment, Launch, Main},
 };
-use remuda_wire::setup::{Input, Limits, Mode, RUN, Setup};
+use remuda_wire::setup::{Input, Limits, Mode, RUN, Setup, Warning};
 
 use super::{environment, mounts::MountPlan, shared_memory, slurm};
 use crate::{
@@ -168,9 +168,10 @@ impl ContainerPlan<'_> {
         let launch = self.launch;
         let command = self.command()?;
         let warning = match &launch.main {
-            Main::Slurm { warning: Some(warning), .. } => {
-                Some((signal_number(warning.signal)?, warning.to_shell))
-            }
+            Main::Slurm { warning: Some(warning), .. } => Some(Warning {
+                signal: signal_number(warning.signal)?,
+                is_for_script: warning.to_shell,
+            }),
             _ => None,
         };
         Ok(Setup {

@@ -12,7 +12,7 @@ use crate::{failure::Failure, runtime::ContainerExit};
 /// What the directory of an attempt that has ended says.
 pub struct Evidence {
     pub marker: ExitMarker,
-    /// The init's explanation, if the marker is `Unable`.
+    /// The init's explanation, if the marker is `InitFailed`.
     pub init_error: String,
     /// The init has seen the kernel kill a process for lack of memory.
     pub ran_out_of_memory: bool,
@@ -64,7 +64,7 @@ impl Evidence {
                     Exit::Finished { code, signal: Some(signal) }
                 }
             }
-            ExitMarker::Unable => {
+            ExitMarker::InitFailed => {
                 Failure::Job(self.init_error.trim_start_matches("remuda: ").to_owned()).into()
             }
             ExitMarker::Requeue => Exit::AskedToRequeue,

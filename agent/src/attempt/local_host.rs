@@ -86,7 +86,7 @@ impl AttemptHost for LocalHost {
     }
 
     async fn revoke_start(&self) -> io::Result<ExitMarker> {
-        self.in_directory(|directory| exit_marker::call_off(&directory.log())).await
+        self.in_directory(|directory| exit_marker::cancel_start(&directory.log())).await
     }
 
     async fn diagnose(&self, error: RuntimeError, spec: &ContainerSpec) -> Failure {
@@ -127,7 +127,7 @@ impl AttemptHost for LocalHost {
 fn read_evidence(directory: &AttemptDirectory) -> io::Result<Evidence> {
     let marker = exit_marker::read(&directory.log())?;
     let init_error =
-        if marker == ExitMarker::Unable { directory.start_of_log()? } else { String::new() };
+        if marker == ExitMarker::InitFailed { directory.start_of_log()? } else { String::new() };
     Ok(Evidence {
         marker,
         init_error,

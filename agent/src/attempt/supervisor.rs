@@ -14,7 +14,7 @@ use remuda_common::{
     job::ending::{Exit, NextTry},
     protocol::agent::{Assignment, Ended, Observed, Progress, StopOrder},
 };
-use remuda_wire::{exit_marker::ExitMarker, setup::WARN_SIGNAL};
+use remuda_wire::{exit_marker::ExitMarker, setup::WARN_SIGNAL_NAME};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, sleep, sleep_until},
@@ -308,7 +308,7 @@ impl<H: AttemptHost> Supervisor<H> {
     /// Warns the job of its time limit or, after an extension, gets ready to warn it again.
     async fn toggle_warning(&mut self) -> Result<(), RuntimeError> {
         if !self.is_warned {
-            self.runtime.signal(&self.container, WARN_SIGNAL.0).await?;
+            self.runtime.signal(&self.container, WARN_SIGNAL_NAME).await?;
         }
         self.is_warned = !self.is_warned;
         Ok(())

@@ -273,7 +273,7 @@ fn reason(error: Error) -> String {
 fn load_plan(directory: &AttemptDirectory) -> io::Result<Option<Plan>> {
     let Some(json) = if_present(fs::read(directory.upload_plan_file()))? else { return Ok(None) };
     let marker = exit_marker::read(&directory.log())?;
-    if matches!(marker, ExitMarker::NeverStarted | ExitMarker::Unable) {
+    if matches!(marker, ExitMarker::NeverStarted | ExitMarker::InitFailed) {
         return Ok(None);
     }
     Ok(Some(serde_json::from_slice(&json)?))

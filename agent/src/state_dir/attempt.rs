@@ -170,7 +170,7 @@ impl AttemptDirectory {
     /// Appends to the log of a task that has ended, and returns the log's new end.
     pub fn append_to_log(&self, end: Bytes, text: &str) -> io::Result<Bytes> {
         if !text.is_empty() {
-            writer::add_last_words(&self.log(), end.0, text.as_bytes())?;
+            writer::append_to_closed_log(&self.log(), end.0, text.as_bytes())?;
         }
         Ok(end + Bytes::of(text.len()))
     }

@@ -12,7 +12,7 @@ use remuda_common::{
     },
     protocol::agent::SESSION_PROTOCOL,
 };
-use remuda_wire::session::{self, HEADER, Message, PIECE, PING_EVERY};
+use remuda_wire::session::{self, CHUNK_SIZE, HEADER, Message, PING_INTERVAL};
 use reqwest::Upgraded;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf},
@@ -22,7 +22,7 @@ use tokio::{
 use crate::output::write_now;
 
 /// A session counts as broken after this long without a message or a ping.
-const READ_TIMEOUT: Duration = PING_EVERY.saturating_mul(4);
+const READ_TIMEOUT: Duration = PING_INTERVAL.saturating_mul(4);
 
 /// The half of a session that receives messages.
 pub struct Incoming(ReadHalf<Upgraded>);
@@ -103,7 +103,7 @@ impl Session {
         let Self { mut incoming, mut outgoing, .. } = self;
         let (mut local_reader, mut local_writer) = tokio::io::split(local);
         let to_job = async {
-            let mut buffer = vec![0; PIECE];
+            let mut buffer = vec![0; CHUNK_SIZE];
             while let length @ 1.. = local_reader.read(&mut buffer).await? {
                 outgoing.send(&Message::Data(buffer[..length].to_vec())).await?;
             }

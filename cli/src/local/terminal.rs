@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use remuda_wire::session::{PIECE, Size};
+use remuda_wire::session::{CHUNK_SIZE, Size};
 use rustix::termios::{LocalModes, OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use tokio::sync::mpsc;
 
@@ -104,7 +104,7 @@ impl Drop for Mode {
 pub fn size() -> Size {
     match tcgetwinsize(io::stdin()).or_else(|_| tcgetwinsize(io::stdout())) {
         Ok(window) if window.ws_row > 0 => Size { rows: window.ws_row, columns: window.ws_col },
-        _ => Size::USUAL,
+        _ => Size::DEFAULT,
     }
 }
 
@@ -113,7 +113,7 @@ pub fn size() -> Size {
 pub fn input() -> mpsc::Receiver<Vec<u8>> {
     let (sender, receiver) = mpsc::channel(1);
     std::thread::spawn(move || {
-        let mut buffer = vec![0; PIECE];
+        let mut buffer = vec![0; CHUNK_SIZE];
         while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
             if sender.blocking_send(buffer[..length].to_vec()).is_err() {
                 return;

@@ -1,57 +1,62 @@
-//! Whether a command began, and whether it ended of its own accord, which an exit code cannot
-//! say: a job that saves a checkpoint on SIGTERM exits with 0 too.
+//! Records whether a command started, and whether it ended by itself. An exit code cannot show
+//! that, because a job that saves a checkpoint on SIGTERM also exits with 0.
 //!
-//! The agent makes one empty file before the start, and the init renames it at each step. A rename
-//! needs no disk space, and the verdict outlives a container that someone prunes.
+//! The agent creates an empty file before the start, and the init renames it at each step. A rename
+//! needs no disk space, and the file survives if someone prunes the container.
 
 use std::{fs, io, path::Path};
 
 const EXPECTED: &str = "expected";
 const UNFINISHED: &str = "unfinished";
-const UNABLE: &str = "unable";
+const INIT_FAILED: &str = "unable";
 const REQUEUE: &str = "requeue";
 const FINISHED: &str = "finished-with-";
 const SIGNALLED: &str = "killed-by-";
 /// A second file, made only if the kernel has killed a process for lack of memory.
 const OUT_OF_MEMORY: &str = "out-of-memory";
 
+/// How far an attempt's command has got.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ExitMarker {
     NeverStarted,
-    /// It may be running. If its container has exited, something outside ended it.
+    /// The command may be running. If its container has exited, the command was stopped from outside.
     Unfinished,
-    /// The init could not get as far as the command. The log says why.
-    Unable,
-    /// It has asked to be queued again.
+    /// The init failed before it could start the command. The log says why.
+    InitFailed,
+    /// The script has called `scontrol requeue`.
     Requeue,
+    /// The command has exited by itself, with this code.
     Finished(i32),
     /// This signal killed the command, and nothing outside the container had asked it to stop.
     Signalled(u8),
 }
 
+/// Creates the marker. The agent calls this before it starts the container.
 pub fn expect(directory: &Path) -> io::Result<()> {
     fs::File::create(directory.join(EXPECTED)).map(drop)
 }
 
-/// Works once, so a container that someone starts again by hand runs nothing.
+/// Marks the command as started. This succeeds only once, so a container that someone restarts by
+/// hand runs nothing.
 pub fn claim(directory: &Path) -> io::Result<()> {
     fs::rename(directory.join(EXPECTED), directory.join(UNFINISHED))
 }
 
-/// Docker may still carry out a start whose answer was lost. After this, such a start runs nothing,
-/// so [`ExitMarker::NeverStarted`] stays true.
-pub fn call_off(directory: &Path) -> io::Result<ExitMarker> {
+/// Prevents any later start, and returns the marker. Docker may still carry out a start whose
+/// answer was lost, but the init then runs nothing, so [`ExitMarker::NeverStarted`] stays true.
+pub fn cancel_start(directory: &Path) -> io::Result<ExitMarker> {
     match fs::remove_file(directory.join(EXPECTED)) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
         _ => read(directory),
     }
 }
 
-pub fn record(directory: &Path, verdict: ExitMarker) -> io::Result<()> {
-    let name = match verdict {
+/// Records how the command has ended. The marker must have been claimed.
+pub fn record(directory: &Path, marker: ExitMarker) -> io::Result<()> {
+    let name = match marker {
         ExitMarker::NeverStarted => EXPECTED.to_owned(),
         ExitMarker::Unfinished => UNFINISHED.to_owned(),
-        ExitMarker::Unable => UNABLE.to_owned(),
+        ExitMarker::InitFailed => INIT_FAILED.to_owned(),
         ExitMarker::Requeue => REQUEUE.to_owned(),
         ExitMarker::Finished(code) => format!("{FINISHED}{code}"),
         ExitMarker::Signalled(signal) => format!("{SIGNALLED}{signal}"),
@@ -68,7 +73,7 @@ pub fn ran_out_of_memory(directory: &Path) -> bool {
 }
 
 pub fn read(directory: &Path) -> io::Result<ExitMarker> {
-    let names = match crate::reader::names(directory) {
+    let names = match crate::reader::file_names(directory) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         other => other?,
     };
@@ -78,7 +83,7 @@ pub fn read(directory: &Path) -> io::Result<ExitMarker> {
     Ok(match names.iter().find_map(|name| name.strip_prefix(FINISHED)?.parse().ok()) {
         Some(code) => ExitMarker::Finished(code),
         None if names.iter().all(|name| name == EXPECTED) => ExitMarker::NeverStarted,
-        None if names.iter().any(|name| name == UNABLE) => ExitMarker::Unable,
+        None if names.iter().any(|name| name == INIT_FAILED) => ExitMarker::InitFailed,
         None if names.iter().any(|name| name == REQUEUE) => ExitMarker::Requeue,
         None => ExitMarker::Unfinished,
     })

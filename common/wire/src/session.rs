@@ -1,5 +1,5 @@
-//! A session leads into a running task: to a new process, to its terminal, to its standard input, or to
-//! one of its ports.
+//! The protocol of a session, which connects a client to a running task: to a new process in it,
+//! to its terminal, to its standard input, or to one of its ports.
 //!
 //! A message is its kind (1 byte), its length (4 bytes, big-endian) and its content. The client
 //! opens with `Exec`, `Attach`, `Input` or `Connect`, and the init answers `Ready` or `Refused`.
@@ -11,45 +11,54 @@ use std::{
     time::Duration,
 };
 
+/// The size of a message's header.
 pub const HEADER: usize = 5;
-/// Linux starts no program with more arguments and variables than this.
-const LONGEST: usize = 2 << 20;
-/// How much either side reads at a time.
-pub const PIECE: usize = 32 << 10;
-/// The init says something at least this often, so that both sides notice a dead connection.
-pub const PING_EVERY: Duration = Duration::from_secs(10);
+/// The limit on a message's content. By default, Linux allows a program no more arguments and
+/// variables than this.
+const MAX_LENGTH: usize = 2 << 20;
+/// The number of bytes that either side reads at a time.
+pub const CHUNK_SIZE: usize = 32 << 10;
+/// The init sends a message at least this often, so that both sides notice a dead connection.
+pub const PING_INTERVAL: Duration = Duration::from_secs(10);
+/// The kind of a [`Message::Connect`].
 pub const CONNECT: u8 = b'C';
 
+/// The size of a terminal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Size {
     pub rows: u16,
     pub columns: u16,
 }
 
+/// A request to start a process in the task.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Exec {
-    /// Empty for a shell.
+    /// The program and its arguments. If it is empty, a shell is started.
     pub command: Vec<OsString>,
-    /// Each is `NAME=VALUE`.
+    /// Variables, each as `NAME=VALUE`.
     pub env: Vec<OsString>,
-    pub folder: Option<OsString>,
+    pub directory: Option<OsString>,
     pub terminal: Option<Size>,
 }
 
+/// What a client and the init send each other.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Message {
     Exec(Exec),
-    /// With how much of the terminal's output the client has already.
+    /// Attaches to the task's terminal. The number is how many bytes of output the client has already.
     Attach(Size, u64),
+    /// Connects to a port on the task's loopback interface.
     Connect(u16),
-    /// The client sends the command's standard input. The init says `Eof` when it takes no more.
+    /// The client sends the command's standard input. The init sends `Eof` when it takes no more.
     Input,
-    /// After `Attach`, how much of the terminal's output comes before what follows. After `Input`,
-    /// how much of the input the command has had.
+    /// The session is open. After `Attach`, the number is the offset of the output that follows.
+    /// After `Input`, it is how many bytes of input the command has had already.
     Ready(u64),
-    /// This ends the session.
+    /// Ends the session, for this reason.
     Refused(String),
+    /// Input from the client, or output from the task.
     Data(Vec<u8>),
+    /// Output on a process's stderr.
     Errors(Vec<u8>),
     /// The sender has no more data.
     Eof,
@@ -60,7 +69,7 @@ pub enum Message {
 }
 
 impl Size {
-    pub const USUAL: Self = Self { rows: 24, columns: 80 };
+    pub const DEFAULT: Self = Self { rows: 24, columns: 80 };
 
     fn encode(self) -> Vec<u8> {
         [self.rows.to_be_bytes(), self.columns.to_be_bytes()].concat()
@@ -76,12 +85,11 @@ fn framed(kind: u8, content: &[u8]) -> Vec<u8> {
     [&[kind][..], &(content.len() as u32).to_be_bytes(), content].concat()
 }
 
-/// Of the content that follows a header.
+/// The length of the content that follows a header.
 pub fn length(header: [u8; HEADER]) -> io::Result<usize> {
     let [_, length @ ..] = header;
-    Some(u32::from_be_bytes(length) as usize)
-        .filter(|length| *length <= LONGEST)
-        .ok_or_else(garbled)
+    let length = u32::from_be_bytes(length) as usize;
+    if length <= MAX_LENGTH { Ok(length) } else { Err(garbled()) }
 }
 
 fn garbled() -> io::Error {
@@ -89,13 +97,22 @@ fn garbled() -> io::Error {
 }
 
 impl Exec {
-    /// Its parts are framed as messages are.
+    /// Each part is framed like a message, with a kind of its own.
     fn encode(&self) -> Vec<u8> {
-        let texts = [(b'a', &self.command[..]), (b'e', &self.env), (b'f', self.folder.as_slice())];
-        let texts = texts
-            .into_iter()
-            .flat_map(|(kind, all)| all.iter().map(move |text| framed(kind, text.as_bytes())));
-        texts.chain(self.terminal.map(|size| framed(b't', &size.encode()))).flatten().collect()
+        let mut bytes = Vec::new();
+        for word in &self.command {
+            bytes.extend(framed(b'a', word.as_bytes()));
+        }
+        for variable in &self.env {
+            bytes.extend(framed(b'e', variable.as_bytes()));
+        }
+        if let Some(directory) = &self.directory {
+            bytes.extend(framed(b'f', directory.as_bytes()));
+        }
+        if let Some(size) = self.terminal {
+            bytes.extend(framed(b't', &size.encode()));
+        }
+        bytes
     }
 
     fn decode(mut bytes: &[u8]) -> Option<Self> {
@@ -106,7 +123,7 @@ impl Exec {
             match header[0] {
                 b'a' => exec.command.push(text),
                 b'e' => exec.env.push(text),
-                b'f' => exec.folder = Some(text),
+                b'f' => exec.directory = Some(text),
                 b't' => exec.terminal = Some(Size::decode(part)?),
                 _ => return None,
             }
@@ -126,7 +143,7 @@ impl Message {
             Self::Connect(port) => framed(CONNECT, &port.to_be_bytes()),
             Self::Input => framed(b'I', &[]),
             Self::Ready(offset) => framed(b'R', &offset.to_be_bytes()),
-            Self::Refused(why) => framed(b'N', why.as_bytes()),
+            Self::Refused(reason) => framed(b'N', reason.as_bytes()),
             Self::Data(bytes) => framed(b'1', bytes),
             Self::Errors(bytes) => framed(b'2', bytes),
             Self::Eof => framed(b'.', &[]),

@@ -1,55 +1,72 @@
-//! What the agent tells an init: `KEY=VALUE... -- COMMAND...`.
+//! How the agent sets up an init: its arguments, which are `KEY=VALUE... -- COMMAND...`, and its files.
 
-/// The init's own directory, which only the job's user and the agent can enter.
+/// The init's directory in the container. Only the job's user and the agent can enter it.
 pub const RUN: &str = "/.remuda/run";
-/// In that directory, where it takes sessions.
+/// The socket in [`RUN`] on which the init accepts sessions.
 pub const SOCKET: &str = "socket";
-/// In that directory, `NAME=VALUE` with a NUL after each. Docker would show variables to anyone who
-/// inspects the container, and keep them on its disk. The init deletes this file as it starts.
+/// The file in [`RUN`] that holds secrets, each as `NAME=VALUE` and a NUL. The init deletes it as it
+/// starts. Docker would keep variables on its disk, and show them to anyone who inspects the container.
 pub const SECRETS: &str = "secrets";
-/// In that directory. While it exists, the init holds the command back.
+/// A file in [`RUN`]. While it exists, the init does not start the command.
 pub const HOLD: &str = "hold";
-/// As the init's only argument, this makes it exit with 0. It proves that a container can start.
+/// With this as its only argument, the init exits with 0. That proves that a container can start.
 pub const CHECK: &str = "--check";
-/// Where the init also stands as these of Slurm's commands.
+/// The directory in which the init also appears under the names in [`SLURM_COMMANDS`].
 pub const SLURM_DIRECTORY: &str = "/.remuda/bin";
 pub const SLURM_COMMANDS: [&str; 2] = ["srun", "scontrol"];
-/// Among the secrets. It proves to the other nodes that a step is of this job.
+/// The name of the secret with which `srun` proves to the other nodes that it belongs to this job.
 pub const STEP_KEY: &str = "REMUDA_STEP_KEY";
-/// From outside, this asks the init to give [`Setup::warning`].
-pub const WARN_SIGNAL: (&str, i32) = ("SIGPWR", 30);
+/// The agent sends this signal to make the init deliver [`Setup::warning`].
+pub const WARN_SIGNAL: i32 = 30;
+pub const WARN_SIGNAL_NAME: &str = "SIGPWR";
 
+/// The signal that a Slurm job gets shortly before its time limit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Warning {
+    pub signal: i32,
+    /// Whether the signal goes to the script's shell. Otherwise it goes to the steps.
+    pub is_for_script: bool,
+}
+
+impl Warning {
+    fn from_text(text: &str) -> Option<Self> {
+        let (signal, is_for_script) = text.split_once(',')?;
+        Some(Self { signal: signal.parse().ok()?, is_for_script: is_for_script.parse().ok()? })
+    }
+}
+
+/// The kind of task that the init runs.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     #[default]
     Command,
-    /// With no command, it runs a shell.
+    /// The command runs on a terminal. With no command, the init starts a shell.
     Terminal,
-    /// With no command, it only waits for steps.
+    /// The init also accepts steps from `srun`. With no command, it only waits for steps.
     Slurm,
 }
 
-/// The command's standard input. Unless it is empty, it comes through a session.
+/// The command's standard input. Any input comes through a session.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub enum Input {
     #[default]
     Empty,
-    /// It ends if its client stays away, as when a terminal is closed.
+    /// The input ends if its client stays away, as happens when a terminal is closed.
     Terminal,
-    /// Only its client ends it, or the command would take a part for the whole.
+    /// Only the client ends the input. Otherwise the command could mistake a part for the whole.
     Stream,
 }
 
-/// The umask and the soft limits of a new process. What is left out stays as the init has it.
+/// The umask and the soft limits of a new process. Any that are left out are inherited from the init.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Limits {
     pub umask: Option<u32>,
-    /// Each is a resource's number for `setrlimit`, and its limit.
+    /// Pairs of a resource's number for `setrlimit` and its soft limit.
     pub soft: Vec<(i32, u64)>,
 }
 
 impl Limits {
-    /// Such as `umask:63,7:1024`.
+    /// Writes the limits in a form like `umask:63,7:1024`.
     pub fn to_text(&self) -> String {
         let umask = self.umask.iter().map(|umask| format!("umask:{umask}"));
         let soft = self.soft.iter().map(|(resource, limit)| format!("{resource}:{limit}"));
@@ -70,10 +87,13 @@ impl Limits {
     }
 }
 
+/// The init's arguments.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Setup {
     pub mode: Mode,
+    /// The directory for the log and the exit marker.
     pub log: String,
+    /// The limit on the log's size, in bytes.
     pub log_limit: u64,
     pub stop_signal: i32,
     /// The seconds from the stop signal to SIGKILL.
@@ -81,20 +101,21 @@ pub struct Setup {
     pub limits: Limits,
     pub stdin: Input,
     pub workdir: String,
-    /// A directory to make.
+    /// The checkpoint directory, which the init creates.
     pub checkpoint: Option<String>,
-    /// Files that get the log too: all of it, or stdout and stderr apart.
+    /// A file that gets a copy of the log, or only of stdout if `errors` is set.
     pub output: Option<String>,
+    /// A file that gets a copy of stderr.
     pub errors: Option<String>,
+    /// Whether those files keep their earlier content.
     pub appends: bool,
-    /// A signal, and whether it is for the script's shell or else for its steps.
-    pub warning: Option<(i32, bool)>,
+    pub warning: Option<Warning>,
     pub command: Vec<String>,
 }
 
 impl Setup {
     pub fn to_arguments(&self) -> Vec<String> {
-        let mut all = vec![
+        let mut arguments = vec![
             format!("mode={}", self.mode as u8),
             format!("log={}", self.log),
             format!("log-limit={}", self.log_limit),
@@ -105,21 +126,29 @@ impl Setup {
             format!("workdir={}", self.workdir),
             format!("appends={}", self.appends),
         ];
-        all.extend(self.checkpoint.iter().map(|path| format!("checkpoint={path}")));
-        all.extend(self.output.iter().map(|path| format!("output={path}")));
-        all.extend(self.errors.iter().map(|path| format!("errors={path}")));
-        all.extend(self.warning.map(|(signal, to_shell)| format!("warning={signal},{to_shell}")));
-        [all, vec!["--".to_owned()], self.command.clone()].concat()
+        for (key, path) in
+            [("checkpoint", &self.checkpoint), ("output", &self.output), ("errors", &self.errors)]
+        {
+            if let Some(path) = path {
+                arguments.push(format!("{key}={path}"));
+            }
+        }
+        if let Some(Warning { signal, is_for_script }) = self.warning {
+            arguments.push(format!("warning={signal},{is_for_script}"));
+        }
+        arguments.push("--".to_owned());
+        arguments.extend(self.command.iter().cloned());
+        arguments
     }
 
+    /// Returns `None` if a required argument is missing or malformed.
     pub fn from_arguments(arguments: &[String]) -> Option<Self> {
         let (pairs, command) = arguments.split_at(arguments.iter().position(|word| word == "--")?);
         let get =
             |key: &str| pairs.iter().find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='));
-        let warning = get("warning").and_then(|text| text.split_once(','));
+        let mode_index: usize = get("mode")?.parse().ok()?;
         Some(Self {
-            mode: *[Mode::Command, Mode::Terminal, Mode::Slurm]
-                .get(get("mode")?.parse::<usize>().ok()?)?,
+            mode: *[Mode::Command, Mode::Terminal, Mode::Slurm].get(mode_index)?,
             log: get("log")?.to_owned(),
             log_limit: get("log-limit")?.parse().ok()?,
             stop_signal: get("stop-signal")?.parse().ok()?,
@@ -135,8 +164,7 @@ impl Setup {
             output: get("output").map(str::to_owned),
             errors: get("errors").map(str::to_owned),
             appends: get("appends")?.parse().ok()?,
-            warning: warning
-                .and_then(|(signal, to_shell)| signal.parse().ok().zip(to_shell.parse().ok())),
+            warning: get("warning").and_then(Warning::from_text),
             command: command[1..].to_vec(),
         })
     }

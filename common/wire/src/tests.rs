@@ -4,8 +4,11 @@ use std::{
 };
 
 use crate::{
+    exit_marker::{ExitMarker, cancel_start, claim, expect},
     frame::{Frames, Stream},
     reader::Reader,
+    session::{Exec, Message, Size},
+    setup::{Limits, Setup, Warning},
     writer::Writer,
 };
 
@@ -15,7 +18,7 @@ fn reader(directory: &Path) -> Reader {
     Reader::new(directory.into(), LIMIT, |path| File::open(path))
 }
 
-/// Each byte with its offset and stream, read in small pieces.
+/// Reads a log in small pieces, and returns each byte with its offset and stream.
 fn read_all(reader: &mut Reader, mut offset: u64) -> Vec<(u64, Stream, u8)> {
     let mut all = Vec::new();
     loop {
@@ -88,17 +91,19 @@ fn forged_files_yield_nothing() {
 
 #[test]
 fn messages_read_back_and_no_part_of_one_passes_for_it() {
-    use crate::session::{Exec, Message, Size};
     let command = vec!["echo".into(), "".into(), "a 'b' $c\n".into()];
     let exec = Exec {
         command,
         env: vec!["A=é".into()],
-        folder: Some("/a".into()),
-        terminal: Some(Size::USUAL),
+        directory: Some("/a".into()),
+        terminal: Some(Size::DEFAULT),
     };
-    for message in
-        [Message::Exec(exec), Message::Attach(Size::USUAL, 7), Message::Connect(8888), Message::Eof]
-    {
+    for message in [
+        Message::Exec(exec),
+        Message::Attach(Size::DEFAULT, 7),
+        Message::Connect(8888),
+        Message::Eof,
+    ] {
         let bytes = message.encode();
         assert_eq!(Message::read(&mut &bytes[..]).unwrap(), message);
         assert!((0..bytes.len()).all(|cut| Message::read(&mut &bytes[..cut]).is_err()));
@@ -108,10 +113,9 @@ fn messages_read_back_and_no_part_of_one_passes_for_it() {
 
 #[test]
 fn a_command_is_never_taken_for_a_setting() {
-    use crate::setup::{Limits, Setup};
     let setup = Setup {
         command: ["output=x", "--", ""].map(String::from).into(),
-        warning: Some((10, true)),
+        warning: Some(Warning { signal: 10, is_for_script: true }),
         limits: Limits { umask: Some(0o77), soft: vec![(3, u64::MAX), (7, 1024)] },
         ..Setup::default()
     };
@@ -119,15 +123,13 @@ fn a_command_is_never_taken_for_a_setting() {
 }
 
 #[test]
-fn a_start_is_either_called_off_or_made_and_never_both() {
-    use crate::exit_marker::{ExitMarker, call_off, claim, expect};
-
+fn a_start_is_either_cancelled_or_made_and_never_both() {
     let directory = tempfile::tempdir().unwrap();
     expect(directory.path()).unwrap();
-    assert_eq!(call_off(directory.path()).unwrap(), ExitMarker::NeverStarted);
+    assert_eq!(cancel_start(directory.path()).unwrap(), ExitMarker::NeverStarted);
     assert!(claim(directory.path()).is_err());
 
     expect(directory.path()).unwrap();
     claim(directory.path()).unwrap();
-    assert_eq!(call_off(directory.path()).unwrap(), ExitMarker::Unfinished);
+    assert_eq!(cancel_start(directory.path()).unwrap(), ExitMarker::Unfinished);
 }

@@ -1,4 +1,5 @@
-//! Writes a log as files named for their first offset. Past the limit, it drops middle files.
+//! Writes a log as segments, which are files named after their first offset. When the log reaches
+//! its limit, a segment is dropped from the middle, so the start and the end are always kept.
 
 use std::{
     collections::VecDeque,
@@ -10,6 +11,7 @@ use std::{
 use crate::frame::{self, Frame, Stream};
 
 pub(crate) const SEGMENTS: usize = 8;
+/// The number of segments at the start of a log that are never dropped.
 pub(crate) const HEAD_SEGMENTS: usize = SEGMENTS / 2;
 
 pub(crate) fn segment_path(directory: &Path, offset: u64) -> PathBuf {
@@ -20,29 +22,31 @@ pub(crate) fn segment_size(limit: u64) -> u64 {
     (limit / SEGMENTS as u64).max(1024)
 }
 
-/// On stderr, in a file of their own, at the end of a log that is closed. No link is followed.
-pub fn add_last_words(directory: &Path, offset: u64, bytes: &[u8]) -> io::Result<()> {
+/// Adds bytes on stderr to a log whose writer has gone. They go into a new segment, so that no link
+/// that the job has planted is followed.
+pub fn append_to_closed_log(directory: &Path, offset: u64, bytes: &[u8]) -> io::Result<()> {
     let mut frame = Vec::new();
     Frame { stream: Stream::Stderr, offset, bytes }.encode(&mut frame);
     File::create_new(segment_path(directory, offset))?.write_all(&frame)
 }
 
+/// Writes one task's log.
 pub struct Writer {
-    folder: PathBuf,
+    directory: PathBuf,
     segment_size: u64,
-    /// First offsets, oldest first.
+    /// The first offset of each segment, oldest first.
     segments: VecDeque<u64>,
     current: Option<File>,
-    /// Bytes of whole frames in the last segment.
+    /// The bytes that whole frames take up in the last segment.
     filled: u64,
     offset: u64,
     buffer: Vec<u8>,
 }
 
 impl Writer {
-    pub fn new(folder: PathBuf, limit: u64) -> Self {
+    pub fn new(directory: PathBuf, limit: u64) -> Self {
         Self {
-            folder,
+            directory,
             segment_size: segment_size(limit),
             segments: VecDeque::new(),
             current: None,
@@ -59,11 +63,11 @@ impl Writer {
             if self.current.is_none() || self.room() == 0 {
                 self.current = self.begin_segment().ok();
             }
-            let (now, later) = bytes.split_at(bytes.len().min(self.room().max(1)));
+            let (chunk, rest) = bytes.split_at(bytes.len().min(self.room().max(1)));
             self.buffer.clear();
-            Frame { stream, offset: self.offset, bytes: now }.encode(&mut self.buffer);
-            self.offset += now.len() as u64;
-            bytes = later;
+            Frame { stream, offset: self.offset, bytes: chunk }.encode(&mut self.buffer);
+            self.offset += chunk.len() as u64;
+            bytes = rest;
             if self.current.as_mut().is_some_and(|file| file.write_all(&self.buffer).is_ok()) {
                 self.filled += self.buffer.len() as u64;
             } else {
@@ -75,23 +79,27 @@ impl Writer {
         }
     }
 
+    /// How many bytes the next frame can hold.
     fn room(&self) -> usize {
         let room = self.segment_size.saturating_sub(self.filled + frame::HEADER as u64);
-        room.min(frame::LONGEST as u64) as usize
+        room.min(frame::MAX_LENGTH as u64) as usize
     }
 
     fn begin_segment(&mut self) -> io::Result<File> {
-        let spare = match self.segments.len() {
+        let dropped = match self.segments.len() {
+            // A segment with no whole frame is replaced.
             _ if self.filled == 0 => self.segments.pop_back(),
             SEGMENTS => self.segments.remove(HEAD_SEGMENTS),
             _ => None,
         };
         self.filled = 0;
         self.segments.push_back(self.offset);
-        if let Some(offset) = spare {
-            fs::remove_file(segment_path(&self.folder, offset))
-                .or_else(|e| if e.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(e) })?;
+        if let Some(offset) = dropped
+            && let Err(error) = fs::remove_file(segment_path(&self.directory, offset))
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            return Err(error);
         }
-        File::create(segment_path(&self.folder, self.offset))
+        File::create(segment_path(&self.directory, self.offset))
     }
 }

@@ -1,4 +1,7 @@
-//! What the steps of a job hold. Each has a file, which is locked for as long as its `srun` lives.
+//! Tracks the CPUs and GPUs that a job's steps hold.
+//!
+//! Each step has a file, which stays locked for as long as its `srun` lives. So a step frees its
+//! share however its `srun` ends.
 
 use std::{
     fs::{self, File},
@@ -8,27 +11,30 @@ use std::{
 
 use remuda_wire::setup::RUN;
 
-use super::layout::Part;
+use super::{environment::join, layout::Part};
 
+/// Exclusive access to the ledger, until this is dropped.
 pub struct Ledger {
-    folder: PathBuf,
-    /// One byte for each step so far. It is locked while one step decides.
-    count: File,
+    directory: PathBuf,
+    /// A file with one byte for each step so far. Its lock guards the whole ledger.
+    counter: File,
 }
 
 impl Ledger {
-    pub fn open() -> io::Result<Self> {
-        let folder = Path::new(RUN).join("steps");
-        fs::create_dir_all(&folder)?;
-        let count =
+    /// Waits until no other `srun` is using the ledger.
+    pub fn lock() -> io::Result<Self> {
+        let directory = Path::new(RUN).join("steps");
+        fs::create_dir_all(&directory)?;
+        let counter =
             File::options().create(true).append(true).open(Path::new(RUN).join("step-count"))?;
-        count.lock()?;
-        Ok(Self { folder, count })
+        counter.lock()?;
+        Ok(Self { directory, counter })
     }
 
+    /// What the running steps hold. This also removes the files of steps that have ended.
     pub fn held(&self) -> io::Result<Vec<Part>> {
         let mut parts = Vec::new();
-        for entry in fs::read_dir(&self.folder)? {
+        for entry in fs::read_dir(&self.directory)? {
             let path = entry?.path();
             if File::open(&path)?.try_lock().is_ok() {
                 fs::remove_file(path)?;
@@ -42,15 +48,15 @@ impl Ledger {
         Ok(parts)
     }
 
-    /// The step's number, and the file that holds its parts while it is open.
-    pub fn enter(mut self, parts: &[Part]) -> io::Result<(u64, File)> {
-        let number = self.count.metadata()?.len();
-        self.count.write_all(b".")?;
-        let mut own = File::create(self.folder.join(number.to_string()))?;
-        own.lock()?;
+    /// Adds a step. Returns its number, and its file, which the caller must keep open.
+    pub fn add_step(mut self, parts: &[Part]) -> io::Result<(u64, File)> {
+        let number = self.counter.metadata()?.len();
+        self.counter.write_all(b".")?;
+        let mut entry = File::create(self.directory.join(number.to_string()))?;
+        entry.lock()?;
         for Part { node, cpus, gpus } in parts {
-            writeln!(own, "{node} {cpus} {}", super::step::listed(gpus, " "))?;
+            writeln!(entry, "{node} {cpus} {}", join(gpus, " "))?;
         }
-        Ok((number, own))
+        Ok((number, entry))
     }
 }

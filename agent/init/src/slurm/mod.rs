@@ -1,76 +1,60 @@
-//! The Slurm commands that batch scripts call, and the init's side of them.
+//! `srun` and `scontrol` for batch scripts, and the init's side of those commands.
+//!
+//! `srun` reads its `options`, finds a `layout` that fits beside the steps in the `ledger`, starts
+//! the `step`, and runs a `relay` for its tasks.
 
+mod environment;
 mod layout;
 mod ledger;
 mod options;
+mod relay;
 mod step;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    env,
     ffi::OsString,
     io::{self, Write},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener},
     os::unix::{ffi::OsStrExt, process::CommandExt},
     path::Path,
     process::{self, Command},
-    str::FromStr,
     sync::Arc,
 };
 
 use remuda_wire::setup::STEP_KEY;
 
+use self::environment::{host_names, required, step_addresses, variable};
 use crate::{
-    children::{Children, cannot_run},
+    children::{Children, SpawnError, TASK_PROGRAM},
     sessions, system,
 };
 
-/// From inside, this asks the init to end the attempt and have it queued again. No program uses it.
+/// `scontrol requeue` sends this signal to the init, which then ends the attempt and has it queued
+/// again. It is SIGSTKFLT, which nothing else uses.
 pub const REQUEUE_SIGNAL: i32 = 16;
-/// Under this name the init becomes a script or a step's task, once it knows that process's id.
-pub const TASK_PROGRAM: &str = "slurm-task";
-/// Among a step's variables: the umask and the soft limits of its `srun`.
-pub const STEP_LIMITS: &str = "REMUDA_STEP_LIMITS";
-/// Each node has its own value of these. A step keeps that, unless the script has set another.
-pub const NODE_VARIABLES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"];
-/// A range of hosts stands for no more than this.
-const MAX_HOSTS: usize = 100_000;
 
-fn variable<T: FromStr>(name: &str) -> Option<T> {
-    env::var(name).ok()?.parse().ok()
-}
-
-fn required<T: FromStr>(name: &str) -> Result<T, String> {
-    variable(name).ok_or_else(|| format!("{name} is unset, or has been changed"))
-}
-
-/// Where each node of the job takes steps.
-fn peers() -> Result<Vec<SocketAddr>, String> {
-    let list = required::<String>("REMUDA_STEP_PEERS")?;
-    list.split(',').map(|peer| peer.parse().map_err(|_| format!("{peer} is no address"))).collect()
-}
-
-pub fn take_steps(children: &Arc<Children>) -> Result<(), String> {
-    let mut own =
-        *peers()?.get(required::<usize>("SLURM_NODEID")?).ok_or("SLURM_NODEID has been changed")?;
-    // The address that others use need not be one that this node can bind.
-    match own.ip() {
-        address if address.is_loopback() => {}
-        IpAddr::V4(_) => own.set_ip(Ipv4Addr::UNSPECIFIED.into()),
-        IpAddr::V6(_) => own.set_ip(Ipv6Addr::UNSPECIFIED.into()),
+/// Starts to accept the connections of `srun` in the background.
+pub fn listen_for_steps(children: &Arc<Children>) -> Result<(), String> {
+    let addresses = step_addresses()?;
+    let node: usize = required("SLURM_NODEID")?;
+    let mut address = *addresses.get(node).ok_or("SLURM_NODEID has been changed")?;
+    // The address that other nodes use may not be one that this node can bind.
+    match address.ip() {
+        ip if ip.is_loopback() => {}
+        IpAddr::V4(_) => address.set_ip(Ipv4Addr::UNSPECIFIED.into()),
+        IpAddr::V6(_) => address.set_ip(Ipv6Addr::UNSPECIFIED.into()),
     }
-    let key = children
-        .env
-        .iter()
-        .find_map(|pair| pair.as_bytes().strip_prefix(format!("{STEP_KEY}=").as_bytes()));
+    let prefix = format!("{STEP_KEY}=");
+    let mut variables = children.extra_variables.iter();
+    let key = variables.find_map(|pair| pair.as_bytes().strip_prefix(prefix.as_bytes()));
     let key = key.ok_or("it has no key for steps")?.to_vec();
-    let serving = TcpListener::bind(own)
-        .and_then(|listener| sessions::serve_steps(listener, key, children.clone()));
-    serving.map_err(|error| format!("cannot take steps at {own}: {error}"))
+    TcpListener::bind(address)
+        .and_then(|listener| sessions::serve_steps(listener, key, children.clone()))
+        .map_err(|error| format!("cannot take steps at {address}: {error}"))
 }
 
-/// The exit code, if the program is one of Slurm's.
+/// If `program` is the name of a Slurm command, runs that command and returns its exit code.
 pub fn run_as(program: &Path, arguments: &[OsString]) -> Option<i32> {
     let name = program.file_name()?.to_str()?;
     let outcome = match name {
@@ -85,21 +69,22 @@ pub fn run_as(program: &Path, arguments: &[OsString]) -> Option<i32> {
     }))
 }
 
-/// Returns only if the command cannot be run.
+/// Replaces this process with the command. Returns an exit code only if that fails.
 fn become_task(command: &[OsString]) -> Option<i32> {
     let (program, arguments) = command.split_first()?;
-    let own_id = process::id().to_string();
-    let error = Command::new(program).args(arguments).env("SLURM_TASK_PID", own_id).exec();
-    let (code, message) = cannot_run(program, &error);
-    eprintln!("remuda: {message}");
-    Some(code)
+    let pid = process::id().to_string();
+    let error = Command::new(program).args(arguments).env("SLURM_TASK_PID", pid).exec();
+    let error = SpawnError::new(program, &error);
+    eprintln!("remuda: {}", error.message);
+    Some(error.code)
 }
 
-fn is_own_id(id: &str) -> bool {
-    let of = |name| variable::<String>(name).unwrap_or_default();
-    [of("SLURM_JOB_ID"), format!("{}_{}", of("SLURM_ARRAY_JOB_ID"), of("SLURM_ARRAY_TASK_ID"))]
-        .iter()
-        .any(|own| own == id)
+/// Whether `id` names this job, either by its own id or as a task of an array.
+fn is_this_job(id: &str) -> bool {
+    let text_of = |name| variable::<String>(name).unwrap_or_default();
+    let array_task =
+        format!("{}_{}", text_of("SLURM_ARRAY_JOB_ID"), text_of("SLURM_ARRAY_TASK_ID"));
+    id == text_of("SLURM_JOB_ID") || id == array_task
 }
 
 fn scontrol(arguments: &[OsString]) -> Result<i32, String> {
@@ -107,7 +92,7 @@ fn scontrol(arguments: &[OsString]) -> Result<i32, String> {
     let list = match words[..] {
         ["show", "hostname" | "hostnames"] => required("SLURM_JOB_NODELIST")?,
         ["show", "hostname" | "hostnames", list] => list.to_owned(),
-        ["requeue", id] if is_own_id(id) => {
+        ["requeue", id] if is_this_job(id) => {
             system::send(1, REQUEUE_SIGNAL);
             return Ok(0);
         }
@@ -123,9 +108,4 @@ fn scontrol(arguments: &[OsString]) -> Result<i32, String> {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.to_string()),
         _ => Ok(0),
     }
-}
-
-fn host_names(list: &str) -> Result<Vec<String>, String> {
-    remuda_wire::hostlist::expand(list, MAX_HOSTS)
-        .ok_or_else(|| format!("`{list}` is not a list of hosts"))
 }

@@ -2,12 +2,12 @@
 
 use std::{ffi::OsString, path::Path};
 
-use super::host_names;
+use super::environment::host_names;
 
-/// A step has no more tasks than this.
-const MOST: usize = 65_536;
+/// The limit on any number in an option, such as the number of tasks.
+const MAX_NUMBER: usize = 65_536;
 
-const SHORT: [(char, &str); 20] = [
+const SHORT_NAMES: [(char, &str); 20] = [
     ('c', "cpus-per-task"),
     ('D', "chdir"),
     ('e', "error"),
@@ -29,7 +29,7 @@ const SHORT: [(char, &str); 20] = [
     ('w', "nodelist"),
     ('x', "exclude"),
 ];
-/// These take no value, or only one that is joined to them.
+/// These options take no value, or only a value that is joined to them, as in `-K1`.
 const FLAGS: [&str; 11] = [
     "exact",
     "exclusive",
@@ -43,7 +43,8 @@ const FLAGS: [&str; 11] = [
     "verbose",
     "whole",
 ];
-/// They tune a step inside what the job has, which here is not divided further.
+/// These options are accepted with a warning. They would divide the job's resources more finely
+/// than remuda does.
 const WITHOUT_EFFECT: [&str; 16] = [
     "cpus-per-gpu",
     "ntasks-per-core",
@@ -63,16 +64,18 @@ const WITHOUT_EFFECT: [&str; 16] = [
     "verbose",
 ];
 
+/// The GPUs that a step asks for.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub enum Gpus {
-    /// All that the job has on the node, shared with other steps.
+    /// All of the job's GPUs on the node, shared with other steps.
     #[default]
     All,
     PerTask(usize),
     PerNode(usize),
-    InAll(usize),
+    Total(usize),
 }
 
+/// A parsed command line of `srun`.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Options {
     pub nodes: Option<usize>,
@@ -84,14 +87,14 @@ pub struct Options {
     pub exclude: Vec<String>,
     pub first_node: usize,
     pub is_cyclic: bool,
-    /// It neither waits for other steps nor holds them up.
+    /// The step neither waits for other steps nor makes them wait.
     pub overlaps: bool,
     pub labels: bool,
     pub kills_on_bad_exit: bool,
-    /// How many seconds the other tasks have after the first has ended.
+    /// The seconds that the other tasks may still run after the first task has ended.
     pub wait: Option<u64>,
     pub export: Option<String>,
-    pub folder: Option<String>,
+    pub directory: Option<String>,
     pub output: Option<String>,
     pub errors: Option<String>,
     pub appends: bool,
@@ -100,42 +103,48 @@ pub struct Options {
     pub command: Vec<OsString>,
 }
 
+/// Splits a word like `--nodes=2` or `-ln4` into options. Each has its long name, and the value
+/// that is joined to it, if any.
+fn split_word(word: &str) -> Result<Vec<(&str, Option<&str>)>, String> {
+    if let Some(long) = word.strip_prefix("--") {
+        return Ok(match long.split_once('=') {
+            Some((name, value)) => vec![(name, Some(value))],
+            None => vec![(long, None)],
+        });
+    }
+    let mut options = Vec::new();
+    let mut letters = word[1..].chars();
+    while let Some(letter) = letters.next() {
+        let Some(&(_, name)) = SHORT_NAMES.iter().find(|(short, _)| *short == letter) else {
+            return Err(format!("remuda does not support -{letter}"));
+        };
+        let rest = letters.as_str();
+        let is_value = !rest.is_empty() && (!FLAGS.contains(&name) || rest.parse::<u8>().is_ok());
+        if is_value {
+            options.push((name, Some(rest)));
+            break;
+        }
+        options.push((name, None));
+    }
+    Ok(options)
+}
+
 impl Options {
     pub fn read(arguments: &[OsString]) -> Result<Self, String> {
         let mut options = Self::default();
         let mut words = arguments.iter().peekable();
         while let Some(word) = words.next_if(|word| word.as_encoded_bytes().starts_with(b"-")) {
             let word = word.to_string_lossy();
-            let mut given = Vec::new();
-            match word.strip_prefix("--") {
-                Some("") => break,
-                Some(long) => given.push(
-                    long.split_once('=').map_or((long, None), |(name, value)| (name, Some(value))),
-                ),
-                None => {
-                    let mut letters = word[1..].chars();
-                    while let Some(letter) = letters.next() {
-                        let known = SHORT.iter().find(|(short, _)| *short == letter);
-                        let name =
-                            known.ok_or_else(|| format!("remuda does not support -{letter}"))?.1;
-                        let rest = letters.as_str();
-                        let is_joined = !rest.is_empty()
-                            && (!FLAGS.contains(&name) || rest.parse::<u8>().is_ok());
-                        given.push((name, is_joined.then_some(rest)));
-                        if is_joined {
-                            break;
-                        }
-                    }
-                }
+            if word == "--" {
+                break;
             }
-            for (name, joined) in given {
-                let value = match joined {
-                    None if !FLAGS.contains(&name) => {
-                        words.next().map(|next| next.to_string_lossy()).unwrap_or_default()
-                    }
-                    _ => joined.unwrap_or_default().into(),
+            for (name, joined_value) in split_word(&word)? {
+                let value = match joined_value {
+                    Some(value) => value.into(),
+                    None if FLAGS.contains(&name) => "".into(),
+                    None => words.next().map(|next| next.to_string_lossy()).unwrap_or_default(),
                 };
-                options.take(name, &value).map_err(|fault| format!("--{name}: {fault}"))?;
+                options.apply(name, &value).map_err(|error| format!("--{name}: {error}"))?;
             }
         }
         options.command = words.cloned().collect();
@@ -146,10 +155,10 @@ impl Options {
         }
     }
 
-    fn take(&mut self, name: &str, value: &str) -> Result<(), String> {
-        let number = |text: &str, least: usize| {
-            let number = text.parse().ok().filter(|number| (least..=MOST).contains(number));
-            number.ok_or_else(|| format!("`{value}` is not a number from {least} to {MOST}"))
+    fn apply(&mut self, name: &str, value: &str) -> Result<(), String> {
+        let number = |text: &str, min: usize| {
+            let number = text.parse().ok().filter(|number| (min..=MAX_NUMBER).contains(number));
+            number.ok_or_else(|| format!("`{value}` is not a number from {min} to {MAX_NUMBER}"))
         };
         let file = || Some(if value == "none" { "/dev/null" } else { value }.to_owned());
         let gpus = || number(value.rsplit(':').next().unwrap_or(value), 0);
@@ -159,16 +168,18 @@ impl Options {
             "ntasks-per-node" | "tasks-per-node" => self.tasks_per_node = Some(number(value, 1)?),
             "cpus-per-task" => self.cpus_per_task = Some(number(value, 1)?),
             "gpus-per-task" => self.gpus = Some(Gpus::PerTask(gpus()?)),
-            // Beside --gpus-per-task, these only repeat the sum.
+            // After --gpus-per-task, these options only repeat the total.
             "gpus" | "gpus-per-node" | "gres" if matches!(self.gpus, Some(Gpus::PerTask(_))) => {}
-            "gpus" => self.gpus = Some(Gpus::InAll(gpus()?)),
+            "gpus" => self.gpus = Some(Gpus::Total(gpus()?)),
             "gpus-per-node" => self.gpus = Some(Gpus::PerNode(gpus()?)),
             "gres" if value.eq_ignore_ascii_case("none") => self.gpus = Some(Gpus::PerNode(0)),
             "gres" if value.split(':').next() == Some("gpu") => {
-                // `gpu` and `gpu:MODEL` are one.
-                self.gpus = Some(Gpus::PerNode(gpus().or_else(|fault| {
-                    if value.split(':').count() < 3 { Ok(1) } else { Err(fault) }
-                })?));
+                let count = match gpus() {
+                    // `gpu` and `gpu:MODEL` have no count, and ask for one GPU.
+                    Err(_) if value.split(':').count() < 3 => 1,
+                    count => count?,
+                };
+                self.gpus = Some(Gpus::PerNode(count));
             }
             "nodelist" => self.hosts = host_names(value)?,
             "exclude" => self.exclude = host_names(value)?,
@@ -184,12 +195,12 @@ impl Options {
             "chdir" if !Path::new(value).is_dir() => {
                 return Err(format!("{value} is not a folder"));
             }
-            "chdir" => self.folder = Some(value.to_owned()),
+            "chdir" => self.directory = Some(value.to_owned()),
             "output" => self.output = file(),
             "error" => self.errors = file(),
             "open-mode" => self.appends = value.eq_ignore_ascii_case("append"),
             "quiet" => self.is_quiet = true,
-            // These ask for what every step does.
+            // These options ask for what every step does anyway.
             "exact" | "exclusive" | "whole" | "unbuffered" | "jobid" => {}
             "mpi" | "cpu-bind" | "cpu_bind" | "gpu-bind" if value.eq_ignore_ascii_case("none") => {}
             "mpi" => self.warnings.push(

@@ -1,10 +1,9 @@
 use std::ffi::OsString;
 
 use super::{
-    host_names,
+    environment::{host_names, join},
     layout::{Allocation, Layout, Part},
     options::Options,
-    step::listed,
 };
 
 fn options(line: &str) -> Result<Options, String> {
@@ -29,9 +28,9 @@ fn lay_out(flags: &str, held: &[Part]) -> Result<Option<Layout>, String> {
 /// Each task's node and GPUs, by rank.
 fn describe(layout: &Layout) -> String {
     let task = |task: &super::layout::Task| {
-        format!("{}{}", ["a", "b"][layout.parts[task.part].node], listed(&task.gpus, ""))
+        format!("{}{}", ["a", "b"][layout.parts[task.part].node], join(&task.gpus, ""))
     };
-    listed(layout.tasks.iter().map(task), " ")
+    join(layout.tasks.iter().map(task), " ")
 }
 
 #[test]
@@ -74,8 +73,8 @@ fn what_cannot_be_done_is_refused_by_name() {
         ("--container-image=x", "#SBATCH"),
         ("-n 0", "--ntasks"),
     ] {
-        let fault = lay_out(flags, &[]).unwrap_err();
-        assert!(fault.contains(words), "{flags}: {fault}");
+        let error = lay_out(flags, &[]).unwrap_err();
+        assert!(error.contains(words), "{flags}: {error}");
     }
 }
 

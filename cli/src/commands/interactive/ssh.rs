@@ -134,7 +134,7 @@ struct SshHandler {
 fn size(columns: u32, rows: u32) -> Size {
     match (u16::try_from(rows), u16::try_from(columns)) {
         (Ok(rows @ 1..), Ok(columns)) => Size { rows, columns },
-        _ => Size::USUAL,
+        _ => Size::DEFAULT,
     }
 }
 

@@ -28,7 +28,7 @@ use remuda_common::{
     base::{ids::JobId, units::Bytes},
     job::{process::InputKind, state::JobState},
 };
-use remuda_wire::session::{Message, PIECE};
+use remuda_wire::session::{CHUNK_SIZE, Message};
 use tokio::sync::mpsc;
 
 use crate::{
@@ -75,7 +75,7 @@ pub fn kind() -> Option<InputKind> {
 fn read_pieces(pieces: &mpsc::Sender<io::Result<Vec<u8>>>, was_a_terminal: bool) -> io::Result<()> {
     // With this signal blocked, a read from the background fails, and does not stop the process.
     SigSet::from(Signal::SIGTTIN).thread_block()?;
-    let mut piece = vec![0; PIECE];
+    let mut piece = vec![0; CHUNK_SIZE];
     loop {
         match io::stdin().read(&mut piece) {
             Ok(0) => return Ok(()),
@@ -127,7 +127,7 @@ impl Input {
             bail!("it has started again, and only the last {MAX_KEPT} of its input is kept");
         };
         if start < self.kept.len() as u64 {
-            return Ok(self.kept.range(start as usize..).take(PIECE).copied().collect());
+            return Ok(self.kept.range(start as usize..).take(CHUNK_SIZE).copied().collect());
         }
         let piece = self.pieces.recv().await.transpose().context("cannot read standard input")?;
         let piece = piece.unwrap_or_default();

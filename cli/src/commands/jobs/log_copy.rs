@@ -204,7 +204,7 @@ fn prefixed_lines(prefix: &str, partial_line: &mut Vec<u8>, bytes: &[u8]) -> Vec
     let mut lines = Vec::new();
     for piece in bytes.split_inclusive(|byte| b"\r\n".contains(byte)) {
         partial_line.extend(piece);
-        if partial_line.len() >= frame::LONGEST && !piece.ends_with(b"\n") {
+        if partial_line.len() >= frame::MAX_LENGTH && !piece.ends_with(b"\n") {
             partial_line.push(b'\n');
         }
         if let Some(b'\r' | b'\n') = partial_line.last() {

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use remuda_wire::slurm::{expand_file_pattern, run_lengths};
 use serde::{Deserialize, Serialize};
 
 use super::Batch;
@@ -20,7 +21,6 @@ use crate::{
 
 /// What Slurm puts in place of `%a` in a job that is no array.
 const NO_INDEX: u64 = 4_294_967_294;
-const WIDEST_NUMBER: usize = 10;
 
 /// One node's part in a running script.
 pub struct Allocation<'a> {
@@ -41,16 +41,6 @@ pub(super) fn check_pattern(pattern: &str) -> Result<(), UserError> {
     directories::check_path(&Path::new("/").join(pattern.replace("..", "_")))
 }
 
-/// Writes counts in Slurm's run-length form: `2(x3),1`.
-fn run_lengths(counts: impl Iterator<Item = u64>) -> String {
-    let counts: Vec<u64> = counts.collect();
-    let runs = counts.chunk_by(|a, b| a == b).map(|run| match run.len() {
-        1 => run[0].to_string(),
-        length => format!("{}(x{length})", run[0]),
-    });
-    runs.collect::<Vec<_>>().join(",")
-}
-
 impl Allocation<'_> {
     /// The value of `SLURM_JOB_ID`.
     ///
@@ -63,31 +53,20 @@ impl Allocation<'_> {
     }
 
     fn file(&self, pattern: &str) -> PathBuf {
-        let mut path = String::new();
-        let mut rest = pattern;
-        while let Some((before, after)) = rest.split_once('%') {
-            let code = after.trim_start_matches(|c: char| c.is_ascii_digit());
-            let width = after[..after.len() - code.len()].parse().unwrap_or(0).min(WIDEST_NUMBER);
-            let padded =
-                |number: &dyn std::fmt::Display| format!("{:0>width$}", number.to_string());
-            let mut letters = code.chars();
-            let value = match letters.next() {
-                Some('j' | 'J') => padded(&self.slurm_id()),
-                Some('A') => padded(&self.gang.job),
-                Some('a') => padded(&self.array_index.map_or(NO_INDEX, u64::from)),
-                Some('n' | 't') => padded(&0),
-                Some('s') => "batch".to_owned(),
-                Some('N') => self.gang.own.node.to_string(),
-                Some('u') => self.user.to_string(),
-                // A name must not lead to another directory.
-                Some('x') => self.gang.spec.name.replace('/', "_").replace("..", "__"),
-                Some('%') => "%".to_owned(),
-                _ => format!("%{}", &after[..after.len() - letters.as_str().len()]),
-            };
-            path.extend([before, &value]);
-            rest = letters.as_str();
-        }
-        (path + rest).into()
+        let path = expand_file_pattern(pattern, |placeholder| match placeholder.letter {
+            Some('j' | 'J') => placeholder.pad(self.slurm_id()),
+            Some('A') => placeholder.pad(self.gang.job),
+            Some('a') => placeholder.pad(self.array_index.map_or(NO_INDEX, u64::from)),
+            Some('n' | 't') => placeholder.pad(0),
+            Some('s') => "batch".to_owned(),
+            Some('N') => self.gang.own.node.to_string(),
+            Some('u') => self.user.to_string(),
+            // A name must not lead to another directory.
+            Some('x') => self.gang.spec.name.replace('/', "_").replace("..", "__"),
+            Some('%') => "%".to_owned(),
+            _ => placeholder.text.to_owned(),
+        });
+        path.into()
     }
 
     pub fn output(&self) -> Output {

@@ -1,0 +1,30 @@
+//! Reads the variables in which remuda describes a Slurm job, and the lists that they hold.
+
+use std::{env, net::SocketAddr, str::FromStr};
+
+/// The limit on the names that one list of hosts may expand to.
+const MAX_HOSTS: usize = 100_000;
+
+/// A variable's value, or `None` if it is unset or does not parse.
+pub fn variable<T: FromStr>(name: &str) -> Option<T> {
+    env::var(name).ok()?.parse().ok()
+}
+
+pub fn required<T: FromStr>(name: &str) -> Result<T, String> {
+    variable(name).ok_or_else(|| format!("{name} is unset, or has been changed"))
+}
+
+/// The address at which each node of the job listens for steps, in the order of the nodes.
+pub fn step_addresses() -> Result<Vec<SocketAddr>, String> {
+    let list = required::<String>("REMUDA_STEP_PEERS")?;
+    list.split(',').map(|peer| peer.parse().map_err(|_| format!("{peer} is no address"))).collect()
+}
+
+pub fn host_names(list: &str) -> Result<Vec<String>, String> {
+    remuda_wire::hostlist::expand(list, MAX_HOSTS)
+        .ok_or_else(|| format!("`{list}` is not a list of hosts"))
+}
+
+pub fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}

@@ -1,0 +1,234 @@
+//! Runs one task: prepares its files, starts its command, copies its output, and records how it ended.
+
+use std::{
+    convert::Infallible,
+    env,
+    ffi::{OsStr, OsString},
+    fs::{self, File},
+    io::{self, Read},
+    os::unix::{ffi::OsStrExt, net::UnixListener},
+    path::Path,
+    sync::{Arc, Mutex, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use remuda_wire::{
+    exit_marker::{self, ExitMarker},
+    frame::{self, Stream},
+    session::{Exec, Size},
+    setup::{HOLD, Input, Mode, RUN, SECRETS, SLURM_DIRECTORY, SOCKET, Setup},
+};
+
+use crate::{
+    cgroup,
+    children::{CANNOT_RUN, Child, Children, Kind},
+    console::Console,
+    output::{DRAIN_TIMEOUT, Output},
+    sessions::{self, Targets},
+    slurm,
+    stdin::{self, Stdin},
+    supervisor::{Outcome, supervise},
+    system::{self, SIGKILL},
+    threads::{in_background, lock},
+};
+
+/// Runs the task to its end, and returns the code that the container should exit with.
+pub fn run(setup: &Setup) -> i32 {
+    // The init creates the job's output files and checkpoint directory, so it takes the job's
+    // umask. It also creates the log, which the owner must be able to read whatever that umask is.
+    if let Some(umask) = setup.limits.umask {
+        system::set_umask(umask & 0o077);
+    }
+    let output = Arc::new(Mutex::new(Output::new(setup)));
+    let log_error = |message: &str| lock(&output).write_error(message);
+    if let Err(error) = system::raise_open_file_limit() {
+        log_error(&format!("cannot raise the limit on open files: {error}"));
+    }
+    let outcome = run_command(setup, &output).unwrap_or_else(|message| {
+        log_error(&message);
+        Outcome { code: CANNOT_RUN, marker: ExitMarker::InitFailed }
+    });
+    if cgroup::has_oom_kill()
+        && let Err(error) = exit_marker::record_out_of_memory(setup.log.as_ref())
+    {
+        log_error(&format!("cannot record that it ran out of memory: {error}"));
+    }
+    if let Err(error) = exit_marker::record(setup.log.as_ref(), outcome.marker) {
+        log_error(&format!("cannot record exit code {}: {error}", outcome.code));
+    }
+    outcome.code
+}
+
+/// An error means that the init did not get as far as running the command.
+fn run_command(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<Outcome, String> {
+    let variables =
+        take_extra_variables(setup).map_err(|error| format!("cannot read its secrets: {error}"))?;
+    prepare_files(setup, output)?;
+    wait_while_held();
+    let children = Arc::new(Children::new(variables, setup));
+    let session_error = |error| format!("cannot take sessions: {error}");
+    let listener = UnixListener::bind(Path::new(RUN).join(SOCKET)).map_err(session_error)?;
+    if setup.mode == Mode::Slurm {
+        slurm::listen_for_steps(&children)?;
+    }
+
+    // In a Slurm job, only the first node runs the script. The other nodes just wait for steps.
+    let has_command = setup.mode != Mode::Slurm || !setup.command.is_empty();
+    let mut main = None;
+    if has_command {
+        let exec = Exec {
+            command: setup.command.iter().map(Into::into).collect(),
+            terminal: (setup.mode == Mode::Terminal).then_some(Size::DEFAULT),
+            ..Exec::default()
+        };
+        match children.spawn(Kind::Main, &exec) {
+            Ok(child) => main = Some(child),
+            Err(error) => {
+                lock(output).write_error(&error.message);
+                return Ok(Outcome { code: error.code, marker: ExitMarker::Finished(error.code) });
+            }
+        }
+    }
+
+    let mut console = None;
+    let mut stdin = None;
+    if let Some(main) = &mut main {
+        if setup.mode == Mode::Terminal {
+            console = Some(Arc::new(Console::new(main.input.try_clone().map_err(session_error)?)));
+        } else if setup.stdin != Input::Empty {
+            stdin = Some(take_stdin(main, setup.stdin, output).map_err(session_error)?);
+        }
+    }
+    let targets = Targets { children: children.clone(), console: console.clone(), stdin };
+    sessions::serve_agent(listener, targets).map_err(session_error)?;
+
+    let outcome = supervise_and_copy_output(main, setup, &children, output, console.as_deref());
+    wait_for_steps_to_report(&children);
+    if let Some(console) = console {
+        console.close(outcome.code);
+    }
+    Ok(outcome)
+}
+
+/// The variables that Docker does not know of: the secrets, whose file this deletes, and for a
+/// Slurm job a `PATH` that finds `srun`.
+fn take_extra_variables(setup: &Setup) -> io::Result<Vec<OsString>> {
+    let file = Path::new(RUN).join(SECRETS);
+    let secrets = fs::read(&file)?;
+    fs::remove_file(file)?;
+    let mut variables: Vec<_> =
+        secrets.split(|byte| *byte == 0).map(|pair| OsStr::from_bytes(pair).to_owned()).collect();
+    if setup.mode == Mode::Slurm {
+        let mut path = OsString::from(format!("PATH={SLURM_DIRECTORY}:"));
+        path.push(env::var_os("PATH").unwrap_or_default());
+        variables.push(path);
+    }
+    Ok(variables)
+}
+
+fn prepare_files(setup: &Setup, output: &Mutex<Output>) -> Result<(), String> {
+    env::set_current_dir(&setup.workdir).map_err(|error| {
+        let hint = "a job sees only the folders on the allow-list, and its mounts";
+        format!("cannot enter {}: {error}; {hint}", setup.workdir)
+    })?;
+    lock(output).open_copies(setup)?;
+    if let Some(directory) = &setup.checkpoint {
+        fs::create_dir_all(directory)
+            .map_err(|error| format!("cannot make {directory}: {error}"))?;
+    }
+    Ok(())
+}
+
+/// Some limits can be set only on a container that exists. The agent removes the hold file when
+/// it has set them.
+fn wait_while_held() {
+    while Path::new(RUN).join(HOLD).exists() {
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Hands the command's standard input over to sessions, and watches for its client to disappear.
+fn take_stdin(
+    main: &mut Child,
+    kind: Input,
+    output: &Arc<Mutex<Output>>,
+) -> io::Result<Arc<Stdin>> {
+    // The command sees the end of its input only when no other handle on the pipe is left.
+    let pipe = std::mem::replace(&mut main.input, File::open("/dev/null")?);
+    let stdin = Arc::new(Stdin::new(pipe));
+    let watched = stdin.clone();
+    let output = output.clone();
+    in_background(move || {
+        if !watched.wait_until_abandoned(stdin::CLIENT_TIMEOUT) {
+            return;
+        }
+        match kind {
+            Input::Stream => lock(&output).write_error(
+                "`remuda run` has gone before the end of the input; a command that reads it will wait",
+            ),
+            Input::Terminal | Input::Empty => watched.close(),
+        }
+    })?;
+    Ok(stdin)
+}
+
+/// Returns when the command has ended and its output has been copied. Whatever the command has
+/// left running is killed.
+fn supervise_and_copy_output(
+    mut main: Option<Child>,
+    setup: &Setup,
+    children: &Children,
+    output: &Mutex<Output>,
+    console: Option<&Console>,
+) -> Outcome {
+    let pipes = main.as_mut().map(|main| std::mem::take(&mut main.outputs)).unwrap_or_default();
+    // Nothing is sent on this channel. It closes when the last copying thread drops its sender.
+    let (copying, copiers) = mpsc::channel::<Infallible>();
+    thread::scope(|scope| {
+        for (stream, pipe) in pipes {
+            let copying = copying.clone();
+            scope.spawn(move || {
+                copy_output(pipe, stream, output, console);
+                drop(copying);
+            });
+        }
+        drop(copying);
+        let outcome = supervise(main.as_ref(), setup, children);
+        // The pipes usually close at once, unless a background process still holds them.
+        let Err(_closed_or_timed_out) = copiers.recv_timeout(DRAIN_TIMEOUT);
+        system::broadcast(SIGKILL);
+        outcome
+    })
+}
+
+fn copy_output(mut pipe: File, stream: Stream, output: &Mutex<Output>, console: Option<&Console>) {
+    let mut buffer = vec![0; frame::MAX_LENGTH];
+    loop {
+        match pipe.read(&mut buffer) {
+            Ok(0) => return,
+            Ok(length) => {
+                lock(output).write(stream, &buffer[..length]);
+                if let Some(console) = console {
+                    console.show(&buffer[..length]);
+                }
+            }
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            // A terminal reports its end as an error.
+            Err(_) if console.is_some() => return,
+            Err(error) => {
+                lock(output).write_error(&format!("cannot read the output: {error}"));
+                return;
+            }
+        }
+    }
+}
+
+/// Gives the sessions of killed steps time to send their exit codes to `srun`.
+fn wait_for_steps_to_report(children: &Children) {
+    let deadline = Instant::now() + DRAIN_TIMEOUT;
+    while sessions::has_unreported_steps() && Instant::now() < deadline {
+        children.reap();
+        thread::sleep(Duration::from_millis(10));
+    }
+}
