@@ -11,6 +11,8 @@ from pathlib import Path
 from hyperqueue import Client, Job
 from hyperqueue.cluster import LocalCluster, WorkerConfig
 
+PRINT_TIME = ["/bin/date", "+%s.%N"]
+
 
 def run(client: Client, job: Job) -> float:
     """Runs a job to its end, and returns the time at which it was submitted."""
@@ -24,7 +26,7 @@ def ms_until_start(client: Client, starts: int, pause_seconds: float) -> float:
     for number in range(starts):
         output = Path(f"started-{number}")
         job = Job()
-        job.program(["/bin/date", "+%s.%N"], stdout=str(output), stderr=None)
+        job.program(PRINT_TIME, stdout=str(output), stderr=None)
         time.sleep(pause_seconds)
         submitted_at = run(client, job)
         delays.append(1000 * (float(output.read_text()) - submitted_at))
@@ -38,10 +40,12 @@ def tasks_per_second(client: Client, tasks: int) -> float:
     run(client, warm_up)
 
     job = Job()
-    for _ in range(tasks):
-        job.program(["true"], stdout=None, stderr=None)
+    array = [job.program(["true"], stdout=None, stderr=None) for _ in range(tasks)]
+    # `wait_for_jobs` polls only once a second, so one more task records when the others ended.
+    output = Path("ended")
+    job.program(PRINT_TIME, deps=array, stdout=str(output), stderr=None)
     submitted_at = run(client, job)
-    return tasks / (time.time() - submitted_at)
+    return tasks / (float(output.read_text()) - submitted_at)
 
 
 def main() -> None:

@@ -1,5 +1,5 @@
 //! Real tasks per second on one node. Every scheduler runs the same array of `true`, in the same
-//! number of slots, and is timed from the submission until it reports that all tasks have ended.
+//! number of slots, and is timed from the submission until all tasks have ended.
 
 use std::{thread::available_parallelism, time::Instant};
 

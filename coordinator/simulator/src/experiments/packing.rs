@@ -52,7 +52,7 @@ pub struct PackingResult {
     /// The percentage of the GPUs that is allocated at 100% load, as the mean over the seeds.
     pub allocated_at_100: f64,
     pub allocated_at_130: f64,
-    /// Those two percentages for each seed.
+    /// The allocations at 100% and 130% load, for each seed.
     pub by_seed: Vec<[f64; 2]>,
     /// The pods of the list that not even an empty node could hold.
     pub too_large: usize,
