@@ -12,7 +12,7 @@ const KILLS: usize = 10;
 
 /// Kills these services of the leader, times one job, and then starts the services again.
 fn seconds_to_fail_over(cluster: &mut ThreeHeads, services: &[&str], round: usize) -> f64 {
-    let leader = cluster.until_whole();
+    let leader = cluster.until_standbys_are_ready();
     // The pause varies, so that the kills fall at different points of the leader's lease.
     sleep(Duration::from_millis(2000 + 100 * round as u64));
     let marker = format!("started-{}-{round}", services.len());

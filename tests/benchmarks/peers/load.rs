@@ -18,7 +18,7 @@ pub struct User {
 pub fn setup(gpus_of_real_nodes: &[u32]) -> Setup {
     Setup {
         coordinator_limits: "requests_per_second = 1000000",
-        has_default_pace: true,
+        has_default_intervals: true,
         bypasses_docker_proxy: true,
         ..Setup::with_gpus(gpus_of_real_nodes)
     }

@@ -33,7 +33,7 @@ impl Nomad {
         });
         let mut command = Command::new("nomad");
         command.args(["agent", "-config"]).arg(sandbox.write("nomad.json", config.to_string()));
-        let server = Process::spawn(&mut command, &sandbox.folder("daemons"), "nomad");
+        let server = Process::spawn(&mut command, &sandbox.directory("daemons"), "nomad");
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
         let jobs = async || http.get(format!("{API}/jobs")).send().await?.error_for_status();
         until("Nomad has a leader", || runtime.block_on(jobs()).is_ok());

@@ -90,8 +90,8 @@ fn compare(sandbox: &Sandbox, commands: [Command; 2]) -> [f64; 2] {
         // Neither side pays for the removal of the other's container.
         until("the cluster is idle", || sandbox.containers().is_empty());
         // The agent would create these files for each start.
-        fs::remove_dir_all(sandbox.folder("attempt/scratch/run")).unwrap();
-        fs::write(sandbox.folder("attempt/scratch/run").join("secrets"), "").unwrap();
+        fs::remove_dir_all(sandbox.directory("attempt/scratch/run")).unwrap();
+        fs::write(sandbox.directory("attempt/scratch/run").join("secrets"), "").unwrap();
         fs::write(sandbox.path("attempt/log/expected"), "").unwrap();
         let start = Instant::now();
         let output = command.borrow_mut().output().unwrap();

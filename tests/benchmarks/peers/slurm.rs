@@ -55,11 +55,11 @@ impl Slurm {
         let sandbox = crate::sandbox();
         sandbox.write("slurm.conf", configuration(&sandbox));
         sandbox.write("key", uuid::Uuid::new_v4().to_string());
-        sandbox.folder("state");
-        sandbox.folder("spool");
+        sandbox.directory("state");
+        sandbox.directory("spool");
         let spawn = |program, arguments: &str| {
             let mut command = command(&sandbox, program, arguments);
-            Process::spawn(&mut command, &sandbox.folder("daemons"), program)
+            Process::spawn(&mut command, &sandbox.directory("daemons"), program)
         };
         let socket = sandbox.path("munge");
         let files = "--key-file=key --pid-file=munge.pid --seed-file=seed";

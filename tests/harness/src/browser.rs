@@ -28,11 +28,12 @@ impl Browser {
     pub const ENTER: &str = "\u{e007}";
 
     pub fn start(sandbox: &Sandbox) -> Self {
-        let directory = sandbox.folder("browser");
+        let directory = sandbox.directory("browser");
         let mut command = Command::new("chromedriver");
         command.arg("--port=0").env("HOME", &directory).env("TMPDIR", &directory).process_group(0);
-        let mut driver = Process::spawn(&mut command, &sandbox.folder("daemons"), "chromedriver");
-        driver.until_it_says("started successfully on port");
+        let mut driver =
+            Process::spawn(&mut command, &sandbox.directory("daemons"), "chromedriver");
+        driver.until_output("started successfully on port");
         let stdout = driver.stdout();
         let port = stdout.rsplit("on port ").next().unwrap().trim().trim_end_matches('.');
         let mut browser = Self {
@@ -182,7 +183,7 @@ impl Browser {
 
     /// Script errors and violations of the content security policy, since the last call.
     #[track_caller]
-    pub fn complaints(&self) -> Vec<Value> {
+    pub fn errors(&self) -> Vec<Value> {
         let mut entries =
             self.post("/se/log", json!({ "type": "browser" })).as_array().unwrap().clone();
         entries.retain(|entry| entry["source"] != "network" && entry["level"] == "SEVERE");

@@ -42,7 +42,7 @@ impl Outcome {
 #[derive(Clone)]
 pub struct Cli {
     pub binary: PathBuf,
-    pub folder: PathBuf,
+    pub directory: PathBuf,
     pub env: Vec<(OsString, OsString)>,
     /// The uid and gid to run with.
     pub ids: Option<(u32, u32)>,
@@ -57,14 +57,15 @@ pub struct Cli {
 impl Cli {
     pub(crate) fn new(sandbox: &Sandbox, login: Option<PathBuf>) -> Self {
         let path = sandbox.search_path();
-        let mut env = vec![("HOME".into(), sandbox.folder("home").into()), ("PATH".into(), path)];
+        let mut env =
+            vec![("HOME".into(), sandbox.directory("home").into()), ("PATH".into(), path)];
         env.extend(login.map(|file| ("REMUDA_CONFIG".into(), file.into())));
         env.extend(std::env::var_os("DOCKER_HOST").map(|host| ("DOCKER_HOST".into(), host)));
-        let folder = sandbox.folder("shared");
-        let outputs = sandbox.folder("outputs");
+        let directory = sandbox.directory("shared");
+        let outputs = sandbox.directory("outputs");
         Self {
             binary: sandbox.binary.clone(),
-            folder,
+            directory,
             env,
             ids: None,
             is_laptop: false,
@@ -83,12 +84,12 @@ impl Cli {
     /// The same user, in a directory that no node has.
     #[must_use]
     pub fn on_laptop(&self, sandbox: &Sandbox) -> Self {
-        Self { folder: sandbox.folder("laptop"), is_laptop: true, ..self.clone() }
+        Self { directory: sandbox.directory("laptop"), is_laptop: true, ..self.clone() }
     }
 
     /// Writes a file in the working directory.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
-        let path = self.folder.join(name);
+        let path = self.directory.join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(&path, content).unwrap();
         path
@@ -96,7 +97,8 @@ impl Cli {
 
     #[track_caller]
     pub fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.folder.join(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
+        fs::read_to_string(self.directory.join(name))
+            .unwrap_or_else(|error| panic!("{name}: {error}"))
     }
 
     #[track_caller]
@@ -121,7 +123,7 @@ impl Cli {
         let words = [&self.wrapper[..], &[self.binary.clone().into()]].concat();
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
-        command.args(arguments).env_clear().envs(self.env.clone()).current_dir(&self.folder);
+        command.args(arguments).env_clear().envs(self.env.clone()).current_dir(&self.directory);
         if self.is_laptop {
             // SAFETY: both are plain system calls.
             #[allow(unsafe_code)]
@@ -213,6 +215,6 @@ impl Cli {
     /// Waits until a job's log has these words.
     #[track_caller]
     pub fn until_log(&self, job: &str, words: &str) {
-        self.spawn(&["logs", "-f", job]).until_it_says(words);
+        self.spawn(&["logs", "-f", job]).until_output(words);
     }
 }

@@ -54,7 +54,7 @@ pub struct Setup {
     /// Agents talk straight to Docker, so the proxy adds no delay, and strips no request for GPUs.
     pub bypasses_docker_proxy: bool,
     /// Agents report at their default intervals. Otherwise they do every second, so tests wait less.
-    pub has_default_pace: bool,
+    pub has_default_intervals: bool,
     /// The agents serve their metrics, at [`Cluster::metrics_address`].
     pub serves_metrics: bool,
     /// The nodes' driver has the stand-in CUDA, which [`Sandbox::script_cuda`] can make fail.
@@ -102,8 +102,8 @@ fn unique_address() -> Ipv4Addr {
 fn spawn_nats(sandbox: &Sandbox) -> Process {
     let mut command = Command::new("nats-server");
     command.arg("--config").arg(sandbox.path("nats.conf"));
-    let mut nats = Process::spawn(&mut command, &sandbox.folder("daemons"), "nats-server");
-    nats.until_it_says("Server is ready");
+    let mut nats = Process::spawn(&mut command, &sandbox.directory("daemons"), "nats-server");
+    nats.until_output("Server is ready");
     nats
 }
 
@@ -111,7 +111,7 @@ fn spawn_daemon(sandbox: &Sandbox, verb: &str, name: &str) -> Process {
     let config = sandbox.path(&format!("{name}.toml"));
     let cli = sandbox.cli(None).with_env(SCRIPT_VARIABLE, sandbox.path(&format!("{name}.gpus")));
     let mut command = cli.command(&[verb, "--config", config.to_str().unwrap()]);
-    Process::spawn(&mut command, &sandbox.folder("daemons"), name)
+    Process::spawn(&mut command, &sandbox.directory("daemons"), name)
 }
 
 impl Cluster {
@@ -126,7 +126,7 @@ impl Cluster {
         let listen = SocketAddr::from((host, NATS_PORT));
         let keys = Keys::open(&sandbox.path("coordinator")).unwrap();
         let mut config =
-            server_config::render(listen, &sandbox.folder("nats"), &keys, None).unwrap();
+            server_config::render(listen, &sandbox.directory("nats"), &keys, None).unwrap();
         if let Some(limit) = setup.max_payload {
             config["max_payload"] = limit.into();
         }
@@ -136,13 +136,13 @@ impl Cluster {
         let config = format!(
             "listen = '{host}:{REST_PORT}'\nstate_dir = {:?}\nshared = {:?}\nnats = 'nats://{listen}'\n[limits]\n{}\n[store]\n{}",
             sandbox.path("coordinator"),
-            [&[sandbox.folder("shared")][..], &setup.more_shared].concat(),
+            [&[sandbox.directory("shared")][..], &setup.more_shared].concat(),
             setup.coordinator_limits,
             setup.store
         );
         sandbox.write("coordinator.toml", config);
         let mut coordinator = spawn_daemon(&sandbox, "coordinator", "coordinator");
-        coordinator.until_it_says("serving");
+        coordinator.until_output("serving");
 
         let admin = sandbox.cli(Some(sandbox.path("coordinator/client.toml")));
         let agents = BTreeMap::new();
@@ -212,7 +212,7 @@ impl Cluster {
         lines.push(setup.agent_keys.clone());
 
         lines.push("[limits]".to_owned());
-        if !setup.has_default_pace {
+        if !setup.has_default_intervals {
             lines.push("heartbeat_every = '1s'\nusage_every = '1s'".to_owned());
         }
         lines.push(setup.agent_limits.to_owned());
@@ -303,7 +303,7 @@ impl Cluster {
 
     pub fn start_coordinator(&mut self) {
         self.coordinator = self.spawn_coordinator();
-        self.coordinator.until_it_says("serving");
+        self.coordinator.until_output("serving");
     }
 
     pub fn start_nats(&mut self) {

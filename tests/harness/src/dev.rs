@@ -17,12 +17,12 @@ impl Dev {
     /// Starts the cluster with this uid and gid.
     pub fn start_as(sandbox: &Sandbox, ids: Option<(u32, u32)>, flags: &[&str]) -> Self {
         // The temporary directory is shared with jobs, and the default one holds every test's files.
-        let mut cli = sandbox.cli(None).with_env("TMPDIR", sandbox.folder("tmp"));
+        let mut cli = sandbox.cli(None).with_env("TMPDIR", sandbox.directory("tmp"));
         cli.ids = ids;
         let dir = sandbox.path("shared/dev");
         let mut command = cli.command(&["dev", "--port", "0", "--dir", dir.to_str().unwrap()]);
-        let mut process = Process::spawn(command.args(flags), &sandbox.folder("daemons"), "dev");
-        process.until_it_says("ready at");
+        let mut process = Process::spawn(command.args(flags), &sandbox.directory("daemons"), "dev");
+        process.until_output("ready at");
         Self { process, cli }
     }
 }

@@ -24,11 +24,11 @@ impl ThreeHeads {
         limits: &str,
     ) -> Self {
         let mut site = Site::new(sandbox, &[&["desk"], &HEADS[..], nodes, spares].concat());
-        let shared = site.sandbox.folder("shared");
+        let shared = site.sandbox.directory("shared");
         let token = site.init(HEADS[0], &["--shared", shared.to_str().unwrap()]);
         if !limits.is_empty() {
             site.host(HEADS[0]).set_limits("coordinator", limits);
-            site.hosts[HEADS[0]].until_it_serves();
+            site.hosts[HEADS[0]].until_serving();
         }
         for node in nodes {
             site.host(node).set_up(&["join", &token]);
@@ -53,7 +53,7 @@ impl ThreeHeads {
         for head in &HEADS[1..] {
             cluster.join(head);
         }
-        cluster.until_whole();
+        cluster.until_standbys_are_ready();
         cluster.alice.call(&["status"]).ok();
         cluster
     }
@@ -81,7 +81,7 @@ impl ThreeHeads {
 
     /// Waits until both standbys could take over, and returns the leader.
     #[track_caller]
-    pub fn until_whole(&self) -> &'static str {
+    pub fn until_standbys_are_ready(&self) -> &'static str {
         let mut shown = Vec::new();
         eventually("two heads stand by", || {
             std::thread::sleep(std::time::Duration::from_millis(200));
@@ -105,7 +105,7 @@ impl ThreeHeads {
         }
     }
 
-    pub fn revive(&mut self, head: &str) {
+    pub fn restart(&mut self, head: &str) {
         for service in ["nats", "coordinator"] {
             self.site.host(head).start(service);
         }

@@ -59,7 +59,7 @@ impl Process {
 
     /// Waits until stdout or stderr contains these words.
     #[track_caller]
-    pub fn until_it_says(&mut self, words: &str) {
+    pub fn until_output(&mut self, words: &str) {
         until(&format!("a process says {words:?}"), || {
             let ended = self.has_ended();
             let output = self.stderr() + &self.stdout();

@@ -44,7 +44,7 @@ impl Sandbox {
 
     /// Creates the file by which agents detect the NVIDIA container toolkit. Nothing runs that file.
     pub fn install_toolkit(&self) {
-        fs::write(self.folder("bin").join(TOOLKIT_HOOK), "").unwrap();
+        fs::write(self.directory("bin").join(TOOLKIT_HOOK), "").unwrap();
     }
 
     pub fn remove_toolkit(&self) {
@@ -53,7 +53,7 @@ impl Sandbox {
 
     /// Puts the stand-in for CUDA into the directory `driver`. The same library serves as NVML.
     pub fn install_cuda(&self) -> PathBuf {
-        let library = self.folder("driver").join("libcuda.so.1");
+        let library = self.directory("driver").join("libcuda.so.1");
         if !library.exists() {
             // A link out of the directory would lead nowhere in a container.
             fs::copy(stand_in_nvml(), &library).unwrap();
@@ -98,7 +98,7 @@ impl Sandbox {
     }
 
     /// Creates a directory that any user may write to, unless it exists, and returns its path.
-    pub fn folder(&self, name: &str) -> PathBuf {
+    pub fn directory(&self, name: &str) -> PathBuf {
         let path = self.path(name);
         fs::create_dir_all(&path).unwrap();
         fs::set_permissions(&path, Permissions::from_mode(0o777)).unwrap();
@@ -116,7 +116,7 @@ impl Sandbox {
 
     /// Mounts a small tmpfs on a directory.
     pub fn small_disk(&self, name: &str, size: &str) -> PathBuf {
-        let path = self.folder(name);
+        let path = self.directory(name);
         let mut mount = Command::new("mount");
         mount.args(["-t", "tmpfs", "-o", &format!("size={size}"), "test"]).arg(&path);
         assert!(mount.status().unwrap().success());

@@ -73,7 +73,7 @@ impl Site {
     pub fn new(sandbox: Sandbox, names: &[&'static str]) -> Self {
         let mut passwd = "root:x:0:0::/root:/bin/sh\n".to_owned();
         for (name, id) in [("alice", USER_ID), ("bob", BOB_ID)] {
-            let home = sandbox.folder("homes").join(name);
+            let home = sandbox.directory("homes").join(name);
             fs::create_dir(&home).unwrap();
             chown(&home, Some(id), Some(id)).unwrap();
             passwd += &format!("{name}:x:{id}:{id}::{}:/bin/sh\n", home.display());
@@ -81,7 +81,7 @@ impl Site {
         sandbox.write("passwd", passwd);
         sandbox.write("group", "root:x:0:\nlab:x:4200:alice\n");
         sandbox.write("remuda", "");
-        symlink(stand_in_nvml(), sandbox.folder("driver").join("libnvidia-ml.so.1")).unwrap();
+        symlink(stand_in_nvml(), sandbox.directory("driver").join("libnvidia-ml.so.1")).unwrap();
         let runtime = Runtime::new().unwrap();
         let image = Image::of(&["/bin/sleep"], &[]);
         let mut site = Self { hosts: BTreeMap::new(), runtime, sandbox, image };
@@ -105,9 +105,9 @@ impl Site {
 
     fn boot(&self, name: &str, number: u8) -> Host {
         let sandbox = &self.sandbox;
-        let root_directory = self.sandbox.folder(name);
+        let root_directory = self.sandbox.directory(name);
         // The mount marks the container as this test's, so that the sandbox removes it.
-        let mark = format!("--volume={}:/mark:ro", sandbox.folder("mark").display());
+        let mark = format!("--volume={}:/mark:ro", sandbox.directory("mark").display());
         let holder = docker(&[
             "run",
             "--detach",
@@ -144,7 +144,7 @@ impl Site {
         root.binary = sandbox.path("remuda");
         let services = BTreeMap::new();
         let address = format!("10.77.0.{number}");
-        let daemons = sandbox.folder("daemons");
+        let daemons = sandbox.directory("daemons");
         Host { services, address, root_directory, root, agent, pid, daemons, docker: proxy }
     }
 
@@ -158,7 +158,7 @@ impl Site {
         let id = if user == "alice" { USER_ID } else { BOB_ID };
         let mut cli = self.hosts[host].root.with_env("HOME", &home);
         cli.wrapper.extend(words(&format!("setpriv --reuid {id} --regid {id} --init-groups")));
-        cli.folder = home;
+        cli.directory = home;
         cli
     }
 
@@ -166,7 +166,7 @@ impl Site {
     #[track_caller]
     pub fn init(&mut self, head: &str, flags: &[&str]) -> String {
         let printed = self.host(head).set_up(&[&["init"], flags].concat());
-        self.hosts[head].until_it_serves();
+        self.hosts[head].until_serving();
         printed.trim().strip_prefix("remuda join ").unwrap().to_owned()
     }
 
@@ -204,7 +204,7 @@ impl Host {
     }
 
     #[track_caller]
-    pub fn until_it_serves(&self) {
+    pub fn until_serving(&self) {
         until("the coordinator serves", || self.root.call(&["status"]).code == Some(0));
     }
 

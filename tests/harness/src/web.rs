@@ -66,7 +66,7 @@ impl Server {
     }
 
     /// The body of each request for this path.
-    pub fn heard(&self, path: &str) -> Vec<Bytes> {
+    pub fn bodies_received(&self, path: &str) -> Vec<Bytes> {
         let received = self.received.lock().unwrap();
         received
             .iter()

@@ -222,7 +222,7 @@ fn tokens_expire_and_removal_revokes_them_holds_jobs_and_is_audited() {
     let waiting = alice.submit("--gpus 1 --wait-for-nodes", "true");
     alice.until_job(&running, "state", "running");
     let mut inside = alice.spawn(&["exec", &running, "--", "sh", "-c", "echo in; sleep 1000"]);
-    inside.until_it_says("in");
+    inside.until_output("in");
     assert_has!(
         admin.call(&["user", "remove", "alice"]).stderr,
         "held, and what runs of them goes on: 1 2"

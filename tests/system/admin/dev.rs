@@ -46,7 +46,7 @@ fn dev_carries_on_after_kill_9_of_itself_or_of_its_nats() {
     let sandbox = sandbox();
     let mut dev = Dev::start(&sandbox, &[]);
     let mut run = dev.cli.script("run", "", &format!("echo one; {}; echo two", gate("go")));
-    run.until_it_says("one");
+    run.until_output("one");
     dev.process.kill();
     let mut dev = Dev::start(&sandbox, &[]);
 
@@ -54,7 +54,7 @@ fn dev_carries_on_after_kill_9_of_itself_or_of_its_nats() {
         fs::read_to_string(format!("/proc/{0}/task/{0}/children", dev.process.id())).unwrap();
     let nats = children.split_whitespace().next().unwrap().parse().unwrap();
     kill(Pid::from_raw(nats), Signal::SIGKILL).unwrap();
-    dev.process.until_it_says("starting it again");
+    dev.process.until_output("starting it again");
     sandbox.write("shared/go", "");
     assert_eq!(run.finish().ok(), "one\ntwo\n");
 

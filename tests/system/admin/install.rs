@@ -48,7 +48,7 @@ fn a_head_and_two_nodes_set_up_by_the_guide_run_a_two_node_job_for_an_ordinary_u
         assert_has!(GUIDE, command);
     }
     let mut site = Site::new(sandbox(), &["head", "gpu01", "gpu02", "login"]);
-    let data = site.sandbox.folder("data");
+    let data = site.sandbox.directory("data");
     let flags = ["--shared", data.to_str().unwrap(), "--group", "lab"];
     let token = site.init("head", &flags);
     for node in ["gpu01", "gpu02"] {
@@ -57,7 +57,7 @@ fn a_head_and_two_nodes_set_up_by_the_guide_run_a_two_node_job_for_an_ordinary_u
     let admin = site.hosts["head"].root.clone();
     let for_login_hosts = admin.call(&["token", "create", "--login-host"]).ok();
     site.host("login").set_up(&["join", &for_login_hosts]);
-    site.host("login").services.get_mut("relay").unwrap().until_it_says("serving");
+    site.host("login").services.get_mut("relay").unwrap().until_output("serving");
     site.until_ready("head", 2);
 
     let alice = site.user_on("login", "alice");
@@ -230,7 +230,7 @@ fn a_bad_token_clock_clone_or_key_is_named_and_changes_nothing() {
         site.hosts["head"].root.call(&["init", "--policy", policy.to_str().unwrap()]).ok();
     }
     site.host("head").start("coordinator");
-    site.hosts["head"].until_it_serves();
+    site.hosts["head"].until_serving();
     assert_eq!(
         admin.json(&["policy", "show"])["order"],
         "shortest",
@@ -354,7 +354,7 @@ fn the_sites_own_certificate_and_nats_are_used() {
         write(&format!("{address}.pem"), certificate.pem() + &key.serialize_pem())
     });
     let authority = write("site.pem", authority.pem());
-    let store = site.sandbox.folder("site-nats");
+    let store = site.sandbox.directory("site-nats");
     let signing_key = write(
         &format!("site-nats/{SITE_SIGNING_KEY}"),
         nkeys::KeyPair::new_operator().seed().unwrap(),
@@ -372,7 +372,7 @@ fn the_sites_own_certificate_and_nats_are_used() {
     let mut server = site.hosts["gpu01"]
         .agent
         .other("nats-server", &["--config", &write("site.conf", format!("{config:#}"))]);
-    server.until_it_says("Server is ready");
+    server.until_output("Server is ready");
 
     let tls = |file| ["--tls-certificate", file, "--tls-key", file, "--tls-authority", &authority];
     let wrong = site.hosts["head"].root.call(&[&["init"], &tls(&nats)[..]].concat());
@@ -409,7 +409,7 @@ fn the_sites_own_certificate_and_nats_are_used() {
     );
     assert_has!(doctor_report(&site.hosts["head"].root), "does not sync each write");
     site.hosts["head"].root.call(&["node", "remove", "gpu01"]).ok();
-    site.host("gpu01").services.get_mut("agent").unwrap().until_it_says("evoked");
+    site.host("gpu01").services.get_mut("agent").unwrap().until_output("evoked");
 }
 
 #[test]

@@ -27,7 +27,7 @@ fn nodes_and_gpus_are_drained_labelled_and_resumed() {
     assert_eq!(alice.run("--gpus 1 --time 10m", "echo $REMUDA_NODE").ok(), "b\n");
 
     let mut wait = admin.spawn(&["drain", "a,b", "--wait"]);
-    wait.until_it_says("b is drained");
+    wait.until_output("b is drained");
     assert_eq!(states(), ["draining", "drained"]);
     assert!(!wait.has_ended());
     cluster.open_gate("go");
@@ -40,8 +40,8 @@ fn nodes_and_gpus_are_drained_labelled_and_resumed() {
     for flags in [&[][..], &["--node", "a"]] {
         admin.call(&[&["log-level", "debug"], flags].concat()).ok();
     }
-    cluster.coordinator.until_it_says("DEBUG");
-    cluster.agents.get_mut("a").unwrap().until_it_says("DEBUG");
+    cluster.coordinator.until_output("DEBUG");
+    cluster.agents.get_mut("a").unwrap().until_output("DEBUG");
     assert!(!cluster.agents["b"].stderr().contains("DEBUG"));
 }
 
@@ -114,7 +114,7 @@ fn an_agent_one_release_apart_works_and_a_larger_gap_is_named_and_stops_no_job()
         cli.spawn(&["agent", "--config", config.to_str().unwrap()])
     };
     let mut distant_agent = agent_with("4");
-    distant_agent.until_it_says("more than one release apart");
+    distant_agent.until_output("more than one release apart");
     let node = alice.until_node("reason", "(protocol 4) and the coordinator remuda");
     assert_has!(node["reason"], "upgrade remuda on the head");
     assert_eq!([&node["state"], &alice.show(&job)["state"]], ["faulty", "running"]);

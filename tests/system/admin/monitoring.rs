@@ -160,7 +160,7 @@ fn events_are_listed_followed_and_kept() {
     let mut follower = cluster.alice.spawn(&["events", "--follow", "--node", "b"]);
     cluster.alice.run("--hosts a", "true").ok();
     cluster.alice.run("--hosts b", "exit 3").fails_with(3);
-    follower.until_it_says("exited with code 3");
+    follower.until_output("exited with code 3");
     assert!(!follower.stdout().contains("job 1 "), "{}", follower.stdout());
 
     let states = |cluster: &Cluster| -> Vec<Value> {
@@ -179,7 +179,7 @@ fn events_are_listed_followed_and_kept() {
     cluster.start_coordinator();
     assert_eq!(states(&cluster).len(), 4);
     cluster.alice.run("--hosts b", "exit 4").fails_with(4);
-    follower.until_it_says("exited with code 4");
+    follower.until_output("exited with code 4");
 }
 
 /// Subscribes to all that a monitor may, by speaking NATS's protocol directly. A client library would

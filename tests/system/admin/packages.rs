@@ -28,7 +28,7 @@ fn assert_runs_a_job(binary: &Path) {
 fn the_deb_has_its_units_and_manuals_and_runs_a_job() {
     let sandbox = sandbox();
     let deb = sandbox.path("remuda.deb");
-    let root = sandbox.folder("root");
+    let root = sandbox.directory("root");
     let mut package = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/package"));
     run(package.arg(&deb).arg(&sandbox.binary).env("DPKG_DEB_COMPRESSOR_TYPE", "none"));
     run(Command::new("dpkg-deb").arg("--extract").args([&deb, &root]));

@@ -26,7 +26,7 @@ fn a_two_node_gang_waits_on_its_reservation_while_a_short_job_backfills() {
         gate("here-1")
     );
     let mut gang = alice.script("run", "--nodes 2 --gpus 2 --output out", &rendezvous);
-    gang.until_it_says("1 of 2 main tasks fit");
+    gang.until_output("1 of 2 main tasks fit");
     let too_long = alice.submit("--gpus 1 --time 2h", "test -e here-0");
     assert_eq!(alice.run("--gpus 2 --time 10m", "echo backfilled").ok(), "backfilled\n");
 

@@ -22,7 +22,7 @@ fn victims_save_a_checkpoint_for_a_second_class_and_later_resume_from_it() {
     cluster.apply_policy("preempt = 'share'\nmin_run = '1s'\nclasses.vision.users = ['alice']\nclasses.speech = { users = ['bob'], weight = 10000 }");
     let mut attached =
         alice.script("run", "--gpus 1 --cpus 0.1 --memory 64M --signal USR1 --output out", TRAINER);
-    attached.until_it_says("attempt 1 from 0");
+    attached.until_output("attempt 1 from 0");
     let second = alice.submit("--gpus 1 --cpus 0.1 --memory 64M --signal usr1", TRAINER);
     alice.until_log(&second, "attempt 1 from 0");
 
@@ -36,7 +36,7 @@ fn victims_save_a_checkpoint_for_a_second_class_and_later_resume_from_it() {
     cluster.start_coordinator();
 
     cluster.open_gate("go");
-    attached.until_it_says("attempt 2 from");
+    attached.until_output("attempt 2 from");
     alice.until_log(&second, "attempt 2 from");
     cluster.open_gate("done");
     let outcome = attached.finish();

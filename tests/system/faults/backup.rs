@@ -76,7 +76,7 @@ fn a_restored_head_has_all_its_state_and_adopts_running_jobs() {
     assert_eq!(head.path("etc/remuda").metadata().unwrap().mode() & 0o777, 0o755);
     fs::remove_dir_all(head.path("var/lib/remuda")).unwrap();
     head.set_up(&["restore", file]);
-    head.until_it_serves();
+    head.until_serving();
     alice.until_job(&begins_later, "held_by", "remuda");
     let mut after = snapshot();
     // Job 5 differs, because the restore has held it.
@@ -85,7 +85,7 @@ fn a_restored_head_has_all_its_state_and_adopts_running_jobs() {
     assert_eq!(bob.json(&["status"])["role"], "viewer");
     assert_eq!(alice.call(&["logs", "1"]).ok(), "copied\n");
     alice.call(&["fetch", "1", "back"]).ok();
-    assert!(fs::read(alice.folder.join("back/out")).unwrap() == fs::read(input).unwrap());
+    assert!(fs::read(alice.directory.join("back/out")).unwrap() == fs::read(input).unwrap());
     for words in ["alice is user", "restore a backup"] {
         assert_has!(admin.call(&["audit"]).ok(), words);
     }
@@ -108,7 +108,7 @@ fn a_backup_waits_out_a_short_outage_of_nats() {
     let mut cluster = cluster(&[]);
     cluster.nats.kill();
     let mut backup = cluster.admin.spawn(&["backup", "cluster.backup"]);
-    backup.until_it_says("the cluster is not ready; trying again for up to 1m");
+    backup.until_output("the cluster is not ready; trying again for up to 1m");
     cluster.start_nats();
     backup.finish().ok();
     assert_has!(cluster.admin.call(&["restore", "cluster.backup", "--dry-run"]).stderr, "is whole");

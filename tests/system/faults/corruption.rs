@@ -31,7 +31,7 @@ fn until_high_water_mark_is_saved(cluster: &Cluster) {
 }
 
 fn repair(cluster: &Cluster, flags: &[&str]) -> String {
-    let root = cluster.sandbox.folder("root/etc/remuda");
+    let root = cluster.sandbox.directory("root/etc/remuda");
     fs::copy(cluster.sandbox.path("coordinator.toml"), root.join("coordinator.toml")).unwrap();
     let output = cluster
         .admin
@@ -163,7 +163,7 @@ fn a_rolled_back_store_is_detected_and_jobs_that_started_since_keep_running() {
             cluster.start_coordinator();
             cluster.alice.until_node("reason", "`remuda repair`");
             repair(&cluster, &["--yes"]);
-            cluster.coordinator.until_it_says("the journal is repaired");
+            cluster.coordinator.until_output("the journal is repaired");
             until("the coordinator serves again", || {
                 cluster.alice.call(&["status"]).code == Some(0)
             });

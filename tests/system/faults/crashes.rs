@@ -22,7 +22,7 @@ fn survives(stop: fn(&mut Cluster), start: fn(&mut Cluster)) {
         gate("up")
     );
     let mut attached = cluster.alice.script("run", "--gpus 1", &script);
-    attached.until_it_says("before");
+    attached.until_output("before");
     let ends = cluster.alice.submit(
         "--gpus 1",
         &format!("echo $$ >> starts; echo up; {}; echo end; exit 9", gate("down")),
@@ -194,7 +194,7 @@ fn a_second_coordinator_makes_the_first_step_down() {
     cluster.sandbox.write("coordinator.toml", config.replace(":27460", ":0"));
     let mut second = cluster.spawn_coordinator();
     assert_has!(cluster.coordinator.finish().fails_with(1), "another coordinator has taken over");
-    second.until_it_says("serving");
+    second.until_output("serving");
     assert_has!(cluster.admin.call(&["user", "list"]).ok(), "alice");
 }
 
@@ -243,7 +243,7 @@ fn with_nats_down_the_cause_is_named_and_nothing_is_half_done() {
     kill_nats(&mut cluster);
     assert_has!(cluster.alice.call(&["cancel", &kept]).fails_with(1), "NATS is down");
     let mut submit = cluster.alice.script("submit", "--wait-for-nodes", "true");
-    submit.until_it_says("NATS is down");
+    submit.until_output("NATS is down");
     cluster.start_nats();
     assert_eq!(submit.finish().ok(), "2\n");
     assert_eq!(cluster.alice.json(&["jobs"]).as_array().unwrap().len(), 2);
@@ -252,9 +252,9 @@ fn with_nats_down_the_cause_is_named_and_nothing_is_half_done() {
     assert_has!(cluster.alice.call(&["jobs"]).fails_with(1), "cannot reach the coordinator at");
     cluster.nats.kill();
     let mut coordinator = cluster.spawn_coordinator();
-    coordinator.until_it_says("cannot connect to NATS at");
+    coordinator.until_output("cannot connect to NATS at");
     cluster.start_nats();
-    coordinator.until_it_says("serving");
+    coordinator.until_output("serving");
 }
 
 /// Fills the disk that a directory is on, and returns the file that fills it.
@@ -322,7 +322,7 @@ fn a_full_disk_under_nats_is_named_and_loses_no_acknowledged_job() {
     let kept = cluster.alice.submit("--wait-for-nodes --name kept", "true");
     let filler = fill(&cluster.sandbox, "nats");
     let mut submit = cluster.alice.script("submit", "--wait-for-nodes", &"x".repeat(100_000));
-    submit.until_it_says("no space left on device");
+    submit.until_output("no space left on device");
     submit.kill();
 
     fs::remove_file(filler).unwrap();
@@ -341,7 +341,7 @@ fn a_coordinator_is_ready_for_systemd_while_it_still_waits_for_nats() {
     let silent_nats = TcpListener::bind("127.0.0.1:0").unwrap();
     let config = format!(
         "listen = '127.0.0.1:0'\nstate_dir = '{}'\nnats = 'nats://{}'",
-        sandbox.folder("state").display(),
+        sandbox.directory("state").display(),
         silent_nats.local_addr().unwrap()
     );
     let config = sandbox.write("coordinator.toml", config);

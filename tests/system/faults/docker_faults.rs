@@ -81,7 +81,7 @@ fn with_docker_down_a_job_waits_and_is_told_why() {
     let mut cluster = cluster(&[0]);
     cluster.docker.close();
     let mut run = cluster.alice.script("run", "", "echo at last");
-    run.until_it_says("a cannot start jobs: Docker does not answer at");
+    run.until_output("a cannot start jobs: Docker does not answer at");
     cluster.docker.open();
     assert_eq!(run.finish().ok(), "at last\n");
 }
@@ -94,9 +94,9 @@ fn a_job_is_told_why_it_waits_if_docker_goes_down_during_the_agents_first_listin
     cluster.start_agent("a");
     until("the listing is under way", || cluster.docker.faults_left() == 0);
     let mut run = cluster.alice.script("run", "", "echo at last");
-    run.until_it_says("waiting for Docker");
+    run.until_output("waiting for Docker");
     cluster.docker.close();
-    run.until_it_says("a cannot start jobs: Docker does not answer at");
+    run.until_output("a cannot start jobs: Docker does not answer at");
     cluster.docker.open();
     assert_eq!(run.finish().ok(), "at last\n");
 }
@@ -108,7 +108,7 @@ fn a_late_start_by_docker_runs_nothing_once_its_task_has_been_requeued() {
     let mut run = cluster.alice.script("run", "", "echo $REMUDA_ATTEMPT >> runs");
     until("the start is under way", || cluster.docker.faults_left() == 0);
     cluster.docker.close();
-    run.until_it_says("a cannot start jobs: Docker does not answer at");
+    run.until_output("a cannot start jobs: Docker does not answer at");
     let [late] = <[_; 1]>::try_from(cluster.sandbox.containers()).unwrap();
     docker(&["start", &late]);
     docker(&["wait", &late]);
@@ -142,7 +142,7 @@ fn a_pull_may_be_slow_but_may_not_stall() {
     let _stalled = cluster.docker.feed_pull();
     let slow = cluster.docker.feed_pull();
     let mut run = cluster.alice.script("run", &format!("--image {wanted}"), "echo $REMUDA_ATTEMPT");
-    run.until_it_says("the pull stalled for 3s");
+    run.until_output("the pull stalled for 3s");
     until("the second pull has begun", || cluster.docker.faults_left() == 0);
 
     // Together these frames take twice as long as `pull_stall`, but each shows progress.

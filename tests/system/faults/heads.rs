@@ -47,7 +47,7 @@ fn until_status(cluster: &ThreeHeads, words: &str) {
 
 /// Waits until a service on a head has logged these words.
 fn until_logged(cluster: &mut ThreeHeads, head: &str, service: &str, words: &str) {
-    cluster.site.host(head).services.get_mut(service).unwrap().until_it_says(words);
+    cluster.site.host(head).services.get_mut(service).unwrap().until_output(words);
 }
 
 /// The head whose nats-server was the last to log that it leads this stream.
@@ -77,7 +77,7 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it(san
         "--cpus 0.1 --gpus 1 --outputs late",
         &format!("echo one; {grown}; echo two; {failed}; echo three | tee late"),
     );
-    attached.until_it_says("one");
+    attached.until_output("one");
     let waiting = alice.submit(&cluster.flags("--gpus 1 --secret KEY"), "echo $KEY");
 
     let node_token = admin.call(&["token", "create"]).ok();
@@ -96,7 +96,7 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it(san
     for _ in 0..2 {
         second.set_up(&["join", "--head", &head_token]);
     }
-    second.until_it_serves();
+    second.until_serving();
     until_status(&cluster, "two heads do not outlast a failure");
     assert_eq!(cluster.site.user_on("head2", "alice").json(&["jobs"]).as_array().unwrap().len(), 2);
 
@@ -108,15 +108,15 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it(san
     until_status(&cluster, "have not found each other");
     cluster.site.hosts["head2"].cut_off_from(&[]);
     let first = cluster.site.host("head1");
-    first.services.get_mut("coordinator").unwrap().until_it_says("restoring the backup");
+    first.services.get_mut("coordinator").unwrap().until_output("restoring the backup");
     cluster.kill("head1");
     let old_store = cluster.site.hosts["head1"].path("var/lib/remuda/nats/jetstream");
     assert!(old_store.exists());
-    cluster.revive("head1");
-    assert_eq!(cluster.until_whole(), "head1");
+    cluster.restart("head1");
+    assert_eq!(cluster.until_standbys_are_ready(), "head1");
     until("the old store is deleted", || !old_store.exists());
     open_gate(&cluster, "grown");
-    attached.until_it_says("two");
+    attached.until_output("two");
     let credential = cluster.site.hosts["gpu1"].path("var/lib/remuda/agent/credential.json");
     until("the node knows every server", || {
         fs::read_to_string(&credential).unwrap().matches("tls://").count() == 3
@@ -124,7 +124,7 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it(san
 
     let mut wait = alice.spawn(&["wait", &waiting]);
     let mut follow = alice.spawn(&["logs", "-f", "2"]);
-    follow.until_it_says("two");
+    follow.until_output("two");
     assert_has!(admin.call(&["head", "remove", "head2"]).fails_with(2), "still runs");
     cluster.kill("head1");
     open_gate(&cluster, "failed");
@@ -150,12 +150,12 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it(san
     );
     admin.call(&["head", "remove", "head1"]).ok();
     // The removed head starts its services again, as it would after a reboot.
-    cluster.revive("head1");
+    cluster.restart("head1");
     for service in ["coordinator", "nats"] {
         until_logged(&mut cluster, "head1", service, "has been removed");
     }
     cluster.join("head4");
-    cluster.until_whole();
+    cluster.until_standbys_are_ready();
 
     // With another head down, NATS has a majority only if the new head counts.
     let lost = if cluster.leader() == "head3" { "head3" } else { "head2" };
@@ -167,7 +167,7 @@ fn a_running_cluster_grows_to_three_heads_outlives_the_first_and_replaces_it(san
     for job in ["1", "2"] {
         alice.call(&["fetch", job, "back"]).ok();
     }
-    assert!(fs::read(alice.folder.join("back/out")).unwrap() == fs::read(input).unwrap());
+    assert!(fs::read(alice.directory.join("back/out")).unwrap() == fs::read(input).unwrap());
     assert_eq!(alice.read("back/late"), "three\n");
     // The lost head may have led the audit's stream, so this read may have to wait out an election.
     let newcomer = &cluster.site.hosts["head4"].root;
@@ -196,7 +196,7 @@ fn all_heads_go_down(cluster: &mut ThreeHeads, outage: Duration) {
     std::thread::sleep(outage);
 
     for head in HEADS {
-        cluster.revive(head);
+        cluster.restart(head);
     }
     wait.finish().fails_with(9);
     assert_eq!(alice.show(&goes_on)["state"], "running");
@@ -224,7 +224,7 @@ fn a_paused_leader_that_wakes_changes_nothing_and_jobs_survive_losing_every_head
     cluster.site.hosts[old].signal("coordinator", Signal::SIGCONT);
     assert_ne!(stale.finish().code, Some(0));
     until_logged(&mut cluster, old, "coordinator", "another coordinator has taken over");
-    assert_ne!(cluster.until_whole(), old);
+    assert_ne!(cluster.until_standbys_are_ready(), old);
     open_gate(&cluster, "go");
     alice.call(&["wait", &running]).ok();
     assert_eq!(alice.show(&running)["tasks"][0]["attempt"], 1);
@@ -259,7 +259,7 @@ fn a_standby_that_was_paused_while_its_server_restarted_catches_up_and_takes_ove
 fn a_damaged_replica_of_the_journal_is_passed_over_for_an_intact_one(sandbox: Sandbox) {
     let mut cluster = ThreeHeads::start(sandbox, &[], "");
     let job = cluster.alice.submit("--wait-for-nodes --name precious", "true");
-    cluster.until_whole();
+    cluster.until_standbys_are_ready();
     // Reads are served from the replica on the stream's leader.
     let damaged = stream_leader(&cluster, "JOURNAL");
     for head in HEADS {
@@ -279,7 +279,7 @@ fn a_damaged_replica_of_the_journal_is_passed_over_for_an_intact_one(sandbox: Sa
 
 /// Makes the first nats-server that `head` starts take no part in Raft, as a race in 2.10 can.
 fn start_mute_once(cluster: &mut ThreeHeads, head: &str) {
-    let directory = cluster.site.sandbox.folder("mute");
+    let directory = cluster.site.sandbox.directory("mute");
     let path = std::env::var("PATH").unwrap();
     // A server with JetStream switched off sends no Raft messages.
     let mute_once = format!(
@@ -306,7 +306,7 @@ fn a_server_that_never_joins_raft_is_restarted_and_a_head_that_nats_has_forgotte
     for head in &HEADS[1..] {
         cluster.join(head);
     }
-    cluster.until_whole();
+    cluster.until_standbys_are_ready();
     let third_log = cluster.site.hosts["head3"].services["nats"].stderr();
     assert_eq!(third_log.contains("without a voice"), can_be_mute, "{third_log}");
 
@@ -314,13 +314,13 @@ fn a_server_that_never_joins_raft_is_restarted_and_a_head_that_nats_has_forgotte
         cluster.kill(head);
     }
     for head in &HEADS[..2] {
-        cluster.revive(head);
+        cluster.restart(head);
     }
     until("the head is removed", || {
         cluster.admin.call(&["head", "remove", "head3"]).code == Some(0)
     });
     cluster.join("head4");
-    cluster.until_whole();
+    cluster.until_standbys_are_ready();
 }
 
 fn a_failed_migration_keeps_the_old_store_and_a_backup_survives_an_election(sandbox: Sandbox) {
@@ -335,7 +335,7 @@ fn a_failed_migration_keeps_the_old_store_and_a_backup_survives_an_election(sand
         cluster.join(head);
     }
     let first = cluster.site.host("head1");
-    first.services.get_mut("coordinator").unwrap().until_it_says("is joining the other two");
+    first.services.get_mut("coordinator").unwrap().until_output("is joining the other two");
     for head in &HEADS[1..] {
         cluster.kill(head);
     }
@@ -346,10 +346,10 @@ fn a_failed_migration_keeps_the_old_store_and_a_backup_survives_an_election(sand
     until_status(&cluster, "it is tried again after 10m");
     let between = cluster.alice.submit("--wait-for-nodes --name between", "true");
     for head in &HEADS[1..] {
-        cluster.revive(head);
+        cluster.restart(head);
     }
     fs::remove_file(failure).unwrap();
-    let leader = cluster.until_whole();
+    let leader = cluster.until_standbys_are_ready();
     assert_eq!(cluster.alice.show(&before)["name"], "before");
     assert_eq!(cluster.alice.show(&between)["name"], "between");
 

@@ -50,7 +50,7 @@ fn a_minute_with_no_network_costs_a_job_nothing() {
         &format!("{SMALL} --gpus 1"),
         &format!("echo one; {}; echo two", gate("go")),
     );
-    attached.until_it_says("one");
+    attached.until_output("one");
     site.hosts["gpu01"].cut_off_from(&[site.hosts["head"].address.clone()]);
     // A minute makes the node suspect, but not lost.
     std::thread::sleep(Duration::from_secs(60));

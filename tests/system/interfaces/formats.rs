@@ -112,7 +112,7 @@ fn write_the_newest_format() {
     assert!(!fixture(format, "answers.json").exists(), "that format has its fixture");
     fs::create_dir_all(path("")).unwrap();
     let mut dev = Dev::start(&sandbox, &NODES);
-    fs::create_dir(dev.cli.folder.join("sent")).unwrap();
+    fs::create_dir(dev.cli.directory.join("sent")).unwrap();
     populate(&dev.cli.with_env("PATH", "/usr/bin:/bin"));
     until("the logs are stored", || sandbox.containers().is_empty());
 

@@ -214,7 +214,7 @@ fn a_revoked_credential_is_disconnected_at_once_and_stays_out_without_a_coordina
     }
     assert_eq!(cluster.admin.json(&["nodes"]).as_array().unwrap().len(), 1);
     assert_eq!(cluster.alice.show(&job)["ending"]["kind"], "node_lost");
-    cluster.agents.get_mut("b").unwrap().until_it_says("has been removed from the cluster");
+    cluster.agents.get_mut("b").unwrap().until_output("has been removed from the cluster");
     until("its container is gone", || cluster.sandbox.containers().is_empty());
 
     cluster.coordinator.kill();

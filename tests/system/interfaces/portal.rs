@@ -113,7 +113,7 @@ fn a_user_logs_in_submits_watches_and_cancels() {
     browser.run("history.back()");
     browser.until_text("#answer", "The cluster can take it");
     assert_eq!(browser.value("#field-gpus-0"), "1");
-    assert_eq!(browser.complaints(), [json!(null); 0]);
+    assert_eq!(browser.errors(), [json!(null); 0]);
     browser.run("return fetch('/logout', { method: 'POST', redirect: 'manual' }).then(() => 0)");
     browser.click("#submit");
     browser.until_text("#connection", "Your session has ended");
@@ -123,7 +123,7 @@ fn a_user_logs_in_submits_watches_and_cancels() {
     browser.click(".account button");
     browser.until_text("h1", "Log in");
     assert_eq!(alice.json(&["token", "list"]).as_array().unwrap().len(), 1);
-    assert_eq!(browser.complaints(), [json!(null); 0]);
+    assert_eq!(browser.errors(), [json!(null); 0]);
 }
 
 #[test]
@@ -232,14 +232,14 @@ fn an_admin_drains_and_changes_the_policy_and_a_viewer_can_do_none_of_it() {
     cluster.admin.call(&["user", "remove", "vera"]).ok();
     browser.until_text("#connection", "Your session has ended");
     assert_eq!(browser.run(IS_THE_SAME_PAGE), true);
-    assert_eq!(browser.complaints(), [json!(null); 0]);
+    assert_eq!(browser.errors(), [json!(null); 0]);
 }
 
 #[test]
 fn the_demo_runs_at_the_link_that_dev_prints_and_no_page_is_wider_than_a_phone() {
     let sandbox = sandbox();
     let mut dev = Dev::start(&sandbox, &["--demo", "--fake-nodes", "1", "--fake-gpus", "2"]);
-    dev.process.until_it_says("works once");
+    dev.process.until_output("works once");
     let stderr = dev.process.stderr();
     let browser = Browser::start(&sandbox);
     browser.open(stderr.split("the portal is at ").nth(1).unwrap().lines().next().unwrap());
@@ -260,5 +260,5 @@ fn the_demo_runs_at_the_link_that_dev_prints_and_no_page_is_wider_than_a_phone()
         assert_eq!(browser.run(unnamed), 0, "{page}");
         assert_eq!(browser.run("return document.documentElement.scrollWidth"), 360, "{page}");
     }
-    assert_eq!(browser.complaints(), [json!(null); 0]);
+    assert_eq!(browser.errors(), [json!(null); 0]);
 }

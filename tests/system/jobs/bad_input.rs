@@ -64,7 +64,7 @@ fn a_dry_run_shows_the_defaults_that_the_job_then_gets() {
     assert_eq!(plan["time_limit_s"], 5400);
     assert_eq!(plan["grace_s"], 30);
     assert_eq!(plan["name"], "true");
-    assert_eq!(plan["roles"][0]["workdir"], json!(cluster.alice.folder));
+    assert_eq!(plan["roles"][0]["workdir"], json!(cluster.alice.directory));
     let node = cluster.alice.json(&["nodes"])[0].take();
     assert_eq!(plan["roles"][0]["memory_bytes"], node["memory_total_bytes"].as_u64().unwrap() / 4);
     assert_eq!(cluster.alice.json(&["jobs", "--finished"]), json!([]));

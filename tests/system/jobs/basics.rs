@@ -56,7 +56,7 @@ fn twelve_jobs_share_four_gpus_and_never_overlap() {
         &label,
     ]);
     watch.arg(r#"--format={{.Action}} {{index .Actor.Attributes "remuda.attempt"}}"#);
-    let events = Process::spawn(&mut watch, &cluster.sandbox.folder("outputs"), "events");
+    let events = Process::spawn(&mut watch, &cluster.sandbox.directory("outputs"), "events");
 
     let script = format!("mkdir $REMUDA_GPUS && {} && sleep 0.2 && rmdir $REMUDA_GPUS", gate("go"));
     let jobs: Vec<String> = (0..12).map(|_| cluster.alice.submit("--gpus 1", &script)).collect();
@@ -90,11 +90,11 @@ fn staggered_jobs_wait_for_the_gpus_that_others_hold() {
     cluster.alice.until_job(&first, "state", "running");
     let second = cluster.alice.submit("--gpus 2", &gate("two"));
     let mut wide = cluster.alice.script("run", "--gpus 4", "echo $REMUDA_GPUS");
-    wide.until_it_says("waiting for room: a has 0 GPUs free, of 4 wanted");
+    wide.until_output("waiting for room: a has 0 GPUs free, of 4 wanted");
     assert_eq!(cluster.alice.show(&second)["tasks"][0]["gpus"], json!(["GPU-a2", "GPU-a3"]));
 
     cluster.open_gate("one");
-    wide.until_it_says("a has 2 GPUs free");
+    wide.until_output("a has 2 GPUs free");
     cluster.open_gate("two");
     assert_eq!(wide.finish().ok(), "GPU-a0,GPU-a1,GPU-a2,GPU-a3\n");
 }
@@ -133,7 +133,7 @@ fn ctrl_c_cancels_and_a_wrapped_program_still_gets_its_grace() {
         format!("trap '{}; echo saved; exit 0' TERM; echo up; sleep 1000 & wait", gate("disk"));
     fs::write(cluster.shared("train.sh"), inner).unwrap();
     let mut run = cluster.alice.script("run", "--grace 15m", "sh train.sh; echo unreachable");
-    run.until_it_says("up");
+    run.until_output("up");
     run.signal(Signal::SIGINT);
     cluster.alice.until_job("1", "reason", "stopping: cancelled by alice");
     cluster.open_gate("disk");
@@ -148,10 +148,10 @@ fn cancel_with_kill_allows_no_grace_even_where_it_has_begun() {
     let ignores_sigterm = "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done";
     for (id, output) in [("1", "up\n"), ("2", "up\nasked\n")] {
         let mut run = cluster.alice.script("run", "--grace 15m", ignores_sigterm);
-        run.until_it_says("up");
+        run.until_output("up");
         if output.contains("asked") {
             cluster.alice.call(&["cancel", id]).ok();
-            run.until_it_says("asked");
+            run.until_output("asked");
         }
         cluster.alice.call(&["cancel", "--kill", id]).ok();
         let outcome = run.finish();

@@ -23,7 +23,7 @@ fn python_runs_from_an_activated_virtual_environment_as_an_ordinary_user() {
     let mut shell: Cli =
         cluster.alice.with_env("PATH", "/usr/bin:/bin").with_env("CUDA_VISIBLE_DEVICES", "7");
     shell.binary = PathBuf::from("/bin/bash");
-    shell.folder = home.clone();
+    shell.directory = home.clone();
     shell.ids = Some((USER_ID, USER_ID));
     let program = "import getpass, os, sys, only_here\n\
                    print(sys.prefix, getpass.getuser(), os.getuid(), os.getcwd(), only_here.NAME)\n\
@@ -109,7 +109,7 @@ fn a_job_with_an_image_runs_that_image_here_as_its_user() {
 #[test]
 fn mounts_come_from_the_allow_list_and_with_the_users_own_rights() {
     let cluster = cluster(&[0]);
-    let data = cluster.sandbox.folder("shared/data");
+    let data = cluster.sandbox.directory("shared/data");
     fs::write(data.join("set"), "rows\n").unwrap();
     let script = "cat /in/set /one; touch /out/made; touch /in/not 2>/dev/null || echo read-only";
     let flags = "--mount data:/in:ro --mount data:/out --mount data/set:/one";
@@ -118,8 +118,8 @@ fn mounts_come_from_the_allow_list_and_with_the_users_own_rights() {
     until("the pins are gone", || fs::read_dir(&pins).unwrap().next().is_none());
     assert_eq!(fs::read_dir(&data).unwrap().count(), 2, "the data is as the job left it");
 
-    symlink(cluster.sandbox.folder("private"), cluster.shared("link")).unwrap();
-    cluster.sandbox.folder("shared/closed/open");
+    symlink(cluster.sandbox.directory("private"), cluster.shared("link")).unwrap();
+    cluster.sandbox.directory("shared/closed/open");
     fs::set_permissions(cluster.shared("closed"), Permissions::from_mode(0o750)).unwrap();
     fs::set_permissions(cluster.agent_state("a"), Permissions::from_mode(0o755)).unwrap();
     let new_target = format!("data:{}", cluster.shared("made-by-root").display());
@@ -143,7 +143,7 @@ fn mounts_come_from_the_allow_list_and_with_the_users_own_rights() {
 fn a_job_from_a_directory_off_the_allow_list_starts_at_home() {
     let cluster = cluster(&[0]);
     let mut alice = cluster.alice.clone();
-    alice.folder = cluster.sandbox.folder("elsewhere");
+    alice.directory = cluster.sandbox.directory("elsewhere");
     let outcome = alice.run("", "pwd");
     assert_has!(outcome.stderr, "elsewhere is not on the allow-list");
     assert_eq!(outcome.ok().trim(), cluster.sandbox.path("home-alice").to_str().unwrap());

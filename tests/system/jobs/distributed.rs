@@ -123,7 +123,7 @@ roles:
         ["0", "1", "ps", "seen"].map(|name| alice.read(&format!("got/out/{name}"))),
         ["new\n", "new\n", "old\n", "final\nnew\nnew\n"]
     );
-    assert_eq!(fs::read_link(alice.folder.join("got/out/best")).unwrap().as_os_str(), "0");
+    assert_eq!(fs::read_link(alice.directory.join("got/out/best")).unwrap().as_os_str(), "0");
 }
 
 #[test]

@@ -17,7 +17,7 @@ pub fn example_directory(name: &str) -> PathBuf {
 fn in_example(dev: &Dev, sandbox: &Sandbox, name: &str) -> Cli {
     let mut cli = dev.cli.on_laptop(sandbox);
     cli.other("cp", &["-r", example_directory(name).to_str().unwrap(), "."]).finish().ok();
-    cli.folder.push(name);
+    cli.directory.push(name);
     cli
 }
 

@@ -50,7 +50,7 @@ fn inputs_arrive_checked_and_unpacked_and_a_failed_download_is_the_jobs() {
         .other("sh", &["-c", "tar czf set.tgz set && tar cPf evil.tar ../laptop/set/a.txt"])
         .finish()
         .ok();
-    let archive = fs::read(alice.folder.join("set.tgz")).unwrap();
+    let archive = fs::read(alice.directory.join("set.tgz")).unwrap();
     let digest = Digest::of(&archive);
     let server = Server::start(&cluster.runtime, move |request| match request.uri().path() {
         "/set.tgz" => answer(200, &[], archive.clone()),
@@ -64,7 +64,7 @@ fn inputs_arrive_checked_and_unpacked_and_a_failed_download_is_the_jobs() {
     for _ in 0..2 {
         assert_eq!(run_with_input(&url, "cat data/set/a.txt").ok(), "of the archive ");
     }
-    assert_eq!(server.heard("/set.tgz").len(), 1, "the node has cached it");
+    assert_eq!(server.bodies_received("/set.tgz").len(), 1, "the node has cached it");
     assert_eq!(run_with_input("my 'notes' $HOME.txt", "cat my*").ok(), "local ");
     assert_eq!(run_with_input("set,to=deep/er", "cat deep/er/a.txt").ok(), "of the archive ");
     assert_eq!(run_with_input("set.tgz,unpack", "cat set/a.txt").ok(), "of the archive ");
@@ -158,20 +158,20 @@ fn outputs_come_back_from_a_failed_job_and_nothing_from_outside_their_directory(
         assert_has!(printed, words);
     }
     assert_eq!(alice.read("outputs-1/out/é $x \"y\""), "ok\n");
-    assert!(alice.folder.join("outputs-1/out/empty").is_dir());
-    assert!(!alice.folder.join("outputs-1/out/leak").is_symlink());
+    assert!(alice.directory.join("outputs-1/out/empty").is_dir());
+    assert!(!alice.directory.join("outputs-1/out/leak").is_symlink());
 
     assert_has!(
         cluster.add_user("bob", 42_421).call(&["fetch", "1"]).fails_with(2),
         "only alice or an operator"
     );
     assert_has!(alice.run("--outputs ../up", "true").fails_with(2), "leads outside");
-    symlink("/etc", alice.folder.join("elsewhere")).unwrap();
+    symlink("/etc", alice.directory.join("elsewhere")).unwrap();
     assert_has!(
         alice.run("--upload .", "true").fails_with(2),
         "the link elsewhere leads outside its folder"
     );
-    fs::File::create(alice.folder.join("huge")).unwrap().set_len(49 << 30).unwrap();
+    fs::File::create(alice.directory.join("huge")).unwrap().set_len(49 << 30).unwrap();
     assert_has!(alice.run("--input huge", "true").fails_with(2), "over the limit of 48 GiB");
 }
 

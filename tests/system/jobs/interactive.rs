@@ -21,7 +21,7 @@ fn fetch_page(cli: &Cli, address: &str) -> Option<String> {
 
 /// Waits until `run` or `attach` has announced a forwarded port, and gives its address.
 fn forwarded_address(process: &mut Process) -> String {
-    process.until_it_says("is at http://");
+    process.until_output("is at http://");
     process.stderr().split("is at http://").nth(1).unwrap().lines().next().unwrap().to_owned()
 }
 
@@ -115,7 +115,7 @@ fn exec_passes_arguments_streams_and_codes_unchanged() {
     assert_eq!(run_outcome.fails_with(5), "1 42420\n");
     let mut ignores_sigint =
         alice.spawn(&["exec", &job, "--", "sh", "-c", "trap '' INT; echo up; sleep 600"]);
-    ignores_sigint.until_it_says("up");
+    ignores_sigint.until_output("up");
     ignores_sigint.signal(Signal::SIGTERM);
     ignores_sigint.finish().fails_with(143);
     assert_has!(alice.call(&["exec", &job, "--", "no-such"]).fails_with(127), "command not found");
@@ -162,7 +162,7 @@ fn a_page_comes_through_a_forwarded_port_for_its_owner_only() {
     let mut neighbour = cluster.alice.clone();
     neighbour.ids = Some((42_421, 42_421));
     assert_eq!(fetch_page(&neighbour, &address), None);
-    run.until_it_says("not from your own account");
+    run.until_output("not from your own account");
     assert_has!(cluster.admin.call(&["attach", "1", "--port", "8888"]).fails_with(2), "only alice");
 
     // A hang-up ends `run` itself, and leaves the job running.
@@ -199,7 +199,7 @@ fn openssh_and_rsync_enter_their_owners_job() {
     for (from, to) in [("up/", "remuda-1:/tmp/copy/"), ("remuda-1.main.0:/tmp/copy/", "down/")] {
         alice.other("rsync", &["-r", "-e", "ssh -F config", from, to]).finish().ok();
     }
-    assert!(fs::read(alice.folder.join("down/data.bin")).unwrap() == data);
+    assert!(fs::read(alice.directory.join("down/data.bin")).unwrap() == data);
 
     // VS Code reaches its server in this way.
     let address = format!("{}:28888", cluster.rest_address().ip());

@@ -24,7 +24,7 @@ fn a_log_is_live_byte_for_byte_and_outlives_its_container_and_node() {
     let script =
         format!(r"printf '\r 10%%' >&2; {}; cat noise; printf '\r100%%\377' >&2", gate("go"));
     let mut run = cluster.alice.script("run", "", &script);
-    run.until_it_says("\r 10%");
+    run.until_output("\r 10%");
     assert_eq!(
         cluster.alice.call(&["logs", "1"]).stderr,
         "\r 10%",

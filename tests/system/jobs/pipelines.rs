@@ -49,13 +49,13 @@ fn a_pipeline_with_a_straggler_runs_from_an_upload_and_comes_back_byte_for_byte(
     );
 
     alice.call(&["fetch", &evaluate, "out/"]).ok();
-    assert!(fs::read(alice.folder.join("out/model/latest")).unwrap() == data);
+    assert!(fs::read(alice.directory.join("out/model/latest")).unwrap() == data);
     alice.call(&["fetch", &sweep, "tasks"]).ok();
     assert_eq!(
         [0, 1, 2, 3].map(|index| alice.read(&format!("tasks/{index}/out/attempt"))),
         ["1\n", "1\n", "2\n", "1\n"]
     );
-    assert!(!alice.folder.join("tasks/2/out/of-the-loser").exists());
+    assert!(!alice.directory.join("tasks/2/out/of-the-loser").exists());
 }
 
 #[test]
@@ -145,10 +145,11 @@ fn a_webhook_is_called_at_allowed_hosts_only_and_outlasts_a_restart() {
     until("the webhook has been called", || {
         trace(&cluster).contains("its webhook has been called")
     });
-    let job: Value = serde_json::from_slice(&server.heard("/hook").pop().unwrap()).unwrap();
+    let job: Value =
+        serde_json::from_slice(&server.bodies_received("/hook").pop().unwrap()).unwrap();
     assert_eq!(job["state"], "failed");
     assert_eq!(job["exit_code"], 3);
-    assert!(server.heard("/elsewhere").is_empty() && !trace(&cluster).contains("abc"));
+    assert!(server.bodies_received("/elsewhere").is_empty() && !trace(&cluster).contains("abc"));
 }
 
 #[test]

@@ -47,10 +47,10 @@ fn input_goes_on_where_it_was_after_the_agent_and_the_coordinator_restart() {
     let mut cluster = cluster(&[0]);
     let (reader, mut writer) = std::io::pipe().unwrap();
     let mut command = cluster.alice.command(&["run", "--", "cat"]);
-    let outputs = cluster.sandbox.folder("outputs");
+    let outputs = cluster.sandbox.directory("outputs");
     let mut run = Process::spawn_reading(&mut command, Stdio::from(reader), &outputs, "run");
     writer.write_all(b"before\n").unwrap();
-    run.until_it_says("before");
+    run.until_output("before");
 
     cluster.kill_agent("a");
     cluster.coordinator.kill();
@@ -79,7 +79,7 @@ fn a_terminal_is_read_in_the_foreground_and_never_from_the_background() {
     python.binary = "/usr/bin/python3".into();
     let (reader, mut keyboard) = std::io::pipe().unwrap();
     let mut command = python.command(&["-c", ON_A_TERMINAL, &line]);
-    let outputs = cluster.sandbox.folder("outputs");
+    let outputs = cluster.sandbox.directory("outputs");
     let _terminal = Process::spawn_reading(&mut command, Stdio::from(reader), &outputs, "bash");
     keyboard.write_all(b"typed\n").unwrap();
     let read = |name| std::fs::read_to_string(cluster.shared(name)).unwrap_or_default();
@@ -94,11 +94,11 @@ fn a_terminal_that_hangs_up_ends_the_input_and_not_the_job() {
     // Unlike the originals, these copies are closed on `exec`, so only this test keeps the terminal open.
     let [keyboard, input] = [terminal.master, terminal.slave].map(|end| end.try_clone().unwrap());
     let mut command = cluster.alice.command(&["run", "--", "sh", "-c", "cat; echo went on"]);
-    let outputs = cluster.sandbox.folder("outputs");
+    let outputs = cluster.sandbox.directory("outputs");
     let mut run = Process::spawn_reading(&mut command, input.into(), &outputs, "run");
     let mut keyboard = std::fs::File::from(keyboard);
     keyboard.write_all(b"typed\n").unwrap();
-    run.until_it_says("typed");
+    run.until_output("typed");
     drop(keyboard);
     assert_eq!(run.finish().ok(), "typed\nwent on\n");
 }

@@ -128,7 +128,7 @@ fn a_pull_that_reports_no_new_bytes_has_stalled() {
         }
     });
     let mut run = cluster.alice.script("run", &format!("--image {}", Image::unused_name()), "true");
-    run.until_it_says("the pull stalled for 2s");
+    run.until_output("the pull stalled for 2s");
     assert_no_node_is_blamed(&cluster);
 }
 
@@ -156,7 +156,7 @@ fn a_long_pull_delays_no_other_start() {
 #[test]
 fn a_hung_home_directory_blocks_only_its_own_user() {
     let sandbox = sandbox();
-    sandbox.folder("export/bob");
+    sandbox.directory("export/bob");
     let server = serve_nfs(&sandbox);
     let setup = Setup { agent_limits: "mount_deadline = '2s'", ..Setup::with_gpus(&[0]) };
     let cluster = Cluster::start(sandbox, setup);

@@ -17,8 +17,8 @@ pub const BOB: u32 = 42_430;
 pub fn serve_nfs(sandbox: &Sandbox) -> Process {
     let mut command = Command::new("/usr/bin/python3");
     command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand-in-nfs.py"));
-    command.args([sandbox.folder("export"), sandbox.folder("nfs")]);
-    let server = Process::spawn(&mut command, &sandbox.folder("daemons"), "nfs");
+    command.args([sandbox.directory("export"), sandbox.directory("nfs")]);
+    let server = Process::spawn(&mut command, &sandbox.directory("daemons"), "nfs");
     until("the export is mounted", || sandbox.path("nfs/bob").exists());
     server
 }
@@ -27,8 +27,8 @@ pub fn serve_nfs(sandbox: &Sandbox) -> Process {
 fn jobs_use_private_directories_under_root_squash_and_a_hung_mount_is_the_nodes_fault() {
     let image = Image::with_shell(&[]);
     let sandbox = sandbox();
-    let export = sandbox.folder("export");
-    let nfs = sandbox.folder("nfs");
+    let export = sandbox.directory("export");
+    let nfs = sandbox.directory("nfs");
     for (directory, mode) in
         [("bob", 0o700), ("bob/code", 0o700), ("lab", 0o750), ("lab/data", 0o755)]
     {

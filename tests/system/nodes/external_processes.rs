@@ -14,7 +14,7 @@ fn start_external(cluster: &Cluster, name: &str) -> Process {
     let mut process = cluster
         .admin
         .other(program.to_str().unwrap(), &["-c", &format!("echo up; {}", gate("never"))]);
-    process.until_it_says("up");
+    process.until_output("up");
     process
 }
 

@@ -11,7 +11,7 @@ use crate::{NO_SUCH_PID, cluster, gate, node_with, sandbox};
 fn probe(sandbox: &Sandbox, library: &Path, script: &Script) -> Value {
     let script = sandbox.write("gpus", serde_json::to_vec(script).unwrap());
     // The probe must find this as it finds the real library: by its versioned name, on the loader's path.
-    fs::copy(library, sandbox.folder("lib").join("libnvidia-ml.so.1")).unwrap();
+    fs::copy(library, sandbox.directory("lib").join("libnvidia-ml.so.1")).unwrap();
     let cli = sandbox.cli(None).with_env("LD_LIBRARY_PATH", sandbox.path("lib"));
     cli.with_env(nvml::SCRIPT_VARIABLE, script).json(&["probe"])
 }
@@ -189,7 +189,7 @@ fn a_driver_that_comes_later_is_found() {
     cluster.alice.until_node("reason", "installed but not loaded");
     assert_eq!(cluster.alice.run("", "echo cpu").ok(), "cpu\n");
     let mut run = cluster.alice.script("run", "--gpus 1 --wait-for-nodes", "echo $REMUDA_GPUS");
-    run.until_it_says("waiting for a node that can hold it");
+    run.until_output("waiting for a node that can hold it");
     cluster.script_gpus("a", &Script::with_gpus("a", 1));
     assert_eq!(run.finish().ok(), "GPU-a0\n");
 }

@@ -53,6 +53,6 @@ pub fn run(sandbox: Sandbox, count: usize, seed: u64) -> String {
         }
         faults
     });
-    cluster.until_whole();
+    cluster.until_standbys_are_ready();
     format!("{}\n{}", faults.summary(), checker::check(&cluster, &jobs, &faults))
 }

@@ -127,13 +127,13 @@ impl Kind {
 /// A rolling restart, by the steps in docs/admin/high-availability.md.
 fn restart_in_turn(cluster: &mut ThreeHeads) {
     for head in HEADS {
-        cluster.until_whole();
+        cluster.until_standbys_are_ready();
         for service in ["coordinator", "nats"] {
             let process = cluster.site.host(head).services.get_mut(service).unwrap();
             process.signal(Signal::SIGTERM);
             process.finish().ok();
         }
-        cluster.revive(head);
+        cluster.restart(head);
     }
     for node in NODES {
         cluster.site.host(node).start("agent");

@@ -26,7 +26,7 @@ fn assert_keeps_files(mut cluster: Cluster, stored: impl Fn(&Cluster) -> u64) {
     cluster.coordinator.kill();
     cluster.start_coordinator();
     alice.call(&["fetch", "1", "."]).ok();
-    assert!(fs::read(alice.folder.join("out.bin")).unwrap() == data[7..]);
+    assert!(fs::read(alice.directory.join("out.bin")).unwrap() == data[7..]);
     assert!(stored(&cluster) > 5_000_000);
 
     alice.call(&["files", "delete", "1"]).ok();
@@ -50,7 +50,7 @@ fn jetstream_keeps_files() {
 
 #[test]
 fn a_directory_keeps_files() {
-    let cluster = with_store(|sandbox| format!("folder = {:?}", sandbox.folder("store")));
+    let cluster = with_store(|sandbox| format!("folder = {:?}", sandbox.directory("store")));
     assert_keeps_files(cluster, |cluster| {
         let store = cluster.sandbox.path("store");
         let arguments = [store.to_str().unwrap(), "-type", "f", "-printf", "%s\n"];
@@ -103,7 +103,7 @@ fn s3_keys_are_renewed_from_a_credentials_file_without_a_restart() {
 
     cluster.sandbox.write("credentials", "");
     round_trip("while the file is being rewritten\n");
-    cluster.coordinator.until_it_says("the previous keys are used");
+    cluster.coordinator.until_output("the previous keys are used");
 
     cluster.sandbox.write("credentials", second.as_profile("lab"));
     s3.accept_only(second);
