@@ -3,7 +3,7 @@
 use remuda_common::{
     api::booking::Booking,
     base::{
-        error::UserError,
+        error::{ErrorCode, UserError},
         ids::{ClassName, UserName},
         units::Seconds,
     },
@@ -71,7 +71,9 @@ fn class_for(
         .filter(|(_, class)| class.authorises(user, groups))
         .map(|(name, _)| name)
         .collect();
-    Err(UserError::new(message).hint(if usable.is_empty() {
+    let is_unknown = named.is_some() && !policy.classes.contains_key(name);
+    let code = if is_unknown { ErrorCode::NotFound } else { ErrorCode::ClassForbids };
+    Err(UserError::new(message).code(code).hint(if usable.is_empty() {
         format!("no class has {user} among its users; ask an admin")
     } else {
         format!("{user} may use: {}", listed(usable))
@@ -100,13 +102,15 @@ fn class_of_booking(
         return Err(UserError::new(format!(
             "booking {} is {}'s, and {user} is not its guest",
             booking.id, booking.user
-        )));
+        ))
+        .code(ErrorCode::Forbidden));
     }
     if named.is_some_and(|class| *class != booking.class) {
         return Err(UserError::new(format!(
             "booking {} is of class {}",
             booking.id, booking.class
         ))
+        .code(ErrorCode::InvalidInput)
         .hint("leave out `--class`"));
     }
     Ok(booking.class.clone())

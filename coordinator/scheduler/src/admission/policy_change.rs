@@ -1,7 +1,10 @@
 //! Checks a new policy against the jobs, bookings and nodes that the cluster has.
 
 use remuda_common::{
-    base::{error::UserError, ids::JobId},
+    base::{
+        error::{ErrorCode, UserError},
+        ids::JobId,
+    },
     job::spec::JobSpec,
     policy::{Class, ClassPolicy, PolicyError},
 };
@@ -61,6 +64,7 @@ fn check_unused(what: &str, jobs: Vec<JobId>, bookings: Vec<u64>) -> Result<(), 
     }
     let error =
         UserError::new(format!("{what} cannot be removed: it has {}", users.join(", and ")))
+            .code(ErrorCode::Conflict)
             .hint("keep it until they have ended; `users = []` closes a class to new jobs");
     Err(PolicyError { key: String::new(), mistake: error })
 }

@@ -8,7 +8,7 @@ pub(crate) mod plan;
 use remuda_common::{
     api::booking::Booking,
     base::{
-        error::UserError,
+        error::{ErrorCode, UserError},
         ids::{AttemptId, BookingId, JobId},
         time::Timestamp,
     },
@@ -89,5 +89,6 @@ pub(crate) fn check_cancellation(state: &State, id: BookingId) -> Result<(), Use
         return Ok(());
     }
     Err(UserError::new(format!("booking {id} still has jobs: {}", listed(jobs)))
+        .code(ErrorCode::Conflict)
         .hint("cancel them first"))
 }

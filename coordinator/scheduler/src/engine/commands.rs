@@ -8,7 +8,7 @@ use remuda_common::{
         job_updates::JobUpdate,
     },
     base::{
-        error::UserError,
+        error::{ErrorCode, UserError},
         ids::{BookingId, JobId, NodeName, UserName},
         time::Timestamp,
     },
@@ -212,6 +212,7 @@ impl Scheduler {
         let liveness = self.cluster().find_node(node)?.record.liveness;
         if liveness == Liveness::Alive {
             return Err(UserError::new(format!("{node} is not silent"))
+                .code(ErrorCode::Conflict)
                 .hint("`remuda drain` empties a node that answers"));
         }
         self.give_up_attempts(now, node, |_, _| true);

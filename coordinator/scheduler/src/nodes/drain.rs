@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use remuda_common::{
     base::{
-        error::{UserError, excerpt, quoted},
+        error::{ErrorCode, UserError, excerpt, quoted},
         ids::{GpuUuid, NodeName, UserName},
         limits,
         time::Timestamp,
@@ -62,6 +62,7 @@ pub(crate) fn plan_drain(
         if old.has_begun && !drain.has_begun && targets.contains(&card.cloned()) {
             let name = gpu.map_or(node.name.to_string(), |gpu| format!("{}:{gpu}", node.name));
             return Err(UserError::new(format!("{name} is already {old}"))
+                .code(ErrorCode::Conflict)
                 .hint("to set a later time, resume it first"));
         }
     }

@@ -29,7 +29,7 @@ use std::{
 use remuda_common::{
     api::booking::Booking,
     base::{
-        error::UserError,
+        error::{ErrorCode, UserError},
         ids::{AttemptId, BookingId, ClassName, JobId, NodeName, UserName},
         units::Gpus,
     },
@@ -244,6 +244,7 @@ impl State {
     pub(crate) fn find_booking(&self, id: BookingId) -> Result<&Booking, UserError> {
         self.records.bookings.get(&id).ok_or_else(|| {
             UserError::new(format!("there is no booking {id}"))
+                .code(ErrorCode::NotFound)
                 .hint("`remuda reserve list` has those that have not ended")
         })
     }
