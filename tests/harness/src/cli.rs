@@ -2,15 +2,41 @@
 
 use std::{
     ffi::OsString, fs, io::Write, os::unix::process::CommandExt, path::PathBuf, process::Command,
+    sync::Once,
 };
 
 use nix::{
     sched::{CloneFlags, unshare},
+    sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction},
     unistd::sethostname,
 };
 use serde_json::Value;
 
 use crate::{Process, Sandbox, eventually};
+
+/// Keeps children from inheriting ignored signals.
+///
+/// `nohup` starts the tests with SIGHUP ignored, and `&` in a script does the same for SIGINT and
+/// SIGQUIT. An ignored signal stays ignored across `exec`, so a test that sends one would wait for ever.
+/// A handler that does nothing has the same effect on this process, and `exec` resets it to the default.
+fn give_children_default_signals() {
+    extern "C" fn do_nothing(_: std::ffi::c_int) {}
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let handler =
+            SigAction::new(SigHandler::Handler(do_nothing), SaFlags::SA_RESTART, SigSet::empty());
+        for signal in [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT] {
+            // SAFETY: the handler does nothing, and any other action that is set was set before.
+            #[allow(unsafe_code)]
+            unsafe {
+                let previous = sigaction(signal, &handler).unwrap();
+                if !matches!(previous.handler(), SigHandler::SigIgn) {
+                    sigaction(signal, &previous).unwrap();
+                }
+            }
+        }
+    });
+}
 
 /// How a process ended, and what it printed.
 #[derive(Debug)]
@@ -120,6 +146,7 @@ impl Cli {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
+        give_children_default_signals();
         let words = [&self.wrapper[..], &[self.binary.clone().into()]].concat();
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
