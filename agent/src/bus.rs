@@ -69,12 +69,12 @@ pub struct Bus {
 impl Bus {
     /// Returns at once, even while NATS is down. Each try to connect uses the latest credential.
     pub async fn connect(credential: watch::Receiver<Credential>) -> anyhow::Result<Self> {
-        let Credential { name: node, welcome, .. } = credential.borrow().clone();
-        let welcome = welcome.context("it has not joined")?;
+        let Credential { name: node, enrollment, .. } = credential.borrow().clone();
+        let enrollment = enrollment.context("it has not joined")?;
 
         let reconnected = Trigger::default();
         let on_connected = reconnected.clone();
-        let urls = welcome.nats_urls.clone();
+        let urls = enrollment.nats_urls.clone();
         let last_event = Mutex::new(None);
         let on_event = move |event: Event| {
             // Each failed try raises the same event again.
@@ -89,28 +89,28 @@ impl Bus {
 
         // Servers are tried round robin from a random start, which spreads the nodes over the heads.
         let next_server = AtomicUsize::new(uuid::Uuid::new_v4().as_bytes()[0].into());
-        let client =
-            options(welcome.nats_authority.as_deref(), move || credential.borrow().pass())?
-                .name(format!("remuda agent {node}"))
-                .custom_inbox_prefix(subjects::NODE_INBOX.of(&node))
-                .retry_on_initial_connect()
-                .reconnect_delay_callback(reconnect_delay)
-                .reconnect_to_server_callback(move |servers, _| {
-                    let turn = next_server.fetch_add(1, Ordering::Relaxed);
-                    let choice = turn.checked_rem(servers.len()).map(|index| ReconnectToServer {
-                        addr: servers[index].addr.clone(),
-                        delay: None,
-                    });
-                    std::future::ready(choice)
-                })
-                .ignore_discovered_servers()
-                .connection_timeout(Duration::from_secs(3))
-                .ping_interval(Duration::from_secs(10))
-                .subscription_capacity(1024)
-                .event_callback(on_event)
-                .connect(servers(&welcome.nats_urls)?)
-                .await
-                .with_context(|| format!("cannot use NATS at {}", welcome.nats_urls))?;
+        let client = options(enrollment.nats_authority.as_deref(), move || {
+            credential.borrow().nats_credentials()
+        })?
+        .name(format!("remuda agent {node}"))
+        .custom_inbox_prefix(subjects::NODE_INBOX.of(&node))
+        .retry_on_initial_connect()
+        .reconnect_delay_callback(reconnect_delay)
+        .reconnect_to_server_callback(move |servers, _| {
+            let turn = next_server.fetch_add(1, Ordering::Relaxed);
+            let choice = turn
+                .checked_rem(servers.len())
+                .map(|index| ReconnectToServer { addr: servers[index].addr.clone(), delay: None });
+            std::future::ready(choice)
+        })
+        .ignore_discovered_servers()
+        .connection_timeout(Duration::from_secs(3))
+        .ping_interval(Duration::from_secs(10))
+        .subscription_capacity(1024)
+        .event_callback(on_event)
+        .connect(servers(&enrollment.nats_urls)?)
+        .await
+        .with_context(|| format!("cannot use NATS at {}", enrollment.nats_urls))?;
         Ok(Self { client, node, reconnected })
     }
 
@@ -123,14 +123,14 @@ impl Bus {
         let mut pulses = self.subscribe(subjects::PULSE.to_owned()).await?;
         let mut known_servers = Vec::new();
         loop {
-            let welcome = credential.borrow_and_update().welcome.clone();
-            let welcome = welcome.context("it has not joined")?;
-            let servers = servers(&welcome.nats_urls)?;
+            let enrollment = credential.borrow_and_update().enrollment.clone();
+            let enrollment = enrollment.context("it has not joined")?;
+            let servers = servers(&enrollment.nats_urls)?;
             if servers != known_servers {
                 self.client.set_server_pool(&servers[..]).await?;
                 known_servers = servers;
             }
-            let has_alternative = known_servers.len() > 1 && welcome.heads.len() > 1;
+            let has_alternative = known_servers.len() > 1 && enrollment.heads.len() > 1;
             tokio::select! {
                 Some(_) = pulses.next() => {}
                 changed = credential.changed() => changed?,

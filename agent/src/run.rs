@@ -95,8 +95,8 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
 
     // The state that tasks share.
     let published = Published::default();
-    if let Some(welcome) = &credential.welcome {
-        published.shared_directories.send_replace(welcome.shared.clone());
+    if let Some(enrollment) = &credential.enrollment {
+        published.shared_directories.send_replace(enrollment.shared.clone());
     }
     let credential = watch::Sender::new(credential);
     let inventory = watch::Sender::new(None);

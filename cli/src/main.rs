@@ -71,8 +71,11 @@ fn report(error: anyhow::Error) -> u8 {
 }
 
 fn parse_and_run() -> anyhow::Result<u8> {
-    if let Some(outcome) = probe::as_an_agents_child() {
-        return outcome;
+    // The children that call the GPU driver for an agent skip the parser and the runtime, which would
+    // be most of their memory.
+    if let Some(outcome) = remuda_agent::gpu::run_helper() {
+        outcome?;
+        return Ok(exit_code::SUCCESS);
     }
     slurm_hints::check()?;
     let command = CommandLine::parse().command;

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use backon::BackoffBuilder;
-use remuda_client::{Credential, Error, introduce};
+use remuda_client::{Credential, Error, fetch_server_info};
 use remuda_common::base::units::Seconds;
 use tokio::{
     sync::watch,
@@ -70,12 +70,14 @@ impl Renewal {
     }
 
     fn has_new_heads(&self) -> bool {
-        let known = self.credential.borrow().welcome.as_ref().map_or(0, |welcome| welcome.roster);
+        let known =
+            self.credential.borrow().enrollment.as_ref().map_or(0, |enrollment| enrollment.roster);
         *self.roster_revision.borrow() > known
     }
 
     fn renewal_interval(&self) -> Duration {
-        let stated = self.credential.borrow().welcome.as_ref().map(|welcome| welcome.renew_every);
+        let stated =
+            self.credential.borrow().enrollment.as_ref().map(|enrollment| enrollment.renew_every);
         stated.unwrap_or(MAX_RENEWAL_INTERVAL).min(MAX_RENEWAL_INTERVAL).duration()
     }
 
@@ -91,7 +93,7 @@ impl Renewal {
         if let Err(error) = credential.renew().await {
             // A wrong clock makes every certificate look out of date, and is the more useful error.
             if matches!(error, Error::Unreachable(_))
-                && let Ok(head) = introduce(&credential.url).await
+                && let Ok(head) = fetch_server_info(&credential.url).await
             {
                 head.check_clock(now())?;
             }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures_util::stream;
-use remuda_bundles::{Error, Remote, Stamp, consume, make_directories, unpack};
+use remuda_bundles::{Error, Stamp, StoreClient, consume, make_directories, unpack};
 use remuda_client::routes;
 use remuda_common::{
     base::{error::UserError, units::Bytes},
@@ -69,7 +69,7 @@ struct Placed {
 struct Stager<'a, OnProgress> {
     transfers: &'a Arc<Transfers>,
     workspace: Workspace,
-    remote: Remote,
+    remote: StoreClient,
     trace: &'a Trace,
     on_progress: OnProgress,
     done: Bytes,
@@ -89,7 +89,7 @@ pub async fn stage(
     };
     let link = launch.link.clone();
     let remote =
-        off_thread(|| Remote::new(link, STORE_TIMEOUT)).await.map_err(failure("the store"))?;
+        off_thread(|| StoreClient::new(link, STORE_TIMEOUT)).await.map_err(failure("the store"))?;
     let workspace = Workspace { user: launch.user.clone(), directory: directory.workspace() };
     let mut stager = Stager {
         transfers,

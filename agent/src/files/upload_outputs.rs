@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use remuda_bundles::{Error, Listing, Remote};
+use remuda_bundles::{Error, Listing, StoreClient};
 use remuda_client::files::if_present;
 use remuda_common::{
     base::{
@@ -181,8 +181,8 @@ impl Uploader {
         };
         // The heads may have changed since the attempt began.
         let mut link = self.plan.link.clone();
-        link.set_heads(self.transfers.credential.borrow().link().heads);
-        let remote = off_thread(|| Remote::new(link, STORE_TIMEOUT)).await?;
+        link.set_heads(self.transfers.credential.borrow().endpoint().heads);
+        let remote = off_thread(|| StoreClient::new(link, STORE_TIMEOUT)).await?;
         let (sent, left_out) = remote
             .send(
                 move |to| uploader.run_as_user(|_| listing.pack(to).map(|()| listing.notes())),

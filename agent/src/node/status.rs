@@ -148,7 +148,7 @@ impl StatusTask {
 
     /// A name server may be slow, and the node can work without an address, so this gives up early.
     async fn find_address(&self, lookup: &mut Lookup<Option<IpAddr>>) -> Option<IpAddr> {
-        let nats_urls = self.credential.borrow().welcome.as_ref()?.nats_urls.clone();
+        let nats_urls = self.credential.borrow().enrollment.as_ref()?.nats_urls.clone();
         lookup.within(ADDRESS_LOOKUP_TIMEOUT, move || address_seen_by_nats(&nats_urls)).await?
     }
 

@@ -6,7 +6,7 @@ pub mod tasks;
 
 use std::{io, time::Duration};
 
-use remuda_bundles::Remote;
+use remuda_bundles::StoreClient;
 use remuda_client::{Client, Error};
 use remuda_common::base::{error::UserError, ids::UserName};
 
@@ -28,8 +28,8 @@ pub fn from_login() -> anyhow::Result<Client> {
 }
 
 /// A client of the store, for the caller's own files or those of the user whom an operator names.
-pub fn store(client: &Client, user: Option<&UserName>) -> anyhow::Result<Remote> {
-    Ok(Remote::new(client.current_endpoint(), STORE_RETRY_TIMEOUT)?.for_user(user.cloned()))
+pub fn store(client: &Client, user: Option<&UserName>) -> anyhow::Result<StoreClient> {
+    Ok(StoreClient::new(client.current_endpoint(), STORE_RETRY_TIMEOUT)?.for_user(user.cloned()))
 }
 
 /// An error while data is copied between the cluster and this process. Only the cluster's side is

@@ -5,7 +5,7 @@ use std::{fs, time::SystemTime};
 use remuda_client::{
     Client, Error,
     files::{directory_of, if_present, private_directory},
-    meet, routes,
+    routes, verify_server,
 };
 use remuda_common::{auth::users::TokenKind, base::error::UserError};
 
@@ -22,7 +22,7 @@ pub async fn login(token: Option<&str>) -> anyhow::Result<()> {
             .hint("`remuda token create --user` makes one to log in with")
             .into());
     }
-    let (endpoint, server) = meet(&token).await?;
+    let (endpoint, server) = verify_server(&token).await?;
     let client = Client::new(endpoint)?;
     let status = client.call(routes::status()).await;
     if let Err(Error::Unreachable(_)) = status {

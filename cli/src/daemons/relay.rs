@@ -81,7 +81,7 @@ fn save_heads(state_dir: &Path, heads: Vec<String>) -> anyhow::Result<()> {
 
 /// A client with the login host's credential, which keeps the credential's list of heads up to date.
 fn coordinator_client(state_dir: PathBuf) -> anyhow::Result<Client> {
-    let client = Client::new(Credential::require(&state_dir)?.link())?;
+    let client = Client::new(Credential::require(&state_dir)?.endpoint())?;
     client.on_heads_changed(move |endpoint| {
         let state_dir = state_dir.clone();
         let heads = endpoint.heads.clone();

@@ -209,7 +209,7 @@ impl Dev {
                 let issuer = self.keys.issuer_text();
                 let mut credential =
                     Credential::new(MachineKind::Node, node.clone(), issuer, admin.endpoint())?;
-                credential.enrol(admin).await?;
+                credential.enroll(admin).await?;
                 credential
             }
         };

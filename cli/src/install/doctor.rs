@@ -9,8 +9,9 @@ use remuda_agent::node::doctor;
 use remuda_client::{
     Client, Credential, Error,
     bus::{options, servers},
+    fetch_server_info,
     files::if_present,
-    introduce, routes,
+    routes,
 };
 use remuda_common::{
     base::error::UserError,
@@ -105,7 +106,7 @@ async fn check_nats_servers(client: &Client) -> Vec<Finding> {
 
 /// The URL of the first head that answers, and its answer. The error is that of the last head.
 async fn first_answering_head(endpoint: &ApiEndpoint) -> Result<(String, ServerInfo), Error> {
-    let ask = async |url: &String| Ok((url.clone(), introduce(url).await?));
+    let ask = async |url: &String| Ok((url.clone(), fetch_server_info(url).await?));
     let mut outcome = ask(&endpoint.url).await;
     for url in &endpoint.heads {
         if outcome.is_err() {
@@ -141,10 +142,10 @@ async fn check_cluster(endpoint: ApiEndpoint) -> Vec<Finding> {
 
 /// Connects to NATS as the agent would, and gives the servers' URLs.
 async fn connect_to_nats(credential: &Credential) -> anyhow::Result<String> {
-    let Some(welcome) = &credential.welcome else { anyhow::bail!("it has not joined") };
-    let urls = &welcome.nats_urls;
-    let nats_credentials = credential.pass();
-    let options = options(welcome.nats_authority.as_deref(), move || nats_credentials.clone())?;
+    let Some(enrollment) = &credential.enrollment else { anyhow::bail!("it has not joined") };
+    let urls = &enrollment.nats_urls;
+    let nats_credentials = credential.nats_credentials();
+    let options = options(enrollment.nats_authority.as_deref(), move || nats_credentials.clone())?;
     match options.connect(servers(urls)?).await {
         Ok(_) => Ok(urls.clone()),
         Err(error) => anyhow::bail!("NATS at {urls}: {error}"),
@@ -156,7 +157,7 @@ pub(super) async fn check_joined_node(
     config: &remuda_agent::Config,
     credential: &Credential,
 ) -> Vec<Finding> {
-    let shared = credential.welcome.as_ref().map_or(&[][..], |welcome| &welcome.shared);
+    let shared = credential.enrollment.as_ref().map_or(&[][..], |enrollment| &enrollment.shared);
     let mut findings = doctor::mounts(config, shared).await;
     let remedy = "start NATS, open its port to this machine, and start the agent, which renews its credential";
     findings.push(match connect_to_nats(credential).await {
@@ -254,7 +255,7 @@ async fn check_node(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
     drop(credential.renew().await);
     findings.extend(doctor::test_gpus(&config, credential.name.clone()).await?);
     findings.extend(check_joined_node(&config, &credential).await);
-    findings.extend(check_cluster(credential.link()).await);
+    findings.extend(check_cluster(credential.endpoint()).await);
     findings.push(if remuda_agent::is_running(&config.state_dir) {
         Finding::ok("agent", "it runs")
     } else {
@@ -266,7 +267,7 @@ async fn check_node(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
 
 async fn check_login_host(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
     let credential = Credential::require(&paths.relay_state())?;
-    let mut findings = check_cluster(credential.link()).await;
+    let mut findings = check_cluster(credential.endpoint()).await;
     findings.push(match tokio::net::UnixStream::connect(&paths.socket).await {
         Ok(_) => Finding::ok("relay", "it runs"),
         Err(error) => Finding::fault(

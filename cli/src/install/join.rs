@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Context;
-use remuda_client::{Client, Credential, Error, files::PUBLIC, meet};
+use remuda_client::{Client, Credential, Error, files::PUBLIC, verify_server};
 use remuda_common::{
     auth::{token::Token, users::TokenKind},
     base::{
@@ -133,7 +133,7 @@ fn earlier_credential(
     );
     if credential.issuer != token.issuer() {
         // A join of another cluster that never succeeded can simply be replaced.
-        if credential.welcome.is_none() {
+        if credential.enrollment.is_none() {
             return Ok(None);
         }
         let message = format!("this machine is in another cluster, at {}", credential.url);
@@ -145,7 +145,7 @@ fn earlier_credential(
         return Ok(Some(credential));
     }
     if !credential.was_made_under_this_hostname() {
-        return Err(credential.on_a_clone(directory).into());
+        return Err(credential.clone_error(directory).into());
     }
     if name.is_some() {
         let message = format!("this machine has joined as {}", credential.name);
@@ -179,7 +179,7 @@ async fn register(
     let created_directories: Vec<&Path> =
         directory.ancestors().take_while(|path| !path.exists()).collect();
     new.save(directory)?;
-    let outcome = new.enrol(&Client::new(endpoint)?).await;
+    let outcome = new.enroll(&Client::new(endpoint)?).await;
     if outcome.as_ref().is_err_and(Error::is_user_error) {
         match earlier {
             Some(earlier) => earlier.save(directory)?,
@@ -196,10 +196,10 @@ async fn register(
 /// Whether a service that runs with one credential must restart to use the other.
 fn connects_differently(old: &Credential, new: &Credential) -> bool {
     let nats = |credential: &Credential| {
-        let welcome = credential.welcome.clone()?;
-        Some((welcome.nats_urls, welcome.nats_authority))
+        let enrollment = credential.enrollment.clone()?;
+        Some((enrollment.nats_urls, enrollment.nats_authority))
     };
-    old.link() != new.link() || nats(old) != nats(new)
+    old.endpoint() != new.endpoint() || nats(old) != nats(new)
 }
 
 fn print_problems(findings: Vec<Finding>) {
@@ -237,7 +237,7 @@ async fn obtain_credential(
     machine: &Machine,
     earlier: Option<&Credential>,
 ) -> anyhow::Result<Credential> {
-    let (endpoint, server) = meet(token).await?;
+    let (endpoint, server) = verify_server(token).await?;
     server.check_clock(SystemTime::now().into())?;
     Release::own().check_against(&server.release)?;
 

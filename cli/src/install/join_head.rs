@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use remuda_client::{Client, files::private_directory, meet, routes};
+use remuda_client::{Client, files::private_directory, routes, verify_server};
 use remuda_common::{
     auth::{token::Token, users::TokenKind},
     base::{error::UserError, ids::NodeName},
@@ -110,7 +110,7 @@ async fn rejoin(
         }
     };
     let head = Head::check(paths, config, !keys.uses_site_nats()).await?;
-    let (mut endpoint, _) = meet(token).await?;
+    let (mut endpoint, _) = verify_server(token).await?;
     endpoint.token = Some(keys.head_token());
     let leader = Client::new(endpoint)?;
     let Some(this_head) = leader.call(routes::agent::roster()).await?.head(&membership.id).cloned()
@@ -186,7 +186,7 @@ pub async fn run(
     }
     require_unused_machine(paths)?;
 
-    let (endpoint, server) = meet(token).await?;
+    let (endpoint, server) = verify_server(token).await?;
     server.check_clock(SystemTime::now().into())?;
     Release::own().check_against(&server.release)?;
     let leader = Client::new(endpoint)?;

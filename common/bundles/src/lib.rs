@@ -1,7 +1,7 @@
 //! Bundles: directories that are packed as tar archives, cut into chunks, and kept in the store.
 //!
 //! The CLI and the agent both use this crate. To upload, make a [`Listing`] and give its `pack` to
-//! [`Remote::send`]. To download, give a bundle's chunks to [`consume`], with [`unpack`] as the reader.
+//! [`StoreClient::send`]. To download, give a bundle's chunks to [`consume`], with [`unpack`] as the reader.
 //!
 //! Internal to remuda.
 
@@ -9,7 +9,7 @@ mod error;
 mod listing;
 mod pack;
 mod paths;
-mod remote;
+mod store_client;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -19,7 +19,7 @@ pub use crate::{
     error::Error,
     listing::{IGNORE_FILE, Listing},
     paths::{Reach, reach},
-    remote::Remote,
+    store_client::StoreClient,
     transfer::{Sent, consume},
     unpack::{Stamp, make_directories, make_room, unpack},
 };

@@ -71,10 +71,9 @@ pub(crate) fn inner_link(link: &Path, target: &Path, roots: &[PathBuf]) -> Optio
     let mut resolved = PathBuf::new();
     for component in from_root.components() {
         match component {
+            Component::ParentDir if resolved.as_os_str().is_empty() => return None,
             Component::ParentDir => {
-                if !resolved.pop() {
-                    return None;
-                }
+                resolved.pop();
             }
             Component::Normal(name) => resolved.push(name),
             _ => {}

@@ -15,7 +15,7 @@ use remuda_common::{
 };
 use tokio::{sync::mpsc, task::spawn_blocking};
 
-use crate::{error::Error, pack::Chunker, remote::Remote};
+use crate::{error::Error, pack::Chunker, store_client::StoreClient};
 
 /// How many chunks the store is asked about at once. Chunks are sent one by one, since nats-server
 /// keeps far more in memory when a stream is not read in the order in which it was written.
@@ -78,7 +78,7 @@ pub async fn consume<T: Send + 'static>(
     feed_result.and(work_result)
 }
 
-impl Remote {
+impl StoreClient {
     /// Uploads what `pack` writes, as a bundle. `pack` runs on a thread that may block. `on_chunk` is
     /// called with the size of each chunk, whether or not the chunk had to be sent.
     pub async fn send<T: Send + 'static>(

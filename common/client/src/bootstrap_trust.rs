@@ -10,15 +10,15 @@ use crate::{error::Error, http::Client, routes};
 
 /// Asks a server who it is, without checking its certificate, so the answer proves nothing. This
 /// works even when a wrong clock makes every certificate invalid.
-pub async fn introduce(url: &str) -> Result<ServerInfo, Error> {
+pub async fn fetch_server_info(url: &str) -> Result<ServerInfo, Error> {
     let client = Client::untrusted(url).map_err(Error::Refused)?;
     client.call(routes::agent::server_info()).await
 }
 
 /// Checks that the server at a token's URL has the authority that the token pins, and gives an
 /// endpoint that trusts only that authority. The token's secret is not sent before then.
-pub async fn meet(token: &Token) -> Result<(ApiEndpoint, ServerInfo), Error> {
-    let server = introduce(&token.url).await?;
+pub async fn verify_server(token: &Token) -> Result<(ApiEndpoint, ServerInfo), Error> {
+    let server = fetch_server_info(&token.url).await?;
     if server.issuer != token.issuer() || server.authority.as_deref().map(pin_of) != token.pin {
         let message = format!(
             "the token is of another cluster than the one at {}, or that has a new authority",

@@ -42,7 +42,8 @@ pub struct Credential {
     hostname: String,
     machine_id: Option<String>,
     /// The coordinator's latest answer to a join or a renewal. `None` until the join has succeeded.
-    pub welcome: Option<JoinResponse>,
+    #[serde(rename = "welcome")]
+    pub enrollment: Option<JoinResponse>,
 }
 
 fn hostname() -> String {
@@ -73,7 +74,7 @@ impl Credential {
             authority: endpoint.authority.clone(),
             hostname: hostname(),
             machine_id: machine_id(),
-            welcome: None,
+            enrollment: None,
         })
     }
 
@@ -102,7 +103,7 @@ impl Credential {
     /// Reads the credential of a service, which cannot start before its machine has joined.
     pub fn require(directory: &Path) -> anyhow::Result<Self> {
         match Self::load(directory)? {
-            Some(credential) if credential.welcome.is_some() => {
+            Some(credential) if credential.enrollment.is_some() => {
                 credential.check_machine(directory)?;
                 Ok(credential)
             }
@@ -118,13 +119,13 @@ impl Credential {
     /// Fails if the credential was made on a machine with another machine id.
     pub fn check_machine(&self, directory: &Path) -> Result<(), UserError> {
         match (&self.machine_id, machine_id()) {
-            (Some(saved), Some(current)) if *saved != current => Err(self.on_a_clone(directory)),
+            (Some(saved), Some(current)) if *saved != current => Err(self.clone_error(directory)),
             _ => Ok(()),
         }
     }
 
     /// The error for a credential that was made on another machine.
-    pub fn on_a_clone(&self, directory: &Path) -> UserError {
+    pub fn clone_error(&self, directory: &Path) -> UserError {
         let name = &self.name;
         let original = &self.hostname;
         let current = hostname();
@@ -157,33 +158,33 @@ impl Credential {
     }
 
     /// Where this machine reaches REST, with its token.
-    pub fn link(&self) -> ApiEndpoint {
+    pub fn endpoint(&self) -> ApiEndpoint {
         let mut endpoint =
             ApiEndpoint::to(self.url.clone(), self.authority.clone(), Some(self.token()));
-        if let Some(welcome) = &self.welcome {
-            endpoint.heads.clone_from(&welcome.heads);
+        if let Some(enrollment) = &self.enrollment {
+            endpoint.heads.clone_from(&enrollment.heads);
         }
         endpoint
     }
 
     pub fn set_heads(&mut self, heads: Vec<String>) {
-        let mut endpoint = self.link();
+        let mut endpoint = self.endpoint();
         endpoint.set_heads(heads);
         self.url = endpoint.url;
-        if let Some(welcome) = &mut self.welcome {
-            welcome.heads = endpoint.heads;
+        if let Some(enrollment) = &mut self.enrollment {
+            enrollment.heads = endpoint.heads;
         }
     }
 
     /// What this machine connects to NATS with.
-    pub fn pass(&self) -> NatsCredentials {
-        let jwt = self.welcome.as_ref().and_then(|welcome| welcome.jwt.clone());
+    pub fn nats_credentials(&self) -> NatsCredentials {
+        let jwt = self.enrollment.as_ref().and_then(|enrollment| enrollment.jwt.clone());
         NatsCredentials { jwt: jwt.unwrap_or_default(), seed: self.seed.0.clone() }
     }
 
     /// Registers the key with the cluster. `client` has a join token or an admin's token. Repeating
     /// this changes nothing.
-    pub async fn enrol(&mut self, client: &Client) -> Result<(), Error> {
+    pub async fn enroll(&mut self, client: &Client) -> Result<(), Error> {
         let key = KeyPair::from_seed(&self.seed.0).map_err(|error| {
             Error::Failed(UserError::new(format!("its key is damaged: {error}")))
         })?;
@@ -194,17 +195,17 @@ impl Credential {
             key: key.public_key(),
             token: self.token(),
         };
-        self.welcome = Some(client.call(routes::agent::join(&request)).await?);
+        self.enrollment = Some(client.call(routes::agent::join(&request)).await?);
         Ok(())
     }
 
     /// Gets a fresh NATS credential and list of heads. The machine's REST token never expires, so no
     /// jump of the date can lock the machine out for good.
     pub async fn renew(&mut self) -> Result<(), Error> {
-        let client = Client::new(self.link()).map_err(Error::Refused)?;
+        let client = Client::new(self.endpoint()).map_err(Error::Refused)?;
         let response = client.call(routes::agent::renew()).await?;
         self.set_heads(response.heads.clone());
-        self.welcome = Some(response);
+        self.enrollment = Some(response);
         Ok(())
     }
 }

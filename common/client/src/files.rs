@@ -52,7 +52,10 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
 }
 
 /// Reads a file's text, trimmed. A missing file is first created as a private one, with the text from `make`.
-pub fn kept(path: &Path, make: impl FnOnce() -> anyhow::Result<String>) -> anyhow::Result<String> {
+pub fn read_or_create(
+    path: &Path,
+    make: impl FnOnce() -> anyhow::Result<String>,
+) -> anyhow::Result<String> {
     if !path.try_exists()? {
         replace(path, make()?.as_bytes(), PRIVATE)?;
     }

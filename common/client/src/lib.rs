@@ -19,7 +19,7 @@ pub mod routes;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use crate::{
-    bootstrap_trust::{introduce, meet},
+    bootstrap_trust::{fetch_server_info, verify_server},
     credential::Credential,
     error::{Error, root_cause},
     http::{Client, ResponseBytes, ResponseLines, SOCKET_SCHEME},

@@ -28,7 +28,8 @@ impl HeadCredentials {
     /// listens on. This blocks.
     pub fn open(config: &Config, bound: SocketAddr) -> anyhow::Result<Self> {
         let keys = Keys::open(&config.state_dir)?;
-        let secret = |name| files::kept(&config.state_dir.join(name), || Ok(random_secret()));
+        let secret =
+            |name| files::read_or_create(&config.state_dir.join(name), || Ok(random_secret()));
         let token_issuer = TokenIssuer {
             issuer: keys.issuer(),
             url: config.public_url(bound),

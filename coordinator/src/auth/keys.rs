@@ -115,7 +115,7 @@ impl Keys {
     /// Reads the keys from a state directory, and creates them if there are none. This blocks.
     pub fn open(state_dir: &Path) -> anyhow::Result<Self> {
         files::private_directory(state_dir)?;
-        let root = files::kept(&state_dir.join(NATS_KEY), || Ok(random_secret()))?;
+        let root = files::read_or_create(&state_dir.join(NATS_KEY), || Ok(random_secret()))?;
         let read = |name| if_present(fs::read_to_string(state_dir.join(name)));
         let damaged = |name| format!("{name} is damaged");
         let operator = match read(SITE_SIGNING_KEY)? {

@@ -78,8 +78,9 @@ fn authority_params() -> CertificateParams {
 
 /// Reads the key of the cluster's own authority, and creates it if there is none.
 fn authority_key(state_dir: &Path) -> anyhow::Result<KeyPair> {
-    let pem =
-        files::kept(&state_dir.join(AUTHORITY_KEY), || Ok(KeyPair::generate()?.serialize_pem()))?;
+    let pem = files::read_or_create(&state_dir.join(AUTHORITY_KEY), || {
+        Ok(KeyPair::generate()?.serialize_pem())
+    })?;
     KeyPair::from_pem(&pem).with_context(|| format!("{AUTHORITY_KEY} is damaged"))
 }
 
@@ -97,7 +98,8 @@ pub fn authority(config: &Config) -> anyhow::Result<Option<String>> {
         None => {
             let make =
                 || Ok(authority_params().self_signed(&authority_key(&config.state_dir)?)?.pem());
-            files::kept(&config.state_dir.join(AUTHORITY), make).map(|pem| Some(pem + "\n"))
+            files::read_or_create(&config.state_dir.join(AUTHORITY), make)
+                .map(|pem| Some(pem + "\n"))
         }
     }
 }

@@ -186,7 +186,7 @@ impl Cluster {
         let issuer = self.keys().issuer_text();
         let mut credential =
             Credential::new(MachineKind::Node, node.parse().unwrap(), issuer, &admin).unwrap();
-        self.runtime.block_on(credential.enrol(&Client::new(admin).unwrap())).unwrap();
+        self.runtime.block_on(credential.enroll(&Client::new(admin).unwrap())).unwrap();
         credential.save(&self.agent_state(node)).unwrap();
     }
 
@@ -391,7 +391,7 @@ impl Cluster {
                 &self.admin.call(&["token", "create", "--monitor"]).ok(),
             )
             .unwrap(),
-            node => Credential::require(&self.agent_state(node)).unwrap().pass(),
+            node => Credential::require(&self.agent_state(node)).unwrap().nats_credentials(),
         };
         bus::options(None, move || pass.clone()).unwrap()
     }

@@ -82,8 +82,8 @@ impl Fleet {
             let mut credential =
                 Credential::new(MachineKind::Node, name.clone(), issuer.clone(), admin.endpoint())
                     .unwrap();
-            credential.enrol(&admin).await.unwrap();
-            let options = bus::options(None, move || credential.pass()).unwrap();
+            credential.enroll(&admin).await.unwrap();
+            let options = bus::options(None, move || credential.nats_credentials()).unwrap();
             let options = options.custom_inbox_prefix(subjects::NODE_INBOX.of(&name));
             let bus = options.retry_on_initial_connect().connect(cluster.nats_url()).await.unwrap();
             (number, Agent::new(name, gpus, bus, counters.clone()))

@@ -83,7 +83,7 @@ fn every_route_is_walked_as_each_role_and_as_no_one() {
     let owner_token = cluster.token("alice");
     let join_token = cluster.admin.call(&["token", "create"]).ok();
     let node_credential = remuda_client::Credential::require(&cluster.agent_state("a")).unwrap();
-    let node_token = node_credential.link().token.unwrap().0;
+    let node_token = node_credential.endpoint().token.unwrap().0;
 
     let document: Value =
         serde_json::from_str(&cluster.rest("/api/v1/openapi.json", &[], None).1).unwrap();

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use remuda_agent::{Config, node::doctor};
+use remuda_agent::{Config, gpu::Probe, node::doctor};
+use remuda_common::protocol::telemetry::GpuReading;
 
 use crate::output::{self, Format, joined, or_dash};
 
@@ -19,23 +20,47 @@ pub async fn show(args: Args) -> anyhow::Result<()> {
     // A probe uses no state directory.
     let config = Config { nvml_library: args.nvml_library, ..Config::new(PathBuf::new()) };
     let probe = doctor::probe(&config).await;
-    args.format.print(&probe, |probe| {
-        let rows = probe.gpus.iter().map(|reading| {
-            let with_unit = |value: Option<u32>, unit| or_dash(value.map(|n| format!("{n}{unit}")));
-            [
-                reading.gpu.index.to_string(),
-                or_dash(reading.gpu.model.as_ref()),
-                or_dash(reading.gpu.memory),
-                or_dash(reading.memory_used_bytes),
-                with_unit(reading.utilization_percent, "%"),
-                with_unit(reading.temperature_celsius, " °C"),
-                with_unit(reading.power_watts.map(|watts| watts.round() as u32), " W"),
-                joined(&reading.gpu.topology.nvlink_peers, ","),
-                or_dash(reading.gpu.topology.numa_node),
-                or_dash(reading.minor),
-                reading.gpu.uuid.to_string(),
-            ]
-        });
+    args.format.print(&probe, describe)
+}
+
+fn gpu_row(reading: &GpuReading) -> [String; 11] {
+    let with_unit =
+        |value: Option<u32>, unit| or_dash(value.map(|number| format!("{number}{unit}")));
+    let gpu = &reading.gpu;
+    [
+        gpu.index.to_string(),
+        or_dash(gpu.model.as_ref()),
+        or_dash(gpu.memory),
+        or_dash(reading.memory_used_bytes),
+        with_unit(reading.utilization_percent, "%"),
+        with_unit(reading.temperature_celsius, " °C"),
+        with_unit(reading.power_watts.map(|watts| watts.round() as u32), " W"),
+        joined(&gpu.topology.nvlink_peers, ","),
+        or_dash(gpu.topology.numa_node),
+        or_dash(reading.minor),
+        gpu.uuid.to_string(),
+    ]
+}
+
+/// What the table has no column for: faults, values that could not be read, throttling and processes.
+fn remarks(reading: &GpuReading) -> Vec<String> {
+    let mut remarks = Vec::new();
+    remarks.extend(reading.gpu.fault.clone());
+    remarks.extend(reading.unread.iter().cloned());
+    for cause in &reading.vitals.throttled_by {
+        remarks.push(format!("throttled: {cause}"));
+    }
+    for process in reading.processes.iter().flatten() {
+        remarks.push(format!("in use by {process}"));
+    }
+    remarks
+}
+
+fn describe(probe: &Probe) -> String {
+    let mut lines = Vec::new();
+    if probe.gpus.is_empty() {
+        lines.push(format!("no GPUs: {}", or_dash(probe.fault.as_ref())));
+    } else {
         let header = [
             "GPU",
             "MODEL",
@@ -49,33 +74,19 @@ pub async fn show(args: Args) -> anyhow::Result<()> {
             "MINOR",
             "UUID",
         ];
-        let mut lines = if probe.gpus.is_empty() {
-            vec![format!("no GPUs: {}", or_dash(probe.fault.as_ref()))]
-        } else {
-            [output::table(header, rows)].into_iter().chain(probe.fault.clone()).collect()
-        };
-        for reading in &probe.gpus {
-            let processes =
-                reading.processes.iter().flatten().map(|process| format!("in use by {process}"));
-            let throttles =
-                reading.vitals.throttled_by.iter().map(|cause| format!("throttled: {cause}"));
-            let remarks = reading
-                .gpu
-                .fault
-                .iter()
-                .chain(&reading.unread)
-                .cloned()
-                .chain(throttles)
-                .chain(processes);
-            lines.extend(remarks.map(|remark| format!("GPU {}: {remark}", reading.gpu.index)));
+        lines.push(output::table(header, probe.gpus.iter().map(gpu_row)));
+        lines.extend(probe.fault.clone());
+    }
+    for reading in &probe.gpus {
+        for remark in remarks(reading) {
+            lines.push(format!("GPU {}: {remark}", reading.gpu.index));
         }
-        lines.extend(probe.driver_version.iter().map(|version| format!("driver {version}")));
-        lines.extend(probe.cuda_version.map(|version| format!("CUDA up to {version}")));
-        lines.join("\n")
-    })
-}
-
-/// Runs this process as one of the children that call the GPU driver for an agent, if it is one.
-pub fn as_an_agents_child() -> Option<anyhow::Result<u8>> {
-    Some(remuda_agent::gpu::run_helper()?.map(|()| 0))
+    }
+    if let Some(version) = &probe.driver_version {
+        lines.push(format!("driver {version}"));
+    }
+    if let Some(version) = probe.cuda_version {
+        lines.push(format!("CUDA up to {version}"));
+    }
+    lines.join("\n")
 }

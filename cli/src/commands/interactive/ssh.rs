@@ -148,10 +148,8 @@ async fn read_command(channel: &mut Channel<Msg>) -> Option<Exec> {
                 exec.terminal = Some(size(col_width, row_height));
                 exec.env.push(format!("TERM={term}").into());
             }
-            ChannelMsg::WindowChange { col_width, row_height, .. } => {
-                if exec.terminal.is_some() {
-                    exec.terminal = Some(size(col_width, row_height));
-                }
+            ChannelMsg::WindowChange { col_width, row_height, .. } if exec.terminal.is_some() => {
+                exec.terminal = Some(size(col_width, row_height));
             }
             // With a locale that the job lacks, every command would print a warning.
             ChannelMsg::SetEnv { variable_name: name, variable_value: value, .. }

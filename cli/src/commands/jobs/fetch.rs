@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, anyhow};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
-use remuda_bundles::{Error, Reach, Remote, Stamp, consume, make_directories, reach, unpack};
+use remuda_bundles::{Error, Reach, Stamp, StoreClient, consume, make_directories, reach, unpack};
 use remuda_client::{Client, routes};
 use remuda_common::{
     api::jobs::JobSummary,
@@ -83,7 +83,7 @@ impl Merger {
     /// Downloads one task's bundle, and unpacks it into a subdirectory of the root.
     async fn add(
         mut self,
-        store: &Remote,
+        store: &StoreClient,
         bundle: Bundle,
         subdirectory: InnerPath,
         bar: &ProgressBar,

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Context;
 use indicatif::ProgressBar;
-use remuda_bundles::{Error as BundleError, IGNORE_FILE, Listing, Remote};
+use remuda_bundles::{Error as BundleError, IGNORE_FILE, Listing, StoreClient};
 use remuda_client::{Client, Error, routes};
 use remuda_common::{
     api::{
@@ -200,7 +200,7 @@ impl Uploads {
 }
 
 async fn send_listing(
-    store: &Remote,
+    store: &StoreClient,
     upload: &mut Upload,
     mut listing: Listing,
     bar: ProgressBar,

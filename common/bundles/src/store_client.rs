@@ -31,7 +31,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(5);
 
 /// Reads and writes chunks, and retries each request while the store is unavailable.
 #[derive(Clone)]
-pub struct Remote {
+pub struct StoreClient {
     client: Client,
     /// Whose chunks these are, and the upload that holds on to them.
     query: ChunkQuery,
@@ -39,7 +39,7 @@ pub struct Remote {
     retry_timeout: Duration,
 }
 
-impl Remote {
+impl StoreClient {
     /// This blocks if it must read the machine's certificates.
     pub fn new(endpoint: ApiEndpoint, retry_timeout: Duration) -> Result<Self, Error> {
         let client = Client::with_read_timeout(endpoint, READ_TIMEOUT)?;
