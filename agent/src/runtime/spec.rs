@@ -8,7 +8,6 @@ use std::{
 use remuda_common::{
     base::{
         ids::{AttemptId, ClusterId, GpuUuid, NodeName},
-        text::joined,
         units::{Bytes, Cpus, Gpus, Seconds},
     },
     job::{directories::PRIVATE, environment::Environment, spec::DEFAULT_GRACE},
@@ -20,9 +19,10 @@ pub fn private_path(name: &str) -> PathBuf {
     Path::new(PRIVATE).join(name)
 }
 
-/// A list of GPUs, as labels and variables give it.
+/// A list of GPUs, as labels and variables give it. An empty list is an empty string.
 pub fn comma_separated(gpus: &[GpuUuid]) -> String {
-    joined(gpus, ",")
+    let uuids: Vec<_> = gpus.iter().map(GpuUuid::as_str).collect();
+    uuids.join(",")
 }
 
 /// The node and the cluster that a container belongs to. Several agents can share one runtime.

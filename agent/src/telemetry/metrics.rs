@@ -16,7 +16,6 @@ use remuda_common::{
     base::{
         ids::NodeName,
         metrics_page::{CONTENT_TYPE, Page},
-        text::joined,
         units::Bytes,
     },
     protocol::telemetry::{AttemptUsage, GpuReading, NodeUsage, ProcessOwner, Throttle},
@@ -73,7 +72,8 @@ fn holder_labels(tasks: &[&RunningTask]) -> Labels {
         .filter_map(|assignment| assignment.user.as_ref())
         .map(ToString::to_string)
         .collect();
-    vec![("job_id", joined(&jobs, ",")), ("user", joined(&users, ","))]
+    let join = |values: BTreeSet<String>| values.into_iter().collect::<Vec<_>>().join(",");
+    vec![("job_id", join(jobs)), ("user", join(users))]
 }
 
 fn page(sources: &MetricSources) -> Page {
@@ -218,4 +218,10 @@ fn add_task(page: &mut Page, labels: &[(&str, String)], attempt: &AttemptUsage) 
     ] {
         page.add(name, help, labels, value);
     }
+}
+
+#[cfg(test)]
+#[test]
+fn a_gpu_that_nobody_holds_has_empty_holder_labels() {
+    assert_eq!(holder_labels(&[]), [("job_id", String::new()), ("user", String::new())]);
 }
