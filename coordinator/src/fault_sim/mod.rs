@@ -1,6 +1,6 @@
 //! The fault simulation. The leader, the standby, the journal, snapshots, the scheduler and the
-//! agent's reconciler are the real ones. Time, JetStream, the bus and Docker are simulated, and a
-//! seed decides everything that they do.
+//! agent's reconciler and supervisor are the real ones. Time, JetStream, the bus and Docker are
+//! simulated, and a seed decides everything that they do.
 //!
 //! - `world`: virtual time, the queue of events, and the random number generator.
 //! - `head`, `node`, `store`, `clients`: the simulated coordinators, nodes, JetStream and users.

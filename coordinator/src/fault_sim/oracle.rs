@@ -183,7 +183,7 @@ impl World {
             self.nodes
                 .iter()
                 .flat_map(|node| node.containers.values())
-                .filter(|container| container.exit.is_none())
+                .filter(|container| container.is_running())
                 .map(|container| &container.labels)
         };
         let mut check = || {
@@ -236,8 +236,11 @@ impl World {
         {
             return Some(format!("job {} is {}", job.id, job.state()));
         }
-        let container = self.nodes.iter().find_map(|node| node.containers.keys().next())?;
-        Some(format!("container {container} is still there"))
+        let attempt = self
+            .nodes
+            .iter()
+            .find_map(|node| node.containers.keys().chain(node.directories.keys()).next())?;
+        Some(format!("the container or the directory of {attempt} is still there"))
     }
 
     /// Checks that each task of a job that has succeeded had a container that succeeded.

@@ -32,7 +32,7 @@ pub const FAULT_PERIOD: Duration = Duration::from_secs(45);
 /// for a while, and because a clock may have gone back.
 const PROGRESS_TIMEOUT: Duration = Duration::from_secs(1800);
 /// Everything that is counted. The quick set of seeds must meet each of these at least once.
-pub const ALL_KINDS: [&str; 26] = [
+pub const ALL_KINDS: [&str; 30] = [
     "messages lost",
     "messages repeated",
     "messages late",
@@ -53,11 +53,15 @@ pub const ALL_KINDS: [&str; 26] = [
     "reboots",
     "nodes cut off",
     "outages of Docker",
+    "calls to Docker lost",
+    "answers from Docker lost",
+    "calls to Docker carried out late",
     "terms",
     "leaders fenced",
     "nodes lost",
     "jobs acknowledged",
     "containers",
+    "containers killed",
     "superseded containers stopped",
 ];
 
