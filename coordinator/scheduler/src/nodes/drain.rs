@@ -36,6 +36,7 @@ fn find_cards(node: NodeSnapshot<'_>, gpu: Option<&str>) -> Result<BTreeSet<GpuU
     let cards: BTreeSet<GpuUuid> = gpus.filter(is_named).map(|gpu| gpu.card().clone()).collect();
     if cards.is_empty() {
         return Err(UserError::new(format!("{} has no GPU {}", node.name, quoted(name)))
+            .code(ErrorCode::NotFound)
             .hint("`remuda gpus` lists them"));
     }
     Ok(cards)

@@ -17,7 +17,12 @@ pub(crate) mod topology;
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use remuda_common::{
-    base::{error::UserError, ids::NodeName, time::Timestamp, units::Seconds},
+    base::{
+        error::{ErrorCode, UserError},
+        ids::NodeName,
+        time::Timestamp,
+        units::Seconds,
+    },
     policy::Scores,
 };
 
@@ -176,7 +181,9 @@ impl<'a> ClusterView<'a> {
     /// The node that a person has named.
     pub fn find_node(self, name: &NodeName) -> Result<NodeSnapshot<'a>, UserError> {
         self.node(name).ok_or_else(|| {
-            UserError::new(format!("there is no node {name}")).hint("`remuda nodes` lists them")
+            UserError::new(format!("there is no node {name}"))
+                .code(ErrorCode::NotFound)
+                .hint("`remuda nodes` lists them")
         })
     }
 }
