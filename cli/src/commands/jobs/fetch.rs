@@ -36,7 +36,6 @@ pub struct Args {
     /// The id of the job
     id: JobId,
     /// Where to put the files [default: outputs-ID]. Each task of an array gets its own subdirectory
-    #[arg(value_name = "FOLDER")]
     directory: Option<PathBuf>,
     /// Fetch only this task (such as `worker.0`), this role, or this index of an array
     #[arg(long)]
