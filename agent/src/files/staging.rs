@@ -139,7 +139,7 @@ pub async fn stage(
 async fn mark_inputs_as_cached(transfers: &Transfers, launch: &Launch, files: &Files) {
     let cache = transfers.cache.clone();
     let user = launch.user.name.clone();
-    let digests: Vec<_> = files.digests().into_iter().collect();
+    let digests: Vec<_> = files.digests().collect();
     let mark = move || digests.into_iter().try_for_each(|digest| cache.mark_whole(&user, digest));
     if let Err(error) = off_thread(mark).await {
         tracing::warn!("cannot note what is cached: {error}");

@@ -91,7 +91,7 @@ pub fn plan_upload(
         user: launch.user.clone(),
         link: launch.link.clone(),
         is_traced: launch.is_traced,
-        shared: shared,
+        shared,
         seen_as: base.unwrap_or(WORKSPACE.as_ref()).to_owned(),
         outputs: files.outputs.clone(),
         checkpoint,
