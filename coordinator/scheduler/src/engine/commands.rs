@@ -237,7 +237,8 @@ impl Scheduler {
 
     /// Replaces the policy, if all of the new one is valid. For a dry run, call this on a clone.
     ///
-    /// With `may_start`, it starts at once what the new policy allows, in order to report that.
+    /// With `may_start`, the scheduler starts at once what the new policy allows, in order to
+    /// report that.
     pub fn set_policy(
         &mut self,
         now: Timestamp,

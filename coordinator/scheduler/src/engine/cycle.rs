@@ -36,8 +36,8 @@ const NODES_PER_STEP: usize = 4;
 /// After this many turns, a pass stops trying every job of a queue.
 const THOROUGH_TURNS: usize = 1024;
 
-/// It then tries this many of each queue's jobs, and after those only jobs whose shape has not
-/// failed.
+/// Past `THOROUGH_TURNS`, a pass tries this many of each queue's jobs, and then only jobs whose
+/// shape has not failed.
 const THOROUGH_TURNS_PER_QUEUE: u32 = 2;
 
 /// How far a pass has come.

@@ -93,7 +93,7 @@ impl Scheduler {
     /// run.
     pub fn outlook(mut self, now: Timestamp, max_waiting: usize) -> BTreeMap<JobId, ExpectedRun> {
         let mut runs = BTreeMap::new();
-        let mut lengths = BTreeMap::new();
+        let mut run_times = BTreeMap::new();
         let mut viewer = self.viewer(now);
         let mut waiting = 0;
         let mut is_guess = false;
@@ -103,9 +103,9 @@ impl Scheduler {
                 JobState::Pending if waiting == max_waiting => continue,
                 JobState::Pending => {
                     waiting += 1;
-                    let length = self.state.predictor().predict(&job.accepted);
+                    let run_time = self.state.predictor().predict(&job.accepted);
                     if job.held_by.is_none() {
-                        lengths.insert(job.id, length);
+                        run_times.insert(job.id, run_time);
                     }
                     (viewer.summary(job), None)
                 }
@@ -117,13 +117,18 @@ impl Scheduler {
             let end = job.live_attempts().map(|attempt| job.likely_end(attempt, now)).max();
             runs.insert(job.id, ExpectedRun { summary, start, end, is_guess: has_no_limit });
         }
-        if !lengths.is_empty() {
+        if !run_times.is_empty() {
             self.run_forward(now, |job, forecast| {
-                if let Some((length, run)) = lengths.remove(&job).zip(runs.get_mut(&job)) {
-                    (run.start, run.end) = (forecast.start, forecast.start.map(|at| at + length));
+                if let Some((run_time, run)) = run_times.remove(&job).zip(runs.get_mut(&job)) {
+                    run.start = forecast.start;
+                    run.end = forecast.start.map(|at| at + run_time);
                     run.is_guess = is_guess || forecast.is_guess;
                 }
-                if lengths.is_empty() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                if run_times.is_empty() {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                }
             });
         }
         runs

@@ -39,6 +39,7 @@ enum Allocation {
     Blocked(Obstacle),
 }
 
+/// The result of trying to start a job.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum StartOutcome {
     Started,

@@ -54,6 +54,7 @@ impl Entitlement {
     }
 }
 
+/// Every account's share, at one moment.
 #[derive(Default, Clone)]
 pub(crate) struct Entitlements(BTreeMap<Account, Entitlement>);
 

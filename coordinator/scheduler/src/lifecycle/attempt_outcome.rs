@@ -152,10 +152,10 @@ fn requested_stop(
 /// to end.
 fn of_task(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> NextAction {
     let is_superseded = |copy: &Attempt| copy.stop == Some(Stop::Superseded);
-    let has_rival = job
+    let has_other_copy = job
         .attempts_of(attempt.unit())
         .any(|other| other.id != attempt.id && !is_superseded(other));
-    if is_superseded(attempt) || (has_rival && *exit != Exit::SUCCESS) {
+    if is_superseded(attempt) || (has_other_copy && *exit != Exit::SUCCESS) {
         return NextAction::Withdrawn;
     }
     let requested =
@@ -174,10 +174,13 @@ pub(crate) fn next_action(now: Timestamp, job: &Job, attempt: &Attempt, exit: &E
         let earlier = job.attempts().filter_map(|other| Some((other, other.exit.as_ref()?)));
         earlier.chain([(attempt, exit)])
     };
-    let is_done = job.live_attempts().all(|other| other.id == attempt.id || !job.awaits(other))
-        && exits().all(|(other, exit)| {
-            *exit == Exit::SUCCESS || !job.awaits(other) || (other.is_alone && !is_own_result(exit))
-        });
+    let is_last_awaited =
+        job.live_attempts().all(|other| other.id == attempt.id || !job.awaits(other));
+    // A task that an elastic role has added may be stopped or lost with no harm to the job.
+    let is_harmless = |(other, exit): (&Attempt, &Exit)| {
+        *exit == Exit::SUCCESS || !job.awaits(other) || (other.is_alone && !is_own_result(exit))
+    };
+    let is_done = is_last_awaited && exits().all(is_harmless);
     let success =
         if job.stage < job.accepted.spec.last_stage() { Stop::NextStage } else { Stop::SUCCESS };
     if job.live.tasks > 1 {
@@ -187,6 +190,9 @@ pub(crate) fn next_action(now: Timestamp, job: &Job, attempt: &Attempt, exit: &E
             _ => NextAction::GoOn,
         };
     }
+
+    // This was the gang's last live attempt, so all the exits together decide how the gang has
+    // ended.
     let was_shed = |other: &Attempt| other.is_alone && other.stop != job.stopping;
     let counted = || exits().filter(|(other, _)| !is_done || job.awaits(other));
     let ended_unprompted = counted().all(|(other, exit)| is_own_result(exit) || was_shed(other));

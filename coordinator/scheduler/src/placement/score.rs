@@ -41,7 +41,8 @@ pub(crate) struct Cost {
     /// Whole points lost for failed starts, outside load, and pulls and transfers in flight.
     handicap: u8,
     link: GpuLink,
-    /// In order of weight: the policy's main measure, what is cached, its other two, and the score.
+    /// The finer measures, in order of weight: the policy's main one, what is cached, the policy's
+    /// two tie-breakers, and the node's score.
     ranks: [i64; 5],
 }
 
@@ -160,51 +161,76 @@ impl<'a> Scorer<'a> {
             (0..room.gpus.len()).filter(|&gpu| request.share_of(&room.gpus[gpu]).is_some()),
         );
         let cost = if request.devices == 1 {
-            let mut best: Option<((Cost, i32), usize)> = None;
-            for (position, &gpu) in chosen.iter().enumerate() {
-                let device = room.gpus[gpu];
-                if chosen[..position].iter().all(|&earlier| room.gpus[earlier] != device) {
-                    let sign = if self.placement == Some(Placement::Spread) { -1 } else { 1 };
-                    let rank = (
-                        self.price(request, node, room, &[gpu], before),
-                        sign * i32::from(device.free),
-                    );
-                    best = best.filter(|(known, _)| *known <= rank).or(Some((rank, gpu)));
-                }
-            }
-            let gpu = best.map(|(_, gpu)| {
-                let alike =
-                    chosen.iter().copied().filter(|other| room.gpus[*other] == room.gpus[gpu]);
-                node.links
-                    .as_ref()
-                    .and_then(|links| links.least_connected(alike, &chosen))
-                    .unwrap_or(gpu)
-            });
-            chosen.clear();
-            chosen.extend(gpu);
-            best.map(|((cost, _), _)| cost).unwrap_or_default()
+            self.choose_one_gpu(request, node, room, &mut chosen, before)
         } else {
-            let order = |&gpu: &usize| {
-                let FreeGpu { busy, kind, .. } = room.gpus[gpu];
-                (busy / LOAD_STEP, (self.scarcity[kind] * 100.0) as u8, kind)
-            };
-            chosen.sort_by_key(order);
-            let count = request.devices as usize;
-            let link = match &node.links {
-                _ if count == 0 || self.placement.is_none() => GpuLink::default(),
-                Some(links) => {
-                    // A GPU that is under suspicion is left out if it can be.
-                    let sound = chosen.iter().filter(|gpu| room.gpus[**gpu].busy < u8::MAX).count();
-                    chosen.truncate(sound.max(count));
-                    links.keep_closest(&mut chosen, count)
-                }
-                None => GpuLink::Far,
-            };
-            chosen.truncate(count);
+            let link = self.choose_gpu_set(request, node, room, &mut chosen);
             Cost { link, ..self.price(request, node, room, &chosen, before) }
         };
         self.chosen = chosen;
         cost
+    }
+
+    /// Cuts `candidates` down to the cheapest GPU, and returns its cost.
+    fn choose_one_gpu(
+        &mut self,
+        request: &ResolvedRequest,
+        node: &IndexedNode,
+        room: &FreeResources,
+        candidates: &mut Vec<usize>,
+        before: f64,
+    ) -> Cost {
+        // Of equal costs the fullest GPU wins, or the emptiest when spreading.
+        let sign = if self.placement == Some(Placement::Spread) { -1 } else { 1 };
+        let mut best: Option<((Cost, i32), usize)> = None;
+        for (position, &gpu) in candidates.iter().enumerate() {
+            let device = room.gpus[gpu];
+            if candidates[..position].iter().any(|&earlier| room.gpus[earlier] == device) {
+                continue;
+            }
+            let rank =
+                (self.price(request, node, room, &[gpu], before), sign * i32::from(device.free));
+            if best.is_none_or(|(known, _)| rank < known) {
+                best = Some((rank, gpu));
+            }
+        }
+        let Some(((cost, _), mut gpu)) = best else { return Cost::default() };
+        if let Some(links) = &node.links {
+            let alike =
+                candidates.iter().copied().filter(|other| room.gpus[*other] == room.gpus[gpu]);
+            gpu = links.least_connected(alike, candidates).unwrap_or(gpu);
+        }
+        candidates.clear();
+        candidates.push(gpu);
+        cost
+    }
+
+    /// Cuts `candidates` down to as many GPUs as the task needs, and returns the worst link among
+    /// them.
+    fn choose_gpu_set(
+        &self,
+        request: &ResolvedRequest,
+        node: &IndexedNode,
+        room: &FreeResources,
+        candidates: &mut Vec<usize>,
+    ) -> GpuLink {
+        candidates.sort_by_key(|&gpu| {
+            let FreeGpu { busy, kind, .. } = room.gpus[gpu];
+            (busy / LOAD_STEP, (self.scarcity[kind] * 100.0) as u8, kind)
+        });
+        let count = request.devices as usize;
+        let link = match &node.links {
+            _ if count == 0 || self.placement.is_none() => GpuLink::default(),
+            Some(links) => {
+                // A GPU whose quarantine is not enforced is left out if it can be.
+                let healthy =
+                    candidates.iter().filter(|gpu| room.gpus[**gpu].busy < u8::MAX).count();
+                candidates.truncate(healthy.max(count));
+                links.keep_closest(candidates, count)
+            }
+            None => GpuLink::Far,
+        };
+        candidates.truncate(count);
+        link
     }
 
     /// The cost of one task on exactly these GPUs. `before` is the node's waste without the task.
@@ -218,7 +244,7 @@ impl<'a> Scorer<'a> {
     ) -> Cost {
         let mut after = std::mem::take(&mut self.after);
         after.clone_from(&room.gpus);
-        for &gpu in gpus.iter() {
+        for &gpu in gpus {
             after[gpu].free -= request.shares[after[gpu].kind];
         }
         let (cpus, memory) = request.size(node);
@@ -237,20 +263,20 @@ impl<'a> Scorer<'a> {
                 handicap: score_penalty(node),
                 ..Cost::default()
             },
-            Some(placement) => Cost {
-                is_spilled: request.scope.sub_pools > 0 && node.pool != request.scope.pool,
-                is_crowded: gpus.iter().any(|&gpu| {
-                    (request.demand.prefers_empty_gpu && room.gpus[gpu].free < WHOLE_GPU)
-                        || (request.demand.gpu_memory.is_none()
-                            && node.inventory.gpus[gpu].slice_of.is_some())
-                }),
-                ..self.weigh(
-                    placement,
-                    &change,
-                    self.by_policy(placement, &change, before),
-                    busiest,
-                )
-            },
+            Some(placement) => {
+                let is_crowded = |&gpu: &usize| {
+                    let is_shared = room.gpus[gpu].free < WHOLE_GPU;
+                    let is_slice = node.inventory.gpus[gpu].slice_of.is_some();
+                    (is_shared && request.demand.prefers_empty_gpu)
+                        || (is_slice && request.demand.gpu_memory.is_none())
+                };
+                let measures = self.by_policy(placement, &change, before);
+                Cost {
+                    is_spilled: request.scope.sub_pools > 0 && node.pool != request.scope.pool,
+                    is_crowded: gpus.iter().any(is_crowded),
+                    ..self.weigh(placement, &change, measures, busiest)
+                }
+            }
         };
         self.after = after;
         cost

@@ -15,6 +15,7 @@ use remuda_common::{
 /// Pools are numbered depth first, so a pool and all under it are a range.
 pub(crate) type PoolIndex = usize;
 
+/// A class's position in `CompiledPolicy::classes`.
 pub(crate) type ClassIndex = usize;
 
 /// One pool of the policy.

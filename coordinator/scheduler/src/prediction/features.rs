@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 const MAX_FLAGS: usize = 12;
 
 /// The length of the longest flag name that is kept.
-const MAX_FLAG: usize = 48;
+const MAX_FLAG_LENGTH: usize = 48;
 
 /// A flag whose name ends in one of these is a label that happens to be a number.
 const LABELS: [&str; 7] = ["seed", "port", "rank", "id", "index", "fold", "device"];
@@ -54,7 +54,7 @@ impl Features {
             .flat_map(|text| text.lines())
             .filter(|line| !line.starts_with('#'));
         let mut words = lines.flat_map(str::split_whitespace).peekable();
-        let mut rest = Vec::new();
+        let mut without_numbers = Vec::new();
         let mut flags = Vec::<(String, u64)>::new();
         while let Some(word) = words.next() {
             let joined =
@@ -64,8 +64,8 @@ impl Features {
                     words.next_if(|next| word.starts_with('-') && number(next).is_some())?;
                 Some((word, number(value)?))
             });
-            rest.push(flag.map_or(word, |(name, _)| name));
-            let Some((name, value)) = flag.filter(|(name, _)| name.len() <= MAX_FLAG) else {
+            without_numbers.push(flag.map_or(word, |(name, _)| name));
+            let Some((name, value)) = flag.filter(|(name, _)| name.len() <= MAX_FLAG_LENGTH) else {
                 continue;
             };
             let name = name.trim_start_matches('-').to_lowercase().replace('_', "-");
@@ -78,17 +78,14 @@ impl Features {
         }
         // Sizes that a prediction may have set are left out.
         let roles = spec.roles.iter().map(|role| {
-            let devices = role
-                .gpus
-                .0
-                .div_ceil(1000)
-                .max((role.auto_gpu_memory || role.gpu_memory.is_some()).into());
+            let asks_by_memory = role.auto_gpu_memory || role.gpu_memory.is_some();
+            let devices = role.gpus.0.div_ceil(1000).max(asks_by_memory.into());
             let cpus = if devices == 0 { role.cpus.unwrap_or_default() } else { Cpus(0) };
             (devices * u64::from(role.replicas), cpus.share(role.replicas.into(), 1))
         });
         Self {
             name: hash([spec.name.as_str()]),
-            command: hash(rest),
+            command: hash(without_numbers),
             gpus: roles.clone().map(|(gpus, _)| gpus).sum(),
             cpus: roles.map(|(_, cpus)| cpus).sum(),
             limit: spec.time_limit,

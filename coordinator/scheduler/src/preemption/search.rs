@@ -26,6 +26,7 @@ use crate::{
 type VictimCost = (PreemptionReason, u64);
 type Taken = Vec<(VictimId, PreemptionReason)>;
 
+/// One search for victims. It changes only its own copies of the free resources.
 pub(super) struct Search<'a> {
     view: &'a PassView<'a>,
     eligibility: Eligibility<'a>,

@@ -13,8 +13,10 @@ use crate::{
     queue::entry::BypassMask,
 };
 
+/// A shape class's number. It is reused once the class has no jobs.
 pub(crate) type ShapeClassId = usize;
 
+/// What the waiting jobs of one shape have in common.
 #[derive(Clone)]
 pub(crate) struct ShapeClass {
     pub shape: Arc<Shape>,

@@ -158,18 +158,21 @@ impl Job {
     }
 
     pub(crate) fn on_task_started(&mut self, task: u32) {
-        let attempt = self.latest_attempt(task).filter(|attempt| self.is_growing(attempt));
-        let facts = attempt.map(|attempt| (attempt.placed_at, attempt.began_at(), attempt.wave));
-        if let Some(((placed_at, started_at, wave), growth)) = facts.zip(self.growth.as_mut()) {
-            growth.starts += 1;
-            let startup_ms = millis(placed_at, started_at);
-            growth.startup_ms += startup_ms;
-            if growth.succeeded > 0 {
-                growth.warm_startup_ms = startup_ms;
-            }
-            if wave == growth.wave {
-                growth.newest.insert((started_at, task));
-            }
+        let Some(attempt) = self.latest_attempt(task).filter(|attempt| self.is_growing(attempt))
+        else {
+            return;
+        };
+        let started_at = attempt.began_at();
+        let startup_ms = millis(attempt.placed_at, started_at);
+        let wave = attempt.wave;
+        let Some(growth) = &mut self.growth else { return };
+        growth.starts += 1;
+        growth.startup_ms += startup_ms;
+        if growth.succeeded > 0 {
+            growth.warm_startup_ms = startup_ms;
+        }
+        if wave == growth.wave {
+            growth.newest.insert((started_at, task));
         }
     }
 

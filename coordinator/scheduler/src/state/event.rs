@@ -284,6 +284,7 @@ pub struct Decision {
 }
 
 impl Event {
+    /// The job that the event is about.
     pub fn job(&self) -> Option<JobId> {
         match self {
             Self::JobSubmitted { job, .. }
@@ -320,6 +321,7 @@ impl Event {
         }
     }
 
+    /// The node that the event is about, if it is about a node and not a job.
     pub fn node(&self) -> Option<&NodeName> {
         match self {
             Self::NodeDescribed { node, .. }
@@ -357,34 +359,34 @@ impl Event {
     /// The nodes that the event touches, given the state just before the event.
     pub(crate) fn nodes(&self, state: &State) -> Vec<NodeName> {
         let claims = self.job().and_then(|job| state.job(job)).map_or(&[][..], |job| &job.claims);
-        let (new, dropped) = match self {
-            Self::JobPlaced { grants, .. }
-            | Self::RoomClaimed { claim: Claim { grants, .. }, .. } => (&grants[..], &[][..]),
-            Self::TaskDuplicated { grant, .. } => (std::slice::from_ref(grant), &[][..]),
+        let mut grants: Vec<&Grant> = Vec::new();
+        match self {
+            Self::JobPlaced { grants: new, .. }
+            | Self::RoomClaimed { claim: Claim { grants: new, .. }, .. } => grants.extend(new),
+            Self::TaskDuplicated { grant, .. } => grants.push(grant),
             Self::ClaimDropped { position, .. } => {
-                (&[][..], claims.get(*position..=*position).unwrap_or_default())
+                grants.extend(claims.get(*position).into_iter().flat_map(|claim| &claim.grants))
             }
             Self::AttemptEnded { then: NextAction::GoOn | NextAction::OfTask(_), .. }
-            | Self::AttemptStarted { .. } => Default::default(),
-            _ => (&[][..], claims),
-        };
-        let booked = match self {
+            | Self::AttemptStarted { .. } => {}
+            // Any other event of a job may drop the job's claims.
+            _ => grants.extend(claims.iter().flat_map(|claim| &claim.grants)),
+        }
+        if let Some((job, unit)) = self.unit() {
+            grants.extend(state.attempts_of(job, unit).map(|attempt| &attempt.grant));
+        }
+        let booking = match self {
             Self::Booked { booking } => Some(booking),
             Self::BookingClosed { booking, .. } => state.records().bookings.get(booking),
             _ => None,
         };
-        let held = self
-            .unit()
-            .into_iter()
-            .flat_map(|(job, task)| state.attempts_of(job, task))
-            .map(|attempt| &attempt.grant);
-        let grants = new.iter().chain(dropped.iter().flat_map(|claim| &claim.grants)).chain(held);
-        let others =
-            self.node().into_iter().chain(booked.into_iter().flat_map(|booking| &booking.nodes));
-        let nodes: BTreeSet<&NodeName> = grants.map(|grant| &grant.node).chain(others).collect();
+        let mut nodes: BTreeSet<&NodeName> = grants.into_iter().map(|grant| &grant.node).collect();
+        nodes.extend(self.node());
+        nodes.extend(booking.into_iter().flat_map(|booking| &booking.nodes));
         nodes.into_iter().cloned().collect()
     }
 
+    /// Whether a new pass over the queue must follow the event.
     pub(crate) fn may_let_a_job_start(&self) -> bool {
         !matches!(
             self,

@@ -36,48 +36,52 @@ pub fn verdicts(tasks: &[TaskView]) -> Vec<String> {
     of_roles.collect()
 }
 
+/// The remarks on the tasks of one role.
 fn remarks(tasks: &[(&TaskView, &ResourceUsage)]) -> Vec<String> {
-    let held = tasks.iter().map(|(task, _)| task);
-    let used = tasks.iter().map(|(_, used)| used);
-    let gpus = held.clone().map(|task| task.gpus.len() as u32).sum::<u32>();
-    let of_gpus = used.clone().map(|used| used.gpus_used).sum::<Option<u32>>();
-    let of_gpus = if gpus > 0 { of_gpus } else { None };
-    let is_whole = held.clone().all(|task| task.gpu_share.is_some_and(|share| share.is_whole()));
-    let busy = used.clone().filter_map(|used| used.mean_gpu_percent).max();
-    let busy = if is_whole { busy } else { None };
-    let memory = held
-        .clone()
-        .filter_map(|task| task.memory_bytes)
-        .max()
-        .zip(used.clone().filter_map(|used| used.peak_memory_bytes).max());
-    let cpus =
-        held.filter_map(|task| task.cpus).max().zip(used.filter_map(|used| used.peak_cpus).max());
-    let remarks = [
-        match (of_gpus, busy) {
-            (Some(0), _) => Some(format!("asked for {} and used none", counted(gpus, "GPU"))),
-            (Some(count), _) if count < gpus => {
-                Some(format!("asked for {gpus} GPUs and used {count}"))
-            }
-            (_, Some(busy)) if busy < POORLY_USED_BELOW_PERCENT => {
-                Some(format!("kept its GPUs {busy}% busy"))
-            }
-            _ => None,
-        },
-        memory.and_then(|(had, peak)| {
-            if peak >= had.share(19, 20) {
-                Some(format!("nearly ran out of its {had} of memory"))
-            } else if peak < had.share(1, 4) && had - peak >= SPARE_MEMORY {
-                Some(format!("had {had} of memory and used {peak}"))
-            } else {
-                None
-            }
-        }),
-        cpus.filter(|(had, peak)| *peak < had.share(1, 4) && *had - *peak >= SPARE_CPUS)
-            .map(|(had, peak)| format!("had {} and used {:.1}", counted(had, "CPU"), peak.count())),
-    ];
-    let is_measured = memory.is_some() && (gpus == 0 || of_gpus.is_some());
-    match remarks.into_iter().flatten().collect::<Vec<_>>() {
-        none if none.is_empty() && is_measured => vec!["used what it asked for".to_owned()],
-        remarks => remarks,
+    let held = || tasks.iter().map(|(task, _)| task);
+    let used = || tasks.iter().map(|(_, used)| used);
+    let mut remarks = Vec::new();
+
+    let gpus: u32 = held().map(|task| task.gpus.len() as u32).sum();
+    let gpus_used: Option<u32> = used().map(|used| used.gpus_used).sum();
+    let are_gpus_whole = held().all(|task| task.gpu_share.is_some_and(|share| share.is_whole()));
+    let busy_percent = used().filter_map(|used| used.mean_gpu_percent).max();
+    match (gpus_used, busy_percent) {
+        (Some(0), _) if gpus > 0 => {
+            remarks.push(format!("asked for {} and used none", counted(gpus, "GPU")))
+        }
+        (Some(count), _) if count < gpus => {
+            remarks.push(format!("asked for {gpus} GPUs and used {count}"))
+        }
+        (_, Some(busy)) if are_gpus_whole && busy < POORLY_USED_BELOW_PERCENT => {
+            remarks.push(format!("kept its GPUs {busy}% busy"))
+        }
+        _ => {}
     }
+
+    let memory = held().filter_map(|task| task.memory_bytes).max();
+    let peak_memory = used().filter_map(|used| used.peak_memory_bytes).max();
+    if let Some((had, peak)) = memory.zip(peak_memory) {
+        if peak >= had.share(19, 20) {
+            remarks.push(format!("nearly ran out of its {had} of memory"));
+        } else if peak < had.share(1, 4) && had - peak >= SPARE_MEMORY {
+            remarks.push(format!("had {had} of memory and used {peak}"));
+        }
+    }
+
+    let cpus = held().filter_map(|task| task.cpus).max();
+    let peak_cpus = used().filter_map(|used| used.peak_cpus).max();
+    if let Some((had, peak)) = cpus.zip(peak_cpus)
+        && peak < had.share(1, 4)
+        && had - peak >= SPARE_CPUS
+    {
+        remarks.push(format!("had {} and used {:.1}", counted(had, "CPU"), peak.count()));
+    }
+
+    let is_measured =
+        memory.is_some() && peak_memory.is_some() && (gpus == 0 || gpus_used.is_some());
+    if remarks.is_empty() && is_measured {
+        remarks.push("used what it asked for".to_owned());
+    }
+    remarks
 }
