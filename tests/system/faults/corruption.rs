@@ -21,6 +21,21 @@ fn journal_length(cluster: &Cluster) -> u64 {
     stream_info(cluster, "REMUDA_JOURNAL").last_sequence
 }
 
+/// The newest record of the journal that holds `text`. A node's report can follow any record at once,
+/// so the last record need not be the one that a test has just caused.
+fn record_that_holds(cluster: &Cluster, text: &str) -> u64 {
+    let length = journal_length(cluster);
+    with_stream(cluster, "REMUDA_JOURNAL", async |journal| {
+        for sequence in (1..=length).rev() {
+            let record = journal.get_raw_message(sequence).await.unwrap();
+            if String::from_utf8_lossy(&record.payload).contains(text) {
+                return sequence;
+            }
+        }
+        panic!("no record holds {text}");
+    })
+}
+
 fn until_high_water_mark_is_saved(cluster: &Cluster) {
     let length = journal_length(cluster);
     let file = cluster.sandbox.path("coordinator/journal.mark");
@@ -74,8 +89,8 @@ fn copy(from: PathBuf, to: PathBuf) {
 fn a_gap_in_the_journal_is_never_skipped_and_a_repair_saves_what_follows_it() {
     let mut cluster = cluster(&[1]);
     let running = run_until_go(&cluster);
-    let lost = cluster.alice.submit("--gpus 1", "true");
-    let gap = journal_length(&cluster);
+    let lost = cluster.alice.submit("--gpus 1 --name in-the-gap", "true");
+    let gap = record_that_holds(&cluster, "in-the-gap");
     let later = cluster.alice.submit("--gpus 1 --name later", "true");
     let bob = cluster.add_user("bob", 42_421);
     cluster.coordinator.kill();

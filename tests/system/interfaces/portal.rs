@@ -60,7 +60,9 @@ fn a_user_logs_in_submits_watches_and_cancels() {
     );
     browser.fill("#field-gpus-0", "1");
     browser.until_text("#answer", "The cluster can take it");
-    assert_has!(browser.text("#answer"), "in 59m");
+    // The blocker's hour has begun, so fifty-odd minutes of it are left.
+    let answer = browser.text("#answer");
+    assert!((50..60).any(|minutes| answer.contains(&format!("in {minutes}m"))), "{answer}");
     assert_nothing_was_injected(&browser);
     browser.click("#submit");
 

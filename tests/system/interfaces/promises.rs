@@ -4,6 +4,7 @@
 //! `REMUDA_WRITE_SCHEMAS=1` these tests rewrite the files, unless that would be a breaking change.
 
 use std::{
+    cell::RefCell,
     collections::{BTreeMap, BTreeSet},
     env, fs,
     path::Path,
@@ -22,6 +23,12 @@ const PROSE_KEYS: [&str; 5] = ["description", "summary", "example", "examples", 
 fn children(value: &Value) -> impl Iterator<Item = &Value> {
     let values = value.as_object().into_iter().flat_map(|object| object.values());
     values.chain(value.as_array().into_iter().flatten())
+}
+
+/// Whether anything in `part` refers to the schema at `pointer`.
+fn refers_to(part: &Value, pointer: &str) -> bool {
+    let target = part["$ref"].as_str().and_then(|reference| reference.strip_prefix('#'));
+    target == Some(pointer) || children(part).any(|child| refers_to(child, pointer))
 }
 
 /// Adds to `found` the JSON pointer of each schema that a request's body in `part` refers to.
@@ -44,16 +51,46 @@ fn find_request_schemas(
 }
 
 /// Compares parts of two versions of a document. `at` is always the parts' JSON pointer.
-struct Comparison {
+///
+/// A schema's name is not part of any message, so a schema may be renamed if its content stays.
+struct Comparison<'a> {
+    old_document: &'a Value,
+    new_document: &'a Value,
+    /// The old pointers of the renamed schemas that are being compared. A schema can contain itself.
+    renames_in_progress: RefCell<BTreeSet<String>>,
     /// The JSON pointers of the schemas that programs send.
     request_schemas: BTreeSet<String>,
 }
 
-impl Comparison {
+impl Comparison<'_> {
     fn breaking_changes(&self, at: &str, old: &Value, new: &Value) -> Vec<String> {
+        if at.ends_with("/$ref")
+            && old != new
+            && let Some(changes) = self.rename(old, new)
+        {
+            return changes;
+        }
+        // A schema that has left its name behind is compared at each place that refers to it.
+        if new.is_null() && refers_to(self.old_document, at) {
+            return Vec::new();
+        }
         let mut changes = self.removals(at, old, new);
         changes.extend(self.new_requirements(at, old, new));
         changes
+    }
+
+    /// Compares the schemas behind two different references, if both are references.
+    fn rename(&self, old: &Value, new: &Value) -> Option<Vec<String>> {
+        let old_pointer = old.as_str()?.strip_prefix('#')?;
+        let new_pointer = new.as_str()?.strip_prefix('#')?;
+        let old_schema = self.old_document.pointer(old_pointer)?;
+        let new_schema = self.new_document.pointer(new_pointer)?;
+        if !self.renames_in_progress.borrow_mut().insert(old_pointer.to_owned()) {
+            return Some(Vec::new());
+        }
+        let changes = self.breaking_changes(old_pointer, old_schema, new_schema);
+        self.renames_in_progress.borrow_mut().remove(old_pointer);
+        Some(changes)
     }
 
     /// Whether `list` has an item that can take the place of `item`.
@@ -114,7 +151,13 @@ impl Comparison {
 fn breaking_changes(old: &Value, new: &Value) -> Vec<String> {
     let mut request_schemas = BTreeSet::new();
     find_request_schemas(old, old, false, &mut request_schemas);
-    Comparison { request_schemas }.breaking_changes("", old, new)
+    let comparison = Comparison {
+        old_document: old,
+        new_document: new,
+        renames_in_progress: RefCell::default(),
+        request_schemas,
+    };
+    comparison.breaking_changes("", old, new)
 }
 
 fn assert_is_published(name: &str, current: &Value) {
@@ -191,4 +234,13 @@ fn the_routes_match_the_published_document_and_a_breaking_change_would_be_notice
         "a response has more"
     );
     assert!(!is_breaking(&format!("{route}/summary"), &set(json!("new"))), "the prose changes");
+
+    let renamed = current
+        .to_string()
+        .replace("/JobState\"", "/Phase\"")
+        .replace("\"JobState\":", "\"Phase\":");
+    let mut renamed: Value = renamed.parse().unwrap();
+    assert_eq!(breaking_changes(&current, &renamed), [""; 0], "a schema is renamed");
+    pop(renamed.pointer_mut(&schema("Phase/enum")).unwrap());
+    assert!(!breaking_changes(&current, &renamed).is_empty(), "a renamed schema loses a state");
 }
