@@ -1,4 +1,4 @@
-"""Serves a folder as NFS does with root_squash: stand-in-nfs.py FOLDER MOUNT_POINT."""
+"""Serves a directory as NFS does with root_squash: stand-in-nfs.py DIRECTORY MOUNT_POINT."""
 
 import errno
 import os

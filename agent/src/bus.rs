@@ -19,7 +19,7 @@ use remuda_client::{
 };
 use remuda_common::{
     base::ids::{AttemptId, NodeName},
-    protocol::{agent::LaunchAnswer, subjects},
+    protocol::{agent::LaunchReply, subjects},
 };
 use serde::Serialize;
 use tokio::{sync::watch, time::sleep};
@@ -40,7 +40,7 @@ pub enum LaunchDecodeError {
 }
 
 /// `None` means that the coordinator does not have the attempt on this node.
-fn decode_launch(payload: &[u8]) -> Result<Option<LaunchAnswer>, LaunchDecodeError> {
+fn decode_launch(payload: &[u8]) -> Result<Option<LaunchReply>, LaunchDecodeError> {
     serde_json::from_slice(payload).map_err(|error| {
         if error.is_data() {
             LaunchDecodeError::UnknownShape(error)
@@ -120,7 +120,7 @@ impl Bus {
         &self,
         mut credential: watch::Receiver<Credential>,
     ) -> anyhow::Result<()> {
-        let mut pulses = self.subscribe(subjects::PULSE.to_owned()).await?;
+        let mut pulses = self.subscribe(subjects::LEADER_HEARTBEAT.to_owned()).await?;
         let mut known_servers = Vec::new();
         loop {
             let enrollment = credential.borrow_and_update().enrollment.clone();
@@ -192,10 +192,7 @@ impl Bus {
 
     /// Asks for an attempt's description until a coordinator gives it. A superseded leader may not
     /// know the attempt. If the attempt is really gone, the next desired set says so.
-    pub async fn fetch_launch(
-        &self,
-        attempt: AttemptId,
-    ) -> Result<LaunchAnswer, LaunchDecodeError> {
+    pub async fn fetch_launch(&self, attempt: AttemptId) -> Result<LaunchReply, LaunchDecodeError> {
         let mut delays = backoff::quick().build();
         loop {
             match self.request_launch(attempt).await {

@@ -22,7 +22,7 @@ use remuda_common::{
         maintenance::SetLogLevel,
         score::{NodeScoring, Points},
     },
-    protocol::enrollment::Protocol,
+    protocol::enrollment::ProtocolVersion,
 };
 use serde::Deserialize;
 
@@ -90,7 +90,7 @@ pub struct Config {
     #[serde(skip)]
     pub fake_gpus: Option<FakeGpus>,
     #[serde(skip)]
-    pub protocol: Protocol,
+    pub protocol: ProtocolVersion,
     #[serde(skip)]
     pub set_log_level: Option<SetLogLevel>,
 }
@@ -207,7 +207,7 @@ impl Config {
             score: NodeScoring::default(),
             limits: Limits::default(),
             fake_gpus: None,
-            protocol: Protocol::CURRENT,
+            protocol: ProtocolVersion::CURRENT,
             set_log_level: None,
         }
     }
@@ -289,7 +289,7 @@ impl Config {
                 return Err(UserError::new(format!("{key} must be from 1s to 1d")));
             }
         }
-        if !(Points::LEAST..=Points::MOST).contains(&self.score.initial) {
+        if !(Points::MIN..=Points::MAX).contains(&self.score.initial) {
             return Err(UserError::new("score.initial must be from -10 to 10"));
         }
         if self

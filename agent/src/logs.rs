@@ -38,7 +38,7 @@ impl KeptLogs {
         lock(&self.0).contains(&attempt)
     }
 
-    /// As many as one report takes.
+    /// The kept logs, up to as many as one report can list.
     pub fn to_report(&self) -> Vec<AttemptId> {
         lock(&self.0).iter().take(MAX_LOGS_PER_REPORT).copied().collect()
     }

@@ -295,8 +295,8 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     };
 
     let log_requests = bus.subscribe_as_node(subjects::LOG).await?;
-    let session_requests = bus.subscribe_as_node(subjects::DIAL).await?;
-    let command_requests = bus.subscribe_as_node(subjects::ERRAND).await?;
+    let session_requests = bus.subscribe_as_node(subjects::SESSION).await?;
+    let command_requests = bus.subscribe_as_node(subjects::COMMAND).await?;
     let metrics_listener = metrics::listen(config.metrics).await?;
     notify_systemd();
     tokio::try_join!(

@@ -54,7 +54,7 @@ async fn handle(request: Message, bus: &Bus, state_dir: &StateDir) {
 }
 
 async fn open(request: &[u8], state_dir: &StateDir) -> anyhow::Result<Session> {
-    let SessionRequest { attempt, link } = serde_json::from_slice(request)?;
+    let SessionRequest { attempt, endpoint: link } = serde_json::from_slice(request)?;
     let directory = state_dir.attempt(attempt).scratch("run");
     let connect = || connect_to_init(directory.clone());
     let init = connect

@@ -169,7 +169,7 @@ fn with_shell_value(stated: &str) -> String {
 /// given by way of the link, because that is the path that the nodes have.
 fn submit_context() -> Result<SubmitContext, UserError> {
     let real = env::current_dir()
-        .map_err(|error| UserError::new(format!("cannot tell the working folder: {error}")))?;
+        .map_err(|error| UserError::new(format!("cannot tell the working directory: {error}")))?;
     let home = env::home_dir();
     let in_home = home.as_ref().and_then(|home| {
         let rest = real.strip_prefix(home.canonicalize().ok()?).ok()?;

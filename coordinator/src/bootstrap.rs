@@ -5,7 +5,7 @@ use std::{fs, sync::Arc, time::SystemTime};
 use anyhow::Context;
 use remuda_client::files::{self, PRIVATE, if_present};
 use remuda_common::{
-    auth::users::{AccessRole, AccountKind, JOIN_TOKEN_LIFE, TokenKind, TokenView, User},
+    auth::users::{AccessRole, AccountKind, JOIN_TOKEN_TTL, TokenKind, TokenView, User},
     base::{error::UserError, ids::UserName, time::Timestamp},
     job::spec::Identity,
     policy::Policy,
@@ -78,7 +78,7 @@ pub fn leave(
     let mint = TokenIssuer { issuer, url, authority: tls::authority(config)? };
     let created_at = Timestamp::from(SystemTime::now());
     let kind = TokenKind::Node;
-    let expires_at = Some(created_at + JOIN_TOKEN_LIFE);
+    let expires_at = Some(created_at + JOIN_TOKEN_TTL);
     let token = mint.token(kind, expires_at);
     let note = Some("from `remuda init`".to_owned());
     let mut view = TokenView {

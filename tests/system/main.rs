@@ -39,7 +39,7 @@ fn gate(name: &str) -> String {
     format!("until [ -e {name} ]; do sleep 0.05; done")
 }
 
-/// So that many tasks fit a small machine.
+/// Flags for a task so small that many fit a small machine.
 const SMALL: &str = "--cpus 0.1 --memory 128M";
 
 /// Bytes that neither compress nor repeat.

@@ -49,7 +49,7 @@ def kvm_works(kernel: Path) -> bool:
 
 
 class Machine:
-    """A guest that boots from its own copy of an image. Its logs go to the folder `work`."""
+    """A guest that boots from its own copy of an image. Its logs go to the directory `work`."""
 
     def __init__(self, image: Path, work: Path) -> None:
         self.image = image
@@ -63,8 +63,8 @@ class Machine:
 
     def boot(self) -> None:
         # The path of a socket is limited to about 100 bytes, so it is not under `work`.
-        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-            address = f"{folder}/commands"
+        with tempfile.TemporaryDirectory() as directory, socket.socket(socket.AF_UNIX) as listener:
+            address = f"{directory}/commands"
             listener.bind(address)
             listener.listen()
             listener.settimeout(60)

@@ -77,8 +77,8 @@ def run_checks(guest: Machine, checks: dict[str, Check]) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--list", action="store_true", help="name the checks, and run none")
-    parser.add_argument("--image", type=Path, help="the folder that build-image filled")
-    parser.add_argument("--work", type=Path, help="the folder with files.disk, for the logs")
+    parser.add_argument("--image", type=Path, help="the directory that build-image filled")
+    parser.add_argument("--work", type=Path, help="the directory with files.disk, for the logs")
     parser.add_argument("names", nargs="*")
     options = parser.parse_args()
     checks = select_checks(options.names)

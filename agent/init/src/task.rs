@@ -129,7 +129,7 @@ fn take_extra_variables(setup: &Setup) -> io::Result<Vec<OsString>> {
 
 fn prepare_files(setup: &Setup, output: &Mutex<Output>) -> Result<(), String> {
     env::set_current_dir(&setup.workdir).map_err(|error| {
-        let hint = "a job sees only the folders on the allow-list, and its mounts";
+        let hint = "a job sees only the directories on the allow-list, and its mounts";
         format!("cannot enter {}: {error}; {hint}", setup.workdir)
     })?;
     lock(output).open_copies(setup)?;

@@ -12,7 +12,7 @@ use remuda_common::{
         files::WORKSPACE,
         process::{InputKind, ProcessSettings, ResourceLimit},
     },
-    protocol::agent::{Assignment, Launch, Main},
+    protocol::agent::{Assignment, InitMode, Launch},
 };
 use remuda_wire::setup::{Input, Limits, Mode, RUN, Setup, Warning};
 
@@ -133,19 +133,18 @@ impl ContainerPlan<'_> {
             Some("") => Vec::new(),
             Some(program) => vec![program.to_owned()],
         };
-        let arguments =
-            if role.runs_images_command() { &self.image.command } else { &role.command };
+        let arguments = if role.uses_image_command() { &self.image.command } else { &role.command };
         command.extend_from_slice(arguments);
         match &self.launch.main {
-            Main::Slurm { script: None, .. } => Ok(Vec::new()),
-            Main::Slurm { script: Some((_, arguments)), .. } => {
+            InitMode::Slurm { script: None, .. } => Ok(Vec::new()),
+            InitMode::Slurm { script: Some((_, arguments)), .. } => {
                 Ok(slurm::command(arguments, role.image.is_some()))
             }
-            Main::Terminal if role.runs_images_command() => Ok(Vec::new()),
-            Main::Command if command.first().is_none_or(String::is_empty) => {
+            InitMode::Terminal if role.uses_image_command() => Ok(Vec::new()),
+            InitMode::Command if command.first().is_none_or(String::is_empty) => {
                 Err(Failure::Job("neither the job nor its image has a command".to_owned()))
             }
-            Main::Terminal | Main::Command => Ok(command),
+            InitMode::Terminal | InitMode::Command => Ok(command),
         }
     }
 
@@ -156,8 +155,9 @@ impl ContainerPlan<'_> {
         }
         let of_image = self.image.working_dir.as_deref();
         // An image's own command expects the image's own working directory.
-        let needs_that_of_image =
-            launch.main == Main::Command && launch.role.runs_images_command() && of_image.is_some();
+        let needs_that_of_image = launch.main == InitMode::Command
+            && launch.role.uses_image_command()
+            && of_image.is_some();
         if launch.has_workspace() && !needs_that_of_image {
             return Path::new(WORKSPACE);
         }
@@ -168,7 +168,7 @@ impl ContainerPlan<'_> {
         let launch = self.launch;
         let command = self.command()?;
         let warning = match &launch.main {
-            Main::Slurm { warning: Some(warning), .. } => Some(Warning {
+            InitMode::Slurm { warning: Some(warning), .. } => Some(Warning {
                 signal: signal_number(warning.signal)?,
                 is_for_script: warning.to_shell,
             }),
@@ -176,9 +176,9 @@ impl ContainerPlan<'_> {
         };
         Ok(Setup {
             mode: match launch.main {
-                Main::Command => Mode::Command,
-                Main::Terminal => Mode::Terminal,
-                Main::Slurm { .. } => Mode::Slurm,
+                InitMode::Command => Mode::Command,
+                InitMode::Terminal => Mode::Terminal,
+                InitMode::Slurm { .. } => Mode::Slurm,
             },
             log: text(&private_path("log")),
             log_limit: self.config.limits.log_size.0,
@@ -233,7 +233,7 @@ impl ContainerPlan<'_> {
         if let Some(directory) = &self.shared_memory {
             mounts.push(Mount::writable(directory, "/dev/shm"));
         }
-        if let Main::Slurm { .. } = launch.main {
+        if let InitMode::Slurm { .. } = launch.main {
             mounts.push(Mount::read_only(scratch("script"), private_path("script")));
             for path in slurm::command_paths(launch.role.image.is_some()) {
                 mounts.push(Mount::read_only(self.init, path));

@@ -3,7 +3,7 @@
 use remuda_common::{
     base::units::Seconds,
     job::{environment::Environment, files::WORKSPACE},
-    protocol::agent::{Launch, Main},
+    protocol::agent::{InitMode, Launch},
 };
 
 use super::{
@@ -16,7 +16,7 @@ use crate::{
     state_dir::{REMAINING_FILE, WARNING_FILE},
 };
 
-/// These name one of the node's interfaces, which a task with a network of its own does not have.
+/// Variables that name one of the node's interfaces, which a task with a network of its own does not have.
 const INTERFACE_VARIABLES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"];
 /// Slurm gives a job with no time limit an end this far off.
 const NO_TIME_LIMIT: Seconds = Seconds::days(365);
@@ -90,7 +90,7 @@ fn defaults_for_a_fraction(plan: &ContainerPlan<'_>) -> Environment {
 
 /// Slurm's variables that only the node knows, since a time limit counts from the container's start.
 fn slurm_variables(launch: &Launch) -> Environment {
-    if !matches!(launch.main, Main::Slurm { .. }) {
+    if !matches!(launch.main, InitMode::Slurm { .. }) {
         return Environment::new();
     }
     let start = now();

@@ -49,7 +49,7 @@ impl Evidence {
         }
         let out_of_memory = self.ran_out_of_memory || container.was_oom_killed;
         match self.marker {
-            ExitMarker::Finished(0) if out_of_memory && assignment.has_guessed_memory => {
+            ExitMarker::Finished(0) if out_of_memory && assignment.has_predicted_memory => {
                 Exit::OutOfMemory { code: 0 }
             }
             // A job may lose a worker to its memory limit, recover, and then succeed or be cancelled.

@@ -11,7 +11,7 @@ use remuda_bundles::make_directories;
 use remuda_common::{
     base::ids::GpuUuid,
     job::{ending::NextTry, files::WORKSPACE},
-    protocol::agent::{Assignment, Launch, Main},
+    protocol::agent::{Assignment, InitMode, Launch},
 };
 use remuda_wire::setup::STEP_KEY;
 use tokio::{sync::watch, time::timeout};
@@ -103,7 +103,7 @@ impl Layouts {
         let time_limit = self.config.limits.mount_deadline;
         timeout(time_limit.duration(), work).await.unwrap_or_else(|_elapsed| {
             // The shared directories and the home have answered, so this is a directory of the job's.
-            let detail = format!("a folder of the task's has not answered for {time_limit}");
+            let detail = format!("a directory of the task's has not answered for {time_limit}");
             Err(Failure::Retry(detail, NextTry::Later))
         })
     }
@@ -265,7 +265,7 @@ fn write_files(
     for (name, value) in &launch.secrets {
         secrets += &format!("{name}={}\0", value.0);
     }
-    if let Main::Slurm { script, step_key, .. } = &launch.main {
+    if let InitMode::Slurm { script, step_key, .. } = &launch.main {
         secrets += &format!("{STEP_KEY}={}\0", step_key.0);
         let text = script.as_ref().map_or("", |(text, _arguments)| text);
         directory.write_scratch("script", text, 0o755)?;

@@ -169,7 +169,7 @@ impl MountPlan {
         {
             let target = mount.target.display();
             return Err(cannot_mount(format!(
-                "{target} is in a node's folder, so it must exist: {error}"
+                "{target} is in a node's directory, so it must exist: {error}"
             )));
         }
         // Whoever runs the agent can use the runtime directly anyway, so their paths need no pin.

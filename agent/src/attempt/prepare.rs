@@ -5,7 +5,7 @@ use std::{io, sync::Arc};
 use remuda_common::{
     base::{ids::NodeName, units::Bytes},
     job::ending::NextTry,
-    protocol::agent::{Assignment, Launch, LaunchAnswer},
+    protocol::agent::{Assignment, Launch, LaunchReply},
 };
 
 use super::prolog_epilog;
@@ -52,7 +52,7 @@ impl Preparer {
         on_progress: OnProgress<'_>,
     ) -> Result<Prepared, Failure> {
         let launch = self.fetch_launch(assignment).await?;
-        let trace = Trace::new(&launch.link, launch.is_traced);
+        let trace = Trace::new(&launch.endpoint, launch.is_traced);
         let variables = prolog_epilog::variables(&self.node, assignment, &launch);
         prolog_epilog::run_prolog(&self.scripts, directory, variables, on_progress).await?;
         self.disks.require(&launch).await?;
@@ -68,8 +68,8 @@ impl Preparer {
 
     async fn fetch_launch(&self, assignment: &Assignment) -> Result<Arc<Launch>, Failure> {
         let launch = match self.bus.fetch_launch(assignment.id).await {
-            Ok(LaunchAnswer::Go(launch)) => launch,
-            Ok(LaunchAnswer::Refused(reason)) => return Err(Failure::Job(reason)),
+            Ok(LaunchReply::Accepted(launch)) => launch,
+            Ok(LaunchReply::Refused(reason)) => return Err(Failure::Job(reason)),
             Err(error) => return Err(Failure::Retry(error.to_string(), NextTry::Later)),
         };
         let agent_uid = nix::unistd::geteuid();

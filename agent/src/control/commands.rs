@@ -41,8 +41,8 @@ impl Commands<'_> {
         last_warning: &Mutex<Option<UserError>>,
     ) -> anyhow::Result<()> {
         let answer = match serde_json::from_slice(&message.payload) {
-            Ok(AgentCommand::Dismiss { run, why }) if run == self.run => return Err(why.into()),
-            Ok(AgentCommand::Dismiss { .. }) => String::new(),
+            Ok(AgentCommand::Exit { run, why }) if run == self.run => return Err(why.into()),
+            Ok(AgentCommand::Exit { .. }) => String::new(),
             Ok(AgentCommand::Warn(warning)) => {
                 let previous = lock(last_warning).replace(warning.clone());
                 if previous.as_ref() != Some(&warning) {

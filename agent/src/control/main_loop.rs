@@ -18,7 +18,7 @@ use remuda_common::{
     node::inventory::Inventory,
     protocol::{
         agent::{Assignment, DesiredSet, Report},
-        enrollment::Protocol,
+        enrollment::ProtocolVersion,
         subjects,
         telemetry::{AgentId, Heartbeat, SCHEMA},
     },
@@ -67,7 +67,7 @@ pub struct Published {
 pub struct MainLoop {
     pub node: NodeName,
     pub agent: AgentId,
-    pub protocol: Protocol,
+    pub protocol: ProtocolVersion,
     pub heartbeat_interval: Seconds,
     pub bus: Bus,
     pub runtime: Arc<dyn ContainerRuntime>,
@@ -192,7 +192,7 @@ impl MainLoop {
         if state.owner.as_ref().is_none_or(|owner| owner.cluster != set.cluster) {
             self.bind_to_cluster(state, &set.cluster).await?;
         }
-        self.incidents.acknowledge(set.incidents_heard);
+        self.incidents.acknowledge(set.last_journaled_incident);
         self.published.shared_directories.send_replace(set.shared.clone());
         self.published.roster_revision.send_replace(set.roster);
         state.reconciler.desire(set);

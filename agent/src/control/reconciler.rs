@@ -228,7 +228,7 @@ impl Reconciler {
             if self.surveyed { Progress::WaitingForGpus } else { Progress::WaitingForDocker };
         let all = self.desired.iter().map(|(id, wanted)| match self.tracked.get(id) {
             Some(tracked) => (*id, tracked.observed.clone()),
-            None if !wanted.may_start => (*id, Observed::Preparing(Progress::WaitingItsTurn)),
+            None if !wanted.may_start => (*id, Observed::Preparing(Progress::Throttled)),
             None => (*id, Observed::Preparing(waiting.clone())),
         });
         let (mut ended, live): (Vec<_>, Vec<_>) =
@@ -256,7 +256,7 @@ mod tests {
             gpus,
             gpu_share: Gpus::whole(1),
             gpu_memory_limit: None,
-            has_guessed_memory: false,
+            has_predicted_memory: false,
             is_colocated: false,
             user: None,
             may_start: true,
@@ -275,7 +275,7 @@ mod tests {
             agent: AgentId { boot: String::new(), run: String::new() },
             generation: Generation { incarnation: 1, sequence, term: 1 },
             attempts: attempts.iter().copied().cloned().collect(),
-            incidents_heard: 0,
+            last_journaled_incident: 0,
             shared: Vec::new(),
             unwanted: Vec::new(),
             roster: 0,

@@ -100,7 +100,7 @@ impl Cloner<'_> {
     async fn check_out(&self, git: &Git) -> Result<(), Error> {
         let wanted = git.commit.as_ref().or(git.reference.as_ref()).map_or("HEAD", String::as_str);
         // A repository in a shared directory is often somebody else's.
-        let server = if git.folder().is_some() {
+        let server = if git.directory().is_some() {
             "git -c 'safe.directory=*' upload-pack"
         } else {
             "git-upload-pack"
@@ -146,7 +146,7 @@ pub(super) async fn clone(
 ) -> Result<(), Error> {
     let launch = launch.clone();
     let hidden = transfers.hidden.clone();
-    let local_repository = git.folder().map(ToOwned::to_owned);
+    let local_repository = git.directory().map(ToOwned::to_owned);
     let groups = off_thread(move || {
         let account = Account::look_up(&launch.user)?;
         // A repository on the node must be on the allow-list.

@@ -87,7 +87,7 @@ pub async fn stage(
     let Some(Staging { files, git_login, .. }) = &launch.staging else {
         return Ok(PeerCheckpointFiles::new());
     };
-    let link = launch.link.clone();
+    let link = launch.endpoint.clone();
     let remote =
         off_thread(|| StoreClient::new(link, STORE_TIMEOUT)).await.map_err(failure("the store"))?;
     let workspace = Workspace { user: launch.user.clone(), directory: directory.workspace() };

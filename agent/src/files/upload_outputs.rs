@@ -89,15 +89,15 @@ pub fn plan_upload(
     }
     let plan = Plan {
         user: launch.user.clone(),
-        link: launch.link.clone(),
+        link: launch.endpoint.clone(),
         is_traced: launch.is_traced,
         shared,
         seen_as: base.unwrap_or(WORKSPACE.as_ref()).to_owned(),
         outputs: files.outputs.clone(),
         checkpoint,
         peer_files: peer_files.clone(),
-        job_goes_on: staging.job_goes_on,
-        owes_outputs: staging.owes_outputs,
+        job_goes_on: staging.saves_checkpoint_on_success,
+        owes_outputs: staging.must_produce_outputs,
         is_repeated: directory.id.number > 1,
         staged_at: base.is_none().then(SystemTime::now),
     };

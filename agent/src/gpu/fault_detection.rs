@@ -42,7 +42,7 @@ impl FaultDetector {
         for reading in &probe.gpus {
             let card = reading.gpu.card();
             self.cards.insert(card.clone());
-            let Some(errors) = reading.vitals.uncorrected_ecc_errors else { continue };
+            let Some(errors) = reading.extended.uncorrected_ecc_errors else { continue };
             let earlier = self.uncorrectable_errors.insert(card.clone(), errors);
             if earlier.is_some_and(|earlier| errors > earlier) {
                 faults.push((card.clone(), GpuFault::UncorrectableEcc));

@@ -42,11 +42,11 @@ impl MountProblem {
     pub fn describe_shared(&self, directory: &Path) -> String {
         let directory = directory.display();
         match self {
-            Self::Absent => format!("the shared folder {directory} is missing"),
+            Self::Absent => format!("the shared directory {directory} is missing"),
             Self::NotAutomounted => {
-                format!("the shared folder {directory} is missing: autofs cannot mount it")
+                format!("the shared directory {directory} is missing: autofs cannot mount it")
             }
-            Self::Broken(how) => format!("the shared folder {directory} {how}"),
+            Self::Broken(how) => format!("the shared directory {directory} {how}"),
         }
     }
 }
@@ -250,7 +250,7 @@ impl Disks {
         let mut needed = role.workdir.iter().chain(role.mounts.iter().map(|mount| &mount.source));
         match self.check(home).await {
             Err(MountProblem::Broken(how)) => {
-                let detail = format!("the home folder {} {how}", home.display());
+                let detail = format!("the home directory {} {how}", home.display());
                 let detail = excerpt(&detail, DETAIL_CHARACTERS / 2);
                 let user = &launch.user.name;
                 let failed = FailedHome { directory: home.clone(), detail: detail.clone() };
@@ -264,7 +264,7 @@ impl Disks {
                 Err(Failure::Retry(detail, shown.await))
             }
             Err(MountProblem::NotAutomounted) if needed.any(|path| path.starts_with(home)) => {
-                let detail = format!("autofs cannot mount the home folder {}", home.display());
+                let detail = format!("autofs cannot mount the home directory {}", home.display());
                 Err(Failure::Retry(detail, NextTry::Later))
             }
             _ => Ok(()),

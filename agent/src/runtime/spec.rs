@@ -180,7 +180,7 @@ pub fn leftover_assignment(id: AttemptId) -> Assignment {
         gpus: Vec::new(),
         gpu_share: Gpus::whole(1),
         gpu_memory_limit: None,
-        has_guessed_memory: false,
+        has_predicted_memory: false,
         is_colocated: false,
         user: None,
         may_start: true,

@@ -17,7 +17,7 @@ pub fn labels(
     [
         ("gpu", reading.gpu.index.to_string()),
         ("UUID", reading.gpu.card().to_string()),
-        ("pci_bus_id", reading.vitals.pci_bus_id.clone().unwrap_or_default()),
+        ("pci_bus_id", reading.extended.pci_bus_id.clone().unwrap_or_default()),
         ("device", device.unwrap_or_default()),
         // promtool refuses dcgm-exporter's `modelName`. The scrape configuration restores it.
         ("model_name", model.to_owned()),
@@ -36,8 +36,8 @@ pub fn add_metrics(
     reading: &GpuReading,
     incidents: &Incidents,
 ) {
-    let vitals = &reading.vitals;
-    let rows = reading.vitals.remapped_rows;
+    let vitals = &reading.extended;
+    let rows = reading.extended.remapped_rows;
     let used = reading.memory_used_bytes;
     let reserved = vitals.memory_reserved_bytes;
     let number = |value: Option<u32>| value.map(f64::from);

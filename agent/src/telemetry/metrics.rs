@@ -177,7 +177,7 @@ fn add_gpu_health(page: &mut Page, labels: &[(&str, String)], reading: &GpuReadi
             "remuda_gpu_throttled",
             "1 while it is slowed down.",
             &labels,
-            f64::from(reading.vitals.throttled_by.contains(cause)),
+            f64::from(reading.extended.throttled_by.contains(cause)),
         );
     }
 }

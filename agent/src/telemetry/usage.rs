@@ -12,7 +12,7 @@ use remuda_common::{
         ids::{AttemptId, NodeName},
         units::{Bytes, Cpus},
     },
-    job::cache_keys::{Fingerprint, MAX_TOLD},
+    job::cache_keys::{Fingerprint, MAX_CACHE_KEYS},
     protocol::{
         subjects,
         telemetry::{AttemptUsage, GpuReading, HostUsage, NodeUsage, SCHEMA},
@@ -108,8 +108,13 @@ impl UsageTask {
             Vec::new()
         });
         let cache = self.cache.clone();
-        let inputs = off_thread(move || cache.whole_inputs(MAX_TOLD)).await;
-        images.iter().take(MAX_TOLD).map(|name| Fingerprint::of_image(name)).chain(inputs).collect()
+        let inputs = off_thread(move || cache.whole_inputs(MAX_CACHE_KEYS)).await;
+        images
+            .iter()
+            .take(MAX_CACHE_KEYS)
+            .map(|name| Fingerprint::of_image(name))
+            .chain(inputs)
+            .collect()
     }
 
     /// Samples each running task. The samplers of tasks that no longer run are dropped.

@@ -15,7 +15,7 @@ use crate::{client::login, output};
 pub async fn login(token: Option<&str>) -> anyhow::Result<()> {
     let token = login::read_token(token)?;
     let file = login::user_file().ok_or_else(|| {
-        UserError::new("there is no home folder").hint("name a file in REMUDA_CONFIG")
+        UserError::new("there is no home directory").hint("name a file in REMUDA_CONFIG")
     })?;
     if token.kind != TokenKind::User {
         return Err(UserError::new("that token is for `remuda join`")

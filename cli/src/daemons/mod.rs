@@ -7,7 +7,7 @@ mod relay;
 use std::{env, path::PathBuf, time::Duration};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use remuda_common::protocol::enrollment::Protocol;
+use remuda_common::protocol::enrollment::ProtocolVersion;
 use remuda_coordinator::{Coordinator, End, bootstrap};
 
 use crate::{
@@ -120,7 +120,7 @@ pub async fn agent(args: Args) -> anyhow::Result<()> {
     if cfg!(debug_assertions)
         && let Ok(number) = env::var("REMUDA_PROTOCOL")
     {
-        config.protocol = Protocol(number.parse()?);
+        config.protocol = ProtocolVersion(number.parse()?);
     }
     start_logging();
     until_stopped(remuda_agent::run(config)).await

@@ -153,7 +153,7 @@ impl Demo {
             roles: vec![role],
             ..JobSpec::default()
         };
-        Ok(Submission { user: Some(job.team.parse()?), ..Submission::of(spec) })
+        Ok(Submission { user: Some(job.team.parse()?), ..Submission::new(spec) })
     }
 
     async fn submit_when_there_is_room(

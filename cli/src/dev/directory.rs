@@ -82,8 +82,8 @@ impl Directory {
 
     /// Lets this user's commands find the cluster with no `REMUDA_CONFIG`.
     pub fn advertise(&self) -> io::Result<()> {
-        let link =
-            login::running_dev_link().ok_or_else(|| io::Error::other("there is no home folder"))?;
+        let link = login::running_dev_link()
+            .ok_or_else(|| io::Error::other("there is no home directory"))?;
         fs::create_dir_all(link.parent().unwrap_or(&link))?;
         if_present(fs::remove_file(&link))?;
         symlink(self.client_file(), link)

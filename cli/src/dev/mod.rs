@@ -97,7 +97,7 @@ impl Args {
             return Ok(directory.clone());
         }
         let default = login::default_dev_directory()
-            .ok_or_else(|| UserError::new("there is no home folder").hint("give --dir"))?;
+            .ok_or_else(|| UserError::new("there is no home directory").hint("give --dir"))?;
         Ok(if self.demo { default.with_file_name("demo") } else { default })
     }
 

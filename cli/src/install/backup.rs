@@ -68,7 +68,7 @@ pub async fn run(client: &Client, file: &Path) -> anyhow::Result<()> {
         return Err(cannot_write(file, "it is no ordinary file").into());
     }
     if !directory_of(file).is_dir() {
-        return Err(cannot_write(file, "there is no such folder").into());
+        return Err(cannot_write(file, "there is no such directory").into());
     }
     let temporary = match download_with_retries(client, file).await {
         Ok(temporary) => temporary,

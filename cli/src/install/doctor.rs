@@ -15,10 +15,10 @@ use remuda_client::{
 };
 use remuda_common::{
     base::error::UserError,
-    node::doctor::{BusFacts, Finding, Verdict},
+    node::doctor::{Finding, NatsServerFacts, Verdict},
     protocol::{
         agent::ApiEndpoint,
-        enrollment::{Release, SET_THE_CLOCK, ServerInfo},
+        enrollment::{CLOCK_SKEW_HINT, Release, ServerInfo},
         heads::REPLICAS,
     },
 };
@@ -57,7 +57,7 @@ fn configuration_fault(error: anyhow::Error) -> Finding {
     Finding::fault("configuration", detail, remedy)
 }
 
-fn check_nats_server(facts: BusFacts) -> Finding {
+fn check_nats_server(facts: NatsServerFacts) -> Finding {
     let server = remuda_common::base::error::excerpt(&facts.server, 12);
     let version = facts.version;
     if !is_new_enough(&version) {
@@ -127,13 +127,13 @@ async fn check_cluster(endpoint: ApiEndpoint) -> Vec<Finding> {
         Ok(client) => client,
         Err(error) => return vec![fault_from("coordinator", error, remedy)],
     };
-    let release = match Release::own().check_against(&server.release) {
+    let release = match Release::current().check_against(&server.release) {
         Ok(()) => Finding::ok("coordinator", format!("{} answers at {url}", server.release)),
         Err(error) => fault_from("coordinator", error, ""),
     };
     let clock = match server.check_clock(SystemTime::now().into()) {
         Ok(()) => Finding::ok("clock", "it agrees with the coordinator's"),
-        Err(error) => fault_from("clock", error, SET_THE_CLOCK),
+        Err(error) => fault_from("clock", error, CLOCK_SKEW_HINT),
     };
     let mut findings = vec![release, clock];
     findings.extend(check_nats_servers(&client).await);
@@ -236,7 +236,7 @@ async fn check_head(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
     // Opening the keys would create any that are missing.
     let has_keys = state_dir.join(NATS_KEY).exists();
     let token = if has_keys { Some(Keys::open(state_dir)?.head_token()) } else { None };
-    findings.extend(check_cluster(ApiEndpoint::to(url, authority, token)).await);
+    findings.extend(check_cluster(ApiEndpoint::new(url, authority, token)).await);
     Ok(findings)
 }
 

@@ -216,7 +216,7 @@ fn warn_of_missing_directories(head: &Head<'_>, paths: &Paths) {
     for directory in head.config.shared.iter().filter(|directory| !directory.is_dir()) {
         let directory = directory.display();
         output::note(format_args!(
-            "{directory} is no folder here, and a node that lacks it takes no job; if it is a slip, take it from `shared` in {file}"
+            "{directory} is not a directory here, and a node that lacks it takes no job; if that is a typing error, remove it from `shared` in {file}"
         ));
     }
 }

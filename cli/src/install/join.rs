@@ -239,7 +239,7 @@ async fn obtain_credential(
 ) -> anyhow::Result<Credential> {
     let (endpoint, server) = verify_server(token).await?;
     server.check_clock(SystemTime::now().into())?;
-    Release::own().check_against(&server.release)?;
+    Release::current().check_against(&server.release)?;
 
     let renewed = match earlier {
         Some(earlier) => renew(earlier.clone(), &endpoint).await?,

@@ -99,7 +99,7 @@ async fn rejoin(
     let config = ConfigFile::open(&paths.coordinator_file, NEW_FILE_HEADER)?;
     let keys = Keys::open(&paths.state.join("coordinator"))?;
     let start_afresh = format!(
-        "to start afresh, stop its services, and delete the folders `coordinator` and `nats` in {}",
+        "to start afresh, stop its services, and delete the directories `coordinator` and `nats` in {}",
         paths.state.display()
     );
     let membership = match membership {
@@ -159,7 +159,7 @@ async fn require_ports_and_store(head: &Head<'_>, has_own_nats: bool) -> anyhow:
             "this machine lacks {}, where the cluster keeps its files",
             directory.display()
         ))
-        .hint("every head must have that same folder, as over NFS")
+        .hint("every head must have that same directory, as over NFS")
         .into());
     }
     Ok(())
@@ -188,7 +188,7 @@ pub async fn run(
 
     let (endpoint, server) = verify_server(token).await?;
     server.check_clock(SystemTime::now().into())?;
-    Release::own().check_against(&server.release)?;
+    Release::current().check_against(&server.release)?;
     let leader = Client::new(endpoint)?;
     let files = leader.call(routes::agent::head_files()).await?;
     let has_own_nats = !files.keys.contains_key(SITE_SYSTEM_USER);
@@ -217,7 +217,7 @@ pub async fn run(
 
     output::note(format_args!("this machine is head {} at {}", this_head.name, this_head.url));
     output::note(match &membership.roster {
-        roster if roster.is_ready_to_grow() => {
+        roster if roster.is_ready_to_replicate() => {
             "the store now moves to all three, and for that while the cluster takes no requests; jobs run on, and `remuda head list` shows when it is done"
         }
         roster if has_own_nats && !roster.is_replicated => {

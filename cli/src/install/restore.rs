@@ -11,7 +11,7 @@ use anyhow::Context;
 use remuda_client::files::{directory_of, private_directory};
 use remuda_common::{
     base::error::UserError,
-    protocol::enrollment::{SET_THE_CLOCK, skew},
+    protocol::enrollment::{CLOCK_SKEW_HINT, skew},
 };
 use remuda_coordinator::{
     auth::{
@@ -60,7 +60,7 @@ fn check_clock(manifest: &Manifest) -> Result<(), UserError> {
     match skew(now, manifest.taken_at) {
         Some(skew) if now < manifest.taken_at => {
             let message = format!("this machine's clock is {skew} the time of the backup");
-            Err(UserError::new(message).hint(SET_THE_CLOCK))
+            Err(UserError::new(message).hint(CLOCK_SKEW_HINT))
         }
         _ => Ok(()),
     }
@@ -72,7 +72,7 @@ fn require_no_cluster(state_dir: &Path, parent: &Path) -> Result<(), UserError> 
         return Ok(());
     }
     Err(UserError::new(format!("{} has a cluster already", state_dir.display())).hint(format!(
-        "to replace it, stop the coordinator and NATS, and move away the folders `coordinator` and `nats` in {}",
+        "to replace it, stop the coordinator and NATS, and move away the directories `coordinator` and `nats` in {}",
         parent.display()
     )))
 }

@@ -47,7 +47,7 @@ impl Paths {
 
 /// A coordinator on a Unix socket, which knows the caller without a token.
 pub fn socket_endpoint(socket: &Path) -> ApiEndpoint {
-    ApiEndpoint::to(format!("{SOCKET_SCHEME}{}", socket.display()), None, None)
+    ApiEndpoint::new(format!("{SOCKET_SCHEME}{}", socket.display()), None, None)
 }
 
 /// The coordinator's state directory, inside the directory of a `remuda dev`.

@@ -110,7 +110,7 @@ impl Listing {
     pub fn of_workspace(directory: &Path, max_size: Bytes) -> Result<Self, Error> {
         let root = directory.canonicalize().map_err(|error| unreadable(directory, error))?;
         if !root.is_dir() {
-            return Err(UserError::new(format!("{} is not a folder", printable(directory)))
+            return Err(UserError::new(format!("{} is not a directory", printable(directory)))
                 .hint("give a file with `--input`")
                 .into());
         }
@@ -224,7 +224,8 @@ impl Listing {
                 };
                 Kind::Link { target: inner_target, modified: self.time_of(&metadata) }
             } else if is_root {
-                let message = format!("{} is neither a file nor a folder", printable(&full_path));
+                let message =
+                    format!("{} is neither a file nor a directory", printable(&full_path));
                 return Err(UserError::new(message).into());
             } else {
                 // Sockets and pipes have no content.
@@ -281,7 +282,7 @@ impl Listing {
 fn link_leads_outside(link: &Path, target: &Path) -> UserError {
     let link = printable(link);
     let target = printable(target);
-    UserError::new(format!("the link {link} leads outside its folder, to {target}")).hint(format!(
-        "name it in .gitignore or {IGNORE_FILE}; `--input` sends a file from elsewhere"
-    ))
+    UserError::new(format!("the link {link} leads outside its directory, to {target}")).hint(
+        format!("name it in .gitignore or {IGNORE_FILE}; `--input` sends a file from elsewhere"),
+    )
 }

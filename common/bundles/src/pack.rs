@@ -13,7 +13,7 @@ use std::{
 use bytes::Bytes;
 use fastcdc::v2020::FastCDC;
 use nix::fcntl::OFlag;
-use remuda_common::job::bundle::{Digest, MAX_CHUNK, MIN_CHUNK, USUAL_CHUNK};
+use remuda_common::job::bundle::{AVERAGE_CHUNK, Digest, MAX_CHUNK, MIN_CHUNK};
 use tar::{Builder, EntryType, Header};
 
 use crate::{
@@ -111,8 +111,8 @@ pub(crate) struct Chunker<F> {
 
 impl<F: FnMut(Digest, Bytes) -> io::Result<()>> Chunker<F> {
     fn cut(&mut self) -> io::Result<()> {
-        let (_, length) =
-            FastCDC::new(&self.buffer, MIN_CHUNK, USUAL_CHUNK, MAX_CHUNK).cut(0, self.buffer.len());
+        let (_, length) = FastCDC::new(&self.buffer, MIN_CHUNK, AVERAGE_CHUNK, MAX_CHUNK)
+            .cut(0, self.buffer.len());
         let chunk = Bytes::copy_from_slice(self.buffer.drain(..length).as_slice());
         (self.emit)(Digest::of(&chunk), chunk)
     }

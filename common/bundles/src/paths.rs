@@ -7,7 +7,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use remuda_common::base::wildcard::is_like;
+use remuda_common::base::wildcard::matches_wildcard;
 
 /// How a path relates to a pattern, from the worst match to the best.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,7 +42,7 @@ pub fn reach(pattern: &Path, path: &Path) -> Reach {
         for position in positions {
             if parts[position] == "**" {
                 next_positions.extend(skipping_globstars(&parts, position));
-            } else if is_like(&parts[position], &name) {
+            } else if matches_wildcard(&parts[position], &name) {
                 next_positions.extend(skipping_globstars(&parts, position + 1));
             }
         }

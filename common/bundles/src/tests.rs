@@ -108,7 +108,7 @@ fn an_upload_is_refused_over_its_limit_or_with_a_link_that_leads_out() {
         |max_size| Listing::of_workspace(source.path(), Bytes(max_size)).err().unwrap().to_string();
     assert!(error(4).contains("over the limit"));
     symlink("../other", source.path().join("out")).unwrap();
-    assert!(error(5).contains("the link out leads outside its folder, to ../other"));
+    assert!(error(5).contains("the link out leads outside its directory, to ../other"));
 }
 
 #[test]

@@ -65,7 +65,7 @@ impl Read for LimitedReader<'_> {
 }
 
 fn leads_outside(what: String) -> Error {
-    UserError::new(format!("{what} leads outside its folder")).into()
+    UserError::new(format!("{what} leads outside its directory")).into()
 }
 
 /// The path without any `.`, or an error if it is absolute or has `..`.
@@ -88,7 +88,7 @@ pub fn make_directories(root: &Path, path: &Path) -> Result<PathBuf, Error> {
             Ok(metadata) => {
                 let kind = if metadata.is_symlink() { "link" } else { "file" };
                 return Err(UserError::new(format!(
-                    "{} is a {kind}, where a folder is needed",
+                    "{} is a {kind}, where a directory is needed",
                     printable(&current)
                 ))
                 .into());
@@ -235,7 +235,7 @@ fn make_link(
             Ok(fs::hard_link(original, path).map_err(with_path(name))?)
         }
         _ => {
-            Err(UserError::new(format!("{} is not a file, a folder or a link", printable(name)))
+            Err(UserError::new(format!("{} is not a file, a directory or a link", printable(name)))
                 .into())
         }
     }

@@ -1,7 +1,7 @@
 //! The first contact with a cluster of which only a token is known.
 
 use remuda_common::{
-    auth::token::{Token, pin_of},
+    auth::token::{Token, certificate_pin},
     base::{error::UserError, secrets::Secret},
     protocol::{agent::ApiEndpoint, enrollment::ServerInfo},
 };
@@ -19,7 +19,9 @@ pub async fn fetch_server_info(url: &str) -> Result<ServerInfo, Error> {
 /// endpoint that trusts only that authority. The token's secret is not sent before then.
 pub async fn verify_server(token: &Token) -> Result<(ApiEndpoint, ServerInfo), Error> {
     let server = fetch_server_info(&token.url).await?;
-    if server.issuer != token.issuer() || server.authority.as_deref().map(pin_of) != token.pin {
+    if server.issuer != token.issuer()
+        || server.authority.as_deref().map(certificate_pin) != token.pin
+    {
         let message = format!(
             "the token is of another cluster than the one at {}, or that has a new authority",
             token.url
@@ -28,6 +30,6 @@ pub async fn verify_server(token: &Token) -> Result<(ApiEndpoint, ServerInfo), E
         return Err(Error::Refused(error));
     }
     let secret = Secret(token.to_string());
-    let endpoint = ApiEndpoint::to(token.url.clone(), server.authority.clone(), Some(secret));
+    let endpoint = ApiEndpoint::new(token.url.clone(), server.authority.clone(), Some(secret));
     Ok((endpoint, server))
 }

@@ -160,7 +160,7 @@ impl Credential {
     /// Where this machine reaches REST, with its token.
     pub fn endpoint(&self) -> ApiEndpoint {
         let mut endpoint =
-            ApiEndpoint::to(self.url.clone(), self.authority.clone(), Some(self.token()));
+            ApiEndpoint::new(self.url.clone(), self.authority.clone(), Some(self.token()));
         if let Some(enrollment) = &self.enrollment {
             endpoint.heads.clone_from(&enrollment.heads);
         }

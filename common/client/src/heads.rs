@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn the_head_that_works_is_remembered_first_and_one_that_has_left_is_forgotten() {
-        let heads = Heads::new(&ApiEndpoint::to("https://a".to_owned(), None, None));
+        let heads = Heads::new(&ApiEndpoint::new("https://a".to_owned(), None, None));
         heads.learn("https://b,https://a,https://c");
         heads.move_to_back(&"https://a/api/v1/jobs".parse().unwrap());
         heads.learn("https://a,https://b,https://c");
@@ -122,7 +122,7 @@ mod tests {
 
     #[test]
     fn a_tunnel_is_still_tried_first() {
-        let heads = Heads::new(&ApiEndpoint::to("https://localhost:9".to_owned(), None, None));
+        let heads = Heads::new(&ApiEndpoint::new("https://localhost:9".to_owned(), None, None));
         heads.learn("https://a,https://b");
         assert_eq!(Heads::new(&heads.endpoint()).first(), "https://localhost:9");
     }

@@ -11,7 +11,7 @@ pub const ENTRIES_PER_PAGE: usize = 10_000;
 words!(
     /// The result of an audited request. `failed` means that the coordinator had an error, so the
     /// change may or may not have been made.
-    Outcome {
+    AuditOutcome {
         Done = "done",
         Refused = "refused",
         Failed = "failed",
@@ -32,7 +32,7 @@ pub struct AuditEntry {
     pub action: String,
     /// The request's HTTP method and path.
     pub request: String,
-    pub outcome: Outcome,
+    pub outcome: AuditOutcome,
     /// What the request changed, or why it changed nothing.
     pub detail: Option<String>,
 }

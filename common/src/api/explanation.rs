@@ -31,7 +31,7 @@ pub struct Explanation {
     pub user_share: Option<Share>,
     /// The running jobs that are in the way, limited to those that will end first. They either fill
     /// the job's quota, or occupy the nodes that could run the job.
-    pub holders: Vec<Holder>,
+    pub holders: Vec<BlockingJob>,
     /// The total number of running jobs that are in the way, including any that `holders` leaves
     /// out.
     pub holder_count: usize,
@@ -141,7 +141,7 @@ impl From<PolicyReason> for Reason {
 
 /// A running job that holds resources which a waiting job needs.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct Holder {
+pub struct BlockingJob {
     pub job: JobId,
     pub user: UserName,
     pub nodes: Vec<NodeName>,
@@ -153,7 +153,7 @@ pub struct Holder {
     pub has_time_limit: bool,
 }
 
-impl Holder {
+impl BlockingJob {
     /// The words that follow the expected end wherever it is shown. Empty if the end is certain.
     pub fn end_caveat(&self) -> &'static str {
         if self.has_time_limit { "" } else { ", a guess" }

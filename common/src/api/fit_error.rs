@@ -105,7 +105,7 @@ pub enum Remedy {
 
 impl FitError {
     /// Whether the node is ruled out for the job, however few resources the job asks for.
-    pub fn rules_it_out(&self) -> bool {
+    pub fn rules_out_node(&self) -> bool {
         matches!(
             self,
             Self::Excluded

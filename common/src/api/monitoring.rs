@@ -150,7 +150,7 @@ pub struct LoggedEvent {
     /// The event's sequence number. Later events have higher numbers.
     pub number: u64,
     #[serde(flatten)]
-    pub news: ClusterEvent,
+    pub event: ClusterEvent,
 }
 
 pub const EVENTS_PER_PAGE: usize = 1000;

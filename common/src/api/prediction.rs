@@ -31,7 +31,7 @@ words!(
     /// What a prediction is based on. `same-name` is the user's earlier runs with the same name.
     /// `other-jobs` is the user's other jobs, which predict only the run time. `nothing` means that
     /// there is no suitable run.
-    Basis {
+    PredictionBasis {
         SameName = "same-name",
         OtherJobs = "other-jobs",
         Nothing = "nothing",
@@ -41,7 +41,7 @@ words!(
 /// What a job is likely to use. An estimate is null if no earlier run supports it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Prediction {
-    pub basis: Basis,
+    pub basis: PredictionBasis,
     /// The run time in seconds of the job or, for an array, of one task.
     pub total_s: Option<Estimate>,
     pub roles: Vec<RolePrediction>,
@@ -94,11 +94,11 @@ impl Prediction {
         let name = quoted(name);
         let runs = counted(self.total_s.as_ref().map_or(0, |total| total.runs), "run");
         match self.basis {
-            Basis::SameName => format!("From earlier runs named {name}."),
-            Basis::OtherJobs => format!(
+            PredictionBasis::SameName => format!("From earlier runs named {name}."),
+            PredictionBasis::OtherJobs => format!(
                 "No run named {name} has succeeded. The time is from {runs} of the same user's other jobs."
             ),
-            Basis::Nothing => "There is nothing to go by: no job of this user's with this name, or with this time limit, has succeeded.".to_owned(),
+            PredictionBasis::Nothing => "There is nothing to go by: no job of this user's with this name, or with this time limit, has succeeded.".to_owned(),
         }
     }
 

@@ -78,7 +78,7 @@ pub struct UsageQuery {
 #[derive(
     Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
 )]
-pub struct Consumer {
+pub struct UsageOwner {
     pub job: Option<JobId>,
     /// Set in place of `job` in the row of a booking. The jobs that ran in a booking are not
     /// charged again.
@@ -93,7 +93,7 @@ pub struct Consumer {
 #[derive(Debug, Default, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Usage {
     #[serde(flatten)]
-    pub consumer: Consumer,
+    pub consumer: UsageOwner,
     /// The GPU-hours that were held, from placement to exit, whether or not the GPUs were busy.
     pub gpu_hours: f64,
     /// The part of `gpu_hours` that was spent in attempts that were preempted.

@@ -34,7 +34,7 @@ pub struct Submission {
 
 impl Submission {
     /// A submission of `job` with no origin, and with every default.
-    pub fn of(job: JobSpec) -> Self {
+    pub fn new(job: JobSpec) -> Self {
         Self {
             job,
             origin: None,

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::api::shares::{Consumer, Usage, UsageBy};
+use crate::api::shares::{Usage, UsageBy, UsageOwner};
 
 const HOUR_COLUMNS: [&str; 5] =
     ["gpu_hours", "measured_gpu_hours", "used_gpu_hours", "preempted_gpu_hours", "cpu_hours"];
@@ -30,7 +30,7 @@ pub fn cells(
     escape: fn(String) -> String,
     decimals: usize,
 ) -> Vec<String> {
-    let Consumer { job, booking, name, user, class } = &usage.consumer;
+    let UsageOwner { job, booking, name, user, class } = &usage.consumer;
     let job = job.map(|id| id.to_string()).unwrap_or_default();
     let booking = booking.map(|id| id.to_string()).unwrap_or_default();
     let name = name.clone().map(escape).unwrap_or_default();

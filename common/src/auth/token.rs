@@ -41,12 +41,12 @@ pub struct Token {
 }
 
 /// The digest by which a token identifies a certificate authority, given the authority's PEM.
-pub fn pin_of(authority: &str) -> Digest {
+pub fn certificate_pin(authority: &str) -> Digest {
     Digest::of(authority.trim().as_bytes())
 }
 
 /// A token's public id: the first digits of the SHA-256 of its text.
-pub fn id_of(token: &str) -> String {
+pub fn token_id(token: &str) -> String {
     Digest::of(token.as_bytes()).to_string()[..ID_LENGTH].to_owned()
 }
 
@@ -125,7 +125,7 @@ mod tests {
             secret: [7; 24],
             issuer: [1; 6],
             expires_at: Some(Timestamp::from_millis(1_900_000_000_000)),
-            pin: Some(pin_of("PEM")),
+            pin: Some(certificate_pin("PEM")),
             url: "https://head:7460".to_owned(),
         }
     }

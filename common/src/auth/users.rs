@@ -66,7 +66,7 @@ pub struct UserRequest {
 
 /// The result of adding or changing a user.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct UserSet {
+pub struct UserSaved {
     #[serde(flatten)]
     pub user: User,
     /// True if the request created the account.
@@ -85,7 +85,7 @@ pub struct UserRemoved {
 }
 
 /// How long a token for joining a node or a login host is valid, by default.
-pub const JOIN_TOKEN_LIFE: Seconds = Seconds::days(1);
+pub const JOIN_TOKEN_TTL: Seconds = Seconds::days(1);
 
 words!(
     /// What a token is for. A `user` token acts as a user. A `node`, `login-host` or `head` token
@@ -106,9 +106,9 @@ words!(
 
 impl TokenKind {
     /// How long a token of this kind is valid if its creator does not say. `None` means no expiry.
-    pub fn life(self) -> Option<Seconds> {
+    pub fn default_ttl(self) -> Option<Seconds> {
         match self {
-            Self::Node | Self::LoginHost => Some(JOIN_TOKEN_LIFE),
+            Self::Node | Self::LoginHost => Some(JOIN_TOKEN_TTL),
             Self::Head => Some(Seconds::minutes(60)),
             Self::User | Self::Monitor => None,
         }
@@ -152,7 +152,7 @@ impl TokenView {
 
     /// Whether removing `user` revokes this token. That is so for the user's own tokens, and for
     /// the join tokens that the user created.
-    pub fn goes_with(&self, user: &UserName) -> bool {
+    pub fn is_revoked_with(&self, user: &UserName) -> bool {
         match self.kind {
             TokenKind::User => self.user.as_ref() == Some(user),
             TokenKind::Node | TokenKind::LoginHost | TokenKind::Head => self.created_by == *user,

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use crate::base::{
     error::{UserError, quoted},
     limits,
-    wildcard::is_like,
+    wildcard::matches_wildcard,
 };
 
 /// An HTTP or HTTPS URL. It is displayed without its login and query, which often hold a token.
@@ -46,8 +46,8 @@ impl WebUrl {
         let port = self.0.port_or_known_default().unwrap_or_default();
         let with_port = format!("{}:{port}", self.host());
         patterns.iter().map(|pattern| pattern.to_lowercase()).any(|pattern| {
-            is_like(&pattern, &with_port)
-                || (self.0.port().is_none() && is_like(&pattern, self.host()))
+            matches_wildcard(&pattern, &with_port)
+                || (self.0.port().is_none() && matches_wildcard(&pattern, self.host()))
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Patterns with `*` and `?`, for the names of nodes and hosts.
 
 /// Whether `name` matches `pattern`, in which `*` stands for any text and `?` for one character.
-pub fn is_like(pattern: &str, name: &str) -> bool {
+pub fn matches_wildcard(pattern: &str, name: &str) -> bool {
     // `matches[n]` says whether the pattern so far matches the first `n` bytes of the name.
     let mut matches = vec![false; name.len() + 1];
     matches[0] = true;

@@ -15,7 +15,7 @@ use crate::base::{
 };
 
 pub const MIN_CHUNK: usize = 512 << 10;
-pub const USUAL_CHUNK: usize = 1 << 20;
+pub const AVERAGE_CHUNK: usize = 1 << 20;
 pub const MAX_CHUNK: usize = 4 << 20;
 /// A SHA-256, and then a size in 4 bytes.
 const MANIFEST_ENTRY_BYTES: usize = 36;

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// A node reports at most this many cached images, and this many cached inputs.
-pub const MAX_TOLD: usize = 256;
+pub const MAX_CACHE_KEYS: usize = 256;
 
 /// Stands for one image or input, without showing monitoring tools whose or which it is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]

@@ -47,7 +47,7 @@ pub fn check_target(target: &Path, has_image: bool) -> Result<(), UserError> {
             || (!has_image && SYSTEM.iter().any(|system| target == Path::new(system)));
     if is_reserved {
         return Err(UserError::new(format!("nothing can be mounted at {}", target.display()))
-            .hint("choose a folder of its own, such as /data"));
+            .hint("choose a directory of its own, such as /data"));
     }
     Ok(())
 }
@@ -58,7 +58,7 @@ pub fn check_shareable(directory: &Path) -> Result<(), UserError> {
     let is_system = SYSTEM.iter().any(|system| directory == Path::new(system));
     if is_system || NEVER_SHARED.iter().any(|never| overlaps(directory, never)) {
         return Err(UserError::new(format!("{} cannot be shared with jobs", directory.display()))
-            .hint("it holds the node's system files or control sockets; share a data folder"));
+            .hint("it holds the node's system files or control sockets; share a data directory"));
     }
     Ok(())
 }
@@ -90,7 +90,7 @@ impl AllowList {
         }
         let roots: Vec<_> = self.0.iter().map(|root| root.display().to_string()).collect();
         let hint = if roots.is_empty() {
-            "no folder is shared with your jobs; ask an admin to share one".to_owned()
+            "no directory is shared with your jobs; ask an admin to share one".to_owned()
         } else {
             format!("jobs may use {}", roots.join(", "))
         };

@@ -40,7 +40,7 @@ const SET_FOR_EVERY_TASK: [&str; 15] = [
     "REMUDA_REMAINING_FILE",
 ];
 
-/// These describe the submitter's devices, login session or shell, none of which a task has.
+/// Variables that describe the submitter's devices, login session or shell, none of which a task has.
 const NOT_INHERITED: [&str; 18] = [
     "_",
     "CUDA_DEVICE_ORDER",

@@ -66,8 +66,11 @@ impl FromStr for InnerPath {
         let parts = Path::new(text).components().filter(|part| *part != Component::CurDir);
         if text.starts_with("~/") || parts.clone().any(|part| !matches!(part, Component::Normal(_)))
         {
-            return Err(UserError::new(format!("{} leads outside the job's folder", quoted(text)))
-                .hint("write a relative path with no `..`, such as `results/`"));
+            return Err(UserError::new(format!(
+                "{} leads outside the job's directory",
+                quoted(text)
+            ))
+            .hint("write a relative path with no `..`, such as `results/`"));
         }
         let path = PathBuf::from_iter(parts);
         directories::check_path(&Path::new("/").join(&path)).map(|()| Self(path))
@@ -211,7 +214,7 @@ impl fmt::Display for Git {
 
 impl Git {
     /// Where the repository is, if that is a directory on the node.
-    pub fn folder(&self) -> Option<&Path> {
+    pub fn directory(&self) -> Option<&Path> {
         Some(Path::new(self.url.strip_prefix("file://").unwrap_or(&self.url)))
             .filter(|path| path.is_absolute())
     }
@@ -229,7 +232,7 @@ impl Git {
         let is_known = match scheme {
             "https" | "http" | "ssh" | "git" => true,
             "" if authority.contains(':') => !url.contains("::"),
-            _ => self.folder().is_some_and(|folder| directories::check_path(folder).is_ok()),
+            _ => self.directory().is_some_and(|path| directories::check_path(path).is_ok()),
         };
         if is_known && url.len() <= limits::URL_BYTES && !url.contains(char::is_control) {
             return Ok(());
@@ -274,13 +277,13 @@ impl Files {
     }
 
     /// Whether the job brings files, and so starts in its workspace.
-    pub fn fill_a_workspace(&self) -> bool {
+    pub fn needs_workspace(&self) -> bool {
         self.workspace.is_some() || !self.inputs.is_empty()
     }
 
     /// The directory that a role's outputs and checkpoint are in, unless that is its workspace.
     pub fn shared_base<'a>(&self, role: &'a RoleSpec) -> Option<&'a Path> {
-        role.workdir.as_deref().filter(|_| !self.fill_a_workspace())
+        if self.needs_workspace() { None } else { role.workdir.as_deref() }
     }
 
     pub fn has_workspace(&self, role: &RoleSpec) -> bool {
@@ -354,7 +357,7 @@ impl Files {
         match &self.checkpoint {
             Some(Checkpoint::Shared(directory)) => directories::check_path(directory)?,
             Some(Checkpoint::Relative(directory)) if directory.is_top() => {
-                return Err(UserError::new("the checkpoint needs a folder of its own"));
+                return Err(UserError::new("the checkpoint needs a directory of its own"));
             }
             _ => {}
         }

@@ -127,7 +127,7 @@ impl Gang<'_> {
                     vec![
                         (
                             "PET_NNODES",
-                            format!("{}:{}", fixed + role.replicas, fixed + role.most_replicas()),
+                            format!("{}:{}", fixed + role.replicas, fixed + role.replica_limit()),
                         ),
                         // Losing a task costs one restart, and by default torchrun allows none.
                         ("PET_MAX_RESTARTS", "10".to_owned()),

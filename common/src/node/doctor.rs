@@ -34,7 +34,7 @@ impl Finding {
 
 /// What a nats-server reports about itself.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct BusFacts {
+pub struct NatsServerFacts {
     pub server: String,
     pub version: String,
     pub syncs_always: bool,

@@ -186,7 +186,7 @@ impl Gpu {
     }
 
     /// Why the GPU takes no new job, if it takes none.
-    pub fn hindrance(&self) -> Option<&String> {
+    pub fn unavailable_reason(&self) -> Option<&String> {
         self.fault.as_ref().or(self.withheld.as_ref())
     }
 

@@ -14,8 +14,8 @@ use utoipa::ToSchema;
 pub struct Points(pub i32);
 
 impl Points {
-    pub const LEAST: Self = Self::whole(-10);
-    pub const MOST: Self = Self::whole(10);
+    pub const MIN: Self = Self::whole(-10);
+    pub const MAX: Self = Self::whole(10);
     pub const MAX_THROTTLE: Self = Self::whole(1000);
 
     pub const fn whole(points: i32) -> Self {

@@ -2,12 +2,12 @@
 
 words!(NodeState {
     Ready = "ready",
-    /// It takes no new job, and still runs some.
+    /// The node takes no new job, and still runs some.
     Draining = "draining",
     Drained = "drained",
-    /// It answers, but can start no job.
+    /// The node answers, but can start no job.
     Faulty = "faulty",
-    /// It has been silent for a while. Its jobs may well be running.
+    /// The node has been silent for a while. Its jobs may well be running.
     Suspect = "suspect",
     Lost = "lost",
 });

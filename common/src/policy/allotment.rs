@@ -13,14 +13,14 @@ use crate::{
 
 /// The values of an allotment that a class or a user sets. `None` inherits the value.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Overrides {
+pub struct AllotmentOverrides {
     pub gpus: Option<Gpus>,
     pub gpu_memory: Option<Bytes>,
     pub cpus: Option<Cpus>,
     pub memory: Option<Bytes>,
 }
 
-impl Overrides {
+impl AllotmentOverrides {
     /// Whether any value is overridden.
     pub fn is_stated(self) -> bool {
         self != Self::default()
@@ -39,15 +39,15 @@ impl Overrides {
 
 /// The policy's settings for one user.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct UserTerms {
+pub struct UserSettings {
     /// The class of the user's jobs that name none.
     pub class: Option<ClassName>,
     /// Overrides both the top-level allotment and the class's.
-    pub allotment: Overrides,
+    pub allotment: AllotmentOverrides,
 }
 
 impl Policy {
-    fn overrides_of(&self, user: &UserName) -> Overrides {
+    fn overrides_of(&self, user: &UserName) -> AllotmentOverrides {
         self.users.get(user).map(|terms| terms.allotment).unwrap_or_default()
     }
 
@@ -60,7 +60,7 @@ impl Policy {
 
     /// The values of the allotment that are set for `user` personally. They limit the user's total
     /// across all classes.
-    pub fn own_allotment(&self, user: &UserName) -> Resources {
+    pub fn personal_allotment(&self, user: &UserName) -> Resources {
         self.overrides_of(user).applied_to(Resources::default())
     }
 

@@ -21,12 +21,12 @@ const MAX_NAMED_NODES: usize = 2 * limits::HOSTS;
 pub struct PolicyError {
     /// The dotted path of the key. Empty if the error is about the policy as a whole.
     pub key: String,
-    pub mistake: UserError,
+    pub error: UserError,
 }
 
 impl PolicyError {
     fn new(key: impl Into<String>, error: UserError) -> Self {
-        Self { key: key.into(), mistake: error }
+        Self { key: key.into(), error }
     }
 
     /// The error for a node that two pools both select.
@@ -159,7 +159,7 @@ impl Policy {
     /// Fails if `pool` is its own ancestor.
     fn check_no_cycle(&self, pool: &PoolName) -> Result<(), UserError> {
         let mut chain = vec![pool.as_str()];
-        for ancestor in self.lineage(pool).skip(1) {
+        for ancestor in self.pool_and_ancestors(pool).skip(1) {
             chain.push(ancestor.as_str());
             if ancestor == pool {
                 return Err(UserError::new(format!(
@@ -176,15 +176,15 @@ impl Policy {
         let max_penalty = Points::whole(-20);
         let zero = Points(0);
         for (key, value, min, max) in [
-            ("success", scores.success, zero, Points::MOST),
+            ("success", scores.success, zero, Points::MAX),
             ("node_fault", scores.node_fault, max_penalty, zero),
             ("refused_connection", scores.refused_connection, max_penalty, zero),
             ("timeout", scores.timeout, max_penalty, zero),
             ("slow_start", scores.slow_start, max_penalty, zero),
-            ("in_flight", scores.in_flight, Points::LEAST, zero),
-            ("cached", scores.cached, zero, Points::MOST),
+            ("in_flight", scores.in_flight, Points::MIN, zero),
+            ("cached", scores.cached, zero, Points::MAX),
             ("throttle", scores.throttle, zero, Points::MAX_THROTTLE),
-            ("back_off_base", scores.back_off_base, Points::whole(1), Points::MOST),
+            ("back_off_base", scores.back_off_base, Points::whole(1), Points::MAX),
         ] {
             check_range(&format!("scores.{key}"), value, min, max)?;
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Groups, Member, Overrides, Policy, keys::unknown};
+use super::{AllotmentOverrides, Groups, Member, Policy, keys::unknown};
 use crate::{
     base::{
         error::UserError,
@@ -49,7 +49,7 @@ pub struct Class {
     /// How much all the class's jobs may hold together. A value of 0 means unlimited.
     pub quota: Resources,
     /// A separate allotment for each user, which counts only their work in this class.
-    pub allotment: Overrides,
+    pub allotment: AllotmentOverrides,
     pub brakes: Brakes,
     pub packing: Packing,
     pub idle: Idle,
@@ -79,7 +79,7 @@ impl Default for Class {
             accounts: Vec::new(),
             qos: Vec::new(),
             quota: Resources::default(),
-            allotment: Overrides::default(),
+            allotment: AllotmentOverrides::default(),
             packing: Packing::default(),
             idle: Idle::default(),
             brakes: Brakes {
@@ -174,7 +174,7 @@ impl Policy {
 
     /// The class of a job that names none. The user's own `class` setting comes first, then the
     /// fair-share class that lists the user if there is exactly one, and then the default class.
-    pub fn usual_class(&self, user: &UserName, groups: &Groups) -> &ClassName {
+    pub fn default_class_of(&self, user: &UserName, groups: &Groups) -> &ClassName {
         if let Some(class) = self.users.get(user).and_then(|terms| terms.class.as_ref()) {
             return class;
         }

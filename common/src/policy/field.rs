@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use toml::Value;
 
-use super::{Choice, ClassPolicy, Groups, Member, Order, Placement, Preempt};
+use super::{ClassPolicy, Groups, Member, NodeChoice, Order, Placement, Preempt};
 use crate::{
     base::{
         error::{UserError, quoted},
@@ -138,7 +138,7 @@ fn parse_set<T: Ord>(
 // Single values.
 
 field!(
-    Choice, Order, Placement, Preempt, ClassPolicy, ClassName, PoolName;
+    NodeChoice, Order, Placement, Preempt, ClassPolicy, ClassName, PoolName;
     |text| text.parse()?;
     |value| value.to_string()
 );

@@ -20,13 +20,13 @@ use crate::base::{
 
 /// The line number of each dotted key in a policy file.
 #[derive(Debug, Default, Clone)]
-pub struct Lines(BTreeMap<String, usize>);
+pub struct KeyLines(BTreeMap<String, usize>);
 
-impl Lines {
+impl KeyLines {
     /// Adds the key and its line number to an error. If the file does not have the key, the line is
     /// that of the nearest table around the key.
-    pub fn place(&self, policy_error: PolicyError) -> UserError {
-        let mut error = policy_error.mistake;
+    pub fn locate(&self, policy_error: PolicyError) -> UserError {
+        let mut error = policy_error.error;
         if !policy_error.key.is_empty() {
             error = error.at(&policy_error.key);
         }
@@ -70,7 +70,7 @@ pub(super) fn as_text(value: &Value) -> Result<String, UserError> {
 struct Reader {
     /// The byte offset of each newline in the document.
     line_ends: Vec<usize>,
-    lines: Lines,
+    lines: KeyLines,
 }
 
 impl Reader {
@@ -128,12 +128,12 @@ fn read_field(field: &mut dyn Field, stated: Spanned<DeValue<'_>>) -> Result<(),
 impl Policy {
     /// Parses a policy file, and runs every check that needs no cluster. A key that `text` leaves
     /// out gets its default.
-    pub fn read(text: &str) -> Result<(Self, Lines), UserError> {
+    pub fn read(text: &str) -> Result<(Self, KeyLines), UserError> {
         if text.len() > limits::POLICY.length() {
             return Err(UserError::new(format!("a policy is at most {}", limits::POLICY)));
         }
         let line_ends = text.match_indices('\n').map(|(offset, _)| offset).collect();
-        let mut reader = Reader { line_ends, lines: Lines::default() };
+        let mut reader = Reader { line_ends, lines: KeyLines::default() };
         let stated = DeTable::parse(text).map_err(|error| {
             let line = reader.line(error.span().map_or(0, |span| span.start));
             UserError::new(format!("line {line}: {}", error.message()))
@@ -145,7 +145,7 @@ impl Policy {
         if policy.classes.is_empty() {
             policy.classes = Self::default().classes;
         }
-        policy.check().map_err(|error| reader.lines.place(error))?;
+        policy.check().map_err(|error| reader.lines.locate(error))?;
         Ok((policy, reader.lines))
     }
 }

@@ -37,7 +37,7 @@ impl Default for Health {
 
 impl Health {
     /// How serious `fault` is under this policy.
-    pub fn gravity(&self, fault: GpuFault) -> Severity {
+    pub fn severity(&self, fault: GpuFault) -> Severity {
         match fault {
             GpuFault::Xid(xid) if self.quarantine_xids.contains(&xid) => Severity::Quarantine,
             GpuFault::Xid(xid) if self.fail_job_xids.contains(&xid) => Severity::Contained,

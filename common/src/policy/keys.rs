@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Access, Brakes, Class, Health, Idle, Overrides, Packing, Policy, Pool, Scores, UserTerms,
-    field::Field,
+    Access, AllotmentOverrides, Brakes, Class, Health, Idle, Packing, Policy, Pool, Scores,
+    UserSettings, field::Field,
 };
 use crate::{
     base::error::{UserError, closest, quoted},
@@ -141,8 +141,8 @@ table!(Packing { values: [by_use, under_percent, overlap] });
 table!(Idle { values: [warn_after, stop_after, below_percent] });
 table!(Brakes { values: [initial_cap, prove_after, doubling, predict, fudge] });
 table!(Resources { values: [gpus, gpu_memory, cpus, memory] });
-table!(Overrides { values: [gpus, gpu_memory, cpus, memory] });
-table!(UserTerms { values: [class], tables: [allotment] });
+table!(AllotmentOverrides { values: [gpus, gpu_memory, cpus, memory] });
+table!(UserSettings { values: [class], tables: [allotment] });
 
 /// The tables whose keys are names that the admin chooses: pools, classes and users.
 impl<Name, T> Table for BTreeMap<Name, T>

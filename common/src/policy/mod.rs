@@ -34,14 +34,14 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     access::{Access, Groups, Member},
-    allotment::{Overrides, UserTerms},
+    allotment::{AllotmentOverrides, UserSettings},
     check::PolicyError,
     class::{Brakes, Class, ClassPolicy, Idle, Packing},
-    file::Lines,
+    file::KeyLines,
     health::Health,
     pool::Pool,
     requests::{PolicyEffect, PolicyFile, PolicySetting, PolicyView},
-    scores::{Choice, Scores},
+    scores::{NodeChoice, Scores},
     selector::Selector,
 };
 use crate::{
@@ -86,7 +86,7 @@ pub struct Policy {
     /// Always includes the default pool.
     pub pools: BTreeMap<PoolName, Pool>,
     pub classes: BTreeMap<ClassName, Class>,
-    pub users: BTreeMap<UserName, UserTerms>,
+    pub users: BTreeMap<UserName, UserSettings>,
 }
 
 impl Default for Policy {

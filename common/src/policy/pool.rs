@@ -23,7 +23,10 @@ pub struct Pool {
 
 impl Policy {
     /// Yields `pool`, then its parent, and so on. The iterator ends even if the pools form a cycle.
-    pub fn lineage<'a>(&'a self, pool: &'a PoolName) -> impl Iterator<Item = &'a PoolName> {
+    pub fn pool_and_ancestors<'a>(
+        &'a self,
+        pool: &'a PoolName,
+    ) -> impl Iterator<Item = &'a PoolName> {
         let parent = |pool: &&PoolName| self.pools.get(*pool)?.parent.as_ref();
         std::iter::successors(Some(pool), parent).take(self.pools.len() + 1)
     }
@@ -32,7 +35,7 @@ impl Policy {
     pub fn permits(&self, class: &Class, pool: &PoolName) -> bool {
         self.pools.contains_key(pool)
             && self
-                .lineage(pool)
+                .pool_and_ancestors(pool)
                 .any(|ancestor| *ancestor == class.pool || class.other_pools.contains(ancestor))
     }
 }

@@ -9,7 +9,7 @@ use crate::{base::units::Seconds, job::ending::StartFailureKind, node::score::Po
 pub struct Scores {
     /// If false, every node's learnt score is neutral, and no node backs off.
     pub learn: bool,
-    pub choice: Choice,
+    pub choice: NodeChoice,
     pub success: Points,
     pub node_fault: Points,
     pub refused_connection: Points,
@@ -39,7 +39,7 @@ impl Default for Scores {
     fn default() -> Self {
         Self {
             learn: true,
-            choice: Choice::Best,
+            choice: NodeChoice::Best,
             success: Points(100),
             node_fault: Points::whole(-3),
             refused_connection: Points::whole(-4),
@@ -60,7 +60,7 @@ impl Default for Scores {
 
 impl Scores {
     /// The points that a node gets for a failed start.
-    pub fn for_lapse(&self, failure: StartFailureKind) -> Points {
+    pub fn for_start_failure(&self, failure: StartFailureKind) -> Points {
         match failure {
             StartFailureKind::Fault => self.node_fault,
             StartFailureKind::RefusedConnection => self.refused_connection,
@@ -71,7 +71,7 @@ impl Scores {
 
 words!(
     /// How the nodes' scores affect placement.
-    Choice {
+    NodeChoice {
         /// Always takes the best node.
         Best = "best",
         /// Draws a node at random, weighted by its score.

@@ -9,7 +9,7 @@ use crate::{
         hostlist,
         ids::NodeName,
         limits,
-        wildcard::is_like,
+        wildcard::matches_wildcard,
     },
     node::inventory::Labels,
 };
@@ -57,7 +57,8 @@ impl Selector {
     }
 
     fn matches_name(&self, name: &str) -> bool {
-        self.names.contains(name) || self.patterns.iter().any(|pattern| is_like(pattern, name))
+        self.names.contains(name)
+            || self.patterns.iter().any(|pattern| matches_wildcard(pattern, name))
     }
 
     pub(super) fn matches_labels(&self, labels: &Labels) -> bool {
@@ -65,7 +66,7 @@ impl Selector {
             && self.labels.iter().all(|(key, value)| labels.get(key) == Some(value))
     }
 
-    pub fn takes(&self, node: &NodeName, labels: &Labels) -> bool {
+    pub fn selects(&self, node: &NodeName, labels: &Labels) -> bool {
         self.matches_name(node.as_str()) || self.matches_labels(labels)
     }
 }

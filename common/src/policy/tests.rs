@@ -153,7 +153,8 @@ fn allotments_apply_in_the_order_user_class_cluster() {
         [8, 2, 0].map(Gpus::whole)
     );
     assert_eq!(
-        policy.classes[policy.usual_class(&"ann".parse().unwrap(), &Default::default())].policy,
+        policy.classes[policy.default_class_of(&"ann".parse().unwrap(), &Default::default())]
+            .policy,
         ClassPolicy::FairShare
     );
 }
@@ -164,8 +165,8 @@ fn a_pool_selects_nodes_by_name_pattern_or_label() {
     let selector = Selector::new(pool).unwrap();
     let fast = [("tier".into(), "fast".into())].into();
     let by_name = ["gpu05", "gpu03", "dgx-a-b-1", "dgx--1", "dgx-a-12"]
-        .map(|node| selector.takes(&node.parse().unwrap(), &Labels::default()));
+        .map(|node| selector.selects(&node.parse().unwrap(), &Labels::default()));
     assert_eq!(by_name, [true, false, true, true, false]);
-    assert!(selector.takes(&"gpu03".parse().unwrap(), &fast));
+    assert!(selector.selects(&"gpu03".parse().unwrap(), &fast));
     assert_eq!(pool.quantum, Bytes::mib(1536));
 }

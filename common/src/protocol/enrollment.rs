@@ -14,18 +14,18 @@ use crate::base::{
 
 /// The version of the protocol between coordinators and agents. A release raises it by at most one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Protocol(pub u32);
+pub struct ProtocolVersion(pub u32);
 
-impl Protocol {
+impl ProtocolVersion {
     pub const CURRENT: Self = Self(2);
 
     /// Whether the two versions can work together, which adjacent versions can.
-    pub fn suits(self, other: Self) -> bool {
+    pub fn is_compatible_with(self, other: Self) -> bool {
         self.0.abs_diff(other.0) <= 1
     }
 }
 
-impl Default for Protocol {
+impl Default for ProtocolVersion {
     fn default() -> Self {
         Self::CURRENT
     }
@@ -35,19 +35,19 @@ impl Default for Protocol {
 /// if it cannot read the rest.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Release {
-    pub protocol: Protocol,
+    pub protocol: ProtocolVersion,
     pub version: String,
 }
 
 impl Release {
     /// The release of this program.
-    pub fn own() -> Self {
-        Self { protocol: Protocol::CURRENT, version: crate::VERSION.to_owned() }
+    pub fn current() -> Self {
+        Self { protocol: ProtocolVersion::CURRENT, version: crate::VERSION.to_owned() }
     }
 
     /// Fails if a machine with this release cannot work with `coordinator`.
     pub fn check_against(&self, coordinator: &Self) -> Result<(), UserError> {
-        if self.protocol.suits(coordinator.protocol) {
+        if self.protocol.is_compatible_with(coordinator.protocol) {
             return Ok(());
         }
         let older =
@@ -68,7 +68,7 @@ impl fmt::Display for Release {
 /// The maximum difference between a machine's clock and the coordinator's.
 pub const MAX_SKEW: Seconds = Seconds::minutes(5);
 /// The hint for an error about clock skew.
-pub const SET_THE_CLOCK: &str = "set the one that is wrong, as with `timedatectl set-ntp true`";
+pub const CLOCK_SKEW_HINT: &str = "set the one that is wrong, as with `timedatectl set-ntp true`";
 
 /// Describes how `clock` differs from `reference`, such as `13h ahead of`. Returns `None` if the
 /// difference is within [`MAX_SKEW`].
@@ -103,7 +103,7 @@ impl ServerInfo {
     pub fn check_clock(&self, now: Timestamp) -> Result<(), UserError> {
         let Some(skew) = skew(now, self.time) else { return Ok(()) };
         Err(UserError::new(format!("this machine's clock is {skew} the coordinator's"))
-            .hint(SET_THE_CLOCK))
+            .hint(CLOCK_SKEW_HINT))
     }
 }
 

@@ -42,7 +42,7 @@ impl HeadId {
     }
 
     /// Whether this is the id of the head that created the cluster.
-    pub fn is_founders(&self) -> bool {
+    pub fn is_first_head(&self) -> bool {
         !self.0.contains('-')
     }
 }
@@ -93,7 +93,7 @@ impl Roster {
     }
 
     /// Whether there are enough heads to replicate the streams, and that has not been done yet.
-    pub fn is_ready_to_grow(&self) -> bool {
+    pub fn is_ready_to_replicate(&self) -> bool {
         self.group.is_some() && !self.is_replicated
     }
 }

@@ -49,13 +49,13 @@ pub const DESIRED: PerNode = PerNode("remuda.control.desired");
 /// The leader asks an agent for part of a log.
 pub const LOG: PerNode = PerNode("remuda.control.log");
 /// The leader asks an agent to open an interactive session to an attempt.
-pub const DIAL: PerNode = PerNode("remuda.control.dial");
+pub const SESSION: PerNode = PerNode("remuda.control.dial");
 /// The leader sends an agent a command.
-pub const ERRAND: PerNode = PerNode("remuda.control.errand");
+pub const COMMAND: PerNode = PerNode("remuda.control.errand");
 /// The prefix of the subjects on which an agent receives replies.
 pub const NODE_INBOX: PerNode = PerNode("_INBOX.node");
 /// A coordinator that has just started asks every agent to report.
 pub const ROLL_CALL: &str = "remuda.control.roll-call";
 /// The leader's heartbeat, in a cluster with several heads. An agent that stops receiving it knows
 /// that its NATS server may be cut off from the others.
-pub const PULSE: &str = "remuda.control.pulse";
+pub const LEADER_HEARTBEAT: &str = "remuda.control.pulse";

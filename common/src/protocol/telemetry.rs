@@ -18,7 +18,7 @@ use crate::{
         state::{GpuState, NodeState},
     },
     policy::share::Share,
-    protocol::enrollment::Protocol,
+    protocol::enrollment::ProtocolVersion,
 };
 
 /// The version of these messages. It rises only when a key changes its meaning. New keys may be
@@ -36,7 +36,7 @@ pub struct Heartbeat {
     pub version: String,
     /// The version of the protocol that the agent uses with the coordinator.
     #[schema(value_type = u32)]
-    pub protocol: Protocol,
+    pub protocol: ProtocolVersion,
     pub agent: AgentId,
     pub inventory: Inventory,
 }
@@ -91,7 +91,7 @@ pub struct GpuReading {
     /// For a MIG slice, the ids of its GPU instance and its compute instance.
     pub instance: Option<[u32; 2]>,
     #[serde(flatten)]
-    pub vitals: ExtendedMetrics,
+    pub extended: ExtendedMetrics,
     /// The readings that could not be taken, each with the cause.
     pub unread: Vec<String>,
 }
@@ -108,7 +108,7 @@ impl GpuReading {
             power_watts: None,
             processes: None,
             instance: None,
-            vitals: ExtendedMetrics::default(),
+            extended: ExtendedMetrics::default(),
             unread: Vec::new(),
         }
     }

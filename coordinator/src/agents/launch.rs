@@ -12,7 +12,7 @@ use remuda_common::{
         slurm::{Allocation, Output},
         spec::RoleSpec,
     },
-    protocol::agent::{Launch, LaunchAnswer, Main, Network, Staging},
+    protocol::agent::{InitMode, Launch, LaunchReply, Network, Staging},
 };
 use remuda_scheduler::{Attempt, Job};
 
@@ -36,26 +36,21 @@ type Refusal = String;
 
 /// What a task runs, which differs for the tasks of a Slurm script.
 struct Program {
-    main: Main,
+    main: InitMode,
     variables: Vec<(String, String)>,
     output: Option<Output>,
 }
 
 impl LaunchBuilder {
     /// Returns `None` if the attempt is not live on this node.
-    pub fn answer(
-        &self,
-        cluster: &Cluster,
-        node: &NodeName,
-        id: AttemptId,
-    ) -> Option<LaunchAnswer> {
+    pub fn answer(&self, cluster: &Cluster, node: &NodeName, id: AttemptId) -> Option<LaunchReply> {
         let (job, attempt) = cluster.scheduler().state().live_attempt(id)?;
         if attempt.grant.node != *node {
             return None;
         }
         Some(match self.build(cluster, job, attempt) {
-            Ok(launch) => LaunchAnswer::Go(launch.into()),
-            Err(refusal) => LaunchAnswer::Refused(refusal),
+            Ok(launch) => LaunchReply::Accepted(launch.into()),
+            Err(refusal) => LaunchReply::Refused(refusal),
         })
     }
 
@@ -114,7 +109,7 @@ impl LaunchBuilder {
             }),
             main: program.main,
             staging,
-            link: self.endpoints.with_token(self.vault.attempt_token(attempt.id)),
+            endpoint: self.endpoints.with_token(self.vault.attempt_token(attempt.id)),
             is_traced: spec.trace,
         })
     }
@@ -127,7 +122,7 @@ impl LaunchBuilder {
             appends: attempt.id.number > 1,
         });
         let Some(batch) = spec.slurm.as_deref() else {
-            let main = if spec.shell { Main::Terminal } else { Main::Command };
+            let main = if spec.shell { InitMode::Terminal } else { InitMode::Command };
             let variables = gang.frameworks().into_iter().collect();
             return Program { main, variables, output: stated_output };
         };
@@ -143,7 +138,7 @@ impl LaunchBuilder {
         // Only the first task runs the script. The others wait for its `srun` steps.
         let runs_script = gang.peers.first() == Some(gang.own);
         Program {
-            main: Main::Slurm {
+            main: InitMode::Slurm {
                 script: runs_script.then(|| (batch.script.clone(), batch.arguments.clone())),
                 step_key: self.vault.step_key(job.id),
                 warning: batch.warning,
@@ -172,8 +167,8 @@ impl LaunchBuilder {
             files: spec.files.of_task(job.id, first_job, role, gang.own.index, job.is_array()),
             git_login,
             largest_checkpoint: self.config.store.largest_checkpoint,
-            job_goes_on: gang.peers.len() > 1 || job.stage < spec.last_stage(),
-            owes_outputs: spec.last_stage() == 0
+            saves_checkpoint_on_success: gang.peers.len() > 1 || job.stage < spec.last_stage(),
+            must_produce_outputs: spec.last_stage() == 0
                 && first_awaited.is_none_or(|first| first == gang.own),
         })
     }

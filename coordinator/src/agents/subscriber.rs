@@ -8,8 +8,8 @@ use futures_util::StreamExt;
 use remuda_common::{
     base::ids::{AttemptId, NodeName},
     protocol::{
-        agent::{LaunchAnswer, Report},
-        enrollment::{Protocol, Release, skew},
+        agent::{LaunchReply, Report},
+        enrollment::{ProtocolVersion, Release, skew},
         subjects::{self, PerNode},
         telemetry::Heartbeat,
     },
@@ -96,9 +96,11 @@ async fn on_heartbeat(leader: &Handle, message: &Message) -> Result<(), Unavaila
     let Some(node) = subjects::HEARTBEAT.node_in(&message.subject) else { return Ok(()) };
     let heartbeat = serde_json::from_slice::<Heartbeat>(&message.payload);
     // The heartbeat of a distant release may be unreadable, and still says which release that is.
-    if !heartbeat.as_ref().is_ok_and(|heartbeat| heartbeat.protocol.suits(Protocol::CURRENT))
+    if !heartbeat
+        .as_ref()
+        .is_ok_and(|heartbeat| heartbeat.protocol.is_compatible_with(ProtocolVersion::CURRENT))
         && let Some((_, release)) = decode::<Release>(subjects::HEARTBEAT, message)
-        && let Err(error) = release.check_against(&Release::own())
+        && let Err(error) = release.check_against(&Release::current())
     {
         return leader.on_incompatible_agent(node, error).await;
     }
@@ -120,7 +122,7 @@ async fn on_report(
     message: &Message,
 ) -> Result<(), Unavailable> {
     if let Some((node, report)) = decode::<Report>(subjects::REPORT, message)
-        && report.protocol.suits(Protocol::CURRENT)
+        && report.protocol.is_compatible_with(ProtocolVersion::CURRENT)
     {
         logs.collect(&node, &report.logs);
         leader.on_report(node, report).await?;
@@ -182,5 +184,5 @@ async fn on_launch_request(
         }
         Err(error) => error.to_string(),
     };
-    bus.publish(reply_subject, &LaunchAnswer::Refused(refusal)).await;
+    bus.publish(reply_subject, &LaunchReply::Refused(refusal)).await;
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
     auth::{
-        token::{ID_LENGTH, Token, pin_of},
+        token::{ID_LENGTH, Token, certificate_pin},
         users::{TokenKind, TokenView, User},
     },
     base::{
@@ -65,7 +65,7 @@ impl TokenIssuer {
         let mut secret = [0; 24];
         secret.copy_from_slice(&Sha256::digest(random_secret())[..24]);
         let issuer = self.issuer;
-        let pin = self.authority.as_deref().map(pin_of);
+        let pin = self.authority.as_deref().map(certificate_pin);
         let url = self.url.clone();
         Token { kind, secret, issuer, expires_at, pin, url }.to_string()
     }
@@ -188,7 +188,7 @@ impl Accounts {
                 self.removed.insert(name.clone());
                 let tokens: Vec<_> = self
                     .tokens()
-                    .filter(|(_, view)| view.goes_with(name))
+                    .filter(|(_, view)| view.is_revoked_with(name))
                     .map(|(hash, _)| hash.clone())
                     .collect();
                 for hash in &tokens {
@@ -237,7 +237,7 @@ pub(crate) fn check_identity(identity: &Identity, allow_root: bool) -> Result<()
     match home {
         // The home goes into the container's /etc/passwd, where a colon separates fields.
         Some(home) if home.to_string_lossy().contains(':') => {
-            Err(UserError::new("a home folder cannot have `:` in its path"))
+            Err(UserError::new("a home directory cannot have `:` in its path"))
         }
         Some(home) => check_shareable(home),
         None => Ok(()),

@@ -227,11 +227,11 @@ impl Keys {
     ) -> anyhow::Result<String> {
         let publishes =
             [subjects::HEARTBEAT, subjects::NODE_USAGE, subjects::REPORT, subjects::LAUNCH];
-        let subscribes = [subjects::DESIRED, subjects::LOG, subjects::DIAL, subjects::ERRAND];
+        let subscribes = [subjects::DESIRED, subjects::LOG, subjects::SESSION, subjects::COMMAND];
         let mut subscribes = subscribes.map(|family| family.of(node)).to_vec();
         subscribes.extend([
             subjects::ROLL_CALL.to_owned(),
-            subjects::PULSE.to_owned(),
+            subjects::LEADER_HEARTBEAT.to_owned(),
             format!("{}.>", subjects::NODE_INBOX.of(node)),
         ]);
         let permissions = json!({

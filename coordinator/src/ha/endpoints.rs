@@ -16,7 +16,7 @@ pub(crate) struct Endpoints {
 impl Endpoints {
     /// An endpoint for the holder of `token`. It lists this head first.
     pub fn with_token(&self, token: Secret) -> ApiEndpoint {
-        let mut endpoint = ApiEndpoint::to(self.url.clone(), self.authority.clone(), Some(token));
+        let mut endpoint = ApiEndpoint::new(self.url.clone(), self.authority.clone(), Some(token));
         let roster = &self.membership.get().roster;
         if roster.is_shared() {
             endpoint.heads = roster.urls();

@@ -71,7 +71,7 @@ impl Membership {
             return Ok(());
         }
         Err(UserError::new("this head has been removed from its cluster").hint(
-            "stop its services; to join it again, first delete its folders `coordinator` and `nats`",
+            "stop its services; to join it again, first delete its directories `coordinator` and `nats`",
         ))
     }
 

@@ -61,7 +61,7 @@ impl Migration {
         loop {
             let roster = rosters.borrow_and_update().clone();
             self.membership.on_roster(&roster).await?;
-            if !roster.is_ready_to_grow() {
+            if !roster.is_ready_to_replicate() {
                 rosters.changed().await.context("the leader has stopped")?;
                 continue;
             }
@@ -83,7 +83,7 @@ impl Migration {
         clock: Clock,
     ) -> Result<(), RunError> {
         let roster = &replica.registry.roster;
-        if !roster.is_ready_to_grow() || self.check_readiness(roster).await.is_err() {
+        if !roster.is_ready_to_replicate() || self.check_readiness(roster).await.is_err() {
             return Ok(());
         }
         self.status.set_trouble(MOVING);

@@ -135,7 +135,7 @@ impl Peers {
                 "two heads do not outlast a failure; `remuda token create --head` and `remuda join --head` add a third".to_owned(),
             );
         }
-        if roster.is_ready_to_grow()
+        if roster.is_ready_to_replicate()
             && let Some(blocker) = &*lock(&self.migration_blocker)
         {
             problems.push(format!("the store cannot move to three heads yet: {blocker}"));

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use remuda_common::{
-    api::shares::{Consumer, Usage, UsageBy},
+    api::shares::{Usage, UsageBy, UsageOwner},
     base::{
         ids::{BookingId, JobId},
         time::Timestamp,
@@ -103,7 +103,7 @@ fn query(by: UsageBy) -> String {
 }
 
 pub(super) fn add(index: &Connection, spent: &UsageRecord) -> IndexResult<()> {
-    let Consumer { job, booking, name, user, class } = &spent.consumer;
+    let UsageOwner { job, booking, name, user, class } = &spent.consumer;
     let [measured, used] = spent.gpu_use();
     let values = params![
         i64::try_from(spent.ordinal)?,
@@ -143,10 +143,10 @@ pub(super) fn attempts(
     rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect()
 }
 
-fn consumer(row: &Row<'_>) -> IndexResult<Consumer> {
+fn consumer(row: &Row<'_>) -> IndexResult<UsageOwner> {
     let id = |column| row.get::<_, Option<i64>>(column);
     let text = |column| row.get::<_, Option<String>>(column);
-    Ok(Consumer {
+    Ok(UsageOwner {
         job: id(0)?.map(|id| JobId(id.cast_unsigned())),
         booking: id(1)?.map(|id| BookingId(id.cast_unsigned())),
         name: text(2)?,
@@ -168,7 +168,7 @@ pub(super) fn usage(
         until.millis(),
         i64::try_from(unrecorded.after_ordinal)?
     ])?;
-    let mut sums = BTreeMap::<Consumer, [f64; 5]>::new();
+    let mut sums = BTreeMap::<UsageOwner, [f64; 5]>::new();
     let mut add = |consumer, parts: [f64; 5]| {
         let sum = sums.entry(consumer).or_default();
         for (sum, part) in sum.iter_mut().zip(parts) {
@@ -188,8 +188,8 @@ pub(super) fn usage(
         let preempted = f64::from(u8::from(spent.was_preempted()));
         let [measured, used] = spent.gpu_use();
         let consumer = match by {
-            UsageBy::User => Consumer { user: spent.consumer.user, ..Consumer::default() },
-            UsageBy::Class => Consumer { class: spent.consumer.class, ..Consumer::default() },
+            UsageBy::User => UsageOwner { user: spent.consumer.user, ..UsageOwner::default() },
+            UsageBy::Class => UsageOwner { class: spent.consumer.class, ..UsageOwner::default() },
             UsageBy::Job => spent.consumer,
         };
         let cpus = charge.cpus.0 as f64 * ms;
@@ -233,10 +233,10 @@ mod tests {
                 let name = |prefix, count| format!("{prefix}{}", ordinal % count);
                 UsageRecord {
                     ordinal: ordinal.unsigned_abs(),
-                    consumer: Consumer {
+                    consumer: UsageOwner {
                         user: Some(name("user", 3).parse().unwrap()),
                         class: Some(name("class", 2).parse().unwrap()),
-                        ..Consumer::default()
+                        ..UsageOwner::default()
                     },
                     from: minute(until - random.random_range(0..longest)),
                     until: minute(until),

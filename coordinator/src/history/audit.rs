@@ -9,7 +9,7 @@ use std::{
 
 use futures_util::TryStreamExt;
 use remuda_common::{
-    api::audit::{AuditEntry, AuditFilter, Outcome},
+    api::audit::{AuditEntry, AuditFilter, AuditOutcome},
     base::{ids::UserName, time::Timestamp, units::Bytes},
 };
 use rusqlite::{Connection, params};
@@ -125,7 +125,7 @@ impl Audit {
             from: "the head".to_owned(),
             action: action.to_owned(),
             request: command.to_owned(),
-            outcome: Outcome::Done,
+            outcome: AuditOutcome::Done,
             detail: Some(detail),
         };
         self.add(entry).await;
@@ -244,7 +244,7 @@ fn entries_of(sequence: u64, sealed: &[u8]) -> serde_json::Result<Vec<AuditEntry
             from: "the head".to_owned(),
             action: "read the audit log".to_owned(),
             request: format!("record {sequence}"),
-            outcome: Outcome::Failed,
+            outcome: AuditOutcome::Failed,
             detail: Some(format!("its entries are lost: {error}")),
         }]),
     }
@@ -290,7 +290,7 @@ impl AuditWriter {
             for (stream, refused) in self.streams.both() {
                 let mut entries = Vec::new();
                 for PendingEntry { entry, .. } in &batch {
-                    if (entry.outcome == Outcome::Refused) == refused {
+                    if (entry.outcome == AuditOutcome::Refused) == refused {
                         entries.push(serde_json::to_string(entry)?);
                     }
                 }

@@ -14,7 +14,7 @@ use remuda_common::{
     },
     protocol::{
         agent::{AgentCommand, DesiredSet, Generation, Report},
-        enrollment::SET_THE_CLOCK,
+        enrollment::CLOCK_SKEW_HINT,
         telemetry::{AgentId, Heartbeat},
     },
 };
@@ -141,9 +141,9 @@ impl AgentSessions {
                     tracing::warn!("{warning}");
                     session.clone_warning = Some((now, warning.clone()));
                     let why = UserError::new(warning).hint(
-                        "delete the clone's state folder, and join it under a name of its own",
+                        "delete the clone's state directory, and join it under a name of its own",
                     );
-                    let dismissal = AgentCommand::Dismiss { run: clone.agent.run, why };
+                    let dismissal = AgentCommand::Exit { run: clone.agent.run, why };
                     self.commands.push((node.clone(), dismissal));
                 }
                 session.last_heartbeat = now;
@@ -250,7 +250,7 @@ impl AgentSessions {
         let mut warnings = Vec::new();
         let Some(session) = self.sessions.get(node) else { return warnings };
         if let Some(skew) = &session.skew {
-            warnings.push(format!("its clock is {skew} the coordinator's; {SET_THE_CLOCK}"));
+            warnings.push(format!("its clock is {skew} the coordinator's; {CLOCK_SKEW_HINT}"));
         }
         if let Some((at, warning)) = &session.clone_warning
             && now < *at + CLONE_WARNING_LIFE
@@ -317,7 +317,7 @@ impl AgentSessions {
                 agent: session.agent.clone(),
                 generation,
                 attempts: scheduler.assignments(&node),
-                incidents_heard: scheduler.state().incidents_heard(&node),
+                last_journaled_incident: scheduler.state().incidents_heard(&node),
                 shared: self.shared_directories.clone(),
                 roster: roster_revision,
                 unwanted: session.strays_to(StrayAction::Stop).collect(),

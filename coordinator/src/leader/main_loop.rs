@@ -166,7 +166,7 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
             }
             self.commit_round(now, answers).await?;
             if self.has_other_heads() && last_pulse.elapsed() >= PULSE_INTERVAL {
-                publisher.publish(subjects::PULSE.to_owned(), &epoch).await;
+                publisher.publish(subjects::LEADER_HEARTBEAT.to_owned(), &epoch).await;
                 last_pulse = Instant::now();
             }
             self.snapshot_if_due(now)?;
@@ -243,7 +243,7 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
             publisher.publish(subjects::DESIRED.of(&node), &set).await;
         }
         for (node, command) in self.cluster.agents_mut().take_commands() {
-            publisher.publish(subjects::ERRAND.of(&node), &command).await;
+            publisher.publish(subjects::COMMAND.of(&node), &command).await;
         }
     }
 

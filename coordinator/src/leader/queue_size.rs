@@ -25,7 +25,7 @@ pub(crate) fn stored_size(accepted: &Accepted) -> Bytes {
     let mut size = serde_json::to_vec(accepted).map_or(0, |json| json.len()) + JOB_OVERHEAD;
     for role in &accepted.spec.roles {
         let per_task = TASK_OVERHEAD + GPU_OVERHEAD * role.demand().devices() as usize;
-        size += role.most_replicas() as usize * per_task;
+        size += role.replica_limit() as usize * per_task;
     }
     Bytes::of(size)
 }

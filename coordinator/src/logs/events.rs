@@ -74,11 +74,11 @@ fn bit_of(node: &NodeName) -> u64 {
 impl Rings {
     fn push(&mut self, event: LoggedEvent) {
         self.last_number = self.last_number.max(event.number);
-        let ring = &mut self.of_kind[kind(&event.news)];
+        let ring = &mut self.of_kind[kind(&event.event)];
         if ring.len() == MAX_EVENTS {
             ring.pop_front();
         }
-        let (job, nodes) = job_and_nodes(&event.news);
+        let (job, nodes) = job_and_nodes(&event.event);
         let node_bits = nodes.iter().fold(0, |bits, node| bits | bit_of(node));
         ring.push_back(Entry { number: event.number, job, node_bits, event: event.into() });
     }
@@ -105,7 +105,7 @@ impl Rings {
         let is_wanted = |entry: &&Entry| {
             filter.job.is_none_or(|job| entry.job == Some(job))
                 && node.is_none_or(|(node, bit)| {
-                    entry.node_bits & bit != 0 && job_and_nodes(&entry.event.news).1.contains(node)
+                    entry.node_bits & bit != 0 && job_and_nodes(&entry.event.event).1.contains(node)
                 })
         };
         for ring in &self.of_kind {
@@ -185,7 +185,7 @@ impl EventLog {
         if !events.is_empty() {
             self.0.send_modify(|rings| {
                 for event in events {
-                    rings.push(LoggedEvent { number: rings.last_number + 1, news: event });
+                    rings.push(LoggedEvent { number: rings.last_number + 1, event });
                 }
             });
         }
@@ -214,7 +214,7 @@ async fn load(stream: &Stream, rings: &mut Rings) -> anyhow::Result<()> {
 async fn publish(bus: Bus, mut follower: Follower) -> anyhow::Result<()> {
     loop {
         for event in follower.next().await? {
-            match &event.news {
+            match &event.event {
                 ClusterEvent::Job(event) => {
                     bus.publish(subjects::job_events(event.job), event).await
                 }
@@ -231,7 +231,7 @@ async fn store(streams: [Stream; 2], mut follower: Follower) -> anyhow::Result<(
     loop {
         let mut of_kind = [Vec::new(), Vec::new()];
         for event in follower.next().await? {
-            of_kind[kind(&event.news)].push(serde_json::to_string(&event)?);
+            of_kind[kind(&event.event)].push(serde_json::to_string(&event)?);
         }
         for (stream, events) in streams.iter().zip(of_kind) {
             for record in pack(events, stream.bus.record_room()) {
@@ -269,7 +269,7 @@ mod tests {
             reason: None,
         };
         let of_node = EventFilter { node: Some(lost.node.clone()), ..EventFilter::default() };
-        rings.push(LoggedEvent { number: 1, news: ClusterEvent::Node(lost) });
+        rings.push(LoggedEvent { number: 1, event: ClusterEvent::Node(lost) });
         let last = MAX_EVENTS as u64 + 11;
         for number in 2..=last {
             let user = "ada".parse().unwrap();
@@ -283,7 +283,7 @@ mod tests {
                 nodes: Vec::new(),
                 reason: String::new(),
             };
-            rings.push(LoggedEvent { number, news: ClusterEvent::Job(event) });
+            rings.push(LoggedEvent { number, event: ClusterEvent::Job(event) });
         }
         let numbers =
             |filter| rings.find(&filter).iter().map(|event| event.number).collect::<Vec<_>>();

@@ -4,7 +4,9 @@ use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, ensure};
 use futures_util::StreamExt;
-use remuda_common::{base::time::Timestamp, node::doctor::BusFacts, protocol::heads::HeadId};
+use remuda_common::{
+    base::time::Timestamp, node::doctor::NatsServerFacts, protocol::heads::HeadId,
+};
 use serde_json::Value;
 use tokio::time::timeout;
 
@@ -95,12 +97,12 @@ impl SystemAccount {
     }
 
     /// What `remuda doctor` checks about each server.
-    pub async fn facts(&self) -> anyhow::Result<Vec<BusFacts>> {
+    pub async fn facts(&self) -> anyhow::Result<Vec<NatsServerFacts>> {
         let facts = |server: &Value| {
             let text = |key: &str| server[key].as_str().unwrap_or_default().to_owned();
             let storage = &server["jetstream"]["config"];
             let syncs_always = storage.is_null() || storage["sync_always"] == true;
-            BusFacts { server: text("server_name"), version: text("version"), syncs_always }
+            NatsServerFacts { server: text("server_name"), version: text("version"), syncs_always }
         };
         Ok(self.server_statuses().await?.iter().map(facts).collect())
     }

@@ -1,4 +1,4 @@
-# In this folder: remuda run job.yaml
+# In this directory: remuda run job.yaml
 # Then open the link that Jupyter prints. `remuda attach ID` brings the port back after a break,
 # and `remuda fetch ID` the notebooks once the job has ended.
 name: notebook

@@ -1,4 +1,4 @@
-# In this folder: remuda run job.yaml
+# In this directory: remuda run job.yaml
 name: ps-workers
 workspace: {upload: .}
 time: 10m

@@ -1,4 +1,4 @@
-"""Reads the outputs of a sweep, which has a folder for each index."""
+"""Reads the outputs of a sweep, which has a directory for each index."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-# In this folder:
+# In this directory:
 #   sweep=$(remuda submit sweep.yaml)
 #   remuda run best.yaml --after-ok $sweep --input job:$sweep,to=trials
 #   remuda fetch $sweep

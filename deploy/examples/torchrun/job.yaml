@@ -1,4 +1,4 @@
-# In this folder: remuda run job.yaml
+# In this directory: remuda run job.yaml
 # If it is preempted or a node fails, it goes on from its checkpoint.
 name: torchrun
 image: pytorch/pytorch:2.5.1-cuda12.4-cudnn9-runtime

@@ -83,10 +83,10 @@ class Cluster:
 
 @contextlib.contextmanager
 def start_cluster(runner: Runner) -> Iterator[Cluster]:
-    # Jobs see the folder that the cluster starts in, and may not see the kit's own.
+    # Jobs see the directory that the cluster starts in, and may not see the kit's own.
     shutil.copytree(KIT / "jobs", runner.work / "jobs")
-    folder = runner.work / "dev"
-    command = ["remuda", "dev", "--port", "0", "--dir", str(folder)]
+    directory = runner.work / "dev"
+    command = ["remuda", "dev", "--port", "0", "--dir", str(directory)]
     with runner.background("remuda-dev", command, "its login is"):
-        runner.environment["REMUDA_CONFIG"] = str(folder / "client.toml")
+        runner.environment["REMUDA_CONFIG"] = str(directory / "client.toml")
         yield Cluster(runner)

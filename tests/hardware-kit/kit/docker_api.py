@@ -34,12 +34,12 @@ class Docker:
         info = json.loads(self.request("GET", "/info"))
         return f"Docker {info['ServerVersion']}, cgroup v{info.get('CgroupVersion', 1)}"
 
-    def containers_that_mount(self, folder: Path) -> list[str]:
+    def containers_that_mount(self, directory: Path) -> list[str]:
         containers: list[dict[str, Any]] = json.loads(self.request("GET", "/containers/json?all=1"))
         found = []
         for container in containers:
             sources = [Path(mount["Source"]) for mount in container["Mounts"] or []]
-            if any(folder in source.parents for source in sources):
+            if any(directory in source.parents for source in sources):
                 found.append(container["Id"])
         return found
 

@@ -16,8 +16,8 @@ from report import Failed, NotTested
 
 CGROUPS = Path("/sys/fs/cgroup")
 CGROUP_PARENT = "remuda-hardware-kit"
-# The engine makes these folders whatever its settings are. Inner ones come first.
-FIXED_FOLDERS = [
+# The engine makes these directories whatever its settings are. Inner ones come first.
+FIXED_DIRECTORIES = [
     "/run/containerd/s",
     "/run/containerd",
     "/run/docker/plugins",
@@ -27,24 +27,24 @@ FIXED_FOLDERS = [
 
 CONTAINERD_SETTINGS = """\
 version = 2
-root = "{folder}/containerd"
-state = "{folder}/containerd-state"
+root = "{directory}/containerd"
+state = "{directory}/containerd-state"
 # `cri` serves Kubernetes, and `opt` would make /opt/containerd.
 disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]
-grpc.address = "{folder}/containerd.sock"
+grpc.address = "{directory}/containerd.sock"
 """
 
 
-def docker_settings(folder: Path) -> dict[str, object]:
+def docker_settings(directory: Path) -> dict[str, object]:
     return {
-        "hosts": [f"unix://{folder}/docker.sock"],
+        "hosts": [f"unix://{directory}/docker.sock"],
         "group": "root",
-        "containerd": f"{folder}/containerd.sock",
-        "data-root": f"{folder}/data",
-        "exec-root": f"{folder}/exec",
-        "pidfile": f"{folder}/docker.pid",
-        "deprecated-key-path": f"{folder}/key.json",
-        # It works on every filesystem, and the jobs' image is a few empty folders.
+        "containerd": f"{directory}/containerd.sock",
+        "data-root": f"{directory}/data",
+        "exec-root": f"{directory}/exec",
+        "pidfile": f"{directory}/docker.pid",
+        "deprecated-key-path": f"{directory}/key.json",
+        # It works on every filesystem, and the jobs' image is a few empty directories.
         "storage-driver": "vfs",
         "exec-opts": ["native.cgroupdriver=cgroupfs"],
         "cgroup-parent": f"/{CGROUP_PARENT}",
@@ -56,22 +56,22 @@ def docker_settings(folder: Path) -> dict[str, object]:
     }
 
 
-def remove_empty_folders(folders: list[Path]) -> None:
-    for folder in folders:
+def remove_empty_directories(directories: list[Path]) -> None:
+    for directory in directories:
         with contextlib.suppress(OSError):
-            folder.rmdir()
+            directory.rmdir()
 
 
 def remove_cgroups() -> None:
     # cgroup v2 has one hierarchy, and cgroup v1 has one for each controller.
-    remove_empty_folders([CGROUPS / CGROUP_PARENT, *CGROUPS.glob(f"*/{CGROUP_PARENT}")])
+    remove_empty_directories([CGROUPS / CGROUP_PARENT, *CGROUPS.glob(f"*/{CGROUP_PARENT}")])
 
 
 def start_bundled_engine(runner: Runner, cleanup: contextlib.ExitStack) -> Docker:
-    folder = runner.work / "engine"
-    folder.mkdir(mode=0o711)
-    new_folders = [Path(name) for name in FIXED_FOLDERS if not Path(name).exists()]
-    cleanup.callback(remove_empty_folders, new_folders)
+    directory = runner.work / "engine"
+    directory.mkdir(mode=0o711)
+    new_directories = [Path(name) for name in FIXED_DIRECTORIES if not Path(name).exists()]
+    cleanup.callback(remove_empty_directories, new_directories)
 
     # A small VM may have no init system to mount the cgroups.
     if not os.path.ismount(CGROUPS):
@@ -80,20 +80,20 @@ def start_bundled_engine(runner: Runner, cleanup: contextlib.ExitStack) -> Docke
     cleanup.callback(remove_cgroups)
 
     variables = {"PATH": f"{KIT / 'engine'}:{os.environ['PATH']}:/usr/sbin:/sbin"}
-    (folder / "containerd.toml").write_text(CONTAINERD_SETTINGS.format(folder=folder))
-    containerd = [str(KIT / "engine/containerd"), "--config", f"{folder}/containerd.toml"]
+    (directory / "containerd.toml").write_text(CONTAINERD_SETTINGS.format(directory=directory))
+    containerd = [str(KIT / "engine/containerd"), "--config", f"{directory}/containerd.toml"]
     cleanup.enter_context(runner.background("containerd", containerd, "booted", variables))
 
-    (folder / "docker.json").write_text(json.dumps(docker_settings(folder)))
+    (directory / "docker.json").write_text(json.dumps(docker_settings(directory)))
     # Without a network namespace of its own, an engine with no bridge deletes the host's docker0.
     dockerd = ["unshare", "--net", str(KIT / "engine/dockerd")]
-    dockerd += ["--config-file", f"{folder}/docker.json"]
+    dockerd += ["--config-file", f"{directory}/docker.json"]
     cleanup.enter_context(runner.background("dockerd", dockerd, "API listen on", variables))
-    return Docker(f"{folder}/docker.sock")
+    return Docker(f"{directory}/docker.sock")
 
 
 def remove_containers(runner: Runner, docker: Docker) -> None:
-    """Removes the containers of the kit's jobs, which all mount a part of its work folder."""
+    """Removes the containers of the kit's jobs, which all mount a part of its work directory."""
     for container in docker.containers_that_mount(runner.work):
         try:
             docker.remove(container)

@@ -144,7 +144,7 @@ class Kit:
         )
 
 
-def remove_work_folder(work: Path) -> None:
+def remove_work_directory(work: Path) -> None:
     """Unmounts what is mounted inside first, since a mount may hold a user's files."""
     mount_points = [line.split()[1] for line in Path("/proc/self/mounts").read_text().splitlines()]
     for point in reversed(mount_points):
@@ -162,7 +162,7 @@ def parse_options() -> argparse.Namespace:
         "--logs",
         type=Path,
         default=Path("remuda-hardware-logs"),
-        metavar="FOLDER",
+        metavar="DIRECTORY",
         help="where to leave the report and the logs (default: %(default)s)",
     )
     parser.add_argument(
@@ -185,7 +185,7 @@ def main() -> int:
     started = time.monotonic()
     with contextlib.ExitStack() as cleanup:
         work = Path(tempfile.mkdtemp(prefix="remuda-kit-")).resolve()
-        cleanup.callback(remove_work_folder, work)
+        cleanup.callback(remove_work_directory, work)
         kit = Kit(Runner(work, logs, options.minutes * 60), cleanup)
         try:
             kit.run()

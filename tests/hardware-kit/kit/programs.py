@@ -14,7 +14,7 @@ from pathlib import Path
 
 from report import Failed, NotTested
 
-# The folder that the archive was unpacked to.
+# The directory that the archive was unpacked to.
 KIT = Path(__file__).resolve().parent.parent
 # One wait may take this part of the whole time limit, so one hang leaves time for other checks.
 LONGEST_WAIT = 1 / 4

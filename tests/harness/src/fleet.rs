@@ -33,8 +33,8 @@ use remuda_common::{
         state::NodeState,
     },
     protocol::{
-        agent::{DesiredSet, Ended, LaunchAnswer, Observed, Report},
-        enrollment::{MachineKind, Protocol},
+        agent::{DesiredSet, Ended, LaunchReply, Observed, Report},
+        enrollment::{MachineKind, ProtocolVersion},
         subjects::{self, PerNode},
         telemetry::{
             AgentId, AttemptUsage, GpuReading, GpuUse, Heartbeat, HostUsage, NodeEvent, NodeUsage,
@@ -164,7 +164,8 @@ struct Agent {
 async fn launch(bus: Client, node: NodeName, id: AttemptId) -> ContainerEvent {
     loop {
         if let Ok(answer) = bus.request(subjects::LAUNCH.of(&node), id.to_string().into()).await
-            && let Some(LaunchAnswer::Go(launch)) = serde_json::from_slice(&answer.payload).unwrap()
+            && let Some(LaunchReply::Accepted(launch)) =
+                serde_json::from_slice(&answer.payload).unwrap()
         {
             let seconds = launch.role.command.last().and_then(|word| word.parse().ok());
             return ContainerEvent::Started(id, Duration::from_secs_f64(seconds.unwrap_or(0.0)));
@@ -313,7 +314,7 @@ impl Agent {
             node: self.name.clone(),
             time: now(),
             version: VERSION.to_owned(),
-            protocol: Protocol::CURRENT,
+            protocol: ProtocolVersion::CURRENT,
             agent: self.id.clone(),
             inventory: self.inventory.clone(),
         }
@@ -321,7 +322,7 @@ impl Agent {
 
     fn report(&self) -> Report {
         Report {
-            protocol: Protocol::CURRENT,
+            protocol: ProtocolVersion::CURRENT,
             agent: self.id.clone(),
             generation: self.reconciler.generation(),
             attempts: self.reconciler.report(),

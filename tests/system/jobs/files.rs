@@ -80,7 +80,7 @@ fn inputs_arrive_checked_and_unpacked_and_a_failed_download_is_the_jobs() {
         ),
         (
             "evil.tar,unpack".to_owned(),
-            "the path ../laptop/set/a.txt leads outside its folder".to_owned(),
+            "the path ../laptop/set/a.txt leads outside its directory".to_owned(),
         ),
     ] {
         assert_has!(run_with_input(&input, "true").fails_with(125), words);
@@ -150,7 +150,7 @@ fn outputs_come_back_from_a_failed_job_and_nothing_from_outside_their_directory(
     alice.run("--outputs out --outputs linked/passwd --outputs typo", script).fails_with(4);
     let printed = alice.call(&["fetch", "1"]).stderr;
     for words in [
-        "the link out/leak leads outside its folder",
+        "the link out/leak leads outside its directory",
         "the link linked leads outside",
         "nothing was left of typo",
         "fetched 1 file",
@@ -169,7 +169,7 @@ fn outputs_come_back_from_a_failed_job_and_nothing_from_outside_their_directory(
     symlink("/etc", alice.directory.join("elsewhere")).unwrap();
     assert_has!(
         alice.run("--upload .", "true").fails_with(2),
-        "the link elsewhere leads outside its folder"
+        "the link elsewhere leads outside its directory"
     );
     fs::File::create(alice.directory.join("huge")).unwrap().set_len(49 << 30).unwrap();
     assert_has!(alice.run("--input huge", "true").fails_with(2), "over the limit of 48 GiB");

@@ -77,7 +77,7 @@ fn from_a_laptop_an_array_loads_a_module_and_its_output_is_fetched() {
 fn a_step_ends_with_its_tasks_and_a_script_requeues_itself() {
     let cluster = cluster(&[0]);
     let alice = cluster.alice.on_laptop(&cluster.sandbox);
-    alice.write("sub/name", "of the folder");
+    alice.write("sub/name", "of the directory");
     alice.write("again.sbatch", r#"#!/bin/bash
 #SBATCH -D sub --export=NONE
 [ -n "$SLURM_RESTART_COUNT" ] && exec echo $(cat name) at $HOME, start $SLURM_RESTART_COUNT
@@ -88,7 +88,7 @@ scontrol requeue $SLURM_JOB_ID; sleep 600
     let home = cluster.sandbox.path("home-alice");
     assert_eq!(
         alice.call(&["run", "again.sbatch", "--retry-delay", "0s"]).ok(),
-        format!("late\nof the folder at {}, start 1\n", home.display())
+        format!("late\nof the directory at {}, start 1\n", home.display())
     );
     assert_has!(
         alice.call(&["submit", "again.sbatch", "in.txt", "--name", "model"]).fails_with(2),

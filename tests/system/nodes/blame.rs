@@ -168,7 +168,7 @@ fn a_hung_home_directory_blocks_only_its_own_user() {
 
     server.signal(Signal::SIGSTOP);
     let job = bob.submit("", "true");
-    bob.until_job(&job, "reason", &format!("the home folder {home} has not answered for 2s"));
+    bob.until_job(&job, "reason", &format!("the home directory {home} has not answered for 2s"));
     cluster.alice.run("", "true").ok();
     assert_no_node_is_blamed(&cluster);
 

@@ -8,7 +8,7 @@ from checks.shell import compare_training_with_the_shell
 from cluster import expect_equal, expect_in, node, query, run_job, submit_job
 from machine import Machine
 
-# Longer than the agent's `mount_deadline` of 30 s, after which it judges a folder.
+# Longer than the agent's `mount_deadline` of 30 s, after which it judges a directory.
 WATCH_SECONDS = 75
 
 

@@ -38,7 +38,7 @@ process = {
     "uid": os.getuid(),
     "gid": os.getgid(),
     "groups": sorted({os.getgid(), *os.getgroups()}),
-    "folder": os.getcwd(),
+    "directory": os.getcwd(),
     "home": os.environ["HOME"],
     "path": os.environ["PATH"],
     "experiment": os.environ["EXPERIMENT"],

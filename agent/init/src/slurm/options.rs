@@ -193,7 +193,7 @@ impl Options {
             "wait" => self.wait = Some(number(value, 0)? as u64).filter(|seconds| *seconds > 0),
             "export" => self.export = Some(value.to_owned()),
             "chdir" if !Path::new(value).is_dir() => {
-                return Err(format!("{value} is not a folder"));
+                return Err(format!("{value} is not a directory"));
             }
             "chdir" => self.directory = Some(value.to_owned()),
             "output" => self.output = file(),

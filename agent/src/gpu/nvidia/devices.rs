@@ -93,7 +93,7 @@ pub fn add_gpu_files(devices: &mut Devices, probe: &Probe) -> Result<Access, Fai
     if injector != Some(Injector::Cdi) {
         let readings = gpus.iter().filter_map(|gpu| probe.reading(gpu));
         let cards = readings.filter(|reading| reading.gpu.slice_of.is_none());
-        let bus_ids = cards.filter_map(|reading| reading.vitals.pci_bus_id.as_deref());
+        let bus_ids = cards.filter_map(|reading| reading.extended.pci_bus_id.as_deref());
         devices.add_files(graphics_files(dev, bus_ids));
     }
     Ok(access)

@@ -3,7 +3,7 @@
 use remuda_client::{Client, routes};
 use remuda_common::{
     auth::{
-        token::{Token, id_of},
+        token::{Token, token_id},
         users::{NewToken, TokenKind, TokenRequest, TokenView},
     },
     base::{
@@ -117,7 +117,7 @@ fn table(tokens: &[TokenView]) -> String {
 
 async fn revoke(client: &Client, id_or_token: String) -> anyhow::Result<()> {
     let id = match id_or_token.parse::<Token>() {
-        Ok(token) => id_of(&token.to_string()),
+        Ok(token) => token_id(&token.to_string()),
         Err(_) => id_or_token,
     };
     if id.is_empty() || !id.chars().all(|c| c.is_ascii_hexdigit()) {

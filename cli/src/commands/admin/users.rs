@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use remuda_client::{Client, routes};
 use remuda_common::{
-    auth::users::{AccessRole, TokenKind, TokenRequest, User, UserRemoved, UserRequest, UserSet},
+    auth::users::{AccessRole, TokenKind, TokenRequest, User, UserRemoved, UserRequest, UserSaved},
     base::{ids::UserName, text::counted},
     job::spec::Identity,
 };
@@ -51,7 +51,7 @@ pub struct AddArgs {
 async fn add(client: &Client, args: AddArgs) -> anyhow::Result<()> {
     let AddArgs { name, role, service, uid, gid, home, format } = args;
     let request = UserRequest { role, uid, gid, home, service };
-    let UserSet { user, is_new, notes } = client.call(routes::set_user(&name, &request)).await?;
+    let UserSaved { user, is_new, notes } = client.call(routes::set_user(&name, &request)).await?;
     output::notes(notes);
     output::note(format_args!(
         "{name} has the access role {}, and uid {}",

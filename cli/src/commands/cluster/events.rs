@@ -40,7 +40,7 @@ fn format_line(time: Timestamp, subject: &str, change: &str, detail: &str) -> St
 }
 
 fn describe(event: &LoggedEvent) -> String {
-    match &event.news {
+    match &event.event {
         ClusterEvent::Job(event) => {
             let subject = format!("job {} ({})", event.job, event.user);
             format_line(event.time, &subject, &event.state.to_string(), &event.reason)

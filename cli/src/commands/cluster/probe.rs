@@ -47,7 +47,7 @@ fn remarks(reading: &GpuReading) -> Vec<String> {
     let mut remarks = Vec::new();
     remarks.extend(reading.gpu.fault.clone());
     remarks.extend(reading.unread.iter().cloned());
-    for cause in &reading.vitals.throttled_by {
+    for cause in &reading.extended.throttled_by {
         remarks.push(format!("throttled: {cause}"));
     }
     for process in reading.processes.iter().flatten() {

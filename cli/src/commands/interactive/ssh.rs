@@ -35,8 +35,8 @@ const STDERR: u32 = 1;
 /// The exit code of ssh itself when it fails.
 const FAILED: u32 = 255;
 /// Starts the job's sftp-server, which each distribution keeps in a different place.
-const SFTP: &str = r#"for folder in /usr/lib/openssh /usr/libexec/openssh /usr/lib/ssh /usr/libexec; do
-    [ ! -x "$folder/sftp-server" ] || exec "$folder/sftp-server"
+const SFTP: &str = r#"for directory in /usr/lib/openssh /usr/libexec/openssh /usr/lib/ssh /usr/libexec; do
+    [ ! -x "$directory/sftp-server" ] || exec "$directory/sftp-server"
 done
 echo "remuda: the job has no sftp-server; use rsync, or scp -O" >&2; exit 127"#;
 

@@ -1,7 +1,7 @@
 //! `predict`: what a job is likely to use, judging by earlier runs.
 
 use remuda_client::routes;
-use remuda_common::{api::prediction::Basis, base::error::UserError};
+use remuda_common::{api::prediction::PredictionBasis, base::error::UserError};
 
 use super::submit::{self, Prepared};
 use crate::{job_args::JobArgs, output};
@@ -17,7 +17,7 @@ pub async fn run(args: JobArgs) -> anyhow::Result<()> {
         let basis = prediction.describe_basis(&submission.job.name);
         let header = ["WHAT", "LIKELY", "RANGE", "RUNS", "FOLLOWS"];
         match prediction.basis {
-            Basis::Nothing => basis,
+            PredictionBasis::Nothing => basis,
             _ => format!("{basis}\n\n{}", output::table(header, prediction.rows())),
         }
     })

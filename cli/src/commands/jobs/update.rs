@@ -12,7 +12,7 @@ use remuda_common::{
         error::UserError,
         ids::{ClassName, JobId},
         units::Seconds,
-        wildcard::is_like,
+        wildcard::matches_wildcard,
     },
     job::{spec, state::JobState},
 };
@@ -60,8 +60,8 @@ pub enum Action {
 
 impl Selection {
     fn matches(&self, job: &JobSummary) -> bool {
-        self.name.as_ref().is_none_or(|pattern| is_like(pattern, &job.name))
-            && self.user.as_ref().is_none_or(|pattern| is_like(pattern, job.user.as_str()))
+        self.name.as_ref().is_none_or(|pattern| matches_wildcard(pattern, &job.name))
+            && self.user.as_ref().is_none_or(|pattern| matches_wildcard(pattern, job.user.as_str()))
             && self.state.is_none_or(|state| state == job.state)
             && self.class.as_ref().is_none_or(|class| *class == job.class)
     }

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use remuda_client::{Client, routes};
 use remuda_common::{
-    api::explanation::{Explanation, Fact, FactValue, Holder, WHY_A_GUESS},
+    api::explanation::{BlockingJob, Explanation, Fact, FactValue, WHY_A_GUESS},
     base::{ids::JobId, time::Timestamp, units::Seconds},
     job::state::JobState,
 };
@@ -36,7 +36,7 @@ fn fact_row(fact: Fact<'_>) -> (&'static str, String) {
     (fact.label, text)
 }
 
-fn holder_table(holders: &[Holder]) -> String {
+fn holder_table(holders: &[BlockingJob]) -> String {
     let rows = holders.iter().map(|holder| {
         [
             holder.job.to_string(),

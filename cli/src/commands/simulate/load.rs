@@ -139,7 +139,7 @@ impl Args {
             ..JobSpec::default()
         };
         let user = if self.users { Some(job.user.parse()?) } else { None };
-        Ok(Submission { user, ..Submission::of(spec) })
+        Ok(Submission { user, ..Submission::new(spec) })
     }
 
     /// Submits one job of the workload as arrays, and adds the id of each array to `ids` at once.

@@ -94,7 +94,7 @@ impl Client {
         let builder = reqwest::Client::builder()
             .read_timeout(READ_TIMEOUT)
             .tls_danger_accept_invalid_certs(true);
-        Self::build(ApiEndpoint::to(url.to_owned(), None, None), builder)
+        Self::build(ApiEndpoint::new(url.to_owned(), None, None), builder)
     }
 
     fn build(mut endpoint: ApiEndpoint, builder: ClientBuilder) -> Result<Self, UserError> {

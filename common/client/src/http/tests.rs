@@ -39,7 +39,7 @@ fn serve(responses: Vec<String>) -> (Client, JoinHandle<Vec<String>>) {
         requests
     });
     let token = Secret("t0ken".to_owned());
-    (Client::new(ApiEndpoint::to(url, None, Some(token))).unwrap(), server)
+    (Client::new(ApiEndpoint::new(url, None, Some(token))).unwrap(), server)
 }
 
 #[tokio::test]

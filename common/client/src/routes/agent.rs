@@ -1,7 +1,7 @@
 //! The routes that nodes, login hosts and other heads call.
 
 use remuda_common::{
-    node::doctor::BusFacts,
+    node::doctor::NatsServerFacts,
     protocol::{
         agent::UpstreamArtifacts,
         enrollment::{JoinRequest, JoinResponse, LocalUser, ServerInfo},
@@ -19,7 +19,7 @@ routes! {
     /// A fresh NATS credential and the current list of heads, for a machine that has joined.
     renew: GET "/agent/welcome" -> JoinResponse;
     /// The version and the sync setting of each nats-server.
-    nats_servers: GET "/agent/bus" -> Vec<BusFacts>;
+    nats_servers: GET "/agent/bus" -> Vec<NatsServerFacts>;
     /// Carries a local user's connection from a login host.
     relay: GET "/agent/relay" query(LocalUser) -> Upgrade;
 

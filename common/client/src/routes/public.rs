@@ -22,7 +22,7 @@ use remuda_common::{
         store::{ChunkQuery, OwnerQuery},
         submission::{DryRun, Submission, Submitted},
     },
-    auth::users::{NewToken, TokenRequest, TokenView, User, UserRemoved, UserRequest, UserSet},
+    auth::users::{NewToken, TokenRequest, TokenView, User, UserRemoved, UserRequest, UserSaved},
     base::{
         ids::{BookingId, IdempotencyKey, JobId, NodeName, SecretName, UserName},
         secrets::SecretView,
@@ -116,7 +116,7 @@ routes! {
 
     // Users and tokens
     list_users: GET "/users" -> Vec<User>;
-    set_user: PUT "/users/{name}" path(name: &UserName) json(UserRequest) -> UserSet;
+    set_user: PUT "/users/{name}" path(name: &UserName) json(UserRequest) -> UserSaved;
     remove_user: DELETE "/users/{name}" path(name: &UserName) -> UserRemoved;
     list_tokens: GET "/tokens" -> Vec<TokenView>;
     create_token: POST "/tokens" json(TokenRequest) -> NewToken;

@@ -36,7 +36,7 @@ pub struct Allocation<'a> {
 
 pub(super) fn check_pattern(pattern: &str) -> Result<(), UserError> {
     if pattern.is_empty() || pattern.ends_with('/') {
-        return Err(UserError::new("--output and --error name a file, not a folder"));
+        return Err(UserError::new("--output and --error name a file, not a directory"));
     }
     directories::check_path(&Path::new("/").join(pattern.replace("..", "_")))
 }

@@ -108,7 +108,7 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
     }
     rows.add("priority", priority);
     rows.add_each("deadline", deadline.map(|at| format!("{at:#}")));
-    if spec.most_tasks() > 1 {
+    if spec.max_tasks() > 1 {
         rows.add("locality", locality);
     }
     rows.add_each("output", output.as_ref().map(|path| path.display()));
@@ -166,7 +166,7 @@ fn add_role(rows: &mut Rows, spec: &JobSpec, role: &RoleSpec) {
         workdir,
     } = role;
 
-    if spec.most_tasks() > 1 {
+    if spec.max_tasks() > 1 {
         let range = max_replicas.map(|max| format!(" to {max}")).unwrap_or_default();
         let tasks = counted(format_args!("{replicas}{range}"), "task");
         let layout = if *one_per_node {

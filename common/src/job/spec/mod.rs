@@ -207,7 +207,7 @@ impl JobSpec {
                 return Err(UserError::new(format!("two roles are named {}", role.name)));
             }
         }
-        check_task_count(self.most_tasks())?;
+        check_task_count(self.max_tasks())?;
         if let Some(conflict) = self.conflicting_settings() {
             return Err(UserError::new(conflict));
         }
@@ -236,11 +236,11 @@ impl JobSpec {
     fn conflicting_settings(&self) -> Option<&'static str> {
         let is_array = self.array.is_some();
         let is_script = self.slurm.is_some();
-        let has_several_tasks = self.most_tasks() > 1;
+        let has_several_tasks = self.max_tasks() > 1;
         let elastic_roles = self.roles.iter().filter(|role| role.elastic).count();
         let suits_a_script = match &self.roles[..] {
             [role] => {
-                let has_one_task_per_node = role.one_per_node || role.most_replicas() == 1;
+                let has_one_task_per_node = role.one_per_node || role.replica_limit() == 1;
                 has_one_task_per_node && !role.elastic && role.command.is_empty()
             }
             _ => false,
@@ -276,19 +276,19 @@ impl JobSpec {
     }
 
     /// The largest number of tasks that the job can have. For an array, this counts one index.
-    pub fn most_tasks(&self) -> u64 {
-        self.roles.iter().map(|role| u64::from(role.most_replicas())).sum()
+    pub fn max_tasks(&self) -> u64 {
+        self.roles.iter().map(|role| u64::from(role.replica_limit())).sum()
     }
 
     /// Whether tasks that run together must reach each other.
     pub fn is_networked(&self, stage: u32) -> bool {
-        self.roles_of_stage(stage).iter().map(|role| self.roles[*role].most_replicas()).sum::<u32>()
+        self.roles_of_stage(stage).iter().map(|role| self.roles[*role].replica_limit()).sum::<u32>()
             > 1
     }
 
     /// The id of a role's first task. Its other tasks have the ids that follow.
     pub fn first_task_of(&self, role: usize) -> u32 {
-        self.roles.iter().take(role).map(RoleSpec::most_replicas).sum()
+        self.roles.iter().take(role).map(RoleSpec::replica_limit).sum()
     }
 
     /// Every task that the job may have, in order: its id, its role and its index there.
@@ -299,7 +299,7 @@ impl JobSpec {
         let tasks = self
             .roles
             .iter()
-            .flat_map(|role| (0..role.most_replicas()).map(move |index| (role, index)));
+            .flat_map(|role| (0..role.replica_limit()).map(move |index| (role, index)));
         Box::new(tasks.zip(0..).map(|((role, index), id)| (id, role, index)))
     }
 
@@ -314,7 +314,7 @@ impl JobSpec {
     }
 
     pub fn has_task(&self, id: u32) -> bool {
-        self.array.as_ref().map_or(u64::from(id) < self.most_tasks(), |array| array.contains(id))
+        self.array.as_ref().map_or(u64::from(id) < self.max_tasks(), |array| array.contains(id))
     }
 
     /// The role whose tasks are placed one by one, with its position: an array's, or an elastic one.
@@ -327,7 +327,7 @@ impl JobSpec {
         // A name must not lead to another directory.
         let name = self.name.replace('/', "_").replace("..", "__");
         let mut pattern = self.output.as_ref()?.to_string_lossy().into_owned();
-        if (self.most_tasks() > 1 || self.array.is_some()) && !pattern.contains("%t") {
+        if (self.max_tasks() > 1 || self.array.is_some()) && !pattern.contains("%t") {
             pattern += ".%t";
         }
         let path =

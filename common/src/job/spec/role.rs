@@ -184,7 +184,7 @@ impl fmt::Display for Mount {
 }
 
 impl RoleSpec {
-    pub fn most_replicas(&self) -> u32 {
+    pub fn replica_limit(&self) -> u32 {
         self.max_replicas.unwrap_or(self.replicas)
     }
 
@@ -197,7 +197,7 @@ impl RoleSpec {
             cpus: self.cpus,
             memory: self.memory,
             replicas: self.replicas,
-            max_replicas: if self.elastic { self.replicas } else { self.most_replicas() },
+            max_replicas: if self.elastic { self.replicas } else { self.replica_limit() },
             one_per_node: self.one_per_node,
             prefers_empty_gpu: self.prefers_empty_gpu,
             labels: self.labels.clone(),
@@ -211,7 +211,7 @@ impl RoleSpec {
     }
 
     /// Whether the role runs the image's own command, which expects the image's own working directory.
-    pub fn runs_images_command(&self) -> bool {
+    pub fn uses_image_command(&self) -> bool {
         self.command.is_empty() && self.entrypoint.is_none()
     }
 
@@ -247,11 +247,11 @@ impl RoleSpec {
         check_gpus(self.gpus)?;
         self.gpu_memory.map(check_gpu_memory).transpose()?;
         check_task_count(self.replicas.into())?;
-        if self.most_replicas() < self.replicas {
+        if self.replica_limit() < self.replicas {
             return Err(UserError::new("the range of replicas runs backwards")
                 .hint("put the smaller number first"));
         }
-        if self.elastic && (self.one_per_node || self.most_replicas() == self.replicas) {
+        if self.elastic && (self.one_per_node || self.replica_limit() == self.replicas) {
             return Err(UserError::new(
                 "an elastic role has a range of replicas, which may share nodes",
             ));

@@ -17,7 +17,7 @@ pub enum AgentCommand {
     /// Tells the agent whose [`AgentId::run`](crate::protocol::telemetry::AgentId::run) is `run` to
     /// exit, and to leave its containers running.
     #[serde(rename = "dismiss")]
-    Dismiss {
+    Exit {
         run: String,
         why: UserError,
     },

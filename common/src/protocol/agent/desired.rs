@@ -24,7 +24,7 @@ pub struct DesiredSet {
     pub attempts: Vec<Assignment>,
     /// The number of the node's latest GPU incident that is in the journal.
     #[serde(rename = "incidents_heard")]
-    pub incidents_heard: u64,
+    pub last_journaled_incident: u64,
     /// The shared directories that every job may use.
     pub shared: Vec<PathBuf>,
     /// The attempts in [`Report::strays`](super::Report::strays) that the agent must stop.
@@ -57,7 +57,7 @@ pub struct Assignment {
     /// The attempt's memory limit was predicted. Running out of memory therefore counts as a
     /// failure even if the job then exits with 0.
     #[serde(rename = "has_guessed_memory")]
-    pub has_guessed_memory: bool,
+    pub has_predicted_memory: bool,
     /// Other tasks of the same gang are on this node, and this attempt can open their GPUs.
     #[serde(default)]
     pub is_colocated: bool,
@@ -94,19 +94,19 @@ pub struct Handover {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StopOrder {
     pub signal: Signal,
-    pub cause: HaltCause,
+    pub cause: StopCause,
 }
 
 impl StopOrder {
     /// Sends SIGTERM, and allows the grace period.
-    pub const PLAIN: Self = Self { signal: Signal::Term, cause: HaltCause::Stopped };
+    pub const PLAIN: Self = Self { signal: Signal::Term, cause: StopCause::Stopped };
     /// Stops the attempt with no grace period.
-    pub const KILL: Self = Self { cause: HaltCause::Killed, ..Self::PLAIN };
+    pub const KILL: Self = Self { cause: StopCause::Killed, ..Self::PLAIN };
 }
 
 words!(
     /// Why an attempt is being stopped.
-    HaltCause {
+    StopCause {
         Preempted = "preempted",
         TimeLimit = "time-limit",
         /// A person stopped the attempt, or the rest of its gang has ended.

@@ -21,7 +21,7 @@ pub struct ApiEndpoint {
 }
 
 impl ApiEndpoint {
-    pub fn to(url: String, authority: Option<String>, token: Option<Secret>) -> Self {
+    pub fn new(url: String, authority: Option<String>, token: Option<Secret>) -> Self {
         Self { url, heads: Vec::new(), authority, token }
     }
 

@@ -55,11 +55,11 @@ pub struct Launch {
     pub registry_login: Option<Secret>,
     /// Set if the task uses the host's network. With `None`, the task has a network of its own.
     pub network: Option<Network>,
-    pub main: Main,
+    pub main: InitMode,
     pub staging: Option<Staging>,
     /// How the agent reaches the REST API on behalf of this attempt.
     #[serde(rename = "link")]
-    pub link: ApiEndpoint,
+    pub endpoint: ApiEndpoint,
     /// Whether the agent adds the steps of staging to the job's trace.
     pub is_traced: bool,
 }
@@ -86,9 +86,9 @@ impl Launch {
 /// assigned to the node that asked.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum LaunchAnswer {
+pub enum LaunchReply {
     #[serde(rename = "go")]
-    Go(Box<Launch>),
+    Accepted(Box<Launch>),
     /// The attempt cannot start on any node, for this reason.
     Refused(String),
 }
@@ -116,7 +116,7 @@ pub struct Colocated {
 /// What the container's init process runs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Main {
+pub enum InitMode {
     /// The role's command.
     Command,
     /// The role's command on a terminal, or a shell if the role has no command.
@@ -143,11 +143,11 @@ pub struct Staging {
     /// The checkpoint is saved even if the attempt succeeds, because the gang may restart, or a
     /// later stage may use the checkpoint.
     #[serde(rename = "job_goes_on")]
-    pub job_goes_on: bool,
+    pub saves_checkpoint_on_success: bool,
     /// This task is the one that must produce the job's outputs. If false, an output may be missing
     /// because another task produces it.
     #[serde(rename = "owes_outputs")]
-    pub owes_outputs: bool,
+    pub must_produce_outputs: bool,
 }
 
 /// The outputs and checkpoints of other attempts that go into one attempt's workspace. The list can

@@ -14,9 +14,9 @@ mod session;
 
 pub use self::{
     command::AgentCommand,
-    desired::{Assignment, DesiredSet, Generation, HaltCause, Handover, StopOrder},
+    desired::{Assignment, DesiredSet, Generation, Handover, StopCause, StopOrder},
     endpoint::ApiEndpoint,
-    launch::{Colocated, Launch, LaunchAnswer, Main, Network, Staging, UpstreamArtifacts},
+    launch::{Colocated, InitMode, Launch, LaunchReply, Network, Staging, UpstreamArtifacts},
     logs::{LOG_WAIT, LogRequest, LogStatus},
     report::{Ended, Observed, Progress, Report},
     session::{SESSION_PROTOCOL, SessionRequest},

@@ -9,13 +9,13 @@ use crate::{
     base::{ids::AttemptId, time::Timestamp, units::Bytes},
     job::{bundle::Saved, ending::Exit, resource_usage::ResourceUsage},
     node::gpu_fault::Incident,
-    protocol::{enrollment::Protocol, telemetry::AgentId},
+    protocol::{enrollment::ProtocolVersion, telemetry::AgentId},
 };
 
 /// An agent's complete account of the attempts on its node.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
-    pub protocol: Protocol,
+    pub protocol: ProtocolVersion,
     pub agent: AgentId,
     /// The generation of the newest desired set that the agent has.
     pub generation: Option<Generation>,
@@ -87,7 +87,7 @@ pub enum Progress {
     Starting,
     /// The limit on concurrent starts holds the attempt back.
     #[serde(rename = "waiting_its_turn")]
-    WaitingItsTurn,
+    Throttled,
     WaitingForGpus,
     WaitingForDocker,
     Pulling {
@@ -111,7 +111,7 @@ impl fmt::Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Starting => f.write_str("starting"),
-            Self::WaitingItsTurn => f.write_str("waiting its turn to start"),
+            Self::Throttled => f.write_str("waiting its turn to start"),
             Self::WaitingForGpus => f.write_str("waiting for another container to leave its GPUs"),
             Self::WaitingForDocker => f.write_str("waiting for Docker to answer"),
             Self::RunningScript => f.write_str("waiting for the node's own script"),

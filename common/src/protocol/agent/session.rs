@@ -11,7 +11,7 @@ use crate::base::ids::AttemptId;
 pub struct SessionRequest {
     pub attempt: AttemptId,
     #[serde(rename = "link")]
-    pub link: ApiEndpoint,
+    pub endpoint: ApiEndpoint,
 }
 
 /// The HTTP `Upgrade` protocol of a connection to an attempt's init process.

@@ -44,7 +44,7 @@ impl<'a> InputParts<'a> {
 /// Reads a path that is relative to the workspace, or starts with the workspace's own path.
 pub(crate) fn path_in_workspace(text: &str) -> Result<InnerPath, UserError> {
     if text.is_empty() {
-        return Err(UserError::new("the path is empty").hint("`.` is the whole folder"));
+        return Err(UserError::new("the path is empty").hint("`.` is the whole directory"));
     }
     let inside = Path::new(text).strip_prefix(WORKSPACE).ok().and_then(Path::to_str);
     inside.unwrap_or(text).parse()

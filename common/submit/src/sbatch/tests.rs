@@ -108,7 +108,7 @@ fn the_other_options_keep_their_syntax() {
         ("my run", "0-12:4%2".to_owned())
     );
     assert_eq!(
-        Vec::from_iter(job.after.jobs.iter().map(|it| (it.job.0, it.condition))),
+        job.after.jobs.iter().map(|other| (other.job.0, other.condition)).collect::<Vec<_>>(),
         [(3, Condition::Ok), (4, Condition::Ok), (5, Condition::Failed)]
     );
     assert_eq!(

@@ -4,7 +4,7 @@ use axum::Extension;
 use maud::{Markup, html};
 use remuda_client::routes;
 use remuda_common::{
-    api::audit::{AuditEntry, AuditFilter, Outcome},
+    api::audit::{AuditEntry, AuditFilter, AuditOutcome},
     base::{time::Timestamp, units::yes_or_no},
 };
 
@@ -33,9 +33,9 @@ const COLUMNS: &[Column] = &[
 
 fn entry_row(entry: &AuditEntry) -> Vec<Markup> {
     let tone = match entry.outcome {
-        Outcome::Done => Tone::Good,
-        Outcome::Refused => Tone::Bad,
-        Outcome::Failed => Tone::Warning,
+        AuditOutcome::Done => Tone::Good,
+        AuditOutcome::Refused => Tone::Bad,
+        AuditOutcome::Failed => Tone::Warning,
     };
     row![
         format::clock(entry.time),

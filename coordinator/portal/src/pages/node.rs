@@ -112,7 +112,7 @@ fn gpu_row(detail: &NodeDetail, gpu: &GpuView, may_resume: bool) -> Vec<Markup> 
     let reading = readings.find(|reading| reading.gpu.uuid == gpu.uuid);
     let celsius = reading.and_then(|reading| reading.temperature_celsius);
     let watts = reading.and_then(|reading| reading.power_watts);
-    let ecc_errors = reading.and_then(|reading| reading.vitals.uncorrected_ecc_errors);
+    let ecc_errors = reading.and_then(|reading| reading.extended.uncorrected_ecc_errors);
     let utilisation = match gpu.utilization_percent {
         Some(percent) => gauge(percent.into(), 100.0, format_args!("{percent}%")),
         None => html! { "–" },

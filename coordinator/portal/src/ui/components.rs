@@ -186,7 +186,7 @@ pub fn events(events: &[LoggedEvent], job_names: JobNames) -> Markup {
         ol.events {
             @for logged in events.iter().rev() {
                 li {
-                    @match &logged.news {
+                    @match &logged.event {
                         ClusterEvent::Job(event) => (job_event(event, job_names)),
                         ClusterEvent::Node(event) => (node_event(event)),
                     }

@@ -73,7 +73,7 @@ fn max_sizes(cluster: ClusterView<'_>, spec: &JobSpec, role: &RoleSpec) -> MaxSi
 /// do.
 fn pack(cluster: ClusterView<'_>, spec: &JobSpec, role: &mut RoleSpec, predicted: &RolePrediction) {
     let packing = cluster.rules.class_of(spec).1.packing;
-    let is_plain = spec.most_tasks() == 1
+    let is_plain = spec.max_tasks() == 1
         && !spec.shell
         && spec.slurm.is_none()
         && !cluster.rules.scope_of(spec).whole_nodes;

@@ -58,7 +58,7 @@ fn class_for(
 ) -> Result<ClassName, UserError> {
     let policy = &view.cluster.rules.policy;
     let groups = view.user_groups.of(user);
-    let name = named.unwrap_or_else(|| policy.usual_class(user, groups));
+    let name = named.unwrap_or_else(|| policy.default_class_of(user, groups));
     let message = match (policy.classes.get(name), named) {
         (Some(class), _) if class.authorises(user, groups) => return Ok(name.clone()),
         (Some(_), Some(_)) => format!("{user} may not use class {name}"),

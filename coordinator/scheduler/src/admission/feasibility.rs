@@ -116,7 +116,7 @@ fn no_node_suits(cluster: ClusterView<'_>, request: &ResolvedRequest) -> UserErr
         let refusal = request.could_hold(node).err()?;
         let lacks_software =
             matches!(refusal, FitError::LacksToolkit | FitError::CudaTooOld { .. });
-        let allowed = lacks_software || !refusal.rules_it_out();
+        let allowed = lacks_software || !refusal.rules_out_node();
         Some((node, refusal, allowed.then(|| trimmed(demand, node))))
     });
     // Of equally near nodes, the first wins.

@@ -66,7 +66,7 @@ fn check_unused(what: &str, jobs: Vec<JobId>, bookings: Vec<u64>) -> Result<(), 
         UserError::new(format!("{what} cannot be removed: it has {}", users.join(", and ")))
             .code(ErrorCode::Conflict)
             .hint("keep it until they have ended; `users = []` closes a class to new jobs");
-    Err(PolicyError { key: String::new(), mistake: error })
+    Err(PolicyError { key: String::new(), error })
 }
 
 /// Notes on the policy in force. `stuck` are the waiting jobs that fit no node or quota.

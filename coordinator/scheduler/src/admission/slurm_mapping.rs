@@ -96,7 +96,7 @@ pub(super) fn map_names(
         }
     }
     let groups = view.user_groups.of(user);
-    let usual = policy.usual_class(user, groups);
+    let usual = policy.default_class_of(user, groups);
     let best = choices
         .into_iter()
         .min_by_key(|(name, class)| (!class.authorises(user, groups), *name != usual));

@@ -148,7 +148,7 @@ fn winds_down_at(cluster: ClusterView<'_>, id: AttemptId) -> Option<Timestamp> {
 /// Only plain jobs of one task and one whole GPU hand over or take over.
 fn may_overlap(rules: &CompiledPolicy, spec: &JobSpec) -> bool {
     rules.class_of(spec).1.packing.overlap
-        && spec.most_tasks() == 1
+        && spec.max_tasks() == 1
         && spec.roles[0].gpus == Gpus::whole(1)
         && !(spec.shell || spec.speculate || rules.scope_of(spec).whole_nodes)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use remuda_common::{
-    api::explanation::Holder,
+    api::explanation::BlockingJob,
     base::{
         ids::{JobId, NodeName},
         time::Timestamp,
@@ -54,10 +54,10 @@ pub(crate) fn unsuitable_nodes<'a>(view: &PassView<'a>, shape: &Shape) -> BTreeS
 }
 
 /// Describes an occupant. `None` if the job has left since the list was made.
-pub(crate) fn holder(view: &PassView<'_>, occupant: &Occupant) -> Option<Holder> {
+pub(crate) fn holder(view: &PassView<'_>, occupant: &Occupant) -> Option<BlockingJob> {
     let job = view.cluster.state.job(occupant.job).filter(|job| job.live.tasks > 0)?;
     let grants = || job.live_attempts().map(|attempt| &attempt.grant);
-    Some(Holder {
+    Some(BlockingJob {
         job: job.id,
         user: job.accepted.user.name.clone(),
         nodes: occupant.nodes.clone(),

@@ -118,7 +118,7 @@ pub(crate) fn role_fit(
         let promise = Promise {
             remedy: refusal.remedy(),
             is_held: matches!(refusal, FitError::HeldFor { .. }),
-            is_suitable: !refusal.rules_it_out(),
+            is_suitable: !refusal.rules_out_node(),
             free_gpus: cluster.index.nodes[node].room.free_gpus(),
             node: Reverse(node),
         };

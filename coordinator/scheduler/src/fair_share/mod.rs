@@ -29,9 +29,9 @@ use crate::{
 #[derive(Default, Clone)]
 pub(crate) struct FairShare {
     accounting: Accounting,
-    /// As they were worked out at the start of the latest pass.
+    /// The entitlements as they were worked out at the start of the latest pass.
     entitlements: Entitlements,
-    /// These last from pass to pass. The oldest comes first.
+    /// The holds on quotas, which last from pass to pass. The oldest comes first.
     quota_holds: Vec<QuotaHold>,
 }
 

@@ -179,7 +179,7 @@ impl ShareView<'_> {
     pub(super) fn allotments(&self, user: &UserName, class: ClassIndex) -> [Resources; 2] {
         let policy = &self.rules.policy;
         let whole = policy.allotment_of(user, &self.rules.classes[class].1);
-        let personal = policy.own_allotment(user);
+        let personal = policy.personal_allotment(user);
         let richest = self.capacity.richest_gpu;
         [whole - personal, personal].map(|mut part| {
             let gpus = PROPORTIONAL_SLACK * part.gpus.0;

@@ -80,10 +80,12 @@ fn stop_for_exit(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> O
         Ending::AskedToRequeue => spec.retries.requeue.unwrap_or(true),
         _ => failures < spec.retries.count,
     };
-    match tries_again {
-        true => Some(Stop::Retry { after: ending, at: now + spec.retries.delay_after(failures) }),
-        false if job.defers_to_lead(attempt, exit) => None,
-        false => Some(Stop::End(ending)),
+    if tries_again {
+        Some(Stop::Retry { after: ending, at: now + spec.retries.delay_after(failures) })
+    } else if job.defers_to_lead(attempt, exit) {
+        None
+    } else {
+        Some(Stop::End(ending))
     }
 }
 

@@ -96,7 +96,7 @@ impl StartThrottle {
 
     pub fn progress(&self, node: &NodeName, id: AttemptId) -> Progress {
         match self.get(node, id) {
-            Some(Flight { permit: Permit::Waiting, .. }) => Progress::WaitingItsTurn,
+            Some(Flight { permit: Permit::Waiting, .. }) => Progress::Throttled,
             Some(Flight { progress: Some((_, progress)), .. }) => progress.clone(),
             _ => Progress::Starting,
         }

@@ -78,7 +78,7 @@ impl FreeResources {
         (self.cpus, self.memory) = (self.cpus.min(cpus), self.memory.min(memory));
         self.tasks = self.tasks.saturating_add(1);
         for (device, gpu) in self.gpus.iter_mut().zip(&inventory.gpus) {
-            if gpu.hindrance().is_none() && grant.gpus.contains(&gpu.uuid) {
+            if gpu.unavailable_reason().is_none() && grant.gpus.contains(&gpu.uuid) {
                 device.free = WHOLE_GPU.min(device.free + grant.gpu_share.0 as u16);
             }
         }

@@ -46,7 +46,7 @@ pub(crate) fn plan_incident(
     incident: &Incident,
 ) -> Option<IncidentPlan> {
     let node = cluster.node(name).filter(|node| incident.number > node.record.incidents_heard)?;
-    let severity = cluster.rules.policy.health.gravity(incident.symptom);
+    let severity = cluster.rules.policy.health.severity(incident.symptom);
     // A quarantine takes the whole card. Anything less affects only the MIG slice that is named.
     let slice = if severity < Severity::Quarantine { incident.slice.as_ref() } else { None };
     let is_affected =

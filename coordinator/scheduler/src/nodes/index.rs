@@ -335,7 +335,7 @@ impl NodeIndex {
     fn describe(&mut self, snapshot: NodeSnapshot<'_>, tasks: u32) -> IndexedNode {
         let inventory = snapshot.record.inventory.clone();
         let gpus = inventory.gpus.iter().map(|gpu| {
-            let free = if gpu.hindrance().is_none() { WHOLE_GPU } else { 0 };
+            let free = if gpu.unavailable_reason().is_none() { WHOLE_GPU } else { 0 };
             FreeGpu { free, kind: self.kind_of(gpu), busy: 0 }
         });
         let (cpus, memory) = inventory.usable();
@@ -346,7 +346,7 @@ impl NodeIndex {
         let rack = *self.racks.entry(inventory.labels.get(RACK).cloned()).or_insert(next_rack);
         let name = snapshot.name.clone();
         let room = FreeResources::default();
-        let working = inventory.gpus.iter().filter(|gpu| gpu.hindrance().is_none());
+        let working = inventory.gpus.iter().filter(|gpu| gpu.unavailable_reason().is_none());
         let gpus = Gpus::whole(working.clone().count() as u64);
         let gpu_memory = working.filter_map(|gpu| gpu.memory).sum();
         let size = Resources { gpus, gpu_memory, cpus: inventory.cpus, memory: inventory.memory };

@@ -90,7 +90,7 @@ pub(crate) fn after_failure(
 ) -> Option<Reputation> {
     let policy = &cluster.rules.policy.scores;
     let mut reputation = learnt_reputation(cluster.state, node)?.clone();
-    reputation.score = reputation.score.moved(policy.for_lapse(kind), now, policy);
+    reputation.score = reputation.score.moved(policy.for_start_failure(kind), now, policy);
     // Starts that fail together cause one backoff.
     if let Some(detail) = detail
         && reputation.backoff.is_none()

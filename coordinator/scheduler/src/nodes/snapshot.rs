@@ -137,8 +137,9 @@ impl<'a> NodeSnapshot<'a> {
             return u8::MAX;
         }
         let outside = self.sample.and_then(|sample| sample.outside_on_gpus.get(&gpu.uuid).copied());
-        let is_throttled =
-            self.reading(&gpu.uuid).is_some_and(|reading| !reading.vitals.throttled_by.is_empty());
+        let is_throttled = self
+            .reading(&gpu.uuid)
+            .is_some_and(|reading| !reading.extended.throttled_by.is_empty());
         outside.unwrap_or(0).max(if is_throttled { THROTTLED_PENALTY } else { 0 })
     }
 

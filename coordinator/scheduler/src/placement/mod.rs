@@ -14,7 +14,7 @@ pub(crate) mod shape;
 use remuda_common::{
     base::time::Timestamp,
     job::{network::Ports, spec::JobSpec},
-    policy::{Choice, Placement},
+    policy::{NodeChoice, Placement},
 };
 
 use crate::{
@@ -92,7 +92,7 @@ impl Placer {
         scorer.affinity = Affinity {
             cacheable: job.accepted.cacheable(),
             points_per_cached: policy.cached,
-            random_seed: (policy.choice == Choice::WeightedRandom).then_some(self.placements),
+            random_seed: (policy.choice == NodeChoice::WeightedRandom).then_some(self.placements),
         };
         scorer
     }

@@ -51,9 +51,15 @@ impl ChargeKey {
     /// The quota scopes that count this work. Opportunistic work and work in a booking are in none.
     pub fn quota_scopes(self) -> impl Iterator<Item = QuotaScope> {
         let ShareGroup { kind, class, .. } = self.account.group;
-        let own_allotment = self.allotment.map(|_| QuotaScope::OwnAllotment(self.account.user));
+        let personal_allotment =
+            self.allotment.map(|_| QuotaScope::OwnAllotment(self.account.user));
         let scopes = if kind == WorkKind::Regular {
-            [Some(QuotaScope::All), Some(QuotaScope::Class(class)), self.allotment, own_allotment]
+            [
+                Some(QuotaScope::All),
+                Some(QuotaScope::Class(class)),
+                self.allotment,
+                personal_allotment,
+            ]
         } else {
             [None; 4]
         };

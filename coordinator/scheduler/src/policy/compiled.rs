@@ -103,7 +103,7 @@ impl CompiledPolicy {
         node: &NodeName,
         labels: &Labels,
     ) -> impl Iterator<Item = PoolIndex> {
-        (0..self.pools.len()).filter(move |&pool| self.pools[pool].selector.takes(node, labels))
+        (0..self.pools.len()).filter(move |&pool| self.pools[pool].selector.selects(node, labels))
     }
 
     pub fn pool_of(&self, node: &NodeName, labels: &Labels) -> PoolIndex {
@@ -201,7 +201,7 @@ impl CompiledPolicy {
 fn compile_pools(policy: &Policy) -> Vec<PoolRules> {
     let mut paths: Vec<Vec<&PoolName>> = Vec::new();
     for name in policy.pools.keys() {
-        let mut path: Vec<_> = policy.lineage(name).collect();
+        let mut path: Vec<_> = policy.pool_and_ancestors(name).collect();
         path.reverse();
         paths.push(path);
     }

@@ -9,7 +9,7 @@ mod features;
 use std::{collections::BTreeMap, sync::Arc};
 
 use remuda_common::{
-    api::prediction::{Basis, Estimate, Prediction, RolePrediction},
+    api::prediction::{Estimate, Prediction, PredictionBasis, RolePrediction},
     base::{limits, units::Seconds},
     job::{
         resource_usage::ResourceUsage,
@@ -128,7 +128,7 @@ impl Predictor {
     }
 
     /// Estimates the job's run time, and says which runs the estimate rests on.
-    fn total(&self, job: &Accepted, features: &Features) -> Option<(Basis, Estimate)> {
+    fn total(&self, job: &Accepted, features: &Features) -> Option<(PredictionBasis, Estimate)> {
         let [by_name, by_user] = keys(job);
         let limit = job.spec.time_limit;
         let times = |key| {
@@ -137,8 +137,10 @@ impl Predictor {
         // A limit says more about a job with a new name than runs under another limit do.
         let others = || times(by_user).filter(|(other, _)| limit.is_none() || other.limit == limit);
         let (basis, mut total) = estimate(features, times(by_name), USUAL_TOP)
-            .map(|total| (Basis::SameName, total))
-            .or_else(|| Some((Basis::OtherJobs, estimate(features, others(), USUAL_TOP)?)))?;
+            .map(|total| (PredictionBasis::SameName, total))
+            .or_else(|| {
+                Some((PredictionBasis::OtherJobs, estimate(features, others(), USUAL_TOP)?))
+            })?;
         for seconds in [&mut total.likely, &mut total.low, &mut total.high] {
             *seconds = seconds.round().min(limit.map_or(f64::MAX, |limit| limit.0 as f64));
         }
@@ -194,7 +196,11 @@ impl Predictor {
             }
         };
         let (basis, total_s) = self.total(job, &features).unzip();
-        let basis = if runs.is_empty() { basis.unwrap_or(Basis::Nothing) } else { Basis::SameName };
+        let basis = if runs.is_empty() {
+            basis.unwrap_or(PredictionBasis::Nothing)
+        } else {
+            PredictionBasis::SameName
+        };
         Prediction { basis, total_s, roles: job.spec.roles.iter().map(of_role).collect() }
     }
 

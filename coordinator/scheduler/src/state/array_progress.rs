@@ -92,7 +92,7 @@ impl Job {
         }
         // A worker that has finished has found no more work.
         let first = spec.first_task_of(position);
-        let mut absent = (first + role.replicas..first + role.most_replicas())
+        let mut absent = (first + role.replicas..first + role.replica_limit())
             .filter(|task| growth.succeeded == 0 && self.attempts_of(Some(*task)).next().is_none());
         Some((Some(absent.next()?), 1 + absent.count() as u32))
     }

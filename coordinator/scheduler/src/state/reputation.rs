@@ -36,7 +36,7 @@ impl Score {
 
     #[must_use]
     pub(crate) fn moved(self, by: Points, now: Timestamp, policy: &Scores) -> Self {
-        Self { points: (self.at(now, policy) + by).clamp(Points::LEAST, Points::MOST), at: now }
+        Self { points: (self.at(now, policy) + by).clamp(Points::MIN, Points::MAX), at: now }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Past usage: a record of each attempt and booking for history, and a decaying sum for fair share.
 
 use remuda_common::{
-    api::{booking::Booking, shares::Consumer},
+    api::{booking::Booking, shares::UsageOwner},
     base::{time::Timestamp, units::Seconds},
     job::ending::Exit,
     node::resources::Resources,
@@ -18,7 +18,7 @@ use crate::state::{
 pub struct UsageRecord {
     /// History is copied in this order.
     pub ordinal: u64,
-    pub consumer: Consumer,
+    pub consumer: UsageOwner,
     pub from: Timestamp,
     pub until: Timestamp,
     /// `None` for a job in a booking, since the booking is charged.
@@ -32,7 +32,7 @@ impl UsageRecord {
         let user = Some(job.accepted.user.name.clone());
         Self {
             ordinal: 0,
-            consumer: Consumer {
+            consumer: UsageOwner {
                 job: Some(job.id),
                 booking: None,
                 name: Some(spec.name.clone()),
@@ -51,7 +51,12 @@ impl UsageRecord {
         let class = Some(booking.class.clone());
         Self {
             ordinal: 0,
-            consumer: Consumer { booking: Some(booking.id), user, class, ..Consumer::default() },
+            consumer: UsageOwner {
+                booking: Some(booking.id),
+                user,
+                class,
+                ..UsageOwner::default()
+            },
             from: booking.start,
             until: until.clamp(booking.start, booking.end),
             charge: Some(booking.charge),

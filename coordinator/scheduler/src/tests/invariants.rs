@@ -64,7 +64,7 @@ fn check_job(job: &Job) {
         let of_role = job.attempts().filter(|attempt| attempt.grant.role == position);
         let nodes: Vec<&NodeName> = of_role.map(|attempt| &attempt.grant.node).collect();
         assert!(
-            (role.replicas..=role.most_replicas()).contains(&(nodes.len() as u32)),
+            (role.replicas..=role.replica_limit()).contains(&(nodes.len() as u32)),
             "a gang is partial"
         );
         assert!(!role.one_per_node || BTreeSet::from_iter(&nodes).len() == nodes.len());

@@ -163,7 +163,7 @@ impl Scenario {
     pub fn apply(&mut self, text: &str) -> Result<PolicyEffect, UserError> {
         let (policy, lines) = Policy::read(text)?;
         let effect =
-            self.scheduler.set_policy(self.now, policy, true).map_err(|fault| lines.place(fault));
+            self.scheduler.set_policy(self.now, policy, true).map_err(|fault| lines.locate(fault));
         self.settle();
         effect
     }

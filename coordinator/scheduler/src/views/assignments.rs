@@ -3,7 +3,7 @@
 use remuda_common::{
     base::{ids::NodeName, units::Gpus},
     job::ending::Ending,
-    protocol::agent::{Assignment, HaltCause, StopOrder},
+    protocol::agent::{Assignment, StopCause, StopOrder},
 };
 
 use crate::{
@@ -32,7 +32,7 @@ fn assignment(throttle: &StartThrottle, job: &Job, attempt: &Attempt) -> Assignm
         gpus: grant.gpus.clone(),
         gpu_share: grant.gpu_share,
         gpu_memory_limit: shares_a_gpu.then_some(grant.gpu_memory),
-        has_guessed_memory: spec
+        has_predicted_memory: spec
             .roles
             .get(grant.role)
             .is_some_and(|role| role.auto_memory && role.memory.is_some()),
@@ -53,10 +53,10 @@ fn stop_order(job: &Job, stop: &Stop) -> StopOrder {
     match stop {
         _ if job.is_killed => StopOrder::KILL,
         Stop::Superseded => StopOrder::KILL,
-        Stop::Preempt(_) => StopOrder { signal, cause: HaltCause::Preempted },
-        Stop::End(Ending::Idle { .. }) => StopOrder { signal, cause: HaltCause::Stopped },
+        Stop::Preempt(_) => StopOrder { signal, cause: StopCause::Preempted },
+        Stop::End(Ending::Idle { .. }) => StopOrder { signal, cause: StopCause::Stopped },
         Stop::End(Ending::TimeLimit { .. } | Ending::BookingEnded { .. }) => {
-            StopOrder { signal, cause: HaltCause::TimeLimit }
+            StopOrder { signal, cause: StopCause::TimeLimit }
         }
         _ => StopOrder::PLAIN,
     }

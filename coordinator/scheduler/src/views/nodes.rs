@@ -46,7 +46,7 @@ pub(super) fn node_state(node: NodeSnapshot<'_>) -> NodeState {
 pub(super) fn gpu_state(node: NodeSnapshot<'_>, gpu: &Gpu) -> GpuState {
     if node.ledger.gpus.contains_key(&gpu.uuid) {
         GpuState::Allocated
-    } else if gpu.hindrance().is_some() || node.is_open().is_err() {
+    } else if gpu.unavailable_reason().is_some() || node.is_open().is_err() {
         GpuState::Unavailable
     } else {
         GpuState::Free
@@ -74,10 +74,10 @@ fn gpu_warnings(node: NodeSnapshot<'_>) -> Vec<String> {
             warn(format!("a job has it, and it is also {cause}"));
         }
         let Some(reading) = node.reading(&gpu.uuid) else { continue };
-        if let Some(cause) = reading.vitals.throttled_by.first() {
+        if let Some(cause) = reading.extended.throttled_by.first() {
             warn(format!("throttled ({cause})"));
         }
-        if reading.vitals.remapped_rows.is_some_and(|rows| rows.is_pending) {
+        if reading.extended.remapped_rows.is_some_and(|rows| rows.is_pending) {
             warn("a memory row is replaced at its next reset".to_owned());
         }
     }
@@ -88,7 +88,7 @@ fn gpu_warnings(node: NodeSnapshot<'_>) -> Vec<String> {
 /// Why placement takes a working GPU last, if it does.
 fn why_used_last(node: NodeSnapshot<'_>, gpu: &Gpu) -> Option<String> {
     let throttle =
-        || Some(format!("throttled: {}", node.reading(&gpu.uuid)?.vitals.throttled_by.first()?));
+        || Some(format!("throttled: {}", node.reading(&gpu.uuid)?.extended.throttled_by.first()?));
     node.record.quarantines.get(gpu.card()).map(ToString::to_string).or_else(throttle)
 }
 
@@ -103,12 +103,12 @@ pub(crate) fn gpu_view(node: NodeSnapshot<'_>, gpu: &Gpu) -> GpuView {
         memory_bytes: gpu.memory,
         state: gpu_state(node, gpu),
         reason: gpu
-            .hindrance()
+            .unavailable_reason()
             .cloned()
             .or_else(|| why_closed(node))
             .or_else(|| why_used_last(node, gpu)),
         jobs: jobs_of(node.ledger.gpus.get(&gpu.uuid).into_iter().flat_map(BTreeMap::keys)),
-        share_free: if gpu.hindrance().is_none() && node.is_open().is_ok() {
+        share_free: if gpu.unavailable_reason().is_none() && node.is_open().is_ok() {
             Gpus::whole(1) - node.ledger.share_of(&gpu.uuid)
         } else {
             Gpus(0)

@@ -202,7 +202,7 @@ impl<'a> Player<'a> {
         spec.pool.take_if(|pool| !policy.pools.contains_key(pool));
         let class = match &spec.class {
             Some(class) => class,
-            None => policy.usual_class(&user, &Default::default()),
+            None => policy.default_class_of(&user, &Default::default()),
         };
         let may_refuse_preemption =
             policy.class(class).is_ok_and(|class| policy.has_explicit_allotment(&user, class));

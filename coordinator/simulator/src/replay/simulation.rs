@@ -11,7 +11,7 @@ use remuda_common::{
         ending::Exit,
         spec::{Accepted, Identity, JobSpec},
     },
-    policy::{Lines, Policy},
+    policy::{KeyLines, Policy},
     protocol::agent::{Ended, Observed},
 };
 use remuda_scheduler::{Decision, Input, Scheduler, Settings, State};
@@ -44,7 +44,7 @@ impl Simulation {
         }
         scheduler
             .set_policy(START, policy.clone(), true)
-            .map_err(|error| Lines::default().place(error))?;
+            .map_err(|error| KeyLines::default().locate(error))?;
         Ok(Self { scheduler })
     }
 

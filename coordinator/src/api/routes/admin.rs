@@ -41,7 +41,7 @@ pub(crate) async fn log_level(
     find_node(&services, &name).await?;
     let command = serde_json::to_vec(&AgentCommand::SetLogLevel(request.level))
         .context("cannot encode a command")?;
-    match services.bus.client.request(subjects::ERRAND.of(&name), command.into()).await {
+    match services.bus.client.request(subjects::COMMAND.of(&name), command.into()).await {
         Ok(answer) if answer.payload.is_empty() => Ok(StatusCode::NO_CONTENT),
         Ok(answer) => {
             Err(ApiError::unavailable(excerpt(&String::from_utf8_lossy(&answer.payload), 400)))

@@ -40,7 +40,7 @@ pub(crate) async fn run(
     let request = async_nats::Request::new()
         .payload(command.into())
         .timeout(Some(GPU_TEST_TIMEOUT.duration()));
-    let why_not = match services.bus.client.send_request(subjects::ERRAND.of(&name), request).await
+    let why_not = match services.bus.client.send_request(subjects::COMMAND.of(&name), request).await
     {
         Ok(answer) => match serde_json::from_slice(&answer.payload) {
             Ok(results) => return Ok(Json(results)),

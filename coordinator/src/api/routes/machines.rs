@@ -17,7 +17,7 @@ use remuda_common::{
         error::{UserError, excerpt},
         ids::NodeName,
     },
-    node::doctor::BusFacts,
+    node::doctor::NatsServerFacts,
     protocol::enrollment::{
         JoinRequest, JoinResponse, LocalUser, MachineKind, MachineView, Release, ServerInfo,
     },
@@ -44,11 +44,16 @@ pub(crate) async fn enforce_revocations(services: &Services) -> Result<(), ApiEr
 pub(crate) async fn introduction(State(services): Shared) -> Json<ServerInfo> {
     let authority = services.credentials.token_issuer.authority.clone();
     let issuer = services.credentials.keys.issuer_text();
-    Json(ServerInfo { authority, issuer, time: SystemTime::now().into(), release: Release::own() })
+    Json(ServerInfo {
+        authority,
+        issuer,
+        time: SystemTime::now().into(),
+        release: Release::current(),
+    })
 }
 
 /// Describes the nats-servers, for `remuda doctor`.
-pub(crate) async fn bus(State(services): Shared) -> Result<Json<Vec<BusFacts>>, ApiError> {
+pub(crate) async fn bus(State(services): Shared) -> Result<Json<Vec<NatsServerFacts>>, ApiError> {
     services.system.facts().await.map(Json).map_err(ApiError::outage)
 }
 

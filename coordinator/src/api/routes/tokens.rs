@@ -69,7 +69,7 @@ pub(crate) async fn create(
 ) -> Result<Json<NewToken>, ApiError> {
     let Json(TokenRequest { kind, user, ttl, note }) = body?;
     let user = token_user(&services, &caller, kind, user)?;
-    let ttl = ttl.or(kind.life());
+    let ttl = ttl.or(kind.default_ttl());
     if ttl.is_some_and(|ttl| !(Seconds(1)..=limits::TIME).contains(&ttl)) {
         return Err(UserError::new(format!("a token lives from 1s to {}", limits::TIME)).into());
     }

@@ -8,7 +8,7 @@ use axum::{
     },
 };
 use remuda_common::{
-    auth::users::{AccessRole, AccountKind, User, UserRemoved, UserRequest, UserSet},
+    auth::users::{AccessRole, AccountKind, User, UserRemoved, UserRequest, UserSaved},
     base::{
         error::{ErrorCode, UserError},
         ids::UserName,
@@ -53,14 +53,14 @@ pub(crate) async fn list(State(services): Shared) -> Json<Vec<User>> {
     operation_id = "set_user",
     params(("name" = String, Path)),
     request_body = UserRequest,
-    responses((status = 200, body = UserSet), (status = 400, body = UserError))
+    responses((status = 200, body = UserSaved), (status = 400, body = UserError))
 )]
 pub(crate) async fn set(
     State(services): Shared,
     caller: Caller,
     name: NamePath,
     body: Result<Json<UserRequest>, JsonRejection>,
-) -> Result<Json<UserSet>, ApiError> {
+) -> Result<Json<UserSaved>, ApiError> {
     let Path(name) = name?;
     let Json(request) = body?;
     refuse_founder(&services, &name)?;
@@ -73,7 +73,7 @@ pub(crate) async fn set(
     check_account(&services, &user.identity)?;
     let notes = note_clashes(&services, &user.identity).await;
     services.leader.set_user(user.clone()).await?;
-    Ok(Json(UserSet { user, is_new: old.is_none(), notes }))
+    Ok(Json(UserSaved { user, is_new: old.is_none(), notes }))
 }
 
 /// Fills in what a request leaves out, from the old account or else from the head's name service.

@@ -16,7 +16,7 @@ use axum::{
 };
 use remuda_client::lock;
 use remuda_common::{
-    api::audit::{AuditEntry, Outcome},
+    api::audit::{AuditEntry, AuditOutcome},
     auth::users::{AccessRole, User},
     base::error::{UserError, excerpt},
 };
@@ -233,9 +233,9 @@ impl RequestContext {
             {
                 *detail += &format!(" (after {left_out} refusals that came too fast to be listed)");
             }
-            entry.outcome = Outcome::Refused;
+            entry.outcome = AuditOutcome::Refused;
         } else if status.is_server_error() {
-            entry.outcome = Outcome::Failed;
+            entry.outcome = AuditOutcome::Failed;
         }
         services.audit.add(entry).await;
     }
@@ -265,7 +265,7 @@ pub(crate) async fn authorise_and_audit(
         from: peer.to_string(),
         action: rule.map_or("call a route that has no rule", |rule| rule.action).to_owned(),
         request: excerpt(&format!("{} {target}", request.method()), 200),
-        outcome: Outcome::Done,
+        outcome: AuditOutcome::Done,
         detail: None,
     });
     let context = RequestContext { services, peer, audit_note };

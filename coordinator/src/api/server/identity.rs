@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use remuda_common::{
-    api::audit::{AuditEntry, Outcome},
+    api::audit::{AuditEntry, AuditOutcome},
     auth::{
         token::Token,
         users::{AccountKind, TokenKind, TokenView, User},
@@ -131,7 +131,7 @@ async fn as_member(
             from: peer.to_string(),
             action: "get an account from a group".to_owned(),
             request: String::new(),
-            outcome: Outcome::Done,
+            outcome: AuditOutcome::Done,
             detail: Some(format!("{name} is {role}, with uid {uid}")),
         };
         services.audit.add(entry).await;

@@ -26,7 +26,7 @@ use remuda_common::{
     node::inventory::{Gpu, Inventory},
     protocol::{
         agent::{Assignment, DesiredSet, Report},
-        enrollment::Protocol,
+        enrollment::ProtocolVersion,
         telemetry::{AgentId, Heartbeat, SCHEMA},
     },
 };
@@ -203,7 +203,7 @@ impl World {
         };
         let name = name.clone();
         let report = Report {
-            protocol: Protocol::CURRENT,
+            protocol: ProtocolVersion::CURRENT,
             agent: agent.id.clone(),
             generation: agent.reconciler.generation(),
             attempts: agent.reconciler.report(),
@@ -222,7 +222,7 @@ impl World {
                 node: name.clone(),
                 time,
                 version: String::new(),
-                protocol: Protocol::CURRENT,
+                protocol: ProtocolVersion::CURRENT,
                 agent: agent.id.clone(),
                 inventory: inventory.clone(),
             };

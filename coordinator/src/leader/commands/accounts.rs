@@ -160,7 +160,7 @@ fn remove_user(cluster: &mut Cluster, now: Timestamp, name: UserName, by: UserNa
     // Users who remove themselves could otherwise release jobs that are held in their own name.
     let held_by = if name == by { UserName::scheduler() } else { by };
     let tokens = cluster.registry().accounts.tokens();
-    let revoked_tokens = tokens.filter(|(_, view)| view.goes_with(&name)).count();
+    let revoked_tokens = tokens.filter(|(_, view)| view.is_revoked_with(&name)).count();
     let jobs = cluster.scheduler().state().jobs_of(&name, JobId::NONE);
     let jobs: Vec<_> = jobs.map(|job| job.id).collect();
     let mut held_jobs = Vec::new();
@@ -203,7 +203,7 @@ fn issue_token(
 /// The note that marks the admin token in a head's state directory. The first head's note names no
 /// head, because that head has had its token since before it had an id.
 fn admin_token_note(head: &HeadId) -> String {
-    if head.is_founders() {
+    if head.is_first_head() {
         ADMIN_TOKEN_NOTE.to_owned()
     } else {
         format!("{ADMIN_TOKEN_NOTE} on {}", head.0)

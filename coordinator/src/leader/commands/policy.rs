@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use remuda_common::{
     base::{error::UserError, ids::GroupName, time::Timestamp},
-    policy::{Lines, Member, Policy, PolicyEffect},
+    policy::{KeyLines, Member, Policy, PolicyEffect},
 };
 use remuda_scheduler::Scheduler;
 
@@ -14,7 +14,7 @@ use crate::{auth::accounts::Accounts, leader::Handle};
 /// A change to the policy.
 pub(crate) enum PolicyChange {
     /// Replaces the policy. `lines` says where each key is in its file, for errors.
-    Replace { policy: Box<Policy>, lines: Lines },
+    Replace { policy: Box<Policy>, lines: KeyLines },
     /// Sets one key of the policy as it stands in that round, so that two changes at once both count.
     Set { key: String, value: String },
 }
@@ -40,7 +40,7 @@ impl PolicyChange {
             Self::Set { key, value } => {
                 let mut policy = scheduler.state().policy().clone();
                 policy.set(&key, &value)?;
-                (policy, Lines::default())
+                (policy, KeyLines::default())
             }
         };
         let groups: BTreeSet<_> =
@@ -48,7 +48,7 @@ impl PolicyChange {
         let note = note_unknown_users(&policy, accounts);
         let mut effect = scheduler
             .set_policy(now, policy, may_start_jobs)
-            .map_err(|error| lines.place(error))?;
+            .map_err(|error| lines.locate(error))?;
         effect.notes.extend(note);
         Ok(PolicyOutcome { effect, groups: groups.into_iter().collect() })
     }
@@ -84,7 +84,7 @@ impl Handle {
         let set = self.change(|cluster, now| {
             cluster.decide(now, |scheduler| scheduler.set_policy(now, policy, false))
         });
-        set.await?.map_err(|error| error.mistake)?;
+        set.await?.map_err(|error| error.error)?;
         Ok(())
     }
 }

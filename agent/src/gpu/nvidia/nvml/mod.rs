@@ -227,7 +227,7 @@ fn read_card(
         power_watts: milliwatts.map(|milliwatts| f64::from(milliwatts) / 1000.0),
         processes,
         instance: None,
-        vitals,
+        extended: vitals,
         unread: readings.unread,
     };
     if let Some(card_fault) = card_fault {
@@ -276,10 +276,10 @@ fn read_slice(nvml: &Nvml, slice: &Device<'_>, card: &GpuReading) -> Option<GpuR
         utilization_percent: None,
         processes: readings.take("processes", processes::read(slice, memory, None)),
         instance: readings.take("instance", raw::instance(nvml, slice)),
-        vitals: ExtendedMetrics {
+        extended: ExtendedMetrics {
             memory_busy_percent: None,
             memory_reserved_bytes: optional_metrics::reserved_memory(slice),
-            ..card.vitals.clone()
+            ..card.extended.clone()
         },
         unread: readings.unread,
         ..*card

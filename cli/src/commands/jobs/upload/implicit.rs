@@ -107,7 +107,7 @@ pub async fn needed_directory(
         return Ok(None);
     };
     let Some(file) = needed_path(job, &path) else { return Ok(None) };
-    if !job.files.fill_a_workspace() && is_shared(client, submission).await? {
+    if !job.files.needs_workspace() && is_shared(client, submission).await? {
         return Ok(None);
     }
     // A home directory would take the user's keys and tokens along.

@@ -107,8 +107,10 @@ fn sha256(path: &Path) -> io::Result<Digest> {
 
 async fn list_input(input: &Input, path: &Path) -> anyhow::Result<Listing> {
     if path.is_dir() && (input.unpack || input.sha256.is_some()) {
-        let message =
-            format!("{} is a folder, and only a file can be checked or unpacked", path.display());
+        let message = format!(
+            "{} is a directory, and only a file can be checked or unpacked",
+            path.display()
+        );
         return Err(UserError::new(message).into());
     }
     if let Some(expected) = input.sha256 {
@@ -122,7 +124,7 @@ async fn list_input(input: &Input, path: &Path) -> anyhow::Result<Listing> {
         }
     }
     let source = path.to_owned();
-    let hint = "keep so much data in a shared folder".to_owned();
+    let hint = "keep so much data in a shared directory".to_owned();
     spawn_blocking(move || Listing::of_input(&source))
         .await?
         .map_err(|error| cannot_upload(path, error, Some(hint)))

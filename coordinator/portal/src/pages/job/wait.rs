@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use remuda_client::routes;
 use remuda_common::{
-    api::explanation::{Explanation, FactValue, Holder, WHY_A_GUESS},
+    api::explanation::{BlockingJob, Explanation, FactValue, WHY_A_GUESS},
     base::{ids::JobId, text::counted, time::Timestamp},
 };
 
@@ -50,7 +50,7 @@ fn fact_value(value: FactValue, now: Timestamp) -> Markup {
     }
 }
 
-fn holder_row(holder: &Holder, now: Timestamp) -> Vec<Markup> {
+fn holder_row(holder: &BlockingJob, now: Timestamp) -> Vec<Markup> {
     let end = html! { (format::relative(holder.expected_end, now)) (holder.end_caveat()) };
     row![job_link(holder.job), holder.user, node_links(&holder.nodes, 2), holder.gpus, end]
 }

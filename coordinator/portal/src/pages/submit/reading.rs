@@ -232,7 +232,7 @@ pub fn read(form: &mut Form, base: JobSpec, here: SubmitContext) -> Option<Readi
     };
     let hold = reading.hold;
     let wait_for_nodes = form.is_filled(WAIT_FOR_NODES);
-    let submission = Submission { origin, wait_for_nodes, hold, ..Submission::of(job) };
+    let submission = Submission { origin, wait_for_nodes, hold, ..Submission::new(job) };
     Some(Reading { submission, notes: reading.warnings })
 }
 

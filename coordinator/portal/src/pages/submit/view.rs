@@ -4,7 +4,7 @@ use maud::{Markup, Render, html};
 use remuda_common::{
     api::{
         explanation::Explanation,
-        prediction::{Basis, Prediction},
+        prediction::{Prediction, PredictionBasis},
         submission::DryRun,
     },
     base::{error::ErrorCode, time::Timestamp, units::Seconds},
@@ -161,7 +161,7 @@ fn show_preview(preview: &Preview, now: Timestamp) -> Markup {
         ]))
         h3 { "Predicted needs" }
         p.muted { (format::prose(&prediction.describe_basis(&plan.job.name))) }
-        @if prediction.basis != Basis::Nothing { (prediction_table(prediction)) }
+        @if prediction.basis != PredictionBasis::Nothing { (prediction_table(prediction)) }
         details { summary { "The job as understood" } (facts(spec_rows)) }
     }
 }

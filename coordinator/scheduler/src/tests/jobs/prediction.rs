@@ -1,7 +1,7 @@
 //! Predictions, and what is sized and packed by them.
 
 use remuda_common::{
-    api::prediction::{Basis, Prediction},
+    api::prediction::{Prediction, PredictionBasis},
     base::units::{Bytes, Cpus, Seconds},
     job::{
         ending::Exit,
@@ -70,7 +70,7 @@ fn a_prediction_says_what_is_behind_it_and_one_odd_run_only_widens_its_range() {
     let failed = cluster.run(command("train", "x"));
     cluster.exit(failed, Exit::with_code(1));
     let nothing = predict(&cluster, command("train", "x"));
-    assert_eq!((nothing.basis, nothing.total_s), (Basis::Nothing, None));
+    assert_eq!((nothing.basis, nothing.total_s), (PredictionBasis::Nothing, None));
 
     for seconds in [100, 100, 100, 9000] {
         has_used(&mut cluster, command("train", "x"), seconds, using(80, 8));
@@ -78,7 +78,7 @@ fn a_prediction_says_what_is_behind_it_and_one_odd_run_only_widens_its_range() {
     let total = predict(&cluster, command("train", "x")).total_s.unwrap();
     assert_eq!([total.low, total.likely, total.high], [100.0, 100.0, 9000.0]);
     let other = predict(&cluster, command("eval", "y"));
-    assert_eq!((other.basis, &other.roles[0].memory_bytes), (Basis::OtherJobs, &None));
+    assert_eq!((other.basis, &other.roles[0].memory_bytes), (PredictionBasis::OtherJobs, &None));
 }
 
 #[test]

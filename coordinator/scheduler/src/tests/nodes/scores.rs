@@ -86,7 +86,7 @@ fn starts_that_fail_together_all_count_within_the_bound_and_cause_one_backoff() 
         cluster.exit(id, node_fault());
     }
     let node = first_node(&cluster);
-    assert_eq!((node.score, node.back_off_until.unwrap().millis()), (Points::LEAST, 2700));
+    assert_eq!((node.score, node.back_off_until.unwrap().millis()), (Points::MIN, 2700));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use remuda_common::{
         spec::{JobSpec, RoleSpec},
         state::JobState::{Pending, Running, Starting, Succeeded},
     },
-    protocol::agent::{HaltCause, StopOrder},
+    protocol::agent::{StopCause, StopOrder},
 };
 
 use crate::tests::scenario::{Scenario, gpus, job, name, of_class, opportunistic, tasks};
@@ -31,7 +31,7 @@ fn with_no_policy_only_opportunistic_work_is_preempted_and_at_once() {
         cluster.scheduler.assignments(&name("a")).into_iter().map(|own| own.stop).collect();
     assert_eq!(
         halts,
-        [None, Some(StopOrder { signal: Signal::Usr1, cause: HaltCause::Preempted })]
+        [None, Some(StopOrder { signal: Signal::Usr1, cause: StopCause::Preempted })]
     );
     assert_eq!(cluster.reason(first), "waiting for job 2 to stop");
     cluster.run_for(3600);

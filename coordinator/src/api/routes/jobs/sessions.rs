@@ -94,11 +94,12 @@ async fn request_call_back(
         awaited.retain(|_, sender| !sender.is_closed());
         awaited.insert(token.clone(), sender);
     }
-    let session = SessionRequest { attempt, link: services.endpoints.with_token(Secret(token)) };
+    let session =
+        SessionRequest { attempt, endpoint: services.endpoints.with_token(Secret(token)) };
     let request = async_nats::Request::new()
         .payload(serde_json::to_vec(&session)?.into())
         .timeout(Some(TIMEOUT * 2));
-    let answer = services.bus.client.send_request(subjects::DIAL.of(node), request).await;
+    let answer = services.bus.client.send_request(subjects::SESSION.of(node), request).await;
     let answer = answer.ok().with_context(|| format!("{node} is not answering"))?.payload;
     ensure!(answer.is_empty(), "{node}: {}", excerpt(&String::from_utf8_lossy(&answer), 400));
     match timeout(TIMEOUT, called_back).await {

@@ -422,7 +422,7 @@ pub(crate) async fn retry(
     job.deadline.take_if(|deadline| *deadline <= services.clock.now());
     // Nobody sends the new job any input.
     let process = ProcessSettings { stdin: None, ..first.process.clone() };
-    let submission = Submission { origin, user: Some(owner), process, ..Submission::of(job) };
+    let submission = Submission { origin, user: Some(owner), process, ..Submission::new(job) };
     let mut submitted = submit_job(&services, &caller, &headers, submission).await?;
     submitted.notes.extend(note);
     Ok(submitted)

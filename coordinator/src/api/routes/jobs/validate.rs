@@ -69,9 +69,9 @@ impl Validator<'_> {
                 // A laptop's limits suit only the laptop. Its umask is kept, since that says who
                 // may read the user's files.
                 process.soft_limits.clear();
-                if uses_node_software && !spec.files.fill_a_workspace() {
+                if uses_node_software && !spec.files.needs_workspace() {
                     notes.push(format!(
-                        "{} is no cluster machine, so the job gets neither this folder nor this environment",
+                        "{} is no cluster machine, so the job gets neither this directory nor this environment",
                         origin.hostname
                     ));
                 }
@@ -112,13 +112,13 @@ fn inherit_directory(
     allowed: &AllowList,
     notes: &mut Vec<String>,
 ) {
-    if spec.files.fill_a_workspace() {
+    if spec.files.needs_workspace() {
         return;
     }
     let has_command = spec.shell || spec.slurm.is_some();
     for role in &mut spec.roles {
         // An image's own command expects the image's own working directory.
-        if role.workdir.is_none() && (has_command || !role.runs_images_command()) {
+        if role.workdir.is_none() && (has_command || !role.uses_image_command()) {
             role.workdir = starting_directory(origin, allowed, notes);
         }
     }
@@ -136,9 +136,9 @@ fn collect_script_output(spec: &mut JobSpec, notes: &mut Vec<String>) {
         return;
     };
     batch.submit_dir = Some(WORKSPACE.into());
-    if !spec.files.fill_a_workspace() {
+    if !spec.files.needs_workspace() {
         notes.push(format!(
-            "it starts in an empty {WORKSPACE}; `--upload .` would send this folder"
+            "it starts in an empty {WORKSPACE}; `--upload .` would send this directory"
         ));
     }
     for output in
@@ -169,7 +169,7 @@ fn check_directories(
     for mount in &role.mounts {
         allowed.require(&mount.source)?;
     }
-    if let Some(repository) = files.git().and_then(Git::folder) {
+    if let Some(repository) = files.git().and_then(Git::directory) {
         allowed.require(repository)?;
     }
     let script_outputs =
@@ -189,7 +189,9 @@ fn check_directories(
         && let Some(base) = files.shared_base(role)
     {
         require(base).map_err(|error| {
-            error.at("the working folder must outlast the task, to hold its outputs or checkpoint")
+            error.at(
+                "the working directory must outlast the task, to hold its outputs or checkpoint",
+            )
         })?;
     }
     Ok(())
