@@ -16,7 +16,7 @@ use remuda_common::{
     base::ids::AttemptId,
     protocol::agent::{LOG_WAIT, LogRequest, LogStatus},
 };
-use remuda_wire::{frame::Frame, reader::Reader};
+use remuda_wire::{frame::Frame, reader::LogReader};
 use tokio::{io::unix::AsyncFd, sync::watch, time::timeout};
 
 use crate::{base::off_thread, bus::Bus, state_dir::StateDir};
@@ -76,7 +76,7 @@ pub struct LogServer {
     /// Dropping a sender wakes the requests that wait for a change in its directory.
     waiting: Mutex<HashMap<WatchDescriptor, watch::Sender<()>>>,
     /// The readers of earlier requests, which know where in its log each one stopped.
-    readers: Mutex<BTreeMap<AttemptId, Reader>>,
+    readers: Mutex<BTreeMap<AttemptId, LogReader>>,
 }
 
 impl LogServer {

@@ -29,7 +29,7 @@ use remuda_common::{
 use remuda_submit::{
     builder::{JobBuilder, SubmitContext},
     job_file, sbatch,
-    sbatch::{Export, Reading},
+    sbatch::{Export, SubmissionOptions},
     settings::{self, Flag, Key, Setting},
     text,
 };
@@ -195,7 +195,8 @@ impl JobArgs {
 
     pub fn submission(&self) -> Result<Submission, UserError> {
         let here = submit_context()?;
-        let (mut job, Reading { export, hold, warnings, .. }) = self.spec(here.clone())?;
+        let (mut job, SubmissionOptions { export, hold, warnings, .. }) =
+            self.spec(here.clone())?;
         for warning in &warnings {
             output::note(warning);
         }
@@ -229,9 +230,9 @@ impl JobArgs {
     }
 
     /// Reads the job file or Slurm script, if there is one, into `builder`.
-    fn read_file(&self, builder: &mut JobBuilder) -> Result<Reading, UserError> {
+    fn read_file(&self, builder: &mut JobBuilder) -> Result<SubmissionOptions, UserError> {
         let Some(file) = &self.file else {
-            return Ok(Reading::default());
+            return Ok(SubmissionOptions::default());
         };
         let bytes = files::read_up_to(files::or_stdin(file), limits::JOB_FILE)
             .map_err(|error| self.stray_word_error().unwrap_or_else(|| error.hint(COMMAND_HINT)))?;
@@ -247,7 +248,7 @@ impl JobArgs {
         name: &str,
         bytes: &[u8],
         builder: &mut JobBuilder,
-    ) -> Result<Reading, UserError> {
+    ) -> Result<SubmissionOptions, UserError> {
         let text = text::decode(bytes)?;
         if Batch::is_script(name, &text) {
             if has_flag_after(&self.stray_words) {
@@ -265,7 +266,7 @@ impl JobArgs {
             return Err(UserError::new("it is no job file").hint(COMMAND_HINT));
         }
         job_file::read(bytes, builder)?;
-        Ok(Reading::default())
+        Ok(SubmissionOptions::default())
     }
 
     /// The error for a command that was typed without `--` before it.
@@ -275,7 +276,7 @@ impl JobArgs {
         Some(UserError::new(message).hint(COMMAND_HINT))
     }
 
-    fn spec(&self, here: SubmitContext) -> Result<(JobSpec, Reading), UserError> {
+    fn spec(&self, here: SubmitContext) -> Result<(JobSpec, SubmissionOptions), UserError> {
         let mut builder = JobBuilder::new(here);
         if self.is_shell {
             builder.make_shell();

@@ -1,7 +1,7 @@
 //! The `remuda` binary: the command line for users and admins, and the entry point of every service.
 //!
 //! To add a command, write it in a file under `commands/`, list it in `command_line.rs`, and call it
-//! from `run` below.
+//! from `run` below. A subcommand, such as `remuda node drain`, needs only its parent's file.
 //!
 //! # Layers
 //!

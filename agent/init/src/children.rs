@@ -45,7 +45,7 @@ pub const NODE_VARIABLES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME
 const TASK_VARIABLE_PREFIXES: [&str; 2] = ["REMUDA_", "NVIDIA_"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum ChildKind {
     /// The job's command.
     Main,
     /// A process started by `remuda exec` or ssh.
@@ -83,7 +83,7 @@ impl SpawnError {
 }
 
 struct Running {
-    kind: Kind,
+    kind: ChildKind,
     exit: mpsc::SyncSender<ExitStatus>,
 }
 
@@ -150,7 +150,7 @@ impl Children {
     }
 
     /// Starts a process. If the command's first word is missing or empty, it starts a shell.
-    pub fn spawn(&self, kind: Kind, exec: &Exec) -> Result<Child, SpawnError> {
+    pub fn spawn(&self, kind: ChildKind, exec: &Exec) -> Result<Child, SpawnError> {
         let program = match exec.command.first() {
             Some(program) if !program.is_empty() => program.clone(),
             _ => default_shell(),
@@ -161,12 +161,12 @@ impl Children {
             _ => &self.workdir,
         };
         let mut command = Command::new(&program);
-        if self.is_slurm && kind != Kind::Exec {
+        if self.is_slurm && kind != ChildKind::Exec {
             command = Command::new("/proc/self/exe");
             command.arg0(TASK_PROGRAM).arg(&program);
         }
         command.args(exec.command.iter().skip(1)).current_dir(directory);
-        if kind == Kind::Step {
+        if kind == ChildKind::Step {
             set_step_environment(&mut command, exec);
         } else {
             command.envs(self.extra_variables.iter().chain(&exec.env).filter_map(split_variable));
@@ -176,7 +176,7 @@ impl Children {
     }
 
     /// Connects the command to a terminal or to pipes, and starts it.
-    fn start(&self, kind: Kind, mut command: Command, exec: &Exec) -> io::Result<Child> {
+    fn start(&self, kind: ChildKind, mut command: Command, exec: &Exec) -> io::Result<Child> {
         let input;
         let mut outputs = Vec::new();
         if let Some(size) = exec.terminal {
@@ -188,7 +188,7 @@ impl Children {
             let (stdin_reader, stdin_writer) = io::pipe()?;
             let (stdout_reader, stdout_writer) = io::pipe()?;
             let (stderr_reader, stderr_writer) = io::pipe()?;
-            let has_stdin = kind != Kind::Main || self.main_has_stdin;
+            let has_stdin = kind != ChildKind::Main || self.main_has_stdin;
             command.stdin(if has_stdin { stdin_reader.into() } else { Stdio::null() });
             command.stdout(stdout_writer).stderr(stderr_writer);
             input = File::from(OwnedFd::from(stdin_writer));
@@ -222,7 +222,7 @@ impl Children {
     }
 
     /// The ids of the running processes of one kind.
-    pub fn of_kind(&self, kind: Kind) -> Vec<u32> {
+    pub fn of_kind(&self, kind: ChildKind) -> Vec<u32> {
         let running = lock(&self.running);
         running.iter().filter(|(_, child)| child.kind == kind).map(|(id, _)| *id).collect()
     }

@@ -24,7 +24,7 @@ use remuda_wire::{
 };
 
 use crate::{
-    children::{Child, Children, Kind, exit_code},
+    children::{Child, ChildKind, Children, exit_code},
     console::Console,
     output::DRAIN_TIMEOUT,
     peer::Peer,
@@ -87,7 +87,7 @@ pub fn serve_agent(listener: UnixListener, targets: Targets) -> io::Result<()> {
         move |(socket, _)| {
             let peer = Peer::new(socket);
             match (peer.receive()?, &targets.console) {
-                (Message::Exec(exec), _) => run(&peer, &targets.children, Kind::Exec, &exec),
+                (Message::Exec(exec), _) => run(&peer, &targets.children, ChildKind::Exec, &exec),
                 (Message::Connect(port), _) => forward_port(&peer, port),
                 (Message::Input, _) => receive_stdin(&peer, targets.stdin.clone()),
                 (Message::Attach(size, seen), Some(console)) => attach(&peer, console, size, seen),
@@ -112,7 +112,7 @@ pub fn serve_steps(listener: TcpListener, key: Vec<u8>, children: Arc<Children>)
             socket.set_nodelay(true)?;
             let peer = Peer::new(socket);
             match peer.receive()? {
-                Message::Exec(exec) => run(&peer, &children, Kind::Step, &exec),
+                Message::Exec(exec) => run(&peer, &children, ChildKind::Step, &exec),
                 _ => Ok(()),
             }
         },
@@ -215,7 +215,7 @@ fn forward_output(peer: &Peer, stream: Stream, mut output: File, deadline: &Once
 }
 
 /// Runs a process for the peer, and relays its input, output and exit code.
-fn run(peer: &Peer, children: &Arc<Children>, kind: Kind, exec: &Exec) -> io::Result<()> {
+fn run(peer: &Peer, children: &Arc<Children>, kind: ChildKind, exec: &Exec) -> io::Result<()> {
     peer.send(&Message::Ready(0))?;
     let Child { id, input, outputs, exit } = match children.spawn(kind, exec) {
         Ok(child) => child,
@@ -226,7 +226,7 @@ fn run(peer: &Peer, children: &Arc<Children>, kind: Kind, exec: &Exec) -> io::Re
             return Ok(());
         }
     };
-    let is_step = kind == Kind::Step;
+    let is_step = kind == ChildKind::Step;
     let hang_up_signal = if is_step { SIGKILL } else { SIGHUP };
     let is_terminal = exec.terminal.is_some();
     in_background({
@@ -235,7 +235,7 @@ fn run(peer: &Peer, children: &Arc<Children>, kind: Kind, exec: &Exec) -> io::Re
         move || {
             let on_signal = |number| {
                 // A step's workers must live to write a checkpoint, so only the step is signalled.
-                if is_step && number != SIGKILL && children.of_kind(Kind::Step).contains(&id) {
+                if is_step && number != SIGKILL && children.of_kind(ChildKind::Step).contains(&id) {
                     system::send(id, number);
                 } else {
                     children.signal_group(id, number);

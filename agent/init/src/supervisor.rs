@@ -12,7 +12,7 @@ use remuda_wire::{
 };
 
 use crate::{
-    children::{Child, Children, Kind, exit_code},
+    children::{Child, ChildKind, Children, exit_code},
     slurm::REQUEUE_SIGNAL,
     stopping::Stopper,
     system::{self, SIGCHLD, SIGHUP, SIGKILL, SIGPIPE, SIGTERM, Signal},
@@ -22,7 +22,7 @@ use crate::{
 const REQUEUE_GRACE: Duration = Duration::from_secs(30);
 
 /// How a task ended.
-pub struct Outcome {
+pub struct TaskExit {
     pub code: i32,
     pub marker: ExitMarker,
 }
@@ -42,7 +42,7 @@ struct Supervisor<'a> {
 
 /// Returns when the main process ends by itself. After a request to stop, it returns only when all
 /// processes have ended, so that they can use the rest of the grace period.
-pub fn supervise(main: Option<&Child>, setup: &Setup, children: &Children) -> Outcome {
+pub fn supervise(main: Option<&Child>, setup: &Setup, children: &Children) -> TaskExit {
     let mut supervisor = Supervisor {
         main,
         setup,
@@ -100,7 +100,7 @@ impl Supervisor<'_> {
         if warning.is_for_script {
             self.signal_main(warning.signal);
         } else {
-            for pid in self.children.of_kind(Kind::Step) {
+            for pid in self.children.of_kind(ChildKind::Step) {
                 system::send(pid, warning.signal);
             }
         }
@@ -137,7 +137,7 @@ impl Supervisor<'_> {
     }
 
     /// Reaps the processes that have ended. Returns the outcome if the task is over.
-    fn reap(&mut self) -> Option<Outcome> {
+    fn reap(&mut self) -> Option<TaskExit> {
         let are_all_gone = self.children.reap();
         if self.exit_code.is_none() {
             let status = match self.main {
@@ -154,7 +154,7 @@ impl Supervisor<'_> {
             return None;
         }
         let marker = if self.is_requeued { ExitMarker::Requeue } else { ExitMarker::Unfinished };
-        Some(Outcome { code: self.exit_code?, marker })
+        Some(TaskExit { code: self.exit_code?, marker })
     }
 
     fn stop_remaining_processes(&self, signal: i32) {
@@ -163,18 +163,18 @@ impl Supervisor<'_> {
         if self.setup.mode == Mode::Command {
             self.stopper.signal_all(signal);
         }
-        for pid in self.children.of_kind(Kind::Exec) {
+        for pid in self.children.of_kind(ChildKind::Exec) {
             self.children.signal_group(pid, SIGHUP);
         }
     }
 }
 
 /// The outcome of a command that nothing had asked to stop.
-fn natural_outcome(status: ExitStatus) -> Outcome {
+fn natural_outcome(status: ExitStatus) -> TaskExit {
     let code = exit_code(status);
     let marker = match status.signal() {
         Some(signal) => ExitMarker::Signalled(signal as u8),
         None => ExitMarker::Finished(code),
     };
-    Outcome { code, marker }
+    TaskExit { code, marker }
 }

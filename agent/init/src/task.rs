@@ -22,13 +22,13 @@ use remuda_wire::{
 
 use crate::{
     cgroup,
-    children::{CANNOT_RUN, Child, Children, Kind},
+    children::{CANNOT_RUN, Child, ChildKind, Children},
     console::Console,
     output::{DRAIN_TIMEOUT, Output},
     sessions::{self, Targets},
     slurm,
     stdin::{self, Stdin},
-    supervisor::{Outcome, supervise},
+    supervisor::{TaskExit, supervise},
     system::{self, SIGKILL},
     threads::{in_background, lock},
 };
@@ -47,7 +47,7 @@ pub fn run(setup: &Setup) -> i32 {
     }
     let outcome = run_command(setup, &output).unwrap_or_else(|message| {
         log_error(&message);
-        Outcome { code: CANNOT_RUN, marker: ExitMarker::InitFailed }
+        TaskExit { code: CANNOT_RUN, marker: ExitMarker::InitFailed }
     });
     if cgroup::has_oom_kill()
         && let Err(error) = exit_marker::record_out_of_memory(setup.log.as_ref())
@@ -61,7 +61,7 @@ pub fn run(setup: &Setup) -> i32 {
 }
 
 /// An error means that the init did not get as far as running the command.
-fn run_command(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<Outcome, String> {
+fn run_command(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<TaskExit, String> {
     let variables =
         take_extra_variables(setup).map_err(|error| format!("cannot read its secrets: {error}"))?;
     prepare_files(setup, output)?;
@@ -82,11 +82,11 @@ fn run_command(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<Outcome, St
             terminal: (setup.mode == Mode::Terminal).then_some(Size::DEFAULT),
             ..Exec::default()
         };
-        match children.spawn(Kind::Main, &exec) {
+        match children.spawn(ChildKind::Main, &exec) {
             Ok(child) => main = Some(child),
             Err(error) => {
                 lock(output).write_error(&error.message);
-                return Ok(Outcome { code: error.code, marker: ExitMarker::Finished(error.code) });
+                return Ok(TaskExit { code: error.code, marker: ExitMarker::Finished(error.code) });
             }
         }
     }
@@ -181,7 +181,7 @@ fn supervise_and_copy_output(
     children: &Children,
     output: &Mutex<Output>,
     console: Option<&Console>,
-) -> Outcome {
+) -> TaskExit {
     let pipes = main.as_mut().map(|main| std::mem::take(&mut main.outputs)).unwrap_or_default();
     // Nothing is sent on this channel. It closes when the last copying thread drops its sender.
     let (copying, copiers) = mpsc::channel::<Infallible>();

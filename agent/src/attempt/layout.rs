@@ -56,7 +56,7 @@ pub struct Layouts {
 }
 
 /// One attempt, with what has been chosen for it before the blocking part of its layout.
-struct Allocation {
+struct AttemptResources {
     owner: Owner,
     assignment: Assignment,
     directory: AttemptDirectory,
@@ -88,7 +88,7 @@ impl Layouts {
             let near_cpus = cpusets::near(&assignment.gpus, &probe);
             pinning = self.cpusets.assign(assignment.id, launch.cpus, &near_cpus);
         }
-        let allocation = Allocation {
+        let allocation = AttemptResources {
             owner: owner.clone(),
             assignment: assignment.clone(),
             directory: directory.clone(),
@@ -127,8 +127,8 @@ impl Layouts {
     }
 
     /// This blocks, perhaps for ever.
-    fn set_up(&self, allocation: Allocation) -> Result<ContainerSpec, Failure> {
-        let Allocation {
+    fn set_up(&self, allocation: AttemptResources) -> Result<ContainerSpec, Failure> {
+        let AttemptResources {
             owner,
             assignment,
             directory,

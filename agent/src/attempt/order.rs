@@ -40,7 +40,7 @@ impl Order {
     }
 
     /// How the attempt is to be stopped, unless it may run on.
-    pub fn halt(self) -> Option<StopOrder> {
+    pub fn stop_order(self) -> Option<StopOrder> {
         match self {
             Self::Run | Self::Warn => None,
             Self::Stop(stop) => Some(stop),

@@ -218,7 +218,8 @@ impl<H: AttemptHost> Supervisor<H> {
         // can neither run the command a second time, nor run it after the attempt has been given back.
         let has_run =
             self.assignment.started || self.host.revoke_start().await? != ExitMarker::NeverStarted;
-        let is_stopped = self.assignment.stop.is_some() || self.orders.borrow().halt().is_some();
+        let is_stopped =
+            self.assignment.stop.is_some() || self.orders.borrow().stop_order().is_some();
         if has_run || is_stopped {
             return self.conclude(ContainerExit::default()).await.map(Some);
         }
@@ -342,8 +343,8 @@ impl<H: AttemptHost> Supervisor<H> {
     }
 
     async fn wait_for_stop_order(&self) -> StopOrder {
-        let order = self.wait_for_order(|order| order.halt().is_some()).await;
-        order.halt().unwrap_or(StopOrder::PLAIN)
+        let order = self.wait_for_order(|order| order.stop_order().is_some()).await;
+        order.stop_order().unwrap_or(StopOrder::PLAIN)
     }
 
     /// Progress that comes too soon, or does not fit in the channel, is dropped. Newer progress follows.

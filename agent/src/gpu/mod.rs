@@ -1,9 +1,10 @@
 //! The node's GPUs.
 //!
-//! [`GpuBackend`] is everything that depends on the vendor. `nvidia` implements it, and so does `fake`.
-//! To support another vendor, add a directory that implements the trait, choose it in
-//! `Config::real_gpu_backend`, and list its helper processes in [`run_helper`]. The other files here monitor
-//! and test the GPUs of any backend.
+//! [`GpuBackend`] is how the agent reads a vendor's GPUs and gives them to containers. `nvidia`
+//! implements it, and so does `fake`. The other files here monitor and test the GPUs of any backend.
+//!
+//! docs/internals/contributing.md has the steps for another vendor, and lists what outside the trait
+//! still assumes NVIDIA.
 
 pub(crate) mod fake;
 mod fault_detection;

@@ -15,7 +15,7 @@ use remuda_common::{
 };
 use remuda_wire::{
     frame::Frames,
-    reader::Reader,
+    reader::LogReader,
     setup::{HOLD, SECRETS},
     writer,
 };
@@ -156,9 +156,9 @@ impl AttemptDirectory {
     }
 
     /// Returns `None` if the attempt has no log.
-    pub fn log_reader(&self) -> io::Result<Option<Reader>> {
+    pub fn log_reader(&self) -> io::Result<Option<LogReader>> {
         let limit = read_number(&self.root.join("log-limit"))?;
-        Ok(limit.map(|limit| Reader::new(self.log(), limit, open_untrusted)))
+        Ok(limit.map(|limit| LogReader::new(self.log(), limit, open_untrusted)))
     }
 
     /// How much the attempt has written to its log, including the parts that were dropped.

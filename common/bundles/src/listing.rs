@@ -26,7 +26,7 @@ use crate::{
 pub const IGNORE_FILE: &str = ".remudaignore";
 const MAX_NOTES: usize = 4;
 
-pub(crate) enum Kind {
+pub(crate) enum FileKind {
     Directory,
     File,
     Link { target: PathBuf, modified: u64 },
@@ -38,7 +38,7 @@ pub struct Listing {
     /// What the root is called inside the bundle.
     pub(crate) name: PathBuf,
     /// Paths relative to the root, in the order in which they are packed.
-    pub(crate) entries: Vec<(PathBuf, Kind)>,
+    pub(crate) entries: Vec<(PathBuf, FileKind)>,
     /// An upload has no modification times, so that its content alone decides which chunks are sent.
     /// Any file that cannot be packed fails an upload, whereas a job's outputs keep all that they can.
     pub(crate) is_upload: bool,
@@ -212,17 +212,17 @@ impl Listing {
                 continue;
             }
             let kind = if metadata.is_dir() {
-                Kind::Directory
+                FileKind::Directory
             } else if metadata.is_file() {
                 self.size += Bytes(metadata.len());
-                Kind::File
+                FileKind::File
             } else if metadata.is_symlink() {
                 let target = fs::read_link(&full_path).map_err(with_path(&path))?;
                 let Some(inner_target) = inner_link(&path, &target, roots) else {
                     self.leave_out(link_leads_outside(&path, &target))?;
                     continue;
                 };
-                Kind::Link { target: inner_target, modified: self.time_of(&metadata) }
+                FileKind::Link { target: inner_target, modified: self.time_of(&metadata) }
             } else if is_root {
                 let message =
                     format!("{} is neither a file nor a directory", printable(&full_path));

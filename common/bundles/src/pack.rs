@@ -18,7 +18,7 @@ use tar::{Builder, EntryType, Header};
 
 use crate::{
     error::{Error, unreadable, with_path},
-    listing::{Kind, Listing},
+    listing::{FileKind, Listing},
 };
 
 /// Opens a file without following a link or waiting on a pipe, and gives the path that it really has.
@@ -61,16 +61,16 @@ impl Listing {
             header.set_size(0);
             header.set_mode(0o755);
             match kind {
-                Kind::Directory => {
+                FileKind::Directory => {
                     header.set_entry_type(EntryType::Directory);
                     archive.append_data(&mut header, name, io::empty())?;
                 }
-                Kind::Link { target, modified } => {
+                FileKind::Link { target, modified } => {
                     header.set_mtime(modified);
                     header.set_entry_type(EntryType::Symlink);
                     archive.append_link(&mut header, name, target)?;
                 }
-                Kind::File => match open_listed(&source, &real_root) {
+                FileKind::File => match open_listed(&source, &real_root) {
                     Ok((file, metadata)) => self
                         .append(&mut archive, header, &name, file, &metadata)
                         .map_err(with_path(&source))?,

@@ -14,20 +14,20 @@ use crate::base::{
 #[serde(try_from = "String", into = "String")]
 pub struct Array {
     /// The indexes, in rising order and with no overlap.
-    runs: Vec<Run>,
+    runs: Vec<IndexRange>,
     /// How many tasks may run at once.
     pub limit: Option<u32>,
 }
 
 /// Indexes at equal steps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-struct Run {
+struct IndexRange {
     first: u32,
     step: u32,
     count: u32,
 }
 
-impl Run {
+impl IndexRange {
     fn last(self) -> u32 {
         self.first + (self.count - 1) * self.step
     }
@@ -55,7 +55,7 @@ impl Array {
     /// Makes an array of indexes in rising order. Returns `None` if there are none, or if
     /// they make too many ranges.
     pub fn of(indexes: impl IntoIterator<Item = u32>, limit: Option<u32>) -> Option<Self> {
-        let mut runs: Vec<Run> = Vec::new();
+        let mut runs: Vec<IndexRange> = Vec::new();
         for index in indexes {
             match runs.last_mut() {
                 Some(run) if run.count == 1 => {
@@ -63,7 +63,7 @@ impl Array {
                     run.count = 2;
                 }
                 Some(run) if index - run.last() == run.step => run.count += 1,
-                _ => runs.push(Run { first: index, step: 1, count: 1 }),
+                _ => runs.push(IndexRange { first: index, step: 1, count: 1 }),
             }
         }
         (1..=limits::ARRAY_RANGES).contains(&runs.len()).then_some(Self { runs, limit })
@@ -101,7 +101,8 @@ impl Array {
 
     /// How many tasks have a lower index.
     pub fn before(&self, index: u32) -> u32 {
-        let of_run = |run: &Run| index.saturating_sub(run.first).div_ceil(run.step).min(run.count);
+        let of_run =
+            |run: &IndexRange| index.saturating_sub(run.first).div_ceil(run.step).min(run.count);
         self.runs.iter().map(of_run).sum()
     }
 
@@ -140,7 +141,8 @@ impl FromStr for Array {
             Some((list, limit)) => (list, Some(limit)),
             None => (text, None),
         };
-        let runs = list.split(',').map(Run::parse).collect::<Result<_, _>>().map_err(malformed)?;
+        let runs =
+            list.split(',').map(IndexRange::parse).collect::<Result<_, _>>().map_err(malformed)?;
         let mut array = Self { runs, limit: limit.map(number).transpose().map_err(malformed)? };
         if array.limit == Some(0) {
             return Err(malformed("with `%0`, no task could run".to_owned()));

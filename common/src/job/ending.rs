@@ -223,6 +223,33 @@ pub enum FaultDomain {
 impl Ending {
     pub const SUCCESS: Self = Self::Exited { code: 0, signal: None };
 
+    /// The state of a job that has ended in this way.
+    pub fn job_state(&self) -> JobState {
+        match self {
+            Self::Exited { code: 0, signal: None } => JobState::Succeeded,
+            Self::Cancelled { .. } | Self::DependencyFailed { .. } => JobState::Cancelled,
+            Self::Exited { .. }
+            | Self::OutOfMemory { .. }
+            | Self::OverGpuMemory { .. }
+            | Self::Outgrew { .. }
+            | Self::GpuFault { .. }
+            | Self::GpuError { .. }
+            | Self::Idle { .. }
+            | Self::TimeLimit { .. }
+            | Self::ImageMissing { .. }
+            | Self::CannotStart { .. }
+            | Self::NodeFault { .. }
+            | Self::Interrupted { .. }
+            | Self::NodeLost { .. }
+            | Self::TasksFailed { .. }
+            | Self::BookingEnded { .. }
+            | Self::StagingFailed { .. }
+            | Self::OutputsLost { .. }
+            | Self::Preempted
+            | Self::AskedToRequeue => JobState::Failed,
+        }
+    }
+
     pub fn owner(&self) -> FaultDomain {
         match self {
             Self::Exited { .. }

@@ -67,13 +67,13 @@ pub(super) fn as_text(value: &Value) -> Result<String, UserError> {
 }
 
 /// Applies the keys of a TOML document to a policy.
-struct Reader {
+struct PolicyReader {
     /// The byte offset of each newline in the document.
     line_ends: Vec<usize>,
     lines: KeyLines,
 }
 
-impl Reader {
+impl PolicyReader {
     fn line(&self, offset: usize) -> usize {
         self.line_ends.partition_point(|end| *end < offset) + 1
     }
@@ -133,7 +133,7 @@ impl Policy {
             return Err(UserError::new(format!("a policy is at most {}", limits::POLICY)));
         }
         let line_ends = text.match_indices('\n').map(|(offset, _)| offset).collect();
-        let mut reader = Reader { line_ends, lines: KeyLines::default() };
+        let mut reader = PolicyReader { line_ends, lines: KeyLines::default() };
         let stated = DeTable::parse(text).map_err(|error| {
             let line = reader.line(error.span().map_or(0, |span| span.start));
             UserError::new(format!("line {line}: {}", error.message()))

@@ -54,6 +54,7 @@ use crate::{
 
 /// The scheduling rules of a cluster. The serde form is the stored one. Admins write the TOML form,
 /// which [`Policy::read`] parses.
+// Stored policies lack a new field, so one here or in a nested table needs `#[serde(default)]`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
     pub order: Order,

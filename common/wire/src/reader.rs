@@ -28,7 +28,7 @@ struct Bookmark {
 }
 
 /// Reads one log, which may still be growing.
-pub struct Reader {
+pub struct LogReader {
     directory: PathBuf,
     segment_size: u64,
     open: Open,
@@ -41,7 +41,7 @@ pub(crate) fn file_names(directory: &Path) -> io::Result<Vec<String>> {
     entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
 }
 
-impl Reader {
+impl LogReader {
     pub fn new(directory: PathBuf, limit: u64, open: Open) -> Self {
         Self { directory, segment_size: segment_size(limit), open, bookmark: None }
     }

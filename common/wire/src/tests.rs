@@ -6,7 +6,7 @@ use std::{
 use crate::{
     exit_marker::{ExitMarker, cancel_start, claim, expect},
     frame::{Frames, Stream},
-    reader::Reader,
+    reader::LogReader,
     session::{Exec, Message, Size},
     setup::{Limits, Setup, Warning},
     writer::Writer,
@@ -14,12 +14,12 @@ use crate::{
 
 const LIMIT: u64 = 16 * 1024;
 
-fn reader(directory: &Path) -> Reader {
-    Reader::new(directory.into(), LIMIT, |path| File::open(path))
+fn reader(directory: &Path) -> LogReader {
+    LogReader::new(directory.into(), LIMIT, |path| File::open(path))
 }
 
 /// Reads a log in small pieces, and returns each byte with its offset and stream.
-fn read_all(reader: &mut Reader, mut offset: u64) -> Vec<(u64, Stream, u8)> {
+fn read_all(reader: &mut LogReader, mut offset: u64) -> Vec<(u64, Stream, u8)> {
     let mut all = Vec::new();
     loop {
         let (frames, more) = reader.read(offset, 300).unwrap();

@@ -9,7 +9,7 @@ use remuda_common::{
     },
     job::{
         network::Gang,
-        slurm::{Allocation, Output},
+        slurm::{Output, ScriptContext},
         spec::RoleSpec,
     },
     protocol::agent::{InitMode, Launch, LaunchReply, Network, Staging},
@@ -126,7 +126,7 @@ impl LaunchBuilder {
             let variables = gang.frameworks().into_iter().collect();
             return Program { main, variables, output: stated_output };
         };
-        let allocation = Allocation {
+        let allocation = ScriptContext {
             gang,
             batch,
             user: &job.accepted.user.name,

@@ -29,7 +29,7 @@ const MAX_ENTRIES: usize = 256;
 
 type Slot<T> = Arc<OnceCell<Answer<Arc<T>>>>;
 
-struct Entry<T> {
+struct CacheEntry<T> {
     slot: Slot<T>,
     made_at: Instant,
     asked_at: Instant,
@@ -37,7 +37,7 @@ struct Entry<T> {
 }
 
 struct Inner<K, T> {
-    entries: Mutex<BTreeMap<K, Entry<T>>>,
+    entries: Mutex<BTreeMap<K, CacheEntry<T>>>,
     /// Held through each refresh and the pause after it.
     refresh_lock: tokio::sync::Mutex<()>,
 }
@@ -55,7 +55,7 @@ impl<K, T> Default for Cache<K, T> {
 }
 
 impl<K, T> Inner<K, T> {
-    fn entries(&self) -> MutexGuard<'_, BTreeMap<K, Entry<T>>> {
+    fn entries(&self) -> MutexGuard<'_, BTreeMap<K, CacheEntry<T>>> {
         lock(&self.entries)
     }
 }
@@ -104,8 +104,12 @@ impl<K: Ord + Clone + Send + Sync + 'static, T: Send + Sync + 'static> Cache<K, 
         if entries.len() >= MAX_ENTRIES && !entries.contains_key(key) {
             entries.pop_first();
         }
-        let new =
-            || Entry { slot: Slot::default(), made_at: now, asked_at: now, is_refreshing: false };
+        let new = || CacheEntry {
+            slot: Slot::default(),
+            made_at: now,
+            asked_at: now,
+            is_refreshing: false,
+        };
         let entry = entries.entry(key.clone()).or_insert_with(new);
         entry.asked_at = now;
         entry.slot.clone()
@@ -136,7 +140,8 @@ impl<K: Ord + Clone + Send + Sync + 'static, T: Send + Sync + 'static> Cache<K, 
             if let Some(entry) = inner.entries().get_mut(&key)
                 && Arc::as_ptr(&entry.slot) == old.as_ptr()
             {
-                *entry = Entry { slot, made_at: Instant::now(), is_refreshing: false, ..*entry };
+                *entry =
+                    CacheEntry { slot, made_at: Instant::now(), is_refreshing: false, ..*entry };
             }
             sleep((began.elapsed() * PAUSE_FACTOR).min(MAX_PAUSE)).await;
         });

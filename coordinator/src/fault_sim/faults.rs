@@ -79,9 +79,9 @@ fn inject_fault(world: &mut World) {
         }
         4 => {
             // As when an admin starts one by hand, or a head's service is restarted before the old one has gone.
-            let twin = (slot + 1) % 3;
-            world.heads[twin].poses_as = Some(slot);
-            head::start(world, twin);
+            let second_leader = (slot + 1) % 3;
+            world.heads[second_leader].poses_as = Some(slot);
+            head::start(world, second_leader);
             "second leaders"
         }
         5 => {

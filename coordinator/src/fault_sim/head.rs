@@ -301,10 +301,10 @@ impl Publisher for Process {
             let set: DesiredSet =
                 serde_json::from_slice(&serde_json::to_vec(message).unwrap()).unwrap();
             let node = world.nodes.iter().position(|node| node.name == name).unwrap();
-            world.send(move |world| world.hear_set(node, set));
+            world.send(move |world| world.receive_desired_set(node, set));
         } else if subject == subjects::ROLL_CALL {
             for node in 0..world.nodes.len() {
-                world.send(move |world| world.speak(node, true));
+                world.send(move |world| world.send_report(node, true));
             }
         }
     }

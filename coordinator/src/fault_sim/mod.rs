@@ -25,22 +25,22 @@ use std::{
     },
 };
 
-use self::world::Tally;
+use self::world::Statistics;
 
 const QUICK_SEEDS: u64 = 150;
 const MAX_FAILURES_SHOWN: usize = 5;
 
-fn run(seed: u64, is_verbose: bool) -> Result<Tally, String> {
+fn run(seed: u64, is_verbose: bool) -> Result<Statistics, String> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.unwrap().block_on(world::run(seed, is_verbose))
 }
 
 /// Runs the seeds on several threads, and fails if any seed violates a check.
-fn run_all(seeds: Range<u64>, threads: usize) -> Tally {
+fn run_all(seeds: Range<u64>, threads: usize) -> Statistics {
     let is_verbose = seeds.end - seeds.start == 1;
     let next_seed = AtomicU64::new(seeds.start);
-    let sum = Mutex::new(Tally::default());
+    let sum = Mutex::new(Statistics::default());
     let failures = Mutex::new(Vec::new());
     let work = || {
         while let seed = next_seed.fetch_add(1, Ordering::Relaxed)
@@ -48,7 +48,7 @@ fn run_all(seeds: Range<u64>, threads: usize) -> Tally {
             && failures.lock().unwrap().len() < MAX_FAILURES_SHOWN
         {
             match run(seed, is_verbose) {
-                Ok(tally) => sum.lock().unwrap().add(&tally),
+                Ok(statistics) => sum.lock().unwrap().add(&statistics),
                 Err(violation) => {
                     failures.lock().unwrap().push(format!("seed {seed}: {violation}"))
                 }
@@ -71,9 +71,13 @@ fn run_all(seeds: Range<u64>, threads: usize) -> Tally {
 
 #[test]
 fn a_quick_set_of_seeds_is_safe_and_meets_every_fault() {
-    let tally = run_all(0..QUICK_SEEDS, 1);
+    let statistics = run_all(0..QUICK_SEEDS, 1);
     for kind in world::ALL_KINDS {
-        assert!(tally.counts.contains_key(kind), "no seed has had `{kind}`: {:#?}", tally.counts);
+        assert!(
+            statistics.counts.contains_key(kind),
+            "no seed has had `{kind}`: {:#?}",
+            statistics.counts
+        );
     }
 }
 
@@ -107,9 +111,9 @@ fn many_seeds() {
             seed..seed + 1
         }
     };
-    let tally = run_all(seeds.clone(), std::thread::available_parallelism().unwrap().get());
+    let statistics = run_all(seeds.clone(), std::thread::available_parallelism().unwrap().get());
     println!("seeds {seeds:?} are safe, and each has made progress once its faults stopped");
-    for (kind, count) in &tally.counts {
+    for (kind, count) in &statistics.counts {
         println!("{count:>12} {kind}");
     }
 }

@@ -42,8 +42,8 @@ impl World {
             return None;
         }
         // The first five bytes of a sealed record are its format and its checksum.
-        self.tally.digest = crc32fast::hash(
-            &[&self.tally.digest.to_be_bytes()[..], &payload[..payload.len().min(5)]].concat(),
+        self.statistics.digest = crc32fast::hash(
+            &[&self.statistics.digest.to_be_bytes()[..], &payload[..payload.len().min(5)]].concat(),
         );
         if log == JOURNAL {
             self.on_record(after + 1, &payload);

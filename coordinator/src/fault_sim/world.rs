@@ -32,7 +32,7 @@ pub const FAULT_PERIOD: Duration = Duration::from_secs(45);
 /// for a while, and because a clock may have gone back.
 const PROGRESS_TIMEOUT: Duration = Duration::from_secs(1800);
 /// Everything that is counted. The quick set of seeds must meet each of these at least once.
-pub const ALL_KINDS: [&str; 30] = [
+pub const ALL_KINDS: [&str; 31] = [
     "messages lost",
     "messages repeated",
     "messages late",
@@ -56,6 +56,7 @@ pub const ALL_KINDS: [&str; 30] = [
     "calls to Docker lost",
     "answers from Docker lost",
     "calls to Docker carried out late",
+    "containers pruned",
     "terms",
     "leaders fenced",
     "nodes lost",
@@ -67,13 +68,13 @@ pub const ALL_KINDS: [&str; 30] = [
 
 /// How often each kind of thing has happened.
 #[derive(Default, Clone)]
-pub struct Tally {
+pub struct Statistics {
     pub counts: BTreeMap<&'static str, u64>,
     /// A checksum over every record that was stored.
     pub digest: u32,
 }
 
-impl Tally {
+impl Statistics {
     pub fn add(&mut self, other: &Self) {
         for (kind, count) in &other.counts {
             *self.counts.entry(kind).or_default() += count;
@@ -96,7 +97,7 @@ pub struct World {
     pub store_is_down_until: Instant,
     pub record_room: usize,
     pub oracle: Oracle,
-    pub tally: Tally,
+    pub statistics: Statistics,
     pub tasks: JoinSet<()>,
     pub began: Instant,
     shared: std::sync::Weak<Mutex<World>>,
@@ -144,7 +145,7 @@ impl World {
     }
 
     pub fn count(&mut self, kind: &'static str) {
-        *self.tally.counts.entry(kind).or_default() += 1;
+        *self.statistics.counts.entry(kind).or_default() += 1;
         self.trace(|| kind.to_owned());
     }
 
@@ -232,7 +233,7 @@ fn config(rng: &mut Pcg64) -> Config {
 }
 
 /// Runs one seed to its end, or to its first violation.
-pub async fn run(seed: u64, is_verbose: bool) -> Result<Tally, String> {
+pub async fn run(seed: u64, is_verbose: bool) -> Result<Statistics, String> {
     let mut rng = Pcg64::seed_from_u64(seed);
     let wake = Arc::new(Notify::new());
     let world = Shared(Arc::new_cyclic(|shared| {
@@ -249,7 +250,7 @@ pub async fn run(seed: u64, is_verbose: bool) -> Result<Tally, String> {
             // With little room, a round takes several records, and a crash can fall between them.
             record_room: [1, 600, 100_000][rng.random_range(0..3)],
             oracle: Oracle::default(),
-            tally: Tally::default(),
+            statistics: Statistics::default(),
             tasks: JoinSet::new(),
             began: Instant::now(),
             shared: shared.clone(),
@@ -293,9 +294,9 @@ pub async fn run(seed: u64, is_verbose: bool) -> Result<Tally, String> {
     };
     // Tasks, events and heads hold the world, so they are taken out in order to free it. They are
     // dropped only after the lock has been released, since dropping one may take the lock.
-    let tally = world.lock().tally.clone();
+    let statistics = world.lock().statistics.clone();
     let _tasks = std::mem::take(&mut world.lock().tasks);
     let _events = std::mem::take(&mut world.lock().events);
     let _heads = std::mem::take(&mut world.lock().heads);
-    outcome.map(|()| tally)
+    outcome.map(|()| statistics)
 }

@@ -261,7 +261,7 @@ impl AgentSessions {
             session.strays_to(StrayAction::Leave).map(|id| id.job).collect();
         for job in stray_jobs {
             warnings.push(format!(
-                "job {job} began in the time that a restore or a repair has lost, and runs on unwatched; `remuda cancel {job}` stops it"
+                "job {job} began in the time that a restore or a repair has lost, and still runs, untracked; `remuda cancel {job}` stops it"
             ));
         }
         warnings

@@ -40,7 +40,7 @@ const STORE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// An event, with copies of what searches filter by. The leader waits while a search holds the
 /// rings, so a search must rule most events out without following a pointer.
-struct Entry {
+struct IndexedEvent {
     number: u64,
     job: Option<JobId>,
     /// A Bloom filter of the event's nodes.
@@ -51,7 +51,7 @@ struct Entry {
 #[derive(Default)]
 struct Rings {
     /// The job events and the node events, each oldest first.
-    of_kind: [VecDeque<Entry>; 2],
+    of_kind: [VecDeque<IndexedEvent>; 2],
     last_number: u64,
 }
 
@@ -80,7 +80,7 @@ impl Rings {
         }
         let (job, nodes) = job_and_nodes(&event.event);
         let node_bits = nodes.iter().fold(0, |bits, node| bits | bit_of(node));
-        ring.push_back(Entry { number: event.number, job, node_bits, event: event.into() });
+        ring.push_back(IndexedEvent { number: event.number, job, node_bits, event: event.into() });
     }
 
     /// Puts the stored events of earlier leaders in front. Events of a leader whose clock was ahead
@@ -102,7 +102,7 @@ impl Rings {
         let limit = filter.limit.unwrap_or(usize::MAX);
         let mut found = Vec::new();
         let node = filter.node.as_ref().map(|node| (node, bit_of(node)));
-        let is_wanted = |entry: &&Entry| {
+        let is_wanted = |entry: &&IndexedEvent| {
             filter.job.is_none_or(|job| entry.job == Some(job))
                 && node.is_none_or(|(node, bit)| {
                     entry.node_bits & bit != 0 && job_and_nodes(&entry.event.event).1.contains(node)

@@ -3,7 +3,7 @@
 use super::options::{Gpus, Options};
 
 /// The job's nodes, the CPUs and GPUs that it has on each, and its defaults for steps.
-pub struct Allocation {
+pub struct JobAllocation {
     pub nodes: Vec<String>,
     pub cpus: usize,
     pub gpus: usize,
@@ -39,7 +39,7 @@ pub struct Layout {
     pub tasks: Vec<Task>,
 }
 
-impl Allocation {
+impl JobAllocation {
     /// The nodes that the options allow the step to use.
     fn candidates(&self, options: &Options) -> Result<Vec<usize>, String> {
         if let Some(unknown) = options.hosts.iter().find(|host| !self.nodes.contains(host)) {

@@ -21,7 +21,7 @@ use remuda_wire::{
 
 use super::{
     environment::{host_names, join, required, step_addresses, variable},
-    layout::{Allocation, Layout},
+    layout::{JobAllocation, Layout},
     ledger::Ledger,
     options::Options,
     relay::{self, SharedFile, Sink, Sinks, TaskEnd},
@@ -43,7 +43,7 @@ const ALWAYS_EXPORTED: [&str; 5] = ["HOME", "LOGNAME", "PATH", "USER", STEP_KEY]
 struct Step {
     number: u64,
     options: Options,
-    allocation: Allocation,
+    allocation: JobAllocation,
     layout: Layout,
 }
 
@@ -55,7 +55,7 @@ pub fn run(arguments: &[OsString]) -> Result<i32, String> {
             eprintln!("srun: warning: {warning}");
         }
     }
-    let allocation = Allocation {
+    let allocation = JobAllocation {
         nodes: host_names(&required::<String>("SLURM_JOB_NODELIST")?)?,
         cpus: required("SLURM_CPUS_ON_NODE")?,
         gpus: variable("SLURM_GPUS_ON_NODE").unwrap_or(0),

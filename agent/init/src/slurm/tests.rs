@@ -2,7 +2,7 @@ use std::ffi::OsString;
 
 use super::{
     environment::{host_names, join},
-    layout::{Allocation, Layout, Part},
+    layout::{JobAllocation, Layout, Part},
     options::Options,
 };
 
@@ -13,7 +13,7 @@ fn options(line: &str) -> Result<Options, String> {
 /// Two nodes with four CPUs and two GPUs each, for four tasks.
 fn lay_out(flags: &str, held: &[Part]) -> Result<Option<Layout>, String> {
     let nodes = vec!["a".to_owned(), "b".to_owned()];
-    let job = Allocation {
+    let job = JobAllocation {
         nodes,
         cpus: 4,
         gpus: 2,

@@ -33,7 +33,7 @@ use crate::{
 const CTRL_D: u8 = 4;
 
 /// Why the user is no longer attached.
-enum Outcome {
+enum Detachment {
     /// The job's process has ended, with this exit code.
     Ended(u8),
     Detached,
@@ -59,7 +59,7 @@ impl<'a> Shell<'a> {
     }
 
     /// Attaches, and attaches again whenever the connection drops.
-    async fn run(mut self) -> anyhow::Result<Outcome> {
+    async fn run(mut self) -> anyhow::Result<Detachment> {
         loop {
             let job = watch::until_running(self.client, self.id).await?;
             let attempt = job.tasks.first().map_or(0, |task| task.attempt);
@@ -71,14 +71,14 @@ impl<'a> Shell<'a> {
                 // The shell may have ended before any session could show its output.
                 let mut log = LogCopy::for_first_task(self.id, attempt.max(1), self.offset);
                 log.print_so_far(self.client).await?;
-                return Ok(Outcome::Ended(follow::conclude(&job.summary)));
+                return Ok(Detachment::Ended(follow::conclude(&job.summary)));
             }
             match self.run_session().await {
-                Ok(Outcome::Detached) => return Ok(Outcome::Detached),
+                Ok(Detachment::Detached) => return Ok(Detachment::Detached),
                 // The job's code counts, which differs from the shell's if the job was stopped.
-                Ok(Outcome::Ended(_)) => {
+                Ok(Detachment::Ended(_)) => {
                     let job = follow::wait_and_print_notes(self.client, self.id).await?;
-                    return Ok(Outcome::Ended(follow::conclude(&job)));
+                    return Ok(Detachment::Ended(follow::conclude(&job)));
                 }
                 // The job has stopped running since it was last seen, so the next round looks again.
                 Err(CopyError::Cluster(Error::Refused(_))) if !self.is_running().await? => {}
@@ -88,7 +88,7 @@ impl<'a> Shell<'a> {
         }
     }
 
-    async fn run_session(&mut self) -> Result<Outcome, CopyError> {
+    async fn run_session(&mut self) -> Result<Detachment, CopyError> {
         let attach = Message::Attach(terminal::size(), self.offset);
         let session =
             Session::open(self.client, self.id, &SessionQuery::default(), &attach).await?;
@@ -96,10 +96,10 @@ impl<'a> Shell<'a> {
         self.outage.end();
         self.offset = session.offset;
         tokio::select! {
-            code = print_output(session.incoming, &mut self.offset) => Ok(Outcome::Ended(code?)),
+            code = print_output(session.incoming, &mut self.offset) => Ok(Detachment::Ended(code?)),
             detached = self.keyboard.send_to(session.outgoing, None) => {
                 detached?;
-                Ok(Outcome::Detached)
+                Ok(Detachment::Detached)
             }
         }
     }
@@ -114,16 +114,16 @@ impl<'a> Shell<'a> {
 async fn until_detached(
     id: JobId,
     mut signals: Interrupts,
-    attached: impl Future<Output = anyhow::Result<Outcome>>,
+    attached: impl Future<Output = anyhow::Result<Detachment>>,
 ) -> anyhow::Result<u8> {
     let outcome = tokio::select! {
         outcome = attached => outcome,
-        () = signals.next() => Ok(Outcome::Detached),
+        () = signals.next() => Ok(Detachment::Detached),
     };
     terminal::reset_features();
     match outcome? {
-        Outcome::Ended(code) => Ok(code),
-        Outcome::Detached => {
+        Detachment::Ended(code) => Ok(code),
+        Detachment::Detached => {
             output::to_stderr("");
             output::note(format_args!(
                 "detached; job {id} goes on, and `remuda attach {id}` resumes it"
@@ -183,7 +183,7 @@ pub async fn run(client: &Client, id: JobId, extra_ports: &[Port]) -> anyhow::Re
     if job.spec.is_some_and(|spec| spec.shell) {
         until_detached(id, signals, Shell::new(client, id, None).run()).await
     } else {
-        let follow = async { Ok(Outcome::Ended(follow::follow_only(client, id).await?)) };
+        let follow = async { Ok(Detachment::Ended(follow::follow_only(client, id).await?)) };
         until_detached(id, signals, follow).await
     }
 }

@@ -79,7 +79,7 @@ fn factor(text: &str) -> Result<f64, UserError> {
 
 /// What `load` prints. The times are real seconds, and count from each job's submission.
 #[derive(Serialize)]
-struct Outcome {
+struct LoadReport {
     jobs: usize,
     tasks: usize,
     succeeded: usize,
@@ -181,7 +181,7 @@ impl Args {
         client: &Client,
         workload: &Workload,
         submitted: &mut Vec<Vec<JobId>>,
-    ) -> anyhow::Result<Outcome> {
+    ) -> anyhow::Result<LoadReport> {
         let began = Instant::now();
         let start = SystemTime::now().into();
         for job in workload.jobs.iter().filter(|job| !job.tasks.is_empty()) {
@@ -209,7 +209,7 @@ impl Args {
         }
         let jobs = submitted.len();
         let mean = |total: Duration| total.as_secs_f64() / jobs.max(1) as f64;
-        Ok(Outcome {
+        Ok(LoadReport {
             jobs,
             tasks: workload.jobs.iter().map(|job| job.tasks.len()).sum(),
             succeeded,
@@ -256,7 +256,7 @@ pub async fn run(client: &Client, args: Args) -> anyhow::Result<u8> {
     failure
 }
 
-fn describe(outcome: &Outcome) -> String {
+fn describe(outcome: &LoadReport) -> String {
     output::fields([
         ("jobs", format!("{}, of which {} succeeded", outcome.jobs, outcome.succeeded)),
         ("tasks", outcome.tasks.to_string()),

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub use self::runtime::{Allocation, Output};
+pub use self::runtime::{Output, ScriptContext};
 use crate::{
     base::{
         error::UserError,

@@ -23,7 +23,7 @@ use crate::{
 const NO_INDEX: u64 = 4_294_967_294;
 
 /// One node's part in a running script.
-pub struct Allocation<'a> {
+pub struct ScriptContext<'a> {
     pub gang: &'a Gang<'a>,
     pub batch: &'a Batch,
     pub user: &'a UserName,
@@ -41,7 +41,7 @@ pub(super) fn check_pattern(pattern: &str) -> Result<(), UserError> {
     directories::check_path(&Path::new("/").join(pattern.replace("..", "_")))
 }
 
-impl Allocation<'_> {
+impl ScriptContext<'_> {
     /// The value of `SLURM_JOB_ID`.
     ///
     /// Scripts name directories after it, so as in Slurm each task of an array has a number of its own.

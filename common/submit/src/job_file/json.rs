@@ -13,12 +13,12 @@ use super::tree::{Node, Place, Value, check_depth};
 
 /// Returns the tree of `document`, which is a slice of `text`, or `None` if it is `null`.
 pub(super) fn parse(text: &str, document: &RawValue) -> Result<Option<Node>, UserError> {
-    let mut reader = Reader { unread: text, place: Place { line: 1, column: 1 }, values: 0 };
+    let mut reader = JsonReader { unread: text, place: Place { line: 1, column: 1 }, values: 0 };
     let root = reader.node(document, 0)?;
     Ok(if root.is_null() { None } else { Some(root) })
 }
 
-struct Reader<'a> {
+struct JsonReader<'a> {
     /// The text from `place` on.
     unread: &'a str,
     place: Place,
@@ -26,7 +26,7 @@ struct Reader<'a> {
     values: usize,
 }
 
-impl Reader<'_> {
+impl JsonReader<'_> {
     /// Moves on to the start of `value`. Values are visited in the file's order.
     fn advance_to(&mut self, value: &str) -> Place {
         let distance = value.as_ptr().addr() - self.unread.as_ptr().addr();

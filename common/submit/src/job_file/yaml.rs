@@ -21,7 +21,7 @@ struct ExpandedSize {
     bytes: usize,
 }
 
-struct Reader<'a> {
+struct YamlReader<'a> {
     text: &'a str,
     parser: Parser<'a, StrInput<'a>>,
     anchors: BTreeMap<usize, (Node, ExpandedSize)>,
@@ -30,7 +30,7 @@ struct Reader<'a> {
 
 /// Returns the file's one document, or `None` if it is empty.
 pub(super) fn parse(text: &str) -> Result<Option<Node>, UserError> {
-    let mut reader = Reader {
+    let mut reader = YamlReader {
         text,
         parser: Parser::new_from_str(text),
         anchors: BTreeMap::new(),
@@ -71,7 +71,7 @@ fn likely_cause(text: &str) -> &'static str {
     }
 }
 
-impl<'a> Reader<'a> {
+impl<'a> YamlReader<'a> {
     fn next(&mut self) -> Result<(Event<'a>, Place), UserError> {
         match self.parser.next_event() {
             Some(Ok((event, span))) => Ok((event, (&span.start).into())),

@@ -7,4 +7,4 @@ mod resources;
 mod tests;
 mod values;
 
-pub use self::options::{Export, Reading, read};
+pub use self::options::{Export, SubmissionOptions, read};

@@ -27,7 +27,7 @@ pub enum Export {
 
 /// What a script says about its submission, as opposed to its job.
 #[derive(Debug, Default)]
-pub struct Reading {
+pub struct SubmissionOptions {
     pub export: Export,
     /// Variables that `--export` sets before its `ALL`. The shell's own values replace those.
     pub overridable: Vec<String>,
@@ -35,14 +35,18 @@ pub struct Reading {
     pub warnings: Vec<String>,
 }
 
-struct Reader<'a> {
+struct DirectiveReader<'a> {
     builder: &'a mut JobBuilder,
     batch: Batch,
     request: Request,
-    reading: Reading,
+    reading: SubmissionOptions,
 }
 
-pub fn read(file_name: &str, text: &str, builder: &mut JobBuilder) -> Result<Reading, UserError> {
+pub fn read(
+    file_name: &str,
+    text: &str,
+    builder: &mut JobBuilder,
+) -> Result<SubmissionOptions, UserError> {
     // A shell would take a carriage return for part of a word.
     let text = text.replace("\r\n", "\n");
     let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
@@ -58,16 +62,16 @@ pub fn read(file_name: &str, text: &str, builder: &mut JobBuilder) -> Result<Rea
         Some(builder.context.folder.clone()).filter(|directory| directory.to_str().is_some());
     let name = excerpt(file_name, 100);
     builder.job.name = if check_name(&name).is_ok() { name } else { "sbatch".to_owned() };
-    let mut reader = Reader {
+    let mut reader = DirectiveReader {
         builder,
         batch: Batch { script, submit_dir, ..Batch::default() },
         request: Request::default(),
-        reading: Reading { warnings, ..Reading::default() },
+        reading: SubmissionOptions { warnings, ..SubmissionOptions::default() },
     };
     for directive in &found {
         reader.apply(directive).map_err(|error| error.at(directive.place()))?;
     }
-    let Reader { builder, mut batch, request, mut reading } = reader;
+    let DirectiveReader { builder, mut batch, request, mut reading } = reader;
     builder.job.exclusive |= request.apply(&mut batch, &mut builder.role)?;
     if request.nodes.is_some_and(|nodes| nodes.min > builder.role.replicas) {
         let warning = "--ntasks is less than --nodes, so it gets one node for each task";
@@ -100,7 +104,7 @@ fn plain_mount(mount: &str) -> String {
     format!("{source}:{target}:{mode}")
 }
 
-impl Reader<'_> {
+impl DirectiveReader<'_> {
     fn apply(&mut self, directive: &Directive) -> Result<(), UserError> {
         let builder = &mut *self.builder;
         let batch = &mut self.batch;

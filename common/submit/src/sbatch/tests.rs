@@ -14,10 +14,10 @@ use remuda_common::{
     },
 };
 
-use super::{Export, Reading, read};
+use super::{Export, SubmissionOptions, read};
 use crate::builder::{JobBuilder, SubmitContext};
 
-fn read_text(text: &str) -> Result<(JobSpec, Reading), UserError> {
+fn read_text(text: &str) -> Result<(JobSpec, SubmissionOptions), UserError> {
     let mut builder = JobBuilder::new(SubmitContext {
         folder: "/work".into(),
         home: None,
@@ -166,7 +166,7 @@ fn output_files_and_variables_are_named_as_in_slurm() {
         gpus: 0,
     };
     let gang = Gang { job: JobId(41), spec: &spec, peers: std::slice::from_ref(&own), own: &own };
-    let allocation = Allocation {
+    let allocation = ScriptContext {
         gang: &gang,
         batch: spec.slurm.as_ref().unwrap(),
         user: &"ann".parse().unwrap(),

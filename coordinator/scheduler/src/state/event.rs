@@ -283,9 +283,24 @@ pub struct Decision {
     pub became: Option<JobState>,
 }
 
+/// What an event is about.
+enum Subject<'a> {
+    Job(JobId),
+    Node(&'a NodeName),
+    Cluster,
+}
+
 impl Event {
     /// The job that the event is about.
     pub fn job(&self) -> Option<JobId> {
+        match self.subject() {
+            Subject::Job(job) => Some(job),
+            Subject::Node(_) | Subject::Cluster => None,
+        }
+    }
+
+    /// The match is exhaustive, because the engine reindexes only what an event is about.
+    fn subject(&self) -> Subject<'_> {
         match self {
             Self::JobSubmitted { job, .. }
             | Self::JobPlaced { job, .. }
@@ -302,12 +317,23 @@ impl Event {
             | Self::BackoffEnded { job, .. }
             | Self::TaskDuplicated { job, .. }
             | Self::RoomClaimed { job, .. }
-            | Self::ClaimDropped { job, .. } => Some(*job),
+            | Self::ClaimDropped { job, .. } => Subject::Job(*job),
             Self::AttemptStarted { attempt, .. }
             | Self::AttemptEnded { attempt, .. }
             | Self::DuplicateDropped { attempt }
-            | Self::AttemptWarned { attempt } => Some(attempt.job),
-            _ => None,
+            | Self::AttemptWarned { attempt } => Subject::Job(attempt.job),
+            Self::NodeDescribed { node, .. }
+            | Self::NodeLiveness { node, .. }
+            | Self::NodeScored { node, .. }
+            | Self::IncidentHandled { node, .. }
+            | Self::GpuQuarantined { node, .. }
+            | Self::GpuResumed { node, .. }
+            | Self::DrainSet { node, .. }
+            | Self::NodeLabelled { node, .. }
+            | Self::NodeRemoved { node } => Subject::Node(node),
+            Self::PolicySet { .. } | Self::Booked { .. } | Self::BookingClosed { .. } => {
+                Subject::Cluster
+            }
         }
     }
 
@@ -323,17 +349,9 @@ impl Event {
 
     /// The node that the event is about, if it is about a node and not a job.
     pub fn node(&self) -> Option<&NodeName> {
-        match self {
-            Self::NodeDescribed { node, .. }
-            | Self::NodeLiveness { node, .. }
-            | Self::NodeScored { node, .. }
-            | Self::IncidentHandled { node, .. }
-            | Self::GpuQuarantined { node, .. }
-            | Self::GpuResumed { node, .. }
-            | Self::DrainSet { node, .. }
-            | Self::NodeLabelled { node, .. }
-            | Self::NodeRemoved { node } => Some(node),
-            _ => None,
+        match self.subject() {
+            Subject::Node(node) => Some(node),
+            Subject::Job(_) | Subject::Cluster => None,
         }
     }
 

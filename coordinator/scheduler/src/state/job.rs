@@ -42,7 +42,8 @@ pub struct Job {
     pub id: JobId,
     pub accepted: Arc<Accepted>,
     pub submitted_at: Timestamp,
-    /// When the job's wait began. A job does not age while it is held or waits for other jobs.
+    /// When the job first became free to start, which sets its place in the queue. A job does not age
+    /// while it is held or waits for other jobs. A requeue does not change this time.
     pub(crate) eligible_at: Timestamp,
     /// The run time of the job, or of one task of an array, as predicted at submission.
     pub predicted: Seconds,
@@ -345,9 +346,7 @@ impl Job {
         let gang_is_up =
             || self.attempts().all(|attempt| attempt.is_alone || attempt.started_at.is_some());
         match self.finish.as_ref().map(|finish| &finish.ending) {
-            Some(&Ending::SUCCESS) => JobState::Succeeded,
-            Some(Ending::Cancelled { .. } | Ending::DependencyFailed { .. }) => JobState::Cancelled,
-            Some(_) => JobState::Failed,
+            Some(ending) => ending.job_state(),
             None if self.live.tasks == 0 => JobState::Pending,
             None if self.started_at.is_some() && (self.is_array() || gang_is_up()) => {
                 JobState::Running

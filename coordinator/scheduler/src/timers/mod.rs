@@ -1,6 +1,10 @@
 //! Timers: the moments at which the scheduler must act although no input has arrived.
 //!
-//! To add a scheduling rule with a timer:
+//! A rule that acts on one job at a certain time needs no new timer, because every job has a
+//! [`Timer::JobReview`]. Add the rule's time to `next_review` in `engine/reindex.rs`, and its action to
+//! `commit_due_events` in `engine/timers.rs`.
+//!
+//! To add any other rule with a timer:
 //!
 //! 1. Add a variant to [`Timer`], and give it a phase in `Timer::phase`.
 //! 2. Set the timer in `engine/reindex.rs`, where the job, attempt or booking changes. Timers are

@@ -182,7 +182,7 @@ impl Packing {
         let percent = |amount: u64| amount as f64 * 100.0 / self.capacity as f64;
         let mut demand = 0;
         let mut allocated = 0;
-        let mut readings = [FULL_LOAD, FINAL_LOAD].map(Reading::at);
+        let mut readings = [FULL_LOAD, FINAL_LOAD].map(LoadSample::at);
         for pod in pods {
             demand += gpus_of(pod);
             if place_or_drop(&mut simulation, user, pod) {
@@ -194,7 +194,7 @@ impl Packing {
             }
             on_progress();
         }
-        Ok(readings.map(Reading::allocation))
+        Ok(readings.map(LoadSample::allocation))
     }
 }
 
@@ -231,14 +231,14 @@ fn place_or_drop(simulation: &mut Simulation, user: &UserName, pod: &JobSpec) ->
 
 /// The allocation at one load, as the paper reads it: the mean over all arrivals after which the
 /// load rounds to that percentage.
-struct Reading {
+struct LoadSample {
     load_percent: u64,
     at_load: Vec<f64>,
     /// The last allocation at a lower load. It is used if one large pod jumps over this load.
     below_load: f64,
 }
 
-impl Reading {
+impl LoadSample {
     fn at(load_percent: u64) -> Self {
         Self { load_percent, at_load: Vec::new(), below_load: 0.0 }
     }

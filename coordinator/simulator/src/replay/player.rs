@@ -20,7 +20,7 @@ use crate::{
     replay::{
         OnProgress,
         options::ReplayOptions,
-        record::{Outcome, Replay, Run},
+        record::{JobTimes, Replay, Run},
         simulation::{Simulation, Unit, ended, submitted_by},
         timeline::{Timeline, earliest},
     },
@@ -365,7 +365,7 @@ impl<'a> Player<'a> {
             self.submit_stage(now, job, Stage::Second)?;
             return self.advance_job(now, job);
         }
-        self.record.outcomes.push(Outcome {
+        self.record.outcomes.push(JobTimes {
             job,
             start_ms: active.start_ms.unwrap_or(now.millis()),
             end_ms: now.millis(),

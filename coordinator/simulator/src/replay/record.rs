@@ -5,7 +5,7 @@ use crate::replay::accuracy::AccuracyTracker;
 /// The record of one trace, replayed under one policy.
 #[derive(Default)]
 pub struct Replay {
-    pub(crate) outcomes: Vec<Outcome>,
+    pub(crate) outcomes: Vec<JobTimes>,
     pub(crate) runs: Vec<Run>,
     /// The number of jobs that could never run, and the reason for the first of them.
     pub(crate) refused: u64,
@@ -26,7 +26,7 @@ impl Replay {
 
 /// When one job of the trace ran.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Outcome {
+pub(crate) struct JobTimes {
     /// The job's index in the trace.
     pub job: usize,
     pub start_ms: i64,

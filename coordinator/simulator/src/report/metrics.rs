@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::{
     replay::{
         accuracy::Accuracy,
-        record::{Outcome, Replay, Run},
+        record::{JobTimes, Replay, Run},
     },
     traces::model::{Skipped, Trace, TraceJob},
 };
@@ -72,7 +72,7 @@ impl Replay {
     pub(super) fn jobs_with_outcomes<'a>(
         &'a self,
         trace: &'a Trace,
-    ) -> impl Iterator<Item = (&'a TraceJob, &'a Outcome)> {
+    ) -> impl Iterator<Item = (&'a TraceJob, &'a JobTimes)> {
         self.outcomes.iter().map(|outcome| (&trace.jobs[outcome.job], outcome))
     }
 

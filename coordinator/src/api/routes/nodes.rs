@@ -141,7 +141,7 @@ pub(crate) async fn label(
 ) -> Result<Json<NodeView>, ApiError> {
     let Path(name) = name?;
     let Json(changes) = body?;
-    // `set_to` would leave out the nulls, which here remove labels.
+    // `set_detail_from` would leave out the nulls, which here remove labels.
     caller.audit_note.set_detail(serde_json::json!(changes).to_string());
     find_node(&services, &name).await?;
     services.leader.label_node(name.clone(), changes).await?;

@@ -145,7 +145,7 @@ impl World {
         self.after(down_for, move |world| world.start_agent(node));
     }
 
-    pub fn hear_set(&mut self, node: usize, set: DesiredSet) {
+    pub fn receive_desired_set(&mut self, node: usize, set: DesiredSet) {
         let state = &mut self.nodes[node];
         let Some(agent) = &mut state.agent else { return };
         if agent.id != set.agent || is_in_effect(state.cut_off_until) {
@@ -172,7 +172,7 @@ impl World {
                 }
             }
         }
-        self.speak(node, false);
+        self.send_report(node, false);
     }
 
     fn spawn_supervisor(&mut self, node: usize, assignment: Assignment) {
@@ -194,7 +194,7 @@ impl World {
     }
 
     /// Sends a report if it has changed. With `with_heartbeat`, sends a heartbeat and a report in any case.
-    pub fn speak(&mut self, node: usize, with_heartbeat: bool) {
+    pub fn send_report(&mut self, node: usize, with_heartbeat: bool) {
         let time = self.date(self.nodes[node].clock_error);
         let shared = self.shared();
         let Node { name, inventory, agent: Some(agent), cut_off_until, .. } = &mut self.nodes[node]
@@ -248,7 +248,7 @@ impl World {
 
 async fn send_heartbeats(world: Shared, node: usize) {
     loop {
-        world.lock().speak(node, true);
+        world.lock().send_report(node, true);
         sleep(HEARTBEAT_INTERVAL).await;
     }
 }

@@ -156,6 +156,12 @@ impl World {
         };
         self.trace(|| format!("container {id} ends: {exit:?}"));
         self.oracle.exits.insert(id, Some(exit));
+
+        // As `docker container prune` does. Only the exit marker then shows that the command has run.
+        let rate = self.rates.failed_call;
+        if matches!(end, End::Finished(_)) && self.fault_happens(rate, "containers pruned") {
+            self.nodes[node].containers.remove(&id);
+        }
     }
 
     /// Ends all of a node's containers, as a reboot does.

@@ -44,7 +44,7 @@ pub struct Manifest {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
+enum RecordKind {
     Manifest = 0,
     /// A part of the snapshot.
     State = 1,
@@ -56,7 +56,7 @@ enum Kind {
 }
 
 struct Record {
-    kind: Kind,
+    kind: RecordKind,
     name: String,
     content: Vec<u8>,
 }
@@ -72,7 +72,7 @@ impl Writer {
         bytes
     }
 
-    fn record(&mut self, kind: Kind, name: &str, content: &[u8]) -> Vec<u8> {
+    fn record(&mut self, kind: RecordKind, name: &str, content: &[u8]) -> Vec<u8> {
         let name_length = (name.len() as u16).to_be_bytes();
         let length = (content.len() as u32).to_be_bytes();
         let bytes = [&[kind as u8][..], &name_length, &length, name.as_bytes(), content].concat();
@@ -82,7 +82,7 @@ impl Writer {
 
     fn end(&mut self) -> Vec<u8> {
         let sum = self.0.clone().finalize();
-        self.record(Kind::End, "", &sum)
+        self.record(RecordKind::End, "", &sum)
     }
 }
 
@@ -92,12 +92,12 @@ fn damaged(how: &str) -> UserError {
 }
 
 /// Reads a backup's records, and keeps their running checksum. Its methods block.
-struct Reader {
+struct BackupReader {
     file: BufReader<File>,
     sum: Sha256,
 }
 
-impl Reader {
+impl BackupReader {
     fn open(path: &Path) -> Result<(Self, Manifest), UserError> {
         let file =
             File::open(path).map_err(|error| UserError::new(format!("cannot read it: {error}")))?;
@@ -131,7 +131,13 @@ impl Reader {
         let header = self.take(7)?;
         let name_length = usize::from(u16::from_be_bytes([header[1], header[2]]));
         let length = u32::from_be_bytes([header[3], header[4], header[5], header[6]]) as usize;
-        let kinds = [Kind::Manifest, Kind::State, Kind::Message, Kind::Chunk, Kind::End];
+        let kinds = [
+            RecordKind::Manifest,
+            RecordKind::State,
+            RecordKind::Message,
+            RecordKind::Chunk,
+            RecordKind::End,
+        ];
         let kind = match kinds.into_iter().find(|kind| *kind as u8 == header[0]) {
             Some(kind) if length <= MAX_RECORD => kind,
             _ => return Err(damaged("a record has been changed")),
@@ -139,11 +145,11 @@ impl Reader {
         let name = String::from_utf8_lossy(&self.take(name_length)?).into_owned();
         let content = self.take(length)?;
         match kind {
-            Kind::End if content != sum[..] || !name.is_empty() => {
+            RecordKind::End if content != sum[..] || !name.is_empty() => {
                 Err(damaged("its checksum is wrong"))
             }
-            Kind::End if self.take(1).is_ok() => Err(damaged("something follows its end")),
-            Kind::End => Ok(None),
+            RecordKind::End if self.take(1).is_ok() => Err(damaged("something follows its end")),
+            RecordKind::End => Ok(None),
             _ => Ok(Some(Record { kind, name, content })),
         }
     }
@@ -151,7 +157,7 @@ impl Reader {
 
 /// Reads a whole backup to check it, and returns its manifest. This blocks.
 pub fn verify(path: &Path) -> Result<Manifest, UserError> {
-    let (mut reader, manifest) = Reader::open(path)?;
+    let (mut reader, manifest) = BackupReader::open(path)?;
     while reader.next()?.is_some() {}
     Ok(manifest)
 }
@@ -166,8 +172,8 @@ mod tests {
         let mut writer = Writer::default();
         let whole = [
             writer.start(),
-            writer.record(Kind::Manifest, "", manifest.as_bytes()),
-            writer.record(Kind::Chunk, "ann", b"content"),
+            writer.record(RecordKind::Manifest, "", manifest.as_bytes()),
+            writer.record(RecordKind::Chunk, "ann", b"content"),
             writer.end(),
         ]
         .concat();

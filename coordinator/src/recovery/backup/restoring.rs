@@ -12,7 +12,7 @@ use futures_util::{TryStreamExt, future::try_join_all};
 use remuda_common::{base::ids::UserName, job::bundle::Digest, protocol::heads::Roster};
 use tokio::task::spawn_blocking;
 
-use super::{Kind, Manifest, PENDING, Reader, Record, STREAMS};
+use super::{BackupReader, Manifest, PENDING, Record, RecordKind, STREAMS};
 use crate::{
     artifacts::{Store, namespace_of},
     config::Config,
@@ -76,7 +76,7 @@ pub(crate) async fn unchanged(
 /// A backup that is read without blocking, with one record of look-ahead.
 struct Records {
     /// Gone while a blocking thread has it.
-    reader: Option<Reader>,
+    reader: Option<BackupReader>,
     peeked: Option<Record>,
 }
 
@@ -98,7 +98,7 @@ impl Records {
     async fn read_snapshot(&mut self) -> anyhow::Result<Snapshot> {
         let mut content = Vec::new();
         while let Some(record) = self.next().await? {
-            if record.kind != Kind::State {
+            if record.kind != RecordKind::State {
                 self.peeked = Some(record);
                 break;
             }
@@ -125,7 +125,7 @@ async fn fill(
 ) -> anyhow::Result<Manifest> {
     let path = path.to_owned();
     let clock = Clock::start();
-    let (reader, manifest) = spawn_blocking(move || Reader::open(&path)).await??;
+    let (reader, manifest) = spawn_blocking(move || BackupReader::open(&path)).await??;
     let mut records = Records { reader: Some(reader), peeked: None };
     jetstream::open_journal(bus).await?;
     tracing::info!("restoring the backup of {:#}", manifest.taken_at);
@@ -177,7 +177,7 @@ async fn copy_records(
     let mut chunks = Vec::new();
     let mut in_flight = VecDeque::new();
     while let Some(Record { kind, name, content }) = records.next().await? {
-        if kind == Kind::Chunk {
+        if kind == RecordKind::Chunk {
             // The messages come first. Their acknowledgements must not wait behind all the chunks.
             try_join_all(in_flight.drain(..)).await?;
             let user: UserName = name.parse()?;

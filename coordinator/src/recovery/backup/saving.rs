@@ -8,7 +8,7 @@ use remuda_client::files::PRIVATE;
 use remuda_common::VERSION;
 use tokio::{io::AsyncWriteExt, sync::mpsc};
 
-use super::{Kind, Manifest, STREAMS, Writer, verify};
+use super::{Manifest, RecordKind, STREAMS, Writer, verify};
 use crate::{
     artifacts::{Store, namespace_of},
     auth::key_files,
@@ -140,24 +140,28 @@ async fn write(
     let mut writer = Writer::default();
     let manifest = Manifest { cluster, version, taken_at, config, key_files, stream_limits };
     send(writer.start()).await?;
-    send(writer.record(Kind::Manifest, "", &serde_json::to_vec(&manifest)?)).await?;
+    send(writer.record(RecordKind::Manifest, "", &serde_json::to_vec(&manifest)?)).await?;
     let state = tokio::task::spawn_blocking(move || serde_json::to_vec(&snapshot)).await??;
     for part in state.chunks(STATE_PART_SIZE) {
-        send(writer.record(Kind::State, "", part)).await?;
+        send(writer.record(RecordKind::State, "", part)).await?;
     }
     for (stream, Bounds { first, last }) in streams {
         let mut messages = stream.read_keyed(first..=last);
         while let Some(message) = messages.try_next().await? {
             if let Some((key, payload)) = message {
-                send(writer.record(Kind::Message, &format!("{}.{key}", stream.name()), &payload))
-                    .await?;
+                send(writer.record(
+                    RecordKind::Message,
+                    &format!("{}.{key}", stream.name()),
+                    &payload,
+                ))
+                .await?;
             }
         }
     }
     if let Some(store) = store {
         for (user, digest) in store.all_chunks().await? {
             if let Some(content) = store.get(&user, digest).await? {
-                send(writer.record(Kind::Chunk, user.as_str(), &content)).await?;
+                send(writer.record(RecordKind::Chunk, user.as_str(), &content)).await?;
             }
         }
     }

@@ -14,7 +14,7 @@ use super::NODES;
 use crate::{HEADS, ThreeHeads};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Kind {
+enum FaultKind {
     KillHead,
     KillCoordinator,
     KillNats,
@@ -30,23 +30,23 @@ enum Kind {
     RollingRestart,
 }
 
-const KINDS: [Kind; 12] = [
-    Kind::KillHead,
-    Kind::KillCoordinator,
-    Kind::KillNats,
-    Kind::KillAgent,
-    Kind::PauseCoordinator,
-    Kind::PauseNats,
-    Kind::PauseAgent,
-    Kind::IsolateHead,
-    Kind::SplitHeads,
-    Kind::IsolateNode,
-    Kind::DockerOutage,
-    Kind::RollingRestart,
+const KINDS: [FaultKind; 12] = [
+    FaultKind::KillHead,
+    FaultKind::KillCoordinator,
+    FaultKind::KillNats,
+    FaultKind::KillAgent,
+    FaultKind::PauseCoordinator,
+    FaultKind::PauseNats,
+    FaultKind::PauseAgent,
+    FaultKind::IsolateHead,
+    FaultKind::SplitHeads,
+    FaultKind::IsolateNode,
+    FaultKind::DockerOutage,
+    FaultKind::RollingRestart,
 ];
 
 pub struct Fault {
-    kind: Kind,
+    kind: FaultKind,
     host: &'static str,
     started_at: SystemTime,
     ended_at: SystemTime,
@@ -59,10 +59,12 @@ impl FaultLog {
     /// Whether a fault could have blocked a node's heartbeats at some time in this period.
     pub fn could_have_silenced(&self, node: &str, from: SystemTime, to: SystemTime) -> bool {
         let silences = |fault: &&Fault| match fault.kind {
-            Kind::KillAgent | Kind::PauseAgent | Kind::IsolateNode => fault.host == node,
+            FaultKind::KillAgent | FaultKind::PauseAgent | FaultKind::IsolateNode => {
+                fault.host == node
+            }
             // The node may be connected to this head's nats-server. Moving to another server takes
             // most of this run's short `lost_after`.
-            Kind::PauseNats | Kind::IsolateHead | Kind::SplitHeads => true,
+            FaultKind::PauseNats | FaultKind::IsolateHead | FaultKind::SplitHeads => true,
             _ => false,
         };
         self.0.iter().filter(silences).any(|fault| fault.started_at <= to && fault.ended_at >= from)
@@ -77,7 +79,7 @@ impl FaultLog {
     }
 }
 
-impl Kind {
+impl FaultKind {
     fn is_on_a_node(self) -> bool {
         matches!(self, Self::KillAgent | Self::PauseAgent | Self::IsolateNode | Self::DockerOutage)
     }
@@ -162,7 +164,7 @@ pub fn inject(cluster: &mut ThreeHeads, rng: &mut Pcg64, count: usize) -> FaultL
                 HEADS.get(draw).unwrap_or(&leader)
             };
             let conflicts = |other: &Fault| {
-                other.host == host || [other.kind, kind].contains(&Kind::RollingRestart)
+                other.host == host || [other.kind, kind].contains(&FaultKind::RollingRestart)
             };
             if faults[first..].iter().any(conflicts) {
                 break;

@@ -25,7 +25,7 @@ use uuid::Uuid;
 
 use self::{
     fields::{job_fields, role_fields},
-    reading::{Reading, is_pasted, key, roles},
+    reading::{FormSubmission, is_pasted, key, roles},
     view::Preview,
 };
 use crate::{
@@ -51,7 +51,7 @@ async fn base_job(visitor: &Visitor) -> ApiResult<JobSpec> {
 }
 
 /// Turns the visitor's form into a job. Returns `None` after it has added errors to the form.
-async fn read_job(visitor: &mut Visitor, base: &JobSpec) -> ApiResult<Option<Reading>> {
+async fn read_job(visitor: &mut Visitor, base: &JobSpec) -> ApiResult<Option<FormSubmission>> {
     let home = visitor.user.identity.home.clone();
     let context = SubmitContext {
         folder: home.clone().unwrap_or("/".into()),
@@ -110,7 +110,10 @@ async fn check_result<T>(
     Ok(visitor.form.check(&field, result))
 }
 
-async fn preview(visitor: &Visitor, Reading { submission, notes }: Reading) -> ApiResult<Preview> {
+async fn preview(
+    visitor: &Visitor,
+    FormSubmission { submission, notes }: FormSubmission,
+) -> ApiResult<Preview> {
     let plan = visitor.rest.call(routes::plan_job(&submission)).await?;
     let prediction = visitor.rest.call(routes::predict_job(&submission)).await?;
     let forecast = visitor.rest.call(routes::portal::forecast(&submission)).await?;
@@ -166,7 +169,7 @@ fn remove_role(form: &mut Form, removed: usize) {
 }
 
 async fn submit(mut visitor: Visitor, base: &JobSpec) -> ApiResult<Response> {
-    if let Some(Reading { submission, mut notes }) = read_job(&mut visitor, base).await? {
+    if let Some(FormSubmission { submission, mut notes }) = read_job(&mut visitor, base).await? {
         let key = visitor.form.value("key").unwrap_or_else(|| Uuid::new_v4().to_string());
         let result = visitor.rest.call_once(routes::submit_job(&submission), &key).await;
         if let Some(job) = check_result(&mut visitor, base, result).await? {

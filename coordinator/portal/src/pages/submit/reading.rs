@@ -22,7 +22,7 @@ use crate::ui::form::{Form, WHOLE_FORM};
 pub const SCRIPT: &str = "script";
 pub const WAIT_FOR_NODES: &str = "wait-for-nodes";
 
-pub struct Reading {
+pub struct FormSubmission {
     pub submission: Submission,
     pub notes: Vec<String>,
 }
@@ -196,7 +196,10 @@ fn of_fields(form: &mut Form, mut base: JobSpec, here: SubmitContext) -> Option<
 }
 
 /// Builds the job from a pasted job file or Slurm script.
-fn of_text(text: &str, here: SubmitContext) -> Result<(JobSpec, sbatch::Reading), UserError> {
+fn of_text(
+    text: &str,
+    here: SubmitContext,
+) -> Result<(JobSpec, sbatch::SubmissionOptions), UserError> {
     if text.trim().is_empty() {
         return Err(UserError::new("paste a job file or a Slurm script"));
     }
@@ -205,7 +208,8 @@ fn of_text(text: &str, here: SubmitContext) -> Result<(JobSpec, sbatch::Reading)
     let reading = if Batch::is_script("", &text) {
         sbatch::read("sbatch", &text, &mut builder)?
     } else {
-        job_file::read(text.as_bytes(), &mut builder).map(|()| sbatch::Reading::default())?
+        job_file::read(text.as_bytes(), &mut builder)
+            .map(|()| sbatch::SubmissionOptions::default())?
     };
     let job = builder.finish()?;
     if let Some(upload) = job.files.uploads().first() {
@@ -216,7 +220,7 @@ fn of_text(text: &str, here: SubmitContext) -> Result<(JobSpec, sbatch::Reading)
 }
 
 /// Reads the form. If this returns `None`, the errors are marked in the form. This function blocks.
-pub fn read(form: &mut Form, base: JobSpec, here: SubmitContext) -> Option<Reading> {
+pub fn read(form: &mut Form, base: JobSpec, here: SubmitContext) -> Option<FormSubmission> {
     // A new job is submitted as if from a shell on the head, in its user's home.
     // A clone has its own directory.
     let origin = form.value("clone").is_none().then(|| Origin {
@@ -228,12 +232,12 @@ pub fn read(form: &mut Form, base: JobSpec, here: SubmitContext) -> Option<Readi
         let read = of_text(form.raw("text"), here);
         form.check("text", read.map_err(Into::into))?
     } else {
-        (of_fields(form, base, here)?, sbatch::Reading::default())
+        (of_fields(form, base, here)?, sbatch::SubmissionOptions::default())
     };
     let hold = reading.hold;
     let wait_for_nodes = form.is_filled(WAIT_FOR_NODES);
     let submission = Submission { origin, wait_for_nodes, hold, ..Submission::new(job) };
-    Some(Reading { submission, notes: reading.warnings })
+    Some(FormSubmission { submission, notes: reading.warnings })
 }
 
 #[cfg(test)]

@@ -117,14 +117,14 @@ impl Resources {
 }
 
 /// When and where a job ran on the real cluster.
-struct Allocation {
+struct RecordedRun {
     nodes: Vec<NodeName>,
     start_ms: i64,
     run_ms: u64,
     per_node: Resources,
 }
 
-fn read_job(table: &Table<'_>, row: &Row<'_>) -> Result<(TraceJob, Allocation), RowError> {
+fn read_job(table: &Table<'_>, row: &Row<'_>) -> Result<(TraceJob, RecordedRun), RowError> {
     if row.first_text(&["JobID", "JobIDRaw"]).contains('.') {
         return skip_row("it is a step of a job");
     }
@@ -158,7 +158,7 @@ fn read_job(table: &Table<'_>, row: &Row<'_>) -> Result<(TraceJob, Allocation), 
     let job = TraceJob::single(row.text("User"), queue, submit_ms, part);
     // A job whose nodes cannot be read is still replayed. It only adds no nodes to the cluster.
     let nodes = hostlist::expand(&row.text("NodeList").replace('.', "-")).unwrap_or_default();
-    Ok((job, Allocation { nodes, start_ms, run_ms, per_node }))
+    Ok((job, RecordedRun { nodes, start_ms, run_ms, per_node }))
 }
 
 fn read_time_limit(row: &Row<'_>) -> Result<Option<Seconds>, RowError> {
@@ -267,7 +267,7 @@ fn requested_memory(row: &Row<'_>, cpus_per_node: u64) -> Option<Bytes> {
 }
 
 /// A dump does not describe its nodes, so each node is given the most that it ever held at once.
-fn infer_nodes(allocations: &[Allocation]) -> Vec<Node> {
+fn infer_nodes(allocations: &[RecordedRun]) -> Vec<Node> {
     /// At the same time, a job's end sorts before another job's start.
     #[derive(PartialEq, Eq, PartialOrd, Ord, Clone, Copy)]
     enum Change {

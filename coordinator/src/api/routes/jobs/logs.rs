@@ -66,7 +66,7 @@ pub(crate) async fn log(
 
     let format = format.unwrap_or(LogFormat::Text);
     let access_revoked = caller.access_revoked(&services);
-    let mut reader = Reader {
+    let mut reader = LogFollower {
         services,
         job,
         task,
@@ -93,7 +93,7 @@ pub(crate) async fn log(
 }
 
 /// Reads one task's log, a piece at a time.
-struct Reader {
+struct LogFollower {
     services: Arc<Services>,
     job: JobId,
     task: u32,
@@ -138,7 +138,7 @@ fn end_mark(offset: u64) -> Bytes {
     frame.into()
 }
 
-impl Reader {
+impl LogFollower {
     async fn source(&mut self) -> Result<Source, ApiError> {
         match self.known.take() {
             Some(Source::Running(attempt, change)) if !change.has_happened() => {
