@@ -207,7 +207,7 @@ impl StoreConfig {
         if let Some(s3) = &self.s3 {
             s3.check()?;
         }
-        require(self.folder.is_none() || self.s3.is_none(), "store has either a directory or s3")?;
+        require(self.folder.is_none() || self.s3.is_none(), "store has either `folder` or `s3`")?;
         require(
             self.folder.as_ref().is_none_or(|directory| directory.is_absolute()),
             "store.folder must be an absolute path",

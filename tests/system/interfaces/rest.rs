@@ -114,6 +114,16 @@ fn a_code_says_why_a_job_is_refused() {
     let second = submission("name", json!("second"));
     assert_error(post("/jobs", &second), 400, "conflict", "was used for job 1");
     assert_error(post("/jobs/1/retry", &json!({})), 400, "conflict", "has not ended yet");
+    assert_eq!(post("/jobs/1/cancel", &json!({})).0, 200);
+    for action in ["hold", "release"] {
+        assert_error(post(&format!("/jobs/1/{action}"), &json!({})), 400, "conflict", "has ended");
+    }
+
+    // A prediction does not need the job to be one that could be queued now.
+    let after_unknown = submission("after", json!({ "jobs": [{ "job": 77, "condition": "ok" }] }));
+    assert_error(post("/jobs/plan", &after_unknown), 400, "not_found", "there is no job 77");
+    assert_eq!(post("/jobs/predict", &after_unknown).0, 200);
+
     assert_error(get("/jobs/2"), 404, "not_found", "there is no job 2");
     assert_error(get("/jobs/18446744073709551615"), 404, "not_found", "there is no job");
 }

@@ -253,6 +253,7 @@ impl State {
     pub(crate) fn find_active_job(&self, id: JobId) -> Result<&Job, UserError> {
         self.job(id).filter(|job| job.is_active()).ok_or_else(|| {
             UserError::new(format!("job {id} has ended, or is ending"))
+                .code(ErrorCode::Conflict)
                 .hint(format!("`remuda retry {id}` runs it again"))
         })
     }

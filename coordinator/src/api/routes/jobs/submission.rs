@@ -24,6 +24,7 @@ use remuda_common::{
         units::Bytes,
     },
     job::{
+        dependencies::Dependencies,
         dependencies::{Condition, Dependencies, Dependency},
         ending::Ending,
         process::ProcessSettings,
@@ -299,10 +300,13 @@ pub(crate) async fn predict(
     caller: Caller,
     body: Result<Json<Submission>, JsonRejection>,
 ) -> Result<Json<Prediction>, ApiError> {
-    let accepted = validate(&services, &caller, read_submission(&caller, body)?).await?.accepted;
-    let outcomes = past_outcomes(&services, &accepted.spec).await?;
-    // A prediction is of use even for a job that no node could hold yet.
-    let options = SubmitOptions { wait_for_nodes: true, outcomes, ..SubmitOptions::default() };
+    let mut accepted =
+        validate(&services, &caller, read_submission(&caller, body)?).await?.accepted;
+    // A prediction is of use even for a job that could not be queued yet. So it does not depend on the
+    // job's dependencies, on room for another trace, or on a node that could hold the job.
+    accepted.spec.after = Dependencies::default();
+    accepted.spec.trace = false;
+    let options = SubmitOptions { wait_for_nodes: true, ..SubmitOptions::default() };
     let prediction = services.leader.read(move |cluster| {
         let admitted = cluster.scheduler().plan_submission(accepted, options)?;
         Ok::<_, UserError>(cluster.scheduler().prediction(admitted.accepted()))
