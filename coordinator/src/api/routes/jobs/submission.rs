@@ -24,7 +24,6 @@ use remuda_common::{
         units::Bytes,
     },
     job::{
-        dependencies::Dependencies,
         dependencies::{Condition, Dependencies, Dependency},
         ending::Ending,
         process::ProcessSettings,
