@@ -61,7 +61,8 @@ pub(crate) trait GpuBackend: Send + Sync {
         None
     }
 
-    /// The GPU memory that Linux counts as the node's own. This blocks.
+    /// GPU memory that Linux lists as system memory, as it does on Grace Hopper. The agent subtracts
+    /// it from the node's memory. This call blocks.
     fn memory_counted_as_hosts(&self) -> MemoryTotals {
         MemoryTotals::default()
     }
@@ -81,7 +82,8 @@ pub(crate) trait GpuBackend: Send + Sync {
         Ok(())
     }
 
-    /// Interprets the condition of a [`RuntimeError::UnmetCondition`].
+    /// Explains why the runtime has refused an image for a requirement that the node does not meet,
+    /// such as `cuda>=12.8`. `None` means that the backend does not know the requirement.
     fn explain_unmet_condition(&self, _condition: &str) -> Option<Failure> {
         None
     }

@@ -17,7 +17,7 @@ use remuda_common::{
         ids::{GpuUuid, NodeName},
         limits::DETAIL_CHARACTERS,
     },
-    node::cuda::{GpuTest, TestOutcome},
+    node::gpu_test::{GpuTest, TestOutcome},
     protocol::telemetry::{GpuReading, ProcessOwner},
 };
 use serde::{Deserialize, Serialize};

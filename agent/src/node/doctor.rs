@@ -6,8 +6,8 @@ use remuda_common::{
     base::{ids::NodeName, units::Bytes},
     job::environment::Environment,
     node::{
-        cuda::{GpuTest, TestOutcome},
         doctor::Finding,
+        gpu_test::{GpuTest, TestOutcome},
     },
 };
 

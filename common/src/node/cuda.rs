@@ -1,15 +1,10 @@
-//! Versions of CUDA, and the test that proves a GPU with it.
+//! Versions of CUDA.
 
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
-use crate::base::{
-    error::{UserError, quoted},
-    ids::{GpuUuid, NodeName},
-    units::Seconds,
-};
+use crate::base::error::{UserError, quoted};
 
 /// A release of CUDA, such as 12.8.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -52,30 +47,6 @@ impl fmt::Display for CudaVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.major, self.minor)
     }
-}
-
-/// How long a caller waits for a node to test its GPUs.
-pub const GPU_TEST_TIMEOUT: Seconds = Seconds::minutes(5);
-
-words!(TestOutcome {
-    Passed = "passed",
-    /// CUDA gave a definite error or a wrong result, so the GPU takes no job.
-    Failed = "failed",
-    /// The test says nothing about the GPU.
-    NotRun = "not_run",
-});
-
-/// The result of `remuda node test` for one GPU.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct GpuTest {
-    pub node: NodeName,
-    /// The GPU's index.
-    pub gpu: u32,
-    pub uuid: GpuUuid,
-    pub outcome: TestOutcome,
-    pub detail: String,
-    /// What an admin can do about a test that has not passed.
-    pub remedy: Option<String>,
 }
 
 #[cfg(test)]

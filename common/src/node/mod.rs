@@ -3,6 +3,7 @@
 pub mod cuda;
 pub mod doctor;
 pub mod gpu_fault;
+pub mod gpu_test;
 pub mod inventory;
 pub mod maintenance;
 pub mod resources;

@@ -4,7 +4,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use remuda_client::{Client, routes};
 use remuda_common::{
     base::ids::NodeName,
-    node::cuda::{GPU_TEST_TIMEOUT, GpuTest, TestOutcome},
+    node::gpu_test::{GPU_TEST_TIMEOUT, GpuTest, TestOutcome},
 };
 
 use super::targets;

@@ -29,8 +29,8 @@ use remuda_common::{
     },
     job::bundle::{Digest, StoreView, TaskOutputs},
     node::{
-        cuda::GpuTest,
         gpu_fault::ResumeRequest,
+        gpu_test::GpuTest,
         maintenance::{DrainRequest, LabelChanges, LogLevelRequest},
     },
     policy::{PolicyEffect, PolicyFile, PolicySetting, PolicyView},

@@ -1,5 +1,6 @@
 //! Keeps the parts in step with the state. Each `on_*_changed` function tells every part about one
-//! record, and sets that record's timers. Calling one again does no harm.
+//! record. For a job, an attempt or a booking, it also sets the record's timers.
+//! Calling one again does no harm.
 
 use remuda_common::base::{
     ids::{AttemptId, BookingId, JobId, NodeName},

@@ -1,4 +1,4 @@
-//! What operators do to nodes: drain, resume and label them.
+//! Draining, resuming and labelling nodes: by an operator, or automatically after a script has failed.
 
 use std::collections::BTreeSet;
 

@@ -4,7 +4,7 @@
 //! [`Timer::JobReview`]. Add the rule's time to `next_review` in `engine/reindex.rs`, and its action to
 //! `commit_due_events` in `engine/timers.rs`.
 //!
-//! To add any other rule with a timer:
+//! To add a timer for an attempt or a booking:
 //!
 //! 1. Add a variant to [`Timer`], and give it a phase in `Timer::phase`.
 //! 2. Set the timer in `engine/reindex.rs`, where the job, attempt or booking changes. Timers are
@@ -12,7 +12,8 @@
 //! 3. Handle the timer in `on_timer`, in `engine/timers.rs`.
 //!
 //! Three kinds of deadline are part of the stored state, and `state/index.rs` orders them: time
-//! limits, drains and node backoffs. Heartbeat deadlines are in `nodes/liveness.rs`.
+//! limits, drains and node backoffs. A new deadline for a node goes there too.
+//! Heartbeat deadlines are in `nodes/liveness.rs`.
 
 pub(crate) mod deadline_queue;
 
@@ -45,11 +46,17 @@ pub(crate) enum Timer {
 /// A point in `Scheduler::advance` at which timers fire. Several kinds of timer may share one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum TimerPhase {
+    /// Before attempts are stopped for their time limits.
     BeforeTimeLimits,
+    /// After those stops, and before drains begin.
     AfterTimeLimits,
+    /// After drains have begun, and the cluster's capacity is up to date.
     Bookings,
+    /// After bookings have started and ended.
     Evictions,
+    /// After evictions. This suits a rule that needs no particular order.
     Jobs,
+    /// Last, just before the pass over the queue.
     BeforePass,
 }
 

@@ -10,7 +10,7 @@ use remuda_common::{
         error::{UserError, excerpt},
         ids::NodeName,
     },
-    node::cuda::{GPU_TEST_TIMEOUT, GpuTest, TestOutcome},
+    node::gpu_test::{GPU_TEST_TIMEOUT, GpuTest, TestOutcome},
     protocol::{agent::AgentCommand, subjects},
 };
 

@@ -7,7 +7,7 @@ use cudarc::driver::{
     result::{self, DriverError},
     sys::{self, CUresult},
 };
-use remuda_common::{base::units::Bytes, node::cuda::TestOutcome};
+use remuda_common::{base::units::Bytes, node::gpu_test::TestOutcome};
 
 use crate::gpu::testing::TestReport;
 
