@@ -3,23 +3,14 @@
 use std::time::Duration;
 
 use backon::ExponentialBuilder;
+use remuda_client::retry;
 
 /// The longest delay of [`quick`].
 pub const MAX_QUICK_DELAY: Duration = Duration::from_millis(500);
 
-/// Endless delays that double from about `first`, and never exceed `max`.
-pub fn endless(first: Duration, max: Duration) -> ExponentialBuilder {
-    // backon adds up to 100% of jitter after it has applied its cap.
-    ExponentialBuilder::new()
-        .with_min_delay(first)
-        .with_max_delay(max / 2)
-        .with_jitter()
-        .without_max_times()
-}
-
-/// For retries that a job is waiting for, such as those to the container runtime or the coordinator.
+/// The delays of retries that a job is waiting for, such as those to the container runtime or the coordinator.
 pub fn quick() -> ExponentialBuilder {
-    endless(Duration::from_millis(125), MAX_QUICK_DELAY)
+    retry::exponential(Duration::from_millis(125), MAX_QUICK_DELAY)
 }
 
 #[cfg(test)]

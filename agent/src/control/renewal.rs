@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use backon::BackoffBuilder;
-use remuda_client::{Credential, Error, fetch_server_info};
+use remuda_client::{Credential, Error, fetch_server_info, retry};
 use remuda_common::base::units::Seconds;
 use tokio::{
     sync::watch,
@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use crate::{
-    base::{backoff, now, off_thread},
+    base::{now, off_thread},
     bus::Bus,
 };
 
@@ -35,9 +35,9 @@ pub struct Renewal {
 
 impl Renewal {
     pub async fn run(self) -> anyhow::Result<()> {
-        let retry_backoff = backoff::endless(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
+        let retry_backoff = retry::exponential(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
         let mut retry_delays = retry_backoff.build();
-        let mut urgent_delays = backoff::endless(FIRST_RETRY_DELAY, MAX_URGENT_DELAY).build();
+        let mut urgent_delays = retry::exponential(FIRST_RETRY_DELAY, MAX_URGENT_DELAY).build();
         let mut due_at = Instant::now();
         let mut due_at_if_urgent = Instant::now();
         let mut last_error = None;

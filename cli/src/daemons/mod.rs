@@ -90,9 +90,7 @@ async fn run_coordinator_once(
         Coordinator::start(config, listener, bootstrap::root(), remuda_portal::router).await?;
     // systemd is told now, and not once this head serves: that may wait for NATS or for other heads,
     // which an admin may start only after `systemctl start` has returned.
-    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
-        tracing::warn!("cannot notify systemd: {error}");
-    }
+    notify_systemd();
     if let Err(end) = coordinator.until_it_serves().await {
         return Ok(end);
     }
@@ -130,4 +128,11 @@ pub async fn relay() -> anyhow::Result<()> {
     start_logging();
     allow_many_connections()?;
     until_stopped(relay::serve(&Paths::find())).await
+}
+
+/// Tells systemd, if that has started this process, that the service is ready.
+fn notify_systemd() {
+    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
 }

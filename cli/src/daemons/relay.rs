@@ -23,6 +23,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+use super::notify_systemd;
 use crate::local::paths::Paths;
 
 const CONNECTIONS_PER_USER: usize = 2048;
@@ -105,9 +106,7 @@ pub async fn serve(paths: &Paths) -> anyhow::Result<()> {
     let coordinator = coordinator_client(paths.relay_state())?;
     let listener = remuda_coordinator::listen_locally(&paths.socket)?;
     let mut limits_by_uid = BTreeMap::new();
-    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
-        tracing::warn!("cannot notify systemd: {error}");
-    }
+    notify_systemd();
     tracing::info!("serving {} for {}", paths.socket.display(), coordinator.endpoint().url);
     loop {
         let (client, uid) = match accept(&listener).await {

@@ -9,12 +9,7 @@ use backon::ExponentialBuilder;
 
 /// Endless delays with jitter. They double from an eighth of `max_delay`, and never exceed it.
 pub(crate) fn backoff(max_delay: Duration) -> ExponentialBuilder {
-    // Jitter adds up to the whole of a delay, so the delay itself stops at half.
-    ExponentialBuilder::new()
-        .with_min_delay(max_delay / 8)
-        .with_max_delay(max_delay / 2)
-        .with_jitter()
-        .without_max_times()
+    remuda_client::retry::exponential(max_delay / 8, max_delay)
 }
 
 #[cfg(test)]
