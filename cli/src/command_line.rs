@@ -9,7 +9,9 @@ use remuda_submit::values::Port;
 
 use crate::{
     commands::{
-        admin::{audit, bookings, drain, heads, log_level, nodes, policy, tokens, users},
+        admin::{
+            audit, bookings, drain, heads, log_level, nodes, policy, recovery_keys, tokens, users,
+        },
         cluster::{events, portal, probe, shares, top},
         interactive::{exec, ssh},
         jobs::{fetch, files, secrets, update},
@@ -187,11 +189,14 @@ pub enum Command {
     Join(Box<join::Args>),
     /// Check this machine's setup, and explain how to fix each problem
     Doctor(Format),
-    /// Save the cluster's state to a file, while the cluster runs
+    /// Save the cluster's state to an encrypted file, while the cluster runs
     Backup {
         /// The file to write
         file: PathBuf,
     },
+    /// Manage the keys that backups are encrypted to
+    #[command(subcommand)]
+    RecoveryKey(recovery_keys::Command),
     /// Restore a cluster from a backup, on a head that has no cluster
     Restore(restore::Args),
     /// Show the damage that the coordinator has found in the journal, and recover what can be saved

@@ -37,7 +37,9 @@ use tokio::runtime::{self, Runtime};
 use crate::{
     command_line::{Command, CommandLine},
     commands::{
-        admin::{audit, bookings, drain, heads, log_level, nodes, policy, tokens, users},
+        admin::{
+            audit, bookings, drain, heads, log_level, nodes, policy, recovery_keys, tokens, users,
+        },
         cluster::{events, portal, probe, shares, status, top},
         completions,
         interactive::{self, attach, exec, ssh},
@@ -167,6 +169,7 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::Init(args) => init::run(*args).await,
         Command::Join(args) => join::run(*args).await,
         Command::Backup { file } => backup::run(&client()?, &file).await,
+        Command::RecoveryKey(command) => recovery_keys::run(command).await,
         Command::Restore(args) => restore::run(args).await,
         Command::Repair(args) => repair::run(args).await,
 

@@ -7,6 +7,7 @@ ALWAYS_MASKED = {
     "time": r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z",
     "port": r"(?<=127\.0\.0\.1:)\d+|(?<=localhost:)\d+",
     "token": r"\bremuda_[a-z-]+_[\w-]{20,}",
+    "key": r"\bage1[0-9a-z]{16,}",
     "id": r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b[0-9a-f]{8,}\b",
 }
 MASKED_ON_REQUEST = {

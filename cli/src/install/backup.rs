@@ -11,9 +11,11 @@ use backon::Retryable;
 use remuda_client::{Client, Error, files::directory_of, retry, routes};
 use remuda_common::base::{
     error::UserError,
+    ids::ClusterId,
+    time::Timestamp,
     units::{Bytes, Seconds},
 };
-use remuda_coordinator::recovery::backup::{Manifest, verify};
+use remuda_coordinator::recovery::backup::check_encrypted;
 use tempfile::NamedTempFile;
 use tokio::time::Instant;
 
@@ -25,8 +27,8 @@ const RETRY_PERIOD: Seconds = Seconds(60);
 const MIN_PAUSE: Duration = Duration::from_millis(500);
 const MAX_PAUSE: Duration = Duration::from_secs(2);
 
-pub(super) fn describe(manifest: &Manifest) -> String {
-    format!("cluster {} as of {:#}", manifest.cluster, manifest.taken_at)
+pub(super) fn describe(cluster: &ClusterId, taken_at: Timestamp) -> String {
+    format!("cluster {cluster} as of {taken_at:#}")
 }
 
 fn cannot_write(file: &Path, why: impl Display) -> UserError {
@@ -76,13 +78,14 @@ pub async fn run(client: &Client, file: &Path) -> anyhow::Result<()> {
         Err(CopyError::Cluster(error)) => return Err(error.into()),
     };
     temporary.as_file().sync_all()?;
-    let manifest = verify(temporary.path())?;
+    let label = check_encrypted(temporary.path())?;
     let size = Bytes(temporary.as_file().metadata()?.len());
     temporary.persist(file).map_err(|error| cannot_write(file, error.error))?;
     output::note(format_args!(
-        "{} has {}, in {size}; it holds the cluster's keys, so guard it",
+        "{} has {}, in {size}; restoring it needs {}",
         file.display(),
-        describe(&manifest)
+        describe(&label.cluster, label.taken_at),
+        label.describe_keys()
     ));
     Ok(())
 }

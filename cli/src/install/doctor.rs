@@ -14,6 +14,7 @@ use remuda_client::{
     routes,
 };
 use remuda_common::{
+    api::keys::{recovery_key_problems, recovery_key_remedy},
     base::error::UserError,
     node::doctor::{Finding, NatsServerFacts, Verdict},
     protocol::{
@@ -199,6 +200,24 @@ async fn check_installed_nats() -> Finding {
     }
 }
 
+/// Checks that backups can be taken, and that someone has lately shown a key that opens them.
+async fn check_recovery_keys(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
+    let keys = match Client::new(paths.socket_endpoint())?.call(routes::list_recovery_keys()).await
+    {
+        Ok(keys) => keys,
+        Err(error) => {
+            let detail = format!("cannot list the recovery keys: {}", error.detail().message);
+            return Ok(vec![Finding::warning("backups", detail, "run `remuda recovery-key list`")]);
+        }
+    };
+    let problems = recovery_key_problems(&keys, SystemTime::now().into());
+    if problems.is_empty() {
+        return Ok(vec![Finding::ok("backups", "a recovery key is set, and was proved lately")]);
+    }
+    let warn = |problem| Finding::warning("backups", problem, recovery_key_remedy(&keys));
+    Ok(problems.into_iter().map(warn).collect())
+}
+
 async fn check_head(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
     let config: remuda_coordinator::Config = files::read_toml(&paths.coordinator_file)?;
     config.check()?;
@@ -237,6 +256,7 @@ async fn check_head(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
     let has_keys = state_dir.join(NATS_KEY).exists();
     let token = if has_keys { Some(Keys::open(state_dir)?.head_token()) } else { None };
     findings.extend(check_cluster(ApiEndpoint::new(url, authority, token)).await);
+    findings.extend(check_recovery_keys(paths).await?);
     Ok(findings)
 }
 

@@ -1,8 +1,7 @@
 //! `restore`: sets up a head, or the directory of a `remuda dev`, from a backup.
 
 use std::{
-    fs::{self, File},
-    io,
+    fs, io,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -15,10 +14,11 @@ use remuda_common::{
 };
 use remuda_coordinator::{
     auth::{
+        age_keys::PrivateKey,
         key_files,
         keys::{NATS_KEY, SITE_SYSTEM_USER},
     },
-    recovery::backup::{Manifest, PENDING, verify},
+    recovery::backup::{Manifest, PENDING, open_plaintext, verify},
 };
 use tempfile::NamedTempFile;
 
@@ -29,7 +29,10 @@ use super::{
     head::{AddressArgs, Head, NEW_FILE_HEADER},
 };
 use crate::{
-    local::paths::{self, Paths},
+    local::{
+        files::read_private_keys,
+        paths::{self, Paths},
+    },
     output,
 };
 
@@ -40,7 +43,10 @@ const BASE_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Args {
     /// The backup
     file: PathBuf,
-    /// Check that the backup is complete, and restore nothing
+    /// The file of a recovery key that the backup is encrypted to, or `-` for standard input
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+    /// Decrypt and check the whole backup, and restore nothing
     #[arg(long, conflicts_with_all = ["dir", "address", "port", "nats_port"])]
     dry_run: bool,
     /// Restore into this directory, for `remuda dev --dir`
@@ -48,6 +54,12 @@ pub struct Args {
     dir: Option<PathBuf>,
     #[command(flatten)]
     address: AddressArgs,
+}
+
+/// A backup's file, with the keys to decrypt it.
+struct Source {
+    file: PathBuf,
+    keys: Vec<PrivateKey>,
 }
 
 fn has_own_nats(manifest: &Manifest) -> bool {
@@ -77,22 +89,22 @@ fn require_no_cluster(state_dir: &Path, parent: &Path) -> Result<(), UserError> 
     )))
 }
 
-/// Puts the keys and a copy of the backup in the state directory. The coordinator loads the rest from
-/// that copy when it starts.
-fn stage(file: &Path, manifest: &Manifest, state_dir: &Path) -> anyhow::Result<()> {
+/// Puts the keys and a decrypted copy of the backup in the state directory. The coordinator loads
+/// the rest from that copy when it starts, and then deletes the copy.
+fn stage(source: &Source, manifest: &Manifest, state_dir: &Path) -> anyhow::Result<()> {
     private_directory(state_dir)?;
     let mut copy = NamedTempFile::new_in(state_dir)?;
-    io::copy(&mut File::open(file)?, copy.as_file_mut())
+    io::copy(&mut open_plaintext(&source.file, &source.keys)?, copy.as_file_mut())
         .with_context(|| format!("cannot copy it to {}", state_dir.display()))?;
     copy.as_file().sync_all()?;
     copy.persist(state_dir.join(PENDING))?;
     Ok(key_files::write(state_dir, |name| manifest.key_files.get(name))?)
 }
 
-fn restore_dev(file: &Path, manifest: &Manifest, directory: &Path) -> anyhow::Result<()> {
+fn restore_dev(source: &Source, manifest: &Manifest, directory: &Path) -> anyhow::Result<()> {
     let state_dir = paths::dev_coordinator_directory(directory);
     require_no_cluster(&state_dir, directory_of(&state_dir))?;
-    stage(file, manifest, &state_dir)?;
+    stage(source, manifest, &state_dir)?;
     output::note(format_args!("`remuda dev --dir {}` brings it back", directory.display()));
     Ok(())
 }
@@ -116,7 +128,7 @@ fn restored_config(
 }
 
 async fn restore_head(
-    file: &Path,
+    source: &Source,
     manifest: &Manifest,
     address: &AddressArgs,
 ) -> anyhow::Result<()> {
@@ -140,14 +152,17 @@ async fn restore_head(
             old_config.display()
         ));
     }
-    stage(file, manifest, &head.config.state_dir)?;
+    stage(source, manifest, &head.config.state_dir)?;
     head.write()?;
-    let mebibytes = fs::metadata(file)?.len() >> 20;
+    let mebibytes = fs::metadata(&source.file)?.len() >> 20;
     let is_running = head.start(true, BASE_TIMEOUT + Duration::from_secs(mebibytes)).await?;
 
     let state = if is_running { "is back" } else { "comes back when the coordinator starts" };
     let url = head.config.url.as_deref().unwrap_or_default();
     output::note(format_args!("the cluster {state}, at {url}"));
+    output::note(
+        "it takes no backup until you run `remuda recovery-key add` again; leave no recovery key on this machine",
+    );
     if address.is_given() {
         output::note(
             "if no head has had that address, run `remuda join` again on each machine, with a new token; a node that has not within `limits.lost_after` loses its jobs",
@@ -157,9 +172,12 @@ async fn restore_head(
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let file = &args.file;
-    let manifest = verify(file).map_err(|error| error.at(file.display()))?;
-    output::note(format_args!("{} is whole, and has {}", file.display(), describe(&manifest)));
+    let keys = args.key.as_deref().map(read_private_keys).transpose()?.unwrap_or_default();
+    let source = Source { file: args.file, keys };
+    let file = source.file.display();
+    let manifest = verify(&source.file, &source.keys).map_err(|error| error.at(&file))?;
+    let content = describe(&manifest.cluster, manifest.taken_at);
+    output::note(format_args!("{file} is whole, and has {content}"));
     if args.dry_run {
         return Ok(());
     }
@@ -168,7 +186,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         return Err(UserError::new("that cluster is on the site's own NATS").into());
     }
     match &args.dir {
-        Some(directory) => restore_dev(file, &manifest, directory),
-        None => restore_head(file, &manifest, &args.address).await,
+        Some(directory) => restore_dev(&source, &manifest, directory),
+        None => restore_head(&source, &manifest, &args.address).await,
     }
 }

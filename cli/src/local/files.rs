@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, Read},
+    io::{self, IsTerminal, Read},
     os::fd::AsFd,
     path::Path,
 };
@@ -12,7 +12,10 @@ use remuda_common::{
     base::{error::UserError, limits, units::Bytes},
     policy::Policy,
 };
+use remuda_coordinator::auth::age_keys::PrivateKey;
 use serde::de::DeserializeOwned;
+
+use crate::output;
 
 pub const STDIN: &str = "/dev/stdin";
 /// The size limit of a configuration file.
@@ -73,4 +76,13 @@ pub fn read_policy(path: &Path) -> Result<Policy, UserError> {
     let text = read_text(path, limits::POLICY)?;
     let (policy, _) = Policy::read(&text).map_err(|error| error.at(path.display()))?;
     Ok(policy)
+}
+
+/// Reads the recovery keys in a file, or in standard input for `-`.
+pub fn read_private_keys(path: &Path) -> Result<Vec<PrivateKey>, UserError> {
+    let path = or_stdin(path);
+    if path == Path::new(STDIN) && io::stdin().is_terminal() {
+        output::note("paste the recovery key, and press Enter and Ctrl-D");
+    }
+    PrivateKey::parse_file(&read_text(path, MAX_CONFIG)?).map_err(|error| error.at(path.display()))
 }

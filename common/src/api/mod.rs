@@ -12,6 +12,7 @@ pub mod explanation;
 pub mod fit_error;
 pub mod job_updates;
 pub mod jobs;
+pub mod keys;
 pub mod logs;
 pub mod monitoring;
 pub mod nodes;

@@ -32,6 +32,7 @@ use self::{
     routes::{
         admin, agents, artifacts, bookings, cluster, for_portal, gpu_test, heads,
         jobs::{self, explain, logs, outputs, sessions, submission, updates},
+        keys::recovery,
         login_links, machines, monitoring, nodes, policy, secrets, tokens, users,
     },
     server::auth_middleware,
@@ -108,6 +109,9 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .routes(routes!(admin::log_level))
         .routes(routes!(admin::audit))
         .routes(routes!(admin::backup))
+        .routes(routes!(recovery::list, recovery::add))
+        .routes(routes!(recovery::challenge))
+        .routes(routes!(recovery::remove))
         .routes(routes!(machines::list))
         .routes(routes!(machines::remove))
         .routes(routes!(heads::list))

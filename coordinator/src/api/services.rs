@@ -10,7 +10,9 @@ use super::{LoginLinks, Relayed, Sessions, Throttle, cache::Cache};
 use crate::{
     agents::revocations::Revocations,
     artifacts::{Store, gc::GarbageCollector, references::ReferenceFinder},
-    auth::{credentials::HeadCredentials, nss::NameService, tls, vault::Vault},
+    auth::{
+        challenges::Challenges, credentials::HeadCredentials, nss::NameService, tls, vault::Vault,
+    },
     config::Config,
     ha::{Endpoints, MembershipStore, Peers},
     history::{History, audit::Audit},
@@ -38,6 +40,7 @@ pub(crate) struct Services {
     pub name_service: NameService,
     pub vault: Arc<Vault>,
     pub revocations: Arc<Revocations>,
+    pub challenges: Challenges,
 
     // NATS and the heads
     pub bus: Bus,

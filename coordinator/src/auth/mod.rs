@@ -2,6 +2,8 @@
 //! encryption of users' secrets.
 
 pub(crate) mod accounts;
+pub mod age_keys;
+pub(crate) mod challenges;
 pub(crate) mod credentials;
 pub mod key_files;
 pub mod keys;

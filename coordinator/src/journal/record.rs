@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use remuda_common::{
-    api::audit::AuditEntry,
+    api::{audit::AuditEntry, keys::RecoveryKey},
     base::{
         ids::{ClusterId, IdempotencyKey, JobId, SecretName, UserName},
         time::Timestamp,
@@ -63,6 +63,8 @@ pub(crate) enum Change {
         name: SecretName,
         value: Option<SealedSecret>,
     },
+    /// Replaces the list of keys that backups are encrypted to.
+    RecoveryKeys(Vec<RecoveryKey>),
     /// A job's files are deleted. `until` is when they would have expired.
     FilesDeleted {
         at: Timestamp,

@@ -6,7 +6,7 @@ use std::{
 };
 
 use remuda_common::{
-    api::audit::AuditEntry,
+    api::{audit::AuditEntry, keys::RecoveryKey},
     base::{
         ids::{ClusterId, IdempotencyKey, JobId, SecretName, UserName},
         time::Timestamp,
@@ -79,6 +79,9 @@ pub(crate) struct Registry {
     pub accounts: Arc<Accounts>,
     pub receipts: IdempotencyRecords,
     pub secrets: Arc<BTreeMap<UserName, BTreeMap<SecretName, SealedSecret>>>,
+    /// The keys that backups are encrypted to.
+    #[serde(default)]
+    pub recovery_keys: Vec<RecoveryKey>,
     /// Jobs whose files are no longer kept, each until they would have expired anyway.
     pub deleted_files: BTreeMap<JobId, Timestamp>,
     /// Jobs whose webhooks are still to be called.
@@ -105,6 +108,7 @@ impl Registry {
                     None => secrets.remove(name),
                 };
             }
+            Change::RecoveryKeys(keys) => self.recovery_keys.clone_from(keys),
             Change::FilesDeleted { at, job, until } => {
                 self.deleted_files.retain(|_, until| *until > *at);
                 self.deleted_files.insert(*job, *until);

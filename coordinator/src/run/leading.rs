@@ -180,6 +180,7 @@ fn build_services(
         name_service: Default::default(),
         vault: Vault::new(&head.credentials.vault_key, &start.cluster)?.into(),
         revocations: revocations.into(),
+        challenges: Default::default(),
         bus: connections.control.clone(),
         system,
         membership: head.membership.clone(),

@@ -14,6 +14,9 @@ use serde_json::Value;
 
 use crate::{Process, Sandbox, eventually};
 
+/// The file of the recovery key that tests encrypt backups to, for `restore --key`. `age-keygen` made it.
+pub const RECOVERY_KEY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/recovery-key.txt");
+
 /// Keeps children from inheriting ignored signals.
 ///
 /// `nohup` starts the tests with SIGHUP ignored, and `&` in a script does the same for SIGINT and
@@ -138,6 +141,20 @@ impl Cli {
             "cli",
         )
         .finish()
+    }
+
+    /// Has backups encrypted to [`RECOVERY_KEY`].
+    #[track_caller]
+    pub fn add_recovery_key(&self) {
+        self.call_with_input(&["recovery-key", "add", "-"], fs::read(RECOVERY_KEY).unwrap()).ok();
+    }
+
+    /// Takes a backup that [`RECOVERY_KEY`] opens.
+    #[track_caller]
+    pub fn back_up(&self, file: &str) {
+        // An earlier release knows no recovery keys. In this one, the backup fails if this has.
+        self.call_with_input(&["recovery-key", "add", "-"], fs::read(RECOVERY_KEY).unwrap());
+        self.call(&["backup", file]).ok();
     }
 
     /// Starts another program, with the same environment and working directory.

@@ -32,7 +32,7 @@ use std::time::{Duration, Instant};
 
 pub use crate::{
     browser::Browser,
-    cli::{Cli, Outcome},
+    cli::{Cli, Outcome, RECOVERY_KEY},
     cluster::{AgentSetup, Cluster, Setup, USER_ID},
     dev::Dev,
     docker::{Image, docker},

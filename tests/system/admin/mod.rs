@@ -6,6 +6,7 @@ pub mod install;
 pub mod maintenance;
 pub mod monitoring;
 pub mod packages;
+pub mod recovery_keys;
 pub mod scheduling;
 pub mod sharing;
 pub mod simulate;

@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::MetadataExt};
 
-use remuda_harness::{Dev, Site, assert_has, until};
+use remuda_harness::{Dev, RECOVERY_KEY, Site, assert_has, until};
 
 use crate::{SMALL, cluster, gate, noise, sandbox};
 
@@ -41,14 +41,15 @@ fn a_restored_head_has_all_its_state_and_adopts_running_jobs() {
     let before = snapshot();
     let file = site.sandbox.path("cluster.backup");
     let file = file.to_str().unwrap();
-    admin.call(&["backup", file]).ok();
+    admin.back_up(file);
     alice.call(&["cancel", "4"]).ok();
     let unknown = alice.submit(&format!("{SMALL} --gpus 1"), "sleep 1000");
     for job in [&begins_later, &unknown] {
         alice.until_job(job, "state", "running");
     }
     let containers = site.sandbox.containers();
-    assert_has!(admin.call(&["restore", file]).fails_with(2), "has a cluster already");
+    let restore = ["restore", file, "--key", RECOVERY_KEY];
+    assert_has!(admin.call(&restore).fails_with(2), "has a cluster already");
 
     let head = site.host("head");
     head.services.clear();
@@ -75,13 +76,14 @@ fn a_restored_head_has_all_its_state_and_adopts_running_jobs() {
         .ok();
     assert_eq!(head.path("etc/remuda").metadata().unwrap().mode() & 0o777, 0o755);
     fs::remove_dir_all(head.path("var/lib/remuda")).unwrap();
-    head.set_up(&["restore", file]);
+    head.set_up(&restore);
     head.until_serving();
     alice.until_job(&begins_later, "held_by", "remuda");
     let mut after = snapshot();
     // Job 5 differs, because the restore has held it.
     after[0][4].clone_from(&before[0][4]);
     assert_eq!(after, before);
+    assert_has!(admin.call(&["status"]).ok(), "no recovery key is set");
     assert_eq!(bob.json(&["status"])["role"], "viewer");
     assert_eq!(alice.call(&["logs", "1"]).ok(), "copied\n");
     alice.call(&["fetch", "1", "back"]).ok();
@@ -106,12 +108,14 @@ fn a_restored_head_has_all_its_state_and_adopts_running_jobs() {
 #[test]
 fn a_backup_waits_out_a_short_outage_of_nats() {
     let mut cluster = cluster(&[]);
+    cluster.admin.add_recovery_key();
     cluster.nats.kill();
     let mut backup = cluster.admin.spawn(&["backup", "cluster.backup"]);
     backup.until_output("the cluster is not ready; trying again for up to 1m");
     cluster.start_nats();
     backup.finish().ok();
-    assert_has!(cluster.admin.call(&["restore", "cluster.backup", "--dry-run"]).stderr, "is whole");
+    let check = ["restore", "cluster.backup", "--dry-run", "--key", RECOVERY_KEY];
+    assert_has!(cluster.admin.call(&check).stderr, "is whole");
 }
 
 #[test]
@@ -119,12 +123,12 @@ fn a_dev_cluster_is_restored_into_its_directory() {
     let sandbox = sandbox();
     let mut dev = Dev::start(&sandbox, &["--fake-gpus", "1"]);
     dev.cli.run("", "true").ok();
-    dev.cli.call(&["backup", "dev.backup"]).ok();
+    dev.cli.back_up("dev.backup");
     let mut ids = std::collections::BTreeSet::new();
     for round in ["first", "second"] {
         dev.process.kill();
         fs::rename(sandbox.path("shared/dev"), sandbox.path(round)).unwrap();
-        dev.cli.call(&["restore", "dev.backup", "--dir", "dev"]).ok();
+        dev.cli.call(&["restore", "dev.backup", "--dir", "dev", "--key", RECOVERY_KEY]).ok();
         dev = Dev::start(&sandbox, &["--fake-gpus", "1"]);
         assert_eq!(dev.cli.show("1")["state"], "succeeded");
         assert!(

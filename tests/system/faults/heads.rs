@@ -357,6 +357,7 @@ fn a_failed_migration_keeps_the_old_store_and_a_backup_survives_an_election(sand
     let stream_leaders = ["HISTORY", "LOGS", "AUDIT", "TRACES", "JOB_EVENTS"]
         .map(|stream| stream_leader(&cluster, stream));
     let lost = stream_leaders.into_iter().find(|head| *head != leader).unwrap_or(leader);
+    cluster.admin.add_recovery_key();
     cluster.kill(lost);
     cluster.admin.call(&["backup", "cluster.backup"]).ok();
 }

@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use remuda_harness::{Cli, Dev, Sandbox, until};
+use remuda_harness::{Cli, Dev, RECOVERY_KEY, Sandbox, until};
 use serde_json::Value;
 
 use crate::{SMALL, sandbox};
@@ -85,7 +85,12 @@ fn a_backup_of_each_format_is_restored_with_all_its_data() {
     for format in FORMATS {
         let sandbox = sandbox();
         let backup = fixture(format, "dev.backup");
-        sandbox.cli(None).call(&["restore", backup.to_str().unwrap(), "--dir", "dev"]).ok();
+        let mut restore = vec!["restore", backup.to_str().unwrap(), "--dir", "dev"];
+        // The backup of format 1 is not encrypted.
+        if format != "1" {
+            restore.extend(["--key", RECOVERY_KEY]);
+        }
+        sandbox.cli(None).call(&restore).ok();
         assert_data_is_intact(&sandbox, format);
     }
 }
@@ -118,10 +123,10 @@ fn write_the_newest_format() {
 
     // The fixture must have both snapshots and journal records. A restore writes snapshots, and the
     // changes after it go into the journal.
-    dev.cli.call(&["backup", "first.backup"]).ok();
+    dev.cli.back_up("first.backup");
     dev.process.kill();
     fs::rename(sandbox.path("shared/dev"), sandbox.path("first")).unwrap();
-    dev.cli.call(&words("restore first.backup --dir dev")).ok();
+    dev.cli.call(&["restore", "first.backup", "--dir", "dev", "--key", RECOVERY_KEY]).ok();
     dev = Dev::start(&sandbox, &NODES);
     let cli = dev.cli.with_env("PATH", "/usr/bin:/bin");
     let killed = cli.submit(&format!("{SMALL} --gpus 1"), "sleep 1000");
@@ -136,7 +141,7 @@ fn write_the_newest_format() {
     }
     let answers = RECORDED_COMMANDS.map(|line| (line, dev.cli.json(&words(line))));
     fs::write(path("answers.json"), format!("{:#}\n", Value::from_iter(answers))).unwrap();
-    dev.cli.call(&["backup", &path("dev.backup")]).ok();
+    dev.cli.back_up(&path("dev.backup"));
     dev.process.kill();
     let archive =
         ["--exclude=init-*", "--exclude=server.conf", "-czf", &path("dev.tar.gz"), "dev/state"];

@@ -8,6 +8,7 @@ pub mod log_level;
 mod node_test;
 pub mod nodes;
 pub mod policy;
+pub mod recovery_keys;
 mod targets;
 pub mod tokens;
 pub mod users;

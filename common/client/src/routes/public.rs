@@ -11,6 +11,7 @@ use remuda_common::{
             HistoryQuery, JobFilter, JobSummary, JobView, PastJob, SessionQuery, TaskPage,
             TraceLine,
         },
+        keys::{Challenge, ChallengeRequest, RecoveryKey, RecoveryKeyProof},
         logs::LogQuery,
         monitoring::{
             EventFilter, LoggedEvent, PoolFilter, PoolHistory, RunningTask, TaskFilter, TaskHistory,
@@ -125,5 +126,9 @@ routes! {
     // Administration
     audit_log: GET "/audit" query(AuditFilter) -> Vec<AuditEntry>;
     backup: GET "/backup" -> ByteStream;
+    list_recovery_keys: GET "/recovery-keys" -> Vec<RecoveryKey>;
+    recovery_key_challenge: POST "/recovery-keys/challenge" json(ChallengeRequest) -> Challenge;
+    add_recovery_key: POST "/recovery-keys" json(RecoveryKeyProof) -> RecoveryKey;
+    remove_recovery_key: DELETE "/recovery-keys/{id}" path(id: &str) -> NoContent;
     set_log_level: POST "/log-level" json(LogLevelRequest) -> NoContent;
 }

@@ -23,6 +23,10 @@ use super::nodes::find_node;
 use crate::api::{ApiError, Shared, server::access::Caller};
 
 const DEFAULT_AUDIT_ENTRIES: usize = 100;
+const RECOVERY_KEY_STEPS: &str = "set one up, once, on a machine that is no head:
+  1. run `remuda recovery-key create recovery.key`, unless you have a key already
+  2. keep a copy of that file somewhere safe; no backup can be restored without it
+  3. run `remuda recovery-key add recovery.key`, or `ssh HEAD remuda recovery-key add - < recovery.key`";
 
 /// Set how much the coordinator or an agent logs, until it restarts
 #[utoipa::path(post, path = "/log-level", request_body = LogLevelRequest, responses((status = 204), (status = 503, body = UserError)))]
@@ -68,10 +72,22 @@ pub(crate) async fn audit(
 
 /// Take a backup
 ///
-/// A backup holds the cluster's keys. A download that breaks off lacks its checksum, and is refused.
-#[utoipa::path(get, path = "/backup", responses((status = 200, content_type = "application/octet-stream")))]
+/// The backup is encrypted to the recovery keys, so at least one must be set. A download that breaks off
+/// lacks its checksum, and is refused.
+#[utoipa::path(
+    get, path = "/backup",
+    responses((status = 200, content_type = "application/octet-stream"), (status = 409, body = UserError))
+)]
 pub(crate) async fn backup(State(services): Shared) -> Result<impl IntoResponse, ApiError> {
-    let mut pieces = services.backup.start();
+    let mut keys = Vec::new();
+    for key in services.leader.recovery_keys().await? {
+        keys.push(key.public_key.parse()?);
+    }
+    if keys.is_empty() {
+        let error = UserError::new("backups are encrypted to a recovery key, and none is set");
+        return Err(ApiError::new(StatusCode::CONFLICT, error.hint(RECOVERY_KEY_STEPS)));
+    }
+    let mut pieces = services.backup.start(services.cluster.clone(), keys);
     // The first piece comes before the headers, so that a failure can still have a status.
     let first = pieces.recv().await.transpose().map_err(ApiError::outage)?;
     let rest = stream::poll_fn(move |context| pieces.poll_recv(context));

@@ -6,7 +6,7 @@ use axum::{Json, extract::State, http::StatusCode};
 use remuda_common::{
     VERSION,
     api::{nodes::NodeView, status::Status},
-    auth::users::User,
+    auth::users::{AccessRole, User},
     base::{error::UserError, ids::NodeName, text::counted, time::Timestamp},
     node::state::NodeState,
     protocol::enrollment::skew,
@@ -32,7 +32,12 @@ pub(crate) async fn status(
     State(services): Shared,
     caller: Caller,
 ) -> Result<Json<Status>, ApiError> {
-    status_for(&services, &caller.user).await.map(Json)
+    let mut status = status_for(&services, &caller.user).await?;
+    // Only admins learn where the keys are weak.
+    if caller.user.role == AccessRole::Admin {
+        status.problems.extend(super::keys::problems(&services).await?);
+    }
+    Ok(Json(status))
 }
 
 pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Status, ApiError> {

@@ -14,6 +14,7 @@ pub(crate) mod for_portal;
 pub(crate) mod gpu_test;
 pub(crate) mod heads;
 pub(crate) mod jobs;
+pub(crate) mod keys;
 pub(crate) mod login_links;
 pub(crate) mod machines;
 pub(crate) mod monitoring;

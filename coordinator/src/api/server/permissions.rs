@@ -141,6 +141,10 @@ const RULES: &[Rule] = &[
     rule("DELETE", "/heads/{name}", AtLeast(Admin), Changes, "remove a head"),
     rule("GET", "/audit", AtLeast(Admin), Reads, "read the audit log"),
     rule("GET", "/backup", AtLeast(Admin), Changes, "take a backup"),
+    rule("GET", "/recovery-keys", AtLeast(Admin), Reads, "list recovery keys"),
+    rule("POST", "/recovery-keys/challenge", AtLeast(Admin), Reads, "add or check a recovery key"),
+    rule("POST", "/recovery-keys", AtLeast(Admin), Changes, "add or check a recovery key"),
+    rule("DELETE", "/recovery-keys/{id}", AtLeast(Admin), Changes, "remove a recovery key"),
 
     rule("POST", "/portal/link", AtLeast(Viewer), Changes, "get a link to the portal"),
     rule("POST", "/portal/session", Anyone, Changes, "log in to the portal"),

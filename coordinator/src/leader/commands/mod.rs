@@ -13,6 +13,7 @@ mod housekeeping;
 mod jobs;
 mod nodes;
 mod policy;
+mod recovery_keys;
 #[cfg(test)]
 mod simulation;
 

@@ -1,17 +1,20 @@
 //! Backups: everything durable, in one file. `saving` writes one, and `restoring` reads one back.
 //!
+//! A backup that leaves the head is wrapped as `encryption` describes. What is inside, which is also
+//! the whole of a backup from an earlier release, is this:
+//!
 //! The file is a title line, the format version (1 byte), and records. A record is its kind (1
 //! byte), the length of its name (2 bytes), the length of its content (4 bytes), the name and the
 //! content. Lengths are big-endian. The first record is the manifest. The last record holds the
 //! SHA-256 of everything before it.
 
+mod encryption;
 pub(crate) mod restoring;
 pub(crate) mod saving;
 
 use std::{
     collections::BTreeMap,
-    fs::File,
-    io::{self, BufReader, Read},
+    io::{self, Read},
     path::Path,
 };
 
@@ -19,7 +22,8 @@ use remuda_common::base::{error::UserError, ids::ClusterId, time::Timestamp, uni
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::journal::envelope::newer_format;
+pub use self::encryption::{Label, check_encrypted, open_plaintext};
+use crate::{auth::age_keys::PrivateKey, journal::envelope::newer_format};
 
 /// A backup of this name in the state directory is restored when the coordinator starts.
 pub const PENDING: &str = "restore.backup";
@@ -91,20 +95,30 @@ fn damaged(how: &str) -> UserError {
         .hint("copy it again, or use another; nothing has been changed")
 }
 
+fn unreadable(error: io::Error) -> UserError {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => damaged("it is cut short"),
+        _ => UserError::new(format!("cannot read it: {error}")),
+    }
+}
+
 /// Reads a backup's records, and keeps their running checksum. Its methods block.
 struct BackupReader {
-    file: BufReader<File>,
+    file: Box<dyn Read + Send>,
     sum: Sha256,
 }
 
 impl BackupReader {
+    /// Opens a backup that is not encrypted.
     fn open(path: &Path) -> Result<(Self, Manifest), UserError> {
-        let file =
-            File::open(path).map_err(|error| UserError::new(format!("cannot read it: {error}")))?;
-        let mut reader = Self { file: BufReader::new(file), sum: Sha256::new() };
+        Self::new(open_plaintext(path, &[])?)
+    }
+
+    fn new(file: Box<dyn Read + Send>) -> Result<(Self, Manifest), UserError> {
+        let mut reader = Self { file, sum: Sha256::new() };
         if !reader.take(TITLE.len()).is_ok_and(|title| title == TITLE) {
             return Err(UserError::new("it is no backup of remuda's")
-                .hint("if it has been compressed or encrypted, undo that first"));
+                .hint("if you have compressed or encrypted it yourself, undo that first"));
         }
         match reader.take(1)?[..] {
             [1..=FORMAT] => {}
@@ -117,10 +131,7 @@ impl BackupReader {
 
     fn take(&mut self, length: usize) -> Result<Vec<u8>, UserError> {
         let mut bytes = vec![0; length];
-        self.file.read_exact(&mut bytes).map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => damaged("it is cut short"),
-            _ => UserError::new(format!("cannot read it: {error}")),
-        })?;
+        self.file.read_exact(&mut bytes).map_err(unreadable)?;
         self.sum.update(&bytes);
         Ok(bytes)
     }
@@ -155,9 +166,10 @@ impl BackupReader {
     }
 }
 
-/// Reads a whole backup to check it, and returns its manifest. This blocks.
-pub fn verify(path: &Path) -> Result<Manifest, UserError> {
-    let (mut reader, manifest) = BackupReader::open(path)?;
+/// Reads a whole backup to check it, and returns its manifest. An encrypted backup needs one of its
+/// keys among `keys`. This blocks.
+pub fn verify(path: &Path, keys: &[PrivateKey]) -> Result<Manifest, UserError> {
+    let (mut reader, manifest) = BackupReader::new(open_plaintext(path, keys)?)?;
     while reader.next()?.is_some() {}
     Ok(manifest)
 }
@@ -180,7 +192,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let verdict = |bytes: &[u8]| {
             std::fs::write(&file, bytes).unwrap();
-            verify(file.path())
+            verify(file.path(), &[])
                 .map(|manifest| manifest.cluster.to_string())
                 .map_err(|error| error.message)
         };

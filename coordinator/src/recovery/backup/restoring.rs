@@ -58,6 +58,8 @@ fn account_for_lost_time(manifest: &Manifest, snapshot: &mut Snapshot) {
     let registry = &mut snapshot.registry;
     registry.restored_as = registry.identity.as_ref().map(|(_, incarnation)| *incarnation);
     registry.went_back_at = Some(now);
+    // A recovery key may have been removed since the backup, because it had leaked.
+    registry.recovery_keys.clear();
     registry.roster = Roster { revision: registry.roster.revision + 1, ..Roster::default() }.into();
 }
 

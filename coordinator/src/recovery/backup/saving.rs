@@ -1,17 +1,17 @@
 //! Takes a backup.
 
-use std::{path::Path, sync::Arc};
+use std::{io, mem, path::Path, sync::Arc};
 
 use anyhow::Context;
 use futures_util::TryStreamExt;
 use remuda_client::files::PRIVATE;
-use remuda_common::VERSION;
+use remuda_common::{VERSION, base::ids::ClusterId};
 use tokio::{io::AsyncWriteExt, sync::mpsc};
 
-use super::{Manifest, RecordKind, STREAMS, Writer, verify};
+use super::{Manifest, RecordKind, STREAMS, Writer, encryption::Encryptor, verify};
 use crate::{
     artifacts::{Store, namespace_of},
-    auth::key_files,
+    auth::{age_keys::PublicKey, key_files},
     config::Config,
     history::History,
     journal::snapshots::Snapshot,
@@ -25,6 +25,8 @@ use crate::{
 
 /// The size of each record of the snapshot.
 const STATE_PART_SIZE: usize = 1 << 20;
+/// The size of each piece of an encrypted backup, apart from the last.
+const MIN_PIECE_SIZE: usize = 64 << 10;
 
 type Pieces = mpsc::Sender<anyhow::Result<Vec<u8>>>;
 /// The streams to copy, each with the range that it had when the snapshot was taken.
@@ -42,18 +44,45 @@ pub(crate) struct LiveBackup {
 }
 
 impl LiveBackup {
-    /// Starts a backup, and returns the pieces of its file. No piece follows an error, so a failed
-    /// backup never gets its checksum.
-    pub fn start(&self) -> mpsc::Receiver<anyhow::Result<Vec<u8>>> {
+    /// Starts a backup that is encrypted to `keys`, and returns the pieces of its file. No piece follows
+    /// an error, so a failed backup never gets its checksum.
+    pub fn start(
+        &self,
+        cluster: ClusterId,
+        keys: Vec<PublicKey>,
+    ) -> mpsc::Receiver<anyhow::Result<Vec<u8>>> {
         let (sender, pieces) = mpsc::channel(4);
         let backup = self.clone();
         tokio::spawn(async move {
-            if let Err(error) = backup.run(&sender).await {
+            if let Err(error) = backup.run_encrypted(cluster, keys, sender.clone()).await {
                 tracing::warn!("a backup has failed: {error:#}");
                 let _reader_may_be_gone = sender.send(Err(error)).await;
             }
         });
         pieces
+    }
+
+    async fn run_encrypted(
+        &self,
+        cluster: ClusterId,
+        keys: Vec<PublicKey>,
+        pieces: Pieces,
+    ) -> anyhow::Result<()> {
+        let (sender, mut plaintext): (Pieces, _) = mpsc::channel(4);
+        let now = self.clock.now();
+        let encrypting = tokio::task::spawn_blocking(move || {
+            let output = PieceWriter { pieces, pending: Vec::new() };
+            let mut encryptor = Encryptor::new(output, cluster, now, &keys)?;
+            while let Some(piece) = plaintext.blocking_recv() {
+                encryptor.add(&piece?)?;
+            }
+            anyhow::Ok(encryptor)
+        });
+        let produced = self.run(&sender).await;
+        drop(sender);
+        let encryptor = encrypting.await??;
+        produced?;
+        Ok(tokio::task::spawn_blocking(move || encryptor.finish()).await??)
     }
 
     async fn run(&self, pieces: &Pieces) -> anyhow::Result<()> {
@@ -73,7 +102,29 @@ impl LiveBackup {
     }
 }
 
-/// Saves everything that NATS holds to a file, and checks the file. Nobody may lead meanwhile.
+/// Sends what is written to it as pieces. It blocks.
+struct PieceWriter {
+    pieces: Pieces,
+    pending: Vec<u8>,
+}
+
+impl io::Write for PieceWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.pending.extend_from_slice(bytes);
+        if self.pending.len() >= MIN_PIECE_SIZE {
+            io::Write::flush(self)?;
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let sent = self.pieces.blocking_send(Ok(mem::take(&mut self.pending)));
+        sent.map_err(|_| io::Error::other("its reader has gone"))
+    }
+}
+
+/// Saves everything that NATS holds to a file, and checks the file. Nobody may lead meanwhile. The
+/// file is not encrypted, so it must stay in the state directory, beside the keys that it holds.
 pub(crate) async fn to_file(
     config: &Arc<Config>,
     login: &Login,
@@ -104,7 +155,7 @@ pub(crate) async fn to_file(
     };
     tokio::try_join!(produce, consume)?;
     let path = path.to_owned();
-    tokio::task::spawn_blocking(move || verify(&path)).await??;
+    tokio::task::spawn_blocking(move || verify(&path, &[])).await??;
     Ok(())
 }
 
