@@ -10,7 +10,8 @@ use remuda_submit::values::Port;
 use crate::{
     commands::{
         admin::{
-            audit, bookings, drain, heads, log_level, nodes, policy, recovery_keys, tokens, users,
+            audit, bookings, drain, heads, log_level, nodes, policy, recovery_keys, review, tokens,
+            users,
         },
         cluster::{events, portal, probe, shares, top},
         interactive::{exec, ssh},
@@ -201,6 +202,8 @@ pub enum Command {
     Restore(restore::Args),
     /// Show the damage that the coordinator has found in the journal, and recover what can be saved
     Repair(repair::Args),
+    /// Show the users, tokens, machines and jobs that a restore or a repair has brought back, and confirm them
+    Review(review::Args),
     /// Show this machine's GPUs. This needs neither Docker nor NATS
     Probe(probe::Args),
     /// Try the scheduler on a trace or on a made-up workload. This needs no cluster

@@ -38,7 +38,8 @@ use crate::{
     command_line::{Command, CommandLine},
     commands::{
         admin::{
-            audit, bookings, drain, heads, log_level, nodes, policy, recovery_keys, tokens, users,
+            audit, bookings, drain, heads, log_level, nodes, policy, recovery_keys, review, tokens,
+            users,
         },
         cluster::{events, portal, probe, shares, status, top},
         completions,
@@ -161,6 +162,7 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::User(command) => users::run(&client()?, command).await,
         Command::Token(command) => tokens::run(&client()?, command).await,
         Command::Audit(args) => audit::run(&client()?, args).await,
+        Command::Review(args) => review::run(&client()?, args).await,
         Command::LogLevel(args) => log_level::run(&client()?, args).await,
 
         // Setting up a machine

@@ -23,7 +23,7 @@ use crate::{
     output,
 };
 
-const WHAT_IT_DOES: &str = "a repair keeps all up to the damage and, of what can be read after it, the users, tokens, secrets, policies and submissions. Jobs that run go on. Those that may have run meanwhile are held, and job ids skip ahead. It cannot be undone, so first copy NATS's directory";
+const WHAT_IT_DOES: &str = "a repair keeps all up to the damage and, of what can be read after it, the users, tokens, secrets, policies and submissions. Jobs that run go on. Waiting jobs are held, access is suspended until you confirm `remuda review`, and job ids skip ahead. It cannot be undone, so first copy NATS's directory";
 const REPAIR_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]

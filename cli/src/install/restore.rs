@@ -105,7 +105,10 @@ fn restore_dev(source: &Source, manifest: &Manifest, directory: &Path) -> anyhow
     let state_dir = paths::dev_coordinator_directory(directory);
     require_no_cluster(&state_dir, directory_of(&state_dir))?;
     stage(source, manifest, &state_dir)?;
-    output::note(format_args!("`remuda dev --dir {}` brings it back", directory.display()));
+    output::note(format_args!(
+        "`remuda dev --dir {}` brings it back, and `remuda review` then lets jobs start",
+        directory.display()
+    ));
     Ok(())
 }
 
@@ -165,9 +168,12 @@ async fn restore_head(
     );
     if address.is_given() {
         output::note(
-            "if no head has had that address, run `remuda join` again on each machine, with a new token; a node that has not within `limits.lost_after` loses its jobs",
+            "if no head has had that address, run `remuda join` again on each machine, with a new token",
         );
     }
+    output::note(
+        "running jobs go on; all else is suspended until you confirm `sudo remuda review`",
+    );
     Ok(())
 }
 

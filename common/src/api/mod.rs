@@ -20,6 +20,7 @@ pub mod pending_reason;
 pub mod policy_reason;
 pub mod portal;
 pub mod prediction;
+pub mod review;
 pub mod shares;
 pub mod status;
 pub mod store;

@@ -57,6 +57,10 @@ pub enum PolicyReason {
     Paused,
     /// The job is on hold until it is released.
     Held { by: UserName },
+    /// A restore or a repair has held the job, which may have run or been cancelled in the lost time.
+    MayHaveRun,
+    /// Nothing starts until an admin has reviewed a restore or a repair.
+    AwaitingReview,
     /// The job is waiting for other jobs that it depends on.
     After {
         /// The dependencies that are not met yet.
@@ -102,6 +106,12 @@ impl fmt::Display for PolicyReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Held { by } => write!(f, "held by {by}, until `remuda release`"),
+            Self::MayHaveRun => f.write_str(
+                "held since a restore, as it may have run after the backup; `remuda release` runs it",
+            ),
+            Self::AwaitingReview => {
+                f.write_str("nothing starts until an admin has confirmed `remuda review`")
+            }
             Self::After { jobs, any_one } => {
                 let listed: Vec<_> =
                     jobs.iter().take(MAX_LISTED_DEPENDENCIES).map(ToString::to_string).collect();

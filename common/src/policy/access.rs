@@ -29,7 +29,8 @@ pub struct Access {
 }
 
 impl Access {
-    fn by_role(&self) -> [(AccessRole, &Groups); 4] {
+    /// Each access role, with the groups that grant it.
+    pub fn by_role(&self) -> [(AccessRole, &Groups); 4] {
         [
             (AccessRole::Viewer, &self.viewers),
             (AccessRole::User, &self.users),

@@ -43,7 +43,7 @@ impl Revocations {
         let mut last_sent = self.last_sent.lock().await;
         let current = SentList {
             connection: self.system.times_connected(),
-            keys: self.leader.accounts().revoked_keys().cloned().collect(),
+            keys: self.leader.accounts().refused_keys().cloned().collect(),
         };
         if last_sent.as_ref() != Some(&current) {
             // The list of a leader that has been superseded would let some keys back in.

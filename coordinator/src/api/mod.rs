@@ -33,7 +33,7 @@ use self::{
         admin, agents, artifacts, bookings, cluster, for_portal, gpu_test, heads,
         jobs::{self, explain, logs, outputs, sessions, submission, updates},
         keys::recovery,
-        login_links, machines, monitoring, nodes, policy, secrets, tokens, users,
+        login_links, machines, monitoring, nodes, policy, review, secrets, tokens, users,
     },
     server::auth_middleware,
 };
@@ -112,6 +112,7 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .routes(routes!(recovery::list, recovery::add))
         .routes(routes!(recovery::challenge))
         .routes(routes!(recovery::remove))
+        .routes(routes!(review::show, review::confirm))
         .routes(routes!(machines::list))
         .routes(routes!(machines::remove))
         .routes(routes!(heads::list))

@@ -20,6 +20,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
+use super::suspension::Suspension;
+
 /// How long a removed machine's NATS key stays revoked: longer than any node's credential lives.
 const NODE_KEY_REVOKED_FOR: Seconds = Seconds::days(365);
 
@@ -98,6 +100,8 @@ pub(crate) enum AccountChange {
         kind: MachineKind,
         name: NodeName,
     },
+    /// An admin has confirmed the access that a restore or a repair brought back.
+    SuspensionLifted,
 }
 
 impl AccountChange {
@@ -121,6 +125,8 @@ pub(crate) struct Accounts {
     former_machines: BTreeSet<NodeName>,
     /// The keys that NATS must refuse, each with the time when its last credential expires, if any.
     revoked: BTreeMap<String, Option<Timestamp>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    suspension: Option<Suspension>,
 }
 
 impl Accounts {
@@ -165,8 +171,21 @@ impl Accounts {
         (machine.token == TokenHash::of(token)).then_some(machine)
     }
 
-    pub fn revoked_keys(&self) -> impl Iterator<Item = &String> {
-        self.revoked.keys()
+    /// The keys that NATS must refuse: the revoked ones, and those of suspended monitors.
+    pub fn refused_keys(&self) -> impl Iterator<Item = &String> {
+        let suspended = self.suspension.iter().flat_map(|suspension| &suspension.tokens);
+        let suspended_keys = suspended.filter_map(|hash| self.tokens.get(hash)?.nats_key.as_ref());
+        self.revoked.keys().chain(suspended_keys)
+    }
+
+    pub fn suspension(&self) -> Option<&Suspension> {
+        self.suspension.as_ref()
+    }
+
+    /// Suspends all access, because the accounts have gone back to how they were at `as_of`.
+    pub fn suspend(&mut self, as_of: Option<Timestamp>) {
+        let tokens = self.tokens.keys().cloned().collect();
+        self.suspension = Some(Suspension { as_of, tokens });
     }
 
     /// Whether a NATS key is in use or has been revoked.
@@ -200,6 +219,7 @@ impl Accounts {
                 self.tokens.insert(hash.clone(), issued.clone());
             }
             AccountChange::TokenRevoked(hash) => self.revoke(hash),
+            AccountChange::SuspensionLifted => self.suspension = None,
             AccountChange::MachineJoined(machine) => {
                 self.machines
                     .entry(machine.kind)

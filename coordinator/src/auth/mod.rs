@@ -8,5 +8,6 @@ pub(crate) mod credentials;
 pub mod key_files;
 pub mod keys;
 pub(crate) mod nss;
+pub(crate) mod suspension;
 pub mod tls;
 pub(crate) mod vault;

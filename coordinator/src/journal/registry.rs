@@ -149,6 +149,12 @@ impl Registry {
         self.terms.clear();
     }
 
+    /// Notes that a restore or a repair has taken the registry back to how it was at `as_of`.
+    pub fn go_back(&mut self, now: Timestamp, as_of: Option<Timestamp>) {
+        self.went_back_at = Some(now);
+        Arc::make_mut(&mut self.accounts).suspend(as_of);
+    }
+
     /// Whether an agent's desired set was made from this journal, or from an earlier incarnation.
     /// `newest` is the journal's current position.
     pub fn has_led_to(&self, set: Generation, newest: Generation) -> bool {

@@ -179,6 +179,11 @@ impl AgentSessions {
         }
     }
 
+    /// Whether the node's agent has sent this leader a heartbeat.
+    pub fn is_connected(&self, node: &NodeName) -> bool {
+        self.sessions.contains_key(node)
+    }
+
     /// Whether the node's agent has had a set that this journal never made.
     pub fn is_ahead(&self, node: &NodeName) -> bool {
         self.sessions.get(node).is_some_and(|session| session.sync == SyncState::Ahead)

@@ -105,7 +105,7 @@ async fn run<L: AppendLog>(snapshots: &Snapshots<L>, clock: Clock) -> Result<Str
     let since_sound = at.map_or(Duration::ZERO, |at| now.since(at));
     let (records, held_jobs) = state.salvage(events, since_sound).map_err(anyhow::Error::from)?;
     registry.reincarnate(now);
-    registry.went_back_at = Some(now);
+    registry.go_back(now, at);
     snapshots.start_from(Snapshot { sequence: fence, at: Some(now), registry, records }).await?;
     Ok(summarise(sound.sequence, at, &rest, &held_jobs))
 }
@@ -189,5 +189,5 @@ fn summarise(
             ids.join(", ")
         );
     }
-    summary
+    summary + "; access is suspended, and nothing starts, until root confirms `remuda review`"
 }

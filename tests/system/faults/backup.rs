@@ -78,9 +78,10 @@ fn a_restored_head_has_all_its_state_and_adopts_running_jobs() {
     fs::remove_dir_all(head.path("var/lib/remuda")).unwrap();
     head.set_up(&restore);
     head.until_serving();
-    alice.until_job(&begins_later, "held_by", "remuda");
+    admin.until_node("warnings", &format!("job {begins_later} began"));
+    admin.call(&["review", "--confirm", "--release-jobs"]).ok();
     let mut after = snapshot();
-    // Job 5 differs, because the restore has held it.
+    // Job 5 differs, because it has started since and so stays held.
     after[0][4].clone_from(&before[0][4]);
     assert_eq!(after, before);
     assert_has!(admin.call(&["status"]).ok(), "no recovery key is set");
@@ -131,6 +132,7 @@ fn a_dev_cluster_is_restored_into_its_directory() {
         dev.cli.call(&["restore", "dev.backup", "--dir", "dev", "--key", RECOVERY_KEY]).ok();
         dev = Dev::start(&sandbox, &["--fake-gpus", "1"]);
         assert_eq!(dev.cli.show("1")["state"], "succeeded");
+        dev.cli.call(&["review", "--confirm"]).ok();
         assert!(
             ids.insert(dev.cli.run("--gpus 1", "echo $REMUDA_JOB_ID").ok()),
             "an id is given twice"

@@ -67,6 +67,7 @@ fn refuses_until_repaired(cluster: &mut Cluster, cause: &str) -> String {
     }
     repair(cluster, &["--yes"]);
     cluster.start_coordinator();
+    cluster.admin.call(&["review", "--confirm"]).ok();
     cluster.coordinator.stderr()
 }
 
@@ -116,6 +117,21 @@ fn a_gap_in_the_journal_is_never_skipped_and_a_repair_saves_what_follows_it() {
         cluster.alice.submit("", "true").parse::<u64>().unwrap() > 1000,
         "an id could be given twice"
     );
+}
+
+#[test]
+fn a_monitor_is_cut_off_from_a_repair_until_its_review() {
+    let mut cluster = cluster(&[]);
+    let [during, after] = [(); 2].map(|()| cluster.nats_options("monitor"));
+    let events = cluster.runtime.block_on(during.connect(cluster.nats_url())).unwrap();
+    cluster.coordinator.kill();
+    repair(&cluster, &["--yes"]);
+    cluster.start_coordinator();
+    until("NATS has cut the monitor off", || {
+        events.connection_state() != async_nats::connection::State::Connected
+    });
+    cluster.admin.call(&["review", "--confirm"]).ok();
+    cluster.runtime.block_on(after.connect(cluster.nats_url())).unwrap();
 }
 
 #[test]
@@ -180,7 +196,7 @@ fn a_rolled_back_store_is_detected_and_jobs_that_started_since_keep_running() {
             repair(&cluster, &["--yes"]);
             cluster.coordinator.until_output("the journal is repaired");
             until("the coordinator serves again", || {
-                cluster.alice.call(&["status"]).code == Some(0)
+                cluster.admin.call(&["review", "--confirm"]).code == Some(0)
             });
         } else {
             assert_has!(cluster.coordinator.finish().fails_with(1), "though it has had");

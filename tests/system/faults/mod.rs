@@ -1,5 +1,6 @@
 //! What survives when a process, a node, Docker, NATS or a disk fails.
 
+pub mod after_restore;
 pub mod backup;
 pub mod corruption;
 pub mod crashes;

@@ -54,8 +54,7 @@ fn is_subset(old: &Value, new: &Value) -> bool {
     }
 }
 
-fn assert_data_is_intact(sandbox: &Sandbox, format: &str) {
-    let dev = Dev::start(sandbox, &NODES);
+fn assert_data_is_intact(dev: &Dev, format: &str) {
     let answers = fs::read_to_string(fixture(format, "answers.json")).unwrap();
     let answers: Value = serde_json::from_str(&answers).unwrap();
     for (command, old) in answers.as_object().unwrap() {
@@ -76,7 +75,7 @@ fn a_state_directory_of_each_format_opens_with_all_its_data() {
         let sandbox = sandbox();
         let archive = fixture(format, "dev.tar.gz");
         sandbox.cli(None).other("tar", &["-xf", archive.to_str().unwrap()]).finish().ok();
-        assert_data_is_intact(&sandbox, format);
+        assert_data_is_intact(&Dev::start(&sandbox, &NODES), format);
     }
 }
 
@@ -91,7 +90,9 @@ fn a_backup_of_each_format_is_restored_with_all_its_data() {
             restore.extend(["--key", RECOVERY_KEY]);
         }
         sandbox.cli(None).call(&restore).ok();
-        assert_data_is_intact(&sandbox, format);
+        let dev = Dev::start(&sandbox, &NODES);
+        dev.cli.call(&["review", "--confirm"]).ok();
+        assert_data_is_intact(&dev, format);
     }
 }
 
@@ -128,6 +129,7 @@ fn write_the_newest_format() {
     fs::rename(sandbox.path("shared/dev"), sandbox.path("first")).unwrap();
     dev.cli.call(&["restore", "first.backup", "--dir", "dev", "--key", RECOVERY_KEY]).ok();
     dev = Dev::start(&sandbox, &NODES);
+    dev.cli.call(&["review", "--confirm"]).ok();
     let cli = dev.cli.with_env("PATH", "/usr/bin:/bin");
     let killed = cli.submit(&format!("{SMALL} --gpus 1"), "sleep 1000");
     cli.until_job(&killed, "state", "running");

@@ -9,6 +9,7 @@ mod node_test;
 pub mod nodes;
 pub mod policy;
 pub mod recovery_keys;
+pub mod review;
 mod targets;
 pub mod tokens;
 pub mod users;

@@ -40,7 +40,7 @@ pub enum Command {
     },
 }
 
-fn machine_table(machines: &[MachineView]) -> String {
+pub(super) fn machine_table(machines: &[MachineView]) -> String {
     let rows = machines.iter().map(|machine| {
         [
             machine.name.to_string(),

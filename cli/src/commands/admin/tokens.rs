@@ -101,7 +101,7 @@ async fn create(client: &Client, args: CreateArgs) -> anyhow::Result<()> {
     args.format.print(&new, |new| new.token.0.trim_end().to_owned())
 }
 
-fn table(tokens: &[TokenView]) -> String {
+pub(super) fn table(tokens: &[TokenView]) -> String {
     let rows = tokens.iter().map(|token| {
         [
             token.id.clone(),

@@ -84,7 +84,7 @@ async fn remove(client: &Client, name: &UserName) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn table(users: &[User]) -> String {
+pub(super) fn table(users: &[User]) -> String {
     let rows = users.iter().map(|user| {
         let Identity { name, uid, gid, home } = &user.identity;
         [

@@ -18,6 +18,7 @@ use remuda_common::{
         },
         nodes::{GpuView, NodeView},
         prediction::Prediction,
+        review::{Review, ReviewConfirmation, ReviewConfirmed},
         shares::{ClassView, Usage, UsageQuery},
         status::Status,
         store::{ChunkQuery, OwnerQuery},
@@ -130,5 +131,7 @@ routes! {
     recovery_key_challenge: POST "/recovery-keys/challenge" json(ChallengeRequest) -> Challenge;
     add_recovery_key: POST "/recovery-keys" json(RecoveryKeyProof) -> RecoveryKey;
     remove_recovery_key: DELETE "/recovery-keys/{id}" path(id: &str) -> NoContent;
+    show_review: GET "/review" -> Review;
+    confirm_review: POST "/review" json(ReviewConfirmation) -> ReviewConfirmed;
     set_log_level: POST "/log-level" json(LogLevelRequest) -> NoContent;
 }

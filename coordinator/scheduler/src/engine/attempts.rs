@@ -14,6 +14,7 @@ use crate::{
     engine::Scheduler,
     invariant::Checked,
     lifecycle::{
+        after_restore::release_on_evidence,
         attempt::{end_time, start_time},
         attempt_outcome::next_action,
         failed_starts::plan_next_try,
@@ -33,9 +34,11 @@ impl Scheduler {
         id: AttemptId,
         observed: Observed,
     ) {
-        if self.state.live_attempt(id).is_none_or(|(_, attempt)| attempt.grant.node != *node) {
+        let Some((job, attempt)) = self.state.live_attempt(id) else { return };
+        if attempt.grant.node != *node {
             return;
         }
+        self.commit_all(now, release_on_evidence(now, job, &observed));
         let result = self.apply_report(now, node, id, observed);
         self.or_report(result);
     }

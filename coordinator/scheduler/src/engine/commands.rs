@@ -6,6 +6,7 @@ use remuda_common::{
     api::{
         booking::{Booking, BookingRequest},
         job_updates::JobUpdate,
+        review::{ReviewConfirmation, ReviewConfirmed},
     },
     base::{
         error::{ErrorCode, UserError},
@@ -137,6 +138,24 @@ impl Scheduler {
     ) -> Result<(), UserError> {
         self.commit_all(now, release_job(now, self.state.find_active_job(job)?, is_operator)?);
         Ok(())
+    }
+
+    /// Lets jobs start again after a restore or a repair. Every node gets a new grace period.
+    pub fn confirm_review(
+        &mut self,
+        now: Timestamp,
+        confirmation: ReviewConfirmation,
+    ) -> ReviewConfirmed {
+        self.commit(now, Event::ReviewConfirmed { at: now });
+        self.nodes.heartbeats_mut().restart_grace(now, &self.state);
+        let held: Vec<JobId> = self.state.jobs_that_may_have_run().map(|job| job.id).collect();
+        if !confirmation.release_jobs {
+            return ReviewConfirmed { released_jobs: 0, held_jobs: held.len() };
+        }
+        for &job in &held {
+            self.commit(now, Event::JobReleased { at: now, job });
+        }
+        ReviewConfirmed { released_jobs: held.len(), held_jobs: 0 }
     }
 
     /// Books whole nodes for a window of time.

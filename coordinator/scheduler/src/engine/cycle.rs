@@ -67,7 +67,7 @@ impl Scheduler {
     /// Goes on with the current pass, as far as its budget allows.
     pub(super) fn run_pass(&mut self, now: Timestamp) {
         let Some(mut pass) = self.pass.take() else { return };
-        if self.rules.policy.paused {
+        if self.rules.policy.paused || self.state.records().awaits_review {
             return;
         }
         self.placer.refresh_model(self.nodes.index());

@@ -91,7 +91,11 @@ impl Scheduler {
 
     /// Marks silent nodes as suspect, and as lost once their grace period is over.
     pub(super) fn check_heartbeats(&mut self, now: Timestamp) {
-        self.nodes.heartbeats_mut().renew_grace_of_spared(now);
+        // After a restore, nodes may need an admin before they can reach the head at all.
+        let awaits_review = self.state.records().awaits_review;
+        if !awaits_review {
+            self.nodes.heartbeats_mut().renew_grace_of_spared(now);
+        }
         let mut past_grace = Vec::new();
         while let Some(SilentNode { name, is_past_grace }) =
             self.nodes.heartbeats_mut().take_silent(now, &self.state)
@@ -112,7 +116,9 @@ impl Scheduler {
         }
         let is_mass_silence = self.nodes.heartbeats().mass_silence().is_some();
         for node in past_grace {
-            if is_mass_silence && self.nodes.heartbeats().is_unexpectedly_silent(&node) {
+            let is_cut_off =
+                is_mass_silence && self.nodes.heartbeats().is_unexpectedly_silent(&node);
+            if is_cut_off || awaits_review {
                 self.nodes.heartbeats_mut().mark_dirty(&node);
             } else {
                 self.lose_node(now, &node);

@@ -60,6 +60,9 @@ fn policy_reason(
     if cluster.rules.policy.paused {
         return Some(PolicyReason::Paused);
     }
+    if cluster.state.records().awaits_review {
+        return Some(PolicyReason::AwaitingReview);
+    }
     if !job.claims.is_empty() {
         let victims = job.claims.iter().flat_map(|claim| claim.victims.iter().copied());
         let is_leaving =

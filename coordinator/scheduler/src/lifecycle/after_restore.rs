@@ -1,9 +1,13 @@
 //! Reconciles jobs with their nodes after the state has gone back to a backup, or to before the
 //! damage in a journal.
 
-use remuda_common::base::{
-    ids::{AttemptId, UserName},
-    time::Timestamp,
+use remuda_common::{
+    base::{
+        ids::{AttemptId, UserName},
+        time::Timestamp,
+    },
+    job::ending::Exit,
+    protocol::agent::Observed,
 };
 
 use crate::state::{State, event::Event, job::Job};
@@ -48,6 +52,24 @@ pub(crate) fn hold_vanished(
     hold_unless_held(job)
 }
 
+/// Releases a job that was held in case it had finished, once its node shows that it had not. One
+/// task of an array shows nothing about the others.
+pub(crate) fn release_on_evidence(now: Timestamp, job: &Job, observed: &Observed) -> Option<Event> {
+    if !job.may_have_run || job.is_array() {
+        return None;
+    }
+    let node_has_the_attempt = match observed {
+        Observed::Preparing(_) => false,
+        Observed::Running { .. } | Observed::Saving { .. } => true,
+        Observed::Ended(ended) => {
+            ended.ran.is_some() && !matches!(ended.exit, Exit::Interrupted { .. })
+        }
+    };
+    node_has_the_attempt.then_some(Event::JobReleased { at: now, job: job.id })
+}
+
+/// A hold that only an operator can lift. It replaces the hold of a job that only may have run.
 fn hold_unless_held(job: &Job) -> Option<Event> {
-    job.held_by.is_none().then(|| Event::JobHeld { job: job.id, by: UserName::scheduler() })
+    let is_free = job.held_by.is_none() || job.may_have_run;
+    is_free.then(|| Event::JobHeld { job: job.id, by: UserName::scheduler() })
 }

@@ -242,7 +242,7 @@ impl IdleReclaimer {
 /// themselves.
 fn waiters(view: &PassView<'_>, idle_units: &[IdleUnit<'_>]) -> Checked<Vec<Waiter>> {
     let ClusterView { rules, index, .. } = view.cluster;
-    if rules.policy.paused {
+    if rules.policy.paused || view.cluster.state.records().awaits_review {
         return Ok(Vec::new());
     }
     let idle_jobs: BTreeSet<JobId> = idle_units.iter().map(|unit| unit.job.id).collect();

@@ -44,9 +44,7 @@ impl State {
             Event::JobAmended { job, accepted, predicted } => {
                 self.change_unit(*job, None, |job| job.amend(accepted.clone(), *predicted))?
             }
-            Event::JobHeld { job, by } => {
-                self.change_job(*job, |job| job.held_by = Some(by.clone()))?
-            }
+            Event::JobHeld { job, by } => self.change_job(*job, |job| job.hold(by.clone()))?,
             Event::JobReleased { at, job } => self.change_job(*job, |job| job.release(*at))?,
             Event::DependenciesMet { at, job, array } => {
                 self.remove_dependencies(*job);
@@ -115,6 +113,7 @@ impl State {
                 self.index.booked.extend(booked_nodes(booking));
                 self.records.last_booking = booking.id.0;
             }
+            Event::ReviewConfirmed { .. } => self.records.awaits_review = false,
             Event::BookingClosed { at, booking } => {
                 let closed = self
                     .records

@@ -66,6 +66,9 @@ impl Job {
 
     /// What keeps the whole job from starting, whatever the cluster has free.
     pub(crate) fn blocking_reason(&self) -> Option<PolicyReason> {
+        if self.may_have_run {
+            return Some(PolicyReason::MayHaveRun);
+        }
         if let Some(by) = &self.held_by {
             return Some(PolicyReason::Held { by: by.clone() });
         }

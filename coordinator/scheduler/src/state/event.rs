@@ -228,6 +228,10 @@ pub enum Event {
         at: Timestamp,
         booking: BookingId,
     },
+    /// An admin has confirmed what a restore or a repair brought back.
+    ReviewConfirmed {
+        at: Timestamp,
+    },
     /// A node has joined, or its inventory has changed.
     NodeDescribed {
         node: NodeName,
@@ -331,9 +335,10 @@ impl Event {
             | Self::DrainSet { node, .. }
             | Self::NodeLabelled { node, .. }
             | Self::NodeRemoved { node } => Subject::Node(node),
-            Self::PolicySet { .. } | Self::Booked { .. } | Self::BookingClosed { .. } => {
-                Subject::Cluster
-            }
+            Self::PolicySet { .. }
+            | Self::Booked { .. }
+            | Self::BookingClosed { .. }
+            | Self::ReviewConfirmed { .. } => Subject::Cluster,
         }
     }
 

@@ -80,6 +80,10 @@ pub struct Job {
     #[serde(rename = "back_offs")]
     pub(crate) backoffs: BTreeSet<(Timestamp, Option<u32>)>,
     pub held_by: Option<UserName>,
+    /// Whether the job is held only because it was unfinished when the state went back. Its user may
+    /// lift such a hold.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub may_have_run: bool,
     /// How the job's dependencies have ended so far. `None` once the dependencies are met.
     pub(crate) outcomes: Option<BTreeMap<JobId, Outcome>>,
     /// The cards and nodes that have lately failed while the job ran on them, and when.
@@ -276,6 +280,7 @@ impl Job {
             retries: 0,
             backoffs: BTreeSet::new(),
             held_by: None,
+            may_have_run: false,
             round: 0,
             started_at: None,
             stopping: None,
@@ -316,7 +321,9 @@ impl Job {
     }
 
     pub(crate) fn is_held_for_faults(&self) -> bool {
-        self.held_by == Some(UserName::scheduler()) && !self.hardware_faults.is_empty()
+        self.held_by == Some(UserName::scheduler())
+            && !self.may_have_run
+            && !self.hardware_faults.is_empty()
     }
 
     pub(crate) fn grace(&self) -> Seconds {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use remuda_common::{
     base::{
-        ids::AttemptId,
+        ids::{AttemptId, UserName},
         time::Timestamp,
         units::{Bytes, Seconds},
     },
@@ -197,11 +197,17 @@ impl Job {
         self.hardware_faults.insert(to.to_owned(), at);
     }
 
+    pub(crate) fn hold(&mut self, by: UserName) {
+        self.held_by = Some(by);
+        self.may_have_run = false;
+    }
+
     pub(crate) fn release(&mut self, at: Timestamp) {
         if self.is_held_for_faults() {
             self.hardware_faults.clear();
         }
         self.held_by = None;
+        self.may_have_run = false;
         self.eligible_at = at;
     }
 

@@ -59,6 +59,10 @@ pub struct Records {
     pub(crate) last_job: u64,
     /// The ids that restores have skipped.
     pub(crate) skipped: Vec<std::ops::RangeInclusive<JobId>>,
+    /// Whether a restore or a repair is still to be reviewed. Until then no job starts, and no node is
+    /// given up for its silence.
+    #[serde(default, skip_serializing_if = "serde_compact::is_default")]
+    pub(crate) awaits_review: bool,
     /// How many jobs have ever reached each final state.
     pub(crate) finished: BTreeMap<JobState, u64>,
     predictor: Predictor,

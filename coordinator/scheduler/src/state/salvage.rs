@@ -1,10 +1,10 @@
 //! Rebuilds the state after going back to a backup, or to before the damage in a journal.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use remuda_common::base::ids::{JobId, UserName};
 
-use crate::state::{Records, State, apply::InconsistentEvent, event::Event};
+use crate::state::{Records, State, apply::InconsistentEvent, event::Event, job::Job};
 
 impl Records {
     /// Skips every job id that may have been given out since the backup. No cluster takes a job
@@ -18,9 +18,27 @@ impl Records {
         self.last_ordinal += (millis + 1000) * 1000;
         self.skipped.push(first..=JobId(self.last_job));
     }
+
+    /// Holds every unfinished job, since any of them may have run or been cancelled in the lost
+    /// time, and starts nothing until an admin has reviewed the cluster.
+    pub fn await_review(&mut self) {
+        self.awaits_review = true;
+        for job in self.jobs.values_mut() {
+            if job.is_active() && job.held_by.is_none() {
+                let job = Arc::make_mut(job);
+                job.held_by = Some(UserName::scheduler());
+                job.may_have_run = true;
+            }
+        }
+    }
 }
 
 impl State {
+    /// The jobs that are held only because they were unfinished when the state went back.
+    pub fn jobs_that_may_have_run(&self) -> impl Iterator<Item = &Job> {
+        self.jobs_after(JobId::NONE).filter(|job| job.may_have_run && job.is_active())
+    }
+
     /// Applies the submissions and policies among the events that follow a gap in the journal. Any
     /// job that the events mention may have run or been cancelled since, so it is held. Returns the
     /// records and the held jobs.
@@ -46,6 +64,7 @@ impl State {
         }
         let mut records = state.records().clone();
         records.last_job = records.last_job.max(last_job);
+        records.await_review();
         Ok((records, held))
     }
 }

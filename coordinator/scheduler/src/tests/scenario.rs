@@ -425,8 +425,15 @@ impl Scenario {
     pub fn restore(&mut self) {
         let mut records = self.replayed.records().clone();
         records.skip_job_ids(Seconds(60).duration());
+        records.await_review();
         self.replayed = records.into();
         self.restart();
+    }
+
+    pub fn confirm_review(&mut self, release_jobs: bool) {
+        let confirmation = remuda_common::api::review::ReviewConfirmation { release_jobs };
+        self.scheduler.confirm_review(self.now, confirmation);
+        self.settle();
     }
 
     pub fn view(&self, job: JobId) -> JobView {

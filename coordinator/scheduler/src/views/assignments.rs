@@ -40,7 +40,8 @@ fn assignment(throttle: &StartThrottle, job: &Job, attempt: &Attempt) -> Assignm
         user: Some(job.accepted.user.name.clone()),
         may_start: throttle.may_start(&grant.node, attempt.id),
         follows: grant.follows,
-        started: attempt.started_at.is_some(),
+        // An attempt that a backup has as starting may have run since, and must not run again.
+        started: attempt.started_at.is_some() || job.may_have_run,
         warn: attempt.is_warned,
         stop: attempt.stop.as_ref().map(|stop| stop_order(job, stop)),
         grace: spec.grace,

@@ -22,6 +22,7 @@ use crate::{
 /// flood of submissions.
 const DISK_CHECK_LIFE: Duration = Duration::from_millis(10);
 
+const AWAITING_REVIEW: &str = "after the restore or repair, access is suspended and nothing starts; `remuda review` shows what to confirm";
 const SETTLING: &str = "after the restore or repair, nothing starts until each node has said what it runs, is removed, or is lost";
 const MASS_SILENCE_HINT: &str =
     "mend the network, or give up those that are down with `remuda node lost`";
@@ -85,6 +86,9 @@ pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Statu
 
 fn scheduling_warnings(cluster: &Cluster, now: Timestamp) -> Vec<String> {
     let mut warnings = Vec::new();
+    if cluster.registry().accounts.suspension().is_some() {
+        warnings.push(AWAITING_REVIEW.to_owned());
+    }
     if cluster.is_settling(now) {
         warnings.push(SETTLING.to_owned());
     }

@@ -28,7 +28,7 @@ use crate::{
         ApiError, Services, Shared,
         server::{access::forbidden, auth_middleware::AuditNote, connections::Peer},
     },
-    auth::accounts::{Machine, TokenHash},
+    auth::accounts::{Accounts, Machine, TokenHash},
 };
 
 /// Waits until NATS has cut off every credential that the journal has revoked.
@@ -133,11 +133,14 @@ fn view(machine: &Machine) -> MachineView {
     MachineView { name, kind, hostname, address }
 }
 
+pub(super) fn views(accounts: &Accounts) -> Vec<MachineView> {
+    MachineKind::ALL.iter().flat_map(|kind| accounts.machines(*kind)).map(view).collect()
+}
+
 /// List the nodes and login hosts that have a credential
 #[utoipa::path(get, path = "/machines", operation_id = "list_machines", responses((status = 200, body = Vec<MachineView>)))]
 pub(crate) async fn list(State(services): Shared) -> Json<Vec<MachineView>> {
-    let accounts = services.leader.accounts();
-    Json(MachineKind::ALL.iter().flat_map(|kind| accounts.machines(*kind)).map(view).collect())
+    Json(views(&services.leader.accounts()))
 }
 
 /// Remove a node or a login host

@@ -20,6 +20,7 @@ pub(crate) mod machines;
 pub(crate) mod monitoring;
 pub(crate) mod nodes;
 pub(crate) mod policy;
+pub(crate) mod review;
 pub(crate) mod secrets;
 pub(crate) mod tokens;
 pub(crate) mod users;

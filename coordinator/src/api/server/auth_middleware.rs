@@ -28,6 +28,7 @@ use super::{
     connections::Peer,
     identity::{Principal, identify},
     permissions::{self, Effect, Rule, Who},
+    suspension,
     throttle::RequestPermit,
 };
 use crate::{
@@ -163,6 +164,7 @@ impl RequestContext {
             }
             self.check_rate(user)?;
         }
+        suspension::check(&self.services, rule, &principal, bearer(request.headers()), &self.peer)?;
         authorise(rule, &principal)?;
 
         match principal {

@@ -139,6 +139,8 @@ const RULES: &[Rule] = &[
     rule("DELETE", "/users/{name}", AtLeast(Admin), Changes, "remove a user"),
     rule("DELETE", "/nodes/{name}", AtLeast(Admin), Changes, "remove a machine"),
     rule("DELETE", "/heads/{name}", AtLeast(Admin), Changes, "remove a head"),
+    rule("GET", "/review", AtLeast(Admin), Reads, "review a restore"),
+    rule("POST", "/review", AtLeast(Admin), Changes, "confirm a restore"),
     rule("GET", "/audit", AtLeast(Admin), Reads, "read the audit log"),
     rule("GET", "/backup", AtLeast(Admin), Changes, "take a backup"),
     rule("GET", "/recovery-keys", AtLeast(Admin), Reads, "list recovery keys"),

@@ -14,12 +14,13 @@ mod jobs;
 mod nodes;
 mod policy;
 mod recovery_keys;
+mod review;
 #[cfg(test)]
 mod simulation;
 
 use remuda_common::base::error::UserError;
 
-pub(crate) use self::policy::PolicyChange;
+pub(crate) use self::{policy::PolicyChange, review::nothing_to_review};
 use crate::util::unavailable::Unavailable;
 
 /// Why a command has failed. Only after `Unavailable` may the change have been made.

@@ -55,9 +55,10 @@ pub(crate) async fn if_pending(
 fn account_for_lost_time(manifest: &Manifest, snapshot: &mut Snapshot) {
     let now = Clock::start().now();
     snapshot.records.skip_job_ids(now.since(manifest.taken_at));
+    snapshot.records.await_review();
     let registry = &mut snapshot.registry;
     registry.restored_as = registry.identity.as_ref().map(|(_, incarnation)| *incarnation);
-    registry.went_back_at = Some(now);
+    registry.go_back(now, Some(manifest.taken_at));
     // A recovery key may have been removed since the backup, because it had leaked.
     registry.recovery_keys.clear();
     registry.roster = Roster { revision: registry.roster.revision + 1, ..Roster::default() }.into();

@@ -131,11 +131,40 @@ fn only_what_began_after_the_backup_runs_on_as_a_stray() {
     for (stray, is_spared) in [("1-0-1", false), ("2-0-1", true), ("7-0-1", true)] {
         assert_eq!(runs_on(&mut cluster, stray), is_spared, "{stray}");
     }
+    // The job that has a stray is not among those that the review releases.
+    cluster.confirm_review(true);
     let later = cluster.submit(gpus(1));
     assert_eq!((later, runs_on(&mut cluster, "61003-0-1")), (JobId(61_003), false));
     cluster.finish(known);
     cluster.advance_by(5);
     assert_eq!([waiting, later].map(|job| cluster.state(job)), [Pending, Starting]);
+}
+
+#[test]
+fn nothing_starts_and_no_node_is_lost_until_a_restore_is_reviewed() {
+    let mut cluster = Scenario::with_gpus(&[1, 1]);
+    let running = [cluster.run(gpus(1)), cluster.run(gpus(1))];
+    let waiting = cluster.submit(gpus(1));
+    cluster.restore();
+    let later = cluster.submit(gpus(1));
+    cluster.finish(running[0]);
+    cluster.heartbeating.clear();
+    cluster.advance_by(3600);
+    assert_eq!(
+        [running[1], waiting, later].map(|job| cluster.state(job)),
+        [Running, Pending, Pending]
+    );
+    assert!(cluster.reason(later).contains("`remuda review`"), "{}", cluster.reason(later));
+
+    cluster.confirm_review(false);
+    cluster.advance_by(3600);
+    // The job on the lost node may have finished there, so it is held like the one that waited.
+    for job in [running[1], waiting] {
+        assert_eq!(cluster.state(job), Pending);
+        assert!(cluster.reason(job).contains("may have run"), "{}", cluster.reason(job));
+    }
+    cluster.scheduler.release(cluster.now, waiting, false).unwrap();
+    assert_eq!(cluster.view(waiting).summary.held_by, None);
 }
 
 #[test]
