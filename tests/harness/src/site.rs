@@ -8,7 +8,7 @@ use std::{
     ffi::OsString,
     fs,
     os::unix::fs::{chown, symlink},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Command,
 };
 
@@ -193,6 +193,18 @@ impl Host {
             }
         }
         output.ok()
+    }
+
+    /// Installs another `remuda`, and restarts the services that the package restarts. A user's [`Cli`]
+    /// from before keeps the earlier binary.
+    pub fn upgrade_to(&mut self, binary: &Path) {
+        self.agent.binary = binary.to_owned();
+        *self.root.wrapper.last_mut().unwrap() = binary.into();
+        for service in ["coordinator", "agent", "relay"] {
+            if self.services.contains_key(service) {
+                self.start(service);
+            }
+        }
     }
 
     pub fn start(&mut self, service: &str) {

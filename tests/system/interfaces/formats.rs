@@ -36,13 +36,13 @@ fn fixture(format: &str, name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats").join(format).join(name)
 }
 
-fn words(line: &str) -> Vec<&str> {
+pub fn words(line: &str) -> Vec<&str> {
     line.split(' ').collect()
 }
 
 /// Whether `new` has everything that `old` has. A later release may add keys and rows, and may reword a
 /// reason or a text. `home` differs because each sandbox has its own.
-fn is_subset(old: &Value, new: &Value) -> bool {
+pub fn is_subset(old: &Value, new: &Value) -> bool {
     match (old, new) {
         (Value::Object(old), _) => old.iter().all(|(key, old)| {
             ["reason", "text", "home"].contains(&key.as_str()) || is_subset(old, &new[key])

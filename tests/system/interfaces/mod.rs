@@ -6,3 +6,4 @@ pub mod portal;
 pub mod portal_guards;
 pub mod promises;
 pub mod rest;
+pub mod upgrade;
