@@ -25,10 +25,13 @@ fn children(value: &Value) -> impl Iterator<Item = &Value> {
     values.chain(value.as_array().into_iter().flatten())
 }
 
-/// Whether anything in `part` refers to the schema at `pointer`.
-fn refers_to(part: &Value, pointer: &str) -> bool {
+/// Adds to `found` the JSON pointer of each schema that anything in `part` refers to.
+fn find_references(part: &Value, found: &mut BTreeSet<String>) {
     let target = part["$ref"].as_str().and_then(|reference| reference.strip_prefix('#'));
-    target == Some(pointer) || children(part).any(|child| refers_to(child, pointer))
+    found.extend(target.map(str::to_owned));
+    for child in children(part) {
+        find_references(child, found);
+    }
 }
 
 /// Adds to `found` the JSON pointer of each schema that a request's body in `part` refers to.
@@ -60,6 +63,8 @@ struct Comparison<'a> {
     renames_in_progress: RefCell<BTreeSet<String>>,
     /// The JSON pointers of the schemas that programs send.
     request_schemas: BTreeSet<String>,
+    /// The JSON pointers of the schemas that the old document refers to.
+    referenced_schemas: BTreeSet<String>,
 }
 
 impl Comparison<'_> {
@@ -71,7 +76,7 @@ impl Comparison<'_> {
             return changes;
         }
         // A schema that has left its name behind is compared at each place that refers to it.
-        if new.is_null() && refers_to(self.old_document, at) {
+        if new.is_null() && self.referenced_schemas.contains(at) {
             return Vec::new();
         }
         let mut changes = self.removals(at, old, new);
@@ -151,11 +156,14 @@ impl Comparison<'_> {
 fn breaking_changes(old: &Value, new: &Value) -> Vec<String> {
     let mut request_schemas = BTreeSet::new();
     find_request_schemas(old, old, false, &mut request_schemas);
+    let mut referenced_schemas = BTreeSet::new();
+    find_references(old, &mut referenced_schemas);
     let comparison = Comparison {
         old_document: old,
         new_document: new,
         renames_in_progress: RefCell::default(),
         request_schemas,
+        referenced_schemas,
     };
     comparison.breaking_changes("", old, new)
 }
