@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use remuda_harness::{Cli, Dev, RECOVERY_KEY, Sandbox, until};
+use remuda_harness::{Cli, Dev, RECOVERY_KEY, until};
 use serde_json::Value;
 
 use crate::{SMALL, sandbox};
