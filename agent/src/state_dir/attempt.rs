@@ -197,6 +197,6 @@ impl AttemptDirectory {
 
     /// Removes what [`Self::clear`] has left.
     pub fn remove(&self) -> io::Result<()> {
-        if_present(fs::remove_dir_all(&self.root)).map(drop)
+        remove_tree(&self.root)
     }
 }

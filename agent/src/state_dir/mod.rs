@@ -32,12 +32,12 @@ use std::{
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    process::Command,
     time::SystemTime,
 };
 
 use anyhow::Context;
-use remuda_client::files::{if_present, private_directory, replace};
+pub use remuda_bundles::tree::remove as remove_tree;
+use remuda_client::files::{private_directory, replace};
 use remuda_common::{
     base::{
         error::UserError,
@@ -82,15 +82,6 @@ pub fn is_running(state_dir: &Path) -> bool {
 pub fn free_space(directory: &Path) -> io::Result<Bytes> {
     let disk = nix::sys::statvfs::statvfs(directory)?;
     Ok(Bytes(disk.blocks_available().saturating_mul(disk.fragment_size())))
-}
-
-/// Removes a directory that a job has written to, if it exists.
-pub fn remove_tree(directory: &Path) -> io::Result<()> {
-    // Go and other tools leave read-only directories, which only root can empty as they are.
-    if !nix::unistd::geteuid().is_root() && directory.exists() {
-        Command::new("chmod").args(["-fR", "u+rwX"]).arg(directory).status()?;
-    }
-    if_present(fs::remove_dir_all(directory)).map(drop)
 }
 
 /// The entries of a directory, each with the time of its last change, oldest first.

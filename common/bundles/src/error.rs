@@ -2,7 +2,10 @@
 
 use std::{io, path::Path};
 
-use remuda_common::base::error::{UserError, excerpt};
+use remuda_common::base::{
+    error::{UserError, excerpt},
+    limits,
+};
 
 /// Why a bundle could not be packed, moved or unpacked.
 #[derive(Debug, thiserror::Error)]
@@ -25,6 +28,11 @@ pub(crate) fn with_path(path: &Path) -> impl Fn(io::Error) -> io::Error {
 /// A file that cannot be read, as an error of the user who named it.
 pub(crate) fn unreadable(path: &Path, error: io::Error) -> UserError {
     UserError::new(with_path(path)(error).to_string())
+}
+
+pub(crate) fn path_too_long(path: &Path) -> UserError {
+    let limit = limits::PATH_BYTES;
+    UserError::new(format!("a path has {limit} bytes or more: {}", printable(path)))
 }
 
 /// A path that anyone may have chosen, made safe and short enough for a message.

@@ -3,16 +3,21 @@
 //! The CLI and the agent both use this crate. To upload, make a [`Listing`] and give its `pack` to
 //! [`StoreClient::send`]. To download, give a bundle's chunks to [`consume`], with [`unpack`] as the reader.
 //!
+//! [`tree`] walks, measures and removes directories that a job has filled.
+//!
 //! Internal to remuda.
 
 mod error;
+mod hard_links;
 mod listing;
 mod pack;
 mod paths;
+mod sparse;
 mod store_client;
 #[cfg(test)]
 mod tests;
 mod transfer;
+pub mod tree;
 mod unpack;
 
 pub use crate::{
@@ -21,5 +26,5 @@ pub use crate::{
     paths::{Reach, reach},
     store_client::StoreClient,
     transfer::{Sent, consume},
-    unpack::{Stamp, make_directories, make_room, unpack},
+    unpack::{Outcome, Placer, Stamp, make_directories, make_room, unpack, unpack_with},
 };

@@ -1,9 +1,10 @@
 //! Which files go into a bundle. Everything here blocks.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     ffi::OsStr,
-    fs, io,
+    fs::{self, File},
+    io,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
     process::Command,
@@ -15,16 +16,30 @@ use remuda_common::{
     base::{error::UserError, limits, units::Bytes},
     job::files::{CONTENT, InnerPath},
 };
+use rustix::fs::CWD;
 
 use crate::{
-    error::{Error, printable, unreadable, with_path},
-    paths::{Reach, inner_link, reach},
+    error::{Error, path_too_long, printable, unreadable},
+    hard_links::FileId,
+    paths::{Reach, inner_link, names_a_step, reach},
+    sparse::{Extents, may_have_holes},
+    tree::{HANDLE, READ, Step, Walk, open_at},
     unpack::Stamp,
 };
 
 /// A file with the syntax of `.gitignore`, whose rules override those of `.gitignore`.
 pub const IGNORE_FILE: &str = ".remudaignore";
 const MAX_NOTES: usize = 4;
+/// The limit on all the paths of a listing together, which are held in memory.
+const MAX_PATH_BYTES: Bytes = Bytes::mib(512);
+
+/// What becomes of the holes in a sparse file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Holes {
+    Keep,
+    /// They are packed as zeros.
+    Fill,
+}
 
 pub(crate) enum FileKind {
     Directory,
@@ -44,8 +59,12 @@ pub struct Listing {
     pub(crate) is_upload: bool,
     /// When the task's inputs were in place. The task did not write a file that is unchanged since then.
     given_at: Option<SystemTime>,
-    /// The total size of the files.
+    /// The total size of the files, without their holes. A file with several names counts once.
     pub size: Bytes,
+    pub(crate) holes: Holes,
+    /// For each file that has several names, how many of them are listed.
+    pub(crate) link_counts: BTreeMap<FileId, u64>,
+    path_bytes: Bytes,
     /// The reasons for the first few entries that were left out.
     notes: Vec<String>,
     left_out: usize,
@@ -90,6 +109,9 @@ impl Listing {
             is_upload,
             given_at: None,
             size: Bytes(0),
+            holes: Holes::Keep,
+            link_counts: BTreeMap::new(),
+            path_bytes: Bytes(0),
             notes: Vec::new(),
             left_out: 0,
         }
@@ -129,25 +151,25 @@ impl Listing {
         let found = entries(&walk)
             .filter(|found| !found.as_ref().is_ok_and(|(_, path)| tracked.contains(path)))
             .chain(added);
-        Self::new(&root, "", true).fill(
-            found,
-            &[root.clone(), directory.into()],
-            max_size,
-            |_, _| true,
-        )
+        Self::new(&root, "", true).fill(found, &[root.clone(), directory.into()], max_size)
     }
 
     /// Lists a file or a directory to upload as an input. `.gitignore` does not apply.
     pub fn of_input(path: &Path) -> Result<Self, Error> {
+        Self::of_input_with(path, Holes::Keep)
+    }
+
+    /// Lists an input that its node reads as a stream, to check it or to unpack it.
+    pub fn of_streamed_input(path: &Path) -> Result<Self, Error> {
+        Self::of_input_with(path, Holes::Fill)
+    }
+
+    fn of_input_with(path: &Path, holes: Holes) -> Result<Self, Error> {
         let root = path.canonicalize().map_err(|error| unreadable(path, error))?;
         let mut walk = walk(&root);
         walk.add_custom_ignore_filename(IGNORE_FILE);
-        Self::new(&root, CONTENT, true).fill(
-            entries(&walk),
-            &[root.clone(), path.into()],
-            limits::BUNDLE,
-            |_, _| true,
-        )
+        let listing = Self { holes, ..Self::new(&root, CONTENT, true) };
+        listing.fill(entries(&walk), &[root.clone(), path.into()], limits::BUNDLE)
     }
 
     /// Lists a task's outputs or checkpoint: what matches `patterns` under the current directory, which
@@ -164,77 +186,146 @@ impl Listing {
         is_wanted: impl Fn(&Path, Option<Stamp>) -> bool,
     ) -> Result<Self, Error> {
         let root = Path::new(".");
-        let patterns = patterns.to_vec();
-        let hidden = hidden.to_vec();
-        let reach_of = move |path: &Path| {
+        let reach_of = |path: &Path| {
             if hidden.iter().any(|hidden_path| hidden_path == path) {
                 return Reach::Apart;
             }
             patterns.iter().map(|pattern| reach(pattern.path(), path)).max().unwrap_or(Reach::Apart)
         };
-        let mut walk = walk(root);
-        let reach_of_entry = reach_of.clone();
-        walk.filter_entry(move |entry| {
-            let path = entry.path().strip_prefix(".").unwrap_or(entry.path());
-            reach_of_entry(path) != Reach::Apart
-        });
-        let is_listed = |path: &Path, metadata: &fs::Metadata| {
-            if reach_of(path) != Reach::Inside {
+        let is_listed = |path: &Path, reach: Reach, metadata: &fs::Metadata| {
+            if reach != Reach::Inside {
                 // Matches behind a link are not collected. Listing the link makes that visible.
-                return metadata.is_symlink() && path.is_dir();
+                return metadata.is_symlink()
+                    && patterns.iter().any(|pattern| names_a_step(pattern.path(), path));
             }
             let stamp = Stamp { size: metadata.len(), modified: metadata.mtime() };
             is_wanted(path, if metadata.is_dir() { None } else { Some(stamp) })
         };
-        let listing = Self { given_at, ..Self::new(root, "", false) };
-        listing.fill(entries(&walk), &[seen_as.into()], max_size, is_listed)
+        let roots = [seen_as.to_owned()];
+        let mut listing = Self { given_at, ..Self::new(root, "", false) };
+        // Results may well be under a mount in a shared directory, so this walk enters mounts.
+        let mut walk = Walk::new(&open_at(CWD, root, HANDLE)?)?;
+        while let Some(step) = walk.advance()? {
+            let visited = match step {
+                Step::Left => continue,
+                Step::Unreadable(error) => Err(unreadable(walk.path(), error)),
+                Step::Found(_) => match reach_of(walk.path()) {
+                    Reach::Apart => continue,
+                    reach => listing.visit(&mut walk, &roots, |path, metadata| {
+                        is_listed(path, reach, metadata)
+                    }),
+                },
+            };
+            if let Err(reason) = visited {
+                listing.leave_out(reason)?;
+            }
+            listing.check_limits(max_size)?;
+        }
+        listing.entries.sort_unstable_by(|(first, _), (second, _)| first.cmp(second));
+        Ok(listing)
     }
 
-    /// Adds the entries of a walk. `roots` are the absolute paths by which links may know the root.
+    /// Adds the entry that a walk has found if it is to be listed, and goes into it if it is a directory.
+    fn visit(
+        &mut self,
+        walk: &mut Walk,
+        roots: &[PathBuf],
+        is_listed: impl Fn(&Path, &fs::Metadata) -> bool,
+    ) -> Result<(), UserError> {
+        let path = walk.path().to_owned();
+        if path.as_os_str().len() >= limits::PATH_BYTES {
+            return Err(path_too_long(&path));
+        }
+        let cannot_read = |error: io::Error| unreadable(&path, error);
+        let handle = walk.handle().map_err(cannot_read)?;
+        let metadata = handle.metadata().map_err(cannot_read)?;
+        if is_listed(&path, &metadata) {
+            let open = || open_at(walk.directory()?, walk.name(), READ);
+            self.add(&path, &metadata, roots, open, || read_link(&handle))?;
+        }
+        if metadata.is_dir() {
+            walk.enter(&handle).map_err(cannot_read)?;
+        }
+        Ok(())
+    }
+
+    /// Adds the entries of an upload.
     fn fill(
         mut self,
         found: impl Iterator<Item = WalkEntry>,
         roots: &[PathBuf],
         max_size: Bytes,
-        is_wanted: impl Fn(&Path, &fs::Metadata) -> bool,
     ) -> Result<Self, Error> {
         for entry in found {
-            let (metadata, full_path) = match entry {
-                Ok(found) => found,
-                Err(error) => {
-                    self.leave_out(UserError::new(error.to_string()))?;
-                    continue;
-                }
-            };
-            let path = full_path.strip_prefix(&self.root).map_err(io::Error::other)?.to_owned();
+            let (metadata, full_path) = entry.map_err(|error| UserError::new(error.to_string()))?;
+            let path = full_path.strip_prefix(&self.root).map_err(io::Error::other)?;
             let is_root = full_path == self.root;
-            if !is_wanted(&path, &metadata) || (is_root && self.name.as_os_str().is_empty()) {
+            if is_root && self.name.as_os_str().is_empty() {
                 continue;
             }
-            let kind = if metadata.is_dir() {
-                FileKind::Directory
-            } else if metadata.is_file() {
-                self.size += Bytes(metadata.len());
-                FileKind::File
-            } else if metadata.is_symlink() {
-                let target = fs::read_link(&full_path).map_err(with_path(&path))?;
-                let Some(inner_target) = inner_link(&path, &target, roots) else {
-                    self.leave_out(link_leads_outside(&path, &target))?;
-                    continue;
-                };
-                FileKind::Link { target: inner_target, modified: self.time_of(&metadata) }
-            } else if is_root {
+            if is_root && !metadata.is_dir() && !metadata.is_file() {
                 let message =
                     format!("{} is neither a file nor a directory", printable(&full_path));
                 return Err(UserError::new(message).into());
-            } else {
-                // Sockets and pipes have no content.
-                continue;
-            };
-            self.entries.push((path, kind));
+            }
+            let open = || open_at(CWD, &full_path, READ);
+            self.add(path, &metadata, roots, open, || fs::read_link(&full_path))?;
             self.check_limits(max_size)?;
         }
         Ok(self)
+    }
+
+    /// Adds one entry, or says why it cannot be packed. `roots` are the absolute paths by which links
+    /// may know the root.
+    fn add(
+        &mut self,
+        path: &Path,
+        metadata: &fs::Metadata,
+        roots: &[PathBuf],
+        open: impl FnOnce() -> io::Result<File>,
+        read_link: impl FnOnce() -> io::Result<PathBuf>,
+    ) -> Result<(), UserError> {
+        let kind = if metadata.is_dir() {
+            FileKind::Directory
+        } else if metadata.is_file() {
+            self.count_file(metadata, open).map_err(|error| unreadable(path, error))?;
+            FileKind::File
+        } else if metadata.is_symlink() {
+            let target = read_link().map_err(|error| unreadable(path, error))?;
+            let target = inner_link(path, &target, roots)
+                .ok_or_else(|| link_leads_outside(path, &target))?;
+            if target.as_os_str().len() >= limits::PATH_BYTES {
+                return Err(path_too_long(&target));
+            }
+            self.path_bytes += Bytes::of(target.as_os_str().len());
+            FileKind::Link { target, modified: self.time_of(metadata) }
+        } else {
+            // Sockets and pipes have no content.
+            return Ok(());
+        };
+        self.path_bytes += Bytes::of(path.as_os_str().len());
+        self.entries.push((path.to_owned(), kind));
+        Ok(())
+    }
+
+    fn count_file(
+        &mut self,
+        metadata: &fs::Metadata,
+        open: impl FnOnce() -> io::Result<File>,
+    ) -> io::Result<()> {
+        if let Some(id) = FileId::if_linked(metadata) {
+            let count = self.link_counts.entry(id).or_default();
+            *count += 1;
+            if *count > 1 {
+                return Ok(());
+            }
+        }
+        if self.holes == Holes::Keep && may_have_holes(metadata) {
+            self.size += Bytes(Extents::of(&open()?, metadata).size());
+        } else {
+            self.size += Bytes(metadata.len());
+        }
+        Ok(())
     }
 
     fn check_limits(&self, max_size: Bytes) -> Result<(), UserError> {
@@ -242,6 +333,8 @@ impl Listing {
             max_size.to_string()
         } else if self.entries.len() > limits::FILES_PER_BUNDLE {
             format!("{} files", limits::FILES_PER_BUNDLE)
+        } else if self.path_bytes > MAX_PATH_BYTES {
+            format!("{MAX_PATH_BYTES} of names")
         } else {
             return Ok(());
         };
@@ -277,6 +370,12 @@ impl Listing {
         }
         notes
     }
+}
+
+/// The target of the link that a handle names.
+fn read_link(handle: &File) -> io::Result<PathBuf> {
+    let target = rustix::fs::readlinkat(handle, "", Vec::new())?;
+    Ok(OsStr::from_bytes(target.as_bytes()).into())
 }
 
 fn link_leads_outside(link: &Path, target: &Path) -> UserError {

@@ -57,6 +57,13 @@ pub fn reach(pattern: &Path, path: &Path) -> Reach {
     }
 }
 
+/// Whether a pattern has a part of its own for the last name of `path`, and so would go through a link
+/// there. As in a shell, `**` goes through no link.
+pub(crate) fn names_a_step(pattern: &Path, path: &Path) -> bool {
+    let fixed_parts = pattern.iter().take_while(|part| *part != "**").count();
+    path.iter().count() <= fixed_parts && reach(pattern, path) != Reach::Apart
+}
+
 /// Rewrites a link's target as a relative path that has `..` only at its start. No chain of such links
 /// can lead out of the root. Gives `None` if the target is outside the root.
 ///

@@ -2,7 +2,7 @@
 
 use std::{
     fs, io,
-    os::unix::fs::{PermissionsExt, symlink},
+    os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink},
     path::{Path, PathBuf},
 };
 
@@ -13,7 +13,9 @@ use remuda_common::{
 use tar::{Builder, EntryType, Header};
 use tempfile::{TempDir, tempdir};
 
-use crate::{Listing, Reach, pack::Chunker, paths::inner_link, reach, unpack};
+use crate::{
+    Listing, Reach, pack::Chunker, paths::inner_link, reach, sparse::have_same_content, unpack,
+};
 
 fn directory_with(files: &[(&str, &str)]) -> TempDir {
     let directory = tempdir().unwrap();
@@ -146,6 +148,50 @@ fn no_archive_reaches_outside_its_directory() {
         assert!(error.unwrap_err().to_string().contains(words), "{entries:?}");
         assert_eq!(fs::read_dir(&outer).unwrap().count(), 2, "{entries:?}");
     }
+}
+
+#[test]
+fn holes_survive_however_many_a_file_has() {
+    for extents in [0u64, 1, 3, 4, 24, 25, 17_000] {
+        let source = directory_with(&[("z", "after")]);
+        let file = fs::File::create(source.path().join("sparse")).unwrap();
+        let offset = |index: u64| index * 8192 + (index % 2) * 4096 + 100;
+        for index in 0..extents {
+            file.write_all_at(&index.to_be_bytes(), offset(index)).unwrap();
+        }
+        file.write_all_at(b"end", (1 << 40) + 5).unwrap();
+        file.set_len((1 << 40) + 8 + extents % 2 * 1_000_000).unwrap();
+
+        let copy = tempdir().unwrap();
+        unpack(&mut &packed(source.path())[..], copy.path(), |path, _| Some(path.into())).unwrap();
+        let open = |directory: &TempDir| fs::File::open(directory.path().join("sparse")).unwrap();
+        assert!(have_same_content(&open(&source), &open(&copy)).unwrap(), "{extents}");
+        assert!(open(&copy).metadata().unwrap().blocks() * 512 < 200 << 20);
+        assert_eq!(fs::read(copy.path().join("z")).unwrap(), b"after");
+        file.write_all_at(b"x", 1 << 39).unwrap();
+        assert!(!have_same_content(&open(&copy), &open(&source)).unwrap());
+    }
+}
+
+#[test]
+fn a_file_is_packed_once_and_keeps_its_other_names_if_its_first_is_skipped() {
+    let source = directory_with(&[("a", &"x".repeat(100_000))]);
+    let long_name = "c".repeat(200);
+    for name in ["b", &long_name] {
+        fs::hard_link(source.path().join("a"), source.path().join(name)).unwrap();
+    }
+    let archive = packed(source.path());
+    assert!(archive.len() < 110_000);
+
+    let copy = tempdir().unwrap();
+    unpack(&mut &archive[..], copy.path(), |path, stamp| {
+        assert_eq!(stamp.unwrap().size, 100_000);
+        (path != Path::new("a")).then(|| path.into())
+    })
+    .unwrap();
+    assert_eq!(fs::read_dir(&copy).unwrap().count(), 2);
+    let metadata = fs::metadata(copy.path().join(long_name)).unwrap();
+    assert_eq!((metadata.len(), metadata.nlink()), (100_000, 2));
 }
 
 #[test]

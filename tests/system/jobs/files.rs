@@ -172,7 +172,7 @@ fn outputs_come_back_from_a_failed_job_and_nothing_from_outside_their_directory(
         "the link elsewhere leads outside its directory"
     );
     fs::File::create(alice.directory.join("huge")).unwrap().set_len(49 << 30).unwrap();
-    assert_has!(alice.run("--input huge", "true").fails_with(2), "over the limit of 48 GiB");
+    assert_has!(alice.run("--input huge,unpack", "true").fails_with(2), "over the limit of 48 GiB");
 }
 
 #[test]

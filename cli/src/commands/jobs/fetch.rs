@@ -10,7 +10,10 @@ use std::{
 use anyhow::{Context, anyhow};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
-use remuda_bundles::{Error, Reach, Stamp, StoreClient, consume, make_directories, reach, unpack};
+use remuda_bundles::{
+    Error, Outcome, Placer, Reach, Stamp, StoreClient, consume, make_directories, reach,
+    unpack_with,
+};
 use remuda_client::{Client, routes};
 use remuda_common::{
     api::jobs::JobSummary,
@@ -40,11 +43,95 @@ pub struct Args {
     /// Fetch only this task (such as `worker.0`), this role, or this index of an array
     #[arg(long)]
     task: Option<String>,
+    /// Replace local files that differ from the job's. Otherwise they are kept, and the exit code is 1
+    #[arg(long)]
+    overwrite: bool,
+}
+
+/// How many of the files that were not fetched are named.
+const MAX_NAMED: usize = 10;
+
+/// What has become of the files on this machine, by their paths under the root.
+#[derive(Default)]
+struct LocalFiles {
+    overwrite: bool,
+    /// This fetch has written these, so it may replace them with another task's.
+    written: BTreeSet<PathBuf>,
+    /// These differ from the job's, and were there before.
+    kept: BTreeSet<PathBuf>,
+    /// The reasons for the first few entries that could not be unpacked.
+    errors: Vec<String>,
+    failed: usize,
+}
+
+impl LocalFiles {
+    /// Names the files that were not fetched, and fails if there are any.
+    fn check(&self) -> anyhow::Result<()> {
+        for path in self.kept.iter().take(MAX_NAMED) {
+            let path = excerpt(&path.to_string_lossy(), 200);
+            output::note(format_args!("kept your {path}, which differs from the job's"));
+        }
+        for error in &self.errors {
+            output::note(format_args!("not fetched: {error}"));
+        }
+        let mut problems = Vec::new();
+        if self.failed > 0 {
+            problems.push(format!("{} could not be written", counted(self.failed, "path")));
+        }
+        if !self.kept.is_empty() {
+            problems.push(format!(
+                "kept {} in place of the job's; give `--overwrite`, or fetch into another directory",
+                counted(self.kept.len(), "local file")
+            ));
+        }
+        if problems.is_empty() { Ok(()) } else { Err(anyhow!(problems.join(", and "))) }
+    }
+}
+
+/// Places one task's files, in that task's subdirectory.
+struct TaskPlacer<'a> {
+    merger: &'a mut Merger,
+    subdirectory: &'a InnerPath,
+}
+
+impl Placer for TaskPlacer<'_> {
+    fn destination(&mut self, path: &Path, stamp: Option<Stamp>) -> Option<PathBuf> {
+        self.merger.accept(self.subdirectory, path, stamp).then(|| path.into())
+    }
+
+    fn may_replace(&self, path: &Path) -> bool {
+        let local = &self.merger.local;
+        local.overwrite || local.written.contains(&self.subdirectory.path().join(path))
+    }
+
+    fn on_placed(&mut self, path: &Path, outcome: Outcome) {
+        let local = &mut self.merger.local;
+        let path = self.subdirectory.path().join(path);
+        // An earlier task's version may have differed, where this one does not.
+        local.kept.remove(&path);
+        if outcome == Outcome::Written {
+            local.written.insert(path);
+        } else if outcome == Outcome::Kept {
+            local.kept.insert(path);
+        }
+    }
+
+    fn on_error(&mut self, path: &Path, error: Error) -> Result<(), Error> {
+        self.merger.files.remove(&self.subdirectory.path().join(path));
+        let local = &mut self.merger.local;
+        local.failed += 1;
+        let reason = error.to_string();
+        if local.errors.len() < MAX_NAMED && !local.errors.contains(&reason) {
+            local.errors.push(reason);
+        }
+        Ok(())
+    }
 }
 
 /// Merges the outputs of several tasks into one directory, and keeps count of what it has written.
 struct Merger {
     root: PathBuf,
+    local: LocalFiles,
     /// The files that have been written, by their path under the root.
     files: BTreeMap<PathBuf, Stamp>,
     /// The paths that more than one task has written. The first task's file is kept.
@@ -93,9 +180,8 @@ impl Merger {
             .inspect_ok(|chunk| bar.inc(chunk.len() as u64));
         let unpack_all = move |archive: &mut (dyn Read + Send)| {
             let directory = make_directories(&self.root, subdirectory.path())?;
-            unpack(archive, &directory, |path, stamp| {
-                self.accept(&subdirectory, path, stamp).then(|| path.into())
-            })?;
+            let mut placer = TaskPlacer { merger: &mut self, subdirectory: &subdirectory };
+            unpack_with(archive, &directory, &mut placer)?;
             Ok(self)
         };
         consume(chunks, unpack_all).await
@@ -112,8 +198,9 @@ impl Merger {
                 "several tasks have left {count}, such as {first}; these are the first task's, and `--task` fetches another's"
             ));
         }
-        let count = counted(self.files.len(), "file");
-        let size = Bytes(self.files.values().map(|stamp| stamp.size).sum());
+        let fetched = self.files.iter().filter(|(path, _)| !self.local.kept.contains(*path));
+        let count = counted(fetched.clone().count(), "file");
+        let size: Bytes = fetched.map(|(_, stamp)| Bytes(stamp.size)).sum();
         output::note(format_args!("fetched {count} ({size}) into {}", self.root.display()));
     }
 }
@@ -172,6 +259,7 @@ pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
     let bar = output::transfer_bar(format!("fetching job {id}"), size)?;
     let mut merger = Merger {
         root,
+        local: LocalFiles { overwrite: args.overwrite, ..LocalFiles::default() },
         files: BTreeMap::new(),
         conflicts: BTreeSet::new(),
         unmatched: patterns.clone(),
@@ -189,5 +277,5 @@ pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
         return Err(nothing_left(id, patterns));
     }
     merger.report();
-    Ok(())
+    merger.local.check()
 }

@@ -125,7 +125,9 @@ async fn list_input(input: &Input, path: &Path) -> anyhow::Result<Listing> {
     }
     let source = path.to_owned();
     let hint = "keep so much data in a shared directory".to_owned();
-    spawn_blocking(move || Listing::of_input(&source))
+    let is_streamed = input.unpack || input.sha256.is_some();
+    let list = if is_streamed { Listing::of_streamed_input } else { Listing::of_input };
+    spawn_blocking(move || list(&source))
         .await?
         .map_err(|error| cannot_upload(path, error, Some(hint)))
 }
