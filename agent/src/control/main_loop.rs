@@ -17,7 +17,7 @@ use remuda_common::{
     },
     node::inventory::Inventory,
     protocol::{
-        agent::{Assignment, DesiredSet, Report},
+        agent::{Assignment, DesiredSet, LastSet, Report},
         enrollment::ProtocolVersion,
         subjects,
         telemetry::{AgentId, Heartbeat, SCHEMA},
@@ -93,6 +93,8 @@ struct State {
     /// Why the latest survey that failed has failed.
     survey_error: String,
     last_report: Option<Report>,
+    /// What the agent's earlier run has saved, until this run gets a desired set.
+    before_restart: Option<LastSet>,
 }
 
 impl State {
@@ -135,6 +137,8 @@ impl MainLoop {
         let mut incidents = self.incidents.subscribe();
         let (event_sender, mut events) = mpsc::channel(EVENT_QUEUE_LENGTH);
         let (survey_sender, mut surveys) = mpsc::channel(1);
+        let state_dir = self.state_dir.clone();
+        let before_restart = off_thread(move || state_dir.last_set()).await?;
         let mut state = State {
             owner: None,
             reconciler: Reconciler::default(),
@@ -144,6 +148,7 @@ impl MainLoop {
             surveys: survey_sender,
             survey_error: String::new(),
             last_report: None,
+            before_restart,
         };
         let mut heartbeats = interval(self.heartbeat_interval.duration());
         heartbeats.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -195,8 +200,21 @@ impl MainLoop {
         self.incidents.acknowledge(set.last_journaled_incident);
         self.published.shared_directories.send_replace(set.shared.clone());
         self.published.roster_revision.send_replace(set.roster);
+        if Some(set.generation) != state.reconciler.generation() {
+            self.save_last_set(&set).await;
+        }
+        state.before_restart = None;
         state.reconciler.desire(set);
         Ok(())
+    }
+
+    /// A failure is only logged. Even on a full disk, the set's orders must be carried out.
+    async fn save_last_set(&self, set: &DesiredSet) {
+        let state_dir = self.state_dir.clone();
+        let last_set = LastSet { cluster: set.cluster.clone(), generation: set.generation };
+        if let Err(error) = off_thread(move || state_dir.save_last_set(&last_set)).await {
+            tracing::warn!("cannot save which desired set is the newest: {error}");
+        }
     }
 
     /// Fails if the node belongs to another cluster. Otherwise the surveys can begin.
@@ -252,7 +270,7 @@ impl MainLoop {
 
     /// Sends a report if it has changed. A heartbeat is always followed by a report.
     async fn send_updates(&self, state: &mut State, inventory: Inventory, is_heartbeat_due: bool) {
-        let report = self.report(&state.reconciler);
+        let report = self.report(state);
         // The heartbeat withholds the GPUs of strays, so it is due when those change.
         let strays_before = state.last_report.as_ref().map(strays).unwrap_or_default();
         let sends_heartbeat = is_heartbeat_due || strays(&report) != strays_before;
@@ -285,11 +303,13 @@ impl MainLoop {
         }
     }
 
-    fn report(&self, reconciler: &Reconciler) -> Report {
+    fn report(&self, state: &State) -> Report {
+        let reconciler = &state.reconciler;
         let strays = reconciler.strays().map(|stray| stray.id);
         Report {
             agent: self.agent.clone(),
             generation: reconciler.generation(),
+            before_restart: state.before_restart.clone(),
             attempts: reconciler.report(),
             incidents: self.incidents.subscribe().borrow().to_report(),
             logs: self.kept_logs.to_report(),

@@ -3,6 +3,7 @@
 //! ```text
 //! credential.json         this agent's name and keys
 //! cluster                 the id of the cluster that the node belongs to
+//! last-set                which desired set the agent had last
 //! lock                    held by the agent that runs
 //! init-CHECKSUM           PID 1 for containers
 //! attempts/ID/log/        written by the job; kept until the coordinator has stored it
@@ -24,6 +25,7 @@
 
 mod attempt;
 mod images;
+mod last_set;
 pub mod pins;
 
 use std::{

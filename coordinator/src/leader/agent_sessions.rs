@@ -189,6 +189,13 @@ impl AgentSessions {
         self.sessions.get(node).is_some_and(|session| session.sync == SyncState::Ahead)
     }
 
+    /// The newest set of this cluster that a report's node has had, in this run of its agent or the last.
+    pub fn newest_set_in(&self, report: &Report) -> Option<Generation> {
+        let before_restart = report.before_restart.as_ref();
+        let of_this_cluster = before_restart.filter(|set| set.cluster == self.cluster);
+        report.generation.or(of_this_cluster.map(|set| set.generation))
+    }
+
     /// Returns the strays that are new in a report, or `None` if the report is to be ignored.
     pub fn on_report(
         &mut self,

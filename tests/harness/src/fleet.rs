@@ -325,6 +325,7 @@ impl Agent {
             protocol: ProtocolVersion::CURRENT,
             agent: self.id.clone(),
             generation: self.reconciler.generation(),
+            before_restart: None,
             attempts: self.reconciler.report(),
             incidents: Vec::new(),
             logs: Vec::new(),

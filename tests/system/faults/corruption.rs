@@ -190,7 +190,10 @@ fn a_rolled_back_store_is_detected_and_jobs_that_started_since_keep_running() {
         cluster.start_nats();
 
         if is_whole_head_rolled_back {
-            // The high-water mark was rolled back too, so only the node knows of the later job.
+            // The high-water mark was rolled back too, so only the node knows of the later job. It
+            // must still know after a restart of its agent.
+            cluster.kill_agent("a");
+            cluster.start_agent("a");
             cluster.start_coordinator();
             cluster.alice.until_node("reason", "`remuda repair`");
             repair(&cluster, &["--yes"]);

@@ -18,6 +18,6 @@ pub use self::{
     endpoint::ApiEndpoint,
     launch::{Colocated, InitMode, Launch, LaunchReply, Network, Staging, UpstreamArtifacts},
     logs::{LOG_WAIT, LogRequest, LogStatus},
-    report::{Ended, Observed, Progress, Report},
+    report::{Ended, LastSet, Observed, Progress, Report},
     session::{SESSION_PROTOCOL, SessionRequest},
 };

@@ -6,7 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Generation;
 use crate::{
-    base::{ids::AttemptId, time::Timestamp, units::Bytes},
+    base::{
+        ids::{AttemptId, ClusterId},
+        time::Timestamp,
+        units::Bytes,
+    },
     job::{bundle::Saved, ending::Exit, resource_usage::ResourceUsage},
     node::gpu_fault::Incident,
     protocol::{enrollment::ProtocolVersion, telemetry::AgentId},
@@ -19,6 +23,10 @@ pub struct Report {
     pub agent: AgentId,
     /// The generation of the newest desired set that the agent has.
     pub generation: Option<Generation>,
+    /// The newest desired set that the agent had before it restarted, until it gets another. It
+    /// reveals a journal that has been rolled back, as `generation` does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub before_restart: Option<LastSet>,
     pub attempts: Vec<(AttemptId, Observed)>,
     /// GPU incidents. The coordinator handles these before `attempts`, because an incident may
     /// explain why an attempt ended.
@@ -29,6 +37,13 @@ pub struct Report {
     /// Attempts that the coordinator does not know, and that have kept running since before a
     /// restore. `None` until the agent has listed the node's containers.
     pub strays: Option<Vec<AttemptId>>,
+}
+
+/// Identifies the newest desired set that a node has had.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LastSet {
+    pub cluster: ClusterId,
+    pub generation: Generation,
 }
 
 /// The state of an attempt, as its agent sees it.

@@ -206,6 +206,7 @@ impl World {
             protocol: ProtocolVersion::CURRENT,
             agent: agent.id.clone(),
             generation: agent.reconciler.generation(),
+            before_restart: None,
             attempts: agent.reconciler.report(),
             incidents: Vec::new(),
             logs: Vec::new(),

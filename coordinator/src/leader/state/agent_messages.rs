@@ -57,8 +57,8 @@ impl Cluster {
 
     pub(in crate::leader) fn on_report(&mut self, now: Timestamp, node: NodeName, report: Report) {
         let generation = self.agents.generation();
-        let is_ahead =
-            report.generation.is_some_and(|set| !self.registry.has_led_to(set, generation));
+        let newest_set = self.agents.newest_set_in(&report);
+        let is_ahead = newest_set.is_some_and(|set| !self.registry.has_led_to(set, generation));
         let new_strays = self.agents.on_report(&node, &report, is_ahead);
         if is_ahead && self.agents.is_ahead(&node) {
             self.handle(now, Input::Unintelligible { node, fault: AGENT_IS_AHEAD.to_owned() });
