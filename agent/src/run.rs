@@ -165,6 +165,11 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let hidden = config.hidden_with(&state_dir.root);
     let transfers =
         Arc::new(Transfers::new(cache.clone(), hidden, limits.pull_stall, credential.subscribe()));
+    let checkpoints = files::watch_checkpoints(
+        transfers.clone(),
+        state_dir.clone(),
+        published.running.subscribe(),
+    );
     let log_server = LogServer::new(bus.clone(), state_dir.clone(), kept_logs.clone())
         .context("cannot watch log files")?;
 
@@ -213,7 +218,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         finisher: Finisher {
             cpusets,
             probes: probes.clone(),
-            transfers,
+            transfers: transfers.clone(),
             scripts: config.scripts.clone(),
             kept_logs: kept_logs.clone(),
             exited,
@@ -308,7 +313,12 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         health_script.run(&node, &recheck_health),
         disks.watch(limits.heartbeat_every),
         image_gc::run(&images, &cache, limits),
-        files::unsaved::expire(state_dir.root.join(UNSAVED), limits.least_free_disk),
+        checkpoints,
+        files::unsaved::store_when_possible(
+            transfers,
+            state_dir.root.join(UNSAVED),
+            limits.usage_every.duration() * 2
+        ),
         shared_memory.release_when_unused(),
         gpu_monitor.run(),
         gpu_backend.watch(watch_context),

@@ -58,6 +58,7 @@ impl Finisher {
 
     pub async fn clean_up(&self, directory: AttemptDirectory, keep_log: bool) {
         let id = directory.id;
+        self.transfers.forget(id);
         let removed = off_thread(move || {
             directory.clear()?;
             if keep_log { Ok(()) } else { directory.remove() }

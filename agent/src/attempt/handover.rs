@@ -36,7 +36,7 @@ fn is_ready(
 /// Watches the tasks that others are waiting to follow.
 pub struct HandoverWatch {
     pub usage: watch::Receiver<Option<NodeUsage>>,
-    /// The attempts on the node that have not ended.
+    /// The attempts on the node that hold resources.
     pub live_attempts: watch::Receiver<BTreeSet<AttemptId>>,
 }
 

@@ -61,11 +61,11 @@ pub trait AttemptHost: Send + Sync {
     /// Gives up the attempt's CPUs, and checks what it has left on its GPUs.
     async fn on_ended(&self, ended: &mut Ended);
 
-    /// Uploads the attempt's checkpoint and outputs. The supervisor may drop this at any point.
-    async fn upload(&self, ended: &mut Ended, on_progress: OnProgress<'_>);
-
     /// Runs the admin's script after the attempt.
     async fn run_epilog(&self, ended: &mut Ended);
+
+    /// Uploads the attempt's checkpoint and outputs. The supervisor may drop this at any point.
+    async fn upload(&self, ended: &mut Ended, on_progress: OnProgress<'_>);
 
     /// Removes the attempt's files, once its container is gone.
     async fn clean_up(&self, keep_log: bool);

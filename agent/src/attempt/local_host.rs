@@ -21,6 +21,7 @@ use super::{
 use crate::{
     base::{Trigger, now, off_thread},
     failure::Failure,
+    files,
     gpu::memory_limit::MemoryLimiter,
     runtime::{ContainerSpec, OnProgress, Owner, RuntimeError},
     state_dir::AttemptDirectory,
@@ -98,6 +99,7 @@ impl AttemptHost for LocalHost {
     }
 
     async fn write_stop_warning(&self, stop: StopOrder, deadline: Timestamp) -> io::Result<()> {
+        files::look_before_stop(&self.steps.finisher.transfers, &self.directory).await;
         let warning = serde_json::json!({ "cause": stop.cause, "deadline": deadline });
         self.in_directory(move |directory| directory.write_warning(&format!("{warning}\n"))).await
     }

@@ -10,7 +10,7 @@ use std::{future::pending, sync::Arc, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBackoff};
 use remuda_common::{
-    base::ids::AttemptId,
+    base::{ids::AttemptId, units::Bytes},
     job::ending::{Exit, NextTry},
     protocol::agent::{Assignment, Ended, Observed, Progress, StopOrder},
 };
@@ -138,8 +138,8 @@ impl<H: AttemptHost> Supervisor<H> {
     pub async fn run(mut self) {
         let mut ended = self.run_until_ended().await;
         self.host.on_ended(&mut ended).await;
-        self.upload(&mut ended).await;
         self.host.run_epilog(&mut ended).await;
+        self.upload(&mut ended).await;
         if matches!(ended.exit, Exit::NodeFault { .. }) {
             tracing::warn!(attempt = %self.assignment.id, "could not start: {:?}", ended.exit);
             self.host.recheck_health();
@@ -320,15 +320,25 @@ impl<H: AttemptHost> Supervisor<H> {
         Ok(self.host.evidence().await?.conclude(&self.assignment, container, was_stopped))
     }
 
-    /// The attempt keeps its place on the node until the upload is done. An order to kill cuts it short.
+    /// Another job may have the attempt's resources during the upload. An order to kill cuts it short.
     async fn upload(&self, ended: &mut Ended) {
         let since = ended.ran.map_or_else(|| self.host.now(), |(since, _)| since);
-        let mut on_progress =
-            self.progress_reporter(move |progress| Observed::Saving { since, progress });
+        let release = ended.release();
+        let saving = |progress| Observed::Saving { since, progress, release: release.clone() };
+        // Progress may be dropped, and begins only when the files are listed, which can take long.
+        let report_release = async {
+            if release.is_some() {
+                sleep(PROGRESS_INTERVAL).await;
+                self.report(saving(Progress::Saving { done: Bytes(0), total: Bytes(0) })).await;
+            }
+            pending().await
+        };
+        let mut on_progress = self.progress_reporter(saving);
         tokio::select! {
             biased;
             _ = self.wait_for_order(|order| order == Order::KILL) => {}
             () = self.host.upload(ended, &mut on_progress) => {}
+            () = report_release => {}
         }
     }
 

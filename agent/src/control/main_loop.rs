@@ -54,7 +54,7 @@ const EVENT_QUEUE_LENGTH: usize = 256;
 #[derive(Default)]
 pub struct Published {
     pub running: watch::Sender<Vec<RunningTask>>,
-    /// The attempts that have not ended, whether or not they are running.
+    /// The attempts that hold resources, whether or not they are running.
     pub live_attempts: watch::Sender<BTreeSet<AttemptId>>,
     /// The jobs that have a task here, or are about to. `None` until that is known.
     pub jobs: watch::Sender<Option<BTreeSet<JobId>>>,

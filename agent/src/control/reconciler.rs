@@ -36,6 +36,10 @@ impl Tracked {
     fn has_ended(&self) -> bool {
         matches!(self.observed, Observed::Ended(_))
     }
+
+    fn holds_resources(&self) -> bool {
+        !matches!(self.observed, Observed::Ended(_) | Observed::Saving { release: Some(_), .. })
+    }
 }
 
 /// Compares the coordinator's latest desired set with the attempts on the node.
@@ -192,8 +196,11 @@ impl Reconciler {
     /// its supervisor waits for that one once everything else is prepared.
     fn has_room_for(&self, wanted: &Assignment) -> bool {
         let followed = wanted.follows.map(|handover| handover.from);
-        let others =
-            self.tracked.values().filter(|other| !other.has_ended()).map(|other| &other.assignment);
+        let others = self
+            .tracked
+            .values()
+            .filter(|other| other.holds_resources())
+            .map(|other| &other.assignment);
         wanted.gpus.iter().all(|gpu| {
             let holders = others
                 .clone()
@@ -211,9 +218,13 @@ impl Reconciler {
         })
     }
 
-    /// The supervised attempts that have not ended.
+    /// The supervised attempts that have neither ended nor released their resources.
     pub fn live_attempts(&self) -> BTreeSet<AttemptId> {
-        self.tracked.iter().filter(|(_, tracked)| !tracked.has_ended()).map(|(id, _)| *id).collect()
+        self.tracked
+            .iter()
+            .filter(|(_, tracked)| tracked.holds_resources())
+            .map(|(id, _)| *id)
+            .collect()
     }
 
     /// The jobs that have a task here, or are about to. None until that is known.

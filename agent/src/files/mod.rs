@@ -1,29 +1,51 @@
-//! An attempt's files: fetched before it starts, and uploaded to the store when it has ended. They are
-//! read and written with their user's permissions.
+//! An attempt's files, which are read and written with their user's permissions.
+//!
+//! - Before the attempt starts, `staging` fetches its files, `baseline` notes what is there, and `plan`
+//!   writes down what is to be saved.
+//! - While it runs, `checkpoint` saves each checkpoint that the job completes.
+//! - When it has ended, `upload_outputs` stores the last checkpoint and what `outputs` lists.
+//! - `unsaved` keeps on the node what the store has not taken, and stores it later.
 
+mod baseline;
 mod cache;
+mod checkpoint;
 mod git;
 mod inputs;
+mod outputs;
+mod plan;
+mod results;
+mod snapshot;
 mod staging;
 mod trace;
 pub mod unsaved;
 mod upload_outputs;
 
-use std::{fs::File, path::PathBuf, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
 use remuda_bundles::Error;
-use remuda_client::Credential;
+use remuda_client::{Credential, lock};
 use remuda_common::{
-    base::{ids::NodeName, units::Seconds},
+    base::{
+        ids::{AttemptId, NodeName},
+        units::Seconds,
+    },
     job::spec::Identity,
 };
 use tokio::sync::{Semaphore, watch};
 
+use self::checkpoint::completeness::Observations;
 pub use self::{
     cache::Cache,
+    checkpoint::watcher::{look_before_stop, watch_checkpoints},
+    plan::plan_upload,
     staging::{PeerCheckpointFiles, stage},
     trace::Trace,
-    upload_outputs::{plan_upload, upload},
+    upload_outputs::upload,
 };
 use crate::user::Account;
 
@@ -35,6 +57,9 @@ pub struct Transfers {
     node: NodeName,
     cache: Arc<Cache>,
     permits: Semaphore,
+    /// Saves have permits of their own, so that they never hold up the start of the next job.
+    saving_permits: Semaphore,
+    checkpoints: Mutex<BTreeMap<AttemptId, Observations>>,
     /// The paths that no job may read.
     hidden: Vec<PathBuf>,
     /// A download fails if it makes no progress for this long.
@@ -52,7 +77,28 @@ impl Transfers {
     ) -> Self {
         let node = credential.borrow().name.clone();
         let permits = Semaphore::new(MAX_CONCURRENT_TRANSFERS);
-        Self { node, cache, permits, hidden, stall_timeout, credential }
+        let saving_permits = Semaphore::new(MAX_CONCURRENT_TRANSFERS);
+        let checkpoints = Mutex::default();
+        Self {
+            node,
+            cache,
+            permits,
+            saving_permits,
+            checkpoints,
+            hidden,
+            stall_timeout,
+            credential,
+        }
+    }
+
+    /// Reads or adds to what has been seen of an attempt's checkpoint.
+    fn observe<T>(&self, attempt: AttemptId, work: impl FnOnce(&mut Observations) -> T) -> T {
+        work(lock(&self.checkpoints).entry(attempt).or_default())
+    }
+
+    /// Drops what is known of an attempt that has ended.
+    pub fn forget(&self, attempt: AttemptId) {
+        lock(&self.checkpoints).remove(&attempt);
     }
 }
 

@@ -13,18 +13,26 @@ use futures_util::stream;
 use remuda_bundles::{Error, Stamp, StoreClient, consume, make_directories, unpack};
 use remuda_client::routes;
 use remuda_common::{
-    base::{error::UserError, units::Bytes},
+    base::{error::UserError, limits, units::Bytes},
     job::{
         bundle::{Bundle, Digest},
         ending::NextTry,
-        files::{CONTENT, Files, InnerPath, Input, Source, Upload, Workspace as WorkspaceSource},
+        files::{
+            CONTENT, Checkpoint, Files, InnerPath, Input, Source, Upload,
+            Workspace as WorkspaceSource,
+        },
     },
     protocol::agent::{Launch, Progress, Staging, UpstreamArtifacts},
 };
 
 use super::{
-    Trace, Transfers, Workspace, git,
+    Trace, Transfers, Workspace,
+    baseline::{self, Baseline},
+    checkpoint, git,
     inputs::{self, Origin},
+    results::in_shared_directory,
+    snapshot::Snapshot,
+    unsaved,
 };
 use crate::{base::off_thread, failure::Failure, state_dir::AttemptDirectory};
 
@@ -87,6 +95,9 @@ pub async fn stage(
     let Some(Staging { files, git_login, .. }) = &launch.staging else {
         return Ok(PeerCheckpointFiles::new());
     };
+    if launch.has_workspace() {
+        unsaved::require_room(directory, &launch.user.name).await?;
+    }
     let link = launch.endpoint.clone();
     let remote =
         off_thread(|| StoreClient::new(link, STORE_TIMEOUT)).await.map_err(failure("the store"))?;
@@ -101,8 +112,13 @@ pub async fn stage(
         total: Bytes(0),
     };
     // The store is asked even if nothing is expected, so that no job runs whose outputs could not be sent.
-    let UpstreamArtifacts { outputs, checkpoints } =
+    let UpstreamArtifacts { outputs, checkpoints, job_age } =
         stager.upstream_artifacts().await.map_err(failure("its inputs"))?;
+    if let Some(base) = files.shared_base_on_node(&launch.role) {
+        let noted = note_shared_outputs(transfers, directory, launch, files, base, job_age);
+        noted.await.map_err(failure("its output paths"))?;
+        return Ok(PeerCheckpointFiles::new());
+    }
     let uploads = files.uploads().into_iter().filter_map(|upload| upload.bundle);
     stager.total = uploads
         .chain(outputs.iter().map(|(_, bundle)| *bundle))
@@ -130,9 +146,69 @@ pub async fn stage(
         stager.input(input).await.map_err(failure(&input.source))?;
     }
     stager.outputs(outputs).await.map_err(failure("the outputs that it takes"))?;
+    // The checkpoint comes after this, because it is the job's own work.
+    let workspace = stager.workspace.clone();
+    let given = off_thread(move || workspace.run(baseline::of_workspace));
+    let given = given.await.map_err(failure("the workspace"))?;
     let peer_files = stager.checkpoints(checkpoints).await.map_err(failure("its checkpoint"))?;
+    let noted = note_workspace(&stager.workspace, directory, files, given, &peer_files);
+    noted.await.map_err(failure("the workspace"))?;
     mark_inputs_as_cached(transfers, launch, files).await;
     Ok(peer_files)
+}
+
+/// Saves the baseline of a workspace that is filled.
+async fn note_workspace(
+    workspace: &Workspace,
+    directory: &AttemptDirectory,
+    files: &Files,
+    given: Snapshot,
+    peer_files: &PeerCheckpointFiles,
+) -> Result<(), Error> {
+    let workspace = workspace.clone();
+    let file = directory.baseline_file();
+    let carried = files.checkpoint.clone();
+    let peer_files = peer_files.clone();
+    off_thread(move || {
+        let mut baseline = Baseline { given, ..Baseline::default() };
+        if let Some(Checkpoint::Relative(path)) = carried {
+            let scan = || checkpoint::scan(&path, limits::BUNDLE, &baseline.given, &peer_files);
+            baseline.restored = workspace.run(scan)?.state;
+        }
+        Ok(baseline.save(&file)?)
+    })
+    .await
+}
+
+/// Saves the baseline of a task that runs in the shared directory `base`.
+async fn note_shared_outputs(
+    transfers: &Arc<Transfers>,
+    directory: &AttemptDirectory,
+    launch: &Arc<Launch>,
+    files: &Files,
+    base: PathBuf,
+    job_age: Option<Duration>,
+) -> Result<(), Error> {
+    if files.outputs.is_empty() {
+        return Ok(());
+    }
+    let transfers = transfers.clone();
+    let launch = launch.clone();
+    let outputs = files.outputs.clone();
+    let file = directory.baseline_file();
+    off_thread(move || {
+        let look = |hidden: &[PathBuf]| baseline::of_shared_directory(&outputs, hidden, job_age);
+        let given =
+            match in_shared_directory(&transfers, &launch.user, &launch.allowed, &base, look) {
+                // A directory that is not there holds no older files. The start says what is wrong with it.
+                Err(Error::Io(error)) if error.kind() == io::ErrorKind::NotFound => {
+                    Snapshot::default()
+                }
+                given => given?,
+            };
+        Ok(Baseline { given, ..Baseline::default() }.save_durably(&file)?)
+    })
+    .await
 }
 
 /// The node reports the marked inputs, so that placement prefers it for jobs that need them.

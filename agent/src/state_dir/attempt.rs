@@ -20,7 +20,7 @@ use remuda_wire::{
     writer,
 };
 
-use super::{UNSAVED, pins, remove_tree};
+use super::{BASELINE, UNSAVED, pins, remove_tree};
 
 /// The file in the log directory where the agent says why the job is being stopped.
 pub const WARNING_FILE: &str = "warning";
@@ -83,6 +83,10 @@ impl AttemptDirectory {
         self.root.join("to-save")
     }
 
+    pub fn baseline_file(&self) -> PathBuf {
+        self.root.join(BASELINE)
+    }
+
     pub fn usage_file(&self) -> PathBuf {
         self.root.join("used")
     }
@@ -124,9 +128,14 @@ impl AttemptDirectory {
         if_present(fs::remove_file(self.scratch("run").join(HOLD))).map(drop)
     }
 
-    /// Makes [`Self::clear`] move the workspace to `unsaved`, and not delete it.
-    pub fn mark_unsaved(&self) -> io::Result<()> {
-        File::create(self.scratch(UNSAVED)).map(drop)
+    /// Makes [`Self::clear`] move the workspace to `unsaved`, and not delete it. `record` goes with it.
+    pub fn mark_unsaved(&self, record: &[u8]) -> io::Result<()> {
+        let mut file = File::create(self.scratch(UNSAVED))?;
+        // On a full disk, the empty file is enough to keep the workspace.
+        if let Err(error) = file.write_all(record).and_then(|()| file.sync_all()) {
+            tracing::warn!(attempt = %self.id, "its workspace is kept with no record: {error}");
+        }
+        Ok(())
     }
 
     /// Writes the warning file, unless anything has that name already. So no link is followed.
@@ -190,7 +199,10 @@ impl AttemptDirectory {
             remove_tree(&self.unsaved)?;
             fs::create_dir_all(&self.unsaved)?;
             fs::rename(self.workspace(), self.unsaved.join("workspace"))?;
+            if_present(fs::rename(self.baseline_file(), self.unsaved.join(BASELINE)))?;
+            fs::rename(self.scratch(UNSAVED), self.unsaved.join(UNSAVED))?;
         }
+        if_present(fs::remove_file(self.baseline_file()))?;
         if_present(fs::remove_file(self.upload_plan_file()))?;
         remove_tree(&self.root.join("scratch"))
     }

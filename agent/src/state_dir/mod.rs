@@ -9,6 +9,7 @@
 //! attempts/ID/log/        written by the job; kept until the coordinator has stored it
 //! attempts/ID/log-limit   the size at which that log wraps
 //! attempts/ID/scratch/    the workspace, /tmp, scratch space, spare home, and the init's socket
+//! attempts/ID/baseline    the files that were there before the command started
 //! attempts/ID/to-save     what to upload when the attempt has ended
 //! attempts/ID/used        the resources that the attempt has used so far
 //! attempts/ID/excess      the GPU memory for which the attempt was stopped
@@ -19,7 +20,7 @@
 //! cache/                  chunks and downloads
 //! pulled-images/ID        when an image that remuda has pulled was last used
 //! private-images/ID/USER  who has shown that they may pull an image that was pulled with a login
-//! unsaved/JOB-TASK/       a workspace whose results are not all in the store
+//! unsaved/JOB-TASK/       a workspace whose results are not all in the store, with its record
 //! pins/ID/N               an attempt's mounts, kept apart so that no recursive delete enters one
 //! ```
 
@@ -61,6 +62,7 @@ const PINS: &str = "pins";
 const PRIVATE_IMAGES: &str = "private-images";
 const PULLED_IMAGES: &str = "pulled-images";
 const LOCK: &str = "lock";
+pub const BASELINE: &str = "baseline";
 pub const CACHE: &str = "cache";
 pub const CLUSTER: &str = "cluster";
 pub const UNSAVED: &str = "unsaved";

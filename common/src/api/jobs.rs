@@ -55,9 +55,37 @@ pub struct JobSummary {
     pub submitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
+    /// Whether a task had outputs stored when it ended.
+    #[serde(default)]
+    pub has_outputs: bool,
+    /// Whether a checkpoint of the job has been stored.
+    #[serde(default)]
+    pub has_checkpoint: bool,
 }
 
 impl JobSummary {
+    /// Says what the job has left in the store, and how its user gets that.
+    pub fn fetch_advice(&self, spec: &JobSpec) -> Option<String> {
+        let id = self.id;
+        let names_outputs = !spec.files.outputs.is_empty();
+        let what = match (self.has_outputs, self.has_checkpoint) {
+            (false, false) => return None,
+            (true, true) if names_outputs => {
+                format!("its outputs, and `remuda fetch {id} --checkpoint` its last checkpoint")
+            }
+            (false, true) if names_outputs => {
+                return Some(format!(
+                    "`remuda fetch {id} --checkpoint` brings its last checkpoint"
+                ));
+            }
+            (true, false) if names_outputs => "its outputs".to_owned(),
+            (true, true) => "the files that it wrote, with its last checkpoint".to_owned(),
+            (true, false) => "the files that it wrote".to_owned(),
+            (false, true) => "its last checkpoint".to_owned(),
+        };
+        Some(format!("`remuda fetch {id}` brings {what}"))
+    }
+
     /// How long the job ran, or has run by `now`. `None` if it has not started.
     pub fn run_time(&self, now: Timestamp) -> Option<Seconds> {
         let start = self.started_at?;

@@ -19,6 +19,8 @@ pub const AVERAGE_CHUNK: usize = 1 << 20;
 pub const MAX_CHUNK: usize = 4 << 20;
 /// A SHA-256, and then a size in 4 bytes.
 const MANIFEST_ENTRY_BYTES: usize = 36;
+/// A tar archive with no entries is two blocks of zeros.
+const EMPTY_ARCHIVE: Bytes = Bytes::kib(1);
 
 /// A SHA-256, in hexadecimal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -70,6 +72,11 @@ pub struct Bundle {
 pub struct Manifest(pub Vec<(Digest, u32)>);
 
 impl Bundle {
+    /// Whether the archive has no entries.
+    pub fn is_empty(self) -> bool {
+        self.size <= EMPTY_ARCHIVE
+    }
+
     pub fn read_manifest(self, chunk: &[u8]) -> Result<Manifest, UserError> {
         Manifest::decode(chunk)
             .ok_or_else(|| UserError::new(format!("chunk {} is no manifest", self.manifest)))
@@ -102,8 +109,26 @@ impl Manifest {
 pub struct Saved {
     pub outputs: Option<Bundle>,
     pub checkpoint: Option<Bundle>,
+    /// The checkpoint of one task of a gang, in place of `checkpoint`. It counts only together with
+    /// those of the gang's other tasks, which the scheduler decides.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint_part: Option<CheckpointPart>,
+    /// The attempt has outputs that the store has not taken. They are still where it wrote them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_unstored_outputs: bool,
+    /// The same for its checkpoint.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_unstored_checkpoint: bool,
     /// Messages about files that could not be saved.
     pub notes: Vec<String>,
+}
+
+/// The files that one task has written in its job's checkpoint.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CheckpointPart {
+    pub bundle: Bundle,
+    /// The attempt has not changed the checkpoint that it started with.
+    pub is_as_restored: bool,
 }
 
 /// The outputs of one task.
@@ -116,6 +141,12 @@ pub struct TaskOutputs {
     /// they go at the top.
     pub folder: Option<String>,
     pub bundle: Option<Bundle>,
+    /// The task's last checkpoint, if the store carries one.
+    #[serde(default)]
+    pub checkpoint: Option<Bundle>,
+    /// The task has outputs that the store has not taken. `notes` says where they are.
+    #[serde(default)]
+    pub has_unstored_outputs: bool,
     /// Messages about files that could not be saved.
     pub notes: Vec<String>,
 }

@@ -93,6 +93,7 @@ pub struct Files {
     /// Further files, which are put into the workspace in order.
     pub inputs: Vec<Input>,
     /// Files and directories that are collected when an attempt ends, however it ends. They may have `*`.
+    /// With none, whatever the job creates or changes in its workspace is collected.
     pub outputs: Vec<InnerPath>,
     pub checkpoint: Option<Checkpoint>,
 }
@@ -284,6 +285,21 @@ impl Files {
     /// The directory that a role's outputs and checkpoint are in, unless that is its workspace.
     pub fn shared_base<'a>(&self, role: &'a RoleSpec) -> Option<&'a Path> {
         if self.needs_workspace() { None } else { role.workdir.as_deref() }
+    }
+
+    /// Where [`Self::shared_base`] is on a node. The role may see it through one of its mounts.
+    pub fn shared_base_on_node(&self, role: &RoleSpec) -> Option<PathBuf> {
+        let base = self.shared_base(role)?;
+        let through_mounts = role.mounts.iter().filter_map(|mount| {
+            let inside = base.strip_prefix(&mount.target).ok()?;
+            Some((&mount.target, mount.source.iter().chain(inside).collect()))
+        });
+        Some(through_mounts.max().map_or_else(|| base.to_owned(), |(_, path)| path))
+    }
+
+    /// Whether a job with these roles may leave outputs in the store.
+    pub fn collects_outputs(&self, roles: &[RoleSpec]) -> bool {
+        !self.outputs.is_empty() || roles.iter().any(|role| self.has_workspace(role))
     }
 
     pub fn has_workspace(&self, role: &RoleSpec) -> bool {

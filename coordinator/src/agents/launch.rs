@@ -74,7 +74,7 @@ impl LaunchBuilder {
         let staging = if spec.files.is_empty() {
             None
         } else {
-            Some(self.staging(cluster, job, role, &gang)?)
+            Some(self.staging(cluster, job, attempt, role, &gang)?)
         };
         // A task in an image has the image's environment, and not that of its submitter's shell.
         let inherited_env =
@@ -152,6 +152,7 @@ impl LaunchBuilder {
         &self,
         cluster: &Cluster,
         job: &Job,
+        attempt: &Attempt,
         role: &RoleSpec,
         gang: &Gang<'_>,
     ) -> Result<Staging, Refusal> {
@@ -167,7 +168,8 @@ impl LaunchBuilder {
             files: spec.files.of_task(job.id, first_job, role, gang.own.index, job.is_array()),
             git_login,
             largest_checkpoint: self.config.store.largest_checkpoint,
-            saves_checkpoint_on_success: gang.peers.len() > 1 || job.stage < spec.last_stage(),
+            saves_checkpoint_on_success: true,
+            is_in_gang: job.is_in_gang(attempt),
             must_produce_outputs: spec.last_stage() == 0
                 && first_awaited.is_none_or(|first| first == gang.own),
         })

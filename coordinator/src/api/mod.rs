@@ -31,7 +31,7 @@ pub(crate) use self::services::Services;
 use self::{
     routes::{
         admin, agents, artifacts, bookings, cluster, for_portal, gpu_test, heads,
-        jobs::{self, explain, logs, outputs, sessions, submission, updates},
+        jobs::{self, explain, logs, outputs, results, sessions, submission, updates},
         keys::recovery,
         login_links, machines, monitoring, nodes, policy, review, secrets, tokens, users,
     },
@@ -144,6 +144,8 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .route("/metrics", get(monitoring::metrics))
         // The routes between coordinators and agents are internal, and may change in any release.
         .route("/api/v1/agent/inheritance", get(agents::inheritance))
+        .route("/api/v1/agent/checkpoint", post(results::report_checkpoint))
+        .route("/api/v1/agent/kept-results", get(results::judge_kept).post(results::report_kept))
         .route("/api/v1/agent/trace", post(agents::trace))
         .route("/api/v1/agent/session", get(sessions::answer))
         .route("/api/v1/agent/introduction", get(machines::introduction))

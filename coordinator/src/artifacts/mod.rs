@@ -124,6 +124,19 @@ impl Store {
         Ok(self.with_index(user, |index| index.used))
     }
 
+    /// How much more a user could store now.
+    pub async fn room(&self, user: &UserName) -> anyhow::Result<Bytes> {
+        let limits = &self.config.store;
+        let used = self.used(user).await?;
+        let total: Bytes =
+            self.with_users(|users| users.values().map(|state| state.index.used).sum());
+        let room = (limits.quota - used).min(limits.size - total);
+        match Backend::disk(&self.config) {
+            Some(directory) => Ok(room.min(free_space(directory).await? - limits.keep_free)),
+            None => Ok(room),
+        }
+    }
+
     pub async fn all_chunks(&self) -> anyhow::Result<Vec<(UserName, Digest)>> {
         self.backend().await?;
         let mut chunks = Vec::new();

@@ -14,12 +14,14 @@ use remuda_common::{
     },
     job::bundle::{Bundle, StoredJob},
 };
+use remuda_scheduler::Job;
 
 use crate::{
     history::{
         History,
         artifact_records::{self, ArtifactRecord, BundleKind, JobEnd, Reference},
     },
+    journal::record::LateResults,
     leader::{Cluster, Handle},
     util::clock::Clock,
 };
@@ -67,6 +69,10 @@ pub(crate) struct References {
     /// unfinished job.
     pub sources: BTreeMap<JobId, JobId>,
     pub live_attempts: BTreeSet<AttemptId>,
+    /// The attempts whose outputs the store did not take when they ended.
+    unstored: BTreeSet<AttemptId>,
+    /// When a node last stored results of a job that it had kept.
+    stored_late_at: BTreeMap<JobId, Timestamp>,
     /// The jobs whose files have been deleted or have expired.
     gone: BTreeSet<JobId>,
     retention: Seconds,
@@ -76,6 +82,11 @@ impl References {
     fn in_leader(cluster: &Cluster, user: &UserName) -> Self {
         let state = cluster.scheduler().state();
         let mut references = Self::default();
+        for (&from, late) in cluster.registry().late_results.iter() {
+            if late.user == *user {
+                references.add_late(from, late);
+            }
+        }
         for job in state.jobs_of(user, JobId::NONE) {
             let spec = &job.accepted.spec;
             if spec.files.is_empty() {
@@ -84,6 +95,7 @@ impl References {
             references.add(artifact_records::of_job(job));
             references.live_attempts.extend(job.live_attempts().map(|attempt| attempt.id));
             if job.finish.is_none() {
+                references.add(offered_checkpoints(cluster, job));
                 for source in spec.files.source_jobs().chain(spec.retry_of) {
                     references.sources.insert(source, job.id);
                 }
@@ -100,6 +112,16 @@ impl References {
         references
     }
 
+    fn add_late(&mut self, from: AttemptId, late: &LateResults) {
+        for (kind, bundle) in
+            [(BundleKind::Outputs, late.outputs), (BundleKind::Checkpoint, late.checkpoint)]
+        {
+            self.all.extend(bundle.map(|bundle| Reference { kind, from, bundle }));
+        }
+        let latest = self.stored_late_at.entry(from.job).or_insert(late.at);
+        *latest = late.at.max(*latest);
+    }
+
     fn add(&mut self, records: impl IntoIterator<Item = ArtifactRecord>) {
         for record in records {
             match record {
@@ -107,7 +129,12 @@ impl References {
                     self.all.insert(reference);
                 }
                 ArtifactRecord::Ended(end) => {
-                    self.ends.insert(end.job, end);
+                    // Files that were stored late are kept for as long as any others.
+                    let stored_at = self.stored_late_at.get(&end.job).unwrap_or(&end.at);
+                    self.ends.insert(end.job, JobEnd { at: end.at.max(*stored_at), ..end });
+                }
+                ArtifactRecord::UnstoredOutputs(attempt) => {
+                    self.unstored.insert(attempt);
                 }
             }
         }
@@ -141,12 +168,8 @@ impl References {
                 |reference: &Reference| (reference.kind, reference.from.job, reference.from.task);
             let is_latest = next.is_none_or(|next| task_of(next) != task_of(reference));
             let is_wanted = match reference.kind {
-                BundleKind::Upload => true,
-                BundleKind::Outputs => is_latest,
-                BundleKind::Checkpoint => {
-                    is_latest
-                        && self.ends.get(&reference.from.job).is_none_or(|end| !end.has_succeeded)
-                }
+                BundleKind::Upload | BundleKind::Offered => true,
+                BundleKind::Outputs | BundleKind::Checkpoint => is_latest,
                 BundleKind::Superseded => false,
             };
             (reference, is_wanted && !self.is_gone(reference.from.job))
@@ -159,6 +182,12 @@ impl References {
         })
     }
 
+    /// For each task of a job, its latest attempt whose outputs the store did not take at its end.
+    pub fn unstored_outputs(&self, job: JobId) -> BTreeMap<u32, AttemptId> {
+        let attempts = self.unstored.iter().filter(|attempt| attempt.job == job);
+        attempts.map(|attempt| (attempt.task, *attempt)).collect()
+    }
+
     /// Each task's latest checkpoint, from `job` itself or from an earlier job in its chain of
     /// retries.
     pub fn checkpoints(&self, job: JobId, retry_of: Option<JobId>) -> BTreeMap<u32, Bundle> {
@@ -169,9 +198,12 @@ impl References {
                         || self.ends.get(&other).is_some_and(|end| end.retry_of == retry_of)
                 })
         };
-        let checkpoints = self
-            .wanted(BundleKind::Checkpoint)
-            .filter(|reference| reference.from.job <= job && is_in_chain(reference.from.job));
+        // A success has used its checkpoint up, and that is kept only to be fetched.
+        let has_succeeded = |other| self.ends.get(&other).is_some_and(|end| end.has_succeeded);
+        let checkpoints = self.wanted(BundleKind::Checkpoint).filter(|reference| {
+            let other = reference.from.job;
+            other <= job && is_in_chain(other) && !has_succeeded(other)
+        });
         checkpoints.map(|reference| (reference.from.task, reference.bundle)).collect()
     }
 
@@ -190,6 +222,7 @@ impl References {
             let sums = jobs.entry(job).or_insert(empty);
             let sum = match reference.kind {
                 BundleKind::Upload => &mut sums.uploads_bytes,
+                BundleKind::Offered => continue,
                 BundleKind::Checkpoint => &mut sums.checkpoints_bytes,
                 BundleKind::Outputs | BundleKind::Superseded => &mut sums.outputs_bytes,
             };
@@ -197,6 +230,23 @@ impl References {
         }
         jobs.into_values().collect()
     }
+}
+
+/// The parts of a checkpoint that an unfinished job's tasks have stored, and that may yet count.
+fn offered_checkpoints(cluster: &Cluster, job: &Job) -> Vec<ArtifactRecord> {
+    let mut records = Vec::new();
+    if job.live_attempts().next().is_none() {
+        return records;
+    }
+    for attempt in job.attempts() {
+        let last_part = attempt.saved.as_ref().and_then(|saved| saved.checkpoint_part);
+        let offered = cluster.scheduler().offered_checkpoint(attempt.id);
+        if let Some(bundle) = offered.or(last_part.map(|part| part.bundle)) {
+            let kind = BundleKind::Offered;
+            records.push(ArtifactRecord::Holds(Reference { kind, from: attempt.id, bundle }));
+        }
+    }
+    records
 }
 
 #[cfg(test)]
@@ -232,7 +282,7 @@ mod tests {
     }
 
     #[test]
-    fn only_the_latest_of_a_task_is_kept_and_no_checkpoint_of_a_success() {
+    fn only_the_latest_of_a_task_is_kept_even_after_a_success() {
         let mut references = References::default();
         references.add([
             holds(BundleKind::Outputs, "1-0-1", 1),
@@ -244,7 +294,8 @@ mod tests {
         ]);
         assert_eq!(wanted(&references), [2, 4, 6]);
         references.add([ended(1, true, None)]);
-        assert_eq!(wanted(&references), [2, 4]);
+        assert_eq!(wanted(&references), [2, 4, 6]);
+        assert!(references.checkpoints(JobId(2), Some(JobId(1))).is_empty());
     }
 
     #[test]

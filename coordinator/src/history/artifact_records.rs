@@ -27,6 +27,9 @@ pub(crate) enum BundleKind {
     Checkpoint,
     /// Outputs or a checkpoint of a speculative copy that another copy has beaten.
     Superseded,
+    /// A task's part of a checkpoint, which waits for the parts of the rest of its gang. History has
+    /// none of these.
+    Offered,
 }
 
 /// A bundle in the store, and the attempt that refers to it.
@@ -53,15 +56,21 @@ pub(crate) struct JobEnd {
 pub(crate) enum ArtifactRecord {
     Holds(Reference),
     Ended(JobEnd),
+    /// The attempt has outputs that the store did not take when it ended.
+    UnstoredOutputs(AttemptId),
 }
 
-/// The records of a job's uploads and of its end.
+/// The records of a job's uploads, of the checkpoints in its own record, and of its end.
 pub(crate) fn of_job(job: &Job) -> Vec<ArtifactRecord> {
     let spec = &job.accepted.spec;
     let from = AttemptId { job: job.id, task: 0, number: 0 };
     let mut records = Vec::new();
     for bundle in spec.files.uploads().into_iter().filter_map(|upload| upload.bundle) {
         records.push(ArtifactRecord::Holds(Reference { kind: BundleKind::Upload, from, bundle }));
+    }
+    for &(from, bundle) in job.results.checkpoints.values() {
+        let kind = BundleKind::Checkpoint;
+        records.push(ArtifactRecord::Holds(Reference { kind, from, bundle }));
     }
     if let Some(finish) = &job.finish
         && !spec.files.is_empty()
@@ -81,6 +90,9 @@ pub(crate) fn of_attempt(attempt: &Attempt) -> Vec<ArtifactRecord> {
     let mut records = Vec::new();
     let Some(saved) = &attempt.saved else { return records };
     let is_superseded = attempt.stop == Some(Stop::Superseded);
+    if saved.has_unstored_outputs && !is_superseded {
+        records.push(ArtifactRecord::UnstoredOutputs(attempt.id));
+    }
     for (kind, bundle) in
         [(BundleKind::Outputs, saved.outputs), (BundleKind::Checkpoint, saved.checkpoint)]
     {
@@ -101,6 +113,7 @@ pub(super) fn add(
         let job = match record {
             ArtifactRecord::Holds(reference) => reference.from.job,
             ArtifactRecord::Ended(end) => end.job,
+            ArtifactRecord::UnstoredOutputs(attempt) => attempt.job,
         };
         let values = params![user.as_str(), as_key(job), serde_json::to_string(&record)?];
         index.prepare_cached("INSERT OR IGNORE INTO holdings VALUES (?, ?, ?)")?.execute(values)?;

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use remuda_common::{
     api::{audit::AuditEntry, keys::RecoveryKey},
     base::{
-        ids::{ClusterId, IdempotencyKey, JobId, SecretName, UserName},
+        ids::{AttemptId, ClusterId, IdempotencyKey, JobId, SecretName, UserName},
         time::Timestamp,
     },
+    job::bundle::Bundle,
     protocol::heads::{HeadId, Roster},
 };
 use remuda_scheduler::Event;
@@ -18,6 +19,17 @@ use crate::auth::{accounts::AccountChange, vault::SealedSecret};
 
 /// The key that the journal's records are stored under.
 pub(super) const RECORD_KEY: &str = "record";
+
+/// Results that were stored after their attempt had ended, and so are not in its record.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct LateResults {
+    pub user: UserName,
+    pub at: Timestamp,
+    /// When this record may be dropped, which is long after the files have expired.
+    pub until: Timestamp,
+    pub outputs: Option<Bundle>,
+    pub checkpoint: Option<Bundle>,
+}
 
 /// One record of the journal: the changes of a round, or a part of them.
 #[derive(Serialize, Deserialize)]
@@ -70,6 +82,11 @@ pub(crate) enum Change {
         at: Timestamp,
         job: JobId,
         until: Timestamp,
+    },
+    /// A node has stored the results that it had kept of an attempt.
+    ResultsStored {
+        attempt: AttemptId,
+        results: LateResults,
     },
     /// A job's webhook has been called, or has been given up.
     WebhookSettled {

@@ -8,7 +8,7 @@ use std::{
 use remuda_common::{
     api::{audit::AuditEntry, keys::RecoveryKey},
     base::{
-        ids::{ClusterId, IdempotencyKey, JobId, SecretName, UserName},
+        ids::{AttemptId, ClusterId, IdempotencyKey, JobId, SecretName, UserName},
         time::Timestamp,
     },
     protocol::{agent::Generation, heads::Roster},
@@ -16,7 +16,7 @@ use remuda_common::{
 use remuda_scheduler::Event;
 use serde::{Deserialize, Serialize};
 
-use super::record::{Change, IdempotencyRecord, Term};
+use super::record::{Change, IdempotencyRecord, LateResults, Term};
 use crate::auth::{accounts::Accounts, vault::SealedSecret};
 
 const MAX_IDEMPOTENCY_RECORDS: usize = 100_000;
@@ -84,6 +84,9 @@ pub(crate) struct Registry {
     pub recovery_keys: Vec<RecoveryKey>,
     /// Jobs whose files are no longer kept, each until they would have expired anyway.
     pub deleted_files: BTreeMap<JobId, Timestamp>,
+    /// What nodes have stored of attempts that had ended already.
+    #[serde(default)]
+    pub late_results: Arc<BTreeMap<AttemptId, LateResults>>,
     /// Jobs whose webhooks are still to be called.
     pub webhooks: BTreeSet<JobId>,
     /// Entries that are still to be copied to the audit log.
@@ -112,6 +115,11 @@ impl Registry {
             Change::FilesDeleted { at, job, until } => {
                 self.deleted_files.retain(|_, until| *until > *at);
                 self.deleted_files.insert(*job, *until);
+            }
+            Change::ResultsStored { attempt, results } => {
+                let all = Arc::make_mut(&mut self.late_results);
+                all.retain(|_, older| older.until > results.at);
+                all.insert(*attempt, results.clone());
             }
             Change::WebhookSettled { job } => {
                 self.webhooks.remove(job);

@@ -7,7 +7,7 @@ use std::{
 
 use remuda_common::job::bundle::Digest;
 use remuda_harness::{
-    Image, assert_has, until,
+    Image, assert_has,
     web::{Server, answer},
 };
 
@@ -182,12 +182,14 @@ fn a_success_that_leaves_no_outputs_says_so_and_does_not_return_an_earlier_attem
     let script = "[ $REMUDA_ATTEMPT = 2 ] && exec touch modle; echo partial > model; exit 1";
     let outcome = alice.run("--retries 1 --retry-delay 0s --outputs model", script);
     for printed in [outcome.stderr, alice.call(&["wait", "1"]).stderr] {
-        assert_has!(printed, "it has left nothing at model; an admin finds its workspace");
+        assert_has!(
+            printed,
+            "it has left nothing at model; `remuda fetch 1` brings the other files"
+        );
     }
     assert_has!(alice.call(&["fetch", "1"]).fails_with(1), "has left nothing of model");
-    until("the workspace is set aside", || {
-        cluster.agent_state("a").join("unsaved/1-0/workspace/modle").exists()
-    });
+    assert!(alice.directory.join("outputs-1/modle").exists());
+    assert!(!alice.directory.join("outputs-1/model").exists());
 
     alice.run("--outputs model", "echo partial > model; exit 1").fails_with(1);
     assert_has!(alice.run("--input job:2", "true").fails_with(130), "can never be met");

@@ -3,6 +3,7 @@
 pub mod arrays;
 pub mod bad_input;
 pub mod basics;
+pub mod checkpoints;
 pub mod containers;
 pub mod distributed;
 pub mod examples;
@@ -11,6 +12,7 @@ pub mod interactive;
 pub mod logs;
 pub mod odd_files;
 mod pipelines;
+pub mod results;
 pub mod secrets;
 pub mod shell;
 pub mod slurm;

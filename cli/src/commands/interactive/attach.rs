@@ -71,6 +71,7 @@ impl<'a> Shell<'a> {
                 // The shell may have ended before any session could show its output.
                 let mut log = LogCopy::for_first_task(self.id, attempt.max(1), self.offset);
                 log.print_so_far(self.client).await?;
+                follow::report_results(&job);
                 return Ok(Detachment::Ended(follow::conclude(&job.summary)));
             }
             match self.run_session().await {

@@ -43,6 +43,9 @@ pub struct Args {
     /// Fetch only this task (such as `worker.0`), this role, or this index of an array
     #[arg(long)]
     task: Option<String>,
+    /// Fetch the job's last checkpoint, and not its outputs
+    #[arg(long)]
+    checkpoint: bool,
     /// Replace local files that differ from the job's. Otherwise they are kept, and the exit code is 1
     #[arg(long)]
     overwrite: bool,
@@ -206,6 +209,9 @@ impl Merger {
 }
 
 fn nothing_left(id: JobId, patterns: &[InnerPath]) -> anyhow::Error {
+    if patterns.is_empty() {
+        return anyhow!("job {id} has left no such files in the store");
+    }
     anyhow!("job {id} has left nothing of {}", output::joined(patterns, ", "))
 }
 
@@ -223,22 +229,40 @@ fn check_available(job: &JobSummary, size: Bytes, patterns: &[InnerPath]) -> any
     }
     if !state.is_final() {
         output::note(format_args!(
-            "job {id} is {state}; these are from the attempts that have ended"
+            "job {id} is {state}; these are the files that it has saved so far"
         ));
     }
     Ok(())
+}
+
+/// Lists the bundles to fetch, each as the `bundle` of an entry, in order of precedence. A job that
+/// names no outputs gives all that it has written, which includes its checkpoint.
+fn choose_bundles(
+    tasks: Vec<TaskOutputs>,
+    only_checkpoint: bool,
+    names_outputs: bool,
+) -> Vec<TaskOutputs> {
+    let checkpoints = tasks.iter().filter(|task| task.checkpoint.is_some());
+    let checkpoints: Vec<_> =
+        checkpoints.map(|task| TaskOutputs { bundle: task.checkpoint, ..task.clone() }).collect();
+    match (only_checkpoint, names_outputs) {
+        (true, _) => checkpoints,
+        (false, true) => tasks,
+        (false, false) => [tasks, checkpoints].concat(),
+    }
 }
 
 pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
     let id = args.id;
     let job = tasks::fetch_private_job(client, id, routes::job_outputs(id)).await?;
     let selected = tasks::select(&job, args.task.as_deref())?;
-    let Some(spec) = job.spec.as_ref().filter(|spec| !spec.files.outputs.is_empty()) else {
+    let Some(spec) = job.spec.as_ref().filter(|spec| spec.files.collects_outputs(&spec.roles))
+    else {
         return Err(UserError::new(format!("job {id} declares no outputs"))
             .hint("name them with `--outputs PATH`, or under `outputs` in the job file")
             .into());
     };
-    let patterns = &spec.files.outputs;
+    let patterns = if args.checkpoint { &[][..] } else { &spec.files.outputs[..] };
 
     let mut all_outputs = client.call(routes::job_outputs(id)).await?;
     if args.task.is_some() {
@@ -250,8 +274,16 @@ pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
             output::note(format_args!("{role}.{index}: {}", excerpt(note, 1000)));
         }
     }
+    let unstored = all_outputs.iter().filter(|outputs| outputs.has_unstored_outputs).count();
+    let incomplete = (unstored > 0 && !args.checkpoint).then(|| {
+        anyhow!("the outputs of {} of job {id} are not in the store", counted(unstored, "task"))
+    });
+    let mut all_outputs = choose_bundles(all_outputs, args.checkpoint, !patterns.is_empty());
+    all_outputs.retain(|outputs| outputs.bundle.is_some_and(|bundle| !bundle.is_empty()));
     let size: Bytes = all_outputs.iter().filter_map(|outputs| Some(outputs.bundle?.size)).sum();
-    check_available(&job.summary, size, patterns)?;
+    if let Err(error) = check_available(&job.summary, size, patterns) {
+        return Err(incomplete.unwrap_or(error));
+    }
 
     let root = args.directory.unwrap_or_else(|| format!("outputs-{id}").into());
     fs::create_dir_all(&root).with_context(|| format!("cannot make {}", root.display()))?;
@@ -262,7 +294,7 @@ pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
         local: LocalFiles { overwrite: args.overwrite, ..LocalFiles::default() },
         files: BTreeMap::new(),
         conflicts: BTreeSet::new(),
-        unmatched: patterns.clone(),
+        unmatched: patterns.to_vec(),
         is_shared: spec.roles.iter().any(|role| !spec.files.has_workspace(role)),
     };
     for outputs in all_outputs {
@@ -273,9 +305,11 @@ pub async fn run(client: &Client, args: Args) -> anyhow::Result<()> {
         })?;
     }
     drop(bar);
-    if merger.unmatched == *patterns {
+    merger.report();
+    // Whatever else the job has written was fetched, but it is not what was asked for.
+    if !patterns.is_empty() && merger.unmatched == *patterns {
         return Err(nothing_left(id, patterns));
     }
-    merger.report();
-    merger.local.check()
+    merger.local.check()?;
+    incomplete.map_or(Ok(()), Err)
 }

@@ -34,7 +34,7 @@ const TASKS_AT_ONCE: usize = 128;
 
 /// A job that was followed to its end.
 struct Followed {
-    job: JobSummary,
+    job: JobView,
     /// The first error that cut one of the job's logs short.
     log_error: Option<Error>,
 }
@@ -64,6 +64,15 @@ fn report_failure(job: &JobSummary) {
     output::note(format_args!("job {} {verb} {}", job.id, output::or_dash(job.reason.as_ref())));
 }
 
+/// Says how to fetch what a job has left. A user who has named the outputs knows of them already.
+pub fn report_results(job: &JobView) {
+    if let Some(spec) = job.spec.as_ref().filter(|spec| spec.files.outputs.is_empty())
+        && let Some(advice) = job.summary.fetch_advice(spec)
+    {
+        output::note(format_args!("job {} has left files: {advice}", job.summary.id));
+    }
+}
+
 /// Reports how a job ended unless its command simply exited, and gives the exit code.
 pub fn conclude(job: &JobSummary) -> u8 {
     if !matches!(job.ending, Some(Ending::Exited { signal: None, .. })) {
@@ -77,7 +86,8 @@ impl Followed {
         if let Some(error) = self.log_error {
             output::note(format_args!("the output above is not whole: {error}"));
         }
-        conclude(&self.job)
+        report_results(&self.job);
+        conclude(&self.job.summary)
     }
 }
 
@@ -134,9 +144,9 @@ async fn follow_job(
             }
             false
         };
-        let job = watch::until(client, id, Outage::reported(), on_view).await?.summary;
+        let job = watch::until(client, id, Outage::reported(), on_view).await?;
         has_ended.set(true);
-        if let Some(counts) = job.array {
+        if let Some(counts) = job.summary.array {
             started_tasks.set(counts.begun);
         }
         Ok::<_, CopyError>(job)
@@ -210,6 +220,7 @@ pub async fn wait_and_print_notes(client: &Client, id: JobId) -> Result<JobSumma
             }
         }
     }
+    report_results(&job);
     Ok(job.summary)
 }
 

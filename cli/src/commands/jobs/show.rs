@@ -95,6 +95,7 @@ fn job_fields(view: &JobView) -> String {
     }
     if let Some(spec) = &view.spec {
         rows.extend(spec_fields(spec));
+        rows.extend(job.fetch_advice(spec).map(|advice| ("results", advice)));
     } else if let Some(commands) = &view.commands {
         for (role, words) in commands {
             rows.push(("command", format!("{role}: {}", shell_words::join(words))));

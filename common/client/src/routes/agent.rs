@@ -3,7 +3,7 @@
 use remuda_common::{
     node::doctor::NatsServerFacts,
     protocol::{
-        agent::UpstreamArtifacts,
+        agent::{CheckpointReport, KeptReport, KeptVerdict, UpstreamArtifacts},
         enrollment::{JoinRequest, JoinResponse, LocalUser, ServerInfo},
         heads::{ConnectionSource, Head, HeadFiles, HeadReport, LeaderReply, Roster},
     },
@@ -25,6 +25,12 @@ routes! {
 
     /// The outputs and checkpoints that the calling attempt starts with.
     upstream_artifacts: GET "/agent/inheritance" -> UpstreamArtifacts;
+    /// Reports on the calling attempt's checkpoint. Not found if the store lacks a part of it.
+    report_checkpoint: POST "/agent/checkpoint" json(CheckpointReport) -> ();
+    /// What is to become of the workspace that the calling attempt has left on its node.
+    judge_kept_results: GET "/agent/kept-results" -> KeptVerdict;
+    /// Reports the upload of the results in that workspace.
+    report_kept_results: POST "/agent/kept-results" json(KeptReport) -> ();
     /// Adds a line to the trace of the calling attempt's job.
     add_trace_line: POST "/agent/trace" json(str) -> NoContent;
     /// The node's end of a session that a user has asked for.

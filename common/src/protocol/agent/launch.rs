@@ -1,6 +1,6 @@
 //! What an agent fetches in order to create an attempt's container.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -140,10 +140,12 @@ pub struct Staging {
     pub git_login: Option<Secret>,
     /// The maximum size of a checkpoint.
     pub largest_checkpoint: Bytes,
-    /// The checkpoint is saved even if the attempt succeeds, because the gang may restart, or a
-    /// later stage may use the checkpoint.
+    /// Always true. An agent of the previous release drops the checkpoint of a success without it.
     #[serde(rename = "job_goes_on")]
     pub saves_checkpoint_on_success: bool,
+    /// The task's checkpoint counts only together with those of other tasks.
+    #[serde(default)]
+    pub is_in_gang: bool,
     /// This task is the one that must produce the job's outputs. If false, an output may be missing
     /// because another task produces it.
     #[serde(rename = "owes_outputs")]
@@ -158,4 +160,8 @@ pub struct UpstreamArtifacts {
     pub outputs: Vec<(InnerPath, Bundle)>,
     /// Each checkpoint, with whether it comes from an earlier attempt of the same task.
     pub checkpoints: Vec<(Bundle, bool)>,
+    /// For a repeated attempt, how long ago its job was first placed. What has been written to its
+    /// output paths since then is the work of the earlier attempts.
+    #[serde(default)]
+    pub job_age: Option<Duration>,
 }

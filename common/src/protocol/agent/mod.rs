@@ -10,6 +10,7 @@ mod endpoint;
 mod launch;
 mod logs;
 mod report;
+mod results;
 mod session;
 
 pub use self::{
@@ -18,6 +19,9 @@ pub use self::{
     endpoint::ApiEndpoint,
     launch::{Colocated, InitMode, Launch, LaunchReply, Network, Staging, UpstreamArtifacts},
     logs::{LOG_WAIT, LogRequest, LogStatus},
-    report::{Ended, LastSet, Observed, Progress, Report},
+    report::{Ended, LastSet, Observed, Progress, Release, Report},
+    results::{
+        CHECKPOINT_SETTLE_TIME, CheckpointReport, CheckpointStatus, KeptReport, KeptVerdict,
+    },
     session::{SESSION_PROTOCOL, SessionRequest},
 };

@@ -58,8 +58,19 @@ pub enum Observed {
     Saving {
         since: Timestamp,
         progress: Progress,
+        /// Set if the attempt's GPUs, CPUs and memory may go to another job meanwhile.
+        #[serde(default)]
+        release: Option<Release>,
     },
     Ended(Ended),
+}
+
+/// The end of an attempt's command, after which the attempt needs none of its resources.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Release {
+    /// When the command ended, by the node's clock.
+    pub at: Timestamp,
+    pub exit: Exit,
 }
 
 /// The result of an attempt that has ended.
@@ -80,6 +91,16 @@ pub struct Ended {
 }
 
 impl Ended {
+    /// `None` if the attempt must keep its resources until the scheduler has this whole result,
+    /// because the result may keep other jobs off them.
+    pub fn release(&self) -> Option<Release> {
+        if self.leaves_processes || self.script_failure.is_some() {
+            return None;
+        }
+        let (_, at) = self.ran?;
+        Some(Release { at, exit: self.exit.clone() })
+    }
+
     /// The result of an attempt that ended before its command started.
     pub fn without_running(exit: Exit) -> Self {
         Self {
@@ -134,6 +155,7 @@ impl fmt::Display for Progress {
             Self::Staging { done: Bytes(0), .. } => f.write_str("fetching its files"),
             Self::Staging { done, total: Bytes(0) } => write!(f, "fetching its files ({done})"),
             Self::Staging { done, total } => write!(f, "fetching its files ({done} of {total})"),
+            Self::Saving { total: Bytes(0), .. } => f.write_str("saving its files"),
             Self::Saving { done, total } => write!(f, "saving its files ({done} of {total})"),
             Self::Pulling { total: Bytes(0), .. } => f.write_str("pulling the image"),
             Self::Pulling { done, total } => write!(f, "pulling the image ({done} of {total})"),

@@ -101,7 +101,7 @@ read: |builder, text| builder.add_input(InputParts::parse(text.trim())),
 
 const OUTPUTS: Setting = Setting {
 name: "outputs",
-flag: Offer::As(Flag::value("outputs", "PATH", "A file or directory to collect for `remuda fetch`, however the job ends. It may have `*`").repeatable()),
+flag: Offer::As(Flag::value("outputs", "PATH", "A file or directory to collect for `remuda fetch`, however the job ends. It may have `*` [default: whatever the job creates or changes in its workspace]").repeatable()),
 key: Key::List,
 field: Offer::As(Field::lines("Outputs to collect, one on each line", "model")),
 scope: Scope::Job(Accessor { show: |job| show::list(&job.files.outputs, "\n"), reset: |job| job.files.outputs.clear() }),

@@ -10,6 +10,7 @@ pub(crate) mod feasibility;
 pub(crate) mod notes;
 pub(crate) mod plan;
 pub(crate) mod policy_change;
+mod shared_outputs;
 mod slurm_mapping;
 pub(crate) mod update;
 

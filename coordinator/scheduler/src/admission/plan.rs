@@ -13,7 +13,7 @@ use remuda_common::{
 };
 
 use crate::{
-    admission::{AdmissionView, Rejection, auto_size, class_limits, feasibility},
+    admission::{AdmissionView, Rejection, auto_size, class_limits, feasibility, shared_outputs},
     prediction::Predictor,
     state::{State, dependencies::Outcome, event::Event},
 };
@@ -79,6 +79,8 @@ pub(crate) fn plan_submission(
         .map_err(Rejection::UnknownDependency)?;
     // The steps above have changed the spec, and may have taken it over a limit.
     accepted.spec.check().map_err(Rejection::Invalid)?;
+    shared_outputs::check_array(&accepted.spec).map_err(Rejection::Invalid)?;
+    shared_outputs::check_other_jobs(state, &accepted).map_err(Rejection::Conflict)?;
     if !options.wait_for_nodes {
         feasibility::check_fit(view, &accepted.spec).map_err(Rejection::NeverFits)?;
     }

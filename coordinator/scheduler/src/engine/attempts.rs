@@ -1,12 +1,12 @@
-//! What agents report about attempts: progress, starts and exits.
+//! What agents report about attempts: progress, starts, checkpoints and exits.
 
 use remuda_common::{
     base::{
         ids::{AttemptId, NodeName},
         time::Timestamp,
     },
-    job::ending::Exit,
-    protocol::agent::{Ended, Observed, Progress},
+    job::{bundle::Bundle, ending::Exit},
+    protocol::agent::{CheckpointStatus, Ended, Observed, Progress},
 };
 
 use crate::{
@@ -15,8 +15,9 @@ use crate::{
     invariant::Checked,
     lifecycle::{
         after_restore::release_on_evidence,
-        attempt::{end_time, start_time},
+        attempt::{self, end_time, start_time},
         attempt_outcome::next_action,
+        checkpoints::at_end_of_gang,
         failed_starts::plan_next_try,
     },
     nodes::drain::after_script_failure,
@@ -53,9 +54,13 @@ impl Scheduler {
         match observed {
             Observed::Preparing(progress) => self.on_progress(now, node, id, progress),
             Observed::Running { since } => self.on_running(now, node, id, since)?,
-            Observed::Saving { since, progress } => {
+            Observed::Saving { since, progress, release } => {
                 self.on_running(now, node, id, since)?;
                 self.on_progress(now, node, id, progress);
+                if let Some(release) = release {
+                    let (job, saving) = self.state.require_attempt(id)?;
+                    self.commit_all(now, attempt::release(now, job, saving, since, &release));
+                }
             }
             Observed::Ended(ended) => {
                 if let Some((since, _)) = ended.ran {
@@ -102,6 +107,32 @@ impl Scheduler {
         Ok(())
     }
 
+    /// Takes a report on a running attempt's checkpoint. It counts for nothing once the attempt's
+    /// command has ended, or the scheduler has given the attempt up.
+    pub fn on_checkpoint(&mut self, now: Timestamp, id: AttemptId, status: CheckpointStatus) {
+        let live = self.state.live_attempt(id);
+        let Some((job, attempt)) = live.filter(|(_, attempt)| attempt.released.is_none()) else {
+            return;
+        };
+        let event = match status {
+            CheckpointStatus::Stored { part, unchanged_for } => {
+                self.checkpoint_offers.offer(now, job, attempt, part, unchanged_for)
+            }
+            CheckpointStatus::Blocked(reason)
+                if attempt.checkpoint_problem.as_ref() != Some(&reason) =>
+            {
+                Some(Event::CheckpointBlocked { attempt: id, reason })
+            }
+            CheckpointStatus::Blocked(_) | CheckpointStatus::Changed => None,
+        };
+        self.commit_all(now, event);
+    }
+
+    /// The checkpoint that a running attempt has last stored. It may yet come to count.
+    pub fn offered_checkpoint(&self, id: AttemptId) -> Option<Bundle> {
+        self.checkpoint_offers.bundle_of(id)
+    }
+
     /// Ends an attempt, which must be live.
     pub(super) fn end_attempt(&mut self, now: Timestamp, id: AttemptId, ended: Ended) {
         let result = self.commit_end(now, id, ended);
@@ -109,7 +140,7 @@ impl Scheduler {
     }
 
     fn commit_end(&mut self, now: Timestamp, id: AttemptId, ended: Ended) -> Checked<()> {
-        let Ended { mut exit, ran, log_bytes, saved, mut used, .. } = ended;
+        let Ended { mut exit, ran, log_bytes, mut saved, mut used, .. } = ended;
         if let (Exit::OverGpuMemory { used: peak, .. }, Some(used)) = (&exit, &mut used) {
             used.peak_gpu_memory_bytes = used.peak_gpu_memory_bytes.max(Some(*peak));
         }
@@ -133,6 +164,9 @@ impl Scheduler {
         } else {
             Proof::RanFor(at.since(attempt.started_at.unwrap_or(at)))
         };
+        let gangs_checkpoint = at_end_of_gang(job, attempt, &mut saved, &then);
+        self.commit_all(now, gangs_checkpoint);
+        self.checkpoint_offers.remove(id);
         self.commit_all(now, widen_on_proof(self.cluster(), id, proof));
         self.start_throttle.remove(&node, id);
         self.idle_reclaimer.on_attempt_ended(id);

@@ -40,7 +40,7 @@ use crate::{
     explain::{StatusView, decision_trace::DecisionTrace},
     fair_share::{FairShare, ShareView},
     invariant::InvariantError,
-    lifecycle::start_throttle::StartThrottle,
+    lifecycle::{checkpoints::CheckpointOffers, start_throttle::StartThrottle},
     nodes::{ClusterView, Nodes},
     placement::Placer,
     policy::{compiled::CompiledPolicy, settings::Settings, user_groups::UserGroups},
@@ -82,6 +82,7 @@ pub struct Scheduler {
     idle_reclaimer: IdleReclaimer,
     scaler: Scaler,
     start_throttle: StartThrottle,
+    checkpoint_offers: CheckpointOffers,
     trace: DecisionTrace,
 }
 
@@ -108,6 +109,7 @@ impl Scheduler {
             idle_reclaimer: IdleReclaimer::new(now),
             scaler: Scaler::default(),
             start_throttle: StartThrottle::default(),
+            checkpoint_offers: CheckpointOffers::default(),
             trace: DecisionTrace::default(),
         };
         scheduler.nodes.heartbeats_mut().restart_grace(now, &scheduler.state);

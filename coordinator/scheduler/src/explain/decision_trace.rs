@@ -167,6 +167,10 @@ fn describe_event(event: &Event) -> Option<String> {
             format!("attempt {attempt} is told that its time limit is near")
         }
         Event::StopRequested { stop, .. } => format!("told to stop: {stop}"),
+        Event::AttemptReleased { attempt, .. } => {
+            format!("attempt {attempt} has released its resources, and saves its files")
+        }
+        Event::CheckpointSaved { .. } => "its checkpoint is saved".to_owned(),
         Event::JobKilled { .. } => "killed".to_owned(),
         Event::AttemptEnded { attempt, exit, then, .. } => {
             let code = exit.code().map(|code| format!(" with code {code}")).unwrap_or_default();

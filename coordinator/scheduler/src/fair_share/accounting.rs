@@ -85,13 +85,13 @@ impl Charge {
         let mut leaving = Resources::default();
         if job.is_array() {
             staying = task_shares[0].times(job.live.tasks - job.live.leaving);
-            leaving = task_shares[0].times(job.live.leaving);
+            leaving = task_shares[0].times(job.live.leaving - job.live.released);
         } else {
             for attempt in job.live_attempts() {
                 let share = task_shares[attempt.grant.role];
                 if attempt.is_staying() {
                     staying += share;
-                } else {
+                } else if attempt.released.is_none() {
                     leaving += share;
                 }
             }

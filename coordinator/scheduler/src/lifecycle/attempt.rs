@@ -2,14 +2,16 @@
 
 use remuda_common::{
     base::{ids::AttemptId, time::Timestamp},
-    job::ending::Ending,
+    job::ending::{Ending, Exit},
+    protocol::agent::Release,
 };
 
 use crate::{
     invariant::Checked,
+    lifecycle::attempt_outcome::next_action,
     state::{
         State,
-        event::Event,
+        event::{Event, NextAction},
         job::{Attempt, Job, Stop},
     },
 };
@@ -30,6 +32,30 @@ pub(crate) fn end_time(
         (Some(started_at), Some((from, to))) => now.min(started_at + to.since(from)),
         _ => now,
     }
+}
+
+/// Frees the resources of an attempt that only saves its files. `since` is its start by its node's
+/// clock. If its command has failed, the rest of its gang stops now, and not after the save.
+pub(crate) fn release(
+    now: Timestamp,
+    job: &Job,
+    attempt: &Attempt,
+    since: Timestamp,
+    release: &Release,
+) -> Vec<Event> {
+    if attempt.released.is_some() {
+        return Vec::new();
+    }
+    let at = end_time(now, attempt, Some((since, release.at)));
+    let mut events = vec![Event::AttemptReleased { at, attempt: attempt.id }];
+    if matches!(release.exit, Exit::Finished { code: 1.., .. })
+        && let NextAction::StopTheRest(stop @ (Stop::Retry { .. } | Stop::End(_))) =
+            next_action(now, job, attempt, &release.exit)
+        && stop != Stop::SUCCESS
+    {
+        events.push(Event::StopRequested { job: job.id, task: None, stop });
+    }
+    events
 }
 
 /// When the attempt is to get the signal that Slurm's `--signal` asks for.

@@ -3,6 +3,7 @@
 pub(crate) mod after_restore;
 pub(crate) mod attempt;
 pub(crate) mod attempt_outcome;
+pub(crate) mod checkpoints;
 pub(crate) mod failed_starts;
 pub(crate) mod job;
 pub(crate) mod start_throttle;

@@ -83,6 +83,15 @@ impl State {
                 self.change_unit(*job, *task, |job| job.stop(*task, stop))?
             }
             Event::JobKilled { job } => self.change_job(*job, |job| job.is_killed = true)?,
+            Event::AttemptReleased { at, attempt } => {
+                self.change_attempt(*attempt, |job| job.release_resources(*at, *attempt))?
+            }
+            Event::CheckpointSaved { job, parts } => {
+                self.change_job(*job, |job| job.save_checkpoint(parts))?
+            }
+            Event::CheckpointBlocked { attempt, reason } => {
+                self.change_attempt(*attempt, |job| job.block_checkpoint(*attempt, reason))?
+            }
             Event::AttemptEnded { at, attempt, exit, log_bytes, saved, used, then } => {
                 let result = AttemptResult {
                     exit: exit.clone(),
@@ -245,6 +254,8 @@ impl State {
         then: &NextAction,
     ) -> Result<(), InconsistentEvent> {
         self.require_live(id)?;
+        let released = self.live_attempt(id).and_then(|(_, attempt)| attempt.released.as_ref());
+        let held_until = released.map_or(at, |released| released.at);
         let unit = match then {
             NextAction::StopTheRest(_) => None,
             _ => Some(id.task),
@@ -254,7 +265,7 @@ impl State {
             return Err(InconsistentEvent(format!("attempt {id}")));
         };
         learn_from(&mut self.records.predictor, job, &attempt, then, at);
-        let usage = UsageRecord::by_attempt(job, attempt, at);
+        let usage = UsageRecord::by_attempt(job, attempt, held_until);
         if !job.accepted.spec.opportunistic {
             let half_life = self.records.policy.half_life;
             let (of_class, of_users) = self

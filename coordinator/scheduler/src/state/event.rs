@@ -11,7 +11,7 @@ use remuda_common::{
     },
     job::{
         array::Array,
-        bundle::Saved,
+        bundle::{Bundle, Saved},
         ending::{Ending, Exit},
         network::Ports,
         resource_usage::ResourceUsage,
@@ -38,7 +38,7 @@ use crate::state::{
     reputation::{Reputation, Score},
 };
 
-/// The resources that one attempt holds. They stay the same for the whole attempt.
+/// The resources that one attempt holds. They stay the same for as long as its command runs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     /// The role's position in the job.
@@ -60,6 +60,18 @@ pub struct Grant {
 }
 
 impl Grant {
+    /// What is left of the grant while its attempt saves its files: only its place on the node.
+    pub(crate) fn released(&self) -> Self {
+        Self {
+            gpus: Vec::new(),
+            gpu_memory: Bytes(0),
+            cpus: Cpus(0),
+            memory: Bytes(0),
+            follows: None,
+            ..self.clone()
+        }
+    }
+
     pub fn gpu_amount(&self) -> Gpus {
         self.gpu_share.share(self.gpus.len() as u64, 1)
     }
@@ -187,6 +199,22 @@ pub enum Event {
     /// A job that is stopping loses the rest of its grace period.
     JobKilled {
         job: JobId,
+    },
+    /// The attempt's command has ended at this time, and its resources are free. The attempt lives
+    /// on until its files are saved.
+    AttemptReleased {
+        at: Timestamp,
+        attempt: AttemptId,
+    },
+    /// These checkpoints count from now on: that of one task, or those of a whole gang.
+    CheckpointSaved {
+        job: JobId,
+        parts: Vec<(AttemptId, Bundle)>,
+    },
+    /// A running attempt's checkpoint cannot be saved.
+    CheckpointBlocked {
+        attempt: AttemptId,
+        reason: String,
     },
     AttemptEnded {
         at: Timestamp,
@@ -321,10 +349,13 @@ impl Event {
             | Self::BackoffEnded { job, .. }
             | Self::TaskDuplicated { job, .. }
             | Self::RoomClaimed { job, .. }
+            | Self::CheckpointSaved { job, .. }
             | Self::ClaimDropped { job, .. } => Subject::Job(*job),
             Self::AttemptStarted { attempt, .. }
             | Self::AttemptEnded { attempt, .. }
             | Self::DuplicateDropped { attempt }
+            | Self::AttemptReleased { attempt, .. }
+            | Self::CheckpointBlocked { attempt, .. }
             | Self::AttemptWarned { attempt } => Subject::Job(attempt.job),
             Self::NodeDescribed { node, .. }
             | Self::NodeLiveness { node, .. }
@@ -374,6 +405,7 @@ impl Event {
             Self::AttemptStarted { attempt, .. }
             | Self::AttemptEnded { attempt, .. }
             | Self::DuplicateDropped { attempt }
+            | Self::AttemptReleased { attempt, .. }
             | Self::AttemptWarned { attempt } => Some((attempt.job, Some(attempt.task))),
             _ => None,
         }
@@ -420,6 +452,8 @@ impl Event {
                 | Self::TaskDuplicated { .. }
                 | Self::DuplicateDropped { .. }
                 | Self::AttemptWarned { .. }
+                | Self::CheckpointSaved { .. }
+                | Self::CheckpointBlocked { .. }
                 | Self::IdleWarning { .. }
                 | Self::JobImplicated { .. }
                 | Self::IncidentHandled { .. }

@@ -18,7 +18,7 @@ use remuda_common::{
         units::{Bytes, Seconds},
     },
     job::{
-        bundle::Saved,
+        bundle::{Bundle, Saved},
         ending::{Ending, Exit, FaultDomain},
         network::Ports,
         resource_usage::ResourceUsage,
@@ -92,14 +92,31 @@ pub struct Job {
     pub(crate) claims: Vec<Claim>,
     pub(crate) growth: Option<Box<Growth>>,
     pub(crate) live: LiveTotals,
+    /// When a job that names outputs was first placed. A requeue does not change this time.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub first_placed_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub results: JobResults,
+}
+
+/// What a job has in the store, besides what is in its attempts' own records.
+#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobResults {
+    /// By task, the last checkpoint that was saved while an attempt ran or for a whole gang.
+    pub checkpoints: BTreeMap<u32, (AttemptId, Bundle)>,
+    pub(crate) has_outputs: bool,
+    pub(crate) has_checkpoint: bool,
 }
 
 /// Sums over the attempts that hold resources. An array has too many to count at each event.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct LiveTotals {
     pub tasks: u32,
-    /// How many of the tasks have been asked to stop.
+    /// How many of the tasks have been asked to stop, or have released their resources.
     pub leaving: u32,
+    /// How many of the leaving tasks have released their resources.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub released: u32,
     pub granted: Resources,
 }
 
@@ -239,16 +256,34 @@ pub struct Attempt {
     pub(crate) gpu_faults: Vec<GpuFault>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) idle_warned_at: Option<Timestamp>,
+    /// Set while the attempt only saves its files. `grant` is empty meanwhile.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) released: Option<Box<Released>>,
+    /// Why the attempt's checkpoint is not being saved while it runs.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) checkpoint_problem: Option<String>,
+}
+
+/// The resources that an attempt has given back before its end.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Released {
+    pub at: Timestamp,
+    pub grant: Grant,
 }
 
 impl Attempt {
+    /// The resources that the attempt was given, even if it has released them.
+    pub(crate) fn original_grant(&self) -> &Grant {
+        self.released.as_ref().map_or(&self.grant, |released| &released.grant)
+    }
+
     pub fn unit(&self) -> Option<u32> {
         self.is_alone.then_some(self.id.task)
     }
 
-    /// Whether the attempt is live and has not been asked to stop.
+    /// Whether the attempt holds its resources, and has not been asked to stop.
     pub(crate) fn is_staying(&self) -> bool {
-        self.exit.is_none() && self.stop.is_none()
+        self.exit.is_none() && self.stop.is_none() && self.released.is_none()
     }
 
     pub(crate) fn began_at(&self) -> Timestamp {
@@ -292,6 +327,8 @@ impl Job {
             hardware_faults: BTreeMap::new(),
             claims: Vec::new(),
             live: LiveTotals::default(),
+            first_placed_at: None,
+            results: JobResults::default(),
         }
     }
 
@@ -404,7 +441,7 @@ impl Job {
         })
     }
 
-    /// The attempts that hold resources.
+    /// The attempts that have not ended.
     pub fn live_attempts(&self) -> impl Iterator<Item = &Attempt> + Clone {
         self.attempts().filter(|attempt| attempt.exit.is_none())
     }
@@ -416,6 +453,16 @@ impl Job {
             .range(tasks_of(unit))
             .chain(self.speculative_copies.range(tasks_of(unit)));
         tasks.map(|(_, attempt)| attempt.as_ref()).filter(|attempt| attempt.exit.is_none())
+    }
+
+    /// The attempts of the gang's latest placement, without the tasks that were added later.
+    pub fn gang(&self) -> impl Iterator<Item = &Attempt> + Clone {
+        self.attempts().filter(|attempt| !attempt.is_alone)
+    }
+
+    /// Whether the attempt was placed together with other tasks.
+    pub fn is_in_gang(&self, attempt: &Attempt) -> bool {
+        !attempt.is_alone && self.gang().nth(1).is_some()
     }
 
     pub(crate) fn claimed(&self) -> Resources {

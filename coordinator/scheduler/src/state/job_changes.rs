@@ -21,7 +21,7 @@ use remuda_common::{
 use crate::state::{
     array_progress::Growth,
     event::{Grant, NextAction},
-    job::{Attempt, Job, Stop, tasks_of},
+    job::{Attempt, Job, Released, Stop, tasks_of},
 };
 
 /// Hardware faults that lie further apart than this are bad luck, which any long and large job has.
@@ -38,7 +38,7 @@ pub(crate) struct AttemptResult {
 }
 
 impl Job {
-    fn attempt_mut(&mut self, id: AttemptId) -> Option<&mut Attempt> {
+    pub(super) fn attempt_mut(&mut self, id: AttemptId) -> Option<&mut Attempt> {
         let copies = self
             .attempts
             .get_mut(&id.task)
@@ -93,6 +93,8 @@ impl Job {
             used: None,
             gpu_faults: Vec::new(),
             idle_warned_at: None,
+            released: None,
+            checkpoint_problem: None,
         }
     }
 
@@ -104,6 +106,9 @@ impl Job {
         ports: &[Ports],
         preempt_exempt_until: Option<Timestamp>,
     ) {
+        if !self.accepted.spec.files.outputs.is_empty() {
+            self.first_placed_at.get_or_insert(at);
+        }
         if unit.is_none() {
             self.round += 1;
             if let Some(growth) = &mut self.growth {
@@ -136,7 +141,8 @@ impl Job {
     /// Marks the task's speculative copy as the one that does not count.
     pub(crate) fn supersede(&mut self, task: u32) {
         if let Some(copy) = self.speculative_copies.get_mut(&task) {
-            self.live.leaving += u32::from(copy.stop.replace(Stop::Superseded).is_none());
+            self.live.leaving += u32::from(copy.is_staying());
+            copy.stop = Some(Stop::Superseded);
         }
     }
 
@@ -239,7 +245,8 @@ impl Job {
             .chain(self.speculative_copies.range_mut(tasks_of(unit)));
         for (_, attempt) in tasks {
             if attempt.exit.is_none() && attempt.stop != Some(Stop::Superseded) {
-                self.live.leaving += u32::from(attempt.stop.replace(stop.clone()).is_none());
+                self.live.leaving += u32::from(attempt.is_staying());
+                attempt.stop = Some(stop.clone());
             }
         }
         self.preemptions += u32::from(matches!(stop, Stop::Preempt(_)));
@@ -247,6 +254,19 @@ impl Job {
             self.stopping = Some(stop.clone());
             self.claims.clear();
         }
+    }
+
+    /// Empties an attempt's grant, so that every part of the scheduler sees its resources as free.
+    pub(crate) fn release_resources(&mut self, at: Timestamp, id: AttemptId) {
+        let Some(attempt) = self.attempt_mut(id) else { return };
+        let was_staying = attempt.is_staying();
+        let empty = attempt.grant.released();
+        let grant = std::mem::replace(&mut attempt.grant, empty);
+        let resources = grant.resources();
+        attempt.released = Some(Box::new(Released { at, grant }));
+        self.live.leaving += u32::from(was_staying);
+        self.live.released += 1;
+        self.live.granted -= resources;
     }
 
     /// Makes the copy that counts the task's latest attempt, and the other its speculative copy.
@@ -268,8 +288,17 @@ impl Job {
         then: &NextAction,
     ) -> Option<Attempt> {
         self.rank_copies(id, *then != NextAction::Withdrawn);
+        let saved = self.take_in_results(id, saved);
         let attempt = self.attempt_mut(id)?;
-        let was_leaving = attempt.stop.is_some();
+        let was_leaving = !attempt.is_staying();
+        let held = attempt.grant.resources();
+        // The record of an attempt that has ended says what it ran on.
+        let released = attempt.released.take();
+        let was_released = released.is_some();
+        if let Some(released) = released {
+            attempt.grant = released.grant;
+        }
+        attempt.checkpoint_problem = None;
         attempt.exit = Some(exit);
         attempt.log_bytes = log_bytes;
         attempt.saved = saved;
@@ -284,7 +313,8 @@ impl Job {
         let attempt = attempt.clone();
         self.live.tasks -= 1;
         self.live.leaving -= u32::from(was_leaving);
-        self.live.granted -= attempt.grant.resources();
+        self.live.released -= u32::from(was_released);
+        self.live.granted -= held;
         self.on_task_ended(at, &attempt);
         self.on_failed_start(at, &attempt);
         match then {

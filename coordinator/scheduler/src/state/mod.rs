@@ -15,6 +15,7 @@ pub(crate) mod learning;
 pub(crate) mod node;
 mod peers;
 pub(crate) mod reputation;
+mod results;
 mod salvage;
 pub(crate) mod serde_compact;
 pub(crate) mod unfit_nodes;
@@ -139,7 +140,7 @@ impl State {
         self.records.nodes.values().any(|node| node.inventory.hostname == hostname)
     }
 
-    /// An attempt that holds resources, with its job.
+    /// An attempt that has not ended, with its job.
     pub fn live_attempt(&self, id: AttemptId) -> Option<(&Job, &Attempt)> {
         let job = self.job(id.job)?;
         Some((job, job.attempts_of(Some(id.task)).find(|attempt| attempt.id == id)?))

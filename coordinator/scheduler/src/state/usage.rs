@@ -40,8 +40,8 @@ impl UsageRecord {
                 class: Some(job.class()),
             },
             from: attempt.placed_at,
-            until,
-            charge: spec.booking.is_none().then(|| attempt.grant.resources()),
+            until: attempt.released.as_ref().map_or(until, |released| released.at),
+            charge: spec.booking.is_none().then(|| attempt.original_grant().resources()),
             attempt: Some(attempt),
         }
     }

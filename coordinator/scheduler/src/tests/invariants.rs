@@ -54,6 +54,8 @@ fn check_job(job: &Job) {
         (job.live.granted, job.live.tasks as usize, job.live.leaving as usize),
         (granted, job.live_attempts().count(), leaving)
     );
+    let released = job.live_attempts().filter(|attempt| attempt.released.is_some()).count();
+    assert_eq!(job.live.released as usize, released);
     let limit = job.accepted.spec.array.as_ref().and_then(|array| array.limit);
     assert!(limit.is_none_or(|limit| job.live.tasks <= limit), "an array is over its limit");
     for (position, role) in job.accepted.spec.roles.iter().enumerate().filter(|(position, _)| {

@@ -24,7 +24,7 @@ pub(crate) fn assignments(
 }
 
 fn assignment(throttle: &StartThrottle, job: &Job, attempt: &Attempt) -> Assignment {
-    let grant = &attempt.grant;
+    let grant = attempt.original_grant();
     let spec = &job.accepted.spec;
     let shares_a_gpu = grant.gpu_memory.0 > 0 && grant.gpu_share < Gpus::whole(1);
     Assignment {

@@ -17,7 +17,8 @@ use crate::state::job::{Attempt, Job, Stop};
 impl Attempt {
     fn notes(&self) -> Vec<String> {
         let of_gpus = self.gpu_faults.iter().map(|symptom| format!("on its GPU: {symptom}"));
-        of_gpus.chain(self.saved.iter().flat_map(|saved| saved.notes.clone())).collect()
+        let of_files = self.saved.iter().flat_map(|saved| saved.notes.clone());
+        of_gpus.chain(self.checkpoint_problem.clone()).chain(of_files).collect()
     }
 }
 
@@ -70,6 +71,8 @@ impl Job {
             submitted_at: self.submitted_at,
             started_at: self.first_stage_started_at.or(self.started_at),
             finished_at: self.finish.as_ref().map(|finish| finish.at),
+            has_outputs: self.results.has_outputs,
+            has_checkpoint: self.results.has_checkpoint,
         }
     }
 

@@ -30,13 +30,18 @@ pub(crate) async fn inheritance(
         services.references.find(&job.user.name, only_job).await.map_err(ApiError::outage)
     };
     let mut upstream = UpstreamArtifacts::default();
+    if id.number > 1 {
+        let placed_at = find(&services, id.job, |job, _| job.first_placed_at).await?;
+        upstream.job_age = placed_at.map(|at| services.clock.now().since(at));
+    }
 
     for input in &spec.files.inputs {
         let Source::Job(source) = input.source else { continue };
         let other = accepted_job(&services, source).await?;
         let references = references_of(Some(source)).await?;
         let tasks = outputs::of_job(&references, source, &other.spec, BTreeMap::new())?;
-        if tasks.is_empty() {
+        require_stored(source, &tasks)?;
+        if tasks.iter().all(|task| task.bundle.is_none()) {
             return Err(UserError::new(format!("job {source} has left no outputs")).into());
         }
         add_outputs(&mut upstream, &input.to, tasks)?;
@@ -54,6 +59,7 @@ pub(crate) async fn inheritance(
         let references = references_of(Some(id.job)).await?;
         let mut tasks = outputs::of_job(&references, id.job, spec, BTreeMap::new())?;
         tasks.retain(|task| !current.contains(&&task.role));
+        require_stored(id.job, &tasks)?;
         add_outputs(&mut upstream, &InnerPath::default(), tasks)?;
     }
     if matches!(spec.files.checkpoint, Some(Checkpoint::Relative(_))) {
@@ -67,6 +73,17 @@ pub(crate) async fn inheritance(
         }
     }
     Ok(Json(upstream))
+}
+
+/// A task must not run on a part of another job's outputs, as if that were all.
+fn require_stored(job: JobId, tasks: &[TaskOutputs]) -> Result<(), UserError> {
+    let Some(TaskOutputs { role, index, .. }) = tasks.iter().find(|task| task.has_unstored_outputs)
+    else {
+        return Ok(());
+    };
+    Err(UserError::new(format!(
+        "the outputs of {role}.{index} of job {job} are not in the store; `remuda show {job}` says why"
+    )))
 }
 
 /// `tasks` are in order of precedence. They are added in reverse, because the agent lets each

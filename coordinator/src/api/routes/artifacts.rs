@@ -10,7 +10,7 @@ use axum::{
         FromRequestParts, Path, Query, State,
         rejection::{PathRejection, QueryRejection},
     },
-    http::{StatusCode, request::Parts},
+    http::{Method, StatusCode, request::Parts},
 };
 use bytes::Bytes;
 use remuda_common::{
@@ -23,7 +23,7 @@ use remuda_common::{
 };
 use tokio::{sync::Semaphore, time::timeout};
 
-use super::jobs::{JobPath, find, require_own};
+use super::jobs::{JobPath, find, require_own, results::KeptCaller};
 use crate::{
     api::{
         ApiError, Services, Shared,
@@ -50,13 +50,35 @@ impl FromRequestParts<Arc<Services>> for ChunkOwner {
         services: &Arc<Services>,
     ) -> Result<Self, ApiError> {
         if bearer(&parts.headers).and_then(|token| services.vault.attempt_of(token)).is_some() {
-            let AttemptCaller { attempt, job } =
-                AttemptCaller::from_request_parts(parts, services).await?;
-            return Ok(Self(job.user.name.clone(), Pin::Attempt(attempt.id)));
+            return Self::of_attempt(parts, services).await;
         }
         let caller = Caller::from_request_parts(parts, services).await?;
         let Query(ChunkQuery { user, upload }) = Query::from_request_parts(parts, services).await?;
         Ok(Self(caller.target_user(services, user, "use their files")?, Pin::Upload(upload)))
+    }
+}
+
+impl ChunkOwner {
+    async fn of_attempt(parts: &mut Parts, services: &Arc<Services>) -> Result<Self, ApiError> {
+        let Query(ChunkQuery { upload, .. }) = Query::from_request_parts(parts, services).await?;
+        let refusal = match AttemptCaller::from_request_parts(parts, services).await {
+            Ok(AttemptCaller { attempt, job }) => {
+                // Each save of a running attempt is an upload of its own. Otherwise the attempt
+                // would hold on to the chunks of all its saves until it ended.
+                let pin =
+                    if upload.is_some() { Pin::Upload(upload) } else { Pin::Attempt(attempt.id) };
+                return Ok(Self(job.user.name.clone(), pin));
+            }
+            Err(refusal) => refusal,
+        };
+        // An attempt that has ended may only send the results that its node has kept.
+        if upload.is_some() && parts.method != Method::GET {
+            let kept = KeptCaller::from_request_parts(parts, services).await?;
+            if kept.may_store() {
+                return Ok(Self(kept.user, Pin::Upload(upload)));
+            }
+        }
+        Err(refusal)
     }
 }
 
@@ -186,19 +208,20 @@ pub(crate) async fn delete_files(
 ) -> Result<StatusCode, ApiError> {
     let job = id?.0;
     let user = require_own(&services, &caller, job, "delete this job's files").await?;
-    let ended_at =
-        find(&services, job, |job, _| job.finish.as_ref().map(|finish| finish.at)).await?;
-    let ended_at = ended_at.ok_or_else(|| {
-        UserError::new(format!("job {job} has not ended yet")).code(ErrorCode::Conflict)
-    })?;
+    if find(&services, job, |job, _| job.finish.is_none()).await? {
+        let error = UserError::new(format!("job {job} has not ended yet"));
+        return Err(error.code(ErrorCode::Conflict).into());
+    }
     let references = services.references.find(&user, Some(job)).await.map_err(ApiError::outage)?;
     if let Some(other) = references.sources.get(&job) {
         return Err(UserError::new(format!("job {other} still needs the files of job {job}"))
             .code(ErrorCode::Conflict)
             .into());
     }
-    if references.kept_until(job).is_some() && !references.is_gone(job) {
-        services.leader.delete_files(job, ended_at + services.config.store.retention).await?;
+    // Even after the files have expired, a node may have kept results, and learns from this to drop them.
+    if references.kept_until(job).is_some() {
+        let until = services.clock.now() + services.config.store.retention;
+        services.leader.delete_files(job, until).await?;
         services.store.wants_sweep.notify_one();
     }
     Ok(StatusCode::NO_CONTENT)

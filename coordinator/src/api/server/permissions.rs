@@ -168,6 +168,9 @@ const RULES: &[Rule] = &[
     rule("GET", "/agent/relay", Machine, Reads, "speak for a local user"),
     rule("GET", "/agent/bus", ViewerOrMachine, Reads, "see nats-server's settings"),
     rule("GET", "/agent/inheritance", Attempt, Reads, "fetch an attempt's inputs"),
+    rule("POST", "/agent/checkpoint", Attempt, Reads, "report a checkpoint"),
+    rule("GET", "/agent/kept-results", Attempt, Reads, "ask about results that a node has kept"),
+    rule("POST", "/agent/kept-results", Attempt, Reads, "report results that a node has kept"),
     rule("POST", "/agent/trace", Attempt, Reads, "add to a trace"),
     rule("GET", "/agent/session", CalledBackAgent, Streams, "answer a session"),
 ];

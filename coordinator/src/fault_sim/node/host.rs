@@ -134,7 +134,8 @@ impl AttemptHost for SimulatedHost {
     async fn on_ended(&self, _: &mut Ended) {}
 
     async fn upload(&self, _: &mut Ended, _: OnProgress<'_>) {
-        self.spend(1..200).await;
+        // The longer uploads release the attempt's resources before they end.
+        self.spend(1..500).await;
     }
 
     async fn run_epilog(&self, _: &mut Ended) {}

@@ -1,6 +1,6 @@
 //! The store: its three backends (JetStream, a directory and S3), and its limits.
 
-mod stand_in_s3;
+pub mod stand_in_s3;
 
 use std::fs;
 
@@ -122,11 +122,10 @@ fn a_quota_or_a_full_store_refuses_files_loses_none_and_stops_no_other_job() {
     assert_has!(alice.run("--input two", "true").fails_with(2), "over their quota of 4 MiB");
     assert_has!(bob.run("--input one", "true").fails_with(2), "the store is full");
 
-    let printed = alice.run("--outputs out", "head -c 3000000 /dev/urandom > out").fails_with(125);
-    assert_has!(
-        printed,
-        "its outputs could not be stored: alice's files would be over their quota"
-    );
+    let outcome = alice.run("--outputs out", "head -c 3000000 /dev/urandom > out");
+    let printed = outcome.stderr.clone();
+    outcome.ok();
+    assert_has!(printed, "its outputs are not stored: alice's files would be over their quota");
     let kept = cluster.agent_state("a").join("unsaved/2-0");
     assert_has!(printed, kept.display());
     until("the node has set them aside", || {
@@ -139,7 +138,8 @@ fn a_quota_or_a_full_store_refuses_files_loses_none_and_stops_no_other_job() {
     assert_has!(alice.show("3")["tasks"][0]["notes"], "over the limit of 1 MiB");
     assert_eq!(alice.run("", "echo goes on").ok(), "goes on\n");
 
-    alice.call(&["files", "delete", "1"]).ok();
+    // The node would otherwise fill the room with the outputs of job 2.
+    alice.call(&["files", "delete", "2", "1"]).ok();
     alice.run("--input two", "true").ok();
 }
 

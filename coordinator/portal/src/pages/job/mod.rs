@@ -114,6 +114,7 @@ fn output_row(job: JobId, outputs: &TaskOutputs) -> Vec<Markup> {
         outputs.folder.clone().unwrap_or_else(|| format!("{}.{}", outputs.role, outputs.index));
     let link = html! {
         @if outputs.bundle.is_some() { a href={ "/jobs/" (job) "/outputs/" (outputs.task) } download { "Download" } }
+        @if let Some(checkpoint) = outputs.checkpoint { small { code { "remuda fetch " (job) " --checkpoint" } " brings its checkpoint (" (checkpoint.size) ")" } }
         @for note in &outputs.notes { small { (note) } }
     };
     row![name, or_dash(outputs.bundle.map(|bundle| bundle.size)), link]
@@ -224,7 +225,11 @@ async fn show(visitor: &Visitor, id: JobId, headers: &HeaderMap) -> ApiResult<Pa
             empty_state("No task has so high an index", advice)
         }
     };
-    let has_outputs = own_spec.is_some_and(|spec| !spec.files.outputs.is_empty());
+    let has_outputs = own_spec.is_some_and(|spec| {
+        let has_stored_files = job.summary.has_outputs || job.summary.has_checkpoint;
+        let has_notes = job.tasks.iter().any(|task| !task.notes.is_empty());
+        !spec.files.outputs.is_empty() || has_stored_files || (has_notes && !spec.files.is_empty())
+    });
     let outputs = if has_outputs {
         outputs_card(visitor, id).await
     } else {

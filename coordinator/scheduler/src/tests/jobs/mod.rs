@@ -6,6 +6,7 @@ mod failed_starts;
 mod lifecycle;
 mod prediction;
 mod roles;
+mod saving;
 mod scaling;
 mod slurm;
 mod speculation;

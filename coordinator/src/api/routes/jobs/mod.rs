@@ -10,6 +10,7 @@ pub(crate) mod explain;
 pub(crate) mod logs;
 mod lookup;
 pub(crate) mod outputs;
+pub(crate) mod results;
 pub(crate) mod sessions;
 pub(crate) mod submission;
 pub(crate) mod updates;

@@ -1,6 +1,9 @@
 //! The outputs that a job's tasks have left.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use anyhow::Context;
 use axum::{
@@ -11,10 +14,7 @@ use axum::{
 use futures_util::{StreamExt, stream};
 use remuda_common::{
     base::{error::UserError, ids::JobId},
-    job::{
-        bundle::{Bundle, TaskOutputs},
-        spec::JobSpec,
-    },
+    job::{bundle::TaskOutputs, spec::JobSpec},
 };
 use remuda_scheduler::Stop;
 
@@ -22,7 +22,7 @@ use super::{JobPath, accepted_job, ended_attempts, require_own};
 use crate::{
     api::{ApiError, Shared, server::access::Caller},
     artifacts::references::References,
-    history::artifact_records::BundleKind,
+    history::artifact_records::{BundleKind, Reference},
 };
 
 /// The outputs of a job's tasks, in order of precedence. Where tasks have left the same path, the
@@ -38,29 +38,40 @@ pub(crate) fn of_job(
             "the files of job {job} have been deleted, or have expired"
         )));
     }
-    let outputs =
-        references.wanted(BundleKind::Outputs).filter(|reference| reference.from.job == job);
-    let mut bundles: BTreeMap<u32, Option<Bundle>> =
-        notes.keys().map(|task| (*task, None)).collect();
-    bundles.extend(outputs.map(|reference| (reference.from.task, Some(reference.bundle))));
+    let latest = |kind| -> BTreeMap<u32, &Reference> {
+        let of_job = references.wanted(kind).filter(|reference| reference.from.job == job);
+        of_job.map(|reference| (reference.from.task, reference)).collect()
+    };
+    let mut outputs = latest(BundleKind::Outputs);
+    let mut checkpoints = latest(BundleKind::Checkpoint);
+    checkpoints.retain(|_, reference| !reference.bundle.is_empty());
+    // What an earlier attempt has stored must not pass for the outputs that are still on a node.
+    let mut unstored = references.unstored_outputs(job);
+    unstored.retain(|task, attempt| outputs.get(task).is_none_or(|stored| stored.from < *attempt));
+    outputs.retain(|task, _| !unstored.contains_key(task));
+    let mut listed: BTreeSet<u32> = outputs.keys().chain(checkpoints.keys()).copied().collect();
+    listed.extend(notes.keys().chain(unstored.keys()));
+
     let stages: Vec<_> = (0..=spec.last_stage()).map(|stage| spec.roles_of_stage(stage)).collect();
     let mut tasks = Vec::new();
-    for (task, bundle) in bundles {
+    for task in listed {
         let position = (0..spec.roles.len()).rfind(|role| spec.first_task_of(*role) <= task);
         let Some(position) = position else { continue };
         let role = &spec.roles[position];
         let index = task - spec.first_task_of(position);
         let last_stage = stages.iter().rposition(|roles| roles.contains(&position));
         let is_lead = spec.lead.as_ref() == Some(&role.name);
-        let outputs = TaskOutputs {
+        let of_task = TaskOutputs {
             task,
             role: role.name.clone(),
             index,
             folder: spec.array.is_some().then(|| index.to_string()),
-            bundle,
+            bundle: outputs.get(&task).map(|reference| reference.bundle),
+            checkpoint: checkpoints.get(&task).map(|reference| reference.bundle),
+            has_unstored_outputs: unstored.contains_key(&task),
             notes: notes.remove(&task).unwrap_or_default(),
         };
-        tasks.push((Reverse((last_stage, is_lead, !role.auxiliary)), outputs));
+        tasks.push((Reverse((last_stage, is_lead, !role.auxiliary)), of_task));
     }
     tasks.sort_by_key(|(rank, _)| *rank);
     Ok(tasks.into_iter().map(|(_, outputs)| outputs).collect())

@@ -99,7 +99,7 @@ async fn is_cluster_machine(services: &Services, hostname: String) -> Result<boo
     Ok(is_node.await?)
 }
 
-/// Checks that each job whose outputs this job takes is the same user's, and declares outputs.
+/// Checks that each job whose outputs this job takes is the same user's, and collects outputs.
 async fn require_source_jobs(services: &Services, accepted: &Accepted) -> Result<(), ApiError> {
     for source in accepted.spec.files.source_jobs() {
         let other = accepted_job(services, source).await?;
@@ -107,7 +107,7 @@ async fn require_source_jobs(services: &Services, accepted: &Accepted) -> Result
             let message = format!("job {source} is {}'s, and so are its outputs", other.user.name);
             return Err(UserError::new(message).code(ErrorCode::Forbidden).into());
         }
-        if other.spec.files.outputs.is_empty() {
+        if !other.spec.files.collects_outputs(&other.spec.roles) {
             let error = UserError::new(format!("job {source} declares no outputs to take"));
             return Err(error.hint("give that job `--outputs PATH`").into());
         }

@@ -11,7 +11,7 @@ use remuda_common::{
     job::{
         directories::{self, AllowList},
         environment::{self, Environment},
-        files::{Checkpoint, Git, WORKSPACE},
+        files::{Checkpoint, Git, InnerPath, WORKSPACE},
         process::ProcessSettings,
         spec::{Accepted, Identity, JobSpec, RoleSpec},
     },
@@ -141,12 +141,23 @@ fn collect_script_output(spec: &mut JobSpec, notes: &mut Vec<String>) {
             "it starts in an empty {WORKSPACE}; `--upload .` would send this directory"
         ));
     }
+    let names_outputs = !spec.files.outputs.is_empty();
     for output in
         batch.output_patterns().filter_map(|pattern| start.join(pattern).to_str()?.parse().ok())
     {
-        if !spec.files.outputs.contains(&output) {
-            notes.push(format!("it runs in {WORKSPACE}, so `remuda fetch` brings {output} back"));
+        if spec.files.outputs.contains(&output) {
+            continue;
+        }
+        notes.push(format!("it runs in {WORKSPACE}, so `remuda fetch` brings {output} back"));
+        // Naming these files must not stop the collection of everything else that the script writes.
+        if spec.files.outputs.iter().any(InnerPath::is_top) {
+            continue;
+        }
+        if names_outputs {
             spec.files.outputs.push(output);
+        } else if spec.files.is_empty() {
+            // A job with no files at all would have no workspace.
+            spec.files.outputs.push(InnerPath::default());
         }
     }
 }

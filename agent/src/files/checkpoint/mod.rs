@@ -1,0 +1,88 @@
+//! A checkpoint that the store carries. Only a complete one is saved.
+//!
+//! - This file reads the checkpoint's directory.
+//! - `completeness` has the rules that say whether a state of the directory is complete.
+//! - `writers` finds files that are open for writing.
+//! - `watcher` saves the checkpoint while its attempt runs.
+
+pub(super) mod completeness;
+pub(super) mod watcher;
+mod writers;
+
+use std::{cell::RefCell, collections::BTreeSet, os::unix::ffi::OsStrExt, path::Path, slice};
+
+use remuda_bundles::{Error, Listing};
+use remuda_common::{
+    base::units::Bytes,
+    job::files::{InnerPath, WORKSPACE},
+};
+use serde::{Deserialize, Serialize};
+
+use self::completeness::{Burst, WrittenFile};
+use super::{
+    PeerCheckpointFiles,
+    snapshot::{Snapshot, Status, node_time},
+};
+
+/// A task's own entries in its checkpoint directory, apart from logs.
+#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct CheckpointState {
+    pub files: Snapshot,
+    directories: Snapshot,
+}
+
+/// One look at a checkpoint directory.
+pub(super) struct Scan {
+    pub listing: Listing,
+    pub state: CheckpointState,
+    /// The inodes of the files in `state`.
+    inodes: BTreeSet<u64>,
+    /// The latest writes, if the job has paused since.
+    burst: Option<Burst>,
+}
+
+/// Training frameworks keep logs beside their checkpoints, which are always open and always grow. A log
+/// is saved as far as it has been written, and has no say in whether the checkpoint is complete.
+fn is_log(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_bytes();
+    name.ends_with(b".log") || name.starts_with(b"events.out.tfevents.")
+}
+
+/// Lists the task's own entries: not those that it was given, or that other tasks of its gang have
+/// saved. This blocks, and must run as the user in the workspace.
+pub(super) fn scan(
+    directory: &InnerPath,
+    max_size: Bytes,
+    given: &Snapshot,
+    peer_files: &PeerCheckpointFiles,
+) -> Result<Scan, Error> {
+    let state = RefCell::new(CheckpointState::default());
+    let files = RefCell::new(Vec::new());
+    let is_own = |path: &Path, stamp| {
+        let is_the_directory = path == directory.path() && Option::is_none(&stamp);
+        if is_the_directory || peer_files.get(path) == Some(&stamp) {
+            return false;
+        }
+        let Some(status) = Status::of(path) else { return true };
+        if given.contains(path, &status) {
+            return false;
+        }
+        if status.is_directory {
+            state.borrow_mut().directories.insert(path, &status);
+        } else if !is_log(path) {
+            state.borrow_mut().files.insert(path, &status);
+            let Status { size, changed, inode, .. } = status;
+            files.borrow_mut().push(WrittenFile { path: path.to_owned(), size, changed, inode });
+        }
+        true
+    };
+    let patterns = slice::from_ref(directory);
+    let listing = Listing::of_results(patterns, WORKSPACE.as_ref(), &[], max_size, None, is_own)?;
+    let files = files.into_inner();
+    Ok(Scan {
+        listing,
+        state: state.into_inner(),
+        inodes: files.iter().map(|file| file.inode).collect(),
+        burst: Burst::before_pause(&files, node_time()),
+    })
+}

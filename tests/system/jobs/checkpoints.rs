@@ -1,0 +1,137 @@
+//! Checkpoints that the store carries: when they are saved, and which saves count.
+
+use remuda_harness::{Cli, Cluster, Setup, assert_has, docker, until};
+
+use crate::{SMALL, cluster, cluster_with, gate};
+
+fn cluster_with_short_timeouts(gpus: &[u32]) -> Cluster {
+    cluster_with(Setup {
+        coordinator_limits: "suspect_after = '4s'\nlost_after = '6s'",
+        ..Setup::with_gpus(gpus)
+    })
+}
+
+fn until_checkpoint_is_saved(user: &Cli) {
+    until("the running job's checkpoint is in the store", || {
+        user.json(&["files"])["jobs"][0]["checkpoints_bytes"].as_u64() > Some(0)
+    });
+}
+
+/// Takes away the node of a job's first task, which never comes back.
+fn lose_first_node(cluster: &mut Cluster, job: &str) {
+    let node = cluster.alice.show(job)["tasks"][0]["node"].as_str().unwrap().to_owned();
+    cluster.kill_agent(&node);
+    for container in cluster.sandbox.containers() {
+        let format = r#"{{index .Config.Labels "remuda.node"}}"#;
+        if docker(&["inspect", "--format", format, &container]).trim() == node {
+            docker(&["kill", &container]);
+        }
+    }
+}
+
+#[test]
+fn a_job_whose_node_is_lost_for_good_resumes_from_its_last_complete_checkpoint() {
+    let mut cluster = cluster_with_short_timeouts(&[0, 0]);
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    let go = gate(cluster.shared("go").to_str().unwrap());
+    let script = format!(
+        "[ $REMUDA_ATTEMPT = 1 ] || exec cat ck/state
+         exec 4> ck/train.log; echo step 5 > ck/state; {go}
+         exec 3> ck/state; printf ste >&3; echo writing; sleep 600"
+    );
+    let job = alice.submit(&format!("{SMALL} --checkpoint ck"), &script);
+    until_checkpoint_is_saved(&alice);
+    cluster.open_gate("go");
+    alice.until_log(&job, "writing");
+    // This is longer than a checkpoint must rest, and than the pause between two saves.
+    std::thread::sleep(std::time::Duration::from_secs(24));
+
+    lose_first_node(&mut cluster, &job);
+    alice.call(&["wait", &job]).ok();
+    assert_has!(alice.call(&["logs", &job]).stdout, "step 5\n");
+}
+
+#[test]
+fn a_gang_resumes_from_a_checkpoint_at_which_all_its_tasks_were_at_one_step() {
+    let mut cluster = cluster_with_short_timeouts(&[1, 1, 1]);
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    let go = gate(cluster.shared("go").to_str().unwrap());
+    // The second task writes its part of step 2 when it is stopped, and the first never does.
+    let script = format!(
+        "[ $REMUDA_ATTEMPT = 1 ] || exec echo resumed $(cat ck/*)
+         trap 'echo 2 > ck/$NODE_RANK; exit 0' TERM; echo 1 > ck/$NODE_RANK; {go}"
+    );
+    let job = alice.submit(&format!("{SMALL} --nodes 2 --gpus 1 --checkpoint ck"), &script);
+    until_checkpoint_is_saved(&alice);
+    lose_first_node(&mut cluster, &job);
+    alice.call(&["wait", &job]).ok();
+    let log = alice.call(&["logs", &job]).stdout;
+    assert_eq!(log.matches("resumed 1 1\n").count(), 2, "{log}");
+}
+
+#[test]
+fn a_checkpoint_that_is_rewritten_every_second_is_saved_and_older_saves_take_no_room() {
+    let cluster = cluster(&[0]);
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    let script = "while :; do head -c 100000 /dev/urandom > new; mv new ck/state; sleep 1; done";
+    let job = alice.submit("--checkpoint ck", script);
+    until_checkpoint_is_saved(&alice);
+    let fetch = |directory: &str| {
+        alice.call(&["fetch", &job, directory, "--checkpoint"]).ok();
+        std::fs::read(alice.directory.join(directory).join("ck/state")).unwrap()
+    };
+    let first = fetch("first");
+    assert_eq!(first.len(), 100_000);
+    let mut tries = 0;
+    until("a later checkpoint is saved", || {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        tries += 1;
+        fetch(&format!("later-{tries}")) != first
+    });
+    until("only one is left", || alice.json(&["files"])["used_bytes"].as_u64() < Some(150_000));
+}
+
+#[test]
+fn a_kill_in_the_middle_of_a_write_does_not_replace_a_good_checkpoint() {
+    let cluster = cluster(&[0]);
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    let script = "case $REMUDA_ATTEMPT in
+        1) echo whole > ck/a; echo whole > ck/b; exit 1;;
+        2) printf ha > ck/a; kill -KILL $$;;
+        *) cat ck/a ck/b;;
+        esac";
+    let outcome = alice.run("--checkpoint ck --retries 2 --retry-delay 0s", script);
+    assert_eq!(outcome.stdout, "whole\nwhole\n");
+    assert_has!(outcome.stderr, "may have been writing its checkpoint");
+
+    // A stop signal kills this one while it has the file open.
+    let script =
+        "[ -e ck/a ] && exec cat ck/a; exec 3> ck/a; echo half >&3; echo writing; sleep 600";
+    let job = alice.submit("--checkpoint ck", script);
+    alice.until_log(&job, "writing");
+    alice.call(&["cancel", &job]).ok();
+    alice.call(&["wait", &job]);
+    let again = alice.call(&["retry", &job]).ok();
+    alice.until_log(again.trim(), "writing");
+}
+
+#[test]
+fn the_last_checkpoint_of_a_success_can_be_fetched() {
+    let cluster = cluster(&[0]);
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    let outcome = alice.run("--checkpoint ck", "echo final > ck/state");
+    alice.call(&["fetch", "1", "all"]).ok();
+    assert_eq!(alice.read("all/ck/state"), "final\n");
+    assert_has!(outcome.stderr, "`remuda fetch 1` brings its last checkpoint");
+
+    alice.run("--checkpoint ck --outputs model", "echo final > ck/state; touch model").ok();
+    assert_has!(alice.call(&["show", "2"]).ok(), "`remuda fetch 2 --checkpoint`");
+    assert_has!(alice.call(&["fetch", "2", "outputs"]).stderr, "fetched 1 file");
+    alice.call(&["fetch", "2", "last", "--checkpoint"]).ok();
+    assert_eq!(alice.read("last/ck/state"), "final\n");
+
+    // Running a success again starts from the beginning.
+    alice.run("--checkpoint ck", "ls ck; touch ck/done").ok();
+    alice.call(&["retry", "3"]).ok();
+    assert_eq!(alice.call(&["attach", "4"]).ok(), "");
+}
