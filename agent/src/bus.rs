@@ -182,6 +182,15 @@ impl Bus {
         }
     }
 
+    /// Waits until everything that has been sent is written to the connection.
+    pub async fn flush(&self) {
+        if self.is_connected()
+            && let Err(error) = self.client.flush().await
+        {
+            tracing::debug!("cannot flush the connection to NATS: {error}");
+        }
+    }
+
     /// Publishes on this node's subject in a family.
     pub async fn publish(&self, family: subjects::PerNode, message: &impl Serialize) {
         match serde_json::to_vec(message) {

@@ -145,6 +145,9 @@ pub struct Limits {
     pub reserve_memory: Option<Bytes>,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub log_size: Bytes,
+    /// How much of one attempt's log the node holds until the coordinator has stored it.
+    #[serde(deserialize_with = "typed::<_, Bytes, _>")]
+    pub log_buffer: Bytes,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub cache_size: Bytes,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
@@ -170,7 +173,8 @@ impl Default for Limits {
             least_free_for_pulls: Bytes::gib(1),
             reserve_cpus: None,
             reserve_memory: None,
-            log_size: Bytes::mib(64),
+            log_size: Bytes::gib(8),
+            log_buffer: Bytes::mib(256),
             cache_size: Bytes::gib(20),
             least_free_disk: Bytes::mib(64),
             heartbeat_every: Seconds(5),
@@ -301,6 +305,9 @@ impl Config {
         }
         if limits.log_size < Bytes::kib(8) {
             return Err(UserError::new("limits.log_size must be at least 8K"));
+        }
+        if limits.log_buffer < Bytes::mib(1) {
+            return Err(UserError::new("limits.log_buffer must be at least 1M"));
         }
         Ok(())
     }

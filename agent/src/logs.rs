@@ -1,8 +1,9 @@
-//! Answers the coordinator's requests for logs, and keeps each log until the coordinator has stored it.
+//! Answers the coordinator's requests for logs, and deletes what the coordinator has stored.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     io,
+    ops::Bound,
     os::fd::{AsFd, AsRawFd, RawFd},
     path::Path,
     sync::{Arc, Mutex},
@@ -14,37 +15,60 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use remuda_client::{files::if_present, lock};
 use remuda_common::{
     base::ids::AttemptId,
-    protocol::agent::{LOG_WAIT, LogRequest, LogStatus},
+    protocol::agent::{LOG_WAIT, LogRead, LogRequest, LogStatus, MAX_LOG_REPLY},
 };
-use remuda_wire::{frame::Frame, reader::LogReader};
-use tokio::{io::unix::AsyncFd, sync::watch, time::timeout};
+use remuda_wire::{
+    frame::{Frame, without_times},
+    reader::LogReader,
+};
+use tokio::{
+    io::unix::AsyncFd,
+    sync::{Semaphore, watch},
+    time::timeout,
+};
 
 use crate::{base::off_thread, bus::Bus, state_dir::StateDir};
 
-const MAX_ANSWER_BYTES: usize = 256 * 1024;
-const MAX_CONCURRENT_REQUESTS: usize = 1024;
+/// Answers of this size go out a few at a time, so that a heartbeat never queues behind many.
+const LARGE_ANSWER_BYTES: usize = 16 * 1024;
+const LARGE_ANSWERS_AT_ONCE: usize = 2;
+const MAX_CONCURRENT_REQUESTS: usize = 4096;
 const MAX_LOGS_PER_REPORT: usize = 64;
 
 /// The finished logs, whose containers are gone, that wait for the coordinator to store them.
 #[derive(Default)]
-pub struct KeptLogs(Mutex<BTreeSet<AttemptId>>);
+pub struct KeptLogs {
+    attempts: Mutex<BTreeSet<AttemptId>>,
+    /// The last attempt of the previous report, if that report could not list them all.
+    reported_up_to: Mutex<Option<AttemptId>>,
+}
 
 impl KeptLogs {
     pub fn keep(&self, attempt: AttemptId) {
-        lock(&self.0).insert(attempt);
+        lock(&self.attempts).insert(attempt);
     }
 
     pub fn contains(&self, attempt: AttemptId) -> bool {
-        lock(&self.0).contains(&attempt)
+        lock(&self.attempts).contains(&attempt)
     }
 
-    /// The kept logs, up to as many as one report can list.
+    /// The kept logs, up to as many as one report can list. Reports take them in turns, so that logs
+    /// which wait for a slow reader keep no other log from being stored.
     pub fn to_report(&self) -> Vec<AttemptId> {
-        lock(&self.0).iter().take(MAX_LOGS_PER_REPORT).copied().collect()
+        let attempts = lock(&self.attempts);
+        let mut reported_up_to = lock(&self.reported_up_to);
+        let from = match *reported_up_to {
+            Some(last) if attempts.len() > MAX_LOGS_PER_REPORT => Bound::Excluded(last),
+            _ => Bound::Unbounded,
+        };
+        let later = attempts.range((from, Bound::Unbounded));
+        let listed: Vec<_> = later.take(MAX_LOGS_PER_REPORT).copied().collect();
+        *reported_up_to = listed.last().copied().filter(|last| Some(last) != attempts.last());
+        listed
     }
 
     fn forget(&self, attempt: AttemptId) {
-        lock(&self.0).remove(&attempt);
+        lock(&self.attempts).remove(&attempt);
     }
 }
 
@@ -75,8 +99,9 @@ pub struct LogServer {
     changes: AsyncFd<Changes>,
     /// Dropping a sender wakes the requests that wait for a change in its directory.
     waiting: Mutex<HashMap<WatchDescriptor, watch::Sender<()>>>,
-    /// The readers of earlier requests, which know where in its log each one stopped.
-    readers: Mutex<BTreeMap<AttemptId, LogReader>>,
+    /// The readers of earlier requests, which know their way around their logs.
+    readers: Mutex<BTreeMap<AttemptId, Arc<Mutex<LogReader>>>>,
+    large_answers: Semaphore,
 }
 
 impl LogServer {
@@ -92,6 +117,7 @@ impl LogServer {
             changes,
             waiting: Mutex::default(),
             readers: Mutex::default(),
+            large_answers: Semaphore::new(LARGE_ANSWERS_AT_ONCE),
         })
     }
 
@@ -104,7 +130,7 @@ impl LogServer {
         }
     }
 
-    /// The watch is one-shot, so a job that nobody follows costs the agent nothing, however much it writes.
+    /// The watch is one-shot, so a job costs the agent one event for each request, however much it writes.
     fn next_change(&self, directory: &Path) -> io::Result<watch::Receiver<()>> {
         let mut waiting = lock(&self.waiting);
         let flags = AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_ONESHOT;
@@ -126,19 +152,30 @@ impl LogServer {
             status: LogStatus::Failed,
             body: error.to_string().into(),
         });
-        self.bus.reply(request, [&[answer.status as u8], answer.body.as_slice()].concat()).await;
+        let payload = [&[answer.status as u8], answer.body.as_slice()].concat();
+        if payload.len() < LARGE_ANSWER_BYTES {
+            return self.bus.reply(request, payload).await;
+        }
+        let _turn = self.large_answers.acquire().await;
+        self.bus.reply(request, payload).await;
+        self.bus.flush().await;
     }
 
     async fn answer(&self, request: &[u8]) -> io::Result<Answer> {
         match serde_json::from_slice(request)? {
-            LogRequest::Read { attempt, offset, wait: false } => self.read(attempt, offset).await,
-            LogRequest::Read { attempt, offset, wait: true } => self.follow(attempt, offset).await,
+            LogRequest::Read(read) if read.wait => self.follow(read).await,
+            LogRequest::Read(read) => self.read(read).await,
             LogRequest::Measure { attempt } => {
-                let directory = self.state_dir.attempt(attempt);
-                let end = off_thread(move || directory.log_bytes()).await?;
+                let end = self.with_reader(attempt, LogReader::end).await?;
                 let mut body = Vec::new();
-                Frame::end_mark(end.0).encode(&mut body);
+                Frame::end_mark(end.unwrap_or(0)).encode(&mut body);
                 Ok(Answer { status: LogStatus::CaughtUp, body })
+            }
+            LogRequest::Trim { attempt, offset, is_followed } => {
+                self.with_reader(attempt, move |reader| reader.trim(offset)).await?;
+                let directory = self.state_dir.attempt(attempt);
+                off_thread(move || directory.set_followed(is_followed)).await?;
+                Ok(Answer { status: LogStatus::CaughtUp, body: Vec::new() })
             }
             LogRequest::Release { attempt } => {
                 if self.kept.contains(attempt) {
@@ -154,38 +191,69 @@ impl LogServer {
     }
 
     /// Reads from an offset, and waits a while if there is nothing there yet.
-    async fn follow(&self, attempt: AttemptId, offset: u64) -> io::Result<Answer> {
+    async fn follow(&self, read: LogRead) -> io::Result<Answer> {
         // Watch first and read second, or a write between the two would wake nobody.
-        let change = if_present(self.next_change(&self.state_dir.attempt(attempt).log()))?;
-        let answer = self.read(attempt, offset).await?;
+        let change = if_present(self.next_change(&self.state_dir.attempt(read.attempt).log()))?;
+        let answer = self.read(read).await?;
         if answer.body.is_empty()
             && let Some(mut change) = change
-            && timeout(LOG_WAIT.duration(), change.changed()).await.is_ok()
+            && timeout(read.max_wait.unwrap_or(LOG_WAIT).duration(), change.changed()).await.is_ok()
         {
-            return self.read(attempt, offset).await;
+            return self.read(read).await;
         }
         Ok(answer)
     }
 
-    async fn read(&self, attempt: AttemptId, offset: u64) -> io::Result<Answer> {
-        let max_bytes = MAX_ANSWER_BYTES.min(self.bus.max_message_bytes() / 2);
-        let directory = self.state_dir.attempt(attempt);
-        let earlier_reader = lock(&self.readers).remove(&attempt);
-        let read = off_thread(move || {
-            let reader = match earlier_reader {
-                Some(reader) => Some(reader),
-                None => directory.log_reader()?,
-            };
-            let Some(mut reader) = reader else { return Ok(None) };
-            let piece = if_present(reader.read(offset, max_bytes))?;
-            io::Result::Ok(piece.map(|piece| (reader, piece)))
-        });
-        let Some((reader, (body, has_more))) = read.await? else { return Ok(Answer::ABSENT) };
-        // Only the reader of a log that has content is kept, because an empty log is never released.
-        if offset > 0 || !body.is_empty() {
-            lock(&self.readers).insert(attempt, reader);
+    async fn read(&self, read: LogRead) -> io::Result<Answer> {
+        let own_limit = MAX_LOG_REPLY.min(self.bus.max_message_bytes() / 2);
+        let max_bytes = read.max_bytes.map_or(own_limit, |wanted| wanted.min(own_limit));
+        let piece =
+            self.with_reader(read.attempt, move |reader| reader.read(read.offset, max_bytes));
+        let Some((frames, has_more)) = piece.await? else { return Ok(Answer::ABSENT) };
+        // An empty log is never released, so its reader would stay for ever.
+        if read.offset == 0 && frames.is_empty() {
+            lock(&self.readers).remove(&read.attempt);
         }
         let status = if has_more { LogStatus::More } else { LogStatus::CaughtUp };
-        Ok(Answer { status, body })
+        Ok(Answer { status, body: if read.with_times { frames } else { without_times(&frames) } })
+    }
+
+    /// Runs `work` on a blocking thread. Returns `None` if the node does not have the log.
+    async fn with_reader<T: Send + 'static>(
+        &self,
+        attempt: AttemptId,
+        work: impl FnOnce(&mut LogReader) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<Option<T>> {
+        let known = lock(&self.readers).get(&attempt).cloned();
+        let reader = match known {
+            Some(reader) => reader,
+            None => {
+                let directory = self.state_dir.attempt(attempt);
+                let Some(reader) = off_thread(move || directory.log_reader()).await? else {
+                    return Ok(None);
+                };
+                let reader = Arc::new(Mutex::new(reader));
+                lock(&self.readers).insert(attempt, reader.clone());
+                reader
+            }
+        };
+        let result = if_present(off_thread(move || work(&mut lock(&reader))).await)?;
+        if result.is_none() {
+            lock(&self.readers).remove(&attempt);
+        }
+        Ok(result)
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn reports_list_every_kept_log_in_turn() {
+    let kept = KeptLogs::default();
+    for job in 1..=100 {
+        kept.keep(format!("{job}-0-1").parse().unwrap());
+    }
+    let jobs = || kept.to_report().iter().map(|attempt| attempt.job.0).collect::<Vec<_>>();
+    for expected in [1..=64, 65..=100, 1..=64] {
+        assert_eq!(jobs(), Vec::from_iter(expected));
     }
 }

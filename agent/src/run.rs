@@ -193,7 +193,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
             gpu_backend: gpu_backend.clone(),
             probes: probes.clone(),
             transfers: transfers.clone(),
-            log_limit: limits.log_size,
+            log_limit: limits.log_buffer,
         },
         handover: HandoverWatch {
             usage: usage.subscribe(),
@@ -295,6 +295,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         steps: Arc::new(steps),
         incidents: incidents.clone(),
         kept_logs,
+        log_limit: limits.log_size,
         inventory: status_task.inventory.subscribe(),
         published,
     };

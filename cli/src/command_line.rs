@@ -77,6 +77,9 @@ pub enum Command {
         /// Print only this task (such as `worker.0`), this role, or this index of an array. If several tasks are printed, each line starts with its task
         #[arg(long)]
         task: Option<String>,
+        /// Start each line with the time at which the task wrote it
+        #[arg(long)]
+        timestamps: bool,
     },
     /// Cancel jobs. Their tasks get SIGTERM, then SIGKILL after the grace period
     Cancel {

@@ -45,7 +45,9 @@ use crate::{
         completions,
         interactive::{self, attach, exec, ssh},
         jobs::{
-            fetch, files, follow, predict, secrets, show, submit,
+            fetch, files, follow,
+            log_copy::LogOptions,
+            predict, secrets, show, submit,
             update::{self, Action},
             why,
         },
@@ -127,8 +129,9 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::Show { id, from, format } => show::show(&client()?, id, from, format).await,
         Command::Why { id, format } => why::run(&client()?, id, format).await,
         Command::Trace { id, format } => show::trace(&client()?, id, format).await,
-        Command::Logs { id, follow, task } => {
-            follow::logs(&client()?, id, task.as_deref(), follow).await
+        Command::Logs { id, follow, task, timestamps } => {
+            let options = LogOptions { task: task.as_deref(), timestamps, is_attached: false };
+            follow::logs(&client()?, id, options, follow).await
         }
         Command::Cancel { jobs, kill } => jobs.apply(&client()?, Action::Cancel { kill }).await,
         Command::Hold(jobs) => jobs.apply(&client()?, Action::Hold).await,

@@ -22,16 +22,18 @@ compile_error!(
 );
 
 use std::{
-    ffi::{c_int, c_short, c_ulong},
+    ffi::{CString, c_char, c_int, c_short, c_ulong},
     fs::{self, File},
     io,
     os::{
         fd::AsRawFd,
         unix::{
+            ffi::OsStrExt,
             fs::OpenOptionsExt,
             process::{CommandExt, ExitStatusExt},
         },
     },
+    path::Path,
     process::{Command, ExitStatus},
     ptr,
 };
@@ -81,7 +83,20 @@ struct Poll {
     found: c_short,
 }
 
+/// `struct statvfs` on 64-bit Linux.
+#[repr(C)]
+#[derive(Default)]
+struct FileSystemInfo {
+    block_size: u64,
+    fragment_size: u64,
+    fragments: u64,
+    free_fragments: u64,
+    available_fragments: u64,
+    rest: [u64; 11],
+}
+
 unsafe extern "C" {
+    fn statvfs(path: *const c_char, info: *mut FileSystemInfo) -> c_int;
     fn ioctl(descriptor: c_int, request: c_ulong, ...) -> c_int;
     fn poll(all: *mut Poll, count: c_ulong, milliseconds: c_int) -> c_int;
     safe fn unlockpt(descriptor: c_int) -> c_int;
@@ -98,6 +113,23 @@ unsafe extern "C" {
 fn set_signal_mask(set: &SignalSet) {
     // SAFETY: the set is as large as the C library's, and the old mask is not asked for.
     unsafe { sigprocmask(SIG_SETMASK, set, ptr::null_mut()) };
+}
+
+/// The size of a file system, and how much of it a user may still fill, in bytes.
+pub struct DiskSpace {
+    pub size: u64,
+    pub free: u64,
+}
+
+pub fn disk_space(path: &Path) -> io::Result<DiskSpace> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let mut info = FileSystemInfo::default();
+    // SAFETY: the path ends with a NUL, and `info` is at least as large as the C library's structure.
+    checked(unsafe { statvfs(path.as_ptr(), &mut info) })?;
+    Ok(DiskSpace {
+        size: info.fragments.saturating_mul(info.fragment_size),
+        free: info.available_fragments.saturating_mul(info.fragment_size),
+    })
 }
 
 /// Raises the soft limit on open files. Docker 29 sets it to 1,024, which data loaders soon use up.

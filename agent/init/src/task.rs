@@ -8,7 +8,11 @@ use std::{
     io::{self, Read},
     os::unix::{ffi::OsStrExt, net::UnixListener},
     path::Path,
-    sync::{Arc, Mutex, mpsc},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -18,6 +22,7 @@ use remuda_wire::{
     frame::{self, Stream},
     session::{Exec, Size},
     setup::{HOLD, Input, Mode, RUN, SECRETS, SLURM_DIRECTORY, SOCKET, Setup},
+    writer::Fill,
 };
 
 use crate::{
@@ -32,6 +37,9 @@ use crate::{
     system::{self, SIGKILL},
     threads::{in_background, lock},
 };
+
+/// How often a task whose log has no room tries to write again.
+const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Runs the task to its end, and returns the code that the container should exit with.
 pub fn run(setup: &Setup) -> i32 {
@@ -185,16 +193,18 @@ fn supervise_and_copy_output(
     let pipes = main.as_mut().map(|main| std::mem::take(&mut main.outputs)).unwrap_or_default();
     // Nothing is sent on this channel. It closes when the last copying thread drops its sender.
     let (copying, copiers) = mpsc::channel::<Infallible>();
+    let has_ended = &AtomicBool::new(false);
     thread::scope(|scope| {
         for (stream, pipe) in pipes {
             let copying = copying.clone();
             scope.spawn(move || {
-                copy_output(pipe, stream, output, console);
+                copy_output(pipe, stream, output, console, has_ended);
                 drop(copying);
             });
         }
         drop(copying);
         let outcome = supervise(main.as_ref(), setup, children);
+        has_ended.store(true, Ordering::Relaxed);
         // The pipes usually close at once, unless a background process still holds them.
         let Err(_closed_or_timed_out) = copiers.recv_timeout(DRAIN_TIMEOUT);
         system::broadcast(SIGKILL);
@@ -202,13 +212,25 @@ fn supervise_and_copy_output(
     })
 }
 
-fn copy_output(mut pipe: File, stream: Stream, output: &Mutex<Output>, console: Option<&Console>) {
+/// Copies a pipe to its end. While the log has no room, the pipe fills, and the command waits.
+fn copy_output(
+    mut pipe: File,
+    stream: Stream,
+    output: &Mutex<Output>,
+    console: Option<&Console>,
+    has_command_ended: &AtomicBool,
+) {
+    // A task whose command has ended must not keep its GPUs while it waits for room.
+    let fill =
+        || if has_command_ended.load(Ordering::Relaxed) { Fill::PastLimit } else { Fill::ToLimit };
     let mut buffer = vec![0; frame::MAX_LENGTH];
     loop {
         match pipe.read(&mut buffer) {
             Ok(0) => return,
             Ok(length) => {
-                lock(output).write(stream, &buffer[..length]);
+                while !lock(output).try_write(stream, &buffer[..length], fill()) {
+                    thread::sleep(ROOM_POLL_INTERVAL);
+                }
                 if let Some(console) = console {
                     console.show(&buffer[..length]);
                 }

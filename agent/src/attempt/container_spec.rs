@@ -181,7 +181,7 @@ impl ContainerPlan<'_> {
                 InitMode::Slurm { .. } => Mode::Slurm,
             },
             log: text(&private_path("log")),
-            log_limit: self.config.limits.log_size.0,
+            log_limit: self.config.limits.log_buffer.0,
             stop_signal: signal_number(launch.signal)?,
             grace: launch.grace.0,
             limits: limits(&launch.process, &self.config.limits_not_inherited),

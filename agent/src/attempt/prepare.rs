@@ -61,6 +61,10 @@ impl Preparer {
             self.gpu_backend.check_image(&image, &launch.role.env, &self.probes.latest())?;
         }
         self.create_directory(directory.clone(), &launch).await?;
+        if launch.is_followed {
+            let directory = directory.clone();
+            off_thread(move || directory.set_followed(true)).await?;
+        }
         let peer_files =
             files::stage(&self.transfers, directory, &launch, &trace, on_progress).await?;
         Ok(Prepared { launch, image, peer_files, trace })

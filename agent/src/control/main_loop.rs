@@ -13,7 +13,7 @@ use remuda_common::{
     VERSION,
     base::{
         ids::{AttemptId, ClusterId, JobId, NodeName},
-        units::Seconds,
+        units::{Bytes, Seconds},
     },
     node::inventory::Inventory,
     protocol::{
@@ -75,6 +75,7 @@ pub struct MainLoop {
     pub steps: Arc<AttemptSteps>,
     pub incidents: IncidentLog,
     pub kept_logs: Arc<KeptLogs>,
+    pub log_limit: Bytes,
     pub inventory: watch::Receiver<Option<Inventory>>,
     pub published: Published,
 }
@@ -313,6 +314,7 @@ impl MainLoop {
             attempts: reconciler.report(),
             incidents: self.incidents.subscribe().borrow().to_report(),
             logs: self.kept_logs.to_report(),
+            log_limit: Some(self.log_limit),
             protocol: self.protocol,
             strays: reconciler.is_informed().then(|| strays.collect()),
         }

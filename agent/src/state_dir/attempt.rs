@@ -16,7 +16,7 @@ use remuda_common::{
 use remuda_wire::{
     frame::Frames,
     reader::LogReader,
-    setup::{HOLD, SECRETS},
+    setup::{FOLLOWED, HOLD, SECRETS},
     writer,
 };
 
@@ -162,6 +162,17 @@ impl AttemptDirectory {
 
     pub fn gpu_memory_excess(&self) -> io::Result<Option<Bytes>> {
         Ok(read_number(&self.root.join("excess"))?.map(Bytes))
+    }
+
+    /// Tells the init whether `remuda run` reads the log. Does nothing once the attempt is cleared.
+    pub fn set_followed(&self, is_followed: bool) -> io::Result<()> {
+        let path = self.scratch("run").join(FOLLOWED);
+        let changed =
+            if is_followed { File::create_new(path).map(drop) } else { fs::remove_file(path) };
+        match changed {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            other => if_present(other).map(drop),
+        }
     }
 
     /// Returns `None` if the attempt has no log.

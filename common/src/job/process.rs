@@ -33,6 +33,10 @@ pub struct ProcessSettings {
     /// If set, the first task's standard input comes through a session, as `remuda run` sends it.
     #[schema(value_type = Option<String>)]
     pub stdin: Option<InputKind>,
+    /// If true, the submitter reads the job's logs with `attached=true`, as `remuda run` does. The
+    /// job then waits for a reader that falls far behind, so that the reader misses nothing.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub attached: bool,
 }
 
 impl ProcessSettings {

@@ -2,27 +2,33 @@
 //! so the type, number, size and content of the files are all untrusted.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File},
     io::{self, BufReader, Read, Seek, SeekFrom},
     path::{Path, PathBuf},
 };
 
 use crate::{
-    frame::{self, Frame, Header},
-    writer::{HEAD_SEGMENTS, SEGMENTS, segment_path, segment_size},
+    frame::{self, Frame, Frames},
+    writer::{SEGMENTS, max_segment_length, segment_path},
 };
 
 /// The limit on the entries that are read from a directory which the job can fill.
 const MAX_FILES: usize = 1024;
+/// The limit on the segments that are read: the writer's, and those that the agent adds afterwards.
+const MAX_SEGMENTS: usize = 2 * SEGMENTS;
+/// The last segments stay on the node even when they are stored. They serve a reader whose
+/// connection has broken, and a cluster that is restored from an earlier backup.
+const SEGMENTS_NOT_TRIMMED: usize = 3;
+/// The distance between two bookmarks in a segment.
+const BOOKMARK_SPACING: u64 = 64 * 1024;
 
 /// A function that opens a file for reading without following a link or blocking on a pipe.
 pub type Open = fn(&Path) -> io::Result<File>;
 
-/// The place of the last frame that was looked up, so that following a log does not scan its
-/// segment from the start each time.
+/// The place of a frame in its segment, so that a read does not scan the segment from its start.
 #[derive(Clone, Copy)]
 struct Bookmark {
-    segment: u64,
     position: u64,
     offset: u64,
 }
@@ -30,9 +36,10 @@ struct Bookmark {
 /// Reads one log, which may still be growing.
 pub struct LogReader {
     directory: PathBuf,
-    segment_size: u64,
+    max_segment_length: u64,
     open: Open,
-    bookmark: Option<Bookmark>,
+    /// The bookmarks of each segment, in order.
+    bookmarks: BTreeMap<u64, Vec<Bookmark>>,
 }
 
 /// The names of the first `MAX_FILES` entries of a directory.
@@ -43,7 +50,8 @@ pub(crate) fn file_names(directory: &Path) -> io::Result<Vec<String>> {
 
 impl LogReader {
     pub fn new(directory: PathBuf, limit: u64, open: Open) -> Self {
-        Self { directory, segment_size: segment_size(limit), open, bookmark: None }
+        let max_segment_length = max_segment_length(limit);
+        Self { directory, max_segment_length, open, bookmarks: BTreeMap::new() }
     }
 
     /// Returns encoded frames from `offset` on, and whether more frames follow. The frames take at
@@ -56,8 +64,7 @@ impl LogReader {
         for &segment in &segments[first..] {
             let stopped = self.scan(segment, offset, |frame| {
                 let Some(frame) = frame.from_offset(next) else { return true };
-                let fits =
-                    out.is_empty() || out.len() + frame::HEADER + frame.bytes.len() <= max_bytes;
+                let fits = out.is_empty() || out.len() + frame.encoded_length() <= max_bytes;
                 if fits {
                     frame.encode(&mut out);
                     next = frame.end();
@@ -75,23 +82,40 @@ impl LogReader {
     pub fn end(&mut self) -> io::Result<u64> {
         let Some(&last) = self.segments()?.last() else { return Ok(0) };
         let mut end = last;
-        self.scan(last, last, |frame| {
+        self.scan(last, u64::MAX, |frame| {
             end = end.max(frame.end());
             true
         })?;
         Ok(end)
     }
 
-    /// The first offset of each segment, in order. It lists no more segments than a writer keeps.
-    fn segments(&self) -> io::Result<Vec<u64>> {
+    /// Deletes the older segments that end at or before `offset`, which makes room for the writer.
+    pub fn trim(&mut self, offset: u64) -> io::Result<()> {
+        let segments = self.segments()?;
+        let older = segments.len().saturating_sub(SEGMENTS_NOT_TRIMMED);
+        for pair in segments.windows(2).take(older).take_while(|pair| pair[1] <= offset) {
+            let path = segment_path(&self.directory, pair[0]);
+            // The writer may have dropped the segment, and the job may have put anything in its place.
+            if let Err(error) = fs::remove_file(&path)
+                && fs::symlink_metadata(&path).is_ok_and(|metadata| metadata.is_file())
+            {
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// The first offset of each segment, in order.
+    fn segments(&mut self) -> io::Result<Vec<u64>> {
         let names = file_names(&self.directory)?;
         let mut starts: Vec<u64> =
             names.iter().filter_map(|name| name.strip_suffix(".log")?.parse().ok()).collect();
         starts.sort_unstable();
         starts.dedup();
-        if starts.len() > SEGMENTS {
-            starts.drain(HEAD_SEGMENTS..starts.len() - (SEGMENTS - HEAD_SEGMENTS));
+        if starts.len() > MAX_SEGMENTS {
+            starts.drain(MAX_SEGMENTS / 2..starts.len() - MAX_SEGMENTS / 2);
         }
+        self.bookmarks.retain(|segment, _| starts.contains(segment));
         Ok(starts)
     }
 
@@ -112,31 +136,38 @@ impl LogReader {
             // The segment has been dropped since the listing, or is not a regular file.
             _ => return Ok(false),
         };
-        let usable = |bookmark: &Bookmark| bookmark.segment == segment && bookmark.offset <= offset;
-        let mut position = self.bookmark.filter(usable).map_or(0, |bookmark| bookmark.position);
+        let bookmarks = self.bookmarks.entry(segment).or_default();
+        let bookmark = bookmarks.iter().rfind(|bookmark| bookmark.offset <= offset);
+        let mut position = bookmark.map_or(0, |bookmark| bookmark.position);
         file.seek(SeekFrom::Start(position))?;
-        let mut file = BufReader::new(file.take(self.segment_size.saturating_sub(position)));
-        let mut header = [0; frame::HEADER];
-        let mut bytes = Vec::new();
-        while read_whole(&mut file, &mut header)? {
-            let Some(Header { stream, offset: start, length }) = frame::parse_header(&header)
-            else {
-                break;
-            };
-            bytes.resize(length, 0);
-            if !read_whole(&mut file, &mut bytes)? {
-                break;
+        let mut file = BufReader::new(file.take(self.max_segment_length.saturating_sub(position)));
+        let mut encoded = Vec::new();
+        while let Some(frame) = read_frame(&mut file, &mut encoded)? {
+            if position >= bookmarks.last().map_or(0, |last| last.position) + BOOKMARK_SPACING {
+                bookmarks.push(Bookmark { position, offset: frame.offset });
             }
-            if start <= offset {
-                self.bookmark = Some(Bookmark { segment, position, offset: start });
-            }
-            if !visit(Frame { stream, offset: start, bytes: &bytes }) {
+            if !visit(frame) {
                 return Ok(true);
             }
-            position += (frame::HEADER + length) as u64;
+            position += frame.encoded_length() as u64;
         }
         Ok(false)
     }
+}
+
+/// Reads the next frame into `encoded`. Returns `None` if no whole and valid frame follows.
+fn read_frame<'a>(file: &mut impl Read, encoded: &'a mut Vec<u8>) -> io::Result<Option<Frame<'a>>> {
+    let mut header = [0; frame::HEADER];
+    if !read_whole(file, &mut header)? {
+        return Ok(None);
+    }
+    let Some(length) = frame::encoded_length(&header) else { return Ok(None) };
+    encoded.resize(length, 0);
+    encoded[..frame::HEADER].copy_from_slice(&header);
+    if !read_whole(file, &mut encoded[frame::HEADER..])? {
+        return Ok(None);
+    }
+    Ok(Frames(encoded).next())
 }
 
 /// Fills the buffer. Returns false if the file ends first, as it does while a frame is being written.

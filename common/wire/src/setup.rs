@@ -9,6 +9,8 @@ pub const SOCKET: &str = "socket";
 pub const SECRETS: &str = "secrets";
 /// A file in [`RUN`]. While it exists, the init does not start the command.
 pub const HOLD: &str = "hold";
+/// A file in [`RUN`]. While it exists, `remuda run` reads the log, so the init drops none of it.
+pub const FOLLOWED: &str = "followed";
 /// With this as its only argument, the init exits with 0. That proves that a container can start.
 pub const CHECK: &str = "--check";
 /// The directory in which the init also appears under the names in [`SLURM_COMMANDS`].
@@ -93,7 +95,7 @@ pub struct Setup {
     pub mode: Mode,
     /// The directory for the log and the exit marker.
     pub log: String,
-    /// The limit on the log's size, in bytes.
+    /// The limit on the part of the log that is on the node, in bytes.
     pub log_limit: u64,
     pub stop_signal: i32,
     /// The seconds from the stop signal to SIGKILL.

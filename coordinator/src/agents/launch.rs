@@ -21,6 +21,7 @@ use crate::{
     config::Config,
     ha::Endpoints,
     leader::Cluster,
+    logs::followers,
 };
 
 /// Answers agents' requests to launch. An attempt's spec and secrets are fetched apart from the
@@ -83,6 +84,8 @@ impl LaunchBuilder {
         if attempt.id.task != spec.input_task() {
             process.stdin = None;
         }
+        // An older agent would refuse this key, so it travels as `is_followed`.
+        process.attached = false;
         let class = state.policy().classes.get(&job.class());
         Ok(Launch {
             user: accepted.user.clone(),
@@ -91,6 +94,7 @@ impl LaunchBuilder {
             replicas: replicas(job, attempt),
             inherited_env,
             process,
+            is_followed: followers::is_followed(accepted),
             time_limit: spec.time_limit,
             cpus: grant.cpus,
             memory: grant.memory,

@@ -17,11 +17,10 @@ use remuda_common::{
 use serde::de::DeserializeOwned;
 use serde_json::value::to_raw_value;
 
-use super::launch::LaunchBuilder;
+use super::{launch::LaunchBuilder, log_shipping::LogShipper};
 use crate::{
     error::RunError,
     leader::Handle,
-    logs::store::LogStore,
     nats::connection::{Bus, Publisher},
     util::unavailable::Unavailable,
 };
@@ -67,7 +66,7 @@ impl Subscriptions {
     pub async fn run(
         mut self,
         leader: Handle,
-        logs: Arc<LogStore>,
+        logs: Arc<LogShipper>,
         launch_builder: Arc<LaunchBuilder>,
         epoch: u64,
     ) -> Result<(), RunError> {
@@ -118,13 +117,13 @@ async fn on_heartbeat(leader: &Handle, message: &Message) -> Result<(), Unavaila
 
 async fn on_report(
     leader: &Handle,
-    logs: &Arc<LogStore>,
+    logs: &Arc<LogShipper>,
     message: &Message,
 ) -> Result<(), Unavailable> {
     if let Some((node, report)) = decode::<Report>(subjects::REPORT, message)
         && report.protocol.is_compatible_with(ProtocolVersion::CURRENT)
     {
-        logs.collect(&node, &report.logs);
+        logs.on_report(&node, &report);
         leader.on_report(node, report).await?;
     }
     Ok(())

@@ -37,7 +37,7 @@ const RECORD_KEY: &str = "all";
 const LATE_KEY: &str = "late";
 const MAX_LATE_RECORDS: usize = 256;
 const MAX_PENDING_ENTRIES: usize = 4096;
-const RECORDS_PER_TRANSACTION: u64 = 64;
+const RECORDS_PER_TRANSACTION: usize = 64;
 
 pub(crate) const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS audit (
@@ -200,15 +200,12 @@ async fn index_stream(history: &History, stream: &Stream, refused: bool) -> anyh
         Ok(index.query_row(query, [refused], |row| row.get::<_, i64>(0))?.unsigned_abs())
     });
     let first_new = first.max(indexed.await? + 1);
-    for from in (first_new..=last).step_by(RECORDS_PER_TRANSACTION as usize) {
-        let sequences = from..=last.min(from + RECORDS_PER_TRANSACTION - 1);
-        let records: Vec<_> = stream.read_keyed(sequences.clone()).try_collect().await?;
+    let mut batches = stream.read_stored(first_new..=last).try_chunks(RECORDS_PER_TRANSACTION);
+    while let Some(records) = batches.try_next().await.map_err(|error| error.1)? {
         let added = history.with_index(move |index| {
             let transaction = index.transaction()?;
-            for (sequence, record) in sequences.zip(records) {
-                if let Some((key, sealed)) = record {
-                    add_to_index(&transaction, refused, sequence, &key, &sealed)?;
-                }
+            for record in records {
+                add_to_index(&transaction, refused, record.sequence, &record.key, &record.payload)?;
             }
             Ok(transaction.commit()?)
         });

@@ -1,57 +1,61 @@
-//! Fetches logs from nodes, and keeps finished ones in a stream that drops its oldest when full.
-
-use std::{
-    collections::BTreeSet,
-    sync::{Arc, Mutex},
-};
+//! The two places that a log can be in: its node, and the stream.
 
 use anyhow::{Context, anyhow, bail};
 use bytes::Bytes;
-use remuda_client::lock;
 use remuda_common::{
     base::{
-        ids::{AttemptId, NodeName},
+        ids::{AttemptId, NodeName, UserName},
         units,
     },
     protocol::{
-        agent::{LOG_WAIT, LogRequest, LogStatus},
+        agent::{LOG_WAIT, LogRead, LogRequest, LogStatus},
         subjects,
     },
 };
-use remuda_wire::frame::Frames;
+use tokio::task::spawn_blocking;
 
-use crate::{
-    journal::envelope::{seal, unseal},
-    nats::{
-        connection::Bus,
-        stream::{Stream, WhenFull},
-    },
+use super::{
+    followers::Followers,
+    piece::{self, Piece, Span, StoredPiece},
+};
+use crate::nats::{
+    connection::Bus,
+    fair_stream::{Account, FairStream, Key, OldMessage},
+    stream::{Stream, WhenFull},
 };
 
-/// The number of nodes whose logs are collected at once. Other nodes go on offering theirs.
-const NODES_AT_ONCE: usize = 8;
+/// One piece takes at most this fraction of the store, so that eviction goes in small steps.
+const MIN_PIECES_IN_STORE: u64 = 64;
+
+/// Names one attempt's log. The node is a part of the name, so that no other node can write that log.
+#[derive(Debug, Clone)]
+pub(crate) struct LogId {
+    pub user: UserName,
+    pub node: NodeName,
+    pub attempt: AttemptId,
+}
+
+impl LogId {
+    fn account(&self) -> Account {
+        Account::new(self.user.as_str(), self.node.as_str())
+    }
+}
 
 /// The logs of attempts, on their nodes and in the stream.
 pub(crate) struct LogStore {
-    stream: Stream,
-    /// The nodes whose logs are being collected.
-    collecting: Mutex<BTreeSet<NodeName>>,
-}
-
-/// The offset in the log after the last of these frames.
-pub(crate) fn end_of(frames: &[u8]) -> Option<u64> {
-    Frames(frames).last().map(|frame| frame.end())
-}
-
-/// The key of an attempt's records. It names the node, so that no other node can write that log.
-fn key(attempt: AttemptId, node: &NodeName) -> String {
-    format!("{attempt}.{node}")
+    shared: FairStream,
+    limit: units::Bytes,
+    pub followers: Followers,
 }
 
 impl LogStore {
     pub async fn open(bus: &Bus, limit: units::Bytes) -> anyhow::Result<Self> {
         let stream = Stream::open(bus, "logs", limit, WhenFull::DropOldest).await?;
-        Ok(Self { stream, collecting: Mutex::default() })
+        Ok(Self { shared: FairStream::new(stream), limit, followers: Followers::default() })
+    }
+
+    pub fn stream(&self) -> &Stream {
+        &self.shared.stream
     }
 
     /// Sends a request to a node's agent. Returns the status, and the frames that came with it.
@@ -60,11 +64,15 @@ impl LogStore {
         node: &NodeName,
         request: LogRequest,
     ) -> anyhow::Result<(LogStatus, Bytes)> {
-        let bus = &self.stream.bus;
+        let bus = &self.stream().bus;
         bus.require_connection()?;
+        let wait = match request {
+            LogRequest::Read(LogRead { max_wait: Some(wait), .. }) => wait,
+            _ => LOG_WAIT,
+        };
         let request = async_nats::Request::new()
             .payload(serde_json::to_vec(&request)?.into())
-            .timeout(Some(LOG_WAIT.duration() * 3 / 2));
+            .timeout(Some(wait.duration() + LOG_WAIT.duration() / 2));
         let answer = bus.client.send_request(subjects::LOG.of(node), request).await;
         let answer =
             answer.map_err(|_| anyhow!("the log is on {node}, which is not answering"))?.payload;
@@ -76,69 +84,51 @@ impl LogStore {
         }
     }
 
-    /// The next stored frames past `offset`. `cursor` starts at 0, and saves searching again.
-    pub async fn read(
-        &self,
-        attempt: AttemptId,
-        node: &NodeName,
-        offset: u64,
-        cursor: &mut u64,
-    ) -> anyhow::Result<Option<Bytes>> {
-        let key = key(attempt, node);
-        loop {
-            let from = *cursor + 1;
-            let next = self.stream.bus.retry_during_election(|| self.stream.next_of(&key, from));
-            let Some((sequence, sealed)) = next.await? else { return Ok(None) };
-            *cursor = sequence;
-            let mut frames = Vec::new();
-            for frame in Frames(unseal(&sealed)?).filter_map(|frame| frame.from_offset(offset)) {
-                frame.encode(&mut frames);
-            }
-            if !frames.is_empty() {
-                return Ok(Some(frames.into()));
-            }
-        }
+    /// The size that pieces are cut to. It leaves room for frames that zstd makes a little larger.
+    pub fn piece_size(&self) -> usize {
+        let room = self.stream().bus.record_room();
+        (room - room / 64).min(units::Bytes(self.limit.0 / MIN_PIECES_IN_STORE).length())
     }
 
-    /// Starts to move a node's finished logs into the store, unless that is under way.
-    pub fn collect(self: &Arc<Self>, node: &NodeName, attempts: &[AttemptId]) {
-        let mut collecting = lock(&self.collecting);
-        if attempts.is_empty() || collecting.len() >= NODES_AT_ONCE || collecting.contains(node) {
-            return;
-        }
-        collecting.insert(node.clone());
-        let store = self.clone();
-        let node = node.clone();
-        let attempts = attempts.to_vec();
-        tokio::spawn(async move {
-            for attempt in attempts {
-                if let Err(error) = store.collect_one(&node, attempt).await {
-                    tracing::warn!(%attempt, "its log stays on {node} for now: {error:#}");
-                    break;
-                }
-            }
-            lock(&store.collecting).remove(&node);
-        });
+    /// A log's pieces, in order.
+    pub async fn pieces(&self, log: &LogId) -> anyhow::Result<Vec<StoredPiece>> {
+        self.stream().bus.retry_during_election(|| self.list_pieces(log)).await
     }
 
-    /// Copies the part of a log that the stream lacks, and then lets the node delete the log.
-    async fn collect_one(&self, node: &NodeName, attempt: AttemptId) -> anyhow::Result<()> {
-        let key = key(attempt, node);
-        let mut offset = match self.stream.last_of(&key).await? {
-            Some(sealed) => end_of(unseal(&sealed)?).unwrap_or(0),
-            None => 0,
+    async fn list_pieces(&self, log: &LogId) -> anyhow::Result<Vec<StoredPiece>> {
+        self.stream().bus.require_connection()?;
+        let mut pieces = Vec::new();
+        let add = |key: &str, _count| {
+            let span = Key::parse(key).and_then(|key| Span::parse(key.name.split_once('.')?.1));
+            pieces.extend(span.map(|span| StoredPiece { span, key: key.to_owned() }));
         };
-        loop {
-            let request = LogRequest::Read { attempt, offset, wait: false };
-            let (status, frames) = self.ask_node(node, request).await?;
-            let Some(end) = end_of(&frames).filter(|end| *end > offset) else { break };
-            self.stream.add(&key, seal(&frames)).await?;
-            offset = end;
-            if status != LogStatus::More {
-                break;
-            }
-        }
-        self.ask_node(node, LogRequest::Release { attempt }).await?;
-        Ok(())
+        self.stream().list_keys(&log.account().keys_under(&log.attempt.to_string()), add).await?;
+        pieces.sort_by_key(|piece| piece.span);
+        Ok(pieces)
+    }
+
+    /// A piece's frames, or `None` if the piece has been deleted.
+    pub async fn frames_of(&self, piece: &StoredPiece) -> anyhow::Result<Option<Vec<u8>>> {
+        let stream = self.stream();
+        let payload = stream.bus.retry_during_election(|| stream.last_of(&piece.key)).await?;
+        spawn_blocking(move || payload.map(|payload| piece::decompress(&payload)).transpose())
+            .await?
+    }
+
+    /// Stores a piece. `old_messages` is as for [`FairStream::add`].
+    pub async fn add(
+        &self,
+        log: &LogId,
+        Piece { span, frames }: Piece,
+        old_messages: impl Future<Output = anyhow::Result<Vec<OldMessage>>> + Send,
+    ) -> anyhow::Result<StoredPiece> {
+        let payload = spawn_blocking(move || piece::compress(&frames)).await??;
+        let name = format!("{}.{span}", log.attempt);
+        let key = self.shared.add(&log.account(), &name, payload, old_messages).await?;
+        Ok(StoredPiece { span, key })
+    }
+
+    pub async fn remove(&self, piece: &StoredPiece) -> anyhow::Result<()> {
+        self.shared.remove(&piece.key).await
     }
 }

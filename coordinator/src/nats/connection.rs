@@ -41,6 +41,8 @@ pub(crate) enum Traffic {
     Control,
     /// Usage samples and events.
     Monitoring,
+    /// The logs of jobs.
+    Logs,
     /// Requests to nats-server itself, in its system account.
     System,
 }
@@ -78,6 +80,7 @@ impl Bus {
         let (name, subscription_capacity) = match traffic {
             Traffic::Control => ("remuda coordinator", 65_536),
             Traffic::Monitoring => ("remuda coordinator's monitoring", 8192),
+            Traffic::Logs => ("remuda coordinator's logs", 1024),
             Traffic::System => ("remuda coordinator", 1024),
         };
         let credentials = login.credentials.clone();
@@ -138,7 +141,7 @@ impl Bus {
         let mut context = jetstream::new(self.client.clone());
         // Nobody answers while the replicas elect a leader. With a short timeout, the next try comes
         // soon after the election.
-        if self.traffic == Traffic::Control && self.replicas() > 1 {
+        if matches!(self.traffic, Traffic::Control | Traffic::Logs) && self.replicas() > 1 {
             context.set_timeout(Duration::from_millis(1500));
         }
         context

@@ -8,7 +8,7 @@ use async_nats::jetstream::{
     stream::{DiscardPolicy, LastRawMessageErrorKind, RawMessageError},
 };
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use remuda_common::base::units;
 use tokio::sync::watch;
 
@@ -21,6 +21,23 @@ pub(crate) struct Bounds {
     pub first: u64,
     /// The last sequence that was ever written, or 0.
     pub last: u64,
+}
+
+/// How many sequences [`Stream::read_stored`] tries before it asks where the next message is.
+const READ_WINDOW: u64 = 64;
+
+/// A message of a stream.
+pub(crate) struct Message {
+    pub sequence: u64,
+    pub key: String,
+    pub payload: Bytes,
+}
+
+/// How full a stream is, in bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Space {
+    pub used: u64,
+    pub limit: u64,
 }
 
 /// What a stream does with a new message once it has reached its limit.
@@ -82,19 +99,99 @@ impl Stream {
         units::Bytes(self.stream.cached_info().config.max_bytes.unsigned_abs())
     }
 
-    /// Reads a range of messages, each with its key. A message that is no longer stored is `None`.
-    pub fn read_keyed(
+    /// Reads the messages in a range that are still stored. A long run of deleted messages costs
+    /// one request.
+    pub fn read_stored(
         &self,
         sequences: std::ops::RangeInclusive<u64>,
-    ) -> impl futures_util::Stream<Item = anyhow::Result<Option<(String, Bytes)>>> + Unpin + '_
-    {
-        let get = move |sequence| async move {
-            let message = if_stored(self.stream.get_raw_message(sequence).await)?;
-            let Some(message) = message else { return Ok(None) };
-            let key = message.subject.strip_prefix(&self.subject("")).map(str::to_owned);
-            Ok(key.map(|key| (key, message.payload)))
+    ) -> impl futures_util::Stream<Item = anyhow::Result<Message>> + Unpin + Send + '_ {
+        let (first, last) = sequences.into_inner();
+        let windows = stream::try_unfold(first, move |from| self.read_window(from, last));
+        windows.map_ok(|window| stream::iter(window).map(anyhow::Ok)).try_flatten().boxed()
+    }
+
+    /// The next few messages from `from` to `last`, and the sequence to continue from.
+    async fn read_window(
+        &self,
+        from: u64,
+        last: u64,
+    ) -> anyhow::Result<Option<(Vec<Message>, u64)>> {
+        if from > last {
+            return Ok(None);
+        }
+        let next = self.next_matching(">", from).await?;
+        let Some(first) = next.filter(|first| first.sequence <= last) else { return Ok(None) };
+        let end = last.min(first.sequence + READ_WINDOW);
+        let gets = stream::iter(first.sequence + 1..=end).map(|sequence| self.message(sequence));
+        let rest: Vec<_> = gets.buffered(16).try_collect().await?;
+        Ok(Some((std::iter::once(first).chain(rest.into_iter().flatten()).collect(), end + 1)))
+    }
+
+    async fn message(&self, sequence: u64) -> anyhow::Result<Option<Message>> {
+        self.as_message(self.stream.get_raw_message(sequence).await)
+    }
+
+    fn as_message(
+        &self,
+        found: Result<StreamMessage, RawMessageError>,
+    ) -> anyhow::Result<Option<Message>> {
+        let Some(StreamMessage { subject, sequence, payload, .. }) = if_stored(found)? else {
+            return Ok(None);
         };
-        stream::iter(sequences).map(get).buffered(16)
+        let key = subject.strip_prefix(&self.subject("")).context("a message has no key")?;
+        Ok(Some(Message { sequence, key: key.to_owned(), payload }))
+    }
+
+    /// The first message from sequence `from` on whose key matches a pattern with NATS's wildcards.
+    pub async fn next_matching(&self, pattern: &str, from: u64) -> anyhow::Result<Option<Message>> {
+        let subject = self.subject(pattern);
+        self.as_message(self.stream.get_first_raw_message_by_subject(subject, from).await)
+    }
+
+    /// The latest message with this key.
+    pub async fn last_message_of(&self, key: &str) -> anyhow::Result<Option<Message>> {
+        self.as_message(self.stream.get_last_raw_message_by_subject(&self.subject(key)).await)
+    }
+
+    /// Calls `visit` with each key that matches a pattern, and with the number of its messages.
+    pub async fn list_keys(
+        &self,
+        pattern: &str,
+        mut visit: impl FnMut(&str, usize) + Send,
+    ) -> anyhow::Result<()> {
+        let prefix = self.subject("");
+        let mut subjects = self.stream.info_with_subjects(self.subject(pattern)).await?;
+        self.require_leader(&subjects.info)?;
+        while let Some((subject, count)) = subjects.try_next().await? {
+            visit(subject.strip_prefix(&prefix).context("a message has no key")?, count);
+        }
+        Ok(())
+    }
+
+    pub async fn space(&self) -> anyhow::Result<Space> {
+        let info = self.stream.get_info().await?;
+        Ok(Space { used: info.state.bytes, limit: info.config.max_bytes.unsigned_abs() })
+    }
+
+    /// Deletes one message. It is no error if the message is gone already.
+    pub async fn remove(&self, sequence: u64) -> anyhow::Result<()> {
+        // By default the server would also overwrite the message on its disk.
+        let request = serde_json::json!({ "seq": sequence, "no_erase": true });
+        let subject = format!("STREAM.MSG.DELETE.{}", full_name(self.name));
+        let answer: serde_json::Value = self.context.request(subject, &request).await?;
+        let is_gone = answer["success"] == true || self.message(sequence).await?.is_none();
+        ensure!(is_gone, "nats-server answers: {}", answer["error"]);
+        Ok(())
+    }
+
+    /// During an election, any replica may answer with its own stale state.
+    fn require_leader(&self, info: &jetstream::stream::Info) -> anyhow::Result<()> {
+        ensure!(
+            info.cluster.as_ref().is_none_or(|cluster| cluster.leader.is_some()),
+            "the replicas of the {} have no leader",
+            self.name
+        );
+        Ok(())
     }
 
     /// Opens a stream, and creates it or updates its limit and its number of replicas as needed.
@@ -138,8 +235,7 @@ impl Stream {
 
     /// The latest message with this key.
     pub async fn last_of(&self, key: &str) -> anyhow::Result<Option<Bytes>> {
-        let found = self.stream.get_last_raw_message_by_subject(&self.subject(key)).await;
-        Ok(if_stored(found)?.map(|message| message.payload))
+        Ok(self.last_message_of(key).await?.map(|message| message.payload))
     }
 
     /// Sends a message, and returns a future of its acknowledgement, so that several can be in
@@ -181,12 +277,7 @@ impl Stream {
     pub async fn bounds(&self) -> anyhow::Result<Bounds> {
         self.bus.require_connection()?;
         let info = self.stream.get_info().await?;
-        // During an election, any replica may answer with its own stale state.
-        ensure!(
-            info.cluster.is_none_or(|cluster| cluster.leader.is_some()),
-            "the replicas of the {} have no leader",
-            self.name
-        );
+        self.require_leader(&info)?;
         Ok(Bounds { first: info.state.first_sequence.max(1), last: info.state.last_sequence })
     }
 
@@ -196,8 +287,8 @@ impl Stream {
 
     /// The first message with this key from sequence `from` on, with its sequence.
     pub async fn next_of(&self, key: &str, from: u64) -> anyhow::Result<Option<(u64, Bytes)>> {
-        let found = self.stream.get_first_raw_message_by_subject(self.subject(key), from).await;
-        Ok(if_stored(found)?.map(|message| (message.sequence, message.payload)))
+        let found = self.next_matching(key, from).await?;
+        Ok(found.map(|message| (message.sequence, message.payload)))
     }
 
     pub async fn drop_before(&self, sequence: u64) -> anyhow::Result<()> {

@@ -16,7 +16,8 @@ use super::{
 };
 use crate::{
     agents::{
-        launch::LaunchBuilder, revocations::Revocations, subscriber::Subscriptions, usage_ingest,
+        launch::LaunchBuilder, log_shipping::LogShipper, revocations::Revocations,
+        subscriber::Subscriptions, usage_ingest,
     },
     api::{Services, Throttle},
     artifacts::{
@@ -119,7 +120,7 @@ pub(super) async fn lead(
     leader_task.spawn(leader.run());
     tasks.spawn(subscriptions.run(
         handle.clone(),
-        services.logs.clone(),
+        LogShipper::new(services.logs.clone(), handle.clone(), services.history.clone()).into(),
         launch_builder,
         start.epoch,
     ));

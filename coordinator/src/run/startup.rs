@@ -168,7 +168,9 @@ async fn open_streams(
 ) -> Result<(Streams, AuditWriter), RunError> {
     let bus = &connections.control;
     let snapshots = Snapshots::open(bus).await?;
-    let logs = LogStore::open(bus, head.config.limits.log_store).await?.into();
+    // Logs have a connection of their own, so that no heartbeat waits behind them.
+    let log_bus = Bus::connect(&head.login, Traffic::Logs).await.map_err(anyhow::Error::from)?;
+    let logs = LogStore::open(&log_bus, head.config.limits.log_store).await?.into();
     let (audit, audit_writer) = Audit::open(bus).await?;
     let (traces, trace_writer) = Traces::open(bus).await?;
     let events = EventLog::open_streams(&connections.monitoring).await?;

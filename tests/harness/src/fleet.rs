@@ -329,6 +329,7 @@ impl Agent {
             attempts: self.reconciler.report(),
             incidents: Vec::new(),
             logs: Vec::new(),
+            log_limit: None,
             strays: self.reconciler.is_informed().then(Vec::new),
         }
     }

@@ -21,16 +21,15 @@ fn a_job_set_to_fail_on_node_loss_fails_and_is_stopped_when_its_node_returns() {
         "--gpus 1 --on-node-loss fail",
         "mkdir held; trap 'rmdir held; exit' TERM; echo up; sleep 1000 & wait",
     );
-    cluster.alice.until_log(&job, "up");
+    until("its log is stored", || crate::jobs::logs::stored_bytes(&cluster) > 0);
     cluster.kill_agent("a");
     assert_has!(
         cluster.alice.call(&["wait", &job]).fails_with(125),
         "node lost: a stopped answering"
     );
-    assert_has!(
-        cluster.alice.call(&["logs", &job]).fails_with(1),
-        "the log is on a, which is lost"
-    );
+    let log = cluster.alice.call(&["logs", &job]);
+    assert_has!(log.stderr, "a is lost, so the end of this log may be missing");
+    assert_eq!(log.ok(), "up\n");
 
     let next = cluster.alice.submit("--gpus 1", "mkdir held");
     cluster.start_agent("a");

@@ -28,6 +28,7 @@ pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
     if args.allows_stdin()? {
         submission.process.stdin = stdin::kind();
     }
+    submission.process.attached = !args.is_shell;
     if args.user.is_some() && !submission.job.ports.is_empty() {
         return Err(UserError::new("only a job's own user may reach its ports")
             .hint("use `submit`, and have them `remuda attach`")

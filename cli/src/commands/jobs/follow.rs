@@ -9,7 +9,7 @@ use remuda_common::{
     api::{
         job_updates::CancelQuery,
         jobs::{JobSummary, JobView},
-        logs::LogQuery,
+        logs::{LogQuery, TASKS_FOLLOWED_AT_ONCE},
     },
     base::ids::JobId,
     job::{ending::Ending, state::JobState},
@@ -17,7 +17,7 @@ use remuda_common::{
 use tokio::sync::oneshot;
 
 use super::{
-    log_copy::LogCopy,
+    log_copy::{LogCopy, LogOptions},
     watch::{self, Outage, WaitDisplay},
 };
 use crate::{
@@ -29,14 +29,14 @@ use crate::{
 
 /// How long to keep asking for the rest of a log after its job has ended.
 const LOG_TIMEOUT: Duration = Duration::from_secs(60);
-/// How many logs are followed at once. Each takes a connection.
-const TASKS_AT_ONCE: usize = 128;
 
 /// A job that was followed to its end.
 struct Followed {
     job: JobView,
     /// The first error that cut one of the job's logs short.
     log_error: Option<Error>,
+    /// How many bytes the logs have lacked.
+    missing_bytes: u64,
 }
 
 /// The code with which a command exits for a job that has ended. A job that was stopped has not
@@ -85,16 +85,28 @@ impl Followed {
     fn conclude(self) -> u8 {
         if let Some(error) = self.log_error {
             output::note(format_args!("the output above is not whole: {error}"));
+        } else if self.missing_bytes > 0 {
+            let missing = self.missing_bytes;
+            output::note(format_args!("the output above is not whole: it lacks {missing} bytes"));
         }
         report_results(&self.job);
         conclude(&self.job.summary)
+    }
+
+    /// The output of `run` may be a program's input, so output that is not whole is a failure.
+    fn conclude_run(self) -> u8 {
+        let is_whole = self.log_error.is_none() && self.missing_bytes == 0;
+        match self.conclude() {
+            exit_code::SUCCESS if !is_whole => exit_code::FAILURE,
+            code => code,
+        }
     }
 }
 
 /// Copies one task's log to its end. Gives the error that cut the log short, if there was one.
 async fn follow_task(
     client: &Client,
-    mut log: LogCopy,
+    log: &mut LogCopy,
     has_job_ended: &Cell<bool>,
     display: Option<&WaitDisplay>,
 ) -> Result<Option<Error>, CopyError> {
@@ -123,9 +135,10 @@ async fn follow_task(
 async fn follow_job(
     client: &Client,
     id: JobId,
-    selector: Option<&str>,
+    options: LogOptions<'_>,
     display: Option<&WaitDisplay>,
 ) -> Result<Followed, CopyError> {
+    let missing_bytes = Cell::new(0);
     let has_ended = Cell::new(false);
     // Until the job has ended, any task may yet start.
     let started_tasks = Cell::new(u32::MAX);
@@ -154,39 +167,44 @@ async fn follow_job(
     let copy_logs = async {
         // The sender is dropped unused only if the watch fails, and then the watch's error is reported.
         let Ok(job) = start_receiver.await else { return Ok(None) };
-        if tasks::select(&job, selector)?.nth(TASKS_AT_ONCE).is_some() {
+        if tasks::select(&job, options.task)?.nth(TASKS_FOLLOWED_AT_ONCE).is_some() {
             output::note(format_args!(
-                "following {TASKS_AT_ONCE} tasks at a time; `logs -f --task` picks one"
+                "following {TASKS_FOLLOWED_AT_ONCE} tasks at a time; `logs -f --task` picks one"
             ));
         }
-        let logs = LogCopy::for_tasks(&job, selector)?
-            .take_while(|log| log.position < started_tasks.get());
+        let logs =
+            LogCopy::for_tasks(&job, options)?.take_while(|log| log.position < started_tasks.get());
+        let follow = async |mut log: LogCopy| {
+            let error = follow_task(client, &mut log, &has_ended, display).await;
+            missing_bytes.set(missing_bytes.get() + log.missing_bytes);
+            error
+        };
         stream::iter(logs)
-            .map(|log| follow_task(client, log, &has_ended, display))
-            .buffer_unordered(TASKS_AT_ONCE)
+            .map(&follow)
+            .buffer_unordered(TASKS_FOLLOWED_AT_ONCE)
             .try_fold(None, async |first: Option<Error>, error| Ok(first.or(error)))
             .await
     };
     let (job, log_error) = tokio::try_join!(watch_job, copy_logs)?;
-    Ok(Followed { job, log_error })
+    Ok(Followed { job, log_error, missing_bytes: missing_bytes.get() })
 }
 
 /// `logs`.
 pub async fn logs(
     client: &Client,
     id: JobId,
-    selector: Option<&str>,
+    options: LogOptions<'_>,
     keep_following: bool,
 ) -> anyhow::Result<()> {
     let job = tasks::fetch_private_job(client, id, routes::job_log(id, &LogQuery::default())).await;
     match job {
         Err(error @ Error::Refused(_)) => Err(error.into()),
         // Following does without this view of the job, and waits for a coordinator that is down.
-        _ if keep_following => match follow_job(client, id, selector, None).await?.log_error {
+        _ if keep_following => match follow_job(client, id, options, None).await?.log_error {
             Some(error) => Err(error.into()),
             None => Ok(()),
         },
-        job => Ok(print_logs(client, &job?, selector).await?),
+        job => Ok(print_logs(client, &job?, options).await?),
     }
 }
 
@@ -195,10 +213,10 @@ pub async fn logs(
 async fn print_logs(
     client: &Client,
     job: &JobView,
-    selector: Option<&str>,
+    options: LogOptions<'_>,
 ) -> Result<(), CopyError> {
     let mut errors = output::LastError::default();
-    let logs = LogCopy::for_tasks(job, selector)?;
+    let logs = LogCopy::for_tasks(job, options)?;
     for mut log in logs.take_while(|log| has_log(&job.summary, log.position)) {
         match log.print_so_far(client).await {
             Ok(()) => {}
@@ -257,7 +275,8 @@ pub async fn follow_or_cancel(
 ) -> anyhow::Result<u8> {
     let display = WaitDisplay::default();
     let follow = async {
-        let followed = follow_job(client, id, None, Some(&display)).await;
+        let options = LogOptions { is_attached: true, ..LogOptions::default() };
+        let followed = follow_job(client, id, options, Some(&display)).await;
         // Nobody reads the output any more, which would end any other command in a pipeline too.
         if followed.as_ref().is_err_and(CopyError::is_broken_pipe) {
             cancel(client, id).await?;
@@ -276,7 +295,7 @@ pub async fn follow_or_cancel(
         }
     };
     tokio::select! {
-        followed = follow => Ok(followed?.conclude()),
+        followed = follow => Ok(followed?.conclude_run()),
         code = interrupted_twice => Ok(code?),
     }
 }
@@ -284,5 +303,5 @@ pub async fn follow_or_cancel(
 /// Follows a job for `attach`, and gives its exit code. Nothing here stops the job.
 pub async fn follow_only(client: &Client, id: JobId) -> anyhow::Result<u8> {
     let display = WaitDisplay::default();
-    Ok(follow_job(client, id, None, Some(&display)).await?.conclude())
+    Ok(follow_job(client, id, LogOptions::default(), Some(&display)).await?.conclude())
 }

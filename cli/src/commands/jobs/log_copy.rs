@@ -6,7 +6,7 @@ use remuda_client::{Client, Error, ResponseBytes, routes};
 use remuda_common::{
     api::{
         jobs::JobView,
-        logs::{LogFormat, LogQuery},
+        logs::{LineStamper, LogFormat, LogQuery},
     },
     base::{error::UserError, ids::JobId},
 };
@@ -16,6 +16,16 @@ use crate::{
     client::{CopyError, tasks},
     output::write_now,
 };
+
+/// Which of a job's logs are copied, and how.
+#[derive(Default, Clone, Copy)]
+pub struct LogOptions<'a> {
+    /// The value of `--task`.
+    pub task: Option<&'a str>,
+    pub timestamps: bool,
+    /// Whether this is the reader that the job waits for.
+    pub is_attached: bool,
+}
 
 /// The progress of copying one task's log. After an error, the next call goes on where the last stopped.
 pub struct LogCopy {
@@ -36,19 +46,27 @@ pub struct LogCopy {
     /// The incomplete last lines, which are held back only if there is a prefix.
     partial_stdout: Vec<u8>,
     partial_stderr: Vec<u8>,
+    /// One for stdout and one for stderr, if lines get their times.
+    stampers: Option<[LineStamper; 2]>,
+    is_attached: bool,
+    /// How many bytes the logs have lacked so far.
+    pub missing_bytes: u64,
 }
 
 impl LogCopy {
     /// One copy for each task that `--task` selects.
     pub fn for_tasks<'a>(
         job: &'a JobView,
-        selector: Option<&'a str>,
+        options: LogOptions<'a>,
     ) -> Result<impl Iterator<Item = Self> + 'a, UserError> {
+        let selector = options.task;
         let are_several = tasks::select(job, selector)?.nth(1).is_some();
         Ok(tasks::select(job, selector)?.map(move |task| Self {
             task: task.id,
             position: task.position,
             prefix: are_several.then(|| format!("[{}.{}] ", task.role, task.index)),
+            stampers: options.timestamps.then(Default::default),
+            is_attached: options.is_attached,
             ..Self::for_first_task(job.summary.id, 1, 0)
         }))
     }
@@ -66,6 +84,9 @@ impl LogCopy {
             prefix: None,
             partial_stdout: Vec::new(),
             partial_stderr: Vec::new(),
+            stampers: None,
+            is_attached: false,
+            missing_bytes: 0,
         }
     }
 
@@ -98,6 +119,8 @@ impl LogCopy {
                 tail: None,
                 follow,
                 format: Some(LogFormat::Frames),
+                timestamps: self.stampers.is_some(),
+                attached: self.is_attached,
             };
             match client.stream(routes::job_log(self.job, &query)).await {
                 // There is no such attempt, so the previous one was the last.
@@ -109,12 +132,17 @@ impl LogCopy {
                 }
                 Ok(response) => {
                     self.report_loss().await?;
-                    self.copy_attempt(response, &mut on_data).await?;
+                    match self.copy_attempt(response, &mut on_data).await {
+                        // A body that breaks off gives no reason. A request for the rest does.
+                        Err(CopyError::Cluster(_)) if self.offset > query.offset => continue,
+                        copied => copied?,
+                    }
                 }
                 Err(Error::Gone(loss)) => self.loss = Some(loss),
                 Err(error) => return Err(error.into()),
             }
             self.needs_heading |= self.offset > 0;
+            self.stampers = self.stampers.is_some().then(Default::default);
             self.attempt += 1;
             self.offset = 0;
         }
@@ -161,12 +189,19 @@ impl LogCopy {
         for run in frames.chunk_by(|a, b| a.stream == b.stream && a.end() == b.offset) {
             let first = &run[0];
             if first.offset > self.offset {
+                self.missing_bytes += first.offset - self.offset;
                 let notice = gap_notice(first.offset - self.offset);
                 self.write(Stream::Stderr, notice.as_bytes()).await?;
             }
             let mut new_bytes = Vec::new();
             for frame in run.iter().filter_map(|frame| frame.from_offset(self.offset)) {
-                new_bytes.extend_from_slice(frame.bytes);
+                match &mut self.stampers {
+                    Some([stdout, stderr]) => {
+                        let stamper = if frame.stream == Stream::Stdout { stdout } else { stderr };
+                        stamper.push(frame.time, frame.bytes, &mut new_bytes);
+                    }
+                    None => new_bytes.extend_from_slice(frame.bytes),
+                }
             }
             self.write(first.stream, &new_bytes).await?;
             self.offset = run.iter().map(Frame::end).fold(self.offset, u64::max);

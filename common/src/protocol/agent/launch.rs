@@ -62,6 +62,9 @@ pub struct Launch {
     pub endpoint: ApiEndpoint,
     /// Whether the agent adds the steps of staging to the job's trace.
     pub is_traced: bool,
+    /// `remuda run` will read the task's log, so the task waits for room and drops none of it.
+    #[serde(default)]
+    pub is_followed: bool,
 }
 
 impl Launch {

@@ -18,7 +18,7 @@ pub use self::{
     desired::{Assignment, DesiredSet, Generation, Handover, StopCause, StopOrder},
     endpoint::ApiEndpoint,
     launch::{Colocated, InitMode, Launch, LaunchReply, Network, Staging, UpstreamArtifacts},
-    logs::{LOG_WAIT, LogRequest, LogStatus},
+    logs::{LOG_WAIT, LogRead, LogRequest, LogStatus, MAX_LOG_REPLY},
     report::{Ended, LastSet, Observed, Progress, Release, Report},
     results::{
         CHECKPOINT_SETTLE_TIME, CheckpointReport, CheckpointStatus, KeptReport, KeptVerdict,

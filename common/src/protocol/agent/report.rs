@@ -34,6 +34,10 @@ pub struct Report {
     /// Some of the finished attempts whose logs the node keeps until the coordinator has stored
     /// them.
     pub logs: Vec<AttemptId>,
+    /// The node's limit on the stored log of one attempt. An agent that gives none keeps its logs
+    /// within their limit by itself, and cannot trim them.
+    #[serde(default)]
+    pub log_limit: Option<Bytes>,
     /// Attempts that the coordinator does not know, and that have kept running since before a
     /// restore. `None` until the agent has listed the node's containers.
     pub strays: Option<Vec<AttemptId>>,

@@ -210,6 +210,7 @@ impl World {
             attempts: agent.reconciler.report(),
             incidents: Vec::new(),
             logs: Vec::new(),
+            log_limit: None,
             strays: agent.reconciler.is_informed().then(Vec::new),
         };
         let has_changed = agent.last_report.as_ref() != Some(&report);

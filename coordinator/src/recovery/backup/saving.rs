@@ -197,16 +197,10 @@ async fn write(
         send(writer.record(RecordKind::State, "", part)).await?;
     }
     for (stream, Bounds { first, last }) in streams {
-        let mut messages = stream.read_keyed(first..=last);
+        let mut messages = stream.read_stored(first..=last);
         while let Some(message) = messages.try_next().await? {
-            if let Some((key, payload)) = message {
-                send(writer.record(
-                    RecordKind::Message,
-                    &format!("{}.{key}", stream.name()),
-                    &payload,
-                ))
-                .await?;
-            }
+            let name = format!("{}.{}", stream.name(), message.key);
+            send(writer.record(RecordKind::Message, &name, &message.payload)).await?;
         }
     }
     if let Some(store) = store {

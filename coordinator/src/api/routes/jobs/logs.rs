@@ -1,4 +1,4 @@
-//! Serves a job's log, from its node while that has it and from the store afterwards.
+//! Serves a job's log, each part from its node or from the store, whichever has that part.
 
 use std::sync::Arc;
 
@@ -14,23 +14,27 @@ use axum::{
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use remuda_common::{
-    api::logs::{LogFormat, LogQuery},
+    api::logs::{LineStamper, LogFormat, LogQuery},
     base::{
         error::{ErrorCode, UserError},
-        ids::JobId,
+        ids::{JobId, UserName},
     },
     job::{ending::Exit, state::JobState},
-    protocol::agent::{LOG_WAIT, LogRequest, LogStatus},
+    protocol::agent::{LOG_WAIT, LogRead, LogRequest, LogStatus},
 };
 use remuda_scheduler::{Attempt, Stop};
-use remuda_wire::frame::{Frame, Frames, gap_notice};
+use remuda_wire::frame::{Frame, Frames, Stream, gap_notice, without_times};
 
 use super::{JobPath, accepted_job, ended_attempts, lookup::find_and_watch};
 use crate::{
     api::{ApiError, Services, Shared, server::access::Caller},
     leader::JobChange,
-    logs::store::end_of,
-    nats::connection::Publisher,
+    logs::{
+        followers::Connection,
+        piece::{end_of, run_from, start_of},
+        store::LogId,
+        stored::{StoredLog, earlier},
+    },
 };
 
 /// Read a job's log
@@ -52,7 +56,8 @@ pub(crate) async fn log(
     query: Result<Query<LogQuery>, QueryRejection>,
 ) -> Result<Response, ApiError> {
     let job = id?.0;
-    let Query(LogQuery { task, attempt, offset, tail, follow, format }) = query?;
+    let Query(LogQuery { task, attempt, offset, tail, follow, format, timestamps, attached }) =
+        query?;
     let accepted = accepted_job(&services, job).await?;
     caller.require_owner(&accepted.user.name, "read this job's log")?;
     let first_task = accepted.spec.tasks().next().map_or(0, |(task, ..)| task);
@@ -66,8 +71,10 @@ pub(crate) async fn log(
 
     let format = format.unwrap_or(LogFormat::Text);
     let access_revoked = caller.access_revoked(&services);
+    let attached = attached.then(|| services.logs.followers.connect(job, task));
     let mut reader = LogFollower {
         services,
+        user: accepted.user.name.clone(),
         job,
         task,
         number: attempt,
@@ -76,7 +83,10 @@ pub(crate) async fn log(
         tail,
         follow,
         format,
-        cursor: 0,
+        stamper: timestamps.then(LineStamper::default),
+        attached,
+        stored: None,
+        prefers_store: None,
         is_done: false,
     };
     // The first piece comes before the headers, so that a failure can still have a status.
@@ -95,6 +105,7 @@ pub(crate) async fn log(
 /// Reads one task's log, a piece at a time.
 struct LogFollower {
     services: Arc<Services>,
+    user: UserName,
     job: JobId,
     task: u32,
     /// The attempt's number. Without one, the reader takes the latest attempt.
@@ -107,8 +118,13 @@ struct LogFollower {
     tail: Option<u64>,
     follow: bool,
     format: LogFormat,
-    /// The reader's position in the log store.
-    cursor: u64,
+    /// Set if the reader wants times.
+    stamper: Option<LineStamper>,
+    /// Set if the job waits for this reader.
+    attached: Option<Connection>,
+    stored: Option<StoredLog>,
+    /// Whether the last piece came from the store, which is then asked first.
+    prefers_store: Option<bool>,
     is_done: bool,
 }
 
@@ -122,6 +138,16 @@ enum Source {
     NotYet(JobChange),
     /// The task has had no such attempt, and never will.
     Never,
+}
+
+/// The result of looking for the next frames.
+enum Found {
+    /// `is_last` if the node has nothing after these frames so far.
+    Frames { frames: Bytes, is_last: bool },
+    /// Neither the store nor the node has more. This is what the node has said.
+    Nothing(LogStatus),
+    /// The store has no more, and the node has not answered.
+    NoAnswer(anyhow::Error),
 }
 
 /// What a job knows about the task whose log is read.
@@ -203,6 +229,10 @@ impl LogFollower {
 
     /// The next piece, which may be empty, or `None` at the end.
     async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
+        // The previous piece has been taken by the connection, so the node may delete it.
+        if let Some((attached, number)) = self.attached.as_ref().zip(self.number) {
+            attached.advance(number, if self.is_done { u64::MAX } else { self.offset });
+        }
         if self.is_done {
             return Ok(None);
         }
@@ -231,21 +261,27 @@ impl LogFollower {
         Ok(Some(match self.format {
             // An empty frame tells a follower that the connection is alive.
             LogFormat::Frames if frames.is_empty() => end_mark(from),
-            LogFormat::Frames => frames,
-            LogFormat::Text => as_text(&frames, from),
+            LogFormat::Frames if self.stamper.is_some() => frames,
+            LogFormat::Frames => without_times(&frames).into(),
+            LogFormat::Text => as_text(&frames, from, self.stamper.as_mut()),
         }))
     }
 
-    async fn length(&self, source: &Source) -> Result<u64, ApiError> {
-        match source {
-            Source::Ended(attempt) => Ok(attempt.log_bytes.0),
+    async fn length(&mut self, source: &Source) -> Result<u64, ApiError> {
+        let logs = self.services.logs.clone();
+        let attempt = match source {
+            Source::Ended(attempt) if attempt.exit == Some(Exit::NodeLost) => attempt,
+            Source::Ended(attempt) => return Ok(attempt.log_bytes.0),
             Source::Running(attempt, _) => {
                 let request = LogRequest::Measure { attempt: attempt.id };
-                let answer = self.services.logs.ask_node(&attempt.grant.node, request).await;
-                Ok(end_of(&answer.map_err(ApiError::unavailable)?.1).unwrap_or(0))
+                match logs.ask_node(&attempt.grant.node, request).await {
+                    Ok((_, end_mark)) => return Ok(end_of(&end_mark).unwrap_or(0)),
+                    Err(_) => attempt,
+                }
             }
-            Source::Empty | Source::NotYet(_) | Source::Never => Ok(0),
-        }
+            Source::Empty | Source::NotYet(_) | Source::Never => return Ok(0),
+        };
+        self.stored_log(attempt).end(&logs).await.map_err(cannot_read_store)
     }
 
     async fn read_running(
@@ -253,74 +289,135 @@ impl LogFollower {
         attempt: &Attempt,
         change: &mut JobChange,
     ) -> Result<Bytes, ApiError> {
-        let node = &attempt.grant.node;
-        let request =
-            LogRequest::Read { attempt: attempt.id, offset: self.offset, wait: self.follow };
-        let (status, frames) = tokio::select! {
-            answer = self.services.logs.ask_node(node, request) => answer.map_err(ApiError::unavailable)?,
+        let found = tokio::select! {
+            found = self.find(attempt) => found?,
             () = change.wait() => return Ok(Bytes::new()),
         };
-        if status == LogStatus::Absent {
-            return Err(ApiError::unavailable(format!("{node} does not have the log")));
+        match found {
+            Found::Frames { frames, is_last } => {
+                self.is_done = is_last && !self.follow;
+                Ok(frames)
+            }
+            Found::Nothing(LogStatus::Absent) => {
+                Err(ApiError::unavailable(format!("{} does not have the log", attempt.grant.node)))
+            }
+            Found::Nothing(_) => {
+                self.is_done = !self.follow;
+                Ok(Bytes::new())
+            }
+            Found::NoAnswer(error) => Err(ApiError::unavailable(error)),
         }
-        self.is_done = status == LogStatus::CaughtUp && !self.follow;
-        Ok(frames)
     }
 
     async fn read_ended(&mut self, attempt: &Attempt) -> Result<Bytes, ApiError> {
-        let node = &attempt.grant.node;
-        let lost = attempt.exit == Some(Exit::NodeLost);
+        let is_lost = attempt.exit == Some(Exit::NodeLost);
         let end = attempt.log_bytes.0;
-        if lost || self.offset < end {
-            if let Some(frames) = self.read_stored(attempt).await? {
-                return Ok(frames);
-            }
-            let request =
-                LogRequest::Read { attempt: attempt.id, offset: self.offset, wait: false };
-            let from_node = match self.services.logs.ask_node(node, request).await {
-                Ok((_, frames)) => frames,
-                // The store gets a lost node's log only after the node returns, so it has all of it.
-                Err(_) if lost && self.cursor > 0 => Bytes::new(),
-                Err(_) if lost => {
-                    let message = format!("the log is on {node}, which is lost");
-                    let error = UserError::new(message).hint("it can be read if the node returns");
-                    return Err(ApiError::new(StatusCode::GONE, error));
-                }
-                Err(error) => return Err(ApiError::unavailable(error)),
-            };
-            if !from_node.is_empty() {
-                return Ok(from_node);
-            }
-            // The log may have been stored and released since the store was asked.
-            if let Some(frames) = self.read_stored(attempt).await? {
-                return Ok(frames);
+        if is_lost || self.offset < end {
+            match self.find(attempt).await? {
+                Found::Frames { frames, .. } => return Ok(frames),
+                Found::Nothing(_) => {}
+                Found::NoAnswer(_) if is_lost => return self.end_with_lost_node(attempt),
+                Found::NoAnswer(error) => return Err(ApiError::unavailable(error)),
             }
         }
         self.is_done = true;
         Ok(end_mark(end.max(self.offset)))
     }
 
-    async fn read_stored(&mut self, attempt: &Attempt) -> Result<Option<Bytes>, ApiError> {
-        if let Some(outage) = self.services.bus.outage() {
-            return Err(ApiError::unavailable(outage));
+    /// Ends a log whose last lines may be only on a lost node.
+    fn end_with_lost_node(&mut self, attempt: &Attempt) -> Result<Bytes, ApiError> {
+        let node = &attempt.grant.node;
+        if self.offset == 0 {
+            let message = format!("the log is on {node}, which is lost");
+            let error = UserError::new(message).hint("it can be read if the node returns");
+            return Err(ApiError::new(StatusCode::GONE, error));
         }
-        let read = self
-            .services
-            .logs
-            .read(attempt.id, &attempt.grant.node, self.offset, &mut self.cursor)
-            .await;
-        read.map_err(|error| ApiError::unavailable(format!("cannot read the log store: {error:#}")))
+        self.is_done = true;
+        let notice = format!("\n[remuda: {node} is lost, so the end of this log may be missing]\n");
+        let mut frame = Vec::new();
+        Frame { stream: Stream::Stderr, offset: self.offset, time: None, bytes: notice.as_bytes() }
+            .encode(&mut frame);
+        Ok(frame.into())
+    }
+
+    /// Looks for the frames at the offset. The node deletes what the store has, and the store may
+    /// drop what the node still has. So there is a gap only where both lack the offset.
+    async fn find(&mut self, attempt: &Attempt) -> Result<Found, ApiError> {
+        let offset = self.offset;
+        let is_running = attempt.exit.is_none();
+        let mut stored = Bytes::new();
+        if self.prefers_store.unwrap_or(!is_running) {
+            stored = self.read_stored(attempt).await?;
+            if start_of(&stored) == Some(offset) {
+                self.prefers_store = Some(true);
+                return Ok(Found::Frames { frames: stored, is_last: false });
+            }
+        }
+
+        let wait = self.follow && is_running && stored.is_empty();
+        let request = LogRequest::Read(LogRead { wait, ..LogRead::new(attempt.id, offset) });
+        let answer = self.services.logs.ask_node(&attempt.grant.node, request).await;
+        let mut on_node = Bytes::new();
+        if let Ok((status, frames)) = &answer {
+            on_node = run_from(frames, offset);
+            let is_last = *status == LogStatus::CaughtUp && end_of(&on_node) == end_of(frames);
+            if start_of(&on_node) == Some(offset) {
+                self.prefers_store = Some(false);
+                return Ok(Found::Frames { frames: on_node, is_last });
+            }
+            if is_last && on_node.is_empty() && stored.is_empty() {
+                self.prefers_store = Some(false);
+                return Ok(Found::Nothing(*status));
+            }
+        }
+
+        // These frames may have been stored, and deleted from the node, since the store was asked.
+        let frames = earlier(self.read_stored(attempt).await?, on_node);
+        self.prefers_store = Some(true);
+        // A reader that the job waits for skips nothing that the node may yet send.
+        let is_patient = self.attached.is_some() && attempt.exit != Some(Exit::NodeLost);
+        Ok(match answer {
+            Err(error) if frames.is_empty() => Found::NoAnswer(error),
+            Err(error) if is_patient && start_of(&frames) != Some(offset) => Found::NoAnswer(error),
+            Ok((status, _)) if frames.is_empty() => Found::Nothing(status),
+            _ => Found::Frames { frames, is_last: false },
+        })
+    }
+
+    fn stored_log(&mut self, attempt: &Attempt) -> &mut StoredLog {
+        let node = &attempt.grant.node;
+        self.stored.take_if(|stored| stored.id.attempt != attempt.id || stored.id.node != *node);
+        self.stored.get_or_insert_with(|| {
+            StoredLog::new(LogId {
+                user: self.user.clone(),
+                node: node.clone(),
+                attempt: attempt.id,
+            })
+        })
+    }
+
+    async fn read_stored(&mut self, attempt: &Attempt) -> Result<Bytes, ApiError> {
+        let logs = self.services.logs.clone();
+        let offset = self.offset;
+        self.stored_log(attempt).read(&logs, offset).await.map_err(cannot_read_store)
     }
 }
 
+fn cannot_read_store(error: anyhow::Error) -> ApiError {
+    ApiError::unavailable(format!("cannot read the log store: {error:#}"))
+}
+
 /// The frames' content, with a notice wherever bytes are missing.
-fn as_text(frames: &[u8], mut offset: u64) -> Bytes {
+fn as_text(frames: &[u8], mut offset: u64, mut stamper: Option<&mut LineStamper>) -> Bytes {
     let mut text = Vec::new();
     for frame in Frames(frames) {
         if frame.offset > offset {
             text.extend(gap_notice(frame.offset - offset).bytes());
         }
-        text.extend(frame.bytes);
+        match &mut stamper {
+            Some(stamper) => stamper.push(frame.time, frame.bytes, &mut text),
+            None => text.extend(frame.bytes),
+        }
         offset = frame.end();
     }
     text.into()

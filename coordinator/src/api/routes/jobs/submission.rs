@@ -423,8 +423,8 @@ pub(crate) async fn retry(
     let (origin, note) = retry_origin(&first, origin, owner == *caller.name());
     job.time_limit = time_limit.or(job.time_limit);
     job.deadline.take_if(|deadline| *deadline <= services.clock.now());
-    // Nobody sends the new job any input.
-    let process = ProcessSettings { stdin: None, ..first.process.clone() };
+    // Nobody sends the new job any input, or reads its output.
+    let process = ProcessSettings { stdin: None, attached: false, ..first.process.clone() };
     let submission = Submission { origin, user: Some(owner), process, ..Submission::new(job) };
     let mut submitted = submit_job(&services, &caller, &headers, submission).await?;
     submitted.notes.extend(note);
