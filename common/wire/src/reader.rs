@@ -48,6 +48,10 @@ pub(crate) fn file_names(directory: &Path) -> io::Result<Vec<String>> {
     entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
 }
 
+fn is_regular_file(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_file())
+}
+
 impl LogReader {
     pub fn new(directory: PathBuf, limit: u64, open: Open) -> Self {
         let max_segment_length = max_segment_length(limit);
@@ -97,7 +101,7 @@ impl LogReader {
             let path = segment_path(&self.directory, pair[0]);
             // The writer may have dropped the segment, and the job may have put anything in its place.
             if let Err(error) = fs::remove_file(&path)
-                && fs::symlink_metadata(&path).is_ok_and(|metadata| metadata.is_file())
+                && is_regular_file(&path)
             {
                 return Err(error);
             }
@@ -112,6 +116,7 @@ impl LogReader {
             names.iter().filter_map(|name| name.strip_suffix(".log")?.parse().ok()).collect();
         starts.sort_unstable();
         starts.dedup();
+        starts.retain(|start| is_regular_file(&segment_path(&self.directory, *start)));
         if starts.len() > MAX_SEGMENTS {
             starts.drain(MAX_SEGMENTS / 2..starts.len() - MAX_SEGMENTS / 2);
         }
@@ -130,7 +135,7 @@ impl LogReader {
         let path = segment_path(&self.directory, segment);
         let mut file = match (self.open)(&path) {
             Ok(file) if file.metadata()?.is_file() => file,
-            Err(error) if fs::symlink_metadata(&path).is_ok_and(|metadata| metadata.is_file()) => {
+            Err(error) if is_regular_file(&path) => {
                 return Err(error);
             }
             // The segment has been dropped since the listing, or is not a regular file.
