@@ -30,6 +30,7 @@ use remuda_submit::{
     builder::{JobBuilder, SubmitContext},
     job_file, sbatch,
     sbatch::{Export, SubmissionOptions},
+    script::{self, PlainScript, ScriptKind},
     settings::{self, Flag, Key, Setting},
     text,
 };
@@ -43,9 +44,9 @@ const SUBMISSION: &str = "Submission";
 
 #[derive(Default, clap::Args)]
 pub struct JobArgs {
-    /// A job file, YAML or JSON, or a Slurm script; `-` reads standard input. Flags override it
+    /// A job file, YAML or JSON, a Slurm script or a plain script; `-` reads standard input. Flags override it
     file: Option<PathBuf>,
-    /// The arguments of a Slurm script. Otherwise they are caught only to say that a command goes after `--`
+    /// The arguments of a script. Otherwise they are caught only to say that a command goes after `--`
     #[arg(hide = true)]
     stray_words: Vec<String>,
     /// The command, after `--`
@@ -85,6 +86,13 @@ pub struct JobArgs {
 struct SettingFlags {
     /// In the table's order. A switch has the value `yes`.
     given: Vec<(&'static Setting, String)>,
+}
+
+/// What is left to do with the file on the command line, once it has been read into the job.
+#[derive(Default)]
+struct ReadFile {
+    options: SubmissionOptions,
+    plain_script: Option<PlainScript>,
 }
 
 fn flag_argument(flag: &Flag, heading: &'static str) -> Arg {
@@ -144,6 +152,11 @@ impl clap::FromArgMatches for SettingFlags {
 }
 
 impl SettingFlags {
+    fn ask_for_several_tasks(&self) -> bool {
+        let is_count = |setting: &Setting| ["nodes", "replicas"].contains(&setting.name);
+        self.given.iter().any(|(setting, value)| is_count(setting) && value.trim() != "1")
+    }
+
     fn apply(&self, builder: &mut JobBuilder) -> Result<(), UserError> {
         for (setting, value) in &self.given {
             let value =
@@ -197,7 +210,7 @@ impl JobArgs {
         let here = submit_context()?;
         let (mut job, SubmissionOptions { export, hold, warnings, .. }) =
             self.spec(here.clone())?;
-        for warning in &warnings {
+        for warning in warnings.iter().chain(&script::unused_nodes_warning(&job)) {
             output::note(warning);
         }
         let inherits = !self.clean_env && job.roles.iter().any(|role| role.image.is_none());
@@ -229,10 +242,10 @@ impl JobArgs {
         Ok(!self.no_stdin && !self.is_shell && !is_used_up)
     }
 
-    /// Reads the job file or Slurm script, if there is one, into `builder`.
-    fn read_file(&self, builder: &mut JobBuilder) -> Result<SubmissionOptions, UserError> {
+    /// Reads the job file or script, if there is one, into `builder`.
+    fn read_file(&self, builder: &mut JobBuilder) -> Result<ReadFile, UserError> {
         let Some(file) = &self.file else {
-            return Ok(SubmissionOptions::default());
+            return Ok(ReadFile::default());
         };
         let bytes = files::read_up_to(files::or_stdin(file), limits::JOB_FILE)
             .map_err(|error| self.stray_word_error().unwrap_or_else(|| error.hint(COMMAND_HINT)))?;
@@ -248,7 +261,7 @@ impl JobArgs {
         name: &str,
         bytes: &[u8],
         builder: &mut JobBuilder,
-    ) -> Result<SubmissionOptions, UserError> {
+    ) -> Result<ReadFile, UserError> {
         let text = text::decode(bytes)?;
         if Batch::is_script(name, &text) {
             if has_flag_after(&self.stray_words) {
@@ -257,7 +270,7 @@ impl JobArgs {
                 )
                 .hint("put the script's own after `--`"));
             }
-            return sbatch::read(name, &text, builder);
+            return self.read_script(name, &text, builder);
         }
         if let Some(error) = self.stray_word_error() {
             return Err(error);
@@ -266,7 +279,29 @@ impl JobArgs {
             return Err(UserError::new("it is no job file").hint(COMMAND_HINT));
         }
         job_file::read(bytes, builder)?;
-        Ok(SubmissionOptions::default())
+        Ok(ReadFile::default())
+    }
+
+    fn read_script(
+        &self,
+        name: &str,
+        text: &str,
+        builder: &mut JobBuilder,
+    ) -> Result<ReadFile, UserError> {
+        let kind = ScriptKind::of(name, text);
+        if kind == ScriptKind::Plain {
+            let file =
+                self.file.as_deref().filter(|file| *file != Path::new("-") && file.is_file());
+            let path = file.and_then(Path::to_str).map(str::to_owned);
+            let plain_script = Some(PlainScript { path, text: text.to_owned() });
+            return Ok(ReadFile { plain_script, ..ReadFile::default() });
+        }
+        if self.settings.ask_for_several_tasks() {
+            kind.require_clear()?;
+        }
+        let mut options = sbatch::read(name, text, builder)?;
+        options.warnings.extend(kind.note());
+        Ok(ReadFile { options, plain_script: None })
     }
 
     /// The error for a command that was typed without `--` before it.
@@ -284,7 +319,7 @@ impl JobArgs {
                 builder.set_variable("TERM", &terminal)?;
             }
         }
-        let reading = self.read_file(&mut builder)?;
+        let ReadFile { options: reading, plain_script } = self.read_file(&mut builder)?;
         for name in &reading.overridable {
             if let Ok(value) = env::var(name)
                 && environment::is_inherited(name)
@@ -294,7 +329,9 @@ impl JobArgs {
         }
         self.settings.apply(&mut builder)?;
         let command = [&self.stray_words[..], &self.command].concat();
-        if !command.is_empty() {
+        if let Some(script) = plain_script {
+            script.set_as_command(&mut builder, command, !self.no_upload)?;
+        } else if !command.is_empty() {
             builder.require_one_role().map_err(|error| error.at("the command"))?;
             builder.set_command(command);
         }

@@ -121,3 +121,32 @@ fn a_signal_comes_before_the_time_limit_and_a_stop_reaches_each_step_once() {
         sorted_lines(&output).into_iter().filter(|line| !line.starts_with("srun:")).collect();
     assert_eq!(step_lines, ["stopped 0", "stopped 1", "up 0", "up 1", "warned 0", "warned 1"]);
 }
+
+#[test]
+fn a_script_with_no_directive_runs_in_every_task_unless_it_is_for_slurm() {
+    let cluster = cluster(&[0, 0]);
+    let alice = &cluster.alice;
+    let script = "#!/bin/sh\necho $(basename $0) $1 $REMUDA_TASK_INDEX of $REMUDA_REPLICAS\n";
+    let expected = ["[main.0] launch.sh x 0 of 2", "[main.1] launch.sh x 1 of 2"];
+    let laptop = alice.on_laptop(&cluster.sandbox);
+    alice.write("launch.sh", script);
+    let path = laptop.write("launch.sh", script);
+    // The last of these names a file that no node has, and that is not uploaded.
+    for (user, file) in
+        [(alice, "launch.sh"), (&laptop, "launch.sh"), (&laptop, path.to_str().unwrap())]
+    {
+        let printed = user.call(&["run", "--nodes", "2", file, "x"]).ok();
+        assert_eq!(sorted_lines(&printed), expected, "{file}");
+    }
+    assert_eq!(alice.show("1")["name"], "launch.sh");
+
+    alice.write("steps.sh", "#!/bin/sh\necho once; srun sh -c 'echo step $SLURM_PROCID'\n");
+    let steps = alice.call(&["run", "--nodes", "2", "steps.sh"]);
+    assert_has!(steps.stderr, "the script calls srun, so it runs as a Slurm script");
+    steps.ok();
+    assert_eq!(sorted_lines(&alice.read("slurm-4.out")), ["once", "step 0", "step 1"]);
+
+    alice.write("either.sh", "#!/bin/sh\necho ${SLURM_PROCID:-$RANK}\n");
+    let refusal = alice.call(&["run", "--nodes", "2", "either.sh"]).fails_with(2);
+    assert_has!(refusal, "it mentions SLURM_PROCID and has no `#SBATCH` line");
+}

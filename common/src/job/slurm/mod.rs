@@ -104,7 +104,7 @@ impl SlurmLayout {
 }
 
 impl Batch {
-    /// Whether a file is a batch script, judging by its name, its first line or its directives.
+    /// Whether a file is a script and no job file, judging by its name, its first line or its directives.
     pub fn is_script(name: &str, text: &str) -> bool {
         let is_named = |ends: &[&str]| ends.iter().any(|end| name.to_lowercase().ends_with(end));
         !is_named(&[".yaml", ".yml", ".json"])
