@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use remuda_harness::{assert_has, until};
+use remuda_harness::{USER_ID, assert_has, until};
 use serde_json::{Value, json};
 
 use crate::{cluster, gate};
@@ -114,4 +114,31 @@ fn a_job_that_cannot_make_its_deadline_is_told_so_and_still_runs() {
     outcome.ok();
     assert_eq!(cluster.alice.show("1")["priority"], -2);
     assert_eq!(cluster.alice.json(&["why", "1"])["reasons"][0]["message"], "exited with code 0");
+}
+
+#[test]
+fn one_user_cannot_fill_the_queue_for_the_others() {
+    let cluster = cluster(&[]);
+    cluster.add_user("bob", USER_ID + 1);
+    let role = json!({"command": ["true"], "replicas": 1024});
+    let job =
+        json!({"job": {"name": "large", "roles": [role]}, "hold": true, "wait_for_nodes": true});
+    let submit = |user: &str| {
+        let token = format!("Bearer {}", cluster.token(user));
+        cluster.rest("/api/v1/jobs", &[("authorization", &token)], Some(&job))
+    };
+    let (_, refusal) =
+        (0..2000).map(|_| submit("alice")).find(|(status, _)| *status != 200).unwrap();
+
+    let (status, answer) = submit("bob");
+    assert_eq!(status, 200, "{answer}");
+    assert_has!(refusal, "queue_full");
+    assert_has!(refusal, "alice's share of the queue is full");
+
+    // A retry is a new job, and an ended job gives its space back.
+    let alice = &cluster.alice;
+    alice.call(&["cancel", "1"]).ok();
+    until("alice has room again", || submit("alice").0 == 200);
+    let refused = alice.call(&["retry", "1"]);
+    assert_has!(refused.stderr, "alice's share of the queue is full");
 }

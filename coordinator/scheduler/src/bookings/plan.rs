@@ -54,6 +54,17 @@ pub(crate) fn plan_booking(
             limits::TASKS
         )));
     }
+    // No user can take the last bookings from the others.
+    let own = records.bookings.values().filter(|booking| booking.user == user).count();
+    if !is_operator && own >= limits::BOOKINGS - records.bookings.len() {
+        return Err(UserError::new(format!(
+            "{user} has {own} bookings, which is their share of the cluster's {}",
+            limits::BOOKINGS
+        ))
+        .hint(
+            "a user may have as many bookings as are still free; cancel some, or book longer ones",
+        ));
+    }
     check_labels(&request.labels)?;
     let class = booking_class(view, &user, request.class.as_ref(), is_operator)?;
     let wanted = window_of(cluster, now, &request, &class, is_operator)?;

@@ -225,7 +225,7 @@ impl Cluster {
     pub(super) fn forget_finished(&mut self, ordinal: u64) {
         let is_copied = |job: &&Job| job.finish.as_ref().is_some_and(|end| end.ordinal <= ordinal);
         for job in self.scheduler.state().finished_jobs().take_while(is_copied) {
-            self.queue.forget(job.id);
+            self.queue.forget(job);
         }
         self.scheduler.forget_finished(ordinal);
     }

@@ -71,7 +71,7 @@ impl Cluster {
         accepted: Accepted,
         options: SubmitOptions,
     ) -> Result<AdmittedJob, UserError> {
-        self.queue.require_room()?;
+        self.queue.require_room(&accepted.user.name)?;
         self.check_references(&accepted)?;
         Ok(self.scheduler.plan_submission(accepted, options)?)
     }
@@ -156,7 +156,7 @@ mod tests {
     #[test]
     fn a_dry_run_and_a_submission_agree_when_the_queue_is_full() {
         let error = submit_until_refused(&job(1024));
-        assert!(error.message.starts_with("the queue is full"), "{error}");
+        assert!(error.message.starts_with("ada's share of the queue is full"), "{error}");
     }
 
     #[test]
