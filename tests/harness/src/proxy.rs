@@ -56,6 +56,8 @@ struct State {
     keeps_memlock: bool,
     /// For each GPU driver, the error with which containers that request it fail to start.
     refused_drivers: BTreeMap<&'static str, &'static str>,
+    /// The same for each GPU, by its UUID.
+    refused_gpus: BTreeMap<&'static str, &'static str>,
     refused_images: BTreeMap<String, &'static str>,
     refuses_next_trial: Option<&'static str>,
     hides_oom_flag: bool,
@@ -96,9 +98,11 @@ impl State {
     fn refusal_for(&mut self, name: &str, create: &Value) -> Option<&'static str> {
         let driver = create["HostConfig"]["DeviceRequests"][0]["Driver"].as_str();
         let of_driver = driver.and_then(|driver| self.refused_drivers.get(driver));
+        let ids = create["HostConfig"]["DeviceRequests"][0]["DeviceIDs"].as_array();
+        let of_gpu = ids.into_iter().flatten().find_map(|id| self.refused_gpus.get(id.as_str()?));
         let of_image = create["Image"].as_str().and_then(|image| self.refused_images.get(image));
         let of_trial = self.refuses_next_trial.take_if(|_| name.starts_with("remuda-trial-"));
-        of_driver.or(of_image).copied().or(of_trial)
+        of_driver.or(of_gpu).or(of_image).copied().or(of_trial)
     }
 }
 
@@ -166,6 +170,11 @@ impl Proxy {
         self.state.lock().unwrap().refused_drivers.insert(driver, message);
     }
 
+    /// From now on, a container fails to start if it asks the toolkit's hook for this GPU.
+    pub fn refuse_gpu(&self, uuid: &'static str, message: &'static str) {
+        self.state.lock().unwrap().refused_gpus.insert(uuid, message);
+    }
+
     /// From now on, no container of this image starts.
     pub fn refuse_image(&self, image: &str, message: &'static str) {
         self.state.lock().unwrap().refused_images.insert(image.to_owned(), message);
@@ -182,9 +191,11 @@ impl Proxy {
         self.state.lock().unwrap().hides_oom_flag = true;
     }
 
-    /// Undoes `refuse_gpus`.
+    /// Undoes `refuse_gpus` and `refuse_gpu`.
     pub fn give_gpus_again(&self) {
-        self.state.lock().unwrap().refused_drivers.clear();
+        let mut state = self.state.lock().unwrap();
+        state.refused_drivers.clear();
+        state.refused_gpus.clear();
     }
 
     pub(crate) fn use_network_of(&self, network_container: &str) {

@@ -66,6 +66,21 @@ fn a_node_without_the_toolkit_gets_only_the_jobs_that_need_none() {
 }
 
 #[test]
+fn one_gpu_that_the_toolkit_fails_with_does_not_keep_images_off_the_others() {
+    let cluster = cluster(&[2]);
+    let image = Image::with_shell(&[]);
+    cluster.alice.until_node("has_toolkit", "true");
+    cluster.docker.refuse_gpu("GPU-a0", "nvidia-container-cli: device error: unknown device");
+    let flags = format!("--gpus 1 --image {}", image.name);
+    assert_eq!(cluster.alice.run(&flags, "echo $REMUDA_GPUS").ok(), "GPU-a1\n");
+    cluster.alice.until_gpu(0, "reason", "the NVIDIA container toolkit fails with it");
+
+    cluster.docker.give_gpus_again();
+    cluster.admin.call(&["node", "test"]);
+    cluster.alice.until_gpu(0, "state", "free");
+}
+
+#[test]
 fn a_missing_toolkit_is_in_the_inventory_before_any_job_needs_it() {
     let cluster = cluster(&[1]);
     let image = Image::with_shell(&[]);

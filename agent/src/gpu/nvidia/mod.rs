@@ -87,7 +87,9 @@ impl Nvidia {
 #[async_trait]
 impl GpuBackend for Nvidia {
     async fn probe(&self, _: &[RunningTask]) -> Probe {
-        self.helpers.probe().await
+        let mut probe = self.helpers.probe().await;
+        self.toolkit.mark_failed_gpus(&mut probe);
+        probe
     }
 
     async fn watch(&self, context: WatchContext) -> anyhow::Result<()> {

@@ -41,13 +41,20 @@ struct State {
 /// Tracks which injectors work.
 pub struct Toolkit {
     state: watch::Sender<State>,
+    /// The GPUs with which the toolkit fails although it works with others, each with its error.
+    failed_gpus: watch::Sender<BTreeMap<GpuUuid, String>>,
     poll_interval: Seconds,
     recheck: Trigger,
 }
 
 impl Toolkit {
     pub fn new(poll_interval: Seconds) -> Self {
-        Self { state: watch::Sender::default(), poll_interval, recheck: Trigger::default() }
+        Self {
+            state: watch::Sender::default(),
+            failed_gpus: watch::Sender::default(),
+            poll_interval,
+            recheck: Trigger::default(),
+        }
     }
 
     pub fn status(&self) -> BackendStatus {
@@ -82,8 +89,19 @@ impl Toolkit {
         let chosen = Injector::candidates(cdi_devices, gpus).into_iter().find(has_not_failed);
         if chosen.is_none() {
             self.state.send_modify(|state| state.works = Some(false));
+            self.recheck.fire();
         }
         chosen
+    }
+
+    /// Takes the GPUs with which the toolkit fails out of service, so that images can have the others.
+    pub fn mark_failed_gpus(&self, probe: &mut Probe) {
+        let failed_gpus = self.failed_gpus.borrow();
+        for reading in &mut probe.gpus {
+            if let Some(fault) = failed_gpus.get(&reading.gpu.uuid) {
+                reading.gpu.fault.get_or_insert_with(|| fault.clone());
+            }
+        }
     }
 
     pub fn recheck(&self) {
@@ -102,7 +120,7 @@ impl Toolkit {
             let is_due = has_hook_program != before.has_hook_program
                 || examined_at.is_none_or(|at| at.elapsed() >= interval);
             if is_due && let Some(gpus) = gpus_to_try(&context.probes.latest(), &before.suspects) {
-                match examine(context, &before.faults, gpus, has_hook_program).await {
+                match self.examine_each_gpu(context, &before, gpus, has_hook_program).await {
                     Ok(state) => {
                         examined_at = Some(Instant::now());
                         if send_if_changed(&self.state, state) {
@@ -119,6 +137,63 @@ impl Toolkit {
             }
         }
     }
+
+    /// The same as [`examine`], but blames single GPUs if the toolkit works with another one. GPUs
+    /// that were blamed before are tried again.
+    async fn examine_each_gpu(
+        &self,
+        context: &WatchContext,
+        before: &State,
+        gpus: Vec<GpuUuid>,
+        has_hook_program: bool,
+    ) -> Result<State, Failure> {
+        let mut state = examine(context, &before.faults, gpus, has_hook_program).await?;
+        let failed_before = self.failed_gpus.borrow().clone();
+        let mut to_try: Vec<GpuUuid> = failed_before.keys().cloned().collect();
+        if has_hook_program && state.works == Some(false) {
+            let readings = context.probes.latest().gpus.into_iter();
+            let healthy = readings.map(|reading| reading.gpu).filter(|gpu| gpu.fault.is_none());
+            let other = healthy.map(|gpu| gpu.uuid).find(|gpu| !state.suspects.contains(gpu));
+            if let Some(other) = other
+                && try_gpu(context, &other).await?.is_none()
+            {
+                to_try.append(&mut state.suspects);
+                state = State { works: Some(true), has_hook_program, ..State::default() };
+            } else {
+                // The toolkit itself is broken, and jobs without an image can still use every GPU.
+                to_try.clear();
+            }
+        }
+
+        let mut failed = BTreeMap::new();
+        for gpu in to_try {
+            if let Some(fault) = try_gpu(context, &gpu).await? {
+                let fault = format!("the NVIDIA container toolkit fails with it: {fault}");
+                let first_fault = failed_before.get(&gpu).cloned();
+                failed.insert(gpu, first_fault.unwrap_or(excerpt(&fault, DETAIL_CHARACTERS)));
+            }
+        }
+        if send_if_changed(&self.failed_gpus, failed) {
+            // The probes must show the GPUs as faulty before the node offers its toolkit again.
+            context.probes.fresh().await;
+        }
+        Ok(state)
+    }
+}
+
+/// The last injector's error, if none of them can give this GPU to a known-good container.
+async fn try_gpu(context: &WatchContext, gpu: &GpuUuid) -> Result<Option<String>, Failure> {
+    let gpus = std::slice::from_ref(gpu);
+    let known_good = &context.known_good;
+    let mut last_fault = None;
+    for injector in Injector::candidates(&known_good.engine.cdi_devices().await?, gpus) {
+        match try_injector(known_good, injector, gpus, context.probes.latest()).await {
+            Ok(()) => return Ok(None),
+            Err(Failure::Node(fault)) => last_fault = Some(fault),
+            Err(engine_is_down) => return Err(engine_is_down),
+        }
+    }
+    Ok(last_fault)
 }
 
 /// This blocks.
