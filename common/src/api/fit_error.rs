@@ -82,6 +82,9 @@ pub enum FitError {
     CpusBusy { wanted: Cpus, free: Cpus },
     /// Too little of the node's memory is free.
     MemoryBusy { wanted_bytes: Bytes, free_bytes: Bytes },
+    /// The node keeps what is left of its CPUs or memory for its idle GPUs. Only a task that states
+    /// its CPUs and memory, or that uses a GPU, may take it.
+    KeptForGpus { cpus: Cpus, memory_bytes: Bytes },
     /// The node already runs its maximum number of tasks.
     TooManyTasks {
         /// The maximum number of tasks on the node.
@@ -144,6 +147,7 @@ impl FitError {
             | Self::GpusWithheld { .. }
             | Self::UsedOutside { .. }
             | Self::MemoryBusy { .. }
+            | Self::KeptForGpus { .. }
             | Self::TooManyTasks { .. }
             | Self::ShareBusy { .. }
             | Self::NotIdle { .. }
@@ -225,6 +229,11 @@ impl fmt::Display for FitError {
             Self::MemoryBusy { wanted_bytes, free_bytes } => {
                 write!(f, "has {free_bytes} of memory free, of {wanted_bytes} wanted")
             }
+            Self::KeptForGpus { cpus, memory_bytes } => write!(
+                f,
+                "keeps {} and {memory_bytes} of memory for its idle GPUs, unless a job states --cpus and --memory",
+                counted(cpus, "CPU")
+            ),
             Self::TooManyTasks { most } => write!(f, "already runs its limit of {most} tasks"),
             Self::NotIdle { tasks } => {
                 write!(f, "runs {}, and the job takes whole machines", counted(tasks, "task"))

@@ -100,6 +100,9 @@ pub enum PolicyReason {
     /// The job stays at `tasks` tasks, because its remaining work should end in `remaining_s`
     /// seconds, before a new task would be useful.
     WorkEndsFirst { tasks: u32, remaining_s: Seconds },
+    /// `failed` tasks of the array have failed at once, and none has proved that it works. No new
+    /// task starts unless one of the running tasks does.
+    NoTaskWorks { failed: u32 },
 }
 
 impl fmt::Display for PolicyReason {
@@ -150,6 +153,10 @@ impl fmt::Display for PolicyReason {
                 f,
                 "its initialisation cap is {}, until one exits with 0, uses its GPU or stays up for {prove_after_s}",
                 counted(tasks, "task")
+            ),
+            Self::NoTaskWorks { failed } => write!(
+                f,
+                "{failed} of its tasks have failed at once, so no new one starts until one works"
             ),
             Self::Doubling { tasks } => write!(
                 f,

@@ -135,6 +135,14 @@ thousandths!(
     Gpus
 );
 
+impl Gpus {
+    /// The amount for a task that asks for `count` GPUs. A fraction is rounded down, so that six
+    /// tasks of 0.1667 share one GPU.
+    pub fn of_request(count: f64) -> Self {
+        Self((count * 1000.0 + 1e-6) as u64)
+    }
+}
+
 /// Splits `1.5 GiB` into the number and the rest.
 fn leading_number(text: &str) -> Result<(f64, &str), UserError> {
     let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());

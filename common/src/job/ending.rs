@@ -180,7 +180,7 @@ pub enum Ending {
     NodeLost {
         node: NodeName,
     },
-    /// Tasks of an array failed. If its first tasks all failed at once, the rest are `unstarted`.
+    /// Tasks of an array failed. If very many failed at once and none worked, the rest are `unstarted`.
     TasksFailed {
         failed: u32,
         tasks: u32,
@@ -329,6 +329,9 @@ impl fmt::Display for Ending {
                         f,
                         "its first {failed} failed at once, so {unstarted} of its {tasks} tasks never ran"
                     )?,
+                }
+                if *unstarted > 0 {
+                    f.write_str(" (`--keep-going` runs them all)")?;
                 }
                 write!(f, "; task {first_task}: {first}")
             }

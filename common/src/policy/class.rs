@@ -82,13 +82,7 @@ impl Default for Class {
             allotment: AllotmentOverrides::default(),
             packing: Packing::default(),
             idle: Idle::default(),
-            brakes: Brakes {
-                initial_cap: 2,
-                prove_after: Seconds(10),
-                doubling: true,
-                predict: true,
-                fudge: Seconds(60),
-            },
+            brakes: Brakes::default(),
         }
     }
 }
@@ -115,7 +109,11 @@ words!(
 
 /// Limits on how fast arrays and elastic roles grow.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "StoredBrakes")]
 pub struct Brakes {
+    /// Whether the brakes also hold back tasks for which resources are free. Otherwise they hold
+    /// back only tasks that would preempt other jobs.
+    pub always: bool,
     /// Only this many tasks run until one has proved that it works. 0 means no cap.
     pub initial_cap: u32,
     /// A task that has run for this long has proved that it works.
@@ -127,6 +125,54 @@ pub struct Brakes {
     pub predict: bool,
     /// The margin that `predict` adds to a task's start-up time.
     pub fudge: Seconds,
+}
+
+impl Default for Brakes {
+    fn default() -> Self {
+        Self {
+            always: false,
+            initial_cap: 2,
+            prove_after: Seconds(10),
+            doubling: true,
+            predict: true,
+            fudge: Seconds(60),
+        }
+    }
+}
+
+impl Brakes {
+    /// An admin who turns a brake on means it to apply always, unless they also state `always`.
+    pub(super) fn apply_if_turned_on(&mut self, keys: &[String]) {
+        let is_stated = |key: &str| keys.iter().any(|stated| stated == key);
+        let turns_one_on = (is_stated("initial_cap") && self.initial_cap > 0)
+            || (is_stated("doubling") && self.doubling)
+            || (is_stated("predict") && self.predict);
+        if turns_one_on && !is_stated("always") {
+            self.always = true;
+        }
+    }
+}
+
+/// [`Brakes`] as any release has stored them.
+#[derive(Deserialize)]
+struct StoredBrakes {
+    always: Option<bool>,
+    initial_cap: u32,
+    prove_after: Seconds,
+    doubling: bool,
+    predict: bool,
+    fudge: Seconds,
+}
+
+impl From<StoredBrakes> for Brakes {
+    fn from(stored: StoredBrakes) -> Self {
+        let StoredBrakes { always, initial_cap, prove_after, doubling, predict, fudge } = stored;
+        // A stored policy has its defaults filled in, so only another cap shows that a brake was
+        // turned on.
+        let has_own_cap = initial_cap > 0 && initial_cap != Self::default().initial_cap;
+        let always = always.unwrap_or(has_own_cap);
+        Self { always, initial_cap, prove_after, doubling, predict, fudge }
+    }
 }
 
 /// Lets jobs share a GPU without asking to.

@@ -89,6 +89,7 @@ impl PolicyReader {
         // Keys are read in the file's order, so that an earlier error is reported first.
         let mut stated: Vec<_> = stated.into_iter().collect();
         stated.sort_by_key(|(key, _)| key.span().start);
+        let mut names = Vec::new();
         for (key, value) in stated {
             let line = self.line(key.span().start);
             let at_line = |error: UserError| error.at(format_args!("line {line}"));
@@ -111,7 +112,9 @@ impl PolicyReader {
                     read_field(field, value).map_err(|error| at_line(error.at(&path)))?;
                 }
             }
+            names.push(name);
         }
+        table.on_stated(&names);
         Ok(())
     }
 }

@@ -25,6 +25,9 @@ pub(super) trait Table {
     /// Every key with its entry, in the order in which they are shown.
     fn entries(&mut self) -> Vec<(String, Entry<'_>)>;
 
+    /// Called once the values of these keys have been read, for defaults that depend on them.
+    fn on_stated(&mut self, _keys: &[String]) {}
+
     /// Looks up `key`, ignoring case and accepting `-` or a space for `_`. Returns the key's proper
     /// spelling with its entry. With `may_add`, an unknown pool, class or user is created.
     fn entry(&mut self, key: &str, _may_add: bool) -> Result<(String, Entry<'_>), UserError> {
@@ -55,7 +58,7 @@ pub(super) fn unknown<'a>(
 /// Implements [`Table`] for a struct. Each field becomes a key of the same name: `values` lists the
 /// fields that implement [`Field`], and `tables` lists the nested tables.
 macro_rules! table {
-    ($type:ty { values: [$($value:ident),*] $(, tables: [$($table:ident),*])? }) => {
+    ($type:ty { values: [$($value:ident),*] $(, tables: [$($table:ident),*])? } $(, on_stated: $hook:path)?) => {
         impl Table for $type {
             fn entries(&mut self) -> Vec<(String, Entry<'_>)> {
                 // This pattern has no `..`, so that a field with no key fails to compile. If the
@@ -66,6 +69,10 @@ macro_rules! table {
                     $($((stringify!($table).to_owned(), Entry::Table($table)),)*)?
                 ]
             }
+
+            $(fn on_stated(&mut self, keys: &[String]) {
+                $hook(self, keys);
+            })?
         }
     };
 }
@@ -139,7 +146,10 @@ table!(Health {
 });
 table!(Packing { values: [by_use, under_percent, overlap] });
 table!(Idle { values: [warn_after, stop_after, below_percent] });
-table!(Brakes { values: [initial_cap, prove_after, doubling, predict, fudge] });
+table!(
+    Brakes { values: [always, initial_cap, prove_after, doubling, predict, fudge] },
+    on_stated: Brakes::apply_if_turned_on
+);
 table!(Resources { values: [gpus, gpu_memory, cpus, memory] });
 table!(AllotmentOverrides { values: [gpus, gpu_memory, cpus, memory] });
 table!(UserSettings { values: [class], tables: [allotment] });

@@ -2,7 +2,11 @@
 
 use toml::Value;
 
-use super::{Policy, file::as_text, keys::Entry};
+use super::{
+    Policy,
+    file::as_text,
+    keys::{Entry, Table},
+};
 use crate::base::error::{UserError, quoted};
 
 /// Splits a dotted key into its names. A dot inside double quotes is part of a name.
@@ -24,23 +28,27 @@ impl Policy {
             Ok(toml_value) => as_text(&toml_value)?,
             Err(_) => value.to_owned(),
         };
-        let mut entry = Entry::Table(self);
+        let names: Vec<&str> = split_key(key).collect();
+        let mut table: &mut dyn Table = self;
         let mut parent = String::new();
-        for name in split_key(key) {
-            let Entry::Table(table) = entry else {
-                return Err(UserError::new(format!("`{parent}` has no keys of its own")));
-            };
+        for (position, name) in names.iter().enumerate() {
             // Only users are created this way. A typo in a name must not create a class or a pool.
             let may_add = parent == "users";
-            (parent, entry) = table.entry(name, may_add)?;
-        }
-        match entry {
-            Entry::Field(field) => field.read(text.trim()).map_err(|error| error.at(quoted(key))),
-            Entry::Table(table) => {
-                let keys: Vec<String> = table.entries().into_iter().map(|(name, _)| name).collect();
-                Err(UserError::new(format!("{} is a table", quoted(key)))
-                    .hint(format!("add one of: {}", keys.join(", "))))
+            let is_last = position + 1 == names.len();
+            if is_last && let (name, Entry::Field(field)) = table.entry(name, may_add)? {
+                field.read(text.trim()).map_err(|error| error.at(quoted(key)))?;
+                table.on_stated(&[name]);
+                return Ok(());
             }
+            (parent, table) = match table.entry(name, may_add)? {
+                (name, Entry::Table(inner)) => (name, inner),
+                (name, Entry::Field(_)) => {
+                    return Err(UserError::new(format!("`{name}` has no keys of its own")));
+                }
+            };
         }
+        let keys: Vec<String> = table.entries().into_iter().map(|(name, _)| name).collect();
+        Err(UserError::new(format!("{} is a table", quoted(key)))
+            .hint(format!("add one of: {}", keys.join(", "))))
     }
 }

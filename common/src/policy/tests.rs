@@ -170,3 +170,21 @@ fn a_pool_selects_nodes_by_name_pattern_or_label() {
     assert!(selector.selects(&"gpu03".parse().unwrap(), &fast));
     assert_eq!(pool.quantum, Bytes::mib(1536));
 }
+
+#[test]
+fn the_brakes_apply_always_only_if_an_admin_has_turned_one_on() {
+    let always = |policy: &Policy| policy.classes.values().any(|class| class.brakes.always);
+    let mut policy = Policy::read(&Policy::default().to_toml()).unwrap().0;
+    policy.set("classes.default.brakes.predict", "false").unwrap();
+    assert!(!always(&policy));
+    policy.set("classes.default.brakes.doubling", "true").unwrap();
+    assert!(always(&policy));
+
+    for (initial_cap, expected) in [(0, false), (2, false), (4, true)] {
+        let mut stored = serde_json::to_value(Policy::default()).unwrap();
+        let brakes = stored["classes"]["default"]["brakes"].as_object_mut().unwrap();
+        brakes.remove("always");
+        brakes["initial_cap"] = initial_cap.into();
+        assert_eq!(always(&serde_json::from_value(stored).unwrap()), expected);
+    }
+}

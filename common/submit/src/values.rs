@@ -98,9 +98,7 @@ pub fn gpus(text: &str) -> Result<(Option<String>, Gpus), UserError> {
         return Err(UserError::new(format!("{} is less than a thousandth of a GPU", quoted(text)))
             .hint(HINT));
     }
-    // The amount is rounded down, so that six tasks of 0.1666 share one GPU.
-    let amount = Gpus((count * 1000.0 + 1e-6) as u64);
-    Ok((model, spec::check_gpus(amount)?))
+    Ok((model, spec::check_gpus(Gpus::of_request(count))?))
 }
 
 /// Reads a size and checks its bounds. Returns `None` for `auto`.

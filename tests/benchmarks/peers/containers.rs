@@ -59,9 +59,6 @@ pub fn measure() {
         dev.cli.call(&["wait", job.trim()]).ok();
         until("all are removed", || sandbox.containers().is_empty());
     };
-    let with_default_brakes = rate(CONTAINERS, as_an_array);
-    // With this brake, an array that should end within a minute does not grow.
-    dev.cli.call(&["policy", "set", "classes.default.brakes.predict", "false"]).ok();
     let mut ours = Vec::new();
     let mut theirs = Vec::new();
     for _ in 0..ROUNDS {
@@ -70,7 +67,5 @@ pub fn measure() {
     }
     let other = format!("a loop on Docker's API, {best} at once");
     let theirs = Some(median(theirs));
-    table::compared("An array of short containers", "/s", with_default_brakes, &other, theirs);
-    let measure = "An array of short containers, with the brake `predict` off";
-    table::compared(measure, "/s", median(ours), &other, theirs);
+    table::compared("An array of short containers", "/s", median(ours), &other, theirs);
 }

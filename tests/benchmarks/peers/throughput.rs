@@ -21,8 +21,6 @@ fn tasks_per_second(run_array: impl FnOnce()) -> f64 {
 fn of_remuda() -> f64 {
     let sandbox = crate::sandbox();
     let dev = Dev::start(&sandbox, &[]);
-    // With this brake, an array that should end within a minute would not grow to fill the slots.
-    dev.cli.call(&["policy", "set", "classes.default.brakes.predict", "false"]).ok();
     let cpus = available_parallelism().unwrap().get() as f64 / f64::from(SLOTS);
     let submit = format!("submit --array 1-{TASKS}%{SLOTS} --cpus {cpus:.3} --memory 128M -- true");
     let rate = tasks_per_second(|| {

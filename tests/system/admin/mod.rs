@@ -1,6 +1,7 @@
 //! Installing, operating and sharing a cluster.
 
 pub mod access;
+pub mod default_sizes;
 pub mod dev;
 pub mod install;
 pub mod maintenance;

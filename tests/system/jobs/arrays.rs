@@ -3,7 +3,7 @@
 use remuda_harness::{assert_has, until};
 use serde_json::json;
 
-use crate::{cluster, gate};
+use crate::{SMALL, cluster, gate};
 
 #[test]
 fn an_array_runs_each_index_once_and_keeps_each_result_and_log() {
@@ -24,15 +24,45 @@ fn an_array_runs_each_index_once_and_keeps_each_result_and_log() {
 }
 
 #[test]
-fn a_broken_sweep_of_a_million_fails_twice() {
-    let cluster = cluster(&[4]);
-    let outcome = cluster.alice.run("--array 0-999999 --gpus 1", "echo no module; exit 1");
-    assert_eq!(outcome.stdout.lines().count(), 2);
-    assert_has!(outcome.fails_with(1), "999998 of its 1000000 tasks never ran");
-    assert_eq!(
-        cluster.alice.json(&["show", "1", "--from", "999999"])["tasks"][0]["state"],
-        "cancelled"
-    );
+fn an_array_starts_all_its_tasks_at_once_unless_its_class_turns_a_brake_on() {
+    let cluster = cluster(&[0]);
+    let alice = &cluster.alice;
+    let flags = format!("{SMALL} --array 0-5");
+    let free = alice.submit(&flags, &gate("go"));
+    let shown = alice.show(&free);
+    assert_eq!(shown["array"]["running"], 6, "{}", shown["reason"]);
+
+    cluster.apply_policy("classes.default.brakes = { initial_cap = 2, prove_after = '1h' }");
+    let braked = alice.submit(&flags, &gate("go"));
+    let shown = alice.show(&braked);
+    assert_eq!(shown["array"]["running"], 2);
+    assert_has!(shown["reason"], "its initialisation cap is 2 tasks");
+    cluster.open_gate("go");
+    alice.call(&["wait", &free, &braked]).ok();
+}
+
+#[test]
+fn a_grid_whose_first_points_are_bad_runs_the_rest() {
+    let cluster = cluster(&[0]);
+    let outcome =
+        cluster.alice.run(&format!("{SMALL} --array 0-7%2"), "test $REMUDA_TASK_INDEX -ge 6");
+    assert_has!(outcome.fails_with(1), "6 of its 8 tasks failed");
+    assert_eq!(cluster.alice.show("1")["array"]["succeeded"], 2);
+}
+
+#[test]
+fn a_broken_sweep_stops_early_unless_it_is_to_keep_going() {
+    let cluster = cluster(&[0]);
+    let alice = &cluster.alice;
+    let flags = format!("{SMALL} --array 0-29%3");
+    let broken = alice.submit(&flags, "exit 1");
+    assert_has!(alice.call(&["wait", &broken]).fails_with(1), "of its 30 tasks never ran");
+    let failed = alice.show(&broken)["array"]["failed"].as_u64().unwrap();
+    assert!((25..=27).contains(&failed), "{failed}");
+    assert_eq!(alice.json(&["show", &broken, "--from", "29"])["tasks"][0]["state"], "cancelled");
+
+    let kept_going = alice.submit(&format!("{flags} --keep-going"), "exit 1");
+    assert_has!(alice.call(&["wait", &kept_going]).fails_with(1), "30 of its 30 tasks failed");
 }
 
 #[test]

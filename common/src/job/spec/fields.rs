@@ -84,6 +84,7 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
         after,
         retries,
         speculate,
+        keep_going,
         files,
         secrets,
         ports,
@@ -130,6 +131,9 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
     rows.add_each("retry of", retry_of.map(|job| format!("job {job}")));
     if *speculate {
         rows.add("stragglers", "get one duplicate");
+    }
+    if *keep_going {
+        rows.add("failures", "never stop the other tasks");
     }
     rows.add_each("webhook", webhook);
     rows.0

@@ -96,6 +96,9 @@ pub struct JobSpec {
     /// If true, a straggler of an array gets one duplicate, and the first of the two to succeed counts.
     #[serde(default)]
     pub speculate: bool,
+    /// If true, an array runs every task, however many fail.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keep_going: bool,
     #[serde(default)]
     pub files: Files,
     /// The user's secrets that the job gets, each as a variable.
@@ -181,6 +184,7 @@ impl Default for JobSpec {
             after: Dependencies::default(),
             retries: Retries::default(),
             speculate: false,
+            keep_going: false,
             files: Files::default(),
             secrets: BTreeSet::new(),
             ports: BTreeSet::new(),

@@ -7,7 +7,7 @@ use std::{
     str::FromStr,
 };
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::IntoDeserializer};
 use utoipa::ToSchema;
 
 use super::checks::*;
@@ -48,7 +48,8 @@ pub struct RoleSpec {
     /// The command. If empty, the image's own command runs.
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
-    /// A whole number, or a fraction of one GPU.
+    /// A whole number, or a fraction of one GPU, which is rounded down to a thousandth.
+    #[serde(deserialize_with = "requested_gpus")]
     pub gpus: Gpus,
     /// The GPU model, such as `h100`, or alternatives such as `a100|h100`.
     pub gpu_model: Option<String>,
@@ -81,6 +82,14 @@ pub struct RoleSpec {
     pub mounts: Vec<Mount>,
     #[schema(value_type = Option<String>)]
     pub workdir: Option<PathBuf>,
+}
+
+fn requested_gpus<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Gpus, D::Error> {
+    let count = f64::deserialize(deserializer)?;
+    if (0.001..1.0).contains(&count) {
+        return Ok(Gpus::of_request(count));
+    }
+    Gpus::deserialize(count.into_deserializer())
 }
 
 impl Default for RoleSpec {

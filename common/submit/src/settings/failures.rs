@@ -26,6 +26,7 @@ pub const GROUP: Group = Group {
         RETRY_DELAY,
         REQUEUE,
         ON_NODE_LOSS,
+        KEEP_GOING,
         SPECULATE,
         WEBHOOK,
     ],
@@ -145,6 +146,21 @@ const ON_NODE_LOSS: Setting = Setting {
     }),
     read: |builder, text| {
         builder.job.retries.on_node_loss = Some(text.trim().parse()?);
+        Ok(())
+    },
+};
+
+const KEEP_GOING: Setting = Setting {
+    name: "keep_going",
+    flag: Offer::As(Flag::switch("keep-going", "Run every task of an array, however many fail")),
+    key: Key::Single,
+    field: Offer::As(Field::switch("Run every task of an array, however many fail")),
+    scope: Scope::Job(Accessor {
+        show: |job| show::switch(job.keep_going),
+        reset: |job| job.keep_going = false,
+    }),
+    read: |builder, text| {
+        builder.job.keep_going = yes_or_no(text.trim())?;
         Ok(())
     },
 };

@@ -63,6 +63,7 @@ const SAMPLES: &[(&str, &str)] = &[
     ("retry_delay", "1m"),
     ("requeue", "false"),
     ("on_node_loss", "wait"),
+    ("keep_going", "yes"),
     ("speculate", "yes"),
     ("webhook", "https://example.org/hook"),
 ];

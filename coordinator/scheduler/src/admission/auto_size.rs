@@ -30,14 +30,12 @@ use crate::{
 /// The smallest share that packing gives a job, so that at most seven jobs share a GPU.
 const MIN_SHARE: Gpus = Gpus(140);
 
-/// The ending of an attempt that ran out of a predicted size, if its role has since been given
-/// more.
+/// The ending of an attempt that ran out of a size that remuda chose, if its role has since been
+/// given more.
 pub(crate) fn outgrown(job: &Job, attempt: &Attempt, exit: &Exit) -> Option<Ending> {
     let role = job.accepted.spec.roles.get(attempt.grant.role)?;
     let (resource, had_bytes, asks_bytes) = match *exit {
-        Exit::OutOfMemory { .. } if role.auto_memory => {
-            (Resource::Memory, attempt.grant.memory, role.memory?)
-        }
+        Exit::OutOfMemory { .. } => (Resource::Memory, attempt.grant.memory, role.memory?),
         Exit::OverGpuMemory { limit, .. } if role.auto_gpu_memory => {
             (Resource::GpuMemory, limit, role.gpu_memory?)
         }
@@ -174,7 +172,20 @@ fn predicted_size(estimate: Option<&Estimate>, max: Bytes) -> Option<Bytes> {
     (size.0 > 0).then_some(size)
 }
 
-/// Doubles a predicted size that an attempt has run out of, as far as any node has room.
+/// The usual memory of an attempt that got less so that it could start, if its job may run again.
+fn usual_memory(cluster: ClusterView<'_>, spec: &JobSpec, attempt: &Attempt) -> Option<Bytes> {
+    if spec.shell || spec.retries.requeue == Some(false) {
+        return None;
+    }
+    let index = cluster.index;
+    let node = &index.nodes[index.position(&attempt.grant.node)?];
+    let request = ResolvedRequest::new(spec.roles[attempt.grant.role].demand(), &index.kinds);
+    let (_, usual) = request.usual_size(node);
+    (usual > attempt.grant.memory).then_some(usual)
+}
+
+/// Raises a size that remuda chose and an attempt has run out of. A predicted size doubles, as far
+/// as any node has room. A default that had shrunk becomes the usual size.
 pub(crate) fn size_up(view: AdmissionView<'_>, id: AttemptId, exit: &Exit) -> Option<Event> {
     if !matches!(exit, Exit::OutOfMemory { .. } | Exit::OverGpuMemory { .. }) {
         return None;
@@ -192,6 +203,9 @@ pub(crate) fn size_up(view: AdmissionView<'_>, id: AttemptId, exit: &Exit) -> Op
     match *exit {
         Exit::OutOfMemory { .. } if role.auto_memory => {
             role.memory = Some(larger(attempt.grant.memory, Bytes(0), max.memory)?)
+        }
+        Exit::OutOfMemory { .. } if role.memory.is_none() => {
+            role.memory = Some(usual_memory(view.cluster, &job.accepted.spec, attempt)?)
         }
         Exit::OverGpuMemory { used, limit } if role.auto_gpu_memory => {
             role.gpu_memory = Some(larger(limit, with_headroom(used), max.gpu_memory)?)

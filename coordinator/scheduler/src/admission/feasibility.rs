@@ -44,10 +44,8 @@ fn check_stage(view: AdmissionView<'_>, spec: &JobSpec, stage: u32) -> Result<()
     }
     let gang = Gang::new(&shape, &view.cluster.index.kinds);
     let mut error = first_role_error(view.cluster, spec, &shape, &gang).unwrap_or_else(|| {
-        UserError::new("the cluster could hold each role of this job, but not all at once").hint(
-            "ask for fewer tasks, or state `cpus` and `memory`: a task with all of a node's GPUs \
-             otherwise takes the rest too",
-        )
+        UserError::new("the cluster could hold each role of this job, but not all at once")
+            .hint("ask for fewer tasks, or for less `cpus` and `memory`")
     });
     error.hint = Some(match error.hint {
         Some(hint) => format!("{hint}; {WAIT_ANYWAY}"),

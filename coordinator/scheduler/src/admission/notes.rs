@@ -34,6 +34,9 @@ pub(crate) fn submission_notes(
     {
         notes.push("it has no time limit, so --signal changes nothing".to_owned());
     }
+    if spec.keep_going && spec.array.is_none() {
+        notes.push("it is no array, so --keep-going changes nothing".to_owned());
+    }
     if policy.paused {
         notes.push("the scheduler is paused, so it waits".to_owned());
     }

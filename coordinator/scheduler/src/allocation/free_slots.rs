@@ -2,6 +2,11 @@
 
 use std::collections::VecDeque;
 
+use remuda_common::{
+    base::units::{Bytes, Cpus},
+    node::resources::Resources,
+};
+
 use crate::{
     allocation::{Candidate, PassView},
     fair_share::quota::Headroom,
@@ -60,8 +65,8 @@ fn rooms_to_compare<'a>(
     eligibility.rooms(class.promising_nodes().into_iter().filter(is_worth_comparing))
 }
 
-/// Cuts a range of replicas down to the job's quota, or else tries the nodes on which the job is
-/// charged less.
+/// Cuts default sizes and then a range of replicas down to the job's quota, or else tries the nodes
+/// on which the job is charged less.
 pub(crate) fn fit_to_quota(
     view: &PassView<'_>,
     candidate: &Candidate<'_>,
@@ -71,12 +76,42 @@ pub(crate) fn fit_to_quota(
     let index = view.cluster.index;
     let mut charge = index.charge(&slots);
     while !headroom.allows(charge) {
+        let allows_gpus = headroom.allows(Resources { cpus: Cpus(0), memory: Bytes(0), ..charge });
+        if allows_gpus && shrink_to_quota(index, &candidate.class.gang, &mut slots, headroom) {
+            break;
+        }
         let Some(extra) = last_optional_slot(&candidate.class.gang, &slots) else {
             return cheaper_slots(view, candidate, headroom);
         };
         charge -= index.charge(&[slots.remove(extra)]);
     }
     Some(slots)
+}
+
+/// Takes from the slots as much of their unstated CPUs and memory as is over the quota. Returns
+/// false, and changes nothing, if that cannot bring them within the quota.
+pub(crate) fn shrink_to_quota(
+    index: &NodeIndex,
+    gang: &Gang,
+    slots: &mut [Slot],
+    headroom: &Headroom,
+) -> bool {
+    let spare_of = |slot: &Slot| {
+        let (cpus, memory) = gang.requests[slot.role].needed_size(&index.nodes[slot.node]);
+        Resources { cpus: slot.cpus - cpus, memory: slot.memory - memory, ..Resources::default() }
+    };
+    let all_spare: Resources = slots.iter().map(spare_of).sum();
+    let needed = index.charge(slots) - all_spare;
+    if !headroom.allows(needed) {
+        return false;
+    }
+    let allowed = (headroom.left() - needed).combine(all_spare, u64::min);
+    for slot in slots {
+        let spare = spare_of(slot);
+        slot.cpus -= spare.cpus - spare.cpus.share(allowed.cpus.0, all_spare.cpus.0);
+        slot.memory -= spare.memory - spare.memory.share(allowed.memory.0, all_spare.memory.0);
+    }
+    true
 }
 
 /// The position of the last slot that is beyond its role's minimum number of replicas.
@@ -104,6 +139,6 @@ fn cheaper_slots(
     };
     let rooms =
         candidate.eligibility.rooms(candidate.class.promising_nodes().into_iter().filter(is_cheap));
-    let slots = gang.min_size().place(&mut view.scorer(), &rooms)?;
-    headroom.allows(index.charge(&slots)).then_some(slots)
+    let mut slots = gang.min_size().place(&mut view.scorer(), &rooms)?;
+    shrink_to_quota(index, gang, &mut slots, headroom).then_some(slots)
 }

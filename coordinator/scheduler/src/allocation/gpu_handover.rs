@@ -20,6 +20,7 @@ use crate::{
     state::{
         State,
         event::Grant,
+        gpu_share::GpuShare,
         job::{Attempt, Job},
         learning::with_headroom,
     },
@@ -110,7 +111,7 @@ fn take_over(
     }
     let mut room = node.room.clone();
     for gpu in &mut room.gpus {
-        gpu.free = 0;
+        gpu.free = GpuShare::NONE;
     }
     room.give_back(&old.grant, &node.inventory);
     let slots = candidate.class.gang.place(&mut view.scorer(), &[(position, &room)]);

@@ -32,6 +32,8 @@ pub(crate) struct Eligibility<'a> {
     latest_end: Option<Timestamp>,
     booking: Option<BookingId>,
     yields: Option<(i32, Seconds)>,
+    /// Whether every task of the job uses a GPU.
+    has_gpus: bool,
 }
 
 impl<'a> Eligibility<'a> {
@@ -99,7 +101,10 @@ impl<'a> Eligibility<'a> {
         }
         match self.reservation_in_the_way(node) {
             Some(reservation) if self.may_use_all_gpus(node) => {
-                reservation.plan.spare.get(&node)?.as_ref()
+                match reservation.plan.spare_for_gpus.get(&node) {
+                    Some(room) if self.has_gpus => Some(room),
+                    _ => reservation.plan.spare.get(&node)?.as_ref(),
+                }
             }
             Some(_) => None,
             None => Some(self.room_before_drains(node)),
@@ -139,6 +144,7 @@ impl Backfill {
             latest_end: shape.max_duration.map(|duration| now + duration),
             booking: shape.scope.booking,
             yields: shape.yields,
+            has_gpus: shape.roles.iter().all(|role| role.devices() > 0),
         }
     }
 

@@ -40,7 +40,7 @@ const MAX_TURN: Seconds = Seconds::days(1);
 /// Nodes that are being emptied for a waiting job.
 #[derive(Clone)]
 pub(crate) struct Reservation {
-    /// The job's entry when it earned the reservation. Its shape class may have gone since.
+    /// The job's entry when it earned the reservation. A change of shape drops the reservation.
     pub entry: QueueEntry,
     /// What the job's user held at that time.
     pub held_then: Resources,

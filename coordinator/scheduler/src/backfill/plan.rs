@@ -3,7 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use remuda_common::{
-    base::{ids::AttemptId, time::Timestamp},
+    base::{
+        ids::AttemptId,
+        time::Timestamp,
+        units::{Bytes, Cpus},
+    },
     policy::Placement,
 };
 
@@ -14,6 +18,7 @@ use crate::{
         index::NodeIndex,
     },
     placement::{Placer, gang::Gang},
+    state::gpu_share::GpuShare,
     timers::deadline_queue::DeadlineQueue,
 };
 
@@ -25,6 +30,9 @@ pub(crate) struct ReservationPlan {
     pub slots: Vec<Slot>,
     /// Each reserved node, with what other jobs may use of it for any length of time.
     pub spare: BTreeMap<NodePosition, Option<FreeResources>>,
+    /// What jobs with GPUs may use in place of `spare`, on the nodes where that is more: the
+    /// reserved job would have to leave some CPUs and memory to the idle GPUs anyway.
+    pub spare_for_gpus: BTreeMap<NodePosition, FreeResources>,
     /// The sum of those nodes' versions when this was worked out.
     version: u64,
 }
@@ -60,7 +68,7 @@ impl Timeline<'_> {
                 // backfill.
                 let mut room = self.index.nodes[node].room.clone();
                 for gpu in &mut room.gpus {
-                    gpu.busy = if gpu.free > 0 { 100 } else { 0 };
+                    gpu.busy = if gpu.free > GpuShare::NONE { 100 } else { 0 };
                 }
                 room
             });
@@ -114,25 +122,70 @@ impl ReservationPlanner<'_> {
         let ends = [(self.now, None)].into_iter().chain(ends);
         let is_usable = |node| positions.binary_search(&node).is_ok();
 
-        let mut plan = ReservationPlan { at: None, slots, spare: BTreeMap::new(), version: 0 };
+        let mut plan = ReservationPlan {
+            at: None,
+            slots,
+            spare: BTreeMap::new(),
+            spare_for_gpus: BTreeMap::new(),
+            version: 0,
+        };
         match self.first_fit(self.gang, &positions, is_usable, ends, Some(&plan.slots)) {
             Some(FirstFit { at, slots, mut rooms }) => {
                 for slot in &slots {
                     rooms.entry(slot.node).and_modify(|room| room.take(slot));
                 }
                 for slot in &slots {
-                    plan.spare.insert(
-                        slot.node,
-                        Some(nodes[slot.node].room.intersect(&rooms[&slot.node])),
-                    );
+                    let node = &nodes[slot.node];
+                    let mut left = rooms[&slot.node].clone();
+                    if self.gang.yields_to_gpus() {
+                        plan.spare_for_gpus.insert(slot.node, node.room.intersect(&left));
+                        let (kept_cpus, kept_memory) = node.kept_for_gpus(&left);
+                        left.cpus -= kept_cpus;
+                        left.memory -= kept_memory;
+                    }
+                    plan.spare.insert(slot.node, Some(node.room.intersect(&left)));
                 }
                 plan.at = Some(at);
                 plan.slots = slots;
             }
-            None => plan.spare = positions.iter().map(|&node| (node, None)).collect(),
+            None => {
+                for &node in &positions {
+                    plan.spare.insert(node, None);
+                    if let Some(room) = self.kept_for_gpus_on(node, &plan.slots) {
+                        plan.spare_for_gpus.insert(node, room);
+                    }
+                }
+            }
         }
         plan.version = plan.spare.keys().map(|&node| nodes[node].version).sum();
         plan
+    }
+
+    /// The idle GPUs of a held node with what is kept for them, if the gang could never use that.
+    fn kept_for_gpus_on(&self, position: NodePosition, slots: &[Slot]) -> Option<FreeResources> {
+        let requests = &self.gang.requests;
+        if requests.iter().any(|request| request.devices > 0 || request.scope.whole_nodes) {
+            return None;
+        }
+        let node = &self.cluster.index.nodes[position];
+        let (kept_cpus, kept_memory) = node.kept_for_gpus(&node.room);
+        let mut stated_cpus = Cpus(0);
+        let mut stated_memory = Bytes(0);
+        let mut tasks = node.room.tasks;
+        for slot in slots.iter().filter(|slot| slot.node == position) {
+            let demand = &requests[slot.role].demand;
+            stated_cpus += demand.cpus.unwrap_or_default();
+            stated_memory += demand.memory.unwrap_or_default();
+            tasks = tasks.saturating_sub(1);
+        }
+        if stated_cpus > node.room.cpus - kept_cpus
+            || stated_memory > node.room.memory - kept_memory
+        {
+            return None;
+        }
+        let cpus = kept_cpus.min(node.room.cpus);
+        let memory = kept_memory.min(node.room.memory);
+        Some(FreeResources { cpus, memory, tasks, ..node.room.clone() })
     }
 
     /// Lets the given attempts end in turn, until the gang fits. `known` slots win a tie, so a plan

@@ -160,7 +160,12 @@ impl Scheduler {
         } else {
             self.queue.remove(id);
         }
-        if !is_listed {
+        // A reservation's slots suit only the shape that they were planned for.
+        let reserved_class = self.backfill.reservation_of(id).map(|held| held.entry.shape_class);
+        let has_new_shape = reserved_class.is_some_and(|reserved| {
+            self.queue.entry(id).is_none_or(|entry| entry.shape_class != reserved)
+        });
+        if !is_listed || has_new_shape {
             self.backfill.release(id);
         }
         self.timers.set(Timer::JobReview(id), review_at);
@@ -192,7 +197,7 @@ fn next_review(
     allowance: &Allowance,
 ) -> Option<Timestamp> {
     let has_work_now = job.claims.len() > allowance.units as usize
-        || end_of_array(cluster.rules, job).is_some()
+        || end_of_array(job).is_some()
         || job.dependency_event(now).is_some();
     let mut at = earliest(has_work_now.then_some(now), allowance.changes_at);
     at = earliest(at, proves_at(cluster.rules, job));

@@ -153,8 +153,6 @@ impl Scheduler {
         let cluster = ClusterView::new(&self.state, &self.rules, &self.nodes);
         for position in 0..self.backfill.reservations().len() {
             let Reservation { entry, plan, .. } = &self.backfill.reservations()[position];
-            // The job's shape may have changed since it reserved. The next pass drops such a
-            // reservation.
             if !plan.is_current(cluster.index)
                 && let Ok(class) = self.queue.refresh_class(entry, cluster.index)
             {
@@ -185,7 +183,6 @@ impl Scheduler {
                     );
                     reservation.has_lapsed(&shares, eligibility, min_charge)
                 }
-                // The job's shape has changed since it reserved.
                 _ => true,
             };
             if has_lapsed {

@@ -133,10 +133,15 @@ impl Scheduler {
         for _ in 0..stale_claims {
             self.commit(now, Event::ClaimDropped { job: id, position: 0 });
         }
+        let gains_before = self.nodes.index().mark();
         self.commit(
             now,
             Event::JobPlaced { at: now, job: id, task, grants, ports, preempt_exempt_until },
         );
+        // The job may have taken less than was kept for its GPUs, which frees the rest for others.
+        if self.queue.has_yielded_to_gpus() && self.nodes.index().mark() > gains_before {
+            self.request_pass();
+        }
         self.retime_reservations(now);
         Ok(())
     }
@@ -212,6 +217,14 @@ impl Scheduler {
         pass: &mut Pass,
     ) -> Checked<bool> {
         if !may_find_victims(&self.shares(), entry) || !self.is_possible(entry)? {
+            return Ok(false);
+        }
+        let job = self.state.require_job(entry.job())?;
+        let allowance = self.scaler.allowance_to_preempt(now, self.cluster(), job);
+        if allowance.units as usize <= job.claims.len() {
+            if let Some(at) = allowance.changes_at {
+                pass.wake_by(at);
+            }
             return Ok(false);
         }
         if let Some(until) = self.preemptor.pause_if_over_budget(now) {

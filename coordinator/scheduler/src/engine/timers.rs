@@ -130,7 +130,7 @@ impl Scheduler {
             let Some(position) = needless_claim(now, job, allowed_units) else { break };
             self.commit(now, Event::ClaimDropped { job: id, position });
         }
-        if let Some(ending) = end_of_array(&self.rules, self.state.require_job(id)?) {
+        if let Some(ending) = end_of_array(self.state.require_job(id)?) {
             self.commit(now, Event::JobEnded { at: now, job: id, ending });
         }
         self.on_job_changed(now, id);

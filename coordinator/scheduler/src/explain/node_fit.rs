@@ -212,10 +212,10 @@ pub(crate) fn likely_size(
     let request = gang.requests.get(role)?;
     let rooms = view.eligibility(&shape, BypassMask::NONE).rooms(index.positions());
     let slots = gang.place(&mut view.scorer(), &rooms).unwrap_or_default();
-    let node = match slots.iter().find(|slot| slot.role == role) {
-        Some(slot) => &index.nodes[slot.node],
-        None => index.nodes.iter().find(|node| request.could_hold(node).is_ok())?,
-    };
-    let (cpus, memory) = request.size(node);
+    if let Some(slot) = slots.iter().find(|slot| slot.role == role) {
+        return Some((index.nodes[slot.node].name.clone(), slot.cpus, slot.memory));
+    }
+    let node = index.nodes.iter().find(|node| request.could_hold(node).is_ok())?;
+    let (cpus, memory) = request.usual_size(node);
     Some((node.name.clone(), cpus, memory))
 }

@@ -107,6 +107,19 @@ impl Headroom {
         self.0.iter().all(|limit| limit.shortage(wanted).is_none())
     }
 
+    /// The most of each resource that every quota still allows.
+    pub fn left(&self) -> Resources {
+        let mut left = Resources::default().combine(Resources::default(), |_, _| u64::MAX);
+        for limit in &self.0 {
+            let of_limit = limit.max.combine(limit.held + limit.promised, |max, used| match max {
+                0 => u64::MAX,
+                max => max.saturating_sub(used),
+            });
+            left = left.combine(of_limit, u64::min);
+        }
+        left
+    }
+
     /// Whether `wanted` would be allowed if nothing else were held.
     pub fn could_allow(&self, wanted: Resources) -> bool {
         self.0.iter().all(|limit| limit.max.exceeded_by(Resources::default(), wanted).is_none())

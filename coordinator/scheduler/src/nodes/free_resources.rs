@@ -7,9 +7,9 @@ use remuda_common::{
     node::inventory::Inventory,
 };
 
-use crate::state::event::Grant;
+use crate::state::{event::Grant, gpu_share::GpuShare};
 
-/// One GPU, in the thousandths that shares are counted in.
+/// One GPU, in the thousandths that quotas and estimates of waste are counted in.
 pub(crate) const WHOLE_GPU: u16 = 1000;
 
 /// A node's position in the node index.
@@ -18,8 +18,7 @@ pub(crate) type NodePosition = usize;
 /// What is free of one GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct FreeGpu {
-    /// In thousandths of the GPU.
-    pub free: u16,
+    pub free: GpuShare,
     /// The GPU's model and memory size, as a position in `NodeIndex::kinds`.
     pub kind: usize,
     /// A penalty in percent, for load from outside remuda, throttling or a quarantine.
@@ -42,14 +41,20 @@ pub(crate) struct Slot {
     pub role: usize,
     pub node: NodePosition,
     pub gpus: Vec<usize>,
-    pub share: u16,
+    pub share: GpuShare,
     pub cpus: Cpus,
     pub memory: Bytes,
 }
 
 impl FreeResources {
+    /// The sum of what is free of each GPU.
+    pub fn free_share(&self) -> GpuShare {
+        self.gpus.iter().map(|gpu| gpu.free).sum()
+    }
+
+    /// The same in thousandths of a GPU.
     pub fn free_gpus(&self) -> i64 {
-        self.gpus.iter().map(|gpu| i64::from(gpu.free)).sum()
+        self.free_share().rounded_down().0.cast_signed()
     }
 
     pub fn holds(&self, slot: &Slot) -> bool {
@@ -79,7 +84,8 @@ impl FreeResources {
         self.tasks = self.tasks.saturating_add(1);
         for (device, gpu) in self.gpus.iter_mut().zip(&inventory.gpus) {
             if gpu.unavailable_reason().is_none() && grant.gpus.contains(&gpu.uuid) {
-                device.free = WHOLE_GPU.min(device.free + grant.gpu_share.0 as u16);
+                let share = grant.granted_share().exactly(gpu.memory);
+                device.free = GpuShare::WHOLE.min(device.free + share);
             }
         }
     }
@@ -89,13 +95,13 @@ impl FreeResources {
         self.cpus -= grant.cpus;
         self.memory -= grant.memory;
         self.tasks = self.tasks.saturating_sub(1);
-        for (device, _) in self
+        for (device, gpu) in self
             .gpus
             .iter_mut()
             .zip(&inventory.gpus)
             .filter(|(_, gpu)| grant.gpus.contains(&gpu.uuid))
         {
-            device.free = device.free.saturating_sub(grant.gpu_share.0 as u16);
+            device.free -= grant.granted_share().exactly(gpu.memory);
         }
     }
 

@@ -26,12 +26,12 @@ use remuda_common::{
 use crate::{
     invariant::{Checked, InvariantError},
     nodes::{
-        free_resources::{FreeGpu, FreeResources, NodePosition, Slot, WHOLE_GPU},
+        free_resources::{FreeGpu, FreeResources, NodePosition, Slot},
         snapshot::NodeSnapshot,
         topology::GpuLinks,
     },
     policy::compiled::{CompiledPolicy, PoolIndex},
-    state::{State, event::Grant, node::Liveness, reputation::Score},
+    state::{State, event::Grant, gpu_share::GpuShare, node::Liveness, reputation::Score},
 };
 
 /// A booking's hold on one node.
@@ -89,10 +89,44 @@ pub(crate) struct IndexedNode {
     pub version: u64,
 }
 
+/// An idle GPU's part of the node, divided by this, is kept from the defaults of tasks without GPUs.
+const KEPT_FOR_GPUS: u64 = 4;
+
 impl IndexedNode {
+    /// The CPUs and memory that come with a share of the node's GPUs.
+    pub fn part_for(&self, share: GpuShare) -> (Cpus, Bytes) {
+        let all = GpuShare::WHOLE.times(self.idle.gpus.len() as u64);
+        (self.idle.cpus.share(share.0, all.0), self.idle.memory.share(share.0, all.0))
+    }
+
+    /// The CPUs and memory that are kept for the GPUs that are free in `room`.
+    pub fn kept_for_gpus(&self, room: &FreeResources) -> (Cpus, Bytes) {
+        self.part_for(GpuShare(room.free_share().0 / KEPT_FOR_GPUS))
+    }
+
+    /// Whether `room` has less memory for each CPU than the idle node has.
+    pub fn is_short_of_memory(&self, room: &FreeResources) -> bool {
+        let product = |memory: Bytes, cpus: Cpus| u128::from(memory.0) * u128::from(cpus.0);
+        product(room.memory, self.idle.cpus) < product(self.idle.memory, room.cpus)
+    }
+
+    /// Whether some task may fit now that did not fit in `earlier`. Even a start can cause that,
+    /// since nothing is kept for the GPUs that it takes.
+    fn has_gained_since(&self, earlier: &FreeResources) -> bool {
+        if self.room.has_more_than(earlier) {
+            return true;
+        }
+        let (kept_cpus, kept_memory) = self.kept_for_gpus(&self.room);
+        let (kept_cpus_earlier, kept_memory_earlier) = self.kept_for_gpus(earlier);
+        self.room.cpus - kept_cpus > earlier.cpus - kept_cpus_earlier
+            || self.room.memory - kept_memory > earlier.memory - kept_memory_earlier
+            || (self.is_short_of_memory(earlier) && !self.is_short_of_memory(&self.room))
+    }
+
     /// What would be free with nothing running, nothing broken, and no load from outside remuda.
     pub fn as_built(&self) -> FreeResources {
-        let gpus = self.idle.gpus.iter().map(|gpu| FreeGpu { free: WHOLE_GPU, ..*gpu }).collect();
+        let gpus =
+            self.idle.gpus.iter().map(|gpu| FreeGpu { free: GpuShare::WHOLE, ..*gpu }).collect();
         FreeResources {
             gpus,
             cpus: self.inventory.cpus,
@@ -114,8 +148,8 @@ impl IndexedNode {
         let memory =
             slot.gpus.iter().filter_map(|&gpu| self.inventory.gpus[gpu].memory).sum::<Bytes>();
         Resources {
-            gpus: Gpus(u64::from(slot.share) * slot.gpus.len() as u64),
-            gpu_memory: memory.share(slot.share.into(), WHOLE_GPU.into()),
+            gpus: slot.share.times(slot.gpus.len() as u64).rounded_down(),
+            gpu_memory: slot.share.memory_of(memory),
             cpus: slot.cpus,
             memory: slot.memory,
         }
@@ -129,7 +163,7 @@ impl IndexedNode {
         room.memory -= ledger.memory;
         room.tasks = room.tasks.saturating_sub(ledger.attempts.len() as u32);
         for (gpu, described) in room.gpus.iter_mut().zip(&self.inventory.gpus) {
-            gpu.free = gpu.free.saturating_sub(ledger.share_of(&described.uuid).0 as u16);
+            gpu.free -= ledger.exact_share_of(described);
         }
         for (gpu, current) in room.gpus.iter_mut().zip(&self.room.gpus) {
             gpu.busy = current.busy;
@@ -183,7 +217,7 @@ impl IndexedNode {
             role,
             node: self.name.clone(),
             gpus: slot.gpus.iter().map(|&gpu| self.inventory.gpus[gpu].uuid.clone()).collect(),
-            gpu_share: Gpus(slot.share.into()),
+            gpu_share: slot.share.rounded_down(),
             gpu_memory: self.charge(slot).gpu_memory,
             score: self.score,
             follows: None,
@@ -234,12 +268,14 @@ impl NodeIndex {
             .gpus
             .iter()
             .map(|uuid| self.nodes[node].inventory.gpus.iter().position(|gpu| gpu.uuid == *uuid));
+        let gpus: Vec<usize> = gpus.collect::<Option<_>>()?;
+        let card_memory = gpus.first().and_then(|&gpu| self.nodes[node].inventory.gpus[gpu].memory);
         let Grant { role, cpus, memory, .. } = *grant;
         Some(Slot {
             role,
             node,
-            gpus: gpus.collect::<Option<_>>()?,
-            share: grant.gpu_share.0 as u16,
+            gpus,
+            share: grant.granted_share().exactly(card_memory),
             cpus,
             memory,
         })
@@ -299,7 +335,7 @@ impl NodeIndex {
         let old = self.nodes.get(position);
         node.version = old.map_or(0, |old| old.version + 1);
         let is_layout_new = is_rebuilt || old.is_some_and(|old| !old.has_same_layout(&node));
-        let has_gained = old.is_some_and(|old| node.room.has_more_than(&old.room));
+        let has_gained = old.is_some_and(|old| node.has_gained_since(&old.room));
         if is_layout_new {
             self.layout += 1;
         }
@@ -335,7 +371,8 @@ impl NodeIndex {
     fn describe(&mut self, snapshot: NodeSnapshot<'_>, tasks: u32) -> IndexedNode {
         let inventory = snapshot.record.inventory.clone();
         let gpus = inventory.gpus.iter().map(|gpu| {
-            let free = if gpu.unavailable_reason().is_none() { WHOLE_GPU } else { 0 };
+            let free =
+                if gpu.unavailable_reason().is_none() { GpuShare::WHOLE } else { GpuShare::NONE };
             FreeGpu { free, kind: self.kind_of(gpu), busy: 0 }
         });
         let (cpus, memory) = inventory.usable();
@@ -387,7 +424,7 @@ impl NodeIndex {
     }
 
     fn count_untouched(&mut self, node: &IndexedNode, sign: i64) {
-        for gpu in node.room.gpus.iter().filter(|gpu| node.open && gpu.free == WHOLE_GPU) {
+        for gpu in node.room.gpus.iter().filter(|gpu| node.open && gpu.free == GpuShare::WHOLE) {
             self.untouched[gpu.kind] += sign;
         }
     }
@@ -427,7 +464,7 @@ fn pending_gpu_drains(node: NodeSnapshot<'_>, room: &FreeResources) -> Vec<Pendi
     let mut pending: Vec<PendingGpuDrain> = Vec::new();
     for (gpu, drain) in drains {
         let mut room = pending.last().map_or(room, |last| &last.room).clone();
-        room.gpus[gpu].free = 0;
+        room.gpus[gpu].free = GpuShare::NONE;
         pending.push(PendingGpuDrain { gpu, drain: drain.clone(), room });
     }
     pending

@@ -7,20 +7,18 @@
 
 use remuda_common::{
     api::fit_error::FitError,
-    base::{
-        limits,
-        units::{Bytes, Cpus, Gpus},
-    },
+    base::limits,
     job::spec::Demand,
     node::{cuda::CudaVersion, inventory::Gpu, resources::Resources},
 };
 
 use crate::{
     nodes::{
-        free_resources::{FreeGpu, FreeResources, WHOLE_GPU},
+        free_resources::{FreeGpu, FreeResources},
         index::IndexedNode,
     },
     policy::compiled::NodeScope,
+    state::gpu_share::GpuShare,
 };
 
 /// What keeps a task off a node. This is cheap to make: [`ResolvedRequest::refusal`] adds the
@@ -36,6 +34,7 @@ pub(crate) enum Shortage {
     Gpus,
     Cpus,
     Memory,
+    KeptForGpus,
     Tasks,
     NotIdle,
 }
@@ -44,36 +43,35 @@ pub(crate) enum Shortage {
 #[derive(Debug, Clone)]
 pub(crate) struct ResolvedRequest {
     pub demand: Demand,
-    /// For each kind of GPU, the thousandths of one that a task takes, or 0 if that kind will not
-    /// do.
-    pub shares: Vec<u16>,
+    /// For each kind of GPU, the share of one that a task takes, which is none if that kind will
+    /// not do.
+    pub shares: Vec<GpuShare>,
     /// How many GPUs one task uses, in whole or in part.
     pub devices: u32,
     pub scope: NodeScope,
 }
 
-/// How many thousandths of this GPU a task takes, or 0 if the GPU will not do.
-fn share_needed(demand: &Demand, gpu: &Gpu) -> u16 {
+/// The share of this GPU that a task takes, which is none if the GPU will not do.
+fn share_needed(demand: &Demand, gpu: &Gpu) -> GpuShare {
     // CUDA shows a process only one MIG slice.
     if gpu.slice_of.is_some() && demand.devices() > 1 {
-        return 0;
+        return GpuShare::NONE;
     }
     if gpu.slice_of.is_some()
         && demand.gpu_model.as_deref().is_some_and(|model| !gpu.is_profile(model))
     {
-        return 0;
+        return GpuShare::NONE;
     }
-    let by_memory = demand.gpu_memory.map_or(0, |wanted| {
-        let total = gpu.memory.filter(|total| *total >= wanted);
-        total.map_or(u64::MAX, |total| {
-            wanted.0.saturating_mul(WHOLE_GPU.into()).div_ceil(total.0.max(1))
-        })
-    });
-    match demand.gpus.0.min(WHOLE_GPU.into()).max(by_memory) {
-        share if share <= WHOLE_GPU.into() && gpu.is_model(demand.gpu_model.as_deref()) => {
-            share as u16
+    if !gpu.is_model(demand.gpu_model.as_deref()) {
+        return GpuShare::NONE;
+    }
+    let by_fraction = GpuShare::of_fraction(demand.gpus);
+    match (demand.gpu_memory, gpu.memory) {
+        (None, _) => by_fraction,
+        (Some(wanted), Some(total)) if wanted <= total => {
+            GpuShare::of_memory(wanted, total).max(by_fraction).max(GpuShare::THOUSANDTH)
         }
-        _ => 0,
+        (Some(_), _) => GpuShare::NONE,
     }
 }
 
@@ -96,41 +94,21 @@ impl ResolvedRequest {
     }
 
     /// What a task would take of this device, if it has that much free.
-    pub fn share_of(&self, device: &FreeGpu) -> Option<u16> {
-        Some(self.shares[device.kind]).filter(|&share| share > 0 && share <= device.free)
+    pub fn share_of(&self, device: &FreeGpu) -> Option<GpuShare> {
+        Some(self.shares[device.kind])
+            .filter(|&share| self.suits(device.kind) && share <= device.free)
+    }
+
+    /// Whether a task can use this kind of GPU.
+    pub fn suits(&self, kind: usize) -> bool {
+        self.shares[kind] > GpuShare::NONE
     }
 
     /// The smallest share that a task takes of any of these GPUs. A request by memory takes a
     /// smaller share of a larger GPU.
-    fn min_share(&self, room: &FreeResources) -> u64 {
-        let shares = room.gpus.iter().map(|gpu| self.shares[gpu.kind]).filter(|share| *share > 0);
-        u64::from(shares.min().unwrap_or(0))
-    }
-
-    /// A task's CPUs and memory on a node. For what it leaves unstated, it gets a part of the node
-    /// in proportion to its GPUs.
-    pub fn size(&self, node: &IndexedNode) -> (Cpus, Bytes) {
-        let (cpus, memory) = self.unrounded_size(node);
-        let idle = &node.idle;
-        let quantum = node.quantum.0;
-        // With unified memory, a default size includes the task's part of the GPU's memory. A
-        // stated size does not, so that part is added.
-        let needs_gpu_part =
-            node.is_unified && self.demand.memory.is_some() && self.demand.gpus < Gpus::whole(1);
-        let on_gpu = || {
-            node.inventory
-                .memory
-                .share(self.demand.gpus.0, 1000)
-                .max(self.demand.gpu_memory.unwrap_or_default())
-        };
-        let memory = if needs_gpu_part { memory + on_gpu() } else { memory };
-        match self.demand.memory {
-            _ if self.scope.whole_nodes => (cpus.max(idle.cpus), memory.max(idle.memory)),
-            Some(_) if quantum > 0 => {
-                (cpus, Bytes(memory.0.next_multiple_of(quantum)).min(idle.memory).max(memory))
-            }
-            _ => (cpus, memory),
-        }
+    pub(super) fn min_share(&self, room: &FreeResources) -> GpuShare {
+        let suitable = room.gpus.iter().filter(|gpu| self.suits(gpu.kind));
+        suitable.map(|gpu| self.shares[gpu.kind]).min().unwrap_or_default()
     }
 
     /// The smallest charge that a task could have on a node.
@@ -143,12 +121,12 @@ impl ResolvedRequest {
             .gpus
             .iter()
             .zip(&node.inventory.gpus)
-            .filter(|(device, _)| self.shares[device.kind] > 0);
+            .filter(|(device, _)| self.suits(device.kind));
         let memories = gpus.map(|(device, gpu)| {
-            gpu.memory.unwrap_or_default().share(self.shares[device.kind].into(), WHOLE_GPU.into())
+            self.shares[device.kind].memory_of(gpu.memory.unwrap_or_default())
         });
-        let gpus = Gpus(self.min_share(&node.idle) * u64::from(self.devices));
-        let (cpus, memory) = self.size(node);
+        let gpus = self.min_share(&node.idle).times(self.devices.into()).rounded_down();
+        let (cpus, memory) = self.needed_size(node);
         Resources {
             gpus,
             gpu_memory: memories.min().unwrap_or_default().share(self.devices.into(), 1),
@@ -163,25 +141,6 @@ impl ResolvedRequest {
             Some(id) => node.windows.iter().any(|window| window.booking == id),
             None => (pool..=pool + sub_pools).contains(&node.pool),
         }
-    }
-
-    fn unrounded_size(&self, node: &IndexedNode) -> (Cpus, Bytes) {
-        let demand = &self.demand;
-        let idle = &node.idle;
-        if let Some(stated) = demand.cpus.zip(demand.memory) {
-            return stated;
-        }
-        let asked = u64::from(self.devices) * self.min_share(idle);
-        let all = u64::from(WHOLE_GPU) * idle.gpus.len() as u64;
-        let cpus = demand.cpus.unwrap_or_else(|| match asked {
-            0 => Cpus::whole(1).min(idle.cpus),
-            _ => idle.cpus.share(asked, all),
-        });
-        let memory = demand.memory.unwrap_or_else(|| match asked {
-            0 => idle.memory.share(cpus.0, idle.cpus.0),
-            _ => idle.memory.share(asked, all),
-        });
-        (cpus.max(limits::MIN_CPUS), memory.max(limits::MIN_MEMORY))
     }
 
     fn missing_label(&self, node: &IndexedNode) -> Option<(&String, &String)> {
@@ -212,7 +171,7 @@ impl ResolvedRequest {
     }
 
     fn gpu_slots(&self, room: &FreeResources) -> u32 {
-        room.gpus.iter().filter_map(|gpu| Some(u32::from(gpu.free / self.share_of(gpu)?))).sum()
+        room.gpus.iter().filter_map(|gpu| Some((gpu.free.0 / self.share_of(gpu)?.0) as u32)).sum()
     }
 
     /// How many tasks fit in `room`, which is at least one, or else what keeps even one out.
@@ -240,18 +199,16 @@ impl ResolvedRequest {
             0 => u64::MAX,
             devices => at_least_one((self.gpu_slots(room) / devices).into(), Shortage::Gpus)?,
         };
-        let (cpus, memory) = self.size(node);
-        let by_cpus = at_least_one(room.cpus.0 / cpus.0.max(1), Shortage::Cpus)?;
-        let by_memory = at_least_one(room.memory.0 / memory.0.max(1), Shortage::Memory)?;
+        let by_size = self.slots_by_size(node, room)?;
         let by_tasks = at_least_one(room.tasks.into(), Shortage::Tasks)?;
         let by_tasks = if *one_per_node { 1 } else { by_tasks.min(limits::TASKS) };
-        Ok(by_gpus.min(by_cpus).min(by_memory).min(by_tasks) as u32)
+        Ok(by_gpus.min(by_size).min(by_tasks) as u32)
     }
 
     /// How many tasks the node could hold if it were idle and healthy.
     pub fn could_hold(&self, node: &IndexedNode) -> Result<u32, FitError> {
         let room = node.as_built();
-        let (cpus, wanted_bytes) = self.size(node);
+        let (cpus, wanted_bytes) = self.needed_size(node);
         self.slot_count(node, &room).map_err(|shortage| match shortage {
             Shortage::Gpus => self.unsuitable_gpus(node, self.gpu_slots(&room)),
             Shortage::Cpus => FitError::TooFewCpus { wanted: cpus, total: room.cpus },
@@ -303,7 +260,7 @@ impl ResolvedRequest {
         node: &IndexedNode,
         room: &FreeResources,
     ) -> FitError {
-        let (cpus, wanted_bytes) = self.size(node);
+        let (cpus, wanted_bytes) = self.needed_size(node);
         match shortage {
             Shortage::Scope => match self.scope.booking {
                 Some(booking) => FitError::OutsideBooking { booking },
@@ -326,15 +283,14 @@ impl ResolvedRequest {
                     FitError::LacksFeature { feature: feature.cloned().unwrap_or_default() }
                 }
             },
-            Shortage::Gpus if self.min_share(room) < WHOLE_GPU.into() => {
-                let suitable = room.gpus.iter().filter(|gpu| self.shares[gpu.kind] > 0);
-                let nearest =
-                    suitable.min_by_key(|gpu| self.shares[gpu.kind].saturating_sub(gpu.free));
+            Shortage::Gpus if self.min_share(room) < GpuShare::WHOLE => {
+                let suitable = room.gpus.iter().filter(|gpu| self.suits(gpu.kind));
+                let nearest = suitable.min_by_key(|gpu| self.shares[gpu.kind] - gpu.free);
                 let [wanted, most_free] =
-                    nearest.map_or([0; 2], |gpu| [self.shares[gpu.kind], gpu.free]);
+                    nearest.map_or([GpuShare::NONE; 2], |gpu| [self.shares[gpu.kind], gpu.free]);
                 FitError::ShareBusy {
-                    wanted: Gpus(wanted.into()),
-                    most_free: Gpus(most_free.into()),
+                    wanted: wanted.rounded_up(),
+                    most_free: most_free.rounded_down(),
                 }
             }
             Shortage::Gpus => {
@@ -342,6 +298,10 @@ impl ResolvedRequest {
             }
             Shortage::Cpus => FitError::CpusBusy { wanted: cpus, free: room.cpus },
             Shortage::Memory => FitError::MemoryBusy { wanted_bytes, free_bytes: room.memory },
+            Shortage::KeptForGpus => {
+                let (cpus, memory_bytes) = node.kept_for_gpus(room);
+                FitError::KeptForGpus { cpus, memory_bytes }
+            }
             Shortage::Tasks => FitError::TooManyTasks { most: node.idle.tasks as usize },
         }
     }

@@ -27,6 +27,19 @@ pub(crate) struct Gang {
     locality: Locality,
 }
 
+/// The order in which a gang's roles are placed.
+#[derive(Clone, Copy, PartialEq)]
+enum RoleOrder {
+    /// The role with the least choice of slots goes first.
+    ByChoice,
+    /// The same, but roles that would take all that is free beside their GPUs go last.
+    DefaultsLast,
+}
+
+fn takes_what_is_free(request: &ResolvedRequest) -> bool {
+    request.devices > 0 && request.has_default_size()
+}
+
 impl Gang {
     pub fn new(shape: &Shape, kinds: &[Gpu]) -> Self {
         let requests = shape.roles.iter().map(|demand| ResolvedRequest {
@@ -55,6 +68,11 @@ impl Gang {
         } else {
             (0..index.nodes.len()).collect()
         }
+    }
+
+    /// Whether some role must leave what nodes keep for their idle GPUs.
+    pub fn yields_to_gpus(&self) -> bool {
+        self.requests.iter().any(|request| request.devices == 0 && request.has_default_size())
     }
 
     /// Whether each role has as many slots as it has tasks.
@@ -93,7 +111,7 @@ impl Gang {
         scorer: &mut Scorer<'_>,
         rooms: &[(NodePosition, &FreeResources)],
     ) -> Option<Vec<Slot>> {
-        if let Some(slots) = self.place_with(scorer, rooms, self.locality) {
+        if let Some(slots) = self.place_with(scorer, rooms, self.locality, RoleOrder::ByChoice) {
             return Some(slots);
         }
         if self.requests.len() == 1 {
@@ -101,7 +119,19 @@ impl Gang {
         }
         // One role can take what only another could have used. This second try is the one that
         // admission makes, so a job that was admitted always starts on an idle cluster.
-        self.place_with(&mut scorer.first_fit(), rooms, Locality::Any)
+        self.place_anywhere(scorer, rooms)
+    }
+
+    fn place_anywhere(
+        &self,
+        scorer: &Scorer<'_>,
+        rooms: &[(NodePosition, &FreeResources)],
+    ) -> Option<Vec<Slot>> {
+        let place = |order| self.place_with(&mut scorer.first_fit(), rooms, Locality::Any, order);
+        match place(RoleOrder::ByChoice) {
+            None if self.requests.iter().any(takes_what_is_free) => place(RoleOrder::DefaultsLast),
+            slots => slots,
+        }
     }
 
     /// Whether the gang can be placed at all. For one role, this stops at the first rooms that
@@ -123,7 +153,7 @@ impl Gang {
         }
         let rooms: Vec<_> = rooms.collect();
         let rooms: Vec<_> = rooms.iter().map(|(node, room)| (*node, room.as_ref())).collect();
-        self.place_with(&mut scorer.first_fit(), &rooms, Locality::Any).is_some()
+        self.place_anywhere(scorer, &rooms).is_some()
     }
 
     fn place_with(
@@ -131,6 +161,7 @@ impl Gang {
         scorer: &mut Scorer<'_>,
         rooms: &[(NodePosition, &FreeResources)],
         locality: Locality,
+        order: RoleOrder,
     ) -> Option<Vec<Slot>> {
         let index = scorer.index;
         let mut arrangement = Arrangement {
@@ -140,7 +171,6 @@ impl Gang {
             slots: Vec::new(),
             locality,
         };
-        // The role with the least choice goes first.
         let mut roles: Vec<usize> = (0..self.requests.len()).collect();
         if roles.len() > 1 {
             roles.sort_by_cached_key(|&role| {
@@ -148,7 +178,9 @@ impl Gang {
                 let slot_count = rooms
                     .iter()
                     .filter_map(|(node, room)| request.slot_count(&index.nodes[*node], room).ok());
-                slot_count.map(u64::from).sum::<u64>() * 1000 / u64::from(request.demand.replicas)
+                let choice = slot_count.map(u64::from).sum::<u64>() * 1000
+                    / u64::from(request.demand.replicas);
+                (order == RoleOrder::DefaultsLast && takes_what_is_free(request), choice)
             });
         }
         for &role in &roles {

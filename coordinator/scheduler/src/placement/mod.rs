@@ -10,6 +10,7 @@ mod ports;
 pub(crate) mod request_histogram;
 pub(crate) mod score;
 pub(crate) mod shape;
+mod task_size;
 
 use remuda_common::{
     base::time::Timestamp,

@@ -14,6 +14,7 @@ use crate::{
         index::{IndexedNode, NodeIndex},
     },
     placement::fit::ResolvedRequest,
+    state::gpu_share::GpuShare,
 };
 
 const REQUESTS_REMEMBERED: usize = 16_384;
@@ -127,9 +128,9 @@ impl FragmentationModel {
         let mut all_gpus = 0.0;
         for alike in counts.chunk_by(|a, b| a.0.gpus == b.0.gpus) {
             let request = ResolvedRequest::new(alike[0].0.gpus.clone(), kinds);
-            let share =
-                request.shares.iter().filter(|share| **share > 0).min().copied().unwrap_or(0);
-            let gpus = f64::from(share) * f64::from(request.devices);
+            let suitable = request.shares.iter().filter(|share| **share > GpuShare::NONE);
+            let share = suitable.min().copied().unwrap_or_default();
+            let gpus = share.thousandths() * f64::from(request.devices);
             let tasks = tasks_of(alike) as f64;
             all_gpus += gpus * tasks;
             if gpus > 0.0 {
@@ -139,11 +140,12 @@ impl FragmentationModel {
                 }
             }
             for (of_kind, &share) in fractions.iter_mut().zip(&request.shares) {
+                let share = share.rounded_down().0 as u16;
                 if share > 0 && share < WHOLE_GPU {
                     *of_kind.entry(share).or_default() += tasks;
                 }
             }
-            if gpus > 0.0 && request.shares.contains(&0) {
+            if gpus > 0.0 && request.shares.contains(&GpuShare::NONE) {
                 model.selective.push((request.clone(), gpus * tasks));
             }
             let classes = alike.chunk_by(|a, b| a.0.cpus == b.0.cpus);
@@ -170,8 +172,8 @@ impl FragmentationModel {
     }
 
     /// How much will end up unused of a GPU of this kind that has this much free.
-    pub fn sliver(&self, kind: usize, free: u16) -> f64 {
-        self.slivers.get(kind).map_or(0.0, |table| table[usize::from(free)])
+    pub fn sliver(&self, kind: usize, free: GpuShare) -> f64 {
+        self.slivers.get(kind).map_or(0.0, |table| table[free.rounded_down().0 as usize])
     }
 
     /// How many thousandths of a GPU these CPUs and this memory could keep busy.
@@ -192,7 +194,7 @@ impl FragmentationModel {
         let mut scarcity = vec![0.0; index.kinds.len()];
         let all: i64 = index.untouched.iter().sum();
         for (request, part) in &self.selective {
-            let kinds = || (0..request.shares.len()).filter(|&kind| request.shares[kind] > 0);
+            let kinds = || (0..request.shares.len()).filter(|&kind| request.suits(kind));
             let suitable: i64 = kinds().map(|kind| index.untouched[kind]).sum();
             if suitable <= 0 {
                 continue;

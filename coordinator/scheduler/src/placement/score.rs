@@ -22,6 +22,7 @@ use crate::{
         topology::GpuLink,
     },
     placement::{fit::ResolvedRequest, request_histogram::FragmentationModel},
+    state::gpu_share::GpuShare,
 };
 
 /// A learnt score above this counts as neutral.
@@ -38,6 +39,8 @@ pub(crate) struct Cost {
     /// Whether the task would share a GPU although it prefers an empty one, or take a MIG slice
     /// although it states no GPU memory.
     is_crowded: bool,
+    /// How much less than its usual CPUs and memory the task would get.
+    shortfall: u8,
     /// Whole points lost for failed starts, outside load, and pulls and transfers in flight.
     handicap: u8,
     link: GpuLink,
@@ -134,16 +137,17 @@ impl<'a> Scorer<'a> {
         let node = &self.index.nodes[position];
         // Pricing the node leaves the best GPUs in `self.chosen`.
         self.cost(request, node, room);
-        let (cpus, memory) = request.size(node);
+        let (cpus, memory) = request.size_in(node, room);
         if request.scope.whole_nodes {
-            let gpus: Vec<usize> =
-                (0..room.gpus.len()).filter(|&gpu| room.gpus[gpu].free == WHOLE_GPU).collect();
-            let share = if gpus.is_empty() { 0 } else { WHOLE_GPU };
+            let gpus: Vec<usize> = (0..room.gpus.len())
+                .filter(|&gpu| room.gpus[gpu].free == GpuShare::WHOLE)
+                .collect();
+            let share = if gpus.is_empty() { GpuShare::NONE } else { GpuShare::WHOLE };
             return Slot { role, node: position, gpus, share, cpus, memory };
         }
         let mut gpus = self.chosen.clone();
         gpus.sort_unstable();
-        let share = gpus.first().map_or(0, |&gpu| request.shares[room.gpus[gpu].kind]);
+        let share = gpus.first().map_or(GpuShare::NONE, |&gpu| request.shares[room.gpus[gpu].kind]);
         Slot { role, node: position, gpus, share, cpus, memory }
     }
 
@@ -181,14 +185,16 @@ impl<'a> Scorer<'a> {
     ) -> Cost {
         // Of equal costs the fullest GPU wins, or the emptiest when spreading.
         let sign = if self.placement == Some(Placement::Spread) { -1 } else { 1 };
-        let mut best: Option<((Cost, i32), usize)> = None;
+        let mut best: Option<((Cost, i64), usize)> = None;
         for (position, &gpu) in candidates.iter().enumerate() {
             let device = room.gpus[gpu];
             if candidates[..position].iter().any(|&earlier| room.gpus[earlier] == device) {
                 continue;
             }
-            let rank =
-                (self.price(request, node, room, &[gpu], before), sign * i32::from(device.free));
+            let rank = (
+                self.price(request, node, room, &[gpu], before),
+                sign * device.free.0.cast_signed(),
+            );
             if best.is_none_or(|(known, _)| rank < known) {
                 best = Some((rank, gpu));
             }
@@ -245,9 +251,10 @@ impl<'a> Scorer<'a> {
         let mut after = std::mem::take(&mut self.after);
         after.clone_from(&room.gpus);
         for &gpu in gpus {
-            after[gpu].free -= request.shares[after[gpu].kind];
+            let share = request.shares[after[gpu].kind];
+            after[gpu].free -= share;
         }
-        let (cpus, memory) = request.size(node);
+        let (cpus, memory) = request.size_in(node, room);
         let change = Change {
             node,
             room,
@@ -265,7 +272,7 @@ impl<'a> Scorer<'a> {
             },
             Some(placement) => {
                 let is_crowded = |&gpu: &usize| {
-                    let is_shared = room.gpus[gpu].free < WHOLE_GPU;
+                    let is_shared = room.gpus[gpu].free < GpuShare::WHOLE;
                     let is_slice = node.inventory.gpus[gpu].slice_of.is_some();
                     (is_shared && request.demand.prefers_empty_gpu)
                         || (is_slice && request.demand.gpu_memory.is_none())
@@ -274,6 +281,7 @@ impl<'a> Scorer<'a> {
                 Cost {
                     is_spilled: request.scope.sub_pools > 0 && node.pool != request.scope.pool,
                     is_crowded: gpus.iter().any(is_crowded),
+                    shortfall: request.shortfall(node, room),
                     ..self.weigh(placement, &change, measures, busiest)
                 }
             }
@@ -321,13 +329,13 @@ impl<'a> Scorer<'a> {
     /// The policy's main measure and its two tie-breakers. Lower is better.
     fn by_policy(&self, placement: Placement, change: &Change<'_>, before: f64) -> [i64; 3] {
         let Change { node, room, gpus, cpus, memory } = *change;
-        let gpus_left: i64 = gpus.iter().map(|gpu| i64::from(gpu.free)).sum();
+        let gpus_left: i64 = gpus.iter().map(|gpu| gpu.free.rounded_down().0.cast_signed()).sum();
         let growth = self.measure(node, gpus, cpus, memory) - before;
         match placement {
             Placement::LeastWaste => {
                 let taken = room.gpus.iter().zip(gpus);
                 let scarce: f64 = taken
-                    .map(|(old, new)| f64::from(old.free - new.free) * self.scarcity[new.kind])
+                    .map(|(old, new)| (old.free - new.free).thousandths() * self.scarcity[new.kind])
                     .sum();
                 [((growth + scarce) / WASTE_STEP).round() as i64, gpus_left, cpus.0.cast_signed()]
             }
@@ -347,7 +355,7 @@ impl<'a> Scorer<'a> {
 
     /// The node's waste: the thousandths of a GPU that are free, and will probably go unused.
     fn measure(&self, node: &IndexedNode, gpus: &[FreeGpu], cpus: Cpus, memory: Bytes) -> f64 {
-        let free: f64 = gpus.iter().map(|gpu| f64::from(gpu.free)).sum();
+        let free: f64 = gpus.iter().map(|gpu| gpu.free.thousandths()).sum();
         match self.placement {
             Some(Placement::LeastWaste) => {
                 let slivers: f64 =
@@ -365,12 +373,12 @@ impl<'a> Scorer<'a> {
             let suitable = gpus
                 .iter()
                 .filter(|gpu| gpu.kind < request.shares.len() && request.share_of(gpu).is_some());
-            let (count, free) =
-                suitable.fold((0, 0), |(count, free), gpu| (count + 1, free + u32::from(gpu.free)));
+            let (count, free) = suitable
+                .fold((0, 0.0), |(count, free), gpu| (count + 1, free + gpu.free.thousandths()));
             let fitting = sizes
                 .iter()
                 .take_while(|(wanted, _)| count >= request.devices.max(1) && *wanted <= cpus);
-            f64::from(free) * fitting.map(|(_, part)| part).sum::<f64>()
+            free * fitting.map(|(_, part)| part).sum::<f64>()
         });
         usable.sum()
     }

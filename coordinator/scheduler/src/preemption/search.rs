@@ -8,7 +8,7 @@ use std::{
 use remuda_common::base::time::Timestamp;
 
 use crate::{
-    allocation::{Candidate, PassView},
+    allocation::{Candidate, PassView, free_slots::shrink_to_quota},
     backfill::eligibility::Eligibility,
     fair_share::quota::Headroom,
     invariant::{Checked, InvariantError},
@@ -20,6 +20,7 @@ use crate::{
     placement::{gang::Gang, shape::Shape},
     preemption::victims::{PreemptionReason, Victim, VictimId, Victims},
     queue::entry::BypassMask,
+    state::gpu_share::GpuShare,
 };
 
 /// The worst reason among some victims, and all that they have invested.
@@ -91,7 +92,10 @@ impl<'a> Search<'a> {
     /// Chooses victims, and returns the slots that their removal frees for the job.
     pub fn run(&mut self, headroom: &Headroom) -> Option<Vec<Slot>> {
         let index = self.view.cluster.index;
-        let slots = self.find_slots()?;
+        let mut slots = self.find_slots()?;
+        if !headroom.is_unlimited() {
+            shrink_to_quota(index, &self.gang, &mut slots, &self.victims.headroom_after(headroom));
+        }
         let charge = index.charge(&slots);
         let is_in_quota = |search: &Self| {
             headroom.is_unlimited() || search.victims.headroom_after(headroom).allows(charge)
@@ -136,7 +140,7 @@ impl<'a> Search<'a> {
             room.withhold(grant, &node.inventory);
         }
         for drain in self.eligibility.gpu_drains(position) {
-            room.gpus[drain.gpu].free = 0;
+            room.gpus[drain.gpu].free = GpuShare::NONE;
         }
         room
     }

@@ -43,6 +43,8 @@ pub(crate) struct Queue {
     sweep: u64,
     /// How many listed shape classes have failed in the current sweep.
     failed_classes: usize,
+    /// Whether one of the failed classes must leave what nodes keep for their idle GPUs.
+    has_yielded_to_gpus: bool,
 }
 
 impl Queue {
@@ -185,6 +187,7 @@ impl Queue {
     pub fn begin_sweep(&mut self) {
         self.sweep += 1;
         self.failed_classes = 0;
+        self.has_yielded_to_gpus = false;
     }
 
     /// If the shape class has found no room in this sweep, the reservations that it could ignore
@@ -200,7 +203,13 @@ impl Queue {
         }
         if let Some(class) = &mut self.classes[entry.shape_class] {
             class.failed = Some((self.sweep, bypass));
+            self.has_yielded_to_gpus |= class.gang.yields_to_gpus();
         }
+    }
+
+    /// Whether a job that has failed in this sweep might fit once less is kept for idle GPUs.
+    pub fn has_yielded_to_gpus(&self) -> bool {
+        self.has_yielded_to_gpus
     }
 
     pub fn has_untried_classes(&self) -> bool {

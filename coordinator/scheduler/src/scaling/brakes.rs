@@ -1,5 +1,6 @@
 //! The three brakes on arrays and elastic roles: an initial cap, growth by doubling, and no growth
-//! where the remaining work will end first.
+//! where the remaining work will end first. Unless a class applies them always, they hold back only
+//! the tasks that would preempt other jobs.
 
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use remuda_common::{
 use crate::{
     nodes::{ClusterView, snapshot::Load},
     policy::compiled::CompiledPolicy,
-    scaling::Scaler,
+    scaling::{Scaler, early_stop},
     state::{
         State,
         array_progress::Growth,
@@ -35,6 +36,13 @@ pub(crate) struct Allowance {
     pub changes_at: Option<Timestamp>,
 }
 
+/// What an allowance is for.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Start,
+    Preempt,
+}
+
 /// A prediction that a job's work will be done before a new task would have got going.
 struct EarlyEnd {
     remaining: Seconds,
@@ -47,7 +55,28 @@ fn brakes_of(rules: &CompiledPolicy, job: &Job) -> Brakes {
 }
 
 impl Scaler {
+    /// How many units may start on resources that are free.
     pub fn allowance(&self, now: Timestamp, cluster: ClusterView<'_>, job: &Job) -> Allowance {
+        self.allowance_under(now, cluster, job, Purpose::Start)
+    }
+
+    /// How many units may start by preempting other jobs.
+    pub fn allowance_to_preempt(
+        &self,
+        now: Timestamp,
+        cluster: ClusterView<'_>,
+        job: &Job,
+    ) -> Allowance {
+        self.allowance_under(now, cluster, job, Purpose::Preempt)
+    }
+
+    fn allowance_under(
+        &self,
+        now: Timestamp,
+        cluster: ClusterView<'_>,
+        job: &Job,
+        purpose: Purpose,
+    ) -> Allowance {
         if let Some(reason) = job.blocking_reason() {
             return Allowance { units: 0, reason: Some(reason), changes_at: None };
         }
@@ -66,7 +95,10 @@ impl Scaler {
         let array_limit = job.accepted.spec.array.as_ref().and_then(|array| array.limit);
         let array_cap = array_limit.map(|tasks| (tasks, PolicyReason::ArrayLimit { tasks }));
         let mut work_cap = None;
+        let are_applied = brakes.always || purpose == Purpose::Preempt;
+        // An elastic role's remaining work is no guess: the role has reported it.
         if brakes.predict
+            && (are_applied || !job.is_array())
             && let Some(end) = self.early_end(job, growth, brakes, waiting)
             && end.trusted_until > now
         {
@@ -75,7 +107,14 @@ impl Scaler {
                 Some((tasks, PolicyReason::WorkEndsFirst { tasks, remaining_s: end.remaining }));
             allowance.changes_at = Some(end.trusted_until);
         }
-        let caps = [array_cap, work_cap, proof_cap(job, growth, brakes)];
+        let proof_cap = if are_applied { proof_cap(growth, brakes) } else { None };
+        let mut failure_cap = None;
+        if early_stop::seems_broken(job) {
+            // Only the tasks that have begun get further tries.
+            let tasks = width + growth.again.len() as u32;
+            failure_cap = Some((tasks, PolicyReason::NoTaskWorks { failed: growth.failed }));
+        }
+        let caps = [failure_cap, array_cap, work_cap, proof_cap];
         if let Some((cap, reason)) = caps.into_iter().flatten().min_by_key(|(cap, _)| *cap)
             && cap.saturating_sub(width) < waiting
         {
@@ -116,14 +155,13 @@ impl Scaler {
 }
 
 /// How many tasks the job may have until one of its newest has proved itself.
-fn proof_cap(job: &Job, growth: &Growth, brakes: Brakes) -> Option<(u32, PolicyReason)> {
+fn proof_cap(growth: &Growth, brakes: Brakes) -> Option<(u32, PolicyReason)> {
     if growth.width == 0 && brakes.initial_cap > 0 {
-        let used_up = growth.failed + job.backoffs.len() as u32;
         let reason = PolicyReason::InitialCap {
             tasks: brakes.initial_cap,
             prove_after_s: brakes.prove_after,
         };
-        return Some((brakes.initial_cap.saturating_sub(used_up), reason));
+        return Some((brakes.initial_cap, reason));
     }
     let tasks = growth.width.max(1);
     brakes.doubling.then_some((tasks, PolicyReason::Doubling { tasks }))
@@ -139,7 +177,12 @@ fn wider(rules: &CompiledPolicy, job: &Job) -> Option<u32> {
 
 /// When one of the job's newest tasks will have stayed up for long enough to prove itself.
 pub(crate) fn proves_at(rules: &CompiledPolicy, job: &Job) -> Option<Timestamp> {
-    let (started_at, _) = *job.growth.as_ref()?.newest.first()?;
+    let started_at = if early_stop::seems_broken(job) {
+        // No new task will start, so any task that runs must count.
+        job.live_attempts().filter_map(|attempt| attempt.started_at).min()?
+    } else {
+        job.growth.as_ref()?.newest.first()?.0
+    };
     wider(rules, job)?;
     Some(started_at + brakes_of(rules, job).prove_after)
 }
@@ -202,7 +245,7 @@ pub(crate) fn attempts_using_gpus(state: &State, node: &NodeName, load: &Load) -
 }
 
 /// How an array ends, once it has nothing more to run.
-pub(crate) fn end_of_array(rules: &CompiledPolicy, job: &Job) -> Option<Ending> {
+pub(crate) fn end_of_array(job: &Job) -> Option<Ending> {
     let (counts, growth) = job.array_counts().zip(job.growth.as_ref())?;
     if job.live.tasks > 0 || job.finish.is_some() {
         return None;
@@ -211,8 +254,8 @@ pub(crate) fn end_of_array(rules: &CompiledPolicy, job: &Job) -> Option<Ending> 
     if let (Some(Stop::End(ending)), 1..) = (&job.stopping, unstarted) {
         return Some(ending.clone());
     }
-    let is_broken =
-        growth.width == 0 && (1..=counts.failed).contains(&brakes_of(rules, job).initial_cap);
+    let has_retries_left = !growth.again.is_empty() || !job.backoffs.is_empty();
+    let is_broken = early_stop::seems_broken(job) && !has_retries_left;
     (unstarted == 0 || is_broken).then(|| match growth.first_failure.clone() {
         None => Ending::SUCCESS,
         Some((first_task, first)) => Ending::TasksFailed {

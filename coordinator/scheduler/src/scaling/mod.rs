@@ -2,6 +2,7 @@
 //! copies of its stragglers.
 
 pub(crate) mod brakes;
+mod early_stop;
 pub(crate) mod speculation;
 
 use std::{

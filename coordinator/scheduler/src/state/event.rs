@@ -33,6 +33,7 @@ use serde::{Deserialize, Serialize};
 use crate::state::{
     State,
     dependencies::Outcome,
+    gpu_share::GrantedShare,
     job::{Claim, Stop},
     node::Liveness,
     reputation::{Reputation, Score},
@@ -45,7 +46,7 @@ pub struct Grant {
     pub role: usize,
     pub node: NodeName,
     pub gpus: Vec<GpuUuid>,
-    /// The attempt's share of each of its GPUs.
+    /// The attempt's share of each of its GPUs, rounded down.
     pub gpu_share: Gpus,
     /// The attempt's share of those GPUs' memory, in total.
     pub gpu_memory: Bytes,
@@ -74,6 +75,10 @@ impl Grant {
 
     pub fn gpu_amount(&self) -> Gpus {
         self.gpu_share.share(self.gpus.len() as u64, 1)
+    }
+
+    pub(crate) fn granted_share(&self) -> GrantedShare {
+        GrantedShare { fraction: self.gpu_share, memory: self.gpu_memory }
     }
 
     pub fn resources(&self) -> Resources {

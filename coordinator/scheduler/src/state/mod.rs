@@ -8,6 +8,7 @@ pub(crate) mod apply;
 pub(crate) mod array_progress;
 pub(crate) mod dependencies;
 pub(crate) mod event;
+pub(crate) mod gpu_share;
 pub(crate) mod index;
 pub(crate) mod job;
 pub(crate) mod job_changes;

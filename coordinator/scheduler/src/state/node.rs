@@ -19,7 +19,11 @@ use remuda_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::state::{job::Attempt, reputation::Reputation};
+use crate::state::{
+    gpu_share::{GpuShare, GrantedShare},
+    job::Attempt,
+    reputation::Reputation,
+};
 
 /// What is stored about a node.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -154,7 +158,7 @@ pub enum Liveness {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Ledger {
     pub attempts: BTreeSet<AttemptId>,
-    pub gpus: BTreeMap<GpuUuid, BTreeMap<AttemptId, Gpus>>,
+    pub gpus: BTreeMap<GpuUuid, BTreeMap<AttemptId, GrantedShare>>,
     pub cpus: Cpus,
     pub memory: Bytes,
 }
@@ -164,14 +168,26 @@ impl Ledger {
         Self { attempts: BTreeSet::new(), gpus: BTreeMap::new(), cpus: Cpus(0), memory: Bytes(0) }
     }
 
+    fn shares_of(&self, gpu: &GpuUuid) -> impl Iterator<Item = &GrantedShare> {
+        self.gpus.get(gpu).into_iter().flat_map(BTreeMap::values)
+    }
+
+    /// The sum of the attempts' shares of a GPU, each rounded down.
     pub fn share_of(&self, gpu: &GpuUuid) -> Gpus {
-        self.gpus.get(gpu).into_iter().flat_map(BTreeMap::values).copied().sum()
+        self.shares_of(gpu).map(|share| share.fraction).sum()
+    }
+
+    pub fn exact_share_of(&self, gpu: &Gpu) -> GpuShare {
+        self.shares_of(&gpu.uuid).map(|share| share.exactly(gpu.memory)).sum()
     }
 
     pub fn add(&mut self, attempt: &Attempt) {
         self.attempts.insert(attempt.id);
         for gpu in &attempt.grant.gpus {
-            self.gpus.entry(gpu.clone()).or_default().insert(attempt.id, attempt.grant.gpu_share);
+            self.gpus
+                .entry(gpu.clone())
+                .or_default()
+                .insert(attempt.id, attempt.grant.granted_share());
         }
         self.cpus += attempt.grant.cpus;
         self.memory += attempt.grant.memory;

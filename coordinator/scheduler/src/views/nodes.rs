@@ -19,7 +19,7 @@ use crate::{
     explain::StatusView,
     nodes::score::{score_parts, starts_allowed},
     nodes::snapshot::NodeSnapshot,
-    state::{State, node::Liveness},
+    state::{State, gpu_share::GpuShare, node::Liveness},
     text::listed,
 };
 
@@ -109,7 +109,7 @@ pub(crate) fn gpu_view(node: NodeSnapshot<'_>, gpu: &Gpu) -> GpuView {
             .or_else(|| why_used_last(node, gpu)),
         jobs: jobs_of(node.ledger.gpus.get(&gpu.uuid).into_iter().flat_map(BTreeMap::keys)),
         share_free: if gpu.unavailable_reason().is_none() && node.is_open().is_ok() {
-            Gpus::whole(1) - node.ledger.share_of(&gpu.uuid)
+            (GpuShare::WHOLE - node.ledger.exact_share_of(gpu)).rounded_down()
         } else {
             Gpus(0)
         },

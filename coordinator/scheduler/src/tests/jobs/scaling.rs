@@ -4,6 +4,8 @@ use remuda_common::{
     base::ids::JobId,
     job::{
         ending::Exit,
+        slurm::Batch,
+        spec::JobSpec,
         state::JobState::{Cancelled, Failed, Pending, Running, Succeeded},
     },
     protocol::{
@@ -16,6 +18,8 @@ use crate::tests::scenario::{
     Scenario, array, elastic, gpus, inventory_of, job, limited, name, opportunistic, tasks,
 };
 use crate::{Input, Load};
+
+const BRAKED: &str = "classes.default.brakes.always = true";
 
 fn end_task(cluster: &mut Scenario, job: JobId, task: usize, code: i32) {
     cluster.report_task(job, task, Observed::Ended(Ended::without_running(Exit::with_code(code))));
@@ -34,13 +38,17 @@ fn widths<const N: usize>(cluster: &mut Scenario, job: JobId) -> [usize; N] {
 #[test]
 fn arrays_and_elastic_roles_grow_as_their_classs_brakes_allow_and_gangs_never_wait() {
     for (brakes, spec, expected) in [
-        ("", array("0-999", gpus(1)), [2, 4, 8, 16, 24]),
-        ("", array("0-999%6", gpus(1)), [2, 4, 6, 6, 6]),
-        ("", elastic(3, 16), [3, 6, 12, 16, 16]),
-        ("", job(tasks(20, 1)), [20; 5]),
+        ("", array("0-999", gpus(1)), [24; 5]),
+        ("", elastic(3, 16), [16; 5]),
+        ("predict = false", array("0-999", gpus(1)), [24; 5]),
+        ("always = false, initial_cap = 5", array("0-999", gpus(1)), [24; 5]),
+        ("always = true", array("0-999", gpus(1)), [2, 4, 8, 16, 24]),
+        ("always = true", array("0-999%6", gpus(1)), [2, 4, 6, 6, 6]),
+        ("doubling = true", elastic(3, 16), [3, 6, 12, 16, 16]),
+        ("always = true", job(tasks(20, 1)), [20; 5]),
         ("initial_cap = 5, prove_after = '20s'", array("0-999", gpus(1)), [5, 5, 10, 10, 20]),
-        ("doubling = false", array("0-999", gpus(1)), [2, 24, 24, 24, 24]),
-        ("initial_cap = 0, doubling = false", elastic(1, 16), [16; 5]),
+        ("always = true, doubling = false", array("0-999", gpus(1)), [2, 24, 24, 24, 24]),
+        ("always = true, initial_cap = 0, doubling = false", elastic(1, 16), [16; 5]),
     ] {
         let mut cluster =
             Scenario::under(&format!("classes.default.brakes = {{ {brakes} }}"), &[8; 3]);
@@ -50,27 +58,66 @@ fn arrays_and_elastic_roles_grow_as_their_classs_brakes_allow_and_gangs_never_wa
 }
 
 #[test]
-fn a_broken_sweep_fails_twice_and_not_a_thousand_times() {
+fn by_default_the_brakes_hold_back_only_tasks_that_would_preempt() {
     let mut cluster = Scenario::with_gpus(&[8]);
-    let id = cluster.run(array("0-999", gpus(1)));
-    assert!(cluster.reason(id).contains("its initialisation cap is 2 tasks"));
-    for task in 0..8 {
-        end_task(&mut cluster, id, task, 3);
+    for _ in 0..8 {
+        cluster.by("bo").run(opportunistic(gpus(1)));
     }
-    let summary = cluster.view(id).summary;
-    assert_eq!(
-        (summary.state, summary.exit_code, summary.array.unwrap().begun),
-        (Failed, Some(3), 2)
-    );
-    assert_eq!(
-        summary.reason.unwrap(),
-        "its first 2 failed at once, so 998 of its 1000 tasks never ran; task 0: exited with code 3"
-    );
+    let id = cluster.by("ann").submit(array("0-999", gpus(1)));
+    assert_eq!(widths(&mut cluster, id), [2, 4, 8]);
+}
+
+/// Fails each task from `first` on as soon as it has started, until no new one starts.
+fn fail_from(cluster: &mut Scenario, id: JobId, first: u32) {
+    cluster.obey();
+    while let Some(attempt) = cluster.live().into_iter().find(|attempt| attempt.id.task >= first) {
+        end_task(cluster, id, attempt.id.task as usize, 3);
+        cluster.obey();
+    }
+}
+
+#[test]
+fn an_array_stops_early_only_once_very_many_tasks_have_failed_and_none_has_worked() {
+    let slurm = |mut spec: JobSpec| {
+        spec.roles[0].command.clear();
+        let batch = Batch { script: "#!/bin/sh\nfalse".into(), ..Batch::default() };
+        JobSpec { slurm: Some(batch.into()), ..spec }
+    };
+    for (policy, spec, expected) in [
+        ("", array("0-24", gpus(1)), 25),
+        ("", array("0-29", gpus(1)), 25),
+        (BRAKED, array("0-29", gpus(1)), 25),
+        ("", array("0-59", gpus(1)), 31),
+        ("", array("0-999999", gpus(1)), 101),
+        ("", JobSpec { keep_going: true, ..array("0-29", gpus(1)) }, 30),
+        (BRAKED, slurm(array("0-29", gpus(1))), 30),
+    ] {
+        let mut cluster = Scenario::under(policy, &[1]);
+        let id = cluster.submit(spec);
+        fail_from(&mut cluster, id, 0);
+        let summary = cluster.view(id).summary;
+        let counts = summary.array.unwrap();
+        assert_eq!((summary.state, summary.exit_code, counts.begun), (Failed, Some(3), expected));
+        assert_eq!(summary.reason.unwrap().contains("never ran"), expected < counts.tasks);
+    }
+}
+
+#[test]
+fn an_array_goes_on_if_one_task_still_runs_while_the_others_fail_at_once() {
+    let mut cluster = Scenario::with_gpus(&[2]);
+    let id = cluster.submit(array("0-39", gpus(1)));
+    fail_from(&mut cluster, id, 1);
+    assert!(cluster.reason(id).contains("25 of its tasks have failed at once"));
+    cluster.advance_by(10);
+    fail_from(&mut cluster, id, 1);
+    end_task(&mut cluster, id, 0, 0);
+    assert_eq!(cluster.reason(id), "39 of its 40 tasks failed; task 1: exited with code 3");
 }
 
 #[test]
 fn a_task_proves_itself_by_succeeding_or_by_using_its_gpu() {
-    let mut cluster = Scenario::under("classes.default.brakes.predict = false", &[8]);
+    let mut cluster =
+        Scenario::under("classes.default.brakes = { always = true, predict = false }", &[8]);
     let id = cluster.run(array("0-999", gpus(1)));
     end_task(&mut cluster, id, 0, 0);
     cluster.obey();
@@ -85,7 +132,7 @@ fn a_task_proves_itself_by_succeeding_or_by_using_its_gpu() {
 
 #[test]
 fn an_array_does_not_grow_where_its_work_will_end_first_unless_that_proves_wrong() {
-    let mut cluster = Scenario::with_gpus(&[8]);
+    let mut cluster = Scenario::under(BRAKED, &[8]);
     let id = cluster.run(array("0-19", gpus(1)));
     cluster.advance_by(2);
     end_task(&mut cluster, id, 0, 0);
@@ -102,7 +149,7 @@ fn an_array_does_not_grow_where_its_work_will_end_first_unless_that_proves_wrong
 
 #[test]
 fn an_arrays_remaining_work_counts_each_tasks_start_but_not_the_first_pull() {
-    let mut cluster = Scenario::with_gpus(&[8]);
+    let mut cluster = Scenario::under(BRAKED, &[8]);
     let id = cluster.submit(array("0-39", gpus(1)));
     for (startup_s, task, left) in [(15, 0, "1s"), (2, 2, "38s")] {
         cluster.advance_by(startup_s);
@@ -116,7 +163,7 @@ fn an_arrays_remaining_work_counts_each_tasks_start_but_not_the_first_pull() {
 #[test]
 fn an_elastic_role_does_not_grow_where_its_file_says_that_little_is_left() {
     for (left, width) in [([100.0, 50.0], 2), ([100.0, 99.0], 4)] {
-        let mut cluster = Scenario::with_gpus(&[8]);
+        let mut cluster = Scenario::under(BRAKED, &[8]);
         let id = cluster.run(elastic(2, 8));
         for left in left {
             let mut usage =

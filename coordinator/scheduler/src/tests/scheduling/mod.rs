@@ -8,3 +8,4 @@ mod gangs;
 mod placement;
 mod preemption;
 mod queue;
+mod sizes;
