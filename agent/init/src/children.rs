@@ -100,8 +100,16 @@ pub struct Children {
     running: Mutex<BTreeMap<u32, Running>>,
 }
 
-fn default_shell() -> OsString {
-    let mut shells = env::var_os("SHELL").into_iter().chain(["/bin/bash".into()]);
+/// The value that a variable has for the task: its last in `extra_variables`, or else the init's own.
+pub fn task_variable(extra_variables: &[OsString], name: &str) -> Option<OsString> {
+    let mut pairs = extra_variables.iter().filter_map(split_variable);
+    let extra = pairs.rfind(|(known, _)| *known == name);
+    extra.map(|(_, value)| value.to_owned()).or_else(|| env::var_os(name))
+}
+
+fn default_shell(extra_variables: &[OsString]) -> OsString {
+    let mut shells =
+        task_variable(extra_variables, "SHELL").into_iter().chain(["/bin/bash".into()]);
     shells.find(|shell| Path::new(shell).is_file()).unwrap_or_else(|| "/bin/sh".into())
 }
 
@@ -153,7 +161,7 @@ impl Children {
     pub fn spawn(&self, kind: ChildKind, exec: &Exec) -> Result<Child, SpawnError> {
         let program = match exec.command.first() {
             Some(program) if !program.is_empty() => program.clone(),
-            _ => default_shell(),
+            _ => default_shell(&self.extra_variables),
         };
         // As in Slurm, a step still runs if this node lacks its directory.
         let directory = match &exec.directory {

@@ -21,13 +21,13 @@ use remuda_wire::{
     exit_marker::{self, ExitMarker},
     frame::{self, Stream},
     session::{Exec, Size},
-    setup::{HOLD, Input, Mode, RUN, SECRETS, SLURM_DIRECTORY, SOCKET, Setup},
+    setup::{COMMAND, HOLD, Input, Mode, RUN, SECRETS, SLURM_DIRECTORY, SOCKET, Setup},
     writer::Fill,
 };
 
 use crate::{
     cgroup,
-    children::{CANNOT_RUN, Child, ChildKind, Children},
+    children::{CANNOT_RUN, Child, ChildKind, Children, task_variable},
     console::Console,
     output::{DRAIN_TIMEOUT, Output},
     sessions::{self, Targets},
@@ -72,6 +72,8 @@ pub fn run(setup: &Setup) -> i32 {
 fn run_command(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<TaskExit, String> {
     let variables =
         take_extra_variables(setup).map_err(|error| format!("cannot read its secrets: {error}"))?;
+    let command =
+        take_list(COMMAND).map_err(|error| format!("cannot read its command: {error}"))?;
     prepare_files(setup, output)?;
     wait_while_held();
     let children = Arc::new(Children::new(variables, setup));
@@ -82,11 +84,11 @@ fn run_command(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<TaskExit, S
     }
 
     // In a Slurm job, only the first node runs the script. The other nodes just wait for steps.
-    let has_command = setup.mode != Mode::Slurm || !setup.command.is_empty();
+    let has_command = setup.mode != Mode::Slurm || !command.is_empty();
     let mut main = None;
     if has_command {
         let exec = Exec {
-            command: setup.command.iter().map(Into::into).collect(),
+            command,
             terminal: (setup.mode == Mode::Terminal).then_some(Size::DEFAULT),
             ..Exec::default()
         };
@@ -119,17 +121,22 @@ fn run_command(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<TaskExit, S
     Ok(outcome)
 }
 
-/// The variables that Docker does not know of: the secrets, whose file this deletes, and for a
-/// Slurm job a `PATH` that finds `srun`.
-fn take_extra_variables(setup: &Setup) -> io::Result<Vec<OsString>> {
-    let file = Path::new(RUN).join(SECRETS);
-    let secrets = fs::read(&file)?;
+/// Reads a file in which the agent has ended each item with a NUL, and deletes the file.
+fn take_list(name: &str) -> io::Result<Vec<OsString>> {
+    let file = Path::new(RUN).join(name);
+    let content = fs::read(&file)?;
     fs::remove_file(file)?;
-    let mut variables: Vec<_> =
-        secrets.split(|byte| *byte == 0).map(|pair| OsStr::from_bytes(pair).to_owned()).collect();
+    let Some(items) = content.strip_suffix(&[0]) else { return Ok(Vec::new()) };
+    Ok(items.split(|byte| *byte == 0).map(|item| OsStr::from_bytes(item).to_owned()).collect())
+}
+
+/// The variables that Docker does not know of: the job's own, its secrets, and for a Slurm job a
+/// `PATH` that finds `srun`.
+fn take_extra_variables(setup: &Setup) -> io::Result<Vec<OsString>> {
+    let mut variables = take_list(SECRETS)?;
     if setup.mode == Mode::Slurm {
         let mut path = OsString::from(format!("PATH={SLURM_DIRECTORY}:"));
-        path.push(env::var_os("PATH").unwrap_or_default());
+        path.push(task_variable(&variables, "PATH").unwrap_or_default());
         variables.push(path);
     }
     Ok(variables)

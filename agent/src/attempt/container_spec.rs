@@ -9,12 +9,13 @@ use nix::sys::{
 use remuda_common::{
     base::units::{Bytes, Cpus},
     job::{
+        environment::Environment,
         files::WORKSPACE,
         process::{InputKind, ProcessSettings, ResourceLimit},
     },
     protocol::agent::{Assignment, InitMode, Launch},
 };
-use remuda_wire::setup::{Input, Limits, Mode, RUN, Setup, Warning};
+use remuda_wire::setup::{COMMAND, Input, Limits, Mode, RUN, SECRETS, STEP_KEY, Setup, Warning};
 
 use super::{environment, mounts::MountPlan, shared_memory, slurm};
 use crate::{
@@ -90,9 +91,12 @@ pub(super) struct ContainerPlan<'a> {
 }
 
 impl ContainerPlan<'_> {
-    /// This blocks.
+    /// Describes the container, and writes what must stay out of that description into files for the
+    /// init. This blocks.
     pub fn to_spec(&self) -> Result<ContainerSpec, Failure> {
         let launch = self.launch;
+        let variables = environment::build(self);
+        self.write_private_files(&variables.private)?;
         Ok(ContainerSpec {
             owner: self.owner.clone(),
             assignment: self.assignment.clone(),
@@ -100,7 +104,7 @@ impl ContainerPlan<'_> {
             process: Process {
                 program: private_path("init"),
                 arguments: self.init_setup()?.to_arguments(),
-                env: environment::build(self),
+                env: variables.public,
                 uid: launch.user.uid,
                 gid: launch.user.gid,
                 groups: self.groups.clone(),
@@ -117,6 +121,21 @@ impl ContainerPlan<'_> {
             mounts: self.all_mounts(),
             devices: self.devices.clone(),
         })
+    }
+
+    /// Gives the init the job's variables, its secrets and its command, none of which Docker may see.
+    fn write_private_files(&self, variables: &Environment) -> Result<(), Failure> {
+        let launch = self.launch;
+        let mut pairs: Vec<_> =
+            variables.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        for (name, value) in &launch.secrets {
+            pairs.push(format!("{name}={}", value.0));
+        }
+        if let InitMode::Slurm { step_key, .. } = &launch.main {
+            pairs.push(format!("{STEP_KEY}={}", step_key.0));
+        }
+        self.directory.write_for_init(&launch.user, SECRETS, &pairs)?;
+        Ok(self.directory.write_for_init(&launch.user, COMMAND, &self.command()?)?)
     }
 
     /// A runtime refuses a limit above the machine's CPUs, which a fake node would ask for.
@@ -166,7 +185,6 @@ impl ContainerPlan<'_> {
 
     fn init_setup(&self) -> Result<Setup, Failure> {
         let launch = self.launch;
-        let command = self.command()?;
         let warning = match &launch.main {
             InitMode::Slurm { warning: Some(warning), .. } => Some(Warning {
                 signal: signal_number(warning.signal)?,
@@ -196,7 +214,6 @@ impl ContainerPlan<'_> {
             errors: launch.output.as_ref().and_then(|output| output.errors.as_deref()).map(text),
             appends: launch.output.as_ref().is_some_and(|output| output.appends),
             warning,
-            command,
         })
     }
 

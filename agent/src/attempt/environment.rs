@@ -25,8 +25,31 @@ fn environment<const N: usize>(pairs: [(&str, String); N]) -> Environment {
     pairs.map(|(name, value)| (name.to_owned(), value)).into()
 }
 
+/// A task's variables, divided by the way in which they reach it.
+pub struct Variables {
+    /// These are part of the container, where anyone who may inspect it sees them.
+    pub public: Environment,
+    /// The job's own variables, which often hold secrets. They reach the init in a file.
+    pub private: Environment,
+}
+
+pub fn build(plan: &ContainerPlan<'_>) -> Variables {
+    let launch = plan.launch;
+    let is_private = |name: &String| {
+        let is_jobs_own =
+            launch.inherited_env.contains_key(name) || launch.role.env.contains_key(name);
+        // The runtime and the init read these from the container itself.
+        let configures_container = plan.gpu_backend.is_read_by_runtime(name)
+            || launch.gang_env.contains_key(name)
+            || INTERFACE_VARIABLES.contains(&name.as_str());
+        is_jobs_own && !configures_container
+    };
+    let (private, public) = all_variables(plan).into_iter().partition(|(name, _)| is_private(name));
+    Variables { public, private }
+}
+
 /// Each group of variables overrides those before it.
-pub fn build(plan: &ContainerPlan<'_>) -> Environment {
+fn all_variables(plan: &ContainerPlan<'_>) -> Environment {
     let launch = plan.launch;
     let mut env = defaults(plan);
     env.retain(|name, _| plan.image.variable(name).is_none());

@@ -13,7 +13,6 @@ use remuda_common::{
     job::{ending::NextTry, files::WORKSPACE},
     protocol::agent::{Assignment, InitMode, Launch},
 };
-use remuda_wire::setup::STEP_KEY;
 use tokio::{sync::watch, time::timeout};
 
 use super::{
@@ -246,7 +245,7 @@ fn home(launch: &Launch, mounts: &MountPlan, account: &Account<'_>) -> PathBuf {
     private_path("home")
 }
 
-/// Writes the files that the container mounts, and the secrets that its init reads.
+/// Writes the files that the container mounts.
 fn write_files(
     launch: &Launch,
     owner: &Owner,
@@ -261,14 +260,9 @@ fn write_files(
         network::require_free(network.ports)?;
         directory.write_scratch("hosts", &network::hosts_file(network, &owner.node)?, 0o644)?;
     }
-    let mut secrets = String::new();
-    for (name, value) in &launch.secrets {
-        secrets += &format!("{name}={}\0", value.0);
-    }
-    if let InitMode::Slurm { script, step_key, .. } = &launch.main {
-        secrets += &format!("{STEP_KEY}={}\0", step_key.0);
+    if let InitMode::Slurm { script, .. } = &launch.main {
         let text = script.as_ref().map_or("", |(text, _arguments)| text);
         directory.write_scratch("script", text, 0o755)?;
     }
-    Ok(directory.write_secrets(&launch.user, &secrets)?)
+    Ok(())
 }

@@ -119,6 +119,10 @@ impl GpuBackend for FakeBackend {
         nvidia::environment::defaults()
     }
 
+    fn is_read_by_runtime(&self, name: &str) -> bool {
+        nvidia::environment::is_read_by_hook(name)
+    }
+
     /// The machine may have real GPUs too, which an image must not be able to claim.
     fn confine_variables(
         &self,

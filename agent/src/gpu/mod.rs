@@ -104,6 +104,9 @@ pub(crate) trait GpuBackend: Send + Sync {
     /// Variables for every container, which its image or its job may override.
     fn default_variables(&self) -> Environment;
 
+    /// Whether the container runtime reads this variable, which must then be part of the container.
+    fn is_read_by_runtime(&self, name: &str) -> bool;
+
     /// Sets the variables that keep a container to its devices. `assigned` are the task's own GPUs,
     /// which may be fewer than it can open. Nothing overrides these variables.
     fn confine_variables(

@@ -16,7 +16,7 @@ use remuda_common::{
 use remuda_wire::{
     frame::Frames,
     reader::LogReader,
-    setup::{FOLLOWED, HOLD, SECRETS},
+    setup::{FOLLOWED, HOLD},
     writer,
 };
 
@@ -108,8 +108,10 @@ impl AttemptDirectory {
         fs::set_permissions(self.scratch(name), Permissions::from_mode(mode))
     }
 
-    pub fn write_secrets(&self, user: &Identity, content: &str) -> io::Result<()> {
-        let path = self.scratch("run").join(SECRETS);
+    /// Writes a list that only the job's user can read, and that the init deletes as it starts.
+    pub fn write_for_init(&self, user: &Identity, name: &str, items: &[String]) -> io::Result<()> {
+        let content: String = items.iter().flat_map(|item| [item.as_str(), "\0"]).collect();
+        let path = self.scratch("run").join(name);
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
         file.write_all(content.as_bytes())?;
         set_owner(&path, user)

@@ -1,12 +1,16 @@
-//! How the agent sets up an init: its arguments, which are `KEY=VALUE... -- COMMAND...`, and its files.
+//! How the agent sets up an init: its arguments, which are `KEY=VALUE...`, and its files.
 
 /// The init's directory in the container. Only the job's user and the agent can enter it.
 pub const RUN: &str = "/.remuda/run";
 /// The socket in [`RUN`] on which the init accepts sessions.
 pub const SOCKET: &str = "socket";
-/// The file in [`RUN`] that holds secrets, each as `NAME=VALUE` and a NUL. The init deletes it as it
-/// starts. Docker would keep variables on its disk, and show them to anyone who inspects the container.
+/// The file in [`RUN`] that holds the job's own variables and its secrets, each as `NAME=VALUE` and a
+/// NUL. A later one overrides an earlier one. The init deletes the file as it starts. Docker would keep
+/// variables on its disk, and show them to anyone who inspects the container.
 pub const SECRETS: &str = "secrets";
+/// The file in [`RUN`] that holds the command, with a NUL after each word. A command may hold secrets
+/// too, so the init deletes this file as well.
+pub const COMMAND: &str = "command";
 /// A file in [`RUN`]. While it exists, the init does not start the command.
 pub const HOLD: &str = "hold";
 /// A file in [`RUN`]. While it exists, `remuda run` reads the log, so the init drops none of it.
@@ -112,7 +116,6 @@ pub struct Setup {
     /// Whether those files keep their earlier content.
     pub appends: bool,
     pub warning: Option<Warning>,
-    pub command: Vec<String>,
 }
 
 impl Setup {
@@ -138,16 +141,13 @@ impl Setup {
         if let Some(Warning { signal, is_for_script }) = self.warning {
             arguments.push(format!("warning={signal},{is_for_script}"));
         }
-        arguments.push("--".to_owned());
-        arguments.extend(self.command.iter().cloned());
         arguments
     }
 
     /// Returns `None` if a required argument is missing or malformed.
     pub fn from_arguments(arguments: &[String]) -> Option<Self> {
-        let (pairs, command) = arguments.split_at(arguments.iter().position(|word| word == "--")?);
         let get =
-            |key: &str| pairs.iter().find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='));
+            |key: &str| arguments.iter().find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='));
         let mode_index: usize = get("mode")?.parse().ok()?;
         Some(Self {
             mode: *[Mode::Command, Mode::Terminal, Mode::Slurm].get(mode_index)?,
@@ -167,7 +167,6 @@ impl Setup {
             errors: get("errors").map(str::to_owned),
             appends: get("appends")?.parse().ok()?,
             warning: get("warning").and_then(Warning::from_text),
-            command: command[1..].to_vec(),
         })
     }
 }

@@ -165,9 +165,9 @@ fn messages_read_back_and_no_part_of_one_passes_for_it() {
 }
 
 #[test]
-fn a_command_is_never_taken_for_a_setting() {
+fn a_setup_reads_back_from_its_arguments() {
     let setup = Setup {
-        command: ["output=x", "--", ""].map(String::from).into(),
+        workdir: "/data/output=x".to_owned(),
         warning: Some(Warning { signal: 10, is_for_script: true }),
         limits: Limits { umask: Some(0o77), soft: vec![(3, u64::MAX), (7, 1024)] },
         ..Setup::default()

@@ -78,8 +78,7 @@ fn same_container(sandbox: &Sandbox, dev: &Dev) -> Vec<String> {
         ));
     }
     arguments.push(text(&config["Image"]));
-    arguments.extend(items(&config["Cmd"]).map(text).take_while(|word| word != "sleep"));
-    arguments.push("true".to_owned());
+    arguments.extend(items(&config["Cmd"]).map(text));
     arguments
 }
 
@@ -92,6 +91,7 @@ fn compare(sandbox: &Sandbox, commands: [Command; 2]) -> [f64; 2] {
         // The agent would create these files for each start.
         fs::remove_dir_all(sandbox.directory("attempt/scratch/run")).unwrap();
         fs::write(sandbox.directory("attempt/scratch/run").join("secrets"), "").unwrap();
+        fs::write(sandbox.path("attempt/scratch/run/command"), "true\0").unwrap();
         fs::write(sandbox.path("attempt/log/expected"), "").unwrap();
         let start = Instant::now();
         let output = command.borrow_mut().output().unwrap();

@@ -16,6 +16,21 @@ pub fn defaults() -> Environment {
     pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).into()
 }
 
+/// Whether the hook reads this variable from a container. Other names that start with `NVIDIA_`,
+/// such as `NVIDIA_API_KEY`, may be secrets.
+pub fn is_read_by_hook(name: &str) -> bool {
+    const SETTINGS: [&str; 7] = [
+        "CUDA_VERSION",
+        "NVIDIA_DISABLE_REQUIRE",
+        "NVIDIA_DRIVER_CAPABILITIES",
+        "NVIDIA_GDRCOPY",
+        "NVIDIA_GDS",
+        "NVIDIA_MOFED",
+        "NVIDIA_NVSWITCH",
+    ];
+    DEVICE_GRANTS.contains(&name) || SETTINGS.contains(&name) || name.starts_with("NVIDIA_REQUIRE_")
+}
+
 /// Tells the hook which GPUs to add. Where the hook is Docker's default runtime, it reads this variable
 /// in every container, so a container that does not use the hook must name none.
 pub fn for_hook(devices: &Devices) -> Environment {

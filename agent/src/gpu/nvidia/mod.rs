@@ -167,6 +167,10 @@ impl GpuBackend for Nvidia {
         environment::defaults()
     }
 
+    fn is_read_by_runtime(&self, name: &str) -> bool {
+        environment::is_read_by_hook(name)
+    }
+
     fn confine_variables(
         &self,
         env: &mut Environment,
