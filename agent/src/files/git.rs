@@ -166,7 +166,10 @@ pub(super) async fn clone(
         env.extend(login_variables(git, login));
     }
     let cloner = Cloner { workspace, groups: groups.await?, env };
-    timeout(TIMEOUT, cloner.check_out(git))
-        .await
-        .map_err(|_| UserError::new("it took over an hour"))?
+    match timeout(TIMEOUT, cloner.check_out(git)).await {
+        // Git quotes the URL in its errors, which every user may read.
+        Ok(Err(Error::Refused(error))) => Err(UserError::new(git.redact(&error.message)).into()),
+        Ok(outcome) => outcome,
+        Err(_elapsed) => Err(UserError::new("it took over an hour").into()),
+    }
 }

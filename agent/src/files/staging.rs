@@ -13,7 +13,7 @@ use futures_util::stream;
 use remuda_bundles::{Error, Stamp, StoreClient, consume, make_directories, unpack};
 use remuda_client::routes;
 use remuda_common::{
-    base::{error::UserError, limits, units::Bytes},
+    base::{error::UserError, limits, units::Bytes, url::redact_urls},
     job::{
         bundle::{Bundle, Digest},
         ending::NextTry,
@@ -131,7 +131,7 @@ pub async fn stage(
             (stager.on_progress)(Progress::Cloning);
             git::clone(transfers, &stager.workspace, launch, source, git_login.as_ref())
                 .await
-                .map_err(failure(format!("cannot clone {source}")))?;
+                .map_err(failure(source.redact(&format!("cannot clone {source}"))))?;
             trace.record(format!("cloned {source}")).await;
         }
         Some(WorkspaceSource::Upload(upload)) => {
@@ -142,8 +142,10 @@ pub async fn stage(
         }
         None => {}
     }
-    for input in &files.inputs {
-        stager.input(input).await.map_err(failure(&input.source))?;
+    for (input, number) in files.inputs.iter().zip(1..) {
+        // Every user may read the failure, so an input is known there by its number and its server.
+        let what = format!("input {number}, {}", redact_urls(&input.source.to_string()));
+        stager.input(input).await.map_err(failure(what))?;
     }
     stager.outputs(outputs).await.map_err(failure("the outputs that it takes"))?;
     // The checkpoint comes after this, because it is the job's own work.

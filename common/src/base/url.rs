@@ -3,7 +3,7 @@
 use std::{borrow::Cow, fmt, str::FromStr};
 
 use percent_encoding::percent_decode_str;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use url::Url;
 use utoipa::ToSchema;
 
@@ -90,9 +90,40 @@ impl fmt::Display for WebUrl {
     }
 }
 
+/// Cuts each URL in a message down to its scheme, host and port. The rest of a URL often holds a
+/// token, so use this for any message that users other than the URL's owner may read.
+pub fn redact_urls(message: &str) -> String {
+    let mut redacted = String::new();
+    let mut rest = message;
+    while let Some((before, after)) = rest.split_once("://") {
+        let word = after.split(char::is_whitespace).next().unwrap_or_default();
+        let url = word.trim_end_matches(['\'', '"', '`', ')', ':', ';', ',', '.']);
+        let authority = url.split(['/', '?', '#']).next().unwrap_or_default();
+        redacted += before;
+        redacted += "://";
+        redacted += authority.rsplit('@').next().unwrap_or_default();
+        rest = &after[url.len()..];
+    }
+    redacted + rest
+}
+
+/// Reads a message, and applies [`redact_urls`] to it.
+pub(crate) fn deserialize_redacted<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    Ok(redact_urls(&String::deserialize(from)?))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_redacted_message_keeps_only_the_servers() {
+        let message =
+            "cannot clone https://me:word@a.example:8/hush.git: no 'http://b.example?hush/'.";
+        let redacted = "cannot clone https://a.example:8: no 'http://b.example'.";
+        assert_eq!(redact_urls(message), redacted);
+        assert_eq!(redact_urls(redacted), redacted);
+    }
 
     #[test]
     fn only_the_hosts_and_ports_that_are_named_are_allowed() {

@@ -1,4 +1,7 @@
 //! How attempts and jobs end.
+//!
+//! Every user may read an ending, and the detail of a failed start quotes Docker, git or a web
+//! server. So URLs are redacted wherever such a detail is read: from a node, or from storage.
 
 use std::fmt;
 
@@ -10,6 +13,7 @@ use crate::{
         ids::{BookingId, NodeName, UserName},
         signal::signal_name,
         units::{Bytes, Seconds},
+        url::deserialize_redacted,
     },
     job::{
         dependencies::{Condition, Dependency},
@@ -46,10 +50,12 @@ pub enum Exit {
         code: Option<i32>,
     },
     ImageMissing {
+        #[serde(deserialize_with = "deserialize_redacted")]
         detail: String,
     },
     /// The attempt never ran, and the node is sound.
     CannotStart {
+        #[serde(deserialize_with = "deserialize_redacted")]
         detail: String,
         /// How the task might still start. `None` means that no other try would do better.
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -61,10 +67,12 @@ pub enum Exit {
     },
     /// The attempt never ran, because its files could not be fetched.
     StagingFailed {
+        #[serde(deserialize_with = "deserialize_redacted")]
         detail: String,
     },
     /// The attempt never ran, through the node's fault.
     NodeFault {
+        #[serde(deserialize_with = "deserialize_redacted")]
         detail: String,
         lapse: StartFailureKind,
     },
@@ -164,14 +172,17 @@ pub enum Ending {
     },
     ImageMissing {
         image: String,
+        #[serde(deserialize_with = "deserialize_redacted")]
         detail: String,
     },
     CannotStart {
+        #[serde(deserialize_with = "deserialize_redacted")]
         detail: String,
     },
     NodeFault {
         node: NodeName,
         attempts: u32,
+        #[serde(deserialize_with = "deserialize_redacted")]
         detail: String,
     },
     Interrupted {
@@ -193,6 +204,7 @@ pub enum Ending {
         booking: BookingId,
     },
     StagingFailed {
+        #[serde(deserialize_with = "deserialize_redacted")]
         detail: String,
     },
     /// The job's command succeeded, but the store did not take its outputs.

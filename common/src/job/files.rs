@@ -14,7 +14,7 @@ use crate::{
         error::{UserError, quoted},
         ids::{JobId, SecretName},
         limits,
-        url::WebUrl,
+        url::{WebUrl, redact_urls},
     },
     job::{
         bundle::{Bundle, Digest},
@@ -218,6 +218,28 @@ impl Git {
     pub fn directory(&self) -> Option<&Path> {
         Some(Path::new(self.url.strip_prefix("file://").unwrap_or(&self.url)))
             .filter(|path| path.is_absolute())
+    }
+
+    /// Takes the repository's path out of a message, since the path may hold a token. A directory on
+    /// the node stays.
+    pub fn redact(&self, message: &str) -> String {
+        let path = match self.url.split_once("://") {
+            Some((_, rest)) => rest.split_once('/').map(|(_, path)| path),
+            None => self.url.split_once(':').map(|(_, path)| path),
+        };
+        let message = redact_urls(message);
+        match path {
+            Some(path) if !path.is_empty() && self.directory().is_none() => {
+                message.replace(path, "...")
+            }
+            _ => message,
+        }
+    }
+
+    /// Whether the job names one commit, and not a branch or a tag that may move.
+    pub fn is_pinned(&self) -> bool {
+        let is_commit = |name: &str| name.len() >= 7 && name.chars().all(|c| c.is_ascii_hexdigit());
+        self.commit.is_some() || self.reference.as_deref().is_some_and(is_commit)
     }
 
     pub fn check_url(&self) -> Result<(), UserError> {

@@ -5,7 +5,11 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use remuda_common::{VERSION, api::jobs::TraceLine, base::ids::JobId};
+use remuda_common::{
+    VERSION,
+    api::jobs::TraceLine,
+    base::{ids::JobId, url::redact_urls},
+};
 use reqwest::redirect::Policy;
 use tokio::{
     task::JoinSet,
@@ -132,7 +136,7 @@ impl Webhooks {
             Err(error) => format!("its webhook failed, on try {tries} of {MAX_TRIES}: {error:#}"),
         };
         if called.is_err() && tries == MAX_TRIES {
-            tracing::warn!(%job, "{message}");
+            tracing::warn!(%job, "{}", redact_urls(&message));
         }
         self.traces.add(job, TraceLine { time: self.clock.now(), node: None, message });
         let is_last_try = called.is_ok() || tries >= MAX_TRIES;

@@ -70,10 +70,7 @@ fn inputs_arrive_checked_and_unpacked_and_a_failed_download_is_the_jobs() {
     assert_eq!(run_with_input("set.tgz,unpack", "cat set/a.txt").ok(), "of the archive ");
 
     for (input, words) in [
-        (
-            server.url("/gone?signature=abc"),
-            format!("{}: the server answers 404", server.url("/gone")),
-        ),
+        (server.url("/gone?signature=abc"), format!("{}: the server answers 404", server.url(""))),
         (
             format!("{},sha256={}", server.url("/set.tgz"), Digest([0; 32])),
             format!("its SHA-256 is {digest}"),
@@ -138,7 +135,7 @@ fn a_git_workspace_is_pinned_to_its_commit() {
     }
     assert_has!(
         alice.run("--git http://127.0.0.1:1/none.git", "true").fails_with(125),
-        "cannot clone http://127.0.0.1:1/none.git"
+        "cannot clone http://127.0.0.1:1: "
     );
 }
 
