@@ -6,7 +6,11 @@ use std::{
 };
 
 use remuda_client::lock;
-use remuda_common::{base::units::Bytes, job::ending::NextTry, protocol::agent::Launch};
+use remuda_common::{
+    base::units::Bytes,
+    job::{bundle::Digest, ending::NextTry},
+    protocol::agent::Launch,
+};
 
 use crate::{
     base::off_thread,
@@ -65,12 +69,16 @@ impl Images {
         trace: &Trace,
         on_progress: OnProgress<'_>,
     ) -> Result<Image, Failure> {
+        // The user's name alone is not enough, since it may pass to another person.
+        let login_digest = launch
+            .registry_login
+            .as_ref()
+            .map(|login| Digest::of(format!("{} {}", launch.user.name, login.0).as_bytes()));
         let found = self.engine.find_image(name).await?;
         let is_new_name = found.is_none();
         if let Some(image) = found {
             let id = image.id.clone();
-            let user = launch.user.name.clone();
-            if self.with_records(move |records| records.may_use(&id, &user)).await? {
+            if self.with_records(move |records| records.may_use(&id, login_digest)).await? {
                 trace.record(format!("the node has the image {name}")).await;
                 let id = image.id.clone();
                 self.with_records(move |records| records.record_use(&id)).await?;
@@ -85,10 +93,8 @@ impl Images {
 
         let id = image.id.clone();
         let name = image.name.clone();
-        let user = launch.user.name.clone();
-        let had_login = login.is_some();
         let record_pull = move |records: &ImageRecords| {
-            records.record_access(&id, &user, had_login)?;
+            records.record_access(&id, login_digest)?;
             if is_new_name { records.record_new_name(&id, &name) } else { records.record_use(&id) }
         };
         self.with_records(record_pull).await?;

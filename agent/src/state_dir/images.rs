@@ -8,7 +8,7 @@ use std::{
 };
 
 use remuda_client::files::if_present;
-use remuda_common::base::ids::UserName;
+use remuda_common::job::bundle::Digest;
 
 use super::entries_by_age;
 
@@ -20,20 +20,25 @@ pub struct ImageRecords {
 }
 
 impl ImageRecords {
-    /// Whether a user may run an image that is on the node without pulling it again.
-    pub fn may_use(&self, id: &str, user: &UserName) -> io::Result<bool> {
-        let allowed_users = self.private.join(id);
-        Ok(!allowed_users.try_exists()? || allowed_users.join(user.as_str()).try_exists()?)
+    /// Whether a job may run an image that is on the node without pulling it again. `login` is the
+    /// digest of the job's login at the image's registry, if it has one.
+    pub fn may_use(&self, id: &str, login: Option<Digest>) -> io::Result<bool> {
+        let allowed_logins = self.private.join(id);
+        match login {
+            _ if !allowed_logins.try_exists()? => Ok(true),
+            Some(login) => allowed_logins.join(login.to_string()).try_exists(),
+            None => Ok(false),
+        }
     }
 
-    /// A pull with a login shows that this user may use the image. A pull without one shows that
+    /// A pull with a login shows that this login may use the image. A pull without one shows that
     /// everybody may.
-    pub fn record_access(&self, id: &str, user: &UserName, had_login: bool) -> io::Result<()> {
-        let allowed_users = self.private.join(id);
-        if had_login {
-            fs::create_dir_all(allowed_users.join(user.as_str()))
+    pub fn record_access(&self, id: &str, login: Option<Digest>) -> io::Result<()> {
+        let allowed_logins = self.private.join(id);
+        if let Some(login) = login {
+            fs::create_dir_all(allowed_logins.join(login.to_string()))
         } else {
-            if_present(fs::remove_dir_all(allowed_users)).map(drop)
+            if_present(fs::remove_dir_all(allowed_logins)).map(drop)
         }
     }
 
