@@ -95,7 +95,7 @@ pub enum Command {
     Release(update::Selection),
     /// Change the priority, time limit or class of jobs
     Update(update::UpdateArgs),
-    /// Run a finished job again, and print the new job's id
+    /// Run a finished job again exactly as it was submitted, and print the new job's id
     Retry(update::RetryArgs),
     /// List your jobs
     Jobs {

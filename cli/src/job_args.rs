@@ -69,7 +69,7 @@ pub struct JobArgs {
     /// Queue the job even if no node could hold it yet
     #[arg(long, help_heading = SUBMISSION)]
     wait_for_nodes: bool,
-    /// For admins: submit the job as this user
+    /// For admins: submit the job as this user, without your variables, umask or limits
     #[arg(long, value_name = "NAME", help_heading = SUBMISSION)]
     pub user: Option<UserName>,
     /// Show the job as understood, with every default, and submit nothing
@@ -220,7 +220,10 @@ impl JobArgs {
         }
         if let Export::Only(names) = export {
             env.retain(|name, _| names.contains(name));
-            state_exported_variables(&mut job, &names);
+            // A script that runs as another user must not pick variables from an admin's shell.
+            if self.user.is_none() {
+                state_exported_variables(&mut job, &names);
+            }
         }
         environment::check_size(job.roles.iter().map(|role| &role.env).chain([&env]))?;
         // JSON cannot carry a path that is not UTF-8.
@@ -323,6 +326,7 @@ impl JobArgs {
         for name in &reading.overridable {
             if let Ok(value) = env::var(name)
                 && environment::is_inherited(name)
+                && self.user.is_none()
             {
                 builder.set_variable(name, &value)?;
             }

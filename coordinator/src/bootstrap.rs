@@ -70,7 +70,7 @@ pub fn leave(
     let mut setup = read(config)?.unwrap_or_default();
     setup.policy = policy.or(setup.policy);
     if let Some(identity) = admin {
-        let user = User { identity, role: AccessRole::Admin, kind: AccountKind::Person };
+        let user = User::new(identity, AccessRole::Admin, AccountKind::Person);
         setup.accounts.push(AccountChange::UserSet(user));
     }
     let issuer = Keys::open(&config.state_dir)?.issuer();
@@ -89,6 +89,7 @@ pub fn leave(
         created_by: UserName::root(),
         created_at,
         expires_at,
+        renewable_until: None,
     };
     setup.accounts.push(AccountChange::issue(&token, &mut view, None));
     files::replace(&config.state_dir.join(FILE), &serde_json::to_vec(&setup)?, PRIVATE)?;

@@ -10,13 +10,15 @@ use remuda_bundles::StoreClient;
 use remuda_client::{Client, Error};
 use remuda_common::base::{error::UserError, ids::UserName};
 
+use crate::output;
+
 /// Long enough for a transfer to outlast a restart of the coordinator, or a change of leader.
 const STORE_RETRY_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// A client of the cluster that this user is logged in to. It keeps the login's list of heads up to date.
 pub fn from_login() -> anyhow::Result<Client> {
     let login::Login { endpoint, file } = login::find()?;
-    let client = Client::new(endpoint)?;
+    let client = Client::new(endpoint)?.with_expiry_warning(|warning| output::note(warning));
     if let Some(file) = file {
         client.on_heads_changed(move |endpoint| {
             // A login that is read-only, or another user's, still works with the heads that it lists.

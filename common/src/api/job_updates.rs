@@ -56,7 +56,16 @@ pub struct RetryRequest {
     /// A time limit in seconds, to use in place of the original job's.
     #[serde(rename = "time_limit_s")]
     pub time_limit: Option<Seconds>,
-    /// The shell that the request comes from. A finished job keeps only the names of its inherited
-    /// variables, so the new job takes their values from here.
+    /// If true, the variables that the original job inherited get the values that they have in
+    /// `origin`. Otherwise they keep the original's values.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub current_env: bool,
+    /// If true, a job whose standard input was piped in runs again with empty input.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub no_stdin: bool,
+    /// If true, a job whose git ref was not pinned to a commit runs again with what the ref names now.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub latest_commit: bool,
+    /// The shell that the request comes from. Only `current_env` uses it.
     pub origin: Option<Origin>,
 }

@@ -61,6 +61,8 @@ pub enum PolicyReason {
     MayHaveRun,
     /// Nothing starts until an admin has reviewed a restore or a repair.
     AwaitingReview,
+    /// The job is on hold because its user may no longer run jobs. It continues if they may again.
+    NoAccess { user: UserName },
     /// The job is waiting for other jobs that it depends on.
     After {
         /// The dependencies that are not met yet.
@@ -115,6 +117,7 @@ impl fmt::Display for PolicyReason {
             Self::AwaitingReview => {
                 f.write_str("nothing starts until an admin has confirmed `remuda review`")
             }
+            Self::NoAccess { user } => write!(f, "held, since its user {user} has lost access"),
             Self::After { jobs, any_one } => {
                 let listed: Vec<_> =
                     jobs.iter().take(MAX_LISTED_DEPENDENCIES).map(ToString::to_string).collect();

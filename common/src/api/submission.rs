@@ -27,7 +27,7 @@ pub struct Submission {
     #[serde(default)]
     pub hold: bool,
     /// Settings for the job's processes. The soft limits are ignored if `origin` is a machine
-    /// outside the cluster.
+    /// outside the cluster. The umask and the limits of an `origin` never go to another user's job.
     #[serde(default)]
     pub process: ProcessSettings,
 }

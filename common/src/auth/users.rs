@@ -37,6 +37,28 @@ words!(
     }
 );
 
+words!(
+    /// Why the head's name service gives an account no access: `left-group` if the user is in no
+    /// group that has access, `deleted` if the name service no longer has the user, and `replaced`
+    /// if someone else now has the user's name or uid.
+    AccessLoss {
+        LeftGroup = "left-group",
+        Deleted = "deleted",
+        Replaced = "replaced",
+    }
+);
+
+impl AccessLoss {
+    /// Says what has become of the user.
+    pub fn describe(self, user: &UserName) -> String {
+        match self {
+            Self::LeftGroup => format!("{user} is no longer in a group that gives access"),
+            Self::Deleted => format!("the head's name service no longer has {user}"),
+            Self::Replaced => format!("the name or the uid of {user} now belongs to someone else"),
+        }
+    }
+}
+
 /// A user's account.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct User {
@@ -44,6 +66,21 @@ pub struct User {
     pub identity: Identity,
     pub role: AccessRole,
     pub kind: AccountKind,
+    /// Present while the head's name service gives the account no access.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lost_access: Option<AccessLoss>,
+}
+
+impl User {
+    /// An account that has access.
+    pub fn new(identity: Identity, role: AccessRole, kind: AccountKind) -> Self {
+        Self { identity, role, kind, lost_access: None }
+    }
+
+    /// Whether the account has access now, with this access role or a higher one.
+    pub fn has_role(&self, min_role: AccessRole) -> bool {
+        self.lost_access.is_none() && self.role >= min_role
+    }
 }
 
 /// A request to add or change a user. An omitted field keeps its current value. For a new user, an
@@ -62,6 +99,10 @@ pub struct UserRequest {
     pub home: Option<PathBuf>,
     /// If true, the account is for a program, and authenticates only with tokens.
     pub service: bool,
+    /// If true, this is the person who had the name before, and who keeps its secrets and jobs.
+    /// A change of uid needs this. Without it, the name of a removed user starts with nothing.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub same_person: bool,
 }
 
 /// The result of adding or changing a user.
@@ -78,11 +119,14 @@ pub struct UserSaved {
 /// The result of removing a user.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct UserRemoved {
-    /// The number of tokens that were revoked.
+    /// The number of tokens that were revoked: the user's own, and those that they made for others.
     pub revoked_tokens: usize,
     /// The user's jobs that were put on hold. Tasks that are already running continue.
     pub held_jobs: Vec<JobId>,
 }
+
+/// The response header in which the coordinator warns that the caller's token will soon expire.
+pub const EXPIRY_WARNING_HEADER: &str = "remuda-token-warning";
 
 /// How long a token for joining a node or a login host is valid, by default.
 pub const JOIN_TOKEN_TTL: Seconds = Seconds::days(1);
@@ -106,6 +150,7 @@ words!(
 
 impl TokenKind {
     /// How long a token of this kind is valid if its creator does not say. `None` means no expiry.
+    /// A person's token has the lifetime from the coordinator's configuration instead.
     pub fn default_ttl(self) -> Option<Seconds> {
         match self {
             Self::Node | Self::LoginHost => Some(JOIN_TOKEN_TTL),
@@ -123,7 +168,8 @@ pub struct TokenRequest {
     /// The user whom a `user` token acts as. The default is the caller.
     pub user: Option<UserName>,
     /// How long the token is valid, in seconds. The default is a day for `node` and `login-host`
-    /// tokens, and an hour for `head` tokens. Other tokens do not expire by default.
+    /// tokens, and an hour for `head` tokens. A person's token lasts 90 days by default and a year
+    /// at most, unless the admin has set other limits. Other tokens do not expire by default.
     #[serde(rename = "ttl_s")]
     pub ttl: Option<Seconds>,
     /// Free text that is shown in the list of tokens.
@@ -143,21 +189,14 @@ pub struct TokenView {
     pub created_at: Timestamp,
     /// When the token expires. Null if it never does.
     pub expires_at: Option<Timestamp>,
+    /// The latest expiry that renewing can give the token. Absent if the token cannot be renewed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub renewable_until: Option<Timestamp>,
 }
 
 impl TokenView {
     pub fn has_expired(&self, now: Timestamp) -> bool {
         self.expires_at.is_some_and(|expiry| expiry <= now)
-    }
-
-    /// Whether removing `user` revokes this token. That is so for the user's own tokens, and for
-    /// the join tokens that the user created.
-    pub fn is_revoked_with(&self, user: &UserName) -> bool {
-        match self.kind {
-            TokenKind::User => self.user.as_ref() == Some(user),
-            TokenKind::Node | TokenKind::LoginHost | TokenKind::Head => self.created_by == *user,
-            TokenKind::Monitor => false,
-        }
     }
 }
 

@@ -9,7 +9,7 @@ use toml::{
 };
 
 use super::{
-    Policy, PolicyError,
+    Access, Policy, PolicyError,
     field::Field,
     keys::{Entry, Table},
 };
@@ -150,5 +150,36 @@ impl Policy {
         }
         policy.check().map_err(|error| reader.lines.locate(error))?;
         Ok((policy, reader.lines))
+    }
+
+    /// Gives each key of `[access]` that the file left out its `current` value, so that nobody
+    /// loses access by omission. If the file lists some groups, its author may have meant to drop
+    /// the others, so this returns a note for each list that it keeps.
+    pub fn keep_unstated_access(&mut self, current: &Access, lines: &KeyLines) -> Vec<String> {
+        let is_stated = |key: &str| lines.0.contains_key(&format!("access.{key}"));
+        let access = &mut self.access;
+        if !is_stated("show_commands") {
+            access.show_commands = current.show_commands;
+        }
+        let lists = [
+            ("viewers", &mut access.viewers, &current.viewers),
+            ("users", &mut access.users, &current.users),
+            ("operators", &mut access.operators, &current.operators),
+            ("admins", &mut access.admins, &current.admins),
+        ];
+        let lists_groups = lists.iter().any(|(key, ..)| is_stated(key));
+        let mut notes = Vec::new();
+        for (key, groups, current_groups) in lists {
+            if is_stated(key) || current_groups.is_empty() {
+                continue;
+            }
+            groups.clone_from(current_groups);
+            if lists_groups {
+                notes.push(format!(
+                    "the file leaves out access.{key}, which stays as it is; `{key} = []` empties it"
+                ));
+            }
+        }
+        notes
     }
 }

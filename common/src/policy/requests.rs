@@ -9,7 +9,8 @@ use crate::base::ids::JobId;
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PolicyFile {
-    /// The new policy, as TOML.
+    /// The new policy, as TOML. A key of `[access]` that it leaves out keeps its value. Any other
+    /// key that it leaves out gets its default.
     pub text: String,
     /// If true, the response shows what would change, and nothing is changed.
     #[serde(default)]

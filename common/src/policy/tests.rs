@@ -188,3 +188,17 @@ fn the_brakes_apply_always_only_if_an_admin_has_turned_one_on() {
         assert_eq!(always(&serde_json::from_value(stored).unwrap()), expected);
     }
 }
+
+#[test]
+fn only_the_access_keys_that_a_file_states_change() {
+    let (current, _) = Policy::read("access = { users = ['@lab'], admins = ['@it'] }").unwrap();
+    let apply = |text: &str| {
+        let (mut policy, lines) = Policy::read(text).unwrap();
+        let notes = policy.keep_unstated_access(&current.access, &lines);
+        (policy.access, notes.len())
+    };
+    assert_eq!(apply("preempt = 'share'"), (current.access.clone(), 0));
+    let (access, notes) = apply("[Access]\nUsers = []");
+    assert!(access.users.is_empty());
+    assert_eq!((&access.admins, notes), (&current.access.admins, 1));
+}

@@ -17,7 +17,10 @@ use remuda_common::{
 use remuda_scheduler::{Attempt, Job};
 
 use crate::{
-    auth::vault::{KEY_FILE, Vault},
+    auth::{
+        variables::Variables,
+        vault::{KEY_FILE, Vault},
+    },
     config::Config,
     ha::Endpoints,
     leader::Cluster,
@@ -77,9 +80,16 @@ impl LaunchBuilder {
         } else {
             Some(self.staging(cluster, job, attempt, role, &gang)?)
         };
+        let variables = Variables::of(&self.vault, accepted).ok_or_else(|| {
+            format!(
+                "its variables cannot be decrypted, since the coordinator's {KEY_FILE} has changed"
+            )
+        })?;
+        let mut role_with_values = role.clone();
+        variables.fill_role(grant.role, &mut role_with_values);
         // A task in an image has the image's environment, and not that of its submitter's shell.
         let inherited_env =
-            if role.image.is_none() { accepted.inherited_env.clone() } else { Default::default() };
+            if role.image.is_none() { variables.inherited } else { Default::default() };
         let mut process = accepted.process.clone();
         if attempt.id.task != spec.input_task() {
             process.stdin = None;
@@ -89,7 +99,7 @@ impl LaunchBuilder {
         let class = state.policy().classes.get(&job.class());
         Ok(Launch {
             user: accepted.user.clone(),
-            role: role.clone(),
+            role: role_with_values,
             index: attempt.index,
             replicas: replicas(job, attempt),
             inherited_env,
@@ -198,6 +208,10 @@ impl LaunchBuilder {
     /// Decrypts a secret of the job's user.
     fn secret(&self, cluster: &Cluster, job: &Job, name: &SecretName) -> Result<Secret, Refusal> {
         let user = &job.accepted.user.name;
+        // The secrets under the user's name are another person's once the name has passed on.
+        if !cluster.registry().accounts.is_current_owner(user, job.id) {
+            return Err(format!("its user is an earlier {user}, whose secrets are gone"));
+        }
         let Some(sealed) = cluster.registry().secret(user, name) else {
             return Err(format!("the secret {name} has been removed"));
         };

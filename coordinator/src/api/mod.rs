@@ -31,7 +31,7 @@ pub(crate) use self::services::Services;
 use self::{
     routes::{
         admin, agents, artifacts, bookings, cluster, for_portal, gpu_test, heads,
-        jobs::{self, explain, logs, outputs, results, sessions, submission, updates},
+        jobs::{self, explain, logs, outputs, results, retry, sessions, submission, updates},
         keys::recovery,
         login_links, machines, monitoring, nodes, policy, review, secrets, tokens, users,
     },
@@ -48,6 +48,7 @@ pub(crate) use self::{
         connection_limit::ConnectionPermit,
         connections::{Frontend, Listeners, Peer, Relayed, accept},
         error::ApiError,
+        leavers::watch_for_leavers,
         throttle::Throttle,
     },
 };
@@ -86,7 +87,7 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .routes(routes!(updates::update))
         .routes(routes!(updates::hold))
         .routes(routes!(updates::release))
-        .routes(routes!(submission::retry))
+        .routes(routes!(retry::retry))
         .routes(routes!(sessions::open))
         .routes(routes!(outputs::list))
         .routes(routes!(artifacts::delete_files))
@@ -132,6 +133,7 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .routes(routes!(users::list))
         .routes(routes!(users::set, users::remove))
         .routes(routes!(tokens::list, tokens::create))
+        .routes(routes!(tokens::renew))
         .routes(routes!(tokens::revoke));
     let (router, mut document) =
         OpenApiRouter::with_openapi(Document::openapi()).nest(API, api).split_for_parts();

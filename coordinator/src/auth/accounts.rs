@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use remuda_common::{
     auth::{
         token::{ID_LENGTH, Token, certificate_pin},
-        users::{TokenKind, TokenView, User},
+        users::{AccessRole, TokenKind, TokenView, User},
     },
     base::{
         error::UserError,
-        ids::{NodeName, UserName},
+        ids::{JobId, NodeName, UserName},
         time::Timestamp,
         units::Seconds,
     },
@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::suspension::Suspension;
+use super::{listing::Listing, suspension::Suspension};
 
 /// How long a removed machine's NATS key stays revoked: longer than any node's credential lives.
 const NODE_KEY_REVOKED_FOR: Seconds = Seconds::days(365);
@@ -51,6 +51,33 @@ pub(crate) struct IssuedToken {
     pub view: TokenView,
     /// The public NATS key, if this is a monitor's credential.
     pub nats_key: Option<String>,
+    /// The sponsors of the token that this one was made with. `None` if the token was stored before
+    /// those were recorded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inherited_sponsors: Option<BTreeSet<UserName>>,
+}
+
+impl IssuedToken {
+    /// The admins who may have seen this token: whoever made it for someone else, and the sponsors
+    /// of the token that it was made with. The token works only while they all are admins.
+    pub fn sponsors(&self) -> impl Iterator<Item = &UserName> {
+        let maker = &self.view.created_by;
+        let is_for_another = self.view.user.as_ref() != Some(maker);
+        is_for_another.then_some(maker).into_iter().chain(self.inherited_sponsors.iter().flatten())
+    }
+}
+
+/// One person's time with a user name, which may pass from one person to another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Tenure {
+    /// How many people have had the name before.
+    number: u32,
+    /// The name's jobs with a lower id are those of the people before.
+    pub first_job: JobId,
+}
+
+impl Tenure {
+    const FIRST: Self = Self { number: 0, first_job: JobId::NONE };
 }
 
 /// Makes tokens. Each one carries these facts, so that a client needs nothing else to connect.
@@ -90,9 +117,17 @@ pub(crate) struct Machine {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum AccountChange {
     UserSet(User),
-    /// Also revokes the user's tokens.
+    /// Also revokes the user's own tokens, and those that they sponsor.
     UserRemoved(UserName),
+    ListingSet(UserName, Listing),
+    /// The name of a removed user passes to another person, whose jobs start at `first_job`.
+    NameReused {
+        name: UserName,
+        first_job: JobId,
+    },
     TokenIssued(TokenHash, IssuedToken),
+    /// Replaces the record of a token, unless the token has been revoked.
+    TokenChanged(TokenHash, IssuedToken),
     TokenRevoked(TokenHash),
     MachineJoined(Machine),
     MachineRemoved {
@@ -109,7 +144,8 @@ impl AccountChange {
     pub fn issue(token: &str, view: &mut TokenView, nats_key: Option<String>) -> Self {
         let hash = TokenHash::of(token);
         view.id = hash.id();
-        Self::TokenIssued(hash, IssuedToken { view: view.clone(), nats_key })
+        let inherited_sponsors = Some(BTreeSet::new());
+        Self::TokenIssued(hash, IssuedToken { view: view.clone(), nats_key, inherited_sponsors })
     }
 }
 
@@ -119,6 +155,11 @@ pub(crate) struct Accounts {
     users: BTreeMap<UserName, User>,
     /// Users whom an admin has removed. Membership of a group gives them no new account.
     removed: BTreeSet<UserName>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    listings: BTreeMap<UserName, Listing>,
+    /// The current tenure of each name that has passed from one person to another.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    tenures: BTreeMap<UserName, Tenure>,
     tokens: BTreeMap<TokenHash, IssuedToken>,
     machines: BTreeMap<MachineKind, BTreeMap<NodeName, Machine>>,
     /// Machines that have been removed. Removing one again succeeds, while a misspelt name fails.
@@ -140,6 +181,47 @@ impl Accounts {
 
     pub fn was_removed(&self, name: &UserName) -> bool {
         self.removed.contains(name)
+    }
+
+    pub fn listing(&self, name: &UserName) -> Option<&Listing> {
+        self.listings.get(name)
+    }
+
+    pub fn tenure(&self, name: &UserName) -> Tenure {
+        self.tenures.get(name).copied().unwrap_or(Tenure::FIRST)
+    }
+
+    /// Whether a job of this name's belongs to the person who has the name now.
+    pub fn is_current_owner(&self, name: &UserName, job: JobId) -> bool {
+        job >= self.tenure(name).first_job
+    }
+
+    /// Whether a user has been removed, has lost access, or has a lower access role than this.
+    pub fn lacks_role(&self, name: &UserName, min_role: AccessRole) -> bool {
+        self.was_removed(name) || self.user(name).is_some_and(|user| !user.has_role(min_role))
+    }
+
+    /// Whether tasks of this user's job may start.
+    pub fn may_run(&self, name: &UserName, job: JobId) -> bool {
+        !self.lacks_role(name, AccessRole::User) && self.is_current_owner(name, job)
+    }
+
+    /// A sponsor of the token who is not an admin at present, and so keeps the token from working.
+    pub fn lapsed_sponsor<'a>(&self, token: &'a IssuedToken) -> Option<&'a UserName> {
+        token.sponsors().find(|sponsor| self.lacks_role(sponsor, AccessRole::Admin))
+    }
+
+    /// Whether a token has not been revoked, and has all its sponsors. Its expiry is not checked.
+    pub fn honours(&self, hash: &TokenHash) -> bool {
+        self.issued_token(hash).is_some_and(|token| self.lapsed_sponsor(token).is_none())
+    }
+
+    pub fn issued_token(&self, hash: &TokenHash) -> Option<&IssuedToken> {
+        self.tokens.get(hash)
+    }
+
+    pub fn issued_tokens(&self) -> impl Iterator<Item = (&TokenHash, &IssuedToken)> {
+        self.tokens.iter()
     }
 
     pub fn token(&self, hash: &TokenHash) -> Option<&TokenView> {
@@ -205,9 +287,13 @@ impl Accounts {
             AccountChange::UserRemoved(name) => {
                 self.users.remove(name);
                 self.removed.insert(name.clone());
+                self.listings.remove(name);
                 let tokens: Vec<_> = self
-                    .tokens()
-                    .filter(|(_, view)| view.is_revoked_with(name))
+                    .issued_tokens()
+                    .filter(|(_, token)| {
+                        token.view.user.as_ref() == Some(name)
+                            || token.sponsors().any(|sponsor| sponsor == name)
+                    })
                     .map(|(hash, _)| hash.clone())
                     .collect();
                 for hash in &tokens {
@@ -217,6 +303,18 @@ impl Accounts {
             AccountChange::TokenIssued(hash, issued) => {
                 self.tokens.retain(|_, old| !old.view.has_expired(issued.view.created_at));
                 self.tokens.insert(hash.clone(), issued.clone());
+            }
+            AccountChange::ListingSet(name, listing) => {
+                self.listings.insert(name.clone(), listing.clone());
+            }
+            AccountChange::NameReused { name, first_job } => {
+                let number = self.tenure(name).number + 1;
+                self.tenures.insert(name.clone(), Tenure { number, first_job: *first_job });
+            }
+            AccountChange::TokenChanged(hash, changed) => {
+                if let Some(token) = self.tokens.get_mut(hash) {
+                    token.clone_from(changed);
+                }
             }
             AccountChange::TokenRevoked(hash) => self.revoke(hash),
             AccountChange::SuspensionLifted => self.suspension = None,
@@ -238,7 +336,7 @@ impl Accounts {
     }
 
     fn revoke(&mut self, hash: &TokenHash) {
-        if let Some(IssuedToken { view, nats_key: Some(key) }) = self.tokens.remove(hash) {
+        if let Some(IssuedToken { view, nats_key: Some(key), .. }) = self.tokens.remove(hash) {
             self.revoked.insert(key, view.expires_at);
         }
     }

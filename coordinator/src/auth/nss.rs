@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use nix::unistd::{Group, Uid, User, getgrouplist};
+use nix::unistd::{Gid, Group, Uid, User, getgrouplist};
 use remuda_client::lock;
 use remuda_common::{
     base::ids::{GroupName, UserName},
@@ -21,7 +21,7 @@ use tokio::{
 
 use crate::util::unavailable::Unavailable;
 
-const CACHE_LIFETIME: Duration = Duration::from_secs(10);
+const CACHE_LIFETIME: Duration = Duration::from_secs(5);
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_CACHED: usize = 100_000;
 /// Limits the concurrent look-ups, because each holds a thread for as long as an LDAP server hangs.
@@ -31,6 +31,28 @@ static LOOKUPS: Semaphore = Semaphore::const_new(16);
 pub(crate) struct Person {
     pub identity: Identity,
     pub groups: Groups,
+    /// A checksum of the full name and the home, which differ between two people who have had one
+    /// name and one uid.
+    pub fingerprint: u32,
+}
+
+/// What the name service has under one user's name and uid.
+#[derive(Default)]
+pub(crate) struct Sighting {
+    /// The account that has both the name and the uid.
+    pub person: Found,
+    /// Whether an account has the name with another uid.
+    pub is_name_taken: bool,
+    /// The account that has the uid under another name.
+    pub uid_owner: Option<UserName>,
+}
+
+/// How old an answer of the name service may be.
+#[derive(Clone, Copy)]
+pub(crate) enum Freshness {
+    /// See [`NameService::find`].
+    Cached,
+    Fresh,
 }
 
 /// What an account is looked up by.
@@ -53,6 +75,8 @@ struct CacheEntry {
 #[derive(Default)]
 pub(crate) struct NameService {
     cache: Mutex<BTreeMap<Key, CacheEntry>>,
+    /// Why the latest check of the accounts did not trust the name service, if it did not.
+    trouble: Mutex<Option<String>>,
 }
 
 /// Asks the name service directly, without the cache. This blocks.
@@ -71,10 +95,14 @@ pub(crate) fn look_up(key: &Key) -> anyhow::Result<Option<Person>> {
         }
         groups.extend(gid.to_string().parse().ok());
     }
+    let fingerprint = crc32fast::hash(
+        &[user.gecos.as_bytes_with_nul(), user.dir.as_os_str().as_encoded_bytes()].concat(),
+    );
     let home = Some(user.dir).filter(|home| check_shareable(home).is_ok());
     Ok(Some(Person {
         identity: Identity { name, uid: user.uid.as_raw(), gid: user.gid.as_raw(), home },
         groups,
+        fingerprint,
     }))
 }
 
@@ -106,6 +134,18 @@ pub(crate) async fn unknown_groups(
     run_lookup(move || Ok(groups.extract_if(.., |group| is_unknown(group)).collect())).await
 }
 
+/// Whether the name service has every one of `groups`, be it given by name or by number.
+pub(crate) async fn has_all_groups(groups: Vec<GroupName>) -> Result<bool, Unavailable> {
+    let exists = |group: &GroupName| {
+        let found = match group.as_str().parse() {
+            Ok(gid) => Group::from_gid(Gid::from_raw(gid)),
+            Err(_) => Group::from_name(group.as_str()),
+        };
+        matches!(found, Ok(Some(_)))
+    };
+    run_lookup(move || Ok(groups.iter().all(exists))).await
+}
+
 impl NameService {
     /// Finds an account. While the name service fails, its last answer is used, however old.
     pub async fn find(&self, key: Key) -> Result<Found, Unavailable> {
@@ -116,17 +156,61 @@ impl NameService {
         {
             return Ok(Some(person.clone()));
         }
+        match self.refresh(key.clone()).await {
+            Ok(found) => Ok(found),
+            Err(error) => {
+                let found = cached.ok_or(error)?.found;
+                self.remember(key, found.clone());
+                Ok(found)
+            }
+        }
+    }
+
+    /// Asks the name service itself, and caches its answer.
+    async fn refresh(&self, key: Key) -> Result<Found, Unavailable> {
         let wanted = key.clone();
-        let found = match run_lookup(move || Ok(look_up(&wanted)?.map(Arc::new))).await {
-            Ok(found) => found,
-            Err(error) => cached.ok_or(error)?.found,
-        };
+        let found = run_lookup(move || Ok(look_up(&wanted)?.map(Arc::new))).await?;
+        self.remember(key, found.clone());
+        Ok(found)
+    }
+
+    fn remember(&self, key: Key, found: Found) {
         let mut cache = lock(&self.cache);
         if cache.len() >= MAX_CACHED {
             cache.clear();
         }
-        cache.insert(key, CacheEntry { at: Instant::now(), found: found.clone() });
-        Ok(found)
+        cache.insert(key, CacheEntry { at: Instant::now(), found });
+    }
+
+    /// Finds out who has a user's name, and who has their uid.
+    pub async fn sight(
+        &self,
+        Identity { name, uid, .. }: &Identity,
+        freshness: Freshness,
+    ) -> Result<Sighting, Unavailable> {
+        let named = self.get(Key::Name(name.clone()), freshness).await?;
+        if named.as_ref().is_some_and(|person| person.identity.uid == *uid) {
+            return Ok(Sighting { person: named, ..Sighting::default() });
+        }
+        let owner = self.get(Key::Uid(*uid), freshness).await?;
+        let uid_owner = owner.map(|owner| owner.identity.name.clone());
+        Ok(Sighting { person: None, is_name_taken: named.is_some(), uid_owner })
+    }
+
+    async fn get(&self, key: Key, freshness: Freshness) -> Result<Found, Unavailable> {
+        match freshness {
+            Freshness::Cached => self.find(key).await,
+            Freshness::Fresh => self.refresh(key).await,
+        }
+    }
+
+    /// Why the name service seems to be down, if it does.
+    pub fn trouble(&self) -> Option<String> {
+        lock(&self.trouble).clone()
+    }
+
+    pub fn set_trouble(&self, trouble: Option<String>) {
+        *lock(&self.trouble) = trouble;
     }
 
     /// The account with this name, provided that it also has this uid. With another uid, it is

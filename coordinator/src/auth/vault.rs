@@ -38,6 +38,11 @@ fn associated_data(user: &UserName, name: &SecretName) -> Aad<String> {
     Aad::from(format!("{user}/{name}"))
 }
 
+/// The associated data of a job's variables. No secret's name has a space.
+fn associated_data_of_variables(user: &UserName) -> Aad<String> {
+    Aad::from(format!("{user}/job variables"))
+}
+
 impl Vault {
     pub fn new(key: &str, cluster: &ClusterId) -> anyhow::Result<Self> {
         let derive = |purpose: &str| {
@@ -90,6 +95,31 @@ impl Vault {
             )
             .ok()?;
         String::from_utf8(value.to_vec()).ok().map(Secret)
+    }
+
+    /// Encrypts the variables of one of a user's jobs. History keeps the result for as long as it
+    /// keeps the job, so that the job can be retried.
+    pub fn seal_variables(&self, user: &UserName, mut content: Vec<u8>) -> anyhow::Result<Vec<u8>> {
+        let mut nonce = [0; NONCE_LEN];
+        let sealed = SystemRandom::new().fill(&mut nonce).and_then(|()| {
+            let nonce = Nonce::assume_unique_for_key(nonce);
+            self.cipher.seal_in_place_append_tag(
+                nonce,
+                associated_data_of_variables(user),
+                &mut content,
+            )
+        });
+        sealed.map_err(|_| anyhow!("cannot encrypt the job's variables"))?;
+        Ok([&nonce[..], &content].concat())
+    }
+
+    /// Decrypts a job's variables. Returns `None` if they were sealed with another key, or for
+    /// another user.
+    pub fn open_variables(&self, user: &UserName, mut sealed: Vec<u8>) -> Option<Vec<u8>> {
+        let (nonce, content) = sealed.split_first_chunk_mut()?;
+        let nonce = Nonce::assume_unique_for_key(*nonce);
+        let opened = self.cipher.open_in_place(nonce, associated_data_of_variables(user), content);
+        Some(opened.ok()?.to_vec())
     }
 
     /// The token with which an agent reaches the files of an attempt's user, for as long as the

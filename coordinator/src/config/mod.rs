@@ -109,6 +109,12 @@ pub struct Limits {
     pub certificate_life: Seconds,
     #[serde(deserialize_with = "typed::<_, Seconds, _>")]
     pub credential_life: Seconds,
+    /// How long a person's token is valid by default, and after each renewal.
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub token_life: Seconds,
+    /// How long after its creation a person's token can be valid at most.
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub max_token_life: Seconds,
     /// The rate limit of each user.
     pub requests_per_second: u32,
 }
@@ -143,6 +149,14 @@ impl Limits {
             (Seconds(3)..=Seconds::days(180)).contains(&self.credential_life),
             "limits.credential_life must be from 3s to 180d",
         )?;
+        require(
+            (Seconds(1)..=self.max_token_life).contains(&self.token_life),
+            "limits.token_life must be from 1s to max_token_life",
+        )?;
+        require(
+            self.max_token_life <= limits::TIME,
+            "limits.max_token_life must be at most 3650d",
+        )?;
         require(self.requests_per_second >= 1, "limits.requests_per_second must be at least 1")
     }
 }
@@ -160,6 +174,8 @@ impl Default for Limits {
             least_free_disk: Bytes::mib(64),
             certificate_life: Seconds::days(90),
             credential_life: Seconds::days(30),
+            token_life: Seconds::days(90),
+            max_token_life: Seconds::days(365),
             requests_per_second: 500,
         }
     }

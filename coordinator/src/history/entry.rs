@@ -43,7 +43,8 @@ impl Entry {
     /// The entry as JSON, for a record that holds `room` bytes.
     pub fn encode(mut self, room: usize) -> serde_json::Result<String> {
         if let Self::Job(job) = &mut self {
-            // Inherited values are often secrets. The names stay, and tell a retry what to inherit.
+            // A job that ended before its variables were sealed has these in clear, and they are
+            // often secrets. The names stay, for `retry --current-env`.
             for value in Arc::make_mut(&mut job.accepted).inherited_env.values_mut() {
                 value.clear();
             }

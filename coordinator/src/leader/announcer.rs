@@ -104,12 +104,17 @@ fn job_event(scheduler: &Scheduler, time: Timestamp, decision: &Decision) -> Opt
     let job = scheduler.state().job(decision.event.job()?)?;
     let state = match &decision.event {
         Event::IdleWarning { at: Some(_), .. } | Event::JobHeld { .. } => job.state(),
+        Event::OwnerAccessChanged { .. } => job.state(),
         _ => decision.became?,
     };
     let reason = match &decision.event {
         Event::JobSubmitted { .. } => "submitted".to_owned(),
         Event::IdleWarning { .. } => scheduler.idle_warning(job)?,
         Event::JobHeld { by, .. } => format!("held by {by}"),
+        Event::OwnerAccessChanged { has_access: true, .. } => {
+            "its user has access again".to_owned()
+        }
+        Event::OwnerAccessChanged { .. } => "held, since its user has lost access".to_owned(),
         Event::JobPlaced { .. } => {
             let nodes: Vec<_> = decision.nodes.iter().map(NodeName::as_str).collect();
             format!("placed on {}", nodes.join(", "))

@@ -20,7 +20,7 @@ mod state;
 mod time_series;
 
 pub(crate) use self::{
-    commands::{CommandError, PolicyChange, nothing_to_review},
+    commands::{AccountCheck, CommandError, PolicyChange, UserChange, nothing_to_review},
     handle::{Handle, JobChange},
     main_loop::{Leader, Outputs},
     queue_size::stored_size,

@@ -19,7 +19,7 @@ use crate::{
         launch::LaunchBuilder, log_shipping::LogShipper, revocations::Revocations,
         subscriber::Subscriptions, usage_ingest,
     },
-    api::{Services, Throttle},
+    api::{Services, Throttle, watch_for_leavers},
     artifacts::{
         self, Store,
         gc::{self, GarbageCollector},
@@ -128,6 +128,7 @@ pub(super) async fn lead(
     tasks.spawn(publisher::publish_totals(connections.monitoring, handle.clone(), clock));
     tasks.spawn(head.mark.clone().follow(start.position, handle.watch_journal_sequence()));
     spawn_housekeeping(&mut tasks, &services);
+    tasks.spawn(watch_for_leavers(services.clone()));
     tasks.spawn(serve(head, services, restored, portal));
 
     let task_error = tokio::select! {

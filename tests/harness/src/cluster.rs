@@ -274,6 +274,16 @@ impl Cluster {
         serde_json::from_str(&body).unwrap()
     }
 
+    /// Waits until a finished job has been copied to history.
+    #[track_caller]
+    pub fn until_history_has_a_job(&self) {
+        let token = format!("Bearer {}", self.admin_link().token.unwrap().0);
+        until("history has a job", || {
+            let path = "/api/v1/history?within_s=3600";
+            self.rest(path, &[("authorization", &token)], None).1.starts_with("[{")
+        });
+    }
+
     pub fn add_user(&self, name: &str, uid: u32) -> Cli {
         let home = self.sandbox.path(&format!("home-{name}"));
         fs::create_dir(&home).unwrap();

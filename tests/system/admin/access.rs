@@ -21,7 +21,7 @@ const ADMIN: usize = 3;
 const OPERATIONS: [&str; 4] = [
     "GET status, GET nodes, GET heads, GET gpus, GET jobs, GET jobs/{id}, GET jobs/{id}/watch, GET jobs/{id}/why, \
      GET jobs/{id}/usage, GET tasks, GET pools/usage, GET events, GET policy, GET classes, GET usage, \
-     GET bookings, GET tokens, POST tokens, DELETE tokens/{id}",
+     GET bookings, GET tokens, POST tokens, POST tokens/{id}/renew, DELETE tokens/{id}",
     "POST jobs, POST jobs/plan, POST jobs/predict, GET store, HEAD store/chunks/{digest}, \
      GET store/chunks/{digest}, PUT store/chunks/{digest}, DELETE store/uploads/{upload}, GET secrets, \
      PUT secrets/{name}, DELETE secrets/{name}, POST bookings, POST bookings/{id}/cancel, \
@@ -208,7 +208,8 @@ fn tokens_expire_and_removal_revokes_them_holds_jobs_and_is_audited() {
     let short_token = alice.call(&["token", "create", "--user", "--ttl", "4s"]).ok();
     let with_short_token = cluster.log_in("brief", &short_token);
     let child = with_short_token.json(&["token", "create", "--user"]);
-    assert!(child["expires_at"].is_string(), "a token that expires cannot create one that lasts");
+    let tokens = alice.json(&["token", "list"]);
+    assert_eq!(child["expires_at"], tokens[1]["expires_at"], "a token cannot outlast its parent");
     until("the token has expired", || {
         with_short_token.call(&["jobs"]).stderr.contains("the token expired at")
     });

@@ -4,6 +4,7 @@ pub mod access;
 pub mod default_sizes;
 pub mod dev;
 pub mod install;
+pub mod leavers;
 pub mod maintenance;
 pub mod monitoring;
 pub mod packages;

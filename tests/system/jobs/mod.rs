@@ -13,6 +13,7 @@ pub mod logs;
 pub mod odd_files;
 mod pipelines;
 pub mod results;
+pub mod retry;
 pub mod secrets;
 pub mod shell;
 pub mod slurm;

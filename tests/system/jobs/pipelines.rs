@@ -74,24 +74,6 @@ fn retry_runs_only_the_failed_tasks_from_their_checkpoints() {
 }
 
 #[test]
-fn a_retry_inherits_what_the_first_job_did_and_says_what_it_cannot() {
-    let cluster = cluster(&[0]);
-    let alice = &cluster.alice;
-    alice
-        .with_env("RATE", "0.5")
-        .run("--time 1h", "echo ${RATE:-none} ${OTHER:-none}; false")
-        .fails_with(1);
-    assert_has!(alice.call(&["retry", "1"]).stderr, "runs without: RATE");
-    let again = alice
-        .with_env("RATE", "0.5")
-        .with_env("OTHER", "new")
-        .call(&["retry", "1", "--time", "2h"]);
-    assert_eq!(again.stderr, "");
-    assert_eq!(alice.call(&["attach", "3"]).stdout, "0.5 none\n");
-    assert_eq!(alice.show("3")["spec"]["time_limit_s"], 7200);
-}
-
-#[test]
 fn an_update_changes_no_gpu_and_jobs_are_held_and_cancelled_by_filter() {
     let cluster = cluster(&[2]);
     cluster.apply_policy("classes.default.max_time = '3d'\nclasses.other = {}");

@@ -55,6 +55,58 @@ fn a_secret_reaches_its_users_tasks_and_is_written_nowhere() {
 }
 
 #[test]
+fn a_jobs_variables_and_command_are_in_no_container_and_its_variables_on_no_disk() {
+    let cluster = cluster(&[0]);
+    let alice = cluster.alice.with_env("INHERITED", "hush-inherited");
+    let script = format!(
+        "printf %s \"$INHERITED $NVIDIA_API_KEY\" | sha256sum; : in-the-command; {}",
+        gate("go")
+    );
+    let job = alice.submit("--env NVIDIA_API_KEY=hush-stated", &script);
+    alice.until_log(&job, &Digest::of(b"hush-inherited hush-stated").to_string());
+    alice.until_job(&job, "state", "running");
+    let container = docker(&["inspect", &cluster.sandbox.containers()[0]]);
+    assert!(!container.contains("hush-") && !container.contains("in-the-command"), "{container}");
+    alice.call(&["exec", &job, "--", "sh", "-c", "test ${#INHERITED} = 14"]).ok();
+
+    cluster.open_gate("go");
+    cluster.until_history_has_a_job();
+    let root = cluster.sandbox.path("");
+    // `outputs` has what the test's own commands have printed.
+    let search = ["-rlaD", "skip", "--exclude-dir=outputs", "hush-", root.to_str().unwrap()];
+    let found = alice.other("grep", &search).finish();
+    assert_eq!(found.stdout, "", "{}", found.stderr);
+    assert_eq!(alice.show(&job)["spec"]["roles"][0]["env"]["NVIDIA_API_KEY"], "hush-stated");
+}
+
+#[test]
+fn a_default_name_shows_no_variable() {
+    let cluster = cluster(&[]);
+    cluster.alice.write("job.yaml", "command: API_KEY=hush python -m train");
+    let job = cluster.alice.call(&["submit", "--wait-for-nodes", "job.yaml"]).ok();
+    assert_eq!(cluster.alice.show(job.trim())["name"], "python");
+}
+
+#[test]
+fn other_users_read_only_the_server_of_a_url() {
+    let cluster = cluster(&[0]);
+    let bob = cluster.add_user("bob", 42_421);
+    let server = Server::start(&cluster.runtime, |_| answer(404, &[], ""));
+    let url = format!("http://hush:hush@{}/hush/hush.git?hush", server.address);
+    for flag in ["--input", "--git"] {
+        let job = cluster.alice.submit(&format!("{flag} {url}"), "true");
+        cluster.alice.call(&["wait", &job]).fails_with(125);
+        assert_has!(bob.show(&job)["reason"], format!("http://{}", server.address));
+        for seen in
+            [bob.show(&job), bob.json(&["why", &job]), bob.json(&["jobs", "--all", "--finished"])]
+        {
+            assert!(!seen.to_string().contains("hush"), "{seen}");
+        }
+    }
+    assert!(!cluster.get("events").to_string().contains("hush"));
+}
+
+#[test]
 fn a_private_image_is_for_those_who_can_pull_it() {
     let cluster = cluster(&[0]);
     let alice = &cluster.alice;

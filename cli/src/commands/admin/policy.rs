@@ -17,7 +17,7 @@ use crate::{
 pub enum Command {
     /// Print the policy as TOML, including every default
     Show(Format),
-    /// Replace the policy with a TOML file. Any key that the file leaves out gets its default
+    /// Replace the policy with a TOML file. A key that the file leaves out gets its default, but one of `[access]` keeps its value
     Apply {
         /// The policy file, or `-` for standard input
         file: PathBuf,

@@ -1,4 +1,4 @@
-//! `token`: creates, lists and revokes tokens.
+//! `token`: creates, lists, renews and revokes tokens.
 
 use remuda_client::{Client, routes};
 use remuda_common::{
@@ -21,6 +21,13 @@ pub enum Command {
     Create(CreateArgs),
     /// List your tokens. An admin sees everyone's
     List(Format),
+    /// Extend the life of a token. The token stays the same, so no new login is needed
+    Renew {
+        /// The token's id from `remuda token list` [default: the token that you are logged in with]
+        id: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Revoke a token. Machines that have already joined with it stay in the cluster
     Revoke {
         /// The token's id from `remuda token list`, or the token itself
@@ -43,7 +50,7 @@ pub struct CreateArgs {
     /// Create a NATS credential that can only subscribe, printed as a .creds file
     #[arg(long, group = "kind")]
     monitor: bool,
-    /// How long the token is valid [default: a day for a node or a login host, an hour for a head, and otherwise no limit]
+    /// How long the token is valid [default: 90 days and renewable for a person, a day for a node or a login host, an hour for a head, and otherwise no limit]
     #[arg(long, value_name = "DURATION")]
     ttl: Option<Seconds>,
     /// A note on what the token is for
@@ -115,7 +122,8 @@ pub(super) fn table(tokens: &[TokenView]) -> String {
     output::table(["ID", "KIND", "USER", "CREATED", "EXPIRES", "NOTE"], rows)
 }
 
-async fn revoke(client: &Client, id_or_token: String) -> anyhow::Result<()> {
+/// A token's id, given either the id or the token itself.
+fn id_of(id_or_token: String) -> anyhow::Result<String> {
     let id = match id_or_token.parse::<Token>() {
         Ok(token) => token_id(&token.to_string()),
         Err(_) => id_or_token,
@@ -127,7 +135,29 @@ async fn revoke(client: &Client, id_or_token: String) -> anyhow::Result<()> {
             .hint("`remuda token list` has them")
             .into());
     }
-    let token = client.call(routes::revoke_token(&id)).await?;
+    Ok(id)
+}
+
+async fn renew(client: &Client, id: Option<String>, format: Format) -> anyhow::Result<()> {
+    let id = match (id, &client.endpoint().token) {
+        (Some(id), _) => id_of(id)?,
+        (None, Some(token)) => token_id(&token.0),
+        (None, None) => {
+            let error = UserError::new("you use no token on this machine");
+            return Err(error.hint("give the id of one from `remuda token list`").into());
+        }
+    };
+    // The usual warning would tell the user to do what they are doing.
+    let client = client.clone().with_expiry_warning(|_| {});
+    let token = client.call(routes::renew_token(&id)).await?;
+    format.print(&token, |token| {
+        let until = or_dash(token.expires_at.map(|at| format!("{at:#}")));
+        format!("token {} is valid until {until}", token.id)
+    })
+}
+
+async fn revoke(client: &Client, id_or_token: String) -> anyhow::Result<()> {
+    let token = client.call(routes::revoke_token(&id_of(id_or_token)?)).await?;
     output::note(format_args!("{} token {} is revoked", token.kind, token.id));
     Ok(())
 }
@@ -139,6 +169,7 @@ pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
             let tokens = client.call(routes::list_tokens()).await?;
             format.print(tokens.as_slice(), table)
         }
+        Command::Renew { id, format } => renew(client, id, format).await,
         Command::Revoke { id } => revoke(client, id).await,
     }
 }

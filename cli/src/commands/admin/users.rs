@@ -16,7 +16,7 @@ use crate::output::{self, Format, joined, or_dash};
 pub enum Command {
     /// Add a user and print their first token, or change an existing user
     Add(AddArgs),
-    /// Remove a user: revoke their tokens, hold their jobs, and refuse them from now on
+    /// Remove a user: revoke their tokens and those that they made for others, hold their jobs, and refuse them from now on
     Remove {
         /// The name of the user
         name: UserName,
@@ -44,13 +44,16 @@ pub struct AddArgs {
     /// The user's home directory [default: that of the head's account]
     #[arg(long, value_name = "PATH")]
     home: Option<PathBuf>,
+    /// This is the person who had the name before, and keeps its secrets and jobs. Without this, a removed user's name starts with nothing, and a uid cannot change
+    #[arg(long)]
+    same_person: bool,
     #[command(flatten)]
     format: Format,
 }
 
 async fn add(client: &Client, args: AddArgs) -> anyhow::Result<()> {
-    let AddArgs { name, role, service, uid, gid, home, format } = args;
-    let request = UserRequest { role, uid, gid, home, service };
+    let AddArgs { name, role, service, uid, gid, home, same_person, format } = args;
+    let request = UserRequest { role, uid, gid, home, service, same_person };
     let UserSaved { user, is_new, notes } = client.call(routes::set_user(&name, &request)).await?;
     output::notes(notes);
     output::note(format_args!(
@@ -89,7 +92,10 @@ pub(super) fn table(users: &[User]) -> String {
         let Identity { name, uid, gid, home } = &user.identity;
         [
             name.to_string(),
-            user.role.to_string(),
+            match user.lost_access {
+                Some(loss) => format!("none ({loss})"),
+                None => user.role.to_string(),
+            },
             user.kind.to_string(),
             uid.to_string(),
             gid.to_string(),

@@ -177,13 +177,28 @@ pub struct RetryArgs {
     /// Give the new job this time limit instead of the old one
     #[arg(long, value_name = "DURATION")]
     time: Option<Seconds>,
+    /// Give the inherited variables their values in this shell, instead of the old job's
+    #[arg(long)]
+    current_env: bool,
+    /// Run the job with empty input, even though the old job's was piped in
+    #[arg(long)]
+    no_stdin: bool,
+    /// Run what the git ref names now, even though the old job was not pinned to a commit
+    #[arg(long)]
+    latest_commit: bool,
     #[command(flatten)]
     format: Format,
 }
 
 pub async fn retry(client: &Client, args: RetryArgs) -> anyhow::Result<()> {
-    let origin = job_args::origin(None, job_args::own_environment());
-    let request = RetryRequest { failed: args.failed, time_limit: args.time, origin: Some(origin) };
+    let request = RetryRequest {
+        failed: args.failed,
+        time_limit: args.time,
+        current_env: args.current_env,
+        no_stdin: args.no_stdin,
+        latest_commit: args.latest_commit,
+        origin: args.current_env.then(|| job_args::origin(None, job_args::own_environment())),
+    };
     let submitted = submit::send(client, routes::retry_job(args.id, &request)).await?;
     args.format.print(&submitted, |submitted| submitted.id.to_string())
 }

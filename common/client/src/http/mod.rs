@@ -5,10 +5,15 @@ mod streaming;
 #[cfg(test)]
 mod tests;
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::{Arc, Once},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use remuda_common::{
+    auth::users::EXPIRY_WARNING_HEADER,
     base::error::{UserError, excerpt, quoted},
     protocol::agent::ApiEndpoint,
 };
@@ -37,6 +42,7 @@ pub struct Client {
     /// As it was given. [`Self::current_endpoint`] has the heads that have been learned since.
     endpoint: ApiEndpoint,
     heads: Arc<Heads>,
+    show_expiry_warning: Option<fn(&str)>,
 }
 
 fn is_loopback(url: &Url) -> bool {
@@ -108,7 +114,24 @@ impl Client {
         // A site's web proxy cannot reach the cluster, and should not see the token.
         let builder = builder.no_proxy().connect_timeout(connect_timeout);
         let http = with_transport(builder, &endpoint)?.build().map_err(tls_error)?;
-        Ok(Self { http, heads: Arc::new(Heads::new(&endpoint)), endpoint })
+        let heads = Arc::new(Heads::new(&endpoint));
+        Ok(Self { http, heads, endpoint, show_expiry_warning: None })
+    }
+
+    /// Has `show` called, at most once in this process, with the coordinator's warning that the
+    /// token will soon expire.
+    #[must_use]
+    pub fn with_expiry_warning(self, show: fn(&str)) -> Self {
+        Self { show_expiry_warning: Some(show), ..self }
+    }
+
+    fn warn_of_expiry(&self, response: &Response) {
+        static WARNED: Once = Once::new();
+        if let Some(show) = self.show_expiry_warning
+            && let Some(warning) = response.headers().get(EXPIRY_WARNING_HEADER)
+        {
+            WARNED.call_once(|| show(&excerpt(&String::from_utf8_lossy(warning.as_bytes()), 400)));
+        }
     }
 
     /// Has `save` called whenever the heads change, or the order in which to try them.
@@ -192,6 +215,7 @@ impl Client {
         let request = request.into_raw().map_err(Error::Refused)?;
         let response =
             self.execute(&request, upgrade).await.map_err(|error| self.transport_error(error))?;
+        self.warn_of_expiry(&response);
         let status = response.status();
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);

@@ -122,6 +122,7 @@ routes! {
     remove_user: DELETE "/users/{name}" path(name: &UserName) -> UserRemoved;
     list_tokens: GET "/tokens" -> Vec<TokenView>;
     create_token: POST "/tokens" json(TokenRequest) -> NewToken;
+    renew_token: POST "/tokens/{id}/renew" path(id: &str) -> TokenView;
     revoke_token: DELETE "/tokens/{id}" path(id: &str) -> TokenView;
 
     // Administration

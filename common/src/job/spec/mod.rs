@@ -1,26 +1,25 @@
 //! What a job asks for.
 
 mod checks;
+mod default_name;
 mod fields;
 mod role;
 mod stages;
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeSet, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{
     checks::*,
+    default_name::{default_name, name_of_shell_line},
     fields::spec_fields,
     role::{Demand, Mount, RoleSpec},
 };
 use crate::{
     base::{
-        error::{UserError, excerpt},
+        error::UserError,
         ids::{BookingId, ClassName, JobId, PoolName, RoleName, SecretName, UserName},
         limits,
         signal::Signal,
@@ -150,6 +149,10 @@ pub struct Accepted {
     pub spec: JobSpec,
     /// The variables of the submitter's shell. They often hold secrets, so no listing shows them.
     pub inherited_env: Environment,
+    /// The job's variables, encrypted by the coordinator. While this is set, `inherited_env` is
+    /// empty, and so is each value in the `env` of a role.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sealed_env: Option<String>,
     #[serde(default, skip_serializing_if = "ProcessSettings::is_default")]
     pub process: ProcessSettings,
 }
@@ -157,7 +160,8 @@ pub struct Accepted {
 impl Accepted {
     /// A job that inherits nothing from a shell.
     pub fn new(user: Identity, spec: JobSpec) -> Self {
-        Self { user, spec, inherited_env: Environment::new(), process: ProcessSettings::default() }
+        let process = ProcessSettings::default();
+        Self { user, spec, inherited_env: Environment::new(), sealed_env: None, process }
     }
 }
 
@@ -338,19 +342,6 @@ impl JobSpec {
             pattern.replace("%j", &job.to_string()).replace("%t", &format!("{role}.{index}"));
         Some(path.replace("%x", &name).into())
     }
-}
-
-/// The name of a job that gives none: its script, else its program, else its image.
-pub fn default_name(role: &RoleSpec) -> String {
-    let file_name = |word: &String| Some(Path::new(word).file_name()?.to_str()?.to_owned());
-    let is_script = |word: &&String| {
-        !word.contains(char::is_whitespace) && [".py", ".sh"].iter().any(|end| word.ends_with(end))
-    };
-    let entrypoint = role.entrypoint.iter().filter(|program| !program.is_empty());
-    let mut words = entrypoint.chain(&role.command);
-    let word = words.clone().find(is_script).or(words.next()).or(role.image.as_ref());
-    let name = excerpt(&word.and_then(file_name).unwrap_or_default(), 40);
-    if check_name(&name).is_ok() { name } else { "job".to_owned() }
 }
 
 words!(Locality {

@@ -17,9 +17,6 @@ use remuda_common::{
 
 pub(crate) use self::files::{InputParts, path_in_workspace};
 
-/// How many words of a shell line are searched for the name of a script.
-const MAX_WORDS_FOR_A_NAME: usize = 16;
-
 /// Where and when the submitter is. This gives meaning to relative paths, `~` and deadlines.
 #[derive(Debug, Clone)]
 pub struct SubmitContext {
@@ -125,10 +122,7 @@ impl JobBuilder {
     pub(crate) fn set_shell_line(&mut self, line: &str) -> Result<(), UserError> {
         spec::check_argument(line)?;
         if self.name_from_shell_line.is_none() {
-            let words = line.split_whitespace().take(MAX_WORDS_FOR_A_NAME);
-            let role =
-                RoleSpec { command: words.map(str::to_owned).collect(), ..RoleSpec::default() };
-            self.name_from_shell_line = Some(spec::default_name(&role));
+            self.name_from_shell_line = Some(spec::name_of_shell_line(line));
         }
         self.role.command = ["/bin/sh", "-c", line.trim()].map(str::to_owned).into();
         Ok(())

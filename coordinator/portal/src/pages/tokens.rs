@@ -37,7 +37,12 @@ const COLUMNS: &[Column] = &[
 fn token_row(token: &TokenView, now: Timestamp) -> Vec<Markup> {
     // REST refuses to revoke the token that the coordinator made for its state directory.
     let can_be_revoked = token.created_by != UserName::scheduler();
-    let revoke = html! {
+    let actions = html! {
+        @if token.renewable_until > token.expires_at {
+            form method="post" {
+                button.small name="renew" value=(token.id) aria-label={ "Renew token " (token.id) } { "Renew" }
+            }
+        }
         @if can_be_revoked {
             form method="post" {
                 button.small.danger name="revoke" value=(token.id) aria-label={ "Revoke token " (token.id) }
@@ -51,7 +56,7 @@ fn token_row(token: &TokenView, now: Timestamp) -> Vec<Markup> {
         format::or_dash(token.user.as_ref()),
         format::relative(token.created_at, now),
         token.expires_at.map_or(html! { "never" }, |at| format::relative(at, now)),
-        revoke,
+        actions,
     ]
 }
 
@@ -139,6 +144,13 @@ async fn create(Visitor { rest, form, .. }: &mut Visitor) -> Option<NewToken> {
 }
 
 pub async fn act(Extension(mut visitor): Extension<Visitor>) -> Response {
+    if let Some(id) = visitor.form.value("renew") {
+        let renewed = visitor.rest.execute(routes::renew_token(&id)).await;
+        return match visitor.form.check(WHOLE_FORM, renewed) {
+            Some(()) => visitor.redirect("/tokens", &format!("Token {id} is renewed")),
+            None => show(&visitor, None).await.into_response(),
+        };
+    }
     let Some(id) = visitor.form.value("revoke") else {
         // There is no redirect, because the secret would have to travel in a cookie.
         let new = create(&mut visitor).await;

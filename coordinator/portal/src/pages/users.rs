@@ -48,7 +48,7 @@ fn edit_form(user: &User) -> Markup {
             }
             button.small name="do" value="change" aria-label={ "Save the role of " (name) } { "Save" }
             button.small.danger name="do" value="remove" aria-label={ "Remove " (name) }
-                data-confirm={ "Remove " (name) "? Their tokens are revoked, and their jobs held." } { "Remove" }
+                data-confirm={ "Remove " (name) "? Their tokens and those that they made for others are revoked, and their jobs held." } { "Remove" }
         }
     }
 }
@@ -61,7 +61,11 @@ fn user_row(user: &User, is_editable: bool) -> Vec<Markup> {
         html! { (user.role) }
     };
     let home = identity.home.as_ref().map(|home| home.display());
-    row![user_link(&identity.name), user.kind, identity.uid, or_dash(home.as_ref()), role]
+    let name = html! {
+        (user_link(&identity.name))
+        @if let Some(loss) = user.lost_access { small { "No access: " (loss.describe(&identity.name)) } }
+    };
+    row![name, user.kind, identity.uid, or_dash(home.as_ref()), role]
 }
 
 fn add_form(form: &Form) -> Markup {
@@ -72,6 +76,7 @@ fn add_form(form: &Form) -> Markup {
             (form.field("role", "Access role").choices(None, roles))
             (form.field("uid", "Uid").help("Only if the head has no account of that name."))
             (form.field("service", "A service account, for a program").switch())
+            (form.field("same-person", "The same person as a removed user, who keeps their secrets and jobs").switch())
             div.buttons { button.primary name="do" value="add" { "Add" } }
         }
     }
@@ -140,6 +145,7 @@ async fn add(Visitor { rest, form, .. }: &mut Visitor) -> Option<String> {
         role: form.parse("role"),
         uid: form.number("uid"),
         service: form.is_filled("service"),
+        same_person: form.is_filled("same-person"),
         ..UserRequest::default()
     };
     if form.has_errors() {

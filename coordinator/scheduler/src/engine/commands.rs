@@ -34,7 +34,7 @@ use crate::{
     engine::Scheduler,
     fair_share::ShareView,
     invariant::Checked,
-    lifecycle::job::{hold_job, release_job},
+    lifecycle::job::{change_owner_access, hold_job, release_job},
     nodes::{
         drain::{plan_drain, plan_labels, plan_resume},
         gpu_health::{may_quarantine, unenforced_quarantines},
@@ -156,6 +156,22 @@ impl Scheduler {
             self.commit(now, Event::JobReleased { at: now, job });
         }
         ReviewConfirmed { released_jobs: held.len(), held_jobs: 0 }
+    }
+
+    /// Says whether a job's user may run jobs. While they may not, the job's running tasks go on,
+    /// and no other task starts.
+    pub fn set_owner_access(&mut self, now: Timestamp, job: JobId, has_access: bool) {
+        let event = self.state.job(job).and_then(|job| change_owner_access(now, job, has_access));
+        self.commit_all(now, event);
+    }
+
+    /// Stores an active job again with its variables encrypted. `sealed` must differ from the job
+    /// in nothing else, since it passes no admission.
+    pub fn seal_variables(&mut self, now: Timestamp, job: JobId, sealed: Accepted) {
+        if let Ok(found) = self.state.find_active_job(job) {
+            let predicted = found.predicted;
+            self.commit(now, Event::JobAmended { job, accepted: Arc::new(sealed), predicted });
+        }
     }
 
     /// Books whole nodes for a window of time.

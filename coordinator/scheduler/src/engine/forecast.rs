@@ -104,7 +104,7 @@ impl Scheduler {
                 JobState::Pending => {
                     waiting += 1;
                     let run_time = self.state.predictor().predict(&job.accepted);
-                    if job.held_by.is_none() {
+                    if job.holder().is_none() {
                         run_times.insert(job.id, run_time);
                     }
                     (viewer.summary(job), None)

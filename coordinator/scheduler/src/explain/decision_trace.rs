@@ -150,6 +150,10 @@ fn describe_event(event: &Event) -> Option<String> {
         Event::JobAmended { .. } => "updated".to_owned(),
         Event::JobHeld { by, .. } => format!("held by {by}"),
         Event::JobReleased { .. } => "released".to_owned(),
+        Event::OwnerAccessChanged { has_access: true, .. } => {
+            "its user has access again".to_owned()
+        }
+        Event::OwnerAccessChanged { .. } => "held, since its user has lost access".to_owned(),
         Event::DependenciesMet { .. } => "its dependencies are met".to_owned(),
         Event::BackoffEnded { .. } => "its back-off has ended".to_owned(),
         Event::JobPlaced { task: Some(task), grants: placed, .. } => {

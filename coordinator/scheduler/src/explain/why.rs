@@ -200,7 +200,7 @@ impl DraftExplanation {
             Some(claim) => {
                 Forecast { start: Some(now.max(claim.until - CLAIM_MARGIN)), is_guess: false }
             }
-            None if job.held_by.is_some() => Forecast::default(),
+            None if job.holder().is_some() => Forecast::default(),
             None => forecast(),
         };
         let is_promised = !job.claims.is_empty()

@@ -1,7 +1,11 @@
 //! Decisions about a whole job. Each function returns the event that follows, if any does.
 
 use remuda_common::{
-    base::{error::UserError, ids::UserName, time::Timestamp},
+    base::{
+        error::{ErrorCode, UserError},
+        ids::UserName,
+        time::Timestamp,
+    },
     job::ending::Ending,
 };
 
@@ -41,6 +45,12 @@ pub(crate) fn release_job(
     job: &Job,
     is_operator: bool,
 ) -> Result<Option<Event>, UserError> {
+    if job.owner_lacks_access {
+        let user = &job.accepted.user.name;
+        return Err(UserError::new(format!("job {} is held while {user} has no access", job.id))
+            .code(ErrorCode::Conflict)
+            .hint("give its user access again, or cancel the job"));
+    }
     let Some(by) = &job.held_by else { return Ok(None) };
     if *by != job.accepted.user.name && !job.may_have_run && !is_operator {
         return Err(UserError::new(format!(
@@ -49,6 +59,12 @@ pub(crate) fn release_job(
         )));
     }
     Ok(Some(Event::JobReleased { at: now, job: job.id }))
+}
+
+/// Holds a job whose user has lost access, or lifts that hold.
+pub(crate) fn change_owner_access(now: Timestamp, job: &Job, has_access: bool) -> Option<Event> {
+    let is_change = job.is_active() && job.owner_lacks_access == has_access;
+    is_change.then_some(Event::OwnerAccessChanged { at: now, job: job.id, has_access })
 }
 
 /// When one of the job's backoffs ends, or the job may next try a node that could not start it.

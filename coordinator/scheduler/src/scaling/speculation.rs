@@ -46,7 +46,7 @@ fn straggles_after(job: &Job) -> Option<Duration> {
     let limit = job.accepted.spec.array.as_ref()?.limit;
     if job.is_waiting()
         || job.stopping.is_some()
-        || job.held_by.is_some()
+        || job.holder().is_some()
         || limit.is_some_and(|limit| counts.running >= limit)
     {
         return None;

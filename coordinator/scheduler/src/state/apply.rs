@@ -46,6 +46,9 @@ impl State {
             }
             Event::JobHeld { job, by } => self.change_job(*job, |job| job.hold(by.clone()))?,
             Event::JobReleased { at, job } => self.change_job(*job, |job| job.release(*at))?,
+            Event::OwnerAccessChanged { at, job, has_access } => {
+                self.change_job(*job, |job| job.set_owner_access(*at, *has_access))?
+            }
             Event::DependenciesMet { at, job, array } => {
                 self.remove_dependencies(*job);
                 self.change_job(*job, |job| job.clear_to_start(*at, array.clone()))?;

@@ -66,6 +66,9 @@ impl Job {
 
     /// What keeps the whole job from starting, whatever the cluster has free.
     pub(crate) fn blocking_reason(&self) -> Option<PolicyReason> {
+        if self.owner_lacks_access {
+            return Some(PolicyReason::NoAccess { user: self.accepted.user.name.clone() });
+        }
         if self.may_have_run {
             return Some(PolicyReason::MayHaveRun);
         }

@@ -135,6 +135,13 @@ pub enum Event {
         at: Timestamp,
         job: JobId,
     },
+    /// The job's user has lost the right to run jobs, or has it again. Without that right the job
+    /// is held, whatever its other holds are.
+    OwnerAccessChanged {
+        at: Timestamp,
+        job: JobId,
+        has_access: bool,
+    },
     /// The job may start. If its array follows another task by task, `array` has the indexes that
     /// are left.
     DependenciesMet {
@@ -350,6 +357,7 @@ impl Event {
             | Self::JobAmended { job, .. }
             | Self::JobHeld { job, .. }
             | Self::JobReleased { job, .. }
+            | Self::OwnerAccessChanged { job, .. }
             | Self::DependenciesMet { job, .. }
             | Self::BackoffEnded { job, .. }
             | Self::TaskDuplicated { job, .. }

@@ -84,6 +84,9 @@ pub struct Job {
     /// lift such a hold.
     #[serde(default, skip_serializing_if = "is_default")]
     pub may_have_run: bool,
+    /// Whether the job is held because its user may no longer run jobs. No release lifts this.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) owner_lacks_access: bool,
     /// How the job's dependencies have ended so far. `None` once the dependencies are met.
     pub(crate) outcomes: Option<BTreeMap<JobId, Outcome>>,
     /// The cards and nodes that have lately failed while the job ran on them, and when.
@@ -316,6 +319,7 @@ impl Job {
             backoffs: BTreeSet::new(),
             held_by: None,
             may_have_run: false,
+            owner_lacks_access: false,
             round: 0,
             started_at: None,
             stopping: None,
@@ -355,6 +359,11 @@ impl Job {
         self.is_held_for_faults().then(|| {
             format!("these went bad under it: {}", listed(self.hardware_faults.keys().collect()))
         })
+    }
+
+    /// Who holds the job. remuda itself holds the jobs of a user who has lost access.
+    pub(crate) fn holder(&self) -> Option<UserName> {
+        self.held_by.clone().or_else(|| self.owner_lacks_access.then(UserName::scheduler))
     }
 
     pub(crate) fn is_held_for_faults(&self) -> bool {

@@ -217,6 +217,13 @@ impl Job {
         self.eligible_at = at;
     }
 
+    pub(crate) fn set_owner_access(&mut self, at: Timestamp, has_access: bool) {
+        self.owner_lacks_access = !has_access;
+        if has_access {
+            self.eligible_at = at;
+        }
+    }
+
     /// Replaces the job's spec. What its attempts hold stays as it is.
     pub(crate) fn amend(&mut self, accepted: Arc<Accepted>, predicted: Seconds) {
         self.accepted = accepted;

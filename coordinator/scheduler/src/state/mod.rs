@@ -215,7 +215,7 @@ impl State {
         &self.records.predictor
     }
 
-    pub(crate) fn next_job_id(&self) -> JobId {
+    pub fn next_job_id(&self) -> JobId {
         JobId(self.records.last_job + 1)
     }
 

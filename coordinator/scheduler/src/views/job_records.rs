@@ -58,7 +58,7 @@ impl Job {
             },
             preemptions: self.preemptions,
             retries: self.retries,
-            held_by: if state.is_final() { None } else { self.held_by.clone() },
+            held_by: if state.is_final() { None } else { self.holder() },
             array: self.array_counts(),
             priority: spec.priority,
             deadline: spec.deadline,

@@ -189,7 +189,8 @@ pub(crate) async fn show(
     let limits = &services.config.store;
     services.garbage_collector.release(&user).await.map_err(ApiError::outage)?;
     let used_bytes = services.store.used(&user).await.map_err(ApiError::outage)?;
-    let jobs = services.references.find(&user, None).await.map_err(ApiError::outage)?.by_job();
+    let mut jobs = services.references.find(&user, None).await.map_err(ApiError::outage)?.by_job();
+    jobs.retain(|stored| caller.acts_for_job(stored.job, &user));
     Ok(Json(StoreView {
         user,
         used_bytes,

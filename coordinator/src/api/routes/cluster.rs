@@ -59,6 +59,7 @@ pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Statu
     }
     problems.extend(services.peers.problems(&services.leader.roster(), &heads));
     problems.extend(history_problem(services).await);
+    problems.extend(services.name_service.trouble());
     if services.leader.policy().paused {
         problems.push("the scheduler is paused, so nothing starts".to_owned());
     }

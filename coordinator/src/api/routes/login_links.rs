@@ -76,12 +76,9 @@ pub(crate) async fn redeem(
     let now = services.clock.now();
     let found = services.login_links.valid(now).remove(&hash);
     let accounts = services.leader.accounts();
-    // A link must not outlive the token that it was made with.
-    let has_valid_token = |link: &LoginLink| match &link.maker.token {
-        Some(token) => accounts.token(token).is_some_and(|view| !view.has_expired(now)),
-        None => true,
-    };
-    let LoginLink { maker, .. } = found.filter(has_valid_token).ok_or_else(|| {
+    // A link must not outlive its maker's access, or the token that it was made with.
+    let is_valid = |link: &LoginLink| link.maker.keeps_access(&accounts, now);
+    let LoginLink { maker, .. } = found.filter(is_valid).ok_or_else(|| {
         let error = UserError::new("this link has been used, or has expired");
         ApiError::new(StatusCode::UNAUTHORIZED, error.hint("`remuda portal` makes another"))
     })?;

@@ -10,11 +10,13 @@ use axum::{
 };
 use remuda_common::{
     api::shares::{ClassView, Usage, UsageBy, UsageQuery},
+    auth::users::AccountKind,
     base::{
-        error::{ErrorCode, UserError},
+        error::{ErrorCode, UserError, excerpt},
+        text::counted,
         time::Timestamp,
     },
-    policy::{Policy, PolicyEffect, PolicyFile, PolicySetting, PolicyView},
+    policy::{Access, Policy, PolicyEffect, PolicyFile, PolicySetting, PolicyView},
 };
 
 use crate::{
@@ -51,6 +53,9 @@ async fn change_policy(
     } else {
         effect.changes.join("; ")
     });
+    if let Some(access) = &outcome.new_access {
+        effect.notes.extend(note_lost_access(services, access).await);
+    }
     match unknown_groups(outcome.groups).await {
         Ok(groups) => {
             for group in groups {
@@ -62,9 +67,35 @@ async fn change_policy(
     Ok(Json(effect))
 }
 
+/// Names the users who have their account from a group, and whom `access` gives none.
+async fn note_lost_access(services: &Services, access: &Access) -> Option<String> {
+    let accounts = services.leader.accounts();
+    let mut names = Vec::new();
+    for user in accounts.users() {
+        if user.kind != AccountKind::Member || user.lost_access.is_some() {
+            continue;
+        }
+        let name = &user.identity.name;
+        let person = match services.name_service.find_with_uid(name, user.identity.uid).await {
+            Ok(person) => person,
+            Err(error) => return Some(format!("cannot tell who loses access: {error}")),
+        };
+        if person.is_some_and(|person| access.role_of(&person.groups).is_none()) {
+            names.push(name.as_str());
+        }
+    }
+    if names.is_empty() {
+        return None;
+    }
+    let count = counted(names.len(), "user");
+    let names = excerpt(&names.join(", "), 400);
+    Some(format!("this takes access from {count}, and holds their jobs: {names}"))
+}
+
 /// Replace the policy
 ///
-/// A policy with any error is refused whole, and the old policy stays.
+/// A policy with any error is refused whole, and the old policy stays. A key of `[access]` that the new
+/// policy leaves out keeps its value.
 #[utoipa::path(post, path = "/policy", request_body = PolicyFile, responses((status = 200, body = PolicyEffect), (status = 400, body = UserError)))]
 pub(crate) async fn apply(
     State(services): Shared,

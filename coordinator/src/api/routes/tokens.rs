@@ -1,5 +1,7 @@
 //! Tokens: users' own, those that machines join with, and monitors'.
 
+use std::collections::BTreeSet;
+
 use anyhow::Context;
 use axum::{
     Json,
@@ -10,14 +12,12 @@ use axum::{
 };
 use nkeys::KeyPair;
 use remuda_common::{
-    auth::users::{AccessRole, NewToken, TokenKind, TokenRequest, TokenView},
+    auth::users::{AccessRole, AccountKind, NewToken, TokenKind, TokenRequest, TokenView},
     base::{
         error::{UserError, excerpt, quoted},
         ids::UserName,
-        limits,
         secrets::Secret,
         time::Timestamp,
-        units::Seconds,
     },
 };
 
@@ -28,8 +28,9 @@ use crate::{
         server::access::{Caller, find_user, forbidden, require_role},
     },
     auth::{
-        accounts::{IssuedToken, TokenHash},
+        accounts::{Accounts, IssuedToken, TokenHash},
         credentials::ADMIN_TOKEN,
+        token_life::{Expiry, renewed_expiry},
     },
 };
 
@@ -54,7 +55,8 @@ pub(crate) async fn list(State(services): Shared, caller: Caller) -> Json<Vec<To
 /// Create a token
 ///
 /// Users may make a token for themselves, which expires no later than the token that they call with.
-/// Only an admin may make any other token.
+/// Only an admin may make any other token. That token, and any that is made with it, works only while
+/// its maker is an admin.
 #[utoipa::path(
     post,
     path = "/tokens",
@@ -69,20 +71,24 @@ pub(crate) async fn create(
 ) -> Result<Json<NewToken>, ApiError> {
     let Json(TokenRequest { kind, user, ttl, note }) = body?;
     let user = token_user(&services, &caller, kind, user)?;
-    let ttl = ttl.or(kind.default_ttl());
-    if ttl.is_some_and(|ttl| !(Seconds(1)..=limits::TIME).contains(&ttl)) {
-        return Err(UserError::new(format!("a token lives from 1s to {}", limits::TIME)).into());
-    }
+    let accounts = services.leader.accounts();
     let created_at = services.clock.now();
-    let mut expires_at = ttl.map(|ttl| created_at + ttl);
-    // Users must not be able to prolong their access by making a token with a token.
-    if user.as_ref() == Some(caller.name())
-        && let Some(shown) = &caller.token
-        && let Some(limit) =
-            services.leader.accounts().token(shown).and_then(|view| view.expires_at)
-    {
-        expires_at = Some(expires_at.map_or(limit, |at| at.min(limit)));
+    let owner = user.as_ref().and_then(|name| accounts.user(name));
+    let mut expiry = if owner.is_some_and(|owner| owner.kind != AccountKind::Service) {
+        Expiry::for_person(created_at, ttl, &services.config.limits)?
+    } else {
+        Expiry::for_program(created_at, ttl, kind)?
+    };
+    let mut inherited_sponsors = BTreeSet::new();
+    if let Some(hash) = &caller.token {
+        let revoked = || forbidden("the token has been revoked".to_owned());
+        let parent = accounts.issued_token(hash).ok_or_else(revoked)?;
+        inherited_sponsors.extend(parent.sponsors().cloned());
+        if user.as_ref() == Some(caller.name()) {
+            expiry = expiry.within(&parent.view);
+        }
     }
+    let Expiry { expires_at, renewable_until } = expiry;
 
     let Credential { token, nats_key, url, authority } =
         make_credential(&services, kind, expires_at)?;
@@ -95,8 +101,11 @@ pub(crate) async fn create(
         created_by: caller.name().clone(),
         created_at,
         expires_at,
+        renewable_until,
     };
-    services.leader.issue_token(hash, IssuedToken { view: view.clone(), nats_key }).await?;
+    let inherited_sponsors = Some(inherited_sponsors);
+    let issued = IssuedToken { view: view.clone(), nats_key, inherited_sponsors };
+    services.leader.issue_token(hash, issued).await?;
     let for_user = view.user.as_ref().map(|user| format!(" for {user}")).unwrap_or_default();
     caller.audit_note.set_detail(format!("{kind} token {}{for_user}", view.id));
     Ok(Json(NewToken { view, token: Secret(token), url, authority }))
@@ -163,6 +172,50 @@ fn make_credential(
     })
 }
 
+/// Finds a token by its id, among those that the caller may see.
+fn find_token<'a>(
+    accounts: &'a Accounts,
+    caller: &Caller,
+    id: &str,
+) -> Result<(&'a TokenHash, &'a TokenView), ApiError> {
+    let mut tokens = accounts.tokens();
+    let found = tokens.find(|(_, view)| view.id.eq_ignore_ascii_case(id) && may_see(caller, view));
+    found.ok_or_else(|| {
+        let error = UserError::new(format!("there is no token {}", quoted(id)));
+        ApiError::not_found(error.hint("`remuda token list` has the ids"))
+    })
+}
+
+/// Renew a token
+///
+/// The token stays the same, and is valid for the default lifetime from now, but not past its
+/// `renewable_until`.
+#[utoipa::path(
+    post,
+    path = "/tokens/{id}/renew",
+    operation_id = "renew_token",
+    params(("id" = String, Path)),
+    responses((status = 200, body = TokenView), (status = 400, body = UserError), (status = 404, body = UserError))
+)]
+pub(crate) async fn renew(
+    State(services): Shared,
+    caller: Caller,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Json<TokenView>, ApiError> {
+    let Path(id) = id?;
+    let accounts = services.leader.accounts();
+    let (hash, view) = find_token(&accounts, &caller, &id)?;
+    let now = services.clock.now();
+    if view.has_expired(now) {
+        let error = UserError::new(format!("token {} has expired", view.id));
+        return Err(error.hint("`remuda token create` makes another").into());
+    }
+    let expires_at = renewed_expiry(view, now, &services.config.limits)?;
+    services.leader.set_token_expiry(hash.clone(), expires_at).await?;
+    caller.audit_note.set_detail(format!("until {expires_at:#}"));
+    Ok(Json(TokenView { expires_at: Some(expires_at), ..view.clone() }))
+}
+
 /// Revoke a token
 #[utoipa::path(
     delete,
@@ -178,15 +231,7 @@ pub(crate) async fn revoke(
 ) -> Result<Json<TokenView>, ApiError> {
     let Path(id) = id?;
     let accounts = services.leader.accounts();
-    let found = accounts
-        .tokens()
-        .find(|(_, view)| view.id.eq_ignore_ascii_case(&id) && may_see(&caller, view));
-    let (hash, view) = found.ok_or_else(|| {
-        ApiError::not_found(
-            UserError::new(format!("there is no token {}", quoted(&id)))
-                .hint("`remuda token list` has the ids"),
-        )
-    })?;
+    let (hash, view) = find_token(&accounts, &caller, &id)?;
     if view.created_by == UserName::scheduler() {
         let file = services.config.state_dir.join(ADMIN_TOKEN);
         let hint = format!("delete {} and restart the coordinator", file.display());

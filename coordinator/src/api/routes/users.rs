@@ -8,7 +8,7 @@ use axum::{
     },
 };
 use remuda_common::{
-    auth::users::{AccessRole, AccountKind, User, UserRemoved, UserRequest, UserSaved},
+    auth::users::{AccessLoss, AccessRole, AccountKind, User, UserRemoved, UserRequest, UserSaved},
     base::{
         error::{ErrorCode, UserError},
         ids::UserName,
@@ -24,7 +24,11 @@ use crate::{
             identity::check_account,
         },
     },
-    auth::nss::Key,
+    auth::{
+        listing::{Listing, this_head},
+        nss::{Freshness, Key},
+    },
+    leader::UserChange,
 };
 
 /// The uid of a viewer who has no account on the head.
@@ -64,16 +68,52 @@ pub(crate) async fn set(
     let Path(name) = name?;
     let Json(request) = body?;
     refuse_founder(&services, &name)?;
-    let old = services.leader.accounts().user(&name).cloned();
-    let user = complete_user(&services, name, request, old.as_ref()).await?;
-    let User { identity: Identity { name, uid, gid, .. }, role, kind } = &user;
+    let accounts = services.leader.accounts();
+    let old = accounts.user(&name);
+    let is_same_person = request.same_person;
+    if is_same_person && old.is_none() && !accounts.was_removed(&name) {
+        let error = UserError::new(format!("there has been no user {name}"));
+        return Err(error.hint("leave out --same-person").into());
+    }
+    // A mere change of role must not cut an account loose from an entry that has just been deleted.
+    let keeps_listing = request.uid.is_none()
+        && old.is_some_and(|old| old.lost_access.is_none() && old.identity.uid != NOBODY);
+    let user = complete_user(&services, name, request, old).await?;
+    if let Some(old) = old
+        && !is_same_person
+    {
+        refuse_other_person(old, &user)?;
+    }
+    let User { identity: Identity { name, uid, gid, .. }, role, kind, .. } = &user;
     caller
         .audit_note
         .set_detail(format!("{name} is {role} ({kind}), with uid {uid} and gid {gid}"));
     check_account(&services, &user.identity)?;
-    let notes = note_clashes(&services, &user.identity).await;
-    services.leader.set_user(user.clone()).await?;
+    let mut listing = None;
+    if !keeps_listing {
+        let sighting = services.name_service.sight(&user.identity, Freshness::Fresh).await?;
+        listing = Some(Listing::new(&this_head(), &sighting));
+    }
+    let mut notes = note_clashes(&services, &user.identity).await;
+    let change = UserChange { user: user.clone(), listing, is_same_person };
+    notes.extend(services.leader.set_user(change).await?);
     Ok(Json(UserSaved { user, is_new: old.is_none(), notes }))
+}
+
+/// Refuses a change that may hand an account, with its tokens, secrets and jobs, to another person.
+fn refuse_other_person(old: &User, new: &User) -> Result<(), UserError> {
+    let Identity { name, uid, .. } = &old.identity;
+    let message = if *uid != new.identity.uid && *uid != NOBODY {
+        format!("{name} has had uid {uid}, so uid {} may be someone else", new.identity.uid)
+    } else if old.lost_access == Some(AccessLoss::Replaced) {
+        AccessLoss::Replaced.describe(name)
+    } else {
+        return Ok(());
+    };
+    let hint = format!(
+        "for a new person, run `remuda user remove {name}` first; otherwise add --same-person"
+    );
+    Err(UserError::new(message).code(ErrorCode::Conflict).hint(hint))
 }
 
 /// Fills in what a request leaves out, from the old account or else from the head's name service.
@@ -83,8 +123,13 @@ async fn complete_user(
     request: UserRequest,
     old: Option<&User>,
 ) -> Result<User, ApiError> {
+    // A user who has lost their entry gets the old uid back only if the admin states it.
+    let has_kept_uid = |old: &User| {
+        matches!(old.lost_access, None | Some(AccessLoss::LeftGroup))
+            || request.uid == Some(old.identity.uid)
+    };
     let known = match old {
-        Some(old) if old.identity.uid != NOBODY => Some(old.identity.clone()),
+        Some(old) if old.identity.uid != NOBODY && has_kept_uid(old) => Some(old.identity.clone()),
         _ => {
             let person = services.name_service.find(Key::Name(name.clone())).await?;
             person.map(|person| person.identity.clone())
@@ -114,7 +159,7 @@ async fn complete_user(
         None if request.service => AccountKind::Service,
         _ => AccountKind::Person,
     };
-    Ok(User { identity: Identity { name, uid, gid, home }, role, kind })
+    Ok(User::new(Identity { name, uid, gid, home }, role, kind))
 }
 
 /// Warns of another user with the same uid, and of an account on the head with the same name.
@@ -142,7 +187,8 @@ async fn note_clashes(services: &Services, identity: &Identity) -> Vec<String> {
 
 /// Remove a user
 ///
-/// The user's tokens are revoked and their jobs held. No group gives them an account again.
+/// The user's own tokens are revoked, and so are those that they made for others. Their jobs are held.
+/// No group gives them an account again.
 #[utoipa::path(
     delete,
     path = "/users/{name}",

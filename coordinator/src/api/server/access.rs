@@ -10,17 +10,22 @@ use remuda_common::{
     auth::users::{AccessRole, AccountKind, User},
     base::{
         error::{ErrorCode, UserError},
-        ids::UserName,
+        ids::{JobId, UserName},
+        time::Timestamp,
     },
     job::spec::{Accepted, Identity},
     policy::Groups,
 };
 use remuda_scheduler::Attempt;
+use tokio::time::timeout;
 
 use super::auth_middleware::AuditNote;
 use crate::{
     api::{ApiError, Services},
-    auth::accounts::TokenHash,
+    auth::{
+        accounts::{Accounts, Tenure, TokenHash},
+        token_life,
+    },
 };
 
 /// The token in a request's `Authorization` header.
@@ -65,6 +70,7 @@ pub(crate) struct Caller {
     pub user: User,
     /// `None` if the user was identified by their uid on a socket.
     pub token: Option<TokenHash>,
+    pub tenure: Tenure,
     pub audit_note: AuditNote,
 }
 
@@ -138,8 +144,8 @@ impl Caller {
         self.user.role >= AccessRole::Operator
     }
 
-    /// Whether the caller may manage this user's jobs and files.
-    pub fn acts_for(&self, user: &UserName) -> bool {
+    /// Whether the caller may manage this user's files and bookings.
+    fn acts_for(&self, user: &UserName) -> bool {
         self.is_operator() || self.name() == user
     }
 
@@ -161,6 +167,7 @@ impl Caller {
         }
     }
 
+    /// For a job, use [`Self::require_job_owner`].
     pub fn require_owner(&self, owner: &UserName, action: &str) -> Result<(), ApiError> {
         if self.acts_for(owner) {
             Ok(())
@@ -169,24 +176,68 @@ impl Caller {
         }
     }
 
-    /// Completes when the caller loses their access: their token expires or is revoked, or they are
-    /// removed or given a lower access role. A long response uses this to end.
+    /// Whether a job of `owner` is the caller's own, and not that of an earlier user of their name.
+    pub fn owns_job(&self, job: JobId, owner: &UserName) -> bool {
+        self.name() == owner && job >= self.tenure.first_job
+    }
+
+    /// Whether the caller may read and change a job of `owner`.
+    pub fn acts_for_job(&self, job: JobId, owner: &UserName) -> bool {
+        self.is_operator() || self.owns_job(job, owner)
+    }
+
+    pub fn require_job_owner(
+        &self,
+        job: JobId,
+        owner: &UserName,
+        action: &str,
+    ) -> Result<(), ApiError> {
+        self.require_owner(owner, action)?;
+        if self.acts_for_job(job, owner) {
+            return Ok(());
+        }
+        Err(forbidden(format!(
+            "job {job} is of an earlier user named {owner}, so only an operator may {action}"
+        )))
+    }
+
+    /// What to tell the caller if their token will soon expire.
+    pub fn expiry_warning(&self, services: &Services) -> Option<String> {
+        let accounts = services.leader.accounts();
+        token_life::expiry_warning(accounts.token(self.token.as_ref()?)?, services.clock.now())
+    }
+
+    fn token_expiry(&self, accounts: &Accounts) -> Option<Timestamp> {
+        accounts.token(self.token.as_ref()?)?.expires_at
+    }
+
+    /// Whether the caller still has all the access that they had when they were authenticated.
+    pub fn keeps_access(&self, accounts: &Accounts, now: Timestamp) -> bool {
+        accounts.user(self.name()).is_some_and(|current| current.has_role(self.user.role))
+            && accounts.tenure(self.name()) == self.tenure
+            && self.token.as_ref().is_none_or(|token| accounts.honours(token))
+            && self.token_expiry(accounts).is_none_or(|expiry| now < expiry)
+    }
+
+    /// Completes when the caller loses their access: their token stops working, or they leave, are
+    /// removed or are given a lower access role. A long response uses this to end.
     pub fn access_revoked(&self, services: &Services) -> impl Future<Output = ()> + use<> {
-        let Self { user, token, .. } = self.clone();
-        let mut accounts = services.leader.watch_accounts();
-        let expires_at =
-            token.as_ref().and_then(|token| accounts.borrow().token(token)?.expires_at);
-        let time_left = expires_at.map_or(Duration::MAX, |at| at.since(services.clock.now()));
+        let caller = self.clone();
+        let clock = services.clock;
+        let mut changes = services.leader.watch_accounts();
         async move {
-            let access_lost = accounts.wait_for(|accounts| {
-                accounts.user(&user.identity.name).is_none_or(|current| current.role < user.role)
-                    || token.as_ref().is_some_and(|token| accounts.token(token).is_none())
-            });
-            let leader_has_stopped =
-                matches!(tokio::time::timeout(time_left, access_lost).await, Ok(Err(_)));
-            // A stopping leader's streams must break. A client would take a clean end for the whole data.
-            if leader_has_stopped {
-                std::future::pending().await
+            loop {
+                let accounts = changes.borrow_and_update().clone();
+                let now = clock.now();
+                if !caller.keeps_access(&accounts, now) {
+                    return;
+                }
+                let expiry = caller.token_expiry(&accounts);
+                let time_left = expiry.map_or(Duration::MAX, |at| at.since(now));
+                // A stopping leader's streams must break. A client would take a clean end for the whole data.
+                if let Ok(Err(_leader_has_stopped)) = timeout(time_left, changes.changed()).await {
+                    return std::future::pending().await;
+                }
             }
         }
     }

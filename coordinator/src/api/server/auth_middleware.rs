@@ -17,7 +17,7 @@ use axum::{
 use remuda_client::lock;
 use remuda_common::{
     api::audit::{AuditEntry, AuditOutcome},
-    auth::users::{AccessRole, User},
+    auth::users::{AccessRole, EXPIRY_WARNING_HEADER, User},
     base::error::{UserError, excerpt},
 };
 use tokio::time::timeout;
@@ -198,6 +198,7 @@ impl RequestContext {
         user: User,
         token: Option<TokenHash>,
     ) -> Result<Admitted, ApiError> {
+        let tenure = self.services.leader.accounts().tenure(&user.identity.name);
         let mut permit = None;
         if matches!(rule.effect, Effect::Reads | Effect::Changes) {
             permit = self.services.throttle.request_permit(&user.identity.name).await;
@@ -209,6 +210,7 @@ impl RequestContext {
         request.extensions_mut().insert(Caller {
             user,
             token,
+            tenure,
             audit_note: self.audit_note.clone(),
         });
         Ok(Admitted { request, permit })
@@ -281,7 +283,12 @@ pub(crate) async fn authorise_and_audit(
     let must_finish = is_change && admission.is_ok();
     let serve = async move {
         let response = match admission {
-            Ok(Admitted { request, permit: _permit }) => next.run(request).await,
+            Ok(Admitted { request, permit: _permit }) => {
+                let caller = request.extensions().get::<Caller>();
+                let warning = caller.and_then(|caller| caller.expiry_warning(&context.services));
+                let header = warning.map(|warning| [(EXPIRY_WARNING_HEADER, warning)]);
+                (header, next.run(request).await).into_response()
+            }
             Err(error) => refuse(error),
         };
         let error_message = ApiError::of_response(&response).map(|error| error.into_body().message);

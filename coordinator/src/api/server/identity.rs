@@ -7,7 +7,7 @@ use remuda_common::{
     api::audit::{AuditEntry, AuditOutcome},
     auth::{
         token::Token,
-        users::{AccountKind, TokenKind, TokenView, User},
+        users::{AccessLoss, AccountKind, TokenKind, TokenView, User},
     },
     base::{
         error::{UserError, quoted},
@@ -17,13 +17,15 @@ use remuda_common::{
     protocol::enrollment::{LocalUser, MachineKind},
 };
 
-use super::{access::forbidden, connections::Peer};
+use super::{access::forbidden, connections::Peer, leavers};
 use crate::{
     api::{ApiError, Services},
     auth::{
         accounts::{Accounts, Machine, TokenHash, check_identity},
-        nss::Key,
+        listing::{Subject, this_head},
+        nss::{Freshness, Key},
     },
+    leader::AccountCheck,
 };
 
 /// Who has made a request.
@@ -76,7 +78,10 @@ fn explain_invalid_token(services: &Services, text: &str) -> UserError {
     if token.issuer != services.credentials.token_issuer.issuer {
         return UserError::new("the token is of another cluster");
     }
-    let message = match token.expires_at {
+    // A renewal changes only the coordinator's record of the expiry.
+    let accounts = services.leader.accounts();
+    let on_record = accounts.token(&TokenHash::of(text));
+    let message = match on_record.map_or(token.expires_at, |view| view.expires_at) {
         Some(at) if at <= services.clock.now() => format!("the token expired at {at:#}"),
         _ if token.kind == TokenKind::Node => "the token has been revoked, or the coordinator has \
             not been restarted since `remuda init` asked for that"
@@ -99,9 +104,52 @@ pub(crate) fn check_account(services: &Services, identity: &Identity) -> Result<
     }
 }
 
-/// Identifies a user by their groups. Such an account is created at first use, and from then on
-/// follows the name service.
-async fn as_member(
+/// The refusal of an account that the name service gives no access.
+fn access_lost(services: &Services, user: &User, loss: AccessLoss) -> ApiError {
+    if user.lost_access.is_none()
+        && let Some(trouble) = services.name_service.trouble()
+    {
+        return ApiError::unavailable(trouble);
+    }
+    let error = UserError::new(loss.describe(&user.identity.name));
+    unauthenticated(error.hint("if that is a mistake, ask an admin"))
+}
+
+/// An account as the name service has it now. This records an account that has got its access back.
+/// A loss is left for `leavers` to record, which can tell it from an outage.
+async fn as_listed_now(
+    services: &Services,
+    accounts: &Accounts,
+    user: &User,
+) -> Result<User, ApiError> {
+    let name = &user.identity.name;
+    let head = this_head();
+    let subject = Subject { user, listing: accounts.listing(name), head: &head };
+    if *name == services.founder.name || (user.lost_access.is_none() && !subject.is_listed()) {
+        return Ok(user.clone());
+    }
+    let Ok(sighting) = services.name_service.sight(&user.identity, Freshness::Cached).await else {
+        // While the name service does not answer, the account stays as it was.
+        return match user.lost_access {
+            Some(loss) => Err(access_lost(services, user, loss)),
+            None => Ok(user.clone()),
+        };
+    };
+    let verdict = subject.judge(&sighting, &services.leader.policy().access);
+    let current = verdict.user.clone();
+    if let Some(loss) = current.lost_access {
+        return Err(access_lost(services, user, loss));
+    }
+    check_account(services, &current.identity).map_err(unauthenticated)?;
+    if current != *user && (user.lost_access.is_some() || current.role >= user.role) {
+        let check = AccountCheck { before: user.clone(), verdict, is_doubtful: true };
+        leavers::apply(services, vec![check]).await?;
+    }
+    Ok(current)
+}
+
+/// Creates the account of a user whose groups give them one.
+async fn as_new_member(
     services: &Services,
     name: &UserName,
     uid: u32,
@@ -115,16 +163,10 @@ async fn as_member(
             UserError::new(format!("{name} has no account, and is in no group that gives one"));
         unauthenticated(error.hint(format!("an admin adds one with `remuda user add {name}`")))
     })?;
-    let user = User {
-        identity: Identity { name: name.clone(), ..person.identity.clone() },
-        role,
-        kind: AccountKind::Member,
-    };
+    let identity = Identity { name: name.clone(), ..person.identity.clone() };
+    let user = User::new(identity, role, AccountKind::Member);
     check_account(services, &user.identity).map_err(unauthenticated)?;
-    if services.leader.accounts().user(name) == Some(&user) {
-        return Ok(user);
-    }
-    if services.leader.set_member(user.clone()).await? {
+    if services.leader.add_member(user.clone()).await? {
         let entry = AuditEntry {
             time: services.clock.now(),
             who: Some(name.to_string()),
@@ -151,15 +193,18 @@ async fn by_name(
         None if accounts.was_removed(name) => Err(unauthenticated(UserError::new(format!(
             "{name} has been removed from the cluster"
         )))),
-        Some(user) if user.identity.uid != uid => Err(unauthenticated(UserError::new(format!(
-            "{name} has uid {uid} here, and uid {} in the cluster",
-            user.identity.uid
-        )))),
+        Some(user) if user.identity.uid != uid => {
+            let known_uid = user.identity.uid;
+            let message = format!("{name} has uid {uid} here, and uid {known_uid} in the cluster");
+            let hint =
+                "if the name was someone else's before, an admin removes that user and adds you";
+            Err(unauthenticated(UserError::new(message).hint(hint)))
+        }
         Some(user) if user.kind == AccountKind::Service => Err(unauthenticated(UserError::new(
             format!("{name} is a service account, and needs its token"),
         ))),
-        Some(user) if user.kind == AccountKind::Person => Ok(user.clone()),
-        _ => as_member(services, name, uid, peer).await,
+        Some(user) => as_listed_now(services, accounts, user).await,
+        None => as_new_member(services, name, uid, peer).await,
     }
 }
 
@@ -230,6 +275,13 @@ pub(crate) async fn identify(
     let now = services.clock.now();
     let view =
         accounts.token(&hash).filter(|view| !view.has_expired(now)).ok_or_else(invalid_token)?;
+    if let Some(sponsor) =
+        accounts.issued_token(&hash).and_then(|token| accounts.lapsed_sponsor(token))
+    {
+        let error =
+            UserError::new(format!("the token comes from {sponsor}, who is no longer an admin"));
+        return Err(unauthenticated(error.hint("`remuda token create` makes another")));
+    }
     match view.kind {
         TokenKind::Node | TokenKind::LoginHost | TokenKind::Head => {
             Ok(Principal::JoinToken(view.clone()))
@@ -237,10 +289,7 @@ pub(crate) async fn identify(
         TokenKind::Monitor => Err(invalid_token()),
         TokenKind::User => {
             let user = view.user.as_ref().and_then(|name| accounts.user(name));
-            let mut user = user.ok_or_else(invalid_token)?.clone();
-            if user.kind == AccountKind::Member {
-                user = as_member(services, &user.identity.name, user.identity.uid, peer).await?;
-            }
+            let user = as_listed_now(services, &accounts, user.ok_or_else(invalid_token)?).await?;
             Ok(Principal::User(user, Some(hash)))
         }
     }

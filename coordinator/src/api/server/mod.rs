@@ -7,6 +7,7 @@
 //! - `permissions`: the table of who may call each route.
 //! - `throttle`: each user's limits.
 //! - `access`: the checks that a handler makes itself, such as who owns a job.
+//! - `leavers`: takes access from those whom the name service no longer gives it.
 //! - `error`: the responses for errors.
 
 pub(crate) mod access;
@@ -15,6 +16,7 @@ pub(crate) mod connection_limit;
 pub(crate) mod connections;
 pub(crate) mod error;
 pub(crate) mod identity;
+pub(crate) mod leavers;
 pub(crate) mod permissions;
 mod suspension;
 pub(crate) mod throttle;

@@ -97,6 +97,7 @@ const RULES: &[Rule] = &[
     rule("GET", "/bookings", AtLeast(Viewer), Reads, "list bookings"),
     rule("GET", "/tokens", AtLeast(Viewer), Reads, "list tokens"),
     rule("POST", "/tokens", AtLeast(Viewer), Changes, "create a token"),
+    rule("POST", "/tokens/{id}/renew", AtLeast(Viewer), Changes, "renew a token"),
     rule("DELETE", "/tokens/{id}", AtLeast(Viewer), Changes, "revoke a token"),
 
     rule("POST", "/jobs", AtLeast(User), Changes, "submit a job"),

@@ -1,10 +1,10 @@
-//! Commands that change users, tokens and secrets.
+//! Commands that set up the first accounts, and that change tokens and secrets.
 
 use remuda_common::{
-    auth::users::{AccessRole, AccountKind, TokenKind, TokenView, User, UserRemoved},
+    auth::users::{AccessRole, AccountKind, TokenKind, TokenView, User},
     base::{
         error::{ErrorCode, UserError},
-        ids::{JobId, SecretName, UserName},
+        ids::{SecretName, UserName},
         limits,
         time::Timestamp,
     },
@@ -31,41 +31,9 @@ const MAX_TOKENS_OF_A_KIND: usize = 1000;
 const ADMIN_TOKEN_NOTE: &str = "kept in the coordinator's state folder";
 
 impl Handle {
-    /// Adds a user, or replaces the user of that name.
-    pub async fn set_user(&self, user: User) -> Result<(), Unavailable> {
-        self.change(|cluster, _| cluster.change_accounts(AccountChange::UserSet(user))).await
-    }
-
-    /// Makes or updates the account that a user gets by being in a group. It never brings back a
-    /// removed user, or replaces an account of another kind. Returns whether anything changed.
-    pub async fn set_member(&self, member: User) -> Result<bool, Unavailable> {
-        self.change(move |cluster, _| {
-            let accounts = &cluster.registry().accounts;
-            let name = &member.identity.name;
-            let should_set = match accounts.user(name) {
-                Some(old) => old.kind == member.kind && *old != member,
-                None => !accounts.was_removed(name),
-            };
-            if should_set {
-                cluster.change_accounts(AccountChange::UserSet(member));
-            }
-            should_set
-        })
-        .await
-    }
-
     /// Gives the scheduler a user's groups. It does not wait for the round.
     pub async fn set_groups(&self, user: UserName, groups: Groups) -> Result<(), Unavailable> {
         self.enqueue(|cluster, now| cluster.handle(now, Input::Groups { user, groups })).await
-    }
-
-    /// Removes a user, revokes their tokens and holds their jobs. `by` is who removes them.
-    pub async fn remove_user(
-        &self,
-        name: UserName,
-        by: UserName,
-    ) -> Result<UserRemoved, Unavailable> {
-        self.change(move |cluster, now| remove_user(cluster, now, name, by)).await
     }
 
     /// Makes the founder an admin, with `token` in place of any token that this head had before.
@@ -76,7 +44,7 @@ impl Handle {
         head: HeadId,
         token: String,
     ) -> Result<(), Unavailable> {
-        let user = User { identity: founder, role: AccessRole::Admin, kind: AccountKind::Person };
+        let user = User::new(founder, AccessRole::Admin, AccountKind::Person);
         let name = &user.identity.name;
         let accounts = self.accounts();
         let known_token = accounts.token(&TokenHash::of(&token));
@@ -86,7 +54,7 @@ impl Handle {
             };
             self.change(replace).await
         } else if accounts.user(name) != Some(&user) {
-            self.set_user(user).await
+            self.change(|cluster, _| cluster.change_accounts(AccountChange::UserSet(user))).await
         } else {
             Ok(())
         }
@@ -111,6 +79,21 @@ impl Handle {
         issued: IssuedToken,
     ) -> Result<(), CommandError> {
         Ok(self.change(|cluster, now| issue_token(cluster, now, hash, issued)).await??)
+    }
+
+    /// Moves a token's expiry. It does nothing if the token has been revoked meanwhile.
+    pub async fn set_token_expiry(
+        &self,
+        hash: TokenHash,
+        at: Timestamp,
+    ) -> Result<(), Unavailable> {
+        self.change(move |cluster, _| {
+            if let Some(mut token) = cluster.registry().accounts.issued_token(&hash).cloned() {
+                token.view.expires_at = Some(at);
+                cluster.change_accounts(AccountChange::TokenChanged(hash, token));
+            }
+        })
+        .await
     }
 
     pub async fn revoke_token(&self, hash: TokenHash) -> Result<(), Unavailable> {
@@ -156,24 +139,6 @@ impl Handle {
     }
 }
 
-fn remove_user(cluster: &mut Cluster, now: Timestamp, name: UserName, by: UserName) -> UserRemoved {
-    // Users who remove themselves could otherwise release jobs that are held in their own name.
-    let held_by = if name == by { UserName::scheduler() } else { by };
-    let tokens = cluster.registry().accounts.tokens();
-    let revoked_tokens = tokens.filter(|(_, view)| view.is_revoked_with(&name)).count();
-    let jobs = cluster.scheduler().state().jobs_of(&name, JobId::NONE);
-    let jobs: Vec<_> = jobs.map(|job| job.id).collect();
-    let mut held_jobs = Vec::new();
-    for job in jobs {
-        // The scheduler refuses to hold a job that has ended.
-        if cluster.decide(now, |scheduler| scheduler.hold(now, job, held_by.clone())).is_ok() {
-            held_jobs.push(job);
-        }
-    }
-    cluster.change_accounts(AccountChange::UserRemoved(name));
-    UserRemoved { revoked_tokens, held_jobs }
-}
-
 fn issue_token(
     cluster: &mut Cluster,
     now: Timestamp,
@@ -195,6 +160,9 @@ fn issue_token(
         && accounts.user(user).is_none()
     {
         return Err(UserError::new(format!("{user} has been removed from the cluster")));
+    }
+    if let Some(sponsor) = accounts.lapsed_sponsor(&issued) {
+        return Err(UserError::new(format!("{sponsor} is no longer an admin")));
     }
     cluster.change_accounts(AccountChange::TokenIssued(hash, issued));
     Ok(())
@@ -239,6 +207,7 @@ fn replace_admin_token(
         created_by: UserName::scheduler(),
         created_at: now,
         expires_at: None,
+        renewable_until: None,
     };
     cluster.change_accounts(AccountChange::UserSet(founder));
     cluster.change_accounts(AccountChange::issue(token, &mut view, None));

@@ -17,10 +17,16 @@ mod recovery_keys;
 mod review;
 #[cfg(test)]
 mod simulation;
+mod stored_state;
+mod users;
 
 use remuda_common::base::error::UserError;
 
-pub(crate) use self::{policy::PolicyChange, review::nothing_to_review};
+pub(crate) use self::{
+    policy::PolicyChange,
+    review::nothing_to_review,
+    users::{AccountCheck, UserChange},
+};
 use crate::util::unavailable::Unavailable;
 
 /// Why a command has failed. Only after `Unavailable` may the change have been made.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use remuda_common::{
     base::{error::UserError, ids::GroupName, time::Timestamp},
-    policy::{KeyLines, Member, Policy, PolicyEffect},
+    policy::{Access, KeyLines, Member, Policy, PolicyEffect},
 };
 use remuda_scheduler::Scheduler;
 
@@ -13,7 +13,7 @@ use crate::{auth::accounts::Accounts, leader::Handle};
 
 /// A change to the policy.
 pub(crate) enum PolicyChange {
-    /// Replaces the policy. `lines` says where each key is in its file, for errors.
+    /// Replaces the policy. `lines` says which keys its file states, and where.
     Replace { policy: Box<Policy>, lines: KeyLines },
     /// Sets one key of the policy as it stands in that round, so that two changes at once both count.
     Set { key: String, value: String },
@@ -24,6 +24,8 @@ pub(crate) struct PolicyOutcome {
     pub effect: PolicyEffect,
     /// The groups that the new policy names. The leader cannot look them up, since that blocks.
     pub groups: Vec<GroupName>,
+    /// The new `[access]` table, if it differs from the old one.
+    pub new_access: Option<Access>,
 }
 
 impl PolicyChange {
@@ -35,8 +37,13 @@ impl PolicyChange {
         now: Timestamp,
         may_start_jobs: bool,
     ) -> Result<PolicyOutcome, UserError> {
+        let old_access = &scheduler.state().policy().access;
+        let mut notes = Vec::new();
         let (policy, lines) = match self {
-            Self::Replace { policy, lines } => (*policy, lines),
+            Self::Replace { mut policy, lines } => {
+                notes = policy.keep_unstated_access(old_access, &lines);
+                (*policy, lines)
+            }
             Self::Set { key, value } => {
                 let mut policy = scheduler.state().policy().clone();
                 policy.set(&key, &value)?;
@@ -45,12 +52,13 @@ impl PolicyChange {
         };
         let groups: BTreeSet<_> =
             policy.groups_of_classes().chain(policy.access.groups()).cloned().collect();
-        let note = note_unknown_users(&policy, accounts);
+        notes.extend(note_unknown_users(&policy, accounts));
+        let new_access = (policy.access != *old_access).then(|| policy.access.clone());
         let mut effect = scheduler
             .set_policy(now, policy, may_start_jobs)
             .map_err(|error| lines.locate(error))?;
-        effect.notes.extend(note);
-        Ok(PolicyOutcome { effect, groups: groups.into_iter().collect() })
+        effect.notes.extend(notes);
+        Ok(PolicyOutcome { effect, groups: groups.into_iter().collect(), new_access })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use remuda_common::{
     api::audit::AuditEntry,
+    auth::users::AccessRole,
     base::{
         error::{ErrorCode, UserError},
         ids::{IdempotencyKey, JobId},
@@ -37,8 +38,14 @@ impl Cluster {
         if self.registry.accounts.was_removed(&user) {
             return Err(UserError::new(format!("{user} has been removed from the cluster")));
         }
+        if self.registry.accounts.lacks_role(&user, AccessRole::User) {
+            return Err(
+                UserError::new(format!("{user} may not run jobs")).code(ErrorCode::Forbidden)
+            );
+        }
         if let Some((key, checksum)) = &request.key
             && let Some(receipt) = self.registry.receipts.find(&user, key)
+            && self.registry.accounts.is_current_owner(&user, receipt.job)
         {
             if receipt.checksum != *checksum {
                 let message =

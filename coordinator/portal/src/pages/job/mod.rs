@@ -274,7 +274,7 @@ pub async fn page(
 }
 
 async fn retry(visitor: &Visitor, id: JobId, only_failed: bool) -> ApiResult<Response> {
-    let request = RetryRequest { failed: only_failed, time_limit: None, origin: None };
+    let request = RetryRequest { failed: only_failed, ..RetryRequest::default() };
     let new = visitor.rest.call(routes::retry_job(id, &request)).await?;
     let notice = format!("This runs job {id} again\n{}", new.notes.join("\n"));
     Ok(visitor.redirect(&format!("/jobs/{}", new.id), &notice))

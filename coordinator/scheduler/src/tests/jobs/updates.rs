@@ -134,3 +134,30 @@ fn a_shell_has_a_time_limit_and_is_never_preempted() {
             .contains("at most 2d")
     );
 }
+
+#[test]
+fn a_job_neither_starts_nor_restarts_while_its_user_has_no_access() {
+    let mut cluster = Scenario::under("", &[1, 1]);
+    let running = cluster.run(gpus(1));
+    let other = cluster.run(limited(gpus(1), 100));
+    let waiting = cluster.run(gpus(1));
+    let set_access = |cluster: &mut Scenario, has_access| {
+        for job in [running, waiting] {
+            cluster.scheduler.set_owner_access(cluster.now, job, has_access);
+        }
+        cluster.settle();
+    };
+    set_access(&mut cluster, false);
+    cluster.run_for(200);
+    assert_eq!([running, other, waiting].map(|job| cluster.state(job)), [Running, Failed, Pending]);
+    assert!(cluster.reason(waiting).ends_with("has lost access"));
+    assert!(cluster.scheduler.release(cluster.now, waiting, true).is_err());
+
+    let node = cluster.scheduler.state().job(running).unwrap().summary().nodes.remove(0);
+    cluster.scheduler.remove_node(cluster.now, &node);
+    cluster.run_for(200);
+    assert_eq!(cluster.state(running), Pending);
+    set_access(&mut cluster, true);
+    cluster.run_for(10);
+    assert_eq!(cluster.state(running), Running);
+}

@@ -59,7 +59,7 @@ pub(crate) async fn log(
     let Query(LogQuery { task, attempt, offset, tail, follow, format, timestamps, attached }) =
         query?;
     let accepted = accepted_job(&services, job).await?;
-    caller.require_owner(&accepted.user.name, "read this job's log")?;
+    caller.require_job_owner(job, &accepted.user.name, "read this job's log")?;
     let first_task = accepted.spec.tasks().next().map_or(0, |(task, ..)| task);
     let task = task.unwrap_or(first_task);
     if !accepted.spec.has_task(task) {

@@ -15,6 +15,7 @@ use remuda_scheduler::{Attempt, Job, Scheduler, verdicts};
 
 use crate::{
     api::{ApiError, Services, server::access::Caller},
+    auth::variables::{self, Variables},
     leader::JobChange,
 };
 
@@ -93,7 +94,7 @@ pub(crate) async fn require_own(
     action: &str,
 ) -> Result<UserName, ApiError> {
     let owner = find(services, job, |job, _| job.accepted.user.name.clone()).await?;
-    caller.require_owner(&owner, action)?;
+    caller.require_job_owner(job, &owner, action)?;
     Ok(owner)
 }
 
@@ -144,9 +145,9 @@ pub(crate) async fn view_and_watch(
             commands: Some(commands.collect()),
             spec: Some(spec.clone()),
         };
-        (view, outline)
+        (view, outline, job.accepted.clone())
     };
-    let ((mut view, outline), change) = find_and_watch(services, id, describe).await?;
+    let ((mut view, outline, accepted), change) = find_and_watch(services, id, describe).await?;
     if let Some(outline) = outline
         && let Some(first) = view.tasks.first()
         && let Some(last) = view.tasks.last()
@@ -155,11 +156,17 @@ pub(crate) async fn view_and_watch(
         outline.fill_in(&mut view.tasks, ended.into_iter());
     }
     view.verdicts = verdicts(&view.tasks);
-    if !caller.acts_for(&view.summary.user) {
+    if !caller.acts_for_job(id, &view.summary.user) {
         view.spec = None;
         if !services.leader.policy().access.show_commands {
             view.commands = None;
         }
+    }
+    if let Some(spec) = &mut view.spec
+        && variables::states_any(spec)
+        && let Some(variables) = Variables::of(&services.vault, &accepted)
+    {
+        variables.fill(spec);
     }
     Ok((view, change))
 }

@@ -1,6 +1,6 @@
 //! The routes about jobs. This file lists, shows, watches and cancels them.
 //!
-//! - `submission`, `validate`: submitting a job, dry runs, and running a job again.
+//! - `submission`, `validate`, `retry`: submitting a job, dry runs, and running a job again.
 //! - `updates`: updating, holding and releasing.
 //! - `explain`: why a job waits, its trace, and the history that a simulation replays.
 //! - `logs`, `outputs`, `sessions`: a job's log, its files, and terminals in its tasks.
@@ -11,6 +11,7 @@ pub(crate) mod logs;
 mod lookup;
 pub(crate) mod outputs;
 pub(crate) mod results;
+pub(crate) mod retry;
 pub(crate) mod sessions;
 pub(crate) mod submission;
 pub(crate) mod updates;
@@ -65,7 +66,9 @@ pub(crate) async fn list(
     filter: Result<Query<JobFilter>, QueryRejection>,
 ) -> Result<Json<Vec<JobSummary>>, ApiError> {
     let Query(JobFilter { all, finished, after, limit }) = filter?;
-    let after = JobId(after.unwrap_or(0));
+    // The jobs of an earlier user of the caller's name are not the caller's.
+    let before_own = if all { 0 } else { caller.tenure.first_job.0.saturating_sub(1) };
+    let after = JobId(after.unwrap_or(0).max(before_own));
     let limit = limit.unwrap_or(JOBS_PER_PAGE);
     if limit > JOBS_PER_PAGE {
         return Err(UserError::new(format!("a page holds at most {JOBS_PER_PAGE} jobs")).into());

@@ -92,7 +92,7 @@ pub(crate) async fn list(
 ) -> Result<Json<Vec<TaskOutputs>>, ApiError> {
     let job = id?.0;
     let accepted = accepted_job(&services, job).await?;
-    caller.require_owner(&accepted.user.name, "fetch this job's outputs")?;
+    caller.require_job_owner(job, &accepted.user.name, "fetch this job's outputs")?;
     let mut attempts = ended_attempts(&services, job, 0..=u32::MAX).await?;
     attempts.retain(|attempt| attempt.stop != Some(Stop::Superseded));
     attempts.sort_by_key(|attempt| attempt.id);

@@ -138,11 +138,11 @@ pub(crate) async fn open(
         (job.accepted.user.name.clone(), running_task(job, task))
     })
     .await?;
-    let is_owner = owner == *caller.name();
+    let is_owner = caller.owns_job(id, &owner);
     if as_owner && !is_owner {
         return Err(forbidden(format!("only {owner} may reach job {id} in this way")));
     }
-    caller.require_owner(&owner, "enter this job")?;
+    caller.require_job_owner(id, &owner, "enter this job")?;
     let (attempt, node) = running.map_err(|error| ApiError::new(StatusCode::CONFLICT, error))?;
     if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != SESSION_PROTOCOL) {
         return Err(UserError::new(format!("this needs `Upgrade: {SESSION_PROTOCOL}`")).into());

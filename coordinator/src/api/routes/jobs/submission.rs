@@ -1,4 +1,4 @@
-//! Submitting a job, planning one, and running one again.
+//! Submitting a job, and planning one.
 
 use std::collections::BTreeMap;
 
@@ -11,39 +11,37 @@ use axum::{
 use remuda_common::{
     api::{
         explanation::Explanation,
-        job_updates::RetryRequest,
         prediction::Prediction,
-        submission::{DryRun, Origin, Submission, Submitted},
+        submission::{DryRun, Submission, Submitted},
     },
     auth::users::AccessRole,
     base::{
-        error::{ErrorCode, UserError, excerpt},
+        error::{ErrorCode, UserError},
         ids::{IdempotencyKey, JobId},
         limits,
         time::Timestamp,
         units::Bytes,
     },
     job::{
-        dependencies::{Condition, Dependencies, Dependency},
-        ending::Ending,
-        process::ProcessSettings,
+        dependencies::Dependencies,
+        environment::Environment,
         spec::{Accepted, JobSpec},
-        state::JobState,
     },
     protocol::enrollment::MachineKind,
 };
-use remuda_scheduler::{Job, Outcome, SubmitOptions};
+use remuda_scheduler::{Outcome, SubmitOptions};
 
-use super::{JobPath, accepted_job, explain::on_a_copy, find, require_own};
+use super::{accepted_job, explain::on_a_copy};
 use crate::{
     api::{
         ApiError, Services, Shared,
         routes::{
             cluster::require_disk_space,
-            jobs::validate::{ValidatedJob, Validator},
+            jobs::validate::{ValidatedJob, Validator, check_stored_size},
         },
         server::access::{Caller, identity_for_scheduling, require_role},
     },
+    auth::variables,
     leader::{Cluster, CommandError, SubmitRequest},
 };
 
@@ -66,22 +64,29 @@ async fn validate(
     caller: &Caller,
     submission: Submission,
 ) -> Result<ValidatedJob, ApiError> {
-    let Submission { job, mut origin, user, process, .. } = submission;
+    let Submission { job, mut origin, user, mut process, .. } = submission;
     let user = identity_for_scheduling(services, user.as_ref().unwrap_or(caller.name())).await?;
     let mut from_cluster_machine = false;
     if let Some(origin) = &mut origin {
-        // An admin's variables are not for another user's job to see.
+        // An admin's variables are not for another user's job to see, and their umask and limits
+        // are not that user's.
         if user.name != *caller.name() {
             origin.env.clear();
+            process.umask = None;
+            process.soft_limits.clear();
         }
         from_cluster_machine = is_cluster_machine(services, origin.hostname.clone()).await?;
     }
-    // The job must fit one record of the journal, with room to spare.
-    let max_size = limits::JOB.min(Bytes::of(services.bus.record_room()).share(4, 5));
+    let max_size = max_job_size(services);
     let validator = Validator { config: &services.config, from_cluster_machine, max_size };
     let validated = validator.validate(user, job, origin, process)?;
     require_source_jobs(services, &validated.accepted).await?;
     Ok(validated)
+}
+
+/// A job must fit one record of the journal, with room to spare.
+fn max_job_size(services: &Services) -> Bytes {
+    limits::JOB.min(Bytes::of(services.bus.record_room()).share(4, 5))
 }
 
 /// Whether a host is a head, a login host or a node, and so has the nodes' directories and software.
@@ -105,6 +110,10 @@ async fn require_source_jobs(services: &Services, accepted: &Accepted) -> Result
         let other = accepted_job(services, source).await?;
         if other.user.name != accepted.user.name {
             let message = format!("job {source} is {}'s, and so are its outputs", other.user.name);
+            return Err(UserError::new(message).code(ErrorCode::Forbidden).into());
+        }
+        if !services.leader.accounts().is_current_owner(&other.user.name, source) {
+            let message = format!("job {source} is of an earlier user named {}", other.user.name);
             return Err(UserError::new(message).code(ErrorCode::Forbidden).into());
         }
         if !other.spec.files.collects_outputs(&other.spec.roles) {
@@ -190,16 +199,22 @@ fn idempotency_key(
     Ok(Some((key, crc32fast::hash(&encoded))))
 }
 
-async fn submit_job(
+/// Queues a job. `kept_env` has the variables that a retry takes over from the original job.
+pub(super) async fn submit_job(
     services: &Services,
     caller: &Caller,
     headers: &HeaderMap,
     submission: Submission,
+    kept_env: Environment,
 ) -> Result<Json<Submitted>, ApiError> {
     let key = idempotency_key(headers, &submission.job)?;
     let wait_for_nodes = submission.wait_for_nodes;
     let held_by = submission.hold.then(|| caller.name().clone());
-    let ValidatedJob { accepted, mut notes, .. } = validate(services, caller, submission).await?;
+    let ValidatedJob { mut accepted, mut notes, .. } =
+        validate(services, caller, submission).await?;
+    accepted.inherited_env.extend(kept_env);
+    variables::seal(&services.vault, &mut accepted)?;
+    check_stored_size(&accepted, max_job_size(services))?;
     require_disk_space(services).await?;
     require_uploads(services, &accepted).await?;
 
@@ -236,7 +251,8 @@ pub(crate) async fn submit(
     headers: HeaderMap,
     body: Result<Json<Submission>, JsonRejection>,
 ) -> Result<Json<Submitted>, ApiError> {
-    submit_job(&services, &caller, &headers, read_submission(&caller, body)?).await
+    let submission = read_submission(&caller, body)?;
+    submit_job(&services, &caller, &headers, submission, Environment::new()).await
 }
 
 /// Show how a job would be understood, and submit nothing
@@ -333,100 +349,4 @@ pub(crate) async fn forecast(
         copy.submit_with(now, accepted, options).map(|job| copy.why(now, job))
     });
     Ok(Json(why.await??))
-}
-
-/// The spec of a job that runs `job` again.
-fn retry_spec(job: &Job, only_failed: bool) -> Result<JobSpec, UserError> {
-    let id = job.id;
-    let mut spec = job.accepted.spec.clone();
-    let has_succeeded = job.state() == JobState::Succeeded;
-    match job.finish.as_ref().map(|finish| &finish.ending) {
-        None => {
-            return Err(UserError::new(format!("job {id} has not ended yet"))
-                .code(ErrorCode::Conflict)
-                .hint(format!("`remuda wait {id}` waits for that")));
-        }
-        Some(Ending::DependencyFailed { dependency, .. }) => {
-            return Err(UserError::new(format!("job {id} never ran: it waited for {dependency}"))
-                .code(ErrorCode::Conflict)
-                .hint("submit it again, after the job that takes the place of that one"));
-        }
-        Some(_) if only_failed && has_succeeded => {
-            return Err(
-                UserError::new(format!("nothing of job {id} has failed")).code(ErrorCode::Conflict)
-            );
-        }
-        Some(_) => {}
-    }
-    if only_failed && job.is_array() {
-        let unknown = || {
-            UserError::new(format!(
-                "no task of job {id} has failed, or over {} have, which it does not keep track of",
-                limits::FAILED_TASKS
-            ))
-        };
-        spec.array = Some(job.unsuccessful_tasks().ok_or_else(unknown)?);
-    }
-    // The first job has done the waiting. The jobs whose outputs it takes are listed with `Any`,
-    // since they would otherwise have to have succeeded.
-    let jobs =
-        spec.files.source_jobs().map(|job| Dependency { job, condition: Condition::Any }).collect();
-    let retry_of = if has_succeeded { None } else { spec.retry_of.or(Some(id)) };
-    Ok(JobSpec { after: Dependencies { jobs, ..Dependencies::default() }, retry_of, ..spec })
-}
-
-/// The origin of a retry: the variables that the first job inherited, with the values that they
-/// have in `origin` now. Also returns a note that names the variables that `origin` lacks.
-fn retry_origin(
-    first: &Accepted,
-    origin: Option<Origin>,
-    is_own: bool,
-) -> (Option<Origin>, Option<String>) {
-    let names = &first.inherited_env;
-    let mut origin = if is_own && !names.is_empty() { origin } else { None };
-    if let Some(origin) = &mut origin {
-        // The retry starts in the directory that the first job did.
-        origin.folder = None;
-        origin.env.retain(|name, _| names.contains_key(name));
-    }
-    let lacking = names
-        .keys()
-        .filter(|name| origin.as_ref().is_none_or(|origin| !origin.env.contains_key(*name)));
-    let lacking = lacking.map(String::as_str).collect::<Vec<_>>().join(", ");
-    let note = (!lacking.is_empty()).then(|| {
-        format!("a shell's variables are not kept, so it runs without: {}", excerpt(&lacking, 400))
-    });
-    (origin, note)
-}
-
-/// Run a finished job again, as a new job
-///
-/// The new job has the same files. If the old job did not succeed, the new one starts from its checkpoint.
-#[utoipa::path(
-    post, path = "/jobs/{id}/retry", request_body = RetryRequest,
-    params(("id" = u64, Path), ("Idempotency-Key" = Option<String>, Header)),
-    responses((status = 200, body = Submitted), (status = 400, body = UserError))
-)]
-pub(crate) async fn retry(
-    State(services): Shared,
-    caller: Caller,
-    id: JobPath,
-    headers: HeaderMap,
-    body: Result<Json<RetryRequest>, JsonRejection>,
-) -> Result<Json<Submitted>, ApiError> {
-    let id = id?.0;
-    let Json(RetryRequest { failed, time_limit, origin }) = body?;
-    let owner = require_own(&services, &caller, id, "retry this job").await?;
-    let (job, first) =
-        find(&services, id, move |job, _| (retry_spec(job, failed), job.accepted.clone())).await?;
-    let mut job = job?;
-    let (origin, note) = retry_origin(&first, origin, owner == *caller.name());
-    job.time_limit = time_limit.or(job.time_limit);
-    job.deadline.take_if(|deadline| *deadline <= services.clock.now());
-    // Nobody sends the new job any input, or reads its output.
-    let process = ProcessSettings { stdin: None, attached: false, ..first.process.clone() };
-    let submission = Submission { origin, user: Some(owner), process, ..Submission::new(job) };
-    let mut submitted = submit_job(&services, &caller, &headers, submission).await?;
-    submitted.notes.extend(note);
-    Ok(submitted)
 }

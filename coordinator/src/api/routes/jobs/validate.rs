@@ -83,26 +83,30 @@ impl Validator<'_> {
             check_directories(&spec, role, &allowed)?;
         }
 
-        let accepted = Accepted { user, spec, inherited_env, process };
+        let accepted = Accepted { user, spec, inherited_env, sealed_env: None, process };
         self.check_storable(&accepted)?;
         notes.dedup();
         Ok(ValidatedJob { accepted, notes, shares_folder })
     }
 
     fn check_storable(&self, accepted: &Accepted) -> Result<(), UserError> {
-        let size = stored_size(accepted);
-        if size > self.max_size {
-            let hint =
-                "put long scripts and values in files, use `--clean-env`, or ask for fewer tasks";
-            let message = format!("the job is {size}; the limit is {}", self.max_size);
-            return Err(UserError::new(message).code(ErrorCode::TooLarge).hint(hint));
-        }
+        check_stored_size(accepted, self.max_size)?;
         // A spec that could be written and not read would stop the journal's next reader.
         serde_json::to_vec(&accepted.spec)
             .and_then(|stored| serde_json::from_slice::<JobSpec>(&stored))
             .map_err(|error| UserError::new(format!("the job cannot be stored: {error}")))?;
         Ok(())
     }
+}
+
+pub(super) fn check_stored_size(accepted: &Accepted, max_size: Bytes) -> Result<(), UserError> {
+    let size = stored_size(accepted);
+    if size <= max_size {
+        return Ok(());
+    }
+    let hint = "put long scripts and values in files, use `--clean-env`, or ask for fewer tasks";
+    let message = format!("the job is {size}; the limit is {max_size}");
+    Err(UserError::new(message).code(ErrorCode::TooLarge).hint(hint))
 }
 
 /// Lets the roles that state no working directory start where the job was submitted.
@@ -230,7 +234,7 @@ fn inherit_environment(spec: &JobSpec, mut env: Environment) -> Result<Environme
     for (name, value) in &env {
         environment::check_variable(name, value)?;
     }
-    // A shell often has a secret's value too, which would then be stored unencrypted.
+    // A shell often has a secret's value too, which would then outlive the secret in history.
     for name in spec.secret_names() {
         env.remove(name.as_str());
     }
