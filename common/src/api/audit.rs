@@ -52,6 +52,7 @@ pub struct AuditFilter {
     /// Leave out entries from after this time.
     #[param(value_type = Option<String>)]
     pub until: Option<Timestamp>,
-    /// How many of the latest entries to return. The default is 100, and the maximum is 10,000.
+    /// How many of the latest entries to return. In a list, the default is 100 and the maximum is
+    /// 10,000. An export has no default and no maximum.
     pub limit: Option<usize>,
 }

@@ -74,7 +74,8 @@ pub struct UsageQuery {
     pub until: Option<Timestamp>,
 }
 
-/// What a row of usage belongs to. A field that the rows are not grouped by is null.
+/// What a row of usage belongs to. A field that the rows are not grouped by is null. Among rows by
+/// job, one with no job and no booking sums the jobs that history no longer has.
 #[derive(
     Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
 )]

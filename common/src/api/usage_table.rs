@@ -23,12 +23,13 @@ pub fn header(by: UsageBy) -> impl Iterator<Item = &'static str> {
 }
 
 /// The cells of one row. `escape` is applied to the names of the job, the user and the class, and
-/// the hours are rounded to `decimals` places.
+/// the hours are rounded to `decimals` places. `unknown` stands for hours that were not measured.
 pub fn cells(
     by: UsageBy,
     usage: &Usage,
     escape: fn(String) -> String,
     decimals: usize,
+    unknown: &str,
 ) -> Vec<String> {
     let UsageOwner { job, booking, name, user, class } = &usage.consumer;
     let job = job.map(|id| id.to_string()).unwrap_or_default();
@@ -43,9 +44,12 @@ pub fn cells(
     };
 
     let hours = |hours: f64| format!("{hours:.decimals$}");
-    // GPUs that were never measured get an empty cell, because 0 would say that they were idle.
-    let used_gpu_hours =
-        if usage.measured_gpu_hours == 0.0 { String::new() } else { hours(usage.used_gpu_hours) };
+    // GPUs that were never measured get no number, because 0 would say that they were idle.
+    let used_gpu_hours = if usage.measured_gpu_hours == 0.0 {
+        unknown.to_owned()
+    } else {
+        hours(usage.used_gpu_hours)
+    };
     cells.extend([
         hours(usage.gpu_hours),
         hours(usage.measured_gpu_hours),
@@ -64,7 +68,7 @@ pub fn csv(by: UsageBy, rows: &[Usage]) -> io::Result<Vec<u8>> {
         csv::WriterBuilder::new().quote_style(csv::QuoteStyle::NonNumeric).from_writer(Vec::new());
     writer.write_record(header(by))?;
     for usage in rows {
-        writer.write_record(cells(by, usage, escape_for_spreadsheet, CSV_DECIMALS))?;
+        writer.write_record(cells(by, usage, escape_for_spreadsheet, CSV_DECIMALS, ""))?;
     }
     writer.into_inner().map_err(csv::IntoInnerError::into_error)
 }

@@ -126,7 +126,7 @@ async fn job_that_ran(
     }
 }
 
-/// The messages that the first release has stored, each with the user of its job.
+/// The messages that an earlier release has stored, each with the user of its job.
 async fn old_messages(shipper: &LogShipper) -> anyhow::Result<Vec<OldMessage>> {
     let mut users = BTreeMap::<JobId, UserName>::new();
     let mut messages = Vec::new();

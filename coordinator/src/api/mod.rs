@@ -109,6 +109,7 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .routes(routes!(gpu_test::run))
         .routes(routes!(admin::log_level))
         .routes(routes!(admin::audit))
+        .routes(routes!(admin::export_audit))
         .routes(routes!(admin::backup))
         .routes(routes!(recovery::list, recovery::add))
         .routes(routes!(recovery::challenge))

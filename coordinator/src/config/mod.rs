@@ -103,6 +103,9 @@ pub struct Limits {
     pub snapshot_every: Bytes,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub log_store: Bytes,
+    /// For how long a finished job can be looked up. Its usage stays in the totals.
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub history_retention: Seconds,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub least_free_disk: Bytes,
     #[serde(deserialize_with = "typed::<_, Seconds, _>")]
@@ -142,6 +145,10 @@ impl Limits {
         )?;
         require(self.log_store >= Bytes::mib(1), "limits.log_store must be at least 1M")?;
         require(
+            self.history_retention >= Seconds(1),
+            "limits.history_retention must be at least 1s",
+        )?;
+        require(
             (Seconds(3)..=Seconds::days(825)).contains(&self.certificate_life),
             "limits.certificate_life must be from 3s to 825d",
         )?;
@@ -171,6 +178,7 @@ impl Default for Limits {
             lease: Seconds(3),
             snapshot_every: Bytes::mib(8),
             log_store: Bytes::gib(8),
+            history_retention: Seconds::days(1825),
             least_free_disk: Bytes::mib(64),
             certificate_life: Seconds::days(90),
             credential_life: Seconds::days(30),

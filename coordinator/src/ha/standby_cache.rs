@@ -24,6 +24,7 @@ use crate::{
 };
 
 const INDEX_INTERVAL: Duration = Duration::from_secs(5);
+const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Keeps a standby's history index, high-water mark, membership and role in step with the journal.
 pub(crate) struct StandbyCache {
@@ -36,6 +37,7 @@ pub(crate) struct StandbyCache {
     migration: Migration,
     history: Option<History>,
     indexed_at: Instant,
+    pruned_at: Instant,
     /// The id of the term whose leader this head follows.
     followed_term: Option<u64>,
 }
@@ -52,6 +54,7 @@ impl StandbyCache {
             migration,
             history: None,
             indexed_at: Instant::now(),
+            pruned_at: Instant::now(),
             followed_term: None,
         }
     }
@@ -83,13 +86,28 @@ impl StandbyCache {
     ) -> Result<(), RunError> {
         self.indexed_at = Instant::now();
         let Some(history) = self.open_history(replica).await? else { return Ok(()) };
-        match history.catch_up().await {
+        let caught_up = history.catch_up().await;
+        let is_current = caught_up.is_ok();
+        match caught_up {
             Ok(indexed) => replica.state.forget_finished(indexed.ordinal),
             // Only a freshly loaded snapshot can lack jobs that the index does not have either.
             Err(error) if is_fresh => return Err(error.context("cannot index the history").into()),
             Err(error) => tracing::debug!("history is indexed later: {error:#}"),
         }
+        if is_current && self.pruned_at.elapsed() >= PRUNE_INTERVAL {
+            self.pruned_at = Instant::now();
+            self.follow_retention().await;
+        }
         Ok(())
+    }
+
+    async fn follow_retention(&self) {
+        let retention = self.migration.config.limits.history_retention;
+        if let Some(history) = &self.history
+            && let Err(error) = history.follow_retention(retention).await
+        {
+            tracing::debug!("the totals of usage are indexed later: {error:#}");
+        }
     }
 }
 

@@ -10,11 +10,14 @@ use remuda_common::{
     },
 };
 use remuda_scheduler::{Attempt, UsageRecord};
-use rusqlite::{Connection, Row, params};
+use rusqlite::{Connection, Row, params, params_from_iter};
 
-use super::index::{IndexError, IndexResult, as_key};
+use super::{
+    index::{IndexError, IndexResult, as_key},
+    totals,
+};
 
-const HOUR_MS: i64 = 3_600_000;
+pub(super) const HOUR_MS: i64 = 3_600_000;
 /// One GPU-hour or CPU-hour in the unit of the sums: thousandths of a GPU or a CPU, times milliseconds.
 const ONE_HOUR: f64 = 1000.0 * HOUR_MS as f64;
 pub(crate) const MAX_ROWS: usize = 200_000;
@@ -48,7 +51,7 @@ pub(crate) struct UnrecordedUsage {
 }
 
 /// The five sums of a row of usage, over rows of `spent` that count for `ms` each.
-const SUMS: &str = "total(gpus * ms), total(gpus * ms * preempted), total(cpus * ms),
+pub(super) const SUMS: &str = "total(gpus * ms), total(gpus * ms * preempted), total(cpus * ms),
     total(gpus * ms * measured), total(gpus * ms * used)";
 /// The part of a row of `spent` that lies between ?1 and ?2.
 const OVERLAP: &str = "min(until_ms, ?2) - max(from_ms, ?1)";
@@ -56,17 +59,28 @@ const OVERLAP: &str = "min(until_ms, ?2) - max(from_ms, ?1)";
 /// Adds each row after this ordinal to the hour in which it ended, so that a sum over a long
 /// period need not visit each attempt.
 pub(super) fn roll_up(index: &Connection, after: i64) -> IndexResult<()> {
+    add_to_hours(index, "ordinal > ?1", after)
+}
+
+/// Sums one hour again, after some of its rows have stopped counting.
+pub(super) fn roll_up_again(index: &Connection, hour: i64) -> IndexResult<()> {
+    index.execute("DELETE FROM spent_hourly WHERE hour = ?", [hour])?;
+    add_to_hours(index, &format!("until_ms >= ?1 AND until_ms < ?1 + {HOUR_MS}"), hour * HOUR_MS)
+}
+
+/// Adds the rows that meet a condition, which has one parameter, to their hours.
+fn add_to_hours(index: &Connection, condition: &str, parameter: i64) -> IndexResult<()> {
     let mut statement = index.prepare_cached(&format!(
         "INSERT INTO spent_hourly
          SELECT until_ms / {HOUR_MS}, user, class, min(from_ms), max(until_ms), max(ordinal), {SUMS}
-         FROM (SELECT *, until_ms - from_ms AS ms FROM spent WHERE ordinal > ?)
+         FROM (SELECT *, until_ms - from_ms AS ms FROM spent WHERE {condition})
          WHERE ms > 0 AND gpus IS NOT NULL GROUP BY 1, 2, 3
          ON CONFLICT DO UPDATE SET from_ms = min(from_ms, excluded.from_ms),
             until_ms = max(until_ms, excluded.until_ms), ordinal = excluded.ordinal,
             gpus = gpus + excluded.gpus, preempted = preempted + excluded.preempted, cpus = cpus + excluded.cpus,
             measured = measured + excluded.measured, used = used + excluded.used"
     ))?;
-    statement.execute([after])?;
+    statement.execute([parameter])?;
     Ok(())
 }
 
@@ -102,7 +116,24 @@ fn query(by: UsageBy) -> String {
     )
 }
 
+/// The SQL that sums the totals from ?1 to ?2. A span that the period cuts into counts in proportion.
+fn totals_query(by: UsageBy) -> String {
+    let columns = match by {
+        UsageBy::User => "user, NULL",
+        UsageBy::Class => "NULL, class",
+        UsageBy::Job => "user, class",
+    };
+    format!(
+        "SELECT NULL, NULL, NULL, {columns}, total(gpus * part), total(preempted * part),
+            total(cpus * part), total(measured * part), total(used * part)
+         FROM (SELECT *, 1.0 * ({OVERLAP}) / (until_ms - from_ms) AS part
+            FROM usage_totals WHERE until_ms > ?1)
+         WHERE part > 0 GROUP BY 4, 5"
+    )
+}
+
 pub(super) fn add(index: &Connection, spent: &UsageRecord) -> IndexResult<()> {
+    let charge = if totals::counts(index, spent.ordinal)? { None } else { spent.charge };
     let UsageOwner { job, booking, name, user, class } = &spent.consumer;
     let [measured, used] = spent.gpu_use();
     let values = params![
@@ -114,8 +145,8 @@ pub(super) fn add(index: &Connection, spent: &UsageRecord) -> IndexResult<()> {
         class.as_ref().map(ToString::to_string),
         spent.from.millis(),
         spent.until.millis(),
-        spent.charge.map(|charge| charge.gpus.0 as f64),
-        spent.charge.map(|charge| charge.cpus.0 as f64),
+        charge.map(|charge| charge.gpus.0 as f64),
+        charge.map(|charge| charge.cpus.0 as f64),
         spent.was_preempted(),
         spent.attempt.as_ref().map(|attempt| attempt.id.task),
         spent.attempt.as_ref().map(serde_json::to_string).transpose()?,
@@ -162,12 +193,6 @@ pub(super) fn usage(
     Period { since, until }: Period,
     unrecorded: UnrecordedUsage,
 ) -> IndexResult<Vec<Usage>> {
-    let mut query = index.prepare_cached(&query(by))?;
-    let mut rows = query.query(params![
-        since.millis(),
-        until.millis(),
-        i64::try_from(unrecorded.after_ordinal)?
-    ])?;
     let mut sums = BTreeMap::<UsageOwner, [f64; 5]>::new();
     let mut add = |consumer, parts: [f64; 5]| {
         let sum = sums.entry(consumer).or_default();
@@ -175,13 +200,18 @@ pub(super) fn usage(
             *sum += part;
         }
     };
-    while let Some(row) = rows.next()? {
-        add(consumer(row)?, [row.get(5)?, row.get(6)?, row.get(7)?, row.get(8)?, row.get(9)?]);
+    let values = [since.millis(), until.millis(), i64::try_from(unrecorded.after_ordinal)?];
+    for (query, values) in [(query(by), &values[..]), (totals_query(by), &values[..2])] {
+        let mut query = index.prepare_cached(&query)?;
+        let mut rows = query.query(params_from_iter(values))?;
+        while let Some(row) = rows.next()? {
+            add(consumer(row)?, [row.get(5)?, row.get(6)?, row.get(7)?, row.get(8)?, row.get(9)?]);
+        }
     }
     for spent in unrecorded.records {
         let ms = spent.until.min(until).since(spent.from.max(since)).as_millis() as f64;
         let Some(charge) = spent.charge else { continue };
-        if ms == 0.0 {
+        if ms == 0.0 || totals::counts(index, spent.ordinal)? {
             continue;
         }
         let gpus = charge.gpus.0 as f64 * ms;
@@ -224,7 +254,7 @@ mod tests {
     fn hourly_sums_agree_with_those_of_each_attempt_for_any_period() {
         let index = Connection::open_in_memory().unwrap();
         let mut random = rand_pcg::Pcg32::seed_from_u64(1);
-        index.execute_batch(SCHEMA).unwrap();
+        index.execute_batch(&[SCHEMA, totals::SCHEMA].concat()).unwrap();
         let minute = |number: i64| Timestamp::from_millis(number * 60_000);
         let all: Vec<_> = (1..=300)
             .map(|ordinal: i64| {

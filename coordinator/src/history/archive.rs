@@ -47,6 +47,7 @@ use crate::{
 };
 
 const STREAM_LIMIT: Bytes = Bytes::gib(2);
+const TOTALS_LIMIT: Bytes = Bytes::gib(1);
 const ENTRIES_PER_BATCH: usize = 1024;
 /// The pause after a batch that was not full. Each batch is synced to disk, and the journal must
 /// not queue behind many of them.
@@ -56,6 +57,9 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(2);
 /// The history's stream, and this head's index of it.
 pub(crate) struct History {
     stream: Stream,
+    /// The stream of [`super::totals`].
+    pub(super) totals: Stream,
+    pub(super) has_read_totals: tokio::sync::OnceCell<()>,
     index_file: PathBuf,
     index: Arc<Mutex<Connection>>,
     /// Held while entries move from the leader to the stream.
@@ -66,6 +70,7 @@ impl History {
     /// Opens the stream and the index. The index may be behind until [`Self::catch_up`] has run.
     pub async fn open(bus: &Bus, index_file: PathBuf) -> Result<Self, RunError> {
         let stream = Stream::open(bus, "history", STREAM_LIMIT, WhenFull::DropOldest).await?;
+        let totals = Stream::open(bus, "usage", TOTALS_LIMIT, WhenFull::Refuse).await?;
         let file = index_file.clone();
         let context = format!("cannot open {}", index_file.display());
         let index = match spawn_blocking(move || index::open_or_rebuild(&file)).await? {
@@ -75,7 +80,14 @@ impl History {
             }
             Err(error) => return Err(anyhow::Error::from(error).context(context).into()),
         };
-        Ok(Self { stream, index_file, index, archiving: Default::default() })
+        Ok(Self {
+            stream,
+            totals,
+            has_read_totals: Default::default(),
+            index_file,
+            index,
+            archiving: Default::default(),
+        })
     }
 
     pub fn index_file(&self) -> &Path {
@@ -204,6 +216,7 @@ impl History {
         period: Period,
         unrecorded: UnrecordedUsage,
     ) -> anyhow::Result<Vec<Usage>> {
+        self.require_totals().await?;
         self.with_index(move |index| accounting::usage(index, by, period, unrecorded)).await
     }
 

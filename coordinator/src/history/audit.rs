@@ -1,13 +1,14 @@
 //! The audit log. Changes and refusals each have a stream, so that a flood of refusals pushes out
-//! no change. SQLite indexes both. A submission's entry comes by way of the journal.
+//! no change. A record has the entries of one caller, and a full stream drops records of the caller
+//! that has the most. SQLite indexes both streams. A submission's entry comes by way of the journal.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use futures_util::TryStreamExt;
+use futures_util::{TryStreamExt, future::join_all};
 use remuda_common::{
     api::audit::{AuditEntry, AuditFilter, AuditOutcome},
     base::{ids::UserName, time::Timestamp, units::Bytes},
@@ -18,23 +19,27 @@ use tokio::{
     time::sleep,
 };
 
-use super::{History, index::IndexResult};
+use super::{History, audit_query, index::IndexResult};
 use crate::{
     journal::envelope::{pack, seal, unseal},
     leader::Handle,
     nats::{
         connection::Bus,
+        fair_stream::{Account, FairStream, Key},
         stream::{Bounds, Stream, WhenFull},
     },
 };
 
-const CHANGES_LIMIT: Bytes = Bytes::gib(1);
-const REFUSALS_LIMIT: Bytes = Bytes::mib(128);
+/// An earlier release's records mix callers, so they are never evicted. They take at most half of each limit.
+const CHANGES_LIMIT: Bytes = Bytes::gib(2);
+const REFUSALS_LIMIT: Bytes = Bytes::mib(256);
+/// Callers that are not identified share one account, in which their addresses fall into this many groups.
+const ADDRESS_GROUPS: u32 = 256;
 const COPY_INTERVAL: Duration = Duration::from_secs(1);
 const INDEX_INTERVAL: Duration = Duration::from_secs(15);
-const RECORD_KEY: &str = "all";
-/// The key of records that may have been stored twice. The index drops their repeated entries.
-const LATE_KEY: &str = "late";
+const RECORD_NAME: &str = "all";
+/// The name of records that may have been stored twice. The index drops their repeated entries.
+const LATE_NAME: &str = "late";
 const MAX_LATE_RECORDS: usize = 256;
 const MAX_PENDING_ENTRIES: usize = 4096;
 const RECORDS_PER_TRANSACTION: usize = 64;
@@ -58,22 +63,66 @@ struct PendingEntry {
     _written: oneshot::Sender<()>,
 }
 
-#[derive(Clone)]
 struct Streams {
-    changes: Stream,
-    refusals: Stream,
+    changes: FairStream,
+    refusals: FairStream,
+}
+
+/// Some of one caller's entries, as JSON.
+struct Record {
+    is_refusal: bool,
+    account: Account,
+    json: String,
+}
+
+fn account_of(entry: &AuditEntry) -> Account {
+    match &entry.who {
+        Some(who) => Account::new(who, "any"),
+        None => {
+            Account::new("", &(crc32fast::hash(entry.from.as_bytes()) % ADDRESS_GROUPS).to_string())
+        }
+    }
 }
 
 impl Streams {
     /// Each stream, with whether it holds refusals.
-    fn both(&self) -> [(&Stream, bool); 2] {
+    fn both(&self) -> [(&FairStream, bool); 2] {
         [(&self.changes, false), (&self.refusals, true)]
+    }
+
+    fn bus(&self) -> &Bus {
+        &self.changes.stream.bus
+    }
+
+    fn to_records<'a>(
+        &self,
+        entries: impl IntoIterator<Item = &'a AuditEntry>,
+    ) -> serde_json::Result<Vec<Record>> {
+        let mut groups = BTreeMap::<(bool, Account), Vec<String>>::new();
+        for entry in entries {
+            let group = (entry.outcome == AuditOutcome::Refused, account_of(entry));
+            groups.entry(group).or_default().push(serde_json::to_string(entry)?);
+        }
+        let mut records = Vec::new();
+        for ((is_refusal, account), entries) in groups {
+            for json in pack(entries, self.bus().record_room()) {
+                records.push(Record { is_refusal, account: account.clone(), json });
+            }
+        }
+        Ok(records)
+    }
+
+    async fn store(&self, name: &str, record: &Record) -> anyhow::Result<()> {
+        let stream = if record.is_refusal { &self.refusals } else { &self.changes };
+        let no_old_messages = std::future::ready(Ok(Vec::new()));
+        stream.add(&record.account, name, seal(record.json.as_bytes()), no_old_messages).await?;
+        Ok(())
     }
 }
 
 /// Adds entries to the audit log, and finds them.
 pub(crate) struct Audit {
-    streams: Streams,
+    streams: Arc<Streams>,
     pending: mpsc::Sender<PendingEntry>,
     indexing: Mutex<()>,
     copying: Mutex<()>,
@@ -81,16 +130,17 @@ pub(crate) struct Audit {
 
 /// The task that writes new entries to the streams.
 pub(crate) struct AuditWriter {
-    streams: Streams,
+    streams: Arc<Streams>,
     pending: mpsc::Receiver<PendingEntry>,
 }
 
 impl Audit {
     pub async fn open(bus: &Bus) -> anyhow::Result<(Self, AuditWriter)> {
-        let streams = Streams {
-            changes: Stream::open(bus, "audit", CHANGES_LIMIT, WhenFull::DropOldest).await?,
-            refusals: Stream::open(bus, "refusals", REFUSALS_LIMIT, WhenFull::DropOldest).await?,
-        };
+        let open = |name, limit| Stream::open(bus, name, limit, WhenFull::DropOldest);
+        let streams = Arc::new(Streams {
+            changes: FairStream::noting_evictions(open("audit", CHANGES_LIMIT).await?),
+            refusals: FairStream::noting_evictions(open("refusals", REFUSALS_LIMIT).await?),
+        });
         let (sender, receiver) = mpsc::channel(MAX_PENDING_ENTRIES);
         let writer = AuditWriter { streams: streams.clone(), pending: receiver };
         let audit = Self {
@@ -139,12 +189,17 @@ impl Audit {
         filter: AuditFilter,
         limit: usize,
     ) -> anyhow::Result<Vec<AuditEntry>> {
+        self.bring_up_to_date(leader, history).await?;
+        history.with_index(move |index| audit_query::latest(index, filter, limit)).await
+    }
+
+    /// Puts every entry that has been made so far into the index.
+    pub async fn bring_up_to_date(&self, leader: &Handle, history: &History) -> anyhow::Result<()> {
         let bring_up_to_date = || async {
             self.copy_submissions(leader).await?;
             self.catch_up(history).await
         };
-        self.streams.changes.bus.retry_during_election(bring_up_to_date).await?;
-        history.with_index(move |index| find_in_index(index, filter, limit)).await
+        self.streams.bus().retry_during_election(bring_up_to_date).await
     }
 
     /// Indexes new records at intervals, so that a query has few left to index.
@@ -173,10 +228,9 @@ impl Audit {
         let _copying = self.copying.lock().await;
         let entries = leader.read(|cluster| cluster.registry().audited.clone()).await?;
         let Some(&last_job) = entries.keys().next_back() else { return Ok(()) };
-        let entries = entries.values().map(serde_json::to_string).collect::<Result<_, _>>()?;
-        let stream = &self.streams.changes;
-        for record in pack(entries, stream.bus.record_room()) {
-            stream.add(LATE_KEY, seal(record.as_bytes())).await?;
+        let records = self.streams.to_records(entries.values())?;
+        for record in records {
+            self.streams.store(LATE_NAME, &record).await?;
         }
         Ok(leader.mark_audit_copied(last_job).await?)
     }
@@ -191,9 +245,19 @@ impl Audit {
 }
 
 /// Brings the index of one stream up to date, and drops what that stream has dropped.
-async fn index_stream(history: &History, stream: &Stream, refused: bool) -> anyhow::Result<()> {
+async fn index_stream(history: &History, shared: &FairStream, refused: bool) -> anyhow::Result<()> {
+    let stream = &shared.stream;
     let Bounds { first, last } = stream.bounds().await?;
+    let evicted = shared.take_evicted();
     let indexed = history.with_index(move |index| {
+        let transaction = index.transaction()?;
+        for sequence in evicted {
+            let delete = "DELETE FROM audit WHERE refused = ? AND sequence = ?";
+            transaction
+                .prepare_cached(delete)?
+                .execute(params![refused, i64::try_from(sequence)?])?;
+        }
+        transaction.commit()?;
         let delete = "DELETE FROM audit WHERE refused = ? AND sequence < ?";
         index.execute(delete, params![refused, i64::try_from(first)?])?;
         let query = "SELECT coalesce(max(sequence), 0) FROM audit WHERE refused = ?";
@@ -221,7 +285,7 @@ fn add_to_index(
     key: &str,
     sealed: &[u8],
 ) -> IndexResult<()> {
-    let is_late = key == LATE_KEY;
+    let is_late = Key::parse(key).map_or(key, |key| key.name) == LATE_NAME;
     for entry in entries_of(sequence, sealed)? {
         let sequence = i64::try_from(sequence)?;
         let json = serde_json::to_string(&entry)?;
@@ -247,33 +311,12 @@ fn entries_of(sequence: u64, sealed: &[u8]) -> serde_json::Result<Vec<AuditEntry
     }
 }
 
-fn find_in_index(
-    index: &Connection,
-    filter: AuditFilter,
-    limit: usize,
-) -> IndexResult<Vec<AuditEntry>> {
-    let mut query = index.prepare_cached(
-        "SELECT entry FROM audit WHERE time BETWEEN ?1 AND ?2
-         AND (?3 IS NULL OR who = ?3) AND (?4 IS NULL OR refused = ?4)
-         ORDER BY time DESC, rowid DESC LIMIT ?5",
-    )?;
-    let since = filter.since.map_or(0, Timestamp::millis);
-    let until = filter.until.map_or(i64::MAX, Timestamp::millis);
-    let values = params![since, until, filter.who, filter.refused, i64::try_from(limit)?];
-    let mut entries = Vec::new();
-    for json in query.query_map(values, |row| row.get::<_, String>(0))? {
-        entries.push(serde_json::from_str(&json?)?);
-    }
-    entries.reverse();
-    Ok(entries)
-}
-
 impl AuditWriter {
     /// Writes entries in batches. A record that JetStream does not take goes to the coordinator's
     /// log at once, and is tried again later.
     pub async fn run(mut self) -> anyhow::Result<()> {
-        let mut batch = Vec::new();
-        let mut late = VecDeque::<(&Stream, String)>::new();
+        let mut batch = Vec::<PendingEntry>::new();
+        let mut late = VecDeque::<Record>::new();
         loop {
             tokio::select! {
                 count = self.pending.recv_many(&mut batch, MAX_PENDING_ENTRIES) => {
@@ -284,37 +327,27 @@ impl AuditWriter {
                 () = sleep(COPY_INTERVAL), if !late.is_empty() => {}
             }
             let mut has_failed = false;
-            for (stream, refused) in self.streams.both() {
-                let mut entries = Vec::new();
-                for PendingEntry { entry, .. } in &batch {
-                    if (entry.outcome == AuditOutcome::Refused) == refused {
-                        entries.push(serde_json::to_string(entry)?);
+            let records = self.streams.to_records(batch.iter().map(|pending| &pending.entry))?;
+            let writes = records.iter().map(|record| self.streams.store(RECORD_NAME, record));
+            let outcomes = join_all(writes).await;
+            for (record, outcome) in records.into_iter().zip(outcomes) {
+                if let Err(error) = outcome {
+                    tracing::error!("the audit log lacks these so far ({error}): {}", record.json);
+                    if late.len() < MAX_LATE_RECORDS {
+                        late.push_back(record);
                     }
-                }
-                for record in pack(entries, stream.bus.record_room()) {
-                    if let Err(error) = store(stream, RECORD_KEY, &record).await {
-                        tracing::error!("the audit log lacks these so far ({error}): {record}");
-                        if late.len() < MAX_LATE_RECORDS {
-                            late.push_back((stream, record));
-                        }
-                        has_failed = true;
-                    }
+                    has_failed = true;
                 }
             }
             batch.clear();
             while !has_failed
-                && let Some((stream, record)) = late.front()
-                && store(stream, LATE_KEY, record).await.is_ok()
+                && let Some(record) = late.front()
+                && self.streams.store(LATE_NAME, record).await.is_ok()
             {
                 late.pop_front();
             }
         }
     }
-}
-
-async fn store(stream: &Stream, key: &str, record: &str) -> anyhow::Result<()> {
-    stream.bus.require_connection()?;
-    stream.add(key, seal(record.as_bytes())).await
 }
 
 #[cfg(test)]

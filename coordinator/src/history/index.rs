@@ -11,14 +11,16 @@ use remuda_client::files::directory_of;
 use remuda_common::base::{
     error::UserError,
     ids::{ClusterId, JobId, UserName},
+    time::Timestamp,
 };
 use remuda_scheduler::Job;
 use rusqlite::{Connection, ErrorCode, params};
 
-use super::{accounting, artifact_records, audit, entry::Entry, search};
+use super::{accounting, artifact_records, audit, entry::Entry, search, totals};
 use crate::journal::envelope::{newer_format, unseal};
 
 const FORMAT: u32 = 1;
+const JOBS_PER_PRUNE: usize = 256;
 const SCHEMA: &str = "
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
@@ -103,8 +105,14 @@ fn open(file: &Path) -> IndexResult<Connection> {
     if format > FORMAT {
         return Err(IndexError::NewerFormat(newer_format("it", format, FORMAT)));
     }
-    let schemas =
-        [SCHEMA, search::SCHEMA, accounting::SCHEMA, artifact_records::SCHEMA, audit::SCHEMA];
+    let schemas = [
+        SCHEMA,
+        search::SCHEMA,
+        accounting::SCHEMA,
+        totals::SCHEMA,
+        artifact_records::SCHEMA,
+        audit::SCHEMA,
+    ];
     index.execute_batch(&schemas.concat())?;
     index.pragma_update(None, "user_version", FORMAT)?;
     Ok(index)
@@ -145,6 +153,22 @@ pub(super) fn jobs<T>(
     let values = params![user.map(UserName::as_str), as_key(after), i64::try_from(limit)?];
     let rows = query.query_map(values, |row| row.get::<_, String>(0))?;
     rows.map(|json| Ok(summarise(serde_json::from_str(&json?)?))).collect()
+}
+
+/// Deletes some of the jobs that finished before `cutoff`. Returns whether there were any.
+pub(super) fn prune_jobs(index: &mut Connection, cutoff: Timestamp) -> IndexResult<bool> {
+    let summarise = |job: Job| {
+        (job.id, job.accepted.spec.name.to_lowercase(), job.finish.map(|finish| finish.at))
+    };
+    let mut oldest = jobs(index, None, JobId(0), JOBS_PER_PRUNE, summarise)?;
+    oldest.retain(|(_, _, finished_at)| finished_at.is_some_and(|at| at < cutoff));
+    let transaction = index.transaction()?;
+    for (id, name, _) in &oldest {
+        transaction.prepare_cached("DELETE FROM jobs WHERE id = ?")?.execute([as_key(*id)])?;
+        search::remove(&transaction, *id, name)?;
+    }
+    transaction.commit()?;
+    Ok(!oldest.is_empty())
 }
 
 /// Indexes one record of the stream. `sealed` is `None` if the stream lacks that record.

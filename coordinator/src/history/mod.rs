@@ -6,14 +6,19 @@
 //! - `archive`: [`History`], which moves finished work out of the leader and answers queries.
 //! - `entry`: what the stream holds. `index`: the SQLite file, and how entries get into it.
 //! - `search`, `accounting`, `artifact_records`: the index's tables for job names, usage and files.
-//! - `audit`: the audit log, which has streams of its own and shares the index.
+//! - `totals`: sums of usage, which have a stream of their own and outlive the jobs.
+//! - `retention`: the task that stores those sums, and prunes the index.
+//! - `audit`, `audit_query`: the audit log, which has streams of its own and shares the index.
 
 pub(crate) mod accounting;
 mod archive;
 pub(crate) mod artifact_records;
 pub(crate) mod audit;
+pub(crate) mod audit_query;
 mod entry;
 mod index;
+mod retention;
 pub(crate) mod search;
+mod totals;
 
 pub(crate) use self::{archive::History, index::index_file};

@@ -27,6 +27,13 @@ pub(super) fn add(index: &Connection, job: JobId, name: &str) -> IndexResult<()>
     Ok(())
 }
 
+/// `name` must be what [`add`] was given, because the table keeps no copy of it.
+pub(super) fn remove(index: &Connection, job: JobId, name: &str) -> IndexResult<()> {
+    let delete = "INSERT INTO job_names (job_names, rowid, text) VALUES ('delete', ?, ?)";
+    index.prepare_cached(delete)?.execute(params![as_key(job), name])?;
+    Ok(())
+}
+
 /// Whether a job that the leader holds passes the filters.
 pub(crate) fn matches(search: &JobSearch, job: &Job) -> bool {
     let spec = &job.accepted.spec;

@@ -39,6 +39,16 @@ pub(crate) fn unseal(sealed: &[u8]) -> anyhow::Result<&[u8]> {
     Ok(open(sealed)?.1)
 }
 
+/// Compresses content with zstd, and puts it in an envelope. This blocks.
+pub(crate) fn compress(content: &[u8]) -> std::io::Result<Bytes> {
+    Ok(seal(&zstd::bulk::compress(content, zstd::DEFAULT_COMPRESSION_LEVEL)?))
+}
+
+/// The inverse of [`compress`], for content of at most `max_length` bytes. This blocks.
+pub(crate) fn decompress(sealed: &[u8], max_length: usize) -> anyhow::Result<Vec<u8>> {
+    Ok(zstd::bulk::decompress(unseal(sealed)?, max_length)?)
+}
+
 /// Unseals and parses a record. `what` names the record in errors.
 pub(super) fn decode<T: DeserializeOwned>(what: &str, sealed: &[u8]) -> Result<T, JournalError> {
     refuse_newer(what, sealed).map_err(JournalError::NewerFormat)?;

@@ -25,4 +25,5 @@ pub(crate) use self::{
     main_loop::{Leader, Outputs},
     queue_size::stored_size,
     state::{Cluster, SubmitRequest},
+    time_series::{AttemptPoints, UsageHistory},
 };

@@ -1,8 +1,8 @@
-//! A bounded history of what pools and tasks have used. It is in memory alone. No I/O.
+//! A bounded history of what pools and tasks have used. No I/O.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    ops::RangeInclusive,
+    ops::{Bound, RangeInclusive},
     time::Duration,
 };
 
@@ -13,6 +13,7 @@ use remuda_common::{
         time::Timestamp,
     },
 };
+use serde::{Deserialize, Serialize};
 
 /// One day of points, at one every 15 seconds.
 const POINTS_PER_POOL: usize = 5760;
@@ -40,6 +41,14 @@ impl Series {
         }
         self.points.push(point);
     }
+}
+
+/// Some of one attempt's points, as they are stored.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct AttemptPoints {
+    pub id: AttemptId,
+    spacing: Duration,
+    points: Vec<TaskPoint>,
 }
 
 /// The recent usage of pools and attempts.
@@ -75,6 +84,61 @@ impl UsageHistory {
         {
             self.attempts.remove(&stalest);
         }
+    }
+
+    /// The points from `since` on, of the attempts that come after `after`. It stops at the attempt
+    /// that brings the number of points to `enough`.
+    pub fn of_attempts(
+        &self,
+        after: Option<AttemptId>,
+        since: Timestamp,
+        enough: usize,
+    ) -> Vec<AttemptPoints> {
+        let mut found = Vec::new();
+        let mut count = 0;
+        let from = after.map_or(Bound::Unbounded, Bound::Excluded);
+        for (id, series) in self.attempts.range((from, Bound::Unbounded)) {
+            let points =
+                &series.points[series.points.partition_point(|point| point.time < since)..];
+            if !points.is_empty() {
+                found.push(AttemptPoints {
+                    id: *id,
+                    spacing: series.spacing,
+                    points: points.to_vec(),
+                });
+                count += points.len();
+            }
+            if count >= enough {
+                break;
+            }
+        }
+        found
+    }
+
+    /// Adds points that were stored. Those that are no later than their series' last are repeats.
+    pub fn replay(&mut self, pools: Vec<PoolHistory>, attempts: Vec<AttemptPoints>) {
+        for PoolHistory { pool, points } in pools {
+            let known = self.pools.entry(pool).or_default();
+            let latest = known.back().map(|point| point.time);
+            known.extend(points.into_iter().filter(|point| Some(point.time) > latest));
+            known.drain(..known.len().saturating_sub(POINTS_PER_POOL));
+        }
+        for AttemptPoints { id, spacing, points } in attempts {
+            let latest = self.attempts.get(&id).and_then(|series| Some(series.points.last()?.time));
+            for point in points.into_iter().filter(|point| Some(point.time) > latest) {
+                self.add_attempt_point(id, point);
+            }
+            if let Some(series) = self.attempts.get_mut(&id) {
+                series.spacing = series.spacing.max(spacing);
+            }
+        }
+    }
+
+    /// Puts the history of earlier leaders in front of this one.
+    pub fn put_before(&mut self, earlier: Self) {
+        let later = std::mem::replace(self, earlier);
+        let ever = Timestamp::from_millis(0);
+        self.replay(later.of_pools(None, ever), later.of_attempts(None, ever, usize::MAX));
     }
 
     pub fn of_pools(&self, only: Option<&PoolName>, since: Timestamp) -> Vec<PoolHistory> {
@@ -120,6 +184,24 @@ mod tests {
         assert_eq!((points[0].time, points[points.len() - 1].time), (at(0).time, at(end).time));
         let widest = points.windows(2).map(|pair| pair[1].time.since(pair[0].time)).max().unwrap();
         assert!(widest.as_secs() < end as u64 / 50, "{widest:?}");
+    }
+
+    #[test]
+    fn stored_points_come_back_once_and_before_the_new_ones() {
+        let id = AttemptId { job: JobId(1), task: 0, number: 1 };
+        let mut first_term = UsageHistory::default();
+        for seconds in [10, 20, 30] {
+            first_term.add_attempt_point(id, at(seconds));
+        }
+        let mut stored = UsageHistory::default();
+        for since in [0, 20] {
+            stored.replay(Vec::new(), first_term.of_attempts(None, at(since).time, 100));
+        }
+        let mut second_term = UsageHistory::default();
+        second_term.add_attempt_point(id, at(50));
+        second_term.put_before(stored);
+        let points = &second_term.of_job(id.job, 0..=0, 9)[0].points;
+        assert!(points.iter().map(|point| point.time.millis() / 1000).eq([10, 20, 30, 50]));
     }
 
     #[test]

@@ -3,12 +3,10 @@
 //! A piece is a run of frames with no gap, compressed with zstd. Its name has its offsets and its
 //! times, so a list of a log's keys says where any offset or time is. Pieces may overlap.
 
-use std::{fmt, io};
+use std::fmt;
 
 use bytes::Bytes;
 use remuda_wire::frame::{Frame, Frames};
-
-use crate::journal::envelope::{seal, unseal};
 
 /// The limit on the frames of one piece, before they are compressed.
 pub(crate) const MAX_PIECE: usize = 1 << 20;
@@ -102,16 +100,6 @@ pub(crate) fn cut(frames: &[u8], mut offset: u64, size: usize) -> Vec<Piece> {
     pieces
 }
 
-/// The payload that stores these frames. This blocks.
-pub(crate) fn compress(frames: &[u8]) -> io::Result<Bytes> {
-    Ok(seal(&zstd::bulk::compress(frames, zstd::DEFAULT_COMPRESSION_LEVEL)?))
-}
-
-/// The frames in a payload. This blocks.
-pub(crate) fn decompress(payload: &[u8]) -> anyhow::Result<Vec<u8>> {
-    Ok(zstd::bulk::decompress(unseal(payload)?, MAX_PIECE)?)
-}
-
 #[cfg(test)]
 mod tests {
     use remuda_wire::frame::Stream;
@@ -135,7 +123,7 @@ mod tests {
         assert_eq!(names, ["10-110-1-1", "110-210-1-1", "210-260-1-241", "900-905-901-901"]);
         for piece in pieces {
             assert_eq!(Span::parse(&piece.span.to_string()), Some(piece.span));
-            assert_eq!(decompress(&compress(&piece.frames).unwrap()).unwrap(), piece.frames);
+            assert_eq!(end_of(&piece.frames), Some(piece.span.end));
         }
     }
 

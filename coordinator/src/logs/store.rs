@@ -16,12 +16,15 @@ use tokio::task::spawn_blocking;
 
 use super::{
     followers::Followers,
-    piece::{self, Piece, Span, StoredPiece},
+    piece::{MAX_PIECE, Piece, Span, StoredPiece},
 };
-use crate::nats::{
-    connection::Bus,
-    fair_stream::{Account, FairStream, Key, OldMessage},
-    stream::{Stream, WhenFull},
+use crate::{
+    journal::envelope::{compress, decompress},
+    nats::{
+        connection::Bus,
+        fair_stream::{Account, FairStream, Key, OldMessage},
+        stream::{Stream, WhenFull},
+    },
 };
 
 /// One piece takes at most this fraction of the store, so that eviction goes in small steps.
@@ -111,7 +114,7 @@ impl LogStore {
     pub async fn frames_of(&self, piece: &StoredPiece) -> anyhow::Result<Option<Vec<u8>>> {
         let stream = self.stream();
         let payload = stream.bus.retry_during_election(|| stream.last_of(&piece.key)).await?;
-        spawn_blocking(move || payload.map(|payload| piece::decompress(&payload)).transpose())
+        spawn_blocking(move || payload.map(|payload| decompress(&payload, MAX_PIECE)).transpose())
             .await?
     }
 
@@ -122,7 +125,7 @@ impl LogStore {
         Piece { span, frames }: Piece,
         old_messages: impl Future<Output = anyhow::Result<Vec<OldMessage>>> + Send,
     ) -> anyhow::Result<StoredPiece> {
-        let payload = spawn_blocking(move || piece::compress(&frames)).await??;
+        let payload = spawn_blocking(move || compress(&frames)).await??;
         let name = format!("{}.{span}", log.attempt);
         let key = self.shared.add(&log.account(), &name, payload, old_messages).await?;
         Ok(StoredPiece { span, key })

@@ -1,6 +1,6 @@
 //! Reads one log from the stream.
 //!
-//! The first release stored plain frames under the key `ATTEMPT.NODE`. Those are read too.
+//! An earlier release stored plain frames under the key `ATTEMPT.NODE`. Those are read too.
 
 use bytes::Bytes;
 use remuda_common::base::ids::AttemptId;
@@ -11,10 +11,10 @@ use super::{
 };
 use crate::journal::envelope::unseal;
 
-/// The pattern of the first release's keys.
+/// The pattern of an earlier release's keys.
 pub(crate) const OLD_KEYS: &str = "*.*";
 
-/// The attempt and the node's name in a key of the first release.
+/// The attempt and the node's name in a key of an earlier release.
 pub(crate) fn parse_old_key(key: &str) -> Option<(AttemptId, &str)> {
     let (attempt, node) = key.split_once('.')?;
     Some((attempt.parse().ok()?, node))
@@ -31,7 +31,7 @@ pub(crate) struct StoredLog {
     pub id: LogId,
     /// The log's pieces when they were last listed.
     pieces: Vec<StoredPiece>,
-    /// The sequence of the latest message of the first release that was read, and where its frames end.
+    /// The sequence of the latest message of an earlier release that was read, and where its frames end.
     old_message: Option<(u64, u64)>,
 }
 

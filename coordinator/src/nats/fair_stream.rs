@@ -1,7 +1,7 @@
 //! A stream that, when full, drops the messages of whoever has the most.
 //!
 //! A message's key is `OWNER.SOURCE.NAME.SIZE`, where the name may have dots. So a list of the keys
-//! gives everyone's usage, and nothing else has to be stored or kept in step. The first release wrote
+//! gives everyone's usage, and nothing else has to be stored or kept in step. An earlier release wrote
 //! keys of one or two tokens, which name no owner.
 
 use std::{
@@ -25,7 +25,7 @@ const MEASURE_INTERVAL: Duration = Duration::from_secs(1);
 const OWNED_KEYS: &str = "*.*.*.>";
 
 /// Whom a message counts against. Both parts are single tokens of a key.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Account {
     owner: String,
     /// Where the message came from, such as a node.
@@ -52,7 +52,7 @@ pub(crate) struct Key<'a> {
 }
 
 impl<'a> Key<'a> {
-    /// Returns `None` for a key of the first release.
+    /// Returns `None` for a key of an earlier release.
     pub fn parse(key: &'a str) -> Option<Self> {
         let (owner, rest) = key.split_once('.')?;
         let (source, rest) = rest.split_once('.')?;
@@ -62,7 +62,7 @@ impl<'a> Key<'a> {
     }
 }
 
-/// A message that the first release wrote, and whom it counts against.
+/// A message that an earlier release wrote, and whom it counts against.
 pub(crate) struct OldMessage {
     pub account: Account,
     pub sequence: u64,
@@ -73,7 +73,7 @@ pub(crate) struct OldMessage {
 #[derive(Default)]
 struct Holding {
     bytes: u64,
-    /// The sequence and the size of each message of the first release, oldest first.
+    /// The sequence and the size of each message of an earlier release, oldest first.
     old: VecDeque<(u64, u64)>,
 }
 
@@ -112,7 +112,7 @@ impl Ledger {
         Some(Victim { owner: owner.clone(), source: source.map(|(source, _)| source.clone()) })
     }
 
-    /// Removes the victim's oldest message of the first release, and returns its sequence and size.
+    /// Removes the victim's oldest message of an earlier release, and returns its sequence and size.
     fn take_old(&mut self, victim: &Victim) -> Option<(u64, u64)> {
         let holdings = self.0.get_mut(&victim.owner)?.iter_mut();
         let (_, holding) = holdings
@@ -155,9 +155,14 @@ impl FairStream {
         Self { stream, books: Default::default(), evicted: Mutex::default() }
     }
 
+    /// A stream whose user calls [`Self::take_evicted`].
+    pub fn noting_evictions(stream: Stream) -> Self {
+        Self { evicted: Mutex::new(Some(Vec::new())), ..Self::new(stream) }
+    }
+
     /// Appends a message, after making room for it, and returns its key.
     ///
-    /// `old_messages` lists the messages of the first release that may be evicted. It is awaited only
+    /// `old_messages` lists the messages of an earlier release that may be evicted. It is awaited only
     /// the first time that the stream is full.
     pub async fn add(
         &self,
@@ -200,7 +205,9 @@ impl FairStream {
         let books = &mut *self.books.lock().await;
         let (mut space, measured_at) = match books.space.take() {
             Some((space, at)) if at.elapsed() < MEASURE_INTERVAL => (space, at),
-            _ => (self.stream.space().await?, Instant::now()),
+            // During an election the size may be unknown, while the stream can still be written.
+            Some((space, _)) => (self.stream.space().await.unwrap_or(space), Instant::now()),
+            None => (self.stream.space().await?, Instant::now()),
         };
         // The margin is for writes in flight. At the limit itself, the server drops anyone's oldest.
         let capacity = space.limit - space.limit / 16;
@@ -260,7 +267,7 @@ impl FairStream {
 
     /// The sequences that have been evicted since the previous call.
     pub fn take_evicted(&self) -> Vec<u64> {
-        lock(&self.evicted).replace(Vec::new()).unwrap_or_default()
+        lock(&self.evicted).as_mut().map(std::mem::take).unwrap_or_default()
     }
 }
 

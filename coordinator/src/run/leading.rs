@@ -124,6 +124,7 @@ pub(super) async fn lead(
         launch_builder,
         start.epoch,
     ));
+    tasks.spawn(streams.charts.run(handle.clone(), clock));
     tasks.spawn(usage_ingest::run(usage_samples, handle.clone()));
     tasks.spawn(publisher::publish_totals(connections.monitoring, handle.clone(), clock));
     tasks.spawn(head.mark.clone().follow(start.position, handle.watch_journal_sequence()));
@@ -218,6 +219,8 @@ fn spawn_housekeeping(tasks: &mut Tasks, services: &Services) {
     tasks.spawn(Arc::new(webhooks).run());
     tasks.spawn(services.audit.clone().run_copier(leader.clone()));
     tasks.spawn(services.audit.clone().run_indexer(services.history.clone()));
+    let retention = services.config.limits.history_retention;
+    tasks.spawn(services.history.clone().run_retention(services.clock, retention));
     tasks.spawn(services.revocations.clone().keep_enforced());
     tasks.spawn(services.garbage_collector.clone().run());
     tasks.spawn(removed_servers::keep_out(services.system.clone(), leader.clone()));

@@ -24,6 +24,7 @@ use crate::{
         store::LogStore,
         traces::{TraceWriter, Traces},
     },
+    monitoring::charts::Charts,
     nats::{
         connection::{Bus, ConnectError, Traffic},
         stream::Stream,
@@ -53,6 +54,7 @@ pub(super) struct Streams {
     pub traces: Traces,
     pub trace_writer: TraceWriter,
     pub events: [Stream; 2],
+    pub charts: Charts,
 }
 
 /// Everything that a coordinator begins to lead with.
@@ -174,7 +176,9 @@ async fn open_streams(
     let (audit, audit_writer) = Audit::open(bus).await?;
     let (traces, trace_writer) = Traces::open(bus).await?;
     let events = EventLog::open_streams(&connections.monitoring).await?;
-    let streams = Streams { snapshots, logs, audit: audit.into(), traces, trace_writer, events };
+    let charts = Charts::open(&connections.monitoring).await?;
+    let streams =
+        Streams { snapshots, logs, audit: audit.into(), traces, trace_writer, events, charts };
     Ok((streams, audit_writer))
 }
 

@@ -30,7 +30,7 @@ const OPERATIONS: [&str; 4] = [
      *GET jobs/{id}/outputs, *DELETE jobs/{id}/files",
     "POST nodes/{name}/drain, POST nodes/{name}/resume, POST nodes/{name}/labels, POST log-level, \
      POST nodes/{name}/lost, POST nodes/{name}/test, GET history, GET users, GET machines",
-    "POST policy, POST policy/set, PUT users/{name}, DELETE users/{name}, DELETE nodes/{name}, GET audit, \
+    "POST policy, POST policy/set, PUT users/{name}, DELETE users/{name}, DELETE nodes/{name}, GET audit, GET audit/export, \
      GET backup, DELETE heads/{name}, GET recovery-keys, POST recovery-keys, POST recovery-keys/challenge, \
      DELETE recovery-keys/{id}, GET review, POST review",
 ];

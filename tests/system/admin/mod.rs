@@ -3,6 +3,7 @@
 pub mod access;
 pub mod default_sizes;
 pub mod dev;
+pub mod history;
 pub mod install;
 pub mod leavers;
 pub mod maintenance;

@@ -204,7 +204,7 @@ fn a_full_store_evicts_from_the_heaviest_user() {
     let carol = cluster.add_user("carol", USER_ID + 2);
     bob.run("", "echo kept").ok();
     carol.run("", "true").ok();
-    // The first release's keys name no user. Bob has a little under such a key, and carol a lot.
+    // An earlier release's keys name no user. Bob has a little under such a key, and carol a lot.
     let context = jetstream_of(&cluster);
     for key in ["1-0-9.a"].into_iter().chain(["2-0-9.a"; 15]) {
         let payload = vec![0; 100_000].into();

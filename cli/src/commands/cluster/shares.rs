@@ -131,7 +131,7 @@ fn describe_usage(by: UsageBy, rows: &[Usage]) -> String {
     let to_title = |name: &str| name.to_uppercase().replace("_HOURS", "-HOURS").replace('_', " ");
     let mut lines = vec![usage_table::header(by).map(to_title).collect()];
     for usage in rows {
-        lines.push(usage_table::cells(by, usage, |name| name, 2));
+        lines.push(usage_table::cells(by, usage, |name| name, 2, "-"));
     }
     output::columns(lines)
 }

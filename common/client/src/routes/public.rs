@@ -127,6 +127,7 @@ routes! {
 
     // Administration
     audit_log: GET "/audit" query(AuditFilter) -> Vec<AuditEntry>;
+    export_audit_log: GET "/audit/export" query(AuditFilter) -> JsonLines<AuditEntry>;
     backup: GET "/backup" -> ByteStream;
     list_recovery_keys: GET "/recovery-keys" -> Vec<RecoveryKey>;
     recovery_key_challenge: POST "/recovery-keys/challenge" json(ChallengeRequest) -> Challenge;

@@ -69,6 +69,10 @@ fn consumer_name(by: UsageBy, usage: &Usage) -> Markup {
             a.name href={ "/jobs/" (job) } { (consumer.name.as_deref().unwrap_or_default()) }
             small { (job) " · " (or_dash(consumer.user.as_ref())) }
         },
+        (UsageBy::Job, None) if consumer.booking.is_none() => html! {
+            "Jobs that history no longer has"
+            small { (or_dash(consumer.user.as_ref())) }
+        },
         (UsageBy::Job, None) => html! { "Booking " (or_dash(consumer.booking)) },
     }
 }

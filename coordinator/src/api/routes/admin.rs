@@ -20,7 +20,10 @@ use remuda_common::{
 };
 
 use super::nodes::find_node;
-use crate::api::{ApiError, Shared, server::access::Caller};
+use crate::{
+    api::{ApiError, Shared, server::access::Caller},
+    history::audit_query,
+};
 
 const DEFAULT_AUDIT_ENTRIES: usize = 100;
 const RECOVERY_KEY_STEPS: &str = "set one up, once, on a machine that is no head:
@@ -64,10 +67,28 @@ pub(crate) async fn audit(
     let limit = filter.limit.unwrap_or(DEFAULT_AUDIT_ENTRIES);
     if limit > ENTRIES_PER_PAGE {
         let error = UserError::new(format!("a page holds at most {ENTRIES_PER_PAGE} entries"));
-        return Err(error.hint("go further back with `until`").into());
+        return Err(error.hint("`GET /audit/export` has no limit").into());
     }
     let entries = services.audit.find(&services.leader, &services.history, filter, limit);
     Ok(Json(entries.await.map_err(ApiError::outage)?))
+}
+
+/// Export changes and refusals, oldest first
+///
+/// Each line is one entry. Without `limit`, every entry that passes the filters is sent.
+#[utoipa::path(
+    get, path = "/audit/export", params(AuditFilter),
+    responses((status = 200, body = AuditEntry, content_type = "application/x-ndjson"))
+)]
+pub(crate) async fn export_audit(
+    State(services): Shared,
+    filter: Result<Query<AuditFilter>, QueryRejection>,
+) -> Result<impl IntoResponse, ApiError> {
+    let Query(filter) = filter?;
+    let history = services.history.clone();
+    services.audit.bring_up_to_date(&services.leader, &history).await.map_err(ApiError::outage)?;
+    let lines = audit_query::export(history, filter).await?;
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)))
 }
 
 /// Take a backup

@@ -143,6 +143,7 @@ const RULES: &[Rule] = &[
     rule("GET", "/review", AtLeast(Admin), Reads, "review a restore"),
     rule("POST", "/review", AtLeast(Admin), Changes, "confirm a restore"),
     rule("GET", "/audit", AtLeast(Admin), Reads, "read the audit log"),
+    rule("GET", "/audit/export", AtLeast(Admin), Streams, "read the audit log"),
     rule("GET", "/backup", AtLeast(Admin), Changes, "take a backup"),
     rule("GET", "/recovery-keys", AtLeast(Admin), Reads, "list recovery keys"),
     rule("POST", "/recovery-keys/challenge", AtLeast(Admin), Reads, "add or check a recovery key"),

@@ -5,7 +5,11 @@ use remuda_common::{
     protocol::telemetry::Totals,
 };
 
-use crate::{journal::record::Change, leader::Handle, util::unavailable::Unavailable};
+use crate::{
+    journal::record::Change,
+    leader::{Handle, UsageHistory},
+    util::unavailable::Unavailable,
+};
 
 impl Handle {
     /// Writes a record, which fails if another coordinator has taken over. Call this before an
@@ -33,6 +37,11 @@ impl Handle {
     /// Records that a job's webhook has been called, or has been given up.
     pub async fn settle_webhook(&self, job: JobId) -> Result<(), Unavailable> {
         self.change(move |cluster, _| cluster.record(Change::WebhookSettled { job })).await
+    }
+
+    /// Puts the usage history of earlier leaders before this one's. It does not wait for the round.
+    pub async fn restore_usage_history(&self, earlier: UsageHistory) -> Result<(), Unavailable> {
+        self.enqueue(|cluster, _| cluster.restore_usage_history(earlier)).await
     }
 
     /// Adds a point to each pool's usage history, which is not journalled. Returns the cluster's

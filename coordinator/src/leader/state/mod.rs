@@ -244,6 +244,10 @@ impl Cluster {
         self.usage_history.add_pool_points(time, self.scheduler.pools());
     }
 
+    pub(super) fn restore_usage_history(&mut self, earlier: UsageHistory) {
+        self.usage_history.put_before(earlier);
+    }
+
     /// Has this round written even if it changes nothing. That proves that no other coordinator leads.
     pub(super) fn force_write(&mut self) {
         self.is_write_forced = true;

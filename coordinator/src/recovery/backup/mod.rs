@@ -32,8 +32,17 @@ const FORMAT: u8 = 2;
 const MAX_RECORD: usize = 8 << 20;
 
 /// The streams that are copied message by message. History comes first, since it must match the state.
-const STREAMS: [&str; 7] =
-    ["history", "logs", "traces", "job_events", "node_events", "audit", "refusals"];
+const STREAMS: [&str; 9] = [
+    "history",
+    "logs",
+    "traces",
+    "job_events",
+    "node_events",
+    "audit",
+    "refusals",
+    "usage",
+    "charts",
+];
 
 /// What a backup says about itself, and the files that a head needs before it can restore the rest.
 #[derive(Serialize, Deserialize)]
