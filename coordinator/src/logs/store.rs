@@ -19,10 +19,11 @@ use super::{
     piece::{MAX_PIECE, Piece, Span, StoredPiece},
 };
 use crate::{
+    config::Config,
     journal::envelope::{compress, decompress},
     nats::{
         connection::Bus,
-        fair_stream::{Account, FairStream, Key, OldMessage},
+        fair_stream::{Account, DiskReserve, FairStream, Key, OldMessage},
         stream::{Stream, WhenFull},
     },
 };
@@ -52,9 +53,16 @@ pub(crate) struct LogStore {
 }
 
 impl LogStore {
-    pub async fn open(bus: &Bus, limit: units::Bytes) -> anyhow::Result<Self> {
+    pub async fn open(bus: &Bus, config: &Config) -> anyhow::Result<Self> {
+        let limit = config.limits.log_store;
+        let reserve =
+            DiskReserve { directory: config.state_dir.clone(), size: config.store.keep_free };
         let stream = Stream::open(bus, "logs", limit, WhenFull::DropOldest).await?;
-        Ok(Self { shared: FairStream::new(stream), limit, followers: Followers::default() })
+        Ok(Self {
+            shared: FairStream::keeping_free(stream, reserve),
+            limit,
+            followers: Followers::default(),
+        })
     }
 
     pub fn stream(&self) -> &Stream {

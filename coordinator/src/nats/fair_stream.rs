@@ -6,15 +6,18 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    path::PathBuf,
     sync::Mutex,
     time::Duration,
 };
 
 use bytes::Bytes;
 use remuda_client::lock;
+use remuda_common::base::units;
 use tokio::time::Instant;
 
 use super::stream::{Space, Stream};
+use crate::util::disk::free_space;
 
 /// What the server stores with each message, besides its key and its payload.
 const MESSAGE_OVERHEAD: usize = 64;
@@ -22,6 +25,8 @@ const MESSAGE_OVERHEAD: usize = 64;
 const SIZE_STEP: usize = 64;
 /// For how long the stream's size is estimated before it is asked for again.
 const MEASURE_INTERVAL: Duration = Duration::from_secs(1);
+/// A stream may grow to this size however full its disk is.
+const MIN_CEILING: u64 = 16 << 20;
 const OWNED_KEYS: &str = "*.*.*.>";
 
 /// Whom a message counts against. Both parts are single tokens of a key.
@@ -140,19 +145,33 @@ struct Books {
     space: Option<(Space, Instant)>,
     /// `None` until the stream has been full. Until then nobody needs to know who has what.
     ledger: Option<Ledger>,
+    /// While the disk is short of space: the stream's size when that began.
+    ceiling: Option<u64>,
+}
+
+/// Free space that a stream must leave on its disk, which also holds the journal.
+pub(crate) struct DiskReserve {
+    pub directory: PathBuf,
+    pub size: units::Bytes,
 }
 
 /// A stream, and who has how much of it.
 pub(crate) struct FairStream {
     pub stream: Stream,
+    disk_reserve: Option<DiskReserve>,
     books: tokio::sync::Mutex<Books>,
     /// The sequences that have been evicted and not yet taken. `None` if nobody takes them.
     evicted: Mutex<Option<Vec<u64>>>,
 }
 
 impl FairStream {
-    pub fn new(stream: Stream) -> Self {
-        Self { stream, books: Default::default(), evicted: Mutex::default() }
+    fn new(stream: Stream) -> Self {
+        Self { stream, disk_reserve: None, books: Default::default(), evicted: Mutex::default() }
+    }
+
+    /// A stream that counts as full while its disk has less than the reserve free.
+    pub fn keeping_free(stream: Stream, reserve: DiskReserve) -> Self {
+        Self { disk_reserve: Some(reserve), ..Self::new(stream) }
     }
 
     /// A stream whose user calls [`Self::take_evicted`].
@@ -205,12 +224,12 @@ impl FairStream {
         let books = &mut *self.books.lock().await;
         let (mut space, measured_at) = match books.space.take() {
             Some((space, at)) if at.elapsed() < MEASURE_INTERVAL => (space, at),
-            // During an election the size may be unknown, while the stream can still be written.
-            Some((space, _)) => (self.stream.space().await.unwrap_or(space), Instant::now()),
-            None => (self.stream.space().await?, Instant::now()),
+            estimate => {
+                (self.measure(books, estimate.map(|(space, _)| space)).await?, Instant::now())
+            }
         };
         // The margin is for writes in flight. At the limit itself, the server drops anyone's oldest.
-        let capacity = space.limit - space.limit / 16;
+        let capacity = (space.limit - space.limit / 16).min(books.ceiling.unwrap_or(u64::MAX));
         space.used += size;
         if space.used > capacity && books.ledger.is_none() {
             books.ledger = Some(self.count(old_messages.await?).await?);
@@ -225,6 +244,20 @@ impl FairStream {
         }
         books.space = Some((space, measured_at));
         Ok(())
+    }
+
+    /// Asks for the stream's size, and sets or lifts its ceiling.
+    async fn measure(&self, books: &mut Books, estimate: Option<Space>) -> anyhow::Result<Space> {
+        // During an election the size may be unknown, while the stream can still be written.
+        let space = self.stream.space().await.or_else(|error| estimate.ok_or(error))?;
+        if let Some(reserve) = &self.disk_reserve
+            && free_space(&reserve.directory).await? < reserve.size
+        {
+            books.ceiling.get_or_insert(space.used.max(MIN_CEILING));
+        } else {
+            books.ceiling = None;
+        }
+        Ok(space)
     }
 
     async fn count(&self, old_messages: Vec<OldMessage>) -> anyhow::Result<Ledger> {

@@ -172,7 +172,7 @@ async fn open_streams(
     let snapshots = Snapshots::open(bus).await?;
     // Logs have a connection of their own, so that no heartbeat waits behind them.
     let log_bus = Bus::connect(&head.login, Traffic::Logs).await.map_err(anyhow::Error::from)?;
-    let logs = LogStore::open(&log_bus, head.config.limits.log_store).await?.into();
+    let logs = LogStore::open(&log_bus, &head.config).await?.into();
     let (audit, audit_writer) = Audit::open(bus).await?;
     let (traces, trace_writer) = Traces::open(bus).await?;
     let events = EventLog::open_streams(&connections.monitoring).await?;

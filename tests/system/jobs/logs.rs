@@ -229,6 +229,17 @@ fn a_full_store_evicts_from_the_heaviest_user() {
 }
 
 #[test]
+fn the_store_stops_growing_on_a_head_that_is_short_of_disk() {
+    let store = "keep_free = '900T'".to_owned();
+    let cluster = cluster_with(Setup { store, ..Setup::with_gpus(&[0]) });
+    let job = cluster.alice.submit("", "head -c 30000000 /dev/urandom; echo last");
+    cluster.alice.call(&["wait", &job]).ok();
+    until_logs_are_stored(&cluster);
+    assert!((15 << 20..=18 << 20).contains(&stored_bytes(&cluster)));
+    assert!(cluster.alice.call(&["logs", &job]).stdout_bytes.ends_with(b"last\n"));
+}
+
+#[test]
 fn a_job_with_an_image_writes_its_output_file_too() {
     let cluster = cluster(&[0]);
     let image = Image::with_shell(&[]);
