@@ -2,6 +2,7 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
+    num::NonZeroU32,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -136,6 +137,8 @@ fn default_check_deadline() -> Seconds {
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
     pub subtract_outside_use: bool,
+    /// The processes and threads that all tasks together may have.
+    pub processes: Option<NonZeroU32>,
     /// The free space that a pull needs on the disk that holds images.
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub least_free_for_pulls: Bytes,
@@ -170,6 +173,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             subtract_outside_use: true,
+            processes: None,
             least_free_for_pulls: Bytes::gib(1),
             reserve_cpus: None,
             reserve_memory: None,

@@ -11,7 +11,7 @@
 //! - `base`: the clock, backoff, blocking work and shell commands.
 //! - `failure`, `user`, `state_dir`, `bus`: failed starts, file access as a job's user, the state
 //!   directory, and the connection to NATS.
-//! - `runtime`: the `ContainerRuntime` trait, and Docker.
+//! - `runtime`: the `ContainerRuntime` trait, Docker, and the pins and firewalls around a container.
 //! - `gpu`: the `GpuBackend` trait, NVIDIA's GPUs and the fake ones, and their monitoring.
 //! - `config`: `agent.toml`.
 //! - `files`, `logs`, `sessions`: an attempt's workspace, its log, and connections to its init.

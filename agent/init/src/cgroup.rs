@@ -1,16 +1,21 @@
-//! Asks the container's cgroup whether it ran out of memory. Docker's own flag for that is not
-//! enough: on cgroup v2, the event that sets the flag may come after the container has exited.
+//! Asks the container's cgroup whether it ran out of memory or of processes. Docker's own flag for
+//! memory is not enough: on cgroup v2, the event that sets the flag may come after the container has exited.
 
 use std::fs;
 
 const ROOT: &str = "/sys/fs/cgroup";
 
-/// The files that count the container's out-of-memory kills, under cgroup v2 and under v1.
-fn counter_files(own_cgroups: &str) -> [String; 2] {
+/// The container's directory under cgroup v2.
+fn v2_directory(own_cgroups: &str) -> String {
     // The path is `/` unless the container shares the host's cgroup namespace.
     let path = own_cgroups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or_default();
-    let path = path.trim_end_matches('/');
-    [format!("{ROOT}{path}/memory.events"), format!("{ROOT}/memory/memory.oom_control")]
+    format!("{ROOT}{}", path.trim_end_matches('/'))
+}
+
+/// The files that count the container's out-of-memory kills, under cgroup v2 and under v1.
+fn counter_files(own_cgroups: &str) -> [String; 2] {
+    let v2 = v2_directory(own_cgroups);
+    [format!("{v2}/memory.events"), format!("{ROOT}/memory/memory.oom_control")]
 }
 
 fn counts_a_kill(counters: &str) -> bool {
@@ -23,6 +28,21 @@ pub fn has_oom_kill() -> bool {
     let counters =
         counter_files(&own_cgroups).into_iter().find_map(|file| fs::read_to_string(file).ok());
     counters.is_some_and(|counters| counts_a_kill(&counters))
+}
+
+/// The container's limit on processes, if the kernel has refused a process or a thread because of it.
+pub fn exceeded_process_limit() -> Option<u64> {
+    let own_cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let directories = [v2_directory(&own_cgroups), format!("{ROOT}/pids")];
+    let read = |name: &str| {
+        directories.iter().find_map(|path| fs::read_to_string(format!("{path}/{name}")).ok())
+    };
+    let events = read("pids.events")?;
+    let refusals = events.lines().find_map(|line| line.strip_prefix("max "))?;
+    if refusals == "0" {
+        return None;
+    }
+    read("pids.max")?.trim().parse().ok()
 }
 
 #[cfg(test)]

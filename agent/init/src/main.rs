@@ -1,6 +1,7 @@
 //! The init, which is PID 1 of every container. It runs the command, forwards signals, reaps
 //! orphans, writes the log, and serves sessions. When it is called as `srun` or `scontrol`, it
-//! acts as that command of Slurm.
+//! acts as that command of Slurm. The agent also runs it with privileges, outside the job's container,
+//! to put up a task's firewall and to make mounts read-only.
 //!
 //! `agent/build.rs` compiles it as a static program with no dependencies, so it runs in any image.
 //!
@@ -9,8 +10,10 @@
 //! Each module uses only those listed before it.
 //!
 //! - `cgroup`, `system`, `threads`: the kernel, the C library, and helpers for threads.
+//! - `firewall`: the rules for a private network.
 //! - `children`, `output`, `peer`, `stopping`: processes, the log, connections, and stop signals.
 //! - `console`, `stdin`: the command's terminal or standard input.
+//! - `process_limit`: tells a job that it has run out of processes.
 //! - `sessions`: serves `exec`, shells, forwarded ports and steps.
 //! - `slurm`: `srun` and `scontrol`.
 //! - `supervisor`: handles signals until the command has ended.
@@ -19,8 +22,10 @@
 mod cgroup;
 mod children;
 mod console;
+mod firewall;
 mod output;
 mod peer;
+mod process_limit;
 mod sessions;
 mod slurm;
 mod stdin;
@@ -30,14 +35,22 @@ mod system;
 mod task;
 mod threads;
 
-use std::{env, ffi::OsString, path::Path, process};
+use std::{env, ffi::OsString, io, path::Path, process};
 
 use remuda_wire::{
     exit_marker,
-    setup::{CHECK, Setup},
+    setup::{CHECK, FIREWALL, READ_ONLY, Setup},
 };
 
 use crate::children::CANNOT_RUN;
+
+fn exit_with(outcome: io::Result<()>) -> ! {
+    if let Err(error) = outcome {
+        eprintln!("{error}");
+        process::exit(1);
+    }
+    process::exit(0);
+}
 
 fn main() {
     let words: Vec<OsString> = env::args_os().collect();
@@ -51,6 +64,12 @@ fn main() {
         words.iter().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     if arguments == [CHECK] {
         return;
+    }
+    if arguments == [FIREWALL] {
+        exit_with(firewall::install());
+    }
+    if arguments == [READ_ONLY] {
+        exit_with(system::make_mounts_read_only(&io::stdin()));
     }
     let setup = match Setup::from_arguments(&arguments) {
         // Outside a container, `system::broadcast` would signal all of the user's processes.

@@ -22,11 +22,11 @@ compile_error!(
 );
 
 use std::{
-    ffi::{CString, c_char, c_int, c_short, c_ulong},
+    ffi::{CString, c_char, c_int, c_long, c_short, c_ulong},
     fs::{self, File},
     io,
     os::{
-        fd::AsRawFd,
+        fd::{AsRawFd, FromRawFd},
         unix::{
             ffi::OsStrExt,
             fs::OpenOptionsExt,
@@ -105,6 +105,8 @@ unsafe extern "C" {
     fn waitpid(pid: c_int, status: *mut c_int, options: c_int) -> c_int;
     safe fn kill(pid: c_int, signal: c_int) -> c_int;
     safe fn setsid() -> c_int;
+    safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
+    fn syscall(number: c_long, ...) -> c_long;
     safe fn umask(mask: u32) -> u32;
     safe fn getrlimit(resource: c_int, limits: &mut [u64; 2]) -> c_int;
     safe fn setrlimit(resource: c_int, limits: &[u64; 2]) -> c_int;
@@ -251,6 +253,40 @@ pub fn reap() -> Reaped {
 
 fn checked(result: c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Opens a netlink socket to the kernel's packet filter. Each write and each read is one datagram.
+pub fn open_netfilter() -> io::Result<File> {
+    const AF_NETLINK: c_int = 16;
+    const SOCK_RAW: c_int = 3;
+    const NETLINK_NETFILTER: c_int = 12;
+    let descriptor = socket(AF_NETLINK, SOCK_RAW, NETLINK_NETFILTER);
+    checked(descriptor)?;
+    // SAFETY: the descriptor is open, and nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(descriptor) })
+}
+
+/// Makes a mount and all the mounts below it read-only and private. This needs Linux 5.12.
+pub fn make_mounts_read_only(tree: &impl AsRawFd) -> io::Result<()> {
+    const SYS_MOUNT_SETATTR: c_long = 442;
+    const AT_EMPTY_PATH: c_long = 0x1000;
+    const AT_RECURSIVE: c_long = 0x8000;
+    const MOUNT_ATTR_RDONLY: u64 = 1;
+    const MS_PRIVATE: u64 = 1 << 18;
+    // `struct mount_attr`: the flags to set, the flags to clear, the propagation, and a user namespace.
+    let attributes = [MOUNT_ATTR_RDONLY, 0, MS_PRIVATE, 0];
+    // SAFETY: the kernel only reads the path and the attributes, which are as large as is stated.
+    let result = unsafe {
+        syscall(
+            SYS_MOUNT_SETATTR,
+            c_long::from(tree.as_raw_fd()),
+            c"".as_ptr(),
+            AT_EMPTY_PATH | AT_RECURSIVE,
+            attributes.as_ptr(),
+            size_of_val(&attributes),
+        )
+    };
+    checked(result as c_int)
 }
 
 /// Opens a pseudo-terminal, and returns its master and its slave.

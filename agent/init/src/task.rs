@@ -21,7 +21,9 @@ use remuda_wire::{
     exit_marker::{self, ExitMarker},
     frame::{self, Stream},
     session::{Exec, Size},
-    setup::{COMMAND, HOLD, Input, Mode, RUN, SECRETS, SLURM_DIRECTORY, SOCKET, Setup},
+    setup::{
+        COMMAND, FIREWALL_HOLD, HOLD, Input, Mode, RUN, SECRETS, SLURM_DIRECTORY, SOCKET, Setup,
+    },
     writer::Fill,
 };
 
@@ -30,6 +32,7 @@ use crate::{
     children::{CANNOT_RUN, Child, ChildKind, Children, task_variable},
     console::Console,
     output::{DRAIN_TIMEOUT, Output},
+    process_limit,
     sessions::{self, Targets},
     slurm,
     stdin::{self, Stdin},
@@ -57,6 +60,7 @@ pub fn run(setup: &Setup) -> i32 {
         log_error(&message);
         TaskExit { code: CANNOT_RUN, marker: ExitMarker::InitFailed }
     });
+    process_limit::report(&output);
     if cgroup::has_oom_kill()
         && let Err(error) = exit_marker::record_out_of_memory(setup.log.as_ref())
     {
@@ -76,6 +80,8 @@ fn run_command(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<TaskExit, S
         take_list(COMMAND).map_err(|error| format!("cannot read its command: {error}"))?;
     prepare_files(setup, output)?;
     wait_while_held();
+    process_limit::watch(output.clone())
+        .map_err(|error| format!("cannot watch its limit on processes: {error}"))?;
     let children = Arc::new(Children::new(variables, setup));
     let session_error = |error| format!("cannot take sessions: {error}");
     let listener = UnixListener::bind(Path::new(RUN).join(SOCKET)).map_err(session_error)?;
@@ -155,10 +161,10 @@ fn prepare_files(setup: &Setup, output: &Mutex<Output>) -> Result<(), String> {
     Ok(())
 }
 
-/// Some limits can be set only on a container that exists. The agent removes the hold file when
-/// it has set them.
+/// Some limits, and the firewall, can be set only on a container that exists. The agent removes a
+/// hold file when it has set each.
 fn wait_while_held() {
-    while Path::new(RUN).join(HOLD).exists() {
+    while [HOLD, FIREWALL_HOLD].iter().any(|hold| Path::new(RUN).join(hold).exists()) {
         thread::sleep(Duration::from_millis(5));
     }
 }

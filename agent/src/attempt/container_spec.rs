@@ -87,6 +87,7 @@ pub(super) struct ContainerPlan<'a> {
     pub groups: Vec<u32>,
     pub directory: &'a AttemptDirectory,
     pub init: &'a Path,
+    pub process_limit: u64,
     pub has_unlimited_memlock: bool,
 }
 
@@ -114,6 +115,7 @@ impl ContainerPlan<'_> {
                 cpus: self.cpus(),
                 cpuset: self.cpuset.clone(),
                 memory_limit: launch.enforce_memory.then_some(launch.memory),
+                process_limit: Some(self.process_limit),
                 shm_size: shared_memory::size_for(launch.memory),
                 has_unlimited_memlock: self.has_unlimited_memlock,
             },

@@ -14,6 +14,8 @@ pub struct Evidence {
     pub marker: ExitMarker,
     /// The init's explanation, if the marker is `InitFailed`.
     pub init_error: String,
+    /// Why the agent has killed the container before its command could start.
+    pub firewall_error: Option<String>,
     /// The init has seen the kernel kill a process for lack of memory.
     pub ran_out_of_memory: bool,
     /// The GPU memory for which the watchdog has killed the attempt.
@@ -30,6 +32,9 @@ impl Evidence {
         container: ContainerExit,
         was_stopped: bool,
     ) -> Ended {
+        if let Some(error) = self.firewall_error {
+            return Ended::without_running(Failure::Node(error).into());
+        }
         let exit = self.exit(assignment, container, was_stopped);
         Ended {
             ran: container.ran,

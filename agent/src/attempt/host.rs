@@ -19,7 +19,7 @@ use crate::{
 /// The methods are listed in the order in which a supervisor first calls them.
 #[async_trait]
 pub trait AttemptHost: Send + Sync {
-    /// What [`Self::prepare`] has got ready. It is held until the container has been created.
+    /// What [`Self::prepare`] has got ready. It is held until the container has been started.
     type Prepared: Send + Sync;
 
     /// The time by the node's clock.
@@ -49,7 +49,8 @@ pub trait AttemptHost: Send + Sync {
     /// Finds out who is to blame for a start that has failed, where the error alone does not say.
     async fn diagnose(&self, error: RuntimeError, spec: &ContainerSpec) -> Failure;
 
-    /// Is called each time that the container is seen to be running.
+    /// Is called each time that the container is seen to be running, before that is reported. It lets
+    /// the init start the command, if the init is holding that back.
     async fn on_running(&self, init_pid: Option<u32>) -> io::Result<()>;
 
     /// Tells the job why it is about to get a signal, and when it will be killed.

@@ -32,7 +32,7 @@ use crate::{
         DeviceError, GpuBackend, Probe, memory_limit::MemoryLimiter, monitor::Probes,
         testing::GpuTests,
     },
-    node::inventory::InventoryWatch,
+    node::{inventory::InventoryWatch, process_limit::ProcessLimits},
     runtime::{Capabilities, ContainerEngine, ContainerSpec, Devices, Owner, private_path},
     state_dir::{AttemptDirectory, StateDir},
     user::Account,
@@ -49,6 +49,7 @@ pub struct Layouts {
     pub memory_limiter: Arc<MemoryLimiter>,
     pub cpusets: Arc<CpuSets>,
     pub shared_memory: Arc<SharedMemory>,
+    pub process_limits: ProcessLimits,
     pub inventory: InventoryWatch,
     pub is_cpuset_refused: watch::Receiver<bool>,
     pub is_memlock_refused: watch::Receiver<bool>,
@@ -143,7 +144,8 @@ impl Layouts {
         self.gpu_backend.add_device_files(&mut devices, &probe)?;
 
         let hidden = self.config.hidden_with(&self.state_dir.root);
-        let mut mounts = MountPlan::build(launch, &account, &hidden, &directory.pins)?;
+        let init = &self.state_dir.init;
+        let mut mounts = MountPlan::build(launch, &account, &hidden, &prepared.pins, init)?;
         if self.config.user_namespaces && launch.role.image.is_none() {
             mounts.add_apptainer_directories();
         }
@@ -157,6 +159,9 @@ impl Layouts {
         }
         if self.memory_limiter.applies(&assignment, launch, &probe) {
             directory.hold_command()?;
+        }
+        if launch.network.is_none() {
+            directory.require_firewall()?;
         }
         let gang = launch.network.as_ref().and_then(|network| network.colocated.as_ref());
         let shared_memory = gang.map(|gang| self.shared_memory.prepare(assignment.id.job, gang));
@@ -177,7 +182,8 @@ impl Layouts {
             home,
             groups: account.groups.iter().map(|gid| gid.as_raw()).collect(),
             directory: &directory,
-            init: &self.state_dir.init,
+            init,
+            process_limit: self.process_limits.of_task(launch.cpus, launch.memory)?,
             has_unlimited_memlock: !*self.is_memlock_refused.borrow(),
         };
         plan.to_spec()

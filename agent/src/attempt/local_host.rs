@@ -23,7 +23,7 @@ use crate::{
     failure::Failure,
     files,
     gpu::memory_limit::MemoryLimiter,
-    runtime::{ContainerSpec, OnProgress, Owner, RuntimeError},
+    runtime::{ContainerSpec, OnProgress, Owner, RuntimeError, firewall::Firewall},
     state_dir::AttemptDirectory,
     telemetry::meter::Meter,
 };
@@ -34,6 +34,7 @@ pub struct AttemptSteps {
     pub handover: HandoverWatch,
     pub layouts: Arc<Layouts>,
     pub diagnoser: Diagnoser,
+    pub firewall: Firewall,
     pub memory_limiter: Arc<MemoryLimiter>,
     pub finisher: Finisher,
     pub recheck_health: Trigger,
@@ -95,6 +96,8 @@ impl AttemptHost for LocalHost {
     }
 
     async fn on_running(&self, init_pid: Option<u32>) -> io::Result<()> {
+        let container = self.owner.container_name(self.assignment.id);
+        self.steps.firewall.protect(&container, &self.directory, init_pid).await?;
         self.steps.memory_limiter.impose(&self.assignment, self.directory.clone(), init_pid).await
     }
 
@@ -133,6 +136,7 @@ fn read_evidence(directory: &AttemptDirectory) -> io::Result<Evidence> {
     Ok(Evidence {
         marker,
         init_error,
+        firewall_error: directory.firewall_error()?,
         ran_out_of_memory: exit_marker::ran_out_of_memory(&directory.log()),
         gpu_memory_excess: directory.gpu_memory_excess()?,
         log_bytes: directory.log_bytes()?,

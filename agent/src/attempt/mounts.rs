@@ -1,10 +1,16 @@
 //! Decides which of the node's directories a container sees. Everything here blocks.
 //!
 //! The runtime resolves each path again, as root, when the container starts. So it is only ever given
-//! paths that no user can change: the roots of the allow-list, and [`pins`].
+//! paths that no user can change: the roots of the allow-list, and [`Pins`].
+//!
+//! Before Docker 25, the runtime makes only the top of a bind mount read-only, and not the mounts below
+//! it. So it gets a pin that is read-only throughout or, where that is not possible, one read-only bind
+//! for each mount.
 
 use std::{
-    fs, io,
+    collections::BTreeSet,
+    fs::{self, File},
+    io,
     path::{Path, PathBuf},
 };
 
@@ -18,20 +24,33 @@ use remuda_common::{
 };
 
 use crate::{
+    base::mount_table::{MountEntry, MountTable},
     failure::Failure,
-    runtime::Mount,
-    state_dir::pins,
-    user::{Account, AllowedPaths, OpenPath, open_handle},
+    runtime::{Mount, pins::Pins},
+    user::{Account, AllowedPaths, OpenPath, open_handle, path_of},
 };
 
 const APPTAINER_DIRECTORIES: [&str; 2] = ["/var/lib/apptainer", "/var/lib/singularity"];
+
+/// Files that every container has its own copy of, even if the node has something mounted on them.
+const CONTAINER_FILES: [&str; 5] =
+    ["/etc/group", "/etc/hostname", "/etc/hosts", "/etc/passwd", "/etc/resolv.conf"];
+
+/// How much of a bind is read-only.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ReadOnly {
+    No,
+    /// The mounts below it need binds of their own.
+    AtTheTop,
+    Throughout,
+}
 
 /// One of the node's files or directories, mounted in a container.
 pub struct Bind {
     /// The path that the runtime is given.
     source: PathBuf,
     pub target: PathBuf,
-    read_only: bool,
+    read_only: ReadOnly,
     /// Later mounts on the node, such as those of autofs, appear in the container too.
     propagates: bool,
     /// The path on the node with its links resolved. It differs from `source` if that is a pin.
@@ -43,10 +62,61 @@ impl Bind {
         Self {
             source: directory.clone(),
             target: directory.clone(),
-            read_only: true,
+            read_only: ReadOnly::AtTheTop,
             propagates: false,
             real: directory,
         }
+    }
+}
+
+/// What it takes to turn the node's paths into binds for one attempt.
+struct Binder<'a> {
+    account: &'a Account<'a>,
+    allowed: AllowedPaths,
+    pins: &'a Pins,
+    init: &'a Path,
+    mount_table: MountTable,
+}
+
+impl Binder<'_> {
+    /// A bind of something that has been opened, which stays the same whatever happens to its path.
+    fn bind(&self, opened: OpenPath, target: PathBuf, is_read_only: bool) -> io::Result<Bind> {
+        let OpenPath { handle, real } = opened;
+        let read_only = if is_read_only { ReadOnly::AtTheTop } else { ReadOnly::No };
+        let in_place = Bind { source: real.clone(), target, read_only, propagates: false, real };
+        // Whoever runs the agent can use the runtime directly anyway, so their paths need no pin.
+        if self.account.runs_the_agent() {
+            return Ok(in_place);
+        }
+        if is_read_only && let Some(source) = self.pins.add_read_only(&handle, self.init)? {
+            return Ok(Bind { source, read_only: ReadOnly::Throughout, ..in_place });
+        }
+        Ok(Bind { source: self.pins.add(&handle)?, ..in_place })
+    }
+
+    fn writable_mounts_below<'b>(
+        &'b self,
+        directory: &'b Path,
+    ) -> impl Iterator<Item = &'b MountEntry> {
+        self.mount_table.below(directory).filter(|mount| {
+            let is_covered = self.allowed.is_hidden(&mount.point)
+                || CONTAINER_FILES.iter().any(|file| mount.point == Path::new(file));
+            mount.is_writable && !is_covered
+        })
+    }
+
+    /// Opens a mount point as the user. Returns `None` if the user cannot reach it, or if a link now
+    /// stands in its path. Then the job cannot reach it by that path either.
+    fn open_mount_point(&self, point: &Path) -> io::Result<Option<OpenPath>> {
+        // Anyone can open another user's FUSE mount, but only its owner can go further.
+        let open = || -> io::Result<File> {
+            let handle = open_handle(point)?;
+            handle.metadata()?;
+            Ok(handle)
+        };
+        let Ok(handle) = self.account.run(open)? else { return Ok(None) };
+        let real = fs::read_link(path_of(&handle))?;
+        Ok((real == point).then_some(OpenPath { handle, real }))
     }
 }
 
@@ -67,20 +137,24 @@ impl MountPlan {
         launch: &Launch,
         account: &Account<'_>,
         hidden: &[PathBuf],
-        pin_directory: &Path,
+        pins: &Pins,
+        init: &Path,
     ) -> Result<Self, Failure> {
         let allowed = AllowedPaths::new(&launch.allowed, hidden, account);
+        let binder = Binder { account, allowed, pins, init, mount_table: MountTable::read()? };
         let mut plan = Self { binds: Vec::new(), masks: Vec::new() };
         if launch.role.image.is_none() {
-            plan.add_node_directories(&allowed, account, pin_directory)?;
+            plan.add_system_directories(&binder)?;
+            plan.add_allowed_roots(&binder)?;
             if launch.has_workspace() {
                 plan.binds.retain(|bind| !bind.target.starts_with(WORKSPACE));
             }
         }
-        for (number, mount) in job_mounts(launch, account)?.into_iter().enumerate() {
-            plan.add_job_mount(mount, &allowed, account, pin_directory.join(number.to_string()))?;
+        for mount in job_mounts(launch, account)? {
+            plan.add_job_mount(mount, &binder)?;
         }
-        plan.add_masks(&allowed.hidden);
+        plan.add_read_only_sub_mounts(&binder)?;
+        plan.add_masks(&binder.allowed.hidden);
         Ok(plan)
     }
 
@@ -93,10 +167,15 @@ impl MountPlan {
         }
     }
 
+    /// The bind that a path in the container is in.
+    fn innermost(&self, path: &Path) -> Option<&Bind> {
+        let enclosing = self.binds.iter().filter(|bind| path.starts_with(&bind.target));
+        enclosing.max_by_key(|bind| bind.target.as_os_str().len())
+    }
+
     /// Where a path in the container really is, if it is in one of the node's directories.
     pub fn on_node(&self, path: &Path) -> Option<PathBuf> {
-        let enclosing = self.binds.iter().filter(|bind| path.starts_with(&bind.target));
-        let innermost = enclosing.max_by_key(|bind| bind.target.as_os_str().len())?;
+        let innermost = self.innermost(path)?;
         let rest = path.strip_prefix(&innermost.target).ok()?;
         Some(innermost.real.components().chain(rest.components()).collect())
     }
@@ -105,7 +184,7 @@ impl MountPlan {
         let binds = self.binds.iter().map(|bind| Mount::Bind {
             source: bind.source.clone(),
             target: bind.target.clone(),
-            read_only: bind.read_only,
+            read_only: bind.read_only != ReadOnly::No,
             propagates: bind.propagates,
         });
         let masks = self.masks.iter().map(|mask| {
@@ -118,51 +197,50 @@ impl MountPlan {
         binds.chain(masks)
     }
 
-    /// Adds what a job without an image sees: the system's directories, and the allow-list's roots.
-    fn add_node_directories(
-        &mut self,
-        allowed: &AllowedPaths,
-        account: &Account<'_>,
-        pin_directory: &Path,
-    ) -> io::Result<()> {
+    /// Adds the node's software, for a job without an image.
+    fn add_system_directories(&mut self, binder: &Binder<'_>) -> io::Result<()> {
         // The node image repeats those system directories that are links, such as /bin.
         let system =
             SYSTEM.iter().map(PathBuf::from).filter(|path| path.is_dir() && !path.is_symlink());
-        self.binds.extend(system.map(Bind::read_only_in_place));
+        for directory in system {
+            if binder.writable_mounts_below(&directory).next().is_none() {
+                self.binds.push(Bind::read_only_in_place(directory));
+                continue;
+            }
+            let opened = OpenPath { handle: open_handle(&directory)?, real: directory.clone() };
+            self.binds.push(binder.bind(opened, directory, true)?);
+        }
+        Ok(())
+    }
 
-        let mount_table = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
-        for root in &allowed.roots {
+    /// Adds the allow-list's roots, for a job without an image.
+    fn add_allowed_roots(&mut self, binder: &Binder<'_>) -> io::Result<()> {
+        for root in &binder.allowed.roots {
             let mut bind = Bind {
                 source: root.real.clone(),
                 target: root.path.clone(),
-                read_only: false,
-                propagates: propagates(&mount_table, &root.real),
+                read_only: ReadOnly::No,
+                propagates: binder.mount_table.propagates(&root.real),
                 real: root.real.clone(),
             };
             // If root cannot reach the directory by its path, the runtime cannot either.
             if root.real.metadata().is_err() {
-                let opened = allowed.open(account, &root.path)??;
-                bind.source = pin_directory.join(format!("root-{}", self.binds.len()));
+                let opened = binder.allowed.open(binder.account, &root.path)??;
+                bind.source = binder.pins.add(&opened.handle)?;
                 bind.propagates = false;
-                pins::create(&opened.handle, &bind.source)?;
             }
             self.binds.push(bind);
         }
         Ok(())
     }
 
-    fn add_job_mount(
-        &mut self,
-        mount: JobMount,
-        allowed: &AllowedPaths,
-        account: &Account<'_>,
-        pin: PathBuf,
-    ) -> Result<(), Failure> {
+    fn add_job_mount(&mut self, mount: JobMount, binder: &Binder<'_>) -> Result<(), Failure> {
+        let account = binder.account;
         let cannot_mount = |cause: String| {
             Failure::Job(format!("cannot mount {}: {cause}", mount.source.display()))
         };
-        let opened = allowed.open(account, &mount.source)?;
-        let OpenPath { handle, real } = opened.map_err(|error| cannot_mount(error.to_string()))?;
+        let opened = binder.allowed.open(account, &mount.source)?;
+        let opened = opened.map_err(|error| cannot_mount(error.to_string()))?;
         // The runtime would make a missing target itself, as root, in the node's directory.
         if let Some(target_on_node) = self.on_node(&mount.target)
             && let Err(error) = account.run(|| open_handle(&target_on_node))?
@@ -172,16 +250,30 @@ impl MountPlan {
                 "{target} is in a node's directory, so it must exist: {error}"
             )));
         }
-        // Whoever runs the agent can use the runtime directly anyway, so their paths need no pin.
-        let source = if account.runs_the_agent() {
-            real.clone()
-        } else {
-            pins::create(&handle, &pin)?;
-            pin
-        };
-        let JobMount { target, read_only, .. } = mount;
-        self.binds.retain(|bind| bind.target != target);
-        self.binds.push(Bind { source, target, read_only, propagates: false, real });
+        self.binds.retain(|bind| bind.target != mount.target);
+        self.binds.push(binder.bind(opened, mount.target, mount.read_only)?);
+        Ok(())
+    }
+
+    /// Gives a read-only bind to each writable mount that shows inside a bind whose top alone is read-only.
+    fn add_read_only_sub_mounts(&mut self, binder: &Binder<'_>) -> io::Result<()> {
+        let mut sub_mounts = Vec::new();
+        for bind in self.binds.iter().filter(|bind| bind.read_only == ReadOnly::AtTheTop) {
+            // Opening an automounter's own mount would set it off, and nothing can be written to it.
+            let writable =
+                binder.writable_mounts_below(&bind.real).filter(|mount| !mount.is_autofs);
+            let points: BTreeSet<_> = writable.map(|mount| &mount.point).collect();
+            for point in points {
+                let Ok(rest) = point.strip_prefix(&bind.real) else { continue };
+                let target = bind.target.join(rest);
+                let is_visible =
+                    self.innermost(&target).is_some_and(|top| top.target == bind.target);
+                if is_visible && let Some(opened) = binder.open_mount_point(point)? {
+                    sub_mounts.push(binder.bind(opened, target, true)?);
+                }
+            }
+        }
+        self.binds.extend(sub_mounts);
         Ok(())
     }
 
@@ -233,30 +325,4 @@ fn implied_directories(launch: &Launch) -> Vec<PathBuf> {
     }
     directories.extend(launch.checkpoint());
     directories
-}
-
-/// Whether later mounts under a directory can propagate. A runtime refuses to try on a private mount.
-fn propagates(mount_table: &str, directory: &Path) -> bool {
-    let mounts = mount_table.lines().filter_map(|line| {
-        let mut fields = line.split(" - ").next()?.split(' ');
-        let point = fields.nth(4)?.replace("\\040", " ");
-        let shared = fields.any(|tag| tag.starts_with("shared:") || tag.starts_with("master:"));
-        directory.starts_with(&point).then_some((point.len(), shared))
-    });
-    mounts.max_by_key(|(depth, _)| *depth).is_some_and(|(_, shared)| shared)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_innermost_mount_decides_propagation() {
-        let table = "25 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n\
-                     31 25 0:9 / /my\\040data rw - nfs4 shared:/export rw\n\
-                     32 25 0:8 / /home rw master:4 - autofs auto.home rw\n";
-        for (directory, expected) in [("/srv", true), ("/my data/sets", false), ("/home/u", true)] {
-            assert_eq!(propagates(table, Path::new(directory)), expected, "{directory}");
-        }
-    }
 }

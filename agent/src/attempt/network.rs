@@ -1,4 +1,4 @@
-//! The node's own network, which the tasks of a gang use. Everything here blocks.
+//! The node's own network, which gangs and jobs with `--network host` use. Everything here blocks.
 
 use std::{
     fs, io,

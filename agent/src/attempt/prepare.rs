@@ -17,7 +17,7 @@ use crate::{
     files::{self, PeerCheckpointFiles, Trace, Transfers},
     gpu::{GpuBackend, monitor::Probes},
     node::{disks::Disks, images::Images},
-    runtime::{Image, OnProgress},
+    runtime::{Image, OnProgress, pins::Pins},
     state_dir::AttemptDirectory,
 };
 
@@ -28,6 +28,8 @@ pub struct Prepared {
     pub image: Arc<Image>,
     pub peer_files: PeerCheckpointFiles,
     pub trace: Trace,
+    /// The layout adds to these. They are unmounted when this is dropped.
+    pub pins: Pins,
 }
 
 /// Prepares the attempts of this node.
@@ -67,7 +69,7 @@ impl Preparer {
         }
         let peer_files =
             files::stage(&self.transfers, directory, &launch, &trace, on_progress).await?;
-        Ok(Prepared { launch, image, peer_files, trace })
+        Ok(Prepared { launch, image, peer_files, trace, pins: Pins::default() })
     }
 
     async fn fetch_launch(&self, assignment: &Assignment) -> Result<Arc<Launch>, Failure> {

@@ -25,7 +25,7 @@ use tokio::sync::watch;
 
 use crate::{
     base::off_thread,
-    state_dir::{StateDir, remove_tree},
+    state_dir::{SHARED_MEMORY, StateDir, remove_tree},
 };
 
 const MIN_SIZE: Bytes = Bytes::mib(64);
@@ -59,7 +59,7 @@ impl SharedMemory {
     pub fn new(state_dir: &StateDir, jobs: watch::Receiver<Option<BTreeSet<JobId>>>) -> Self {
         // An agent that is not root can mount nothing, so it uses the machine's own /dev/shm.
         let root = if geteuid().is_root() {
-            state_dir.root.join("shm")
+            state_dir.root.join(SHARED_MEMORY)
         } else {
             PathBuf::from(format!("/dev/shm/remuda-{}", state_dir.boot_id))
         };

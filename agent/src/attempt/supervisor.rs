@@ -195,8 +195,8 @@ impl<H: AttemptHost> Supervisor<H> {
             Some(ContainerStatus::Created) => self.runtime.remove(&self.container).await?,
             Some(ContainerStatus::Running { since, pid }) => {
                 let since = since.unwrap_or_else(|| self.host.now());
-                self.report(Observed::Running { since }).await;
                 self.host.on_running(pid).await?;
+                self.report(Observed::Running { since }).await;
                 self.watch().await?;
             }
             Some(ContainerStatus::Exited(exit)) => return self.conclude(exit).await.map(Some),

@@ -2,6 +2,7 @@
 
 pub mod backoff;
 pub mod lookup;
+pub mod mount_table;
 pub mod shell;
 
 use std::{

@@ -1,6 +1,9 @@
 //! Checks whether this machine can be a node, for `remuda doctor`, `remuda join` and `remuda probe`.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+};
 
 use remuda_common::{
     base::{ids::NodeName, units::Bytes},
@@ -17,7 +20,7 @@ use crate::{
     base::off_thread,
     config::Config,
     gpu::{GpuBackend, Probe, describe_processes, testing::Tester},
-    runtime::{Devices, Image, trial::KnownGoodContainer},
+    runtime::{Devices, Image, firewall::Firewall, pins::Pins, trial::KnownGoodContainer},
     state_dir::{free_space, install_init},
 };
 
@@ -89,8 +92,35 @@ pub async fn machine(config: &Config) -> anyhow::Result<Vec<Finding>> {
             "`journalctl -u docker` has the cause",
         ),
     });
+    findings.push(check_firewall(&known_good).await);
+    findings.extend(check_pins(known_good.init.clone()).await);
     findings.extend(backend.check_toolkit(&known_good, &probe).await?);
     Ok(findings)
+}
+
+async fn check_firewall(known_good: &KnownGoodContainer) -> Finding {
+    let firewall = Firewall { engine: known_good.engine.clone(), init: known_good.init.clone() };
+    match firewall.check().await {
+        Ok(()) => Finding::ok("firewall", "a task's private network can be closed to other jobs"),
+        Err(error) => Finding::fault(
+            "firewall",
+            format!("no task with a private network can start: {error}"),
+            "use a kernel that has nf_tables, and run `modprobe -a nf_tables nft_ct`",
+        ),
+    }
+}
+
+/// Tries to pin a file, and finds nothing if that works. Only an agent that is root makes pins.
+async fn check_pins(file: PathBuf) -> Option<Finding> {
+    if !nix::unistd::geteuid().is_root() {
+        return None;
+    }
+    let error = off_thread(move || Pins::default().add(&File::open(file)?)).await.err()?;
+    Some(Finding::fault(
+        "mount",
+        format!("no job can mount a directory: {error}"),
+        "let the agent make mounts under /run, and give it no mount namespace of its own",
+    ))
 }
 
 fn test_finding(test: GpuTest) -> Finding {

@@ -9,4 +9,5 @@ pub(crate) mod health_script;
 pub(crate) mod image_gc;
 pub(crate) mod images;
 pub(crate) mod inventory;
+pub(crate) mod process_limit;
 pub(crate) mod status;

@@ -7,7 +7,9 @@
 pub(crate) mod cgroup;
 pub(crate) mod docker;
 mod error;
+pub(crate) mod firewall;
 pub(crate) mod node_devices;
+pub(crate) mod pins;
 mod spec;
 pub(crate) mod trial;
 
@@ -34,6 +36,9 @@ pub use self::{
         Resources, leftover_assignment,
     },
 };
+
+/// How the name of the image for jobs that name none begins.
+pub(crate) const NODE_IMAGE_PREFIX: &str = "remuda-node:";
 
 /// Receives the progress of a long step, such as a pull.
 pub type OnProgress<'a> = &'a mut (dyn FnMut(Progress) + Send);

@@ -82,13 +82,15 @@ pub struct Process {
     pub stop_timeout: Seconds,
 }
 
-/// The limits on a container's CPUs and memory.
+/// The limits on a container's CPUs, memory and processes.
 #[derive(Debug, Default, Clone)]
 pub struct Resources {
     pub cpus: Cpus,
     /// The CPUs that the container is pinned to, unless it may use them all.
     pub cpuset: Option<Vec<u32>>,
     pub memory_limit: Option<Bytes>,
+    /// The limit on processes and threads.
+    pub process_limit: Option<u64>,
     pub shm_size: Bytes,
     pub has_unlimited_memlock: bool,
 }

@@ -8,7 +8,7 @@ use remuda_common::{
 };
 use remuda_wire::setup::CHECK;
 
-use super::{ContainerEngine, Devices, Mount, private_path};
+use super::{ContainerEngine, ContainerName, Devices, Mount, private_path};
 use crate::failure::Failure;
 
 const KNOWN_GOOD_TIMEOUT: Seconds = Seconds(60);
@@ -21,9 +21,20 @@ pub struct Trial {
     pub mounts: Vec<Mount>,
     pub devices: Devices,
     pub memory_limit: Option<Bytes>,
-    pub has_network: bool,
+    pub network: TrialNetwork,
     pub extra_group: Option<u32>,
     pub timeout: Seconds,
+}
+
+/// The network that a trial runs in.
+pub enum TrialNetwork {
+    None,
+    Private,
+    /// The network of another container, or else an empty one. The trial runs as root, whose only
+    /// capability is to configure that network.
+    ToConfigure {
+        of: Option<ContainerName>,
+    },
 }
 
 /// How a trial has ended.
@@ -55,7 +66,7 @@ impl KnownGoodContainer {
             mounts: vec![Mount::read_only(&self.init, private_path("init"))],
             devices,
             memory_limit: Some(KNOWN_GOOD_MEMORY),
-            has_network: true,
+            network: TrialNetwork::Private,
             extra_group: None,
             timeout: KNOWN_GOOD_TIMEOUT,
         };

@@ -16,16 +16,19 @@ use remuda_common::{
 use remuda_wire::{
     frame::Frames,
     reader::LogReader,
-    setup::{FOLLOWED, HOLD},
+    setup::{FIREWALL_HOLD, FOLLOWED, HOLD},
     writer,
 };
 
-use super::{BASELINE, UNSAVED, pins, remove_tree};
+use super::{BASELINE, UNSAVED, remove_tree};
 
 /// The file in the log directory where the agent says why the job is being stopped.
 pub const WARNING_FILE: &str = "warning";
 /// The file in the log directory where the job may say how much work it has left.
 pub const REMAINING_FILE: &str = "remaining";
+/// A scratch file that no container mounts. It exists until the task's firewall is up, and holds the
+/// error if that fails.
+const FIREWALL_FILE: &str = "firewall";
 
 /// Opens a file that the job may have replaced with a link or a pipe.
 fn open_untrusted(path: &Path) -> io::Result<File> {
@@ -55,8 +58,6 @@ fn read_number(path: &Path) -> io::Result<Option<u64>> {
 pub struct AttemptDirectory {
     pub id: AttemptId,
     pub(super) root: PathBuf,
-    /// The directory of the attempt's [`pins`].
-    pub pins: PathBuf,
     /// Where the workspace is kept if its results cannot be uploaded.
     pub unsaved: PathBuf,
 }
@@ -128,6 +129,33 @@ impl AttemptDirectory {
 
     pub fn release_command(&self) -> io::Result<()> {
         if_present(fs::remove_file(self.scratch("run").join(HOLD))).map(drop)
+    }
+
+    /// Makes the init wait for [`Self::record_firewall_up`] before it runs the job's command.
+    pub fn require_firewall(&self) -> io::Result<()> {
+        fs::write(self.scratch(FIREWALL_FILE), "")?;
+        File::create_new(self.scratch("run").join(FIREWALL_HOLD)).map(drop)
+    }
+
+    /// This does not go by the hold file. A job on the node's network could create that, and would get
+    /// the firewall put up around the whole node.
+    pub fn awaits_firewall(&self) -> io::Result<bool> {
+        self.scratch(FIREWALL_FILE).try_exists()
+    }
+
+    pub fn record_firewall_up(&self) -> io::Result<()> {
+        if_present(fs::remove_file(self.scratch("run").join(FIREWALL_HOLD)))?;
+        fs::remove_file(self.scratch(FIREWALL_FILE))
+    }
+
+    /// Records that the attempt is being killed, because its firewall cannot be put up.
+    pub fn record_firewall_error(&self, error: &str) -> io::Result<()> {
+        fs::write(self.scratch(FIREWALL_FILE), error)
+    }
+
+    pub fn firewall_error(&self) -> io::Result<Option<String>> {
+        let text = if_present(fs::read_to_string(self.scratch(FIREWALL_FILE)))?;
+        Ok(text.filter(|text| !text.is_empty()))
     }
 
     /// Makes [`Self::clear`] move the workspace to `unsaved`, and not delete it. `record` goes with it.
@@ -204,9 +232,8 @@ impl AttemptDirectory {
         Ok(Frames(&frames).map(|frame| String::from_utf8_lossy(frame.bytes)).collect())
     }
 
-    /// Removes the attempt's mounts and scratch files. The log stays.
+    /// Removes the attempt's scratch files. The log stays.
     pub fn clear(&self) -> io::Result<()> {
-        pins::remove_all(&self.pins)?;
         if self.scratch(UNSAVED).try_exists()? && self.workspace().try_exists()? {
             // The workspace goes into a new directory, whose time says when it was set aside.
             remove_tree(&self.unsaved)?;

@@ -21,13 +21,14 @@
 //! pulled-images/ID        when an image that remuda has pulled was last used
 //! private-images/ID/USER  who has shown that they may pull an image that was pulled with a login
 //! unsaved/JOB-TASK/       a workspace whose results are not all in the store, with its record
-//! pins/ID/N               an attempt's mounts, kept apart so that no recursive delete enters one
 //! ```
+//!
+//! No directory of a user's may ever be mounted here, because an admin may delete all of this.
 
 mod attempt;
 mod images;
 mod last_set;
-pub mod pins;
+pub mod old_pins;
 
 use std::{
     collections::BTreeSet,
@@ -57,14 +58,14 @@ pub use self::{
 
 const INIT_PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
-const ATTEMPTS: &str = "attempts";
-const PINS: &str = "pins";
 const PRIVATE_IMAGES: &str = "private-images";
 const PULLED_IMAGES: &str = "pulled-images";
 const LOCK: &str = "lock";
+pub const ATTEMPTS: &str = "attempts";
 pub const BASELINE: &str = "baseline";
 pub const CACHE: &str = "cache";
 pub const CLUSTER: &str = "cluster";
+pub const SHARED_MEMORY: &str = "shm";
 pub const UNSAVED: &str = "unsaved";
 
 /// The state directory, locked for this agent.
@@ -122,12 +123,15 @@ fn boot_id(lock: &File) -> io::Result<String> {
 impl StateDir {
     pub fn open(root: &Path) -> anyhow::Result<Self> {
         private_directory(root)?;
-        for directory in [ATTEMPTS, CACHE, PINS, PRIVATE_IMAGES, PULLED_IMAGES, UNSAVED] {
+        for directory in [ATTEMPTS, CACHE, PRIVATE_IMAGES, PULLED_IMAGES, UNSAVED] {
             private_directory(&root.join(directory))?;
         }
         let root = root.canonicalize()?;
         let lock = File::create(root.join(LOCK))?;
         lock.try_lock().context("another agent is using it")?;
+        if let Err(error) = old_pins::remove(&root) {
+            tracing::error!("{}/pins may lead to users' data: {error}", root.display());
+        }
         let init = install_init(&root)?;
         Ok(Self { root, init, boot_id: boot_id(&lock)?, _lock: lock })
     }
@@ -150,15 +154,12 @@ impl StateDir {
         Ok(())
     }
 
-    /// The attempts that have left anything here. Pins count too, because a mount that was slow to
-    /// answer may have been pinned after its attempt had gone.
+    /// The attempts that have left anything here.
     pub fn attempts(&self) -> io::Result<BTreeSet<AttemptId>> {
         let mut ids = BTreeSet::new();
-        for directory in [ATTEMPTS, PINS] {
-            for entry in fs::read_dir(self.root.join(directory))? {
-                if let Ok(id) = entry?.file_name().to_string_lossy().parse() {
-                    ids.insert(id);
-                }
+        for entry in fs::read_dir(self.root.join(ATTEMPTS))? {
+            if let Ok(id) = entry?.file_name().to_string_lossy().parse() {
+                ids.insert(id);
             }
         }
         Ok(ids)
@@ -168,16 +169,17 @@ impl StateDir {
         AttemptDirectory {
             id,
             root: self.root.join(ATTEMPTS).join(id.to_string()),
-            pins: self.root.join(PINS).join(id.to_string()),
             // One for each task and not for each attempt, or frequent preemption would fill the disk.
             unsaved: self.root.join(UNSAVED).join(format!("{}-{}", id.job, id.task)),
         }
     }
 
     pub fn images(&self) -> ImageRecords {
-        ImageRecords {
-            pulled: self.root.join(PULLED_IMAGES),
-            private: self.root.join(PRIVATE_IMAGES),
-        }
+        image_records(&self.root)
     }
+}
+
+/// The records of images in a state directory, which need not be locked.
+pub fn image_records(state_dir: &Path) -> ImageRecords {
+    ImageRecords { pulled: state_dir.join(PULLED_IMAGES), private: state_dir.join(PRIVATE_IMAGES) }
 }

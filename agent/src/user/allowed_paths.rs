@@ -52,7 +52,7 @@ impl AllowedPaths {
         paths
     }
 
-    fn is_hidden(&self, path: &Path) -> bool {
+    pub fn is_hidden(&self, path: &Path) -> bool {
         self.hidden.iter().any(|hidden| path.starts_with(hidden))
     }
 

@@ -17,6 +17,12 @@ pub const HOLD: &str = "hold";
 pub const FOLLOWED: &str = "followed";
 /// With this as its only argument, the init exits with 0. That proves that a container can start.
 pub const CHECK: &str = "--check";
+/// Like [`HOLD`], but the agent removes this file when the task's firewall is up.
+pub const FIREWALL_HOLD: &str = "firewall-hold";
+/// With this as its only argument, the init closes its network namespace to incoming connections.
+pub const FIREWALL: &str = "--firewall";
+/// With this as its only argument, the init makes the tree of mounts on its standard input read-only.
+pub const READ_ONLY: &str = "--read-only";
 /// The directory in which the init also appears under the names in [`SLURM_COMMANDS`].
 pub const SLURM_DIRECTORY: &str = "/.remuda/bin";
 pub const SLURM_COMMANDS: [&str; 2] = ["srun", "scontrol"];

@@ -1,6 +1,8 @@
 //! A whole cluster in one process, as `remuda dev` runs it.
 
-use crate::{Cli, Process, Sandbox};
+use std::{fs, os::unix::fs::MetadataExt};
+
+use crate::{Cli, Process, Sandbox, USER_ID, proxy::engine_socket};
 
 /// A running `remuda dev`, which is killed when this is dropped.
 pub struct Dev {
@@ -12,6 +14,16 @@ pub struct Dev {
 impl Dev {
     pub fn start(sandbox: &Sandbox, flags: &[&str]) -> Self {
         Self::start_as(sandbox, None, flags)
+    }
+
+    /// Starts the cluster as a user who may use Docker, and is not root.
+    pub fn start_unprivileged(sandbox: &mut Sandbox, flags: &[&str]) -> Self {
+        // The build directory may be closed to other users.
+        let copy = sandbox.path("remuda");
+        fs::copy(&sandbox.binary, &copy).unwrap();
+        sandbox.binary = copy;
+        let docker_group = fs::metadata(engine_socket()).unwrap().gid();
+        Self::start_as(sandbox, Some((USER_ID, docker_group)), flags)
     }
 
     /// Starts the cluster with this uid and gid.

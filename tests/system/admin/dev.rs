@@ -1,6 +1,6 @@
 //! `remuda dev`: a whole cluster in one process.
 
-use std::{fs, net::TcpListener, os::unix::fs::MetadataExt, process::Command};
+use std::{fs, net::TcpListener, process::Command};
 
 use nix::{
     sys::signal::{Signal, kill},
@@ -104,12 +104,7 @@ fn nats_can_run_from_an_image() {
 fn an_ordinary_user_can_run_dev_and_it_cleans_up_after_their_jobs() {
     let image = Image::of(&["/bin/sh", "/bin/mkdir"], &[]);
     let mut sandbox = sandbox();
-    let copy = sandbox.path("remuda");
-    // The build directory may be closed to other users.
-    fs::copy(&sandbox.binary, &copy).unwrap();
-    sandbox.binary = copy;
-    let docker_group = fs::metadata("/var/run/docker.sock").unwrap().gid();
-    let dev = Dev::start_as(&sandbox, Some((USER_ID, docker_group)), &["--fake-gpus", "1"]);
+    let dev = Dev::start_unprivileged(&mut sandbox, &["--fake-gpus", "1"]);
 
     let script = "mkdir $HOME/cache; echo $USER";
     assert_eq!(

@@ -134,6 +134,7 @@ print(rest.recv(999))
     for finding in [
         "ok driver",
         "ok container",
+        "ok firewall",
         "ok mount",
         "ok clock",
         "ok port",

@@ -9,7 +9,7 @@ use std::{
 use remuda_harness::{Cli, Image, USER_ID, assert_has, until};
 use serde_json::json;
 
-use crate::cluster;
+use crate::{cluster, nodes::mounts::is_mounted_anywhere};
 
 #[test]
 fn python_runs_from_an_activated_virtual_environment_as_an_ordinary_user() {
@@ -114,8 +114,7 @@ fn mounts_come_from_the_allow_list_and_with_the_users_own_rights() {
     let script = "cat /in/set /one; touch /out/made; touch /in/not 2>/dev/null || echo read-only";
     let flags = "--mount data:/in:ro --mount data:/out --mount data/set:/one";
     assert_eq!(cluster.alice.run(flags, script).ok(), "rows\nrows\nread-only\n");
-    let pins = cluster.agent_state("a").join("pins");
-    until("the pins are gone", || fs::read_dir(&pins).unwrap().next().is_none());
+    until("the pins are gone", || !is_mounted_anywhere(&data));
     assert_eq!(fs::read_dir(&data).unwrap().count(), 2, "the data is as the job left it");
 
     symlink(cluster.sandbox.directory("private"), cluster.shared("link")).unwrap();

@@ -8,5 +8,8 @@ pub mod external_processes;
 pub mod gpus;
 pub mod hard_limits;
 pub mod health;
+pub mod mounts;
+pub mod networks;
 pub mod node_test;
+pub mod process_limits;
 pub mod usage;

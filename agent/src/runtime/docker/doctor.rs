@@ -16,7 +16,15 @@ pub fn unreachable(error: &Error) -> Finding {
 }
 
 pub fn check(info: &SystemInfo) -> Vec<Finding> {
-    vec![check_daemon(info), check_live_restore(info)]
+    let mut findings = vec![check_daemon(info), check_live_restore(info)];
+    if info.pids_limit == Some(false) {
+        findings.push(Finding::fault(
+            "docker",
+            "it cannot limit a container's processes, so one job could stop the node",
+            "turn on the kernel's `pids` cgroup controller",
+        ));
+    }
+    findings
 }
 
 fn check_daemon(info: &SystemInfo) -> Finding {

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     base::off_thread,
-    runtime::{Image, RuntimeError},
+    runtime::{Image, NODE_IMAGE_PREFIX, RuntimeError},
 };
 
 /// Where images take up space. With containerd's store, the default of Docker 29, that is outside
@@ -93,7 +93,7 @@ impl Docker {
         let archive = off_thread(node_image_archive).await.map_err(|error| {
             RuntimeError::Other(format!("cannot prepare the task's files: {error}"))
         })?;
-        let name = format!("remuda-node:{:08x}", crc32fast::hash(&archive));
+        let name = format!("{NODE_IMAGE_PREFIX}{:08x}", crc32fast::hash(&archive));
         let _importing = IMPORTING.lock().await;
         if let Some(image) = self.inspect_image(&name).await? {
             return Ok(image);

@@ -9,11 +9,15 @@ use bollard::models::{
 use remuda_common::{base::text::joined, job::environment::Environment};
 
 use super::{labels, security::Security};
-use crate::runtime::{ContainerSpec, DeviceRequest, Devices, Mount, trial::Trial};
+use crate::runtime::{
+    ContainerSpec, DeviceRequest, Devices, Mount,
+    trial::{Trial, TrialNetwork},
+};
 
 /// The label that marks a trial's container.
 pub const TRIAL_LABEL: &str = "remuda.trial";
 const NOBODY: &str = "65534:65534";
+const ROOT: &str = "0:0";
 
 pub fn for_attempt(spec: &ContainerSpec, security: Security) -> ContainerCreateBody {
     let ContainerSpec { process, resources, .. } = spec;
@@ -33,6 +37,7 @@ pub fn for_attempt(spec: &ContainerSpec, security: Security) -> ContainerCreateB
         cpuset_cpus: resources.cpuset.as_ref().map(|cpus| joined(cpus, ",")),
         memory: memory_limit,
         memory_swap: memory_limit,
+        pids_limit: resources.process_limit.map(signed),
         shm_size: Some(signed(resources.shm_size.0)),
         ulimits: Some(ulimits),
         ..confined(security, &spec.mounts, &spec.devices)
@@ -57,16 +62,24 @@ pub fn for_attempt(spec: &ContainerSpec, security: Security) -> ContainerCreateB
 }
 
 pub fn for_trial(trial: &Trial, image: String, security: Security) -> ContainerCreateBody {
+    let network_mode = match &trial.network {
+        TrialNetwork::Private => None,
+        TrialNetwork::None | TrialNetwork::ToConfigure { of: None } => Some("none".to_owned()),
+        TrialNetwork::ToConfigure { of: Some(name) } => Some(format!("container:{name}")),
+    };
+    let is_network_admin = matches!(trial.network, TrialNetwork::ToConfigure { .. });
+    let user = if is_network_admin { ROOT } else { NOBODY };
     let host_config = HostConfig {
         log_config: Some(log_driver("json-file")),
         memory: trial.memory_limit.map(|limit| signed(limit.0)),
-        network_mode: if trial.has_network { None } else { Some("none".to_owned()) },
+        network_mode,
+        cap_add: is_network_admin.then(|| vec!["NET_ADMIN".to_owned()]),
         group_add: trial.extra_group.map(|gid| vec![gid.to_string()]),
         ..confined(security, &trial.mounts, &trial.devices)
     };
     ContainerCreateBody {
         image: Some(image),
-        user: Some(NOBODY.to_owned()),
+        user: Some(user.to_owned()),
         labels: Some([(TRIAL_LABEL.to_owned(), String::new())].into()),
         entrypoint: Some(trial.command.clone()),
         env: Some(variables(&trial.env)),

@@ -88,6 +88,7 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
         files,
         secrets,
         ports,
+        network,
         webhook,
         retry_of,
     } = spec;
@@ -119,6 +120,7 @@ pub fn spec_fields(spec: &JobSpec) -> Vec<(&'static str, String)> {
     add_files(&mut rows, files);
     rows.add_list("secrets", secrets, ", ");
     rows.add_list("ports", ports, ", ");
+    rows.add_each("network", network);
     rows.add_each("lead", lead);
     rows.add_list("waits for", &after.jobs, if after.any_one { ", or " } else { ", " });
     if retries.count > 0 {

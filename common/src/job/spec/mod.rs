@@ -106,6 +106,9 @@ pub struct JobSpec {
     /// The ports that `remuda run` and `remuda attach` forward.
     #[serde(default)]
     pub ports: BTreeSet<u16>,
+    /// The tasks' network. If null, a gang uses its nodes' networks, and any other task has a private one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkMode>,
     /// If true, the command runs on a terminal that the user attaches to. A shell is never preempted.
     #[serde(default)]
     pub shell: bool,
@@ -192,6 +195,7 @@ impl Default for JobSpec {
             files: Files::default(),
             secrets: BTreeSet::new(),
             ports: BTreeSet::new(),
+            network: None,
             shell: false,
             webhook: None,
             trace: false,
@@ -220,6 +224,7 @@ impl JobSpec {
             return Err(UserError::new(conflict));
         }
         self.check_stages()?;
+        self.check_network()?;
         self.after.check()?;
         self.retries.check()?;
         self.files.check(&self.roles)?;
@@ -288,10 +293,24 @@ impl JobSpec {
         self.roles.iter().map(|role| u64::from(role.replica_limit())).sum()
     }
 
-    /// Whether tasks that run together must reach each other.
-    pub fn is_networked(&self, stage: u32) -> bool {
+    /// Whether a stage has tasks that run together, and so must reach each other.
+    pub fn is_gang(&self, stage: u32) -> bool {
         self.roles_of_stage(stage).iter().map(|role| self.roles[*role].replica_limit()).sum::<u32>()
             > 1
+    }
+
+    /// Whether the tasks of a stage use their nodes' own networks.
+    pub fn uses_node_network(&self, stage: u32) -> bool {
+        self.network == Some(NetworkMode::Host) || self.is_gang(stage)
+    }
+
+    fn check_network(&self) -> Result<(), UserError> {
+        let has_gang = || (0..=self.last_stage()).any(|stage| self.is_gang(stage));
+        if self.network == Some(NetworkMode::Private) && has_gang() {
+            return Err(UserError::new("tasks with private networks cannot reach each other")
+                .hint("leave out `network`, or use an array if the tasks are independent"));
+        }
+        Ok(())
     }
 
     /// The id of a role's first task. Its other tasks have the ids that follow.
@@ -343,6 +362,13 @@ impl JobSpec {
         Some(path.replace("%x", &name).into())
     }
 }
+
+words!(NetworkMode {
+    /// The node's own network. Whoever can reach the node can reach the task.
+    Host = "host",
+    /// A network of the task's own, which lets connections out and none in.
+    Private = "private",
+});
 
 words!(Locality {
     /// As few racks and nodes as will do.

@@ -13,7 +13,9 @@ use crate::values::{self, Port};
 
 pub const GROUP: Group = Group {
     heading: "What to run",
-    settings: &[COMMAND, NAME, IMAGE, ENTRYPOINT, ENV, WORKDIR, MOUNTS, OUTPUT, PORTS, TRACE],
+    settings: &[
+        COMMAND, NAME, IMAGE, ENTRYPOINT, ENV, WORKDIR, MOUNTS, OUTPUT, PORTS, NETWORK, TRACE,
+    ],
 };
 
 const COMMAND: Setting = Setting {
@@ -170,6 +172,25 @@ const PORTS: Setting = Setting {
         for Port(port) in values::list(text)? {
             builder.job.ports.insert(port);
         }
+        Ok(())
+    },
+};
+
+const NETWORK: Setting = Setting {
+    name: "network",
+    flag: Offer::As(Flag::value(
+        "network",
+        "NETWORK",
+        "`private`, which nothing can connect to, or `host`, the node's own [default: `host` for a gang, otherwise `private`]",
+    )),
+    key: Key::Single,
+    field: Offer::As(Field::line("Network", "private or host")),
+    scope: Scope::Job(Accessor {
+        show: |job| show::optional(job.network),
+        reset: |job| job.network = None,
+    }),
+    read: |builder, text| {
+        builder.job.network = Some(text.trim().parse()?);
         Ok(())
     },
 };

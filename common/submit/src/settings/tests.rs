@@ -20,6 +20,7 @@ const SAMPLES: &[(&str, &str)] = &[
     ("mounts", "/data:/in:ro"),
     ("output", "/data/%j.out"),
     ("ports", "8888"),
+    ("network", "host"),
     ("trace", "yes"),
     ("gpus", "h100:2"),
     ("gpu_memory", "20GiB"),

@@ -118,9 +118,9 @@ impl Placer {
         Ok(())
     }
 
-    /// Ports for each grant, or none if the job's tasks need not reach each other.
+    /// Ports for each grant, or none if the job's tasks have private networks.
     pub fn assign_ports(&mut self, state: &State, job: &Job, grants: &[Grant]) -> Vec<Ports> {
-        if job.accepted.spec.is_networked(job.stage) {
+        if job.accepted.spec.uses_node_network(job.stage) {
             self.ports.assign(state, grants)
         } else {
             Vec::new()

@@ -12,11 +12,11 @@ impl State {
     pub fn peers_of(&self, id: AttemptId) -> Vec<Peer> {
         let Some((job, subject)) = self.live_attempt(id) else { return Vec::new() };
         let members = match subject.ports {
-            Some(_) => job
+            Some(_) if job.accepted.spec.is_gang(job.stage) => job
                 .attempts()
                 .filter(|other| !other.is_alone || other.exit.is_none())
                 .collect::<Vec<_>>(),
-            None => vec![subject],
+            Some(_) | None => vec![subject],
         };
         let peers = members.into_iter().map(|attempt| {
             let node = attempt.ports.and(self.records().nodes.get(&attempt.grant.node));

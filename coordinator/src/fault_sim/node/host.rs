@@ -124,6 +124,7 @@ impl AttemptHost for SimulatedHost {
         Ok(Evidence {
             marker: self.marker(),
             init_error: String::new(),
+            firewall_error: None,
             ran_out_of_memory: false,
             gpu_memory_excess: None,
             log_bytes: Bytes(0),

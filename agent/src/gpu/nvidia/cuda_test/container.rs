@@ -20,7 +20,10 @@ use crate::{
             helper::TEST_SUBCOMMAND,
         },
     },
-    runtime::{Devices, Mount, comma_separated, private_path, trial::Trial},
+    runtime::{
+        Devices, Mount, comma_separated, private_path,
+        trial::{Trial, TrialNetwork},
+    },
 };
 
 /// Without the persistence daemon, CUDA takes long to start on a large machine.
@@ -93,7 +96,7 @@ pub fn trial(
         mounts,
         devices,
         memory_limit: None,
-        has_network: false,
+        network: TrialNetwork::None,
         extra_group: gpu_group(),
         timeout: TIMEOUT,
     })
