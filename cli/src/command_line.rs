@@ -19,7 +19,7 @@ use crate::{
         simulate::{self, load},
     },
     daemons, dev,
-    install::{init, join, repair, restore},
+    install::{init, join, repair, restore, uninstall},
     job_args::JobArgs,
     output::Format,
 };
@@ -191,6 +191,8 @@ pub enum Command {
     Init(Box<init::Args>),
     /// Join this machine to a cluster as a node, a login host or another head, depending on the token
     Join(Box<join::Args>),
+    /// Remove remuda's services, containers and files from this machine. Users' data is kept
+    Uninstall(uninstall::Args),
     /// Check this machine's setup, and explain how to fix each problem
     Doctor(Format),
     /// Save the cluster's state to an encrypted file, while the cluster runs

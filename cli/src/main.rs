@@ -54,7 +54,7 @@ use crate::{
         login,
         simulate::{self, load},
     },
-    install::{backup, doctor, init, join, repair, restore},
+    install::{backup, doctor, init, join, repair, restore, uninstall},
 };
 
 fn main() -> ExitCode {
@@ -173,6 +173,7 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::Logout => login::logout(),
         Command::Init(args) => init::run(*args).await,
         Command::Join(args) => join::run(*args).await,
+        Command::Uninstall(args) => uninstall::run(args).await,
         Command::Backup { file } => backup::run(&client()?, &file).await,
         Command::RecoveryKey(command) => recovery_keys::run(command).await,
         Command::Restore(args) => restore::run(args).await,

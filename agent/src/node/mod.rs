@@ -11,3 +11,4 @@ pub(crate) mod images;
 pub(crate) mod inventory;
 pub(crate) mod process_limit;
 pub(crate) mod status;
+pub mod uninstall;

@@ -1,5 +1,6 @@
 //! The commands that set a machine up or work on its own files: `init`, `join`, `backup`, `restore`,
-//! `repair` and `doctor`. Each checks all that it can before it changes anything, and can be run again.
+//! `repair`, `doctor` and `uninstall`. Each checks all that it can before it changes anything, and can be
+//! run again.
 
 pub mod backup;
 mod config_file;
@@ -12,6 +13,7 @@ mod live_restore;
 pub mod repair;
 pub mod restore;
 mod services;
+pub mod uninstall;
 
 use remuda_common::base::error::UserError;
 

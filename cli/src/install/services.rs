@@ -38,6 +38,11 @@ pub const AGENT: Service =
 pub const RELAY: Service =
     Service { name: "relay", unit: include_str!("../../../deploy/systemd/remuda-relay.service") };
 
+/// Every service, in the order in which they are stopped.
+const ALL: [Service; 4] = [AGENT, RELAY, COORDINATOR, NATS];
+const LOCAL_UNITS: &str = "/etc/systemd/system";
+const PACKAGED_UNITS: &str = "/lib/systemd/system";
+
 /// Runs a program to its end, and fails with its stderr if it fails.
 fn run(command: &mut Command) -> anyhow::Result<()> {
     let program = command.get_program().display().to_string();
@@ -88,8 +93,8 @@ impl Service {
 
     /// Makes sure that systemd has a unit that runs `program`, and returns whether anything changed.
     fn install_unit(self, program: &Path) -> anyhow::Result<bool> {
-        let local_unit = Path::new("/etc/systemd/system").join(self.unit_name());
-        let packaged_unit = Path::new("/lib/systemd/system").join(self.unit_name());
+        let local_unit = Path::new(LOCAL_UNITS).join(self.unit_name());
+        let packaged_unit = Path::new(PACKAGED_UNITS).join(self.unit_name());
         if program != Path::new(PACKAGED_BINARY) || !packaged_unit.exists() {
             let unit = self.unit.replace(PACKAGED_BINARY, &program.to_string_lossy());
             return write_if_changed(
@@ -99,13 +104,18 @@ impl Service {
             );
         }
         // A unit that was generated before the package was installed would hide the package's unit.
-        let text = if_present(fs::read(&local_unit))?;
-        let is_generated = text.is_some_and(|text| text.starts_with(GENERATED_HEADER.as_bytes()));
-        if is_generated {
-            fs::remove_file(local_unit)?;
-        }
-        Ok(is_generated)
+        remove_if_generated(&local_unit)
     }
+}
+
+/// Removes a unit file if remuda has written it, and returns whether it has.
+fn remove_if_generated(unit: &Path) -> anyhow::Result<bool> {
+    let text = if_present(fs::read(unit))?;
+    let is_generated = text.is_some_and(|text| text.starts_with(GENERATED_HEADER.as_bytes()));
+    if is_generated {
+        fs::remove_file(unit)?;
+    }
+    Ok(is_generated)
 }
 
 /// Proof that systemd manages this installation.
@@ -143,6 +153,23 @@ impl Systemd {
             return Err(UserError::new(message).hint(hint).into());
         }
         Ok(())
+    }
+
+    /// The names of remuda's units that systemd has a file for.
+    pub fn installed_units(&self) -> Vec<String> {
+        let is_installed = |unit: &String| {
+            [LOCAL_UNITS, PACKAGED_UNITS].iter().any(|place| Path::new(place).join(unit).exists())
+        };
+        ALL.into_iter().map(Service::unit_name).filter(is_installed).collect()
+    }
+
+    /// Stops and disables every service, and removes the unit files that are not the package's.
+    pub fn remove_services(&self) -> anyhow::Result<()> {
+        for unit in self.installed_units() {
+            run(Command::new("systemctl").args(["disable", "--now", &unit]))?;
+            remove_if_generated(&Path::new(LOCAL_UNITS).join(unit))?;
+        }
+        run(Command::new("systemctl").arg("daemon-reload"))
     }
 
     fn start(&self, services: &[Service], mut is_changed: bool) -> anyhow::Result<()> {

@@ -13,3 +13,4 @@ pub mod recovery_keys;
 pub mod scheduling;
 pub mod sharing;
 pub mod simulate;
+pub mod uninstall;
