@@ -161,7 +161,7 @@ impl Drop for Sandbox {
         let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
         for point in mounts.lines().rev().filter_map(|line| line.split(' ').nth(1)) {
             if Path::new(point).starts_with(self.root.path()) {
-                umount2(point, MntFlags::MNT_DETACH).unwrap();
+                umount2(point.replace("\\040", " ").as_str(), MntFlags::MNT_DETACH).unwrap();
             }
         }
     }

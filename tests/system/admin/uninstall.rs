@@ -87,7 +87,7 @@ fn a_head_keeps_its_data_unless_told_otherwise_and_a_login_host_keeps_nothing() 
     site.host("login").set_up(&["join", token.trim()]);
     let alice = site.user_on("login", "alice");
     until("the relay serves", || alice.call(&["status"]).code == Some(0));
-    let job = alice.submit("--name precious", "true");
+    let job = alice.submit("--name precious --wait-for-nodes", "true");
 
     let login = site.host("login");
     assert_has!(login.root.call(&["uninstall", "--yes"]).fails_with(2), "`remuda relay`");
