@@ -11,13 +11,21 @@ use remuda_common::{
     base::units::Bytes,
     protocol::{subjects, telemetry::AgentId},
 };
+use remuda_wire::uptime::Uptime;
 use sd_notify::NotifyState;
 use tokio::sync::watch;
 
 use crate::{
     attempt::{
-        cpusets::CpuSets, diagnosis::Diagnoser, finish::Finisher, handover::HandoverWatch,
-        layout::Layouts, local_host::AttemptSteps, prepare::Preparer, shared_memory::SharedMemory,
+        cpusets::CpuSets,
+        diagnosis::Diagnoser,
+        fence::{leases, marks::Marker, old_init::OldInits},
+        finish::Finisher,
+        handover::HandoverWatch,
+        layout::Layouts,
+        local_host::AttemptSteps,
+        prepare::Preparer,
+        shared_memory::SharedMemory,
     },
     base::{Capacity, Trigger, off_thread},
     bus::Bus,
@@ -114,6 +122,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let engine = config.container_engine()?;
     let gpu_backend = config.gpu_backend(&node);
     let bus = Bus::connect(credential.subscribe()).await?;
+    let uptime = Arc::new(Uptime::open().context("cannot read the machine's uptime")?);
     let known_good = KnownGoodContainer { engine: engine.clone(), init: state_dir.init.clone() };
     let backend = gpu_backend.clone();
     let measure = move || HostSampler::new(backend).map(|host| (host.total(), host));
@@ -196,6 +205,11 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
             transfers: transfers.clone(),
             log_limit: limits.log_buffer,
         },
+        marker: Marker {
+            hidden: config.hidden_with(&state_dir.root),
+            timeout: limits.mount_deadline,
+        },
+        grants: published.grants.subscribe(),
         handover: HandoverWatch {
             usage: usage.subscribe(),
             live_attempts: published.live_attempts.subscribe(),
@@ -287,12 +301,22 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         gpu_tests: &gpu_tests,
         set_log_level: config.set_log_level,
     };
+    let lease_task = leases::pass_on(published.grants.subscribe(), state_dir.clone());
+    let old_inits = OldInits {
+        bus: bus.clone(),
+        runtime: engine.clone(),
+        state_dir: state_dir.clone(),
+        uptime: uptime.clone(),
+        grants: published.grants.subscribe(),
+    };
+    let old_init_task = old_inits.run(published.running.subscribe());
     let main_loop = MainLoop {
         node: node.clone(),
         agent: AgentId { boot: state_dir.boot_id.clone(), run: run_id.clone() },
         protocol: config.protocol,
         heartbeat_interval: limits.heartbeat_every,
         bus: bus.clone(),
+        uptime,
         runtime: engine,
         state_dir: state_dir.clone(),
         steps: Arc::new(steps),
@@ -312,6 +336,8 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         main_loop.run(),
         commands.serve(command_requests),
         renewal.run(),
+        lease_task,
+        old_init_task,
         bus.follow_heads(heads),
         status_task.run(&node),
         health_script.run(&node, &recheck_health),

@@ -12,6 +12,7 @@
 //! - `cgroup`, `system`, `threads`: the kernel, the C library, and helpers for threads.
 //! - `firewall`: the rules for a private network.
 //! - `children`, `output`, `peer`, `stopping`: processes, the log, connections, and stop signals.
+//! - `fence`: freezes or ends the task when another attempt may be taking its place.
 //! - `console`, `stdin`: the command's terminal or standard input.
 //! - `process_limit`: tells a job that it has run out of processes.
 //! - `sessions`: serves `exec`, shells, forwarded ports and steps.
@@ -22,6 +23,7 @@
 mod cgroup;
 mod children;
 mod console;
+mod fence;
 mod firewall;
 mod output;
 mod peer;

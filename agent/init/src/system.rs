@@ -22,7 +22,7 @@ compile_error!(
 );
 
 use std::{
-    ffi::{CString, c_char, c_int, c_long, c_short, c_ulong},
+    ffi::{CString, c_char, c_int, c_long, c_short, c_uint, c_ulong},
     fs::{self, File},
     io,
     os::{
@@ -45,7 +45,12 @@ pub const SIGKILL: c_int = 9;
 pub const SIGPIPE: c_int = 13;
 pub const SIGTERM: c_int = 15;
 pub const SIGCHLD: c_int = 17;
+pub const SIGCONT: c_int = 18;
+pub const SIGSTOP: c_int = 19;
 
+const AT_FDCWD: c_int = -100;
+const AT_STATX_FORCE_SYNC: c_int = 0x2000;
+const STATX_BASIC_STATS: c_uint = 0x7FF;
 const O_NOCTTY: c_int = 0o400;
 const POLLIN: c_short = 1;
 const TIOCSCTTY: c_ulong = 0x540E;
@@ -102,6 +107,13 @@ unsafe extern "C" {
     safe fn unlockpt(descriptor: c_int) -> c_int;
     fn sigprocmask(how: c_int, set: *const SignalSet, old: *mut SignalSet) -> c_int;
     fn sigwaitinfo(set: *const SignalSet, info: *mut SignalInfo) -> c_int;
+    fn statx(
+        directory: c_int,
+        path: *const c_char,
+        flags: c_int,
+        mask: c_uint,
+        found: *mut [u64; 32],
+    ) -> c_int;
     fn waitpid(pid: c_int, status: *mut c_int, options: c_int) -> c_int;
     safe fn kill(pid: c_int, signal: c_int) -> c_int;
     safe fn setsid() -> c_int;
@@ -287,6 +299,16 @@ pub fn make_mounts_read_only(tree: &impl AsRawFd) -> io::Result<()> {
         )
     };
     checked(result as c_int)
+}
+
+/// Asks a network file system's server for a path's attributes, whatever the kernel has cached.
+pub fn refresh_attributes(path: &Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let mut found = [0; 32];
+    // SAFETY: the path ends with a NUL, and `found` has the size and alignment of `struct statx`.
+    checked(unsafe {
+        statx(AT_FDCWD, path.as_ptr(), AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &raw mut found)
+    })
 }
 
 /// Opens a pseudo-terminal, and returns its master and its slave.

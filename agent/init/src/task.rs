@@ -31,6 +31,7 @@ use crate::{
     cgroup,
     children::{CANNOT_RUN, Child, ChildKind, Children, task_variable},
     console::Console,
+    fence::Fence,
     output::{DRAIN_TIMEOUT, Output},
     process_limit,
     sessions::{self, Targets},
@@ -78,8 +79,12 @@ fn run_command(setup: &Setup, output: &Arc<Mutex<Output>>) -> Result<TaskExit, S
         take_extra_variables(setup).map_err(|error| format!("cannot read its secrets: {error}"))?;
     let command =
         take_list(COMMAND).map_err(|error| format!("cannot read its command: {error}"))?;
+    let fence = Fence::start().map_err(|error| format!("cannot read its lease: {error}"))?;
+    let wait_for_fence = || fence.as_deref().map_or((), Fence::wait_until_allowed);
+    wait_for_fence();
     prepare_files(setup, output)?;
     wait_while_held();
+    wait_for_fence();
     process_limit::watch(output.clone())
         .map_err(|error| format!("cannot watch its limit on processes: {error}"))?;
     let children = Arc::new(Children::new(variables, setup));

@@ -1,6 +1,6 @@
 //! Everything that a supervisor needs from its node, other than the container runtime.
 
-use std::io;
+use std::{io, time::Duration};
 
 use async_trait::async_trait;
 use remuda_common::{
@@ -36,6 +36,11 @@ pub trait AttemptHost: Send + Sync {
 
     /// Fetches the attempt's description, image and files. The supervisor may drop this at any point.
     async fn prepare(&self, on_progress: OnProgress<'_>) -> Result<Self::Prepared, Failure>;
+
+    /// Marks as superseded the earlier attempts that may still be running on a lost node. Returns
+    /// how long it takes until they can no longer write, if there are any.
+    async fn mark_superseded(&self, prepared: &Self::Prepared)
+    -> Result<Option<Duration>, Failure>;
 
     /// Waits until the attempt that this one follows has made room on their GPU.
     async fn wait_for_handover(&self, prepared: &Self::Prepared);

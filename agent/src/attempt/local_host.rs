@@ -1,6 +1,6 @@
 //! The [`AttemptHost`] of a real node.
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use remuda_common::{
@@ -8,10 +8,15 @@ use remuda_common::{
     protocol::agent::{Assignment, Ended, StopOrder},
 };
 use remuda_wire::exit_marker::{self, ExitMarker};
+use tokio::sync::watch;
 
 use super::{
     diagnosis::Diagnoser,
     evidence::Evidence,
+    fence::{
+        leases::{self, Granted},
+        marks::Marker,
+    },
     finish::Finisher,
     handover::HandoverWatch,
     host::AttemptHost,
@@ -31,6 +36,8 @@ use crate::{
 /// The parts that carry out the steps of every attempt on this node.
 pub struct AttemptSteps {
     pub preparer: Preparer,
+    pub marker: Marker,
+    pub grants: watch::Receiver<Granted>,
     pub handover: HandoverWatch,
     pub layouts: Arc<Layouts>,
     pub diagnoser: Diagnoser,
@@ -75,12 +82,23 @@ impl AttemptHost for LocalHost {
         preparer.prepare(&self.assignment, &self.directory, on_progress).await.map(Arc::new)
     }
 
+    async fn mark_superseded(&self, prepared: &Arc<Prepared>) -> Result<Option<Duration>, Failure> {
+        self.steps.marker.mark_superseded(&prepared.launch).await
+    }
+
     async fn wait_for_handover(&self, prepared: &Arc<Prepared>) {
         self.steps.handover.wait(&self.assignment, prepared.launch.memory).await;
     }
 
     async fn lay_out(&self, prepared: &Arc<Prepared>) -> Result<ContainerSpec, Failure> {
-        self.steps.layouts.lay_out(&self.owner, &self.assignment, &self.directory, prepared).await
+        let layouts = &self.steps.layouts;
+        let mut spec =
+            layouts.lay_out(&self.owner, &self.assignment, &self.directory, prepared).await?;
+        let launch = prepared.launch.clone();
+        let lease = self.steps.grants.borrow().lease_of(self.assignment.id);
+        let fence = self.in_directory(move |directory| leases::lay_out(directory, &launch, lease));
+        spec.mounts.extend(fence.await?);
+        Ok(spec)
     }
 
     async fn allow_start(&self) -> io::Result<()> {

@@ -10,6 +10,7 @@ pub(crate) mod cpusets;
 pub(crate) mod diagnosis;
 mod environment;
 pub mod evidence;
+pub(crate) mod fence;
 pub(crate) mod finish;
 pub(crate) mod handover;
 pub mod host;

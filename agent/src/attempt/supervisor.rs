@@ -249,6 +249,11 @@ impl<H: AttemptHost> Supervisor<H> {
             _ = self.wait_for_stop_order() => return Ok(()),
             prepared = self.host.prepare(&mut on_progress) => prepared?,
         };
+        tokio::select! {
+            biased;
+            _ = self.wait_for_stop_order() => return Ok(()),
+            fenced = self.fence_earlier_attempts(&prepared) => fenced?,
+        }
         if self.assignment.follows.is_some() {
             self.report(Observed::Preparing(Progress::WaitingForGpus)).await;
             tokio::select! {
@@ -262,6 +267,15 @@ impl<H: AttemptHost> Supervisor<H> {
         self.runtime.create(&spec).await.map_err(|error| StartError::from_runtime(error, &spec))?;
         self.host.allow_start().await.map_err(Failure::from)?;
         self.runtime.start(&spec).await.map_err(|error| StartError::from_runtime(error, &spec))
+    }
+
+    /// Returns once no earlier attempt on a lost node can write to a shared directory.
+    async fn fence_earlier_attempts(&self, prepared: &H::Prepared) -> Result<(), Failure> {
+        if let Some(wait) = self.host.mark_superseded(prepared).await? {
+            self.report(Observed::Preparing(Progress::Fencing)).await;
+            sleep(wait).await;
+        }
+        Ok(())
     }
 
     /// Returns when the container has exited, or when one signal has been dealt with.

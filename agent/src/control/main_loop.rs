@@ -17,12 +17,13 @@ use remuda_common::{
     },
     node::inventory::Inventory,
     protocol::{
-        agent::{Assignment, DesiredSet, LastSet, Report},
+        agent::{Assignment, DesiredSet, LastSet, LeaseRenewal, Report},
         enrollment::ProtocolVersion,
         subjects,
         telemetry::{AgentId, Heartbeat, SCHEMA},
     },
 };
+use remuda_wire::uptime::Uptime;
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
@@ -30,11 +31,13 @@ use tokio::{
 };
 
 use super::{
+    contact::Contact,
     reconciler::{Action, Reconciler},
     survey::{Survey, Surveyor},
 };
 use crate::{
     attempt::{
+        fence::leases::Granted,
         local_host::{AttemptSteps, LocalHost},
         order::Order,
         supervisor::{Event, Supervisor},
@@ -58,6 +61,8 @@ pub struct Published {
     pub live_attempts: watch::Sender<BTreeSet<AttemptId>>,
     /// The jobs that have a task here, or are about to. `None` until that is known.
     pub jobs: watch::Sender<Option<BTreeSet<JobId>>>,
+    /// Receivers are woken only by a new lease, and not by a change of its attempts.
+    pub grants: watch::Sender<Granted>,
     pub shared_directories: watch::Sender<Vec<PathBuf>>,
     /// The revision of the list of heads.
     pub roster_revision: watch::Sender<u64>,
@@ -70,6 +75,7 @@ pub struct MainLoop {
     pub protocol: ProtocolVersion,
     pub heartbeat_interval: Seconds,
     pub bus: Bus,
+    pub uptime: Arc<Uptime>,
     pub runtime: Arc<dyn ContainerRuntime>,
     pub state_dir: Arc<StateDir>,
     pub steps: Arc<AttemptSteps>,
@@ -85,6 +91,7 @@ struct State {
     /// The cluster is known once a coordinator has sent a desired set.
     owner: Option<Owner>,
     reconciler: Reconciler,
+    contact: Contact,
     /// The way to each attempt's supervisor.
     orders: BTreeMap<AttemptId, watch::Sender<Order>>,
     /// The supervisors, and the surveyor.
@@ -133,6 +140,7 @@ impl State {
 impl MainLoop {
     pub async fn run(self) -> anyhow::Result<()> {
         let mut desired_sets = self.bus.subscribe_as_node(subjects::DESIRED).await?;
+        let mut renewals = self.bus.subscribe(subjects::lease_renewals(&self.node)).await?;
         let mut roll_calls = self.bus.subscribe(subjects::ROLL_CALL.to_owned()).await?;
         let mut inventory = self.inventory.clone();
         let mut incidents = self.incidents.subscribe();
@@ -143,6 +151,7 @@ impl MainLoop {
         let mut state = State {
             owner: None,
             reconciler: Reconciler::default(),
+            contact: Contact::default(),
             orders: BTreeMap::new(),
             tasks: JoinSet::new(),
             events: event_sender,
@@ -159,6 +168,7 @@ impl MainLoop {
                 Some(message) = desired_sets.next() => {
                     self.on_desired_set(&mut state, &message.payload).await?;
                 }
+                Some(message) = renewals.next() => self.on_renewal(&mut state, &message.payload),
                 Some(event) = events.recv() => state.on_event(event),
                 Some(survey) = surveys.recv() => state.on_survey(survey),
                 Some(ended) = state.tasks.join_next() => ended.context("a supervisor failed")?,
@@ -173,6 +183,7 @@ impl MainLoop {
             }
             // The jobs are published before a supervisor starts, or its gang's /dev/shm could be freed.
             send_if_changed(&self.published.jobs, state.reconciler.jobs());
+            self.publish_lease(&mut state);
             self.carry_out_plan(&mut state);
             self.published.running.send_replace(state.running_tasks());
             self.published.live_attempts.send_replace(state.reconciler.live_attempts());
@@ -216,6 +227,24 @@ impl MainLoop {
         if let Err(error) = off_thread(move || state_dir.save_last_set(&last_set)).await {
             tracing::warn!("cannot save which desired set is the newest: {error}");
         }
+    }
+
+    fn on_renewal(&self, state: &mut State, payload: &[u8]) {
+        match serde_json::from_slice::<LeaseRenewal>(payload) {
+            Ok(renewal) if renewal.agent == self.agent => state.contact.on_renewal(renewal),
+            Ok(_for_another_run) => {}
+            Err(error) => tracing::warn!("cannot read the renewal of a lease: {error}"),
+        }
+    }
+
+    fn publish_lease(&self, state: &mut State) {
+        let lease = state.contact.lease(state.reconciler.generation());
+        let attempts = state.reconciler.desired_attempts();
+        self.published.grants.send_if_modified(|granted| {
+            let is_renewed = granted.lease != lease;
+            *granted = Granted { lease, attempts };
+            is_renewed
+        });
     }
 
     /// Fails if the node belongs to another cluster. Otherwise the surveys can begin.
@@ -276,18 +305,17 @@ impl MainLoop {
         let strays_before = state.last_report.as_ref().map(strays).unwrap_or_default();
         let sends_heartbeat = is_heartbeat_due || strays(&report) != strays_before;
         if sends_heartbeat {
-            self.bus
-                .publish(subjects::HEARTBEAT, &self.heartbeat(&state.reconciler, inventory))
-                .await;
+            self.bus.publish(subjects::HEARTBEAT, &self.heartbeat(state, inventory)).await;
         }
         if sends_heartbeat || state.last_report.as_ref() != Some(&report) {
-            self.bus.publish(subjects::REPORT, &report).await;
+            let asked_at_ms = sends_heartbeat.then(|| self.uptime.now().as_millis() as u64);
+            self.bus.publish(subjects::REPORT, &Report { asked_at_ms, ..report.clone() }).await;
             state.last_report = Some(report);
         }
     }
 
-    fn heartbeat(&self, reconciler: &Reconciler, mut inventory: Inventory) -> Heartbeat {
-        for stray in reconciler.strays() {
+    fn heartbeat(&self, state: &State, mut inventory: Inventory) -> Heartbeat {
+        for stray in state.reconciler.strays() {
             for gpu in inventory.gpus.iter_mut().filter(|gpu| stray.gpus.contains(&gpu.uuid)) {
                 gpu.withheld =
                     Some(format!("in use by job {}, which began after the backup", stray.id.job));
@@ -298,6 +326,7 @@ impl MainLoop {
             schema: SCHEMA,
             node: self.node.clone(),
             time: now(),
+            cluster_time: state.contact.cluster_time(self.uptime.now()),
             version: VERSION.to_owned(),
             agent: self.agent.clone(),
             inventory,
@@ -317,6 +346,7 @@ impl MainLoop {
             log_limit: Some(self.log_limit),
             protocol: self.protocol,
             strays: reconciler.is_informed().then(|| strays.collect()),
+            asked_at_ms: None,
         }
     }
 }

@@ -2,6 +2,7 @@
 //! coordinator's commands, and the renewal of the node's credential.
 
 pub(crate) mod commands;
+pub mod contact;
 pub(crate) mod main_loop;
 pub mod reconciler;
 pub(crate) mod renewal;

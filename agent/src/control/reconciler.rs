@@ -218,6 +218,11 @@ impl Reconciler {
         })
     }
 
+    /// The attempts of the latest desired set.
+    pub fn desired_attempts(&self) -> BTreeSet<AttemptId> {
+        self.desired.keys().copied().collect()
+    }
+
     /// The supervised attempts that have neither ended nor released their resources.
     pub fn live_attempts(&self) -> BTreeSet<AttemptId> {
         self.tracked

@@ -76,6 +76,11 @@ impl AttemptDirectory {
         self.scratch("workspace")
     }
 
+    /// The directory that holds the attempt's lease. The job can only read it.
+    pub fn fence(&self) -> PathBuf {
+        self.root.join("fence")
+    }
+
     pub fn scripts_file(&self) -> PathBuf {
         self.root.join("scripts")
     }

@@ -11,6 +11,7 @@
 //! attempts/ID/scratch/    the workspace, /tmp, scratch space, spare home, and the init's socket
 //! attempts/ID/baseline    the files that were there before the command started
 //! attempts/ID/to-save     what to upload when the attempt has ended
+//! attempts/ID/fence/      the attempt's lease, and where its init looks for its mark
 //! attempts/ID/used        the resources that the attempt has used so far
 //! attempts/ID/excess      the GPU memory for which the attempt was stopped
 //! attempts/ID/scripts     the variables for the admin's scripts, until the second script has run

@@ -54,6 +54,10 @@ pub const SESSION: PerNode = PerNode("remuda.control.dial");
 pub const COMMAND: PerNode = PerNode("remuda.control.errand");
 /// The prefix of the subjects on which an agent receives replies.
 pub const NODE_INBOX: PerNode = PerNode("_INBOX.node");
+/// The leader renews the leases of a node's attempts. This is an answer, so it goes to the inbox.
+pub fn lease_renewals(node: &NodeName) -> String {
+    format!("{}.lease", NODE_INBOX.of(node))
+}
 /// A coordinator that has just started asks every agent to report.
 pub const ROLL_CALL: &str = "remuda.control.roll-call";
 /// The leader's heartbeat, in a cluster with several heads. An agent that stops receiving it knows

@@ -32,6 +32,10 @@ pub struct Heartbeat {
     pub schema: u32,
     pub node: NodeName,
     pub time: Timestamp,
+    /// The time that the agent last had from a leader, advanced by the node's uptime. Unlike
+    /// `time`, it does not depend on the node's date.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster_time: Option<Timestamp>,
     /// The version of remuda that the agent runs.
     pub version: String,
     /// The version of the protocol that the agent uses with the coordinator.

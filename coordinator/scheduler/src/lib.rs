@@ -67,8 +67,10 @@ pub use crate::{
     state::{
         Records, State,
         apply::InconsistentEvent,
+        clock_step::ClockStep,
         dependencies::Outcome,
         event::{Decision, Event, Grant, NextAction},
+        given_up::FenceId,
         job::{Attempt, Job, Stop},
         usage::UsageRecord,
     },

@@ -16,6 +16,7 @@ use remuda_common::{
 };
 use remuda_scheduler::{Attempt, Job};
 
+use super::fence;
 use crate::{
     auth::{
         variables::Variables,
@@ -123,6 +124,10 @@ impl LaunchBuilder {
             }),
             main: program.main,
             staging,
+            fence: cluster
+                .registry()
+                .mark_key
+                .map(|key| fence::of_attempt(&self.config.limits, key, state, job, attempt)),
             endpoint: self.endpoints.with_token(self.vault.attempt_token(attempt.id)),
             is_traced: spec.trace,
         })

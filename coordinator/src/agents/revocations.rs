@@ -49,7 +49,7 @@ impl Revocations {
             // The list of a leader that has been superseded would let some keys back in.
             self.leader.confirm_leadership().await?;
             self.system
-                .set_account(&self.credentials.keys, self.clock.latest(), &current.keys)
+                .set_account(&self.credentials.keys, self.clock.now(), &current.keys)
                 .await?;
             *last_sent = Some(current);
         }

@@ -79,18 +79,18 @@ impl GarbageCollector {
     /// Stops counting a user's chunks that are no longer wanted. A sweep deletes them later.
     pub async fn release(&self, user: &UserName) -> anyhow::Result<()> {
         let store = &self.store;
-        let now = store.clock.now();
+        let idle_cutoff = store.clock.cutoff(UPLOAD_IDLE_TIMEOUT);
         store.backend().await?;
         // Reading manifests is slow the first time, so it is done before uploads are held up.
         self.survey(user).await?;
         let _exclusive = store.sweep_lock(user).write_owned().await;
         let (references, manifests) = self.survey(user).await?;
         let is_pin_live = |pin: &Pin, used_at: Timestamp| match pin {
-            Pin::Upload(_) => now < used_at + UPLOAD_IDLE_TIMEOUT,
+            Pin::Upload(_) => idle_cutoff < used_at,
             Pin::Attempt(attempt) => references.live_attempts.contains(attempt),
         };
         // An attempt that was saving before a restart may be reported at any time while it lives.
-        let spares_inherited = now < self.started_at + UPLOAD_IDLE_TIMEOUT
+        let spares_inherited = idle_cutoff < self.started_at
             || !references.live_attempts.is_disjoint(&self.inherited_attempts);
         store.with_index(user, |index| index.sweep(&manifests, is_pin_live, spares_inherited));
         Ok(())

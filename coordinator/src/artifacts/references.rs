@@ -48,12 +48,15 @@ impl ReferenceFinder {
         let mut references =
             self.leader.read(move |cluster| References::in_leader(cluster, &owner)).await?;
         let past = self.history.artifact_records(user.clone(), only_job).await?;
-        let now = self.clock.now();
+        let clock = self.clock;
         let retention = self.retention;
         // A user may have very many records.
         let merged = tokio::task::spawn_blocking(move || {
             references.add(past);
-            references.expire(now, retention);
+            for end in references.ends.values_mut() {
+                end.at = clock.ages_from(end.at);
+            }
+            references.expire(clock.now(), retention);
             references
         });
         Ok(merged.await?)

@@ -16,6 +16,7 @@ use remuda_common::{
     job::{directories::check_shareable, spec::Identity},
     protocol::enrollment::MachineKind,
 };
+use remuda_scheduler::ClockStep;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
@@ -332,6 +333,22 @@ impl Accounts {
                     self.revoked.insert(machine.nats_key, Some(*at + NODE_KEY_REVOKED_FOR));
                 }
             }
+        }
+    }
+
+    /// A token that was made by the wrong clock keeps the life that it had left. A revoked key stays
+    /// revoked for as long too.
+    pub fn on_clock_step(&mut self, step: ClockStep) {
+        for IssuedToken { view, .. } in self.tokens.values_mut() {
+            if step.moves(view.created_at) {
+                step.shift(&mut view.created_at);
+                if let Some(expires_at) = &mut view.expires_at {
+                    step.shift(expires_at);
+                }
+            }
+        }
+        for until in self.revoked.values_mut().flatten() {
+            *until = *until + step.to.since(step.from);
         }
     }
 

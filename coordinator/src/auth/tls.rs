@@ -30,6 +30,7 @@ use tokio::sync::watch;
 use crate::{
     Keys,
     config::{Config, SiteCertificate},
+    util::clock_file,
 };
 
 pub(crate) const AUTHORITY: &str = "authority.pem";
@@ -276,8 +277,9 @@ pub(crate) async fn keep_renewed(
     loop {
         let renewal = async {
             let config = config.clone();
-            let now = SystemTime::now().into();
-            let pem = tokio::task::spawn_blocking(move || renew(&config, now)).await??;
+            // A date that is behind must not make a certificate that the nodes take for expired.
+            let renew_now = move || renew(&config, clock_file::latest(&config.state_dir));
+            let pem = tokio::task::spawn_blocking(renew_now).await??;
             if pem != served.borrow().pem {
                 served.send_replace(ServedCertificate::of(pem)?);
                 tracing::info!("the head has a new certificate");

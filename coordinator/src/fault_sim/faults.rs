@@ -8,8 +8,11 @@ use tokio::time::Instant;
 
 use super::{
     head,
+    node::Node,
     world::{FAULT_PERIOD, World},
 };
+
+const DAY_MILLIS: i64 = 86_400_000;
 
 /// The probabilities of the faults that can hit any message or any call to the store.
 #[derive(Default, Clone, Copy)]
@@ -54,12 +57,16 @@ fn inject_fault(world: &mut World) {
         Some(leader) if world.chance(0.7) => leader,
         _ => any,
     };
-    let node = world.rng.random_range(0..world.nodes.len());
+    let any_node = world.rng.random_range(0..world.nodes.len());
+    let node = match world.nodes.iter().position(Node::is_busy) {
+        Some(busy) if world.chance(0.5) => busy,
+        _ => any_node,
+    };
     let length = world.millis(200..25_000);
     let until = Instant::now() + length;
     let away_for = 2 * length;
     let back_at = until + length;
-    let kind = match world.rng.random_range(0..10) {
+    let kind = match world.rng.random_range(0..12) {
         0 => {
             head::crash(world, slot, length / 3);
             "crashes of a head"
@@ -85,8 +92,13 @@ fn inject_fault(world: &mut World) {
             "second leaders"
         }
         5 => {
-            world.heads[slot].clock_error = world.rng.random_range(-120_000..120_000);
-            world.nodes[node].clock_error = world.rng.random_range(-86_400_000..86_400_000);
+            let max_error = if world.chance(0.3) { 40 * DAY_MILLIS } else { 120_000 };
+            world.heads[slot].clock_error = world.rng.random_range(-max_error..max_error);
+            world.nodes[node].clock_error = world.rng.random_range(-DAY_MILLIS..DAY_MILLIS);
+            if world.chance(0.3) {
+                set_every_clock(world, world.heads[slot].clock_error);
+                world.after(length, |world| set_every_clock(world, 0));
+            }
             "clock jumps"
         }
         6 => {
@@ -104,6 +116,21 @@ fn inject_fault(world: &mut World) {
             }
             "nodes cut off"
         }
+        9 => {
+            // The heads may be back before the disk is, or after it.
+            if world.chance(0.8) {
+                world.nodes[node].cut_off_until = Some(back_at);
+            }
+            let disk_away_for = world.millis(200..50_000);
+            world.nodes[node].disk_is_down_until = Some(Instant::now() + disk_away_for);
+            "nodes cut off from the shared disk"
+        }
+        10 => {
+            world.nodes[node].cut_off_until = Some(back_at + length);
+            let delay = world.millis(6000..10_000);
+            world.after(delay, move |world| declare_lost(world, node));
+            "nodes declared lost"
+        }
         _ => {
             world.nodes[node].docker_is_down_until = Some(until);
             "outages of Docker"
@@ -111,6 +138,28 @@ fn inject_fault(world: &mut World) {
     };
     world.count(kind);
     world.trace(|| format!("  head {slot} or node {node}, for {length:?}"));
+}
+
+/// As when a site's time server is wrong.
+fn set_every_clock(world: &mut World, error: i64) {
+    for head in &mut world.heads {
+        head.clock_error = error;
+    }
+    for node in &mut world.nodes {
+        node.clock_error = error;
+    }
+}
+
+/// Plays an operator who runs `remuda node lost` on a node that may well be running.
+fn declare_lost(world: &mut World, node: usize) {
+    let name = world.nodes[node].name.clone();
+    world.oracle.declared_lost.insert(name.clone());
+    for handle in world.heads.iter().filter_map(|head| head.handle.clone()) {
+        let name = name.clone();
+        world.tasks.spawn(async move {
+            let _may_be_refused = handle.declare_node_lost(name).await;
+        });
+    }
 }
 
 /// Stops injecting faults. Those that have begun run their course, and one of three heads may stay

@@ -12,13 +12,13 @@ use rand::RngExt;
 use remuda_common::{
     base::time::Timestamp,
     protocol::{
-        agent::DesiredSet,
+        agent::{DesiredSet, LeaseRenewal},
         enrollment::MachineKind,
         heads::{self, HeadId, Roster},
         subjects,
     },
 };
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
     sync::{Notify, mpsc},
     task::AbortHandle,
@@ -233,6 +233,7 @@ impl Process {
             head,
             lease: config.limits.lease.duration(),
             may_start_journal: self.number == 1 && self.slot == 0,
+            saved_time: None,
         };
         let Takeover { replica, clock } =
             standby::take_over(&snapshots, &candidate, &mut self.clone()).await?;
@@ -241,7 +242,9 @@ impl Process {
             traces: traces::Sender(mpsc::channel(1).0),
             events: EventLog::new(clock.now()),
         };
-        let (leader, handle) = Leader::new(&config, replica, clock, snapshots, outputs)?;
+        let (mut leader, handle) = Leader::new(&config, replica, clock, snapshots, outputs)?;
+        let process = self.clone();
+        leader.own_date = Box::new(move || process.date());
         let roster = self.world.lock().roster();
         let machines = self.world.lock().machines();
         handle.seed_cluster(roster, machines).await?;
@@ -276,6 +279,10 @@ impl StandbyHooks<SimulatedLog> for Process {
     }
 }
 
+fn as_received<T: DeserializeOwned>(message: &impl Serialize) -> T {
+    serde_json::from_slice(&serde_json::to_vec(message).unwrap()).unwrap()
+}
+
 impl Publisher for Process {
     fn outage(&self) -> Option<String> {
         let head = &self.world.lock().heads[self.slot];
@@ -298,10 +305,14 @@ impl Publisher for Process {
             return;
         }
         if let Some(name) = subjects::DESIRED.node_in(&subject) {
-            let set: DesiredSet =
-                serde_json::from_slice(&serde_json::to_vec(message).unwrap()).unwrap();
+            let set: DesiredSet = as_received(message);
             let node = world.nodes.iter().position(|node| node.name == name).unwrap();
             world.send(move |world| world.receive_desired_set(node, set));
+        } else if let Some(node) =
+            world.nodes.iter().position(|node| subjects::lease_renewals(&node.name) == subject)
+        {
+            let renewal: LeaseRenewal = as_received(message);
+            world.send(move |world| world.receive_renewal(node, renewal));
         } else if subject == subjects::ROLL_CALL {
             for node in 0..world.nodes.len() {
                 world.send(move |world| world.send_report(node, true));

@@ -15,7 +15,7 @@ use remuda_common::{
     protocol::agent::Assignment,
 };
 use remuda_scheduler::{Attempt, Event, NextAction, State, Stop};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{
     head::Process,
@@ -39,6 +39,10 @@ pub struct Oracle {
     /// The ordinal up to which finished jobs count as archived.
     pub archived: u64,
     pub active_clients: u32,
+    /// The nodes that an operator has declared lost, whether or not they were down.
+    pub declared_lost: BTreeSet<NodeName>,
+    /// The attempt that has last written to the shared disk, for each gang and each task of an array.
+    last_writers: BTreeMap<(JobId, Option<u32>), AttemptId>,
     /// The id of the latest term, and when that term began.
     term: Option<(u64, Timestamp)>,
     placed: BTreeMap<AttemptId, NodeName>,
@@ -113,6 +117,14 @@ impl World {
                     format!("{} has become two jobs", accepted.spec.name)
                 })
             }
+            Event::ClockStepped { step } => {
+                // Every node's grace period starts again, by the new time.
+                let (term, _) = oracle.term.unwrap();
+                oracle.term = Some((term, step.to));
+                oracle.last_heartbeats.retain(|(heard_in, _), _| *heard_in != term);
+                self.count("steps of the clock");
+                Ok(())
+            }
             Event::JobPlaced { grants, .. } => {
                 for grant in grants {
                     for gpu in &grant.gpus {
@@ -159,9 +171,11 @@ impl World {
             None => term_began,
         };
         self.count("nodes lost");
-        check_that(attempt.stop.is_some() || at >= silent_since + limits.lost_after, || {
-            format!("{node} is given up before its grace period is over")
-        })
+        let is_declared = self.oracle.declared_lost.contains(node);
+        check_that(
+            is_declared || attempt.stop.is_some() || at >= silent_since + limits.lost_after,
+            || format!("{node} is given up before its grace period is over"),
+        )
     }
 
     pub fn on_job_acknowledged(&mut self, job: JobId, name: &str) {
@@ -204,14 +218,40 @@ impl World {
                 .state
                 .job(id.job)
                 .is_some_and(|job| job.accepted.spec.on_node_loss() == NodeLoss::Wait);
-            let overlaps =
-                running().any(|other| (other.id.job, other.id.task) == (id.job, id.task));
+            let was_waited_for =
+                |other: &Assignment| !oracle.declared_lost.contains(&oracle.placed[&other.id]);
+            let overlaps = running().any(|other| {
+                (other.id.job, other.id.task) == (id.job, id.task) && was_waited_for(other)
+            });
             check_that(!(waits && overlaps), || {
                 format!("{id} runs beside an earlier attempt, though its job waits for lost nodes")
             })
         };
         let verdict = check();
         self.require(verdict);
+    }
+
+    /// Checks that an attempt never writes to the shared disk once a later attempt of its task, or
+    /// of its gang, has written there.
+    pub fn on_shared_write(&mut self, id: AttemptId) {
+        let is_array = self.oracle.state.job(id.job).is_some_and(|job| job.is_array());
+        let unit = (id.job, is_array.then_some(id.task));
+        if let Some(last) = self.oracle.last_writers.insert(unit, id) {
+            self.require(check_that(last.number <= id.number, || {
+                format!("{id} writes to the shared directory after {last} has begun to")
+            }));
+        }
+    }
+
+    /// Checks that the heads' silence alone freezes nothing.
+    pub fn on_container_freeze(&mut self, node: usize, id: AttemptId) {
+        self.count("containers frozen");
+        let lease = self.config.limits.suspect_after.duration();
+        let disk_back_at = self.nodes[node].disk_is_down_until;
+        let had_no_disk = disk_back_at.is_some_and(|at| Instant::now() < at + lease);
+        self.require(check_that(had_no_disk, || {
+            format!("{id} is frozen, though it can reach the shared disk")
+        }));
     }
 
     pub fn on_container_stop(&mut self, id: AttemptId) {

@@ -1,7 +1,7 @@
 //! The state of one simulated run: virtual time, the queue of events, and the random numbers.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ops::Range,
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
@@ -32,7 +32,7 @@ pub const FAULT_PERIOD: Duration = Duration::from_secs(45);
 /// for a while, and because a clock may have gone back.
 const PROGRESS_TIMEOUT: Duration = Duration::from_secs(1800);
 /// Everything that is counted. The quick set of seeds must meet each of these at least once.
-pub const ALL_KINDS: [&str; 31] = [
+pub const ALL_KINDS: [&str; 39] = [
     "messages lost",
     "messages repeated",
     "messages late",
@@ -52,18 +52,26 @@ pub const ALL_KINDS: [&str; 31] = [
     "crashes of an agent",
     "reboots",
     "nodes cut off",
+    "nodes cut off from the shared disk",
+    "nodes declared lost",
     "outages of Docker",
     "calls to Docker lost",
     "answers from Docker lost",
     "calls to Docker carried out late",
+    "late starts that ran nothing",
     "containers pruned",
     "terms",
+    "steps of the clock",
     "leaders fenced",
     "nodes lost",
     "jobs acknowledged",
     "containers",
     "containers killed",
     "superseded containers stopped",
+    "marks written",
+    "containers killed by their marks",
+    "containers frozen",
+    "containers thawed",
 ];
 
 /// How often each kind of thing has happened.
@@ -96,6 +104,8 @@ pub struct World {
     pub logs: [Stored; 2],
     pub store_is_down_until: Instant,
     pub record_room: usize,
+    /// The marks of superseded attempts on the shared disk.
+    pub marks: BTreeSet<String>,
     pub oracle: Oracle,
     pub statistics: Statistics,
     pub tasks: JoinSet<()>,
@@ -165,6 +175,11 @@ impl World {
             ));
             self.has_earlier_event.notify_one();
         }
+    }
+
+    /// The uptime of every node.
+    pub fn uptime(&self) -> Duration {
+        self.began.elapsed()
     }
 
     /// The date by a clock that is off by `error` milliseconds.
@@ -249,6 +264,7 @@ pub async fn run(seed: u64, is_verbose: bool) -> Result<Statistics, String> {
             store_is_down_until: Instant::now(),
             // With little room, a round takes several records, and a crash can fall between them.
             record_room: [1, 600, 100_000][rng.random_range(0..3)],
+            marks: BTreeSet::new(),
             oracle: Oracle::default(),
             statistics: Statistics::default(),
             tasks: JoinSet::new(),

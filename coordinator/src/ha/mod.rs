@@ -1,6 +1,7 @@
 //! High availability: this machine as one of the cluster's heads, whether it leads or not.
 //!
 //! - `standby`: follows the journal, and takes it over. `standby_cache`: what a standby keeps ready.
+//! - `takeover_time`: the time at which a new leader's clock starts.
 //! - `membership`: this head's own record of who the heads are. `endpoints`: their addresses.
 //! - `role`: whether this head leads, or which head it follows. `status`: how it is doing.
 //! - `peer_heartbeat`: reports that status to the leader. `peers`: the leader's view of the reports.
@@ -20,6 +21,7 @@ mod server_files;
 pub(crate) mod standby;
 mod standby_cache;
 mod status;
+mod takeover_time;
 
 pub(crate) use self::{
     endpoints::Endpoints,

@@ -10,6 +10,7 @@ use anyhow::{Context, anyhow};
 use remuda_common::{base::time::Timestamp, protocol::heads::HeadId};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::takeover_time::{StartingTime, TimeEvidence};
 use crate::{
     error::RunError,
     journal::{
@@ -18,7 +19,10 @@ use crate::{
         replica::Replica,
         snapshots::Snapshots,
     },
-    util::clock::Clock,
+    util::{
+        clock::{Clock, Reading},
+        clock_file::SavedTime,
+    },
 };
 
 const POLLS_PER_LEASE: u32 = 12;
@@ -31,6 +35,7 @@ pub(crate) struct Candidate {
     pub lease: Duration,
     /// Whether this head may write a journal's first record. A head that has joined waits for that.
     pub may_start_journal: bool,
+    pub saved_time: Option<SavedTime>,
 }
 
 /// What a standby does besides following the journal. The fault simulation has its own.
@@ -67,7 +72,8 @@ struct Standby<'a, L, H> {
     is_fresh: bool,
     /// Since when the journal has been readable and has had nothing new.
     quiet_since: Option<Instant>,
-    leaders_clock: Option<Clock>,
+    /// The latest time that this head has had from a leader, which may be its own earlier self.
+    leaders_time: Option<SavedTime>,
 }
 
 /// Stands by until this coordinator has taken the journal over.
@@ -83,7 +89,7 @@ pub(crate) async fn take_over<L: AppendLog>(
         replica: None,
         is_fresh: true,
         quiet_since: None,
-        leaders_clock: None,
+        leaders_time: candidate.saved_time,
     };
     let mut corruption = CorruptionTimer::default();
     // The corruption timer's reading at the last switch of replicas.
@@ -149,7 +155,12 @@ impl<L: AppendLog, H: StandbyHooks<L>> Standby<'_, L, H> {
         if has_new_records {
             // Only a record that has come since the last poll says what time the leader has.
             if self.quiet_since.is_some() {
-                self.leaders_clock = replica.at.map(Clock::at);
+                let steps = replica.registry.clock.steps;
+                self.leaders_time = replica.at.map(|at| SavedTime {
+                    at_least: at,
+                    continued: Some(Reading::of(at)),
+                    steps,
+                });
             }
             self.quiet_since = None;
         }
@@ -161,9 +172,24 @@ impl<L: AppendLog, H: StandbyHooks<L>> Standby<'_, L, H> {
         if !self.candidate.may_take_over(replica, quiet_for) {
             return Ok(None);
         }
-        let clock = Clock::for_new_leader(self.leaders_clock, self.hooks.date());
-        self.candidate.begin_term(replica, self.hooks.random(), clock).await?;
+        let start = time_evidence(replica, self.leaders_time, self.hooks.date()).starting_time();
+        let clock = self.candidate.begin_term(replica, start, || self.hooks.random()).await?;
         Ok(self.replica.take().map(|replica| Takeover { replica, clock }))
+    }
+}
+
+fn time_evidence<L>(
+    replica: &Replica<L>,
+    leaders_time: Option<SavedTime>,
+    own_date: Timestamp,
+) -> TimeEvidence {
+    let history = replica.registry.clock;
+    let leaders_time = leaders_time.filter(|time| time.steps == history.steps);
+    TimeEvidence {
+        own_date,
+        last_known: replica.at.map(|at| leaders_time.map_or(at, |time| at.max(time.at_least))),
+        continued: leaders_time.and_then(|time| time.continued).map(Reading::now),
+        held_since: history.held_since,
     }
 }
 
@@ -177,13 +203,16 @@ impl Candidate {
         !registry.roster.is_shared() || was_last_leader || quiet_for >= self.lease
     }
 
-    /// Appends the record that makes this head the leader.
+    /// Appends the record that makes this head the leader. Returns the clock to lead by.
     async fn begin_term<L: AppendLog>(
         &self,
         replica: &mut Replica<L>,
-        term_id: u64,
-        clock: Clock,
-    ) -> Result<(), RunError> {
+        start: StartingTime,
+        mut random: impl FnMut() -> u64,
+    ) -> Result<Clock, RunError> {
+        let time = Reading::of(start.time);
+        let term_id = random();
+        let mark_key = Some(replica.registry.mark_key.unwrap_or_else(random));
         let (cluster, incarnation) = match replica.registry.identity.clone() {
             Some(identity) => identity,
             None => {
@@ -193,9 +222,10 @@ impl Candidate {
         };
         let term =
             Term { id: term_id, head: self.head.clone(), first: replica.journal.sequence + 1 };
-        let epoch = Change::Epoch { cluster, incarnation, term };
+        let clock_held_since = start.held_since;
+        let epoch = Change::Epoch { cluster, incarnation, term, mark_key, clock_held_since };
         replica.journal.term = term_id;
-        let append = replica.journal.append(clock.now(), std::slice::from_ref(&epoch));
+        let append = replica.journal.append(time.now(), std::slice::from_ref(&epoch));
         match timeout(2 * self.lease, append).await {
             Ok(outcome) => outcome?,
             Err(elapsed) => {
@@ -204,8 +234,8 @@ impl Candidate {
             }
         }
         replica.registry.apply(&epoch);
-        replica.at = Some(clock.now());
-        Ok(())
+        replica.at = Some(time.now());
+        Ok(Clock::new(time, replica.registry.clock))
     }
 }
 
@@ -298,7 +328,12 @@ mod tests {
     async fn stand_by(error: fn() -> RunError, fails_for: Duration) -> Result<(), RunError> {
         let snapshots = Snapshots { log: MemoryLog::default(), journal: MemoryLog::default() };
         let lease = Duration::from_secs(3);
-        let candidate = Candidate { head: HeadId("a".to_owned()), lease, may_start_journal: true };
+        let candidate = Candidate {
+            head: HeadId("a".to_owned()),
+            lease,
+            may_start_journal: true,
+            saved_time: None,
+        };
         let mut hooks = FailingHooks { error, until: Instant::now() + fails_for };
         take_over(&snapshots, &candidate, &mut hooks).await?;
         Ok(())

@@ -1,10 +1,7 @@
 //! What a standby keeps ready besides the journal's state, so that taking over costs it no more
 //! than one record.
 
-use std::{
-    path::PathBuf,
-    time::{Duration, SystemTime},
-};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use remuda_client::files::if_present;
@@ -21,6 +18,7 @@ use crate::{
     },
     nats::{connection::Bus, stream::Stream},
     recovery::repair,
+    util::clock::system_date,
 };
 
 const INDEX_INTERVAL: Duration = Duration::from_secs(5);
@@ -154,7 +152,7 @@ impl StandbyHooks<Stream> for StandbyCache {
     }
 
     fn date(&self) -> Timestamp {
-        SystemTime::now().into()
+        system_date()
     }
 
     fn random(&mut self) -> u64 {

@@ -57,7 +57,7 @@ impl History {
         let mut saved = None;
         let mut has_warned = false;
         loop {
-            let outcome = self.save_and_prune_if_due(&mut saved, clock.now(), retention).await;
+            let outcome = self.save_and_prune_if_due(&mut saved, clock, retention).await;
             if let Err(error) = &outcome
                 && !has_warned
             {
@@ -71,7 +71,7 @@ impl History {
     async fn save_and_prune_if_due(
         &self,
         saved: &mut Option<Saved>,
-        now: Timestamp,
+        clock: Clock,
         retention: Seconds,
     ) -> anyhow::Result<()> {
         let sequence = self.progress().await?.sequence;
@@ -80,8 +80,8 @@ impl History {
                 || sequence >= saved.sequence + MAX_UNSAVED_RECORDS
         });
         if is_due {
-            self.save_totals(now).await?;
-            while self.prune_some(now - retention).await? {}
+            self.save_totals(clock.now()).await?;
+            while self.prune_some(clock.cutoff(retention)).await? {}
             *saved = Some(Saved { at: Instant::now(), sequence });
         }
         Ok(())

@@ -64,6 +64,12 @@ pub(crate) enum Change {
         cluster: ClusterId,
         incarnation: u32,
         term: Term,
+        /// The key from which the marks of superseded attempts are named. Each term repeats it.
+        #[serde(default)]
+        mark_key: Option<u64>,
+        /// Set if the term begins with its clock held back.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        clock_held_since: Option<Timestamp>,
     },
     /// A repair has begun. Nobody may fold past this record; the repair saves a snapshot instead.
     Repairing,

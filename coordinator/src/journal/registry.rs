@@ -13,11 +13,14 @@ use remuda_common::{
     },
     protocol::{agent::Generation, heads::Roster},
 };
-use remuda_scheduler::Event;
+use remuda_scheduler::{ClockStep, Event};
 use serde::{Deserialize, Serialize};
 
 use super::record::{Change, IdempotencyRecord, LateResults, Term};
-use crate::auth::{accounts::Accounts, vault::SealedSecret};
+use crate::{
+    auth::{accounts::Accounts, vault::SealedSecret},
+    util::clock::ClockHistory,
+};
 
 const MAX_IDEMPOTENCY_RECORDS: usize = 100_000;
 const MAX_TERMS: usize = 256;
@@ -76,6 +79,12 @@ pub(crate) struct Registry {
     pub restored_as: Option<u32>,
     /// When the cluster was last restored or repaired.
     pub went_back_at: Option<Timestamp>,
+    #[serde(default)]
+    pub clock: ClockHistory,
+    /// The key from which the marks of superseded attempts are named. It never changes, because a
+    /// running attempt knows only the name that it was given at its start.
+    #[serde(default)]
+    pub mark_key: Option<u64>,
     pub accounts: Arc<Accounts>,
     pub receipts: IdempotencyRecords,
     pub secrets: Arc<BTreeMap<UserName, BTreeMap<SecretName, SealedSecret>>>,
@@ -96,7 +105,9 @@ pub(crate) struct Registry {
 impl Registry {
     pub fn apply(&mut self, change: &Change) {
         match change {
-            Change::Epoch { cluster, incarnation, term } => {
+            Change::Epoch { cluster, incarnation, term, mark_key, clock_held_since } => {
+                self.mark_key = mark_key.or(self.mark_key);
+                self.clock.held_since = *clock_held_since;
                 self.identity = Some((cluster.clone(), *incarnation));
                 self.terms.push_back(term.clone());
                 self.terms.drain(..self.terms.len().saturating_sub(MAX_TERMS));
@@ -132,12 +143,28 @@ impl Registry {
                 if let Some(receipt) = receipt {
                     self.receipts.add(receipt.clone());
                 }
+                if let Event::ClockStepped { step } = event {
+                    self.on_clock_step(*step);
+                }
                 if let Event::JobSubmitted { job, accepted, .. } = event
                     && accepted.spec.webhook.is_some()
                 {
                     self.webhooks.insert(*job);
                 }
             }
+        }
+    }
+
+    fn on_clock_step(&mut self, step: ClockStep) {
+        self.clock.on_step(step);
+        Arc::make_mut(&mut self.accounts).on_clock_step(step);
+        // A restore goes by the system's date, which may have been ahead.
+        self.went_back_at = self.went_back_at.map(|at| at.min(step.to));
+        // Files do not age in the time that is stepped over, so their records must last longer.
+        let late_results = Arc::make_mut(&mut self.late_results).values_mut();
+        for until in self.deleted_files.values_mut().chain(late_results.map(|late| &mut late.until))
+        {
+            *until = *until + step.to.since(step.from);
         }
     }
 

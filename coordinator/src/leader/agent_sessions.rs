@@ -13,12 +13,12 @@ use remuda_common::{
         units::Seconds,
     },
     protocol::{
-        agent::{AgentCommand, DesiredSet, Generation, Report},
+        agent::{AgentCommand, DesiredSet, Generation, LeaseRenewal, Report},
         enrollment::CLOCK_SKEW_HINT,
         telemetry::{AgentId, Heartbeat},
     },
 };
-use remuda_scheduler::Scheduler;
+use remuda_scheduler::{ClockStep, Scheduler};
 
 /// The last message that a machine sent before it went down arrives within this time.
 const MAX_MESSAGE_DELAY: Seconds = Seconds(2);
@@ -79,12 +79,15 @@ pub(crate) struct AgentSessions {
     /// The journal's position as of the last round.
     generation: Generation,
     shared_directories: Vec<PathBuf>,
-    /// How long a machine must be silent before another may take its name.
+    /// How long a machine must be silent before another may take its name. It is also the length
+    /// of an attempt's lease.
     name_held_for: Seconds,
     sessions: BTreeMap<NodeName, Session>,
     /// Nodes that are to be sent their desired set.
     due: BTreeSet<NodeName>,
     commands: Vec<(NodeName, AgentCommand)>,
+    /// The agents that have asked for a renewal of their leases in this round, each with its uptime.
+    lease_requests: BTreeMap<NodeName, (AgentId, u64)>,
 }
 
 fn describe_machine(heartbeat: &Heartbeat) -> String {
@@ -110,6 +113,7 @@ impl AgentSessions {
             sessions: BTreeMap::new(),
             due: BTreeSet::new(),
             commands: Vec::new(),
+            lease_requests: BTreeMap::new(),
         }
     }
 
@@ -215,6 +219,9 @@ impl AgentSessions {
             self.due.insert(node.clone());
         }
         session.sync = SyncState::Synced;
+        if let Some(asked_at_ms) = report.asked_at_ms {
+            self.lease_requests.insert(node.clone(), (report.agent.clone(), asked_at_ms));
+        }
 
         let mut new_strays = Vec::new();
         // The first incarnation has had no restore or repair, and so has no strays.
@@ -302,6 +309,38 @@ impl AgentSessions {
             session.generation = None;
             self.due.insert(node.clone());
         }
+    }
+
+    pub fn on_clock_step(&mut self, step: ClockStep) {
+        for session in self.sessions.values_mut() {
+            step.shift(&mut session.last_heartbeat);
+            if let Some(duplicate) = &mut session.duplicate {
+                step.shift(&mut duplicate.since);
+            }
+            if let Some((at, _)) = &mut session.clone_warning {
+                step.shift(at);
+            }
+        }
+        self.mark_all_changed();
+    }
+
+    /// Answers the round's requests for a lease. Call this after [`Self::take_desired_sets`], so that
+    /// each answer names the newest set.
+    pub fn take_lease_renewals(
+        &mut self,
+        time: Option<Timestamp>,
+    ) -> Vec<(NodeName, LeaseRenewal)> {
+        let mut renewals = Vec::new();
+        for (node, (agent, asked_at_ms)) in std::mem::take(&mut self.lease_requests) {
+            if let Some(session) = self.sessions.get(&node)
+                && session.sync == SyncState::Synced
+                && let Some(generation) = session.generation
+            {
+                let lease = self.name_held_for;
+                renewals.push((node, LeaseRenewal { agent, generation, asked_at_ms, lease, time }));
+            }
+        }
+        renewals
     }
 
     pub fn take_commands(&mut self) -> Vec<(NodeName, AgentCommand)> {

@@ -31,7 +31,7 @@ use crate::{
     },
     logs::{events::EventLog, traces},
     nats::connection::{ELECTION_TIMEOUT, Publisher},
-    util::clock::Clock,
+    util::clock::{Clock, system_date},
 };
 
 const REQUESTS_PER_ROUND: usize = 1024;
@@ -39,6 +39,8 @@ const MAX_IDLE: Duration = Duration::from_secs(1);
 /// A longer gap between rounds means that this process, or its journal, was stalled.
 const MAX_GAP: Duration = Duration::from_secs(5);
 const RENEWALS_PER_LEASE: u32 = 3;
+/// Weighing the date takes time in proportion to the nodes, so it is not done in every round.
+const TIME_REVIEW_INTERVAL: Duration = Duration::from_millis(200);
 const PULSE_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Where a leader sends what it has decided, once that is in the journal.
@@ -56,6 +58,9 @@ pub(crate) struct Leader<L, P> {
     snapshots: Snapshots<L>,
     outputs: Outputs<P>,
     clock: Clock,
+    /// Reads this machine's date. The fault simulation replaces it.
+    pub own_date: Box<dyn Fn() -> Timestamp + Send + Sync>,
+    next_time_review: Instant,
     requests: mpsc::Receiver<Request>,
 
     /// The task that is saving a snapshot, if there is one. It returns the snapshot's size.
@@ -103,6 +108,8 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
             snapshots,
             outputs,
             clock,
+            own_date: Box::new(system_date),
+            next_time_review: Instant::now(),
             requests,
             saving: JoinSet::new(),
             last_snapshot_size: Bytes(0),
@@ -131,6 +138,7 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
         // The number of the current connection to NATS, or `None` during an outage.
         let mut connection = None;
         let mut last_round = Instant::now();
+        let mut is_first_round = true;
         let mut last_pulse = Instant::now();
         let mut requests = Vec::new();
         let mut idle_time = Duration::ZERO;
@@ -141,20 +149,22 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
                 () = publisher.reconnected() => {}
                 () = sleep(idle_time) => {}
             }
-            let now = self.clock.now();
+            let mut now = self.clock.now();
             let previous_connection = connection;
             let is_connected = publisher.outage().is_none();
             connection = is_connected.then(|| publisher.times_connected());
             if connection != previous_connection || last_round.elapsed() > MAX_GAP {
                 // Heartbeats may have been missed, so no node's silence counts until now.
                 self.cluster.handle(now, Input::Listening);
-                // The server may have come back with an older store, which a write would reveal.
-                if is_connected && self.journal.sequence > epoch {
+                // The server may have come back with an older store, and another coordinator may have
+                // taken over. A write reveals both, before any lease is renewed.
+                if is_connected && !is_first_round {
                     self.cluster.force_write();
                 }
                 publisher.publish(subjects::ROLL_CALL.to_owned(), &epoch).await;
             }
             last_round = Instant::now();
+            is_first_round = false;
 
             let mut answers = Vec::new();
             for request in requests.drain(..) {
@@ -162,6 +172,10 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
             }
             // While NATS is down, silence means nothing and no decision could be written.
             if is_connected {
+                if self.review_time() {
+                    now = self.clock.now();
+                    publisher.publish(subjects::ROLL_CALL.to_owned(), &epoch).await;
+                }
                 self.cluster.advance(now);
             }
             self.commit_round(now, answers).await?;
@@ -174,6 +188,19 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
         }
     }
 
+    /// Steps the clock if the evidence calls for that, and returns whether it has.
+    fn review_time(&mut self) -> bool {
+        if Instant::now() < self.next_time_review {
+            return false;
+        }
+        self.next_time_review = Instant::now() + TIME_REVIEW_INTERVAL;
+        // The round may have been stalled, so the two clocks are read together.
+        let now = self.clock.now();
+        let Some(step) = self.cluster.review_time(now, (self.own_date)()) else { return false };
+        self.clock.step(step);
+        true
+    }
+
     fn has_other_heads(&self) -> bool {
         self.cluster.registry().roster.is_shared()
     }
@@ -184,6 +211,7 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
         let mut idle_time = MAX_IDLE;
         if is_connected
             && !self.cluster.is_settling(now)
+            && !self.cluster.waits_for_clock(now)
             && let Some(deadline) = self.cluster.scheduler().next_deadline(now)
         {
             idle_time = idle_time.min(deadline.since(now));
@@ -241,6 +269,10 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
         let publisher = &self.outputs.publisher;
         for (node, set) in self.cluster.take_desired_sets(self.journal.sequence) {
             publisher.publish(subjects::DESIRED.of(&node), &set).await;
+        }
+        let time = (!self.clock.is_held_back()).then(|| self.clock.now());
+        for (node, renewal) in self.cluster.agents_mut().take_lease_renewals(time) {
+            publisher.publish(subjects::lease_renewals(&node), &renewal).await;
         }
         for (node, command) in self.cluster.agents_mut().take_commands() {
             publisher.publish(subjects::COMMAND.of(&node), &command).await;

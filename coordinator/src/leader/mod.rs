@@ -5,7 +5,7 @@
 //! - `state`: [`Cluster`], everything that the leader knows. Only this directory can change it.
 //! - `handle`: [`Handle`], which carries requests to the task. [`Handle::read`] runs a read-only query.
 //! - `commands`: one named method of [`Handle`] for each change, with the rules of that change.
-//! - `agent_sessions`, `announcer`, `queue_size` and `time_series`: parts of the state.
+//! - `agent_sessions`, `announcer`, `date_witnesses`, `queue_size` and `time_series`: parts of the state.
 //!
 //! To add a change, add a method under `commands`. If the change is not the scheduler's, also add a
 //! variant to the journal's `Change`.
@@ -13,6 +13,7 @@
 mod agent_sessions;
 mod announcer;
 mod commands;
+mod date_witnesses;
 mod handle;
 mod main_loop;
 mod queue_size;

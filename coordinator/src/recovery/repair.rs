@@ -106,7 +106,8 @@ async fn run<L: AppendLog>(snapshots: &Snapshots<L>, clock: Clock) -> Result<Str
     let (records, held_jobs) = state.salvage(events, since_sound).map_err(anyhow::Error::from)?;
     registry.reincarnate(now);
     registry.go_back(now, at);
-    snapshots.start_from(Snapshot { sequence: fence, at: Some(now), registry, records }).await?;
+    // The snapshot keeps the journal's time, since this machine's date may be wrong.
+    snapshots.start_from(Snapshot { sequence: fence, at, registry, records }).await?;
     Ok(summarise(sound.sequence, at, &rest, &held_jobs))
 }
 

@@ -12,7 +12,7 @@ use crate::{
     ha::{Endpoints, HeadStatus, MembershipStore, Migration, RoleTracker},
     journal::high_water_mark::HighWaterMark,
     nats::connection::Login,
-    util::clock::Clock,
+    util::clock_file,
 };
 
 /// The parts that come from the state directory. Only `run` sees them together.
@@ -58,7 +58,10 @@ impl Head {
                 credentials: credentials.keys.system_credentials()?,
                 ..login.clone()
             },
-            certificate: tls::ServedCertificate::open(&config, Clock::start().now())?,
+            certificate: tls::ServedCertificate::open(
+                &config,
+                clock_file::latest(&config.state_dir),
+            )?,
             roles: RoleTracker::new(endpoints.clone(), credentials.keys.head_token()),
             status: HeadStatus::new(membership.get().id.clone(), &config),
             mark: HighWaterMark::load(&config.state_dir)?,

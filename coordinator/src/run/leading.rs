@@ -37,7 +37,7 @@ use crate::{
     nats::stream::Stream,
     portal_backend::{self, PortalRouter},
     recovery::backup::{self, saving::LiveBackup},
-    util::clock::Clock,
+    util::{clock::Clock, clock_file},
 };
 
 /// When a background task has failed, the leader gets this long to fail too.
@@ -128,6 +128,7 @@ pub(super) async fn lead(
     tasks.spawn(usage_ingest::run(usage_samples, handle.clone()));
     tasks.spawn(publisher::publish_totals(connections.monitoring, handle.clone(), clock));
     tasks.spawn(head.mark.clone().follow(start.position, handle.watch_journal_sequence()));
+    tasks.spawn(clock_file::keep_saved(head.config.state_dir.clone(), clock));
     spawn_housekeeping(&mut tasks, &services);
     tasks.spawn(watch_for_leavers(services.clone()));
     tasks.spawn(serve(head, services, restored, portal));

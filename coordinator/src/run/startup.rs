@@ -31,7 +31,7 @@ use crate::{
         system_account::SystemAccount,
     },
     recovery::{backup::restoring, repair},
-    util::{clock::Clock, retry::backoff},
+    util::{clock::Clock, clock_file, retry::backoff},
 };
 
 /// How often a waiting head checks whether another service or another head has done its part.
@@ -75,7 +75,7 @@ pub(super) async fn take_over(head: &Head, tasks: &mut Tasks) -> Result<NewTerm,
     head.membership.get().require_member().map_err(RunError::NeedsAdmin)?;
     migration.copy_if_begun().await?;
     let (system, bus) = connect(head).await?;
-    let candidate = candidate(head);
+    let candidate = candidate(head).await?;
     wait_for_journal(head, &bus, &candidate).await?;
     let restored = restoring::if_pending(&head.config, &head.login).await;
     let restored = restored.context("cannot restore the backup")?;
@@ -138,16 +138,19 @@ async fn connect(head: &Head) -> anyhow::Result<(SystemAccount, Bus)> {
     }
 }
 
-fn candidate(head: &Head) -> Candidate {
+async fn candidate(head: &Head) -> anyhow::Result<Candidate> {
+    let state_dir = head.config.state_dir.clone();
+    let saved_time = tokio::task::spawn_blocking(move || clock_file::load(&state_dir)).await?;
     let membership = head.membership.get();
     let has_the_store = !membership.roster.is_shared()
         || membership.migration.is_some()
         || (membership.is_first() && !membership.roster.is_replicated);
-    Candidate {
+    Ok(Candidate {
         head: membership.id.clone(),
         lease: head.config.limits.lease.duration(),
         may_start_journal: has_the_store,
-    }
+        saved_time,
+    })
 }
 
 /// Keeps a head that has just joined from making streams before the first head has filled them.

@@ -313,6 +313,7 @@ impl Agent {
             schema: SCHEMA,
             node: self.name.clone(),
             time: now(),
+            cluster_time: None,
             version: VERSION.to_owned(),
             protocol: ProtocolVersion::CURRENT,
             agent: self.id.clone(),
@@ -331,6 +332,7 @@ impl Agent {
             logs: Vec::new(),
             log_limit: None,
             strays: self.reconciler.is_informed().then(Vec::new),
+            asked_at_ms: None,
         }
     }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::ApiEndpoint;
+use super::{ApiEndpoint, Fence};
 use crate::{
     base::{
         ids::{GpuUuid, SecretName},
@@ -57,6 +57,8 @@ pub struct Launch {
     pub network: Option<Network>,
     pub main: InitMode,
     pub staging: Option<Staging>,
+    #[serde(default)]
+    pub fence: Option<Fence>,
     /// How the agent reaches the REST API on behalf of this attempt.
     #[serde(rename = "link")]
     pub endpoint: ApiEndpoint,

@@ -7,6 +7,7 @@
 mod command;
 mod desired;
 mod endpoint;
+mod fence;
 mod launch;
 mod logs;
 mod report;
@@ -17,6 +18,7 @@ pub use self::{
     command::AgentCommand,
     desired::{Assignment, DesiredSet, Generation, Handover, StopCause, StopOrder},
     endpoint::ApiEndpoint,
+    fence::{Fence, LeaseRenewal},
     launch::{Colocated, InitMode, Launch, LaunchReply, Network, Staging, UpstreamArtifacts},
     logs::{LOG_WAIT, LogRead, LogRequest, LogStatus, MAX_LOG_REPLY},
     report::{Ended, LastSet, Observed, Progress, Release, Report},

@@ -41,6 +41,9 @@ pub struct Report {
     /// Attempts that the coordinator does not know, and that have kept running since before a
     /// restore. `None` until the agent has listed the node's containers.
     pub strays: Option<Vec<AttemptId>>,
+    /// The node's uptime, if the agent asks for a [`LeaseRenewal`](super::LeaseRenewal).
+    #[serde(default)]
+    pub asked_at_ms: Option<u64>,
 }
 
 /// Identifies the newest desired set that a node has had.
@@ -130,6 +133,8 @@ pub enum Progress {
     Throttled,
     WaitingForGpus,
     WaitingForDocker,
+    /// The attempt waits out the lease of an earlier attempt on a lost node.
+    Fencing,
     Pulling {
         done: Bytes,
         total: Bytes,
@@ -154,6 +159,7 @@ impl fmt::Display for Progress {
             Self::Throttled => f.write_str("waiting its turn to start"),
             Self::WaitingForGpus => f.write_str("waiting for another container to leave its GPUs"),
             Self::WaitingForDocker => f.write_str("waiting for Docker to answer"),
+            Self::Fencing => f.write_str("waiting until its earlier attempt can no longer write"),
             Self::RunningScript => f.write_str("waiting for the node's own script"),
             Self::Cloning => f.write_str("cloning its repository"),
             Self::Staging { done: Bytes(0), .. } => f.write_str("fetching its files"),

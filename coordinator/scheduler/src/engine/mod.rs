@@ -47,7 +47,11 @@ use crate::{
     preemption::{Preemptor, idle_reclaim::IdleReclaimer},
     queue::Queue,
     scaling::Scaler,
-    state::{State, event::Decision},
+    state::{
+        State,
+        clock_step::ClockStep,
+        event::{Decision, Event},
+    },
     timers::Timers,
 };
 
@@ -118,6 +122,16 @@ impl Scheduler {
             scheduler.placer.on_submitted(&job.accepted.spec);
         }
         scheduler
+    }
+
+    /// Sets the time. The parts hold times too, so they are rebuilt as after a restart.
+    pub fn step_clock(&mut self, settings: Settings, step: ClockStep) {
+        self.commit(step.to, Event::ClockStepped { step });
+        let rebuilt = Self::new(step.to, settings, std::mem::take(&mut self.state));
+        let old = std::mem::replace(self, rebuilt);
+        self.decisions = old.decisions;
+        self.invariant_errors.extend(old.invariant_errors);
+        self.user_groups = old.user_groups;
     }
 
     pub fn state(&self) -> &State {

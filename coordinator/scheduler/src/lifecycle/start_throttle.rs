@@ -53,10 +53,13 @@ fn is_fetching(progress: &Progress) -> bool {
 }
 
 impl Flight {
-    /// A pull or a download may take hours, so the attempt does not count as a start meanwhile.
+    /// A pull or a download may take hours, and the wait for a fence puts no load on the node. So
+    /// the attempt does not count as a start meanwhile.
     fn counts_as_start(&self) -> bool {
+        let is_aside =
+            |progress: &Progress| is_fetching(progress) || *progress == Progress::Fencing;
         self.permit == Permit::Given
-            && !self.progress.as_ref().is_some_and(|(_, progress)| is_fetching(progress))
+            && !self.progress.as_ref().is_some_and(|(_, progress)| is_aside(progress))
     }
 
     fn counts_as_transfer(&self) -> bool {

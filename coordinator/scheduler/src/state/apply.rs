@@ -8,7 +8,7 @@ use remuda_common::{
         ids::{AttemptId, JobId, NodeName},
         time::Timestamp,
     },
-    job::ending::Ending,
+    job::{ending::Ending, state::JobState},
 };
 
 use crate::state::{
@@ -70,6 +70,7 @@ impl State {
             }
             Event::AttemptStarted { at, attempt, score } => {
                 self.change_attempt(*attempt, |job| job.start(*at, *attempt))?;
+                self.records.forget_fenced_by(*attempt);
                 let node =
                     self.live_attempt(*attempt).map(|(_, attempt)| attempt.grant.node.clone());
                 if let Some((node, score)) = node.zip(*score) {
@@ -120,6 +121,7 @@ impl State {
                 self.records.policy = policy.clone();
                 self.records.recent.retain(|class, _| policy.classes.contains_key(class));
             }
+            Event::ClockStepped { step } => self.on_clock_step(*step),
             Event::Booked { booking } => {
                 self.records.bookings.insert(booking.id, booking.clone());
                 self.index.booked.extend(booked_nodes(booking));
@@ -264,6 +266,9 @@ impl State {
             _ => Some(id.task),
         };
         let ended = self.change_unit(id.job, unit, |job| job.end(at, id, result, then))?;
+        if let Some(attempt) = &ended {
+            self.records.note_if_given_up(attempt);
+        }
         let Some((job, attempt)) = self.records.jobs.get(&id.job).zip(ended) else {
             return Err(InconsistentEvent(format!("attempt {id}")));
         };
@@ -308,6 +313,9 @@ impl State {
         })?;
         self.records.last_ordinal = ordinal;
         self.index.finished.insert(ordinal, id);
+        if state == JobState::Succeeded {
+            self.records.forget_given_up_of(id);
+        }
         *self.records.finished.entry(state).or_default() += 1;
         // Dependents get the outcome within this event: history may take the job before the next.
         for dependent in self.dependents_of(Some(id)) {

@@ -32,6 +32,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::state::{
     State,
+    clock_step::ClockStep,
     dependencies::Outcome,
     gpu_share::GrantedShare,
     job::{Claim, Stop},
@@ -261,6 +262,10 @@ pub enum Event {
     PolicySet {
         policy: Arc<Policy>,
     },
+    /// The cluster's time is set, and the times in the records move with it.
+    ClockStepped {
+        step: ClockStep,
+    },
     Booked {
         booking: Booking,
     },
@@ -379,7 +384,8 @@ impl Event {
             | Self::DrainSet { node, .. }
             | Self::NodeLabelled { node, .. }
             | Self::NodeRemoved { node } => Subject::Node(node),
-            Self::PolicySet { .. }
+            Self::ClockStepped { .. }
+            | Self::PolicySet { .. }
             | Self::Booked { .. }
             | Self::BookingClosed { .. }
             | Self::ReviewConfirmed { .. } => Subject::Cluster,

@@ -238,6 +238,9 @@ pub struct Attempt {
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) is_warned: bool,
     pub placed_at: Timestamp,
+    /// What `placed_at` was before a step of the clock moved it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) first_placed_at: Option<Timestamp>,
     /// Until this time, the attempt is not preempted for being over its user's share.
     #[serde(default, skip_serializing_if = "is_default")]
     #[serde(rename = "sheltered_until")]

@@ -83,6 +83,7 @@ impl Job {
             ports: None,
             is_warned: false,
             placed_at: at,
+            first_placed_at: None,
             preempt_exempt_until: None,
             started_at: None,
             limit_at: None,

@@ -6,8 +6,10 @@
 
 pub(crate) mod apply;
 pub(crate) mod array_progress;
+pub(crate) mod clock_step;
 pub(crate) mod dependencies;
 pub(crate) mod event;
+pub(crate) mod given_up;
 pub(crate) mod gpu_share;
 pub(crate) mod index;
 pub(crate) mod job;
@@ -45,9 +47,10 @@ use crate::{
     prediction::Predictor,
     state::{
         event::Grant,
+        given_up::GivenUp,
         index::StateIndex,
         job::{Attempt, Job},
-        node::{Ledger, NodeRecord},
+        node::{Ledger, Liveness, NodeRecord},
         usage::{DecayedUsage, UsageRecord},
     },
 };
@@ -77,6 +80,8 @@ pub struct Records {
     pub(crate) spent: VecDeque<UsageRecord>,
     /// Finished jobs and usage records are numbered together, from 1.
     pub(crate) last_ordinal: u64,
+    #[serde(default, skip_serializing_if = "GivenUp::is_empty")]
+    pub(crate) given_up: GivenUp,
 }
 
 /// The records, and the indexes that are derived from them.
@@ -135,6 +140,12 @@ impl State {
     ) -> impl Iterator<Item = &NodeName> + use<'_> {
         let from = last.map_or(Bound::Unbounded, Bound::Excluded);
         self.records.nodes.range::<NodeName, _>((from, Bound::Unbounded)).map(|(name, _)| name)
+    }
+
+    /// The nodes that are neither suspect nor lost.
+    pub fn alive_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        let alive = self.records.nodes.iter().filter(|(_, node)| node.liveness == Liveness::Alive);
+        alive.map(|(name, _)| name)
     }
 
     pub fn has_hostname(&self, hostname: &str) -> bool {

@@ -15,7 +15,7 @@ const GOOD_STARTS_TO_PROVE: u32 = 8;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Score {
     points: Points,
-    at: Timestamp,
+    pub(super) at: Timestamp,
 }
 
 impl Default for Score {

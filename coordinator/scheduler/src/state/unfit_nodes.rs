@@ -26,7 +26,7 @@ const OTHER_NODES_FIRST_FOR: Seconds = Seconds::minutes(5);
 pub(crate) struct UnfitNode {
     pub detail: String,
     /// When the job may try the node again, if the cause may pass.
-    until: Option<Timestamp>,
+    pub(super) until: Option<Timestamp>,
 }
 
 /// How long to wait before the next try, after this attempt could not start.

@@ -95,7 +95,7 @@ impl UsageRecord {
 /// Recent usage, in seconds times thousandths of a GPU and of a CPU, as it stood at one time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct DecayedUsage {
-    at: Timestamp,
+    pub(super) at: Timestamp,
     amounts: [u64; 2],
 }
 

@@ -1,6 +1,6 @@
 //! The status of the cluster as a whole, with everything that an admin should look into.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use axum::{Json, extract::State, http::StatusCode};
 use remuda_common::{
@@ -9,13 +9,16 @@ use remuda_common::{
     auth::users::{AccessRole, User},
     base::{error::UserError, ids::NodeName, text::counted, time::Timestamp},
     node::state::NodeState,
-    protocol::enrollment::skew,
+    protocol::enrollment::{CLOCK_SKEW_HINT, skew},
 };
 
 use crate::{
     api::{ApiError, Services, Shared, server::access::Caller},
     leader::Cluster,
-    util::disk::free_space,
+    util::{
+        clock::{Clock, system_date},
+        disk::free_space,
+    },
 };
 
 /// How long a check of the disk holds. Each check needs a blocking thread, which would slow down a
@@ -63,11 +66,7 @@ pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Statu
     if services.leader.policy().paused {
         problems.push("the scheduler is paused, so nothing starts".to_owned());
     }
-    if let Some(skew) = skew(SystemTime::now().into(), services.clock.now()) {
-        problems.push(format!(
-            "the head's date has jumped, and is {skew} the coordinator's own count; if it is right now, restart the coordinator"
-        ));
-    }
+    problems.extend(date_problem(services.clock));
     if let Some(certificate) = &services.certificate {
         problems.extend(certificate.borrow().trouble.clone());
     }
@@ -83,6 +82,19 @@ pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Statu
         totals,
         problems,
     })
+}
+
+fn date_problem(clock: Clock) -> Option<String> {
+    let now = clock.now();
+    if clock.is_held_back() {
+        return Some(format!(
+            "the cluster's time is held back at {now:#}, until the nodes confirm how long the heads were down"
+        ));
+    }
+    let skew = skew(system_date(), now)?;
+    Some(format!(
+        "the head's date has jumped, and is {skew} the cluster's time, which follows only if most nodes agree; {CLOCK_SKEW_HINT}"
+    ))
 }
 
 fn scheduling_warnings(cluster: &Cluster, now: Timestamp) -> Vec<String> {

@@ -1,6 +1,6 @@
 //! What a supervisor needs from a simulated node, other than the container runtime.
 
-use std::{io, ops::Range};
+use std::{io, ops::Range, time::Duration};
 
 use async_trait::async_trait;
 use remuda_agent::{
@@ -11,19 +11,22 @@ use remuda_agent::{
 use remuda_common::{
     base::{time::Timestamp, units::Bytes},
     job::ending::NextTry,
-    protocol::agent::{Assignment, Ended, StopOrder},
+    protocol::agent::{Assignment, Ended, Fence, StopOrder},
 };
-use remuda_wire::exit_marker::ExitMarker;
+use remuda_wire::{exit_marker::ExitMarker, fence::Lease};
 use tokio::time::sleep;
 
 use super::{RETRY_DELAY, is_in_effect};
-use crate::fault_sim::world::Shared;
+use crate::{agents::fence, fault_sim::world::Shared};
 
 /// The files that the agent and the init share in an attempt's directory.
 pub struct AttemptDirectory {
     /// The init may run the command once more.
     pub is_start_allowed: bool,
     pub marker: ExitMarker,
+    /// The name of the attempt's mark.
+    pub mark: String,
+    pub lease: Lease,
 }
 
 /// The host of one attempt. Steps that a real node spends time on take time here too, so that faults
@@ -50,14 +53,25 @@ impl SimulatedHost {
         self.in_directory(|directory| directory.marker).unwrap_or(ExitMarker::NeverStarted)
     }
 
-    fn is_cut_off(&self) -> bool {
-        is_in_effect(self.world.lock().nodes[self.node].cut_off_until)
+    /// Asks a coordinator for the attempt's description, which it has only of a live attempt.
+    fn fetch_fence(&self) -> Option<Fence> {
+        let world = self.world.lock();
+        if is_in_effect(world.nodes[self.node].cut_off_until) {
+            return None;
+        }
+        let state = &world.oracle.state;
+        let (job, attempt) = state.live_attempt(self.assignment.id)?;
+        Some(fence::of_attempt(&world.config.limits, 0, state, job, attempt))
+    }
+
+    fn is_disk_down(&self) -> bool {
+        is_in_effect(self.world.lock().nodes[self.node].disk_is_down_until)
     }
 }
 
 #[async_trait]
 impl AttemptHost for SimulatedHost {
-    type Prepared = ();
+    type Prepared = Fence;
 
     fn now(&self) -> Timestamp {
         let world = self.world.lock();
@@ -72,22 +86,46 @@ impl AttemptHost for SimulatedHost {
         Ok(self.marker())
     }
 
-    async fn prepare(&self, _: OnProgress<'_>) -> Result<(), Failure> {
-        // The attempt's description has to come from a coordinator.
-        while self.is_cut_off() {
-            sleep(RETRY_DELAY).await;
-        }
-        self.spend(1..300).await;
-        let empty = AttemptDirectory { is_start_allowed: false, marker: ExitMarker::NeverStarted };
-        self.world.lock().nodes[self.node].directories.entry(self.assignment.id).or_insert(empty);
-        Ok(())
+    async fn prepare(&self, _: OnProgress<'_>) -> Result<Fence, Failure> {
+        let fence = loop {
+            match self.fetch_fence() {
+                Some(fence) => break fence,
+                None => sleep(RETRY_DELAY).await,
+            }
+        };
+        // Now and then this takes as long as a pull, in which time the attempt may be given up.
+        let is_slow = self.world.lock().chance(0.05);
+        self.spend(if is_slow { 300..30_000 } else { 1..300 }).await;
+        let empty = AttemptDirectory {
+            is_start_allowed: false,
+            marker: ExitMarker::NeverStarted,
+            mark: fence.mark.0.clone(),
+            lease: Lease { confirmed_at: None, length: fence.lease.duration() },
+        };
+        let mut world = self.world.lock();
+        world.nodes[self.node].directories.entry(self.assignment.id).or_insert(empty);
+        world.pass_on_lease(self.node);
+        Ok(fence)
     }
 
-    async fn wait_for_handover(&self, (): &()) {
+    async fn mark_superseded(&self, fence: &Fence) -> Result<Option<Duration>, Failure> {
+        if fence.supersedes.is_empty() {
+            return Ok(None);
+        }
+        while self.is_disk_down() {
+            sleep(RETRY_DELAY).await;
+        }
+        let mut world = self.world.lock();
+        world.count("marks written");
+        world.marks.extend(fence.supersedes.iter().map(|mark| mark.0.clone()));
+        Ok(Some(fence.wait.duration()))
+    }
+
+    async fn wait_for_handover(&self, _: &Fence) {
         unreachable!("the simulation's policy places no task behind another");
     }
 
-    async fn lay_out(&self, (): &()) -> Result<ContainerSpec, Failure> {
+    async fn lay_out(&self, _: &Fence) -> Result<ContainerSpec, Failure> {
         Ok(ContainerSpec {
             owner: self.owner.clone(),
             assignment: self.assignment.clone(),

@@ -2,9 +2,11 @@
 //! main loop.
 //!
 //! - `runtime`: the fake container runtime, which fails as Docker does.
+//! - `init`: PID 1 of each container, with the real guard of its fence.
 //! - `host`: the rest of what a supervisor needs, such as the state directory and the clock.
 
 mod host;
+mod init;
 mod runtime;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -14,7 +16,10 @@ use remuda_agent::{
         order::Order,
         supervisor::{Event, Supervisor},
     },
-    control::reconciler::{Action, Reconciler},
+    control::{
+        contact::Contact,
+        reconciler::{Action, Reconciler},
+    },
     failure::Failure,
     runtime::{ContainerRuntime, Owner, leftover_assignment},
 };
@@ -25,7 +30,7 @@ use remuda_common::{
     },
     node::inventory::{Gpu, Inventory},
     protocol::{
-        agent::{Assignment, DesiredSet, Report},
+        agent::{Assignment, DesiredSet, LeaseRenewal, Report},
         enrollment::ProtocolVersion,
         telemetry::{AgentId, Heartbeat, SCHEMA},
     },
@@ -52,6 +57,7 @@ struct Agent {
     /// The cluster is known once a desired set has come.
     owner: Option<Owner>,
     reconciler: Reconciler,
+    contact: Contact,
     orders: BTreeMap<AttemptId, watch::Sender<Order>>,
     events: mpsc::Sender<Event>,
     tasks: Vec<AbortHandle>,
@@ -71,6 +77,8 @@ pub struct Node {
     pub clock_error: i64,
     pub cut_off_until: Option<Instant>,
     pub docker_is_down_until: Option<Instant>,
+    /// Until this time, whatever touches the shared disk hangs.
+    pub disk_is_down_until: Option<Instant>,
 }
 
 fn is_in_effect(until: Option<Instant>) -> bool {
@@ -99,6 +107,7 @@ impl Node {
             clock_error: 0,
             cut_off_until: None,
             docker_is_down_until: None,
+            disk_is_down_until: None,
         }
     }
 }
@@ -123,6 +132,7 @@ impl World {
             id: AgentId { boot: state.boots.to_string(), run: state.runs.to_string() },
             owner: None,
             reconciler: Reconciler::default(),
+            contact: Contact::default(),
             orders: BTreeMap::new(),
             events: event_sender,
             tasks: Vec::new(),
@@ -160,7 +170,28 @@ impl World {
             format!("node {node} receives set {}: {ids:?}", set.generation.sequence)
         });
         self.agent(node).reconciler.desire(set);
+        self.pass_on_lease(node);
         self.carry_out_plan(node);
+    }
+
+    pub fn receive_renewal(&mut self, node: usize, renewal: LeaseRenewal) {
+        let state = &mut self.nodes[node];
+        let Some(agent) = &mut state.agent else { return };
+        if agent.id == renewal.agent && !is_in_effect(state.cut_off_until) {
+            agent.contact.on_renewal(renewal);
+            self.pass_on_lease(node);
+        }
+    }
+
+    /// Writes the latest lease to the directory of each attempt that is still wanted.
+    fn pass_on_lease(&mut self, node: usize) {
+        let agent = self.agent(node);
+        let Some(lease) = agent.contact.lease(agent.reconciler.generation()) else { return };
+        for id in agent.reconciler.desired_attempts() {
+            if let Some(directory) = self.nodes[node].directories.get_mut(&id) {
+                directory.lease = lease;
+            }
+        }
     }
 
     fn carry_out_plan(&mut self, node: usize) {
@@ -196,13 +227,14 @@ impl World {
     /// Sends a report if it has changed. With `with_heartbeat`, sends a heartbeat and a report in any case.
     pub fn send_report(&mut self, node: usize, with_heartbeat: bool) {
         let time = self.date(self.nodes[node].clock_error);
+        let uptime = self.uptime();
         let shared = self.shared();
         let Node { name, inventory, agent: Some(agent), cut_off_until, .. } = &mut self.nodes[node]
         else {
             return;
         };
         let name = name.clone();
-        let report = Report {
+        let mut report = Report {
             protocol: ProtocolVersion::CURRENT,
             agent: agent.id.clone(),
             generation: agent.reconciler.generation(),
@@ -212,6 +244,7 @@ impl World {
             logs: Vec::new(),
             log_limit: None,
             strays: agent.reconciler.is_informed().then(Vec::new),
+            asked_at_ms: None,
         };
         let has_changed = agent.last_report.as_ref() != Some(&report);
         agent.last_report = Some(report.clone());
@@ -219,10 +252,12 @@ impl World {
             return;
         }
         if with_heartbeat {
+            report.asked_at_ms = Some(uptime.as_millis() as u64);
             let heartbeat = Heartbeat {
                 schema: SCHEMA,
                 node: name.clone(),
                 time,
+                cluster_time: agent.contact.cluster_time(uptime),
                 version: String::new(),
                 protocol: ProtocolVersion::CURRENT,
                 agent: agent.id.clone(),

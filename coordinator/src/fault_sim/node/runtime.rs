@@ -10,7 +10,10 @@ use remuda_agent::runtime::{
 };
 use remuda_common::{base::ids::AttemptId, job::ending::Exit, protocol::agent::Assignment};
 use remuda_wire::exit_marker::ExitMarker;
-use tokio::{sync::oneshot, time::sleep};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep},
+};
 
 use super::{Node, is_in_effect};
 use crate::fault_sim::world::{Shared, World};
@@ -40,6 +43,10 @@ impl Container {
 }
 
 impl Node {
+    pub fn is_busy(&self) -> bool {
+        self.containers.values().any(Container::is_running)
+    }
+
     fn container(&mut self, name: &ContainerName) -> Option<&mut Container> {
         self.containers.values_mut().find(|container| container.name == *name)
     }
@@ -100,6 +107,7 @@ impl World {
                 };
                 container.status = ContainerStatus::Exited(exit);
             }
+            self.count("late starts that ran nothing");
             return Ok(());
         };
         directory.is_start_allowed = false;
@@ -111,11 +119,24 @@ impl World {
         let container = self.nodes[node].containers.get_mut(&id).expect("it was just found");
         container.status = ContainerStatus::Running { since: Some(now), pid: None };
 
+        self.start_init(node, id);
+
         let max_millis = if self.chance(0.15) { 70_000 } else { 12_000 };
         let run_time = self.millis(100..max_millis);
-        let code = i32::from(self.chance(0.1));
-        self.after(run_time, move |world| world.end_container(node, id, End::Finished(code)));
+        self.after(run_time, move |world| world.finish_command(node, id));
         Ok(())
+    }
+
+    /// A command on a silent node mostly runs on, or few would last until they are superseded.
+    fn finish_command(&mut self, node: usize, id: AttemptId) {
+        let state = &self.nodes[node];
+        let is_silent = state.agent.is_none() || is_in_effect(state.cut_off_until);
+        if is_silent && self.chance(0.8) {
+            let more = self.millis(5000..20_000);
+            return self.after(more, move |world| world.finish_command(node, id));
+        }
+        let code = i32::from(self.chance(0.1));
+        self.end_container(node, id, End::Finished(code));
     }
 
     /// A command may outlast its grace period after any signal but SIGKILL.
@@ -162,6 +183,12 @@ impl World {
         if matches!(end, End::Finished(_)) && self.fault_happens(rate, "containers pruned") {
             self.nodes[node].containers.remove(&id);
         }
+    }
+
+    /// Ends a container whose init has found its mark.
+    pub(super) fn kill_from_within(&mut self, node: usize, id: AttemptId) {
+        self.on_container_stop(id);
+        self.end_container(node, id, End::Interrupted(KILLED));
     }
 
     /// Ends all of a node's containers, as a reboot does.
@@ -229,7 +256,10 @@ impl FakeRuntime {
         &self,
         effect: impl FnOnce(&mut World, usize) -> Result<(), RuntimeError> + Send + 'static,
     ) -> Result<(), RuntimeError> {
-        if self.is_down() || !self.meets_fault("calls to Docker carried out late") {
+        let rate = self.world.lock().rates.failed_call;
+        if self.is_down()
+            || !self.world.lock().fault_happens(rate, "calls to Docker carried out late")
+        {
             return self.call(effect).await;
         }
         {
@@ -245,7 +275,12 @@ impl FakeRuntime {
         }
         sleep(CALL_TIMEOUT).await;
         // A broken connection ends a call in the same way, and leaves the runtime working on it.
-        if self.world.lock().chance(0.5) {
+        let mut world = self.world.lock();
+        if world.chance(0.5) {
+            // The agent then gives the attempt back, and a late start must run nothing.
+            let outage = world.millis(0..4000);
+            let down_until = &mut world.nodes[self.node].docker_is_down_until;
+            *down_until = (*down_until).max(Some(Instant::now() + outage));
             return Err(unreachable_error());
         }
         Err(RuntimeError::TimedOut("the runtime has not answered in time".to_owned()))

@@ -30,6 +30,7 @@ impl Cluster {
         if !self.has_joined(&node) || !self.agents.on_heartbeat(now, &node, &heartbeat, skew) {
             return;
         }
+        self.timekeeping.witnesses.on_heartbeat(now, &node, &heartbeat);
         let input = if self.agents.is_ahead(&node) {
             Input::Unintelligible { node, fault: AGENT_IS_AHEAD.to_owned() }
         } else {
@@ -84,6 +85,7 @@ impl Cluster {
             settling.awaited.remove(&node);
         }
         self.hold_vanished(now, &node, &report);
+        self.note_inspected_attempts(&node, &report);
         // Progress makes no event, but a job's watchers show it.
         for (attempt, observed) in &report.attempts {
             if matches!(observed, Observed::Preparing(_) | Observed::Saving { .. }) {
@@ -94,7 +96,9 @@ impl Cluster {
         for incident in report.incidents {
             self.handle(now, Input::Incident { node: node.clone(), incident });
         }
-        self.handle(now, Input::Report { node, attempts: report.attempts });
+        if !self.expects_catch_up(now) {
+            self.handle(now, Input::Report { node, attempts: report.attempts });
+        }
     }
 
     /// Just after a restore or a repair, an attempt that its node no longer has may have finished

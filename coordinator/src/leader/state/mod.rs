@@ -4,9 +4,11 @@
 //!
 //! - `submission`: the checks and records of a new job.
 //! - `agent_messages`: what the leader does with heartbeats, reports and usage samples.
+//! - `timekeeping`: steps of the cluster's time.
 
 mod agent_messages;
 mod submission;
+mod timekeeping;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -31,6 +33,7 @@ use remuda_scheduler::{Event, Input, Job, Scheduler, StartForecast, State};
 use tokio::sync::watch;
 
 pub(crate) use self::submission::SubmitRequest;
+use self::timekeeping::Timekeeping;
 use super::{
     agent_sessions::AgentSessions, announcer::Announcer, queue_size::QueueSize,
     time_series::UsageHistory,
@@ -64,6 +67,7 @@ pub(crate) struct Cluster {
     is_write_forced: bool,
     is_snapshot_requested: bool,
     settling: Option<Settling>,
+    timekeeping: Timekeeping,
 }
 
 /// The period after a restore or a repair in which nothing starts, because a job that waits in
@@ -161,6 +165,7 @@ impl Cluster {
             is_write_forced: false,
             is_snapshot_requested: false,
             settling,
+            timekeeping: Timekeeping::new(now, config.settings()),
         }
     }
 
@@ -199,7 +204,7 @@ impl Cluster {
 
     /// Lets the scheduler fire its timers and start jobs.
     pub(super) fn advance(&mut self, now: Timestamp) {
-        if !self.is_settling(now) {
+        if !self.is_settling(now) && !self.waits_for_clock(now) {
             self.decide(now, |scheduler| scheduler.advance(now));
         }
     }

@@ -204,3 +204,29 @@ fn nodes_that_were_drained_before_they_went_off_pause_nothing() {
     cluster.advance_by(300);
     assert_eq!(cluster.node_states(), "llllr");
 }
+
+#[test]
+fn a_given_up_attempt_is_fenced_by_the_next_to_start_of_its_job_or_of_its_users_retry() {
+    let superseded = |cluster: &Scenario, job: JobId| -> Vec<String> {
+        let state = cluster.scheduler.state();
+        let job = state.job(job).unwrap();
+        let fenced = state.superseded_by(job, job.live_attempts().next().unwrap());
+        fenced.iter().map(|id| id.attempt.to_string()).collect()
+    };
+    let mut cluster = Scenario::with_gpus(&[2]);
+    let requeued = cluster.run(gpus(1));
+    let cancelled = cluster.run(gpus(1));
+    cluster.silence("a");
+    cluster.cancel(cancelled);
+    cluster.describe("b", inventory_of("b", "NVIDIA A100", 4));
+    cluster.advance_by(400);
+    assert_eq!(superseded(&cluster, requeued), ["1-0-1"]);
+    cluster.start(requeued);
+    assert!(superseded(&cluster, requeued).is_empty());
+
+    let retry = || JobSpec { retry_of: Some(cancelled), ..gpus(1) };
+    let own = cluster.submit(retry());
+    let foreign = cluster.by("mallory").run(retry());
+    assert!(superseded(&cluster, foreign).is_empty());
+    assert_eq!(superseded(&cluster, own), ["2-0-1"]);
+}
