@@ -15,7 +15,7 @@ use crate::{SMALL, gate, sandbox};
 const GUIDE: &str = include_str!("../../../docs/admin/install.md");
 
 /// A CLI whose clock is off by the amount in a file, such as `+13h`.
-fn with_clock(cli: &Cli, file: &Path) -> Cli {
+pub fn with_clock(cli: &Cli, file: &Path) -> Cli {
     let library =
         format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH);
     assert!(Path::new(&library).exists(), "libfaketime is installed");

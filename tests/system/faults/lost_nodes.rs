@@ -7,7 +7,7 @@ use remuda_harness::{Cluster, Setup, Site, assert_has, docker, until};
 
 use crate::{SMALL, cluster, cluster_with, gate, sandbox};
 
-fn cluster_with_short_timeouts(gpus: &[u32]) -> Cluster {
+pub fn cluster_with_short_timeouts(gpus: &[u32]) -> Cluster {
     cluster_with(Setup {
         coordinator_limits: "suspect_after = '4s'\nlost_after = '6s'",
         ..Setup::with_gpus(gpus)
@@ -65,10 +65,7 @@ fn a_minute_with_no_network_costs_a_job_nothing() {
 fn a_frozen_agent_rejoins_and_stops_only_what_was_superseded() {
     let cluster = cluster_with_short_timeouts(&[2, 0]);
     cluster.admin.call(&["drain", "b"]).ok();
-    let script = format!(
-        "trap 'touch stopped-$REMUDA_JOB_ID; exit' TERM; echo up $REMUDA_ATTEMPT; {}",
-        gate("go")
-    );
+    let script = format!("echo up $REMUDA_ATTEMPT; {}", gate("go"));
     let [moves, waits] = ["", "--on-node-loss wait"].map(|choice| {
         let job = cluster.alice.submit(&format!("{SMALL} {choice}"), &script);
         cluster.alice.until_log(&job, "up 1");
@@ -80,7 +77,10 @@ fn a_frozen_agent_rejoins_and_stops_only_what_was_superseded() {
     until("it runs elsewhere", || cluster.alice.call(&["logs", &moves]).stdout.contains("up 2"));
 
     cluster.agents["a"].signal(Signal::SIGCONT);
-    until("the first attempt is stopped", || cluster.shared(&format!("stopped-{moves}")).exists());
+    until("the first attempt is removed", || {
+        let first = format!("-{moves}-0-1");
+        cluster.sandbox.containers().iter().all(|name| !name.ends_with(&first))
+    });
     cluster.open_gate("go");
     cluster.alice.call(&["wait", &moves, &waits]).ok();
     let attempt = |job| cluster.alice.show(job)["tasks"][0]["attempt"].take();

@@ -4,6 +4,8 @@ pub mod after_restore;
 pub mod backup;
 pub mod corruption;
 pub mod crashes;
+pub mod dates;
 pub mod docker_faults;
+pub mod fencing;
 pub mod heads;
 pub mod lost_nodes;

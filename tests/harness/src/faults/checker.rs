@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs,
+    ops::RangeInclusive,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -26,6 +27,10 @@ struct Run {
     node: String,
     gpus: String,
     started_at: SystemTime,
+    last_wrote_at: SystemTime,
+    /// The numbers of the first and the last line that it has written to the record.
+    lines: RangeInclusive<usize>,
+    /// `None` for a container that was killed, as the fence does.
     end: Option<End>,
 }
 
@@ -38,7 +43,7 @@ struct End {
 
 impl Run {
     fn ends_before(&self, other: &Self) -> bool {
-        self.end.is_some_and(|end| end.time <= other.started_at)
+        self.last_wrote_at <= other.started_at
     }
 
     fn overlaps(&self, other: &Self) -> bool {
@@ -57,7 +62,7 @@ struct NodeLoss {
 /// Parses the file that the containers append to.
 fn read_record(text: &str) -> Result<Runs, String> {
     let mut runs = Runs::new();
-    for line in text.lines() {
+    for (number, line) in text.lines().enumerate() {
         let [time, event, job_name, id, node, gpus] = line.split(' ').collect::<Vec<_>>()[..]
         else {
             return Err(format!("cannot read `{line}`"));
@@ -66,7 +71,13 @@ fn read_record(text: &str) -> Result<Runs, String> {
         let id = id.parse().unwrap();
         match runs.get_mut(&id) {
             Some(_) if event == "started" => return Err(format!("attempt {id} has started twice")),
-            Some(run) => run.end = Some(End { time, was_stopped: event == "stopped" }),
+            Some(run) => {
+                run.last_wrote_at = time;
+                run.lines = *run.lines.start()..=number;
+                if event != "wrote" {
+                    run.end = Some(End { time, was_stopped: event == "stopped" });
+                }
+            }
             None => {
                 // A container that is stopped at once may not have recorded its start.
                 let end = (event != "started").then_some(End { time, was_stopped: true });
@@ -75,6 +86,8 @@ fn read_record(text: &str) -> Result<Runs, String> {
                     node: node.to_owned(),
                     gpus: gpus.to_owned(),
                     started_at: time,
+                    last_wrote_at: time,
+                    lines: number..=number,
                     end,
                 };
                 runs.insert(id, run);
@@ -98,8 +111,9 @@ fn check_runs(runs: &Runs, jobs: &[SubmittedJob], losses: &[NodeLoss]) -> Vec<St
     for (&id, run) in runs {
         let job = jobs.iter().find(|job| job.name == run.job_name);
         let waits_for_its_node = job.is_some_and(|job| job.waits_for_its_node);
+        let is_gang = job.is_some_and(|job| job.is_gang);
         for (&other_id, other) in runs.range(..id) {
-            if run.overlaps(other) && run.gpus == other.gpus {
+            if run.overlaps(other) && run.gpus == other.gpus && run.gpus != "none" {
                 let gpus = &run.gpus;
                 violations
                     .push(format!("{gpus} was in the containers of {id} and {other_id} at once"));
@@ -109,6 +123,16 @@ fn check_runs(runs: &Runs, jobs: &[SubmittedJob], losses: &[NodeLoss]) -> Vec<St
                     "{id} ran beside {other_id}, though its job waits for lost nodes"
                 ));
             }
+            // The record is itself a shared file, so the order of its lines is the order of writes.
+            if is_same_task(id, other_id) || (is_gang && id.job == other_id.job) {
+                let (earlier, later) =
+                    if other_id.number < id.number { (other, run) } else { (run, other) };
+                if other_id.number != id.number && earlier.lines.end() > later.lines.start() {
+                    violations.push(format!(
+                        "{other_id} and {id} wrote to a shared directory at the same time"
+                    ));
+                }
+            }
             if (run.job_name == other.job_name) != (id.job == other_id.job) {
                 violations.push(format!(
                     "{} as {id} and {} as {other_id} are not one job each",
@@ -117,12 +141,6 @@ fn check_runs(runs: &Runs, jobs: &[SubmittedJob], losses: &[NodeLoss]) -> Vec<St
             }
         }
 
-        let Some(end) = run.end else {
-            violations.push(format!("{id} was killed outright, or still runs"));
-            continue;
-        };
-        // A gang is requeued as a whole, so the node that was lost may be another task's.
-        let is_gang = job.is_some_and(|job| job.tasks > 1);
         let was_lost_by = |time| {
             losses.iter().any(|loss| {
                 loss.node == run.node
@@ -131,6 +149,13 @@ fn check_runs(runs: &Runs, jobs: &[SubmittedJob], losses: &[NodeLoss]) -> Vec<St
             })
         };
         let ran_again = has_later_attempt(runs, id);
+        let Some(end) = run.end else {
+            if !ran_again || !was_lost_by(run.last_wrote_at + MAX_TIME_TO_LOSS) {
+                violations.push(format!("{id} was killed outright, and not superseded"));
+            }
+            continue;
+        };
+        // A gang is requeued as a whole, so the node that was lost may be another task's.
         if end.was_stopped {
             let is_superseded = ran_again && (is_gang || was_lost_by(end.time));
             if !is_superseded {
@@ -247,9 +272,11 @@ pub fn check(cluster: &ThreeHeads, jobs: &[SubmittedJob], faults: &FaultLog) -> 
     let acknowledged = jobs.iter().filter(|job| job.acknowledged.is_some()).count();
     assert!(acknowledged > 0, "no job was acknowledged, so nothing has been checked");
     let stopped = runs.values().filter(|run| run.end.is_some_and(|end| end.was_stopped)).count();
+    let fenced = runs.values().filter(|run| run.end.is_none()).count();
+    assert!(fenced > 0, "no container outlived the loss of its node, so no fence has been checked");
     format!(
         "{acknowledged} jobs acknowledged and {} not; {} containers, of which {stopped} were \
-         superseded and stopped; {} nodes lost; no violation",
+         superseded and stopped, and {fenced} were killed by the fence; {} nodes lost; no violation",
         jobs.len() - acknowledged,
         runs.len(),
         losses.len()
@@ -266,6 +293,7 @@ mod tests {
             name: "a".to_owned(),
             exit_code: 0,
             tasks: 1,
+            is_gang: false,
             waits_for_its_node: true,
             acknowledged: None,
         }];
@@ -282,6 +310,7 @@ mod tests {
             ("4 started a 1-0-2 m h; 5 ended a 1-0-2 m h", "ran again"),
             ("4 started a 2-0-1 n g; 5 ended a 2-0-1 n g", "not one job each"),
             ("4 started b 2-0-1 n g; 5 stopped b 2-0-1 n g", "not superseded"),
+            ("4 started a 1-0-2 m h; 5 wrote a 1-0-1 n g", "at the same time"),
             ("4 started b 2-0-1 n g", "killed outright"),
         ] {
             crate::assert_has!(check(&format!("{first}; {rest}")), violation);

@@ -11,11 +11,14 @@ use rand_pcg::Pcg64;
 
 use crate::{Cli, Outcome};
 
-/// Appends to the file `record` when it starts and when it ends. Each line has the time, the event,
-/// and the job's name, attempt, node and GPUs.
-const SCRIPT: &str = r#"note() { echo "$(date +%s.%N) $1 $NAME $REMUDA_JOB_ID-$REMUDA_TASK_INDEX-$REMUDA_ATTEMPT $REMUDA_NODE $REMUDA_GPUS" >> record; }
+/// Appends to the file `record` when it starts, twice a second while it runs, and when it ends. Each
+/// line has the time, the event, and the job's name, attempt, node and GPUs. It runs for `LENGTH`
+/// seconds, but the first attempt of a job with `ENDLESS` runs until it is stopped.
+const SCRIPT: &str = r#"note() { echo "$(date +%s.%N) $1 $NAME $REMUDA_JOB_ID-$REMUDA_TASK_INDEX-$REMUDA_ATTEMPT $REMUDA_NODE ${REMUDA_GPUS:-none}" >> record; }
 trap 'note stopped; exit 143' TERM
-note started; echo "attempt $REMUDA_ATTEMPT"; sleep $LENGTH & wait; trap '' TERM; echo done; note ended; exit $CODE"#;
+note started; echo "attempt $REMUDA_ATTEMPT"; left=$((LENGTH * 2))
+while [ $left -gt 0 ] || [ "$ENDLESS$REMUDA_ATTEMPT" = yes1 ]; do sleep 0.5 & wait; note wrote; left=$((left - 1)); done
+trap '' TERM; echo done; note ended; exit $CODE"#;
 /// This is long, because a job may wait behind others, and for a node to come back.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -25,6 +28,7 @@ pub struct SubmittedJob {
     /// The code that the job's script exits with.
     pub exit_code: i32,
     pub tasks: u32,
+    pub is_gang: bool,
     pub waits_for_its_node: bool,
     /// `None` if `remuda submit` failed.
     pub acknowledged: Option<Acknowledged>,
@@ -72,7 +76,50 @@ pub fn client(
             sleep(Duration::from_secs(1));
             None
         };
-        jobs.push(SubmittedJob { name, exit_code, tasks, waits_for_its_node, acknowledged });
+        let is_gang = shape.starts_with("--nodes");
+        jobs.push(SubmittedJob {
+            name,
+            exit_code,
+            tasks,
+            is_gang,
+            waits_for_its_node,
+            acknowledged,
+        });
     }
     jobs
+}
+
+/// A job whose first attempt never ends by itself. It asks for no GPU, so that its second attempt
+/// can start at once, whatever the clients are running.
+pub struct EndlessJob {
+    name: String,
+    id: String,
+    /// The node of the first attempt.
+    pub node: String,
+}
+
+impl EndlessJob {
+    /// Returns once the first attempt runs.
+    pub fn start(name: String, alice: &Cli, flags: &str) -> Self {
+        let flags = format!(
+            "{flags} --wait-for-nodes --name {name} --env NAME={name} --env LENGTH=2 --env CODE=0 \
+             --env ENDLESS=yes"
+        );
+        let id = alice.submit(&flags, SCRIPT);
+        alice.until_log(&id, "attempt");
+        let node = alice.show(&id)["tasks"][0]["node"].as_str().unwrap().to_owned();
+        Self { name, id, node }
+    }
+
+    pub fn wait(self, alice: &Cli) -> SubmittedJob {
+        let wait = alice.spawn(&["wait", &self.id]).finish_within(COMMAND_TIMEOUT);
+        SubmittedJob {
+            name: self.name,
+            exit_code: 0,
+            tasks: 1,
+            is_gang: false,
+            waits_for_its_node: false,
+            acknowledged: Some(Acknowledged { id: self.id, wait }),
+        }
+    }
 }

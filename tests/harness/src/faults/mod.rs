@@ -46,7 +46,8 @@ pub fn run(sandbox: Sandbox, count: usize, seed: u64) -> String {
             let rng = Pcg64::seed_from_u64(seed + number);
             clients.push(scope.spawn(move || load::client(number, rng, alice, flags, should_stop)));
         }
-        let faults = nemesis::inject(&mut cluster, &mut Pcg64::seed_from_u64(seed), count);
+        let faults =
+            nemesis::inject(&mut cluster, &mut Pcg64::seed_from_u64(seed), count, &mut jobs);
         drop(stop_clients);
         for client in clients {
             jobs.extend(client.join().unwrap());

@@ -10,7 +10,10 @@ use nix::sys::signal::Signal;
 use rand::{RngExt, seq::SliceRandom};
 use rand_pcg::Pcg64;
 
-use super::NODES;
+use super::{
+    NODES,
+    load::{EndlessJob, SubmittedJob},
+};
 use crate::{HEADS, ThreeHeads};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,6 +47,12 @@ const KINDS: [FaultKind; 12] = [
     FaultKind::DockerOutage,
     FaultKind::RollingRestart,
 ];
+
+/// The ways in which a node is lost while its containers run on.
+const SILENCING_KINDS: [FaultKind; 3] =
+    [FaultKind::IsolateNode, FaultKind::KillAgent, FaultKind::PauseAgent];
+/// One fault in this many lasts until a job has moved off its node.
+const NODE_LOSS_EVERY: usize = 12;
 
 pub struct Fault {
     kind: FaultKind,
@@ -142,12 +151,41 @@ fn restart_in_turn(cluster: &mut ThreeHeads) {
     }
 }
 
-/// Injects `count` faults. The kinds are dealt from a shuffled deck, so that all of them occur.
-pub fn inject(cluster: &mut ThreeHeads, rng: &mut Pcg64, count: usize) -> FaultLog {
+/// Silences the node of a job that keeps writing, until that job has run to its end elsewhere.
+/// Random faults seldom last that long, and without it nothing would test the fence.
+fn lose_a_busy_node(cluster: &mut ThreeHeads, number: usize) -> (Fault, SubmittedJob) {
+    cluster.until_standbys_are_ready();
+    let job = EndlessJob::start(format!("endless-{number}"), &cluster.alice, &cluster.flags(""));
+    let host = NODES.into_iter().find(|node| *node == job.node).unwrap();
+    let kind = SILENCING_KINDS[number % SILENCING_KINDS.len()];
+    println!("           {kind:?} on {host}, until its job has moved");
+    let started_at = SystemTime::now();
+    kind.set_active(cluster, host, true);
+    let job = job.wait(&cluster.alice);
+    kind.set_active(cluster, host, false);
+    (Fault { kind, host, started_at, ended_at: SystemTime::now() }, job)
+}
+
+/// Injects `count` faults, and adds to `jobs` those that it submits itself. The kinds are dealt from
+/// a shuffled deck, so that all of them occur.
+pub fn inject(
+    cluster: &mut ThreeHeads,
+    rng: &mut Pcg64,
+    count: usize,
+    jobs: &mut Vec<SubmittedJob>,
+) -> FaultLog {
+    let mut node_losses = 0;
     let mut faults = Vec::<Fault>::new();
     let mut deck = Vec::new();
     let start = SystemTime::now();
     while faults.len() < count {
+        if faults.len() >= node_losses * NODE_LOSS_EVERY {
+            let (fault, job) = lose_a_busy_node(cluster, node_losses);
+            faults.push(fault);
+            jobs.push(job);
+            node_losses += 1;
+            continue;
+        }
         let leader = cluster.leader();
         let first = faults.len();
         for _ in 0..rng.random_range(1..=2).min(count - first) {
