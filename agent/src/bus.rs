@@ -15,7 +15,7 @@ use futures_util::StreamExt;
 use remuda_client::{
     Credential,
     bus::{options, servers},
-    lock,
+    changing_trust, lock,
 };
 use remuda_common::{
     base::ids::{AttemptId, NodeName},
@@ -89,28 +89,35 @@ impl Bus {
 
         // Servers are tried round robin from a random start, which spreads the nodes over the heads.
         let next_server = AtomicUsize::new(uuid::Uuid::new_v4().as_bytes()[0].into());
-        let client = options(enrollment.nats_authority.as_deref(), move || {
-            credential.borrow().nats_credentials()
-        })?
-        .name(format!("remuda agent {node}"))
-        .custom_inbox_prefix(subjects::NODE_INBOX.of(&node))
-        .retry_on_initial_connect()
-        .reconnect_delay_callback(reconnect_delay)
-        .reconnect_to_server_callback(move |servers, _| {
-            let turn = next_server.fetch_add(1, Ordering::Relaxed);
-            let choice = turn
-                .checked_rem(servers.len())
-                .map(|index| ReconnectToServer { addr: servers[index].addr.clone(), delay: None });
-            std::future::ready(choice)
-        })
-        .ignore_discovered_servers()
-        .connection_timeout(Duration::from_secs(3))
-        .ping_interval(Duration::from_secs(10))
-        .subscription_capacity(1024)
-        .event_callback(on_event)
-        .connect(servers(&enrollment.nats_urls)?)
-        .await
-        .with_context(|| format!("cannot use NATS at {}", enrollment.nats_urls))?;
+        let for_tls = credential.clone();
+        let mut options = options(None, move || credential.borrow().nats_credentials())?;
+        if let Some(first) = enrollment.nats_authority.clone() {
+            options = options.tls_client_config(changing_trust::tls_config(move || {
+                let latest = for_tls.borrow().enrollment.clone();
+                latest.and_then(|latest| latest.nats_authority).unwrap_or_else(|| first.clone())
+            })?);
+        }
+        let client = options
+            .name(format!("remuda agent {node}"))
+            .custom_inbox_prefix(subjects::NODE_INBOX.of(&node))
+            .retry_on_initial_connect()
+            .reconnect_delay_callback(reconnect_delay)
+            .reconnect_to_server_callback(move |servers, _| {
+                let turn = next_server.fetch_add(1, Ordering::Relaxed);
+                let choice = turn.checked_rem(servers.len()).map(|index| ReconnectToServer {
+                    addr: servers[index].addr.clone(),
+                    delay: None,
+                });
+                std::future::ready(choice)
+            })
+            .ignore_discovered_servers()
+            .connection_timeout(Duration::from_secs(3))
+            .ping_interval(Duration::from_secs(10))
+            .subscription_capacity(1024)
+            .event_callback(on_event)
+            .connect(servers(&enrollment.nats_urls)?)
+            .await
+            .with_context(|| format!("cannot use NATS at {}", enrollment.nats_urls))?;
         Ok(Self { client, node, reconnected })
     }
 

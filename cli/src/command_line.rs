@@ -10,8 +10,8 @@ use remuda_submit::values::Port;
 use crate::{
     commands::{
         admin::{
-            audit, bookings, drain, heads, log_level, nodes, policy, recovery_keys, review, tokens,
-            users,
+            audit, bookings, drain, heads, log_level, nodes, policy, recovery_keys, review, rotate,
+            tokens, users,
         },
         cluster::{events, portal, probe, shares, top},
         interactive::{exec, ssh},
@@ -183,6 +183,8 @@ pub enum Command {
     },
     /// Remove your login from this machine
     Logout,
+    /// Replace the cluster's keys, as after a head or a backup has left your control. No job stops
+    Rotate(rotate::Args),
     /// List who has changed what, and who was refused
     Audit(audit::Args),
     /// Change how much the coordinator or the agents log, without a restart

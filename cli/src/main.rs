@@ -38,8 +38,8 @@ use crate::{
     command_line::{Command, CommandLine},
     commands::{
         admin::{
-            audit, bookings, drain, heads, log_level, nodes, policy, recovery_keys, review, tokens,
-            users,
+            audit, bookings, drain, heads, log_level, nodes, policy, recovery_keys, review, rotate,
+            tokens, users,
         },
         cluster::{events, portal, probe, shares, status, top},
         completions,
@@ -164,6 +164,7 @@ async fn run(command: Command) -> anyhow::Result<u8> {
         Command::Reserve(command) => bookings::run(&client()?, command).await,
         Command::User(command) => users::run(&client()?, command).await,
         Command::Token(command) => tokens::run(&client()?, command).await,
+        Command::Rotate(args) => rotate::run(args).await,
         Command::Audit(args) => audit::run(&client()?, args).await,
         Command::Review(args) => review::run(&client()?, args).await,
         Command::LogLevel(args) => log_level::run(&client()?, args).await,

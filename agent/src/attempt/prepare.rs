@@ -54,7 +54,7 @@ impl Preparer {
         on_progress: OnProgress<'_>,
     ) -> Result<Prepared, Failure> {
         let launch = self.fetch_launch(assignment).await?;
-        let trace = Trace::new(&launch.endpoint, launch.is_traced);
+        let trace = Trace::new(&self.transfers.endpoint(&launch.endpoint), launch.is_traced);
         let variables = prolog_epilog::variables(&self.node, assignment, &launch);
         prolog_epilog::run_prolog(&self.scripts, directory, variables, on_progress).await?;
         self.disks.require(&launch).await?;

@@ -1,4 +1,4 @@
-//! Renews the node's NATS credential, and with it the node's list of heads.
+//! Renews the node's NATS credential, and with it the node's list of heads and their authority.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -43,7 +43,8 @@ impl Renewal {
         let mut last_error = None;
         loop {
             let has_new_heads = self.has_new_heads();
-            // NATS may be refusing a credential that has expired early, after a jump of the clock.
+            // NATS may be refusing a credential that has expired early, after a jump of the clock,
+            // or one that was signed before a rotation of the keys.
             let is_urgent = has_new_heads || !self.bus.is_connected();
             let is_due = Instant::now() >= due_at
                 || (is_urgent && Instant::now() >= due_at_if_urgent)
@@ -101,6 +102,8 @@ impl Renewal {
         }
         self.credential.send_replace(credential.clone());
         let directory = self.state_dir.clone();
-        off_thread(move || credential.save(&directory)).await
+        let saved = credential.clone();
+        off_thread(move || saved.save(&directory)).await?;
+        Ok(credential.report_trust().await?)
     }
 }

@@ -35,6 +35,7 @@ use remuda_common::{
         units::Seconds,
     },
     job::spec::Identity,
+    protocol::agent::ApiEndpoint,
 };
 use tokio::sync::{Semaphore, watch};
 
@@ -99,6 +100,11 @@ impl Transfers {
     /// Drops what is known of an attempt that has ended.
     pub fn forget(&self, attempt: AttemptId) {
         lock(&self.checkpoints).remove(&attempt);
+    }
+
+    /// Where to call for an attempt now. The heads and the keys may have changed since its launch.
+    pub fn endpoint(&self, launched_with: &ApiEndpoint) -> ApiEndpoint {
+        self.credential.borrow().attempt_endpoint(launched_with)
     }
 }
 

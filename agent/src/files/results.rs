@@ -132,9 +132,7 @@ impl Results {
 
     /// A client that retries each request for as long as `timeout`.
     pub async fn store(&self, timeout: Duration) -> Result<StoreClient, Error> {
-        // The heads may have changed since the attempt began.
-        let mut link = self.plan.link.clone();
-        link.set_heads(self.transfers.credential.borrow().endpoint().heads);
+        let link = self.transfers.endpoint(&self.plan.link);
         off_thread(move || StoreClient::new(link, timeout)).await
     }
 
@@ -170,7 +168,9 @@ impl Results {
             .await?;
         let step =
             format!("saved its {what}: {}, of which {} were new", sent.bundle.size, sent.new);
-        Trace::new(&self.plan.link, self.plan.is_traced).record(step).await;
+        Trace::new(&self.transfers.endpoint(&self.plan.link), self.plan.is_traced)
+            .record(step)
+            .await;
         Ok((sent.bundle, outcome))
     }
 }

@@ -98,7 +98,7 @@ pub async fn stage(
     if launch.has_workspace() {
         unsaved::require_room(directory, &launch.user.name).await?;
     }
-    let link = launch.endpoint.clone();
+    let link = transfers.endpoint(&launch.endpoint);
     let remote =
         off_thread(|| StoreClient::new(link, STORE_TIMEOUT)).await.map_err(failure("the store"))?;
     let workspace = Workspace { user: launch.user.clone(), directory: directory.workspace() };

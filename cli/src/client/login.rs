@@ -78,13 +78,16 @@ pub fn save(path: &Path, endpoint: &ApiEndpoint) -> anyhow::Result<()> {
     files::write_private(path, &toml::to_string(endpoint)?)
 }
 
-/// Updates the URL and the heads in a login file, and leaves its other lines as they are.
+/// Updates the URL, the heads and their authority in a login file, and leaves its other lines as they are.
 pub fn save_heads(path: &Path, endpoint: &ApiEndpoint) -> anyhow::Result<()> {
     let mut document: toml_edit::DocumentMut =
         files::read_text(path, files::MAX_CONFIG)?.parse()?;
     let heads: toml_edit::Array = endpoint.heads.iter().collect();
     document["url"] = toml_edit::value(&endpoint.url);
     document["heads"] = toml_edit::value(heads);
+    if let Some(authority) = &endpoint.authority {
+        document["authority"] = toml_edit::value(authority);
+    }
     // Root may be using another user's file, or a link to one.
     let path = path.canonicalize()?;
     anyhow::ensure!(path.metadata()?.uid() == geteuid().as_raw(), "it is another user's");

@@ -15,7 +15,7 @@ use crate::output;
 /// Long enough for a transfer to outlast a restart of the coordinator, or a change of leader.
 const STORE_RETRY_TIMEOUT: Duration = Duration::from_secs(45);
 
-/// A client of the cluster that this user is logged in to. It keeps the login's list of heads up to date.
+/// A client of the cluster that this user is logged in to. It keeps the login's heads and authority up to date.
 pub fn from_login() -> anyhow::Result<Client> {
     let login::Login { endpoint, file } = login::find()?;
     let client = Client::new(endpoint)?.with_expiry_warning(|warning| output::note(warning));

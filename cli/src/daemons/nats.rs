@@ -16,7 +16,7 @@ use nix::{
 use remuda_client::files::if_present;
 use remuda_coordinator::{
     Config, Keys,
-    auth::tls,
+    auth::{keys::NATS_KEY, tls},
     ha::{self, Membership},
     nats::server_config,
 };
@@ -93,7 +93,7 @@ impl Server {
     }
 }
 
-/// Keeps the server in line with the head's membership and certificate.
+/// Keeps the server in line with the head's membership, keys and certificate.
 struct Supervisor {
     program: PathBuf,
     directory: PathBuf,
@@ -150,6 +150,16 @@ impl Supervisor {
         Ok(())
     }
 
+    /// Reads the keys again, and stops the server, which takes a new operator only at its start.
+    async fn reload_keys(&mut self) -> anyhow::Result<()> {
+        self.keys = Keys::open(&self.config.state_dir)?;
+        if let Some(server) = self.server.take() {
+            tracing::info!("the keys have been rotated, so nats-server starts again");
+            server.stop().await?;
+        }
+        Ok(())
+    }
+
     fn require_alive(&mut self) -> anyhow::Result<()> {
         if let Some(server) = &mut self.server
             && let Some(status) = server.child.try_wait()?
@@ -172,6 +182,8 @@ pub async fn run(paths: &Paths) -> anyhow::Result<()> {
     let config: Config = files::read_toml(&paths.coordinator_file)?;
     let keys = Keys::open(&config.state_dir)?;
     let state_dir = config.state_dir.clone();
+    // This is empty at first, so that keys which change just now are not missed.
+    let mut key_file = Vec::new();
     let directory = paths.state.join("nats");
     let mut supervisor = Supervisor { program, directory, config, keys, server: None };
     let mut interrupts = Interrupts::catch()?;
@@ -179,6 +191,12 @@ pub async fn run(paths: &Paths) -> anyhow::Result<()> {
     let only_head = Membership::new(None);
     let mut applied = None;
     loop {
+        let latest_key_file = tokio::fs::read(state_dir.join(NATS_KEY)).await?;
+        if latest_key_file != key_file {
+            supervisor.reload_keys().await?;
+            key_file = latest_key_file;
+            applied = None;
+        }
         let membership = Membership::load(&state_dir)?.unwrap_or_else(|| only_head.clone());
         if applied.as_ref() != Some(&membership) {
             supervisor.apply_membership(&membership).await?;

@@ -19,7 +19,7 @@ use reqwest::Upgraded;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy, copy_bidirectional, sink},
     net::{UnixListener, UnixStream},
-    sync::Semaphore,
+    sync::{Semaphore, watch},
     time::{sleep, timeout},
 };
 
@@ -29,6 +29,11 @@ use crate::local::paths::Paths;
 const CONNECTIONS_PER_USER: usize = 2048;
 /// How long a client may take to read a refusal.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How often the relay asks whether the cluster has a new authority.
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
+/// The same for a login host that has been removed, whose every request is a refusal in the audit log.
+const REFUSED_RENEWAL_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// Opens a connection to the coordinator on behalf of a local user.
 async fn connect(coordinator: &Client, uid: u32) -> Result<Upgraded, Error> {
@@ -95,6 +100,38 @@ fn coordinator_client(state_dir: PathBuf) -> anyhow::Result<Client> {
     Ok(client)
 }
 
+/// Renews the credential. If that brings a new authority, the client is replaced with one that trusts only that.
+async fn renew(state_dir: &Path, coordinator: &watch::Sender<Client>) -> anyhow::Result<()> {
+    let directory = state_dir.to_owned();
+    let saved = tokio::task::spawn_blocking(move || Credential::require(&directory)).await??;
+    let mut credential = saved.clone();
+    credential.renew().await?;
+    let is_stale = credential.authority != coordinator.borrow().endpoint().authority;
+    if is_stale || credential.authority != saved.authority {
+        let directory = state_dir.to_owned();
+        let renewed = credential.clone();
+        let replace = tokio::task::spawn_blocking(move || {
+            renewed.save(&directory)?;
+            coordinator_client(directory)
+        });
+        coordinator.send_replace(replace.await??);
+    }
+    Ok(credential.report_trust().await?)
+}
+
+async fn keep_renewed(state_dir: PathBuf, coordinator: watch::Sender<Client>) {
+    loop {
+        let mut interval = RENEWAL_INTERVAL;
+        if let Err(error) = renew(&state_dir, &coordinator).await {
+            tracing::debug!("cannot renew the credential: {error:#}");
+            if let Some(Error::Unauthenticated(_)) = error.downcast_ref::<Error>() {
+                interval = REFUSED_RENEWAL_INTERVAL;
+            }
+        }
+        sleep(interval).await;
+    }
+}
+
 /// The next connection, and the uid of the process at its other end.
 async fn accept(listener: &UnixListener) -> io::Result<(UnixStream, u32)> {
     let (client, _) = listener.accept().await?;
@@ -103,11 +140,13 @@ async fn accept(listener: &UnixListener) -> io::Result<(UnixStream, u32)> {
 }
 
 pub async fn serve(paths: &Paths) -> anyhow::Result<()> {
-    let coordinator = coordinator_client(paths.relay_state())?;
+    let (sender, coordinator) = watch::channel(coordinator_client(paths.relay_state())?);
     let listener = remuda_coordinator::listen_locally(&paths.socket)?;
     let mut limits_by_uid = BTreeMap::new();
     notify_systemd();
-    tracing::info!("serving {} for {}", paths.socket.display(), coordinator.endpoint().url);
+    let url = coordinator.borrow().url();
+    tracing::info!("serving {} for {url}", paths.socket.display());
+    tokio::spawn(keep_renewed(paths.relay_state(), sender));
     loop {
         let (client, uid) = match accept(&listener).await {
             Ok(accepted) => accepted,
@@ -122,7 +161,7 @@ pub async fn serve(paths: &Paths) -> anyhow::Result<()> {
             .or_insert_with(|| Arc::new(Semaphore::new(CONNECTIONS_PER_USER)));
         // A connection over its user's limit is closed at once.
         let Ok(permit) = limit.clone().try_acquire_owned() else { continue };
-        let coordinator = coordinator.clone();
+        let coordinator = coordinator.borrow().clone();
         tokio::spawn(async move {
             if let Err(error) = relay(&coordinator, client, uid).await {
                 tracing::debug!("a connection of uid {uid} has ended: {error:#}");

@@ -2,6 +2,7 @@
 
 use std::{
     net::{SocketAddr, TcpListener},
+    path::Path,
     time::SystemTime,
 };
 
@@ -27,7 +28,7 @@ use remuda_coordinator::{
     DEFAULT_PORT, Keys,
     auth::{
         keys::{NATS_KEY, SITE_SYSTEM_USER},
-        tls,
+        succession, tls,
     },
     ha::Membership,
     nats::server_config::{client_address, is_new_enough, route_address},
@@ -200,6 +201,19 @@ async fn check_installed_nats() -> Finding {
     }
 }
 
+/// The coordinator may not write to /etc, so a rotation leaves the copy of the authority there as it was.
+fn check_public_authority(paths: &Paths, state_dir: &Path) -> anyhow::Result<Option<Finding>> {
+    let copy = paths.etc.join(tls::AUTHORITY);
+    let Some(text) = if_present(std::fs::read_to_string(&copy))? else { return Ok(None) };
+    if !succession::is_former(state_dir, &text)? {
+        return Ok(None);
+    }
+    let detail = format!("{} is an authority that has been replaced", copy.display());
+    let current = state_dir.join(tls::AUTHORITY);
+    let remedy = format!("copy {} over it, and to whatever else trusts it", current.display());
+    Ok(Some(Finding::warning("certificate", detail, remedy)))
+}
+
 /// Checks that backups can be taken, and that someone has lately shown a key that opens them.
 async fn check_recovery_keys(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
     let keys = match Client::new(paths.socket_endpoint())?.call(routes::list_recovery_keys()).await
@@ -252,6 +266,7 @@ async fn check_head(paths: &Paths) -> anyhow::Result<Vec<Finding>> {
 
     let url = config.url.clone().unwrap_or(format!("http://{}", config.listen));
     let authority = tls::authority(&config)?;
+    findings.extend(check_public_authority(paths, state_dir)?);
     // Opening the keys would create any that are missing.
     let has_keys = state_dir.join(NATS_KEY).exists();
     let token = if has_keys { Some(Keys::open(state_dir)?.head_token()) } else { None };

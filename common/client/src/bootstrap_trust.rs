@@ -19,9 +19,11 @@ pub async fn fetch_server_info(url: &str) -> Result<ServerInfo, Error> {
 /// endpoint that trusts only that authority. The token's secret is not sent before then.
 pub async fn verify_server(token: &Token) -> Result<(ApiEndpoint, ServerInfo), Error> {
     let server = fetch_server_info(&token.url).await?;
-    if server.issuer != token.issuer()
-        || server.authority.as_deref().map(certificate_pin) != token.pin
-    {
+    // The server's chain leads back to a former authority too, and its first response names the current one.
+    let mut authorities = server.authority.iter().chain(&server.former_authorities);
+    let authority = authorities.find(|pem| Some(certificate_pin(pem)) == token.pin).cloned();
+    let is_pinned = authority.is_some() || (token.pin.is_none() && server.authority.is_none());
+    if server.issuer != token.issuer() || !is_pinned {
         let message = format!(
             "the token is of another cluster than the one at {}, or that has a new authority",
             token.url
@@ -30,6 +32,6 @@ pub async fn verify_server(token: &Token) -> Result<(ApiEndpoint, ServerInfo), E
         return Err(Error::Refused(error));
     }
     let secret = Secret(token.to_string());
-    let endpoint = ApiEndpoint::new(token.url.clone(), server.authority.clone(), Some(secret));
+    let endpoint = ApiEndpoint::new(token.url.clone(), authority, Some(secret));
     Ok((endpoint, server))
 }

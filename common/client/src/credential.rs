@@ -5,11 +5,12 @@ use std::{fs, path::Path};
 use anyhow::Context;
 use nkeys::KeyPair;
 use remuda_common::{
+    auth::token::certificate_pin,
     base::{error::UserError, ids::NodeName, secrets::Secret},
     job::bundle::Digest,
     protocol::{
         agent::ApiEndpoint,
-        enrollment::{JoinRequest, JoinResponse, MachineKind},
+        enrollment::{JoinRequest, JoinResponse, MachineKind, NODE_TOKEN_SEPARATOR, TrustReport},
     },
 };
 use serde::{Deserialize, Serialize};
@@ -167,6 +168,26 @@ impl Credential {
         endpoint
     }
 
+    /// Brings the endpoint that an attempt was launched with up to date, since the heads and their
+    /// authority may have changed. It also adds the node's token: after a rotation of the keys, the
+    /// attempt's token counts only together with that.
+    pub fn attempt_endpoint(&self, launched_with: &ApiEndpoint) -> ApiEndpoint {
+        let mut endpoint = launched_with.clone();
+        if let Some(enrollment) = &self.enrollment {
+            if !enrollment.heads.is_empty() {
+                endpoint.set_heads(enrollment.heads.clone());
+            }
+            if enrollment.authority.is_some() {
+                endpoint.authority.clone_from(&enrollment.authority);
+            }
+        }
+        if let Some(Secret(token)) = &mut endpoint.token {
+            token.push(NODE_TOKEN_SEPARATOR);
+            token.push_str(&self.token().0);
+        }
+        endpoint
+    }
+
     pub fn set_heads(&mut self, heads: Vec<String>) {
         let mut endpoint = self.endpoint();
         endpoint.set_heads(heads);
@@ -195,17 +216,32 @@ impl Credential {
             key: key.public_key(),
             token: self.token(),
         };
-        self.enrollment = Some(client.call(routes::agent::join(&request)).await?);
+        self.accept(client.call(routes::agent::join(&request)).await?);
         Ok(())
     }
 
-    /// Gets a fresh NATS credential and list of heads. The machine's REST token never expires, so no
+    /// Gets a fresh NATS credential, list of heads and authority. The machine's REST token never expires, so no
     /// jump of the date can lock the machine out for good.
     pub async fn renew(&mut self) -> Result<(), Error> {
         let client = Client::new(self.endpoint()).map_err(Error::Refused)?;
         let response = client.call(routes::agent::renew()).await?;
         self.set_heads(response.heads.clone());
-        self.enrollment = Some(response);
+        self.accept(response);
         Ok(())
+    }
+
+    fn accept(&mut self, response: JoinResponse) {
+        if response.authority.is_some() {
+            self.authority.clone_from(&response.authority);
+        }
+        self.enrollment = Some(response);
+    }
+
+    /// Tells the cluster which authority this machine trusts. Only the machine's service calls this,
+    /// once it uses the credential and has saved it.
+    pub async fn report_trust(&self) -> Result<(), Error> {
+        let client = Client::new(self.endpoint()).map_err(Error::Refused)?;
+        let report = TrustReport { authority: self.authority.as_deref().map(certificate_pin) };
+        client.send(routes::agent::report_trust(&report)).await
     }
 }

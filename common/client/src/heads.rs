@@ -76,6 +76,18 @@ impl Heads {
         self.state().order.sort_by_key(|head| has_same_origin(head, failed));
     }
 
+    /// Takes in the certificate authority that has replaced the endpoint's.
+    pub fn learn_authority(&self, pem: String) {
+        let State { endpoint, on_change, .. } = &mut *self.state();
+        if endpoint.authority.as_ref() == Some(&pem) {
+            return;
+        }
+        endpoint.authority = Some(pem);
+        if let Some(on_change) = on_change {
+            on_change(endpoint);
+        }
+    }
+
     /// Takes in the list of heads from a response: new heads go to the back, and heads that the list
     /// lacks are dropped.
     pub fn learn(&self, header: &str) {

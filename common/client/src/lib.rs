@@ -7,6 +7,7 @@
 
 mod bootstrap_trust;
 pub mod bus;
+pub mod changing_trust;
 mod credential;
 mod error;
 pub mod files;

@@ -1,9 +1,16 @@
-//! The recovery keys that backups are encrypted to.
+//! The recovery keys that backups are encrypted to, and the rotation of the cluster's own keys.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::base::{ids::UserName, time::Timestamp, units::Seconds};
+use crate::{
+    auth::users::TokenView,
+    base::{
+        ids::{NodeName, SecretName, UserName},
+        time::Timestamp,
+        units::Seconds,
+    },
+};
 
 /// How long a recovery key may go without a proof before admins are asked for one.
 const PROOF_INTERVAL: Seconds = Seconds::days(180);
@@ -65,6 +72,45 @@ pub struct RecoveryKeyProof {
     pub public_key: String,
     /// The decrypted text of a challenge for that key.
     pub answer: String,
+}
+
+words!(
+    /// How far the latest rotation has come. While it is `preparing`, the heads get the new keys.
+    /// While it is `switching`, they restart with them.
+    RotationState {
+        Never = "never",
+        Preparing = "preparing",
+        Switching = "switching",
+        Done = "done",
+    }
+);
+
+/// The latest rotation of the cluster's keys, and what is left to do after it.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Rotation {
+    pub state: RotationState,
+    /// Why a rotation that is `preparing` cannot go on yet.
+    pub waiting_for: Option<String>,
+    /// When the last rotation was completed.
+    pub finished_at: Option<Timestamp>,
+    /// The heads that got the new keys. Empty if the cluster had only one head.
+    pub heads: Vec<NodeName>,
+    /// The nodes and login hosts that still trust an earlier certificate authority. Each follows at
+    /// its next contact.
+    pub machines_behind: Vec<NodeName>,
+    /// The secrets that the earlier keys could decrypt, and that have not been set again since.
+    pub secrets_to_replace: Vec<UserSecret>,
+    /// The head tokens and monitoring credentials that the last rotation revoked.
+    pub revoked_tokens: Vec<TokenView>,
+    /// What a rotation cannot change in this cluster, and an admin has to.
+    pub not_changed: Vec<String>,
+}
+
+/// One user's secret, without its value.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct UserSecret {
+    pub user: UserName,
+    pub name: SecretName,
 }
 
 #[cfg(test)]

@@ -25,6 +25,10 @@ impl fmt::Debug for Secret {
 pub struct SecretView {
     pub name: SecretName,
     pub set_at: Timestamp,
+    /// True if the secret was set before the cluster's keys were rotated. Whoever has the old keys
+    /// may know its value.
+    #[serde(default)]
+    pub should_replace: bool,
 }
 
 /// The name of the secret that holds `USER:PASSWORD` for a registry.

@@ -4,12 +4,15 @@ use std::{fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::{
-    error::{UserError, excerpt},
-    ids::NodeName,
-    secrets::Secret,
-    time::Timestamp,
-    units::Seconds,
+use crate::{
+    base::{
+        error::{UserError, excerpt},
+        ids::NodeName,
+        secrets::Secret,
+        time::Timestamp,
+        units::Seconds,
+    },
+    job::bundle::Digest,
 };
 
 /// The version of the protocol between coordinators and agents. A release raises it by at most one.
@@ -90,6 +93,10 @@ pub struct ServerInfo {
     /// The PEM of the coordinator's certificate authority. `None` if the system's root certificates
     /// are enough.
     pub authority: Option<String>,
+    /// The PEMs of the authorities that `authority` has replaced. Each has endorsed its successor, so
+    /// a token that pins one still works.
+    #[serde(default)]
+    pub former_authorities: Vec<String>,
     /// The issuer in this cluster's tokens, in hexadecimal.
     pub issuer: String,
     /// The time on the coordinator's clock.
@@ -133,6 +140,10 @@ pub struct JoinRequest {
 pub struct JoinResponse {
     /// The URLs of the NATS servers, separated by commas.
     pub nats_urls: String,
+    /// The PEM of the cluster's own certificate authority, to trust for REST in place of any earlier
+    /// one. `None` if the cluster has no authority of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub authority: Option<String>,
     /// The PEM of the certificate authority to trust for NATS.
     pub nats_authority: Option<String>,
     /// The NATS credential. Only a node gets one.
@@ -145,6 +156,21 @@ pub struct JoinResponse {
     /// The shared directories that every job may use.
     pub shared: Vec<PathBuf>,
 }
+
+/// Says which certificate authority an agent or a relay trusts. It also shows that its release can
+/// follow a rotation of the keys.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct TrustReport {
+    /// The authority's pin. `None` if the machine trusts the system's root certificates.
+    pub authority: Option<Digest>,
+}
+
+/// In a request, this HTTP header has the pin of the authority that the client trusts. If that
+/// authority has been replaced, the response has the current one's PEM here, as a JSON string.
+pub const AUTHORITY_HEADER: &str = "remuda-authority";
+
+/// Separates an attempt's token from the token of its node, where an agent sends both.
+pub const NODE_TOKEN_SEPARATOR: char = '+';
 
 /// A node or a login host that has joined the cluster.
 #[derive(Debug, Clone, Serialize, Deserialize, utoipa::ToSchema)]

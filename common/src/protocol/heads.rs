@@ -124,6 +124,9 @@ pub struct HeadReport {
 pub struct LeaderReply {
     pub leader: HeadId,
     pub roster: Roster,
+    /// During a rotation: the next keys, encrypted so that only the reporting head can read them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_keys: Option<String>,
 }
 
 words!(

@@ -70,7 +70,7 @@ impl LaunchBuilder {
             return Err("it is no task of its job".to_owned());
         };
         let gang = Gang { job: job.id, spec, peers: &peers, own };
-        let program = self.program(job, attempt, role, &gang);
+        let program = self.program(cluster, job, attempt, role, &gang);
 
         let mut secrets = Vec::new();
         for name in &spec.secrets {
@@ -133,7 +133,14 @@ impl LaunchBuilder {
         })
     }
 
-    fn program(&self, job: &Job, attempt: &Attempt, role: &RoleSpec, gang: &Gang<'_>) -> Program {
+    fn program(
+        &self,
+        cluster: &Cluster,
+        job: &Job,
+        attempt: &Attempt,
+        role: &RoleSpec,
+        gang: &Gang<'_>,
+    ) -> Program {
         let spec = gang.spec;
         let stated_output = spec.output_of(job.id, &role.name, attempt.index).map(|path| Output {
             path,
@@ -159,7 +166,9 @@ impl LaunchBuilder {
         Program {
             main: InitMode::Slurm {
                 script: runs_script.then(|| (batch.script.clone(), batch.arguments.clone())),
-                step_key: self.vault.step_key(job.id),
+                step_key: self
+                    .vault
+                    .step_key(job.id, cluster.registry().rotation.old_step_key(attempt.id)),
                 warning: batch.warning,
             },
             variables: allocation.environment().into_iter().collect(),

@@ -32,7 +32,7 @@ use self::{
     routes::{
         admin, agents, artifacts, bookings, cluster, for_portal, gpu_test, heads,
         jobs::{self, explain, logs, outputs, results, retry, sessions, submission, updates},
-        keys::recovery,
+        keys::{recovery, rotation},
         login_links, machines, monitoring, nodes, policy, review, secrets, tokens, users,
     },
     server::auth_middleware,
@@ -114,6 +114,7 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .routes(routes!(recovery::list, recovery::add))
         .routes(routes!(recovery::challenge))
         .routes(routes!(recovery::remove))
+        .routes(routes!(rotation::show, rotation::start))
         .routes(routes!(review::show, review::confirm))
         .routes(routes!(machines::list))
         .routes(routes!(machines::remove))
@@ -154,6 +155,7 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .route("/api/v1/agent/introduction", get(machines::introduction))
         .route("/api/v1/agent/join", post(machines::join))
         .route("/api/v1/agent/welcome", get(machines::welcome))
+        .route("/api/v1/agent/trust", post(rotation::report_trust))
         .route("/api/v1/agent/relay", get(machines::relay))
         .route("/api/v1/agent/bus", get(machines::bus))
         .route("/api/v1/agent/head-files", get(heads::files))
@@ -177,6 +179,7 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         ))
         .layer(DefaultBodyLimit::max(MAX_BODY.length()))
         .layer(middleware::map_response_with_state(services.clone(), heads::add_heads_header))
+        .layer(middleware::from_fn_with_state(services.clone(), rotation::name_new_authority))
         .with_state(services)
 }
 

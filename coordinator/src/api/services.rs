@@ -14,7 +14,7 @@ use crate::{
         challenges::Challenges, credentials::HeadCredentials, nss::NameService, tls, vault::Vault,
     },
     config::Config,
-    ha::{Endpoints, MembershipStore, Peers},
+    ha::{Endpoints, MembershipStore, Peers, Rotator},
     history::{History, audit::Audit},
     leader::Handle,
     logs::{events::EventLog, store::LogStore, traces::Traces},
@@ -41,6 +41,7 @@ pub(crate) struct Services {
     pub vault: Arc<Vault>,
     pub revocations: Arc<Revocations>,
     pub challenges: Challenges,
+    pub rotator: Rotator,
 
     // NATS and the heads
     pub bus: Bus,

@@ -13,6 +13,7 @@ const ID_LENGTH: usize = 20;
 /// The half of a key that encrypts.
 #[derive(Clone)]
 pub enum PublicKey {
+    #[expect(deprecated, reason = "`age-keygen` makes this kind by default")]
     X25519(x25519::Recipient),
     PostQuantum(Box<pq::Recipient>),
 }
@@ -73,6 +74,7 @@ pub enum PrivateKey {
 }
 
 impl PrivateKey {
+    #[expect(deprecated, reason = "only this kind can share a backup with `age-keygen`'s default")]
     pub fn generate() -> Self {
         Self::X25519(x25519::Identity::generate())
     }

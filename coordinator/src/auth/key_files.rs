@@ -5,16 +5,17 @@ use std::{collections::BTreeMap, io, path::Path};
 use anyhow::Context;
 use remuda_client::files::{PRIVATE, if_present, replace};
 
-use crate::auth::{credentials::ADMIN_TOKEN, keys, tls, vault};
+use crate::auth::{credentials::ADMIN_TOKEN, keys, succession, tls, vault};
 
 /// A cluster need not have all of these files.
-const NAMES: [&str; 8] = [
+const NAMES: [&str; 9] = [
     keys::NATS_KEY,
     keys::SITE_SIGNING_KEY,
     keys::SITE_SYSTEM_USER,
     keys::SITE_AUTHORITY,
     tls::AUTHORITY,
     tls::AUTHORITY_KEY,
+    succession::FILE,
     vault::KEY_FILE,
     ADMIN_TOKEN,
 ];

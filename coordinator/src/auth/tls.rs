@@ -18,7 +18,11 @@ use remuda_client::{
     bus::provider,
     files::{self, PRIVATE, if_present},
 };
-use remuda_common::base::{error::UserError, time::Timestamp, units::Seconds};
+use remuda_common::{
+    auth::token::certificate_pin,
+    base::{error::UserError, time::Timestamp, units::Seconds},
+    job::bundle::Digest,
+};
 use rustls::{
     RootCertStore, ServerConfig,
     client::{WebPkiServerVerifier, danger::ServerCertVerifier},
@@ -29,12 +33,16 @@ use tokio::sync::watch;
 
 use crate::{
     Keys,
+    auth::succession,
     config::{Config, SiteCertificate},
     util::clock_file,
 };
 
-pub(crate) const AUTHORITY: &str = "authority.pem";
+pub const AUTHORITY: &str = "authority.pem";
 pub(crate) const AUTHORITY_KEY: &str = "authority.key";
+/// The ALPN protocol by which one head asks another about its keys. A head answers it itself, and
+/// does not pass it on to the leader.
+pub(crate) const KEYS_PROTOCOL: &[u8] = b"remuda-keys";
 const SERVER_FILE: &str = "server.pem";
 const MAX_RENEWAL_INTERVAL: Seconds = Seconds::minutes(1);
 /// The limit on the size of a site's authority, which is sent to an agent with every task.
@@ -52,6 +60,9 @@ struct Label {
     names: BTreeSet<String>,
     life: Seconds,
     expires: Timestamp,
+    /// The pin of the authority that the issuing one has replaced, if any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    after: Option<Digest>,
 }
 
 /// Gives a certificate its subject, a random serial number and its period of validity.
@@ -69,7 +80,7 @@ fn with_subject(
     params
 }
 
-fn authority_params() -> CertificateParams {
+pub(super) fn authority_params() -> CertificateParams {
     let expires = rcgen::date_time_ymd(2100, 1, 1).into();
     let mut params = with_subject(CertificateParams::default(), "remuda authority", expires);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -78,7 +89,7 @@ fn authority_params() -> CertificateParams {
 }
 
 /// Reads the key of the cluster's own authority, and creates it if there is none.
-fn authority_key(state_dir: &Path) -> anyhow::Result<KeyPair> {
+pub(super) fn authority_key(state_dir: &Path) -> anyhow::Result<KeyPair> {
     let pem = files::read_or_create(&state_dir.join(AUTHORITY_KEY), || {
         Ok(KeyPair::generate()?.serialize_pem())
     })?;
@@ -114,7 +125,20 @@ fn server_config(pem: &str) -> anyhow::Result<ServerConfig> {
         .context("there is no unencrypted key in PEM")?;
     let builder =
         ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    Ok(builder.with_no_client_auth().with_single_cert(chain(pem), key)?)
+    let mut config = builder.with_no_client_auth().with_single_cert(chain(pem), key)?;
+    config.alpn_protocols =
+        vec![KEYS_PROTOCOL.to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+    Ok(config)
+}
+
+/// The roots of a client that trusts `authority`, or else the machine's own. This blocks.
+pub(crate) fn client_roots(authority: Option<&str>) -> Result<RootCertStore, UserError> {
+    if let Some(authority) = authority {
+        return remuda_client::bus::roots(authority);
+    }
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    Ok(roots)
 }
 
 /// Checks that `pem` has a usable key, and a certificate that a client with `roots` accepts for `host`.
@@ -155,14 +179,7 @@ impl SiteCertificate {
     /// because a wrong certificate would lock every node out.
     pub fn load(&self, host: &str) -> Result<String, UserError> {
         let pem = format!("{}\n{}", read(&self.certificate)?, read(&self.key)?);
-        let roots = match self.authority()? {
-            Some(authority) => remuda_client::bus::roots(&authority)?,
-            None => {
-                let mut roots = RootCertStore::empty();
-                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-                roots
-            }
-        };
+        let roots = client_roots(self.authority()?.as_deref())?;
         verify(&pem, roots, host).map_err(|error| {
             UserError::new(format!("{} cannot serve {host}: {error:#}", self.certificate.display()))
                 .hint("it needs that name, its own key, its whole chain, and an authority that is not itself; give that too, unless every machine trusts it")
@@ -172,7 +189,7 @@ impl SiteCertificate {
 }
 
 /// A certificate from the cluster's own authority, with its key. The `current` one is kept while it
-/// has the right names and two thirds of its life left.
+/// has the right names and issuer, and two thirds of its life left.
 fn self_issued_certificate(
     config: &Config,
     current: Option<&str>,
@@ -186,10 +203,13 @@ fn self_issued_certificate(
         names.insert(hostname);
     }
     let life = config.limits.certificate_life;
+    let former = succession::read(&config.state_dir)?;
+    let after = former.first().map(|former| certificate_pin(&former.certificate));
     if let Some(pem) = current
         && let Ok(label) = serde_json::from_str::<Label>(pem.lines().next().unwrap_or_default())
         && label.names == names
         && label.life == life
+        && label.after == after
         && now + life.share(2, 3) < label.expires
     {
         return Ok(pem.to_owned());
@@ -204,9 +224,10 @@ fn self_issued_certificate(
     params.use_authority_key_identifier_extension = true;
     let certificate = params
         .signed_by(&key, &Issuer::new(authority_params(), authority_key(&config.state_dir)?))?;
+    let endorsements: String = former.iter().map(|former| former.endorsement.as_str()).collect();
     Ok(format!(
-        "{}\n{}{}",
-        serde_json::to_string(&Label { names, life, expires })?,
+        "{}\n{}{endorsements}{}",
+        serde_json::to_string(&Label { names, life, expires, after })?,
         certificate.pem(),
         key.serialize_pem()
     ))

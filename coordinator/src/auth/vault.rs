@@ -1,4 +1,9 @@
 //! The coordinator's key. It encrypts users' secrets, and signs what agents are given.
+//!
+//! Its file has one key on each line, and a rotation adds a line. Only the last key encrypts and signs.
+//! The earlier ones still decrypt, so that nothing that is stored has to be written again.
+
+use std::iter;
 
 use anyhow::{Context, anyhow};
 use remuda_common::base::{
@@ -12,6 +17,8 @@ use ring::{
     rand::{SecureRandom, SystemRandom},
 };
 use serde::{Deserialize, Serialize};
+
+use super::accounts::random_secret;
 
 /// The name of the key's file in the state directory.
 pub(crate) const KEY_FILE: &str = "secrets.key";
@@ -30,6 +37,22 @@ pub(crate) struct SealedSecret {
 pub(crate) struct Vault {
     cipher: LessSafeKey,
     signer: hmac::Key,
+    /// The vaults of the earlier keys, oldest first.
+    former: Vec<Vault>,
+}
+
+/// The position of a key in its file.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct KeyNumber(usize);
+
+/// The text of the key's file after one more rotation.
+pub(super) fn with_new_key(file: &str) -> String {
+    format!("{file}\n{}", random_secret())
+}
+
+/// The key that the latest rotation has replaced.
+pub(crate) fn previous_key(file: &str) -> KeyNumber {
+    KeyNumber(file.lines().count().saturating_sub(2))
 }
 
 /// The associated data of a secret. It keeps a sealed value from being moved to another user or
@@ -44,7 +67,15 @@ fn associated_data_of_variables(user: &UserName) -> Aad<String> {
 }
 
 impl Vault {
-    pub fn new(key: &str, cluster: &ClusterId) -> anyhow::Result<Self> {
+    /// `file` is the text of [`KEY_FILE`].
+    pub fn new(file: &str, cluster: &ClusterId) -> anyhow::Result<Self> {
+        let vaults = file.lines().map(|key| Self::of_one_key(key, cluster));
+        let mut former = vaults.collect::<anyhow::Result<Vec<_>>>()?;
+        let current = former.pop().with_context(|| format!("{KEY_FILE} is empty"))?;
+        Ok(Self { former, ..current })
+    }
+
+    fn of_one_key(key: &str, cluster: &ClusterId) -> anyhow::Result<Self> {
         let derive = |purpose: &str| {
             hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes()), purpose.as_bytes())
         };
@@ -53,7 +84,7 @@ impl Vault {
             .context("the key has the wrong size")?;
         let signer =
             hmac::Key::new(hmac::HMAC_SHA256, derive(&format!("tokens of {cluster}")).as_ref());
-        Ok(Self { cipher: LessSafeKey::new(cipher), signer })
+        Ok(Self { cipher: LessSafeKey::new(cipher), signer, former: Vec::new() })
     }
 
     pub fn seal(
@@ -84,17 +115,21 @@ impl Vault {
         name: &SecretName,
         sealed: &SealedSecret,
     ) -> Option<Secret> {
-        let mut bytes = hex::decode(&sealed.content).ok()?;
-        let (nonce, content) = bytes.split_first_chunk_mut()?;
-        let value = self
-            .cipher
-            .open_in_place(
-                Nonce::assume_unique_for_key(*nonce),
-                associated_data(user, name),
-                content,
-            )
-            .ok()?;
-        String::from_utf8(value.to_vec()).ok().map(Secret)
+        let value =
+            self.decrypt(&hex::decode(&sealed.content).ok()?, associated_data(user, name))?;
+        String::from_utf8(value).ok().map(Secret)
+    }
+
+    /// Decrypts what follows a nonce, with the current key or else with an earlier one.
+    fn decrypt(&self, sealed: &[u8], associated_data: Aad<String>) -> Option<Vec<u8>> {
+        let (nonce, ciphertext) = sealed.split_first_chunk()?;
+        iter::once(self).chain(self.former.iter().rev()).find_map(|vault| {
+            // A try that fails overwrites its buffer.
+            let mut buffer = ciphertext.to_vec();
+            let nonce = Nonce::assume_unique_for_key(*nonce);
+            let associated_data = Aad::from(associated_data.as_ref());
+            Some(vault.cipher.open_in_place(nonce, associated_data, &mut buffer).ok()?.to_vec())
+        })
     }
 
     /// Encrypts the variables of one of a user's jobs. History keeps the result for as long as it
@@ -115,11 +150,8 @@ impl Vault {
 
     /// Decrypts a job's variables. Returns `None` if they were sealed with another key, or for
     /// another user.
-    pub fn open_variables(&self, user: &UserName, mut sealed: Vec<u8>) -> Option<Vec<u8>> {
-        let (nonce, content) = sealed.split_first_chunk_mut()?;
-        let nonce = Nonce::assume_unique_for_key(*nonce);
-        let opened = self.cipher.open_in_place(nonce, associated_data_of_variables(user), content);
-        Some(opened.ok()?.to_vec())
+    pub fn open_variables(&self, user: &UserName, sealed: Vec<u8>) -> Option<Vec<u8>> {
+        self.decrypt(&sealed, associated_data_of_variables(user))
     }
 
     /// The token with which an agent reaches the files of an attempt's user, for as long as the
@@ -136,9 +168,17 @@ impl Vault {
         claim.strip_prefix(ATTEMPT_PREFIX)?.strip_prefix('.')?.parse().ok()
     }
 
-    /// The key with which the tasks of one job authenticate `srun` steps to each other.
-    pub fn step_key(&self, job: JobId) -> Secret {
-        Secret(hex::encode(hmac::sign(&self.signer, format!("steps.{job}").as_bytes())))
+    /// The attempt that a token was signed for by an earlier key. Whoever has that key can make such
+    /// a token, so it proves nothing by itself.
+    pub fn former_attempt_of(&self, token: &str) -> Option<AttemptId> {
+        self.former.iter().find_map(|vault| vault.attempt_of(token))
+    }
+
+    /// The key with which the tasks of one job authenticate `srun` steps to each other. `old_key`
+    /// is for a job whose other tasks began before a rotation.
+    pub fn step_key(&self, job: JobId, old_key: Option<KeyNumber>) -> Secret {
+        let vault = old_key.and_then(|KeyNumber(number)| self.former.get(number)).unwrap_or(self);
+        Secret(hex::encode(hmac::sign(&vault.signer, format!("steps.{job}").as_bytes())))
     }
 }
 
@@ -163,6 +203,27 @@ mod tests {
             [vault("k").open(&bo, &name, &sealed), vault("other").open(&ann, &name, &sealed)],
             [None, None]
         );
+    }
+
+    #[test]
+    fn a_rotated_vault_opens_old_secrets_and_the_old_key_opens_and_signs_nothing_new() {
+        let file = with_new_key("k");
+        let [old, new] = [vault("k"), vault(&file)];
+        let user = "ann".parse().unwrap();
+        let name = "TOKEN".parse().unwrap();
+        let [before, after] = [&old, &new].map(|vault| {
+            vault.seal(&user, &name, Secret("hunter2".into()), Timestamp::from_millis(0)).unwrap()
+        });
+        assert!(new.open(&user, &name, &before).is_some());
+        assert!(new.open(&user, &name, &after).is_some());
+        assert_eq!(old.open(&user, &name, &after), None);
+
+        let attempt = "4-0-1".parse().unwrap();
+        let Secret(token) = old.attempt_token(attempt);
+        assert_eq!([new.attempt_of(&token), new.former_attempt_of(&token)], [None, Some(attempt)]);
+        let job = JobId(4);
+        assert_ne!(new.step_key(job, None), old.step_key(job, None));
+        assert_eq!(new.step_key(job, Some(previous_key(&file))), old.step_key(job, None));
     }
 
     #[test]

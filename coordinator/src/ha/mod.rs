@@ -6,9 +6,11 @@
 //! - `role`: whether this head leads, or which head it follows. `status`: how it is doing.
 //! - `peer_heartbeat`: reports that status to the leader. `peers`: the leader's view of the reports.
 //! - `migrate`, `readiness`: move the store from one head to three.
+//! - `rotation`: the leader's part in replacing the keys. `key_handover`: every head's part.
 //! - `server_files`, `raft_watchdog`, `removed_servers`: look after the heads' nats-servers.
 
 mod endpoints;
+mod key_handover;
 mod membership;
 mod migrate;
 pub(crate) mod peer_heartbeat;
@@ -17,6 +19,7 @@ mod raft_watchdog;
 mod readiness;
 pub(crate) mod removed_servers;
 mod role;
+mod rotation;
 mod server_files;
 pub(crate) mod standby;
 mod standby_cache;
@@ -25,10 +28,12 @@ mod takeover_time;
 
 pub(crate) use self::{
     endpoints::Endpoints,
+    key_handover::KeyHandover,
     membership::MembershipStore,
     migrate::Migration,
     peers::Peers,
     role::{Role, RoleTracker},
+    rotation::Rotator,
     standby_cache::StandbyCache,
     status::HeadStatus,
 };

@@ -1,13 +1,13 @@
 //! A head that does not lead reports to the leader over REST. That way the leader sees the head,
 //! and the head learns the roster, even while the head has no NATS.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use remuda_client::routes;
 use remuda_common::protocol::heads::LeaderReply;
 use tokio::time::sleep;
 
-use super::{HeadStatus, MembershipStore, Role, RoleTracker};
+use super::{HeadStatus, KeyHandover, MembershipStore, Role, RoleTracker};
 use crate::error::RunError;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -17,6 +17,7 @@ pub(crate) async fn run(
     membership: MembershipStore,
     roles: RoleTracker,
     status: HeadStatus,
+    handover: Arc<KeyHandover>,
 ) -> Result<(), RunError> {
     let mut failures = 0;
     loop {
@@ -33,10 +34,15 @@ pub(crate) async fn run(
         if let Some(target) = target {
             let request = routes::agent::report_head(&status.report()).timeout(TIMEOUT);
             match target.call(request).await {
-                Ok(LeaderReply { leader, roster }) => {
+                Ok(LeaderReply { leader, roster, next_keys }) => {
                     membership.on_roster(&roster).await?;
                     roles.follow(&leader)?;
                     failures = 0;
+                    if let Some(next_keys) = next_keys
+                        && let Err(error) = handover.receive(&next_keys).await
+                    {
+                        tracing::warn!("cannot store the cluster's next keys: {error:#}");
+                    }
                 }
                 Err(error) => {
                     tracing::debug!("no leader answers: {error}");

@@ -15,7 +15,7 @@ use remuda_scheduler::Event;
 use serde::{Deserialize, Serialize};
 
 use super::{JournalError, envelope};
-use crate::auth::{accounts::AccountChange, vault::SealedSecret};
+use crate::auth::{accounts::AccountChange, rotation::RotationChange, vault::SealedSecret};
 
 /// The key that the journal's records are stored under.
 pub(super) const RECORD_KEY: &str = "record";
@@ -83,6 +83,7 @@ pub(crate) enum Change {
     },
     /// Replaces the list of keys that backups are encrypted to.
     RecoveryKeys(Vec<RecoveryKey>),
+    Rotation(RotationChange),
     /// A job's files are deleted. `until` is when they would have expired.
     FilesDeleted {
         at: Timestamp,

@@ -18,7 +18,11 @@ use serde::{Deserialize, Serialize};
 
 use super::record::{Change, IdempotencyRecord, LateResults, Term};
 use crate::{
-    auth::{accounts::Accounts, vault::SealedSecret},
+    auth::{
+        accounts::Accounts,
+        rotation::{RotationChange, RotationRecord},
+        vault::SealedSecret,
+    },
     util::clock::ClockHistory,
 };
 
@@ -91,6 +95,8 @@ pub(crate) struct Registry {
     /// The keys that backups are encrypted to.
     #[serde(default)]
     pub recovery_keys: Vec<RecoveryKey>,
+    #[serde(default)]
+    pub rotation: Arc<RotationRecord>,
     /// Jobs whose files are no longer kept, each until they would have expired anyway.
     pub deleted_files: BTreeMap<JobId, Timestamp>,
     /// What nodes have stored of attempts that had ended already.
@@ -113,9 +119,13 @@ impl Registry {
                 self.terms.drain(..self.terms.len().saturating_sub(MAX_TERMS));
             }
             Change::Repairing => {}
-            Change::Heads(roster) => self.roster = roster.clone(),
+            Change::Heads(roster) => {
+                Arc::make_mut(&mut self.rotation).on_roster(&self.roster, roster);
+                self.roster = roster.clone();
+            }
             Change::Account(change) => Arc::make_mut(&mut self.accounts).apply(change),
             Change::SecretSet { user, name, value } => {
+                Arc::make_mut(&mut self.rotation).on_secret_set(user, name);
                 let secrets = Arc::make_mut(&mut self.secrets).entry(user.clone()).or_default();
                 match value {
                     Some(value) => secrets.insert(name.clone(), value.clone()),
@@ -123,6 +133,16 @@ impl Registry {
                 };
             }
             Change::RecoveryKeys(keys) => self.recovery_keys.clone_from(keys),
+            Change::Rotation(change) => {
+                let rotation = Arc::make_mut(&mut self.rotation);
+                rotation.apply(change);
+                if let RotationChange::Finished(_) = change {
+                    let names = self.secrets.iter();
+                    rotation.exposed_secrets = names
+                        .map(|(user, secrets)| (user.clone(), secrets.keys().cloned().collect()))
+                        .collect();
+                }
+            }
             Change::FilesDeleted { at, job, until } => {
                 self.deleted_files.retain(|_, until| *until > *at);
                 self.deleted_files.insert(*job, *until);

@@ -36,6 +36,12 @@ pub fn render(
     keys: &Keys,
     certificate: Option<&Path>,
 ) -> anyhow::Result<Value> {
+    // The server prefers a definition of an account that it has stored, even if an earlier operator signed it.
+    let accounts = if keys.has_rotated_nats_keys() {
+        format!("accounts-{}", hex::encode(&keys.id().0.0[..4]))
+    } else {
+        "accounts".to_owned()
+    };
     let mut config = json!({
             "host": listen.ip(),
             "port": if listen.port() == 0 { -1 } else { i32::from(listen.port()) },
@@ -46,7 +52,7 @@ pub fn render(
                 // Each stream has its own limit. This only keeps their sum from being refused.
                 "max_file_store": 1u64 << 44,
             },
-            "resolver": { "type": "full", "dir": store.join("accounts").to_string_lossy(), "interval": "10s" },
+            "resolver": { "type": "full", "dir": store.join(accounts).to_string_lossy(), "interval": "10s" },
     });
     for (key, value) in keys.trust()?.as_object().into_iter().flatten() {
         config[key] = value.clone();

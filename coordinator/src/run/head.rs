@@ -9,7 +9,7 @@ use crate::{
     api::{Frontend, Relayed},
     auth::{credentials::HeadCredentials, tls},
     config::Config,
-    ha::{Endpoints, HeadStatus, MembershipStore, Migration, RoleTracker},
+    ha::{Endpoints, HeadStatus, KeyHandover, MembershipStore, Migration, RoleTracker},
     journal::high_water_mark::HighWaterMark,
     nats::connection::Login,
     util::clock_file,
@@ -29,6 +29,7 @@ pub(super) struct Head {
     pub endpoints: Endpoints,
     pub roles: RoleTracker,
     pub status: HeadStatus,
+    pub handover: Arc<KeyHandover>,
     pub mark: HighWaterMark,
     pub relayed: Relayed,
 }
@@ -53,7 +54,10 @@ impl Head {
             authority: credentials.token_issuer.authority.clone(),
             membership: membership.clone(),
         };
+        let handover =
+            KeyHandover::open(config.state_dir.clone(), endpoints.clone(), credentials.keys.id())?;
         Ok(Self {
+            handover: handover.into(),
             system_login: Login {
                 credentials: credentials.keys.system_credentials()?,
                 ..login.clone()
@@ -85,6 +89,7 @@ impl Head {
             status: self.status.clone(),
             endpoints: self.endpoints.clone(),
             certificate: self.watch_certificate(),
+            handover: self.handover.clone(),
         }
     }
 

@@ -28,7 +28,7 @@ use crate::{
     auth::vault::Vault,
     bootstrap,
     error::RunError,
-    ha::{Peers, removed_servers, standby::Takeover},
+    ha::{Peers, Rotator, removed_servers, standby::Takeover},
     history::{History, audit::Audit},
     journal::{high_water_mark::JournalPosition, replica::Replica},
     leader::{Handle, Leader, Outputs},
@@ -172,6 +172,13 @@ fn build_services(
     let system = connections.system.clone();
     let revocations =
         Revocations::new(system.clone(), leader.clone(), head.credentials.clone(), clock);
+    let rotator = Rotator::new(
+        config.clone(),
+        head.credentials.clone(),
+        head.membership.clone(),
+        head.handover.clone(),
+        leader.clone(),
+    );
     Ok(Services {
         config: config.clone(),
         cluster: start.cluster.clone(),
@@ -185,6 +192,7 @@ fn build_services(
         vault: Vault::new(&head.credentials.vault_key, &start.cluster)?.into(),
         revocations: revocations.into(),
         challenges: Default::default(),
+        rotator,
         bus: connections.control.clone(),
         system,
         membership: head.membership.clone(),
@@ -235,6 +243,11 @@ async fn serve(
     portal: PortalRouter,
 ) -> Result<(), RunError> {
     let leader = &services.leader;
+    if services.rotator.resume().await? {
+        let now = services.clock.now();
+        let summary = "the old keys are refused from now on".to_owned();
+        services.audit.add_from_the_head(now, "switch to new keys", "remuda rotate", summary).await;
+    }
     let head_id = head.membership.get().id.clone();
     leader
         .admit_founder(head.founder.clone(), head_id, head.credentials.admin_token.0.clone())
@@ -257,6 +270,7 @@ async fn serve(
     }
     tokio::select! {
         stopped = services.history.clone().run_archiver(leader.clone()) => Ok(stopped?),
+        stopped = services.rotator.run() => stopped,
         stopped = head.migration().watch(leader.watch_roster(), services.peers.clone()) => stopped,
     }
 }

@@ -71,7 +71,9 @@ impl Coordinator {
             head.membership.clone(),
             head.roles.clone(),
             head.status.clone(),
+            head.handover.clone(),
         ));
+        tasks.spawn(head.handover.clone().follow_other_heads());
         tasks.spawn(head.mark.clone().keep_saved());
         if let Some(certificate) = &head.certificate {
             tasks.spawn(tls::keep_renewed(head.config.clone(), certificate.clone()));

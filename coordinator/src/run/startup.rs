@@ -117,7 +117,16 @@ async fn connect(head: &Head) -> anyhow::Result<(SystemAccount, Bus)> {
         return std::future::pending().await;
     }
     loop {
-        let system = SystemAccount::connect(&head.system_login).await?;
+        let system = match SystemAccount::connect(&head.system_login).await {
+            Err(error) if keys.has_rotated_nats_keys() => {
+                head.status.set_trouble(format!(
+                    "it waits for `remuda nats` to restart its server with the new keys: {error:#}"
+                ));
+                sleep(POLL_INTERVAL).await;
+                continue;
+            }
+            connected => connected?,
+        };
         let bus = match Bus::connect(&head.login, Traffic::Control).await {
             // A site's NATS does not know remuda's account yet. The account is sent only in this
             // case, because sending it at each start would undo revocations.

@@ -13,6 +13,7 @@ use std::{
 };
 
 use nix::{
+    sched::{CloneFlags, setns},
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
@@ -269,6 +270,17 @@ impl Host {
         let output =
             Command::new("nsenter").args(["-t", &self.pid, "-n", "nft", &rules]).output().unwrap();
         assert!(output.status.success(), "nft: {}", String::from_utf8_lossy(&output.stderr));
+    }
+
+    /// Runs a future in this machine's network.
+    pub fn block_on<T: Send>(&self, future: impl Future<Output = T> + Send) -> T {
+        let network = fs::File::open(format!("/proc/{}/ns/net", self.pid)).unwrap();
+        let run = || {
+            setns(network, CloneFlags::CLONE_NEWNET).unwrap();
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            runtime.unwrap().block_on(future)
+        };
+        std::thread::scope(|scope| scope.spawn(run).join().unwrap())
     }
 
     /// Adds a `[limits]` table to the configuration of `coordinator` or `agent`, and restarts it.

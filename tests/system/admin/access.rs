@@ -32,7 +32,7 @@ const OPERATIONS: [&str; 4] = [
      POST nodes/{name}/lost, POST nodes/{name}/test, GET history, GET users, GET machines",
     "POST policy, POST policy/set, PUT users/{name}, DELETE users/{name}, DELETE nodes/{name}, GET audit, GET audit/export, \
      GET backup, DELETE heads/{name}, GET recovery-keys, POST recovery-keys, POST recovery-keys/challenge, \
-     DELETE recovery-keys/{id}, GET review, POST review",
+     DELETE recovery-keys/{id}, GET rotation, POST rotation, GET review, POST review",
 ];
 
 fn add_user(cluster: &Cluster, name: &str, flags: &[&str]) -> Cli {

@@ -409,6 +409,11 @@ fn the_sites_own_certificate_and_nats_are_used() {
         "ok"
     );
     assert_has!(doctor_report(&site.hosts["head"].root), "does not sync each write");
+    let rotation = site.hosts["head"].root.call(&["rotate"]).ok();
+    for words in ["your own certificate", "your own NATS"] {
+        assert_has!(rotation, words);
+    }
+    site.user_on("head", "alice").run("--gpus 1", "true").ok();
     site.hosts["head"].root.call(&["node", "remove", "gpu01"]).ok();
     site.host("gpu01").services.get_mut("agent").unwrap().until_output("evoked");
 }

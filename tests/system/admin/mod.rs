@@ -10,6 +10,7 @@ pub mod maintenance;
 pub mod monitoring;
 pub mod packages;
 pub mod recovery_keys;
+pub mod rotation;
 pub mod scheduling;
 pub mod sharing;
 pub mod simulate;

@@ -43,7 +43,7 @@ pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
         Command::Remove { name } => {
             client.send(routes::remove_head(&name)).await?;
             output::note(format_args!(
-                "{name} is no head any more, though its disk still has the cluster's keys; `remuda join --head` puts another in its place"
+                "{name} is no head any more, but its disk has the cluster's keys until `remuda rotate` replaces them; `remuda join --head` puts another head in its place"
             ));
             Ok(())
         }

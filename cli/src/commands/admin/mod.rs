@@ -10,6 +10,7 @@ pub mod nodes;
 pub mod policy;
 pub mod recovery_keys;
 pub mod review;
+pub mod rotate;
 mod targets;
 pub mod tokens;
 pub mod users;

@@ -102,6 +102,12 @@ pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
         Command::Remove { name } => Ok(client.send(routes::remove_secret(&name)).await?),
         Command::List(format) => {
             let secrets = client.call(routes::list_secrets()).await?;
+            for secret in secrets.iter().filter(|secret| secret.should_replace) {
+                output::note(format_args!(
+                    "{} is older than the cluster's keys, and whoever has the old ones may know it; get a new value, and set it again",
+                    secret.name
+                ));
+            }
             format.print(secrets.as_slice(), table)
         }
     }

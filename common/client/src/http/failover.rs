@@ -4,7 +4,13 @@
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
-use remuda_common::protocol::heads::{HEADS_HEADER, NO_LEADER_HEADER};
+use remuda_common::{
+    auth::token::certificate_pin,
+    protocol::{
+        enrollment::AUTHORITY_HEADER,
+        heads::{HEADS_HEADER, NO_LEADER_HEADER},
+    },
+};
 use reqwest::{
     Response,
     header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, UPGRADE},
@@ -72,6 +78,7 @@ impl Client {
             let failure = match self.http.execute(http_request).await {
                 Ok(response) => {
                     self.learn_heads(&response);
+                    self.learn_authority(&response);
                     if !response.headers().contains_key(NO_LEADER_HEADER) {
                         return Ok(response);
                     }
@@ -116,6 +123,9 @@ impl Client {
         if let Some(token) = &self.endpoint.token {
             builder = builder.bearer_auth(token.0.trim());
         }
+        if let Some(authority) = &self.endpoint.authority {
+            builder = builder.header(AUTHORITY_HEADER, certificate_pin(authority).to_string());
+        }
         if let Some(body) = &request.body {
             builder = builder.header(CONTENT_TYPE, body.content_type).body(body.bytes.clone());
         }
@@ -129,6 +139,17 @@ impl Client {
             builder = builder.header(CONNECTION, "upgrade").header(UPGRADE, protocol);
         }
         builder.build()
+    }
+
+    /// Only a server that the client's authority vouches for may name that authority's successor.
+    fn learn_authority(&self, response: &Response) {
+        if self.endpoint.authority.is_some()
+            && let Some(header) = response.headers().get(AUTHORITY_HEADER)
+            && let Ok(pem) = serde_json::from_slice::<String>(header.as_bytes())
+            && crate::bus::roots(&pem).is_ok()
+        {
+            self.heads.learn_authority(pem);
+        }
     }
 
     /// A client of a socket has no token, so the heads' own addresses are of no use to it.

@@ -134,7 +134,7 @@ impl Client {
         }
     }
 
-    /// Has `save` called whenever the heads change, or the order in which to try them.
+    /// Has `save` called whenever the heads change, or the order in which to try them, or their authority.
     pub fn on_heads_changed(&self, save: impl Fn(&ApiEndpoint) + Send + Sync + 'static) {
         self.heads.on_change(Box::new(save));
     }
@@ -144,7 +144,7 @@ impl Client {
         &self.endpoint
     }
 
-    /// The endpoint, with the heads that responses have listed since the client was made.
+    /// The endpoint, with the heads and the authority that responses have named since the client was made.
     pub fn current_endpoint(&self) -> ApiEndpoint {
         self.heads.endpoint()
     }

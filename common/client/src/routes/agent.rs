@@ -4,7 +4,7 @@ use remuda_common::{
     node::doctor::NatsServerFacts,
     protocol::{
         agent::{CheckpointReport, KeptReport, KeptVerdict, UpstreamArtifacts},
-        enrollment::{JoinRequest, JoinResponse, LocalUser, ServerInfo},
+        enrollment::{JoinRequest, JoinResponse, LocalUser, ServerInfo, TrustReport},
         heads::{ConnectionSource, Head, HeadFiles, HeadReport, LeaderReply, Roster},
     },
 };
@@ -18,6 +18,8 @@ routes! {
     join: POST "/agent/join" json(JoinRequest) -> JoinResponse;
     /// A fresh NATS credential and the current list of heads, for a machine that has joined.
     renew: GET "/agent/welcome" -> JoinResponse;
+    /// Says which authority a machine trusts.
+    report_trust: POST "/agent/trust" json(TrustReport) -> NoContent;
     /// The version and the sync setting of each nats-server.
     nats_servers: GET "/agent/bus" -> Vec<NatsServerFacts>;
     /// Carries a local user's connection from a login host.

@@ -11,7 +11,7 @@ use remuda_common::{
             HistoryQuery, JobFilter, JobSummary, JobView, PastJob, SessionQuery, TaskPage,
             TraceLine,
         },
-        keys::{Challenge, ChallengeRequest, RecoveryKey, RecoveryKeyProof},
+        keys::{Challenge, ChallengeRequest, RecoveryKey, RecoveryKeyProof, Rotation},
         logs::LogQuery,
         monitoring::{
             EventFilter, LoggedEvent, PoolFilter, PoolHistory, RunningTask, TaskFilter, TaskHistory,
@@ -135,5 +135,7 @@ routes! {
     remove_recovery_key: DELETE "/recovery-keys/{id}" path(id: &str) -> NoContent;
     show_review: GET "/review" -> Review;
     confirm_review: POST "/review" json(ReviewConfirmation) -> ReviewConfirmed;
+    show_rotation: GET "/rotation" -> Rotation;
+    rotate_keys: POST "/rotation" -> Rotation;
     set_log_level: POST "/log-level" json(LogLevelRequest) -> NoContent;
 }

@@ -27,7 +27,7 @@ use super::jobs::{JobPath, find, require_own, results::KeptCaller};
 use crate::{
     api::{
         ApiError, Services, Shared,
-        server::access::{AttemptCaller, Caller, bearer},
+        server::access::{AttemptCaller, AttemptClaim, Caller, bearer},
     },
     artifacts::Pin,
 };
@@ -49,7 +49,7 @@ impl FromRequestParts<Arc<Services>> for ChunkOwner {
         parts: &mut Parts,
         services: &Arc<Services>,
     ) -> Result<Self, ApiError> {
-        if bearer(&parts.headers).and_then(|token| services.vault.attempt_of(token)).is_some() {
+        if bearer(&parts.headers).and_then(|token| AttemptClaim::of(services, token)).is_some() {
             return Self::of_attempt(parts, services).await;
         }
         let caller = Caller::from_request_parts(parts, services).await?;

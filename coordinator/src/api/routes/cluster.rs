@@ -6,7 +6,7 @@ use axum::{Json, extract::State, http::StatusCode};
 use remuda_common::{
     VERSION,
     api::{nodes::NodeView, status::Status},
-    auth::users::{AccessRole, User},
+    auth::users::User,
     base::{error::UserError, ids::NodeName, text::counted, time::Timestamp},
     node::state::NodeState,
     protocol::enrollment::{CLOCK_SKEW_HINT, skew},
@@ -37,10 +37,7 @@ pub(crate) async fn status(
     caller: Caller,
 ) -> Result<Json<Status>, ApiError> {
     let mut status = status_for(&services, &caller.user).await?;
-    // Only admins learn where the keys are weak.
-    if caller.user.role == AccessRole::Admin {
-        status.problems.extend(super::keys::problems(&services).await?);
-    }
+    status.problems.extend(super::keys::problems(&services, &caller.user).await?);
     Ok(Json(status))
 }
 

@@ -126,10 +126,12 @@ pub(crate) async fn report(
         return Err(ApiError::unavailable(trouble));
     }
     let roster = Roster::clone(&services.leader.roster());
-    if services.peers.on_report(&roster, body?.0) {
+    let Json(report) = body?;
+    let next_keys = services.rotator.keys_for(&report.id);
+    if services.peers.on_report(&roster, report) {
         services.leader.request_snapshot().await?;
     }
-    Ok(Json(LeaderReply { leader: services.membership.get().id.clone(), roster }))
+    Ok(Json(LeaderReply { leader: services.membership.get().id.clone(), roster, next_keys }))
 }
 
 pub(crate) async fn roster(State(services): Shared) -> Json<Roster> {

@@ -46,6 +46,7 @@ pub(crate) async fn introduction(State(services): Shared) -> Json<ServerInfo> {
     let issuer = services.credentials.keys.issuer_text();
     Json(ServerInfo {
         authority,
+        former_authorities: services.credentials.former_authorities.clone(),
         issuer,
         time: SystemTime::now().into(),
         release: Release::current(),
@@ -74,6 +75,7 @@ pub(crate) async fn welcome(
         // This includes servers that are still to join, because an agent cannot change its list
         // while it has no connection.
         nats_urls: roster.nats_urls().unwrap_or_else(|| services.nats_urls()),
+        authority: services.credentials.own_authority.clone(),
         nats_authority: services.credentials.nats_authority(),
         jwt,
         heads: if roster.is_shared() { roster.urls() } else { Vec::new() },

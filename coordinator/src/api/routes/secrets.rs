@@ -29,7 +29,11 @@ pub(crate) async fn list(
     let views = services.leader.read(move |cluster| {
         let secrets = cluster.registry().secrets.get(caller.name()).into_iter().flatten();
         secrets
-            .map(|(name, sealed)| SecretView { name: name.clone(), set_at: sealed.set_at })
+            .map(|(name, sealed)| SecretView {
+                name: name.clone(),
+                set_at: sealed.set_at,
+                should_replace: cluster.registry().rotation.is_exposed(caller.name(), name),
+            })
             .collect()
     });
     Ok(Json(views.await?))

@@ -10,11 +10,12 @@ use remuda_common::{
     auth::users::{AccessRole, AccountKind, User},
     base::{
         error::{ErrorCode, UserError},
-        ids::{JobId, UserName},
+        ids::{AttemptId, JobId, NodeName, UserName},
         time::Timestamp,
     },
     job::spec::{Accepted, Identity},
     policy::Groups,
+    protocol::enrollment::{MachineKind, NODE_TOKEN_SEPARATOR},
 };
 use remuda_scheduler::Attempt;
 use tokio::time::timeout;
@@ -32,6 +33,33 @@ use crate::{
 pub(crate) fn bearer(headers: &HeaderMap) -> Option<&str> {
     let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
+}
+
+/// The attempt that a request says it is made for.
+pub(crate) struct AttemptClaim {
+    pub id: AttemptId,
+    /// If set, the claim holds only if the attempt is on this node.
+    node: Option<NodeName>,
+}
+
+impl AttemptClaim {
+    /// An agent sends its node's token after the attempt's. That is what lets an attempt outlast a
+    /// rotation: the old key can make any attempt's token, but no node's.
+    pub fn of(services: &Services, token: &str) -> Option<Self> {
+        let (token, node_token) = token.split_once(NODE_TOKEN_SEPARATOR).unwrap_or((token, ""));
+        if let Some(id) = services.vault.attempt_of(token) {
+            return Some(Self { id, node: None });
+        }
+        let id = services.vault.former_attempt_of(token)?;
+        let accounts = services.leader.accounts();
+        let machine = accounts.machine_with(node_token)?;
+        (machine.kind == MachineKind::Node).then(|| Self { id, node: Some(machine.name.clone()) })
+    }
+
+    /// Whether the caller may act for this attempt, whose id the claim has.
+    pub fn holds_for(&self, attempt: &Attempt) -> bool {
+        self.node.as_ref().is_none_or(|node| *node == attempt.grant.node)
+    }
 }
 
 /// Extracts an agent that calls on behalf of a live attempt.
@@ -53,11 +81,14 @@ impl FromRequestParts<Arc<Services>> for AttemptCaller {
                 UserError::new("the coordinator no longer counts on this attempt"),
             )
         };
-        let id = bearer(&parts.headers)
-            .and_then(|token| services.vault.attempt_of(token))
+        let claim = bearer(&parts.headers)
+            .and_then(|token| AttemptClaim::of(services, token))
             .ok_or_else(unauthenticated)?;
         let found = services.leader.read(move |cluster| {
-            let (job, attempt) = cluster.scheduler().state().live_attempt(id)?;
+            let (job, attempt) = cluster.scheduler().state().live_attempt(claim.id)?;
+            if !claim.holds_for(attempt) {
+                return None;
+            }
             Some(Self { attempt: attempt.clone(), job: job.accepted.clone() })
         });
         found.await?.ok_or_else(unauthenticated)

@@ -19,7 +19,7 @@ use remuda_common::{
     },
 };
 use tokio::{
-    io::{AsyncRead, AsyncWrite, copy_bidirectional},
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy_bidirectional},
     net::{TcpListener, TcpStream, UnixListener, UnixStream},
     sync::{mpsc, watch},
     task::JoinSet,
@@ -36,7 +36,7 @@ use crate::{
         nss::{self, Key},
         tls,
     },
-    ha::{Endpoints, HeadStatus, Role, RoleTracker},
+    ha::{Endpoints, HeadStatus, KeyHandover, Role, RoleTracker},
     util::retry::backoff,
 };
 
@@ -115,6 +115,7 @@ pub(crate) struct Frontend {
     pub status: HeadStatus,
     pub endpoints: Endpoints,
     pub certificate: Option<watch::Receiver<tls::ServedCertificate>>,
+    pub handover: Arc<KeyHandover>,
 }
 
 /// Where a head's connections come from.
@@ -245,7 +246,11 @@ impl Connection {
                 // Streams send small pieces, which Nagle's algorithm would hold back for 40 ms.
                 stream.set_nodelay(true)?;
                 let Some(tls) = tls else { return self.serve_io(stream).await };
-                let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??;
+                let mut stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??;
+                if stream.get_ref().1.alpn_protocol() == Some(tls::KEYS_PROTOCOL) {
+                    stream.write_all(&serde_json::to_vec(&self.head.handover.report())?).await?;
+                    return Ok(stream.shutdown().await?);
+                }
                 self.serve_io(stream).await
             }
             Transport::Socket(stream) => self.serve_io(stream).await,

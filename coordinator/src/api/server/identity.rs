@@ -17,7 +17,11 @@ use remuda_common::{
     protocol::enrollment::{LocalUser, MachineKind},
 };
 
-use super::{access::forbidden, connections::Peer, leavers};
+use super::{
+    access::{AttemptClaim, forbidden},
+    connections::Peer,
+    leavers,
+};
 use crate::{
     api::{ApiError, Services},
     auth::{
@@ -261,8 +265,8 @@ pub(crate) async fn identify(
     let Some(token) = token else {
         return Ok(Principal::User(by_peer(services, &accounts, peer).await?, None));
     };
-    if let Some(id) = services.vault.attempt_of(token) {
-        return Ok(Principal::Attempt(id));
+    if let Some(claim) = AttemptClaim::of(services, token) {
+        return Ok(Principal::Attempt(claim.id));
     }
     if let Some(machine) = accounts.machine_with(token) {
         return Ok(Principal::Machine(machine.clone()));

@@ -149,6 +149,8 @@ const RULES: &[Rule] = &[
     rule("POST", "/recovery-keys/challenge", AtLeast(Admin), Reads, "add or check a recovery key"),
     rule("POST", "/recovery-keys", AtLeast(Admin), Changes, "add or check a recovery key"),
     rule("DELETE", "/recovery-keys/{id}", AtLeast(Admin), Changes, "remove a recovery key"),
+    rule("GET", "/rotation", AtLeast(Admin), Reads, "see the rotation of the keys"),
+    rule("POST", "/rotation", AtLeast(Admin), Changes, "rotate the keys"),
 
     rule("POST", "/portal/link", AtLeast(Viewer), Changes, "get a link to the portal"),
     rule("POST", "/portal/session", Anyone, Changes, "log in to the portal"),
@@ -167,6 +169,7 @@ const RULES: &[Rule] = &[
     rule("GET", "/agent/roster", Head, Reads, "see the heads' own list"),
     rule("GET", "/agent/forward", Head, Reads, "pass a connection on"),
     rule("GET", "/agent/welcome", Machine, Reads, "renew a credential"),
+    rule("POST", "/agent/trust", Machine, Reads, "say which authority it trusts"),
     rule("GET", "/agent/relay", Machine, Reads, "speak for a local user"),
     rule("GET", "/agent/bus", ViewerOrMachine, Reads, "see nats-server's settings"),
     rule("GET", "/agent/inheritance", Attempt, Reads, "fetch an attempt's inputs"),

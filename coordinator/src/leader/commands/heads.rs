@@ -8,7 +8,7 @@ use remuda_common::{
 };
 
 use super::{CommandError, accounts::revoke_admin_tokens};
-use crate::{leader::Handle, util::unavailable::Unavailable};
+use crate::{auth::rotation::Phase, leader::Handle, util::unavailable::Unavailable};
 
 impl Handle {
     /// Adds a head, and returns the roster. A lone head's roster is empty, so `first` describes
@@ -17,6 +17,12 @@ impl Handle {
         self.change(move |cluster, _| {
             let roster = &cluster.registry().roster;
             if !roster.heads.contains(&new) {
+                // The new head would have only the old keys.
+                if cluster.registry().rotation.phase != Phase::Idle {
+                    let error = UserError::new("the keys are being rotated")
+                        .hint("join with a new token when `remuda rotate` has finished");
+                    return Err(CommandError::Conflict(error));
+                }
                 let roster = with_head(roster, first, new).map_err(CommandError::Conflict)?;
                 cluster.set_roster(roster);
             }

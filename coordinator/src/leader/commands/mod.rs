@@ -15,6 +15,7 @@ mod nodes;
 mod policy;
 mod recovery_keys;
 mod review;
+mod rotation;
 #[cfg(test)]
 mod simulation;
 mod stored_state;

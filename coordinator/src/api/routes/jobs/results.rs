@@ -24,7 +24,7 @@ use super::{ended_attempts, find};
 use crate::{
     api::{
         ApiError, Services, Shared,
-        server::access::{AttemptCaller, bearer},
+        server::access::{AttemptCaller, AttemptClaim, bearer},
     },
     artifacts::Pin,
     journal::record::LateResults,
@@ -88,10 +88,12 @@ impl FromRequestParts<Arc<Services>> for KeptCaller {
         parts: &mut Parts,
         services: &Arc<Services>,
     ) -> Result<Self, ApiError> {
-        let attempt = bearer(&parts.headers).and_then(|token| services.vault.attempt_of(token));
-        let attempt = attempt.ok_or_else(|| {
+        let unauthenticated = || {
             ApiError::new(StatusCode::UNAUTHORIZED, UserError::new("this is no attempt's token"))
-        })?;
+        };
+        let claim = bearer(&parts.headers).and_then(|token| AttemptClaim::of(services, token));
+        let claim = claim.ok_or_else(unauthenticated)?;
+        let attempt = claim.id;
         let (user, has_job_ended) = find(services, attempt.job, |job, _| {
             (job.accepted.user.name.clone(), job.finish.is_some())
         })
@@ -108,6 +110,9 @@ impl FromRequestParts<Arc<Services>> for KeptCaller {
             return Ok(Self { attempt, user, verdict });
         }
         let of_task = ended_attempts(services, attempt.job, attempt.task..=attempt.task).await?;
+        if of_task.iter().any(|ended| ended.id == attempt && !claim.holds_for(ended)) {
+            return Err(unauthenticated());
+        }
         let room = services.store.room(&user).await.map_err(ApiError::outage)?;
         let verdict =
             judge(attempt, &of_task, has_job_ended).unwrap_or(KeptVerdict::Store { room });
