@@ -35,7 +35,7 @@ pub(crate) fn end_time(
 }
 
 /// Frees the resources of an attempt that only saves its files. `since` is its start by its node's
-/// clock. If its command has failed, the rest of its gang stops now, and not after the save.
+/// clock. If the rest of its gang has no more to do, that stops now, and not after the save.
 pub(crate) fn release(
     now: Timestamp,
     job: &Job,
@@ -55,7 +55,27 @@ pub(crate) fn release(
     {
         events.push(Event::StopRequested { job: job.id, task: None, stop });
     }
+    if release.exit == Exit::SUCCESS {
+        events.extend(stop_auxiliary_tasks(job, attempt));
+    }
     events
+}
+
+/// Stops the tasks that only serve the others, if `done` is the last of those others to finish its
+/// command. The job itself is not told to end, since it must run again if a save is lost with its node.
+fn stop_auxiliary_tasks(job: &Job, done: &Attempt) -> Vec<Event> {
+    let is_working =
+        |other: &Attempt| other.id != done.id && job.awaits(other) && other.released.is_none();
+    if job.is_array() || !job.awaits(done) || job.live_attempts().any(is_working) {
+        return Vec::new();
+    }
+    let auxiliary = job.live_attempts().filter(|other| other.is_staying() && !job.awaits(other));
+    let stop = |task: &Attempt| Event::StopRequested {
+        job: job.id,
+        task: Some(task.id.task),
+        stop: job.stop_after_success(),
+    };
+    auxiliary.map(stop).collect()
 }
 
 /// When the attempt is to get the signal that Slurm's `--signal` asks for.

@@ -21,6 +21,10 @@ use crate::{
 /// What an exit means for a job that nobody has asked to stop. `None` if the job simply goes on, as
 /// after a success.
 fn stop_for_exit(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> Option<Stop> {
+    // The task was stopped because the work is done, while the tasks that did it save their files.
+    if attempt.stop == Some(job.stop_after_success()) && !job.awaits(attempt) {
+        return None;
+    }
     let spec = &job.accepted.spec;
     let node = attempt.grant.node.clone();
     if let Some(after) = outgrown(job, attempt, exit) {
@@ -102,8 +106,13 @@ fn is_own_result(exit: &Exit) -> bool {
 
 impl Job {
     /// Whether the current stage ends only when this attempt's task has.
-    fn awaits(&self, attempt: &Attempt) -> bool {
+    pub(crate) fn awaits(&self, attempt: &Attempt) -> bool {
         self.accepted.spec.is_awaited(self.stage, attempt.grant.role, attempt.index)
+    }
+
+    /// What follows when the tasks that the current stage waits for have succeeded.
+    pub(crate) fn stop_after_success(&self) -> Stop {
+        if self.stage < self.accepted.spec.last_stage() { Stop::NextStage } else { Stop::SUCCESS }
     }
 
     /// Whether the lead still decides the job's outcome, although this other task has failed with
@@ -183,8 +192,7 @@ pub(crate) fn next_action(now: Timestamp, job: &Job, attempt: &Attempt, exit: &E
         *exit == Exit::SUCCESS || !job.awaits(other) || (other.is_alone && !is_own_result(exit))
     };
     let is_done = is_last_awaited && exits().all(is_harmless);
-    let success =
-        if job.stage < job.accepted.spec.last_stage() { Stop::NextStage } else { Stop::SUCCESS };
+    let success = job.stop_after_success();
     if job.live.tasks > 1 {
         let stop = stop_for_exit(now, job, attempt, exit).or(is_done.then_some(success));
         return match stop {

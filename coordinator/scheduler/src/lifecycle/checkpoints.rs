@@ -23,6 +23,10 @@ use crate::state::{
 /// have not. After this long, the others are taken to have nothing to write.
 const LAGGING_TASK_TIMEOUT: Duration = Duration::from_secs(300);
 
+/// A task's user is told once its offers have not counted for this long.
+const UNCOUNTED_WARNING_AFTER: Duration = Duration::from_secs(600);
+
+const PARTS_NEVER_REST: &str = "its latest checkpoint is not saved: the files of the gang's tasks have not all been complete at the same time";
 const PARTS_DO_NOT_MATCH: &str = "the checkpoint that the gang left at its end is not kept, since its tasks may have been at different steps; any earlier save still counts";
 
 /// A running task's part of a checkpoint, which was on its disk unchanged from `since` to `until`.
@@ -31,6 +35,8 @@ struct Offer {
     part: CheckpointPart,
     since: Timestamp,
     until: Timestamp,
+    /// When the task first offered files that are newer than the checkpoint that counts.
+    uncounted_since: Option<Timestamp>,
 }
 
 /// The part that holds the checkpoints that running tasks have stored. Agents repeat their offers
@@ -47,7 +53,8 @@ impl CheckpointOffers {
         self.0.remove(&id);
     }
 
-    /// Takes an attempt's offer. Returns the event that makes a new checkpoint count, if one is whole.
+    /// Takes an attempt's offer. Returns the event that makes a new checkpoint count, if one is whole,
+    /// or one that says that none has been for long.
     pub fn offer(
         &mut self,
         now: Timestamp,
@@ -62,8 +69,22 @@ impl CheckpointOffers {
         }
         let unchanged_ms = i64::try_from(unchanged_for.as_millis()).ok()?;
         let since = Timestamp::from_millis(now.millis().saturating_sub(unchanged_ms));
-        self.0.insert(attempt.id, Offer { part, since, until: now });
+        let earlier = self.0.get(&attempt.id).filter(|old| is_renewed(job, attempt, old.part));
+        let waiting_since = earlier.and_then(|old| old.uncounted_since).unwrap_or(now);
+        let uncounted_since = is_renewed(job, attempt, part).then_some(waiting_since);
+        self.0.insert(attempt.id, Offer { part, since, until: now, uncounted_since });
 
+        self.whole_checkpoint(job, attempt).or_else(|| {
+            let is_overdue = now.since(uncounted_since?) >= UNCOUNTED_WARNING_AFTER;
+            (is_overdue && attempt.checkpoint_problem.is_none()).then(|| Event::CheckpointBlocked {
+                attempt: attempt.id,
+                reason: PARTS_NEVER_REST.to_owned(),
+            })
+        })
+    }
+
+    /// The event for the offers of an attempt's unit, if they make a new checkpoint.
+    fn whole_checkpoint(&self, job: &Job, attempt: &Attempt) -> Option<Event> {
         let tasks: Vec<_> = if attempt.is_alone { vec![attempt] } else { job.gang().collect() };
         let mut parts = Vec::new();
         let mut offers = Vec::new();
