@@ -35,7 +35,9 @@ fn what_a_job_writes_in_its_workspace_is_kept_with_no_outputs_named() {
 
     let reader = alice.run("--upload .", "mkdir __pycache__; touch __pycache__/x; cat data.txt");
     assert!(!reader.stderr.contains("remuda fetch"), "{}", reader.stderr);
-    assert_eq!(alice.json(&["files"])["jobs"][3]["outputs_bytes"], 0);
+    let stored = alice.json(&["files"]);
+    let of_reader = stored["jobs"].as_array().unwrap().iter().find(|job| job["job"] == 4);
+    assert_eq!(of_reader.unwrap()["outputs_bytes"], 0);
 
     alice.write("job.sh", "#!/bin/sh\n#SBATCH -J train\necho weights > model; echo done\n");
     alice.call(&["run", "--upload", ".", "job.sh"]).ok();
