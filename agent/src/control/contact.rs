@@ -31,9 +31,12 @@ impl Contact {
                 desired.term == renewal.generation.term && desired >= renewal.generation
             })
         };
-        if let Some(renewal) = self.pending.take_if(is_usable)
+        if let Some(mut renewal) = self.pending.take_if(is_usable)
             && self.accepted.as_ref().is_none_or(|known| known.asked_at_ms <= renewal.asked_at_ms)
         {
+            // A leader that is unsure of the time sends none, and is about to ask the nodes for it.
+            let asked_at = Duration::from_millis(renewal.asked_at_ms);
+            renewal.time = renewal.time.or(self.cluster_time(asked_at));
             self.accepted = Some(renewal);
         }
         let accepted = self.accepted.as_ref()?;
@@ -41,7 +44,7 @@ impl Contact {
         Some(Lease { confirmed_at, length: accepted.lease.duration() })
     }
 
-    /// The time of the latest renewal, advanced to this uptime.
+    /// The latest time that a leader has sent, advanced to this uptime.
     pub fn cluster_time(&self, uptime: Duration) -> Option<Timestamp> {
         let accepted = self.accepted.as_ref()?;
         Some(accepted.time? + uptime.saturating_sub(Duration::from_millis(accepted.asked_at_ms)))
@@ -76,5 +79,12 @@ mod tests {
         assert_eq!(confirmed_at(&mut contact, generation(9, 2)), Some(100), "a replaced leader's");
         contact.on_renewal(renewal(generation(9, 2), 50));
         assert_eq!(confirmed_at(&mut contact, generation(9, 2)), Some(100), "a late one");
+
+        let time = Timestamp::from_millis(5000);
+        contact.on_renewal(LeaseRenewal { time: Some(time), ..renewal(generation(9, 2), 1000) });
+        assert_eq!(confirmed_at(&mut contact, generation(9, 2)), Some(1000));
+        contact.on_renewal(renewal(generation(10, 3), 2000));
+        assert_eq!(confirmed_at(&mut contact, generation(10, 3)), Some(2000));
+        assert_eq!(contact.cluster_time(Duration::from_secs(4)), Some(time + Seconds(3)));
     }
 }

@@ -10,7 +10,7 @@ use remuda_common::{
     policy::Policy,
     protocol::{agent::Generation, heads::Roster, subjects},
 };
-use remuda_scheduler::Input;
+use remuda_scheduler::{ClockStep, Input};
 use tokio::{
     sync::{Notify, mpsc, watch},
     task::JoinSet,
@@ -61,6 +61,8 @@ pub(crate) struct Leader<L, P> {
     /// Reads this machine's date. The fault simulation replaces it.
     pub own_date: Box<dyn Fn() -> Timestamp + Send + Sync>,
     next_time_review: Instant,
+    /// This round's step of the clock, which others may see only once it is in the journal.
+    unwritten_step: Option<ClockStep>,
     requests: mpsc::Receiver<Request>,
 
     /// The task that is saving a snapshot, if there is one. It returns the snapshot's size.
@@ -110,6 +112,7 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
             clock,
             own_date: Box::new(system_date),
             next_time_review: Instant::now(),
+            unwritten_step: None,
             requests,
             saving: JoinSet::new(),
             last_snapshot_size: Bytes(0),
@@ -172,8 +175,9 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
             }
             // While NATS is down, silence means nothing and no decision could be written.
             if is_connected {
-                if self.review_time() {
-                    now = self.clock.now();
+                self.unwritten_step = self.review_time();
+                if let Some(step) = self.unwritten_step {
+                    now = step.to;
                     publisher.publish(subjects::ROLL_CALL.to_owned(), &epoch).await;
                 }
                 self.cluster.advance(now);
@@ -188,17 +192,14 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
         }
     }
 
-    /// Steps the clock if the evidence calls for that, and returns whether it has.
-    fn review_time(&mut self) -> bool {
+    /// Steps the state's time if the evidence calls for that, and returns the step.
+    fn review_time(&mut self) -> Option<ClockStep> {
         if Instant::now() < self.next_time_review {
-            return false;
+            return None;
         }
         self.next_time_review = Instant::now() + TIME_REVIEW_INTERVAL;
         // The round may have been stalled, so the two clocks are read together.
-        let now = self.clock.now();
-        let Some(step) = self.cluster.review_time(now, (self.own_date)()) else { return false };
-        self.clock.step(step);
-        true
+        self.cluster.review_time(self.clock.now(), (self.own_date)())
     }
 
     fn has_other_heads(&self) -> bool {
@@ -250,6 +251,11 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
         let changes = self.cluster.take_unwritten();
         let events = self.cluster.take_events(now);
         self.write(now, &changes).await?;
+        if let Some(step) = self.unwritten_step.take() {
+            // The tokens' expiries have moved too, and must not be read against the other time.
+            self.publish_state();
+            self.clock.step(step);
+        }
 
         self.send_to_agents().await;
         self.publish_state();
