@@ -39,6 +39,8 @@ struct Server {
     certificate: Vec<u8>,
     /// Finds out whether the server has failed to take part in its cluster's elections.
     watchdog: JoinSet<anyhow::Result<bool>>,
+    /// Ends when the server has met a full disk, and the disk has room again.
+    store_watchdog: JoinSet<anyhow::Result<()>>,
 }
 
 impl Server {
@@ -47,6 +49,7 @@ impl Server {
         config: &Config,
         membership: &Membership,
         file: PathBuf,
+        store: PathBuf,
     ) -> anyhow::Result<Self> {
         // A second server would open the first one's store before it found the port taken.
         drop(remuda_coordinator::listen(server_config::client_address(config)?).await?);
@@ -61,7 +64,26 @@ impl Server {
             let config = config.clone();
             watchdog.spawn(async move { ha::is_mute(&config, &keys, &head).await });
         }
-        Ok(Self { child, config_file: file, certificate, watchdog })
+        let mut store_watchdog = JoinSet::new();
+        let keys = Keys::open(&config.state_dir)?;
+        let config = config.clone();
+        store_watchdog
+            .spawn(async move { ha::until_store_can_resume(&config, &keys, &store).await });
+        Ok(Self { child, config_file: file, certificate, watchdog, store_watchdog })
+    }
+
+    fn can_resume_storing(&mut self) -> bool {
+        let Some(outcome) = self.store_watchdog.try_join_next() else { return false };
+        match outcome.map_err(anyhow::Error::from).flatten() {
+            Ok(()) => {
+                tracing::warn!("nats-server's disk was full and has room now, so it starts again");
+                true
+            }
+            Err(error) => {
+                tracing::warn!("cannot watch nats-server's store: {error:#}");
+                false
+            }
+        }
     }
 
     fn needs_restart(&mut self) -> bool {
@@ -130,12 +152,21 @@ impl Supervisor {
     }
 
     async fn start(&mut self, membership: &Membership, file: PathBuf) -> anyhow::Result<()> {
-        self.server = Some(Server::start(&self.program, &self.config, membership, file).await?);
+        self.server = Some(
+            Server::start(&self.program, &self.config, membership, file, self.directory.clone())
+                .await?,
+        );
         Ok(())
     }
 
-    /// Reloads or restarts the server if its certificate has been renewed, or if it has no vote.
+    /// Reloads or restarts the server if its certificate has been renewed, if it has no vote, or after
+    /// a full disk.
     async fn refresh(&mut self, membership: &Membership) -> anyhow::Result<()> {
+        if let Some(server) = self.server.take_if(Server::can_resume_storing) {
+            let file = server.config_file.clone();
+            server.stop().await?;
+            return self.start(membership, file).await;
+        }
         let certificate = tokio::fs::read(tls::server_file(&self.config)).await?;
         let is_stale =
             |server: &mut Server| server.certificate != certificate || server.needs_restart();

@@ -7,7 +7,7 @@
 //! - `peer_heartbeat`: reports that status to the leader. `peers`: the leader's view of the reports.
 //! - `migrate`, `readiness`: move the store from one head to three.
 //! - `rotation`: the leader's part in replacing the keys. `key_handover`: every head's part.
-//! - `server_files`, `raft_watchdog`, `removed_servers`: look after the heads' nats-servers.
+//! - `server_files`, `raft_watchdog`, `store_watchdog`, `removed_servers`: look after the heads' nats-servers.
 
 mod endpoints;
 mod key_handover;
@@ -25,6 +25,7 @@ pub(crate) mod standby;
 mod standby_cache;
 mod status;
 mod takeover_time;
+mod store_watchdog;
 
 pub(crate) use self::{
     endpoints::Endpoints,
@@ -37,4 +38,7 @@ pub(crate) use self::{
     standby_cache::StandbyCache,
     status::HeadStatus,
 };
-pub use self::{membership::Membership, raft_watchdog::is_mute, server_files::write_server_files};
+pub use self::{
+    membership::Membership, raft_watchdog::is_mute, server_files::write_server_files,
+    store_watchdog::until_store_can_resume,
+};

@@ -1,7 +1,11 @@
 //! How other tasks reach the leader: the transport of requests, and read-only queries.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
+use remuda_client::lock;
 use remuda_common::{
     api::explanation::Explanation,
     base::{
@@ -14,10 +18,11 @@ use remuda_common::{
 use remuda_scheduler::{Job, StartForecast};
 use tokio::{
     sync::{Notify, mpsc, oneshot, watch},
-    time::{sleep, timeout},
+    task::spawn_blocking,
+    time::{Instant, sleep, timeout},
 };
 
-use super::state::Cluster;
+use super::{durable::DurableState, state::Cluster};
 use crate::{
     auth::accounts::Accounts, nats::connection::ELECTION_TIMEOUT, util::unavailable::Unavailable,
 };
@@ -25,6 +30,11 @@ use crate::{
 const NODES_PER_READ: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(8);
 const POLLS_PER_ELECTION: u32 = 100;
+/// A write that has taken this long counts as stuck, although it has not failed.
+const SLOW_WRITE: Duration = Duration::from_secs(2);
+const STUCK_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// A write that an outage of NATS has held up gets through within this time of the outage's end.
+const RECOVERY_TIME: Duration = Duration::from_secs(2);
 
 /// The part of a request that runs before the round is written. It may change the state.
 pub(super) type Request = Box<dyn FnOnce(&mut Cluster, Timestamp) -> Option<Answer> + Send>;
@@ -61,6 +71,10 @@ pub(crate) struct Handle {
     pub(super) outage: Arc<dyn Fn() -> Option<String> + Send + Sync>,
     pub(super) roster: watch::Receiver<Arc<Roster>>,
     pub(super) written: watch::Receiver<u64>,
+    pub(super) writing_since: watch::Receiver<Option<Instant>>,
+    pub(super) durable: Arc<Mutex<DurableState>>,
+    /// Whether queries are answered from `durable` while a write is stuck.
+    pub(super) reads_while_stuck: bool,
     pub(super) accounts: watch::Receiver<Arc<Accounts>>,
     pub(super) policy: watch::Receiver<Arc<Policy>>,
     pub(super) history_due: Arc<Notify>,
@@ -107,6 +121,84 @@ impl Handle {
     /// Waits until a job that has a webhook finishes.
     pub async fn webhook_due(&self) {
         self.webhook_due.notified().await;
+    }
+}
+
+/// What happens while the journal cannot be written.
+impl Handle {
+    /// A handle whose queries are then answered from what the journal already has.
+    pub fn for_users(&self) -> Self {
+        Self { reads_while_stuck: true, ..self.clone() }
+    }
+
+    /// A handle whose queries then fail. A background task needs that, since it would otherwise repeat
+    /// work that it cannot record as done.
+    pub fn for_background_work(&self) -> Self {
+        Self { reads_while_stuck: false, ..self.clone() }
+    }
+
+    /// Why a lone head's write is stuck, if it is. A leader among several heads stands down instead,
+    /// and another may have gone on from its state.
+    pub fn stuck_write(&self) -> Option<String> {
+        if self.roster().is_shared() {
+            return None;
+        }
+        let since = (*self.writing_since.borrow())?;
+        let trouble = self.write_trouble.borrow().clone();
+        let is_slow = since.elapsed() >= SLOW_WRITE;
+        trouble.or_else(|| {
+            is_slow.then(|| "JetStream has not confirmed a write to the journal".into())
+        })
+    }
+
+    /// Why JetStream refuses writes, if it does so although NATS can be reached.
+    pub async fn lasting_write_failure(&self) -> Option<String> {
+        let deadline = Instant::now() + RECOVERY_TIME;
+        loop {
+            if self.roster().is_shared() || (self.outage)().is_some() {
+                return None;
+            }
+            let trouble = self.write_trouble.borrow().clone()?;
+            if Instant::now() >= deadline {
+                return Some(trouble);
+            }
+            sleep(STUCK_POLL_INTERVAL).await;
+        }
+    }
+
+    /// Runs `step` on the leader's state or, once a write is stuck, on the durable state.
+    async fn after_write_or_durable<T: Send + 'static>(
+        &self,
+        step: impl FnOnce(&mut Cluster) -> T + Send + 'static,
+    ) -> Result<T, Unavailable> {
+        // The step runs once, for whichever side takes it first.
+        let step = Arc::new(Mutex::new(Some(step)));
+        if self.stuck_write().is_none() {
+            let for_leader = step.clone();
+            let run = move |(), cluster: &mut Cluster| {
+                let step = lock(&for_leader).take();
+                step.map(|step| step(cluster))
+            };
+            let gets_stuck = async {
+                while self.stuck_write().is_none() {
+                    sleep(STUCK_POLL_INTERVAL).await;
+                }
+            };
+            tokio::select! {
+                biased;
+                answer = self.call(|_, _| (), run) => match answer {
+                    Ok(Some(result)) => return Ok(result),
+                    Err(error) if self.stuck_write().is_none() => return Err(error),
+                    Ok(None) | Err(_) => {}
+                },
+                () = gets_stuck => {}
+            }
+        }
+        let step = lock(&step).take();
+        let step = step.ok_or_else(|| Unavailable("the journal has only just recovered".into()))?;
+        let durable = self.durable.clone();
+        let answer = spawn_blocking(move || lock(&durable).cluster().map(step));
+        answer.await.map_err(|error| Unavailable(error.to_string()))?
     }
 }
 
@@ -201,6 +293,9 @@ impl Handle {
         step: impl FnOnce(&mut Cluster) -> T + Send + 'static,
     ) -> Result<T, Unavailable> {
         self.wait_out_election().await;
+        if self.reads_while_stuck {
+            return self.after_write_or_durable(step).await;
+        }
         self.call(|_, _| (), |(), cluster| step(cluster)).await
     }
 

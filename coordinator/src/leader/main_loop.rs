@@ -1,9 +1,13 @@
 //! The task that owns the cluster's state. Each round drains the requests, decides, writes the
 //! journal, and only then answers callers and sends to agents.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use anyhow::Context;
+use remuda_client::lock;
 use remuda_common::{
     api::jobs::TraceLine,
     base::{time::Timestamp, units::Bytes},
@@ -18,6 +22,7 @@ use tokio::{
 };
 
 use super::{
+    durable::DurableState,
     handle::{Answer, Handle, Request},
     state::Cluster,
 };
@@ -79,6 +84,9 @@ pub(crate) struct Leader<L, P> {
     policy: watch::Sender<Arc<Policy>>,
     roster: watch::Sender<Arc<Roster>>,
     written: watch::Sender<u64>,
+    /// When the write that is under way began.
+    writing_since: watch::Sender<Option<Instant>>,
+    durable: Arc<Mutex<DurableState>>,
     history_due: Arc<Notify>,
     webhook_due: Arc<Notify>,
 }
@@ -95,7 +103,9 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
         let Replica { journal, registry, state, .. } = replica;
         let (id, incarnation) = registry.identity.clone().context("it has not taken over")?;
         let generation = Generation { incarnation, sequence: journal.sequence, term: journal.term };
-        let cluster = Cluster::new(clock.now(), config, registry, state, id, generation);
+        let cluster = Cluster::new(clock.now(), config, registry, state, id.clone(), generation);
+        let base = cluster.snapshot(journal.sequence, clock.now());
+        let durable = DurableState::new(config, id, generation, clock, base);
         let (sender, requests) = mpsc::channel(4 * REQUESTS_PER_ROUND);
         let publisher = outputs.publisher.clone();
         let leader = Self {
@@ -103,6 +113,8 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
             policy: watch::Sender::new(cluster.scheduler().state().shared_policy()),
             roster: watch::Sender::new(cluster.registry().roster.clone()),
             written: watch::Sender::new(journal.sequence),
+            writing_since: watch::Sender::new(None),
+            durable: Arc::new(Mutex::new(durable)),
             history_due: Arc::default(),
             webhook_due: Arc::default(),
             cluster,
@@ -126,6 +138,9 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
             outage: Arc::new(move || publisher.outage()),
             roster: leader.roster.subscribe(),
             written: leader.written.subscribe(),
+            writing_since: leader.writing_since.subscribe(),
+            durable: leader.durable.clone(),
+            reads_while_stuck: false,
             accounts: leader.accounts.subscribe(),
             policy: leader.policy.subscribe(),
             history_due: leader.history_due.clone(),
@@ -232,6 +247,7 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
             return Ok(());
         }
         self.renewed_at = Instant::now();
+        self.writing_since.send_replace(Some(self.renewed_at));
         // A lone head has nobody to give way to, so it waits for as long as the write takes.
         let limit = if has_other_heads { ELECTION_TIMEOUT } else { Duration::MAX };
         match timeout(limit, self.journal.append(now, changes)).await {
@@ -256,6 +272,11 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
             self.publish_state();
             self.clock.step(step);
         }
+        self.wake_background_tasks(&changes);
+        // No caller is answered before this, so the durable state is never behind what anyone has seen.
+        if self.writing_since.send_replace(None).is_some() {
+            lock(&self.durable).add(changes);
+        }
 
         self.send_to_agents().await;
         self.publish_state();
@@ -267,7 +288,6 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
         for (job, time, message) in self.cluster.take_trace() {
             self.outputs.traces.add(job, TraceLine { time, node: None, message });
         }
-        self.wake_background_tasks(&changes);
         Ok(())
     }
 
@@ -321,6 +341,7 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
             self.journal.since_snapshot = Bytes(0);
             let snapshots = self.snapshots.clone();
             let snapshot = self.cluster.snapshot(self.journal.sequence, now);
+            lock(&self.durable).rebase(snapshot.clone());
             self.saving.spawn(async move {
                 snapshots.save(snapshot).await.unwrap_or_else(|error| {
                     tracing::error!("a snapshot failed, so the journal is kept whole: {error:#}");

@@ -4,6 +4,7 @@
 //!   then answers callers and agents.
 //! - `state`: [`Cluster`], everything that the leader knows. Only this directory can change it.
 //! - `handle`: [`Handle`], which carries requests to the task. [`Handle::read`] runs a read-only query.
+//! - `durable`: the state as the journal has it, which answers users while a write is stuck.
 //! - `commands`: one named method of [`Handle`] for each change, with the rules of that change.
 //! - `agent_sessions`, `announcer`, `date_witnesses`, `queue_size` and `time_series`: parts of the state.
 //!
@@ -14,6 +15,7 @@ mod agent_sessions;
 mod announcer;
 mod commands;
 mod date_witnesses;
+mod durable;
 mod handle;
 mod main_loop;
 mod queue_size;

@@ -184,7 +184,7 @@ fn build_services(
         cluster: start.cluster.clone(),
         clock,
         metrics: MetricsPage::new(leader.clone(), clock),
-        leader,
+        leader: leader.for_users(),
         founder: head.founder.clone(),
         credentials: head.credentials.clone(),
         certificate: head.watch_certificate(),
@@ -218,7 +218,7 @@ fn build_services(
 
 /// Starts the background tasks of the parts that REST shares.
 fn spawn_housekeeping(tasks: &mut Tasks, services: &Services) {
-    let leader = &services.leader;
+    let leader = &services.leader.for_background_work();
     let webhooks = Webhooks {
         leader: leader.clone(),
         history: services.history.clone(),
@@ -242,7 +242,7 @@ async fn serve(
     restored: Option<String>,
     portal: PortalRouter,
 ) -> Result<(), RunError> {
-    let leader = &services.leader;
+    let leader = &services.leader.for_background_work();
     if services.rotator.resume().await? {
         let now = services.clock.now();
         let summary = "the old keys are refused from now on".to_owned();

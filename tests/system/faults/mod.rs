@@ -7,5 +7,6 @@ pub mod crashes;
 pub mod dates;
 pub mod docker_faults;
 pub mod fencing;
+pub mod full_head;
 pub mod heads;
 pub mod lost_nodes;

@@ -6,6 +6,7 @@ use backon::Retryable;
 use remuda_client::{Client, Error, request::Request, retry, routes};
 use remuda_common::{
     api::submission::{DryRun, Submission, Submitted},
+    base::error::ErrorCode,
     base::text::counted,
     job::spec::spec_fields,
 };
@@ -75,13 +76,18 @@ pub async fn send_quietly(
         outcome => return outcome,
     }
 
+    // A head with a full disk refuses the repeat, and may yet store the first request.
+    let is_unsettled = |error: &Error| {
+        error.is_transient()
+            || matches!(error, Error::Failed(detail) if detail.code == Some(ErrorCode::StoreFull))
+    };
     let first_failure = Instant::now();
     let outcome = send_once
         .retry(retry::during_outage())
-        .when(|error| error.is_transient() && first_failure.elapsed() < confirm_timeout(client))
+        .when(|error| is_unsettled(error) && first_failure.elapsed() < confirm_timeout(client))
         .await;
     match outcome {
-        Err(error) if error.is_transient() => {
+        Err(error) if is_unsettled(&error) => {
             let hint = "the job is not confirmed; check `remuda jobs` before you submit it again";
             Err(Error::Interrupted(error.detail().clone().hint(hint)))
         }

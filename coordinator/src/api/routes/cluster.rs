@@ -27,6 +27,8 @@ const DISK_CHECK_LIFE: Duration = Duration::from_millis(10);
 
 const AWAITING_REVIEW: &str = "after the restore or repair, access is suspended and nothing starts; `remuda review` shows what to confirm";
 const SETTLING: &str = "after the restore or repair, nothing starts until each node has said what it runs, is removed, or is lost";
+const JOURNAL_IS_STUCK: &str =
+    "nothing can change until that is mended, and jobs are shown as the journal last had them";
 const MASS_SILENCE_HINT: &str =
     "mend the network, or give up those that are down with `remuda node lost`";
 
@@ -53,7 +55,10 @@ pub(crate) async fn status_for(services: &Services, user: &User) -> Result<Statu
     let heads = services.peers.views(&services.leader.roster()).await;
 
     let mut problems = Vec::new();
-    problems.extend(services.leader.trouble());
+    match services.leader.stuck_write() {
+        Some(cause) => problems.push(format!("{cause}; {JOURNAL_IS_STUCK}")),
+        None => problems.extend(services.leader.trouble()),
+    }
     if let Err(full) = require_disk_space(services).await {
         problems.push(full.into_body().message);
     }

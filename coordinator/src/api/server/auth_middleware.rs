@@ -190,6 +190,15 @@ impl RequestContext {
         Err(rate_limited(format!("a user makes at most {} requests a second", throttle.per_second)))
     }
 
+    /// Refuses a change that could only wait. The audit log is in the same store, so it gets no entry.
+    async fn require_writable_journal(&self) -> Result<(), ApiError> {
+        let Some(cause) = self.services.leader.lasting_write_failure().await else { return Ok(()) };
+        self.audit_note.mark_written();
+        let error = UserError::new(format!("nothing can be changed now: {cause}"))
+            .hint("running jobs go on; an admin should check the head's disk");
+        Err(ApiError::new(StatusCode::INSUFFICIENT_STORAGE, error))
+    }
+
     /// Applies the limit on a user's concurrent requests.
     async fn admit_user(
         &self,
@@ -199,6 +208,9 @@ impl RequestContext {
         token: Option<TokenHash>,
     ) -> Result<Admitted, ApiError> {
         let tenure = self.services.leader.accounts().tenure(&user.identity.name);
+        if matches!(rule.effect, Effect::Changes) {
+            self.require_writable_journal().await?;
+        }
         let mut permit = None;
         if matches!(rule.effect, Effect::Reads | Effect::Changes) {
             permit = self.services.throttle.request_permit(&user.identity.name).await;
